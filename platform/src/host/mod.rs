@@ -1,0 +1,1 @@
+//! Safe wrappers for host calls that rustix lacks.

@@ -1,0 +1,131 @@
+//! What the supervisor tells the kernel: the sandbox to build, and the processes to start in it.
+
+use abi::{Gid, Uid};
+use serde::{Deserialize, Serialize};
+use std::os::fd::OwnedFd;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KernelConfig {
+    pub hostname: String,
+    /// In mounting order. The first is the root.
+    pub mounts: Vec<MountConfig>,
+    /// Paths to cover with an empty directory or with /dev/null. One that does not exist is skipped.
+    pub masked_paths: Vec<Vec<u8>>,
+    /// Paths to bind read-only over themselves. One that does not exist is skipped.
+    pub read_only_paths: Vec<Vec<u8>>,
+    /// The memory that the sandbox may use: its limit, or else all of the host's.
+    pub memory_bytes: u64,
+    /// Log every syscall, with the target `strace`.
+    pub strace: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MountConfig {
+    /// An absolute guest path. It is made if it is missing and what holds it can be written; a read-only
+    /// flag takes effect only once every mount is in place.
+    pub target: Vec<u8>,
+    pub source: MountSource,
+    pub read_only: bool,
+    pub no_exec: bool,
+    pub no_suid: bool,
+    pub no_dev: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum MountSource {
+    /// A directory or a single file that the gofer serves.
+    Host(HostMount),
+    /// The same, under a copy-on-write layer in memory.
+    ThrowAway(HostMount),
+    Tmpfs {
+        mode: u32,
+        uid: Uid,
+        gid: Gid,
+        size: Option<u64>,
+    },
+    /// A tmpfs that starts with the standard devices and links.
+    Dev,
+    DevPts,
+    Proc,
+    Sys,
+    /// No mount: a symbolic link at `target`, such as /bin to usr/bin.
+    Symlink(Vec<u8>),
+    /// A file in memory with these contents, owned by root.
+    Text(Vec<u8>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HostMount {
+    pub export: gofer::ExportId,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessConfig {
+    /// The first is looked up in the `PATH` of `environment` unless it has a slash.
+    pub arguments: Vec<Vec<u8>>,
+    /// `NAME=value` entries. Without `HOME`, it is taken from the guest's /etc/passwd.
+    pub environment: Vec<Vec<u8>>,
+    pub directory: Vec<u8>,
+    pub uid: Uid,
+    pub gid: Gid,
+    pub groups: Vec<Gid>,
+    pub capabilities: CapabilityConfig,
+    pub no_new_privileges: bool,
+    pub umask: u32,
+    pub limits: Vec<LimitConfig>,
+    /// Be PID 1: adopt orphans and ignore signals that have no handler. Otherwise the process is an
+    /// ordinary one, and in a sandbox without a PID 1 the kernel reaps orphans itself.
+    pub is_init: bool,
+}
+
+/// Bits of `abi::capability::Caps`, as they stand before the program is executed.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct CapabilityConfig {
+    pub bounding: u64,
+    pub effective: u64,
+    pub permitted: u64,
+    pub inheritable: u64,
+    pub ambient: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct LimitConfig {
+    /// An `RLIMIT_*` number.
+    pub resource: u32,
+    pub soft: u64,
+    pub hard: u64,
+}
+
+/// The descriptors that a process starts with.
+#[derive(Debug, Default)]
+pub struct Streams {
+    /// Descriptor 0 first.
+    pub descriptors: Vec<Stream>,
+    /// Present if any descriptor is `Stream::Terminal`.
+    pub terminal: Option<HostTerminal>,
+}
+
+#[derive(Debug)]
+pub enum Stream {
+    Null,
+    /// A regular file; or a pipe or stream socket in non-blocking mode, which the guest sees as a pipe.
+    Host(OwnedFd),
+    /// The same open file as an earlier descriptor.
+    SameAs(usize),
+    /// The process's controlling terminal: a pty inside the sandbox.
+    Terminal,
+}
+
+/// The far side of a pty inside the sandbox. The supervisor relays it to the user's terminal.
+#[derive(Debug)]
+pub struct HostTerminal {
+    /// A non-blocking stream socket: keys in, screen out. Its end of file hangs the terminal up.
+    pub relay: OwnedFd,
+    pub size: WindowSize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}

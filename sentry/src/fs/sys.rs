@@ -1,0 +1,8 @@
+//! /sys.
+
+use crate::prelude::*;
+use crate::vfs::FileSystem;
+
+pub fn new(_kernel: &'static Kernel) -> Arc<dyn FileSystem> {
+    todo!()
+}

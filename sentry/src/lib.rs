@@ -1,0 +1,29 @@
+//! The kernel: it implements every syscall that a guest makes.
+//!
+//! Dependencies point one way: `syscalls` to the subsystems, and those to `platform` and the gofer's client.
+#![forbid(unsafe_code)]
+
+pub mod config;
+mod fs;
+mod kernel;
+mod mm;
+mod net;
+mod signal;
+mod stream;
+mod syscalls;
+mod task;
+mod time;
+mod tty;
+mod unsupported;
+mod vfs;
+mod wait;
+
+pub use kernel::{BootError, Child, Exit, Kernel, SpawnError};
+
+/// What nearly every module needs.
+mod prelude {
+    pub use crate::{kernel::Kernel, task::Task, unsupported::unsupported};
+    pub use abi::{Fd, Gid, Pid, Uid, UserAddr, UserPath, UserPtr, capability::Caps, errno::*};
+    pub use parking_lot::{Mutex, RwLock};
+    pub use std::sync::{Arc, Weak};
+}

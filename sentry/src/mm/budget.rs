@@ -1,0 +1,109 @@
+//! Limits on the memory that guests can make the Sentry hold.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub struct Budget {
+    limit: u64,
+    used: AtomicU64,
+    parent: Option<Arc<Budget>>,
+}
+
+impl Budget {
+    pub fn new(limit: u64) -> Arc<Self> {
+        Arc::new(Self { limit, used: AtomicU64::new(0), parent: None })
+    }
+
+    /// A budget whose charges also count against this one.
+    pub fn part(self: &Arc<Self>, limit: u64) -> Arc<Self> {
+        Arc::new(Self { limit, used: AtomicU64::new(0), parent: Some(self.clone()) })
+    }
+
+    pub fn limit(&self) -> u64 {
+        self.limit
+    }
+
+    pub fn used(&self) -> u64 {
+        self.used.load(Relaxed)
+    }
+
+    /// A charge of nothing, to be resized.
+    pub fn open(self: &Arc<Self>) -> Charge {
+        Charge { budget: self.clone(), bytes: 0 }
+    }
+
+    /// `None` if there is no room.
+    pub fn charge(self: &Arc<Self>, bytes: u64) -> Option<Charge> {
+        let mut charge = self.open();
+        charge.resize(bytes).then_some(charge)
+    }
+
+    fn take(&self, bytes: u64) -> bool {
+        let within_limit = |used: u64| used.checked_add(bytes).filter(|total| *total <= self.limit);
+        if self.used.fetch_update(Relaxed, Relaxed, within_limit).is_err() {
+            return false;
+        }
+        let taken = self.parent.as_ref().is_none_or(|parent| parent.take(bytes));
+        if !taken {
+            self.used.fetch_sub(bytes, Relaxed);
+        }
+        taken
+    }
+
+    fn give_back(&self, bytes: u64) {
+        self.used.fetch_sub(bytes, Relaxed);
+        if let Some(parent) = &self.parent {
+            parent.give_back(bytes);
+        }
+    }
+}
+
+/// Bytes counted against a budget until this is dropped.
+pub struct Charge {
+    budget: Arc<Budget>,
+    bytes: u64,
+}
+
+impl Charge {
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// False, with nothing changed, if there is no room. Shrinking always works.
+    #[must_use]
+    pub fn resize(&mut self, bytes: u64) -> bool {
+        if bytes < self.bytes {
+            self.budget.give_back(self.bytes - bytes);
+        } else if bytes > self.bytes && !self.budget.take(bytes - self.bytes) {
+            return false;
+        }
+        self.bytes = bytes;
+        true
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.budget.give_back(self.bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_part_is_held_to_both_limits_and_drop_refunds() {
+        let whole = Budget::new(100);
+        let part = whole.part(80);
+        let other = whole.charge(30).unwrap();
+        assert!(part.charge(81).is_none());
+        assert!(part.charge(71).is_none());
+        assert_eq!((part.used(), whole.used()), (0, 30));
+        drop(other);
+        let charge = part.charge(80).unwrap();
+        assert_eq!(whole.used(), 80);
+        drop(charge);
+        assert_eq!((part.used(), whole.used()), (0, 0));
+    }
+}

@@ -1,0 +1,5 @@
+//! Sockets.
+
+/// The state that all sockets share.
+#[derive(Default)]
+pub struct Network {}

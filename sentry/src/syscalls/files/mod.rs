@@ -1,0 +1,3 @@
+//! Syscalls on files.
+
+super::table::syscalls! {}

@@ -1,0 +1,3 @@
+//! Syscalls on memory.
+
+super::table::syscalls! {}

@@ -1,0 +1,3 @@
+//! Syscalls on sockets.
+
+super::table::syscalls! {}

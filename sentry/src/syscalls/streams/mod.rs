@@ -1,0 +1,3 @@
+//! Syscalls on streams.
+
+super::table::syscalls! {}

@@ -1,0 +1,199 @@
+//! An open file, and what each kind of file implements.
+
+use super::Location;
+use crate::mm::{Backing, Sink, Source};
+use crate::prelude::*;
+use crate::wait::{WaitError, Watch, Watcher};
+use abi::{file::OpenFlags, poll::Events};
+use platform::runtime::Instant;
+use std::any::Any;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+/// An open file description. Dropping the last reference closes it.
+pub struct File {
+    pub location: Location,
+    ops: Box<dyn FileOps>,
+    flags: AtomicU32,
+    close_listeners: Mutex<Vec<Weak<dyn CloseListener>>>,
+}
+
+/// Something that must hear when a file is closed, without keeping it open: an epoll entry.
+pub trait CloseListener: Send + Sync {
+    fn file_closed(&self);
+}
+
+/// What any open file can do. Reading and writing belong to `Content` or `ByteStream`.
+pub trait FileOps: Any + Send + Sync {
+    fn io(&self) -> Io<'_>;
+
+    /// `None` for a file that is always ready and that epoll refuses.
+    fn as_pollable(&self) -> Option<&dyn Pollable> {
+        None
+    }
+
+    fn ioctl(&self, _task: &Task, _file: &File, _request: u32, _argument: UserAddr) -> SysResult<u64> {
+        Err(ENOTTY)
+    }
+
+    /// `shared_writable` says that the mapping is shared and may be or become writable.
+    fn backing(&self, _shared_writable: bool) -> SysResult<Backing> {
+        Err(ENODEV)
+    }
+
+    /// Appends this kind's own lines of /proc/PID/fdinfo.
+    fn describe(&self, _text: &mut String) {}
+}
+
+pub enum Io<'a> {
+    /// Reading and writing give `EINVAL`.
+    None,
+    Content(&'a dyn Content),
+    Stream(&'a dyn ByteStream),
+}
+
+/// Bytes at offsets. The VFS keeps the position, and applies `RLIMIT_FSIZE`.
+pub trait Content: Send + Sync {
+    fn read_at(&self, task: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize>;
+
+    fn write_at(&self, _task: &Task, _offset: u64, _source: &mut dyn Source) -> SysResult<usize> {
+        Err(EINVAL)
+    }
+
+    /// Writes at the end, atomically. Returns the count and the offset after it.
+    fn append(&self, task: &Task, source: &mut dyn Source) -> SysResult<(usize, u64)> {
+        let end = self.size()?;
+        self.write_at(task, end, source).map(|count| (count, end + count as u64))
+    }
+
+    fn size(&self) -> SysResult<u64>;
+
+    /// ftruncate(2)
+    fn set_size(&self, _size: u64) -> SysResult<()> {
+        Err(EINVAL)
+    }
+
+    /// fallocate(2)
+    fn allocate(&self, _mode: u32, _offset: u64, _length: u64) -> SysResult<()> {
+        Err(EOPNOTSUPP)
+    }
+
+    /// `SEEK_HOLE` or else `SEEK_DATA`.
+    fn next_extent(&self, offset: u64, hole: bool) -> SysResult<u64> {
+        match self.size()? {
+            size if offset >= size => Err(ENXIO),
+            size => Ok(if hole { size } else { offset }),
+        }
+    }
+
+    fn sync(&self, _data_only: bool) -> SysResult<()> {
+        Ok(())
+    }
+}
+
+/// Bytes without a position. Neither method waits: `EAGAIN` says that the caller must. A blocking write is
+/// repeated with the same source until it is empty. The implementation raises `SIGPIPE` itself.
+pub trait ByteStream: Send + Sync {
+    fn read(&self, task: &Task, file: &File, sink: &mut dyn Sink) -> SysResult<usize>;
+
+    fn write(&self, task: &Task, file: &File, source: &mut dyn Source) -> SysResult<usize>;
+
+    /// How long a blocking read (`Events::IN`) or write may wait.
+    fn timeout(&self, _direction: Events) -> Option<std::time::Duration> {
+        None
+    }
+
+    /// Whether seeking succeeds and means nothing, as on /dev/null, instead of giving `ESPIPE`.
+    fn ignores_seeks(&self) -> bool {
+        false
+    }
+}
+
+pub trait Pollable: Send + Sync {
+    /// What holds now. `task` is whoever asks.
+    fn readiness(&self, task: &Task) -> Events;
+
+    fn watch(&self, task: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch;
+}
+
+impl File {
+    pub fn new(location: Location, flags: OpenFlags, ops: Box<dyn FileOps>) -> Arc<Self> {
+        Arc::new(Self {
+            location,
+            ops,
+            flags: AtomicU32::new(flags.bits()),
+            close_listeners: Mutex::default(),
+        })
+    }
+
+    /// A file on the anonymous inode. `label` is what /proc shows, such as `anon_inode:[eventfd]`.
+    pub fn anonymous(task: &Task, label: &'static str, flags: OpenFlags, ops: impl FileOps) -> Arc<Self> {
+        let inode = super::detached_inode(task, abi::file::FileKind::Anonymous);
+        Self::new(Location::detached(inode, label.into()), flags, Box::new(ops))
+    }
+
+    pub fn ops(&self) -> &dyn FileOps {
+        &*self.ops
+    }
+
+    pub fn downcast<T: FileOps>(&self) -> Option<&T> {
+        (self.ops() as &dyn Any).downcast_ref()
+    }
+
+    pub fn flags(&self) -> OpenFlags {
+        OpenFlags::from_bits_retain(self.flags.load(Relaxed))
+    }
+
+    pub fn position(&self) -> u64 {
+        todo!()
+    }
+
+    pub fn on_close(&self, listener: Weak<dyn CloseListener>) {
+        let mut listeners = self.close_listeners.lock();
+        listeners.retain(|listener| listener.strong_count() > 0);
+        listeners.push(listener);
+    }
+
+    pub fn readiness(&self, task: &Task) -> Events {
+        self.ops.as_pollable().map_or(Events::READABLE | Events::WRITABLE, |file| file.readiness(task))
+    }
+
+    pub fn watch(&self, task: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
+        self.ops.as_pollable().map(|file| file.watch(task, events, watcher)).unwrap_or_default()
+    }
+
+    /// Repeats `attempt` for as long as it says `EAGAIN`, waiting for `events` in between, unless the file
+    /// is non-blocking. With a timeout, as in Linux, its end is `EAGAIN` and a signal is `EINTR`.
+    pub async fn when_ready<T>(
+        &self,
+        task: &Task,
+        events: Events,
+        timeout: Option<std::time::Duration>,
+        mut attempt: impl FnMut() -> SysResult<T>,
+    ) -> SysResult<T> {
+        match attempt() {
+            Err(EAGAIN) if !self.flags().contains(OpenFlags::NONBLOCK) => {}
+            result => return result,
+        }
+        let _watch = self.watch(task, events, task.watcher());
+        let retry = || Some(attempt()).filter(|result| !matches!(result, Err(EAGAIN)));
+        match task.wait_until(timeout.map(Instant::after), retry).await {
+            Ok(result) => result,
+            Err(WaitError::TimedOut) => Err(EAGAIN),
+            Err(WaitError::Interrupted) => Err(if timeout.is_some() { EINTR } else { ERESTARTSYS }),
+        }
+    }
+
+    /// Reads into the kernel's own buffer, which is filled unless the file ends.
+    pub fn read_at(&self, task: &Task, offset: u64, mut buffer: &mut [u8]) -> SysResult<usize> {
+        let Io::Content(content) = self.ops.io() else { return Err(ESPIPE) };
+        content.read_at(task, offset, &mut buffer)
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        for listener in self.close_listeners.get_mut().drain(..).filter_map(|listener| listener.upgrade()) {
+            listener.file_closed();
+        }
+    }
+}

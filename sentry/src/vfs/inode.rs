@@ -1,0 +1,236 @@
+//! What a file system implements.
+//!
+//! The VFS checks permissions, mount flags and the kinds of operands before it calls any of this, and it
+//! opens FIFOs and devices itself. It keeps no cache of names: `Directory::lookup` is asked on every walk, and
+//! gives the same `Arc` for the same file while anyone holds it.
+
+use super::{FileOps, Location};
+use crate::prelude::*;
+use abi::file::{DeviceId, FileKind, OpenFlags};
+use abi::time::Timespec;
+use std::any::Any;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+pub trait FileSystem: Any + Send + Sync {
+    /// The type that /proc/mounts shows.
+    fn name(&self) -> &'static str;
+
+    fn root(&self) -> Arc<dyn Inode>;
+
+    fn statistics(&self) -> SysResult<Statistics>;
+
+    /// Catches up with changes made outside the sandbox. Called once when a walk starts in or enters this
+    /// file system, and before the attributes or entries of an open file are read.
+    fn refresh(&self) {}
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Statistics {
+    pub magic: u64,
+    pub block_size: u64,
+    pub blocks: u64,
+    pub free_blocks: u64,
+    pub available_blocks: u64,
+    pub files: u64,
+    pub free_files: u64,
+}
+
+/// A device number for a new file system.
+pub fn new_device_id() -> DeviceId {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    DeviceId::new(0, NEXT.fetch_add(1, Relaxed))
+}
+
+/// Identifies a file within the sandbox: `st_dev` and `st_ino`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct InodeId {
+    pub device: DeviceId,
+    pub number: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Attributes {
+    pub id: InodeId,
+    pub kind: FileKind,
+    pub permissions: Permissions,
+    pub links: u32,
+    /// For a device node.
+    pub represents: DeviceId,
+    pub size: u64,
+    /// Of 512 bytes.
+    pub blocks: u64,
+    pub accessed: Timespec,
+    pub modified: Timespec,
+    pub changed: Timespec,
+    pub born: Option<Timespec>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Permissions {
+    /// The low twelve bits.
+    pub mode: u32,
+    pub uid: Uid,
+    pub gid: Gid,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AttributeChange {
+    pub mode: Option<u32>,
+    pub uid: Option<Uid>,
+    pub gid: Option<Gid>,
+    pub size: Option<u64>,
+    pub accessed: Option<NewTime>,
+    pub modified: Option<NewTime>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum NewTime {
+    Now,
+    At(Timespec),
+}
+
+pub enum LinkTarget {
+    Path(Vec<u8>),
+    /// A link of /proc, which leads straight to its object.
+    Jump(Location),
+}
+
+pub trait Inode: Any + Send + Sync {
+    fn id(&self) -> InodeId;
+
+    fn kind(&self) -> FileKind;
+
+    fn attributes(&self) -> SysResult<Attributes>;
+
+    /// Asked of every directory on a walk, so worth making cheaper than `attributes`.
+    fn permissions(&self) -> SysResult<Permissions> {
+        Ok(self.attributes()?.permissions)
+    }
+
+    fn change(&self, _change: &AttributeChange) -> SysResult<()> {
+        Err(EPERM)
+    }
+
+    /// Opens a regular file, and truncates it if `flags` say so.
+    fn open(self: Arc<Self>, _task: &Task, _flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
+        Err(ENXIO)
+    }
+
+    fn link_target(&self, _task: &Task) -> SysResult<LinkTarget> {
+        Err(EINVAL)
+    }
+
+    fn as_directory(&self) -> Option<&dyn Directory> {
+        None
+    }
+
+    fn as_xattrs(&self) -> Option<&dyn Xattrs> {
+        None
+    }
+
+    /// For a file that host processes can lock too.
+    fn as_host_locks(&self) -> Option<&dyn HostLocks> {
+        None
+    }
+}
+
+pub enum NewNode<'a> {
+    Regular,
+    Directory,
+    Symlink(&'a [u8]),
+    /// A FIFO, a socket or a device.
+    Special(FileKind, DeviceId),
+}
+
+#[derive(Clone, Debug)]
+pub struct DirEntry {
+    pub name: Box<[u8]>,
+    pub number: u64,
+    pub kind: FileKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RenameMode {
+    Replace,
+    NoReplace,
+    Exchange,
+}
+
+/// A name is one component of at most 255 bytes, and never `.` or `..`. Other inodes that are passed in
+/// belong to the same file system.
+pub trait Directory: Send + Sync {
+    /// `ahead` is the rest of the path being walked, as a hint for fetching it in one request.
+    fn lookup(&self, task: &Task, name: &[u8], ahead: &[u8]) -> SysResult<Arc<dyn Inode>>;
+
+    /// Every entry but `.` and `..`. An open directory keeps the list until it is rewound.
+    fn list(&self, task: &Task) -> SysResult<Arc<[DirEntry]>>;
+
+    /// `EEXIST` if the name is taken. A new regular file's next `open` succeeds whatever its mode.
+    fn create(
+        &self,
+        _name: &[u8],
+        _node: NewNode<'_>,
+        _permissions: Permissions,
+    ) -> SysResult<Arc<dyn Inode>> {
+        Err(EPERM)
+    }
+
+    /// A regular file without a name, for `O_TMPFILE`.
+    fn create_unnamed(&self, _permissions: Permissions) -> SysResult<Arc<dyn Inode>> {
+        Err(EOPNOTSUPP)
+    }
+
+    fn link(&self, _name: &[u8], _inode: &Arc<dyn Inode>) -> SysResult<()> {
+        Err(EPERM)
+    }
+
+    fn unlink(&self, _name: &[u8]) -> SysResult<()> {
+        Err(EPERM)
+    }
+
+    fn remove_directory(&self, _name: &[u8]) -> SysResult<()> {
+        Err(EPERM)
+    }
+
+    fn rename(
+        &self,
+        _name: &[u8],
+        _to: &Arc<dyn Inode>,
+        _new_name: &[u8],
+        _mode: RenameMode,
+    ) -> SysResult<()> {
+        Err(EPERM)
+    }
+
+    fn sync(&self) -> SysResult<()> {
+        Ok(())
+    }
+}
+
+pub trait Xattrs: Send + Sync {
+    fn get(&self, name: &[u8]) -> SysResult<Vec<u8>>;
+    /// `flags` are those of setxattr(2).
+    fn set(&self, name: &[u8], value: &[u8], flags: u32) -> SysResult<()>;
+    fn names(&self) -> SysResult<Vec<Vec<u8>>>;
+    fn remove(&self, name: &[u8]) -> SysResult<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum LockKind {
+    Shared,
+    Exclusive,
+}
+
+/// The sandbox's locks on a host file, held as by one owner. The VFS arbitrates among guests and sets the
+/// union here. Nothing waits: a conflict with a host process is `EAGAIN`. A range ends before `end`, and
+/// `u64::MAX` there means no end.
+pub trait HostLocks: Send + Sync {
+    fn set_whole(&self, kind: Option<LockKind>) -> SysResult<()>;
+    fn set_range(&self, range: std::ops::Range<u64>, kind: Option<LockKind>) -> SysResult<()>;
+    /// A host process's lock that is in the way of this one.
+    fn conflict(
+        &self,
+        range: std::ops::Range<u64>,
+        kind: LockKind,
+    ) -> SysResult<Option<(std::ops::Range<u64>, LockKind)>>;
+}
