@@ -24,3 +24,26 @@ impl Events {
     /// Reported whether asked for or not.
     pub const ALWAYS: Self = Self::ERR.union(Self::HUP);
 }
+
+/// The bits of an epoll interest that are not events.
+pub mod epoll_mode {
+    pub const EXCLUSIVE: u32 = 1 << 28;
+    pub const WAKE_UP: u32 = 1 << 29;
+    pub const ONE_SHOT: u32 = 1 << 30;
+    pub const EDGE: u32 = 1 << 31;
+    pub const ALL: u32 = EXCLUSIVE | WAKE_UP | ONE_SHOT | EDGE;
+}
+
+crate::wire_structs! {
+    pub struct PollFd {
+        pub fd: crate::Fd,
+        pub wanted: u16,
+        pub found: u16,
+    }
+
+    pub struct EpollEvent {
+        pub events: u32,
+        /// A `u64`, which this structure does not align.
+        pub data: [u8; 8],
+    }
+}

@@ -2,6 +2,7 @@
 
 pub mod host;
 pub mod proc;
+pub mod synthetic;
 pub mod sys;
 
 use crate::prelude::*;

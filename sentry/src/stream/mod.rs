@@ -1,15 +1,24 @@
 //! Files that are waited on: pipes, the host's streams, eventfd, and poll and epoll over them all.
+//!
+//! Lock order: an epoll's `scan` (outer before inner), its `entries`, a pipe (two by address), any other
+//! file's own lock, wait queues, an epoll's ready list.
+
+pub mod epoll;
+pub mod eventfd;
+mod fifo;
+mod host;
+mod pipe;
+pub mod poll;
+mod queue;
+
+pub use fifo::{new_pipe, open_fifo};
+pub use host::import;
+pub use pipe::{MAX_PIPE_SIZE, pipe_size, set_pipe_size};
+pub use queue::ByteQueue;
 
 use crate::prelude::*;
-use crate::vfs::{File, FileOps, Location};
-use abi::file::OpenFlags;
 
-/// Opens a FIFO, or a pipe again through /proc. It waits for the other end as open(2) does.
-pub async fn open_fifo(_task: &Task, _location: &Location, _flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
-    todo!()
-}
-
-/// Wraps a descriptor that the supervisor gave: see `config::Stream::Host`.
-pub fn import(_task: &Task, _fd: std::os::fd::OwnedFd) -> SysResult<Arc<File>> {
-    todo!()
+/// Answers an ioctl whose result is a count, stored as an `int`.
+pub fn report_count(task: &Task, argument: UserAddr, count: usize) -> SysResult<u64> {
+    task.write(argument.cast(), &i32::try_from(count).unwrap_or(i32::MAX)).map(|()| 0)
 }

@@ -18,7 +18,8 @@ impl Terminal {
 }
 
 pub fn new_devpts(_kernel: &'static Kernel) -> Arc<dyn FileSystem> {
-    todo!()
+    use crate::fs::synthetic::{Item, Synthetic};
+    Synthetic::mount("devpts", 0x1cd1, &Item::Directory(&[]), ())
 }
 
 /// Opens /dev/tty, /dev/console, /dev/ptmx or a pty. `ENXIO` for any other character device.

@@ -1,0 +1,72 @@
+//! poll(2) and ppoll(2).
+
+use crate::prelude::*;
+use crate::stream::poll::{self, Interest, Patience};
+use abi::poll::{Events, PollFd};
+use abi::{resource::Resource, signal::SignalSet, time::Timespec};
+use smallvec::SmallVec;
+use std::time::Duration;
+use zerocopy::{Immutable, IntoBytes};
+
+pub async fn poll(task: &Task, list: UserPtr<PollFd>, count: u32, milliseconds: i32) -> SysResult<usize> {
+    let patience = match u64::try_from(milliseconds) {
+        Ok(0) => Patience::None,
+        Ok(milliseconds) => Patience::Until(task.restartable_deadline(Duration::from_millis(milliseconds))),
+        Err(_) => Patience::Forever,
+    };
+    match poll_list(task, list, count, patience).await {
+        Err(ERESTARTNOHAND) if milliseconds > 0 => Err(ERESTART_RESTARTBLOCK),
+        result => result,
+    }
+}
+
+pub async fn ppoll(
+    task: &Task,
+    list: UserPtr<PollFd>,
+    count: u32,
+    timeout: UserPtr<Timespec>,
+    mask: UserPtr<SignalSet>,
+    mask_size: usize,
+) -> SysResult<usize> {
+    let patience = Patience::of(task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?);
+    super::apply_mask(task, mask, mask_size)?;
+    store_time_left(task, timeout, patience, poll_list(task, list, count, patience).await)
+}
+
+/// A restart reads its timeout from there, so there can be none if that fails.
+pub fn store_time_left<T: From<Duration> + IntoBytes + Immutable>(
+    task: &Task,
+    timeout: UserPtr<T>,
+    patience: Patience,
+    result: SysResult<usize>,
+) -> SysResult<usize> {
+    let Patience::Until(deadline) = patience else { return result };
+    match (task.write(timeout, &deadline.remaining().into()), result) {
+        (Err(_), Err(ERESTARTNOHAND)) => Err(EINTR),
+        _ => result,
+    }
+}
+
+async fn poll_list(task: &Task, list: UserPtr<PollFd>, count: u32, patience: Patience) -> SysResult<usize> {
+    if u64::from(count) > task.limit(Resource::OpenFiles).soft {
+        return Err(EINVAL);
+    }
+    let mut entries = task.read_array(list, count as usize)?;
+    let mut interests: SmallVec<[Interest; 8]> = (entries.iter())
+        .map(|entry| Interest {
+            fd: entry.fd,
+            wanted: Events::from_bits_truncate(entry.wanted.into()) | Events::ALWAYS | Events::NVAL,
+            found: Events::empty(),
+        })
+        .collect();
+    let outcome = poll::poll(task, &mut interests, patience).await;
+    let mut changed = false;
+    for (entry, interest) in entries.iter_mut().zip(&interests) {
+        let found = interest.found.bits() as u16;
+        changed |= std::mem::replace(&mut entry.found, found) != found;
+    }
+    if changed {
+        task.write_array(list, &entries)?;
+    }
+    outcome.map(|()| entries.iter().filter(|entry| entry.found != 0).count())
+}
