@@ -9,6 +9,7 @@ pub mod poll;
 pub mod registers;
 pub mod resource;
 pub mod signal;
+pub mod socket;
 pub mod sysno;
 pub mod time;
 mod user;

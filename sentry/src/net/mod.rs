@@ -1,5 +1,171 @@
-//! Sockets.
+//! Sockets: what every family implements, the open file around one, and the families themselves.
+//!
+//! Lock order: a Unix socket's `setup`, the names, the record of sockets in flight, a listener, any other
+//! socket, then options and wait queues. Passed descriptors are never dropped under a socket's lock.
+
+pub mod control;
+mod file;
+mod options;
+mod unix;
+
+pub use file::SocketFile;
+pub use options::{BUFFER_SIZE, OptionValue};
+pub use unix::MAX_QUEUED_DATAGRAMS;
+
+use crate::mm::{Charge, Sink, Source};
+use crate::prelude::*;
+use crate::wait::WaitQueue;
+use abi::poll::Events;
+use abi::socket::{AF_UNIX, MessageFlags, Shutdown, SocketKind};
+use control::Ancillary;
+use options::Options;
+use std::any::Any;
+
+/// `somaxconn`
+pub const MAX_BACKLOG: usize = 4096;
+/// About what a socket takes before it holds any data.
+const SOCKET_COST: u64 = 1024;
 
 /// The state that all sockets share.
 #[derive(Default)]
-pub struct Network {}
+pub struct Network {
+    unix: unix::Domain,
+}
+
+impl Network {
+    /// The text of /proc/net/unix.
+    pub fn describe_unix_sockets(&self) -> Vec<u8> {
+        self.unix.describe()
+    }
+}
+
+/// A `struct sockaddr` of any family.
+pub type Address = smallvec::SmallVec<[u8; 32]>;
+
+pub struct Outgoing<'a> {
+    pub data: &'a mut dyn Source,
+    pub to: Option<&'a [u8]>,
+    /// Taken with the first bytes that are sent.
+    pub ancillary: Ancillary,
+    pub flags: MessageFlags,
+}
+
+#[derive(Default)]
+pub struct Received {
+    /// What the call returns: the bytes copied, or a datagram's whole length if `MSG_TRUNC` asks for it.
+    pub count: usize,
+    /// Empty if the sender has no name.
+    pub from: Address,
+    pub ancillary: Ancillary,
+    pub flags: MessageFlags,
+}
+
+/// One socket of some family. No method waits: after `EAGAIN` the caller may wait on `Common::queue`, for
+/// `IN` after `accept` and `receive` and for `OUT` after `connect` and `send`, and try again. `DONTWAIT` is set
+/// if it will not. The caller also raises `SIGPIPE`, and repeats a stream's transfer that fell short.
+pub trait Socket: Any + Send + Sync {
+    fn common(&self) -> &Common;
+
+    fn bind(&self, task: &Task, address: &[u8]) -> SysResult<()>;
+
+    fn connect(&self, task: &Task, address: &[u8]) -> SysResult<()>;
+
+    fn listen(&self, _task: &Task, _backlog: usize) -> SysResult<()> {
+        Err(EOPNOTSUPP)
+    }
+
+    fn is_listening(&self) -> bool {
+        false
+    }
+
+    fn accept(&self, _flags: MessageFlags) -> SysResult<Arc<dyn Socket>> {
+        Err(EOPNOTSUPP)
+    }
+
+    fn send(&self, task: &Task, message: &mut Outgoing<'_>) -> SysResult<usize>;
+
+    fn receive(&self, task: &Task, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received>;
+
+    fn shut_down(&self, directions: Shutdown) -> SysResult<()>;
+
+    fn local_address(&self) -> Address;
+
+    fn peer_address(&self) -> SysResult<Address>;
+
+    fn readiness(&self) -> Events;
+
+    /// An option that `Common` does not keep. `room` is the size of the guest's buffer.
+    fn option(&self, level: i32, name: u32, room: usize) -> SysResult<OptionValue>;
+
+    /// Likewise.
+    fn set_option(&self, task: &Task, level: i32, name: u32, value: &[u8]) -> SysResult<()>;
+
+    fn ioctl(&self, task: &Task, request: u32, argument: UserAddr) -> SysResult<u64>;
+
+    /// Its open file is gone.
+    fn close(&self);
+}
+
+/// What sockets of all families have.
+pub struct Common {
+    pub family: u16,
+    pub kind: SocketKind,
+    pub protocol: i32,
+    pub queue: WaitQueue,
+    options: Mutex<Options>,
+    /// `SO_ERROR`
+    error: Mutex<Option<Errno>>,
+    /// Of its file, once it has one.
+    inode_number: std::sync::OnceLock<u64>,
+    _charge: Charge,
+}
+
+impl Common {
+    fn new(kernel: &Kernel, family: u16, kind: SocketKind, protocol: i32) -> SysResult<Self> {
+        Ok(Self {
+            family,
+            kind,
+            protocol,
+            queue: WaitQueue::default(),
+            options: Mutex::default(),
+            error: Mutex::default(),
+            inode_number: Default::default(),
+            _charge: kernel.budget.charge(SOCKET_COST).ok_or(ENOBUFS)?,
+        })
+    }
+
+    /// Reports the pending error, once.
+    pub fn take_error(&self) -> SysResult<()> {
+        self.error.lock().take().map_or(Ok(()), Err)
+    }
+
+    pub fn set_error(&self, error: Errno) {
+        *self.error.lock() = Some(error);
+    }
+}
+
+/// socket(2). `kind` is `None` for a number that no family uses.
+pub fn create(
+    task: &Task,
+    family: u16,
+    kind: Option<SocketKind>,
+    protocol: i32,
+) -> SysResult<Arc<dyn Socket>> {
+    match family {
+        AF_UNIX => Ok(unix::UnixSocket::create(task, kind, protocol)?),
+        _ => Err(unsupported("a socket family", EAFNOSUPPORT)),
+    }
+}
+
+/// socketpair(2)
+pub fn create_pair(
+    task: &Task,
+    family: u16,
+    kind: Option<SocketKind>,
+    protocol: i32,
+) -> SysResult<[Arc<dyn Socket>; 2]> {
+    match family {
+        AF_UNIX => Ok(unix::UnixSocket::create_pair(task, kind, protocol)?.map(|socket| socket as _)),
+        _ => create(task, family, kind, protocol).map(|socket| socket.close()).and(Err(EOPNOTSUPP)),
+    }
+}

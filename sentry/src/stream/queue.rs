@@ -67,6 +67,11 @@ impl ByteQueue {
         copied.result()
     }
 
+    /// Discards from the back.
+    pub fn truncate(&mut self, length: usize) {
+        self.bytes.truncate(length);
+    }
+
     /// Discards from the front.
     pub fn consume(&mut self, count: usize) {
         if count < self.len() {

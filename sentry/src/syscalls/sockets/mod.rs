@@ -1,3 +1,55 @@
 //! Syscalls on sockets.
 
-super::table::syscalls! {}
+mod messages;
+mod setup;
+
+use crate::net::Address;
+use crate::prelude::*;
+use abi::socket::{MAX_ADDRESS, MessageFlags};
+
+super::arguments::flag_arguments!(MessageFlags);
+
+super::table::syscalls! {
+    socket(Int, Hex, Int) => setup::socket, Partial("Only `AF_UNIX`.");
+    socketpair(Int, Hex, Int, Pointer) => setup::socketpair, Full;
+    bind(Descriptor, InBytes, Int) => setup::bind, Full;
+    listen(Descriptor, Int) => setup::listen, Full;
+    connect(Descriptor, InBytes, Int) => setup::connect.await, Full;
+    accept(Descriptor, Pointer, In(4)) => setup::accept.await, Full;
+    accept4(Descriptor, Pointer, In(4), Hex) => setup::accept4.await, Full;
+    shutdown(Descriptor, Int) => setup::shutdown, Full;
+    getsockname(Descriptor, Pointer, In(4)) => setup::getsockname, Full;
+    getpeername(Descriptor, Pointer, In(4)) => setup::getpeername, Full;
+    getsockopt(Descriptor, Int, Int, Pointer, In(4)) => setup::getsockopt,
+        Partial("No filters, `SO_PEEK_OFF` or pidfd options.");
+    setsockopt(Descriptor, Int, Int, InBytes, Int) => setup::setsockopt,
+        Partial("No filters, `SO_PEEK_OFF` or pidfd options.");
+    sendto(Descriptor, InBytes, Size, Flags(flag_names::<MessageFlags>), InBytes, Int) => messages::sendto.await,
+        Partial("No `MSG_OOB` on Unix sockets.");
+    sendmsg(Descriptor, In(56), Flags(flag_names::<MessageFlags>)) => messages::sendmsg.await, Full;
+    sendmmsg(Descriptor, InArray(64), Int, Flags(flag_names::<MessageFlags>)) => messages::sendmmsg.await, Full;
+    recvfrom(Descriptor, OutBytes, Size, Flags(flag_names::<MessageFlags>), Pointer, In(4)) =>
+        messages::recvfrom.await, Full;
+    recvmsg(Descriptor, In(56), Flags(flag_names::<MessageFlags>)) => messages::recvmsg.await, Full;
+    recvmmsg(Descriptor, InArray(64), Int, Flags(flag_names::<MessageFlags>), In(16)) =>
+        messages::recvmmsg.await, Full;
+}
+
+fn read_address(task: &Task, address: UserAddr, length: i32) -> SysResult<Address> {
+    let length = usize::try_from(length).ok().filter(|length| *length <= MAX_ADDRESS).ok_or(EINVAL)?;
+    let mut bytes = Address::from_elem(0, length);
+    task.read_bytes(address, &mut bytes)?;
+    Ok(bytes)
+}
+
+/// Stores as much of `address` as `room` allows, and returns its whole length.
+fn write_address(task: &Task, address: &[u8], to: UserAddr, room: i32) -> SysResult<i32> {
+    let room = usize::try_from(room).map_err(|_| EINVAL)?;
+    task.write_bytes(to, &address[..address.len().min(room)])?;
+    Ok(address.len() as i32)
+}
+
+/// The same, where the room is read from `length` and the whole length goes back there.
+fn report_address(task: &Task, address: &[u8], to: UserAddr, length: UserPtr<i32>) -> SysResult<()> {
+    task.write(length, &write_address(task, address, to, task.read(length)?)?)
+}

@@ -5,6 +5,8 @@ mod pipe;
 mod poll;
 mod select;
 
+pub(super) use pipe::install_pair;
+
 use crate::prelude::*;
 use abi::{file::OpenFlags, signal::SignalSet};
 

@@ -1,0 +1,163 @@
+//! Control messages: what travels beside the data of sendmsg(2) and recvmsg(2).
+
+use super::options::TimeUnit;
+use super::unix::Rights;
+use crate::prelude::*;
+use crate::task::Ids;
+use abi::raw::net::{SO_TIMESTAMP_OLD, SO_TIMESTAMPNS_OLD};
+use abi::socket::*;
+use abi::time::{Timespec, Timeval};
+use std::time::Duration;
+use zerocopy::{FromBytes, IntoBytes};
+
+/// `optmem_max`: the most control data that one call may pass.
+pub const MAX_CONTROL: usize = 128 << 10;
+/// `SCM_MAX_FD`
+const MAX_DESCRIPTORS: usize = 253;
+const HEADER: usize = size_of::<ControlHeader>();
+const ALIGNMENT: usize = size_of::<u64>();
+
+#[derive(Default)]
+pub struct Ancillary {
+    pub rights: Option<Arc<Rights>>,
+    pub credentials: Option<PeerCredentials>,
+    /// When it arrived, by the wall clock.
+    pub(super) time: Option<(Duration, TimeUnit)>,
+}
+
+/// The level, kind and data of each message.
+fn split(mut bytes: &[u8]) -> SysResult<Vec<(i32, i32, &[u8])>> {
+    let mut messages = Vec::new();
+    while let Ok((header, _)) = ControlHeader::read_from_prefix(bytes) {
+        let length = header.length as usize;
+        messages.push((header.level, header.kind, bytes.get(HEADER..length).ok_or(EINVAL)?));
+        bytes = bytes.get(length.next_multiple_of(ALIGNMENT)..).unwrap_or_default();
+    }
+    Ok(messages)
+}
+
+/// A task may speak only for itself, unless it could become the other.
+fn check_claim(task: &Task, claim: PeerCredentials) -> SysResult<()> {
+    if claim.uid == Uid::MAX || claim.gid == Gid::MAX {
+        return Err(EINVAL);
+    }
+    let credentials = task.credentials();
+    let is_among = |id, ids: Ids| [ids.real, ids.effective, ids.saved].contains(&id);
+    for (is_own, capability) in [
+        (claim.pid == task.process.pid, Caps::SYS_ADMIN),
+        (is_among(claim.uid, credentials.uid), Caps::SETUID),
+        (is_among(claim.gid, credentials.gid), Caps::SETGID),
+    ] {
+        if !is_own {
+            credentials.require(capability)?;
+        }
+    }
+    Ok(())
+}
+
+impl Ancillary {
+    pub fn parse(task: &Task, bytes: &[u8]) -> SysResult<Self> {
+        let (mut files, mut credentials) = (Vec::new(), None);
+        for message in split(bytes)? {
+            match message {
+                (SOL_SOCKET, SCM_RIGHTS, data) => {
+                    let (numbers, _) = data.as_chunks();
+                    if files.len() + numbers.len() > MAX_DESCRIPTORS {
+                        return Err(EINVAL);
+                    }
+                    for number in numbers {
+                        files.push(task.files().get_any(Fd(i32::from_ne_bytes(*number)))?);
+                    }
+                }
+                (SOL_SOCKET, SCM_CREDENTIALS, data) => {
+                    let claim = PeerCredentials::read_from_bytes(data).map_err(|_| EINVAL)?;
+                    check_claim(task, claim)?;
+                    credentials = Some(claim);
+                }
+                (SOL_SOCKET, ..) => return Err(EINVAL),
+                _ => {}
+            }
+        }
+        let rights = if files.is_empty() { None } else { Some(Rights::new(task, files)?) };
+        Ok(Self { rights, credentials, time: None })
+    }
+
+    /// Lays it out for a buffer of `room` bytes, and gives the task the descriptors that fit there.
+    pub fn deliver(self, task: &Task, room: usize, flags: MessageFlags) -> Layout {
+        let mut layout = Layout { bytes: Vec::new(), room, is_cut: false };
+        match self.time {
+            Some((time, TimeUnit::Micros)) => {
+                layout.add(SO_TIMESTAMP_OLD as i32, Timeval::from(time).as_bytes())
+            }
+            Some((time, TimeUnit::Nanos)) => {
+                layout.add(SO_TIMESTAMPNS_OLD as i32, Timespec::from(time).as_bytes())
+            }
+            None => {}
+        }
+        if let Some(credentials) = self.credentials {
+            layout.add(SCM_CREDENTIALS, credentials.as_bytes());
+        }
+        if let Some(rights) = self.rights {
+            let (files, table) = (rights.files(), task.files());
+            let fitting = (room - layout.bytes.len()).saturating_sub(HEADER) / size_of::<Fd>();
+            let install = |file: &Arc<crate::vfs::File>| {
+                table.insert(task, file.clone(), flags.contains(MessageFlags::CMSG_CLOEXEC))
+            };
+            let fds: Vec<Fd> = files.iter().take(fitting).map_while(|file| install(file).ok()).collect();
+            layout.is_cut |= fds.len() < files.len();
+            if !fds.is_empty() {
+                layout.add(SCM_RIGHTS, fds.as_bytes());
+            }
+        }
+        layout
+    }
+}
+
+pub struct Layout {
+    pub bytes: Vec<u8>,
+    room: usize,
+    /// `MSG_CTRUNC`
+    pub is_cut: bool,
+}
+
+impl Layout {
+    fn add(&mut self, kind: i32, data: &[u8]) {
+        let length = (HEADER + data.len()).min(self.room - self.bytes.len());
+        self.is_cut |= length < HEADER + data.len();
+        if length >= HEADER {
+            self.bytes.extend(ControlHeader { length: length as u64, level: SOL_SOCKET, kind }.as_bytes());
+            self.bytes.extend(&data[..length - HEADER]);
+            self.bytes.resize(self.bytes.len().next_multiple_of(ALIGNMENT).min(self.room), 0);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn layout(room: usize) -> Layout {
+        let mut layout = Layout { bytes: Vec::new(), room, is_cut: false };
+        layout.add(1, b"abc");
+        layout.add(2, b"defgh");
+        layout
+    }
+
+    #[test]
+    fn messages_are_padded_and_cut_to_the_room() {
+        let whole = layout(100);
+        assert_eq!((whole.bytes.len(), whole.is_cut), (48, false));
+        assert_eq!(split(&whole.bytes).unwrap(), [(1, 1, &b"abc"[..]), (1, 2, b"defgh")]);
+        let cut = layout(42);
+        assert!(cut.is_cut);
+        assert_eq!(split(&cut.bytes).unwrap()[1], (1, 2, &b"de"[..]));
+        assert_eq!(layout(39).bytes.len(), 24);
+    }
+
+    #[test]
+    fn a_length_outside_the_buffer_or_its_header_is_refused() {
+        for length in [0, 15, 17, u64::MAX] {
+            assert_eq!(split(ControlHeader { length, level: 1, kind: 1 }.as_bytes()), Err(EINVAL));
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! The open file around a socket, and the waiting that all families share.
+
+use super::{Outgoing, Received, Socket};
+use crate::mm::{Sink, Source};
+use crate::prelude::*;
+use crate::vfs::{self, ByteStream, File, FileOps, Io, Location, Pollable};
+use crate::wait::{WaitError, Watch, Watcher};
+use abi::file::{FileKind, OpenFlags};
+use abi::socket::{MessageFlags, SocketKind};
+use abi::{poll::Events, signal::Signal};
+use platform::runtime::Instant;
+use std::time::Duration;
+
+pub struct SocketFile {
+    pub socket: Arc<dyn Socket>,
+}
+
+impl SocketFile {
+    pub fn open(task: &Task, socket: Arc<dyn Socket>, flags: OpenFlags) -> Arc<File> {
+        let inode = vfs::detached_inode(task, FileKind::Socket);
+        let number = socket.common().inode_number.get_or_init(|| inode.id().number);
+        let location = Location::detached(inode, format!("socket:[{number}]").into());
+        File::new(location, flags & OpenFlags::NONBLOCK | OpenFlags::RDWR, Box::new(Self { socket }))
+    }
+
+    pub fn of(file: &File) -> SysResult<&Self> {
+        file.downcast().ok_or(ENOTSOCK)
+    }
+
+    /// `flags`, with `DONTWAIT` if the file says so.
+    pub fn flags_for(file: &File, flags: MessageFlags) -> MessageFlags {
+        if file.flags().contains(OpenFlags::NONBLOCK) { flags | MessageFlags::DONTWAIT } else { flags }
+    }
+
+    fn is_stream(&self) -> bool {
+        self.socket.common().kind == SocketKind::Stream
+    }
+
+    /// Repeats `attempt` while it says `EAGAIN`, for as long as the flags and the socket's timeout allow.
+    pub async fn persist<T>(
+        &self,
+        task: &Task,
+        direction: Events,
+        flags: MessageFlags,
+        mut attempt: impl FnMut() -> SysResult<T>,
+    ) -> SysResult<T> {
+        match attempt() {
+            Err(EAGAIN) if !flags.contains(MessageFlags::DONTWAIT) => {}
+            result => return result,
+        }
+        let timeout = self.timeout(direction);
+        let _watch = self.watch(task, direction, task.watcher());
+        let retry = || Some(attempt()).filter(|result| !matches!(result, Err(EAGAIN)));
+        match task.wait_until(timeout.map(Instant::after), retry).await {
+            Ok(result) => result,
+            Err(WaitError::TimedOut) => Err(EAGAIN),
+            Err(WaitError::Interrupted) => Err(if timeout.is_some() { EINTR } else { ERESTARTSYS }),
+        }
+    }
+
+    /// Sends all that there is, adding to `sent`, or says why not.
+    fn send_rest(&self, task: &Task, message: &mut Outgoing<'_>, sent: &mut usize) -> SysResult<()> {
+        loop {
+            *sent += self.socket.send(task, message)?;
+            if !self.is_stream() || message.data.remaining() == 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    /// An error counts only if nothing was sent.
+    fn conclude_send(
+        &self,
+        task: &Task,
+        flags: MessageFlags,
+        sent: usize,
+        outcome: SysResult<()>,
+    ) -> SysResult<usize> {
+        let Some(error) = outcome.err().filter(|_| sent == 0) else { return Ok(sent) };
+        if error == EPIPE && self.is_stream() && !flags.contains(MessageFlags::NOSIGNAL) {
+            task.raise(Signal::PIPE);
+        }
+        Err(error)
+    }
+
+    pub async fn send(&self, task: &Task, mut message: Outgoing<'_>) -> SysResult<usize> {
+        let (flags, mut sent) = (message.flags, 0);
+        let outcome =
+            self.persist(task, Events::OUT, flags, || self.send_rest(task, &mut message, &mut sent)).await;
+        self.conclude_send(task, flags, sent, outcome)
+    }
+
+    pub async fn receive(
+        &self,
+        task: &Task,
+        sink: &mut dyn Sink,
+        flags: MessageFlags,
+    ) -> SysResult<Received> {
+        let enough = match flags {
+            _ if !self.is_stream() || flags.intersects(MessageFlags::PEEK | MessageFlags::OOB) => 0,
+            _ if flags.contains(MessageFlags::WAITALL) => sink.room(),
+            _ => sink.room().min(self.socket.common().options.lock().low_water),
+        };
+        let mut whole = Received::default();
+        let gather = || loop {
+            let part = self.socket.receive(task, sink, flags)?;
+            let is_last = part.count == 0 || part.ancillary.rights.is_some();
+            if part.count > 0 || whole.count == 0 {
+                whole = Received { count: whole.count + part.count, ..part };
+            }
+            if is_last || whole.count >= enough {
+                return Ok(());
+            }
+        };
+        match self.persist(task, Events::IN, flags, gather).await {
+            Err(error) if whole.count == 0 => return Err(error),
+            // The next call reports it.
+            Err(ECONNRESET) => self.socket.common().set_error(ECONNRESET),
+            _ => {}
+        }
+        Ok(whole)
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        self.socket.close();
+    }
+}
+
+impl FileOps for SocketFile {
+    fn io(&self) -> Io<'_> {
+        Io::Stream(self)
+    }
+
+    fn as_pollable(&self) -> Option<&dyn Pollable> {
+        Some(self)
+    }
+
+    fn ioctl(&self, task: &Task, _file: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
+        self.socket.ioctl(task, request, argument)
+    }
+}
+
+impl ByteStream for SocketFile {
+    fn read(&self, task: &Task, file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
+        if sink.room() == 0 {
+            return Ok(0);
+        }
+        Ok(self.socket.receive(task, sink, Self::flags_for(file, MessageFlags::empty()))?.count)
+    }
+
+    fn write(&self, task: &Task, file: &File, data: &mut dyn Source) -> SysResult<usize> {
+        let flags = Self::flags_for(file, MessageFlags::empty());
+        let mut message = Outgoing { data, to: None, ancillary: Default::default(), flags };
+        let mut sent = 0;
+        let outcome = self.send_rest(task, &mut message, &mut sent);
+        self.conclude_send(task, flags, sent, outcome)
+    }
+
+    fn timeout(&self, direction: Events) -> Option<Duration> {
+        let options = self.socket.common().options.lock();
+        if direction.contains(Events::IN) { options.receive_timeout } else { options.send_timeout }
+    }
+}
+
+impl Pollable for SocketFile {
+    fn readiness(&self, _task: &Task) -> Events {
+        let mut events = self.socket.readiness();
+        if self.socket.common().error.lock().is_some() {
+            events |= Events::ERR;
+        }
+        events
+    }
+
+    fn watch(&self, _task: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
+        self.socket.common().queue.watch(events, watcher)
+    }
+}

@@ -1,0 +1,448 @@
+//! Unix sockets: their lives and connections. A sender copies straight into the receiver's inbox.
+
+mod inbox;
+mod names;
+mod rights;
+mod transfer;
+
+pub use rights::Rights;
+
+use super::{Address, Common, OptionValue, Outgoing, Received, Socket};
+use crate::mm::Sink;
+use crate::prelude::*;
+use crate::stream::report_count;
+use crate::task::Credentials;
+use crate::wait::{WaitQueue, Watch, Watcher};
+use abi::poll::Events;
+use abi::raw::ioctl::{FIONREAD, TIOCOUTQ};
+use abi::raw::net::{SO_PASSCRED, SO_PEERCRED, SO_PEERGROUPS};
+use abi::socket::*;
+use hashbrown::HashMap;
+use inbox::{Inbox, Spent};
+use names::{Binding, Name};
+use std::collections::VecDeque;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+/// `max_dgram_qlen`, as distributions set it.
+pub const MAX_QUEUED_DATAGRAMS: usize = 512;
+
+/// What all Unix sockets share.
+#[derive(Default)]
+pub struct Domain {
+    names: Mutex<names::Names>,
+    /// Every one that is not closed, by its address.
+    sockets: Mutex<HashMap<usize, Weak<UnixSocket>>>,
+    in_flight: rights::InFlight,
+}
+
+pub struct UnixSocket {
+    this: Weak<Self>,
+    kernel: &'static Kernel,
+    common: Common,
+    /// Held while it is bound, connected or made to listen.
+    setup: Mutex<Option<Binding>>,
+    name: OnceLock<Name>,
+    state: Mutex<State>,
+    /// The cost of the messages that it has sent and that still wait in an inbox.
+    unread_by_peers: AtomicUsize,
+    /// Notified when its backlog or its queue of datagrams stops being full.
+    room: WaitQueue,
+    /// The sockets whose `room` it has had to wait for.
+    awaited: Mutex<Vec<(Weak<Self>, Watch)>>,
+}
+
+struct State {
+    phase: Phase,
+    inbox: Inbox,
+    shut: Shutdown,
+    /// Who made the other end; for a listener, who listens.
+    peer_identity: Option<Identity>,
+}
+
+enum Phase {
+    Idle,
+    Listening(Backlog),
+    /// The peer may have been closed since.
+    Connected(Arc<UnixSocket>),
+    Closed,
+}
+
+struct Backlog {
+    limit: usize,
+    /// Connected already, and not yet accepted.
+    sockets: VecDeque<Arc<UnixSocket>>,
+}
+
+#[derive(Clone)]
+struct Identity(Pid, Arc<Credentials>);
+
+impl Identity {
+    fn of(task: &Task) -> Option<Self> {
+        Some(Self(task.process.pid, task.credentials()))
+    }
+}
+
+impl State {
+    fn peer(&self) -> Option<&Arc<UnixSocket>> {
+        if let Phase::Connected(peer) = &self.phase { Some(peer) } else { None }
+    }
+
+    fn is_connected_to(&self, socket: &UnixSocket) -> bool {
+        self.peer().is_some_and(|peer| std::ptr::eq(&**peer, socket))
+    }
+}
+
+/// Passes another socket's news of room on to those who wait to write on this one.
+struct RoomRelay(WaitQueue);
+
+impl Watcher for RoomRelay {
+    fn notify(&self, _: Events) {
+        self.0.notify(Events::WRITABLE);
+    }
+}
+
+impl UnixSocket {
+    fn new(kernel: &'static Kernel, kind: SocketKind) -> SysResult<Arc<Self>> {
+        let common = Common::new(kernel, AF_UNIX, kind, 0)?;
+        let inbox = Inbox::new(&kernel.budget);
+        let socket = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            kernel,
+            common,
+            setup: Mutex::default(),
+            name: OnceLock::new(),
+            state: Mutex::new(State {
+                phase: Phase::Idle,
+                inbox,
+                shut: Shutdown::empty(),
+                peer_identity: None,
+            }),
+            unread_by_peers: AtomicUsize::new(0),
+            room: WaitQueue::default(),
+            awaited: Mutex::default(),
+        });
+        socket.domain().sockets.lock().insert(socket.this.as_ptr().addr(), socket.this.clone());
+        Ok(socket)
+    }
+
+    pub fn create(task: &Task, kind: Option<SocketKind>, protocol: i32) -> SysResult<Arc<Self>> {
+        match kind {
+            _ if protocol != 0 && protocol != AF_UNIX.into() => Err(EPROTONOSUPPORT),
+            Some(kind @ (SocketKind::Stream | SocketKind::Sequenced)) => Self::new(task.kernel, kind),
+            Some(SocketKind::Datagram | SocketKind::Raw) => Self::new(task.kernel, SocketKind::Datagram),
+            _ => Err(ESOCKTNOSUPPORT),
+        }
+    }
+
+    pub fn create_pair(task: &Task, kind: Option<SocketKind>, protocol: i32) -> SysResult<[Arc<Self>; 2]> {
+        let first = Self::create(task, kind, protocol)?;
+        let second = Self::create(task, kind, protocol).inspect_err(|_| first.close())?;
+        first.join(&second, Identity::of(task));
+        second.join(&first, Identity::of(task));
+        Ok([first, second])
+    }
+
+    fn domain(&self) -> &'static Domain {
+        &self.kernel.network.unix
+    }
+
+    fn this(&self) -> SysResult<Arc<Self>> {
+        self.this.upgrade().ok_or(EBADF)
+    }
+
+    fn has_connections(&self) -> bool {
+        self.common.kind != SocketKind::Datagram
+    }
+
+    fn join(&self, peer: &Arc<Self>, identity: Option<Identity>) {
+        let mut state = self.state.lock();
+        (state.phase, state.peer_identity) = (Phase::Connected(peer.clone()), identity);
+    }
+
+    /// Arranges to be woken when `other` has room, and gives the error that says to wait. Call it with
+    /// `other` locked.
+    fn wait_for_room_in(&self, other: &Arc<Self>) -> Errno {
+        let mut awaited = self.awaited.lock();
+        awaited.retain(|(socket, _)| socket.strong_count() > 0);
+        if !awaited.iter().any(|(socket, _)| socket.ptr_eq(&other.this)) {
+            let relay = Arc::new(RoomRelay(self.common.queue.clone()));
+            awaited.push((other.this.clone(), other.room.watch(Events::OUT, relay)));
+        }
+        EAGAIN
+    }
+
+    fn take_name(&self, task: &Task, name: Option<Name>) -> SysResult<()> {
+        let mut binding = self.setup.lock();
+        if self.name.get().is_some() {
+            return if name.is_some() { Err(EINVAL) } else { Ok(()) };
+        }
+        let (name, claim) = self.domain().claim(task, self, name)?;
+        self.name.get_or_init(|| name);
+        *binding = Some(claim);
+        Ok(())
+    }
+
+    fn name_if_passing_credentials(&self, task: &Task) -> SysResult<()> {
+        let needs_name = self.name.get().is_none() && self.common.options.lock().is_on(SO_PASSCRED);
+        if needs_name { self.take_name(task, None) } else { Ok(()) }
+    }
+
+    fn connect_to_listener(&self, task: &Task, listener: &Arc<Self>) -> SysResult<()> {
+        let _setup = self.setup.lock();
+        let own_error = match self.state.lock().phase {
+            Phase::Idle => Ok(()),
+            Phase::Connected(_) => Err(EISCONN),
+            _ => Err(EINVAL),
+        };
+        let this = self.this()?;
+        let mut state = listener.state.lock();
+        let State { phase: Phase::Listening(backlog), shut, peer_identity, .. } = &mut *state else {
+            return Err(ECONNREFUSED);
+        };
+        if shut.contains(Shutdown::READ) {
+            return Err(ECONNREFUSED);
+        }
+        if backlog.sockets.len() > backlog.limit {
+            return Err(self.wait_for_room_in(listener));
+        }
+        own_error?;
+        let server = Self::new(self.kernel, self.common.kind)?;
+        if let Some(name) = listener.name.get() {
+            server.name.get_or_init(|| name.clone());
+        }
+        server.common.options.lock().inherit_credential_passing(&listener.common.options.lock());
+        server.join(&this, Identity::of(task));
+        self.join(&server, peer_identity.clone());
+        backlog.sockets.push_back(server);
+        drop(state);
+        listener.common.queue.notify(Events::READABLE);
+        Ok(())
+    }
+
+    /// What the old peer sent is dropped, and it hears of the loss if it is connected in return.
+    fn set_datagram_peer(&self, peer: Option<Arc<Self>>) {
+        let mut state = self.state.lock();
+        let old =
+            state.peer().filter(|_| !peer.as_ref().is_some_and(|new| state.is_connected_to(new))).cloned();
+        state.phase = peer.map_or(Phase::Idle, Phase::Connected);
+        let lost = if old.is_some() { state.inbox.take_all() } else { Spent::new() };
+        drop(state);
+        self.room.notify_all();
+        self.common.queue.notify(Events::WRITABLE);
+        if let Some(old) = old.filter(|old| !lost.is_empty() && old.state.lock().is_connected_to(self)) {
+            old.common.set_error(ECONNRESET);
+            old.common.queue.notify(Events::ERR);
+        }
+    }
+
+    fn add_shutdown(&self, directions: Shutdown, error: Option<Errno>) {
+        let mut state = self.state.lock();
+        state.shut |= directions;
+        if let Some(error) = error {
+            self.common.set_error(error);
+        }
+        drop(state);
+        self.common.queue.notify_all();
+    }
+
+    /// Visits its inbox, and those of the connections that wait to be accepted from it.
+    fn visit_inboxes(&self, visit: &mut dyn FnMut(&mut Inbox)) {
+        let mut state = self.state.lock();
+        visit(&mut state.inbox);
+        if let Phase::Listening(backlog) = &state.phase {
+            backlog.sockets.iter().for_each(|socket| visit(&mut socket.state.lock().inbox));
+        }
+    }
+
+    /// The peer's connection is reset if this end leaves data unread or was never accepted.
+    fn tear_down(&self, was_accepted: bool) {
+        self.domain().sockets.lock().remove(&self.this.as_ptr().addr());
+        drop(self.setup.lock().take());
+        let mut state = self.state.lock();
+        let (phase, unread) = (std::mem::replace(&mut state.phase, Phase::Closed), state.inbox.take_all());
+        state.shut = Shutdown::all();
+        drop(state);
+        self.awaited.lock().clear();
+        self.room.notify_all();
+        match phase {
+            Phase::Connected(peer) if self.has_connections() => {
+                peer.add_shutdown(
+                    Shutdown::all(),
+                    (!unread.is_empty() || !was_accepted).then_some(ECONNRESET),
+                );
+            }
+            Phase::Listening(backlog) => backlog.sockets.iter().for_each(|socket| socket.tear_down(false)),
+            _ => {}
+        }
+    }
+}
+
+impl Socket for UnixSocket {
+    fn common(&self) -> &Common {
+        &self.common
+    }
+
+    fn bind(&self, task: &Task, address: &[u8]) -> SysResult<()> {
+        self.take_name(task, Name::parse(address)?)
+    }
+
+    fn connect(&self, task: &Task, address: &[u8]) -> SysResult<()> {
+        if !self.has_connections() && address.starts_with(&AF_UNSPEC.to_ne_bytes()) {
+            self.set_datagram_peer(None);
+            return Ok(());
+        }
+        let target = self.domain().find(task, address, self.common.kind)?;
+        self.name_if_passing_credentials(task)?;
+        if self.has_connections() {
+            return self.connect_to_listener(task, &target);
+        }
+        if target.state.lock().peer().is_some_and(|peer| !peer.this.ptr_eq(&self.this)) {
+            return Err(EPERM);
+        }
+        self.set_datagram_peer(Some(target));
+        Ok(())
+    }
+
+    fn listen(&self, task: &Task, limit: usize) -> SysResult<()> {
+        if !self.has_connections() {
+            return Err(EOPNOTSUPP);
+        }
+        let _setup = self.setup.lock();
+        self.name.get().ok_or(EINVAL)?;
+        let mut state = self.state.lock();
+        match &mut state.phase {
+            Phase::Idle => state.phase = Phase::Listening(Backlog { limit, sockets: VecDeque::new() }),
+            Phase::Listening(backlog) => backlog.limit = limit,
+            _ => return Err(EINVAL),
+        }
+        state.peer_identity = Identity::of(task);
+        self.room.notify_all();
+        Ok(())
+    }
+
+    fn is_listening(&self) -> bool {
+        matches!(self.state.lock().phase, Phase::Listening(_))
+    }
+
+    fn accept(&self, flags: MessageFlags) -> SysResult<Arc<dyn Socket>> {
+        let mut state = self.state.lock();
+        let has_ended = state.shut.contains(Shutdown::READ) && !flags.contains(MessageFlags::DONTWAIT);
+        let Phase::Listening(backlog) = &mut state.phase else {
+            return Err(if self.has_connections() { EINVAL } else { EOPNOTSUPP });
+        };
+        let socket = backlog.sockets.pop_front().ok_or(if has_ended { EINVAL } else { EAGAIN })?;
+        if backlog.sockets.len() == backlog.limit {
+            self.room.notify_all();
+        }
+        Ok(socket)
+    }
+
+    fn send(&self, task: &Task, message: &mut Outgoing<'_>) -> SysResult<usize> {
+        match self.common.kind {
+            _ if message.flags.contains(MessageFlags::OOB) => {
+                Err(unsupported("MSG_OOB on Unix sockets", EOPNOTSUPP))
+            }
+            SocketKind::Stream => self.send_stream(task, message),
+            _ => self.send_datagram(task, message),
+        }
+    }
+
+    fn receive(&self, _task: &Task, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received> {
+        match self.common.kind {
+            _ if flags.contains(MessageFlags::OOB) => Err(unsupported("MSG_OOB on Unix sockets", EOPNOTSUPP)),
+            SocketKind::Stream => self.receive_stream(sink, flags),
+            _ => self.receive_datagram(sink, flags),
+        }
+    }
+
+    fn shut_down(&self, directions: Shutdown) -> SysResult<()> {
+        self.add_shutdown(directions, None);
+        self.room.notify_all();
+        let peer = self.state.lock().peer().filter(|_| self.has_connections()).cloned();
+        if let Some(peer) = peer {
+            peer.add_shutdown(if directions.is_all() { directions } else { !directions }, None);
+        }
+        Ok(())
+    }
+
+    fn local_address(&self) -> Address {
+        Name::address(self.name.get())
+    }
+
+    fn peer_address(&self) -> SysResult<Address> {
+        Ok(self.state.lock().peer().ok_or(ENOTCONN)?.local_address())
+    }
+
+    fn readiness(&self) -> Events {
+        let state = self.state.lock();
+        let mut events = Events::empty();
+        let (has_input, mut is_writable) = match &state.phase {
+            Phase::Listening(backlog) => (!backlog.sockets.is_empty(), false),
+            _ => (!state.inbox.messages().is_empty(), self.has_room_to_send()),
+        };
+        events.set(Events::RDHUP, state.shut.contains(Shutdown::READ));
+        events.set(Events::READABLE, has_input || state.shut.contains(Shutdown::READ));
+        events.set(
+            Events::HUP,
+            state.shut.is_all() || self.has_connections() && matches!(state.phase, Phase::Idle),
+        );
+        let datagram_peer = state.peer().filter(|_| !self.has_connections()).cloned();
+        drop(state);
+        if let Some(peer) = datagram_peer
+            && let target = peer.state.lock()
+            && self.is_held_back_by(&target)
+        {
+            self.wait_for_room_in(&peer);
+            is_writable = false;
+        }
+        events.set(Events::WRITABLE | Events::WRBAND, is_writable);
+        events
+    }
+
+    fn option(&self, level: i32, name: u32, room: usize) -> SysResult<OptionValue> {
+        let identity = self.state.lock().peer_identity.clone();
+        match (level, name, identity) {
+            (SOL_SOCKET, SO_PEERCRED, Some(Identity(pid, peer))) => Ok(OptionValue::of(&PeerCredentials {
+                pid,
+                uid: peer.uid.effective,
+                gid: peer.gid.effective,
+            })),
+            (SOL_SOCKET, SO_PEERCRED, None) => {
+                Ok(OptionValue::of(&PeerCredentials { pid: 0, uid: Uid::MAX, gid: Gid::MAX }))
+            }
+            (SOL_SOCKET, SO_PEERGROUPS, Some(Identity(_, peer))) => Ok(match size_of_val(&peer.groups[..]) {
+                size if size > room => OptionValue::Needs(size),
+                _ => OptionValue::of(&peer.groups[..]),
+            }),
+            (SOL_SOCKET, SO_PEERGROUPS, None) => Err(ENODATA),
+            (SOL_SOCKET, ..) => Err(unsupported("an option of Unix sockets", ENOPROTOOPT)),
+            _ => Err(EOPNOTSUPP),
+        }
+    }
+
+    fn set_option(&self, _task: &Task, level: i32, _name: u32, _value: &[u8]) -> SysResult<()> {
+        Err(if level == SOL_SOCKET {
+            unsupported("an option of Unix sockets", ENOPROTOOPT)
+        } else {
+            EOPNOTSUPP
+        })
+    }
+
+    fn ioctl(&self, task: &Task, request: u32, argument: UserAddr) -> SysResult<u64> {
+        let state = self.state.lock();
+        let count = match request {
+            FIONREAD if matches!(state.phase, Phase::Listening(_)) => return Err(EINVAL),
+            FIONREAD if self.has_connections() => state.inbox.unread_bytes(),
+            FIONREAD => state.inbox.messages().front().map_or(0, |message| message.unread),
+            TIOCOUTQ => self.unread_by_peers.load(SeqCst),
+            _ => return Err(ENOTTY),
+        };
+        report_count(task, argument, count)
+    }
+
+    fn close(&self) {
+        self.tear_down(true);
+        self.domain().in_flight.collect();
+    }
+}

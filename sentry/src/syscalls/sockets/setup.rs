@@ -1,0 +1,131 @@
+//! Making, naming, connecting and configuring sockets.
+
+use super::{read_address, report_address};
+use crate::net::{self, MAX_BACKLOG, OptionValue, SocketFile};
+use crate::prelude::*;
+use crate::syscalls::streams::install_pair;
+use abi::socket::{AF_MAX, MessageFlags, Shutdown, SocketKind};
+use abi::{file::OpenFlags, poll::Events};
+
+/// No option is larger.
+const MAX_OPTION: usize = 4096;
+
+fn check_flags(flags: OpenFlags) -> SysResult<OpenFlags> {
+    if (OpenFlags::CLOEXEC | OpenFlags::NONBLOCK).contains(flags) { Ok(flags) } else { Err(EINVAL) }
+}
+
+fn decode(family: i32, kind_and_flags: u32) -> SysResult<(u16, Option<SocketKind>, OpenFlags)> {
+    let flags = check_flags(OpenFlags::from_bits_retain(kind_and_flags & !SocketKind::MASK))?;
+    let family = u16::try_from(family).ok().filter(|family| *family < AF_MAX).ok_or(EAFNOSUPPORT)?;
+    match kind_and_flags & SocketKind::MASK {
+        kind if kind > SocketKind::Packet as u32 => Err(EINVAL),
+        kind => Ok((family, SocketKind::from_number(kind), flags)),
+    }
+}
+
+pub fn socket(task: &Task, family: i32, kind: u32, protocol: i32) -> SysResult<Fd> {
+    let (family, kind, flags) = decode(family, kind)?;
+    let file = SocketFile::open(task, net::create(task, family, kind, protocol)?, flags);
+    task.files().insert(task, file, flags.contains(OpenFlags::CLOEXEC))
+}
+
+pub fn socketpair(
+    task: &Task,
+    family: i32,
+    kind: u32,
+    protocol: i32,
+    fds: UserPtr<[Fd; 2]>,
+) -> SysResult<()> {
+    let (family, kind, flags) = decode(family, kind)?;
+    let pair = net::create_pair(task, family, kind, protocol)?;
+    install_pair(task, pair.map(|socket| SocketFile::open(task, socket, flags)), flags, fds)
+}
+
+pub fn bind(task: &Task, fd: Fd, address: UserAddr, length: i32) -> SysResult<()> {
+    let file = task.files().get(fd)?;
+    SocketFile::of(&file)?.socket.bind(task, &read_address(task, address, length)?)
+}
+
+pub fn listen(task: &Task, fd: Fd, backlog: u32) -> SysResult<()> {
+    let file = task.files().get(fd)?;
+    SocketFile::of(&file)?.socket.listen(task, MAX_BACKLOG.min(backlog as usize))
+}
+
+pub async fn connect(task: &Task, fd: Fd, address: UserAddr, length: i32) -> SysResult<()> {
+    let file = task.files().get(fd)?;
+    let address = read_address(task, address, length)?;
+    let (open, flags) = (SocketFile::of(&file)?, SocketFile::flags_for(&file, MessageFlags::empty()));
+    open.persist(task, Events::OUT, flags, || open.socket.connect(task, &address)).await
+}
+
+pub async fn accept(task: &Task, fd: Fd, address: UserAddr, length: UserPtr<i32>) -> SysResult<Fd> {
+    accept4(task, fd, address, length, OpenFlags::empty()).await
+}
+
+pub async fn accept4(
+    task: &Task,
+    fd: Fd,
+    address: UserAddr,
+    length: UserPtr<i32>,
+    flags: OpenFlags,
+) -> SysResult<Fd> {
+    let files = task.files();
+    let (file, flags) = (files.get(fd)?, check_flags(flags)?);
+    let (listener, waiting) = (SocketFile::of(&file)?, SocketFile::flags_for(&file, MessageFlags::empty()));
+    let socket = listener.persist(task, Events::IN, waiting, || listener.socket.accept(waiting)).await?;
+    let accepted = SocketFile::open(task, socket.clone(), flags);
+    if !address.is_null() {
+        report_address(task, &socket.peer_address().map_err(|_| ECONNABORTED)?, address, length)?;
+    }
+    files.insert(task, accepted, flags.contains(OpenFlags::CLOEXEC))
+}
+
+pub fn shutdown(task: &Task, fd: Fd, how: u32) -> SysResult<()> {
+    let file = task.files().get(fd)?;
+    SocketFile::of(&file)?.socket.shut_down(how.checked_add(1).and_then(Shutdown::from_bits).ok_or(EINVAL)?)
+}
+
+pub fn getsockname(task: &Task, fd: Fd, address: UserAddr, length: UserPtr<i32>) -> SysResult<()> {
+    let file = task.files().get(fd)?;
+    report_address(task, &SocketFile::of(&file)?.socket.local_address(), address, length)
+}
+
+pub fn getpeername(task: &Task, fd: Fd, address: UserAddr, length: UserPtr<i32>) -> SysResult<()> {
+    let file = task.files().get(fd)?;
+    report_address(task, &SocketFile::of(&file)?.socket.peer_address()?, address, length)
+}
+
+pub fn getsockopt(
+    task: &Task,
+    fd: Fd,
+    level: i32,
+    name: u32,
+    value: UserAddr,
+    length: UserPtr<i32>,
+) -> SysResult<()> {
+    let file = task.files().get(fd)?;
+    let open = SocketFile::of(&file)?;
+    let room = usize::try_from(task.read(length)?).map_err(|_| EINVAL)?;
+    match open.option(level, name, room)? {
+        OptionValue::Bytes(mut bytes) => {
+            bytes.truncate(room);
+            task.write_bytes(value, &bytes)?;
+            task.write(length, &(bytes.len() as i32))
+        }
+        OptionValue::Needs(size) => task.write(length, &(size as i32)).and(Err(ERANGE)),
+    }
+}
+
+pub fn setsockopt(
+    task: &Task,
+    fd: Fd,
+    level: i32,
+    name: u32,
+    value: UserPtr<u8>,
+    length: i32,
+) -> SysResult<()> {
+    let file = task.files().get(fd)?;
+    let open = SocketFile::of(&file)?;
+    let length = usize::try_from(length).map_err(|_| EINVAL)?;
+    open.set_option(task, level, name, &task.read_array(value, length.min(MAX_OPTION))?)
+}
