@@ -1,4 +1,6 @@
-//! Open flags, file kinds and device numbers.
+//! The flags and structures of the syscalls on files.
+
+use crate::time::Timespec;
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -86,3 +88,197 @@ impl DeviceId {
         (self.minor & 0xff) as u64 | (self.major as u64) << 8 | ((self.minor & !0xff) as u64) << 12
     }
 }
+
+/// The longest component of a path.
+pub const NAME_MAX: usize = 255;
+pub const PATH_MAX: usize = 4096;
+/// The largest offset and size.
+pub const MAX_OFFSET: u64 = i64::MAX as u64;
+
+/// Bits of a mode.
+pub mod mode {
+    pub const SET_UID: u32 = 0o4000;
+    pub const SET_GID: u32 = 0o2000;
+    pub const STICKY: u32 = 0o1000;
+    pub const GROUP_EXECUTE: u32 = 0o010;
+    pub const ANY_EXECUTE: u32 = 0o111;
+    /// All but the file's kind.
+    pub const ALL: u32 = 0o7777;
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct AtFlags: u32 {
+        const SYMLINK_NOFOLLOW = 0x100;
+        const REMOVEDIR = 0x200;
+        const EACCESS = 0x200;
+        const SYMLINK_FOLLOW = 0x400;
+        const NO_AUTOMOUNT = 0x800;
+        const EMPTY_PATH = 0x1000;
+        const FORCE_SYNC = 0x2000;
+        const DONT_SYNC = 0x4000;
+    }
+
+    /// openat2's `RESOLVE_*`.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct ResolveFlags: u64 {
+        const NO_XDEV = 0x1;
+        const NO_MAGICLINKS = 0x2;
+        const NO_SYMLINKS = 0x4;
+        const BENEATH = 0x8;
+        const IN_ROOT = 0x10;
+        const CACHED = 0x20;
+    }
+
+    /// The `RWF_*` of preadv2 and pwritev2.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct IoFlags: u32 {
+        const HIPRI = 0x1;
+        const DSYNC = 0x2;
+        const SYNC = 0x4;
+        const NOWAIT = 0x8;
+        const APPEND = 0x10;
+        const NOAPPEND = 0x20;
+    }
+
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Seals: u32 {
+        const SEAL = 0x1;
+        const SHRINK = 0x2;
+        const GROW = 0x4;
+        const WRITE = 0x8;
+        const FUTURE_WRITE = 0x10;
+        const EXEC = 0x20;
+    }
+
+    /// The `MS_*` of mount(2).
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct MountFlags: u64 {
+        const RDONLY = 1;
+        const NOSUID = 1 << 1;
+        const NODEV = 1 << 2;
+        const NOEXEC = 1 << 3;
+        const REMOUNT = 1 << 5;
+        const NOSYMFOLLOW = 1 << 8;
+        const NOATIME = 1 << 10;
+        const NODIRATIME = 1 << 11;
+        const BIND = 1 << 12;
+        const MOVE = 1 << 13;
+        const REC = 1 << 14;
+        const SILENT = 1 << 15;
+        const UNBINDABLE = 1 << 17;
+        const PRIVATE = 1 << 18;
+        const SLAVE = 1 << 19;
+        const SHARED = 1 << 20;
+        const RELATIME = 1 << 21;
+        const STRICTATIME = 1 << 24;
+        const NOUSER = 1 << 31;
+    }
+
+    /// inotify's `IN_*`.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Notice: u32 {
+        const ACCESS = 0x1;
+        const MODIFY = 0x2;
+        const ATTRIB = 0x4;
+        const CLOSE_WRITE = 0x8;
+        const CLOSE_NOWRITE = 0x10;
+        const OPEN = 0x20;
+        const MOVED_FROM = 0x40;
+        const MOVED_TO = 0x80;
+        const CREATE = 0x100;
+        const DELETE = 0x200;
+        const DELETE_SELF = 0x400;
+        const MOVE_SELF = 0x800;
+        const UNMOUNT = 0x2000;
+        const Q_OVERFLOW = 0x4000;
+        const IGNORED = 0x8000;
+        const ONLYDIR = 0x100_0000;
+        const DONT_FOLLOW = 0x200_0000;
+        const EXCL_UNLINK = 0x400_0000;
+        const MASK_CREATE = 0x1000_0000;
+        const MASK_ADD = 0x2000_0000;
+        const ISDIR = 0x4000_0000;
+        const ONESHOT = 0x8000_0000;
+    }
+}
+
+crate::wire_structs! {
+    #[derive(Default)]
+    pub struct Stat {
+        pub device: u64,
+        pub number: u64,
+        pub links: u64,
+        pub mode: u32,
+        pub uid: u32,
+        pub gid: u32,
+        pub padding: u32,
+        pub represents: u64,
+        pub size: u64,
+        pub block_size: u64,
+        pub blocks: u64,
+        pub accessed: Timespec,
+        pub modified: Timespec,
+        pub changed: Timespec,
+        pub unused: [u64; 3],
+    }
+
+    /// Its times have 32 bits of nanoseconds and 32 of zeros, which a `Timespec` matches.
+    #[derive(Default)]
+    pub struct Statx {
+        pub mask: u32,
+        pub block_size: u32,
+        pub attributes: u64,
+        pub links: u32,
+        pub uid: u32,
+        pub gid: u32,
+        pub mode: u16,
+        pub padding: u16,
+        pub number: u64,
+        pub size: u64,
+        pub blocks: u64,
+        pub attributes_mask: u64,
+        pub accessed: Timespec,
+        pub born: Timespec,
+        pub changed: Timespec,
+        pub modified: Timespec,
+        pub represents: [u32; 2],
+        pub device: [u32; 2],
+        pub mount_id: u64,
+        pub unused: [u64; 13],
+    }
+
+    #[derive(Default)]
+    pub struct StatFs {
+        pub magic: u64,
+        pub block_size: u64,
+        pub blocks: u64,
+        pub free_blocks: u64,
+        pub available_blocks: u64,
+        pub files: u64,
+        pub free_files: u64,
+        pub id: u64,
+        pub name_max: u64,
+        pub fragment_size: u64,
+        pub flags: u64,
+        pub unused: [u64; 4],
+    }
+
+    pub struct Flock {
+        pub kind: i16,
+        pub whence: i16,
+        pub padding: u32,
+        pub start: i64,
+        pub length: i64,
+        pub pid: i32,
+        pub end_padding: u32,
+    }
+
+    pub struct OpenHow {
+        pub flags: u64,
+        pub mode: u64,
+        pub resolve: u64,
+    }
+}
+
+const _: () = assert!(size_of::<Stat>() == 144 && size_of::<Statx>() == 256 && size_of::<StatFs>() == 120);

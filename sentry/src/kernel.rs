@@ -13,6 +13,7 @@ pub struct Kernel {
     pub(crate) budget: Arc<Budget>,
     pub(crate) vfs: vfs::Vfs,
     pub(crate) host_files: fs::host::HostFiles,
+    pub(crate) memory_files: fs::tmpfs::MemoryFiles,
     pub(crate) network: net::Network,
     pub(crate) terminals: tty::Terminals,
 }
@@ -52,6 +53,7 @@ impl Kernel {
             config,
             vfs: Default::default(),
             host_files: fs::host::HostFiles::new(gofer),
+            memory_files: Default::default(),
             network: Default::default(),
             terminals: Default::default(),
         }));

@@ -27,6 +27,12 @@ impl Budget {
         self.used.load(Relaxed)
     }
 
+    /// How much more could be charged now.
+    pub fn room(&self) -> u64 {
+        let own = self.limit.saturating_sub(self.used());
+        self.parent.as_ref().map_or(own, |parent| own.min(parent.room()))
+    }
+
     /// A charge of nothing, to be resized.
     pub fn open(self: &Arc<Self>) -> Charge {
         Charge { budget: self.clone(), bytes: 0 }

@@ -1,34 +1,107 @@
-//! A task's root, working directory and umask.
+//! A task's mount namespace, root, working directory and umask.
 
-use super::Location;
+use super::{Access, Location, MountNamespace};
 use crate::prelude::*;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-pub struct FsContext {}
+pub struct FsContext {
+    places: RwLock<Places>,
+    umask: AtomicU32,
+}
+
+#[derive(Clone)]
+struct Places {
+    namespace: Arc<MountNamespace>,
+    root: Location,
+    working_directory: Location,
+}
+
+fn check_enterable(task: &Task, location: &Location) -> SysResult<()> {
+    if location.is_directory() { location.check_access(task, Access::EXECUTE) } else { Err(ENOTDIR) }
+}
 
 impl FsContext {
     /// At the root of the sandbox, which need not be mounted yet.
-    pub fn new(_kernel: &'static Kernel, _umask: u32) -> Arc<Self> {
-        todo!()
+    pub fn new(kernel: &'static Kernel, umask: u32) -> Arc<Self> {
+        let namespace = kernel.vfs.first_namespace.clone();
+        let root = namespace.root();
+        Self::build(Places { namespace, working_directory: root.clone(), root }, umask)
+    }
+
+    fn build(places: Places, umask: u32) -> Arc<Self> {
+        Arc::new(Self { places: RwLock::new(places), umask: AtomicU32::new(umask & 0o777) })
     }
 
     pub fn fork(&self) -> Arc<Self> {
-        todo!()
+        Self::build(self.places.read().clone(), self.umask())
+    }
+
+    /// Like `fork`, but in a copy of the mount namespace: `CLONE_NEWNS`.
+    pub fn fork_with_new_namespace(&self, task: &Task) -> SysResult<Arc<Self>> {
+        let mut places = self.places.read().clone();
+        let (namespace, copies) = places.namespace.copy(task)?;
+        places.namespace = namespace;
+        for place in [&mut places.root, &mut places.working_directory] {
+            if let Some((_, copy)) = copies.iter().find(|(original, _)| Arc::ptr_eq(original, &place.mount)) {
+                place.mount = copy.clone();
+            }
+        }
+        Ok(Self::build(places, self.umask()))
+    }
+
+    pub fn namespace(&self) -> Arc<MountNamespace> {
+        self.places.read().namespace.clone()
     }
 
     pub fn root(&self) -> Location {
-        todo!()
+        self.places.read().root.clone()
     }
 
     pub fn working_directory(&self) -> Location {
-        todo!()
+        self.places.read().working_directory.clone()
     }
 
     /// chdir(2), with its checks.
-    pub fn change_directory(&self, _task: &Task, _to: Location) -> SysResult<()> {
-        todo!()
+    pub fn change_directory(&self, task: &Task, to: Location) -> SysResult<()> {
+        check_enterable(task, &to)?;
+        let _old = std::mem::replace(&mut self.places.write().working_directory, to);
+        Ok(())
+    }
+
+    /// chroot(2), with its checks.
+    pub fn change_root(&self, task: &Task, to: Location) -> SysResult<()> {
+        check_enterable(task, &to)?;
+        task.credentials().require(Caps::SYS_CHROOT)?;
+        let _old = std::mem::replace(&mut self.places.write().root, to);
+        Ok(())
+    }
+
+    /// Moves the root and the working directory to `new`, each if it is at `old`.
+    pub fn relocate(&self, old: &Location, new: &Location) {
+        let places = &mut *self.places.write();
+        for place in [&mut places.root, &mut places.working_directory] {
+            if place == old {
+                *place = new.clone();
+            }
+        }
     }
 
     pub fn umask(&self) -> u32 {
-        todo!()
+        self.umask.load(Relaxed)
+    }
+
+    /// Returns the old mask.
+    pub fn set_umask(&self, mask: u32) -> u32 {
+        self.umask.swap(mask & 0o777, Relaxed)
+    }
+
+    /// The text of /proc/PID/mounts.
+    pub fn mounts(&self) -> Vec<u8> {
+        self.namespace().describe(&self.root(), false)
+    }
+
+    /// The text of /proc/PID/mountinfo.
+    pub fn mount_info(&self) -> Vec<u8> {
+        self.namespace().describe(&self.root(), true)
     }
 }

@@ -1,42 +1,193 @@
 //! The table of descriptors. Dropping it closes them.
 
 use super::File;
+use super::locks::Owner;
+use crate::mm::Charge;
 use crate::prelude::*;
+use abi::{file::OpenFlags, resource::Resource};
+use std::ops::RangeInclusive;
+
+/// `fs.nr_open`: no limit lets a descriptor reach this.
+const MAX_DESCRIPTORS: u64 = 1 << 20;
+/// A table of up to this many slots counts as part of its task.
+const FREE_SLOTS: usize = 1024;
 
 #[derive(Default)]
-pub struct FdTable {}
+pub struct FdTable(RwLock<Slots>);
+
+#[derive(Default)]
+struct Slots {
+    entries: Vec<Option<Entry>>,
+    /// No slot below this is free.
+    first_free: usize,
+    charge: Option<Charge>,
+}
+
+#[derive(Clone)]
+struct Entry {
+    file: Arc<File>,
+    close_on_exec: bool,
+}
+
+fn limit(task: &Task) -> usize {
+    task.limit(Resource::OpenFiles).soft.min(MAX_DESCRIPTORS) as usize
+}
+
+impl Slots {
+    fn entry(&self, fd: Fd) -> SysResult<&Entry> {
+        self.entries.get(fd.0 as usize).and_then(Option::as_ref).ok_or(EBADF)
+    }
+
+    fn lowest_free(&self, from: usize) -> usize {
+        let from = from.max(self.first_free);
+        from + self.entries.iter().skip(from).take_while(|slot| slot.is_some()).count()
+    }
+
+    /// Returns what was there.
+    fn put(&mut self, task: &Task, index: usize, entry: &Entry) -> SysResult<Option<Entry>> {
+        if index >= self.entries.len() {
+            let bytes = (index.saturating_sub(FREE_SLOTS) * size_of::<Option<Entry>>()) as u64;
+            if bytes > 0 && !self.charge.get_or_insert_with(|| task.kernel.budget.open()).resize(bytes) {
+                return Err(ENOMEM);
+            }
+            self.entries.resize(index + 1, None);
+        }
+        Ok(self.entries[index].replace(entry.clone()))
+    }
+
+    fn take(&mut self, index: usize) -> Option<Entry> {
+        let entry = self.entries.get_mut(index)?.take()?;
+        self.first_free = self.first_free.min(index);
+        Some(entry)
+    }
+}
 
 impl FdTable {
     /// `EBADF` if it is not open, or is open with `O_PATH`.
-    pub fn get(&self, _fd: Fd) -> SysResult<Arc<File>> {
-        todo!()
+    pub fn get(&self, fd: Fd) -> SysResult<Arc<File>> {
+        Some(self.get_any(fd)?).filter(|file| !file.flags().contains(OpenFlags::PATH)).ok_or(EBADF)
     }
 
     /// Like `get`, but allows `O_PATH`.
-    pub fn get_any(&self, _fd: Fd) -> SysResult<Arc<File>> {
-        todo!()
+    pub fn get_any(&self, fd: Fd) -> SysResult<Arc<File>> {
+        Ok(self.0.read().entry(fd)?.file.clone())
+    }
+
+    /// `EMFILE` if `insert` would say so: to be asked before a file is made or truncated.
+    pub fn check_room(&self, task: &Task) -> SysResult<()> {
+        if limit(task) > self.0.read().lowest_free(0) { Ok(()) } else { Err(EMFILE) }
     }
 
     /// Gives a file the lowest free number under the task's limit.
-    pub fn insert(&self, _task: &Task, _file: Arc<File>, _close_on_exec: bool) -> SysResult<Fd> {
-        todo!()
+    pub fn insert(&self, task: &Task, file: Arc<File>, close_on_exec: bool) -> SysResult<Fd> {
+        self.insert_from(task, 0, file, close_on_exec)
     }
 
-    pub fn close(&self, _fd: Fd) -> SysResult<()> {
-        todo!()
+    /// Like `insert`, with a number of at least `lowest`.
+    pub fn insert_from(
+        &self,
+        task: &Task,
+        lowest: usize,
+        file: Arc<File>,
+        close_on_exec: bool,
+    ) -> SysResult<Fd> {
+        let (limit, entry) = (limit(task), Entry { file, close_on_exec });
+        let mut slots = self.0.write();
+        let index = slots.lowest_free(lowest);
+        if index >= limit {
+            return Err(EMFILE);
+        }
+        slots.put(task, index, &entry)?;
+        if lowest <= slots.first_free {
+            slots.first_free = index + 1;
+        }
+        Ok(Fd(index as i32))
     }
 
-    /// Every open descriptor in order, with its close-on-exec flag.
-    pub fn list(&self) -> Vec<(Fd, Arc<File>, bool)> {
-        todo!()
+    /// Gives a file this number, and closes what had it.
+    pub fn replace(&self, task: &Task, fd: Fd, file: Arc<File>, close_on_exec: bool) -> SysResult<()> {
+        let index = usize::try_from(fd.0).ok().filter(|index| *index < limit(task)).ok_or(EBADF)?;
+        let entry = Entry { file, close_on_exec };
+        let old = self.0.write().put(task, index, &entry)?;
+        self.release(old);
+        Ok(())
     }
 
-    pub fn fork(&self) -> Arc<Self> {
-        todo!()
+    pub fn closes_on_exec(&self, fd: Fd) -> SysResult<bool> {
+        Ok(self.0.read().entry(fd)?.close_on_exec)
+    }
+
+    pub fn set_close_on_exec(&self, fd: Fd, close_on_exec: bool) -> SysResult<()> {
+        let mut slots = self.0.write();
+        slots.entries.get_mut(fd.0 as usize).and_then(Option::as_mut).ok_or(EBADF)?.close_on_exec =
+            close_on_exec;
+        Ok(())
+    }
+
+    pub fn close(&self, fd: Fd) -> SysResult<()> {
+        let entry = self.0.write().take(fd.0 as usize).ok_or(EBADF)?;
+        self.release([entry]);
+        Ok(())
+    }
+
+    pub fn close_range(&self, range: RangeInclusive<usize>) {
+        self.close_where(|index, _| range.contains(&index));
+    }
+
+    pub fn mark_close_on_exec(&self, range: RangeInclusive<usize>) {
+        let mut slots = self.0.write();
+        for entry in
+            slots.entries.iter_mut().take(range.end().saturating_add(1)).skip(*range.start()).flatten()
+        {
+            entry.close_on_exec = true;
+        }
     }
 
     /// Closes those marked close-on-exec.
     pub fn close_for_exec(&self) {
-        todo!()
+        self.close_where(|_, entry| entry.close_on_exec);
+    }
+
+    fn close_where(&self, chosen: impl Fn(usize, &Entry) -> bool) {
+        let mut closed = Vec::new();
+        let mut slots = self.0.write();
+        for index in 0..slots.entries.len() {
+            if slots.entries[index].as_ref().is_some_and(|entry| chosen(index, entry)) {
+                closed.extend(slots.take(index));
+            }
+        }
+        drop(slots);
+        self.release(closed);
+    }
+
+    /// Closing any descriptor of a file gives up the table's record locks on it.
+    fn release(&self, entries: impl IntoIterator<Item = Entry>) {
+        for Entry { file, .. } in entries {
+            if let Some(vfs) = file.vfs.get() {
+                vfs.locks.release(&file, Owner::table(self));
+            }
+        }
+    }
+
+    /// Every open descriptor in order, with its close-on-exec flag.
+    pub fn list(&self) -> Vec<(Fd, Arc<File>, bool)> {
+        let describe = |(slot, fd): (&Option<Entry>, i32)| {
+            slot.as_ref().map(|entry| (Fd(fd), entry.file.clone(), entry.close_on_exec))
+        };
+        self.0.read().entries.iter().zip(0..).filter_map(describe).collect()
+    }
+
+    pub fn fork(&self) -> Arc<Self> {
+        let slots = self.0.read();
+        let used = slots.entries.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        let entries = slots.entries[..used].to_vec();
+        Arc::new(Self(RwLock::new(Slots { entries, first_free: slots.first_free, charge: None })))
+    }
+}
+
+impl Drop for FdTable {
+    fn drop(&mut self) {
+        let entries = std::mem::take(&mut self.0.get_mut().entries);
+        self.release(entries.into_iter().flatten());
     }
 }

@@ -1,13 +1,15 @@
 //! An open file, and what each kind of file implements.
 
-use super::Location;
+use super::{Location, Vfs, locks::Owner, usage::Claim};
 use crate::mm::{Backing, Sink, Source};
 use crate::prelude::*;
 use crate::wait::{WaitError, Watch, Watcher};
+use abi::file::Notice;
 use abi::{file::OpenFlags, poll::Events};
 use platform::runtime::Instant;
 use std::any::Any;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 /// An open file description. Dropping the last reference closes it.
 pub struct File {
@@ -15,6 +17,14 @@ pub struct File {
     ops: Box<dyn FileOps>,
     flags: AtomicU32,
     close_listeners: Mutex<Vec<Weak<dyn CloseListener>>>,
+    pub(super) position: AtomicU64,
+    /// Held by whoever uses and moves the position.
+    pub(super) turn: Mutex<()>,
+    /// Set if the file was opened by name or has been locked: closing it then concerns others.
+    pub(super) vfs: OnceLock<&'static Vfs>,
+    /// `Vfs::set_id_grants` when the file was last seen to have no set-id bit to lose.
+    pub(super) set_id_checked: AtomicU64,
+    _claim: Option<Claim>,
 }
 
 /// Something that must hear when a file is closed, without keeping it open: an epoll entry.
@@ -117,11 +127,34 @@ pub trait Pollable: Send + Sync {
 
 impl File {
     pub fn new(location: Location, flags: OpenFlags, ops: Box<dyn FileOps>) -> Arc<Self> {
+        Self::build(location, flags, ops, None)
+    }
+
+    /// A file that was opened by name.
+    pub(super) fn opened(
+        vfs: &'static Vfs,
+        location: Location,
+        flags: OpenFlags,
+        ops: Box<dyn FileOps>,
+        claim: Option<Claim>,
+    ) -> Arc<Self> {
+        let file = Self::build(location, flags, ops, claim);
+        file.vfs.get_or_init(|| vfs);
+        file.report(Notice::OPEN);
+        file
+    }
+
+    fn build(location: Location, flags: OpenFlags, ops: Box<dyn FileOps>, claim: Option<Claim>) -> Arc<Self> {
         Arc::new(Self {
             location,
             ops,
             flags: AtomicU32::new(flags.bits()),
             close_listeners: Mutex::default(),
+            position: AtomicU64::new(0),
+            turn: Mutex::new(()),
+            vfs: OnceLock::new(),
+            set_id_checked: AtomicU64::new(u64::MAX),
+            _claim: claim,
         })
     }
 
@@ -143,8 +176,20 @@ impl File {
         OpenFlags::from_bits_retain(self.flags.load(Relaxed))
     }
 
+    /// Gives the flags in `mask` the values that they have in `flags`.
+    pub fn set_flags(&self, mask: OpenFlags, flags: OpenFlags) {
+        self.flags.update(Relaxed, Relaxed, |old| old & !mask.bits() | (flags & mask).bits());
+    }
+
     pub fn position(&self) -> u64 {
-        todo!()
+        self.position.load(Relaxed)
+    }
+
+    /// Tells inotify.
+    pub(super) fn report(&self, what: Notice) {
+        if let Some(vfs) = self.vfs.get() {
+            vfs.watches.happened(&self.location, what);
+        }
     }
 
     pub fn on_close(&self, listener: Weak<dyn CloseListener>) {
@@ -195,5 +240,9 @@ impl Drop for File {
         for listener in self.close_listeners.get_mut().drain(..).filter_map(|listener| listener.upgrade()) {
             listener.file_closed();
         }
+        if let Some(vfs) = self.vfs.get() {
+            vfs.locks.release(self, Owner::file(self));
+        }
+        self.report(if self.flags().writable() { Notice::CLOSE_WRITE } else { Notice::CLOSE_NOWRITE });
     }
 }

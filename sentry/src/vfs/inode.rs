@@ -22,6 +22,11 @@ pub trait FileSystem: Any + Send + Sync {
     /// Catches up with changes made outside the sandbox. Called once when a walk starts in or enters this
     /// file system, and before the attributes or entries of an open file are read.
     fn refresh(&self) {}
+
+    /// Its own options in /proc/mounts, each after a comma.
+    fn options(&self) -> String {
+        String::new()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -63,6 +68,45 @@ pub struct Attributes {
     pub modified: Timespec,
     pub changed: Timespec,
     pub born: Option<Timespec>,
+}
+
+impl Attributes {
+    /// Those of an empty file with one name, made just now.
+    pub fn new(id: InodeId, kind: FileKind, permissions: Permissions) -> Self {
+        let now = crate::time::file_time();
+        Self {
+            id,
+            kind,
+            permissions,
+            links: if kind == FileKind::Directory { 2 } else { 1 },
+            represents: DeviceId::default(),
+            size: 0,
+            blocks: 0,
+            accessed: now,
+            modified: now,
+            changed: now,
+            born: Some(now),
+        }
+    }
+
+    /// Applies all of a change but its size.
+    pub fn apply(&mut self, change: &AttributeChange) {
+        let now = crate::time::file_time();
+        let time = |new, old| match new {
+            None => old,
+            Some(NewTime::Now) => now,
+            Some(NewTime::At(time)) => time,
+        };
+        let Permissions { mode, uid, gid } = self.permissions;
+        self.permissions = Permissions {
+            mode: change.mode.unwrap_or(mode),
+            uid: change.uid.unwrap_or(uid),
+            gid: change.gid.unwrap_or(gid),
+        };
+        self.accessed = time(change.accessed, self.accessed);
+        self.modified = time(change.modified, self.modified);
+        self.changed = now;
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -140,6 +184,17 @@ pub enum NewNode<'a> {
     Symlink(&'a [u8]),
     /// A FIFO, a socket or a device.
     Special(FileKind, DeviceId),
+}
+
+impl NewNode<'_> {
+    pub fn kind(&self) -> FileKind {
+        match self {
+            Self::Regular => FileKind::Regular,
+            Self::Directory => FileKind::Directory,
+            Self::Symlink(_) => FileKind::Symlink,
+            Self::Special(kind, _) => *kind,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -1,95 +1,159 @@
 //! Places in the tree of mounts.
 
-use super::{Attributes, File, Inode};
+use super::dentry::{Dentry, Name};
+use super::{Access, Attributes, Inode, Mount, Statistics, detached, permission};
 use crate::prelude::*;
-use abi::file::{FileKind, OpenFlags};
+use abi::file::{FileKind, MountFlags};
 
 /// A name under a mount; or an object that has none, such as a pipe.
 #[derive(Clone)]
-pub struct Location {}
+pub struct Location {
+    pub(super) mount: Arc<Mount>,
+    pub(super) dentry: Arc<Dentry>,
+}
+
+impl PartialEq for Location {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.dentry, &other.dentry) && Arc::ptr_eq(&self.mount, &other.mount)
+    }
+}
+
+/// An absolute path from its components, last first.
+fn join(names: &[Name]) -> Vec<u8> {
+    if names.is_empty() {
+        return b"/".into();
+    }
+    names.iter().rev().flat_map(|name| b"/".iter().chain(name)).copied().collect()
+}
 
 impl Location {
     /// For an object outside the tree. `label` is what /proc/PID/fd shows, such as `anon_inode:[eventfd]`.
-    pub fn detached(_inode: Arc<dyn Inode>, _label: std::borrow::Cow<'static, str>) -> Self {
-        todo!()
+    pub fn detached(inode: Arc<dyn Inode>, label: std::borrow::Cow<'static, str>) -> Self {
+        Self::labelled(inode, label.as_bytes())
+    }
+
+    /// Like `detached`, with a label that need not be text.
+    pub fn labelled(inode: Arc<dyn Inode>, label: &[u8]) -> Self {
+        Self { mount: detached::MOUNT.clone(), dentry: Dentry::unlisted(None, label, inode) }
+    }
+
+    fn is_detached(&self) -> bool {
+        Arc::ptr_eq(&self.mount, &detached::MOUNT)
     }
 
     pub fn inode(&self) -> &Arc<dyn Inode> {
-        todo!()
+        &self.dentry.inode
+    }
+
+    pub fn kind(&self) -> FileKind {
+        self.dentry.kind
+    }
+
+    pub fn is_directory(&self) -> bool {
+        self.kind() == FileKind::Directory
+    }
+
+    pub fn mount(&self) -> &Arc<Mount> {
+        &self.mount
+    }
+
+    pub fn is_mount_root(&self) -> bool {
+        Arc::ptr_eq(&self.dentry, &self.mount.root)
+    }
+
+    pub(super) fn as_mount_root(&self) -> SysResult<&Arc<Mount>> {
+        if self.is_mount_root() { Ok(&self.mount) } else { Err(EINVAL) }
+    }
+
+    /// The root of the last mount that is stacked here, or else itself.
+    pub(super) fn topmost(mut self) -> Self {
+        while let Some(mount) = self.mount.child_at(&self.dentry) {
+            self = Self { dentry: mount.root.clone(), mount };
+        }
+        self
+    }
+
+    pub(super) fn child(&self, name: &[u8], inode: Arc<dyn Inode>) -> Self {
+        Self { mount: self.mount.clone(), dentry: self.dentry.adopt(name, inode) }
+    }
+
+    /// The names from here up to `root`, and whether they lead there and not to the top of the tree.
+    fn climb(&self, root: &Self) -> (Vec<Name>, bool) {
+        let (mut names, mut here) = (Vec::new(), self.clone());
+        while here != *root {
+            if here.is_mount_root() {
+                let Some(point) = here.mount.mount_point() else { return (names, false) };
+                here = point;
+            } else {
+                // What was moved out from under a bind mount has no path through it.
+                let (Some(parent), name) = here.dentry.parent_and_name() else { return (Vec::new(), false) };
+                names.push(name);
+                here.dentry = parent;
+            }
+        }
+        (names, true)
+    }
+
+    pub(super) fn is_beneath(&self, root: &Self) -> bool {
+        self.climb(root).1
+    }
+
+    /// The path, and whether it really starts at `root`.
+    pub(super) fn path_from(&self, root: &Self) -> (Vec<u8>, bool) {
+        let (names, reachable) = self.climb(root);
+        (join(&names), reachable)
+    }
+
+    pub(super) fn path_in_file_system(&self) -> Vec<u8> {
+        let links = self.dentry.ancestry().map(|dentry| dentry.parent_and_name());
+        join(&links.filter_map(|(parent, name)| parent.and(Some(name))).collect::<Vec<_>>())
     }
 
     /// As `task` would spell it, with ` (deleted)` where that applies.
-    pub fn path(&self, _task: &Task) -> Vec<u8> {
-        todo!()
+    pub fn path(&self, task: &Task) -> Vec<u8> {
+        if self.is_detached() {
+            return self.dentry.parent_and_name().1.into_vec();
+        }
+        let (mut path, _) = self.path_from(&task.fs().root());
+        if self.dentry.is_deleted() {
+            path.extend(b" (deleted)");
+        }
+        path
+    }
+
+    /// The path as getcwd(2) gives it.
+    pub fn working_path(&self, task: &Task) -> SysResult<Vec<u8>> {
+        if self.dentry.is_deleted() {
+            return Err(ENOENT);
+        }
+        Ok(match self.path_from(&task.fs().root()) {
+            (path, true) => path,
+            (path, false) => [b"(unreachable)", &path[..]].concat(),
+        })
     }
 
     /// Whether the mount is `nosuid`.
     pub fn ignores_setuid(&self) -> bool {
-        todo!()
+        self.mount.flags().contains(MountFlags::NOSUID)
     }
 
     /// Whether the mount is `noexec`.
     pub fn forbids_exec(&self) -> bool {
-        todo!()
+        self.mount.flags().contains(MountFlags::NOEXEC)
     }
 
     /// `EACCES` unless the task has this access; `EROFS` for a write that the mount forbids.
-    pub fn check_access(&self, _task: &Task, _access: Access) -> SysResult<()> {
-        todo!()
+    pub fn check_access(&self, task: &Task, access: Access) -> SysResult<()> {
+        permission::check_mounted(&task.credentials(), &self.mount, &**self.inode(), access)
+    }
+
+    pub fn statistics(&self) -> SysResult<Statistics> {
+        if self.is_detached() { Ok(detached::statistics(self.kind())) } else { self.mount.fs().statistics() }
     }
 }
 
-bitflags::bitflags! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Access: u32 {
-        const EXECUTE = 1;
-        const WRITE = 2;
-        const READ = 4;
-    }
-
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Lookup: u32 {
-        /// Do not follow a symlink in the last component.
-        const NO_FOLLOW = 1;
-        /// An empty path means the starting descriptor itself.
-        const EMPTY_PATH = 2;
-    }
-}
-
-/// Finds `path`, starting from the directory `at` if it is relative.
-pub fn resolve(_task: &Task, _at: Fd, _path: &[u8], _lookup: Lookup) -> SysResult<Location> {
-    todo!()
-}
-
-/// openat(2), but for the descriptor. Only a FIFO or a terminal makes it wait.
-pub async fn open(
-    _task: &Task,
-    _at: Fd,
-    _path: &[u8],
-    _flags: OpenFlags,
-    _mode: u32,
-) -> SysResult<Arc<File>> {
-    todo!()
-}
-
-/// Opens a program or its interpreter for reading and mapping, with the checks of execve(2): a regular
-/// file, execute permission (read permission is not needed), no `noexec`, no writer. Until the file is
-/// dropped, opening it for writing gives `ETXTBSY`.
-pub fn open_executable(_task: &Task, _location: Location) -> SysResult<Arc<File>> {
-    todo!()
-}
-
-/// mknodat(2) for a FIFO or a socket, with the umask applied.
-pub fn make_node(_task: &Task, _at: Fd, _path: &[u8], _kind: FileKind, _mode: u32) -> SysResult<Location> {
-    todo!()
-}
-
-/// An inode outside the tree, owned by the task, with a fresh number: for a pipe, a socket, or (as
-/// `FileKind::Anonymous`) an eventfd and the like.
-pub fn detached_inode(_task: &Task, _kind: FileKind) -> Arc<dyn Inode> {
-    todo!()
-}
-
+/// The present attributes of what may have been found some time ago.
 pub fn attributes(location: &Location) -> SysResult<Attributes> {
+    location.mount.fs().refresh();
     location.inode().attributes()
 }

@@ -1,3 +1,170 @@
 //! Syscalls on files.
 
-super::table::syscalls! {}
+mod control;
+mod copy;
+mod descriptors;
+mod directories;
+mod inotify;
+mod io;
+mod locks;
+mod metadata;
+mod mounts;
+mod names;
+mod open;
+mod status;
+mod storage;
+mod xattr;
+
+use super::table::Shape;
+use crate::prelude::*;
+use crate::vfs::{self, Location, Lookup};
+use abi::file::{AtFlags, IoFlags, MountFlags, Notice, OpenFlags, OpenHow};
+
+super::arguments::flag_arguments!(AtFlags, IoFlags, MountFlags, Notice);
+
+const OPEN: Shape = Shape::Flags(super::table::flag_names::<OpenFlags>);
+const AT: Shape = Shape::Flags(super::table::flag_names::<AtFlags>);
+const RWF: Shape = Shape::Flags(super::table::flag_names::<IoFlags>);
+const VECTORS: Shape = Shape::InArray(16);
+const TWO_TIMES: Shape = Shape::In(32);
+const NO_ACL: &str = "Access control lists are not supported.";
+
+super::table::syscalls! {
+    open(Text, OPEN, Octal) => open::open.await, Full;
+    openat(Descriptor, Text, OPEN, Octal) => open::openat.await, Full;
+    openat2(Descriptor, Text, In(size_of::<OpenHow>()), Size) => open::openat2.await, Full;
+    creat(Text, Octal) => open::creat.await, Full;
+    memfd_create(Text, Hex) => open::memfd_create, Partial("There are no huge pages.");
+
+    close(Descriptor) => descriptors::close, Full;
+    close_range(Int, Int, Hex) => descriptors::close_range, Full;
+    dup(Descriptor) => descriptors::dup, Full;
+    dup2(Descriptor, Descriptor) => descriptors::dup2, Full;
+    dup3(Descriptor, Descriptor, OPEN) => descriptors::dup3, Full;
+    fcntl(Descriptor, Int, Hex) => control::fcntl.await,
+        Partial("There are no leases, directory notifications or signal-driven I/O.");
+    ioctl(Descriptor, Hex, Hex) => control::ioctl, Partial("Files have no attribute flags or extent maps.");
+    flock(Descriptor, Int) => locks::flock.await, Full;
+
+    read(Descriptor, OutBytes, Size) => io::read.await, Full;
+    pread64(Descriptor, OutBytes, Size, Long) => io::pread.await, Full;
+    readv(Descriptor, VECTORS, Size) => io::readv.await, Full;
+    preadv(Descriptor, VECTORS, Size, Long) => io::preadv.await, Full;
+    preadv2(Descriptor, VECTORS, Size, Long, Long, RWF) => io::preadv2.await, Full;
+    write(Descriptor, InBytes, Size) => io::write.await, Full;
+    pwrite64(Descriptor, InBytes, Size, Long) => io::pwrite.await, Full;
+    writev(Descriptor, VECTORS, Size) => io::writev.await, Full;
+    pwritev(Descriptor, VECTORS, Size, Long) => io::pwritev.await, Full;
+    pwritev2(Descriptor, VECTORS, Size, Long, Long, RWF) => io::pwritev2.await, Full;
+    lseek(Descriptor, Long, Int) => io::lseek, Full;
+    sendfile(Descriptor, Descriptor, In(8), Size) => copy::sendfile.await, Full;
+    copy_file_range(Descriptor, In(8), Descriptor, In(8), Size, Hex) => copy::copy_file_range.await, Full;
+
+    truncate(Text, Long) => storage::truncate, Full;
+    ftruncate(Descriptor, Long) => storage::ftruncate, Full;
+    fallocate(Descriptor, Hex, Long, Long) => storage::fallocate, Full;
+    fsync(Descriptor) => storage::fsync, Full;
+    fdatasync(Descriptor) => storage::fdatasync, Full;
+    sync_file_range(Descriptor, Long, Long, Hex) => storage::sync_file_range, Full;
+    sync() => storage::sync, Partial("It flushes only the files that the caller has open.");
+    syncfs(Descriptor) => storage::syncfs, Partial("It flushes only the files that the caller has open.");
+    fadvise64(Descriptor, Long, Long, Int) => storage::fadvise, Full;
+    readahead(Descriptor, Long, Size) => storage::readahead, Full;
+
+    stat(Text, Pointer) => status::stat, Full;
+    lstat(Text, Pointer) => status::lstat, Full;
+    fstat(Descriptor, Pointer) => status::fstat, Full;
+    newfstatat(Descriptor, Text, Pointer, AT) => status::fstatat, Full;
+    statx(Descriptor, Text, AT, Hex, Pointer) => status::statx, Full;
+    statfs(Text, Pointer) => status::statfs, Full;
+    fstatfs(Descriptor, Pointer) => status::fstatfs, Full;
+    access(Text, Octal) => status::access, Full;
+    faccessat(Descriptor, Text, Octal) => status::faccessat, Full;
+    faccessat2(Descriptor, Text, Octal, AT) => status::faccessat2, Full;
+    readlink(Text, OutBytes, Int) => status::readlink, Full;
+    readlinkat(Descriptor, Text, OutBytes, Int) => status::readlinkat, Full;
+
+    getdents(Descriptor, Pointer, Int) => directories::getdents, Full;
+    getdents64(Descriptor, Pointer, Int) => directories::getdents64, Full;
+    getcwd(OutBytes, Size) => directories::getcwd, Full;
+    chdir(Text) => directories::chdir, Full;
+    fchdir(Descriptor) => directories::fchdir, Full;
+    chroot(Text) => directories::chroot, Full;
+    umask(Octal) => directories::umask, Full;
+
+    mkdir(Text, Octal) => names::mkdir, Full;
+    mkdirat(Descriptor, Text, Octal) => names::mkdirat, Full;
+    mknod(Text, Octal, Hex) => names::mknod, Full;
+    mknodat(Descriptor, Text, Octal, Hex) => names::mknodat, Full;
+    link(Text, Text) => names::link, Full;
+    linkat(Descriptor, Text, Descriptor, Text, AT) => names::linkat, Full;
+    symlink(Text, Text) => names::symlink, Full;
+    symlinkat(Text, Descriptor, Text) => names::symlinkat, Full;
+    unlink(Text) => names::unlink, Full;
+    unlinkat(Descriptor, Text, AT) => names::unlinkat, Full;
+    rmdir(Text) => names::rmdir, Full;
+    rename(Text, Text) => names::rename, Full;
+    renameat(Descriptor, Text, Descriptor, Text) => names::renameat, Full;
+    renameat2(Descriptor, Text, Descriptor, Text, Hex) => names::renameat2,
+        Partial("RENAME_WHITEOUT is not supported.");
+
+    chmod(Text, Octal) => metadata::chmod, Full;
+    fchmod(Descriptor, Octal) => metadata::fchmod, Full;
+    fchmodat(Descriptor, Text, Octal) => metadata::fchmodat, Full;
+    fchmodat2(Descriptor, Text, Octal, AT) => metadata::fchmodat2, Full;
+    chown(Text, Int, Int) => metadata::chown, Full;
+    lchown(Text, Int, Int) => metadata::lchown, Full;
+    fchown(Descriptor, Int, Int) => metadata::fchown, Full;
+    fchownat(Descriptor, Text, Int, Int, AT) => metadata::fchownat, Full;
+    utime(Text, In(16)) => metadata::utime, Full;
+    utimes(Text, TWO_TIMES) => metadata::utimes, Full;
+    futimesat(Descriptor, Text, TWO_TIMES) => metadata::futimesat, Full;
+    utimensat(Descriptor, Text, TWO_TIMES, AT) => metadata::utimensat, Full;
+
+    getxattr(Text, Text, Pointer, Size) => xattr::get, Partial(NO_ACL);
+    lgetxattr(Text, Text, Pointer, Size) => xattr::lget, Partial(NO_ACL);
+    fgetxattr(Descriptor, Text, Pointer, Size) => xattr::fget, Partial(NO_ACL);
+    setxattr(Text, Text, InBytes, Size, Hex) => xattr::set, Partial(NO_ACL);
+    lsetxattr(Text, Text, InBytes, Size, Hex) => xattr::lset, Partial(NO_ACL);
+    fsetxattr(Descriptor, Text, InBytes, Size, Hex) => xattr::fset, Partial(NO_ACL);
+    listxattr(Text, Pointer, Size) => xattr::list, Full;
+    llistxattr(Text, Pointer, Size) => xattr::llist, Full;
+    flistxattr(Descriptor, Pointer, Size) => xattr::flist, Full;
+    removexattr(Text, Text) => xattr::remove, Full;
+    lremovexattr(Text, Text) => xattr::lremove, Full;
+    fremovexattr(Descriptor, Text) => xattr::fremove, Full;
+
+    inotify_init() => inotify::init, Full;
+    inotify_init1(OPEN) => inotify::init1, Full;
+    inotify_add_watch(Descriptor, Text, Flags(flag_names::<Notice>)) => inotify::add_watch, Full;
+    inotify_rm_watch(Descriptor, Int) => inotify::rm_watch, Full;
+
+    mount(Text, Text, Text, Flags(flag_names::<MountFlags>), Text) => mounts::mount,
+        Partial("It mounts tmpfs, proc, sysfs and devpts. Mounts cannot be shared, and a tmpfs cannot be resized.");
+    umount2(Text, Hex) => mounts::umount, Partial("MNT_EXPIRE is not supported.");
+    pivot_root(Text, Text) => mounts::pivot_root, Full;
+}
+
+/// The flags that say how most `*at` calls find their file.
+const LOOKUP_FLAGS: AtFlags = AtFlags::SYMLINK_NOFOLLOW.union(AtFlags::EMPTY_PATH);
+
+/// `EINVAL` for a flag that is not `allowed`.
+fn lookup_for(flags: AtFlags, allowed: AtFlags) -> SysResult<Lookup> {
+    let mut lookup = Lookup::empty();
+    lookup.set(Lookup::NO_FOLLOW, flags.contains(AtFlags::SYMLINK_NOFOLLOW));
+    lookup.set(Lookup::EMPTY_PATH, flags.contains(AtFlags::EMPTY_PATH));
+    if allowed.contains(flags) { Ok(lookup) } else { Err(EINVAL) }
+}
+
+fn locate_at(task: &Task, at: Fd, path: UserPath, lookup: Lookup) -> SysResult<Location> {
+    vfs::resolve(task, at, &task.read_path(path)?, lookup)
+}
+
+/// Finds a path from the working directory, following symlinks.
+fn locate(task: &Task, path: UserPath) -> SysResult<Location> {
+    locate_at(task, Fd::CWD, path, Lookup::empty())
+}
+
+fn non_negative(value: i64) -> SysResult<u64> {
+    value.try_into().or(Err(EINVAL))
+}

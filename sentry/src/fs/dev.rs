@@ -1,0 +1,142 @@
+//! /dev: the nodes that it starts with, and the devices that are no terminals.
+
+use super::tmpfs::Tmpfs;
+use crate::mm::{Backing, Sink, Source, with_scratch};
+use crate::prelude::*;
+use crate::vfs::{self, ByteStream, File, FileOps, FileSystem, Io, Location, NewNode, Permissions};
+use abi::file::{DeviceId, FileKind, OpenFlags};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+const NULL: DeviceId = DeviceId::new(1, 3);
+const ZERO: DeviceId = DeviceId::new(1, 5);
+const FULL: DeviceId = DeviceId::new(1, 7);
+const RANDOM: DeviceId = DeviceId::new(1, 8);
+const URANDOM: DeviceId = DeviceId::new(1, 9);
+const TTY: DeviceId = DeviceId::new(5, 0);
+
+/// `RNDGETENTCNT`, and what it says of a pool that is ready.
+const GET_ENTROPY_COUNT: u32 = 0x8004_5200;
+const POOL_BITS: i32 = 256;
+
+const fn root_owned(mode: u32) -> Permissions {
+    Permissions { mode, uid: 0, gid: 0 }
+}
+
+const fn device_node(device: DeviceId) -> NewNode<'static> {
+    NewNode::Special(FileKind::CharDevice, device)
+}
+
+pub fn new(kernel: &'static Kernel) -> SysResult<Arc<Tmpfs>> {
+    let fs = Tmpfs::new(kernel, root_owned(0o755), None)?;
+    let root = fs.root();
+    let directory = root.as_directory().ok_or(ENOTDIR)?;
+    for (name, node, mode) in [
+        ("null", device_node(NULL), 0o666),
+        ("zero", device_node(ZERO), 0o666),
+        ("full", device_node(FULL), 0o666),
+        ("random", device_node(RANDOM), 0o666),
+        ("urandom", device_node(URANDOM), 0o666),
+        ("tty", device_node(TTY), 0o666),
+        ("pts", NewNode::Directory, 0o755),
+        ("shm", NewNode::Directory, 0o1777),
+        ("ptmx", NewNode::Symlink(b"pts/ptmx"), 0o777),
+        ("fd", NewNode::Symlink(b"/proc/self/fd"), 0o777),
+        ("stdin", NewNode::Symlink(b"/proc/self/fd/0"), 0o777),
+        ("stdout", NewNode::Symlink(b"/proc/self/fd/1"), 0o777),
+        ("stderr", NewNode::Symlink(b"/proc/self/fd/2"), 0o777),
+    ] {
+        directory.create(name.as_bytes(), node, root_owned(mode))?;
+    }
+    Ok(fs)
+}
+
+/// A file system that is only a null device, to mount over a file.
+pub(super) fn lone_null(kernel: &'static Kernel) -> SysResult<Arc<Tmpfs>> {
+    Tmpfs::with_root(kernel, device_node(NULL), root_owned(0o666), None)
+}
+
+/// /dev/null, whether or not it is mounted.
+pub fn open_null(task: &Task) -> Arc<File> {
+    let is_null = |found: &Location| found.inode().attributes().is_ok_and(|node| node.represents == NULL);
+    let mounted = vfs::resolve(task, Fd::CWD, b"/dev/null", vfs::Lookup::empty()).ok().filter(is_null);
+    let location = mounted.unwrap_or_else(|| {
+        let made = lone_null(task.kernel).map(|fs| fs.root());
+        let inode = made.unwrap_or_else(|_| vfs::detached_inode(task, FileKind::CharDevice));
+        Location::detached(inode, "/dev/null".into())
+    });
+    File::new(location, OpenFlags::RDWR | OpenFlags::LARGEFILE, Box::new(Device::Null))
+}
+
+/// `None` if it is not one of these devices.
+pub fn open(device: DeviceId) -> Option<Box<dyn FileOps>> {
+    Some(Box::new(match device {
+        NULL => Device::Null,
+        ZERO => Device::Zero,
+        FULL => Device::Full,
+        RANDOM | URANDOM => Device::Random,
+        _ => return None,
+    }))
+}
+
+#[derive(PartialEq, Eq)]
+enum Device {
+    Null,
+    Zero,
+    Full,
+    Random,
+}
+
+impl FileOps for Device {
+    fn io(&self) -> Io<'_> {
+        Io::Stream(self)
+    }
+
+    fn ioctl(&self, task: &Task, _: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
+        match (self, request) {
+            (Self::Random, GET_ENTROPY_COUNT) => task.write(argument.cast(), &POOL_BITS).map(|()| 0),
+            (Self::Random, _) => Err(EINVAL),
+            _ => Err(ENOTTY),
+        }
+    }
+
+    fn backing(&self, _: bool) -> SysResult<Backing> {
+        if *self == Self::Zero { Ok(Backing::Anonymous) } else { Err(ENODEV) }
+    }
+}
+
+impl ByteStream for Device {
+    fn read(&self, task: &Task, _: &File, sink: &mut dyn Sink) -> SysResult<usize> {
+        if *self == Self::Null {
+            return Ok(0);
+        }
+        with_scratch(sink.room(), |buffer| {
+            buffer.fill(0);
+            let mut done = 0;
+            while sink.room() > 0 && (done == 0 || !task.is_interrupted()) {
+                let mut count = sink.room().min(buffer.len());
+                if *self == Self::Random {
+                    count = getrandom(&mut buffer[..count], GetRandomFlags::empty())?;
+                }
+                match sink.put(&buffer[..count]) {
+                    Ok(count) => done += count,
+                    Err(error) if done == 0 => return Err(error),
+                    Err(_) => break,
+                }
+            }
+            Ok(done)
+        })
+    }
+
+    fn write(&self, _: &Task, _: &File, source: &mut dyn Source) -> SysResult<usize> {
+        if *self == Self::Full {
+            return Err(ENOSPC);
+        }
+        let count = source.remaining();
+        source.advance(count);
+        Ok(count)
+    }
+
+    fn ignores_seeks(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,135 @@
+//! Builds a sandbox's tree from its configuration.
+
+use super::tmpfs::{self, Tmpfs};
+use super::{dev, proc, sys};
+use crate::config::{MountConfig, MountSource};
+use crate::prelude::*;
+use crate::tty;
+use crate::vfs::{self, FileSystem, LinkTarget, Location, Lookup, Mount, NewNode, Permissions};
+use abi::file::{FileKind, MountFlags};
+
+/// How many dangling symlinks may lead to a mount point that has to be made.
+const MAX_LINKS: u32 = 8;
+const ROOT_OWNED: Permissions = Permissions { mode: 0o755, uid: 0, gid: 0 };
+
+/// Mounts what `task.kernel.config` lists. The error is one line that names the mount and the cause.
+pub fn mount_all(task: &Task) -> Result<(), String> {
+    let config = &task.kernel.config;
+    let failure = |action: &str, path: &[u8], error: Errno| {
+        format!("cannot {action} {}: {error}", String::from_utf8_lossy(path).escape_debug())
+    };
+    let umask = task.fs().set_umask(0);
+    let mut read_only = Vec::new();
+    for wanted in &config.mounts {
+        let mount = add(task, wanted).map_err(|error| failure("mount", &wanted.target, error))?;
+        read_only.extend(mount.filter(|_| wanted.read_only));
+    }
+    task.fs().set_umask(umask);
+    for mount in read_only {
+        mount.set_flags(mount.flags() | MountFlags::RDONLY);
+    }
+    for path in &config.read_only_paths {
+        if_present(task, path, protect).map_err(|error| failure("protect", path, error))?;
+    }
+    for path in &config.masked_paths {
+        if_present(task, path, mask).map_err(|error| failure("mask", path, error))?;
+    }
+    Ok(())
+}
+
+fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
+    let kernel = task.kernel;
+    let fs: Arc<dyn FileSystem> = match &wanted.source {
+        MountSource::Host(host) => kernel.host_files.mount(host)?,
+        MountSource::ThrowAway(host) => Tmpfs::over(kernel, kernel.host_files.mount(host)?),
+        &MountSource::Tmpfs { mode, uid, gid, size } => {
+            Tmpfs::new(kernel, Permissions { mode, uid, gid }, size)?
+        }
+        MountSource::Dev => dev::new(kernel)?,
+        MountSource::DevPts => tty::new_devpts(kernel),
+        MountSource::Proc => proc::new(kernel),
+        MountSource::Sys => sys::new(kernel),
+        MountSource::Text(text) => tmpfs::text_file(kernel, text)?,
+        MountSource::Symlink(target) => {
+            return make(task, &wanted.target, NewNode::Symlink(target), 0o777, MAX_LINKS).map(|_| None);
+        }
+    };
+    let mut flags = MountFlags::RELATIME;
+    flags.set(MountFlags::NOEXEC, wanted.no_exec);
+    flags.set(MountFlags::NOSUID, wanted.no_suid);
+    flags.set(MountFlags::NODEV, wanted.no_dev);
+    let point = find_or_make(task, &wanted.target, fs.root().kind() == FileKind::Directory, MAX_LINKS)?;
+    attach(task, fs, flags, point).map(Some)
+}
+
+fn attach(task: &Task, fs: Arc<dyn FileSystem>, flags: MountFlags, point: Location) -> SysResult<Arc<Mount>> {
+    let (context, source) = (task.fs(), fs.name());
+    let mount = Mount::new(task, fs, source.as_bytes(), flags)?;
+    context.namespace().attach(&mount, point.clone())?;
+    // Later paths must start in a new root.
+    context.relocate(&point, &mount.root());
+    Ok(mount)
+}
+
+/// What holds the last component of an absolute path.
+fn parent_of(path: &[u8]) -> &[u8] {
+    let end = path.iter().rposition(|byte| *byte != b'/').unwrap_or(0);
+    &path[..path[..end].iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1)]
+}
+
+fn find_or_make(task: &Task, path: &[u8], directory: bool, links_left: u32) -> SysResult<Location> {
+    match vfs::resolve(task, Fd::CWD, path, Lookup::empty()) {
+        Err(ENOENT) if !path.is_empty() => {}
+        result => return result,
+    }
+    if let Ok(link) = vfs::resolve(task, Fd::CWD, path, Lookup::NO_FOLLOW)
+        && let LinkTarget::Path(target) = link.inode().link_target(task)?
+    {
+        let start = if target.starts_with(b"/") { b"" } else { parent_of(path) };
+        return find_or_make(
+            task,
+            &[start, &target].concat(),
+            directory,
+            links_left.checked_sub(1).ok_or(ELOOP)?,
+        );
+    }
+    let (node, mode) = if directory { (NewNode::Directory, 0o755) } else { (NewNode::Regular, 0o644) };
+    make(task, path, node, mode, links_left)
+}
+
+/// Makes a file, and the directories above it that are missing.
+fn make(task: &Task, path: &[u8], node: NewNode, mode: u32, links_left: u32) -> SysResult<Location> {
+    let parent = parent_of(path);
+    find_or_make(
+        task,
+        parent.strip_suffix(b"/").filter(|it| !it.is_empty()).unwrap_or(parent),
+        true,
+        links_left,
+    )?;
+    match vfs::names::create(task, Fd::CWD, path, node, mode) {
+        Err(EEXIST) => vfs::resolve(task, Fd::CWD, path, Lookup::NO_FOLLOW),
+        result => result,
+    }
+}
+
+fn if_present(task: &Task, path: &[u8], action: fn(&Task, Location) -> SysResult<()>) -> SysResult<()> {
+    match vfs::resolve(task, Fd::CWD, path, Lookup::empty()) {
+        Err(ENOENT | ENOTDIR) => Ok(()),
+        found => action(task, found?),
+    }
+}
+
+fn protect(task: &Task, place: Location) -> SysResult<()> {
+    let mount = task.fs().namespace().bind(task, &place, place.clone(), true)?;
+    mount.set_flags(mount.flags() | MountFlags::RDONLY);
+    Ok(())
+}
+
+fn mask(task: &Task, place: Location) -> SysResult<()> {
+    let (fs, flags) = if place.is_directory() {
+        (Tmpfs::new(task.kernel, ROOT_OWNED, None)?, MountFlags::RDONLY)
+    } else {
+        (dev::lone_null(task.kernel)?, MountFlags::NOSUID)
+    };
+    attach(task, fs, flags, place).map(drop)
+}

@@ -1,0 +1,217 @@
+//! Regular files: opening, copying data up, and seals.
+
+use super::data::Data;
+use super::node::{Body, Node};
+use crate::mm::{Backing, Charge, Sink, Source, with_scratch};
+use crate::prelude::*;
+use crate::vfs::{Content, FileOps, Inode, Io};
+use abi::file::{MAX_OFFSET, OpenFlags, Seals, mode};
+use abi::raw::general::{FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE};
+
+const NO_WRITES: Seals = Seals::WRITE.union(Seals::FUTURE_WRITE);
+
+pub(super) struct Contents {
+    /// `None` while the bytes are the lower file's.
+    pub data: Option<Data>,
+    pub seals: Seals,
+    /// What the shared writable mappings hold.
+    writable_mappings: Weak<Mappings>,
+    /// What shared memory is charged in advance.
+    pub reservation: Option<Charge>,
+}
+
+/// Keeps a mapped file, and so its charge.
+struct Mappings {
+    _node: Arc<Node>,
+}
+
+impl Contents {
+    pub fn new(data: Option<Data>) -> Self {
+        Self { data, seals: Seals::SEAL, writable_mappings: Weak::new(), reservation: None }
+    }
+}
+
+fn content_of(file: &dyn FileOps) -> SysResult<&dyn Content> {
+    if let Io::Content(content) = file.io() { Ok(content) } else { Err(EINVAL) }
+}
+
+impl Node {
+    pub fn contents(&self) -> Option<&RwLock<Contents>> {
+        if let Body::Regular(contents) = &self.own.get()?.body { Some(contents) } else { None }
+    }
+
+    /// `None` while the bytes are the lower file's.
+    fn read_data<T>(&self, read: impl FnOnce(&Data) -> T) -> Option<T> {
+        self.contents()?.read().data.as_ref().map(read)
+    }
+
+    /// Changes bytes that are the node's own.
+    pub fn modify_data<T>(&self, change: impl FnOnce(&mut Data, Seals) -> SysResult<T>) -> SysResult<T> {
+        let Contents { data, seals, .. } = &mut *self.contents().ok_or(EBADF)?.write();
+        let result = change(data.as_mut().ok_or(EBADF)?, *seals)?;
+        self.copy_up()?.mark_modified();
+        Ok(result)
+    }
+
+    /// Makes the bytes the node's own, keeping the first `limit` of the lower file's.
+    fn copy_data_up(&self, limit: u64) -> SysResult<()> {
+        if self.read_data(|_| ()).is_some() {
+            return Ok(());
+        }
+        let mut copy = Data::new(&self.store.space);
+        if limit > 0 {
+            let task = self.layer()?.task();
+            let file = self.lower_inode()?.clone().open(task, OpenFlags::RDONLY)?;
+            let lower = content_of(&*file)?;
+            let mut copy_some = |buffer: &mut [u8]| {
+                let offset = copy.size();
+                let wanted = buffer.len().min((limit - offset) as usize);
+                let count = lower.read_at(task, offset, &mut &mut buffer[..wanted])?;
+                if copy.write(offset, &mut &buffer[..count])? < count { Err(ENOSPC) } else { Ok(count) }
+            };
+            while with_scratch(usize::MAX, &mut copy_some)? > 0 {}
+        }
+        self.copy_up()?;
+        self.contents().ok_or(EINVAL)?.write().data.get_or_insert(copy);
+        Ok(())
+    }
+
+    pub fn resize(&self, size: u64) -> SysResult<()> {
+        self.copy_data_up(size)?;
+        self.modify_data(|data, seals| {
+            let forbidding = if size < data.size() { Seals::SHRINK } else { Seals::GROW };
+            if size != data.size() && seals.contains(forbidding) { Err(EPERM) } else { data.resize(size) }
+        })
+    }
+}
+
+pub struct MemoryFile {
+    node: Arc<Node>,
+    /// Read for as long as the node has no bytes of its own.
+    lower: Option<Box<dyn FileOps>>,
+    marks_access: bool,
+}
+
+impl MemoryFile {
+    pub(super) fn open(node: Arc<Node>, task: &Task, flags: OpenFlags) -> SysResult<Self> {
+        let mut lower = None;
+        if flags.contains(OpenFlags::TRUNC) {
+            node.resize(0)?;
+        } else if flags.writable() {
+            node.copy_data_up(MAX_OFFSET)?;
+        } else if node.read_data(|_| ()).is_none() {
+            lower = Some(node.lower_inode()?.clone().open(task, OpenFlags::RDONLY)?);
+        }
+        Ok(Self { node, lower, marks_access: !flags.contains(OpenFlags::NOATIME) })
+    }
+
+    fn lower(&self) -> SysResult<&dyn Content> {
+        content_of(self.lower.as_deref().ok_or(EIO)?)
+    }
+
+    /// `F_GET_SEALS`
+    pub fn seals(&self) -> Seals {
+        self.node.contents().map_or(Seals::SEAL, |contents| contents.read().seals)
+    }
+
+    /// `F_ADD_SEALS`
+    pub fn add_seals(&self, mut seals: Seals) -> SysResult<()> {
+        if seals.contains(Seals::EXEC) && self.node.permissions()?.mode & mode::ANY_EXECUTE != 0 {
+            seals |= Seals::SHRINK | Seals::GROW | NO_WRITES;
+        }
+        let mut contents = self.node.contents().ok_or(EPERM)?.write();
+        if contents.seals.contains(Seals::SEAL) {
+            return Err(EPERM);
+        }
+        if (seals - contents.seals).contains(Seals::WRITE) && contents.writable_mappings.strong_count() > 0 {
+            return Err(EBUSY);
+        }
+        contents.seals |= seals;
+        Ok(())
+    }
+
+    /// Writes at an offset or else at the end. Returns the count and the offset after it.
+    fn write(&self, offset: Option<u64>, source: &mut dyn Source) -> SysResult<(usize, u64)> {
+        self.node.modify_data(|data, seals| {
+            let start = offset.unwrap_or(data.size());
+            let end =
+                start.checked_add(source.remaining() as u64).filter(|end| *end <= MAX_OFFSET).ok_or(EFBIG)?;
+            if seals.intersects(NO_WRITES) || seals.contains(Seals::GROW) && end > data.size() {
+                return Err(EPERM);
+            }
+            data.write(start, source).map(|count| (count, start + count as u64))
+        })
+    }
+}
+
+impl FileOps for MemoryFile {
+    fn io(&self) -> Io<'_> {
+        Io::Content(self)
+    }
+
+    fn backing(&self, shared_writable: bool) -> SysResult<Backing> {
+        let mut contents = self.node.contents().map(RwLock::write);
+        let Some(Contents { data: Some(data), seals, writable_mappings, .. }) = contents.as_deref_mut()
+        else {
+            return self.lower.as_ref().ok_or(ENODEV)?.backing(shared_writable);
+        };
+        if shared_writable && seals.intersects(NO_WRITES) {
+            return Err(EPERM);
+        }
+        let shared = writable_mappings.upgrade().filter(|_| shared_writable);
+        let mappings = shared.unwrap_or_else(|| Arc::new(Mappings { _node: self.node.clone() }));
+        if shared_writable {
+            *writable_mappings = Arc::downgrade(&mappings);
+        }
+        Ok(Backing::Host { fd: data.memfd()?, guard: Some(mappings) })
+    }
+}
+
+impl Content for MemoryFile {
+    fn read_at(&self, task: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
+        if let Some(own) = self.node.own.get().filter(|_| self.marks_access) {
+            own.mark_accessed();
+        }
+        let read = self.node.read_data(|data| data.read(offset, sink));
+        read.unwrap_or_else(|| self.lower()?.read_at(task, offset, sink))
+    }
+
+    fn write_at(&self, _: &Task, offset: u64, source: &mut dyn Source) -> SysResult<usize> {
+        self.write(Some(offset), source).map(|(count, _)| count)
+    }
+
+    fn append(&self, _: &Task, source: &mut dyn Source) -> SysResult<(usize, u64)> {
+        self.write(None, source)
+    }
+
+    fn size(&self) -> SysResult<u64> {
+        self.node.read_data(Data::size).map_or_else(|| self.lower()?.size(), Ok)
+    }
+
+    fn set_size(&self, size: u64) -> SysResult<()> {
+        self.node.resize(size)
+    }
+
+    fn allocate(&self, mode: u32, offset: u64, length: u64) -> SysResult<()> {
+        if mode & !(FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE) != 0 {
+            return Err(EOPNOTSUPP);
+        }
+        let end = offset.checked_add(length).filter(|end| *end <= MAX_OFFSET).ok_or(EFBIG)?;
+        self.node.modify_data(|data, seals| {
+            if mode & FALLOC_FL_PUNCH_HOLE != 0 {
+                return if seals.intersects(NO_WRITES) { Err(EPERM) } else { data.punch(offset..end) };
+            }
+            let grows = end > data.size();
+            if grows && seals.contains(Seals::GROW) {
+                return Err(EPERM);
+            }
+            data.allocate(offset..end)?;
+            if grows && mode & FALLOC_FL_KEEP_SIZE == 0 { data.resize(end) } else { Ok(()) }
+        })
+    }
+
+    fn next_extent(&self, offset: u64, hole: bool) -> SysResult<u64> {
+        let found = self.node.read_data(|data| data.next_extent(offset, hole));
+        found.unwrap_or_else(|| self.lower()?.next_extent(offset, hole))
+    }
+}

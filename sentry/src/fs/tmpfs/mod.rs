@@ -1,0 +1,148 @@
+//! Files in the Sentry's memory: tmpfs, memfds, and the throw-away layer.
+//!
+//! The layer is a tmpfs whose nodes start as views of another file system's. A node takes a copy of its
+//! attributes when it is first changed, and of its data when that is; see `layer`.
+//!
+//! Lock order: `Store::tree`; a directory's entries or a file's contents; a node's metadata or origin; the
+//! layer's table.
+
+mod data;
+mod directory;
+mod extents;
+mod file;
+mod layer;
+mod memfd;
+mod node;
+
+pub use file::MemoryFile;
+pub use memfd::{new_memfd, shared_memory};
+
+use crate::mm::Budget;
+use crate::prelude::*;
+use crate::vfs::{FileSystem, Inode, NewNode, Permissions, Statistics, new_device_id};
+use abi::raw::general::{OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC};
+use abi::{file::DeviceId, memory::PAGE_SIZE};
+use layer::Layer;
+use node::Node;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// What a node is charged, apart from its names, data and extended attributes.
+const NODE_COST: u64 = 512;
+
+/// What all files in memory share.
+#[derive(Default)]
+pub struct MemoryFiles {
+    budget: OnceLock<Arc<Budget>>,
+    /// Holds memfds and shared memory.
+    hidden: OnceLock<Arc<Store>>,
+}
+
+/// What the nodes of one file system share.
+struct Store {
+    device: DeviceId,
+    /// For the pages of files: the `size` of the mount.
+    space: Arc<Budget>,
+    /// For everything else.
+    overhead: Arc<Budget>,
+    next_number: AtomicU64,
+    /// Held to change any directory. Readers do without it.
+    tree: Mutex<()>,
+    layer: Option<Layer>,
+}
+
+impl Store {
+    fn new(kernel: &Kernel, size: Option<u64>, layer: Option<Layer>) -> Arc<Self> {
+        // Full file systems must leave enough for the pipes and listings that it takes to empty them.
+        let all =
+            kernel.memory_files.budget.get_or_init(|| kernel.budget.part(kernel.budget.limit() / 8 * 7));
+        Arc::new(Self {
+            device: new_device_id(),
+            space: all.part(size.filter(|size| *size > 0).unwrap_or(all.limit())),
+            overhead: all.part(all.limit()),
+            next_number: AtomicU64::new(if layer.is_some() { layer::FIRST_OWN_NUMBER } else { 1 }),
+            tree: Mutex::new(()),
+            layer,
+        })
+    }
+
+    fn new_number(&self) -> u64 {
+        self.next_number.fetch_add(1, Relaxed)
+    }
+}
+
+pub struct Tmpfs {
+    root: Arc<Node>,
+}
+
+impl Tmpfs {
+    /// An empty one, whose files may take `size` bytes.
+    pub fn new(kernel: &Kernel, root: Permissions, size: Option<u64>) -> SysResult<Arc<Self>> {
+        Self::with_root(kernel, NewNode::Directory, root, size)
+    }
+
+    pub(super) fn with_root(
+        kernel: &Kernel,
+        root: NewNode,
+        permissions: Permissions,
+        size: Option<u64>,
+    ) -> SysResult<Arc<Self>> {
+        Ok(Arc::new(Self { root: Node::new(&Store::new(kernel, size, None), root, permissions)? }))
+    }
+
+    /// One that starts as `lower`, and never writes to it.
+    pub fn over(kernel: &'static Kernel, lower: Arc<dyn FileSystem>) -> Arc<Self> {
+        let root = lower.root();
+        let store = Store::new(kernel, None, Some(Layer::new(kernel, lower)));
+        Arc::new(Self { root: Node::view(&store, root, None) })
+    }
+}
+
+/// A file system that is one regular file, owned by root.
+pub(super) fn text_file(kernel: &Kernel, text: &[u8]) -> SysResult<Arc<Tmpfs>> {
+    let fs = Tmpfs::with_root(kernel, NewNode::Regular, Permissions { mode: 0o644, uid: 0, gid: 0 }, None)?;
+    let written = fs.root.modify_data(|data, _| data.write(0, &mut &*text))?;
+    if written == text.len() { Ok(fs) } else { Err(ENOSPC) }
+}
+
+impl FileSystem for Tmpfs {
+    fn name(&self) -> &'static str {
+        if self.root.store.layer.is_some() { "overlay" } else { "tmpfs" }
+    }
+
+    fn root(&self) -> Arc<dyn Inode> {
+        self.root.clone()
+    }
+
+    fn statistics(&self) -> SysResult<Statistics> {
+        let Store { space, overhead, layer, .. } = &*self.root.store;
+        let free_blocks = space.room() / PAGE_SIZE;
+        Ok(Statistics {
+            magic: if layer.is_some() { OVERLAYFS_SUPER_MAGIC } else { TMPFS_MAGIC }.into(),
+            block_size: PAGE_SIZE,
+            blocks: space.used() / PAGE_SIZE + free_blocks,
+            free_blocks,
+            available_blocks: free_blocks,
+            files: (overhead.used() + overhead.room()) / NODE_COST,
+            free_files: overhead.room() / NODE_COST,
+        })
+    }
+
+    fn refresh(&self) {
+        if let Some(layer) = &self.root.store.layer {
+            layer.lower.refresh();
+        }
+    }
+
+    fn options(&self) -> String {
+        format!(",size={}k", self.root.store.space.limit() >> 10)
+    }
+}
+
+impl Drop for Tmpfs {
+    fn drop(&mut self) {
+        if let Some(layer) = &self.root.store.layer {
+            layer.let_go();
+        }
+    }
+}

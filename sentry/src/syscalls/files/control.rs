@@ -1,0 +1,81 @@
+//! fcntl(2), and the requests of ioctl(2) that any file takes.
+
+use super::locks;
+use crate::fs::tmpfs::MemoryFile;
+use crate::prelude::*;
+use crate::{stream, vfs::File};
+use abi::file::{FileKind, OpenFlags, Seals};
+use abi::raw::general::*;
+use abi::raw::ioctl::{FIGETBSZ, FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX, FIONREAD, FIOQSIZE};
+use abi::resource::Resource;
+
+const F_DUPFD_QUERY: u32 = 1027;
+
+pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResult<u64> {
+    let files = task.files();
+    let (file, number) = (files.get_any(fd)?, argument as u32);
+    match command {
+        F_DUPFD | F_DUPFD_CLOEXEC if u64::from(number) >= task.limit(Resource::OpenFiles).soft => Err(EINVAL),
+        F_DUPFD | F_DUPFD_CLOEXEC => {
+            files.insert_from(task, number as usize, file, command == F_DUPFD_CLOEXEC).map(|fd| fd.0 as u64)
+        }
+        F_DUPFD_QUERY => Ok(Arc::ptr_eq(&file, &files.get_any(Fd(number as i32))?).into()),
+        F_GETFD => files.closes_on_exec(fd).map(u64::from),
+        F_SETFD => files.set_close_on_exec(fd, number & FD_CLOEXEC != 0).map(|()| 0),
+        F_GETFL => Ok((file.flags() - OpenFlags::CLOEXEC).bits().into()),
+        _ if file.flags().contains(OpenFlags::PATH) => Err(EBADF),
+        F_SETFL => set_flags(task, &file, OpenFlags::from_bits_retain(number)).map(|()| 0),
+        F_GETLK | F_OFD_GETLK => locks::test(task, &file, command, UserAddr(argument).cast()).map(|()| 0),
+        F_SETLK | F_SETLKW | F_OFD_SETLK | F_OFD_SETLKW => {
+            Box::pin(locks::set(task, fd, &file, command, UserAddr(argument).cast())).await.map(|()| 0)
+        }
+        F_GET_SEALS => Ok(file.downcast::<MemoryFile>().ok_or(EINVAL)?.seals().bits().into()),
+        F_ADD_SEALS if !file.flags().writable() => Err(EPERM),
+        F_ADD_SEALS => {
+            let seals = Seals::from_bits(number).ok_or(EINVAL)?;
+            file.downcast::<MemoryFile>().ok_or(EINVAL)?.add_seals(seals).map(|()| 0)
+        }
+        F_GETPIPE_SZ => stream::pipe_size(&file).map(|size| size as u64),
+        F_SETPIPE_SZ => stream::set_pipe_size(task, &file, number.into()).map(|size| size as u64),
+        F_GETLEASE => Ok(F_UNLCK.into()),
+        F_SETLEASE => Err(unsupported("file leases", EINVAL)),
+        F_NOTIFY => Err(unsupported("F_NOTIFY", EINVAL)),
+        _ => Err(EINVAL),
+    }
+}
+
+fn set_flags(task: &Task, file: &File, flags: OpenFlags) -> SysResult<()> {
+    if (flags - file.flags()).contains(OpenFlags::NOATIME) {
+        file.location.inode().permissions()?.require_owner(&task.credentials())?;
+    }
+    if flags.contains(OpenFlags::DIRECT)
+        && !matches!(file.location.kind(), FileKind::Regular | FileKind::Fifo)
+    {
+        return Err(EINVAL);
+    }
+    file.set_flags(OpenFlags::APPEND | OpenFlags::NONBLOCK | OpenFlags::DIRECT | OpenFlags::NOATIME, flags);
+    Ok(())
+}
+
+pub fn ioctl(task: &Task, fd: Fd, request: u32, argument: UserAddr) -> SysResult<u64> {
+    let files = task.files();
+    let file = files.get(fd)?;
+    let is_on = || task.read(argument.cast::<i32>()).map(|value| value != 0);
+    match (request, file.location.kind()) {
+        (FIOCLEX | FIONCLEX, _) => files.set_close_on_exec(fd, request == FIOCLEX)?,
+        (FIONBIO, _) => file
+            .set_flags(OpenFlags::NONBLOCK, if is_on()? { OpenFlags::NONBLOCK } else { OpenFlags::empty() }),
+        (FIOASYNC, _) if is_on()? => return Err(unsupported("FIOASYNC", ENOTTY)),
+        (FIOASYNC, _) => {}
+        (FIGETBSZ, _) => task.write(argument.cast(), &(file.location.statistics()?.block_size as u32))?,
+        (FIOQSIZE, FileKind::Regular | FileKind::Directory) => {
+            task.write(argument.cast(), &file.location.inode().attributes()?.blocks.saturating_mul(512))?
+        }
+        (FIONREAD, FileKind::Regular) => {
+            let size = crate::vfs::attributes(&file.location)?.size;
+            task.write(argument.cast(), &(size.wrapping_sub(file.position()) as i32))?
+        }
+        _ => return file.ops().ioctl(task, &file, request, argument),
+    }
+    Ok(0)
+}

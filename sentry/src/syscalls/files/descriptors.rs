@@ -1,0 +1,47 @@
+//! Closing and duplicating descriptors.
+
+use crate::prelude::*;
+use abi::file::OpenFlags;
+
+const CLOSE_RANGE_UNSHARE: u32 = 2;
+const CLOSE_RANGE_CLOEXEC: u32 = 4;
+
+pub fn close(task: &Task, fd: Fd) -> SysResult<()> {
+    task.files().close(fd)
+}
+
+pub fn close_range(task: &Task, first: u32, last: u32, flags: u32) -> SysResult<()> {
+    if flags & !(CLOSE_RANGE_UNSHARE | CLOSE_RANGE_CLOEXEC) != 0 || first > last {
+        return Err(EINVAL);
+    }
+    let mut files = task.files();
+    // A table that only the task and this call hold stays, and so keeps its locks.
+    if flags & CLOSE_RANGE_UNSHARE != 0 && Arc::strong_count(&files) > 2 {
+        files = files.fork();
+        task.set_files(files.clone());
+    }
+    let range = first as usize..=last as usize;
+    if flags & CLOSE_RANGE_CLOEXEC != 0 {
+        files.mark_close_on_exec(range);
+    } else {
+        files.close_range(range);
+    }
+    Ok(())
+}
+
+pub fn dup(task: &Task, fd: Fd) -> SysResult<Fd> {
+    let files = task.files();
+    files.insert(task, files.get_any(fd)?, false)
+}
+
+pub fn dup2(task: &Task, old: Fd, new: Fd) -> SysResult<Fd> {
+    if old == new { task.files().get_any(old).map(|_| old) } else { dup3(task, old, new, OpenFlags::empty()) }
+}
+
+pub fn dup3(task: &Task, old: Fd, new: Fd, flags: OpenFlags) -> SysResult<Fd> {
+    if !OpenFlags::CLOEXEC.contains(flags) || old == new {
+        return Err(EINVAL);
+    }
+    let files = task.files();
+    files.replace(task, new, files.get_any(old)?, !flags.is_empty()).map(|()| new)
+}

@@ -1,0 +1,39 @@
+//! inotify(7).
+
+use super::locate_at;
+use crate::prelude::*;
+use crate::vfs::inotify::Inotify;
+use crate::vfs::{Access, File, Lookup};
+use abi::file::{Notice, OpenFlags};
+
+pub fn init(task: &Task) -> SysResult<Fd> {
+    init1(task, OpenFlags::empty())
+}
+
+pub fn init1(task: &Task, flags: OpenFlags) -> SysResult<Fd> {
+    if !(OpenFlags::CLOEXEC | OpenFlags::NONBLOCK).contains(flags) {
+        return Err(EINVAL);
+    }
+    let file = File::anonymous(task, "anon_inode:inotify", flags & OpenFlags::NONBLOCK, Inotify::new(task)?);
+    task.files().insert(task, file, flags.contains(OpenFlags::CLOEXEC))
+}
+
+pub fn add_watch(task: &Task, fd: Fd, path: UserPath, mask: Notice) -> SysResult<i32> {
+    if mask.is_empty() || !Notice::all().contains(mask) {
+        return Err(EINVAL);
+    }
+    let file = task.files().get(fd)?;
+    let is_contradictory = mask.contains(Notice::MASK_ADD | Notice::MASK_CREATE);
+    let inotify = file.downcast::<Inotify>().filter(|_| !is_contradictory).ok_or(EINVAL)?;
+    let lookup = if mask.contains(Notice::DONT_FOLLOW) { Lookup::NO_FOLLOW } else { Lookup::empty() };
+    let location = locate_at(task, Fd::CWD, path, lookup)?;
+    if mask.contains(Notice::ONLYDIR) && !location.is_directory() {
+        return Err(ENOTDIR);
+    }
+    location.check_access(task, Access::READ)?;
+    inotify.add_watch(location.inode(), mask)
+}
+
+pub fn rm_watch(task: &Task, fd: Fd, descriptor: i32) -> SysResult<()> {
+    task.files().get(fd)?.downcast::<Inotify>().ok_or(EINVAL)?.remove_watch(descriptor)
+}

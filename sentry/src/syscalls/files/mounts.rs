@@ -1,0 +1,161 @@
+//! mount(2), umount2(2) and pivot_root(2).
+
+use super::{locate, locate_at};
+use crate::fs::{self, tmpfs::Tmpfs};
+use crate::prelude::*;
+use crate::tty;
+use crate::vfs::{FileSystem, Location, Lookup, Mount, Permissions};
+use abi::file::{MountFlags, PATH_MAX, mode};
+
+/// What old programs put in the high half of the flags.
+const MAGIC: u64 = 0xc0ed_0000;
+const MAGIC_MASK: u64 = 0xffff_0000;
+const PROPAGATION: MountFlags =
+    MountFlags::SHARED.union(MountFlags::PRIVATE).union(MountFlags::SLAVE).union(MountFlags::UNBINDABLE);
+const ACCESS_TIMES: MountFlags =
+    MountFlags::NOATIME.union(MountFlags::NODIRATIME).union(MountFlags::RELATIME);
+
+const MNT_FORCE: u32 = 1;
+const MNT_DETACH: u32 = 2;
+const MNT_EXPIRE: u32 = 4;
+const UMOUNT_NOFOLLOW: u32 = 8;
+
+fn read_optional_text(task: &Task, text: UserAddr) -> SysResult<Option<Vec<u8>>> {
+    match (!text.is_null()).then(|| task.read_c_string(text, PATH_MAX)).transpose() {
+        Err(ENAMETOOLONG) => Err(EINVAL),
+        result => result,
+    }
+}
+
+/// The flags that a mount keeps.
+fn lasting(flags: MountFlags) -> MountFlags {
+    let restrictions = MountFlags::RDONLY
+        | MountFlags::NOSUID
+        | MountFlags::NODEV
+        | MountFlags::NOEXEC
+        | MountFlags::NOSYMFOLLOW;
+    let mut lasting = flags & (restrictions | ACCESS_TIMES);
+    lasting.set(MountFlags::RELATIME, !flags.intersects(MountFlags::NOATIME | MountFlags::STRICTATIME));
+    if flags.contains(MountFlags::STRICTATIME) { lasting - MountFlags::NOATIME } else { lasting }
+}
+
+pub fn mount(
+    task: &Task,
+    source: UserAddr,
+    target: UserPath,
+    kind: UserAddr,
+    flags: u64,
+    options: UserAddr,
+) -> SysResult<()> {
+    let (kind, source) = (read_optional_text(task, kind)?, read_optional_text(task, source)?);
+    let options = read_optional_text(task, options)?.unwrap_or_default();
+    let target = locate(task, target)?;
+    let flags =
+        MountFlags::from_bits_retain(if flags & MAGIC_MASK == MAGIC { flags & !MAGIC_MASK } else { flags });
+    if flags.contains(MountFlags::NOUSER) {
+        return Err(EINVAL);
+    }
+    task.credentials().require(Caps::SYS_ADMIN)?;
+    let (namespace, recursive) = (task.fs().namespace(), flags.contains(MountFlags::REC));
+    let find_source = || {
+        let path = source.as_ref().filter(|path| !path.is_empty()).ok_or(EINVAL)?;
+        crate::vfs::resolve(task, Fd::CWD, path, Lookup::empty())
+    };
+    if flags.contains(MountFlags::REMOUNT) {
+        remount(task, &target, flags, &options)
+    } else if flags.contains(MountFlags::BIND) {
+        namespace.bind(task, &find_source()?, target, recursive).map(drop)
+    } else if flags.intersects(PROPAGATION) {
+        // No mount has peers, so making one a slave leaves it private, as in Linux.
+        match flags - MountFlags::REC - MountFlags::SILENT {
+            MountFlags::PRIVATE | MountFlags::SLAVE => namespace.set_unbindable(&target, false, recursive),
+            MountFlags::UNBINDABLE => namespace.set_unbindable(&target, true, recursive),
+            MountFlags::SHARED => Err(unsupported("MS_SHARED", EINVAL)),
+            _ => Err(EINVAL),
+        }
+    } else if flags.contains(MountFlags::MOVE) {
+        namespace.move_mount(&find_source()?, target)
+    } else {
+        let fs = new_file_system(task, &kind.ok_or(EINVAL)?, &options)?;
+        namespace.attach(&Mount::new(task, fs, source.as_deref().unwrap_or(b"none"), lasting(flags))?, target)
+    }
+}
+
+fn remount(task: &Task, target: &Location, flags: MountFlags, options: &[u8]) -> SysResult<()> {
+    let whole = !flags.contains(MountFlags::BIND);
+    let current = target.mount().fs().options();
+    let is_current = |option: &[u8]| current.split(',').any(|current| current.as_bytes() == option);
+    if whole && !options.split(|byte| *byte == b',').all(is_current) {
+        return Err(unsupported("changing a file system's options", EINVAL));
+    }
+    let mut new = lasting(flags);
+    if !flags.intersects(ACCESS_TIMES | MountFlags::STRICTATIME) {
+        new = (new - ACCESS_TIMES) | (target.mount().flags() & ACCESS_TIMES);
+    }
+    task.fs().namespace().remount(target, new, whole)
+}
+
+fn new_file_system(task: &Task, kind: &[u8], options: &[u8]) -> SysResult<Arc<dyn FileSystem>> {
+    match kind {
+        b"tmpfs" => Ok(new_tmpfs(task, str::from_utf8(options).or(Err(EINVAL))?)?),
+        b"proc" => Ok(fs::proc::new(task.kernel)),
+        b"sysfs" => Ok(fs::sys::new(task.kernel)),
+        b"devpts" => Ok(tty::new_devpts(task.kernel)),
+        _ => Err(unsupported("mounting this type of file system", ENODEV)),
+    }
+}
+
+fn new_tmpfs(task: &Task, options: &str) -> SysResult<Arc<Tmpfs>> {
+    let who = task.credentials();
+    let (mut root, mut size) = (Permissions { mode: 0o1777, uid: who.uid.fs, gid: who.gid.fs }, None);
+    for option in options.split(',').filter(|option| !option.is_empty()) {
+        match option.split_once('=').unwrap_or((option, "")) {
+            ("mode", value) => root.mode = u32::from_str_radix(value, 8).or(Err(EINVAL))? & mode::ALL,
+            ("uid", value) => root.uid = value.parse().or(Err(EINVAL))?,
+            ("gid", value) => root.gid = value.parse().or(Err(EINVAL))?,
+            ("size", value) => size = Some(parse_size(value, task.kernel.config.memory_bytes).ok_or(EINVAL)?),
+            ("inode64" | "noswap", "") => {}
+            _ => return Err(unsupported("this option of tmpfs", EINVAL)),
+        }
+    }
+    Tmpfs::new(task.kernel, root, size)
+}
+
+/// Bytes, with a binary suffix or as a percentage of `memory`, rounded up to pages.
+fn parse_size(text: &str, memory: u64) -> Option<u64> {
+    let (digits, suffix) = text.split_at(text.find(|it: char| !it.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = match suffix {
+        "" => 1,
+        "k" | "K" => 1 << 10,
+        "m" | "M" => 1 << 20,
+        "g" | "G" => 1 << 30,
+        "t" | "T" => 1 << 40,
+        "%" => memory / 100,
+        _ => return None,
+    };
+    abi::memory::page_up(digits.parse::<u64>().ok()?.checked_mul(unit)?)
+}
+
+pub fn umount(task: &Task, path: UserPath, flags: u32) -> SysResult<()> {
+    if flags & !(MNT_FORCE | MNT_DETACH | MNT_EXPIRE | UMOUNT_NOFOLLOW) != 0 {
+        return Err(EINVAL);
+    }
+    let lookup = if flags & UMOUNT_NOFOLLOW != 0 { Lookup::NO_FOLLOW } else { Lookup::empty() };
+    let target = locate_at(task, Fd::CWD, path, lookup)?;
+    task.credentials().require(Caps::SYS_ADMIN)?;
+    if flags & MNT_EXPIRE != 0 {
+        return Err(unsupported("MNT_EXPIRE", EINVAL));
+    }
+    task.fs().namespace().unmount(task, target, flags & MNT_DETACH != 0)
+}
+
+pub fn pivot_root(task: &Task, new_root: UserPath, put_old: UserPath) -> SysResult<()> {
+    task.credentials().require(Caps::SYS_ADMIN)?;
+    let directory = |path| Some(locate(task, path)?).filter(Location::is_directory).ok_or(ENOTDIR);
+    let (new_root, put_old) = (directory(new_root)?, directory(put_old)?);
+    let context = task.fs();
+    let (namespace, root) = (context.namespace(), context.root());
+    namespace.pivot(&root, &new_root, put_old)?;
+    context.relocate(&root, &new_root);
+    Ok(())
+}

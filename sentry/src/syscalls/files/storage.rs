@@ -1,0 +1,92 @@
+//! The space that files take, and their way to the disk.
+
+use super::{locate, non_negative};
+use crate::prelude::*;
+use crate::vfs::{File, metadata};
+use abi::file::FileKind;
+use abi::raw::general::*;
+
+const SYNC_FILE_RANGE_WAIT_AFTER: u32 = 4;
+const SYNC_FILE_RANGE_FLAGS: u32 = 7;
+
+pub fn truncate(task: &Task, path: UserPath, size: i64) -> SysResult<()> {
+    let size = non_negative(size)?;
+    metadata::truncate(task, &locate(task, path)?, size)
+}
+
+pub fn ftruncate(task: &Task, fd: Fd, size: i64) -> SysResult<()> {
+    let size = non_negative(size)?;
+    task.files().get(fd)?.truncate(task, size)
+}
+
+pub fn fallocate(task: &Task, fd: Fd, mode: u32, offset: i64, length: i64) -> SysResult<()> {
+    let file = task.files().get(fd)?;
+    if offset < 0 || length <= 0 {
+        return Err(EINVAL);
+    }
+    match (mode & !FALLOC_FL_KEEP_SIZE, mode & FALLOC_FL_KEEP_SIZE != 0) {
+        (0 | FALLOC_FL_UNSHARE_RANGE | FALLOC_FL_ZERO_RANGE, _)
+        | (FALLOC_FL_PUNCH_HOLE, true)
+        | (FALLOC_FL_COLLAPSE_RANGE | FALLOC_FL_INSERT_RANGE, false) => {
+            file.allocate(task, mode, offset as u64, length as u64)
+        }
+        _ => Err(EOPNOTSUPP),
+    }
+}
+
+pub fn fsync(task: &Task, fd: Fd) -> SysResult<()> {
+    task.files().get(fd)?.sync(false)
+}
+
+pub fn fdatasync(task: &Task, fd: Fd) -> SysResult<()> {
+    task.files().get(fd)?.sync(true)
+}
+
+pub fn sync_file_range(task: &Task, fd: Fd, offset: i64, length: i64, flags: u32) -> SysResult<()> {
+    let file = task.files().get(fd)?;
+    if flags & !SYNC_FILE_RANGE_FLAGS != 0 || offset < 0 || length < 0 || offset.checked_add(length).is_none()
+    {
+        return Err(EINVAL);
+    }
+    if !matches!(file.location.kind(), FileKind::Regular | FileKind::Directory) {
+        return Err(ESPIPE);
+    }
+    // The host starts writing back by itself.
+    if flags & SYNC_FILE_RANGE_WAIT_AFTER != 0 { file.sync(true) } else { Ok(()) }
+}
+
+/// A guest may not make the host flush whole file systems, which others share.
+fn sync_open_files(task: &Task, chosen: impl Fn(&File) -> bool) -> SysResult<()> {
+    let is_dirty = |file: &File| file.flags().writable() && file.content().is_some();
+    let open = task.files().list();
+    let results = open
+        .iter()
+        .filter(|(_, file, _)| is_dirty(file) && chosen(file))
+        .map(|(_, file, _)| file.sync(false));
+    results.fold(Ok(()), Result::and)
+}
+
+pub fn sync(task: &Task) -> SysResult<()> {
+    sync_open_files(task, |_| true).or(Ok(()))
+}
+
+pub fn syncfs(task: &Task, fd: Fd) -> SysResult<()> {
+    let device = task.files().get(fd)?.location.inode().id().device;
+    sync_open_files(task, |file| file.location.inode().id().device == device)
+}
+
+/// Advice may be ignored, and the page cache is the host's.
+pub fn fadvise(task: &Task, fd: Fd, _offset: i64, length: i64, advice: u32) -> SysResult<()> {
+    if task.files().get(fd)?.location.kind() == FileKind::Fifo {
+        return Err(ESPIPE);
+    }
+    if length < 0 || advice > POSIX_FADV_NOREUSE { Err(EINVAL) } else { Ok(()) }
+}
+
+pub fn readahead(task: &Task, fd: Fd, _offset: i64, length: i64) -> SysResult<()> {
+    let file = task.files().get(fd)?;
+    if !file.flags().readable() {
+        return Err(EBADF);
+    }
+    if file.content().is_none() || length < 0 { Err(EINVAL) } else { Ok(()) }
+}

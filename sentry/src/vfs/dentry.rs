@@ -1,0 +1,142 @@
+//! The names that something holds on to: an open file, a working directory, a mount, or a name below.
+//!
+//! Dentries are no cache. One lives only while it is held, and a walk that needs none makes none.
+
+use super::{Inode, inotify::Watches};
+use crate::prelude::*;
+use abi::file::FileKind;
+use hashbrown::HashMap;
+use smallvec::SmallVec;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+
+pub type Name = SmallVec<[u8; 32]>;
+
+pub struct Dentry {
+    pub inode: Arc<dyn Inode>,
+    pub kind: FileKind,
+    /// How many mounts cover it, in all namespaces.
+    pub mounts: AtomicU32,
+    /// Set on an `O_TMPFILE` file that may yet be linked.
+    pub awaits_name: AtomicBool,
+    /// Those to tell, once this is let go, that its file is gone.
+    pub mourners: OnceLock<&'static Watches>,
+    link: RwLock<Link>,
+    children: RwLock<HashMap<Name, Weak<Dentry>>>,
+    deleted: AtomicBool,
+}
+
+struct Link {
+    parent: Option<Arc<Dentry>>,
+    name: Name,
+}
+
+pub fn same_inode(a: &Arc<dyn Inode>, b: &Arc<dyn Inode>) -> bool {
+    std::ptr::addr_eq(Arc::as_ptr(a), Arc::as_ptr(b))
+}
+
+impl Dentry {
+    /// One that no walk finds: the root of a file system, or an object without a name.
+    pub fn unlisted(parent: Option<Arc<Self>>, name: &[u8], inode: Arc<dyn Inode>) -> Arc<Self> {
+        Arc::new(Self {
+            kind: inode.kind(),
+            inode,
+            mounts: AtomicU32::new(0),
+            awaits_name: AtomicBool::new(false),
+            mourners: OnceLock::new(),
+            link: RwLock::new(Link { parent, name: Name::from_slice(name) }),
+            children: RwLock::default(),
+            deleted: AtomicBool::new(false),
+        })
+    }
+
+    pub fn child(&self, name: &[u8]) -> Option<Arc<Self>> {
+        self.children.read().get(name)?.upgrade()
+    }
+
+    /// The dentry of `name`, which the file system has just said is `inode`.
+    pub fn adopt(self: &Arc<Self>, name: &[u8], inode: Arc<dyn Inode>) -> Arc<Self> {
+        let mut children = self.children.write();
+        let known = children.get(name).and_then(Weak::upgrade);
+        if let Some(known) = known.as_ref().filter(|known| same_inode(&known.inode, &inode)) {
+            return known.clone();
+        }
+        let child = Self::unlisted(Some(self.clone()), name, inode);
+        children.insert(Name::from_slice(name), Arc::downgrade(&child));
+        drop(children);
+        child
+    }
+
+    pub fn parent(&self) -> Option<Arc<Self>> {
+        self.link.read().parent.clone()
+    }
+
+    pub fn parent_and_name(&self) -> (Option<Arc<Self>>, Name) {
+        let link = self.link.read();
+        (link.parent.clone(), link.name.clone())
+    }
+
+    /// Itself, then its parent, and so on up to the root of the file system.
+    pub fn ancestry(self: &Arc<Self>) -> impl Iterator<Item = Arc<Self>> + use<> {
+        std::iter::successors(Some(self.clone()), |dentry| dentry.parent())
+    }
+
+    pub fn is_within(self: &Arc<Self>, directory: &Arc<dyn Inode>) -> bool {
+        self.ancestry().any(|dentry| same_inode(&dentry.inode, directory))
+    }
+
+    pub fn is_covered(&self) -> bool {
+        self.mounts.load(Relaxed) > 0
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.deleted.load(Relaxed)
+    }
+
+    pub fn mark_deleted(&self) {
+        self.deleted.store(true, Relaxed);
+    }
+
+    /// Takes `name` out of this directory, and gives its dentry if that is held and stands for `inode`.
+    pub fn take_child(&self, name: &[u8], inode: &Arc<dyn Inode>) -> Option<Arc<Self>> {
+        let mut children = self.children.write();
+        let child = children.get(name)?.upgrade()?;
+        let matches = same_inode(&child.inode, inode);
+        if matches {
+            children.remove(name);
+        }
+        drop(children);
+        matches.then_some(child)
+    }
+
+    /// Gives a new name to what `take_child` returned.
+    pub fn move_to(self: &Arc<Self>, parent: &Arc<Self>, name: &[u8]) {
+        let link = Link { parent: Some(parent.clone()), name: Name::from_slice(name) };
+        let _old = std::mem::replace(&mut *self.link.write(), link);
+        parent.children.write().insert(Name::from_slice(name), Arc::downgrade(self));
+    }
+
+    fn leave_parent(&mut self) -> Option<Arc<Self>> {
+        if let Some(watches) = self.mourners.take() {
+            watches.deleted(self.inode.id());
+        }
+        let link = self.link.get_mut();
+        let parent = link.parent.take()?;
+        let mut siblings = parent.children.write();
+        if siblings.get(&link.name).is_some_and(|entry| entry.strong_count() == 0) {
+            siblings.remove(&link.name);
+        }
+        drop(siblings);
+        Some(parent)
+    }
+}
+
+impl Drop for Dentry {
+    /// A loop, because a guest chooses the depth.
+    fn drop(&mut self) {
+        let mut next = self.leave_parent();
+        while let Some(mut ancestor) = next.and_then(Arc::into_inner) {
+            next = ancestor.leave_parent();
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! An open directory. Its position counts entries, of which `.` and `..` are the first two.
+
+use super::*;
+use crate::mm::Charge;
+use abi::file::{FileKind, Notice};
+use std::sync::atomic::Ordering::Relaxed;
+
+/// What an entry of a kept list is charged, with a name of the usual length.
+const ENTRY_COST: u64 = 64;
+
+#[derive(Default)]
+pub struct OpenDirectory {
+    /// The entries as they were when reading began.
+    listing: Mutex<Option<(Arc<[DirEntry]>, Charge)>>,
+}
+
+impl FileOps for OpenDirectory {
+    fn io(&self) -> Io<'_> {
+        Io::None
+    }
+}
+
+impl OpenDirectory {
+    /// Offers entries from the file's position on, until `accept` refuses one. It is given the name, the
+    /// inode number, the kind and the position after the entry.
+    pub fn read(
+        &self,
+        task: &Task,
+        file: &File,
+        mut accept: impl FnMut(&[u8], u64, FileKind, u64) -> bool,
+    ) -> SysResult<()> {
+        let _turn = file.turn.lock();
+        let (location, start) = (&file.location, file.position());
+        if location.dentry.is_deleted() {
+            return Err(ENOENT);
+        }
+        let mut listing = self.listing.lock();
+        let entries = match &*listing {
+            Some((entries, _)) if start > 0 => entries,
+            _ => {
+                location.mount.fs().refresh();
+                let entries = location.inode().as_directory().ok_or(ENOTDIR)?.list(task)?;
+                let charge = task.kernel.budget.charge(entries.len() as u64 * ENTRY_COST).ok_or(ENOMEM)?;
+                &listing.insert((entries, charge)).0
+            }
+        };
+        let own_number = location.inode().id().number;
+        let parent_number = || location.dentry.parent().map_or(own_number, |parent| parent.inode.id().number);
+        let mut offer = |position: u64| match position {
+            0 => accept(b".", own_number, FileKind::Directory, 1),
+            1 => accept(b"..", parent_number(), FileKind::Directory, 2),
+            _ => (entries.get(position as usize - 2))
+                .is_some_and(|entry| accept(&entry.name, entry.number, entry.kind, position + 1)),
+        };
+        let count = (start..).take_while(|position| offer(*position)).count();
+        file.position.store(start + count as u64, Relaxed);
+        file.report(Notice::ACCESS);
+        Ok(())
+    }
+}

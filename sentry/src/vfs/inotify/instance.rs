@@ -1,0 +1,205 @@
+//! An inotify descriptor: its watches and its queue of events.
+
+use super::{Mark, Watches};
+use crate::mm::{Charge, Sink, Source};
+use crate::prelude::*;
+use crate::vfs::{ByteStream, File, FileOps, Inode, Io, Pollable};
+use crate::wait::{WaitQueue, Watch, Watcher};
+use abi::{file::Notice, poll::Events};
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Write;
+use std::sync::atomic::Ordering::Relaxed;
+use zerocopy::IntoBytes;
+
+/// `fs.inotify.max_queued_events`
+const MAX_EVENTS: usize = 16384;
+/// `fs.inotify.max_user_instances`
+const MAX_INSTANCES: u32 = 1024;
+const WATCH_COST: u64 = 256;
+/// The size of `struct inotify_event`, to a multiple of which names are padded.
+const HEADER_SIZE: usize = 16;
+
+pub struct Inotify {
+    watches: &'static Watches,
+    queue: Arc<Queue>,
+}
+
+pub(super) struct Queue {
+    state: Mutex<State>,
+    readers: WaitQueue,
+}
+
+struct State {
+    /// Each as a guest reads it.
+    events: VecDeque<Vec<u8>>,
+    queued_bytes: usize,
+    /// Holding an inode keeps its number from being reused.
+    watched: BTreeMap<i32, Arc<dyn Inode>>,
+    last_descriptor: i32,
+    charge: Charge,
+}
+
+fn encode(descriptor: i32, what: Notice, cookie: u32, name: &[u8]) -> Vec<u8> {
+    let padded = if name.is_empty() { 0 } else { (name.len() + 1).next_multiple_of(HEADER_SIZE) };
+    let mut event = [[descriptor as u32, what.bits(), cookie, padded as u32].as_bytes(), name].concat();
+    event.resize(HEADER_SIZE + padded, 0);
+    event
+}
+
+impl State {
+    /// Charges for what is held, and `more`.
+    fn reserve(&mut self, more: u64) -> bool {
+        self.charge.resize(self.queued_bytes as u64 + self.watched.len() as u64 * WATCH_COST + more)
+    }
+}
+
+impl Queue {
+    pub(super) fn push(&self, descriptor: i32, what: Notice, cookie: u32, name: &[u8]) {
+        let mut event = encode(descriptor, what, cookie, name);
+        let mut state = self.state.lock();
+        if state.events.len() >= MAX_EVENTS || !state.reserve(event.len() as u64) {
+            event = encode(-1, Notice::Q_OVERFLOW, 0, b"");
+        }
+        if state.events.back() != Some(&event) {
+            state.queued_bytes += event.len();
+            state.events.push_back(event);
+            drop(state);
+            self.readers.notify(Events::READABLE);
+        }
+    }
+
+    /// Returns the inode, to be dropped with no lock held.
+    pub(super) fn end_watch(&self, descriptor: i32) -> Option<Arc<dyn Inode>> {
+        self.push(descriptor, Notice::IGNORED, 0, b"");
+        self.state.lock().watched.remove(&descriptor)
+    }
+}
+
+impl Inotify {
+    pub fn new(task: &Task) -> SysResult<Self> {
+        let watches = &task.kernel.vfs.watches;
+        let one_more = |count| (count < MAX_INSTANCES).then_some(count + 1);
+        watches.instances.try_update(Relaxed, Relaxed, one_more).or(Err(EMFILE))?;
+        let state = State {
+            events: VecDeque::new(),
+            queued_bytes: 0,
+            watched: BTreeMap::new(),
+            last_descriptor: 0,
+            charge: task.kernel.budget.open(),
+        };
+        Ok(Self {
+            watches,
+            queue: Arc::new(Queue { state: Mutex::new(state), readers: WaitQueue::default() }),
+        })
+    }
+
+    fn owns(&self, mark: &Mark) -> bool {
+        Arc::ptr_eq(&mark.queue, &self.queue)
+    }
+
+    pub fn add_watch(&self, inode: &Arc<dyn Inode>, mask: Notice) -> SysResult<i32> {
+        let id = inode.id();
+        let mut by_inode = self.watches.by_inode.lock();
+        if let Some(mark) =
+            by_inode.get_mut(&id).and_then(|marks| marks.iter_mut().find(|mark| self.owns(mark)))
+        {
+            if mask.contains(Notice::MASK_CREATE) {
+                return Err(EEXIST);
+            }
+            mark.mask = if mask.contains(Notice::MASK_ADD) { mark.mask | mask } else { mask };
+            return Ok(mark.descriptor);
+        }
+        let mut state = self.queue.state.lock();
+        let descriptor =
+            state.last_descriptor.checked_add(1).filter(|_| state.reserve(WATCH_COST)).ok_or(ENOSPC)?;
+        state.last_descriptor = descriptor;
+        state.watched.insert(descriptor, inode.clone());
+        by_inode.entry(id).or_default().push(Mark { queue: self.queue.clone(), descriptor, mask });
+        self.watches.watched.store(by_inode.len(), Relaxed);
+        Ok(descriptor)
+    }
+
+    pub fn remove_watch(&self, descriptor: i32) -> SysResult<()> {
+        let id = self.queue.state.lock().watched.get(&descriptor).ok_or(EINVAL)?.id();
+        self.watches.retain(id, |mark| !self.owns(mark));
+        Ok(())
+    }
+}
+
+impl Drop for Inotify {
+    fn drop(&mut self) {
+        let watched = std::mem::take(&mut self.queue.state.lock().watched);
+        for inode in watched.values() {
+            self.watches.retain(inode.id(), |mark| !self.owns(mark));
+        }
+        self.watches.instances.fetch_sub(1, Relaxed);
+    }
+}
+
+impl FileOps for Inotify {
+    fn io(&self) -> Io<'_> {
+        Io::Stream(self)
+    }
+
+    fn as_pollable(&self) -> Option<&dyn Pollable> {
+        Some(self)
+    }
+
+    fn ioctl(&self, task: &Task, _: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
+        if request != abi::raw::ioctl::FIONREAD {
+            return Err(ENOTTY);
+        }
+        let queued = self.queue.state.lock().queued_bytes as i32;
+        task.write(argument.cast(), &queued).map(|()| 0)
+    }
+
+    fn describe(&self, text: &mut String) {
+        let by_inode = self.watches.by_inode.lock();
+        for (descriptor, inode) in self.queue.state.lock().watched.iter().rev() {
+            let id = inode.id();
+            let Some(mark) = by_inode.get(&id).into_iter().flatten().find(|mark| self.owns(mark)) else {
+                continue;
+            };
+            let (device, mask) = (id.device.major << 20 | id.device.minor, mark.mask.bits() & 0xfff);
+            let _ = writeln!(
+                text,
+                "inotify wd:{descriptor:x} ino:{:x} sdev:{device:x} mask:{mask:x} ignored_mask:0",
+                id.number
+            );
+        }
+    }
+}
+
+impl ByteStream for Inotify {
+    fn read(&self, _: &Task, _: &File, sink: &mut dyn Sink) -> SysResult<usize> {
+        let mut state = self.queue.state.lock();
+        if state.events.is_empty() {
+            return Err(EAGAIN);
+        }
+        let mut bytes = Vec::new();
+        while let Some(event) = state.events.pop_front_if(|event| bytes.len() + event.len() <= sink.room()) {
+            bytes.extend(event);
+        }
+        state.queued_bytes -= bytes.len();
+        state.reserve(0);
+        match bytes.len() {
+            0 => Err(EINVAL),
+            count if sink.put(&bytes)? == count => Ok(count),
+            _ => Err(EFAULT),
+        }
+    }
+
+    fn write(&self, _: &Task, _: &File, _: &mut dyn Source) -> SysResult<usize> {
+        Err(EINVAL)
+    }
+}
+
+impl Pollable for Inotify {
+    fn readiness(&self, _: &Task) -> Events {
+        if self.queue.state.lock().events.is_empty() { Events::empty() } else { Events::READABLE }
+    }
+
+    fn watch(&self, _: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
+        self.queue.readers.watch(events, watcher)
+    }
+}

@@ -1,0 +1,148 @@
+//! inotify: who watches which inode, and the events that the VFS raises.
+//!
+//! Lock order: `Watches::by_inode`, then an instance's state.
+
+mod instance;
+
+pub use instance::Inotify;
+
+use super::dentry::Dentry;
+use super::{Inode, InodeId, Location};
+use crate::prelude::*;
+use abi::file::{DeviceId, FileKind, Notice};
+use hashbrown::HashMap;
+use instance::Queue;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+
+#[derive(Default)]
+pub struct Watches {
+    by_inode: Mutex<HashMap<InodeId, Vec<Mark>>>,
+    /// The length of `by_inode`, so that events are free while nothing is watched.
+    watched: AtomicUsize,
+    cookies: AtomicU32,
+    instances: AtomicU32,
+}
+
+/// One instance's watch on one inode.
+struct Mark {
+    queue: Arc<Queue>,
+    descriptor: i32,
+    mask: Notice,
+}
+
+fn with_kind(what: Notice, inode: &dyn Inode) -> Notice {
+    if inode.kind() == FileKind::Directory { what | Notice::ISDIR } else { what }
+}
+
+impl Watches {
+    fn is_idle(&self) -> bool {
+        self.watched.load(Relaxed) == 0
+    }
+
+    /// Runs `keep` on the watches of an inode, and ends those that it refuses.
+    fn retain(&self, id: InodeId, mut keep: impl FnMut(&Mark) -> bool) {
+        let mut by_inode = self.by_inode.lock();
+        let Some(marks) = by_inode.get_mut(&id) else { return };
+        let ended: Vec<_> = marks
+            .extract_if(.., |mark| !keep(mark))
+            .map(|mark| mark.queue.end_watch(mark.descriptor))
+            .collect();
+        if marks.is_empty() {
+            by_inode.remove(&id);
+            self.watched.store(by_inode.len(), Relaxed);
+        }
+        drop(by_inode);
+        drop(ended);
+    }
+
+    /// Tells the watchers of an inode of an event on it, or on its entry `name`. A file system calls this
+    /// for changes that were made outside the sandbox.
+    pub fn report(&self, id: InodeId, what: Notice, cookie: u32, name: &[u8]) {
+        self.report_unless(Notice::empty(), id, what, cookie, name);
+    }
+
+    /// Like `report`, but passes over watches that have a flag of `excluded`.
+    fn report_unless(&self, excluded: Notice, id: InodeId, what: Notice, cookie: u32, name: &[u8]) {
+        self.retain(id, |mark| {
+            let wanted = mark.mask.intersects(what - Notice::ISDIR) && !mark.mask.intersects(excluded);
+            if wanted {
+                mark.queue.push(mark.descriptor, what, cookie, name);
+            }
+            !(wanted && mark.mask.contains(Notice::ONESHOT))
+        });
+    }
+
+    /// The inode is gone, and its watches end.
+    pub fn deleted(&self, id: InodeId) {
+        self.report(id, Notice::DELETE_SELF, 0, b"");
+        self.retain(id, |_| false);
+    }
+
+    /// What ties the two halves of a rename together.
+    pub fn new_cookie(&self) -> u32 {
+        self.cookies.fetch_add(1, Relaxed).wrapping_add(1)
+    }
+
+    /// An event on a file, which its directory hears of too.
+    pub(super) fn happened(&self, location: &Location, what: Notice) {
+        if self.is_idle() {
+            return;
+        }
+        let dentry = &location.dentry;
+        let unlinked = dentry.is_deleted() && what != Notice::ATTRIB;
+        let excluded = if unlinked { Notice::EXCL_UNLINK } else { Notice::empty() };
+        let what = with_kind(what, &*dentry.inode);
+        if let (Some(parent), name) = dentry.parent_and_name() {
+            self.report_unless(excluded, parent.inode.id(), what, 0, &name);
+        }
+        self.report_unless(excluded, dentry.inode.id(), what, 0, b"");
+    }
+
+    /// An event that only the file's own watchers hear of.
+    pub(super) fn happened_to(&self, inode: &dyn Inode, what: Notice) {
+        if !self.is_idle() {
+            self.report(inode.id(), what, 0, b"");
+        }
+    }
+
+    pub(super) fn entry_changed(
+        &self,
+        directory: &dyn Inode,
+        name: &[u8],
+        what: Notice,
+        child: &dyn Inode,
+        cookie: u32,
+    ) {
+        if !self.is_idle() {
+            self.report(directory.id(), with_kind(what, child), cookie, name);
+        }
+    }
+
+    /// A file has lost a name. If that was its last, it is gone once `dentry` is let go.
+    pub(super) fn unlinked(&'static self, inode: &dyn Inode, dentry: Option<&Dentry>) {
+        if self.is_idle() || !self.by_inode.lock().contains_key(&inode.id()) {
+            return;
+        }
+        if inode.kind() != FileKind::Directory {
+            self.happened_to(inode, Notice::ATTRIB);
+            if inode.attributes().is_ok_and(|attributes| attributes.links > 0) {
+                return;
+            }
+        }
+        match dentry {
+            Some(dentry) => _ = dentry.mourners.set(self),
+            None => self.deleted(inode.id()),
+        }
+    }
+
+    /// The last mount of a file system is gone.
+    pub(super) fn unmounted(&self, device: DeviceId) {
+        let ids: Vec<_> = self.by_inode.lock().keys().filter(|id| id.device == device).copied().collect();
+        for id in ids {
+            self.retain(id, |mark| {
+                mark.queue.push(mark.descriptor, Notice::UNMOUNT, 0, b"");
+                false
+            });
+        }
+    }
+}

@@ -1,0 +1,261 @@
+//! Reading, writing and seeking, for every kind of open file.
+//!
+//! Where a method takes an optional offset, `None` means the file's position, which then moves.
+
+use super::*;
+use crate::mm::{Sink, Source};
+use abi::file::{FileKind, IoFlags, MAX_OFFSET, Notice, OpenFlags};
+use abi::raw::general::{FALLOC_FL_KEEP_SIZE, SEEK_CUR, SEEK_DATA, SEEK_END, SEEK_HOLE, SEEK_SET};
+use abi::{poll::Events, resource::Resource};
+use std::sync::atomic::Ordering::Relaxed;
+
+/// The first bytes of another source.
+struct Capped<'a> {
+    source: &'a mut dyn Source,
+    left: usize,
+}
+
+impl Source for Capped<'_> {
+    fn remaining(&self) -> usize {
+        self.left.min(self.source.remaining())
+    }
+
+    fn peek(&mut self, bytes: &mut [u8]) -> SysResult<usize> {
+        let count = bytes.len().min(self.left);
+        self.source.peek(&mut bytes[..count])
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.left = self.left.saturating_sub(count);
+        self.source.advance(count);
+    }
+}
+
+fn check_span(offset: u64, length: usize) -> SysResult<()> {
+    if offset.saturating_add(length as u64) > MAX_OFFSET { Err(EINVAL) } else { Ok(()) }
+}
+
+impl File {
+    /// Whether offsets may be given for it.
+    pub fn is_seekable(&self) -> bool {
+        match self.ops().io() {
+            Io::Content(_) => true,
+            Io::Stream(stream) => stream.ignores_seeks(),
+            Io::None => self.location.is_directory(),
+        }
+    }
+
+    /// One attempt at reading, which gives `EAGAIN` instead of waiting.
+    pub fn try_read(&self, task: &Task, offset: Option<u64>, sink: &mut dyn Sink) -> SysResult<usize> {
+        if offset.is_some() && !self.is_seekable() {
+            return Err(ESPIPE);
+        }
+        if !self.flags().readable() {
+            return Err(EBADF);
+        }
+        let count = match self.ops().io() {
+            Io::None => return Err(if self.location.is_directory() { EISDIR } else { EINVAL }),
+            Io::Stream(stream) => stream.read(task, self, sink)?,
+            Io::Content(content) => {
+                let turn = offset.is_none().then(|| self.turn.lock());
+                let start = offset.unwrap_or_else(|| self.position());
+                check_span(start, sink.room())?;
+                let count = content.read_at(task, start, sink)?;
+                if turn.is_some() {
+                    self.position.store(start + count as u64, Relaxed);
+                }
+                count
+            }
+        };
+        if count > 0 {
+            self.report(Notice::ACCESS);
+        }
+        Ok(count)
+    }
+
+    /// Reads as read(2) does.
+    pub async fn read(
+        &self,
+        task: &Task,
+        offset: Option<u64>,
+        sink: &mut dyn Sink,
+        flags: IoFlags,
+    ) -> SysResult<usize> {
+        match self.ops().io() {
+            Io::Stream(stream) if !flags.contains(IoFlags::NOWAIT) => {
+                let timeout = stream.timeout(Events::IN);
+                self.when_ready(task, Events::READABLE, timeout, || self.try_read(task, offset, sink)).await
+            }
+            _ => self.try_read(task, offset, sink),
+        }
+    }
+
+    /// One attempt at writing, which gives `EAGAIN` or a short count instead of waiting.
+    pub fn try_write(
+        &self,
+        task: &Task,
+        offset: Option<u64>,
+        source: &mut dyn Source,
+        flags: IoFlags,
+    ) -> SysResult<usize> {
+        if offset.is_some() && !self.is_seekable() {
+            return Err(ESPIPE);
+        }
+        if !self.flags().writable() {
+            return Err(EBADF);
+        }
+        let count = match self.ops().io() {
+            Io::None => return Err(EINVAL),
+            Io::Stream(stream) => stream.write(task, self, source)?,
+            Io::Content(_) if source.remaining() == 0 => 0,
+            Io::Content(content) => self.write_content(task, content, offset, source, flags)?,
+        };
+        if count > 0 {
+            self.report(Notice::MODIFY);
+        }
+        Ok(count)
+    }
+
+    /// Writes as write(2) does: a blocking stream takes everything, unless something goes wrong first.
+    pub async fn write(
+        &self,
+        task: &Task,
+        offset: Option<u64>,
+        source: &mut dyn Source,
+        flags: IoFlags,
+    ) -> SysResult<usize> {
+        let timeout = match self.ops().io() {
+            Io::Stream(stream) if !flags.contains(IoFlags::NOWAIT) => stream.timeout(Events::OUT),
+            _ => return self.try_write(task, offset, source, flags),
+        };
+        let mut written = 0;
+        let attempt = || loop {
+            let count = self.try_write(task, offset, source, flags)?;
+            written += count;
+            if count == 0 || source.remaining() == 0 {
+                return Ok(());
+            }
+        };
+        match self.when_ready(task, Events::WRITABLE, timeout, attempt).await {
+            Err(error) if written == 0 => Err(error),
+            _ => Ok(written),
+        }
+    }
+
+    fn write_content(
+        &self,
+        task: &Task,
+        content: &dyn Content,
+        offset: Option<u64>,
+        source: &mut dyn Source,
+        flags: IoFlags,
+    ) -> SysResult<usize> {
+        let open_flags = self.flags();
+        let appends = flags.contains(IoFlags::APPEND)
+            || open_flags.contains(OpenFlags::APPEND) && !flags.contains(IoFlags::NOAPPEND);
+        let turn = offset.is_none().then(|| self.turn.lock());
+        let start = offset.unwrap_or_else(|| self.position());
+        check_span(start, source.remaining())?;
+        let mut source = Capped { source, left: usize::MAX };
+        let limit = task.limit(Resource::FileSize).soft;
+        if limit < MAX_OFFSET && self.location.kind() == FileKind::Regular {
+            source.left = limit.saturating_sub(if appends { content.size()? } else { start }) as usize;
+            if source.left == 0 {
+                return Err(metadata::over_limit(task));
+            }
+        }
+        self.drop_set_id(task)?;
+        let (count, end) = if appends {
+            content.append(task, &mut source)?
+        } else {
+            content.write_at(task, start, &mut source).map(|count| (count, start + count as u64))?
+        };
+        if turn.is_some() {
+            self.position.store(end, Relaxed);
+        }
+        drop(turn);
+        if open_flags.contains(OpenFlags::DSYNC) || flags.intersects(IoFlags::DSYNC | IoFlags::SYNC) {
+            content.sync(!open_flags.contains(OpenFlags::SYNC) && !flags.contains(IoFlags::SYNC))?;
+        }
+        Ok(count)
+    }
+
+    /// Looks at the mode only if some file was given a set-id bit since this one was found without.
+    fn drop_set_id(&self, task: &Task) -> SysResult<()> {
+        let grants = task.kernel.vfs.set_id_grants.load(Relaxed);
+        if self.set_id_checked.load(Relaxed) != grants && !task.credentials().has(Caps::FSETID) {
+            metadata::drop_set_id(task, &self.location)?;
+            self.set_id_checked.store(grants, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// lseek(2)
+    pub fn seek(&self, offset: i64, whence: u32) -> SysResult<u64> {
+        if whence > SEEK_HOLE {
+            return Err(EINVAL);
+        }
+        let content = match self.ops().io() {
+            Io::Content(content) => Some(content),
+            Io::None if self.location.is_directory() => None,
+            _ if self.is_seekable() || self.location.kind() == FileKind::Anonymous => return Ok(0),
+            _ => return Err(ESPIPE),
+        };
+        let _turn = self.turn.lock();
+        let position = match (whence, content) {
+            (SEEK_SET, _) => u64::try_from(offset).ok(),
+            (SEEK_CUR, _) => self.position().checked_add_signed(offset),
+            (SEEK_END, Some(content)) => content.size()?.checked_add_signed(offset),
+            (SEEK_DATA | SEEK_HOLE, Some(content)) => {
+                Some(content.next_extent(offset.try_into().or(Err(ENXIO))?, whence == SEEK_HOLE)?)
+            }
+            _ => None,
+        };
+        let position = position.filter(|position| *position <= MAX_OFFSET).ok_or(EINVAL)?;
+        self.position.store(position, Relaxed);
+        Ok(position)
+    }
+
+    /// The contents, if it is a regular file.
+    pub fn content(&self) -> Option<&dyn Content> {
+        match self.ops().io() {
+            Io::Content(content) if self.location.kind() == FileKind::Regular => Some(content),
+            _ => None,
+        }
+    }
+
+    /// ftruncate(2)
+    pub fn truncate(&self, task: &Task, size: u64) -> SysResult<()> {
+        let content = self.content().filter(|_| self.flags().writable()).ok_or(EINVAL)?;
+        metadata::check_growth(task, size, || content.size())?;
+        self.drop_set_id(task)?;
+        content.set_size(size)?;
+        self.report(Notice::MODIFY);
+        Ok(())
+    }
+
+    /// fallocate(2), with a mode that is known to be valid.
+    pub fn allocate(&self, task: &Task, mode: u32, offset: u64, length: u64) -> SysResult<()> {
+        if !self.flags().writable() {
+            return Err(EBADF);
+        }
+        let content =
+            self.content().ok_or(if self.location.kind() == FileKind::Fifo { ESPIPE } else { ENODEV })?;
+        let end = offset.checked_add(length).filter(|end| *end <= MAX_OFFSET).ok_or(EFBIG)?;
+        if mode & FALLOC_FL_KEEP_SIZE == 0 {
+            metadata::check_growth(task, end, || content.size())?;
+        }
+        self.drop_set_id(task)?;
+        content.allocate(mode, offset, length)?;
+        self.report(Notice::MODIFY);
+        Ok(())
+    }
+
+    /// fsync(2) and fdatasync(2)
+    pub fn sync(&self, data_only: bool) -> SysResult<()> {
+        match self.ops().io() {
+            Io::Content(content) => content.sync(data_only),
+            _ => self.location.inode().as_directory().ok_or(EINVAL)?.sync(),
+        }
+    }
+}

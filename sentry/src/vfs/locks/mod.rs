@@ -1,0 +1,303 @@
+//! Advisory locks: flock(2), and the record locks of fcntl(2). Guests are arbitrated here, and the union of
+//! their locks on a host file is held on the host too.
+//!
+//! Lock order: a file's state, then `Locks::files` or `Locks::waits`.
+
+mod ranges;
+
+pub use ranges::RangeLock;
+
+use super::{FdTable, File, HostLocks, InodeId, LockKind};
+use crate::mm::Charge;
+use crate::prelude::*;
+use crate::wait::{WaitError, WaitQueue};
+use abi::poll::Events;
+use hashbrown::HashMap;
+use platform::runtime::Instant;
+use ranges::RangeLocks;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+const LOCK_COST: u64 = 64;
+/// The host does not say when its lock is given up, so a waiter asks again, ever less often.
+const FIRST_POLL: Duration = Duration::from_millis(1);
+const SLOWEST_POLL: Duration = Duration::from_millis(100);
+/// How long a cycle of waiters may be and still be noticed.
+const MAX_CYCLE: usize = 64;
+
+/// Whose a lock is, by the address of that. Either gives up its locks before it is freed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Owner {
+    Table(usize),
+    File(usize),
+}
+
+impl Owner {
+    pub fn table(table: &FdTable) -> Self {
+        Self::Table(std::ptr::from_ref(table).addr())
+    }
+
+    pub fn file(file: &File) -> Self {
+        Self::File(std::ptr::from_ref(file).addr())
+    }
+}
+
+#[derive(Default)]
+pub struct Locks {
+    files: Mutex<HashMap<InodeId, Arc<FileLocks>>>,
+    /// The length of `files`, so that closing is free while nothing is locked.
+    locked_files: AtomicUsize,
+    /// For each task that waits for a record lock: who asks, and who is in the way.
+    waits: Mutex<HashMap<Pid, (Owner, Owner)>>,
+}
+
+struct FileLocks {
+    state: Mutex<State>,
+    waiters: WaitQueue,
+}
+
+struct State {
+    whole: Vec<(Owner, LockKind)>,
+    ranges: RangeLocks,
+    charge: Charge,
+}
+
+enum Obstacle {
+    Guest(Owner),
+    Host,
+}
+
+/// The locks of one file, which are forgotten once none is held and nobody has a `Handle`.
+struct Handle<'a> {
+    locks: &'a Locks,
+    id: InodeId,
+    host: Option<&'a dyn HostLocks>,
+    /// `None` only while this is dropped.
+    entry: Option<Arc<FileLocks>>,
+}
+
+impl Drop for Handle<'_> {
+    fn drop(&mut self) {
+        let mut files = self.locks.files.lock();
+        // Let go under the lock, so that exactly one of two last holders sees the other gone.
+        self.entry = None;
+        let unshared = files.get_mut(&self.id).and_then(Arc::get_mut);
+        if unshared.is_some_and(|entry| entry.state.get_mut().count() == 0) {
+            files.remove(&self.id);
+            self.locks.locked_files.store(files.len(), SeqCst);
+        }
+    }
+}
+
+impl State {
+    fn count(&self) -> usize {
+        self.whole.len() + self.ranges.count()
+    }
+
+    /// Makes room for a change, which adds at most two locks.
+    fn reserve(&mut self) -> SysResult<()> {
+        if self.charge.resize((self.count() as u64 + 2) * LOCK_COST) { Ok(()) } else { Err(ENOLCK) }
+    }
+
+    fn unlock_whole(&mut self, host: Option<&dyn HostLocks>, owner: Owner) -> SysResult<()> {
+        let Some(index) = self.whole.iter().position(|(holder, _)| *holder == owner) else { return Ok(()) };
+        self.whole.swap_remove(index);
+        host.filter(|_| self.whole.is_empty()).map_or(Ok(()), |host| host.set_whole(None))
+    }
+
+    fn unlock_range(
+        &mut self,
+        host: Option<&dyn HostLocks>,
+        owner: Owner,
+        range: &Range<u64>,
+    ) -> SysResult<()> {
+        if !self.ranges.is_held_by(owner) {
+            return Ok(());
+        }
+        self.ranges.unlock(owner, range);
+        let Some(host) = host else { return Ok(()) };
+        self.ranges.gaps(range).into_iter().try_for_each(|gap| host.set_range(gap, None))
+    }
+}
+
+/// Turns the host's refusal into an obstacle.
+fn on_host(result: Option<SysResult<()>>) -> SysResult<Option<Obstacle>> {
+    match result {
+        Some(Err(EAGAIN)) => Ok(Some(Obstacle::Host)),
+        result => result.transpose().map(|_| None),
+    }
+}
+
+impl Locks {
+    /// Runs `work` on a file's locks if it has any, and then wakes those who wait for them.
+    fn with_existing<T>(
+        &self,
+        file: &File,
+        work: impl FnOnce(&mut State, Option<&dyn HostLocks>) -> T,
+    ) -> Option<T> {
+        if self.locked_files.load(SeqCst) == 0 {
+            return None;
+        }
+        let inode = file.location.inode();
+        let (id, host) = (inode.id(), inode.as_host_locks());
+        let entry = self.files.lock().get(&id)?.clone();
+        let handle = Handle { locks: self, id, host, entry: Some(entry) };
+        let entry = handle.entry.as_ref()?;
+        let result = work(&mut entry.state.lock(), host);
+        entry.waiters.notify_all();
+        Some(result)
+    }
+
+    fn handle<'a>(&'a self, task: &Task, file: &'a File) -> Handle<'a> {
+        file.vfs.get_or_init(|| &task.kernel.vfs);
+        let inode = file.location.inode();
+        let (id, host) = (inode.id(), inode.as_host_locks());
+        let mut files = self.files.lock();
+        let entry = files.entry(id).or_insert_with(|| {
+            let state =
+                State { whole: Vec::new(), ranges: RangeLocks::default(), charge: task.kernel.budget.open() };
+            Arc::new(FileLocks { state: Mutex::new(state), waiters: WaitQueue::default() })
+        });
+        let entry = Some(entry.clone());
+        self.locked_files.store(files.len(), SeqCst);
+        Handle { locks: self, id, host, entry }
+    }
+
+    /// Repeats `attempt` until it meets no obstacle. `asker` is `None` if it must not wait.
+    async fn acquire(
+        &self,
+        task: &Task,
+        file: &File,
+        asker: Option<Owner>,
+        mut attempt: impl FnMut(&mut State, Option<&dyn HostLocks>) -> SysResult<Option<Obstacle>>,
+    ) -> SysResult<()> {
+        let handle = self.handle(task, file);
+        let entry = handle.entry.as_ref().ok_or(ENOLCK)?;
+        let _watch = asker.map(|_| entry.waiters.watch(Events::all(), task.watcher()));
+        let mut poll = FIRST_POLL;
+        let result = loop {
+            let deadline = {
+                let mut state = entry.state.lock();
+                match (state.reserve().and_then(|()| attempt(&mut state, handle.host)), asker) {
+                    (Err(error), _) => break Err(error),
+                    (Ok(None), _) => break Ok(()),
+                    (Ok(Some(_)), None) => break Err(EAGAIN),
+                    (Ok(Some(Obstacle::Guest(holder))), Some(asker))
+                        if self.deadlocks(task, asker, holder) =>
+                    {
+                        break Err(EDEADLK);
+                    }
+                    (Ok(Some(Obstacle::Guest(_))), _) => None,
+                    (Ok(Some(Obstacle::Host)), _) => Some(Instant::after(poll)),
+                }
+            };
+            poll = SLOWEST_POLL.min(poll * 2);
+            let mut has_slept = false;
+            let woken = || std::mem::replace(&mut has_slept, true).then_some(());
+            if task.wait_until(deadline, woken).await == Err(WaitError::Interrupted) {
+                break Err(ERESTARTSYS);
+            }
+        };
+        if asker.is_some() {
+            self.waits.lock().remove(&task.tid());
+        }
+        if result.is_ok() {
+            // The new lock may have replaced a stronger one.
+            entry.waiters.notify_all();
+        }
+        result
+    }
+
+    /// Records that `asker` is about to wait for `holder`, and says whether that closes a cycle.
+    fn deadlocks(&self, task: &Task, asker: Owner, holder: Owner) -> bool {
+        if matches!(asker, Owner::File(_)) {
+            return false;
+        }
+        let mut waits = self.waits.lock();
+        waits.insert(task.tid(), (asker, holder));
+        let awaited_by =
+            |owner: &Owner| waits.values().find(|(waiter, _)| waiter == owner).map(|wait| wait.1);
+        std::iter::successors(Some(holder), awaited_by).take(MAX_CYCLE).any(|owner| owner == asker)
+    }
+
+    /// Forgets that anyone waits for `holder`, whose locks have changed. They will say so again if they do.
+    fn forget_waits_for(&self, holder: Owner) {
+        self.waits.lock().retain(|_, (_, awaited)| *awaited != holder);
+    }
+
+    /// flock(2). As in Linux, a lock that changes its kind is given up first.
+    pub async fn set_whole(
+        &self,
+        task: &Task,
+        file: &File,
+        kind: Option<LockKind>,
+        wait: bool,
+    ) -> SysResult<()> {
+        let owner = Owner::file(file);
+        let give_up = |state: &mut State, host: Option<&dyn HostLocks>| match kind {
+            Some(kind) if state.whole.contains(&(owner, kind)) => Ok(()),
+            _ => state.unlock_whole(host, owner),
+        };
+        self.with_existing(file, give_up).transpose()?;
+        let Some(kind) = kind else { return Ok(()) };
+        self.acquire(task, file, wait.then_some(owner), |state, host| {
+            let mut others = state.whole.iter().filter(|(holder, _)| *holder != owner);
+            if let Some((holder, _)) = others.find(|(_, held)| kind.max(*held) == LockKind::Exclusive) {
+                return Ok(Some(Obstacle::Guest(*holder)));
+            }
+            let obstacle = on_host(host.map(|host| host.set_whole(Some(kind))))?;
+            if obstacle.is_none() {
+                state.whole.retain(|(holder, _)| *holder != owner);
+                state.whole.push((owner, kind));
+            }
+            Ok(obstacle)
+        })
+        .await
+    }
+
+    pub async fn lock_range(&self, task: &Task, file: &File, lock: RangeLock, wait: bool) -> SysResult<()> {
+        self.acquire(task, file, wait.then_some(lock.owner), |state, host| {
+            if let Some(held) = state.ranges.conflict(&lock) {
+                return Ok(Some(Obstacle::Guest(held.owner)));
+            }
+            // No other guest's lock here is stronger, so this kind is the union's.
+            let obstacle = on_host(host.map(|host| host.set_range(lock.range.clone(), Some(lock.kind))))?;
+            if obstacle.is_none() {
+                state.ranges.lock(lock.clone());
+            }
+            Ok(obstacle)
+        })
+        .await
+    }
+
+    pub fn unlock_range(&self, file: &File, owner: Owner, range: Range<u64>) -> SysResult<()> {
+        let unlock = |state: &mut State, host: Option<&dyn HostLocks>| {
+            self.forget_waits_for(owner);
+            state.unlock_range(host, owner, &range)
+        };
+        self.with_existing(file, unlock).unwrap_or(Ok(()))
+    }
+
+    /// A lock that is in the way of this one. A host process's has no pid here.
+    pub fn conflict(&self, file: &File, wanted: &RangeLock) -> SysResult<Option<RangeLock>> {
+        let held = self.with_existing(file, |state, _| state.ranges.conflict(wanted).cloned()).flatten();
+        let (None, Some(host)) = (&held, file.location.inode().as_host_locks()) else { return Ok(held) };
+        let held = host.conflict(wanted.range.clone(), wanted.kind)?;
+        Ok(held.map(|(range, kind)| RangeLock { owner: Owner::File(0), pid: 0, kind, range }))
+    }
+
+    /// Gives up all of an owner's locks on a file.
+    pub(super) fn release(&self, file: &File, owner: Owner) {
+        self.with_existing(file, |state, host| {
+            if state.ranges.is_held_by(owner) {
+                self.forget_waits_for(owner);
+            }
+            if let Err(error) =
+                state.unlock_whole(host, owner).and(state.unlock_range(host, owner, &(0..u64::MAX)))
+            {
+                log::warn!("cannot give up a lock on the host: {error}");
+            }
+        });
+    }
+}

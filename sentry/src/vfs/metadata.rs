@@ -1,0 +1,119 @@
+//! Changing a file's mode, owner, times and size.
+
+use super::usage::Use;
+use super::*;
+use abi::file::{FileKind, Notice, mode};
+use abi::{resource::Resource, signal::Signal};
+use std::sync::atomic::Ordering::Relaxed;
+
+fn apply(task: &Task, location: &Location, change: AttributeChange, notice: Notice) -> SysResult<()> {
+    location.inode().change(&change)?;
+    task.kernel.vfs.watches.happened(location, notice);
+    Ok(())
+}
+
+pub fn change_mode(task: &Task, location: &Location, mut mode: u32) -> SysResult<()> {
+    location.mount.check_writable()?;
+    if location.kind() == FileKind::Symlink {
+        return Err(EOPNOTSUPP);
+    }
+    let (who, current) = (task.credentials(), location.inode().permissions()?);
+    current.require_owner(&who)?;
+    if !permission::may_set_gid(&who, current.gid) {
+        mode &= !mode::SET_GID;
+    }
+    apply(
+        task,
+        location,
+        AttributeChange { mode: Some(mode & mode::ALL), ..Default::default() },
+        Notice::ATTRIB,
+    )?;
+    if mode & (mode::SET_UID | mode::SET_GID) != 0 {
+        task.kernel.vfs.set_id_grants.fetch_add(1, Relaxed);
+    }
+    Ok(())
+}
+
+pub fn change_owner(task: &Task, location: &Location, uid: Option<Uid>, gid: Option<Gid>) -> SysResult<()> {
+    location.mount.check_writable()?;
+    let (who, current) = (task.credentials(), location.inode().permissions()?);
+    let owns = who.uid.fs == current.uid;
+    if uid.is_some_and(|uid| !owns || uid != current.uid)
+        || gid.is_some_and(|gid| !owns || gid != current.gid && !who.in_group(gid))
+    {
+        who.require(Caps::CHOWN)?;
+    }
+    let mode =
+        Some(current.without_set_id(&who)).filter(|mode| *mode != current.mode && !location.is_directory());
+    if mode.is_some() {
+        current.require_owner(&who)?;
+    }
+    apply(task, location, AttributeChange { uid, gid, mode, ..Default::default() }, Notice::ATTRIB)
+}
+
+pub fn change_times(
+    task: &Task,
+    location: &Location,
+    accessed: Option<NewTime>,
+    modified: Option<NewTime>,
+) -> SysResult<()> {
+    location.mount.check_writable()?;
+    let ownership = location.inode().permissions()?.require_owner(&task.credentials());
+    match (accessed, modified) {
+        (Some(NewTime::Now), Some(NewTime::Now)) => {
+            ownership.or_else(|_| location.check_access(task, Access::WRITE))?
+        }
+        _ => ownership?,
+    }
+    let notice = match (accessed, modified) {
+        (Some(_), None) => Notice::ACCESS,
+        (None, Some(_)) => Notice::MODIFY,
+        _ => Notice::ATTRIB,
+    };
+    apply(task, location, AttributeChange { accessed, modified, ..Default::default() }, notice)
+}
+
+/// truncate(2)
+pub fn truncate(task: &Task, location: &Location, size: u64) -> SysResult<()> {
+    match location.kind() {
+        FileKind::Regular => location.check_access(task, Access::WRITE)?,
+        FileKind::Directory => return Err(EISDIR),
+        _ => return Err(EINVAL),
+    }
+    let _claim = task.kernel.vfs.usage.claim(location, Use::Write)?;
+    check_growth(task, size, || Ok(location.inode().attributes()?.size))?;
+    drop_set_id(task, location)?;
+    apply(task, location, AttributeChange { size: Some(size), ..Default::default() }, Notice::MODIFY)
+}
+
+/// Applies `RLIMIT_FSIZE` to a file that is to have this size.
+pub(super) fn check_growth(
+    task: &Task,
+    size: u64,
+    current: impl FnOnce() -> SysResult<u64>,
+) -> SysResult<()> {
+    if size > task.limit(Resource::FileSize).soft && size > current()? {
+        Err(over_limit(task))
+    } else {
+        Ok(())
+    }
+}
+
+pub(super) fn over_limit(task: &Task) -> Errno {
+    task.raise(Signal::XFSZ);
+    EFBIG
+}
+
+/// Takes the set-id bits from a file whose contents the task changes, unless it may keep them.
+pub(super) fn drop_set_id(task: &Task, location: &Location) -> SysResult<()> {
+    let who = task.credentials();
+    if who.has(Caps::FSETID) {
+        return Ok(());
+    }
+    let current = location.inode().permissions()?;
+    let mode = current.without_set_id(&who);
+    if mode == current.mode {
+        return Ok(());
+    }
+    apply(task, location, AttributeChange { mode: Some(mode), ..Default::default() }, Notice::ATTRIB)
+}

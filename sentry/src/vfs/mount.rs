@@ -1,0 +1,167 @@
+//! A part of a file system, attached somewhere.
+
+use super::dentry::Dentry;
+use super::{FileSystem, Location};
+use crate::mm::Charge;
+use crate::prelude::*;
+use abi::file::MountFlags;
+use hashbrown::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+
+/// What a mount is charged to the kernel's budget, with the names that it holds.
+const MOUNT_COST: u64 = 1024;
+
+/// What all mounts of one file system share.
+pub(super) struct Volume {
+    pub fs: Arc<dyn FileSystem>,
+    /// What /proc/mounts shows as the device.
+    pub source: Vec<u8>,
+    pub read_only: AtomicBool,
+    /// Files that are open for writing.
+    pub writers: AtomicU32,
+}
+
+pub struct Mount {
+    pub id: u32,
+    pub(super) volume: Arc<Volume>,
+    pub(super) root: Arc<Dentry>,
+    pub(super) writers: AtomicU32,
+    flags: AtomicU64,
+    place: RwLock<Option<(Weak<Mount>, Arc<Dentry>)>>,
+    /// By the address of the dentry that each covers.
+    children: RwLock<HashMap<usize, Arc<Mount>>>,
+    _charge: Option<Charge>,
+}
+
+fn key(dentry: &Arc<Dentry>) -> usize {
+    Arc::as_ptr(dentry).addr()
+}
+
+impl Mount {
+    /// A mount of a whole new file system, not yet attached.
+    pub fn new(
+        task: &Task,
+        fs: Arc<dyn FileSystem>,
+        source: &[u8],
+        flags: MountFlags,
+    ) -> SysResult<Arc<Self>> {
+        let charge = task.kernel.budget.charge(MOUNT_COST + source.len() as u64).ok_or(ENOSPC)?;
+        Ok(Self::whole(fs, source, flags, Some(charge)))
+    }
+
+    pub(super) fn whole(
+        fs: Arc<dyn FileSystem>,
+        source: &[u8],
+        flags: MountFlags,
+        charge: Option<Charge>,
+    ) -> Arc<Self> {
+        let root = Dentry::unlisted(None, b"", fs.root());
+        let read_only = AtomicBool::new(flags.contains(MountFlags::RDONLY));
+        let volume = Volume { fs, source: source.into(), read_only, writers: AtomicU32::new(0) };
+        Self::build(Arc::new(volume), root, flags, charge)
+    }
+
+    /// Another mount, not yet attached, of `root` in the same file system.
+    pub(super) fn duplicate(&self, task: &Task, root: Arc<Dentry>) -> SysResult<Arc<Self>> {
+        let charge = task.kernel.budget.charge(MOUNT_COST).ok_or(ENOSPC)?;
+        Ok(Self::build(self.volume.clone(), root, self.flags(), Some(charge)))
+    }
+
+    fn build(volume: Arc<Volume>, root: Arc<Dentry>, flags: MountFlags, charge: Option<Charge>) -> Arc<Self> {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(1);
+        Arc::new(Self {
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            volume,
+            root,
+            writers: AtomicU32::new(0),
+            flags: AtomicU64::new(flags.bits()),
+            place: RwLock::default(),
+            children: RwLock::default(),
+            _charge: charge,
+        })
+    }
+
+    pub fn fs(&self) -> &dyn FileSystem {
+        &*self.volume.fs
+    }
+
+    pub fn flags(&self) -> MountFlags {
+        MountFlags::from_bits_retain(self.flags.load(Relaxed))
+    }
+
+    pub fn set_flags(&self, flags: MountFlags) {
+        self.flags.store(flags.bits(), Relaxed);
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.flags().contains(MountFlags::RDONLY) || self.volume.read_only.load(Relaxed)
+    }
+
+    pub fn check_writable(&self) -> SysResult<()> {
+        if self.is_read_only() { Err(EROFS) } else { Ok(()) }
+    }
+
+    pub fn root(self: &Arc<Self>) -> Location {
+        Location { mount: self.clone(), dentry: self.root.clone() }
+    }
+
+    /// What it covers.
+    pub(super) fn mount_point(&self) -> Option<Location> {
+        let place = self.place.read();
+        let (parent, dentry) = place.as_ref()?;
+        Some(Location { mount: parent.upgrade()?, dentry: dentry.clone() })
+    }
+
+    /// Itself, then the mount that it is attached to, and so on.
+    pub(super) fn ancestry(self: &Arc<Self>) -> impl Iterator<Item = Arc<Self>> + use<> {
+        std::iter::successors(Some(self.clone()), |mount| Some(mount.mount_point()?.mount))
+    }
+
+    pub(super) fn child_at(&self, dentry: &Arc<Dentry>) -> Option<Arc<Self>> {
+        if dentry.is_covered() { self.children.read().get(&key(dentry)).cloned() } else { None }
+    }
+
+    /// The mounts attached to it, oldest first, each with the dentry that it covers.
+    pub(super) fn children(&self) -> Vec<(Arc<Self>, Arc<Dentry>)> {
+        let mut children: Vec<_> = self.children.read().values().cloned().collect();
+        children.sort_by_key(|child| child.id);
+        children.into_iter().filter_map(|child| Some((child.clone(), child.mount_point()?.dentry))).collect()
+    }
+
+    /// Itself and all that is attached below, parents first.
+    pub(super) fn subtree(self: &Arc<Self>) -> Vec<Arc<Self>> {
+        let (mut found, mut pending) = (Vec::new(), vec![self.clone()]);
+        while let Some(mount) = pending.pop() {
+            pending.extend(mount.children().into_iter().rev().map(|(child, _)| child));
+            found.push(mount);
+        }
+        found
+    }
+
+    /// Attaches a detached mount on top of whatever covers `point`.
+    pub(super) fn attach(self: &Arc<Self>, point: Location) {
+        let Location { mount, dentry } = point.topmost();
+        *self.place.write() = Some((Arc::downgrade(&mount), dentry.clone()));
+        mount.children.write().insert(key(&dentry), self.clone());
+        dentry.mounts.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn detach(self: &Arc<Self>) {
+        let Some((parent, dentry)) = self.place.write().take() else { return };
+        dentry.mounts.fetch_sub(1, Relaxed);
+        if let Some(parent) = parent.upgrade() {
+            parent.children.write().remove(&key(&dentry));
+        }
+    }
+}
+
+impl Drop for Mount {
+    /// A loop, because a guest chooses the depth.
+    fn drop(&mut self) {
+        let mut orphans: Vec<_> = self.children.get_mut().drain().map(|(_, child)| child).collect();
+        while let Some(orphan) = orphans.pop() {
+            orphan.detach();
+            orphans.extend(orphan.children.write().drain().map(|(_, child)| child));
+        }
+    }
+}

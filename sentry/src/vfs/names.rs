@@ -1,0 +1,259 @@
+//! Making, removing and changing names.
+
+use super::dentry::same_inode;
+use super::walk::{Last, resolve_parent};
+use super::*;
+use abi::file::{DeviceId, FileKind, NAME_MAX, Notice};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+/// A name in a directory, which may or may not be taken.
+struct Entry<'a> {
+    parent: Location,
+    last: Last<'a>,
+}
+
+fn as_directory(location: &Location) -> SysResult<&dyn Directory> {
+    location.inode().as_directory().ok_or(ENOTDIR)
+}
+
+fn is_directory(inode: &Arc<dyn Inode>) -> bool {
+    inode.kind() == FileKind::Directory
+}
+
+impl<'a> Entry<'a> {
+    fn find(task: &Task, at: Fd, path: &'a [u8]) -> SysResult<Self> {
+        resolve_parent(task, at, path).map(|(parent, last)| Self { parent, last })
+    }
+
+    /// `EEXIST` if the name is taken.
+    fn find_vacant(task: &Task, at: Fd, path: &'a [u8], for_directory: bool) -> SysResult<Self> {
+        let entry = Self::find(task, at, path)?;
+        if !entry.last.is_plain() || entry.occupant(task)?.is_some() {
+            return Err(EEXIST);
+        }
+        if entry.last.trailing_slash && !for_directory { Err(ENOENT) } else { Ok(entry) }
+    }
+
+    /// What has the name, underneath any mount.
+    fn occupant(&self, task: &Task) -> SysResult<Option<Arc<dyn Inode>>> {
+        if self.last.name.len() > NAME_MAX {
+            return Err(ENAMETOOLONG);
+        }
+        match as_directory(&self.parent)?.lookup(task, self.last.name, b"") {
+            Err(ENOENT) => Ok(None),
+            result => result.map(Some),
+        }
+    }
+
+    /// Whether the task may take the name from `victim`, which must be of the expected kind.
+    fn check_removal(&self, task: &Task, victim: &Arc<dyn Inode>, directory: bool) -> SysResult<()> {
+        permission::check_removal(&task.credentials(), &**self.parent.inode(), &**victim)?;
+        match (directory, is_directory(victim)) {
+            (true, false) => Err(ENOTDIR),
+            (false, true) => Err(EISDIR),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_creation(&self, task: &Task) -> SysResult<()> {
+        if self.parent.dentry.is_deleted() {
+            return Err(ENOENT);
+        }
+        self.parent.check_access(task, Access::WRITE | Access::EXECUTE)
+    }
+
+    fn check_uncovered(&self, task: &Task) -> SysResult<()> {
+        match self.parent.dentry.child(self.last.name) {
+            Some(dentry) if task.fs().namespace().covers(&dentry) => Err(EBUSY),
+            _ => Ok(()),
+        }
+    }
+
+    fn report(&self, task: &Task, what: Notice, inode: &Arc<dyn Inode>, cookie: u32) {
+        task.kernel.vfs.watches.entry_changed(&**self.parent.inode(), self.last.name, what, &**inode, cookie);
+    }
+
+    /// Records that `victim` has lost the name.
+    fn forget(&self, task: &Task, victim: &Arc<dyn Inode>) {
+        let dentry = self.parent.dentry.take_child(self.last.name, victim);
+        if let Some(dentry) = &dentry {
+            dentry.mark_deleted();
+        }
+        task.kernel.vfs.watches.unlinked(&**victim, dentry.as_deref());
+    }
+}
+
+/// Makes a file under a name that was found to be free.
+pub(super) fn create_in(
+    task: &Task,
+    parent: &Location,
+    name: &[u8],
+    node: NewNode,
+    mode: u32,
+) -> SysResult<Location> {
+    parent.mount.check_writable()?;
+    if parent.dentry.is_deleted() {
+        return Err(ENOENT);
+    }
+    let permissions = permission::for_new_file(task, &**parent.inode(), node.kind(), mode)?;
+    // Anyone may make the device that marks a whiteout.
+    if let NewNode::Special(kind @ (FileKind::CharDevice | FileKind::BlockDevice), device) = node
+        && (kind, device) != (FileKind::CharDevice, DeviceId::default())
+    {
+        task.credentials().require(Caps::MKNOD)?;
+    }
+    let inode = as_directory(parent)?.create(name, node, permissions)?;
+    task.kernel.vfs.watches.entry_changed(&**parent.inode(), name, Notice::CREATE, &*inode, 0);
+    Ok(parent.child(name, inode))
+}
+
+/// mkdirat(2), mknodat(2) and symlinkat(2), with the umask applied.
+pub fn create(task: &Task, at: Fd, path: &[u8], node: NewNode, mode: u32) -> SysResult<Location> {
+    let entry = Entry::find_vacant(task, at, path, node.kind() == FileKind::Directory)?;
+    create_in(task, &entry.parent, entry.last.name, node, mode)
+}
+
+/// mknodat(2) for a FIFO or a socket, with the umask applied.
+pub fn make_node(task: &Task, at: Fd, path: &[u8], kind: FileKind, mode: u32) -> SysResult<Location> {
+    create(task, at, path, NewNode::Special(kind, DeviceId::default()), mode)
+}
+
+pub fn link(task: &Task, source: &Location, at: Fd, path: &[u8]) -> SysResult<()> {
+    let entry = Entry::find_vacant(task, at, path, false)?;
+    entry.parent.mount.check_writable()?;
+    if !Arc::ptr_eq(&source.mount, &entry.parent.mount) {
+        return Err(EXDEV);
+    }
+    entry.check_creation(task)?;
+    if source.is_directory() {
+        return Err(EPERM);
+    }
+    let (inode, dentry) = (source.inode(), &source.dentry);
+    if dentry.is_deleted() && !dentry.awaits_name.load(Relaxed) && inode.attributes()?.links == 0 {
+        return Err(ENOENT);
+    }
+    as_directory(&entry.parent)?.link(entry.last.name, inode)?;
+    dentry.awaits_name.store(false, Relaxed);
+    task.kernel.vfs.watches.happened_to(&**inode, Notice::ATTRIB);
+    entry.report(task, Notice::CREATE, inode, 0);
+    Ok(())
+}
+
+/// rmdir(2) if `directory`, or else unlink(2).
+pub fn remove(task: &Task, at: Fd, path: &[u8], directory: bool) -> SysResult<()> {
+    let entry = Entry::find(task, at, path)?;
+    match entry.last.name {
+        b"" | b"." | b".." if !directory => return Err(EISDIR),
+        b"" => return Err(EBUSY),
+        b"." => return Err(EINVAL),
+        b".." => return Err(ENOTEMPTY),
+        _ => entry.parent.mount.check_writable()?,
+    }
+    let victim = entry.occupant(task)?.ok_or(ENOENT)?;
+    if entry.last.trailing_slash && !directory {
+        return Err(if is_directory(&victim) { EISDIR } else { ENOTDIR });
+    }
+    entry.check_removal(task, &victim, directory)?;
+    entry.check_uncovered(task)?;
+    let parent = as_directory(&entry.parent)?;
+    if directory { parent.remove_directory(entry.last.name) } else { parent.unlink(entry.last.name) }?;
+    entry.forget(task, &victim);
+    entry.report(task, Notice::DELETE, &victim, 0);
+    Ok(())
+}
+
+/// renameat2(2), from and to a starting directory and a path.
+pub fn rename(task: &Task, from: (Fd, &[u8]), to: (Fd, &[u8]), mode: RenameMode) -> SysResult<()> {
+    let (from, to) = (Entry::find(task, from.0, from.1)?, Entry::find(task, to.0, to.1)?);
+    if !Arc::ptr_eq(&from.parent.mount, &to.parent.mount) {
+        return Err(EXDEV);
+    }
+    if !from.last.is_plain() || !to.last.is_plain() {
+        return Err(if from.last.is_plain() && mode == RenameMode::NoReplace { EEXIST } else { EBUSY });
+    }
+    from.parent.mount.check_writable()?;
+    let vfs = &task.kernel.vfs;
+    let exchange = mode == RenameMode::Exchange;
+    let _guard = (from.parent != to.parent).then(|| vfs.reparenting.lock());
+    let moved = from.occupant(task)?.ok_or(ENOENT)?;
+    let target = to.occupant(task)?;
+    check_rename_shape((&from, &moved), (&to, target.as_ref()), mode)?;
+    if target.as_ref().is_some_and(|target| target.id() == moved.id()) {
+        return Ok(());
+    }
+    check_rename_rights(task, (&from, &moved), (&to, target.as_ref()), exchange)?;
+    as_directory(&from.parent)?.rename(from.last.name, to.parent.inode(), to.last.name, mode)?;
+
+    vfs.renames.fetch_add(1, SeqCst);
+    let announce = |from: &Entry, to: &Entry, inode: &Arc<dyn Inode>| {
+        let cookie = vfs.watches.new_cookie();
+        from.report(task, Notice::MOVED_FROM, inode, cookie);
+        to.report(task, Notice::MOVED_TO, inode, cookie);
+        vfs.watches.happened_to(&**inode, Notice::MOVE_SELF);
+    };
+    let moved_dentry = from.parent.dentry.take_child(from.last.name, &moved);
+    announce(&from, &to, &moved);
+    match &target {
+        Some(target) if exchange => {
+            if let Some(dentry) = to.parent.dentry.take_child(to.last.name, target) {
+                dentry.move_to(&from.parent.dentry, from.last.name);
+            }
+            announce(&to, &from, target);
+        }
+        Some(target) => to.forget(task, target),
+        None => {}
+    }
+    if let Some(dentry) = moved_dentry {
+        dentry.move_to(&to.parent.dentry, to.last.name);
+    }
+    Ok(())
+}
+
+fn check_rename_shape(
+    (from, moved): (&Entry, &Arc<dyn Inode>),
+    (to, target): (&Entry, Option<&Arc<dyn Inode>>),
+    mode: RenameMode,
+) -> SysResult<()> {
+    let ends_up_at_target = match (mode, target) {
+        (RenameMode::NoReplace, Some(_)) => return Err(EEXIST),
+        (RenameMode::Exchange, target) => target.ok_or(ENOENT)?,
+        _ => moved,
+    };
+    if from.last.trailing_slash && !is_directory(moved)
+        || to.last.trailing_slash && !is_directory(ends_up_at_target)
+    {
+        return Err(ENOTDIR);
+    }
+    if to.parent.dentry.is_within(moved) {
+        return Err(EINVAL);
+    }
+    if target.is_some_and(|target| from.parent.dentry.is_within(target)) {
+        return Err(if mode == RenameMode::Exchange { EINVAL } else { ENOTEMPTY });
+    }
+    Ok(())
+}
+
+fn check_rename_rights(
+    task: &Task,
+    (from, moved): (&Entry, &Arc<dyn Inode>),
+    (to, target): (&Entry, Option<&Arc<dyn Inode>>),
+    exchange: bool,
+) -> SysResult<()> {
+    from.check_removal(task, moved, is_directory(moved))?;
+    match target {
+        Some(target) => {
+            to.check_removal(task, target, is_directory(if exchange { target } else { moved }))?
+        }
+        None => to.check_creation(task)?,
+    }
+    if !same_inode(from.parent.inode(), to.parent.inode()) {
+        // A directory that changes its parent has its `..` rewritten.
+        for inode in
+            [Some(moved), target.filter(|_| exchange)].into_iter().flatten().filter(|it| is_directory(it))
+        {
+            permission::check(&task.credentials(), &**inode, Access::WRITE)?;
+        }
+    }
+    from.check_uncovered(task)?;
+    to.check_uncovered(task)
+}

@@ -1,0 +1,243 @@
+//! A tree of mounts, and the changes that can be made to it.
+
+use super::dentry::Dentry;
+use super::{Location, Mount, detached};
+use crate::prelude::*;
+use abi::file::{FileKind, MountFlags};
+use parking_lot::MutexGuard;
+use std::io::Write;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub struct MountNamespace {
+    /// An empty directory that the real root covers, so that the root is a mount like any other.
+    base: Arc<Mount>,
+    changes: Mutex<()>,
+}
+
+/// Pairs of a mount and its copy, parents first.
+pub(super) type Copies = Vec<(Arc<Mount>, Arc<Mount>)>;
+
+impl Default for MountNamespace {
+    fn default() -> Self {
+        Self { base: detached::empty_mount(), changes: Mutex::new(()) }
+    }
+}
+
+/// Copies the mount of `from`, with that as its root, and the mounts below it that `wanted` accepts.
+fn copy_tree(task: &Task, from: &Location, wanted: impl Fn(&Mount) -> bool) -> SysResult<Copies> {
+    let mut copies = vec![(from.mount.clone(), from.mount.duplicate(task, from.dentry.clone())?)];
+    let mut next = 0;
+    while let Some((original, copy)) = copies.get(next).cloned() {
+        for (child, dentry) in original.children() {
+            if wanted(&child) && dentry.is_within(&copy.root.inode) {
+                let child_copy = child.duplicate(task, child.root.clone())?;
+                child_copy.attach(Location { mount: copy.clone(), dentry });
+                copies.push((child, child_copy));
+            }
+        }
+        next += 1;
+    }
+    Ok(copies)
+}
+
+fn check_mount_point(target: &Location, kind: FileKind) -> SysResult<()> {
+    if target.dentry.is_deleted() {
+        return Err(ENOENT);
+    }
+    if (kind == FileKind::Directory) == target.is_directory() { Ok(()) } else { Err(ENOTDIR) }
+}
+
+impl MountNamespace {
+    pub fn root(&self) -> Location {
+        self.base.root().topmost()
+    }
+
+    /// Locks the tree. `EINVAL` unless it holds all these places.
+    fn lock_for(&self, places: &[&Location]) -> SysResult<MutexGuard<'_, ()>> {
+        let guard = self.changes.lock();
+        let held = |place: &&Location| place.mount.ancestry().any(|mount| Arc::ptr_eq(&mount, &self.base));
+        if places.iter().all(held) { Ok(guard) } else { Err(EINVAL) }
+    }
+
+    pub(super) fn covers(&self, dentry: &Arc<Dentry>) -> bool {
+        dentry.is_covered() && self.base.subtree().iter().any(|mount| mount.child_at(dentry).is_some())
+    }
+
+    pub(super) fn copy(&self, task: &Task) -> SysResult<(Arc<Self>, Copies)> {
+        let _guard = self.changes.lock();
+        let copies = copy_tree(task, &self.base.root(), |_| true)?;
+        Ok((Arc::new(Self { base: copies[0].1.clone(), changes: Mutex::new(()) }), copies))
+    }
+
+    pub fn attach(&self, mount: &Arc<Mount>, target: Location) -> SysResult<()> {
+        let _guard = self.lock_for(&[&target])?;
+        check_mount_point(&target, mount.root.kind)?;
+        mount.attach(target);
+        Ok(())
+    }
+
+    pub fn bind(
+        &self,
+        task: &Task,
+        source: &Location,
+        target: Location,
+        recursive: bool,
+    ) -> SysResult<Arc<Mount>> {
+        let _guard = self.lock_for(&[source, &target])?;
+        let bindable = |mount: &Mount| !mount.flags().contains(MountFlags::UNBINDABLE);
+        if !bindable(&source.mount) {
+            return Err(EINVAL);
+        }
+        check_mount_point(&target, source.kind())?;
+        if source.dentry.is_deleted() {
+            return Err(ENOENT);
+        }
+        let (_, mount) = copy_tree(task, source, |mount| recursive && bindable(mount))?.swap_remove(0);
+        mount.attach(target);
+        Ok(mount)
+    }
+
+    /// Sets a mount's flags; with `whole`, also whether its file system is read-only everywhere.
+    pub fn remount(&self, target: &Location, flags: MountFlags, whole: bool) -> SysResult<()> {
+        let _guard = self.lock_for(&[target])?;
+        let mount = target.as_mount_root()?;
+        let read_only = flags.contains(MountFlags::RDONLY);
+        let writers = if whole { &mount.volume.writers } else { &mount.writers };
+        if read_only && writers.load(Relaxed) > 0 {
+            return Err(EBUSY);
+        }
+        mount.set_flags(flags | mount.flags() & MountFlags::UNBINDABLE);
+        if whole {
+            mount.volume.read_only.store(read_only, Relaxed);
+        }
+        Ok(())
+    }
+
+    pub fn set_unbindable(&self, target: &Location, unbindable: bool, recursive: bool) -> SysResult<()> {
+        let _guard = self.lock_for(&[target])?;
+        let top = target.as_mount_root()?;
+        for mount in if recursive { top.subtree() } else { vec![top.clone()] } {
+            let mut flags = mount.flags();
+            flags.set(MountFlags::UNBINDABLE, unbindable);
+            mount.set_flags(flags);
+        }
+        Ok(())
+    }
+
+    pub fn move_mount(&self, source: &Location, target: Location) -> SysResult<()> {
+        let _guard = self.lock_for(&[source, &target])?;
+        let (mount, target) = (source.as_mount_root()?, target.topmost());
+        if Arc::ptr_eq(mount, &self.base) || source.is_directory() != target.is_directory() {
+            return Err(EINVAL);
+        }
+        check_mount_point(&target, source.kind())?;
+        if target.mount.ancestry().any(|above| Arc::ptr_eq(&above, mount)) {
+            return Err(ELOOP);
+        }
+        mount.detach();
+        mount.attach(target);
+        Ok(())
+    }
+
+    /// Unless `lazy`, a mount that is in use gives `EBUSY`.
+    pub fn unmount(&self, task: &Task, target: Location, lazy: bool) -> SysResult<()> {
+        let target = target.topmost();
+        let _guard = self.lock_for(&[&target])?;
+        let mount = target.as_mount_root()?;
+        if Arc::ptr_eq(mount, &self.base) {
+            return Err(EINVAL);
+        }
+        // Its parent holds it, and so does `target`.
+        if !lazy && (Arc::strong_count(mount) > 2 || !mount.children().is_empty()) {
+            return Err(EBUSY);
+        }
+        for mount in mount.subtree() {
+            mount.detach();
+            if Arc::strong_count(&mount.volume) == 1 {
+                task.kernel.vfs.watches.unmounted(mount.root.inode.id().device);
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts `new_root` where `root` is mounted, and that on `put_old`.
+    pub fn pivot(&self, root: &Location, new_root: &Location, put_old: Location) -> SysResult<()> {
+        let put_old = put_old.topmost();
+        let _guard = self.lock_for(&[root, new_root, &put_old])?;
+        if new_root.dentry.is_deleted() || put_old.dentry.is_deleted() {
+            return Err(ENOENT);
+        }
+        if [new_root, &put_old].iter().any(|place| Arc::ptr_eq(&place.mount, &root.mount)) {
+            return Err(EBUSY);
+        }
+        let (old, new) = (root.as_mount_root()?, new_root.as_mount_root()?);
+        let root_point = old.mount_point().ok_or(EINVAL)?;
+        if !put_old.is_beneath(new_root) || !new_root.is_beneath(root) {
+            return Err(EINVAL);
+        }
+        new.detach();
+        old.detach();
+        new.attach(root_point);
+        old.attach(put_old);
+        Ok(())
+    }
+
+    /// /proc/PID/mountinfo if `detailed`, or else /proc/PID/mounts, for a process with this root.
+    pub(super) fn describe(&self, root: &Location, detailed: bool) -> Vec<u8> {
+        let _guard = self.changes.lock();
+        let mut text = Vec::new();
+        for mount in self.base.subtree() {
+            let (path, reachable) = mount.root().path_from(root);
+            if reachable {
+                text.extend(describe_mount(&mount, &path, detailed).join(&b' '));
+                text.push(b'\n');
+            }
+        }
+        text
+    }
+}
+
+/// The fields of a mount's line.
+fn describe_mount(mount: &Arc<Mount>, path: &[u8], detailed: bool) -> Vec<Vec<u8>> {
+    const OPTIONS: [(MountFlags, &str); 7] = [
+        (MountFlags::NOSUID, ",nosuid"),
+        (MountFlags::NODEV, ",nodev"),
+        (MountFlags::NOEXEC, ",noexec"),
+        (MountFlags::NOATIME, ",noatime"),
+        (MountFlags::NODIRATIME, ",nodiratime"),
+        (MountFlags::RELATIME, ",relatime"),
+        (MountFlags::NOSYMFOLLOW, ",nosymfollow"),
+    ];
+    let access = |read_only| if read_only { "ro" } else { "rw" };
+    let flags = mount.flags();
+    let options: String =
+        OPTIONS.iter().filter(|(flag, _)| flags.contains(*flag)).map(|(_, name)| *name).collect();
+    let (source, kind, own_options) = (escape(&mount.volume.source), mount.fs().name(), mount.fs().options());
+    if !detailed {
+        let rest = format!("{kind} {}{options}{own_options} 0 0", access(mount.is_read_only()));
+        return vec![source, escape(path), rest.into()];
+    }
+    let parent = mount.mount_point().map_or(mount.id, |point| point.mount.id);
+    let device = mount.root.inode.id().device;
+    let propagation = if flags.contains(MountFlags::UNBINDABLE) { " unbindable" } else { "" };
+    vec![
+        format!("{} {parent} {}:{}", mount.id, device.major, device.minor).into(),
+        escape(&mount.root().path_in_file_system()),
+        escape(path),
+        format!("{}{options}{propagation} - {kind}", access(flags.contains(MountFlags::RDONLY))).into(),
+        source,
+        format!("{}{own_options}", access(mount.volume.read_only.load(Relaxed))).into(),
+    ]
+}
+
+fn escape(field: &[u8]) -> Vec<u8> {
+    let mut escaped = Vec::with_capacity(field.len());
+    for &byte in field {
+        if b" \t\n\\".contains(&byte) {
+            let _ = write!(escaped, "\\{byte:03o}");
+        } else {
+            escaped.push(byte);
+        }
+    }
+    escaped
+}

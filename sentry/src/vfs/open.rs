@@ -1,0 +1,209 @@
+//! Opening files.
+
+use super::dentry::Dentry;
+use super::usage::Use;
+use super::walk::settled;
+use super::*;
+use crate::{fs, stream, tty};
+use abi::file::{FileKind, MountFlags, Notice, OpenFlags, ResolveFlags};
+
+/// Flags that say how to find or make the file, and that it does not keep.
+const TRANSIENT: OpenFlags = OpenFlags::CREAT
+    .union(OpenFlags::EXCL)
+    .union(OpenFlags::NOCTTY)
+    .union(OpenFlags::TRUNC)
+    .union(OpenFlags::CLOEXEC);
+/// How often a name may appear and vanish between looking for it and making it.
+const MAX_RACES: u32 = 16;
+
+/// openat(2), but for the descriptor. Only a FIFO or a terminal makes it wait.
+pub async fn open(task: &Task, at: Fd, path: &[u8], flags: OpenFlags, mode: u32) -> SysResult<Arc<File>> {
+    open_restricted(task, at, path, flags, mode, ResolveFlags::empty()).await
+}
+
+/// Like `open`, with the restrictions of openat2(2).
+pub async fn open_restricted(
+    task: &Task,
+    at: Fd,
+    path: &[u8],
+    flags: OpenFlags,
+    mode: u32,
+    restrictions: ResolveFlags,
+) -> SysResult<Arc<File>> {
+    let flags = normalise(flags)?;
+    let (location, is_new) = locate(task, at, path, flags, mode, restrictions)?;
+    if flags.contains(OpenFlags::PATH) {
+        return Ok(File::new(location, flags - TRANSIENT, Box::new(PathOnly)));
+    }
+    if !is_new {
+        check_open(task, &location, flags)?;
+    }
+    let (vfs, kind) = (&task.kernel.vfs, location.kind());
+    let truncates = kind == FileKind::Regular && flags.contains(OpenFlags::TRUNC) && !is_new;
+    let writes = kind == FileKind::Regular && flags.writable();
+    let claim = (writes || truncates).then(|| vfs.usage.claim(&location, Use::Write)).transpose()?;
+    let ops = match kind {
+        FileKind::Regular if truncates => location.inode().clone().open(task, flags)?,
+        FileKind::Regular => location.inode().clone().open(task, flags - OpenFlags::TRUNC)?,
+        FileKind::Directory => Box::new(OpenDirectory::default()),
+        // Boxed, to keep the future of every other open small.
+        FileKind::Fifo => Box::pin(stream::open_fifo(task, &location, flags)).await?,
+        FileKind::CharDevice => {
+            let device = location.inode().attributes()?.represents;
+            fs::dev::open(device).map_or_else(|| tty::open_device(task, &location, device, flags), Ok)?
+        }
+        _ => return Err(ENXIO),
+    };
+    let file = File::opened(vfs, location, flags - TRANSIENT, ops, claim.filter(|_| writes));
+    if truncates {
+        metadata::drop_set_id(task, &file.location)?;
+        vfs.watches.happened(&file.location, Notice::MODIFY);
+    }
+    Ok(file)
+}
+
+fn normalise(flags: OpenFlags) -> SysResult<OpenFlags> {
+    let mut flags = flags & OpenFlags::all() | OpenFlags::LARGEFILE;
+    if flags.contains(OpenFlags::PATH) {
+        return Ok(flags & (OpenFlags::PATH | OpenFlags::DIRECTORY | OpenFlags::NOFOLLOW));
+    }
+    if flags.contains(OpenFlags::SYNC) {
+        flags |= OpenFlags::DSYNC;
+    }
+    let is_bad_tmpfile = flags.contains(OpenFlags::TMPFILE)
+        && !(flags.contains(OpenFlags::DIRECTORY) && flags.intersects(OpenFlags::ACCESS_MODE));
+    if is_bad_tmpfile || flags.contains(OpenFlags::CREAT | OpenFlags::DIRECTORY) {
+        Err(EINVAL)
+    } else {
+        Ok(flags)
+    }
+}
+
+/// Finds or makes the file, and says whether it is new.
+fn locate(
+    task: &Task,
+    at: Fd,
+    path: &[u8],
+    flags: OpenFlags,
+    mode: u32,
+    restrictions: ResolveFlags,
+) -> SysResult<(Location, bool)> {
+    if path.is_empty() {
+        return Err(ENOENT);
+    }
+    let start = || Walk::start(task, task.credentials(), at, path, restrictions);
+    if flags.contains(OpenFlags::CREAT) {
+        return find_or_create(task, start()?, path, flags, mode);
+    }
+    let location = settled(task, || {
+        let mut walk = start()?;
+        walk.go(path, !flags.contains(OpenFlags::NOFOLLOW))?;
+        Ok(walk.into_location())
+    })?;
+    if flags.contains(OpenFlags::DIRECTORY) && !location.is_directory() {
+        return Err(ENOTDIR);
+    }
+    if flags.contains(OpenFlags::TMPFILE) {
+        return Ok((create_unnamed(task, location, flags, mode)?, true));
+    }
+    Ok((location, false))
+}
+
+fn find_or_create(
+    task: &Task,
+    mut walk: Walk,
+    path: &[u8],
+    flags: OpenFlags,
+    mode: u32,
+) -> SysResult<(Location, bool)> {
+    let exclusive = flags.contains(OpenFlags::EXCL);
+    let follow = !exclusive && !flags.contains(OpenFlags::NOFOLLOW);
+    let mut path = std::borrow::Cow::Borrowed(path);
+    let mut races = 0;
+    loop {
+        let last = walk.go_to_parent(&path)?;
+        if last.is_plain() && last.trailing_slash {
+            return Err(EISDIR);
+        }
+        match walk.step(last.name, b"", follow) {
+            Ok(Some(target)) => path = target.into(),
+            Ok(None) if exclusive => return Err(EEXIST),
+            Ok(None) if walk.inode().kind() == FileKind::Directory => return Err(EISDIR),
+            Ok(None) => return Ok((walk.into_location(), false)),
+            Err(ENOENT) => match names::create_in(task, walk.location(), last.name, NewNode::Regular, mode) {
+                Err(EEXIST) if !exclusive && races < MAX_RACES => {
+                    races += 1;
+                    walk.mount().fs().refresh();
+                    path = last.name.to_vec().into();
+                }
+                result => return Ok((result?, true)),
+            },
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+fn create_unnamed(task: &Task, directory: Location, flags: OpenFlags, mode: u32) -> SysResult<Location> {
+    directory.mount.check_writable()?;
+    let permissions = permission::for_new_file(task, &**directory.inode(), FileKind::Regular, mode)?;
+    let inode = directory.inode().as_directory().ok_or(ENOTDIR)?.create_unnamed(permissions)?;
+    let name = format!("#{}", inode.id().number);
+    let dentry = Dentry::unlisted(Some(directory.dentry), name.as_bytes(), inode);
+    dentry.mark_deleted();
+    dentry.awaits_name.store(!flags.contains(OpenFlags::EXCL), std::sync::atomic::Ordering::Relaxed);
+    Ok(Location { mount: directory.mount, dentry })
+}
+
+fn check_open(task: &Task, location: &Location, flags: OpenFlags) -> SysResult<()> {
+    let mut access = match flags & OpenFlags::ACCESS_MODE {
+        OpenFlags::RDONLY => Access::READ,
+        OpenFlags::WRONLY => Access::WRITE,
+        _ => Access::READ | Access::WRITE,
+    };
+    match location.kind() {
+        FileKind::Symlink => return Err(ELOOP),
+        FileKind::CharDevice | FileKind::BlockDevice
+            if location.mount.flags().contains(MountFlags::NODEV) =>
+        {
+            return Err(EACCES);
+        }
+        _ if flags.contains(OpenFlags::TRUNC) => access |= Access::WRITE,
+        _ => {}
+    }
+    if location.is_directory() && access.contains(Access::WRITE) {
+        return Err(EISDIR);
+    }
+    location.check_access(task, access)?;
+    if flags.contains(OpenFlags::NOATIME) {
+        location.inode().permissions()?.require_owner(&task.credentials())?;
+    }
+    if flags.contains(OpenFlags::DIRECT) && location.kind() != FileKind::Regular {
+        Err(EINVAL)
+    } else {
+        Ok(())
+    }
+}
+
+/// Opens a program or its interpreter for reading and mapping, with the checks of execve(2): a regular
+/// file, execute permission (read permission is not needed), no `noexec`, no writer. Until the file is
+/// dropped, opening it for writing gives `ETXTBSY`.
+pub fn open_executable(task: &Task, location: Location) -> SysResult<Arc<File>> {
+    match location.kind() {
+        FileKind::Symlink => return Err(ELOOP),
+        FileKind::Regular if !location.forbids_exec() => location.check_access(task, Access::EXECUTE)?,
+        _ => return Err(EACCES),
+    }
+    let vfs = &task.kernel.vfs;
+    let claim = vfs.usage.claim(&location, Use::Execute)?;
+    let ops = location.inode().clone().open(task, OpenFlags::LARGEFILE)?;
+    Ok(File::opened(vfs, location, OpenFlags::LARGEFILE, ops, Some(claim)))
+}
+
+/// What `O_PATH` opens.
+struct PathOnly;
+
+impl FileOps for PathOnly {
+    fn io(&self) -> Io<'_> {
+        Io::None
+    }
+}

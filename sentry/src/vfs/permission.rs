@@ -1,0 +1,104 @@
+//! Who may do what to a file.
+
+use super::{Inode, Mount, Permissions};
+use crate::prelude::*;
+use crate::task::Credentials;
+use abi::file::{FileKind, mode};
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Access: u32 {
+        const EXECUTE = 1;
+        const WRITE = 2;
+        const READ = 4;
+    }
+}
+
+impl Permissions {
+    fn allow(&self, who: &Credentials, is_directory: bool, access: Access) -> bool {
+        let granted = if who.uid.fs == self.uid {
+            self.mode >> 6
+        } else if who.in_group(self.gid) {
+            self.mode >> 3
+        } else {
+            self.mode
+        };
+        if Access::from_bits_truncate(granted).contains(access) {
+            return true;
+        }
+        let only_looks = if is_directory { !access.contains(Access::WRITE) } else { access == Access::READ };
+        let can_override =
+            is_directory || !access.contains(Access::EXECUTE) || self.mode & mode::ANY_EXECUTE != 0;
+        only_looks && who.has(Caps::DAC_READ_SEARCH) || can_override && who.has(Caps::DAC_OVERRIDE)
+    }
+
+    /// `EPERM` unless `who` owns the file or may act as if they did.
+    pub fn require_owner(&self, who: &Credentials) -> SysResult<()> {
+        if who.uid.fs == self.uid { Ok(()) } else { who.require(Caps::FOWNER) }
+    }
+
+    /// The mode that is left when `who` changes the file's contents or owner.
+    pub(super) fn without_set_id(&self, who: &Credentials) -> u32 {
+        let keeps_group = self.mode & mode::GROUP_EXECUTE == 0 && may_set_gid(who, self.gid);
+        self.mode & !mode::SET_UID & if keeps_group { !0 } else { !mode::SET_GID }
+    }
+}
+
+pub(super) fn may_set_gid(who: &Credentials, gid: Gid) -> bool {
+    who.in_group(gid) || who.has(Caps::FSETID)
+}
+
+pub(super) fn check(who: &Credentials, inode: &dyn Inode, access: Access) -> SysResult<()> {
+    let is_directory = inode.kind() == FileKind::Directory;
+    if inode.permissions()?.allow(who, is_directory, access) { Ok(()) } else { Err(EACCES) }
+}
+
+/// `check`, and `EROFS` for a write that would change a read-only mount.
+pub(super) fn check_mounted(
+    who: &Credentials,
+    mount: &Mount,
+    inode: &dyn Inode,
+    access: Access,
+) -> SysResult<()> {
+    let is_stored = || matches!(inode.kind(), FileKind::Regular | FileKind::Directory | FileKind::Symlink);
+    if access.contains(Access::WRITE) && is_stored() {
+        mount.check_writable()?;
+    }
+    check(who, inode, access)
+}
+
+/// Whether `who` may take a name of `victim` out of `directory`.
+pub(super) fn check_removal(who: &Credentials, directory: &dyn Inode, victim: &dyn Inode) -> SysResult<()> {
+    let permissions = directory.permissions()?;
+    if !permissions.allow(who, true, Access::WRITE | Access::EXECUTE) {
+        return Err(EACCES);
+    }
+    if permissions.mode & mode::STICKY == 0 || permissions.uid == who.uid.fs {
+        return Ok(());
+    }
+    victim.permissions()?.require_owner(who)
+}
+
+/// Checks that the task may make a file in `directory`, and gives that file's owner and mode.
+pub(super) fn for_new_file(
+    task: &Task,
+    directory: &dyn Inode,
+    kind: FileKind,
+    mut mode: u32,
+) -> SysResult<Permissions> {
+    let (who, parent) = (task.credentials(), directory.permissions()?);
+    if !parent.allow(&who, true, Access::WRITE | Access::EXECUTE) {
+        return Err(EACCES);
+    }
+    let mut gid = who.gid.fs;
+    if parent.mode & mode::SET_GID != 0 {
+        gid = parent.gid;
+        if kind == FileKind::Directory {
+            mode |= mode::SET_GID;
+        } else if mode & mode::GROUP_EXECUTE != 0 && !may_set_gid(&who, gid) {
+            mode &= !mode::SET_GID;
+        }
+    }
+    let umask = if kind == FileKind::Symlink { 0 } else { task.fs().umask() };
+    Ok(Permissions { mode: mode & mode::ALL & !umask, uid: who.uid.fs, gid })
+}

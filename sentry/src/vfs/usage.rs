@@ -1,0 +1,54 @@
+//! Which files are open for writing and which are running as programs: no file may be both.
+
+use super::{InodeId, Location, Mount};
+use crate::prelude::*;
+use hashbrown::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    Write,
+    Execute,
+}
+
+#[derive(Default)]
+pub struct Usage(Mutex<HashMap<InodeId, (Use, usize)>>);
+
+/// One use of a file, until this is dropped.
+pub struct Claim {
+    usage: &'static Usage,
+    id: InodeId,
+    written_mount: Option<Arc<Mount>>,
+}
+
+impl Usage {
+    pub fn claim(&'static self, location: &Location, purpose: Use) -> SysResult<Claim> {
+        let id = location.inode().id();
+        let mut files = self.0.lock();
+        let (current, count) = files.entry(id).or_insert((purpose, 0));
+        if *current != purpose {
+            return Err(ETXTBSY);
+        }
+        *count += 1;
+        let written_mount = (purpose == Use::Write).then(|| location.mount.clone());
+        if let Some(mount) = &written_mount {
+            mount.writers.fetch_add(1, Relaxed);
+            mount.volume.writers.fetch_add(1, Relaxed);
+        }
+        Ok(Claim { usage: self, id, written_mount })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if let Some(mount) = &self.written_mount {
+            mount.writers.fetch_sub(1, Relaxed);
+            mount.volume.writers.fetch_sub(1, Relaxed);
+        }
+        let mut files = self.usage.0.lock();
+        match files.get_mut(&self.id) {
+            Some((_, count)) if *count > 1 => *count -= 1,
+            _ => drop(files.remove(&self.id)),
+        }
+    }
+}

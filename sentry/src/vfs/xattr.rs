@@ -1,0 +1,68 @@
+//! Extended attributes: their namespaces, and who may use each.
+
+use super::*;
+use abi::file::{FileKind, Notice, mode};
+
+fn attributes_of<'a>(
+    task: &Task,
+    location: &'a Location,
+    name: &[u8],
+    access: Access,
+) -> SysResult<&'a dyn Xattrs> {
+    let (who, inode, writes) = (task.credentials(), location.inode(), access == Access::WRITE);
+    let denied = if writes { EPERM } else { ENODATA };
+    if writes {
+        location.mount.check_writable()?;
+    }
+    let (namespace, rest) =
+        name.split_at(name.iter().position(|byte| *byte == b'.').map_or(0, |dot| dot + 1));
+    match namespace {
+        b"user." => {
+            if !matches!(location.kind(), FileKind::Regular | FileKind::Directory) {
+                return Err(denied);
+            }
+            let permissions = inode.permissions()?;
+            if writes && location.is_directory() && permissions.mode & mode::STICKY != 0 {
+                permissions.require_owner(&who)?;
+            }
+            permission::check(&who, &**inode, access)?;
+        }
+        b"trusted." => who.require(Caps::SYS_ADMIN).or(Err(denied))?,
+        b"security." if !writes => {}
+        b"security." => who.require(if rest == b"capability" { Caps::SETFCAP } else { Caps::SYS_ADMIN })?,
+        b"system." => return Err(unsupported("access control lists", EOPNOTSUPP)),
+        _ => return permission::check(&who, &**inode, access).and(Err(EOPNOTSUPP)),
+    }
+    let attributes = inode.as_xattrs().ok_or(EOPNOTSUPP)?;
+    if rest.is_empty() { Err(EINVAL) } else { Ok(attributes) }
+}
+
+pub fn get(task: &Task, location: &Location, name: &[u8]) -> SysResult<Vec<u8>> {
+    attributes_of(task, location, name, Access::READ)?.get(name)
+}
+
+pub fn set(task: &Task, location: &Location, name: &[u8], value: &[u8], flags: u32) -> SysResult<()> {
+    attributes_of(task, location, name, Access::WRITE)?.set(name, value, flags)?;
+    task.kernel.vfs.watches.happened(location, Notice::ATTRIB);
+    Ok(())
+}
+
+pub fn remove(task: &Task, location: &Location, name: &[u8]) -> SysResult<()> {
+    attributes_of(task, location, name, Access::WRITE)?.remove(name)?;
+    task.kernel.vfs.watches.happened(location, Notice::ATTRIB);
+    Ok(())
+}
+
+/// The names that the task may see, each followed by a NUL.
+pub fn list(task: &Task, location: &Location) -> SysResult<Vec<u8>> {
+    let Some(attributes) = location.inode().as_xattrs() else { return Ok(Vec::new()) };
+    let trusted = task.credentials().has(Caps::SYS_ADMIN);
+    let is_visible =
+        |name: &Vec<u8>| !name.starts_with(b"system.") && (trusted || !name.starts_with(b"trusted."));
+    Ok(attributes
+        .names()?
+        .into_iter()
+        .filter(is_visible)
+        .flat_map(|name| name.into_iter().chain([0]))
+        .collect())
+}
