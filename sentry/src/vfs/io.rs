@@ -174,8 +174,9 @@ impl File {
             self.position.store(end, Relaxed);
         }
         drop(turn);
-        if open_flags.contains(OpenFlags::DSYNC) || flags.intersects(IoFlags::DSYNC | IoFlags::SYNC) {
-            content.sync(!open_flags.contains(OpenFlags::SYNC) && !flags.contains(IoFlags::SYNC))?;
+        // `O_SYNC` is up to the file system, which saw it at open.
+        if flags.intersects(IoFlags::DSYNC | IoFlags::SYNC) {
+            content.sync(!flags.contains(IoFlags::SYNC))?;
         }
         Ok(count)
     }

@@ -266,7 +266,8 @@ impl<'a> Walk<'a> {
         }
         if here != root {
             // A directory that was moved out from under a bind mount must not lead out of it.
-            let parent = here.dentry.parent().filter(|parent| parent.is_within(&here.mount.root.inode));
+            let top = &here.mount.root;
+            let parent = here.dentry.parent().filter(|it| top.parent().is_none() || it.is_within(&top.inode));
             here.dentry = parent.ok_or(ENOENT)?;
             if self.scope.is_some() && !here.is_beneath(&root) {
                 return Err(EAGAIN);

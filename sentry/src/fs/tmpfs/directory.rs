@@ -186,11 +186,11 @@ impl Node {
     }
 
     fn lose_name(&self) -> SysResult<()> {
-        let is_directory = self.kind == FileKind::Directory;
-        self.own
-            .get()
-            .ok_or(EIO)?
-            .update_links(|links| if is_directory { 0 } else { links.saturating_sub(1) });
+        let (own, is_directory) = (self.own.get().ok_or(EIO)?, self.kind == FileKind::Directory);
+        own.update_links(|links| if is_directory { 0 } else { links.saturating_sub(1) });
+        if let Some(lower) = self.lower.as_ref().filter(|_| own.metadata.read().attributes.links == 0) {
+            self.layer()?.unlinked(&lower.inode);
+        }
         Ok(())
     }
 

@@ -33,7 +33,7 @@ struct Table {
     nodes: HashMap<usize, Weak<Node>>,
     recent: VecDeque<Arc<Node>>,
     /// Changed files that may have other names below, which nothing else would hold.
-    linked: Vec<Arc<Node>>,
+    linked: HashMap<usize, Arc<Node>>,
     /// The host devices met below, in order.
     devices: Vec<DeviceId>,
 }
@@ -109,6 +109,11 @@ impl Layer {
         if nodes.get(&key(inode)).is_some_and(|node| node.strong_count() == 0) {
             nodes.remove(&key(inode));
         }
+    }
+
+    /// The file made from this inode has lost its last name.
+    pub fn unlinked(&self, inode: &Arc<dyn Inode>) {
+        let _node = self.table.write().linked.remove(&key(inode));
     }
 
     /// Drops the nodes that the layer holds, since they hold it.
@@ -187,8 +192,13 @@ impl Node {
         }
         self.own.get_or_init(|| own);
         let _origin = lower.origin.lock().take();
+        let mut table = layer.table.write();
+        // From now on only its names may keep it, or removing it would not free its data.
+        if let Some(index) = table.recent.iter().rposition(|node| Arc::ptr_eq(node, self)) {
+            table.recent.remove(index);
+        }
         if self.kind != FileKind::Directory && attributes.links > 1 {
-            layer.table.write().linked.push(self.clone());
+            table.linked.insert(key(&lower.inode), self.clone());
         }
         Ok(())
     }
