@@ -1,8 +1,17 @@
-//! Brokers host files for the Sentry.
+//! Brokers host files for the Sentry: the protocol, its client, and the server with the policy it enforces.
+//!
+//! The server keeps no handles. A request names its file by export, path and identity, so the server's memory
+//! and descriptors do not grow with the files that a guest touches, and every rule is checked at each use.
 #![forbid(unsafe_code)]
 
-/// The Sentry's end of the connection to the file gofer.
-pub struct Client;
+mod channel;
+mod client;
+mod files;
+pub mod protocol;
+pub mod wire;
+
+pub use client::Client;
+pub use files::{Export, Owners, Server};
 
 /// One of the host trees or files that the gofer serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]

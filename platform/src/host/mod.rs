@@ -1,1 +1,3 @@
 //! Safe wrappers for host calls that rustix lacks.
+
+pub mod lock;

@@ -1,18 +1,117 @@
 //! Host files, through the gofer.
+//!
+//! Names, misses, link targets, listings and attributes are cached in a tree of `Node`s. The gofer watches
+//! every cached directory, and `refresh` applies the inotify queue before the cache is believed. What no watch
+//! covers is believed for one walk only. Data is never cached: it is read, written and mapped through host
+//! descriptors.
+//!
+//! Lock order: `HostFiles::renaming`, `HostFiles::cache`, a directory's `entries`, a node's `state`. The other
+//! locks are leaves, but for a node's `locks`. Only that and `renaming` are held during a call to the gofer.
+
+mod cache;
+mod changes;
+mod descriptors;
+mod directory;
+mod file;
+mod inode;
+mod locks;
+mod node;
+mod trust;
 
 use crate::config::HostMount;
 use crate::prelude::*;
-use crate::vfs::FileSystem;
+use crate::vfs::{FileSystem, Inode, Statistics, new_device_id};
+use abi::file::DeviceId;
+use gofer::ExportId;
+use gofer::protocol::{Identity, Operation, Reply};
+use hashbrown::HashMap;
+use node::Node;
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+/// `V9FS_MAGIC`. Like 9p, this is a view of another kernel's files.
+const MAGIC: u64 = 0x0102_1997;
 
 /// What all host mounts share.
-pub struct HostFiles {}
+pub struct HostFiles {
+    gofer: gofer::Client,
+    cache: Mutex<cache::Cache>,
+    /// How many changes have been read from the inotify queue.
+    changes_seen: AtomicU64,
+    /// Changes have left the queue that the cache does not show yet.
+    applying_changes: AtomicBool,
+    /// Held from a rename on the host until the cache shows it.
+    renaming: Mutex<()>,
+    /// The nodes that keep a descriptor for their next open, oldest first.
+    keepers: Mutex<VecDeque<Weak<Node>>>,
+}
+
+/// One export, as mounted once.
+struct Tree {
+    files: &'static HostFiles,
+    export: ExportId,
+    nodes: Mutex<HashMap<Identity, Weak<Node>>>,
+    /// An export may span several of the host's devices, whose inode numbers overlap.
+    devices: Mutex<HashMap<u64, DeviceId>>,
+}
+
+struct HostFs {
+    root: Arc<Node>,
+}
 
 impl HostFiles {
-    pub fn new(_gofer: gofer::Client) -> Self {
-        todo!()
+    pub fn new(gofer: gofer::Client) -> Self {
+        Self {
+            gofer,
+            cache: Mutex::default(),
+            changes_seen: AtomicU64::new(0),
+            applying_changes: AtomicBool::new(false),
+            renaming: Mutex::default(),
+            keepers: Mutex::default(),
+        }
     }
 
-    pub fn mount(&'static self, _mount: &HostMount) -> SysResult<Arc<dyn FileSystem>> {
-        todo!()
+    pub fn mount(&'static self, mount: &HostMount) -> SysResult<Arc<dyn FileSystem>> {
+        let found = self.gofer.root(mount.export).ok_or(ENODEV)?;
+        let tree = Tree { files: self, export: mount.export, nodes: Mutex::default(), devices: Mutex::default() };
+        let root = Arc::new(tree).node_for(found)?;
+        root.state.lock().name = node::Name::Root;
+        // The gofer described its roots before any change could be seen.
+        self.learn(0).about(&root, found, None);
+        Ok(Arc::new(HostFs { root }))
+    }
+}
+
+impl Tree {
+    fn device(&self, host_device: u64) -> DeviceId {
+        *self.devices.lock().entry(host_device).or_insert_with(new_device_id)
+    }
+}
+
+impl FileSystem for HostFs {
+    fn name(&self) -> &'static str {
+        "gofer"
+    }
+
+    fn root(&self) -> Arc<dyn Inode> {
+        self.root.clone()
+    }
+
+    fn statistics(&self) -> SysResult<Statistics> {
+        let Reply::Space(space) = self.root.ask(Operation::MeasureSpace)? else { return Err(EIO) };
+        Ok(Statistics {
+            magic: MAGIC,
+            block_size: space.block_size,
+            blocks: space.blocks,
+            free_blocks: space.free_blocks,
+            available_blocks: space.available_blocks,
+            files: space.files,
+            free_files: space.free_files,
+        })
+    }
+
+    fn refresh(&self) {
+        trust::begin_walk();
+        self.root.files().apply_changes();
     }
 }

@@ -1,0 +1,62 @@
+//! One request and one reply at a time, between a Sentry thread and a gofer thread.
+//!
+//! Messages go through pipes, which switch between threads in half the time that a socket takes. A socket
+//! beside them carries the descriptor that some messages have.
+
+use crate::wire::{self, HEADER};
+use abi::errno::*;
+use rustix::pipe::{PipeFlags, pipe_with};
+use serde::{Serialize, de::DeserializeOwned};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+/// What one read asks for. Nearly every message fits.
+const USUAL_SIZE: usize = 4096;
+/// A buffer that has grown past this is not kept.
+const LARGE_SIZE: usize = 128 << 10;
+
+pub struct Channel {
+    incoming: OwnedFd,
+    outgoing: OwnedFd,
+    descriptors: OwnedFd,
+    buffer: Vec<u8>,
+}
+
+impl Channel {
+    /// A channel, and the parts of its other end.
+    pub fn new() -> SysResult<(Self, [OwnedFd; 3])> {
+        let (incoming, far_outgoing) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (far_incoming, outgoing) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (descriptors, far_descriptors) = wire::pair()?;
+        Ok((Self::from_parts([incoming, outgoing, descriptors]), [far_incoming, far_outgoing, far_descriptors]))
+    }
+
+    pub fn from_parts([incoming, outgoing, descriptors]: [OwnedFd; 3]) -> Self {
+        Self { incoming, outgoing, descriptors, buffer: Vec::new() }
+    }
+
+    pub fn send(&mut self, message: &impl Serialize, fd: Option<BorrowedFd<'_>>) -> SysResult<()> {
+        wire::encode(&(message, fd.is_some()), &mut self.buffer)?;
+        if let Some(fd) = fd {
+            wire::send_bytes(self.descriptors.as_fd(), &[0], &[fd])?;
+        }
+        wire::write_all(self.outgoing.as_fd(), &self.buffer)
+    }
+
+    /// The descriptor is missing if this process had no room for it.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> SysResult<(T, Option<OwnedFd>)> {
+        if self.buffer.capacity() > LARGE_SIZE {
+            self.buffer = Vec::new();
+        }
+        self.buffer.clear();
+        self.buffer.reserve(USUAL_SIZE);
+        let count = rustix::io::retry_on_intr(|| {
+            rustix::io::read(&self.incoming, rustix::buffer::spare_capacity(&mut self.buffer))
+        })?;
+        let end = HEADER + wire::body_length(*self.buffer.first_chunk().ok_or(EPIPE)?)?;
+        self.buffer.resize(end, 0);
+        wire::read_exact(self.incoming.as_fd(), self.buffer.get_mut(count..).ok_or(EPROTO)?)?;
+        let (message, has_fd): (T, bool) = postcard::from_bytes(&self.buffer[HEADER..]).map_err(|_| EPROTO)?;
+        let fd = if has_fd { wire::receive_bytes(self.descriptors.as_fd(), &mut [0])?.pop() } else { None };
+        Ok((message, fd))
+    }
+}

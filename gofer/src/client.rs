@@ -1,0 +1,104 @@
+//! The Sentry's end of the connection to the file gofer.
+
+use crate::channel::Channel;
+use crate::protocol::{Connect, Found, Greeting, Reply, Request, WatchId};
+use crate::{ExportId, wire};
+use abi::errno::*;
+use parking_lot::{Condvar, Mutex};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+/// Calls block, and any number of threads may make them. Each call takes a channel whose gofer thread is
+/// pinned to the caller's core, because waking another core costs ten times a switch on this one.
+pub struct Client {
+    control: Mutex<OwnedFd>,
+    roots: Vec<Found>,
+    changes: Option<OwnedFd>,
+    pool: Mutex<Pool>,
+    channel_returned: Condvar,
+}
+
+#[derive(Default)]
+struct Pool {
+    /// Each with its core.
+    idle: Vec<(usize, Channel)>,
+    /// How many channels calls are using.
+    busy: usize,
+    /// Watches to remove along with the next request.
+    unwanted_watches: Vec<WatchId>,
+}
+
+impl Client {
+    /// Waits until the gofer at the other end of `control` is ready.
+    pub fn connect(control: OwnedFd) -> SysResult<Self> {
+        let (Greeting { roots }, mut fds) = wire::receive(&control)?;
+        Ok(Self {
+            control: Mutex::new(control),
+            roots,
+            changes: fds.pop(),
+            pool: Mutex::default(),
+            channel_returned: Condvar::new(),
+        })
+    }
+
+    /// An export's root, as it was when the gofer started.
+    pub fn root(&self, export: ExportId) -> Option<&Found> {
+        self.roots.get(export.0 as usize)
+    }
+
+    /// The non-blocking inotify instance in which the gofer places its watches.
+    pub fn changes(&self) -> Option<BorrowedFd<'_>> {
+        self.changes.as_ref().map(AsFd::as_fd)
+    }
+
+    pub fn release_watch(&self, watch: WatchId) {
+        self.pool.lock().unwanted_watches.push(watch);
+    }
+
+    /// `cpu` is the caller's core. `EIO` if the gofer has gone.
+    pub fn call(
+        &self,
+        cpu: usize,
+        request: &Request,
+        fd: Option<BorrowedFd<'_>>,
+    ) -> SysResult<(Reply, Option<OwnedFd>)> {
+        let (mut entry, unwanted_watches) = self.take_channel(cpu)?;
+        let channel = &mut entry.1;
+        let outcome =
+            channel.send(&(unwanted_watches, request), fd).and_then(|()| channel.receive::<Result<Reply, i32>>());
+        let mut pool = self.pool.lock();
+        pool.busy -= 1;
+        pool.idle.extend(outcome.is_ok().then_some(entry));
+        drop(pool);
+        self.channel_returned.notify_one();
+        let (reply, fd) = outcome.map_err(|_| EIO)?;
+        Ok((reply.map_err(Errno::from_raw)?, fd))
+    }
+
+    fn take_channel(&self, cpu: usize) -> SysResult<((usize, Channel), Vec<WatchId>)> {
+        let mut pool = self.pool.lock();
+        let mut entry = pool.idle.iter().rposition(|(core, _)| *core == cpu).map(|at| pool.idle.swap_remove(at));
+        if entry.is_none() {
+            entry = parking_lot::MutexGuard::unlocked(&mut pool, || self.new_channel(cpu)).map(|new| (cpu, new));
+        }
+        // No more channels can be had, so one of another core must do.
+        let entry = loop {
+            match entry.take().or_else(|| pool.idle.pop()) {
+                Some(entry) => break entry,
+                None if pool.busy > 0 => self.channel_returned.wait(&mut pool),
+                None => {
+                    self.channel_returned.notify_all();
+                    return Err(EIO);
+                }
+            }
+        };
+        pool.busy += 1;
+        Ok((entry, std::mem::take(&mut pool.unwanted_watches)))
+    }
+
+    fn new_channel(&self, cpu: usize) -> Option<Channel> {
+        let control = self.control.lock();
+        wire::send(&*control, &Connect { cpu }, &[]).ok()?;
+        let (_granted, parts) = wire::receive::<bool>(&*control).ok()?;
+        parts.try_into().ok().map(Channel::from_parts)
+    }
+}

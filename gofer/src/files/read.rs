@@ -1,0 +1,145 @@
+//! Requests that change nothing: walks, listings and attributes, and the watches that keep them true.
+
+use super::Server;
+use super::resolve::{Pinned, kind_of};
+use crate::protocol::*;
+use abi::{errno::*, file::FileKind, raw::general as raw};
+use rustix::fs::inotify::{self, WatchFlags};
+use rustix::fs::{RawDir, SeekFrom};
+use std::mem::MaybeUninit;
+
+/// A listing is cut into replies of about this many bytes of names and link targets,
+const PAGE_BYTES: usize = 1 << 20;
+/// or of this many entries.
+const PAGE_ENTRIES: usize = 8192;
+
+const ZFS_SUPER_MAGIC: u32 = 0x2fc1_2fc1;
+const BCACHEFS_SUPER_MAGIC: u32 = 0xca45_1a4e;
+/// File systems that change only through this host's kernel, so that inotify sees everything.
+const LOCAL_FILE_SYSTEMS: [u32; 13] = [
+    raw::EXT4_SUPER_MAGIC,
+    raw::XFS_SUPER_MAGIC,
+    raw::BTRFS_SUPER_MAGIC,
+    raw::TMPFS_MAGIC,
+    raw::RAMFS_MAGIC,
+    raw::OVERLAYFS_SUPER_MAGIC,
+    raw::F2FS_SUPER_MAGIC,
+    raw::SQUASHFS_MAGIC,
+    raw::EROFS_SUPER_MAGIC_V1,
+    raw::ISOFS_SUPER_MAGIC,
+    raw::NILFS_SUPER_MAGIC,
+    ZFS_SUPER_MAGIC,
+    BCACHEFS_SUPER_MAGIC,
+];
+
+const WATCHED_EVENTS: WatchFlags = WatchFlags::CREATE
+    .union(WatchFlags::DELETE)
+    .union(WatchFlags::MOVED_FROM)
+    .union(WatchFlags::MOVED_TO)
+    .union(WatchFlags::ATTRIB)
+    .union(WatchFlags::MODIFY)
+    .union(WatchFlags::EXCL_UNLINK)
+    .union(WatchFlags::ONLYDIR);
+
+impl Server {
+    fn watch(&self, directory: &Pinned) -> Option<WatchId> {
+        // Events carry names, so to watch a directory is to list it.
+        directory.require_public(super::resolve::WORLD_READ).ok()?;
+        let file_system = rustix::fs::fstatfs(&directory.fd).ok()?.f_type as u32;
+        let changes = self.changes.as_ref().filter(|_| LOCAL_FILE_SYSTEMS.contains(&file_system))?;
+        inotify::add_watch(changes, directory.path(), WATCHED_EVENTS).ok()
+    }
+
+    pub(super) fn describe(&self, file: &Pinned, watch: bool) -> SysResult<Found> {
+        let watch = if watch && file.is(FileKind::Directory) { self.watch(file) } else { None };
+        match watch {
+            Some(_) => Ok(Found { status: file.export.status(&file.fd, b"")?, watch, target: None }),
+            None => file.complete(b"", file.status),
+        }
+    }
+
+    pub(super) fn walk(&self, mut directory: Pinned, names: &[u8], watch: bool) -> SysResult<Reply> {
+        let start = self.describe(&directory, watch)?;
+        let mut steps = Vec::new();
+        let outcome = names.split(|byte| *byte == b'/').take(MAX_STEPS).try_for_each(|name| {
+            let found = directory.inspect_entry(name)?;
+            if kind_of(&found.status) != Some(FileKind::Directory) {
+                steps.push(found);
+                return Err(None);
+            }
+            directory = directory.child(name)?;
+            steps.push(self.describe(&directory, true)?);
+            if directory.is(FileKind::Directory) { Ok(()) } else { Err(None) }
+        });
+        Ok(Reply::Walked { start, steps, error: outcome.err().flatten().map(Errno::raw) })
+    }
+
+    pub(super) fn list(&self, directory: &Pinned, cursor: u64, watch: bool) -> SysResult<Reply> {
+        let fd = directory.open_directory()?;
+        let found = self.describe(directory, watch)?;
+        if cursor != 0 {
+            rustix::fs::seek(&fd, SeekFrom::Start(cursor))?;
+        }
+        let mut buffer = [MaybeUninit::uninit(); 32 << 10];
+        let mut reader = RawDir::new(&fd, &mut buffer);
+        let (mut entries, mut bytes, mut next) = (Vec::new(), 0, None);
+        while let Some(entry) = reader.next() {
+            let entry = entry?;
+            let name = entry.file_name().to_bytes();
+            if matches!(name, b"." | b"..") {
+                continue;
+            }
+            let child = match directory.inspect_entry(name) {
+                Ok(child) => child,
+                Err(ENOENT) => continue,
+                Err(error) => return Err(error),
+            };
+            bytes += name.len() + child.target.as_ref().map_or(0, Vec::len);
+            entries.push((name.to_vec(), child));
+            if entries.len() >= PAGE_ENTRIES || bytes >= PAGE_BYTES {
+                next = Some(entry.next_entry_cookie());
+                break;
+            }
+        }
+        Ok(Reply::Listed { directory: found, entries, next })
+    }
+}
+
+impl Pinned<'_> {
+    fn inspect_entry(&self, name: &[u8]) -> SysResult<Found> {
+        self.complete(name, self.export.status(&self.fd, self.entry(name)?)?)
+    }
+
+    /// Adds its target to the status of a symbolic link, which is `name` or else this file itself.
+    fn complete(&self, name: &[u8], status: Status) -> SysResult<Found> {
+        let target = match kind_of(&status) {
+            Some(FileKind::Symlink) => Some(rustix::fs::readlinkat(&self.fd, name, Vec::new())?.into_bytes()),
+            _ => None,
+        };
+        Ok(Found { status, watch: None, target })
+    }
+
+    pub(super) fn is_empty_directory(&self) -> bool {
+        let Ok(fd) = self.open_directory() else { return false };
+        let mut buffer = [MaybeUninit::uninit(); 512];
+        let mut reader = RawDir::new(&fd, &mut buffer);
+        while let Some(entry) = reader.next() {
+            if !entry.is_ok_and(|entry| matches!(entry.file_name().to_bytes(), b"." | b"..")) {
+                return false;
+            }
+        }
+        true
+    }
+
+    pub(super) fn measure_space(&self) -> SysResult<Space> {
+        let host = rustix::fs::fstatfs(&self.fd)?;
+        Ok(Space {
+            block_size: host.f_bsize as u64,
+            blocks: host.f_blocks,
+            free_blocks: host.f_bfree,
+            available_blocks: host.f_bavail,
+            files: host.f_files,
+            free_files: host.f_ffree,
+        })
+    }
+}

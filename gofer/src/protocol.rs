@@ -1,0 +1,180 @@
+//! What the Sentry and the file gofer say to each other. Both are the same binary, so there is no version.
+
+use crate::ExportId;
+use serde::{Deserialize, Serialize};
+
+/// The most names that one walk takes.
+pub const MAX_STEPS: usize = 64;
+/// The longest path from an export's root.
+pub const MAX_PATH: usize = 1 << 16;
+
+/// The gofer's first message, which carries the inotify instance if the host gave one.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Greeting {
+    pub roots: Vec<Found>,
+}
+
+/// Asks for a channel that is served on this core. The answer is a `bool`, with the channel if it is true.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Connect {
+    pub cpu: usize,
+}
+
+/// A watch of the inotify instance that gofer and Sentry share.
+pub type WatchId = i32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Identity {
+    pub device: u64,
+    pub inode: u64,
+}
+
+/// A file to act on. A request fails with `ESTALE` if the route no longer leads to that file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Place {
+    pub export: ExportId,
+    pub route: Route,
+    pub identity: Identity,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Route {
+    /// Names joined by slashes, from the export's root. None is a symbolic link, but perhaps the last.
+    Path(Vec<u8>),
+    /// The descriptor that comes with the request: for a regular file that has lost its name.
+    Descriptor,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Time {
+    pub seconds: i64,
+    pub nanos: u32,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub identity: Identity,
+    /// With the kind of file.
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub links: u32,
+    /// The major and minor number of a device node.
+    pub represents: (u32, u32),
+    pub size: u64,
+    pub blocks: u64,
+    pub accessed: Time,
+    pub modified: Time,
+    pub changed: Time,
+    pub born: Option<Time>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Found {
+    pub status: Status,
+    /// Of a directory. It was in place before `status` was read.
+    pub watch: Option<WatchId>,
+    /// Of a symbolic link.
+    pub target: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum NewFile {
+    Regular,
+    /// As `O_TMPFILE` makes. The name is ignored.
+    Unnamed,
+    Directory,
+    Symlink(Vec<u8>),
+    Fifo,
+    Socket,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Access {
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum NewTime {
+    Now,
+    At(Time),
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Change {
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub accessed: Option<NewTime>,
+    pub modified: Option<NewTime>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RenameMode {
+    Replace,
+    NoReplace,
+    Exchange,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Request {
+    pub place: Place,
+    pub operation: Operation,
+}
+
+/// What to do at a place. Unless another reply is named, it is `Done`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Operation {
+    /// `Found`. A directory is watched if `watch` is set, here and below.
+    Inspect { watch: bool },
+    /// `Walked`: looks up names, joined by slashes, for as long as they are directories, and watches those.
+    Walk { names: Vec<u8>, watch: bool },
+    /// `Listed`
+    List { cursor: u64, watch: bool },
+    /// Comes back with a descriptor.
+    Open { write: bool },
+    /// `Created`, with a writable descriptor if the file is regular.
+    Create { name: Vec<u8>, file: NewFile, access: Access },
+    /// Gives the file at this place another name.
+    Link { directory: Place, name: Vec<u8> },
+    Remove { name: Vec<u8>, directory: bool },
+    Rename { name: Vec<u8>, to: Place, new_name: Vec<u8>, mode: RenameMode },
+    /// `Found`
+    Change(Change),
+    SyncDirectory,
+    /// `Space`
+    MeasureSpace,
+    /// `Bytes`
+    GetXattr { name: Vec<u8> },
+    SetXattr { name: Vec<u8>, value: Vec<u8>, flags: u32 },
+    /// `Bytes`: names that each end in a NUL.
+    ListXattrs,
+    RemoveXattr { name: Vec<u8> },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Found(Found),
+    /// `error` is why the name after the last step could not be looked up.
+    Walked { start: Found, steps: Vec<Found>, error: Option<i32> },
+    /// `next` is the cursor of what remains.
+    Listed { directory: Found, entries: Vec<(Vec<u8>, Found)>, next: Option<u64> },
+    /// `empty` says that a directory had no entry once its watch was in place.
+    Created { file: Found, empty: bool },
+    Space(Space),
+    Bytes(Vec<u8>),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Space {
+    pub block_size: u64,
+    pub blocks: u64,
+    pub free_blocks: u64,
+    pub available_blocks: u64,
+    pub files: u64,
+    pub free_files: u64,
+}

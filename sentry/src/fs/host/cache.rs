@@ -1,0 +1,209 @@
+//! Putting what the gofer said into the tree of nodes, and keeping that tree within bounds.
+
+use super::HostFiles;
+use super::node::{Entries, Entry, Name, Node};
+use super::trust::Trust;
+use crate::prelude::*;
+use gofer::protocol::{Found, WatchId};
+use hashbrown::{DefaultHashBuilder, HashMap};
+use parking_lot::MutexGuard;
+use platform::runtime::Instant;
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
+use std::sync::atomic::Ordering::SeqCst;
+
+/// Names and directories that stay cached, at about 400 bytes each.
+const CAPACITY: usize = 150_000;
+/// How many changes are remembered for the sake of requests in flight.
+const RECENT_CHANGES: usize = 256;
+
+#[derive(Default)]
+pub struct Cache {
+    /// The host gives one watch for a directory, however many mounts show it.
+    pub watched: HashMap<WatchId, SmallVec<[Weak<Node>; 1]>>,
+    /// Every directory that has entries, oldest first. A directory and its children own each other, and
+    /// eviction from here is what parts them.
+    directories: VecDeque<Arc<Node>>,
+    entry_count: usize,
+    /// The latest changes, each with the hash of its name unless it concerns the whole directory.
+    recent: VecDeque<(WatchId, Option<u64>)>,
+    hasher: DefaultHashBuilder,
+}
+
+/// Records a reply. A change that was applied while the request was in flight found nothing to invalidate, so
+/// what it concerns is trusted for this walk only.
+pub struct Learner {
+    pub cache: MutexGuard<'static, Cache>,
+    /// How many changes were applied meanwhile.
+    overtaken_by: usize,
+    now: Instant,
+}
+
+impl HostFiles {
+    /// To be read before a request, and given to `learn` after it.
+    pub(super) fn mark(&self) -> u64 {
+        self.changes_seen.load(SeqCst)
+    }
+
+    pub(super) fn learn(&'static self, mark: u64) -> Learner {
+        let mut cache = self.cache.lock();
+        cache.make_room();
+        Learner { cache, overtaken_by: (self.mark() - mark) as usize, now: Instant::now() }
+    }
+
+    pub(super) fn note_change(&self, cache: &mut Cache, watch: WatchId, name: Option<&[u8]>) {
+        if cache.recent.len() == RECENT_CHANGES {
+            cache.recent.pop_front();
+        }
+        cache.recent.push_back((watch, name.map(|name| cache.hasher.hash_one(name))));
+        self.changes_seen.fetch_add(1, SeqCst);
+    }
+
+    /// Makes every request in flight count as overtaken.
+    pub(super) fn note_lost_changes(&self) {
+        self.changes_seen.fetch_add(RECENT_CHANGES as u64 + 1, SeqCst);
+    }
+}
+
+impl Cache {
+    fn make_room(&mut self) {
+        while self.entry_count + self.directories.len() > CAPACITY {
+            let Some(directory) = self.directories.pop_front() else { return };
+            let Some(entries) = &directory.entries else { continue };
+            let mut entries = entries.lock();
+            if std::mem::take(&mut entries.used) {
+                self.directories.push_back(directory.clone());
+            } else {
+                entries.queued = false;
+                self.clear(&mut entries);
+            }
+        }
+    }
+
+    /// Forgets a directory's entries. Changes can then no longer find its children, so those are doubted.
+    pub fn clear(&mut self, entries: &mut Entries) {
+        (entries.completeness, entries.listing, entries.misses) = (Trust::NONE, None, 0);
+        self.entry_count -= entries.by_name.len();
+        for node in std::mem::take(&mut entries.by_name).into_values().filter_map(|entry| entry.node) {
+            node.state.lock().doubt();
+        }
+    }
+
+    /// Sets or removes an entry, and returns the node that it held.
+    pub fn put(
+        &mut self,
+        directory: &Node,
+        entries: &mut Entries,
+        name: &Arc<[u8]>,
+        entry: Option<Entry>,
+    ) -> Option<Arc<Node>> {
+        let new = entry.as_ref().map(|entry| (entry.node.as_ref().map(Arc::as_ptr), entry.trust));
+        self.entry_count += usize::from(entry.is_some());
+        let old = match entry {
+            Some(entry) => entries.by_name.insert(name.clone(), entry),
+            None => entries.by_name.remove(name),
+        };
+        self.entry_count -= usize::from(old.is_some());
+        if new != old.as_ref().map(|entry| (entry.node.as_ref().map(Arc::as_ptr), entry.trust)) {
+            entries.listing = None;
+        }
+        if !std::mem::replace(&mut entries.queued, true) {
+            self.directories.push_back(directory.arc());
+        }
+        old?.node
+    }
+}
+
+impl Learner {
+    /// Whether the watch has been quiet since the request: about `name`, or else about anything.
+    pub fn covers(&self, watch: Option<WatchId>, name: Option<&[u8]>) -> bool {
+        let Some(watch) = watch else { return false };
+        let Some(first) = self.cache.recent.len().checked_sub(self.overtaken_by) else { return false };
+        !self.cache.recent.range(first..).any(|&(changed, hash)| {
+            changed == watch && hash.zip(name).is_none_or(|(hash, name)| hash == self.cache.hasher.hash_one(name))
+        })
+    }
+
+    /// Records a file's attributes. `entry_trust` is that of the entry through which it was found.
+    pub fn about(&mut self, node: &Arc<Node>, found: &Found, entry_trust: Option<Trust>) {
+        let entry_is_watched = entry_trust == Some(Trust::WATCHED);
+        let (access, content) = match &node.entries {
+            Some(entries) => {
+                let watch = self.adopt_watch(node, &mut entries.lock(), found.watch);
+                let is_watched = self.covers(watch, None);
+                (is_watched || entry_is_watched, is_watched)
+            }
+            // A change through another hard link is reported to that link's directory alone.
+            None => (entry_is_watched && found.status.links == 1, entry_is_watched && found.status.links == 1),
+        };
+        let mut state = node.state.lock();
+        state.status = found.status;
+        (state.access_trust, state.content_trust) = (Trust::new(access), Trust::new(content));
+        state.checked = self.now;
+        state.link_target = found.target.as_deref().map(Box::from);
+    }
+
+    fn adopt_watch(&mut self, node: &Arc<Node>, entries: &mut Entries, watch: Option<WatchId>) -> Option<WatchId> {
+        let Some(id) = watch.filter(|_| watch != entries.watch) else { return entries.watch };
+        // Its removal may be among the changes that overtook this reply.
+        if self.covers(watch, Some(b"")) {
+            self.cache.clear(entries);
+            self.cache.watched.entry(id).or_default().push(Arc::downgrade(node));
+            entries.watch = watch;
+        }
+        entries.watch.filter(|current| *current == id)
+    }
+
+    /// Records that `name` is the file described.
+    pub fn present(&mut self, directory: &Node, name: &[u8], found: &Found) -> SysResult<Arc<Node>> {
+        let node = directory.tree.node_for(found)?;
+        let trust = self.named(directory, name, &node, false)?;
+        self.about(&node, found, Some(trust));
+        Ok(node)
+    }
+
+    /// Records that `name` is this node.
+    pub fn named(&mut self, directory: &Node, name: &[u8], node: &Arc<Node>, moved: bool) -> SysResult<Trust> {
+        let mut entries = directory.entries.as_ref().ok_or(ENOTDIR)?.lock();
+        let trust = Trust::new(self.covers(entries.watch, Some(name)));
+        let name = entries.by_name.get_key_value(name).map_or_else(|| name.into(), |(known, _)| Arc::clone(known));
+        let entry = Entry { node: Some(node.clone()), trust, awaits_echo: moved && trust == Trust::WATCHED };
+        let old = self.cache.put(directory, &mut entries, &name, Some(entry));
+        drop(entries);
+        if let Some(old) = old.filter(|old| !Arc::ptr_eq(old, node)) {
+            old.lose_name(directory, &name);
+        }
+        let mut state = node.state.lock();
+        // A bind mount on the host can show the root again below itself.
+        if !matches!(state.name, Name::Root) {
+            let old_name = std::mem::replace(&mut state.name, Name::In(directory.arc(), name));
+            drop((state, old_name));
+        }
+        Ok(trust)
+    }
+
+    /// Records that there is no `name`, and returns the node that had it.
+    pub fn absent(&mut self, directory: &Node, name: &[u8]) -> Option<Arc<Node>> {
+        let mut entries = directory.entries.as_ref()?.lock();
+        let trust = Trust::new(self.covers(entries.watch, Some(name)));
+        let goes_without_saying = trust == Trust::WATCHED && entries.completeness == Trust::WATCHED;
+        let entry = (!goes_without_saying).then_some(Entry { node: None, trust, awaits_echo: false });
+        let old = self.cache.put(directory, &mut entries, &name.into(), entry)?;
+        drop(entries);
+        old.lose_name(directory, name);
+        Some(old)
+    }
+}
+
+impl Node {
+    fn lose_name(&self, directory: &Node, name: &[u8]) {
+        let mut state = self.state.lock();
+        state.doubt();
+        // A deleted file's space is not freed while a descriptor is kept.
+        state.descriptors.stop_keeping();
+        if state.name.is(directory, name) {
+            state.name = Name::Lost;
+        }
+    }
+}

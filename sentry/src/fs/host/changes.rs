@@ -1,0 +1,130 @@
+//! Applying the host's inotify events to the cache.
+//!
+//! Guests' own changes are reported too. Those to names need no bookkeeping: the report of a creation is old
+//! news if the name is cached as present, because whatever replaced the file since would be reported as well,
+//! and likewise for a removal.
+
+use super::HostFiles;
+use super::cache::Cache;
+use super::node::{Entry, Name, Node};
+use super::trust::Trust;
+use crate::prelude::*;
+use rustix::fs::inotify::{Event, ReadFlags, Reader};
+use smallvec::SmallVec;
+use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering::SeqCst;
+
+const ARRIVED: ReadFlags = ReadFlags::CREATE.union(ReadFlags::MOVED_TO);
+const LEFT: ReadFlags = ReadFlags::DELETE.union(ReadFlags::MOVED_FROM);
+
+/// The nodes that the first half of a rename took away, and the cookie that its second half will have.
+type Moving = SmallVec<[(u32, Arc<Node>); 1]>;
+
+impl HostFiles {
+    /// Once this returns, the cache reflects every change that was complete when it was called.
+    pub(super) fn apply_changes(&self) {
+        let Some(queue) = self.gofer.changes() else { return };
+        let pending = || rustix::io::ioctl_fionread(queue).unwrap_or(0);
+        if pending() == 0 && !self.applying_changes.load(SeqCst) {
+            return;
+        }
+        let mut cache = self.cache.lock();
+        self.applying_changes.store(true, SeqCst);
+        let mut buffer = [MaybeUninit::uninit(); 8192];
+        let mut reader = Reader::new(queue, &mut buffer);
+        let mut moving = Moving::new();
+        // A host that never stops changing files must not keep us here.
+        let mut remaining = pending() as usize;
+        while remaining > 0 || !reader.is_buffer_empty() {
+            let Ok(event) = reader.next() else { break };
+            let name_size = event.file_name().map_or(0, |name| (name.count_bytes() + 1).next_multiple_of(16));
+            remaining = remaining.saturating_sub(16 + name_size);
+            self.apply(&mut cache, &event, &mut moving);
+        }
+        self.applying_changes.store(false, SeqCst);
+    }
+
+    fn apply(&self, cache: &mut Cache, event: &Event<'_>, moving: &mut Moving) {
+        let what = event.events();
+        if what.contains(ReadFlags::QUEUE_OVERFLOW) {
+            self.note_lost_changes();
+            let all: Vec<_> = cache.watched.values().flatten().filter_map(Weak::upgrade).collect();
+            return all.iter().for_each(|directory| directory.forget_entries(cache, None));
+        }
+        let name = event.file_name().map(|name| name.to_bytes());
+        self.note_change(cache, event.wd(), name);
+        let watchers = cache.watched.get(&event.wd()).into_iter().flatten();
+        let directories: SmallVec<[Arc<Node>; 1]> = watchers.filter_map(Weak::upgrade).collect();
+        if what.contains(ReadFlags::IGNORED) {
+            cache.watched.remove(&event.wd());
+        }
+        moving.retain(|(cookie, _)| *cookie == event.cookie() || !what.contains(ReadFlags::MOVED_FROM));
+        for directory in directories {
+            match name {
+                Some(name) if what.intersects(ARRIVED | LEFT) => directory.name_changed(cache, name, event, moving),
+                Some(name) => directory.child_changed(name, what),
+                None if what.contains(ReadFlags::IGNORED) => directory.forget_entries(cache, Some(event.wd())),
+                None => directory.state.lock().doubt(),
+            }
+        }
+    }
+}
+
+impl Node {
+    fn forget_entries(&self, cache: &mut Cache, removed_watch: Option<i32>) {
+        let Some(entries) = &self.entries else { return };
+        let mut entries = entries.lock();
+        entries.watch = entries.watch.filter(|watch| Some(*watch) != removed_watch);
+        cache.clear(&mut entries);
+        self.state.lock().doubt();
+    }
+
+    fn child_changed(&self, name: &[u8], what: ReadFlags) {
+        let Some(entries) = &self.entries else { return };
+        let Some(child) = entries.lock().by_name.get(name).and_then(|entry| entry.node.clone()) else { return };
+        let mut state = child.state.lock();
+        state.content_trust = Trust::NONE;
+        if what.contains(ReadFlags::ATTRIB) {
+            state.access_trust = Trust::NONE;
+            // The gofer may no longer be willing to open it.
+            state.descriptors.stop_keeping_reader();
+        }
+    }
+
+    fn name_changed(&self, cache: &mut Cache, name: &[u8], event: &Event<'_>, moving: &mut Moving) {
+        let Some(entries) = &self.entries else { return };
+        let what = event.events();
+        let mut entries = entries.lock();
+        self.state.lock().content_trust = Trust::NONE;
+        let moved_here = moving.iter().filter(|_| what.contains(ReadFlags::MOVED_TO));
+        for (_, node) in moved_here.filter(|(cookie, node)| *cookie == event.cookie() && Arc::ptr_eq(&node.tree, &self.tree)) {
+            let _old_name = std::mem::replace(&mut node.state.lock().name, Name::In(self.arc(), name.into()));
+        }
+        let is_complete = entries.completeness != Trust::NONE;
+        let Some(entry) = entries.by_name.get_mut(name) else {
+            if is_complete && what.intersects(ARRIVED) {
+                let unknown = Entry { node: None, trust: Trust::NONE, awaits_echo: false };
+                cache.put(self, &mut entries, &name.into(), Some(unknown));
+            }
+            return;
+        };
+        let is_old_news = match &entry.node {
+            None => what.intersects(LEFT),
+            Some(_) if what.contains(ReadFlags::MOVED_TO) => std::mem::take(&mut entry.awaits_echo),
+            Some(_) => what.contains(ReadFlags::CREATE),
+        };
+        if is_old_news {
+            return;
+        }
+        entry.trust = Trust::NONE;
+        if let Some(node) = &entry.node {
+            let mut state = node.state.lock();
+            state.doubt();
+            state.descriptors.stop_keeping_reader();
+            if what.contains(ReadFlags::MOVED_FROM) && state.name.is(self, name) {
+                moving.push((event.cookie(), node.clone()));
+            }
+        }
+        entries.listing = None;
+    }
+}

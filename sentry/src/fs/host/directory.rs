@@ -1,0 +1,285 @@
+//! Looking up, listing and changing the names in a host directory.
+
+use super::node::{Entries, Name, Node};
+use super::trust::Trust;
+use crate::prelude::*;
+use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode};
+use abi::file::FileKind;
+use gofer::protocol::{self, Access, Found, MAX_STEPS, NewFile, Operation, Reply};
+use parking_lot::MutexGuard;
+use std::any::Any;
+
+/// After this many misses in a directory, a listing is fetched, which answers all further ones,
+const MISSES_BEFORE_LISTING: u32 = 16;
+/// unless the directory's size says that it has more than a few hundred entries.
+const SMALL_DIRECTORY: u64 = 16 << 10;
+
+fn as_node(inode: &Arc<dyn Inode>) -> SysResult<&Node> {
+    (&**inode as &dyn Any).downcast_ref().ok_or(EXDEV)
+}
+
+impl Entries {
+    /// Lists the directory from the cache, if that knows all of it.
+    fn list(&mut self) -> Option<Arc<[DirEntry]>> {
+        if self.completeness != Trust::WATCHED {
+            return None;
+        }
+        self.used = true;
+        if self.listing.is_none() && self.by_name.values().all(|entry| entry.trust == Trust::WATCHED) {
+            let present = self.by_name.iter().filter_map(|(name, entry)| Some(entry.node.as_ref()?.listed_as(name)));
+            self.listing = Some(sorted(present.collect()));
+        }
+        self.listing.clone()
+    }
+}
+
+/// A hash table's order would differ from run to run.
+fn sorted(mut listing: Vec<DirEntry>) -> Arc<[DirEntry]> {
+    listing.sort_unstable_by(|a, b| a.name.cmp(&b.name));
+    listing.into()
+}
+
+impl Node {
+    fn entries(&self) -> SysResult<MutexGuard<'_, Entries>> {
+        Ok(self.entries.as_ref().ok_or(ENOTDIR)?.lock())
+    }
+
+    fn listed_as(&self, name: &[u8]) -> DirEntry {
+        DirEntry { name: name.into(), number: self.id.number, kind: self.kind }
+    }
+
+    fn find(&self, name: &[u8], ahead: &[u8]) -> SysResult<Arc<Node>> {
+        let mut entries = self.entries()?;
+        entries.used = true;
+        match entries.by_name.get_key_value(name) {
+            Some((name, entry)) if entry.trust.holds() => {
+                let node = entry.node.clone().ok_or(ENOENT)?;
+                let mut state = node.state.lock();
+                // The name by which we knew it was another hard link.
+                if matches!(state.name, Name::Lost) {
+                    state.name = Name::In(self.arc(), name.clone());
+                }
+                drop(state);
+                return Ok(node);
+            }
+            None if entries.completeness.holds() => return Err(ENOENT),
+            _ => drop(entries),
+        }
+        let result = self.walk(name, ahead);
+        if matches!(result, Err(ENOENT)) && self.is_worth_listing() {
+            // A directory that cannot be listed goes on being asked name by name.
+            let _ = self.fetch_listing();
+        }
+        result
+    }
+
+    fn is_worth_listing(&self) -> bool {
+        let Ok(mut entries) = self.entries() else { return false };
+        entries.misses = entries.misses.saturating_add(1);
+        entries.misses == MISSES_BEFORE_LISTING
+            && entries.watch.is_some()
+            && entries.completeness != Trust::WATCHED
+            && self.state.lock().status.size <= SMALL_DIRECTORY
+    }
+
+    /// Asks the gofer for `name`, and caches what lies `ahead` of it too.
+    pub(super) fn walk(&self, name: &[u8], ahead: &[u8]) -> SysResult<Arc<Node>> {
+        let further = ahead.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
+        let names: Vec<_> = [name].into_iter().chain(further.take_while(|name| *name != b"..")).take(MAX_STEPS).collect();
+        let mark = self.files().mark();
+        let reply = self.call(|| Ok(Operation::Walk { names: names.join(&b'/'), watch: self.watch().is_none() }))?;
+        let Reply::Walked { start, steps, error } = reply.0 else { return Err(EIO) };
+        let error = error.map(Errno::from_raw);
+
+        let mut learner = self.files().learn(mark);
+        let mut directory = self.arc();
+        learner.about(&directory, &start, None);
+        let mut first = None;
+        for (name, found) in names.iter().zip(&steps) {
+            directory = learner.present(&directory, name, found)?;
+            first.get_or_insert_with(|| directory.clone());
+        }
+        if let (Some(ENOENT), Some(name)) = (error, names.get(steps.len())) {
+            learner.absent(&directory, name);
+        }
+        first.ok_or(error.unwrap_or(EIO))
+    }
+
+    fn fetch_listing(&self) -> SysResult<Arc<[DirEntry]>> {
+        let mark = self.files().mark();
+        let (mut listing, mut cursor) = (Vec::new(), 0);
+        loop {
+            let reply = self.ask(Operation::List { cursor, watch: self.watch().is_none() })?;
+            let Reply::Listed { directory, entries: page, next } = reply else { return Err(EIO) };
+            let mut learner = self.files().learn(mark);
+            learner.about(&self.arc(), &directory, None);
+            for (name, found) in &page {
+                listing.push(learner.present(self, name, found)?.listed_as(name));
+            }
+            if let Some(next) = next {
+                cursor = next;
+                continue;
+            }
+            let listing = sorted(listing);
+            let mut entries = self.entries()?;
+            // Eviction between two pages would have dropped the first.
+            let has_all = cursor == 0 || listing.iter().all(|entry| entries.by_name.contains_key(&*entry.name));
+            if has_all && learner.covers(entries.watch, None) {
+                entries.completeness = Trust::WATCHED;
+                let is_listed = |name: &[u8]| listing.binary_search_by(|entry| (*entry.name).cmp(name)).is_ok();
+                let unlisted = entries.by_name.iter().filter(|(name, entry)| {
+                    (entry.node.is_none() || entry.trust != Trust::WATCHED) && !is_listed(name)
+                });
+                let unlisted: Vec<_> = unlisted.map(|(name, _)| name.clone()).collect();
+                drop(entries);
+                for name in unlisted {
+                    learner.absent(self, &name);
+                }
+            }
+            return Ok(listing);
+        }
+    }
+
+    fn make(&self, name: &[u8], file: NewFile, permissions: Permissions) -> SysResult<Arc<dyn Inode>> {
+        let access = Access { mode: permissions.mode, uid: permissions.uid, gid: permissions.gid };
+        let is_named = !matches!(file, NewFile::Unnamed);
+        let mark = self.files().mark();
+        let (reply, fd) = self.call(|| Ok(Operation::Create { name: name.into(), file: file.clone(), access }))?;
+        let Reply::Created { file: found, empty } = reply else { return Err(EIO) };
+        let node = self.record_creation(mark, is_named.then_some(name), &found, empty)?;
+        if let Some(fd) = fd {
+            node.keep_for_first_open(fd);
+        }
+        Ok(node)
+    }
+
+    fn record_creation(&self, mark: u64, name: Option<&[u8]>, found: &Found, empty: bool) -> SysResult<Arc<Node>> {
+        let mut learner = self.files().learn(mark);
+        // Whatever had this number before is gone, even if it was born in the same tick.
+        let previous = self.tree.nodes.lock().get(&found.status.identity).and_then(Weak::upgrade);
+        if let Some(previous) = previous.filter(|node| matches!(node.state.lock().name, Name::Lost)) {
+            previous.retire();
+        }
+        let Some(name) = name else {
+            let node = self.tree.node_for(found)?;
+            learner.about(&node, found, None);
+            return Ok(node);
+        };
+        let node = learner.present(self, name, found)?;
+        if empty && learner.covers(node.watch(), None) {
+            node.entries()?.completeness = Trust::WATCHED;
+        }
+        self.state.lock().content_trust = Trust::NONE;
+        Ok(node)
+    }
+
+    fn remove(&self, name: &[u8], directory: bool) -> SysResult<()> {
+        let mark = self.files().mark();
+        self.ask(Operation::Remove { name: name.into(), directory })?;
+        if let Some(node) = self.files().learn(mark).absent(self, name) {
+            node.count_unlink();
+        }
+        self.state.lock().content_trust = Trust::NONE;
+        Ok(())
+    }
+
+    fn count_unlink(&self) {
+        let status = &mut self.state.lock().status;
+        status.links = if self.kind == FileKind::Directory { 0 } else { status.links.saturating_sub(1) };
+    }
+
+    fn cached(&self, name: &[u8]) -> Option<Arc<Node>> {
+        self.entries().ok()?.by_name.get(name).filter(|entry| entry.trust != Trust::NONE)?.node.clone()
+    }
+}
+
+impl Directory for Node {
+    fn lookup(&self, _task: &Task, name: &[u8], ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
+        Ok(self.find(name, ahead)?)
+    }
+
+    fn list(&self, _task: &Task) -> SysResult<Arc<[DirEntry]>> {
+        let cached = self.entries()?.list();
+        cached.map_or_else(|| self.fetch_listing(), Ok)
+    }
+
+    fn create(&self, name: &[u8], node: NewNode<'_>, permissions: Permissions) -> SysResult<Arc<dyn Inode>> {
+        let file = match node {
+            NewNode::Regular => NewFile::Regular,
+            NewNode::Directory => NewFile::Directory,
+            NewNode::Symlink(target) => NewFile::Symlink(target.into()),
+            NewNode::Special(FileKind::Fifo, _) => NewFile::Fifo,
+            NewNode::Special(FileKind::Socket, _) => NewFile::Socket,
+            NewNode::Special(..) => return Err(EPERM),
+        };
+        let result = self.make(name, file, permissions);
+        if matches!(result, Err(EEXIST)) {
+            // The host was quicker, and the caller will look the name up again.
+            self.files().apply_changes();
+        }
+        result
+    }
+
+    fn create_unnamed(&self, permissions: Permissions) -> SysResult<Arc<dyn Inode>> {
+        self.make(b"", NewFile::Unnamed, permissions)
+    }
+
+    fn link(&self, name: &[u8], inode: &Arc<dyn Inode>) -> SysResult<()> {
+        let node = as_node(inode)?.arc();
+        let mark = self.files().mark();
+        node.call(|| Ok(Operation::Link { directory: self.place()?, name: name.into() }))?;
+        self.files().learn(mark).named(self, name, &node, false)?;
+        self.state.lock().content_trust = Trust::NONE;
+        let mut state = node.state.lock();
+        state.status.links = state.status.links.saturating_add(1);
+        state.doubt();
+        Ok(())
+    }
+
+    fn unlink(&self, name: &[u8]) -> SysResult<()> {
+        self.remove(name, false)
+    }
+
+    fn remove_directory(&self, name: &[u8]) -> SysResult<()> {
+        self.remove(name, true)
+    }
+
+    fn rename(&self, name: &[u8], to: &Arc<dyn Inode>, new_name: &[u8], mode: RenameMode) -> SysResult<()> {
+        let (to, files) = (as_node(to)?, self.files());
+        let mode = match mode {
+            RenameMode::Replace => protocol::RenameMode::Replace,
+            RenameMode::NoReplace => protocol::RenameMode::NoReplace,
+            RenameMode::Exchange => protocol::RenameMode::Exchange,
+        };
+        let _renaming = files.renaming.lock();
+        files.apply_changes();
+        let mark = files.mark();
+        let (moved, replaced) = (self.cached(name), to.cached(new_name));
+        self.call_once(|| Ok(Operation::Rename { name: name.into(), to: to.place()?, new_name: new_name.into(), mode }))
+            .map_err(|error| if error == ESTALE { ENOENT } else { error })?;
+        // Renaming one link of a file over another changes nothing.
+        let is_same_file = moved.as_ref().zip(replaced.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b));
+        if let Some(moved) = moved.filter(|_| !is_same_file) {
+            let mut learner = files.learn(mark);
+            learner.named(to, new_name, &moved, true)?;
+            moved.state.lock().content_trust = Trust::NONE;
+            match replaced {
+                Some(other) if mode == protocol::RenameMode::Exchange => {
+                    learner.named(self, name, &other, false)?;
+                }
+                None if mode == protocol::RenameMode::Exchange => {}
+                replaced => {
+                    learner.absent(self, name);
+                    replaced.inspect(|node| node.count_unlink());
+                }
+            }
+        }
+        // At once, lest the host merge the report of this rename with that of a later one.
+        files.apply_changes();
+        Ok(())
+    }
+
+    fn sync(&self) -> SysResult<()> {
+        platform::runtime::blocking(|| self.ask(Operation::SyncDirectory)).map(drop)
+    }
+}

@@ -1,0 +1,133 @@
+//! An open host file.
+
+use super::node::Node;
+use super::trust::Trust;
+use crate::mm::{Backing, Sink, Source, with_scratch};
+use crate::prelude::*;
+use crate::vfs::{Content, FileOps, Io};
+use abi::file::OpenFlags;
+use platform::runtime::blocking;
+use rustix::fs::{FallocateFlags, SeekFrom};
+use rustix::io::{ReadWriteFlags, retry_on_intr};
+use std::io::IoSlice;
+use std::os::fd::OwnedFd;
+
+pub struct HostFile {
+    node: Arc<Node>,
+    fd: Arc<OwnedFd>,
+    is_writer: bool,
+    /// What `O_SYNC` and `O_DSYNC` ask of each write.
+    write_flags: ReadWriteFlags,
+}
+
+impl HostFile {
+    pub fn open(node: Arc<Node>, flags: OpenFlags) -> SysResult<Self> {
+        let is_writer = flags.writable();
+        let fd = node.descriptor(is_writer)?;
+        let mut write_flags = ReadWriteFlags::empty();
+        write_flags.set(ReadWriteFlags::DSYNC, flags.contains(OpenFlags::DSYNC));
+        write_flags.set(ReadWriteFlags::SYNC, flags.contains(OpenFlags::SYNC));
+        node.count_open();
+        let file = Self { node, fd, is_writer, write_flags };
+        if flags.contains(OpenFlags::TRUNC) {
+            rustix::fs::ftruncate(file.node.descriptor(true)?, 0)?;
+            file.node.state.lock().content_trust = Trust::NONE;
+        }
+        Ok(file)
+    }
+
+    fn write(&self, offset: u64, source: &mut dyn Source, flags: ReadWriteFlags) -> SysResult<usize> {
+        in_chunks(source.remaining(), |buffer, done| {
+            let count = source.peek(buffer)?;
+            let (bytes, offset) = ([IoSlice::new(&buffer[..count])], position(offset, done)?);
+            let written = retry_on_intr(|| rustix::io::pwritev2(&self.fd, &bytes, offset, flags))?;
+            source.advance(written);
+            Ok(written)
+        })
+    }
+}
+
+/// The host takes an offset of -1 to mean the descriptor's own, which all opens share.
+fn position(offset: u64, done: usize) -> SysResult<u64> {
+    offset.checked_add(done as u64).filter(|position| *position <= i64::MAX as u64).ok_or(EINVAL)
+}
+
+/// Calls `step` with a buffer and the count so far, until `total` bytes have moved or a step falls short.
+fn in_chunks(total: usize, mut step: impl FnMut(&mut [u8], usize) -> SysResult<usize>) -> SysResult<usize> {
+    with_scratch(total, |scratch| {
+        let mut done = 0;
+        while done < total {
+            let wanted = scratch.len().min(total - done);
+            match step(&mut scratch[..wanted], done) {
+                Ok(count) if count == wanted => done += count,
+                Ok(count) => return Ok(done + count),
+                Err(error) if done == 0 => return Err(error),
+                Err(_) => break,
+            }
+        }
+        Ok(done)
+    })
+}
+
+impl FileOps for HostFile {
+    fn io(&self) -> Io<'_> {
+        Io::Content(self)
+    }
+
+    fn backing(&self, _shared_writable: bool) -> SysResult<Backing> {
+        Ok(Backing::Host { fd: self.fd.clone(), guard: None })
+    }
+}
+
+impl Content for HostFile {
+    fn read_at(&self, _task: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
+        in_chunks(sink.room(), |buffer, done| {
+            let offset = position(offset, done)?;
+            match retry_on_intr(|| rustix::io::pread(&self.fd, &mut *buffer, offset))? {
+                0 => Ok(0),
+                count => sink.put(&buffer[..count]),
+            }
+        })
+    }
+
+    fn write_at(&self, _task: &Task, offset: u64, source: &mut dyn Source) -> SysResult<usize> {
+        self.write(offset, source, self.write_flags)
+    }
+
+    fn append(&self, _task: &Task, source: &mut dyn Source) -> SysResult<(usize, u64)> {
+        let count = self.write(0, source, self.write_flags | ReadWriteFlags::APPEND)?;
+        Ok((count, self.size()?))
+    }
+
+    fn size(&self) -> SysResult<u64> {
+        Ok(rustix::fs::fstat(&self.fd)?.st_size as u64)
+    }
+
+    fn set_size(&self, size: u64) -> SysResult<()> {
+        Ok(rustix::fs::ftruncate(&self.fd, size)?)
+    }
+
+    fn allocate(&self, mode: u32, offset: u64, length: u64) -> SysResult<()> {
+        Ok(rustix::fs::fallocate(&self.fd, FallocateFlags::from_bits_retain(mode), offset, length)?)
+    }
+
+    fn next_extent(&self, offset: u64, hole: bool) -> SysResult<u64> {
+        Ok(rustix::fs::seek(&self.fd, if hole { SeekFrom::Hole(offset) } else { SeekFrom::Data(offset) })?)
+    }
+
+    fn sync(&self, data_only: bool) -> SysResult<()> {
+        Ok(blocking(|| if data_only { rustix::fs::fdatasync(&self.fd) } else { rustix::fs::fsync(&self.fd) })?)
+    }
+}
+
+impl Drop for HostFile {
+    fn drop(&mut self) {
+        self.node.count_close();
+        if self.is_writer {
+            // Our writes are reported as changes. To take those in, and then the attributes while there is a
+            // descriptor, saves the next stat a request.
+            self.node.files().apply_changes();
+            let _ = self.node.state.lock().read_status(&self.fd);
+        }
+    }
+}

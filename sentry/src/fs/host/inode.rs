@@ -1,0 +1,183 @@
+//! The attributes of a host file.
+
+use super::file::HostFile;
+use super::node::{Name, Node, State};
+use super::trust::Trust;
+use crate::prelude::*;
+use crate::vfs::{
+    AttributeChange, Attributes, Directory, FileOps, HostLocks, Inode, InodeId, LinkTarget, NewTime, Permissions,
+    Xattrs,
+};
+use abi::file::{DeviceId, FileKind, OpenFlags};
+use abi::time::Timespec;
+use gofer::protocol::{self, Change, Operation, Reply, Status, Time};
+use platform::runtime::Instant;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+/// No watch reports a write through a mapping, or through a hard link that was made after we looked. So a
+/// regular file's size and times are fetched again when they are older than this.
+const LIFETIME: Duration = Duration::from_secs(1);
+const USER_XATTRS: &[u8] = b"user.";
+
+fn permissions_of(status: &Status) -> Permissions {
+    Permissions { mode: status.mode & 0o7777, uid: status.uid, gid: status.gid }
+}
+
+impl State {
+    /// Updates all but the owners, which the Sentry's user namespace cannot show, without the gofer.
+    pub(super) fn read_status(&mut self, fd: &OwnedFd) -> SysResult<()> {
+        let host = rustix::fs::fstat(fd)?;
+        let time = |seconds, nanos| Time { seconds, nanos: nanos as u32 };
+        self.status = Status {
+            mode: host.st_mode,
+            links: host.st_nlink as u32,
+            size: host.st_size as u64,
+            blocks: host.st_blocks as u64,
+            accessed: time(host.st_atime, host.st_atime_nsec),
+            modified: time(host.st_mtime, host.st_mtime_nsec),
+            changed: time(host.st_ctime, host.st_ctime_nsec),
+            ..self.status
+        };
+        self.checked = Instant::now();
+        // The watch that covers its mode covers the rest, unless it has gained a link.
+        self.content_trust = Trust::new(self.access_trust == Trust::WATCHED && self.status.links == 1);
+        Ok(())
+    }
+}
+
+impl Node {
+    fn status(&self) -> SysResult<Status> {
+        let mut state = self.state.lock();
+        let is_nameless = matches!(state.name, Name::Lost) && state.status.links == 0;
+        if state.access_trust.holds() || is_nameless {
+            let is_current = state.content_trust.holds()
+                && (self.kind != FileKind::Regular
+                    || !state.descriptors.has_writer() && Instant::now().0 < state.checked.0 + LIFETIME);
+            if is_current {
+                return Ok(state.status);
+            }
+            if let Some(fd) = state.descriptors.any() {
+                state.read_status(&fd)?;
+                return Ok(state.status);
+            }
+        }
+        drop(state);
+        self.fetch_status()
+    }
+
+    fn fetch_status(&self) -> SysResult<Status> {
+        let name = self.state.lock().name.clone();
+        // Through its directory, so that the entry by which changes find it is cached again as well.
+        if let (Name::In(directory, name), None) = (name, &self.entries)
+            && directory.walk(&name, b"").is_ok_and(|found| std::ptr::eq(&*found, self))
+        {
+            return Ok(self.state.lock().status);
+        }
+        let mark = self.files().mark();
+        match self.ask(Operation::Inspect { watch: self.watch().is_none() }) {
+            Ok(Reply::Found(found)) => self.files().learn(mark).about(&self.arc(), &found, None),
+            // Whoever still holds a file that is gone sees it as it last was.
+            Err(ENOENT) => {}
+            Ok(_) => return Err(EIO),
+            Err(error) => return Err(error),
+        }
+        Ok(self.state.lock().status)
+    }
+}
+
+impl Inode for Node {
+    fn id(&self) -> InodeId {
+        self.id
+    }
+
+    fn kind(&self) -> FileKind {
+        self.kind
+    }
+
+    fn attributes(&self) -> SysResult<Attributes> {
+        let status = self.status()?;
+        let time = |time: Time| Timespec { seconds: time.seconds, nanos: time.nanos.into() };
+        Ok(Attributes {
+            id: self.id,
+            kind: self.kind,
+            permissions: permissions_of(&status),
+            links: status.links,
+            represents: DeviceId::new(status.represents.0, status.represents.1),
+            size: status.size,
+            blocks: status.blocks,
+            accessed: time(status.accessed),
+            modified: time(status.modified),
+            changed: time(status.changed),
+            born: status.born.map(time),
+        })
+    }
+
+    fn permissions(&self) -> SysResult<Permissions> {
+        let state = self.state.lock();
+        if state.access_trust.holds() {
+            return Ok(permissions_of(&state.status));
+        }
+        drop(state);
+        Ok(permissions_of(&self.status()?))
+    }
+
+    fn change(&self, change: &AttributeChange) -> SysResult<()> {
+        let time = |time| match time {
+            NewTime::Now => protocol::NewTime::Now,
+            NewTime::At(at) => protocol::NewTime::At(Time { seconds: at.seconds, nanos: at.nanos as u32 }),
+        };
+        let AttributeChange { mode, uid, gid, size, accessed, modified } = *change;
+        let change = Change { mode, uid, gid, size, accessed: accessed.map(time), modified: modified.map(time) };
+        let mark = self.files().mark();
+        let Reply::Found(found) = self.ask(Operation::Change(change))? else { return Err(EIO) };
+        self.files().learn(mark).about(&self.arc(), &found, None);
+        Ok(())
+    }
+
+    fn open(self: Arc<Self>, _task: &Task, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
+        Ok(Box::new(HostFile::open(self, flags)?))
+    }
+
+    fn link_target(&self, _task: &Task) -> SysResult<LinkTarget> {
+        self.state.lock().link_target.as_deref().map(|target| LinkTarget::Path(target.into())).ok_or(EINVAL)
+    }
+
+    fn as_directory(&self) -> Option<&dyn Directory> {
+        self.entries.is_some().then_some(self)
+    }
+
+    fn as_xattrs(&self) -> Option<&dyn Xattrs> {
+        Some(self)
+    }
+
+    fn as_host_locks(&self) -> Option<&dyn HostLocks> {
+        (self.kind == FileKind::Regular).then_some(self)
+    }
+}
+
+impl Xattrs for Node {
+    fn get(&self, name: &[u8]) -> SysResult<Vec<u8>> {
+        // `ls -l` asks every file for its security label and ACL, which the gofer would refuse.
+        if !name.starts_with(USER_XATTRS) {
+            return Err(EOPNOTSUPP);
+        }
+        match self.ask(Operation::GetXattr { name: name.into() })? {
+            Reply::Bytes(value) => Ok(value),
+            _ => Err(EIO),
+        }
+    }
+
+    fn set(&self, name: &[u8], value: &[u8], flags: u32) -> SysResult<()> {
+        self.ask(Operation::SetXattr { name: name.into(), value: value.into(), flags }).map(drop)
+    }
+
+    fn names(&self) -> SysResult<Vec<Vec<u8>>> {
+        let Reply::Bytes(names) = self.ask(Operation::ListXattrs)? else { return Err(EIO) };
+        Ok(names.split(|byte| *byte == 0).filter(|name| !name.is_empty()).map(Vec::from).collect())
+    }
+
+    fn remove(&self, name: &[u8]) -> SysResult<()> {
+        self.ask(Operation::RemoveXattr { name: name.into() }).map(drop)
+    }
+}

@@ -1,0 +1,200 @@
+//! A host file as the Sentry knows it, and how the gofer is asked about it.
+
+use super::descriptors::Descriptors;
+use super::locks::LockHolders;
+use super::trust::Trust;
+use super::{HostFiles, Tree};
+use crate::prelude::*;
+use crate::vfs::{DirEntry, InodeId};
+use abi::file::FileKind;
+use gofer::protocol::{Found, Identity, MAX_PATH, Operation, Place, Reply, Request, Route, Status, WatchId};
+use hashbrown::HashMap;
+use platform::runtime::{Instant, current_cpu};
+use std::os::fd::{AsFd, OwnedFd};
+
+/// How often a request is tried when renames keep moving its file.
+const ATTEMPTS: usize = 3;
+
+pub struct Node {
+    pub(super) tree: Arc<Tree>,
+    pub(super) this: Weak<Node>,
+    pub(super) identity: Identity,
+    pub(super) id: InodeId,
+    pub(super) kind: FileKind,
+    pub(super) state: Mutex<State>,
+    /// Of a directory.
+    pub(super) entries: Option<Box<Mutex<Entries>>>,
+    pub(super) locks: Mutex<LockHolders>,
+}
+
+pub struct State {
+    pub name: Name,
+    pub status: Status,
+    /// In the mode and owners of `status`.
+    pub access_trust: Trust,
+    /// In the rest of it.
+    pub content_trust: Trust,
+    pub checked: Instant,
+    pub link_target: Option<Box<[u8]>>,
+    pub descriptors: Descriptors,
+}
+
+/// Where a file was last seen.
+#[derive(Clone, Default)]
+pub enum Name {
+    Root,
+    In(Arc<Node>, Arc<[u8]>),
+    #[default]
+    Lost,
+}
+
+#[derive(Default)]
+pub struct Entries {
+    pub watch: Option<WatchId>,
+    pub by_name: HashMap<Arc<[u8]>, Entry>,
+    /// In the absence of every name that `by_name` lacks.
+    pub completeness: Trust,
+    pub listing: Option<Arc<[DirEntry]>>,
+    /// Lookups that the gofer answered with `ENOENT`.
+    pub misses: u32,
+    /// It is in `Cache::directories`.
+    pub queued: bool,
+    /// It was used since eviction last passed over it.
+    pub used: bool,
+}
+
+pub struct Entry {
+    /// `None` for a name that does not exist. A doubted node stays, so that its own cache survives the doubt.
+    pub node: Option<Arc<Node>>,
+    pub trust: Trust,
+    /// A guest's rename put it here, and the report of that is still to come.
+    pub awaits_echo: bool,
+}
+
+impl Tree {
+    /// The one node for this host file.
+    pub(super) fn node_for(self: &Arc<Self>, found: &Found) -> SysResult<Arc<Node>> {
+        let status = found.status;
+        let kind = FileKind::from_mode(status.mode).ok_or(EIO)?;
+        let known = self.nodes.lock().get(&status.identity).and_then(Weak::upgrade);
+        // The host gives the number of a deleted file to the next new one.
+        if let Some(node) = known.filter(|node| node.kind == kind && node.state.lock().status.born == status.born) {
+            return Ok(node);
+        }
+        let node = Arc::new_cyclic(|this| Node {
+            tree: self.clone(),
+            this: this.clone(),
+            identity: status.identity,
+            id: InodeId { device: self.device(status.identity.device), number: status.identity.inode },
+            kind,
+            state: Mutex::new(State {
+                name: Name::Lost,
+                status,
+                access_trust: Trust::NONE,
+                content_trust: Trust::NONE,
+                checked: Instant(Default::default()),
+                link_target: None,
+                descriptors: Descriptors::default(),
+            }),
+            entries: (kind == FileKind::Directory).then(Box::default),
+            locks: Mutex::default(),
+        });
+        self.nodes.lock().insert(status.identity, Arc::downgrade(&node));
+        Ok(node)
+    }
+}
+
+impl Name {
+    pub fn is(&self, directory: &Node, name: &[u8]) -> bool {
+        matches!(self, Self::In(parent, own) if std::ptr::eq(&**parent, directory) && **own == *name)
+    }
+}
+
+impl State {
+    pub fn doubt(&mut self) {
+        (self.access_trust, self.content_trust) = (Trust::NONE, Trust::NONE);
+    }
+}
+
+impl Node {
+    pub(super) fn files(&self) -> &'static HostFiles {
+        self.tree.files
+    }
+
+    pub(super) fn arc(&self) -> Arc<Self> {
+        self.this.upgrade().expect("a node in use has an owner")
+    }
+
+    pub(super) fn watch(&self) -> Option<WatchId> {
+        self.entries.as_ref()?.lock().watch
+    }
+
+    /// Takes it out of the tree's index, because its number is free for another file.
+    pub(super) fn retire(&self) {
+        let mut nodes = self.tree.nodes.lock();
+        if nodes.get(&self.identity).is_some_and(|known| known.ptr_eq(&self.this)) {
+            nodes.remove(&self.identity);
+        }
+    }
+
+    /// `ESTALE` if it has no name that we know.
+    pub(super) fn place(&self) -> SysResult<Place> {
+        let mut reversed = Vec::with_capacity(128);
+        let mut next = self.state.lock().name.clone();
+        loop {
+            match next {
+                Name::Root => break,
+                Name::Lost => return Err(ESTALE),
+                Name::In(..) if reversed.len() > MAX_PATH => return Err(ENAMETOOLONG),
+                Name::In(parent, name) => {
+                    reversed.extend(name.iter().rev().chain(b"/"));
+                    next = parent.state.lock().name.clone();
+                }
+            }
+        }
+        reversed.pop();
+        reversed.reverse();
+        Ok(Place { export: self.tree.export, route: Route::Path(reversed), identity: self.identity })
+    }
+
+    /// Sends the operation that `make` gives, which is called again if a rename got in the way.
+    /// `ENOENT` if the file can no longer be reached.
+    pub(super) fn call(&self, make: impl Fn() -> SysResult<Operation>) -> SysResult<(Reply, Option<OwnedFd>)> {
+        let files = self.files();
+        for _ in 0..ATTEMPTS {
+            match self.call_once(&make) {
+                Err(ESTALE) => drop(files.renaming.lock()),
+                result => return result,
+            }
+            files.apply_changes();
+        }
+        let fd = self.state.lock().descriptors.any().ok_or(ENOENT)?;
+        let place = Place { export: self.tree.export, route: Route::Descriptor, identity: self.identity };
+        let result = make()
+            .and_then(|operation| files.gofer.call(current_cpu(), &Request { place, operation }, Some(fd.as_fd())));
+        result.map_err(|error| if error == ESTALE { ENOENT } else { error })
+    }
+
+    pub(super) fn call_once(&self, make: impl Fn() -> SysResult<Operation>) -> SysResult<(Reply, Option<OwnedFd>)> {
+        self.files().gofer.call(current_cpu(), &Request { place: self.place()?, operation: make()? }, None)
+    }
+
+    pub(super) fn ask(&self, operation: Operation) -> SysResult<Reply> {
+        Ok(self.call(|| Ok(operation.clone()))?.0)
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.retire();
+        if let Some(watch) = self.entries.as_mut().and_then(|entries| entries.get_mut().watch) {
+            self.files().gofer.release_watch(watch);
+        }
+        // A loop, because a guest chooses how deep its directories go.
+        let mut name = std::mem::take(&mut self.state.get_mut().name);
+        while let Name::In(parent, _) = name {
+            let Some(mut parent) = Arc::into_inner(parent) else { break };
+            name = std::mem::take(&mut parent.state.get_mut().name);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! How long something that the gofer said may be believed.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// Each thread numbers its walks from a range of this size.
+const WALKS_PER_THREAD: u64 = 1 << 44;
+
+thread_local! {
+    static WALK: Cell<u64> = {
+        static THREADS: AtomicU64 = AtomicU64::new(1);
+        Cell::new(THREADS.fetch_add(1, Relaxed).wrapping_mul(WALKS_PER_THREAD) | 1)
+    };
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Trust(u64);
+
+impl Trust {
+    pub const NONE: Self = Self(0);
+    /// Until a watch says otherwise.
+    pub const WATCHED: Self = Self(u64::MAX);
+
+    /// What no watch covers still serves the walk that fetched it, so that a walk needs one request.
+    pub fn new(watched: bool) -> Self {
+        if watched { Self::WATCHED } else { Self(WALK.get()) }
+    }
+
+    pub fn holds(self) -> bool {
+        self == Self::WATCHED || self.is_of_this_walk()
+    }
+
+    pub fn is_of_this_walk(self) -> bool {
+        self.0 == WALK.get()
+    }
+}
+
+/// Ends this thread's belief in what no watch covers.
+pub fn begin_walk() {
+    WALK.set(WALK.get() + 1);
+}
