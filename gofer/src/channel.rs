@@ -27,7 +27,10 @@ impl Channel {
         let (incoming, far_outgoing) = pipe_with(PipeFlags::CLOEXEC)?;
         let (far_incoming, outgoing) = pipe_with(PipeFlags::CLOEXEC)?;
         let (descriptors, far_descriptors) = wire::pair()?;
-        Ok((Self::from_parts([incoming, outgoing, descriptors]), [far_incoming, far_outgoing, far_descriptors]))
+        Ok((
+            Self::from_parts([incoming, outgoing, descriptors]),
+            [far_incoming, far_outgoing, far_descriptors],
+        ))
     }
 
     pub fn from_parts([incoming, outgoing, descriptors]: [OwnedFd; 3]) -> Self {
@@ -55,7 +58,8 @@ impl Channel {
         let end = HEADER + wire::body_length(*self.buffer.first_chunk().ok_or(EPIPE)?)?;
         self.buffer.resize(end, 0);
         wire::read_exact(self.incoming.as_fd(), self.buffer.get_mut(count..).ok_or(EPROTO)?)?;
-        let (message, has_fd): (T, bool) = postcard::from_bytes(&self.buffer[HEADER..]).map_err(|_| EPROTO)?;
+        let (message, has_fd): (T, bool) =
+            postcard::from_bytes(&self.buffer[HEADER..]).map_err(|_| EPROTO)?;
         let fd = if has_fd { wire::receive_bytes(self.descriptors.as_fd(), &mut [0])?.pop() } else { None };
         Ok((message, fd))
     }

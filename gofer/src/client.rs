@@ -63,8 +63,9 @@ impl Client {
     ) -> SysResult<(Reply, Option<OwnedFd>)> {
         let (mut entry, unwanted_watches) = self.take_channel(cpu)?;
         let channel = &mut entry.1;
-        let outcome =
-            channel.send(&(unwanted_watches, request), fd).and_then(|()| channel.receive::<Result<Reply, i32>>());
+        let outcome = channel
+            .send(&(unwanted_watches, request), fd)
+            .and_then(|()| channel.receive::<Result<Reply, i32>>());
         let mut pool = self.pool.lock();
         pool.busy -= 1;
         pool.idle.extend(outcome.is_ok().then_some(entry));
@@ -76,9 +77,11 @@ impl Client {
 
     fn take_channel(&self, cpu: usize) -> SysResult<((usize, Channel), Vec<WatchId>)> {
         let mut pool = self.pool.lock();
-        let mut entry = pool.idle.iter().rposition(|(core, _)| *core == cpu).map(|at| pool.idle.swap_remove(at));
+        let mut entry =
+            pool.idle.iter().rposition(|(core, _)| *core == cpu).map(|at| pool.idle.swap_remove(at));
         if entry.is_none() {
-            entry = parking_lot::MutexGuard::unlocked(&mut pool, || self.new_channel(cpu)).map(|new| (cpu, new));
+            entry =
+                parking_lot::MutexGuard::unlocked(&mut pool, || self.new_channel(cpu)).map(|new| (cpu, new));
         }
         // No more channels can be had, so one of another core must do.
         let entry = loop {

@@ -129,30 +129,63 @@ pub struct Request {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Operation {
     /// `Found`. A directory is watched if `watch` is set, here and below.
-    Inspect { watch: bool },
+    Inspect {
+        watch: bool,
+    },
     /// `Walked`: looks up names, joined by slashes, for as long as they are directories, and watches those.
-    Walk { names: Vec<u8>, watch: bool },
+    Walk {
+        names: Vec<u8>,
+        watch: bool,
+    },
     /// `Listed`
-    List { cursor: u64, watch: bool },
+    List {
+        cursor: u64,
+        watch: bool,
+    },
     /// Comes back with a descriptor.
-    Open { write: bool },
+    Open {
+        write: bool,
+    },
     /// `Created`, with a writable descriptor if the file is regular.
-    Create { name: Vec<u8>, file: NewFile, access: Access },
+    Create {
+        name: Vec<u8>,
+        file: NewFile,
+        access: Access,
+    },
     /// Gives the file at this place another name.
-    Link { directory: Place, name: Vec<u8> },
-    Remove { name: Vec<u8>, directory: bool },
-    Rename { name: Vec<u8>, to: Place, new_name: Vec<u8>, mode: RenameMode },
+    Link {
+        directory: Place,
+        name: Vec<u8>,
+    },
+    Remove {
+        name: Vec<u8>,
+        directory: bool,
+    },
+    Rename {
+        name: Vec<u8>,
+        to: Place,
+        new_name: Vec<u8>,
+        mode: RenameMode,
+    },
     /// `Found`
     Change(Change),
     SyncDirectory,
     /// `Space`
     MeasureSpace,
     /// `Bytes`
-    GetXattr { name: Vec<u8> },
-    SetXattr { name: Vec<u8>, value: Vec<u8>, flags: u32 },
+    GetXattr {
+        name: Vec<u8>,
+    },
+    SetXattr {
+        name: Vec<u8>,
+        value: Vec<u8>,
+        flags: u32,
+    },
     /// `Bytes`: names that each end in a NUL.
     ListXattrs,
-    RemoveXattr { name: Vec<u8> },
+    RemoveXattr {
+        name: Vec<u8>,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -160,11 +193,22 @@ pub enum Reply {
     Done,
     Found(Found),
     /// `error` is why the name after the last step could not be looked up.
-    Walked { start: Found, steps: Vec<Found>, error: Option<i32> },
+    Walked {
+        start: Found,
+        steps: Vec<Found>,
+        error: Option<i32>,
+    },
     /// `next` is the cursor of what remains.
-    Listed { directory: Found, entries: Vec<(Vec<u8>, Found)>, next: Option<u64> },
+    Listed {
+        directory: Found,
+        entries: Vec<(Vec<u8>, Found)>,
+        next: Option<u64>,
+    },
     /// `empty` says that a directory had no entry once its watch was in place.
-    Created { file: Found, empty: bool },
+    Created {
+        file: Found,
+        empty: bool,
+    },
     Space(Space),
     Bytes(Vec<u8>),
 }

@@ -18,7 +18,7 @@ use crate::wire;
 use abi::errno::*;
 use rustix::fs::inotify;
 use rustix::thread::{CpuSet, sched_setaffinity};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Bounds the threads and descriptors that a Sentry can make the gofer hold.
@@ -42,15 +42,17 @@ impl Server {
     }
 
     /// Serves the Sentry at the other end of `control` until that closes it.
-    pub fn serve(&'static self, control: OwnedFd) -> SysResult<()> {
+    pub fn serve(&'static self, control: BorrowedFd<'_>) -> SysResult<()> {
         let roots = self.exports.iter().map(|export| self.describe(&export.open_root()?, true));
         let greeting = Greeting { roots: roots.collect::<SysResult<_>>()? };
-        wire::send(&control, &greeting, self.changes.as_ref().map(AsFd::as_fd).as_slice())?;
-        while let Ok((Connect { cpu }, _)) = wire::receive(&control) {
-            match self.start_channel(cpu) {
-                Ok(parts) => wire::send(&control, &true, &parts.each_ref().map(AsFd::as_fd))?,
-                Err(_) => wire::send(&control, &false, &[])?,
-            }
+        let mut connection =
+            wire::send(control, &greeting, self.changes.as_ref().map(AsFd::as_fd).as_slice());
+        while connection.is_ok() {
+            connection =
+                wire::receive(control).and_then(|(Connect { cpu }, _)| match self.start_channel(cpu) {
+                    Ok(parts) => wire::send(control, &true, &parts.each_ref().map(AsFd::as_fd)),
+                    Err(_) => wire::send(control, &false, &[]),
+                });
         }
         Ok(())
     }
@@ -95,7 +97,9 @@ impl Server {
             Operation::Inspect { watch } => self.describe(&file, watch).map(Reply::Found),
             Operation::Walk { names, watch } => self.walk(file, &names, watch),
             Operation::List { cursor, watch } => self.list(&file, cursor, watch),
-            Operation::Link { directory, name } => file.link(&self.resolve(&directory, None)?, &name).map(done),
+            Operation::Link { directory, name } => {
+                file.link(&self.resolve(&directory, None)?, &name).map(done)
+            }
             Operation::Remove { name, directory } => file.remove(&name, directory).map(done),
             Operation::Rename { name, to, new_name, mode } => {
                 file.rename(&name, &self.resolve(&to, None)?, &new_name, mode).map(done)

@@ -15,8 +15,11 @@ impl Server {
         let wanted_mode = export.owners.permit_mode(access.mode, matches!(new, NewFile::Directory));
         // Set-id bits wait until the file has its owner.
         let mode = Mode::from_raw_mode(wanted_mode & !SET_ID);
-        let open = |flags| export.pin(fs::openat(&directory.fd, name, flags | OFlags::RDWR | OFlags::CLOEXEC, mode)?);
-        let made = |result: rustix::io::Result<()>| result.map_err(Errno::from).and_then(|()| directory.child(name));
+        let open = |flags| {
+            export.pin(fs::openat(&directory.fd, name, flags | OFlags::RDWR | OFlags::CLOEXEC, mode)?)
+        };
+        let made =
+            |result: rustix::io::Result<()>| result.map_err(Errno::from).and_then(|()| directory.child(name));
         let mut file = match new {
             NewFile::Regular => open(OFlags::CREATE | OFlags::EXCL),
             NewFile::Unnamed => open(OFlags::TMPFILE),
@@ -52,7 +55,13 @@ impl Pinned<'_> {
         Ok(fs::unlinkat(&self.fd, self.entry(name)?, flags)?)
     }
 
-    pub(super) fn rename(&self, name: &[u8], to: &Pinned, new_name: &[u8], mode: RenameMode) -> SysResult<()> {
+    pub(super) fn rename(
+        &self,
+        name: &[u8],
+        to: &Pinned,
+        new_name: &[u8],
+        mode: RenameMode,
+    ) -> SysResult<()> {
         let flags = match mode {
             RenameMode::Replace => RenameFlags::empty(),
             RenameMode::NoReplace => RenameFlags::NOREPLACE,
@@ -80,9 +89,12 @@ impl Pinned<'_> {
             let time = |time| match time {
                 None => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
                 Some(NewTime::Now) => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW },
-                Some(NewTime::At(Time { seconds, nanos })) => Timespec { tv_sec: seconds, tv_nsec: nanos.into() },
+                Some(NewTime::At(Time { seconds, nanos })) => {
+                    Timespec { tv_sec: seconds, tv_nsec: nanos.into() }
+                }
             };
-            let times = Timestamps { last_access: time(change.accessed), last_modification: time(change.modified) };
+            let times =
+                Timestamps { last_access: time(change.accessed), last_modification: time(change.modified) };
             fs::utimensat(CWD, self.path(), &times, AtFlags::empty())?;
         }
         self.export.pin(self.fd)

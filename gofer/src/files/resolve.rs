@@ -36,7 +36,12 @@ pub fn kind_of(status: &Status) -> Option<FileKind> {
 
 fn statx(directory: impl AsFd, name: &[u8]) -> SysResult<Statx> {
     let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
-    Ok(rustix::fs::statx(directory, name, flags, StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID)?)
+    Ok(rustix::fs::statx(
+        directory,
+        name,
+        flags,
+        StatxFlags::BASIC_STATS | StatxFlags::BTIME | StatxFlags::MNT_ID,
+    )?)
 }
 
 impl Export {

@@ -10,7 +10,12 @@ pub enum RangeLock {
     Exclusive,
 }
 
-fn call(fd: BorrowedFd<'_>, command: i32, range: Range<u64>, lock: Option<RangeLock>) -> SysResult<libc::flock> {
+fn call(
+    fd: BorrowedFd<'_>,
+    command: i32,
+    range: Range<u64>,
+    lock: Option<RangeLock>,
+) -> SysResult<libc::flock> {
     let kind = match lock {
         None => libc::F_UNLCK,
         Some(RangeLock::Shared) => libc::F_RDLCK,

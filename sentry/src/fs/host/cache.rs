@@ -121,7 +121,8 @@ impl Learner {
         let Some(watch) = watch else { return false };
         let Some(first) = self.cache.recent.len().checked_sub(self.overtaken_by) else { return false };
         !self.cache.recent.range(first..).any(|&(changed, hash)| {
-            changed == watch && hash.zip(name).is_none_or(|(hash, name)| hash == self.cache.hasher.hash_one(name))
+            changed == watch
+                && hash.zip(name).is_none_or(|(hash, name)| hash == self.cache.hasher.hash_one(name))
         })
     }
 
@@ -135,7 +136,9 @@ impl Learner {
                 (is_watched || entry_is_watched, is_watched)
             }
             // A change through another hard link is reported to that link's directory alone.
-            None => (entry_is_watched && found.status.links == 1, entry_is_watched && found.status.links == 1),
+            None => {
+                (entry_is_watched && found.status.links == 1, entry_is_watched && found.status.links == 1)
+            }
         };
         let mut state = node.state.lock();
         state.status = found.status;
@@ -144,7 +147,12 @@ impl Learner {
         state.link_target = found.target.as_deref().map(Box::from);
     }
 
-    fn adopt_watch(&mut self, node: &Arc<Node>, entries: &mut Entries, watch: Option<WatchId>) -> Option<WatchId> {
+    fn adopt_watch(
+        &mut self,
+        node: &Arc<Node>,
+        entries: &mut Entries,
+        watch: Option<WatchId>,
+    ) -> Option<WatchId> {
         let Some(id) = watch.filter(|_| watch != entries.watch) else { return entries.watch };
         // Its removal may be among the changes that overtook this reply.
         if self.covers(watch, Some(b"")) {
@@ -164,10 +172,17 @@ impl Learner {
     }
 
     /// Records that `name` is this node.
-    pub fn named(&mut self, directory: &Node, name: &[u8], node: &Arc<Node>, moved: bool) -> SysResult<Trust> {
+    pub fn named(
+        &mut self,
+        directory: &Node,
+        name: &[u8],
+        node: &Arc<Node>,
+        moved: bool,
+    ) -> SysResult<Trust> {
         let mut entries = directory.entries.as_ref().ok_or(ENOTDIR)?.lock();
         let trust = Trust::new(self.covers(entries.watch, Some(name)));
-        let name = entries.by_name.get_key_value(name).map_or_else(|| name.into(), |(known, _)| Arc::clone(known));
+        let name =
+            entries.by_name.get_key_value(name).map_or_else(|| name.into(), |(known, _)| Arc::clone(known));
         let entry = Entry { node: Some(node.clone()), trust, awaits_echo: moved && trust == Trust::WATCHED };
         let old = self.cache.put(directory, &mut entries, &name, Some(entry));
         drop(entries);

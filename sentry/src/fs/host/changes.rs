@@ -61,9 +61,13 @@ impl HostFiles {
         moving.retain(|(cookie, _)| *cookie == event.cookie() || !what.contains(ReadFlags::MOVED_FROM));
         for directory in directories {
             match name {
-                Some(name) if what.intersects(ARRIVED | LEFT) => directory.name_changed(cache, name, event, moving),
+                Some(name) if what.intersects(ARRIVED | LEFT) => {
+                    directory.name_changed(cache, name, event, moving)
+                }
                 Some(name) => directory.child_changed(name, what),
-                None if what.contains(ReadFlags::IGNORED) => directory.forget_entries(cache, Some(event.wd())),
+                None if what.contains(ReadFlags::IGNORED) => {
+                    directory.forget_entries(cache, Some(event.wd()))
+                }
                 None => directory.state.lock().doubt(),
             }
         }
@@ -81,7 +85,9 @@ impl Node {
 
     fn child_changed(&self, name: &[u8], what: ReadFlags) {
         let Some(entries) = &self.entries else { return };
-        let Some(child) = entries.lock().by_name.get(name).and_then(|entry| entry.node.clone()) else { return };
+        let Some(child) = entries.lock().by_name.get(name).and_then(|entry| entry.node.clone()) else {
+            return;
+        };
         let mut state = child.state.lock();
         state.content_trust = Trust::NONE;
         if what.contains(ReadFlags::ATTRIB) {
@@ -97,7 +103,9 @@ impl Node {
         let mut entries = entries.lock();
         self.state.lock().content_trust = Trust::NONE;
         let moved_here = moving.iter().filter(|_| what.contains(ReadFlags::MOVED_TO));
-        for (_, node) in moved_here.filter(|(cookie, node)| *cookie == event.cookie() && Arc::ptr_eq(&node.tree, &self.tree)) {
+        for (_, node) in moved_here
+            .filter(|(cookie, node)| *cookie == event.cookie() && Arc::ptr_eq(&node.tree, &self.tree))
+        {
             let _old_name = std::mem::replace(&mut node.state.lock().name, Name::In(self.arc(), name.into()));
         }
         let is_complete = entries.completeness != Trust::NONE;

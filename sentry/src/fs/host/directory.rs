@@ -26,7 +26,8 @@ impl Entries {
         }
         self.used = true;
         if self.listing.is_none() && self.by_name.values().all(|entry| entry.trust == Trust::WATCHED) {
-            let present = self.by_name.iter().filter_map(|(name, entry)| Some(entry.node.as_ref()?.listed_as(name)));
+            let present =
+                self.by_name.iter().filter_map(|(name, entry)| Some(entry.node.as_ref()?.listed_as(name)));
             self.listing = Some(sorted(present.collect()));
         }
         self.listing.clone()
@@ -85,9 +86,11 @@ impl Node {
     /// Asks the gofer for `name`, and caches what lies `ahead` of it too.
     pub(super) fn walk(&self, name: &[u8], ahead: &[u8]) -> SysResult<Arc<Node>> {
         let further = ahead.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
-        let names: Vec<_> = [name].into_iter().chain(further.take_while(|name| *name != b"..")).take(MAX_STEPS).collect();
+        let names: Vec<_> =
+            [name].into_iter().chain(further.take_while(|name| *name != b"..")).take(MAX_STEPS).collect();
         let mark = self.files().mark();
-        let reply = self.call(|| Ok(Operation::Walk { names: names.join(&b'/'), watch: self.watch().is_none() }))?;
+        let reply =
+            self.call(|| Ok(Operation::Walk { names: names.join(&b'/'), watch: self.watch().is_none() }))?;
         let Reply::Walked { start, steps, error } = reply.0 else { return Err(EIO) };
         let error = error.map(Errno::from_raw);
 
@@ -123,10 +126,12 @@ impl Node {
             let listing = sorted(listing);
             let mut entries = self.entries()?;
             // Eviction between two pages would have dropped the first.
-            let has_all = cursor == 0 || listing.iter().all(|entry| entries.by_name.contains_key(&*entry.name));
+            let has_all =
+                cursor == 0 || listing.iter().all(|entry| entries.by_name.contains_key(&*entry.name));
             if has_all && learner.covers(entries.watch, None) {
                 entries.completeness = Trust::WATCHED;
-                let is_listed = |name: &[u8]| listing.binary_search_by(|entry| (*entry.name).cmp(name)).is_ok();
+                let is_listed =
+                    |name: &[u8]| listing.binary_search_by(|entry| (*entry.name).cmp(name)).is_ok();
                 let unlisted = entries.by_name.iter().filter(|(name, entry)| {
                     (entry.node.is_none() || entry.trust != Trust::WATCHED) && !is_listed(name)
                 });
@@ -144,7 +149,8 @@ impl Node {
         let access = Access { mode: permissions.mode, uid: permissions.uid, gid: permissions.gid };
         let is_named = !matches!(file, NewFile::Unnamed);
         let mark = self.files().mark();
-        let (reply, fd) = self.call(|| Ok(Operation::Create { name: name.into(), file: file.clone(), access }))?;
+        let (reply, fd) =
+            self.call(|| Ok(Operation::Create { name: name.into(), file: file.clone(), access }))?;
         let Reply::Created { file: found, empty } = reply else { return Err(EIO) };
         let node = self.record_creation(mark, is_named.then_some(name), &found, empty)?;
         if let Some(fd) = fd {
@@ -153,7 +159,13 @@ impl Node {
         Ok(node)
     }
 
-    fn record_creation(&self, mark: u64, name: Option<&[u8]>, found: &Found, empty: bool) -> SysResult<Arc<Node>> {
+    fn record_creation(
+        &self,
+        mark: u64,
+        name: Option<&[u8]>,
+        found: &Found,
+        empty: bool,
+    ) -> SysResult<Arc<Node>> {
         let mut learner = self.files().learn(mark);
         // Whatever had this number before is gone, even if it was born in the same tick.
         let previous = self.tree.nodes.lock().get(&found.status.identity).and_then(Weak::upgrade);
@@ -255,8 +267,10 @@ impl Directory for Node {
         files.apply_changes();
         let mark = files.mark();
         let (moved, replaced) = (self.cached(name), to.cached(new_name));
-        self.call_once(|| Ok(Operation::Rename { name: name.into(), to: to.place()?, new_name: new_name.into(), mode }))
-            .map_err(|error| if error == ESTALE { ENOENT } else { error })?;
+        self.call_once(|| {
+            Ok(Operation::Rename { name: name.into(), to: to.place()?, new_name: new_name.into(), mode })
+        })
+        .map_err(|error| if error == ESTALE { ENOENT } else { error })?;
         // Renaming one link of a file over another changes nothing.
         let is_same_file = moved.as_ref().zip(replaced.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b));
         if let Some(moved) = moved.filter(|_| !is_same_file) {

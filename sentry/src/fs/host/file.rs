@@ -116,7 +116,9 @@ impl Content for HostFile {
     }
 
     fn sync(&self, data_only: bool) -> SysResult<()> {
-        Ok(blocking(|| if data_only { rustix::fs::fdatasync(&self.fd) } else { rustix::fs::fsync(&self.fd) })?)
+        Ok(blocking(
+            || if data_only { rustix::fs::fdatasync(&self.fd) } else { rustix::fs::fsync(&self.fd) },
+        )?)
     }
 }
 

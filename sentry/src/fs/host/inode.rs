@@ -5,8 +5,8 @@ use super::node::{Name, Node, State};
 use super::trust::Trust;
 use crate::prelude::*;
 use crate::vfs::{
-    AttributeChange, Attributes, Directory, FileOps, HostLocks, Inode, InodeId, LinkTarget, NewTime, Permissions,
-    Xattrs,
+    AttributeChange, Attributes, Directory, FileOps, HostLocks, Inode, InodeId, LinkTarget, NewTime,
+    Permissions, Xattrs,
 };
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use abi::time::Timespec;
@@ -128,7 +128,8 @@ impl Inode for Node {
             NewTime::At(at) => protocol::NewTime::At(Time { seconds: at.seconds, nanos: at.nanos as u32 }),
         };
         let AttributeChange { mode, uid, gid, size, accessed, modified } = *change;
-        let change = Change { mode, uid, gid, size, accessed: accessed.map(time), modified: modified.map(time) };
+        let change =
+            Change { mode, uid, gid, size, accessed: accessed.map(time), modified: modified.map(time) };
         let mark = self.files().mark();
         let Reply::Found(found) = self.ask(Operation::Change(change))? else { return Err(EIO) };
         self.files().learn(mark).about(&self.arc(), &found, None);

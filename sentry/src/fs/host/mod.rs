@@ -73,7 +73,8 @@ impl HostFiles {
 
     pub fn mount(&'static self, mount: &HostMount) -> SysResult<Arc<dyn FileSystem>> {
         let found = self.gofer.root(mount.export).ok_or(ENODEV)?;
-        let tree = Tree { files: self, export: mount.export, nodes: Mutex::default(), devices: Mutex::default() };
+        let tree =
+            Tree { files: self, export: mount.export, nodes: Mutex::default(), devices: Mutex::default() };
         let root = Arc::new(tree).node_for(found)?;
         root.state.lock().name = node::Name::Root;
         // The gofer described its roots before any change could be seen.

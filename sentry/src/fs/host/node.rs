@@ -78,7 +78,9 @@ impl Tree {
         let kind = FileKind::from_mode(status.mode).ok_or(EIO)?;
         let known = self.nodes.lock().get(&status.identity).and_then(Weak::upgrade);
         // The host gives the number of a deleted file to the next new one.
-        if let Some(node) = known.filter(|node| node.kind == kind && node.state.lock().status.born == status.born) {
+        if let Some(node) =
+            known.filter(|node| node.kind == kind && node.state.lock().status.born == status.born)
+        {
             return Ok(node);
         }
         let node = Arc::new_cyclic(|this| Node {
@@ -159,7 +161,10 @@ impl Node {
 
     /// Sends the operation that `make` gives, which is called again if a rename got in the way.
     /// `ENOENT` if the file can no longer be reached.
-    pub(super) fn call(&self, make: impl Fn() -> SysResult<Operation>) -> SysResult<(Reply, Option<OwnedFd>)> {
+    pub(super) fn call(
+        &self,
+        make: impl Fn() -> SysResult<Operation>,
+    ) -> SysResult<(Reply, Option<OwnedFd>)> {
         let files = self.files();
         for _ in 0..ATTEMPTS {
             match self.call_once(&make) {
@@ -170,12 +175,16 @@ impl Node {
         }
         let fd = self.state.lock().descriptors.any().ok_or(ENOENT)?;
         let place = Place { export: self.tree.export, route: Route::Descriptor, identity: self.identity };
-        let result = make()
-            .and_then(|operation| files.gofer.call(current_cpu(), &Request { place, operation }, Some(fd.as_fd())));
+        let result = make().and_then(|operation| {
+            files.gofer.call(current_cpu(), &Request { place, operation }, Some(fd.as_fd()))
+        });
         result.map_err(|error| if error == ESTALE { ENOENT } else { error })
     }
 
-    pub(super) fn call_once(&self, make: impl Fn() -> SysResult<Operation>) -> SysResult<(Reply, Option<OwnedFd>)> {
+    pub(super) fn call_once(
+        &self,
+        make: impl Fn() -> SysResult<Operation>,
+    ) -> SysResult<(Reply, Option<OwnedFd>)> {
         self.files().gofer.call(current_cpu(), &Request { place: self.place()?, operation: make()? }, None)
     }
 

@@ -1,0 +1,39 @@
+//! Why a command did not run, in one line, with the exit status that says so.
+
+use abi::errno::Errno;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+pub const OWN_FAILURE: u8 = 125;
+pub const NOT_EXECUTABLE: u8 = 126;
+pub const NOT_FOUND: u8 = 127;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Failure {
+    pub status: u8,
+    pub message: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        error.downcast().unwrap_or_else(|error| {
+            let causes: Vec<_> = error.chain().map(describe).collect();
+            Self { status: OWN_FAILURE, message: causes.join(": ") }
+        })
+    }
+}
+
+/// Spells every host error alike, and without its number.
+fn describe(cause: &(dyn std::error::Error + 'static)) -> String {
+    let number = cause.downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error);
+    let number = number.or(cause.downcast_ref::<rustix::io::Errno>().map(|error| error.raw_os_error()));
+    number.map_or_else(|| cause.to_string(), |number| Errno::from_raw(number).to_string())
+}

@@ -1,0 +1,79 @@
+//! What a jailed process can reach of the host's files: its mounts, its root and its Landlock rules.
+
+use anyhow::{Context, Result};
+use landlock::{
+    ABI, Access, AccessFs, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    Scope,
+};
+use rustix::fs::CWD;
+use rustix::mount::{MountFlags, MountPropagationFlags, OpenTreeFlags, UnmountFlags};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+const LANDLOCK: ABI = ABI::V5;
+
+pub(super) fn detach_from_host_mounts() -> Result<()> {
+    rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+        .context("cannot make mounts private (see `cloison doctor`)")
+}
+
+/// A bind mount of `source` and all below it, attached nowhere: `..` leads no further than its root.
+pub fn bind(source: &Path) -> rustix::io::Result<OwnedFd> {
+    let flags =
+        OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
+    rustix::mount::open_tree(CWD, source, flags)
+}
+
+/// Makes a `bind` and all below it refuse devices, set-id bits and, unless `writable`, every change.
+pub fn restrict(mount: BorrowedFd<'_>, writable: bool) -> std::io::Result<()> {
+    let read_only = if writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
+    let attr_set = read_only | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;
+    let attributes = libc::mount_attr { attr_set, attr_clr: 0, propagation: 0, userns_fd: 0 };
+    let (fd, flags, size) =
+        (mount.as_raw_fd(), libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of_val(&attributes));
+    // SAFETY: the path and the attributes are valid for the call, which only reads them.
+    match unsafe {
+        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, &raw const attributes, size)
+    } {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    }
+}
+
+/// Replaces every mount with one empty, read-only directory.
+pub fn enter_empty_root() -> Result<()> {
+    let enter = || {
+        let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        // Any directory would do, and this one is sure to exist.
+        rustix::mount::mount("empty", "/proc", "tmpfs", flags, c"mode=555")?;
+        rustix::process::chdir("/proc")?;
+        rustix::process::pivot_root(".", ".")?;
+        rustix::mount::unmount(".", UnmountFlags::DETACH)
+    };
+    enter().context("cannot enter an empty root (see `cloison doctor`)")
+}
+
+/// Where the host has Landlock, forbids opening any path and signalling outside the sandbox.
+pub fn forbid_all_paths() -> Result<()> {
+    let ruleset =
+        Ruleset::default().handle_access(AccessFs::from_all(LANDLOCK))?.scope(Scope::from_all(ABI::V6))?;
+    ruleset.create()?.restrict_self().map(drop).context("cannot apply Landlock")
+}
+
+/// Where the host has Landlock, forbids all paths but those below these roots, each perhaps writable.
+pub fn allow_only<'a>(roots: impl Iterator<Item = (BorrowedFd<'a>, bool)>) -> Result<()> {
+    let read = AccessFs::ReadFile | AccessFs::ReadDir;
+    let never = AccessFs::Execute | AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::IoctlDev;
+    let mut ruleset = Ruleset::default()
+        // The first version forbids every rename across directories, and must not be used.
+        .set_compatibility(CompatLevel::SoftRequirement)
+        .handle_access(AccessFs::Refer)?
+        .set_compatibility(CompatLevel::BestEffort)
+        .handle_access(AccessFs::from_all(LANDLOCK))?
+        .create()?;
+    for (root, writable) in roots {
+        let rights = if writable { AccessFs::from_all(LANDLOCK) & !never } else { read };
+        ruleset = ruleset.add_rule(PathBeneath::new(root, rights))?;
+    }
+    ruleset.restrict_self().map(drop).context("cannot apply Landlock")
+}

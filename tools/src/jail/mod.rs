@@ -1,0 +1,57 @@
+//! The layers that confine gofer and Sentry. Each role applies them to itself, and fails if it cannot.
+
+pub mod allowed;
+pub mod files;
+pub mod process;
+pub mod seccomp;
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit};
+use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
+
+/// Leaves the host's mounts, network, IPC and host name. This is the slow part of a start, so each process
+/// does it for itself, side by side.
+pub fn enter_namespaces() -> Result<()> {
+    let namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+    // SAFETY: the descriptor table, whose unsharing is what needs care, is not among these.
+    unsafe { rustix::thread::unshare_unsafe(namespaces) }
+        .context("cannot make mount, network, IPC and UTS namespaces (see `cloison doctor`)")?;
+    files::detach_from_host_mounts()
+}
+
+/// Maps root in the user namespace of `process`, a directory of /proc, to these ids and nothing else.
+pub fn map_root(process: &str, uid: u32, gid: u32, may_set_groups: bool) -> Result<()> {
+    let write = |file, text: &str| {
+        std::fs::write(format!("/proc/{process}/{file}"), text)
+            .with_context(|| format!("cannot set a user namespace's {file} (see `cloison doctor`)"))
+    };
+    if !may_set_groups {
+        write("setgroups", "deny")?;
+    }
+    write("uid_map", &format!("0 {uid} 1"))?;
+    write("gid_map", &format!("0 {gid} 1"))
+}
+
+/// Gives up every other capability, and any way to gain one.
+pub fn keep_only(capabilities: CapabilitySet) -> Result<()> {
+    for bit in 0..u64::BITS {
+        match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            Err(rustix::io::Errno::INVAL) => break,
+            result => result.context("cannot drop capabilities")?,
+        }
+    }
+    let kept = rustix::thread::capabilities(None)?.permitted & capabilities;
+    let sets = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+    rustix::thread::set_capabilities(None, sets).context("cannot drop capabilities")?;
+    rustix::thread::set_no_new_privs(true).context("cannot set no_new_privs")
+}
+
+/// One process does the work of many, so it gets as many descriptors and threads as it may have.
+pub fn raise_limits() -> Result<()> {
+    for resource in [Resource::Nofile, Resource::Nproc] {
+        let maximum = rustix::process::getrlimit(resource).maximum;
+        rustix::process::setrlimit(resource, Rlimit { current: maximum, maximum })
+            .context("cannot raise a limit")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,113 @@
+//! Starting a process that is PID 1 of its own namespace and inherits nothing by accident.
+
+use anyhow::{Context, Result};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+unsafe extern "C" {
+    static environ: *const *mut libc::c_char;
+}
+
+/// Dropping it kills the process, without waiting.
+pub struct Process {
+    pid: Pid,
+    reaped: bool,
+}
+
+/// What a new process keeps.
+pub struct Inheritance<'a> {
+    /// Becomes its standard streams.
+    pub log: BorrowedFd<'a>,
+    pub descriptors: &'a [BorrowedFd<'a>],
+}
+
+impl Process {
+    /// Runs `main`, which returns an exit status, in a copy of this process. No other thread may be running.
+    /// `main` must use no descriptor but those in `inheritance`.
+    pub fn start(
+        new_user_namespace: bool,
+        inheritance: Inheritance<'_>,
+        main: impl FnOnce() -> u8,
+    ) -> Result<Self> {
+        let flags =
+            libc::SIGCHLD | libc::CLONE_NEWPID | if new_user_namespace { libc::CLONE_NEWUSER } else { 0 };
+        // SAFETY: without a new stack this is a fork, and with one thread no lock is held in the copy.
+        match unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) } {
+            0 => exit(if shed(&inheritance).is_ok() { main() } else { crate::failure::OWN_FAILURE }),
+            -1 => Err(std::io::Error::last_os_error())
+                .context("cannot make user and PID namespaces (see `cloison doctor`)"),
+            pid => Ok(Self { pid: Pid::from_raw(pid as i32).context("no process id")?, reaped: false }),
+        }
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.pid
+    }
+
+    pub fn kill(&self) {
+        if !self.reaped {
+            // Our own child, not yet reaped, cannot be missing.
+            let _ = rustix::process::kill_process(self.pid, Signal::KILL);
+        }
+    }
+
+    /// Once this returns, every process of its namespace is gone too.
+    pub fn wait(&mut self) -> Result<WaitStatus> {
+        let outcome =
+            rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(self.pid), WaitOptions::empty()));
+        self.reaped = true;
+        Ok(outcome?.context("no exit status")?.1)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// Ends the process at once, with no destructor or exit handler run.
+pub fn exit(status: u8) -> ! {
+    // SAFETY: `_exit` has no precondition.
+    unsafe { libc::_exit(status.into()) }
+}
+
+/// Has the host kill this process when its parent dies. A change of user undoes it. `link` is a socket whose
+/// other end only the parent holds, and tells whether it is too late.
+pub fn die_with_parent(link: BorrowedFd<'_>) -> Result<()> {
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+    let hung_up =
+        rustix::event::poll(&mut [PollFd::new(&link, PollFlags::RDHUP)], Some(&Timespec::default()))?;
+    anyhow::ensure!(hung_up == 0, "the supervisor has gone");
+    Ok(())
+}
+
+/// Drops the parent's descriptors, environment, signal mask and process group.
+fn shed(inheritance: &Inheritance<'_>) -> Result<()> {
+    rustix::stdio::dup2_stdin(inheritance.log)?;
+    rustix::stdio::dup2_stdout(inheritance.log)?;
+    rustix::stdio::dup2_stderr(inheritance.log)?;
+    let mut kept: Vec<u32> = inheritance.descriptors.iter().map(|fd| fd.as_raw_fd() as u32).collect();
+    kept.sort_unstable();
+    let mut first = 3;
+    for next in kept.into_iter().chain([u32::MAX]) {
+        // SAFETY: the owners of these descriptors are in frames that this process never returns to.
+        if next > first && unsafe { libc::syscall(libc::SYS_close_range, first, next - 1, 0) } != 0 {
+            return Err(std::io::Error::last_os_error().into());
+        }
+        first = next.saturating_add(1);
+    }
+    // SAFETY: there is one thread, and `environ` is a null-terminated array of writable C strings.
+    unsafe {
+        let mut entry = environ;
+        while !entry.is_null() && !(*entry).is_null() {
+            libc::explicit_bzero((*entry).cast(), libc::strlen(*entry));
+            entry = entry.add(1);
+        }
+        libc::clearenv();
+    }
+    crate::supervisor::signals::unblock_all();
+    // The keys of the caller's terminal must signal the supervisor alone.
+    Ok(rustix::process::setpgid(None, None)?)
+}

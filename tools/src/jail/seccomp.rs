@@ -1,0 +1,137 @@
+//! Compiling and installing an allow-list of host syscalls.
+//!
+//! seccompiler gives all listed calls one action and tests them in turn. We need calls that fail softly beside
+//! calls that pass, and a tree, which the host installs in a third of the time.
+
+use crate::failure::OWN_FAILURE;
+use anyhow::{Context, Result};
+use libc::{
+    BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter,
+};
+use std::io::Write;
+
+const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+/// Offsets in `seccomp_data`.
+const NUMBER: u32 = 0;
+const ARCHITECTURE: u32 = 4;
+const ARGUMENTS: u32 = 16;
+
+#[derive(Clone, Copy)]
+pub struct Rule {
+    number: u32,
+    /// All must hold.
+    checks: &'static [Check],
+    action: u32,
+}
+
+/// The low 32 bits of an argument, under a mask, are one of some values.
+#[derive(Clone, Copy)]
+pub struct Check {
+    pub argument: u32,
+    pub mask: u32,
+    pub values: &'static [u32],
+}
+
+pub const fn allow(number: u32) -> Rule {
+    allow_if(number, &[])
+}
+
+pub const fn allow_if(number: u32, checks: &'static [Check]) -> Rule {
+    Rule { number, checks, action: libc::SECCOMP_RET_ALLOW }
+}
+
+/// For a call that a library tries and can do without. It never reaches the host.
+pub const fn fail(number: u32, error: abi::errno::Errno) -> Rule {
+    Rule { number, checks: &[], action: libc::SECCOMP_RET_ERRNO | error.raw() as u32 }
+}
+
+pub const fn one_of(argument: u32, values: &'static [u32]) -> Check {
+    Check { argument, mask: u32::MAX, values }
+}
+
+pub const fn none_of_bits(argument: u32, bits: u32) -> Check {
+    Check { argument, mask: bits, values: &[0] }
+}
+
+fn statement(code: u32, k: u32) -> sock_filter {
+    jump(code, k, 0, 0)
+}
+
+fn jump(code: u32, k: u32, if_true: u8, if_false: u8) -> sock_filter {
+    sock_filter { code: code as u16, jt: if_true, jf: if_false, k }
+}
+
+fn load(offset: u32) -> sock_filter {
+    statement(BPF_LD | BPF_W | BPF_ABS, offset)
+}
+
+fn refuse() -> sock_filter {
+    statement(BPF_RET, libc::SECCOMP_RET_TRAP)
+}
+
+/// Code that expects the call's number in the accumulator. `rules` are sorted.
+fn search(rules: &[Rule]) -> Vec<sock_filter> {
+    if rules.len() > 4 {
+        let (low, high) = rules.split_at(rules.len() / 2);
+        let low = search(low);
+        let choice =
+            [jump(BPF_JMP | BPF_JGE, high[0].number, 0, 1), statement(BPF_JMP | BPF_JA, low.len() as u32)];
+        return [&choice[..], &low, &search(high)].concat();
+    }
+    let mut code = Vec::new();
+    for rule in rules {
+        let mut body = Vec::new();
+        for check in rule.checks {
+            body.extend([load(ARGUMENTS + 8 * check.argument), statement(BPF_ALU | BPF_AND, check.mask)]);
+            let distances = (1..=check.values.len() as u8).rev();
+            body.extend(
+                check
+                    .values
+                    .iter()
+                    .zip(distances)
+                    .map(|(value, past)| jump(BPF_JMP | BPF_JEQ, *value, past, 0)),
+            );
+            body.push(refuse());
+        }
+        body.push(statement(BPF_RET, rule.action));
+        code.push(jump(BPF_JMP | BPF_JEQ, rule.number, 0, body.len().try_into().expect("a rule is short")));
+        code.extend(body);
+    }
+    code.push(refuse());
+    code
+}
+
+extern "C" fn report_refusal(_signal: i32, info: *mut libc::siginfo_t, _context: *mut libc::c_void) {
+    // SAFETY: the host passes a valid `siginfo_t`, and that of SIGSYS has the call's number at this offset.
+    let number = unsafe { info.cast::<u32>().add(6).read() };
+    let mut line = std::io::Cursor::new([0; 128]);
+    let name = abi::sysno::name(number).unwrap_or("?");
+    let _ = writeln!(line, "cloison: the jail refused the host syscall {name} ({number})");
+    let _ = rustix::io::write(rustix::stdio::stderr(), &line.get_ref()[..line.position() as usize]);
+    super::process::exit(OWN_FAILURE)
+}
+
+/// From here on, any other call ends the process with a message that names it. Each call may have one rule.
+pub fn seal(lists: &[&[Rule]]) -> Result<()> {
+    let mut rules = lists.concat();
+    rules.sort_by_key(|rule| rule.number);
+    debug_assert!(rules.windows(2).all(|pair| pair[0].number != pair[1].number));
+    let mut code =
+        vec![load(ARCHITECTURE), jump(BPF_JMP | BPF_JEQ, AUDIT_ARCH_X86_64, 1, 0), refuse(), load(NUMBER)];
+    code.extend(search(&rules));
+    let program = libc::sock_fprog { len: code.len() as u16, filter: code.as_mut_ptr() };
+    // SAFETY: the handler is async-signal-safe and never returns; `program` points to `len` instructions.
+    let failed = unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = report_refusal as *const () as usize;
+        action.sa_flags = libc::SA_SIGINFO;
+        let (operation, flags) = (libc::SECCOMP_SET_MODE_FILTER, libc::SECCOMP_FILTER_FLAG_TSYNC);
+        libc::sigaction(libc::SIGSYS, &action, std::ptr::null_mut()) != 0
+            || libc::syscall(libc::SYS_seccomp, operation, flags, &raw const program) != 0
+    };
+    if failed {
+        Err(std::io::Error::last_os_error()).context("cannot install a seccomp filter")
+    } else {
+        Ok(())
+    }
+}

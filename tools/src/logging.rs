@@ -1,0 +1,67 @@
+//! Messages for the user. The standard error of gofer and Sentry is a pipe that the supervisor relays.
+
+use crate::cli::Global;
+use log::{Level, LevelFilter, Log, Metadata, Record};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+const MAX_LINE: u64 = 16 << 10;
+
+/// The terminal is raw, so a line feed does not return the cursor.
+static NEEDS_CARRIAGE_RETURN: AtomicBool = AtomicBool::new(false);
+
+struct Logger {
+    level: Level,
+}
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.level() <= self.level || metadata.target() == "strace"
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        if self.enabled(record.metadata()) {
+            let prefix = if record.target() == "strace" { "" } else { "cloison: " };
+            print_line(&format!("{prefix}{}", record.args()));
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+pub fn start(global: &Global) {
+    let level = if global.debug { Level::Debug } else { Level::Warn };
+    if log::set_logger(Box::leak(Box::new(Logger { level }))).is_ok() {
+        log::set_max_level(if global.strace { LevelFilter::Trace } else { level.to_level_filter() });
+    }
+}
+
+pub fn set_terminal_is_raw(is_raw: bool) {
+    NEEDS_CARRIAGE_RETURN.store(is_raw && rustix::termios::isatty(std::io::stderr()), Relaxed);
+}
+
+/// Writes one line to standard error, with control characters escaped: it may quote a guest.
+pub fn print_line(text: &str) {
+    let mut line = String::with_capacity(text.len() + 2);
+    for character in text.chars() {
+        if character.is_control() { line.extend(character.escape_default()) } else { line.push(character) }
+    }
+    line.push_str(if NEEDS_CARRIAGE_RETURN.load(Relaxed) { "\r\n" } else { "\n" });
+    // With standard error closed, there is nobody left to tell.
+    let _ = std::io::stderr().write_all(line.as_bytes());
+}
+
+/// Prints what jailed processes write, until `source` ends or would block.
+pub fn relay(source: impl Read) {
+    let mut source = BufReader::new(source);
+    loop {
+        let mut line = Vec::new();
+        let outcome = source.by_ref().take(MAX_LINE).read_until(b'\n', &mut line);
+        if !line.is_empty() {
+            print_line(&String::from_utf8_lossy(line.strip_suffix(b"\n").unwrap_or(&line)));
+        }
+        if !matches!(outcome, Ok(1..)) {
+            return;
+        }
+    }
+}

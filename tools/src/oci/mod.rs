@@ -1,0 +1,8 @@
+//! OCI bundles: their configuration, its translation into a plan, and the state of containers on disk.
+
+mod mounts;
+mod spec;
+pub mod state;
+mod translate;
+
+pub use translate::plan_bundle;

@@ -1,0 +1,142 @@
+//! A bundle's root and mounts.
+
+use super::spec::{Mount, Spec};
+use crate::host;
+use crate::plan::{self, ExportPlan, Exports, MountPoint};
+use anyhow::{Context, Result, bail, ensure};
+use gofer::Owners;
+use sentry::config::{MountConfig, MountSource};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+/// Options that change nothing here: a bind is always recursive, and no mount ever propagates.
+const WITHOUT_EFFECT: [&str; 24] = [
+    "bind",
+    "rbind",
+    "defaults",
+    "private",
+    "rprivate",
+    "slave",
+    "rslave",
+    "unbindable",
+    "runbindable",
+    "atime",
+    "noatime",
+    "relatime",
+    "norelatime",
+    "strictatime",
+    "nostrictatime",
+    "diratime",
+    "nodiratime",
+    "async",
+    "nomand",
+    "silent",
+    "loud",
+    "newinstance",
+    "lazytime",
+    "nolazytime",
+];
+
+pub fn plan(bundle: &Path, spec: &Spec) -> Result<(Exports, Vec<MountConfig>)> {
+    let owners = if host::is_privileged() { Owners::Unchanged } else { host::caller_as(0, 0) };
+    let mut exports = Exports::default();
+    let root = exports.add(ExportPlan::new(bundle.join(&spec.root.path), !spec.root.readonly, owners));
+    let mut mounts =
+        vec![MountConfig { read_only: spec.root.readonly, ..plan::mount("/", MountSource::Host(root)) }];
+    // The runtime must supply the standard devices, whether or not a mount asks for them.
+    let default_dev = Mount {
+        destination: "/dev".into(),
+        r#type: "tmpfs".into(),
+        source: PathBuf::new(),
+        options: Vec::new(),
+        uid_mappings: None,
+    };
+    let has_dev = spec.mounts.iter().any(|mount| mount.destination == default_dev.destination);
+    for mount in (!has_dev).then_some(&default_dev).into_iter().chain(&spec.mounts) {
+        let target: PathBuf = Path::new("/").join(&mount.destination).components().collect();
+        let config = translate(bundle, mount, &target, owners, &mut exports);
+        let Some(config) = config.with_context(|| format!("mount {}", target.display()))? else { continue };
+        let is_directory = !is_bind(mount) || bundle.join(&mount.source).is_dir();
+        reserve_mount_point(&mounts, &mut exports, &target, is_directory);
+        mounts.push(config);
+    }
+    Ok((exports, mounts))
+}
+
+fn is_bind(mount: &Mount) -> bool {
+    mount.r#type == "bind" || mount.options.iter().any(|option| option == "bind" || option == "rbind")
+}
+
+/// The Sentry cannot make a mount point in a read-only export, so the gofer does, beforehand.
+fn reserve_mount_point(earlier: &[MountConfig], exports: &mut Exports, target: &Path, is_directory: bool) {
+    let holder = earlier
+        .iter()
+        .rev()
+        .find_map(|mount| Some((mount, target.strip_prefix(OsStr::from_bytes(&mount.target)).ok()?)));
+    if let Some((MountConfig { source: MountSource::Host(host), read_only: true, .. }, path)) = holder {
+        exports.0[host.export.0 as usize].mount_points.push(MountPoint { path: path.into(), is_directory });
+    }
+}
+
+/// `None` for a file system that the kernel lacks and that programs do without.
+fn translate(
+    bundle: &Path,
+    mount: &Mount,
+    target: &Path,
+    owners: Owners,
+    exports: &mut Exports,
+) -> Result<Option<MountConfig>> {
+    ensure!(mount.uid_mappings.is_none(), "uidMappings is not supported");
+    let mut config = plan::mount(target, MountSource::Proc);
+    let (mut mode, mut uid, mut gid, mut size) = (0o1777, 0, 0, None);
+    for option in &mount.options {
+        let invalid = || format!("invalid option {option}");
+        match option.split_once('=').unwrap_or((option, "")) {
+            (name @ ("ro" | "rro" | "rw" | "rrw"), "") => config.read_only = name.ends_with("ro"),
+            (name @ ("noexec" | "rnoexec" | "exec" | "rexec"), "") => config.no_exec = name.contains("no"),
+            (name @ ("nosuid" | "rnosuid" | "suid" | "rsuid"), "") => config.no_suid = name.contains("no"),
+            (name @ ("nodev" | "rnodev" | "dev" | "rdev"), "") => config.no_dev = name.contains("no"),
+            ("mode", value) => mode = u32::from_str_radix(value, 8).with_context(invalid)? & 0o7777,
+            ("uid", value) => uid = value.parse().with_context(invalid)?,
+            ("gid", value) => gid = value.parse().with_context(invalid)?,
+            ("size", value) => size = Some(parse_size(value).with_context(invalid)?).filter(|size| *size > 0),
+            ("ptmxmode", _) => {}
+            (name, "") if WITHOUT_EFFECT.contains(&name) => {}
+            _ => bail!("the option {option} is not supported"),
+        }
+    }
+    config.source = match mount.r#type.as_str() {
+        _ if is_bind(mount) => {
+            let source = bundle.join(&mount.source);
+            source.metadata().with_context(|| source.display().to_string())?;
+            MountSource::Host(exports.add(ExportPlan::new(source, !config.read_only, owners)))
+        }
+        "tmpfs" if target == Path::new("/dev") => MountSource::Dev,
+        "tmpfs" => MountSource::Tmpfs { mode, uid, gid, size },
+        "proc" => MountSource::Proc,
+        "sysfs" => MountSource::Sys,
+        "devpts" => MountSource::DevPts,
+        "cgroup" | "cgroup2" | "mqueue" => {
+            log::info!("not supported: the {} mount at {}", mount.r#type, target.display());
+            return Ok(None);
+        }
+        other => bail!("the type \"{other}\" is not supported"),
+    };
+    Ok(Some(config))
+}
+
+/// As tmpfs reads it: bytes, a binary multiple, or a percentage of memory.
+fn parse_size(text: &str) -> Option<u64> {
+    let (digits, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = match suffix.to_ascii_lowercase().as_str() {
+        "" => 1,
+        "k" => 1 << 10,
+        "m" => 1 << 20,
+        "g" => 1 << 30,
+        "t" => 1 << 40,
+        "%" => host::memory_bytes() / 100,
+        _ => return None,
+    };
+    digits.parse::<u64>().ok()?.checked_mul(unit)
+}

@@ -1,0 +1,110 @@
+//! The gofer's process: it binds the exports, jails itself, and serves.
+
+use crate::jail::{self, allowed};
+use crate::plan::{ExportPlan, MountPoint};
+use anyhow::{Context, Result, bail};
+use gofer::{Export, Owners, Server};
+use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+use rustix::thread::CapabilitySet;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+/// The major number of /dev/null and its kin, which the Sentry has too.
+const MEMORY_DEVICES: u32 = 1;
+
+/// `caller` is the ids to map in this process's user namespace, if it has its own.
+pub fn main(
+    exports: &[ExportPlan],
+    caller: Option<(u32, u32)>,
+    supervisor: BorrowedFd<'_>,
+    sentry: BorrowedFd<'_>,
+) -> u8 {
+    match set_up(exports, caller, supervisor).and_then(|server| Ok(server.serve(sentry)?)) {
+        // The last close of an inotify instance takes milliseconds. It must not be the Sentry's, for which the
+        // supervisor waits, so this process stays until it is killed.
+        Ok(()) => loop {
+            std::thread::park();
+        },
+        Err(error) => super::give_up(supervisor, error),
+    }
+}
+
+fn set_up(
+    plans: &[ExportPlan],
+    caller: Option<(u32, u32)>,
+    supervisor: BorrowedFd<'_>,
+) -> Result<&'static Server> {
+    jail::process::die_with_parent(supervisor)?;
+    if let Some((uid, gid)) = caller {
+        jail::map_root("self", uid, gid, false)?;
+    }
+    jail::enter_namespaces()?;
+    rustix::process::umask(Mode::empty());
+    let bind =
+        |plan: &ExportPlan| bind(plan).with_context(|| format!("cannot mount {}", plan.source.display()));
+    let exports = plans.iter().map(bind).collect::<Result<Vec<_>>>()?;
+    let own_descriptors =
+        jail::files::bind(Path::new("/proc/self/fd")).context("cannot bind /proc/self/fd")?;
+    jail::files::enter_empty_root()?;
+    rustix::process::fchdir(&own_descriptors)?;
+    // Closing it would unmount it, which waits for every core.
+    std::mem::forget(own_descriptors);
+
+    // The Sentry decides what a guest may do, so the modes of the files must not stop the gofer.
+    let mut capabilities = CapabilitySet::DAC_OVERRIDE | CapabilitySet::FOWNER;
+    if plans.iter().any(|plan| plan.writable && plan.owners == Owners::Unchanged) {
+        capabilities |= CapabilitySet::CHOWN | CapabilitySet::FSETID;
+    }
+    jail::keep_only(capabilities)?;
+    jail::files::allow_only(
+        exports.iter().zip(plans).map(|(export, plan)| (export.root.as_fd(), plan.writable)),
+    )?;
+    jail::raise_limits()?;
+    let server = Box::leak(Box::new(Server::new(exports)));
+    jail::seccomp::seal(&[allowed::COMMON, allowed::GOFER])?;
+    Ok(server)
+}
+
+fn bind(plan: &ExportPlan) -> Result<Export> {
+    let root = jail::files::bind(&plan.source)?;
+    let status = rustix::fs::fstat(&root)?;
+    match FileType::from_raw_mode(status.st_mode) {
+        FileType::Directory | FileType::RegularFile => {}
+        FileType::CharacterDevice if rustix::fs::major(status.st_rdev) == MEMORY_DEVICES => {}
+        _ => bail!("a host socket, FIFO or device cannot be shared"),
+    }
+    for point in &plan.mount_points {
+        make_mount_point(&root, point)
+            .with_context(|| format!("cannot make {} in it", point.path.display()))?;
+    }
+    jail::files::restrict(root.as_fd(), plan.writable)?;
+    Ok(Export { root, public: plan.public, owners: plan.owners })
+}
+
+/// Symbolic links on the way are the image's, and resolve within it.
+fn make_mount_point(root: &OwnedFd, point: &MountPoint) -> rustix::io::Result<()> {
+    let pin = |path: &Path| {
+        let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        rustix::fs::openat2(
+            root,
+            Path::new("/").join(path),
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+            confined,
+        )
+    };
+    let missing: Vec<_> = point.path.ancestors().take_while(|path| pin(path).is_err()).collect();
+    for path in missing.into_iter().rev() {
+        let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { continue };
+        let made = if point.is_directory || path != point.path {
+            rustix::fs::mkdirat(pin(parent)?, name, Mode::from_raw_mode(0o755))
+        } else {
+            rustix::fs::mknodat(pin(parent)?, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0)
+        };
+        // Another container of the same image may be starting.
+        if made != Err(rustix::io::Errno::EXIST) {
+            made?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,17 @@
+//! The lives of the two processes that the supervisor starts.
+
+pub mod gofer;
+pub mod sentry;
+
+use crate::control::Report;
+use crate::failure::Failure;
+use std::os::fd::BorrowedFd;
+
+/// Tells the supervisor why this process cannot go on, and returns its exit status.
+fn give_up(supervisor: BorrowedFd<'_>, error: anyhow::Error) -> u8 {
+    let failure = Failure::from(error);
+    let status = failure.status;
+    // If the supervisor has gone, so has whoever would read this.
+    let _ = ::gofer::wire::send(supervisor, &Report::Failed(failure), &[]);
+    status
+}

@@ -1,0 +1,171 @@
+//! The Sentry's process: it jails itself, boots the kernel, and does as the supervisor says.
+
+use crate::control::{Command, Proceed, ProcessId, Report, StreamKind};
+use crate::failure::{Failure, NOT_EXECUTABLE, NOT_FOUND, OWN_FAILURE};
+use crate::jail::{self, allowed, process::exit};
+use abi::{poll::Events, signal::Signal};
+use anyhow::{Context, Result, anyhow};
+use gofer::wire;
+use platform::{Backend, Platform, runtime};
+use rustix::process::{DumpableBehavior, Gid, Uid};
+use rustix::thread::CapabilitySet;
+use sentry::config::{HostTerminal, KernelConfig, Stream, Streams, WindowSize};
+use sentry::{Child, Exit, Kernel, SpawnError};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::{Arc, Mutex};
+
+/// Makes the host kill a guest's process, not the Sentry, when memory runs out.
+const STUB_OOM_SCORE: &[u8] = b"1000";
+
+/// `caller` is the ids to map in this process's user namespace. Without them the supervisor maps others.
+pub fn main(
+    config: &KernelConfig,
+    caller: Option<(u32, u32)>,
+    supervisor: BorrowedFd<'_>,
+    gofer: BorrowedFd<'_>,
+) -> u8 {
+    let start = || {
+        let (link, gofer) = (supervisor.try_clone_to_owned()?, gofer.try_clone_to_owned()?);
+        Ok((set_up(caller, supervisor)?, link, gofer))
+    };
+    let (platform, link, gofer) = match start() {
+        Ok(parts) => parts,
+        Err(error) => return super::give_up(supervisor, error),
+    };
+    let config = config.clone();
+    let supervisor: &'static _ = Box::leak(Box::new(Supervisor { link, sending: Mutex::new(()) }));
+    platform.run(async move {
+        let Err(error) = serve(platform, config, gofer, supervisor).await;
+        exit(super::give_up(supervisor.link.as_fd(), error))
+    })
+}
+
+/// Every layer of the jail that comes before the first stub. Returns what the supervisor says about the platform.
+fn confine(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<platform::Options> {
+    if let Some((uid, gid)) = caller {
+        jail::map_root("self", uid, gid, false)?;
+    }
+    jail::enter_namespaces()?;
+    let (Proceed(options), _) = wire::receive(supervisor)?;
+    jail::files::enter_empty_root()?;
+    if caller.is_none() {
+        rustix::thread::set_thread_groups(&[])?;
+        rustix::thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
+        rustix::thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
+        // A change of user clears this, and stubs would inherit that and be out of reach.
+        rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+    }
+    jail::process::die_with_parent(supervisor)?;
+    jail::keep_only(CapabilitySet::empty())?;
+    jail::files::forbid_all_paths()?;
+    jail::raise_limits()?;
+    Ok(options)
+}
+
+fn set_up(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<&'static Platform> {
+    let oom_score = File::options().read(true).write(true).open("/proc/self/oom_score_adj");
+    let oom_score = oom_score.context("cannot open /proc/self/oom_score_adj")?;
+    let options = confine(caller, supervisor)?;
+
+    // Every stub inherits its score from the first, and that from us.
+    let mut own_score = [0; 8];
+    let length = oom_score.read_at(&mut own_score, 0)?;
+    oom_score.write_at(STUB_OOM_SCORE, 0).context("cannot set oom_score_adj")?;
+    let platform = Platform::start(&options)?;
+    oom_score.write_at(&own_score[..length], 0).context("cannot restore oom_score_adj")?;
+    drop(oom_score);
+
+    seal(options.backend)?;
+    Ok(platform)
+}
+
+pub fn seal(backend: Backend) -> Result<()> {
+    let tracing = if backend == Backend::Ptrace { allowed::SENTRY_WITH_PTRACE } else { &[] };
+    jail::seccomp::seal(&[allowed::COMMON, allowed::SENTRY, tracing])
+}
+
+struct Supervisor {
+    link: OwnedFd,
+    sending: Mutex<()>,
+}
+
+impl Supervisor {
+    async fn next_command(&self) -> Result<(Command, Vec<OwnedFd>)> {
+        if rustix::io::ioctl_fionread(&self.link)? == 0 {
+            runtime::ready(self.link.as_fd(), Events::IN).await?;
+        }
+        Ok(wire::receive(&self.link)?)
+    }
+
+    /// Reports the end of a process, and ends the sandbox if that was its first.
+    fn report_end(&self, id: ProcessId, report: Report) {
+        let _sending = self.sending.lock();
+        if wire::send(&self.link, &report, &[]).is_err() || id == ProcessId::FIRST {
+            exit(0);
+        }
+    }
+}
+
+async fn serve(
+    platform: &'static Platform,
+    config: KernelConfig,
+    gofer: OwnedFd,
+    supervisor: &'static Supervisor,
+) -> Result<std::convert::Infallible> {
+    let gofer = gofer::Client::connect(gofer).context("the gofer did not start")?;
+    let kernel = Kernel::boot(platform, config, gofer).map_err(|error| anyhow!(error.0))?;
+    let mut children = BTreeMap::<u32, Arc<Child>>::new();
+    loop {
+        match supervisor.next_command().await? {
+            (Command::Spawn { id, config, streams, terminal }, fds) => {
+                match kernel.spawn(*config, join_streams(streams, terminal, fds)?).await {
+                    Ok(child) => drop(children.insert(id.0, Arc::new(child))),
+                    Err(error) => supervisor.report_end(id, Report::NotSpawned(id, spawn_failure(error))),
+                }
+            }
+            (Command::Start(id), _) => {
+                let Some(child) = children.get(&id.0).cloned() else { continue };
+                child.start();
+                runtime::spawn(async move {
+                    let status = match child.wait().await {
+                        Exit::Code(code) => code,
+                        Exit::Killed(signal) => 128 + signal.number() as u8,
+                    };
+                    supervisor.report_end(id, Report::Exited(id, status));
+                });
+            }
+            (Command::Signal { id, number, whole_group }, _) => {
+                let (Some(child), Ok(signal)) = (children.get(&id.0), Signal::new(number)) else { continue };
+                if whole_group { child.signal_group(signal) } else { child.signal(signal) }
+            }
+            (Command::Resize(id, size), _) => {
+                children.get(&id.0).inspect(|child| child.resize_terminal(size));
+            }
+        }
+    }
+}
+
+fn join_streams(kinds: Vec<StreamKind>, terminal: Option<WindowSize>, fds: Vec<OwnedFd>) -> Result<Streams> {
+    let mut fds = fds.into_iter();
+    let mut next = || fds.next().context("a stream's descriptor is missing");
+    let descriptors = kinds.into_iter().map(|kind| match kind {
+        StreamKind::Null => Ok(Stream::Null),
+        StreamKind::Host => next().map(Stream::Host),
+        StreamKind::SameAs(earlier) => Ok(Stream::SameAs(earlier)),
+        StreamKind::Terminal => Ok(Stream::Terminal),
+    });
+    let descriptors = descriptors.collect::<Result<_>>()?;
+    let terminal = terminal.map(|size| next().map(|relay| HostTerminal { relay, size })).transpose()?;
+    Ok(Streams { descriptors, terminal })
+}
+
+fn spawn_failure(error: SpawnError) -> Failure {
+    match error {
+        SpawnError::NotFound(message) => Failure { status: NOT_FOUND, message },
+        SpawnError::NotExecutable(message) => Failure { status: NOT_EXECUTABLE, message },
+        SpawnError::Other(message) => Failure { status: OWN_FAILURE, message },
+    }
+}

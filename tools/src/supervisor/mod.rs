@@ -1,0 +1,179 @@
+//! The process that the user started. It starts a sandbox, stands in for its first process (streams, terminal,
+//! signals, exit status), and takes every process of the sandbox with it when it ends.
+
+mod relay;
+pub mod signals;
+mod streams;
+mod terminal;
+
+use crate::control::{Command, Proceed, ProcessId, Report};
+use crate::failure::{Failure, NOT_FOUND, OWN_FAILURE};
+use crate::jail::process::{Inheritance, Process};
+use crate::plan::Plan;
+use crate::{host, jail, logging, roles};
+use anyhow::{Context, Result, anyhow, bail};
+use gofer::wire;
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::OFlags;
+use rustix::process::{Pid, Signal};
+use signals::{Received, Signals};
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use streams::Attachment;
+
+pub struct Sandbox {
+    gofer: Jailed,
+    sentry: Jailed,
+    /// What both write to their standard error.
+    log: File,
+    signals: Signals,
+    attachment: Attachment,
+}
+
+struct Jailed {
+    process: Process,
+    link: OwnedFd,
+}
+
+impl Jailed {
+    /// `main` is given its end of the link, and may use `peer` too.
+    fn start(
+        new_user_namespace: bool,
+        log: &OwnedFd,
+        peer: &OwnedFd,
+        main: impl FnOnce(&OwnedFd) -> u8,
+    ) -> Result<Self> {
+        let (link, far_end) = wire::pair()?;
+        let inheritance = Inheritance { log: log.as_fd(), descriptors: &[far_end.as_fd(), peer.as_fd()] };
+        Ok(Self { process: Process::start(new_user_namespace, inheritance, || main(&far_end))?, link })
+    }
+
+    /// `None` if the process has said nothing, or has gone.
+    fn report(&self) -> Option<Report> {
+        rustix::io::ioctl_fionread(&self.link).ok().filter(|waiting| *waiting > 0)?;
+        Some(wire::receive(&self.link).ok()?.0)
+    }
+
+    fn describe_end(&mut self, role: &str) -> anyhow::Error {
+        self.process.kill();
+        match self.process.wait().map(|status| (status.terminating_signal(), status.exit_status())) {
+            Ok((Some(signal), _)) => anyhow!("the {role} was killed by signal {signal}"),
+            Ok((_, status)) => anyhow!("the {role} exited unexpectedly with status {}", status.unwrap_or(0)),
+            Err(error) => error,
+        }
+    }
+}
+
+impl Sandbox {
+    /// Starts a sandbox and has it load the first process. No other thread may be running.
+    pub fn create(plan: Plan) -> Result<Self> {
+        let signals = Signals::intercept()?;
+        let privileged = host::is_privileged();
+        let ids = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+        let caller = Some(ids).filter(|_| !privileged);
+        let (log, log_writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
+        rustix::fs::fcntl_setfl(&log, OFlags::NONBLOCK)?;
+        let (sentry_end, gofer_end) = wire::pair()?;
+        let sentry = Jailed::start(true, &log_writer, &sentry_end, |link| {
+            roles::sentry::main(&plan.kernel, caller, link.as_fd(), sentry_end.as_fd())
+        })?;
+        let gofer = Jailed::start(!privileged, &log_writer, &gofer_end, |link| {
+            roles::gofer::main(&plan.exports.0, caller, link.as_fd(), gofer_end.as_fd())
+        })?;
+        drop((log_writer, sentry_end, gofer_end));
+        if privileged {
+            jail::map_root(&sentry.process.pid().to_string(), host::NOBODY, host::NOBODY, true)?;
+        }
+        // If the Sentry has failed already, `supervise` finds out why.
+        let options = platform::Options { backend: plan.backend, cpu_quota: host::cpu_quota() };
+        let _ = wire::send(&sentry.link, &Proceed(options), &[]);
+
+        let (attachment, lent) = Attachment::new(plan.terminal)?;
+        let (config, terminal) = (Box::new(plan.process), attachment.window_size());
+        let spawn = Command::Spawn { id: ProcessId::FIRST, config, streams: lent.kinds, terminal };
+        let _ = wire::send(&sentry.link, &spawn, &lent.fds.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+        Ok(Self { gofer, sentry, log: log.into(), signals, attachment })
+    }
+
+    /// To kill this process is to end the sandbox.
+    pub fn pid(&self) -> Pid {
+        self.sentry.process.pid()
+    }
+
+    /// Runs the first process to its end, and returns its status as a shell would give it.
+    pub fn run(mut self) -> Result<u8> {
+        self.send(Command::Start(ProcessId::FIRST));
+        let outcome = self.supervise();
+        let outcome = outcome.unwrap_or_else(|| Err(self.sentry.describe_end("Sentry")));
+        self.sentry.process.kill();
+        // It may have been reaped above. Nobody waits for the gofer, whose exit is slow.
+        let _ = self.sentry.process.wait();
+        logging::relay(&self.log);
+        self.attachment.finish();
+        outcome
+    }
+
+    fn send(&self, command: Command) {
+        // The Sentry's end is noticed by `supervise`.
+        let _ = wire::send(&self.sentry.link, &command, &[]);
+    }
+
+    /// `None` if the Sentry has gone without a word.
+    fn supervise(&mut self) -> Option<Result<u8>> {
+        loop {
+            let sources =
+                [self.log.as_fd(), self.signals.as_fd(), self.sentry.link.as_fd(), self.gofer.link.as_fd()];
+            let mut polled = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            if let Err(error) = rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None)) {
+                return Some(Err(error).context("cannot wait for the sandbox"));
+            }
+            let [log, signal, sentry, gofer] = polled.map(|source| !source.revents().is_empty());
+            if log {
+                logging::relay(&self.log);
+            }
+            if signal && let Some(received) = self.signals.next() {
+                self.forward(received);
+            }
+            // The gofer's failure comes first, since it makes the Sentry fail too.
+            if gofer || sentry {
+                match self.gofer.report() {
+                    Some(report) => return Some(conclude(report)),
+                    None if gofer => return Some(Err(self.gofer.describe_end("gofer"))),
+                    None => return self.sentry.report().map(conclude),
+                }
+            }
+        }
+    }
+
+    fn forward(&mut self, Received { number, from_terminal }: Received) {
+        let id = ProcessId::FIRST;
+        let resize = |sandbox: &Self| {
+            sandbox.attachment.window_size().map(|size| sandbox.send(Command::Resize(id, size)))
+        };
+        match number {
+            libc::SIGWINCH if resize(self).is_some() => {}
+            libc::SIGTSTP => {
+                self.send(Command::Signal { id, number: libc::SIGSTOP, whole_group: true });
+                // To signal oneself cannot fail. It returns once the caller's shell lets us go on.
+                self.attachment.while_detached(|| {
+                    drop(rustix::process::kill_process(rustix::process::getpid(), Signal::STOP))
+                });
+                resize(self);
+            }
+            _ => self.send(Command::Signal {
+                id,
+                number,
+                whole_group: from_terminal || number == libc::SIGCONT,
+            }),
+        }
+    }
+}
+
+fn conclude(report: Report) -> Result<u8> {
+    match report {
+        Report::Exited(_, status) => Ok(status),
+        Report::Failed(failure) | Report::NotSpawned(_, failure) => {
+            bail!(Failure { status: failure.status.clamp(OWN_FAILURE, NOT_FOUND), ..failure })
+        }
+    }
+}

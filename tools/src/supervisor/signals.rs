@@ -1,0 +1,98 @@
+//! Taking the signals that are meant for the guest.
+
+use anyhow::{Context, Result};
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+
+/// Signals that concern the supervisor itself. With SIGTTIN and SIGTTOU the host keeps a job in the background
+/// off its terminal.
+const OWN: [i32; 10] = [
+    libc::SIGCHLD,
+    libc::SIGPIPE,
+    libc::SIGTTIN,
+    libc::SIGTTOU,
+    libc::SIGSEGV,
+    libc::SIGBUS,
+    libc::SIGILL,
+    libc::SIGFPE,
+    libc::SIGTRAP,
+    libc::SIGXFSZ,
+];
+
+pub struct Signals(OwnedFd);
+
+pub struct Received {
+    pub number: i32,
+    /// A key or a hang-up sent it, to a whole process group.
+    pub from_terminal: bool,
+}
+
+fn set_of(signals: impl Iterator<Item = i32>) -> libc::sigset_t {
+    // SAFETY: all zeroes is the empty set, and `sigaddset` checks the number.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        for signal in signals {
+            libc::sigaddset(&mut set, signal);
+        }
+        set
+    }
+}
+
+fn change_mask(how: i32, set: &libc::sigset_t) {
+    // SAFETY: the set is valid, and the old mask is not asked for.
+    unsafe { libc::pthread_sigmask(how, set, std::ptr::null_mut()) };
+}
+
+pub fn unblock_all() {
+    change_mask(libc::SIG_SETMASK, &set_of(std::iter::empty()));
+}
+
+/// Makes this thread's reads of a terminal fail while the job is in the background, instead of stopping it.
+pub fn never_stop_for_input() {
+    change_mask(libc::SIG_BLOCK, &set_of([libc::SIGTTIN].into_iter()));
+}
+
+/// As under nohup. Any other command would never see such a signal.
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: with no new action, `sigaction` only fills in the old one, for which zeroes are valid.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+impl Signals {
+    /// Call it before any thread or process is started.
+    pub fn intercept() -> Result<Self> {
+        let is_declined =
+            |signal| matches!(signal, libc::SIGHUP | libc::SIGINT | libc::SIGQUIT) && is_ignored(signal);
+        let set =
+            set_of((1..=libc::SIGRTMAX()).filter(|signal| !OWN.contains(signal) && !is_declined(*signal)));
+        change_mask(libc::SIG_BLOCK, &set);
+        // SAFETY: neither disposition runs any code. The new descriptor, if there is one, has no other owner.
+        unsafe {
+            // Were it ignored, our children's statuses would be lost.
+            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+            // A write past the caller's file size limit is to fail, not to kill the sandbox.
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+            match libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
+                -1 => Err(std::io::Error::last_os_error()).context("cannot intercept signals"),
+                fd => Ok(Self(OwnedFd::from_raw_fd(fd))),
+            }
+        }
+    }
+
+    pub fn next(&self) -> Option<Received> {
+        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+        rustix::io::read(&self.0, &mut info).ok()?;
+        let field = |offset: usize| Some(i32::from_ne_bytes(*info[offset..].first_chunk()?));
+        let number = field(std::mem::offset_of!(libc::signalfd_siginfo, ssi_signo))?;
+        let code = field(std::mem::offset_of!(libc::signalfd_siginfo, ssi_code))?;
+        Some(Received { number, from_terminal: code == libc::SI_KERNEL })
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

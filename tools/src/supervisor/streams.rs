@@ -1,0 +1,155 @@
+//! Connecting the first process to the caller's standard streams.
+//!
+//! A regular file is lent as it is. A pipe is opened again, so that the Sentry can have it non-blocking without
+//! the caller's description changing, and so that input is consumed only when a guest reads. All else is relayed.
+
+use super::relay;
+use super::terminal::{self, RawMode};
+use crate::control::StreamKind;
+use crate::plan::TerminalUse;
+use abi::raw::general::PIPEFS_MAGIC;
+use anyhow::{Context, Result, bail};
+use rustix::fs::{FileType, Mode, OFlags, Stat};
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::isatty;
+use sentry::config::WindowSize;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::thread::JoinHandle;
+
+const NAMES: [&str; 3] = ["standard input", "standard output", "standard error"];
+
+/// The supervisor's side of the streams.
+#[derive(Default)]
+pub struct Attachment {
+    /// Where the sandbox's terminal, if it has one, is shown.
+    screen: Option<BorrowedFd<'static>>,
+    /// Closing it would hang that terminal up.
+    _terminal_relay: Option<OwnedFd>,
+    raw_mode: Option<RawMode>,
+    output_relays: Vec<JoinHandle<()>>,
+}
+
+/// The Sentry's side.
+#[derive(Default)]
+pub struct Lent {
+    pub kinds: Vec<StreamKind>,
+    pub fds: Vec<OwnedFd>,
+}
+
+fn is_same_file(a: &Stat, b: &Stat) -> bool {
+    (a.st_dev, a.st_ino) == (b.st_dev, b.st_ino)
+}
+
+impl Attachment {
+    pub fn new(terminal_use: TerminalUse) -> Result<(Self, Lent)> {
+        let streams = [stdin(), stdout(), stderr()];
+        let status =
+            [rustix::fs::fstat(stdin())?, rustix::fs::fstat(stdout())?, rustix::fs::fstat(stderr())?];
+        let (screen, on_terminal) = match terminal_use {
+            TerminalUse::Never => (None, [false; 3]),
+            TerminalUse::Always => (Some(1), [true; 3]),
+            TerminalUse::AsCaller => {
+                let screen = (1..3).find(|index| isatty(streams[*index]));
+                let [keys, output, errors] =
+                    status.map(|own| screen.is_some_and(|at| is_same_file(&own, &status[at])));
+                // In a pipeline, the terminal's mode and keys may be another command's, such as a pager's.
+                (screen, [keys && output && !terminal::is_in_background(stdin()), output, errors])
+            }
+        };
+
+        let (mut attachment, mut lent) = (Self::default(), Lent::default());
+        for (index, stream) in streams.into_iter().enumerate() {
+            let file_type = FileType::from_raw_mode(status[index].st_mode);
+            let kind = match file_type {
+                _ if on_terminal[index] => StreamKind::Terminal,
+                FileType::CharacterDevice if status[index].st_rdev == rustix::fs::makedev(1, 3) => {
+                    StreamKind::Null
+                }
+                FileType::Directory => bail!("{} is a directory", NAMES[index]),
+                // One description keeps the two in order. A regular file's descriptors share theirs already.
+                _ if index == 2
+                    && file_type != FileType::RegularFile
+                    && is_same_file(&status[1], &status[2]) =>
+                {
+                    StreamKind::SameAs(1)
+                }
+                _ => {
+                    let fd = attachment.lend(stream, file_type, index == 0);
+                    lent.fds.push(fd.with_context(|| format!("cannot connect {}", NAMES[index]))?);
+                    StreamKind::Host
+                }
+            };
+            lent.kinds.push(kind);
+        }
+        if let Some(screen) = screen {
+            lent.fds.push(attachment.relay_terminal(streams[screen], on_terminal[0])?);
+        }
+        Ok((attachment, lent))
+    }
+
+    fn lend(&mut self, stream: BorrowedFd<'static>, file_type: FileType, is_input: bool) -> Result<OwnedFd> {
+        if file_type == FileType::RegularFile {
+            return Ok(stream.try_clone_to_owned()?);
+        }
+        let access = if is_input { OFlags::RDONLY } else { OFlags::WRONLY };
+        let held = rustix::fs::fcntl_getfl(stream)? & (OFlags::RWMODE | OFlags::PATH);
+        // A named FIFO that is opened after its last writer has gone never reports its end.
+        let is_pipe = file_type == FileType::Fifo
+            && (!is_input || rustix::fs::fstatfs(stream)?.f_type as u32 == PIPEFS_MAGIC);
+        if is_pipe && (held == access || held == OFlags::RDWR) {
+            let path = format!("/proc/self/fd/{}", stream.as_raw_fd());
+            // This fails for another user's pipe.
+            if let Ok(fd) = rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+            {
+                return Ok(fd);
+            }
+        }
+        let (reader, writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
+        let lent = if is_input {
+            relay::start(stream, writer)?;
+            reader
+        } else {
+            self.output_relays.push(relay::start(reader, stream)?);
+            writer
+        };
+        rustix::fs::fcntl_setfl(&lent, OFlags::NONBLOCK)?;
+        Ok(lent)
+    }
+
+    fn relay_terminal(&mut self, screen: BorrowedFd<'static>, with_keys: bool) -> Result<OwnedFd> {
+        let (own, lent) = gofer::wire::pair()?;
+        rustix::fs::fcntl_setfl(&lent, OFlags::NONBLOCK)?;
+        if with_keys {
+            self.raw_mode = isatty(stdin()).then(|| RawMode::enter(stdin())).transpose()?;
+            relay::start(stdin(), own.try_clone()?)?;
+        }
+        self.output_relays.push(relay::start(own.try_clone()?, screen)?);
+        (self.screen, self._terminal_relay) = (Some(screen), Some(own));
+        Ok(lent)
+    }
+
+    /// `None` if the sandbox has no terminal.
+    pub fn window_size(&self) -> Option<WindowSize> {
+        self.screen.map(terminal::window_size)
+    }
+
+    /// Gives the terminal its own mode back during `pause`.
+    pub fn while_detached(&mut self, pause: impl FnOnce()) {
+        let was_raw = self.raw_mode.take().is_some();
+        pause();
+        if was_raw {
+            self.raw_mode = RawMode::enter(stdin()).ok();
+        }
+    }
+
+    /// Waits for the last output to reach the caller. The Sentry must have ended.
+    pub fn finish(self) {
+        if self.raw_mode.is_none() {
+            // The reader may never take it, and there is no guest left to take signals.
+            super::signals::unblock_all();
+        }
+        for relay in self.output_relays {
+            let _ = relay.join();
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! `cloison doctor`
+
+pub fn run() -> anyhow::Result<u8> {
+    anyhow::bail!("doctor is not available yet")
+}
