@@ -2,9 +2,9 @@
 //!
 //! Dentries are no cache. One lives only while it is held, and a walk that needs none makes none.
 
-use super::{Inode, inotify::Watches};
+use super::{Inode, Vfs, inotify::Watches};
 use crate::prelude::*;
-use abi::file::FileKind;
+use abi::file::{FileKind, PATH_MAX};
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 use std::sync::OnceLock;
@@ -114,6 +114,29 @@ impl Dentry {
         let link = Link { parent: Some(parent.clone()), name: Name::from_slice(name) };
         let _old = std::mem::replace(&mut *self.link.write(), link);
         parent.children.write().insert(Name::from_slice(name), Arc::downgrade(self));
+    }
+
+    /// Moves it to where the host has renamed its directory, if it has.
+    pub fn follow_host(self: &Arc<Self>, vfs: &Vfs) {
+        let Some(home) = self.inode.home() else { return };
+        let (Some(parent), name) = self.parent_and_name() else { return };
+        if same_inode(&parent.inode, &home.directory) && *name == *home.name || self.is_deleted() {
+            return;
+        }
+        let _guard = vfs.reparenting.lock();
+        let homes = std::iter::successors(self.inode.home(), |home| home.directory.home());
+        let homes: Vec<_> = homes.take(PATH_MAX).collect();
+        let (Some(mut new_parent), Some(top)) = (self.ancestry().last(), homes.last()) else { return };
+        if !same_inode(&new_parent.inode, &top.directory) {
+            return;
+        }
+        for pair in homes.windows(2).rev() {
+            new_parent = new_parent.adopt(&pair[1].name, pair[0].directory.clone());
+        }
+        if !new_parent.is_within(&self.inode) {
+            parent.take_child(&name, &self.inode);
+            self.move_to(&new_parent, &homes[0].name);
+        }
     }
 
     fn leave_parent(&mut self) -> Option<Arc<Self>> {

@@ -133,6 +133,11 @@ pub enum NewTime {
     At(Timespec),
 }
 
+pub struct Home {
+    pub directory: Arc<dyn Inode>,
+    pub name: Arc<[u8]>,
+}
+
 pub enum LinkTarget {
     Path(Vec<u8>),
     /// A link of /proc, which leads straight to its object.
@@ -162,6 +167,11 @@ pub trait Inode: Any + Send + Sync {
 
     fn link_target(&self, _task: &Task) -> SysResult<LinkTarget> {
         Err(EINVAL)
+    }
+
+    /// Where a directory that the host can rename was last seen.
+    fn home(&self) -> Option<Home> {
+        None
     }
 
     fn as_directory(&self) -> Option<&dyn Directory> {

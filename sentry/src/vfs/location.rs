@@ -104,6 +104,17 @@ impl Location {
         (join(&names), reachable)
     }
 
+    /// `path_from` the task's root, once the host's renames are accounted for.
+    fn present_path(&self, task: &Task) -> (Vec<u8>, bool) {
+        self.mount.fs().refresh();
+        let mut next = Some(self.dentry.clone());
+        while let Some(dentry) = next {
+            dentry.follow_host(&task.kernel.vfs);
+            next = dentry.parent();
+        }
+        self.path_from(&task.fs().root())
+    }
+
     pub(super) fn path_in_file_system(&self) -> Vec<u8> {
         let links = self.dentry.ancestry().map(|dentry| dentry.parent_and_name());
         join(&links.filter_map(|(parent, name)| parent.and(Some(name))).collect::<Vec<_>>())
@@ -114,7 +125,7 @@ impl Location {
         if self.is_detached() {
             return self.dentry.parent_and_name().1.into_vec();
         }
-        let (mut path, _) = self.path_from(&task.fs().root());
+        let (mut path, _) = self.present_path(task);
         if self.dentry.is_deleted() {
             path.extend(b" (deleted)");
         }
@@ -126,7 +137,7 @@ impl Location {
         if self.dentry.is_deleted() {
             return Err(ENOENT);
         }
-        Ok(match self.path_from(&task.fs().root()) {
+        Ok(match self.present_path(task) {
             (path, true) => path,
             (path, false) => [b"(unreachable)", &path[..]].concat(),
         })

@@ -174,7 +174,7 @@ pub fn rename(task: &Task, from: (Fd, &[u8]), to: (Fd, &[u8]), mode: RenameMode)
     from.parent.mount.check_writable()?;
     let vfs = &task.kernel.vfs;
     let exchange = mode == RenameMode::Exchange;
-    let _guard = (from.parent != to.parent).then(|| vfs.reparenting.lock());
+    let guard = (from.parent != to.parent).then(|| vfs.reparenting.lock());
     let moved = from.occupant(task)?.ok_or(ENOENT)?;
     let target = to.occupant(task)?;
     check_rename_shape((&from, &moved), (&to, target.as_ref()), mode)?;
@@ -185,6 +185,8 @@ pub fn rename(task: &Task, from: (Fd, &[u8]), to: (Fd, &[u8]), mode: RenameMode)
     as_directory(&from.parent)?.rename(from.last.name, to.parent.inode(), to.last.name, mode)?;
 
     vfs.renames.fetch_add(1, SeqCst);
+    // `Dentry::follow_host` may be moving the same directory.
+    let _guard = guard.or_else(|| (exchange || is_directory(&moved)).then(|| vfs.reparenting.lock()));
     let announce = |from: &Entry, to: &Entry, inode: &Arc<dyn Inode>| {
         let cookie = vfs.watches.new_cookie();
         from.report(task, Notice::MOVED_FROM, inode, cookie);

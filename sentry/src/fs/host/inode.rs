@@ -144,6 +144,11 @@ impl Inode for Node {
         self.state.lock().link_target.as_deref().map(|target| LinkTarget::Path(target.into())).ok_or(EINVAL)
     }
 
+    fn home(&self) -> Option<crate::vfs::Home> {
+        let Name::In(directory, name) = self.state.lock().name.clone() else { return None };
+        self.entries.is_some().then(|| crate::vfs::Home { directory, name })
+    }
+
     fn as_directory(&self) -> Option<&dyn Directory> {
         self.entries.is_some().then_some(self)
     }
