@@ -156,7 +156,7 @@ impl Sandbox {
                 self.send(Command::Signal { id, number: libc::SIGSTOP, whole_group: true });
                 // To signal oneself cannot fail. It returns once the caller's shell lets us go on.
                 self.attachment.while_detached(|| {
-                    drop(rustix::process::kill_process(rustix::process::getpid(), Signal::STOP))
+                    let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::STOP);
                 });
                 resize(self);
             }
