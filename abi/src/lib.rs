@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 pub mod capability;
+pub mod elf;
 pub mod errno;
 pub mod file;
 pub mod memory;

@@ -1,9 +1,40 @@
 //! Runs guest code and touches its memory.
+//!
+//! Each guest thread is a host process that starts as the `stub`; threads of one guest process share their
+//! memory. `Thread` is the one interface to them, over the `seccomp` and `ptrace` back ends.
+//!
+//! Lock order: a link's `known` or `state` and a process's `life` (either first, never both but in
+//! `HostProcess::wait_for`), then the tables of processes and slots, then the runtime's.
 
+mod fp;
 pub mod host;
+mod nursery;
+mod order;
+mod process;
+mod ptrace;
 pub mod runtime;
+mod seccomp;
+mod stub;
+mod thread;
 
+pub use fp::FpState;
+pub use order::{Advice, Mapping, Order};
+pub use seccomp::Prefetch;
+pub use thread::{Context, CpuTime, Fault, Stop, Thread};
+
+use abi::errno::*;
+use host::notify::Listener;
+use host::process::Change;
+use process::HostProcess;
 use serde::{Deserialize, Serialize};
+use std::os::fd::AsFd;
+use stub::layout;
+
+/// The end of the addresses that a guest can use.
+pub const GUEST_TOP: u64 = layout::BASE;
+/// The vDSO, which is in every address space.
+pub const VDSO: std::ops::Range<u64> =
+    layout::BASE + layout::VDSO_OFFSET as u64..layout::BASE + layout::GLOBALS_OFFSET as u64;
 
 /// How a guest's syscalls are caught.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +50,7 @@ pub struct Options {
     pub cpu_quota: Option<f64>,
 }
 
+/// One line that names the cause.
 #[derive(Debug)]
 pub struct StartError(String);
 
@@ -30,18 +62,106 @@ impl std::fmt::Display for StartError {
 
 impl std::error::Error for StartError {}
 
-pub struct Platform;
+impl From<Errno> for StartError {
+    fn from(error: Errno) -> Self {
+        Self(format!("cannot start a guest process: {error}"))
+    }
+}
+
+fn unreachable_guest(error: Errno) -> String {
+    format!("cannot reach a guest process's memory: {error} (kernel.yama.ptrace_scope must be 0 or 1)")
+}
+
+pub struct Platform {
+    backend: Backend,
+    globals: &'static layout::Globals,
+    nursery: nursery::Nursery,
+    listener: Option<Listener>,
+    first_stub: i32,
+}
 
 impl Platform {
     /// Starts the first stub. Call it once, with no other thread running, after capabilities are dropped and
     /// Landlock is applied, and before the Sentry's seccomp filter is.
-    pub fn start(_options: &Options) -> Result<&'static Self, StartError> {
-        todo!()
+    pub fn start(options: &Options) -> Result<&'static Self, StartError> {
+        let backend = options.backend;
+        check_processor(backend)?;
+        std::sync::LazyLock::force(&host::process::NICENESS);
+        let image = stub::Image::new(backend)?;
+        let shared_file = host::memfd(c"cloison-slots", seccomp::slots::FILE_SIZE as u64, false)?;
+        let shared = host::SharedMemory::map(&shared_file, seccomp::slots::FILE_SIZE)?.leak();
+        let doorbells = (0..layout::MAX_CORES).map(|core| shared.view(core * layout::PAGE));
+        runtime::create(image.globals, doorbells, seccomp::slots::rang, options.cpu_quota)?;
+        let (first, listener) = match backend {
+            Backend::Seccomp => {
+                let first = seccomp::prepare_first(shared, &image)?;
+                first.identify(stub::launch(&image, shared_file.as_fd(), backend)?);
+                let listener = seccomp::adopt_first(&first, &image, shared).map_err(StartError)?;
+                (first, Some(listener))
+            }
+            Backend::Ptrace => {
+                let courier = Box::leak(Box::new(ptrace::Courier::new()?));
+                let pid = stub::launch(&image, courier.receiver(), backend)?;
+                (ptrace::tracer::adopt_first(pid, &image, courier).map_err(StartError)?, None)
+            }
+        };
+        let first_stub = first.pid();
+        let nursery = nursery::Nursery::new(Thread::first_in_space(first), listener.is_some());
+        Ok(Box::leak(Box::new(Self { backend, globals: image.globals, nursery, listener, first_stub })))
+    }
+
+    /// The id, in the Sentry's PID namespace, of the stub that all others descend from.
+    pub fn first_stub(&self) -> i32 {
+        self.first_stub
+    }
+
+    /// Whether syscall sites can be patched.
+    pub fn can_patch(&self) -> bool {
+        self.backend == Backend::Seccomp
+    }
+
+    /// Has the stub send along up to two of a syscall's arguments.
+    pub fn set_prefetch(&self, number: u32, arguments: impl Iterator<Item = Prefetch>) {
+        for (rule, argument) in self.globals.prefetch[number as usize].iter().zip(arguments) {
+            rule.store(argument.encode(), std::sync::atomic::Ordering::Relaxed);
+        }
+    }
+
+    /// The first thread of a new address space, in which nothing is mapped and no guest code has run.
+    pub async fn new_address_space(&'static self) -> SysResult<Thread> {
+        self.nursery.take().await
     }
 
     /// Runs `main` on the workers, with the calling thread as their monitor. It never returns: `main`
     /// ends the process, whose PID namespace takes every stub with it.
-    pub fn run(&'static self, _main: impl Future<Output = ()> + Send + 'static) -> ! {
-        todo!()
+    pub fn run(&'static self, main: impl Future<Output = ()> + Send + 'static) -> ! {
+        let cores = &runtime::get().cores;
+        let mut started = cores.ensure_worker(&cores.all()[0]);
+        if let Some(listener) = &self.listener {
+            let thread = std::thread::Builder::new().stack_size(256 << 10);
+            started &= thread.spawn(|| seccomp::approver::serve(listener)).is_ok();
+        }
+        assert!(started, "the host allows the Sentry no threads");
+        runtime::spawn(main);
+        runtime::monitor::run(|pid, change| match change {
+            Change::Stopped { signal, event } => ptrace::tracer::stopped(pid, signal, event),
+            Change::Died(death) => {
+                if !HostProcess::reaped(pid, death) {
+                    seccomp::approver::stillborn(pid);
+                    ptrace::tracer::forget_early(pid);
+                }
+            }
+        })
     }
+}
+
+fn check_processor(backend: Backend) -> Result<(), StartError> {
+    const FSGSBASE: usize = 2;
+    if !fp::is_supported() {
+        return Err(StartError("this processor lacks XSAVE".into()));
+    }
+    if backend == Backend::Seccomp && rustix::param::linux_hwcap().1 & FSGSBASE == 0 {
+        return Err(StartError("this host lacks FSGSBASE; use --platform ptrace".into()));
+    }
+    Ok(())
 }

@@ -1,22 +1,85 @@
 //! The Sentry's executor and its view of host time and readiness.
+//!
+//! Each core has a run queue and one pinned worker, started on demand. The monitor is the only other thread
+//! here: it fires timers, watches host descriptors and children, and replaces a worker that is stuck.
 
-use abi::{errno::*, poll::Events};
-use std::{os::fd::BorrowedFd, time::Duration};
+mod cores;
+pub(crate) mod monitor;
+pub(crate) mod spin;
+mod timer;
+mod watch;
+mod worker;
+
+pub use timer::{Instant, Timer};
+pub use watch::{HostWatch, ready};
+
+use crate::stub::layout::{Doorbell, Globals};
+use abi::errno::*;
+use std::sync::OnceLock;
+use std::task::Poll;
+
+pub(crate) struct Runtime {
+    pub cores: cores::Cores,
+    pub spin: spin::Spin,
+    pub monitor: monitor::Monitor,
+    timers: timer::Timers,
+    watches: watch::Watches,
+    spare_workers: worker::Spares,
+}
+
+static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+
+pub(crate) fn get() -> &'static Runtime {
+    RUNTIME.get().expect("the platform is started first")
+}
+
+/// `slot_rang` is told of each slot that a doorbell names.
+pub(crate) fn create(
+    globals: &'static Globals,
+    doorbells: impl Iterator<Item = &'static Doorbell>,
+    slot_rang: fn(usize),
+    cpu_quota: Option<f64>,
+) -> SysResult<()> {
+    let cores = cores::Cores::new(globals, doorbells, slot_rang)?;
+    let timers = timer::Timers::new()?;
+    let runtime = Runtime {
+        spin: spin::Spin::new(globals, cores.all().len(), cpu_quota),
+        monitor: monitor::Monitor::new(timers.descriptor())?,
+        cores,
+        timers,
+        watches: Default::default(),
+        spare_workers: Default::default(),
+    };
+    RUNTIME.set(runtime).map_err(|_| EEXIST)
+}
 
 /// Runs a future to its end on the workers.
-pub fn spawn(_future: impl Future<Output = ()> + Send + 'static) {
-    todo!()
+pub fn spawn(future: impl Future<Output = ()> + Send + 'static) {
+    let (runnable, task) = async_task::spawn(future, worker::schedule);
+    task.detach();
+    runnable.schedule();
 }
 
 /// Runs a host call that is known to be slow (`fsync`), after giving this core to another worker.
 /// A call that is only sometimes slow needs no wrapper: the monitor replaces a worker that is stuck.
 pub fn blocking<T>(call: impl FnOnce() -> T) -> T {
+    if let Some(core) = worker::own_core() {
+        worker::replace(core);
+    }
     call()
 }
 
 /// Lets other tasks run.
 pub async fn yield_now() {
-    todo!()
+    let mut yielded = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut yielded, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await
 }
 
 /// The host core that the calling thread is on. Workers are pinned.
@@ -24,52 +87,7 @@ pub fn current_cpu() -> usize {
     rustix::thread::sched_getcpu()
 }
 
-/// A reading of the monotonic clock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Instant(pub Duration);
-
-impl Instant {
-    pub fn now() -> Self {
-        todo!()
-    }
-
-    /// The instant `delay` from now.
-    pub fn after(delay: Duration) -> Self {
-        Self(Self::now().0.saturating_add(delay))
-    }
-
-    /// The time until this instant; zero once it has passed.
-    pub fn remaining(self) -> Duration {
-        self.0.saturating_sub(Self::now().0)
-    }
-}
-
-/// A call that is due at some instant. Dropping it cancels the call, unless that has begun.
-pub struct Timer;
-
-impl Timer {
-    /// `callback` runs on the monitor and must not wait for anything but short locks.
-    pub fn new(_due: Instant, _callback: impl FnOnce() + Send + 'static) -> Self {
-        todo!()
-    }
-}
-
-/// Edge-triggered interest in a host descriptor. Drop it before the descriptor is closed.
-pub struct HostWatch;
-
-impl HostWatch {
-    /// `callback` runs on the monitor and must not wait for anything but short locks. `EPERM` if the
-    /// descriptor cannot be polled.
-    pub fn new(
-        _fd: BorrowedFd<'_>,
-        _events: Events,
-        _callback: impl Fn(Events) + Send + Sync + 'static,
-    ) -> SysResult<Self> {
-        todo!()
-    }
-}
-
-/// Waits until a host descriptor reports one of `events`.
-pub async fn ready(_fd: BorrowedFd<'_>, _events: Events) -> SysResult<()> {
-    todo!()
+/// How many cores the sandbox may run on. Guests number them from 0.
+pub fn cpu_count() -> usize {
+    get().cores.cpu_count()
 }

@@ -1,0 +1,70 @@
+//! The seccomp listener, on which stubs' ordered calls wait for approval.
+
+use super::check;
+use abi::errno::*;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+
+const SYNC_WAKE_UP: u64 = 1;
+
+/// The flags with which the stub's filter is installed.
+pub fn listener_flags() -> u64 {
+    let preferred = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    // SAFETY: with a null program the call can only fail: with EFAULT if it knows the flags (Linux 5.19).
+    let probe =
+        check(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, preferred, 0) });
+    if probe == Err(EFAULT) { preferred } else { libc::SECCOMP_FILTER_FLAG_NEW_LISTENER }
+}
+
+pub struct Listener(OwnedFd);
+
+pub struct Notification {
+    id: u64,
+    pub pid: i32,
+    pub number: u32,
+    pub arguments: [u64; 6],
+}
+
+impl Listener {
+    pub fn new(fd: OwnedFd) -> Self {
+        // Linux 6.6 and later can hand over on the caller's core, which is far cheaper than waking another.
+        // SAFETY: the argument is a value.
+        unsafe { libc::ioctl(fd.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
+        Self(fd)
+    }
+
+    /// Blocks. `ENOENT` means that the caller was killed or interrupted meanwhile.
+    pub fn receive(&self) -> SysResult<Notification> {
+        // SAFETY: the structure is plain integers, and is what this request fills.
+        let received = unsafe {
+            let mut received: libc::seccomp_notif = std::mem::zeroed();
+            check(libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut received))?;
+            received
+        };
+        let libc::seccomp_notif { id, pid, data, .. } = received;
+        Ok(Notification { id, pid: pid as i32, number: data.nr as u32, arguments: data.args })
+    }
+
+    /// Puts `file` on the caller's descriptor `number`. It returns once the caller has run to take it.
+    pub fn give_file(&self, call: &Notification, file: BorrowedFd<'_>, number: i32) -> SysResult<()> {
+        let request = libc::seccomp_notif_addfd {
+            id: call.id,
+            flags: libc::SECCOMP_ADDFD_FLAG_SETFD as u32,
+            srcfd: file.as_raw_fd() as u32,
+            newfd: number as u32,
+            newfd_flags: 0,
+        };
+        // SAFETY: the structure is what this request reads.
+        check(unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ADDFD, &request) }).map(drop)
+    }
+
+    /// Lets the call run, or makes it fail with the given error.
+    pub fn answer(&self, call: &Notification, verdict: SysResult<()>) {
+        let (error, flags) = match verdict {
+            Ok(()) => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Err(error) => (-error.raw(), 0),
+        };
+        let response = libc::seccomp_notif_resp { id: call.id, val: 0, error, flags };
+        // SAFETY: the structure is what this request reads. It fails only if the caller is gone.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &response) };
+    }
+}

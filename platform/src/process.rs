@@ -1,0 +1,183 @@
+//! The host process that runs one guest thread: its life, its interrupts, and waiting for it.
+
+use crate::host::process::{self, CpuClock, Death};
+use crate::runtime::{Instant, Timer};
+use crate::stub::layout::INTERRUPT_SIGNAL;
+use crate::{ptrace, seccomp};
+use hashbrown::HashMap;
+use parking_lot::{Mutex, RwLock};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock};
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+/// A guest can block our interrupts. One that runs on for this long after one is killed.
+const DEFIANCE_LIMIT: Duration = Duration::from_secs(1);
+
+/// The processes that have not been reaped.
+static LIVING: LazyLock<RwLock<HashMap<i32, Arc<HostProcess>>>> = LazyLock::new(RwLock::default);
+
+pub struct HostProcess {
+    /// 0 before it is known, and once it is reaped.
+    pid: AtomicI32,
+    life: Mutex<Life>,
+    pub link: Link,
+}
+
+pub enum Link {
+    Seccomp(seccomp::Link),
+    Ptrace(ptrace::Link),
+}
+
+#[derive(Default)]
+struct Life {
+    death: Option<Death>,
+    doomed: bool,
+    /// Guest code has been resumed and its next stop has not been taken.
+    running: bool,
+    interrupted: bool,
+    deadline: Option<Timer>,
+    waker: Option<Waker>,
+}
+
+/// The process is dead.
+pub struct Gone;
+
+impl From<Gone> for abi::errno::Errno {
+    fn from(_: Gone) -> Self {
+        abi::errno::ESRCH
+    }
+}
+
+impl HostProcess {
+    pub fn new(link: Link) -> Arc<Self> {
+        Arc::new(Self { pid: AtomicI32::new(0), life: Mutex::default(), link })
+    }
+
+    pub fn find(pid: i32) -> Option<Arc<Self>> {
+        LIVING.read().get(&pid).cloned()
+    }
+
+    /// Records which host process this is. False if it has been given up meanwhile.
+    pub fn identify(self: &Arc<Self>, pid: i32) -> bool {
+        let life = self.life.lock();
+        if !life.doomed {
+            self.pid.store(pid, Relaxed);
+            LIVING.write().insert(pid, self.clone());
+        }
+        !life.doomed
+    }
+
+    /// False if the process is not one that we knew.
+    pub fn reaped(pid: i32, death: Death) -> bool {
+        let Some(process) = LIVING.write().remove(&pid) else { return false };
+        let mut life = process.life.lock();
+        process.pid.store(0, Relaxed);
+        life.death = Some(death);
+        drop(life);
+        process.wake();
+        true
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid.load(Relaxed)
+    }
+
+    pub fn death(&self) -> Option<Death> {
+        self.life.lock().death
+    }
+
+    /// Alive, and waiting for us.
+    pub fn is_at_rest(&self) -> bool {
+        let life = self.life.lock();
+        self.pid() != 0 && !life.doomed && !life.running
+    }
+
+    pub fn kill(&self) {
+        let mut life = self.life.lock();
+        life.doomed = true;
+        if !process::kill(self.pid(), libc::SIGKILL) {
+            life.death.get_or_insert(Death::Killed(libc::SIGKILL));
+            drop(life);
+            self.wake();
+        }
+    }
+
+    /// Kills a process that broke the protocol, and waits for its end.
+    pub async fn condemn(&self, offence: &str) -> Gone {
+        log::warn!("killing a guest process: {offence}");
+        self.kill();
+        let _ = self.wait_for(|| None::<()>).await;
+        Gone
+    }
+
+    pub fn wake(&self) {
+        let waker = self.life.lock().waker.take();
+        if let Some(waker) = waker {
+            waker.wake();
+        }
+    }
+
+    /// Calls `attempt` now and after each `wake`, until it gives a value or the process dies.
+    pub async fn wait_for<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> Result<T, Gone> {
+        std::future::poll_fn(|context| {
+            let mut life = self.life.lock();
+            if life.death.is_some() {
+                return Poll::Ready(Err(Gone));
+            }
+            if let Some(value) = (!life.doomed).then(&mut attempt).flatten() {
+                return Poll::Ready(Ok(value));
+            }
+            life.waker = Some(context.waker().clone());
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// To be called before guest code is resumed. False if an interrupt has come since the last stop.
+    pub fn begin_run(&self) -> bool {
+        let mut life = self.life.lock();
+        life.running = !std::mem::take(&mut life.interrupted);
+        life.running
+    }
+
+    pub fn end_run(&self) {
+        let mut life = self.life.lock();
+        life.running = false;
+        if std::mem::take(&mut life.interrupted) {
+            life.deadline = None;
+            if let Link::Seccomp(link) = &self.link {
+                link.flag_interrupt(false);
+            }
+        }
+    }
+
+    pub fn interrupt(self: &Arc<Self>) {
+        let mut life = self.life.lock();
+        if std::mem::replace(&mut life.interrupted, true) || !life.running {
+            return;
+        }
+        if let Link::Seccomp(link) = &self.link {
+            link.flag_interrupt(true);
+        }
+        process::kill(self.pid(), INTERRUPT_SIGNAL);
+        life.deadline = Some(self.watch_for_defiance(None));
+    }
+
+    /// It goes by CPU time, since a thread that is frozen or waiting for a page is not to blame.
+    fn watch_for_defiance(self: &Arc<Self>, first_seen: Option<Duration>) -> Timer {
+        let process = self.clone();
+        Timer::new(Instant::after(DEFIANCE_LIMIT), move || {
+            let Some(used) = process::cpu_time(process.pid(), CpuClock::Exact) else { return };
+            let first_seen = first_seen.unwrap_or(used);
+            let mut life = process.life.lock();
+            if used - first_seen < DEFIANCE_LIMIT {
+                life.deadline = life.deadline.take().map(|_| process.watch_for_defiance(Some(first_seen)));
+            } else if life.deadline.take().is_some() {
+                drop(life);
+                log::warn!("killing a guest process: it ignores interrupts");
+                process.kill();
+            }
+        })
+    }
+}

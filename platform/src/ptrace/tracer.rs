@@ -1,0 +1,102 @@
+//! What the monitor's thread does as the tracer.
+
+use super::{Cause, Courier, Errand, Link, Report};
+use crate::host::process::{self, Change};
+use crate::host::trace;
+use crate::process::{self as stubs, Gone, HostProcess};
+use crate::stub::{self, Image};
+use crate::{Backend, runtime};
+use abi::errno::*;
+use abi::signal::SignalSet;
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
+
+/// Children whose first stop came before their parent's word of them.
+static EARLY: Mutex<Vec<i32>> = Mutex::new(Vec::new());
+
+/// Takes the first stub through its boot script.
+pub fn adopt_first(pid: i32, image: &Image, courier: &'static Courier) -> Result<Arc<HostProcess>, String> {
+    let next_stop = || match process::wait(pid, true) {
+        Some((_, Change::Died(death))) => Err(stub::explain_death(death, Backend::Ptrace)),
+        _ => trace::registers(pid).map_err(crate::unreachable_guest),
+    };
+    next_stop()?;
+    trace::adopt(pid).and_then(|()| trace::resume(pid, false)).map_err(crate::unreachable_guest)?;
+    let registers = next_stop()?;
+    image.use_host_clocks(registers.r12)?;
+    let first = Link::new_process(courier, None);
+    first.identify(pid);
+    stopped(pid, libc::SIGSTOP, 0);
+    Ok(first)
+}
+
+/// Has the tracer make a request about a stopped tracee.
+pub async fn ask<T: Send + 'static>(
+    process: &Arc<HostProcess>,
+    request: impl FnOnce(i32) -> SysResult<T> + Send + 'static,
+) -> Result<T, Gone> {
+    let answer = Arc::new(Mutex::new(None));
+    let (tracee, place) = (process.clone(), answer.clone());
+    runtime::get().monitor.post(move || match request(tracee.pid()) {
+        Ok(value) => {
+            *place.lock() = Some(value);
+            tracee.wake();
+        }
+        Err(_) => tracee.kill(),
+    });
+    process.wait_for(|| answer.lock().take()).await
+}
+
+pub fn stopped(pid: i32, signal: i32, event: i32) {
+    let Some(process) = HostProcess::find(pid) else { return EARLY.lock().push(pid) };
+    let stubs::Link::Ptrace(link) = &process.link else { return };
+    match examine(link, pid, signal, event) {
+        Ok(None) => {}
+        Ok(report) => {
+            link.state.lock().report = report;
+            process.wake();
+        }
+        Err(_) => process.kill(),
+    }
+}
+
+/// `None` if the stop was of no interest and the tracee is on its way again.
+fn examine(link: &Link, pid: i32, signal: i32, event: i32) -> SysResult<Option<Report>> {
+    let errand = link.state.lock().errand;
+    let cause = if errand == Errand::Birth {
+        Some(Cause::Born)
+    } else if event != 0 {
+        adopt_child(link, trace::new_child(pid)?);
+        None
+    } else if signal == SYSCALL_STOP {
+        Some(Cause::Syscall { architecture: trace::syscall_architecture(pid)? })
+    } else {
+        let info = trace::signal_info(pid)?;
+        let is_fault = info.code > 0 && SignalSet::SYNCHRONOUS.contains(info.signal());
+        (is_fault || errand == Errand::GuestCode).then(|| Cause::Signal(Box::new(info)))
+    };
+    match cause {
+        Some(cause) => Ok(Some(Report { registers: trace::registers(pid)?, cause })),
+        None => trace::resume(pid, false).map(|()| None),
+    }
+}
+
+fn adopt_child(parent: &Link, pid: i32) {
+    let child = Link::new_process(parent.courier, parent.state.lock().held_file.clone());
+    if process::kill(pid, 0) {
+        child.identify(pid);
+    } else {
+        child.kill();
+    }
+    parent.state.lock().child = Some(child);
+    if forget_early(pid) {
+        stopped(pid, libc::SIGSTOP, 0);
+    }
+}
+
+/// Whether the process had stopped early.
+pub fn forget_early(pid: i32) -> bool {
+    EARLY.lock().extract_if(.., |early| *early == pid).count() > 0
+}

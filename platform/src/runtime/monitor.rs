@@ -1,0 +1,119 @@
+//! The Sentry's first thread. It waits for everything that is not a guest's request, and is the tracer.
+
+use super::{Instant, Runtime, worker};
+use crate::host::process;
+use abi::{errno::*, poll::Events};
+use parking_lot::Mutex;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+/// How often workers are looked at while any is busy.
+const TICK: Duration = Duration::from_millis(5);
+
+// Watched descriptors are known by their numbers, and these by what no number can be.
+const KICK: u64 = u64::MAX;
+const TIMERS: u64 = u64::MAX - 1;
+const CHILDREN: u64 = u64::MAX - 2;
+
+type Job = Box<dyn FnOnce() + Send>;
+
+pub struct Monitor {
+    pub(super) epoll: OwnedFd,
+    kick: OwnedFd,
+    child_signals: OwnedFd,
+    /// The monitor is not ticking.
+    dozing: AtomicBool,
+    jobs: Mutex<Vec<Job>>,
+}
+
+impl Monitor {
+    pub(super) fn new(timers: BorrowedFd<'_>) -> SysResult<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let kick = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let child_signals = process::child_signals()?;
+        for (fd, token) in [(kick.as_fd(), KICK), (timers, TIMERS), (child_signals.as_fd(), CHILDREN)] {
+            epoll::add(&epoll, fd, EventData::new_u64(token), EventFlags::IN | EventFlags::ET)?;
+        }
+        Ok(Self { epoll, kick, child_signals, dozing: AtomicBool::new(false), jobs: Mutex::default() })
+    }
+
+    fn kick(&self) {
+        let _ = rustix::io::write(&self.kick, &1u64.to_ne_bytes());
+    }
+
+    pub(super) fn note_activity(&self) {
+        if self.dozing.load(SeqCst) && self.dozing.swap(false, SeqCst) {
+            self.kick();
+        }
+    }
+
+    /// Has the monitor's thread run `job`, after any that were posted before.
+    pub fn post(&self, job: impl FnOnce() + Send + 'static) {
+        self.jobs.lock().push(Box::new(job));
+        self.kick();
+    }
+}
+
+pub fn run(child_changed: impl Fn(i32, process::Change)) -> ! {
+    let runtime = super::get();
+    let monitor = &runtime.monitor;
+    process::prefer_low_latency();
+    let mut progress = vec![0; runtime.cores.all().len()];
+    let mut next_tick = Instant::after(TICK);
+    let mut events = [const { MaybeUninit::uninit() }; 64];
+    loop {
+        let tick = Timespec { tv_sec: 0, tv_nsec: TICK.subsec_nanos().into() };
+        let timeout = (!monitor.dozing.load(SeqCst)).then_some(&tick);
+        let ready = epoll::wait(&monitor.epoll, &mut events, timeout).map_or(&mut [][..], |(ready, _)| ready);
+        for event in ready {
+            match event.data.u64() {
+                KICK => {
+                    let jobs = std::mem::take(&mut *monitor.jobs.lock());
+                    jobs.into_iter().for_each(|job| job());
+                }
+                TIMERS => runtime.timers.fire(),
+                CHILDREN => {
+                    let _ = rustix::io::read(&monitor.child_signals, &mut [0; 128]);
+                    while let Some((pid, change)) = process::wait(-1, false) {
+                        child_changed(pid, change);
+                    }
+                }
+                fd => runtime.watches.dispatch(fd as _, Events::from_bits_truncate({ event.flags }.bits())),
+            }
+        }
+        if timeout.is_none() {
+            next_tick = Instant::after(TICK);
+        } else if Instant::now() >= next_tick {
+            next_tick = Instant::after(TICK);
+            // Set first, so that a worker which starts meanwhile is either seen or sees it.
+            monitor.dozing.store(true, SeqCst);
+            if check_workers(runtime, &mut progress) {
+                monitor.dozing.store(false, SeqCst);
+            }
+        }
+    }
+}
+
+/// Relieves each worker that keeps others waiting. Returns whether any has been busy since the last tick.
+fn check_workers(runtime: &'static Runtime, last_progress: &mut [u64]) -> bool {
+    let mut busy = false;
+    for (core, last) in runtime.cores.all().iter().zip(last_progress) {
+        let progress = core.progress.load(SeqCst);
+        let (moved, in_task) = (std::mem::replace(last, progress) != progress, progress % 2 == 1);
+        let waiting = core.owner.load(SeqCst) != 0 && core.has_work();
+        if !moved && waiting {
+            if !in_task {
+                // A guest can spoil the doorbell that the worker sleeps on.
+                core.wake();
+            } else if worker::replace(core) {
+                let _ = core.progress.compare_exchange(progress, progress + 1, SeqCst, SeqCst);
+            }
+        }
+        busy |= moved || in_task || waiting;
+    }
+    busy
+}

@@ -1,0 +1,128 @@
+//! The threads that run tasks.
+
+use super::cores::Core;
+use super::spin::Demand;
+use async_task::Runnable;
+use parking_lot::{Condvar, Mutex};
+use std::cell::Cell;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+/// Workers that are stuck in slow host calls count too, so guests could otherwise make any number.
+const MAX_WORKERS: usize = 512;
+const SPARE_LIFETIME: Duration = Duration::from_secs(2);
+const STACK_SIZE: usize = 4 << 20;
+
+/// A worker's title to a core. It lapses when the core is given to another.
+#[derive(Clone, Copy)]
+pub struct Tenure {
+    pub core: &'static Core,
+    owner: u64,
+}
+
+thread_local!(static TENURE: Cell<Option<Tenure>> = const { Cell::new(None) });
+
+/// Workers without a core.
+#[derive(Default)]
+pub struct Spares {
+    state: Mutex<SpareState>,
+    offered: Condvar,
+}
+
+#[derive(Default)]
+struct SpareState {
+    workers: usize,
+    waiting: usize,
+    offers: Vec<Tenure>,
+}
+
+pub fn own_core() -> Option<&'static Core> {
+    TENURE.get().filter(Tenure::holds).map(|tenure| tenure.core)
+}
+
+/// A task that is woken runs on the waker's core, whose caches hold what it needs and which is awake.
+pub fn schedule(runnable: Runnable) {
+    if let Some(core) = own_core() {
+        return core.push(runnable);
+    }
+    let runtime = super::get();
+    let core = runtime.cores.serving(super::current_cpu());
+    core.push(runnable);
+    core.wake();
+    runtime.monitor.note_activity();
+}
+
+/// Gives a core to a spare or new worker. False, with nothing changed, if none can be had.
+pub fn replace(core: &'static Core) -> bool {
+    let spares = &super::get().spare_workers;
+    let mut state = spares.state.lock();
+    if state.waiting <= state.offers.len() {
+        let thread = std::thread::Builder::new().stack_size(STACK_SIZE);
+        if state.workers == MAX_WORKERS || thread.spawn(|| work(spares)).is_err() {
+            return false;
+        }
+        state.workers += 1;
+        state.waiting += 1;
+    }
+    state.offers.push(Tenure { core, owner: core.owner.fetch_add(1, SeqCst) + 1 });
+    spares.offered.notify_one();
+    drop(state);
+    core.wake();
+    true
+}
+
+fn work(spares: &Spares) {
+    crate::host::process::prefer_low_latency();
+    let mut state = spares.state.lock();
+    loop {
+        spares.offered.wait_while_for(&mut state, |state| state.offers.is_empty(), SPARE_LIFETIME);
+        state.waiting -= 1;
+        let Some(tenure) = state.offers.pop() else { break };
+        parking_lot::MutexGuard::unlocked(&mut state, || tenure.serve());
+        state.waiting += 1;
+    }
+    state.workers -= 1;
+}
+
+impl Tenure {
+    pub fn holds(&self) -> bool {
+        self.core.owner.load(Relaxed) == self.owner
+    }
+
+    fn serve(self) {
+        let mut cpus = rustix::thread::CpuSet::new();
+        cpus.set(self.core.cpu);
+        // It fails if the cpuset has shrunk since, which costs only speed.
+        let _ = rustix::thread::sched_setaffinity(None, &cpus);
+        TENURE.set(Some(self));
+        let (spin, mut demand) = (&super::get().spin, Demand::default());
+        while self.holds() {
+            if self.run_ready_tasks() {
+                spin.consider_inviting(self.core, &mut demand);
+            }
+            if self.core.invited.swap(false, Relaxed) {
+                spin.spin(self);
+            } else if self.holds() {
+                self.core.sleep();
+            }
+        }
+    }
+
+    /// Whether there were any.
+    pub fn run_ready_tasks(&self) -> bool {
+        let (core, mut ran) = (self.core, false);
+        while self.holds() {
+            core.answer_doorbell();
+            let Some(runnable) = core.pop() else { break };
+            let progress = (core.progress.load(Relaxed) + 1) | 1;
+            core.progress.store(progress, SeqCst);
+            super::get().monitor.note_activity();
+            runnable.run();
+            if self.holds() {
+                core.progress.store(progress + 1, Relaxed);
+            }
+            ran = true;
+        }
+        ran
+    }
+}

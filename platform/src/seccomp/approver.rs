@@ -1,0 +1,141 @@
+//! Lets a stub's host call run only if it is, register for register, the next one ordered.
+
+use crate::host::notify::{Listener, Notification};
+use crate::host::process;
+use crate::order::Order;
+use crate::process::{HostProcess, Link};
+use crate::stub::layout::FILE_FD;
+use abi::errno::*;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Weak};
+
+/// A signal or a freeze restarts a call, even an approved one, so the same may come again.
+const MAX_REPEATS: u32 = 8;
+
+/// What one stub may do next.
+#[derive(Default)]
+pub struct Expected {
+    orders: SmallVec<[Order; 2]>,
+    approved: usize,
+    repeats: u32,
+    /// What is on the stub's `FILE_FD`.
+    pub held_file: Weak<OwnedFd>,
+}
+
+impl Expected {
+    pub fn replace(&mut self, orders: &[Order]) {
+        (self.orders, self.approved, self.repeats) = (orders.into(), 0, 0);
+    }
+
+    pub fn approved(&self) -> usize {
+        self.approved
+    }
+
+    fn admit(&mut self, call: &Notification) -> Option<&Order> {
+        let matches = |index| {
+            self.orders
+                .get(index)
+                .is_some_and(|order: &Order| order.number == call.number && order.arguments == call.arguments)
+        };
+        if matches(self.approved) {
+            (self.approved, self.repeats) = (self.approved + 1, 0);
+        } else if self.repeats < MAX_REPEATS && matches(self.approved.checked_sub(1)?) {
+            self.repeats += 1;
+        } else {
+            return None;
+        }
+        self.orders.get(self.approved - 1)
+    }
+}
+
+/// Children that have yet to show their cookies, each with the id that its parent claims it has.
+static UNBORN: Mutex<BTreeMap<u32, (Weak<HostProcess>, i32)>> = Mutex::new(BTreeMap::new());
+
+/// A one-time secret by which a new process says who it is.
+pub struct Cookie(u32);
+
+impl Cookie {
+    pub fn new() -> SysResult<Self> {
+        loop {
+            let mut bytes = [0; 4];
+            rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+            let value = u32::from_ne_bytes(bytes);
+            if let std::collections::btree_map::Entry::Vacant(entry) = UNBORN.lock().entry(value) {
+                entry.insert((Weak::new(), 0));
+                return Ok(Self(value));
+            }
+        }
+    }
+
+    /// It travels in the half of a descriptor argument that the host ignores.
+    pub fn hidden_in(&self, fd: i32) -> u64 {
+        u64::from(self.0) << 32 | fd as u64
+    }
+
+    pub fn assign(&self, child: &Arc<HostProcess>, claimed_pid: i32) {
+        UNBORN.lock().entry(self.0).and_modify(|entry| *entry = (Arc::downgrade(child), claimed_pid));
+    }
+}
+
+impl Drop for Cookie {
+    fn drop(&mut self) {
+        UNBORN.lock().remove(&self.0);
+    }
+}
+
+/// A process died before it showed a cookie.
+pub fn stillborn(pid: i32) {
+    let children: Vec<_> =
+        UNBORN.lock().values().filter(|entry| entry.1 == pid).map(|entry| entry.0.clone()).collect();
+    children.iter().filter_map(Weak::upgrade).for_each(|child| child.kill());
+}
+
+fn caller(call: &Notification) -> Option<Arc<HostProcess>> {
+    HostProcess::find(call.pid).or_else(|| {
+        let child =
+            std::mem::take(UNBORN.lock().get_mut(&((call.arguments[4] >> 32) as u32))?).0.upgrade()?;
+        (child.pid() == 0 && child.identify(call.pid)).then_some(child)
+    })
+}
+
+/// The approver's thread. The host runs it on the caller's core, so an approval wakes no other.
+pub fn serve(listener: &Listener) -> ! {
+    process::prefer_low_latency();
+    loop {
+        let Ok(call) = listener.receive() else { continue };
+        let caller = caller(&call);
+        match caller.as_deref().and_then(|caller| prepare(listener, &call, caller)) {
+            Some(verdict) => listener.answer(&call, verdict),
+            None => {
+                if caller.is_some() {
+                    let name = abi::sysno::name(call.number).unwrap_or("call");
+                    log::warn!("killing a guest process: it tried a host {name} that was not ordered");
+                }
+                process::kill(call.pid, libc::SIGKILL);
+            }
+        }
+    }
+}
+
+/// `None` if the call was not ordered.
+fn prepare(listener: &Listener, call: &Notification, caller: &HostProcess) -> Option<SysResult<()>> {
+    let Link::Seccomp(link) = &caller.link else { return None };
+    let mut expected = link.expected.lock();
+    let file = expected.admit(call)?.file.clone();
+    if call.number == abi::sysno::close {
+        expected.held_file = Weak::new();
+    }
+    let Some(file) = file.filter(|file| Arc::as_ptr(file) != expected.held_file.as_ptr()) else {
+        return Some(Ok(()));
+    };
+    expected.held_file = Weak::new();
+    drop(expected);
+    Some(
+        listener
+            .give_file(call, file.as_fd(), FILE_FD)
+            .map(|()| link.expected.lock().held_file = Arc::downgrade(&file)),
+    )
+}

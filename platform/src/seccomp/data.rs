@@ -1,0 +1,143 @@
+//! The bytes that ride in a slot: arguments that the stub copied in, and results for it to copy out.
+
+use crate::host::{load_bytes, store_bytes};
+use crate::stub::layout::{DATA_SIZE, Globals, Slot};
+use abi::registers::Registers;
+use smallvec::SmallVec;
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::Relaxed;
+use zerocopy::IntoBytes;
+
+const RECORD_HEADER: usize = 16;
+
+/// An argument, by its position, that the stub copies into the slot if it is small.
+#[derive(Clone, Copy)]
+pub enum Prefetch {
+    Text {
+        argument: usize,
+    },
+    Fixed {
+        argument: usize,
+        size: u16,
+    },
+    /// The next argument counts the elements.
+    Array {
+        argument: usize,
+        element_size: u16,
+    },
+}
+
+const ARGUMENT_OFFSETS: [usize; 6] = [
+    offset_of!(Registers, rdi),
+    offset_of!(Registers, rsi),
+    offset_of!(Registers, rdx),
+    offset_of!(Registers, r10),
+    offset_of!(Registers, r8),
+    offset_of!(Registers, r9),
+];
+
+impl Prefetch {
+    /// From the low byte up: the address's register, the count's or 0xff, and the size or 0 for a string.
+    pub(crate) fn encode(self) -> u32 {
+        let (argument, count, size) = match self {
+            Self::Text { argument } => (argument, 0xff, 0),
+            Self::Fixed { argument, size } => (argument, 0xff, size),
+            Self::Array { argument, element_size } => {
+                (argument, ARGUMENT_OFFSETS[argument + 1], element_size)
+            }
+        };
+        ARGUMENT_OFFSETS[argument] as u32 | (count as u32) << 8 | u32::from(size) << 16
+    }
+}
+
+/// A stretch of guest memory and the place of its copy in the slot's data.
+#[derive(Clone, Copy, Default)]
+struct Span {
+    address: u64,
+    offset: usize,
+    length: usize,
+}
+
+impl Span {
+    fn overlaps(&self, address: u64, length: usize) -> bool {
+        address < self.address.saturating_add(self.length as u64)
+            && self.address < address.saturating_add(length as u64)
+    }
+}
+
+/// Our own record of what the slot's data holds.
+#[derive(Default)]
+pub struct Cargo {
+    arguments: [Span; 2],
+    writes: SmallVec<[Span; 4]>,
+    writes_start: usize,
+    end: usize,
+}
+
+impl Cargo {
+    pub fn note_arguments(&mut self, slot: &Slot, globals: &Globals, registers: &Registers) {
+        let Some(rules) = globals.prefetch.get(registers.rax as usize) else { return };
+        let mut offset = 0;
+        for ((span, rule), length) in self.arguments.iter_mut().zip(rules).zip(&slot.prefetched) {
+            let register = rule.load(Relaxed) as usize & 0xff;
+            let Some(argument) =
+                ARGUMENT_OFFSETS.iter().position(|known| *known == register && rule.load(Relaxed) != 0)
+            else {
+                break;
+            };
+            let length = usize::from(length.load(Relaxed)).min(DATA_SIZE - offset);
+            *span = Span { address: registers.syscall_arguments()[argument], offset, length };
+            offset += length;
+        }
+        self.end = offset.next_multiple_of(8);
+        self.writes_start = self.end;
+    }
+
+    /// Copies what the stub fetched from `address` on, and returns how much that was.
+    pub fn read(&self, slot: &Slot, address: u64, bytes: &mut [u8]) -> usize {
+        let Some(span) = self.arguments.iter().find(|span| span.overlaps(address, 1)) else { return 0 };
+        let fetched = &slot.data[span.offset + (address - span.address) as usize..span.offset + span.length];
+        load_bytes(fetched, bytes);
+        fetched.len().min(bytes.len())
+    }
+
+    pub fn forget(&mut self, address: u64, length: usize) {
+        self.arguments
+            .iter_mut()
+            .filter(|span| span.overlaps(address, length))
+            .for_each(|span| span.length = 0);
+    }
+
+    pub fn will_write(&self, address: u64, length: usize) -> bool {
+        self.writes.iter().any(|span| span.overlaps(address, length))
+    }
+
+    /// False if there is no room.
+    pub fn defer(&mut self, slot: &Slot, address: u64, bytes: &[u8]) -> bool {
+        let offset = self.end + RECORD_HEADER;
+        let Some(place) = slot.data.get(offset..offset + bytes.len()) else { return false };
+        store_bytes(&slot.data[self.end..], [address, bytes.len() as u64].as_bytes());
+        store_bytes(place, bytes);
+        self.forget(address, bytes.len());
+        self.writes.push(Span { address, offset, length: bytes.len() });
+        self.end = (offset + bytes.len()).next_multiple_of(8);
+        true
+    }
+
+    /// Has `write` make the deferred writes now.
+    pub fn flush(&mut self, slot: &Slot, write: impl Fn(u64, &[u8])) {
+        for span in self.writes.drain(..) {
+            let mut bytes = vec![0; span.length];
+            load_bytes(&slot.data[span.offset..], &mut bytes);
+            write(span.address, &bytes);
+        }
+        self.end = self.writes_start;
+    }
+
+    /// Leaves the deferred writes to the stub, which is about to resume the guest.
+    pub fn hand_over(&mut self, slot: &Slot) {
+        slot.writes_start.store(self.writes_start as u16, Relaxed);
+        slot.writes_end.store(self.end as u16, Relaxed);
+        *self = Self::default();
+    }
+}

@@ -1,0 +1,362 @@
+//! The seccomp back end: a guest's syscall traps or jumps to the stub, which posts it in a shared slot.
+//!
+//! Whatever is read from a slot is read once and is only the guest's word.
+
+pub mod approver;
+mod data;
+mod first;
+pub mod slots;
+
+pub use data::Prefetch;
+pub use first::{adopt_first, prepare_first};
+
+use crate::host::{load_bytes, process, store_bytes};
+use crate::process::{Gone, HostProcess};
+use crate::stub::layout::{self, Globals, MAX_ORDERS, Slot, command, event, state};
+use crate::{Context, Fault, FpState, Order, Stop, runtime, stub};
+use abi::registers::Registers;
+use abi::signal::{SigInfo, Signal};
+use abi::{errno::*, sysno};
+use approver::{Cookie, Expected};
+use parking_lot::Mutex;
+use rustix::thread::futex;
+use slots::{Bench, Seat};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use zerocopy::transmute;
+
+pub struct Link {
+    seat: Seat,
+    globals: &'static Globals,
+    cookie: Mutex<Option<Cookie>>,
+    expected: Mutex<Expected>,
+    known: Mutex<Known>,
+}
+
+/// What we know of the stub's state.
+#[derive(Default)]
+struct Known {
+    /// The stub is in its signal handler, with every register in a frame. Otherwise it came from a patched
+    /// site, and can return only to the address in `rcx`.
+    has_frame: bool,
+    /// It counts as a guest that wants a core.
+    counted: bool,
+    /// As last read from the slot.
+    context: Context,
+    cargo: data::Cargo,
+}
+
+impl Link {
+    fn new_process(seat: Seat, globals: &'static Globals) -> Arc<HostProcess> {
+        let link = Self {
+            seat,
+            globals,
+            cookie: Mutex::default(),
+            expected: Mutex::default(),
+            known: Mutex::default(),
+        };
+        let process = HostProcess::new(crate::process::Link::Seccomp(link));
+        Self::of(&process).seat.assign(&process);
+        process
+    }
+
+    fn of(process: &HostProcess) -> &Self {
+        match &process.link {
+            crate::process::Link::Seccomp(link) => link,
+            crate::process::Link::Ptrace(_) => unreachable!("a sandbox has one back end"),
+        }
+    }
+
+    fn slot(&self) -> &'static Slot {
+        self.seat.slot
+    }
+
+    pub fn flag_interrupt(&self, raised: bool) {
+        self.slot().interrupt.store(raised.into(), std::sync::atomic::Ordering::SeqCst);
+    }
+
+    /// Tells the stub to sleep rather than spin.
+    pub fn expect_long_wait(&self) {
+        if std::mem::take(&mut self.known.lock().counted) {
+            self.slot().state.fetch_or(state::BLOCKED, Relaxed);
+            runtime::get().spin.guest_blocks();
+        }
+    }
+
+    fn reply(&self, known: &mut Known, command: u8) {
+        if !std::mem::replace(&mut known.counted, true) {
+            runtime::get().spin.guest_runs();
+        }
+        let slot = self.slot();
+        slot.kind.store(command, Relaxed);
+        if slot.state.swap(state::REPLY, AcqRel) & state::SLEEPING != 0 {
+            let _ = futex::wake(&slot.state, futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    async fn next_event(&self, process: &HostProcess) -> Result<u8, Gone> {
+        let slot = self.slot();
+        process
+            .wait_for(|| (slot.state.load(Acquire) & !state::SLEEPING == state::REQUEST).then_some(()))
+            .await?;
+        slot.state.fetch_add(state::TAKEN - state::REQUEST, Relaxed);
+        runtime::get().cores.serving(slot.cpu.load(Relaxed).into());
+        Ok(slot.kind.load(Relaxed))
+    }
+
+    async fn expect_event(&self, process: &HostProcess, wanted: u8) -> Result<(), Gone> {
+        match self.next_event(process).await? {
+            event if event == wanted => Ok(()),
+            _ => Err(process.condemn("its stub is out of step").await),
+        }
+    }
+
+    /// Waits for a new process to report.
+    pub async fn settle(&self, process: &HostProcess) -> Result<(), Gone> {
+        self.expect_event(process, event::FRAME).await?;
+        *self.cookie.lock() = None;
+        self.expected.lock().replace(&[]);
+        let mut known = self.known.lock();
+        known.has_frame = true;
+        if !std::mem::replace(&mut known.counted, true) {
+            runtime::get().spin.guest_runs();
+        }
+        Ok(())
+    }
+
+    async fn ensure_frame(&self, process: &HostProcess) -> Result<(), Gone> {
+        {
+            let mut known = self.known.lock();
+            if std::mem::replace(&mut known.has_frame, true) {
+                return Ok(());
+            }
+            self.reply(&mut known, command::MAKE_FRAME);
+        }
+        self.expect_event(process, event::FRAME).await
+    }
+
+    pub async fn run(&self, process: &HostProcess, context: &mut Context) -> Result<Stop, Gone> {
+        if !self.can_resume(context) {
+            self.ensure_frame(process).await?;
+        }
+        if !process.begin_run() {
+            return Ok(Stop::Interrupted);
+        }
+        self.resume(context);
+        let event = self.next_event(process).await?;
+        process.end_run();
+        match self.take_stop(event, context) {
+            Some(stop) => Ok(stop),
+            None => Err(process.condemn("its stub is out of step").await),
+        }
+    }
+
+    fn can_resume(&self, context: &Context) -> bool {
+        let (known, registers) = (self.known.lock(), &context.registers);
+        known.has_frame
+            || registers.rip == registers.rcx
+                && registers.rflags == known.context.registers.rflags
+                && (context.fs_base, context.gs_base) == (known.context.fs_base, 0)
+    }
+
+    fn resume(&self, context: &Context) {
+        let (slot, mut known) = (self.slot(), self.known.lock());
+        // Only what has changed, so that the guest's core keeps its cache lines.
+        let old: [u64; 18] = transmute!(known.context.registers);
+        let new: [u64; 18] = transmute!(Registers { rax: known.context.registers.rax, ..context.registers });
+        for ((register, old), new) in slot.registers.iter().zip(old).zip(new) {
+            if old != new {
+                register.store(new, Relaxed);
+            }
+        }
+        slot.result.store(context.registers.rax, Relaxed);
+        if known.has_frame {
+            slot.fs_base.store(context.fs_base, Relaxed);
+            slot.gs_base
+                .store(if context.gs_base == 0 { self.seat.address() } else { context.gs_base }, Relaxed);
+        }
+        known.context = *context;
+        known.cargo.hand_over(slot);
+        self.reply(&mut known, command::RESUME);
+    }
+
+    fn take_stop(&self, event: u8, context: &mut Context) -> Option<Stop> {
+        let (slot, mut known) = (self.slot(), self.known.lock());
+        let gs_base = match event {
+            event::NOT_RESUMED => {
+                context.registers.rax = slot.result.load(Relaxed);
+                return Some(Stop::Interrupted);
+            }
+            event::CALL => 0,
+            event::SIGNAL => {
+                Some(slot.gs_base.load(Relaxed)).filter(|base| *base != self.seat.address()).unwrap_or(0)
+            }
+            _ => return None,
+        };
+        let registers = transmute!(slot.registers.each_ref().map(|register| register.load(Relaxed)));
+        *context = Context { registers, fs_base: slot.fs_base.load(Relaxed), gs_base };
+        known.context = *context;
+        known.has_frame = event == event::SIGNAL;
+        let stop = if known.has_frame { self.signal_stop()? } else { Stop::Syscall { trapped: false } };
+        if let Stop::Syscall { .. } = stop {
+            known.cargo.note_arguments(slot, self.globals, &context.registers);
+        }
+        Some(stop)
+    }
+
+    fn signal_stop(&self) -> Option<Stop> {
+        let [number, code, address, rest] = self.slot().signal.each_ref().map(|word| word.load(Relaxed));
+        let [error_code, trap_number, ..] = self.slot().fault.each_ref().map(|word| word.load(Relaxed));
+        Some(match Signal::new(number as i32).ok()? {
+            Signal::SYS => Stop::from_trap((rest >> 32) as u32),
+            signal if signal.number() == layout::INTERRUPT_SIGNAL => Stop::Interrupted,
+            signal => Stop::Fault(Fault::new(
+                SigInfo::fault(signal, code as i32, address),
+                trap_number,
+                error_code,
+            )?),
+        })
+    }
+
+    /// The XSAVE area in the stub's signal frame.
+    async fn xsave_area(
+        &self,
+        process: &HostProcess,
+    ) -> Result<&'static [std::sync::atomic::AtomicU8], Gone> {
+        self.ensure_frame(process).await?;
+        let stack = self.seat.address() + std::mem::offset_of!(Slot, signal_stack) as u64;
+        let offset = self.slot().fault[4].load(Relaxed).wrapping_sub(stack) as usize;
+        match self.slot().signal_stack.get(offset..).filter(|area| area.len() >= FpState::frame_size()) {
+            Some(area) => Ok(area),
+            None => Err(process.condemn("its signal frame is not in its slot").await),
+        }
+    }
+
+    pub async fn fp_state(&self, process: &HostProcess) -> Result<FpState, Gone> {
+        let area = self.xsave_area(process).await?;
+        Ok(FpState::from_host(|bytes| load_bytes(area, bytes)))
+    }
+
+    pub async fn set_fp_state(&self, process: &HostProcess, state: &FpState) -> Result<(), Gone> {
+        let area = self.xsave_area(process).await?;
+        state.parts().into_iter().for_each(|(offset, bytes)| store_bytes(&area[offset..], bytes));
+        Ok(())
+    }
+
+    fn write_order(&self, index: usize, order: &Order) {
+        let words = std::iter::once(order.number.into()).chain(order.arguments);
+        self.slot().orders[index].iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+    }
+
+    async fn obey(&self, process: &HostProcess, command: u8) -> SysResult<u64> {
+        {
+            let mut known = self.known.lock();
+            self.flush_cargo(process, &mut known);
+            known.cargo.forget(0, usize::MAX);
+            self.reply(&mut known, command);
+        }
+        self.expect_event(process, event::DONE).await?;
+        Errno::from_register(self.slot().result.load(Relaxed)).map_err(|error| Errno::from_raw(error.raw()))
+    }
+
+    /// Returns the last order's result.
+    pub async fn execute(&self, process: &HostProcess, orders: &[Order]) -> SysResult<u64> {
+        let mut result = 0;
+        for batch in orders.chunks(MAX_ORDERS) {
+            self.expected.lock().replace(batch);
+            batch.iter().enumerate().for_each(|(index, order)| self.write_order(index, order));
+            self.slot().order_count.store(batch.len() as u32, Relaxed);
+            let outcome = self.obey(process, command::RUN_ORDERS).await;
+            let approved = {
+                let mut expected = self.expected.lock();
+                let approved = expected.approved();
+                expected.replace(&[]);
+                approved
+            };
+            result = outcome?;
+            if approved < batch.len() {
+                return Err(process.condemn("it skipped an order").await.into());
+            }
+        }
+        Ok(result)
+    }
+
+    pub async fn compare_exchange(
+        &self,
+        process: &HostProcess,
+        address: u64,
+        old: u32,
+        new: u32,
+    ) -> SysResult<u32> {
+        self.write_order(0, &Order::new(0, [address, old.into(), new.into(), 0, 0, 0]));
+        Ok(self.obey(process, command::EXCHANGE).await? as u32)
+    }
+
+    pub async fn spawn(&self, process: &HostProcess, share_memory: bool) -> SysResult<Arc<HostProcess>> {
+        // In its handler the stub has signals blocked, so none can restart the clone.
+        self.ensure_frame(process).await?;
+        let bench = if share_memory { self.seat.bench.clone() } else { Bench::new(self.seat.bench.memory) };
+        let child = Self::new_process(bench.take_seat()?, self.globals);
+        let (link, cookie) = (Self::of(&child), Cookie::new()?);
+
+        // A forked child's slot replaces the first that it inherits, and it unmaps the rest.
+        let inherited = layout::SLOTS + layout::SLOT_SIZE as u64;
+        let sweep =
+            if !share_memory && self.seat.bench.has_several() { layout::SLOTS_END - inherited } else { 0 };
+        let (address, offset, fd) =
+            (link.seat.address(), link.seat.file_offset() as u64, cookie.hidden_in(layout::LINK_FD));
+        let (protection, flags) = (stub::SLOT_PROTECTION as u64, stub::SLOT_FLAGS as u64);
+        let first_calls = [
+            Order::new(sysno::munmap, [inherited, sweep, 0, 0, fd, 0]),
+            Order::new(sysno::mmap, [address, layout::SLOT_SIZE as u64, protection, flags, fd, offset]),
+        ];
+        link.expected.lock().replace(&first_calls[usize::from(sweep == 0)..]);
+        let birth = [address, offset, inherited, sweep, fd];
+        self.slot().birth.iter().zip(birth).for_each(|(place, word)| place.store(word, Relaxed));
+        cookie.assign(&child, 0);
+
+        let claimed_pid = self
+            .execute(process, &[Order::clone_process(share_memory)])
+            .await
+            .inspect_err(|_| child.kill())? as i32;
+        if child.pid() == 0 {
+            cookie.assign(&child, claimed_pid);
+            if !process::kill(claimed_pid, 0) {
+                child.kill();
+            }
+        }
+        *link.cookie.lock() = Some(cookie);
+        Ok(child)
+    }
+
+    fn flush_cargo(&self, process: &HostProcess, known: &mut Known) {
+        known
+            .cargo
+            .flush(self.slot(), |address, bytes| _ = process::write_memory(process.pid(), address, bytes));
+    }
+
+    pub fn flush(&self, process: &HostProcess) {
+        self.flush_cargo(process, &mut self.known.lock());
+    }
+
+    /// Copies the start of what is wanted, if the stub fetched it. Otherwise makes sure that memory is current.
+    pub fn read_prefetched(&self, process: &HostProcess, address: u64, bytes: &mut [u8]) -> usize {
+        let mut known = self.known.lock();
+        if known.cargo.will_write(address, bytes.len()) {
+            self.flush_cargo(process, &mut known);
+        }
+        known.cargo.read(self.slot(), address, bytes)
+    }
+
+    pub fn before_write(&self, process: &HostProcess, address: u64, length: usize) {
+        let mut known = self.known.lock();
+        known.cargo.forget(address, length);
+        if known.cargo.will_write(address, length) {
+            self.flush_cargo(process, &mut known);
+        }
+    }
+
+    pub fn defer_write(&self, address: u64, bytes: &[u8]) -> bool {
+        self.known.lock().cargo.defer(self.slot(), address, bytes)
+    }
+}

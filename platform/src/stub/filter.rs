@@ -1,0 +1,153 @@
+//! The seccomp filter of every guest process. It is the boundary between a guest and the host.
+
+use super::address;
+use super::layout::*;
+use crate::{Backend, order};
+use abi::sysno;
+use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W};
+use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP, SECCOMP_RET_USER_NOTIF};
+
+abi::wire_structs! {
+    pub struct Instruction {
+        code: u16,
+        if_true: u8,
+        if_false: u8,
+        operand: u32,
+    }
+}
+
+/// A condition on the low half of one argument; on all of it for `Shared`.
+enum Check {
+    OneOf(u32, &'static [i32]),
+    OnlyBits(u32, i32),
+    /// An address in the doorbells or the slots.
+    Shared(u32),
+}
+
+struct Rule {
+    number: u32,
+    checks: &'static [Check],
+}
+
+/// What any code in a guest process can do by jumping into the stub.
+const HAND_OFF: &[Rule] = &[
+    // Lets the worker of this core run.
+    Rule { number: sysno::sched_yield, checks: &[] },
+    // Wakes a worker, or waits for its reply.
+    Rule {
+        number: sysno::futex,
+        checks: &[Check::OneOf(1, &[libc::FUTEX_WAIT, libc::FUTEX_WAKE]), Check::Shared(0)],
+    },
+    // Resumes the guest after a trap.
+    Rule { number: sysno::rt_sigreturn, checks: &[] },
+];
+
+/// What the Sentry can order. The checks hold even against a broken Sentry.
+const ORDERS: &[Rule] = &[
+    // These five keep the host's map equal to the Sentry's.
+    Rule {
+        number: sysno::mmap,
+        checks: &[Check::OnlyBits(2, order::PROTECTIONS), Check::OnlyBits(3, order::MAP_FLAGS)],
+    },
+    Rule { number: sysno::munmap, checks: &[] },
+    Rule { number: sysno::mprotect, checks: &[Check::OnlyBits(2, order::PROTECTIONS)] },
+    Rule { number: sysno::mremap, checks: &[Check::OnlyBits(3, order::REMAP_FLAGS)] },
+    Rule { number: sysno::madvise, checks: &[Check::OneOf(2, order::ADVICE)] },
+    // Makes the host process of a new guest thread.
+    Rule { number: sysno::clone, checks: &[Check::OneOf(0, &[order::FORK, order::SHARE_MEMORY])] },
+    // Lets go of the file that was last mapped.
+    Rule { number: sysno::close, checks: &[Check::OneOf(0, &[FILE_FD])] },
+];
+
+/// Under ptrace the file to map arrives on a socket.
+const RECEIVE_FILE: Rule = Rule { number: sysno::recvmsg, checks: &[Check::OneOf(0, &[LINK_FD])] };
+
+const NUMBER: u32 = 0;
+const ARCHITECTURE: u32 = 4;
+const INSTRUCTION_POINTER: u32 = 8;
+const fn argument(index: u32) -> u32 {
+    16 + 8 * index
+}
+
+#[derive(Default)]
+struct Program(Vec<Instruction>);
+
+impl Program {
+    fn push(&mut self, code: u32, operand: u32, if_true: usize, if_false: usize) {
+        let short = |distance| u8::try_from(distance).expect("rules are short");
+        self.0.push(Instruction {
+            code: code as u16,
+            if_true: short(if_true),
+            if_false: short(if_false),
+            operand,
+        });
+    }
+
+    fn load(&mut self, offset: u32) {
+        self.push(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
+    }
+
+    fn finish(&mut self, action: u32) {
+        self.push(BPF_RET | BPF_K, action, 0, 0);
+    }
+
+    /// Finishes with `otherwise` unless the comparison comes out as `wanted`.
+    fn require(&mut self, comparison: u32, operand: u32, wanted: bool, otherwise: u32) {
+        self.push(BPF_JMP | comparison | BPF_K, operand, wanted.into(), (!wanted).into());
+        self.finish(otherwise);
+    }
+
+    /// All of the stub's addresses have the same high half.
+    fn require_within(&mut self, offset: u32, range: std::ops::Range<u64>, otherwise: u32) {
+        self.load(offset + 4);
+        self.require(BPF_JEQ, (range.start >> 32) as u32, true, otherwise);
+        self.load(offset);
+        self.require(BPF_JGE, range.start as u32, true, otherwise);
+        self.require(BPF_JGE, range.end as u32, false, otherwise);
+    }
+
+    fn rule(&mut self, rule: &Rule, action: u32) {
+        let mut body = Self::default();
+        for check in rule.checks {
+            match *check {
+                Check::OneOf(index, values) => {
+                    body.load(argument(index));
+                    for (position, value) in values.iter().enumerate() {
+                        body.push(BPF_JMP | BPF_JEQ | BPF_K, *value as u32, values.len() - position, 0);
+                    }
+                    body.finish(SECCOMP_RET_KILL_PROCESS);
+                }
+                Check::OnlyBits(index, bits) => {
+                    body.load(argument(index));
+                    body.require(BPF_JSET, !bits as u32, false, SECCOMP_RET_KILL_PROCESS);
+                }
+                Check::Shared(index) => {
+                    body.require_within(argument(index), DOORBELLS..SLOTS_END, SECCOMP_RET_KILL_PROCESS)
+                }
+            }
+        }
+        body.finish(action);
+        self.push(BPF_JMP | BPF_JEQ | BPF_K, rule.number, 0, body.0.len());
+        self.0.append(&mut body.0);
+    }
+}
+
+pub fn build(backend: Backend) -> Vec<Instruction> {
+    let mut program = Program::default();
+    program.require_within(INSTRUCTION_POINTER, address::privileged()..address::end(), SECCOMP_RET_TRAP);
+    program.load(ARCHITECTURE);
+    program.require(BPF_JEQ, abi::raw::ptrace::AUDIT_ARCH_X86_64, true, SECCOMP_RET_KILL_PROCESS);
+    program.load(NUMBER);
+    match backend {
+        Backend::Seccomp => {
+            HAND_OFF.iter().for_each(|rule| program.rule(rule, SECCOMP_RET_ALLOW));
+            ORDERS.iter().for_each(|rule| program.rule(rule, SECCOMP_RET_USER_NOTIF));
+        }
+        // Guest code runs under SYSEMU, so only calls that the tracer sets up come this far.
+        Backend::Ptrace => {
+            ORDERS.iter().chain([&RECEIVE_FILE]).for_each(|rule| program.rule(rule, SECCOMP_RET_ALLOW))
+        }
+    }
+    program.finish(SECCOMP_RET_KILL_PROCESS);
+    program.0
+}

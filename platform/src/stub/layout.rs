@@ -1,0 +1,143 @@
+//! Where the stub lives in every guest process, and the memory that it shares with the Sentry.
+
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+pub const PAGE: usize = 4096;
+
+/// The stub's image: headers and boot script, the vDSO's tables, code, then `Globals`. It is read-only.
+pub const BASE: u64 = 0x7fff_d010_0000;
+pub const VDSO_OFFSET: usize = PAGE;
+pub const CODE_OFFSET: usize = 2 * PAGE;
+pub const GLOBALS_OFFSET: usize = 3 * PAGE;
+pub const IMAGE_SIZE: usize = GLOBALS_OFFSET + size_of::<Globals>();
+/// A private page where the ptrace back end puts a `msghdr`.
+pub const SCRATCH: u64 = BASE + 0xf000;
+/// One `Doorbell` for each core. They are also the start of the shared file; the slots follow them.
+pub const DOORBELLS: u64 = BASE + 0x1_0000;
+pub const DOORBELLS_SIZE: usize = MAX_CORES * PAGE;
+/// The slots of this address space's threads.
+pub const SLOTS: u64 = DOORBELLS + DOORBELLS_SIZE as u64;
+pub const SLOTS_END: u64 = SLOTS + (MAX_SLOTS * SLOT_SIZE) as u64;
+
+pub const MAX_CPUS: usize = 1024;
+pub const MAX_CORES: usize = 112;
+pub const MAX_SLOTS: usize = DOORBELL_WORDS * 64;
+pub const SLOT_SIZE: usize = 4 * PAGE;
+const DOORBELL_WORDS: usize = 504;
+/// How many words of a doorbell one bit of its summary stands for.
+pub const WORDS_PER_SUMMARY_BIT: usize = 8;
+
+/// The stub's only descriptors. The first is the shared file, or under ptrace the socket that brings files.
+pub const LINK_FD: i32 = 0;
+/// The file that is being mapped.
+pub const FILE_FD: i32 = 1;
+
+/// The host signal that stops a running guest.
+pub const INTERRUPT_SIGNAL: i32 = libc::SIGUSR1;
+
+/// Written by the Sentry, read by every stub.
+#[repr(C, align(4096))]
+pub struct Globals {
+    /// One more than the core whose worker is spinning, or 0.
+    pub spinner: AtomicU32,
+    /// For how many TSC ticks a stub yields, rather than sleeps, while its call is served or is blocked.
+    pub patience: AtomicU32,
+    pub blocked_patience: AtomicU32,
+    /// The host vDSO's `clock_gettime`, `gettimeofday` and `time`, or 0.
+    pub host_clocks: [AtomicU64; 3],
+    /// For each host CPU, the core whose worker serves it.
+    pub routes: [AtomicU8; MAX_CPUS],
+    /// For each host CPU, the number that guests know it by.
+    pub cpu_numbers: [AtomicU16; MAX_CPUS],
+    /// For each syscall, two arguments to copy into the slot: see `Prefetch::encode`.
+    pub prefetch: [[AtomicU32; 2]; abi::sysno::LIMIT],
+}
+
+/// Which slots have a request for one core's worker. Any guest can write it, so it is only ever a hint.
+#[repr(C, align(4096))]
+pub struct Doorbell {
+    /// The futex that the worker sleeps on.
+    pub asleep: AtomicU32,
+    pub summary: AtomicU64,
+    pub words: [AtomicU64; DOORBELL_WORDS],
+}
+
+pub const MAX_ORDERS: usize = 10;
+pub const DATA_SIZE: usize = 5 * 1024;
+pub const SIGNAL_STACK_SIZE: usize = 10 * 1024;
+
+/// A thread's channel to the Sentry, and its host signal stack.
+#[repr(C, align(4096))]
+pub struct Slot {
+    /// `abi::registers::Registers`
+    pub registers: [AtomicU64; 18],
+    /// One of `state`, and the futex that the stub sleeps on.
+    pub state: AtomicU32,
+    /// One of `event` in a request, one of `command` in a reply.
+    pub kind: AtomicU8,
+    /// Set by the Sentry before it sends `INTERRUPT_SIGNAL`.
+    pub interrupt: AtomicU8,
+    pub cpu: AtomicU16,
+    /// The `rax` to resume with, or the result of the last order.
+    pub result: AtomicU64,
+    pub fs_base: AtomicU64,
+    /// How many bytes of each argument were copied. They lie one after the other in `data`.
+    pub prefetched: [AtomicU16; 2],
+    /// The part of `data` that holds records to copy out: an address, a length, and bytes padded to eight.
+    pub writes_start: AtomicU16,
+    pub writes_end: AtomicU16,
+    /// How many orders there are, or how many succeeded.
+    pub order_count: AtomicU32,
+    /// This slot's number on the doorbells.
+    pub number: AtomicU32,
+    pub gs_base: AtomicU64,
+
+    /// Where patched code jumps to.
+    pub entry: AtomicU64,
+    /// This slot's own address in the guest.
+    pub address: AtomicU64,
+    /// The head of the host's `siginfo_t`, and the `error_code` to `fp_state` of its `SigContext`.
+    pub signal: [AtomicU64; 4],
+    pub fault: [AtomicU64; 5],
+    /// What a clone's child needs before it has a slot: see `Birth::registers`.
+    pub birth: [AtomicU64; 5],
+    pub reserved: [AtomicU64; 8],
+    /// A number, six arguments and padding.
+    pub orders: [[AtomicU64; 8]; MAX_ORDERS],
+    pub data: [AtomicU8; DATA_SIZE],
+    pub signal_stack: [AtomicU8; SIGNAL_STACK_SIZE],
+}
+
+const _: () = assert!(size_of::<Slot>() == SLOT_SIZE && size_of::<Doorbell>() == PAGE);
+const _: () = assert!(std::mem::offset_of!(Slot, signal_stack) + SIGNAL_STACK_SIZE == SLOT_SIZE);
+const _: () = assert!(SLOTS.is_multiple_of(SLOT_SIZE as u64) && BASE + IMAGE_SIZE as u64 <= SCRATCH);
+
+pub mod state {
+    pub const REPLY: u32 = 0;
+    pub const REQUEST: u32 = 1;
+    pub const TAKEN: u32 = 2;
+    /// Taken, and the reply will be long in coming.
+    pub const BLOCKED: u32 = 3;
+    /// Added by a stub that is about to wait on the futex.
+    pub const SLEEPING: u32 = 4;
+}
+
+pub mod event {
+    /// A syscall from a patched site. The stub has no signal frame.
+    pub const CALL: u8 = 1;
+    /// A host signal stopped the guest.
+    pub const SIGNAL: u8 = 2;
+    /// The stub now has a signal frame; the registers are not the guest's.
+    pub const FRAME: u8 = 3;
+    /// An interrupt came before the guest could be resumed.
+    pub const NOT_RESUMED: u8 = 4;
+    pub const DONE: u8 = 5;
+}
+
+pub mod command {
+    pub const RESUME: u8 = 1;
+    pub const MAKE_FRAME: u8 = 2;
+    pub const RUN_ORDERS: u8 = 3;
+    /// Compare and exchange the word that the first order names.
+    pub const EXCHANGE: u8 = 4;
+}

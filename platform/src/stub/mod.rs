@@ -1,0 +1,153 @@
+//! The stub: the small program that every guest process starts as, and that stays above the guest's memory.
+
+mod filter;
+mod image;
+mod launch;
+pub mod layout;
+mod vdso;
+
+pub use image::Image;
+pub use launch::{explain_death, launch};
+
+use abi::registers::{Registers, UContext};
+use abi::sysno;
+use layout::*;
+use std::mem::offset_of;
+
+/// How a slot is mapped.
+pub const SLOT_PROTECTION: i32 = libc::PROT_READ | libc::PROT_WRITE;
+pub const SLOT_FLAGS: i32 = libc::MAP_SHARED | libc::MAP_FIXED | libc::MAP_POPULATE;
+/// The most of a string that the stub copies.
+const MAX_TEXT: usize = 1024;
+/// About 15 µs of `pause`.
+const SPIN_ROUNDS: usize = 600;
+
+std::arch::global_asm!(
+    include_str!("code.s"),
+    AT_SYSINFO_EHDR = const libc::AT_SYSINFO_EHDR,
+    BLOCKED = const state::BLOCKED,
+    COMMAND_EXCHANGE = const command::EXCHANGE,
+    COMMAND_MAKE_FRAME = const command::MAKE_FRAME,
+    COMMAND_RESUME = const command::RESUME,
+    DATA_SIZE = const DATA_SIZE,
+    DOORBELLS = const DOORBELLS,
+    D_ASLEEP = const offset_of!(Doorbell, asleep),
+    D_SUMMARY = const offset_of!(Doorbell, summary),
+    D_WORDS = const offset_of!(Doorbell, words),
+    EFAULT = const libc::EFAULT,
+    EVENT_CALL = const event::CALL,
+    EVENT_DONE = const event::DONE,
+    EVENT_FRAME = const event::FRAME,
+    EVENT_NOT_RESUMED = const event::NOT_RESUMED,
+    EVENT_SIGNAL = const event::SIGNAL,
+    FUTEX_WAIT = const libc::FUTEX_WAIT,
+    FUTEX_WAKE = const libc::FUTEX_WAKE,
+    GLOBALS_FROM_CODE = const GLOBALS_OFFSET - CODE_OFFSET,
+    G_BLOCKED_PATIENCE = const offset_of!(Globals, blocked_patience),
+    G_CPU_NUMBERS = const offset_of!(Globals, cpu_numbers),
+    G_HOST_CLOCKS = const offset_of!(Globals, host_clocks),
+    G_PATIENCE = const offset_of!(Globals, patience),
+    G_PREFETCH = const offset_of!(Globals, prefetch),
+    G_ROUTES = const offset_of!(Globals, routes),
+    G_SPINNER = const offset_of!(Globals, spinner),
+    INTERRUPT_SIGNAL = const INTERRUPT_SIGNAL,
+    MAX_CPUS = const MAX_CPUS,
+    MAX_TEXT = const MAX_TEXT,
+    REQUEST = const state::REQUEST,
+    R_R8 = const offset_of!(Registers, r8),
+    R_RAX = const offset_of!(Registers, rax),
+    R_RBP = const offset_of!(Registers, rbp),
+    R_RBX = const offset_of!(Registers, rbx),
+    R_RCX = const offset_of!(Registers, rcx),
+    R_RDI = const offset_of!(Registers, rdi),
+    R_RDX = const offset_of!(Registers, rdx),
+    R_RFLAGS = const offset_of!(Registers, rflags),
+    R_RIP = const offset_of!(Registers, rip),
+    R_RSI = const offset_of!(Registers, rsi),
+    R_RSP = const offset_of!(Registers, rsp),
+    R_SIZE = const size_of::<Registers>(),
+    SCRIPT_FROM_CODE = const image::SCRIPT_OFFSET as isize - CODE_OFFSET as isize,
+    SIGNAL_STACK_SIZE = const SIGNAL_STACK_SIZE,
+    SIGSYS = const libc::SIGSYS,
+    SLEEPING = const state::SLEEPING,
+    SLOTS = const SLOTS,
+    SLOT_FLAGS = const SLOT_FLAGS,
+    SLOT_PROTECTION = const SLOT_PROTECTION,
+    SLOT_SIZE = const SLOT_SIZE,
+    SPIN_ROUNDS = const SPIN_ROUNDS,
+    SUMMARY_SHIFT = const (64 * WORDS_PER_SUMMARY_BIT).ilog2(),
+    SYSCALL_LIMIT = const sysno::LIMIT,
+    SYS_CLOCK_GETTIME = const sysno::clock_gettime,
+    SYS_CLONE = const sysno::clone,
+    SYS_EXIT = const sysno::exit,
+    SYS_FUTEX = const sysno::futex,
+    SYS_GETTIMEOFDAY = const sysno::gettimeofday,
+    SYS_MMAP = const sysno::mmap,
+    SYS_MUNMAP = const sysno::munmap,
+    SYS_RT_SIGRETURN = const sysno::rt_sigreturn,
+    SYS_SCHED_YIELD = const sysno::sched_yield,
+    SYS_TIME = const sysno::time,
+    S_ADDRESS = const offset_of!(Slot, address),
+    S_BIRTH = const offset_of!(Slot, birth),
+    S_CPU = const offset_of!(Slot, cpu),
+    S_DATA = const offset_of!(Slot, data),
+    S_FAULT = const offset_of!(Slot, fault),
+    S_FS_BASE = const offset_of!(Slot, fs_base),
+    S_GS_BASE = const offset_of!(Slot, gs_base),
+    S_INTERRUPT = const offset_of!(Slot, interrupt),
+    S_KIND = const offset_of!(Slot, kind),
+    S_NUMBER = const offset_of!(Slot, number),
+    S_ORDERS = const offset_of!(Slot, orders),
+    S_ORDER_COUNT = const offset_of!(Slot, order_count),
+    S_PREFETCHED = const offset_of!(Slot, prefetched),
+    S_RESULT = const offset_of!(Slot, result),
+    S_SIGNAL = const offset_of!(Slot, signal),
+    S_SIGNAL_STACK = const offset_of!(Slot, signal_stack),
+    S_STATE = const offset_of!(Slot, state),
+    S_WRITES_END = const offset_of!(Slot, writes_end),
+    S_WRITES_START = const offset_of!(Slot, writes_start),
+    UC_CS = const offset_of!(UContext, machine.cs),
+    UC_ERROR_CODE = const offset_of!(UContext, machine.error_code),
+    UC_REGISTERS = const offset_of!(UContext, machine.registers),
+    UC_STACK = const offset_of!(UContext, stack),
+);
+
+macro_rules! labels {
+    ($($name:ident),*) => {
+        /// The addresses of the stub's labels in a guest process.
+        pub mod address {$(
+            pub fn $name() -> u64 {
+                unsafe extern "C" {
+                    #[link_name = concat!("cloison_stub_", stringify!($name))]
+                    static LABEL: u8;
+                }
+                super::BASE + (super::CODE_OFFSET + (&raw const LABEL).addr() - super::code().as_ptr().addr()) as u64
+            }
+        )*}
+    };
+}
+
+labels!(
+    clock_gettime,
+    gettimeofday,
+    time,
+    getcpu,
+    privileged,
+    boot,
+    traced_call,
+    traced_exchange,
+    sigreturn,
+    handler,
+    entry,
+    end
+);
+
+fn code() -> &'static [u8] {
+    unsafe extern "C" {
+        static cloison_stub_start: u8;
+        static cloison_stub_end: u8;
+    }
+    let (start, end) = (&raw const cloison_stub_start, &raw const cloison_stub_end);
+    // SAFETY: the two labels enclose the bytes of code.s, which lie in a read-only section.
+    unsafe { std::slice::from_raw_parts(start, end.addr() - start.addr()) }
+}

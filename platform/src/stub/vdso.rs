@@ -1,0 +1,82 @@
+//! The ELF tables of the vDSO that guests see. Its code is in code.s.
+
+use super::address;
+use super::layout::*;
+use abi::elf::{self, FileHeader, ProgramHeader, Symbol};
+use object::{Object, ObjectSymbol, read::elf::ElfFile64};
+use zerocopy::{FromBytes, IntoBytes};
+
+const CLOCKS: [&str; 3] = ["__vdso_clock_gettime", "__vdso_gettimeofday", "__vdso_time"];
+
+/// The vDSO's first page. It has no symbol versions, which every loader takes to match any version.
+pub fn tables() -> Vec<u8> {
+    let functions = [address::clock_gettime(), address::gettimeofday(), address::time(), address::getcpu()];
+    let mut names = b"\0linux-vdso.so.1\0".to_vec();
+    let mut symbols = vec![Symbol::default()];
+    for (name, address) in CLOCKS.into_iter().chain(["__vdso_getcpu"]).zip(functions) {
+        let value = address - BASE - VDSO_OFFSET as u64;
+        symbols.push(Symbol {
+            name: names.len() as u32,
+            info: elf::GLOBAL_FUNCTION,
+            section: 1,
+            value,
+            ..Default::default()
+        });
+        names.extend(name.bytes().chain([0]));
+    }
+    // One bucket, whose chain runs from the last symbol down.
+    let count = symbols.len() as u32;
+    let hash: Vec<u32> = [1, count, count - 1, 0].into_iter().chain(0..count - 1).collect();
+
+    let mut page = vec![0; size_of::<FileHeader>() + 2 * size_of::<ProgramHeader>()];
+    let mut append = |bytes: &[u8]| {
+        let offset = page.len().next_multiple_of(8);
+        page.resize(offset, 0);
+        page.extend(bytes);
+        offset as u64
+    };
+    let dynamic = [
+        [object::elf::DT_SONAME.into(), 1],
+        [object::elf::DT_HASH.into(), append(hash.as_bytes())],
+        [object::elf::DT_SYMTAB.into(), append(symbols.as_bytes())],
+        [object::elf::DT_SYMENT.into(), size_of::<Symbol>() as u64],
+        [object::elf::DT_STRTAB.into(), append(&names)],
+        [object::elf::DT_STRSZ.into(), names.len() as u64],
+        [0, 0],
+    ];
+    let (offset, size) = (append(dynamic.as_bytes()), size_of_val(&dynamic) as u64);
+    let segments = [
+        ProgramHeader::code(0, crate::VDSO.end - crate::VDSO.start),
+        ProgramHeader {
+            kind: elf::DYNAMIC,
+            flags: elf::READ,
+            offset,
+            alignment: 8,
+            ..ProgramHeader::code(offset, size)
+        },
+    ];
+    let headers = [FileHeader::new(elf::SHARED_OBJECT, 0, 2).as_bytes(), segments.as_bytes()].concat();
+    page[..headers.len()].copy_from_slice(&headers);
+    page
+}
+
+/// Where the clock functions lie in the host's vDSO, which is the same in every process.
+pub fn host_clock_offsets() -> [Option<u64>; 3] {
+    let file = host_vdso().and_then(|bytes| ElfFile64::<object::LittleEndian>::parse(bytes).ok());
+    CLOCKS.map(|name| {
+        Some(file.as_ref()?.dynamic_symbols().find(|symbol| symbol.name() == Ok(name))?.address())
+    })
+}
+
+fn host_vdso() -> Option<&'static [u8]> {
+    // SAFETY: getauxval has no preconditions.
+    let base = unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) } as *const u8;
+    if base.is_null() {
+        return None;
+    }
+    // SAFETY: the kernel maps the vDSO's whole file, read-only, for the life of the process.
+    let prefix = |length| unsafe { std::slice::from_raw_parts(base, length) };
+    let header = FileHeader::read_from_bytes(prefix(size_of::<FileHeader>())).ok()?;
+    let sections = usize::from(header.section_count) * usize::from(header.section_header_size);
+    Some(prefix(header.section_headers as usize + sections))
+}

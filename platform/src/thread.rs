@@ -1,0 +1,286 @@
+//! A guest thread, as the Sentry drives it on either back end.
+
+use crate::host::process::{self, CpuClock, Death};
+use crate::process::{Gone, HostProcess, Link};
+use crate::{FpState, Order};
+use abi::errno::*;
+use abi::registers::Registers;
+use abi::signal::{SigInfo, Signal, SignalSet};
+use parking_lot::Mutex;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+/// How many host processes of ended threads an address space keeps for its next ones.
+const MAX_PARKED: usize = 4;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Context {
+    pub registers: Registers,
+    pub fs_base: u64,
+    pub gs_base: u64,
+}
+
+#[derive(Debug)]
+pub enum Stop {
+    /// The number is in `rax`, and `rip` is past the instruction. `trapped` says that the site is not patched.
+    Syscall {
+        trapped: bool,
+    },
+    /// `int 0x80` or `sysenter`.
+    ForeignSyscall,
+    Fault(Fault),
+    Interrupted,
+    /// The host process is dead, most likely of this signal from the host's out-of-memory killer.
+    Died(Signal),
+}
+
+impl Stop {
+    pub(crate) fn from_trap(architecture: u32) -> Self {
+        if architecture == abi::raw::ptrace::AUDIT_ARCH_X86_64 {
+            Self::Syscall { trapped: true }
+        } else {
+            Self::ForeignSyscall
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    pub signal: Signal,
+    pub code: i32,
+    pub address: u64,
+    pub trap_number: u64,
+    pub error_code: u64,
+}
+
+impl Fault {
+    /// `None` for a signal that no instruction raises.
+    pub(crate) fn new(info: SigInfo, trap_number: u64, error_code: u64) -> Option<Self> {
+        let fault =
+            Self { signal: info.signal(), code: info.code, address: info.address(), trap_number, error_code };
+        SignalSet::SYNCHRONOUS.contains(fault.signal).then_some(fault)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CpuTime {
+    pub user: Duration,
+    pub system: Duration,
+}
+
+impl CpuTime {
+    pub fn total(self) -> Duration {
+        self.user + self.system
+    }
+}
+
+impl std::ops::Add for CpuTime {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self { user: self.user + other.user, system: self.system + other.system }
+    }
+}
+
+/// The host processes of one address space that run no guest thread just now.
+#[derive(Default)]
+struct Parked(Mutex<Vec<Arc<HostProcess>>>);
+
+impl Drop for Parked {
+    fn drop(&mut self) {
+        self.0.get_mut().iter().for_each(|process| process.kill());
+    }
+}
+
+/// Dropping it ends the thread, and the address space with its last thread.
+///
+/// The `async` methods are for the task that owns the thread, one at a time and always run to their end.
+/// They fail with `ESRCH` if the thread is dead.
+pub struct Thread {
+    process: Arc<HostProcess>,
+    parked: Arc<Parked>,
+    settled: AtomicBool,
+    /// What the host process had used before it was this thread.
+    earlier_use: Duration,
+    last_time: Mutex<CpuTime>,
+}
+
+/// Calls the same method on either back end.
+macro_rules! on_link {
+    ($thread:expr, $method:ident($($argument:expr),*)) => {
+        match &$thread.process.link {
+            Link::Seccomp(link) => link.$method(&$thread.process, $($argument),*).await,
+            Link::Ptrace(link) => link.$method(&$thread.process, $($argument),*).await,
+        }
+    };
+}
+
+impl Thread {
+    pub(crate) fn first_in_space(process: Arc<HostProcess>) -> Self {
+        Self::new(process, Arc::default(), None)
+    }
+
+    fn new(process: Arc<HostProcess>, parked: Arc<Parked>, earlier_use: Option<Duration>) -> Self {
+        let settled = AtomicBool::new(earlier_use.is_some());
+        Self {
+            process,
+            parked,
+            settled,
+            earlier_use: earlier_use.unwrap_or_default(),
+            last_time: Mutex::default(),
+        }
+    }
+
+    /// Waits until a new thread can be used. Call it before anything else.
+    pub async fn settle(&self) -> SysResult<()> {
+        if !self.settled.load(Relaxed) {
+            on_link!(self, settle())?;
+            self.settled.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
+    /// Runs guest code from `context` until it stops, and leaves the new state there.
+    pub async fn run(&self, context: &mut Context) -> Stop {
+        on_link!(self, run(context)).unwrap_or_else(|Gone| match self.process.death() {
+            Some(Death::Killed(signal)) => Stop::Died(Signal::new(signal).unwrap_or(Signal::KILL)),
+            _ => Stop::Died(Signal::KILL),
+        })
+    }
+
+    /// Makes the current or next `run` return soon.
+    pub fn interrupt(&self) {
+        self.process.interrupt();
+    }
+
+    pub fn kill(&self) {
+        self.process.kill();
+    }
+
+    /// Says that the thread will stay stopped for a while, so that it gives up its core.
+    pub fn expect_long_wait(&self) {
+        if let Link::Seccomp(link) = &self.process.link {
+            link.expect_long_wait();
+        }
+    }
+
+    pub async fn fp_state(&self) -> SysResult<FpState> {
+        Ok(on_link!(self, fp_state())?)
+    }
+
+    pub async fn set_fp_state(&self, state: &FpState) -> SysResult<()> {
+        Ok(on_link!(self, set_fp_state(state))?)
+    }
+
+    /// Carries out orders until one fails.
+    pub async fn execute(&self, orders: &[Order]) -> SysResult<()> {
+        match &self.process.link {
+            Link::Seccomp(link) => link.execute(&self.process, orders).await.map(drop),
+            Link::Ptrace(link) => link.execute(&self.process, orders).await,
+        }
+    }
+
+    /// Atomically replaces a word if it is `old`, and returns what it was.
+    pub async fn compare_exchange(&self, address: u64, old: u32, new: u32) -> SysResult<u32> {
+        on_link!(self, compare_exchange(address, old, new))
+    }
+
+    /// A thread in a copy of this address space.
+    pub async fn fork(&self) -> SysResult<Self> {
+        on_link!(self, spawn(false)).map(Self::first_in_space)
+    }
+
+    /// Another thread in this address space.
+    pub async fn sibling(&self) -> SysResult<Self> {
+        let parked = std::iter::from_fn(|| self.parked.0.lock().pop()).find(|process| process.is_at_rest());
+        Ok(match parked {
+            Some(process) => {
+                let used = process::cpu_time(process.pid(), CpuClock::Exact).unwrap_or_default();
+                Self::new(process, self.parked.clone(), Some(used))
+            }
+            None => Self::new(on_link!(self, spawn(true))?, self.parked.clone(), None),
+        })
+    }
+
+    /// Copies the start of what the current syscall's arguments point to, if the stub sent it along.
+    /// Returns how much that was. It must come before any other read by this thread's task.
+    pub fn read_prefetched(&self, address: u64, bytes: &mut [u8]) -> usize {
+        match &self.process.link {
+            Link::Seccomp(link) => link.read_prefetched(&self.process, address, bytes),
+            Link::Ptrace(_) => 0,
+        }
+    }
+
+    /// Copies as much as is readable, and returns how much that was. Any task may call it.
+    pub fn read(&self, address: u64, bytes: &mut [u8]) -> usize {
+        let length = below_stub(address, bytes.len());
+        process::read_memory(self.process.pid(), address, &mut bytes[..length])
+    }
+
+    /// Copies as much as is writable, and returns how much that was. Any task may call it.
+    pub fn write(&self, address: u64, bytes: &[u8]) -> usize {
+        if let Link::Seccomp(link) = &self.process.link {
+            link.before_write(&self.process, address, bytes.len());
+        }
+        process::write_memory(self.process.pid(), address, &bytes[..below_stub(address, bytes.len())])
+    }
+
+    /// Has the stub write to memory that is known to be writable, as it resumes. False if it cannot.
+    pub fn defer_write(&self, address: u64, bytes: &[u8]) -> bool {
+        matches!(&self.process.link, Link::Seccomp(link) if link.defer_write(address, bytes))
+    }
+
+    /// Makes the deferred writes now, so that other threads see them.
+    pub fn flush(&self) {
+        if let Link::Seccomp(link) = &self.process.link {
+            link.flush(&self.process);
+        }
+    }
+
+    /// The exact total. It is cheaper than `cpu_time`.
+    pub fn cpu_total(&self) -> Duration {
+        match process::cpu_time(self.process.pid(), CpuClock::Exact) {
+            Some(total) => total.saturating_sub(self.earlier_use),
+            None => self.last_time.lock().total(),
+        }
+    }
+
+    /// The exact total, divided as the host's ticks sampled it. Neither part ever decreases.
+    pub fn cpu_time(&self) -> CpuTime {
+        let total = self.cpu_total();
+        let sample = |clock| process::cpu_time(self.process.pid(), clock).unwrap_or_default();
+        let sampled = sample(CpuClock::SampledTotal);
+        let share =
+            if sampled.is_zero() { 1.0 } else { sample(CpuClock::SampledUser).div_duration_f64(sampled) };
+        let mut last = self.last_time.lock();
+        let growth = total.saturating_sub(last.total());
+        let user = total.mul_f64(share.min(1.0)).saturating_sub(last.user).min(growth);
+        *last = *last + CpuTime { user, system: growth - user };
+        *last
+    }
+
+    /// The id of the host process, in the Sentry's PID namespace.
+    pub fn host_pid(&self) -> i32 {
+        self.process.pid()
+    }
+}
+
+/// How many of `length` bytes at `address` are the guest's own. Guests may read their vDSO too.
+fn below_stub(address: u64, length: usize) -> usize {
+    let end = if crate::VDSO.contains(&address) { crate::VDSO.end } else { crate::GUEST_TOP };
+    length.min(end.saturating_sub(address) as usize)
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        self.expect_long_wait();
+        if Arc::strong_count(&self.parked) > 1 {
+            self.flush();
+            let mut parked = self.parked.0.lock();
+            if *self.settled.get_mut() && self.process.is_at_rest() && parked.len() < MAX_PARKED {
+                return parked.push(self.process.clone());
+            }
+        }
+        self.process.kill();
+    }
+}
