@@ -93,6 +93,27 @@ crate::wire_structs! {
         pub fields: [u64; 14],
     }
 
+    /// What a signalfd gives.
+    pub struct SignalFdInfo {
+        pub number: i32,
+        pub errno: i32,
+        pub code: i32,
+        pub pid: Pid,
+        pub uid: Uid,
+        pub fd: i32,
+        pub timer: i32,
+        pub band: u32,
+        pub overruns: i32,
+        pub trap_number: u32,
+        pub status: i32,
+        pub integer: i32,
+        pub pointer: u64,
+        pub user_time: u64,
+        pub system_time: u64,
+        pub address: u64,
+        pub padding: [u64; 6],
+    }
+
     /// `struct sigevent`
     pub struct SigEvent {
         pub value: u64,
@@ -182,6 +203,14 @@ bitflags::bitflags! {
     }
 }
 
+impl SignalStack {
+    pub const ON_STACK: u32 = 1;
+    pub const DISABLE: u32 = 2;
+    pub const AUTO_DISARM: u32 = 1 << 31;
+    /// `MINSIGSTKSZ`
+    pub const MIN_SIZE: u64 = 2048;
+}
+
 impl SigAction {
     pub const DEFAULT: u64 = 0;
     pub const IGNORE: u64 = 1;
@@ -251,6 +280,15 @@ impl SigInfo {
 
     pub const fn address(&self) -> u64 {
         self.fields[0]
+    }
+
+    /// For a signal from a POSIX timer.
+    pub const fn timer_id(&self) -> Option<i32> {
+        if self.code == code::TIMER { Some(self.fields[0] as i32) } else { None }
+    }
+
+    pub const fn overruns(&self) -> i32 {
+        (self.fields[0] >> 32) as i32
     }
 
     pub const fn sender_pid(&self) -> Pid {

@@ -115,6 +115,13 @@ impl Platform {
         self.first_stub
     }
 
+    /// The number that guests know the calling worker's core by.
+    pub fn cpu_number(&self) -> u32 {
+        self.globals.cpu_numbers[runtime::current_cpu() % layout::MAX_CPUS]
+            .load(std::sync::atomic::Ordering::Relaxed)
+            .into()
+    }
+
     /// Whether syscall sites can be patched.
     pub fn can_patch(&self) -> bool {
         self.backend == Backend::Seccomp

@@ -1,16 +1,22 @@
-//! The sandbox as a whole, and the starting of processes in it from outside.
+//! The sandbox as a whole.
 
-use crate::config::{KernelConfig, ProcessConfig, Streams, WindowSize};
+use crate::config::KernelConfig;
 use crate::prelude::*;
-use crate::{fs, mm::Budget, net, tty, vfs};
-use abi::signal::Signal;
+use crate::{fs, futex, mm::Budget, net, syscalls, task, tty, vfs};
 use platform::Platform;
+
+/// The Linux that guests are told they run on.
+pub(crate) const RELEASE: &str = "6.1.0-cloison";
+pub(crate) const VERSION: &str = concat!("#1 SMP cloison ", env!("CARGO_PKG_VERSION"));
 
 pub struct Kernel {
     pub(crate) platform: &'static Platform,
     pub(crate) config: KernelConfig,
     /// What the Sentry may hold on guests' behalf: tmpfs data, pipe and socket buffers.
     pub(crate) budget: Arc<Budget>,
+    pub(crate) names: Mutex<Names>,
+    pub(crate) tasks: Mutex<task::Registry>,
+    pub(crate) futexes: futex::Futexes,
     pub(crate) vfs: vfs::Vfs,
     pub(crate) host_files: fs::host::HostFiles,
     pub(crate) memory_files: fs::tmpfs::MemoryFiles,
@@ -18,27 +24,15 @@ pub struct Kernel {
     pub(crate) terminals: tty::Terminals,
 }
 
+#[derive(Clone)]
+pub(crate) struct Names {
+    pub host: Vec<u8>,
+    pub domain: Vec<u8>,
+}
+
 /// One line that names the cause.
 #[derive(Debug)]
 pub struct BootError(pub String);
-
-#[derive(Debug)]
-pub enum SpawnError {
-    /// A shell would exit with 127.
-    NotFound(String),
-    /// A shell would exit with 126.
-    NotExecutable(String),
-    Other(String),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
-    Code(u8),
-    Killed(Signal),
-}
-
-/// A process that was started from outside the sandbox.
-pub struct Child;
 
 impl Kernel {
     /// Builds the sandbox. Call it from within `Platform::run`.
@@ -47,10 +41,14 @@ impl Kernel {
         config: KernelConfig,
         gofer: gofer::Client,
     ) -> Result<&'static Self, BootError> {
+        syscalls::declare_prefetches(platform);
         let kernel: &'static Self = Box::leak(Box::new(Self {
             platform,
             budget: Budget::new(config.memory_bytes / 2),
+            names: Names { host: config.hostname.clone().into(), domain: "(none)".into() }.into(),
             config,
+            tasks: Default::default(),
+            futexes: Default::default(),
             vfs: Default::default(),
             host_files: fs::host::HostFiles::new(gofer),
             memory_files: Default::default(),
@@ -59,39 +57,5 @@ impl Kernel {
         }));
         fs::mount_all(&Task::for_kernel(kernel)).map_err(BootError)?;
         Ok(kernel)
-    }
-
-    /// Finds and loads a program. It runs once `Child::start` is called.
-    pub async fn spawn(
-        &'static self,
-        _config: ProcessConfig,
-        _streams: Streams,
-    ) -> Result<Child, SpawnError> {
-        todo!()
-    }
-}
-
-impl Child {
-    pub fn start(&self) {
-        todo!()
-    }
-
-    /// Signals the process.
-    pub fn signal(&self, _signal: Signal) {
-        todo!()
-    }
-
-    /// Signals its process group, as a terminal would.
-    pub fn signal_group(&self, _signal: Signal) {
-        todo!()
-    }
-
-    pub fn resize_terminal(&self, _size: WindowSize) {
-        todo!()
-    }
-
-    /// Waits for the process to end and for its terminal's last output to be relayed.
-    pub async fn wait(&self) -> Exit {
-        todo!()
     }
 }

@@ -4,11 +4,15 @@
 #![forbid(unsafe_code)]
 
 pub mod config;
+mod exec;
 mod fs;
+mod futex;
 mod kernel;
 mod mm;
 mod net;
+mod run;
 mod signal;
+mod spawn;
 mod stream;
 mod syscalls;
 mod task;
@@ -18,7 +22,8 @@ mod unsupported;
 mod vfs;
 mod wait;
 
-pub use kernel::{BootError, Child, Exit, Kernel, SpawnError};
+pub use kernel::{BootError, Kernel};
+pub use spawn::{Child, Exit, SpawnError};
 
 /// What nearly every module needs.
 mod prelude {

@@ -1,11 +1,24 @@
 //! Guest memory: the authoritative map of each address space, and copying in and out of it.
+//!
+//! The host does the paging. A change is checked against the map, ordered of the calling task's stub, and then
+//! recorded. Lock order: `Memory::changing` (held across orders), then `Memory::state`.
 
+mod advise;
+mod area;
 mod budget;
 mod copy;
 mod data;
+mod map;
+mod mapping;
+mod remap;
+mod space;
 
+pub use area::{Area, MappedFile, Traits};
 pub use budget::{Budget, Charge};
 pub use data::{Sink, Source, UserBuffer, with_scratch};
+pub use map::LOWEST_ADDRESS;
+pub use mapping::{MapRequest, page_range};
+pub use space::{Landmarks, Memory, Plan};
 
 use std::{any::Any, os::fd::OwnedFd, sync::Arc};
 

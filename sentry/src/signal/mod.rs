@@ -1,1 +1,18 @@
-//! Signals.
+//! Signals: their actions, their queues, sending them, and what a task does about them.
+//!
+//! A process's `state` lock guards its shared queue and its stop; it comes before any `Task::signals`.
+
+mod actions;
+mod deliver;
+mod frame;
+mod pending;
+mod send;
+mod signalfd;
+mod thread;
+
+pub use actions::Actions;
+pub use deliver::{Interrupted, attend};
+pub use frame::return_from_handler;
+pub use pending::Pending;
+pub use signalfd::SignalFd;
+pub use thread::ThreadSignals;

@@ -1,9 +1,18 @@
 //! The syscalls. A handler decodes, checks and delegates; `table` lists them all.
 
 mod arguments;
+mod dispatch;
 mod files;
+mod identity;
 mod memory;
 mod process;
+mod signals;
 mod sockets;
 mod streams;
+mod system;
 mod table;
+mod time;
+mod trace;
+
+pub use dispatch::{declare_prefetches, dispatch};
+pub use trace::trace_fault;

@@ -106,10 +106,14 @@ pub(crate) use syscalls;
 
 const FAMILIES: &[&[Syscall]] = &[
     super::files::SYSCALLS,
+    super::identity::SYSCALLS,
     super::memory::SYSCALLS,
     super::process::SYSCALLS,
+    super::signals::SYSCALLS,
     super::sockets::SYSCALLS,
     super::streams::SYSCALLS,
+    super::system::SYSCALLS,
+    super::time::SYSCALLS,
 ];
 
 pub static TABLE: [Option<&Syscall>; abi::sysno::LIMIT] = {

@@ -1,7 +1,23 @@
-//! Clocks and timers.
+//! Clocks and timers. The wall and monotonic clocks are the host's.
+//!
+//! A timer's callback runs on the monitor, with no lock of the timer's held.
+
+mod clock;
+mod interval;
+mod process;
+mod timerfd;
+
+pub use clock::Clock;
+pub use interval::{IntervalTimer, Setting};
+pub use process::{Notification, ProcessTimers};
+pub use timerfd::TimerFd;
 
 /// The wall clock at the resolution of a tick, as file times use it.
 pub fn file_time() -> abi::time::Timespec {
-    let now = rustix::time::clock_gettime(rustix::time::ClockId::RealtimeCoarse);
-    abi::time::Timespec { seconds: now.tv_sec, nanos: now.tv_nsec }
+    Clock::Host(rustix::time::ClockId::RealtimeCoarse).now().unwrap_or_default().into()
+}
+
+/// The time since boot, as /proc/uptime and sysinfo(2) give it.
+pub fn uptime() -> std::time::Duration {
+    Clock::Host(rustix::time::ClockId::Boottime).now().unwrap_or_default()
 }

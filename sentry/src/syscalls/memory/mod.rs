@@ -1,3 +1,158 @@
-//! Syscalls on memory.
+//! Syscalls on the address space.
 
-super::table::syscalls! {}
+use crate::mm::{MapRequest, page_range};
+use crate::prelude::*;
+use abi::memory::{MapFlags, Protection, RemapFlags, is_page_aligned, page_down, page_up};
+use abi::raw::general as raw;
+use abi::resource::Resource;
+
+super::table::syscalls! {
+    mmap(Pointer, Size, Flags(flag_names::<Protection>), Flags(flag_names::<MapFlags>), Descriptor, Hex) => mmap.await, Partial("No huge pages.");
+    munmap(Pointer, Size) => munmap.await, Full;
+    mprotect(Pointer, Size, Flags(flag_names::<Protection>)) => mprotect.await, Full;
+    mremap(Pointer, Size, Size, Flags(flag_names::<RemapFlags>), Pointer) => mremap.await, Partial("MREMAP_DONTUNMAP is for private anonymous memory only.");
+    brk(Pointer) => brk.await, Full;
+    madvise(Pointer, Size, Int) => madvise.await, Partial("No merging, poisoning, populating or guard regions.");
+    msync(Pointer, Size, Hex) => msync, Full;
+    mlock(Pointer, Size) => mlock, Partial(SWAPPABLE);
+    mlock2(Pointer, Size, Hex) => mlock2, Partial(SWAPPABLE);
+    munlock(Pointer, Size) => munlock, Full;
+    mlockall(Hex) => mlockall, Partial(SWAPPABLE);
+    munlockall() => munlockall, Full;
+}
+
+const SWAPPABLE: &str = "Locked pages are counted and limited, but the host may still swap them.";
+
+async fn mmap(
+    task: &Task,
+    address: UserAddr,
+    length: u64,
+    protection: Protection,
+    flags: MapFlags,
+    fd: Fd,
+    offset: u64,
+) -> SysResult<UserAddr> {
+    if !is_page_aligned(offset) {
+        return Err(EINVAL);
+    }
+    let file = if flags.contains(MapFlags::ANONYMOUS) { None } else { Some((task.files().get(fd)?, offset)) };
+    if flags.contains(MapFlags::HUGETLB) {
+        return Err(if file.is_some() { EINVAL } else { unsupported("MAP_HUGETLB", ENOMEM) });
+    }
+    if length == 0 {
+        return Err(EINVAL);
+    }
+    let size = page_up(length).filter(|size| *size <= platform::GUEST_TOP).ok_or(ENOMEM)?;
+    match flags.bits() & raw::MAP_TYPE {
+        raw::MAP_SHARED | raw::MAP_PRIVATE => {}
+        raw::MAP_SHARED_VALIDATE if file.is_some() => {
+            _ = MapFlags::from_bits(flags.bits()).ok_or(EOPNOTSUPP)?
+        }
+        _ => return Err(EINVAL),
+    }
+    if file.is_some() && offset.checked_add(size).is_none_or(|end| end > i64::MAX as u64) {
+        return Err(EOVERFLOW);
+    }
+    if flags.contains(MapFlags::LOCKED) {
+        check_may_lock(task)?;
+    }
+    let request =
+        MapRequest { address: address.0, size, protection: protection & Protection::ACCESS, flags, file };
+    task.memory()?.map(task, request).await.map(UserAddr)
+}
+
+async fn munmap(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {
+    let range = page_range(address, length).ok().filter(|range| !range.is_empty() && range.end < 1 << 47);
+    task.memory()?.unmap(task, range.ok_or(EINVAL)?).await
+}
+
+async fn mprotect(task: &Task, address: UserAddr, length: u64, protection: Protection) -> SysResult<()> {
+    match page_range(address, length)? {
+        range if range.is_empty() => Ok(()),
+        range => {
+            task.memory()?.protect(task, range, Protection::from_bits(protection.bits()).ok_or(EINVAL)?).await
+        }
+    }
+}
+
+async fn mremap(
+    task: &Task,
+    address: UserAddr,
+    old_length: u64,
+    new_length: u64,
+    flags: RemapFlags,
+    target: UserAddr,
+) -> SysResult<UserAddr> {
+    let old = page_range(address, old_length).map_err(|_| EINVAL)?;
+    let size = page_up(new_length).filter(|size| (1..=platform::GUEST_TOP).contains(size)).ok_or(EINVAL)?;
+    let consistent = RemapFlags::all().contains(flags)
+        && (flags.is_empty() || flags.contains(RemapFlags::MAYMOVE))
+        && (!flags.contains(RemapFlags::DONTUNMAP) || size == old.end - old.start);
+    if !consistent {
+        return Err(EINVAL);
+    }
+    task.memory()?.remap(task, old, size, flags, target.0).await.map(UserAddr)
+}
+
+async fn brk(task: &Task, address: UserAddr) -> SysResult<UserAddr> {
+    Ok(UserAddr(task.memory()?.set_break(task, address.0).await))
+}
+
+async fn madvise(task: &Task, address: UserAddr, length: u64, advice: u32) -> SysResult<()> {
+    task.memory()?.advise(task, page_range(address, length).map_err(|_| EINVAL)?, advice).await
+}
+
+fn msync(task: &Task, address: UserAddr, length: u64, flags: u32) -> SysResult<()> {
+    let modes = raw::MS_SYNC | raw::MS_ASYNC;
+    if flags & !(modes | raw::MS_INVALIDATE) != 0 || flags & modes == modes {
+        return Err(EINVAL);
+    }
+    task.memory()?.sync(
+        page_range(address, length)?,
+        flags & raw::MS_SYNC != 0,
+        flags & raw::MS_INVALIDATE != 0,
+    )
+}
+
+fn check_may_lock(task: &Task) -> SysResult<()> {
+    if task.limit(Resource::LockedMemory).soft > 0 {
+        Ok(())
+    } else {
+        task.credentials().require(Caps::IPC_LOCK)
+    }
+}
+
+fn set_locked(task: &Task, address: UserAddr, length: u64, locked: bool) -> SysResult<()> {
+    let end = address.0.checked_add(length).and_then(page_up).ok_or(EINVAL)?;
+    task.memory()?.set_locked(task, page_down(address.0)..end, locked)
+}
+
+fn mlock(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {
+    check_may_lock(task)?;
+    set_locked(task, address, length, true)
+}
+
+fn mlock2(task: &Task, address: UserAddr, length: u64, flags: u32) -> SysResult<()> {
+    if flags & !raw::MLOCK_ONFAULT != 0 { Err(EINVAL) } else { mlock(task, address, length) }
+}
+
+fn munlock(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {
+    set_locked(task, address, length, false)
+}
+
+fn mlockall(task: &Task, flags: u32) -> SysResult<()> {
+    let scopes = raw::MCL_CURRENT | raw::MCL_FUTURE;
+    if flags & scopes == 0 || flags & !(scopes | raw::MCL_ONFAULT) != 0 {
+        return Err(EINVAL);
+    }
+    check_may_lock(task)?;
+    task.memory()?.set_all_locked(
+        task,
+        (flags & raw::MCL_CURRENT != 0).then_some(true),
+        flags & raw::MCL_FUTURE != 0,
+    )
+}
+
+fn munlockall(task: &Task) -> SysResult<()> {
+    task.memory()?.set_all_locked(task, Some(false), false)
+}

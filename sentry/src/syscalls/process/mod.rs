@@ -1,17 +1,48 @@
-//! Syscalls on processes.
+//! Syscalls that make, replace, end and wait for tasks, and that order them.
 
-use crate::prelude::*;
+mod clone;
+mod exec;
+mod family;
+mod futex;
+mod prctl;
+mod thread;
+mod wait;
+
+use abi::process::{CloneFlags, WaitFlags};
+
+super::arguments::flag_arguments!(CloneFlags, WaitFlags);
+
+const NO_NAMESPACES: &str = "No new namespaces.";
 
 super::table::syscalls! {
-    getpid() => getpid, Full;
-    sched_yield() => sched_yield.await, Full;
-}
+    fork() => clone::fork.await, Full;
+    vfork() => clone::vfork.await, Full;
+    clone(Flags(flag_names::<CloneFlags>), Pointer, Pointer, Pointer, Pointer) => clone::clone.await, Partial(NO_NAMESPACES);
+    clone3(InArray(1), Size) => clone::clone3.await, Partial("No new namespaces, chosen ids or cgroups.");
+    unshare(Flags(flag_names::<CloneFlags>)) => clone::unshare, Partial(NO_NAMESPACES);
+    execve(Text, TextList, Pointer) => exec::execve.await, Partial("No file capabilities or 32-bit programs.");
+    execveat(Descriptor, Text, TextList, Pointer, Hex) => exec::execveat.await, Partial("No file capabilities or 32-bit programs.");
+    exit(Int) => thread::exit, Full;
+    exit_group(Int) => thread::exit_group, Full;
+    wait4(Int, Pointer, Flags(flag_names::<WaitFlags>), Pointer) => wait::wait4.await, Full;
+    waitid(Int, Int, Pointer, Flags(flag_names::<WaitFlags>), Pointer) => wait::waitid.await, Full;
+    pidfd_open(Int, Hex) => wait::pidfd_open, Partial("No PIDFD_THREAD.");
+    pidfd_getfd(Descriptor, Int, Hex) => wait::pidfd_getfd, Full;
 
-fn getpid(task: &Task) -> SysResult<Pid> {
-    Ok(task.process.pid)
-}
+    getpid() => family::getpid, Full;
+    gettid() => family::gettid, Full;
+    getppid() => family::getppid, Full;
+    getpgrp() => family::getpgrp, Full;
+    getpgid(Int) => family::getpgid, Full;
+    setpgid(Int, Int) => family::setpgid, Full;
+    getsid(Int) => family::getsid, Full;
+    setsid() => family::setsid, Full;
 
-async fn sched_yield(_task: &Task) -> SysResult<()> {
-    platform::runtime::yield_now().await;
-    Ok(())
+    set_tid_address(Pointer) => thread::set_tid_address, Full;
+    set_robust_list(Pointer, Size) => thread::set_robust_list, Full;
+    get_robust_list(Int, Pointer, Pointer) => thread::get_robust_list, Full;
+    arch_prctl(Hex, Pointer) => thread::arch_prctl, Partial("No AMX, shadow stacks or CPUID faulting.");
+    personality(Hex) => thread::personality, Partial("Only ADDR_NO_RANDOMIZE has an effect.");
+    prctl(Int, Hex, Hex, Hex, Hex) => prctl::prctl, Partial("No seccomp, and nothing that tunes the host.");
+    futex(Pointer, Hex, Int, In(16), Pointer, Hex) => futex::futex.await, Partial("No priority inheritance.");
 }

@@ -1,0 +1,209 @@
+//! Reading an ELF file's headers, and planning its segments.
+
+use super::{Failure, HEAD_SIZE, malformed, open_interpreter};
+use crate::mm::{Area, Backing, LOWEST_ADDRESS, MappedFile, Plan, Traits};
+use crate::prelude::*;
+use crate::vfs::{File, Io};
+use abi::elf::{self, FileHeader, ProgramHeader};
+use abi::memory::{PAGE_SIZE, Protection, page_down};
+use platform::{GUEST_TOP, Mapping};
+use std::ops::Range;
+use zerocopy::{FromBytes, IntoBytes};
+
+const MAX_HEADERS_SIZE: usize = 64 << 10;
+const MAX_LOADER_PATH: u64 = 4096;
+
+pub struct Elf {
+    pub file: Arc<File>,
+    header: FileHeader,
+    segments: Vec<ProgramHeader>,
+}
+
+/// Where a file was put.
+#[derive(Default)]
+pub struct Placed {
+    /// What was added to the file's own addresses.
+    pub bias: u64,
+    pub entry: u64,
+    pub end: u64,
+    pub program_headers: u64,
+    pub program_header_count: u64,
+    pub code: Range<u64>,
+    pub data: Range<u64>,
+    /// The parts of the file's pages that lie past a segment's data, and must be zeroed.
+    pub tails: Vec<Range<u64>>,
+}
+
+fn protection_of(segment: &ProgramHeader) -> Protection {
+    let bits =
+        [(elf::READ, Protection::READ), (elf::WRITE, Protection::WRITE), (elf::EXECUTE, Protection::EXEC)];
+    bits.into_iter().filter(|(flag, _)| segment.flags & flag != 0).map(|(_, protection)| protection).collect()
+}
+
+impl Elf {
+    pub fn parse(task: &Task, file: Arc<File>, head: &[u8; HEAD_SIZE]) -> Result<Self, Failure> {
+        let (header, _) = FileHeader::read_from_prefix(head).map_err(|_| ENOEXEC)?;
+        let Io::Content(content) = file.ops().io() else { return Err(EACCES.into()) };
+        let (file_size, truncated) = (content.size()?, || malformed("the ELF file is truncated"));
+        if header.magic != elf::MAGIC {
+            return Err(malformed("it is neither an ELF file nor a #! script"));
+        }
+        if file_size < size_of::<FileHeader>() as u64 {
+            return Err(truncated());
+        }
+        if header.machine != elf::MACHINE_X86_64 || header.class != elf::CLASS_64 {
+            return Err(malformed("the ELF file is not for x86-64"));
+        }
+        let count = usize::from(header.program_header_count);
+        if !matches!(header.kind, elf::EXECUTABLE | elf::SHARED_OBJECT)
+            || usize::from(header.program_header_size) != size_of::<ProgramHeader>()
+            || !(1..=MAX_HEADERS_SIZE / size_of::<ProgramHeader>()).contains(&count)
+        {
+            return Err(malformed("the ELF file is not a program"));
+        }
+        let mut segments = vec![ProgramHeader::default(); count];
+        let bytes = segments.as_mut_bytes();
+        if header.program_headers >= file_size
+            || file.read_at(task, header.program_headers, bytes)? < bytes.len()
+        {
+            return Err(truncated());
+        }
+        let elf = Self { file, header, segments };
+        for segment in elf.loads() {
+            if segment.file_size > 0
+                && segment.offset.checked_add(segment.file_size).is_none_or(|end| end > file_size)
+            {
+                return Err(truncated());
+            }
+            if segment.file_size > segment.memory_size
+                || segment.address.checked_add(segment.memory_size).is_none_or(|end| end > GUEST_TOP)
+                || segment.file_size > 0 && segment.address % PAGE_SIZE != segment.offset % PAGE_SIZE
+            {
+                return Err(malformed("the ELF file has a segment that cannot be mapped"));
+            }
+        }
+        Ok(elf)
+    }
+
+    fn loads(&self) -> impl Iterator<Item = &ProgramHeader> {
+        self.segments.iter().filter(|segment| segment.kind == elf::LOAD && segment.memory_size > 0)
+    }
+
+    pub fn is_relocatable(&self) -> bool {
+        self.header.kind == elf::SHARED_OBJECT
+    }
+
+    pub fn wants_executable_stack(&self) -> bool {
+        self.segments
+            .iter()
+            .any(|segment| segment.kind == elf::GNU_STACK && segment.flags & elf::EXECUTE != 0)
+    }
+
+    /// The dynamic loader that the file names, if any.
+    pub fn loader(&self, task: &Task) -> Result<Option<Self>, Failure> {
+        let Some(segment) = self.segments.iter().find(|segment| segment.kind == elf::INTERPRETER) else {
+            return Ok(None);
+        };
+        let bad_path = || malformed("the ELF file's interpreter has a malformed path");
+        if !(2..=MAX_LOADER_PATH).contains(&segment.file_size) || segment.offset > i64::MAX as u64 {
+            return Err(bad_path());
+        }
+        let mut path = vec![0xff; segment.file_size as usize];
+        self.file.read_at(task, segment.offset, &mut path)?;
+        let path = std::ffi::CStr::from_bytes_until_nul(&path).map_err(|_| bad_path())?.to_bytes();
+        let (file, mut head) = (open_interpreter(task, path)?, [0; HEAD_SIZE]);
+        file.read_at(task, 0, &mut head)?;
+        let cause = || Some(format!("its interpreter \"{}\"", path.escape_ascii()));
+        Self::parse(task, file, &head).map(Some).map_err(|_| Failure { error: ELIBBAD, cause: cause() })
+    }
+
+    /// A relocatable file goes at `base`, or else where `mmap` would put it.
+    pub fn place(&self, plan: &mut Plan, base: Option<u64>) -> Result<Placed, Failure> {
+        let start = page_down(
+            self.loads()
+                .map(|segment| segment.address)
+                .min()
+                .ok_or_else(|| malformed("the ELF file has nothing to load"))?,
+        );
+        let end = self.loads().map(|segment| segment.address + segment.memory_size).max().unwrap_or(start);
+        let size = end.next_multiple_of(PAGE_SIZE) - start;
+        let alignments =
+            self.loads().map(|segment| segment.alignment).filter(|alignment| alignment.is_power_of_two());
+        let alignment = alignments.fold(PAGE_SIZE, u64::max).min(1 << 30);
+        let base = match base {
+            _ if !self.is_relocatable() => start,
+            Some(base) => base & !(alignment - 1),
+            None => plan.find_room(size, alignment)?,
+        };
+        if base < LOWEST_ADDRESS || !plan.is_free(base..base + size) {
+            return Err(ENOMEM.into());
+        }
+        let bias = base.wrapping_sub(start);
+        let mut placed = Placed {
+            bias,
+            entry: self.header.entry.wrapping_add(bias),
+            end: end.wrapping_add(bias),
+            program_header_count: self.segments.len() as u64,
+            ..Placed::default()
+        };
+        let backing = self.file.ops().backing(false)?;
+        self.loads().try_for_each(|segment| self.place_segment(plan, &backing, segment, &mut placed))?;
+        Ok(placed)
+    }
+
+    fn place_segment(
+        &self,
+        plan: &mut Plan,
+        backing: &Backing,
+        segment: &ProgramHeader,
+        placed: &mut Placed,
+    ) -> SysResult<()> {
+        let Backing::Host { fd, guard } = backing else { return Err(ENOEXEC) };
+        let (start, protection) = (segment.address.wrapping_add(placed.bias), protection_of(segment));
+        let (data_end, end) =
+            (start + segment.file_size, (start + segment.memory_size).next_multiple_of(PAGE_SIZE));
+        let mut zeros_start = page_down(start);
+        if segment.file_size > 0 {
+            zeros_start = data_end.next_multiple_of(PAGE_SIZE);
+            let writable = protection.contains(Protection::WRITE);
+            let file = MappedFile {
+                file: self.file.clone(),
+                shift: segment.offset.wrapping_sub(start),
+                guard: guard.clone(),
+            };
+            let area = Area {
+                file: Some(file),
+                ..Area::anonymous(protection, if writable { Traits::WAS_WRITABLE } else { Traits::empty() })
+            };
+            plan.add(
+                page_down(start)..zeros_start,
+                area,
+                Mapping::private(protection, fd.clone(), page_down(segment.offset)),
+            );
+            placed.tails.extend(
+                Some(data_end..zeros_start)
+                    .filter(|tail| writable && segment.memory_size > segment.file_size && !tail.is_empty()),
+            );
+        }
+        if zeros_start < end {
+            plan.add(
+                zeros_start..end,
+                Area::anonymous(protection, Traits::empty()),
+                Mapping::anonymous(protection),
+            );
+        }
+        if let Some(offset) = self
+            .header
+            .program_headers
+            .checked_sub(segment.offset)
+            .filter(|offset| *offset < segment.file_size)
+        {
+            placed.program_headers = start + offset;
+        }
+        if protection.contains(Protection::EXEC) {
+            placed.code = start..data_end;
+        }
+        placed.data = start..data_end;
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! Executing a program.
+//!
+//! The new address space is built in a fresh host process before anything of the old one is given up, so
+//! every failure is an error that the caller sees, and none of the old program's code survives.
+
+mod elf;
+mod script;
+mod stack;
+mod strings;
+
+pub use strings::Strings;
+
+use crate::mm::Plan;
+use crate::prelude::*;
+use crate::task::{Credentials, Space};
+use crate::vfs::{self, Access, File, Location, Lookup};
+use abi::raw::general::{S_ISGID, S_ISUID, S_IXGRP};
+use abi::registers::{Registers, flags};
+use elf::Elf;
+use platform::Context;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// How many `#!` lines may lead to one another.
+const MAX_SCRIPTS: usize = 5;
+const HEAD_SIZE: usize = 256;
+const MAX_NAME: usize = 15;
+
+pub struct Request {
+    pub location: Location,
+    /// How an interpreter is to name the file. `None` if it cannot, since its descriptor will be closed.
+    pub path: Option<Vec<u8>>,
+    /// What the task is to be called.
+    pub name: Vec<u8>,
+    pub arguments: Strings,
+    pub environment: Strings,
+}
+
+/// An error, with more of its cause than an errno tells.
+pub struct Failure {
+    pub error: Errno,
+    pub cause: Option<String>,
+}
+
+impl From<Errno> for Failure {
+    fn from(error: Errno) -> Self {
+        Self { error, cause: None }
+    }
+}
+
+fn malformed(cause: &str) -> Failure {
+    Failure { error: ENOEXEC, cause: Some(cause.into()) }
+}
+
+fn open_interpreter(task: &Task, path: &[u8]) -> Result<Arc<File>, Failure> {
+    let file = vfs::resolve(task, Fd::CWD, path, Lookup::empty())
+        .and_then(|location| vfs::open_executable(task, location));
+    file.map_err(|error| Failure {
+        error,
+        cause: Some(format!("its interpreter \"{}\"", path.escape_ascii())),
+    })
+}
+
+/// Follows `#!` lines to the ELF file that is to run, rewriting the arguments on the way.
+fn find_binary(task: &Task, request: &mut Request) -> Result<Elf, Failure> {
+    let mut file = vfs::open_executable(task, request.location.clone())?;
+    let mut path = request.path.clone();
+    for _ in 0..=MAX_SCRIPTS {
+        let mut head = [0; HEAD_SIZE];
+        file.read_at(task, 0, &mut head)?;
+        let Some((interpreter, option)) = script::parse(&head)? else { return Elf::parse(task, file, &head) };
+        let script = path.replace(interpreter.to_vec()).ok_or(ENOENT)?;
+        request.arguments.replace_first([interpreter].into_iter().chain(option).chain([&script[..]]));
+        file = open_interpreter(task, interpreter)?;
+    }
+    Err(ELOOP.into())
+}
+
+fn credentials_for(task: &Task, program: &Location) -> SysResult<Credentials> {
+    let permissions = program.inode().permissions()?;
+    let has = |bits| permissions.mode & bits == bits && !program.ignores_setuid();
+    Ok(task.credentials().after_exec(
+        has(S_ISUID).then_some(permissions.uid),
+        has(S_ISGID | S_IXGRP).then_some(permissions.gid),
+    ))
+}
+
+pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
+    if request.arguments.count() == 0 {
+        request.arguments.push(b"");
+    }
+    let program = find_binary(task, &mut request)?;
+    let loader = program.loader(task)?;
+    let credentials = credentials_for(task, &program.file.location)?;
+
+    let mut plan = Plan::default();
+    let mut stack = stack::Builder::new(task, &mut plan, &credentials, program.wants_executable_stack())?;
+    let main = program.place(&mut plan, loader.is_some().then(|| stack.program_base()))?;
+    plan.landmarks.heap = stack.heap_after(&main, loader.is_none() && program.is_relocatable());
+    (plan.landmarks.code, plan.landmarks.data) = (main.code.clone(), main.data.clone());
+    let loader = loader.map(|loader| loader.place(&mut plan, None)).transpose()?;
+    let contents = stack.fill(&mut plan.landmarks, &request, &credentials, &main, loader.as_ref())?;
+    let stack_pointer = plan.landmarks.stack;
+
+    let thread = task
+        .kernel
+        .platform
+        .new_address_space()
+        .await
+        .map_err(|error| if error == EAGAIN { error } else { ENOMEM })?;
+    let memory = plan.carry_out(&thread, program.file.clone()).await?;
+    let tails = main.tails.iter().chain(loader.iter().flat_map(|loader| &loader.tails));
+    let zeros = [0; abi::memory::PAGE_SIZE as usize];
+    for (address, bytes) in tails
+        .map(|tail| (tail.start, &zeros[..(tail.end - tail.start) as usize]))
+        .chain([(stack_pointer, &contents[..])])
+    {
+        if !thread.defer_write(address, bytes) && thread.write(address, bytes) < bytes.len() {
+            return Err(EFAULT.into());
+        }
+    }
+    let is_readable = program.file.location.check_access(task, Access::READ).is_ok();
+
+    task.become_only_thread().await?;
+    task.settle_with_address_space().await;
+    memory.dumpable.store(is_readable && !credentials.is_elevated(), Relaxed);
+    task.set_credentials(credentials);
+    task.set_space(Some(Space { memory, thread: Arc::new(thread) }));
+    task.unshare_files();
+    task.files().close_for_exec();
+    task.reset_signals_for_exec();
+    task.process.delete_posix_timers();
+    {
+        let mut family = task.process.family.lock();
+        (family.has_executed, family.exit_signal) = (true, Some(abi::signal::Signal::CHLD));
+    }
+    request.name.truncate(MAX_NAME);
+    *task.name.lock() = request.name;
+    let registers = Registers {
+        rip: loader.as_ref().unwrap_or(&main).entry,
+        rsp: stack_pointer,
+        rflags: flags::INTERRUPT | 2,
+        ..Registers::default()
+    };
+    *task.context.lock() = Context { registers, ..Context::default() };
+    Ok(())
+}
+
+pub fn base_name(path: &[u8]) -> Vec<u8> {
+    path.rsplit(|byte| *byte == b'/').next().unwrap_or(path).to_vec()
+}

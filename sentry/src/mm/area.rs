@@ -1,0 +1,66 @@
+//! One stretch of an address space whose pages are all alike.
+
+use crate::prelude::*;
+use crate::vfs::File;
+use abi::memory::Protection;
+use std::any::Any;
+
+#[derive(Clone)]
+pub struct Area {
+    pub protection: Protection,
+    /// What `mprotect` may grant.
+    pub allowed: Protection,
+    pub file: Option<MappedFile>,
+    pub traits: Traits,
+}
+
+#[derive(Clone)]
+pub struct MappedFile {
+    pub file: Arc<File>,
+    /// An address plus this, wrapping, is an offset in the file. So splitting an area changes nothing here.
+    pub shift: u64,
+    /// See `Backing::Host`.
+    pub guard: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Traits: u32 {
+        const SHARED = 1;
+        const HEAP = 1 << 1;
+        const STACK = 1 << 2;
+        const GROWS_DOWN = 1 << 3;
+        const DONT_FORK = 1 << 4;
+        const WIPE_ON_FORK = 1 << 5;
+        const LOCKED = 1 << 6;
+        /// It has been writable, so its pages may differ from the file's.
+        const WAS_WRITABLE = 1 << 7;
+    }
+}
+
+impl MappedFile {
+    pub fn offset_of(&self, address: u64) -> u64 {
+        address.wrapping_add(self.shift)
+    }
+}
+
+impl Area {
+    pub fn anonymous(protection: Protection, traits: Traits) -> Self {
+        Self { protection, allowed: Protection::ACCESS, file: None, traits }
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.traits.contains(Traits::SHARED)
+    }
+
+    /// Whether it can be one area with a neighbour.
+    pub(super) fn joins(&self, other: &Self) -> bool {
+        let same_file = match (&self.file, &other.file) {
+            (None, None) => true,
+            (Some(ours), Some(theirs)) => Arc::ptr_eq(&ours.file, &theirs.file) && ours.shift == theirs.shift,
+            _ => false,
+        };
+        same_file
+            && (self.protection, self.allowed, self.traits) == (other.protection, other.allowed, other.traits)
+    }
+}

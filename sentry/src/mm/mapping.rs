@@ -1,0 +1,289 @@
+//! Adding, removing and protecting mappings.
+
+use super::space::State;
+use super::{Area, Backing, LOWEST_ADDRESS, MappedFile, Memory, Traits};
+use crate::prelude::*;
+use crate::vfs::File;
+use abi::memory::{MapFlags, PAGE_SIZE, Protection, is_page_aligned, page_down, page_up};
+use abi::resource::{Resource, UNLIMITED};
+use platform::{GUEST_TOP, Mapping, Order};
+use smallvec::{SmallVec, smallvec};
+use std::ops::Range;
+
+/// `vm.max_map_count`, less what the stub needs.
+const MAX_AREAS: usize = 65_000;
+const HUGE_PAGE: u64 = 2 << 20;
+const LOW_MAPPINGS: Range<u64> = 1 << 30..2 << 30;
+/// The room that a growing stack leaves to the mapping below it.
+const STACK_GUARD: u64 = 1 << 20;
+const STACK_STEP: u64 = 128 << 10;
+
+pub struct MapRequest {
+    pub address: u64,
+    /// Whole pages.
+    pub size: u64,
+    pub protection: Protection,
+    pub flags: MapFlags,
+    /// With a page-aligned offset.
+    pub file: Option<(Arc<File>, u64)>,
+}
+
+/// The pages of a range that a guest gave. `EINVAL` if it is not aligned, `ENOMEM` if it wraps.
+pub fn page_range(address: UserAddr, length: u64) -> SysResult<Range<u64>> {
+    if !is_page_aligned(address.0) {
+        return Err(EINVAL);
+    }
+    Ok(address.0..page_up(length).and_then(|size| address.0.checked_add(size)).ok_or(ENOMEM)?)
+}
+
+impl MapRequest {
+    /// Checks the request against its file. `shift` is still to be corrected for the address.
+    fn resolve(self, task: &Task) -> SysResult<(Area, Mapping)> {
+        let Self { protection, flags, .. } = self;
+        let shared = flags.contains(MapFlags::SHARED);
+        let mut area = Area::anonymous(protection, Traits::empty());
+        area.traits.set(Traits::SHARED, shared);
+        area.traits.set(Traits::GROWS_DOWN, flags.contains(MapFlags::GROWSDOWN));
+        area.traits.set(Traits::LOCKED, flags.contains(MapFlags::LOCKED));
+        let mut mapping = Mapping {
+            shared,
+            reserve: !flags.contains(MapFlags::NORESERVE),
+            populate: flags.intersects(MapFlags::POPULATE | MapFlags::LOCKED)
+                && !flags.contains(MapFlags::NONBLOCK),
+            ..Mapping::anonymous(protection)
+        };
+        if area.traits.contains(Traits::GROWS_DOWN) && (shared || self.file.is_some()) {
+            return Err(EINVAL);
+        }
+        let mut source = None;
+        if let Some((file, offset)) = self.file {
+            let writable = file.flags().writable();
+            if !file.flags().readable() || shared && !writable && protection.contains(Protection::WRITE) {
+                return Err(EACCES);
+            }
+            area.allowed.set(Protection::WRITE, writable || !shared);
+            area.allowed.set(Protection::EXEC, !file.location.forbids_exec());
+            if !area.allowed.contains(protection) {
+                return Err(EPERM);
+            }
+            let backing = match file.ops().backing(shared && writable) {
+                // A file that is sealed against writing can still be mapped for reading.
+                Err(EPERM) if !protection.contains(Protection::WRITE) => {
+                    area.allowed -= Protection::WRITE;
+                    file.ops().backing(false)
+                }
+                result => result,
+            };
+            source = Some((backing?, file, offset)).filter(|source| !matches!(source.0, Backing::Anonymous));
+        }
+        if shared && source.is_none() {
+            let file = crate::fs::shared_memory(task, self.size)?;
+            source = Some((file.ops().backing(true)?, file, 0));
+        }
+        if let Some((Backing::Host { fd, guard }, file, offset)) = source {
+            area.traits.set(Traits::WAS_WRITABLE, protection.contains(Protection::WRITE));
+            area.file = Some(MappedFile { file, shift: offset, guard });
+            mapping.file = Some((fd, offset));
+        }
+        Ok((area, mapping))
+    }
+}
+
+impl State {
+    /// Where a mapping without a fixed address goes.
+    pub(super) fn place(&self, hint: u64, size: u64, flags: MapFlags) -> SysResult<u64> {
+        let start = page_down(hint).max(LOWEST_ADDRESS);
+        if hint != 0 && start.checked_add(size).is_some_and(|end| self.map.is_free(start..end)) {
+            return Ok(start);
+        }
+        if flags.contains(MapFlags::BIT32) {
+            return self.map.highest_gap(size, PAGE_SIZE, LOW_MAPPINGS).ok_or(ENOMEM);
+        }
+        let huge = flags.contains(MapFlags::ANONYMOUS) && size.is_multiple_of(HUGE_PAGE);
+        let below = |top, alignment| self.map.highest_gap(size, alignment, LOWEST_ADDRESS..top);
+        below(self.landmarks.mapping_top, if huge { HUGE_PAGE } else { PAGE_SIZE })
+            .or_else(|| below(GUEST_TOP, PAGE_SIZE))
+            .ok_or(ENOMEM)
+    }
+
+    /// `ENOMEM` unless the limits allow `growth` more bytes of an area like this one.
+    pub(super) fn check_growth(&self, task: &Task, growth: u64, area: &Area) -> SysResult<()> {
+        let is_data = |area: &Area| {
+            area.protection.contains(Protection::WRITE)
+                && !area.traits.intersects(Traits::SHARED | Traits::STACK)
+        };
+        let data_limit = task.limit(Resource::Data).soft;
+        let too_much_data = data_limit != UNLIMITED
+            && is_data(area)
+            && self.size_of(is_data).saturating_add(growth) > data_limit;
+        let too_large = self.map.size().saturating_add(growth) > task.limit(Resource::AddressSpace).soft;
+        if too_much_data || too_large || self.map.count() > MAX_AREAS {
+            return Err(ENOMEM);
+        }
+        if area.traits.contains(Traits::LOCKED) && !self.may_lock(task, growth) {
+            Err(EAGAIN)
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn size_of(&self, counts: impl Fn(&Area) -> bool) -> u64 {
+        self.map.all().filter(|(_, area)| counts(area)).map(|(range, _)| range.end - range.start).sum()
+    }
+}
+
+impl Memory {
+    /// mmap(2)
+    pub async fn map(&self, task: &Task, request: MapRequest) -> SysResult<u64> {
+        let MapRequest { address, size, flags, .. } = request;
+        let holds_writer = request.file.as_ref().is_some_and(|(file, _)| file.flags().writable());
+        let (mut area, mapping) = request.resolve(task)?;
+        let _changing = self.changing.lock().await;
+        let range = {
+            let state = self.state.read();
+            let start = match flags.intersects(MapFlags::FIXED | MapFlags::FIXED_NOREPLACE) {
+                false => state.place(address, size, flags)?,
+                true if address.checked_add(size).is_none_or(|end| end > GUEST_TOP) => return Err(ENOMEM),
+                true if !is_page_aligned(address) => return Err(EINVAL),
+                true if address < LOWEST_ADDRESS => return Err(EPERM),
+                true => address,
+            };
+            let replaced: u64 =
+                state.map.within(start..start + size).map(|(part, _)| part.end - part.start).sum();
+            if replaced > 0 && flags.contains(MapFlags::FIXED_NOREPLACE) {
+                return Err(EEXIST);
+            }
+            if state.locks_new_areas {
+                area.traits |= Traits::LOCKED;
+            }
+            state.check_growth(task, size - replaced, &area)?;
+            start..start + size
+        };
+        if let Some(file) = &mut area.file {
+            file.shift = file.shift.wrapping_sub(range.start);
+        }
+        // A descriptor that lingered would keep the file busy on the host, or its memory in use.
+        let release = mapping.file.is_some() && (holds_writer || mapping.shared);
+        let mut orders: SmallVec<[_; 2]> = smallvec![Order::map(range.clone(), mapping)];
+        orders.extend(release.then(Order::release_file));
+        task.execute(&orders).await?;
+        self.state.write().map.insert(range.clone(), area);
+        Ok(range.start)
+    }
+
+    /// munmap(2)
+    pub async fn unmap(&self, task: &Task, range: Range<u64>) -> SysResult<()> {
+        let _changing = self.changing.lock().await;
+        self.unmap_locked(task, range.start..range.end.min(GUEST_TOP)).await
+    }
+
+    pub(super) async fn unmap_locked(&self, task: &Task, range: Range<u64>) -> SysResult<()> {
+        if self.state.read().map.within(range.clone()).next().is_some() {
+            task.execute(&[Order::unmap(range.clone())]).await?;
+            self.state.write().map.remove(range);
+        }
+        Ok(())
+    }
+
+    /// mprotect(2). As in Linux, what lies before a hole or a refusal is changed all the same.
+    pub async fn protect(&self, task: &Task, mut range: Range<u64>, wanted: Protection) -> SysResult<()> {
+        let protection = wanted & Protection::ACCESS;
+        let _changing = self.changing.lock().await;
+        let (outcome, needed) = {
+            let map = &self.state.read().map;
+            if wanted.intersects(Protection::GROWSDOWN | Protection::GROWSUP) {
+                let (stack, area) = map.find(range.start).ok_or(ENOMEM)?;
+                if wanted.contains(Protection::GROWSUP) || !area.traits.contains(Traits::GROWS_DOWN) {
+                    return Err(EINVAL);
+                }
+                range.start = stack.start;
+            }
+            let end = map.mapped_until(range.clone());
+            let mut outcome = if end < range.end { Err(ENOMEM) } else { Ok(()) };
+            range.end = end;
+            if let Some((part, _)) =
+                map.within(range.clone()).find(|(_, area)| !area.allowed.contains(protection))
+            {
+                (range.end, outcome) = (part.start, Err(EACCES));
+            }
+            (outcome, map.within(range.clone()).any(|(_, area)| area.protection != protection))
+        };
+        if needed {
+            task.execute(&[Order::protect(range.clone(), protection)]).await?;
+            self.state.write().map.change(range, |area| {
+                area.protection = protection;
+                if area.file.is_some() && protection.contains(Protection::WRITE) {
+                    area.traits |= Traits::WAS_WRITABLE;
+                }
+            });
+        }
+        outcome
+    }
+
+    /// brk(2): moves the break if it can, and returns where it is.
+    pub async fn set_break(&self, task: &Task, wanted: u64) -> u64 {
+        let _changing = self.changing.lock().await;
+        let heap = self.state.read().landmarks.heap.clone();
+        let (Some(old_end), Some(new_end)) = (page_up(heap.end), page_up(wanted)) else { return heap.end };
+        let moved = if wanted < heap.start || new_end >= GUEST_TOP {
+            Err(ENOMEM)
+        } else if new_end > old_end {
+            let area = Area::anonymous(Protection::READ_WRITE, Traits::HEAP);
+            self.extend(task, old_end..new_end, old_end..new_end + PAGE_SIZE, area).await
+        } else {
+            self.unmap_locked(task, new_end..old_end).await
+        };
+        let heap = &mut self.state.write().landmarks.heap;
+        if moved.is_ok() {
+            heap.end = wanted;
+        }
+        heap.end
+    }
+
+    /// Adds zeroed pages, if all of `clearance` is free.
+    async fn extend(
+        &self,
+        task: &Task,
+        range: Range<u64>,
+        clearance: Range<u64>,
+        area: Area,
+    ) -> SysResult<()> {
+        {
+            let state = self.state.read();
+            state.check_growth(task, range.end - range.start, &area)?;
+            if !state.map.is_free(clearance) {
+                return Err(ENOMEM);
+            }
+        }
+        let mapping =
+            Mapping { reserve: !area.traits.contains(Traits::STACK), ..Mapping::anonymous(area.protection) };
+        task.execute(&[Order::map(range.clone(), mapping)]).await?;
+        self.state.write().map.insert(range, area);
+        Ok(())
+    }
+
+    /// Grows the stack above a fault at an unmapped address. False if there is none that may grow so far.
+    pub async fn grow_stack(&self, task: &Task, address: u64) -> bool {
+        let _changing = self.changing.lock().await;
+        let above = self
+            .state
+            .read()
+            .map
+            .within(address..GUEST_TOP)
+            .next()
+            .map(|(range, area)| (range, area.clone()));
+        let Some((stack, area)) = above.filter(|(_, area)| area.traits.contains(Traits::GROWS_DOWN)) else {
+            return false;
+        };
+        let floor = page_up(stack.end.saturating_sub(task.limit(Resource::Stack).soft))
+            .unwrap_or(0)
+            .max(LOWEST_ADDRESS);
+        if address < floor {
+            return false;
+        }
+        let step = if area.traits.contains(Traits::STACK) { STACK_STEP } else { 0 };
+        let start = page_down(address.saturating_sub(step)).max(floor);
+        let clearance = start.saturating_sub(STACK_GUARD)..stack.start;
+        stack.start == address || self.extend(task, start..stack.start, clearance, area).await.is_ok()
+    }
+}

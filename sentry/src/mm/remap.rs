@@ -1,0 +1,75 @@
+//! mremap(2).
+
+use super::{LOWEST_ADDRESS, Memory};
+use crate::prelude::*;
+use abi::memory::{MapFlags, RemapFlags, is_page_aligned};
+use platform::{GUEST_TOP, Mapping, Order};
+use std::ops::Range;
+
+impl Memory {
+    /// `old` and `size` are whole pages, and the flags are consistent. Returns the new address.
+    pub async fn remap(
+        &self,
+        task: &Task,
+        mut old: Range<u64>,
+        size: u64,
+        flags: RemapFlags,
+        target: u64,
+    ) -> SysResult<u64> {
+        let _changing = self.changing.lock().await;
+        let (extent, mut area) =
+            self.state.read().map.find(old.start).map(|(range, area)| (range, area.clone())).ok_or(EFAULT)?;
+        let (must_move, keep_old) = (
+            flags.intersects(RemapFlags::FIXED | RemapFlags::DONTUNMAP),
+            flags.contains(RemapFlags::DONTUNMAP),
+        );
+        if must_move {
+            let end = target
+                .checked_add(size)
+                .filter(|end| *end <= GUEST_TOP && is_page_aligned(target))
+                .ok_or(EINVAL)?;
+            if target < old.end && old.start < end || keep_old && area.file.is_some() {
+                return Err(EINVAL);
+            }
+        }
+        if size < old.end - old.start {
+            self.unmap_locked(task, old.start + size..old.end.min(GUEST_TOP)).await?;
+            old.end = old.start + size;
+        }
+        let growth = size - (old.end - old.start);
+        if growth == 0 && !must_move {
+            return Ok(old.start);
+        }
+        if old.is_empty() && !area.is_shared() {
+            return Err(EINVAL);
+        }
+        if old.end > extent.end {
+            return Err(EFAULT);
+        }
+        let start = {
+            let state = self.state.read();
+            state.check_growth(task, if keep_old { size } else { growth }, &area)?;
+            if flags.contains(RemapFlags::FIXED) {
+                Some(target).filter(|target| *target >= LOWEST_ADDRESS).ok_or(EPERM)?
+            } else if !must_move && state.map.is_free(old.end..old.end.saturating_add(growth)) {
+                old.start
+            } else if flags.contains(RemapFlags::MAYMOVE) {
+                state.place(if keep_old { target } else { 0 }, size, MapFlags::empty())?
+            } else {
+                return Err(ENOMEM);
+            }
+        };
+        let mut orders = vec![Order::remap(old.clone(), start..start + size)];
+        orders.extend(keep_old.then(|| Order::map(old.clone(), Mapping::anonymous(area.protection))));
+        task.execute(&orders).await?;
+        let map = &mut self.state.write().map;
+        if !keep_old {
+            map.remove(old.clone());
+        }
+        if let Some(file) = &mut area.file {
+            file.shift = file.offset_of(old.start).wrapping_sub(start);
+        }
+        map.insert(start..start + size, area);
+        Ok(start)
+    }
+}

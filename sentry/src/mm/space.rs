@@ -1,0 +1,147 @@
+//! An address space: its making, its copying, and what can be asked of it.
+
+use super::area::{Area, Traits};
+use super::map::Map;
+use crate::prelude::*;
+use crate::vfs::File;
+use abi::memory::Protection;
+use platform::{Mapping, Order, Thread};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+pub struct Memory {
+    /// Held from the check of a change until it is recorded.
+    pub(super) changing: async_lock::Mutex<()>,
+    pub(super) state: RwLock<State>,
+    /// Whether its owner may inspect it, as `PR_SET_DUMPABLE` says.
+    pub dumpable: AtomicBool,
+    pub executable: Arc<File>,
+}
+
+#[derive(Clone)]
+pub(super) struct State {
+    pub map: Map,
+    pub landmarks: Landmarks,
+    /// `mlockall(MCL_FUTURE)`
+    pub locks_new_areas: bool,
+}
+
+/// Where exec put things.
+#[derive(Clone, Default)]
+pub struct Landmarks {
+    pub code: Range<u64>,
+    pub data: Range<u64>,
+    /// Its end is the program break.
+    pub heap: Range<u64>,
+    /// New mappings go below this.
+    pub mapping_top: u64,
+    /// The first stack pointer.
+    pub stack: u64,
+    pub arguments: Range<u64>,
+    pub environment: Range<u64>,
+    pub auxiliary_vector: Arc<[[u64; 2]]>,
+}
+
+/// An address space that exec is laying out, with the orders that will make it so.
+#[derive(Default)]
+pub struct Plan {
+    pub(super) map: Map,
+    pub(super) orders: Vec<Order>,
+    pub landmarks: Landmarks,
+}
+
+impl Plan {
+    /// `range` must be whole pages within the guest's addresses.
+    pub fn add(&mut self, range: Range<u64>, area: Area, mapping: Mapping) {
+        self.orders.push(Order::map(range.clone(), mapping));
+        self.map.insert(range, area);
+    }
+
+    pub fn is_free(&self, range: Range<u64>) -> bool {
+        self.map.is_free(range)
+    }
+
+    /// Where `mmap` would put `size` bytes.
+    pub fn find_room(&self, size: u64, alignment: u64) -> SysResult<u64> {
+        self.map.highest_gap(size, alignment, super::LOWEST_ADDRESS..self.landmarks.mapping_top).ok_or(ENOMEM)
+    }
+
+    /// `thread` is the first of an empty address space.
+    pub async fn carry_out(self, thread: &Thread, executable: Arc<File>) -> SysResult<Arc<Memory>> {
+        thread.execute(&self.orders).await?;
+        Ok(Memory::new(
+            State { map: self.map, landmarks: self.landmarks, locks_new_areas: false },
+            executable,
+            true,
+        ))
+    }
+}
+
+impl Memory {
+    fn new(state: State, executable: Arc<File>, dumpable: bool) -> Arc<Self> {
+        Arc::new(Self {
+            changing: Default::default(),
+            state: state.into(),
+            dumpable: dumpable.into(),
+            executable,
+        })
+    }
+
+    /// A copy, and a thread in it. The thread must call `finish_fork` before it runs guest code.
+    pub async fn fork(&self, thread: &Thread) -> SysResult<(Arc<Self>, Thread)> {
+        let _changing = self.changing.lock().await;
+        let child = thread.fork().await?;
+        let state = State { locks_new_areas: false, ..self.state.read().clone() };
+        Ok((Self::new(state, self.executable.clone(), self.dumpable.load(Relaxed)), child))
+    }
+
+    /// Drops what a child does not inherit.
+    pub async fn finish_fork(&self, thread: &Thread) -> SysResult<()> {
+        let special = Traits::DONT_FORK | Traits::WIPE_ON_FORK | Traits::LOCKED;
+        let mut orders = Vec::new();
+        {
+            let map = &mut self.state.write().map;
+            let areas = map.all().filter(|(_, area)| area.traits.intersects(special));
+            for (range, traits) in areas.map(|(range, area)| (range, area.traits)).collect::<Vec<_>>() {
+                map.change(range.clone(), |area| area.traits -= Traits::LOCKED);
+                if traits.contains(Traits::DONT_FORK) {
+                    map.remove(range.clone());
+                    orders.push(Order::unmap(range));
+                } else if traits.contains(Traits::WIPE_ON_FORK) {
+                    orders.push(Order::advise(range, platform::Advice::Discard));
+                }
+            }
+        }
+        thread.execute(&orders).await
+    }
+
+    pub fn landmarks(&self) -> Landmarks {
+        self.state.read().landmarks.clone()
+    }
+
+    /// Every area that the guest knows of, lowest first.
+    pub fn areas(&self) -> Vec<(Range<u64>, Area)> {
+        self.state.read().map.all().map(|(range, area)| (range, area.clone())).collect()
+    }
+
+    /// The bytes that are mapped.
+    pub fn size(&self) -> u64 {
+        self.state.read().map.size()
+    }
+
+    pub fn with_area<T>(&self, address: u64, look: impl FnOnce(&Area) -> T) -> Option<T> {
+        self.state.read().map.find(address).map(|(_, area)| look(area))
+    }
+
+    pub fn is_mapped(&self, range: Range<u64>) -> bool {
+        self.state.read().map.mapped_until(range.clone()) == range.end
+    }
+
+    pub(super) fn is_privately_writable(&self, address: u64, length: usize) -> bool {
+        self.state.read().map.find(address).is_some_and(|(range, area)| {
+            length as u64 <= range.end - address
+                && area.protection.contains(Protection::WRITE)
+                && !area.is_shared()
+        })
+    }
+}

@@ -1,0 +1,72 @@
+//! What a process does on each signal.
+
+use crate::prelude::*;
+use abi::signal::{SigAction, Signal, SignalSet};
+
+pub struct Actions(Mutex<[SigAction; Signal::COUNT]>);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Disposition {
+    Ignore,
+    Stop,
+    Terminate,
+    Handle,
+}
+
+impl Disposition {
+    pub fn of(signal: Signal, action: &SigAction) -> Self {
+        const HARMLESS: SignalSet = SignalSet::of(&[Signal::CHLD, Signal::CONT, Signal::URG, Signal::WINCH]);
+        match action.handler {
+            SigAction::IGNORE => Self::Ignore,
+            SigAction::DEFAULT if HARMLESS.contains(signal) => Self::Ignore,
+            SigAction::DEFAULT if SignalSet::STOPS.contains(signal) => Self::Stop,
+            SigAction::DEFAULT => Self::Terminate,
+            _ => Self::Handle,
+        }
+    }
+}
+
+impl Default for Actions {
+    fn default() -> Self {
+        Self([SigAction::default(); Signal::COUNT].into())
+    }
+}
+
+impl Actions {
+    pub fn get(&self, signal: Signal) -> SigAction {
+        self.0.lock()[signal.index()]
+    }
+
+    pub(super) fn set(&self, signal: Signal, action: SigAction) {
+        self.0.lock()[signal.index()] = action;
+    }
+
+    /// Restores the default, and leaves the flags.
+    pub(super) fn reset(&self, signal: Signal) {
+        self.0.lock()[signal.index()].handler = SigAction::DEFAULT;
+    }
+
+    pub fn copy(&self) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(*self.0.lock())))
+    }
+
+    /// What a new program starts with: only being ignored carries over.
+    pub fn without_handlers(&self) -> Arc<Self> {
+        let keep = |action: SigAction| SigAction {
+            handler: (action.handler == SigAction::IGNORE).into(),
+            ..SigAction::default()
+        };
+        Arc::new(Self(self.0.lock().map(keep).into()))
+    }
+
+    /// The signals that are set to be ignored, and those that have handlers.
+    pub fn ignored_and_caught(&self) -> (SignalSet, SignalSet) {
+        let actions = self.0.lock();
+        let those = |test: fn(u64) -> bool| {
+            Signal::all()
+                .filter(|signal| test(actions[signal.index()].handler))
+                .fold(SignalSet::EMPTY, |set, signal| set | signal)
+        };
+        (those(|handler| handler == SigAction::IGNORE), those(|handler| handler > SigAction::IGNORE))
+    }
+}

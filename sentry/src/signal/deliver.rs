@@ -1,0 +1,105 @@
+//! What a task does on its way back to the guest: handlers, stops, and restarting its syscall.
+
+use super::actions::Disposition;
+use super::frame;
+use crate::prelude::*;
+use crate::task::Activity;
+use abi::process::WaitStatus;
+use abi::signal::{ActionFlags, SigAction, SigInfo, Signal, SignalSet};
+
+const SYSCALL_LENGTH: u64 = 2;
+
+/// A syscall that ended with one of the restart codes.
+#[derive(Clone, Copy)]
+pub struct Interrupted {
+    pub number: u64,
+    pub code: Errno,
+}
+
+impl Interrupted {
+    /// Restarts the call or fails it, given the handler that is about to run, if any.
+    fn resolve(self, task: &Task, handler: Option<&SigAction>) {
+        let restarts = handler.is_none_or(|action| {
+            self.code == ERESTARTNOINTR || self.code == ERESTARTSYS && action.has(ActionFlags::RESTART)
+        });
+        task.keep_deadline(restarts && self.code == ERESTART_RESTARTBLOCK);
+        let registers = &mut task.context.lock().registers;
+        if restarts {
+            (registers.rax, registers.rip) = (self.number, registers.rip.wrapping_sub(SYSCALL_LENGTH));
+        } else {
+            registers.rax = EINTR.to_register();
+        }
+    }
+}
+
+/// Deals with everything that is pending. Afterwards the task is either doomed or fit to resume.
+pub async fn attend(task: &Task, mut interrupted: Option<Interrupted>) {
+    loop {
+        while !task.is_doomed() && task.recheck_attention() {
+            if task.process.state.lock().stop.is_some() {
+                stay_stopped(task).await;
+            } else if let Some(info) = task.take_signal(!task.signal_mask()) {
+                act_on(task, info, &mut interrupted).await;
+            }
+        }
+        if let Some(call) = interrupted.take() {
+            call.resolve(task, None);
+        }
+        task.restore_signal_mask();
+        if task.is_doomed() || !task.is_interrupted() {
+            return;
+        }
+    }
+}
+
+async fn act_on(task: &Task, info: SigInfo, interrupted: &mut Option<Interrupted>) {
+    let signal = info.signal();
+    let actions = task.process.state.lock().actions.clone();
+    let action = actions.get(signal);
+    match Disposition::of(signal, &action) {
+        Disposition::Ignore => {}
+        Disposition::Handle => {
+            if action.has(ActionFlags::RESETHAND) {
+                actions.reset(signal);
+            }
+            task.keep_deadline(false);
+            if let Some(call) = interrupted.take() {
+                call.resolve(task, Some(&action));
+            }
+            match frame::enter_handler(task, &info, &action).await {
+                Ok(()) => {}
+                Err(_) if signal == Signal::SEGV => task.exit_process(WaitStatus::Killed(signal)),
+                Err(_) => task.force_signal(SigInfo::kernel(Signal::SEGV)),
+            }
+        }
+        _ if task.process.is_init() && !SignalSet::UNBLOCKABLE.contains(signal) => {}
+        Disposition::Terminate => task.exit_process(WaitStatus::Killed(signal)),
+        // Nobody would resume a job in an orphaned group.
+        Disposition::Stop if signal != Signal::STOP && task.process.group().is_orphaned() => {}
+        Disposition::Stop => {
+            let mut state = task.process.state.lock();
+            if state.stop.is_none() && state.exit.is_none() && std::mem::take(&mut state.stop_is_wanted) {
+                state.stop = Some(signal);
+                state.threads.values().for_each(|thread| thread.alert());
+            }
+        }
+    }
+}
+
+async fn stay_stopped(task: &Task) {
+    let process = &task.process;
+    process.state.lock().stopped_threads += 1;
+    loop {
+        let completed = {
+            let mut state = process.state.lock();
+            if state.stop.is_none() || task.is_doomed() {
+                state.stopped_threads -= 1;
+                return task.set_activity(Activity::Running);
+            }
+            state.complete_stop()
+        };
+        task.set_activity(Activity::Stopped);
+        completed.into_iter().for_each(|status| _ = process.tell_parent(status));
+        task.sleep_as(Activity::Stopped).await;
+    }
+}

@@ -1,0 +1,96 @@
+//! Signals that have been sent and not yet taken.
+
+use crate::prelude::*;
+use abi::signal::{SigInfo, Signal, SignalSet, code};
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// How many signals are queued in the whole sandbox.
+static QUEUED: AtomicU64 = AtomicU64::new(0);
+/// It holds whatever `RLIMIT_SIGPENDING` is raised to.
+const MAX_QUEUED: u64 = 128_000;
+
+struct Queued(SigInfo);
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        QUEUED.fetch_sub(1, Relaxed);
+    }
+}
+
+#[derive(Default)]
+pub struct Pending {
+    set: SignalSet,
+    queue: VecDeque<Queued>,
+}
+
+impl Pending {
+    pub fn set(&self) -> SignalSet {
+        self.set
+    }
+
+    /// `EAGAIN` if a real-time signal cannot be queued within `limit`.
+    pub(super) fn push(&mut self, info: SigInfo, limit: u64) -> SysResult<()> {
+        let signal = info.signal();
+        if info.code == code::TIMER && self.count_overruns(&info) {
+            return Ok(());
+        }
+        // Each timer has room for its one signal.
+        if self.set.contains(signal) && !signal.is_realtime() && info.code != code::TIMER {
+            return Ok(());
+        }
+        if signal.is_realtime() && info.code != code::TIMER && QUEUED.load(Relaxed) >= limit.min(MAX_QUEUED) {
+            if info.code != code::USER {
+                return Err(EAGAIN);
+            }
+            if self.set.contains(signal) {
+                return Ok(());
+            }
+        }
+        QUEUED.fetch_add(1, Relaxed);
+        self.queue.push_back(Queued(info));
+        self.set = self.set | signal;
+        Ok(())
+    }
+
+    /// Adds a timer's expiries to its signal, if that is still queued.
+    fn count_overruns(&mut self, info: &SigInfo) -> bool {
+        let mut queued = self.queue.iter_mut().map(|queued| &mut queued.0);
+        let Some(earlier) =
+            queued.find(|earlier| earlier.timer_id() == info.timer_id() && earlier.number == info.number)
+        else {
+            return false;
+        };
+        let overruns = earlier.overruns().saturating_add(info.overruns()).saturating_add(1);
+        *earlier = SigInfo::timer(info.signal(), info.timer_id().unwrap_or(0), overruns, info.fields[1]);
+        true
+    }
+
+    /// The first of the lowest signal in `wanted`, faults first.
+    pub(super) fn take(&mut self, wanted: SignalSet) -> Option<SigInfo> {
+        let ready = self.set & wanted;
+        let signal = (ready & SignalSet::SYNCHRONOUS).lowest().or(ready.lowest())?;
+        let is_it = |queued: &Queued| queued.0.signal() == signal;
+        let position = self.queue.iter().position(is_it)?;
+        let taken = self.queue.remove(position)?;
+        if !self.queue.range(position..).any(is_it) {
+            self.set = self.set - signal;
+        }
+        Some(taken.0)
+    }
+
+    pub(super) fn discard(&mut self, signals: SignalSet) {
+        if !(self.set & signals).is_empty() {
+            self.discard_if(|info| signals.contains(info.signal()));
+        }
+    }
+
+    pub(super) fn discard_if(&mut self, unwanted: impl Fn(&SigInfo) -> bool) {
+        self.queue.retain(|queued| !unwanted(&queued.0));
+        self.set = self
+            .queue
+            .iter()
+            .map(|queued| queued.0.signal())
+            .fold(SignalSet::EMPTY, |set, signal: Signal| set | signal);
+    }
+}

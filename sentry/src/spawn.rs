@@ -1,0 +1,244 @@
+//! Starting a process from outside the sandbox, and following it.
+
+use crate::config::{ProcessConfig, Stream, Streams, WindowSize};
+use crate::exec::{self, Failure, Request};
+use crate::prelude::*;
+use crate::task::{Credentials, Ids, Limits, Newborn, Process, Resources};
+use crate::tty::Console;
+use crate::vfs::{self, Access, File, FsContext, Location, Lookup};
+use crate::wait::Bell;
+use abi::file::{FileKind, OpenFlags};
+use abi::process::WaitStatus;
+use abi::resource::{Resource, Rlimit};
+use abi::signal::{SigInfo, Signal, code};
+
+const DEFAULT_PATH: &[u8] = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const MAX_PASSWD: usize = 1 << 20;
+
+/// Each has one line that names the cause.
+#[derive(Debug)]
+pub enum SpawnError {
+    /// A shell would exit with 127.
+    NotFound(String),
+    /// A shell would exit with 126.
+    NotExecutable(String),
+    Other(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Code(u8),
+    Killed(Signal),
+}
+
+/// A process that was started from outside the sandbox.
+pub struct Child {
+    process: Arc<Process>,
+    unstarted: Mutex<Option<Newborn>>,
+    console: Option<Console>,
+}
+
+fn failed(what: impl std::fmt::Display) -> impl FnOnce(Errno) -> SpawnError {
+    move |error| SpawnError::Other(format!("{what}: {error}"))
+}
+
+/// A guest's name for something, safe to print.
+fn quoted(name: &[u8]) -> String {
+    format!("{:?}", String::from_utf8_lossy(name))
+}
+
+impl Kernel {
+    /// Finds and loads a program. It runs once `Child::start` is called.
+    pub async fn spawn(&'static self, config: ProcessConfig, streams: Streams) -> Result<Child, SpawnError> {
+        let resources = Resources {
+            credentials: credentials(&config).into(),
+            files: Arc::default(),
+            fs: FsContext::new(self, config.umask),
+            space: None,
+        };
+        let newborn = Task::from_outside(self, resources, limits(&config)?, config.is_init)
+            .map_err(failed("cannot make a process"))?;
+        let task = newborn.task.clone();
+        match set_up(&task, config, streams).await {
+            Ok(console) => {
+                Ok(Child { process: task.process.clone(), unstarted: Some(newborn).into(), console })
+            }
+            Err(error) => {
+                task.finish().await;
+                Err(error)
+            }
+        }
+    }
+}
+
+fn credentials(config: &ProcessConfig) -> Credentials {
+    let (sets, mut groups) = (config.capabilities, config.groups.clone());
+    let [bounding, effective, permitted, inheritable, ambient] =
+        [sets.bounding, sets.effective, sets.permitted, sets.inheritable, sets.ambient]
+            .map(Caps::from_bits_truncate);
+    groups.sort_unstable();
+    Credentials {
+        uid: Ids::all(config.uid),
+        gid: Ids::all(config.gid),
+        groups,
+        effective,
+        permitted,
+        inheritable,
+        bounding,
+        ambient: ambient & permitted & inheritable,
+        secure_bits: 0,
+        no_new_privileges: config.no_new_privileges,
+    }
+}
+
+fn limits(config: &ProcessConfig) -> Result<Limits, SpawnError> {
+    let mut limits = Limits::default();
+    for limit in &config.limits {
+        let resource = Resource::ALL.get(limit.resource as usize).ok_or(EINVAL);
+        let set = resource
+            .and_then(|resource| limits.set(*resource, Rlimit { soft: limit.soft, hard: limit.hard }, true));
+        set.map_err(failed(format!(
+            "cannot set resource limit {} to {}:{}",
+            limit.resource, limit.soft, limit.hard
+        )))?;
+    }
+    Ok(limits)
+}
+
+async fn set_up(
+    task: &Task,
+    mut config: ProcessConfig,
+    streams: Streams,
+) -> Result<Option<Console>, SpawnError> {
+    let directory = vfs::resolve(task, Fd::CWD, &config.directory, Lookup::empty());
+    let entered = directory.and_then(|directory| task.fs().change_directory(task, directory));
+    entered.map_err(failed(format!("cannot enter the working directory {}", quoted(&config.directory))))?;
+    let console = open_streams(task, streams).map_err(failed("cannot set up the standard streams"))?;
+    if variable(&config, b"HOME=").is_none() {
+        let home = home_directory(task).await.unwrap_or(b"/".to_vec());
+        config.environment.push([b"HOME=", &home[..]].concat());
+    }
+    let command = config.arguments.first().ok_or_else(|| SpawnError::Other("no command was given".into()))?;
+    let (path, location) = find_program(task, command, variable(&config, b"PATH=").unwrap_or(DEFAULT_PATH))?;
+    let request = Request {
+        location,
+        name: exec::base_name(&path),
+        path: Some(path),
+        arguments: config.arguments.iter().collect(),
+        environment: config.environment.iter().collect(),
+    };
+    exec::execute(task, request).await.map_err(|failure| cannot_execute(command, failure))?;
+    Ok(console)
+}
+
+fn open_streams(task: &Task, streams: Streams) -> SysResult<Option<Console>> {
+    let (console, terminal) = streams.terminal.map(|host| Console::attach(task, host)).transpose()?.unzip();
+    let mut files: Vec<Arc<File>> = Vec::new();
+    for stream in streams.descriptors {
+        let file = match stream {
+            Stream::Null => crate::fs::open_null(task),
+            Stream::Host(fd) => crate::stream::import(task, fd)?,
+            Stream::SameAs(index) => files.get(index).ok_or(EBADF)?.clone(),
+            Stream::Terminal => terminal.clone().ok_or(ENOTTY)?,
+        };
+        task.files().insert(task, file.clone(), false)?;
+        files.push(file);
+    }
+    Ok(console)
+}
+
+fn variable<'a>(config: &'a ProcessConfig, prefix: &[u8]) -> Option<&'a [u8]> {
+    config.environment.iter().find_map(|entry| entry.strip_prefix(prefix))
+}
+
+async fn home_directory(task: &Task) -> Option<Vec<u8>> {
+    let file = vfs::open(task, Fd::CWD, b"/etc/passwd", OpenFlags::NONBLOCK, 0).await.ok()?;
+    let mut text = vec![0; MAX_PASSWD];
+    let length = file.read_at(task, 0, &mut text).ok()?;
+    let uid = task.credentials().uid.real.to_string();
+    text[..length].split(|byte| *byte == b'\n').find_map(|line| {
+        match line.split(|byte| *byte == b':').collect::<Vec<_>>()[..] {
+            [_, _, id, _, _, home, ..] if id == uid.as_bytes() && !home.is_empty() => Some(home.to_vec()),
+            _ => None,
+        }
+    })
+}
+
+/// As a shell does it: the first match that can be executed, or else the first that exists.
+fn find_program(task: &Task, command: &[u8], search_path: &[u8]) -> Result<(Vec<u8>, Location), SpawnError> {
+    let resolve =
+        |path: Vec<u8>| vfs::resolve(task, Fd::CWD, &path, Lookup::empty()).map(|location| (path, location));
+    if command.contains(&b'/') {
+        let found = resolve(command.to_vec()).and_then(|found| {
+            if found.1.inode().kind() == FileKind::Directory { Err(EISDIR) } else { Ok(found) }
+        });
+        return found.map_err(|error| cannot_execute(command, error.into()));
+    }
+    let paths = search_path
+        .split(|byte| *byte == b':')
+        .map(|directory| [if directory.is_empty() { b"." } else { directory }, b"/", command].concat());
+    let mut fallback = None;
+    for found in paths
+        .filter_map(|path| resolve(path).ok())
+        .filter(|found| found.1.inode().kind() == FileKind::Regular)
+    {
+        if found.1.check_access(task, Access::EXECUTE).is_ok() {
+            return Ok(found);
+        }
+        fallback.get_or_insert(found);
+    }
+    fallback.ok_or_else(|| {
+        SpawnError::NotFound(format!("exec {}: executable file not found in $PATH", quoted(command)))
+    })
+}
+
+fn cannot_execute(command: &[u8], Failure { error, cause }: Failure) -> SpawnError {
+    let message =
+        format!("exec {}: {}{error}", quoted(command), cause.map(|cause| cause + ": ").unwrap_or_default());
+    match error {
+        ENOENT => SpawnError::NotFound(message),
+        EAGAIN | ESRCH => SpawnError::Other(message),
+        _ => SpawnError::NotExecutable(message),
+    }
+}
+
+impl Child {
+    pub fn start(&self) {
+        self.unstarted.lock().take().into_iter().for_each(crate::run::start);
+    }
+
+    /// Signals the process.
+    pub fn signal(&self, signal: Signal) {
+        let _ = self.process.send_signal(SigInfo::from_sender(signal, code::USER, 0, 0));
+        // Only a task that runs can exit.
+        if self.process.state.lock().exit.is_some() {
+            self.start();
+        }
+    }
+
+    /// Signals its process group, as a terminal would.
+    pub fn signal_group(&self, signal: Signal) {
+        self.process.group().signal(signal);
+    }
+
+    pub fn resize_terminal(&self, size: WindowSize) {
+        self.console.iter().for_each(|console| console.resize(size));
+    }
+
+    /// Waits for the process to end and for its terminal's last output to be relayed.
+    pub async fn wait(&self) -> Exit {
+        let bell = Arc::new(Bell::default());
+        let _watch = self.process.ended.watch(abi::poll::Events::all(), bell.clone());
+        let exit = loop {
+            match self.process.exit_status() {
+                Some(WaitStatus::Exited(code)) => break Exit::Code(code),
+                Some(WaitStatus::Killed(signal)) => break Exit::Killed(signal),
+                _ => bell.rung().await,
+            }
+        };
+        if let Some(console) = &self.console {
+            console.drain().await;
+        }
+        exit
+    }
+}

@@ -1,0 +1,137 @@
+//! fork, vfork, clone and unshare.
+
+use crate::prelude::*;
+use crate::task::{CloneRequest, PidFd};
+use abi::file::OpenFlags;
+use abi::process::{CloneArguments, CloneFlags};
+use abi::signal::Signal;
+use zerocopy::FromBytes;
+
+const EXIT_SIGNAL_MASK: u64 = 0xff;
+const FIRST_ARGUMENTS_SIZE: usize = 64;
+
+async fn start_child(task: &Task, arguments: CloneArguments) -> SysResult<Pid> {
+    let flags = CloneFlags::from_bits_retain(arguments.flags);
+    if flags.contains(CloneFlags::PIDFD) && flags.intersects(CloneFlags::THREAD | CloneFlags::DETACHED) {
+        return Err(EINVAL);
+    }
+    let request = CloneRequest {
+        flags,
+        exit_signal: Signal::or_none(arguments.exit_signal as i32)?,
+        stack: arguments.stack.wrapping_add(arguments.stack_size),
+        tls: arguments.tls,
+        child_tid: UserAddr(arguments.child_tid).cast(),
+    };
+    let pidfd_address = UserAddr(arguments.pidfd).cast();
+    if flags.contains(CloneFlags::PIDFD) {
+        task.publish(pidfd_address, &Fd(-1))?;
+    }
+    let newborn = task.clone_task(&request).await?;
+    let mut result = Ok(newborn.task.tid());
+    if flags.contains(CloneFlags::PIDFD)
+        && let Err(error) = PidFd::open(task, newborn.task.process.clone(), OpenFlags::empty())
+            .and_then(|fd| task.write(pidfd_address, &fd))
+    {
+        newborn.abandon();
+        result = Err(error);
+    }
+    if flags.contains(CloneFlags::PARENT_SETTID) {
+        // Linux ignores a bad address here too.
+        let _ = task.publish(UserAddr(arguments.parent_tid).cast(), &newborn.task.tid());
+    }
+    let vfork = flags.contains(CloneFlags::VFORK).then(|| newborn.hold_parent(task));
+    crate::run::start(newborn);
+    if let Some(vfork) = vfork {
+        vfork.wait(task).await;
+    }
+    result
+}
+
+pub async fn fork(task: &Task) -> SysResult<Pid> {
+    start_child(task, CloneArguments { exit_signal: Signal::CHLD.number() as u64, ..Default::default() })
+        .await
+}
+
+pub async fn vfork(task: &Task) -> SysResult<Pid> {
+    let flags = (CloneFlags::VM | CloneFlags::VFORK).bits();
+    start_child(
+        task,
+        CloneArguments { flags, exit_signal: Signal::CHLD.number() as u64, ..Default::default() },
+    )
+    .await
+}
+
+pub async fn clone(
+    task: &Task,
+    flags: u32,
+    stack: u64,
+    parent_tid: u64,
+    child_tid: u64,
+    tls: u64,
+) -> SysResult<Pid> {
+    let (flags, exit_signal) = (u64::from(flags) & !EXIT_SIGNAL_MASK, u64::from(flags) & EXIT_SIGNAL_MASK);
+    if CloneFlags::from_bits_retain(flags).contains(CloneFlags::PIDFD | CloneFlags::PARENT_SETTID) {
+        return Err(EINVAL);
+    }
+    start_child(
+        task,
+        CloneArguments {
+            flags,
+            exit_signal,
+            stack,
+            parent_tid,
+            pidfd: parent_tid,
+            child_tid,
+            tls,
+            ..Default::default()
+        },
+    )
+    .await
+}
+
+pub async fn clone3(task: &Task, address: UserAddr, size: usize) -> SysResult<Pid> {
+    if size > abi::memory::PAGE_SIZE as usize {
+        return Err(E2BIG);
+    }
+    if size < FIRST_ARGUMENTS_SIZE {
+        return Err(EINVAL);
+    }
+    let mut bytes = vec![0; size.max(size_of::<CloneArguments>())];
+    task.read_bytes(address, &mut bytes[..size])?;
+    let (arguments, unknown) = CloneArguments::read_from_prefix(&bytes).map_err(|_| EINVAL)?;
+    if unknown.iter().any(|byte| *byte != 0) {
+        return Err(E2BIG);
+    }
+    let flags = CloneFlags::from_bits(arguments.flags).ok_or(EINVAL)?;
+    if flags.contains(CloneFlags::DETACHED)
+        || arguments.exit_signal > EXIT_SIGNAL_MASK
+        || arguments.exit_signal != 0 && flags.intersects(CloneFlags::THREAD | CloneFlags::PARENT)
+        || (arguments.stack == 0) != (arguments.stack_size == 0)
+        || (arguments.set_tid == 0) != (arguments.set_tid_size == 0)
+    {
+        return Err(EINVAL);
+    }
+    if arguments.set_tid != 0 || flags.contains(CloneFlags::INTO_CGROUP) {
+        return Err(unsupported("clone3 with chosen ids or a cgroup", EINVAL));
+    }
+    start_child(task, arguments).await
+}
+
+pub fn unshare(task: &Task, flags: CloneFlags) -> SysResult<()> {
+    let whole_process = CloneFlags::THREAD | CloneFlags::SIGHAND | CloneFlags::VM;
+    if flags.intersects(CloneFlags::NAMESPACES) {
+        return Err(unsupported("namespaces", EINVAL));
+    }
+    if !(whole_process | CloneFlags::FILES | CloneFlags::FS | CloneFlags::SYSVSEM).contains(flags)
+        || flags.intersects(whole_process) && task.process.state.lock().threads.len() > 1
+    {
+        return Err(EINVAL);
+    }
+    if flags.contains(CloneFlags::FILES) {
+        task.unshare_files();
+    }
+    if flags.contains(CloneFlags::FS) {
+        task.set_fs(task.fs().fork());
+    }
+    Ok(())
+}

@@ -1,0 +1,73 @@
+//! A thread's own state, and its end.
+
+use crate::prelude::*;
+use abi::process::WaitStatus;
+use std::sync::atomic::Ordering::Relaxed;
+
+const ROBUST_HEAD_SIZE: usize = 24;
+
+pub fn exit(task: &Task, code: i32) -> SysResult<()> {
+    task.exit_thread(code as u8);
+    Ok(())
+}
+
+pub fn exit_group(task: &Task, code: i32) -> SysResult<()> {
+    task.exit_process(WaitStatus::Exited(code as u8));
+    Ok(())
+}
+
+pub fn set_tid_address(task: &Task, address: UserAddr) -> SysResult<Pid> {
+    task.set_clear_tid(address);
+    Ok(task.tid())
+}
+
+pub fn set_robust_list(task: &Task, head: UserAddr, size: usize) -> SysResult<()> {
+    if size != ROBUST_HEAD_SIZE {
+        return Err(EINVAL);
+    }
+    task.set_robust_list(head);
+    Ok(())
+}
+
+pub fn get_robust_list(
+    task: &Task,
+    tid: Pid,
+    head: UserPtr<UserAddr>,
+    size: UserPtr<usize>,
+) -> SysResult<()> {
+    let target = task.find_or_self(tid)?;
+    if !task.may_inspect(&target, false) {
+        return Err(EPERM);
+    }
+    task.write(size, &ROBUST_HEAD_SIZE)?;
+    task.write(head, &target.robust_list())
+}
+
+pub fn arch_prctl(task: &Task, request: u32, address: UserAddr) -> SysResult<u64> {
+    const SET_GS: u32 = 0x1001;
+    const SET_FS: u32 = 0x1002;
+    const GET_FS: u32 = 0x1003;
+    const GET_GS: u32 = 0x1004;
+    const GET_CPUID: u32 = 0x1011;
+    const SET_CPUID: u32 = 0x1012;
+    let mut context = task.context.lock();
+    match request {
+        SET_FS | SET_GS if address.0 >= (1 << 47) - abi::memory::PAGE_SIZE => return Err(EPERM),
+        SET_FS => context.fs_base = address.0,
+        SET_GS => context.gs_base = address.0,
+        GET_FS => task.write(address.cast(), &context.fs_base)?,
+        GET_GS => task.write(address.cast(), &context.gs_base)?,
+        GET_CPUID => return Ok(1),
+        SET_CPUID => return Err(ENODEV),
+        _ => return Err(unsupported("this arch_prctl request", EINVAL)),
+    }
+    Ok(0)
+}
+
+pub fn personality(task: &Task, new: u32) -> SysResult<u64> {
+    Ok(if new == u32::MAX {
+        task.personality.load(Relaxed)
+    } else {
+        task.personality.swap(new.into(), Relaxed)
+    })
+}

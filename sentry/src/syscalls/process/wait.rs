@@ -1,0 +1,88 @@
+//! Waiting for children, and pidfds.
+
+use crate::prelude::*;
+use crate::task::{PidFd, Selector, reap_child};
+use abi::file::OpenFlags;
+use abi::process::WaitFlags;
+use abi::raw::general::{P_ALL, P_PGID, P_PID, P_PIDFD};
+use abi::resource::Rusage;
+use zerocopy::IntoBytes;
+
+/// The part of a `siginfo_t` that waitid(2) fills: up to `si_status`.
+const INFO_SIZE: usize = 28;
+
+pub async fn wait4(
+    task: &Task,
+    pid: Pid,
+    status: UserPtr<i32>,
+    flags: WaitFlags,
+    usage: UserPtr<Rusage>,
+) -> SysResult<Pid> {
+    if !(WaitFlags::all() - WaitFlags::EXITED - WaitFlags::NOWAIT).contains(flags) {
+        return Err(EINVAL);
+    }
+    let selector = match pid {
+        Pid::MIN => return Err(ESRCH),
+        ..-1 => Selector::Group(-pid),
+        -1 => Selector::Any,
+        0 => Selector::Group(task.process.group().id),
+        _ => Selector::Process(pid),
+    };
+    let Some(report) = reap_child(task, selector, flags | WaitFlags::EXITED).await? else { return Ok(0) };
+    task.write_optional(status, &report.status.encode())?;
+    task.write_optional(usage, &report.usage.into())?;
+    Ok(report.info.sender_pid())
+}
+
+pub async fn waitid(
+    task: &Task,
+    kind: u32,
+    id: i32,
+    info: UserAddr,
+    flags: WaitFlags,
+    usage: UserPtr<Rusage>,
+) -> SysResult<()> {
+    if !WaitFlags::all().contains(flags)
+        || !flags.intersects(WaitFlags::EXITED | WaitFlags::STOPPED | WaitFlags::CONTINUED)
+    {
+        return Err(EINVAL);
+    }
+    let (selector, non_blocking) = match (kind, id) {
+        (P_ALL, _) => (Selector::Any, false),
+        (P_PID, 1..) => (Selector::Process(id), false),
+        (P_PGID, 0) => (Selector::Group(task.process.group().id), false),
+        (P_PGID, 1..) => (Selector::Group(id), false),
+        (P_PIDFD, 0..) => PidFd::resolve(task, Fd(id))
+            .map(|(process, non_blocking)| (Selector::Process(process.pid), non_blocking))?,
+        _ => return Err(EINVAL),
+    };
+    let mut filled = [0; INFO_SIZE];
+    match reap_child(task, selector, if non_blocking { flags | WaitFlags::NOHANG } else { flags }).await? {
+        None if !flags.contains(WaitFlags::NOHANG) => return Err(EAGAIN),
+        None => {}
+        Some(report) => {
+            task.write_optional(usage, &report.usage.into())?;
+            filled.copy_from_slice(&report.info.as_bytes()[..INFO_SIZE]);
+        }
+    }
+    task.write_optional(info.cast(), &filled)
+}
+
+pub fn pidfd_open(task: &Task, pid: Pid, flags: OpenFlags) -> SysResult<Fd> {
+    if pid <= 0 || !OpenFlags::NONBLOCK.contains(flags) {
+        return Err(EINVAL);
+    }
+    let process = task.find_or_self(pid)?.process.clone();
+    if process.pid == pid { PidFd::open(task, process, flags) } else { Err(EINVAL) }
+}
+
+pub fn pidfd_getfd(task: &Task, pidfd: Fd, theirs: Fd, flags: u32) -> SysResult<Fd> {
+    if flags != 0 {
+        return Err(EINVAL);
+    }
+    let target = PidFd::resolve(task, pidfd)?.0.threads().into_iter().next().ok_or(ESRCH)?;
+    if !task.may_inspect(&target, false) {
+        return Err(EPERM);
+    }
+    task.files().insert(task, target.files().get_any(theirs)?, true)
+}

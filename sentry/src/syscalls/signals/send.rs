@@ -1,0 +1,109 @@
+//! Sending signals.
+
+use crate::prelude::*;
+use crate::task::{PidFd, Process};
+use abi::signal::{SigInfo, Signal, code};
+
+/// The words of a guest's `siginfo_t` that Linux keeps.
+const KEPT_FIELDS: usize = 4;
+
+/// A signal, or the 0 that only checks for a target.
+fn from_task(task: &Task, signal: i32, code: i32) -> SysResult<Option<SigInfo>> {
+    Ok(Signal::or_none(signal)?
+        .map(|signal| SigInfo::from_sender(signal, code, task.process.pid, task.credentials().uid.real)))
+}
+
+/// Only to itself may a task pass a signal off as the kernel's or as kill(2)'s.
+fn supplied(task: &Task, signal: i32, info: UserPtr<SigInfo>, target: Pid) -> SysResult<Option<SigInfo>> {
+    let info = task.read(info)?;
+    if (info.code >= 0 || info.code == code::TKILL) && target != task.tid() {
+        return Err(EPERM);
+    }
+    Ok(Signal::or_none(signal)?.map(|signal| SigInfo {
+        errno: info.errno,
+        ..SigInfo::new(signal, info.code, &info.fields[..KEPT_FIELDS])
+    }))
+}
+
+fn to_process(task: &Task, process: &Process, info: Option<SigInfo>) -> SysResult<()> {
+    let leader = process.leader().filter(|_| !process.state.lock().is_reaped).ok_or(ESRCH)?;
+    task.may_signal(&leader, info.map(|info| info.signal()))?;
+    info.map_or(Ok(()), |info| process.send_signal(info))
+}
+
+fn to_thread(task: &Task, pid: Option<Pid>, tid: Pid, info: SysResult<Option<SigInfo>>) -> SysResult<()> {
+    if tid <= 0 || pid.is_some_and(|pid| pid <= 0) {
+        return Err(EINVAL);
+    }
+    let target = task.find_or_self(tid)?;
+    if pid.is_some_and(|pid| pid != target.process.pid) {
+        return Err(ESRCH);
+    }
+    task.may_signal(&target, info?.map(|info| info.signal()))?;
+    info?.map_or(Ok(()), |info| target.try_send_signal(info))
+}
+
+pub fn kill(task: &Task, pid: Pid, signal: i32) -> SysResult<()> {
+    // Held throughout, so that no process can fork its way past the signal.
+    let registry = task.kernel.tasks.lock();
+    let targets = match pid {
+        Pid::MIN => return Err(ESRCH),
+        ..-1 => registry.group(-pid)?.members(),
+        -1 => registry
+            .processes()
+            .filter(|process| !process.is_init() && process.pid != task.process.pid)
+            .cloned()
+            .collect(),
+        0 => task.process.group().members(),
+        _ => vec![registry.task(pid)?.process.clone()],
+    };
+    let info = from_task(task, signal, code::USER)?;
+    let results = targets.iter().map(|process| to_process(task, process, info));
+    results
+        .map(|result| if pid == -1 && result == Err(EPERM) { Ok(()) } else { result })
+        .reduce(Result::or)
+        .unwrap_or(Err(ESRCH))
+}
+
+pub fn tkill(task: &Task, tid: Pid, signal: i32) -> SysResult<()> {
+    to_thread(task, None, tid, from_task(task, signal, code::TKILL))
+}
+
+pub fn tgkill(task: &Task, pid: Pid, tid: Pid, signal: i32) -> SysResult<()> {
+    to_thread(task, Some(pid), tid, from_task(task, signal, code::TKILL))
+}
+
+pub fn rt_sigqueueinfo(task: &Task, pid: Pid, signal: i32, info: UserPtr<SigInfo>) -> SysResult<()> {
+    let info = supplied(task, signal, info, pid)?;
+    let target = task.kernel.tasks.lock().task(pid)?;
+    to_process(task, &target.process, info)
+}
+
+pub fn rt_tgsigqueueinfo(
+    task: &Task,
+    pid: Pid,
+    tid: Pid,
+    signal: i32,
+    info: UserPtr<SigInfo>,
+) -> SysResult<()> {
+    to_thread(task, Some(pid), tid, supplied(task, signal, info, tid))
+}
+
+pub fn pidfd_send_signal(
+    task: &Task,
+    pidfd: Fd,
+    signal: i32,
+    info: UserPtr<SigInfo>,
+    flags: u32,
+) -> SysResult<()> {
+    if flags != 0 {
+        return Err(EINVAL);
+    }
+    let (process, _) = PidFd::resolve(task, pidfd)?;
+    let info = match task.read_optional(info)? {
+        None => from_task(task, signal, code::USER),
+        Some(given) if given.number != signal => Err(EINVAL),
+        Some(_) => supplied(task, signal, info, process.pid),
+    };
+    to_process(task, &process, info?)
+}

@@ -1,0 +1,87 @@
+//! The machine as a guest sees it.
+
+use crate::kernel::{self, Names};
+use crate::mm::{Sink, UserBuffer, with_scratch};
+use crate::prelude::*;
+use abi::raw::general::{GRND_INSECURE, GRND_NONBLOCK, GRND_RANDOM};
+use abi::resource::Sysinfo;
+
+const MAX_NAME: usize = 64;
+
+pub fn uname(task: &Task, out: UserPtr<[[u8; MAX_NAME + 1]; 6]>) -> SysResult<()> {
+    let names = task.kernel.names.lock().clone();
+    let fields = [
+        b"Linux",
+        &names.host[..],
+        kernel::RELEASE.as_bytes(),
+        kernel::VERSION.as_bytes(),
+        b"x86_64",
+        &names.domain,
+    ];
+    task.write(
+        out,
+        &fields.map(|text| {
+            std::array::from_fn(|index| text.get(index).filter(|_| index < MAX_NAME).copied().unwrap_or(0))
+        }),
+    )
+}
+
+fn set_name(
+    task: &Task,
+    address: UserPtr<u8>,
+    length: u32,
+    field: fn(&mut Names) -> &mut Vec<u8>,
+) -> SysResult<()> {
+    task.credentials().require(Caps::SYS_ADMIN)?;
+    if length as usize > MAX_NAME {
+        return Err(EINVAL);
+    }
+    *field(&mut task.kernel.names.lock()) = task.read_array(address, length as usize)?;
+    Ok(())
+}
+
+pub fn sethostname(task: &Task, address: UserPtr<u8>, length: u32) -> SysResult<()> {
+    set_name(task, address, length, |names| &mut names.host)
+}
+
+pub fn setdomainname(task: &Task, address: UserPtr<u8>, length: u32) -> SysResult<()> {
+    set_name(task, address, length, |names| &mut names.domain)
+}
+
+pub fn sysinfo(task: &Task, out: UserPtr<Sysinfo>) -> SysResult<()> {
+    let (total_ram, shared_ram) = (task.kernel.config.memory_bytes, task.kernel.budget.used());
+    let info = Sysinfo {
+        uptime: crate::time::uptime().as_secs_f64().ceil() as i64,
+        total_ram,
+        free_ram: total_ram.saturating_sub(shared_ram),
+        shared_ram,
+        processes: task.kernel.tasks.lock().tasks().len() as u16,
+        unit: 1,
+        ..Sysinfo::default()
+    };
+    task.write(out, &info)
+}
+
+pub fn getrandom(task: &Task, address: UserAddr, length: usize, flags: u32) -> SysResult<usize> {
+    let exclusive = GRND_RANDOM | GRND_INSECURE;
+    if flags & !(exclusive | GRND_NONBLOCK) != 0 || flags & exclusive == exclusive {
+        return Err(EINVAL);
+    }
+    let (mut buffer, mut done) = (UserBuffer::new(task, address, length.min(i32::MAX as usize))?, 0);
+    while buffer.room() > 0 && (done == 0 || !task.is_interrupted()) {
+        let step = with_scratch(buffer.room(), |bytes| {
+            let count = rustix::rand::getrandom(&mut *bytes, rustix::rand::GetRandomFlags::empty())?;
+            buffer.put(&bytes[..count])
+        });
+        match step {
+            Err(_) if done > 0 => break,
+            step => done += step?,
+        }
+    }
+    Ok(done)
+}
+
+pub fn getcpu(task: &Task, cpu: UserPtr<u32>, node: UserPtr<u32>) -> SysResult<()> {
+    task.write_optional(cpu, &task.kernel.platform.cpu_number())?;
+    task.write_optional(node, &0)
+}

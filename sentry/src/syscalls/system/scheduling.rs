@@ -1,0 +1,144 @@
+//! Priorities, policies and affinity.
+
+use crate::prelude::*;
+use abi::raw::general::{
+    PRIO_PGRP, PRIO_PROCESS, PRIO_USER, SCHED_BATCH, SCHED_DEADLINE, SCHED_FIFO, SCHED_IDLE, SCHED_NORMAL,
+    SCHED_RESET_ON_FORK, SCHED_RR,
+};
+use abi::resource::Resource;
+use platform::runtime::cpu_count;
+use std::ops::RangeInclusive;
+
+/// The hand-off to the Sentry and back has already given the host's scheduler its chance.
+pub fn sched_yield(_task: &Task) -> SysResult<()> {
+    Ok(())
+}
+
+fn target(task: &Task, tid: Pid) -> SysResult<Arc<Task>> {
+    if tid < 0 { Err(EINVAL) } else { task.find_or_self(tid) }
+}
+
+fn check_owner(task: &Task, target: &Task) -> SysResult<()> {
+    let (ours, theirs) = (task.credentials(), target.credentials().uid);
+    if [theirs.real, theirs.effective].contains(&ours.uid.effective) {
+        Ok(())
+    } else {
+        ours.require(Caps::SYS_NICE)
+    }
+}
+
+/// A bit for each core, in whole words.
+fn all_cores() -> Vec<u8> {
+    let count = cpu_count();
+    (0..count.div_ceil(64) * 8)
+        .map(|index| ((1u16 << count.saturating_sub(index * 8).min(8)) - 1) as u8)
+        .collect()
+}
+
+pub fn sched_getaffinity(task: &Task, tid: Pid, size: u32, out: UserAddr) -> SysResult<usize> {
+    if (size as usize) < cpu_count().div_ceil(8) || !size.is_multiple_of(8) {
+        return Err(EINVAL);
+    }
+    let mask = task.find_or_self(tid)?.scheduling.lock().affinity.clone().unwrap_or_else(all_cores);
+    task.write_bytes(out, &mask).map(|()| mask.len())
+}
+
+pub fn sched_setaffinity(task: &Task, tid: Pid, size: u32, address: UserPtr<u8>) -> SysResult<()> {
+    let mut mask = all_cores();
+    let wanted = task.read_array(address, mask.len().min(size as usize))?;
+    let target = task.find_or_self(tid)?;
+    check_owner(task, &target)?;
+    mask.iter_mut().enumerate().for_each(|(index, byte)| *byte &= wanted.get(index).unwrap_or(&0));
+    if mask.iter().all(|byte| *byte == 0) {
+        return Err(EINVAL);
+    }
+    target.scheduling.lock().affinity = Some(mask);
+    Ok(())
+}
+
+fn priorities(policy: u32) -> SysResult<RangeInclusive<i32>> {
+    match policy {
+        SCHED_FIFO | SCHED_RR => Ok(1..=99),
+        SCHED_NORMAL | SCHED_BATCH | SCHED_IDLE | SCHED_DEADLINE => Ok(0..=0),
+        _ => Err(EINVAL),
+    }
+}
+
+pub fn sched_get_priority_min(_task: &Task, policy: u32) -> SysResult<i32> {
+    Ok(*priorities(policy)?.start())
+}
+
+pub fn sched_get_priority_max(_task: &Task, policy: u32) -> SysResult<i32> {
+    Ok(*priorities(policy)?.end())
+}
+
+pub fn sched_getscheduler(task: &Task, tid: Pid) -> SysResult<u32> {
+    Ok(target(task, tid)?.scheduling.lock().policy)
+}
+
+pub fn sched_setscheduler(task: &Task, tid: Pid, policy: u32, priority: UserPtr<i32>) -> SysResult<()> {
+    let (priority, base) = (task.read_optional(priority)?.ok_or(EINVAL)?, policy & !SCHED_RESET_ON_FORK);
+    let target = target(task, tid)?;
+    if !priorities(base)?.contains(&priority) || base == SCHED_DEADLINE {
+        return Err(EINVAL);
+    }
+    if priority != 0 {
+        return Err(EPERM);
+    }
+    check_owner(task, &target)?;
+    target.scheduling.lock().policy = policy;
+    Ok(())
+}
+
+pub fn sched_getparam(task: &Task, tid: Pid, priority: UserPtr<i32>) -> SysResult<()> {
+    if priority.is_null() { Err(EINVAL) } else { target(task, tid).and_then(|_| task.write(priority, &0)) }
+}
+
+pub fn sched_setparam(task: &Task, tid: Pid, priority: UserPtr<i32>) -> SysResult<()> {
+    sched_setscheduler(task, tid, sched_getscheduler(task, tid)?, priority)
+}
+
+/// The tasks that getpriority(2) and setpriority(2) mean. There is at least one.
+fn chosen(task: &Task, kind: u32, who: u32) -> SysResult<Vec<Arc<Task>>> {
+    let or_own = |own| if who == 0 { own } else { who };
+    let tasks: Vec<_> = match kind {
+        PRIO_PROCESS => vec![task.find_or_self(who as Pid)?],
+        PRIO_PGRP => task
+            .kernel
+            .tasks
+            .lock()
+            .group(or_own(task.process.group().id as u32) as Pid)?
+            .members()
+            .iter()
+            .flat_map(|member| member.threads())
+            .collect(),
+        PRIO_USER => {
+            let uid = or_own(task.credentials().uid.real);
+            task.kernel
+                .tasks
+                .lock()
+                .tasks()
+                .filter(|other| other.credentials().uid.real == uid)
+                .cloned()
+                .collect()
+        }
+        _ => return Err(EINVAL),
+    };
+    if tasks.is_empty() { Err(ESRCH) } else { Ok(tasks) }
+}
+
+pub fn getpriority(task: &Task, kind: u32, who: u32) -> SysResult<i32> {
+    Ok(chosen(task, kind, who)?.iter().map(|target| 20 - target.scheduling.lock().nice).max().unwrap_or(0))
+}
+
+pub fn setpriority(task: &Task, kind: u32, who: u32, nice: i32) -> SysResult<()> {
+    let (nice, privileged) = (nice.clamp(-20, 19), task.credentials().has(Caps::SYS_NICE));
+    let set = |target: &Arc<Task>| {
+        check_owner(task, target)?;
+        let may_raise = privileged || (20 - nice) as u64 <= target.limit(Resource::Nice).soft;
+        let mut scheduling = target.scheduling.lock();
+        scheduling.nice = if nice >= scheduling.nice || may_raise { nice } else { return Err(EACCES) };
+        Ok(())
+    };
+    chosen(task, kind, who)?.iter().map(set).fold(Ok(()), |all, result| result.and(all))
+}

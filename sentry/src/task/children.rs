@@ -1,0 +1,121 @@
+//! What children tell their parents, and how parents wait for it.
+
+use super::{Process, Usage};
+use crate::prelude::*;
+use crate::wait::WaitError;
+use abi::process::{WaitFlags, WaitStatus};
+use abi::signal::{ActionFlags, SigAction, SigInfo, Signal};
+use abi::time::to_ticks;
+
+#[derive(Clone, Copy)]
+pub enum Selector {
+    Any,
+    Process(Pid),
+    Group(Pid),
+}
+
+pub struct Report {
+    pub info: SigInfo,
+    pub status: WaitStatus,
+    pub usage: Usage,
+}
+
+impl Process {
+    fn describe(&self, signal: Signal, status: WaitStatus) -> SigInfo {
+        let uid = self.leader().map_or(0, |leader| leader.credentials().uid.real);
+        let ((code, value), cpu) = (status.code_and_status(), self.usage().cpu);
+        SigInfo::child(signal, code, self.pid, uid, value, [to_ticks(cpu.user), to_ticks(cpu.system)])
+    }
+
+    /// Returns whether the parent will want to reap this process.
+    pub fn tell_parent(&self, status: WaitStatus) -> bool {
+        let Some(parent) = self.parent() else { return false };
+        let action = parent.state.lock().actions.get(Signal::CHLD);
+        let ignored = action.handler == SigAction::IGNORE;
+        let (signal, reaps) = match (status, self.family.lock().exit_signal) {
+            (WaitStatus::Stopped(_) | WaitStatus::Continued, _) => {
+                ((!ignored && !action.has(ActionFlags::NOCLDSTOP)).then_some(Signal::CHLD), true)
+            }
+            (_, Some(Signal::CHLD)) => {
+                ((!ignored).then_some(Signal::CHLD), !ignored && !action.has(ActionFlags::NOCLDWAIT))
+            }
+            (_, other) => (other, true),
+        };
+        if let Some(signal) = signal {
+            let _ = parent.send_signal(self.describe(signal, status));
+        }
+        parent.child_events.notify_all();
+        reaps
+    }
+
+    /// What this child has to report, of the kinds that are asked for.
+    fn take_report(&self, flags: WaitFlags) -> Option<WaitStatus> {
+        let mut state = self.state.lock();
+        if state.is_zombie {
+            return state.exit.filter(|_| flags.contains(WaitFlags::EXITED));
+        }
+        let wanted = |status: &WaitStatus| {
+            flags.contains(if *status == WaitStatus::Continued {
+                WaitFlags::CONTINUED
+            } else {
+                WaitFlags::STOPPED
+            })
+        };
+        let status = state.report.filter(wanted)?;
+        if !flags.contains(WaitFlags::NOWAIT) {
+            state.report = None;
+        }
+        Some(status)
+    }
+}
+
+/// `Ok(None)` if there are children to wait for, but none has anything to report.
+fn poll_children(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult<Option<Report>> {
+    let mut registry = task.kernel.tasks.lock();
+    let children: Vec<_> = match (selector, &task.process.family.lock().children) {
+        (Selector::Process(pid), children) => children.get(&pid).into_iter().cloned().collect(),
+        (_, children) => children.values().cloned().collect(),
+    };
+    let mut outcome = Err(ECHILD);
+    for child in children {
+        let (group, exit_signal) = {
+            let family = child.family.lock();
+            (family.group.id, family.exit_signal)
+        };
+        let right_kind = flags.contains(WaitFlags::ALL)
+            || flags.contains(WaitFlags::CLONE) == (exit_signal != Some(Signal::CHLD));
+        if !right_kind || matches!(selector, Selector::Group(id) if id != group) {
+            continue;
+        }
+        let Some(status) = child.take_report(flags) else {
+            outcome = if child.exit_status().is_some() { outcome } else { Ok(None) };
+            continue;
+        };
+        let report = Report {
+            info: child.describe(Signal::CHLD, status),
+            status,
+            usage: child.usage() + child.children_usage(),
+        };
+        if matches!(status, WaitStatus::Exited(_) | WaitStatus::Killed(_))
+            && !flags.contains(WaitFlags::NOWAIT)
+        {
+            registry.release(&child);
+            let mut state = task.process.state.lock();
+            state.reaped_children = state.reaped_children + report.usage;
+        }
+        return Ok(Some(report));
+    }
+    outcome
+}
+
+/// The heart of wait4(2) and waitid(2). `None` only with `NOHANG`.
+pub async fn reap_child(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult<Option<Report>> {
+    let attempt = || match poll_children(task, selector, flags) {
+        Ok(None) if !flags.contains(WaitFlags::NOHANG) => None,
+        result => Some(result),
+    };
+    match task.wait_on(&task.process.child_events, None, attempt).await {
+        Ok(result) => result,
+        Err(WaitError::Interrupted | WaitError::TimedOut) => Err(ERESTARTSYS),
+    }
+}

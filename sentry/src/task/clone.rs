@@ -1,0 +1,199 @@
+//! Making tasks.
+
+use super::{Limits, Process, Resources, Space};
+use crate::prelude::*;
+use crate::wait::Bell;
+use abi::process::CloneFlags;
+use abi::resource::{Resource, UNLIMITED};
+use abi::signal::Signal;
+use platform::FpState;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+pub struct CloneRequest {
+    pub flags: CloneFlags,
+    pub exit_signal: Option<Signal>,
+    /// The child's stack pointer, or 0 for the parent's.
+    pub stack: u64,
+    pub tls: u64,
+    pub child_tid: UserPtr<Pid>,
+}
+
+/// A task that exists but has yet to run.
+pub struct Newborn {
+    pub task: Arc<Task>,
+    /// `None` if the host process has it already.
+    fp_state: Option<FpState>,
+    has_copied_memory: bool,
+    tid_address: UserPtr<Pid>,
+}
+
+/// A parent's wait for its vfork child to leave their address space.
+pub struct VforkWait {
+    is_over: AtomicBool,
+    parent: Arc<Bell>,
+}
+
+impl VforkWait {
+    pub(super) fn end(&self) {
+        self.is_over.store(true, Relaxed);
+        self.parent.ring();
+    }
+
+    pub async fn wait(&self, parent: &Task) {
+        let _ = parent.wait_killably(|| self.is_over.load(Relaxed)).await;
+    }
+}
+
+impl CloneRequest {
+    fn check(&self, task: &Task) -> SysResult<()> {
+        let has = |flags| self.flags.contains(flags);
+        let inconsistent = has(CloneFlags::THREAD) && !has(CloneFlags::SIGHAND)
+            || has(CloneFlags::SIGHAND) && !has(CloneFlags::VM)
+            || has(CloneFlags::SIGHAND | CloneFlags::CLEAR_SIGHAND)
+            || has(CloneFlags::NEWNS | CloneFlags::FS)
+            || has(CloneFlags::PARENT) && task.process.is_init();
+        if inconsistent {
+            return Err(EINVAL);
+        }
+        if has(CloneFlags::SETTLS) && self.tls >= 1 << 47 {
+            return Err(EPERM);
+        }
+        if self.flags.intersects(CloneFlags::NAMESPACES) {
+            return Err(unsupported("namespaces", EINVAL));
+        }
+        let (limit, credentials) = (task.limit(Resource::Processes).soft, task.credentials());
+        let exempt = credentials.uid.real == 0
+            || credentials.effective.intersects(Caps::SYS_ADMIN | Caps::SYS_RESOURCE);
+        if limit != UNLIMITED && !exempt {
+            let registry = task.kernel.tasks.lock();
+            let is_ours = |other: &&Arc<Task>| other.credentials().uid.real == credentials.uid.real;
+            if registry.tasks().len() as u64 >= limit
+                && registry.tasks().filter(is_ours).count() as u64 >= limit
+            {
+                return Err(EAGAIN);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Task {
+    /// A process without a parent or a program, for a command from outside the sandbox.
+    pub fn from_outside(
+        kernel: &'static Kernel,
+        resources: Resources,
+        limits: Limits,
+        is_init: bool,
+    ) -> SysResult<Newborn> {
+        let mut registry = kernel.tasks.lock();
+        let pid = match is_init {
+            true if registry.tasks.contains_key(&1) => return Err(EEXIST),
+            true => 1,
+            false => registry.allocate_pid()?,
+        };
+        let task = Arc::new(Self::new(kernel, Process::alone(pid, limits), pid, resources));
+        registry.add(&task)?;
+        Ok(Newborn { task, fp_state: None, has_copied_memory: false, tid_address: UserPtr::NULL })
+    }
+
+    /// clone(2), but for what it writes to the parent and the wait of a vfork.
+    pub async fn clone_task(&self, request: &CloneRequest) -> SysResult<Newborn> {
+        request.check(self)?;
+        let has = |flags| request.flags.contains(flags);
+        let (memory, thread) = (self.memory()?, self.thread()?);
+        let fp_state = thread.fp_state().await?;
+        let (memory, thread) = if has(CloneFlags::VM) {
+            (memory, thread.sibling().await?)
+        } else {
+            memory.fork(&thread).await?
+        };
+        let resources = Resources {
+            credentials: self.credentials(),
+            files: if has(CloneFlags::FILES) { self.files() } else { self.files().fork() },
+            fs: if has(CloneFlags::FS) { self.fs() } else { self.fs().fork() },
+            space: Some(Space { memory, thread: Arc::new(thread) }),
+        };
+
+        let mut registry = self.kernel.tasks.lock();
+        // A signal that was sent to our group before the child joined it must not miss the child.
+        if self.is_interrupted() {
+            return Err(ERESTARTNOINTR);
+        }
+        let tid = registry.allocate_pid()?;
+        let process =
+            if has(CloneFlags::THREAD) { self.process.clone() } else { self.new_process(tid, request) };
+        let task = Arc::new(Self::new(self.kernel, process, tid, resources));
+        self.pass_on(&task, request);
+        registry.add(&task)?;
+        let tid_address = if has(CloneFlags::CHILD_SETTID) { request.child_tid } else { UserPtr::NULL };
+        Ok(Newborn { task, fp_state: Some(fp_state), has_copied_memory: !has(CloneFlags::VM), tid_address })
+    }
+
+    fn new_process(&self, pid: Pid, request: &CloneRequest) -> Arc<Process> {
+        let (parent, exit_signal) = match request.flags.contains(CloneFlags::PARENT) {
+            true => (self.process.parent(), self.process.family.lock().exit_signal),
+            false => (Some(self.process.clone()), request.exit_signal),
+        };
+        let process = Process::new(pid, parent, self.process.group(), self.process.limits.read().clone());
+        process.family.lock().exit_signal = exit_signal;
+        process.oom_score_adjustment.store(self.process.oom_score_adjustment.load(Relaxed), Relaxed);
+        let actions = self.process.state.lock().actions.clone();
+        process.state.lock().actions = match request.flags {
+            flags if flags.contains(CloneFlags::SIGHAND) => actions,
+            flags if flags.contains(CloneFlags::CLEAR_SIGHAND) => actions.without_handlers(),
+            _ => actions.copy(),
+        };
+        process
+    }
+
+    fn pass_on(&self, child: &Task, request: &CloneRequest) {
+        let mut context = *self.context.lock();
+        context.registers.rax = 0;
+        if request.stack != 0 {
+            context.registers.rsp = request.stack;
+        }
+        if request.flags.contains(CloneFlags::SETTLS) {
+            context.fs_base = request.tls;
+        }
+        *child.context.lock() = context;
+        let shares_stack = request.flags & (CloneFlags::VM | CloneFlags::VFORK) != CloneFlags::VM;
+        *child.signals.lock() = self.signals.lock().for_child(shares_stack);
+        child.name.lock().clone_from(&self.name.lock());
+        child.scheduling.lock().clone_from(&self.scheduling.lock());
+        child.personality.store(self.personality.load(Relaxed), Relaxed);
+        if request.flags.contains(CloneFlags::CHILD_CLEARTID) {
+            child.set_clear_tid(request.child_tid.addr());
+        }
+    }
+}
+
+impl Newborn {
+    pub fn hold_parent(&self, parent: &Task) -> Arc<VforkWait> {
+        let wait = Arc::new(VforkWait { is_over: false.into(), parent: parent.bell.clone() });
+        self.task.duties.lock().vfork_parent = Some(wait.clone());
+        wait
+    }
+
+    /// Has a new process end before it runs, unknown to its parent. It must still be started.
+    pub fn abandon(&self) {
+        let (process, _registry) = (&self.task.process, self.task.kernel.tasks.lock());
+        let parent = process.family.lock().parent.take();
+        parent.inspect(|parent| _ = parent.family.lock().children.remove(&process.pid));
+        process.state.lock().begin_exit(abi::process::WaitStatus::Killed(Signal::KILL));
+    }
+
+    /// The new task's first steps, which its parent need not wait for.
+    pub async fn prepare(&self) -> SysResult<()> {
+        let thread = self.task.thread()?;
+        thread.settle().await?;
+        if self.has_copied_memory {
+            self.task.memory()?.finish_fork(&thread).await?;
+        }
+        if let Some(state) = &self.fp_state {
+            thread.set_fp_state(state).await?;
+        }
+        // Linux ignores a bad address here too.
+        let _ = self.task.write_optional(self.tid_address, &self.task.tid());
+        Ok(())
+    }
+}

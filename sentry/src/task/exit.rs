@@ -1,0 +1,189 @@
+//! The end of threads and processes.
+
+use super::{Activity, Process, ProcessState, Registry, Usage};
+use crate::futex;
+use crate::prelude::*;
+use abi::process::WaitStatus;
+use abi::signal::{SigInfo, Signal};
+use platform::runtime::{Instant, Timer};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+/// How long a doomed thread has to stop, so that its robust futexes can be released, before it is killed.
+const GRACE: Duration = Duration::from_millis(200);
+
+impl ProcessState {
+    /// Has every thread exit. The first status stands.
+    pub fn begin_exit(&mut self, status: WaitStatus) {
+        self.exit.get_or_insert(status);
+        self.stop = None;
+        self.threads.values().for_each(|task| task.doom());
+    }
+}
+
+impl Task {
+    fn doom(&self) {
+        if self.doomed.swap(true, Relaxed) {
+            return;
+        }
+        self.alert();
+        if let Ok(thread) = self.thread().map(|thread| Arc::downgrade(&thread)) {
+            self.duties.lock().deadline = Some(Timer::new(Instant::after(GRACE), move || {
+                _ = thread.upgrade().map(|thread| thread.kill())
+            }));
+        }
+    }
+
+    /// exit(2)
+    pub fn exit_thread(&self, code: u8) {
+        if self.tid() == self.process.pid {
+            self.process.state.lock().leader_exit_code = code;
+        }
+        self.doomed.store(true, Relaxed);
+        self.attention.store(true, Relaxed);
+    }
+
+    /// exit_group(2), or death by a signal.
+    pub fn exit_process(&self, status: WaitStatus) {
+        let mut state = self.process.state.lock();
+        // A thread that another has ended, to execute a program, no longer speaks for the process.
+        if !self.doomed.swap(true, Relaxed) {
+            state.begin_exit(status);
+        }
+        self.attention.store(true, Relaxed);
+    }
+
+    /// Ends the other threads and takes the leader's place, for execve(2).
+    pub async fn become_only_thread(&self) -> SysResult<()> {
+        let process = &self.process;
+        {
+            let mut state = process.state.lock();
+            if self.is_doomed() {
+                return Err(EINTR);
+            }
+            state.executing = Some(self.tid());
+            state.threads.values().filter(|task| task.tid() != self.tid()).for_each(|task| task.doom());
+        }
+        self.wait_killably(|| process.state.lock().threads.len() == 1).await?;
+        let mut registry = self.kernel.tasks.lock();
+        let mut state = process.state.lock();
+        (state.executing, state.leader_exit_code) = (None, 0);
+        if self.tid() != process.pid
+            && let Some(task) = registry.tasks.remove(&self.tid())
+        {
+            self.tid.store(process.pid, Relaxed);
+            state.leader = Arc::downgrade(&task);
+            state.threads = [(process.pid, task.clone())].into();
+            registry.tasks.insert(process.pid, task);
+        }
+        Ok(())
+    }
+
+    /// What a task owes the others in an address space that it is about to leave.
+    pub async fn settle_with_address_space(&self) {
+        let duties = std::mem::take(&mut *self.duties.lock());
+        futex::release_robust_list(self, duties.robust_list).await;
+        let is_shared = self.memory().is_ok_and(|memory| Arc::strong_count(&memory) > 2);
+        if is_shared {
+            self.with_space(|thread, _| thread.flush());
+            if !duties.clear_tid.is_null() && self.publish(duties.clear_tid.cast(), &0u32).is_ok() {
+                futex::wake_one(self, duties.clear_tid);
+            }
+        }
+        if let Some(parent) = duties.vfork_parent {
+            parent.end();
+        }
+    }
+
+    /// The last thing that a task does.
+    pub async fn finish(&self) {
+        self.settle_with_address_space().await;
+        self.set_space(None);
+        self.set_files(Arc::default());
+        self.set_activity(Activity::Exited);
+
+        let process = &self.process;
+        let mut registry = self.kernel.tasks.lock();
+        if self.tid() != process.pid {
+            registry.tasks.remove(&self.tid());
+        }
+        let mut state = process.state.lock();
+        state.threads.remove(&self.tid());
+        state.exited_threads = state.exited_threads + Usage { cpu: self.cpu_time() };
+        if state.threads.is_empty() {
+            let status = WaitStatus::Exited(state.leader_exit_code);
+            let status = *state.exit.get_or_insert(status);
+            drop((state, registry));
+            return self.finish_process(status);
+        }
+        if let Some(executing) = state.executing.and_then(|tid| state.threads.get(&tid)) {
+            executing.bell.ring();
+        }
+        state.pass_on_signals();
+        let stopped = state.complete_stop();
+        drop((state, registry));
+        stopped.into_iter().for_each(|status| _ = process.tell_parent(status));
+    }
+
+    fn finish_process(&self, status: WaitStatus) {
+        let process = &self.process;
+        process.timers.clear();
+        let session = process.session();
+        let terminal = session.terminal.lock().clone();
+        if let Some(terminal) = terminal.filter(|_| session.id == process.pid) {
+            terminal.leader_exited();
+        }
+
+        let mut registry = self.kernel.tasks.lock();
+        if process.is_init() {
+            registry.is_closed = true;
+            registry
+                .processes()
+                .for_each(|other| other.state.lock().begin_exit(WaitStatus::Killed(Signal::KILL)));
+        }
+        process.state.lock().is_zombie = true;
+        registry.rehome_children(process);
+        let group = process.group();
+        if process.parent().is_some_and(|parent| group.is_tended_by(&parent)) {
+            group.hang_up_if_stranded();
+        }
+        process.ended.notify_all();
+        if !process.tell_parent(status) {
+            registry.release(process);
+        }
+    }
+}
+
+impl Registry {
+    fn rehome_children(&mut self, process: &Process) {
+        let children = std::mem::take(&mut process.family.lock().children);
+        if children.is_empty() {
+            return;
+        }
+        let ancestors = std::iter::successors(process.parent(), |ancestor| ancestor.parent());
+        let mut candidates =
+            ancestors.filter(|ancestor| ancestor.family.lock().adopts_orphans).chain(self.process(1));
+        let adopter = candidates.find(|candidate| candidate.exit_status().is_none());
+        for child in children.into_values() {
+            let death_signal = {
+                let mut family = child.family.lock();
+                (family.parent, family.is_orphan, family.exit_signal) =
+                    (adopter.clone(), true, Some(Signal::CHLD));
+                family.parent_death_signal
+            };
+            if let Some(adopter) = &adopter {
+                adopter.family.lock().children.insert(child.pid, child.clone());
+            }
+            if let Some(signal) = death_signal {
+                let _ =
+                    child.send_signal(SigInfo::from_sender(signal, abi::signal::code::USER, process.pid, 0));
+            }
+            let group = child.group();
+            if child.exit_status().is_some_and(|status| !child.tell_parent(status)) {
+                self.release(&child);
+            } else if group.is_tended_by(process) {
+                group.hang_up_if_stranded();
+            }
+        }
+    }
+}

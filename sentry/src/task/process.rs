@@ -1,0 +1,193 @@
+//! A process: what its threads share, and its place in the family.
+
+use super::{Limits, ProcessGroup, Session};
+use crate::prelude::*;
+use crate::signal::{Actions, Pending};
+use crate::time::ProcessTimers;
+use crate::wait::WaitQueue;
+use abi::process::WaitStatus;
+use abi::resource::Rusage;
+use abi::signal::Signal;
+use platform::CpuTime;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+pub struct Process {
+    pub pid: Pid,
+    pub family: Mutex<Family>,
+    pub state: Mutex<ProcessState>,
+    pub limits: RwLock<Limits>,
+    pub timers: ProcessTimers,
+    /// Told when a child has something to report.
+    pub child_events: WaitQueue,
+    /// Told when the process becomes a zombie, and when it is reaped.
+    pub ended: WaitQueue,
+    /// Told when a signal is queued for the process or one of its threads.
+    pub signalled: WaitQueue,
+    pub reads: Transfers,
+    pub writes: Transfers,
+    pub oom_score_adjustment: AtomicI32,
+}
+
+pub struct Family {
+    /// `None` for a process that was started from outside, or that the kernel has adopted.
+    pub parent: Option<Arc<Process>>,
+    pub children: BTreeMap<Pid, Arc<Process>>,
+    pub group: Arc<ProcessGroup>,
+    /// What the parent gets when this process ends.
+    pub exit_signal: Option<Signal>,
+    pub parent_death_signal: Option<Signal>,
+    pub adopts_orphans: bool,
+    pub is_orphan: bool,
+    pub has_executed: bool,
+}
+
+#[derive(Default)]
+pub struct ProcessState {
+    /// Those that have not exited.
+    pub threads: BTreeMap<Pid, Arc<Task>>,
+    /// It is kept by the registry, even after it exits, until the process is reaped.
+    pub leader: Weak<Task>,
+    pub actions: Arc<Actions>,
+    pub pending: Pending,
+    /// The signal that is stopping the process or has stopped it.
+    pub stop: Option<Signal>,
+    /// No `SIGCONT` has come since a stop signal was last taken off a queue.
+    pub stop_is_wanted: bool,
+    pub stopped_threads: usize,
+    /// Every thread has stopped.
+    pub is_stopped: bool,
+    /// A stop or a continuation that the parent has yet to collect.
+    pub report: Option<WaitStatus>,
+    /// Set once the process as a whole is exiting.
+    pub exit: Option<WaitStatus>,
+    pub leader_exit_code: u8,
+    /// The thread that is ending the others, to execute a program.
+    pub executing: Option<Pid>,
+    pub is_zombie: bool,
+    pub is_reaped: bool,
+    pub exited_threads: Usage,
+    pub reaped_children: Usage,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub cpu: CpuTime,
+}
+
+impl std::ops::Add for Usage {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self { cpu: self.cpu + other.cpu }
+    }
+}
+
+impl From<Usage> for Rusage {
+    fn from(usage: Usage) -> Self {
+        Self { user_time: usage.cpu.user.into(), system_time: usage.cpu.system.into(), ..Self::default() }
+    }
+}
+
+/// Calls of the read or write family, and the bytes that they moved.
+#[derive(Default)]
+pub struct Transfers {
+    pub calls: AtomicU64,
+    pub bytes: AtomicU64,
+}
+
+impl Transfers {
+    pub(super) fn add(&self, bytes: usize) {
+        self.calls.fetch_add(1, Relaxed);
+        self.bytes.fetch_add(bytes as u64, Relaxed);
+    }
+}
+
+impl Process {
+    pub(super) fn new(
+        pid: Pid,
+        parent: Option<Arc<Self>>,
+        group: Arc<ProcessGroup>,
+        limits: Limits,
+    ) -> Arc<Self> {
+        let family = Family {
+            parent,
+            children: BTreeMap::new(),
+            group,
+            exit_signal: Some(Signal::CHLD),
+            parent_death_signal: None,
+            adopts_orphans: false,
+            is_orphan: false,
+            has_executed: false,
+        };
+        Arc::new(Self {
+            pid,
+            family: family.into(),
+            state: Mutex::default(),
+            limits: limits.into(),
+            timers: ProcessTimers::default(),
+            child_events: WaitQueue::default(),
+            ended: WaitQueue::default(),
+            signalled: WaitQueue::default(),
+            reads: Transfers::default(),
+            writes: Transfers::default(),
+            oom_score_adjustment: 0.into(),
+        })
+    }
+
+    /// One without a parent, in a session of its own.
+    pub(super) fn alone(pid: Pid, limits: Limits) -> Arc<Self> {
+        Self::new(pid, None, ProcessGroup::new(pid, Session::new(pid)), limits)
+    }
+
+    pub fn parent(&self) -> Option<Arc<Self>> {
+        self.family.lock().parent.clone()
+    }
+
+    /// getppid(2). In a sandbox without a PID 1, the kernel stands in for it.
+    pub fn parent_pid(&self) -> Pid {
+        let family = self.family.lock();
+        family.parent.as_ref().map_or(family.is_orphan.into(), |parent| parent.pid)
+    }
+
+    pub fn group(&self) -> Arc<ProcessGroup> {
+        self.family.lock().group.clone()
+    }
+
+    pub fn session(&self) -> Arc<Session> {
+        self.family.lock().group.session.clone()
+    }
+
+    pub fn leader(&self) -> Option<Arc<Task>> {
+        self.state.lock().leader.upgrade()
+    }
+
+    pub fn threads(&self) -> Vec<Arc<Task>> {
+        self.state.lock().threads.values().cloned().collect()
+    }
+
+    pub fn is_init(&self) -> bool {
+        self.pid == 1
+    }
+
+    /// How it ended, once it has.
+    pub fn exit_status(&self) -> Option<WaitStatus> {
+        let state = self.state.lock();
+        state.exit.filter(|_| state.is_zombie)
+    }
+
+    pub fn usage(&self) -> Usage {
+        let state = self.state.lock();
+        state.threads.values().fold(state.exited_threads, |sum, task| sum + Usage { cpu: task.cpu_time() })
+    }
+
+    pub fn children_usage(&self) -> Usage {
+        self.state.lock().reaped_children
+    }
+
+    pub fn cpu_total(&self) -> Duration {
+        let state = self.state.lock();
+        state.exited_threads.cpu.total()
+            + state.threads.values().map(|task| task.cpu_total()).sum::<Duration>()
+    }
+}

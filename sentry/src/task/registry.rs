@@ -1,0 +1,119 @@
+//! Every task and process group, by number.
+
+use super::{Process, ProcessGroup};
+use crate::prelude::*;
+use std::collections::BTreeMap;
+
+/// `kernel.pid_max`
+const PID_LIMIT: Pid = 1 << 22;
+const FIRST_REUSED_PID: Pid = 300;
+/// `kernel.threads-max`. Zombies count too.
+const MAX_TASKS: usize = 32_000;
+
+#[derive(Default)]
+pub struct Registry {
+    pub(super) tasks: BTreeMap<Pid, Arc<Task>>,
+    pub(super) groups: BTreeMap<Pid, Arc<ProcessGroup>>,
+    last_pid: Pid,
+    has_wrapped: bool,
+    /// How many tasks there have ever been.
+    pub created: u64,
+    /// PID 1 has exited, so nothing new may start.
+    pub(super) is_closed: bool,
+}
+
+impl Registry {
+    /// A thread, or the exited leader of a process that has not been reaped.
+    pub fn task(&self, tid: Pid) -> SysResult<Arc<Task>> {
+        self.tasks.get(&tid).cloned().ok_or(ESRCH)
+    }
+
+    pub fn process(&self, pid: Pid) -> SysResult<Arc<Process>> {
+        self.tasks
+            .get(&pid)
+            .map(|task| &task.process)
+            .filter(|process| process.pid == pid)
+            .cloned()
+            .ok_or(ESRCH)
+    }
+
+    pub fn group(&self, id: Pid) -> SysResult<Arc<ProcessGroup>> {
+        self.groups.get(&id).cloned().ok_or(ESRCH)
+    }
+
+    pub fn tasks(&self) -> impl ExactSizeIterator<Item = &Arc<Task>> {
+        self.tasks.values()
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = &Arc<Process>> {
+        self.tasks.iter().filter(|(tid, task)| task.process.pid == **tid).map(|(_, task)| &task.process)
+    }
+
+    pub fn last_pid(&self) -> Pid {
+        self.last_pid
+    }
+
+    /// Never 1, which only a sandbox's init has.
+    pub(super) fn allocate_pid(&mut self) -> SysResult<Pid> {
+        if self.is_closed {
+            return Err(ENOMEM);
+        }
+        if self.tasks.len() >= MAX_TASKS {
+            return Err(EAGAIN);
+        }
+        loop {
+            self.last_pid = self.last_pid.max(1) + 1;
+            if self.last_pid == PID_LIMIT {
+                (self.last_pid, self.has_wrapped) = (FIRST_REUSED_PID, true);
+            }
+            let pid = self.last_pid;
+            let names_group = || self.groups.values().any(|group| group.id == pid || group.session.id == pid);
+            if !self.has_wrapped || !self.tasks.contains_key(&pid) && !names_group() {
+                return Ok(pid);
+            }
+        }
+    }
+
+    /// Makes a new task known. The first of a process brings the process into its family and group.
+    pub(super) fn add(&mut self, task: &Arc<Task>) -> SysResult<()> {
+        let process = &task.process;
+        {
+            let mut state = process.state.lock();
+            if state.exit.is_some() || state.executing.is_some() {
+                return Err(ERESTARTNOINTR);
+            }
+            state.threads.insert(task.tid(), task.clone());
+            if task.tid() == process.pid {
+                state.leader = Arc::downgrade(task);
+            }
+        }
+        if task.tid() == process.pid {
+            if let Some(parent) = process.parent() {
+                parent.family.lock().children.insert(process.pid, process.clone());
+            }
+            self.join_group(process, process.group());
+        }
+        self.tasks.insert(task.tid(), task.clone());
+        self.created += 1;
+        Ok(())
+    }
+
+    /// Forgets a zombie.
+    pub(super) fn release(&mut self, process: &Process) {
+        let parent = process.family.lock().parent.take();
+        if let Some(parent) = parent {
+            parent.family.lock().children.remove(&process.pid);
+        }
+        self.leave_group(process);
+        self.tasks.remove(&process.pid);
+        process.state.lock().is_reaped = true;
+        process.ended.notify_all();
+    }
+}
+
+impl Task {
+    /// The task with this id, where 0 means the caller.
+    pub fn find_or_self(&self, tid: Pid) -> SysResult<Arc<Task>> {
+        self.kernel.tasks.lock().task(if tid == 0 { self.tid() } else { tid })
+    }
+}

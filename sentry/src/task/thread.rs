@@ -1,0 +1,317 @@
+//! A guest thread.
+
+use super::{Credentials, Process};
+use crate::mm::Memory;
+use crate::prelude::*;
+use crate::signal::ThreadSignals;
+use crate::vfs::{FdTable, FsContext};
+use crate::wait::Bell;
+use abi::resource::{Resource, Rlimit};
+use platform::runtime::Instant;
+use platform::{Context, CpuTime, Order, Thread};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+pub struct Task {
+    pub kernel: &'static Kernel,
+    pub process: Arc<Process>,
+    /// It changes only when a thread other than the leader executes a program.
+    pub(super) tid: AtomicI32,
+    pub started: Instant,
+    pub(crate) bell: Arc<Bell>,
+    pub(super) resources: RwLock<Resources>,
+    /// The guest's registers, while it is stopped.
+    pub context: Mutex<Context>,
+    pub signals: Mutex<ThreadSignals>,
+    /// There may be a signal to take, a stop to join or an exit to make.
+    pub attention: AtomicBool,
+    /// It is to exit instead of returning to the guest.
+    pub(super) doomed: AtomicBool,
+    activity: AtomicU8,
+    /// At most 15 bytes.
+    pub name: Mutex<Vec<u8>>,
+    pub scheduling: Mutex<Scheduling>,
+    pub personality: AtomicU64,
+    pub(super) duties: Mutex<ExitDuties>,
+    restart: Mutex<Restart>,
+    /// What it used in address spaces that it has left.
+    pub(super) earlier_time: Mutex<CpuTime>,
+}
+
+#[derive(Clone)]
+pub struct Resources {
+    pub credentials: Arc<Credentials>,
+    pub files: Arc<FdTable>,
+    pub fs: Arc<FsContext>,
+    /// `None` before the first program is loaded, and after exit.
+    pub space: Option<Space>,
+}
+
+/// An address space and this task's place in it.
+#[derive(Clone)]
+pub struct Space {
+    pub memory: Arc<Memory>,
+    pub thread: Arc<Thread>,
+}
+
+/// What is to be done when a task leaves its address space.
+#[derive(Default)]
+pub(super) struct ExitDuties {
+    pub clear_tid: UserAddr,
+    pub robust_list: UserAddr,
+    pub vfork_parent: Option<Arc<super::clone::VforkWait>>,
+    /// Kills the host process if the task is doomed and does not stop.
+    pub deadline: Option<platform::runtime::Timer>,
+}
+
+#[derive(Default)]
+struct Restart {
+    deadline: Option<Instant>,
+    /// The next syscall is the restart of the one that set the deadline.
+    pending: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activity {
+    Running,
+    Sleeping,
+    Stopped,
+    Exited,
+}
+
+/// What a guest has asked of the scheduler. The host does the scheduling, and is not told.
+#[derive(Clone, Default)]
+pub struct Scheduling {
+    pub nice: i32,
+    pub policy: u32,
+    pub io_priority: u32,
+    pub timer_slack: u64,
+    /// `None` for every core.
+    pub affinity: Option<Vec<u8>>,
+}
+
+impl Task {
+    pub(super) fn new(
+        kernel: &'static Kernel,
+        process: Arc<Process>,
+        tid: Pid,
+        resources: Resources,
+    ) -> Self {
+        Self {
+            kernel,
+            process,
+            tid: tid.into(),
+            started: Instant::now(),
+            bell: Arc::default(),
+            resources: resources.into(),
+            context: Mutex::default(),
+            signals: Mutex::default(),
+            attention: true.into(),
+            doomed: false.into(),
+            activity: (Activity::Running as u8).into(),
+            name: Mutex::default(),
+            scheduling: Mutex::default(),
+            personality: 0.into(),
+            duties: Mutex::default(),
+            restart: Mutex::default(),
+            earlier_time: Mutex::default(),
+        }
+    }
+
+    /// A task that runs no guest code and has no memory, with every privilege: for the kernel's own work.
+    pub fn for_kernel(kernel: &'static Kernel) -> Arc<Self> {
+        let resources = Resources {
+            credentials: Credentials::root().into(),
+            files: Arc::default(),
+            fs: FsContext::new(kernel, 0),
+            space: None,
+        };
+        Arc::new(Self::new(kernel, Process::alone(0, Default::default()), 0, resources))
+    }
+
+    pub fn tid(&self) -> Pid {
+        self.tid.load(Relaxed)
+    }
+
+    pub fn credentials(&self) -> Arc<Credentials> {
+        self.resources.read().credentials.clone()
+    }
+
+    pub fn set_credentials(&self, credentials: Credentials) {
+        let old = std::mem::replace(&mut self.resources.write().credentials, Arc::new(credentials));
+        if self.credentials().exposes_more_than(&old) {
+            self.with_space(|_, memory| memory.dumpable.store(false, Relaxed));
+            self.process.family.lock().parent_death_signal = None;
+        }
+    }
+
+    pub fn files(&self) -> Arc<FdTable> {
+        self.resources.read().files.clone()
+    }
+
+    pub fn set_files(&self, files: Arc<FdTable>) {
+        // Files are closed after the lock is let go.
+        let _old = std::mem::replace(&mut self.resources.write().files, files);
+    }
+
+    /// Makes sure that no other task has this one's table of descriptors.
+    pub fn unshare_files(&self) {
+        let files = self.files();
+        if Arc::strong_count(&files) > 2 {
+            self.set_files(files.fork());
+        }
+    }
+
+    pub fn fs(&self) -> Arc<FsContext> {
+        self.resources.read().fs.clone()
+    }
+
+    pub fn set_fs(&self, fs: Arc<FsContext>) {
+        let _old = std::mem::replace(&mut self.resources.write().fs, fs);
+    }
+
+    /// `ESRCH` once the task has exited.
+    pub fn memory(&self) -> SysResult<Arc<Memory>> {
+        self.resources.read().space.as_ref().map(|space| space.memory.clone()).ok_or(ESRCH)
+    }
+
+    pub fn thread(&self) -> SysResult<Arc<Thread>> {
+        self.resources.read().space.as_ref().map(|space| space.thread.clone()).ok_or(ESRCH)
+    }
+
+    pub fn with_space<T>(&self, work: impl FnOnce(&Thread, &Memory) -> T) -> Option<T> {
+        self.resources.read_recursive().space.as_ref().map(|space| work(&space.thread, &space.memory))
+    }
+
+    /// Moves to another address space, or to none.
+    pub fn set_space(&self, space: Option<Space>) {
+        let mut earlier = self.earlier_time.lock();
+        let old = std::mem::replace(&mut self.resources.write().space, space);
+        *earlier = *earlier + old.as_ref().map(|old| old.thread.cpu_time()).unwrap_or_default();
+        drop(earlier);
+    }
+
+    /// Has this task's own stub carry out orders.
+    pub async fn execute(&self, orders: &[Order]) -> SysResult<()> {
+        self.thread()?.execute(orders).await
+    }
+
+    pub fn cpu_time(&self) -> CpuTime {
+        let earlier = self.earlier_time.lock();
+        *earlier + self.with_space(|thread, _| thread.cpu_time()).unwrap_or_default()
+    }
+
+    /// Cheaper than `cpu_time().total()`.
+    pub fn cpu_total(&self) -> Duration {
+        let earlier = self.earlier_time.lock();
+        earlier.total() + self.with_space(|thread, _| thread.cpu_total()).unwrap_or_default()
+    }
+
+    pub fn limit(&self, resource: Resource) -> Rlimit {
+        self.process.limits.read().get(resource)
+    }
+
+    pub fn activity(&self) -> Activity {
+        use Activity::*;
+        [Running, Sleeping, Stopped, Exited][usize::from(self.activity.load(Relaxed))]
+    }
+
+    pub fn set_activity(&self, activity: Activity) {
+        self.activity.store(activity as u8, Relaxed);
+    }
+
+    pub fn is_doomed(&self) -> bool {
+        self.doomed.load(Relaxed)
+    }
+
+    /// Whether a wait must end so that a signal can be dealt with.
+    pub fn is_interrupted(&self) -> bool {
+        self.attention.load(Relaxed) && self.recheck_attention()
+    }
+
+    /// Gets the task out of guest code or out of a wait.
+    pub fn alert(&self) {
+        self.attention.store(true, std::sync::atomic::Ordering::SeqCst);
+        self.with_space(|thread, _| thread.interrupt());
+        self.bell.ring();
+    }
+
+    pub(crate) async fn sleep(&self) {
+        self.sleep_as(Activity::Sleeping).await
+    }
+
+    /// Waits for this task's bell.
+    pub async fn sleep_as(&self, activity: Activity) {
+        self.with_space(|thread, _| {
+            thread.flush();
+            thread.expect_long_wait();
+        });
+        self.set_activity(activity);
+        self.bell.rung().await;
+        self.set_activity(Activity::Running);
+    }
+
+    /// Waits for `done`, which whoever brings it about must ring for. Only death cuts it short.
+    pub async fn wait_killably(&self, done: impl Fn() -> bool) -> SysResult<()> {
+        while !done() {
+            if self.is_doomed() {
+                return Err(EINTR);
+            }
+            self.sleep().await;
+        }
+        Ok(())
+    }
+
+    /// The deadline of a call that may end with `ERESTART_RESTARTBLOCK`: `timeout` from now, or the
+    /// deadline that it had if this is its restart.
+    pub fn restartable_deadline(&self, timeout: Duration) -> Instant {
+        let mut restart = self.restart.lock();
+        let kept = restart.deadline.filter(|_| std::mem::take(&mut restart.pending));
+        *restart.deadline.insert(kept.unwrap_or_else(|| Instant::after(timeout)))
+    }
+
+    /// Says whether the next syscall is a restart that keeps its deadline.
+    pub fn keep_deadline(&self, keep: bool) {
+        self.restart.lock().pending = keep;
+    }
+
+    /// Adds to the counts of /proc/PID/io, for one call of the read family.
+    pub fn count_read(&self, bytes: usize) {
+        self.process.reads.add(bytes);
+    }
+
+    pub fn count_write(&self, bytes: usize) {
+        self.process.writes.add(bytes);
+    }
+
+    /// set_tid_address(2)
+    pub fn set_clear_tid(&self, address: UserAddr) {
+        self.duties.lock().clear_tid = address;
+    }
+
+    pub fn clear_tid(&self) -> UserAddr {
+        self.duties.lock().clear_tid
+    }
+
+    pub fn set_robust_list(&self, head: UserAddr) {
+        self.duties.lock().robust_list = head;
+    }
+
+    pub fn robust_list(&self) -> UserAddr {
+        self.duties.lock().robust_list
+    }
+
+    /// Whether this task may look into another, as ptrace(2) decides it. /proc goes by the file system ids.
+    pub fn may_inspect(&self, other: &Task, by_fs_ids: bool) -> bool {
+        let (ours, theirs) = (self.credentials(), other.credentials());
+        let same = |ours: super::Ids, theirs: super::Ids| {
+            [theirs.real, theirs.effective, theirs.saved] == [if by_fs_ids { ours.fs } else { ours.real }; 3]
+        };
+        Arc::ptr_eq(&self.process, &other.process)
+            || ours.has(Caps::SYS_PTRACE)
+            || same(ours.uid, theirs.uid)
+                && same(ours.gid, theirs.gid)
+                && (if by_fs_ids { ours.effective } else { ours.permitted }).contains(theirs.permitted)
+                && other.with_space(|_, memory| memory.dumpable.load(Relaxed)).unwrap_or(true)
+    }
+}
