@@ -13,6 +13,7 @@ pub mod resource;
 pub mod signal;
 pub mod socket;
 pub mod sysno;
+pub mod terminal;
 pub mod time;
 mod user;
 

@@ -129,3 +129,12 @@ pub struct WindowSize {
     pub rows: u16,
     pub columns: u16,
 }
+
+/// The bytes of a guest's address space that are in memory.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Resident {
+    pub total: u64,
+    /// Those of files and of shared memory.
+    pub shared: u64,
+    pub peak: u64,
+}

@@ -26,6 +26,8 @@ pub enum Command {
         streams: Vec<StreamKind>,
         terminal: Option<WindowSize>,
     },
+    /// It comes with the socket for `Kernel::attach_meter`.
+    Meter,
     Start(ProcessId),
     Signal {
         id: ProcessId,

@@ -17,3 +17,13 @@ fn check(result: impl Into<i64>) -> SysResult<i64> {
         value => Ok(value),
     }
 }
+
+/// The rate of the time stamp counter, which is the processor's nominal speed. It takes a millisecond.
+pub fn counter_megahertz() -> f64 {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    let sample = || (std::time::Instant::now(), unsafe { std::arch::x86_64::_rdtsc() });
+    let (start, first) = sample();
+    while start.elapsed().as_millis() == 0 {}
+    let (end, last) = sample();
+    last.wrapping_sub(first) as f64 / (end - start).as_secs_f64() / 1e6
+}

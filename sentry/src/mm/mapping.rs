@@ -11,7 +11,7 @@ use smallvec::{SmallVec, smallvec};
 use std::ops::Range;
 
 /// `vm.max_map_count`, less what the stub needs.
-const MAX_AREAS: usize = 65_000;
+pub const MAX_AREAS: usize = 65_000;
 const HUGE_PAGE: u64 = 2 << 20;
 const LOW_MAPPINGS: Range<u64> = 1 << 30..2 << 30;
 /// The room that a growing stack leaves to the mapping below it.

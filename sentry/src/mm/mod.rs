@@ -10,6 +10,7 @@ mod copy;
 mod data;
 mod map;
 mod mapping;
+mod meter;
 mod remap;
 mod space;
 
@@ -17,7 +18,8 @@ pub use area::{Area, MappedFile, Traits};
 pub use budget::{Budget, Charge};
 pub use data::{Sink, Source, UserBuffer, with_scratch};
 pub use map::LOWEST_ADDRESS;
-pub use mapping::{MapRequest, page_range};
+pub use mapping::{MAX_AREAS, MapRequest, page_range};
+pub use meter::Meter;
 pub use space::{Landmarks, Memory, Plan};
 
 use std::{any::Any, os::fd::OwnedFd, sync::Arc};

@@ -4,14 +4,15 @@ use super::report_count;
 use crate::mm::{Backing, Sink, Source, with_scratch};
 use crate::prelude::*;
 use crate::vfs::{
-    self, AttributeChange, Attributes, ByteStream, Content, File, FileOps, Inode, InodeId, Io, Location,
-    Pollable,
+    self, AttributeChange, Attributes, ByteStream, Content, Cursor, File, FileOps, Inode, InodeId, Io,
+    Location, Pollable,
 };
 use crate::wait::{WaitQueue, Watch, Watcher};
 use abi::file::{FileKind, OpenFlags};
 use abi::{poll::Events, raw::ioctl::FIONREAD, signal::Signal, time::Timespec};
 use platform::runtime::HostWatch;
 use rustix::event::{PollFd, PollFlags};
+use rustix::fs::SeekFrom;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
 
@@ -162,7 +163,7 @@ impl FileOps for HostPipe {
 
 impl ByteStream for HostPipe {
     fn read(&self, _task: &Task, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
-        read_all(sink, |bytes, _| rustix::io::read(&self.0.fd, bytes))
+        Cursor::read(&*self.0, sink)
     }
 
     fn write(&self, task: &Task, _file: &File, source: &mut dyn Source) -> SysResult<usize> {
@@ -216,8 +217,33 @@ impl FileOps for HostFile {
         Io::Content(self)
     }
 
+    fn as_cursor(&self) -> Option<&dyn Cursor> {
+        self.is_original.then_some(&*self.inode)
+    }
+
     fn backing(&self, _shared_writable: bool) -> SysResult<Backing> {
         Ok(Backing::Host { fd: self.inode.fd.clone(), guard: None })
+    }
+}
+
+impl Cursor for HostInode {
+    fn position(&self) -> u64 {
+        rustix::fs::tell(&self.fd).unwrap_or(0)
+    }
+
+    fn set_position(&self, position: u64) -> SysResult<()> {
+        Ok(rustix::fs::seek(&self.fd, SeekFrom::Start(position)).map(drop)?)
+    }
+
+    fn read(&self, sink: &mut dyn Sink) -> SysResult<usize> {
+        read_all(sink, |bytes, _| rustix::io::read(&self.fd, bytes))
+    }
+
+    fn write(&self, source: &mut dyn Source, appends: bool) -> SysResult<usize> {
+        if appends && !self.access.contains(OpenFlags::APPEND) {
+            rustix::fs::seek(&self.fd, SeekFrom::End(0))?;
+        }
+        write_all(source, usize::MAX, |bytes, _| rustix::io::write(&self.fd, bytes))
     }
 }
 

@@ -10,6 +10,7 @@ mod host;
 mod pipe;
 pub mod poll;
 mod queue;
+pub mod splice;
 
 pub use fifo::{new_pipe, open_fifo};
 pub use host::import;

@@ -104,6 +104,7 @@ impl Task {
 
         let process = &self.process;
         let mut registry = self.kernel.tasks.lock();
+        registry.departed = (registry.departed.0 + self.cpu_time(), registry.departed.1 + self.sleeps());
         if self.tid() != process.pid {
             registry.tasks.remove(&self.tid());
         }

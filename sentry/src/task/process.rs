@@ -10,7 +10,7 @@ use abi::resource::Rusage;
 use abi::signal::Signal;
 use platform::CpuTime;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 pub struct Process {
@@ -28,6 +28,8 @@ pub struct Process {
     pub reads: Transfers,
     pub writes: Transfers,
     pub oom_score_adjustment: AtomicI32,
+    /// It has given up its session's terminal, with `TIOCNOTTY`.
+    pub has_left_terminal: AtomicBool,
 }
 
 pub struct Family {
@@ -110,6 +112,7 @@ impl Process {
         group: Arc<ProcessGroup>,
         limits: Limits,
     ) -> Arc<Self> {
+        let has_left_terminal = parent.as_ref().is_some_and(|parent| parent.has_left_terminal.load(Relaxed));
         let family = Family {
             parent,
             children: BTreeMap::new(),
@@ -132,6 +135,7 @@ impl Process {
             reads: Transfers::default(),
             writes: Transfers::default(),
             oom_score_adjustment: 0.into(),
+            has_left_terminal: has_left_terminal.into(),
         })
     }
 

@@ -2,13 +2,14 @@
 
 use super::{Process, ProcessGroup};
 use crate::prelude::*;
+use platform::CpuTime;
 use std::collections::BTreeMap;
 
 /// `kernel.pid_max`
-const PID_LIMIT: Pid = 1 << 22;
+pub const PID_LIMIT: Pid = 1 << 22;
 const FIRST_REUSED_PID: Pid = 300;
 /// `kernel.threads-max`. Zombies count too.
-const MAX_TASKS: usize = 32_000;
+pub const MAX_TASKS: usize = 32_000;
 
 #[derive(Default)]
 pub struct Registry {
@@ -18,6 +19,8 @@ pub struct Registry {
     has_wrapped: bool,
     /// How many tasks there have ever been.
     pub created: u64,
+    /// The CPU time of those that have exited, and how often they slept.
+    pub(super) departed: (CpuTime, u64),
     /// PID 1 has exited, so nothing new may start.
     pub(super) is_closed: bool,
 }
@@ -47,6 +50,20 @@ impl Registry {
 
     pub fn processes(&self) -> impl Iterator<Item = &Arc<Process>> {
         self.tasks.iter().filter(|(tid, task)| task.process.pid == **tid).map(|(_, task)| &task.process)
+    }
+
+    fn living(&self) -> impl Iterator<Item = &Arc<Task>> {
+        self.tasks().filter(|task| task.process.state.lock().threads.contains_key(&task.tid()))
+    }
+
+    /// Of every task that there has been.
+    pub fn cpu_time(&self) -> CpuTime {
+        self.living().fold(self.departed.0, |sum, task| sum + task.cpu_time())
+    }
+
+    /// Likewise.
+    pub fn sleeps(&self) -> u64 {
+        self.living().fold(self.departed.1, |sum, task| sum + task.sleeps())
     }
 
     pub fn last_pid(&self) -> Pid {

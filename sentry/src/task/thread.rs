@@ -28,6 +28,7 @@ pub struct Task {
     /// It is to exit instead of returning to the guest.
     pub(super) doomed: AtomicBool,
     activity: AtomicU8,
+    sleeps: AtomicU64,
     /// At most 15 bytes.
     pub name: Mutex<Vec<u8>>,
     pub scheduling: Mutex<Scheduling>,
@@ -109,6 +110,7 @@ impl Task {
             attention: true.into(),
             doomed: false.into(),
             activity: (Activity::Running as u8).into(),
+            sleeps: 0.into(),
             name: Mutex::default(),
             scheduling: Mutex::default(),
             personality: 0.into(),
@@ -220,6 +222,11 @@ impl Task {
         self.activity.store(activity as u8, Relaxed);
     }
 
+    /// How often it has waited.
+    pub fn sleeps(&self) -> u64 {
+        self.sleeps.load(Relaxed)
+    }
+
     pub fn is_doomed(&self) -> bool {
         self.doomed.load(Relaxed)
     }
@@ -247,6 +254,7 @@ impl Task {
             thread.expect_long_wait();
         });
         self.set_activity(activity);
+        self.sleeps.fetch_add(1, Relaxed);
         self.bell.rung().await;
         self.set_activity(Activity::Running);
     }

@@ -1,52 +1,211 @@
-//! Terminals: ptys, their line discipline, and /dev/pts.
+//! Terminals: ptys, their line discipline, job control, and /dev/pts.
+//!
+//! No lock here is held while another is taken, but for wait queues under a terminal's `state`, and no signal
+//! is sent under any.
 
-use crate::config::{HostTerminal, WindowSize};
+mod console;
+mod devpts;
+mod discipline;
+mod ends;
+mod ioctl;
+mod jobs;
+mod output;
+
+pub use console::Console;
+pub use devpts::new_devpts;
+
+use crate::mm::Charge;
 use crate::prelude::*;
-use crate::vfs::{File, FileOps, FileSystem, Location};
+use crate::vfs::{FileOps, Location};
+use crate::wait::WaitQueue;
 use abi::file::{DeviceId, OpenFlags};
+use abi::poll::Events;
+use abi::signal::Signal;
+use abi::terminal::{PacketStatus, Termios, Winsize};
+use discipline::Discipline;
+use ends::{Master, Slave};
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+const CURRENT_TERMINAL: DeviceId = DeviceId::new(5, 0);
+const CONSOLE: DeviceId = DeviceId::new(5, 1);
+const MULTIPLEXER: DeviceId = DeviceId::new(5, 2);
+const SLAVE_MAJOR: u32 = 136;
+/// `kernel.pty.max`
+pub const MAX_PTYS: u32 = 4096;
+/// What a pty's buffers can grow to, in rings that double.
+const PTY_COST: u64 = 2 * (output::CAPACITY + discipline::BACKLOG_CAPACITY) as u64;
 
 #[derive(Default)]
-pub struct Terminals {}
+pub struct Terminals {
+    /// A number is free again once nothing refers to its terminal.
+    ptys: Mutex<BTreeMap<u32, Weak<Terminal>>>,
+    /// Of /dev/pts.
+    device: OnceLock<DeviceId>,
+    /// What /dev/console stands for: the terminal of the first process that was given one.
+    console: OnceLock<Weak<Terminal>>,
+}
 
-pub struct Terminal {}
+impl Terminals {
+    /// Those whose master is open.
+    fn all(&self) -> Vec<Arc<Terminal>> {
+        let mut all: Vec<_> = self.ptys.lock().values().filter_map(Weak::upgrade).collect();
+        all.retain(|terminal| terminal.state.lock().has_master);
+        all
+    }
 
-impl Terminal {
-    /// The leader of the session that this terminal controls has exited.
-    pub fn leader_exited(&self) {
-        todo!()
+    fn find(&self, number: u32) -> Option<Arc<Terminal>> {
+        let terminal = self.ptys.lock().get(&number)?.upgrade();
+        terminal.filter(|terminal| terminal.state.lock().has_master)
+    }
+
+    pub fn count(&self) -> usize {
+        self.all().len()
     }
 }
 
-pub fn new_devpts(_kernel: &'static Kernel) -> Arc<dyn FileSystem> {
-    use crate::fs::synthetic::{Item, Synthetic};
-    Synthetic::mount("devpts", 0x1cd1, &Item::Directory(&[]), ())
+/// A pty.
+pub struct Terminal {
+    kernel: &'static Kernel,
+    number: u32,
+    node: devpts::Node,
+    control: Mutex<Option<jobs::Control>>,
+    state: Mutex<State>,
+    master_queue: WaitQueue,
+    slave_queue: WaitQueue,
+    _charge: Charge,
+}
+
+struct State {
+    line: Discipline,
+    size: Winsize,
+    has_master: bool,
+    open_slaves: usize,
+    /// Whether the slave has been opened and then closed by all.
+    is_abandoned: bool,
+    /// Slaves that were opened before the latest hang-up are dead.
+    hang_ups: u64,
+    is_locked: bool,
+    is_exclusive: bool,
+    is_in_packet_mode: bool,
+    read_timer: Option<ends::ReadTimer>,
+}
+
+impl State {
+    fn packet_status(&self) -> PacketStatus {
+        if self.is_in_packet_mode { self.line.status } else { PacketStatus::empty() }
+    }
+
+    /// What each side could read, and whether it could write: the master's, then the slave's.
+    fn levels(&self) -> [(usize, bool); 2] {
+        let line = &self.line;
+        [
+            (line.output.available() + usize::from(self.packet_status().bits()), line.room_for_keys() > 0),
+            (line.available() + usize::from(line.has_line()), line.output.has_room()),
+        ]
+    }
+}
+
+impl Terminal {
+    fn new(task: &Task, termios: Termios) -> SysResult<Arc<Self>> {
+        let charge = task.kernel.budget.charge(PTY_COST).ok_or(ENOMEM)?;
+        let mut ptys = task.kernel.terminals.ptys.lock();
+        let is_free = |number: &u32| ptys.get(number).is_none_or(|terminal| terminal.strong_count() == 0);
+        let number = (0..MAX_PTYS).find(is_free).ok_or(ENOSPC)?;
+        let terminal = Arc::new(Self {
+            kernel: task.kernel,
+            number,
+            node: devpts::Node::new(task, number),
+            control: Mutex::default(),
+            state: Mutex::new(State {
+                line: Discipline::new(termios),
+                size: Winsize::default(),
+                has_master: true,
+                open_slaves: 0,
+                is_abandoned: false,
+                hang_ups: 0,
+                is_locked: true,
+                is_exclusive: false,
+                is_in_packet_mode: false,
+                read_timer: None,
+            }),
+            master_queue: WaitQueue::default(),
+            slave_queue: WaitQueue::default(),
+            _charge: charge,
+        });
+        ptys.insert(number, Arc::downgrade(&terminal));
+        Ok(terminal)
+    }
+
+    pub fn device(&self) -> DeviceId {
+        DeviceId::new(SLAVE_MAJOR, self.number)
+    }
+
+    /// Changes the state, then sends the signals and wakes the waiters that the change calls for.
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.lock();
+        let before = state.levels();
+        let result = change(&mut state);
+        let (after, signals) = (state.levels(), std::mem::take(&mut state.line.signals));
+        drop(state);
+        // A signal comes with a flush, after which any level is news.
+        let was_flushed = !signals.is_empty();
+        signals.into_iter().for_each(|signal| self.signal_foreground(signal));
+        for (queue, (before, after)) in
+            [&self.master_queue, &self.slave_queue].into_iter().zip(before.into_iter().zip(after))
+        {
+            let mut events = Events::empty();
+            events.set(Events::READABLE | Events::PRI, after.0 > before.0 || was_flushed);
+            events.set(Events::WRITABLE, after.1 && !before.1);
+            if !events.is_empty() {
+                queue.notify(events);
+            }
+        }
+        result
+    }
+
+    fn resize(&self, size: Winsize) {
+        if std::mem::replace(&mut self.state.lock().size, size) != size {
+            self.signal_foreground(Signal::WINCH);
+        }
+    }
+
+    /// Cuts off every open slave, and the session.
+    pub fn hang_up(&self) {
+        let mut state = self.state.lock();
+        state.hang_ups += 1;
+        state.line.flush_input();
+        state.line.set_termios(Termios::STANDARD);
+        drop(state);
+        self.hang_up_session();
+        self.slave_queue.notify_all();
+        self.master_queue.notify_all();
+    }
 }
 
 /// Opens /dev/tty, /dev/console, /dev/ptmx or a pty. `ENXIO` for any other character device.
 pub fn open_device(
-    _task: &Task,
-    _location: &Location,
-    _device: DeviceId,
-    _flags: OpenFlags,
+    task: &Task,
+    location: &Location,
+    device: DeviceId,
+    flags: OpenFlags,
 ) -> SysResult<Box<dyn FileOps>> {
-    todo!()
-}
-
-/// A pty whose master side is relayed to the supervisor.
-pub struct Console {}
-
-impl Console {
-    /// Makes it the controlling terminal of `task`, a session leader, and returns its open slave side.
-    pub fn attach(_task: &Task, _host: HostTerminal) -> SysResult<(Self, Arc<File>)> {
-        todo!()
-    }
-
-    pub fn resize(&self, _size: WindowSize) {
-        todo!()
-    }
-
-    /// Waits until what was written so far has been relayed.
-    pub async fn drain(&self) {
-        todo!()
-    }
+    let terminals = &task.kernel.terminals;
+    Ok(match device {
+        MULTIPLEXER => Box::new(Master(Terminal::new(task, Termios::STANDARD)?)),
+        CURRENT_TERMINAL => {
+            Box::new(Slave::open(task, task.process.controlling_terminal().ok_or(ENXIO)?, OpenFlags::NOCTTY)?)
+        }
+        CONSOLE => Box::new(Slave::open(
+            task,
+            terminals.console.get().and_then(Weak::upgrade).ok_or(ENODEV)?,
+            OpenFlags::NOCTTY,
+        )?),
+        DeviceId { major: SLAVE_MAJOR, minor } => {
+            // A node with the same numbers made elsewhere is not the pty.
+            let terminal = terminals.find(minor).filter(|terminal| terminal.node.id == location.inode().id());
+            Box::new(Slave::open(task, terminal.ok_or(EIO)?, flags)?)
+        }
+        _ => return Err(ENXIO),
+    })
 }

@@ -8,7 +8,7 @@ use abi::{file::OpenFlags, resource::Resource};
 use std::ops::RangeInclusive;
 
 /// `fs.nr_open`: no limit lets a descriptor reach this.
-const MAX_DESCRIPTORS: u64 = 1 << 20;
+pub const MAX_DESCRIPTORS: u64 = 1 << 20;
 /// A table of up to this many slots counts as part of its task.
 const FREE_SLOTS: usize = 1024;
 
@@ -166,6 +166,14 @@ impl FdTable {
             if let Some(vfs) = file.vfs.get() {
                 vfs.locks.release(&file, Owner::table(self));
             }
+        }
+    }
+
+    /// The size that Linux's table would have grown to.
+    pub fn table_size(&self) -> usize {
+        match self.0.read().entries.len() {
+            ..=64 => 64,
+            slots => slots.next_power_of_two().max(128),
         }
     }
 

@@ -41,6 +41,11 @@ pub trait FileOps: Any + Send + Sync {
         None
     }
 
+    /// For contents whose position is kept outside the sandbox.
+    fn as_cursor(&self) -> Option<&dyn Cursor> {
+        None
+    }
+
     fn ioctl(&self, _task: &Task, _file: &File, _request: u32, _argument: UserAddr) -> SysResult<u64> {
         Err(ENOTTY)
     }
@@ -98,6 +103,17 @@ pub trait Content: Send + Sync {
     fn sync(&self, _data_only: bool) -> SysResult<()> {
         Ok(())
     }
+}
+
+/// A position that host processes share. A transfer moves it atomically.
+pub trait Cursor: Send + Sync {
+    fn position(&self) -> u64;
+
+    fn set_position(&self, position: u64) -> SysResult<()>;
+
+    fn read(&self, sink: &mut dyn Sink) -> SysResult<usize>;
+
+    fn write(&self, source: &mut dyn Source, appends: bool) -> SysResult<usize>;
 }
 
 /// Bytes without a position. Neither method waits: `EAGAIN` says that the caller must. A blocking write is
@@ -182,7 +198,7 @@ impl File {
     }
 
     pub fn position(&self) -> u64 {
-        self.position.load(Relaxed)
+        self.ops.as_cursor().map_or_else(|| self.position.load(Relaxed), Cursor::position)
     }
 
     /// Tells inotify.

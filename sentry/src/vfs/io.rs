@@ -56,6 +56,9 @@ impl File {
         let count = match self.ops().io() {
             Io::None => return Err(if self.location.is_directory() { EISDIR } else { EINVAL }),
             Io::Stream(stream) => stream.read(task, self, sink)?,
+            Io::Content(_) if let (None, Some(cursor)) = (offset, self.ops().as_cursor()) => {
+                cursor.read(sink)?
+            }
             Io::Content(content) => {
                 let turn = offset.is_none().then(|| self.turn.lock());
                 let start = offset.unwrap_or_else(|| self.position());
@@ -165,7 +168,9 @@ impl File {
             }
         }
         self.drop_set_id(task)?;
-        let (count, end) = if appends {
+        let (count, end) = if let (None, Some(cursor)) = (offset, self.ops().as_cursor()) {
+            (cursor.write(&mut source, appends)?, start)
+        } else if appends {
             content.append(task, &mut source)?
         } else {
             content.write_at(task, start, &mut source).map(|count| (count, start + count as u64))?
@@ -213,7 +218,10 @@ impl File {
             _ => None,
         };
         let position = position.filter(|position| *position <= MAX_OFFSET).ok_or(EINVAL)?;
-        self.position.store(position, Relaxed);
+        match self.ops().as_cursor() {
+            Some(cursor) => cursor.set_position(position)?,
+            None => self.position.store(position, Relaxed),
+        }
         Ok(position)
     }
 

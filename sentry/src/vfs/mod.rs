@@ -28,7 +28,7 @@ mod walk;
 pub mod xattr;
 
 pub use context::FsContext;
-pub use descriptors::FdTable;
+pub use descriptors::{FdTable, MAX_DESCRIPTORS};
 pub use detached::detached_inode;
 pub use directory::OpenDirectory;
 pub use file::*;

@@ -126,6 +126,9 @@ async fn serve(
                     Err(error) => supervisor.report_end(id, Report::NotSpawned(id, spawn_failure(error))),
                 }
             }
+            (Command::Meter, mut fds) => {
+                kernel.attach_meter(fds.pop().context("the meter's socket is missing")?)
+            }
             (Command::Start(id), _) => {
                 let Some(child) = children.get(&id.0).cloned() else { continue };
                 child.start();

@@ -1,6 +1,7 @@
 //! The process that the user started. It starts a sandbox, stands in for its first process (streams, terminal,
 //! signals, exit status), and takes every process of the sandbox with it when it ends.
 
+mod meter;
 mod relay;
 pub mod signals;
 mod streams;
@@ -102,7 +103,13 @@ impl Sandbox {
 
     /// Runs the first process to its end, and returns its status as a shell would give it.
     pub fn run(mut self) -> Result<u8> {
+        let ((meter, far_end), sentry) = (wire::pair()?, self.pid());
+        let _ = wire::send(&self.sentry.link, &Command::Meter, &[far_end.as_fd()]);
+        drop(far_end);
         self.send(Command::Start(ProcessId::FIRST));
+        std::thread::Builder::new()
+            .spawn(move || meter::serve(meter, sentry))
+            .context("cannot start a thread")?;
         let outcome = self.supervise();
         let outcome = outcome.unwrap_or_else(|| Err(self.sentry.describe_end("Sentry")));
         self.sentry.process.kill();

@@ -1,9 +1,121 @@
-//! /proc.
+//! /proc. Each file is a small function of the kernel's state; the tables here and in `process` and
+//! `settings` give them their names.
+//!
+//! A generator takes one lock at a time, and nothing calls into here with a lock held.
 
-use super::synthetic::{Item, Synthetic};
+mod descriptors;
+mod memory;
+mod process;
+pub mod processor;
+mod settings;
+mod status;
+mod system;
+
+use super::synthetic::Item::{self, File, Link, Numbered};
+use super::synthetic::{Series, Subject, Synthetic, line};
 use crate::prelude::*;
-use crate::vfs::FileSystem;
+use crate::task::Process;
+use crate::vfs::{FileSystem, LinkTarget, Permissions};
+use abi::file::FileKind;
+use std::sync::atomic::Ordering::Relaxed;
+
+const MAGIC: u64 = 0x9fa0;
 
 pub fn new(_kernel: &'static Kernel) -> Arc<dyn FileSystem> {
-    Synthetic::mount("proc", 0x9fa0, &Item::Directory(&[]), ())
+    Synthetic::mount("proc", MAGIC, &ROOT, About::default())
 }
+
+/// Whom a file is about. It keeps nobody alive.
+#[derive(Clone, Default)]
+struct About {
+    process: Weak<Process>,
+    /// `None` for whichever thread leads the process.
+    thread: Option<Weak<Task>>,
+    /// Under `task`, figures are the thread's own and not the process's.
+    is_thread: bool,
+    /// Under `fd` and `fdinfo`.
+    fd: Option<Fd>,
+}
+
+impl PartialEq for About {
+    fn eq(&self, other: &Self) -> bool {
+        let key = |about: &Self| (about.process.as_ptr(), about.thread.as_ref().map(Weak::as_ptr), about.fd);
+        key(self) == key(other)
+    }
+}
+
+impl About {
+    fn new(task: &Arc<Task>, is_thread: bool) -> Self {
+        let thread = (task.tid() != task.process.pid).then(|| Arc::downgrade(task));
+        Self { process: Arc::downgrade(&task.process), thread, is_thread, fd: None }
+    }
+
+    fn task(&self) -> SysResult<Arc<Task>> {
+        let process =
+            self.process.upgrade().filter(|process| !process.state.lock().is_reaped).ok_or(ESRCH)?;
+        self.thread.as_ref().map_or_else(|| process.leader(), Weak::upgrade).ok_or(ESRCH)
+    }
+
+    /// The same, for what only one who could trace the task may see.
+    fn inspect(&self, reader: &Task) -> SysResult<Arc<Task>> {
+        Some(self.task().or(Err(ENOENT))?).filter(|task| reader.may_inspect(task, true)).ok_or(EACCES)
+    }
+}
+
+impl Subject for About {
+    fn permissions(&self, kind: FileKind, mut mode: u32) -> Permissions {
+        let Ok(task) = self.task() else { return Permissions { mode, uid: 0, gid: 0 } };
+        if let (FileKind::Symlink, Some(Ok(file))) = (kind, self.fd.map(|fd| task.files().get_any(fd))) {
+            mode = 0o500 * u32::from(file.flags().readable()) | 0o300 * u32::from(file.flags().writable());
+        }
+        if kind != FileKind::Directory && !task.memory().is_ok_and(|memory| memory.dumpable.load(Relaxed)) {
+            return Permissions { mode, uid: 0, gid: 0 };
+        }
+        let credentials = task.credentials();
+        Permissions { mode, uid: credentials.uid.effective, gid: credentials.gid.effective }
+    }
+}
+
+fn link_to(path: impl ToString) -> SysResult<LinkTarget> {
+    Ok(LinkTarget::Path(path.to_string().into_bytes()))
+}
+
+static ROOT: Item<About> = Numbered(
+    &[
+        ("cgroups", File(0o444, |_, _| line("#subsys_name\thierarchy\tnum_cgroups\tenabled"))),
+        ("cmdline", File(0o444, |_, _| line(""))),
+        ("cpuinfo", File(0o444, system::processors)),
+        ("devices", File(0o444, |_, _| line(system::DEVICES))),
+        ("diskstats", File(0o444, |_, _| Ok(Vec::new()))),
+        ("filesystems", File(0o444, |_, _| line("nodev\tsysfs\nnodev\ttmpfs\nnodev\tproc\nnodev\tdevpts"))),
+        ("loadavg", File(0o444, system::load)),
+        ("meminfo", File(0o444, system::memory)),
+        ("mounts", Link(|_, _| link_to("self/mounts"))),
+        ("net", Link(|_, _| link_to("self/net"))),
+        ("partitions", File(0o444, |_, _| line("major minor  #blocks  name\n"))),
+        ("self", Link(|reader, _| link_to(reader.process.pid))),
+        ("stat", File(0o444, system::activity)),
+        ("swaps", File(0o444, |_, _| line("Filename\t\t\t\tType\t\tSize\t\tUsed\t\tPriority"))),
+        ("sys", settings::SETTINGS),
+        (
+            "thread-self",
+            Link(|reader, _| link_to(format_args!("{}/task/{}", reader.process.pid, reader.tid()))),
+        ),
+        ("tty", Item::Directory(&[("drivers", File(0o444, |_, _| line(system::TERMINAL_DRIVERS)))])),
+        ("uptime", File(0o444, system::uptime)),
+        ("version", File(0o444, system::version)),
+        ("vmstat", File(0o444, system::paging)),
+    ],
+    &Series {
+        mode: 0o555,
+        prefix: "",
+        numbers: |reader, _| {
+            Ok(reader.kernel.tasks.lock().processes().map(|process| process.pid as u32).collect())
+        },
+        // Any thread can be found here, though only processes are listed.
+        subject: |reader, _, tid| {
+            Ok(About::new(&reader.kernel.tasks.lock().task(tid as Pid).or(Err(ENOENT))?, false))
+        },
+        item: process::PROCESS,
+    },
+);

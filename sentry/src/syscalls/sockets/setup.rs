@@ -71,6 +71,7 @@ pub async fn accept4(
 ) -> SysResult<Fd> {
     let files = task.files();
     let (file, flags) = (files.get(fd)?, check_flags(flags)?);
+    files.check_room(task)?;
     let (listener, waiting) = (SocketFile::of(&file)?, SocketFile::flags_for(&file, MessageFlags::empty()));
     let socket = listener.persist(task, Events::IN, waiting, || listener.socket.accept(waiting)).await?;
     let accepted = SocketFile::open(task, socket.clone(), flags);

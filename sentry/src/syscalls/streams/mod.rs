@@ -4,6 +4,7 @@ mod epoll;
 mod pipe;
 mod poll;
 mod select;
+mod splice;
 
 pub(super) use pipe::install_pair;
 
@@ -13,6 +14,9 @@ use abi::{file::OpenFlags, signal::SignalSet};
 super::table::syscalls! {
     pipe(Pointer) => pipe::pipe, Full;
     pipe2(Pointer, Flags(flag_names::<OpenFlags>)) => pipe::pipe2, Full;
+    splice(Descriptor, In(8), Descriptor, In(8), Size, Hex) => splice::splice.await, Full;
+    tee(Descriptor, Descriptor, Size, Hex) => splice::tee.await, Full;
+    vmsplice(Descriptor, InArray(16), Size, Hex) => splice::vmsplice.await, Full;
     eventfd(Int) => eventfd, Full;
     eventfd2(Int, Hex) => eventfd2, Full;
     poll(InArray(8), Int, Int) => poll::poll.await, Full;

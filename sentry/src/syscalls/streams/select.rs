@@ -10,7 +10,7 @@ type Set = UserPtr<u64>;
 
 const WORD_BITS: usize = u64::BITS as usize;
 /// `FD_SETSIZE`
-const USUAL_SET_SIZE: u64 = 1024;
+const USUAL_SET_SIZE: usize = 1024;
 
 /// What counts as ready in each of the three sets. Only the first event of each is in no other.
 const CONDITIONS: [(Events, Events); 3] = [
@@ -54,14 +54,8 @@ pub async fn pselect6(
 
 async fn select_sets(task: &Task, count: i32, pointers: [Set; 3], patience: Patience) -> SysResult<usize> {
     let files = task.files();
-    let mut count = usize::try_from(count).map_err(|_| EINVAL)?;
-    if count as u64 > USUAL_SET_SIZE {
-        // Programs pass their limit on descriptors with sets of the usual size, and Linux stops at the end of
-        // its table.
-        let highest = files.list().last().map_or(0, |(fd, ..)| fd.0 as usize);
-        let table_size = (highest + 1).next_power_of_two().max(WORD_BITS);
-        count = count.min(table_size);
-    }
+    // Programs pass their limit on descriptors with sets of the usual size, and Linux stops at its table's end.
+    let count = usize::try_from(count).map_err(|_| EINVAL)?.min(files.table_size().max(USUAL_SET_SIZE));
     let words = count.div_ceil(WORD_BITS);
     let mut sets = [const { Vec::new() }; 3];
     for (set, pointer) in sets.iter_mut().zip(pointers).filter(|(_, pointer)| !pointer.is_null()) {

@@ -52,6 +52,8 @@ pub fn sysinfo(task: &Task, out: UserPtr<Sysinfo>) -> SysResult<()> {
     let (total_ram, shared_ram) = (task.kernel.config.memory_bytes, task.kernel.budget.used());
     let info = Sysinfo {
         uptime: crate::time::uptime().as_secs_f64().ceil() as i64,
+        // In fixed point, with 16 bits of fraction.
+        loads: task.kernel.load_averages().map(|load| (load * 65_536.0) as u64),
         total_ram,
         free_ram: total_ram.saturating_sub(shared_ram),
         shared_ram,
@@ -60,6 +62,12 @@ pub fn sysinfo(task: &Task, out: UserPtr<Sysinfo>) -> SysResult<()> {
         ..Sysinfo::default()
     };
     task.write(out, &info)
+}
+
+pub fn vhangup(task: &Task) -> SysResult<()> {
+    task.credentials().require(Caps::SYS_TTY_CONFIG)?;
+    task.process.controlling_terminal().inspect(|terminal| terminal.hang_up());
+    Ok(())
 }
 
 pub fn getrandom(task: &Task, address: UserAddr, length: usize, flags: u32) -> SysResult<usize> {

@@ -10,7 +10,8 @@ super::table::syscalls! {
     uname(Pointer) => machine::uname, Full;
     sethostname(InBytes, Int) => machine::sethostname, Full;
     setdomainname(InBytes, Int) => machine::setdomainname, Full;
-    sysinfo(Pointer) => machine::sysinfo, Partial("No load averages.");
+    sysinfo(Pointer) => machine::sysinfo, Partial("Free memory leaves out what guests have mapped; /proc/meminfo has that.");
+    vhangup() => machine::vhangup, Full;
     getrandom(OutBytes, Size, Hex) => machine::getrandom, Full;
     getcpu(Pointer, Pointer) => machine::getcpu, Full;
 

@@ -12,10 +12,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
 
 /// `fs.inotify.max_queued_events`
-const MAX_EVENTS: usize = 16384;
+pub const MAX_EVENTS: usize = 16384;
 /// `fs.inotify.max_user_instances`
-const MAX_INSTANCES: u32 = 1024;
-const WATCH_COST: u64 = 256;
+pub const MAX_INSTANCES: u32 = 1024;
+pub const WATCH_COST: u64 = 256;
 /// The size of `struct inotify_event`, to a multiple of which names are padded.
 const HEADER_SIZE: usize = 16;
 

@@ -4,7 +4,7 @@
 
 mod instance;
 
-pub use instance::Inotify;
+pub use instance::{Inotify, MAX_EVENTS, MAX_INSTANCES, WATCH_COST};
 
 use super::dentry::Dentry;
 use super::{Inode, InodeId, Location};

@@ -1,0 +1,181 @@
+//! The files that describe or expose an address space.
+
+use super::About;
+use crate::fs::synthetic::line;
+use crate::mm::{Area, Memory, Sink, Source, Traits, with_scratch};
+use crate::prelude::*;
+use crate::vfs::{Content, FileOps, Io};
+use abi::memory::{PAGE_SIZE, Protection};
+use std::ops::Range;
+use zerocopy::IntoBytes;
+
+/// Where the names in /proc/PID/maps start.
+const NAME_COLUMN: usize = 73;
+/// More than exec allows for arguments and environment together.
+const MAX_STRINGS: u64 = 8 << 20;
+
+/// The bytes of an address space, by use.
+#[derive(Default)]
+pub struct Sizes {
+    pub total: u64,
+    pub locked: u64,
+    pub data: u64,
+    pub stack: u64,
+    pub program: u64,
+    pub libraries: u64,
+    pub resident: crate::config::Resident,
+}
+
+impl Sizes {
+    pub fn of(task: &Task) -> Option<Self> {
+        let memory = task.memory().ok()?;
+        let (mut sizes, code) =
+            (Self { resident: task.resident(), ..Self::default() }, memory.landmarks().code);
+        for (range, area) in memory.areas() {
+            let size = range.end - range.start;
+            sizes.total += size;
+            sizes.locked += if area.traits.contains(Traits::LOCKED) { size } else { 0 };
+            match (area.protection.contains(Protection::WRITE), area.protection.contains(Protection::EXEC)) {
+                _ if area.traits.intersects(Traits::STACK | Traits::GROWS_DOWN) => sizes.stack += size,
+                (true, _) if !area.is_shared() => sizes.data += size,
+                (false, true) if range.start < code.end && code.start < range.end => sizes.program += size,
+                (false, true) => sizes.libraries += size,
+                _ => {}
+            }
+        }
+        Some(sizes)
+    }
+}
+
+/// /proc/PID/statm
+pub fn pages(_: &Task, about: &About) -> SysResult<Vec<u8>> {
+    let Sizes { total, data, stack, program, resident, .. } = Sizes::of(&*about.task()?).unwrap_or_default();
+    let [total, resident, shared, program, data] =
+        [total, resident.total, resident.shared, program, data + stack].map(|bytes| bytes / PAGE_SIZE);
+    line(format_args!("{total} {resident} {shared} {program} 0 {data} 0"))
+}
+
+pub fn maps(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
+    let Ok(memory) = about.inspect(reader)?.memory() else { return Ok(Vec::new()) };
+    let mut text = Vec::new();
+    for (range, area) in memory.areas() {
+        let name = match &area.file {
+            Some(mapped) => mapped.file.location.path(reader),
+            None if area.traits.contains(Traits::HEAP) => b"[heap]".into(),
+            None if area.traits.contains(Traits::STACK) => b"[stack]".into(),
+            None => Vec::new(),
+        };
+        describe_area(&mut text, range, &area, &name);
+    }
+    let vdso = Area::anonymous(Protection::READ | Protection::EXEC, Traits::empty());
+    describe_area(&mut text, platform::VDSO, &vdso, b"[vdso]");
+    Ok(text)
+}
+
+fn describe_area(text: &mut Vec<u8>, Range { start, end }: Range<u64>, area: &Area, name: &[u8]) {
+    let [read, write, execute] = [(Protection::READ, 'r'), (Protection::WRITE, 'w'), (Protection::EXEC, 'x')]
+        .map(|(right, letter)| if area.protection.contains(right) { letter } else { '-' });
+    let sharing = if area.is_shared() { 's' } else { 'p' };
+    let (offset, device, inode) = area.file.as_ref().map_or_else(Default::default, |mapped| {
+        let id = mapped.file.location.inode().id();
+        (mapped.offset_of(start), id.device, id.number)
+    });
+    let (major, minor) = (device.major, device.minor);
+    let head = format!(
+        "{start:08x}-{end:08x} {read}{write}{execute}{sharing} {offset:08x} {major:02x}:{minor:02x} {inode} "
+    );
+    text.extend(format!("{head:0$}", if name.is_empty() { 0 } else { NAME_COLUMN }).bytes());
+    text.extend(name.split(|byte| *byte == b'\n').collect::<Vec<_>>().join(&b"\\012"[..]));
+    text.push(b'\n');
+}
+
+fn read_range(task: &Task, range: Range<u64>) -> Vec<u8> {
+    let mut bytes = vec![0; range.end.saturating_sub(range.start).min(MAX_STRINGS) as usize];
+    let count = task.read_remotely(UserAddr(range.start), &mut bytes);
+    bytes.truncate(count);
+    bytes
+}
+
+pub fn command_line(_: &Task, about: &About) -> SysResult<Vec<u8>> {
+    let task = about.task()?;
+    let Ok(landmarks) = task.memory().map(|memory| memory.landmarks()) else { return Ok(Vec::new()) };
+    let arguments = read_range(&task, landmarks.arguments.clone());
+    if arguments.last().is_none_or(|last| *last == 0) {
+        return Ok(arguments);
+    }
+    // The program has written itself a title, which may run on into the environment.
+    let start = landmarks.arguments.start;
+    let title = read_range(
+        &task,
+        start..landmarks.environment.end.max(landmarks.arguments.end).min(start + PAGE_SIZE),
+    );
+    Ok(title.split_inclusive(|byte| *byte == 0).next().unwrap_or_default().into())
+}
+
+pub fn environment(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
+    let task = about.inspect(reader)?;
+    Ok(task.memory().map(|memory| read_range(&task, memory.landmarks().environment)).unwrap_or_default())
+}
+
+pub fn auxiliary_vector(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
+    let memory = about.inspect(reader)?.memory();
+    Ok(memory.map(|memory| memory.landmarks().auxiliary_vector.as_bytes().into()).unwrap_or_default())
+}
+
+/// An open /proc/PID/mem. It goes dead when the task leaves the address space that it had.
+struct OpenMemory {
+    about: About,
+    memory: Weak<Memory>,
+}
+
+pub fn open(reader: &Task, about: &About) -> SysResult<Box<dyn FileOps>> {
+    Ok(Box::new(OpenMemory {
+        about: about.clone(),
+        memory: Arc::downgrade(&about.inspect(reader)?.memory()?),
+    }))
+}
+
+impl OpenMemory {
+    /// `copy` says how much it moved. Nothing at all is an error, unless the address space is gone.
+    fn transfer(
+        &self,
+        length: usize,
+        copy: impl FnOnce(&platform::Thread, &mut [u8]) -> SysResult<usize>,
+    ) -> SysResult<usize> {
+        let Ok(task) = self.about.task() else { return Ok(0) };
+        // In this order, the thread cannot belong to a later program than the memory does.
+        let (Ok(thread), Ok(memory)) = (task.thread(), task.memory()) else { return Ok(0) };
+        if length == 0 || Arc::as_ptr(&memory) != self.memory.as_ptr() {
+            return Ok(0);
+        }
+        Some(with_scratch(length, |scratch| copy(&thread, scratch))?).filter(|count| *count > 0).ok_or(EIO)
+    }
+}
+
+impl FileOps for OpenMemory {
+    fn io(&self) -> Io<'_> {
+        Io::Content(self)
+    }
+}
+
+impl Content for OpenMemory {
+    fn read_at(&self, _task: &Task, address: u64, sink: &mut dyn Sink) -> SysResult<usize> {
+        self.transfer(sink.room(), |thread, scratch| {
+            let count = thread.read(address, scratch);
+            sink.put(&scratch[..count])
+        })
+    }
+
+    fn write_at(&self, _task: &Task, address: u64, source: &mut dyn Source) -> SysResult<usize> {
+        self.transfer(source.remaining(), |thread, scratch| {
+            let offered = source.peek(scratch)?;
+            let count = thread.write(address, &scratch[..offered]);
+            source.advance(count);
+            Ok(count)
+        })
+    }
+
+    fn size(&self) -> SysResult<u64> {
+        Ok(0)
+    }
+}

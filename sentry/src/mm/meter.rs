@@ -1,0 +1,51 @@
+//! How much memory guests really use. The host does the paging, so the supervisor is asked.
+
+use crate::config::Resident;
+use crate::prelude::*;
+use gofer::wire;
+use hashbrown::HashMap;
+use std::os::fd::OwnedFd;
+
+#[derive(Default)]
+pub struct Meter(Mutex<Option<OwnedFd>>);
+
+impl Meter {
+    /// Takes the host ids of stubs. One that has died uses nothing.
+    fn measure(&self, stubs: &[i32]) -> Vec<Resident> {
+        let link = self.0.lock();
+        let ask = |link| wire::send(link, &stubs, &[]).and_then(|()| wire::receive(link)).ok();
+        link.as_ref().and_then(ask).map(|(answers, _)| answers).unwrap_or_default()
+    }
+}
+
+impl Task {
+    pub fn resident(&self) -> Resident {
+        let stub = self.with_space(|thread, _| thread.host_pid());
+        stub.and_then(|stub| self.kernel.meter.measure(&[stub]).pop()).unwrap_or_default()
+    }
+}
+
+impl Kernel {
+    /// Gives the kernel a socket on which to send lists of stubs, and get a `Resident` for each.
+    pub fn attach_meter(&self, link: OwnedFd) {
+        *self.meter.0.lock() = Some(link);
+    }
+
+    /// The sandbox's memory in bytes: all of it, guests' private pages, what the Sentry holds, and the rest.
+    pub(crate) fn memory_use(&self) -> [u64; 4] {
+        let total = self.config.memory_bytes;
+        let held = self.budget.used().min(total);
+        let anonymous = self.anonymous_memory().min(total - held);
+        [total, anonymous, held, total - anonymous - held]
+    }
+
+    /// The bytes of all guests' private memory. Pages that a fork still shares count in both processes.
+    fn anonymous_memory(&self) -> u64 {
+        let stub_of = |task: &Arc<Task>| {
+            task.with_space(|thread, memory| (std::ptr::from_ref(memory).addr(), thread.host_pid()))
+        };
+        let spaces: HashMap<_, _> = self.tasks.lock().tasks().filter_map(stub_of).collect();
+        let residents = self.meter.measure(&spaces.into_values().collect::<Vec<_>>());
+        residents.iter().map(|resident| resident.total.saturating_sub(resident.shared)).sum()
+    }
+}

@@ -1,0 +1,129 @@
+//! A pty whose master is the supervisor, at the other end of a socket.
+
+use super::Terminal;
+use super::ends::Master;
+use crate::config::{HostTerminal, WindowSize};
+use crate::mm::with_scratch;
+use crate::prelude::*;
+use crate::vfs::File;
+use crate::wait::Bell;
+use abi::terminal::{Termios, Winsize};
+use abi::{file::OpenFlags, poll::Events, raw::general::IUTF8};
+use platform::runtime::{self, HostWatch};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+/// Dropping it hangs the terminal up.
+pub struct Console {
+    terminal: Arc<Terminal>,
+    news: Arc<News>,
+}
+
+/// What wakes the relay.
+#[derive(Default)]
+struct News {
+    bell: Arc<Bell>,
+    has_keys: AtomicBool,
+    is_dropped: AtomicBool,
+}
+
+impl Console {
+    /// Makes it the controlling terminal of `task`, a session leader, and returns its open slave side.
+    pub fn attach(task: &Task, host: HostTerminal) -> SysResult<(Self, Arc<File>)> {
+        let terminal =
+            Terminal::new(task, Termios { input: Termios::STANDARD.input | IUTF8, ..Termios::STANDARD })?;
+        terminal.state.lock().is_locked = false;
+        task.kernel.terminals.console.get_or_init(|| Arc::downgrade(&terminal));
+        let (master, console) = (Master(terminal.clone()), Self { terminal, news: Arc::default() });
+        console.resize(host.size);
+        let slave = master.open_slave(task, OpenFlags::RDWR)?;
+        let news = console.news.clone();
+        let watch = HostWatch::new(host.relay.as_fd(), Events::IN | Events::OUT, move |events| {
+            news.has_keys.fetch_or(events.intersects(Events::IN | Events::ALWAYS), SeqCst);
+            news.bell.ring();
+        })?;
+        runtime::spawn(Relay { _watch: watch, socket: host.relay, master, news: console.news.clone() }.run());
+        Ok((console, slave))
+    }
+
+    pub fn resize(&self, WindowSize { rows, columns }: WindowSize) {
+        self.terminal.resize(Winsize { rows, columns, ..Default::default() });
+    }
+
+    /// Waits until what was written so far has been relayed.
+    pub async fn drain(&self) {
+        let bell = Arc::new(Bell::default());
+        let _watch = self.terminal.master_queue.watch(RELAYED, bell.clone());
+        let progress = || {
+            let state = self.terminal.state.lock();
+            (state.line.output.consumed, state.line.output.available() as u64 * u64::from(state.has_master))
+        };
+        let (relayed, waiting) = progress();
+        while let (now_relayed, 1..) = progress()
+            && now_relayed < relayed + waiting
+        {
+            bell.rung().await;
+        }
+    }
+}
+
+/// An event that no guest's file reports, borrowed to say that output has left.
+const RELAYED: Events = Events::MSG;
+
+impl Drop for Console {
+    fn drop(&mut self) {
+        self.news.is_dropped.store(true, SeqCst);
+        self.news.bell.ring();
+    }
+}
+
+struct Relay {
+    _watch: HostWatch,
+    socket: OwnedFd,
+    master: Master,
+    news: Arc<News>,
+}
+
+impl Relay {
+    async fn run(self) {
+        let _watch = self.master.0.master_queue.watch(Events::IN | Events::OUT, self.news.bell.clone());
+        while !self.news.is_dropped.load(SeqCst) && self.pass_keys().and_then(|()| self.pass_output()).is_ok()
+        {
+            self.news.bell.rung().await;
+        }
+    }
+
+    fn pass_keys(&self) -> SysResult<()> {
+        let room_for_keys = || self.master.0.state.lock().line.room_for_keys();
+        while let room @ 1.. = room_for_keys()
+            && self.news.has_keys.swap(false, SeqCst)
+        {
+            with_scratch(room, |keys| {
+                match rustix::io::read(&self.socket, &mut *keys).map_err(Errno::from) {
+                    Ok(0) => Err(EIO),
+                    Ok(count) => {
+                        self.news.has_keys.store(true, SeqCst);
+                        self.master.0.update(|state| state.line.type_keys(&keys[..count]));
+                        Ok(())
+                    }
+                    Err(EAGAIN) => Ok(()),
+                    Err(error) => Err(error),
+                }
+            })?;
+        }
+        Ok(())
+    }
+
+    fn pass_output(&self) -> SysResult<()> {
+        let outcome = self.master.0.update(|state| {
+            let output = &mut state.line.output;
+            while output.available() > 0 {
+                let count = rustix::io::write(&self.socket, output.front())?;
+                output.consume(count);
+            }
+            Ok(())
+        });
+        self.master.0.master_queue.notify(RELAYED);
+        if outcome == Err(EAGAIN) { Ok(()) } else { outcome }
+    }
+}

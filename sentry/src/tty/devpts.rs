@@ -1,0 +1,159 @@
+//! /dev/pts: a node for each pty whose master is open, and `ptmx`.
+
+use super::{MULTIPLEXER, Terminal, Terminals};
+use crate::fs::synthetic::parse_number;
+use crate::prelude::*;
+use crate::vfs::{
+    AttributeChange, Attributes, DirEntry, Directory, FileSystem, Inode, InodeId, Permissions, Statistics,
+    new_device_id,
+};
+use abi::file::{DeviceId, FileKind};
+
+const MAGIC: u64 = 0x1cd1;
+/// The group `tty`.
+const TERMINAL_GROUP: Gid = 5;
+const ROOT_NUMBER: u64 = 1;
+const MULTIPLEXER_NUMBER: u64 = 2;
+const FIRST_PTY_NUMBER: u64 = 3;
+
+/// The attributes of a file here.
+pub struct Node {
+    pub id: InodeId,
+    attributes: Mutex<Attributes>,
+}
+
+impl Node {
+    fn with(
+        terminals: &Terminals,
+        number: u64,
+        represents: Option<DeviceId>,
+        permissions: Permissions,
+    ) -> Self {
+        let id = InodeId { device: *terminals.device.get_or_init(new_device_id), number };
+        let kind = if represents.is_some() { FileKind::CharDevice } else { FileKind::Directory };
+        let attributes = Attributes {
+            represents: represents.unwrap_or_default(),
+            ..Attributes::new(id, kind, permissions)
+        };
+        Self { id, attributes: Mutex::new(attributes) }
+    }
+
+    /// For a new pty.
+    pub fn new(task: &Task, number: u32) -> Self {
+        let permissions = Permissions { mode: 0o620, uid: task.credentials().uid.fs, gid: TERMINAL_GROUP };
+        let device = DeviceId::new(super::SLAVE_MAJOR, number);
+        Self::with(&task.kernel.terminals, FIRST_PTY_NUMBER + u64::from(number), Some(device), permissions)
+    }
+}
+
+/// Something that is a file here.
+trait Entry: Send + Sync + 'static {
+    fn node(&self) -> &Node;
+
+    fn directory(&self) -> Option<&dyn Directory> {
+        None
+    }
+}
+
+impl<T: Entry> Inode for T {
+    fn id(&self) -> InodeId {
+        self.node().id
+    }
+
+    fn kind(&self) -> FileKind {
+        self.node().attributes.lock().kind
+    }
+
+    fn attributes(&self) -> SysResult<Attributes> {
+        Ok(*self.node().attributes.lock())
+    }
+
+    fn change(&self, change: &AttributeChange) -> SysResult<()> {
+        self.node().attributes.lock().apply(change);
+        Ok(())
+    }
+
+    fn as_directory(&self) -> Option<&dyn Directory> {
+        self.directory()
+    }
+}
+
+impl Entry for Node {
+    fn node(&self) -> &Node {
+        self
+    }
+}
+
+impl Entry for Terminal {
+    fn node(&self) -> &Node {
+        &self.node
+    }
+}
+
+struct Root {
+    node: Node,
+    multiplexer: Arc<Node>,
+}
+
+impl Entry for Root {
+    fn node(&self) -> &Node {
+        &self.node
+    }
+
+    fn directory(&self) -> Option<&dyn Directory> {
+        Some(self)
+    }
+}
+
+impl Directory for Root {
+    fn lookup(&self, task: &Task, name: &[u8], _ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
+        if name == b"ptmx" {
+            return Ok(self.multiplexer.clone());
+        }
+        Ok(parse_number(name).and_then(|number| task.kernel.terminals.find(number)).ok_or(ENOENT)?)
+    }
+
+    fn list(&self, task: &Task) -> SysResult<Arc<[DirEntry]>> {
+        let entry = |name: &str, number| DirEntry {
+            name: name.as_bytes().into(),
+            number,
+            kind: FileKind::CharDevice,
+        };
+        let ptys = task
+            .kernel
+            .terminals
+            .all()
+            .into_iter()
+            .map(|pty| entry(&pty.number.to_string(), pty.node.id.number));
+        Ok(ptys.chain([entry("ptmx", MULTIPLEXER_NUMBER)]).collect())
+    }
+}
+
+struct DevPts(Arc<Root>);
+
+impl FileSystem for DevPts {
+    fn name(&self) -> &'static str {
+        "devpts"
+    }
+
+    fn root(&self) -> Arc<dyn Inode> {
+        self.0.clone()
+    }
+
+    fn options(&self) -> String {
+        format!(",gid={TERMINAL_GROUP},mode=620,ptmxmode=666")
+    }
+
+    fn statistics(&self) -> SysResult<Statistics> {
+        Ok(Statistics { magic: MAGIC, block_size: 4096, ..Default::default() })
+    }
+}
+
+/// Every mount shows the same ptys.
+pub fn new_devpts(kernel: &'static Kernel) -> Arc<dyn FileSystem> {
+    let node = |number, device, mode| {
+        Node::with(&kernel.terminals, number, device, Permissions { mode, uid: 0, gid: 0 })
+    };
+    let multiplexer = Arc::new(node(MULTIPLEXER_NUMBER, Some(MULTIPLEXER), 0o666));
+    Arc::new(DevPts(Arc::new(Root { node: node(ROOT_NUMBER, None, 0o755), multiplexer })))
+}
