@@ -156,6 +156,7 @@ pub fn pivot_root(task: &Task, new_root: UserPath, put_old: UserPath) -> SysResu
     let context = task.fs();
     let (namespace, root) = (context.namespace(), context.root());
     namespace.pivot(&root, &new_root, put_old)?;
-    context.relocate(&root, &new_root);
+    let tasks: Vec<_> = task.kernel.tasks.lock().tasks().cloned().collect();
+    tasks.iter().for_each(|task| task.fs().relocate(&root, &new_root));
     Ok(())
 }
