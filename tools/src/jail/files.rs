@@ -77,3 +77,11 @@ pub fn allow_only<'a>(roots: impl Iterator<Item = (BorrowedFd<'a>, bool)>) -> Re
     }
     ruleset.restrict_self().map(drop).context("cannot apply Landlock")
 }
+
+/// The version of Landlock that the host has enabled, if any.
+pub fn landlock_version() -> Option<i64> {
+    const ASK_FOR_VERSION: u32 = 1;
+    // SAFETY: with this flag the call takes no ruleset and touches no memory.
+    Some(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, ASK_FOR_VERSION) })
+        .filter(|version| *version > 0)
+}

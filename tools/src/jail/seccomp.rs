@@ -135,3 +135,49 @@ pub fn seal(lists: &[&[Rule]]) -> Result<()> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::jail::allowed::{COMMON, SENTRY, SENTRY_WITH_PTRACE};
+    use std::os::unix::process::CommandExt;
+    use std::process::{Command, Output};
+
+    /// Makes one call under the Sentry's widest filter, in a new process that then exits with the error number.
+    fn call_as_sentry(number: i64, arguments: [usize; 3]) -> Output {
+        let attempt = move || {
+            rustix::thread::set_no_new_privs(true)?;
+            super::seal(&[COMMON, SENTRY, SENTRY_WITH_PTRACE]).map_err(std::io::Error::other)?;
+            // SAFETY: each test passes arguments that are valid for its call.
+            let result = unsafe { libc::syscall(number, arguments[0], arguments[1], arguments[2]) };
+            let error = std::io::Error::last_os_error().raw_os_error().filter(|_| result < 0);
+            crate::jail::process::exit(error.unwrap_or(0) as u8)
+        };
+        // SAFETY: the closure takes no lock but malloc's, which fork leaves usable, and it never returns.
+        unsafe { Command::new("/bin/false").pre_exec(attempt) }.output().unwrap()
+    }
+
+    #[test]
+    fn the_sentry_is_ended_by_a_call_outside_its_list() {
+        let path = c"/bin/true".as_ptr() as usize;
+        for (name, number, arguments) in [
+            ("open", libc::SYS_open, [path, 0, 0]),
+            ("execve", libc::SYS_execve, [path, 0, 0]),
+            ("socket", libc::SYS_socket, [libc::AF_UNIX as usize, libc::SOCK_STREAM as usize, 0]),
+            ("unshare", libc::SYS_unshare, [libc::CLONE_NEWUSER as usize, 0, 0]),
+            ("clone", libc::SYS_clone, [libc::SIGCHLD as usize, 0, 0]),
+            ("ioctl", libc::SYS_ioctl, [0, libc::FIOCLEX as usize, 0]),
+        ] {
+            let output = call_as_sentry(number, arguments);
+            assert_eq!(output.status.code(), Some(125), "{name}");
+            let expected = format!("cloison: the jail refused the host syscall {name} ({number})\n");
+            assert_eq!(String::from_utf8_lossy(&output.stderr), expected);
+        }
+    }
+
+    #[test]
+    fn openat_fails_and_a_listed_call_passes() {
+        let output = call_as_sentry(libc::SYS_openat, [libc::AT_FDCWD as usize, c"/".as_ptr() as usize, 0]);
+        assert_eq!(output.status.code(), Some(libc::EACCES));
+        assert_eq!(call_as_sentry(libc::SYS_write, [1, c"ok".as_ptr() as usize, 2]).stdout, b"ok");
+    }
+}

@@ -1,0 +1,99 @@
+//! `cloison run` and `cloison delete`.
+
+use crate::harness::*;
+use serde_json::{Value, json};
+use std::os::unix::fs::{MetadataExt, symlink};
+
+/// Makes the workspace a bundle with an empty, read-only root that borrows the host's /usr.
+fn bundle(scene: &Scene, script: &str) -> Value {
+    scene.make_directory("root");
+    scene.make_directory("data");
+    for name in ["bin", "lib", "lib64"] {
+        symlink(format!("usr/{name}"), scene.path("root").join(name)).unwrap();
+    }
+    json!({
+        "ociVersion": "1.0.2",
+        "root": {"path": "root", "readonly": true},
+        "hostname": "box",
+        "process": {"args": ["sh", "-ec", script], "cwd": "/data", "env": ["PATH=/usr/bin"], "user": {"uid": 0, "gid": 0}},
+        "mounts": [
+            {"destination": "/proc", "type": "proc"},
+            {"destination": "/tmp", "type": "tmpfs", "options": ["mode=1777", "size=1m"]},
+            {"destination": "/usr", "source": "/usr", "options": ["rbind", "ro"]},
+            {"destination": "/data", "type": "bind", "source": "data"},
+        ],
+    })
+}
+
+fn containers(scene: &Scene) -> usize {
+    std::fs::read_dir(scene.outside.join("state")).map_or(0, Iterator::count)
+}
+
+test!(a_bundle_runs_and_leaves_no_state, |scene| {
+    let config = bundle(scene, "echo $$ $(uname -n) >made; touch /new 2>/dev/null || exit 3");
+    scene.write("config.json", format!("\u{feff}{config:#}").replace('\n', "\r\n"));
+    let outcome = scene.run(&["run", "--bundle", ".", "one"]);
+    assert_eq!(outcome.status, Some(3), "{outcome:#?}");
+    assert_eq!((scene.read("data/made").as_str(), containers(scene)), ("1 box\n", 0));
+});
+
+test!(ids_pass_through_only_for_root, |scene| {
+    let mut config = bundle(scene, "touch made; stat -c %u:%g made");
+    config["process"]["user"] = json!({"uid": 12, "gid": 34});
+    scene.write("config.json", config.to_string());
+    scene.host_shell("chmod 777 data").output();
+    let shown = scene.run(&["run", "one"]).output();
+    let made = std::fs::metadata(scene.path("data/made")).unwrap();
+    let expected = if scene.uid == 0 { ("12:34", 12, 34) } else { ("0:0", scene.uid, scene.gid) };
+    assert_eq!((shown.as_str(), made.uid(), made.gid()), expected);
+});
+
+test!(delete_kills_only_when_forced, |scene| {
+    scene.write("config.json", bundle(scene, "echo ready; sleep 1000").to_string());
+    let mut container = Running::start(&mut scene.cloison(&["run", "one"]));
+    assert_eq!(container.line(), "ready");
+    scene.run(&["run", "one"]).assert_refused(125, "already exists");
+    scene.run(&["delete", "one"]).assert_refused(125, "is running");
+    scene.run(&["delete", "--force", "one"]).output();
+    assert_ne!(container.finish().status, Some(0));
+    assert_eq!(containers(scene), 0);
+    scene.run(&["delete", "one"]).assert_refused(125, "does not exist");
+});
+
+test!(delete_clears_what_a_killed_supervisor_left, |scene| {
+    scene.write("config.json", bundle(scene, "echo ready; sleep 1000").to_string());
+    let mut container = Running::start(&mut scene.cloison(&["run", "one"]));
+    assert_eq!(container.line(), "ready");
+    container.child.kill().unwrap();
+    container.finish();
+    assert_eq!(containers(scene), 1);
+    scene.run(&["delete", "--force", "one"]).output();
+    assert_eq!(containers(scene), 0);
+});
+
+test!(bad_bundles_are_refused_by_name, |scene| {
+    scene.run(&["run", "one"]).assert_refused(125, "config.json: no such file or directory");
+    scene.write("config.json", "{\n\"ociVersion\": ");
+    scene.run(&["run", "one"]).assert_refused(125, "line 2");
+    let good = bundle(scene, "true");
+    for (property, value, cause) in [
+        ("linux", json!({"seccomp": {"defaultAction": "SCMP_ACT_ERRNO"}}), "linux.seccomp is not supported"),
+        ("linux", json!({"resources": {"pids": {"limit": 5}}}), "linux.resources.pids is not supported"),
+        (
+            "mounts",
+            json!([{"destination": "/x", "type": "bind", "source": "missing"}]),
+            "missing: no such file",
+        ),
+        ("mounts", json!([{"destination": "/x", "type": "nfs"}]), "\"nfs\" is not supported"),
+        ("root", json!({"path": "missing"}), "missing: no such file"),
+        ("process", json!({"cwd": "/"}), "process.args is empty"),
+    ] {
+        let mut config = good.clone();
+        config[property] = value;
+        scene.write("config.json", config.to_string());
+        scene.run(&["run", "one"]).assert_refused(125, cause);
+    }
+    scene.write("config.json", good.to_string());
+    scene.run(&["run", "../one"]).assert_refused(125, "invalid container id");
+    assert_eq!(containers(scene), 0);
+});

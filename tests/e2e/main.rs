@@ -1,0 +1,14 @@
+//! End-to-end tests of the `cloison` binary.
+//!
+//! Each runs on both back ends. When the tests are run by root, each also runs as an ordinary user.
+
+#[macro_use]
+mod harness;
+
+mod bad_input;
+mod boundary;
+mod bundles;
+mod host_files;
+mod lifecycle;
+mod programs;
+mod streams;
