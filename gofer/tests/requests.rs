@@ -1,0 +1,96 @@
+//! The gofer's own checks, on requests that a sound Sentry never makes.
+
+use abi::errno::*;
+use cloison_gofer::protocol::*;
+use cloison_gofer::{Client, Export, ExportId, Owners, Server, wire};
+use std::fs::{self, File, Permissions};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::path::PathBuf;
+
+struct Fixture {
+    client: Client,
+    root: PathBuf,
+    _directory: tempfile::TempDir,
+}
+
+impl Fixture {
+    fn new(public: bool) -> Self {
+        std::env::set_current_dir("/proc/self/fd").unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        let root = directory.path().join("export");
+        for (path, mode) in [("", 0o755), ("closed", 0o700)] {
+            fs::create_dir(root.join(path)).unwrap();
+            fs::set_permissions(root.join(path), Permissions::from_mode(mode)).unwrap();
+        }
+        for (path, mode) in [("../decoy", 0o644), ("open", 0o644), ("private", 0o600), ("closed/open", 0o644)]
+        {
+            fs::write(root.join(path), path).unwrap();
+            fs::set_permissions(root.join(path), Permissions::from_mode(mode)).unwrap();
+        }
+        symlink("..", root.join("up")).unwrap();
+        symlink("../decoy", root.join("link")).unwrap();
+        rustix::fs::mkfifoat(rustix::fs::CWD, root.join("fifo"), 0o666.into()).unwrap();
+
+        let export = Export { root: File::open(&root).unwrap().into(), public, owners: Owners::Unchanged };
+        let server: &'static _ = Box::leak(Box::new(Server::new(vec![export])));
+        let (near, far) = wire::pair().unwrap();
+        std::thread::spawn(move || server.serve(far.as_fd()));
+        Self { client: Client::connect(near).unwrap(), root, _directory: directory }
+    }
+
+    /// With the true identity of whatever the path leads to.
+    fn ask(&self, path: &str, operation: Operation) -> SysResult<(Reply, Option<OwnedFd>)> {
+        let status = self.root.join(path).symlink_metadata().unwrap();
+        let identity = Identity { device: status.dev(), inode: status.ino() };
+        let place = Place { export: ExportId(0), route: Route::Path(path.into()), identity };
+        self.client.call(0, &Request { place, operation }, None)
+    }
+
+    fn read(&self, path: &str) -> SysResult<String> {
+        Ok(std::io::read_to_string(File::from(self.ask(path, Operation::Open { write: false })?.1.unwrap()))?)
+    }
+}
+
+#[test]
+fn no_path_leaves_the_export() {
+    for public in [false, true] {
+        let gofer = Fixture::new(public);
+        assert_eq!(gofer.read("open").as_deref(), Ok("open"));
+        assert_eq!(gofer.read("../decoy"), Err(EINVAL));
+        assert_eq!(gofer.read(gofer.root.with_file_name("decoy").to_str().unwrap()), Err(EINVAL));
+        assert_eq!(gofer.read("up/decoy"), Err(ESTALE));
+        assert_eq!(gofer.read("link"), Err(ENXIO));
+        let removal = Operation::Remove { name: b"../decoy".into(), directory: false };
+        assert_eq!(gofer.ask("", removal).err(), Some(EINVAL));
+    }
+}
+
+#[test]
+fn a_change_does_not_follow_a_link() {
+    let gofer = Fixture::new(false);
+    let before = fs::metadata(gofer.root.join("link")).unwrap();
+    let change = |change| gofer.ask("link", Operation::Change(change)).err();
+    assert_eq!(change(Change { mode: Some(0o777), ..Change::default() }), Some(EOPNOTSUPP));
+    assert_eq!(change(Change { size: Some(0), ..Change::default() }), Some(ENXIO));
+    assert_eq!(change(Change { modified: Some(NewTime::At(Time::default())), ..Change::default() }), None);
+    let after = fs::metadata(gofer.root.join("link")).unwrap();
+    assert_eq!((after.mode(), after.len(), after.mtime()), (before.mode(), before.len(), before.mtime()));
+}
+
+#[test]
+fn only_regular_files_are_handed_over() {
+    let gofer = Fixture::new(false);
+    assert_eq!((gofer.read("fifo"), gofer.read("closed")), (Err(ENXIO), Err(ENXIO)));
+}
+
+#[test]
+fn a_public_export_shows_only_what_everybody_may_read() {
+    let (ordinary, public) = (Fixture::new(false), Fixture::new(true));
+    for path in ["private", "closed/open"] {
+        assert_eq!((ordinary.read(path).as_deref(), public.read(path)), (Ok(path), Err(EACCES)));
+    }
+    assert_eq!(public.ask("closed", Operation::List { cursor: 0, watch: true }).err(), Some(EACCES));
+    let reply = public.ask("closed", Operation::Inspect { watch: true });
+    assert!(matches!(reply, Ok((Reply::Found(Found { watch: None, .. }), _))), "{reply:?}");
+}
