@@ -153,7 +153,7 @@ mod tests {
             crate::jail::process::exit(error.unwrap_or(0) as u8)
         };
         // SAFETY: the closure takes no lock but malloc's, which fork leaves usable, and it never returns.
-        unsafe { Command::new("/bin/false").pre_exec(attempt) }.output().unwrap()
+        unsafe { Command::new("/bin/false").pre_exec(attempt).output() }.unwrap()
     }
 
     #[test]
