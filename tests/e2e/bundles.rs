@@ -44,7 +44,7 @@ test!(ids_pass_through_only_for_root, |scene| {
     scene.host_shell("chmod 777 data").output();
     let shown = scene.run(&["run", "one"]).output();
     let made = std::fs::metadata(scene.path("data/made")).unwrap();
-    let expected = if scene.uid == 0 { ("12:34", 12, 34) } else { ("0:0", scene.uid, scene.gid) };
+    let expected = if scene.uid == 0 { ("12:34", 12, 34) } else { ("12:34", scene.uid, scene.gid) };
     assert_eq!((shown.as_str(), made.uid(), made.gid()), expected);
 });
 

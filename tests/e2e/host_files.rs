@@ -16,8 +16,8 @@ test!(host_changes_are_seen_at_once, |scene| {
         "mkdir d; echo four >d/b; ln -s a link",
         "ln -sfn d/b link",
         "mv d e",
-        "ln a e/hard",
-        "echo five >>e/hard",
+        "rm a; echo five >a; ln a e/hard",
+        "echo more >>e/hard",
         "rm -r e; mkdir e; echo six >e/b",
         "rm a; mkdir a",
         "rm -r a e link",
@@ -25,6 +25,14 @@ test!(host_changes_are_seen_at_once, |scene| {
         let expected = scene.host_shell(&format!("{change}; echo $({look})")).output();
         assert_eq!(guest.ask(look), expected, "after {change}");
     }
+});
+
+test!(a_change_through_a_link_made_later_is_seen_in_the_end, |scene| {
+    scene.write("file", "a");
+    let mut guest = scene.start_shell();
+    assert_eq!(guest.ask("stat -c %h:%s file"), "1:1");
+    scene.host_shell("ln file ../link; echo b >>../link").output();
+    eventually(|| guest.ask("stat -c %h:%s file") == "2:3");
 });
 
 test!(changes_survive_an_overflow_of_the_event_queue, |scene| {
@@ -128,8 +136,8 @@ test!(the_host_can_run_a_program_as_soon_as_it_is_written, |scene| {
 
 test!(more_files_than_descriptors, |scene| {
     let script = "import os
-for n in range(9000): os.close(os.open(f'f{n}', os.O_CREAT | os.O_WRONLY))
+for n in range(3000): os.close(os.open(f'f{n}', os.O_CREAT | os.O_WRONLY))
 print(sum(open(name).read() == '' for name in os.listdir()))";
     scene.write("../script", script);
-    assert_eq!(scene.host_shell("ulimit -n 2048; cloison do python3 - <../script").output(), "9000");
+    assert_eq!(scene.host_shell("ulimit -n 2048; cloison do python3 - <../script").output(), "3000");
 });

@@ -131,6 +131,8 @@ pub const SENTRY: &[Rule] = &[
             &[flags(libc::F_OFD_SETLK), flags(libc::F_OFD_GETLK), flags(libc::F_GETFL), flags(libc::F_GETFD)],
         )],
     ),
+    // The resolution of the clocks that guests read.
+    allow(sysno::clock_getres),
     // Guests' random bytes.
     allow(sysno::getrandom),
     // malloc looks for its settings in /proc and /sys.

@@ -39,7 +39,8 @@ const WITHOUT_EFFECT: [&str; 24] = [
 ];
 
 pub fn plan(bundle: &Path, spec: &Spec) -> Result<(Exports, Vec<MountConfig>)> {
-    let owners = if host::is_privileged() { Owners::Unchanged } else { host::caller_as(0, 0) };
+    let user = &spec.process.user;
+    let owners = if host::is_privileged() { Owners::Unchanged } else { host::caller_as(user.uid, user.gid) };
     let mut exports = Exports::default();
     let root = exports.add(ExportPlan::new(bundle.join(&spec.root.path), !spec.root.readonly, owners));
     let mut mounts =
