@@ -17,6 +17,7 @@ pub const EXECUTE: u32 = 1;
 pub const WRITE: u32 = 2;
 pub const READ: u32 = 4;
 
+pub const SECTION_EXECUTE: u64 = 4;
 pub const GLOBAL_FUNCTION: u8 = 0x12;
 
 crate::wire_structs! {
@@ -50,6 +51,19 @@ crate::wire_structs! {
         pub file_size: u64,
         pub memory_size: u64,
         pub alignment: u64,
+    }
+
+    pub struct SectionHeader {
+        pub name: u32,
+        pub kind: u32,
+        pub flags: u64,
+        pub address: u64,
+        pub offset: u64,
+        pub size: u64,
+        pub link: u32,
+        pub info: u32,
+        pub alignment: u64,
+        pub entry_size: u64,
     }
 
     #[derive(Default)]

@@ -10,6 +10,7 @@ mod fp;
 pub mod host;
 mod nursery;
 mod order;
+mod patch;
 mod process;
 mod ptrace;
 pub mod runtime;
@@ -19,6 +20,7 @@ mod thread;
 
 pub use fp::FpState;
 pub use order::{Advice, Mapping, Order};
+pub use patch::{PatchedText, TRAMPOLINES_SIZE};
 pub use seccomp::Prefetch;
 pub use thread::{Context, CpuTime, Fault, Stop, Thread};
 
@@ -87,6 +89,7 @@ impl Platform {
         let backend = options.backend;
         check_processor(backend)?;
         std::sync::LazyLock::force(&host::process::NICENESS);
+        std::sync::LazyLock::force(&host::TICK);
         let image = stub::Image::new(backend)?;
         let shared_file = host::memfd(c"cloison-slots", seccomp::slots::FILE_SIZE as u64, false)?;
         let shared = host::SharedMemory::map(&shared_file, seccomp::slots::FILE_SIZE)?.leak();

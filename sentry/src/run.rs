@@ -6,7 +6,7 @@ use crate::syscalls;
 use crate::task::Newborn;
 use abi::process::WaitStatus;
 use abi::signal::{SigInfo, Signal, code};
-use platform::{Fault, Stop};
+use platform::{Context, Fault, Stop};
 use std::sync::atomic::Ordering::Relaxed;
 
 pub fn start(newborn: Newborn) {
@@ -32,12 +32,25 @@ async fn run(task: &Task) {
         }
         let Some(thread) = task.thread().ok().filter(|_| !task.is_doomed()) else { return };
         let mut context = *task.context.lock();
+        if context.gs_base != 0
+            && let Ok(memory) = task.memory()
+        {
+            memory.forbid_patches(task).await;
+        }
         let stop = thread.run(&mut context).await;
         drop(thread);
+        let was_in_trampoline = !matches!(stop, Stop::Syscall { .. }) && leave_trampoline(task, &mut context);
         *task.context.lock() = context;
         match stop {
-            Stop::Syscall { .. } => {
+            Stop::Syscall { trapped } => {
                 let number = context.registers.rax;
+                if trapped
+                    && task.kernel.platform.can_patch()
+                    && is_worth_patching(number)
+                    && let Ok(memory) = task.memory()
+                {
+                    memory.note_trap(task, context.registers.rip).await;
+                }
                 let result = syscalls::dispatch(task, number, context.registers.syscall_arguments()).await;
                 task.context.lock().registers.rax = result.unwrap_or_else(Errno::to_register);
                 interrupted =
@@ -51,11 +64,25 @@ async fn run(task: &Task) {
             }
             // As on a Linux built without 32-bit support.
             Stop::ForeignSyscall => task.force_signal(SigInfo::kernel(Signal::SEGV)),
+            // The guest has taken the GS base without asking. It tries again, unpatched.
+            Stop::Fault(_) if was_in_trampoline && context.gs_base != 0 => {}
             Stop::Fault(fault) => serve_fault(task, &fault).await,
             Stop::Interrupted => {}
             Stop::Died(signal) => task.exit_process(WaitStatus::Killed(signal)),
         }
     }
+}
+
+/// Calls that need the vector registers gain nothing: only a trap saves those.
+fn is_worth_patching(number: u64) -> bool {
+    use abi::sysno::{clone, clone3, fork, rt_sigreturn, vfork};
+    ![clone, clone3, fork, vfork, rt_sigreturn].contains(&(number as u32))
+}
+
+/// Makes sure that the guest never sees an address in a trampoline.
+fn leave_trampoline(task: &Task, context: &mut Context) -> bool {
+    let original = task.with_space(|_, memory| memory.original_address(context.registers.rip)).flatten();
+    original.inspect(|address| context.registers.rip = *address).is_some()
 }
 
 async fn serve_fault(task: &Task, fault: &Fault) {

@@ -10,6 +10,13 @@ pub(crate) use shared::{SharedMemory, load_bytes, memfd, store_bytes};
 
 use abi::errno::*;
 
+/// The resolution of the host's coarse clocks. It is read before the Sentry is sealed.
+pub static TICK: std::sync::LazyLock<std::time::Duration> = std::sync::LazyLock::new(|| {
+    std::time::Duration::from_nanos(
+        rustix::time::clock_getres(rustix::time::ClockId::MonotonicCoarse).tv_nsec as u64,
+    )
+});
+
 /// The result of a libc call that sets `errno`.
 fn check(result: impl Into<i64>) -> SysResult<i64> {
     match result.into() {

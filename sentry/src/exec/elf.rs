@@ -14,6 +14,7 @@ const MAX_HEADERS_SIZE: usize = 64 << 10;
 const MAX_LOADER_PATH: u64 = 4096;
 
 pub struct Elf {
+    kernel: &'static Kernel,
     pub file: Arc<File>,
     header: FileHeader,
     segments: Vec<ProgramHeader>,
@@ -68,7 +69,7 @@ impl Elf {
         {
             return Err(truncated());
         }
-        let elf = Self { file, header, segments };
+        let elf = Self { kernel: task.kernel, file, header, segments };
         for segment in elf.loads() {
             if segment.file_size > 0
                 && segment.offset.checked_add(segment.file_size).is_none_or(|end| end > file_size)
@@ -169,13 +170,11 @@ impl Elf {
             let file = MappedFile {
                 file: self.file.clone(),
                 shift: segment.offset.wrapping_sub(start),
-                guard: guard.clone(),
+                _guard: guard.clone(),
             };
-            let area = Area {
-                file: Some(file),
-                ..Area::anonymous(protection, if writable { Traits::WAS_WRITABLE } else { Traits::empty() })
-            };
+            let area = Area { file: Some(file), ..Area::anonymous(protection, Traits::empty()) };
             plan.add(
+                self.kernel,
                 page_down(start)..zeros_start,
                 area,
                 Mapping::private(protection, fd.clone(), page_down(segment.offset)),
@@ -187,6 +186,7 @@ impl Elf {
         }
         if zeros_start < end {
             plan.add(
+                self.kernel,
                 zeros_start..end,
                 Area::anonymous(protection, Traits::empty()),
                 Mapping::anonymous(protection),

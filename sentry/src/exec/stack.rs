@@ -49,6 +49,7 @@ impl Builder {
         let protection = if executable { Protection::ACCESS } else { Protection::READ_WRITE };
         let area = Area::anonymous(protection, Traits::STACK | Traits::GROWS_DOWN);
         plan.add(
+            task.kernel,
             builder.top - size..builder.top,
             area,
             Mapping { reserve: false, ..Mapping::anonymous(protection) },
@@ -94,7 +95,7 @@ impl Builder {
             next += part.len() as u64;
             next - part.len() as u64
         });
-        let (capabilities, more_capabilities) = rustix::param::linux_hwcap();
+        let (capabilities, _) = rustix::param::linux_hwcap();
         let auxiliary = [
             (AT_SYSINFO_EHDR, platform::VDSO.start),
             (AT_MINSIGSTKSZ, (FpState::frame_size() + size_of::<abi::registers::SignalFrame>() + 128) as u64),
@@ -113,7 +114,8 @@ impl Builder {
             (AT_EGID, credentials.gid.effective.into()),
             (AT_SECURE, credentials.is_elevated().into()),
             (AT_RANDOM, random_at),
-            (AT_HWCAP2, more_capabilities as u64),
+            // Without FSGSBASE, so that a program which wants the GS base asks for it and can be unpatched.
+            (AT_HWCAP2, 0),
             (AT_EXECFN, path_at),
             (AT_PLATFORM, platform_at),
             (AT_NULL, 0),

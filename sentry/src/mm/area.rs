@@ -20,7 +20,7 @@ pub struct MappedFile {
     /// An address plus this, wrapping, is an offset in the file. So splitting an area changes nothing here.
     pub shift: u64,
     /// See `Backing::Host`.
-    pub guard: Option<Arc<dyn Any + Send + Sync>>,
+    pub _guard: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 bitflags::bitflags! {
@@ -33,8 +33,10 @@ bitflags::bitflags! {
         const DONT_FORK = 1 << 4;
         const WIPE_ON_FORK = 1 << 5;
         const LOCKED = 1 << 6;
-        /// It has been writable, so its pages may differ from the file's.
-        const WAS_WRITABLE = 1 << 7;
+        /// See `Patchable`.
+        const PATCHABLE = 1 << 7;
+        /// Room that the guest is not told of.
+        const TRAMPOLINES = 1 << 8;
     }
 }
 

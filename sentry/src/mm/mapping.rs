@@ -1,5 +1,6 @@
 //! Adding, removing and protecting mappings.
 
+use super::patching::Patchable;
 use super::space::State;
 use super::{Area, Backing, LOWEST_ADDRESS, MappedFile, Memory, Traits};
 use crate::prelude::*;
@@ -7,7 +8,6 @@ use crate::vfs::File;
 use abi::memory::{MapFlags, PAGE_SIZE, Protection, is_page_aligned, page_down, page_up};
 use abi::resource::{Resource, UNLIMITED};
 use platform::{GUEST_TOP, Mapping, Order};
-use smallvec::{SmallVec, smallvec};
 use std::ops::Range;
 
 /// `vm.max_map_count`, less what the stub needs.
@@ -81,8 +81,7 @@ impl MapRequest {
             source = Some((file.ops().backing(true)?, file, 0));
         }
         if let Some((Backing::Host { fd, guard }, file, offset)) = source {
-            area.traits.set(Traits::WAS_WRITABLE, protection.contains(Protection::WRITE));
-            area.file = Some(MappedFile { file, shift: offset, guard });
+            area.file = Some(MappedFile { file, shift: offset, _guard: guard });
             mapping.file = Some((fd, offset));
         }
         Ok((area, mapping))
@@ -139,6 +138,9 @@ impl Memory {
         let holds_writer = request.file.as_ref().is_some_and(|(file, _)| file.flags().writable());
         let (mut area, mapping) = request.resolve(task)?;
         let _changing = self.changing.lock().await;
+        if flags.intersects(MapFlags::FIXED | MapFlags::FIXED_NOREPLACE) {
+            self.unpatch(task, &(address..address.saturating_add(size)), true).await?;
+        }
         let range = {
             let state = self.state.read();
             let start = match flags.intersects(MapFlags::FIXED | MapFlags::FIXED_NOREPLACE) {
@@ -164,10 +166,16 @@ impl Memory {
         }
         // A descriptor that lingered would keep the file busy on the host, or its memory in use.
         let release = mapping.file.is_some() && (holds_writer || mapping.shared);
-        let mut orders: SmallVec<[_; 2]> = smallvec![Order::map(range.clone(), mapping)];
+        let patchable = {
+            let state = self.state.read();
+            state.patches.consider(task.kernel, &state.map, &range, &area)
+        };
+        let mut orders = Patchable::orders(patchable.as_ref(), range.clone(), mapping);
         orders.extend(release.then(Order::release_file));
         task.execute(&orders).await?;
-        self.state.write().map.insert(range.clone(), area);
+        let State { map, patches, .. } = &mut *self.state.write();
+        map.insert(range.clone(), area);
+        patchable.into_iter().for_each(|patchable| patches.add(map, patchable));
         Ok(range.start)
     }
 
@@ -178,6 +186,7 @@ impl Memory {
     }
 
     pub(super) async fn unmap_locked(&self, task: &Task, range: Range<u64>) -> SysResult<()> {
+        self.unpatch(task, &range, true).await?;
         if self.state.read().map.within(range.clone()).next().is_some() {
             task.execute(&[Order::unmap(range.clone())]).await?;
             self.state.write().map.remove(range);
@@ -189,6 +198,7 @@ impl Memory {
     pub async fn protect(&self, task: &Task, mut range: Range<u64>, wanted: Protection) -> SysResult<()> {
         let protection = wanted & Protection::ACCESS;
         let _changing = self.changing.lock().await;
+        self.unpatch(task, &range, false).await?;
         let (outcome, needed) = {
             let map = &self.state.read().map;
             if wanted.intersects(Protection::GROWSDOWN | Protection::GROWSUP) {
@@ -210,12 +220,7 @@ impl Memory {
         };
         if needed {
             task.execute(&[Order::protect(range.clone(), protection)]).await?;
-            self.state.write().map.change(range, |area| {
-                area.protection = protection;
-                if area.file.is_some() && protection.contains(Protection::WRITE) {
-                    area.traits |= Traits::WAS_WRITABLE;
-                }
-            });
+            self.state.write().map.change(range, |area| area.protection = protection);
         }
         outcome
     }

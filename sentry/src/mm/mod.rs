@@ -11,8 +11,10 @@ mod data;
 mod map;
 mod mapping;
 mod meter;
+mod patching;
 mod remap;
 mod space;
+mod text;
 
 pub use area::{Area, MappedFile, Traits};
 pub use budget::{Budget, Charge};
@@ -21,6 +23,7 @@ pub use map::LOWEST_ADDRESS;
 pub use mapping::{MAX_AREAS, MapRequest, page_range};
 pub use meter::Meter;
 pub use space::{Landmarks, Memory, Plan};
+pub use text::Texts;
 
 use std::{any::Any, os::fd::OwnedFd, sync::Arc};
 

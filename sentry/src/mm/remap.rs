@@ -17,6 +17,10 @@ impl Memory {
         target: u64,
     ) -> SysResult<u64> {
         let _changing = self.changing.lock().await;
+        self.unpatch(task, &old, false).await?;
+        if flags.contains(RemapFlags::FIXED) {
+            self.unpatch(task, &(target..target.saturating_add(size)), true).await?;
+        }
         let (extent, mut area) =
             self.state.read().map.find(old.start).map(|(range, area)| (range, area.clone())).ok_or(EFAULT)?;
         let (must_move, keep_old) = (

@@ -2,6 +2,7 @@
 
 use super::area::{Area, Traits};
 use super::map::Map;
+use super::patching::{Patchable, Patches};
 use crate::prelude::*;
 use crate::vfs::File;
 use abi::memory::Protection;
@@ -24,6 +25,7 @@ pub(super) struct State {
     pub landmarks: Landmarks,
     /// `mlockall(MCL_FUTURE)`
     pub locks_new_areas: bool,
+    pub patches: Patches,
 }
 
 /// Where exec put things.
@@ -46,15 +48,18 @@ pub struct Landmarks {
 #[derive(Default)]
 pub struct Plan {
     pub(super) map: Map,
-    pub(super) orders: Vec<Order>,
+    orders: Vec<Order>,
+    patches: Patches,
     pub landmarks: Landmarks,
 }
 
 impl Plan {
     /// `range` must be whole pages within the guest's addresses.
-    pub fn add(&mut self, range: Range<u64>, area: Area, mapping: Mapping) {
-        self.orders.push(Order::map(range.clone(), mapping));
+    pub fn add(&mut self, kernel: &Kernel, range: Range<u64>, area: Area, mapping: Mapping) {
+        let patchable = self.patches.consider(kernel, &self.map, &range, &area);
+        self.orders.extend(Patchable::orders(patchable.as_ref(), range.clone(), mapping));
         self.map.insert(range, area);
+        patchable.into_iter().for_each(|patchable| self.patches.add(&mut self.map, patchable));
     }
 
     pub fn is_free(&self, range: Range<u64>) -> bool {
@@ -70,7 +75,7 @@ impl Plan {
     pub async fn carry_out(self, thread: &Thread, executable: Arc<File>) -> SysResult<Arc<Memory>> {
         thread.execute(&self.orders).await?;
         Ok(Memory::new(
-            State { map: self.map, landmarks: self.landmarks, locks_new_areas: false },
+            State { map: self.map, landmarks: self.landmarks, locks_new_areas: false, patches: self.patches },
             executable,
             true,
         ))
@@ -121,7 +126,9 @@ impl Memory {
 
     /// Every area that the guest knows of, lowest first.
     pub fn areas(&self) -> Vec<(Range<u64>, Area)> {
-        self.state.read().map.all().map(|(range, area)| (range, area.clone())).collect()
+        let map = &self.state.read().map;
+        let known = map.all().filter(|(_, area)| !area.traits.contains(Traits::TRAMPOLINES));
+        known.map(|(range, area)| (range, area.clone())).collect()
     }
 
     /// The bytes that are mapped.

@@ -71,9 +71,7 @@ impl Clock {
 
     pub fn resolution(&self) -> Duration {
         match self {
-            Self::Host(id @ (ClockId::RealtimeCoarse | ClockId::MonotonicCoarse)) => {
-                Duration::from_nanos(rustix::time::clock_getres(*id).tv_nsec as u64)
-            }
+            Self::Host(ClockId::RealtimeCoarse | ClockId::MonotonicCoarse) => *platform::host::TICK,
             _ => Duration::from_nanos(1),
         }
     }

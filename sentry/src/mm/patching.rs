@@ -1,0 +1,198 @@
+//! Where an address space has patched text in place of a file's own. It is for speed only, and is undone
+//! before the guest does anything that could tell: changing the text, or using the room or the GS base.
+
+use super::map::Map;
+use super::text::{MAX_TEXT, Text};
+use super::{Area, Backing, LOWEST_ADDRESS, MappedFile, Memory, Traits};
+use crate::prelude::*;
+use abi::memory::Protection;
+use platform::{Mapping, Order, TRAMPOLINES_SIZE};
+use std::ops::Range;
+
+const MAX_PATCHABLE: usize = 256;
+
+/// Mapped text with room kept for its trampolines, just below the file's first mapping.
+/// Those of its areas that the guest has not replaced since are marked `PATCHABLE`.
+#[derive(Clone)]
+pub struct Patchable {
+    range: Range<u64>,
+    trampolines: Range<u64>,
+    file: MappedFile,
+    text: Arc<Text>,
+    /// The copy is what is mapped.
+    is_patched: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Patches {
+    all: Vec<Patchable>,
+    forbidden: bool,
+}
+
+fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
+    a.start < b.end && b.start < a.end
+}
+
+impl Patches {
+    /// For an area that is about to be mapped.
+    pub(super) fn consider(
+        &self,
+        kernel: &Kernel,
+        map: &Map,
+        range: &Range<u64>,
+        area: &Area,
+    ) -> Option<Patchable> {
+        let file =
+            area.file.as_ref().filter(|_| area.protection == Protection::READ_EXEC && !area.is_shared())?;
+        if self.forbidden || self.all.len() == MAX_PATCHABLE || !kernel.platform.can_patch() {
+            return None;
+        }
+        let is_ours = |(_, below): &(_, &Area)| {
+            below.file.as_ref().is_some_and(|other| Arc::ptr_eq(&other.file, &file.file))
+        };
+        let lower_start = |start: &u64| map.find(start - 1).filter(is_ours).map(|(below, _)| below.start);
+        let first = std::iter::successors(Some(range.start), lower_start).take(8).last()?;
+        let trampolines = first - TRAMPOLINES_SIZE..first;
+        if trampolines.start < LOWEST_ADDRESS
+            || range.start - first > 1 << 30
+            || !map.is_free(trampolines.clone())
+        {
+            return None;
+        }
+        let range = range.start..range.end.min(range.start + MAX_TEXT);
+        let text = kernel.texts.get(
+            &file.file,
+            file.offset_of(range.start)..file.offset_of(range.end),
+            range.start - trampolines.start,
+        )?;
+        Some(Patchable { is_patched: text.copy().is_some(), range, trampolines, file: file.clone(), text })
+    }
+
+    /// Once the area is in the map.
+    pub(super) fn add(&mut self, map: &mut Map, patchable: Patchable) {
+        map.change(patchable.range.clone(), |area| area.traits |= Traits::PATCHABLE);
+        map.insert(
+            patchable.trampolines.clone(),
+            Area {
+                allowed: Protection::empty(),
+                ..Area::anonymous(Protection::empty(), Traits::TRAMPOLINES)
+            },
+        );
+        self.all.push(patchable);
+    }
+}
+
+impl Patchable {
+    /// What to order in place of `original`, which maps all of `range` from the file.
+    pub(super) fn orders(
+        this: Option<&Self>,
+        range: Range<u64>,
+        original: Mapping,
+    ) -> smallvec::SmallVec<[Order; 3]> {
+        let patched = this.filter(|this| this.is_patched);
+        let original = patched.is_none_or(|this| this.range != range).then(|| Order::map(range, original));
+        original
+            .into_iter()
+            .chain(patched.into_iter().flat_map(|this| this.map_copy([this.range.clone()].into_iter())))
+            .collect()
+    }
+
+    /// The trampolines first, since other threads may be running.
+    fn map_copy(&self, parts: impl Iterator<Item = Range<u64>>) -> Vec<Order> {
+        let Some(copy) = self.text.copy() else { return Vec::new() };
+        let parts = parts.map(|part| (TRAMPOLINES_SIZE + part.start - self.range.start, part));
+        let map = |(offset, part)| {
+            Order::map(part, Mapping::private(Protection::READ_EXEC, copy.file().clone(), offset))
+        };
+        [(0, self.trampolines.clone())].into_iter().chain(parts).map(map).collect()
+    }
+
+    fn parts(&self, map: &Map) -> Vec<Range<u64>> {
+        map.within(self.range.clone())
+            .filter(|(_, area)| area.traits.contains(Traits::PATCHABLE))
+            .map(|(part, _)| part)
+            .collect()
+    }
+}
+
+impl Memory {
+    /// Learns from a trapped `syscall` instruction that ends at `end`.
+    pub async fn note_trap(&self, task: &Task, end: u64) {
+        let find = |patches: &Patches| patches.all.iter().position(|each| each.range.contains(&end));
+        let (text, file, offset, is_patched) = {
+            let patches = &self.state.read().patches;
+            let Some(found) = find(patches).map(|index| &patches.all[index]) else { return };
+            (found.text.clone(), found.file.file.clone(), end - found.range.start, found.is_patched)
+        };
+        let Some(copy) = text.note_trap(task, &file) else { return };
+        copy.patch(offset);
+        if !is_patched {
+            let _changing = self.changing.lock().await;
+            let orders = {
+                let state = &mut *self.state.write();
+                let Some(found) = find(&state.patches).map(|index| &mut state.patches.all[index]) else {
+                    return;
+                };
+                if !Arc::ptr_eq(&found.text, &text) || std::mem::replace(&mut found.is_patched, true) {
+                    return;
+                }
+                found.map_copy(found.parts(&state.map).into_iter())
+            };
+            // If it stops half-way, what is mapped is still consistent.
+            let _ = task.execute(&orders).await;
+        }
+    }
+
+    /// The guest's own address for one in a trampoline. It is as good a place to resume at.
+    pub fn original_address(&self, address: u64) -> Option<u64> {
+        let state = self.state.read();
+        let found = state.patches.all.iter().find(|each| each.trampolines.contains(&address))?;
+        Some(found.range.start + found.text.copy()?.original_of(address - found.trampolines.start)?)
+    }
+
+    /// Undoes every patch for good.
+    pub async fn forbid_patches(&self, task: &Task) {
+        if !self.state.read().patches.forbidden {
+            let _changing = self.changing.lock().await;
+            let undone = self.unpatch(task, &(0..platform::GUEST_TOP), false).await;
+            self.state.write().patches.forbidden = undone.is_ok();
+        }
+    }
+
+    /// Gives up the patches that stand in the way of a change to `range`, with `changing` held.
+    /// Text that `is_replaced` only in part keeps its patches in the rest.
+    pub(super) async fn unpatch(&self, task: &Task, range: &Range<u64>, is_replaced: bool) -> SysResult<()> {
+        let is_gone =
+            |each: &Patchable| is_replaced && range.start <= each.range.start && each.range.end <= range.end;
+        let is_in_the_way = |each: &Patchable| {
+            overlap(&each.trampolines, range) || is_gone(each) || !is_replaced && overlap(&each.range, range)
+        };
+        loop {
+            let (found, parts) = {
+                let state = self.state.read();
+                let Some(found) = state.patches.all.iter().find(|each| is_in_the_way(each)) else {
+                    return Ok(());
+                };
+                (found.clone(), found.parts(&state.map))
+            };
+            if found.is_patched {
+                let Backing::Host { fd, .. } = found.file.file.ops().backing(false)? else {
+                    return Err(ENODEV);
+                };
+                let restore = |part: &Range<u64>| {
+                    Order::map(
+                        part.clone(),
+                        Mapping::private(Protection::READ_EXEC, fd.clone(), found.file.offset_of(part.start)),
+                    )
+                };
+                // A thread may still be in a trampoline of text that stays, so those are left on the host.
+                let unmap = is_gone(&found).then(|| Order::unmap(found.trampolines.clone()));
+                task.execute(&parts.iter().map(restore).chain(unmap).collect::<Vec<_>>()).await?;
+            }
+            let state = &mut *self.state.write();
+            state.map.change(found.range, |area| area.traits -= Traits::PATCHABLE);
+            state.map.remove(found.trampolines.clone());
+            state.patches.all.retain(|each| each.trampolines != found.trampolines);
+        }
+    }
+}
