@@ -146,10 +146,15 @@ impl Core {
     pub fn wake(&self) {
         std::sync::atomic::fence(SeqCst);
         if self.sleeping.load(SeqCst) {
-            self.doorbell.asleep.store(0, SeqCst);
-            // All waiters, since a guest can wait here too.
-            let _ = futex::wake(&self.doorbell.asleep, futex::Flags::empty(), i32::MAX as u32);
+            self.wake_regardless();
         }
+    }
+
+    /// For when the marks of a sleeping worker may have been wiped.
+    pub fn wake_regardless(&self) {
+        self.doorbell.asleep.store(0, SeqCst);
+        // All waiters, since a guest can wait here too.
+        let _ = futex::wake(&self.doorbell.asleep, futex::Flags::empty(), i32::MAX as u32);
     }
 }
 

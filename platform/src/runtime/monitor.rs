@@ -108,9 +108,9 @@ fn check_workers(runtime: &'static Runtime, last_progress: &mut [u64]) -> bool {
         if !moved && waiting {
             if !in_task {
                 // A guest can spoil the doorbell that the worker sleeps on.
-                core.wake();
-            } else if worker::replace(core) {
-                let _ = core.progress.compare_exchange(progress, progress + 1, SeqCst, SeqCst);
+                core.wake_regardless();
+            } else {
+                worker::replace(core);
             }
         }
         busy |= moved || in_task || waiting;

@@ -65,6 +65,8 @@ pub fn replace(core: &'static Core) -> bool {
         state.waiting += 1;
     }
     state.offers.push(Tenure { core, owner: core.owner.fetch_add(1, SeqCst) + 1 });
+    // Whatever task the old worker is in no longer holds up the core.
+    let _ = core.progress.fetch_update(SeqCst, SeqCst, |progress| Some(progress.next_multiple_of(2)));
     spares.offered.notify_one();
     drop(state);
     core.wake();
@@ -106,6 +108,8 @@ impl Tenure {
                 self.core.sleep();
             }
         }
+        // If we slept beside our successor, we cleared its marks as we woke.
+        self.core.wake_regardless();
     }
 
     /// Whether there were any.
