@@ -23,6 +23,8 @@ mod vfs;
 mod wait;
 
 pub use kernel::{BootError, Kernel};
+#[doc(hidden)]
+pub use syscalls::syscall_reference;
 pub use spawn::{Child, Exit, SpawnError};
 
 /// What nearly every module needs.

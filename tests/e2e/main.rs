@@ -12,3 +12,4 @@ mod host_files;
 mod lifecycle;
 mod programs;
 mod streams;
+mod stub;

@@ -6,12 +6,14 @@ use abi::elf::{self, FileHeader, ProgramHeader, Symbol};
 use object::{Object, ObjectSymbol, read::elf::ElfFile64};
 use zerocopy::{FromBytes, IntoBytes};
 
+const SONAME: &str = "linux-vdso.so.1";
+const VERSION: &str = "LINUX_2.6";
 const CLOCKS: [&str; 3] = ["__vdso_clock_gettime", "__vdso_gettimeofday", "__vdso_time"];
 
-/// The vDSO's first page. It has no symbol versions, which every loader takes to match any version.
+/// The vDSO's first page.
 pub fn tables() -> Vec<u8> {
     let functions = [address::clock_gettime(), address::gettimeofday(), address::time(), address::getcpu()];
-    let mut names = b"\0linux-vdso.so.1\0".to_vec();
+    let mut names = format!("\0{SONAME}\0{VERSION}\0").into_bytes();
     let mut symbols = vec![Symbol::default()];
     for (name, address) in CLOCKS.into_iter().chain(["__vdso_getcpu"]).zip(functions) {
         let value = address - BASE - VDSO_OFFSET as u64;
@@ -27,6 +29,12 @@ pub fn tables() -> Vec<u8> {
     // One bucket, whose chain runs from the last symbol down.
     let count = symbols.len() as u32;
     let hash: Vec<u32> = [1, count, count - 1, 0].into_iter().chain(0..count - 1).collect();
+    // Two `Verdef`s, each with its one `Verdaux`: the file itself, and the version that every symbol has.
+    let definition = |flags: u16, index: u32, name: &str, offset: usize, next| {
+        [1 | u32::from(flags) << 16, index | 1 << 16, object::elf::hash(name.as_bytes()), 20, next, offset as u32, 0]
+    };
+    let versions = [definition(object::elf::VER_FLG_BASE, 1, SONAME, 1, 28), definition(0, 2, VERSION, SONAME.len() + 2, 0)];
+    let symbol_versions: Vec<u16> = (0..count).map(|index| if index == 0 { 0 } else { 2 }).collect();
 
     let mut page = vec![0; size_of::<FileHeader>() + 2 * size_of::<ProgramHeader>()];
     let mut append = |bytes: &[u8]| {
@@ -42,6 +50,9 @@ pub fn tables() -> Vec<u8> {
         [object::elf::DT_SYMENT.into(), size_of::<Symbol>() as u64],
         [object::elf::DT_STRTAB.into(), append(&names)],
         [object::elf::DT_STRSZ.into(), names.len() as u64],
+        [object::elf::DT_VERSYM.into(), append(symbol_versions.as_bytes())],
+        [object::elf::DT_VERDEF.into(), append(versions.as_bytes())],
+        [object::elf::DT_VERDEFNUM.into(), versions.len() as u64],
         [0, 0],
     ];
     let (offset, size) = (append(dynamic.as_bytes()), size_of_val(&dynamic) as u64);

@@ -6,6 +6,7 @@ mod files;
 mod identity;
 mod memory;
 mod process;
+mod reference;
 mod signals;
 mod sockets;
 mod streams;
@@ -15,4 +16,5 @@ mod time;
 mod trace;
 
 pub use dispatch::{declare_prefetches, dispatch};
+pub use reference::syscall_reference;
 pub use trace::trace_fault;
