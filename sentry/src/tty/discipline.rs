@@ -107,13 +107,13 @@ impl Discipline {
 
     pub fn stop_output(&mut self, by: Stop) {
         if self.output.stop(by) {
-            self.status = self.status - PacketStatus::STARTED | PacketStatus::STOPPED;
+            self.status = (self.status - PacketStatus::STARTED) | PacketStatus::STOPPED;
         }
     }
 
     pub fn start_output(&mut self, by: Stop) {
         if self.output.start(by) {
-            self.status = self.status - PacketStatus::STOPPED | PacketStatus::STARTED;
+            self.status = (self.status - PacketStatus::STOPPED) | PacketStatus::STARTED;
         }
     }
 

@@ -66,7 +66,8 @@ impl Subject for About {
     fn permissions(&self, kind: FileKind, mut mode: u32) -> Permissions {
         let Ok(task) = self.task() else { return Permissions { mode, uid: 0, gid: 0 } };
         if let (FileKind::Symlink, Some(Ok(file))) = (kind, self.fd.map(|fd| task.files().get_any(fd))) {
-            mode = 0o500 * u32::from(file.flags().readable()) | 0o300 * u32::from(file.flags().writable());
+            mode =
+                (0o500 * u32::from(file.flags().readable())) | (0o300 * u32::from(file.flags().writable()));
         }
         if kind != FileKind::Directory && !task.memory().is_ok_and(|memory| memory.dumpable.load(Relaxed)) {
             return Permissions { mode, uid: 0, gid: 0 };
