@@ -245,10 +245,12 @@ impl<S: Subject> Directory for Node<S> {
     }
 }
 
+type Text = (Vec<u8>, Charge);
+
 /// An open file. Its text is made by a read from the start, and kept so that later reads agree with it.
 struct Generated<S: 'static> {
     node: Arc<Node<S>>,
-    text: Mutex<Option<Arc<(Vec<u8>, Charge)>>>,
+    text: Mutex<Option<Arc<Text>>>,
 }
 
 impl<S: Subject> FileOps for Generated<S> {
