@@ -23,9 +23,9 @@ mod vfs;
 mod wait;
 
 pub use kernel::{BootError, Kernel};
+pub use spawn::{Child, Exit, SpawnError};
 #[doc(hidden)]
 pub use syscalls::syscall_reference;
-pub use spawn::{Child, Exit, SpawnError};
 
 /// What nearly every module needs.
 mod prelude {

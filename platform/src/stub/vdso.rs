@@ -31,9 +31,20 @@ pub fn tables() -> Vec<u8> {
     let hash: Vec<u32> = [1, count, count - 1, 0].into_iter().chain(0..count - 1).collect();
     // Two `Verdef`s, each with its one `Verdaux`: the file itself, and the version that every symbol has.
     let definition = |flags: u16, index: u32, name: &str, offset: usize, next| {
-        [1 | u32::from(flags) << 16, index | 1 << 16, object::elf::hash(name.as_bytes()), 20, next, offset as u32, 0]
+        [
+            1 | u32::from(flags) << 16,
+            index | 1 << 16,
+            object::elf::hash(name.as_bytes()),
+            20,
+            next,
+            offset as u32,
+            0,
+        ]
     };
-    let versions = [definition(object::elf::VER_FLG_BASE, 1, SONAME, 1, 28), definition(0, 2, VERSION, SONAME.len() + 2, 0)];
+    let versions = [
+        definition(object::elf::VER_FLG_BASE, 1, SONAME, 1, 28),
+        definition(0, 2, VERSION, SONAME.len() + 2, 0),
+    ];
     let symbol_versions: Vec<u16> = (0..count).map(|index| if index == 0 { 0 } else { 2 }).collect();
 
     let mut page = vec![0; size_of::<FileHeader>() + 2 * size_of::<ProgramHeader>()];

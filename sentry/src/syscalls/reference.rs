@@ -5,7 +5,10 @@ use abi::sysno;
 
 /// The text of docs/syscalls.md.
 pub fn syscall_reference() -> String {
-    let mut calls: Vec<_> = (0..).zip(TABLE).filter_map(|(number, row)| Some((sysno::name(number)?, row.map(|row| row.support)))).collect();
+    let mut calls: Vec<_> = (0..)
+        .zip(TABLE)
+        .filter_map(|(number, row)| Some((sysno::name(number)?, row.map(|row| row.support))))
+        .collect();
     calls.sort_by_key(|(name, _)| *name);
     let (mut full, mut partial, mut refused, mut missing) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for (name, support) in calls {
@@ -42,5 +45,8 @@ fn the_reference_page_is_current() {
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(path, syscall_reference()).unwrap();
     }
-    assert!(std::fs::read_to_string(path).unwrap() == syscall_reference(), "run `UPDATE_DOCS=1 cargo test reference`");
+    assert!(
+        std::fs::read_to_string(path).unwrap() == syscall_reference(),
+        "run `UPDATE_DOCS=1 cargo test reference`"
+    );
 }
