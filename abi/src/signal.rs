@@ -291,6 +291,18 @@ impl SigInfo {
         (self.fields[0] >> 32) as i32
     }
 
+    /// Whether it starts with a process and a user.
+    pub fn has_sender(&self) -> bool {
+        let is_from_child = (code::CHILD_EXITED..=code::CHILD_CONTINUED).contains(&self.code)
+            && self.signal() == Signal::CHLD;
+        is_from_child || matches!(self.code, code::USER | code::QUEUE | code::MESSAGE_QUEUE | code::TKILL)
+    }
+
+    pub const fn with_sender(mut self, pid: Pid, uid: Uid) -> Self {
+        self.fields[0] = pair(pid as u32, uid);
+        self
+    }
+
     pub const fn sender_pid(&self) -> Pid {
         self.fields[0] as Pid
     }

@@ -1,6 +1,7 @@
 //! The sandbox as a whole.
 
 use crate::config::KernelConfig;
+use crate::namespace::Namespaces;
 use crate::prelude::*;
 use crate::{fs, futex, mm::Budget, net, syscalls, task, tty, vfs};
 use platform::Platform;
@@ -14,7 +15,8 @@ pub struct Kernel {
     pub(crate) config: KernelConfig,
     /// What the Sentry may hold on guests' behalf: tmpfs data, pipe and socket buffers.
     pub(crate) budget: Arc<Budget>,
-    pub(crate) names: Mutex<Names>,
+    /// Those that processes from outside start in.
+    pub(crate) first_namespaces: Arc<Namespaces>,
     pub(crate) tasks: Mutex<task::Registry>,
     pub(crate) load: Mutex<task::Load>,
     pub(crate) meter: crate::mm::Meter,
@@ -25,12 +27,6 @@ pub struct Kernel {
     pub(crate) memory_files: fs::tmpfs::MemoryFiles,
     pub(crate) network: net::Network,
     pub(crate) terminals: tty::Terminals,
-}
-
-#[derive(Clone)]
-pub(crate) struct Names {
-    pub host: Vec<u8>,
-    pub domain: Vec<u8>,
 }
 
 /// One line that names the cause.
@@ -48,7 +44,7 @@ impl Kernel {
         let kernel: &'static Self = Box::leak(Box::new(Self {
             platform,
             budget: Budget::new(config.memory_bytes / 2),
-            names: Names { host: config.hostname.clone().into(), domain: "(none)".into() }.into(),
+            first_namespaces: Namespaces::first(&config.hostname),
             config,
             tasks: Default::default(),
             load: task::Load::since(crate::time::uptime()).into(),

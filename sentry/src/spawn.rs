@@ -54,6 +54,7 @@ impl Kernel {
             credentials: credentials(&config).into(),
             files: Arc::default(),
             fs: FsContext::new(self, config.umask),
+            namespaces: self.first_namespaces.clone(),
             space: None,
         };
         let newborn = Task::from_outside(self, resources, limits(&config)?, config.is_init)
@@ -88,6 +89,7 @@ fn credentials(config: &ProcessConfig) -> Credentials {
         ambient: ambient & permitted & inheritable,
         secure_bits: 0,
         no_new_privileges: config.no_new_privileges,
+        ..Credentials::root()
     }
 }
 

@@ -10,6 +10,7 @@ mod boundary;
 mod bundles;
 mod host_files;
 mod lifecycle;
+mod namespaces;
 mod programs;
 mod streams;
 mod stub;

@@ -77,8 +77,12 @@ fn find_binary(task: &Task, request: &mut Request) -> Result<Elf, Failure> {
 
 fn credentials_for(task: &Task, program: &Location) -> SysResult<Credentials> {
     let permissions = program.inode().permissions()?;
-    let has = |bits| permissions.mode & bits == bits && !program.ignores_setuid();
-    Ok(task.credentials().after_exec(
+    let who = task.credentials();
+    let honours_bits = !program.ignores_setuid()
+        && who.namespace.is_within(program.mount().owner())
+        && who.namespace.maps(permissions.uid, permissions.gid);
+    let has = |bits| permissions.mode & bits == bits && honours_bits;
+    Ok(who.after_exec(
         has(S_ISUID).then_some(permissions.uid),
         has(S_ISGID | S_IXGRP).then_some(permissions.gid),
     ))

@@ -46,8 +46,8 @@ fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
             Tmpfs::new(kernel, Permissions { mode, uid, gid }, size)?
         }
         MountSource::Dev => dev::new(kernel)?,
-        MountSource::DevPts => tty::new_devpts(kernel),
-        MountSource::Proc => proc::new(kernel),
+        MountSource::DevPts => tty::new_devpts(kernel.terminals.first_instance()),
+        MountSource::Proc => proc::new(task),
         MountSource::Sys => sys::new(kernel),
         MountSource::Text(text) => tmpfs::text_file(kernel, text)?,
         MountSource::Symlink(target) => {

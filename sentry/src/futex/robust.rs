@@ -29,7 +29,7 @@ pub async fn release_robust_list(task: &Task, head: UserAddr) {
 }
 
 async fn release(task: &Task, word: UserAddr, was_in_progress: bool) {
-    let is_ours = |value: u32| value & FUTEX_TID_MASK == task.tid() as u32;
+    let is_ours = |value: u32| value & FUTEX_TID_MASK == task.own_tid() as u32;
     if !word.0.is_multiple_of(4) {
         return;
     }

@@ -57,7 +57,7 @@ impl ProcessState {
 }
 
 impl Process {
-    /// `EAGAIN` if too many real-time signals are queued.
+    /// `info` names its sender by the kernel's ids. `EAGAIN` if too many real-time signals are queued.
     pub fn send_signal(&self, info: SigInfo) -> SysResult<()> {
         self.send(None, info)
     }
@@ -96,7 +96,9 @@ impl Process {
         let leader = state.leader.upgrade();
         // A blocked signal is kept whatever its action, since that may change before it is unblocked.
         let is_blocked = target.or(leader.as_deref()).is_some_and(|task| task.signal_mask().contains(signal));
-        let from_outside = info.code == code::KERNEL || info.code == code::USER && info.sender_pid() == 0;
+        let info = target.or(leader.as_deref()).map_or(info, |task| task.shown_info(info));
+        let from_outside = info.code == code::KERNEL
+            || matches!(info.code, code::USER | code::TKILL) && info.sender_pid() == 0;
         let shielded = self.is_init()
             && action.handler == SigAction::DEFAULT
             && !(from_outside && SignalSet::UNBLOCKABLE.contains(signal));
@@ -128,6 +130,14 @@ impl Process {
 }
 
 impl Task {
+    /// With the sender as this task is to see it.
+    pub fn shown_info(&self, info: SigInfo) -> SigInfo {
+        match info.has_sender() {
+            true => info.with_sender(self.shown_pid(info.sender_pid()), self.shown_uid(info.sender_uid())),
+            false => info,
+        }
+    }
+
     /// Sends a signal to this thread. `EAGAIN` if too many real-time signals are queued.
     pub fn try_send_signal(&self, info: SigInfo) -> SysResult<()> {
         self.process.send(Some(self), info)
@@ -166,6 +176,6 @@ impl Task {
                 .any(|uid| [theirs.uid.real, theirs.uid.saved].contains(uid))
             || signal == Some(Signal::CONT)
                 && Arc::ptr_eq(&self.process.session(), &target.process.session());
-        if allowed { Ok(()) } else { ours.require(Caps::KILL) }
+        if allowed { Ok(()) } else { ours.require_in(&theirs.namespace, Caps::KILL) }
     }
 }

@@ -7,6 +7,7 @@ use abi::process::{WaitFlags, WaitStatus};
 use abi::signal::{ActionFlags, SigAction, SigInfo, Signal};
 use abi::time::to_ticks;
 
+/// With the kernel's ids.
 #[derive(Clone, Copy)]
 pub enum Selector {
     Any,
@@ -92,7 +93,7 @@ fn poll_children(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult
             continue;
         };
         let report = Report {
-            info: child.describe(Signal::CHLD, status),
+            info: task.shown_info(child.describe(Signal::CHLD, status)),
             status,
             usage: child.usage() + child.children_usage(),
         };

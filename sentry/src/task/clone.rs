@@ -1,6 +1,7 @@
 //! Making tasks.
 
 use super::{Limits, Process, Resources, Space};
+use crate::namespace::{Lease, Membership, PidNamespace};
 use crate::prelude::*;
 use crate::wait::Bell;
 use abi::process::CloneFlags;
@@ -51,6 +52,11 @@ impl CloneRequest {
             || has(CloneFlags::SIGHAND) && !has(CloneFlags::VM)
             || has(CloneFlags::SIGHAND | CloneFlags::CLEAR_SIGHAND)
             || has(CloneFlags::NEWNS | CloneFlags::FS)
+            || has(CloneFlags::NEWUSER | CloneFlags::FS)
+            || has(CloneFlags::NEWIPC | CloneFlags::SYSVSEM)
+            || has(CloneFlags::THREAD)
+                && (self.flags.intersects(CloneFlags::NEWUSER | CloneFlags::NEWPID)
+                    || !Arc::ptr_eq(&task.namespaces().pids_for_children, &task.process.pids))
             || has(CloneFlags::PARENT) && task.process.is_init();
         if inconsistent {
             return Err(EINVAL);
@@ -58,12 +64,10 @@ impl CloneRequest {
         if has(CloneFlags::SETTLS) && self.tls >= 1 << 47 {
             return Err(EPERM);
         }
-        if self.flags.intersects(CloneFlags::NAMESPACES) {
-            return Err(unsupported("namespaces", EINVAL));
-        }
         let (limit, credentials) = (task.limit(Resource::Processes).soft, task.credentials());
         let exempt = credentials.uid.real == 0
-            || credentials.effective.intersects(Caps::SYS_ADMIN | Caps::SYS_RESOURCE);
+            || credentials.has(Caps::SYS_ADMIN)
+            || credentials.has(Caps::SYS_RESOURCE);
         if limit != UNLIMITED && !exempt {
             let registry = task.kernel.tasks.lock();
             let is_ours = |other: &&Arc<Task>| other.credentials().uid.real == credentials.uid.real;
@@ -86,12 +90,12 @@ impl Task {
         is_init: bool,
     ) -> SysResult<Newborn> {
         let mut registry = kernel.tasks.lock();
-        let pid = match is_init {
+        let id = match is_init {
             true if registry.tasks.contains_key(&1) => return Err(EEXIST),
-            true => 1,
-            false => registry.allocate_pid()?,
+            true => (1, Lease::default()),
+            false => registry.allocate_pid(PidNamespace::first())?,
         };
-        let task = Arc::new(Self::new(kernel, Process::alone(pid, limits), pid, resources));
+        let task = Arc::new(Self::new(kernel, Process::alone(id.0, limits), id, resources));
         registry.add(&task)?;
         Ok(Newborn { task, fp_state: None, has_copied_memory: false, tid_address: UserPtr::NULL })
     }
@@ -100,6 +104,10 @@ impl Task {
     pub async fn clone_task(&self, request: &CloneRequest) -> SysResult<Newborn> {
         request.check(self)?;
         let has = |flags| request.flags.contains(flags);
+        let mut membership = Membership::of(self);
+        membership.create(self, request.flags)?;
+        let Membership { credentials, fs, namespaces } = membership;
+        let pids = namespaces.pids_for_children.clone();
         let (memory, thread) = (self.memory()?, self.thread()?);
         let fp_state = thread.fp_state().await?;
         let (memory, thread) = if has(CloneFlags::VM) {
@@ -108,9 +116,10 @@ impl Task {
             memory.fork(&thread).await?
         };
         let resources = Resources {
-            credentials: self.credentials(),
+            credentials,
             files: if has(CloneFlags::FILES) { self.files() } else { self.files().fork() },
-            fs: if has(CloneFlags::FS) { self.fs() } else { self.fs().fork() },
+            fs: if has(CloneFlags::FS) { fs } else { fs.fork() },
+            namespaces,
             space: Some(Space { memory, thread: Arc::new(thread) }),
         };
 
@@ -119,22 +128,26 @@ impl Task {
         if self.is_interrupted() {
             return Err(ERESTARTNOINTR);
         }
-        let tid = registry.allocate_pid()?;
-        let process =
-            if has(CloneFlags::THREAD) { self.process.clone() } else { self.new_process(tid, request) };
-        let task = Arc::new(Self::new(self.kernel, process, tid, resources));
+        let id = registry.allocate_pid(&pids)?;
+        let process = if has(CloneFlags::THREAD) {
+            self.process.clone()
+        } else {
+            self.new_process(id.clone(), pids, request)
+        };
+        let task = Arc::new(Self::new(self.kernel, process, id, resources));
         self.pass_on(&task, request);
         registry.add(&task)?;
         let tid_address = if has(CloneFlags::CHILD_SETTID) { request.child_tid } else { UserPtr::NULL };
         Ok(Newborn { task, fp_state: Some(fp_state), has_copied_memory: !has(CloneFlags::VM), tid_address })
     }
 
-    fn new_process(&self, pid: Pid, request: &CloneRequest) -> Arc<Process> {
+    fn new_process(&self, id: (Pid, Lease), pids: Arc<PidNamespace>, request: &CloneRequest) -> Arc<Process> {
         let (parent, exit_signal) = match request.flags.contains(CloneFlags::PARENT) {
             true => (self.process.parent(), self.process.family.lock().exit_signal),
             false => (Some(self.process.clone()), request.exit_signal),
         };
-        let process = Process::new(pid, parent, self.process.group(), self.process.limits.read().clone());
+        let process =
+            Process::new(id, pids, parent, self.process.group(), self.process.limits.read().clone());
         process.family.lock().exit_signal = exit_signal;
         process.oom_score_adjustment.store(self.process.oom_score_adjustment.load(Relaxed), Relaxed);
         let actions = self.process.state.lock().actions.clone();
@@ -193,7 +206,7 @@ impl Newborn {
             thread.set_fp_state(state).await?;
         }
         // Linux ignores a bad address here too.
-        let _ = self.task.write_optional(self.tid_address, &self.task.tid());
+        let _ = self.task.write_optional(self.tid_address, &self.task.own_tid());
         Ok(())
     }
 }

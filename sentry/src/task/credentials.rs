@@ -1,5 +1,6 @@
 //! Who a task is. A value is never changed in place: a task replaces its own.
 
+use crate::namespace::UserNamespace;
 use crate::prelude::*;
 
 /// The user ids of a task, or its group ids.
@@ -11,8 +12,13 @@ pub struct Ids {
     pub fs: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The ids are the kernel's, whatever the namespace.
+#[derive(Clone)]
 pub struct Credentials {
+    /// Where the capabilities count.
+    pub namespace: Arc<UserNamespace>,
+    /// Where the task was when it executed its program. An undumpable task is open only to that one's root.
+    pub program_namespace: Arc<UserNamespace>,
     pub uid: Ids,
     pub gid: Ids,
     /// Sorted.
@@ -27,8 +33,9 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    /// For the sandbox as a whole, which only the first user namespace has power over. See also `has_in`.
     pub fn has(&self, capability: Caps) -> bool {
-        self.effective.contains(capability)
+        self.effective.contains(capability) && self.namespace.is_first()
     }
 
     /// `EPERM` without the capability.
@@ -75,6 +82,8 @@ impl Ids {
 impl Credentials {
     pub fn root() -> Self {
         Self {
+            namespace: UserNamespace::first().clone(),
+            program_namespace: UserNamespace::first().clone(),
             uid: Ids::all(0),
             gid: Ids::all(0),
             groups: Vec::new(),
@@ -91,7 +100,11 @@ impl Credentials {
     /// Whether changing from `old` to these must stop the old owner from inspecting the process.
     pub fn exposes_more_than(&self, old: &Self) -> bool {
         let acting = |who: &Self| [who.uid.effective, who.uid.fs, who.gid.effective, who.gid.fs];
-        acting(self) != acting(old) || !old.permitted.contains(self.permitted)
+        let gains_nothing = match self.namespace == old.namespace {
+            true => old.permitted.contains(self.permitted),
+            false => self.namespace.is_ruled_by(&old.namespace, old.uid.effective),
+        };
+        acting(self) != acting(old) || !gains_nothing
     }
 
     /// Changes the user ids, and the capabilities that go with being root.
@@ -100,20 +113,23 @@ impl Credentials {
         if self.secure_bits & secure::NO_SETUID_FIXUP != 0 {
             return;
         }
-        if old.includes(0) && !new.includes(0) {
+        let Some(root) = self.namespace.uids.outward(0) else { return };
+        if old.includes(root) && !new.includes(root) {
             self.ambient = Caps::empty();
             if self.secure_bits & secure::KEEP_CAPS == 0 {
                 (self.permitted, self.effective) = (Caps::empty(), Caps::empty());
             }
         }
-        self.effective =
-            match ([old.effective, new.effective].map(|id| id == 0), [old.fs, new.fs].map(|id| id == 0)) {
-                ([true, false], _) => Caps::empty(),
-                ([false, true], _) => self.permitted,
-                (_, [true, false]) => self.effective - FILE_CAPS,
-                (_, [false, true]) => self.effective | self.permitted & FILE_CAPS,
-                _ => self.effective,
-            };
+        self.effective = match (
+            [old.effective, new.effective].map(|id| id == root),
+            [old.fs, new.fs].map(|id| id == root),
+        ) {
+            ([true, false], _) => Caps::empty(),
+            ([false, true], _) => self.permitted,
+            (_, [true, false]) => self.effective - FILE_CAPS,
+            (_, [false, true]) => self.effective | self.permitted & FILE_CAPS,
+            _ => self.effective,
+        };
     }
 
     /// Those that a program starts with, given the ids of its set-user-ID and set-group-ID bits.
@@ -127,7 +143,8 @@ impl Credentials {
         if (new.uid.effective, new.gid.effective) != (self.uid.effective, self.gid.effective) {
             new.ambient = Caps::empty();
         }
-        let is_root = |id| id == 0 && self.secure_bits & secure::NO_ROOT == 0;
+        new.program_namespace = self.namespace.clone();
+        let is_root = |id| self.namespace.is_root(id) && self.secure_bits & secure::NO_ROOT == 0;
         new.permitted = if is_root(new.uid.real) || is_root(new.uid.effective) {
             self.inheritable | self.bounding
         } else {

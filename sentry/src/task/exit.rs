@@ -3,6 +3,7 @@
 use super::{Activity, Process, ProcessState, Registry, Usage};
 use crate::futex;
 use crate::prelude::*;
+use crate::vfs::FsContext;
 use abi::process::WaitStatus;
 use abi::signal::{SigInfo, Signal};
 use platform::runtime::{Instant, Timer};
@@ -100,8 +101,19 @@ impl Task {
         self.settle_with_address_space().await;
         self.set_space(None);
         self.set_files(Arc::default());
+        self.set_fs(FsContext::new(self.kernel, 0));
+        self.set_namespaces(self.kernel.first_namespaces.clone());
         self.set_activity(Activity::Exited);
+        if let Some(status) = self.leave_process() {
+            if self.process.is_init() {
+                self.end_namespace().await;
+            }
+            self.finish_process(status);
+        }
+    }
 
+    /// If this was the last thread, returns how the process has ended.
+    fn leave_process(&self) -> Option<WaitStatus> {
         let process = &self.process;
         let mut registry = self.kernel.tasks.lock();
         registry.departed = (registry.departed.0 + self.cpu_time(), registry.departed.1 + self.sleeps());
@@ -113,9 +125,7 @@ impl Task {
         state.exited_threads = state.exited_threads + Usage { cpu: self.cpu_time() };
         if state.threads.is_empty() {
             let status = WaitStatus::Exited(state.leader_exit_code);
-            let status = *state.exit.get_or_insert(status);
-            drop((state, registry));
-            return self.finish_process(status);
+            return Some(*state.exit.get_or_insert(status));
         }
         if let Some(executing) = state.executing.and_then(|tid| state.threads.get(&tid)) {
             executing.bell.ring();
@@ -124,6 +134,25 @@ impl Task {
         let stopped = state.complete_stop();
         drop((state, registry));
         stopped.into_iter().for_each(|status| _ = process.tell_parent(status));
+        None
+    }
+
+    /// An init takes its namespace's processes with it. A nested one is not seen to end before they have.
+    async fn end_namespace(&self) {
+        let pids = &self.process.pids;
+        let others: Vec<_> = {
+            let registry = self.kernel.tasks.lock();
+            pids.close();
+            let is_ours = |other: &&Arc<Process>| other.pid != self.process.pid && other.pids.is_within(pids);
+            registry.processes().filter(is_ours).cloned().collect()
+        };
+        others.iter().for_each(|other| other.state.lock().begin_exit(WaitStatus::Killed(Signal::KILL)));
+        for other in others.iter().filter(|_| !pids.is_first()) {
+            let _watch = other.ended.watch(abi::poll::Events::all(), self.watcher());
+            while other.exit_status().is_none() {
+                self.bell.rung().await;
+            }
+        }
     }
 
     fn finish_process(&self, status: WaitStatus) {
@@ -136,12 +165,6 @@ impl Task {
         }
 
         let mut registry = self.kernel.tasks.lock();
-        if process.is_init() {
-            registry.is_closed = true;
-            registry
-                .processes()
-                .for_each(|other| other.state.lock().begin_exit(WaitStatus::Killed(Signal::KILL)));
-        }
         process.state.lock().is_zombie = true;
         registry.rehome_children(process);
         let group = process.group();
@@ -162,8 +185,10 @@ impl Registry {
             return;
         }
         let ancestors = std::iter::successors(process.parent(), |ancestor| ancestor.parent());
-        let mut candidates =
-            ancestors.filter(|ancestor| ancestor.family.lock().adopts_orphans).chain(self.process(1));
+        let mut candidates = ancestors
+            .take_while(|ancestor| Arc::ptr_eq(&ancestor.pids, &process.pids))
+            .filter(|ancestor| ancestor.family.lock().adopts_orphans)
+            .chain(process.pids.resolve(1).and_then(|init| self.process(init)));
         let adopter = candidates.find(|candidate| candidate.exit_status().is_none());
         for child in children.into_values() {
             let death_signal = {

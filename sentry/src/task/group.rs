@@ -1,6 +1,7 @@
 //! Process groups and sessions.
 
 use super::{Process, Registry};
+use crate::namespace::Lease;
 use crate::prelude::*;
 use crate::tty::Terminal;
 use abi::signal::{SigInfo, Signal};
@@ -8,25 +9,27 @@ use std::collections::BTreeMap;
 
 pub struct Session {
     pub id: Pid,
+    _lease: Lease,
     /// The controlling terminal.
     pub terminal: Mutex<Option<Arc<Terminal>>>,
 }
 
 pub struct ProcessGroup {
     pub id: Pid,
+    _lease: Lease,
     pub session: Arc<Session>,
     members: Mutex<BTreeMap<Pid, Arc<Process>>>,
 }
 
 impl Session {
-    pub(super) fn new(id: Pid) -> Arc<Self> {
-        Arc::new(Self { id, terminal: Mutex::default() })
+    pub(super) fn new((id, lease): (Pid, Lease)) -> Arc<Self> {
+        Arc::new(Self { id, _lease: lease, terminal: Mutex::default() })
     }
 }
 
 impl ProcessGroup {
-    pub(super) fn new(id: Pid, session: Arc<Session>) -> Arc<Self> {
-        Arc::new(Self { id, session, members: Mutex::default() })
+    pub(super) fn new((id, lease): (Pid, Lease), session: Arc<Session>) -> Arc<Self> {
+        Arc::new(Self { id, _lease: lease, session, members: Mutex::default() })
     }
 
     pub fn members(&self) -> Vec<Arc<Process>> {
@@ -83,11 +86,12 @@ impl Registry {
             return Err(EPERM);
         }
         self.leave_group(process);
-        self.join_group(process, ProcessGroup::new(process.pid, Session::new(process.pid)));
+        let id = || (process.pid, process.lease.clone());
+        self.join_group(process, ProcessGroup::new(id(), Session::new(id())));
         Ok(())
     }
 
-    /// setpgid(2), with neither id 0.
+    /// setpgid(2), with the kernel's ids.
     pub fn set_group(&mut self, caller: &Arc<Process>, pid: Pid, id: Pid) -> SysResult<()> {
         let process = self.task(pid)?.process.clone();
         if process.pid != pid {
@@ -108,7 +112,7 @@ impl Registry {
         let group = match self.group(id) {
             _ if session.id == pid => return Err(EPERM),
             Ok(group) if Arc::ptr_eq(&group.session, &session) => group,
-            Err(_) if id == pid => ProcessGroup::new(id, session),
+            Err(_) if id == pid => ProcessGroup::new((id, process.lease.clone()), session),
             _ => return Err(EPERM),
         };
         self.leave_group(&process);

@@ -23,5 +23,5 @@ pub use limits::Limits;
 pub use load::Load;
 pub use pidfd::PidFd;
 pub use process::{Process, ProcessState, Usage};
-pub use registry::{MAX_TASKS, PID_LIMIT, Registry};
+pub use registry::{FIRST_REUSED_PID, MAX_TASKS, PID_LIMIT, Registry};
 pub use thread::{Activity, Resources, Scheduling, Space, Task};

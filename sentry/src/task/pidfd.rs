@@ -1,6 +1,7 @@
 //! Descriptors that stand for processes.
 
 use super::Process;
+use crate::namespace::PidNamespace;
 use crate::prelude::*;
 use crate::vfs::{File, FileOps, Io, Pollable};
 use crate::wait::{Watch, Watcher};
@@ -17,6 +18,14 @@ impl PidFd {
         )
     }
 
+    /// Its lines in the fdinfo of a /proc for `viewer`.
+    pub fn describe_for(&self, viewer: &PidNamespace) -> String {
+        if self.0.state.lock().is_reaped {
+            return "Pid:\t-1\nNSpid:\t-1\n".into();
+        }
+        format!("Pid:\t{}\nNSpid:\t{}\n", viewer.show(self.0.pid), self.0.pids.list_from(viewer, self.0.pid))
+    }
+
     /// The process, and whether the descriptor is non-blocking.
     pub fn resolve(task: &Task, fd: Fd) -> SysResult<(Arc<Process>, bool)> {
         let file = task.files().get(fd)?;
@@ -31,11 +40,6 @@ impl FileOps for PidFd {
 
     fn as_pollable(&self) -> Option<&dyn Pollable> {
         Some(self)
-    }
-
-    fn describe(&self, text: &mut String) {
-        let pid = if self.0.state.lock().is_reaped { -1 } else { self.0.pid };
-        *text += &format!("Pid:\t{pid}\nNSpid:\t{pid}\n");
     }
 }
 

@@ -1,6 +1,7 @@
 //! A process: what its threads share, and its place in the family.
 
 use super::{Limits, ProcessGroup, Session};
+use crate::namespace::{Lease, PidNamespace};
 use crate::prelude::*;
 use crate::signal::{Actions, Pending};
 use crate::time::ProcessTimers;
@@ -14,7 +15,11 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 pub struct Process {
+    /// The kernel's id for it. A guest sees `Task::shown_pid` of that.
     pub pid: Pid,
+    pub(super) lease: Lease,
+    pub pids: Arc<PidNamespace>,
+    is_init: bool,
     pub family: Mutex<Family>,
     pub state: Mutex<ProcessState>,
     pub limits: RwLock<Limits>,
@@ -107,7 +112,8 @@ impl Transfers {
 
 impl Process {
     pub(super) fn new(
-        pid: Pid,
+        (pid, lease): (Pid, Lease),
+        pids: Arc<PidNamespace>,
         parent: Option<Arc<Self>>,
         group: Arc<ProcessGroup>,
         limits: Limits,
@@ -125,6 +131,9 @@ impl Process {
         };
         Arc::new(Self {
             pid,
+            lease,
+            is_init: pids.show(pid) == 1,
+            pids,
             family: family.into(),
             state: Mutex::default(),
             limits: limits.into(),
@@ -141,7 +150,14 @@ impl Process {
 
     /// One without a parent, in a session of its own.
     pub(super) fn alone(pid: Pid, limits: Limits) -> Arc<Self> {
-        Self::new(pid, None, ProcessGroup::new(pid, Session::new(pid)), limits)
+        let id = || (pid, Lease::default());
+        Self::new(
+            id(),
+            PidNamespace::first().clone(),
+            None,
+            ProcessGroup::new(id(), Session::new(id())),
+            limits,
+        )
     }
 
     pub fn parent(&self) -> Option<Arc<Self>> {
@@ -170,8 +186,9 @@ impl Process {
         self.state.lock().threads.values().cloned().collect()
     }
 
+    /// Whether it is the first process of its PID namespace.
     pub fn is_init(&self) -> bool {
-        self.pid == 1
+        self.is_init
     }
 
     /// How it ended, once it has.

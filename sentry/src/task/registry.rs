@@ -1,13 +1,14 @@
-//! Every task and process group, by number.
+//! Every task and process group, by the kernel's id.
 
 use super::{Process, ProcessGroup};
+use crate::namespace::{Lease, PidNamespace};
 use crate::prelude::*;
 use platform::CpuTime;
 use std::collections::BTreeMap;
 
 /// `kernel.pid_max`
 pub const PID_LIMIT: Pid = 1 << 22;
-const FIRST_REUSED_PID: Pid = 300;
+pub const FIRST_REUSED_PID: Pid = 300;
 /// `kernel.threads-max`. Zombies count too.
 pub const MAX_TASKS: usize = 32_000;
 
@@ -21,8 +22,6 @@ pub struct Registry {
     pub created: u64,
     /// The CPU time of those that have exited, and how often they slept.
     pub(super) departed: (CpuTime, u64),
-    /// PID 1 has exited, so nothing new may start.
-    pub(super) is_closed: bool,
 }
 
 impl Registry {
@@ -71,10 +70,7 @@ impl Registry {
     }
 
     /// Never 1, which only a sandbox's init has.
-    pub(super) fn allocate_pid(&mut self) -> SysResult<Pid> {
-        if self.is_closed {
-            return Err(ENOMEM);
-        }
+    pub(super) fn allocate_pid(&mut self, pids: &Arc<PidNamespace>) -> SysResult<(Pid, Lease)> {
         if self.tasks.len() >= MAX_TASKS {
             return Err(EAGAIN);
         }
@@ -85,8 +81,10 @@ impl Registry {
             }
             let pid = self.last_pid;
             let names_group = || self.groups.values().any(|group| group.id == pid || group.session.id == pid);
-            if !self.has_wrapped || !self.tasks.contains_key(&pid) && !names_group() {
-                return Ok(pid);
+            if !self.has_wrapped
+                || !self.tasks.contains_key(&pid) && !names_group() && !PidNamespace::is_leased(pid)
+            {
+                return Ok((pid, pids.lease(pid)?));
             }
         }
     }
@@ -129,8 +127,8 @@ impl Registry {
 }
 
 impl Task {
-    /// The task with this id, where 0 means the caller.
+    /// The task that this one knows by this id, where 0 means itself.
     pub fn find_or_self(&self, tid: Pid) -> SysResult<Arc<Task>> {
-        self.kernel.tasks.lock().task(if tid == 0 { self.tid() } else { tid })
+        self.kernel.tasks.lock().task(if tid == 0 { self.tid() } else { self.given_pid(tid)? })
     }
 }

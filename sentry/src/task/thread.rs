@@ -2,6 +2,7 @@
 
 use super::{Credentials, Process};
 use crate::mm::Memory;
+use crate::namespace::{Lease, Namespaces};
 use crate::prelude::*;
 use crate::signal::ThreadSignals;
 use crate::vfs::{FdTable, FsContext};
@@ -17,6 +18,9 @@ pub struct Task {
     pub process: Arc<Process>,
     /// It changes only when a thread other than the leader executes a program.
     pub(super) tid: AtomicI32,
+    _lease: Lease,
+    /// It is in a user namespace other than the first.
+    maps_ids: AtomicBool,
     pub started: Instant,
     pub(crate) bell: Arc<Bell>,
     pub(super) resources: RwLock<Resources>,
@@ -44,6 +48,7 @@ pub struct Resources {
     pub credentials: Arc<Credentials>,
     pub files: Arc<FdTable>,
     pub fs: Arc<FsContext>,
+    pub namespaces: Arc<Namespaces>,
     /// `None` before the first program is loaded, and after exit.
     pub space: Option<Space>,
 }
@@ -95,13 +100,15 @@ impl Task {
     pub(super) fn new(
         kernel: &'static Kernel,
         process: Arc<Process>,
-        tid: Pid,
+        (tid, lease): (Pid, Lease),
         resources: Resources,
     ) -> Self {
         Self {
             kernel,
             process,
             tid: tid.into(),
+            _lease: lease,
+            maps_ids: (!resources.credentials.namespace.is_first()).into(),
             started: Instant::now(),
             bell: Arc::default(),
             resources: resources.into(),
@@ -126,11 +133,13 @@ impl Task {
             credentials: Credentials::root().into(),
             files: Arc::default(),
             fs: FsContext::new(kernel, 0),
+            namespaces: kernel.first_namespaces.clone(),
             space: None,
         };
-        Arc::new(Self::new(kernel, Process::alone(0, Default::default()), 0, resources))
+        Arc::new(Self::new(kernel, Process::alone(0, Default::default()), Default::default(), resources))
     }
 
+    /// The kernel's id for it. See `own_tid`.
     pub fn tid(&self) -> Pid {
         self.tid.load(Relaxed)
     }
@@ -139,7 +148,20 @@ impl Task {
         self.resources.read().credentials.clone()
     }
 
+    pub fn maps_ids(&self) -> bool {
+        self.maps_ids.load(Relaxed)
+    }
+
+    pub fn namespaces(&self) -> Arc<Namespaces> {
+        self.resources.read().namespaces.clone()
+    }
+
+    pub fn set_namespaces(&self, namespaces: Arc<Namespaces>) {
+        let _old = std::mem::replace(&mut self.resources.write().namespaces, namespaces);
+    }
+
     pub fn set_credentials(&self, credentials: Credentials) {
+        self.maps_ids.store(!credentials.namespace.is_first(), Relaxed);
         let old = std::mem::replace(&mut self.resources.write().credentials, Arc::new(credentials));
         if self.credentials().exposes_more_than(&old) {
             self.with_space(|_, memory| memory.dumpable.store(false, Relaxed));
@@ -315,11 +337,13 @@ impl Task {
         let same = |ours: super::Ids, theirs: super::Ids| {
             [theirs.real, theirs.effective, theirs.saved] == [if by_fs_ids { ours.fs } else { ours.real }; 3]
         };
+        let is_peer = same(ours.uid, theirs.uid)
+            && same(ours.gid, theirs.gid)
+            && ours.namespace == theirs.namespace
+            && (if by_fs_ids { ours.effective } else { ours.permitted }).contains(theirs.permitted);
+        let is_dumpable = || other.with_space(|_, memory| memory.dumpable.load(Relaxed)).unwrap_or(true);
         Arc::ptr_eq(&self.process, &other.process)
-            || ours.has(Caps::SYS_PTRACE)
-            || same(ours.uid, theirs.uid)
-                && same(ours.gid, theirs.gid)
-                && (if by_fs_ids { ours.effective } else { ours.permitted }).contains(theirs.permitted)
-                && other.with_space(|_, memory| memory.dumpable.load(Relaxed)).unwrap_or(true)
+            || (is_peer || ours.has_in(&theirs.namespace, Caps::SYS_PTRACE))
+                && (is_dumpable() || ours.has_in(&theirs.program_namespace, Caps::SYS_PTRACE))
     }
 }

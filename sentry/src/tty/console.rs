@@ -30,8 +30,11 @@ struct News {
 impl Console {
     /// Makes it the controlling terminal of `task`, a session leader, and returns its open slave side.
     pub fn attach(task: &Task, host: HostTerminal) -> SysResult<(Self, Arc<File>)> {
-        let terminal =
-            Terminal::new(task, Termios { input: Termios::STANDARD.input | IUTF8, ..Termios::STANDARD })?;
+        let terminal = Terminal::new(
+            task,
+            task.kernel.terminals.first_instance(),
+            Termios { input: Termios::STANDARD.input | IUTF8, ..Termios::STANDARD },
+        )?;
         terminal.state.lock().is_locked = false;
         task.kernel.terminals.console.get_or_init(|| Arc::downgrade(&terminal));
         let (master, console) = (Master(terminal.clone()), Self { terminal, news: Arc::default() });

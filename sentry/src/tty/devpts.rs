@@ -23,13 +23,8 @@ pub struct Node {
 }
 
 impl Node {
-    fn with(
-        terminals: &Terminals,
-        number: u64,
-        represents: Option<DeviceId>,
-        permissions: Permissions,
-    ) -> Self {
-        let id = InodeId { device: *terminals.device.get_or_init(new_device_id), number };
+    fn with(device: DeviceId, number: u64, represents: Option<DeviceId>, permissions: Permissions) -> Self {
+        let id = InodeId { device, number };
         let kind = if represents.is_some() { FileKind::CharDevice } else { FileKind::Directory };
         let attributes = Attributes {
             represents: represents.unwrap_or_default(),
@@ -38,11 +33,11 @@ impl Node {
         Self { id, attributes: Mutex::new(attributes) }
     }
 
-    /// For a new pty.
-    pub fn new(task: &Task, number: u32) -> Self {
+    /// For a new pty, in the instance with this device number.
+    pub fn new(task: &Task, instance: DeviceId, number: u32) -> Self {
         let permissions = Permissions { mode: 0o620, uid: task.credentials().uid.fs, gid: TERMINAL_GROUP };
         let device = DeviceId::new(super::SLAVE_MAJOR, number);
-        Self::with(&task.kernel.terminals, FIRST_PTY_NUMBER + u64::from(number), Some(device), permissions)
+        Self::with(instance, FIRST_PTY_NUMBER + u64::from(number), Some(device), permissions)
     }
 }
 
@@ -110,7 +105,8 @@ impl Directory for Root {
         if name == b"ptmx" {
             return Ok(self.multiplexer.clone());
         }
-        Ok(parse_number(name).and_then(|number| task.kernel.terminals.find(number)).ok_or(ENOENT)?)
+        let pty = parse_number(name).and_then(|number| task.kernel.terminals.find(number));
+        Ok(pty.filter(|pty| pty.node.id.device == self.node.id.device).ok_or(ENOENT)?)
     }
 
     fn list(&self, task: &Task) -> SysResult<Arc<[DirEntry]>> {
@@ -124,6 +120,7 @@ impl Directory for Root {
             .terminals
             .all()
             .into_iter()
+            .filter(|pty| pty.node.id.device == self.node.id.device)
             .map(|pty| entry(&pty.number.to_string(), pty.node.id.number));
         Ok(ptys.chain([entry("ptmx", MULTIPLEXER_NUMBER)]).collect())
     }
@@ -149,11 +146,26 @@ impl FileSystem for DevPts {
     }
 }
 
-/// Every mount shows the same ptys.
-pub fn new_devpts(kernel: &'static Kernel) -> Arc<dyn FileSystem> {
-    let node = |number, device, mode| {
-        Node::with(&kernel.terminals, number, device, Permissions { mode, uid: 0, gid: 0 })
-    };
+impl Terminals {
+    /// The device number of the sandbox's own /dev/pts.
+    pub fn first_instance(&self) -> DeviceId {
+        *self.device.get_or_init(new_device_id)
+    }
+
+    /// The instance that a `ptmx` makes ptys in.
+    pub(super) fn instance_of(&self, multiplexer: &dyn Inode) -> DeviceId {
+        if (multiplexer as &dyn std::any::Any).is::<Node>() {
+            multiplexer.id().device
+        } else {
+            self.first_instance()
+        }
+    }
+}
+
+/// It shows the ptys of one instance. All instances draw on one pool of numbers.
+pub fn new_devpts(instance: DeviceId) -> Arc<dyn FileSystem> {
+    let node =
+        |number, device, mode| Node::with(instance, number, device, Permissions { mode, uid: 0, gid: 0 });
     let multiplexer = Arc::new(node(MULTIPLEXER_NUMBER, Some(MULTIPLEXER), 0o666));
     Arc::new(DevPts(Arc::new(Root { node: node(ROOT_NUMBER, None, 0o755), multiplexer })))
 }

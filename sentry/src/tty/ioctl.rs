@@ -118,8 +118,8 @@ impl Master {
             FIONREAD => return report_count(task, argument, terminal.state.lock().line.output.available()),
             TCFLSH if flushed_directions(argument)?.0 => terminal.update(|state| state.line.output.clear()),
             TCFLSH => {}
-            TIOCGPGRP => report(terminal.foreground_id())?,
-            TIOCGSID => report(terminal.session_id().ok_or(ENOTTY)?)?,
+            TIOCGPGRP => report(task.shown_pid(terminal.foreground_id()))?,
+            TIOCGSID => report(task.shown_pid(terminal.session_id().ok_or(ENOTTY)?))?,
             TIOCSCTTY => terminal.become_controlling(task, argument.0 as i32 == 1)?,
             _ => return terminal.control(task, request, argument),
         }
@@ -169,8 +169,12 @@ impl Slave {
                 let key: u8 = task.read(argument.cast())?;
                 terminal.update(|state| state.line.type_keys(&[key][..state.line.room_for_keys().min(1)]));
             }
-            TIOCGPGRP if terminal.controls(&task.process) => report(terminal.foreground_id())?,
-            TIOCGSID if terminal.controls(&task.process) => report(terminal.session_id().ok_or(ENOTTY)?)?,
+            TIOCGPGRP if terminal.controls(&task.process) => {
+                report(task.shown_pid(terminal.foreground_id()))?
+            }
+            TIOCGSID if terminal.controls(&task.process) => {
+                report(task.shown_pid(terminal.session_id().ok_or(ENOTTY)?))?
+            }
             TIOCNOTTY if terminal.controls(&task.process) => terminal.stop_controlling(&task.process),
             TIOCSCTTY => {
                 if !file.flags().readable() && !terminal.controls(&task.process) {

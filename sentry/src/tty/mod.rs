@@ -107,7 +107,7 @@ impl State {
 }
 
 impl Terminal {
-    fn new(task: &Task, termios: Termios) -> SysResult<Arc<Self>> {
+    fn new(task: &Task, instance: DeviceId, termios: Termios) -> SysResult<Arc<Self>> {
         let charge = task.kernel.budget.charge(PTY_COST).ok_or(ENOMEM)?;
         let mut ptys = task.kernel.terminals.ptys.lock();
         let is_free = |number: &u32| ptys.get(number).is_none_or(|terminal| terminal.strong_count() == 0);
@@ -115,7 +115,7 @@ impl Terminal {
         let terminal = Arc::new(Self {
             kernel: task.kernel,
             number,
-            node: devpts::Node::new(task, number),
+            node: devpts::Node::new(task, instance, number),
             control: Mutex::default(),
             state: Mutex::new(State {
                 line: Discipline::new(termios),
@@ -192,7 +192,11 @@ pub fn open_device(
 ) -> SysResult<Box<dyn FileOps>> {
     let terminals = &task.kernel.terminals;
     Ok(match device {
-        MULTIPLEXER => Box::new(Master(Terminal::new(task, Termios::STANDARD)?)),
+        MULTIPLEXER => Box::new(Master(Terminal::new(
+            task,
+            terminals.instance_of(&**location.inode()),
+            Termios::STANDARD,
+        )?)),
         CURRENT_TERMINAL => {
             Box::new(Slave::open(task, task.process.controlling_terminal().ok_or(ENXIO)?, OpenFlags::NOCTTY)?)
         }

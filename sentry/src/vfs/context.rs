@@ -1,6 +1,7 @@
 //! A task's mount namespace, root, working directory and umask.
 
 use super::{Access, Location, MountNamespace};
+use crate::namespace::Identity;
 use crate::prelude::*;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -23,7 +24,10 @@ fn check_enterable(task: &Task, location: &Location) -> SysResult<()> {
 impl FsContext {
     /// At the root of the sandbox, which need not be mounted yet.
     pub fn new(kernel: &'static Kernel, umask: u32) -> Arc<Self> {
-        let namespace = kernel.vfs.first_namespace.clone();
+        Self::at_root_of(kernel.vfs.first_namespace.clone(), umask)
+    }
+
+    pub fn at_root_of(namespace: Arc<MountNamespace>, umask: u32) -> Arc<Self> {
         let root = namespace.root();
         Self::build(Places { namespace, working_directory: root.clone(), root }, umask)
     }
@@ -37,9 +41,9 @@ impl FsContext {
     }
 
     /// Like `fork`, but in a copy of the mount namespace: `CLONE_NEWNS`.
-    pub fn fork_with_new_namespace(&self, task: &Task) -> SysResult<Arc<Self>> {
+    pub fn fork_with_new_namespace(&self, task: &Task, identity: Identity) -> SysResult<Arc<Self>> {
         let mut places = self.places.read().clone();
-        let (namespace, copies) = places.namespace.copy(task)?;
+        let (namespace, copies) = places.namespace.copy(task, identity)?;
         places.namespace = namespace;
         for place in [&mut places.root, &mut places.working_directory] {
             if let Some((_, copy)) = copies.iter().find(|(original, _)| Arc::ptr_eq(original, &place.mount)) {
@@ -71,7 +75,7 @@ impl FsContext {
     /// chroot(2), with its checks.
     pub fn change_root(&self, task: &Task, to: Location) -> SysResult<()> {
         check_enterable(task, &to)?;
-        task.credentials().require(Caps::SYS_CHROOT)?;
+        task.credentials().require_locally(Caps::SYS_CHROOT)?;
         let _old = std::mem::replace(&mut self.places.write().root, to);
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! Inodes that belong to no tree.
 
 use super::*;
+use crate::namespace::UserNamespace;
 use abi::file::{DeviceId, FileKind, MountFlags};
 use abi::raw::general::{ANON_INODE_FS_MAGIC, PIPEFS_MAGIC, SOCKFS_MAGIC, TMPFS_MAGIC};
 use std::sync::{LazyLock, atomic::Ordering::Relaxed};
@@ -83,7 +84,13 @@ impl FileSystem for EmptyFs {
 
 pub(super) fn empty_mount() -> Arc<Mount> {
     let root = new_inode(FileKind::Directory, Permissions { mode: 0o755, uid: 0, gid: 0 });
-    Mount::whole(Arc::new(EmptyFs(root)), b"rootfs", MountFlags::empty(), None)
+    Mount::whole(
+        Arc::new(EmptyFs(root)),
+        b"rootfs",
+        MountFlags::empty(),
+        None,
+        UserNamespace::first().clone(),
+    )
 }
 
 /// Those of the internal file system that Linux keeps this kind in.

@@ -159,7 +159,11 @@ impl Location {
     }
 
     pub fn statistics(&self) -> SysResult<Statistics> {
-        if self.is_detached() { Ok(detached::statistics(self.kind())) } else { self.mount.fs().statistics() }
+        match crate::namespace::NamespaceFile::at(self) {
+            Some(file) => super::FileSystem::statistics(file),
+            None if self.is_detached() => Ok(detached::statistics(self.kind())),
+            None => self.mount.fs().statistics(),
+        }
     }
 }
 

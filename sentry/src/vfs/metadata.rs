@@ -19,7 +19,7 @@ pub fn change_mode(task: &Task, location: &Location, mut mode: u32) -> SysResult
     }
     let (who, current) = (task.credentials(), location.inode().permissions()?);
     current.require_owner(&who)?;
-    if !permission::may_set_gid(&who, current.gid) {
+    if !current.allows_set_gid(&who) {
         mode &= !mode::SET_GID;
     }
     apply(
@@ -41,7 +41,7 @@ pub fn change_owner(task: &Task, location: &Location, uid: Option<Uid>, gid: Opt
     if uid.is_some_and(|uid| !owns || uid != current.uid)
         || gid.is_some_and(|gid| !owns || gid != current.gid && !who.in_group(gid))
     {
-        who.require(Caps::CHOWN)?;
+        current.yields_to(&who, Caps::CHOWN).then_some(()).ok_or(EPERM)?;
     }
     let mode =
         Some(current.without_set_id(&who)).filter(|mode| *mode != current.mode && !location.is_directory());

@@ -3,6 +3,7 @@
 use super::dentry::Dentry;
 use super::{FileSystem, Location};
 use crate::mm::Charge;
+use crate::namespace::UserNamespace;
 use crate::prelude::*;
 use abi::file::MountFlags;
 use hashbrown::HashMap;
@@ -16,6 +17,8 @@ pub(super) struct Volume {
     pub fs: Arc<dyn FileSystem>,
     /// What /proc/mounts shows as the device.
     pub source: Vec<u8>,
+    /// Of whoever mounted it first.
+    owner: Arc<UserNamespace>,
     pub read_only: AtomicBool,
     /// Files that are open for writing.
     pub writers: AtomicU32,
@@ -27,6 +30,10 @@ pub struct Mount {
     pub(super) root: Arc<Dentry>,
     pub(super) writers: AtomicU32,
     flags: AtomicU64,
+    /// The flags that it had when it came into a less privileged namespace, which may not loosen them.
+    inherited_flags: Mutex<Option<MountFlags>>,
+    /// It came with its parent into a less privileged namespace, which may not uncover what lies beneath.
+    pub(super) is_pinned: AtomicBool,
     place: RwLock<Option<(Weak<Mount>, Arc<Dentry>)>>,
     /// By the address of the dentry that each covers.
     children: RwLock<HashMap<usize, Arc<Mount>>>,
@@ -46,7 +53,7 @@ impl Mount {
         flags: MountFlags,
     ) -> SysResult<Arc<Self>> {
         let charge = task.kernel.budget.charge(MOUNT_COST + source.len() as u64).ok_or(ENOSPC)?;
-        Ok(Self::whole(fs, source, flags, Some(charge)))
+        Ok(Self::whole(fs, source, flags, Some(charge), task.credentials().namespace.clone()))
     }
 
     pub(super) fn whole(
@@ -54,17 +61,21 @@ impl Mount {
         source: &[u8],
         flags: MountFlags,
         charge: Option<Charge>,
+        owner: Arc<UserNamespace>,
     ) -> Arc<Self> {
         let root = Dentry::unlisted(None, b"", fs.root());
         let read_only = AtomicBool::new(flags.contains(MountFlags::RDONLY));
-        let volume = Volume { fs, source: source.into(), read_only, writers: AtomicU32::new(0) };
+        let volume = Volume { fs, source: source.into(), owner, read_only, writers: AtomicU32::new(0) };
         Self::build(Arc::new(volume), root, flags, charge)
     }
 
     /// Another mount, not yet attached, of `root` in the same file system.
     pub(super) fn duplicate(&self, task: &Task, root: Arc<Dentry>) -> SysResult<Arc<Self>> {
         let charge = task.kernel.budget.charge(MOUNT_COST).ok_or(ENOSPC)?;
-        Ok(Self::build(self.volume.clone(), root, self.flags(), Some(charge)))
+        let copy = Self::build(self.volume.clone(), root, self.flags(), Some(charge));
+        *copy.inherited_flags.lock() = *self.inherited_flags.lock();
+        copy.is_pinned.store(self.is_pinned(), Relaxed);
+        Ok(copy)
     }
 
     fn build(volume: Arc<Volume>, root: Arc<Dentry>, flags: MountFlags, charge: Option<Charge>) -> Arc<Self> {
@@ -75,6 +86,8 @@ impl Mount {
             root,
             writers: AtomicU32::new(0),
             flags: AtomicU64::new(flags.bits()),
+            inherited_flags: Mutex::default(),
+            is_pinned: AtomicBool::new(false),
             place: RwLock::default(),
             children: RwLock::default(),
             _charge: charge,
@@ -83,6 +96,27 @@ impl Mount {
 
     pub fn fs(&self) -> &dyn FileSystem {
         &*self.volume.fs
+    }
+
+    /// The user namespace that its file system belongs to.
+    pub fn owner(&self) -> &UserNamespace {
+        &self.volume.owner
+    }
+
+    /// For a mount that comes into a less privileged namespace.
+    pub(super) fn lock_down(&self) {
+        *self.inherited_flags.lock() = Some(self.flags());
+        self.is_pinned.store(true, Relaxed);
+    }
+
+    pub(super) fn is_pinned(&self) -> bool {
+        self.is_pinned.load(Relaxed)
+    }
+
+    pub(super) fn may_take_flags(&self, new: MountFlags) -> bool {
+        let limits = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        let times = MountFlags::NOATIME | MountFlags::NODIRATIME | MountFlags::RELATIME;
+        self.inherited_flags.lock().is_none_or(|old| new.contains(old & limits) && new & times == old & times)
     }
 
     pub fn flags(&self) -> MountFlags {

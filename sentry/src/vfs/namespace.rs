@@ -2,6 +2,7 @@
 
 use super::dentry::Dentry;
 use super::{Location, Mount, detached};
+use crate::namespace::{Identity, Kind, NamespaceFile};
 use crate::prelude::*;
 use abi::file::{FileKind, MountFlags};
 use parking_lot::MutexGuard;
@@ -9,6 +10,7 @@ use std::io::Write;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub struct MountNamespace {
+    pub identity: Identity,
     /// An empty directory that the real root covers, so that the root is a mount like any other.
     base: Arc<Mount>,
     changes: Mutex<()>,
@@ -19,7 +21,11 @@ pub(super) type Copies = Vec<(Arc<Mount>, Arc<Mount>)>;
 
 impl Default for MountNamespace {
     fn default() -> Self {
-        Self { base: detached::empty_mount(), changes: Mutex::new(()) }
+        Self {
+            identity: Identity::first(Kind::Mount),
+            base: detached::empty_mount(),
+            changes: Mutex::new(()),
+        }
     }
 }
 
@@ -29,10 +35,15 @@ fn copy_tree(task: &Task, from: &Location, wanted: impl Fn(&Mount) -> bool) -> S
     let mut next = 0;
     while let Some((original, copy)) = copies.get(next).cloned() {
         for (child, dentry) in original.children() {
-            if wanted(&child) && dentry.is_within(&copy.root.inode) {
+            if !dentry.is_within(&copy.root.inode) {
+                continue;
+            }
+            if wanted(&child) {
                 let child_copy = child.duplicate(task, child.root.clone())?;
                 child_copy.attach(Location { mount: copy.clone(), dentry });
                 copies.push((child, child_copy));
+            } else if child.is_pinned() {
+                return Err(EINVAL);
             }
         }
         next += 1;
@@ -63,10 +74,13 @@ impl MountNamespace {
         dentry.is_covered() && self.base.subtree().iter().any(|mount| mount.child_at(dentry).is_some())
     }
 
-    pub(super) fn copy(&self, task: &Task) -> SysResult<(Arc<Self>, Copies)> {
+    pub(super) fn copy(&self, task: &Task, identity: Identity) -> SysResult<(Arc<Self>, Copies)> {
         let _guard = self.changes.lock();
         let copies = copy_tree(task, &self.base.root(), |_| true)?;
-        Ok((Arc::new(Self { base: copies[0].1.clone(), changes: Mutex::new(()) }), copies))
+        if identity.owner() != self.identity.owner() {
+            copies.iter().for_each(|(_, copy)| copy.lock_down());
+        }
+        Ok((Arc::new(Self { identity, base: copies[0].1.clone(), changes: Mutex::new(()) }), copies))
     }
 
     pub fn attach(&self, mount: &Arc<Mount>, target: Location) -> SysResult<()> {
@@ -83,6 +97,10 @@ impl MountNamespace {
         target: Location,
         recursive: bool,
     ) -> SysResult<Arc<Mount>> {
+        if let Some(file) = NamespaceFile::at(source) {
+            let mount = Mount::new(task, file.to_file_system()?, b"nsfs", MountFlags::empty())?;
+            return self.attach(&mount, target).map(|()| mount);
+        }
         let _guard = self.lock_for(&[source, &target])?;
         let bindable = |mount: &Mount| !mount.flags().contains(MountFlags::UNBINDABLE);
         if !bindable(&source.mount) {
@@ -93,6 +111,7 @@ impl MountNamespace {
             return Err(ENOENT);
         }
         let (_, mount) = copy_tree(task, source, |mount| recursive && bindable(mount))?.swap_remove(0);
+        mount.is_pinned.store(false, Relaxed);
         mount.attach(target);
         Ok(mount)
     }
@@ -101,6 +120,9 @@ impl MountNamespace {
     pub fn remount(&self, target: &Location, flags: MountFlags, whole: bool) -> SysResult<()> {
         let _guard = self.lock_for(&[target])?;
         let mount = target.as_mount_root()?;
+        if !mount.may_take_flags(flags) {
+            return Err(EPERM);
+        }
         let read_only = flags.contains(MountFlags::RDONLY);
         let writers = if whole { &mount.volume.writers } else { &mount.writers };
         if read_only && writers.load(Relaxed) > 0 {
@@ -127,7 +149,10 @@ impl MountNamespace {
     pub fn move_mount(&self, source: &Location, target: Location) -> SysResult<()> {
         let _guard = self.lock_for(&[source, &target])?;
         let (mount, target) = (source.as_mount_root()?, target.topmost());
-        if Arc::ptr_eq(mount, &self.base) || source.is_directory() != target.is_directory() {
+        if Arc::ptr_eq(mount, &self.base)
+            || mount.is_pinned()
+            || source.is_directory() != target.is_directory()
+        {
             return Err(EINVAL);
         }
         check_mount_point(&target, source.kind())?;
@@ -144,7 +169,7 @@ impl MountNamespace {
         let target = target.topmost();
         let _guard = self.lock_for(&[&target])?;
         let mount = target.as_mount_root()?;
-        if Arc::ptr_eq(mount, &self.base) {
+        if Arc::ptr_eq(mount, &self.base) || mount.is_pinned() {
             return Err(EINVAL);
         }
         // Its parent holds it, and so does `target`.
@@ -152,7 +177,9 @@ impl MountNamespace {
             return Err(EBUSY);
         }
         for mount in mount.subtree() {
-            mount.detach();
+            if !mount.is_pinned() {
+                mount.detach();
+            }
             if Arc::strong_count(&mount.volume) == 1 {
                 task.kernel.vfs.watches.unmounted(mount.root.inode.id().device);
             }
@@ -172,9 +199,10 @@ impl MountNamespace {
         }
         let (old, new) = (root.as_mount_root()?, new_root.as_mount_root()?);
         let root_point = old.mount_point().ok_or(EINVAL)?;
-        if !put_old.is_beneath(new_root) || !new_root.is_beneath(root) {
+        if new.is_pinned() || !put_old.is_beneath(new_root) || !new_root.is_beneath(root) {
             return Err(EINVAL);
         }
+        new.is_pinned.store(old.is_pinned.swap(false, Relaxed), Relaxed);
         new.detach();
         old.detach();
         new.attach(root_point);

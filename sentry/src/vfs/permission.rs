@@ -15,6 +15,15 @@ bitflags::bitflags! {
 }
 
 impl Permissions {
+    /// Whether `who` has a capability that counts for this file.
+    pub(super) fn yields_to(&self, who: &Credentials, capability: Caps) -> bool {
+        who.has_over(self.uid, self.gid, capability)
+    }
+
+    pub(super) fn allows_set_gid(&self, who: &Credentials) -> bool {
+        who.in_group(self.gid) || self.yields_to(who, Caps::FSETID)
+    }
+
     fn allow(&self, who: &Credentials, is_directory: bool, access: Access) -> bool {
         let granted = if who.uid.fs == self.uid {
             self.mode >> 6
@@ -29,23 +38,22 @@ impl Permissions {
         let only_looks = if is_directory { !access.contains(Access::WRITE) } else { access == Access::READ };
         let can_override =
             is_directory || !access.contains(Access::EXECUTE) || self.mode & mode::ANY_EXECUTE != 0;
-        only_looks && who.has(Caps::DAC_READ_SEARCH) || can_override && who.has(Caps::DAC_OVERRIDE)
+        only_looks && self.yields_to(who, Caps::DAC_READ_SEARCH)
+            || can_override && self.yields_to(who, Caps::DAC_OVERRIDE)
     }
 
     /// `EPERM` unless `who` owns the file or may act as if they did.
     pub fn require_owner(&self, who: &Credentials) -> SysResult<()> {
-        if who.uid.fs == self.uid { Ok(()) } else { who.require(Caps::FOWNER) }
+        let may_override =
+            || who.effective.contains(Caps::FOWNER) && who.namespace.uids.inward(self.uid).is_some();
+        if who.uid.fs == self.uid || may_override() { Ok(()) } else { Err(EPERM) }
     }
 
     /// The mode that is left when `who` changes the file's contents or owner.
     pub(super) fn without_set_id(&self, who: &Credentials) -> u32 {
-        let keeps_group = self.mode & mode::GROUP_EXECUTE == 0 && may_set_gid(who, self.gid);
+        let keeps_group = self.mode & mode::GROUP_EXECUTE == 0 && self.allows_set_gid(who);
         self.mode & !mode::SET_UID & if keeps_group { !0 } else { !mode::SET_GID }
     }
-}
-
-pub(super) fn may_set_gid(who: &Credentials, gid: Gid) -> bool {
-    who.in_group(gid) || who.has(Caps::FSETID)
 }
 
 pub(super) fn check(who: &Credentials, inode: &dyn Inode, access: Access) -> SysResult<()> {
@@ -76,7 +84,8 @@ pub(super) fn check_removal(who: &Credentials, directory: &dyn Inode, victim: &d
     if permissions.mode & mode::STICKY == 0 || permissions.uid == who.uid.fs {
         return Ok(());
     }
-    victim.permissions()?.require_owner(who)
+    let victim = victim.permissions()?;
+    if victim.uid == who.uid.fs || victim.yields_to(who, Caps::FOWNER) { Ok(()) } else { Err(EPERM) }
 }
 
 /// Checks that the task may make a file in `directory`, and gives that file's owner and mode.
@@ -95,7 +104,7 @@ pub(super) fn for_new_file(
         gid = parent.gid;
         if kind == FileKind::Directory {
             mode |= mode::SET_GID;
-        } else if mode & mode::GROUP_EXECUTE != 0 && !may_set_gid(&who, gid) {
+        } else if mode & mode::GROUP_EXECUTE != 0 && !parent.allows_set_gid(&who) {
             mode &= !mode::SET_GID;
         }
     }

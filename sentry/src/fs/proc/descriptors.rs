@@ -45,5 +45,6 @@ fn describe(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     let mut text =
         format!("pos:\t{position}\nflags:\t0{:o}\nmnt_id:\t{mount}\nino:\t{inode}\n", flags.bits());
     file.ops().describe(&mut text);
+    text.extend(file.downcast::<crate::task::PidFd>().map(|pidfd| pidfd.describe_for(&about.pids)));
     Ok(text.into())
 }

@@ -5,6 +5,7 @@
 
 mod descriptors;
 mod memory;
+mod namespaces;
 mod process;
 pub mod processor;
 mod settings;
@@ -13,6 +14,7 @@ mod system;
 
 use super::synthetic::Item::{self, File, Link, Numbered};
 use super::synthetic::{Series, Subject, Synthetic, line};
+use crate::namespace::PidNamespace;
 use crate::prelude::*;
 use crate::task::Process;
 use crate::vfs::{FileSystem, LinkTarget, Permissions};
@@ -21,13 +23,22 @@ use std::sync::atomic::Ordering::Relaxed;
 
 const MAGIC: u64 = 0x9fa0;
 
-pub fn new(_kernel: &'static Kernel) -> Arc<dyn FileSystem> {
-    Synthetic::mount("proc", MAGIC, &ROOT, About::default())
+/// It shows the PID namespace of the task that mounts it.
+pub fn new(task: &Task) -> Arc<dyn FileSystem> {
+    let pids = task.process.pids.clone();
+    Synthetic::mount(
+        "proc",
+        MAGIC,
+        &ROOT,
+        About { pids, process: Weak::new(), thread: None, is_thread: false, fd: None },
+    )
 }
 
 /// Whom a file is about. It keeps nobody alive.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct About {
+    /// Whose numbers this mount goes by.
+    pids: Arc<PidNamespace>,
     process: Weak<Process>,
     /// `None` for whichever thread leads the process.
     thread: Option<Weak<Task>>,
@@ -45,9 +56,26 @@ impl PartialEq for About {
 }
 
 impl About {
-    fn new(task: &Arc<Task>, is_thread: bool) -> Self {
+    /// About the task with this number.
+    fn find(&self, reader: &Task, number: u32, is_thread: bool) -> SysResult<Self> {
+        let task = &self
+            .pids
+            .resolve(number as Pid)
+            .and_then(|tid| reader.kernel.tasks.lock().task(tid))
+            .or(Err(ENOENT))?;
         let thread = (task.tid() != task.process.pid).then(|| Arc::downgrade(task));
-        Self { process: Arc::downgrade(&task.process), thread, is_thread, fd: None }
+        Ok(Self {
+            pids: self.pids.clone(),
+            process: Arc::downgrade(&task.process),
+            thread,
+            is_thread,
+            fd: None,
+        })
+    }
+
+    /// `ENOENT` for an id that this mount does not show.
+    fn number(&self, id: Pid) -> SysResult<u32> {
+        Some(self.pids.show(id) as u32).filter(|number| *number != 0).ok_or(ENOENT)
     }
 
     fn task(&self) -> SysResult<Arc<Task>> {
@@ -69,10 +97,12 @@ impl Subject for About {
             mode =
                 (0o500 * u32::from(file.flags().readable())) | (0o300 * u32::from(file.flags().writable()));
         }
-        if kind != FileKind::Directory && !task.memory().is_ok_and(|memory| memory.dumpable.load(Relaxed)) {
-            return Permissions { mode, uid: 0, gid: 0 };
-        }
         let credentials = task.credentials();
+        if kind != FileKind::Directory && !task.memory().is_ok_and(|memory| memory.dumpable.load(Relaxed)) {
+            let owner = &credentials.program_namespace;
+            let [uid, gid] = [&owner.uids, &owner.gids].map(|map| map.outward(0).unwrap_or(0));
+            return Permissions { mode, uid, gid };
+        }
         Permissions { mode, uid: credentials.uid.effective, gid: credentials.gid.effective }
     }
 }
@@ -94,13 +124,19 @@ static ROOT: Item<About> = Numbered(
         ("mounts", Link(|_, _| link_to("self/mounts"))),
         ("net", Link(|_, _| link_to("self/net"))),
         ("partitions", File(0o444, |_, _| line("major minor  #blocks  name\n"))),
-        ("self", Link(|reader, _| link_to(reader.process.pid))),
+        ("self", Link(|reader, about| link_to(about.number(reader.process.pid)?))),
         ("stat", File(0o444, system::activity)),
         ("swaps", File(0o444, |_, _| line("Filename\t\t\t\tType\t\tSize\t\tUsed\t\tPriority"))),
         ("sys", settings::SETTINGS),
         (
             "thread-self",
-            Link(|reader, _| link_to(format_args!("{}/task/{}", reader.process.pid, reader.tid()))),
+            Link(|reader, about| {
+                link_to(format_args!(
+                    "{}/task/{}",
+                    about.number(reader.process.pid)?,
+                    about.number(reader.tid())?
+                ))
+            }),
         ),
         ("tty", Item::Directory(&[("drivers", File(0o444, |_, _| line(system::TERMINAL_DRIVERS)))])),
         ("uptime", File(0o444, system::uptime)),
@@ -110,13 +146,11 @@ static ROOT: Item<About> = Numbered(
     &Series {
         mode: 0o555,
         prefix: "",
-        numbers: |reader, _| {
-            Ok(reader.kernel.tasks.lock().processes().map(|process| process.pid as u32).collect())
+        numbers: |reader, about| {
+            Ok(reader.kernel.tasks.lock().processes().flat_map(|process| about.number(process.pid)).collect())
         },
         // Any thread can be found here, though only processes are listed.
-        subject: |reader, _, tid| {
-            Ok(About::new(&reader.kernel.tasks.lock().task(tid as Pid).or(Err(ENOENT))?, false))
-        },
+        subject: |reader, about, tid| about.find(reader, tid, false),
         item: process::PROCESS,
     },
 );

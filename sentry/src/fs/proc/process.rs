@@ -1,8 +1,9 @@
 //! The directory of a process or of a thread.
 
-use super::{About, descriptors, memory, status};
+use super::{About, descriptors, memory, namespaces, status};
 use crate::fs::synthetic::Item::{self, Directory, File, Link, Numbered, Setting, Special};
 use crate::fs::synthetic::{Series, line};
+use crate::namespace::IdKind;
 use crate::prelude::*;
 use crate::vfs::LinkTarget::Jump;
 use abi::resource::{Resource, UNLIMITED};
@@ -23,19 +24,23 @@ macro_rules! entries_with {
         ("exe", Link(|reader, about| Ok(Jump(living(reader, about)?.memory()?.executable.location.clone())))),
         ("fd", descriptors::LINKS),
         ("fdinfo", descriptors::DESCRIPTIONS),
+        ("gid_map", Special(0o644, |opener, about| namespaces::open(opener, about, Some(IdKind::Group)))),
         ("io", File(0o400, transfers)),
         ("limits", File(0o444, limits)),
         ("maps", File(0o444, memory::maps)),
         ("mem", Special(0o600, memory::open)),
-        ("mountinfo", File(0o444, |_, about| Ok(about.task()?.fs().mount_info()))),
-        ("mounts", File(0o444, |_, about| Ok(about.task()?.fs().mounts()))),
+        ("mountinfo", File(0o444, |_, about| Ok(mounter(about)?.mount_info()))),
+        ("mounts", File(0o444, |_, about| Ok(mounter(about)?.mounts()))),
         ("net", NETWORK),
+        ("ns", namespaces::LINKS),
         ("oom_score_adj", Setting(0o644, oom_adjustment, set_oom_adjustment)),
         ("personality", File(0o400, personality)),
         ("root", Link(|reader, about| Ok(Jump(living(reader, about)?.fs().root())))),
+        ("setgroups", Special(0o644, |opener, about| namespaces::open(opener, about, None))),
         ("stat", File(0o444, status::numbers)),
         ("statm", File(0o444, memory::pages)),
         ("status", File(0o444, status::text)),
+        ("uid_map", Special(0o644, |opener, about| namespaces::open(opener, about, Some(IdKind::User)))),
         $($more),*
     ]};
 }
@@ -51,11 +56,12 @@ const THREADS: Item<About> = Numbered(
             let process = &about.task().or(Err(ENOENT))?.process;
             let others =
                 process.threads().into_iter().map(|task| task.tid()).filter(|tid| *tid != process.pid);
-            Ok([process.pid].into_iter().chain(others).map(|tid| tid as u32).collect())
+            Ok([process.pid].into_iter().chain(others).flat_map(|tid| about.number(tid)).collect())
         },
         subject: |reader, about, tid| {
-            let task = reader.kernel.tasks.lock().task(tid as Pid).or(Err(ENOENT))?;
-            Some(About::new(&task, true)).filter(|thread| thread.process.ptr_eq(&about.process)).ok_or(ENOENT)
+            Some(about.find(reader, tid, true)?)
+                .filter(|thread| thread.process.ptr_eq(&about.process))
+                .ok_or(ENOENT)
         },
         item: Directory(entries_with!(("children", File(0o444, children)))),
     },
@@ -65,8 +71,14 @@ const NETWORK: Item<About> =
     Directory(&[("unix", File(0o444, |reader, _| Ok(reader.kernel.network.describe_unix_sockets())))]);
 
 /// A zombie has no program and no directories.
-fn living(reader: &Task, about: &About) -> SysResult<Arc<Task>> {
+pub fn living(reader: &Task, about: &About) -> SysResult<Arc<Task>> {
     Some(about.inspect(reader)?).filter(|task| task.memory().is_ok()).ok_or(ENOENT)
+}
+
+/// A zombie has no mounts.
+fn mounter(about: &About) -> SysResult<Arc<crate::vfs::FsContext>> {
+    let task = about.task()?;
+    Some(task.fs()).filter(|_| task.memory().is_ok()).ok_or(EINVAL)
 }
 
 fn name(_: &Task, about: &About) -> SysResult<Vec<u8>> {
@@ -103,7 +115,7 @@ fn children(_: &Task, about: &About) -> SysResult<Vec<u8>> {
     let task = about.task()?;
     let family = task.process.family.lock();
     let children = family.children.keys().filter(|_| about.thread.is_none());
-    Ok(children.map(|pid| format!("{pid} ")).collect::<String>().into())
+    Ok(children.map(|pid| format!("{} ", about.pids.show(*pid))).collect::<String>().into())
 }
 
 /// There is no block device here to count for.

@@ -4,6 +4,7 @@ use super::About;
 use crate::fs::synthetic::Item::{self, Directory, File, Setting};
 use crate::fs::synthetic::line;
 use crate::kernel::{RELEASE, VERSION};
+use crate::namespace::{NOBODY, Names};
 use crate::prelude::*;
 use crate::{mm, net, stream, task, tty, vfs};
 use std::sync::LazyLock;
@@ -46,16 +47,16 @@ const KERNEL: Item<About> = Directory(&[
         "domainname",
         Setting(
             0o644,
-            |reader, _| name(&reader.kernel.names.lock().domain),
-            |writer, _, text| set_name(&mut writer.kernel.names.lock().domain, text),
+            |reader, _| name(&reader.uts().lock().domain),
+            |writer, _, text| set_name(writer, |names| &mut names.domain, text),
         ),
     ),
     (
         "hostname",
         Setting(
             0o644,
-            |reader, _| name(&reader.kernel.names.lock().host),
-            |writer, _, text| set_name(&mut writer.kernel.names.lock().host, text),
+            |reader, _| name(&reader.uts().lock().host),
+            |writer, _, text| set_name(writer, |names| &mut names.host, text),
         ),
     ),
     ("ngroups_max", fixed!(abi::raw::general::NGROUPS_MAX)),
@@ -106,8 +107,6 @@ const MEMORY: Item<About> = Directory(&[
     ("overcommit_ratio", fixed!(50)),
 ]);
 
-/// What an id that cannot be shown is shown as.
-const NOBODY: Uid = 65_534;
 /// `HOST_NAME_MAX`
 const MAX_NAME: usize = 64;
 
@@ -117,8 +116,11 @@ fn name(name: &[u8]) -> SysResult<Vec<u8>> {
     Ok([name, b"\n"].concat())
 }
 
-fn set_name(name: &mut Vec<u8>, text: &[u8]) -> SysResult<()> {
-    *name = text.iter().copied().take_while(|byte| !matches!(byte, 0 | b'\n')).take(MAX_NAME).collect();
+fn set_name(writer: &Task, field: fn(&mut Names) -> &mut Vec<u8>, text: &[u8]) -> SysResult<()> {
+    let uts = writer.uts();
+    writer.require_over(&uts.identity, Caps::SYS_ADMIN)?;
+    *field(&mut uts.lock()) =
+        text.iter().copied().take_while(|byte| !matches!(byte, 0 | b'\n')).take(MAX_NAME).collect();
     Ok(())
 }
 

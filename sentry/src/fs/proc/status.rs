@@ -3,6 +3,7 @@
 use super::About;
 use super::memory::Sizes;
 use crate::fs::sys::{cpu_list, cpu_mask};
+use crate::namespace::IdKind;
 use crate::prelude::*;
 use crate::task::{Activity, Ids};
 use abi::memory::PAGE_SIZE;
@@ -47,11 +48,12 @@ pub fn numbers(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     let task = about.task()?;
     let (process, group, may_inspect) =
         (&task.process, task.process.group(), reader.may_inspect(&task, true));
-    let (state, parent, (group, session)) =
-        (state(&task).0, process.parent_pid(), (group.id, group.session.id));
+    let state = state(&task).0;
+    let [tid, parent, group, session] =
+        [task.tid(), process.parent_pid(), group.id, group.session.id].map(|id| about.pids.show(id));
     let (terminal, foreground) = process
         .controlling_terminal()
-        .map_or((0, -1), |terminal| (terminal.device().encode(), terminal.foreground_id()));
+        .map_or((0, -1), |terminal| (terminal.device().encode(), about.pids.show(terminal.foreground_id())));
     let (has_executed, exit_signal) = {
         let family = process.family.lock();
         (family.has_executed, family.exit_signal.map_or(0, |signal| signal.number()))
@@ -82,10 +84,10 @@ pub fn numbers(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
          0 0 {pending} {blocked} {ignored} {caught} 0 0 0 {exit_signal} 0 0 {policy} 0 0 0 {data} {heap} {arguments} \
          {environment} {exit_code}\n"
     );
-    Ok([format!("{} (", task.tid()).as_bytes(), &task.name.lock(), rest.as_bytes()].concat())
+    Ok([format!("{tid} (").as_bytes(), &task.name.lock(), rest.as_bytes()].concat())
 }
 
-pub fn text(_: &Task, about: &About) -> SysResult<Vec<u8>> {
+pub fn text(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     let task = about.task()?;
     let (process, group, credentials) = (&task.process, task.process.group(), task.credentials());
     let mut text = b"Name:\t".to_vec();
@@ -98,7 +100,10 @@ pub fn text(_: &Task, about: &About) -> SysResult<Vec<u8>> {
     text.push(b'\n');
     let mut add =
         |name: &str, value: &dyn std::fmt::Display| text.extend(format!("{name}:\t{value}\n").bytes());
-    let ids = |Ids { real, effective, saved, fs }| format!("{real}\t{effective}\t{saved}\t{fs}");
+    let ids = |kind| {
+        let Ids { real, effective, saved, fs } = credentials.ids(kind);
+        [real, effective, saved, fs].map(|id| reader.shown_id(kind, id).to_string()).join("\t")
+    };
     let ((letter, word), sizes) = (state(&task), Sizes::of(&task));
     if sizes.is_some() {
         add("Umask", &format_args!("{:04o}", task.fs().umask()));
@@ -111,24 +116,29 @@ pub fn text(_: &Task, about: &About) -> SysResult<Vec<u8>> {
         ("PPid", process.parent_pid()),
         ("TracerPid", 0),
     ] {
-        add(name, &id);
+        add(name, &about.pids.show(id));
     }
-    add("Uid", &ids(credentials.uid));
-    add("Gid", &ids(credentials.gid));
+    add("Uid", &ids(IdKind::User));
+    add("Gid", &ids(IdKind::Group));
     add("FDSize", &task.files().table_size());
     add(
         "Groups",
-        &format_args!("{} ", credentials.groups.iter().map(Gid::to_string).collect::<Vec<_>>().join(" ")),
+        &format_args!(
+            "{} ",
+            credentials
+                .groups
+                .iter()
+                .map(|gid| reader.shown_gid(*gid).to_string())
+                .collect::<Vec<_>>()
+                .join(" ")
+        ),
     );
-    for (name, id) in [
-        ("NStgid", process.pid),
-        ("NSpid", task.tid()),
-        ("NSpgid", group.id),
-        ("NSsid", group.session.id),
-        ("Kthread", 0),
-    ] {
-        add(name, &id);
+    for (name, id) in
+        [("NStgid", process.pid), ("NSpid", task.tid()), ("NSpgid", group.id), ("NSsid", group.session.id)]
+    {
+        add(name, &process.pids.list_from(&about.pids, id));
     }
+    add("Kthread", &0);
     if let Some(Sizes { total, locked, data, stack, program, libraries, resident }) = sizes {
         for (name, bytes) in [
             ("VmSize", total),

@@ -109,6 +109,6 @@ pub fn load(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
     line(format_args!(
         "{one:.2} {five:.2} {fifteen:.2} {running}/{} {}",
         registry.tasks().len(),
-        registry.last_pid()
+        if reader.process.pids.is_first() { registry.last_pid() } else { reader.process.pids.last_number() }
     ))
 }

@@ -1,6 +1,7 @@
 //! The chmod, chown and utime families.
 
 use super::{LOOKUP_FLAGS, locate_at, lookup_for};
+use crate::namespace::IdKind;
 use crate::prelude::*;
 use crate::vfs::{Location, NewTime, metadata};
 use abi::file::AtFlags;
@@ -31,8 +32,8 @@ pub fn fchmodat2(task: &Task, at: Fd, path: UserPath, mode: u32, flags: AtFlags)
 
 /// An id of -1 stays as it is.
 fn change_owner(task: &Task, location: &Location, uid: Uid, gid: Gid) -> SysResult<()> {
-    let given = |id| (id != u32::MAX).then_some(id);
-    metadata::change_owner(task, location, given(uid), given(gid))
+    let given = |kind, id| (id != u32::MAX).then(|| task.given_id(kind, id)).transpose();
+    metadata::change_owner(task, location, given(IdKind::User, uid)?, given(IdKind::Group, gid)?)
 }
 
 pub fn chown(task: &Task, path: UserPath, uid: Uid, gid: Gid) -> SysResult<()> {

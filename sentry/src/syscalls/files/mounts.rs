@@ -27,6 +27,10 @@ fn read_optional_text(task: &Task, text: UserAddr) -> SysResult<Option<Vec<u8>>>
     }
 }
 
+fn check_may_mount(task: &Task) -> SysResult<()> {
+    task.require_over(&task.fs().namespace().identity, Caps::SYS_ADMIN)
+}
+
 /// The flags that a mount keeps.
 fn lasting(flags: MountFlags) -> MountFlags {
     let restrictions = MountFlags::RDONLY
@@ -55,7 +59,7 @@ pub fn mount(
     if flags.contains(MountFlags::NOUSER) {
         return Err(EINVAL);
     }
-    task.credentials().require(Caps::SYS_ADMIN)?;
+    check_may_mount(task)?;
     let (namespace, recursive) = (task.fs().namespace(), flags.contains(MountFlags::REC));
     let find_source = || {
         let path = source.as_ref().filter(|path| !path.is_empty()).ok_or(EINVAL)?;
@@ -83,6 +87,9 @@ pub fn mount(
 
 fn remount(task: &Task, target: &Location, flags: MountFlags, options: &[u8]) -> SysResult<()> {
     let whole = !flags.contains(MountFlags::BIND);
+    if whole {
+        task.credentials().require_in(target.mount().owner(), Caps::SYS_ADMIN)?;
+    }
     let current = target.mount().fs().options();
     let is_current = |option: &[u8]| current.split(',').any(|current| current.as_bytes() == option);
     if whole && !options.split(|byte| *byte == b',').all(is_current) {
@@ -98,9 +105,13 @@ fn remount(task: &Task, target: &Location, flags: MountFlags, options: &[u8]) ->
 fn new_file_system(task: &Task, kind: &[u8], options: &[u8]) -> SysResult<Arc<dyn FileSystem>> {
     match kind {
         b"tmpfs" => Ok(new_tmpfs(task, str::from_utf8(options).or(Err(EINVAL))?)?),
-        b"proc" => Ok(fs::proc::new(task.kernel)),
-        b"sysfs" => Ok(fs::sys::new(task.kernel)),
-        b"devpts" => Ok(tty::new_devpts(task.kernel)),
+        b"proc" => {
+            task.require_over(&task.process.pids.identity, Caps::SYS_ADMIN).map(|()| fs::proc::new(task))
+        }
+        b"sysfs" => {
+            task.require_over(&task.network().identity, Caps::SYS_ADMIN).map(|()| fs::sys::new(task.kernel))
+        }
+        b"devpts" => Ok(tty::new_devpts(crate::vfs::new_device_id())),
         _ => Err(unsupported("mounting this type of file system", ENODEV)),
     }
 }
@@ -111,8 +122,8 @@ fn new_tmpfs(task: &Task, options: &str) -> SysResult<Arc<Tmpfs>> {
     for option in options.split(',').filter(|option| !option.is_empty()) {
         match option.split_once('=').unwrap_or((option, "")) {
             ("mode", value) => root.mode = u32::from_str_radix(value, 8).or(Err(EINVAL))? & mode::ALL,
-            ("uid", value) => root.uid = value.parse().or(Err(EINVAL))?,
-            ("gid", value) => root.gid = value.parse().or(Err(EINVAL))?,
+            ("uid", value) => root.uid = task.given_uid(value.parse().or(Err(EINVAL))?)?,
+            ("gid", value) => root.gid = task.given_gid(value.parse().or(Err(EINVAL))?)?,
             ("size", value) => size = Some(parse_size(value, task.kernel.config.memory_bytes).ok_or(EINVAL)?),
             ("inode64" | "noswap", "") => {}
             _ => return Err(unsupported("this option of tmpfs", EINVAL)),
@@ -142,7 +153,7 @@ pub fn umount(task: &Task, path: UserPath, flags: u32) -> SysResult<()> {
     }
     let lookup = if flags & UMOUNT_NOFOLLOW != 0 { Lookup::NO_FOLLOW } else { Lookup::empty() };
     let target = locate_at(task, Fd::CWD, path, lookup)?;
-    task.credentials().require(Caps::SYS_ADMIN)?;
+    check_may_mount(task)?;
     if flags & MNT_EXPIRE != 0 {
         return Err(unsupported("MNT_EXPIRE", EINVAL));
     }
@@ -150,7 +161,7 @@ pub fn umount(task: &Task, path: UserPath, flags: u32) -> SysResult<()> {
 }
 
 pub fn pivot_root(task: &Task, new_root: UserPath, put_old: UserPath) -> SysResult<()> {
-    task.credentials().require(Caps::SYS_ADMIN)?;
+    check_may_mount(task)?;
     let directory = |path| Some(locate(task, path)?).filter(Location::is_directory).ok_or(ENOTDIR);
     let (new_root, put_old) = (directory(new_root)?, directory(put_old)?);
     let context = task.fs();

@@ -20,8 +20,8 @@ fn write_stat(task: &Task, pointer: UserPtr<Stat>, file: Attributes) -> SysResul
         number: file.id.number,
         links: file.links.into(),
         mode: file.kind as u32 | file.permissions.mode,
-        uid: file.permissions.uid,
-        gid: file.permissions.gid,
+        uid: task.shown_uid(file.permissions.uid),
+        gid: task.shown_gid(file.permissions.gid),
         represents: file.represents.encode(),
         size: file.size,
         block_size: PAGE_SIZE,
@@ -76,8 +76,8 @@ pub fn statx(
         attributes: if found.is_mount_root() { STATX_ATTR_MOUNT_ROOT.into() } else { 0 },
         attributes_mask: STATX_ATTR_MOUNT_ROOT.into(),
         links: file.links,
-        uid: file.permissions.uid,
-        gid: file.permissions.gid,
+        uid: task.shown_uid(file.permissions.uid),
+        gid: task.shown_gid(file.permissions.gid),
         mode: (file.kind as u32 | file.permissions.mode) as u16,
         number: file.id.number,
         size: file.size,
@@ -131,7 +131,7 @@ pub fn fstatfs(task: &Task, fd: Fd, pointer: UserPtr<StatFs>) -> SysResult<()> {
 fn as_real_user(mut who: Arc<Credentials>) -> Arc<Credentials> {
     let effective = match who.uid.real {
         _ if who.secure_bits & SECURE_NO_SETUID_FIXUP != 0 => who.effective,
-        0 => who.permitted,
+        uid if who.namespace.is_root(uid) => who.permitted,
         _ => Caps::empty(),
     };
     if (who.uid.fs, who.gid.fs, who.effective) != (who.uid.real, who.gid.real, effective) {

@@ -33,7 +33,7 @@ pub fn capget(task: &Task, header: UserPtr<u32>, data: UserPtr<Halves>) -> SysRe
 
 pub fn capset(task: &Task, header: UserPtr<u32>, data: UserPtr<Halves>) -> SysResult<()> {
     let (count, tid) = read_header(task, header)?;
-    if tid != 0 && tid != task.tid() {
+    if tid != 0 && tid != task.own_tid() {
         return Err(EPERM);
     }
     let halves = task.read_array(data, count)?;
@@ -41,8 +41,8 @@ pub fn capset(task: &Task, header: UserPtr<u32>, data: UserPtr<Halves>) -> SysRe
         Caps::from_bits_truncate(halves.iter().rev().fold(0, |bits, half| bits << 32 | u64::from(half[set])))
     });
     let old = task.credentials();
-    let may_inherit =
-        old.inheritable | if old.has(Caps::SETPCAP) { old.bounding } else { old.bounding & old.permitted };
+    let may_inherit = old.inheritable
+        | if old.effective.contains(Caps::SETPCAP) { old.bounding } else { old.bounding & old.permitted };
     if !may_inherit.contains(inheritable)
         || !old.permitted.contains(permitted)
         || !permitted.contains(effective)

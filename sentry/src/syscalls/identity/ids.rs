@@ -1,15 +1,15 @@
 //! User and group ids. The two kinds follow the same rules.
 
+use crate::namespace::IdKind as Kind;
 use crate::prelude::*;
 use crate::task::{Credentials, Ids};
 
 const UNCHANGED: u32 = u32::MAX;
 const MAX_GROUPS: usize = 65536;
 
-#[derive(Clone, Copy)]
-enum Kind {
-    User,
-    Group,
+/// The kernel's id for one that may also be `UNCHANGED`.
+fn given(task: &Task, kind: Kind, id: u32) -> SysResult<u32> {
+    if id == UNCHANGED { Ok(id) } else { task.given_id(kind, id) }
 }
 
 /// `rule` gets the old ids and whether the task may choose any. Returns the old ids.
@@ -19,7 +19,7 @@ fn change(task: &Task, kind: Kind, rule: impl FnOnce(Ids, bool) -> SysResult<Ids
         Kind::User => (credentials.uid, Caps::SETUID),
         Kind::Group => (credentials.gid, Caps::SETGID),
     };
-    let new = rule(old, credentials.has(capability))?;
+    let new = rule(old, credentials.effective.contains(capability))?;
     match kind {
         Kind::User => credentials.set_uids(new),
         Kind::Group => credentials.gid = new,
@@ -37,8 +37,8 @@ fn choose(wanted: u32, old: u32, allowed: bool) -> SysResult<u32> {
 }
 
 fn set_id(task: &Task, kind: Kind, id: u32) -> SysResult<()> {
+    let id = task.given_id(kind, id)?;
     let rule = |old: Ids, privileged| match id {
-        UNCHANGED => Err(EINVAL),
         _ if privileged => Ok(Ids::all(id)),
         _ if id == old.real || id == old.saved => Ok(Ids { effective: id, fs: id, ..old }),
         _ => Err(EPERM),
@@ -47,6 +47,7 @@ fn set_id(task: &Task, kind: Kind, id: u32) -> SysResult<()> {
 }
 
 fn set_two(task: &Task, kind: Kind, real: u32, effective: u32) -> SysResult<()> {
+    let (real, effective) = (given(task, kind, real)?, given(task, kind, effective)?);
     let rule = |old: Ids, privileged| {
         let saves = real != UNCHANGED || effective != UNCHANGED && effective != old.real;
         let real = choose(real, old.real, privileged || real == old.real || real == old.effective)?;
@@ -56,7 +57,9 @@ fn set_two(task: &Task, kind: Kind, real: u32, effective: u32) -> SysResult<()> 
     change(task, kind, rule).map(drop)
 }
 
-fn set_three(task: &Task, kind: Kind, [real, effective, saved]: [u32; 3]) -> SysResult<()> {
+fn set_three(task: &Task, kind: Kind, ids: [u32; 3]) -> SysResult<()> {
+    let [real, effective, saved] = ids.map(|id| given(task, kind, id));
+    let (real, effective, saved) = (real?, effective?, saved?);
     let rule = |old: Ids, privileged| {
         let pick = |wanted, current| choose(wanted, current, privileged || old.includes(wanted));
         let effective = pick(effective, old.effective)?;
@@ -67,25 +70,27 @@ fn set_three(task: &Task, kind: Kind, [real, effective, saved]: [u32; 3]) -> Sys
 
 /// It cannot fail: a refusal only leaves the id as it was.
 fn set_fs(task: &Task, kind: Kind, id: u32) -> SysResult<u32> {
+    let id = task.given_id(kind, id).unwrap_or(UNCHANGED);
     let rule = |old: Ids, privileged| {
         Ok(Ids { fs: choose(id, old.fs, privileged || old.includes(id)).unwrap_or(old.fs), ..old })
     };
-    change(task, kind, rule).map(|old| old.fs)
+    change(task, kind, rule).map(|old| task.shown_id(kind, old.fs))
 }
 
-fn get_three(task: &Task, ids: Ids, places: [UserPtr<u32>; 3]) -> SysResult<()> {
+fn get_three(task: &Task, kind: Kind, places: [UserPtr<u32>; 3]) -> SysResult<()> {
+    let ids = task.credentials().ids(kind);
     places
         .into_iter()
         .zip([ids.real, ids.effective, ids.saved])
-        .try_for_each(|(place, id)| task.write(place, &id))
+        .try_for_each(|(place, id)| task.write(place, &task.shown_id(kind, id)))
 }
 
 pub fn getuid(task: &Task) -> SysResult<Uid> {
-    Ok(task.credentials().uid.real)
+    Ok(task.shown_uid(task.credentials().uid.real))
 }
 
 pub fn geteuid(task: &Task) -> SysResult<Uid> {
-    Ok(task.credentials().uid.effective)
+    Ok(task.shown_uid(task.credentials().uid.effective))
 }
 
 pub fn getresuid(
@@ -94,7 +99,7 @@ pub fn getresuid(
     effective: UserPtr<Uid>,
     saved: UserPtr<Uid>,
 ) -> SysResult<()> {
-    get_three(task, task.credentials().uid, [real, effective, saved])
+    get_three(task, Kind::User, [real, effective, saved])
 }
 
 pub fn setuid(task: &Task, id: Uid) -> SysResult<()> {
@@ -114,11 +119,11 @@ pub fn setfsuid(task: &Task, id: Uid) -> SysResult<Uid> {
 }
 
 pub fn getgid(task: &Task) -> SysResult<Gid> {
-    Ok(task.credentials().gid.real)
+    Ok(task.shown_gid(task.credentials().gid.real))
 }
 
 pub fn getegid(task: &Task) -> SysResult<Gid> {
-    Ok(task.credentials().gid.effective)
+    Ok(task.shown_gid(task.credentials().gid.effective))
 }
 
 pub fn getresgid(
@@ -127,7 +132,7 @@ pub fn getresgid(
     effective: UserPtr<Gid>,
     saved: UserPtr<Gid>,
 ) -> SysResult<()> {
-    get_three(task, task.credentials().gid, [real, effective, saved])
+    get_three(task, Kind::Group, [real, effective, saved])
 }
 
 pub fn setgid(task: &Task, id: Gid) -> SysResult<()> {
@@ -147,10 +152,10 @@ pub fn setfsgid(task: &Task, id: Gid) -> SysResult<Gid> {
 }
 
 pub fn getgroups(task: &Task, room: i32, list: UserPtr<Gid>) -> SysResult<usize> {
-    let groups = &task.credentials().groups;
+    let groups: Vec<_> = task.credentials().groups.iter().map(|gid| task.shown_gid(*gid)).collect();
     match usize::try_from(room) {
         Ok(0) => {}
-        Ok(room) if room >= groups.len() => task.write_array(list, groups)?,
+        Ok(room) if room >= groups.len() => task.write_array(list, &groups)?,
         _ => return Err(EINVAL),
     }
     Ok(groups.len())
@@ -158,13 +163,17 @@ pub fn getgroups(task: &Task, room: i32, list: UserPtr<Gid>) -> SysResult<usize>
 
 pub fn setgroups(task: &Task, count: u32, list: UserPtr<Gid>) -> SysResult<()> {
     let credentials = task.credentials();
-    credentials.require(Caps::SETGID)?;
+    credentials.require_locally(Caps::SETGID)?;
+    // Dropping a group can grant access, so the namespace's maker must have been allowed to.
+    if !credentials.namespace.allows_setgroups() || credentials.namespace.gids.extents().is_empty() {
+        return Err(EPERM);
+    }
     if count as usize > MAX_GROUPS {
         return Err(EINVAL);
     }
     let mut groups = task.read_array(list, count as usize)?;
-    if groups.contains(&UNCHANGED) {
-        return Err(EINVAL);
+    for gid in &mut groups {
+        *gid = task.given_gid(*gid)?;
     }
     groups.sort_unstable();
     task.set_credentials(Credentials { groups, ..Credentials::clone(&credentials) });

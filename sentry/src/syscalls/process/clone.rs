@@ -1,5 +1,6 @@
-//! fork, vfork, clone and unshare.
+//! fork, vfork, clone, unshare and setns.
 
+use crate::namespace::{Kind, Membership, NamespaceFile};
 use crate::prelude::*;
 use crate::task::{CloneRequest, PidFd};
 use abi::file::OpenFlags;
@@ -27,7 +28,8 @@ async fn start_child(task: &Task, arguments: CloneArguments) -> SysResult<Pid> {
         task.publish(pidfd_address, &Fd(-1))?;
     }
     let newborn = task.clone_task(&request).await?;
-    let mut result = Ok(newborn.task.tid());
+    let tid = task.shown_pid(newborn.task.tid());
+    let mut result = Ok(tid);
     if flags.contains(CloneFlags::PIDFD)
         && let Err(error) = PidFd::open(task, newborn.task.process.clone(), OpenFlags::empty())
             .and_then(|fd| task.write(pidfd_address, &fd))
@@ -37,7 +39,7 @@ async fn start_child(task: &Task, arguments: CloneArguments) -> SysResult<Pid> {
     }
     if flags.contains(CloneFlags::PARENT_SETTID) {
         // Linux ignores a bad address here too.
-        let _ = task.publish(UserAddr(arguments.parent_tid).cast(), &newborn.task.tid());
+        let _ = task.publish(UserAddr(arguments.parent_tid).cast(), &tid);
     }
     let vfork = flags.contains(CloneFlags::VFORK).then(|| newborn.hold_parent(task));
     crate::run::start(newborn);
@@ -118,20 +120,49 @@ pub async fn clone3(task: &Task, address: UserAddr, size: usize) -> SysResult<Pi
 }
 
 pub fn unshare(task: &Task, flags: CloneFlags) -> SysResult<()> {
-    let whole_process = CloneFlags::THREAD | CloneFlags::SIGHAND | CloneFlags::VM;
-    if flags.intersects(CloneFlags::NAMESPACES) {
-        return Err(unsupported("namespaces", EINVAL));
-    }
-    if !(whole_process | CloneFlags::FILES | CloneFlags::FS | CloneFlags::SYSVSEM).contains(flags)
+    let whole_process = CloneFlags::THREAD | CloneFlags::SIGHAND | CloneFlags::VM | CloneFlags::NEWUSER;
+    let resources = CloneFlags::FILES | CloneFlags::FS | CloneFlags::SYSVSEM;
+    if !(whole_process | resources | CloneFlags::NAMESPACES).contains(flags)
         || flags.intersects(whole_process) && task.process.state.lock().threads.len() > 1
     {
         return Err(EINVAL);
     }
+    let mut membership = Membership::of(task);
+    if flags.intersects(CloneFlags::FS | CloneFlags::NEWUSER) {
+        membership.fs = membership.fs.fork();
+    }
+    membership.create(task, flags)?;
+    membership.apply(task);
     if flags.contains(CloneFlags::FILES) {
         task.unshare_files();
     }
-    if flags.contains(CloneFlags::FS) {
-        task.set_fs(task.fs().fork());
+    Ok(())
+}
+
+pub fn setns(task: &Task, fd: Fd, flags: u32) -> SysResult<()> {
+    let (file, flags) = (task.files().get(fd)?, CloneFlags::from_bits_retain(flags.into()));
+    let mut membership = Membership::of(task);
+    if let Some(NamespaceFile(namespace)) = file.downcast() {
+        if !flags.is_empty() && flags != namespace.kind().flag() {
+            return Err(EINVAL);
+        }
+        membership.join(task, namespace.clone())?;
+    } else {
+        let (process, _) = PidFd::resolve(task, fd).or(Err(EINVAL))?;
+        if flags.is_empty() || !(CloneFlags::NAMESPACES - CloneFlags::NEWTIME).contains(flags) {
+            return Err(EINVAL);
+        }
+        let target = process.leader().ok_or(ESRCH)?;
+        let namespaces = Kind::ALL.map(|kind| target.namespace(kind));
+        // Asked afterwards, since a task that exits falls back to the first namespaces.
+        target.memory()?;
+        if !task.may_inspect(&target, false) {
+            return Err(EPERM);
+        }
+        for namespace in namespaces.into_iter().filter(|namespace| flags.contains(namespace.kind().flag())) {
+            membership.join(task, namespace)?;
+        }
     }
+    membership.apply(task);
     Ok(())
 }

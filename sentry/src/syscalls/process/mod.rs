@@ -12,14 +12,15 @@ use abi::process::{CloneFlags, WaitFlags};
 
 super::arguments::flag_arguments!(CloneFlags, WaitFlags);
 
-const NO_NAMESPACES: &str = "No new namespaces.";
+const NO_TIME: &str = "No time namespaces.";
 
 super::table::syscalls! {
     fork() => clone::fork.await, Full;
     vfork() => clone::vfork.await, Full;
-    clone(Flags(flag_names::<CloneFlags>), Pointer, Pointer, Pointer, Pointer) => clone::clone.await, Partial(NO_NAMESPACES);
-    clone3(InArray(1), Size) => clone::clone3.await, Partial("No new namespaces, chosen ids or cgroups.");
-    unshare(Flags(flag_names::<CloneFlags>)) => clone::unshare, Partial(NO_NAMESPACES);
+    clone(Flags(flag_names::<CloneFlags>), Pointer, Pointer, Pointer, Pointer) => clone::clone.await, Full;
+    clone3(InArray(1), Size) => clone::clone3.await, Partial("No time namespaces, chosen ids or cgroups.");
+    unshare(Flags(flag_names::<CloneFlags>)) => clone::unshare, Partial(NO_TIME);
+    setns(Descriptor, Flags(flag_names::<CloneFlags>)) => clone::setns, Partial(NO_TIME);
     execve(Text, TextList, Pointer) => exec::execve.await, Partial("No file capabilities or 32-bit programs.");
     execveat(Descriptor, Text, TextList, Pointer, Hex) => exec::execveat.await, Partial("No file capabilities or 32-bit programs.");
     exit(Int) => thread::exit, Full;

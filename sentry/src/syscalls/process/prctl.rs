@@ -87,14 +87,14 @@ fn on_credentials(credentials: &mut Credentials, option: u32, arguments: [u64; 4
             if (new ^ u64::from(bits)) & !u64::from(changeable) != 0 {
                 return Err(EPERM);
             }
-            credentials.require(Caps::SETPCAP)?;
+            credentials.require_locally(Caps::SETPCAP)?;
             credentials.secure_bits = new as u32;
         }
         (PR_CAPBSET_READ, [number, ..]) => {
             return Ok(credentials.bounding.contains(capability(number)?).into());
         }
         (PR_CAPBSET_DROP, [number, ..]) => {
-            credentials.require(Caps::SETPCAP)?;
+            credentials.require_locally(Caps::SETPCAP)?;
             credentials.bounding -= capability(number)?;
         }
         (PR_CAP_AMBIENT, [action, number, 0, 0]) => match action.try_into().map_err(|_| EINVAL)? {

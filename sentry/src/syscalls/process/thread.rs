@@ -18,7 +18,7 @@ pub fn exit_group(task: &Task, code: i32) -> SysResult<()> {
 
 pub fn set_tid_address(task: &Task, address: UserAddr) -> SysResult<Pid> {
     task.set_clear_tid(address);
-    Ok(task.tid())
+    Ok(task.own_tid())
 }
 
 pub fn set_robust_list(task: &Task, head: UserAddr, size: usize) -> SysResult<()> {

@@ -23,10 +23,10 @@ pub async fn wait4(
     }
     let selector = match pid {
         Pid::MIN => return Err(ESRCH),
-        ..-1 => Selector::Group(-pid),
+        ..-1 => Selector::Group(task.given_pid(-pid).or(Err(ECHILD))?),
         -1 => Selector::Any,
         0 => Selector::Group(task.process.group().id),
-        _ => Selector::Process(pid),
+        _ => Selector::Process(task.given_pid(pid).or(Err(ECHILD))?),
     };
     let Some(report) = reap_child(task, selector, flags | WaitFlags::EXITED).await? else { return Ok(0) };
     task.write_optional(status, &report.status.encode())?;
@@ -49,9 +49,9 @@ pub async fn waitid(
     }
     let (selector, non_blocking) = match (kind, id) {
         (P_ALL, _) => (Selector::Any, false),
-        (P_PID, 1..) => (Selector::Process(id), false),
+        (P_PID, 1..) => (Selector::Process(task.given_pid(id).or(Err(ECHILD))?), false),
         (P_PGID, 0) => (Selector::Group(task.process.group().id), false),
-        (P_PGID, 1..) => (Selector::Group(id), false),
+        (P_PGID, 1..) => (Selector::Group(task.given_pid(id).or(Err(ECHILD))?), false),
         (P_PIDFD, 0..) => PidFd::resolve(task, Fd(id))
             .map(|(process, non_blocking)| (Selector::Process(process.pid), non_blocking))?,
         _ => return Err(EINVAL),
@@ -73,7 +73,7 @@ pub fn pidfd_open(task: &Task, pid: Pid, flags: OpenFlags) -> SysResult<Fd> {
         return Err(EINVAL);
     }
     let process = task.find_or_self(pid)?.process.clone();
-    if process.pid == pid { PidFd::open(task, process, flags) } else { Err(EINVAL) }
+    if task.shown_pid(process.pid) == pid { PidFd::open(task, process, flags) } else { Err(EINVAL) }
 }
 
 pub fn pidfd_getfd(task: &Task, pidfd: Fd, theirs: Fd, flags: u32) -> SysResult<Fd> {

@@ -15,8 +15,12 @@ fn from_task(task: &Task, signal: i32, code: i32) -> SysResult<Option<SigInfo>> 
 
 /// Only to itself may a task pass a signal off as the kernel's or as kill(2)'s.
 fn supplied(task: &Task, signal: i32, info: UserPtr<SigInfo>, target: Pid) -> SysResult<Option<SigInfo>> {
-    let info = task.read(info)?;
-    if (info.code >= 0 || info.code == code::TKILL) && target != task.tid() {
+    let mut info = SigInfo { number: signal, ..task.read(info)? };
+    if info.has_sender() {
+        let (pid, uid) = (task.given_pid(info.sender_pid()), task.given_uid(info.sender_uid()));
+        info = info.with_sender(pid.unwrap_or(0), uid.unwrap_or(Uid::MAX));
+    }
+    if (info.code >= 0 || info.code == code::TKILL) && target != task.own_tid() {
         return Err(EPERM);
     }
     Ok(Signal::or_none(signal)?.map(|signal| SigInfo {
@@ -36,7 +40,7 @@ fn to_thread(task: &Task, pid: Option<Pid>, tid: Pid, info: SysResult<Option<Sig
         return Err(EINVAL);
     }
     let target = task.find_or_self(tid)?;
-    if pid.is_some_and(|pid| pid != target.process.pid) {
+    if pid.is_some_and(|pid| pid != task.shown_pid(target.process.pid)) {
         return Err(ESRCH);
     }
     task.may_signal(&target, info?.map(|info| info.signal()))?;
@@ -48,14 +52,14 @@ pub fn kill(task: &Task, pid: Pid, signal: i32) -> SysResult<()> {
     let registry = task.kernel.tasks.lock();
     let targets = match pid {
         Pid::MIN => return Err(ESRCH),
-        ..-1 => registry.group(-pid)?.members(),
+        ..-1 => registry.group(task.given_pid(-pid)?)?.members(),
         -1 => registry
             .processes()
-            .filter(|process| !process.is_init() && process.pid != task.process.pid)
+            .filter(|process| task.shown_pid(process.pid) > 1 && process.pid != task.process.pid)
             .cloned()
             .collect(),
         0 => task.process.group().members(),
-        _ => vec![registry.task(pid)?.process.clone()],
+        _ => vec![registry.task(task.given_pid(pid)?)?.process.clone()],
     };
     let info = from_task(task, signal, code::USER)?;
     let results = targets.iter().map(|process| to_process(task, process, info));
@@ -75,7 +79,7 @@ pub fn tgkill(task: &Task, pid: Pid, tid: Pid, signal: i32) -> SysResult<()> {
 
 pub fn rt_sigqueueinfo(task: &Task, pid: Pid, signal: i32, info: UserPtr<SigInfo>) -> SysResult<()> {
     let info = supplied(task, signal, info, pid)?;
-    let target = task.kernel.tasks.lock().task(pid)?;
+    let target = task.kernel.tasks.lock().task(task.given_pid(pid)?)?;
     to_process(task, &target.process, info)
 }
 
@@ -100,10 +104,13 @@ pub fn pidfd_send_signal(
         return Err(EINVAL);
     }
     let (process, _) = PidFd::resolve(task, pidfd)?;
+    if !process.pids.is_within(&task.process.pids) {
+        return Err(EINVAL);
+    }
     let info = match task.read_optional(info)? {
         None => from_task(task, signal, code::USER),
         Some(given) if given.number != signal => Err(EINVAL),
-        Some(_) => supplied(task, signal, info, process.pid),
+        Some(_) => supplied(task, signal, info, task.shown_pid(process.pid)),
     };
     to_process(task, &process, info?)
 }

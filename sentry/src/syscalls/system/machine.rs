@@ -1,7 +1,8 @@
 //! The machine as a guest sees it.
 
-use crate::kernel::{self, Names};
+use crate::kernel;
 use crate::mm::{Sink, UserBuffer, with_scratch};
+use crate::namespace::Names;
 use crate::prelude::*;
 use abi::raw::general::{GRND_INSECURE, GRND_NONBLOCK, GRND_RANDOM};
 use abi::resource::Sysinfo;
@@ -9,7 +10,7 @@ use abi::resource::Sysinfo;
 const MAX_NAME: usize = 64;
 
 pub fn uname(task: &Task, out: UserPtr<[[u8; MAX_NAME + 1]; 6]>) -> SysResult<()> {
-    let names = task.kernel.names.lock().clone();
+    let names = task.uts().lock().clone();
     let fields = [
         b"Linux",
         &names.host[..],
@@ -32,11 +33,12 @@ fn set_name(
     length: u32,
     field: fn(&mut Names) -> &mut Vec<u8>,
 ) -> SysResult<()> {
-    task.credentials().require(Caps::SYS_ADMIN)?;
+    let uts = task.uts();
+    task.require_over(&uts.identity, Caps::SYS_ADMIN)?;
     if length as usize > MAX_NAME {
         return Err(EINVAL);
     }
-    *field(&mut task.kernel.names.lock()) = task.read_array(address, length as usize)?;
+    *field(&mut uts.lock()) = task.read_array(address, length as usize)?;
     Ok(())
 }
 

@@ -28,7 +28,7 @@ pub fn prlimit64(
     let (ours, theirs) = (task.credentials(), target.credentials());
     let same = |ours: Ids, theirs: Ids| [theirs.real, theirs.effective, theirs.saved] == [ours.real; 3];
     if target.tid() != task.tid() && !(same(ours.uid, theirs.uid) && same(ours.gid, theirs.gid)) {
-        ours.require(Caps::SYS_RESOURCE)?;
+        ours.require_in(&theirs.namespace, Caps::SYS_RESOURCE)?;
     }
     let resource = resource(number)?;
     let previous = target.limit(resource);

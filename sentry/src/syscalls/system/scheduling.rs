@@ -19,11 +19,11 @@ fn target(task: &Task, tid: Pid) -> SysResult<Arc<Task>> {
 }
 
 fn check_owner(task: &Task, target: &Task) -> SysResult<()> {
-    let (ours, theirs) = (task.credentials(), target.credentials().uid);
-    if [theirs.real, theirs.effective].contains(&ours.uid.effective) {
+    let (ours, theirs) = (task.credentials(), target.credentials());
+    if [theirs.uid.real, theirs.uid.effective].contains(&ours.uid.effective) {
         Ok(())
     } else {
-        ours.require(Caps::SYS_NICE)
+        ours.require_in(&theirs.namespace, Caps::SYS_NICE)
     }
 }
 
@@ -100,25 +100,25 @@ pub fn sched_setparam(task: &Task, tid: Pid, priority: UserPtr<i32>) -> SysResul
 
 /// The tasks that getpriority(2) and setpriority(2) mean. There is at least one.
 fn chosen(task: &Task, kind: u32, who: u32) -> SysResult<Vec<Arc<Task>>> {
-    let or_own = |own| if who == 0 { own } else { who };
     let tasks: Vec<_> = match kind {
         PRIO_PROCESS => vec![task.find_or_self(who as Pid)?],
         PRIO_PGRP => task
             .kernel
             .tasks
             .lock()
-            .group(or_own(task.process.group().id as u32) as Pid)?
+            .group(if who == 0 { task.process.group().id } else { task.given_pid(who as Pid)? })?
             .members()
             .iter()
             .flat_map(|member| member.threads())
             .collect(),
         PRIO_USER => {
-            let uid = or_own(task.credentials().uid.real);
+            let uid =
+                if who == 0 { task.credentials().uid.real } else { task.given_uid(who).or(Err(ESRCH))? };
             task.kernel
                 .tasks
                 .lock()
                 .tasks()
-                .filter(|other| other.credentials().uid.real == uid)
+                .filter(|other| other.credentials().uid.real == uid && task.shown_pid(other.tid()) != 0)
                 .cloned()
                 .collect()
         }

@@ -48,7 +48,8 @@ pub fn timer_create(task: &Task, clock: i32, event: UserPtr<SigEvent>, id: UserP
             let thread = match event.notify {
                 raw::SIGEV_SIGNAL | raw::SIGEV_THREAD => None,
                 raw::SIGEV_THREAD_ID => {
-                    Some(Arc::downgrade(task.process.state.lock().threads.get(&event.thread).ok_or(EINVAL)?))
+                    let tid = task.given_pid(event.thread).or(Err(EINVAL))?;
+                    Some(Arc::downgrade(task.process.state.lock().threads.get(&tid).ok_or(EINVAL)?))
                 }
                 _ => return Err(EINVAL),
             };

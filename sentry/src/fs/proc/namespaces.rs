@@ -1,0 +1,86 @@
+//! /proc/PID/ns, and the files that set up a user namespace.
+
+use super::About;
+use super::process::living;
+use crate::fs::synthetic::Item::{self, Directory, Link};
+use crate::mm::{Sink, Source};
+use crate::namespace::{IdKind, Kind, Namespace, UserNamespace};
+use crate::prelude::*;
+use crate::task::Credentials;
+use crate::vfs::{Content, FileOps, Io, LinkTarget};
+use abi::memory::PAGE_SIZE;
+
+pub const LINKS: Item<About> = Directory(&[
+    ("net", Link(|reader, about| link(reader, about, Kind::Network))),
+    ("uts", Link(|reader, about| link(reader, about, Kind::Uts))),
+    ("ipc", Link(|reader, about| link(reader, about, Kind::Ipc))),
+    ("pid", Link(|reader, about| link(reader, about, Kind::Pid))),
+    ("pid_for_children", Link(pids_for_children)),
+    ("user", Link(|reader, about| link(reader, about, Kind::User))),
+    ("mnt", Link(|reader, about| link(reader, about, Kind::Mount))),
+    ("cgroup", Link(|reader, about| link(reader, about, Kind::Cgroup))),
+]);
+
+fn link(reader: &Task, about: &About, kind: Kind) -> SysResult<LinkTarget> {
+    let outlasts_exit = matches!(kind, Kind::User | Kind::Pid);
+    let task = if outlasts_exit { about.inspect(reader) } else { living(reader, about) }?;
+    Ok(LinkTarget::Jump(task.namespace(kind).location()))
+}
+
+/// A namespace cannot be named, and so joined, before it has an init.
+fn pids_for_children(reader: &Task, about: &About) -> SysResult<LinkTarget> {
+    let pids = living(reader, about)?.namespaces().pids_for_children.clone();
+    let has_begun = pids.is_first() || pids.last_number() > 0;
+    has_begun.then(|| LinkTarget::Jump(Namespace::Pid(pids).location())).ok_or(ENOENT)
+}
+
+/// An open `uid_map` or `gid_map`, or without a `map`, `setgroups`.
+struct Control {
+    namespace: Arc<UserNamespace>,
+    map: Option<IdKind>,
+    opener: Arc<Credentials>,
+}
+
+pub fn open(opener: &Task, about: &About, map: Option<IdKind>) -> SysResult<Box<dyn FileOps>> {
+    let namespace = about.task()?.credentials().namespace.clone();
+    Ok(Box::new(Control { namespace, map, opener: opener.credentials() }))
+}
+
+impl FileOps for Control {
+    fn io(&self) -> Io<'_> {
+        Io::Content(self)
+    }
+}
+
+impl Content for Control {
+    fn read_at(&self, _: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
+        let text = match self.map {
+            Some(kind) => self.namespace.describe_map(kind, &self.opener.namespace),
+            None => if self.namespace.allows_setgroups() { "allow\n" } else { "deny\n" }.into(),
+        };
+        sink.put(text.as_bytes().get(offset as usize..).unwrap_or_default())
+    }
+
+    fn write_at(&self, writer: &Task, offset: u64, source: &mut dyn Source) -> SysResult<usize> {
+        let mut text = [0; PAGE_SIZE as usize];
+        let count = source.take(&mut text)?;
+        if offset != 0 || count == text.len() {
+            return Err(EINVAL);
+        }
+        match (self.map, text[..count].trim_ascii_end()) {
+            (Some(kind), _) => self.namespace.set_map(kind, &text, &self.opener, &writer.credentials()),
+            _ if !self.opener.has_in(&self.namespace, Caps::SYS_ADMIN) => Err(EACCES),
+            (None, word @ (b"allow" | b"deny")) => self.namespace.allow_setgroups(word == b"allow"),
+            _ => Err(EINVAL),
+        }?;
+        Ok(count)
+    }
+
+    fn size(&self) -> SysResult<u64> {
+        Ok(0)
+    }
+
+    fn set_size(&self, _: u64) -> SysResult<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,64 @@
+//! Namespaces within the sandbox, as bubblewrap and util-linux make them.
+
+use crate::harness::*;
+
+const BUBBLEWRAP: &str = "bwrap --unshare-all --share-net --ro-bind / / --proc /proc --dev /dev --tmpfs /tmp";
+
+test!(bubblewrap_unshares_everything, |scene| {
+    let script = format!(
+        "echo outer >/tmp/file; readlink /proc/self/ns/* | grep -v net >outer
+        {BUBBLEWRAP} --hostname inner --ro-bind outer /tmp/outer sh -ec '
+            echo $$ $(id -u) $(uname -n) /proc/[0-9]* $(ls /tmp)
+            readlink /proc/self/ns/* | grep -Ff /tmp/outer || echo all new
+            touch /etc/file 2>&1 | grep -o Read-only'
+        test $(uname -n) != inner; cat /tmp/file"
+    );
+    assert_eq!(scene.shell(&script), format!("2 {} inner /proc/1 /proc/2 outer\nall new\nRead-only\nouter", scene.uid));
+});
+
+test!(unshare_makes_a_root_with_its_own_init, |scene| {
+    scene.write("file", "");
+    let script = "unshare -Urpf --mount-proc sh -ec '
+        echo $$ $PPID $(id -u) $(stat -c %u:%g file) $(cat /proc/self/uid_map) /proc/[0-9]*
+        kill -KILL 1; sleep 1000 &'
+        grep -l '^sleep' /proc/[0-9]*/cmdline || echo none left";
+    assert_eq!(scene.shell(script), format!("1 0 0 0:0 0 {} 1 /proc/1\nnone left", scene.uid));
+});
+
+test!(nsenter_joins_a_running_namespace, |scene| {
+    let script = "mkfifo /tmp/up
+        unshare -Urupf --mount-proc --kill-child sh -c 'hostname joined; echo >/tmp/up; exec sleep 1000' &
+        read _ </tmp/up; init=$(cat /proc/$!/task/$!/children)
+        nsenter --preserve-credentials -U -u -p -m -t $init sh -c 'echo $(uname -n) $PPID $(id -u) /proc/[0-9]*' |
+            cut -d' ' -f1-4
+        kill -KILL $!";
+    assert_eq!(scene.shell(script), "joined 0 0 /proc/1");
+});
+
+test!(a_user_namespace_gains_nothing_over_its_parent, |scene| {
+    let script = "mkdir /tmp/locked
+        unshare -Urm sh -ec 'mount -t tmpfs -o ro,nosuid none /tmp/locked; exec unshare -Urm sh /dev/fd/3' 3<<'END'
+        refused() { if \"$@\" 2>/dev/null; then echo allowed: \"$@\"; fi; }
+        refused mount -o remount,bind,rw /tmp/locked
+        refused mount -o remount,rw /tmp/locked
+        refused umount -l /tmp/locked
+        refused mount --bind /tmp /mnt
+        refused hostname taken
+        refused mknod /tmp/null c 1 3
+        refused chown 1 /tmp/locked/..
+        refused mount -t proc proc /proc
+        refused cat /proc/$PPID/environ
+        mount --rbind /tmp /mnt && echo done\nEND";
+    assert_eq!(scene.shell(script), "done");
+});
+
+test!(nesting_is_bounded, |scene| {
+    let script = "import ctypes, errno, os
+libc, depth, ids = ctypes.CDLL(None, use_errno=True), 0, (os.getuid(), os.getgid())
+while libc.unshare(0x10000000) == 0:
+    for name, text in ('setgroups', 'deny'), ('uid_map', f'7 {ids[0]} 1'), ('gid_map', f'7 {ids[1]} 1'):
+        with open('/proc/self/' + name, 'w') as file: file.write(text)
+    depth, ids = depth + 1, (7, 7)
+print(depth, errno.errorcode[ctypes.get_errno()])";
+    assert_eq!(scene.python(script), "33 ENOSPC");
+});
