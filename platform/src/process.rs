@@ -97,6 +97,9 @@ impl HostProcess {
         let mut life = self.life.lock();
         life.doomed = true;
         if !process::kill(self.pid(), libc::SIGKILL) {
+            if let (None, Link::Seccomp(link)) = (life.death, &self.link) {
+                link.give_up_unknown();
+            }
             life.death.get_or_insert(Death::Killed(libc::SIGKILL));
             drop(life);
             self.wake();

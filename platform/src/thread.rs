@@ -31,6 +31,8 @@ pub enum Stop {
     ForeignSyscall,
     Fault(Fault),
     Interrupted,
+    /// An order that was deferred has failed, and no guest code has run.
+    OrderFailed(Errno),
     /// The host process is dead, most likely of this signal from the host's out-of-memory killer.
     Died(Signal),
 }
@@ -142,10 +144,20 @@ impl Thread {
 
     /// Runs guest code from `context` until it stops, and leaves the new state there.
     pub async fn run(&self, context: &mut Context) -> Stop {
-        on_link!(self, run(context)).unwrap_or_else(|Gone| match self.process.death() {
-            Some(Death::Killed(signal)) => Stop::Died(Signal::new(signal).unwrap_or(Signal::KILL)),
-            _ => Stop::Died(Signal::KILL),
-        })
+        on_link!(self, run(context)).unwrap_or_else(|Gone| Stop::Died(self.cause_of_death()))
+    }
+
+    fn cause_of_death(&self) -> Signal {
+        match self.process.death() {
+            Some(Death::Killed(signal)) => Signal::new(signal).unwrap_or(Signal::KILL),
+            _ => Signal::KILL,
+        }
+    }
+
+    /// For a stopped thread: waits until the host kills it.
+    pub async fn death(&self) -> Signal {
+        let _ = self.process.wait_for(|| None::<()>).await;
+        self.cause_of_death()
     }
 
     /// Makes the current or next `run` return soon.
@@ -178,6 +190,13 @@ impl Thread {
             Link::Seccomp(link) => link.execute(&self.process, orders).await.map(drop),
             Link::Ptrace(link) => link.execute(&self.process, orders).await,
         }
+    }
+
+    /// Leaves orders for the next `run` or `execute`, which saves a round trip. False if it cannot, as when
+    /// another thread could act on the address space before they are carried out.
+    pub fn defer(&self, orders: &[Order]) -> bool {
+        Arc::strong_count(&self.parked) == 1
+            && matches!(&self.process.link, Link::Seccomp(link) if link.defer(orders))
     }
 
     /// Atomically replaces a word if it is `old`, and returns what it was.

@@ -28,6 +28,9 @@ async fn run(task: &Task) {
     let mut interrupted = None;
     loop {
         if interrupted.is_some() || task.attention.load(Relaxed) {
+            if let Ok(memory) = task.memory() {
+                memory.finish_orders(task).await.unwrap_or_else(|refusal| refusal.report(task));
+            }
             signal::attend(task, interrupted.take()).await;
         }
         let Some(thread) = task.thread().ok().filter(|_| !task.is_doomed()) else { return };
@@ -52,6 +55,7 @@ async fn run(task: &Task) {
                     memory.note_trap(task, context.registers.rip).await;
                 }
                 let result = syscalls::dispatch(task, number, context.registers.syscall_arguments()).await;
+                task.keep_deadline(false);
                 task.context.lock().registers.rax = result.unwrap_or_else(Errno::to_register);
                 interrupted =
                     result.err().filter(|code| code.is_restart()).map(|code| Interrupted { number, code });
@@ -68,6 +72,7 @@ async fn run(task: &Task) {
             Stop::Fault(_) if was_in_trampoline && context.gs_base != 0 => {}
             Stop::Fault(fault) => serve_fault(task, &fault).await,
             Stop::Interrupted => {}
+            Stop::OrderFailed(error) => _ = task.memory().map(|memory| memory.undo(error).report(task)),
             Stop::Died(signal) => task.exit_process(WaitStatus::Killed(signal)),
         }
     }

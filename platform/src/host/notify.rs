@@ -20,6 +20,8 @@ pub struct Listener(OwnedFd);
 pub struct Notification {
     id: u64,
     pub pid: i32,
+    /// Just past the `syscall` instruction.
+    pub address: u64,
     pub number: u32,
     pub arguments: [u64; 6],
 }
@@ -41,7 +43,13 @@ impl Listener {
             received
         };
         let libc::seccomp_notif { id, pid, data, .. } = received;
-        Ok(Notification { id, pid: pid as i32, number: data.nr as u32, arguments: data.args })
+        Ok(Notification {
+            id,
+            pid: pid as i32,
+            address: data.instruction_pointer,
+            number: data.nr as u32,
+            arguments: data.args,
+        })
     }
 
     /// Puts `file` on the caller's descriptor `number`. It returns once the caller has run to take it.

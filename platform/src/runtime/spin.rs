@@ -1,7 +1,7 @@
 //! Spinning on a spare core, which makes a hand-off ten times cheaper than one within a core.
 //!
-//! A core is spare if fewer guests run than there are cores, the CPU quota has room, and nothing else on
-//! the host wants it. The spinner learns the last by yielding now and then and seeing how long that takes.
+//! A core is spare if the CPU quota has room and nothing else wants it for long, be that a guest or another
+//! program. The spinner learns that by yielding now and then, and seeing how long that takes.
 
 use super::cores::Core;
 use super::worker::Tenure;
@@ -20,8 +20,8 @@ const YIELD_INTERVAL: u64 = 40 * MICROSECOND;
 const CONTENDED: u64 = 500 * MICROSECOND;
 const MIN_BACK_OFF: u64 = 1000 * MICROSECOND;
 const MAX_BACK_OFF: u64 = 256 * MIN_BACK_OFF;
-const PATIENCE: u64 = 200 * MICROSECOND;
-const BLOCKED_PATIENCE: u64 = 0;
+/// How long a guest spins on a request that is untaken, taken, or blocked. A core that goes idle is dear to wake.
+const PATIENCE: [u64; 3] = [60 * MICROSECOND, 200 * MICROSECOND, 30 * MICROSECOND];
 
 fn ticks() -> u64 {
     // SAFETY: the instruction only reads a counter.
@@ -30,7 +30,8 @@ fn ticks() -> u64 {
 
 pub struct Spin {
     globals: &'static Globals,
-    cores: usize,
+    /// How many guests may be running beside a spinner.
+    guest_limit: usize,
     running_guests: AtomicUsize,
     /// A worker is spinning or has been invited to.
     taken: AtomicBool,
@@ -48,11 +49,16 @@ pub struct Demand {
 
 impl Spin {
     pub fn new(globals: &'static Globals, cores: usize, cpu_quota: Option<f64>) -> Self {
-        globals.patience.store(PATIENCE as u32, Relaxed);
-        globals.blocked_patience.store(BLOCKED_PATIENCE as u32, Relaxed);
+        for (place, ticks) in globals.patience.iter().zip(PATIENCE) {
+            place.store(ticks as u32, Relaxed);
+        }
         Self {
             globals,
-            cores: cpu_quota.map_or(cores, |quota| cores.min(quota as usize)),
+            guest_limit: match cpu_quota.map(|quota| quota as usize) {
+                _ if cores == 1 => 0,
+                Some(quota) if quota < cores => quota.saturating_sub(1),
+                _ => usize::MAX,
+            },
             running_guests: AtomicUsize::new(0),
             taken: AtomicBool::new(false),
             next_choice: AtomicUsize::new(0),
@@ -69,8 +75,8 @@ impl Spin {
         self.running_guests.fetch_sub(1, Relaxed);
     }
 
-    fn has_spare_core(&self) -> bool {
-        self.running_guests.load(Relaxed).max(1) < self.cores
+    fn fits_quota(&self) -> bool {
+        self.running_guests.load(Relaxed).max(1) <= self.guest_limit
     }
 
     /// For a worker that has just served its own core.
@@ -80,7 +86,7 @@ impl Spin {
         demand.streak = if gap < BUSY_GAP { demand.streak.saturating_add(1) } else { 0 };
         let wanted = demand.streak >= BUSY_REQUESTS && self.running_guests.load(Relaxed) > 0;
         if !wanted
-            || !self.has_spare_core()
+            || !self.fits_quota()
             || now < self.not_before.load(Relaxed)
             || self.taken.swap(true, Relaxed)
         {
@@ -110,7 +116,7 @@ impl Spin {
         self.globals.spinner.store(tenure.core.index as u32 + 1, Relaxed);
         let started = ticks();
         let (mut last_work, mut last_yield) = (started, started);
-        while tenure.holds() && self.has_spare_core() {
+        while tenure.holds() && self.fits_quota() {
             for _ in 0..32 {
                 if tenure.core.has_work() {
                     break;
@@ -128,7 +134,10 @@ impl Spin {
                 std::thread::yield_now();
                 last_yield = ticks();
                 if last_yield.wrapping_sub(now) > CONTENDED {
-                    self.back_off();
+                    // A guest that keeps making calls is no reason to stay away.
+                    if !tenure.core.has_work() {
+                        self.back_off();
+                    }
                     break;
                 }
                 if now.wrapping_sub(started) > 10 * CONTENDED {

@@ -14,6 +14,8 @@ use std::sync::{Arc, Weak};
 
 /// A signal or a freeze restarts a call, even an approved one, so the same may come again.
 const MAX_REPEATS: u32 = 8;
+/// Only a freeze restarts a clone, and each repeat may be another process. `RLIMIT_NPROC` bounds those.
+const MAX_CLONE_REPEATS: u32 = 1;
 
 /// What one stub may do next.
 #[derive(Default)]
@@ -26,12 +28,11 @@ pub struct Expected {
 }
 
 impl Expected {
-    pub fn replace(&mut self, orders: &[Order]) {
+    /// Returns how many of the old orders never came.
+    pub fn replace(&mut self, orders: &[Order]) -> usize {
+        let skipped = self.orders.len() - self.approved;
         (self.orders, self.approved, self.repeats) = (orders.into(), 0, 0);
-    }
-
-    pub fn approved(&self) -> usize {
-        self.approved
+        skipped
     }
 
     fn admit(&mut self, call: &Notification) -> Option<&Order> {
@@ -40,9 +41,15 @@ impl Expected {
                 .get(index)
                 .is_some_and(|order: &Order| order.number == call.number && order.arguments == call.arguments)
         };
+        // From anywhere else, a child would not start by showing its cookie.
+        let is_clone = call.number == abi::sysno::clone;
+        if is_clone && call.address != crate::stub::address::cloned() {
+            return None;
+        }
+        let max_repeats = if is_clone { MAX_CLONE_REPEATS } else { MAX_REPEATS };
         if matches(self.approved) {
             (self.approved, self.repeats) = (self.approved + 1, 0);
-        } else if self.repeats < MAX_REPEATS && matches(self.approved.checked_sub(1)?) {
+        } else if self.repeats < max_repeats && matches(self.approved.checked_sub(1)?) {
             self.repeats += 1;
         } else {
             return None;

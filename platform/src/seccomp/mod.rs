@@ -28,9 +28,16 @@ use zerocopy::transmute;
 pub struct Link {
     seat: Seat,
     globals: &'static Globals,
-    cookie: Mutex<Option<Cookie>>,
+    birth: Mutex<Option<Birth>>,
     expected: Mutex<Expected>,
     known: Mutex<Known>,
+}
+
+/// What is kept until a clone's child has reported.
+struct Birth {
+    _cookie: Cookie,
+    /// The slots that it has inherited.
+    parent_bench: Arc<Bench>,
 }
 
 /// What we know of the stub's state.
@@ -44,6 +51,8 @@ struct Known {
     /// As last read from the slot.
     context: Context,
     cargo: data::Cargo,
+    /// How many orders are to be carried out as the guest resumes.
+    deferred_orders: usize,
 }
 
 impl Link {
@@ -51,7 +60,7 @@ impl Link {
         let link = Self {
             seat,
             globals,
-            cookie: Mutex::default(),
+            birth: Mutex::default(),
             expected: Mutex::default(),
             known: Mutex::default(),
         };
@@ -111,11 +120,17 @@ impl Link {
         }
     }
 
+    /// For a process that is given up. If it is a clone's child that never said who it is, it cannot be
+    /// killed and may live on, so the slots that it inherited must never pass to anyone else.
+    pub fn give_up_unknown(&self) {
+        std::mem::forget(self.birth.lock().take().map(|birth| birth.parent_bench));
+    }
+
     /// Waits for a new process to report.
     pub async fn settle(&self, process: &HostProcess) -> Result<(), Gone> {
         self.expect_event(process, event::FRAME).await?;
-        *self.cookie.lock() = None;
-        self.expected.lock().replace(&[]);
+        self.close_orders(process).await?;
+        *self.birth.lock() = None;
         let mut known = self.known.lock();
         known.has_frame = true;
         if !std::mem::replace(&mut known.counted, true) {
@@ -142,9 +157,16 @@ impl Link {
         if !process.begin_run() {
             return Ok(Stop::Interrupted);
         }
-        self.resume(context);
+        let had_orders = self.resume(context);
         let event = self.next_event(process).await?;
         process.end_run();
+        if had_orders && event == event::DONE {
+            self.expected.lock().replace(&[]);
+            return Ok(Stop::OrderFailed(self.result().err().unwrap_or(EIO)));
+        }
+        if had_orders {
+            self.close_orders(process).await?;
+        }
         match self.take_stop(event, context) {
             Some(stop) => Ok(stop),
             None => Err(process.condemn("its stub is out of step").await),
@@ -159,7 +181,8 @@ impl Link {
                 && (context.fs_base, context.gs_base) == (known.context.fs_base, 0)
     }
 
-    fn resume(&self, context: &Context) {
+    /// Returns whether orders went along.
+    fn resume(&self, context: &Context) -> bool {
         let (slot, mut known) = (self.slot(), self.known.lock());
         // Only what has changed, so that the guest's core keeps its cache lines.
         let old: [u64; 18] = transmute!(known.context.registers);
@@ -177,7 +200,9 @@ impl Link {
         }
         known.context = *context;
         known.cargo.hand_over(slot);
-        self.reply(&mut known, command::RESUME);
+        let has_orders = std::mem::take(&mut known.deferred_orders) > 0;
+        self.reply(&mut known, if has_orders { command::RUN_ORDERS_AND_RESUME } else { command::RESUME });
+        has_orders
     }
 
     fn take_stop(&self, event: u8, context: &mut Context) -> Option<Stop> {
@@ -256,27 +281,53 @@ impl Link {
             self.reply(&mut known, command);
         }
         self.expect_event(process, event::DONE).await?;
+        self.result()
+    }
+
+    fn result(&self) -> SysResult<u64> {
         Errno::from_register(self.slot().result.load(Relaxed)).map_err(|error| Errno::from_raw(error.raw()))
     }
 
-    /// Returns the last order's result.
+    fn post_orders(&self, orders: &[Order]) {
+        self.expected.lock().replace(orders);
+        orders.iter().enumerate().for_each(|(index, order)| self.write_order(index, order));
+        self.slot().order_count.store(orders.len() as u32, Relaxed);
+    }
+
+    /// For when the stub claims to have carried out every order.
+    async fn close_orders(&self, process: &HostProcess) -> Result<(), Gone> {
+        let skipped = self.expected.lock().replace(&[]);
+        if skipped > 0 { Err(process.condemn("it skipped an order").await) } else { Ok(()) }
+    }
+
+    async fn run_orders(&self, process: &HostProcess) -> SysResult<u64> {
+        let result = self
+            .obey(process, command::RUN_ORDERS)
+            .await
+            .inspect_err(|_| _ = self.expected.lock().replace(&[]))?;
+        self.close_orders(process).await?;
+        Ok(result)
+    }
+
+    pub fn defer(&self, orders: &[Order]) -> bool {
+        let mut known = self.known.lock();
+        let fits = known.deferred_orders == 0 && (1..=MAX_ORDERS).contains(&orders.len());
+        if fits {
+            known.deferred_orders = orders.len();
+            self.post_orders(orders);
+        }
+        fits
+    }
+
+    /// Carries out the deferred orders, then these. Returns the last one's result.
     pub async fn execute(&self, process: &HostProcess, orders: &[Order]) -> SysResult<u64> {
         let mut result = 0;
+        if std::mem::take(&mut self.known.lock().deferred_orders) > 0 {
+            self.run_orders(process).await?;
+        }
         for batch in orders.chunks(MAX_ORDERS) {
-            self.expected.lock().replace(batch);
-            batch.iter().enumerate().for_each(|(index, order)| self.write_order(index, order));
-            self.slot().order_count.store(batch.len() as u32, Relaxed);
-            let outcome = self.obey(process, command::RUN_ORDERS).await;
-            let approved = {
-                let mut expected = self.expected.lock();
-                let approved = expected.approved();
-                expected.replace(&[]);
-                approved
-            };
-            result = outcome?;
-            if approved < batch.len() {
-                return Err(process.condemn("it skipped an order").await.into());
-            }
+            self.post_orders(batch);
+            result = self.run_orders(process).await?;
         }
         Ok(result)
     }
@@ -288,6 +339,7 @@ impl Link {
         old: u32,
         new: u32,
     ) -> SysResult<u32> {
+        self.execute(process, &[]).await?;
         self.write_order(0, &Order::new(0, [address, old.into(), new.into(), 0, 0, 0]));
         Ok(self.obey(process, command::EXCHANGE).await? as u32)
     }
@@ -325,7 +377,7 @@ impl Link {
                 child.kill();
             }
         }
-        *link.cookie.lock() = Some(cookie);
+        *link.birth.lock() = Some(Birth { _cookie: cookie, parent_bench: self.seat.bench.clone() });
         Ok(child)
     }
 

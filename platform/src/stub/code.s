@@ -316,6 +316,7 @@ label entry
     movzx eax, byte ptr [rbx + {S_KIND}]
     cmp al, {COMMAND_RESUME}
     jne 3f
+.Lcopy_out:
     movzx r8d, word ptr [rbx + {S_WRITES_START}]
     movzx r9d, word ptr [rbx + {S_WRITES_END}]
 1:  cmp r8d, r9d
@@ -366,7 +367,10 @@ label entry
     inc r12d
     cmp r12d, [rbx + {S_ORDER_COUNT}]
     jb 1b
-    jmp 4f
+    cmp byte ptr [rbx + {S_KIND}], {COMMAND_RUN_ORDERS_AND_RESUME}
+    jne 4f
+    pop rbp
+    jmp .Lcopy_out
 3:  push r12
     mov r12, [rbx + {S_BIRTH}]
     mov r13, [rbx + {S_BIRTH} + 8]
@@ -374,6 +378,7 @@ label entry
     mov r15, [rbx + {S_BIRTH} + 24]
     mov rbp, [rbx + {S_BIRTH} + 32]
     syscall
+label cloned
     test rax, rax
     jz .Lnewborn
     pop r12
@@ -400,8 +405,8 @@ label entry
     movzx eax, cl                       // the register with the count
     shr ecx, 8                          // the size of an element, or 0 for a string
     mov r10, rdi
-    test rsi, rsi
-    jz 4f
+    cmp rsi, 0x10000                    // a null or a small integer, not worth a fault
+    jb 4f
     jrcxz 3f
     cmp al, 0xff
     je 2f
@@ -462,7 +467,7 @@ label entry
     lock bts [rdi + {D_SUMMARY}], rcx
     ret
 
-// Posts the event in al and waits for the reply: spinning if a worker spins, then yielding, then asleep.
+// Posts the event in al and waits for the reply: spinning for a while if a worker spins, else asleep.
 .Lexchange_with_sentry:
     mov [rbx + {S_KIND}], al
     host_cpu r12d
@@ -476,47 +481,34 @@ label entry
     cmp eax, r12d
     je .Lcall_own_core
     call .Lring
-    mov ecx, {SPIN_ROUNDS}
+    rdtsc
+    mov r14d, eax
 1:  pause
-    mov eax, [rbx + {S_STATE}]
-    test eax, eax
+    mov ecx, [rbx + {S_STATE}]
+    test ecx, ecx
     jz .Lreplied
-    cmp eax, {BLOCKED}
-    je .Lyield
+    rdtsc
+    sub eax, r14d
+    cmp eax, [r15 + {G_PATIENCE} + 4 * rcx - 4]
+    jae 2f
     cmp r13d, [r15 + {G_SPINNER}]
-    jne 2f
-    dec ecx
-    jnz 1b
-2:  cmp eax, {REQUEST}
-    jne .Lyield
+    je 1b
+2:  cmp ecx, {REQUEST}
+    jne .Lsleep
 .Lcall_own_core:
     mov eax, r12d
     call .Lring
     xor eax, eax
     cmp [rdi + {D_ASLEEP}], eax
-    je .Lyield
+    je .Lsleep
     xchg [rdi + {D_ASLEEP}], eax
+.Lwake_worker:
     mov esi, {FUTEX_WAKE}
     mov edx, 0x7fffffff
     mov eax, {SYS_FUTEX}
     syscall
-.Lyield:
-    rdtsc
-    mov r13d, eax
-1:  mov ecx, [rbx + {S_STATE}]
-    jrcxz .Lreplied
-    mov esi, [r15 + {G_PATIENCE}]
-    cmp ecx, {BLOCKED}
-    cmove esi, [r15 + {G_BLOCKED_PATIENCE}]
-    rdtsc
-    sub eax, r13d
-    cmp eax, esi
-    jae .Lsleep
-    mov eax, {SYS_SCHED_YIELD}
-    syscall
-    jmp 1b
-.Lreplied:
-    ret
+// Mostly the worker has preempted us and replied by now. A yield would be cheaper than sleeping, but the
+// scheduler then makes us forfeit a whole time slice.
 .Lsleep:
     mov eax, [rbx + {S_STATE}]
     test eax, eax
@@ -534,8 +526,12 @@ label entry
     mov eax, {SYS_FUTEX}
     syscall
     cmp dword ptr [rbx + {S_STATE}], {REQUEST} | {SLEEPING}
-    je .Lcall_own_core
-    jmp .Lsleep
+    jne .Lsleep
+    mov eax, r12d
+    call .Lring
+    jmp .Lwake_worker
+.Lreplied:
+    ret
 
 .balign 8
 .Lring_again_after:

@@ -31,8 +31,6 @@ struct Rule {
 
 /// What any code in a guest process can do by jumping into the stub.
 const HAND_OFF: &[Rule] = &[
-    // Lets the worker of this core run.
-    Rule { number: sysno::sched_yield, checks: &[] },
     // Wakes a worker, or waits for its reply.
     Rule {
         number: sysno::futex,

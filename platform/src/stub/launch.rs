@@ -9,6 +9,8 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 /// The stub needs almost no stack, and a small limit fixes where the host puts its own vDSO.
 const STACK_LIMIT: u64 = 256 << 10;
+/// More than there are slots.
+const PROCESS_LIMIT: u64 = 40_000;
 
 /// Returns the new process's id. The caller must be the only thread.
 pub fn launch(image: &Image, link: BorrowedFd<'_>, backend: Backend) -> SysResult<i32> {
@@ -34,6 +36,8 @@ fn become_stub(image: &Image, link: BorrowedFd<'_>, backend: Backend) -> Errno {
         libc::sigemptyset(&mut signals);
         // A limit of one byte stops even a piped core handler. With a hard limit of 0 it cannot be had.
         libc::setrlimit(libc::RLIMIT_CORE, &limit(1));
+        // It fails only if the limit is lower already.
+        libc::setrlimit(libc::RLIMIT_NPROC, &limit(PROCESS_LIMIT));
         let _ = program >= 0
             && libc::setrlimit(libc::RLIMIT_STACK, &limit(STACK_LIMIT)) == 0
             && libc::personality(libc::ADDR_NO_RANDOMIZE as _) >= 0

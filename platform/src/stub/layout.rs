@@ -40,9 +40,8 @@ pub const INTERRUPT_SIGNAL: i32 = libc::SIGUSR1;
 pub struct Globals {
     /// One more than the core whose worker is spinning, or 0.
     pub spinner: AtomicU32,
-    /// For how many TSC ticks a stub yields, rather than sleeps, while its call is served or is blocked.
-    pub patience: AtomicU32,
-    pub blocked_patience: AtomicU32,
+    /// For how many TSC ticks a stub spins on a request to the spinner: untaken, taken, and blocked.
+    pub patience: [AtomicU32; 3],
     /// The host vDSO's `clock_gettime`, `gettimeofday` and `time`, or 0.
     pub host_clocks: [AtomicU64; 3],
     /// For each host CPU, the core whose worker serves it.
@@ -138,6 +137,8 @@ pub mod command {
     pub const RESUME: u8 = 1;
     pub const MAKE_FRAME: u8 = 2;
     pub const RUN_ORDERS: u8 = 3;
+    /// If one fails, the guest is not resumed.
+    pub const RUN_ORDERS_AND_RESUME: u8 = 5;
     /// Compare and exchange the word that the first order names.
     pub const EXCHANGE: u8 = 4;
 }

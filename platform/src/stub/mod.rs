@@ -19,13 +19,10 @@ pub const SLOT_PROTECTION: i32 = libc::PROT_READ | libc::PROT_WRITE;
 pub const SLOT_FLAGS: i32 = libc::MAP_SHARED | libc::MAP_FIXED | libc::MAP_POPULATE;
 /// The most of a string that the stub copies.
 const MAX_TEXT: usize = 1024;
-/// About 15 µs of `pause`.
-const SPIN_ROUNDS: usize = 600;
 
 std::arch::global_asm!(
     include_str!("code.s"),
     AT_SYSINFO_EHDR = const libc::AT_SYSINFO_EHDR,
-    BLOCKED = const state::BLOCKED,
     COMMAND_EXCHANGE = const command::EXCHANGE,
     COMMAND_MAKE_FRAME = const command::MAKE_FRAME,
     COMMAND_RESUME = const command::RESUME,
@@ -43,7 +40,6 @@ std::arch::global_asm!(
     FUTEX_WAIT = const libc::FUTEX_WAIT,
     FUTEX_WAKE = const libc::FUTEX_WAKE,
     GLOBALS_FROM_CODE = const GLOBALS_OFFSET - CODE_OFFSET,
-    G_BLOCKED_PATIENCE = const offset_of!(Globals, blocked_patience),
     G_CPU_NUMBERS = const offset_of!(Globals, cpu_numbers),
     G_HOST_CLOCKS = const offset_of!(Globals, host_clocks),
     G_PATIENCE = const offset_of!(Globals, patience),
@@ -74,7 +70,7 @@ std::arch::global_asm!(
     SLOT_FLAGS = const SLOT_FLAGS,
     SLOT_PROTECTION = const SLOT_PROTECTION,
     SLOT_SIZE = const SLOT_SIZE,
-    SPIN_ROUNDS = const SPIN_ROUNDS,
+    COMMAND_RUN_ORDERS_AND_RESUME = const command::RUN_ORDERS_AND_RESUME,
     SUMMARY_SHIFT = const (64 * WORDS_PER_SUMMARY_BIT).ilog2(),
     SYSCALL_LIMIT = const sysno::LIMIT,
     SYS_CLOCK_GETTIME = const sysno::clock_gettime,
@@ -85,7 +81,6 @@ std::arch::global_asm!(
     SYS_MMAP = const sysno::mmap,
     SYS_MUNMAP = const sysno::munmap,
     SYS_RT_SIGRETURN = const sysno::rt_sigreturn,
-    SYS_SCHED_YIELD = const sysno::sched_yield,
     SYS_TIME = const sysno::time,
     S_ADDRESS = const offset_of!(Slot, address),
     S_BIRTH = const offset_of!(Slot, birth),
@@ -138,6 +133,7 @@ labels!(
     traced_exchange,
     sigreturn,
     handler,
+    cloned,
     entry,
     end
 );

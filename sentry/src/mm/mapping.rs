@@ -172,7 +172,11 @@ impl Memory {
         };
         let mut orders = Patchable::orders(patchable.as_ref(), range.clone(), mapping);
         orders.extend(release.then(Order::release_file));
-        task.execute(&orders).await?;
+        if patchable.is_some() {
+            task.execute(&orders).await?;
+        } else {
+            self.order_last(task, &orders, range.clone(), None).await?;
+        }
         let State { map, patches, .. } = &mut *self.state.write();
         map.insert(range.clone(), area);
         patchable.into_iter().for_each(|patchable| patches.add(map, patchable));
@@ -182,13 +186,19 @@ impl Memory {
     /// munmap(2)
     pub async fn unmap(&self, task: &Task, range: Range<u64>) -> SysResult<()> {
         let _changing = self.changing.lock().await;
-        self.unmap_locked(task, range.start..range.end.min(GUEST_TOP)).await
+        self.unmap_locked(task, range.start..range.end.min(GUEST_TOP), None).await
     }
 
-    pub(super) async fn unmap_locked(&self, task: &Task, range: Range<u64>) -> SysResult<()> {
+    /// See `order_last`.
+    pub(super) async fn unmap_locked(
+        &self,
+        task: &Task,
+        range: Range<u64>,
+        old_break: Option<u64>,
+    ) -> SysResult<()> {
         self.unpatch(task, &range, true).await?;
         if self.state.read().map.within(range.clone()).next().is_some() {
-            task.execute(&[Order::unmap(range.clone())]).await?;
+            self.order_last(task, &[Order::unmap(range.clone())], range.clone(), old_break).await?;
             self.state.write().map.remove(range);
         }
         Ok(())
@@ -219,7 +229,7 @@ impl Memory {
             (outcome, map.within(range.clone()).any(|(_, area)| area.protection != protection))
         };
         if needed {
-            task.execute(&[Order::protect(range.clone(), protection)]).await?;
+            self.order_last(task, &[Order::protect(range.clone(), protection)], range.clone(), None).await?;
             self.state.write().map.change(range, |area| area.protection = protection);
         }
         outcome
@@ -234,9 +244,9 @@ impl Memory {
             Err(ENOMEM)
         } else if new_end > old_end {
             let area = Area::anonymous(Protection::READ_WRITE, Traits::HEAP);
-            self.extend(task, old_end..new_end, old_end..new_end + PAGE_SIZE, area).await
+            self.extend(task, old_end..new_end, old_end..new_end + PAGE_SIZE, area, Some(heap.end)).await
         } else {
-            self.unmap_locked(task, new_end..old_end).await
+            self.unmap_locked(task, new_end..old_end, Some(heap.end)).await
         };
         let heap = &mut self.state.write().landmarks.heap;
         if moved.is_ok() {
@@ -252,6 +262,7 @@ impl Memory {
         range: Range<u64>,
         clearance: Range<u64>,
         area: Area,
+        old_break: Option<u64>,
     ) -> SysResult<()> {
         {
             let state = self.state.read();
@@ -262,7 +273,7 @@ impl Memory {
         }
         let mapping =
             Mapping { reserve: !area.traits.contains(Traits::STACK), ..Mapping::anonymous(area.protection) };
-        task.execute(&[Order::map(range.clone(), mapping)]).await?;
+        self.order_last(task, &[Order::map(range.clone(), mapping)], range.clone(), old_break).await?;
         self.state.write().map.insert(range, area);
         Ok(())
     }
@@ -289,6 +300,8 @@ impl Memory {
         let step = if area.traits.contains(Traits::STACK) { STACK_STEP } else { 0 };
         let start = page_down(address.saturating_sub(step)).max(floor);
         let clearance = start.saturating_sub(STACK_GUARD)..stack.start;
-        stack.start == address || self.extend(task, start..stack.start, clearance, area).await.is_ok()
+        stack.start == address
+            || self.extend(task, start..stack.start, clearance, area, None).await.is_ok()
+                && self.finish_orders(task).await.is_ok()
     }
 }

@@ -8,6 +8,7 @@ mod area;
 mod budget;
 mod copy;
 mod data;
+mod deferred;
 mod map;
 mod mapping;
 mod meter;

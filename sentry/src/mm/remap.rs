@@ -37,7 +37,8 @@ impl Memory {
             }
         }
         if size < old.end - old.start {
-            self.unmap_locked(task, old.start + size..old.end.min(GUEST_TOP)).await?;
+            self.unmap_locked(task, old.start + size..old.end.min(GUEST_TOP), None).await?;
+            self.finish_orders(task).await?;
             old.end = old.start + size;
         }
         let growth = size - (old.end - old.start);

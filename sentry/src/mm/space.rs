@@ -26,6 +26,7 @@ pub(super) struct State {
     /// `mlockall(MCL_FUTURE)`
     pub locks_new_areas: bool,
     pub patches: Patches,
+    pub undo: Option<super::deferred::Undo>,
 }
 
 /// Where exec put things.
@@ -75,7 +76,13 @@ impl Plan {
     pub async fn carry_out(self, thread: &Thread, executable: Arc<File>) -> SysResult<Arc<Memory>> {
         thread.execute(&self.orders).await?;
         Ok(Memory::new(
-            State { map: self.map, landmarks: self.landmarks, locks_new_areas: false, patches: self.patches },
+            State {
+                map: self.map,
+                landmarks: self.landmarks,
+                locks_new_areas: false,
+                patches: self.patches,
+                undo: None,
+            },
             executable,
             true,
         ))

@@ -10,6 +10,9 @@ static QUEUED: AtomicU64 = AtomicU64::new(0);
 /// It holds whatever `RLIMIT_SIGPENDING` is raised to.
 const MAX_QUEUED: u64 = 128_000;
 
+/// Marks the signal of a real timer, in a field that no guest can set. Anyone can claim `SI_TIMER`.
+pub const FROM_TIMER: i32 = 1;
+
 struct Queued(SigInfo);
 
 impl Drop for Queued {
@@ -30,16 +33,17 @@ impl Pending {
     }
 
     /// `EAGAIN` if a real-time signal cannot be queued within `limit`.
-    pub(super) fn push(&mut self, info: SigInfo, limit: u64) -> SysResult<()> {
+    pub(super) fn push(&mut self, mut info: SigInfo, limit: u64) -> SysResult<()> {
         let signal = info.signal();
-        if info.code == code::TIMER && self.count_overruns(&info) {
+        let from_timer = std::mem::take(&mut info.padding) == FROM_TIMER;
+        if from_timer && self.count_overruns(&info) {
             return Ok(());
         }
         // Each timer has room for its one signal.
-        if self.set.contains(signal) && !signal.is_realtime() && info.code != code::TIMER {
+        if self.set.contains(signal) && !signal.is_realtime() && !from_timer {
             return Ok(());
         }
-        if signal.is_realtime() && info.code != code::TIMER && QUEUED.load(Relaxed) >= limit.min(MAX_QUEUED) {
+        if signal.is_realtime() && !from_timer && QUEUED.load(Relaxed) >= limit.min(MAX_QUEUED) {
             if info.code != code::USER {
                 return Err(EAGAIN);
             }

@@ -15,6 +15,7 @@ pub struct Call {
     shapes: &'static [Shape],
     arguments: [u64; 6],
     shown: Vec<String>,
+    began: std::time::Instant,
 }
 
 fn quoted(bytes: &[u8], is_cut: bool) -> String {
@@ -83,10 +84,12 @@ impl Call {
             shapes,
             arguments,
             shown,
+            began: std::time::Instant::now(),
         }
     }
 
     pub fn end(mut self, task: &Task, result: SysResult<u64>) {
+        let took = self.began.elapsed().as_secs_f64();
         for ((shape, value), shown) in self.shapes.iter().zip(self.arguments).zip(&mut self.shown) {
             if let (Shape::OutBytes, Ok(count)) = (shape, result) {
                 *shown = bytes(task, value, count);
@@ -99,7 +102,7 @@ impl Call {
             Err(code) if code.is_restart() => format!("? {code:?}"),
             Err(error) => format!("-1 {error:?} ({error})"),
         };
-        log::info!(target: "strace", "[{}] {}({}) = {result}", task.tid(), self.name, self.shown.join(", "));
+        log::info!(target: "strace", "[{}] {}({}) = {result} <{took:.6}>", task.tid(), self.name, self.shown.join(", "));
     }
 }
 

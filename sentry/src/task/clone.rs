@@ -6,7 +6,7 @@ use crate::prelude::*;
 use crate::wait::Bell;
 use abi::process::CloneFlags;
 use abi::resource::{Resource, UNLIMITED};
-use abi::signal::Signal;
+use abi::signal::{Signal, SignalSet};
 use platform::FpState;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -124,8 +124,7 @@ impl Task {
         };
 
         let mut registry = self.kernel.tasks.lock();
-        // A signal that was sent to our group before the child joined it must not miss the child.
-        if self.is_interrupted() {
+        if self.is_doomed() || !has(CloneFlags::THREAD) && self.may_have_group_signal() {
             return Err(ERESTARTNOINTR);
         }
         let id = registry.allocate_pid(&pids)?;
@@ -139,6 +138,14 @@ impl Task {
         registry.add(&task)?;
         let tid_address = if has(CloneFlags::CHILD_SETTID) { request.child_tid } else { UserPtr::NULL };
         Ok(Newborn { task, fp_state: Some(fp_state), has_copied_memory: !has(CloneFlags::VM), tid_address })
+    }
+
+    /// A signal that was sent to our group before the child joined it must not miss the child. Other signals
+    /// do not restart the call: a profiler's could keep a slow fork from ever finishing.
+    fn may_have_group_signal(&self) -> bool {
+        const FOR_GROUPS: SignalSet = SignalSet::of(&[Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM]);
+        let pending = (self.pending_signals() - self.signal_mask()) & (FOR_GROUPS | SignalSet::STOPS);
+        !pending.is_empty() || self.process.state.lock().stop.is_some()
     }
 
     fn new_process(&self, id: (Pid, Lease), pids: Arc<PidNamespace>, request: &CloneRequest) -> Arc<Process> {

@@ -12,6 +12,7 @@ use platform::runtime::Instant;
 use platform::{Context, CpuTime, Order, Thread};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
+use std::{pin::pin, task::Poll};
 
 pub struct Task {
     pub kernel: &'static Kernel,
@@ -269,15 +270,22 @@ impl Task {
         self.sleep_as(Activity::Sleeping).await
     }
 
-    /// Waits for this task's bell.
+    /// Waits for this task's bell, or for the host to kill it.
     pub async fn sleep_as(&self, activity: Activity) {
-        self.with_space(|thread, _| {
-            thread.flush();
-            thread.expect_long_wait();
-        });
+        let Ok(thread) = self.thread() else { return self.bell.rung().await };
+        thread.flush();
+        thread.expect_long_wait();
         self.set_activity(activity);
         self.sleeps.fetch_add(1, Relaxed);
-        self.bell.rung().await;
+        let (mut rung, mut death) = (pin!(self.bell.rung()), pin!(thread.death()));
+        let death = std::future::poll_fn(|context| match rung.as_mut().poll(context) {
+            Poll::Ready(()) => Poll::Ready(None),
+            Poll::Pending if self.is_doomed() => Poll::Pending,
+            Poll::Pending => death.as_mut().poll(context).map(Some),
+        });
+        if let Some(signal) = death.await {
+            self.exit_process(abi::process::WaitStatus::Killed(signal));
+        }
         self.set_activity(Activity::Running);
     }
 

@@ -115,6 +115,7 @@ impl Process {
                 (expiries - 1).try_into().unwrap_or(i32::MAX),
                 value.unwrap_or(id as u64),
             );
+            let info = SigInfo { padding: crate::signal::FROM_TIMER, ..info };
             let _ = match thread {
                 Some(thread) => thread.upgrade().map_or(Ok(()), |thread| thread.try_send_signal(info)),
                 None => process.send_signal(info),

@@ -41,7 +41,7 @@ super::table::syscalls! {
     dup(Descriptor) => descriptors::dup, Full;
     dup2(Descriptor, Descriptor) => descriptors::dup2, Full;
     dup3(Descriptor, Descriptor, OPEN) => descriptors::dup3, Full;
-    fcntl(Descriptor, Int, Hex) => control::fcntl.await,
+    fcntl(Descriptor, Int, In(32)) => control::fcntl.await,
         Partial("There are no leases, directory notifications or signal-driven I/O.");
     ioctl(Descriptor, Hex, Hex) => control::ioctl, Partial("Files have no attribute flags or extent maps.");
     flock(Descriptor, Int) => locks::flock.await, Full;
