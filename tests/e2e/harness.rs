@@ -105,6 +105,12 @@ impl Scene {
         fs::set_permissions(self.path(path), fs::Permissions::from_mode(0o755)).unwrap();
     }
 
+    /// Builds a C program as `./guest`, on the host.
+    pub fn compile(&self, source: &str) {
+        self.write("guest.c", source);
+        self.host_shell("gcc -O1 -o guest guest.c").output();
+    }
+
     pub fn read(&self, path: &str) -> String {
         fs::read_to_string(self.path(path)).unwrap()
     }

@@ -9,6 +9,7 @@ mod bad_input;
 mod boundary;
 mod bundles;
 mod host_files;
+mod kernel_edges;
 mod lifecycle;
 mod namespaces;
 mod programs;

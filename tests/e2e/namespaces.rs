@@ -13,7 +13,10 @@ test!(bubblewrap_unshares_everything, |scene| {
             touch /etc/file 2>&1 | grep -o Read-only'
         test $(uname -n) != inner; cat /tmp/file"
     );
-    assert_eq!(scene.shell(&script), format!("2 {} inner /proc/1 /proc/2 outer\nall new\nRead-only\nouter", scene.uid));
+    assert_eq!(
+        scene.shell(&script),
+        format!("2 {} inner /proc/1 /proc/2 outer\nall new\nRead-only\nouter", scene.uid)
+    );
 });
 
 test!(unshare_makes_a_root_with_its_own_init, |scene| {
