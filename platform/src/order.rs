@@ -17,9 +17,10 @@ pub const MAP_FLAGS: i32 = libc::MAP_SHARED
 pub const REMAP_FLAGS: i32 = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
 pub const ADVICE: &[i32] =
     &[Advice::Discard as i32, Advice::Free as i32, Advice::HugePages as i32, Advice::SmallPages as i32];
-/// Every stub is the Sentry's own child, with its own descriptors and its own CPU clock.
+/// Every stub is the Sentry's own child, with its own descriptors, CPU clock and signal handlers: the
+/// host resets a handler when it forces a signal.
 pub const FORK: i32 = libc::CLONE_PARENT | libc::SIGCHLD;
-pub const SHARE_MEMORY: i32 = FORK | libc::CLONE_VM | libc::CLONE_SIGHAND | libc::CLONE_FS;
+pub const SHARE_MEMORY: i32 = FORK | libc::CLONE_VM | libc::CLONE_FS;
 
 #[derive(Clone, Copy, Debug)]
 #[repr(i32)]
