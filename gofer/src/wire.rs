@@ -12,7 +12,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// The size of the length that starts a frame.
-pub(crate) const HEADER: usize = 4;
+pub const HEADER: usize = 4;
 const MAX_MESSAGE: usize = 16 << 20;
 const MAX_DESCRIPTORS: usize = 16;
 
@@ -22,7 +22,7 @@ pub fn pair() -> SysResult<(OwnedFd, OwnedFd)> {
 }
 
 /// Replaces the contents of `buffer` with a frame.
-pub(crate) fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) -> SysResult<()> {
+pub fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) -> SysResult<()> {
     buffer.clear();
     buffer.extend([0; HEADER]);
     postcard::to_io(message, &mut *buffer).map_err(|_| EPROTO)?;
@@ -34,7 +34,11 @@ pub(crate) fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) -> SysResul
     Ok(())
 }
 
-pub(crate) fn body_length(header: [u8; HEADER]) -> SysResult<usize> {
+pub fn decode<T: DeserializeOwned>(body: &[u8]) -> SysResult<T> {
+    postcard::from_bytes(body).map_err(|_| EPROTO)
+}
+
+pub fn body_length(header: [u8; HEADER]) -> SysResult<usize> {
     Some(u32::from_le_bytes(header) as usize).filter(|length| *length <= MAX_MESSAGE).ok_or(EPROTO)
 }
 
@@ -57,7 +61,7 @@ pub(crate) fn read_exact(fd: BorrowedFd<'_>, mut bytes: &mut [u8]) -> SysResult<
 }
 
 /// Sends at least one byte, and says how many.
-pub(crate) fn send_bytes(socket: BorrowedFd<'_>, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> SysResult<usize> {
+pub fn send_bytes(socket: BorrowedFd<'_>, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> SysResult<usize> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
@@ -97,5 +101,5 @@ pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> SysResult<(T, Vec<Owne
     let fds = receive_bytes(socket.as_fd(), &mut header)?;
     let mut body = vec![0; body_length(header)?];
     read_exact(socket.as_fd(), &mut body)?;
-    Ok((postcard::from_bytes(&body).map_err(|_| EPROTO)?, fds))
+    Ok((decode(&body)?, fds))
 }

@@ -97,3 +97,30 @@ test!(gofer_and_sentry_are_jailed, |scene| {
         children_of(sentry).iter().filter_map(|stub| score(&stub.to_string())).collect();
     assert!(!stub_scores.is_empty() && stub_scores.iter().all(|score| score == "1000\n"), "{stub_scores:?}");
 });
+
+test!(a_read_only_part_of_a_writable_share_is_enforced_outside_the_sentry, |scene| {
+    scene.make_directory("above");
+    scene.make_directory("above/keep");
+    scene.write("above/keep/file", "old");
+    scene.write("single", "old");
+    let options = ["do", "--user", "0", "--ro", "above/keep", "--ro", "single", "sh"];
+    let mut shell = Running::start(&mut scene.cloison(&options));
+    assert_eq!(shell.ask("touch above/new && mv above/new new && echo ready"), "ready");
+    let changes = [
+        "umount -l above/keep",
+        "mount -o remount,bind,rw above/keep",
+        "touch above/keep/file",
+        "mv above aside",
+    ];
+    for change in changes {
+        assert_eq!(shell.ask(&format!("{change} 2>/dev/null || echo refused")), "refused", "{change}");
+    }
+    // What the gofer would serve to a Sentry that ignored its own mounts.
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", shell.sentry_and_gofer()[1])).unwrap();
+    let export = descriptors.flatten().map(|fd| fd.path()).find(|root| root.join("single").exists()).unwrap();
+    for path in ["above/keep/file", "above/keep/new", "single"] {
+        let error = fs::write(export.join(path), "new").unwrap_err();
+        assert_eq!(error.kind(), std::io::ErrorKind::ReadOnlyFilesystem, "{path}");
+    }
+    fs::write(export.join("other"), "new").unwrap();
+});

@@ -97,3 +97,17 @@ test!(bad_bundles_are_refused_by_name, |scene| {
     scene.run(&["run", "../one"]).assert_refused(125, "invalid container id");
     assert_eq!(containers(scene), 0);
 });
+
+test!(read_only_and_masked_paths_are_enforced_outside_the_sentry, |scene| {
+    let mut config = bundle(scene, "echo ready $(ls hidden) $(cat secret); sleep 1000");
+    config["linux"] = json!({"readonlyPaths": ["/data/keep", "/data/missing"], "maskedPaths": ["/data/hidden", "/data/secret"]});
+    scene.write("config.json", config.to_string());
+    ["data/keep", "data/hidden"].iter().for_each(|path| scene.make_directory(path));
+    ["data/hidden/file", "data/secret"].iter().for_each(|path| scene.write(path, "decoy"));
+    let mut container = Running::start(&mut scene.cloison(&["run", "one"]));
+    assert_eq!(container.line(), "ready");
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", container.sentry_and_gofer()[1])).unwrap();
+    let export = descriptors.flatten().map(|fd| fd.path()).find(|root| root.join("keep").exists()).unwrap();
+    assert!(std::fs::write(export.join("keep/new"), "").is_err() && !export.join("hidden/file").exists());
+    assert!(std::fs::read(export.join("secret")).is_err());
+});

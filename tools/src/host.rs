@@ -1,7 +1,7 @@
 //! What the supervisor finds out about the host and its caller.
 
 use gofer::Owners;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 /// The host user and group that the Sentry runs as when the caller is root.
@@ -25,31 +25,95 @@ pub fn caller_as(uid: u32, gid: u32) -> Owners {
     Owners::Caller { uid, gid, alone: !is_privileged() }
 }
 
+/// All of the host's memory, or what our cgroup and its ancestors allow.
 pub fn memory_bytes() -> u64 {
     let host = rustix::system::sysinfo();
-    host.totalram.saturating_mul(host.mem_unit.into())
+    host.totalram.saturating_mul(host.mem_unit.into()).min(CGROUPS.memory_limit().unwrap_or(u64::MAX))
 }
 
 /// How many cores' worth of time our cgroup and its ancestors allow.
 pub fn cpu_quota() -> Option<f64> {
-    let memberships = std::fs::read_to_string("/proc/self/cgroup").ok()?;
-    let group_of = |controller| {
-        memberships.lines().find_map(|line| {
-            let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
-            controllers.split(',').any(|name| name == controller).then_some(Path::new(path))
-        })
-    };
-    let version_1 = group_of("cpu");
-    let quota_of = |group: &Path| {
-        let read = |base, file| std::fs::read_to_string(Path::new(base).join(group).join(file)).ok();
+    CGROUPS.cpu_quota()
+}
+
+static CGROUPS: LazyLock<Cgroups> = LazyLock::new(|| Cgroups {
+    root: "/sys/fs/cgroup".into(),
+    memberships: std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default(),
+});
+
+struct Cgroups {
+    root: PathBuf,
+    /// As in /proc/self/cgroup.
+    memberships: String,
+}
+
+impl Cgroups {
+    /// The directories of our group and its ancestors, in the hierarchy of version 1 that has the controller or
+    /// else in the unified one.
+    fn lineage(&self, controller: &str) -> impl Iterator<Item = PathBuf> {
+        let find = |wanted: &str| {
+            self.memberships.lines().find_map(|line| {
+                let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+                controllers
+                    .split(',')
+                    .any(|name| name == wanted)
+                    .then(|| (self.root.join(wanted), Path::new(path)))
+            })
+        };
+        let found = find(controller).or_else(|| find("")).into_iter();
+        found.flat_map(|(base, group)| group.ancestors().map(move |group| base.join(group)))
+    }
+
+    fn memory_limit(&self) -> Option<u64> {
+        let limit_of = |group: PathBuf| {
+            read(&group, "memory.max").or_else(|| read(&group, "memory.limit_in_bytes"))?.trim().parse().ok()
+        };
+        self.lineage("memory").filter_map(limit_of).min()
+    }
+
+    fn cpu_quota(&self) -> Option<f64> {
         let number = |text: &str| text.trim().parse::<f64>().ok().filter(|number| *number > 0.0);
-        if version_1.is_some() {
-            let read = |file| number(&read("/sys/fs/cgroup/cpu", file)?);
-            return Some(read("cpu.cfs_quota_us")? / read("cpu.cfs_period_us")?);
+        let quota_of = |group: PathBuf| match read(&group, "cpu.max") {
+            Some(limit) => {
+                limit.split_once(' ').and_then(|(quota, period)| Some(number(quota)? / number(period)?))
+            }
+            None => Some(
+                number(&read(&group, "cpu.cfs_quota_us")?)? / number(&read(&group, "cpu.cfs_period_us")?)?,
+            ),
+        };
+        self.lineage("cpu").filter_map(quota_of).min_by(f64::total_cmp)
+    }
+}
+
+fn read(group: &Path, file: &str) -> Option<String> {
+    std::fs::read_to_string(group.join(file)).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_least_limit_among_the_ancestors_counts() {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in [
+            ("a/memory.max", "5000\n"),
+            ("a/b/memory.max", "max\n"),
+            ("a/b/c/memory.max", "7000\n"),
+            ("a/b/cpu.max", "50000 100000\n"),
+            ("memory/memory.limit_in_bytes", "9223372036854771712\n"),
+            ("memory/x/memory.limit_in_bytes", "3000\n"),
+            ("memory/x/y/memory.limit_in_bytes", "4000\n"),
+        ] {
+            let path = root.path().join(path);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
         }
-        let limit = read("/sys/fs/cgroup", "cpu.max")?;
-        let (quota, period) = limit.split_once(' ')?;
-        Some(number(quota)? / number(period)?)
-    };
-    version_1.or_else(|| group_of(""))?.ancestors().filter_map(quota_of).min_by(f64::total_cmp)
+        let member =
+            |memberships: &str| Cgroups { root: root.path().into(), memberships: memberships.into() };
+        assert_eq!(member("0::/a/b/c\n").memory_limit(), Some(5000));
+        assert_eq!(member("0::/a/b/c\n").cpu_quota(), Some(0.5));
+        assert_eq!(member("4:memory:/x/y\n0::/a\n").memory_limit(), Some(3000));
+        assert_eq!(member("0::/\n").memory_limit(), None);
+    }
 }

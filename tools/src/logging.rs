@@ -2,6 +2,7 @@
 
 use crate::cli::Global;
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -51,9 +52,13 @@ pub fn print_line(text: &str) {
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
-/// Prints what jailed processes write, until `source` ends or would block.
-pub fn relay(source: impl Read) {
-    let mut source = BufReader::new(source);
+/// Prints what jailed processes have written to a pipe so far, and not what they add meanwhile.
+pub fn relay(pipe: &File) {
+    relay_to(pipe, print_line);
+}
+
+fn relay_to(pipe: &File, mut print_line: impl FnMut(&str)) {
+    let mut source = BufReader::new(pipe.take(rustix::io::ioctl_fionread(pipe).unwrap_or(0)));
     loop {
         let mut line = Vec::new();
         let outcome = source.by_ref().take(MAX_LINE).read_until(b'\n', &mut line);
@@ -63,5 +68,24 @@ pub fn relay(source: impl Read) {
         if !matches!(outcome, Ok(1..)) {
             return;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_writer_that_never_stops_does_not_hold_the_relay() {
+        let (reader, writer) = rustix::pipe::pipe().unwrap();
+        let write = || assert_eq!(rustix::io::write(&writer, b"line\n"), Ok(5));
+        (0..3).for_each(|_| write());
+        let mut count = 0;
+        relay_to(&reader.into(), |line| {
+            count += 1;
+            assert!(line == "line" && count <= 3);
+            write();
+        });
+        assert_eq!(count, 3);
     }
 }

@@ -30,6 +30,19 @@ pub struct ExportPlan {
     pub owners: Owners,
     /// To be made within it, before it becomes read-only.
     pub mount_points: Vec<MountPoint>,
+    pub covers: Vec<Cover>,
+}
+
+/// A path within an export that gets less than the rest. One that does not exist is skipped.
+pub struct Cover {
+    pub path: PathBuf,
+    pub kind: CoverKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CoverKind {
+    ReadOnly,
+    Mask,
 }
 
 pub struct MountPoint {
@@ -46,12 +59,67 @@ impl Exports {
         self.0.push(export);
         HostMount { export: ExportId(self.0.len() as u32 - 1) }
     }
+
+    /// The exports mounted at or above a guest's path, last first, each with the rest of the path.
+    fn holders<'a>(mounts: &'a [MountConfig], path: &'a Path) -> impl Iterator<Item = (usize, &'a Path)> {
+        mounts.iter().rev().filter_map(move |mount| {
+            let MountSource::Host(host) = &mount.source else { return None };
+            Some((host.export.0 as usize, path.strip_prefix(target_of(mount)).ok()?))
+        })
+    }
+
+    /// Where a read-only mount shows a part of a writable one in its own place, makes that part read-only too.
+    pub fn protect_nested(&mut self, mounts: &[MountConfig]) {
+        for (index, mount) in mounts.iter().enumerate().filter(|(_, mount)| mount.read_only) {
+            let MountSource::Host(inner) = &mount.source else { continue };
+            let source = self.0[inner.export.0 as usize].source.clone();
+            for (outer, rest) in Self::holders(&mounts[..index], target_of(mount)) {
+                let outer = &mut self.0[outer];
+                if outer.writable
+                    && let Ok(place) = outer.source.join(rest).canonicalize()
+                    && source.canonicalize().is_ok_and(|source| source == place)
+                    && let Ok(top) = outer.source.canonicalize()
+                    && let Ok(path) = place.strip_prefix(top)
+                {
+                    outer.cover(path, CoverKind::ReadOnly);
+                }
+            }
+        }
+    }
+
+    /// Has the gofer enforce what the Sentry does to a guest's path.
+    pub fn cover(&mut self, mounts: &[MountConfig], path: &Path, kind: CoverKind) {
+        let top = mounts.iter().rposition(|mount| path.starts_with(target_of(mount))).unwrap_or(0);
+        // What is in /proc, the usual case, is nothing of the host's.
+        if matches!(mounts[top].source, MountSource::Host(_)) {
+            Self::holders(mounts, path).for_each(|(export, rest)| self.0[export].cover(rest, kind));
+        }
+    }
 }
 
 impl ExportPlan {
     pub fn new(source: impl Into<PathBuf>, writable: bool, owners: Owners) -> Self {
-        Self { source: source.into(), writable, public: false, owners, mount_points: Vec::new() }
+        Self {
+            source: source.into(),
+            writable,
+            public: false,
+            owners,
+            mount_points: Vec::new(),
+            covers: Vec::new(),
+        }
     }
+
+    fn cover(&mut self, path: &Path, kind: CoverKind) {
+        match kind {
+            CoverKind::ReadOnly if !self.writable => {}
+            _ if path.as_os_str().is_empty() => self.writable = false,
+            _ => self.covers.push(Cover { path: path.into(), kind }),
+        }
+    }
+}
+
+pub fn target_of(mount: &MountConfig) -> &Path {
+    Path::new(std::ffi::OsStr::from_bytes(&mount.target))
 }
 
 pub fn path_bytes(path: impl AsRef<Path>) -> Vec<u8> {

@@ -34,6 +34,7 @@ pub fn mount_all(task: &Task) -> Result<(), String> {
     for path in &config.masked_paths {
         if_present(task, path, mask).map_err(|error| failure("mask", path, error))?;
     }
+    task.fs().namespace().lock_down();
     Ok(())
 }
 

@@ -63,6 +63,11 @@ impl MountNamespace {
         self.base.root().topmost()
     }
 
+    /// Keeps guests from removing or loosening the mounts that it has now.
+    pub fn lock_down(&self) {
+        self.base.subtree().iter().for_each(|mount| mount.lock_down());
+    }
+
     /// Locks the tree. `EINVAL` unless it holds all these places.
     fn lock_for(&self, places: &[&Location]) -> SysResult<MutexGuard<'_, ()>> {
         let guard = self.changes.lock();

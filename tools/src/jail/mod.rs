@@ -1,6 +1,7 @@
 //! The layers that confine gofer and Sentry. Each role applies them to itself, and fails if it cannot.
 
 pub mod allowed;
+pub mod covers;
 pub mod files;
 pub mod process;
 pub mod seccomp;

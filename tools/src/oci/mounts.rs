@@ -2,12 +2,10 @@
 
 use super::spec::{Mount, Spec};
 use crate::host;
-use crate::plan::{self, ExportPlan, Exports, MountPoint};
+use crate::plan::{self, CoverKind, ExportPlan, Exports, MountPoint};
 use anyhow::{Context, Result, bail, ensure};
 use gofer::Owners;
 use sentry::config::{MountConfig, MountSource};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 /// Options that change nothing here: a bind is always recursive, and no mount ever propagates.
@@ -62,6 +60,17 @@ pub fn plan(bundle: &Path, spec: &Spec) -> Result<(Exports, Vec<MountConfig>)> {
         reserve_mount_point(&mounts, &mut exports, &target, is_directory);
         mounts.push(config);
     }
+    exports.protect_nested(&mounts);
+    let linux = &spec.linux;
+    for (paths, kind) in
+        [(&linux.readonly_paths, CoverKind::ReadOnly), (&linux.masked_paths, CoverKind::Mask)]
+    {
+        paths.iter().for_each(|path| exports.cover(&mounts, &Path::new("/").join(path), kind));
+    }
+    // Elsewhere the Sentry makes them itself.
+    for export in exports.0.iter_mut().filter(|export| export.writable && export.covers.is_empty()) {
+        export.mount_points.clear();
+    }
     Ok((exports, mounts))
 }
 
@@ -74,8 +83,8 @@ fn reserve_mount_point(earlier: &[MountConfig], exports: &mut Exports, target: &
     let holder = earlier
         .iter()
         .rev()
-        .find_map(|mount| Some((mount, target.strip_prefix(OsStr::from_bytes(&mount.target)).ok()?)));
-    if let Some((MountConfig { source: MountSource::Host(host), read_only: true, .. }, path)) = holder {
+        .find_map(|mount| Some((mount, target.strip_prefix(plan::target_of(mount)).ok()?)));
+    if let Some((MountConfig { source: MountSource::Host(host), .. }, path)) = holder {
         exports.0[host.export.0 as usize].mount_points.push(MountPoint { path: path.into(), is_directory });
     }
 }

@@ -1,10 +1,10 @@
 //! The gofer's process: it binds the exports, jails itself, and serves.
 
-use crate::jail::{self, allowed};
+use crate::jail::{self, allowed, covers};
 use crate::plan::{ExportPlan, MountPoint};
 use anyhow::{Context, Result, bail};
 use gofer::{Export, Owners, Server};
-use rustix::fs::{FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::{FileType, Mode};
 use rustix::thread::CapabilitySet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
@@ -40,12 +40,18 @@ fn set_up(
     }
     jail::enter_namespaces()?;
     rustix::process::umask(Mode::empty());
-    let bind =
-        |plan: &ExportPlan| bind(plan).with_context(|| format!("cannot mount {}", plan.source.display()));
+    let mut anchors = Vec::new();
+    let bind = |plan: &ExportPlan| {
+        bind(plan, &mut anchors).with_context(|| format!("cannot mount {}", plan.source.display()))
+    };
     let exports = plans.iter().map(bind).collect::<Result<Vec<_>>>()?;
     let own_descriptors =
         jail::files::bind(Path::new("/proc/self/fd")).context("cannot bind /proc/self/fd")?;
     jail::files::enter_empty_root()?;
+    anchors
+        .into_iter()
+        .try_for_each(covers::Anchor::attach)
+        .context("cannot hold read-only paths in place")?;
     rustix::process::fchdir(&own_descriptors)?;
     // Closing it would unmount it, which waits for every core.
     std::mem::forget(own_descriptors);
@@ -65,17 +71,24 @@ fn set_up(
     Ok(server)
 }
 
-fn bind(plan: &ExportPlan) -> Result<Export> {
-    let root = jail::files::bind(&plan.source)?;
+fn bind(plan: &ExportPlan, anchors: &mut Vec<covers::Anchor>) -> Result<Export> {
+    let mut root = jail::files::bind(&plan.source)?;
     let status = rustix::fs::fstat(&root)?;
     match FileType::from_raw_mode(status.st_mode) {
         FileType::Directory | FileType::RegularFile => {}
         FileType::CharacterDevice if rustix::fs::major(status.st_rdev) == MEMORY_DEVICES => {}
         _ => bail!("a host socket, FIFO or device cannot be shared"),
     }
-    for point in &plan.mount_points {
-        make_mount_point(&root, point)
-            .with_context(|| format!("cannot make {} in it", point.path.display()))?;
+    let prepare = |root: &OwnedFd| {
+        plan.mount_points.iter().try_for_each(|point| {
+            make_mount_point(root, point)
+                .with_context(|| format!("cannot make {} in it", point.path.display()))
+        })
+    };
+    if plan.covers.is_empty() || !FileType::from_raw_mode(status.st_mode).is_dir() {
+        prepare(&root)?;
+    } else {
+        anchors.push(covers::apply(&mut root, &plan.covers, prepare)?);
     }
     jail::files::restrict(root.as_fd(), plan.writable)?;
     Ok(Export { root, public: plan.public, owners: plan.owners })
@@ -83,16 +96,7 @@ fn bind(plan: &ExportPlan) -> Result<Export> {
 
 /// Symbolic links on the way are the image's, and resolve within it.
 fn make_mount_point(root: &OwnedFd, point: &MountPoint) -> rustix::io::Result<()> {
-    let pin = |path: &Path| {
-        let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        rustix::fs::openat2(
-            root,
-            Path::new("/").join(path),
-            OFlags::PATH | OFlags::CLOEXEC,
-            Mode::empty(),
-            confined,
-        )
-    };
+    let pin = |path: &Path| covers::pin(root, path);
     let missing: Vec<_> = point.path.ancestors().take_while(|path| pin(path).is_err()).collect();
     for path in missing.into_iter().rev() {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { continue };

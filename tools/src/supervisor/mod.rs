@@ -1,6 +1,7 @@
 //! The process that the user started. It starts a sandbox, stands in for its first process (streams, terminal,
 //! signals, exit status), and takes every process of the sandbox with it when it ends.
 
+mod link;
 mod meter;
 mod relay;
 pub mod signals;
@@ -14,6 +15,7 @@ use crate::plan::Plan;
 use crate::{host, jail, logging, roles};
 use anyhow::{Context, Result, anyhow, bail};
 use gofer::wire;
+use link::{Arrival, Link};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 use rustix::process::{Pid, Signal};
@@ -33,7 +35,7 @@ pub struct Sandbox {
 
 struct Jailed {
     process: Process,
-    link: OwnedFd,
+    link: Link,
 }
 
 impl Jailed {
@@ -46,13 +48,19 @@ impl Jailed {
     ) -> Result<Self> {
         let (link, far_end) = wire::pair()?;
         let inheritance = Inheritance { log: log.as_fd(), descriptors: &[far_end.as_fd(), peer.as_fd()] };
-        Ok(Self { process: Process::start(new_user_namespace, inheritance, || main(&far_end))?, link })
+        Ok(Self {
+            process: Process::start(new_user_namespace, inheritance, || main(&far_end))?,
+            link: Link::new(link)?,
+        })
     }
 
-    /// `None` if the process has said nothing, or has gone.
-    fn report(&self) -> Option<Report> {
-        rustix::io::ioctl_fionread(&self.link).ok().filter(|waiting| *waiting > 0)?;
-        Some(wire::receive(&self.link).ok()?.0)
+    /// How the sandbox ends, if this process has said so or has gone.
+    fn outcome(&mut self, role: &str) -> Option<Result<u8>> {
+        match self.link.receive() {
+            Arrival::Message(report) => Some(conclude(report)),
+            Arrival::Nothing => None,
+            Arrival::End => Some(Err(self.describe_end(role))),
+        }
     }
 
     fn describe_end(&mut self, role: &str) -> anyhow::Error {
@@ -75,7 +83,7 @@ impl Sandbox {
         let (log, log_writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
         rustix::fs::fcntl_setfl(&log, OFlags::NONBLOCK)?;
         let (sentry_end, gofer_end) = wire::pair()?;
-        let sentry = Jailed::start(true, &log_writer, &sentry_end, |link| {
+        let mut sentry = Jailed::start(true, &log_writer, &sentry_end, |link| {
             roles::sentry::main(&plan.kernel, caller, link.as_fd(), sentry_end.as_fd())
         })?;
         let gofer = Jailed::start(!privileged, &log_writer, &gofer_end, |link| {
@@ -87,12 +95,12 @@ impl Sandbox {
         }
         // If the Sentry has failed already, `supervise` finds out why.
         let options = platform::Options { backend: plan.backend, cpu_quota: host::cpu_quota() };
-        let _ = wire::send(&sentry.link, &Proceed(options), &[]);
+        sentry.link.send(&Proceed(options), Vec::new())?;
 
         let (attachment, lent) = Attachment::new(plan.terminal)?;
         let (config, terminal) = (Box::new(plan.process), attachment.window_size());
         let spawn = Command::Spawn { id: ProcessId::FIRST, config, streams: lent.kinds, terminal };
-        let _ = wire::send(&sentry.link, &spawn, &lent.fds.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+        sentry.link.send(&spawn, lent.fds)?;
         Ok(Self { gofer, sentry, log: log.into(), signals, attachment })
     }
 
@@ -104,14 +112,12 @@ impl Sandbox {
     /// Runs the first process to its end, and returns its status as a shell would give it.
     pub fn run(mut self) -> Result<u8> {
         let ((meter, far_end), sentry) = (wire::pair()?, self.pid());
-        let _ = wire::send(&self.sentry.link, &Command::Meter, &[far_end.as_fd()]);
-        drop(far_end);
-        self.send(Command::Start(ProcessId::FIRST));
+        self.sentry.link.send(&Command::Meter, vec![far_end])?;
+        self.send(Command::Start(ProcessId::FIRST))?;
         std::thread::Builder::new()
             .spawn(move || meter::serve(meter, sentry))
             .context("cannot start a thread")?;
         let outcome = self.supervise();
-        let outcome = outcome.unwrap_or_else(|| Err(self.sentry.describe_end("Sentry")));
         self.sentry.process.kill();
         // It may have been reaped above. Nobody waits for the gofer, whose exit is slow.
         let _ = self.sentry.process.wait();
@@ -120,59 +126,51 @@ impl Sandbox {
         outcome
     }
 
-    fn send(&self, command: Command) {
-        // The Sentry's end is noticed by `supervise`.
-        let _ = wire::send(&self.sentry.link, &command, &[]);
+    fn send(&mut self, command: Command) -> Result<()> {
+        self.sentry.link.send(&command, Vec::new())
     }
 
-    /// `None` if the Sentry has gone without a word.
-    fn supervise(&mut self) -> Option<Result<u8>> {
+    /// No step waits for the Sentry or lasts as long as it likes, so signals always get their turn.
+    fn supervise(&mut self) -> Result<u8> {
         loop {
-            let sources =
-                [self.log.as_fd(), self.signals.as_fd(), self.sentry.link.as_fd(), self.gofer.link.as_fd()];
-            let mut polled = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            if let Err(error) = rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None)) {
-                return Some(Err(error).context("cannot wait for the sandbox"));
-            }
+            let mut polled = [
+                PollFd::new(&self.log, PollFlags::IN),
+                PollFd::from_borrowed_fd(self.signals.as_fd(), PollFlags::IN),
+                PollFd::new(&self.sentry.link, self.sentry.link.interest()),
+                PollFd::new(&self.gofer.link, PollFlags::IN),
+            ];
+            rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))
+                .context("cannot wait for the sandbox")?;
             let [log, signal, sentry, gofer] = polled.map(|source| !source.revents().is_empty());
             if log {
                 logging::relay(&self.log);
             }
             if signal && let Some(received) = self.signals.next() {
-                self.forward(received);
+                self.forward(received)?;
             }
+            self.sentry.link.flush();
             // The gofer's failure comes first, since it makes the Sentry fail too.
-            if gofer || sentry {
-                match self.gofer.report() {
-                    Some(report) => return Some(conclude(report)),
-                    None if gofer => return Some(Err(self.gofer.describe_end("gofer"))),
-                    None => return self.sentry.report().map(conclude),
-                }
+            if (gofer || sentry)
+                && let Some(outcome) = self.gofer.outcome("gofer").or_else(|| self.sentry.outcome("Sentry"))
+            {
+                return outcome;
             }
         }
     }
 
-    fn forward(&mut self, Received { number, from_terminal }: Received) {
+    fn forward(&mut self, Received { number, from_terminal }: Received) -> Result<()> {
         let id = ProcessId::FIRST;
-        let resize = |sandbox: &Self| {
-            sandbox.attachment.window_size().map(|size| sandbox.send(Command::Resize(id, size)))
-        };
-        match number {
-            libc::SIGWINCH if resize(self).is_some() => {}
-            libc::SIGTSTP => {
-                self.send(Command::Signal { id, number: libc::SIGSTOP, whole_group: true });
-                // To signal oneself cannot fail. It returns once the caller's shell lets us go on.
-                self.attachment.while_detached(|| {
-                    let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::STOP);
-                });
-                resize(self);
-            }
-            _ => self.send(Command::Signal {
-                id,
-                number,
-                whole_group: from_terminal || number == libc::SIGCONT,
-            }),
+        let resize = |sandbox: &Self| sandbox.attachment.window_size().map(|size| Command::Resize(id, size));
+        if number == libc::SIGTSTP {
+            self.send(Command::Signal { id, number: libc::SIGSTOP, whole_group: true })?;
+            // To signal oneself cannot fail. It returns once the caller's shell lets us go on.
+            self.attachment.while_detached(|| {
+                let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::STOP);
+            });
+            return resize(self).map_or(Ok(()), |command| self.send(command));
         }
+        let signal = Command::Signal { id, number, whole_group: from_terminal || number == libc::SIGCONT };
+        self.send((number == libc::SIGWINCH).then(|| resize(self)).flatten().unwrap_or(signal))
     }
 }
 

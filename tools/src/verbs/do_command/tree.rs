@@ -69,6 +69,7 @@ pub fn plan(arguments: &Arguments, workspace: &Path, user: &User) -> Result<(Exp
     // What holds another mount must come first.
     own.sort_by_key(|mount| Path::new(OsStr::from_bytes(&mount.target)).components().count());
     mounts.extend(own);
+    exports.protect_nested(&mounts);
     Ok((exports, mounts))
 }
 

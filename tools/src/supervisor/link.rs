@@ -1,0 +1,138 @@
+//! The supervisor's end of a control socket. Whatever the other end does, nothing here waits.
+
+use anyhow::{Result, bail};
+use gofer::wire;
+use rustix::event::PollFlags;
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use serde::{Serialize, de::DeserializeOwned};
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+/// How many messages may wait beyond those that the socket holds.
+const MAX_UNSENT: usize = 1024;
+const MAX_REPORT: usize = 64 << 10;
+
+pub struct Link {
+    socket: OwnedFd,
+    unsent: VecDeque<(Vec<u8>, Vec<OwnedFd>)>,
+    received: Vec<u8>,
+}
+
+pub enum Arrival<T> {
+    Message(T),
+    /// No message is whole yet.
+    Nothing,
+    /// The other end has gone, or talks nonsense.
+    End,
+}
+
+impl Link {
+    pub fn new(socket: OwnedFd) -> Result<Self> {
+        rustix::fs::fcntl_setfl(&socket, OFlags::NONBLOCK)?;
+        Ok(Self { socket, unsent: VecDeque::new(), received: Vec::new() })
+    }
+
+    /// What to poll for.
+    pub fn interest(&self) -> PollFlags {
+        if self.unsent.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT }
+    }
+
+    pub fn send(&mut self, message: &impl Serialize, fds: Vec<OwnedFd>) -> Result<()> {
+        if self.unsent.len() == MAX_UNSENT {
+            bail!("the Sentry has stopped reading its commands");
+        }
+        let mut frame = Vec::new();
+        wire::encode(message, &mut frame)?;
+        self.unsent.push_back((frame, fds));
+        self.flush();
+        Ok(())
+    }
+
+    /// Sends what the socket has room for.
+    pub fn flush(&mut self) {
+        while let Some((bytes, fds)) = self.unsent.front_mut() {
+            let lent: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+            match wire::send_bytes(self.socket.as_fd(), bytes, &lent) {
+                Ok(count) if count == bytes.len() => drop(self.unsent.pop_front()),
+                Ok(count) => {
+                    bytes.drain(..count);
+                    fds.clear();
+                }
+                Err(abi::errno::EAGAIN) => return,
+                // `receive` notices that the other end has gone.
+                Err(_) => self.unsent.clear(),
+            }
+        }
+    }
+
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Arrival<T> {
+        loop {
+            let end = match self.received.first_chunk().map(|header| wire::body_length(*header)) {
+                None => wire::HEADER,
+                Some(Ok(length @ 1..=MAX_REPORT)) => wire::HEADER + length,
+                Some(_) => return Arrival::End,
+            };
+            if self.received.len() == end {
+                let frame = std::mem::take(&mut self.received);
+                return wire::decode(&frame[wire::HEADER..]).map_or(Arrival::End, Arrival::Message);
+            }
+            let mut piece = vec![0; end - self.received.len()];
+            match rustix::io::read(&self.socket, &mut piece[..]) {
+                Ok(count @ 1..) => self.received.extend(&piece[..count]),
+                Err(Errno::AGAIN | Errno::INTR) => return Arrival::Nothing,
+                _ => return Arrival::End,
+            }
+        }
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn connect() -> (Link, OwnedFd) {
+        let (near, far) = wire::pair().unwrap();
+        (Link::new(near).unwrap(), far)
+    }
+
+    #[test]
+    fn part_of_a_message_is_not_waited_for() {
+        let (mut link, far) = connect();
+        let mut frame = Vec::new();
+        wire::encode(&"hello", &mut frame).unwrap();
+        for byte in frame {
+            assert!(matches!(link.receive::<String>(), Arrival::Nothing));
+            rustix::io::write(&far, &[byte]).unwrap();
+        }
+        assert!(matches!(link.receive::<String>(), Arrival::Message(text) if text == "hello"));
+        rustix::io::write(&far, &(1u32 << 20).to_le_bytes()).unwrap();
+        assert!(matches!(link.receive::<String>(), Arrival::End));
+    }
+
+    #[test]
+    fn a_peer_that_does_not_read_is_given_up() {
+        let (mut link, _far) = connect();
+        assert!((0..1_000_000).any(|number| link.send(&number, Vec::new()).is_err()));
+    }
+
+    #[test]
+    fn a_message_larger_than_the_socket_arrives_whole() {
+        let (mut link, far) = connect();
+        let text = "x".repeat(4 << 20);
+        link.send(&text, vec![wire::pair().unwrap().0]).unwrap();
+        let reader = std::thread::spawn(move || wire::receive::<String>(far).unwrap());
+        while link.interest().contains(PollFlags::OUT) {
+            link.flush();
+            std::thread::yield_now();
+        }
+        let (received, fds) = reader.join().unwrap();
+        assert!(received == text && fds.len() == 1);
+    }
+}
