@@ -39,19 +39,19 @@ test!(nsenter_joins_a_running_namespace, |scene| {
 });
 
 test!(a_user_namespace_gains_nothing_over_its_parent, |scene| {
-    let script = "mkdir /tmp/locked
+    let script = "mkdir /tmp/locked /tmp/copy
         unshare -Urm sh -ec 'mount -t tmpfs -o ro,nosuid none /tmp/locked; exec unshare -Urm sh /dev/fd/3' 3<<'END'
         refused() { if \"$@\" 2>/dev/null; then echo allowed: \"$@\"; fi; }
         refused mount -o remount,bind,rw /tmp/locked
         refused mount -o remount,rw /tmp/locked
         refused umount -l /tmp/locked
-        refused mount --bind /tmp /mnt
+        refused mount --bind /tmp /tmp/copy
         refused hostname taken
         refused mknod /tmp/null c 1 3
         refused chown 1 /tmp/locked/..
         refused mount -t proc proc /proc
         refused cat /proc/$PPID/environ
-        mount --rbind /tmp /mnt && echo done\nEND";
+        mount --rbind /tmp /tmp/copy && echo done\nEND";
     assert_eq!(scene.shell(script), "done");
 });
 
