@@ -76,6 +76,8 @@ pub enum WaitStatus {
     Killed(Signal),
     Stopped(Signal),
     Continued,
+    /// A stop for a tracer: a signal, with an event in the next byte.
+    Trapped(i32),
 }
 
 impl WaitStatus {
@@ -86,6 +88,7 @@ impl WaitStatus {
             Self::Killed(signal) => signal.number(),
             Self::Stopped(signal) => signal.number() << 8 | 0x7f,
             Self::Continued => 0xffff,
+            Self::Trapped(code) => code << 8 | 0x7f,
         }
     }
 
@@ -95,6 +98,7 @@ impl WaitStatus {
             Self::Exited(status) => (code::CHILD_EXITED, status as i32),
             Self::Killed(signal) => (code::CHILD_KILLED, signal.number()),
             Self::Stopped(signal) => (code::CHILD_STOPPED, signal.number()),
+            Self::Trapped(code) => (code::CHILD_TRAPPED, code),
             Self::Continued => (code::CHILD_CONTINUED, Signal::CONT.number()),
         }
     }

@@ -99,6 +99,30 @@ impl FpState {
         Ok(state.described())
     }
 
+    /// The bytes that ptrace(2) shows.
+    pub fn area_size() -> usize {
+        FORMAT.size
+    }
+
+    /// As ptrace(2) shows it, with the enabled features in place of the description.
+    pub fn to_area(mut self) -> Vec<u8> {
+        self.0[DESCRIPTION].fill(0);
+        self.put(DESCRIPTION.start, &FORMAT.features.to_le_bytes());
+        self.0.truncate(FORMAT.size);
+        self.0
+    }
+
+    /// With the start of its area replaced by a debugger's. `EINVAL` if the processor would refuse the result.
+    pub fn with_area(mut self, area: &[u8]) -> SysResult<Self> {
+        self.put(0, area.get(..FORMAT.size).unwrap_or(area));
+        let frame = self.described();
+        let copy = |bytes: &mut [u8]| {
+            bytes.copy_from_slice(&frame.0);
+            bytes.len()
+        };
+        Self::from_frame(copy).or(Err(EINVAL))
+    }
+
     pub fn as_frame(&self) -> &[u8] {
         &self.0
     }

@@ -3,10 +3,11 @@
 use crate::prelude::*;
 use crate::signal::{self, Interrupted};
 use crate::syscalls;
-use crate::task::Newborn;
+use crate::task::{Hooks, Newborn};
 use abi::process::WaitStatus;
+use abi::registers::{Registers, flags};
 use abi::signal::{SigInfo, Signal, code};
-use platform::{Context, Fault, Stop};
+use platform::{Context, Fault, Stop, Thread};
 use std::sync::atomic::Ordering::Relaxed;
 
 pub fn start(newborn: Newborn) {
@@ -28,11 +29,10 @@ async fn run(task: &Task) {
     let mut interrupted = None;
     loop {
         if interrupted.is_some() || task.attention.load(Relaxed) {
-            if let Ok(memory) = task.memory() {
-                memory.finish_orders(task).await.unwrap_or_else(|refusal| refusal.report(task));
-            }
+            finish_orders(task).await;
             signal::attend(task, interrupted.take()).await;
         }
+        let steps = !task.hooks().is_empty() && Box::pin(prepare_to_run(task)).await;
         let Some(thread) = task.thread().ok().filter(|_| !task.is_doomed()) else { return };
         let mut context = *task.context.lock();
         if context.gs_base != 0
@@ -40,10 +40,14 @@ async fn run(task: &Task) {
         {
             memory.forbid_patches(task).await;
         }
-        let stop = thread.run(&mut context).await;
+        let stop =
+            if steps { Box::pin(step(&thread, &mut context)).await } else { thread.run(&mut context).await };
         drop(thread);
         let was_in_trampoline = !matches!(stop, Stop::Syscall { .. }) && leave_trampoline(task, &mut context);
         *task.context.lock() = context;
+        if task.is_traced() {
+            task.note_trap();
+        }
         match stop {
             Stop::Syscall { trapped } => {
                 let number = context.registers.rax;
@@ -54,17 +58,7 @@ async fn run(task: &Task) {
                 {
                     memory.note_trap(task, context.registers.rip).await;
                 }
-                let result = syscalls::dispatch(task, number, context.registers.syscall_arguments()).await;
-                task.keep_deadline(false);
-                task.context.lock().registers.rax = result.unwrap_or_else(Errno::to_register);
-                interrupted =
-                    result.err().filter(|code| code.is_restart()).map(|code| Interrupted { number, code });
-                // An interrupted call's temporary mask holds until its signal has been delivered.
-                if result == Err(EINTR) {
-                    task.attention.store(true, Relaxed);
-                } else if interrupted.is_none() {
-                    task.restore_signal_mask();
-                }
+                interrupted = serve_syscall(task, &context.registers).await;
             }
             // As on a Linux built without 32-bit support.
             Stop::ForeignSyscall => task.force_signal(SigInfo::kernel(Signal::SEGV)),
@@ -76,6 +70,64 @@ async fn run(task: &Task) {
             Stop::Died(signal) => task.exit_process(WaitStatus::Killed(signal)),
         }
     }
+}
+
+/// Makes the last syscall's effects and its result final.
+async fn finish_orders(task: &Task) {
+    if let Ok(memory) = task.memory() {
+        memory.finish_orders(task).await.unwrap_or_else(|refusal| refusal.report(task));
+    }
+}
+
+/// Returns whether the task is to run only one instruction.
+async fn prepare_to_run(task: &Task) -> bool {
+    if task.hooks().contains(Hooks::ERRANDS) {
+        finish_orders(task).await;
+        task.run_errands().await;
+    }
+    task.is_traced() && task.pace().steps
+}
+
+/// Runs with the trap flag, which the guest is not to see unless it has set it itself.
+async fn step(thread: &Thread, context: &mut Context) -> Stop {
+    let borrowed = flags::TRAP & !context.registers.rflags;
+    context.registers.rflags |= borrowed;
+    let stop = thread.run(context).await;
+    context.registers.rflags &= !borrowed;
+    if let Stop::Syscall { .. } = stop {
+        context.registers.r11 &= !borrowed;
+    }
+    stop
+}
+
+/// Returns the call if a signal has cut it short.
+async fn serve_syscall(task: &Task, registers: &Registers) -> Option<Interrupted> {
+    let call = if task.hooks().intersects(Hooks::TRACED | Hooks::FILTERED) {
+        Box::pin(task.admit_syscall())
+            .await
+            .map(|number| (number, task.context.lock().registers.syscall_arguments()))
+    } else {
+        Some((registers.rax, registers.syscall_arguments()))
+    };
+    let (mut interrupted, mut keeps_mask) = (None, false);
+    if let Some((number, arguments)) = call {
+        let result = syscalls::dispatch(task, number, arguments).await;
+        task.keep_deadline(false);
+        task.context.lock().registers.rax = result.unwrap_or_else(Errno::to_register);
+        interrupted = result.err().filter(|code| code.is_restart()).map(|code| Interrupted { number, code });
+        keeps_mask = result == Err(EINTR);
+    }
+    if task.is_traced() {
+        finish_orders(task).await;
+        interrupted = Box::pin(task.report_syscall_exit(call.map(|(number, _)| number))).await;
+    }
+    // An interrupted call's temporary mask holds until its signal has been delivered.
+    if keeps_mask {
+        task.attention.store(true, Relaxed);
+    } else if interrupted.is_none() {
+        task.restore_signal_mask();
+    }
+    interrupted
 }
 
 /// Calls that need the vector registers gain nothing: only a trap saves those.

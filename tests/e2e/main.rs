@@ -12,6 +12,7 @@ mod host_files;
 mod kernel_edges;
 mod lifecycle;
 mod namespaces;
+mod processes;
 mod programs;
 mod streams;
 mod stub;

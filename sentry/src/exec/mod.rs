@@ -80,12 +80,26 @@ fn credentials_for(task: &Task, program: &Location) -> SysResult<Credentials> {
     let who = task.credentials();
     let honours_bits = !program.ignores_setuid()
         && who.namespace.is_within(program.mount().owner())
+        && (!task.is_traced() || task.is_tracer_privileged(&who.namespace))
         && who.namespace.maps(permissions.uid, permissions.gid);
     let has = |bits| permissions.mode & bits == bits && honours_bits;
     Ok(who.after_exec(
         has(S_ISUID).then_some(permissions.uid),
         has(S_ISGID | S_IXGRP).then_some(permissions.gid),
     ))
+}
+
+fn take_on(task: &Task, mut credentials: Credentials) {
+    let old = task.credentials();
+    // A tracer may have attached while the program was being loaded. None can while the registry is locked.
+    let registry = credentials.exposes_more_than(&old).then(|| task.kernel.tasks.lock());
+    let is_unsafe = registry.is_some() && !task.is_tracer_privileged(&old.namespace);
+    if is_unsafe {
+        let confined =
+            Credentials { no_new_privileges: true, ..Credentials::clone(&old) }.after_exec(None, None);
+        credentials = Credentials { no_new_privileges: old.no_new_privileges, ..confined };
+    }
+    task.set_credentials(credentials);
 }
 
 pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
@@ -127,7 +141,7 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
     task.become_only_thread().await?;
     task.settle_with_address_space().await;
     memory.dumpable.store(is_readable && !credentials.is_elevated(), Relaxed);
-    task.set_credentials(credentials);
+    take_on(task, credentials);
     task.set_space(Some(Space { memory, thread: Arc::new(thread) }));
     task.unshare_files();
     task.files().close_for_exec();

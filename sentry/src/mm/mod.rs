@@ -9,6 +9,7 @@ mod budget;
 mod copy;
 mod data;
 mod deferred;
+mod foreign;
 mod map;
 mod mapping;
 mod meter;

@@ -3,9 +3,10 @@
 use super::actions::Disposition;
 use super::frame;
 use crate::prelude::*;
-use crate::task::Activity;
+use crate::task::{Activity, Hooks};
 use abi::process::WaitStatus;
 use abi::signal::{ActionFlags, SigAction, SigInfo, Signal, SignalSet};
+use std::sync::atomic::Ordering::Relaxed;
 
 const SYSCALL_LENGTH: u64 = 2;
 
@@ -36,9 +37,11 @@ impl Interrupted {
 pub async fn attend(task: &Task, mut interrupted: Option<Interrupted>) {
     loop {
         while !task.is_doomed() && task.recheck_attention() {
-            if task.process.state.lock().stop.is_some() {
-                stay_stopped(task).await;
-            } else if let Some(info) = task.take_signal(!task.signal_mask()) {
+            if task.must_stop(&task.process.state.lock()) {
+                stay_stopped(task, &mut interrupted).await;
+            } else if task.hooks().intersects(Hooks::TRAPS) {
+                Box::pin(task.report_job_state(&mut interrupted)).await;
+            } else if let Some(info) = next_signal(task, &mut interrupted).await {
                 act_on(task, info, &mut interrupted).await;
             }
         }
@@ -50,6 +53,16 @@ pub async fn attend(task: &Task, mut interrupted: Option<Interrupted>) {
             return;
         }
     }
+}
+
+async fn next_signal(task: &Task, interrupted: &mut Option<Interrupted>) -> Option<SigInfo> {
+    let info = task.take_signal(!task.signal_mask())?;
+    if !task.is_traced() || info.signal() == Signal::KILL {
+        return Some(info);
+    }
+    // The tracer may pass a stop signal in its place. Only a `SIGCONT` from here on cancels that.
+    task.process.state.lock().stop_is_wanted = true;
+    Box::pin(task.offer_signal(info, interrupted)).await
 }
 
 async fn act_on(task: &Task, info: SigInfo, interrupted: &mut Option<Interrupted>) {
@@ -67,6 +80,7 @@ async fn act_on(task: &Task, info: SigInfo, interrupted: &mut Option<Interrupted
                 call.resolve(task, Some(&action));
             }
             match frame::enter_handler(task, &info, &action).await {
+                Ok(()) if task.is_traced() => Box::pin(task.report_handler()).await,
                 Ok(()) => {}
                 Err(_) if signal == Signal::SEGV => task.exit_process(WaitStatus::Killed(signal)),
                 Err(_) => task.force_signal(SigInfo::kernel(Signal::SEGV)),
@@ -78,28 +92,34 @@ async fn act_on(task: &Task, info: SigInfo, interrupted: &mut Option<Interrupted
         Disposition::Stop if signal != Signal::STOP && task.process.group().is_orphaned() => {}
         Disposition::Stop => {
             let mut state = task.process.state.lock();
-            if state.stop.is_none() && state.exit.is_none() && std::mem::take(&mut state.stop_is_wanted) {
-                state.stop = Some(signal);
+            if state.exit.is_none() && std::mem::take(&mut state.stop_is_wanted) {
+                (state.stop, state.stop_count, state.stopped_threads) =
+                    (Some(signal), state.stop_count + 1, 0);
                 state.threads.values().for_each(|thread| thread.alert());
             }
         }
     }
 }
 
-async fn stay_stopped(task: &Task) {
+async fn stay_stopped(task: &Task, interrupted: &mut Option<Interrupted>) {
     let process = &task.process;
-    process.state.lock().stopped_threads += 1;
     loop {
         let completed = {
             let mut state = process.state.lock();
             if state.stop.is_none() || task.is_doomed() {
-                state.stopped_threads -= 1;
                 return task.set_activity(Activity::Running);
+            }
+            if task.joined_stop.swap(state.stop_count, Relaxed) != state.stop_count {
+                state.stopped_threads += 1;
             }
             state.complete_stop()
         };
         task.set_activity(Activity::Stopped);
         completed.into_iter().for_each(|status| _ = process.tell_parent(status));
+        if task.is_traced() {
+            Box::pin(task.report_job_state(interrupted)).await;
+            return task.set_activity(Activity::Running);
+        }
         task.sleep_as(Activity::Stopped).await;
     }
 }

@@ -32,6 +32,10 @@ impl Pending {
         self.set
     }
 
+    pub fn queued(&self) -> impl Iterator<Item = SigInfo> {
+        self.queue.iter().map(|queued| queued.0)
+    }
+
     /// `EAGAIN` if a real-time signal cannot be queued within `limit`.
     pub(super) fn push(&mut self, mut info: SigInfo, limit: u64) -> SysResult<()> {
         let signal = info.signal();

@@ -2,7 +2,7 @@
 
 use super::actions::Disposition;
 use crate::prelude::*;
-use crate::task::{Process, ProcessState};
+use crate::task::{Activity, Hooks, Process, ProcessState};
 use abi::poll::Events;
 use abi::process::WaitStatus;
 use abi::resource::Resource;
@@ -24,7 +24,9 @@ impl ProcessState {
     /// Alerts threads that can take what is pending for the process.
     pub fn pass_on_signals(&self) {
         let mut unclaimed = self.pending.set();
-        for task in self.threads.values().filter(|task| !task.is_doomed()) {
+        for task in
+            self.threads.values().filter(|task| !task.is_doomed() && task.activity() != Activity::Traced)
+        {
             if unclaimed.is_empty() {
                 break;
             }
@@ -47,6 +49,10 @@ impl ProcessState {
     fn resume(&mut self) -> bool {
         self.discard_signals(SignalSet::STOPS);
         self.stop_is_wanted = false;
+        self.threads
+            .values()
+            .filter(|task| task.is_traced())
+            .for_each(|task| _ = task.request_trap(Hooks::CONTINUED));
         let was_stopped = self.stop.take().is_some();
         if was_stopped {
             (self.is_stopped, self.report) = (false, Some(WaitStatus::Continued));
@@ -66,6 +72,9 @@ impl Process {
         let (signal, limit) = (info.signal(), self.limits.read().get(Resource::PendingSignals).soft);
         let mut state = self.state.lock();
         if state.exit.is_some() {
+            if signal == Signal::KILL {
+                state.begin_exit(WaitStatus::Killed(signal));
+            }
             return Ok(());
         }
         if SignalSet::STOPS.contains(signal) {
@@ -99,11 +108,13 @@ impl Process {
         let info = target.or(leader.as_deref()).map_or(info, |task| task.shown_info(info));
         let from_outside = info.code == code::KERNEL
             || matches!(info.code, code::USER | code::TKILL) && info.sender_pid() == 0;
+        // A tracer hears of every signal that it could do something about.
+        let is_traced = target.or(leader.as_deref()).is_some_and(Task::is_traced);
         let shielded = self.is_init()
             && action.handler == SigAction::DEFAULT
             && !(from_outside && SignalSet::UNBLOCKABLE.contains(signal));
         match Disposition::of(signal, &action) {
-            _ if is_blocked => {}
+            _ if is_blocked || is_traced && signal != Signal::KILL => {}
             Disposition::Ignore => return Ok(false),
             _ if shielded => return Ok(false),
             // At once, so that it also ends the waits that only death can end.
@@ -157,9 +168,22 @@ impl Task {
     pub fn force_signal(&self, info: SigInfo) {
         let signal = info.signal();
         if self.signal_action(signal).handler <= SigAction::IGNORE || self.signal_mask().contains(signal) {
-            return self.exit_process(WaitStatus::Killed(signal));
+            if !self.is_traced() || self.process.is_init() && signal != Signal::TRAP {
+                return self.exit_process(WaitStatus::Killed(signal));
+            }
+            if self.signal_action(signal).handler != SigAction::DEFAULT {
+                self.process.state.lock().actions.reset(signal);
+            }
+            self.set_signal_mask(self.signal_mask() - signal);
         }
         let _ = self.try_send_signal(info);
+    }
+
+    /// Queues for this task a signal that a tracer has passed, and that is already in the task's own terms.
+    pub fn requeue_signal(&self, info: SigInfo) {
+        let limit = self.limit(Resource::PendingSignals).soft;
+        let _ = self.signals.lock().pending.push(info, limit);
+        self.recheck_attention();
     }
 
     pub fn take_fault(&self, fault: &platform::Fault) {

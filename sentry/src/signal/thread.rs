@@ -3,7 +3,7 @@
 use super::Pending;
 use super::actions::Disposition;
 use crate::prelude::*;
-use crate::task::ProcessState;
+use crate::task::{Hooks, ProcessState};
 use abi::signal::{SigAction, SigInfo, Signal, SignalSet, SignalStack};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -69,7 +69,13 @@ impl Task {
         self.signals.lock().mask
     }
 
-    /// Only the task itself may call it.
+    /// The mask without the temporary one of a syscall.
+    pub fn lasting_signal_mask(&self) -> SignalSet {
+        let signals = self.signals.lock();
+        signals.saved_mask.unwrap_or(signals.mask)
+    }
+
+    /// Only the task itself may call it, or its tracer while it is stopped.
     pub fn set_signal_mask(&self, mask: SignalSet) {
         let state = self.process.state.lock();
         let mask = mask - SignalSet::UNBLOCKABLE;
@@ -146,10 +152,22 @@ impl Task {
         result
     }
 
+    pub fn has_joined_stop(&self, state: &ProcessState) -> bool {
+        self.joined_stop.load(Relaxed) == state.stop_count
+    }
+
+    /// A tracee joins a group stop once, and is then its tracer's to resume.
+    pub(super) fn must_stop(&self, state: &ProcessState) -> bool {
+        state.stop.is_some() && !(self.is_traced() && self.has_joined_stop(state))
+    }
+
     fn update_attention(&self, state: &ProcessState) -> bool {
         let signals = self.signals.lock();
         let deliverable = (signals.pending.set() | state.pending.set()) - signals.mask;
-        let needed = !deliverable.is_empty() || state.stop.is_some() || self.is_doomed();
+        let needed = !deliverable.is_empty()
+            || self.must_stop(state)
+            || self.is_doomed()
+            || self.hooks().intersects(Hooks::TRAPS);
         self.attention.store(needed, Relaxed);
         needed
     }

@@ -22,7 +22,7 @@ pub struct Report {
 }
 
 impl Process {
-    fn describe(&self, signal: Signal, status: WaitStatus) -> SigInfo {
+    pub fn describe(&self, signal: Signal, status: WaitStatus) -> SigInfo {
         let uid = self.leader().map_or(0, |leader| leader.credentials().uid.real);
         let ((code, value), cpu) = (status.code_and_status(), self.usage().cpu);
         SigInfo::child(signal, code, self.pid, uid, value, [to_ticks(cpu.user), to_ticks(cpu.system)])
@@ -53,7 +53,7 @@ impl Process {
     fn take_report(&self, flags: WaitFlags) -> Option<WaitStatus> {
         let mut state = self.state.lock();
         if state.is_zombie {
-            return state.exit.filter(|_| flags.contains(WaitFlags::EXITED));
+            return state.exit.filter(|_| state.is_announced && flags.contains(WaitFlags::EXITED));
         }
         let wanted = |status: &WaitStatus| {
             flags.contains(if *status == WaitStatus::Continued {
@@ -77,7 +77,11 @@ fn poll_children(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult
         (Selector::Process(pid), children) => children.get(&pid).into_iter().cloned().collect(),
         (_, children) => children.values().cloned().collect(),
     };
-    let mut outcome = Err(ECHILD);
+    let mut outcome = crate::ptrace::poll_tracees(&mut registry, task, selector, flags);
+    if let Ok(Some(_)) = outcome {
+        return outcome;
+    }
+    let has_tracees = outcome.is_ok();
     for child in children {
         let (group, exit_signal) = {
             let family = child.family.lock();
@@ -88,8 +92,15 @@ fn poll_children(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult
         if !right_kind || matches!(selector, Selector::Group(id) if id != group) {
             continue;
         }
-        let Some(status) = child.take_report(flags) else {
-            outcome = if child.exit_status().is_some() { outcome } else { Ok(None) };
+        // A child that we trace has told us of its stops already.
+        let is_tracee = has_tracees
+            && child
+                .leader()
+                .and_then(|it| it.tracer())
+                .is_some_and(|it| Arc::ptr_eq(&it.process, &task.process));
+        let Some(status) = child.take_report(if is_tracee { flags - WaitFlags::STOPPED } else { flags })
+        else {
+            outcome = if child.state.lock().is_announced { outcome } else { Ok(None) };
             continue;
         };
         let report = Report {
@@ -100,9 +111,7 @@ fn poll_children(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult
         if matches!(status, WaitStatus::Exited(_) | WaitStatus::Killed(_))
             && !flags.contains(WaitFlags::NOWAIT)
         {
-            registry.release(&child);
-            let mut state = task.process.state.lock();
-            state.reaped_children = state.reaped_children + report.usage;
+            registry.reap(&task.process, &child, report.usage);
         }
         return Ok(Some(report));
     }

@@ -136,6 +136,10 @@ impl Task {
         let task = Arc::new(Self::new(self.kernel, process, id, resources));
         self.pass_on(&task, request);
         registry.add(&task)?;
+        if self.is_traced() {
+            let event = crate::ptrace::Event::of_clone(request.flags, request.exit_signal);
+            registry.inherit_tracer(self, &task, request.flags, event);
+        }
         let tid_address = if has(CloneFlags::CHILD_SETTID) { request.child_tid } else { UserPtr::NULL };
         Ok(Newborn { task, fp_state: Some(fp_state), has_copied_memory: !has(CloneFlags::VM), tid_address })
     }
@@ -155,7 +159,10 @@ impl Task {
         };
         let process =
             Process::new(id, pids, parent, self.process.group(), self.process.limits.read().clone());
-        process.family.lock().exit_signal = exit_signal;
+        {
+            let mut family = process.family.lock();
+            (family.exit_signal, family.maker) = (exit_signal, self.tid());
+        }
         process.oom_score_adjustment.store(self.process.oom_score_adjustment.load(Relaxed), Relaxed);
         let actions = self.process.state.lock().actions.clone();
         process.state.lock().actions = match request.flags {
@@ -178,6 +185,13 @@ impl Task {
         *child.context.lock() = context;
         let shares_stack = request.flags & (CloneFlags::VM | CloneFlags::VFORK) != CloneFlags::VM;
         *child.signals.lock() = self.signals.lock().for_child(shares_stack);
+        if self.hooks().contains(super::Hooks::FILTERED) {
+            child.set_seccomp_mode(self.seccomp_mode());
+            // Another thread may have added a filter since the child's credentials were copied.
+            if self.credentials().no_new_privileges {
+                child.forbid_new_privileges();
+            }
+        }
         child.name.lock().clone_from(&self.name.lock());
         child.scheduling.lock().clone_from(&self.scheduling.lock());
         child.personality.store(self.personality.load(Relaxed), Relaxed);

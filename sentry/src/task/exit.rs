@@ -18,6 +18,7 @@ impl ProcessState {
     pub fn begin_exit(&mut self, status: WaitStatus) {
         self.exit.get_or_insert(status);
         self.stop = None;
+        self.is_killed |= status == WaitStatus::Killed(Signal::KILL);
         self.threads.values().for_each(|task| task.doom());
     }
 }
@@ -25,7 +26,7 @@ impl ProcessState {
 impl Task {
     fn doom(&self) {
         if self.doomed.swap(true, Relaxed) {
-            return;
+            return self.bell.ring();
         }
         self.alert();
         if let Ok(thread) = self.thread().map(|thread| Arc::downgrade(&thread)) {
@@ -36,10 +37,8 @@ impl Task {
     }
 
     /// exit(2)
-    pub fn exit_thread(&self, code: u8) {
-        if self.tid() == self.process.pid {
-            self.process.state.lock().leader_exit_code = code;
-        }
+    pub fn exit_thread(&self, status: WaitStatus) {
+        *self.own_exit.lock() = Some(status);
         self.doomed.store(true, Relaxed);
         self.attention.store(true, Relaxed);
     }
@@ -67,8 +66,11 @@ impl Task {
         }
         self.wait_killably(|| process.state.lock().threads.len() == 1).await?;
         let mut registry = self.kernel.tasks.lock();
+        if let Some(leader) = process.leader().filter(|_| !self.is_leader()) {
+            registry.forget_tracer(&leader);
+        }
         let mut state = process.state.lock();
-        (state.executing, state.leader_exit_code) = (None, 0);
+        state.executing = None;
         if self.tid() != process.pid
             && let Some(task) = registry.tasks.remove(&self.tid())
         {
@@ -98,6 +100,12 @@ impl Task {
 
     /// The last thing that a task does.
     pub async fn finish(&self) {
+        if self.is_traced() {
+            self.duties.lock().deadline = None;
+            let status = self.process.state.lock().exit.unwrap_or(self.own_status());
+            self.report_exit(status).await;
+        }
+        self.refuse_errands();
         self.settle_with_address_space().await;
         self.set_space(None);
         self.set_files(Arc::default());
@@ -112,19 +120,28 @@ impl Task {
         }
     }
 
+    fn own_status(&self) -> WaitStatus {
+        self.own_exit.lock().unwrap_or(WaitStatus::Exited(0))
+    }
+
     /// If this was the last thread, returns how the process has ended.
     fn leave_process(&self) -> Option<WaitStatus> {
         let process = &self.process;
         let mut registry = self.kernel.tasks.lock();
         registry.departed = (registry.departed.0 + self.cpu_time(), registry.departed.1 + self.sleeps());
-        if self.tid() != process.pid {
-            registry.tasks.remove(&self.tid());
+        registry.detach_all(self);
+        let status = process.state.lock().exit.unwrap_or(self.own_status());
+        if !self.is_leader() && !self.leave_exit_to_tracer(status) {
+            registry.release_thread(self);
         }
         let mut state = process.state.lock();
+        if state.stop.is_some() && self.has_joined_stop(&state) {
+            state.stopped_threads -= 1;
+        }
         state.threads.remove(&self.tid());
         state.exited_threads = state.exited_threads + Usage { cpu: self.cpu_time() };
         if state.threads.is_empty() {
-            let status = WaitStatus::Exited(state.leader_exit_code);
+            let status = state.leader.upgrade().map_or(status, |leader| leader.own_status());
             return Some(*state.exit.get_or_insert(status));
         }
         if let Some(executing) = state.executing.and_then(|tid| state.threads.get(&tid)) {
@@ -172,8 +189,8 @@ impl Task {
             group.hang_up_if_stranded();
         }
         process.ended.notify_all();
-        if !process.tell_parent(status) {
-            registry.release(process);
+        if !process.leader().is_some_and(|leader| leader.leave_exit_to_tracer(status)) {
+            registry.announce_exit(process, status);
         }
     }
 }
@@ -205,7 +222,8 @@ impl Registry {
                     child.send_signal(SigInfo::from_sender(signal, abi::signal::code::USER, process.pid, 0));
             }
             let group = child.group();
-            if child.exit_status().is_some_and(|status| !child.tell_parent(status)) {
+            let is_announced = child.state.lock().is_announced;
+            if child.exit_status().is_some_and(|status| is_announced && !child.tell_parent(status)) {
                 self.release(&child);
             } else if group.is_tended_by(process) {
                 group.hang_up_if_stranded();

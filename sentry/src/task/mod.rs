@@ -6,6 +6,7 @@
 mod children;
 mod clone;
 mod credentials;
+mod errand;
 mod exit;
 mod group;
 mod limits;
@@ -15,7 +16,7 @@ mod process;
 mod registry;
 mod thread;
 
-pub use children::{Selector, reap_child};
+pub use children::{Report, Selector, reap_child};
 pub use clone::{CloneRequest, Newborn};
 pub use credentials::{Credentials, Ids, secure};
 pub use group::{ProcessGroup, Session};
@@ -24,4 +25,4 @@ pub use load::Load;
 pub use pidfd::PidFd;
 pub use process::{Process, ProcessState, Usage};
 pub use registry::{FIRST_REUSED_PID, MAX_TASKS, PID_LIMIT, Registry};
-pub use thread::{Activity, Resources, Scheduling, Space, Task};
+pub use thread::{Activity, Hooks, Resources, Scheduling, Space, Task};

@@ -41,6 +41,10 @@ pub struct Family {
     /// `None` for a process that was started from outside, or that the kernel has adopted.
     pub parent: Option<Arc<Process>>,
     pub children: BTreeMap<Pid, Arc<Process>>,
+    /// The thread that made this process.
+    pub maker: Pid,
+    /// Of all its threads.
+    pub tracees: Vec<Arc<Task>>,
     pub group: Arc<ProcessGroup>,
     /// What the parent gets when this process ends.
     pub exit_signal: Option<Signal>,
@@ -62,6 +66,8 @@ pub struct ProcessState {
     pub stop: Option<Signal>,
     /// No `SIGCONT` has come since a stop signal was last taken off a queue.
     pub stop_is_wanted: bool,
+    /// How many group stops have begun, and how many threads have joined the last.
+    pub stop_count: u64,
     pub stopped_threads: usize,
     /// Every thread has stopped.
     pub is_stopped: bool,
@@ -69,10 +75,13 @@ pub struct ProcessState {
     pub report: Option<WaitStatus>,
     /// Set once the process as a whole is exiting.
     pub exit: Option<WaitStatus>,
-    pub leader_exit_code: u8,
+    /// By `SIGKILL`, for which no tracer can hold it up.
+    pub is_killed: bool,
     /// The thread that is ending the others, to execute a program.
     pub executing: Option<Pid>,
     pub is_zombie: bool,
+    /// Its parent may reap it: no tracer has yet to see it end.
+    pub is_announced: bool,
     pub is_reaped: bool,
     pub exited_threads: Usage,
     pub reaped_children: Usage,
@@ -122,6 +131,8 @@ impl Process {
         let family = Family {
             parent,
             children: BTreeMap::new(),
+            maker: 0,
+            tracees: Vec::new(),
             group,
             exit_signal: Some(Signal::CHLD),
             parent_death_signal: None,

@@ -113,6 +113,25 @@ impl Registry {
         Ok(())
     }
 
+    /// Hands a zombie to its parent.
+    pub fn announce_exit(&mut self, process: &Process, status: abi::process::WaitStatus) {
+        process.state.lock().is_announced = true;
+        if !process.tell_parent(status) {
+            self.release(process);
+        }
+    }
+
+    pub fn reap(&mut self, parent: &Process, child: &Process, usage: super::Usage) {
+        self.release(child);
+        let mut state = parent.state.lock();
+        state.reaped_children = state.reaped_children + usage;
+    }
+
+    /// Forgets a thread that has exited, and is not a leader.
+    pub fn release_thread(&mut self, task: &Task) {
+        self.tasks.remove(&task.tid());
+    }
+
     /// Forgets a zombie.
     pub(super) fn release(&mut self, process: &Process) {
         let parent = process.family.lock().parent.take();

@@ -30,6 +30,14 @@ pub struct Task {
     pub signals: Mutex<ThreadSignals>,
     /// There may be a signal to take, a stop to join or an exit to make.
     pub attention: AtomicBool,
+    hooks: AtomicU8,
+    pub(super) errands: Mutex<super::errand::Errands>,
+    pub seccomp: Mutex<crate::seccomp::Mode>,
+    pub tracing: Mutex<crate::ptrace::Tracing>,
+    /// The `ProcessState::stop_count` of the last group stop that it joined.
+    pub joined_stop: AtomicU64,
+    /// How it ended, if it did so alone.
+    pub(super) own_exit: Mutex<Option<abi::process::WaitStatus>>,
     /// It is to exit instead of returning to the guest.
     pub(super) doomed: AtomicBool,
     activity: AtomicU8,
@@ -83,7 +91,24 @@ pub enum Activity {
     Running,
     Sleeping,
     Stopped,
+    /// Stopped for its tracer.
+    Traced,
     Exited,
+}
+
+bitflags::bitflags! {
+    /// What takes a task off the common path, all in one word.
+    #[derive(Clone, Copy)]
+    pub struct Hooks: u8 {
+        const FILTERED = 1;
+        const TRACED = 1 << 1;
+        /// Its tracer wants it to stop.
+        const INTERRUPTED = 1 << 2;
+        /// Its tracer has yet to hear that job control has continued it.
+        const CONTINUED = 1 << 3;
+        const TRAPS = Self::INTERRUPTED.bits() | Self::CONTINUED.bits();
+        const ERRANDS = 1 << 4;
+    }
 }
 
 /// What a guest has asked of the scheduler. The host does the scheduling, and is not told.
@@ -116,6 +141,12 @@ impl Task {
             context: Mutex::default(),
             signals: Mutex::default(),
             attention: true.into(),
+            hooks: 0.into(),
+            errands: Mutex::default(),
+            seccomp: Mutex::default(),
+            tracing: Mutex::default(),
+            joined_stop: 0.into(),
+            own_exit: Mutex::default(),
             doomed: false.into(),
             activity: (Activity::Running as u8).into(),
             sleeps: 0.into(),
@@ -145,6 +176,21 @@ impl Task {
         self.tid.load(Relaxed)
     }
 
+    pub fn is_leader(&self) -> bool {
+        self.tid() == self.process.pid
+    }
+
+    pub fn hooks(&self) -> Hooks {
+        Hooks::from_bits_retain(self.hooks.load(Relaxed))
+    }
+
+    pub fn set_hooks(&self, hooks: Hooks, are_on: bool) {
+        match are_on {
+            true => self.hooks.fetch_or(hooks.bits(), Relaxed),
+            false => self.hooks.fetch_and(!hooks.bits(), Relaxed),
+        };
+    }
+
     pub fn credentials(&self) -> Arc<Credentials> {
         self.resources.read().credentials.clone()
     }
@@ -161,9 +207,18 @@ impl Task {
         let _old = std::mem::replace(&mut self.resources.write().namespaces, namespaces);
     }
 
-    pub fn set_credentials(&self, credentials: Credentials) {
+    /// The one change to a task's credentials that another may make.
+    pub fn forbid_new_privileges(&self) {
+        Arc::make_mut(&mut self.resources.write().credentials).no_new_privileges = true;
+    }
+
+    pub fn set_credentials(&self, mut credentials: Credentials) {
         self.maps_ids.store(!credentials.namespace.is_first(), Relaxed);
-        let old = std::mem::replace(&mut self.resources.write().credentials, Arc::new(credentials));
+        let old = {
+            let current = &mut self.resources.write().credentials;
+            credentials.no_new_privileges |= current.no_new_privileges;
+            std::mem::replace(current, Arc::new(credentials))
+        };
         if self.credentials().exposes_more_than(&old) {
             self.with_space(|_, memory| memory.dumpable.store(false, Relaxed));
             self.process.family.lock().parent_death_signal = None;
@@ -238,7 +293,7 @@ impl Task {
 
     pub fn activity(&self) -> Activity {
         use Activity::*;
-        [Running, Sleeping, Stopped, Exited][usize::from(self.activity.load(Relaxed))]
+        [Running, Sleeping, Stopped, Traced, Exited][usize::from(self.activity.load(Relaxed))]
     }
 
     pub fn set_activity(&self, activity: Activity) {
@@ -272,6 +327,9 @@ impl Task {
 
     /// Waits for this task's bell, or for the host to kill it.
     pub async fn sleep_as(&self, activity: Activity) {
+        if self.hooks().contains(Hooks::ERRANDS) {
+            self.run_errands().await;
+        }
         let Ok(thread) = self.thread() else { return self.bell.rung().await };
         thread.flush();
         thread.expect_long_wait();
@@ -286,7 +344,9 @@ impl Task {
         if let Some(signal) = death.await {
             self.exit_process(abi::process::WaitStatus::Killed(signal));
         }
-        self.set_activity(Activity::Running);
+        if activity != Activity::Traced {
+            self.set_activity(Activity::Running);
+        }
     }
 
     /// Waits for `done`, which whoever brings it about must ring for. Only death cuts it short.

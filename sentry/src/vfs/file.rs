@@ -66,12 +66,24 @@ pub enum Io<'a> {
     Stream(&'a dyn ByteStream),
 }
 
+pub type SlowWrite<'a> = std::pin::Pin<Box<dyn Future<Output = SysResult<usize>> + Send + 'a>>;
+
 /// Bytes at offsets. The VFS keeps the position, and applies `RLIMIT_FSIZE`.
 pub trait Content: Send + Sync {
     fn read_at(&self, task: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize>;
 
     fn write_at(&self, _task: &Task, _offset: u64, _source: &mut dyn Source) -> SysResult<usize> {
         Err(EINVAL)
+    }
+
+    /// Another way to make a write that has failed with `EIO`, for one that has to wait.
+    fn retry_write<'a>(
+        &'a self,
+        _task: &'a Task,
+        _offset: u64,
+        _source: &'a mut dyn Source,
+    ) -> Option<SlowWrite<'a>> {
+        None
     }
 
     /// Writes at the end, atomically. Returns the count and the offset after it.

@@ -129,6 +129,17 @@ impl File {
     ) -> SysResult<usize> {
         let timeout = match self.ops().io() {
             Io::Stream(stream) if !flags.contains(IoFlags::NOWAIT) => stream.timeout(Events::OUT),
+            Io::Content(content) => match self.try_write(task, offset, source, flags) {
+                Err(EIO) => {
+                    let start = offset.unwrap_or_else(|| self.position());
+                    let count = content.retry_write(task, start, source).ok_or(EIO)?.await?;
+                    if offset.is_none() {
+                        self.position.store(start + count as u64, Relaxed);
+                    }
+                    return Ok(count);
+                }
+                result => return result,
+            },
             _ => return self.try_write(task, offset, source, flags),
         };
         let mut written = 0;

@@ -4,7 +4,7 @@ use super::About;
 use crate::fs::synthetic::line;
 use crate::mm::{Area, Memory, Sink, Source, Traits, with_scratch};
 use crate::prelude::*;
-use crate::vfs::{Content, FileOps, Io};
+use crate::vfs::{Content, FileOps, Io, SlowWrite};
 use abi::memory::{PAGE_SIZE, Protection};
 use std::ops::Range;
 use zerocopy::IntoBytes;
@@ -136,13 +136,19 @@ pub fn open(reader: &Task, about: &About) -> SysResult<Box<dyn FileOps>> {
 }
 
 impl OpenMemory {
+    /// The thread that the file is about, or another if that one has exited.
+    fn resident(&self) -> Option<Arc<Task>> {
+        let own = self.about.task().ok().filter(|task| task.memory().is_ok());
+        own.or_else(|| self.about.process.upgrade()?.threads().into_iter().find(|task| task.memory().is_ok()))
+    }
+
     /// `copy` says how much it moved. Nothing at all is an error, unless the address space is gone.
     fn transfer(
         &self,
         length: usize,
         copy: impl FnOnce(&platform::Thread, &mut [u8]) -> SysResult<usize>,
     ) -> SysResult<usize> {
-        let Ok(task) = self.about.task() else { return Ok(0) };
+        let Some(task) = self.resident() else { return Ok(0) };
         // In this order, the thread cannot belong to a later program than the memory does.
         let (Ok(thread), Ok(memory)) = (task.thread(), task.memory()) else { return Ok(0) };
         if length == 0 || Arc::as_ptr(&memory) != self.memory.as_ptr() {
@@ -159,6 +165,20 @@ impl FileOps for OpenMemory {
 }
 
 impl Content for OpenMemory {
+    fn retry_write<'a>(
+        &'a self,
+        task: &'a Task,
+        address: u64,
+        source: &'a mut dyn Source,
+    ) -> Option<SlowWrite<'a>> {
+        Some(Box::pin(async move {
+            let (target, memory) = self.resident().zip(self.memory.upgrade()).ok_or(EIO)?;
+            let bytes =
+                with_scratch(source.remaining(), |it| source.peek(it).map(|count| it[..count].to_vec()))?;
+            task.force_write(&target, memory, address, bytes).await.inspect(|count| source.advance(*count))
+        }))
+    }
+
     fn read_at(&self, _task: &Task, address: u64, sink: &mut dyn Sink) -> SysResult<usize> {
         self.transfer(sink.room(), |thread, scratch| {
             let count = thread.read(address, scratch);

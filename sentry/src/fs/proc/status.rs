@@ -24,6 +24,7 @@ fn state(task: &Task) -> (char, &'static str) {
         Activity::Running => ('R', "running"),
         Activity::Sleeping => ('S', "sleeping"),
         Activity::Stopped => ('T', "stopped"),
+        Activity::Traced => ('t', "tracing stop"),
         Activity::Exited => ('Z', "zombie"),
     }
 }
@@ -114,7 +115,7 @@ pub fn text(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
         ("Ngid", 0),
         ("Pid", task.tid()),
         ("PPid", process.parent_pid()),
-        ("TracerPid", 0),
+        ("TracerPid", task.tracer().map_or(0, |tracer| tracer.tid())),
     ] {
         add(name, &about.pids.show(id));
     }
@@ -170,6 +171,9 @@ pub fn text(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
         add(name, &format_args!("{bits:016x}"));
     }
     add("NoNewPrivs", &u8::from(credentials.no_new_privileges));
+    let seccomp = task.seccomp_mode();
+    add("Seccomp", &seccomp.number());
+    add("Seccomp_filters", &seccomp.filters().count());
     let affinity = task.scheduling.lock().affinity.clone();
     let is_allowed = |cpu: &u32| {
         affinity

@@ -2,6 +2,7 @@
 
 use crate::namespace::{Kind, Membership, NamespaceFile};
 use crate::prelude::*;
+use crate::ptrace::Event;
 use crate::task::{CloneRequest, PidFd};
 use abi::file::OpenFlags;
 use abi::process::{CloneArguments, CloneFlags};
@@ -42,9 +43,16 @@ async fn start_child(task: &Task, arguments: CloneArguments) -> SysResult<Pid> {
         let _ = task.publish(UserAddr(arguments.parent_tid).cast(), &tid);
     }
     let vfork = flags.contains(CloneFlags::VFORK).then(|| newborn.hold_parent(task));
+    let (child, event) =
+        (newborn.task.clone(), Event::of_clone(flags, request.exit_signal).filter(|_| result.is_ok()));
+    let id = child.tid();
     crate::run::start(newborn);
+    if let Some(event) = event {
+        task.report_task(event, id).await;
+    }
     if let Some(vfork) = vfork {
         vfork.wait(task).await;
+        task.report_task(Event::VforkDone, id).await;
     }
     result
 }

@@ -45,7 +45,10 @@ pub async fn execveat(
     let room = Strings::limit(task);
     let arguments = Strings::read(task, arguments, room)?;
     let environment = Strings::read(task, environment, room - arguments.size())?;
+    let former_tid = task.tid();
     exec::execute(task, Request { location, path, name, arguments, environment })
         .await
-        .map_err(|failure| failure.error)
+        .map_err(|failure| failure.error)?;
+    task.report_exec(former_tid).await;
+    Ok(())
 }

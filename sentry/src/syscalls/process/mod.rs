@@ -4,7 +4,10 @@ mod clone;
 mod exec;
 mod family;
 mod futex;
+mod inspect;
 mod prctl;
+mod ptrace;
+mod seccomp;
 mod thread;
 mod wait;
 
@@ -44,6 +47,11 @@ super::table::syscalls! {
     get_robust_list(Int, Pointer, Pointer) => thread::get_robust_list, Full;
     arch_prctl(Hex, Pointer) => thread::arch_prctl, Partial("No AMX, shadow stacks or CPUID faulting.");
     personality(Hex) => thread::personality, Partial("Only ADDR_NO_RANDOMIZE has an effect.");
-    prctl(Int, Hex, Hex, Hex, Hex) => prctl::prctl, Partial("No seccomp, and nothing that tunes the host.");
+    prctl(Int, Hex, Hex, Hex, Hex) => prctl::prctl, Partial("Nothing that tunes the host.");
+    seccomp(Int, Hex, Pointer) => seccomp::seccomp, Partial("No user notification.");
+    ptrace(Int, Int, Hex, Hex) => ptrace::ptrace.await, Partial("No hardware breakpoints or watchpoints.");
+    process_vm_readv(Int, InArray(16), Size, InArray(16), Size, Hex) => inspect::process_vm_readv, Full;
+    process_vm_writev(Int, InArray(16), Size, InArray(16), Size, Hex) => inspect::process_vm_writev, Full;
+    kcmp(Int, Int, Int, Int, Int) => inspect::kcmp, Partial("No I/O contexts, semaphore undo lists or epoll targets.");
     futex(Pointer, Hex, Int, In(16), Pointer, Hex) => futex::futex.await, Partial("No priority inheritance.");
 }

@@ -46,6 +46,8 @@ pub fn prctl(task: &Task, option: u32, second: u64, third: u64, fourth: u64, fif
                 .filter(|slack| *slack != 0)
                 .unwrap_or(DEFAULT_TIMER_SLACK));
         }
+        PR_GET_SECCOMP => return Ok(task.seccomp_mode().number().into()),
+        PR_SET_SECCOMP => super::seccomp::set_mode(task, second, UserAddr(third))?,
         PR_GET_TIMING => return Ok(PR_TIMING_STATISTICAL.into()),
         PR_SET_TIMING if second == PR_TIMING_STATISTICAL.into() => {}
         _ => {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 const ROBUST_HEAD_SIZE: usize = 24;
 
 pub fn exit(task: &Task, code: i32) -> SysResult<()> {
-    task.exit_thread(code as u8);
+    task.exit_thread(WaitStatus::Exited(code as u8));
     Ok(())
 }
 

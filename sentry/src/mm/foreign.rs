@@ -1,0 +1,50 @@
+//! A debugger's writes, which go through to private pages whatever their protection.
+
+use super::Memory;
+use crate::prelude::*;
+use abi::memory::{PAGE_SIZE, Protection};
+use platform::Order;
+
+impl Memory {
+    /// Writes as much as lies in the first area, and says how much. It is work for `task`, which lives here.
+    async fn overwrite(&self, task: &Task, address: u64, bytes: &[u8]) -> SysResult<usize> {
+        let _changing = self.changing.lock().await;
+        let end =
+            address.checked_add(bytes.len() as u64).filter(|end| *end <= platform::GUEST_TOP).ok_or(EIO)?;
+        self.unpatch(task, &(address..end), false).await?;
+        let (end, protection) = match self.state.read().map.find(address) {
+            Some((range, area)) if !area.is_shared() => (end.min(range.end), area.protection),
+            _ => return Err(EIO),
+        };
+        let pages = address - address % PAGE_SIZE..end.next_multiple_of(PAGE_SIZE);
+        // Other threads may be running this very code.
+        task.execute(&[Order::protect(pages.clone(), protection | Protection::WRITE)]).await?;
+        let count = task.thread()?.write(address, &bytes[..(end - address) as usize]);
+        task.execute(&[Order::protect(pages, protection)]).await?;
+        if count == 0 { Err(EIO) } else { Ok(count) }
+    }
+}
+
+impl Task {
+    /// Writes some of `bytes` to `memory`, in which `target` lives, and says how much. `EIO` if it can write none.
+    pub async fn force_write(
+        &self,
+        target: &Arc<Task>,
+        memory: Arc<Memory>,
+        address: u64,
+        bytes: Vec<u8>,
+    ) -> SysResult<usize> {
+        let runner = target.clone();
+        let work = async move {
+            // It may have executed a program since.
+            if !Arc::ptr_eq(&runner.memory()?, &memory) {
+                return Err(EIO);
+            }
+            match runner.thread()?.write(address, &bytes) {
+                0 => memory.overwrite(&runner, address, &bytes).await,
+                count => Ok(count),
+            }
+        };
+        self.ask(target, work).wait(self).await.or(Err(EIO))
+    }
+}

@@ -1,0 +1,125 @@
+//! Looking into another process without tracing it.
+
+use crate::mm::{Sink, Source, UserBuffer, with_scratch};
+use crate::prelude::*;
+use std::hash::BuildHasher;
+use std::sync::LazyLock;
+
+const MAX_SEGMENTS: usize = 1024;
+
+/// `copy` moves bytes between the local buffer and an address in the target, through the scratch space that it
+/// is given, and says how many.
+fn transfer(
+    task: &Task,
+    pid: Pid,
+    [(local, local_count), (remote, remote_count)]: [(UserAddr, usize); 2],
+    flags: u64,
+    copy: fn(&mut UserBuffer, &platform::Thread, u64, &mut [u8]) -> SysResult<usize>,
+) -> SysResult<usize> {
+    if flags != 0 {
+        return Err(EINVAL);
+    }
+    let mut buffer = UserBuffer::vectored(task, local, local_count)?;
+    if buffer.room() == 0 {
+        return Ok(0);
+    }
+    let count = Some(remote_count).filter(|count| *count <= MAX_SEGMENTS).ok_or(EINVAL)?;
+    let segments = task.read_array::<[u64; 2]>(remote.cast(), count)?;
+    if segments.iter().any(|[_, length]| *length > i64::MAX as u64) {
+        return Err(EINVAL);
+    }
+    let target = task.kernel.tasks.lock().task(task.given_pid(pid)?)?;
+    // In this order, the thread cannot belong to a later program than the one that is checked.
+    let thread = target.thread()?;
+    if !task.may_inspect(&target, false) {
+        return Err(EPERM);
+    }
+    let mut done = 0;
+    for [mut address, mut left] in segments {
+        while left > 0 && buffer.room() > 0 {
+            let wanted = buffer.room().min(left as usize);
+            match with_scratch(wanted, |scratch| copy(&mut buffer, &thread, address, scratch)) {
+                Ok(count @ 1..) => {
+                    (done, address, left) = (done + count, address + count as u64, left - count as u64)
+                }
+                _ => return if done == 0 { Err(EFAULT) } else { Ok(done) },
+            }
+        }
+    }
+    Ok(done)
+}
+
+pub fn process_vm_readv(
+    task: &Task,
+    pid: Pid,
+    local: UserAddr,
+    local_count: usize,
+    remote: UserAddr,
+    remote_count: usize,
+    flags: u64,
+) -> SysResult<usize> {
+    transfer(
+        task,
+        pid,
+        [(local, local_count), (remote, remote_count)],
+        flags,
+        |buffer, thread, address, scratch| {
+            let count = thread.read(address, scratch);
+            buffer.put(&scratch[..count])
+        },
+    )
+}
+
+pub fn process_vm_writev(
+    task: &Task,
+    pid: Pid,
+    local: UserAddr,
+    local_count: usize,
+    remote: UserAddr,
+    remote_count: usize,
+    flags: u64,
+) -> SysResult<usize> {
+    transfer(
+        task,
+        pid,
+        [(local, local_count), (remote, remote_count)],
+        flags,
+        |buffer, thread, address, scratch| {
+            let offered = buffer.peek(scratch)?;
+            let count = thread.write(address, &scratch[..offered]);
+            buffer.advance(count);
+            Ok(count)
+        },
+    )
+}
+
+pub fn kcmp(task: &Task, first: Pid, second: Pid, kind: u32, first_fd: Fd, second_fd: Fd) -> SysResult<u32> {
+    const FILE: u32 = 0;
+    const MEMORY: u32 = 1;
+    const FILES: u32 = 2;
+    const FS: u32 = 3;
+    const SIGNAL_ACTIONS: u32 = 4;
+    /// The order must not give away the Sentry's addresses.
+    static DISGUISE: LazyLock<std::hash::RandomState> = LazyLock::new(Default::default);
+    let find = |pid| task.kernel.tasks.lock().task(task.given_pid(pid)?);
+    let (first, second) = (find(first)?, find(second)?);
+    if !task.may_inspect(&first, false) || !task.may_inspect(&second, false) {
+        return Err(EPERM);
+    }
+    let rank = |target: &Task, fd| {
+        let address = match kind {
+            FILE => Arc::as_ptr(&target.files().get_any(fd)?).addr(),
+            MEMORY => target.memory().map_or(0, |memory| Arc::as_ptr(&memory).addr()),
+            FILES => Arc::as_ptr(&target.files()).addr(),
+            FS => Arc::as_ptr(&target.fs()).addr(),
+            SIGNAL_ACTIONS => Arc::as_ptr(&target.process.state.lock().actions).addr(),
+            _ => return Err(unsupported("this kind of kcmp", EINVAL)),
+        };
+        Ok((DISGUISE.hash_one(address), address))
+    };
+    Ok(match rank(&first, first_fd)?.cmp(&rank(&second, second_fd)?) {
+        std::cmp::Ordering::Equal => 0,
+        std::cmp::Ordering::Less => 1,
+        std::cmp::Ordering::Greater => 2,
+    })
+}

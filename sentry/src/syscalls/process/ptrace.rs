@@ -1,0 +1,164 @@
+//! ptrace(2).
+
+use crate::prelude::*;
+use crate::ptrace::{Cause, Event, GENERAL_SIZE, Options, Pace, RegisterSet, Stop};
+use crate::task::Hooks;
+use abi::raw::ptrace::*;
+use abi::signal::{SigInfo, Signal, SignalSet};
+use std::sync::atomic::Ordering::Relaxed;
+use zerocopy::IntoBytes;
+
+pub async fn ptrace(task: &Task, request: u64, tid: Pid, address: u64, data: UserAddr) -> SysResult<usize> {
+    let request = u32::try_from(request).unwrap_or(u32::MAX);
+    if request == PTRACE_TRACEME {
+        return task.offer_to_parent().map(|()| 0);
+    }
+    let tracee = task.kernel.tasks.lock().task(task.given_pid(tid)?)?;
+    if !matches!(request, PTRACE_ATTACH | PTRACE_SEIZE) {
+        tracee.check_tracer(task)?;
+    }
+    match request {
+        PTRACE_ATTACH => task.attach_to(&tracee, None),
+        PTRACE_SEIZE if address != 0 => Err(EIO),
+        PTRACE_SEIZE => task.attach_to(&tracee, Some(Options::new(data.0).or(Err(EIO))?)),
+        PTRACE_KILL => tracee.try_send_signal(SigInfo::kernel(Signal::KILL)),
+        PTRACE_INTERRUPT => {
+            let _state = tracee.process.state.lock();
+            tracee.request_trap(Hooks::INTERRUPTED).then_some(()).ok_or(EIO)
+        }
+        _ => return on_stopped(task, &tracee, request, address, data).await,
+    }?;
+    Ok(0)
+}
+
+async fn on_stopped(
+    task: &Task,
+    tracee: &Arc<Task>,
+    request: u32,
+    address: u64,
+    data: UserAddr,
+) -> SysResult<usize> {
+    let stop = tracee.current_stop()?;
+    let signal = || Signal::or_none(data.0.try_into().or(Err(EIO))?).or(Err(EIO));
+    let resume = |steps, stops_at_syscalls, skips_syscalls| {
+        signal().map(|signal| tracee.resume(Pace { steps, stops_at_syscalls, skips_syscalls }, signal))
+    };
+    match request {
+        PTRACE_CONT => resume(false, false, false),
+        PTRACE_SYSCALL => resume(false, true, false),
+        PTRACE_SINGLESTEP => resume(true, false, false),
+        PTRACE_SYSEMU => resume(false, false, true),
+        PTRACE_SYSEMU_SINGLESTEP => resume(true, false, true),
+        PTRACE_LISTEN => tracee.listen(),
+        PTRACE_DETACH => signal().map(|signal| task.kernel.tasks.lock().detach(tracee, signal)),
+        PTRACE_SETOPTIONS | PTRACE_OLDSETOPTIONS => {
+            Options::new(data.0).map(|it| tracee.set_trace_options(it))
+        }
+        PTRACE_GETEVENTMSG => task.write(data.cast(), &stop.message),
+        PTRACE_GET_SYSCALL_INFO => return syscall_info(task, tracee, &stop, address as usize, data),
+
+        PTRACE_PEEKTEXT | PTRACE_PEEKDATA => task.write(data.cast(), &peek(tracee, address)?),
+        PTRACE_POKETEXT | PTRACE_POKEDATA => poke(task, tracee, address, data.as_bytes()).await,
+        PTRACE_PEEKUSR => task.write(data.cast(), &tracee.user_word(address as usize)?),
+        PTRACE_POKEUSR => tracee.set_user_word(address as usize, data.0),
+        PTRACE_GETREGS => task.write_bytes(data, &task.registers_of(tracee, RegisterSet::General).await?),
+        PTRACE_GETFPREGS => task.write_bytes(data, &task.registers_of(tracee, RegisterSet::Legacy).await?),
+        PTRACE_SETREGS => {
+            task.set_registers_of(tracee, RegisterSet::General, task.read_array(data.cast(), GENERAL_SIZE)?)
+                .await
+        }
+        PTRACE_SETFPREGS => {
+            let set = RegisterSet::Legacy;
+            task.set_registers_of(tracee, set, task.read_array(data.cast(), set.size())?).await
+        }
+        PTRACE_GETREGSET | PTRACE_SETREGSET => {
+            transfer_set(task, tracee, request, address, data.cast()).await
+        }
+
+        PTRACE_GETSIGINFO => task.write(data.cast(), &stop.info.ok_or(EINVAL)?),
+        PTRACE_SETSIGINFO => tracee.set_stop_info(task.read(data.cast())?),
+        PTRACE_PEEKSIGINFO => return peek_signals(task, tracee, UserAddr(address), data.cast()),
+        PTRACE_GETSIGMASK | PTRACE_SETSIGMASK if address != size_of::<SignalSet>() as u64 => Err(EINVAL),
+        PTRACE_GETSIGMASK => task.write(data.cast(), &tracee.lasting_signal_mask()),
+        PTRACE_SETSIGMASK => task.read(data.cast()).map(|mask| {
+            tracee.restore_signal_mask();
+            tracee.set_signal_mask(mask);
+        }),
+        _ => Err(unsupported("this ptrace request", EIO)),
+    }?;
+    Ok(0)
+}
+
+/// A tracee may have executed a program that its tracer is not allowed to read.
+fn open_memory(tracee: &Task) -> SysResult<Arc<crate::mm::Memory>> {
+    let is_privileged = || tracee.is_tracer_privileged(&tracee.credentials().program_namespace);
+    tracee.memory().ok().filter(|memory| memory.dumpable.load(Relaxed) || is_privileged()).ok_or(EIO)
+}
+
+fn peek(tracee: &Task, address: u64) -> SysResult<[u8; 8]> {
+    let (_memory, mut word) = (open_memory(tracee)?, [0; 8]);
+    if tracee.read_remotely(UserAddr(address), &mut word) == word.len() { Ok(word) } else { Err(EIO) }
+}
+
+async fn poke(task: &Task, tracee: &Arc<Task>, address: u64, word: &[u8]) -> SysResult<()> {
+    let mut done = 0;
+    while done < word.len() {
+        done += task
+            .force_write(tracee, open_memory(tracee)?, address + done as u64, word[done..].into())
+            .await?;
+    }
+    Ok(())
+}
+
+async fn transfer_set(
+    task: &Task,
+    tracee: &Arc<Task>,
+    request: u32,
+    note: u64,
+    vector: UserPtr<[u64; 2]>,
+) -> SysResult<()> {
+    let ([start, room], set) = (task.read(vector)?, RegisterSet::new(note)?);
+    if !room.is_multiple_of(8) {
+        return Err(EINVAL);
+    }
+    let size = set.size().min(room as usize);
+    if request == PTRACE_GETREGSET {
+        task.write_bytes(UserAddr(start), &task.registers_of(tracee, set).await?[..size])?;
+    } else {
+        task.set_registers_of(tracee, set, task.read_array(UserAddr(start).cast(), size)?).await?;
+    }
+    task.write(vector, &[start, size as u64])
+}
+
+fn peek_signals(task: &Task, tracee: &Task, arguments: UserAddr, out: UserPtr<SigInfo>) -> SysResult<usize> {
+    let [skipped, rest] = task.read::<[u64; 2]>(arguments.cast())?;
+    let (skipped, count) = (skipped as usize, usize::try_from((rest >> 32) as i32).or(Err(EINVAL))?);
+    let found: Vec<_> = match rest as u32 {
+        0 => tracee.signals.lock().pending.queued().skip(skipped).take(count).collect(),
+        PTRACE_PEEKSIGINFO_SHARED => {
+            tracee.process.state.lock().pending.queued().skip(skipped).take(count).collect()
+        }
+        _ => return Err(EINVAL),
+    };
+    task.write_array(out, &found).map(|()| found.len())
+}
+
+/// Writes as much of a `struct ptrace_syscall_info` as there is room for, and returns its whole size.
+fn syscall_info(task: &Task, tracee: &Task, stop: &Stop, room: usize, out: UserAddr) -> SysResult<usize> {
+    let registers = tracee.context.lock().registers;
+    let call = [&[tracee.traced_syscall()][..], &registers.syscall_arguments()].concat();
+    let (kind, details) = match stop.cause {
+        Cause::SyscallEntry => (PTRACE_SYSCALL_INFO_ENTRY, call.as_bytes().into()),
+        Cause::SyscallExit => {
+            let is_error = Errno::from_register(registers.rax).is_err();
+            (PTRACE_SYSCALL_INFO_EXIT, [registers.rax.as_bytes(), is_error.as_bytes()].concat())
+        }
+        Cause::Event(Event::Seccomp, _) => {
+            (PTRACE_SYSCALL_INFO_SECCOMP, [call.as_bytes(), (stop.message as u32).as_bytes()].concat())
+        }
+        _ => (PTRACE_SYSCALL_INFO_NONE, Vec::new()),
+    };
+    let info =
+        [[kind, AUDIT_ARCH_X86_64].as_bytes(), [registers.rip, registers.rsp].as_bytes(), &details].concat();
+    task.write_bytes(out, &info[..info.len().min(room)]).map(|()| info.len())
+}

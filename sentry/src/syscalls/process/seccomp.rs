@@ -1,0 +1,64 @@
+//! seccomp(2).
+
+use crate::prelude::*;
+use crate::seccomp::{Attachment, Instruction, MAX_INSTRUCTIONS, Program};
+use abi::raw::ptrace::*;
+
+pub fn seccomp(task: &Task, operation: u32, flags: u32, argument: UserAddr) -> SysResult<Pid> {
+    match (operation, flags) {
+        (SECCOMP_SET_MODE_STRICT, 0) if argument.is_null() => task.enter_strict_mode().map(|()| 0),
+        (SECCOMP_SET_MODE_FILTER, _) => add_filter(task, flags, argument),
+        (SECCOMP_GET_ACTION_AVAIL, 0) => match task.read(argument.cast())? {
+            SECCOMP_RET_KILL_PROCESS | SECCOMP_RET_KILL_THREAD | SECCOMP_RET_TRAP | SECCOMP_RET_ERRNO => {
+                Ok(0)
+            }
+            SECCOMP_RET_TRACE | SECCOMP_RET_LOG | SECCOMP_RET_ALLOW => Ok(0),
+            _ => Err(EOPNOTSUPP),
+        },
+        _ => Err(EINVAL),
+    }
+}
+
+/// `PR_SET_SECCOMP`
+pub fn set_mode(task: &Task, mode: u64, filter: UserAddr) -> SysResult<()> {
+    match u32::try_from(mode) {
+        Ok(SECCOMP_MODE_STRICT) => task.enter_strict_mode(),
+        Ok(SECCOMP_MODE_FILTER) => add_filter(task, 0, filter).map(drop),
+        _ => Err(EINVAL),
+    }
+}
+
+fn add_filter(task: &Task, flags: u32, address: UserAddr) -> SysResult<Pid> {
+    // A guest's filter turns on no mitigation of speculation, so there is none to opt out of.
+    let known = SECCOMP_FILTER_FLAG_TSYNC
+        | SECCOMP_FILTER_FLAG_LOG
+        | SECCOMP_FILTER_FLAG_SPEC_ALLOW
+        | SECCOMP_FILTER_FLAG_TSYNC_ESRCH;
+    if flags & SECCOMP_FILTER_FLAG_NEW_LISTENER != 0 {
+        return Err(unsupported("seccomp user notification", EINVAL));
+    }
+    if flags & !known != 0 {
+        return Err(EINVAL);
+    }
+    let [length, first] = task.read::<[u64; 2]>(address.cast())?;
+    let (length, credentials) = (usize::from(length as u16), task.credentials());
+    if !(1..=MAX_INSTRUCTIONS).contains(&length) {
+        return Err(EINVAL);
+    }
+    if !credentials.no_new_privileges {
+        credentials.require_locally(Caps::SYS_ADMIN).or(Err(EACCES))?;
+    }
+    if first == 0 {
+        return Err(EINVAL);
+    }
+    let program = Program::new(&task.read_array::<Instruction>(UserAddr(first).cast(), length)?)?;
+    let how = Attachment {
+        is_logged: flags & SECCOMP_FILTER_FLAG_LOG != 0,
+        to_all_threads: flags & SECCOMP_FILTER_FLAG_TSYNC != 0,
+    };
+    match task.add_filter(program, how)? {
+        None => Ok(0),
+        Some(_) if flags & SECCOMP_FILTER_FLAG_TSYNC_ESRCH != 0 => Err(ESRCH),
+        Some(rival) => Ok(task.shown_pid(rival)),
+    }
+}
