@@ -6,6 +6,7 @@ pub mod elf;
 pub mod errno;
 pub mod file;
 pub mod memory;
+pub mod netlink;
 pub mod poll;
 pub mod process;
 pub mod registers;

@@ -4,6 +4,9 @@ use crate::{Gid, Pid, Uid, UserAddr};
 
 pub const AF_UNSPEC: u16 = 0;
 pub const AF_UNIX: u16 = 1;
+pub const AF_INET: u16 = 2;
+pub const AF_INET6: u16 = 10;
+pub const AF_NETLINK: u16 = 16;
 /// One more than the last family.
 pub const AF_MAX: u16 = 46;
 pub const SOL_SOCKET: i32 = 1;
@@ -92,6 +95,34 @@ crate::wire_structs! {
         pub length: u64,
         pub level: i32,
         pub kind: i32,
+    }
+
+    /// `struct ifreq`
+    pub struct InterfaceRequest {
+        pub name: [u8; 16],
+        pub value: [u8; 24],
+    }
+
+    /// `struct ifconf`
+    pub struct InterfaceList {
+        pub length: i32,
+        pub padding: u32,
+        pub entries: UserAddr,
+    }
+
+    /// `struct tcp_info`, with names for the fields that mean something without packets.
+    pub struct TcpInfo {
+        pub state: u8,
+        pub timers: [u8; 15],
+        pub send_segment: u32,
+        pub receive_segment: u32,
+        /// For a listener: the connections that wait.
+        pub unacknowledged: u32,
+        /// For a listener: the most that may wait.
+        pub acknowledged: u32,
+        pub losses_and_times: [u32; 7],
+        pub path_mtu: u32,
+        pub estimates: [u32; 42],
     }
 
     /// `struct ucred`

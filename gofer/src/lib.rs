@@ -1,4 +1,4 @@
-//! Brokers host files for the Sentry: the protocol, its client, and the server with the policy it enforces.
+//! Brokers host files, and in `net` host sockets, for the Sentry: the protocol, its client, and the server with the policy it enforces.
 //!
 //! The server keeps no handles. A request names its file by export, path and identity, so the server's memory
 //! and descriptors do not grow with the files that a guest touches, and every rule is checked at each use.
@@ -7,6 +7,7 @@
 mod channel;
 mod client;
 mod files;
+pub mod net;
 pub mod protocol;
 pub mod wire;
 

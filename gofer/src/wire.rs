@@ -71,8 +71,8 @@ pub fn send_bytes(socket: BorrowedFd<'_>, bytes: &[u8], fds: &[BorrowedFd<'_>]) 
     Ok(retry_on_intr(|| rustix::net::sendmsg(socket, &bytes, &mut control, SendFlags::NOSIGNAL))?)
 }
 
-/// Fills `bytes`. Descriptors for which this process has no room are lost.
-pub(crate) fn receive_bytes(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> SysResult<Vec<OwnedFd>> {
+/// Reads once, and says how much. Descriptors for which this process has no room are lost.
+pub(crate) fn receive_some(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> SysResult<(usize, Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = retry_on_intr(|| {
@@ -84,7 +84,13 @@ pub(crate) fn receive_bytes(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> SysResu
             fds.extend(rights);
         }
     }
-    read_exact(socket, &mut bytes[received.bytes..])?;
+    Ok((received.bytes, fds))
+}
+
+/// The same, but fills `bytes`.
+pub(crate) fn receive_bytes(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> SysResult<Vec<OwnedFd>> {
+    let (count, fds) = receive_some(socket, bytes)?;
+    read_exact(socket, &mut bytes[count..])?;
     Ok(fds)
 }
 

@@ -25,7 +25,7 @@ pub struct Kernel {
     pub(crate) vfs: vfs::Vfs,
     pub(crate) host_files: fs::host::HostFiles,
     pub(crate) memory_files: fs::tmpfs::MemoryFiles,
-    pub(crate) network: net::Network,
+    pub(crate) unix_sockets: net::UnixSockets,
     pub(crate) terminals: tty::Terminals,
 }
 
@@ -54,7 +54,7 @@ impl Kernel {
             vfs: Default::default(),
             host_files: fs::host::HostFiles::new(gofer),
             memory_files: Default::default(),
-            network: Default::default(),
+            unix_sockets: Default::default(),
             terminals: Default::default(),
         }));
         fs::mount_all(&Task::for_kernel(kernel)).map_err(BootError)?;

@@ -51,7 +51,7 @@ impl Membership {
             new.cgroup = Owned::new(identity()?, ());
         }
         if flags.contains(CloneFlags::NEWNET) {
-            new.network = Owned::new(identity()?, Default::default());
+            new.network = Arc::new(crate::net::Network::fresh(identity()?));
         }
         Ok(())
     }

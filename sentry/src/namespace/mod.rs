@@ -116,7 +116,7 @@ pub struct Names {
 
 pub type UtsNamespace = Owned<Mutex<Names>>;
 pub type IpcNamespace = Owned<crate::ipc::Ipc>;
-pub type NetworkNamespace = Owned<crate::net::Network>;
+pub type NetworkNamespace = crate::net::Network;
 
 /// Those of a task, but for the user namespace, which is in its credentials, the mount namespace, which goes
 /// with its root, and its own PID namespace, which is its process's for life.
@@ -136,7 +136,7 @@ impl Namespaces {
         Arc::new(Self {
             uts: Owned::new(Identity::first(Kind::Uts), names.into()),
             ipc: Owned::new(Identity::first(Kind::Ipc), Default::default()),
-            network: Owned::new(Identity::first(Kind::Network), Default::default()),
+            network: Arc::new(NetworkNamespace::first()),
             cgroup: Owned::new(Identity::first(Kind::Cgroup), ()),
             pids_for_children: PidNamespace::first().clone(),
         })

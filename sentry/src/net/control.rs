@@ -23,6 +23,8 @@ pub struct Ancillary {
     pub credentials: Option<PeerCredentials>,
     /// When it arrived, by the wall clock.
     pub(super) time: Option<(Duration, TimeUnit)>,
+    /// Those of other levels than `SOL_SOCKET`, each with its level and kind.
+    pub(super) others: Vec<(i32, i32, Vec<u8>)>,
 }
 
 /// The level, kind and data of each message.
@@ -57,7 +59,7 @@ fn check_claim(task: &Task, claim: PeerCredentials) -> SysResult<()> {
 
 impl Ancillary {
     pub fn parse(task: &Task, bytes: &[u8]) -> SysResult<Self> {
-        let (mut files, mut credentials) = (Vec::new(), None);
+        let (mut files, mut credentials, mut others) = (Vec::new(), None, Vec::new());
         for message in split(bytes)? {
             match message {
                 (SOL_SOCKET, SCM_RIGHTS, data) => {
@@ -75,11 +77,11 @@ impl Ancillary {
                     credentials = Some(claim);
                 }
                 (SOL_SOCKET, ..) => return Err(EINVAL),
-                _ => {}
+                (level, kind, data) => others.push((level, kind, data.to_vec())),
             }
         }
         let rights = if files.is_empty() { None } else { Some(Rights::new(task, files)?) };
-        Ok(Self { rights, credentials, time: None })
+        Ok(Self { rights, credentials, time: None, others })
     }
 
     /// Lays it out for a buffer of `room` bytes, and gives the task the descriptors that fit there.
@@ -93,6 +95,9 @@ impl Ancillary {
                 layout.add(SO_TIMESTAMPNS_OLD as i32, Timespec::from(time).as_bytes())
             }
             None => {}
+        }
+        for (level, kind, data) in &self.others {
+            layout.add_at(*level, *kind, data);
         }
         if let Some(credentials) = self.credentials {
             layout.add(SCM_CREDENTIALS, credentials.as_bytes());
@@ -122,10 +127,14 @@ pub struct Layout {
 
 impl Layout {
     fn add(&mut self, kind: i32, data: &[u8]) {
+        self.add_at(SOL_SOCKET, kind, data);
+    }
+
+    fn add_at(&mut self, level: i32, kind: i32, data: &[u8]) {
         let length = (HEADER + data.len()).min(self.room - self.bytes.len());
         self.is_cut |= length < HEADER + data.len();
         if length >= HEADER {
-            self.bytes.extend(ControlHeader { length: length as u64, level: SOL_SOCKET, kind }.as_bytes());
+            self.bytes.extend(ControlHeader { length: length as u64, level, kind }.as_bytes());
             self.bytes.extend(&data[..length - HEADER]);
             self.bytes.resize(self.bytes.len().next_multiple_of(ALIGNMENT).min(self.room), 0);
         }

@@ -6,7 +6,7 @@ use crate::prelude::*;
 use crate::vfs::{self, ByteStream, File, FileOps, Io, Location, Pollable};
 use crate::wait::{WaitError, Watch, Watcher};
 use abi::file::{FileKind, OpenFlags};
-use abi::socket::{MessageFlags, SocketKind};
+use abi::socket::{AF_UNIX, MessageFlags, SocketKind};
 use abi::{poll::Events, signal::Signal};
 use platform::runtime::Instant;
 use std::time::Duration;
@@ -61,7 +61,12 @@ impl SocketFile {
     /// Sends all that there is, adding to `sent`, or says why not.
     fn send_rest(&self, task: &Task, message: &mut Outgoing<'_>, sent: &mut usize) -> SysResult<()> {
         loop {
-            *sent += self.socket.send(task, message)?;
+            let outcome = self.socket.send(task, message);
+            if let (Err(ECONNRESET), 1..) = (outcome, *sent) {
+                // The next call reports it.
+                self.socket.common().set_error(ECONNRESET);
+            }
+            *sent += outcome?;
             if !self.is_stream() || message.data.remaining() == 0 {
                 return Ok(());
             }
@@ -96,6 +101,9 @@ impl SocketFile {
         sink: &mut dyn Sink,
         flags: MessageFlags,
     ) -> SysResult<Received> {
+        // No one waits for an error.
+        let is_immediate = flags.contains(MessageFlags::ERRQUEUE) && self.socket.common().family != AF_UNIX;
+        let flags = if is_immediate { flags | MessageFlags::DONTWAIT } else { flags };
         let enough = match flags {
             _ if !self.is_stream() || flags.intersects(MessageFlags::PEEK | MessageFlags::OOB) => 0,
             _ if flags.contains(MessageFlags::WAITALL) => sink.room(),
@@ -138,7 +146,10 @@ impl FileOps for SocketFile {
     }
 
     fn ioctl(&self, task: &Task, _file: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
-        self.socket.ioctl(task, request, argument)
+        match self.socket.ioctl(task, request, argument) {
+            Err(ENOTTY) => self.socket.common().network.ioctl(task, request, argument),
+            outcome => outcome,
+        }
     }
 }
 

@@ -1,43 +1,40 @@
 //! Sockets: what every family implements, the open file around one, and the families themselves.
 //!
-//! Lock order: a Unix socket's `setup`, the names, the record of sockets in flight, a listener, any other
-//! socket, then options and wait queues. Passed descriptors are never dropped under a socket's lock.
+//! Lock order among Unix sockets: a socket's `setup`, the names, the record of sockets in flight, a listener, any
+//! other socket. Among IP sockets: one socket's state, a listener's backlog, a connection, the ports. Either may
+//! then take the interfaces, netlink's ports, a netlink socket, and last options and wait queues. Passed
+//! descriptors are never dropped under a socket's lock.
 
 pub mod control;
 mod file;
+mod inet;
+mod interfaces;
+mod namespace;
+mod netlink;
 mod options;
+mod report;
 mod unix;
+mod uplink;
 
 pub use file::SocketFile;
+pub use inet::{EPHEMERAL_PORTS, TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER};
+pub use namespace::Network;
 pub use options::{BUFFER_SIZE, OptionValue};
-pub use unix::MAX_QUEUED_DATAGRAMS;
+pub use unix::{Domain as UnixSockets, MAX_QUEUED_DATAGRAMS};
 
 use crate::mm::{Charge, Sink, Source};
 use crate::prelude::*;
 use crate::wait::WaitQueue;
 use abi::poll::Events;
-use abi::socket::{AF_UNIX, MessageFlags, Shutdown, SocketKind};
+use abi::socket::{AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, MessageFlags, Shutdown, SocketKind};
 use control::Ancillary;
 use options::Options;
 use std::any::Any;
 
-/// `somaxconn`
-pub const MAX_BACKLOG: usize = 4096;
+/// The default of `somaxconn`.
+const MAX_BACKLOG: usize = 4096;
 /// About what a socket takes before it holds any data.
 const SOCKET_COST: u64 = 1024;
-
-/// The state that all sockets share.
-#[derive(Default)]
-pub struct Network {
-    unix: unix::Domain,
-}
-
-impl Network {
-    /// The text of /proc/net/unix.
-    pub fn describe_unix_sockets(&self) -> Vec<u8> {
-        self.unix.describe()
-    }
-}
 
 /// A `struct sockaddr` of any family.
 pub type Address = smallvec::SmallVec<[u8; 32]>;
@@ -68,6 +65,7 @@ pub trait Socket: Any + Send + Sync {
 
     fn bind(&self, task: &Task, address: &[u8]) -> SysResult<()>;
 
+    /// `EINPROGRESS` if it has begun, and then `EALREADY` until it can give the outcome.
     fn connect(&self, task: &Task, address: &[u8]) -> SysResult<()>;
 
     fn listen(&self, _task: &Task, _backlog: usize) -> SysResult<()> {
@@ -92,6 +90,11 @@ pub trait Socket: Any + Send + Sync {
 
     fn peer_address(&self) -> SysResult<Address>;
 
+    /// The peer's address for accept(2), which gives it even if the connection has ended since.
+    fn origin(&self) -> SysResult<Address> {
+        self.peer_address()
+    }
+
     fn readiness(&self) -> Events;
 
     /// An option that `Common` does not keep. `room` is the size of the guest's buffer.
@@ -112,6 +115,9 @@ pub struct Common {
     pub kind: SocketKind,
     pub protocol: i32,
     pub queue: WaitQueue,
+    pub network: Arc<Network>,
+    /// Who made it.
+    owner: Uid,
     options: Mutex<Options>,
     /// `SO_ERROR`
     error: Mutex<Option<Errno>>,
@@ -121,8 +127,26 @@ pub struct Common {
 }
 
 impl Common {
-    fn new(kernel: &Kernel, family: u16, kind: SocketKind, protocol: i32) -> SysResult<Self> {
+    fn new(task: &Task, family: u16, kind: SocketKind, protocol: i32) -> SysResult<Self> {
+        Self::within(task.kernel, task.network(), task.credentials().uid.fs, (family, kind, protocol))
+    }
+
+    /// For a socket that this one will accept, which starts with the same options.
+    fn offspring(&self, kernel: &Kernel) -> SysResult<Self> {
+        let common =
+            Self::within(kernel, self.network.clone(), self.owner, (self.family, self.kind, self.protocol))?;
+        Ok(Self { options: self.options.lock().clone().into(), ..common })
+    }
+
+    fn within(
+        kernel: &Kernel,
+        network: Arc<Network>,
+        owner: Uid,
+        (family, kind, protocol): (u16, SocketKind, i32),
+    ) -> SysResult<Self> {
         Ok(Self {
+            network,
+            owner,
             family,
             kind,
             protocol,
@@ -132,6 +156,10 @@ impl Common {
             inode_number: Default::default(),
             _charge: kernel.budget.charge(SOCKET_COST).ok_or(ENOBUFS)?,
         })
+    }
+
+    fn is_on(&self, switch: u32) -> bool {
+        self.options.lock().is_on(switch)
     }
 
     /// Reports the pending error, once.
@@ -153,6 +181,8 @@ pub fn create(
 ) -> SysResult<Arc<dyn Socket>> {
     match family {
         AF_UNIX => Ok(unix::UnixSocket::create(task, kind, protocol)?),
+        AF_INET | AF_INET6 => inet::create(task, family, kind, protocol),
+        AF_NETLINK => Ok(netlink::NetlinkSocket::create(task, kind, protocol)?),
         _ => Err(unsupported("a socket family", EAFNOSUPPORT)),
     }
 }

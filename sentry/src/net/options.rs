@@ -49,6 +49,8 @@ pub struct Options {
     linger: [i32; 2],
     priority: i32,
     mark: i32,
+    /// Those of other levels that have been set, by level and name.
+    pub settings: Vec<((i32, u32), i32)>,
 }
 
 impl Default for Options {
@@ -64,6 +66,7 @@ impl Default for Options {
             linger: [0; 2],
             priority: 0,
             mark: 0,
+            settings: Vec::new(),
         }
     }
 }
@@ -71,6 +74,10 @@ impl Default for Options {
 impl Options {
     pub fn inherit_credential_passing(&mut self, listener: &Self) {
         self.switches |= listener.switches & (1 << SO_PASSCRED | 1 << SO_PASSSEC);
+    }
+
+    pub fn resets_on_close(&self) -> bool {
+        self.linger == [1, 0]
     }
 
     pub fn is_on(&self, switch: u32) -> bool {
@@ -91,7 +98,7 @@ impl OptionValue {
     }
 }
 
-fn parse<T: FromBytes>(value: &[u8]) -> SysResult<T> {
+pub fn parse<T: FromBytes>(value: &[u8]) -> SysResult<T> {
     T::read_from_prefix(value).map(|(value, _)| value).map_err(|_| EINVAL)
 }
 
@@ -130,7 +137,11 @@ impl SocketFile {
             SO_DOMAIN => common.family.into(),
             SO_TYPE => common.kind as i32,
             SO_PROTOCOL => common.protocol,
-            SO_ERROR => common.take_error().err().map_or(0, Errno::raw),
+            SO_ERROR => {
+                // A socket learns of the host's errors when it is polled.
+                self.socket.readiness();
+                common.take_error().err().map_or(0, Errno::raw)
+            }
             SO_ACCEPTCONN => self.socket.is_listening().into(),
             SO_SNDBUF => options.send_buffer as i32,
             SO_RCVBUF => options.receive_buffer as i32,

@@ -6,6 +6,7 @@
 mod descriptors;
 mod memory;
 mod namespaces;
+mod network;
 mod process;
 pub mod processor;
 mod settings;

@@ -31,7 +31,7 @@ macro_rules! entries_with {
         ("mem", Special(0o600, memory::open)),
         ("mountinfo", File(0o444, |_, about| Ok(mounter(about)?.mount_info()))),
         ("mounts", File(0o444, |_, about| Ok(mounter(about)?.mounts()))),
-        ("net", NETWORK),
+        ("net", super::network::TABLES),
         ("ns", namespaces::LINKS),
         ("oom_score_adj", Setting(0o644, oom_adjustment, set_oom_adjustment)),
         ("personality", File(0o400, personality)),
@@ -66,9 +66,6 @@ const THREADS: Item<About> = Numbered(
         item: Directory(entries_with!(("children", File(0o444, children)))),
     },
 );
-
-const NETWORK: Item<About> =
-    Directory(&[("unix", File(0o444, |reader, _| Ok(reader.kernel.network.describe_unix_sockets())))]);
 
 /// A zombie has no program and no directories.
 pub fn living(reader: &Task, about: &About) -> SysResult<Arc<Task>> {

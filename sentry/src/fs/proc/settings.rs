@@ -6,7 +6,7 @@ use crate::fs::synthetic::line;
 use crate::kernel::{RELEASE, VERSION};
 use crate::namespace::{NOBODY, Names};
 use crate::prelude::*;
-use crate::{mm, net, stream, task, tty, vfs};
+use crate::{mm, stream, task, tty, vfs};
 use std::sync::LazyLock;
 
 macro_rules! fixed {
@@ -16,7 +16,7 @@ macro_rules! fixed {
 }
 
 pub const SETTINGS: Item<About> =
-    Directory(&[("fs", FILES), ("kernel", KERNEL), ("net", NETWORK), ("vm", MEMORY)]);
+    Directory(&[("fs", FILES), ("kernel", KERNEL), ("net", super::network::SETTINGS), ("vm", MEMORY)]);
 
 const FILES: Item<About> = Directory(&[
     ("file-max", fixed!(i64::MAX)),
@@ -83,21 +83,6 @@ const KERNEL: Item<About> = Directory(&[
     ("tainted", fixed!(0)),
     ("threads-max", fixed!(task::MAX_TASKS)),
     ("version", fixed!(VERSION)),
-]);
-
-const NETWORK: Item<About> = Directory(&[
-    (
-        "core",
-        Directory(&[
-            ("optmem_max", fixed!(net::control::MAX_CONTROL)),
-            ("rmem_default", fixed!(net::BUFFER_SIZE)),
-            ("rmem_max", fixed!(net::BUFFER_SIZE)),
-            ("somaxconn", fixed!(net::MAX_BACKLOG)),
-            ("wmem_default", fixed!(net::BUFFER_SIZE)),
-            ("wmem_max", fixed!(net::BUFFER_SIZE)),
-        ]),
-    ),
-    ("unix", Directory(&[("max_dgram_qlen", fixed!(net::MAX_QUEUED_DATAGRAMS))])),
 ]);
 
 const MEMORY: Item<About> = Directory(&[

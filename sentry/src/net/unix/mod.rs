@@ -5,6 +5,7 @@ mod names;
 mod rights;
 mod transfer;
 
+pub use names::Names;
 pub use rights::Rights;
 
 use super::{Address, Common, OptionValue, Outgoing, Received, Socket};
@@ -30,7 +31,8 @@ pub const MAX_QUEUED_DATAGRAMS: usize = 512;
 /// What all Unix sockets share.
 #[derive(Default)]
 pub struct Domain {
-    names: Mutex<names::Names>,
+    /// Those bound to a path. Abstract names belong to a network.
+    names: Mutex<Names>,
     /// Every one that is not closed, by its address.
     sockets: Mutex<HashMap<usize, Weak<UnixSocket>>>,
     in_flight: rights::InFlight,
@@ -103,8 +105,8 @@ impl Watcher for RoomRelay {
 }
 
 impl UnixSocket {
-    fn new(kernel: &'static Kernel, kind: SocketKind) -> SysResult<Arc<Self>> {
-        let common = Common::new(kernel, AF_UNIX, kind, 0)?;
+    fn new(task: &Task, kind: SocketKind) -> SysResult<Arc<Self>> {
+        let (kernel, common) = (task.kernel, Common::new(task, AF_UNIX, kind, 0)?);
         let inbox = Inbox::new(&kernel.budget);
         let socket = Arc::new_cyclic(|this| Self {
             this: this.clone(),
@@ -129,8 +131,8 @@ impl UnixSocket {
     pub fn create(task: &Task, kind: Option<SocketKind>, protocol: i32) -> SysResult<Arc<Self>> {
         match kind {
             _ if protocol != 0 && protocol != AF_UNIX.into() => Err(EPROTONOSUPPORT),
-            Some(kind @ (SocketKind::Stream | SocketKind::Sequenced)) => Self::new(task.kernel, kind),
-            Some(SocketKind::Datagram | SocketKind::Raw) => Self::new(task.kernel, SocketKind::Datagram),
+            Some(kind @ (SocketKind::Stream | SocketKind::Sequenced)) => Self::new(task, kind),
+            Some(SocketKind::Datagram | SocketKind::Raw) => Self::new(task, SocketKind::Datagram),
             _ => Err(ESOCKTNOSUPPORT),
         }
     }
@@ -144,7 +146,7 @@ impl UnixSocket {
     }
 
     fn domain(&self) -> &'static Domain {
-        &self.kernel.network.unix
+        &self.kernel.unix_sockets
     }
 
     fn this(&self) -> SysResult<Arc<Self>> {
@@ -207,7 +209,7 @@ impl UnixSocket {
             return Err(self.wait_for_room_in(listener));
         }
         own_error?;
-        let server = Self::new(self.kernel, self.common.kind)?;
+        let server = Self::new(task, self.common.kind)?;
         if let Some(name) = listener.name.get() {
             server.name.get_or_init(|| name.clone());
         }
@@ -292,7 +294,7 @@ impl Socket for UnixSocket {
             self.set_datagram_peer(None);
             return Ok(());
         }
-        let target = self.domain().find(task, address, self.common.kind)?;
+        let target = self.domain().find(task, address, self)?;
         self.name_if_passing_credentials(task)?;
         if self.has_connections() {
             return self.connect_to_listener(task, &target);

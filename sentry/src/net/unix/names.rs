@@ -1,7 +1,7 @@
 //! The names of Unix sockets: paths, and the abstract ones that start with a NUL.
 
 use super::{Domain, Phase, UnixSocket};
-use crate::net::Address;
+use crate::net::{Address, Network};
 use crate::prelude::*;
 use crate::vfs::{self, Access, InodeId, Location, Lookup};
 use abi::file::FileKind;
@@ -57,6 +57,7 @@ pub struct Names {
 /// A socket's hold on its name.
 pub struct Binding {
     domain: &'static Domain,
+    network: Arc<Network>,
     key: Key,
     /// Keeps the inode's number from being used again.
     _node: Option<Location>,
@@ -64,11 +65,15 @@ pub struct Binding {
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        self.domain.names.lock().bound.remove(&self.key);
+        self.domain.names_for(&self.network, &self.key).lock().bound.remove(&self.key);
     }
 }
 
 impl Domain {
+    fn names_for<'a>(&'a self, network: &'a Network, key: &Key) -> &'a Mutex<Names> {
+        if matches!(key, Key::Node(_)) { &self.names } else { &network.abstract_names }
+    }
+
     /// Gives `socket` this name, or one that is free.
     pub(super) fn claim(
         &'static self,
@@ -76,10 +81,10 @@ impl Domain {
         socket: &UnixSocket,
         name: Option<Name>,
     ) -> SysResult<(Name, Binding)> {
-        let kind = socket.common.kind;
+        let (kind, network) = (socket.common.kind, &socket.common.network);
         let Some(name) = name else {
             let mut attempts = (0..AUTOMATIC_NAMES).map(|_| {
-                let mut names = self.names.lock();
+                let mut names = network.abstract_names.lock();
                 names.next_automatic = (names.next_automatic + 1) % AUTOMATIC_NAMES;
                 Name::Abstract(format!("{:05x}", names.next_automatic).as_bytes().into())
             });
@@ -93,12 +98,22 @@ impl Domain {
                 (Key::Node(node.inode().id()), Some(node))
             }
         };
-        self.names.lock().bound.try_insert(key.clone(), socket.this.clone()).map_err(|_| EADDRINUSE)?;
-        Ok((name, Binding { domain: self, key, _node: node }))
+        self.names_for(network, &key)
+            .lock()
+            .bound
+            .try_insert(key.clone(), socket.this.clone())
+            .map_err(|_| EADDRINUSE)?;
+        Ok((name, Binding { domain: self, network: network.clone(), key, _node: node }))
     }
 
-    /// The socket of this kind at `address`.
-    pub(super) fn find(&self, task: &Task, address: &[u8], kind: SocketKind) -> SysResult<Arc<UnixSocket>> {
+    /// The socket at `address` that `seeker` can talk to.
+    pub(super) fn find(
+        &self,
+        task: &Task,
+        address: &[u8],
+        seeker: &UnixSocket,
+    ) -> SysResult<Arc<UnixSocket>> {
+        let kind = seeker.common.kind;
         let key = match Name::parse(address)?.ok_or(EINVAL)? {
             Name::Abstract(name) => Key::Abstract(kind, name),
             Name::Path(path) => {
@@ -107,16 +122,23 @@ impl Domain {
                 Key::Node(node.inode().id())
             }
         };
-        let socket = self.names.lock().bound.get(&key).and_then(Weak::upgrade).ok_or(ECONNREFUSED)?;
+        let socket = self
+            .names_for(&seeker.common.network, &key)
+            .lock()
+            .bound
+            .get(&key)
+            .and_then(Weak::upgrade)
+            .ok_or(ECONNREFUSED)?;
         if socket.common.kind == kind { Ok(socket) } else { Err(EPROTOTYPE) }
     }
 
-    pub fn describe(&self) -> Vec<u8> {
+    /// The text of /proc/net/unix.
+    pub fn describe(&self, network: &Arc<Network>) -> Vec<u8> {
         /// `__SO_ACCEPTCON`
         const LISTENING: u32 = 1 << 16;
         let sockets: Vec<_> = self.sockets.lock().values().filter_map(Weak::upgrade).collect();
         let mut text = b"Num       RefCount Protocol Flags    Type St Inode Path\n".to_vec();
-        for socket in sockets {
+        for socket in sockets.iter().filter(|socket| Arc::ptr_eq(&socket.common.network, network)) {
             let (state, inode) = (socket.state.lock(), socket.common.inode_number.get());
             let flags = if matches!(state.phase, Phase::Listening(_)) { LISTENING } else { 0 };
             let (references, status) = match (&state.phase, inode) {

@@ -65,7 +65,7 @@ fn key_of(file: &Arc<File>) -> usize {
 
 impl Rights {
     pub fn new(task: &Task, files: Vec<Arc<File>>) -> SysResult<Arc<Self>> {
-        let in_flight = &task.kernel.network.unix.in_flight;
+        let in_flight = &task.kernel.unix_sockets.in_flight;
         let too_many = || in_flight.files.load(Relaxed) > task.limit(Resource::OpenFiles).soft;
         if too_many() {
             in_flight.collect();

@@ -90,7 +90,7 @@ impl UnixSocket {
             (state.peer().cloned(), state.shut)
         };
         let peer = match to {
-            Some(address) => self.domain().find(task, address, self.common.kind)?,
+            Some(address) => self.domain().find(task, address, self)?,
             None => peer.ok_or(ENOTCONN)?,
         };
         let (this, length, buffer) = (self.this()?, message.data.remaining(), self.send_buffer());
@@ -134,6 +134,7 @@ impl UnixSocket {
             rights: message.rights.clone(),
             credentials: options.is_on(SO_PASSCRED).then_some(message.credentials),
             time: timestamps.map(|unit| (message.arrival.unwrap_or_else(wall_clock), unit)),
+            others: Vec::new(),
         }
     }
 

@@ -10,7 +10,7 @@ use abi::socket::{MAX_ADDRESS, MessageFlags};
 super::arguments::flag_arguments!(MessageFlags);
 
 super::table::syscalls! {
-    socket(Int, Hex, Int) => setup::socket, Partial("Only `AF_UNIX`.");
+    socket(Int, Hex, Int) => setup::socket, Partial("Unix, netlink, and TCP, UDP and ping over IPv4 and IPv6. No raw or packet sockets.");
     socketpair(Int, Hex, Int, Pointer) => setup::socketpair, Full;
     bind(Descriptor, InBytes, Int) => setup::bind, Full;
     listen(Descriptor, Int) => setup::listen, Full;
@@ -21,11 +21,11 @@ super::table::syscalls! {
     getsockname(Descriptor, Pointer, In(4)) => setup::getsockname, Full;
     getpeername(Descriptor, Pointer, In(4)) => setup::getpeername, Full;
     getsockopt(Descriptor, Int, Int, Pointer, In(4)) => setup::getsockopt,
-        Partial("No filters, `SO_PEEK_OFF` or pidfd options.");
+        Partial("No filters, multicast, `SO_PEEK_OFF` or pidfd options.");
     setsockopt(Descriptor, Int, Int, InBytes, Int) => setup::setsockopt,
-        Partial("No filters, `SO_PEEK_OFF` or pidfd options.");
+        Partial("No filters, multicast, `SO_PEEK_OFF` or pidfd options.");
     sendto(Descriptor, InBytes, Size, Flags(flag_names::<MessageFlags>), InBytes, Int) => messages::sendto.await,
-        Partial("No `MSG_OOB` on Unix sockets.");
+        Partial("No `MSG_OOB` but on TCP inside the sandbox. No `MSG_FASTOPEN`.");
     sendmsg(Descriptor, In(56), Flags(flag_names::<MessageFlags>)) => messages::sendmsg.await, Full;
     sendmmsg(Descriptor, InArray(64), Int, Flags(flag_names::<MessageFlags>)) => messages::sendmmsg.await, Full;
     recvfrom(Descriptor, OutBytes, Size, Flags(flag_names::<MessageFlags>), Pointer, In(4)) =>

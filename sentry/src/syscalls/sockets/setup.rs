@@ -1,11 +1,12 @@
 //! Making, naming, connecting and configuring sockets.
 
 use super::{read_address, report_address};
-use crate::net::{self, MAX_BACKLOG, OptionValue, SocketFile};
+use crate::net::{self, OptionValue, SocketFile};
 use crate::prelude::*;
 use crate::syscalls::streams::install_pair;
 use abi::socket::{AF_MAX, MessageFlags, Shutdown, SocketKind};
 use abi::{file::OpenFlags, poll::Events};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// No option is larger.
 const MAX_OPTION: usize = 4096;
@@ -48,14 +49,23 @@ pub fn bind(task: &Task, fd: Fd, address: UserAddr, length: i32) -> SysResult<()
 
 pub fn listen(task: &Task, fd: Fd, backlog: u32) -> SysResult<()> {
     let file = task.files().get(fd)?;
-    SocketFile::of(&file)?.socket.listen(task, MAX_BACKLOG.min(backlog as usize))
+    let socket = &SocketFile::of(&file)?.socket;
+    socket.listen(task, socket.common().network.max_backlog.load(Relaxed).min(backlog as usize))
 }
 
 pub async fn connect(task: &Task, fd: Fd, address: UserAddr, length: i32) -> SysResult<()> {
     let file = task.files().get(fd)?;
     let address = read_address(task, address, length)?;
     let (open, flags) = (SocketFile::of(&file)?, SocketFile::flags_for(&file, MessageFlags::empty()));
-    open.persist(task, Events::OUT, flags, || open.socket.connect(task, &address)).await
+    let attempt = || open.socket.connect(task, &address);
+    let progress = match open.persist(task, Events::OUT, flags, attempt).await {
+        Err(progress @ (EINPROGRESS | EALREADY)) if !flags.contains(MessageFlags::DONTWAIT) => progress,
+        outcome => return outcome,
+    };
+    let finish = || attempt().map_err(|error| if error == EALREADY { EAGAIN } else { error });
+    open.persist(task, Events::OUT, flags, finish)
+        .await
+        .map_err(|error| if error == EAGAIN { progress } else { error })
 }
 
 pub async fn accept(task: &Task, fd: Fd, address: UserAddr, length: UserPtr<i32>) -> SysResult<Fd> {
@@ -76,7 +86,7 @@ pub async fn accept4(
     let socket = listener.persist(task, Events::IN, waiting, || listener.socket.accept(waiting)).await?;
     let accepted = SocketFile::open(task, socket.clone(), flags);
     if !address.is_null() {
-        report_address(task, &socket.peer_address().map_err(|_| ECONNABORTED)?, address, length)?;
+        report_address(task, &socket.origin().map_err(|_| ECONNABORTED)?, address, length)?;
     }
     files.insert(task, accepted, flags.contains(OpenFlags::CLOEXEC))
 }

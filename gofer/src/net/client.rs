@@ -1,0 +1,36 @@
+//! The Sentry's end of the protocol.
+
+use super::protocol::{Description, Reply, Request};
+use crate::wire;
+use abi::errno::*;
+use parking_lot::Mutex;
+use std::os::fd::OwnedFd;
+
+pub struct Client(Mutex<OwnedFd>);
+
+impl Client {
+    pub fn new(link: OwnedFd) -> Self {
+        Self(Mutex::new(link))
+    }
+
+    fn call(&self, request: Request) -> SysResult<(Option<Description>, Option<OwnedFd>)> {
+        let link = self.0.lock();
+        let exchange = wire::send(&*link, &request, &[]).and_then(|()| wire::receive::<Reply>(&*link));
+        let (reply, mut fds) = exchange.map_err(|_| ENETDOWN)?;
+        Ok((reply.map_err(Errno::from_raw)?, fds.pop()))
+    }
+
+    pub fn describe(&self) -> SysResult<Description> {
+        self.call(Request::Describe)?.0.ok_or(EPROTO)
+    }
+
+    /// For a request that gives nothing.
+    pub fn ask(&self, request: Request) -> SysResult<()> {
+        self.call(request).map(drop)
+    }
+
+    /// For a request that gives a channel.
+    pub fn open(&self, request: Request) -> SysResult<OwnedFd> {
+        self.call(request)?.1.ok_or(ENOBUFS)
+    }
+}

@@ -1,0 +1,114 @@
+//! What the Sentry and the network gofer say to each other.
+//!
+//! A request is answered at once. Whatever takes time comes later on a *channel*: a non-blocking Unix socket of
+//! packets, which the reply carries and which the Sentry closes when it has lost interest.
+
+use super::Topology;
+use serde::{Deserialize, Serialize};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+/// Where the guest of `cloison do` is told that its name server is.
+pub const NAME_SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 0, 0, 53)), 53);
+/// No packet on a channel is longer.
+pub const MAX_PACKET: usize = (64 << 10) + 64;
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Gives a `Description`.
+    Describe,
+    /// Gives a channel that brings one `Opened`.
+    Connect(SocketAddr),
+    /// Gives the channel that brings an `Arrival` for each connection from outside.
+    Arrivals,
+    /// Takes connections at this place, until as many `StopListening` have come.
+    Listen(Place),
+    StopListening(Place),
+    /// Gives a channel of `Packet`s in both directions. With a place, anyone may send to it.
+    Exchange(Transport, Option<Place>),
+    /// Whether packets to this address will pass. Each is checked again.
+    Permit(Transport, SocketAddr),
+}
+
+/// The error is an errno.
+pub type Reply = Result<Option<Description>, i32>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Transport {
+    Tcp,
+    Udp,
+    /// ICMP echo.
+    Ping,
+}
+
+/// What a socket is bound to. An IPv4 address is never in its mapped form.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Place {
+    pub address: SocketAddr,
+    /// It is `::`, and stands for every IPv4 address too.
+    pub is_dual: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Description {
+    /// Without the loopback interface.
+    pub topology: Topology,
+    /// The gofer is in a container's network namespace, whose ports the guest's servers take.
+    pub is_shared: bool,
+    /// `ip_unprivileged_port_start`
+    pub first_open_port: u16,
+}
+
+/// Comes with the connected stream, unless it is an errno.
+pub type Opened = Result<(), i32>;
+
+/// Comes with the connected stream.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Arrival {
+    pub from: SocketAddr,
+    /// For a published port the address is unspecified.
+    pub to: SocketAddr,
+}
+
+/// Is followed by the payload.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Packet {
+    pub peer: SocketAddr,
+    /// To the Sentry only: a packet did not reach `peer`, for this errno.
+    pub error: Option<i32>,
+}
+
+/// Sending and receiving on a channel. Each fails with `EAGAIN` instead of waiting.
+pub mod channel {
+    use crate::wire;
+    use abi::errno::*;
+    use serde::{Serialize, de::DeserializeOwned};
+    use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+    pub fn send(
+        channel: impl AsFd,
+        message: &impl Serialize,
+        payload: &[u8],
+        fd: Option<BorrowedFd<'_>>,
+    ) -> SysResult<()> {
+        let mut packet = postcard::to_stdvec(message).map_err(|_| EPROTO)?;
+        packet.extend_from_slice(payload);
+        wire::send_bytes(channel.as_fd(), &packet, fd.as_slice()).map(drop)
+    }
+
+    /// A message with its payload. `EPIPE` if the other end has gone.
+    pub fn receive<T: DeserializeOwned>(channel: impl AsFd, buffer: &mut [u8]) -> SysResult<(T, &[u8])> {
+        let count = rustix::io::read(channel, &mut *buffer)?;
+        decode(&buffer[..count])
+    }
+
+    /// A message with its descriptor, which is missing if this process had no room for it.
+    pub fn receive_stream<T: DeserializeOwned>(channel: impl AsFd) -> SysResult<(T, Option<OwnedFd>)> {
+        let mut buffer = [0; 128];
+        let (count, mut fds) = wire::receive_some(channel.as_fd(), &mut buffer)?;
+        Ok((decode(&buffer[..count])?.0, fds.pop()))
+    }
+
+    fn decode<T: DeserializeOwned>(packet: &[u8]) -> SysResult<(T, &[u8])> {
+        if packet.is_empty() { Err(EPIPE) } else { postcard::take_from_bytes(packet).map_err(|_| EPROTO) }
+    }
+}

@@ -1,0 +1,62 @@
+//! The line that tells the user what was refused, and which flag would allow it.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::net::SocketAddr;
+
+/// After this many lines, the guest is only filling the terminal.
+const MAX_LINES: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Refusal {
+    Lookup(String),
+    /// No rule gives this address.
+    Address(SocketAddr),
+    /// The address is that of an allowed name, but the rule is for another port.
+    Port(String, u16),
+    /// The address is not a public one, and only a name or `--network open` leads to it.
+    Internal(Option<String>, SocketAddr),
+    /// A connection that a name allowed asked for this other one.
+    OtherName(String, SocketAddr),
+    /// A connection that a name allowed is one whose name cannot be checked, for this reason.
+    Unchecked(&'static str, SocketAddr),
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (what, rule) = match self {
+            Self::Lookup(name) => (format!("to look up {name}"), name.clone()),
+            Self::Address(to) => (format!("to reach {to}"), to.to_string()),
+            Self::Port(name, port) => (format!("to reach {name}:{port}"), format!("{name}:{port}")),
+            Self::Internal(None, to) => {
+                (format!("to reach {to}, which is not a public address"), to.to_string())
+            }
+            Self::Internal(Some(name), to) => {
+                (format!("to reach {name} at {to}, which is not a public address"), to.to_string())
+            }
+            Self::OtherName(name, to) => {
+                (format!("a request for {name} sent to {to}"), format!("{name}:{}", to.port()))
+            }
+            Self::Unchecked(what, to) => (format!("{what} sent to {to}"), to.to_string()),
+        };
+        // Ping has no ports.
+        let rule = rule.strip_suffix(":0").unwrap_or(&rule);
+        write!(f, "refused {what}; to allow it, add --allow-host {rule}")
+    }
+}
+
+/// Prints each refusal once.
+#[derive(Default)]
+pub struct Refusals(parking_lot::Mutex<HashSet<Refusal>>);
+
+impl Refusals {
+    pub fn report(&self, refusal: &Refusal) {
+        let mut reported = self.0.lock();
+        if reported.len() < MAX_LINES && reported.insert(refusal.clone()) {
+            log::warn!("{refusal}");
+            if reported.len() == MAX_LINES {
+                log::warn!("further refusals will not be shown");
+            }
+        }
+    }
+}

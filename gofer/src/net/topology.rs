@@ -1,0 +1,40 @@
+//! The interfaces, addresses and routes of a network.
+
+use super::Block;
+use serde::{Deserialize, Serialize};
+use std::net::IpAddr;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Topology {
+    pub links: Vec<Link>,
+    pub addresses: Vec<Assignment>,
+    pub routes: Vec<Route>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Link {
+    pub index: u32,
+    pub name: String,
+    /// `IFF_*`
+    pub flags: u32,
+    /// `ARPHRD_*`
+    pub hardware: u16,
+    pub hardware_address: [u8; 6],
+    pub mtu: u32,
+}
+
+/// An address of a link, with the size of its subnet.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Assignment {
+    pub link: u32,
+    pub block: Block,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Route {
+    pub destination: Block,
+    pub link: u32,
+    pub gateway: Option<IpAddr>,
+    pub source: Option<IpAddr>,
+    pub metric: u32,
+}

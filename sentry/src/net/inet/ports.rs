@@ -1,0 +1,209 @@
+//! Which socket has which port, for one transport.
+
+use super::address;
+use super::settings::IPV6;
+use crate::net::Common;
+use crate::prelude::*;
+use abi::raw::net::{IP_FREEBIND, IPV6_FREEBIND, IPV6_V6ONLY, SO_REUSEADDR, SO_REUSEPORT};
+use abi::socket::{AF_INET6, AF_UNSPEC, SocketKind};
+use gofer::net::protocol::Place;
+use hashbrown::HashMap;
+use smallvec::SmallVec;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// `ip_local_port_range`
+pub const EPHEMERAL_PORTS: RangeInclusive<u16> = 32_768..=60_999;
+
+/// `T` is how what comes to a port reaches its socket.
+pub struct Ports<T>(Mutex<Table<T>>);
+
+struct Table<T> {
+    holders: HashMap<u16, SmallVec<[Holder<T>; 1]>>,
+    /// Where the search for a free port goes on.
+    cursor: Option<u16>,
+    serial: u64,
+}
+
+struct Holder<T> {
+    serial: u64,
+    place: Place,
+    common: Arc<Common>,
+    receiver: Option<T>,
+    /// It takes what comes from here, and nothing else.
+    peer: Option<SocketAddr>,
+}
+
+/// A hold on a port.
+pub struct Binding<T> {
+    ports: Arc<Ports<T>>,
+    serial: u64,
+    pub place: Place,
+    /// The guest chose the port, which a disconnection then leaves it.
+    pub is_chosen: bool,
+}
+
+impl<T> Default for Ports<T> {
+    fn default() -> Self {
+        Self(Mutex::new(Table { holders: HashMap::new(), cursor: None, serial: 0 }))
+    }
+}
+
+fn covers(place: Place, ip: IpAddr) -> bool {
+    let own = place.address.ip();
+    own == ip || own.is_unspecified() && (own.is_ipv4() == ip.is_ipv4() || place.is_dual)
+}
+
+pub fn place_of(common: &Common, address: SocketAddr) -> Place {
+    let is_wild = address.is_ipv6() && address.ip().is_unspecified();
+    Place { address, is_dual: is_wild && common.setting(IPV6, IPV6_V6ONLY) == 0 }
+}
+
+/// Reads the argument of bind(2), and checks that the task may have that place.
+pub fn requested_place(task: &Task, common: &Common, bytes: &[u8]) -> SysResult<Place> {
+    let address = address::decode_leniently(common.family, bytes)?;
+    let (ip, network) = (address.ip(), &common.network);
+    if address::family_of(bytes)? == AF_UNSPEC && !ip.is_unspecified() {
+        return Err(EAFNOSUPPORT);
+    }
+    let is_barred = match ip {
+        IpAddr::V4(_) => common.family == AF_INET6 && common.setting(IPV6, IPV6_V6ONLY) != 0,
+        IpAddr::V6(_) => ip.is_multicast() && common.kind == SocketKind::Stream,
+    };
+    if is_barred {
+        return Err(EINVAL);
+    }
+    let is_own = || {
+        let interfaces = network.current_interfaces();
+        interfaces.owner_of(ip).is_some() || interfaces.is_broadcast(ip)
+    };
+    let is_free = || common.setting(0, IP_FREEBIND) | common.setting(IPV6, IPV6_FREEBIND) != 0;
+    if !(ip.is_unspecified() || ip.is_multicast() || is_own() || is_free()) {
+        return Err(EADDRNOTAVAIL);
+    }
+    let is_reserved = (1..network.first_open_port().load(Relaxed)).contains(&address.port());
+    if is_reserved && !network.grants(task, Caps::NET_BIND_SERVICE) {
+        return Err(EACCES);
+    }
+    Ok(place_of(common, address))
+}
+
+impl<T> Holder<T> {
+    fn excludes(&self, place: Place, common: &Common) -> bool {
+        let both_set = |switch| common.is_on(switch) && self.common.is_on(switch);
+        let is_listening = common.kind == SocketKind::Stream && self.receiver.is_some();
+        let is_shared = both_set(SO_REUSEADDR) && !is_listening
+            || both_set(SO_REUSEPORT) && common.owner == self.common.owner;
+        (covers(self.place, place.address.ip()) || covers(place, self.place.address.ip())) && !is_shared
+    }
+}
+
+impl<T> Table<T> {
+    fn free_port(&mut self) -> Option<u16> {
+        let (first, count) = (*EPHEMERAL_PORTS.start(), EPHEMERAL_PORTS.len() as u16);
+        let cursor = self
+            .cursor
+            .get_or_insert_with(|| hashbrown::DefaultHashBuilder::default().hash_one(0) as u16 % count);
+        (0..count).find_map(|_| {
+            *cursor = (*cursor + 1) % count;
+            Some(first + *cursor).filter(|port| !self.holders.contains_key(port))
+        })
+    }
+}
+
+impl<T: Clone> Ports<T> {
+    /// Port 0 asks for any that is free.
+    pub fn bind(
+        self: &Arc<Self>,
+        common: &Arc<Common>,
+        mut place: Place,
+        receiver: Option<T>,
+    ) -> SysResult<Binding<T>> {
+        let (mut table, is_chosen) = (self.0.lock(), place.address.port() != 0);
+        if !is_chosen {
+            place.address.set_port(table.free_port().ok_or(EADDRINUSE)?);
+        }
+        table.serial += 1;
+        let (serial, holders) = (table.serial, table.holders.entry(place.address.port()).or_default());
+        if holders.iter().any(|holder| holder.excludes(place, common)) {
+            return Err(EADDRINUSE);
+        }
+        holders.push(Holder { serial, place, common: common.clone(), receiver, peer: None });
+        Ok(Binding { ports: self.clone(), serial, place, is_chosen })
+    }
+
+    /// Who gets what `from` sends to `to`: the closest match, and among equals the one that `from` always gets.
+    pub fn find(&self, from: SocketAddr, to: SocketAddr) -> Option<T> {
+        let table = self.0.lock();
+        let holders = table.holders.get(&to.port())?;
+        let best = holders.iter().filter(|holder| holder.takes(from, to)).max_by_key(|holder| {
+            let is_balanced = holders.len() > 1 && holder.common.is_on(SO_REUSEPORT);
+            let lot = is_balanced
+                .then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one((from, holder.serial)));
+            (holder.peer.is_some(), holder.place.address.ip() == to.ip(), !holder.place.is_dual, lot)
+        });
+        best?.receiver.clone()
+    }
+
+    /// Everyone who gets a broadcast.
+    pub fn find_all(&self, from: SocketAddr, to: SocketAddr) -> Vec<T> {
+        let table = self.0.lock();
+        let holders = table.holders.get(&to.port()).into_iter().flatten();
+        holders.filter(|holder| holder.takes(from, to)).filter_map(|holder| holder.receiver.clone()).collect()
+    }
+}
+
+impl<T> Holder<T> {
+    fn takes(&self, from: SocketAddr, to: SocketAddr) -> bool {
+        self.receiver.is_some() && covers(self.place, to.ip()) && self.peer.is_none_or(|peer| peer == from)
+    }
+}
+
+impl<T> Binding<T> {
+    fn change<R>(&self, change: impl FnOnce(&mut SmallVec<[Holder<T>; 1]>, usize) -> R) -> Option<R> {
+        let (mut table, port) = (self.ports.0.lock(), self.place.address.port());
+        let holders = table.holders.get_mut(&port)?;
+        let index = holders.iter().position(|holder| holder.serial == self.serial)?;
+        let result = change(holders, index);
+        if holders.is_empty() {
+            table.holders.remove(&port);
+        }
+        Some(result)
+    }
+
+    /// Sockets that shared a port while none of them listened may not both listen on it.
+    pub fn start_receiving(&self, receiver: T) -> SysResult<()> {
+        let start = |holders: &mut SmallVec<[Holder<T>; 1]>, index: usize| {
+            let own = &holders[index];
+            if holders
+                .iter()
+                .any(|other| other.serial != own.serial && other.excludes(own.place, &own.common))
+            {
+                return Err(EADDRINUSE);
+            }
+            holders[index].receiver = Some(receiver);
+            Ok(())
+        };
+        self.change(start).unwrap_or(Err(EINVAL))
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.change(|holders, _| holders.len() > 1) == Some(true)
+    }
+
+    pub fn stop_receiving(&self) {
+        self.change(|holders, index| holders[index].receiver.take());
+    }
+
+    pub fn set_peer(&self, peer: Option<SocketAddr>) {
+        self.change(|holders, index| holders[index].peer = peer);
+    }
+}
+
+impl<T> Drop for Binding<T> {
+    fn drop(&mut self) {
+        self.change(|holders, index| holders.remove(index));
+    }
+}

@@ -1,0 +1,117 @@
+//! The connections that wait to be accepted.
+
+use super::outside::HostStream;
+use super::{Connection, Status, Stream};
+use crate::net::inet::address;
+use crate::net::{Common, MAX_BACKLOG, Network};
+use crate::prelude::*;
+use abi::poll::Events;
+use gofer::net::protocol::Arrival;
+use std::collections::VecDeque;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+
+/// How many may wait for room in a full backlog, where Linux would drop their packets until they give up.
+const MAX_WAITING: usize = 4 * MAX_BACKLOG;
+
+pub struct Listener {
+    kernel: &'static Kernel,
+    common: Arc<Common>,
+    backlog: Mutex<Backlog>,
+}
+
+struct Backlog {
+    limit: usize,
+    open: VecDeque<Incoming>,
+    waiting: VecDeque<Incoming>,
+    is_closed: bool,
+}
+
+pub struct Incoming {
+    pub common: Arc<Common>,
+    pub connection: Connection,
+}
+
+impl Listener {
+    pub fn new(kernel: &'static Kernel, common: &Arc<Common>, limit: usize) -> Arc<Self> {
+        let backlog = Backlog { limit, open: VecDeque::new(), waiting: VecDeque::new(), is_closed: false };
+        Arc::new(Self { kernel, common: common.clone(), backlog: backlog.into() })
+    }
+
+    /// The state of a socket that it will accept, which starts with the listener's options.
+    pub fn offspring(&self) -> SysResult<Arc<Common>> {
+        self.common.offspring(self.kernel).map(Arc::new)
+    }
+
+    pub fn offer(&self, incoming: Incoming) {
+        let mut backlog = self.backlog.lock();
+        if backlog.waiting.len() >= MAX_WAITING {
+            backlog.waiting.retain(|waiting| waiting.connection.stream.status() != Status::Failed);
+        }
+        if backlog.is_closed || backlog.waiting.len() >= MAX_WAITING {
+            return incoming.connection.stream.close(true);
+        }
+        backlog.waiting.push_back(incoming);
+        self.advance(&mut backlog);
+    }
+
+    /// Opens as many of those that wait as there is room for. As in Linux, that is one more than the limit.
+    fn advance(&self, backlog: &mut Backlog) {
+        while backlog.open.len() <= backlog.limit
+            && let Some(incoming) = backlog.waiting.pop_front()
+        {
+            if incoming.connection.stream.open() {
+                backlog.open.push_back(incoming);
+                self.common.queue.notify(Events::READABLE);
+            }
+        }
+    }
+
+    pub fn accept(&self) -> Option<Incoming> {
+        let mut backlog = self.backlog.lock();
+        backlog.open.pop_front().inspect(|_| self.advance(&mut backlog))
+    }
+
+    pub fn set_limit(&self, limit: usize) {
+        let mut backlog = self.backlog.lock();
+        backlog.limit = limit;
+        self.advance(&mut backlog);
+    }
+
+    /// How many can be accepted, and the limit.
+    pub fn queued(&self) -> (usize, usize) {
+        let backlog = self.backlog.lock();
+        (backlog.open.len(), backlog.limit)
+    }
+
+    pub fn close(&self) {
+        let Backlog { open, waiting, is_closed, .. } = &mut *self.backlog.lock();
+        *is_closed = true;
+        open.drain(..).chain(waiting.drain(..)).for_each(|incoming| incoming.connection.stream.close(true));
+    }
+}
+
+/// Gives a connection from outside to its listener. Without one, it is closed.
+pub fn admit(network: &Network, Arrival { from, to }: Arrival, stream: OwnedFd) {
+    let mut addresses = vec![to.ip()];
+    if to.ip().is_unspecified() {
+        // A published port leads to the guest's server, whichever address that has chosen.
+        addresses = vec![Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        addresses.extend(network.interfaces().addresses().map(|own| own.block.address));
+    }
+    let mut places = addresses.into_iter().map(|ip| SocketAddr::new(ip, to.port()));
+    let Some((local, listener)) = places.find_map(|to| Some((to, network.inet.tcp.find(from, to)?))) else {
+        return;
+    };
+    let peer = if from.is_ipv4() == local.is_ipv4() {
+        from
+    } else {
+        (address::loopback(local.ip()), from.port()).into()
+    };
+    if let Ok(common) = listener.offspring()
+        && let Ok(stream) = HostStream::connected(listener.kernel, &common, stream)
+    {
+        let stream: Arc<dyn Stream> = stream;
+        listener.offer(Incoming { common, connection: Connection { stream, local, peer } });
+    }
+}

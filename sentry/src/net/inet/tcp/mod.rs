@@ -1,0 +1,420 @@
+//! TCP sockets: their lives and connections. The bytes are a `Stream`'s business.
+
+mod chunks;
+mod listener;
+mod outside;
+mod pair;
+
+pub use listener::{Listener, admit};
+
+use super::ports::{self, Binding};
+use super::settings::{IP, IPV6};
+use super::{Listed, Summary, TCP, address};
+use crate::mm::{Sink, Source};
+use crate::net::{Address, Common, OptionValue, Outgoing, Received, Socket};
+use crate::prelude::*;
+use crate::stream::report_count;
+use abi::poll::Events;
+use abi::raw::ioctl::{FIONREAD, SIOCATMARK, TIOCOUTQ};
+use abi::raw::net::{IP_MTU, IPV6_MTU, IPV6_V6ONLY, TCP_CONGESTION, TCP_INFO, TCP_MAXSEG};
+use abi::socket::{AF_UNSPEC, MessageFlags, Shutdown, SocketKind, TcpInfo};
+use gofer::net::protocol::{Request, Transport};
+use listener::Incoming;
+use std::net::SocketAddr;
+
+/// What Linux's buffers grow to on the loopback.
+pub const TCP_SEND_BUFFER: usize = 2_626_560;
+pub const TCP_RECEIVE_BUFFER: usize = 131_072;
+/// Of IP and TCP, with time stamps.
+const HEADERS: u32 = 52;
+/// The algorithm that every Linux has, padded to `TCP_CA_NAME_MAX`.
+const CONGESTION_CONTROL: &[u8; 16] = b"reno\0\0\0\0\0\0\0\0\0\0\0\0";
+
+/// The state of a connection.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Status {
+    Opening,
+    Established,
+    DoneSending,
+    DoneReceiving,
+    Closed,
+    /// It never opened.
+    Failed,
+}
+
+/// The bytes of a connection. Errors that come unasked go to the socket's `Common`, and news to its queue.
+trait Stream: Send + Sync {
+    /// The listener has room for it. False if the client has given up.
+    fn open(&self) -> bool {
+        true
+    }
+
+    fn status(&self) -> Status;
+
+    fn send(&self, data: &mut dyn Source, flags: MessageFlags) -> SysResult<usize>;
+
+    fn receive(&self, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<usize>;
+
+    fn shut_down(&self, directions: Shutdown);
+
+    fn readiness(&self) -> Events;
+
+    /// The bytes that are unread, and those that are unsent.
+    fn queued(&self) -> (usize, usize);
+
+    fn is_at_mark(&self) -> bool {
+        false
+    }
+
+    fn close(&self, is_abrupt: bool);
+}
+
+pub struct Connection {
+    stream: Arc<dyn Stream>,
+    local: SocketAddr,
+    peer: SocketAddr,
+}
+
+pub struct TcpSocket {
+    kernel: &'static Kernel,
+    common: Arc<Common>,
+    state: RwLock<State>,
+}
+
+#[derive(Default)]
+struct State {
+    phase: Phase,
+    /// An accepted socket shares its listener's.
+    binding: Option<Arc<Binding<Arc<Listener>>>>,
+    /// connect(2) has yet to report how the connection went.
+    owes_outcome: bool,
+}
+
+#[derive(Default)]
+enum Phase {
+    #[default]
+    Idle,
+    Listening(Arc<Listener>),
+    Connected(Connection),
+}
+
+impl State {
+    fn connection(&self) -> Option<&Connection> {
+        if let Phase::Connected(connection) = &self.phase { Some(connection) } else { None }
+    }
+
+    /// Linux's number for it.
+    fn code(&self) -> u8 {
+        match (&self.phase, self.connection().map(|connection| connection.stream.status())) {
+            (Phase::Listening(_), _) => 10,
+            (_, Some(Status::Established)) => 1,
+            (_, Some(Status::Opening)) => 2,
+            (_, Some(Status::DoneSending)) => 5,
+            (_, Some(Status::DoneReceiving)) => 8,
+            _ => 7,
+        }
+    }
+
+    fn queued(&self) -> (usize, usize) {
+        match &self.phase {
+            Phase::Idle => (0, 0),
+            Phase::Listening(listener) => listener.queued(),
+            Phase::Connected(connection) => connection.stream.queued(),
+        }
+    }
+}
+
+impl TcpSocket {
+    fn new(kernel: &'static Kernel, common: Arc<Common>, state: State) -> Arc<Self> {
+        let socket = Arc::new(Self { kernel, common, state: state.into() });
+        socket.common.network.inet.list(&socket);
+        socket
+    }
+
+    pub fn create(task: &Task, family: u16) -> SysResult<Arc<Self>> {
+        let mut common = Common::new(task, family, SocketKind::Stream, TCP)?;
+        let options = common.options.get_mut();
+        (options.send_buffer, options.receive_buffer) = (TCP_SEND_BUFFER, TCP_RECEIVE_BUFFER);
+        Ok(Self::new(task.kernel, Arc::new(common), State::default()))
+    }
+
+    /// Its hold on a port, which it takes at `address` if it has none.
+    fn binding(&self, state: &mut State, address: SocketAddr) -> SysResult<Arc<Binding<Arc<Listener>>>> {
+        if let Some(binding) = &state.binding {
+            return Ok(binding.clone());
+        }
+        let binding =
+            self.common.network.inet.tcp.bind(&self.common, ports::place_of(&self.common, address), None)?;
+        Ok(state.binding.insert(Arc::new(binding)).clone())
+    }
+
+    fn start_connecting(&self, state: &mut State, mut peer: SocketAddr) -> SysResult<()> {
+        let network = &self.common.network;
+        if peer.ip().is_multicast() || peer.is_ipv4() && self.common.setting(IPV6, IPV6_V6ONLY) != 0 {
+            return Err(ENETUNREACH);
+        }
+        let path =
+            network.route(state.binding.as_ref().map(|binding| binding.place.address.ip()), &mut peer)?;
+        let binding = self.binding(state, (path.source, 0).into()).map_err(|_| EADDRNOTAVAIL)?;
+        let local = SocketAddr::new(path.source, binding.place.address.port());
+        let is_local = path.route.is_none();
+        let listener = if is_local { network.inet.tcp.find(local, peer) } else { None };
+        let outside = || network.gofer().ok_or(ENETUNREACH)?.open(Request::Connect(peer));
+        self.common.error.lock().take();
+        let stream: Arc<dyn Stream> = if let Some(listener) = listener {
+            let common = listener.offspring()?;
+            let [client, stream] = pair::Half::pair(self.kernel, [self.common.clone(), common.clone()]);
+            listener.offer(Incoming { common, connection: Connection { stream, local: peer, peer: local } });
+            client
+        } else {
+            match outside() {
+                Ok(channel) => outside::HostStream::opening(self.kernel, &self.common, channel)?,
+                Err(_) if is_local => {
+                    let [client, nobody] =
+                        pair::Half::pair(self.kernel, [self.common.clone(), self.common.clone()]);
+                    nobody.close(true);
+                    client
+                }
+                Err(error) => return Err(error),
+            }
+        };
+        (state.phase, state.owes_outcome) = (Phase::Connected(Connection { stream, local, peer }), true);
+        Ok(())
+    }
+
+    /// Makes it idle again.
+    fn disconnect(&self, state: &mut State, is_abrupt: bool) {
+        match (std::mem::take(&mut state.phase), &state.binding) {
+            (Phase::Connected(connection), _) => connection.stream.close(is_abrupt),
+            (Phase::Listening(listener), Some(binding)) => {
+                binding.stop_receiving();
+                if let Some(gofer) = self.common.network.sharing_gofer() {
+                    // It fails only if the gofer has gone, and its sockets with it.
+                    let _ = gofer.ask(Request::StopListening(binding.place));
+                }
+                listener.close();
+            }
+            _ => {}
+        }
+        state.binding.take_if(|binding| !binding.is_chosen);
+        state.owes_outcome = false;
+    }
+
+    fn local(&self, state: &State) -> SocketAddr {
+        let bound = state.binding.as_ref().map(|binding| binding.place.address);
+        state
+            .connection()
+            .map(|connection| connection.local)
+            .or(bound)
+            .unwrap_or(address::nowhere(self.common.family))
+    }
+
+    fn mtu(&self, state: &State) -> SysResult<u32> {
+        let (peer, interfaces) = (state.connection().ok_or(ENOTCONN)?.peer, self.common.network.interfaces());
+        Ok(interfaces.link(interfaces.path_to(peer.ip())?.link)?.mtu.min(u16::MAX.into()))
+    }
+
+    fn information(&self, state: &State) -> TcpInfo {
+        let mtu = self.mtu(state).unwrap_or(0);
+        let (segment, mut info) =
+            (mtu.saturating_sub(HEADERS), <TcpInfo as zerocopy::FromZeros>::new_zeroed());
+        (info.state, info.path_mtu, info.send_segment, info.receive_segment) =
+            (state.code(), mtu, segment, segment);
+        if let Phase::Listening(listener) = &state.phase {
+            let (waiting, limit) = listener.queued();
+            (info.unacknowledged, info.acknowledged) = (waiting as u32, limit as u32);
+        }
+        info
+    }
+}
+
+impl Listed for TcpSocket {
+    fn summary(&self, transport: Transport) -> Option<Summary> {
+        let state = self.state.read();
+        let (code, (unread, unsent)) = (state.code(), state.queued());
+        let peer =
+            state.connection().map_or(address::nowhere(self.common.family), |connection| connection.peer);
+        let (uid, inode) = (self.common.owner, *self.common.inode_number.get()?);
+        let unsent = if state.connection().is_some() { unsent } else { 0 };
+        let summary = Summary { local: self.local(&state), peer, state: code, unsent, unread, uid, inode };
+        (transport == Transport::Tcp && code != State::default().code()).then_some(summary)
+    }
+}
+
+impl Socket for TcpSocket {
+    fn common(&self) -> &Common {
+        &self.common
+    }
+
+    fn bind(&self, task: &Task, address: &[u8]) -> SysResult<()> {
+        let place = ports::requested_place(task, &self.common, address)?;
+        let mut state = self.state.write();
+        if state.binding.is_some() {
+            return Err(EINVAL);
+        }
+        self.binding(&mut state, place.address).map(drop)
+    }
+
+    fn connect(&self, _task: &Task, address: &[u8]) -> SysResult<()> {
+        let state = &mut *self.state.write();
+        if address::family_of(address)? == AF_UNSPEC {
+            self.disconnect(state, true);
+            self.common.queue.notify_all();
+            return Ok(());
+        }
+        match &state.phase {
+            Phase::Idle => {
+                let (peer, old) = (address::decode(self.common.family, address)?, state.binding.clone());
+                self.start_connecting(state, peer).inspect_err(|_| state.binding = old)?;
+                self.common.queue.notify(Events::WRITABLE);
+                Err(EINPROGRESS)
+            }
+            Phase::Connected(connection) if state.owes_outcome => match connection.stream.status() {
+                Status::Opening => Err(EALREADY),
+                Status::Failed => {
+                    let error = self.common.take_error().and(Err(ECONNABORTED));
+                    self.disconnect(state, false);
+                    error
+                }
+                _ => {
+                    state.owes_outcome = false;
+                    Ok(())
+                }
+            },
+            _ => Err(EISCONN),
+        }
+    }
+
+    fn listen(&self, _task: &Task, limit: usize) -> SysResult<()> {
+        let (mut state, network) = (self.state.write(), &self.common.network);
+        match &state.phase {
+            Phase::Idle => {}
+            Phase::Listening(listener) => {
+                listener.set_limit(limit);
+                return Ok(());
+            }
+            Phase::Connected(_) => return Err(EINVAL),
+        }
+        let binding = self.binding(&mut state, address::nowhere(self.common.family))?;
+        let listener = Listener::new(self.kernel, &self.common, limit);
+        binding.start_receiving(listener.clone())?;
+        let gofer = network.sharing_gofer();
+        network.expect_arrivals();
+        if let Some(Err(error)) = gofer.map(|gofer| gofer.ask(Request::Listen(binding.place))) {
+            binding.stop_receiving();
+            listener.close();
+            return Err(error);
+        }
+        state.phase = Phase::Listening(listener);
+        Ok(())
+    }
+
+    fn is_listening(&self) -> bool {
+        matches!(self.state.read().phase, Phase::Listening(_))
+    }
+
+    fn accept(&self, _flags: MessageFlags) -> SysResult<Arc<dyn Socket>> {
+        let state = self.state.read();
+        let Phase::Listening(listener) = &state.phase else { return Err(EINVAL) };
+        let Incoming { common, connection } = listener.accept().ok_or(EAGAIN)?;
+        let state = State {
+            phase: Phase::Connected(connection),
+            binding: state.binding.clone(),
+            owes_outcome: false,
+        };
+        Ok(Self::new(self.kernel, common, state))
+    }
+
+    fn send(&self, _task: &Task, message: &mut Outgoing<'_>) -> SysResult<usize> {
+        if message.flags.contains(MessageFlags::FASTOPEN) {
+            return Err(unsupported("TCP Fast Open", EOPNOTSUPP));
+        }
+        self.state.read().connection().ok_or(EPIPE)?.stream.send(message.data, message.flags)
+    }
+
+    fn receive(&self, _task: &Task, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received> {
+        if flags.contains(MessageFlags::ERRQUEUE) {
+            return Err(EAGAIN);
+        }
+        let count = self.state.read().connection().ok_or(ENOTCONN)?.stream.receive(sink, flags)?;
+        Ok(Received { count, flags: flags & MessageFlags::OOB, ..Default::default() })
+    }
+
+    fn shut_down(&self, directions: Shutdown) -> SysResult<()> {
+        let state = &mut *self.state.write();
+        match (&state.phase, state.connection().map(|connection| connection.stream.status())) {
+            (Phase::Idle, _) | (_, Some(Status::Closed | Status::Failed)) => return Err(ENOTCONN),
+            (Phase::Listening(_), _) if !directions.contains(Shutdown::READ) => {}
+            (Phase::Listening(_), _) | (_, Some(Status::Opening)) => {
+                self.disconnect(state, true);
+                self.common.queue.notify_all();
+            }
+            (Phase::Connected(connection), _) => connection.stream.shut_down(directions),
+        }
+        Ok(())
+    }
+
+    fn local_address(&self) -> Address {
+        address::encode(self.common.family, self.local(&self.state.read()))
+    }
+
+    fn peer_address(&self) -> SysResult<Address> {
+        let status = self.state.read().connection().map(|connection| connection.stream.status());
+        match status {
+            None | Some(Status::Opening | Status::Closed | Status::Failed) => Err(ENOTCONN),
+            _ => self.origin(),
+        }
+    }
+
+    fn origin(&self) -> SysResult<Address> {
+        Ok(address::encode(self.common.family, self.state.read().connection().ok_or(ENOTCONN)?.peer))
+    }
+
+    fn readiness(&self) -> Events {
+        match &self.state.read().phase {
+            Phase::Idle => Events::WRITABLE | Events::HUP,
+            Phase::Listening(listener) if listener.queued().0 > 0 => Events::READABLE,
+            Phase::Listening(_) => Events::empty(),
+            Phase::Connected(connection) => connection.stream.readiness(),
+        }
+    }
+
+    fn option(&self, level: i32, name: u32, room: usize) -> SysResult<OptionValue> {
+        let state = self.state.read();
+        match (level, name) {
+            (TCP, TCP_INFO) => Ok(OptionValue::of(&self.information(&state))),
+            (TCP, TCP_CONGESTION) => Ok(OptionValue::of(CONGESTION_CONTROL)),
+            (TCP, TCP_MAXSEG) if let Ok(mtu) = self.mtu(&state) => Ok(OptionValue::of(&(mtu - HEADERS))),
+            (IP, IP_MTU) | (IPV6, IPV6_MTU) => Ok(OptionValue::of(&self.mtu(&state)?)),
+            _ => self.common.inet_option(level, name, room),
+        }
+    }
+
+    fn set_option(&self, _task: &Task, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
+        match (level, name) {
+            (TCP, TCP_CONGESTION) if value.len() >= 4 && CONGESTION_CONTROL.starts_with(value) => Ok(()),
+            (TCP, TCP_CONGESTION) => Err(if value.is_empty() { EINVAL } else { ENOENT }),
+            _ => self.common.set_inet_option(level, name, value, self.state.read().binding.is_some()),
+        }
+    }
+
+    fn ioctl(&self, task: &Task, request: u32, argument: UserAddr) -> SysResult<u64> {
+        let state = self.state.read();
+        let count = match request {
+            FIONREAD | TIOCOUTQ if matches!(state.phase, Phase::Listening(_)) => return Err(EINVAL),
+            FIONREAD => state.queued().0,
+            TIOCOUTQ => state.queued().1,
+            SIOCATMARK => state.connection().is_some_and(|connection| connection.stream.is_at_mark()).into(),
+            _ => return Err(ENOTTY),
+        };
+        report_count(task, argument, count)
+    }
+
+    fn close(&self) {
+        self.common.network.inet.unlist(self);
+        let is_abrupt = self.common.options.lock().resets_on_close();
+        let state = &mut *self.state.write();
+        self.disconnect(state, is_abrupt);
+        state.binding = None;
+    }
+}

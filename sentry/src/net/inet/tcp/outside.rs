@@ -1,0 +1,186 @@
+//! A connection with the world outside: a host stream that the gofer has connected, or relays.
+
+use super::chunks::Chunks;
+use super::{Status, Stream};
+use crate::mm::{Sink, Source, with_scratch};
+use crate::net::Common;
+use crate::net::uplink::Watched;
+use crate::prelude::*;
+use abi::poll::Events;
+use abi::socket::{MessageFlags, Shutdown};
+use gofer::net::protocol::{Opened, channel};
+use std::os::fd::OwnedFd;
+
+/// The most that is taken from the host for a peek.
+const MAX_HELD: usize = 256 << 10;
+
+pub struct HostStream {
+    common: Arc<Common>,
+    state: Mutex<State>,
+}
+
+struct State {
+    link: Link,
+    /// What the host gave and the guest has not yet taken.
+    held: Chunks,
+    is_done_sending: bool,
+    is_done_receiving: bool,
+}
+
+enum Link {
+    /// The channel on which the outcome comes.
+    Opening(Watched),
+    Open(Watched),
+    Failed,
+}
+
+impl HostStream {
+    fn new(kernel: &Kernel, common: &Arc<Common>, link: Link) -> Arc<Self> {
+        let held = Chunks::new(&kernel.budget);
+        let state = State { link, held, is_done_sending: false, is_done_receiving: false };
+        Arc::new(Self { common: common.clone(), state: state.into() })
+    }
+
+    pub fn opening(kernel: &Kernel, common: &Arc<Common>, channel: OwnedFd) -> SysResult<Arc<Self>> {
+        Ok(Self::new(kernel, common, Link::Opening(Watched::new(channel, &common.queue, Events::all())?)))
+    }
+
+    pub fn connected(kernel: &Kernel, common: &Arc<Common>, stream: OwnedFd) -> SysResult<Arc<Self>> {
+        Ok(Self::new(kernel, common, Link::Open(Watched::new(stream, &common.queue, Events::empty())?)))
+    }
+
+    /// Locks the state, and takes the gofer's outcome if that has come.
+    fn state(&self) -> parking_lot::MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        let Link::Opening(pending) = &state.link else { return state };
+        let outcome = match channel::receive_stream::<Opened>(&pending.fd) {
+            Err(EAGAIN) => return state,
+            Ok((Ok(()), Some(stream))) => Watched::new(stream, &self.common.queue, Events::empty()),
+            Ok((Err(error), _)) => Err(Errno::from_raw(error)),
+            _ => Err(ENOBUFS),
+        };
+        state.link =
+            outcome.inspect_err(|error| self.common.set_error(*error)).map_or(Link::Failed, Link::Open);
+        // Another thread may be waiting for the news that this one took.
+        self.common.queue.notify(if matches!(state.link, Link::Failed) {
+            Events::all()
+        } else {
+            Events::WRITABLE
+        });
+        state
+    }
+}
+
+impl Stream for HostStream {
+    fn status(&self) -> Status {
+        let state = self.state();
+        match &state.link {
+            Link::Opening(_) => Status::Opening,
+            Link::Failed => Status::Failed,
+            Link::Open(stream) => match stream.readiness() {
+                events if events.contains(Events::HUP | Events::ERR) => Status::Closed,
+                _ if state.is_done_sending => Status::DoneSending,
+                events if events.contains(Events::RDHUP) => Status::DoneReceiving,
+                _ => Status::Established,
+            },
+        }
+    }
+
+    fn send(&self, data: &mut dyn Source, flags: MessageFlags) -> SysResult<usize> {
+        if flags.contains(MessageFlags::OOB) {
+            return Err(unsupported("MSG_OOB to a peer outside the sandbox", EOPNOTSUPP));
+        }
+        let state = self.state();
+        self.common.take_error()?;
+        let stream = match &state.link {
+            Link::Opening(_) => return Err(EAGAIN),
+            Link::Failed => return Err(EPIPE),
+            Link::Open(stream) => stream,
+        };
+        with_scratch(data.remaining(), |scratch| {
+            let count = data.peek(scratch)?;
+            let written = rustix::io::write(&stream.fd, &scratch[..count]).map_err(Errno::from);
+            if written == Err(EAGAIN) {
+                stream.await_room();
+            }
+            written.inspect(|count| data.advance(*count))
+        })
+    }
+
+    fn receive(&self, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<usize> {
+        if flags.contains(MessageFlags::OOB) {
+            return Err(EINVAL);
+        }
+        let State { link, held, is_done_receiving, .. } = &mut *self.state();
+        let stream = match link {
+            Link::Opening(_) => return Err(EAGAIN),
+            Link::Failed => return self.common.take_error().and(Ok(0)),
+            Link::Open(stream) => stream,
+        };
+        let (is_peek, wanted) = (flags.contains(MessageFlags::PEEK), sink.room().min(MAX_HELD));
+        if held.is_empty() || is_peek && held.len() < wanted {
+            let is_direct = !flags.intersects(MessageFlags::PEEK | MessageFlags::TRUNC);
+            let delivered = with_scratch(wanted - held.len(), |scratch| {
+                let count = rustix::io::read(&stream.fd, &mut *scratch)?;
+                let delivered = if is_direct { sink.put(&scratch[..count]) } else { Ok(0) };
+                held.fill(&mut &scratch[delivered.unwrap_or(0)..count], usize::MAX)?;
+                delivered
+            });
+            match delivered {
+                Ok(0) | Err(EAGAIN) if !held.is_empty() => {}
+                Ok(0) => return self.common.take_error().and(Ok(0)),
+                Err(EAGAIN) if *is_done_receiving => return Ok(0),
+                Err(error) if !held.is_empty() && error != EFAULT => self.common.set_error(error),
+                delivered => return delivered,
+            }
+        }
+        let count = match flags.contains(MessageFlags::TRUNC) {
+            true => held.len().min(sink.room()),
+            false => held.peek(0, usize::MAX, sink)?,
+        };
+        held.consume(if is_peek { 0 } else { count });
+        Ok(count)
+    }
+
+    fn shut_down(&self, directions: Shutdown) {
+        let mut state = self.state();
+        state.is_done_receiving |= directions.contains(Shutdown::READ);
+        state.is_done_sending |= directions.contains(Shutdown::WRITE);
+        if let (Link::Open(stream), true) = (&state.link, state.is_done_sending) {
+            // It fails only if the peer has reset the connection, which the next call reports.
+            let _ = rustix::net::shutdown(&stream.fd, rustix::net::Shutdown::Write);
+        }
+        self.common.queue.notify_all();
+    }
+
+    fn readiness(&self) -> Events {
+        let state = self.state();
+        let stream = match &state.link {
+            Link::Opening(_) => return Events::empty(),
+            Link::Failed => return Events::READABLE | Events::WRITABLE | Events::RDHUP | Events::HUP,
+            Link::Open(stream) => stream,
+        };
+        let mut events = stream.readiness();
+        if events.contains(Events::ERR) {
+            // An empty write takes the host's error, so that `SO_ERROR` can show it.
+            rustix::io::write(&stream.fd, &[]).err().inspect(|error| self.common.set_error((*error).into()));
+        }
+        if state.is_done_receiving {
+            events |= Events::READABLE | Events::RDHUP;
+        }
+        if !state.held.is_empty() {
+            events |= Events::READABLE;
+        }
+        events
+    }
+
+    fn queued(&self) -> (usize, usize) {
+        let state = self.state();
+        let Link::Open(stream) = &state.link else { return (0, 0) };
+        (state.held.len() + rustix::io::ioctl_fionread(&stream.fd).unwrap_or(0) as usize, 0)
+    }
+
+    fn close(&self, _is_abrupt: bool) {
+        self.state.lock().link = Link::Failed;
+    }
+}

@@ -1,0 +1,273 @@
+//! A connection within one network: a sender copies straight into what its peer reads from.
+
+use super::chunks::Chunks;
+use super::{Status, Stream};
+use crate::mm::{Sink, Source};
+use crate::net::Common;
+use crate::prelude::*;
+use abi::poll::Events;
+use abi::raw::net::SO_OOBINLINE;
+use abi::socket::{MessageFlags, Shutdown};
+
+/// One end of a connection.
+pub struct Half {
+    ends: Arc<Mutex<[End; 2]>>,
+    side: usize,
+}
+
+struct End {
+    common: Arc<Common>,
+    inbox: Chunks,
+    urgent: Option<Urgent>,
+    stage: Stage,
+    shut: Shutdown,
+    /// The peer has ended its stream in good order.
+    has_heard_end: bool,
+    /// It found no room to send, and is owed a wake-up.
+    awaits_room: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// The listener's backlog has no room for it yet.
+    Opening,
+    Open,
+    Reset,
+    Refused,
+}
+
+/// The last byte that was sent out of band.
+#[derive(Clone, Copy)]
+struct Urgent {
+    /// In the inbox.
+    offset: usize,
+    is_read: bool,
+}
+
+impl End {
+    fn reset(&mut self) {
+        let (stage, error) = match self.stage {
+            Stage::Opening => (Stage::Refused, ECONNREFUSED),
+            Stage::Open if self.status() == Status::Closed => return,
+            Stage::Open => (Stage::Reset, if self.has_heard_end { EPIPE } else { ECONNRESET }),
+            Stage::Reset | Stage::Refused => return,
+        };
+        (self.stage, self.shut) = (stage, Shutdown::all());
+        self.common.set_error(error);
+        self.common.queue.notify_all();
+    }
+
+    fn hear_end(&mut self) {
+        if self.stage == Stage::Open && !std::mem::replace(&mut self.has_heard_end, true) {
+            self.shut |= Shutdown::READ;
+            let hang_up = if self.shut.is_all() { Events::HUP } else { Events::empty() };
+            self.common.queue.notify(Events::READABLE | Events::RDHUP | hang_up);
+        }
+    }
+
+    fn status(&self) -> Status {
+        match (self.stage, self.shut.contains(Shutdown::WRITE), self.has_heard_end) {
+            (Stage::Opening, ..) => Status::Opening,
+            (Stage::Refused, ..) => Status::Failed,
+            (Stage::Reset, ..) | (_, true, true) => Status::Closed,
+            (_, true, false) => Status::DoneSending,
+            (_, false, true) => Status::DoneReceiving,
+            (_, false, false) => Status::Established,
+        }
+    }
+
+    /// How much may wait in `peer`'s inbox: what both ends' buffers would hold.
+    fn capacity(&self, peer: &Self) -> usize {
+        let own = self.common.options.lock().send_buffer;
+        own + peer.common.options.lock().receive_buffer
+    }
+
+    /// A writer is woken only for room that is worth its while.
+    fn is_writable(&self, peer: &Self) -> bool {
+        peer.inbox.is_empty() || peer.inbox.len() <= self.capacity(peer) / 3 * 2
+    }
+
+    /// Where the next read starts in the inbox, and how far it may go: no read passes the urgent byte's place.
+    fn readable_span(&self) -> (usize, usize) {
+        match self.urgent {
+            None => (0, self.inbox.len()),
+            Some(Urgent { offset: 0, .. }) => {
+                let skipped = usize::from(!self.common.is_on(SO_OOBINLINE));
+                (skipped, self.inbox.len() - skipped)
+            }
+            Some(Urgent { offset, .. }) => (0, offset),
+        }
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.inbox.consume(count);
+        self.urgent = self
+            .urgent
+            .and_then(|urgent| Some(Urgent { offset: urgent.offset.checked_sub(count)?, ..urgent }));
+    }
+
+    fn receive_urgent(&mut self, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<usize> {
+        let urgent =
+            self.urgent.as_mut().filter(|urgent| !urgent.is_read && !self.common.is_on(SO_OOBINLINE));
+        let urgent = urgent.ok_or(EINVAL)?;
+        urgent.is_read = !flags.contains(MessageFlags::PEEK);
+        sink.put(self.inbox.byte_at(urgent.offset).as_slice())
+    }
+}
+
+impl Half {
+    /// The client's end and the server's, not yet open.
+    pub fn pair(kernel: &Kernel, commons: [Arc<Common>; 2]) -> [Arc<Self>; 2] {
+        let ends = Arc::new(Mutex::new(commons.map(|common| End {
+            common,
+            inbox: Chunks::new(&kernel.budget),
+            urgent: None,
+            stage: Stage::Opening,
+            shut: Shutdown::empty(),
+            has_heard_end: false,
+            awaits_room: false,
+        })));
+        [0, 1].map(|side| Arc::new(Self { ends: ends.clone(), side }))
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut End, &mut End) -> T) -> T {
+        let [client, server] = &mut *self.ends.lock();
+        if self.side == 0 { work(client, server) } else { work(server, client) }
+    }
+}
+
+impl Stream for Half {
+    fn open(&self) -> bool {
+        self.with(|own, peer| {
+            if own.stage == Stage::Opening {
+                (own.stage, peer.stage) = (Stage::Open, Stage::Open);
+                peer.common.queue.notify(Events::WRITABLE);
+            }
+            own.stage == Stage::Open
+        })
+    }
+
+    fn status(&self) -> Status {
+        self.with(|own, _| own.status())
+    }
+
+    fn send(&self, data: &mut dyn Source, flags: MessageFlags) -> SysResult<usize> {
+        self.with(|own, peer| {
+            if own.shut.contains(Shutdown::WRITE) {
+                return own.common.take_error().and(Err(EPIPE));
+            }
+            if own.stage == Stage::Opening {
+                return Err(EAGAIN);
+            }
+            if data.remaining() == 0 {
+                return Ok(0);
+            }
+            let room = own.capacity(peer).saturating_sub(peer.inbox.len());
+            if peer.shut.is_all() {
+                // The bytes leave, and a reset comes back.
+                let count = data.remaining().min(room.max(1));
+                data.advance(count);
+                own.reset();
+                peer.reset();
+                return Ok(count);
+            }
+            let outcome = peer.inbox.fill(data, room);
+            own.awaits_room |= data.remaining() > 0;
+            let count = match outcome {
+                Ok(0) => return Err(EAGAIN),
+                Err(ENOBUFS) if !peer.inbox.is_empty() => return Err(EAGAIN),
+                outcome => outcome?,
+            };
+            let mut news = Events::READABLE;
+            if flags.contains(MessageFlags::OOB) && data.remaining() == 0 {
+                let (skipped, _) = peer.readable_span();
+                peer.consume(skipped);
+                peer.urgent = Some(Urgent { offset: peer.inbox.len() - 1, is_read: false });
+                news |= Events::PRI;
+            }
+            peer.common.queue.notify(news);
+            Ok(count)
+        })
+    }
+
+    fn receive(&self, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<usize> {
+        self.with(|own, peer| {
+            if flags.contains(MessageFlags::OOB) {
+                return own.receive_urgent(sink, flags);
+            }
+            let (start, length) = own.readable_span();
+            if length == 0 {
+                if !own.has_heard_end {
+                    own.common.take_error()?;
+                }
+                return if own.shut.contains(Shutdown::READ) { Ok(0) } else { Err(EAGAIN) };
+            }
+            let count = match flags.contains(MessageFlags::TRUNC) {
+                true => length.min(sink.room()),
+                false => own.inbox.peek(start, length, sink)?,
+            };
+            if !flags.contains(MessageFlags::PEEK) {
+                own.consume(start + count);
+                if peer.awaits_room && peer.is_writable(own) {
+                    peer.awaits_room = false;
+                    peer.common.queue.notify(Events::WRITABLE);
+                }
+            }
+            Ok(count)
+        })
+    }
+
+    fn shut_down(&self, directions: Shutdown) {
+        self.with(|own, peer| {
+            own.shut |= directions;
+            if directions.contains(Shutdown::WRITE) {
+                peer.hear_end();
+            }
+            own.common.queue.notify_all();
+        })
+    }
+
+    fn readiness(&self) -> Events {
+        self.with(|own, peer| {
+            let mut events = Events::empty();
+            if own.stage == Stage::Opening {
+                return events;
+            }
+            let unread = own.inbox.len() - own.readable_span().0;
+            let has_input =
+                unread > 0 && unread >= own.common.options.lock().low_water.min(super::TCP_RECEIVE_BUFFER);
+            let is_writable = own.shut.contains(Shutdown::WRITE) || own.is_writable(peer);
+            own.awaits_room |= !is_writable;
+            events.set(Events::READABLE, has_input || own.shut.contains(Shutdown::READ));
+            events.set(Events::RDHUP, own.shut.contains(Shutdown::READ));
+            events.set(Events::HUP, own.shut.is_all());
+            events.set(Events::PRI, own.urgent.is_some_and(|urgent| !urgent.is_read));
+            events.set(Events::WRITABLE, is_writable);
+            events
+        })
+    }
+
+    fn queued(&self) -> (usize, usize) {
+        self.with(|own, peer| {
+            let unsent = peer.inbox.len().saturating_sub(peer.common.options.lock().receive_buffer);
+            (own.readable_span().1, unsent)
+        })
+    }
+
+    fn is_at_mark(&self) -> bool {
+        self.with(|own, _| own.urgent.is_some_and(|urgent| urgent.offset == 0))
+    }
+
+    fn close(&self, is_abrupt: bool) {
+        self.with(|own, peer| {
+            if is_abrupt || !own.inbox.is_empty() || own.stage == Stage::Opening {
+                peer.reset();
+                own.stage = if own.stage == Stage::Opening { Stage::Refused } else { Stage::Reset };
+            } else {
+                peer.hear_end();
+            }
+            own.shut = Shutdown::all();
+            own.consume(usize::MAX);
+        })
+    }
+}

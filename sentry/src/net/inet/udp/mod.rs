@@ -1,0 +1,232 @@
+//! UDP sockets, and ping sockets, which differ only in what they may send.
+
+mod inbox;
+mod transfer;
+
+use super::ports::{self, Binding, Ports};
+use super::settings::{IP, IPV6, UDP_CORK};
+use super::{Listed, Summary, UDP, address};
+use crate::mm::Sink;
+use crate::net::uplink::Watched;
+use crate::net::{Address, Common, OptionValue, Outgoing, Received, Socket};
+use crate::prelude::*;
+use crate::stream::report_count;
+use abi::poll::Events;
+use abi::raw::ioctl::{FIONREAD, TIOCOUTQ};
+use abi::raw::net::{IP_MTU, IPV6_MTU};
+use abi::socket::{AF_UNSPEC, MessageFlags, Shutdown, SocketKind};
+use gofer::net::protocol::Transport;
+use inbox::{Envelope, Inbox};
+use std::net::{IpAddr, SocketAddr};
+
+pub struct UdpSocket {
+    this: Weak<Self>,
+    kernel: &'static Kernel,
+    common: Arc<Common>,
+    transport: Transport,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    binding: Option<Binding<Weak<UdpSocket>>>,
+    connection: Option<Connection>,
+    inbox: Inbox,
+    shut: Shutdown,
+    /// A datagram that is being sent in parts.
+    corked: Option<(Envelope, Vec<u8>)>,
+    /// Its channel to the gofer.
+    outside: Option<Watched>,
+    /// The last destination that the gofer said would pass.
+    permitted: Option<SocketAddr>,
+}
+
+#[derive(Clone, Copy)]
+struct Connection {
+    source: IpAddr,
+    link: u32,
+    peer: SocketAddr,
+}
+
+impl UdpSocket {
+    pub fn create(task: &Task, family: u16, protocol: i32) -> SysResult<Arc<Self>> {
+        let common = Arc::new(Common::new(task, family, SocketKind::Datagram, protocol)?);
+        let (kernel, transport) =
+            (task.kernel, if protocol == UDP { Transport::Udp } else { Transport::Ping });
+        let socket = Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            kernel,
+            common,
+            transport,
+            state: Mutex::default(),
+        });
+        socket.common.network.inet.list(&socket);
+        Ok(socket)
+    }
+
+    fn ports(&self) -> &Arc<Ports<Weak<Self>>> {
+        let domain = &self.common.network.inet;
+        if self.transport == Transport::Udp { &domain.udp } else { &domain.ping }
+    }
+
+    /// Its hold on a port. It takes any if it has none.
+    fn binding<'a>(&self, state: &'a mut State) -> SysResult<&'a Binding<Weak<Self>>> {
+        match &mut state.binding {
+            Some(binding) => Ok(binding),
+            vacant => {
+                let place = ports::place_of(&self.common, address::nowhere(self.common.family));
+                Ok(vacant.insert(self.ports().bind(&self.common, place, Some(self.this.clone()))?))
+            }
+        }
+    }
+
+    fn local(&self, state: &State) -> SocketAddr {
+        let bound = state
+            .binding
+            .as_ref()
+            .map_or(address::nowhere(self.common.family), |binding| binding.place.address);
+        state.connection.map_or(bound, |connection| (connection.source, bound.port()).into())
+    }
+}
+
+impl Listed for UdpSocket {
+    fn summary(&self, transport: Transport) -> Option<Summary> {
+        let state = self.state.lock();
+        state.binding.as_ref().filter(|_| transport == self.transport)?;
+        Some(Summary {
+            local: self.local(&state),
+            peer: state.connection.map_or(address::nowhere(self.common.family), |connection| connection.peer),
+            // `TCP_ESTABLISHED` and `TCP_CLOSE`
+            state: if state.connection.is_some() { 1 } else { 7 },
+            unsent: 0,
+            unread: state.inbox.used,
+            uid: self.common.owner,
+            inode: *self.common.inode_number.get()?,
+        })
+    }
+}
+
+impl Socket for UdpSocket {
+    fn common(&self) -> &Common {
+        &self.common
+    }
+
+    fn bind(&self, task: &Task, address: &[u8]) -> SysResult<()> {
+        let place = ports::requested_place(task, &self.common, address)?;
+        let mut state = self.state.lock();
+        if state.binding.is_some() {
+            return Err(EINVAL);
+        }
+        let binding = self.ports().bind(&self.common, place, Some(self.this.clone()))?;
+        if self.transport == Transport::Udp && self.common.network.sharing_gofer().is_some() {
+            state.outside = match self.open_channel(Some(binding.place)) {
+                // The port is taken outside, but either any would do or the guest's sockets share it.
+                Err(EADDRINUSE) if !binding.is_chosen || binding.is_shared() => None,
+                channel => Some(channel?),
+            };
+        }
+        state.binding = Some(binding);
+        Ok(())
+    }
+
+    fn connect(&self, _task: &Task, address: &[u8]) -> SysResult<()> {
+        let mut state = self.state.lock();
+        if address::family_of(address)? == AF_UNSPEC {
+            state.connection = None;
+            state
+                .binding
+                .take_if(|binding| !binding.is_chosen && binding.place.address.ip().is_unspecified());
+            state.binding.as_ref().inspect(|binding| binding.set_peer(None));
+            return Ok(());
+        }
+        let mut peer = self.destination(address)?;
+        if self.transport == Transport::Ping {
+            peer.set_port(0);
+        }
+        let path = self.route(&state, &mut peer)?;
+        self.binding(&mut state).map_err(|_| EAGAIN)?.set_peer(Some(peer));
+        state.connection = Some(Connection { source: path.source, link: path.link, peer });
+        Ok(())
+    }
+
+    fn send(&self, _task: &Task, message: &mut Outgoing<'_>) -> SysResult<usize> {
+        self.send_datagram(message)
+    }
+
+    fn receive(&self, _task: &Task, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received> {
+        let mut state = self.state.lock();
+        self.fetch(&mut state);
+        if !flags.contains(MessageFlags::ERRQUEUE) {
+            self.common.take_error()?;
+        }
+        let has_ended = state.shut.contains(Shutdown::READ) && !flags.contains(MessageFlags::DONTWAIT);
+        match state.inbox.receive(&self.common, sink, flags) {
+            Err(EAGAIN) if has_ended => Ok(Received::default()),
+            outcome => outcome,
+        }
+    }
+
+    /// It takes effect even where it fails.
+    fn shut_down(&self, directions: Shutdown) -> SysResult<()> {
+        let mut state = self.state.lock();
+        state.shut |= directions;
+        self.common.queue.notify_all();
+        state.connection.map(drop).ok_or(ENOTCONN)
+    }
+
+    fn local_address(&self) -> Address {
+        address::encode(self.common.family, self.local(&self.state.lock()))
+    }
+
+    fn peer_address(&self) -> SysResult<Address> {
+        let connection = self.state.lock().connection.filter(|connection| connection.peer.port() != 0);
+        Ok(address::encode(self.common.family, connection.ok_or(ENOTCONN)?.peer))
+    }
+
+    fn readiness(&self) -> Events {
+        let mut state = self.state.lock();
+        self.fetch(&mut state);
+        let mut events = Events::empty();
+        let has_room = state.outside.as_ref().is_none_or(|outside| outside.readiness().contains(Events::OUT));
+        events.set(Events::WRITABLE | Events::WRBAND, has_room);
+        events
+            .set(Events::READABLE, !state.inbox.datagrams.is_empty() || state.shut.contains(Shutdown::READ));
+        events.set(Events::RDHUP, state.shut.contains(Shutdown::READ));
+        events.set(Events::HUP, state.shut.is_all());
+        events.set(Events::ERR, !state.inbox.errors.is_empty());
+        events
+    }
+
+    fn option(&self, level: i32, name: u32, room: usize) -> SysResult<OptionValue> {
+        if !matches!((level, name), (IP, IP_MTU) | (IPV6, IPV6_MTU)) {
+            return self.common.inet_option(level, name, room);
+        }
+        let link = self.state.lock().connection.ok_or(ENOTCONN)?.link;
+        Ok(OptionValue::of(&self.common.network.interfaces().link(link)?.mtu.min(u16::MAX.into())))
+    }
+
+    fn set_option(&self, _task: &Task, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
+        let mut state = self.state.lock();
+        self.common.set_inet_option(level, name, value, state.binding.is_some())?;
+        let is_uncorked = (level, name) == (UDP, UDP_CORK) && self.common.setting(level, name) == 0;
+        let pending = state.corked.take_if(|_| is_uncorked);
+        drop(state);
+        pending.map_or(Ok(()), |(envelope, bytes)| self.dispatch(envelope, bytes))
+    }
+
+    fn ioctl(&self, task: &Task, request: u32, argument: UserAddr) -> SysResult<u64> {
+        let mut state = self.state.lock();
+        self.fetch(&mut state);
+        let count = match request {
+            FIONREAD => state.inbox.datagrams.front().map_or(0, |datagram| datagram.bytes.len()),
+            TIOCOUTQ => state.corked.as_ref().map_or(0, |(_, bytes)| bytes.len()),
+            _ => return Err(ENOTTY),
+        };
+        report_count(task, argument, count)
+    }
+
+    fn close(&self) {
+        self.common.network.inet.unlist(self);
+        *self.state.lock() = State::default();
+    }
+}

@@ -1,0 +1,232 @@
+//! Where a datagram goes: to a socket of the same network, to the gofer, or back with an error.
+
+use super::inbox::Envelope;
+use super::{State, UdpSocket};
+use crate::mm::with_scratch;
+use crate::net::Outgoing;
+use crate::net::inet::settings::{IP, IPV6, UDP_CORK};
+use crate::net::inet::{UDP, address};
+use crate::net::interfaces::Path;
+use crate::net::options::parse;
+use crate::net::uplink::Watched;
+use crate::prelude::*;
+use abi::poll::Events;
+use abi::raw::net::*;
+use abi::socket::{AF_INET, AF_UNSPEC, MessageFlags, Shutdown};
+use gofer::net::protocol::{MAX_PACKET, NAME_SERVER, Packet, Place, Request, Transport, channel};
+use std::net::SocketAddr;
+
+/// The most that a packet of IPv4 and of IPv6 has room for.
+const MAX_PAYLOAD: [usize; 2] = [65_507, 65_527];
+const ECHO_HEADER: usize = 8;
+/// The types of an echo request and of its reply, in ICMP and in ICMPv6.
+const ECHO: [(u8, u8); 2] = [(8, 0), (128, 129)];
+
+/// Sets an ICMP message's identifier, and the checksum that IPv4's has over it.
+fn stamp_echo(bytes: &mut [u8], identifier: u16) {
+    let Some(header) = bytes.first_chunk_mut::<ECHO_HEADER>() else { return };
+    header[2..6].copy_from_slice(&u32::from(identifier).to_be_bytes());
+    let words = bytes.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0)));
+    let sum = words.fold(0, |sum, word| (sum + word) % 0xffff);
+    bytes[2..4].copy_from_slice(&(!(sum as u16)).to_be_bytes());
+}
+
+impl UdpSocket {
+    /// Reads an address to send to, which on an IPv6 socket may be of either family.
+    pub(super) fn destination(&self, bytes: &[u8]) -> SysResult<SocketAddr> {
+        let family = if address::family_of(bytes)? == AF_INET { AF_INET } else { self.common.family };
+        let to = address::decode_leniently(family, bytes)?;
+        match to {
+            _ if self.transport == Transport::Ping && to.is_ipv4() != (self.common.family == AF_INET) => {
+                Err(EINVAL)
+            }
+            _ if to.is_ipv4() && self.common.setting(IPV6, IPV6_V6ONLY) != 0 => Err(ENETUNREACH),
+            _ => Ok(to),
+        }
+    }
+
+    pub(super) fn route(&self, state: &State, to: &mut SocketAddr) -> SysResult<Path> {
+        let bound = state.binding.as_ref().map(|binding| binding.place.address.ip());
+        let path = self.common.network.route(bound.filter(|bound| !bound.is_multicast()), to)?;
+        let is_broadcast = self.common.network.interfaces().is_broadcast(to.ip());
+        if is_broadcast && !self.common.is_on(SO_BROADCAST) { Err(EACCES) } else { Ok(path) }
+    }
+
+    /// The hop limit and the traffic class: the socket's, unless the message has its own.
+    fn marks(&self, message: &Outgoing<'_>, to: SocketAddr) -> SysResult<(i32, i32)> {
+        let (level, hop_option, hop_kind, class_kind) = match to {
+            SocketAddr::V4(_) => (IP, IP_TTL, IP_TTL, IP_TOS),
+            SocketAddr::V6(_) => (IPV6, IPV6_UNICAST_HOPS, IPV6_HOPLIMIT, IPV6_TCLASS),
+        };
+        let (mut hops, mut class) =
+            (self.common.setting(level, hop_option), self.common.setting(level, class_kind));
+        for (_, kind, data) in message.ancillary.others.iter().filter(|other| other.0 == level) {
+            let mark = match *kind as u32 {
+                kind if kind == hop_kind => &mut hops,
+                kind if kind == class_kind => &mut class,
+                kind if kind == if level == IP { IP_PKTINFO } else { IPV6_PKTINFO } => continue,
+                _ => return Err(EINVAL),
+            };
+            *mark = match (data.len(), parse(data)) {
+                (1, _) if level == IP => data[0].into(),
+                (4, Ok(-1)) if level == IPV6 => *mark,
+                (4, Ok(value @ 0..=255)) => value,
+                _ => return Err(EINVAL),
+            };
+        }
+        Ok((hops, class))
+    }
+
+    pub(super) fn send_datagram(&self, message: &mut Outgoing<'_>) -> SysResult<usize> {
+        let length = message.data.remaining();
+        if length > u16::MAX.into() {
+            return Err(EMSGSIZE);
+        }
+        if message.flags.contains(MessageFlags::OOB) {
+            return Err(EOPNOTSUPP);
+        }
+        let mut state = self.state.lock();
+        let port = self.binding(&mut state).map_err(|_| EAGAIN)?.place.address.port();
+        let given =
+            message.to.filter(|to| self.common.family == AF_INET || address::family_of(to) != Ok(AF_UNSPEC));
+        let mut to = match (&state.corked, given) {
+            (Some((envelope, _)), _) => envelope.to,
+            (None, Some(given)) => match self.destination(given)? {
+                to if self.transport == Transport::Ping => address::without_port(to),
+                to if to.port() == 0 => return Err(EINVAL),
+                to => to,
+            },
+            (None, None) => state.connection.ok_or(EDESTADDRREQ)?.peer,
+        };
+        let (marks, path) = (self.marks(message, to)?, self.route(&state, &mut to)?);
+        self.common.take_error()?;
+        if state.shut.contains(Shutdown::WRITE) {
+            return Err(EPIPE);
+        }
+        let envelope = Envelope { from: (path.source, port).into(), to, link: path.link, marks: Some(marks) };
+        let (envelope, mut bytes) = state.corked.take().unwrap_or((envelope, Vec::new()));
+        let start = bytes.len();
+        if start + length > MAX_PAYLOAD[usize::from(to.is_ipv6())] {
+            return Err(EMSGSIZE);
+        }
+        bytes.resize(start + length, 0);
+        if message.data.peek(&mut bytes[start..])? < length {
+            return Err(EFAULT);
+        }
+        let is_corked = message.flags.contains(MessageFlags::MORE) || self.common.setting(UDP, UDP_CORK) != 0;
+        if is_corked && self.transport == Transport::Udp {
+            state.corked = Some((envelope, bytes));
+        } else {
+            drop(state);
+            self.dispatch(envelope, bytes)?;
+        }
+        message.data.advance(length);
+        Ok(length)
+    }
+
+    /// Call it with no socket locked.
+    pub(super) fn dispatch(&self, envelope: Envelope, mut bytes: Vec<u8>) -> SysResult<()> {
+        let (Envelope { from, to, .. }, network) = (envelope, &self.common.network);
+        let back = Envelope { from: to, to: from, ..envelope };
+        let is_local = network.interfaces().owner_of(to.ip()).is_some();
+        if self.transport == Transport::Ping {
+            let (request, reply) = ECHO[usize::from(to.is_ipv6())];
+            if bytes.len() < ECHO_HEADER || bytes[..2] != [request, 0] {
+                return Err(EINVAL);
+            }
+            if is_local {
+                bytes[0] = reply;
+                stamp_echo(&mut bytes, from.port());
+                self.deliver(back, bytes);
+                return Ok(());
+            }
+        }
+        if !is_local {
+            return self.send_outside(to, &bytes);
+        }
+        if network.interfaces().is_broadcast(to.ip()) {
+            let receivers = network.inet.udp.find_all(from, to);
+            receivers
+                .iter()
+                .filter_map(Weak::upgrade)
+                .for_each(|socket| socket.deliver(envelope, bytes.clone()));
+        } else if let Some(receiver) = network.inet.udp.find(from, to).and_then(|socket| socket.upgrade()) {
+            receiver.deliver(envelope, bytes);
+        } else if let Some(uplink) =
+            network.uplink.as_ref().filter(|_| to == NAME_SERVER && network.gofer().is_none())
+        {
+            uplink.refuse_lookup(&bytes).into_iter().for_each(|response| self.deliver(back, response));
+        } else {
+            match self.send_outside(to, &bytes) {
+                outcome @ (Ok(()) | Err(EAGAIN)) => return outcome,
+                Err(_) => self.bounce(&mut self.state.lock(), back, bytes, ECONNREFUSED),
+            }
+        }
+        Ok(())
+    }
+
+    fn deliver(&self, envelope: Envelope, bytes: Vec<u8>) {
+        if self.state.lock().inbox.push(self.kernel, &self.common, envelope, bytes, None) {
+            self.common.queue.notify(Events::READABLE);
+        }
+    }
+
+    /// Only a socket that is connected to that peer, or has asked for errors, hears of one.
+    fn bounce(&self, state: &mut State, back: Envelope, bytes: Vec<u8>, error: Errno) {
+        let (level, name) = if back.from.is_ipv4() { (IP, IP_RECVERR) } else { (IPV6, IPV6_RECVERR) };
+        if self.common.setting(level, name) != 0 {
+            state.inbox.push(self.kernel, &self.common, back, bytes, Some(error));
+        } else if state.connection.is_none_or(|connection| connection.peer != back.from) {
+            return;
+        }
+        self.common.set_error(error);
+        self.common.queue.notify(Events::ERR);
+    }
+
+    /// Opens its channel to the gofer, which then takes anyone's packets at `place` if that is given.
+    pub(super) fn open_channel(&self, place: Option<Place>) -> SysResult<Watched> {
+        let channel =
+            self.common.network.gofer().ok_or(ENETUNREACH)?.open(Request::Exchange(self.transport, place))?;
+        Watched::new(channel, &self.common.queue, Events::empty())
+    }
+
+    fn send_outside(&self, to: SocketAddr, bytes: &[u8]) -> SysResult<()> {
+        let gofer = self.common.network.gofer().ok_or(ENETUNREACH)?;
+        let state = &mut *self.state.lock();
+        if state.permitted != Some(to) {
+            gofer.ask(Request::Permit(self.transport, to))?;
+            state.permitted = Some(to);
+        }
+        let outside = match &mut state.outside {
+            Some(outside) => outside,
+            vacant => vacant.insert(self.open_channel(None)?),
+        };
+        channel::send(&outside.fd, &Packet { peer: to, error: None }, bytes, None)
+            .inspect_err(|_| outside.await_room())
+    }
+
+    /// Takes what has come from outside until there is something to read. The rest waits in the channel.
+    pub(super) fn fetch(&self, state: &mut State) {
+        while state.inbox.datagrams.is_empty()
+            && let Some(outside) = &state.outside
+            && let Ok((Packet { peer, error }, mut bytes)) = with_scratch(MAX_PACKET, |scratch| {
+                channel::receive(&outside.fd, scratch).map(|(packet, bytes)| (packet, bytes.to_vec()))
+            })
+        {
+            let interfaces = self.common.network.interfaces();
+            let Ok(path) = interfaces.path_to(peer.ip()) else { continue };
+            drop(interfaces);
+            let to = SocketAddr::new(path.source, self.local(state).port());
+            let envelope = Envelope { from: peer, to, link: path.link, marks: None };
+            if let Some(error) = error {
+                return self.bounce(state, envelope, bytes, Errno::from_raw(error));
+            }
+            if self.transport == Transport::Ping {
+                stamp_echo(&mut bytes, to.port());
+            }
+            if state.connection.is_none_or(|connection| connection.peer == peer) {
+                state.inbox.push(self.kernel, &self.common, envelope, bytes, None);
+            }
+        }
+    }
+}

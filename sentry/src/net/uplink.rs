@@ -1,0 +1,126 @@
+//! What lies beyond the sandbox's first network: the network gofer, or else nothing but refusals.
+//!
+//! Nothing here is a check. The gofer decides, and without one the Sentry cannot make a socket.
+
+use super::Network;
+use crate::prelude::*;
+use abi::poll::Events;
+use gofer::net::dns::{self, Code, Question};
+use gofer::net::protocol::{Arrival, Description, Request, channel};
+use gofer::net::{Client, Refusal, Refusals};
+use platform::runtime::HostWatch;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::OnceLock;
+
+#[derive(Default)]
+pub struct Uplink {
+    gofer: OnceLock<Client>,
+    is_shared: OnceLock<bool>,
+    arrivals: OnceLock<Option<HostWatch>>,
+    refusals: Refusals,
+}
+
+impl Uplink {
+    pub fn attach(&self, gofer: Client) {
+        self.gofer.get_or_init(|| gofer);
+    }
+
+    /// Gives `apply` the gofer's description and whether it is the first: once, or `again` if it can change.
+    pub fn describe(&self, again: bool, apply: impl Fn(Description, bool)) {
+        let Some(gofer) = self.gofer.get() else { return };
+        let fetch = |is_first| {
+            let Ok(description) = gofer.describe() else { return false };
+            let is_shared = description.is_shared;
+            apply(description, is_first);
+            is_shared
+        };
+        match self.is_shared.get() {
+            None => drop(self.is_shared.get_or_init(|| fetch(true))),
+            Some(true) if again => drop(fetch(false)),
+            Some(_) => {}
+        }
+    }
+
+    /// The answer of a name server that knows no name.
+    pub fn refuse_lookup(&self, query: &[u8]) -> Option<Vec<u8>> {
+        let Some(question) = Question::parse(query) else { return dns::complaint(query) };
+        if !question.is_reverse() {
+            self.refusals.report(&Refusal::Lookup(question.name.clone()));
+        }
+        Some(question.fail(Code::NoSuchName))
+    }
+}
+
+impl Network {
+    pub(super) fn gofer(&self) -> Option<&Client> {
+        self.uplink.as_ref()?.gofer.get()
+    }
+
+    /// The gofer, if it is in a container's network namespace and so takes ports on the guest's behalf.
+    pub(super) fn sharing_gofer(&self) -> Option<&Client> {
+        drop(self.interfaces());
+        self.gofer().filter(|_| self.uplink.as_ref().and_then(|uplink| uplink.is_shared.get()) == Some(&true))
+    }
+
+    /// Tells the user, if it is for want of a way out that `to` has no route.
+    pub(super) fn note_unreachable(&self, to: SocketAddr) {
+        let is_elsewhere = !to.ip().is_loopback() && !to.ip().is_multicast();
+        if let Some(uplink) = self.uplink.as_ref().filter(|_| self.gofer().is_none() && is_elsewhere) {
+            uplink.refusals.report(&Refusal::Address(to));
+        }
+    }
+
+    /// Has connections from outside brought to this network's listeners from now on.
+    pub(super) fn expect_arrivals(self: &Arc<Self>) {
+        let (Some(uplink), Some(gofer)) = (&self.uplink, self.gofer()) else { return };
+        uplink.arrivals.get_or_init(|| {
+            let (arrivals, network) = (Arc::new(gofer.open(Request::Arrivals).ok()?), self.clone());
+            let watched = arrivals.clone();
+            let admit = move |_| {
+                while let Ok((arrival, stream)) = channel::receive_stream::<Arrival>(&arrivals) {
+                    stream.into_iter().for_each(|stream| super::inet::admit(&network, arrival, stream));
+                }
+            };
+            HostWatch::new(watched.as_fd(), Events::IN, admit).ok()
+        });
+    }
+}
+
+/// A non-blocking host descriptor whose news goes to a socket's wait queue.
+pub struct Watched {
+    _input: HostWatch,
+    /// Made when a write first falls short, since most never do and each would wake the monitor.
+    output: OnceLock<Option<HostWatch>>,
+    pub fd: OwnedFd,
+    queue: crate::wait::WaitQueue,
+}
+
+impl Watched {
+    /// `also` is added to each event that the queue is told.
+    pub fn new(fd: OwnedFd, queue: &crate::wait::WaitQueue, also: Events) -> SysResult<Self> {
+        let told = queue.clone();
+        let wanted = Events::READABLE | Events::RDHUP;
+        let input = HostWatch::new(fd.as_fd(), wanted, move |events| told.notify(events | also))?;
+        Ok(Self { _input: input, output: OnceLock::new(), fd, queue: queue.clone() })
+    }
+
+    pub fn await_room(&self) {
+        self.output.get_or_init(|| {
+            let queue = self.queue.clone();
+            HostWatch::new(self.fd.as_fd(), Events::OUT, move |_| queue.notify(Events::WRITABLE)).ok()
+        });
+    }
+
+    pub fn readiness(&self) -> Events {
+        let wanted = Events::READABLE | Events::WRITABLE | Events::RDHUP;
+        let mut polled = [PollFd::new(&self.fd, PollFlags::from_bits_retain(wanted.bits() as u16))];
+        let _ = rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, Some(&Timespec::default())));
+        let events = Events::from_bits_retain(polled[0].revents().bits().into());
+        if !events.contains(Events::OUT) {
+            self.await_room();
+        }
+        events
+    }
+}
