@@ -1,6 +1,7 @@
 //! The stub and patching, as a guest can see and attack them.
 
-use crate::harness::Scene;
+use crate::harness::{Scene, children_of, eventually, signal};
+use rustix::process::Signal;
 
 test!(a_call_that_was_not_ordered_kills_before_it_runs, |scene| {
     scene.compile(include_str!("../guests/jump_into_stub.c"));
@@ -12,4 +13,17 @@ test!(patching_changes_nothing_but_speed_and_is_undone_on_need, |scene| {
     let state = if scene.platform == "seccomp" { "patched" } else { "unpatched" };
     // A file that has only just changed is never patched.
     assert_eq!(scene.shell("sleep 0.1; ./guest gs; ./guest mprotect"), format!("{state}\n{state}"));
+});
+
+test!(a_blocked_guest_that_the_host_kills_is_seen_to_die, |scene| {
+    let mut shell = scene.start_shell();
+    shell.ask("sleep 1000 & until grep -q '(sleep) S' /proc/$!/stat; do :; done");
+    let [sentry, _] = shell.sentry_and_gofer();
+    let runs_sleep = |pid: &u32| {
+        std::fs::read_to_string(format!("/proc/{pid}/maps")).is_ok_and(|maps| maps.contains("/sleep"))
+    };
+    eventually(|| {
+        children_of(sentry).into_iter().find(runs_sleep).inspect(|pid| signal(*pid, Signal::KILL)).is_some()
+    });
+    assert!(shell.ask("wait $!; echo $?").ends_with("137"));
 });

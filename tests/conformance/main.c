@@ -1,0 +1,56 @@
+// Runs the tests in the current directory. Usage: conformance [--expected-failures FILE] [PREFIX]
+// Each line of FILE is a test's name, a colon and a reason. Those tests still run, and must fail.
+#include "check.h"
+#include <ftw.h>
+
+enum { MAX_TESTS = 1024, TIME_LIMIT_MS = 60000 };
+
+static struct { char *name; void (*run)(void); } tests[MAX_TESTS];
+static int test_count;
+
+void add_test(const char *file, const char *name, void (*run)(void)) {
+  const char *subsystem = basename(file);
+  CHECK(test_count < MAX_TESTS);
+  OK(asprintf(&tests[test_count].name, "%.*s.%s", (int)strcspn(subsystem, "."), subsystem, name));
+  tests[test_count++].run = run;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
+  return remove(path);
+}
+
+// The test's wait status. Its processes hold a pipe open, so that their end is seen without a signal.
+static int run(void (*test)(void)) {
+  char directory[] = "conformance-XXXXXX";
+  int alive[2];
+  CHECK(mkdtemp(directory));
+  OK(pipe2(alive, O_CLOEXEC));
+  pid_t child = CHILD(close(alive[0]), setsid(), umask(022), OK(chdir(directory)), test());
+  close(alive[1]);
+  if (!events_of(alive[0], TIME_LIMIT_MS)) puts("  timed out"), kill(-child, SIGKILL);
+  close(alive[0]);
+  int status = reap(child);
+  nftw(directory, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+  return status;
+}
+
+int main(int argc, char **argv) {
+  char *expected = "\n";
+  int passed = 0, failed = 0, skipped = 0, known = 0;
+  setvbuf(stdout, 0, _IOLBF, 0);
+  if (argc > 2 && !strcmp(argv[1], "--expected-failures")) OK(asprintf(&expected, "\n%s", text_of(argv[2]))), argv += 2;
+  for (int i = 0; i < test_count; i++) {
+    char entry[160];
+    if (argv[1] && strncmp(tests[i].name, argv[1], strlen(argv[1]))) continue;
+    sprintf(entry, "\n%s:", tests[i].name);
+    int status = run(tests[i].run), is_expected = !!strstr(expected, entry);
+    if (status == W_EXITCODE(SKIPPED, 0)) printf("SKIP %s\n", tests[i].name), skipped++;
+    else if (is_expected && status) printf("EXPECTED FAILURE %s\n", tests[i].name), known++;
+    else if (is_expected) printf("FAIL %s: it passes, so take it off the list\n", tests[i].name), failed++;
+    else if (status) printf("FAIL %s: wait status %#x\n", tests[i].name, status), failed++;
+    else passed++;
+  }
+  if (known) printf("%d expected failures\n", known);
+  printf("%d passed, %d failed, %d skipped\n", passed, failed, skipped);
+  return failed || !passed;
+}

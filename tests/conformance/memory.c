@@ -1,0 +1,87 @@
+#include "check.h"
+#include <sys/shm.h>
+
+TEST(fork_copies_private_pages_and_shares_shared_ones) {
+  char *private = OK(mmap(0, PAGE, READ_WRITE, ANONYMOUS, -1, 0));
+  char *shared = OK(mmap(0, PAGE, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  EQUAL(reap(CHILD(*private = *shared = 1)), 0);
+  CHECK(*private == 0 && *shared == 1);
+}
+
+TEST(advice_changes_what_a_child_inherits) {
+  char *pages = OK(mmap(0, 2 * PAGE, READ_WRITE, ANONYMOUS, -1, 0));
+  pages[0] = pages[PAGE] = 1;
+  OK(madvise(pages, PAGE, MADV_WIPEONFORK)), OK(madvise(pages + PAGE, PAGE, MADV_DONTFORK));
+  EQUAL(WTERMSIG(reap(CHILD(EQUAL(pages[0], 0), pages[PAGE] = 2))), SIGSEGV);
+  OK(madvise(pages + PAGE, PAGE, MADV_DONTNEED));
+  CHECK(pages[0] == 1 && pages[PAGE] == 0);
+}
+
+TEST(a_shared_mapping_and_its_file_agree) {
+  int fd = file_with("file", "abc");
+  volatile char *mapping = OK(mmap(0, 2 * PAGE, READ_WRITE, MAP_SHARED, fd, 0));
+  mapping[0] = 'x';
+  OK(pwrite(fd, "y", 1, 1));
+  CHECK(mapping[1] == 'y' && !strcmp(text_of("file"), "xyc"));
+  EQUAL(WTERMSIG(reap(CHILD(mapping[PAGE] = 1))), SIGBUS);
+}
+
+TEST(a_read_only_file_cannot_become_writable) {
+  file_with("file", "abc");
+  int fd = OK(open("file", O_RDONLY));
+  FAILS(mmap(0, PAGE, READ_WRITE, MAP_SHARED, fd, 0), EACCES);
+  FAILS(mprotect(OK(mmap(0, PAGE, PROT_READ, MAP_SHARED, fd, 0)), PAGE, READ_WRITE), EACCES);
+}
+
+TEST(remapping_keeps_the_contents) {
+  char *pages = OK(mmap(0, 2 * PAGE, READ_WRITE, ANONYMOUS, -1, 0));
+  *pages = 7;
+  FAILS(mremap(pages, PAGE, 2 * PAGE, 0), ENOMEM);
+  FAILS(mmap(pages, PAGE, PROT_READ, ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0), EEXIST);
+  EQUAL(*(char *)OK(mremap(pages, PAGE, 99 * PAGE, MREMAP_MAYMOVE)), 7);
+  FAILS(mprotect(pages, PAGE, PROT_READ), ENOMEM);
+}
+
+TEST(a_syscall_stops_at_a_bad_page) {
+  char *pages = OK(mmap(0, 2 * PAGE, READ_WRITE, ANONYMOUS, -1, 0));
+  int fd = file_with("file", "abcdef");
+  OK(mprotect(pages + PAGE, PAGE, PROT_NONE));
+  EQUAL(pread(fd, pages + PAGE - 2, 6, 0), 2);
+  FAILS(pread(fd, pages + PAGE, 1, 0), EFAULT);
+  FAILS(access(pages + PAGE - 2, F_OK), EFAULT);
+  FAILS(syscall(SYS_fstat, fd, pages + PAGE - 8), EFAULT);
+}
+
+TEST(memory_that_cannot_be_committed_is_refused_and_leaves_nothing) {
+  if (*text_of("/proc/sys/vm/overcommit_memory") == '1') SKIP("this host commits anything");
+  size_t huge = 1UL << 45;
+  char *old_break = sbrk(0), *room = OK(mmap(0, huge, PROT_NONE, ANONYMOUS, -1, 0));
+  OK(munmap(room, huge));
+  FAILS(mmap(room, huge, READ_WRITE, ANONYMOUS, -1, 0), ENOMEM);
+  FAILS(msync(room, PAGE, MS_ASYNC), ENOMEM);
+  EQUAL(syscall(SYS_brk, old_break + (1UL << 43)), old_break);
+  EQUAL(syscall(SYS_brk, 0), old_break);
+}
+
+static int descend(int depth) {
+  volatile char frame[3000] = {1};
+  raise(SIGUSR1);
+  return depth ? descend(depth - 1) + frame[0] : 0;
+}
+
+TEST(the_stack_grows_under_a_signal_frame) {
+  OK(setrlimit(RLIMIT_STACK, &(struct rlimit){32 << 20, 32 << 20}));
+  count_signal(SIGUSR1, 0);
+  CHECK(descend(3200) == 3200 && signals == 3201);
+}
+
+TEST(a_removed_segment_lives_while_it_is_attached) {
+  struct shmid_ds status;
+  int id = OK(shmget(IPC_PRIVATE, PAGE, 0600));
+  char *segment = OK(shmat(id, 0, 0));
+  OK(shmctl(id, IPC_RMID, 0));
+  EQUAL(reap(CHILD(OK(shmctl(id, IPC_STAT, &status)), *segment = status.shm_nattch)), 0);
+  EQUAL(*segment, 2);
+  OK(shmdt(segment));
+  FAILS(shmctl(id, IPC_STAT, &status), EINVAL);
+}

@@ -1,0 +1,50 @@
+#include "check.h"
+#include <sys/prctl.h>
+#include <sys/sysinfo.h>
+
+static long figure(const char *path, const char *label) {
+  const char *found = strstr(text_of(path), label);
+  CHECK(found);
+  return atol(found + strlen(label));
+}
+
+TEST(a_descriptor_shows_its_path_and_offset) {
+  char path[64], target[PAGE] = {0};
+  int fd = file_with("file", "abc");
+  sprintf(path, "/proc/self/fdinfo/%d", fd);
+  CHECK(!strncmp(text_of(path), "pos:\t3\nflags:\t", 14));
+  sprintf(path, "/proc/self/fd/%d", fd), OK(unlink("file")), OK(readlink(path, target, PAGE));
+  CHECK(strstr(target, "/file (deleted)") && !strcmp(text_of(path), "abc"));
+}
+
+TEST(reads_and_resident_pages_are_counted) {
+  static char block[50000];
+  long read_before = figure("/proc/self/io", "rchar:"), resident_before = figure("/proc/self/status", "VmRSS:");
+  EQUAL(read(OK(open("/dev/zero", O_RDONLY)), block, sizeof block), sizeof block);
+  memset(OK(mmap(0, 16 << 20, READ_WRITE, ANONYMOUS, -1, 0)), 1, 16 << 20);
+  CHECK(figure("/proc/self/io", "rchar:") - read_before >= sizeof block);
+  CHECK(figure("/proc/self/status", "VmRSS:") - resident_before >= 15 << 10);
+}
+
+TEST(status_and_maps_describe_the_process) {
+  char line[64];
+  char *page = OK(mmap(0, PAGE, PROT_WRITE | PROT_EXEC, ANONYMOUS, -1, 0));
+  OK(prctl(PR_SET_NAME, "a) name"));
+  CHECK(strstr(text_of("/proc/self/stat"), " (a) name) R "));
+  EQUAL(figure("/proc/thread-self/status", "PPid:"), getppid());
+  sprintf(line, "%lx-%lx -wxp 00000000", (long)page, (long)page + PAGE);
+  CHECK(strstr(text_of("/proc/self/maps"), line));
+}
+
+static long all_ticks(void) {
+  long total = 0;
+  for (char *next = (char *)text_of("/proc/stat") + 3; *next == ' ';) total += strtol(next, &next, 10);
+  return total;
+}
+
+TEST(the_machines_figures_agree_and_advance) {
+  struct sysinfo machine;
+  OK(sysinfo(&machine));
+  EQUAL(figure("/proc/meminfo", "MemTotal:"), machine.totalram * machine.mem_unit >> 10);
+  for (long first = all_ticks(); all_ticks() <= first;) usleep(10000);
+}

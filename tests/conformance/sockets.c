@@ -1,0 +1,51 @@
+#include "check.h"
+#include <arpa/inet.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+TEST(a_client_that_is_never_accepted_is_reset) {
+  struct sockaddr_un name = {AF_UNIX, "socket"};
+  int server = OK(socket(AF_UNIX, SOCK_STREAM, 0)), client = OK(socket(AF_UNIX, SOCK_STREAM, 0));
+  OK(bind(server, &name, sizeof name)), OK(listen(server, 1)), OK(connect(client, &name, sizeof name));
+  close(server);
+  FAILS(read(client, &name, 1), ECONNRESET);
+  EQUAL(read(client, &name, 1), 0);
+}
+
+TEST(a_descriptor_travels_with_a_message) {
+  struct { struct cmsghdr header; int fd; } control = {{CMSG_LEN(4), SOL_SOCKET, SCM_RIGHTS}, file_with("file", "abc")};
+  struct msghdr message = {.msg_iov = &(struct iovec){(char[1]){0}, 1}, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+  int pair[2];
+  OK(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, pair)), OK(sendmsg(pair[0], &message, 0)), close(control.fd);
+  OK(recvmsg(pair[1], &message, MSG_CMSG_CLOEXEC));
+  CHECK(lseek(control.fd, 0, SEEK_CUR) == 3 && fcntl(control.fd, F_GETFD) == FD_CLOEXEC);
+}
+
+static int bound(int type, struct sockaddr_in *address) {
+  int fd = OK(socket(AF_INET, type, 0));
+  *address = (struct sockaddr_in){AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+  OK(bind(fd, address, sizeof *address)), OK(getsockname(fd, address, &(socklen_t){sizeof *address}));
+  return fd;
+}
+
+TEST(tcp_refuses_connects_and_half_closes) {
+  struct sockaddr_in address;
+  int server = bound(SOCK_STREAM, &address), client = OK(socket(AF_INET, SOCK_STREAM, 0));
+  FAILS(bind(client, &address, sizeof address), EADDRINUSE);
+  FAILS(connect(OK(socket(AF_INET, SOCK_STREAM, 0)), &address, sizeof address), ECONNREFUSED);
+  OK(listen(server, 1)), OK(connect(client, &address, sizeof address)), OK(shutdown(client, SHUT_WR));
+  int accepted = OK(accept(server, 0, 0));
+  EQUAL(events_of(accepted, -1), POLLIN | POLLRDHUP);
+  OK(write(accepted, "reply", 5));
+  expect_read(client, "reply");
+}
+
+TEST(a_datagram_is_cut_to_its_buffer) {
+  struct sockaddr_in address;
+  char two[2];
+  int fd = bound(SOCK_DGRAM, &address);
+  OK(sendto(fd, "hello", 5, 0, &address, sizeof address));
+  EQUAL(recv(fd, two, 2, MSG_PEEK | MSG_TRUNC), 5);
+  EQUAL(recv(fd, two, 2, 0), 2);
+  FAILS(recv(fd, two, 2, MSG_DONTWAIT), EAGAIN);
+}

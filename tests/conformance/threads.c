@@ -1,0 +1,67 @@
+#include "check.h"
+#include <linux/futex.h>
+
+static pthread_mutex_t lock;
+static long total;
+
+static void make_lock(int robustness, int protocol) {
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes), pthread_mutexattr_setrobust(&attributes, robustness);
+  pthread_mutexattr_setprotocol(&attributes, protocol);
+  EQUAL(pthread_mutex_init(&lock, &attributes), 0);
+}
+
+static void run_threads(int count, void *(*work)(void *)) {
+  pthread_t threads[count];
+  for (int i = 0; i < count; i++) EQUAL(pthread_create(&threads[i], 0, work, 0), 0);
+  for (int i = 0; i < count; i++) EQUAL(pthread_join(threads[i], 0), 0);
+}
+
+static void *add(void *unused) {
+  for (int i = 0; i < 50; i++) pthread_mutex_lock(&lock), total++, sched_yield(), pthread_mutex_unlock(&lock);
+  return 0;
+}
+
+static void *die_holding_lock(void *unused) { return (void *)(long)pthread_mutex_lock(&lock); }
+
+TEST(a_contended_lock_loses_no_waiter) {
+  run_threads(16, add);
+  EQUAL(total, 800);
+}
+
+TEST(nor_does_one_that_inherits_priority) {
+  make_lock(PTHREAD_MUTEX_STALLED, PTHREAD_PRIO_INHERIT), run_threads(8, add);
+  EQUAL(total, 400);
+}
+
+TEST(a_robust_lock_reports_its_owners_death) {
+  make_lock(PTHREAD_MUTEX_ROBUST, PTHREAD_PRIO_NONE), run_threads(1, die_holding_lock);
+  EQUAL(pthread_mutex_lock(&lock), EOWNERDEAD);
+}
+
+TEST(a_futex_in_shared_memory_wakes_another_process) {
+  int *word = OK(mmap(0, PAGE, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  FAILS(syscall(SYS_futex, word, FUTEX_WAIT, 1, 0), EAGAIN);
+  FAILS(syscall(SYS_futex, word, FUTEX_WAIT, 0, &(struct timespec){0, 1000}), ETIMEDOUT);
+  pid_t child = CHILD(OK(syscall(SYS_futex, word, FUTEX_WAIT, 0, 0)));
+  await_state(child, 'S');
+  EQUAL(syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, 1), 0);
+  while (!OK(syscall(SYS_futex, word, FUTEX_WAKE, 1))) sched_yield();
+  EQUAL(reap(child), 0);
+}
+
+static void *spin(void *unused) {
+  for (;;) __asm__ volatile("");
+  return 0;
+}
+
+static void *outlive_leader(void *unused) {
+  await_state(getpid(), 'Z');
+  exit(9);
+}
+
+TEST(exit_ends_running_threads_and_a_process_outlives_its_leader) {
+  pthread_t thread;
+  pid_t child = CHILD(pthread_create(&thread, 0, spin, 0), pthread_create(&thread, 0, outlive_leader, 0), syscall(SYS_exit, 0));
+  EQUAL(WEXITSTATUS(reap(child)), 9);
+}
