@@ -39,5 +39,10 @@ test!(in_the_workspace, |scene| {
 
 test!(in_memory, |scene| {
     install(scene);
-    report(scene.run(&["do", "sh", "-c", "cd /tmp && $OLDPWD/conformance --expected-failures $OLDPWD/expected"]));
+    report(scene.run(&[
+        "do",
+        "sh",
+        "-c",
+        "cd /tmp && $OLDPWD/conformance --expected-failures $OLDPWD/expected",
+    ]));
 });

@@ -6,6 +6,7 @@ pub(crate) mod process;
 mod shared;
 pub(crate) mod trace;
 
+pub use process::prefer_low_latency;
 pub(crate) use shared::{SharedMemory, load_bytes, memfd, store_bytes};
 
 use abi::errno::*;

@@ -29,6 +29,8 @@ pub struct Core {
     pub owner: AtomicU64,
     /// Counts the starts and ends of tasks, so it is odd while one runs.
     pub progress: AtomicU64,
+    /// Set by each request that was made on this core.
+    pub has_guest: AtomicBool,
     /// Its worker is asked to spin.
     pub invited: AtomicBool,
     /// Like the doorbell's `asleep`, but out of guests' reach.
@@ -59,6 +61,7 @@ impl Cores {
                 queued: AtomicUsize::new(0),
                 owner: AtomicU64::new(0),
                 progress: AtomicU64::new(0),
+                has_guest: AtomicBool::new(false),
                 invited: AtomicBool::new(false),
                 sleeping: AtomicBool::new(false),
             })

@@ -115,7 +115,7 @@ impl Spin {
     pub fn spin(&self, tenure: Tenure) {
         self.globals.spinner.store(tenure.core.index as u32 + 1, Relaxed);
         let started = ticks();
-        let (mut last_work, mut last_yield) = (started, started);
+        let (mut now, mut last_work, mut last_yield) = (started, started, started);
         while tenure.holds() && self.fits_quota() {
             for _ in 0..32 {
                 if tenure.core.has_work() {
@@ -123,26 +123,30 @@ impl Spin {
                 }
                 std::hint::spin_loop();
             }
+            if ticks().wrapping_sub(last_yield) > YIELD_INTERVAL {
+                std::thread::yield_now();
+                last_yield = ticks();
+            }
+            // A yield or a preemption has kept us from the core.
+            if ticks().wrapping_sub(now) > CONTENDED {
+                self.globals.spinner.store(0, Relaxed);
+                tenure.core.has_guest.store(false, Relaxed);
+                tenure.run_ready_tasks();
+                // A guest that keeps making calls is no reason to stay away.
+                if !tenure.core.has_guest.load(Relaxed) {
+                    self.back_off();
+                }
+                break;
+            }
             let worked = tenure.run_ready_tasks();
-            let now = ticks();
+            now = ticks();
             if worked {
                 last_work = now;
             } else if now.wrapping_sub(last_work) > IDLE_LIMIT {
                 break;
             }
-            if now.wrapping_sub(last_yield) > YIELD_INTERVAL {
-                std::thread::yield_now();
-                last_yield = ticks();
-                if last_yield.wrapping_sub(now) > CONTENDED {
-                    // A guest that keeps making calls is no reason to stay away.
-                    if !tenure.core.has_work() {
-                        self.back_off();
-                    }
-                    break;
-                }
-                if now.wrapping_sub(started) > 10 * CONTENDED {
-                    self.back_offs.store(0, Relaxed);
-                }
+            if now.wrapping_sub(started) > 10 * CONTENDED && self.back_offs.load(Relaxed) > 0 {
+                self.back_offs.store(0, Relaxed);
             }
         }
         self.globals.spinner.store(0, Relaxed);

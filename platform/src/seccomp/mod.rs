@@ -109,7 +109,7 @@ impl Link {
             .wait_for(|| (slot.state.load(Acquire) & !state::SLEEPING == state::REQUEST).then_some(()))
             .await?;
         slot.state.fetch_add(state::TAKEN - state::REQUEST, Relaxed);
-        runtime::get().cores.serving(slot.cpu.load(Relaxed).into());
+        runtime::get().cores.serving(slot.cpu.load(Relaxed).into()).has_guest.store(true, Relaxed);
         Ok(slot.kind.load(Relaxed))
     }
 

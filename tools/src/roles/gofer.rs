@@ -67,6 +67,8 @@ fn set_up(
     )?;
     jail::raise_limits()?;
     let server = Box::leak(Box::new(Server::new(exports)));
+    // With a longer time slice than the workers, it would be preempted at each reply: two more switches.
+    platform::host::prefer_low_latency();
     jail::seccomp::seal(&[allowed::COMMON, allowed::GOFER])?;
     Ok(server)
 }

@@ -271,6 +271,10 @@ impl Directory for Node {
             Ok(Operation::Rename { name: name.into(), to: to.place()?, new_name: new_name.into(), mode })
         })
         .map_err(|error| if error == ESTALE { ENOENT } else { error })?;
+        if mode == protocol::RenameMode::Exchange {
+            // It is reported as two renames, which would swap the names back if they came afterwards.
+            files.apply_changes();
+        }
         // Renaming one link of a file over another changes nothing.
         let is_same_file = moved.as_ref().zip(replaced.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b));
         if let Some(moved) = moved.filter(|_| !is_same_file) {
