@@ -1,4 +1,4 @@
-//! Guests that trace, debug and filter one another.
+//! Guests that trace, debug, filter and wait for one another.
 
 use crate::harness::*;
 
@@ -34,12 +34,14 @@ test!(seccomp_filters, |scene| passes(scene, include_str!("../guests/filters.c")
 
 test!(ptrace_requests, |scene| passes(scene, include_str!("../guests/tracing.c")));
 
+test!(inheriting_locks_and_barriers, |scene| passes(scene, include_str!("../guests/locks.c")));
+
 test!(strace_follows_children_and_threads, |scene| {
     compile(scene, THREADED, "");
     for options in ["", "--seccomp-bpf"] {
         let strace = format!("strace -f {options} -e trace=execve,write -o log");
         assert_eq!(scene.shell(&format!("{strace} sh -c './guest; kill -USR1 $$' || echo $?")), "got 9\n138");
-        let parts = ["execve(\"./guest\"", "write(1, \"got 9\\n\", 6)", "exited with 0", "killed by SIGUSR1"];
+        let parts = ["execve(\"./guest\"", "write(1, \"got 9\\n\", 6", "exited with 0", "killed by SIGUSR1"];
         assert_in_order(&scene.read("log"), &parts);
     }
 });

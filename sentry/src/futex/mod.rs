@@ -1,5 +1,7 @@
-//! Futexes. Lock order: buckets, the lower first, then a waiter's own key.
+//! Futexes. Lock order: buckets, the lower first, then a waiter's own key. For those that inherit priority: a
+//! turn, then the table.
 
+mod inheriting;
 mod robust;
 
 pub use robust::release_robust_list;
@@ -32,7 +34,10 @@ pub enum Key {
 struct Waiter {
     /// Where it is queued; `None` once it is woken.
     key: Mutex<Option<Key>>,
+    /// 0 if it has a `lock`, so that no plain wake-up matches.
     bits: u32,
+    /// The priority-inheriting futex that it is to be requeued to.
+    lock: Option<Key>,
     bell: Arc<Bell>,
 }
 
@@ -42,6 +47,7 @@ struct Bucket(HashMap<Key, VecDeque<Arc<Waiter>>>);
 #[derive(Default)]
 pub struct Futexes {
     buckets: [Mutex<Bucket>; BUCKETS],
+    locks: inheriting::Locks,
     hasher: hashbrown::DefaultHashBuilder,
 }
 
@@ -79,13 +85,30 @@ impl Futex {
     }
 }
 
+impl Waiter {
+    fn wake(self: Arc<Self>) {
+        *self.key.lock() = None;
+        self.bell.ring();
+    }
+
+    fn is_woken(&self) -> bool {
+        self.key.lock().is_none()
+    }
+}
+
 impl Bucket {
-    /// Removes up to `limit` waiters that have one of `bits`, oldest first.
-    fn take(&mut self, key: Key, bits: u32, limit: usize, mut each: impl FnMut(Arc<Waiter>)) -> usize {
+    /// Removes up to `limit` waiters that are `wanted`, oldest first.
+    fn take(
+        &mut self,
+        key: Key,
+        wanted: impl Fn(&Waiter) -> bool,
+        limit: usize,
+        mut each: impl FnMut(Arc<Waiter>),
+    ) -> usize {
         let Some(queue) = self.0.get_mut(&key) else { return 0 };
         let (mut taken, mut index) = (0, 0);
         while let Some(waiter) = queue.get(index).filter(|_| taken < limit) {
-            if waiter.bits & bits == 0 {
+            if !wanted(waiter) {
                 index += 1;
             } else {
                 queue.remove(index).into_iter().for_each(&mut each);
@@ -99,10 +122,7 @@ impl Bucket {
     }
 
     fn wake(&mut self, key: Key, bits: u32, limit: usize) -> usize {
-        self.take(key, bits, limit, |waiter| {
-            *waiter.key.lock() = None;
-            waiter.bell.ring();
-        })
+        self.take(key, |waiter| waiter.bits & bits != 0, limit, Waiter::wake)
     }
 }
 
@@ -115,6 +135,21 @@ impl Futexes {
         self.buckets[self.index(key)].lock()
     }
 
+    fn enqueue(
+        &self,
+        task: &Task,
+        futex: Futex,
+        expected: u32,
+        bits: u32,
+        lock: Option<Key>,
+    ) -> SysResult<Arc<Waiter>> {
+        let mut bucket = self.bucket(futex.key);
+        futex.check_value(task, expected)?;
+        let waiter = Arc::new(Waiter { key: Some(futex.key).into(), bits, lock, bell: task.bell.clone() });
+        bucket.0.entry(futex.key).or_default().push_back(waiter.clone());
+        Ok(waiter)
+    }
+
     /// `EAGAIN` unless the word is `expected`.
     pub async fn wait(
         &self,
@@ -124,20 +159,83 @@ impl Futexes {
         bits: u32,
         deadline: Option<Instant>,
     ) -> SysResult<()> {
-        let waiter = {
-            let mut bucket = self.bucket(futex.key);
-            futex.check_value(task, expected)?;
-            let waiter = Arc::new(Waiter { key: Some(futex.key).into(), bits, bell: task.bell.clone() });
-            bucket.0.entry(futex.key).or_default().push_back(waiter.clone());
-            waiter
-        };
-        match task.wait_until(deadline, || waiter.key.lock().is_none().then_some(())).await {
+        let waiter = self.enqueue(task, futex, expected, bits, None)?;
+        match task.wait_until(deadline, || waiter.is_woken().then_some(())).await {
             Err(WaitError::Interrupted) if deadline.is_some() && self.cancel(&waiter) => {
                 Err(ERESTART_RESTARTBLOCK)
             }
             Err(error) if self.cancel(&waiter) => Err(error.into()),
             _ => Ok(()),
         }
+    }
+
+    /// futex_waitv(2). Returns the place of one that was woken.
+    pub async fn wait_for_any(
+        &self,
+        task: &Task,
+        futexes: &[(Futex, u32)],
+        deadline: Option<Instant>,
+    ) -> SysResult<usize> {
+        let mut waiters = Vec::new();
+        let mut outcome = futexes.iter().try_for_each(|&(futex, expected)| {
+            self.enqueue(task, futex, expected, MATCH_ANY, None).map(|waiter| waiters.push(waiter))
+        });
+        if outcome.is_ok() {
+            let any_is_woken = || waiters.iter().any(|waiter| waiter.is_woken()).then_some(());
+            outcome = task.wait_until(deadline, any_is_woken).await.map_err(Errno::from);
+        }
+        let woken =
+            waiters.iter().enumerate().filter(|(_, waiter)| !self.cancel(waiter)).map(|(index, _)| index);
+        woken.max().ok_or(outcome.err().unwrap_or(EAGAIN))
+    }
+
+    /// `FUTEX_WAIT_REQUEUE_PI`. Once it is requeued, the waiter itself goes on to take `lock`.
+    pub async fn wait_then_lock(
+        &self,
+        task: &Task,
+        [futex, lock]: [Futex; 2],
+        expected: u32,
+        deadline: Option<Instant>,
+    ) -> SysResult<()> {
+        if futex.key == lock.key {
+            return Err(EINVAL);
+        }
+        let waiter = self.enqueue(task, futex, expected, 0, Some(lock.key))?;
+        match task.wait_until(deadline, || waiter.is_woken().then_some(())).await {
+            Err(WaitError::TimedOut) if self.cancel(&waiter) => Err(ETIMEDOUT),
+            Err(WaitError::Interrupted) if self.cancel(&waiter) => Err(ERESTARTNOINTR),
+            // The first wait is over, so the call cannot be restarted.
+            _ => self
+                .lock(task, lock, deadline)
+                .await
+                .map_err(|error| if error.is_restart() { EAGAIN } else { error }),
+        }
+    }
+
+    /// `FUTEX_CMP_REQUEUE_PI`
+    pub fn requeue_to_lock(
+        &self,
+        task: &Task,
+        [from, lock]: [Futex; 2],
+        expected: u32,
+        limit: usize,
+    ) -> SysResult<usize> {
+        if from.key == lock.key {
+            return Err(EINVAL);
+        }
+        let mut bucket = self.bucket(from.key);
+        from.check_value(task, expected)?;
+        if bucket
+            .0
+            .get(&from.key)
+            .into_iter()
+            .flatten()
+            .take(limit)
+            .any(|waiter| waiter.lock != Some(lock.key))
+        {
+            return Err(EINVAL);
+        }
+        Ok(bucket.take(from.key, |_| true, limit, Waiter::wake))
     }
 
     /// False if the waiter was woken first.
@@ -176,7 +274,7 @@ impl Futexes {
         let source = higher.as_deref_mut().filter(|_| from_index > to_index).unwrap_or(&mut lower);
         let mut moving = Vec::new();
         let count = source.wake(from.key, MATCH_ANY, to_wake)
-            + source.take(from.key, MATCH_ANY, to_move, |waiter| moving.push(waiter));
+            + source.take(from.key, |waiter| waiter.lock.is_none(), to_move, |waiter| moving.push(waiter));
         let target = higher.as_deref_mut().filter(|_| to_index > from_index).unwrap_or(&mut lower);
         for waiter in moving {
             *waiter.key.lock() = Some(to.key);

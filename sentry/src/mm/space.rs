@@ -8,7 +8,7 @@ use crate::vfs::File;
 use abi::memory::Protection;
 use platform::{Mapping, Order, Thread};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
 pub struct Memory {
     /// Held from the check of a change until it is recorded.
@@ -16,6 +16,8 @@ pub struct Memory {
     pub(super) state: RwLock<State>,
     /// Whether its owner may inspect it, as `PR_SET_DUMPABLE` says.
     pub dumpable: AtomicBool,
+    /// The commands of membarrier(2) that it has registered for.
+    pub barriers: AtomicU32,
     pub executable: Arc<File>,
 }
 
@@ -95,6 +97,7 @@ impl Memory {
             changing: Default::default(),
             state: state.into(),
             dumpable: dumpable.into(),
+            barriers: 0.into(),
             executable,
         })
     }
@@ -104,7 +107,9 @@ impl Memory {
         let _changing = self.changing.lock().await;
         let child = thread.fork().await?;
         let state = State { locks_new_areas: false, ..self.state.read().clone() };
-        Ok((Self::new(state, self.executable.clone(), self.dumpable.load(Relaxed)), child))
+        let copy = Self::new(state, self.executable.clone(), self.dumpable.load(Relaxed));
+        copy.barriers.store(self.barriers.load(Relaxed), Relaxed);
+        Ok((copy, child))
     }
 
     /// Drops what a child does not inherit.

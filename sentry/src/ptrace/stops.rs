@@ -61,10 +61,8 @@ impl Task {
             Cause::Event(event, signal) => (Some(signal), signal.number() | (event as i32) << 8),
         };
         let info = signal.map(|signal| SigInfo::from_sender(signal, code, tid, uid)).or(delivered);
-        // Any stop answers an interrupt, but only one of this kind tells of job control.
-        let answered =
-            if matches!(cause, Cause::Event(Event::Stop, _)) { Hooks::TRAPS } else { Hooks::INTERRUPTED };
-        self.set_hooks(answered, false);
+        // Any stop answers an interrupt.
+        self.set_hooks(Hooks::INTERRUPTED, false);
         tracing.stop = Some(Stop { cause, info, message, code, phase: Phase::Unreported });
         Some((code, link.tracer.clone()))
     }
@@ -116,7 +114,12 @@ impl Task {
 
     /// For a group stop, or for one of `Hooks::TRAPS`.
     pub async fn report_job_state(&self, call: &mut Option<Interrupted>) {
-        let signal = self.process.state.lock().stop.unwrap_or(Signal::TRAP);
+        let signal = {
+            // Together, so that a `SIGCONT` that comes after this look gets a stop of its own.
+            let state = self.process.state.lock();
+            self.set_hooks(Hooks::TRAPS, false);
+            state.stop.unwrap_or(Signal::TRAP)
+        };
         let is_seized = self.with_link(|link| link.is_seized) == Some(true);
         let cause = if is_seized { Cause::Event(Event::Stop, signal) } else { Cause::Signal(signal) };
         self.stop_amid(cause, None, call).await;

@@ -86,6 +86,7 @@ impl Task {
     pub async fn settle_with_address_space(&self) {
         let duties = std::mem::take(&mut *self.duties.lock());
         futex::release_robust_list(self, duties.robust_list).await;
+        self.kernel.futexes.abandon_locks(self);
         let is_shared = self.memory().is_ok_and(|memory| Arc::strong_count(&memory) > 2);
         if is_shared {
             self.with_space(|thread, _| thread.flush());

@@ -46,6 +46,8 @@ pub struct Task {
     pub name: Mutex<Vec<u8>>,
     pub scheduling: Mutex<Scheduling>,
     pub personality: AtomicU64,
+    /// It has handed on its priority-inheriting locks, so that nobody may wait for it.
+    pub has_left_futexes: AtomicBool,
     pub(super) duties: Mutex<ExitDuties>,
     restart: Mutex<Restart>,
     /// What it used in address spaces that it has left.
@@ -153,6 +155,7 @@ impl Task {
             name: Mutex::default(),
             scheduling: Mutex::default(),
             personality: 0.into(),
+            has_left_futexes: false.into(),
             duties: Mutex::default(),
             restart: Mutex::default(),
             earlier_time: Mutex::default(),
@@ -265,6 +268,7 @@ impl Task {
 
     /// Moves to another address space, or to none.
     pub fn set_space(&self, space: Option<Space>) {
+        self.has_left_futexes.store(space.is_none(), Relaxed);
         let mut earlier = self.earlier_time.lock();
         let old = std::mem::replace(&mut self.resources.write().space, space);
         *earlier = *earlier + old.as_ref().map(|old| old.thread.cpu_time()).unwrap_or_default();

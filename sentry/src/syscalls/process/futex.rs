@@ -1,4 +1,4 @@
-//! futex(2).
+//! futex(2) and futex_waitv(2).
 
 use crate::futex::{Futex, MATCH_ANY, update_word};
 use crate::prelude::*;
@@ -19,18 +19,37 @@ pub async fn futex(
     let command = operation & !(FUTEX_PRIVATE_FLAG | FUTEX_CLOCK_REALTIME);
     let word = |address| Futex::new(task, address, operation & FUTEX_PRIVATE_FLAG != 0);
     let timeout = || task.read_optional::<Timespec>(fourth.cast())?.map(Timespec::to_duration).transpose();
+    let deadline = || {
+        let is_realtime = operation & FUTEX_CLOCK_REALTIME != 0 || command == FUTEX_LOCK_PI;
+        let clock = if is_realtime { Clock::REALTIME } else { Clock::MONOTONIC };
+        timeout().map(|time| time.map(|time| clock.instant_of(time)))
+    };
     let bits = if last == 0 { Err(EINVAL) } else { Ok(last) };
     let (futexes, counts) = (&task.kernel.futexes, [value as i32, fourth.0 as i32]);
     // Linux wakes one waiter even when it is asked for none.
     let [first_limit, second_limit] = counts.map(|count| count.max(1) as usize);
     match command {
         FUTEX_WAIT_BITSET => {
-            let clock =
-                if operation & FUTEX_CLOCK_REALTIME != 0 { Clock::REALTIME } else { Clock::MONOTONIC };
-            let deadline = timeout()?.map(|time| clock.instant_of(time));
+            let deadline = deadline()?;
             futexes.wait(task, word(address)?, value, bits?, deadline).await.map(|()| 0)
         }
-        _ if operation & FUTEX_CLOCK_REALTIME != 0 => Err(ENOSYS),
+        FUTEX_WAIT_REQUEUE_PI => {
+            let deadline = deadline()?;
+            Box::pin(futexes.wait_then_lock(task, [word(address)?, word(other)?], value, deadline))
+                .await
+                .map(|()| 0)
+        }
+        _ if operation & FUTEX_CLOCK_REALTIME != 0 && command != FUTEX_LOCK_PI2 => Err(ENOSYS),
+        FUTEX_LOCK_PI | FUTEX_LOCK_PI2 => {
+            let deadline = deadline()?;
+            Box::pin(futexes.lock(task, word(address)?, deadline)).await.map(|()| 0)
+        }
+        FUTEX_TRYLOCK_PI => Box::pin(futexes.try_lock(task, word(address)?)).await.map(|()| 0),
+        FUTEX_UNLOCK_PI => Box::pin(futexes.unlock(task, word(address)?)).await.map(|()| 0),
+        FUTEX_CMP_REQUEUE_PI => {
+            let [Ok(1), Ok(to_move)] = counts.map(usize::try_from) else { return Err(EINVAL) };
+            futexes.requeue_to_lock(task, [word(address)?, word(other)?], last, 1 + to_move)
+        }
         FUTEX_WAIT => {
             let deadline = timeout()?.map(|timeout| task.restartable_deadline(timeout));
             futexes.wait(task, word(address)?, value, MATCH_ANY, deadline).await.map(|()| 0)
@@ -55,6 +74,36 @@ pub async fn futex(
         }
         _ => Err(unsupported("this futex operation", ENOSYS)),
     }
+}
+
+pub async fn futex_waitv(
+    task: &Task,
+    entries: UserPtr<[u64; 3]>,
+    count: u32,
+    flags: u32,
+    timeout: UserPtr<Timespec>,
+    clock: u32,
+) -> SysResult<usize> {
+    if flags != 0 || entries.is_null() || !(1..=FUTEX_WAITV_MAX).contains(&count) {
+        return Err(EINVAL);
+    }
+    let clock = match clock {
+        CLOCK_REALTIME => Clock::REALTIME,
+        _ if clock == CLOCK_MONOTONIC || timeout.is_null() => Clock::MONOTONIC,
+        _ => return Err(EINVAL),
+    };
+    let deadline =
+        task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?.map(|it| clock.instant_of(it));
+    let decode = |[expected, address, flags]: [u64; 3]| {
+        if flags & !u64::from(FUTEX2_PRIVATE) != FUTEX2_SIZE_U32.into() {
+            return Err(EINVAL);
+        }
+        let expected = u32::try_from(expected).or(Err(EINVAL))?;
+        Ok((Futex::new(task, UserAddr(address), flags & u64::from(FUTEX2_PRIVATE) != 0)?, expected))
+    };
+    let futexes =
+        task.read_array(entries, count as usize)?.into_iter().map(decode).collect::<SysResult<Vec<_>>>()?;
+    task.kernel.futexes.wait_for_any(task, &futexes, deadline).await
 }
 
 /// Changes the word as `FUTEX_WAKE_OP` encodes, and makes its comparison of the old value.
