@@ -2,11 +2,11 @@
 
 use crate::harness::*;
 
-const BUBBLEWRAP: &str = "bwrap --unshare-all --share-net --ro-bind / / --proc /proc --dev /dev --tmpfs /tmp";
+const BUBBLEWRAP: &str = "bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev --tmpfs /tmp";
 
 test!(bubblewrap_unshares_everything, |scene| {
     let script = format!(
-        "echo outer >/tmp/file; readlink /proc/self/ns/* | grep -v net >outer
+        "echo outer >/tmp/file; readlink /proc/self/ns/* >outer
         {BUBBLEWRAP} --hostname inner --ro-bind outer /tmp/outer sh -ec '
             echo $$ $(id -u) $(uname -n) /proc/[0-9]* $(ls /tmp)
             readlink /proc/self/ns/* | grep -Ff /tmp/outer || echo all new
@@ -53,6 +53,22 @@ test!(a_user_namespace_gains_nothing_over_its_parent, |scene| {
         refused cat /proc/$PPID/environ
         mount --rbind /tmp /tmp/copy && echo done\nEND";
     assert_eq!(scene.shell(script), "done");
+});
+
+test!(ids_are_translated_on_sockets_and_in_signals, |scene| {
+    let script = "import ctypes, os, signal, socket, struct
+ours, theirs = socket.socketpair()
+ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+assert ctypes.CDLL(None).unshare(0x30000000) == 0
+if not (child := os.fork()):
+    info = signal.sigwaitinfo([signal.SIGUSR1])
+    peer = struct.unpack('3i', theirs.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    os._exit(theirs.send(str([os.getpid(), info.si_pid, info.si_uid, *peer]).encode()))
+os.kill(child, signal.SIGUSR1)
+text, [(_, _, sender)], _, _ = ours.recvmsg(99, 99)
+print(text.decode(), struct.unpack('3i', sender)[0] == child == os.wait()[0])";
+    assert_eq!(scene.python(script), "[1, 0, 65534, 0, 65534, 65534] True");
 });
 
 test!(nesting_is_bounded, |scene| {

@@ -3,7 +3,6 @@
 use super::options::TimeUnit;
 use super::unix::Rights;
 use crate::prelude::*;
-use crate::task::Ids;
 use abi::raw::net::{SO_TIMESTAMP_OLD, SO_TIMESTAMPNS_OLD};
 use abi::socket::*;
 use abi::time::{Timespec, Timeval};
@@ -38,23 +37,25 @@ fn split(mut bytes: &[u8]) -> SysResult<Vec<(i32, i32, &[u8])>> {
     Ok(messages)
 }
 
-/// A task may speak only for itself, unless it could become the other.
-fn check_claim(task: &Task, claim: PeerCredentials) -> SysResult<()> {
-    if claim.uid == Uid::MAX || claim.gid == Gid::MAX {
-        return Err(EINVAL);
-    }
-    let credentials = task.credentials();
-    let is_among = |id, ids: Ids| [ids.real, ids.effective, ids.saved].contains(&id);
-    for (is_own, capability) in [
-        (claim.pid == task.process.pid, Caps::SYS_ADMIN),
-        (is_among(claim.uid, credentials.uid), Caps::SETUID),
-        (is_among(claim.gid, credentials.gid), Caps::SETGID),
+/// A task may speak only for itself, unless it could become the other. Returns the claim in the kernel's ids.
+fn check_claim(task: &Task, claim: PeerCredentials) -> SysResult<PeerCredentials> {
+    let (uid, gid) = (task.given_uid(claim.uid)?, task.given_gid(claim.gid)?);
+    let (credentials, pid) = (task.credentials(), task.given_pid(claim.pid));
+    for (is_own, namespace, capability) in [
+        (pid == Ok(task.process.pid), task.process.pids.identity.owner(), Caps::SYS_ADMIN),
+        (credentials.uid.includes(uid), &credentials.namespace, Caps::SETUID),
+        (credentials.gid.includes(gid), &credentials.namespace, Caps::SETGID),
     ] {
         if !is_own {
-            credentials.require(capability)?;
+            credentials.require_in(namespace, capability)?;
         }
     }
-    Ok(())
+    Ok(PeerCredentials { pid: task.kernel.tasks.lock().task(pid?)?.tid(), uid, gid })
+}
+
+/// As `task` is to see them.
+pub fn shown_credentials(task: &Task, PeerCredentials { pid, uid, gid }: PeerCredentials) -> PeerCredentials {
+    PeerCredentials { pid: task.shown_pid(pid), uid: task.shown_uid(uid), gid: task.shown_gid(gid) }
 }
 
 impl Ancillary {
@@ -73,8 +74,7 @@ impl Ancillary {
                 }
                 (SOL_SOCKET, SCM_CREDENTIALS, data) => {
                     let claim = PeerCredentials::read_from_bytes(data).map_err(|_| EINVAL)?;
-                    check_claim(task, claim)?;
-                    credentials = Some(claim);
+                    credentials = Some(check_claim(task, claim)?);
                 }
                 (SOL_SOCKET, ..) => return Err(EINVAL),
                 (level, kind, data) => others.push((level, kind, data.to_vec())),
@@ -100,7 +100,7 @@ impl Ancillary {
             layout.add_at(*level, *kind, data);
         }
         if let Some(credentials) = self.credentials {
-            layout.add(SCM_CREDENTIALS, credentials.as_bytes());
+            layout.add(SCM_CREDENTIALS, shown_credentials(task, credentials).as_bytes());
         }
         if let Some(rights) = self.rights {
             let (files, table) = (rights.files(), task.files());

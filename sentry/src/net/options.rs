@@ -86,6 +86,9 @@ impl Options {
 }
 
 pub enum OptionValue {
+    /// These two are in the kernel's ids.
+    Peer(abi::socket::PeerCredentials),
+    Groups(Vec<Gid>),
     /// Cut to the size of the guest's buffer.
     Bytes(Vec<u8>),
     /// The buffer is too small for an option that cannot be cut, and must have this size.
@@ -167,7 +170,8 @@ impl SocketFile {
         }
         let number: i32 = parse(value)?;
         let credentials = task.credentials();
-        let is_privileged = credentials.has(Caps::NET_ADMIN) || credentials.has(Caps::NET_RAW);
+        let is_privileged =
+            [Caps::NET_ADMIN, Caps::NET_RAW].into_iter().any(|it| common.network.grants(task, it));
         let mut options = common.options.lock();
         match name {
             SO_DEBUG if number != 0 && !credentials.has(Caps::NET_ADMIN) => return Err(EACCES),

@@ -405,7 +405,7 @@ impl Socket for UnixSocket {
     fn option(&self, level: i32, name: u32, room: usize) -> SysResult<OptionValue> {
         let identity = self.state.lock().peer_identity.clone();
         match (level, name, identity) {
-            (SOL_SOCKET, SO_PEERCRED, Some(Identity(pid, peer))) => Ok(OptionValue::of(&PeerCredentials {
+            (SOL_SOCKET, SO_PEERCRED, Some(Identity(pid, peer))) => Ok(OptionValue::Peer(PeerCredentials {
                 pid,
                 uid: peer.uid.effective,
                 gid: peer.gid.effective,
@@ -415,7 +415,7 @@ impl Socket for UnixSocket {
             }
             (SOL_SOCKET, SO_PEERGROUPS, Some(Identity(_, peer))) => Ok(match size_of_val(&peer.groups[..]) {
                 size if size > room => OptionValue::Needs(size),
-                _ => OptionValue::of(&peer.groups[..]),
+                _ => OptionValue::Groups(peer.groups.clone()),
             }),
             (SOL_SOCKET, SO_PEERGROUPS, None) => Err(ENODATA),
             (SOL_SOCKET, ..) => Err(unsupported("an option of Unix sockets", ENOPROTOOPT)),

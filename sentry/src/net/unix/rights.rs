@@ -69,7 +69,9 @@ impl Rights {
         let too_many = || in_flight.files.load(Relaxed) > task.limit(Resource::OpenFiles).soft;
         if too_many() {
             in_flight.collect();
-            if too_many() && !task.credentials().effective.intersects(Caps::SYS_RESOURCE | Caps::SYS_ADMIN) {
+            if too_many()
+                && ![Caps::SYS_RESOURCE, Caps::SYS_ADMIN].into_iter().any(|it| task.credentials().has(it))
+            {
                 return Err(ETOOMANYREFS);
             }
         }

@@ -7,6 +7,7 @@ use crate::syscalls::streams::install_pair;
 use abi::socket::{AF_MAX, MessageFlags, Shutdown, SocketKind};
 use abi::{file::OpenFlags, poll::Events};
 use std::sync::atomic::Ordering::Relaxed;
+use zerocopy::IntoBytes;
 
 /// No option is larger.
 const MAX_OPTION: usize = 4096;
@@ -117,14 +118,17 @@ pub fn getsockopt(
     let file = task.files().get(fd)?;
     let open = SocketFile::of(&file)?;
     let room = usize::try_from(task.read(length)?).map_err(|_| EINVAL)?;
-    match open.option(level, name, room)? {
-        OptionValue::Bytes(mut bytes) => {
-            bytes.truncate(room);
-            task.write_bytes(value, &bytes)?;
-            task.write(length, &(bytes.len() as i32))
+    let mut bytes = match open.option(level, name, room)? {
+        OptionValue::Bytes(bytes) => bytes,
+        OptionValue::Peer(peer) => crate::net::control::shown_credentials(task, peer).as_bytes().into(),
+        OptionValue::Groups(groups) => {
+            groups.iter().flat_map(|gid| task.shown_gid(*gid).to_ne_bytes()).collect()
         }
-        OptionValue::Needs(size) => task.write(length, &(size as i32)).and(Err(ERANGE)),
-    }
+        OptionValue::Needs(size) => return task.write(length, &(size as i32)).and(Err(ERANGE)),
+    };
+    bytes.truncate(room);
+    task.write_bytes(value, &bytes)?;
+    task.write(length, &(bytes.len() as i32))
 }
 
 pub fn setsockopt(
