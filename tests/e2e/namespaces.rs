@@ -40,7 +40,8 @@ test!(nsenter_joins_a_running_namespace, |scene| {
 
 test!(a_user_namespace_gains_nothing_over_its_parent, |scene| {
     let script = "mkdir /tmp/locked /tmp/copy
-        unshare -Urm sh -ec 'mount -t tmpfs -o ro,nosuid none /tmp/locked; exec unshare -Urm sh /dev/fd/3' 3<<'END'
+        unshare -Urm sh -ec 'mount -t tmpfs -o ro,nosuid none /tmp/locked; mount --bind /dev/null /proc/uptime
+            exec unshare -Urm sh /dev/fd/3' 3<<'END'
         refused() { if \"$@\" 2>/dev/null; then echo allowed: \"$@\"; fi; }
         refused mount -o remount,bind,rw /tmp/locked
         refused mount -o remount,rw /tmp/locked
@@ -50,6 +51,7 @@ test!(a_user_namespace_gains_nothing_over_its_parent, |scene| {
         refused mknod /tmp/null c 1 3
         refused chown 1 /tmp/locked/..
         refused mount -t proc proc /proc
+        refused unshare -pf --mount-proc true
         refused cat /proc/$PPID/environ
         mount --rbind /tmp /tmp/copy && echo done\nEND";
     assert_eq!(scene.shell(script), "done");

@@ -42,7 +42,7 @@ impl Drop for Leased {
 }
 
 impl Numbers {
-    /// The budget holds far fewer leases than there are numbers.
+    /// `lease` sees to it that there is one.
     fn next_free(&mut self) -> Pid {
         loop {
             self.last = if self.last + 1 < PID_LIMIT { self.last + 1 } else { FIRST_REUSED_PID };
@@ -124,6 +124,10 @@ impl PidNamespace {
         }
         if self.is_first() {
             return Ok(Lease::default());
+        }
+        // A pidfd keeps a number, so the limit on tasks does not bound them.
+        if Self::first().numbers.read().inward.len() >= PID_LIMIT as usize / 2 {
+            return Err(EAGAIN);
         }
         for namespace in self.ancestry() {
             let mut numbers = namespace.numbers.write();

@@ -113,6 +113,16 @@ impl Mount {
         self.is_pinned.load(Relaxed)
     }
 
+    /// Whether it is all of its file system, and nothing in it is hidden for good or closed to writes.
+    pub(super) fn shows_all(&self, task: &Task, read_only: bool) -> bool {
+        let is_empty = |point: &Dentry| {
+            point.inode.as_directory().is_some_and(|it| it.list(task).is_ok_and(|all| all.is_empty()))
+        };
+        self.root.inode.id() == self.fs().root().id()
+            && (read_only || self.inherited_flags.lock().is_none_or(|old| !old.contains(MountFlags::RDONLY)))
+            && self.children().iter().all(|(child, point)| !child.is_pinned() || is_empty(point))
+    }
+
     pub(super) fn may_take_flags(&self, new: MountFlags) -> bool {
         let limits = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         let times = MountFlags::NOATIME | MountFlags::NODIRATIME | MountFlags::RELATIME;

@@ -88,6 +88,18 @@ impl MountNamespace {
         Ok((Arc::new(Self { identity, base: copies[0].1.clone(), changes: Mutex::new(()) }), copies))
     }
 
+    /// A less privileged namespace may have a new /proc or /sys only if it can see all of one already.
+    pub fn check_reveals_nothing(&self, task: &Task, kind: &str, flags: MountFlags) -> SysResult<()> {
+        let is_like = |mount: &Arc<Mount>| {
+            mount.fs().name() == kind && mount.shows_all(task, flags.contains(MountFlags::RDONLY))
+        };
+        if self.identity.owner().is_first() || self.base.subtree().iter().any(is_like) {
+            Ok(())
+        } else {
+            Err(EPERM)
+        }
+    }
+
     pub fn attach(&self, mount: &Arc<Mount>, target: Location) -> SysResult<()> {
         let _guard = self.lock_for(&[&target])?;
         check_mount_point(&target, mount.root.kind)?;

@@ -81,6 +81,9 @@ pub fn mount(
         namespace.move_mount(&find_source()?, target)
     } else {
         let fs = new_file_system(task, &kind.ok_or(EINVAL)?, &options)?;
+        if matches!(fs.name(), "proc" | "sysfs") {
+            namespace.check_reveals_nothing(task, fs.name(), flags)?;
+        }
         namespace.attach(&Mount::new(task, fs, source.as_deref().unwrap_or(b"none"), lasting(flags))?, target)
     }
 }
