@@ -36,6 +36,16 @@ TEST(status_and_maps_describe_the_process) {
   CHECK(strstr(text_of("/proc/self/maps"), line));
 }
 
+static void *wait_for_ever(void *unused) { return (void *)(long)pause(); }
+
+TEST(the_links_of_the_task_directory_count_threads) {
+  struct stat status;
+  pthread_t thread;
+  CHECK(!stat("/proc/self/task", &status) && status.st_nlink == 3);
+  EQUAL(pthread_create(&thread, 0, wait_for_ever, 0), 0);
+  CHECK(!stat("/proc/self/task", &status) && status.st_nlink == 4);
+}
+
 static long all_ticks(void) {
   long total = 0;
   for (char *next = (char *)text_of("/proc/stat") + 3; *next == ' ';) total += strtol(next, &next, 10);

@@ -16,6 +16,11 @@ const PAGE_SIZE: usize = 4096;
 
 /// Equal subjects under the same name are the same file.
 pub trait Subject: Clone + PartialEq + Send + Sync + 'static {
+    /// How many subdirectories a `Numbered` directory about it has, if they are counted.
+    fn count_numbered(&self) -> Option<usize> {
+        None
+    }
+
     /// The owner and mode of a file whose table gives it `mode`.
     fn permissions(&self, _kind: FileKind, mode: u32) -> Permissions {
         Permissions { mode, uid: 0, gid: 0 }
@@ -163,8 +168,9 @@ impl<S: Subject> Inode for Node<S> {
             kind: self.kind(),
             permissions: self.permissions()?,
             links: match self.item {
+                Item::Numbered([], series) if series.item.kind() != FileKind::Directory => 2,
                 // To `find` and its like, one link says that subdirectories are not counted.
-                Item::Numbered(..) => 1,
+                Item::Numbered([], _) => self.subject.count_numbered().map_or(1, |count| 2 + count as u32),
                 Item::Directory(_) => 2 + directories.count() as u32,
                 _ => 1,
             },

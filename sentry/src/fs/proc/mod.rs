@@ -92,6 +92,13 @@ impl About {
 }
 
 impl Subject for About {
+    /// Programs tell whether they have threads by the links of /proc/self/task.
+    fn count_numbered(&self) -> Option<usize> {
+        let process = self.process.upgrade()?;
+        let threads = &process.state.lock().threads;
+        Some(threads.len() + usize::from(!threads.contains_key(&process.pid)))
+    }
+
     fn permissions(&self, kind: FileKind, mut mode: u32) -> Permissions {
         let Ok(task) = self.task() else { return Permissions { mode, uid: 0, gid: 0 } };
         if let (FileKind::Symlink, Some(Ok(file))) = (kind, self.fd.map(|fd| task.files().get_any(fd))) {
