@@ -24,6 +24,10 @@ pub struct HostProcess {
     pub link: Link,
 }
 
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it lies in an `Arc` already, and the large one is the usual one"
+)]
 pub enum Link {
     Seccomp(seccomp::Link),
     Ptrace(ptrace::Link),

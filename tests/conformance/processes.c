@@ -47,6 +47,13 @@ TEST(a_pidfd_is_readable_once_its_process_has_ended) {
   EQUAL(reap(child), SIGKILL);
 }
 
+TEST(a_proc_directory_serves_as_a_pidfd) {
+  count_signal(SIGUSR1, 0);
+  FAILS(syscall(SYS_pidfd_send_signal, OK(open("/proc/self/fd", O_RDONLY)), SIGUSR1, 0, 0), EBADF);
+  OK(syscall(SYS_pidfd_send_signal, OK(open("/proc/self", O_RDONLY)), SIGUSR1, 0, 0));
+  EQUAL(signals, 1);
+}
+
 TEST(exec_says_why_it_fails) {
   char *none[] = {"name", 0};
   int fd = file_with("text", "no program");

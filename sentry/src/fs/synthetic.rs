@@ -112,6 +112,13 @@ impl<S: Subject> FileSystem for Synthetic<S> {
     }
 }
 
+/// The subject of a directory that has these fixed entries.
+pub fn subject_of<'a, S: Subject>(inode: &'a dyn Inode, like: &Item<S>) -> Option<&'a S> {
+    let node: &Node<S> = (inode as &dyn std::any::Any).downcast_ref()?;
+    let names = |item: &Item<S>| item.entries().0.iter().map(|(name, _)| *name);
+    names(node.item).eq(names(like)).then_some(&node.subject)
+}
+
 struct Node<S: 'static> {
     id: InodeId,
     item: &'static Item<S>,

@@ -49,6 +49,12 @@ struct About {
     fd: Option<Fd>,
 }
 
+/// The process of an open /proc/PID directory, which can stand in for a pidfd.
+pub fn process_of(file: &crate::vfs::File) -> SysResult<Arc<Process>> {
+    let about = super::synthetic::subject_of(&**file.location.inode(), &process::PROCESS).ok_or(EBADF)?;
+    about.process.upgrade().ok_or(ESRCH)
+}
+
 impl PartialEq for About {
     fn eq(&self, other: &Self) -> bool {
         let key = |about: &Self| (about.process.as_ptr(), about.thread.as_ref().map(Weak::as_ptr), about.fd);

@@ -23,7 +23,7 @@ pub async fn wait4(
     }
     let selector = match pid {
         Pid::MIN => return Err(ESRCH),
-        ..-1 => Selector::Group(task.given_pid(-pid).or(Err(ECHILD))?),
+        -0x7fff_ffff..-1 => Selector::Group(task.given_pid(-pid).or(Err(ECHILD))?),
         -1 => Selector::Any,
         0 => Selector::Group(task.process.group().id),
         _ => Selector::Process(task.given_pid(pid).or(Err(ECHILD))?),

@@ -52,7 +52,7 @@ pub fn kill(task: &Task, pid: Pid, signal: i32) -> SysResult<()> {
     let registry = task.kernel.tasks.lock();
     let targets = match pid {
         Pid::MIN => return Err(ESRCH),
-        ..-1 => registry.group(task.given_pid(-pid)?)?.members(),
+        -0x7fff_ffff..-1 => registry.group(task.given_pid(-pid)?)?.members(),
         -1 => registry
             .processes()
             .filter(|process| task.shown_pid(process.pid) > 1 && process.pid != task.process.pid)
@@ -103,7 +103,10 @@ pub fn pidfd_send_signal(
     if flags != 0 {
         return Err(EINVAL);
     }
-    let (process, _) = PidFd::resolve(task, pidfd)?;
+    let process = match PidFd::resolve(task, pidfd) {
+        Ok((process, _)) => process,
+        Err(_) => crate::fs::proc::process_of(&*task.files().get(pidfd)?)?,
+    };
     if !process.pids.is_within(&task.process.pids) {
         return Err(EINVAL);
     }

@@ -140,5 +140,6 @@ pub fn setpriority(task: &Task, kind: u32, who: u32, nice: i32) -> SysResult<()>
         scheduling.nice = if nice >= scheduling.nice || may_raise { nice } else { return Err(EACCES) };
         Ok(())
     };
-    chosen(task, kind, who)?.iter().map(set).fold(Ok(()), |all, result| result.and(all))
+    // A refusal for one does not spare the rest.
+    chosen(task, kind, who)?.iter().filter_map(|target| set(target).err()).last().map_or(Ok(()), Err)
 }
