@@ -5,6 +5,7 @@ pub mod capability;
 pub mod elf;
 pub mod errno;
 pub mod file;
+pub mod ipc;
 pub mod memory;
 pub mod netlink;
 pub mod poll;

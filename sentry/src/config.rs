@@ -46,6 +46,7 @@ pub enum MountSource {
     /// A tmpfs that starts with the standard devices and links.
     Dev,
     DevPts,
+    MessageQueues,
     Proc,
     Sys,
     /// No mount: a symbolic link at `target`, such as /bin to usr/bin.

@@ -48,6 +48,7 @@ fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
         }
         MountSource::Dev => dev::new(kernel)?,
         MountSource::DevPts => tty::new_devpts(kernel.terminals.first_instance()),
+        MountSource::MessageQueues => task.ipc().queue_fs(kernel),
         MountSource::Proc => proc::new(task),
         MountSource::Sys => sys::new(kernel),
         MountSource::Text(text) => tmpfs::text_file(kernel, text)?,

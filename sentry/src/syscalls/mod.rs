@@ -4,6 +4,7 @@ mod arguments;
 mod dispatch;
 mod files;
 mod identity;
+mod ipc;
 mod memory;
 mod process;
 mod reference;

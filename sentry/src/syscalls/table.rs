@@ -107,6 +107,7 @@ pub(crate) use syscalls;
 const FAMILIES: &[&[Syscall]] = &[
     super::files::SYSCALLS,
     super::identity::SYSCALLS,
+    super::ipc::SYSCALLS,
     super::memory::SYSCALLS,
     super::process::SYSCALLS,
     super::signals::SYSCALLS,

@@ -109,6 +109,7 @@ impl Task {
         self.refuse_errands();
         self.settle_with_address_space().await;
         self.set_space(None);
+        self.leave_undo_list();
         self.set_files(Arc::default());
         self.set_fs(FsContext::new(self.kernel, 0));
         self.set_namespaces(self.kernel.first_namespaces.clone());

@@ -48,6 +48,7 @@ pub struct Task {
     pub personality: AtomicU64,
     /// It has handed on its priority-inheriting locks, so that nobody may wait for it.
     pub has_left_futexes: AtomicBool,
+    pub semaphore_undo: Mutex<Option<Arc<crate::ipc::semaphores::UndoList>>>,
     pub(super) duties: Mutex<ExitDuties>,
     restart: Mutex<Restart>,
     /// What it used in address spaces that it has left.
@@ -156,6 +157,7 @@ impl Task {
             scheduling: Mutex::default(),
             personality: 0.into(),
             has_left_futexes: false.into(),
+            semaphore_undo: Mutex::default(),
             duties: Mutex::default(),
             restart: Mutex::default(),
             earlier_time: Mutex::default(),

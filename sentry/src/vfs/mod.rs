@@ -22,7 +22,7 @@ mod mount;
 pub mod names;
 mod namespace;
 mod open;
-mod permission;
+pub mod permission;
 mod usage;
 mod walk;
 pub mod xattr;

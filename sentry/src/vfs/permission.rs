@@ -56,7 +56,7 @@ impl Permissions {
     }
 }
 
-pub(super) fn check(who: &Credentials, inode: &dyn Inode, access: Access) -> SysResult<()> {
+pub fn check(who: &Credentials, inode: &dyn Inode, access: Access) -> SysResult<()> {
     let is_directory = inode.kind() == FileKind::Directory;
     if inode.permissions()?.allow(who, is_directory, access) { Ok(()) } else { Err(EACCES) }
 }
@@ -76,7 +76,7 @@ pub(super) fn check_mounted(
 }
 
 /// Whether `who` may take a name of `victim` out of `directory`.
-pub(super) fn check_removal(who: &Credentials, directory: &dyn Inode, victim: &dyn Inode) -> SysResult<()> {
+pub fn check_removal(who: &Credentials, directory: &dyn Inode, victim: &dyn Inode) -> SysResult<()> {
     let permissions = directory.permissions()?;
     if !permissions.allow(who, true, Access::WRITE | Access::EXECUTE) {
         return Err(EACCES);
@@ -89,7 +89,7 @@ pub(super) fn check_removal(who: &Credentials, directory: &dyn Inode, victim: &d
 }
 
 /// Checks that the task may make a file in `directory`, and gives that file's owner and mode.
-pub(super) fn for_new_file(
+pub fn for_new_file(
     task: &Task,
     directory: &dyn Inode,
     kind: FileKind,

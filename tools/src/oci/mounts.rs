@@ -127,7 +127,8 @@ fn translate(
         "proc" => MountSource::Proc,
         "sysfs" => MountSource::Sys,
         "devpts" => MountSource::DevPts,
-        "cgroup" | "cgroup2" | "mqueue" => {
+        "mqueue" => MountSource::MessageQueues,
+        "cgroup" | "cgroup2" => {
             log::info!("not supported: the {} mount at {}", mount.r#type, target.display());
             return Ok(None);
         }

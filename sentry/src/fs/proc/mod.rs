@@ -4,6 +4,7 @@
 //! A generator takes one lock at a time, and nothing calls into here with a lock held.
 
 mod descriptors;
+mod ipc;
 mod memory;
 mod namespaces;
 mod network;
@@ -142,6 +143,7 @@ static ROOT: Item<About> = Numbered(
         ("stat", File(0o444, system::activity)),
         ("swaps", File(0o444, |_, _| line("Filename\t\t\t\tType\t\tSize\t\tUsed\t\tPriority"))),
         ("sys", settings::SETTINGS),
+        ("sysvipc", ipc::OBJECTS),
         (
             "thread-self",
             Link(|reader, about| {

@@ -114,6 +114,10 @@ fn new_file_system(task: &Task, kind: &[u8], options: &[u8]) -> SysResult<Arc<dy
         b"sysfs" => {
             task.require_over(&task.network().identity, Caps::SYS_ADMIN).map(|()| fs::sys::new(task.kernel))
         }
+        b"mqueue" => {
+            task.require_over(&task.ipc().identity, Caps::SYS_ADMIN)?;
+            Ok(task.ipc().queue_fs(task.kernel))
+        }
         b"devpts" => Ok(tty::new_devpts(crate::vfs::new_device_id())),
         _ => Err(unsupported("mounting this type of file system", ENODEV)),
     }

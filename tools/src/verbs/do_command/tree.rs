@@ -41,6 +41,7 @@ pub fn plan(arguments: &Arguments, workspace: &Path, user: &User) -> Result<(Exp
         MountConfig { read_only: true, ..mount("/sys", MountSource::Sys) },
         mount("/dev", MountSource::Dev),
         mount("/dev/pts", MountSource::DevPts),
+        mount("/dev/mqueue", MountSource::MessageQueues),
     ]);
     mounts.extend(["/dev/shm", "/tmp", "/var/tmp"].map(|path| tmpfs(path.as_ref(), 0o1777, 0, 0)));
     mounts.push(tmpfs("/run".as_ref(), 0o755, 0, 0));
