@@ -138,4 +138,36 @@ pub struct Resident {
     /// Those of files and of shared memory.
     pub shared: u64,
     pub peak: u64,
+    /// Of the one thread.
+    pub minor_faults: u64,
+    pub major_faults: u64,
 }
+
+/// What the Sentry asks the supervisor about stubs, which it names by their ids in its own namespace.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Question {
+    /// Answered with a `Resident` for each.
+    Totals(Vec<i32>),
+    /// Answered with a byte for each page, which is 1 if it is in memory.
+    Pages { stub: i32, start: u64, count: u64 },
+    /// Answered with an `AreaUse` for each of the host's areas, lowest first.
+    Areas(i32),
+}
+
+pub const MAX_PAGES_ASKED: u64 = 1 << 16;
+/// The lines of /proc/PID/smaps that the host is asked for.
+pub const AREA_FIGURES: [&str; 10] = [
+    "Rss:",
+    "Pss:",
+    "Shared_Clean:",
+    "Shared_Dirty:",
+    "Private_Clean:",
+    "Private_Dirty:",
+    "Referenced:",
+    "Anonymous:",
+    "Swap:",
+    "SwapPss:",
+];
+
+/// A range of addresses, and its `AREA_FIGURES` in KiB.
+pub type AreaUse = (std::ops::Range<u64>, [u64; AREA_FIGURES.len()]);

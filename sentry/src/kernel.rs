@@ -15,6 +15,8 @@ pub struct Kernel {
     pub(crate) config: KernelConfig,
     /// What the Sentry may hold on guests' behalf: tmpfs data, pipe and socket buffers.
     pub(crate) budget: Arc<Budget>,
+    /// Counts the events that contexts of asynchronous I/O have room for.
+    pub(crate) aio_events: Arc<Budget>,
     /// Those that processes from outside start in.
     pub(crate) first_namespaces: Arc<Namespaces>,
     pub(crate) tasks: Mutex<task::Registry>,
@@ -44,6 +46,7 @@ impl Kernel {
         let kernel: &'static Self = Box::leak(Box::new(Self {
             platform,
             budget: Budget::new(config.memory_bytes / 2),
+            aio_events: Budget::new(crate::stream::aio::MAX_EVENTS),
             first_namespaces: Namespaces::first(&config.hostname),
             config,
             tasks: Default::default(),

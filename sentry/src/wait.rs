@@ -12,6 +12,11 @@ use std::task::{Poll, Waker};
 
 pub trait Watcher: Send + Sync {
     fn notify(&self, events: Events);
+
+    /// Whether it would take the event for itself: of such watchers, only the first hears of it.
+    fn is_exclusive(&self) -> bool {
+        false
+    }
 }
 
 /// Those who want to hear of changes to one object. Clones share the queue.
@@ -35,11 +40,18 @@ impl WaitQueue {
     }
 
     pub fn notify(&self, events: Events) {
+        let mut is_taken = false;
         for (wanted, watcher) in self.0.lock().entries.values() {
-            if wanted.intersects(events) {
+            if wanted.intersects(events)
+                && (events.intersects(Events::ALWAYS) || !watcher.is_exclusive() || !std::mem::replace(&mut is_taken, true))
+            {
                 watcher.notify(events);
             }
         }
+    }
+
+    pub fn is_watched(&self) -> bool {
+        !self.0.lock().entries.is_empty()
     }
 
     pub fn notify_all(&self) {

@@ -11,3 +11,6 @@ pub mod tmpfs;
 pub use dev::open_null;
 pub use setup::mount_all;
 pub use tmpfs::shared_memory;
+
+/// Those that a guest can mount.
+pub const KINDS: [&str; 5] = ["sysfs", "tmpfs", "proc", "devpts", "mqueue"];

@@ -58,7 +58,7 @@ impl Notice {
         if let Self::Cookie(socket, cookie) = self {
             let mut cookie = *cookie;
             cookie[31] = reason;
-            crate::net::send_from_kernel(socket, &cookie);
+            crate::net::netlink::send_from_kernel(socket, &cookie);
         }
     }
 }

@@ -4,23 +4,27 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub struct Budget {
-    limit: u64,
+    limit: AtomicU64,
     used: AtomicU64,
     parent: Option<Arc<Budget>>,
 }
 
 impl Budget {
     pub fn new(limit: u64) -> Arc<Self> {
-        Arc::new(Self { limit, used: AtomicU64::new(0), parent: None })
+        Arc::new(Self { limit: limit.into(), used: AtomicU64::new(0), parent: None })
     }
 
     /// A budget whose charges also count against this one.
     pub fn part(self: &Arc<Self>, limit: u64) -> Arc<Self> {
-        Arc::new(Self { limit, used: AtomicU64::new(0), parent: Some(self.clone()) })
+        Arc::new(Self { limit: limit.into(), used: AtomicU64::new(0), parent: Some(self.clone()) })
     }
 
     pub fn limit(&self) -> u64 {
-        self.limit
+        self.limit.load(Relaxed)
+    }
+
+    pub fn set_limit(&self, limit: u64) {
+        self.limit.store(limit, Relaxed);
     }
 
     pub fn used(&self) -> u64 {
@@ -29,7 +33,7 @@ impl Budget {
 
     /// How much more could be charged now.
     pub fn room(&self) -> u64 {
-        let own = self.limit.saturating_sub(self.used());
+        let own = self.limit().saturating_sub(self.used());
         self.parent.as_ref().map_or(own, |parent| own.min(parent.room()))
     }
 
@@ -45,7 +49,7 @@ impl Budget {
     }
 
     fn take(&self, bytes: u64) -> bool {
-        let within_limit = |used: u64| used.checked_add(bytes).filter(|total| *total <= self.limit);
+        let within_limit = |used: u64| used.checked_add(bytes).filter(|total| *total <= self.limit());
         if self.used.fetch_update(Relaxed, Relaxed, within_limit).is_err() {
             return false;
         }

@@ -1,6 +1,6 @@
 //! How much memory guests really use. The host does the paging, so the supervisor is asked.
 
-use crate::config::Resident;
+use crate::config::{AreaUse, Question, Resident};
 use crate::prelude::*;
 use gofer::wire;
 use hashbrown::HashMap;
@@ -10,15 +10,30 @@ use std::os::fd::OwnedFd;
 pub struct Meter(Mutex<Option<OwnedFd>>);
 
 impl Meter {
+    /// The default if there is no answer.
+    fn ask<T: serde::de::DeserializeOwned + Default>(&self, question: Question) -> T {
+        let link = self.0.lock();
+        let ask = |link| wire::send(link, &question, &[]).and_then(|()| wire::receive(link)).ok();
+        link.as_ref().and_then(ask).map(|(answer, _)| answer).unwrap_or_default()
+    }
+
     /// Takes the host ids of stubs. One that has died uses nothing.
     fn measure(&self, stubs: &[i32]) -> Vec<Resident> {
-        let link = self.0.lock();
-        let ask = |link| wire::send(link, &stubs, &[]).and_then(|()| wire::receive(link)).ok();
-        link.as_ref().and_then(ask).map(|(answers, _)| answers).unwrap_or_default()
+        self.ask(Question::Totals(stubs.into()))
     }
 }
 
 impl Task {
+    pub(super) fn present_pages(&self, range: std::ops::Range<u64>) -> Option<Vec<u8>> {
+        let (stub, count) = (self.thread().ok()?.host_pid(), (range.end - range.start) / abi::memory::PAGE_SIZE);
+        let pages: Vec<u8> = self.kernel.meter.ask(Question::Pages { stub, start: range.start, count });
+        (pages.len() as u64 == count).then_some(pages)
+    }
+
+    pub fn area_use(&self) -> Vec<AreaUse> {
+        self.thread().map(|thread| self.kernel.meter.ask(Question::Areas(thread.host_pid()))).unwrap_or_default()
+    }
+
     pub fn resident(&self) -> Resident {
         let stub = self.with_space(|thread, _| thread.host_pid());
         stub.and_then(|stub| self.kernel.meter.measure(&[stub]).pop()).unwrap_or_default()
@@ -26,9 +41,13 @@ impl Task {
 }
 
 impl Kernel {
-    /// Gives the kernel a socket on which to send lists of stubs, and get a `Resident` for each.
+    /// Gives the kernel a socket on which to send each `Question`.
     pub fn attach_meter(&self, link: OwnedFd) {
         *self.meter.0.lock() = Some(link);
+    }
+
+    pub(crate) fn measure_threads(&self, tasks: &[Arc<Task>]) -> Vec<Resident> {
+        self.meter.measure(&tasks.iter().filter_map(|task| Some(task.thread().ok()?.host_pid())).collect::<Vec<_>>())
     }
 
     /// The sandbox's memory in bytes: all of it, guests' private pages, what the Sentry holds, and the rest.

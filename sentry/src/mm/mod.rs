@@ -15,6 +15,7 @@ mod mapping;
 mod meter;
 mod patching;
 mod remap;
+mod residence;
 mod space;
 mod text;
 

@@ -10,7 +10,7 @@ mod file;
 mod inet;
 mod interfaces;
 mod namespace;
-mod netlink;
+pub mod netlink;
 mod options;
 mod report;
 mod unix;

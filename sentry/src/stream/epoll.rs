@@ -130,6 +130,13 @@ impl Watcher for Entry {
             self.instance.queue.notify(Events::READABLE);
         }
     }
+
+    fn is_exclusive(&self) -> bool {
+        // One that is already queued has a waiter on its way, and another should take this event.
+        self.interest.load(Relaxed) & mode::EXCLUSIVE != 0
+            && self.ticket.load(Relaxed) == NOT_QUEUED
+            && self.instance.queue.is_watched()
+    }
 }
 
 impl CloseListener for Entry {
@@ -180,7 +187,6 @@ impl Epoll {
         File::anonymous(task, "anon_inode:[eventpoll]", OpenFlags::RDWR, Self(Arc::default()))
     }
 
-    /// An exclusive entry is woken like any other: the manual promises one waiter or more.
     pub fn add(&self, task: &Task, fd: Fd, file: &Arc<File>, event: EpollEvent) -> SysResult<()> {
         let (instance, key) = (&self.0, key_of(fd, file));
         let nested = file.downcast::<Self>().map(|nested| &nested.0);

@@ -17,6 +17,19 @@ pub fn new(task: &Task, count: u64, is_semaphore: bool, flags: OpenFlags) -> Arc
     File::anonymous(task, "anon_inode:[eventfd]", flags | OpenFlags::RDWR, counter)
 }
 
+pub fn is_one(file: &File) -> bool {
+    file.downcast::<EventFd>().is_some()
+}
+
+/// Adds one on the kernel's behalf.
+pub(super) fn signal(file: &File) {
+    let Some(counter) = file.downcast::<EventFd>() else { return };
+    let mut count = counter.count.lock();
+    *count = count.saturating_add(1);
+    drop(count);
+    counter.queue.notify(Events::READABLE);
+}
+
 impl FileOps for EventFd {
     fn io(&self) -> Io<'_> {
         Io::Stream(self)

@@ -4,6 +4,7 @@
 //! file's own lock, wait queues, an epoll's ready list.
 
 pub mod epoll;
+pub mod aio;
 pub mod eventfd;
 mod fifo;
 mod host;

@@ -121,6 +121,8 @@ pub struct Scheduling {
     pub policy: u32,
     pub io_priority: u32,
     pub timer_slack: u64,
+    /// As set_mempolicy(2) takes it.
+    pub memory_policy: u16,
     /// `None` for every core.
     pub affinity: Option<Vec<u8>>,
 }

@@ -24,6 +24,7 @@ pub struct File {
     pub(super) vfs: OnceLock<&'static Vfs>,
     /// `Vfs::set_id_grants` when the file was last seen to have no set-id bit to lose.
     pub(super) set_id_checked: AtomicU64,
+    pub(super) signaller: OnceLock<Arc<super::signalling::Signaller>>,
     _claim: Option<Claim>,
 }
 
@@ -182,6 +183,7 @@ impl File {
             turn: Mutex::new(()),
             vfs: OnceLock::new(),
             set_id_checked: AtomicU64::new(u64::MAX),
+            signaller: OnceLock::new(),
             _claim: claim,
         })
     }
@@ -270,7 +272,9 @@ impl Drop for File {
         }
         if let Some(vfs) = self.vfs.get() {
             vfs.locks.release(self, Owner::file(self));
+            vfs.leases.release(self);
         }
+        self.stop_signalling();
         self.report(if self.flags().writable() { Notice::CLOSE_WRITE } else { Notice::CLOSE_NOWRITE });
     }
 }

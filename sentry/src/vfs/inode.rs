@@ -174,6 +174,17 @@ pub trait Inode: Any + Send + Sync {
         None
     }
 
+    /// A guest is about to watch it.
+    fn prepare_for_watch(&self) {}
+
+    /// A guest now watches it, and should hear of changes that are made outside the sandbox.
+    fn report_outside_changes(&self, _watches: &'static super::inotify::Watches) {}
+
+    /// Whether this directory has reported a change that was just made in it, so that the VFS must not.
+    fn reports_own_changes(&self) -> bool {
+        false
+    }
+
     fn as_directory(&self) -> Option<&dyn Directory> {
         None
     }

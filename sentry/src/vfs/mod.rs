@@ -15,6 +15,7 @@ mod file;
 mod inode;
 pub mod inotify;
 mod io;
+pub mod leases;
 mod location;
 pub mod locks;
 pub mod metadata;
@@ -23,6 +24,7 @@ pub mod names;
 mod namespace;
 mod open;
 pub mod permission;
+pub mod signalling;
 mod usage;
 mod walk;
 pub mod xattr;
@@ -48,6 +50,7 @@ use std::sync::atomic::AtomicU64;
 #[derive(Default)]
 pub struct Vfs {
     pub locks: locks::Locks,
+    pub leases: leases::Leases,
     pub watches: inotify::Watches,
     /// The namespace that processes from outside start in.
     first_namespace: Arc<MountNamespace>,

@@ -68,6 +68,10 @@ impl MountNamespace {
         self.base.subtree().iter().for_each(|mount| mount.lock_down());
     }
 
+    pub fn mount_of(&self, device: abi::file::DeviceId) -> Option<Arc<Mount>> {
+        self.base.subtree().into_iter().find(|mount| mount.root.inode.id().device == device)
+    }
+
     /// Locks the tree. `EINVAL` unless it holds all these places.
     fn lock_for(&self, places: &[&Location]) -> SysResult<MutexGuard<'_, ()>> {
         let guard = self.changes.lock();

@@ -41,6 +41,10 @@ pub async fn open_restricted(
     let (vfs, kind) = (&task.kernel.vfs, location.kind());
     let truncates = kind == FileKind::Regular && flags.contains(OpenFlags::TRUNC) && !is_new;
     let writes = kind == FileKind::Regular && flags.writable();
+    if kind == FileKind::Regular && vfs.leases.exist() {
+        let waits = !flags.contains(OpenFlags::NONBLOCK);
+        Box::pin(vfs.leases.break_for(task, &location, writes || truncates, waits)).await?;
+    }
     let claim = (writes || truncates).then(|| vfs.usage.claim(&location, Use::Write)).transpose()?;
     let ops = match kind {
         FileKind::Regular if truncates => location.inode().clone().open(task, flags)?,

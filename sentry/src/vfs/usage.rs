@@ -22,6 +22,10 @@ pub struct Claim {
 }
 
 impl Usage {
+    pub fn is_written(&self, id: InodeId) -> bool {
+        matches!(self.0.lock().get(&id), Some((Use::Write, _)))
+    }
+
     pub fn claim(&'static self, location: &Location, purpose: Use) -> SysResult<Claim> {
         let id = location.inode().id();
         let mut files = self.0.lock();

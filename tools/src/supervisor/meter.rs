@@ -2,17 +2,27 @@
 
 use gofer::wire;
 use rustix::process::Pid;
-use sentry::config::Resident;
+use sentry::config::{AREA_FIGURES, AreaUse, MAX_PAGES_ASKED, Question, Resident};
 use std::collections::HashMap;
 use std::fs;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 
-/// Answers each list of stubs, named by their ids in the Sentry's namespace, until the Sentry goes.
+/// Answers each question until the Sentry goes.
 pub fn serve(link: OwnedFd, sentry: Pid) {
     let mut meter = Meter { sentry, host_ids: HashMap::new() };
-    while let Ok((stubs, _)) = wire::receive::<Vec<i32>>(&link)
-        && wire::send(&link, &meter.measure(&stubs), &[]).is_ok()
-    {}
+    while let Ok((question, _)) = wire::receive(&link) {
+        let sent = match question {
+            Question::Totals(stubs) => wire::send(&link, &meter.measure(&stubs), &[]),
+            Question::Pages { stub, start, count } => {
+                wire::send(&link, &meter.pages(stub, start, count).unwrap_or_default(), &[])
+            }
+            Question::Areas(stub) => wire::send(&link, &meter.areas(stub).unwrap_or_default(), &[]),
+        };
+        if sent.is_err() {
+            return;
+        }
+    }
 }
 
 struct Meter {
@@ -50,12 +60,52 @@ impl Meter {
             self.host_ids.remove(&stub);
             return None;
         };
+        let stat = fs::read(format!("/proc/{host_id}/stat")).ok()?;
+        let numbers = str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?;
+        let number = |index| numbers.split_whitespace().nth(index)?.parse().ok();
         let bytes = |name| field(&status, name).map(|kibibytes| kibibytes << 10);
         Some(Resident {
             total: bytes("VmRSS:")?,
             shared: bytes("RssFile:")? + bytes("RssShmem:")?,
             peak: bytes("VmHWM:")?,
+            minor_faults: number(7)?,
+            major_faults: number(9)?,
         })
+    }
+
+    /// Checks the process after opening its file, since its id may have passed to another.
+    fn open(&mut self, stub: i32, name: &str) -> Option<fs::File> {
+        let attempt = |meter: &Self| {
+            let host_id = *meter.host_ids.get(&stub)?;
+            let file = fs::File::open(format!("/proc/{host_id}/{name}")).ok()?;
+            (meter.status(host_id)?.0 == stub).then_some(file)
+        };
+        attempt(self).or_else(|| {
+            self.host_ids.remove(&stub);
+            self.survey();
+            attempt(self)
+        })
+    }
+
+    fn pages(&mut self, stub: i32, start: u64, count: u64) -> Option<Vec<u8>> {
+        let mut entries = vec![0; count.min(MAX_PAGES_ASKED) as usize * 8];
+        self.open(stub, "pagemap")?.read_exact_at(&mut entries, start / abi::memory::PAGE_SIZE * 8).ok()?;
+        // Only the top bit of each: for root, the rest is a physical address.
+        Some(entries.chunks(8).map(|entry| entry[7] >> 7).collect())
+    }
+
+    fn areas(&mut self, stub: i32) -> Option<Vec<AreaUse>> {
+        let mut areas = Vec::<AreaUse>::new();
+        for line in std::io::BufRead::split(std::io::BufReader::new(self.open(stub, "smaps")?), b'\n') {
+            let line = String::from_utf8_lossy(&line.ok()?).into_owned();
+            let (first, address) = (line.split(' ').next()?, |text| u64::from_str_radix(text, 16).ok());
+            if let Some(index) = AREA_FIGURES.iter().position(|name| *name == first) {
+                areas.last_mut()?.1[index] = field(&line, first)?;
+            } else if let Some((start, end)) = first.split_once('-') {
+                areas.push((address(start)?..address(end)?, Default::default()));
+            }
+        }
+        Some(areas)
     }
 
     /// Learns of new stubs and forgets dead ones.

@@ -48,13 +48,21 @@ impl HostFiles {
         let what = event.events();
         if what.contains(ReadFlags::QUEUE_OVERFLOW) {
             self.note_lost_changes();
+            self.audience().inspect(|watches| watches.overflowed());
             let all: Vec<_> = cache.watched.values().flatten().filter_map(Weak::upgrade).collect();
             return all.iter().for_each(|directory| directory.forget_entries(cache, None));
         }
         let name = event.file_name().map(|name| name.to_bytes());
-        self.note_change(cache, event.wd(), name);
         let watchers = cache.watched.get(&event.wd()).into_iter().flatten();
         let directories: SmallVec<[Arc<Node>; 1]> = watchers.filter_map(Weak::upgrade).collect();
+        if let Some(watches) = self.audience() {
+            let notice = abi::file::Notice::from_bits_retain(what.bits());
+            directories.iter().for_each(|directory| directory.pass_on(watches, notice, event.cookie(), name));
+        }
+        if what.contains(ReadFlags::CLOSE_WRITE) {
+            return;
+        }
+        self.note_change(cache, event.wd(), name);
         if what.contains(ReadFlags::IGNORED) {
             cache.watched.remove(&event.wd());
         }

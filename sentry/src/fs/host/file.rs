@@ -129,7 +129,9 @@ impl Drop for HostFile {
             // Our writes are reported as changes. To take those in, and then the attributes while there is a
             // descriptor, saves the next stat a request.
             self.node.files().apply_changes();
-            let _ = self.node.state.lock().read_status(&self.fd);
+            let mut state = self.node.state.lock();
+            let _ = state.read_status(&self.fd);
+            state.awaits_close_echo = self.node.files().audience().is_some();
         }
     }
 }

@@ -149,6 +149,22 @@ impl Inode for Node {
         self.entries.is_some().then(|| crate::vfs::Home { directory, name })
     }
 
+    fn prepare_for_watch(&self) {
+        self.ensure_watch();
+    }
+
+    fn report_outside_changes(&self, watches: &'static crate::vfs::inotify::Watches) {
+        self.start_reporting(watches);
+    }
+
+    fn reports_own_changes(&self) -> bool {
+        let is_reported = self.watch().is_some() && self.files().audience().is_some();
+        if is_reported {
+            self.files().apply_changes();
+        }
+        is_reported
+    }
+
     fn as_directory(&self) -> Option<&dyn Directory> {
         self.entries.is_some().then_some(self)
     }

@@ -16,6 +16,7 @@ mod file;
 mod inode;
 mod locks;
 mod node;
+mod notices;
 mod trust;
 
 use crate::config::HostMount;
@@ -44,6 +45,10 @@ pub struct HostFiles {
     renaming: Mutex<()>,
     /// The nodes that keep a descriptor for their next open, oldest first.
     keepers: Mutex<VecDeque<Weak<Node>>>,
+    /// Set once a guest has watched a host file.
+    watches: std::sync::OnceLock<&'static crate::vfs::inotify::Watches>,
+    /// A task waits for the inotify queue on their behalf.
+    is_listening: AtomicBool,
 }
 
 /// One export, as mounted once.
@@ -68,6 +73,8 @@ impl HostFiles {
             applying_changes: AtomicBool::new(false),
             renaming: Mutex::default(),
             keepers: Mutex::default(),
+            watches: Default::default(),
+            is_listening: AtomicBool::new(false),
         }
     }
 

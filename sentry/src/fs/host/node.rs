@@ -37,6 +37,8 @@ pub struct State {
     pub checked: Instant,
     pub link_target: Option<Box<[u8]>>,
     pub descriptors: Descriptors,
+    /// The VFS has reported that a guest closed it, and the host is about to.
+    pub awaits_close_echo: bool,
 }
 
 /// Where a file was last seen.
@@ -97,6 +99,7 @@ impl Tree {
                 checked: Instant(Default::default()),
                 link_target: None,
                 descriptors: Descriptors::default(),
+                awaits_close_echo: false,
             }),
             entries: (kind == FileKind::Directory).then(Box::default),
             locks: Mutex::default(),

@@ -1,6 +1,7 @@
 //! The files that describe or expose an address space.
 
 use super::About;
+use crate::config::{AREA_FIGURES, AreaUse};
 use crate::fs::synthetic::line;
 use crate::mm::{Area, Memory, Sink, Source, Traits, with_scratch};
 use crate::prelude::*;
@@ -55,20 +56,73 @@ pub fn pages(_: &Task, about: &About) -> SysResult<Vec<u8>> {
     line(format_args!("{total} {resident} {shared} {program} 0 {data} 0"))
 }
 
+/// Each area, with its name.
+fn named_areas(reader: &Task, task: &Task) -> Vec<(Range<u64>, Area, Vec<u8>)> {
+    let Ok(memory) = task.memory() else { return Vec::new() };
+    let name = |area: &Area| match &area.file {
+        Some(mapped) => mapped.file.location.path(reader),
+        None if area.traits.contains(Traits::HEAP) => b"[heap]".into(),
+        None if area.traits.contains(Traits::STACK) => b"[stack]".into(),
+        None => Vec::new(),
+    };
+    let vdso = Area::anonymous(Protection::READ | Protection::EXEC, Traits::empty());
+    let named = memory.areas().into_iter().map(|(range, area)| (range, area.clone(), name(&area)));
+    named.chain([(platform::VDSO, vdso, b"[vdso]".into())]).collect()
+}
+
 pub fn maps(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
-    let Ok(memory) = about.inspect(reader)?.memory() else { return Ok(Vec::new()) };
     let mut text = Vec::new();
-    for (range, area) in memory.areas() {
-        let name = match &area.file {
-            Some(mapped) => mapped.file.location.path(reader),
-            None if area.traits.contains(Traits::HEAP) => b"[heap]".into(),
-            None if area.traits.contains(Traits::STACK) => b"[stack]".into(),
-            None => Vec::new(),
-        };
+    for (range, area, name) in named_areas(reader, &*about.inspect(reader)?) {
         describe_area(&mut text, range, &area, &name);
     }
-    let vdso = Area::anonymous(Protection::READ | Protection::EXEC, Traits::empty());
-    describe_area(&mut text, platform::VDSO, &vdso, b"[vdso]");
+    Ok(text)
+}
+
+/// Adds the figures of `range`. The host may have joined areas that we have not, and then theirs are shared by size.
+fn add_figures(sums: &mut [u64; AREA_FIGURES.len()], hosts: &[AreaUse], range: &Range<u64>) {
+    let first = hosts.partition_point(|(host, _)| host.end <= range.start);
+    for (host, figures) in hosts[first..].iter().take_while(|(host, _)| host.start < range.end) {
+        let share = (host.end.min(range.end) - host.start.max(range.start)) as f64 / (host.end - host.start) as f64;
+        sums.iter_mut().zip(figures).for_each(|(sum, figure)| *sum += (*figure as f64 * share) as u64);
+    }
+}
+
+fn describe_figures<'a>(text: &mut Vec<u8>, figures: impl IntoIterator<Item = (&'a str, u64)>) {
+    figures.into_iter().for_each(|(name, size)| text.extend(format!("{name:16}{size:8} kB\n").bytes()));
+}
+
+/// /proc/PID/smaps, or smaps_rollup if `summed`.
+pub fn details(reader: &Task, about: &About, summed: bool) -> SysResult<Vec<u8>> {
+    let task = about.inspect(reader)?;
+    let (areas, hosts, mut text) = (named_areas(reader, &task), task.area_use(), Vec::new());
+    let (mut sums, mut locked) = (Default::default(), 0);
+    for (range, area, name) in &areas {
+        let mut own = Default::default();
+        add_figures(&mut own, &hosts, range);
+        add_figures(&mut sums, &hosts, range);
+        let own_locked = if area.traits.contains(Traits::LOCKED) { own[1] } else { 0 };
+        locked += own_locked;
+        if summed {
+            continue;
+        }
+        describe_area(&mut text, range.clone(), area, name);
+        let sizes = [("Size:", (range.end - range.start) >> 10), ("KernelPageSize:", 4), ("MMUPageSize:", 4)];
+        let figures = AREA_FIGURES.into_iter().zip(own);
+        describe_figures(&mut text, sizes.into_iter().chain(figures).chain([("Locked:", own_locked)]));
+        let rights = [Protection::READ, Protection::WRITE, Protection::EXEC];
+        let traits = [Traits::SHARED, Traits::GROWS_DOWN, Traits::LOCKED, Traits::DONT_FORK, Traits::WIPE_ON_FORK];
+        let holds = (rights.map(|right| area.protection.contains(right)).into_iter())
+            .chain(rights.map(|right| area.allowed.contains(right)))
+            .chain(traits.map(|one| area.traits.contains(one)));
+        let names = ["rd ", "wr ", "ex ", "mr ", "mw ", "me ", "sh ", "gd ", "lo ", "dc ", "wf "];
+        let flags: String = names.into_iter().zip(holds).filter_map(|(name, holds)| holds.then_some(name)).collect();
+        text.extend(format!("VmFlags: {flags}\n").bytes());
+    }
+    if let (true, Some(first), Some(last)) = (summed, areas.first(), areas.last()) {
+        let nothing = Area::anonymous(Protection::empty(), Traits::empty());
+        describe_area(&mut text, first.0.start..last.0.end, &nothing, b"[rollup]");
+        describe_figures(&mut text, AREA_FIGURES.into_iter().zip(sums).chain([("Locked:", locked)]));
+    }
     Ok(text)
 }
 

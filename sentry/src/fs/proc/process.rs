@@ -37,6 +37,8 @@ macro_rules! entries_with {
         ("personality", File(0o400, personality)),
         ("root", Link(|reader, about| Ok(Jump(living(reader, about)?.fs().root())))),
         ("setgroups", Special(0o644, |opener, about| namespaces::open(opener, about, None))),
+        ("smaps", File(0o444, |reader, about| memory::details(reader, about, false))),
+        ("smaps_rollup", File(0o444, |reader, about| memory::details(reader, about, true))),
         ("stat", File(0o444, status::numbers)),
         ("statm", File(0o444, memory::pages)),
         ("status", File(0o444, status::text)),

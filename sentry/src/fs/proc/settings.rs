@@ -1,12 +1,15 @@
-//! /proc/sys. It shows the limits that the kernel really applies. Only the names can be changed.
+//! /proc/sys. It shows the limits that the kernel really applies. Names, and the limits of IPC and
+//! asynchronous I/O, can be changed.
 
 use super::About;
 use crate::fs::synthetic::Item::{self, Directory, File, Setting};
 use crate::fs::synthetic::line;
+use crate::ipc::queue_fs::{MAX_MESSAGES, MAX_SIZE};
 use crate::kernel::{RELEASE, VERSION};
 use crate::namespace::{NOBODY, Names};
 use crate::prelude::*;
 use crate::{mm, stream, task, tty, vfs};
+use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
 macro_rules! fixed {
@@ -15,10 +18,52 @@ macro_rules! fixed {
     };
 }
 
+/// Fields of `ipc::Limits`, each with the values that it may have.
+macro_rules! ipc_limits {
+    ($($field:ident in $range:expr),+) => {
+        Setting(
+            0o644,
+            |reader, _| line([$(reader.ipc().limits().$field.to_string()),+].join("\t")),
+            |writer, _, text| {
+                let (ipc, mut given) = (writer.ipc(), numbers(text)?.into_iter());
+                let mut new = ipc.limits();
+                $(if let Some(number) = given.next() {
+                    new.$field = Some(number).filter(|number| ($range).contains(number)).ok_or(EINVAL)?;
+                })+
+                *ipc.limits.write() = new;
+                Ok(())
+            },
+        )
+    };
+}
+
+const INT: RangeInclusive<u64> = 0..=i32::MAX as u64;
+const IPC_IDS: RangeInclusive<u64> = 0..=1 << 15;
+
+/// At least one.
+fn numbers(text: &[u8]) -> SysResult<Vec<u64>> {
+    let words = str::from_utf8(text).or(Err(EINVAL))?.trim_end_matches('\0').split_ascii_whitespace();
+    words.map(|word| word.parse().ok()).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty()).ok_or(EINVAL)
+}
+
 pub const SETTINGS: Item<About> =
     Directory(&[("fs", FILES), ("kernel", KERNEL), ("net", super::network::SETTINGS), ("vm", MEMORY)]);
 
 const FILES: Item<About> = Directory(&[
+    (
+        "aio-max-nr",
+        Setting(
+            0o644,
+            |reader, _| line(reader.kernel.aio_events.limit()),
+            |writer, _, text| {
+                let most = writer.kernel.budget.limit() / 1024;
+                let limit = Some(numbers(text)?[0]).filter(|limit| *limit <= most).ok_or(EINVAL)?;
+                writer.kernel.aio_events.set_limit(limit);
+                Ok(())
+            },
+        ),
+    ),
+    ("aio-nr", File(0o444, |reader, _| line(reader.kernel.aio_events.used()))),
     ("file-max", fixed!(i64::MAX)),
     (
         "inotify",
@@ -29,6 +74,18 @@ const FILES: Item<About> = Directory(&[
                 "max_user_watches",
                 File(0o444, |reader, _| line(reader.kernel.budget.limit() / vfs::inotify::WATCH_COST)),
             ),
+        ]),
+    ),
+    ("lease-break-time", fixed!(vfs::leases::BREAK_TIME.as_secs())),
+    ("leases-enable", fixed!(1)),
+    (
+        "mqueue",
+        Directory(&[
+            ("msg_default", ipc_limits!(msg_default in 1..=MAX_MESSAGES)),
+            ("msg_max", ipc_limits!(msg_max in 1..=MAX_MESSAGES)),
+            ("msgsize_default", ipc_limits!(msgsize_default in 128..=MAX_SIZE)),
+            ("msgsize_max", ipc_limits!(msgsize_max in 128..=MAX_SIZE)),
+            ("queues_max", ipc_limits!(queues_max in INT)),
         ]),
     ),
     ("nr_open", fixed!(vfs::MAX_DESCRIPTORS)),
@@ -59,6 +116,9 @@ const KERNEL: Item<About> = Directory(&[
             |writer, _, text| set_name(writer, |names| &mut names.host, text),
         ),
     ),
+    ("msgmax", ipc_limits!(msgmax in INT)),
+    ("msgmnb", ipc_limits!(msgmnb in INT)),
+    ("msgmni", ipc_limits!(msgmni in IPC_IDS)),
     ("ngroups_max", fixed!(abi::raw::general::NGROUPS_MAX)),
     ("osrelease", fixed!(RELEASE)),
     ("ostype", fixed!("Linux")),
@@ -80,6 +140,10 @@ const KERNEL: Item<About> = Directory(&[
         ]),
     ),
     ("randomize_va_space", fixed!(2)),
+    ("sem", ipc_limits!(semmsl in INT, semmns in INT, semopm in INT, semmni in IPC_IDS)),
+    ("shmall", ipc_limits!(shmall in 0..=u64::MAX)),
+    ("shmmax", ipc_limits!(shmmax in 0..=u64::MAX)),
+    ("shmmni", ipc_limits!(shmmni in IPC_IDS)),
     ("tainted", fixed!(0)),
     ("threads-max", fixed!(task::MAX_TASKS)),
     ("version", fixed!(VERSION)),

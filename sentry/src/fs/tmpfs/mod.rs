@@ -90,6 +90,17 @@ impl Tmpfs {
         Ok(Arc::new(Self { root: Node::new(&Store::new(kernel, size, None), root, permissions)? }))
     }
 
+    /// `EINVAL` if its files take more. 0 means no limit of its own.
+    pub fn resize(&self, size: u64) -> SysResult<()> {
+        let Store { space, overhead, .. } = &*self.root.store;
+        let size = if size == 0 { overhead.limit() } else { size };
+        if space.used() > size {
+            return Err(EINVAL);
+        }
+        space.set_limit(size);
+        Ok(())
+    }
+
     /// One that starts as `lower`, and never writes to it.
     pub fn over(kernel: &'static Kernel, lower: Arc<dyn FileSystem>) -> Arc<Self> {
         let root = lower.root();

@@ -280,3 +280,16 @@ impl Socket for NetlinkSocket {
         self.common.network.netlink.0.lock().remove(&(self.common.protocol, port));
     }
 }
+
+fn socket_of(file: &crate::vfs::File) -> SysResult<&NetlinkSocket> {
+    (&*super::SocketFile::of(file)?.socket as &dyn std::any::Any).downcast_ref().ok_or(EINVAL)
+}
+
+pub fn check_file(file: &crate::vfs::File) -> SysResult<()> {
+    socket_of(file).map(drop)
+}
+
+/// For mq_notify(3), with a file that has passed `check_file`.
+pub fn send_from_kernel(file: &crate::vfs::File, datagram: &[u8]) {
+    socket_of(file).into_iter().for_each(|socket| socket.deliver(0, vec![datagram.into()]));
+}

@@ -1,13 +1,15 @@
 //! fcntl(2), and the requests of ioctl(2) that any file takes.
 
-use super::locks;
+use super::{locks, owner};
 use crate::fs::tmpfs::MemoryFile;
 use crate::prelude::*;
-use crate::{stream, vfs::File};
+use crate::stream;
+use crate::vfs::{File, LockKind};
 use abi::file::{FileKind, OpenFlags, Seals};
 use abi::raw::general::*;
 use abi::raw::ioctl::{FIGETBSZ, FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX, FIONREAD, FIOQSIZE};
-use abi::resource::Resource;
+use abi::raw::ioctl::{FIOGETOWN, FIOSETOWN, SIOCGPGRP, SIOCSPGRP};
+use abi::{resource::Resource, signal::Signal};
 
 const F_DUPFD_QUERY: u32 = 1027;
 
@@ -24,7 +26,7 @@ pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResul
         F_SETFD => files.set_close_on_exec(fd, number & FD_CLOEXEC != 0).map(|()| 0),
         F_GETFL => Ok((file.flags() - OpenFlags::CLOEXEC).bits().into()),
         _ if file.flags().contains(OpenFlags::PATH) => Err(EBADF),
-        F_SETFL => set_flags(task, &file, OpenFlags::from_bits_retain(number)).map(|()| 0),
+        F_SETFL => set_flags(task, fd, &file, OpenFlags::from_bits_retain(number)).map(|()| 0),
         F_GETLK | F_OFD_GETLK => locks::test(task, &file, command, UserAddr(argument).cast()).map(|()| 0),
         F_SETLK | F_SETLKW | F_OFD_SETLK | F_OFD_SETLKW => {
             Box::pin(locks::set(task, fd, &file, command, UserAddr(argument).cast())).await.map(|()| 0)
@@ -37,14 +39,27 @@ pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResul
         }
         F_GETPIPE_SZ => stream::pipe_size(&file).map(|size| size as u64),
         F_SETPIPE_SZ => stream::set_pipe_size(task, &file, number.into()).map(|size| size as u64),
-        F_GETLEASE => Ok(F_UNLCK.into()),
-        F_SETLEASE => Err(unsupported("file leases", EINVAL)),
+        F_GETLEASE => Ok(match task.kernel.vfs.leases.get(&file) {
+            Some(LockKind::Shared) => F_RDLCK.into(),
+            Some(LockKind::Exclusive) => F_WRLCK.into(),
+            None => F_UNLCK.into(),
+        }),
+        F_SETLEASE => task.kernel.vfs.leases.set(task, fd, &file, locks::kind_of(number)?).map(|()| 0),
+        F_GETOWN => Ok(owner::get_number(task, &file) as u64),
+        F_SETOWN => owner::set_number(task, &file, number as i32).map(|()| 0),
+        F_GETOWN_EX => task.write(UserAddr(argument).cast(), &owner::get(task, &file)).map(|()| 0),
+        F_SETOWN_EX => owner::set(task, &file, task.read(UserAddr(argument).cast())?).map(|()| 0),
+        F_GETSIG => Ok(file.signaller().signal().map_or(0, |signal| signal.number() as u64)),
+        F_SETSIG => {
+            file.signaller().set_signal((number != 0).then(|| Signal::new(number as i32)).transpose()?);
+            Ok(0)
+        }
         F_NOTIFY => Err(unsupported("F_NOTIFY", EINVAL)),
         _ => Err(EINVAL),
     }
 }
 
-fn set_flags(task: &Task, file: &File, flags: OpenFlags) -> SysResult<()> {
+fn set_flags(task: &Task, fd: Fd, file: &File, flags: OpenFlags) -> SysResult<()> {
     if (flags - file.flags()).contains(OpenFlags::NOATIME) {
         file.location.inode().permissions()?.require_owner(&task.credentials())?;
     }
@@ -52,6 +67,9 @@ fn set_flags(task: &Task, file: &File, flags: OpenFlags) -> SysResult<()> {
         && !matches!(file.location.kind(), FileKind::Regular | FileKind::Fifo)
     {
         return Err(EINVAL);
+    }
+    if (flags ^ file.flags()).contains(OpenFlags::ASYNC) {
+        file.set_signalling(task, fd, flags.contains(OpenFlags::ASYNC));
     }
     file.set_flags(OpenFlags::APPEND | OpenFlags::NONBLOCK | OpenFlags::DIRECT | OpenFlags::NOATIME, flags);
     Ok(())
@@ -65,8 +83,14 @@ pub fn ioctl(task: &Task, fd: Fd, request: u32, argument: UserAddr) -> SysResult
         (FIOCLEX | FIONCLEX, _) => files.set_close_on_exec(fd, request == FIOCLEX)?,
         (FIONBIO, _) => file
             .set_flags(OpenFlags::NONBLOCK, if is_on()? { OpenFlags::NONBLOCK } else { OpenFlags::empty() }),
-        (FIOASYNC, _) if is_on()? => return Err(unsupported("FIOASYNC", ENOTTY)),
-        (FIOASYNC, _) => {}
+        (FIOASYNC, _) => {
+            let on = is_on()?;
+            if on != file.flags().contains(OpenFlags::ASYNC) && !file.set_signalling(task, fd, on) {
+                return Err(ENOTTY);
+            }
+        }
+        (FIOSETOWN | SIOCSPGRP, FileKind::Socket) => owner::set_number(task, &file, task.read(argument.cast())?)?,
+        (FIOGETOWN | SIOCGPGRP, FileKind::Socket) => task.write(argument.cast(), &owner::get_number(task, &file))?,
         (FIGETBSZ, _) => task.write(argument.cast(), &(file.location.statistics()?.block_size as u32))?,
         (FIOQSIZE, FileKind::Regular | FileKind::Directory) => {
             task.write(argument.cast(), &file.location.inode().attributes()?.blocks.saturating_mul(512))?

@@ -31,7 +31,9 @@ pub fn add_watch(task: &Task, fd: Fd, path: UserPath, mask: Notice) -> SysResult
         return Err(ENOTDIR);
     }
     location.check_access(task, Access::READ)?;
-    inotify.add_watch(location.inode(), mask)
+    let inode = location.inode();
+    inode.prepare_for_watch();
+    inotify.add_watch(inode, mask).inspect(|_| inode.report_outside_changes(&task.kernel.vfs.watches))
 }
 
 pub fn rm_watch(task: &Task, fd: Fd, descriptor: i32) -> SysResult<()> {

@@ -35,8 +35,8 @@ fn range_of(file: &File, request: &Flock) -> SysResult<Range<u64>> {
     }
 }
 
-fn kind_of(request: &Flock) -> SysResult<Option<LockKind>> {
-    match request.kind as u32 {
+pub fn kind_of(kind: u32) -> SysResult<Option<LockKind>> {
+    match kind {
         F_RDLCK => Ok(Some(LockKind::Shared)),
         F_WRLCK => Ok(Some(LockKind::Exclusive)),
         F_UNLCK => Ok(None),
@@ -54,7 +54,7 @@ fn owner_of(task: &Task, file: &File, command: u32, request: &Flock) -> SysResul
 
 pub fn test(task: &Task, file: &File, command: u32, pointer: UserPtr<Flock>) -> SysResult<()> {
     let request = task.read(pointer)?;
-    let (kind, range) = (kind_of(&request)?.ok_or(EINVAL)?, range_of(file, &request)?);
+    let (kind, range) = (kind_of(request.kind as u32)?.ok_or(EINVAL)?, range_of(file, &request)?);
     let (owner, pid) = owner_of(task, file, command, &request)?;
     let answer = match task.kernel.vfs.locks.conflict(file, &RangeLock { owner, pid, kind, range })? {
         None => Flock { kind: F_UNLCK as i16, ..request },
@@ -78,7 +78,7 @@ pub async fn set(
     pointer: UserPtr<Flock>,
 ) -> SysResult<()> {
     let (request, locks) = (task.read(pointer)?, &task.kernel.vfs.locks);
-    let (range, kind) = (range_of(file, &request)?, kind_of(&request)?);
+    let (range, kind) = (range_of(file, &request)?, kind_of(request.kind as u32)?);
     if kind == Some(LockKind::Shared) && !file.flags().readable()
         || kind == Some(LockKind::Exclusive) && !file.flags().writable()
     {

@@ -11,6 +11,7 @@ mod metadata;
 mod mounts;
 mod names;
 mod open;
+mod owner;
 mod status;
 mod storage;
 mod xattr;
@@ -42,7 +43,7 @@ super::table::syscalls! {
     dup2(Descriptor, Descriptor) => descriptors::dup2, Full;
     dup3(Descriptor, Descriptor, OPEN) => descriptors::dup3, Full;
     fcntl(Descriptor, Int, In(32)) => control::fcntl.await,
-        Partial("There are no leases, directory notifications or signal-driven I/O.");
+        Partial("There are no directory notifications, and the host's opens break no lease.");
     ioctl(Descriptor, Hex, Hex) => control::ioctl, Partial("Files have no attribute flags or extent maps.");
     flock(Descriptor, Int) => locks::flock.await, Full;
 
@@ -60,7 +61,7 @@ super::table::syscalls! {
     sendfile(Descriptor, Descriptor, In(8), Size) => copy::sendfile.await, Full;
     copy_file_range(Descriptor, In(8), Descriptor, In(8), Size, Hex) => copy::copy_file_range.await, Full;
 
-    truncate(Text, Long) => storage::truncate, Full;
+    truncate(Text, Long) => storage::truncate.await, Full;
     ftruncate(Descriptor, Long) => storage::ftruncate, Full;
     fallocate(Descriptor, Hex, Long, Long) => storage::fallocate, Full;
     fsync(Descriptor) => storage::fsync, Full;
@@ -78,6 +79,8 @@ super::table::syscalls! {
     statx(Descriptor, Text, AT, Hex, Pointer) => status::statx, Full;
     statfs(Text, Pointer) => status::statfs, Full;
     fstatfs(Descriptor, Pointer) => status::fstatfs, Full;
+    ustat(Hex, Pointer) => status::ustat, Full;
+    sysfs(Int, Hex, Pointer) => mounts::sysfs, Full;
     access(Text, Octal) => status::access, Full;
     faccessat(Descriptor, Text, Octal) => status::faccessat, Full;
     faccessat2(Descriptor, Text, Octal, AT) => status::faccessat2, Full;
@@ -136,11 +139,12 @@ super::table::syscalls! {
 
     inotify_init() => inotify::init, Full;
     inotify_init1(OPEN) => inotify::init1, Full;
-    inotify_add_watch(Descriptor, Text, Flags(flag_names::<Notice>)) => inotify::add_watch, Full;
+    inotify_add_watch(Descriptor, Text, Flags(flag_names::<Notice>)) => inotify::add_watch,
+        Partial("Of what host processes do, changes are reported, but not opens and reads.");
     inotify_rm_watch(Descriptor, Int) => inotify::rm_watch, Full;
 
     mount(Text, Text, Text, Flags(flag_names::<MountFlags>), Text) => mounts::mount,
-        Partial("It mounts tmpfs, proc, sysfs and devpts. Mounts cannot be shared, and a tmpfs cannot be resized.");
+        Partial("It mounts tmpfs, proc, sysfs, devpts and mqueue. Mounts cannot be shared.");
     umount2(Text, Hex) => mounts::umount, Partial("MNT_EXPIRE is not supported.");
     pivot_root(Text, Text) => mounts::pivot_root, Full;
 }

@@ -93,16 +93,26 @@ fn remount(task: &Task, target: &Location, flags: MountFlags, options: &[u8]) ->
     if whole {
         task.credentials().require_in(target.mount().owner(), Caps::SYS_ADMIN)?;
     }
+    let mut resize = None;
     let current = target.mount().fs().options();
-    let is_current = |option: &[u8]| current.split(',').any(|current| current.as_bytes() == option);
-    if whole && !options.split(|byte| *byte == b',').all(is_current) {
-        return Err(unsupported("changing a file system's options", EINVAL));
+    for option in str::from_utf8(options).or(Err(EINVAL))?.split(',').filter(|_| whole) {
+        let tmpfs = (target.mount().fs() as &dyn std::any::Any).downcast_ref::<Tmpfs>();
+        match (tmpfs, option.split_once('=')) {
+            _ if option.is_empty() || current.split(',').any(|current| current == option) => {}
+            (Some(tmpfs), Some(("size", size))) => {
+                resize = Some((tmpfs, parse_size(size, task.kernel.config.memory_bytes).ok_or(EINVAL)?))
+            }
+            // These are for a new root alone.
+            (Some(_), Some(("mode" | "uid" | "gid", _))) => {}
+            _ => return Err(unsupported("changing this option of a file system", EINVAL)),
+        }
     }
     let mut new = lasting(flags);
     if !flags.intersects(ACCESS_TIMES | MountFlags::STRICTATIME) {
         new = (new - ACCESS_TIMES) | (target.mount().flags() & ACCESS_TIMES);
     }
-    task.fs().namespace().remount(target, new, whole)
+    task.fs().namespace().remount(target, new, whole)?;
+    resize.map_or(Ok(()), |(tmpfs, size)| tmpfs.resize(size))
 }
 
 fn new_file_system(task: &Task, kind: &[u8], options: &[u8]) -> SysResult<Arc<dyn FileSystem>> {
@@ -177,4 +187,19 @@ pub fn pivot_root(task: &Task, new_root: UserPath, put_old: UserPath) -> SysResu
     let tasks: Vec<_> = task.kernel.tasks.lock().tasks().cloned().collect();
     tasks.iter().for_each(|task| task.fs().relocate(&root, &new_root));
     Ok(())
+}
+
+pub fn sysfs(task: &Task, option: i32, first: u64, second: UserAddr) -> SysResult<usize> {
+    match option {
+        1 => {
+            let name = task.read_path(UserPath(UserAddr(first)))?;
+            fs::KINDS.iter().position(|kind| kind.as_bytes() == name).ok_or(EINVAL)
+        }
+        2 => {
+            let name = fs::KINDS.get(first as u32 as usize).ok_or(EINVAL)?;
+            task.write_bytes(second, &[name.as_bytes(), b"\0"].concat()).map(|()| 0)
+        }
+        3 => Ok(fs::KINDS.len()),
+        _ => Err(EINVAL),
+    }
 }

@@ -177,3 +177,9 @@ pub fn readlinkat(task: &Task, at: Fd, path: UserPath, buffer: UserAddr, size: i
     target.truncate(size as usize);
     task.write_bytes(buffer, &target).map(|()| target.len())
 }
+
+pub fn ustat(task: &Task, device: u32, out: UserPtr<[u64; 4]>) -> SysResult<()> {
+    let device = abi::file::DeviceId::new(device >> 8 & 0xfff, device & 0xff | device >> 12 & 0xf_ff00);
+    let statistics = task.fs().namespace().mount_of(device).ok_or(EINVAL)?.fs().statistics()?;
+    task.write(out, &[statistics.free_blocks & u64::from(u32::MAX), statistics.free_files, 0, 0])
+}

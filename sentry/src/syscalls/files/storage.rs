@@ -9,9 +9,12 @@ use abi::raw::general::*;
 const SYNC_FILE_RANGE_WAIT_AFTER: u32 = 4;
 const SYNC_FILE_RANGE_FLAGS: u32 = 7;
 
-pub fn truncate(task: &Task, path: UserPath, size: i64) -> SysResult<()> {
-    let size = non_negative(size)?;
-    metadata::truncate(task, &locate(task, path)?, size)
+pub async fn truncate(task: &Task, path: UserPath, size: i64) -> SysResult<()> {
+    let (size, location, leases) = (non_negative(size)?, locate(task, path)?, &task.kernel.vfs.leases);
+    if leases.exist() && location.check_access(task, crate::vfs::Access::WRITE).is_ok() {
+        leases.break_for(task, &location, true, true).await?;
+    }
+    metadata::truncate(task, &location, size)
 }
 
 pub fn ftruncate(task: &Task, fd: Fd, size: i64) -> SysResult<()> {

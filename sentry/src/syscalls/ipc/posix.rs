@@ -71,7 +71,7 @@ pub fn notify(task: &Task, fd: Fd, event: UserPtr<SigEvent>) -> SysResult<()> {
         SIGEV_SIGNAL => Ok(Notice::Signal(Signal::new(event.signal)?, event.value)),
         SIGEV_THREAD => {
             let (cookie, socket) = (task.read(UserAddr(event.value).cast())?, task.files().get(Fd(event.signal))?);
-            crate::net::check_netlink(&socket).map(|()| Notice::Cookie(socket, cookie))
+            crate::net::netlink::check_file(&socket).map(|()| Notice::Cookie(socket, cookie))
         }
         _ => Err(EINVAL),
     };

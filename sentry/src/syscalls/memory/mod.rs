@@ -1,5 +1,7 @@
 //! Syscalls on the address space.
 
+mod numa;
+
 use crate::mm::{MapRequest, page_range};
 use crate::prelude::*;
 use abi::memory::{MapFlags, Protection, RemapFlags, is_page_aligned, page_down, page_up};
@@ -14,6 +16,13 @@ super::table::syscalls! {
     brk(Pointer) => brk.await, Full;
     madvise(Pointer, Size, Int) => madvise.await, Partial("No merging, poisoning, populating or guard regions.");
     msync(Pointer, Size, Hex) => msync, Full;
+    mincore(Pointer, Size, Pointer) => mincore, Partial("Of a host file, only the pages that the process has touched count.");
+    remap_file_pages(Pointer, Size, Hex, Size, Hex) => remap_file_pages.await, Full;
+    set_mempolicy(Hex, Pointer, Size) => numa::set_mempolicy, Full;
+    get_mempolicy(Pointer, Pointer, Size, Pointer, Hex) => numa::get_mempolicy, Full;
+    mbind(Pointer, Size, Hex, Pointer, Size, Hex) => numa::mbind.await, Full;
+    migrate_pages(Int, Size, Pointer, Pointer) => numa::migrate_pages, Full;
+    move_pages(Int, Size, Pointer, Pointer, Pointer, Hex) => numa::move_pages, Full;
     mlock(Pointer, Size) => mlock, Partial(SWAPPABLE);
     mlock2(Pointer, Size, Hex) => mlock2, Partial(SWAPPABLE);
     munlock(Pointer, Size) => munlock, Full;
@@ -114,6 +123,35 @@ fn msync(task: &Task, address: UserAddr, length: u64, flags: u32) -> SysResult<(
     )
 }
 
+fn mincore(task: &Task, address: UserAddr, length: u64, out: UserAddr) -> SysResult<()> {
+    let (range, step) = (page_range(address, length)?, crate::config::MAX_PAGES_ASKED * abi::memory::PAGE_SIZE);
+    let mut done = 0;
+    for start in range.clone().step_by(step as usize) {
+        let pages = task.residence(start..range.end.min(start.saturating_add(step)))?;
+        task.write_bytes(out.offset(done)?, &pages)?;
+        done += pages.len();
+    }
+    Ok(())
+}
+
+async fn remap_file_pages(task: &Task, address: u64, size: u64, unused: u64, page: u64, _flags: u64) -> SysResult<()> {
+    let (address, size, memory) = (page_down(address), page_down(size), task.memory()?);
+    let end = address.checked_add(size).filter(|_| size > 0 && unused == 0).ok_or(EINVAL)?;
+    let offset = page.checked_mul(abi::memory::PAGE_SIZE).filter(|it| it.saturating_add(size) <= i64::MAX as u64);
+    let look = |address| {
+        let found = memory.with_area(address, |area| {
+            Some((area.file.as_ref().filter(|_| area.is_shared())?.file.clone(), area.protection))
+        });
+        found.flatten().ok_or(EINVAL)
+    };
+    let ((file, protection), (last_file, _)) = (look(address)?, look(end - 1)?);
+    if !Arc::ptr_eq(&file, &last_file) || !memory.is_mapped(address..end) {
+        return Err(EINVAL);
+    }
+    let (flags, file) = (MapFlags::SHARED | MapFlags::FIXED, Some((file, offset.ok_or(EINVAL)?)));
+    memory.map(task, MapRequest { address, size, protection, flags, file }).await.map(drop)
+}
+
 fn check_may_lock(task: &Task) -> SysResult<()> {
     if task.limit(Resource::LockedMemory).soft > 0 {
         Ok(())
@@ -122,22 +160,29 @@ fn check_may_lock(task: &Task) -> SysResult<()> {
     }
 }
 
-fn set_locked(task: &Task, address: UserAddr, length: u64, locked: bool) -> SysResult<()> {
-    let end = address.0.checked_add(length).and_then(page_up).ok_or(EINVAL)?;
-    task.memory()?.set_locked(task, page_down(address.0)..end, locked)
+fn set_locked(task: &Task, address: UserAddr, length: u64, locked: bool) -> SysResult<std::ops::Range<u64>> {
+    let range = page_down(address.0)..address.0.checked_add(length).and_then(page_up).ok_or(EINVAL)?;
+    task.memory()?.set_locked(task, range.clone(), locked).map(|()| range)
 }
 
 fn mlock(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {
-    check_may_lock(task)?;
-    set_locked(task, address, length, true)
+    mlock2(task, address, length, 0)
 }
 
 fn mlock2(task: &Task, address: UserAddr, length: u64, flags: u32) -> SysResult<()> {
-    if flags & !raw::MLOCK_ONFAULT != 0 { Err(EINVAL) } else { mlock(task, address, length) }
+    if flags & !raw::MLOCK_ONFAULT != 0 {
+        return Err(EINVAL);
+    }
+    check_may_lock(task)?;
+    let range = set_locked(task, address, length, true)?;
+    if flags == 0 {
+        task.touch(range);
+    }
+    Ok(())
 }
 
 fn munlock(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {
-    set_locked(task, address, length, false)
+    set_locked(task, address, length, false).map(drop)
 }
 
 fn mlockall(task: &Task, flags: u32) -> SysResult<()> {

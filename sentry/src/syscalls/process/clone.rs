@@ -144,6 +144,9 @@ pub fn unshare(task: &Task, flags: CloneFlags) -> SysResult<()> {
     if flags.contains(CloneFlags::FILES) {
         task.unshare_files();
     }
+    if flags.intersects(CloneFlags::SYSVSEM | CloneFlags::NEWIPC) {
+        task.leave_undo_list();
+    }
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! Syscalls on pipes and counters, and those that wait for files.
 
+mod aio;
 mod epoll;
 mod pipe;
 mod poll;
@@ -19,14 +20,19 @@ super::table::syscalls! {
     vmsplice(Descriptor, InArray(16), Size, Hex) => splice::vmsplice.await, Full;
     eventfd(Int) => eventfd, Full;
     eventfd2(Int, Hex) => eventfd2, Full;
+    io_setup(Int, In(8)) => aio::setup.await, Full;
+    io_destroy(Hex) => crate::stream::aio::destroy.await, Full;
+    io_submit(Hex, Long, Pointer) => aio::submit.await, Partial("A transfer is done before the call returns.");
+    io_cancel(Hex, Pointer, Pointer) => aio::cancel, Full;
+    io_getevents(Hex, Long, Long, Pointer, In(16)) => aio::get_events.await, Full;
+    io_pgetevents(Hex, Long, Long, Pointer, In(16), In(16)) => aio::get_events_with_mask.await, Full;
     poll(InArray(8), Int, Int) => poll::poll.await, Full;
     ppoll(InArray(8), Int, In(16), In(8), Size) => poll::ppoll.await, Full;
     select(Int, Pointer, Pointer, Pointer, In(16)) => select::select.await, Full;
     pselect6(Int, Pointer, Pointer, Pointer, In(16), In(16)) => select::pselect6.await, Full;
     epoll_create(Int) => epoll::create, Full;
     epoll_create1(Flags(flag_names::<OpenFlags>)) => epoll::create1, Full;
-    epoll_ctl(Descriptor, Int, Descriptor, In(12)) => epoll::control,
-        Partial("An event wakes every `EPOLLEXCLUSIVE` waiter, not just one.");
+    epoll_ctl(Descriptor, Int, Descriptor, In(12)) => epoll::control, Full;
     epoll_wait(Descriptor, Pointer, Int, Int) => epoll::wait.await, Full;
     epoll_pwait(Descriptor, Pointer, Int, Int, In(8), Size) => epoll::pwait.await, Full;
     epoll_pwait2(Descriptor, Pointer, Int, In(16), In(8), Size) => epoll::pwait2.await, Full;

@@ -51,13 +51,13 @@ pub fn setdomainname(task: &Task, address: UserPtr<u8>, length: u32) -> SysResul
 }
 
 pub fn sysinfo(task: &Task, out: UserPtr<Sysinfo>) -> SysResult<()> {
-    let (total_ram, shared_ram) = (task.kernel.config.memory_bytes, task.kernel.budget.used());
+    let [total_ram, _, shared_ram, free_ram] = task.kernel.memory_use();
     let info = Sysinfo {
         uptime: crate::time::uptime().as_secs_f64().ceil() as i64,
         // In fixed point, with 16 bits of fraction.
         loads: task.kernel.load_averages().map(|load| (load * 65_536.0) as u64),
         total_ram,
-        free_ram: total_ram.saturating_sub(shared_ram),
+        free_ram,
         shared_ram,
         processes: task.kernel.tasks.lock().tasks().len() as u16,
         unit: 1,
@@ -92,6 +92,12 @@ pub fn getrandom(task: &Task, address: UserAddr, length: usize, flags: u32) -> S
 }
 
 pub fn getcpu(task: &Task, cpu: UserPtr<u32>, node: UserPtr<u32>) -> SysResult<()> {
-    task.write_optional(cpu, &task.kernel.platform.cpu_number())?;
+    // A thread that asked to be kept to some cores must not find itself on another.
+    let actual = task.kernel.platform.cpu_number();
+    let allowed = task.scheduling.lock().affinity.as_ref().and_then(|mask| {
+        let has = |core: &u32| mask.get(*core as usize / 8).is_some_and(|byte| byte >> (core % 8) & 1 != 0);
+        [actual].into_iter().chain(0..mask.len() as u32 * 8).find(has)
+    });
+    task.write_optional(cpu, &allowed.unwrap_or(actual))?;
     task.write_optional(node, &0)
 }

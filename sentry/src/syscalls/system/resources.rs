@@ -48,5 +48,14 @@ pub fn getrusage(task: &Task, who: i32, out: UserPtr<Rusage>) -> SysResult<()> {
         (RUSAGE_CHILDREN, _) => task.process.children_usage(),
         _ => return Err(EINVAL),
     };
-    task.write(out, &usage.into())
+    let mut usage = Rusage::from(usage);
+    if who != RUSAGE_CHILDREN {
+        let threads = if who as u32 == RUSAGE_SELF { task.process.threads() } else { vec![task.find_or_self(0)?] };
+        let measured = task.kernel.measure_threads(&threads);
+        usage.max_rss_kib = measured.iter().map(|it| it.peak >> 10).max().unwrap_or(0) as _;
+        usage.minor_faults = measured.iter().map(|it| it.minor_faults).sum::<u64>() as _;
+        usage.major_faults = measured.iter().map(|it| it.major_faults).sum::<u64>() as _;
+        usage.voluntary_switches = threads.iter().map(|thread| thread.sleeps()).sum::<u64>() as _;
+    }
+    task.write(out, &usage)
 }

@@ -1,6 +1,7 @@
 //! Priorities, policies and affinity.
 
 use crate::prelude::*;
+use crate::task::Scheduling;
 use abi::raw::general::{
     PRIO_PGRP, PRIO_PROCESS, PRIO_USER, SCHED_BATCH, SCHED_DEADLINE, SCHED_FIFO, SCHED_IDLE, SCHED_NORMAL,
     SCHED_RESET_ON_FORK, SCHED_RR,
@@ -142,4 +143,89 @@ pub fn setpriority(task: &Task, kind: u32, who: u32, nice: i32) -> SysResult<()>
     };
     // A refusal for one does not spare the rest.
     chosen(task, kind, who)?.iter().filter_map(|target| set(target).err()).last().map_or(Ok(()), Err)
+}
+
+/// The sizes of the first and the last `struct sched_attr`.
+const ATTRIBUTE_SIZES: RangeInclusive<u32> = 48..=56;
+
+pub fn sched_getattr(task: &Task, tid: Pid, out: UserPtr<u32>, size: u32, flags: u32) -> SysResult<()> {
+    if out.is_null() || !(*ATTRIBUTE_SIZES.start()..=4096).contains(&size) || flags != 0 {
+        return Err(EINVAL);
+    }
+    let Scheduling { policy, nice, .. } = *target(task, tid)?.scheduling.lock();
+    let (size, mut words) = (size.min(*ATTRIBUTE_SIZES.end()), [0; 14]);
+    let flags = u32::from(policy & SCHED_RESET_ON_FORK != 0);
+    words[..5].copy_from_slice(&[size, policy & !SCHED_RESET_ON_FORK, flags, 0, nice as u32]);
+    task.write_array(out, &words[..size as usize / 4])
+}
+
+pub fn sched_setattr(task: &Task, tid: Pid, attributes: UserPtr<u32>, flags: u32) -> SysResult<()> {
+    const RESET_ON_FORK: u32 = 1;
+    const KEEP_POLICY: u32 = 8;
+    const KEEP_PARAMETERS: u32 = 16;
+    if attributes.is_null() || tid < 0 || flags != 0 {
+        return Err(EINVAL);
+    }
+    let (first, last) = ATTRIBUTE_SIZES.into_inner();
+    let size = Some(task.read(attributes)?).filter(|size| *size != 0).unwrap_or(first);
+    let words = (first..=4096).contains(&size).then(|| task.read_array(attributes, size as usize / 4)).transpose()?;
+    let Some(words) = words.filter(|words| words.iter().skip(last as usize / 4).all(|word| *word == 0)) else {
+        return task.write(attributes, &last).and(Err(E2BIG));
+    };
+    let [_, mut policy, flags, high_flags, nice, priority, ..] = words[..] else { return Err(EINVAL) };
+    let target = target(task, tid)?;
+    if flags > 0x7f || high_flags != 0 {
+        return Err(EINVAL);
+    }
+    if flags > 0x1f {
+        return Err(unsupported("utilisation clamps", EOPNOTSUPP));
+    }
+    if flags & KEEP_POLICY != 0 {
+        policy = target.scheduling.lock().policy & !SCHED_RESET_ON_FORK;
+    }
+    if !priorities(policy)?.contains(&(priority as i32)) {
+        return Err(EINVAL);
+    }
+    if priority != 0 || policy == SCHED_DEADLINE {
+        return Err(EPERM);
+    }
+    check_owner(task, &target)?;
+    if flags & KEEP_PARAMETERS == 0 && policy != SCHED_IDLE {
+        setpriority(task, PRIO_PROCESS, tid as u32, nice as i32).or(Err(EPERM))?;
+    }
+    target.scheduling.lock().policy = policy | if flags & RESET_ON_FORK == 0 { 0 } else { SCHED_RESET_ON_FORK };
+    Ok(())
+}
+
+/// No thread has a real-time policy, and Linux's answer for others is their slice in whole ticks, which is none.
+pub fn sched_rr_get_interval(task: &Task, tid: Pid, out: UserPtr<abi::time::Timespec>) -> SysResult<()> {
+    target(task, tid).and_then(|_| task.write(out, &Default::default()))
+}
+
+const IO_CLASS_SHIFT: u32 = 13;
+const IO_BEST_EFFORT: u32 = 2;
+
+pub fn ioprio_get(task: &Task, kind: u32, who: u32) -> SysResult<u32> {
+    let priority = |target: &Arc<Task>| match *target.scheduling.lock() {
+        // Only of one process is it told that none was set.
+        Scheduling { io_priority: 0, nice, .. } if kind != 1 => IO_BEST_EFFORT << IO_CLASS_SHIFT | ((nice + 20) as u32 / 5),
+        Scheduling { io_priority, .. } => io_priority,
+    };
+    chosen(task, kind.wrapping_sub(1), who)?.iter().map(priority).min().ok_or(ESRCH)
+}
+
+pub fn ioprio_set(task: &Task, kind: u32, who: u32, priority: u32) -> SysResult<()> {
+    let ours = task.credentials();
+    match (priority >> IO_CLASS_SHIFT & 7, priority & ((1 << IO_CLASS_SHIFT) - 1)) {
+        (1, _) if !ours.has(Caps::SYS_NICE) && !ours.has(Caps::SYS_ADMIN) => return Err(EPERM),
+        (0, 0) | (1 | IO_BEST_EFFORT, 0..8) | (3, _) => {}
+        _ => return Err(EINVAL),
+    }
+    chosen(task, kind.wrapping_sub(1), who)?.iter().try_for_each(|target| {
+        if ![ours.uid.real, ours.uid.effective].contains(&target.credentials().uid.real) {
+            ours.require(Caps::SYS_NICE)?;
+        }
+        target.scheduling.lock().io_priority = priority & 0xffff;
+        Ok(())
+    })
 }

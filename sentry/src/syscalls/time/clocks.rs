@@ -37,6 +37,32 @@ pub fn settimeofday(task: &Task, time: UserPtr<Timeval>, zone: UserPtr<[i32; 2]>
     task.read_optional(zone).and(Err(EPERM))
 }
 
+/// `struct timex`, by words.
+type Discipline = [i64; 26];
+
+pub fn adjtimex(task: &Task, buffer: UserPtr<Discipline>) -> SysResult<i32> {
+    clock_adjtime(task, CLOCK_REALTIME as i32, buffer)
+}
+
+pub fn clock_adjtime(task: &Task, id: i32, buffer: UserPtr<Discipline>) -> SysResult<i32> {
+    const ADJTIME: u32 = 0x8000;
+    const READ_ADJTIME: u32 = 0xa001;
+    const UNSYNCHRONISED: i64 = 0x40;
+    const TIME_ERROR: i32 = 5;
+    let modes = task.read(buffer)?[0] as u32;
+    Clock::from_id(task, id)?;
+    match modes {
+        _ if id != CLOCK_REALTIME as i32 => return Err(EOPNOTSUPP),
+        0 | READ_ADJTIME => {}
+        _ => return Err(if modes & (ADJTIME | 1) == ADJTIME { EINVAL } else { EPERM }),
+    }
+    let Timeval { seconds, micros } = Clock::REALTIME.now()?.into();
+    let [most_error, constant, precision, tolerance, tick] = [16_000_000, 2, 1, 500 << 16, 10_000];
+    let known =
+        [modes.into(), 0, 0, most_error, most_error, UNSYNCHRONISED, constant, precision, tolerance, seconds, micros, tick];
+    task.write(buffer, &std::array::from_fn(|index| known.get(index).copied().unwrap_or(0))).map(|()| TIME_ERROR)
+}
+
 pub async fn nanosleep(task: &Task, time: UserPtr<Timespec>, remaining: UserPtr<Timespec>) -> SysResult<()> {
     clock_nanosleep(task, CLOCK_MONOTONIC as i32, 0, time, remaining).await
 }

@@ -3,6 +3,7 @@
 mod clocks;
 mod timers;
 
+const UNADJUSTED: &str = "It only reads, and shows a clock that nothing in the sandbox synchronises.";
 const HOST_CLOCK: &str = "The clocks are the host's.";
 
 super::table::syscalls! {
@@ -12,6 +13,8 @@ super::table::syscalls! {
     clock_getres(Int, Pointer) => clocks::clock_getres, Full;
     clock_settime(Int, In(16)) => clocks::clock_settime, Refused(HOST_CLOCK);
     settimeofday(In(16), Pointer) => clocks::settimeofday, Refused(HOST_CLOCK);
+    adjtimex(Pointer) => clocks::adjtimex, Partial(UNADJUSTED);
+    clock_adjtime(Int, Pointer) => clocks::clock_adjtime, Partial(UNADJUSTED);
     nanosleep(In(16), Pointer) => clocks::nanosleep.await, Full;
     clock_nanosleep(Int, Hex, In(16), Pointer) => clocks::clock_nanosleep.await, Full;
     times(Pointer) => clocks::times, Full;

@@ -12,7 +12,7 @@ use crate::prelude::*;
 use abi::file::{DeviceId, FileKind, Notice};
 use hashbrown::HashMap;
 use instance::Queue;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
 
 #[derive(Default)]
 pub struct Watches {
@@ -35,8 +35,8 @@ fn with_kind(what: Notice, inode: &dyn Inode) -> Notice {
 }
 
 impl Watches {
-    fn is_idle(&self) -> bool {
-        self.watched.load(Relaxed) == 0
+    pub fn is_idle(&self) -> bool {
+        self.watched.load(SeqCst) == 0
     }
 
     /// Runs `keep` on the watches of an inode, and ends those that it refuses.
@@ -78,6 +78,11 @@ impl Watches {
         self.retain(id, |_| false);
     }
 
+    /// Events from outside have been lost.
+    pub fn overflowed(&self) {
+        self.by_inode.lock().values().flatten().for_each(|mark| mark.queue.push(-1, Notice::Q_OVERFLOW, 0, b""));
+    }
+
     /// What ties the two halves of a rename together.
     pub fn new_cookie(&self) -> u32 {
         self.cookies.fetch_add(1, Relaxed).wrapping_add(1)
@@ -91,8 +96,12 @@ impl Watches {
         let dentry = &location.dentry;
         let unlinked = dentry.is_deleted() && what != Notice::ATTRIB;
         let excluded = if unlinked { Notice::EXCL_UNLINK } else { Notice::empty() };
+        let is_change = matches!(what, Notice::MODIFY | Notice::ATTRIB) && !dentry.is_deleted();
         let what = with_kind(what, &*dentry.inode);
         if let (Some(parent), name) = dentry.parent_and_name() {
+            if is_change && parent.inode.reports_own_changes() {
+                return;
+            }
             self.report_unless(excluded, parent.inode.id(), what, 0, &name);
         }
         self.report_unless(excluded, dentry.inode.id(), what, 0, b"");
@@ -113,7 +122,7 @@ impl Watches {
         child: &dyn Inode,
         cookie: u32,
     ) {
-        if !self.is_idle() {
+        if !self.is_idle() && !directory.reports_own_changes() {
             self.report(directory.id(), with_kind(what, child), cookie, name);
         }
     }

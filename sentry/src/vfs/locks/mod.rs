@@ -58,7 +58,7 @@ struct FileLocks {
 }
 
 struct State {
-    whole: Vec<(Owner, LockKind)>,
+    whole: Vec<(Owner, LockKind, Pid)>,
     ranges: RangeLocks,
     charge: Charge,
 }
@@ -101,7 +101,7 @@ impl State {
     }
 
     fn unlock_whole(&mut self, host: Option<&dyn HostLocks>, owner: Owner) -> SysResult<()> {
-        let Some(index) = self.whole.iter().position(|(holder, _)| *holder == owner) else { return Ok(()) };
+        let Some(index) = self.whole.iter().position(|(holder, ..)| *holder == owner) else { return Ok(()) };
         self.whole.swap_remove(index);
         host.filter(|_| self.whole.is_empty()).map_or(Ok(()), |host| host.set_whole(None))
     }
@@ -236,20 +236,20 @@ impl Locks {
     ) -> SysResult<()> {
         let owner = Owner::file(file);
         let give_up = |state: &mut State, host: Option<&dyn HostLocks>| match kind {
-            Some(kind) if state.whole.contains(&(owner, kind)) => Ok(()),
+            Some(kind) if state.whole.iter().any(|held| (held.0, held.1) == (owner, kind)) => Ok(()),
             _ => state.unlock_whole(host, owner),
         };
         self.with_existing(file, give_up).transpose()?;
         let Some(kind) = kind else { return Ok(()) };
         self.acquire(task, file, wait.then_some(owner), |state, host| {
-            let mut others = state.whole.iter().filter(|(holder, _)| *holder != owner);
-            if let Some((holder, _)) = others.find(|(_, held)| kind.max(*held) == LockKind::Exclusive) {
+            let mut others = state.whole.iter().filter(|(holder, ..)| *holder != owner);
+            if let Some((holder, ..)) = others.find(|(_, held, _)| kind.max(*held) == LockKind::Exclusive) {
                 return Ok(Some(Obstacle::Guest(*holder)));
             }
             let obstacle = on_host(host.map(|host| host.set_whole(Some(kind))))?;
             if obstacle.is_none() {
-                state.whole.retain(|(holder, _)| *holder != owner);
-                state.whole.push((owner, kind));
+                state.whole.retain(|(holder, ..)| *holder != owner);
+                state.whole.push((owner, kind, task.process.pid));
             }
             Ok(obstacle)
         })
@@ -285,6 +285,29 @@ impl Locks {
         let (None, Some(host)) = (&held, file.location.inode().as_host_locks()) else { return Ok(held) };
         let held = host.conflict(wanted.range.clone(), wanted.kind)?;
         Ok(held.map(|(range, kind)| RangeLock { owner: Owner::File(0), pid: 0, kind, range }))
+    }
+
+    /// /proc/locks
+    pub fn describe(&self, pids: &crate::namespace::PidNamespace) -> String {
+        let ids: Vec<_> = self.files.lock().keys().copied().collect();
+        let mut lines = Vec::new();
+        for id in ids {
+            let handle = Handle { locks: self, id, host: None, entry: self.files.lock().get(&id).cloned() };
+            let Some(state) = handle.entry.as_ref().map(|entry| entry.state.lock()) else { continue };
+            let whole = state.whole.iter().map(|&(_, kind, pid)| ("FLOCK ", kind, pid, 0..u64::MAX));
+            let ranges = state.ranges.iter().map(|lock| {
+                (if lock.pid < 0 { "OFDLCK" } else { "POSIX " }, lock.kind, lock.pid, lock.range.clone())
+            });
+            for (class, kind, pid, Range { start, end }) in whole.chain(ranges) {
+                let pid = if pid < 0 { pid } else { pids.show(pid) };
+                let kind = if kind == LockKind::Shared { "READ" } else { "WRITE" };
+                let last = if end == u64::MAX { "EOF".into() } else { (end - 1).to_string() };
+                let file = format!("{:02x}:{:02x}:{}", id.device.major, id.device.minor, id.number);
+                let number = lines.len() + 1;
+                lines.extend((pid != 0).then(|| format!("{number}: {class} ADVISORY  {kind} {pid} {file} {start} {last}\n")));
+            }
+        }
+        lines.concat()
     }
 
     /// Gives up all of an owner's locks on a file.

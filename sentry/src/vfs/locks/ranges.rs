@@ -28,6 +28,10 @@ impl RangeLocks {
         self.0.len()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &RangeLock> {
+        self.0.iter()
+    }
+
     pub fn is_held_by(&self, owner: Owner) -> bool {
         self.0.iter().any(|lock| lock.owner == owner)
     }

@@ -1,0 +1,95 @@
+//! Passing the host's inotify events on to guests.
+//!
+//! The host does not say who made a change. So within a directory that it watches, its report is the only one, even
+//! of a guest's change: the VFS, in place of making its own, has the queue read.
+
+use super::HostFiles;
+use super::node::{Name, Node};
+use crate::prelude::*;
+use crate::vfs::inotify::Watches;
+use abi::file::{FileKind, Notice};
+use abi::poll::Events;
+use gofer::protocol::{Operation, Reply};
+use platform::runtime;
+use std::sync::atomic::Ordering::SeqCst;
+
+impl HostFiles {
+    /// Reads the queue as soon as it fills, for as long as guests watch anything.
+    fn start_listening(&'static self, watches: &'static Watches) {
+        self.watches.get_or_init(|| watches);
+        let Some(queue) = self.gofer.changes().filter(|_| !self.is_listening.swap(true, SeqCst)) else { return };
+        runtime::spawn(async move {
+            while runtime::ready(queue, Events::IN).await.is_ok() {
+                self.apply_changes();
+                self.is_listening.store(false, SeqCst);
+                if watches.is_idle() || self.is_listening.swap(true, SeqCst) {
+                    return;
+                }
+            }
+        });
+    }
+
+    /// `None` while no guest watches anything.
+    pub(super) fn audience(&self) -> Option<&'static Watches> {
+        self.watches.get().copied().filter(|watches| !watches.is_idle())
+    }
+}
+
+impl Node {
+    /// Has the host watch this directory, or the one that holds this file.
+    pub(super) fn ensure_watch(&self) {
+        let directory = match self.state.lock().name.clone() {
+            _ if self.kind == FileKind::Directory => self.arc(),
+            Name::In(parent, _) => parent,
+            _ => return,
+        };
+        let mark = self.files().mark();
+        if directory.watch().is_none()
+            && let Ok(Reply::Found(found)) = directory.ask(Operation::Inspect { watch: true })
+        {
+            self.files().learn(mark).about(&directory, &found, None);
+        }
+        // What happened before the guest asked is not for it to hear.
+        self.files().apply_changes();
+    }
+
+    pub(super) fn start_reporting(&self, watches: &'static Watches) {
+        self.files().start_listening(watches);
+    }
+
+    /// For an event of this directory's watch, before the cache is changed to match.
+    pub(super) fn pass_on(&self, watches: &Watches, what: Notice, cookie: u32, name: Option<&[u8]>) {
+        let Some(name) = name else {
+            if what.contains(Notice::IGNORED) {
+                return watches.deleted(self.id);
+            }
+            return watches.report(self.id, what, 0, b"");
+        };
+        let entries = self.entries.as_ref().map(|entries| entries.lock());
+        let entry = entries.as_ref().and_then(|entries| entries.by_name.get(name));
+        // After a guest's own rename or removal the cache is ahead, and the VFS tells the file's watchers.
+        let child = entry.filter(|it| !(it.awaits_echo && what.contains(Notice::MOVED_TO))).and_then(|it| it.node.clone());
+        drop(entries);
+        let closed_here = |child: &Arc<Node>| std::mem::take(&mut child.state.lock().awaits_close_echo);
+        if what.contains(Notice::CLOSE_WRITE) && child.as_ref().is_some_and(closed_here) {
+            return;
+        }
+        let child = child.filter(|child| child.state.lock().name.is(self, name));
+        if let Some(file) = child.as_ref().filter(|child| child.kind != FileKind::Directory)
+            && what.intersects(Notice::DELETE | Notice::MOVED_TO)
+        {
+            watches.report(file.id, Notice::ATTRIB, 0, b"");
+            if file.state.lock().status.links <= 1 {
+                watches.deleted(file.id);
+            }
+        }
+        watches.report(self.id, what, cookie, name);
+        match child {
+            Some(child) if what.contains(Notice::MOVED_FROM) => watches.report(child.id, Notice::MOVE_SELF, 0, b""),
+            Some(child) if [Notice::MODIFY, Notice::ATTRIB, Notice::CLOSE_WRITE].contains(&what) => {
+                watches.report(child.id, what, 0, b"")
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Which pages are in memory, and marks on areas that the host need not know of.
+
+use super::{Memory, Traits};
+use crate::fs::tmpfs::MemoryFile;
+use crate::prelude::*;
+use crate::vfs::Io;
+use abi::memory::PAGE_SIZE;
+use std::ops::Range;
+
+/// Where `Traits` holds the memory policy of mbind(2).
+const POLICY_SHIFT: u32 = 16;
+
+impl Traits {
+    pub fn policy(self) -> u16 {
+        (self.bits() >> POLICY_SHIFT) as u16
+    }
+
+    pub fn set_policy(&mut self, policy: u16) {
+        *self = Self::from_bits_retain(self.bits() & !(u32::MAX << POLICY_SHIFT) | u32::from(policy) << POLICY_SHIFT);
+    }
+}
+
+impl Memory {
+    /// `ENOMEM`, with nothing changed, unless all of `range` is mapped.
+    pub async fn mark(&self, range: Range<u64>, change: impl Fn(&mut Traits)) -> SysResult<()> {
+        let _changing = self.changing.lock().await;
+        let map = &mut self.state.write().map;
+        if map.mapped_until(range.clone()) != range.end || map.count() > super::MAX_AREAS {
+            return Err(ENOMEM);
+        }
+        map.change(range, |area| change(&mut area.traits));
+        Ok(())
+    }
+}
+
+impl Task {
+    /// For each page, 1 if it is in memory. The caller must have bounded `range`. `ENOMEM` if it has a hole.
+    pub fn residence(&self, range: Range<u64>) -> SysResult<Vec<u8>> {
+        let memory = Some(self.memory()?).filter(|memory| memory.is_mapped(range.clone())).ok_or(ENOMEM)?;
+        let mut pages = self.present_pages(range.clone()).ok_or(EAGAIN)?;
+        let files: Vec<_> = {
+            let map = &memory.state.read().map;
+            map.within(range.clone()).filter_map(|(part, area)| Some((part, area.file.clone()?))).collect()
+        };
+        // What a file in memory holds is there whether or not this process has touched it.
+        for (part, mapped) in files {
+            let Io::Content(content) = mapped.file.ops().io() else { continue };
+            if mapped.file.downcast::<MemoryFile>().is_none() {
+                continue;
+            }
+            let mut data = 0..0;
+            for address in part.step_by(PAGE_SIZE as usize) {
+                let offset = mapped.offset_of(address);
+                if offset >= data.end {
+                    let Ok(start) = content.next_extent(offset, false) else { break };
+                    data = start..content.next_extent(start, true)?;
+                }
+                pages[((address - range.start) / PAGE_SIZE) as usize] |= u8::from(data.contains(&offset));
+            }
+        }
+        Ok(pages)
+    }
+
+    /// Brings pages into memory by reading them, up to the first that cannot be read.
+    pub fn touch(&self, range: Range<u64>) {
+        super::with_scratch((range.end - range.start) as usize, |scratch| {
+            let mut next = range.start;
+            while next < range.end && !self.is_doomed() {
+                let wanted = scratch.len().min((range.end - next) as usize);
+                if self.read_remotely(UserAddr(next), &mut scratch[..wanted]) < wanted {
+                    break;
+                }
+                next += wanted as u64;
+            }
+        })
+    }
+}

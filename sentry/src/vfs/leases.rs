@@ -1,0 +1,146 @@
+//! Leases: their holders are told before another guest opens the file. The host's opens break none.
+
+use super::signalling::Signaller;
+use super::{File, InodeId, Location, LockKind};
+use crate::prelude::*;
+use crate::wait::WaitQueue;
+use abi::file::{FileKind, OpenFlags};
+use platform::runtime::Instant;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+/// `fs.lease-break-time`
+pub const BREAK_TIME: Duration = Duration::from_secs(45);
+
+#[derive(Default)]
+pub struct Leases {
+    /// At most one for each open file.
+    all: Mutex<Vec<Lease>>,
+    /// Its length, so that opening and closing are free while there is none.
+    count: AtomicUsize,
+    changes: WaitQueue,
+}
+
+struct Lease {
+    inode: InodeId,
+    /// It stands for the open file too.
+    signaller: Arc<Signaller>,
+    kind: LockKind,
+    /// What it must become, and by when.
+    breaking: Option<(Option<LockKind>, Instant)>,
+}
+
+impl Lease {
+    fn is_of(&self, file: &File) -> bool {
+        file.signaller.get().is_some_and(|signaller| Arc::ptr_eq(signaller, &self.signaller))
+    }
+}
+
+/// Whether another open file keeps `file` from having such a lease.
+fn is_contested(task: &Task, file: &Arc<File>, kind: LockKind) -> bool {
+    let id = file.location.inode().id();
+    if kind == LockKind::Shared {
+        return task.kernel.vfs.usage.is_written(id);
+    }
+    let mut tables: Vec<_> = task.kernel.tasks.lock().tasks().map(|task| task.files()).collect();
+    tables.sort_unstable_by_key(Arc::as_ptr);
+    tables.dedup_by_key(|table| Arc::as_ptr(table));
+    tables.iter().flat_map(|table| table.list()).any(|(_, other, _)| {
+        !Arc::ptr_eq(&other, file) && other.location.inode().id() == id && !other.flags().contains(OpenFlags::PATH)
+    })
+}
+
+impl Leases {
+    fn change<T>(&self, work: impl FnOnce(&mut Vec<Lease>) -> T) -> T {
+        let mut all = self.all.lock();
+        let result = work(&mut all);
+        self.count.store(all.len(), SeqCst);
+        result
+    }
+
+    /// `F_GETLEASE`
+    pub fn get(&self, file: &File) -> Option<LockKind> {
+        let all = self.all.lock();
+        let lease = all.iter().find(|lease| lease.is_of(file))?;
+        lease.breaking.map_or(Some(lease.kind), |(target, _)| target)
+    }
+
+    /// `F_SETLEASE`
+    pub fn set(&self, task: &Task, fd: Fd, file: &Arc<File>, kind: Option<LockKind>) -> SysResult<()> {
+        let (who, inode) = (task.credentials(), file.location.inode());
+        if inode.permissions()?.uid != who.uid.fs && !who.has(Caps::LEASE) {
+            return Err(EACCES);
+        }
+        if file.location.kind() != FileKind::Regular {
+            return Err(EINVAL);
+        }
+        let Some(kind) = kind else { return if self.release(file) { Ok(()) } else { Err(EAGAIN) } };
+        if is_contested(task, file, kind) {
+            return Err(EAGAIN);
+        }
+        file.vfs.get_or_init(|| &task.kernel.vfs);
+        let (inode, signaller) = (inode.id(), file.signaller().clone());
+        signaller.prepare(task, fd);
+        self.change(|all| {
+            let mut others = all.iter().filter(|lease| lease.inode == inode && !lease.is_of(file));
+            if others.any(|other| kind == LockKind::Exclusive || matches!(other.breaking, Some((None, _)))) {
+                return Err(EAGAIN);
+            }
+            let old = all.extract_if(.., |lease| lease.is_of(file)).next();
+            let breaking = old.and_then(|old| old.breaking).filter(|(target, _)| *target < Some(kind));
+            all.push(Lease { inode, signaller, kind, breaking });
+            Ok(())
+        })?;
+        self.changes.notify_all();
+        Ok(())
+    }
+
+    /// Says whether the file had a lease.
+    pub(super) fn release(&self, file: &File) -> bool {
+        let had = self.count.load(SeqCst) > 0 && self.change(|all| all.extract_if(.., |it| it.is_of(file)).count() > 0);
+        if had {
+            self.changes.notify_all();
+        }
+        had
+    }
+
+    pub fn exist(&self) -> bool {
+        self.count.load(SeqCst) > 0
+    }
+
+    /// Tells the holders of the leases that are in the way of an open, and waits until they give way or must.
+    pub async fn break_for(&self, task: &Task, location: &Location, writes: bool, wait: bool) -> SysResult<()> {
+        let (inode, target) = (location.inode().id(), (!writes).then_some(LockKind::Shared));
+        let _watch = self.changes.watch(abi::poll::Events::all(), task.watcher());
+        loop {
+            let (mut told, now) = (Vec::new(), Instant::now());
+            let deadline = self.change(|all| {
+                all.retain_mut(|lease| match lease.breaking.take_if(|(_, deadline)| *deadline <= now) {
+                    Some((target, _)) => target.map(|kind| lease.kind = kind).is_some(),
+                    None => true,
+                });
+                let obstacles = all.iter_mut().filter(|lease| lease.inode == inode && Some(lease.kind) > target);
+                let deadlines = obstacles.map(|lease| match lease.breaking {
+                    Some((earlier, deadline)) if earlier <= target => deadline,
+                    _ => {
+                        told.push(lease.signaller.clone());
+                        lease.breaking.insert((target, Instant::after(BREAK_TIME))).1
+                    }
+                });
+                deadlines.min()
+            });
+            told.iter().for_each(|signaller| signaller.send_message());
+            match deadline {
+                None => return Ok(()),
+                Some(_) if !wait => return Err(EAGAIN),
+                Some(_) => {
+                    let mut has_slept = false;
+                    let woken = || std::mem::replace(&mut has_slept, true).then_some(());
+                    if task.wait_until(deadline, woken).await == Err(crate::wait::WaitError::Interrupted) {
+                        return Err(ERESTARTSYS);
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Signal-driven I/O: whom a file signals, and with what.
+
+use super::File;
+use crate::prelude::*;
+use crate::task::{Credentials, Process, ProcessGroup};
+use crate::wait::{Watch, Watcher};
+use abi::file::{FileKind, OpenFlags};
+use abi::poll::Events;
+use abi::raw::general::{POLL_ERR, POLL_HUP, POLL_IN, POLL_MSG, POLL_OUT, POLL_PRI};
+use abi::signal::{SigInfo, Signal};
+
+#[derive(Clone)]
+pub enum Recipient {
+    Thread(Weak<Task>),
+    Process(Weak<Process>),
+    Group(Weak<ProcessGroup>),
+}
+
+pub struct Signaller {
+    own: Weak<Self>,
+    settings: Mutex<Settings>,
+    /// The events for which a signal is on its way.
+    unsent: Mutex<Events>,
+    /// While the file has `O_ASYNC`.
+    watch: Mutex<Option<Watch>>,
+}
+
+#[derive(Clone, Default)]
+struct Settings {
+    /// With the credentials of whoever chose it.
+    recipient: Option<(Recipient, Arc<Credentials>)>,
+    /// `None` for a plain `SIGIO`.
+    signal: Option<Signal>,
+    fd: i32,
+}
+
+impl Signaller {
+    pub fn recipient(&self) -> Option<Recipient> {
+        Some(self.settings.lock().recipient.as_ref()?.0.clone())
+    }
+
+    pub fn set_recipient(&self, task: &Task, recipient: Option<Recipient>) {
+        self.settings.lock().recipient = recipient.map(|recipient| (recipient, task.credentials()));
+    }
+
+    pub fn signal(&self) -> Option<Signal> {
+        self.settings.lock().signal
+    }
+
+    pub fn set_signal(&self, signal: Option<Signal>) {
+        self.settings.lock().signal = signal;
+    }
+
+    /// For a lease: the signal names `fd`, and goes to the caller's process unless another was chosen.
+    pub(super) fn prepare(&self, task: &Task, fd: Fd) {
+        let mut settings = self.settings.lock();
+        settings.fd = fd.0;
+        settings.recipient.get_or_insert((Recipient::Process(Arc::downgrade(&task.process)), task.credentials()));
+    }
+
+    /// Says that a lease is being broken.
+    pub(super) fn send_message(&self) {
+        /// `POLLMSG`
+        const MESSAGE: u32 = 0x400;
+        self.send(POLL_MSG, Events::READABLE.bits() | MESSAGE);
+    }
+
+    fn send(&self, reason: u32, band: u32) {
+        let Settings { recipient: Some((recipient, sender)), signal, fd } = self.settings.lock().clone() else {
+            return;
+        };
+        let plain = SigInfo::kernel(Signal::IO);
+        let info = signal.map_or(plain, |signal| SigInfo::new(signal, reason as i32, &[band.into(), fd as u32 as u64]));
+        let may_signal = |target: &Task| {
+            let theirs = target.credentials().uid;
+            sender.uid.effective == 0
+                || [sender.uid.real, sender.uid.effective].iter().any(|uid| [theirs.real, theirs.saved].contains(uid))
+        };
+        // A plain signal says that the queue of real-time ones has overflowed.
+        let to_process = |process: Arc<Process>| {
+            if process.leader().is_some_and(|leader| may_signal(&leader)) {
+                let _ = process.send_signal(info).or_else(|_| process.send_signal(plain));
+            }
+        };
+        match recipient {
+            Recipient::Thread(task) => {
+                if let Some(task) = task.upgrade().filter(|task| may_signal(task)) {
+                    let _ = task.try_send_signal(info).or_else(|_| task.try_send_signal(plain));
+                }
+            }
+            Recipient::Process(process) => process.upgrade().into_iter().for_each(to_process),
+            Recipient::Group(group) => group.upgrade().iter().flat_map(|group| group.members()).for_each(to_process),
+        }
+    }
+}
+
+impl Watcher for Signaller {
+    /// The locks that a signal needs may not be taken here, so a task of its own sends it.
+    fn notify(&self, events: Events) {
+        let mut unsent = self.unsent.lock();
+        let is_first = unsent.is_empty();
+        *unsent |= events;
+        drop(unsent);
+        let Some(own) = self.own.upgrade().filter(|_| is_first) else { return };
+        platform::runtime::spawn(async move {
+            let events = std::mem::replace(&mut *own.unsent.lock(), Events::empty());
+            let reasons = [
+                (POLL_IN, Events::READABLE),
+                (POLL_PRI, Events::PRI),
+                (POLL_OUT, Events::WRITABLE),
+                (POLL_ERR, Events::ERR),
+                (POLL_HUP, Events::HUP),
+            ];
+            if let Some((reason, band)) = reasons.into_iter().find(|(_, band)| events.intersects(*band)) {
+                own.send(reason, band.bits());
+            }
+        });
+    }
+}
+
+impl File {
+    pub fn signaller(&self) -> &Arc<Signaller> {
+        self.signaller.get_or_init(|| {
+            Arc::new_cyclic(|own| Signaller {
+                own: own.clone(),
+                settings: Mutex::default(),
+                unsent: Mutex::new(Events::empty()),
+                watch: Mutex::default(),
+            })
+        })
+    }
+
+    /// Turns `O_ASYNC` on or off. False if this kind of file has no such thing.
+    pub fn set_signalling(&self, task: &Task, fd: Fd, on: bool) -> bool {
+        if self.ops().as_pollable().is_none() {
+            return false;
+        }
+        // A terminal or a pipe that can be read is not reported each time that it takes output.
+        let tells_of_room = !self.flags().readable() || self.location.kind() == FileKind::Socket;
+        let events = Events::READABLE | Events::PRI | if tells_of_room { Events::WRITABLE } else { Events::empty() };
+        let signaller = self.signaller();
+        signaller.settings.lock().fd = fd.0;
+        let watch = on.then(|| self.watch(task, events, signaller.clone()));
+        let _old = std::mem::replace(&mut *signaller.watch.lock(), watch);
+        self.set_flags(OpenFlags::ASYNC, if on { OpenFlags::ASYNC } else { OpenFlags::empty() });
+        true
+    }
+
+    /// The watch and the signaller hold each other.
+    pub(super) fn stop_signalling(&self) {
+        let _watch = self.signaller.get().and_then(|signaller| signaller.watch.lock().take());
+    }
+}
