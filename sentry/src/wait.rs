@@ -43,7 +43,9 @@ impl WaitQueue {
         let mut is_taken = false;
         for (wanted, watcher) in self.0.lock().entries.values() {
             if wanted.intersects(events)
-                && (events.intersects(Events::ALWAYS) || !watcher.is_exclusive() || !std::mem::replace(&mut is_taken, true))
+                && (events.intersects(Events::ALWAYS)
+                    || !watcher.is_exclusive()
+                    || !std::mem::replace(&mut is_taken, true))
             {
                 watcher.notify(events);
             }

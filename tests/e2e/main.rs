@@ -11,6 +11,7 @@ mod bundles;
 mod conformance;
 mod host_files;
 mod lifecycle;
+mod linux;
 mod namespaces;
 mod processes;
 mod programs;

@@ -102,7 +102,8 @@ impl Ipc {
         };
         let retry = || {
             let mut table = self.messages.lock();
-            let entry = table.access(task, id, access).map_err(|error| if error == EINVAL { EIDRM } else { error });
+            let entry =
+                table.access(task, id, access).map_err(|error| if error == EINVAL { EIDRM } else { error });
             entry.and_then(|entry| attempt(&mut entry.object)).transpose()
         };
         task.wait_until(None, retry).await.or(Err(ERESTARTNOHAND))?.map(Some)
@@ -124,7 +125,14 @@ impl Ipc {
     }
 
     /// msgrcv(2). Returns the type and at most `room` bytes of text.
-    pub async fn receive(&self, task: &Task, id: i32, room: u64, kind: i64, flags: u32) -> SysResult<Vec<u8>> {
+    pub async fn receive(
+        &self,
+        task: &Task,
+        id: i32,
+        room: u64,
+        kind: i64,
+        flags: u32,
+    ) -> SysResult<Vec<u8>> {
         let attempt = |queue: &mut Queue| {
             let Some(index) = queue.find(kind, flags) else { return Ok(None) };
             let size = queue.messages[index].size();

@@ -65,7 +65,9 @@ impl Notice {
 
 impl Subscriber {
     fn process(&self) -> Option<Arc<Process>> {
-        self.process.upgrade().filter(|process| self.file.strong_count() > 0 && process.exit_status().is_none())
+        self.process
+            .upgrade()
+            .filter(|process| self.file.strong_count() > 0 && process.exit_status().is_none())
     }
 
     fn tell(self, sender: &Task) {
@@ -122,7 +124,12 @@ impl Queue {
     }
 
     /// The oldest message of the highest priority.
-    pub async fn receive(&self, task: &Task, file: &File, deadline: Option<Instant>) -> SysResult<(Vec<u8>, u32)> {
+    pub async fn receive(
+        &self,
+        task: &Task,
+        file: &File,
+        deadline: Option<Instant>,
+    ) -> SysResult<(Vec<u8>, u32)> {
         let mut is_counted = false;
         let attempt = || {
             let state = &mut *self.state.lock();
@@ -156,7 +163,10 @@ impl Queue {
             _ => {}
         }
         let (process, file) = (Arc::downgrade(&task.process), Arc::downgrade(file));
-        let old = std::mem::replace(&mut state.subscriber, notice.map(|notice| Subscriber { process, file, notice }));
+        let old = std::mem::replace(
+            &mut state.subscriber,
+            notice.map(|notice| Subscriber { process, file, notice }),
+        );
         drop(state);
         old.inspect(|old| old.notice.return_cookie(REMOVED));
         Ok(())

@@ -5,8 +5,8 @@ use super::{Ipc, Limits};
 use crate::mm::Budget;
 use crate::prelude::*;
 use crate::vfs::{
-    self, Access, Attributes, DirEntry, Directory, File, FileSystem, Inode, InodeId, Location, NewNode, Permissions,
-    Statistics, permission,
+    self, Access, Attributes, DirEntry, Directory, File, FileSystem, Inode, InodeId, Location, NewNode,
+    Permissions, Statistics, permission,
 };
 use abi::file::{FileKind, OpenFlags};
 use abi::ipc::QueueAttributes;
@@ -56,7 +56,11 @@ impl Ipc {
             let id = InodeId { device: vfs::new_device_id(), number: 1 };
             QueueFs {
                 own: own.clone(),
-                attributes: Attributes::new(id, FileKind::Directory, Permissions { mode: 0o1777, uid: 0, gid: 0 }),
+                attributes: Attributes::new(
+                    id,
+                    FileKind::Directory,
+                    Permissions { mode: 0o1777, uid: 0, gid: 0 },
+                ),
                 budget: kernel.budget.clone(),
                 next_number: AtomicU64::new(2),
                 queues: Mutex::default(),
@@ -95,14 +99,21 @@ impl Ipc {
                 if queues.len() as u64 >= limits.queues_max && !is_privileged {
                     return Err(ENOSPC);
                 }
-                let most = if is_privileged { [MAX_MESSAGES, MAX_SIZE] } else { [limits.msg_max, limits.msgsize_max] };
-                let shape = wanted.map_or(limits.usual_shape(), |it| [it.max_messages as u64, it.max_size as u64]);
+                let most = if is_privileged {
+                    [MAX_MESSAGES, MAX_SIZE]
+                } else {
+                    [limits.msg_max, limits.msgsize_max]
+                };
+                let shape =
+                    wanted.map_or(limits.usual_shape(), |it| [it.max_messages as u64, it.max_size as u64]);
                 if !shape.iter().zip(most).all(|(wanted, most)| (1..=most).contains(wanted)) {
                     return Err(EINVAL);
                 }
                 let queue = fs.new_queue(shape, permissions, who.uid.real)?;
                 let own = queues.values().chain([&queue]).filter(|other| other.creator == queue.creator);
-                if own.map(|queue| queue.charge.bytes()).sum::<u64>() > task.limit(Resource::MessageQueues).soft {
+                if own.map(|queue| queue.charge.bytes()).sum::<u64>()
+                    > task.limit(Resource::MessageQueues).soft
+                {
                     return Err(EMFILE);
                 }
                 queues.insert(name.into(), queue.clone());
@@ -110,7 +121,11 @@ impl Ipc {
             }
         };
         let location = Location::labelled(queue.clone(), &[b"/", name].concat());
-        Ok(File::new(location, flags & (OpenFlags::ACCESS_MODE | OpenFlags::NONBLOCK), Box::new(OpenQueue(queue))))
+        Ok(File::new(
+            location,
+            flags & (OpenFlags::ACCESS_MODE | OpenFlags::NONBLOCK),
+            Box::new(OpenQueue(queue)),
+        ))
     }
 
     /// mq_unlink(3)
@@ -126,7 +141,8 @@ impl QueueFs {
     fn new_queue(&self, shape: [u64; 2], permissions: Permissions, creator: Uid) -> SysResult<Arc<Queue>> {
         let [max_messages, max_size] = shape;
         let id = InodeId { number: self.next_number.fetch_add(1, Relaxed), ..self.attributes.id };
-        let attributes = Attributes { size: FILE_SIZE, ..Attributes::new(id, FileKind::Regular, permissions) };
+        let attributes =
+            Attributes { size: FILE_SIZE, ..Attributes::new(id, FileKind::Regular, permissions) };
         Ok(Arc::new(Queue {
             id,
             attributes: attributes.into(),

@@ -74,7 +74,10 @@ impl Entry<Segment> {
 
 impl Table<Segment> {
     fn remove_if_abandoned(&mut self, id: i32) {
-        if self.get(id).is_ok_and(|it| it.permissions.mode & SHM_DEST != 0 && it.object.attachments.is_empty()) {
+        if self
+            .get(id)
+            .is_ok_and(|it| it.permissions.mode & SHM_DEST != 0 && it.object.attachments.is_empty())
+        {
             self.remove(id);
         }
     }
@@ -101,7 +104,11 @@ pub async fn attach(task: &Task, id: i32, address: u64, flags: u32) -> SysResult
         let (memory, size) = (segment.memory.clone(), segment.pages() * PAGE_SIZE);
         let label = format!("/SYSV{:08x} (deleted)", permissions.key);
         let location = Location::labelled(memory.location.inode().clone(), label.as_bytes());
-        let file = File::new(location, mode, Box::new(Attachment { namespace: Arc::downgrade(&ipc), id, memory, size }));
+        let file = File::new(
+            location,
+            mode,
+            Box::new(Attachment { namespace: Arc::downgrade(&ipc), id, memory, size }),
+        );
         segment.attachments.push(Arc::downgrade(&file));
         (segment.status.attached, segment.status.last_user) = (now(), task.process.pid);
         (file, size)
@@ -121,7 +128,8 @@ pub async fn detach(task: &Task, address: u64) -> SysResult<()> {
     let memory = task.memory()?;
     let (mut first, mut pieces) = (None, Vec::new());
     for (range, area) in memory.areas() {
-        if let Some(mapped) = area.file.filter(|mapped| range.start >= address && mapped.offset_of(address) == 0)
+        if let Some(mapped) =
+            area.file.filter(|mapped| range.start >= address && mapped.offset_of(address) == 0)
             && mapped.file.downcast::<Attachment>().is_some_and(|it| range.start - address < it.size)
             && Arc::ptr_eq(first.get_or_insert_with(|| mapped.file.clone()), &mapped.file)
         {
@@ -157,7 +165,13 @@ impl Ipc {
             let status = SegmentStatus { size, creator: task.process.pid, ..SegmentStatus::default() };
             Ok(Segment { memory: crate::fs::shared_memory(task, rounded)?, attachments: Vec::new(), status })
         };
-        self.segments.lock().find_or_make(task, (key, flags), limits.shmmni, |it| it.status.size >= size, make)
+        self.segments.lock().find_or_make(
+            task,
+            (key, flags),
+            limits.shmmni,
+            |it| it.status.size >= size,
+            make,
+        )
     }
 
     pub fn change_segment(&self, task: &Task, id: i32, new: &SegmentStatus) -> SysResult<()> {

@@ -67,8 +67,10 @@ impl Drop for UndoList {
             let Ok(Entry { object: set, .. }) = table.get(id) else { continue };
             let Some((adjustments, _)) = set.adjustments.remove(&key) else { continue };
             for (semaphore, change) in set.semaphores.iter_mut().zip(adjustments).filter(|(_, it)| *it != 0) {
-                *semaphore =
-                    Semaphore { value: (semaphore.value + i32::from(change)).clamp(0, MAX_VALUE), last_user: pid };
+                *semaphore = Semaphore {
+                    value: (semaphore.value + i32::from(change)).clamp(0, MAX_VALUE),
+                    last_user: pid,
+                };
             }
             set.operated = now();
             set.serve_waiting();
@@ -91,10 +93,13 @@ impl Set {
         for (done, operation) in request.operations.iter().enumerate() {
             let (index, change) = (usize::from(operation.index), operation.change);
             let value = self.semaphores[index].value + i32::from(change);
-            let adjustment = adjustments.as_mut().filter(|_| has(operation, SEM_UNDO)).map(|all| &mut all[index]);
+            let adjustment =
+                adjustments.as_mut().filter(|_| has(operation, SEM_UNDO)).map(|all| &mut all[index]);
             let obstacle = if value < 0 || change == 0 && value != 0 {
                 if has(operation, NOWAIT) { Err(EAGAIN) } else { Ok(Some(*operation)) }
-            } else if value > MAX_VALUE || adjustment.as_ref().is_some_and(|it| it.checked_sub(change).is_none()) {
+            } else if value > MAX_VALUE
+                || adjustment.as_ref().is_some_and(|it| it.checked_sub(change).is_none())
+            {
                 Err(ERANGE)
             } else {
                 self.semaphores[index].value = value;
@@ -109,7 +114,10 @@ impl Set {
             }
             return obstacle;
         }
-        request.operations.iter().for_each(|it| self.semaphores[usize::from(it.index)].last_user = request.pid);
+        request
+            .operations
+            .iter()
+            .for_each(|it| self.semaphores[usize::from(it.index)].last_user = request.pid);
         self.operated = now();
         Ok(None)
     }
@@ -157,7 +165,12 @@ impl Entry<Set> {
 }
 
 /// semtimedop(2)
-pub async fn operate(task: &Task, id: i32, operations: Vec<Operation>, deadline: Option<Instant>) -> SysResult<()> {
+pub async fn operate(
+    task: &Task,
+    id: i32,
+    operations: Vec<Operation>,
+    deadline: Option<Instant>,
+) -> SysResult<()> {
     let ipc = task.ipc();
     let list = operations.iter().any(|operation| has(operation, SEM_UNDO)).then(|| task.undo_list());
     let (pid, undo_list) = (task.process.pid, list.as_ref().map_or(0, |list| list.key()));
@@ -193,7 +206,11 @@ pub async fn operate(task: &Task, id: i32, operations: Vec<Operation>, deadline:
         if let Ok(entry) = ipc.semaphores.lock().get(id) {
             entry.object.waiting.retain(|(other, _)| !Arc::ptr_eq(other, &request));
         }
-        request.outcome.get().copied().unwrap_or(Err(if error == WaitError::TimedOut { EAGAIN } else { EINTR }))
+        request.outcome.get().copied().unwrap_or(Err(if error == WaitError::TimedOut {
+            EAGAIN
+        } else {
+            EINTR
+        }))
     })
 }
 
@@ -201,7 +218,8 @@ impl Ipc {
     /// semget(2)
     pub fn get_set(&self, task: &Task, key: i32, count: i32, flags: u32) -> SysResult<i32> {
         let limits = self.limits();
-        let count = usize::try_from(count).ok().filter(|count| *count as u64 <= limits.semmsl).ok_or(EINVAL)?;
+        let count =
+            usize::try_from(count).ok().filter(|count| *count as u64 <= limits.semmsl).ok_or(EINVAL)?;
         let make = |table: &super::Table<Set>| {
             if count == 0 {
                 return Err(EINVAL);
@@ -216,7 +234,13 @@ impl Ipc {
             let (semaphores, adjustments) = (vec![Semaphore::default(); count], HashMap::new());
             Ok(Set { semaphores, operated: 0, waiting: Vec::new(), adjustments, _charge: charge })
         };
-        self.semaphores.lock().find_or_make(task, (key, flags), limits.semmni, |set| set.count() >= count, make)
+        self.semaphores.lock().find_or_make(
+            task,
+            (key, flags),
+            limits.semmni,
+            |set| set.count() >= count,
+            make,
+        )
     }
 
     /// `GETVAL`, `GETPID`, `GETNCNT` and `GETZCNT`
@@ -224,7 +248,8 @@ impl Ipc {
         let mut table = self.semaphores.lock();
         let set = &table.access(task, id, Access::READ)?.object;
         let semaphore = set.semaphores.get(index as usize).ok_or(EINVAL)?;
-        let counts = |it: &Operation| i32::from(it.index) == index && (it.change == 0) == (query == command::GETZCNT);
+        let counts =
+            |it: &Operation| i32::from(it.index) == index && (it.change == 0) == (query == command::GETZCNT);
         Ok(match query {
             command::GETVAL => semaphore.value,
             command::GETPID => task.shown_pid(semaphore.last_user),
@@ -245,7 +270,8 @@ impl Ipc {
         let mut table = self.semaphores.lock();
         let entry = table.get(id)?;
         let first = usize::try_from(first).or(Err(EINVAL))?;
-        let range = Some(first..first + values.len()).filter(|it| it.end <= entry.object.count()).ok_or(EINVAL)?;
+        let range =
+            Some(first..first + values.len()).filter(|it| it.end <= entry.object.count()).ok_or(EINVAL)?;
         entry.check(task, Access::WRITE)?;
         let set = &mut entry.object;
         for (semaphore, &value) in set.semaphores[range.clone()].iter_mut().zip(values) {

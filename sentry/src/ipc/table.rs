@@ -54,7 +54,8 @@ impl<T> Entry<T> {
             () if who.in_group(it.gid) || who.in_group(it.creator_gid) => it.mode >> 3,
             () => it.mode,
         };
-        let allowed = Access::from_bits_truncate(granted).contains(access) || is_privileged(task, Caps::IPC_OWNER);
+        let allowed =
+            Access::from_bits_truncate(granted).contains(access) || is_privileged(task, Caps::IPC_OWNER);
         if allowed { Ok(()) } else { Err(EACCES) }
     }
 
@@ -129,8 +130,16 @@ impl<T> Table<T> {
         let id = i32::from(self.sequence) * INDEXES + index;
         let who = task.credentials();
         let (uid, gid, sequence) = (who.uid.effective, who.gid.effective, self.sequence.into());
-        let permissions =
-            IpcPermissions { key, uid, gid, creator_uid: uid, creator_gid: gid, mode, sequence, padding: [0; 5] };
+        let permissions = IpcPermissions {
+            key,
+            uid,
+            gid,
+            creator_uid: uid,
+            creator_gid: gid,
+            mode,
+            sequence,
+            padding: [0; 5],
+        };
         self.entries.insert(index, Entry { id, permissions, changed: super::now(), object, _charge: charge });
         if key != PRIVATE {
             self.ids_by_key.insert(key, id);

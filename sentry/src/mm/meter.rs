@@ -25,13 +25,16 @@ impl Meter {
 
 impl Task {
     pub(super) fn present_pages(&self, range: std::ops::Range<u64>) -> Option<Vec<u8>> {
-        let (stub, count) = (self.thread().ok()?.host_pid(), (range.end - range.start) / abi::memory::PAGE_SIZE);
+        let (stub, count) =
+            (self.thread().ok()?.host_pid(), (range.end - range.start) / abi::memory::PAGE_SIZE);
         let pages: Vec<u8> = self.kernel.meter.ask(Question::Pages { stub, start: range.start, count });
         (pages.len() as u64 == count).then_some(pages)
     }
 
     pub fn area_use(&self) -> Vec<AreaUse> {
-        self.thread().map(|thread| self.kernel.meter.ask(Question::Areas(thread.host_pid()))).unwrap_or_default()
+        self.thread()
+            .map(|thread| self.kernel.meter.ask(Question::Areas(thread.host_pid())))
+            .unwrap_or_default()
     }
 
     pub fn resident(&self) -> Resident {
@@ -47,7 +50,9 @@ impl Kernel {
     }
 
     pub(crate) fn measure_threads(&self, tasks: &[Arc<Task>]) -> Vec<Resident> {
-        self.meter.measure(&tasks.iter().filter_map(|task| Some(task.thread().ok()?.host_pid())).collect::<Vec<_>>())
+        self.meter.measure(
+            &tasks.iter().filter_map(|task| Some(task.thread().ok()?.host_pid())).collect::<Vec<_>>(),
+        )
     }
 
     /// The sandbox's memory in bytes: all of it, guests' private pages, what the Sentry holds, and the rest.

@@ -16,7 +16,9 @@ impl Traits {
     }
 
     pub fn set_policy(&mut self, policy: u16) {
-        *self = Self::from_bits_retain(self.bits() & !(u32::MAX << POLICY_SHIFT) | u32::from(policy) << POLICY_SHIFT);
+        *self = Self::from_bits_retain(
+            self.bits() & !(u32::MAX << POLICY_SHIFT) | u32::from(policy) << POLICY_SHIFT,
+        );
     }
 }
 

@@ -80,7 +80,13 @@ pub async fn create(task: &Task, events: u32) -> SysResult<u64> {
     let page = crate::fs::shared_memory(task, PAGE_SIZE)?;
     let location = Location::labelled(page.location.inode().clone(), b"/[aio] (deleted)");
     let file = Some((File::new(location, OpenFlags::RDWR, Box::new(Context(Arc::new(ring), page))), 0));
-    let request = MapRequest { address: 0, size: PAGE_SIZE, protection: Protection::READ_WRITE, flags: MapFlags::SHARED, file };
+    let request = MapRequest {
+        address: 0,
+        size: PAGE_SIZE,
+        protection: Protection::READ_WRITE,
+        flags: MapFlags::SHARED,
+        file,
+    };
     let memory = task.memory()?;
     let id = memory.map(task, request).await?;
     memory.advise(task, id..id + PAGE_SIZE, abi::raw::general::MADV_DONTFORK).await.map(|()| id)
@@ -106,10 +112,20 @@ impl Ring {
     }
 
     /// `counter` is an eventfd to be told of the completion.
-    pub fn admit(self: &Arc<Self>, request: UserAddr, data: u64, counter: Option<Arc<File>>) -> SysResult<Ticket> {
-        let mut state = Some(self.state.lock()).filter(|state| state.outstanding < self.capacity).ok_or(EAGAIN)?;
+    pub fn admit(
+        self: &Arc<Self>,
+        request: UserAddr,
+        data: u64,
+        counter: Option<Arc<File>>,
+    ) -> SysResult<Ticket> {
+        let mut state =
+            Some(self.state.lock()).filter(|state| state.outstanding < self.capacity).ok_or(EAGAIN)?;
         state.outstanding += 1;
-        Ok(Ticket { ring: self.clone(), event: IoEvent { data, request, result: 0, second_result: 0 }, counter })
+        Ok(Ticket {
+            ring: self.clone(),
+            event: IoEvent { data, request, result: 0, second_result: 0 },
+            counter,
+        })
     }
 
     /// io_cancel(2)
@@ -130,7 +146,9 @@ impl Ring {
         let attempt = || {
             let mut state = self.state.lock();
             let count = state.events.len().min(wanted.end() - done);
-            if let Err(error) = out.at(done).and_then(|out| task.write_array(out, &state.events.make_contiguous()[..count])) {
+            if let Err(error) =
+                out.at(done).and_then(|out| task.write_array(out, &state.events.make_contiguous()[..count]))
+            {
                 return Some(Err(error));
             }
             state.events.drain(..count);
@@ -159,7 +177,8 @@ impl Ticket {
     /// Completes with the events that hold, once one does.
     pub fn complete_when_ready(self, task: Arc<Task>, file: Arc<File>, events: Events) {
         let found = move |task: &Task, file: &File| file.readiness(task) & (events | Events::ALWAYS);
-        let poll = Arc::new(Poll { request: self.event.request, is_cancelled: false.into(), bell: Arc::default() });
+        let poll =
+            Arc::new(Poll { request: self.event.request, is_cancelled: false.into(), bell: Arc::default() });
         let watch = file.watch(&task, events, poll.bell.clone());
         let mut ready = found(&task, &file);
         if !ready.is_empty() {

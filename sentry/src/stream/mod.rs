@@ -3,8 +3,8 @@
 //! Lock order: an epoll's `scan` (outer before inner), its `entries`, a pipe (two by address), any other
 //! file's own lock, wait queues, an epoll's ready list.
 
-pub mod epoll;
 pub mod aio;
+pub mod epoll;
 pub mod eventfd;
 mod fifo;
 mod host;

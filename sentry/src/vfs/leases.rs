@@ -46,7 +46,9 @@ fn is_contested(task: &Task, file: &Arc<File>, kind: LockKind) -> bool {
     tables.sort_unstable_by_key(Arc::as_ptr);
     tables.dedup_by_key(|table| Arc::as_ptr(table));
     tables.iter().flat_map(|table| table.list()).any(|(_, other, _)| {
-        !Arc::ptr_eq(&other, file) && other.location.inode().id() == id && !other.flags().contains(OpenFlags::PATH)
+        !Arc::ptr_eq(&other, file)
+            && other.location.inode().id() == id
+            && !other.flags().contains(OpenFlags::PATH)
     })
 }
 
@@ -97,7 +99,8 @@ impl Leases {
 
     /// Says whether the file had a lease.
     pub(super) fn release(&self, file: &File) -> bool {
-        let had = self.count.load(SeqCst) > 0 && self.change(|all| all.extract_if(.., |it| it.is_of(file)).count() > 0);
+        let had = self.count.load(SeqCst) > 0
+            && self.change(|all| all.extract_if(.., |it| it.is_of(file)).count() > 0);
         if had {
             self.changes.notify_all();
         }
@@ -109,7 +112,13 @@ impl Leases {
     }
 
     /// Tells the holders of the leases that are in the way of an open, and waits until they give way or must.
-    pub async fn break_for(&self, task: &Task, location: &Location, writes: bool, wait: bool) -> SysResult<()> {
+    pub async fn break_for(
+        &self,
+        task: &Task,
+        location: &Location,
+        writes: bool,
+        wait: bool,
+    ) -> SysResult<()> {
         let (inode, target) = (location.inode().id(), (!writes).then_some(LockKind::Shared));
         let _watch = self.changes.watch(abi::poll::Events::all(), task.watcher());
         loop {
@@ -119,7 +128,8 @@ impl Leases {
                     Some((target, _)) => target.map(|kind| lease.kind = kind).is_some(),
                     None => true,
                 });
-                let obstacles = all.iter_mut().filter(|lease| lease.inode == inode && Some(lease.kind) > target);
+                let obstacles =
+                    all.iter_mut().filter(|lease| lease.inode == inode && Some(lease.kind) > target);
                 let deadlines = obstacles.map(|lease| match lease.breaking {
                     Some((earlier, deadline)) if earlier <= target => deadline,
                     _ => {

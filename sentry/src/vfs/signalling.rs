@@ -55,7 +55,9 @@ impl Signaller {
     pub(super) fn prepare(&self, task: &Task, fd: Fd) {
         let mut settings = self.settings.lock();
         settings.fd = fd.0;
-        settings.recipient.get_or_insert((Recipient::Process(Arc::downgrade(&task.process)), task.credentials()));
+        settings
+            .recipient
+            .get_or_insert((Recipient::Process(Arc::downgrade(&task.process)), task.credentials()));
     }
 
     /// Says that a lease is being broken.
@@ -66,15 +68,19 @@ impl Signaller {
     }
 
     fn send(&self, reason: u32, band: u32) {
-        let Settings { recipient: Some((recipient, sender)), signal, fd } = self.settings.lock().clone() else {
+        let Settings { recipient: Some((recipient, sender)), signal, fd } = self.settings.lock().clone()
+        else {
             return;
         };
         let plain = SigInfo::kernel(Signal::IO);
-        let info = signal.map_or(plain, |signal| SigInfo::new(signal, reason as i32, &[band.into(), fd as u32 as u64]));
+        let info = signal
+            .map_or(plain, |signal| SigInfo::new(signal, reason as i32, &[band.into(), fd as u32 as u64]));
         let may_signal = |target: &Task| {
             let theirs = target.credentials().uid;
             sender.uid.effective == 0
-                || [sender.uid.real, sender.uid.effective].iter().any(|uid| [theirs.real, theirs.saved].contains(uid))
+                || [sender.uid.real, sender.uid.effective]
+                    .iter()
+                    .any(|uid| [theirs.real, theirs.saved].contains(uid))
         };
         // A plain signal says that the queue of real-time ones has overflowed.
         let to_process = |process: Arc<Process>| {
@@ -89,7 +95,9 @@ impl Signaller {
                 }
             }
             Recipient::Process(process) => process.upgrade().into_iter().for_each(to_process),
-            Recipient::Group(group) => group.upgrade().iter().flat_map(|group| group.members()).for_each(to_process),
+            Recipient::Group(group) => {
+                group.upgrade().iter().flat_map(|group| group.members()).for_each(to_process)
+            }
         }
     }
 }
@@ -137,7 +145,8 @@ impl File {
         }
         // A terminal or a pipe that can be read is not reported each time that it takes output.
         let tells_of_room = !self.flags().readable() || self.location.kind() == FileKind::Socket;
-        let events = Events::READABLE | Events::PRI | if tells_of_room { Events::WRITABLE } else { Events::empty() };
+        let events =
+            Events::READABLE | Events::PRI | if tells_of_room { Events::WRITABLE } else { Events::empty() };
         let signaller = self.signaller();
         signaller.settings.lock().fd = fd.0;
         let watch = on.then(|| self.watch(task, events, signaller.clone()));

@@ -17,7 +17,9 @@ impl HostFiles {
     /// Reads the queue as soon as it fills, for as long as guests watch anything.
     fn start_listening(&'static self, watches: &'static Watches) {
         self.watches.get_or_init(|| watches);
-        let Some(queue) = self.gofer.changes().filter(|_| !self.is_listening.swap(true, SeqCst)) else { return };
+        let Some(queue) = self.gofer.changes().filter(|_| !self.is_listening.swap(true, SeqCst)) else {
+            return;
+        };
         runtime::spawn(async move {
             while runtime::ready(queue, Events::IN).await.is_ok() {
                 self.apply_changes();
@@ -68,7 +70,9 @@ impl Node {
         let entries = self.entries.as_ref().map(|entries| entries.lock());
         let entry = entries.as_ref().and_then(|entries| entries.by_name.get(name));
         // After a guest's own rename or removal the cache is ahead, and the VFS tells the file's watchers.
-        let child = entry.filter(|it| !(it.awaits_echo && what.contains(Notice::MOVED_TO))).and_then(|it| it.node.clone());
+        let child = entry
+            .filter(|it| !(it.awaits_echo && what.contains(Notice::MOVED_TO)))
+            .and_then(|it| it.node.clone());
         drop(entries);
         let closed_here = |child: &Arc<Node>| std::mem::take(&mut child.state.lock().awaits_close_echo);
         if what.contains(Notice::CLOSE_WRITE) && child.as_ref().is_some_and(closed_here) {
@@ -85,7 +89,9 @@ impl Node {
         }
         watches.report(self.id, what, cookie, name);
         match child {
-            Some(child) if what.contains(Notice::MOVED_FROM) => watches.report(child.id, Notice::MOVE_SELF, 0, b""),
+            Some(child) if what.contains(Notice::MOVED_FROM) => {
+                watches.report(child.id, Notice::MOVE_SELF, 0, b"")
+            }
             Some(child) if [Notice::MODIFY, Notice::ATTRIB, Notice::CLOSE_WRITE].contains(&what) => {
                 watches.report(child.id, what, 0, b"")
             }

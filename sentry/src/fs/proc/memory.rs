@@ -82,7 +82,8 @@ pub fn maps(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
 fn add_figures(sums: &mut [u64; AREA_FIGURES.len()], hosts: &[AreaUse], range: &Range<u64>) {
     let first = hosts.partition_point(|(host, _)| host.end <= range.start);
     for (host, figures) in hosts[first..].iter().take_while(|(host, _)| host.start < range.end) {
-        let share = (host.end.min(range.end) - host.start.max(range.start)) as f64 / (host.end - host.start) as f64;
+        let share =
+            (host.end.min(range.end) - host.start.max(range.start)) as f64 / (host.end - host.start) as f64;
         sums.iter_mut().zip(figures).for_each(|(sum, figure)| *sum += (*figure as f64 * share) as u64);
     }
 }
@@ -110,12 +111,14 @@ pub fn details(reader: &Task, about: &About, summed: bool) -> SysResult<Vec<u8>>
         let figures = AREA_FIGURES.into_iter().zip(own);
         describe_figures(&mut text, sizes.into_iter().chain(figures).chain([("Locked:", own_locked)]));
         let rights = [Protection::READ, Protection::WRITE, Protection::EXEC];
-        let traits = [Traits::SHARED, Traits::GROWS_DOWN, Traits::LOCKED, Traits::DONT_FORK, Traits::WIPE_ON_FORK];
+        let traits =
+            [Traits::SHARED, Traits::GROWS_DOWN, Traits::LOCKED, Traits::DONT_FORK, Traits::WIPE_ON_FORK];
         let holds = (rights.map(|right| area.protection.contains(right)).into_iter())
             .chain(rights.map(|right| area.allowed.contains(right)))
             .chain(traits.map(|one| area.traits.contains(one)));
         let names = ["rd ", "wr ", "ex ", "mr ", "mw ", "me ", "sh ", "gd ", "lo ", "dc ", "wf "];
-        let flags: String = names.into_iter().zip(holds).filter_map(|(name, holds)| holds.then_some(name)).collect();
+        let flags: String =
+            names.into_iter().zip(holds).filter_map(|(name, holds)| holds.then_some(name)).collect();
         text.extend(format!("VmFlags: {flags}\n").bytes());
     }
     if let (true, Some(first), Some(last)) = (summed, areas.first(), areas.last()) {

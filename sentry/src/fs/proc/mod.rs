@@ -133,7 +133,10 @@ static ROOT: Item<About> = Numbered(
         ("cpuinfo", File(0o444, system::processors)),
         ("devices", File(0o444, |_, _| line(system::DEVICES))),
         ("diskstats", File(0o444, |_, _| Ok(Vec::new()))),
-        ("filesystems", File(0o444, |_, _| line(super::KINDS.map(|kind| format!("nodev\t{kind}")).join("\n")))),
+        (
+            "filesystems",
+            File(0o444, |_, _| line(super::KINDS.map(|kind| format!("nodev\t{kind}")).join("\n"))),
+        ),
         ("loadavg", File(0o444, system::load)),
         ("locks", File(0o444, |reader, about| Ok(reader.kernel.vfs.locks.describe(&about.pids).into()))),
         ("meminfo", File(0o444, system::memory)),

@@ -89,8 +89,12 @@ pub fn ioctl(task: &Task, fd: Fd, request: u32, argument: UserAddr) -> SysResult
                 return Err(ENOTTY);
             }
         }
-        (FIOSETOWN | SIOCSPGRP, FileKind::Socket) => owner::set_number(task, &file, task.read(argument.cast())?)?,
-        (FIOGETOWN | SIOCGPGRP, FileKind::Socket) => task.write(argument.cast(), &owner::get_number(task, &file))?,
+        (FIOSETOWN | SIOCSPGRP, FileKind::Socket) => {
+            owner::set_number(task, &file, task.read(argument.cast())?)?
+        }
+        (FIOGETOWN | SIOCGPGRP, FileKind::Socket) => {
+            task.write(argument.cast(), &owner::get_number(task, &file))?
+        }
         (FIGETBSZ, _) => task.write(argument.cast(), &(file.location.statistics()?.block_size as u32))?,
         (FIOQSIZE, FileKind::Regular | FileKind::Directory) => {
             task.write(argument.cast(), &file.location.inode().attributes()?.blocks.saturating_mul(512))?

@@ -21,7 +21,13 @@ fn read_deadline(task: &Task, time: UserPtr<Timespec>) -> SysResult<Option<Insta
     task.read_optional(time)?.map(|time| Ok(Clock::REALTIME.instant_of(time.to_duration()?))).transpose()
 }
 
-pub fn open(task: &Task, name: UserPath, flags: OpenFlags, mode: u32, shape: UserPtr<QueueAttributes>) -> SysResult<Fd> {
+pub fn open(
+    task: &Task,
+    name: UserPath,
+    flags: OpenFlags,
+    mode: u32,
+    shape: UserPtr<QueueAttributes>,
+) -> SysResult<Fd> {
     let (shape, name, files) = (task.read_optional(shape)?, task.read_path(name)?, task.files());
     files.check_room(task)?;
     files.insert(task, task.ipc().open_queue(task, &name, flags, mode, shape)?, true)
@@ -70,7 +76,8 @@ pub fn notify(task: &Task, fd: Fd, event: UserPtr<SigEvent>) -> SysResult<()> {
         SIGEV_SIGNAL if event.signal == 0 => Ok(Notice::Nothing),
         SIGEV_SIGNAL => Ok(Notice::Signal(Signal::new(event.signal)?, event.value)),
         SIGEV_THREAD => {
-            let (cookie, socket) = (task.read(UserAddr(event.value).cast())?, task.files().get(Fd(event.signal))?);
+            let (cookie, socket) =
+                (task.read(UserAddr(event.value).cast())?, task.files().get(Fd(event.signal))?);
             crate::net::netlink::check_file(&socket).map(|()| Notice::Cookie(socket, cookie))
         }
         _ => Err(EINVAL),

@@ -30,7 +30,14 @@ pub async fn msgsnd(task: &Task, id: i32, message: UserAddr, size: u64, flags: u
     task.ipc().send(task, id, Message::read(task, message, size)?, flags).await
 }
 
-pub async fn msgrcv(task: &Task, id: i32, out: UserAddr, room: i64, kind: i64, flags: u32) -> SysResult<usize> {
+pub async fn msgrcv(
+    task: &Task,
+    id: i32,
+    out: UserAddr,
+    room: i64,
+    kind: i64,
+    flags: u32,
+) -> SysResult<usize> {
     if room < 0 || flags & MSG_COPY != 0 && flags & (MSG_EXCEPT | NOWAIT) != NOWAIT {
         return Err(EINVAL);
     }
@@ -47,18 +54,21 @@ pub fn msgctl(task: &Task, id: i32, command: i32, buffer: UserAddr) -> SysResult
         INFO | MSG_INFO => {
             let (limits, table) = (ipc.limits(), ipc.messages.lock());
             // Linux fills the fields that it has no use for with these.
-            let [mut pool, mut map, mut total, segment_size, segments] = [512_000, 16_384, 16_384, 16, 0xffff];
+            let [mut pool, mut map, mut total, segment_size, segments] =
+                [512_000, 16_384, 16_384, 16, 0xffff];
             if command == MSG_INFO {
                 let queues = || table.entries().map(|entry| entry.status(task));
                 (pool, map) = (queues().len() as u64, queues().map(|queue| queue.messages).sum());
                 total = queues().map(|queue| queue.bytes).sum();
             }
-            let info = [pool, map, limits.msgmax, limits.msgmnb, limits.msgmni, segment_size, total, segments];
+            let info =
+                [pool, map, limits.msgmax, limits.msgmnb, limits.msgmni, segment_size, total, segments];
             task.write(buffer.cast(), &to_ints(info)).map(|()| table.highest_index())
         }
         _ => {
             let naming = naming(id, command, [MSG_STAT, MSG_STAT_ANY])?;
-            let found = ipc.messages.lock().inspect(task, naming).map(|(it, result)| (it.status(task), result));
+            let found =
+                ipc.messages.lock().inspect(task, naming).map(|(it, result)| (it.status(task), result));
             found.and_then(|(status, result)| task.write(buffer.cast(), &status).map(|()| result))
         }
     }
@@ -83,9 +93,17 @@ pub async fn semtimedop(
     if u64::from(count) > task.ipc().limits().semopm {
         return Err(E2BIG);
     }
-    let _charge = task.kernel.budget.charge(u64::from(count) * size_of::<Operation>() as u64).ok_or(ENOMEM)?;
-    let operations = Some(task.read_array(operations, count as usize)?).filter(|_| count > 0).ok_or(EINVAL)?;
-    semaphores::operate(task, id, operations, timeout.map(Timespec::to_duration).transpose()?.map(Instant::after)).await
+    let _charge =
+        task.kernel.budget.charge(u64::from(count) * size_of::<Operation>() as u64).ok_or(ENOMEM)?;
+    let operations =
+        Some(task.read_array(operations, count as usize)?).filter(|_| count > 0).ok_or(EINVAL)?;
+    semaphores::operate(
+        task,
+        id,
+        operations,
+        timeout.map(Timespec::to_duration).transpose()?.map(Instant::after),
+    )
+    .await
 }
 
 pub fn semctl(task: &Task, id: i32, index: i32, command: i32, argument: UserAddr) -> SysResult<i32> {
@@ -98,7 +116,8 @@ pub fn semctl(task: &Task, id: i32, index: i32, command: i32, argument: UserAddr
         GETALL => task.write_array(argument.cast(), &ipc.values(task, id, Access::READ)?).map(|()| 0),
         SETVAL => ipc.set_values(task, id, index, &[argument.0 as i32]).map(|()| 0),
         SETALL => {
-            let values = task.read_array::<u16>(argument.cast(), ipc.values(task, id, Access::WRITE)?.len())?;
+            let values =
+                task.read_array::<u16>(argument.cast(), ipc.values(task, id, Access::WRITE)?.len())?;
             ipc.set_values(task, id, 0, &values.into_iter().map(i32::from).collect::<Vec<_>>()).map(|()| 0)
         }
         INFO | SEM_INFO => {
@@ -115,7 +134,8 @@ pub fn semctl(task: &Task, id: i32, index: i32, command: i32, argument: UserAddr
         }
         _ => {
             let naming = naming(id, command, [SEM_STAT, SEM_STAT_ANY])?;
-            let found = ipc.semaphores.lock().inspect(task, naming).map(|(it, result)| (it.status(task), result));
+            let found =
+                ipc.semaphores.lock().inspect(task, naming).map(|(it, result)| (it.status(task), result));
             found.and_then(|(status, result)| task.write(argument.cast(), &status).map(|()| result))
         }
     }
@@ -143,7 +163,8 @@ pub fn shmctl(task: &Task, id: i32, command: i32, buffer: UserAddr) -> SysResult
         SHM_LOCK | SHM_UNLOCK => ipc.lock_segment(task, id, command == SHM_LOCK).map(|()| 0),
         INFO => {
             let it = ipc.limits();
-            task.write(buffer.cast(), &[it.shmmax, 1, it.shmmni, it.shmmni, it.shmall, 0, 0, 0, 0]).map(highest_index)
+            task.write(buffer.cast(), &[it.shmmax, 1, it.shmmni, it.shmmni, it.shmall, 0, 0, 0, 0])
+                .map(highest_index)
         }
         SHM_INFO => {
             let add = |[count, pages, resident]: [u64; 3], it: &segments::Segment| {
@@ -154,7 +175,8 @@ pub fn shmctl(task: &Task, id: i32, command: i32, buffer: UserAddr) -> SysResult
         }
         _ => {
             let naming = naming(id, command, [SHM_STAT, SHM_STAT_ANY])?;
-            let found = ipc.segments.lock().inspect(task, naming).map(|(it, result)| (it.status(task), result));
+            let found =
+                ipc.segments.lock().inspect(task, naming).map(|(it, result)| (it.status(task), result));
             found.and_then(|(status, result)| task.write(buffer.cast(), &status).map(|()| result))
         }
     }

@@ -124,7 +124,8 @@ fn msync(task: &Task, address: UserAddr, length: u64, flags: u32) -> SysResult<(
 }
 
 fn mincore(task: &Task, address: UserAddr, length: u64, out: UserAddr) -> SysResult<()> {
-    let (range, step) = (page_range(address, length)?, crate::config::MAX_PAGES_ASKED * abi::memory::PAGE_SIZE);
+    let (range, step) =
+        (page_range(address, length)?, crate::config::MAX_PAGES_ASKED * abi::memory::PAGE_SIZE);
     let mut done = 0;
     for start in range.clone().step_by(step as usize) {
         let pages = task.residence(start..range.end.min(start.saturating_add(step)))?;
@@ -134,10 +135,18 @@ fn mincore(task: &Task, address: UserAddr, length: u64, out: UserAddr) -> SysRes
     Ok(())
 }
 
-async fn remap_file_pages(task: &Task, address: u64, size: u64, unused: u64, page: u64, _flags: u64) -> SysResult<()> {
+async fn remap_file_pages(
+    task: &Task,
+    address: u64,
+    size: u64,
+    unused: u64,
+    page: u64,
+    _flags: u64,
+) -> SysResult<()> {
     let (address, size, memory) = (page_down(address), page_down(size), task.memory()?);
     let end = address.checked_add(size).filter(|_| size > 0 && unused == 0).ok_or(EINVAL)?;
-    let offset = page.checked_mul(abi::memory::PAGE_SIZE).filter(|it| it.saturating_add(size) <= i64::MAX as u64);
+    let offset =
+        page.checked_mul(abi::memory::PAGE_SIZE).filter(|it| it.saturating_add(size) <= i64::MAX as u64);
     let look = |address| {
         let found = memory.with_area(address, |area| {
             Some((area.file.as_ref().filter(|_| area.is_shared())?.file.clone(), area.protection))

@@ -104,7 +104,13 @@ fn inspect(task: &Task, pid: Pid) -> SysResult<Arc<Task>> {
     Some(task.find_or_self(pid)?).filter(|target| task.may_inspect(target, false)).ok_or(EPERM)
 }
 
-pub fn migrate_pages(task: &Task, pid: Pid, size: u64, from: UserPtr<u64>, to: UserPtr<u64>) -> SysResult<()> {
+pub fn migrate_pages(
+    task: &Task,
+    pid: Pid,
+    size: u64,
+    from: UserPtr<u64>,
+    to: UserPtr<u64>,
+) -> SysResult<()> {
     let (_, to) = (read_mask(task, from, size)?, read_mask(task, to, size)?);
     inspect(task, pid)?;
     match to {

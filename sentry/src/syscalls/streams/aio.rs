@@ -44,7 +44,8 @@ async fn start(task: &Task, ring: &Arc<Ring>, address: UserAddr) -> SysResult<()
         return Err(EINVAL);
     }
     let file = task.files().get(request.fd)?;
-    let counter = (request.flags & HAS_EVENT_FD != 0).then(|| task.files().get(request.event_fd)).transpose()?;
+    let counter =
+        (request.flags & HAS_EVENT_FD != 0).then(|| task.files().get(request.event_fd)).transpose()?;
     if !counter.as_deref().is_none_or(eventfd::is_one) {
         return Err(EINVAL);
     }
@@ -85,7 +86,11 @@ async fn start(task: &Task, ring: &Arc<Ring>, address: UserAddr) -> SysResult<()
 }
 
 pub fn cancel(task: &Task, id: u64, request: UserAddr, _unused: UserAddr) -> SysResult<()> {
-    if task.read(request.cast::<IoRequest>())?.key != 0 { Err(EINVAL) } else { Ring::find(task, id)?.cancel(request) }
+    if task.read(request.cast::<IoRequest>())?.key != 0 {
+        Err(EINVAL)
+    } else {
+        Ring::find(task, id)?.cancel(request)
+    }
 }
 
 pub async fn get_events(
@@ -112,5 +117,7 @@ pub async fn get_events_with_mask(
 ) -> SysResult<usize> {
     let [mask, size] = task.read_optional(mask)?.unwrap_or_default();
     super::apply_mask(task, UserAddr(mask).cast(), size as usize)?;
-    get_events(task, id, least, most, out, timeout).await.map_err(|it| if it == EINTR { ERESTARTNOHAND } else { it })
+    get_events(task, id, least, most, out, timeout)
+        .await
+        .map_err(|it| if it == EINTR { ERESTARTNOHAND } else { it })
 }

@@ -50,7 +50,8 @@ pub fn getrusage(task: &Task, who: i32, out: UserPtr<Rusage>) -> SysResult<()> {
     };
     let mut usage = Rusage::from(usage);
     if who != RUSAGE_CHILDREN {
-        let threads = if who as u32 == RUSAGE_SELF { task.process.threads() } else { vec![task.find_or_self(0)?] };
+        let threads =
+            if who as u32 == RUSAGE_SELF { task.process.threads() } else { vec![task.find_or_self(0)?] };
         let measured = task.kernel.measure_threads(&threads);
         usage.max_rss_kib = measured.iter().map(|it| it.peak >> 10).max().unwrap_or(0) as _;
         usage.minor_faults = measured.iter().map(|it| it.minor_faults).sum::<u64>() as _;

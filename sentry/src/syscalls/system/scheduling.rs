@@ -168,8 +168,10 @@ pub fn sched_setattr(task: &Task, tid: Pid, attributes: UserPtr<u32>, flags: u32
     }
     let (first, last) = ATTRIBUTE_SIZES.into_inner();
     let size = Some(task.read(attributes)?).filter(|size| *size != 0).unwrap_or(first);
-    let words = (first..=4096).contains(&size).then(|| task.read_array(attributes, size as usize / 4)).transpose()?;
-    let Some(words) = words.filter(|words| words.iter().skip(last as usize / 4).all(|word| *word == 0)) else {
+    let words =
+        (first..=4096).contains(&size).then(|| task.read_array(attributes, size as usize / 4)).transpose()?;
+    let Some(words) = words.filter(|words| words.iter().skip(last as usize / 4).all(|word| *word == 0))
+    else {
         return task.write(attributes, &last).and(Err(E2BIG));
     };
     let [_, mut policy, flags, high_flags, nice, priority, ..] = words[..] else { return Err(EINVAL) };
@@ -193,7 +195,8 @@ pub fn sched_setattr(task: &Task, tid: Pid, attributes: UserPtr<u32>, flags: u32
     if flags & KEEP_PARAMETERS == 0 && policy != SCHED_IDLE {
         setpriority(task, PRIO_PROCESS, tid as u32, nice as i32).or(Err(EPERM))?;
     }
-    target.scheduling.lock().policy = policy | if flags & RESET_ON_FORK == 0 { 0 } else { SCHED_RESET_ON_FORK };
+    target.scheduling.lock().policy =
+        policy | if flags & RESET_ON_FORK == 0 { 0 } else { SCHED_RESET_ON_FORK };
     Ok(())
 }
 
@@ -208,7 +211,9 @@ const IO_BEST_EFFORT: u32 = 2;
 pub fn ioprio_get(task: &Task, kind: u32, who: u32) -> SysResult<u32> {
     let priority = |target: &Arc<Task>| match *target.scheduling.lock() {
         // Only of one process is it told that none was set.
-        Scheduling { io_priority: 0, nice, .. } if kind != 1 => IO_BEST_EFFORT << IO_CLASS_SHIFT | ((nice + 20) as u32 / 5),
+        Scheduling { io_priority: 0, nice, .. } if kind != 1 => {
+            IO_BEST_EFFORT << IO_CLASS_SHIFT | ((nice + 20) as u32 / 5)
+        }
         Scheduling { io_priority, .. } => io_priority,
     };
     chosen(task, kind.wrapping_sub(1), who)?.iter().map(priority).min().ok_or(ESRCH)

@@ -58,9 +58,22 @@ pub fn clock_adjtime(task: &Task, id: i32, buffer: UserPtr<Discipline>) -> SysRe
     }
     let Timeval { seconds, micros } = Clock::REALTIME.now()?.into();
     let [most_error, constant, precision, tolerance, tick] = [16_000_000, 2, 1, 500 << 16, 10_000];
-    let known =
-        [modes.into(), 0, 0, most_error, most_error, UNSYNCHRONISED, constant, precision, tolerance, seconds, micros, tick];
-    task.write(buffer, &std::array::from_fn(|index| known.get(index).copied().unwrap_or(0))).map(|()| TIME_ERROR)
+    let known = [
+        modes.into(),
+        0,
+        0,
+        most_error,
+        most_error,
+        UNSYNCHRONISED,
+        constant,
+        precision,
+        tolerance,
+        seconds,
+        micros,
+        tick,
+    ];
+    task.write(buffer, &std::array::from_fn(|index| known.get(index).copied().unwrap_or(0)))
+        .map(|()| TIME_ERROR)
 }
 
 pub async fn nanosleep(task: &Task, time: UserPtr<Timespec>, remaining: UserPtr<Timespec>) -> SysResult<()> {

@@ -80,7 +80,11 @@ impl Watches {
 
     /// Events from outside have been lost.
     pub fn overflowed(&self) {
-        self.by_inode.lock().values().flatten().for_each(|mark| mark.queue.push(-1, Notice::Q_OVERFLOW, 0, b""));
+        self.by_inode
+            .lock()
+            .values()
+            .flatten()
+            .for_each(|mark| mark.queue.push(-1, Notice::Q_OVERFLOW, 0, b""));
     }
 
     /// What ties the two halves of a rename together.

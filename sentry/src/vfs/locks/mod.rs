@@ -304,7 +304,10 @@ impl Locks {
                 let last = if end == u64::MAX { "EOF".into() } else { (end - 1).to_string() };
                 let file = format!("{:02x}:{:02x}:{}", id.device.major, id.device.minor, id.number);
                 let number = lines.len() + 1;
-                lines.extend((pid != 0).then(|| format!("{number}: {class} ADVISORY  {kind} {pid} {file} {start} {last}\n")));
+                lines
+                    .extend((pid != 0).then(|| {
+                        format!("{number}: {class} ADVISORY  {kind} {pid} {file} {start} {last}\n")
+                    }));
             }
         }
         lines.concat()
