@@ -16,7 +16,7 @@ const TTY: DeviceId = DeviceId::new(5, 0);
 
 /// `RNDGETENTCNT`, and what it says of a pool that is ready.
 const GET_ENTROPY_COUNT: u32 = 0x8004_5200;
-const POOL_BITS: i32 = 256;
+pub const POOL_BITS: i32 = 256;
 
 const fn root_owned(mode: u32) -> Permissions {
     Permissions { mode, uid: 0, gid: 0 }

@@ -53,9 +53,15 @@ fn accepts(area: &Area, advice: u32) -> bool {
     }
 }
 
+/// For the limit. The stack is mapped whole in advance, where Linux would have mapped only what is used.
+fn counts_as(area: &Area, locked: bool) -> bool {
+    area.traits.contains(Traits::LOCKED) == locked
+        && !area.traits.intersects(Traits::STACK | Traits::TRAMPOLINES)
+}
+
 impl State {
     pub(super) fn may_lock(&self, task: &Task, more: u64) -> bool {
-        let locked = || self.size_of(|area| area.traits.contains(Traits::LOCKED));
+        let locked = || self.size_of(|area| counts_as(area, true));
         task.credentials().has(Caps::IPC_LOCK)
             || locked().saturating_add(more) <= task.limit(Resource::LockedMemory).soft
     }
@@ -129,9 +135,7 @@ impl Memory {
     /// mlockall(2) and munlockall(2). `current` is what to make of the areas that exist.
     pub fn set_all_locked(&self, task: &Task, current: Option<bool>, future: bool) -> SysResult<()> {
         let mut state = self.state.write();
-        if current == Some(true)
-            && !state.may_lock(task, state.size_of(|area| !area.traits.contains(Traits::LOCKED)))
-        {
+        if current == Some(true) && !state.may_lock(task, state.size_of(|area| counts_as(area, false))) {
             return Err(ENOMEM);
         }
         if let Some(locked) = current {

@@ -193,7 +193,7 @@ impl Task {
             }
         }
         child.name.lock().clone_from(&self.name.lock());
-        child.scheduling.lock().clone_from(&self.scheduling.lock());
+        *child.scheduling.lock() = self.scheduling.lock().for_child();
         child.personality.store(self.personality.load(Relaxed), Relaxed);
         *child.semaphore_undo.lock() = request.flags.contains(CloneFlags::SYSVSEM).then(|| self.undo_list());
         if request.flags.contains(CloneFlags::CHILD_CLEARTID) {

@@ -25,4 +25,4 @@ pub use load::Load;
 pub use pidfd::PidFd;
 pub use process::{Process, ProcessState, Usage};
 pub use registry::{FIRST_REUSED_PID, MAX_TASKS, PID_LIMIT, Registry};
-pub use thread::{Activity, Hooks, Resources, Space, Task};
+pub use thread::{Activity, Hooks, Resources, Scheduling, Space, Task};

@@ -120,11 +120,28 @@ pub struct Scheduling {
     pub nice: i32,
     pub policy: u32,
     pub io_priority: u32,
+    /// 0 for `inherited_timer_slack`.
     pub timer_slack: u64,
+    inherited_timer_slack: Option<u64>,
     /// As set_mempolicy(2) takes it.
     pub memory_policy: u16,
     /// `None` for every core.
     pub affinity: Option<Vec<u8>>,
+}
+
+impl Scheduling {
+    pub fn timer_slack(&self) -> u64 {
+        if self.timer_slack == 0 { self.inherited_timer_slack.unwrap_or(50_000) } else { self.timer_slack }
+    }
+
+    pub(super) fn for_child(&self) -> Self {
+        let mut child = Self { inherited_timer_slack: Some(self.timer_slack()), ..self.clone() };
+        if self.policy & abi::raw::general::SCHED_RESET_ON_FORK != 0 {
+            (child.policy, child.nice) =
+                (self.policy & !abi::raw::general::SCHED_RESET_ON_FORK, self.nice.max(0));
+        }
+        child
+    }
 }
 
 impl Task {

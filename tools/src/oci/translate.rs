@@ -79,7 +79,10 @@ fn process(process: spec::Process) -> Result<ProcessConfig> {
         groups: process.user.additional_gids,
         no_new_privileges: process.no_new_privileges,
         umask: process.user.umask.unwrap_or(0o022) & 0o777,
-        limits: process.rlimits.iter().map(limit).collect::<Result<_>>()?,
+        limits: [Ok(inherited_file_limit())]
+            .into_iter()
+            .chain(process.rlimits.iter().map(limit))
+            .collect::<Result<_>>()?,
         is_init: true,
     })
 }
@@ -94,6 +97,13 @@ fn capabilities(names: &[String]) -> u64 {
         capability
     });
     known.collect::<Caps>().bits()
+}
+
+/// As under other runtimes, it is the caller's unless the bundle sets it.
+fn inherited_file_limit() -> LimitConfig {
+    let own = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let [soft, hard] = [own.current, own.maximum].map(|limit| limit.unwrap_or(u64::MAX).min(1 << 20));
+    LimitConfig { resource: abi::resource::Resource::OpenFiles as u32, soft, hard }
 }
 
 fn limit(limit: &spec::Rlimit) -> Result<LimitConfig> {

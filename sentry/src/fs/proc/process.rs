@@ -42,6 +42,7 @@ macro_rules! entries_with {
         ("stat", File(0o444, status::numbers)),
         ("statm", File(0o444, memory::pages)),
         ("status", File(0o444, status::text)),
+        ("timerslack_ns", File(0o444, |_, about| line(about.task()?.scheduling.lock().timer_slack()))),
         ("uid_map", Special(0o644, |opener, about| namespaces::open(opener, about, Some(IdKind::User)))),
         $($more),*
     ]};

@@ -140,6 +140,8 @@ const KERNEL: Item<About> = Directory(&[
         "random",
         Directory(&[
             ("boot_id", File(0o444, |_, _| BOOT_ID.clone())),
+            ("entropy_avail", fixed!(crate::fs::dev::POOL_BITS)),
+            ("poolsize", fixed!(crate::fs::dev::POOL_BITS)),
             ("uuid", File(0o444, |_, _| random_uuid())),
         ]),
     ),

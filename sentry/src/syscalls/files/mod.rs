@@ -4,6 +4,7 @@ mod control;
 mod copy;
 mod descriptors;
 mod directories;
+mod handles;
 mod inotify;
 mod io;
 mod locks;
@@ -35,6 +36,8 @@ super::table::syscalls! {
     openat(Descriptor, Text, OPEN, Octal) => open::openat.await, Full;
     openat2(Descriptor, Text, In(size_of::<OpenHow>()), Size) => open::openat2.await, Full;
     creat(Text, Octal) => open::creat.await, Full;
+    name_to_handle_at(Descriptor, Text, In(4), Pointer, Hex) => handles::name_to_handle_at, Full;
+    open_by_handle_at() => handles::open_by_handle_at, Refused("A file is reached only by its path.");
     memfd_create(Text, Hex) => open::memfd_create, Partial("There are no huge pages.");
 
     close(Descriptor) => descriptors::close, Full;

@@ -47,7 +47,7 @@ super::table::syscalls! {
     set_robust_list(Pointer, Size) => thread::set_robust_list, Full;
     get_robust_list(Int, Pointer, Pointer) => thread::get_robust_list, Full;
     arch_prctl(Hex, Pointer) => thread::arch_prctl, Partial("No AMX, shadow stacks or CPUID faulting.");
-    personality(Hex) => thread::personality, Partial("Only ADDR_NO_RANDOMIZE has an effect.");
+    personality(Hex) => thread::personality, Partial("Only ADDR_NO_RANDOMIZE and STICKY_TIMEOUTS have an effect.");
     prctl(Int, Hex, Hex, Hex, Hex) => prctl::prctl, Partial("Nothing that tunes the host.");
     seccomp(Int, Hex, Pointer) => seccomp::seccomp, Partial("No user notification.");
     ptrace(Int, Int, Hex, Hex) => ptrace::ptrace.await, Partial("No hardware breakpoints or watchpoints.");

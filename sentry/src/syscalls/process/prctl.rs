@@ -7,7 +7,6 @@ use abi::signal::Signal;
 use std::sync::atomic::Ordering::Relaxed;
 
 const NAME_SIZE: usize = 16;
-const DEFAULT_TIMER_SLACK: u64 = 50_000;
 
 pub fn prctl(task: &Task, option: u32, second: u64, third: u64, fourth: u64, fifth: u64) -> SysResult<u64> {
     let (process, address) = (&task.process, UserAddr(second));
@@ -41,11 +40,7 @@ pub fn prctl(task: &Task, option: u32, second: u64, third: u64, fourth: u64, fif
         }
         PR_GET_TID_ADDRESS => task.write(address.cast(), &task.clear_tid())?,
         PR_SET_TIMERSLACK => task.scheduling.lock().timer_slack = second,
-        PR_GET_TIMERSLACK => {
-            return Ok(Some(task.scheduling.lock().timer_slack)
-                .filter(|slack| *slack != 0)
-                .unwrap_or(DEFAULT_TIMER_SLACK));
-        }
+        PR_GET_TIMERSLACK => return Ok(task.scheduling.lock().timer_slack()),
         PR_GET_SECCOMP => return Ok(task.seccomp_mode().number().into()),
         PR_SET_SECCOMP => super::seccomp::set_mode(task, second, UserAddr(third))?,
         PR_GET_TIMING => return Ok(PR_TIMING_STATISTICAL.into()),

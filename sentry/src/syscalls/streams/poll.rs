@@ -40,9 +40,11 @@ pub fn store_time_left<T: From<Duration> + IntoBytes + Immutable>(
     patience: Patience,
     result: SysResult<usize>,
 ) -> SysResult<usize> {
+    const STICKY_TIMEOUTS: u64 = 0x400_0000;
     let Patience::Until(deadline) = patience else { return result };
-    match (task.write(timeout, &deadline.remaining().into()), result) {
-        (Err(_), Err(ERESTARTNOHAND)) => Err(EINTR),
+    let is_sticky = task.personality.load(std::sync::atomic::Ordering::Relaxed) & STICKY_TIMEOUTS != 0;
+    match (!is_sticky && task.write(timeout, &deadline.remaining().into()).is_ok(), result) {
+        (false, Err(ERESTARTNOHAND)) => Err(EINTR),
         _ => result,
     }
 }

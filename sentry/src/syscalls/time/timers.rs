@@ -34,7 +34,8 @@ pub fn setitimer(task: &Task, which: u32, new: UserPtr<Itimerval>, old: UserPtr<
 
 fn timer_clock(task: &Task, id: i32) -> SysResult<Clock> {
     if matches!(id as u32, raw::CLOCK_REALTIME_ALARM | raw::CLOCK_BOOTTIME_ALARM) {
-        task.credentials().require(Caps::WAKE_ALARM)?;
+        // As on a machine without a real-time clock to wake it.
+        return Err(EOPNOTSUPP);
     }
     Some(Clock::from_id(task, id)?).filter(Clock::supports_timers).ok_or(EOPNOTSUPP)
 }

@@ -18,6 +18,8 @@ pub const MAX_INSTANCES: u32 = 1024;
 pub const WATCH_COST: u64 = 256;
 /// The size of `struct inotify_event`, to a multiple of which names are padded.
 const HEADER_SIZE: usize = 16;
+/// The part of a mask that fdinfo shows.
+const SHOWN: u32 = 0xfff | Notice::ONESHOT.bits() | Notice::EXCL_UNLINK.bits();
 
 pub struct Inotify {
     watches: &'static Watches,
@@ -160,7 +162,7 @@ impl FileOps for Inotify {
             let Some(mark) = by_inode.get(&id).into_iter().flatten().find(|mark| self.owns(mark)) else {
                 continue;
             };
-            let (device, mask) = (id.device.major << 20 | id.device.minor, mark.mask.bits() & 0xfff);
+            let (device, mask) = (id.device.major << 20 | id.device.minor, mark.mask.bits() & SHOWN);
             let _ = writeln!(
                 text,
                 "inotify wd:{descriptor:x} ino:{:x} sdev:{device:x} mask:{mask:x} ignored_mask:0",
