@@ -64,6 +64,7 @@ pub mod attribute {
     pub const ROUTE_GATEWAY: u16 = 5;
     pub const ROUTE_METRIC: u16 = 6;
     pub const ROUTE_SOURCE: u16 = 7;
+    pub const ROUTE_HOPS: u16 = 9;
     pub const ROUTE_TABLE: u16 = 15;
 }
 

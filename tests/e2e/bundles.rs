@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use std::os::unix::fs::{MetadataExt, symlink};
 
 /// Makes the workspace a bundle with an empty, read-only root that borrows the host's /usr.
-fn bundle(scene: &Scene, script: &str) -> Value {
+pub fn bundle(scene: &Scene, script: &str) -> Value {
     scene.make_directory("root");
     scene.make_directory("data");
     for name in ["bin", "lib", "lib64"] {

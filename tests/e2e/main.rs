@@ -13,6 +13,7 @@ mod host_files;
 mod lifecycle;
 mod linux;
 mod namespaces;
+mod network;
 mod processes;
 mod programs;
 mod streams;

@@ -28,6 +28,8 @@ pub enum Command {
     },
     /// It comes with the socket for `Kernel::attach_meter`.
     Meter,
+    /// It comes with the link to the network gofer.
+    Network,
     Start(ProcessId),
     Signal {
         id: ProcessId,
@@ -46,9 +48,11 @@ pub enum StreamKind {
     Terminal,
 }
 
-/// From the Sentry, which may be lying, or from the gofer.
+/// From the Sentry, which may be lying, or from a gofer.
 #[derive(Serialize, Deserialize)]
 pub enum Report {
+    /// The network gofer is in its namespace and its jail.
+    Ready,
     /// The sandbox could not be built.
     Failed(Failure),
     NotSpawned(ProcessId, Failure),

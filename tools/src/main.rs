@@ -1,4 +1,4 @@
-//! The `cloison` command. The same binary is the supervisor, the Sentry and the gofer.
+//! The `cloison` command. The same binary is the supervisor, the Sentry and the gofers.
 //!
 //! A verb turns its input into a `Plan`. The supervisor starts a gofer and a Sentry for it, each of which jails
 //! itself, and then stands in for the guest towards whoever ran the command.
@@ -9,6 +9,7 @@ mod failure;
 mod host;
 mod jail;
 mod logging;
+mod network;
 mod oci;
 mod plan;
 mod roles;

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 pub struct Plan {
     pub backend: platform::Backend,
     pub exports: Exports,
+    /// `None` for a sandbox with no way in or out.
+    pub network: Option<crate::network::NetworkPlan>,
     pub kernel: KernelConfig,
     pub process: ProcessConfig,
     pub terminal: TerminalUse,

@@ -58,6 +58,12 @@ pub fn complaint(query: &[u8]) -> Option<Vec<u8>> {
     Some(words([word(query, 0)?, IS_RESPONSE | Code::Malformed as u16, 0, 0, 0, 0])).filter(|_| is_query)
 }
 
+/// Whether a response settles the question, so that no other server need be asked.
+pub fn is_conclusive(response: &[u8]) -> bool {
+    word(response, 2)
+        .is_some_and(|flags| [Code::Success as u16, Code::NoSuchName as u16].contains(&(flags & 0xf)))
+}
+
 pub fn is_truncated(response: &[u8]) -> bool {
     word(response, 2).is_some_and(|flags| flags & IS_TRUNCATED != 0)
 }

@@ -1,13 +1,27 @@
 //! The way out of the sandbox: the protocol, its client, and the broker with the policy that it enforces.
+//!
+//! The Sentry uses the protocol, the client, and for a sandbox without a gofer `dns` and `Refusals`. The rest runs
+//! in the network gofer, which believes nothing that the Sentry says.
 
 mod block;
+mod broker;
 mod client;
 pub mod dns;
+mod inspect;
+mod policy;
 pub mod protocol;
 mod refusal;
+mod resolver;
+mod rule;
+mod survey;
 mod topology;
 
 pub use block::Block;
+pub use broker::{Broker, Published, Settings, Site};
 pub use client::Client;
+pub use policy::{Policy, Reach};
 pub use refusal::{Refusal, Refusals};
+pub use resolver::Resolver;
+pub use rule::Rule;
+pub use survey::Survey;
 pub use topology::{Assignment, Link, Route, Topology};

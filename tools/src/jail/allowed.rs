@@ -110,6 +110,8 @@ pub const SENTRY: &[Rule] = &[
     allow(sysno::timerfd_settime),
     // The readiness of the caller's streams.
     allow(sysno::ppoll),
+    // Ending one direction of a stream that the network gofer has connected. No call here could connect it again.
+    allow_if(sysno::shutdown, &[one_of(1, &[flags(libc::SHUT_WR)])]),
     // Shared memory, and tmpfs files that are mapped.
     allow(sysno::memfd_create),
     // The contents of files that the gofer has opened.
@@ -182,4 +184,70 @@ pub const GOFER: &[Rule] = &[
     // New channels to the Sentry.
     allow(sysno::pipe2),
     allow_if(sysno::socketpair, &[one_of(0, &[flags(libc::AF_UNIX)])]),
+];
+
+const SOCKET_KIND: u32 = 0xf;
+
+pub const NETWORK_GOFER: &[Rule] = &[
+    // TCP, UDP and ping, and no other kind of socket.
+    allow_if(
+        sysno::socket,
+        &[
+            one_of(0, &[flags(libc::AF_INET), flags(libc::AF_INET6)]),
+            Check {
+                argument: 1,
+                mask: SOCKET_KIND,
+                values: &[flags(libc::SOCK_STREAM), flags(libc::SOCK_DGRAM)],
+            },
+            one_of(2, &[0, flags(libc::IPPROTO_ICMP), flags(libc::IPPROTO_ICMPV6)]),
+        ],
+    ),
+    allow(sysno::connect),
+    allow(sysno::bind),
+    allow(sysno::listen),
+    allow(sysno::accept4),
+    allow(sysno::shutdown),
+    allow(sysno::getsockname),
+    allow(sysno::sendto),
+    allow(sysno::recvfrom),
+    // The outcome of a connection; and no delay, keep-alive, reuse, dual stack, broadcast and error reports.
+    allow_if(
+        sysno::getsockopt,
+        &[one_of(1, &[flags(libc::SOL_SOCKET)]), one_of(2, &[flags(libc::SO_ERROR)])],
+    ),
+    allow_if(
+        sysno::setsockopt,
+        &[one_of(
+            2,
+            &[
+                flags(libc::TCP_NODELAY),
+                flags(libc::SO_KEEPALIVE),
+                flags(libc::SO_REUSEADDR),
+                flags(libc::IPV6_V6ONLY),
+                flags(libc::SO_BROADCAST),
+                flags(libc::IP_RECVERR),
+                flags(libc::IPV6_RECVERR),
+            ],
+        )],
+    ),
+    // Channels and relays. A pair of datagram sockets could send to the host's abstract names.
+    allow_if(
+        sysno::socketpair,
+        &[
+            one_of(0, &[flags(libc::AF_UNIX)]),
+            Check {
+                argument: 1,
+                mask: SOCKET_KIND,
+                values: &[flags(libc::SOCK_STREAM), flags(libc::SOCK_SEQPACKET)],
+            },
+        ],
+    ),
+    // Waiting for all of them. Debug builds also check that a descriptor is open and does not block.
+    allow(sysno::epoll_ctl),
+    allow(sysno::epoll_wait),
+    allow_if(sysno::fcntl, &[one_of(1, &[flags(libc::F_GETFD), flags(libc::F_GETFL)])]),
+    // The ids of DNS queries.
+    allow(sysno::getrandom),
+    // malloc looks for its settings in /proc and /sys.
+    fail(sysno::openat, EACCES),
 ];

@@ -13,7 +13,13 @@ use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 /// Leaves the host's mounts, network, IPC and host name. This is the slow part of a start, so each process
 /// does it for itself, side by side.
 pub fn enter_namespaces() -> Result<()> {
-    let namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+    enter_namespaces_with(true)
+}
+
+/// The same, but the network is left only if `new_network`.
+pub fn enter_namespaces_with(new_network: bool) -> Result<()> {
+    let mut namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
+    namespaces.set(UnshareFlags::NEWNET, new_network);
     // SAFETY: the descriptor table, whose unsharing is what needs care, is not among these.
     unsafe { rustix::thread::unshare_unsafe(namespaces) }
         .context("cannot make mount, network, IPC and UTS namespaces (see `cloison doctor`)")?;

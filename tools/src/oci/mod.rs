@@ -1,6 +1,7 @@
 //! OCI bundles: their configuration, its translation into a plan, and the state of containers on disk.
 
 mod mounts;
+mod network;
 mod spec;
 pub mod state;
 mod translate;

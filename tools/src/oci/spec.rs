@@ -6,7 +6,7 @@ use serde_json::Value;
 use std::path::{Path, PathBuf};
 
 /// Properties that confine a container or that it cannot do without, and that we do not implement.
-const REFUSED: [&str; 20] = [
+const REFUSED: [&str; 19] = [
     "/hooks",
     "/process/apparmorProfile",
     "/process/selinuxLabel",
@@ -16,7 +16,6 @@ const REFUSED: [&str; 20] = [
     "/linux/timeOffsets",
     "/linux/devices",
     "/linux/netDevices",
-    "/linux/sysctl",
     "/linux/mountLabel",
     "/linux/intelRdt",
     "/linux/resources/memory",
@@ -105,6 +104,7 @@ pub struct Mount {
 #[serde(default, rename_all = "camelCase")]
 pub struct Linux {
     pub namespaces: Vec<Namespace>,
+    pub sysctl: std::collections::BTreeMap<String, String>,
     pub masked_paths: Vec<String>,
     pub readonly_paths: Vec<String>,
 }

@@ -1,11 +1,13 @@
 //! From a bundle to a plan.
 
+use super::network;
 use super::spec::{self, Spec};
 use crate::cli::Global;
 use crate::host;
 use crate::plan::{Plan, TerminalUse};
 use abi::capability::Caps;
 use anyhow::{Context, Result, bail, ensure};
+use gofer::net::Policy;
 use sentry::config::{CapabilityConfig, KernelConfig, LimitConfig, ProcessConfig};
 use std::path::Path;
 
@@ -29,15 +31,17 @@ const LIMITS: [&str; 16] = [
     "RTTIME",
 ];
 
-pub fn plan_bundle(global: &Global, bundle: &Path) -> Result<Plan> {
+pub fn plan_bundle(global: &Global, bundle: &Path, policy: Option<Policy>) -> Result<Plan> {
     let path = bundle.join("config.json");
-    translate(global, bundle, Spec::load(&path)?).with_context(|| path.display().to_string())
+    translate(global, bundle, Spec::load(&path)?, policy).with_context(|| path.display().to_string())
 }
 
-fn translate(global: &Global, bundle: &Path, spec: Spec) -> Result<Plan> {
-    if let Some(namespace) = spec.linux.namespaces.iter().find(|namespace| !namespace.path.is_empty()) {
+fn translate(global: &Global, bundle: &Path, spec: Spec, policy: Option<Policy>) -> Result<Plan> {
+    let mut others = spec.linux.namespaces.iter().filter(|namespace| namespace.r#type != network::NAMESPACE);
+    if let Some(namespace) = others.find(|namespace| !namespace.path.is_empty()) {
         bail!("joining the {} namespace {} is not supported", namespace.r#type, namespace.path);
     }
+    let network = Some(network::plan(bundle, &spec, policy)?);
     let (exports, mounts) = super::mounts::plan(bundle, &spec)?;
     let kernel = KernelConfig {
         hostname: spec.hostname.unwrap_or_else(|| "cloison".into()),
@@ -48,7 +52,14 @@ fn translate(global: &Global, bundle: &Path, spec: Spec) -> Result<Plan> {
         strace: global.strace,
     };
     let terminal = if spec.process.terminal { TerminalUse::Always } else { TerminalUse::Never };
-    Ok(Plan { backend: global.backend(), exports, kernel, process: process(spec.process)?, terminal })
+    Ok(Plan {
+        backend: global.backend(),
+        exports,
+        network,
+        kernel,
+        process: process(spec.process)?,
+        terminal,
+    })
 }
 
 fn bytes(strings: Vec<String>) -> Vec<Vec<u8>> {

@@ -1,6 +1,7 @@
-//! The lives of the two processes that the supervisor starts.
+//! The lives of the processes that the supervisor starts.
 
 pub mod gofer;
+pub mod network;
 pub mod sentry;
 
 use crate::control::Report;

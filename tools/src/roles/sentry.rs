@@ -129,6 +129,9 @@ async fn serve(
             (Command::Meter, mut fds) => {
                 kernel.attach_meter(fds.pop().context("the meter's socket is missing")?)
             }
+            (Command::Network, mut fds) => {
+                kernel.attach_network(fds.pop().context("the network gofer's link is missing")?)
+            }
             (Command::Start(id), _) => {
                 let Some(child) = children.get(&id.0).cloned() else { continue };
                 child.start();

@@ -3,6 +3,7 @@
 
 mod link;
 mod meter;
+mod network;
 mod relay;
 pub mod signals;
 mod streams;
@@ -16,18 +17,20 @@ use crate::{host, jail, logging, roles};
 use anyhow::{Context, Result, anyhow, bail};
 use gofer::wire;
 use link::{Arrival, Link};
+use network::NetworkGofer;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 use rustix::process::{Pid, Signal};
 use signals::{Received, Signals};
 use std::fs::File;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use streams::Attachment;
 
 pub struct Sandbox {
     gofer: Jailed,
     sentry: Jailed,
-    /// What both write to their standard error.
+    network: Option<NetworkGofer>,
+    /// What they write to their standard error.
     log: File,
     signals: Signals,
     attachment: Attachment,
@@ -39,15 +42,15 @@ struct Jailed {
 }
 
 impl Jailed {
-    /// `main` is given its end of the link, and may use `peer` too.
+    /// `main` is given its end of the link, and may use `kept` too.
     fn start(
         new_user_namespace: bool,
         log: &OwnedFd,
-        peer: &OwnedFd,
+        kept: &[BorrowedFd<'_>],
         main: impl FnOnce(&OwnedFd) -> u8,
     ) -> Result<Self> {
         let (link, far_end) = wire::pair()?;
-        let inheritance = Inheritance { log: log.as_fd(), descriptors: &[far_end.as_fd(), peer.as_fd()] };
+        let inheritance = Inheritance { log: log.as_fd(), descriptors: &[&[far_end.as_fd()], kept].concat() };
         Ok(Self {
             process: Process::start(new_user_namespace, inheritance, || main(&far_end))?,
             link: Link::new(link)?,
@@ -83,12 +86,14 @@ impl Sandbox {
         let (log, log_writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
         rustix::fs::fcntl_setfl(&log, OFlags::NONBLOCK)?;
         let (sentry_end, gofer_end) = wire::pair()?;
-        let mut sentry = Jailed::start(true, &log_writer, &sentry_end, |link| {
+        let mut sentry = Jailed::start(true, &log_writer, &[sentry_end.as_fd()], |link| {
             roles::sentry::main(&plan.kernel, caller, link.as_fd(), sentry_end.as_fd())
         })?;
-        let gofer = Jailed::start(!privileged, &log_writer, &gofer_end, |link| {
+        let gofer = Jailed::start(!privileged, &log_writer, &[gofer_end.as_fd()], |link| {
             roles::gofer::main(&plan.exports.0, caller, link.as_fd(), gofer_end.as_fd())
         })?;
+        let network = plan.network.map(|plan| NetworkGofer::start(plan, caller, &log_writer)).transpose()?;
+        let (mut network, network_link) = network.unzip();
         drop((log_writer, sentry_end, gofer_end));
         if privileged {
             jail::map_root(&sentry.process.pid().to_string(), host::NOBODY, host::NOBODY, true)?;
@@ -96,22 +101,28 @@ impl Sandbox {
         // If the Sentry has failed already, `supervise` finds out why.
         let options = platform::Options { backend: plan.backend, cpu_quota: host::cpu_quota() };
         sentry.link.send(&Proceed(options), Vec::new())?;
+        if let Some(link) = network_link {
+            sentry.link.send(&Command::Network, vec![link])?;
+        }
+        network.as_mut().map(NetworkGofer::await_ready).transpose()?;
 
         let (attachment, lent) = Attachment::new(plan.terminal)?;
         let (config, terminal) = (Box::new(plan.process), attachment.window_size());
         let spawn = Command::Spawn { id: ProcessId::FIRST, config, streams: lent.kinds, terminal };
         sentry.link.send(&spawn, lent.fds)?;
-        Ok(Self { gofer, sentry, log: log.into(), signals, attachment })
+        Ok(Self { gofer, sentry, network, log: log.into(), signals, attachment })
     }
 
-    /// To kill this process is to end the sandbox.
+    /// To kill this process is to end the sandbox. If a container has a network namespace, this process is in it,
+    /// as an engine's hooks expect.
     pub fn pid(&self) -> Pid {
-        self.sentry.process.pid()
+        let holder = self.network.as_ref().filter(|network| network.holds_namespace);
+        holder.map_or(&self.sentry, |network| &network.jailed).process.pid()
     }
 
     /// Runs the first process to its end, and returns its status as a shell would give it.
     pub fn run(mut self) -> Result<u8> {
-        let ((meter, far_end), sentry) = (wire::pair()?, self.pid());
+        let ((meter, far_end), sentry) = (wire::pair()?, self.sentry.process.pid());
         self.sentry.link.send(&Command::Meter, vec![far_end])?;
         self.send(Command::Start(ProcessId::FIRST))?;
         std::thread::Builder::new()
@@ -121,6 +132,7 @@ impl Sandbox {
         self.sentry.process.kill();
         // It may have been reaped above. Nobody waits for the gofer, whose exit is slow.
         let _ = self.sentry.process.wait();
+        self.network.iter_mut().for_each(NetworkGofer::stop);
         logging::relay(&self.log);
         self.attachment.finish();
         outcome
@@ -133,15 +145,17 @@ impl Sandbox {
     /// No step waits for the Sentry or lasts as long as it likes, so signals always get their turn.
     fn supervise(&mut self) -> Result<u8> {
         loop {
+            let network = self.network.as_ref().map_or(&self.gofer, |network| &network.jailed);
             let mut polled = [
                 PollFd::new(&self.log, PollFlags::IN),
                 PollFd::from_borrowed_fd(self.signals.as_fd(), PollFlags::IN),
                 PollFd::new(&self.sentry.link, self.sentry.link.interest()),
                 PollFd::new(&self.gofer.link, PollFlags::IN),
+                PollFd::new(&network.link, PollFlags::IN),
             ];
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))
                 .context("cannot wait for the sandbox")?;
-            let [log, signal, sentry, gofer] = polled.map(|source| !source.revents().is_empty());
+            let [log, signal, sentry, gofer, network] = polled.map(|source| !source.revents().is_empty());
             if log {
                 logging::relay(&self.log);
             }
@@ -149,6 +163,9 @@ impl Sandbox {
                 self.forward(received)?;
             }
             self.sentry.link.flush();
+            if network && let Some(outcome) = self.network.as_mut().and_then(NetworkGofer::outcome) {
+                return outcome;
+            }
             // The gofer's failure comes first, since it makes the Sentry fail too.
             if (gofer || sentry)
                 && let Some(outcome) = self.gofer.outcome("gofer").or_else(|| self.sentry.outcome("Sentry"))
@@ -177,6 +194,7 @@ impl Sandbox {
 fn conclude(report: Report) -> Result<u8> {
     match report {
         Report::Exited(_, status) => Ok(status),
+        Report::Ready => bail!("a process of the sandbox spoke out of turn"),
         Report::Failed(failure) | Report::NotSpawned(_, failure) => {
             bail!(Failure { status: failure.status.clamp(OWN_FAILURE, NOT_FOUND), ..failure })
         }

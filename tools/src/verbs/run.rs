@@ -14,11 +14,13 @@ pub struct Arguments {
     bundle: PathBuf,
     /// A name for the container, unique on this host
     id: String,
+    #[command(flatten)]
+    network: crate::network::PolicyArguments,
 }
 
 pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
     let bundle = std::path::absolute(&arguments.bundle)?;
-    let plan = oci::plan_bundle(global, &bundle)?;
+    let plan = oci::plan_bundle(global, &bundle, arguments.network.policy())?;
     let container = Container::create(global, &arguments.id)?;
     let outcome = Sandbox::create(plan).and_then(|sandbox| {
         container.record(&bundle, sandbox.pid())?;

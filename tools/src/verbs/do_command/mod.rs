@@ -5,6 +5,7 @@ mod user;
 
 use crate::cli::Global;
 use crate::host;
+use crate::network::{PolicyArguments, Publication};
 use crate::plan::{Plan, TerminalUse, path_bytes};
 use crate::supervisor::Sandbox;
 use abi::capability::Caps;
@@ -20,8 +21,11 @@ const EXAMPLES: &str = "\
 Examples:
   cloison do -- python3 -m pytest
   cloison do --ro ~/datasets:/data --env SEED=1 -- ./train.sh
+  cloison do --allow-host pypi.org --allow-host files.pythonhosted.org -- pip install rich
+  cloison do --publish 8080:3000 -- npm run dev
   cloison do --user 0 --rootfs ./debian -- sh";
 
+const HOSTNAME: &str = "cloison";
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 /// Each is asked for by name, so that no copy of the rest of the environment is ever made.
 const INHERITED_VARIABLES: [&str; 18] = [
@@ -69,14 +73,20 @@ pub struct Arguments {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    network: PolicyArguments,
+    /// Let the host reach a server of the guest's, on 127.0.0.1 unless ADDR is given
+    #[arg(long, value_name = "[ADDR:]HOSTPORT:PORT")]
+    publish: Vec<Publication>,
 }
 
 pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
     let user = User::new(arguments.user, arguments.rootfs.as_deref());
     let workspace = workspace(arguments.workspace.as_deref())?;
     let (exports, mounts) = tree::plan(&arguments, &workspace, &user)?;
+    let network = arguments.network.plan(&arguments.publish)?;
     let kernel = KernelConfig {
-        hostname: "cloison".into(),
+        hostname: HOSTNAME.into(),
         mounts,
         masked_paths: Vec::new(),
         read_only_paths: Vec::new(),
@@ -110,6 +120,7 @@ pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
     Sandbox::create(Plan {
         backend: global.backend(),
         exports,
+        network,
         kernel,
         process,
         terminal: TerminalUse::AsCaller,

@@ -48,6 +48,7 @@ pub fn plan(arguments: &Arguments, workspace: &Path, user: &User) -> Result<(Exp
     mounts.extend(
         user.databases.iter().map(|(path, contents)| mount(path, MountSource::Text(contents.clone()))),
     );
+    mounts.extend(arguments.network.guest_files(super::HOSTNAME));
 
     let mut shares = vec![(workspace.to_owned(), workspace.to_owned(), true)];
     for (requests, writable) in [(&arguments.rw, true), (&arguments.ro, false)] {

@@ -1,0 +1,181 @@
+//! UDP and ping. The host's sockets stay in the gofer, which checks the destination of every packet.
+
+use super::gate::{Passage, Recent};
+use super::{Broker, Channel, canonical, host_socket, to_io};
+use crate::net::protocol::{MAX_PACKET, Packet, Place, Transport, channel};
+use crate::net::resolver::MAX_DATAGRAM;
+use crate::net::{Refusal, inspect};
+use abi::errno::*;
+use nix::sys::socket::{setsockopt, sockopt::Ipv4RecvErr, sockopt::Ipv6RecvErr};
+use rustix::net::{RecvFlags, SendFlags, SocketType, ipproto, sockopt};
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::io::Interest;
+use tokio::net::UdpSocket;
+
+const MAX_PEERS: usize = 1024;
+
+/// What stands for one socket of the guest's.
+struct Exchange {
+    broker: &'static Broker,
+    transport: Transport,
+    channel: Arc<Channel>,
+    /// For IPv4 and for IPv6, each made at its first use.
+    sockets: [Option<UdpSocket>; 2],
+    /// Where it takes packets from anyone.
+    place: Option<Place>,
+    /// Those that it has sent to, and so takes packets from.
+    peers: Recent<SocketAddr, MAX_PEERS>,
+}
+
+fn open(transport: Transport, like: SocketAddr) -> SysResult<UdpSocket> {
+    let echo = if like.is_ipv4() { ipproto::ICMP } else { ipproto::ICMPV6 };
+    let socket = host_socket(like, SocketType::DGRAM, (transport == Transport::Ping).then_some(echo))?;
+    // A socket that is not connected hears of errors only if it asks.
+    setsockopt(&socket, Ipv4RecvErr, &true)
+        .and_then(|()| if like.is_ipv6() { setsockopt(&socket, Ipv6RecvErr, &true) } else { Ok(()) })
+        .map_err(|error| Errno::from_raw(error as i32))?;
+    sockopt::set_socket_broadcast(&socket, true)?;
+    Ok(UdpSocket::from_std(socket.into())?)
+}
+
+fn open_at(place: Place) -> SysResult<UdpSocket> {
+    let socket = open(Transport::Udp, place.address)?;
+    if place.address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, !place.is_dual)?;
+    }
+    rustix::net::bind(&socket, &place.address)?;
+    Ok(socket)
+}
+
+/// The next packet or error. For a socket that does not exist, none ever comes.
+async fn receive(socket: &Option<UdpSocket>) -> std::io::Result<(Packet, Vec<u8>)> {
+    let Some(socket) = socket else { return std::future::pending().await };
+    let attempt = || {
+        let mut buffer = [0; MAX_PACKET];
+        let mut take = |flags| rustix::net::recvfrom(socket, &mut buffer, flags);
+        let (error, (count, _, from)) = match take(RecvFlags::empty()) {
+            Ok(packet) => (None, packet),
+            // The error's own place in the queue says whom it is about.
+            Err(error) => (
+                Some(if error == rustix::io::Errno::AGAIN { EHOSTUNREACH } else { error.into() }.raw()),
+                take(RecvFlags::ERRQUEUE)?,
+            ),
+        };
+        let peer = from.and_then(|from| SocketAddr::try_from(from).ok()).ok_or(to_io(EPROTO))?;
+        Ok((Packet { peer: canonical(peer), error }, buffer[..count].to_vec()))
+    };
+    socket.async_io(Interest::READABLE | Interest::ERROR, attempt).await
+}
+
+fn take_packet(channel: &Channel) -> std::io::Result<(Packet, Vec<u8>)> {
+    channel::receive(&channel.0, &mut [0; MAX_PACKET])
+        .map(|(packet, payload)| (packet, payload.to_vec()))
+        .map_err(to_io)
+}
+
+impl Broker {
+    pub(super) async fn exchange(
+        &'static self,
+        transport: Transport,
+        place: Option<Place>,
+    ) -> SysResult<OwnedFd> {
+        let mut sockets = [None, None];
+        match (transport, place) {
+            (Transport::Udp | Transport::Ping, None) => {}
+            (Transport::Udp, Some(place)) => {
+                self.check_shared()?;
+                let mut socket = open_at(place);
+                if matches!(socket, Err(EADDRINUSE)) {
+                    // The holder may be an exchange that has yet to see its channel close.
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                    socket = open_at(place);
+                }
+                sockets[usize::from(place.address.is_ipv6())] = Some(socket?);
+            }
+            _ => return Err(EINVAL),
+        }
+        let (channel, far) = Channel::new()?;
+        let exchange = Exchange {
+            broker: self,
+            transport,
+            channel: Arc::new(channel),
+            sockets,
+            place,
+            peers: Recent::new(),
+        };
+        self.spawn(exchange.run()).and(Ok(far))
+    }
+}
+
+impl Exchange {
+    async fn run(mut self) {
+        loop {
+            let incoming = tokio::select! {
+                outgoing = self.channel.0.async_io(Interest::READABLE, || take_packet(&self.channel)) => {
+                    let Ok((Packet { peer, .. }, payload)) = outgoing else { return };
+                    if let Err(error) = self.send(canonical(peer), &payload).await {
+                        self.channel.offer(Packet { peer, error: Some(error.raw()) }, &payload);
+                    }
+                    continue;
+                }
+                incoming = receive(&self.sockets[0]) => incoming,
+                incoming = receive(&self.sockets[1]) => incoming,
+            };
+            if let Ok((packet, payload)) = incoming {
+                self.bring(packet, &payload);
+            }
+            // A flood on one socket must not keep the thread from the others.
+            tokio::task::consume_budget().await;
+        }
+    }
+
+    fn bring(&self, packet: Packet, payload: &[u8]) {
+        if !self.peers.members.contains(&packet.peer) {
+            if self.place.is_none() {
+                return;
+            }
+            self.broker.gate.note_caller(packet.peer);
+        }
+        self.channel.offer(packet, payload);
+    }
+
+    async fn send(&mut self, mut to: SocketAddr, payload: &[u8]) -> SysResult<()> {
+        let gate = &self.broker.gate;
+        match gate.admit(self.transport, to)? {
+            Passage::NameServer => {
+                let (channel, query) =
+                    (self.channel.clone(), payload[..payload.len().min(MAX_DATAGRAM)].to_vec());
+                let answer = async move {
+                    let response = gate.look_up(&query, MAX_DATAGRAM).await;
+                    response.inspect(|response| channel.offer(Packet { peer: to, error: None }, response))
+                };
+                return self.broker.spawn(answer).map(drop);
+            }
+            Passage::Inspected if inspect::opens_quic(payload) => {
+                return Err(gate.refuse(&Refusal::Unchecked("QUIC", to)));
+            }
+            Passage::Inspected | Passage::Direct => self.peers.insert(to),
+        }
+        if let (SocketAddr::V4(own), Some(Place { is_dual: true, .. })) = (to, self.place) {
+            to = (own.ip().to_ipv6_mapped(), own.port()).into();
+        }
+        let socket = match &mut self.sockets[usize::from(to.is_ipv6())] {
+            Some(socket) => socket,
+            vacant => vacant.insert(open(self.transport, to)?),
+        };
+        // The first attempt may only report what became of an earlier packet, to another peer.
+        let attempt = || rustix::net::sendto(&*socket, payload, SendFlags::empty(), &to);
+        socket.async_io(Interest::WRITABLE, || Ok(attempt().or_else(|_| attempt())?)).await?;
+        Ok(())
+    }
+}
+
+impl Channel {
+    /// As on any network, a packet is lost if the reader is behind.
+    fn offer(&self, packet: Packet, payload: &[u8]) {
+        let _ = channel::send(&self.0, &packet, payload, None);
+    }
+}

@@ -1,0 +1,219 @@
+//! The network gofer's server. One thread answers the Sentry's requests, and runs a task for each channel.
+//!
+//! Every verdict is given in `gate`. The Sentry gets connected streams and channels, and no other socket.
+
+mod datagrams;
+mod gate;
+mod inbound;
+mod streams;
+
+use super::protocol::{Description, Reply, Request, channel};
+use super::{Assignment, Block, Link, Policy, Resolver, Route, Survey, Topology};
+use crate::wire;
+use abi::errno::*;
+use abi::netlink::{ARPHRD_ETHER, IFF_BROADCAST, IFF_LOWER_UP, IFF_MULTICAST, IFF_RUNNING, IFF_UP};
+use gate::Gate;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use tokio::io::Interest;
+use tokio::net::{UnixDatagram, UnixStream};
+use tokio::runtime::Runtime;
+use tokio::sync::Semaphore;
+
+/// How many connections being opened or relayed, datagram sockets and listeners there may be at once.
+const MAX_TASKS: usize = 2048;
+
+pub struct Settings {
+    pub policy: Policy,
+    pub resolver: Resolver,
+    pub site: Site,
+    pub published: Vec<Published>,
+    pub sentry: OwnedFd,
+}
+
+/// Whose network namespace the gofer is in.
+pub enum Site {
+    /// The user's. The guest is shown a made-up interface, and takes no port.
+    Host,
+    /// A container's, with its `ip_unprivileged_port_start`.
+    Container(Survey, u16),
+}
+
+/// A listening host socket, and the guest's port that it leads to.
+pub struct Published(pub OwnedFd, pub u16);
+
+pub struct Broker {
+    runtime: Runtime,
+    sentry: UnixStream,
+    gate: Gate,
+    site: Site,
+    inbound: inbound::Inbound,
+    tasks: Semaphore,
+}
+
+/// The gofer's end of a channel.
+struct Channel(UnixDatagram);
+
+/// A non-blocking pair of Unix sockets.
+fn pair(kind: SocketType) -> SysResult<(OwnedFd, OwnedFd)> {
+    Ok(rustix::net::socketpair(
+        AddressFamily::UNIX,
+        kind,
+        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
+        None,
+    )?)
+}
+
+fn host_socket(
+    address: SocketAddr,
+    kind: SocketType,
+    protocol: Option<rustix::net::Protocol>,
+) -> SysResult<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    Ok(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, protocol)?)
+}
+
+/// IPv4 in its own form, and no flow label.
+fn canonical(address: SocketAddr) -> SocketAddr {
+    match address {
+        SocketAddr::V6(mut address) if address.ip().is_unicast_link_local() => {
+            address.set_flowinfo(0);
+            address.into()
+        }
+        _ => SocketAddr::new(address.ip().to_canonical(), address.port()),
+    }
+}
+
+impl Channel {
+    /// With the Sentry's end.
+    fn new() -> SysResult<(Self, OwnedFd)> {
+        let (near, far) = pair(SocketType::SEQPACKET)?;
+        Ok((Self(UnixDatagram::from_std(near.into())?), far))
+    }
+
+    async fn send(
+        &self,
+        message: &impl serde::Serialize,
+        payload: &[u8],
+        fd: Option<BorrowedFd<'_>>,
+    ) -> SysResult<()> {
+        let attempt = || channel::send(&self.0, message, payload, fd).map_err(to_io);
+        Ok(self.0.async_io(Interest::WRITABLE, attempt).await?)
+    }
+}
+
+fn to_io(error: Errno) -> std::io::Error {
+    std::io::Error::from_raw_os_error(error.raw())
+}
+
+/// What the guest of `cloison do` is shown. No rule is likely to name these addresses, and with a unique local
+/// one for IPv6, programs try IPv4 first.
+fn made_up_topology() -> Topology {
+    const INDEX: u32 = 2;
+    let link = Link {
+        index: INDEX,
+        name: "eth0".into(),
+        flags: IFF_UP | IFF_BROADCAST | IFF_RUNNING | IFF_MULTICAST | IFF_LOWER_UP,
+        hardware: ARPHRD_ETHER,
+        hardware_address: [2, 0, 0, 0, 0, 2],
+        mtu: 1500,
+    };
+    let blocks = |last: u8| {
+        [Block::v4([192, 0, 0, last], 29), Block::v6([0xfdc1, 0x150, 0, 0, 0, 0, 0, last.into()], 64)]
+    };
+    let route = |destination: Block, gateway: Option<IpAddr>| Route {
+        destination: destination.network(),
+        link: INDEX,
+        gateway,
+        source: None,
+        metric: 0,
+    };
+    let routes = blocks(1)
+        .map(|gateway| [route(Block { prefix: 0, ..gateway }, Some(gateway.address)), route(gateway, None)]);
+    Topology {
+        links: vec![link],
+        addresses: blocks(2).map(|block| Assignment { link: INDEX, block }).into(),
+        routes: routes.concat(),
+    }
+}
+
+impl Broker {
+    /// Makes all that the jail will forbid making.
+    pub fn new(Settings { policy, resolver, site, published, sentry }: Settings) -> SysResult<&'static Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let handle = runtime.handle().clone();
+        let _context = handle.enter();
+        rustix::io::ioctl_fionbio(&sentry, true)?;
+        let sentry = UnixStream::from_std(sentry.into())?;
+        let (gate, tasks) = (Gate::new(policy, resolver), Semaphore::new(MAX_TASKS));
+        let broker: &'static Self =
+            Box::leak(Box::new(Self { runtime, sentry, gate, site, inbound: Default::default(), tasks }));
+        published.into_iter().try_for_each(|published| broker.publish(published))?;
+        Ok(broker)
+    }
+
+    /// Serves until the Sentry has gone. It sends each request in one piece, and reads each reply before the next.
+    pub fn serve(&'static self) -> SysResult<()> {
+        let sentry = &self.sentry;
+        self.runtime.block_on(async {
+            loop {
+                let message =
+                    sentry.async_io(Interest::READABLE, || wire::receive(sentry).map_err(to_io)).await;
+                let request = match message.map_err(Errno::from) {
+                    Err(EPIPE | ECONNRESET) => return Ok(()),
+                    message => message?.0,
+                };
+                let (reply, fd): (Reply, _) = match self.answer(request).await {
+                    Ok((description, fd)) => (Ok(description), fd),
+                    Err(error) => (Err(error.raw()), None),
+                };
+                match wire::send(sentry, &reply, fd.as_ref().map(AsFd::as_fd).as_slice()) {
+                    Err(EPIPE) => return Ok(()),
+                    sent => sent?,
+                }
+            }
+        })
+    }
+
+    async fn answer(&'static self, request: Request) -> SysResult<(Option<Description>, Option<OwnedFd>)> {
+        let channel = match request {
+            Request::Describe => return Ok((Some(self.describe()?), None)),
+            Request::Connect(to) => Some(self.connect(canonical(to))?),
+            Request::Arrivals => Some(self.inbound.open()?),
+            Request::Listen(place) => self.listen(place).map(|()| None)?,
+            Request::StopListening(place) => self.inbound.stop(place).await.map(|()| None)?,
+            Request::Exchange(transport, place) => Some(self.exchange(transport, place).await?),
+            Request::Permit(transport, to) => self.gate.admit(transport, canonical(to)).map(|_| None)?,
+        };
+        Ok((None, channel))
+    }
+
+    fn describe(&self) -> SysResult<Description> {
+        Ok(match &self.site {
+            Site::Host => {
+                Description { topology: made_up_topology(), is_shared: false, first_open_port: 1024 }
+            }
+            Site::Container(survey, port) => {
+                Description { topology: survey.topology()?, is_shared: true, first_open_port: *port }
+            }
+        })
+    }
+
+    /// Only in a container's network may the guest take ports.
+    fn check_shared(&self) -> SysResult<()> {
+        if matches!(self.site, Site::Container(..)) { Ok(()) } else { Err(EPERM) }
+    }
+
+    /// Runs a task on the guest's behalf, unless there are too many.
+    fn spawn<T>(
+        &'static self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> SysResult<tokio::task::JoinHandle<()>> {
+        let place = self.tasks.try_acquire().map_err(|_| ENOBUFS)?;
+        Ok(tokio::spawn(async move {
+            task.await;
+            drop(place);
+        }))
+    }
+}

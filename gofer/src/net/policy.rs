@@ -1,0 +1,159 @@
+//! The decisions: which names may be looked up, and which addresses reached. Nothing here does any I/O.
+
+use super::{Block, Refusal, Rule};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+/// What is not the public internet, in IPv4.
+const INTERNAL: [Block; 12] = [
+    Block::v4([0, 0, 0, 0], 8),
+    Block::v4([10, 0, 0, 0], 8),
+    // Carriers' own networks, and Alibaba Cloud's metadata.
+    Block::v4([100, 64, 0, 0], 10),
+    Block::v4([127, 0, 0, 0], 8),
+    // Azure's host agent.
+    Block::v4([168, 63, 129, 16], 32),
+    // Link-local, and most clouds' metadata.
+    Block::v4([169, 254, 0, 0], 16),
+    Block::v4([172, 16, 0, 0], 12),
+    // Protocol assignments, and Oracle Cloud's metadata.
+    Block::v4([192, 0, 0, 0], 24),
+    Block::v4([192, 168, 0, 0], 16),
+    Block::v4([198, 18, 0, 0], 15),
+    Block::v4([224, 0, 0, 0], 4),
+    Block::v4([240, 0, 0, 0], 4),
+];
+const GLOBAL_UNICAST: Block = Block::v6([0x2000, 0, 0, 0, 0, 0, 0, 0], 3);
+/// The widest of IPv6's internal blocks, that of unique local addresses.
+const WIDEST_INTERNAL_PREFIX: u8 = 7;
+/// Addresses that a gateway turns into IPv4 ones.
+const NAT64: Block = Block::v6([0x64, 0xff9b, 0, 0, 0, 0, 0, 0], 96);
+const SIX_TO_FOUR: Block = Block::v6([0x2002, 0, 0, 0, 0, 0, 0, 0], 16);
+const TEREDO: Block = Block::v6([0x2001, 0, 0, 0, 0, 0, 0, 0], 32);
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    pub reach: Reach,
+    pub rules: Vec<Rule>,
+}
+
+/// What is allowed without a rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    Nothing,
+    Public,
+    Everything,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permit {
+    /// Whatever is sent.
+    Outright,
+    /// For the sake of a name, so what is sent must not ask for another.
+    ByName,
+}
+
+/// `None` for a public address. Otherwise the shortest prefix that a rule may have and still give it.
+fn internal_prefix(address: IpAddr) -> Option<u8> {
+    let within = |bits: u128, start: u8| {
+        internal_prefix(Ipv4Addr::from_bits(bits as u32).into()).map(|prefix| start + prefix)
+    };
+    match address {
+        IpAddr::V4(_) => INTERNAL.iter().find(|block| block.contains(address)).map(|block| block.prefix),
+        IpAddr::V6(own) if NAT64.contains(address) => within(own.to_bits(), NAT64.prefix),
+        IpAddr::V6(own) if SIX_TO_FOUR.contains(address) => within(own.to_bits() >> 80, SIX_TO_FOUR.prefix),
+        IpAddr::V6(_) if TEREDO.contains(address) => Some(TEREDO.prefix),
+        IpAddr::V6(_) => (!GLOBAL_UNICAST.contains(address)).then_some(WIDEST_INTERNAL_PREFIX),
+    }
+}
+
+impl Policy {
+    pub(super) fn may_look_up(&self, name: &str) -> bool {
+        self.reach != Reach::Nothing || self.rules.iter().any(|rule| rule.has_name(name))
+    }
+
+    pub(super) fn allows_name(&self, name: &str, port: u16) -> bool {
+        self.rules.iter().any(|rule| rule.has_name(name) && rule.has_port(port))
+    }
+
+    /// A block as wide as 0.0.0.0/0 is taken to mean its public addresses.
+    pub(super) fn gives_address(&self, to: SocketAddr) -> bool {
+        let address = to.ip().to_canonical();
+        let mut blocks = self.rules.iter().filter(|rule| rule.has_port(to.port())).filter_map(Rule::block);
+        blocks.any(|block| block.contains(address) && Some(block.prefix) >= internal_prefix(address))
+    }
+
+    /// Whether `to` may be reached. `names` are those that the gofer has itself resolved to that address.
+    pub(super) fn decide(&self, to: SocketAddr, names: &[&str]) -> Result<Permit, Refusal> {
+        let to = SocketAddr::new(to.ip().to_canonical(), to.port());
+        let (is_public, is_given) = (internal_prefix(to.ip()).is_none(), self.gives_address(to));
+        let allowed_name = names.iter().find(|name| self.allows_name(name, to.port()));
+        let shown_name = allowed_name.or(names.first()).map(|name| name.to_string());
+        match self.reach {
+            Reach::Everything => Ok(Permit::Outright),
+            Reach::Public if is_public || is_given => Ok(Permit::Outright),
+            _ if !is_public && !is_given => Err(Refusal::Internal(shown_name, to)),
+            _ if allowed_name.is_some() => Ok(Permit::ByName),
+            _ if is_given => Ok(Permit::Outright),
+            _ => Err(shown_name.map_or(Refusal::Address(to), |name| Refusal::Port(name, to.port()))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn policy(reach: Reach, rules: &[&str]) -> Policy {
+        Policy { reach, rules: rules.iter().map(|rule| rule.parse().unwrap()).collect() }
+    }
+
+    fn at(address: &str, port: u16) -> SocketAddr {
+        SocketAddr::new(address.parse().unwrap(), port)
+    }
+
+    #[test]
+    fn internal_addresses_need_a_rule_of_their_own_in_every_spelling() {
+        let plain = "0.0.0.0 10.1.2.3 100.100.100.200 127.0.0.1 127.9.9.9 168.63.129.16 169.254.169.254 169.254.170.2 \
+                     172.31.255.255 192.0.0.192 192.168.1.1 224.0.0.251 255.255.255.255";
+        let spellings = plain.split(' ').flat_map(|address| {
+            let [a, b, c, d] = address.parse::<Ipv4Addr>().unwrap().octets();
+            let prefixed = ["", "::ffff:", "::", "64:ff9b::", "64:ff9b:1::", "::ffff:0:"]
+                .map(|start| format!("{start}{address}"));
+            prefixed.into_iter().chain([format!("2002:{a:x}{b:02x}:{c:x}{d:02x}::1")])
+        });
+        let native =
+            ["::", "::1", "fe80::1", "fec0::1", "fd00:ec2::254", "fd20:ce::254", "ff02::1", "2001::1"];
+        for address in spellings.chain(native.map(String::from)) {
+            for reach in [Reach::Nothing, Reach::Public] {
+                let verdict =
+                    policy(reach, &["a.test", "0.0.0.0/0", "::/0"]).decide(at(&address, 80), &["a.test"]);
+                assert!(matches!(verdict, Err(Refusal::Internal(..))), "{address}");
+                assert_eq!(
+                    policy(reach, &[&address]).decide(at(&address, 80), &[]),
+                    Ok(Permit::Outright),
+                    "{address}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn open_allows_public_addresses() {
+        for address in ["1.1.1.1", "172.32.0.1", "::ffff:9.9.9.9", "64:ff9b::1.1.1.1", "2606:4700::1"] {
+            let to = at(address, 443);
+            assert_eq!(policy(Reach::Public, &[]).decide(to, &[]), Ok(Permit::Outright), "{address}");
+            assert!(matches!(policy(Reach::Nothing, &[]).decide(to, &[]), Err(Refusal::Address(_))));
+        }
+    }
+
+    #[test]
+    fn a_name_allows_its_own_addresses_and_ports() {
+        let policy = policy(Reach::Nothing, &["a.test:443", "*.b.test", "10.0.0.0/8:22"]);
+        assert_eq!(policy.decide(at("192.0.2.1", 443), &["a.test"]), Ok(Permit::ByName));
+        assert_eq!(policy.decide(at("192.0.2.1", 80), &["a.test"]), Err(Refusal::Port("a.test".into(), 80)));
+        assert_eq!(policy.decide(at("::ffff:10.1.1.1", 22), &[]), Ok(Permit::Outright));
+        assert!(policy.decide(at("10.1.1.1", 443), &["a.test"]).is_err());
+        assert!(policy.may_look_up("a.test") && policy.may_look_up("x.y.b.test"));
+        assert!(!["b.test", "xb.test", "x.a.test", "a.test.x"].iter().any(|name| policy.may_look_up(name)));
+    }
+}

@@ -1,0 +1,96 @@
+//! Finding the answer to a question that the policy allows: in the hosts file, or from a name server.
+
+use super::dns::{self, Code, Question};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::time::Duration;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, UdpSocket};
+
+const PORT: u16 = 53;
+/// The C library's `MAXNS`.
+const MAX_SERVERS: usize = 3;
+/// Short enough that the second server is tried before a guest's resolver gives up.
+const PATIENCE: Duration = Duration::from_secs(4);
+/// The most that UDP carries without extensions.
+pub const MAX_DATAGRAM: usize = 512;
+
+#[derive(Clone, Debug)]
+pub struct Resolver {
+    pub(super) servers: Vec<SocketAddr>,
+    hosts: Vec<(String, IpAddr)>,
+}
+
+fn lines(text: &str) -> impl Iterator<Item = std::str::SplitWhitespace<'_>> {
+    text.lines().filter_map(|line| line.split(['#', ';']).next()).map(str::split_whitespace)
+}
+
+impl Resolver {
+    /// From the text of a resolv.conf and of a hosts file.
+    pub fn new(configuration: &str, hosts: &str) -> Self {
+        let server = |mut words: std::str::SplitWhitespace<'_>| {
+            let address = words.next().filter(|key| *key == "nameserver").and(words.next())?;
+            format!("{address}:{PORT}").parse().or(format!("[{address}]:{PORT}").parse()).ok()
+        };
+        let mut servers: Vec<_> = lines(configuration).filter_map(server).take(MAX_SERVERS).collect();
+        if servers.is_empty() {
+            servers.push((Ipv4Addr::LOCALHOST, PORT).into());
+        }
+        let entries = lines(hosts).filter_map(|mut words| Some((words.next()?.parse().ok()?, words)));
+        let hosts = entries.flat_map(|(address, names)| {
+            names.filter_map(move |name| Some((dns::normal_name(name)?, address)))
+        });
+        Self { servers, hosts: hosts.collect() }
+    }
+
+    /// The response, and the addresses that it gives.
+    pub(super) async fn resolve(&self, question: &Question<'_>) -> (Vec<u8>, Vec<IpAddr>) {
+        let listed: Vec<_> =
+            self.hosts.iter().filter(|(name, _)| *name == question.name).map(|entry| entry.1).collect();
+        if !listed.is_empty() && question.is_for_addresses() {
+            return (question.answer(&listed), listed);
+        }
+        for server in &self.servers {
+            if let Ok(Ok(response)) = tokio::time::timeout(PATIENCE, ask(*server, question)).await
+                && dns::is_conclusive(&response)
+                && let Some(addresses) = question.addresses_in(&response)
+            {
+                return (response, addresses);
+            }
+        }
+        (question.fail(Code::Failure), Vec::new())
+    }
+}
+
+async fn ask(server: SocketAddr, question: &Question<'_>) -> io::Result<Vec<u8>> {
+    let mut id = [0; 2];
+    rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
+    let id = u16::from_ne_bytes(id);
+    let any: IpAddr =
+        if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let (socket, query) = (UdpSocket::bind((any, 0)).await?, question.afresh(id));
+    socket.connect(server).await?;
+    socket.send(&query).await?;
+    let response = loop {
+        let mut response = Vec::with_capacity(8 * MAX_DATAGRAM);
+        socket.recv_buf(&mut response).await?;
+        if let Some(response) = question.adopt(id, response) {
+            break response;
+        }
+    };
+    if !dns::is_truncated(&response) {
+        return Ok(response);
+    }
+    let mut stream = TcpStream::connect(server).await?;
+    write_message(&mut stream, &query).await?;
+    question.adopt(id, read_message(&mut stream).await?).ok_or(io::ErrorKind::InvalidData.into())
+}
+
+pub async fn read_message(stream: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Vec<u8>> {
+    let mut message = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut message).await.and(Ok(message))
+}
+
+pub async fn write_message(stream: &mut (impl AsyncWriteExt + Unpin), message: &[u8]) -> io::Result<()> {
+    stream.write_all(&[&(message.len() as u16).to_be_bytes(), message].concat()).await
+}

@@ -1,0 +1,131 @@
+//! The rules of `--allow-host`.
+
+use super::{Block, dns};
+use std::net::IpAddr;
+use std::str::FromStr;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rule {
+    host: Host,
+    /// `None` for every port.
+    port: Option<u16>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Host {
+    Name(String),
+    /// Every name that ends so. It starts with the dot.
+    Suffix(String),
+    Block(Block),
+}
+
+/// Unlike `str::parse`, it takes no sign.
+fn number<T: FromStr>(text: &str) -> Option<T> {
+    text.parse().ok().filter(|_| !text.starts_with('+'))
+}
+
+fn parse_block(text: &str) -> Result<Option<Block>, &'static str> {
+    let (address, prefix) =
+        text.split_once('/').map_or((text, None), |(address, prefix)| (address, Some(prefix)));
+    let Ok(address) = address.parse::<IpAddr>() else { return Ok(None) };
+    let width = Block::single(address).prefix;
+    let prefix = prefix.map_or(Some(width), number).filter(|prefix| *prefix <= width);
+    let block = Block { address, prefix: prefix.ok_or("the length of the prefix is out of range")? };
+    if block != block.network() {
+        return Err("the address has bits set beyond its prefix");
+    }
+    let address = address.to_canonical();
+    Ok(Some(Block { address, prefix: block.prefix - (width - Block::single(address).prefix) }))
+}
+
+fn parse_host(text: &str) -> Result<Host, &'static str> {
+    if let Some(inner) = text.strip_prefix('[') {
+        let block = parse_block(&inner.replacen(']', "", 1))?.filter(|_| inner.contains(']'));
+        return block.map(Host::Block).ok_or("brackets must hold an IPv6 address or block");
+    }
+    if let Some(block) = parse_block(text)? {
+        return Ok(Host::Block(block));
+    }
+    let parent = text.strip_prefix("*.");
+    // A name that ends in a number is an address in some other spelling, such as 127.1 or 0x7f000001.
+    let is_name = |name: &String| {
+        !name
+            .rsplit('.')
+            .next()
+            .is_some_and(|last| last.starts_with("0x") || last.bytes().all(|byte| byte.is_ascii_digit()))
+    };
+    let name = dns::normal_name(parent.unwrap_or(text)).filter(is_name);
+    let name = name.ok_or("expected a name, *.name, an address or a CIDR block, with an optional :PORT")?;
+    Ok(if parent.is_some() { Host::Suffix(format!(".{name}")) } else { Host::Name(name) })
+}
+
+impl FromStr for Rule {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text.contains("://") {
+            return Err("give the host alone, not a URL");
+        }
+        // The colons of a bare IPv6 address are its own.
+        let with_port =
+            text.rsplit_once(':').filter(|(host, _)| !host.contains(':') || host.contains([']', '/']));
+        let Some((host, port)) = with_port else { return Ok(Self { host: parse_host(text)?, port: None }) };
+        let port = number(port).filter(|port| *port != 0).ok_or("the port must be from 1 to 65535")?;
+        Ok(Self { host: parse_host(host)?, port: Some(port) })
+    }
+}
+
+impl Rule {
+    pub(super) fn has_port(&self, port: u16) -> bool {
+        self.port.is_none_or(|own| own == port)
+    }
+
+    /// `name` is in its normal form.
+    pub(super) fn has_name(&self, name: &str) -> bool {
+        match &self.host {
+            Host::Name(own) => own == name,
+            Host::Suffix(suffix) => name.ends_with(suffix),
+            Host::Block(_) => false,
+        }
+    }
+
+    pub(super) fn block(&self) -> Option<Block> {
+        if let Host::Block(block) = self.host { Some(block) } else { None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_form_is_understood() {
+        let unique_local = || Host::Block(Block::v6([0xfd00, 0, 0, 0, 0, 0, 0, 0], 8));
+        for (text, host, port) in [
+            ("PyPI.org.", Host::Name("pypi.org".into()), None),
+            ("*.Example.com:443", Host::Suffix(".example.com".into()), Some(443)),
+            ("10.0.0.0/8:22", Host::Block(Block::v4([10, 0, 0, 0], 8)), Some(22)),
+            ("::ffff:10.0.0.0/104", Host::Block(Block::v4([10, 0, 0, 0], 8)), None),
+            ("::1", Host::Block(Block::v6([0, 0, 0, 0, 0, 0, 0, 1], 128)), None),
+            ("[::1]:80", Host::Block(Block::v6([0, 0, 0, 0, 0, 0, 0, 1], 128)), Some(80)),
+            ("fd00::/8:80", unique_local(), Some(80)),
+            ("[fd00::/8]:80", unique_local(), Some(80)),
+            ("[fd00::]/8", unique_local(), None),
+        ] {
+            assert_eq!(text.parse(), Ok(Rule { host, port }), "{text}");
+        }
+    }
+
+    #[test]
+    fn malformed_rules_are_refused() {
+        let names =
+            ["", ".", "*", "*.", "a*.com", "a.*.com", "a..b", "a b", "https://a.com", "a.com/path", "é.com"];
+        let ports = ["a.com:", "a.com:0", "a.com:65536", "a.com:+1", ":80"];
+        let addresses = ["127.1", "2130706433", "0x7f000001", "010.0.0.1", "1.2.3.256", "[::1", "[a.com]"];
+        for text in
+            [&names[..], &ports, &addresses, &["10.0.0.0/33", "10.0.0.1/8", "::/129", "10.0.0.0/"]].concat()
+        {
+            assert!(text.parse::<Rule>().is_err(), "{text}");
+        }
+    }
+}

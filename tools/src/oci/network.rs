@@ -1,0 +1,33 @@
+//! A bundle's network: its namespace, its settings, and the policy that narrows it.
+
+use super::spec::Spec;
+use crate::network::{self, HOSTS_FILE, NetworkNamespace, NetworkPlan, RESOLVER_FILE};
+use anyhow::{Result, ensure};
+use gofer::net::{Policy, Reach};
+use std::path::Path;
+
+pub const NAMESPACE: &str = "network";
+
+pub fn plan(bundle: &Path, spec: &Spec, policy: Option<Policy>) -> Result<NetworkPlan> {
+    let namespace = match spec.linux.namespaces.iter().find(|namespace| namespace.r#type == NAMESPACE) {
+        None => NetworkNamespace::Inherited,
+        Some(namespace) if namespace.path.is_empty() => NetworkNamespace::New,
+        Some(namespace) => NetworkNamespace::Joined(namespace.path.clone().into()),
+    };
+    for name in spec.linux.sysctl.keys() {
+        ensure!(name.starts_with("net.") && !name.contains('/'), "linux.sysctl {name} is not supported");
+        ensure!(namespace != NetworkNamespace::Inherited, "linux.sysctl {name} needs a network namespace");
+    }
+    // An engine binds files of its own over these. Without one, the host's serve.
+    let source = |path: &str| {
+        let bound = spec.mounts.iter().rfind(|mount| mount.destination == Path::new(path));
+        bound.map_or(path.into(), |mount| bundle.join(&mount.source))
+    };
+    Ok(NetworkPlan {
+        policy: policy.unwrap_or(Policy { reach: Reach::Everything, rules: Vec::new() }),
+        resolver: network::resolver(&source(RESOLVER_FILE), &source(HOSTS_FILE)),
+        namespace,
+        settings: spec.linux.sysctl.clone().into_iter().collect(),
+        published: Vec::new(),
+    })
+}

@@ -1,0 +1,116 @@
+//! The network gofer's process: it enters its network namespace, jails itself, and serves.
+
+use crate::control::Report;
+use crate::jail::{self, allowed};
+use crate::network::{NetworkNamespace, NetworkPlan};
+use anyhow::{Context, Result, ensure};
+use gofer::net::{Broker, Published, Settings, Site, Survey};
+use rustix::thread::{CapabilitySet, LinkNameSpaceType};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+const PING_GROUPS: &str = "net.ipv4.ping_group_range";
+const FIRST_OPEN_PORT: &str = "net.ipv4.ip_unprivileged_port_start";
+
+/// `caller` is the ids to map in this process's user namespace, if it has its own.
+pub fn main(
+    plan: &NetworkPlan,
+    caller: Option<(u32, u32)>,
+    supervisor: BorrowedFd<'_>,
+    sentry: BorrowedFd<'_>,
+) -> u8 {
+    let serve = |broker: &'static Broker| {
+        gofer::wire::send(supervisor, &Report::Ready, &[])?;
+        broker.serve().context("the network gofer failed")
+    };
+    match set_up(plan, caller, supervisor, sentry).and_then(serve) {
+        // To end before it is killed would look like a failure.
+        Ok(()) => loop {
+            std::thread::park();
+        },
+        Err(error) => super::give_up(supervisor, error),
+    }
+}
+
+fn set_up(
+    plan: &NetworkPlan,
+    caller: Option<(u32, u32)>,
+    supervisor: BorrowedFd<'_>,
+    sentry: BorrowedFd<'_>,
+) -> Result<&'static Broker> {
+    jail::process::die_with_parent(supervisor)?;
+    if let Some((uid, gid)) = caller {
+        jail::map_root("self", uid, gid, false)?;
+    }
+    jail::enter_namespaces_with(plan.namespace == NetworkNamespace::New)?;
+    let site = settle(plan)?;
+    jail::files::enter_empty_root()?;
+    // In a container's network, the Sentry decides who may take a low port.
+    jail::keep_only(if matches!(site, Site::Host) {
+        CapabilitySet::empty()
+    } else {
+        CapabilitySet::NET_BIND_SERVICE
+    })?;
+    jail::files::forbid_all_paths()?;
+    jail::raise_limits()?;
+    let (policy, resolver) = (plan.policy.clone(), plan.resolver.clone());
+    let published =
+        plan.published.iter().map(|Published(socket, port)| Ok(Published(socket.try_clone()?, *port)));
+    let published = published.collect::<Result<_>>()?;
+    let broker =
+        Broker::new(Settings { policy, resolver, site, published, sentry: sentry.try_clone_to_owned()? })
+            .context("cannot start the network gofer")?;
+    jail::seccomp::seal(&[allowed::NETWORK_GOFER, allowed::COMMON])?;
+    Ok(broker)
+}
+
+/// Joins the container's namespace, and sets up what is ours to set up there.
+fn settle(plan: &NetworkPlan) -> Result<Site> {
+    let is_containers_own = match &plan.namespace {
+        NetworkNamespace::Hidden => return Ok(Site::Host),
+        NetworkNamespace::Inherited => false,
+        NetworkNamespace::New => true,
+        NetworkNamespace::Joined(path) => {
+            join(path).with_context(|| format!("cannot join the network namespace {}", path.display()))?
+        }
+    };
+    let survey = Survey::new().context("cannot open a netlink socket")?;
+    if plan.namespace == NetworkNamespace::New {
+        survey.raise_loopback().context("cannot bring the loopback interface up")?;
+    }
+    ensure!(is_containers_own || plan.settings.is_empty(), "linux.sysctl would change the host's network");
+    for (name, value) in &plan.settings {
+        write_setting(name, value)?;
+    }
+    // The guest's pings go through a ping socket of ours, which by default nobody may have.
+    if is_containers_own && read_setting(PING_GROUPS)? == "1\t0" {
+        write_setting(PING_GROUPS, &format!("{0} {0}", rustix::process::getegid().as_raw()))?;
+    }
+    Ok(Site::Container(survey, read_setting(FIRST_OPEN_PORT)?.parse().unwrap_or(u16::MAX)))
+}
+
+/// Whether it is another than the one that this process was in.
+fn join(path: &Path) -> Result<bool> {
+    let namespace = std::fs::File::open(path)?;
+    let is_another = namespace.metadata()?.ino() != std::fs::metadata("/proc/self/ns/net")?.ino();
+    if is_another {
+        rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?;
+    }
+    Ok(is_another)
+}
+
+fn setting_path(name: &str) -> String {
+    format!("/proc/sys/{}", name.replace('.', "/"))
+}
+
+fn read_setting(name: &str) -> Result<String> {
+    Ok(std::fs::read_to_string(setting_path(name))
+        .with_context(|| format!("cannot read {name}"))?
+        .trim()
+        .into())
+}
+
+fn write_setting(name: &str, value: &str) -> Result<()> {
+    std::fs::write(setting_path(name), value).with_context(|| format!("cannot set {name}"))
+}

@@ -1,0 +1,59 @@
+//! Starting and ending the network gofer.
+
+use super::link::Arrival;
+use super::{Jailed, conclude};
+use crate::control::Report;
+use crate::network::{NetworkNamespace, NetworkPlan};
+use crate::roles;
+use anyhow::Result;
+use gofer::wire;
+use rustix::event::{PollFd, PollFlags};
+use std::os::fd::{AsFd, OwnedFd};
+
+const ROLE: &str = "network gofer";
+
+pub struct NetworkGofer {
+    pub(super) jailed: Jailed,
+    /// It is in a network namespace that is the container's alone.
+    pub holds_namespace: bool,
+}
+
+impl NetworkGofer {
+    /// Also returns the Sentry's end of the link to it.
+    pub fn start(plan: NetworkPlan, caller: Option<(u32, u32)>, log: &OwnedFd) -> Result<(Self, OwnedFd)> {
+        let is_joined = matches!(plan.namespace, NetworkNamespace::Joined(_));
+        let holds_namespace = is_joined || plan.namespace == NetworkNamespace::New;
+        // A new user namespace would take away the right to join, which a rootless engine gives with its own.
+        let caller = caller.filter(|_| !is_joined || !rustix::process::geteuid().is_root());
+        let (sentry_end, gofer_end) = wire::pair()?;
+        let listeners = plan.published.iter().map(|published| published.0.as_fd());
+        let kept: Vec<_> = listeners.chain([gofer_end.as_fd()]).collect();
+        let main = |link: &OwnedFd| roles::network::main(&plan, caller, link.as_fd(), gofer_end.as_fd());
+        Ok((Self { jailed: Jailed::start(caller.is_some(), log, &kept, main)?, holds_namespace }, sentry_end))
+    }
+
+    /// It has no input from the guest until it is ready, so this wait is safe.
+    pub fn await_ready(&mut self) -> Result<()> {
+        loop {
+            let mut polled = [PollFd::new(&self.jailed.link, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))?;
+            match self.jailed.link.receive() {
+                Arrival::Message(Report::Ready) => return Ok(()),
+                Arrival::Message(report) => return conclude(report).map(drop),
+                Arrival::End => return Err(self.jailed.describe_end(ROLE)),
+                Arrival::Nothing => {}
+            }
+        }
+    }
+
+    pub fn outcome(&mut self) -> Option<Result<u8>> {
+        self.jailed.outcome(ROLE)
+    }
+
+    /// Once this returns, its ports are free.
+    pub fn stop(&mut self) {
+        self.jailed.process.kill();
+        // It may have been reaped already.
+        let _ = self.jailed.process.wait();
+    }
+}
