@@ -80,6 +80,11 @@ impl Futex {
         Ok(Self { address: address.cast(), key: key.flatten().ok_or(EFAULT)? })
     }
 
+    /// `EFAULT` for a word beyond the end of a shared file, which the map cannot tell.
+    pub fn check_backed(self, task: &Task) -> SysResult<()> {
+        if let Key::Shared { .. } = self.key { task.read(self.address).map(drop) } else { Ok(()) }
+    }
+
     fn check_value(self, task: &Task, expected: u32) -> SysResult<()> {
         if task.read(self.address)? == expected { Ok(()) } else { Err(EAGAIN) }
     }

@@ -174,6 +174,9 @@ pub fn setns(task: &Task, fd: Fd, flags: u32) -> SysResult<()> {
             membership.join(task, namespace)?;
         }
     }
+    if !Arc::ptr_eq(&membership.namespaces.ipc, &task.ipc()) {
+        task.leave_undo_list();
+    }
     membership.apply(task);
     Ok(())
 }

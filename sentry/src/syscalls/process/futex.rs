@@ -54,8 +54,13 @@ pub async fn futex(
             let deadline = timeout()?.map(|timeout| task.restartable_deadline(timeout));
             futexes.wait(task, word(address)?, value, MATCH_ANY, deadline).await.map(|()| 0)
         }
-        FUTEX_WAKE => Ok(futexes.wake(word(address)?, MATCH_ANY, first_limit)),
-        FUTEX_WAKE_BITSET => Ok(futexes.wake(word(address)?, bits?, first_limit)),
+        FUTEX_WAKE | FUTEX_WAKE_BITSET => {
+            let futex = word(address)?;
+            match futexes.wake(futex, if command == FUTEX_WAKE { MATCH_ANY } else { bits? }, first_limit) {
+                0 => futex.check_backed(task).map(|()| 0),
+                woken => Ok(woken),
+            }
+        }
         FUTEX_REQUEUE | FUTEX_CMP_REQUEUE => {
             let [Ok(to_wake), Ok(to_move)] = counts.map(usize::try_from) else { return Err(EINVAL) };
             futexes.requeue(

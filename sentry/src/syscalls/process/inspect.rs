@@ -99,6 +99,8 @@ pub fn kcmp(task: &Task, first: Pid, second: Pid, kind: u32, first_fd: Fd, secon
     const FILES: u32 = 2;
     const FS: u32 = 3;
     const SIGNAL_ACTIONS: u32 = 4;
+    const IO_CONTEXT: u32 = 5;
+    const UNDO_LIST: u32 = 6;
     /// The order must not give away the Sentry's addresses.
     static DISGUISE: LazyLock<std::hash::RandomState> = LazyLock::new(Default::default);
     let find = |pid| task.kernel.tasks.lock().task(task.given_pid(pid)?);
@@ -113,6 +115,9 @@ pub fn kcmp(task: &Task, first: Pid, second: Pid, kind: u32, first_fd: Fd, secon
             FILES => Arc::as_ptr(&target.files()).addr(),
             FS => Arc::as_ptr(&target.fs()).addr(),
             SIGNAL_ACTIONS => Arc::as_ptr(&target.process.state.lock().actions).addr(),
+            // No task has one, like those in Linux that have never needed one.
+            IO_CONTEXT => 0,
+            UNDO_LIST => target.semaphore_undo.lock().as_ref().map_or(0, |list| Arc::as_ptr(list).addr()),
             _ => return Err(unsupported("this kind of kcmp", EINVAL)),
         };
         Ok((DISGUISE.hash_one(address), address))

@@ -53,7 +53,7 @@ super::table::syscalls! {
     ptrace(Int, Int, Hex, Hex) => ptrace::ptrace.await, Partial("No hardware breakpoints or watchpoints.");
     process_vm_readv(Int, InArray(16), Size, InArray(16), Size, Hex) => inspect::process_vm_readv, Full;
     process_vm_writev(Int, InArray(16), Size, InArray(16), Size, Hex) => inspect::process_vm_writev, Full;
-    kcmp(Int, Int, Int, Int, Int) => inspect::kcmp, Partial("No I/O contexts, semaphore undo lists or epoll targets.");
+    kcmp(Int, Int, Int, Int, Int) => inspect::kcmp, Partial("No epoll targets.");
     futex(Pointer, Hex, Int, In(16), Pointer, Hex) => futex::futex.await, Partial("Priority-inheriting locks work, but change no priority.");
     futex_waitv(InArray(24), Int, Hex, In(16), Int) => futex::futex_waitv.await, Full;
     membarrier(Hex, Hex) => membarrier::membarrier.await, Partial("No restartable sequences.");
