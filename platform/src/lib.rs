@@ -79,7 +79,6 @@ pub struct Platform {
     globals: &'static layout::Globals,
     nursery: nursery::Nursery,
     listener: Option<Listener>,
-    first_stub: i32,
 }
 
 impl Platform {
@@ -108,14 +107,8 @@ impl Platform {
                 (ptrace::tracer::adopt_first(pid, &image, courier).map_err(StartError)?, None)
             }
         };
-        let first_stub = first.pid();
         let nursery = nursery::Nursery::new(Thread::first_in_space(first), listener.is_some());
-        Ok(Box::leak(Box::new(Self { backend, globals: image.globals, nursery, listener, first_stub })))
-    }
-
-    /// The id, in the Sentry's PID namespace, of the stub that all others descend from.
-    pub fn first_stub(&self) -> i32 {
-        self.first_stub
+        Ok(Box::leak(Box::new(Self { backend, globals: image.globals, nursery, listener })))
     }
 
     /// The number that guests know the calling worker's core by.

@@ -176,6 +176,13 @@ impl Thread {
         }
     }
 
+    /// Has the thread give up its core before it runs again. A ptrace stop has done that already.
+    pub fn yield_on_resume(&self) {
+        if let Link::Seccomp(link) = &self.process.link {
+            link.yield_on_resume();
+        }
+    }
+
     pub async fn fp_state(&self) -> SysResult<FpState> {
         Ok(on_link!(self, fp_state())?)
     }

@@ -16,7 +16,6 @@ pub use watch::{HostWatch, ready};
 use crate::stub::layout::{Doorbell, Globals};
 use abi::errno::*;
 use std::sync::OnceLock;
-use std::task::Poll;
 
 pub(crate) struct Runtime {
     pub cores: cores::Cores,
@@ -67,19 +66,6 @@ pub fn blocking<T>(call: impl FnOnce() -> T) -> T {
         worker::replace(core);
     }
     call()
-}
-
-/// Lets other tasks run.
-pub async fn yield_now() {
-    let mut yielded = false;
-    std::future::poll_fn(|context| {
-        if std::mem::replace(&mut yielded, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await
 }
 
 /// The host core that the calling thread is on. Workers are pinned.

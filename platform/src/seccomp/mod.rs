@@ -53,6 +53,7 @@ struct Known {
     cargo: data::Cargo,
     /// How many orders are to be carried out as the guest resumes.
     deferred_orders: usize,
+    yields: bool,
 }
 
 impl Link {
@@ -201,7 +202,12 @@ impl Link {
         known.context = *context;
         known.cargo.hand_over(slot);
         let has_orders = std::mem::take(&mut known.deferred_orders) > 0;
-        self.reply(&mut known, if has_orders { command::RUN_ORDERS_AND_RESUME } else { command::RESUME });
+        let command = match std::mem::take(&mut known.yields) {
+            _ if has_orders => command::RUN_ORDERS_AND_RESUME,
+            true => command::YIELD_AND_RESUME,
+            false => command::RESUME,
+        };
+        self.reply(&mut known, command);
         has_orders
     }
 
@@ -307,6 +313,10 @@ impl Link {
             .inspect_err(|_| _ = self.expected.lock().replace(&[]))?;
         self.close_orders(process).await?;
         Ok(result)
+    }
+
+    pub fn yield_on_resume(&self) {
+        self.known.lock().yields = true;
     }
 
     pub fn defer(&self, orders: &[Order]) -> bool {

@@ -332,7 +332,12 @@ label entry
 2:  ret
 3:  cmp al, {COMMAND_MAKE_FRAME}
     je .Lmake_frame
-    cmp al, {COMMAND_EXCHANGE}
+    cmp al, {COMMAND_YIELD_AND_RESUME}
+    jne 4f
+    mov eax, {SYS_SCHED_YIELD}
+    syscall
+    jmp .Lcopy_out
+4:  cmp al, {COMMAND_EXCHANGE}
     jne .Lrun_orders
     mov rdi, [rbx + {S_ORDERS} + 8]
     mov eax, [rbx + {S_ORDERS} + 16]

@@ -137,8 +137,9 @@ pub mod command {
     pub const RESUME: u8 = 1;
     pub const MAKE_FRAME: u8 = 2;
     pub const RUN_ORDERS: u8 = 3;
-    /// If one fails, the guest is not resumed.
-    pub const RUN_ORDERS_AND_RESUME: u8 = 5;
     /// Compare and exchange the word that the first order names.
     pub const EXCHANGE: u8 = 4;
+    /// If one fails, the guest is not resumed.
+    pub const RUN_ORDERS_AND_RESUME: u8 = 5;
+    pub const YIELD_AND_RESUME: u8 = 6;
 }

@@ -25,6 +25,8 @@ std::arch::global_asm!(
     AT_SYSINFO_EHDR = const libc::AT_SYSINFO_EHDR,
     COMMAND_EXCHANGE = const command::EXCHANGE,
     COMMAND_MAKE_FRAME = const command::MAKE_FRAME,
+    COMMAND_YIELD_AND_RESUME = const command::YIELD_AND_RESUME,
+    SYS_SCHED_YIELD = const sysno::sched_yield,
     COMMAND_RESUME = const command::RESUME,
     DATA_SIZE = const DATA_SIZE,
     DOORBELLS = const DOORBELLS,

@@ -10,8 +10,8 @@ use abi::resource::Resource;
 use platform::runtime::cpu_count;
 use std::ops::RangeInclusive;
 
-/// The hand-off to the Sentry and back has already given the host's scheduler its chance.
-pub fn sched_yield(_task: &Task) -> SysResult<()> {
+pub fn sched_yield(task: &Task) -> SysResult<()> {
+    task.thread()?.yield_on_resume();
     Ok(())
 }
 
