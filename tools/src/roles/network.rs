@@ -5,6 +5,7 @@ use crate::jail::{self, allowed};
 use crate::network::{NetworkNamespace, NetworkPlan};
 use anyhow::{Context, Result, ensure};
 use gofer::net::{Broker, Published, Settings, Site, Survey};
+use rustix::net::{AddressFamily, SocketType, ipproto};
 use rustix::thread::{CapabilitySet, LinkNameSpaceType};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
@@ -84,7 +85,9 @@ fn settle(plan: &NetworkPlan) -> Result<Site> {
         write_setting(name, value)?;
     }
     // The guest's pings go through a ping socket of ours, which by default nobody may have.
-    if is_containers_own && read_setting(PING_GROUPS)? == "1\t0" {
+    let may_ping =
+        || rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, Some(ipproto::ICMP)).is_ok();
+    if is_containers_own && plan.settings.iter().all(|(name, _)| name != PING_GROUPS) && !may_ping() {
         write_setting(PING_GROUPS, &format!("{0} {0}", rustix::process::getegid().as_raw()))?;
     }
     Ok(Site::Container(survey, read_setting(FIRST_OPEN_PORT)?.parse().unwrap_or(u16::MAX)))
