@@ -167,6 +167,13 @@ except OSError: print(len(held))"#,
 });
 
 test!(nginx_serves_a_thousand_clients_inside_and_on_a_published_port, |scene| {
+    // The run ends after so many responses, however long they take.
+    scene.write(
+        "enough.lua",
+        "local ffi, count = require 'ffi', 0
+         ffi.cdef 'int getpid(); int kill(int, int);'
+         function response() count = count + 1; if count == 2000 then ffi.C.kill(ffi.C.getpid(), 2) end end",
+    );
     scene.write(
         "nginx.conf",
         "daemon off; pid /tmp/pid; worker_processes 2; worker_rlimit_nofile 4096; events { worker_connections 4000; }
@@ -176,7 +183,7 @@ test!(nginx_serves_a_thousand_clients_inside_and_on_a_published_port, |scene| {
     let outcome = in_world(
         scene,
         r#"
-        mkfifo ../go; load='ulimit -n 4096; wrk -t2 -c1000 -d2s --timeout 60s'
+        mkfifo ../go; load='ulimit -n 4096; wrk -t1 -c1000 -d80s --timeout 80s -s enough.lua'
         cloison do --user 1000 --publish 9000:8000 sh -c "
             nginx -p . -c nginx.conf -e stderr & read go; $load http://127.0.0.1:8000/page" <../go &
         exec 3>../go
