@@ -92,6 +92,7 @@ impl Policy {
             Reach::Everything => Ok(Permit::Outright),
             Reach::Public if is_public || is_given => Ok(Permit::Outright),
             _ if !is_public && !is_given => Err(Refusal::Internal(shown_name, to)),
+            _ if is_public && is_given => Ok(Permit::Outright),
             _ if allowed_name.is_some() => Ok(Permit::ByName),
             _ if is_given => Ok(Permit::Outright),
             _ => Err(shown_name.map_or(Refusal::Address(to), |name| Refusal::Port(name, to.port()))),
@@ -153,6 +154,8 @@ mod tests {
         assert_eq!(policy.decide(at("192.0.2.1", 80), &["a.test"]), Err(Refusal::Port("a.test".into(), 80)));
         assert_eq!(policy.decide(at("::ffff:10.1.1.1", 22), &[]), Ok(Permit::Outright));
         assert!(policy.decide(at("10.1.1.1", 443), &["a.test"]).is_err());
+        let with_address = self::policy(Reach::Nothing, &["a.test", "1.1.1.1:443"]);
+        assert_eq!(with_address.decide(at("1.1.1.1", 443), &["a.test"]), Ok(Permit::Outright));
         assert!(policy.may_look_up("a.test") && policy.may_look_up("x.y.b.test"));
         assert!(!["b.test", "xb.test", "x.a.test", "a.test.x"].iter().any(|name| policy.may_look_up(name)));
     }

@@ -87,6 +87,7 @@ impl Broker {
             (Transport::Udp | Transport::Ping, None) => {}
             (Transport::Udp, Some(place)) => {
                 self.check_shared()?;
+                self.gate.check_place(place.address)?;
                 let mut socket = open_at(place);
                 if matches!(socket, Err(EADDRINUSE)) {
                     // The holder may be an exchange that has yet to see its channel close.
@@ -154,7 +155,7 @@ impl Exchange {
                 };
                 return self.broker.spawn(answer).map(drop);
             }
-            Passage::Inspected if inspect::opens_quic(payload) => {
+            Passage::Inspected if inspect::opens_quic(payload, to.port()) => {
                 return Err(gate.refuse(&Refusal::Unchecked("QUIC", to)));
             }
             Passage::Inspected | Passage::Direct => self.peers.insert(to),

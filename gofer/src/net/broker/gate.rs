@@ -96,6 +96,20 @@ impl Gate {
         }
     }
 
+    /// A guest that listened where the gofer sends its queries could give an allowed name any address.
+    pub fn check_place(&self, place: SocketAddr) -> SysResult<()> {
+        let place = super::canonical(place);
+        let covers = |server: &SocketAddr| {
+            server.port() == place.port()
+                && (server.ip() == place.ip() || place.ip().is_unspecified() && server.ip().is_loopback())
+        };
+        if self.policy.reach != Reach::Everything && self.resolver.servers.iter().any(covers) {
+            Err(EADDRINUSE)
+        } else {
+            Ok(())
+        }
+    }
+
     pub fn note_caller(&self, from: SocketAddr) {
         self.callers.lock().insert(from);
     }

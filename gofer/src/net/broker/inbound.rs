@@ -91,6 +91,7 @@ impl Broker {
 
     pub(super) fn listen(&'static self, place: Place) -> SysResult<()> {
         self.check_shared()?;
+        self.gate.check_place(place.address)?;
         let mut listeners = self.inbound.listeners.lock();
         if let Some((users, _)) = listeners.get_mut(&place) {
             *users += 1;

@@ -134,9 +134,20 @@ impl Broker {
             if flags == RecvFlags::PEEK {
                 rustix::io::read(client, &mut input[..count])?;
             }
-            server.write_all(&output).await?;
+            write_while_wanted(server, &output, client).await?;
             output.clear();
         }
+    }
+}
+
+/// Fails once the client has gone, if the server has stopped reading.
+async fn write_while_wanted(server: &mut WriteHalf<'_>, bytes: &[u8], client: &UnixStream) -> io::Result<()> {
+    let mut writing = pin!(server.write_all(bytes));
+    loop {
+        if let Ok(result) = timeout(LINGER, &mut writing).await {
+            return result;
+        }
+        rustix::net::send(client, &[], SendFlags::NOSIGNAL)?;
     }
 }
 

@@ -95,22 +95,22 @@ impl Requests {
     /// Whether no server would take the first line, of which `part` is new, for a request.
     fn is_something_else(&self, part: &[u8], is_whole: bool) -> bool {
         let line = &self.held[..];
-        if line.first().is_some_and(|first| !is_token(*first) && !first.is_ascii_whitespace())
-            || part.contains(&0)
+        // What the most lenient servers split a request line at.
+        let is_blank = |byte: &u8| matches!(byte, 9..=13 | 28..=32 | 0x85 | 0xa0);
+        let has_target = || {
+            let target = line.split(is_blank).filter(|word| !word.is_empty()).nth(1).unwrap_or_default();
+            target.starts_with(b"/") || contains(target, b"://")
+        };
+        if line.first().is_some_and(|first| !is_token(*first) && !is_blank(first))
+            || part.contains(&0) && !has_target()
         {
             return true;
         }
         if !is_whole && line.len() <= MAX_HELD {
             return false;
         }
-        let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
-        let Some(method) = words.next() else { return false };
-        let target = words.next().unwrap_or_default();
-        match is_whole {
-            // HTTP/0.9 has no version, and a host only in a URL.
-            true => !(contains(line, b"HTTP/") || method == b"GET" && contains(target, b"://")),
-            false => !(target.starts_with(b"/") || contains(target, b"://")),
-        }
+        // A line without a version, or with another protocol's, is a request to some servers.
+        !(line.iter().all(is_blank) || has_target() || is_whole && contains(line, b"HTTP/"))
     }
 
     fn release(&mut self, output: &mut Vec<u8>) {
@@ -170,7 +170,10 @@ impl Requests {
         };
         require(check, only("host")?.map(host_of), "an HTTP request without a Host")?;
         if let Some(target) = request.path.filter(|target| !target.starts_with('/') && *target != "*") {
-            let rest = target.split_once("://").map_or(target, |(_, rest)| rest);
+            let rest = target
+                .split_once("://")
+                .filter(|(scheme, _)| scheme.bytes().all(|byte| byte.is_ascii_alphabetic()))
+                .map_or(target, |(_, rest)| rest);
             require(check, rest.split(['/', '?']).next().map(host_of), "an HTTP request without a Host")?;
         }
         self.may_switch = only("upgrade")?.is_some() || request.method == Some("CONNECT");

@@ -95,14 +95,16 @@ impl Inspector {
     }
 }
 
-/// Whether a datagram opens a QUIC connection (version 1, version 2 or a draft), whose name is encrypted.
-pub fn opens_quic(datagram: &[u8]) -> bool {
-    matches!(
-        datagram,
-        [0xc0..=0xff, 0, 0, 0, 1, ..]
-            | [0xc0..=0xff, 0x6b, 0x33, 0x43, 0xcf, ..]
-            | [0xc0..=0xff, 0xff, 0, 0, ..]
-    ) && datagram.len() >= 1200
+/// Whether a datagram opens a QUIC connection, whose name is encrypted: any long header on the port of
+/// HTTPS, and elsewhere version 1, version 2 or a draft.
+pub fn opens_quic(datagram: &[u8], port: u16) -> bool {
+    port == 443 && matches!(datagram, [0x80..=0xff, ..])
+        || matches!(
+            datagram,
+            [0xc0..=0xff, 0, 0, 0, 1, ..]
+                | [0xc0..=0xff, 0x6b, 0x33, 0x43, 0xcf, ..]
+                | [0xc0..=0xff, 0xff, 0, 0, ..]
+        ) && datagram.len() >= 1200
 }
 
 #[cfg(test)]
@@ -148,6 +150,7 @@ mod tests {
             hello(&[], 99),
             hello(&["a.test", "b.test"], 99),
             after_alert,
+            [&[22, 4, 1], &hello(&[], 99)[3..]].concat(),
             b"\x16\x03\x01\0\x05\x01\0\0\x01x".to_vec(),
         ] {
             assert!(matches!(inspect(&bad), (output, Err(Violation::Unchecked(_))) if output.is_empty()));
@@ -169,6 +172,10 @@ mod tests {
             "GET / HTTP/1.1\r\nHost: a.test\r\nHost : b.test\r\n\r\n",
             "GET / HTTP/1.0\n\n",
             "GET  /  http/1.1\r\nHost: b.test\r\n\r\n",
+            "GET /\r\nHost: b.test\r\n\r\n",
+            "GET /\0 RTSP/1.0\r\nHost: b.test\r\n\r\n",
+            "\x0bGET / HTTP/1.1\r\nHost: b.test\r\n\r\n",
+            "CONNECT b.test:443/://a.test HTTP/1.1\r\nHost: a.test\r\n\r\n",
             "PRI * HTTP/2.0\r\n\r\n",
             "POST / HTTP/1.1\r\nHost: a.test\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n",
         ] {
@@ -181,14 +188,7 @@ mod tests {
 
     #[test]
     fn other_protocols_pass_without_delay() {
-        for input in [
-            &b"SSH-2.0-x y\r\n\0\0"[..],
-            b"ping",
-            b"hello there",
-            b"\0\0\0\x08",
-            b"\x16\x01\0\0",
-            &[b'x'; 70_000],
-        ] {
+        for input in [&b"SSH-2.0-x y\r\n\0\0"[..], b"ping", b"hello there", b"\0\0\0\x08", &[b'x'; 70_000]] {
             assert_eq!(inspect(input), (input.to_vec(), Ok(())));
         }
     }

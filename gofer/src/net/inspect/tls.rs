@@ -4,7 +4,6 @@ use super::{Check, MAX_HELD, Progress, Violation, require};
 
 pub const RECORD_KINDS: std::ops::RangeInclusive<u8> = 20..=23;
 const HANDSHAKE: u8 = 22;
-const MAJOR_VERSION: u8 = 3;
 const CLIENT_HELLO: u8 = 1;
 const SERVER_NAME: &[u8] = &[0, 0];
 const MALFORMED: Violation = Violation::Unchecked("a malformed TLS handshake");
@@ -53,8 +52,8 @@ impl Hello {
         check: Check<'_>,
     ) -> Result<Progress, Violation> {
         self.held.extend_from_slice(input);
-        let is_tls = self.held.get(1).is_none_or(|version| *version == MAJOR_VERSION);
-        if is_tls && !self.is_checked(check)? {
+        // Servers ignore a record's version, so it cannot mark another protocol.
+        if !self.is_checked(check)? {
             return if self.held.len() > MAX_HELD { Err(MALFORMED) } else { Ok(Progress::Reading) };
         }
         output.append(&mut self.held);
