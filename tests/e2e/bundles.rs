@@ -106,7 +106,8 @@ test!(read_only_and_masked_paths_are_enforced_outside_the_sentry, |scene| {
     ["data/hidden/file", "data/secret"].iter().for_each(|path| scene.write(path, "decoy"));
     let mut container = Running::start(&mut scene.cloison(&["run", "one"]));
     assert_eq!(container.line(), "ready");
-    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", container.sentry_and_gofer()[1])).unwrap();
+    let jailed = crate::harness::children_of(container.child.id());
+    let descriptors = jailed.iter().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd"))).flatten();
     let export = descriptors.flatten().map(|fd| fd.path()).find(|root| root.join("keep").exists()).unwrap();
     assert!(std::fs::write(export.join("keep/new"), "").is_err() && !export.join("hidden/file").exists());
     assert!(std::fs::read(export.join("secret")).is_err());

@@ -142,7 +142,8 @@ pub fn setpriority(task: &Task, kind: u32, who: u32, nice: i32) -> SysResult<()>
         Ok(())
     };
     // A refusal for one does not spare the rest.
-    chosen(task, kind, who)?.iter().filter_map(|target| set(target).err()).last().map_or(Ok(()), Err)
+    let results: Vec<_> = chosen(task, kind, who)?.iter().map(set).collect();
+    results.into_iter().collect()
 }
 
 /// The sizes of the first and the last `struct sched_attr`.
