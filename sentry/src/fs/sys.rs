@@ -61,7 +61,7 @@ static ROOT: Item<Place> = Directory(&[
     ("bus", EMPTY),
     ("class", Directory(&[("net", EMPTY), ("power_supply", EMPTY)])),
     ("dev", Directory(&[("block", EMPTY), ("char", EMPTY)])),
-    ("devices", Directory(&[("system", Directory(&[("cpu", CPUS)]))])),
+    ("devices", Directory(&[("system", Directory(&[("cpu", CPUS), ("node", NODES)]))])),
     ("firmware", EMPTY),
     ("fs", Directory(&[("cgroup", EMPTY)])),
     ("kernel", Directory(&[("mm", EMPTY)])),
@@ -91,6 +91,29 @@ const CPUS: Item<Place> = Numbered(
         ]),
     },
 );
+
+const NODES: Item<Place> = Directory(&[
+    ("has_cpu", ZERO),
+    ("has_memory", ZERO),
+    ("has_normal_memory", ZERO),
+    (
+        "node0",
+        Directory(&[
+            ("cpulist", ALL_LIST),
+            ("cpumap", ALL_MASK),
+            ("distance", File(0o444, |_, _| line(10))),
+            ("meminfo", File(0o444, node_memory)),
+        ]),
+    ),
+    ("online", ZERO),
+    ("possible", ZERO),
+]);
+
+fn node_memory(reader: &Task, _: &Place) -> SysResult<Vec<u8>> {
+    let [total, _, _, free] = reader.kernel.memory_use().map(|bytes| bytes >> 10);
+    let figures = [("MemTotal:", total), ("MemFree:", free), ("MemUsed:", total - free)];
+    Ok(figures.map(|(name, size)| format!("Node 0 {name:16}{size:8} kB\n")).concat().into())
+}
 
 const TOPOLOGY: Item<Place> = Directory(&[
     ("core_cpus", OWN_MASK),

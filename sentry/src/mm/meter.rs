@@ -4,15 +4,21 @@ use crate::config::{AreaUse, Question, Resident};
 use crate::prelude::*;
 use gofer::wire;
 use hashbrown::HashMap;
+use platform::runtime::Instant;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 #[derive(Default)]
-pub struct Meter(Mutex<Option<OwnedFd>>);
+pub struct Meter {
+    link: Mutex<Option<OwnedFd>>,
+    /// `Kernel::memory_use`, and until when it will do.
+    recent_use: Mutex<Option<([u64; 4], Instant)>>,
+}
 
 impl Meter {
     /// The default if there is no answer.
     fn ask<T: serde::de::DeserializeOwned + Default>(&self, question: Question) -> T {
-        let link = self.0.lock();
+        let link = self.link.lock();
         let ask = |link| wire::send(link, &question, &[]).and_then(|()| wire::receive(link)).ok();
         link.as_ref().and_then(ask).map(|(answer, _)| answer).unwrap_or_default()
     }
@@ -46,7 +52,7 @@ impl Task {
 impl Kernel {
     /// Gives the kernel a socket on which to send each `Question`.
     pub fn attach_meter(&self, link: OwnedFd) {
-        *self.meter.0.lock() = Some(link);
+        *self.meter.link.lock() = Some(link);
     }
 
     pub(crate) fn measure_threads(&self, tasks: &[Arc<Task>]) -> Vec<Resident> {
@@ -61,6 +67,13 @@ impl Kernel {
         let held = self.budget.used().min(total);
         let anonymous = self.anonymous_memory().min(total - held);
         [total, anonymous, held, total - anonymous - held]
+    }
+
+    /// The same, up to a second old. For sysinfo(2), which the C library calls in any process that sorts.
+    pub(crate) fn recent_memory_use(&self) -> [u64; 4] {
+        let recent = self.meter.recent_use.lock().filter(|(_, expiry)| Instant::now() < *expiry);
+        let recent = recent.unwrap_or_else(|| (self.memory_use(), Instant::after(Duration::from_secs(1))));
+        self.meter.recent_use.lock().insert(recent).0
     }
 
     /// The bytes of all guests' private memory. Pages that a fork still shares count in both processes.

@@ -183,7 +183,7 @@ pub fn text(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     let cpus: Vec<u32> = (0..cpu_count() as u32).filter(is_allowed).collect();
     add("Cpus_allowed", &cpu_mask(&cpus, cpu_count()));
     add("Cpus_allowed_list", &cpu_list(&cpus));
-    add("Mems_allowed", &1);
+    add("Mems_allowed", &"00000000,00000001");
     add("Mems_allowed_list", &0);
     add("voluntary_ctxt_switches", &task.sleeps());
     add("nonvoluntary_ctxt_switches", &0);

@@ -46,7 +46,7 @@ super::table::syscalls! {
     dup2(Descriptor, Descriptor) => descriptors::dup2, Full;
     dup3(Descriptor, Descriptor, OPEN) => descriptors::dup3, Full;
     fcntl(Descriptor, Int, In(32)) => control::fcntl.await,
-        Partial("There are no directory notifications, and the host's opens break no lease.");
+        Partial("There is no F_NOTIFY or SIGURG, and the host's opens break no lease.");
     ioctl(Descriptor, Hex, Hex) => control::ioctl, Partial("Files have no attribute flags or extent maps.");
     flock(Descriptor, Int) => locks::flock.await, Full;
 

@@ -13,7 +13,7 @@ super::table::syscalls! {
     semtimedop(Int, InArray(6), Int, In(16)) => system_v::semtimedop.await, Full;
     semctl(Int, Int, Int, Hex) => system_v::semctl, Full;
     shmget(Hex, Size, Octal) => system_v::shmget, Partial("No huge pages.");
-    shmat(Int, Pointer, Octal) => system_v::shmat.await, Full;
+    shmat(Int, Pointer, Octal) => system_v::shmat.await, Partial("A fork does not count as an attachment in the segment's times.");
     shmdt(Pointer) => system_v::shmdt.await, Full;
     shmctl(Int, Int, Pointer) => system_v::shmctl, Partial("The host may swap a locked segment.");
 

@@ -114,7 +114,7 @@ pub fn migrate_pages(
     let (_, to) = (read_mask(task, from, size)?, read_mask(task, to, size)?);
     inspect(task, pid)?;
     match to {
-        (_, true) if !task.credentials().has(Caps::SYS_NICE) => Err(EPERM),
+        (true, true) if !task.credentials().has(Caps::SYS_NICE) => Err(EPERM),
         (true, _) => Ok(()),
         _ => Err(EINVAL),
     }

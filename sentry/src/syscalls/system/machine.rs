@@ -51,7 +51,7 @@ pub fn setdomainname(task: &Task, address: UserPtr<u8>, length: u32) -> SysResul
 }
 
 pub fn sysinfo(task: &Task, out: UserPtr<Sysinfo>) -> SysResult<()> {
-    let [total_ram, _, shared_ram, free_ram] = task.kernel.memory_use();
+    let [total_ram, _, shared_ram, free_ram] = task.kernel.recent_memory_use();
     let info = Sysinfo {
         uptime: crate::time::uptime().as_secs_f64().ceil() as i64,
         // In fixed point, with 16 bits of fraction.

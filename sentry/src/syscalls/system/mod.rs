@@ -12,7 +12,7 @@ super::table::syscalls! {
     uname(Pointer) => machine::uname, Full;
     sethostname(InBytes, Int) => machine::sethostname, Full;
     setdomainname(InBytes, Int) => machine::setdomainname, Full;
-    sysinfo(Pointer) => machine::sysinfo, Full;
+    sysinfo(Pointer) => machine::sysinfo, Partial("The figures of memory may be a second old.");
     vhangup() => machine::vhangup, Full;
     getrandom(OutBytes, Size, Hex) => machine::getrandom, Full;
     getcpu(Pointer, Pointer) => machine::getcpu, Full;

@@ -22,7 +22,7 @@ super::table::syscalls! {
     alarm(Int) => timers::alarm, Full;
     getitimer(Int, Pointer) => timers::getitimer, Full;
     setitimer(Int, In(32), Pointer) => timers::setitimer, Full;
-    timer_create(Int, In(64), Pointer) => timers::timer_create, Full;
+    timer_create(Int, In(64), Pointer) => timers::timer_create, Partial("No alarm clocks.");
     timer_settime(Int, Hex, In(32), Pointer) => timers::timer_settime, Full;
     timer_gettime(Int, Pointer) => timers::timer_gettime, Full;
     timer_getoverrun(Int) => timers::timer_getoverrun, Full;
