@@ -13,6 +13,18 @@ pub struct Plan {
     pub kernel: KernelConfig,
     pub process: ProcessConfig,
     pub terminal: TerminalUse,
+    pub limits: Limits,
+}
+
+/// What the sandbox as a whole may use. One that the host cannot enforce keeps it from starting.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Limits {
+    /// In bytes, cloison's own processes included.
+    pub memory: Option<u64>,
+    /// In cores' worth of time.
+    pub cpus: Option<f64>,
+    /// Counts the guest's processes and threads.
+    pub pids: Option<u64>,
 }
 
 /// When the process gets a terminal.

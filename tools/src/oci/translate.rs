@@ -59,6 +59,7 @@ fn translate(global: &Global, bundle: &Path, spec: Spec, policy: Option<Policy>)
         kernel,
         process: process(spec.process)?,
         terminal,
+        limits: Default::default(),
     })
 }
 

@@ -79,6 +79,7 @@ impl Jailed {
 impl Sandbox {
     /// Starts a sandbox and has it load the first process. No other thread may be running.
     pub fn create(plan: Plan) -> Result<Self> {
+        anyhow::ensure!(plan.limits == Default::default(), "limits are not supported");
         let signals = Signals::intercept()?;
         let privileged = host::is_privileged();
         let ids = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());

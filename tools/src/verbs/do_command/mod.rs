@@ -124,6 +124,7 @@ pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
         kernel,
         process,
         terminal: TerminalUse::AsCaller,
+        limits: Default::default(),
     })?
     .run()
 }
