@@ -1,4 +1,4 @@
-//! The parts of a 64-bit ELF file that a kernel reads.
+//! The parts of a 64-bit ELF file that a kernel reads or writes.
 
 pub const MAGIC: [u8; 4] = *b"\x7fELF";
 pub const CLASS_64: u8 = 2;
@@ -6,10 +6,12 @@ pub const MACHINE_X86_64: u16 = 62;
 
 pub const EXECUTABLE: u16 = 2;
 pub const SHARED_OBJECT: u16 = 3;
+pub const CORE: u16 = 4;
 
 pub const LOAD: u32 = 1;
 pub const DYNAMIC: u32 = 2;
 pub const INTERPRETER: u32 = 3;
+pub const NOTE: u32 = 4;
 pub const GNU_EH_FRAME: u32 = 0x6474_e550;
 pub const GNU_STACK: u32 = 0x6474_e551;
 
@@ -19,6 +21,17 @@ pub const READ: u32 = 4;
 
 pub const SECTION_EXECUTE: u64 = 4;
 pub const GLOBAL_FUNCTION: u8 = 0x12;
+
+/// The kinds of note in a core file, which also name a tracee's sets of registers.
+pub mod note {
+    pub const STATUS: u32 = 1;
+    pub const FP_REGISTERS: u32 = 2;
+    pub const PROCESS: u32 = 3;
+    pub const AUXILIARY_VECTOR: u32 = 6;
+    pub const X86_XSTATE: u32 = 0x202;
+    pub const FILES: u32 = 0x4649_4c45;
+    pub const SIGNAL: u32 = 0x5349_4749;
+}
 
 crate::wire_structs! {
     #[derive(Default)]

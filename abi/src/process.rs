@@ -67,6 +67,25 @@ crate::wire_structs! {
         pub set_tid_size: u64,
         pub cgroup: u64,
     }
+
+    /// The first version of `struct pidfd_info`.
+    #[derive(Default)]
+    pub struct PidFdInfo {
+        pub mask: u64,
+        pub cgroup: u64,
+        pub thread: i32,
+        pub process: i32,
+        pub parent: i32,
+        /// A user and a group for each of the real, effective, saved and file system ids.
+        pub ids: [[u32; 2]; 4],
+        pub exit_status: i32,
+    }
+}
+
+impl PidFdInfo {
+    pub const PIDS: u64 = 1;
+    pub const CREDENTIALS: u64 = 2;
+    pub const EXIT: u64 = 8;
 }
 
 /// What a parent can learn of a child.
@@ -74,6 +93,8 @@ crate::wire_structs! {
 pub enum WaitStatus {
     Exited(u8),
     Killed(Signal),
+    /// Killed, with a core dump.
+    Dumped(Signal),
     Stopped(Signal),
     Continued,
     /// A stop for a tracer: a signal, with an event in the next byte.
@@ -86,6 +107,7 @@ impl WaitStatus {
         match self {
             Self::Exited(code) => (code as i32) << 8,
             Self::Killed(signal) => signal.number(),
+            Self::Dumped(signal) => signal.number() | 0x80,
             Self::Stopped(signal) => signal.number() << 8 | 0x7f,
             Self::Continued => 0xffff,
             Self::Trapped(code) => code << 8 | 0x7f,
@@ -97,6 +119,7 @@ impl WaitStatus {
         match self {
             Self::Exited(status) => (code::CHILD_EXITED, status as i32),
             Self::Killed(signal) => (code::CHILD_KILLED, signal.number()),
+            Self::Dumped(signal) => (code::CHILD_DUMPED, signal.number()),
             Self::Stopped(signal) => (code::CHILD_STOPPED, signal.number()),
             Self::Trapped(code) => (code::CHILD_TRAPPED, code),
             Self::Continued => (code::CHILD_CONTINUED, Signal::CONT.number()),

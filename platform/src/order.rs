@@ -63,6 +63,14 @@ pub struct Order {
 
 type Range = std::ops::Range<u64>;
 
+/// The processor reads any page that it may write, but the host would not let the Sentry do so.
+fn on_host(mut protection: Protection) -> u64 {
+    if protection.contains(Protection::WRITE) {
+        protection |= Protection::READ;
+    }
+    protection.bits().into()
+}
+
 impl Order {
     pub(crate) fn new(number: u32, arguments: [u64; 6]) -> Self {
         Self { number, arguments, file: None }
@@ -80,7 +88,7 @@ impl Order {
             | flag(libc::MAP_NORESERVE, !mapping.reserve)
             | flag(libc::MAP_POPULATE, mapping.populate);
         let (file, offset) = mapping.file.unzip();
-        let rest = [mapping.protection.bits().into(), flags as u64, FILE_FD as u64, offset.unwrap_or(0)];
+        let rest = [on_host(mapping.protection), flags as u64, FILE_FD as u64, offset.unwrap_or(0)];
         Self { file, ..Self::on_range(sysno::mmap, range, rest) }
     }
 
@@ -89,7 +97,7 @@ impl Order {
     }
 
     pub fn protect(range: Range, protection: Protection) -> Self {
-        Self::on_range(sysno::mprotect, range, [protection.bits().into(), 0, 0, 0])
+        Self::on_range(sysno::mprotect, range, [on_host(protection), 0, 0, 0])
     }
 
     /// Resizes in place if both ranges start at the same address, and otherwise moves.

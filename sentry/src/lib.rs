@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 pub mod config;
+mod core_dump;
 mod exec;
 mod fs;
 mod futex;

@@ -234,7 +234,7 @@ impl Child {
         let exit = loop {
             match self.process.exit_status() {
                 Some(WaitStatus::Exited(code)) => break Exit::Code(code),
-                Some(WaitStatus::Killed(signal)) => break Exit::Killed(signal),
+                Some(WaitStatus::Killed(signal) | WaitStatus::Dumped(signal)) => break Exit::Killed(signal),
                 _ => bell.rung().await,
             }
         };

@@ -191,3 +191,18 @@ TEST(limits_on_descriptors_and_size) {
   OK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){RLIM_INFINITY, RLIM_INFINITY}));
   CHECK(first == 2 && second == -1 && error == EFBIG && signals == 1);
 }
+
+TEST(a_directory_signals_its_changes) {
+  OK(mkdir("watched", 0755));
+  int fd = OK(open("watched", O_RDONLY));
+  count_signal(SIGIO, 0);
+  FAILS(fcntl(file_with("file", ""), F_NOTIFY, DN_CREATE), ENOTDIR);
+  OK(fcntl(fd, F_NOTIFY, DN_CREATE));
+  OK(mkdir("watched/a", 0755)), OK(mkdir("watched/b", 0755));
+  EQUAL(signals, 1);
+  OK(fcntl(fd, F_NOTIFY, DN_RENAME | DN_MULTISHOT));
+  OK(rename("watched/a", "watched/c")), OK(rename("watched/c", "outside")), OK(rename("watched/b", "watched/d"));
+  EQUAL(signals, 3);
+  close(fd), OK(rename("watched/d", "watched/e"));
+  EQUAL(signals, 3);
+}

@@ -85,3 +85,38 @@ TEST(a_removed_segment_lives_while_it_is_attached) {
   OK(shmdt(segment));
   FAILS(shmctl(id, IPC_STAT, &status), EINVAL);
 }
+
+static int resident_pages(char *start, int count) {
+  unsigned char pages[count];
+  OK(mincore(start, count * PAGE, pages));
+  int sum = 0;
+  while (count--) sum += pages[count] & 1;
+  return sum;
+}
+
+TEST(pages_are_populated_on_request) {
+  char *pages = OK(mmap(0, 4 * PAGE, READ_WRITE, ANONYMOUS, -1, 0));
+  char *shared = OK(mmap(0, 2 * PAGE, READ_WRITE, MAP_SHARED, file_with("file", "abc"), 0));
+  *pages = 7;
+  OK(madvise(pages, 2 * PAGE, MADV_POPULATE_WRITE)), OK(mlock(pages + 2 * PAGE, 1));
+  CHECK(resident_pages(pages, 4) == 3 && *pages == 7);
+  OK(madvise(shared, PAGE, MADV_POPULATE_WRITE));
+  FAILS(madvise(shared, 2 * PAGE, MADV_POPULATE_READ), EFAULT);
+  OK(mprotect(pages, PAGE, PROT_READ)), OK(munmap(pages + PAGE, PAGE));
+  FAILS(madvise(pages, PAGE, MADV_POPULATE_WRITE), EINVAL);
+  FAILS(madvise(pages, 3 * PAGE, MADV_POPULATE_READ), ENOMEM);
+}
+
+TEST(a_syscall_can_read_what_is_mapped_only_for_writing) {
+  char *pages = OK(mmap(0, 8 * PAGE, PROT_WRITE, ANONYMOUS, -1, 0));
+  EQUAL(write(file_with("file", ""), memset(pages, 1, 8 * PAGE), 8 * PAGE), 8 * PAGE);
+}
+
+TEST(an_area_cannot_be_split_when_there_are_too_many) {
+  long most = atol(text_of("/proc/sys/vm/max_map_count")), made = 0;
+  if (most > 100000) SKIP("this host allows too many areas");
+  char *room = OK(mmap(0, (most + 1) * 4 * PAGE, PROT_NONE, ANONYMOUS, -1, 0));
+  while (made <= most && !munmap(room + (made * 4 + 1) * PAGE, PAGE)) made++;
+  CHECK(errno == ENOMEM && made < most && made > most - 1000);
+  OK(munmap(room, (most + 1) * 4 * PAGE));
+}

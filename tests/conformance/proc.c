@@ -58,3 +58,18 @@ TEST(the_machines_figures_agree_and_advance) {
   EQUAL(figure("/proc/meminfo", "MemTotal:"), machine.totalram * machine.mem_unit >> 10);
   for (long first = all_ticks(); all_ticks() <= first;) usleep(10000);
 }
+
+TEST(pagemap_shows_which_pages_are_present) {
+  char *pages = OK(mmap(0, 2 * PAGE, READ_WRITE, ANONYMOUS, -1, 0));
+  uint64_t entries[2];
+  int fd = OK(open("/proc/self/pagemap", O_RDONLY));
+  pages[PAGE] = 1;
+  EQUAL(pread(fd, entries, sizeof entries, (uintptr_t)pages / PAGE * 8), sizeof entries);
+  CHECK(entries[0] >> 61 == 0 && entries[1] >> 61 == 4);
+  FAILS(pread(fd, entries, 4, 0), EINVAL);
+}
+
+TEST(the_configuration_can_be_unpacked) {
+  if (access("/proc/config.gz", R_OK)) SKIP("this kernel does not keep its configuration");
+  EQUAL(system("gzip -t /proc/config.gz && gzip -dc /proc/config.gz | grep -x CONFIG_FUTEX=y >found"), 0);
+}

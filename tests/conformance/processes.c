@@ -1,4 +1,7 @@
 #include "check.h"
+#include <stddef.h>
+#include <sys/ptrace.h>
+#include <sys/user.h>
 #include <asm/prctl.h>
 #include <linux/filter.h>
 #include <linux/sched.h>
@@ -121,4 +124,41 @@ TEST(a_tracer_changes_memory_and_a_syscalls_arguments) {
   registers.rdi += 3;
   OK(ptrace(PTRACE_SETREGS, child, 0, &registers)), OK(ptrace(PTRACE_CONT, child, 0, 0));
   EQUAL(WEXITSTATUS(reap(child)), 23);
+}
+
+TEST(a_parent_learns_how_much_memory_its_child_used) {
+  struct rusage own, all;
+  pid_t parent = getpid();
+  OK(wait4(CHILD(memset(OK(mmap(0, 32 << 20, READ_WRITE, ANONYMOUS, -1, 0)), 1, 32 << 20), await_state(parent, 'S')), 0, 0, &own));
+  OK(getrusage(RUSAGE_CHILDREN, &all));
+  CHECK(own.ru_maxrss >= 30 << 10 && own.ru_minflt > 0 && all.ru_maxrss == own.ru_maxrss);
+}
+
+TEST(a_pidfd_tells_how_its_process_ended) {
+  enum { PIDS = 1, EXIT = 8 };
+  struct { uint64_t mask, cgroup; int pid, tgid, parent, ids[8], status; } info = {EXIT};
+  pid_t child = CHILD(pause());
+  int fd = OK(syscall(SYS_pidfd_open, child, 0)), refused = ioctl(fd, _IOWR(0xff, 11, info), &info);
+  kill(child, SIGKILL), reap(child);
+  if (refused) SKIP("this kernel has no PIDFD_GET_INFO");
+  CHECK((info.mask & (PIDS | EXIT)) == PIDS && info.pid == child && info.parent == getpid() && info.ids[0] == getuid());
+  info.mask = 0;
+  FAILS(ioctl(fd, _IOWR(0xff, 11, info), &info), ESRCH);
+  info.mask = EXIT;
+  if (ioctl(fd, _IOWR(0xff, 11, info), &info)) SKIP("this kernel has no PIDFD_INFO_EXIT");
+  CHECK(info.mask & EXIT && info.status == SIGKILL);
+}
+
+TEST(a_stopped_process_can_be_examined_as_soon_as_it_is_attached) {
+  pid_t child = CHILD(raise(SIGSTOP));
+  OK(waitpid(child, 0, WUNTRACED)), OK(ptrace(PTRACE_ATTACH, child, 0, 0));
+  OK(ptrace(PTRACE_POKEUSER, child, offsetof(struct user, u_debugreg[1]), PAGE));
+  EQUAL(ptrace(PTRACE_PEEKUSER, child, offsetof(struct user, u_debugreg[1]), 0), PAGE);
+  kill(child, SIGKILL);
+}
+
+TEST(choosing_an_id_needs_privilege) {
+  struct clone_args arguments = {.set_tid = (long)&(pid_t){30000}, .set_tid_size = 1};
+  enter_user_namespace(0);
+  FAILS(syscall(SYS_clone3, &arguments, sizeof arguments), EPERM);
 }

@@ -49,3 +49,32 @@ TEST(a_datagram_is_cut_to_its_buffer) {
   EQUAL(recv(fd, two, 2, 0), 2);
   FAILS(recv(fd, two, 2, MSG_DONTWAIT), EAGAIN);
 }
+
+TEST(a_group_reaches_each_socket_while_it_has_a_member) {
+  struct sockaddr_in address = {AF_INET};
+  struct ip_mreq request = {{inet_addr("239.1.2.3")}, {htonl(INADDR_LOOPBACK)}};
+  int sender = OK(socket(AF_INET, SOCK_DGRAM, 0)), members[2];
+  for (int i = 0; i < 2; i++) {
+    members[i] = OK(socket(AF_INET, SOCK_DGRAM, 0));
+    OK(setsockopt(members[i], SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)));
+    OK(bind(members[i], &address, sizeof address)), OK(getsockname(members[i], &address, &(socklen_t){sizeof address}));
+    OK(setsockopt(members[i], IPPROTO_IP, IP_ADD_MEMBERSHIP, &request, sizeof request));
+  }
+  FAILS(setsockopt(members[0], IPPROTO_IP, IP_ADD_MEMBERSHIP, &request, sizeof request), EADDRINUSE);
+  address.sin_addr = request.imr_multiaddr;
+  OK(setsockopt(sender, IPPROTO_IP, IP_MULTICAST_IF, &request.imr_interface, sizeof request.imr_interface));
+  OK(sendto(sender, "all", 3, 0, &address, sizeof address));
+  expect_read(members[0], "all"), expect_read(members[1], "all");
+  close(members[1]), OK(setsockopt(members[0], IPPROTO_IP, IP_DROP_MEMBERSHIP, &request, sizeof request));
+  FAILS(setsockopt(members[0], IPPROTO_IP, IP_DROP_MEMBERSHIP, &request, sizeof request), EADDRNOTAVAIL);
+  OK(sendto(sender, "none", 4, 0, &address, sizeof address));
+  address.sin_addr = request.imr_interface;
+  OK(sendto(sender, "one", 3, 0, &address, sizeof address));
+  expect_read(members[0], "one");
+}
+
+TEST(sys_describes_the_loopback) {
+  CHECK(!strcmp(text_of("/sys/class/net/lo/address"), "00:00:00:00:00:00\n"));
+  CHECK(!strcmp(text_of("/sys/class/net/lo/flags"), "0x9\n") && !strcmp(text_of("/sys/class/net/lo/type"), "772\n"));
+  FAILS(access("/sys/class/net/absent", F_OK), ENOENT);
+}

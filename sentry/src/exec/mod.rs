@@ -139,11 +139,11 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
     let is_readable = program.file.location.check_access(task, Access::READ).is_ok();
 
     task.become_only_thread().await?;
+    task.unshare_files()?;
     task.settle_with_address_space().await;
     memory.dumpable.store(is_readable && !credentials.is_elevated(), Relaxed);
     take_on(task, credentials);
     task.set_space(Some(Space { memory, thread: Arc::new(thread) }));
-    task.unshare_files();
     task.files().close_for_exec();
     task.reset_signals_for_exec();
     task.process.delete_posix_timers();

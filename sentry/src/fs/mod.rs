@@ -6,6 +6,7 @@ pub mod proc;
 mod setup;
 pub mod synthetic;
 pub mod sys;
+mod sys_network;
 pub mod tmpfs;
 
 pub use dev::open_null;

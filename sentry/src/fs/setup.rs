@@ -67,7 +67,7 @@ fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
 fn attach(task: &Task, fs: Arc<dyn FileSystem>, flags: MountFlags, point: Location) -> SysResult<Arc<Mount>> {
     let (context, source) = (task.fs(), fs.name());
     let mount = Mount::new(task, fs, source.as_bytes(), flags)?;
-    context.namespace().attach(&mount, point.clone())?;
+    context.namespace().attach(task, &mount, point.clone())?;
     // Later paths must start in a new root.
     context.relocate(&point, &mount.root());
     Ok(mount)

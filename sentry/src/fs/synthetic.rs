@@ -41,6 +41,14 @@ pub enum Item<S: 'static> {
     Directory(Table<S>),
     /// A directory with these fixed entries, and numbered ones.
     Numbered(Table<S>, &'static Series<S>),
+    Named(&'static Names<S>),
+}
+
+/// The entries of a directory, which are all alike and come and go.
+pub struct Names<S: 'static> {
+    pub names: fn(&Task, &S) -> Vec<String>,
+    pub subject: fn(&Task, &S, &[u8]) -> SysResult<S>,
+    pub item: Item<S>,
 }
 
 /// Entries that are named by a prefix and a number, and are all alike.
@@ -58,7 +66,7 @@ impl<S> Item<S> {
         match self {
             Self::File(..) | Self::Setting(..) | Self::Special(..) => FileKind::Regular,
             Self::Link(_) => FileKind::Symlink,
-            Self::Directory(_) | Self::Numbered(..) => FileKind::Directory,
+            Self::Directory(_) | Self::Numbered(..) | Self::Named(_) => FileKind::Directory,
         }
     }
 
@@ -66,7 +74,7 @@ impl<S> Item<S> {
         match self {
             Self::File(mode, _) | Self::Setting(mode, ..) | Self::Special(mode, _) => *mode,
             Self::Link(_) => 0o777,
-            Self::Directory(_) => 0o555,
+            Self::Directory(_) | Self::Named(_) => 0o555,
             Self::Numbered(_, series) => series.mode,
         }
     }
@@ -144,6 +152,9 @@ impl<S: Subject> Node<S> {
         let (table, series) = self.item.entries();
         if let Some((_, item)) = table.iter().find(|(known, _)| known.as_bytes() == name) {
             return Ok((item, self.subject.clone()));
+        }
+        if let Item::Named(Names { subject, item, .. }) = self.item {
+            return Ok((item, subject(task, &self.subject, name)?));
         }
         let series = series.ok_or(ENOENT)?;
         let number = name.strip_prefix(series.prefix.as_bytes()).and_then(parse_number).ok_or(ENOENT)?;
@@ -249,6 +260,9 @@ impl<S: Subject> Directory for Node<S> {
         if let Some(Series { prefix, numbers, item, .. }) = series {
             let numbers = numbers(task, &self.subject)?;
             entries.extend(numbers.iter().map(|number| entry(&format!("{prefix}{number}"), item)));
+        }
+        if let Item::Named(Names { names, item, .. }) = self.item {
+            entries.extend(names(task, &self.subject).iter().map(|name| entry(name, item)));
         }
         Ok(entries.into())
     }

@@ -3,6 +3,7 @@
 use super::proc::processor::{Cache, PROCESSOR};
 use super::synthetic::Item::{self, Directory, File, Numbered};
 use super::synthetic::{Series, Subject, Synthetic, line};
+use super::sys_network;
 use crate::prelude::*;
 use crate::vfs::FileSystem;
 use platform::runtime::cpu_count;
@@ -13,9 +14,11 @@ const EMPTY: Item<Place> = Directory(&[]);
 const SHARED_LEVEL: u32 = 3;
 
 #[derive(Clone, Copy, Default, PartialEq)]
-struct Place {
-    cpu: u32,
-    cache: u32,
+pub(super) struct Place {
+    pub cpu: u32,
+    pub cache: u32,
+    /// The index of a network interface.
+    pub link: u32,
 }
 
 impl Subject for Place {}
@@ -59,9 +62,15 @@ const ZERO: Item<Place> = File(0o444, |_, _| line(0));
 static ROOT: Item<Place> = Directory(&[
     ("block", EMPTY),
     ("bus", EMPTY),
-    ("class", Directory(&[("net", EMPTY), ("power_supply", EMPTY)])),
+    ("class", Directory(&[("net", sys_network::CLASS), ("power_supply", EMPTY)])),
     ("dev", Directory(&[("block", EMPTY), ("char", EMPTY)])),
-    ("devices", Directory(&[("system", Directory(&[("cpu", CPUS), ("node", NODES)]))])),
+    (
+        "devices",
+        Directory(&[
+            ("system", Directory(&[("cpu", CPUS), ("node", NODES)])),
+            ("virtual", Directory(&[("net", sys_network::DEVICES)])),
+        ]),
+    ),
     ("firmware", EMPTY),
     ("fs", Directory(&[("cgroup", EMPTY)])),
     ("kernel", Directory(&[("mm", EMPTY)])),

@@ -25,8 +25,9 @@ fn effect_of(advice: u32) -> SysResult<Effect> {
         | raw::MADV_WILLNEED
         | raw::MADV_COLD
         | raw::MADV_PAGEOUT => Effect::Hint,
-        // No core is ever dumped.
-        raw::MADV_DONTDUMP | raw::MADV_DODUMP => Effect::Hint,
+        raw::MADV_DONTDUMP | raw::MADV_DODUMP => {
+            Effect::Mark(Traits::DONT_DUMP, advice == raw::MADV_DONTDUMP)
+        }
         raw::MADV_DONTNEED | raw::MADV_DONTNEED_LOCKED => Effect::Host(Advice::Discard),
         raw::MADV_FREE => Effect::Host(Advice::Free),
         raw::MADV_HUGEPAGE => Effect::Host(Advice::HugePages),
@@ -68,7 +69,7 @@ impl State {
 }
 
 impl Memory {
-    fn areas_within(&self, range: Range<u64>) -> Vec<(Range<u64>, Area)> {
+    pub(super) fn areas_within(&self, range: Range<u64>) -> Vec<(Range<u64>, Area)> {
         self.state.read().map.within(range).map(|(part, area)| (part, area.clone())).collect()
     }
 

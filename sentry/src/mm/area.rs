@@ -37,6 +37,7 @@ bitflags::bitflags! {
         const PATCHABLE = 1 << 7;
         /// Room that the guest is not told of.
         const TRAMPOLINES = 1 << 8;
+        const DONT_DUMP = 1 << 14;
     }
 }
 

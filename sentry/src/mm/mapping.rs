@@ -126,6 +126,13 @@ impl State {
         }
     }
 
+    /// `ENOMEM` if there is no room for the area that a change to `range` would split off.
+    fn check_split(&self, range: &Range<u64>) -> SysResult<()> {
+        let surrounds = |(area, _): (Range<u64>, _)| area.start < range.start && range.end < area.end;
+        let is_full = self.map.count() > MAX_AREAS;
+        if is_full && self.map.find(range.start).is_some_and(surrounds) { Err(ENOMEM) } else { Ok(()) }
+    }
+
     pub(super) fn size_of(&self, counts: impl Fn(&Area) -> bool) -> u64 {
         self.map.all().filter(|(_, area)| counts(area)).map(|(range, _)| range.end - range.start).sum()
     }
@@ -197,7 +204,12 @@ impl Memory {
         old_break: Option<u64>,
     ) -> SysResult<()> {
         self.unpatch(task, &range, true).await?;
-        if self.state.read().map.within(range.clone()).next().is_some() {
+        let is_mapped = {
+            let state = self.state.read();
+            state.check_split(&range)?;
+            state.map.within(range.clone()).next().is_some()
+        };
+        if is_mapped {
             self.order_last(task, &[Order::unmap(range.clone())], range.clone(), old_break).await?;
             self.state.write().map.remove(range);
         }

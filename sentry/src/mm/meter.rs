@@ -30,7 +30,7 @@ impl Meter {
 }
 
 impl Task {
-    pub(super) fn present_pages(&self, range: std::ops::Range<u64>) -> Option<Vec<u8>> {
+    pub fn present_pages(&self, range: std::ops::Range<u64>) -> Option<Vec<u8>> {
         let (stub, count) =
             (self.thread().ok()?.host_pid(), (range.end - range.start) / abi::memory::PAGE_SIZE);
         let pages: Vec<u8> = self.kernel.meter.ask(Question::Pages { stub, start: range.start, count });

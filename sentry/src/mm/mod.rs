@@ -14,6 +14,7 @@ mod map;
 mod mapping;
 mod meter;
 mod patching;
+mod populate;
 mod remap;
 mod residence;
 mod space;

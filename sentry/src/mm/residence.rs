@@ -62,18 +62,4 @@ impl Task {
         }
         Ok(pages)
     }
-
-    /// Brings pages into memory by reading them, up to the first that cannot be read.
-    pub fn touch(&self, range: Range<u64>) {
-        super::with_scratch((range.end - range.start) as usize, |scratch| {
-            let mut next = range.start;
-            while next < range.end && !self.is_doomed() {
-                let wanted = scratch.len().min((range.end - next) as usize);
-                if self.read_remotely(UserAddr(next), &mut scratch[..wanted]) < wanted {
-                    break;
-                }
-                next += wanted as u64;
-            }
-        })
-    }
 }

@@ -18,6 +18,7 @@ mod uplink;
 
 pub use file::SocketFile;
 pub use inet::{EPHEMERAL_PORTS, TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER};
+pub use interfaces::QUEUE_LENGTH;
 pub use namespace::Network;
 pub use options::{BUFFER_SIZE, OptionValue};
 pub use unix::{Domain as UnixSockets, MAX_QUEUED_DATAGRAMS};

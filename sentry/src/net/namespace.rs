@@ -85,6 +85,10 @@ impl Network {
         self.interfaces.read()
     }
 
+    pub fn links(&self) -> Vec<gofer::net::Link> {
+        self.current_interfaces().links().cloned().collect()
+    }
+
     /// Applies an administrator's change, and tells those who listen for such.
     pub(super) fn configure(
         &self,

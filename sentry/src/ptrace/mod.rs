@@ -68,6 +68,8 @@ pub struct Tracing {
     stop: Option<Stop>,
     /// `orig_rax`
     syscall: u64,
+    /// The first four debug registers. They do nothing, since the one that enables them cannot be set.
+    watched_addresses: [u64; 4],
 }
 
 #[derive(Clone)]

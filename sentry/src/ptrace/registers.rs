@@ -1,6 +1,7 @@
 //! A stopped tracee's registers, as ptrace(2) lays them out.
 
 use crate::prelude::*;
+use abi::elf::note;
 use abi::memory::PAGE_SIZE;
 use abi::registers::{USER_CODE_SEGMENT, USER_DATA_SEGMENT, flags};
 use platform::{Context, FpState};
@@ -13,6 +14,7 @@ pub const GENERAL_SIZE: usize = GENERAL_COUNT * 8;
 /// Where `u_debugreg` lies in `struct user`, and that one's size.
 const DEBUG_REGISTERS: Range<usize> = 848..912;
 const USER_SIZE: usize = 912;
+const ADDRESS_REGISTERS: Range<usize> = 848..880;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum RegisterSet {
@@ -25,11 +27,11 @@ pub enum RegisterSet {
 
 impl RegisterSet {
     /// By the type of its ELF note.
-    pub fn new(note: u64) -> SysResult<Self> {
-        match note as u32 {
-            1 => Ok(Self::General),
-            2 => Ok(Self::Legacy),
-            0x202 => Ok(Self::Extended),
+    pub fn new(kind: u64) -> SysResult<Self> {
+        match kind as u32 {
+            note::STATUS => Ok(Self::General),
+            note::FP_REGISTERS => Ok(Self::Legacy),
+            note::X86_XSTATE => Ok(Self::Extended),
             _ => Err(EINVAL),
         }
     }
@@ -74,6 +76,10 @@ impl General {
 }
 
 impl Task {
+    pub fn general_registers(&self) -> [u64; GENERAL_COUNT] {
+        General::of(self).words()
+    }
+
     /// Replaces the general registers from the one at `first` on.
     fn set_general(&self, first: usize, words: impl Iterator<Item = u64>) -> SysResult<()> {
         let (old, mut new) = (General::of(self), General::of(self));
@@ -96,7 +102,13 @@ impl Task {
         if !offset.is_multiple_of(8) || offset >= USER_SIZE {
             return Err(EIO);
         }
-        Ok(General::of(self).words().get(offset / 8).copied().unwrap_or(0))
+        Ok(match offset {
+            ..GENERAL_SIZE => self.general_registers()[offset / 8],
+            _ if ADDRESS_REGISTERS.contains(&offset) => {
+                self.tracing.lock().watched_addresses[(offset - ADDRESS_REGISTERS.start) / 8]
+            }
+            _ => 0,
+        })
     }
 
     /// `PTRACE_POKEUSER`
@@ -105,6 +117,11 @@ impl Task {
             _ if !offset.is_multiple_of(8) => Err(EIO),
             ..GENERAL_SIZE => self.set_general(offset / 8, [word].into_iter()),
             _ if !DEBUG_REGISTERS.contains(&offset) => Err(EIO),
+            _ if ADDRESS_REGISTERS.contains(&offset) => {
+                let address = Some(word).filter(|word| *word < (1 << 47) - PAGE_SIZE).ok_or(EINVAL)?;
+                self.tracing.lock().watched_addresses[(offset - ADDRESS_REGISTERS.start) / 8] = address;
+                Ok(())
+            }
             _ if word == 0 => Ok(()),
             _ => Err(unsupported("hardware breakpoints", ENOSPC)),
         }
@@ -112,7 +129,7 @@ impl Task {
 
     pub async fn registers_of(&self, tracee: &Arc<Task>, set: RegisterSet) -> SysResult<Vec<u8>> {
         if set == RegisterSet::General {
-            return Ok(General::of(tracee).words().as_bytes().into());
+            return Ok(tracee.general_registers().as_bytes().into());
         }
         let runner = tracee.clone();
         let mut area =

@@ -166,7 +166,7 @@ impl Task {
             }
             SECCOMP_RET_KILL_THREAD => self.end_thread_by(Signal::SYS, number),
             _ => {
-                self.exit_process(WaitStatus::Killed(Signal::SYS));
+                self.die_by(SigInfo::new(Signal::SYS, SIGNAL_CODE, &[registers.rip, call]));
                 Verdict::Skip(number)
             }
         }
@@ -174,7 +174,7 @@ impl Task {
 
     fn end_thread_by(&self, signal: Signal, number: u64) -> Verdict {
         if self.process.state.lock().threads.len() == 1 {
-            self.exit_process(WaitStatus::Killed(signal));
+            self.die_by(SigInfo::kernel(signal));
         } else {
             self.exit_thread(WaitStatus::Killed(signal));
         }

@@ -4,7 +4,6 @@ use super::actions::Disposition;
 use super::frame;
 use crate::prelude::*;
 use crate::task::{Activity, Hooks};
-use abi::process::WaitStatus;
 use abi::signal::{ActionFlags, SigAction, SigInfo, Signal, SignalSet};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -82,12 +81,12 @@ async fn act_on(task: &Task, info: SigInfo, interrupted: &mut Option<Interrupted
             match frame::enter_handler(task, &info, &action).await {
                 Ok(()) if task.is_traced() => Box::pin(task.report_handler()).await,
                 Ok(()) => {}
-                Err(_) if signal == Signal::SEGV => task.exit_process(WaitStatus::Killed(signal)),
+                Err(_) if signal == Signal::SEGV => task.die_by(info),
                 Err(_) => task.force_signal(SigInfo::kernel(Signal::SEGV)),
             }
         }
         _ if task.process.is_init() && !SignalSet::UNBLOCKABLE.contains(signal) => {}
-        Disposition::Terminate => task.exit_process(WaitStatus::Killed(signal)),
+        Disposition::Terminate => task.die_by(info),
         // Nobody would resume a job in an orphaned group.
         Disposition::Stop if signal != Signal::STOP && task.process.group().is_orphaned() => {}
         Disposition::Stop => {

@@ -69,7 +69,11 @@ impl Process {
     }
 
     fn send(&self, target: Option<&Task>, info: SigInfo) -> SysResult<()> {
-        let (signal, limit) = (info.signal(), self.limits.read().get(Resource::PendingSignals).soft);
+        let signal = info.signal();
+        let limits = {
+            let limits = self.limits.read();
+            [Resource::PendingSignals, Resource::Core].map(|resource| limits.get(resource).soft)
+        };
         let mut state = self.state.lock();
         if state.exit.is_some() {
             if signal == Signal::KILL {
@@ -81,7 +85,7 @@ impl Process {
             state.discard_signals(Signal::CONT.into());
         }
         let continued = signal == Signal::CONT && state.resume();
-        let queued = self.queue(&mut state, target, info, limit);
+        let queued = self.queue(&mut state, target, info, limits);
         drop(state);
         if continued {
             self.tell_parent(WaitStatus::Continued);
@@ -98,7 +102,7 @@ impl Process {
         state: &mut ProcessState,
         target: Option<&Task>,
         info: SigInfo,
-        limit: u64,
+        [limit, core_limit]: [u64; 2],
     ) -> SysResult<bool> {
         let signal = info.signal();
         let action = state.actions.get(signal);
@@ -117,6 +121,8 @@ impl Process {
             _ if is_blocked || is_traced && signal != Signal::KILL => {}
             Disposition::Ignore => return Ok(false),
             _ if shielded => return Ok(false),
+            // A thread has to take it, to write the dump.
+            _ if crate::core_dump::is_wanted(signal, core_limit) => {}
             // At once, so that it also ends the waits that only death can end.
             Disposition::Terminate
                 if signal == Signal::KILL || state.stop.is_none() && !target.is_some_and(Task::is_doomed) =>
@@ -169,7 +175,7 @@ impl Task {
         let signal = info.signal();
         if self.signal_action(signal).handler <= SigAction::IGNORE || self.signal_mask().contains(signal) {
             if !self.is_traced() || self.process.is_init() && signal != Signal::TRAP {
-                return self.exit_process(WaitStatus::Killed(signal));
+                return self.die_by(info);
             }
             if self.signal_action(signal).handler != SigAction::DEFAULT {
                 self.process.state.lock().actions.reset(signal);

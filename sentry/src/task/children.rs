@@ -108,7 +108,7 @@ fn poll_children(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult
             status,
             usage: child.usage() + child.children_usage(),
         };
-        if matches!(status, WaitStatus::Exited(_) | WaitStatus::Killed(_))
+        if matches!(status, WaitStatus::Exited(_) | WaitStatus::Killed(_) | WaitStatus::Dumped(_))
             && !flags.contains(WaitFlags::NOWAIT)
         {
             registry.reap(&task.process, &child, report.usage);

@@ -1,6 +1,7 @@
 //! The end of threads and processes.
 
-use super::{Activity, Process, ProcessState, Registry, Usage};
+use super::{Activity, Process, ProcessState, Registry};
+use crate::core_dump::Crash;
 use crate::futex;
 use crate::prelude::*;
 use crate::vfs::FsContext;
@@ -45,9 +46,16 @@ impl Task {
 
     /// exit_group(2), or death by a signal.
     pub fn exit_process(&self, status: WaitStatus) {
+        self.exit_process_with(status, None)
+    }
+
+    pub fn exit_process_with(&self, status: WaitStatus, crash: Option<Box<Crash>>) {
         let mut state = self.process.state.lock();
         // A thread that another has ended, to execute a program, no longer speaks for the process.
         if !self.doomed.swap(true, Relaxed) {
+            if state.exit.is_none() {
+                state.crash = crash;
+            }
             state.begin_exit(status);
         }
         self.attention.store(true, Relaxed);
@@ -101,6 +109,10 @@ impl Task {
 
     /// The last thing that a task does.
     pub async fn finish(&self) {
+        if self.process.state.lock().crash.is_some() {
+            self.duties.lock().deadline = None;
+            Box::pin(self.take_part_in_dump()).await;
+        }
         if self.is_traced() {
             self.duties.lock().deadline = None;
             let status = self.process.state.lock().exit.unwrap_or(self.own_status());
@@ -108,6 +120,7 @@ impl Task {
         }
         self.refuse_errands();
         self.settle_with_address_space().await;
+        self.record_memory_use();
         self.set_space(None);
         self.leave_undo_list();
         self.set_files(Arc::default());
@@ -141,13 +154,16 @@ impl Task {
             state.stopped_threads -= 1;
         }
         state.threads.remove(&self.tid());
-        state.exited_threads = state.exited_threads + Usage { cpu: self.cpu_time() };
+        state.exited_threads = state.exited_threads + self.usage();
         if state.threads.is_empty() {
             let status = state.leader.upgrade().map_or(status, |leader| leader.own_status());
             return Some(*state.exit.get_or_insert(status));
         }
         if let Some(executing) = state.executing.and_then(|tid| state.threads.get(&tid)) {
             executing.bell.ring();
+        }
+        if state.crash.is_some() {
+            state.threads.values().for_each(|thread| thread.bell.ring());
         }
         state.pass_on_signals();
         let stopped = state.complete_stop();

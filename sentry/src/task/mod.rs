@@ -15,6 +15,7 @@ mod pidfd;
 mod process;
 mod registry;
 mod thread;
+mod usage;
 
 pub use children::{Report, Selector, reap_child};
 pub use clone::{CloneRequest, Newborn};
@@ -23,6 +24,7 @@ pub use group::{ProcessGroup, Session};
 pub use limits::Limits;
 pub use load::Load;
 pub use pidfd::PidFd;
-pub use process::{Process, ProcessState, Usage};
+pub use process::{Process, ProcessState};
 pub use registry::{FIRST_REUSED_PID, MAX_TASKS, PID_LIMIT, Registry};
 pub use thread::{Activity, Hooks, Resources, Scheduling, Space, Task};
+pub use usage::Usage;

@@ -5,7 +5,12 @@ use crate::namespace::PidNamespace;
 use crate::prelude::*;
 use crate::vfs::{File, FileOps, Io, Pollable};
 use crate::wait::{Watch, Watcher};
-use abi::{file::OpenFlags, poll::Events};
+use abi::{file::OpenFlags, poll::Events, process::PidFdInfo};
+use zerocopy::IntoBytes;
+
+/// `PIDFD_GET_INFO`, without the size of the structure, which grows.
+const GET_INFO: u32 = 0xc000_ff0b;
+const REQUEST_SIZE: u32 = 0x3fff << 16;
 
 pub struct PidFd(Arc<Process>);
 
@@ -33,7 +38,45 @@ impl PidFd {
     }
 }
 
+impl PidFd {
+    fn information(&self, task: &Task, wanted: u64) -> SysResult<PidFdInfo> {
+        let (process, is_reaped) = (&self.0, self.0.state.lock().is_reaped);
+        if task.shown_pid(process.pid) == 0 {
+            return Err(ESRCH);
+        }
+        if is_reaped {
+            let status = process.exit_status().filter(|_| wanted & PidFdInfo::EXIT != 0).ok_or(ESRCH)?;
+            return Ok(PidFdInfo {
+                mask: PidFdInfo::EXIT,
+                exit_status: status.encode(),
+                ..Default::default()
+            });
+        }
+        let (who, pid) = (process.leader().ok_or(ESRCH)?.credentials(), task.shown_pid(process.pid));
+        let [uids, gids] = [who.uid, who.gid].map(|ids| [ids.real, ids.effective, ids.saved, ids.fs]);
+        Ok(PidFdInfo {
+            mask: PidFdInfo::PIDS | PidFdInfo::CREDENTIALS,
+            thread: pid,
+            process: pid,
+            parent: task.shown_pid(process.parent_pid()),
+            ids: std::array::from_fn(|index| [task.shown_uid(uids[index]), task.shown_gid(gids[index])]),
+            ..Default::default()
+        })
+    }
+}
+
 impl FileOps for PidFd {
+    fn ioctl(&self, task: &Task, _: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
+        let size = ((request & REQUEST_SIZE) >> 16) as usize;
+        if request & !REQUEST_SIZE != GET_INFO || size < size_of::<PidFdInfo>() {
+            return Err(ENOTTY);
+        }
+        let wanted = task.read_optional(argument.cast())?.ok_or(EINVAL)?;
+        let mut bytes = self.information(task, wanted)?.as_bytes().to_vec();
+        bytes.resize(size, 0);
+        task.write_bytes(argument, &bytes).map(|()| 0)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::None
     }

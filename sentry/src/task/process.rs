@@ -1,15 +1,13 @@
 //! A process: what its threads share, and its place in the family.
 
-use super::{Limits, ProcessGroup, Session};
+use super::{Limits, ProcessGroup, Session, Usage};
 use crate::namespace::{Lease, PidNamespace};
 use crate::prelude::*;
 use crate::signal::{Actions, Pending};
 use crate::time::ProcessTimers;
 use crate::wait::WaitQueue;
 use abi::process::WaitStatus;
-use abi::resource::Rusage;
 use abi::signal::Signal;
-use platform::CpuTime;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -35,6 +33,8 @@ pub struct Process {
     pub oom_score_adjustment: AtomicI32,
     /// It has given up its session's terminal, with `TIOCNOTTY`.
     pub has_left_terminal: AtomicBool,
+    /// One of its threads is waiting for a child, and has asked what that used.
+    pub awaits_usage: AtomicBool,
 }
 
 pub struct Family {
@@ -79,30 +79,13 @@ pub struct ProcessState {
     pub is_killed: bool,
     /// The thread that is ending the others, to execute a program.
     pub executing: Option<Pid>,
+    pub crash: Option<Box<crate::core_dump::Crash>>,
     pub is_zombie: bool,
     /// Its parent may reap it: no tracer has yet to see it end.
     pub is_announced: bool,
     pub is_reaped: bool,
     pub exited_threads: Usage,
     pub reaped_children: Usage,
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct Usage {
-    pub cpu: CpuTime,
-}
-
-impl std::ops::Add for Usage {
-    type Output = Self;
-    fn add(self, other: Self) -> Self {
-        Self { cpu: self.cpu + other.cpu }
-    }
-}
-
-impl From<Usage> for Rusage {
-    fn from(usage: Usage) -> Self {
-        Self { user_time: usage.cpu.user.into(), system_time: usage.cpu.system.into(), ..Self::default() }
-    }
 }
 
 /// Calls of the read or write family, and the bytes that they moved.
@@ -156,6 +139,7 @@ impl Process {
             writes: Transfers::default(),
             oom_score_adjustment: 0.into(),
             has_left_terminal: has_left_terminal.into(),
+            awaits_usage: false.into(),
         })
     }
 
@@ -210,7 +194,7 @@ impl Process {
 
     pub fn usage(&self) -> Usage {
         let state = self.state.lock();
-        state.threads.values().fold(state.exited_threads, |sum, task| sum + Usage { cpu: task.cpu_time() })
+        state.threads.values().fold(state.exited_threads, |sum, task| sum + task.usage())
     }
 
     pub fn children_usage(&self) -> Usage {

@@ -259,11 +259,12 @@ impl Task {
     }
 
     /// Makes sure that no other task has this one's table of descriptors.
-    pub fn unshare_files(&self) {
+    pub fn unshare_files(&self) -> SysResult<()> {
         let files = self.files();
         if Arc::strong_count(&files) > 2 {
-            self.set_files(files.fork());
+            self.set_files(files.fork(self)?);
         }
+        Ok(())
     }
 
     pub fn fs(&self) -> Arc<FsContext> {

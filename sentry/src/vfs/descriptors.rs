@@ -33,6 +33,10 @@ fn limit(task: &Task) -> usize {
     task.limit(Resource::OpenFiles).soft.min(MAX_DESCRIPTORS) as usize
 }
 
+fn cost(slots: usize) -> u64 {
+    (slots.saturating_sub(FREE_SLOTS) * size_of::<Option<Entry>>()) as u64
+}
+
 impl Slots {
     fn entry(&self, fd: Fd) -> SysResult<&Entry> {
         self.entries.get(fd.0 as usize).and_then(Option::as_ref).ok_or(EBADF)
@@ -46,7 +50,7 @@ impl Slots {
     /// Returns what was there.
     fn put(&mut self, task: &Task, index: usize, entry: &Entry) -> SysResult<Option<Entry>> {
         if index >= self.entries.len() {
-            let bytes = (index.saturating_sub(FREE_SLOTS) * size_of::<Option<Entry>>()) as u64;
+            let bytes = cost(index + 1);
             if bytes > 0 && !self.charge.get_or_insert_with(|| task.kernel.budget.open()).resize(bytes) {
                 return Err(ENOMEM);
             }
@@ -185,11 +189,13 @@ impl FdTable {
         self.0.read().entries.iter().zip(0..).filter_map(describe).collect()
     }
 
-    pub fn fork(&self) -> Arc<Self> {
+    pub fn fork(&self, task: &Task) -> SysResult<Arc<Self>> {
         let slots = self.0.read();
         let used = slots.entries.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        let charge =
+            (used > FREE_SLOTS).then(|| task.kernel.budget.charge(cost(used)).ok_or(ENOMEM)).transpose()?;
         let entries = slots.entries[..used].to_vec();
-        Arc::new(Self(RwLock::new(Slots { entries, first_free: slots.first_free, charge: None })))
+        Ok(Arc::new(Self(RwLock::new(Slots { entries, first_free: slots.first_free, charge }))))
     }
 }
 

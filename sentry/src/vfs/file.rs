@@ -273,6 +273,7 @@ impl Drop for File {
         if let Some(vfs) = self.vfs.get() {
             vfs.locks.release(self, Owner::file(self));
             vfs.leases.release(self);
+            vfs.watches.stop_notifying(self);
         }
         self.stop_signalling();
         self.report(if self.flags().writable() { Notice::CLOSE_WRITE } else { Notice::CLOSE_NOWRITE });

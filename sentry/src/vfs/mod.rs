@@ -2,7 +2,7 @@
 //!
 //! Everything here is synchronous. A file that cannot proceed says `EAGAIN`, and its caller waits.
 //!
-//! Lock order: a file's position, `Vfs::reparenting` or a namespace's `changes`; then a file system's own
+//! Lock order: a file's position, `Vfs::reparenting` or the lock of all mount trees; then a file system's own
 //! locks; then one of the leaf locks of dentries, mounts, contexts and descriptor tables. No `File` or
 //! `Dentry` is dropped under a leaf lock.
 
@@ -24,6 +24,7 @@ pub mod names;
 mod namespace;
 mod open;
 pub mod permission;
+mod propagation;
 pub mod signalling;
 mod usage;
 mod walk;
@@ -41,6 +42,7 @@ pub use names::make_node;
 pub use namespace::MountNamespace;
 pub use open::{open, open_executable, open_restricted};
 pub use permission::Access;
+pub use propagation::Propagation;
 pub use walk::{Lookup, Walk, resolve};
 
 use crate::prelude::*;

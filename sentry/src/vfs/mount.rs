@@ -1,6 +1,7 @@
 //! A part of a file system, attached somewhere.
 
 use super::dentry::Dentry;
+use super::propagation::Group;
 use super::{FileSystem, Location};
 use crate::mm::Charge;
 use crate::namespace::UserNamespace;
@@ -34,6 +35,8 @@ pub struct Mount {
     inherited_flags: Mutex<Option<MountFlags>>,
     /// It came with its parent into a less privileged namespace, which may not uncover what lies beneath.
     pub(super) is_pinned: AtomicBool,
+    /// `None` if it is private.
+    pub(super) group: Mutex<Option<Arc<Group>>>,
     place: RwLock<Option<(Weak<Mount>, Arc<Dentry>)>>,
     /// By the address of the dentry that each covers.
     children: RwLock<HashMap<usize, Arc<Mount>>>,
@@ -75,6 +78,7 @@ impl Mount {
         let copy = Self::build(self.volume.clone(), root, self.flags(), Some(charge));
         *copy.inherited_flags.lock() = *self.inherited_flags.lock();
         copy.is_pinned.store(self.is_pinned(), Relaxed);
+        copy.join(self.group());
         Ok(copy)
     }
 
@@ -88,6 +92,7 @@ impl Mount {
             flags: AtomicU64::new(flags.bits()),
             inherited_flags: Mutex::default(),
             is_pinned: AtomicBool::new(false),
+            group: Mutex::default(),
             place: RwLock::default(),
             children: RwLock::default(),
             _charge: charge,
@@ -103,9 +108,14 @@ impl Mount {
         &self.volume.owner
     }
 
+    /// Keeps the limits that it has now from being lifted.
+    pub(super) fn lock_flags(&self) {
+        *self.inherited_flags.lock() = Some(self.flags());
+    }
+
     /// For a mount that comes into a less privileged namespace.
     pub(super) fn lock_down(&self) {
-        *self.inherited_flags.lock() = Some(self.flags());
+        self.lock_flags();
         self.is_pinned.store(true, Relaxed);
     }
 
@@ -202,6 +212,7 @@ impl Mount {
 impl Drop for Mount {
     /// A loop, because a guest chooses the depth.
     fn drop(&mut self) {
+        self.leave_group();
         let mut orphans: Vec<_> = self.children.get_mut().drain().map(|(_, child)| child).collect();
         while let Some(orphan) = orphans.pop() {
             orphan.detach();

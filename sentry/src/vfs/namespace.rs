@@ -1,6 +1,7 @@
 //! A tree of mounts, and the changes that can be made to it.
 
 use super::dentry::Dentry;
+use super::propagation::{Propagation, graft};
 use super::{Location, Mount, detached};
 use crate::namespace::{Identity, Kind, NamespaceFile};
 use crate::prelude::*;
@@ -9,11 +10,13 @@ use parking_lot::MutexGuard;
 use std::io::Write;
 use std::sync::atomic::Ordering::Relaxed;
 
+/// One lock for every namespace, since a change to one may propagate to others.
+static CHANGES: Mutex<()> = Mutex::new(());
+
 pub struct MountNamespace {
     pub identity: Identity,
     /// An empty directory that the real root covers, so that the root is a mount like any other.
     base: Arc<Mount>,
-    changes: Mutex<()>,
 }
 
 /// Pairs of a mount and its copy, parents first.
@@ -21,16 +24,12 @@ pub(super) type Copies = Vec<(Arc<Mount>, Arc<Mount>)>;
 
 impl Default for MountNamespace {
     fn default() -> Self {
-        Self {
-            identity: Identity::first(Kind::Mount),
-            base: detached::empty_mount(),
-            changes: Mutex::new(()),
-        }
+        Self { identity: Identity::first(Kind::Mount), base: detached::empty_mount() }
     }
 }
 
 /// Copies the mount of `from`, with that as its root, and the mounts below it that `wanted` accepts.
-fn copy_tree(task: &Task, from: &Location, wanted: impl Fn(&Mount) -> bool) -> SysResult<Copies> {
+pub(super) fn copy_tree(task: &Task, from: &Location, wanted: impl Fn(&Mount) -> bool) -> SysResult<Copies> {
     let mut copies = vec![(from.mount.clone(), from.mount.duplicate(task, from.dentry.clone())?)];
     let mut next = 0;
     while let Some((original, copy)) = copies.get(next).cloned() {
@@ -58,6 +57,14 @@ fn check_mount_point(target: &Location, kind: FileKind) -> SysResult<()> {
     if (kind == FileKind::Directory) == target.is_directory() { Ok(()) } else { Err(ENOTDIR) }
 }
 
+fn is_bindable(mount: &Mount) -> bool {
+    !mount.flags().contains(MountFlags::UNBINDABLE)
+}
+
+fn has_shared_parent(mount: &Mount) -> bool {
+    mount.mount_point().is_some_and(|point| point.mount.is_shared())
+}
+
 impl MountNamespace {
     pub fn root(&self) -> Location {
         self.base.root().topmost()
@@ -74,7 +81,7 @@ impl MountNamespace {
 
     /// Locks the tree. `EINVAL` unless it holds all these places.
     fn lock_for(&self, places: &[&Location]) -> SysResult<MutexGuard<'_, ()>> {
-        let guard = self.changes.lock();
+        let guard = CHANGES.lock();
         let held = |place: &&Location| place.mount.ancestry().any(|mount| Arc::ptr_eq(&mount, &self.base));
         if places.iter().all(held) { Ok(guard) } else { Err(EINVAL) }
     }
@@ -84,31 +91,36 @@ impl MountNamespace {
     }
 
     pub(super) fn copy(&self, task: &Task, identity: Identity) -> SysResult<(Arc<Self>, Copies)> {
-        let _guard = self.changes.lock();
+        let _guard = CHANGES.lock();
         let copies = copy_tree(task, &self.base.root(), |_| true)?;
         if identity.owner() != self.identity.owner() {
-            copies.iter().for_each(|(_, copy)| copy.lock_down());
+            for (_, copy) in &copies {
+                copy.lock_down();
+                copy.make_slave(task, true)?;
+            }
         }
-        Ok((Arc::new(Self { identity, base: copies[0].1.clone(), changes: Mutex::new(()) }), copies))
+        Ok((Arc::new(Self { identity, base: copies[0].1.clone() }), copies))
     }
 
-    /// A less privileged namespace may have a new /proc or /sys only if it can see all of one already.
-    pub fn check_reveals_nothing(&self, task: &Task, kind: &str, flags: MountFlags) -> SysResult<()> {
-        let is_like = |mount: &Arc<Mount>| {
-            mount.fs().name() == kind && mount.shows_all(task, flags.contains(MountFlags::RDONLY))
+    /// A less privileged namespace may have a new /proc or /sys only if it can see all of one already, and may
+    /// write to it only if it can write to that one.
+    pub fn check_reveals_nothing(&self, task: &Task, new: &Mount) -> SysResult<()> {
+        let is_shown = |read_only| {
+            let is_like =
+                |old: &Arc<Mount>| old.fs().name() == new.fs().name() && old.shows_all(task, read_only);
+            self.base.subtree().iter().any(is_like)
         };
-        if self.identity.owner().is_first() || self.base.subtree().iter().any(is_like) {
-            Ok(())
-        } else {
-            Err(EPERM)
+        if self.identity.owner().is_first() || is_shown(false) {
+            return Ok(());
         }
+        new.lock_flags();
+        if new.is_read_only() && is_shown(true) { Ok(()) } else { Err(EPERM) }
     }
 
-    pub fn attach(&self, mount: &Arc<Mount>, target: Location) -> SysResult<()> {
+    pub fn attach(&self, task: &Task, mount: &Arc<Mount>, target: Location) -> SysResult<()> {
         let _guard = self.lock_for(&[&target])?;
         check_mount_point(&target, mount.root.kind)?;
-        mount.attach(target);
-        Ok(())
+        graft(task, mount, target)
     }
 
     pub fn bind(
@@ -120,21 +132,19 @@ impl MountNamespace {
     ) -> SysResult<Arc<Mount>> {
         if let Some(file) = NamespaceFile::at(source) {
             let mount = Mount::new(task, file.to_file_system()?, b"nsfs", MountFlags::empty())?;
-            return self.attach(&mount, target).map(|()| mount);
+            return self.attach(task, &mount, target).map(|()| mount);
         }
         let _guard = self.lock_for(&[source, &target])?;
-        let bindable = |mount: &Mount| !mount.flags().contains(MountFlags::UNBINDABLE);
-        if !bindable(&source.mount) {
+        if !is_bindable(&source.mount) {
             return Err(EINVAL);
         }
         check_mount_point(&target, source.kind())?;
         if source.dentry.is_deleted() {
             return Err(ENOENT);
         }
-        let (_, mount) = copy_tree(task, source, |mount| recursive && bindable(mount))?.swap_remove(0);
+        let (_, mount) = copy_tree(task, source, |mount| recursive && is_bindable(mount))?.swap_remove(0);
         mount.is_pinned.store(false, Relaxed);
-        mount.attach(target);
-        Ok(mount)
+        graft(task, &mount, target).map(|()| mount)
     }
 
     /// Sets a mount's flags; with `whole`, also whether its file system is read-only everywhere.
@@ -156,23 +166,39 @@ impl MountNamespace {
         Ok(())
     }
 
-    pub fn set_unbindable(&self, target: &Location, unbindable: bool, recursive: bool) -> SysResult<()> {
+    pub fn set_propagation(
+        &self,
+        task: &Task,
+        target: &Location,
+        kind: Propagation,
+        recursive: bool,
+    ) -> SysResult<()> {
         let _guard = self.lock_for(&[target])?;
         let top = target.as_mount_root()?;
         for mount in if recursive { top.subtree() } else { vec![top.clone()] } {
+            match kind {
+                Propagation::Shared => mount.make_shared(task)?,
+                Propagation::Slave => {
+                    mount.make_slave(task, false)?;
+                    continue;
+                }
+                Propagation::Private | Propagation::Unbindable => mount.leave_group(),
+            }
             let mut flags = mount.flags();
-            flags.set(MountFlags::UNBINDABLE, unbindable);
+            flags.set(MountFlags::UNBINDABLE, kind == Propagation::Unbindable);
             mount.set_flags(flags);
         }
         Ok(())
     }
 
-    pub fn move_mount(&self, source: &Location, target: Location) -> SysResult<()> {
+    pub fn move_mount(&self, task: &Task, source: &Location, target: Location) -> SysResult<()> {
         let _guard = self.lock_for(&[source, &target])?;
         let (mount, target) = (source.as_mount_root()?, target.topmost());
         if Arc::ptr_eq(mount, &self.base)
             || mount.is_pinned()
             || source.is_directory() != target.is_directory()
+            || has_shared_parent(mount)
+            || target.mount.is_shared() && !mount.subtree().iter().all(|mount| is_bindable(mount))
         {
             return Err(EINVAL);
         }
@@ -180,9 +206,7 @@ impl MountNamespace {
         if target.mount.ancestry().any(|above| Arc::ptr_eq(&above, mount)) {
             return Err(ELOOP);
         }
-        mount.detach();
-        mount.attach(target);
-        Ok(())
+        graft(task, mount, target)
     }
 
     /// Unless `lazy`, a mount that is in use gives `EBUSY`.
@@ -193,11 +217,25 @@ impl MountNamespace {
         if Arc::ptr_eq(mount, &self.base) || mount.is_pinned() {
             return Err(EINVAL);
         }
-        // Its parent holds it, and so does `target`.
-        if !lazy && (Arc::strong_count(mount) > 2 || !mount.children().is_empty()) {
+        // Its parent holds it, and so does this call.
+        let is_used = |mount: &Arc<Mount>| Arc::strong_count(mount) > 2;
+        let is_leaf = |mount: &Arc<Mount>| mount.children().is_empty();
+        if !lazy
+            && (is_used(mount)
+                || !is_leaf(mount)
+                || mount.counterparts().iter().any(|it| is_leaf(it) && is_used(it)))
+        {
             return Err(EBUSY);
         }
-        for mount in mount.subtree() {
+        let tree = mount.subtree();
+        for mount in tree.iter().rev() {
+            for counterpart in mount.counterparts().into_iter().filter(is_leaf) {
+                counterpart.detach();
+                counterpart.leave_group();
+            }
+        }
+        for mount in tree {
+            mount.leave_group();
             if !mount.is_pinned() {
                 mount.detach();
             }
@@ -220,7 +258,8 @@ impl MountNamespace {
         }
         let (old, new) = (root.as_mount_root()?, new_root.as_mount_root()?);
         let root_point = old.mount_point().ok_or(EINVAL)?;
-        if new.is_pinned() || !put_old.is_beneath(new_root) || !new_root.is_beneath(root) {
+        let would_propagate = put_old.mount.is_shared() || has_shared_parent(new) || has_shared_parent(old);
+        if would_propagate || new.is_pinned() || !put_old.is_beneath(new_root) || !new_root.is_beneath(root) {
             return Err(EINVAL);
         }
         new.is_pinned.store(old.is_pinned.swap(false, Relaxed), Relaxed);
@@ -233,7 +272,7 @@ impl MountNamespace {
 
     /// /proc/PID/mountinfo if `detailed`, or else /proc/PID/mounts, for a process with this root.
     pub(super) fn describe(&self, root: &Location, detailed: bool) -> Vec<u8> {
-        let _guard = self.changes.lock();
+        let _guard = CHANGES.lock();
         let mut text = Vec::new();
         for mount in self.base.subtree() {
             let (path, reachable) = mount.root().path_from(root);
@@ -268,7 +307,7 @@ fn describe_mount(mount: &Arc<Mount>, path: &[u8], detailed: bool) -> Vec<Vec<u8
     }
     let parent = mount.mount_point().map_or(mount.id, |point| point.mount.id);
     let device = mount.root.inode.id().device;
-    let propagation = if flags.contains(MountFlags::UNBINDABLE) { " unbindable" } else { "" };
+    let propagation = if is_bindable(mount) { mount.describe_propagation() } else { " unbindable".into() };
     vec![
         format!("{} {parent} {}:{}", mount.id, device.major, device.minor).into(),
         escape(&mount.root().path_in_file_system()),

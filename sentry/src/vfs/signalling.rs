@@ -51,7 +51,7 @@ impl Signaller {
         self.settings.lock().signal = signal;
     }
 
-    /// For a lease: the signal names `fd`, and goes to the caller's process unless another was chosen.
+    /// For a lease or `F_NOTIFY`: the signal names `fd`, and goes to the caller's process unless another was chosen.
     pub(super) fn prepare(&self, task: &Task, fd: Fd) {
         let mut settings = self.settings.lock();
         settings.fd = fd.0;
@@ -60,7 +60,7 @@ impl Signaller {
             .get_or_insert((Recipient::Process(Arc::downgrade(&task.process)), task.credentials()));
     }
 
-    /// Says that a lease is being broken.
+    /// Says that a lease is being broken, or that a directory has changed.
     pub(super) fn send_message(&self) {
         /// `POLLMSG`
         const MESSAGE: u32 = 0x400;

@@ -111,12 +111,18 @@ pub fn details(reader: &Task, about: &About, summed: bool) -> SysResult<Vec<u8>>
         let figures = AREA_FIGURES.into_iter().zip(own);
         describe_figures(&mut text, sizes.into_iter().chain(figures).chain([("Locked:", own_locked)]));
         let rights = [Protection::READ, Protection::WRITE, Protection::EXEC];
-        let traits =
-            [Traits::SHARED, Traits::GROWS_DOWN, Traits::LOCKED, Traits::DONT_FORK, Traits::WIPE_ON_FORK];
+        let traits = [
+            Traits::SHARED,
+            Traits::GROWS_DOWN,
+            Traits::LOCKED,
+            Traits::DONT_FORK,
+            Traits::WIPE_ON_FORK,
+            Traits::DONT_DUMP,
+        ];
         let holds = (rights.map(|right| area.protection.contains(right)).into_iter())
             .chain(rights.map(|right| area.allowed.contains(right)))
             .chain(traits.map(|one| area.traits.contains(one)));
-        let names = ["rd ", "wr ", "ex ", "mr ", "mw ", "me ", "sh ", "gd ", "lo ", "dc ", "wf "];
+        let names = ["rd ", "wr ", "ex ", "mr ", "mw ", "me ", "sh ", "gd ", "lo ", "dc ", "wf ", "dd "];
         let flags: String =
             names.into_iter().zip(holds).filter_map(|(name, holds)| holds.then_some(name)).collect();
         text.extend(format!("VmFlags: {flags}\n").bytes());

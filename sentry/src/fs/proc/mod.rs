@@ -3,11 +3,13 @@
 //!
 //! A generator takes one lock at a time, and nothing calls into here with a lock held.
 
+mod config;
 mod descriptors;
 mod ipc;
 mod memory;
 mod namespaces;
 mod network;
+mod pagemap;
 mod process;
 pub mod processor;
 mod settings;
@@ -130,6 +132,7 @@ static ROOT: Item<About> = Numbered(
     &[
         ("cgroups", File(0o444, |_, _| line("#subsys_name\thierarchy\tnum_cgroups\tenabled"))),
         ("cmdline", File(0o444, |_, _| line(""))),
+        ("config.gz", File(0o444, config::compressed)),
         ("cpuinfo", File(0o444, system::processors)),
         ("devices", File(0o444, |_, _| line(system::DEVICES))),
         ("diskstats", File(0o444, |_, _| Ok(Vec::new()))),

@@ -34,6 +34,7 @@ macro_rules! entries_with {
         ("net", super::network::TABLES),
         ("ns", namespaces::LINKS),
         ("oom_score_adj", Setting(0o644, oom_adjustment, set_oom_adjustment)),
+        ("pagemap", Special(0o400, super::pagemap::open)),
         ("personality", File(0o400, personality)),
         ("root", Link(|reader, about| Ok(Jump(living(reader, about)?.fs().root())))),
         ("setgroups", Special(0o644, |opener, about| namespaces::open(opener, about, None))),

@@ -68,6 +68,7 @@ const FILES: Item<About> = Directory(&[
         ),
     ),
     ("aio-nr", File(0o444, |reader, _| line(reader.kernel.aio_events.used()))),
+    ("dir-notify-enable", fixed!(1)),
     ("file-max", fixed!(i64::MAX)),
     (
         "inotify",
@@ -98,12 +99,17 @@ const FILES: Item<About> = Directory(&[
     ("pipe-max-size", fixed!(stream::MAX_PIPE_SIZE)),
     ("pipe-user-pages-hard", fixed!(0)),
     ("pipe-user-pages-soft", fixed!(0)),
+    ("protected_fifos", fixed!(0)),
+    ("protected_hardlinks", fixed!(0)),
+    ("protected_regular", fixed!(0)),
+    ("protected_symlinks", fixed!(0)),
     ("suid_dumpable", fixed!(0)),
 ]);
 
 const KERNEL: Item<About> = Directory(&[
     ("cap_last_cap", fixed!(Caps::all().bits().ilog2())),
-    ("core_pattern", fixed!("core")),
+    ("core_pattern", fixed!(crate::core_dump::FILE_NAME)),
+    ("core_uses_pid", fixed!(0)),
     (
         "domainname",
         Setting(

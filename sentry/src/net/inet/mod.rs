@@ -35,6 +35,8 @@ pub struct Domain {
     udp: Arc<Ports<Weak<udp::UdpSocket>>>,
     /// Echo identifiers are handed out as ports are.
     ping: Arc<Ports<Weak<udp::UdpSocket>>>,
+    /// How many sockets have joined each.
+    channels: Mutex<HashMap<udp::Channel, usize>>,
     /// Every socket that is not closed, by its address.
     sockets: Mutex<HashMap<usize, Weak<dyn Listed>>>,
 }

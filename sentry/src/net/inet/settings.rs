@@ -92,9 +92,9 @@ impl Common {
         let (default, values) = match (level, name) {
             _ if !self.has_level(level) => return Err(ENOPROTOOPT),
             (IP, IP_OPTIONS) if value.is_empty() => return Ok(()),
-            (IP, IP_ADD_MEMBERSHIP | IP_MULTICAST_IF) | (IPV6, IPV6_ADD_MEMBERSHIP | IPV6_MULTICAST_IF) => {
-                return Err(unsupported("multicast", ENODEV));
-            }
+            // Datagram sockets deal with these themselves.
+            (IP, IP_ADD_MEMBERSHIP) | (IPV6, IPV6_ADD_MEMBERSHIP) => return Err(EPROTO),
+            (IP, IP_MULTICAST_IF) => return Err(EINVAL),
             (IPV6, IPV6_V6ONLY) if is_bound => return Err(EINVAL),
             (IP, IP_MULTICAST_TTL) if self.kind == SocketKind::Stream => return Err(EINVAL),
             _ => describe(level, name).ok_or_else(|| unsupported("an option of IP sockets", ENOPROTOOPT))?,

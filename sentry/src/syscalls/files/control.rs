@@ -54,7 +54,7 @@ pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResul
             file.signaller().set_signal((number != 0).then(|| Signal::new(number as i32)).transpose()?);
             Ok(0)
         }
-        F_NOTIFY => Err(unsupported("F_NOTIFY", EINVAL)),
+        F_NOTIFY => task.kernel.vfs.watches.notify_by_signal(task, fd, &file, number).map(|()| 0),
         _ => Err(EINVAL),
     }
 }

@@ -17,7 +17,7 @@ pub fn close_range(task: &Task, first: u32, last: u32, flags: u32) -> SysResult<
     let mut files = task.files();
     // A table that only the task and this call hold stays, and so keeps its locks.
     if flags & CLOSE_RANGE_UNSHARE != 0 && Arc::strong_count(&files) > 2 {
-        files = files.fork();
+        files = files.fork(task)?;
         task.set_files(files.clone());
     }
     let range = first as usize..=last as usize;

@@ -46,7 +46,7 @@ super::table::syscalls! {
     dup2(Descriptor, Descriptor) => descriptors::dup2, Full;
     dup3(Descriptor, Descriptor, OPEN) => descriptors::dup3, Full;
     fcntl(Descriptor, Int, In(32)) => control::fcntl.await,
-        Partial("There is no F_NOTIFY or SIGURG, and the host's opens break no lease.");
+        Partial("There is no SIGURG, and the host's opens break no lease.");
     ioctl(Descriptor, Hex, Hex) => control::ioctl, Partial("Files have no attribute flags or extent maps.");
     flock(Descriptor, Int) => locks::flock.await, Full;
 
@@ -147,7 +147,7 @@ super::table::syscalls! {
     inotify_rm_watch(Descriptor, Int) => inotify::rm_watch, Full;
 
     mount(Text, Text, Text, Flags(flag_names::<MountFlags>), Text) => mounts::mount,
-        Partial("It mounts tmpfs, proc, sysfs, devpts and mqueue. Mounts cannot be shared.");
+        Partial("It mounts tmpfs, proc, sysfs, devpts and mqueue.");
     umount2(Text, Hex) => mounts::umount, Partial("MNT_EXPIRE is not supported.");
     pivot_root(Text, Text) => mounts::pivot_root, Full;
 }

@@ -4,7 +4,7 @@ use super::{locate, locate_at};
 use crate::fs::{self, tmpfs::Tmpfs};
 use crate::prelude::*;
 use crate::tty;
-use crate::vfs::{FileSystem, Location, Lookup, Mount, Permissions};
+use crate::vfs::{FileSystem, Location, Lookup, Mount, Permissions, Propagation};
 use abi::file::{MountFlags, PATH_MAX, mode};
 
 /// What old programs put in the high half of the flags.
@@ -70,21 +70,23 @@ pub fn mount(
     } else if flags.contains(MountFlags::BIND) {
         namespace.bind(task, &find_source()?, target, recursive).map(drop)
     } else if flags.intersects(PROPAGATION) {
-        // No mount has peers, so making one a slave leaves it private, as in Linux.
-        match flags - MountFlags::REC - MountFlags::SILENT {
-            MountFlags::PRIVATE | MountFlags::SLAVE => namespace.set_unbindable(&target, false, recursive),
-            MountFlags::UNBINDABLE => namespace.set_unbindable(&target, true, recursive),
-            MountFlags::SHARED => Err(unsupported("MS_SHARED", EINVAL)),
-            _ => Err(EINVAL),
-        }
+        let kind = match flags - MountFlags::REC - MountFlags::SILENT {
+            MountFlags::SHARED => Propagation::Shared,
+            MountFlags::SLAVE => Propagation::Slave,
+            MountFlags::PRIVATE => Propagation::Private,
+            MountFlags::UNBINDABLE => Propagation::Unbindable,
+            _ => return Err(EINVAL),
+        };
+        namespace.set_propagation(task, &target, kind, recursive)
     } else if flags.contains(MountFlags::MOVE) {
-        namespace.move_mount(&find_source()?, target)
+        namespace.move_mount(task, &find_source()?, target)
     } else {
         let fs = new_file_system(task, &kind.ok_or(EINVAL)?, &options)?;
-        if matches!(fs.name(), "proc" | "sysfs") {
-            namespace.check_reveals_nothing(task, fs.name(), flags)?;
+        let mount = Mount::new(task, fs, source.as_deref().unwrap_or(b"none"), lasting(flags))?;
+        if matches!(mount.fs().name(), "proc" | "sysfs") {
+            namespace.check_reveals_nothing(task, &mount)?;
         }
-        namespace.attach(&Mount::new(task, fs, source.as_deref().unwrap_or(b"none"), lasting(flags))?, target)
+        namespace.attach(task, &mount, target)
     }
 }
 

@@ -14,7 +14,7 @@ super::table::syscalls! {
     mprotect(Pointer, Size, Flags(flag_names::<Protection>)) => mprotect.await, Full;
     mremap(Pointer, Size, Size, Flags(flag_names::<RemapFlags>), Pointer) => mremap.await, Partial("MREMAP_DONTUNMAP is for private anonymous memory only.");
     brk(Pointer) => brk.await, Full;
-    madvise(Pointer, Size, Int) => madvise.await, Partial("No merging, poisoning, populating or guard regions.");
+    madvise(Pointer, Size, Int) => madvise.await, Partial("No merging, poisoning or guard regions.");
     msync(Pointer, Size, Hex) => msync, Full;
     mincore(Pointer, Size, Pointer) => mincore, Partial("Of a host file, only the pages that the process has touched count.");
     remap_file_pages(Pointer, Size, Hex, Size, Hex) => remap_file_pages.await, Full;
@@ -23,8 +23,8 @@ super::table::syscalls! {
     mbind(Pointer, Size, Hex, Pointer, Size, Hex) => numa::mbind.await, Full;
     migrate_pages(Int, Size, Pointer, Pointer) => numa::migrate_pages, Full;
     move_pages(Int, Size, Pointer, Pointer, Pointer, Hex) => numa::move_pages, Full;
-    mlock(Pointer, Size) => mlock, Partial(SWAPPABLE);
-    mlock2(Pointer, Size, Hex) => mlock2, Partial(SWAPPABLE);
+    mlock(Pointer, Size) => mlock.await, Partial(SWAPPABLE);
+    mlock2(Pointer, Size, Hex) => mlock2.await, Partial(SWAPPABLE);
     munlock(Pointer, Size) => munlock, Full;
     mlockall(Hex) => mlockall, Partial(SWAPPABLE);
     munlockall() => munlockall, Full;
@@ -108,7 +108,12 @@ async fn brk(task: &Task, address: UserAddr) -> SysResult<UserAddr> {
 }
 
 async fn madvise(task: &Task, address: UserAddr, length: u64, advice: u32) -> SysResult<()> {
-    task.memory()?.advise(task, page_range(address, length).map_err(|_| EINVAL)?, advice).await
+    let range = page_range(address, length).map_err(|_| EINVAL)?;
+    match advice {
+        raw::MADV_POPULATE_READ => Box::pin(task.populate(range, Protection::READ)).await,
+        raw::MADV_POPULATE_WRITE => Box::pin(task.populate(range, Protection::WRITE)).await,
+        _ => task.memory()?.advise(task, range, advice).await,
+    }
 }
 
 fn msync(task: &Task, address: UserAddr, length: u64, flags: u32) -> SysResult<()> {
@@ -174,20 +179,17 @@ fn set_locked(task: &Task, address: UserAddr, length: u64, locked: bool) -> SysR
     task.memory()?.set_locked(task, range.clone(), locked).map(|()| range)
 }
 
-fn mlock(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {
-    mlock2(task, address, length, 0)
+async fn mlock(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {
+    mlock2(task, address, length, 0).await
 }
 
-fn mlock2(task: &Task, address: UserAddr, length: u64, flags: u32) -> SysResult<()> {
+async fn mlock2(task: &Task, address: UserAddr, length: u64, flags: u32) -> SysResult<()> {
     if flags & !raw::MLOCK_ONFAULT != 0 {
         return Err(EINVAL);
     }
     check_may_lock(task)?;
     let range = set_locked(task, address, length, true)?;
-    if flags == 0 {
-        task.touch(range);
-    }
-    Ok(())
+    if flags == 0 { task.populate_locked(range).await } else { Ok(()) }
 }
 
 fn munlock(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {

@@ -121,6 +121,11 @@ pub async fn clone3(task: &Task, address: UserAddr, size: usize) -> SysResult<Pi
     {
         return Err(EINVAL);
     }
+    if arguments.set_tid != 0 && !flags.contains(CloneFlags::NEWUSER) {
+        let require =
+            |capability| task.require_over(&task.namespaces().pids_for_children.identity, capability);
+        require(Caps::SYS_ADMIN).or(require(Caps::CHECKPOINT_RESTORE))?;
+    }
     if arguments.set_tid != 0 || flags.contains(CloneFlags::INTO_CGROUP) {
         return Err(unsupported("clone3 with chosen ids or a cgroup", EINVAL));
     }
@@ -142,7 +147,7 @@ pub fn unshare(task: &Task, flags: CloneFlags) -> SysResult<()> {
     membership.create(task, flags)?;
     membership.apply(task);
     if flags.contains(CloneFlags::FILES) {
-        task.unshare_files();
+        task.unshare_files()?;
     }
     if flags.intersects(CloneFlags::SYSVSEM | CloneFlags::NEWIPC) {
         task.leave_undo_list();

@@ -2,7 +2,7 @@
 
 use crate::prelude::*;
 use crate::ptrace::{Cause, Event, GENERAL_SIZE, Options, Pace, RegisterSet, Stop};
-use crate::task::Hooks;
+use crate::task::{Activity, Hooks};
 use abi::raw::ptrace::*;
 use abi::signal::{SigInfo, Signal, SignalSet};
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,9 +18,9 @@ pub async fn ptrace(task: &Task, request: u64, tid: Pid, address: u64, data: Use
         tracee.check_tracer(task)?;
     }
     match request {
-        PTRACE_ATTACH => task.attach_to(&tracee, None),
+        PTRACE_ATTACH => attach(task, &tracee, None).await,
         PTRACE_SEIZE if address != 0 => Err(EIO),
-        PTRACE_SEIZE => task.attach_to(&tracee, Some(Options::new(data.0).or(Err(EIO))?)),
+        PTRACE_SEIZE => attach(task, &tracee, Some(Options::new(data.0).or(Err(EIO))?)).await,
         PTRACE_KILL => tracee.try_send_signal(SigInfo::kernel(Signal::KILL)),
         PTRACE_INTERRUPT => {
             let _state = tracee.process.state.lock();
@@ -29,6 +29,14 @@ pub async fn ptrace(task: &Task, request: u64, tid: Pid, address: u64, data: Use
         _ => return on_stopped(task, &tracee, request, address, data).await,
     }?;
     Ok(0)
+}
+
+/// A task that was stopped already is stopped for its tracer by the time that this returns.
+async fn attach(task: &Task, tracee: &Arc<Task>, options: Option<Options>) -> SysResult<()> {
+    let was_stopped = tracee.activity() == Activity::Stopped;
+    task.attach_to(tracee, options)?;
+    let _watch = task.process.child_events.watch(abi::poll::Events::all(), task.watcher());
+    task.wait_killably(|| !was_stopped || tracee.current_stop().is_ok() || tracee.is_doomed()).await
 }
 
 async fn on_stopped(

@@ -1,15 +1,31 @@
 //! Waiting for children, and pidfds.
 
 use crate::prelude::*;
-use crate::task::{PidFd, Selector, reap_child};
+use crate::task::{PidFd, Report, Selector, reap_child};
 use abi::file::OpenFlags;
 use abi::process::WaitFlags;
 use abi::raw::general::{P_ALL, P_PGID, P_PID, P_PIDFD};
 use abi::resource::Rusage;
+use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
 
 /// The part of a `siginfo_t` that waitid(2) fills: up to `si_status`.
 const INFO_SIZE: usize = 28;
+
+async fn wait(
+    task: &Task,
+    selector: Selector,
+    flags: WaitFlags,
+    usage: UserPtr<Rusage>,
+) -> SysResult<Option<Report>> {
+    if usage.is_null() {
+        return reap_child(task, selector, flags).await;
+    }
+    task.process.awaits_usage.store(true, Relaxed);
+    let outcome = reap_child(task, selector, flags).await;
+    task.process.awaits_usage.store(false, Relaxed);
+    outcome
+}
 
 pub async fn wait4(
     task: &Task,
@@ -28,7 +44,7 @@ pub async fn wait4(
         0 => Selector::Group(task.process.group().id),
         _ => Selector::Process(task.given_pid(pid).or(Err(ECHILD))?),
     };
-    let Some(report) = reap_child(task, selector, flags | WaitFlags::EXITED).await? else { return Ok(0) };
+    let Some(report) = wait(task, selector, flags | WaitFlags::EXITED, usage).await? else { return Ok(0) };
     task.write_optional(status, &report.status.encode())?;
     task.write_optional(usage, &report.usage.into())?;
     Ok(report.info.sender_pid())
@@ -57,7 +73,7 @@ pub async fn waitid(
         _ => return Err(EINVAL),
     };
     let mut filled = [0; INFO_SIZE];
-    match reap_child(task, selector, if non_blocking { flags | WaitFlags::NOHANG } else { flags }).await? {
+    match wait(task, selector, if non_blocking { flags | WaitFlags::NOHANG } else { flags }, usage).await? {
         None if !flags.contains(WaitFlags::NOHANG) => return Err(EAGAIN),
         None => {}
         Some(report) => {

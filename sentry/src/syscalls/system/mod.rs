@@ -32,7 +32,7 @@ super::table::syscalls! {
     getrlimit(Int, Pointer) => resources::getrlimit, Full;
     setrlimit(Int, In(16)) => resources::setrlimit, Full;
     prlimit64(Int, Int, In(16), Pointer) => resources::prlimit64, Full;
-    getrusage(Int, Pointer) => resources::getrusage, Partial("Of children, only the times are counted.");
+    getrusage(Int, Pointer) => resources::getrusage, Partial("The memory of a child that ends within 0.2 s counts only if its parent is waiting for the figures.");
 
     sched_yield() => scheduling::sched_yield, Full;
     sched_getaffinity(Int, Size, Pointer) => scheduling::sched_getaffinity, Full;

@@ -1,7 +1,7 @@
 //! Resource limits and usage.
 
 use crate::prelude::*;
-use crate::task::{Ids, Usage};
+use crate::task::Ids;
 use abi::raw::general::{RUSAGE_CHILDREN, RUSAGE_SELF, RUSAGE_THREAD};
 use abi::resource::{Resource, Rlimit, Rusage};
 
@@ -43,20 +43,13 @@ pub fn prlimit64(
 
 pub fn getrusage(task: &Task, who: i32, out: UserPtr<Rusage>) -> SysResult<()> {
     let usage = match (who, who as u32) {
-        (_, RUSAGE_SELF) => task.process.usage(),
-        (_, RUSAGE_THREAD) => Usage { cpu: task.cpu_time() },
+        (_, RUSAGE_SELF) => {
+            let measured = task.kernel.measure_threads(&task.process.threads());
+            measured.into_iter().fold(task.process.usage(), |sum, thread| sum + thread.into())
+        }
+        (_, RUSAGE_THREAD) => task.usage() + task.resident().into(),
         (RUSAGE_CHILDREN, _) => task.process.children_usage(),
         _ => return Err(EINVAL),
     };
-    let mut usage = Rusage::from(usage);
-    if who != RUSAGE_CHILDREN {
-        let threads =
-            if who as u32 == RUSAGE_SELF { task.process.threads() } else { vec![task.find_or_self(0)?] };
-        let measured = task.kernel.measure_threads(&threads);
-        usage.max_rss_kib = measured.iter().map(|it| it.peak >> 10).max().unwrap_or(0) as _;
-        usage.minor_faults = measured.iter().map(|it| it.minor_faults).sum::<u64>() as _;
-        usage.major_faults = measured.iter().map(|it| it.major_faults).sum::<u64>() as _;
-        usage.voluntary_switches = threads.iter().map(|thread| thread.sleeps()).sum::<u64>() as _;
-    }
-    task.write(out, &usage)
+    task.write(out, &usage.into())
 }

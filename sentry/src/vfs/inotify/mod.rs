@@ -2,6 +2,7 @@
 //!
 //! Lock order: `Watches::by_inode`, then an instance's state.
 
+mod directories;
 mod instance;
 
 pub use instance::{Inotify, MAX_EVENTS, MAX_INSTANCES, WATCH_COST};
@@ -19,6 +20,7 @@ pub struct Watches {
     by_inode: Mutex<HashMap<InodeId, Vec<Mark>>>,
     /// The length of `by_inode`, so that events are free while nothing is watched.
     watched: AtomicUsize,
+    directories: directories::Directories,
     cookies: AtomicU32,
     instances: AtomicU32,
 }
@@ -36,7 +38,7 @@ fn with_kind(what: Notice, inode: &dyn Inode) -> Notice {
 
 impl Watches {
     pub fn is_idle(&self) -> bool {
-        self.watched.load(SeqCst) == 0
+        self.watched.load(SeqCst) == 0 && !self.directories.are_watched.load(SeqCst)
     }
 
     /// Runs `keep` on the watches of an inode, and ends those that it refuses.
@@ -63,6 +65,7 @@ impl Watches {
 
     /// Like `report`, but passes over watches that have a flag of `excluded`.
     fn report_unless(&self, excluded: Notice, id: InodeId, what: Notice, cookie: u32, name: &[u8]) {
+        self.directories.report(id, what, cookie);
         self.retain(id, |mark| {
             let wanted = mark.mask.intersects(what - Notice::ISDIR) && !mark.mask.intersects(excluded);
             if wanted {

@@ -1,7 +1,10 @@
 //! UDP sockets, and ping sockets, which differ only in what they may send.
 
 mod inbox;
+mod multicast;
 mod transfer;
+
+pub use multicast::Channel;
 
 use super::ports::{self, Binding, Ports};
 use super::settings::{IP, IPV6, UDP_CORK};
@@ -39,6 +42,7 @@ struct State {
     outside: Option<Watched>,
     /// The last destination that the gofer said would pass.
     permitted: Option<SocketAddr>,
+    multicast: multicast::Multicast,
 }
 
 #[derive(Clone, Copy)]
@@ -199,7 +203,9 @@ impl Socket for UdpSocket {
 
     fn option(&self, level: i32, name: u32, room: usize) -> SysResult<OptionValue> {
         if !matches!((level, name), (IP, IP_MTU) | (IPV6, IPV6_MTU)) {
-            return self.common.inet_option(level, name, room);
+            return self
+                .multicast_option(level, name)
+                .map_or_else(|| self.common.inet_option(level, name, room), Ok);
         }
         let link = self.state.lock().connection.ok_or(ENOTCONN)?.link;
         Ok(OptionValue::of(&self.common.network.interfaces().link(link)?.mtu.min(u16::MAX.into())))
@@ -207,6 +213,9 @@ impl Socket for UdpSocket {
 
     fn set_option(&self, _task: &Task, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
         let mut state = self.state.lock();
+        if self.set_multicast_option(&mut state.multicast, level, name, value)? {
+            return Ok(());
+        }
         self.common.set_inet_option(level, name, value, state.binding.is_some())?;
         let is_uncorked = (level, name) == (UDP, UDP_CORK) && self.common.setting(level, name) == 0;
         let pending = state.corked.take_if(|_| is_uncorked);

@@ -6,7 +6,7 @@ use crate::mm::with_scratch;
 use crate::net::Outgoing;
 use crate::net::inet::settings::{IP, IPV6, UDP_CORK};
 use crate::net::inet::{UDP, address};
-use crate::net::interfaces::Path;
+use crate::net::interfaces::{LOOPBACK, Path};
 use crate::net::options::parse;
 use crate::net::uplink::Watched;
 use crate::prelude::*;
@@ -47,7 +47,13 @@ impl UdpSocket {
 
     pub(super) fn route(&self, state: &State, to: &mut SocketAddr) -> SysResult<Path> {
         let bound = state.binding.as_ref().map(|binding| binding.place.address.ip());
-        let path = self.common.network.route(bound.filter(|bound| !bound.is_multicast()), to)?;
+        let bound = bound.filter(|bound| !bound.is_multicast());
+        if to.ip().is_multicast()
+            && let Some(path) = self.chosen_path(state, to.ip(), bound)
+        {
+            return Ok(path);
+        }
+        let path = self.common.network.route(bound, to)?;
         let is_broadcast = self.common.network.interfaces().is_broadcast(to.ip());
         if is_broadcast && !self.common.is_on(SO_BROADCAST) { Err(EACCES) } else { Ok(path) }
     }
@@ -58,6 +64,8 @@ impl UdpSocket {
             SocketAddr::V4(_) => (IP, IP_TTL, IP_TTL, IP_TOS),
             SocketAddr::V6(_) => (IPV6, IPV6_UNICAST_HOPS, IPV6_HOPLIMIT, IPV6_TCLASS),
         };
+        let group_option = if level == IP { IP_MULTICAST_TTL } else { IPV6_MULTICAST_HOPS };
+        let hop_option = if to.ip().is_multicast() { group_option } else { hop_option };
         let (mut hops, mut class) =
             (self.common.setting(level, hop_option), self.common.setting(level, class_kind));
         for (_, kind, data) in message.ancillary.others.iter().filter(|other| other.0 == level) {
@@ -141,6 +149,11 @@ impl UdpSocket {
                 return Ok(());
             }
         }
+        if to.ip().is_multicast() && self.transport == Transport::Udp {
+            let has_arrived = self.loop_back(envelope, &bytes);
+            let outside = if envelope.link == LOOPBACK { Ok(()) } else { self.send_outside(to, &bytes) };
+            return if has_arrived { Ok(()) } else { outside };
+        }
         if !is_local {
             return self.send_outside(to, &bytes);
         }
@@ -165,7 +178,7 @@ impl UdpSocket {
         Ok(())
     }
 
-    fn deliver(&self, envelope: Envelope, bytes: Vec<u8>) {
+    pub(super) fn deliver(&self, envelope: Envelope, bytes: Vec<u8>) {
         if self.state.lock().inbox.push(self.kernel, &self.common, envelope, bytes, None) {
             self.common.queue.notify(Events::READABLE);
         }

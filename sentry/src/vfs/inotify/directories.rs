@@ -1,0 +1,103 @@
+//! `F_NOTIFY`: the older way to watch a directory, which tells of events by a signal.
+
+use super::Watches;
+use crate::prelude::*;
+use crate::vfs::signalling::Signaller;
+use crate::vfs::{File, InodeId};
+use abi::file::Notice;
+use abi::raw::general::{DN_ACCESS, DN_ATTRIB, DN_CREATE, DN_DELETE, DN_MODIFY, DN_MULTISHOT, DN_RENAME};
+use hashbrown::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+#[derive(Default)]
+pub(super) struct Directories {
+    by_inode: Mutex<HashMap<InodeId, Vec<Request>>>,
+    pub are_watched: AtomicBool,
+}
+
+/// At most one for each open file.
+struct Request {
+    signaller: Arc<Signaller>,
+    mask: u32,
+    /// Of the last name that was moved away: the same on an arrival means a rename within the directory.
+    cookie: u32,
+}
+
+impl Request {
+    fn wants(&mut self, what: Notice, cookie: u32) -> bool {
+        let events = match what - Notice::ISDIR {
+            Notice::ACCESS => DN_ACCESS,
+            Notice::MODIFY => DN_MODIFY,
+            Notice::ATTRIB => DN_ATTRIB,
+            Notice::CREATE => DN_CREATE,
+            Notice::DELETE => DN_DELETE,
+            Notice::MOVED_FROM => {
+                self.cookie = cookie;
+                DN_DELETE
+            }
+            Notice::MOVED_TO if cookie == self.cookie => DN_CREATE | DN_RENAME,
+            Notice::MOVED_TO => DN_CREATE,
+            _ => 0,
+        };
+        self.mask & events != 0
+    }
+}
+
+impl Directories {
+    fn change(&self, id: InodeId, work: impl FnOnce(&mut Vec<Request>)) {
+        let mut by_inode = self.by_inode.lock();
+        let mut requests = by_inode.remove(&id).unwrap_or_default();
+        work(&mut requests);
+        if !requests.is_empty() {
+            by_inode.insert(id, requests);
+        }
+        self.are_watched.store(!by_inode.is_empty(), SeqCst);
+    }
+
+    pub fn report(&self, id: InodeId, what: Notice, cookie: u32) {
+        if !self.are_watched.load(SeqCst) {
+            return;
+        }
+        let mut told = Vec::new();
+        self.change(id, |requests| {
+            requests.retain_mut(|request| {
+                let is_wanted = request.wants(what, cookie);
+                told.extend(is_wanted.then(|| request.signaller.clone()));
+                !is_wanted || request.mask & DN_MULTISHOT != 0
+            })
+        });
+        told.iter().for_each(|signaller| signaller.send_message());
+    }
+}
+
+impl Watches {
+    /// Adds to the events that a file signals. A mask without any ends them all.
+    pub fn notify_by_signal(&'static self, task: &Task, fd: Fd, file: &File, mask: u32) -> SysResult<()> {
+        if mask & !DN_MULTISHOT == 0 {
+            self.stop_notifying(file);
+            return Ok(());
+        }
+        if !file.location.is_directory() {
+            return Err(ENOTDIR);
+        }
+        let (inode, signaller) = (file.location.inode(), file.signaller());
+        signaller.prepare(task, fd);
+        inode.prepare_for_watch();
+        self.directories.change(inode.id(), |requests| {
+            match requests.iter_mut().find(|request| Arc::ptr_eq(&request.signaller, signaller)) {
+                Some(request) => request.mask |= mask,
+                None => requests.push(Request { signaller: signaller.clone(), mask, cookie: 0 }),
+            }
+        });
+        inode.report_outside_changes(self);
+        Ok(())
+    }
+
+    pub(in crate::vfs) fn stop_notifying(&self, file: &File) {
+        if let Some(signaller) = file.signaller.get().filter(|_| file.location.is_directory()) {
+            self.directories.change(file.location.inode().id(), |requests| {
+                requests.retain(|request| !Arc::ptr_eq(&request.signaller, signaller))
+            });
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Shared and slave mounts. The tree of mounts must be locked.
+//!
+//! Events pass among the members of a shared group, and down to the groups whose master it is. A group that has
+//! lost its members still passes them down, so nothing has to be relinked when a mount goes.
+
+use super::namespace::copy_tree;
+use super::{Location, Mount};
+use crate::mm::Charge;
+use crate::prelude::*;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+const GROUP_COST: u64 = 256;
+/// `fs.mount-max`, which here bounds the copies that one event makes.
+const MAX_COPIES: usize = 100_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Propagation {
+    Shared,
+    Slave,
+    Private,
+    Unbindable,
+}
+
+pub(super) struct Group {
+    id: u64,
+    /// Otherwise its members are only slaves of the same master.
+    is_shared: bool,
+    master: Option<Arc<Group>>,
+    /// Its master is in a more privileged namespace, whose limits on a mount must not be lifted here.
+    is_confined: bool,
+    members: Mutex<BTreeMap<u32, Weak<Mount>>>,
+    slaves: Mutex<BTreeMap<u64, Weak<Group>>>,
+    _charge: Charge,
+}
+
+impl Group {
+    fn new(
+        task: &Task,
+        is_shared: bool,
+        master: Option<Arc<Self>>,
+        is_confined: bool,
+    ) -> SysResult<Arc<Self>> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let group = Arc::new(Self {
+            _charge: task.kernel.budget.charge(GROUP_COST).ok_or(ENOSPC)?,
+            id: NEXT_ID.fetch_add(1, Relaxed),
+            is_shared,
+            is_confined: is_confined || master.as_ref().is_some_and(|master| master.is_confined),
+            master,
+            members: Mutex::default(),
+            slaves: Mutex::default(),
+        });
+        if let Some(master) = &group.master {
+            master.slaves.lock().insert(group.id, Arc::downgrade(&group));
+        }
+        Ok(group)
+    }
+
+    fn members(&self) -> Vec<Arc<Mount>> {
+        self.members.lock().values().filter_map(Weak::upgrade).collect()
+    }
+
+    fn slaves(&self) -> Vec<Arc<Self>> {
+        self.slaves.lock().values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Itself and every group that it passes events to, masters first, each with the index of its master.
+    fn receivers(self: Arc<Self>) -> Vec<(Arc<Self>, Option<usize>)> {
+        let (mut found, mut next) = (vec![(self, None)], 0);
+        while let Some((group, _)) = found.get(next) {
+            found.extend(group.slaves().into_iter().map(|slave| (slave, Some(next))));
+            next += 1;
+        }
+        found
+    }
+
+    fn leave_master(&mut self) -> Option<Arc<Self>> {
+        self.master.take().inspect(|master| _ = master.slaves.lock().remove(&self.id))
+    }
+}
+
+impl Drop for Group {
+    /// A loop, because a guest chooses the depth.
+    fn drop(&mut self) {
+        let mut next = self.leave_master();
+        while let Some(mut master) = next.and_then(Arc::into_inner) {
+            next = master.leave_master();
+        }
+    }
+}
+
+impl Mount {
+    pub(super) fn group(&self) -> Option<Arc<Group>> {
+        self.group.lock().clone()
+    }
+
+    fn shared_group(&self) -> Option<Arc<Group>> {
+        self.group().filter(|group| group.is_shared)
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.shared_group().is_some()
+    }
+
+    pub(super) fn join(self: &Arc<Self>, group: Option<Arc<Group>>) {
+        self.leave_group();
+        if let Some(group) = &group {
+            group.members.lock().insert(self.id, Arc::downgrade(self));
+        }
+        *self.group.lock() = group;
+    }
+
+    pub(super) fn leave_group(&self) {
+        let old = self.group.lock().take();
+        old.inspect(|group| _ = group.members.lock().remove(&self.id));
+    }
+
+    pub(super) fn make_shared(self: &Arc<Self>, task: &Task) -> SysResult<()> {
+        let old = self.group();
+        if !self.is_shared() {
+            let is_confined = old.as_ref().is_some_and(|old| old.is_confined);
+            self.join(Some(Group::new(task, true, old.and_then(|old| old.master.clone()), is_confined)?));
+        }
+        Ok(())
+    }
+
+    pub(super) fn make_slave(self: &Arc<Self>, task: &Task, is_confined: bool) -> SysResult<()> {
+        if let Some(peers) = self.shared_group() {
+            self.join(Some(Group::new(task, false, Some(peers), is_confined)?));
+        }
+        Ok(())
+    }
+
+    /// Its optional fields in mountinfo, each after a space.
+    pub(super) fn describe_propagation(&self) -> String {
+        let Some(group) = self.group() else { return String::new() };
+        let mut masters = std::iter::successors(group.master.as_ref(), |master| master.master.as_ref());
+        let master = masters.find(|master| !master.members.lock().is_empty());
+        let shared = group.is_shared.then(|| format!(" shared:{}", group.id));
+        shared.into_iter().chain(master.map(|master| format!(" master:{}", master.id))).collect()
+    }
+
+    /// The mounts that go with it when it is unmounted, unless something is mounted on them.
+    pub(super) fn counterparts(&self) -> Vec<Arc<Self>> {
+        let Some(point) = self.mount_point() else { return Vec::new() };
+        let groups = point.mount.shared_group().map(Group::receivers).unwrap_or_default();
+        let parents = groups.iter().flat_map(|(group, _)| group.members());
+        let others = parents.filter(|parent| parent.id != point.mount.id);
+        others.filter_map(|parent| parent.child_at(&point.dentry)).collect()
+    }
+}
+
+/// Attaches `source` at `point`, and a copy wherever that propagates to. If it fails, nothing is attached or moved.
+pub(super) fn graft(task: &Task, source: &Arc<Mount>, point: Location) -> SysResult<()> {
+    let point = point.topmost();
+    let copies = match point.mount.shared_group() {
+        Some(peers) => copies_for(task, source, &point, peers)?,
+        None => Vec::new(),
+    };
+    source.detach();
+    source.attach(point);
+    copies.into_iter().for_each(|(copy, point)| copy.attach(point));
+    Ok(())
+}
+
+fn copies_for(
+    task: &Task,
+    source: &Arc<Mount>,
+    point: &Location,
+    peers: Arc<Group>,
+) -> SysResult<Vec<(Arc<Mount>, Location)>> {
+    let tree: BTreeMap<_, _> = source.subtree().into_iter().map(|mount| (mount.id, mount)).collect();
+    let sees_point = |mount: &Arc<Mount>| {
+        mount.id != point.mount.id
+            && !tree.contains_key(&mount.id)
+            && point.dentry.is_within(&mount.root.inode)
+    };
+    // All are listed first, since the copies may join these very groups.
+    let list = |(group, master): (Arc<Group>, _)| {
+        (group.members().into_iter().filter(sees_point).collect::<Vec<_>>(), group, master)
+    };
+    let receivers: Vec<_> = peers.receivers().into_iter().map(list).collect();
+    if receivers.iter().map(|(parents, ..)| parents.len().max(1) * tree.len()).sum::<usize>() > MAX_COPIES {
+        return Err(ENOSPC);
+    }
+    tree.values().try_for_each(|mount| mount.make_shared(task))?;
+
+    // For each receiving group, the group that the copies of each mount of the tree join.
+    let (mut levels, mut copies) = (Vec::<BTreeMap<u32, Option<Arc<Group>>>>::new(), Vec::new());
+    for (parents, group, master) in receivers {
+        let group_for = |mount: &Mount| match master.map(|index: usize| levels[index][&mount.id].clone()) {
+            None => Ok(mount.group()),
+            Some(master) => Group::new(task, group.is_shared, master, group.is_confined).map(Some),
+        };
+        let level = tree.values().map(|mount| Ok((mount.id, group_for(mount)?)));
+        let level = level.collect::<SysResult<BTreeMap<_, _>>>()?;
+        for parent in parents {
+            let pairs = copy_tree(task, &source.root(), |_| true)?;
+            for (original, copy) in &pairs {
+                copy.join(level[&original.id].clone());
+                if group.is_confined && master.is_some() {
+                    copy.lock_down();
+                }
+            }
+            pairs[0].1.is_pinned.store(false, Relaxed);
+            copies.push((pairs[0].1.clone(), Location { mount: parent, dentry: point.dentry.clone() }));
+        }
+        levels.push(level);
+    }
+    Ok(copies)
+}

@@ -1,0 +1,66 @@
+#include "check.h"
+#include <sys/mount.h>
+
+static void mount_tmpfs(const char *path) { mkdir(path, 0755), OK(mount("none", path, "tmpfs", 0, 0)); }
+static void bind_mount(const char *from, const char *to) { mkdir(to, 0755), OK(mount(from, to, 0, MS_BIND, 0)); }
+static void make(const char *path, int kind) { OK(mount(0, path, 0, kind, 0)); }
+static void mount_marker(const char *path) {
+  char marker[64];
+  mount_tmpfs(path), sprintf(marker, "%s/marker", path), close(file_with(marker, ""));
+}
+static int has(const char *path) { return !access(path, F_OK); }
+
+// Goes to an empty file system in namespaces of its own, with a shared mount at `first`.
+static void set_up(void) {
+  enter_user_namespace(CLONE_NEWNS);
+  mount_tmpfs("top"), OK(chdir("top")), make(".", MS_PRIVATE);
+  mount_tmpfs("first"), make("first", MS_SHARED);
+}
+
+TEST(peers_share_mounts_and_unmounts) {
+  set_up();
+  bind_mount("first", "peer");
+  mount_marker("peer/a");
+  CHECK(has("first/a/marker"));
+  mount_marker("first/a/b");
+  CHECK(has("peer/a/b/marker"));
+  int user = OK(open("first/a/b/marker", O_RDONLY));
+  FAILS(umount("peer/a/b"), EBUSY);
+  close(user), OK(umount("peer/a/b")), OK(umount("first/a"));
+  CHECK(!has("peer/a/marker"));
+}
+
+TEST(a_slave_receives_and_does_not_send) {
+  set_up();
+  bind_mount("first", "slave"), make("slave", MS_SLAVE), make("slave", MS_SHARED);
+  bind_mount("slave", "lowest"), make("lowest", MS_SLAVE);
+  CHECK(strstr(text_of("/proc/self/mountinfo"), " master:"));
+  mount_marker("first/a"), mount_marker("slave/b"), mount_marker("lowest/c");
+  CHECK(has("slave/a/marker") && has("lowest/a/marker") && has("lowest/b/marker"));
+  CHECK(!has("first/b/marker") && !has("slave/c/marker"));
+  make("slave", MS_PRIVATE), mount_marker("first/d");
+  CHECK(!has("slave/d/marker") && has("lowest/d/marker"));
+}
+
+TEST(a_bind_mount_receives_only_what_it_shows) {
+  set_up();
+  OK(mkdir("first/part", 0755)), bind_mount("first/part", "peer");
+  mount_marker("first/a"), mount_marker("first/part/b");
+  CHECK(has("peer/b/marker") && !strstr(text_of("/proc/self/mounts"), "/peer/a"));
+}
+
+TEST(mounts_cross_namespaces_but_not_up_in_privilege) {
+  set_up();
+  EQUAL(reap(CHILD(OK(unshare(CLONE_NEWNS)), mount_marker("first/a"))), 0);
+  EQUAL(reap(CHILD(enter_user_namespace(CLONE_NEWNS), mount_marker("first/b"))), 0);
+  CHECK(has("first/a/marker") && !has("first/b/marker"));
+}
+
+TEST(a_mount_cannot_be_moved_out_of_a_shared_one) {
+  set_up();
+  mount_tmpfs("first/a"), OK(mkdir("b", 0755));
+  FAILS(mount("first/a", "b", 0, MS_MOVE, 0), EINVAL);
+  bind_mount("first", "peer"), mount_marker("c"), OK(mkdir("first/c", 0755));
+  OK(mount("c", "first/c", 0, MS_MOVE, 0));
+  CHECK(has("peer/c/marker"));
+}
