@@ -1,4 +1,5 @@
 #include "check.h"
+#include <sys/epoll.h>
 #include <sys/mount.h>
 
 static void mount_tmpfs(const char *path) { mkdir(path, 0755), OK(mount("none", path, "tmpfs", 0, 0)); }
@@ -63,4 +64,34 @@ TEST(a_mount_cannot_be_moved_out_of_a_shared_one) {
   bind_mount("first", "peer"), mount_marker("c"), OK(mkdir("first/c", 0755));
   OK(mount("c", "first/c", 0, MS_MOVE, 0));
   CHECK(has("peer/c/marker"));
+}
+
+TEST(the_table_of_mounts_can_be_polled_for_changes) {
+  set_up();
+  struct pollfd table = {OK(open("/proc/self/mountinfo", O_RDONLY)), POLLPRI};
+  struct epoll_event event = {EPOLLIN | EPOLLET};
+  int set = OK(epoll_create1(0));
+  OK(epoll_ctl(set, EPOLL_CTL_ADD, OK(open("/proc/self/mounts", O_RDONLY)), &event));
+  CHECK(epoll_wait(set, &event, 1, 0) == 1 && epoll_wait(set, &event, 1, 0) == 0 && poll(&table, 1, 0) == 0);
+  pid_t child = CHILD(OK(unshare(CLONE_NEWNS)), mount_tmpfs("first/a"));
+  CHECK(poll(&table, 1, -1) == 1 && table.revents == (POLLPRI | POLLERR) && reap(child) == 0);
+  CHECK(poll(&table, 1, 0) == 0 && epoll_wait(set, &event, 1, 0) == 1);
+  OK(umount("first/a"));
+  EQUAL(poll(&table, 1, 0), 1);
+}
+
+TEST(propagation_does_not_remove_an_inherited_mount) {
+  set_up();
+  mount_marker("first/a"), OK(mkdir("copy", 0755));
+  enter_user_namespace(CLONE_NEWNS), make("first", MS_SHARED);
+  FAILS(umount("first/a"), EINVAL);
+  OK(mount("first", "copy", 0, MS_BIND | MS_REC, 0)), OK(umount2("copy", MNT_DETACH));
+  CHECK(has("first/a/marker") && !has("copy/a"));
+}
+
+TEST(a_whole_tree_is_unmounted_from_its_peers) {
+  set_up();
+  bind_mount("first", "peer"), mount_marker("first/a"), mount_marker("first/a/b");
+  OK(umount2("first/a", MNT_DETACH));
+  CHECK(!strstr(text_of("/proc/self/mounts"), "/peer/a"));
 }

@@ -5,7 +5,7 @@ use crate::mm::{Charge, Sink, Source};
 use crate::prelude::*;
 use crate::vfs::{
     AttributeChange, Attributes, Content, DirEntry, Directory, FileOps, FileSystem, Inode, InodeId, Io,
-    LinkTarget, NewNode, Permissions, Statistics, new_device_id,
+    LinkTarget, NewNode, Permissions, Pollable, Statistics, new_device_id,
 };
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use abi::time::Timespec;
@@ -35,6 +35,8 @@ pub enum Item<S: 'static> {
     File(u32, Generator<S>),
     /// A file that takes a new value in one write.
     Setting(u32, Generator<S>, fn(&Task, &S, &[u8]) -> SysResult<()>),
+    /// A file that can be polled for changes.
+    Watched(u32, Generator<S>, fn(&S) -> SysResult<Box<dyn Pollable>>),
     /// A file that is not text, and opens itself.
     Special(u32, fn(&Task, &S) -> SysResult<Box<dyn FileOps>>),
     Link(fn(&Task, &S) -> SysResult<LinkTarget>),
@@ -64,7 +66,7 @@ pub struct Series<S: 'static> {
 impl<S> Item<S> {
     fn kind(&self) -> FileKind {
         match self {
-            Self::File(..) | Self::Setting(..) | Self::Special(..) => FileKind::Regular,
+            Self::File(..) | Self::Setting(..) | Self::Watched(..) | Self::Special(..) => FileKind::Regular,
             Self::Link(_) => FileKind::Symlink,
             Self::Directory(_) | Self::Numbered(..) | Self::Named(_) => FileKind::Directory,
         }
@@ -72,7 +74,10 @@ impl<S> Item<S> {
 
     fn mode(&self) -> u32 {
         match self {
-            Self::File(mode, _) | Self::Setting(mode, ..) | Self::Special(mode, _) => *mode,
+            Self::File(mode, _)
+            | Self::Setting(mode, ..)
+            | Self::Watched(mode, ..)
+            | Self::Special(mode, _) => *mode,
             Self::Link(_) => 0o777,
             Self::Directory(_) | Self::Named(_) => 0o555,
             Self::Numbered(_, series) => series.mode,
@@ -214,8 +219,13 @@ impl<S: Subject> Inode for Node<S> {
     fn open(self: Arc<Self>, task: &Task, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
         match self.item {
             Item::Special(_, open) => open(task, &self.subject),
-            Item::File(..) if flags.writable() => Err(EACCES),
-            _ => Ok(Box::new(Generated { node: self, text: Mutex::default() })),
+            Item::File(..) | Item::Watched(..) if flags.writable() => Err(EACCES),
+            Item::Watched(_, _, listen) => Ok(Box::new(Generated {
+                changes: Some(listen(&self.subject)?),
+                node: self,
+                text: Mutex::default(),
+            })),
+            _ => Ok(Box::new(Generated { node: self, text: Mutex::default(), changes: None })),
         }
     }
 
@@ -278,17 +288,24 @@ type Text = (Vec<u8>, Charge);
 struct Generated<S: 'static> {
     node: Arc<Node<S>>,
     text: Mutex<Option<Arc<Text>>>,
+    changes: Option<Box<dyn Pollable>>,
 }
 
 impl<S: Subject> FileOps for Generated<S> {
     fn io(&self) -> Io<'_> {
         Io::Content(self)
     }
+
+    fn as_pollable(&self) -> Option<&dyn Pollable> {
+        self.changes.as_deref()
+    }
 }
 
 impl<S: Subject> Content for Generated<S> {
     fn read_at(&self, task: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
-        let (Item::File(_, generate) | Item::Setting(_, generate, _)) = self.node.item else {
+        let (Item::File(_, generate) | Item::Setting(_, generate, _) | Item::Watched(_, generate, _)) =
+            self.node.item
+        else {
             return Err(EINVAL);
         };
         let kept = self.text.lock().clone().filter(|_| offset > 0);

@@ -20,6 +20,7 @@ mod location;
 pub mod locks;
 pub mod metadata;
 mod mount;
+mod mount_events;
 pub mod names;
 mod namespace;
 mod open;

@@ -1,6 +1,7 @@
 //! A part of a file system, attached somewhere.
 
 use super::dentry::Dentry;
+use super::mount_events::MountEvents;
 use super::propagation::Group;
 use super::{FileSystem, Location};
 use crate::mm::Charge;
@@ -8,6 +9,7 @@ use crate::namespace::UserNamespace;
 use crate::prelude::*;
 use abi::file::MountFlags;
 use hashbrown::HashMap;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 /// What a mount is charged to the kernel's budget, with the names that it holds.
@@ -37,6 +39,7 @@ pub struct Mount {
     pub(super) is_pinned: AtomicBool,
     /// `None` if it is private.
     pub(super) group: Mutex<Option<Arc<Group>>>,
+    pub(super) events: OnceLock<Arc<MountEvents>>,
     place: RwLock<Option<(Weak<Mount>, Arc<Dentry>)>>,
     /// By the address of the dentry that each covers.
     children: RwLock<HashMap<usize, Arc<Mount>>>,
@@ -93,6 +96,7 @@ impl Mount {
             inherited_flags: Mutex::default(),
             is_pinned: AtomicBool::new(false),
             group: Mutex::default(),
+            events: OnceLock::new(),
             place: RwLock::default(),
             children: RwLock::default(),
             _charge: charge,

@@ -1,11 +1,12 @@
 //! A tree of mounts, and the changes that can be made to it.
 
 use super::dentry::Dentry;
-use super::propagation::{Propagation, graft};
+use super::propagation::{Propagation, followers, graft};
 use super::{Location, Mount, detached};
 use crate::namespace::{Identity, Kind, NamespaceFile};
 use crate::prelude::*;
 use abi::file::{FileKind, MountFlags};
+use hashbrown::HashSet;
 use parking_lot::MutexGuard;
 use std::io::Write;
 use std::sync::atomic::Ordering::Relaxed;
@@ -68,6 +69,10 @@ fn has_shared_parent(mount: &Mount) -> bool {
 impl MountNamespace {
     pub fn root(&self) -> Location {
         self.base.root().topmost()
+    }
+
+    pub fn listen(&self) -> Box<dyn super::Pollable> {
+        self.base.listen()
     }
 
     /// Keeps guests from removing or loosening the mounts that it has now.
@@ -163,6 +168,7 @@ impl MountNamespace {
         if whole {
             mount.volume.read_only.store(read_only, Relaxed);
         }
+        self.base.announce_change();
         Ok(())
     }
 
@@ -219,22 +225,20 @@ impl MountNamespace {
         }
         // Its parent holds it, and so does this call.
         let is_used = |mount: &Arc<Mount>| Arc::strong_count(mount) > 2;
-        let is_leaf = |mount: &Arc<Mount>| mount.children().is_empty();
-        if !lazy
-            && (is_used(mount)
-                || !is_leaf(mount)
-                || mount.counterparts().iter().any(|it| is_leaf(it) && is_used(it)))
-        {
+        let followers = followers(mount);
+        if !lazy && (is_used(mount) || !mount.children().is_empty() || followers.iter().any(is_used)) {
             return Err(EBUSY);
         }
-        let tree = mount.subtree();
-        for mount in tree.iter().rev() {
-            for counterpart in mount.counterparts().into_iter().filter(is_leaf) {
-                counterpart.detach();
-                counterpart.leave_group();
+        let ids: HashSet<_> = followers.iter().map(|follower| follower.id).collect();
+        for follower in followers {
+            follower.leave_group();
+            let Some(parent) = follower.mount_point().map(|point| point.mount) else { continue };
+            if !follower.is_pinned() || !ids.contains(&parent.id) {
+                follower.detach();
+                parent.announce_change();
             }
         }
-        for mount in tree {
+        for mount in mount.subtree() {
             mount.leave_group();
             if !mount.is_pinned() {
                 mount.detach();
@@ -243,6 +247,7 @@ impl MountNamespace {
                 task.kernel.vfs.watches.unmounted(mount.root.inode.id().device);
             }
         }
+        self.base.announce_change();
         Ok(())
     }
 
@@ -267,6 +272,7 @@ impl MountNamespace {
         old.detach();
         new.attach(root_point);
         old.attach(put_old);
+        self.base.announce_change();
         Ok(())
     }
 

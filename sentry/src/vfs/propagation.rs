@@ -7,7 +7,7 @@ use super::namespace::copy_tree;
 use super::{Location, Mount};
 use crate::mm::Charge;
 use crate::prelude::*;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const GROUP_COST: u64 = 256;
@@ -27,8 +27,8 @@ pub(super) struct Group {
     /// Otherwise its members are only slaves of the same master.
     is_shared: bool,
     master: Option<Arc<Group>>,
-    /// Its master is in a more privileged namespace, whose limits on a mount must not be lifted here.
-    is_confined: bool,
+    /// How often privilege is lost on the way down to it. Limits on a mount from above that must not be lifted.
+    confinement: u32,
     members: Mutex<BTreeMap<u32, Weak<Mount>>>,
     slaves: Mutex<BTreeMap<u64, Weak<Group>>>,
     _charge: Charge,
@@ -39,14 +39,14 @@ impl Group {
         task: &Task,
         is_shared: bool,
         master: Option<Arc<Self>>,
-        is_confined: bool,
+        confinement: u32,
     ) -> SysResult<Arc<Self>> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let group = Arc::new(Self {
             _charge: task.kernel.budget.charge(GROUP_COST).ok_or(ENOSPC)?,
             id: NEXT_ID.fetch_add(1, Relaxed),
             is_shared,
-            is_confined: is_confined || master.as_ref().is_some_and(|master| master.is_confined),
+            confinement,
             master,
             members: Mutex::default(),
             slaves: Mutex::default(),
@@ -117,17 +117,20 @@ impl Mount {
     }
 
     pub(super) fn make_shared(self: &Arc<Self>, task: &Task) -> SysResult<()> {
-        let old = self.group();
         if !self.is_shared() {
-            let is_confined = old.as_ref().is_some_and(|old| old.is_confined);
-            self.join(Some(Group::new(task, true, old.and_then(|old| old.master.clone()), is_confined)?));
+            let (master, confinement) =
+                self.group().map_or((None, 0), |old| (old.master.clone(), old.confinement));
+            self.join(Some(Group::new(task, true, master, confinement)?));
         }
         Ok(())
     }
 
-    pub(super) fn make_slave(self: &Arc<Self>, task: &Task, is_confined: bool) -> SysResult<()> {
-        if let Some(peers) = self.shared_group() {
-            self.join(Some(Group::new(task, false, Some(peers), is_confined)?));
+    /// `loses_privilege` is for a mount that comes into a less privileged namespace.
+    pub(super) fn make_slave(self: &Arc<Self>, task: &Task, loses_privilege: bool) -> SysResult<()> {
+        if let Some(old) = self.group().filter(|old| old.is_shared || loses_privilege) {
+            let confinement = old.confinement.saturating_add(loses_privilege.into());
+            let master = if old.is_shared { Some(old) } else { old.master.clone() };
+            self.join(Some(Group::new(task, false, master, confinement)?));
         }
         Ok(())
     }
@@ -141,14 +144,35 @@ impl Mount {
         shared.into_iter().chain(master.map(|master| format!(" master:{}", master.id))).collect()
     }
 
-    /// The mounts that go with it when it is unmounted, unless something is mounted on them.
-    pub(super) fn counterparts(&self) -> Vec<Arc<Self>> {
+    /// The mounts in its place on those that its parent passes events to.
+    fn counterparts(&self) -> Vec<Arc<Self>> {
         let Some(point) = self.mount_point() else { return Vec::new() };
         let groups = point.mount.shared_group().map(Group::receivers).unwrap_or_default();
         let parents = groups.iter().flat_map(|(group, _)| group.members());
         let others = parents.filter(|parent| parent.id != point.mount.id);
         others.filter_map(|parent| parent.child_at(&point.dentry)).collect()
     }
+}
+
+/// The other mounts that go when `top` is unmounted with all that is below it.
+pub(super) fn followers(top: &Arc<Mount>) -> Vec<Arc<Mount>> {
+    let tree = top.subtree();
+    let leaders: BTreeSet<_> = top.counterparts().iter().map(|mount| mount.id).collect();
+    let counterparts = tree.iter().flat_map(|mount| mount.counterparts());
+    let mut going: BTreeMap<_, _> = counterparts.map(|mount| (mount.id, mount)).collect();
+    tree.iter().for_each(|mount| _ = going.remove(&mount.id));
+    let mut doubtful: Vec<_> = going.values().cloned().collect();
+    while let Some(mount) = doubtful.pop() {
+        let parent = mount.mount_point().map(|point| point.mount);
+        let children: Vec<_> = mount.children().into_iter().map(|(child, _)| child).collect();
+        let goes = |mount: &Arc<Mount>| going.contains_key(&mount.id);
+        // Otherwise a guest could copy a tree, unmount the copy, and so uncover what the original hides.
+        let is_held = mount.is_pinned() && !leaders.contains(&mount.id) && !parent.as_ref().is_some_and(goes);
+        if (is_held || !children.iter().all(goes)) && going.remove(&mount.id).is_some() {
+            doubtful.extend(parent.into_iter().chain(children).filter(|it| going.contains_key(&it.id)));
+        }
+    }
+    going.into_values().collect()
 }
 
 /// Attaches `source` at `point`, and a copy wherever that propagates to. If it fails, nothing is attached or moved.
@@ -159,8 +183,10 @@ pub(super) fn graft(task: &Task, source: &Arc<Mount>, point: Location) -> SysRes
         None => Vec::new(),
     };
     source.detach();
-    source.attach(point);
-    copies.into_iter().for_each(|(copy, point)| copy.attach(point));
+    for (mount, point) in [(source.clone(), point)].into_iter().chain(copies) {
+        mount.attach(point);
+        mount.announce_change();
+    }
     Ok(())
 }
 
@@ -180,6 +206,7 @@ fn copies_for(
     let list = |(group, master): (Arc<Group>, _)| {
         (group.members().into_iter().filter(sees_point).collect::<Vec<_>>(), group, master)
     };
+    let origin = peers.confinement;
     let receivers: Vec<_> = peers.receivers().into_iter().map(list).collect();
     if receivers.iter().map(|(parents, ..)| parents.len().max(1) * tree.len()).sum::<usize>() > MAX_COPIES {
         return Err(ENOSPC);
@@ -191,7 +218,7 @@ fn copies_for(
     for (parents, group, master) in receivers {
         let group_for = |mount: &Mount| match master.map(|index: usize| levels[index][&mount.id].clone()) {
             None => Ok(mount.group()),
-            Some(master) => Group::new(task, group.is_shared, master, group.is_confined).map(Some),
+            Some(master) => Group::new(task, group.is_shared, master, group.confinement).map(Some),
         };
         let level = tree.values().map(|mount| Ok((mount.id, group_for(mount)?)));
         let level = level.collect::<SysResult<BTreeMap<_, _>>>()?;
@@ -199,7 +226,7 @@ fn copies_for(
             let pairs = copy_tree(task, &source.root(), |_| true)?;
             for (original, copy) in &pairs {
                 copy.join(level[&original.id].clone());
-                if group.is_confined && master.is_some() {
+                if group.confinement > origin {
                     copy.lock_down();
                 }
             }

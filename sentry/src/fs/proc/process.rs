@@ -1,7 +1,7 @@
 //! The directory of a process or of a thread.
 
 use super::{About, descriptors, memory, namespaces, status};
-use crate::fs::synthetic::Item::{self, Directory, File, Link, Numbered, Setting, Special};
+use crate::fs::synthetic::Item::{self, Directory, File, Link, Numbered, Setting, Special, Watched};
 use crate::fs::synthetic::{Series, line};
 use crate::namespace::IdKind;
 use crate::prelude::*;
@@ -29,8 +29,8 @@ macro_rules! entries_with {
         ("limits", File(0o444, limits)),
         ("maps", File(0o444, memory::maps)),
         ("mem", Special(0o600, memory::open)),
-        ("mountinfo", File(0o444, |_, about| Ok(mounter(about)?.mount_info()))),
-        ("mounts", File(0o444, |_, about| Ok(mounter(about)?.mounts()))),
+        ("mountinfo", Watched(0o444, |_, about| Ok(mounter(about)?.mount_info()), mount_changes)),
+        ("mounts", Watched(0o444, |_, about| Ok(mounter(about)?.mounts()), mount_changes)),
         ("net", super::network::TABLES),
         ("ns", namespaces::LINKS),
         ("oom_score_adj", Setting(0o644, oom_adjustment, set_oom_adjustment)),
@@ -80,6 +80,10 @@ pub fn living(reader: &Task, about: &About) -> SysResult<Arc<Task>> {
 fn mounter(about: &About) -> SysResult<Arc<crate::vfs::FsContext>> {
     let task = about.task()?;
     Some(task.fs()).filter(|_| task.memory().is_ok()).ok_or(EINVAL)
+}
+
+fn mount_changes(about: &About) -> SysResult<Box<dyn crate::vfs::Pollable>> {
+    Ok(mounter(about)?.namespace().listen())
 }
 
 fn name(_: &Task, about: &About) -> SysResult<Vec<u8>> {

@@ -1,0 +1,48 @@
+//! Polling /proc/PID/mounts and mountinfo, by which programs hear that their mounts have changed.
+
+use super::{Mount, Pollable};
+use crate::prelude::*;
+use crate::wait::{WaitQueue, Watch, Watcher};
+use abi::poll::Events;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+const NEWS: Events = Events::PRI.union(Events::ERR);
+
+/// Those of one namespace, kept by the mount at its base once somebody has asked.
+#[derive(Default)]
+pub(super) struct MountEvents {
+    count: AtomicU64,
+    waiters: WaitQueue,
+}
+
+struct Listener {
+    events: Arc<MountEvents>,
+    seen: AtomicU64,
+}
+
+impl Mount {
+    /// Tells the namespace that this mount is in.
+    pub(super) fn announce_change(self: &Arc<Self>) {
+        if let Some(events) = self.ancestry().last().and_then(|base| base.events.get().cloned()) {
+            events.count.fetch_add(1, SeqCst);
+            events.waiters.notify(Events::READABLE | NEWS);
+        }
+    }
+
+    pub(super) fn listen(&self) -> Box<dyn Pollable> {
+        let events = self.events.get_or_init(Arc::default).clone();
+        Box::new(Listener { seen: events.count.load(SeqCst).into(), events })
+    }
+}
+
+impl Pollable for Listener {
+    /// As in Linux, asking uses the news up.
+    fn readiness(&self, _: &Task) -> Events {
+        let count = self.events.count.load(SeqCst);
+        if self.seen.swap(count, SeqCst) == count { Events::READABLE } else { Events::READABLE | NEWS }
+    }
+
+    fn watch(&self, _: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
+        self.events.waiters.watch(events, watcher)
+    }
+}
