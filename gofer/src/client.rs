@@ -1,10 +1,11 @@
 //! The Sentry's end of the connection to the file gofer.
 
 use crate::channel::Channel;
-use crate::protocol::{Connect, Found, Greeting, Reply, Request, WatchId};
+use crate::protocol::*;
 use crate::{ExportId, wire};
 use abi::errno::*;
 use parking_lot::{Condvar, Mutex};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// Calls block, and any number of threads may make them. Each call takes a channel whose gofer thread is
@@ -13,6 +14,8 @@ pub struct Client {
     control: Mutex<OwnedFd>,
     roots: Vec<Found>,
     changes: Option<OwnedFd>,
+    /// Readable while the gofer holds changes that it has not yet passed.
+    bell: Option<OwnedFd>,
     pool: Mutex<Pool>,
     channel_returned: Condvar,
 }
@@ -30,11 +33,13 @@ struct Pool {
 impl Client {
     /// Waits until the gofer at the other end of `control` is ready.
     pub fn connect(control: OwnedFd) -> SysResult<Self> {
-        let (Greeting { roots }, mut fds) = wire::receive(&control)?;
+        let (Greeting { roots }, fds) = wire::receive(&control)?;
+        let mut fds = fds.into_iter();
         Ok(Self {
             control: Mutex::new(control),
             roots,
-            changes: fds.pop(),
+            changes: fds.next(),
+            bell: fds.next(),
             pool: Mutex::default(),
             channel_returned: Condvar::new(),
         })
@@ -48,6 +53,24 @@ impl Client {
     /// The non-blocking inotify instance in which the gofer places its watches.
     pub fn changes(&self) -> Option<BorrowedFd<'_>> {
         self.changes.as_ref().map(AsFd::as_fd)
+    }
+
+    /// What is readable when there are changes.
+    pub fn bell(&self) -> Option<BorrowedFd<'_>> {
+        self.bell.as_ref().map(AsFd::as_fd).or(self.changes())
+    }
+
+    /// Whether `fetch_changes` would put anything in `changes`. Never, unless names are hidden.
+    pub fn holds_changes(&self) -> bool {
+        let is_rung =
+            |bell| poll(&mut [PollFd::new(bell, PollFlags::IN)], Some(&Timespec::default())) != Ok(0);
+        self.bell.as_ref().is_some_and(is_rung)
+    }
+
+    pub fn fetch_changes(&self, cpu: usize) -> SysResult<()> {
+        let identity = Identity { device: 0, inode: 0 };
+        let place = Place { export: ExportId(0), route: Route::Descriptor, identity };
+        self.call(cpu, &Request { place, operation: Operation::PassChanges }, None).map(drop)
     }
 
     pub fn release_watch(&self, watch: WatchId) {

@@ -12,7 +12,7 @@ pub mod protocol;
 pub mod wire;
 
 pub use client::Client;
-pub use files::{Export, Owners, Server};
+pub use files::{Act, Event, Export, Oversight, Owners, Server, git_settings, layer, rules};
 
 /// One of the host trees or files that the gofer serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]

@@ -1,6 +1,7 @@
 //! What the Sentry and the file gofer say to each other. Both are the same binary, so there is no version.
 
 use crate::ExportId;
+use abi::file::FileKind;
 use serde::{Deserialize, Serialize};
 
 /// The most names that one walk takes.
@@ -8,7 +9,8 @@ pub const MAX_STEPS: usize = 64;
 /// The longest path from an export's root.
 pub const MAX_PATH: usize = 1 << 16;
 
-/// The gofer's first message, which carries the inotify instance if the host gave one.
+/// The gofer's first message, which carries the inotify instance if the host gave one; or, where names are
+/// hidden, a pipe of events and an epoll instance that is readable when `PassChanges` would fill it.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Greeting {
     pub roots: Vec<Found>,
@@ -67,6 +69,12 @@ pub struct Status {
     pub modified: Time,
     pub changed: Time,
     pub born: Option<Time>,
+}
+
+impl Status {
+    pub fn kind(&self) -> FileKind {
+        FileKind::from_mode(self.mode).unwrap_or(FileKind::Anonymous)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -142,10 +150,18 @@ pub enum Operation {
         cursor: u64,
         watch: bool,
     },
-    /// Comes back with a descriptor.
+    /// Comes back with a descriptor, and perhaps `Copied`. Here and from `Create`, that of a file whose contents
+    /// are checked is read-only, and `Write` and `Change` must do the writing.
     Open {
         write: bool,
     },
+    /// Without an offset, appends.
+    Write {
+        offset: Option<u64>,
+        bytes: Vec<u8>,
+    },
+    /// Moves some waiting inotify events to the pipe. The place is ignored.
+    PassChanges,
     /// `Created`, with a writable descriptor if the file is regular.
     Create {
         name: Vec<u8>,
@@ -161,6 +177,7 @@ pub enum Operation {
         name: Vec<u8>,
         directory: bool,
     },
+    /// Perhaps `Copied`.
     Rename {
         name: Vec<u8>,
         to: Place,
@@ -191,6 +208,8 @@ pub enum Operation {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done,
+    /// Done, but to a copy: earlier descriptors may be of another file.
+    Copied,
     Found(Found),
     /// `error` is why the name after the last step could not be looked up.
     Walked {

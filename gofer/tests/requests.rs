@@ -32,8 +32,8 @@ impl Fixture {
         symlink("../decoy", root.join("link")).unwrap();
         rustix::fs::mkfifoat(rustix::fs::CWD, root.join("fifo"), 0o666.into()).unwrap();
 
-        let export = Export { root: File::open(&root).unwrap().into(), public, owners: Owners::Unchanged };
-        let server: &'static _ = Box::leak(Box::new(Server::new(vec![export])));
+        let export = Export::new(File::open(&root).unwrap().into(), root.clone(), public, Owners::Unchanged);
+        let server: &'static _ = Box::leak(Box::new(Server::new(vec![export], Default::default()).unwrap()));
         let (near, far) = wire::pair().unwrap();
         std::thread::spawn(move || server.serve(far.as_fd()));
         Self { client: Client::connect(near).unwrap(), root, _directory: directory }

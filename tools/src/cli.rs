@@ -48,7 +48,15 @@ pub enum PlatformName {
 #[derive(Subcommand)]
 pub enum Verb {
     /// Run a command in a sandbox that can change only the current directory
-    Do(verbs::do_command::Arguments),
+    Do(Box<verbs::do_command::Arguments>),
+    /// Show the changes that wait in a review
+    Diff(verbs::review::DiffArguments),
+    /// Write a review's changes to the workspace
+    Apply(verbs::review::ApplyArguments),
+    /// Drop a review's changes
+    Discard(verbs::review::DiscardArguments),
+    /// Work with policy files
+    Policy(verbs::policy::Arguments),
     /// Run an OCI bundle in the foreground
     Run(verbs::run::Arguments),
     /// Remove a container

@@ -53,6 +53,8 @@ pub enum StreamKind {
 pub enum Report {
     /// The network gofer is in its namespace and its jail.
     Ready,
+    /// It counts only from the file gofer.
+    File(gofer::Event),
     /// The sandbox could not be built.
     Failed(Failure),
     NotSpawned(ProcessId, Failure),

@@ -41,12 +41,22 @@ pub fn set_terminal_is_raw(is_raw: bool) {
     NEEDS_CARRIAGE_RETURN.store(is_raw && rustix::termios::isatty(std::io::stderr()), Relaxed);
 }
 
-/// Writes one line to standard error, with control characters escaped: it may quote a guest.
-pub fn print_line(text: &str) {
+/// Whether a terminal would act on it, or reorder the text around it.
+pub fn is_unprintable(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub fn escape(text: &str) -> String {
     let mut line = String::with_capacity(text.len() + 2);
     for character in text.chars() {
-        if character.is_control() { line.extend(character.escape_default()) } else { line.push(character) }
+        if is_unprintable(character) { line.extend(character.escape_default()) } else { line.push(character) }
     }
+    line
+}
+
+/// Writes one line to standard error, with control characters escaped: it may quote a guest.
+pub fn print_line(text: &str) {
+    let mut line = escape(text);
     line.push_str(if NEEDS_CARRIAGE_RETURN.load(Relaxed) { "\r\n" } else { "\n" });
     // With standard error closed, there is nobody left to tell.
     let _ = std::io::stderr().write_all(line.as_bytes());

@@ -12,6 +12,8 @@ mod logging;
 mod network;
 mod oci;
 mod plan;
+mod policy;
+mod review;
 mod roles;
 mod supervisor;
 mod verbs;
@@ -26,9 +28,13 @@ fn main() -> ExitCode {
     };
     logging::start(&global);
     let outcome = match verb {
-        Verb::Do(arguments) => verbs::do_command::run(&global, arguments),
+        Verb::Do(arguments) => verbs::do_command::run(&global, *arguments),
         Verb::Run(arguments) => verbs::run::run(&global, arguments),
         Verb::Delete(arguments) => verbs::delete::run(&global, arguments),
+        Verb::Diff(arguments) => verbs::review::diff(arguments),
+        Verb::Apply(arguments) => verbs::review::apply(arguments),
+        Verb::Discard(arguments) => verbs::review::discard(arguments),
+        Verb::Policy(arguments) => verbs::policy::run(arguments),
         Verb::Doctor => verbs::doctor::run(),
         Verb::Completions(arguments) => verbs::completions::run(arguments),
     };

@@ -32,19 +32,19 @@ pub enum NetworkNamespace {
     New,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[command(next_help_heading = "Network")]
 pub struct PolicyArguments {
     /// Allow a name, *.example.com, an address or a CIDR block, each with an optional :PORT
     #[arg(long, value_name = "RULE")]
-    allow_host: Vec<Rule>,
+    pub allow_host: Vec<Rule>,
     /// What is allowed without a rule
     #[arg(long, value_name = "MODE")]
-    network: Option<Mode>,
+    pub network: Option<Mode>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Mode {
+pub enum Mode {
     /// Nothing
     None,
     /// Every public address
@@ -54,8 +54,8 @@ enum Mode {
 /// The argument of `--publish`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Publication {
-    address: SocketAddr,
-    port: u16,
+    pub address: SocketAddr,
+    pub port: u16,
 }
 
 impl std::str::FromStr for Publication {

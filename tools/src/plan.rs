@@ -45,6 +45,15 @@ pub struct ExportPlan {
     /// To be made within it, before it becomes read-only.
     pub mount_points: Vec<MountPoint>,
     pub covers: Vec<Cover>,
+    /// Git's hooks and config are protected in it.
+    pub guards_git: bool,
+    /// Changes go there, and not to `source`.
+    pub layer: Option<LayerPlan>,
+}
+
+pub struct LayerPlan {
+    pub tree: PathBuf,
+    pub journal: PathBuf,
 }
 
 /// A path within an export that gets less than the rest. One that does not exist is skipped.
@@ -66,12 +75,20 @@ pub struct MountPoint {
 }
 
 #[derive(Default)]
-pub struct Exports(pub Vec<ExportPlan>);
+pub struct Exports {
+    pub list: Vec<ExportPlan>,
+    /// They are about host paths without links, so with any rule each `source` must be one.
+    pub rules: gofer::rules::PathRules,
+    /// The workspace's `.git`, if it has one.
+    pub own_repository: Option<PathBuf>,
+    /// The supervisor is told of each change to a file, as it is of each denial.
+    pub report_changes: bool,
+}
 
 impl Exports {
     pub fn add(&mut self, export: ExportPlan) -> HostMount {
-        self.0.push(export);
-        HostMount { export: ExportId(self.0.len() as u32 - 1) }
+        self.list.push(export);
+        HostMount { export: ExportId(self.list.len() as u32 - 1) }
     }
 
     /// The exports mounted at or above a guest's path, last first, each with the rest of the path.
@@ -86,9 +103,9 @@ impl Exports {
     pub fn protect_nested(&mut self, mounts: &[MountConfig]) {
         for (index, mount) in mounts.iter().enumerate().filter(|(_, mount)| mount.read_only) {
             let MountSource::Host(inner) = &mount.source else { continue };
-            let source = self.0[inner.export.0 as usize].source.clone();
+            let source = self.list[inner.export.0 as usize].source.clone();
             for (outer, rest) in Self::holders(&mounts[..index], target_of(mount)) {
-                let outer = &mut self.0[outer];
+                let outer = &mut self.list[outer];
                 if outer.writable
                     && let Ok(place) = outer.source.join(rest).canonicalize()
                     && source.canonicalize().is_ok_and(|source| source == place)
@@ -106,7 +123,7 @@ impl Exports {
         let top = mounts.iter().rposition(|mount| path.starts_with(target_of(mount))).unwrap_or(0);
         // What is in /proc, the usual case, is nothing of the host's.
         if matches!(mounts[top].source, MountSource::Host(_)) {
-            Self::holders(mounts, path).for_each(|(export, rest)| self.0[export].cover(rest, kind));
+            Self::holders(mounts, path).for_each(|(export, rest)| self.list[export].cover(rest, kind));
         }
     }
 }
@@ -120,6 +137,8 @@ impl ExportPlan {
             owners,
             mount_points: Vec::new(),
             covers: Vec::new(),
+            guards_git: false,
+            layer: None,
         }
     }
 

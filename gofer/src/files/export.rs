@@ -1,7 +1,13 @@
 //! What the gofer serves, and on what terms.
 
+use super::layer::{Layer, stub_mark};
+use super::rules::Position;
 use crate::protocol::Status;
+use abi::file::FileKind;
+use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 /// What the host shows for an id that a user namespace does not map.
 const OVERFLOW_ID: u32 = 65534;
@@ -12,6 +18,48 @@ pub struct Export {
     /// Only what every user of the host may read can be read, whoever the gofer runs as.
     pub public: bool,
     pub owners: Owners,
+    /// Git's hooks and config are protected in it.
+    pub guards_git: bool,
+    /// With one, `root` is the layer's tree.
+    pub layer: Option<Layer>,
+    /// Its host path, without links, by which rules know it.
+    pub(super) source: PathBuf,
+    /// What `Server::new` finds that the rules mean for it.
+    pub(super) start: Position,
+    pub(super) may_hide: bool,
+    pub(super) holds_own_repository: bool,
+}
+
+impl Export {
+    pub fn new(root: OwnedFd, source: PathBuf, public: bool, owners: Owners) -> Self {
+        Self {
+            root,
+            public,
+            owners,
+            guards_git: false,
+            layer: None,
+            source,
+            start: Position::default(),
+            may_hide: false,
+            holds_own_repository: false,
+        }
+    }
+
+    pub(super) fn host_path(&self, path: &[u8]) -> PathBuf {
+        if path.is_empty() { self.source.clone() } else { self.source.join(OsStr::from_bytes(path)) }
+    }
+
+    /// The mode that a guest may give a file. A set-id program would lend the caller's rights to whoever runs
+    /// it on the host.
+    pub(super) fn permit_mode(&self, mode: u32, kind: FileKind) -> u32 {
+        let allowed =
+            if self.owners == Owners::Unchanged || kind == FileKind::Directory { 0o7777 } else { 0o1777 };
+        mode & allowed & !self.mark(kind)
+    }
+
+    pub(super) fn mark(&self, kind: FileKind) -> u32 {
+        if self.layer.is_some() { stub_mark(kind) } else { 0 }
+    }
 }
 
 /// How the owners of host files appear to guests.
@@ -38,11 +86,5 @@ impl Owners {
                 other => other,
             };
         }
-    }
-
-    /// The mode that a guest may give a file. A set-id program would lend the caller's rights to whoever runs
-    /// it on the host.
-    pub(super) fn permit_mode(self, mode: u32, is_directory: bool) -> u32 {
-        mode & if self == Self::Unchanged || is_directory { 0o7777 } else { 0o1777 }
     }
 }

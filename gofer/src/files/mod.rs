@@ -4,21 +4,32 @@
 //! latter. Its working directory must be its own /proc/self/fd and its umask zero: a file is first pinned by
 //! an `O_PATH` descriptor and checked, and only then acted on, through that descriptor's number.
 
+mod event;
 mod export;
+mod git;
+mod guard;
+pub mod layer;
 mod modify;
 mod read;
 mod resolve;
+pub mod rules;
+mod sieve;
 mod xattr;
 
+pub use event::{Act, Event};
 pub use export::{Export, Owners};
+pub use git::settings as git_settings;
+pub use guard::Oversight;
 
 use crate::channel::Channel;
 use crate::protocol::*;
 use crate::wire;
-use abi::errno::*;
+use abi::{errno::*, file::FileKind};
+use parking_lot::RwLock;
 use rustix::fs::inotify;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// Bounds the threads and descriptors that a Sentry can make the gofer hold.
@@ -31,22 +42,50 @@ pub struct Server {
     exports: Vec<Export>,
     /// `None` if the user has no inotify instance left. The Sentry then trusts nothing that it has cached.
     changes: Option<OwnedFd>,
+    /// Stands between `changes` and the Sentry, if anything is hidden.
+    sieve: Option<sieve::Sieve>,
     channels: AtomicUsize,
+    oversight: Oversight,
+    hides_anything: bool,
+    aliases: OnceLock<guard::Aliases>,
+    /// Shared by requests that change files, from the check to the act. One that could alter what another's check
+    /// found has it alone.
+    turn: RwLock<()>,
 }
 
 impl Server {
     /// An export's position is its `ExportId`.
-    pub fn new(exports: Vec<Export>) -> Self {
+    pub fn new(mut exports: Vec<Export>, oversight: Oversight) -> SysResult<Self> {
+        let Oversight { rules, own_repository, .. } = &oversight;
+        for export in &mut exports {
+            if !rules.0.is_empty() {
+                export.start = rules.locate(&export.source, export.status(&export.root, b"")?.kind());
+                export.may_hide = rules.may_hide(&export.start);
+            }
+            export.holds_own_repository =
+                own_repository.as_ref().is_some_and(|own| own.starts_with(&export.source));
+        }
+        let hides_anything = exports.iter().any(|export| export.may_hide);
         let changes = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK).ok();
-        Self { exports, changes, channels: AtomicUsize::new(0) }
+        Ok(Self {
+            sieve: changes.as_ref().filter(|_| hides_anything).map(sieve::Sieve::new).transpose()?,
+            exports,
+            changes,
+            channels: AtomicUsize::new(0),
+            oversight,
+            hides_anything,
+            aliases: OnceLock::new(),
+            turn: RwLock::new(()),
+        })
     }
 
     /// Serves the Sentry at the other end of `control` until that closes it.
     pub fn serve(&'static self, control: BorrowedFd<'_>) -> SysResult<()> {
         let roots = self.exports.iter().map(|export| self.describe(&export.open_root()?, true));
         let greeting = Greeting { roots: roots.collect::<SysResult<_>>()? };
+        let changes = self.sieve.as_ref().map_or(self.changes.as_slice(), |sieve| &sieve.sentry_ends);
         let mut connection =
-            wire::send(control, &greeting, self.changes.as_ref().map(AsFd::as_fd).as_slice());
+            wire::send(control, &greeting, &changes.iter().map(AsFd::as_fd).collect::<Vec<_>>());
         while connection.is_ok() {
             connection =
                 wire::receive(control).and_then(|(Connect { cpu }, _)| match self.start_channel(cpu) {
@@ -88,29 +127,68 @@ impl Server {
         }
     }
 
-    fn perform(&self, Request { place, operation }: Request, fd: Option<OwnedFd>) -> Outcome {
+    fn perform(&self, request: Request, fd: Option<OwnedFd>) -> Outcome {
+        use Operation::*;
+        let is_alone = match &request.operation {
+            PassChanges => return Ok((self.pass_changes()?, None)),
+            Rename { .. } | Write { .. } => true,
+            Create { name, .. } | Link { name, .. } | Remove { name, .. } => git::gives_shape(name),
+            Change(change) => change.size.is_some(),
+            Open { write: true } | SetXattr { .. } | RemoveXattr { .. } => false,
+            _ => return self.carry_out(request, fd),
+        };
+        let _turn = if is_alone { Ok(self.turn.write()) } else { Err(self.turn.read()) };
+        self.carry_out(request, fd)
+    }
+
+    fn carry_out(&self, Request { place, operation }: Request, fd: Option<OwnedFd>) -> Outcome {
         let file = self.resolve(&place, fd)?;
         let done = |()| Reply::Done;
+        let other_directory = |place| {
+            self.resolve(place, None)
+                .and_then(|it| if it.is(FileKind::Directory) { Ok(it) } else { Err(ENOTDIR) })
+        };
         let reply = match operation {
-            Operation::Open { write } => return Ok((Reply::Done, Some(file.open(write)?))),
+            Operation::Open { write: true } => return self.open_writer(&file),
+            Operation::Open { write: false } => {
+                self.check_read(&file)?;
+                return Ok((Reply::Done, Some(file.open(false)?)));
+            }
+            Operation::Write { offset, bytes } => {
+                self.check_change(&file, Act::Write)?;
+                self.write_for_git(&file, offset, &bytes).map(done)
+            }
+            Operation::PassChanges => Err(EINVAL),
             Operation::Create { name, file: new, access } => return self.create(&file, &name, &new, access),
             Operation::Inspect { watch } => self.describe(&file, watch).map(Reply::Found),
             Operation::Walk { names, watch } => self.walk(file, &names, watch),
             Operation::List { cursor, watch } => self.list(&file, cursor, watch),
-            Operation::Link { directory, name } => {
-                file.link(&self.resolve(&directory, None)?, &name).map(done)
+            Operation::Link { ref directory, ref name } => {
+                self.link(&file, &other_directory(directory)?, name).map(done)
             }
-            Operation::Remove { name, directory } => file.remove(&name, directory).map(done),
-            Operation::Rename { name, to, new_name, mode } => {
-                file.rename(&name, &self.resolve(&to, None)?, &new_name, mode).map(done)
+            Operation::Remove { name, directory } => self.remove(&file, &name, directory).map(done),
+            Operation::Rename { ref name, ref to, ref new_name, mode } => {
+                self.rename([&file, &other_directory(to)?], [name, new_name], mode)
             }
-            Operation::Change(change) => self.describe(&file.change(&change)?, false).map(Reply::Found),
+            Operation::Change(change) => {
+                self.permit(&file, change.size.map_or(Act::SetAttributes, |_| Act::Write), &change)?;
+                self.describe(&file.change(&change)?, false).map(Reply::Found)
+            }
             Operation::SyncDirectory => file.sync_directory().map(done),
             Operation::MeasureSpace => file.measure_space().map(Reply::Space),
-            Operation::GetXattr { name } => file.get_xattr(&name).map(Reply::Bytes),
-            Operation::SetXattr { name, value, flags } => file.set_xattr(&name, &value, flags).map(done),
+            Operation::GetXattr { name } => {
+                self.check_read(&file)?;
+                file.get_xattr(&name).map(Reply::Bytes)
+            }
+            Operation::SetXattr { name, value, flags } => {
+                self.permit(&file, Act::SetAttributes, &Change::default())?;
+                file.set_xattr(&name, &value, flags).map(done)
+            }
             Operation::ListXattrs => file.list_xattrs().map(Reply::Bytes),
-            Operation::RemoveXattr { name } => file.remove_xattr(&name).map(done),
+            Operation::RemoveXattr { name } => {
+                self.permit(&file, Act::SetAttributes, &Change::default())?;
+                file.remove_xattr(&name).map(done)
+            }
         };
         Ok((reply?, None))
     }

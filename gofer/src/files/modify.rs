@@ -1,7 +1,7 @@
 //! Requests that change names or attributes. On a read-only export the host refuses each of them.
 
-use super::resolve::Pinned;
-use super::{Outcome, Owners, Server};
+use super::resolve::{Pinned, join};
+use super::{Act, Outcome, Owners, Server};
 use crate::protocol::*;
 use abi::{errno::*, file::FileKind};
 use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, RenameFlags, Timespec, Timestamps, Uid};
@@ -11,12 +11,25 @@ const SET_ID: u32 = 0o6000;
 impl Server {
     pub(super) fn create(&self, directory: &Pinned, name: &[u8], new: &NewFile, access: Access) -> Outcome {
         let export = directory.export;
-        let name = if matches!(new, NewFile::Unnamed) { b"." } else { directory.entry(name)? };
-        let wanted_mode = export.owners.permit_mode(access.mode, matches!(new, NewFile::Directory));
+        let kind = match new {
+            NewFile::Regular | NewFile::Unnamed => FileKind::Regular,
+            NewFile::Directory => FileKind::Directory,
+            NewFile::Symlink(_) => FileKind::Symlink,
+            NewFile::Fifo => FileKind::Fifo,
+            NewFile::Socket => FileKind::Socket,
+        };
+        let (name, route, is_checked) = if matches!(new, NewFile::Unnamed) {
+            self.check_change(directory, Act::Create)?;
+            (&b"."[..], None, false)
+        } else {
+            self.check_entry(directory, directory.entry(name)?, kind, Act::Create)?;
+            (name, Some(join(directory.route(), name)), self.check_git_creation(directory, name, kind)?)
+        };
+        let wanted_mode = export.permit_mode(access.mode, kind) & if is_checked { 0o775 } else { !0 };
         // Set-id bits wait until the file has its owner.
         let mode = Mode::from_raw_mode(wanted_mode & !SET_ID);
         let open = |flags| {
-            export.pin(fs::openat(&directory.fd, name, flags | OFlags::RDWR | OFlags::CLOEXEC, mode)?)
+            export.pin(fs::openat(&directory.fd, name, flags | OFlags::RDWR | OFlags::CLOEXEC, mode)?, route)
         };
         let made =
             |result: rustix::io::Result<()>| result.map_err(Errno::from).and_then(|()| directory.child(name));
@@ -40,16 +53,98 @@ impl Server {
         }
         let found = self.describe(&file, true)?;
         let empty = found.watch.is_some() && file.is_empty_directory();
-        let fd = matches!(new, NewFile::Regular | NewFile::Unnamed).then_some(file.fd);
+        self.note(Act::Create, &file, b"");
+        let fd =
+            if is_checked { Some(file.open(false)?) } else { (kind == FileKind::Regular).then_some(file.fd) };
         Ok((Reply::Created { file: found, empty }, fd))
+    }
+
+    /// Checks and reports a change to the file itself.
+    pub(super) fn permit(&self, file: &Pinned, act: Act, change: &Change) -> SysResult<()> {
+        self.check_change(file, act)?;
+        self.check_git_change(file, act, change)?;
+        self.note(act, file, b"");
+        file.fill()
+    }
+
+    pub(super) fn open_writer(&self, file: &Pinned) -> Outcome {
+        self.check_change(file, Act::Write)?;
+        let is_checked = self.check_git_writer(file)?;
+        file.fill()?;
+        let fd = file.open_as_it_is(!is_checked)?;
+        self.note(Act::Write, file, b"");
+        Ok((if file.export.layer.is_some() { Reply::Copied } else { Reply::Done }, Some(fd)))
+    }
+
+    pub(super) fn link(&self, file: &Pinned, directory: &Pinned, name: &[u8]) -> SysResult<()> {
+        self.check_entry(directory, directory.entry(name)?, file.kind(), Act::Create)?;
+        self.permit(file, Act::Link, &Change::default())?;
+        self.check_git_arrival(file, directory, name, Act::Create)?;
+        fs::linkat(CWD, file.path(), &directory.fd, name, AtFlags::SYMLINK_FOLLOW)?;
+        self.note(Act::Create, directory, name);
+        Ok(())
+    }
+
+    /// For an entry, if there is one, that is about to be removed or replaced.
+    fn check_removal(&self, directory: &Pinned, name: &[u8], act: Act) -> SysResult<()> {
+        let export = directory.export;
+        if (!export.start.is_free() || export.layer.is_some())
+            && let Some(kind) = directory.kind_of_entry(name)?
+        {
+            self.check_entry(directory, name, kind, act)?;
+            if kind == FileKind::Directory {
+                // A stub is filled by this, and then the host can tell whether it is empty.
+                directory.child(name)?;
+            }
+        }
+        self.check_git_removal(directory, name, act)
+    }
+
+    pub(super) fn remove(&self, directory: &Pinned, name: &[u8], is_directory: bool) -> SysResult<()> {
+        self.check_removal(directory, directory.entry(name)?, Act::Remove)?;
+        directory.remove(name, is_directory)?;
+        self.note(Act::Remove, directory, name);
+        Ok(())
+    }
+
+    pub(super) fn rename(
+        &self,
+        [from, to]: [&Pinned; 2],
+        [name, new_name]: [&[u8]; 2],
+        mode: RenameMode,
+    ) -> SysResult<Reply> {
+        let (export, mut reply) = (from.export, Reply::Done);
+        if !std::ptr::eq(export, to.export) {
+            return Err(EXDEV);
+        }
+        to.entry(new_name)?;
+        if export.guards_git || !export.start.is_free() || export.layer.is_some() {
+            let moves = [(from, name, to, new_name), (to, new_name, from, name)];
+            for (from, name, to, new_name) in &moves[..if mode == RenameMode::Exchange { 2 } else { 1 }] {
+                let file = from.child(name)?;
+                self.check_move(&file, to, new_name)?;
+                self.check_git_removal(from, name, Act::RenameFrom)?;
+                if mode == RenameMode::Replace && self.replace_git_settings(from, name, to, new_name)? {
+                    reply = Reply::Copied;
+                    break;
+                }
+                self.check_removal(to, new_name, Act::RenameTo)?;
+                self.check_git_arrival(&file, to, new_name, Act::RenameTo)?;
+                if export.layer.is_some() {
+                    file.fill_all()?;
+                }
+            }
+        }
+        if matches!(reply, Reply::Done) {
+            from.rename(name, to, new_name, mode)?;
+        }
+        self.note(Act::RenameFrom, from, name);
+        self.note(Act::RenameTo, to, new_name);
+        Ok(reply)
     }
 }
 
 impl Pinned<'_> {
-    pub(super) fn link(&self, directory: &Pinned, name: &[u8]) -> SysResult<()> {
-        Ok(fs::linkat(CWD, self.path(), &directory.fd, directory.entry(name)?, AtFlags::SYMLINK_FOLLOW)?)
-    }
-
     pub(super) fn remove(&self, name: &[u8], directory: bool) -> SysResult<()> {
         let flags = if directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         Ok(fs::unlinkat(&self.fd, self.entry(name)?, flags)?)
@@ -82,7 +177,7 @@ impl Pinned<'_> {
             if self.is(FileKind::Symlink) {
                 return Err(EOPNOTSUPP);
             }
-            let mode = self.export.owners.permit_mode(mode, self.is(FileKind::Directory));
+            let mode = self.export.permit_mode(mode, self.kind());
             fs::chmodat(CWD, self.path(), Mode::from_raw_mode(mode), AtFlags::empty())?;
         }
         if change.accessed.or(change.modified).is_some() {
@@ -97,7 +192,7 @@ impl Pinned<'_> {
                 Timestamps { last_access: time(change.accessed), last_modification: time(change.modified) };
             fs::utimensat(CWD, self.path(), &times, AtFlags::empty())?;
         }
-        self.export.pin(self.fd)
+        self.export.pin(self.fd, self.route)
     }
 
     fn change_owner(&self, uid: Option<u32>, gid: Option<u32>) -> SysResult<()> {

@@ -1,7 +1,7 @@
 //! Requests that change nothing: walks, listings and attributes, and the watches that keep them true.
 
 use super::Server;
-use super::resolve::{Pinned, kind_of};
+use super::resolve::Pinned;
 use crate::protocol::*;
 use abi::{errno::*, file::FileKind, raw::general as raw};
 use rustix::fs::inotify::{self, WatchFlags};
@@ -48,7 +48,16 @@ impl Server {
         directory.require_public(super::resolve::WORLD_READ).ok()?;
         let file_system = rustix::fs::fstatfs(&directory.fd).ok()?.f_type as u32;
         let changes = self.changes.as_ref().filter(|_| LOCAL_FILE_SYSTEMS.contains(&file_system))?;
-        inotify::add_watch(changes, directory.path(), WATCHED_EVENTS).ok()
+        let add = || inotify::add_watch(changes, directory.path(), WATCHED_EVENTS).ok();
+        let Some(screen) = self.screen(directory) else { return add() };
+        // Locked first, so that no event is passed before its screen is known.
+        let mut screens = self.sieve.as_ref()?.screens.lock();
+        let watch = add()?;
+        let known = screens.entry(watch).or_default();
+        if !known.contains(&screen) {
+            known.push(screen);
+        }
+        Some(watch)
     }
 
     pub(super) fn describe(&self, file: &Pinned, watch: bool) -> SysResult<Found> {
@@ -64,7 +73,8 @@ impl Server {
         let mut steps = Vec::new();
         let outcome = names.split(|byte| *byte == b'/').take(MAX_STEPS).try_for_each(|name| {
             let found = directory.inspect_entry(name)?;
-            if kind_of(&found.status) != Some(FileKind::Directory) {
+            self.check_lookup(&directory, name, found.status.kind())?;
+            if found.status.kind() != FileKind::Directory {
                 steps.push(found);
                 return Err(None);
             }
@@ -78,6 +88,7 @@ impl Server {
     pub(super) fn list(&self, directory: &Pinned, cursor: u64, watch: bool) -> SysResult<Reply> {
         let fd = directory.open_directory()?;
         let found = self.describe(directory, watch)?;
+        let screen = self.screen(directory);
         if cursor != 0 {
             rustix::fs::seek(&fd, SeekFrom::Start(cursor))?;
         }
@@ -91,6 +102,7 @@ impl Server {
                 continue;
             }
             let child = match directory.inspect_entry(name) {
+                Ok(child) if self.hides(screen.as_ref(), name, child.status.kind()).is_some() => continue,
                 Ok(child) => child,
                 Err(ENOENT) => continue,
                 Err(error) => return Err(error),
@@ -113,11 +125,27 @@ impl Pinned<'_> {
 
     /// Adds its target to the status of a symbolic link, which is `name` or else this file itself.
     fn complete(&self, name: &[u8], status: Status) -> SysResult<Found> {
-        let target = match kind_of(&status) {
-            Some(FileKind::Symlink) => Some(rustix::fs::readlinkat(&self.fd, name, Vec::new())?.into_bytes()),
+        let target = match status.kind() {
+            FileKind::Symlink => Some(rustix::fs::readlinkat(&self.fd, name, Vec::new())?.into_bytes()),
             _ => None,
         };
         Ok(Found { status, watch: None, target })
+    }
+
+    /// All of a directory, hidden or not.
+    pub(super) fn entries(&self) -> SysResult<Vec<(Vec<u8>, Status)>> {
+        let fd = self.open_directory()?;
+        let mut buffer = [MaybeUninit::uninit(); 8 << 10];
+        let (mut reader, mut entries) = (RawDir::new(&fd, &mut buffer), Vec::new());
+        while let Some(entry) = reader.next() {
+            let name = entry?.file_name().to_bytes().to_vec();
+            match self.export.status(&fd, &name) {
+                _ if matches!(&name[..], b"." | b"..") => {}
+                Err(ENOENT) => {}
+                status => entries.push((name, status?)),
+            }
+        }
+        Ok(entries)
     }
 
     pub(super) fn is_empty_directory(&self) -> bool {

@@ -18,6 +18,20 @@ pub struct Pinned<'a> {
     pub export: &'a Export,
     pub fd: OwnedFd,
     pub status: Status,
+    /// From the export's root. `None` if it came as a descriptor.
+    pub route: Option<Vec<u8>>,
+    /// In a layer, it still stands for its original.
+    pub is_stub: bool,
+}
+
+/// Either may be empty.
+pub fn join(directory: &[u8], name: &[u8]) -> Vec<u8> {
+    [directory, if directory.is_empty() || name.is_empty() { b"" } else { b"/" }, name].concat()
+}
+
+/// Into directory and name.
+pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
+    path.iter().rposition(|byte| *byte == b'/').map_or((b"", path), |at| (&path[..at], &path[at + 1..]))
 }
 
 /// Refuses all but a single component that leads downwards.
@@ -28,10 +42,6 @@ pub fn check_name(name: &[u8]) -> SysResult<&[u8]> {
         _ if name.len() > NAME_MAX => Err(ENAMETOOLONG),
         _ => Ok(name),
     }
-}
-
-pub fn kind_of(status: &Status) -> Option<FileKind> {
-    FileKind::from_mode(status.mode)
 }
 
 fn statx(directory: impl AsFd, name: &[u8]) -> SysResult<Statx> {
@@ -47,6 +57,11 @@ fn statx(directory: impl AsFd, name: &[u8]) -> SysResult<Statx> {
 impl Export {
     /// Of `directory` itself if `name` is empty.
     pub(super) fn status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<Status> {
+        Ok(self.marked_status(directory, name)?.0)
+    }
+
+    /// Also says whether it is a layer's stub.
+    pub(super) fn marked_status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<(Status, bool)> {
         let host = statx(directory, name)?;
         let time = |time: StatxTimestamp| Time { seconds: time.tv_sec, nanos: time.tv_nsec };
         let device = rustix::fs::makedev(host.stx_dev_major, host.stx_dev_minor);
@@ -65,18 +80,31 @@ impl Export {
             born: (host.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(host.stx_btime)),
         };
         self.owners.show(&mut status);
-        Ok(status)
+        let mark = status.mode & self.mark(status.kind());
+        status.mode ^= mark;
+        Ok((status, mark != 0))
     }
 
-    pub(super) fn pin(&self, fd: OwnedFd) -> SysResult<Pinned<'_>> {
-        Ok(Pinned { export: self, status: self.status(&fd, b"")?, fd })
+    pub(super) fn pin(&self, fd: OwnedFd, route: Option<Vec<u8>>) -> SysResult<Pinned<'_>> {
+        let (status, is_stub) = self.marked_status(&fd, b"")?;
+        let file = Pinned { export: self, fd, status, route, is_stub };
+        if is_stub && file.is(FileKind::Directory) && file.route.is_some() {
+            file.fill()?;
+            return Ok(Pinned { status: self.status(&file.fd, b"")?, is_stub: false, ..file });
+        }
+        Ok(file)
+    }
+
+    /// Lists a directory of the host's, and not of the layer over it.
+    pub(super) fn list_original(&self, path: &[u8]) -> SysResult<Vec<(Vec<u8>, Status)>> {
+        self.layer.as_ref().map_or(self, |layer| layer.original()).follow(path)?.entries()
     }
 
     pub(super) fn open_root(&self) -> SysResult<Pinned<'_>> {
-        self.pin(rustix::io::fcntl_dupfd_cloexec(&self.root, 0)?)
+        self.pin(rustix::io::fcntl_dupfd_cloexec(&self.root, 0)?, Some(Vec::new()))
     }
 
-    fn follow(&self, path: &[u8]) -> SysResult<Pinned<'_>> {
+    pub(super) fn follow(&self, path: &[u8]) -> SysResult<Pinned<'_>> {
         if path.is_empty() {
             return self.open_root();
         }
@@ -90,13 +118,13 @@ impl Export {
         // With no directory on the way to check, the host can take all the steps in one call.
         names.try_for_each(|name| check_name(name).map(drop))?;
         let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-        self.pin(rustix::fs::openat2(&self.root, path, PIN, Mode::empty(), confined)?)
+        self.pin(rustix::fs::openat2(&self.root, path, PIN, Mode::empty(), confined)?, Some(path.into()))
     }
 
     /// Takes back a descriptor that was handed out. The Sentry holds others too, such as the caller's output.
     fn recognize(&self, fd: OwnedFd) -> SysResult<Pinned<'_>> {
         let same_mount = statx(&fd, b"")?.stx_mnt_id == statx(&self.root, b"")?.stx_mnt_id;
-        Some(self.pin(fd)?).filter(|file| same_mount && file.is(FileKind::Regular)).ok_or(ESTALE)
+        Some(self.pin(fd, None)?).filter(|file| same_mount && file.is(FileKind::Regular)).ok_or(ESTALE)
     }
 }
 
@@ -108,6 +136,7 @@ impl Server {
             Route::Descriptor => export.recognize(fd.ok_or(EBADF)?),
         };
         match file {
+            Ok(file) if self.screen(&file).is_some_and(|position| position.hidden.is_some()) => Err(ESTALE),
             Ok(file) if file.status.identity == place.identity => Ok(file),
             Ok(_) | Err(ENOENT | ENOTDIR | ELOOP) => Err(ESTALE),
             Err(EMFILE) => Err(ENFILE),
@@ -118,7 +147,23 @@ impl Server {
 
 impl<'a> Pinned<'a> {
     pub fn is(&self, kind: FileKind) -> bool {
-        kind_of(&self.status) == Some(kind)
+        self.kind() == kind
+    }
+
+    pub fn kind(&self) -> FileKind {
+        self.status.kind()
+    }
+
+    pub fn route(&self) -> &[u8] {
+        self.route.as_deref().unwrap_or_default()
+    }
+
+    /// `None` if there is no such entry.
+    pub fn kind_of_entry(&self, name: &[u8]) -> SysResult<Option<FileKind>> {
+        match self.export.status(&self.fd, self.entry(name)?) {
+            Err(ENOENT) => Ok(None),
+            status => Ok(Some(status?.kind())),
+        }
     }
 
     /// A path to this very file, even if it is a symbolic link: its number in /proc/self/fd.
@@ -141,11 +186,22 @@ impl<'a> Pinned<'a> {
         if !self.is(FileKind::Directory) {
             return Err(ENOTDIR);
         }
-        self.export.pin(rustix::fs::openat(&self.fd, self.entry(name)?, PIN, Mode::empty())?)
+        let fd = rustix::fs::openat(&self.fd, self.entry(name)?, PIN, Mode::empty())?;
+        self.export.pin(fd, Some(join(self.route(), name)))
     }
 
     /// Opens a regular file.
     pub fn open(&self, write: bool) -> SysResult<OwnedFd> {
+        if write {
+            self.fill()?;
+        } else if let Some(original) = self.open_original() {
+            return original;
+        }
+        self.open_as_it_is(write)
+    }
+
+    /// The same, even if it is a stub.
+    pub fn open_as_it_is(&self, write: bool) -> SysResult<OwnedFd> {
         if !self.is(FileKind::Regular) {
             return Err(ENXIO);
         }

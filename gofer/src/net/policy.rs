@@ -53,7 +53,7 @@ pub enum Permit {
 }
 
 /// `None` for a public address. Otherwise the shortest prefix that a rule may have and still give it.
-fn internal_prefix(address: IpAddr) -> Option<u8> {
+pub(super) fn internal_prefix(address: IpAddr) -> Option<u8> {
     let within = |bits: u128, start: u8| {
         internal_prefix(Ipv4Addr::from_bits(bits as u32).into()).map(|prefix| start + prefix)
     };

@@ -75,7 +75,47 @@ impl FromStr for Rule {
     }
 }
 
+impl std::fmt::Display for Rule {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.host {
+            Host::Name(name) => write!(f, "{name}"),
+            Host::Suffix(suffix) => write!(f, "*{suffix}"),
+            Host::Block(block) if *block != Block::single(block.address) => {
+                write!(f, "{}/{}", block.address, block.prefix)
+            }
+            Host::Block(Block { address: IpAddr::V6(address), .. }) => write!(f, "[{address}]"),
+            Host::Block(block) => write!(f, "{}", block.address),
+        }?;
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
+
+/// Whether anyone can get a name directly below it.
+fn is_open_to_all(domain: &str) -> bool {
+    const REGISTRIES: [&str; 9] = ["co", "com", "org", "net", "ac", "gov", "edu", "ne", "or"];
+    const HOSTING: &str = "amazonaws.com s3.amazonaws.com cloudfront.net azurewebsites.net appspot.com run.app \
+        github.io herokuapp.com vercel.app netlify.app workers.dev pages.dev ngrok.io trycloudflare.com";
+    domain.split_once('.').is_none_or(|(first, rest)| REGISTRIES.contains(&first) && rest.len() == 2)
+        || HOSTING.split(' ').any(|known| known == domain)
+}
+
 impl Rule {
+    /// What it grants that its author is unlikely to want, as the rest of a sentence.
+    pub fn danger(&self) -> Option<&'static str> {
+        match &self.host {
+            Host::Suffix(suffix) if is_open_to_all(&suffix[1..]) => {
+                Some("covers a whole domain in which anyone can get a name")
+            }
+            Host::Name(name) if name.starts_with("metadata.") => Some("is a cloud's metadata service"),
+            Host::Block(block) if block.prefix < 7 => Some("covers much of the internet"),
+            Host::Block(block) if super::policy::internal_prefix(block.address).is_some() => {
+                Some("is in a private, loopback or cloud metadata range")
+            }
+            Host::Block(block) if block.prefix <= 8 => Some("covers much of the internet"),
+            _ => None,
+        }
+    }
+
     pub(super) fn has_port(&self, port: u16) -> bool {
         self.port.is_none_or(|own| own == port)
     }

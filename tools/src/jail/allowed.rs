@@ -151,7 +151,10 @@ pub const GOFER: &[Rule] = &[
     allow(sysno::open),
     allow(sysno::openat),
     allow(sysno::openat2),
-    allow_if(sysno::fcntl, &[one_of(1, &[flags(libc::F_DUPFD_CLOEXEC), flags(libc::F_GETFD)])]),
+    allow_if(
+        sysno::fcntl,
+        &[one_of(1, &[flags(libc::F_DUPFD_CLOEXEC), flags(libc::F_GETFD), flags(libc::F_GETFL)])],
+    ),
     // Reading names and attributes.
     allow(sysno::statx),
     allow(sysno::fstatfs),

@@ -26,6 +26,13 @@ pub fn enter_namespaces_with(new_network: bool) -> Result<()> {
     files::detach_from_host_mounts()
 }
 
+/// Becomes root over these ids, which are this process's own, and over nothing else.
+pub fn enter_user_namespace(uid: u32, gid: u32) -> Result<()> {
+    // SAFETY: the descriptor table, whose unsharing is what needs care, stays as it is.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER) }?;
+    map_root("self", uid, gid, false)
+}
+
 /// Maps root in the user namespace of `process`, a directory of /proc, to these ids and nothing else.
 pub fn map_root(process: &str, uid: u32, gid: u32, may_set_groups: bool) -> Result<()> {
     let write = |file, text: &str| {

@@ -68,7 +68,7 @@ pub fn plan(bundle: &Path, spec: &Spec) -> Result<(Exports, Vec<MountConfig>)> {
         paths.iter().for_each(|path| exports.cover(&mounts, &Path::new("/").join(path), kind));
     }
     // Elsewhere the Sentry makes them itself.
-    for export in exports.0.iter_mut().filter(|export| export.writable && export.covers.is_empty()) {
+    for export in exports.list.iter_mut().filter(|export| export.writable && export.covers.is_empty()) {
         export.mount_points.clear();
     }
     Ok((exports, mounts))
@@ -85,7 +85,9 @@ fn reserve_mount_point(earlier: &[MountConfig], exports: &mut Exports, target: &
         .rev()
         .find_map(|mount| Some((mount, target.strip_prefix(plan::target_of(mount)).ok()?)));
     if let Some((MountConfig { source: MountSource::Host(host), .. }, path)) = holder {
-        exports.0[host.export.0 as usize].mount_points.push(MountPoint { path: path.into(), is_directory });
+        exports.list[host.export.0 as usize]
+            .mount_points
+            .push(MountPoint { path: path.into(), is_directory });
     }
 }
 

@@ -1,20 +1,22 @@
 //! The gofer's process: it binds the exports, jails itself, and serves.
 
+use crate::control::Report;
 use crate::jail::{self, allowed, covers};
-use crate::plan::{ExportPlan, MountPoint};
+use crate::plan::{ExportPlan, Exports, MountPoint};
 use anyhow::{Context, Result, bail};
-use gofer::{Export, Owners, Server};
+use gofer::{Export, Oversight, Owners, Server, layer::Layer};
 use rustix::fs::{FileType, Mode};
 use rustix::thread::CapabilitySet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::sync::Mutex;
 
 /// The major number of /dev/null and its kin, which the Sentry has too.
 const MEMORY_DEVICES: u32 = 1;
 
 /// `caller` is the ids to map in this process's user namespace, if it has its own.
 pub fn main(
-    exports: &[ExportPlan],
+    exports: &Exports,
     caller: Option<(u32, u32)>,
     supervisor: BorrowedFd<'_>,
     sentry: BorrowedFd<'_>,
@@ -30,7 +32,7 @@ pub fn main(
 }
 
 fn set_up(
-    plans: &[ExportPlan],
+    Exports { list: plans, rules, own_repository, report_changes }: &Exports,
     caller: Option<(u32, u32)>,
     supervisor: BorrowedFd<'_>,
 ) -> Result<&'static Server> {
@@ -62,11 +64,22 @@ fn set_up(
         capabilities |= CapabilitySet::CHOWN | CapabilitySet::FSETID;
     }
     jail::keep_only(capabilities)?;
-    jail::files::allow_only(
-        exports.iter().zip(plans).map(|(export, plan)| (export.root.as_fd(), plan.writable)),
-    )?;
+    let roots = exports.iter().zip(plans).map(|(export, plan)| (export.root.as_fd(), plan.writable));
+    let originals =
+        exports.iter().filter_map(|export| Some((export.layer.as_ref()?.original().root.as_fd(), false)));
+    jail::files::allow_only(roots.chain(originals))?;
     jail::raise_limits()?;
-    let server = Box::leak(Box::new(Server::new(exports)));
+    let link = Mutex::new(supervisor.try_clone_to_owned()?);
+    // It waits for the supervisor, so no event is lost. If that has gone, this process is about to.
+    let listener =
+        move |event| _ = link.lock().map(|link| gofer::wire::send(&*link, &Report::File(event), &[]));
+    let oversight = Oversight {
+        rules: rules.clone(),
+        own_repository: own_repository.clone(),
+        listener: Some(Box::new(listener)),
+        report_changes: *report_changes,
+    };
+    let server = Box::leak(Box::new(Server::new(exports, oversight)?));
     // With a longer time slice than the workers, it would be preempted at each reply: two more switches.
     platform::host::prefer_low_latency();
     jail::seccomp::seal(&[allowed::COMMON, allowed::GOFER])?;
@@ -92,8 +105,17 @@ fn bind(plan: &ExportPlan, anchors: &mut Vec<covers::Anchor>) -> Result<Export> 
     } else {
         anchors.push(covers::apply(&mut root, &plan.covers, prepare)?);
     }
-    jail::files::restrict(root.as_fd(), plan.writable)?;
-    Ok(Export { root, public: plan.public, owners: plan.owners })
+    jail::files::restrict(root.as_fd(), plan.writable && plan.layer.is_none())?;
+    let export = |root| Export::new(root, plan.source.clone(), plan.public, plan.owners);
+    let mut served = export(root);
+    if let Some(layer) = &plan.layer {
+        let tree = jail::files::bind(&layer.tree)?;
+        jail::files::restrict(tree.as_fd(), true)?;
+        let original = std::mem::replace(&mut served, export(tree));
+        served.layer = Some(Layer::new(original, std::fs::File::options().write(true).open(&layer.journal)?));
+    }
+    served.guards_git = plan.guards_git;
+    Ok(served)
 }
 
 /// Symbolic links on the way are the image's, and resolve within it.

@@ -1,6 +1,7 @@
 //! The process that the user started. It starts a sandbox, stands in for its first process (streams, terminal,
 //! signals, exit status), and takes every process of the sandbox with it when it ends.
 
+mod events;
 mod link;
 mod meter;
 mod network;
@@ -39,6 +40,8 @@ pub struct Sandbox {
 struct Jailed {
     process: Process,
     link: Link,
+    /// For the file gofer alone.
+    events: Option<events::FileEvents>,
 }
 
 impl Jailed {
@@ -54,15 +57,29 @@ impl Jailed {
         Ok(Self {
             process: Process::start(new_user_namespace, inheritance, || main(&far_end))?,
             link: Link::new(link)?,
+            events: None,
         })
     }
 
     /// How the sandbox ends, if this process has said so or has gone.
     fn outcome(&mut self, role: &str) -> Option<Result<u8>> {
         match self.link.receive() {
+            Arrival::Message(Report::File(event)) if self.events.is_some() => {
+                self.events.as_mut()?.take(event);
+                None
+            }
             Arrival::Message(report) => Some(conclude(report)),
             Arrival::Nothing => None,
             Arrival::End => Some(Err(self.describe_end(role))),
+        }
+    }
+
+    /// Takes the events that are still on their way.
+    fn drain(&mut self) {
+        while let Some(events) = &mut self.events
+            && let Arrival::Message(Report::File(event)) = self.link.receive()
+        {
+            events.take(event);
         }
     }
 
@@ -90,9 +107,10 @@ impl Sandbox {
         let mut sentry = Jailed::start(true, &log_writer, &[sentry_end.as_fd()], |link| {
             roles::sentry::main(&plan.kernel, caller, link.as_fd(), sentry_end.as_fd())
         })?;
-        let gofer = Jailed::start(!privileged, &log_writer, &[gofer_end.as_fd()], |link| {
-            roles::gofer::main(&plan.exports.0, caller, link.as_fd(), gofer_end.as_fd())
+        let mut gofer = Jailed::start(!privileged, &log_writer, &[gofer_end.as_fd()], |link| {
+            roles::gofer::main(&plan.exports, caller, link.as_fd(), gofer_end.as_fd())
         })?;
+        gofer.events = Some(Default::default());
         let network = plan.network.map(|plan| NetworkGofer::start(plan, caller, &log_writer)).transpose()?;
         let (mut network, network_link) = network.unzip();
         drop((log_writer, sentry_end, gofer_end));
@@ -134,6 +152,7 @@ impl Sandbox {
         // It may have been reaped above. Nobody waits for the gofer, whose exit is slow.
         let _ = self.sentry.process.wait();
         self.network.iter_mut().for_each(NetworkGofer::stop);
+        self.gofer.drain();
         logging::relay(&self.log);
         self.attachment.finish();
         outcome
@@ -195,7 +214,7 @@ impl Sandbox {
 fn conclude(report: Report) -> Result<u8> {
     match report {
         Report::Exited(_, status) => Ok(status),
-        Report::Ready => bail!("a process of the sandbox spoke out of turn"),
+        Report::Ready | Report::File(_) => bail!("a process of the sandbox spoke out of turn"),
         Report::Failed(failure) | Report::NotSpawned(_, failure) => {
             bail!(Failure { status: failure.status.clamp(OWN_FAILURE, NOT_FOUND), ..failure })
         }

@@ -4,4 +4,6 @@ pub mod completions;
 pub mod delete;
 pub mod do_command;
 pub mod doctor;
+pub mod policy;
+pub mod review;
 pub mod run;

@@ -17,6 +17,9 @@ use std::sync::atomic::Ordering::SeqCst;
 const ARRIVED: ReadFlags = ReadFlags::CREATE.union(ReadFlags::MOVED_TO);
 const LEFT: ReadFlags = ReadFlags::DELETE.union(ReadFlags::MOVED_FROM);
 
+/// Enough batches from the gofer to empty a full queue.
+const MAX_FETCHES: usize = 2048;
+
 /// The nodes that the first half of a rename took away, and the cookie that its second half will have.
 type Moving = SmallVec<[(u32, Arc<Node>); 1]>;
 
@@ -25,7 +28,7 @@ impl HostFiles {
     pub(super) fn apply_changes(&self) {
         let Some(queue) = self.gofer.changes() else { return };
         let pending = || rustix::io::ioctl_fionread(queue).unwrap_or(0);
-        if pending() == 0 && !self.applying_changes.load(SeqCst) {
+        if pending() == 0 && !self.gofer.holds_changes() && !self.applying_changes.load(SeqCst) {
             return;
         }
         let mut cache = self.cache.lock();
@@ -34,8 +37,16 @@ impl HostFiles {
         let mut reader = Reader::new(queue, &mut buffer);
         let mut moving = Moving::new();
         // A host that never stops changing files must not keep us here.
-        let mut remaining = pending() as usize;
-        while remaining > 0 || !reader.is_buffer_empty() {
+        let (mut remaining, mut fetches) = (pending() as usize, 0..MAX_FETCHES);
+        loop {
+            if remaining == 0 && reader.is_buffer_empty() {
+                let is_held = self.gofer.holds_changes() && fetches.next().is_some();
+                if !is_held || self.gofer.fetch_changes(platform::runtime::current_cpu()).is_err() {
+                    break;
+                }
+                remaining = pending() as usize;
+                continue;
+            }
             let Ok(event) = reader.next() else { break };
             let name_size = event.file_name().map_or(0, |name| (name.count_bytes() + 1).next_multiple_of(16));
             remaining = remaining.saturating_sub(16 + name_size);

@@ -6,7 +6,7 @@
 use super::HostFiles;
 use super::node::{Name, Node};
 use crate::prelude::*;
-use gofer::protocol::Operation;
+use gofer::protocol::{Operation, Reply};
 use std::os::fd::OwnedFd;
 
 /// How many files keep a descriptor that nobody is using.
@@ -54,7 +54,15 @@ impl Node {
         }
         drop(state);
 
-        let open = || SysResult::Ok(self.call(|| Ok(Operation::Open { write }))?.1);
+        let open = || {
+            let (reply, fd) = self.call(|| Ok(Operation::Open { write }))?;
+            if matches!(reply, Reply::Copied) {
+                let known = &mut self.state.lock().descriptors;
+                known.stop_keeping_reader();
+                known.reader = Weak::new();
+            }
+            SysResult::Ok(fd)
+        };
         let fd = Arc::new(match open()? {
             Some(fd) => fd,
             None => {

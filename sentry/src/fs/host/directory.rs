@@ -267,17 +267,20 @@ impl Directory for Node {
         files.apply_changes();
         let mark = files.mark();
         let (moved, replaced) = (self.cached(name), to.cached(new_name));
-        self.call_once(|| {
-            Ok(Operation::Rename { name: name.into(), to: to.place()?, new_name: new_name.into(), mode })
-        })
-        .map_err(|error| if error == ESTALE { ENOENT } else { error })?;
+        let (reply, _) = self
+            .call_once(|| {
+                Ok(Operation::Rename { name: name.into(), to: to.place()?, new_name: new_name.into(), mode })
+            })
+            .map_err(|error| if error == ESTALE { ENOENT } else { error })?;
         if mode == protocol::RenameMode::Exchange {
             // It is reported as two renames, which would swap the names back if they came afterwards.
             files.apply_changes();
         }
         // Renaming one link of a file over another changes nothing.
         let is_same_file = moved.as_ref().zip(replaced.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b));
-        if let Some(moved) = moved.filter(|_| !is_same_file) {
+        if matches!(reply, Reply::Copied) {
+            files.learn(mark).absent(self, name);
+        } else if let Some(moved) = moved.filter(|_| !is_same_file) {
             let mut learner = files.learn(mark);
             learner.named(to, new_name, &moved, true)?;
             moved.state.lock().content_trust = Trust::NONE;

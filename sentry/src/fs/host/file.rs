@@ -6,6 +6,7 @@ use crate::mm::{Backing, Sink, Source, with_scratch};
 use crate::prelude::*;
 use crate::vfs::{Content, FileOps, Io};
 use abi::file::OpenFlags;
+use gofer::protocol::{Change, Operation};
 use platform::runtime::blocking;
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::{ReadWriteFlags, retry_on_intr};
@@ -30,17 +31,35 @@ impl HostFile {
         node.count_open();
         let file = Self { node, fd, is_writer, write_flags };
         if flags.contains(OpenFlags::TRUNC) {
-            rustix::fs::ftruncate(file.node.descriptor(true)?, 0)?;
+            file.truncate(&*file.node.descriptor(true)?, 0)?;
             file.node.state.lock().content_trust = Trust::NONE;
         }
         Ok(file)
+    }
+
+    /// Here and in `write`, a descriptor that turns out to be read-only is of a file whose contents the gofer checks.
+    fn truncate(&self, fd: &OwnedFd, size: u64) -> SysResult<()> {
+        match rustix::fs::ftruncate(fd, size) {
+            Err(rustix::io::Errno::INVAL) => {
+                self.node.ask(Operation::Change(Change { size: Some(size), ..Change::default() })).map(drop)
+            }
+            outcome => Ok(outcome?),
+        }
     }
 
     fn write(&self, offset: u64, source: &mut dyn Source, flags: ReadWriteFlags) -> SysResult<usize> {
         in_chunks(source.remaining(), |buffer, done| {
             let count = source.peek(buffer)?;
             let (bytes, offset) = ([IoSlice::new(&buffer[..count])], position(offset, done)?);
-            let written = retry_on_intr(|| rustix::io::pwritev2(&self.fd, &bytes, offset, flags))?;
+            let written = match retry_on_intr(|| rustix::io::pwritev2(&self.fd, &bytes, offset, flags)) {
+                Err(rustix::io::Errno::BADF) => {
+                    let offset = Some(offset).filter(|_| !flags.contains(ReadWriteFlags::APPEND));
+                    self.node
+                        .ask(Operation::Write { offset, bytes: buffer[..count].into() })
+                        .and(Ok(count))?
+                }
+                written => written?,
+            };
             source.advance(written);
             Ok(written)
         })
@@ -104,7 +123,7 @@ impl Content for HostFile {
     }
 
     fn set_size(&self, size: u64) -> SysResult<()> {
-        Ok(rustix::fs::ftruncate(&self.fd, size)?)
+        self.truncate(&self.fd, size)
     }
 
     fn allocate(&self, mode: u32, offset: u64, length: u64) -> SysResult<()> {

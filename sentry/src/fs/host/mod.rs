@@ -6,7 +6,8 @@
 //! descriptors.
 //!
 //! Lock order: `HostFiles::renaming`, `HostFiles::cache`, a directory's `entries`, a node's `state`. The other
-//! locks are leaves, but for a node's `locks`. Only that and `renaming` are held during a call to the gofer.
+//! locks are leaves, but for a node's `locks`. Only that and `renaming` are held during a call to the gofer,
+//! and `cache` while changes are fetched from it.
 
 mod cache;
 mod changes;

@@ -17,7 +17,7 @@ impl HostFiles {
     /// Reads the queue as soon as it fills, for as long as guests watch anything.
     fn start_listening(&'static self, watches: &'static Watches) {
         self.watches.get_or_init(|| watches);
-        let Some(queue) = self.gofer.changes().filter(|_| !self.is_listening.swap(true, SeqCst)) else {
+        let Some(queue) = self.gofer.bell().filter(|_| !self.is_listening.swap(true, SeqCst)) else {
             return;
         };
         runtime::spawn(async move {

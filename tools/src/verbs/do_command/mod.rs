@@ -1,15 +1,16 @@
 //! `cloison do`
 
+mod hint;
 mod tree;
 mod user;
 
 use crate::cli::Global;
-use crate::host;
-use crate::network::{PolicyArguments, Publication};
-use crate::plan::{Plan, TerminalUse, path_bytes};
+use crate::plan::{Limits, Plan, TerminalUse, path_bytes};
+use crate::policy::{Policy, toolchain::Installation, values::Variable};
 use crate::supervisor::Sandbox;
+use crate::{host, review};
 use abi::capability::Caps;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use sentry::config::{CapabilityConfig, KernelConfig, ProcessConfig};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -22,6 +23,7 @@ Examples:
   cloison do -- python3 -m pytest
   cloison do --ro ~/datasets:/data --env SEED=1 -- ./train.sh
   cloison do --allow-host pypi.org --allow-host files.pythonhosted.org -- pip install rich
+  cloison do --with rust --hide .env --review --name fix -- ./agent
   cloison do --publish 8080:3000 -- npm run dev
   cloison do --user 0 --rootfs ./debian -- sh";
 
@@ -52,39 +54,37 @@ const INHERITED_VARIABLES: [&str; 18] = [
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// The directory that the command starts in and may change [default: the current one]
-    #[arg(long, value_name = "DIR")]
-    workspace: Option<PathBuf>,
-    /// Show a host directory or file, read-only
-    #[arg(long, value_name = "SRC[:DST]")]
-    ro: Vec<OsString>,
-    /// Show a host directory or file, writable
-    #[arg(long, value_name = "SRC[:DST]")]
-    rw: Vec<OsString>,
-    /// Set a variable, or pass one in from your environment
-    #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<OsString>,
-    /// Run as this user inside the sandbox [default: your own ids]
-    #[arg(short, long, value_name = "UID[:GID]", value_parser = user::parse_ids)]
-    user: Option<(u32, u32)>,
-    /// Use this directory, under a throw-away layer, instead of the host's system directories
-    #[arg(long, value_name = "DIR")]
-    rootfs: Option<PathBuf>,
+    /// Take settings from this TOML file. Flags add to its lists, and replace its other values
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
-    network: PolicyArguments,
-    /// Let the host reach a server of the guest's, on 127.0.0.1 unless ADDR is given
-    #[arg(long, value_name = "[ADDR:]HOSTPORT:PORT")]
-    publish: Vec<Publication>,
+    flags: Policy,
 }
 
-pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
-    let user = User::new(arguments.user, arguments.rootfs.as_deref());
-    let workspace = workspace(arguments.workspace.as_deref())?;
-    let (exports, mounts) = tree::plan(&arguments, &workspace, &user)?;
-    let network = arguments.network.plan(&arguments.publish)?;
+pub fn run(global: &Global, Arguments { policy, command, flags }: Arguments) -> Result<u8> {
+    let policy = match policy {
+        Some(file) => Policy::read(&file)?.overlaid_with(flags),
+        None => flags,
+    };
+    ensure!(policy.review || policy.scope.is_empty(), "--scope needs --review");
+    ensure!(policy.review || policy.name.is_none(), "--name needs --review");
+    let workspace = policy.find_workspace()?;
+    let mut plan = plan(global, &policy, &workspace, &command)?;
+    let review = policy.review.then(|| review::begin(&policy, &workspace, &mut plan.exports)).transpose()?;
+    let shown: Vec<_> = plan.exports.list.iter().map(|export| export.source.clone()).collect();
+    let outcome = Sandbox::create(plan).and_then(Sandbox::run);
+    review.inspect(|review| review.announce());
+    outcome.map_err(|error| hint::add(error, &command[0], &policy, &shown))
+}
+
+fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]) -> Result<Plan> {
+    let user = User::new(policy.user, policy.rootfs.as_deref());
+    let toolchains: Vec<_> = policy.with.iter().map(|toolchain| toolchain.find()).collect();
+    let (exports, mounts) = tree::plan(policy, workspace, &user, &toolchains)?;
+    let network = policy.network.plan(&policy.publish)?;
     let kernel = KernelConfig {
         hostname: HOSTNAME.into(),
         mounts,
@@ -99,8 +99,8 @@ pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
     let umask = rustix::process::umask(rustix::fs::Mode::empty());
     rustix::process::umask(umask);
     let process = ProcessConfig {
-        environment: environment(&arguments.env, &user.home)?,
-        arguments: arguments.command.into_iter().map(OsString::into_vec).collect(),
+        environment: environment(policy, &user.home, &toolchains),
+        arguments: command.iter().cloned().map(OsString::into_vec).collect(),
         directory: path_bytes(workspace),
         uid: user.uid,
         gid: user.gid,
@@ -117,47 +117,35 @@ pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
         limits: Vec::new(),
         is_init: false,
     };
-    Sandbox::create(Plan {
+    Ok(Plan {
         backend: global.backend(),
         exports,
         network,
         kernel,
         process,
         terminal: TerminalUse::AsCaller,
-        limits: Default::default(),
-    })?
-    .run()
+        limits: Limits { memory: policy.memory, cpus: policy.cpus, pids: policy.pids },
+    })
 }
 
-fn workspace(chosen: Option<&Path>) -> Result<PathBuf> {
-    if let Some(chosen) = chosen {
-        let path = chosen.canonicalize().with_context(|| format!("workspace {}", chosen.display()))?;
-        ensure!(path.is_dir(), "workspace {} is not a directory", chosen.display());
-        return Ok(path);
-    }
-    let current = std::env::current_dir().context("cannot find the current directory")?;
-    let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
-    ensure!(
-        current != Path::new("/") && !home.is_some_and(|home| home.starts_with(&current)),
-        "{0} holds your home directory, so it is not shared unasked: run from a project's directory, or pass --workspace {0}",
-        current.display()
-    );
-    Ok(current)
-}
-
-fn environment(requests: &[OsString], home: &Path) -> Result<Vec<Vec<u8>>> {
+fn environment(policy: &Policy, home: &Path, toolchains: &[Installation]) -> Vec<Vec<u8>> {
     let mut variables = BTreeMap::<&OsStr, OsString>::new();
     variables.extend([("PATH".as_ref(), DEFAULT_PATH.into()), ("HOME".as_ref(), home.into())]);
-    for request in INHERITED_VARIABLES.iter().map(OsStr::new).chain(requests.iter().map(OsString::as_os_str))
-    {
-        let mut parts = request.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
-        let name = parts.next().filter(|name| !name.is_empty()).context("--env needs a name")?;
-        variables.extend(
-            parts.next().map(OsString::from).or_else(|| std::env::var_os(name)).map(|value| (name, value)),
-        );
+    let inherit = |name| Some((name, std::env::var_os(name)?));
+    variables.extend(INHERITED_VARIABLES.map(OsStr::new).into_iter().filter_map(inherit));
+    for toolchain in toolchains {
+        variables.extend(toolchain.variables.iter().map(|(name, value)| (name.as_ref(), value.clone())));
+        let search_path = variables.entry("PATH".as_ref()).or_default();
+        for directory in
+            toolchain.paths.iter().filter(|path| path.ends_with("bin") || path.ends_with("shims"))
+        {
+            if !std::env::split_paths(search_path).any(|known| known == *directory) {
+                search_path.extend([":".as_ref(), directory.as_os_str()]);
+            }
+        }
     }
-    Ok(variables
-        .into_iter()
-        .map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat())
-        .collect())
+    for Variable { name, value } in &policy.env {
+        variables.extend(value.clone().map(|value| (&**name, value)).or_else(|| inherit(name)));
+    }
+    variables.into_iter().map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat()).collect()
 }

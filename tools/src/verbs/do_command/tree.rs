@@ -1,13 +1,17 @@
 //! The files that the command sees.
 
-use super::{Arguments, user::User};
-use crate::host;
-use crate::plan::{ExportPlan, Exports, mount, path_bytes};
-use anyhow::{Context, Result, ensure};
+use super::user::User;
+use crate::plan::{ExportPlan, Exports, mount, path_bytes, target_of};
+use crate::policy::toolchain::{self, Installation};
+use crate::policy::values::{Share, goes_up};
+use crate::policy::{Policy, rules};
+use crate::{host, review};
+use abi::file::FileKind;
+use anyhow::{Context, Result, bail, ensure};
+use gofer::rules::{Effect, PathRule, Pattern};
 use sentry::config::{MountConfig, MountSource};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path, PathBuf};
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 /// Where programs, libraries and their settings live.
 const SYSTEM_DIRECTORIES: [&str; 11] =
@@ -20,13 +24,16 @@ pub fn is_reserved(path: &Path) -> bool {
         || needed.any(|needed| path.starts_with(needed))
 }
 
-pub fn plan(arguments: &Arguments, workspace: &Path, user: &User) -> Result<(Exports, Vec<MountConfig>)> {
-    let mut exports = Exports::default();
-    let tmpfs =
-        |target: &Path, mode, uid, gid| mount(target, MountSource::Tmpfs { mode, uid, gid, size: None });
-    let mut mounts = match &arguments.rootfs {
+pub fn plan(
+    policy: &Policy,
+    workspace: &Path,
+    user: &User,
+    toolchains: &[Installation],
+) -> Result<(Exports, Vec<MountConfig>)> {
+    let mut exports = Exports { report_changes: log::log_enabled!(log::Level::Debug), ..Exports::default() };
+    let mut mounts = match &policy.rootfs {
         Some(rootfs) => {
-            let root = exports.add(ExportPlan::new(rootfs, false, host::caller_as(0, 0)));
+            let root = exports.add(ExportPlan::new(rules::resolved(rootfs), false, host::caller_as(0, 0)));
             vec![mount("/", MountSource::ThrowAway(root))]
         }
         None => {
@@ -48,31 +55,87 @@ pub fn plan(arguments: &Arguments, workspace: &Path, user: &User) -> Result<(Exp
     mounts.extend(
         user.databases.iter().map(|(path, contents)| mount(path, MountSource::Text(contents.clone()))),
     );
-    mounts.extend(arguments.network.guest_files(super::HOSTNAME));
+    mounts.extend(policy.network.guest_files(super::HOSTNAME));
 
+    mounts.extend(shared(policy, workspace, user, toolchains, &mut exports)?);
+    exports.protect_nested(&mounts);
+    Ok((exports, mounts))
+}
+
+/// The home directory, and what the policy shows of the host's, in mounting order.
+fn shared(
+    policy: &Policy,
+    workspace: &Path,
+    user: &User,
+    toolchains: &[Installation],
+    exports: &mut Exports,
+) -> Result<Vec<MountConfig>> {
     let mut shares = vec![(workspace.to_owned(), workspace.to_owned(), true)];
-    for (requests, writable) in [(&arguments.rw, true), (&arguments.ro, false)] {
-        for request in requests {
-            let (source, target) = parse_share(request)?;
-            shares.push((source, target, writable));
-        }
+    for (share, writable) in policy.shares() {
+        let (source, target) = locate(share)?;
+        let given = &share.source;
+        // An earlier guest may have put the link there.
+        ensure!(
+            policy.file.is_none()
+                || goes_up(given)
+                || !given.starts_with(workspace)
+                || source.starts_with(workspace),
+            "{} leads out of the workspace: if you mean to share {}, name that",
+            given.display(),
+            source.display()
+        );
+        shares.push((source, target, writable));
     }
-    let mut own = vec![tmpfs(&user.home, 0o700, user.uid, user.gid)];
-    // The home directory is private unless it was asked for, and then it must not be covered.
-    own.retain(|_| !shares.iter().any(|(_, target, _)| user.home.starts_with(target)));
+    let sources: Vec<_> = shares[1..].iter().map(|(source, ..)| source.as_path()).collect();
+    let mut rules = policy.path_rules(workspace, &sources)?;
+    let repository =
+        Some(workspace.join(".git")).filter(|path| !policy.writable_git && path.symlink_metadata().is_ok());
+    rules.0.extend(repository.iter().flat_map(|repository| rules::for_repository(workspace, repository)));
+    if let Some(store) = review::store_within(shares.iter().map(|(source, ..)| source.as_path())) {
+        rules.0.extend(rules::exactly(Effect::Hide, &store, "cloison keeps its reviews there"));
+    }
+
+    let owners = host::caller_as(user.uid, user.gid);
+    let mut private = BTreeSet::from([user.home.as_path()]);
+    let mut mounts = Vec::new();
+    for path in toolchains.iter().flat_map(|toolchain| &toolchain.paths).collect::<BTreeSet<_>>() {
+        let source = rules::resolved(path);
+        for pattern in toolchain::CREDENTIALS.iter().filter_map(|text| text.parse::<Pattern>().ok()) {
+            let label = "--with leaves out files that may hold credentials".into();
+            rules.0.push(PathRule { effect: Effect::Hide, pattern: pattern.below(&source), label });
+        }
+        // Tools write their locks and logs beside what is shown.
+        private.extend(
+            path.ancestors().skip(1).take_while(|above| !is_reserved(above) && !user.home.starts_with(above)),
+        );
+        mounts.push(mount(path, MountSource::ThrowAway(exports.add(ExportPlan::new(source, false, owners)))));
+    }
+    // They are private unless they were asked for, and then they must not be covered.
+    private.retain(|path| !shares.iter().any(|(_, target, _)| path.starts_with(target)));
+    mounts.splice(..0, private.iter().map(|path| tmpfs(path, 0o700, user.uid, user.gid)));
     for (source, target, writable) in shares {
-        let export = exports.add(ExportPlan::new(source, writable, host::caller_as(user.uid, user.gid)));
-        own.push(MountConfig {
+        if !rules.0.is_empty() {
+            let kind = if source.is_dir() { FileKind::Directory } else { FileKind::Regular };
+            if let Some(rule) = rules.locate(&source, kind).hidden {
+                bail!("cannot share {}, which is hidden: {}", source.display(), rules.0[rule].label);
+            }
+        }
+        let guards_git = writable && !policy.writable_git;
+        let export = exports.add(ExportPlan { guards_git, ..ExportPlan::new(source, writable, owners) });
+        mounts.push(MountConfig {
             read_only: !writable,
             no_suid: true,
             ..mount(target, MountSource::Host(export))
         });
     }
     // What holds another mount must come first.
-    own.sort_by_key(|mount| Path::new(OsStr::from_bytes(&mount.target)).components().count());
-    mounts.extend(own);
-    exports.protect_nested(&mounts);
-    Ok((exports, mounts))
+    mounts.sort_by_key(|mount| target_of(mount).components().count());
+    (exports.rules, exports.own_repository) = (rules, repository);
+    Ok(mounts)
+}
+
+fn tmpfs(target: &Path, mode: u32, uid: u32, gid: u32) -> MountConfig {
+    mount(target, MountSource::Tmpfs { mode, uid, gid, size: None })
 }
 
 /// `None` if this host has no such directory.
@@ -88,21 +151,13 @@ fn system_directory(path: &Path, user: &User, exports: &mut Exports) -> Option<M
     status.is_dir().then(|| mount(path, MountSource::ThrowAway(exports.add(export))))
 }
 
-/// Splits `SRC[:DST]`. A destination is absolute, which tells it from a colon within a name.
-fn parse_share(request: &OsStr) -> Result<(PathBuf, PathBuf)> {
-    let bytes = request.as_bytes();
-    let (source, target) = match bytes.windows(2).rposition(|pair| pair == b":/") {
-        Some(colon) => (&bytes[..colon], Some(Path::new(OsStr::from_bytes(&bytes[colon + 1..])))),
-        None => (bytes, None),
-    };
-    let given = Path::new(OsStr::from_bytes(source));
+/// Its host path without links, and its place in the sandbox.
+fn locate(Share { source: given, target }: &Share) -> Result<(PathBuf, PathBuf)> {
     let source = given.canonicalize().with_context(|| format!("cannot mount {}", given.display()))?;
-    let goes_up = |path: &Path| path.components().any(|part| part == Component::ParentDir);
     let target = match target {
-        Some(target) => target.to_owned(),
+        Some(target) => target.clone(),
         None if goes_up(given) => source.clone(),
         None => std::path::absolute(given)?,
     };
-    ensure!(!goes_up(&target), "cannot mount on {}: the path has \"..\"", target.display());
-    Ok((source, target.components().collect()))
+    Ok((source, target))
 }

@@ -18,15 +18,6 @@ pub struct User {
     pub databases: Vec<(&'static str, Vec<u8>)>,
 }
 
-/// The group defaults to the user's number.
-pub fn parse_ids(text: &str) -> Result<(u32, u32), &'static str> {
-    let (uid, gid) = text.split_once(':').unwrap_or((text, text));
-    let id = |text: &str| {
-        text.parse().ok().filter(|id| *id != u32::MAX).ok_or("expected numbers, such as 1000:1000")
-    };
-    Ok((id(uid)?, id(gid)?))
-}
-
 /// A file of the guest's /etc, or nothing if the guest could not read it.
 fn read_database(root: &Path, path: &str) -> Option<Vec<u8>> {
     let root = rustix::fs::open(root, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;

@@ -1,0 +1,58 @@
+//! What the file gofer tells the supervisor. The Sentry has no part in it, so it can be believed.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// A longer path is cut, so that an event fits in one report.
+const MAX_PATH: usize = 16 << 10;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Event {
+    pub act: Act,
+    /// On the host. The guest chose its bytes.
+    pub path: Vec<u8>,
+    /// The rule that refused it. Without one, it was done.
+    pub denied_by: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Act {
+    Read,
+    /// To open for writing, or to truncate.
+    Write,
+    Create,
+    Remove,
+    RenameFrom,
+    RenameTo,
+    /// To give it another name.
+    Link,
+    SetAttributes,
+}
+
+impl Event {
+    pub(super) fn new(act: Act, path: &Path, denied_by: Option<String>) -> Self {
+        Self { act, path: path.as_os_str().as_bytes().iter().copied().take(MAX_PATH).collect(), denied_by }
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = match self.act {
+            Act::Read => "read",
+            Act::Write => "write",
+            Act::Create => "create",
+            Act::Remove => "remove",
+            Act::RenameFrom => "rename",
+            Act::RenameTo => "rename to",
+            Act::Link => "link to",
+            Act::SetAttributes => "change the attributes of",
+        };
+        let path = String::from_utf8_lossy(&self.path);
+        match &self.denied_by {
+            Some(rule) => write!(f, "refused to {verb} {path}: {rule}"),
+            None => write!(f, "allowed to {verb} {path}"),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Holding requests to the path rules.
+//!
+//! A file under a rule gets no other name, and neither it nor a directory above it ever moves. So the path by which a
+//! request reaches it is its true one, however requests race.
+
+use super::resolve::{Pinned, join};
+use super::rules::{PathRules, Position};
+use super::{Act, Event, Export, Server};
+use crate::protocol::*;
+use abi::{errno::*, file::FileKind};
+use rustix::fs::OFlags;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+/// The rules that the gofer enforces, and to whom it reports.
+#[derive(Default)]
+pub struct Oversight {
+    pub rules: PathRules,
+    /// The workspace's `.git`, if it has one at the start. It is held tighter than other repositories.
+    pub own_repository: Option<PathBuf>,
+    /// Hears each denial before the guest does.
+    pub listener: Option<Box<dyn Fn(Event) + Send + Sync>>,
+    /// It hears each change too.
+    pub report_changes: bool,
+}
+
+/// The files under a rule that have several names.
+pub type Aliases = BTreeMap<(u64, u64), Position>;
+
+impl Server {
+    pub(super) fn deny(&self, act: Act, export: &Export, path: &[u8], rule: &str) -> Errno {
+        if let Some(listener) = &self.oversight.listener {
+            listener(Event::new(act, &export.host_path(path), Some(rule.into())));
+        }
+        EACCES
+    }
+
+    /// Reports a change to `file`, or to its entry `name`.
+    pub(super) fn note(&self, act: Act, file: &Pinned, name: &[u8]) {
+        if let Some(listener) = self.oversight.listener.as_ref().filter(|_| self.oversight.report_changes)
+            && let Some(route) = &file.route
+        {
+            listener(Event::new(act, &file.export.host_path(&join(route, name)), None));
+        }
+    }
+
+    fn enforce(&self, rule: Option<usize>, act: Act, file: &Pinned, name: &[u8]) -> SysResult<()> {
+        let Some(rule) = rule else { return Ok(()) };
+        Err(self.deny(act, file.export, &join(file.route(), name), &self.oversight.rules.0[rule].label))
+    }
+
+    fn position(&self, file: &Pinned) -> Position {
+        self.oversight.rules.descend(&file.export.start, file.route(), file.kind())
+    }
+
+    /// The position of a file at or below which something could be hidden.
+    pub(super) fn screen(&self, file: &Pinned) -> Option<Position> {
+        let rules = &self.oversight.rules;
+        file.export.may_hide.then(|| self.position(file)).filter(|position| rules.may_hide(position))
+    }
+
+    /// The rule that hides an entry of a screened directory.
+    pub(super) fn hides(&self, screen: Option<&Position>, name: &[u8], kind: FileKind) -> Option<usize> {
+        self.oversight.rules.step(screen?, name, kind).hidden
+    }
+
+    /// `ENOENT` if the entry is hidden.
+    pub(super) fn check_lookup(&self, directory: &Pinned, name: &[u8], kind: FileKind) -> SysResult<()> {
+        let rule = self.hides(self.screen(directory).as_ref(), name, kind);
+        self.enforce(rule, Act::Read, directory, name).map_err(|_| ENOENT)
+    }
+
+    /// What the rules say of the file's other names. They are looked for once, and only if it matters.
+    fn alias(&self, file: &Pinned) -> SysResult<Option<&Position>> {
+        if self.oversight.rules.0.is_empty() || !file.is(FileKind::Regular) {
+            return Ok(None);
+        }
+        let Status { identity, links: 2.., .. } = file.original_status()? else { return Ok(None) };
+        Ok(self.aliases.get_or_init(|| self.find_aliases()).get(&(identity.device, identity.inode)))
+    }
+
+    fn find_aliases(&self) -> Aliases {
+        let mut aliases = Aliases::new();
+        for export in self.exports.iter().filter(|export| !export.start.is_free()) {
+            let mut directories = vec![(Vec::new(), export.start.clone())];
+            while let Some((path, position)) = directories.pop() {
+                // What the gofer cannot list, it cannot search.
+                for (name, status) in export.list_original(&path).unwrap_or_default() {
+                    let kind = status.kind();
+                    let position = self.oversight.rules.step(&position, &name, kind);
+                    if kind == FileKind::Directory && !position.is_free() {
+                        directories.push((join(&path, &name), position));
+                    } else if status.links > 1 && position.fixed().is_some() {
+                        let key = (status.identity.device, status.identity.inode);
+                        if aliases.get(&key).is_none_or(|known| known.hidden.is_none()) {
+                            aliases.insert(key, position);
+                        }
+                    }
+                }
+            }
+        }
+        aliases
+    }
+
+    pub(super) fn check_read(&self, file: &Pinned) -> SysResult<()> {
+        if !self.hides_anything || file.export.public && !file.export.may_hide {
+            return Ok(());
+        }
+        self.enforce(self.alias(file)?.and_then(|alias| alias.hidden), Act::Read, file, b"")
+    }
+
+    /// For a change to the file itself.
+    pub(super) fn check_change(&self, file: &Pinned, act: Act) -> SysResult<()> {
+        if file.route.is_some() {
+            self.enforce(self.position(file).fixed(), act, file, b"")?;
+            return self.enforce(self.alias(file)?.and_then(Position::fixed), act, file, b"");
+        }
+        // With no path to judge it by, it must have no name left or be open for writing already.
+        let is_unruled = self.oversight.rules.0.is_empty() && !file.export.guards_git;
+        let is_writer = || rustix::fs::fcntl_getfl(&file.fd).map(|it| it.intersects(OFlags::ACCMODE));
+        if is_unruled || file.status.links == 0 || is_writer()? { Ok(()) } else { Err(EACCES) }
+    }
+
+    /// For making or removing an entry of this kind.
+    pub(super) fn check_entry(
+        &self,
+        directory: &Pinned,
+        name: &[u8],
+        kind: FileKind,
+        act: Act,
+    ) -> SysResult<()> {
+        if directory.export.start.is_free() {
+            return Ok(());
+        }
+        let position = self.oversight.rules.step(&self.position(directory), name, kind);
+        let diverted = position.on_the_way.filter(|_| kind == FileKind::Symlink);
+        self.enforce(position.fixed().or(diverted), act, directory, name)
+    }
+
+    /// Nothing that is under a rule may move, and nothing may move under one.
+    pub(super) fn check_move(&self, file: &Pinned, to: &Pinned, new_name: &[u8]) -> SysResult<()> {
+        let (rules, export) = (&self.oversight.rules, file.export);
+        if export.start.is_free() {
+            return Ok(());
+        }
+        let paths = [(Act::RenameFrom, file.route().to_vec()), (Act::RenameTo, join(to.route(), new_name))];
+        let positions = paths.each_ref().map(|(_, path)| rules.descend(&export.start, path, file.kind()));
+        let mut pending = vec![(file.route().to_vec(), file.kind(), positions)];
+        while let Some((path, kind, positions)) = pending.pop() {
+            for (position, (act, top)) in positions.iter().zip(&paths) {
+                let diverted = position.on_the_way.filter(|_| kind == FileKind::Symlink);
+                if let Some(rule) = position.fixed().or(diverted) {
+                    return Err(self.deny(*act, export, top, &rules.0[rule].label));
+                }
+            }
+            if kind == FileKind::Directory && !positions.iter().all(Position::is_free) {
+                for (name, status) in export.follow(&path)?.entries()? {
+                    let below = positions.each_ref().map(|above| rules.step(above, &name, status.kind()));
+                    pending.push((join(&path, &name), status.kind(), below));
+                }
+            }
+        }
+        Ok(())
+    }
+}

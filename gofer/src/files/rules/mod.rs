@@ -1,0 +1,158 @@
+//! Path rules, matched one name at a time. Nothing here does any I/O.
+//!
+//! Rules are about absolute host paths, so they hold in every export that shows a file.
+
+mod pattern;
+
+pub use pattern::Pattern;
+
+use abi::file::FileKind;
+use pattern::Part;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Hide,
+    Protect,
+}
+
+#[derive(Clone, Debug)]
+pub struct PathRule {
+    pub effect: Effect,
+    pub pattern: Pattern,
+    /// How a denial names it.
+    pub label: String,
+}
+
+/// Of the rules with one effect, the last that matches a name decides, and what it gives a directory it gives to
+/// all below.
+#[derive(Clone, Debug, Default)]
+pub struct PathRules(pub Vec<PathRule>);
+
+/// What the rules say of a path, each verdict by the number of its rule.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Position {
+    pub hidden: Option<usize>,
+    pub protected: Option<usize>,
+    /// The rule names it as a directory on the way to something, so a symbolic link here would divert the rule.
+    pub on_the_way: Option<usize>,
+    /// The rules that may match further down, each with the part that comes next.
+    pending: Vec<(usize, usize)>,
+}
+
+impl Position {
+    /// The rule that forbids changing it.
+    pub fn fixed(&self) -> Option<usize> {
+        self.hidden.or(self.protected)
+    }
+
+    /// No rule applies here or below.
+    pub fn is_free(&self) -> bool {
+        self.pending.is_empty() && self.fixed().is_none()
+    }
+}
+
+impl PathRules {
+    /// Of an absolute path without links.
+    pub fn locate(&self, path: &Path, kind: FileKind) -> Position {
+        let root =
+            Position { pending: (0..self.0.len()).map(|rule| (rule, 0)).collect(), ..Default::default() };
+        self.descend(&root, path.as_os_str().as_bytes(), kind)
+    }
+
+    /// `path` is names joined by slashes, and `kind` is that of the last.
+    pub fn descend(&self, from: &Position, path: &[u8], kind: FileKind) -> Position {
+        let mut position = from.clone();
+        let mut names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty()).peekable();
+        while !position.is_free()
+            && let Some(name) = names.next()
+        {
+            position = self.step(&position, name, names.peek().map_or(kind, |_| FileKind::Directory));
+        }
+        if names.peek().is_some() {
+            position.on_the_way = None;
+        }
+        position
+    }
+
+    pub fn step(&self, from: &Position, name: &[u8], kind: FileKind) -> Position {
+        let mut next = Position::default();
+        for &(number, mut at) in &from.pending {
+            let PathRule { effect, pattern, .. } = &self.0[number];
+            if pattern.parts.get(at) == Some(&Part::AnyDepth) {
+                next.pending.push((number, at));
+                at += 1;
+            }
+            if !pattern.parts.get(at).is_some_and(|part| part.matches(name)) {
+                continue;
+            }
+            let verdict = (!pattern.negated).then_some(number);
+            // A link may lead to a directory.
+            let is_directory = kind == FileKind::Directory || kind == FileKind::Symlink && !pattern.negated;
+            if at + 1 < pattern.parts.len() {
+                next.pending.push((number, at + 1));
+                next.on_the_way = next.on_the_way.or(verdict);
+            } else if is_directory || !pattern.directories_only {
+                *(if *effect == Effect::Hide { &mut next.hidden } else { &mut next.protected }) = verdict;
+            }
+        }
+        next.pending.sort_unstable();
+        next.pending.dedup();
+        (next.hidden, next.protected) = (from.hidden.or(next.hidden), from.protected.or(next.protected));
+        next
+    }
+
+    /// Whether anything here or below could be hidden.
+    pub fn may_hide(&self, position: &Position) -> bool {
+        position.hidden.is_some()
+            || position.pending.iter().any(|(number, _)| self.0[*number].effect == Effect::Hide)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hides(patterns: &str, path: &str) -> bool {
+        let rule = |text: &str| PathRule {
+            effect: Effect::Hide,
+            pattern: text.parse::<Pattern>().unwrap().below("/w".as_ref()),
+            label: String::new(),
+        };
+        let kind = if path.ends_with('/') { FileKind::Directory } else { FileKind::Regular };
+        let rules = PathRules(patterns.split(',').map(rule).collect());
+        rules.locate(&Path::new("/w").join(path), kind).hidden.is_some()
+    }
+
+    #[test]
+    fn patterns_mean_what_they_do_to_git() {
+        for (patterns, matched, spared) in [
+            (".env", ".env a/b/.env .env/x", ".envrc a.env /other/.env"),
+            ("/a", "a a/b", "b/a"),
+            ("./a", "a", "b/a"),
+            ("a/b", "a/b a/b/c", "a/ x/a/b"),
+            ("a/", "a/ x/a/ a/b", "a x/a"),
+            ("*.p?m", "k.pem .pem d/k.pam", "k.pm k.pems"),
+            ("a*b*c", "abc axbxbxc", "ab a/b/c"),
+            ("a/**", "a/b a/b/c", "a/"),
+            ("a/**/z", "a/z a/b/c/z", "z a/b"),
+            ("**/a/b", "a/b x/y/a/b", "a/x/b"),
+            ("[a-c][!x][[:digit:]]", "ay1", "dy1 ax1 ayz"),
+            (r"\!a\*,b  ", "!a* b", "!ab"),
+            (".env*,!.env.example", ".env.local", ".env.example"),
+            ("a,!a/b", "a/b", "b"),
+            ("../s/k", "/s/k", "s/k"),
+        ] {
+            assert!(matched.split(' ').all(|path| hides(patterns, path)), "{patterns}");
+            assert!(!spared.split(' ').any(|path| hides(patterns, path)), "{patterns}");
+        }
+    }
+
+    #[test]
+    fn malformed_patterns_are_refused() {
+        for text in ["", "/", ".", "!", "a[b", "a\\", "a/../b", "[[:nope:]]"] {
+            assert!(text.parse::<Pattern>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! `--review`, `diff`, `apply` and `discard`.
+
+use crate::harness::*;
+use crate::path_rules::IDENTITY;
+use serde_json::{Value, json};
+
+const FILES: &str = r#"mkdir -p src/deep old to-file; seq 40 >src/lines; echo moved >src/deep/moved; printf 'no end' >tail
+    printf 'a\0b' >binary; echo gone >old/gone; echo run >script; ln -s tail link; echo f >to-link; echo d >to-dir
+    echo in >to-file/in; echo same >same; printf 'a\r\nb\r\n' >'dos file'; : >empty"#;
+const EDITS: &str = r#"sed -i 's/^3$/three/; /^30$/d' src/lines; mv src/deep src/renamed; printf ' yet' >>tail; head -c 300 /bin/sh >>binary
+    rm -r old empty; chmod +x script; ln -sf script link; ln -sf tail to-link; rm to-dir; mkdir to-dir; echo x >to-dir/x
+    rm -r to-file; echo f >to-file; touch same new-empty; printf 'c\r\n' >>'dos file'
+    echo odd >"$(printf 'a\n"b\\\033[2J\377')"; echo dash >./-rf; mkdir -p a/b; echo new >a/b/new"#;
+const SNAPSHOT: &str = "find . -printf '%p %y %m %l\\n' -type f -exec cksum {} + | sort";
+
+#[track_caller]
+fn review(scene: &Scene, flags: &[&str], script: &str) -> String {
+    scene.run(&[&["do", "--review", "--name", "r"], flags, &["sh", "-ec", script]].concat()).output()
+}
+
+fn changes(scene: &Scene) -> Vec<Value> {
+    let all: Value = serde_json::from_str(&scene.run(&["diff", "--json", "r"]).output()).unwrap();
+    all["changes"].as_array().unwrap().clone()
+}
+
+test!(a_patch_and_apply_both_give_what_the_guest_saw, |scene| {
+    scene
+        .host_shell(&format!(
+            "umask 22; {FILES}; cp -a . ../direct; cp -a . ../patched; cd ../direct; {EDITS}"
+        ))
+        .output();
+    let snapshot = |directory: &str| scene.host_shell(&format!("cd {directory}; {SNAPSHOT}")).output();
+    let (before, expected) = (snapshot("."), snapshot("../direct"));
+    assert_eq!(review(scene, &[], SNAPSHOT), before);
+    assert_eq!(scene.run(&["diff", "r"]).output(), "");
+    assert_eq!(review(scene, &[], &format!("umask 22; {EDITS}; {SNAPSHOT}")), expected);
+    assert_eq!(snapshot("."), before);
+
+    scene.host_shell("umask 22; cloison diff r >../patch; cd ../patched; git apply ../patch").output();
+    assert_eq!(snapshot("../patched"), expected);
+    let stat = scene.run(&["diff", "--stat", "r"]).output();
+    assert!(
+        stat.contains("renamed  src/deep/moved => src/renamed/moved") && stat.contains("src/lines | +1 -2"),
+        "{stat}"
+    );
+    assert!(!stat.contains(['\x1b', '\r']) && !stat.contains("same"), "{stat}");
+    scene.run(&["apply", "r"]).output();
+    assert_eq!(snapshot("."), expected);
+    scene.run(&["diff", "r"]).assert_refused(125, "no review named r");
+});
+
+test!(changes_that_matter_are_flagged, |scene| {
+    let script = "mkdir -p src .github/workflows; touch src/a b .github/workflows/ci.yml src/Cargo.lock src/setup.py src/AGENTS.md";
+    review(scene, &["--scope", "src/"], script);
+    let flags: Vec<_> =
+        changes(scene).iter().map(|change| json!([change["path"], change["flags"]])).collect();
+    let expected = json!([
+        [".github/workflows/ci.yml", ["ci", "outside-scope"]],
+        ["b", ["outside-scope"]],
+        ["src/AGENTS.md", ["agent-instructions"]],
+        ["src/Cargo.lock", ["lockfile"]],
+        ["src/a", []],
+        ["src/setup.py", ["install-script"]]
+    ]);
+    assert_eq!(json!(flags), expected);
+    assert!(scene.run(&["diff", "r"]).stderr.contains("look at b: outside the scope"));
+    review(scene, &[], r"printf '\033[2J\n' >b; chmod 0 b src");
+    let shown = scene
+        .host_shell(&format!("script -qec '{} diff r' /dev/null </dev/null", scene.binary.display()))
+        .output();
+    assert!(shown.contains("+\\u{1b}[2J") && !shown.contains('\x1b'), "{shown}");
+    scene.run(&["discard", "r"]).output();
+    assert_eq!(scene.host_shell("ls -A . ~/.local/state/cloison/reviews | wc -l").output(), "3");
+});
+
+test!(apply_refuses_what_the_host_changed, |scene| {
+    scene.host_shell("mkdir dir ../elsewhere; echo base | tee edited removed touched read fine").output();
+    review(scene, &[], "cat read; echo guest | tee edited touched fine added dir/new; rm removed");
+    scene
+        .host_shell(
+            "echo host | tee edited removed added read; touch touched; rmdir dir; ln -s ../elsewhere dir",
+        )
+        .output();
+    let before = scene.host_shell(SNAPSHOT).output();
+    let outcome = scene.run(&["apply", "r"]);
+    let named: Vec<_> = outcome
+        .stderr
+        .lines()
+        .filter_map(|line| line.strip_suffix(" has changed on the host meanwhile"))
+        .collect();
+    assert_eq!(named.join(" ").replace("cloison: ", ""), "added dir/new edited removed");
+    assert_eq!((outcome.status, scene.host_shell(SNAPSHOT).output()), (Some(1), before));
+    scene.run(&["apply", "r", "./fine", "touched"]).output();
+    assert_eq!(
+        scene.host_shell("cat fine touched edited read; ls ../elsewhere").output(),
+        "guest\nguest\nhost\nhost"
+    );
+    review(scene, &[], "echo again >fine");
+    scene.run(&["apply", "r", "fine"]).output();
+    assert_eq!((scene.read("fine").as_str(), changes(scene).len()), ("again\n", 4));
+});
+
+test!(apply_can_be_run_again_after_it_is_killed, |scene| {
+    scene.host_shell("echo old | tee a big z gone").output();
+    review(scene, &[], "echo new | tee a z; seq 100000 >big; rm gone");
+    // The limit on a file's size kills it in the middle of the large one.
+    assert_ne!(scene.host_shell("ulimit -c 0; ulimit -f 64; cloison apply r").status, Some(0));
+    assert_eq!(scene.host_shell("cat a big z").output(), "new\nold\nold");
+    scene.run(&["apply", "r"]).output();
+    assert_eq!(scene.host_shell("ls -A; cat z; wc -l <big").output(), "a\nbig\nz\nnew\n100000");
+});
+
+test!(rules_hold_under_review, |scene| {
+    scene.host_shell(&format!("{IDENTITY}mkdir d ro; echo s >d/.env; ln d/.env twin; echo p | tee p f; git init -q; git add f; git commit -qm one")).output();
+    let script = format!("{IDENTITY}for attempt in 'cat d/.env' 'cat twin' 'mv d e' 'rm -r d' 'rm p' 'touch ro/x' 'touch .git/hooks/x' 'git config core.pager x'
+         do ! $attempt || exit 1; done; exec 3<f; echo more >>f; cat f; git config user.name me; git commit -qam two");
+    assert_eq!(review(scene, &["--hide", ".env", "--protect", "p", "--ro", "ro"], &script), "p\nmore");
+    assert_eq!(changes(scene).iter().map(|change| &change["path"]).collect::<Vec<_>>(), ["f"]);
+    assert!(scene.run(&["apply", "r"]).stderr.contains(".git is left out"));
+    assert_eq!(scene.host_shell("git log --format=%s; git diff --name-only").output(), "one\nf");
+});
+
+test!(a_review_is_kept_from_misuse, |scene| {
+    scene.run(&["do", "--review", "true"]).assert_refused(125, "needs --name");
+    scene
+        .run(&["do", "--review", "--name", "r", "--rw", "..", "true"])
+        .assert_refused(125, "past the review");
+    let mut guest = Running::start(&mut scene.cloison(&["do", "--review", "--name", "r", "sh"]));
+    assert_eq!(guest.ask("echo ready"), "ready");
+    scene.run(&["apply", "r"]).assert_refused(125, "in use");
+    guest.finish().output();
+    assert_eq!(scene.run(&["do", "--rw", "../home:/h", "ls", "-A", "/h/.local/state/cloison"]).output(), "");
+    scene.run(&["apply", "r", "../x"]).assert_refused(125, "not in the workspace");
+    scene.host_shell("sed -i 's/\"version\":1/\"version\":2/' ~/.local/state/cloison/reviews/r/review.json; cloison diff r").assert_refused(125, "format 2");
+});

@@ -1,0 +1,169 @@
+//! A policy in plain words, and what in it is dangerous.
+
+use super::Policy;
+use super::rules::resolved;
+use super::values::Variable;
+use abi::file::FileKind;
+use anyhow::Result;
+use gofer::net::Reach;
+use gofer::rules::PathRules;
+use std::path::{Path, PathBuf};
+
+/// Below the home directory.
+const CREDENTIALS: &str = ".ssh .gnupg .aws .azure .config/gcloud .config/gh .oci .kube .docker .netrc \
+    .git-credentials .npmrc .pypirc .cargo/credentials.toml .terraform.d .vault-token .password-store \
+    .local/share/keyrings";
+/// Below /run, or a user's own runtime directory.
+const ENGINE_SOCKETS: [&str; 6] = ["docker.sock", "docker", "containerd", "podman", "crio", "buildkit"];
+/// What the host runs, below the home directory and outside it.
+const STARTUP_FILES: &str = ".bashrc .bash_profile .profile .zshrc .gitconfig .config/git .config/systemd \
+    .local/bin .cargo/bin /etc /usr/bin /usr/local/bin";
+/// What a word of a secret's name ends in.
+const SECRET_WORDS: [&str; 8] =
+    ["TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "_KEY", "APIKEY", "_PAT"];
+const SECRET_PREFIXES: [&str; 7] = ["sk-", "ghp_", "gho_", "github_pat_", "glpat-", "xoxb-", "AKIA"];
+
+/// Each is a line for the author.
+#[derive(Default)]
+pub struct Findings {
+    pub grants: Vec<String>,
+    pub dangers: Vec<String>,
+}
+
+fn looks_secret(Variable { name, value }: &Variable) -> bool {
+    let name = format!("_{}_", name.to_string_lossy().to_uppercase());
+    let value = value.as_deref().unwrap_or_default().to_string_lossy();
+    let login = value.split_once("://").and_then(|(_, rest)| rest.split_once('@'));
+    SECRET_WORDS.iter().any(|word| name.contains(&format!("{word}_")))
+        || SECRET_PREFIXES.iter().any(|prefix| value.starts_with(prefix))
+        || login.is_some_and(|(login, _)| login.contains(':'))
+}
+
+impl Findings {
+    pub fn of(policy: &Policy) -> Result<Self> {
+        let mut findings = Self::default();
+        findings.files(policy)?;
+        findings.variables(policy);
+        findings.network(policy);
+        findings.limits(policy);
+        Ok(findings)
+    }
+
+    fn files(&mut self, policy: &Policy) -> Result<()> {
+        let workspace = policy.workspace.as_deref().map(resolved);
+        let shares: Vec<_> = policy.shares().map(|(share, _)| resolved(&share.source)).collect();
+        let here = workspace.clone().map_or_else(std::env::current_dir, Ok)?;
+        let rules = policy.path_rules(&here, &shares.iter().map(PathBuf::as_path).collect::<Vec<_>>())?;
+        let shown = workspace
+            .as_ref()
+            .map_or("the directory that it is run in".into(), |it| it.display().to_string());
+        self.grants.push(format!(
+            "read and change {shown}{}",
+            if policy.review { ", subject to review" } else { "" }
+        ));
+        workspace.inspect(|workspace| self.judge_share(workspace, !policy.review, &rules));
+        for ((share, writable), source) in policy.shares().zip(&shares) {
+            let verb = if writable { "read and change" } else { "read" };
+            let target =
+                share.target.as_ref().map(|target| format!(", as {}", target.display())).unwrap_or_default();
+            let note = if source.exists() { "" } else { " (it does not exist)" };
+            self.grants.push(format!("{verb} {}{target}{note}", source.display()));
+            self.judge_share(source, writable, &rules);
+        }
+        match policy.rootfs.as_deref().map(resolved) {
+            Some(root) => {
+                self.grants.push(format!("read {}, as its root directory", root.display()));
+                self.judge_share(&root, false, &rules);
+            }
+            None => self.grants.push("read what every user may read of the system's directories".into()),
+        }
+        let toolchains = policy.with.iter().map(|toolchain| toolchain.name());
+        self.grants
+            .extend(toolchains.map(|name| format!("use your {name} toolchain, and change nothing of it")));
+        for (verb, globs) in [("see", &policy.hide), ("change", &policy.protect)] {
+            self.grants.extend(globs.iter().map(|glob| match glob.text.strip_prefix('!') {
+                Some(exception) => format!("{verb} {exception} all the same"),
+                None => format!("not {verb} {}", glob.text),
+            }));
+        }
+        if policy.writable_git {
+            self.dangers.push("writable-git lets it plant hooks and config that your git will run".into());
+        } else {
+            self.grants.push("not change git's hooks, nor config that could run a program".into());
+        }
+        Ok(())
+    }
+
+    fn judge_share(&mut self, source: &Path, writable: bool, rules: &PathRules) {
+        let (home, shown) = (super::home(), source.display());
+        if home.as_ref().is_some_and(|home| home.starts_with(source)) {
+            return self.dangers.push(format!("{shown} gives it your home directory"));
+        }
+        let in_home = |name: &str| Some(resolved(&home.as_ref()?.join(name)));
+        let position = |path: &Path| rules.locate(path, FileKind::Directory);
+        let is_shown = |path: &PathBuf| {
+            (path.starts_with(source) || source.starts_with(path)) && position(path).hidden.is_none()
+        };
+        let is_changeable = |path: &PathBuf| writable && is_shown(path) && position(path).fixed().is_none();
+        let runtime = [Some("/run".into()), std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from)];
+        let mut sockets =
+            runtime.iter().flatten().flat_map(|top| ENGINE_SOCKETS.map(|name| resolved(&top.join(name))));
+        let is_named_so = ENGINE_SOCKETS.iter().any(|name| source.ends_with(format!("{name}.sock")));
+        if let Some(path) = CREDENTIALS.split(' ').filter_map(in_home).find(is_shown) {
+            self.dangers.push(format!("{shown} gives it the credentials in {}", path.display()));
+        } else if is_named_so || sockets.any(|socket| is_shown(&socket)) {
+            self.dangers.push(format!("{shown} is or holds a container engine's socket"));
+        } else if let Some(path) = STARTUP_FILES.split(' ').filter_map(in_home).find(is_changeable) {
+            self.dangers
+                .push(format!("{shown} lets it change {}, which the host runs or obeys", path.display()));
+        }
+    }
+
+    /// No value is printed, since it may be a secret.
+    fn variables(&mut self, policy: &Policy) {
+        self.grants.extend(
+            policy.user.map(|(uid, gid)| format!("run as user {uid} and group {gid} of the sandbox")),
+        );
+        for variable in &policy.env {
+            let name = variable.name.display();
+            self.grants.push(format!(
+                "read {} variable {name}",
+                if variable.value.is_some() { "the" } else { "your" }
+            ));
+            if looks_secret(variable) {
+                self.dangers.push(format!(
+                    "{name} looks like a secret in a plain variable; use secret = [\"{name}@HOST\"]"
+                ));
+            }
+        }
+    }
+
+    fn network(&mut self, policy: &Policy) {
+        if policy.network.policy().is_some_and(|network| network.reach != Reach::Nothing) {
+            self.grants.push("reach every public address".into());
+            self.dangers.push("an open network lets it send whatever it can read to anyone".into());
+        } else if policy.network.allow_host.is_empty() {
+            self.grants.push("reach no network".into());
+        }
+        for rule in &policy.network.allow_host {
+            self.grants.push(format!("reach {rule}"));
+            self.dangers.extend(rule.danger().map(|danger| format!("{rule} {danger}")));
+        }
+        for publication in &policy.publish {
+            self.grants
+                .push(format!("be reached at {} on its port {}", publication.address, publication.port));
+        }
+    }
+
+    fn limits(&mut self, policy: &Policy) {
+        let limits = [
+            (policy.memory.map(|bytes| format!("{} MiB", bytes >> 20)), "memory"),
+            (policy.cpus.map(|cores| format!("{cores} cores")), "processor time"),
+            (policy.pids.map(|count| count.to_string()), "processes and threads"),
+        ];
+        self.grants.extend(limits.map(|(limit, what)| match limit {
+            Some(limit) => format!("use {what} up to {limit}"),
+            None => format!("use {what} without limit"),
+        }));
+    }
+}

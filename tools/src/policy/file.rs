@@ -1,0 +1,186 @@
+//! Reading a policy from TOML. Whatever is not understood is refused, with its line.
+
+use super::Policy;
+use super::values::{self, Share, Variable};
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::{Args, ValueEnum};
+use std::io::Read;
+use std::path::{Component, Path, PathBuf};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+const VERSION: u64 = 1;
+const MAX_SIZE: u64 = 1 << 20;
+
+/// At which byte something is wrong, and what.
+type Complaint = (usize, String);
+
+/// The names of `Policy`'s flags.
+fn keys() -> Vec<String> {
+    let command = Policy::augment_args(clap::Command::new(""));
+    command.get_arguments().filter_map(|flag| flag.get_long()).chain(["version"]).map(String::from).collect()
+}
+
+fn suggest(wrong: &str, choices: &[String]) -> String {
+    let scored = choices.iter().map(|choice| (strsim::jaro_winkler(&wrong.to_lowercase(), choice), choice));
+    match scored.filter(|(score, _)| *score > 0.75).max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((_, choice)) => format!("did you mean \"{choice}\"?"),
+        None => format!("expected one of {}", choices.join(", ")),
+    }
+}
+
+fn choice<T: ValueEnum>(text: &str) -> Result<T, String> {
+    let names =
+        T::value_variants().iter().filter_map(|it| Some(it.to_possible_value()?.get_name().to_owned()));
+    T::from_str(text, false).map_err(|_| suggest(text, &names.collect::<Vec<_>>()))
+}
+
+/// A key of the file, with its value.
+struct Entry<'a>(&'a str, &'a Spanned<DeValue<'a>>);
+
+impl Entry<'_> {
+    fn complain<T>(&self, message: impl std::fmt::Display) -> Result<T, Complaint> {
+        Err((self.1.span().start, format!("{}: {message}", self.0)))
+    }
+
+    fn text(&self) -> Result<String, Complaint> {
+        match self.1.get_ref() {
+            DeValue::String(text) => Ok(text.to_string()),
+            DeValue::Float(number) => Ok(number.to_string()),
+            DeValue::Integer(number) => Ok(number.to_string()),
+            other => {
+                self.complain(format_args!("expected a string or a number, not this {}", other.type_str()))
+            }
+        }
+    }
+
+    fn one<T, E: std::fmt::Display>(&self, parse: impl Fn(&str) -> Result<T, E>) -> Result<T, Complaint> {
+        let text = self.text()?;
+        parse(&text).or_else(|error| self.complain(format_args!("invalid value {text:?}: {error}")))
+    }
+
+    /// A lone value is a list of one.
+    fn list<T, E: std::fmt::Display>(
+        &self,
+        parse: impl Fn(&str) -> Result<T, E>,
+    ) -> Result<Vec<T>, Complaint> {
+        match self.1.get_ref() {
+            DeValue::Array(items) => items.iter().map(|item| Entry(self.0, item).one(&parse)).collect(),
+            DeValue::Table(_) => self.complain(format_args!("expected a list, as in {} = [\"...\"]", self.0)),
+            _ => Ok(vec![self.one(parse)?]),
+        }
+    }
+
+    fn switch(&self) -> Result<bool, Complaint> {
+        self.1.get_ref().as_bool().map_or_else(|| self.complain("expected true or false, without quotes"), Ok)
+    }
+}
+
+/// Makes a path absolute. `directory` has no links, so a leading `..` can be taken by name.
+fn anchor(path: &Path, directory: &Path) -> PathBuf {
+    let (mut start, mut rest) = (directory.to_owned(), path.components().peekable());
+    while let Some(part) = rest.next_if(|part| matches!(part, Component::CurDir | Component::ParentDir)) {
+        if part == Component::ParentDir {
+            start.pop();
+        }
+    }
+    start.extend(rest);
+    start
+}
+
+impl Policy {
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut bytes = Vec::new();
+        let read = std::fs::File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes));
+        read.with_context(|| format!("cannot read the policy {}", path.display()))?;
+        ensure!(bytes.len() as u64 <= MAX_SIZE, "{}: a policy may have at most 1 MiB", path.display());
+        let absolute = std::path::absolute(path)?;
+        let directory = absolute.parent().unwrap_or(&absolute).canonicalize()?;
+        let text =
+            str::from_utf8(&bytes).map_err(|error| (error.valid_up_to(), "save the file as UTF-8".into()));
+        let policy = text.and_then(|text| Self::parse(text, &directory)).map_err(|(at, message)| {
+            let line = 1 + bytes.iter().take(at).filter(|byte| **byte == b'\n').count();
+            anyhow!("{}:{line}: {message}", path.display())
+        })?;
+        Ok(Self { file: Some(anchor(path, &std::env::current_dir().unwrap_or_default())), ..policy })
+    }
+
+    fn parse(text: &str, directory: &Path) -> Result<Self, Complaint> {
+        let table = DeTable::parse(text)
+            .map_err(|error| (error.span().map_or(0, |it| it.start), error.message().into()))?;
+        let mut entries: Vec<_> = table.get_ref().iter().collect();
+        // A newer file's keys should be met with its version.
+        entries.sort_by_key(|(key, _)| (key.get_ref() != "version", key.span().start));
+        let mut policy = Self::default();
+        for (key, value) in &entries {
+            policy.set(&Entry(key.get_ref(), value), directory)?;
+        }
+        match entries.first() {
+            Some((key, _)) if key.get_ref() == "version" => Ok(policy),
+            _ => Err((0, format!("the policy has no version; start it with the line: version = {VERSION}"))),
+        }
+    }
+
+    fn set(&mut self, entry: &Entry, directory: &Path) -> Result<(), Complaint> {
+        let path = |text: &str| values::expand(text.as_ref()).map(|path| anchor(&path, directory));
+        let share = |text: &str| {
+            Share::parse(text.into()).map(|it| Share { source: anchor(&it.source, directory), ..it })
+        };
+        match entry.0 {
+            "version" => match entry.one(values::parse_count)? {
+                VERSION => {}
+                newer => {
+                    return entry
+                        .complain(format_args!("{newer} needs a newer cloison; this one reads {VERSION}"));
+                }
+            },
+            "workspace" => self.workspace = Some(entry.one(path)?),
+            "ro" => self.ro = entry.list(share)?,
+            "rw" => self.rw = entry.list(share)?,
+            "with" => {
+                let several =
+                    |text: &str| text.split(',').map(|it| choice(it.trim())).collect::<Result<Vec<_>, _>>();
+                self.with = entry.list(several)?.concat();
+            }
+            "env" => self.env = entry.list(|text| Variable::parse(text.into()))?,
+            "user" => self.user = Some(entry.one(values::parse_ids)?),
+            "rootfs" => self.rootfs = Some(entry.one(path)?),
+            "hide" => self.hide = entry.list(str::parse)?,
+            "protect" => self.protect = entry.list(str::parse)?,
+            "writable-git" => self.writable_git = entry.switch()?,
+            "review" => self.review = entry.switch()?,
+            "name" => self.name = Some(entry.one(str::parse)?),
+            "scope" => self.scope = entry.list(str::parse)?,
+            "memory" => self.memory = Some(entry.one(values::parse_size)?),
+            "cpus" => self.cpus = Some(entry.one(values::parse_cores)?),
+            "pids" => self.pids = Some(entry.one(values::parse_count)?),
+            "allow-host" => self.network.allow_host = entry.list(str::parse)?,
+            "network" if !entry.1.get_ref().is_table() => self.network.network = Some(entry.one(choice)?),
+            "publish" => self.publish = entry.list(str::parse)?,
+            _ if entry.1.get_ref().is_table() => {
+                return entry
+                    .complain("a policy has no sections: put each key at the top, named as its flag is");
+            }
+            key => {
+                return Err((
+                    entry.1.span().start,
+                    format!("unknown key {key:?}; {}", suggest(key, &keys())),
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_flag_has_its_key() {
+        for key in keys() {
+            let complaint = Policy::parse(&format!("{key} = 1979-05-27"), "/".as_ref()).err().unwrap().1;
+            assert!(complaint.starts_with(&format!("{key}: expected")), "{complaint}");
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The values of flags and keys, which are spelled alike in both.
+
+use gofer::rules::Pattern;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::str::FromStr;
+
+type Parsed<T> = Result<T, &'static str>;
+
+/// `SRC[:DST]`
+#[derive(Clone)]
+pub struct Share {
+    pub source: PathBuf,
+    pub target: Option<PathBuf>,
+}
+
+pub fn goes_up(path: &Path) -> bool {
+    path.components().any(|part| part == Component::ParentDir)
+}
+
+/// Expands a leading `~`, and drops `.` and trailing slashes.
+pub fn expand(path: &Path) -> Parsed<PathBuf> {
+    let path = match path.strip_prefix("~") {
+        Ok(rest) => {
+            std::env::home_dir().ok_or("it starts with ~, but there is no home directory")?.join(rest)
+        }
+        Err(_) if path.as_os_str().is_empty() => return Err("the path is empty"),
+        Err(_) => path.into(),
+    };
+    Ok(path.components().collect())
+}
+
+impl Share {
+    /// A destination is absolute, which tells it from a colon within a name.
+    pub fn parse(text: OsString) -> Parsed<Self> {
+        let bytes = text.as_bytes();
+        let path = |bytes| expand(OsStr::from_bytes(bytes).as_ref());
+        let starts_target = |at: &usize| matches!(bytes[*at..], [b':', b'/', ..] | [b':', b'~', b'/', ..]);
+        let Some(colon) = (0..bytes.len()).rfind(starts_target) else {
+            return Ok(Self { source: path(bytes)?, target: None });
+        };
+        let target = Some(path(&bytes[colon + 1..])?).filter(|target| !goes_up(target));
+        Ok(Self { source: path(&bytes[..colon])?, target: Some(target.ok_or("the destination has \"..\"")?) })
+    }
+}
+
+/// `NAME[=VALUE]`
+#[derive(Clone)]
+pub struct Variable {
+    pub name: OsString,
+    /// `None` for the caller's.
+    pub value: Option<OsString>,
+}
+
+impl Variable {
+    pub fn parse(text: OsString) -> Parsed<Self> {
+        if text.as_bytes().contains(&0) {
+            return Err("a variable cannot hold a NUL");
+        }
+        let mut parts = text.as_bytes().splitn(2, |byte| *byte == b'=').map(OsStr::from_bytes);
+        let name = parts.next().filter(|name| !name.is_empty()).ok_or("a variable needs a name")?;
+        Ok(Self { name: name.into(), value: parts.next().map(OsString::from) })
+    }
+}
+
+/// A pattern, with the text that the user gave.
+#[derive(Clone)]
+pub struct Glob {
+    pub text: String,
+    pub pattern: Pattern,
+    /// It began with `~/`, which `pattern` leaves out.
+    pub is_from_home: bool,
+}
+
+impl FromStr for Glob {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Parsed<Self> {
+        let from_home = text.strip_prefix('~').filter(|rest| rest.starts_with('/'));
+        Ok(Self {
+            text: text.into(),
+            pattern: from_home.unwrap_or(text).parse()?,
+            is_from_home: from_home.is_some(),
+        })
+    }
+}
+
+/// It is safe as the name of a file.
+#[derive(Clone)]
+pub struct Name(pub String);
+
+impl FromStr for Name {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Parsed<Self> {
+        let is_valid = text.len() <= 128
+            && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && text.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it));
+        let expected =
+            "expected a letter or digit, then up to 127 letters, digits, dots, dashes and underscores";
+        is_valid.then(|| Self(text.into())).ok_or(expected)
+    }
+}
+
+/// The group defaults to the user's number.
+pub fn parse_ids(text: &str) -> Parsed<(u32, u32)> {
+    let (uid, gid) = text.split_once(':').unwrap_or((text, text));
+    let id = |text: &str| {
+        text.parse().ok().filter(|id| *id != u32::MAX).ok_or("expected numbers, such as 1000:1000")
+    };
+    Ok((id(uid)?, id(gid)?))
+}
+
+/// Units are powers of 1,024, however they are spelled.
+pub fn parse_size(text: &str) -> Parsed<u64> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.to_ascii_lowercase();
+    let unit = unit.strip_suffix("ib").or(unit.strip_suffix(['b', 'i'])).unwrap_or(&unit);
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == unit);
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| number * 1024f64.powi(power as i32));
+    let bytes = bytes.filter(|bytes| (1048576.0..i64::MAX as f64).contains(bytes));
+    bytes.map(|bytes| bytes as u64).ok_or("expected a size of at least 1M, such as 512M or 4G")
+}
+
+pub fn parse_cores(text: &str) -> Parsed<f64> {
+    text.parse()
+        .ok()
+        .filter(|cores| (0.01..=8192.0).contains(cores))
+        .ok_or("expected a number of cores, such as 0.5 or 2")
+}
+
+pub fn parse_count(text: &str) -> Parsed<u64> {
+    text.parse()
+        .ok()
+        .filter(|count| (1..=1 << 22).contains(count))
+        .ok_or("expected a whole number from 1 to 4194304")
+}

@@ -1,0 +1,101 @@
+//! The changes that deserve a second look.
+
+use super::Review;
+use super::changes::Change;
+use crate::policy::rules::place;
+use abi::file::FileKind;
+use anyhow::{Result, anyhow};
+use gofer::rules::{Effect, PathRule, PathRules, Position};
+use std::path::Path;
+
+/// Each with its name in JSON, its words for a person, and its patterns.
+const KINDS: [(&str, &str, &str); 5] = [
+    (
+        "ci",
+        "CI workflow",
+        "**/.github/workflows **/.github/actions .gitlab-ci.yml .gitlab .circleci .buildkite .ci .forgejo .gitea \
+         .woodpecker* .travis.yml .drone.yml Jenkinsfile azure-pipelines.yml bitbucket-pipelines.yml CODEOWNERS",
+    ),
+    (
+        "lockfile",
+        "lockfile",
+        "*.lock *.lockb *.lockfile *-lock.json *-lock.yaml *.lock.json *.lock.hcl npm-shrinkwrap.json go.sum \
+         pylock.toml requirements*.txt",
+    ),
+    (
+        "install-script",
+        "runs at install or build",
+        "package.json .npmrc .yarnrc* .pnpmfile.cjs binding.gyp setup.py setup.cfg pyproject.toml *.pth build.rs \
+         **/.cargo/config* install.sh install.ps1 setup.sh preinstall* postinstall* Makefile Dockerfile gradlew mvnw",
+    ),
+    (
+        "agent-instructions",
+        "instructions for agents",
+        "AGENTS.md CLAUDE.md CLAUDE.local.md GEMINI.md SKILL.md .claude .codex .gemini .cursor .cursorrules .windsurf* \
+         .clinerules .aider* .mcp.json copilot-instructions.md *.instructions.md",
+    ),
+    (
+        "host-hook",
+        "run by a shell, an editor or git",
+        ".envrc .vscode .idea .devcontainer .husky .githooks .pre-commit-config.yaml lefthook.yml .gitmodules \
+         .gitattributes",
+    ),
+];
+
+#[derive(Clone, Copy)]
+pub struct Flag {
+    pub name: &'static str,
+    pub words: &'static str,
+}
+
+/// Patterns, with the workspace's position among them.
+struct Matcher(PathRules, Position);
+
+pub struct Flagger {
+    scope: Option<Matcher>,
+    kinds: Vec<(Flag, Matcher)>,
+}
+
+impl Matcher {
+    fn new<'a>(texts: impl Iterator<Item = &'a str>, workspace: &Path) -> Result<Self> {
+        let mut rules = PathRules::default();
+        for text in texts {
+            let patterns = place(&text.parse().map_err(|error| anyhow!("{text}: {error}"))?, workspace, &[])?;
+            let rule = |pattern| PathRule { effect: Effect::Protect, pattern, label: String::new() };
+            rules.0.extend(patterns.into_iter().map(rule));
+        }
+        let start = rules.locate(workspace, FileKind::Directory);
+        Ok(Self(rules, start))
+    }
+
+    fn matches(&self, path: &[u8]) -> bool {
+        self.0.descend(&self.1, path, FileKind::Regular).protected.is_some()
+    }
+}
+
+impl Flagger {
+    pub fn new(review: &Review) -> Result<Self> {
+        let (scope, workspace) = (&review.description.scope, review.workspace());
+        let kind = |(name, words, patterns): (_, _, &str)| {
+            Ok((Flag { name, words }, Matcher::new(patterns.split(' '), workspace)?))
+        };
+        Ok(Self {
+            scope: (!scope.is_empty())
+                .then(|| Matcher::new(scope.iter().map(|it| &**it), workspace))
+                .transpose()?,
+            kinds: KINDS.into_iter().map(kind).collect::<Result<_>>()?,
+        })
+    }
+
+    pub fn flags(&self, change: &Change) -> Vec<Flag> {
+        let is_outside = self.scope.as_ref().is_some_and(|scope| !scope.matches(&change.path));
+        let is_link = change.new.is_some_and(|new| new.kind() == FileKind::Symlink);
+        let general = [
+            (change.is_conflict, Flag { name: "conflict", words: "changed on the host meanwhile" }),
+            (is_outside, Flag { name: "outside-scope", words: "outside the scope" }),
+            (is_link, Flag { name: "symlink", words: "symbolic link" }),
+        ];
+        let kinds = self.kinds.iter().map(|(flag, matcher)| (matcher.matches(&change.path), *flag));
+        general.into_iter().chain(kinds).filter_map(|(applies, flag)| applies.then_some(flag)).collect()
+    }
+}

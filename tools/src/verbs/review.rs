@@ -1,0 +1,199 @@
+//! `cloison diff`, `cloison apply` and `cloison discard`
+
+use crate::logging::is_unprintable;
+use crate::policy::values::{Glob, Name, goes_up};
+use crate::review::changes::{Change, Changes, essence};
+use crate::review::flags::{Flag, Flagger};
+use crate::review::patch::{Item, quote};
+use crate::review::{Review, pass_own_modes};
+use anyhow::{Context, Result, ensure};
+use serde_json::json;
+use std::io::{BufWriter, ErrorKind, IsTerminal, Write};
+use std::path::{Component, Path, PathBuf};
+
+const JSON_VERSION: u32 = 1;
+
+#[derive(clap::Args)]
+pub struct DiffArguments {
+    /// The name that `cloison do --review` was given
+    name: Name,
+    /// Print a line for each file, and no patch
+    #[arg(long)]
+    stat: bool,
+    /// Print the same as JSON
+    #[arg(long, conflicts_with = "stat")]
+    json: bool,
+    /// Flag changes outside these patterns [default: the run's --scope]
+    #[arg(long, value_name = "GLOB")]
+    scope: Vec<Glob>,
+}
+
+#[derive(clap::Args)]
+pub struct ApplyArguments {
+    name: Name,
+    /// Only these files and directories, named from the workspace's root. The rest stays in the review
+    #[arg(value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct DiscardArguments {
+    name: Name,
+}
+
+/// Escapes what a terminal would obey.
+fn readable(text: &[u8]) -> String {
+    let mut shown = String::new();
+    for chunk in text.utf8_chunks() {
+        for it in chunk.valid().chars() {
+            if is_unprintable(it) && !matches!(it, '\n' | '\t') {
+                shown.extend(it.escape_default())
+            } else {
+                shown.push(it)
+            }
+        }
+        shown.extend(chunk.invalid().escape_ascii().map(char::from));
+    }
+    shown
+}
+
+fn status(item: &Item) -> &'static str {
+    match item.change {
+        _ if item.renamed_from.is_some() => "renamed",
+        Change { old: None, .. } => "added",
+        Change { new: None, .. } => "deleted",
+        _ => "modified",
+    }
+}
+
+fn warn_of_left_out(changes: &Changes) {
+    for path in &changes.left_out {
+        log::warn!("{} is left out: a review holds no .git, FIFO or socket", quote("", path));
+    }
+}
+
+pub fn diff(arguments: DiffArguments) -> Result<u8> {
+    match print_diff(arguments) {
+        Err(error)
+            if error.downcast_ref().is_some_and(|it: &std::io::Error| it.kind() == ErrorKind::BrokenPipe) =>
+        {
+            Ok(0)
+        }
+        outcome => outcome.and(Ok(0)),
+    }
+}
+
+fn print_diff(DiffArguments { name, stat, json, scope }: DiffArguments) -> Result<()> {
+    pass_own_modes();
+    let mut review = Review::open(&name)?;
+    if !scope.is_empty() {
+        review.description.scope = scope.into_iter().map(|glob| glob.text).collect();
+    }
+    let (changes, flagger) = (review.changes()?, Flagger::new(&review)?);
+    let is_terminal = std::io::stdout().is_terminal();
+    let mut output = BufWriter::new(std::io::stdout().lock());
+    let (mut records, mut warnings, mut totals) = (Vec::new(), Vec::new(), (0, 0));
+    let items = changes.items()?;
+    for item in &items {
+        let (change, patch) = (item.change, changes.patch(item)?);
+        let mut flags: Vec<_> =
+            item.renamed_from.iter().chain([&change]).flat_map(|it| flagger.flags(it)).collect();
+        // A patch shows no permission but the owner's to execute.
+        let modes = change.old.zip(change.new).filter(|(old, new)| old.kind() == new.kind());
+        if modes.is_some_and(|(old, new)| (essence(old.mode) ^ new.mode) & 0o666 != 0) {
+            flags.push(Flag { name: "permissions", words: "who may read or write it changes" });
+        }
+        flags.extend(patch.is_partial.then_some(Flag { name: "large", words: "too large for the patch" }));
+        flags.sort_by_key(|flag| flag.name);
+        flags.dedup_by_key(|flag| flag.name);
+        let (path, words) =
+            (quote("", &change.path), flags.iter().map(|it| it.words).collect::<Vec<_>>().join("; "));
+        totals = patch.lines.map_or(totals, |(added, removed)| (totals.0 + added, totals.1 + removed));
+        if json {
+            let text = |path: &[u8]| String::from_utf8(path.into()).unwrap_or_else(|_| quote("", path));
+            let mode = |mode: Option<u32>| mode.map(|mode| format!("{:o}", essence(mode)));
+            records.push(json!({
+                "path": text(&change.path),
+                "status": status(item),
+                "from": item.renamed_from.map(|from| text(&from.path)),
+                "old_mode": mode(item.renamed_from.unwrap_or(change).old.map(|it| it.mode)),
+                "new_mode": mode(change.new.map(|it| it.mode)),
+                "added": patch.lines.map(|lines| lines.0),
+                "removed": patch.lines.map(|lines| lines.1),
+                "flags": flags.iter().map(|flag| flag.name).collect::<Vec<_>>(),
+            }));
+        } else if stat {
+            let from = item.renamed_from.map(|from| quote("", &from.path) + " => ").unwrap_or_default();
+            let size = patch.lines.map_or("binary".into(), |(added, removed)| format!("+{added} -{removed}"));
+            let note = if flags.is_empty() { String::new() } else { format!("  [{words}]") };
+            writeln!(output, "{:8} {from}{path} | {size}{note}", status(item))?;
+        } else {
+            output.write_all(&if is_terminal { readable(&patch.text).into_bytes() } else { patch.text })?;
+            warnings.extend((!flags.is_empty()).then(|| format!("look at {path}: {words}")));
+        }
+    }
+    if json {
+        let workspace = review.workspace().to_string_lossy();
+        let all =
+            json!({"version": JSON_VERSION, "name": review.name, "workspace": workspace, "changes": records});
+        // JSON itself lets some control characters through.
+        let escape = |it: char| {
+            if is_unprintable(it) && it != '\n' { format!("\\u{:04x}", it as u32) } else { it.into() }
+        };
+        writeln!(output, "{}", format!("{all:#}").chars().map(escape).collect::<String>())?;
+    } else if stat {
+        let files = if items.len() == 1 { "file" } else { "files" };
+        writeln!(output, "{} {files} changed, +{} -{}", items.len(), totals.0, totals.1)?;
+    }
+    output.flush()?;
+    warnings.iter().for_each(|warning| log::warn!("{warning}"));
+    warn_of_left_out(&changes);
+    Ok(())
+}
+
+fn within(workspace: &Path, path: &Path) -> Result<Vec<u8>> {
+    let rest = if path.is_absolute() { path.strip_prefix(workspace).ok() } else { Some(path) };
+    let rest = rest
+        .filter(|rest| !goes_up(rest))
+        .with_context(|| format!("{} is not in the workspace", path.display()))?;
+    Ok(crate::plan::path_bytes(
+        rest.components().filter(|part| *part != Component::CurDir).collect::<PathBuf>(),
+    ))
+}
+
+pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
+    pass_own_modes();
+    let review = Review::open(&name)?;
+    review.lock()?;
+    let mut changes = review.changes()?;
+    if !paths.is_empty() {
+        changes.narrow(
+            &paths.iter().map(|path| within(review.workspace(), path)).collect::<Result<Vec<_>>>()?,
+        )?;
+    }
+    let conflicts: Vec<_> = changes.files.iter().filter(|change| change.is_conflict).collect();
+    for conflict in &conflicts {
+        log::warn!("{} has changed on the host meanwhile", quote("", &conflict.path));
+    }
+    if !conflicts.is_empty() {
+        log::warn!("nothing was applied; to take the other changes, name their paths");
+        return Ok(1);
+    }
+    review.apply(&changes)?;
+    if paths.is_empty() {
+        ensure!(
+            review.changes()?.is_empty(),
+            "the workspace changed while it was written, so the review is kept"
+        );
+        warn_of_left_out(&changes);
+        review.remove()?;
+    }
+    Ok(0)
+}
+
+pub fn discard(DiscardArguments { name }: DiscardArguments) -> Result<u8> {
+    pass_own_modes();
+    let review = Review::open(&name)?;
+    review.lock()?;
+    review.remove().and(Ok(0))
+}
