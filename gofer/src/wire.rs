@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 /// The size of the length that starts a frame.
 pub const HEADER: usize = 4;
 const MAX_MESSAGE: usize = 16 << 20;
-const MAX_DESCRIPTORS: usize = 16;
+pub const MAX_DESCRIPTORS: usize = 16;
 
 /// The two ends of a connection for `send` and `receive`.
 pub fn pair() -> SysResult<(OwnedFd, OwnedFd)> {
@@ -72,7 +72,7 @@ pub fn send_bytes(socket: BorrowedFd<'_>, bytes: &[u8], fds: &[BorrowedFd<'_>]) 
 }
 
 /// Reads once, and says how much. Descriptors for which this process has no room are lost.
-pub(crate) fn receive_some(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> SysResult<(usize, Vec<OwnedFd>)> {
+pub fn receive_some(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> SysResult<(usize, Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let received = retry_on_intr(|| {

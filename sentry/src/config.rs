@@ -4,7 +4,7 @@ use abi::{Gid, Uid};
 use serde::{Deserialize, Serialize};
 use std::os::fd::OwnedFd;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct KernelConfig {
     pub hostname: String,
     /// In mounting order. The first is the root.
@@ -17,6 +17,35 @@ pub struct KernelConfig {
     pub memory_bytes: u64,
     /// Log every syscall, with the target `strace`.
     pub strace: bool,
+    /// Directories to make, if they are missing, once the mounts are in place.
+    pub directories: Vec<Vec<u8>>,
+    /// Values for files below /proc/sys, by their dotted names.
+    pub settings: Vec<(String, String)>,
+    /// A seccomp filter for each process that is started from outside, as `struct sock_filter`s. Empty for none.
+    pub filter: Vec<u64>,
+}
+
+/// What the sandbox may use. The host enforces the first two, and the kernel the third.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Allowance {
+    pub memory_bytes: Option<u64>,
+    /// Microseconds of CPU time, and the period in which they may be used.
+    pub cpu: Option<(u64, u64)>,
+    /// Processes and threads, zombies included.
+    pub tasks: Option<u64>,
+}
+
+/// A living process, as a listing shows it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessSummary {
+    pub pid: i32,
+    pub parent: i32,
+    pub uid: Uid,
+    pub threads: u32,
+    /// The host process of one of its threads, by its id in the Sentry's namespace.
+    pub stub: i32,
+    /// The start of its command line.
+    pub command: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,12 +72,16 @@ pub enum MountSource {
         gid: Gid,
         size: Option<u64>,
     },
+    /// That source, filled with a copy of what it covers.
+    CopiedUp(Box<MountSource>),
     /// A tmpfs that starts with the standard devices and links.
     Dev,
     DevPts,
     MessageQueues,
     Proc,
     Sys,
+    /// A cgroup2 file system that shows the `Allowance` and its use.
+    Cgroup,
     /// No mount: a symbolic link at `target`, such as /bin to usr/bin.
     Symlink(Vec<u8>),
     /// A file in memory with these contents, owned by root.

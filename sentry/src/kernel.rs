@@ -1,6 +1,6 @@
 //! The sandbox as a whole.
 
-use crate::config::KernelConfig;
+use crate::config::{Allowance, KernelConfig};
 use crate::namespace::Namespaces;
 use crate::prelude::*;
 use crate::{fs, futex, mm::Budget, net, syscalls, task, tty, vfs};
@@ -13,6 +13,7 @@ pub(crate) const VERSION: &str = concat!("#1 SMP cloison ", env!("CARGO_PKG_VERS
 pub struct Kernel {
     pub(crate) platform: &'static Platform,
     pub(crate) config: KernelConfig,
+    pub(crate) allowance: Mutex<Allowance>,
     /// What the Sentry may hold on guests' behalf: tmpfs data, pipe and socket buffers.
     pub(crate) budget: Arc<Budget>,
     /// Counts the events that contexts of asynchronous I/O have room for.
@@ -45,6 +46,7 @@ impl Kernel {
         syscalls::declare_prefetches(platform);
         let kernel: &'static Self = Box::leak(Box::new(Self {
             platform,
+            allowance: Default::default(),
             budget: Budget::new(config.memory_bytes / 2),
             aio_events: Budget::new(crate::stream::aio::MAX_EVENTS),
             first_namespaces: Namespaces::first(&config.hostname),
@@ -62,5 +64,16 @@ impl Kernel {
         }));
         fs::mount_all(&Task::for_kernel(kernel)).map_err(BootError)?;
         Ok(kernel)
+    }
+
+    pub fn allow(&self, allowance: Allowance) {
+        *self.allowance.lock() = allowance;
+        self.tasks.lock().limit = allowance.tasks;
+        self.budget.set_limit(self.memory_bytes() / 2);
+    }
+
+    /// The memory that the sandbox may use.
+    pub(crate) fn memory_bytes(&self) -> u64 {
+        self.allowance.lock().memory_bytes.unwrap_or(self.config.memory_bytes)
     }
 }

@@ -1,8 +1,9 @@
 //! Starting a process from outside the sandbox, and following it.
 
-use crate::config::{ProcessConfig, Stream, Streams, WindowSize};
+use crate::config::{ProcessConfig, ProcessSummary, Stream, Streams, WindowSize};
 use crate::exec::{self, Failure, Request};
 use crate::prelude::*;
+use crate::seccomp::{Instruction, Program};
 use crate::task::{Credentials, Ids, Limits, Newborn, Process, Resources};
 use crate::tty::Console;
 use crate::vfs::{self, Access, File, FsContext, Location, Lookup};
@@ -14,6 +15,8 @@ use abi::signal::{SigInfo, Signal, code};
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const MAX_PASSWD: usize = 1 << 20;
+/// How much of a command line a listing shows.
+const MAX_COMMAND: u64 = 200;
 
 /// Each has one line that names the cause.
 #[derive(Debug)]
@@ -70,6 +73,37 @@ impl Kernel {
             }
         }
     }
+
+    fn processes(&self) -> Vec<Arc<Process>> {
+        self.tasks.lock().processes().cloned().collect()
+    }
+
+    pub fn signal_all(&self, signal: Signal) {
+        for process in self.processes() {
+            let _ = process.send_signal(SigInfo::from_sender(signal, code::USER, 0, 0));
+        }
+    }
+
+    pub fn list_processes(&self) -> Vec<ProcessSummary> {
+        self.processes().iter().filter_map(|process| summarise(process)).collect()
+    }
+}
+
+/// `None` for a zombie.
+fn summarise(process: &Process) -> Option<ProcessSummary> {
+    let threads = process.threads();
+    let (task, stub) = threads.iter().find_map(|task| Some((task, task.thread().ok()?.host_pid())))?;
+    let arguments = task.memory().ok()?.landmarks().arguments;
+    let mut line = vec![0; arguments.end.saturating_sub(arguments.start).min(MAX_COMMAND) as usize];
+    task.read_remotely(UserAddr(arguments.start), &mut line);
+    Some(ProcessSummary {
+        pid: process.pid,
+        parent: process.parent_pid(),
+        uid: task.credentials().uid.effective,
+        threads: threads.len() as u32,
+        stub,
+        command: String::from_utf8_lossy(&line).replace('\0', " ").trim_end().into(),
+    })
 }
 
 fn credentials(config: &ProcessConfig) -> Credentials {
@@ -116,6 +150,10 @@ async fn set_up(
     let entered = directory.and_then(|directory| task.fs().change_directory(task, directory));
     entered.map_err(failed(format!("cannot enter the working directory {}", quoted(&config.directory))))?;
     let console = open_streams(task, streams).map_err(failed("cannot set up the standard streams"))?;
+    if config.is_init && console.is_some() {
+        crate::fs::dev::add_console(task);
+    }
+    add_filter(task).map_err(failed("cannot apply the seccomp profile"))?;
     if variable(&config, b"HOME=").is_none() {
         let home = home_directory(task).await.unwrap_or(b"/".to_vec());
         config.environment.push([b"HOME=", &home[..]].concat());
@@ -131,6 +169,15 @@ async fn set_up(
     };
     exec::execute(task, request).await.map_err(|failure| cannot_execute(command, failure))?;
     Ok(console)
+}
+
+fn add_filter(task: &Task) -> SysResult<()> {
+    let words = task.kernel.config.filter.iter();
+    let instructions: Vec<Instruction> = words.map(|word| zerocopy::transmute!(*word)).collect();
+    if !instructions.is_empty() {
+        task.add_filter(Program::new(&instructions)?, Default::default())?;
+    }
+    Ok(())
 }
 
 fn open_streams(task: &Task, streams: Streams) -> SysResult<Option<Console>> {
@@ -171,10 +218,13 @@ fn find_program(task: &Task, command: &[u8], search_path: &[u8]) -> Result<(Vec<
     let resolve =
         |path: Vec<u8>| vfs::resolve(task, Fd::CWD, &path, Lookup::empty()).map(|location| (path, location));
     if command.contains(&b'/') {
-        let found = resolve(command.to_vec()).and_then(|found| {
-            if found.1.inode().kind() == FileKind::Directory { Err(EISDIR) } else { Ok(found) }
-        });
-        return found.map_err(|error| cannot_execute(command, error.into()));
+        return match resolve(command.to_vec()) {
+            // Engines take their exit status from the words of the error, and not all know `EISDIR`'s.
+            Ok((_, location)) if location.is_directory() => {
+                Err(cannot_execute(command, Failure { error: EACCES, cause: Some(EISDIR.to_string()) }))
+            }
+            found => found.map_err(|error| cannot_execute(command, error.into())),
+        };
     }
     let paths = search_path
         .split(|byte| *byte == b':')

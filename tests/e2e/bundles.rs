@@ -77,8 +77,16 @@ test!(bad_bundles_are_refused_by_name, |scene| {
     scene.run(&["run", "one"]).assert_refused(125, "line 2");
     let good = bundle(scene, "true");
     for (property, value, cause) in [
-        ("linux", json!({"seccomp": {"defaultAction": "SCMP_ACT_ERRNO"}}), "linux.seccomp is not supported"),
-        ("linux", json!({"resources": {"pids": {"limit": 5}}}), "linux.resources.pids is not supported"),
+        (
+            "linux",
+            json!({"seccomp": {"defaultAction": "SCMP_ACT_NOTIFY"}}),
+            "SCMP_ACT_NOTIFY\" is not supported",
+        ),
+        ("linux", json!({"resources": {"rdma": {"a": {"hcaHandles": 5}}}}), "linux.resources.rdma is not"),
+        ("linux", json!({"namespaces": [{"type": "pid", "path": "/proc/1/ns/pid"}]}), "joining the pid"),
+        ("linux", json!({"namespaces": [{"type": "mount"}, {"type": "ipc"}]}), "the host's pid namespace"),
+        ("linux", json!({"devices": [{"path": "/dev/kvm"}]}), "the host device /dev/kvm"),
+        ("linux", json!({"sysctl": {"kernel.nothing": "1"}}), "cannot set kernel.nothing"),
         (
             "mounts",
             json!([{"destination": "/x", "type": "bind", "source": "missing"}]),

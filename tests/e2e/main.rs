@@ -9,6 +9,7 @@ mod bad_input;
 mod boundary;
 mod bundles;
 mod conformance;
+mod containers;
 mod host_files;
 mod lifecycle;
 mod linux;

@@ -2,7 +2,7 @@
 
 use crate::failure::OWN_FAILURE;
 use crate::verbs;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use std::path::PathBuf;
 
 const EXAMPLES: &str = "\
@@ -12,9 +12,12 @@ Examples:
   cloison run --bundle ./bundle web   Run an OCI bundle
   cloison doctor                      See what this host supports";
 
+/// In the form that Docker parses.
+const LONG_VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"));
+
 /// Runs programs on a kernel of their own
 #[derive(Parser)]
-#[command(name = "cloison", version, after_help = EXAMPLES)]
+#[command(name = "cloison", version, long_version = LONG_VERSION, after_help = EXAMPLES)]
 pub struct Cli {
     #[command(flatten)]
     pub global: Global,
@@ -29,23 +32,61 @@ pub struct Global {
     #[arg(long, global = true, value_enum, default_value_t = PlatformName::Seccomp)]
     pub platform: PlatformName,
     /// Print each of the guest's syscalls with its result
-    #[arg(long, global = true)]
+    #[arg(long, global = true, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
+    #[arg(action = ArgAction::Set, default_value = "false", default_missing_value = "true")]
+    #[arg(hide_default_value = true, hide_possible_values = true)]
     pub strace: bool,
     /// Print debugging messages, and each unsupported feature that the guest asks for
-    #[arg(long, global = true)]
+    #[arg(long, global = true, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
+    #[arg(action = ArgAction::Set, default_value = "false", default_missing_value = "true")]
+    #[arg(hide_default_value = true, hide_possible_values = true)]
     pub debug: bool,
     /// Where the state of containers is kept [default: /run/cloison, or $XDG_RUNTIME_DIR/cloison]
     #[arg(long, global = true, value_name = "DIR")]
     pub root: Option<PathBuf>,
+    /// Append messages to this file, instead of standard error
+    #[arg(long, value_name = "FILE")]
+    pub log: Option<PathBuf>,
+    /// The format of --log
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
+    /// Append what --debug and --strace print to this file, or to a new one in a directory that ends in /
+    #[arg(long, value_name = "PATH")]
+    pub debug_log: Option<String>,
+    /// Have systemd make containers' cgroups
+    #[arg(long)]
+    pub systemd_cgroup: bool,
+    /// As for runsc: `none` cuts containers off
+    #[arg(long = "network", value_enum, value_name = "MODE", hide = true)]
+    pub runsc_network: Option<RunscNetwork>,
+    /// As for runc. Whether a cgroup can be had is always found out.
+    #[arg(long = "rootless", value_parser = ["true", "false", "auto"], hide = true)]
+    _rootless: Option<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum RunscNetwork {
+    Sandbox,
+    Host,
+    None,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum PlatformName {
+    #[value(alias = "systrap", alias = "kvm")]
     Seccomp,
     Ptrace,
 }
 
+// Deferred, so that only the chosen verb's arguments are built.
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Verb {
     /// Run a command in a sandbox that can change only the current directory
     Do(Box<verbs::do_command::Arguments>),
@@ -57,10 +98,36 @@ pub enum Verb {
     Discard(verbs::review::DiscardArguments),
     /// Work with policy files
     Policy(verbs::policy::Arguments),
-    /// Run an OCI bundle in the foreground
+    /// Run an OCI bundle
     Run(verbs::run::Arguments),
+    /// Make a container of an OCI bundle, ready to start
+    Create(verbs::create::Arguments),
+    /// Start a container that has been created
+    Start(verbs::Target),
+    /// Run another process in a container
+    Exec(verbs::exec::Arguments),
+    /// Send a signal to a container
+    Kill(verbs::kill::Arguments),
     /// Remove a container
     Delete(verbs::delete::Arguments),
+    /// Print a container's state as JSON
+    State(verbs::Target),
+    /// List the containers
+    List(verbs::list::Arguments),
+    /// List a container's processes
+    Ps(verbs::ps::Arguments),
+    /// Stop every process of a container
+    Pause(verbs::Target),
+    /// Let a paused container go on
+    Resume(verbs::Target),
+    /// Change a container's limits
+    Update(verbs::update::Arguments),
+    /// Print what a container uses, and when it runs out of memory
+    Events(verbs::events::Arguments),
+    /// Print what of the OCI specification is supported, as JSON
+    Features,
+    /// Write a config.json to start from
+    Spec(verbs::spec::Arguments),
     /// Say what this host supports, and what to change
     Doctor,
     /// Print a shell's completion script

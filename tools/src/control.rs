@@ -1,7 +1,7 @@
 //! What the supervisor and the Sentry say to each other, framed by `gofer::wire`.
 
 use crate::failure::Failure;
-use sentry::config::{ProcessConfig, WindowSize};
+use sentry::config::{Allowance, ProcessConfig, ProcessSummary, WindowSize};
 use serde::{Deserialize, Serialize};
 
 /// Names a process that was started from outside.
@@ -17,26 +17,34 @@ impl ProcessId {
 #[derive(Serialize, Deserialize)]
 pub struct Proceed(pub platform::Options);
 
+/// A process to be made. It comes with a descriptor for each `StreamKind::Host`, and then the terminal's.
+#[derive(Serialize, Deserialize)]
+pub struct Program {
+    pub config: ProcessConfig,
+    pub streams: Vec<StreamKind>,
+    pub terminal: Option<WindowSize>,
+}
+
+/// What reaches a process through the host process that stands in for it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Prompt {
+    Signal { number: i32, whole_group: bool },
+    Resize(WindowSize),
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum Command {
-    /// Loads a program. It comes with a descriptor for each `StreamKind::Host`, and then the terminal's.
-    Spawn {
-        id: ProcessId,
-        config: Box<ProcessConfig>,
-        streams: Vec<StreamKind>,
-        terminal: Option<WindowSize>,
-    },
+    /// Loads a program, which waits for `Start`.
+    Spawn(ProcessId, Box<Program>),
     /// It comes with the socket for `Kernel::attach_meter`.
     Meter,
     /// It comes with the link to the network gofer.
     Network,
     Start(ProcessId),
-    Signal {
-        id: ProcessId,
-        number: i32,
-        whole_group: bool,
-    },
-    Resize(ProcessId, WindowSize),
+    Prompt(ProcessId, Prompt),
+    SignalAll(i32),
+    Allow(Allowance),
+    ListProcesses,
 }
 
 /// A `sentry::config::Stream` without its descriptor.
@@ -57,7 +65,9 @@ pub enum Report {
     File(gofer::Event),
     /// The sandbox could not be built.
     Failed(Failure),
+    Spawned(ProcessId),
     NotSpawned(ProcessId, Failure),
     /// With the status as a shell would give it.
     Exited(ProcessId, u8),
+    Processes(Vec<ProcessSummary>),
 }

@@ -1,6 +1,7 @@
 //! What the supervisor finds out about the host and its caller.
 
 use gofer::Owners;
+use sentry::config::Allowance;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -20,6 +21,12 @@ pub fn is_privileged() -> bool {
     *ANSWER
 }
 
+/// Whether the caller is root on the host, and not only in a user namespace as under a rootless engine.
+pub fn is_hosts_root() -> bool {
+    let maps_root = |map: String| map.split_whitespace().take(2).eq(["0", "0"]);
+    rustix::process::geteuid().is_root() && std::fs::read_to_string("/proc/self/uid_map").is_ok_and(maps_root)
+}
+
 /// Shows the caller's files as this guest user's.
 pub fn caller_as(uid: u32, gid: u32) -> Owners {
     Owners::Caller { uid, gid, alone: !is_privileged() }
@@ -27,19 +34,30 @@ pub fn caller_as(uid: u32, gid: u32) -> Owners {
 
 /// All of the host's memory, or what our cgroup and its ancestors allow.
 pub fn memory_bytes() -> u64 {
-    let host = rustix::system::sysinfo();
-    host.totalram.saturating_mul(host.mem_unit.into()).min(CGROUPS.memory_limit().unwrap_or(u64::MAX))
+    CGROUPS.memory_limit().unwrap_or_else(total_memory)
 }
 
-/// How many cores' worth of time our cgroup and its ancestors allow.
-pub fn cpu_quota() -> Option<f64> {
+fn total_memory() -> u64 {
+    let host = rustix::system::sysinfo();
+    host.totalram.saturating_mul(host.mem_unit.into())
+}
+
+/// What our cgroup and its ancestors allow of CPU time, as `Allowance` has it.
+pub fn cpu_quota() -> Option<(u64, u64)> {
     CGROUPS.cpu_quota()
 }
 
-static CGROUPS: LazyLock<Cgroups> = LazyLock::new(|| Cgroups {
-    root: "/sys/fs/cgroup".into(),
-    memberships: std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default(),
-});
+pub fn cores((quota, period): (u64, u64)) -> f64 {
+    quota as f64 / period as f64
+}
+
+/// The limits as they are now, for a process that has moved to another cgroup.
+pub fn allowance(tasks: Option<u64>) -> Allowance {
+    let cgroups = Cgroups::own();
+    Allowance { memory_bytes: cgroups.memory_limit(), cpu: cgroups.cpu_quota(), tasks }
+}
+
+static CGROUPS: LazyLock<Cgroups> = LazyLock::new(Cgroups::own);
 
 struct Cgroups {
     root: PathBuf,
@@ -48,6 +66,11 @@ struct Cgroups {
 }
 
 impl Cgroups {
+    fn own() -> Self {
+        let memberships = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        Self { root: "/sys/fs/cgroup".into(), memberships }
+    }
+
     /// The directories of our group and its ancestors, in the hierarchy of version 1 that has the controller or
     /// else in the unified one.
     fn lineage(&self, controller: &str) -> impl Iterator<Item = PathBuf> {
@@ -68,20 +91,21 @@ impl Cgroups {
         let limit_of = |group: PathBuf| {
             read(&group, "memory.max").or_else(|| read(&group, "memory.limit_in_bytes"))?.trim().parse().ok()
         };
-        self.lineage("memory").filter_map(limit_of).min()
+        self.lineage("memory").filter_map(limit_of).min().filter(|limit| *limit < total_memory())
     }
 
-    fn cpu_quota(&self) -> Option<f64> {
-        let number = |text: &str| text.trim().parse::<f64>().ok().filter(|number| *number > 0.0);
+    fn cpu_quota(&self) -> Option<(u64, u64)> {
+        let number = |text: &str| text.trim().parse::<u64>().ok().filter(|number| *number > 0);
         let quota_of = |group: PathBuf| match read(&group, "cpu.max") {
             Some(limit) => {
-                limit.split_once(' ').and_then(|(quota, period)| Some(number(quota)? / number(period)?))
+                limit.split_once(' ').and_then(|(quota, period)| Some((number(quota)?, number(period)?)))
             }
-            None => Some(
-                number(&read(&group, "cpu.cfs_quota_us")?)? / number(&read(&group, "cpu.cfs_period_us")?)?,
-            ),
+            None => Some((
+                number(&read(&group, "cpu.cfs_quota_us")?)?,
+                number(&read(&group, "cpu.cfs_period_us")?)?,
+            )),
         };
-        self.lineage("cpu").filter_map(quota_of).min_by(f64::total_cmp)
+        self.lineage("cpu").filter_map(quota_of).min_by(|a, b| cores(*a).total_cmp(&cores(*b)))
     }
 }
 
@@ -112,7 +136,7 @@ mod tests {
         let member =
             |memberships: &str| Cgroups { root: root.path().into(), memberships: memberships.into() };
         assert_eq!(member("0::/a/b/c\n").memory_limit(), Some(5000));
-        assert_eq!(member("0::/a/b/c\n").cpu_quota(), Some(0.5));
+        assert_eq!(member("0::/a/b/c\n").cpu_quota(), Some((50_000, 100_000)));
         assert_eq!(member("4:memory:/x/y\n0::/a\n").memory_limit(), Some(3000));
         assert_eq!(member("0::/\n").memory_limit(), None);
     }

@@ -1,15 +1,31 @@
 //! Messages for the user. The standard error of gofer and Sentry is a pipe that the supervisor relays.
 
 use crate::cli::Global;
+use crate::cli::LogFormat;
+use crate::failure::Failure;
+use anyhow::{Context, Result};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::SystemTime;
 
 const MAX_LINE: u64 = 16 << 10;
 
 /// The terminal is raw, so a line feed does not return the cursor.
 static NEEDS_CARRIAGE_RETURN: AtomicBool = AtomicBool::new(false);
+
+/// Where messages go instead of standard error, which under an engine is the container's.
+static FILES: OnceLock<Files> = OnceLock::new();
+/// This process has closed the descriptors in `FILES`.
+static IS_JAILED: AtomicBool = AtomicBool::new(false);
+
+struct Files {
+    log: Option<(File, LogFormat)>,
+    debug_log: Option<File>,
+}
 
 struct Logger {
     level: Level,
@@ -23,18 +39,82 @@ impl Log for Logger {
     fn log(&self, record: &Record<'_>) {
         if self.enabled(record.metadata()) {
             let prefix = if record.target() == "strace" { "" } else { "cloison: " };
-            print_line(&format!("{prefix}{}", record.args()));
+            emit(record.level(), prefix, &record.args().to_string());
         }
     }
 
     fn flush(&self) {}
 }
 
-pub fn start(global: &Global) {
+pub fn start(global: &Global) -> Result<()> {
     let level = if global.debug { Level::Debug } else { Level::Warn };
     if log::set_logger(Box::leak(Box::new(Logger { level }))).is_ok() {
         log::set_max_level(if global.strace { LevelFilter::Trace } else { level.to_level_filter() });
     }
+    let open = |path: &Path| {
+        File::options()
+            .append(true)
+            .create(true)
+            .open(path)
+            .with_context(|| format!("cannot open {}", path.display()))
+    };
+    let log = global.log.as_deref().map(open).transpose()?.map(|file| (file, global.log_format));
+    let debug_log = global.debug_log.as_deref().map(|pattern| open(&debug_log_path(pattern))).transpose()?;
+    FILES.get_or_init(|| Files { log, debug_log });
+    Ok(())
+}
+
+/// As runsc reads it: with variables, or a directory if it ends in a slash.
+fn debug_log_path(pattern: &str) -> PathBuf {
+    let name = if pattern.ends_with('/') { "cloison.log.%TIMESTAMP%" } else { "" };
+    let path = format!("{pattern}{name}").replace("%TIMESTAMP%", &now()).replace("%COMMAND%", "cloison");
+    let path = PathBuf::from(path);
+    // If this fails, so does opening the file.
+    let _ = path.parent().map(std::fs::create_dir_all);
+    path
+}
+
+pub fn now() -> String {
+    humantime::format_rfc3339_nanos(SystemTime::now()).to_string()
+}
+
+pub fn forget_files() {
+    IS_JAILED.store(true, Relaxed);
+}
+
+/// False if there is no file to take it.
+fn write_to_files(level: Level, message: &str) -> bool {
+    let Some(Files { log, debug_log }) = FILES.get().filter(|_| !IS_JAILED.load(Relaxed)) else {
+        return false;
+    };
+    let name = if level == Level::Warn { "warning".into() } else { level.as_str().to_lowercase() };
+    let write = |mut file: &File, format| {
+        let line = match format {
+            LogFormat::Json => serde_json::json!({"level": name, "msg": message, "time": now()}).to_string(),
+            LogFormat::Text => format!("time=\"{}\" level={name} msg={message:?}", now()),
+        };
+        // There is nowhere left to say that this failed.
+        let _ = file.write_all(format!("{line}\n").as_bytes());
+    };
+    debug_log.iter().for_each(|file| write(file, LogFormat::Text));
+    if let Some((file, format)) = log.as_ref().filter(|_| debug_log.is_none() || level <= Level::Warn) {
+        write(file, *format);
+    }
+    log.is_some() || debug_log.is_some()
+}
+
+fn emit(level: Level, prefix: &str, message: &str) {
+    if !write_to_files(level, message) {
+        print_line(&format!("{prefix}{message}"));
+    }
+}
+
+/// Says why this process ends, and returns its exit status.
+pub fn fail(error: anyhow::Error) -> u8 {
+    let failure = Failure::from(error);
+    write_to_files(Level::Error, &failure.message);
+    print_line(&format!("cloison: {failure}"));
+    failure.status
 }
 
 pub fn set_terminal_is_raw(is_raw: bool) {
@@ -64,7 +144,7 @@ pub fn print_line(text: &str) {
 
 /// Prints what jailed processes have written to a pipe so far, and not what they add meanwhile.
 pub fn relay(pipe: &File) {
-    relay_to(pipe, print_line);
+    relay_to(pipe, |line| emit(Level::Info, "", line));
 }
 
 fn relay_to(pipe: &File, mut print_line: impl FnMut(&str)) {

@@ -3,7 +3,9 @@
 //! A verb turns its input into a `Plan`. The supervisor starts a gofer and a Sentry for it, each of which jails
 //! itself, and then stands in for the guest towards whoever ran the command.
 
+mod cgroup;
 mod cli;
+mod container;
 mod control;
 mod failure;
 mod host;
@@ -26,7 +28,9 @@ fn main() -> ExitCode {
         Ok(cli) => cli,
         Err(status) => return status.into(),
     };
-    logging::start(&global);
+    if let Err(error) = logging::start(&global) {
+        return logging::fail(error).into();
+    }
     let outcome = match verb {
         Verb::Do(arguments) => verbs::do_command::run(&global, *arguments),
         Verb::Run(arguments) => verbs::run::run(&global, arguments),
@@ -35,12 +39,21 @@ fn main() -> ExitCode {
         Verb::Apply(arguments) => verbs::review::apply(arguments),
         Verb::Discard(arguments) => verbs::review::discard(arguments),
         Verb::Policy(arguments) => verbs::policy::run(arguments),
+        Verb::Create(arguments) => verbs::create::run(&global, arguments),
+        Verb::Start(target) => verbs::start::run(&global, target),
+        Verb::Exec(arguments) => verbs::exec::run(&global, arguments),
+        Verb::Kill(arguments) => verbs::kill::run(&global, arguments),
+        Verb::State(target) => verbs::list::state(&global, target),
+        Verb::List(arguments) => verbs::list::run(&global, arguments),
+        Verb::Ps(arguments) => verbs::ps::run(&global, arguments),
+        Verb::Pause(target) => verbs::pause::pause(&global, target),
+        Verb::Resume(target) => verbs::pause::resume(&global, target),
+        Verb::Update(arguments) => verbs::update::run(&global, arguments),
+        Verb::Events(arguments) => verbs::events::run(&global, arguments),
+        Verb::Features => verbs::features::run(),
+        Verb::Spec(arguments) => verbs::spec::run(arguments),
         Verb::Doctor => verbs::doctor::run(),
         Verb::Completions(arguments) => verbs::completions::run(arguments),
     };
-    ExitCode::from(outcome.unwrap_or_else(|error| {
-        let failure = failure::Failure::from(error);
-        logging::print_line(&format!("cloison: {failure}"));
-        failure.status
-    }))
+    outcome.unwrap_or_else(logging::fail).into()
 }

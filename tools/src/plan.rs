@@ -28,7 +28,7 @@ pub struct Limits {
 }
 
 /// When the process gets a terminal.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum TerminalUse {
     Never,
     /// On those of its streams that are the caller's terminal.

@@ -13,6 +13,7 @@ const FULL: DeviceId = DeviceId::new(1, 7);
 const RANDOM: DeviceId = DeviceId::new(1, 8);
 const URANDOM: DeviceId = DeviceId::new(1, 9);
 const TTY: DeviceId = DeviceId::new(5, 0);
+const CONSOLE: DeviceId = DeviceId::new(5, 1);
 
 /// `RNDGETENTCNT`, and what it says of a pool that is ready.
 const GET_ENTROPY_COUNT: u32 = 0x8004_5200;
@@ -48,6 +49,16 @@ pub fn new(kernel: &'static Kernel) -> SysResult<Arc<Tmpfs>> {
         directory.create(name.as_bytes(), node, root_owned(mode))?;
     }
     Ok(fs)
+}
+
+/// Gives /dev a node for the first process's terminal, if it can have one.
+pub fn add_console(task: &Task) {
+    if let Ok(dev) = vfs::resolve(task, Fd::CWD, b"/dev", vfs::Lookup::empty())
+        && let Some(directory) = dev.inode().as_directory()
+    {
+        let owner = Permissions { uid: task.credentials().uid.fs, ..root_owned(0o620) };
+        let _ = directory.create(b"console", device_node(CONSOLE), owner);
+    }
 }
 
 /// A file system that is only a null device, to mount over a file.

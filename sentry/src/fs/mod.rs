@@ -1,5 +1,7 @@
 //! The file systems, and the building of a sandbox's tree from its configuration.
 
+mod cgroup;
+mod copy_up;
 pub mod dev;
 pub mod host;
 pub mod proc;

@@ -1,7 +1,7 @@
 //! Builds a sandbox's tree from its configuration.
 
 use super::tmpfs::{self, Tmpfs};
-use super::{dev, proc, sys};
+use super::{cgroup, copy_up, dev, proc, sys};
 use crate::config::{MountConfig, MountSource};
 use crate::prelude::*;
 use crate::tty;
@@ -24,6 +24,9 @@ pub fn mount_all(task: &Task) -> Result<(), String> {
         let mount = add(task, wanted).map_err(|error| failure("mount", &wanted.target, error))?;
         read_only.extend(mount.filter(|_| wanted.read_only));
     }
+    for path in &config.directories {
+        find_or_make(task, path, true, MAX_LINKS).map_err(|error| failure("make", path, error))?;
+    }
     task.fs().set_umask(umask);
     for mount in read_only {
         mount.set_flags(mount.flags() | MountFlags::RDONLY);
@@ -35,12 +38,19 @@ pub fn mount_all(task: &Task) -> Result<(), String> {
         if_present(task, path, mask).map_err(|error| failure("mask", path, error))?;
     }
     task.fs().namespace().lock_down();
+    for (name, value) in &config.settings {
+        proc::set(task, name, value).map_err(|error| failure("set", name.as_bytes(), error))?;
+    }
     Ok(())
 }
 
 fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
     let kernel = task.kernel;
-    let fs: Arc<dyn FileSystem> = match &wanted.source {
+    let (source, is_copied_up) = match &wanted.source {
+        MountSource::CopiedUp(source) => (&**source, true),
+        source => (source, false),
+    };
+    let fs: Arc<dyn FileSystem> = match source {
         MountSource::Host(host) => kernel.host_files.mount(host)?,
         MountSource::ThrowAway(host) => Tmpfs::over(kernel, kernel.host_files.mount(host)?),
         &MountSource::Tmpfs { mode, uid, gid, size } => {
@@ -51,6 +61,8 @@ fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
         MountSource::MessageQueues => task.ipc().queue_fs(kernel),
         MountSource::Proc => proc::new(task),
         MountSource::Sys => sys::new(kernel),
+        MountSource::Cgroup => cgroup::new(),
+        MountSource::CopiedUp(_) => return Err(EINVAL),
         MountSource::Text(text) => tmpfs::text_file(kernel, text)?,
         MountSource::Symlink(target) => {
             return make(task, &wanted.target, NewNode::Symlink(target), 0o777, MAX_LINKS).map(|_| None);
@@ -61,6 +73,9 @@ fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
     flags.set(MountFlags::NOSUID, wanted.no_suid);
     flags.set(MountFlags::NODEV, wanted.no_dev);
     let point = find_or_make(task, &wanted.target, fs.root().kind() == FileKind::Directory, MAX_LINKS)?;
+    if is_copied_up {
+        copy_up::copy_directory(task, point.inode().clone(), fs.root())?;
+    }
     attach(task, fs, flags, point).map(Some)
 }
 

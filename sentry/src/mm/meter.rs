@@ -63,7 +63,7 @@ impl Kernel {
 
     /// The sandbox's memory in bytes: all of it, guests' private pages, what the Sentry holds, and the rest.
     pub(crate) fn memory_use(&self) -> [u64; 4] {
-        let total = self.config.memory_bytes;
+        let total = self.memory_bytes();
         let held = self.budget.used().min(total);
         let anonymous = self.anonymous_memory().min(total - held);
         [total, anonymous, held, total - anonymous - held]

@@ -16,6 +16,8 @@ pub const MAX_TASKS: usize = 32_000;
 pub struct Registry {
     pub(super) tasks: BTreeMap<Pid, Arc<Task>>,
     pub(super) groups: BTreeMap<Pid, Arc<ProcessGroup>>,
+    /// `pids.max`. The host cannot enforce it, since its count takes in the Sentry's own threads.
+    pub limit: Option<u64>,
     last_pid: Pid,
     has_wrapped: bool,
     /// How many tasks there have ever been.
@@ -71,7 +73,7 @@ impl Registry {
 
     /// Never 1, which only a sandbox's init has.
     pub(super) fn allocate_pid(&mut self, pids: &Arc<PidNamespace>) -> SysResult<(Pid, Lease)> {
-        if self.tasks.len() >= MAX_TASKS {
+        if self.tasks.len() >= MAX_TASKS || self.limit.is_some_and(|limit| self.tasks.len() as u64 >= limit) {
             return Err(EAGAIN);
         }
         loop {

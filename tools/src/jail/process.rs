@@ -85,6 +85,7 @@ pub fn die_with_parent(link: BorrowedFd<'_>) -> Result<()> {
 
 /// Drops the parent's descriptors, environment, signal mask and process group.
 fn shed(inheritance: &Inheritance<'_>) -> Result<()> {
+    crate::logging::forget_files();
     rustix::stdio::dup2_stdin(inheritance.log)?;
     rustix::stdio::dup2_stdout(inheritance.log)?;
     rustix::stdio::dup2_stderr(inheritance.log)?;

@@ -8,8 +8,10 @@ use gofer::Owners;
 use sentry::config::{MountConfig, MountSource};
 use std::path::{Path, PathBuf};
 
+pub const FLAGS: [&str; 9] = ["ro", "rro", "rw", "noexec", "exec", "nosuid", "suid", "nodev", "dev"];
+
 /// Options that change nothing here: a bind is always recursive, and no mount ever propagates.
-const WITHOUT_EFFECT: [&str; 24] = [
+pub const WITHOUT_EFFECT: [&str; 24] = [
     "bind",
     "rbind",
     "defaults",
@@ -55,10 +57,16 @@ pub fn plan(bundle: &Path, spec: &Spec) -> Result<(Exports, Vec<MountConfig>)> {
     for mount in (!has_dev).then_some(&default_dev).into_iter().chain(&spec.mounts) {
         let target: PathBuf = Path::new("/").join(&mount.destination).components().collect();
         let config = translate(bundle, mount, &target, owners, &mut exports);
-        let Some(config) = config.with_context(|| format!("mount {}", target.display()))? else { continue };
+        let config = config.with_context(|| format!("mount {}", target.display()))?;
         let is_directory = !is_bind(mount) || bundle.join(&mount.source).is_dir();
         reserve_mount_point(&mounts, &mut exports, &target, is_directory);
         mounts.push(config);
+    }
+    let directory = Path::new(&spec.process.cwd);
+    if directory.parent().is_some()
+        && !mounts[1..].iter().any(|it| directory.starts_with(plan::target_of(it)))
+    {
+        reserve_mount_point(&mounts, &mut exports, directory, true);
     }
     exports.protect_nested(&mounts);
     let linux = &spec.linux;
@@ -91,17 +99,17 @@ fn reserve_mount_point(earlier: &[MountConfig], exports: &mut Exports, target: &
     }
 }
 
-/// `None` for a file system that the kernel lacks and that programs do without.
 fn translate(
     bundle: &Path,
     mount: &Mount,
     target: &Path,
     owners: Owners,
     exports: &mut Exports,
-) -> Result<Option<MountConfig>> {
+) -> Result<MountConfig> {
     ensure!(mount.uid_mappings.is_none(), "uidMappings is not supported");
     let mut config = plan::mount(target, MountSource::Proc);
     let (mut mode, mut uid, mut gid, mut size) = (0o1777, 0, 0, None);
+    let mut is_copied_up = false;
     for option in &mount.options {
         let invalid = || format!("invalid option {option}");
         match option.split_once('=').unwrap_or((option, "")) {
@@ -113,6 +121,7 @@ fn translate(
             ("uid", value) => uid = value.parse().with_context(invalid)?,
             ("gid", value) => gid = value.parse().with_context(invalid)?,
             ("size", value) => size = Some(parse_size(value).with_context(invalid)?).filter(|size| *size > 0),
+            (name @ ("tmpcopyup" | "notmpcopyup"), "") => is_copied_up = name == "tmpcopyup",
             ("ptmxmode", _) => {}
             (name, "") if WITHOUT_EFFECT.contains(&name) => {}
             _ => bail!("the option {option} is not supported"),
@@ -125,22 +134,20 @@ fn translate(
             MountSource::Host(exports.add(ExportPlan::new(source, !config.read_only, owners)))
         }
         "tmpfs" if target == Path::new("/dev") => MountSource::Dev,
+        "tmpfs" if is_copied_up => MountSource::CopiedUp(MountSource::Tmpfs { mode, uid, gid, size }.into()),
         "tmpfs" => MountSource::Tmpfs { mode, uid, gid, size },
         "proc" => MountSource::Proc,
         "sysfs" => MountSource::Sys,
         "devpts" => MountSource::DevPts,
         "mqueue" => MountSource::MessageQueues,
-        "cgroup" | "cgroup2" => {
-            log::info!("not supported: the {} mount at {}", mount.r#type, target.display());
-            return Ok(None);
-        }
+        "cgroup" | "cgroup2" => MountSource::Cgroup,
         other => bail!("the type \"{other}\" is not supported"),
     };
-    Ok(Some(config))
+    Ok(config)
 }
 
 /// As tmpfs reads it: bytes, a binary multiple, or a percentage of memory.
-fn parse_size(text: &str) -> Option<u64> {
+pub fn parse_size(text: &str) -> Option<u64> {
     let (digits, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit = match suffix.to_ascii_lowercase().as_str() {
         "" => 1,

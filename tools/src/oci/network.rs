@@ -8,14 +8,21 @@ use std::path::Path;
 
 pub const NAMESPACE: &str = "network";
 
+/// Whether the Sentry takes this `linux.sysctl`. The host's namespace takes all of `net`.
+pub fn is_sentrys(setting: &str) -> bool {
+    !setting.starts_with("net.") || setting == "net.core.somaxconn"
+}
+
 pub fn plan(bundle: &Path, spec: &Spec, policy: Option<Policy>) -> Result<NetworkPlan> {
     let namespace = match spec.linux.namespaces.iter().find(|namespace| namespace.r#type == NAMESPACE) {
         None => NetworkNamespace::Inherited,
         Some(namespace) if namespace.path.is_empty() => NetworkNamespace::New,
         Some(namespace) => NetworkNamespace::Joined(namespace.path.clone().into()),
     };
-    for name in spec.linux.sysctl.keys() {
-        ensure!(name.starts_with("net.") && !name.contains('/'), "linux.sysctl {name} is not supported");
+    let settings: Vec<_> =
+        spec.linux.sysctl.clone().into_iter().filter(|(name, _)| name.starts_with("net.")).collect();
+    for (name, _) in &settings {
+        ensure!(!name.contains('/'), "linux.sysctl {name} is not supported");
         ensure!(namespace != NetworkNamespace::Inherited, "linux.sysctl {name} needs a network namespace");
     }
     // An engine binds files of its own over these. Without one, the host's serve.
@@ -27,7 +34,7 @@ pub fn plan(bundle: &Path, spec: &Spec, policy: Option<Policy>) -> Result<Networ
         policy: policy.unwrap_or(Policy { reach: Reach::Everything, rules: Vec::new() }),
         resolver: network::resolver(&source(RESOLVER_FILE), &source(HOSTS_FILE)),
         namespace,
-        settings: spec.linux.sysctl.clone().into_iter().collect(),
+        settings,
         published: Vec::new(),
     })
 }

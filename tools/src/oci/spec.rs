@@ -1,31 +1,26 @@
 //! The parts of config.json that we honour. Unknown properties are ignored, as the specification requires.
 
+use crate::cgroup::Resources;
+use crate::container::hooks::Hooks;
 use anyhow::{Context, Result, bail};
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-/// Properties that confine a container or that it cannot do without, and that we do not implement.
-const REFUSED: [&str; 19] = [
-    "/hooks",
-    "/process/apparmorProfile",
+/// Properties that we do not implement.
+const REFUSED: [&str; 11] = [
     "/process/selinuxLabel",
-    "/linux/seccomp",
-    "/linux/uidMappings",
-    "/linux/gidMappings",
+    "/process/scheduler",
+    "/process/ioPriority",
+    "/process/execCPUAffinity",
     "/linux/timeOffsets",
-    "/linux/devices",
     "/linux/netDevices",
     "/linux/mountLabel",
     "/linux/intelRdt",
-    "/linux/resources/memory",
-    "/linux/resources/cpu",
-    "/linux/resources/pids",
-    "/linux/resources/blockIO",
-    "/linux/resources/hugepageLimits",
+    "/linux/memoryPolicy",
     "/linux/resources/network",
     "/linux/resources/rdma",
-    "/linux/resources/unified",
 ];
 
 #[derive(Deserialize)]
@@ -34,7 +29,14 @@ pub struct Spec {
     pub oci_version: String,
     pub root: Root,
     pub process: Process,
-    pub hostname: Option<String>,
+    #[serde(default)]
+    pub hostname: String,
+    #[serde(default)]
+    pub domainname: String,
+    #[serde(default)]
+    pub hooks: Hooks,
+    #[serde(default)]
+    pub annotations: BTreeMap<String, String>,
     #[serde(default)]
     pub mounts: Vec<Mount>,
     #[serde(default)]
@@ -56,9 +58,19 @@ pub struct Process {
     pub args: Vec<String>,
     pub env: Vec<String>,
     pub cwd: String,
-    pub capabilities: Capabilities,
+    pub capabilities: Option<Capabilities>,
     pub rlimits: Vec<Rlimit>,
     pub no_new_privileges: bool,
+    pub console_size: ConsoleSize,
+    pub oom_score_adj: Option<i32>,
+    pub apparmor_profile: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ConsoleSize {
+    pub height: u16,
+    pub width: u16,
 }
 
 #[derive(Default, Deserialize)]
@@ -104,9 +116,37 @@ pub struct Mount {
 #[serde(default, rename_all = "camelCase")]
 pub struct Linux {
     pub namespaces: Vec<Namespace>,
-    pub sysctl: std::collections::BTreeMap<String, String>,
+    pub sysctl: BTreeMap<String, String>,
     pub masked_paths: Vec<String>,
     pub readonly_paths: Vec<String>,
+    pub cgroups_path: String,
+    pub resources: Resources,
+    pub seccomp: super::seccomp::Profile,
+    pub devices: Vec<Device>,
+    pub uid_mappings: Vec<IdMapping>,
+    pub gid_mappings: Vec<IdMapping>,
+    pub rootfs_propagation: String,
+    pub personality: Personality,
+}
+
+#[derive(Deserialize)]
+pub struct Device {
+    pub path: String,
+}
+
+#[derive(PartialEq, Deserialize)]
+pub struct IdMapping {
+    #[serde(rename = "containerID")]
+    pub container_id: u32,
+    #[serde(rename = "hostID")]
+    pub host_id: u32,
+    pub size: u32,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Personality {
+    pub domain: String,
 }
 
 #[derive(Deserialize)]
@@ -128,24 +168,43 @@ fn is_blank(value: &Value) -> bool {
     }
 }
 
-impl Spec {
-    pub fn load(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-        Self::parse(&bytes).with_context(|| path.display().to_string())
+/// Go writes `null` for what is not set.
+fn drop_nulls(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Object(members) => {
+            members.retain(|_, member| !member.is_null());
+            members.values_mut().for_each(drop_nulls);
+        }
+        _ => {}
     }
+}
 
-    fn parse(bytes: &[u8]) -> Result<Self> {
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let spec: Self = serde_json::from_slice(bytes)?;
-        if !spec.oci_version.starts_with("1.") {
-            bail!("ociVersion {} is not supported", spec.oci_version);
-        }
-        let all: Value = serde_json::from_slice(bytes)?;
-        if let Some(name) =
-            REFUSED.iter().find(|name| all.pointer(name).is_some_and(|value| !is_blank(value)))
-        {
-            bail!("{} is not supported", name[1..].replace('/', "."));
-        }
-        Ok(spec)
+/// Reads a file that holds the part of a config.json at `pointer`. `-` is standard input.
+pub fn load<T: DeserializeOwned>(path: &Path, pointer: &str) -> Result<T> {
+    let bytes = if path == "-" {
+        std::io::read_to_string(std::io::stdin()).map(String::into_bytes)
+    } else {
+        std::fs::read(path)
+    };
+    let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
+    parse(&bytes, pointer).with_context(|| path.display().to_string())
+}
+
+pub fn load_resources(path: &Path) -> Result<Resources> {
+    load(path, "/linux/resources")
+}
+
+fn parse<T: DeserializeOwned>(bytes: &[u8], pointer: &str) -> Result<T> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let mut all: Value = serde_json::from_slice(bytes)?;
+    let is_asked_for = |name: &str| {
+        name.strip_prefix(pointer).and_then(|name| all.pointer(name)).is_some_and(|value| !is_blank(value))
+    };
+    if let Some(name) = REFUSED.iter().find(|name| is_asked_for(name)) {
+        bail!("{} is not supported", name[1..].replace('/', "."));
     }
+    drop_nulls(&mut all);
+    // Only an error in the text knows its line.
+    Ok(serde_json::from_value(all).or_else(|_| serde_json::from_slice(bytes))?)
 }

@@ -1,6 +1,6 @@
 //! The Sentry's process: it jails itself, boots the kernel, and does as the supervisor says.
 
-use crate::control::{Command, Proceed, ProcessId, Report, StreamKind};
+use crate::control::{Command, Proceed, ProcessId, Program, Prompt, Report, StreamKind};
 use crate::failure::{Failure, NOT_EXECUTABLE, NOT_FOUND, OWN_FAILURE};
 use crate::jail::{self, allowed, process::exit};
 use abi::{poll::Events, signal::Signal};
@@ -11,14 +11,14 @@ use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::thread::CapabilitySet;
 use sentry::config::{HostTerminal, KernelConfig, Stream, Streams, WindowSize};
 use sentry::{Child, Exit, Kernel, SpawnError};
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// Makes the host kill a guest's process, not the Sentry, when memory runs out.
-const STUB_OOM_SCORE: &[u8] = b"1000";
+/// Makes the host kill a guest's process, not the Sentry, when memory runs out: it is worth all of the memory.
+const STUB_OOM_HANDICAP: i32 = 1000;
 
 /// `caller` is the ids to map in this process's user namespace. Without them the supervisor maps others.
 pub fn main(
@@ -73,7 +73,8 @@ fn set_up(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<&'st
     // Every stub inherits its score from the first, and that from us.
     let mut own_score = [0; 8];
     let length = oom_score.read_at(&mut own_score, 0)?;
-    oom_score.write_at(STUB_OOM_SCORE, 0).context("cannot set oom_score_adj")?;
+    let stub_score = str::from_utf8(&own_score[..length])?.trim().parse::<i32>()?.min(0) + STUB_OOM_HANDICAP;
+    oom_score.write_at(stub_score.to_string().as_bytes(), 0).context("cannot set oom_score_adj")?;
     let platform = Platform::start(&options)?;
     oom_score.write_at(&own_score[..length], 0).context("cannot restore oom_score_adj")?;
     drop(oom_score);
@@ -100,12 +101,37 @@ impl Supervisor {
         Ok(wire::receive(&self.link)?)
     }
 
-    /// Reports the end of a process, and ends the sandbox if that was its first.
-    fn report_end(&self, id: ProcessId, report: Report) {
+    /// Ends the sandbox if the report is of the end of its first process.
+    fn report(&self, report: Report) {
         let _sending = self.sending.lock();
-        if wire::send(&self.link, &report, &[]).is_err() || id == ProcessId::FIRST {
+        let is_last =
+            matches!(report, Report::Exited(ProcessId::FIRST, _) | Report::NotSpawned(ProcessId::FIRST, _));
+        if wire::send(&self.link, &report, &[]).is_err() || is_last {
             exit(0);
         }
+    }
+}
+
+/// The processes that were started from outside and have not ended.
+#[derive(Default)]
+struct Children(Mutex<HashMap<ProcessId, Arc<Child>>>);
+
+impl Children {
+    fn all(&self) -> MutexGuard<'_, HashMap<ProcessId, Arc<Child>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn get(&self, id: ProcessId) -> Option<Arc<Child>> {
+        self.all().get(&id).cloned()
+    }
+
+    async fn follow(&self, id: ProcessId, child: Arc<Child>, supervisor: &Supervisor) {
+        let status = match child.wait().await {
+            Exit::Code(code) => code,
+            Exit::Killed(signal) => 128 + signal.number() as u8,
+        };
+        self.all().remove(&id);
+        supervisor.report(Report::Exited(id, status));
     }
 }
 
@@ -117,13 +143,22 @@ async fn serve(
 ) -> Result<std::convert::Infallible> {
     let gofer = gofer::Client::connect(gofer).context("the gofer did not start")?;
     let kernel = Kernel::boot(platform, config, gofer).map_err(|error| anyhow!(error.0))?;
-    let mut children = BTreeMap::<u32, Arc<Child>>::new();
+    let children: &'static Children = Box::leak(Box::default());
     loop {
         match supervisor.next_command().await? {
-            (Command::Spawn { id, config, streams, terminal }, fds) => {
-                match kernel.spawn(*config, join_streams(streams, terminal, fds)?).await {
-                    Ok(child) => drop(children.insert(id.0, Arc::new(child))),
-                    Err(error) => supervisor.report_end(id, Report::NotSpawned(id, spawn_failure(error))),
+            (Command::Spawn(id, program), fds) => {
+                let Program { config, streams, terminal } = *program;
+                let spawned = match join_streams(streams, terminal, fds) {
+                    Ok(streams) => kernel.spawn(config, streams).await.map_err(spawn_failure),
+                    Err(error) => Err(error.into()),
+                };
+                match spawned.map(Arc::new) {
+                    Ok(child) => {
+                        children.all().insert(id, child.clone());
+                        supervisor.report(Report::Spawned(id));
+                        runtime::spawn(children.follow(id, child, supervisor));
+                    }
+                    Err(failure) => supervisor.report(Report::NotSpawned(id, failure)),
                 }
             }
             (Command::Meter, mut fds) => {
@@ -132,24 +167,23 @@ async fn serve(
             (Command::Network, mut fds) => {
                 kernel.attach_network(fds.pop().context("the network gofer's link is missing")?)
             }
-            (Command::Start(id), _) => {
-                let Some(child) = children.get(&id.0).cloned() else { continue };
-                child.start();
-                runtime::spawn(async move {
-                    let status = match child.wait().await {
-                        Exit::Code(code) => code,
-                        Exit::Killed(signal) => 128 + signal.number() as u8,
-                    };
-                    supervisor.report_end(id, Report::Exited(id, status));
-                });
+            (Command::Start(id), _) => children.get(id).iter().for_each(|child| child.start()),
+            (Command::Prompt(id, prompt), _) => children.get(id).iter().for_each(|child| obey(child, prompt)),
+            (Command::SignalAll(number), _) => {
+                Signal::new(number).into_iter().for_each(|signal| kernel.signal_all(signal))
             }
-            (Command::Signal { id, number, whole_group }, _) => {
-                let (Some(child), Ok(signal)) = (children.get(&id.0), Signal::new(number)) else { continue };
-                if whole_group { child.signal_group(signal) } else { child.signal(signal) }
-            }
-            (Command::Resize(id, size), _) => {
-                children.get(&id.0).inspect(|child| child.resize_terminal(size));
-            }
+            (Command::Allow(allowance), _) => kernel.allow(allowance),
+            (Command::ListProcesses, _) => supervisor.report(Report::Processes(kernel.list_processes())),
+        }
+    }
+}
+
+fn obey(child: &Child, prompt: Prompt) {
+    match prompt {
+        Prompt::Resize(size) => child.resize_terminal(size),
+        Prompt::Signal { number, whole_group } => {
+            let Ok(signal) = Signal::new(number) else { return };
+            if whole_group { child.signal_group(signal) } else { child.signal(signal) }
         }
     }
 }

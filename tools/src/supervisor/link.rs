@@ -4,19 +4,22 @@ use anyhow::{Result, bail};
 use gofer::wire;
 use rustix::event::PollFlags;
 use rustix::fs::OFlags;
-use rustix::io::Errno;
 use serde::{Serialize, de::DeserializeOwned};
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// How many messages may wait beyond those that the socket holds.
 const MAX_UNSENT: usize = 1024;
-const MAX_REPORT: usize = 64 << 10;
+/// Room for a list of as many processes as a sandbox can have.
+const MAX_MESSAGE: usize = 8 << 20;
+const PIECE: usize = 64 << 10;
 
 pub struct Link {
     socket: OwnedFd,
     unsent: VecDeque<(Vec<u8>, Vec<OwnedFd>)>,
     received: Vec<u8>,
+    /// Those that came with the last message. `None` if the other end is not trusted to send any.
+    descriptors: Option<Vec<OwnedFd>>,
 }
 
 pub enum Arrival<T> {
@@ -30,7 +33,16 @@ pub enum Arrival<T> {
 impl Link {
     pub fn new(socket: OwnedFd) -> Result<Self> {
         rustix::fs::fcntl_setfl(&socket, OFlags::NONBLOCK)?;
-        Ok(Self { socket, unsent: VecDeque::new(), received: Vec::new() })
+        Ok(Self { socket, unsent: VecDeque::new(), received: Vec::new(), descriptors: None })
+    }
+
+    /// For a peer that is outside the sandbox.
+    pub fn accepting_descriptors(socket: OwnedFd) -> Result<Self> {
+        Ok(Self { descriptors: Some(Vec::new()), ..Self::new(socket)? })
+    }
+
+    pub fn take_descriptors(&mut self) -> Vec<OwnedFd> {
+        self.descriptors.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     /// What to poll for.
@@ -70,17 +82,25 @@ impl Link {
         loop {
             let end = match self.received.first_chunk().map(|header| wire::body_length(*header)) {
                 None => wire::HEADER,
-                Some(Ok(length @ 1..=MAX_REPORT)) => wire::HEADER + length,
+                Some(Ok(length @ 1..=MAX_MESSAGE)) => wire::HEADER + length,
                 Some(_) => return Arrival::End,
             };
             if self.received.len() == end {
                 let frame = std::mem::take(&mut self.received);
                 return wire::decode(&frame[wire::HEADER..]).map_or(Arrival::End, Arrival::Message);
             }
-            let mut piece = vec![0; end - self.received.len()];
-            match rustix::io::read(&self.socket, &mut piece[..]) {
+            let mut piece = vec![0; (end - self.received.len()).min(PIECE)];
+            let count = match &mut self.descriptors {
+                Some(fds) if self.received.is_empty() => wire::receive_some(self.socket.as_fd(), &mut piece)
+                    .map(|(count, new)| {
+                        *fds = new;
+                        count
+                    }),
+                _ => rustix::io::read(&self.socket, &mut piece[..]).map_err(Into::into),
+            };
+            match count {
                 Ok(count @ 1..) => self.received.extend(&piece[..count]),
-                Err(Errno::AGAIN | Errno::INTR) => return Arrival::Nothing,
+                Err(abi::errno::EAGAIN | abi::errno::EINTR) => return Arrival::Nothing,
                 _ => return Arrival::End,
             }
         }
@@ -112,7 +132,7 @@ mod tests {
             rustix::io::write(&far, &[byte]).unwrap();
         }
         assert!(matches!(link.receive::<String>(), Arrival::Message(text) if text == "hello"));
-        rustix::io::write(&far, &(1u32 << 20).to_le_bytes()).unwrap();
+        rustix::io::write(&far, &(9u32 << 20).to_le_bytes()).unwrap();
         assert!(matches!(link.receive::<String>(), Arrival::End));
     }
 

@@ -25,6 +25,21 @@ pub fn serve(link: OwnedFd, sentry: Pid) {
     }
 }
 
+/// The host's id of each stub, by its id in the Sentry's namespace.
+pub fn host_ids(sentry: Pid) -> HashMap<i32, i32> {
+    let mut meter = Meter { sentry, host_ids: HashMap::new() };
+    meter.survey();
+    meter.host_ids
+}
+
+/// The host's ids of the stubs.
+pub fn stubs(sentry: Pid) -> Vec<i32> {
+    let threads = fs::read_dir(format!("/proc/{sentry}/task")).into_iter().flatten().flatten();
+    let lists: String =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok()).collect();
+    lists.split_whitespace().filter_map(|word| word.parse().ok()).collect()
+}
+
 struct Meter {
     sentry: Pid,
     host_ids: HashMap<i32, i32>,
@@ -111,12 +126,9 @@ impl Meter {
     /// Learns of new stubs and forgets dead ones.
     fn survey(&mut self) {
         let known: HashMap<i32, i32> = self.host_ids.drain().map(|(stub, host_id)| (host_id, stub)).collect();
-        for thread in fs::read_dir(format!("/proc/{}/task", self.sentry)).into_iter().flatten().flatten() {
-            let children = fs::read_to_string(thread.path().join("children")).unwrap_or_default();
-            for host_id in children.split_whitespace().filter_map(|word| word.parse().ok()) {
-                if let Some(stub) = known.get(&host_id).copied().or_else(|| Some(self.status(host_id)?.0)) {
-                    self.host_ids.insert(stub, host_id);
-                }
+        for host_id in stubs(self.sentry) {
+            if let Some(stub) = known.get(&host_id).copied().or_else(|| Some(self.status(host_id)?.0)) {
+                self.host_ids.insert(stub, host_id);
             }
         }
     }

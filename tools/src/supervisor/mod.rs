@@ -1,31 +1,43 @@
-//! The process that the user started. It starts a sandbox, stands in for its first process (streams, terminal,
-//! signals, exit status), and takes every process of the sandbox with it when it ends.
+//! The process that the user or the engine started. It starts a sandbox, stands in for its first process (streams,
+//! terminal, signals, exit status), and takes every process of the sandbox with it when it ends.
 
+mod desk;
 mod events;
+mod jailed;
 mod link;
 mod meter;
 mod network;
+mod pause;
 mod relay;
+pub mod requests;
 pub mod signals;
+mod stand_in;
 mod streams;
 mod terminal;
 
+pub use desk::Desk;
+pub use stand_in::StandIn;
+
+use crate::cgroup::{Cgroup, Membership, Placement, Resources};
 use crate::control::{Command, Proceed, ProcessId, Report};
-use crate::failure::{Failure, NOT_FOUND, OWN_FAILURE};
-use crate::jail::process::{Inheritance, Process};
-use crate::plan::Plan;
+use crate::plan::{self, Limits, Plan};
 use crate::{host, jail, logging, roles};
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use gofer::wire;
-use link::{Arrival, Link};
+use jailed::{Jailed, failure_in};
 use network::NetworkGofer;
+use requests::{Status, Template};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
-use rustix::process::{Pid, Signal};
-use signals::{Received, Signals};
+use rustix::process::Pid;
+use sentry::config::{MountConfig, MountSource};
+use signals::Signals;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use streams::Attachment;
+
+/// The exit status of a sandbox that has had SIGKILL.
+pub const KILLED: u8 = 128 + libc::SIGKILL as u8;
+const GUEST_CGROUP: &str = "/sys/fs/cgroup";
 
 pub struct Sandbox {
     gofer: Jailed,
@@ -33,71 +45,49 @@ pub struct Sandbox {
     network: Option<NetworkGofer>,
     /// What they write to their standard error.
     log: File,
-    signals: Signals,
-    attachment: Attachment,
+    meter: Option<OwnedFd>,
+    stand_in: StandIn,
+    template: Template,
+    status: Status,
+    task_limit: Option<u64>,
+    /// Last, so that the processes have been killed when it is dropped.
+    _own_cgroup: Option<Membership>,
 }
 
-struct Jailed {
-    process: Process,
-    link: Link,
-    /// For the file gofer alone.
-    events: Option<events::FileEvents>,
-}
-
-impl Jailed {
-    /// `main` is given its end of the link, and may use `kept` too.
-    fn start(
-        new_user_namespace: bool,
-        log: &OwnedFd,
-        kept: &[BorrowedFd<'_>],
-        main: impl FnOnce(&OwnedFd) -> u8,
-    ) -> Result<Self> {
-        let (link, far_end) = wire::pair()?;
-        let inheritance = Inheritance { log: log.as_fd(), descriptors: &[&[far_end.as_fd()], kept].concat() };
-        Ok(Self {
-            process: Process::start(new_user_namespace, inheritance, || main(&far_end))?,
-            link: Link::new(link)?,
-            events: None,
-        })
-    }
-
-    /// How the sandbox ends, if this process has said so or has gone.
-    fn outcome(&mut self, role: &str) -> Option<Result<u8>> {
-        match self.link.receive() {
-            Arrival::Message(Report::File(event)) if self.events.is_some() => {
-                self.events.as_mut()?.take(event);
-                None
-            }
-            Arrival::Message(report) => Some(conclude(report)),
-            Arrival::Nothing => None,
-            Arrival::End => Some(Err(self.describe_end(role))),
-        }
-    }
-
-    /// Takes the events that are still on their way.
-    fn drain(&mut self) {
-        while let Some(events) = &mut self.events
-            && let Arrival::Message(Report::File(event)) = self.link.receive()
-        {
-            events.take(event);
-        }
-    }
-
-    fn describe_end(&mut self, role: &str) -> anyhow::Error {
-        self.process.kill();
-        match self.process.wait().map(|status| (status.terminating_signal(), status.exit_status())) {
-            Ok((Some(signal), _)) => anyhow!("the {role} was killed by signal {signal}"),
-            Ok((_, status)) => anyhow!("the {role} exited unexpectedly with status {}", status.unwrap_or(0)),
-            Err(error) => error,
-        }
-    }
+/// What the caller has prepared for a sandbox.
+#[derive(Default)]
+pub struct Surroundings<'a> {
+    /// The limits of a cgroup that this process has entered. They take the place of the plan's.
+    pub resources: Option<&'a Resources>,
+    /// The first process's descriptors from 3 up.
+    pub preserved: &'a [BorrowedFd<'static>],
 }
 
 impl Sandbox {
     /// Starts a sandbox and has it load the first process. No other thread may be running.
     pub fn create(plan: Plan) -> Result<Self> {
-        anyhow::ensure!(plan.limits == Default::default(), "limits are not supported");
+        if plan.limits == Limits::default() {
+            return Self::create_in(plan, Surroundings::default());
+        }
+        let resources = Resources::default().within(plan.limits)?;
+        let cgroup = Cgroup::enter(&Placement::Nearby, &resources, |_| Ok(()));
+        let cgroup = cgroup.context("cannot enforce the limits")?;
+        let surroundings = Surroundings { resources: Some(&resources), preserved: &[] };
+        Ok(Self { _own_cgroup: Some(cgroup), ..Self::create_in(plan, surroundings)? })
+    }
+
+    pub fn create_in(
+        mut plan: Plan,
+        Surroundings { resources, preserved }: Surroundings<'_>,
+    ) -> Result<Self> {
         let signals = Signals::intercept()?;
+        let allowance = resources.map(|resources| host::allowance(resources.task_limit().flatten()));
+        if let Some(bytes) = allowance.and_then(|allowance| allowance.memory_bytes) {
+            plan.kernel.memory_bytes = bytes;
+        }
+        if plan.limits != Limits::default() {
+            show_limits(&mut plan.kernel.mounts);
+        }
         let privileged = host::is_privileged();
         let ids = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let caller = Some(ids).filter(|_| !privileged);
@@ -117,44 +107,91 @@ impl Sandbox {
         if privileged {
             jail::map_root(&sentry.process.pid().to_string(), host::NOBODY, host::NOBODY, true)?;
         }
-        // If the Sentry has failed already, `supervise` finds out why.
-        let options = platform::Options { backend: plan.backend, cpu_quota: host::cpu_quota() };
-        sentry.link.send(&Proceed(options), Vec::new())?;
+        // If the Sentry has failed already, `attend` finds out why.
+        let cpu_quota = allowance.map_or_else(host::cpu_quota, |allowance| allowance.cpu).map(host::cores);
+        sentry.link.send(&Proceed(platform::Options { backend: plan.backend, cpu_quota }), Vec::new())?;
+        if let Some(allowance) = allowance {
+            sentry.link.send(&Command::Allow(allowance), Vec::new())?;
+        }
         if let Some(link) = network_link {
             sentry.link.send(&Command::Network, vec![link])?;
         }
         network.as_mut().map(NetworkGofer::await_ready).transpose()?;
 
-        let (attachment, lent) = Attachment::new(plan.terminal)?;
-        let (config, terminal) = (Box::new(plan.process), attachment.window_size());
-        let spawn = Command::Spawn { id: ProcessId::FIRST, config, streams: lent.kinds, terminal };
-        sentry.link.send(&spawn, lent.fds)?;
-        Ok(Self { gofer, sentry, network, log: log.into(), signals, attachment })
+        let template = Template { config: plan.process.clone(), terminal: plan.terminal };
+        let (stand_in, program, fds) = StandIn::new(signals, plan.process, plan.terminal, preserved)?;
+        sentry.link.send(&Command::Spawn(ProcessId::FIRST, program), fds)?;
+        let (meter, far_end) = wire::pair()?;
+        sentry.link.send(&Command::Meter, vec![far_end])?;
+        Ok(Self {
+            gofer,
+            sentry,
+            network,
+            log: log.into(),
+            meter: Some(meter),
+            stand_in,
+            template,
+            status: Status::Creating,
+            task_limit: allowance.and_then(|allowance| allowance.tasks),
+            _own_cgroup: None,
+        })
     }
 
-    /// To kill this process is to end the sandbox. If a container has a network namespace, this process is in it,
-    /// as an engine's hooks expect.
-    pub fn pid(&self) -> Pid {
+    /// A process in the network namespace that is the container's, unless that is ours.
+    pub fn network_holder(&self) -> Option<Pid> {
         let holder = self.network.as_ref().filter(|network| network.holds_namespace);
-        holder.map_or(&self.sentry, |network| &network.jailed).process.pid()
+        holder.map(|network| network.jailed.process.pid())
+    }
+
+    /// Waits until the mounts are in place and the first process is ready to start.
+    pub fn await_loading(&mut self) -> Result<()> {
+        while self.status == Status::Creating {
+            let outcome = self.attend(None);
+            if outcome.inspect_err(|_| logging::relay(&self.log))?.is_some() {
+                bail!("the container was killed before it started");
+            }
+        }
+        Ok(())
+    }
+
+    pub fn start(&mut self) -> Result<()> {
+        self.status = Status::Running;
+        self.send(Command::Start(ProcessId::FIRST))
+    }
+
+    /// Ends the sandbox, whatever state it is in and whether or not the Sentry obeys.
+    fn kill(&mut self) {
+        self.status = Status::Stopped;
+        self.sentry.process.kill();
     }
 
     /// Runs the first process to its end, and returns its status as a shell would give it.
     pub fn run(mut self) -> Result<u8> {
-        let ((meter, far_end), sentry) = (wire::pair()?, self.sentry.process.pid());
-        self.sentry.link.send(&Command::Meter, vec![far_end])?;
-        self.send(Command::Start(ProcessId::FIRST))?;
-        std::thread::Builder::new()
-            .spawn(move || meter::serve(meter, sentry))
-            .context("cannot start a thread")?;
-        let outcome = self.supervise();
+        self.start()?;
+        self.serve(None)
+    }
+
+    /// The same, for a sandbox that has been started or that a client of `desk` will start.
+    pub fn serve(mut self, mut desk: Option<Desk<'_>>) -> Result<u8> {
+        let sentry = self.sentry.process.pid();
+        if let Some(link) = self.meter.take() {
+            let serve = move || meter::serve(link, sentry);
+            std::thread::Builder::new().spawn(serve).context("cannot start a thread")?;
+        }
+        let outcome = loop {
+            if let Some(outcome) = self.attend(desk.as_mut()).transpose() {
+                break outcome;
+            }
+        };
         self.sentry.process.kill();
         // It may have been reaped above. Nobody waits for the gofer, whose exit is slow.
         let _ = self.sentry.process.wait();
+        self.gofer.process.kill();
         self.network.iter_mut().for_each(NetworkGofer::stop);
         self.gofer.drain();
+        drop(desk);
         logging::relay(&self.log);
-        self.attachment.finish();
+        self.stand_in.finish();
         outcome
     }
 
@@ -162,61 +199,67 @@ impl Sandbox {
         self.sentry.link.send(&command, Vec::new())
     }
 
-    /// No step waits for the Sentry or lasts as long as it likes, so signals always get their turn.
-    fn supervise(&mut self) -> Result<u8> {
-        loop {
-            let network = self.network.as_ref().map_or(&self.gofer, |network| &network.jailed);
-            let mut polled = [
-                PollFd::new(&self.log, PollFlags::IN),
-                PollFd::from_borrowed_fd(self.signals.as_fd(), PollFlags::IN),
-                PollFd::new(&self.sentry.link, self.sentry.link.interest()),
-                PollFd::new(&self.gofer.link, PollFlags::IN),
-                PollFd::new(&network.link, PollFlags::IN),
-            ];
-            rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))
-                .context("cannot wait for the sandbox")?;
-            let [log, signal, sentry, gofer, network] = polled.map(|source| !source.revents().is_empty());
-            if log {
-                logging::relay(&self.log);
-            }
-            if signal && let Some(received) = self.signals.next() {
-                self.forward(received)?;
-            }
-            self.sentry.link.flush();
-            if network && let Some(outcome) = self.network.as_mut().and_then(NetworkGofer::outcome) {
-                return outcome;
-            }
-            // The gofer's failure comes first, since it makes the Sentry fail too.
-            if (gofer || sentry)
-                && let Some(outcome) = self.gofer.outcome("gofer").or_else(|| self.sentry.outcome("Sentry"))
-            {
-                return outcome;
-            }
+    /// Waits for something to happen, and returns the exit status if the sandbox has ended. No step waits for the
+    /// Sentry or lasts as long as it likes, so signals and clients always get their turn.
+    fn attend(&mut self, mut desk: Option<&mut Desk<'_>>) -> Result<Option<u8>> {
+        let network = self.network.as_ref().map_or(&self.gofer, |network| &network.jailed);
+        let mut polled = vec![
+            PollFd::new(&self.log, PollFlags::IN),
+            PollFd::new(&self.stand_in, PollFlags::IN),
+            PollFd::new(&self.sentry.link, self.sentry.link.interest()),
+            PollFd::new(&self.gofer.link, PollFlags::IN),
+            PollFd::new(&network.link, PollFlags::IN),
+        ];
+        polled.extend(desk.iter().flat_map(|desk| desk.sources()));
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))
+            .context("cannot wait for the sandbox")?;
+        let ready: Vec<_> = polled.iter().map(|source| !source.revents().is_empty()).collect();
+        let [log, signal, sentry, gofer, network, ref clients @ ..] = ready[..] else { return Ok(None) };
+        if log {
+            logging::relay(&self.log);
         }
-    }
-
-    fn forward(&mut self, Received { number, from_terminal }: Received) -> Result<()> {
-        let id = ProcessId::FIRST;
-        let resize = |sandbox: &Self| sandbox.attachment.window_size().map(|size| Command::Resize(id, size));
-        if number == libc::SIGTSTP {
-            self.send(Command::Signal { id, number: libc::SIGSTOP, whole_group: true })?;
-            // To signal oneself cannot fail. It returns once the caller's shell lets us go on.
-            self.attachment.while_detached(|| {
-                let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::STOP);
-            });
-            return resize(self).map_or(Ok(()), |command| self.send(command));
+        if signal {
+            let link = &mut self.sentry.link;
+            self.stand_in
+                .forward(|prompt| link.send(&Command::Prompt(ProcessId::FIRST, prompt), Vec::new()))?;
         }
-        let signal = Command::Signal { id, number, whole_group: from_terminal || number == libc::SIGCONT };
-        self.send((number == libc::SIGWINCH).then(|| resize(self)).flatten().unwrap_or(signal))
+        if let Some(desk) = &mut desk {
+            desk.serve(self, clients);
+        }
+        if self.status == Status::Stopped {
+            return Ok(Some(KILLED));
+        }
+        self.sentry.link.flush();
+        if network && let Some(failure) = self.network.as_mut().and_then(NetworkGofer::failure) {
+            return Err(failure);
+        }
+        if !gofer && !sentry {
+            return Ok(None);
+        }
+        // The gofer's failure comes first, since it makes the Sentry fail too.
+        if let Some(failure) = self.gofer.failure("gofer") {
+            return Err(failure);
+        }
+        match self.sentry.report("Sentry")? {
+            Some(Report::Exited(ProcessId::FIRST, status)) => return Ok(Some(status)),
+            Some(Report::Spawned(ProcessId::FIRST)) if self.status == Status::Creating => {
+                self.status = Status::Created
+            }
+            Some(report @ (Report::Ready | Report::Failed(_) | Report::NotSpawned(ProcessId::FIRST, _))) => {
+                return Err(failure_in(report));
+            }
+            Some(report) => desk.map_or((), |desk| desk.hear(self, report)),
+            None => {}
+        }
+        Ok(None)
     }
 }
 
-fn conclude(report: Report) -> Result<u8> {
-    match report {
-        Report::Exited(_, status) => Ok(status),
-        Report::Ready | Report::File(_) => bail!("a process of the sandbox spoke out of turn"),
-        Report::Failed(failure) | Report::NotSpawned(_, failure) => {
-            bail!(Failure { status: failure.status.clamp(OWN_FAILURE, NOT_FOUND), ..failure })
-        }
+/// Mounts the files in which runtimes look for their limits, if there is a place for them and it is free.
+fn show_limits(mounts: &mut Vec<MountConfig>) {
+    let above =
+        mounts.iter().rfind(|mount| std::path::Path::new(GUEST_CGROUP).starts_with(plan::target_of(mount)));
+    if above.is_some_and(|mount| matches!(mount.source, MountSource::Sys)) {
+        mounts.push(MountConfig { read_only: true, ..plan::mount(GUEST_CGROUP, MountSource::Cgroup) });
     }
 }

@@ -1,7 +1,7 @@
 //! Starting and ending the network gofer.
 
+use super::jailed::{Jailed, failure_in};
 use super::link::Arrival;
-use super::{Jailed, conclude};
 use crate::control::Report;
 use crate::network::{NetworkNamespace, NetworkPlan};
 use crate::roles;
@@ -39,15 +39,15 @@ impl NetworkGofer {
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))?;
             match self.jailed.link.receive() {
                 Arrival::Message(Report::Ready) => return Ok(()),
-                Arrival::Message(report) => return conclude(report).map(drop),
+                Arrival::Message(report) => return Err(failure_in(report)),
                 Arrival::End => return Err(self.jailed.describe_end(ROLE)),
                 Arrival::Nothing => {}
             }
         }
     }
 
-    pub fn outcome(&mut self) -> Option<Result<u8>> {
-        self.jailed.outcome(ROLE)
+    pub fn failure(&mut self) -> Option<anyhow::Error> {
+        self.jailed.failure(ROLE)
     }
 
     /// Once this returns, its ports are free.

@@ -1,4 +1,4 @@
-//! Connecting the first process to the caller's standard streams.
+//! Connecting a process to the caller's standard streams.
 //!
 //! A regular file is lent as it is. A pipe is opened again, so that the Sentry can have it non-blocking without
 //! the caller's description changing, and so that input is consumed only when a guest reads. All else is relayed.
@@ -40,8 +40,13 @@ fn is_same_file(a: &Stat, b: &Stat) -> bool {
     (a.st_dev, a.st_ino) == (b.st_dev, b.st_ino)
 }
 
+fn is_null(status: &Stat) -> bool {
+    FileType::from_raw_mode(status.st_mode).is_char_device() && status.st_rdev == rustix::fs::makedev(1, 3)
+}
+
 impl Attachment {
-    pub fn new(terminal_use: TerminalUse) -> Result<(Self, Lent)> {
+    /// `preserved` become the descriptors from 3 up.
+    pub fn new(terminal_use: TerminalUse, preserved: &[BorrowedFd<'static>]) -> Result<(Self, Lent)> {
         let streams = [stdin(), stdout(), stderr()];
         let status =
             [rustix::fs::fstat(stdin())?, rustix::fs::fstat(stdout())?, rustix::fs::fstat(stderr())?];
@@ -62,9 +67,7 @@ impl Attachment {
             let file_type = FileType::from_raw_mode(status[index].st_mode);
             let kind = match file_type {
                 _ if on_terminal[index] => StreamKind::Terminal,
-                FileType::CharacterDevice if status[index].st_rdev == rustix::fs::makedev(1, 3) => {
-                    StreamKind::Null
-                }
+                _ if is_null(&status[index]) => StreamKind::Null,
                 FileType::Directory => bail!("{} is a directory", NAMES[index]),
                 // One description keeps the two in order. A regular file's descriptors share theirs already.
                 _ if index == 2
@@ -81,10 +84,28 @@ impl Attachment {
             };
             lent.kinds.push(kind);
         }
+        for fd in preserved {
+            let failed = || format!("cannot preserve descriptor {}", fd.as_raw_fd());
+            let kept = attachment.preserve(*fd).with_context(failed)?;
+            lent.kinds.push(if kept.is_some() { StreamKind::Host } else { StreamKind::Null });
+            lent.fds.extend(kept);
+        }
         if let Some(screen) = screen {
             lent.fds.push(attachment.relay_terminal(streams[screen], on_terminal[0])?);
         }
         Ok((attachment, lent))
+    }
+
+    /// `None` for /dev/null.
+    fn preserve(&mut self, fd: BorrowedFd<'static>) -> Result<Option<OwnedFd>> {
+        let (status, access) = (rustix::fs::fstat(fd)?, rustix::fs::fcntl_getfl(fd)? & OFlags::RWMODE);
+        match FileType::from_raw_mode(status.st_mode) {
+            _ if is_null(&status) => Ok(None),
+            file_type @ (FileType::RegularFile | FileType::Fifo) => {
+                self.lend(fd, file_type, access == OFlags::RDONLY).map(Some)
+            }
+            _ => bail!("it is not a regular file or a pipe"),
+        }
     }
 
     fn lend(&mut self, stream: BorrowedFd<'static>, file_type: FileType, is_input: bool) -> Result<OwnedFd> {
@@ -142,7 +163,7 @@ impl Attachment {
         }
     }
 
-    /// Waits for the last output to reach the caller. The Sentry must have ended.
+    /// Waits for the last output to reach the caller. The process must have ended.
     pub fn finish(self) {
         if self.raw_mode.is_none() {
             // The reader may never take it, and there is no guest left to take signals.

@@ -1,13 +1,9 @@
 //! `cloison delete`
 
 use crate::cli::Global;
-use crate::oci::state::Container;
-use anyhow::{Result, bail, ensure};
-use rustix::process::{Signal, pidfd_send_signal};
-use std::time::{Duration, Instant};
-
-const PATIENCE: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(2);
+use crate::container::Container;
+use crate::supervisor::requests::Status;
+use anyhow::{Result, ensure};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  cloison delete --force web")]
@@ -15,22 +11,19 @@ pub struct Arguments {
     /// Kill the container if it is running, and succeed if there is none
     #[arg(short, long)]
     force: bool,
+    /// The container
     id: String,
 }
 
 pub fn run(global: &Global, Arguments { force, id }: Arguments) -> Result<u8> {
-    let Some(container) = Container::open(global, &id)? else {
-        return if force { Ok(0) } else { bail!("container {id} does not exist") };
-    };
-    let started = Instant::now();
-    while !container.try_claim() {
-        ensure!(force, "container {id} is running: use --force to kill it");
-        ensure!(started.elapsed() < PATIENCE, "the supervisor of container {id} does not exit");
-        if let Some(sentry) = container.sentry()? {
-            // It may have exited since.
-            let _ = pidfd_send_signal(sentry, Signal::KILL);
-        }
-        std::thread::sleep(PAUSE);
+    if force {
+        return Container::find(global, &id)?.iter().try_for_each(Container::destroy).map(|()| 0);
     }
-    container.remove().map(|()| 0)
+    let container = Container::open(global, &id)?;
+    let status = container.record()?.status;
+    ensure!(
+        matches!(status, Status::Created | Status::Stopped),
+        "container {id} is {status}: use --force to kill it"
+    );
+    container.destroy().map(|()| 0)
 }

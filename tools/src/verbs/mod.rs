@@ -1,9 +1,27 @@
 //! One module a verb. Each `run` returns the exit status.
 
 pub mod completions;
+pub mod create;
 pub mod delete;
 pub mod do_command;
 pub mod doctor;
+pub mod events;
+pub mod exec;
+pub mod features;
+pub mod kill;
+pub mod list;
+mod output;
+pub mod pause;
 pub mod policy;
+pub mod ps;
 pub mod review;
 pub mod run;
+pub mod spec;
+pub mod start;
+pub mod update;
+
+#[derive(clap::Args)]
+pub struct Target {
+    /// The container
+    id: String,
+}

@@ -1,31 +1,28 @@
 //! `cloison run`
 
+use super::{Target, create, start};
 use crate::cli::Global;
-use crate::oci::{self, state::Container};
-use crate::supervisor::Sandbox;
+use crate::container::Mode;
 use anyhow::Result;
-use std::path::PathBuf;
 
 #[derive(clap::Args)]
+#[group(id = "run")]
 #[command(after_help = "Example:\n  cloison run --bundle ./bundle web")]
 pub struct Arguments {
-    /// The directory that holds config.json
-    #[arg(short, long, value_name = "DIR", default_value = ".")]
-    bundle: PathBuf,
-    /// A name for the container, unique on this host
-    id: String,
+    /// Return once the container runs. It stays until it is deleted
+    #[arg(short, long)]
+    detach: bool,
+    /// Do not delete the container when it ends
+    #[arg(long)]
+    keep: bool,
     #[command(flatten)]
-    network: crate::network::PolicyArguments,
+    creation: create::Arguments,
 }
 
-pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
-    let bundle = std::path::absolute(&arguments.bundle)?;
-    let plan = oci::plan_bundle(global, &bundle, arguments.network.policy())?;
-    let container = Container::create(global, &arguments.id)?;
-    let outcome = Sandbox::create(plan).and_then(|sandbox| {
-        container.record(&bundle, sandbox.pid())?;
-        sandbox.run()
-    });
-    let removal = container.remove();
-    outcome.and_then(|status| removal.map(|()| status))
+pub fn run(global: &Global, Arguments { detach, keep, creation }: Arguments) -> Result<u8> {
+    if !detach {
+        return creation.launch(global, Mode::Foreground { keep });
+    }
+    creation.launch(global, Mode::Detached)?;
+    start::run(global, Target { id: creation.id })
 }

@@ -124,13 +124,24 @@ impl Subject for About {
     }
 }
 
+/// Writes a file below /proc/sys, named with dots, whether or not /proc is mounted.
+pub(super) fn set(task: &Task, name: &str, value: &str) -> SysResult<()> {
+    let step = |node: Arc<dyn crate::vfs::Inode>, name: &str| {
+        node.as_directory().ok_or(ENOTDIR)?.lookup(task, name.as_bytes(), b"")
+    };
+    let node = ["sys"].into_iter().chain(name.split('.')).try_fold(new(task).root(), step)?;
+    let file = node.open(task, abi::file::OpenFlags::WRONLY)?;
+    let crate::vfs::Io::Content(content) = file.io() else { return Err(EINVAL) };
+    content.write_at(task, 0, &mut value.as_bytes()).map(drop)
+}
+
 fn link_to(path: impl ToString) -> SysResult<LinkTarget> {
     Ok(LinkTarget::Path(path.to_string().into_bytes()))
 }
 
 static ROOT: Item<About> = Numbered(
     &[
-        ("cgroups", File(0o444, |_, _| line("#subsys_name\thierarchy\tnum_cgroups\tenabled"))),
+        ("cgroups", File(0o444, |_, _| line(super::cgroup::CONTROLLERS))),
         ("cmdline", File(0o444, |_, _| line(""))),
         ("config.gz", File(0o444, config::compressed)),
         ("cpuinfo", File(0o444, system::processors)),

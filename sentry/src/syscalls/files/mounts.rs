@@ -102,7 +102,7 @@ fn remount(task: &Task, target: &Location, flags: MountFlags, options: &[u8]) ->
         match (tmpfs, option.split_once('=')) {
             _ if option.is_empty() || current.split(',').any(|current| current == option) => {}
             (Some(tmpfs), Some(("size", size))) => {
-                resize = Some((tmpfs, parse_size(size, task.kernel.config.memory_bytes).ok_or(EINVAL)?))
+                resize = Some((tmpfs, parse_size(size, task.kernel.memory_bytes()).ok_or(EINVAL)?))
             }
             // These are for a new root alone.
             (Some(_), Some(("mode" | "uid" | "gid", _))) => {}
@@ -143,7 +143,7 @@ fn new_tmpfs(task: &Task, options: &str) -> SysResult<Arc<Tmpfs>> {
             ("mode", value) => root.mode = u32::from_str_radix(value, 8).or(Err(EINVAL))? & mode::ALL,
             ("uid", value) => root.uid = task.given_uid(value.parse().or(Err(EINVAL))?)?,
             ("gid", value) => root.gid = task.given_gid(value.parse().or(Err(EINVAL))?)?,
-            ("size", value) => size = Some(parse_size(value, task.kernel.config.memory_bytes).ok_or(EINVAL)?),
+            ("size", value) => size = Some(parse_size(value, task.kernel.memory_bytes()).ok_or(EINVAL)?),
             ("inode64" | "noswap", "") => {}
             _ => return Err(unsupported("this option of tmpfs", EINVAL)),
         }

@@ -92,6 +92,7 @@ fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]
         read_only_paths: Vec::new(),
         memory_bytes: host::memory_bytes(),
         strace: global.strace,
+        ..Default::default()
     };
     // These are the guest kernel's capabilities, and mean nothing on the host.
     let (all, none) = (Caps::all().bits(), 0);

@@ -1,0 +1,206 @@
+//! A sandbox's cgroup on the host, of version 1 or 2. The supervisor joins it before it forks, so it holds every
+//! process of the sandbox.
+
+mod layout;
+mod resources;
+mod settings;
+mod statistics;
+mod systemd;
+
+pub use resources::Resources;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use layout::{Hierarchy, UNIFIED};
+use serde::{Deserialize, Serialize};
+use settings::Setting;
+use std::fs;
+use std::io::{self, ErrorKind, Write};
+use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, Instant};
+use systemd::Scope;
+
+/// How long killed processes may take to leave.
+const PATIENCE: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_millis(2);
+const PREFIX: &str = "cloison-";
+
+/// Where a cgroup is to be.
+pub enum Placement {
+    /// As near to the caller's own as the host allows.
+    Nearby,
+    /// From the root of each hierarchy if it is absolute, else like `Nearby`.
+    Path(PathBuf),
+    /// `slice:prefix:name`
+    Systemd(String),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Cgroup {
+    groups: Vec<Group>,
+    scope: Option<Scope>,
+}
+
+/// Its part in one hierarchy.
+#[derive(Clone, Serialize, Deserialize)]
+struct Group {
+    hierarchy: Hierarchy,
+    directory: PathBuf,
+}
+
+/// This process is in a cgroup of its making. Dropping it leaves the cgroup and removes it.
+pub struct Membership(pub Cgroup);
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        // systemd removes a scope when its last process has gone.
+        if self.0.scope.is_none()
+            && let Err(error) = self.0.leave().and_then(|()| self.0.remove())
+        {
+            log::warn!("{}", crate::failure::Failure::from(error));
+        }
+    }
+}
+
+/// A cgroup's files cannot be made, and take a value in one write.
+fn write(path: &Path, value: &str) -> io::Result<()> {
+    fs::File::options().write(true).open(path)?.write_all(value.as_bytes())
+}
+
+fn read(path: &Path) -> String {
+    fs::read_to_string(path).unwrap_or_default().trim().into()
+}
+
+impl Cgroup {
+    /// Puts this process in a new cgroup with these limits. `announce` hears of it before it exists, so that
+    /// whoever cleans up after a crash knows of it. No other thread may be running.
+    pub fn enter(
+        placement: &Placement,
+        resources: &Resources,
+        announce: impl Fn(&Self) -> Result<()>,
+    ) -> Result<Membership> {
+        let hierarchies = layout::discover()?;
+        let name = format!("{PREFIX}{}", std::process::id());
+        let cgroup = match placement {
+            Placement::Systemd(path) => Self::in_scope(Scope::parse(path, &name)?, hierarchies, resources)?,
+            Placement::Path(path) => Self::at(path, hierarchies)?,
+            Placement::Nearby if systemd::must_ask_for_nearby(&hierarchies) => {
+                Self::in_scope(Scope::parse("::", &name)?, hierarchies, resources)?
+            }
+            Placement::Nearby => {
+                let mut cgroup = Self::at(name.as_ref(), hierarchies)?;
+                // Of version 1, a user may have been given only some.
+                cgroup.groups.retain(|group| group.directory.parent().is_some_and(layout::is_writable));
+                ensure!(!cgroup.groups.is_empty(), "no cgroup is delegated to this user");
+                cgroup.groups.iter().filter_map(|group| group.directory.parent()).for_each(sweep);
+                cgroup
+            }
+        };
+        announce(&cgroup)?;
+        let membership = Membership(cgroup);
+        for group in &membership.0.groups {
+            let failed = || format!("cannot make the cgroup {}", group.directory.display());
+            group.hierarchy.make(&group.directory).with_context(failed)?;
+        }
+        membership.0.write_settings(resources)?;
+        for group in &membership.0.groups {
+            // To move one thread, and that oneself, is the one move that does not wait for every core.
+            let members = if group.hierarchy.is_unified() { "cgroup.procs" } else { "tasks" };
+            write(&group.directory.join(members), "0")
+                .with_context(|| format!("cannot join the cgroup {}", group.directory.display()))?;
+        }
+        Ok(membership)
+    }
+
+    fn at(path: &Path, hierarchies: Vec<Hierarchy>) -> Result<Self> {
+        ensure!(
+            path.file_name().is_some() && path.components().all(|part| part != Component::ParentDir),
+            "invalid cgroup path {}",
+            path.display()
+        );
+        let locate = |hierarchy: Hierarchy| {
+            let directory = match path.strip_prefix("/") {
+                Ok(path) => hierarchy.mount.join(path),
+                Err(_) => hierarchy.nearest_parent().join(path),
+            };
+            let is_empty = read(&directory.join("cgroup.procs")).is_empty();
+            ensure!(is_empty, "the cgroup {} is in use", directory.display());
+            Ok(Group { hierarchy, directory })
+        };
+        Ok(Self { groups: hierarchies.into_iter().map(locate).collect::<Result<_>>()?, scope: None })
+    }
+
+    fn in_scope(scope: Scope, hierarchies: Vec<Hierarchy>, resources: &Resources) -> Result<Self> {
+        let path = scope.start(resources, hierarchies[0].is_unified())?;
+        let locate = |hierarchy: Hierarchy| Group { directory: hierarchy.mount.join(&path), hierarchy };
+        Ok(Self { groups: hierarchies.into_iter().map(locate).collect(), scope: Some(scope) })
+    }
+
+    fn is_unified(&self) -> bool {
+        self.groups.iter().any(|group| group.hierarchy.is_unified())
+    }
+
+    /// Where a file such as `memory.stat` is, if its controller is mounted.
+    fn path_of(&self, file: &str) -> Option<PathBuf> {
+        let controller = file.split('.').next()?;
+        let serves = |name: &str| name == controller || name == UNIFIED;
+        let group = self.groups.iter().find(|group| group.hierarchy.controllers.split(',').any(serves))?;
+        Some(group.directory.join(file))
+    }
+
+    /// Changes the limits that `resources` names.
+    pub fn update(&self, resources: &Resources) -> Result<()> {
+        self.write_settings(resources)?;
+        self.scope.iter().try_for_each(|scope| scope.update(resources, self.is_unified()))
+    }
+
+    fn write_settings(&self, resources: &Resources) -> Result<()> {
+        let apply = |Setting { files, value }: &Setting| {
+            let path = files.iter().filter_map(|file| self.path_of(file)).find(|path| path.exists());
+            let path = path.ok_or_else(|| anyhow!("this host gives the cgroup no {}", files[0]))?;
+            write(&path, value).with_context(|| format!("cannot set {} to {value}", files[0]))
+        };
+        let settings = settings::list(resources, self.is_unified())?;
+        // Some values are valid only once a later one is in place, as a memory limit above the old one for swap.
+        let refused: Vec<_> = settings.iter().filter(|setting| apply(setting).is_err()).collect();
+        refused.into_iter().try_for_each(apply)
+    }
+
+    fn leave(&self) -> Result<()> {
+        let own_pid = std::process::id().to_string();
+        for Group { hierarchy, directory } in &self.groups {
+            if read(&directory.join("cgroup.procs")).lines().any(|pid| pid == own_pid) {
+                write(&hierarchy.origin.join("cgroup.procs"), "0")
+                    .with_context(|| format!("cannot leave the cgroup {}", directory.display()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for its processes, which must have been killed, to go.
+    pub fn remove(&self) -> Result<()> {
+        let started = Instant::now();
+        self.scope.iter().for_each(Scope::stop);
+        for Group { directory, .. } in &self.groups {
+            while let Err(error) = fs::remove_dir(directory) {
+                match error.kind() {
+                    ErrorKind::ResourceBusy if started.elapsed() < PATIENCE => std::thread::sleep(PAUSE),
+                    _ if !directory.exists() => break,
+                    _ => Err(error).with_context(|| format!("cannot remove {}", directory.display()))?,
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Removes the empty cgroups of supervisors that were killed.
+fn sweep(parent: &Path) {
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        let name = entry.file_name();
+        if let Some(pid) = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse::<u32>().ok())
+            && !Path::new("/proc").join(pid.to_string()).exists()
+        {
+            let _ = fs::remove_dir(entry.path());
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The systemd driver: a transient scope that systemd delegates to us, asked for with its own `busctl`.
+
+use super::layout::{self, Hierarchy};
+use super::resources::{DEFAULT_PERIOD, Resources};
+use super::settings::cpu_weight;
+use super::{PATIENCE, PAUSE, read};
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+const MANAGER: [&str; 3] =
+    ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"];
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Scope {
+    unit: String,
+    /// Empty for the manager's default.
+    slice: String,
+    /// It belongs to the user's manager, not the system's.
+    is_users: bool,
+}
+
+/// A name, a D-Bus type and a value, as `busctl` takes them.
+type Property = (&'static str, &'static str, String);
+
+/// Whether the caller can make no cgroup beside its own, but has a manager that can.
+pub fn must_ask_for_nearby(hierarchies: &[Hierarchy]) -> bool {
+    let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
+    matches!(hierarchies, [only] if only.is_unified() && !layout::is_writable(only.nearest_parent()))
+        && runtime.is_some_and(|runtime| runtime.join("systemd").is_dir())
+}
+
+/// systemd writes these again when it reloads, so it must know them.
+fn limits(resources: &Resources, is_unified: bool) -> Vec<Property> {
+    let Resources { memory, cpu, .. } = resources;
+    let unsigned = |limit: i64| u64::try_from(limit).unwrap_or(u64::MAX);
+    let period = if cpu.period == 0 { DEFAULT_PERIOD } else { cpu.period };
+    // It keeps a quota as a whole percentage.
+    let per_second = unsigned(cpu.quota).checked_mul(1_000_000).map(|time| time.div_ceil(period));
+    let per_second = per_second.and_then(|time| time.checked_next_multiple_of(10_000)).unwrap_or(u64::MAX);
+    let swap = if memory.swap < 0 { u64::MAX } else { unsigned(memory.swap.saturating_sub(memory.limit)) };
+    let tasks = resources.host_task_limit();
+    let properties = [
+        (memory.limit != 0, if is_unified { "MemoryMax" } else { "MemoryLimit" }, unsigned(memory.limit)),
+        (memory.reservation != 0 && is_unified, "MemoryLow", unsigned(memory.reservation)),
+        (memory.swap != 0 && is_unified, "MemorySwapMax", swap),
+        (cpu.shares != 0 && is_unified, "CPUWeight", cpu_weight(cpu.shares)),
+        (cpu.shares != 0 && !is_unified, "CPUShares", cpu.shares),
+        (cpu.period != 0, "CPUQuotaPeriodUSec", cpu.period),
+        (cpu.quota != 0, "CPUQuotaPerSecUSec", per_second),
+        (tasks.is_some(), "TasksMax", tasks.flatten().unwrap_or(u64::MAX)),
+    ];
+    let given = properties.into_iter().filter(|(is_given, ..)| *is_given);
+    given.map(|(_, name, value)| (name, "t", value.to_string())).collect()
+}
+
+fn words(properties: Vec<Property>) -> Vec<String> {
+    let count = properties.len().to_string();
+    let each =
+        properties.iter().flat_map(|(name, kind, value)| [*name, *kind].into_iter().chain(value.split(' ')));
+    [count].into_iter().chain(each.map(Into::into)).collect()
+}
+
+impl Scope {
+    /// `default_name` serves if the path gives none.
+    pub fn parse(path: &str, default_name: &str) -> Result<Self> {
+        let is_plain = path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b":-_.\\@".contains(&byte));
+        let (&[slice, prefix, name], true) = (&path.split(':').collect::<Vec<_>>()[..], is_plain) else {
+            bail!("with --systemd-cgroup, linux.cgroupsPath must be slice:prefix:name, not \"{path}\"");
+        };
+        let unit = match (prefix, name) {
+            (_, "") => format!("{default_name}.scope"),
+            ("", _) => format!("{name}.scope"),
+            _ => format!("{prefix}-{name}.scope"),
+        };
+        Ok(Self { unit, slice: slice.into(), is_users: !crate::host::is_hosts_root() })
+    }
+
+    fn call(&self, method: &str, signature: &str, arguments: &[String]) -> Result<()> {
+        let mut command = Command::new("busctl");
+        command.args([if self.is_users { "--user" } else { "--system" }, "--quiet", "--", "call"]);
+        command.args(MANAGER).args([method, signature, &self.unit]).args(arguments);
+        let output = command.stdin(Stdio::null()).output().context("cannot run busctl")?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "systemd refuses {}: {}", self.unit, complaint.trim());
+        Ok(())
+    }
+
+    /// Has systemd move this process into it. Returns its cgroup's path from the root of a hierarchy.
+    pub fn start(&self, resources: &Resources, is_unified: bool) -> Result<PathBuf> {
+        let mut properties = vec![
+            ("PIDs", "au", format!("1 {}", std::process::id())),
+            ("Delegate", "b", "true".into()),
+            ("DefaultDependencies", "b", "false".into()),
+            ("CollectMode", "s", "inactive-or-failed".into()),
+        ];
+        let accounts = ["MemoryAccounting", "CPUAccounting", "TasksAccounting"];
+        properties.extend(accounts.map(|name| (name, "b", "true".into())));
+        properties.extend((!self.slice.is_empty()).then(|| ("Slice", "s", self.slice.clone())));
+        properties.extend(limits(resources, is_unified));
+        let arguments = [vec!["fail".into()], words(properties), vec!["0".into()]].concat();
+        self.call("StartTransientUnit", "ssa(sv)a(sa(sv))", &arguments)?;
+        let started = Instant::now();
+        loop {
+            let memberships = read("/proc/self/cgroup".as_ref());
+            let mut paths = memberships.lines().filter_map(|line| Some(Path::new(line.split_once(":/")?.1)));
+            if let Some(path) = paths.find(|path| path.ends_with(&self.unit)) {
+                return Ok(path.into());
+            }
+            ensure!(started.elapsed() < PATIENCE, "systemd does not start {}", self.unit);
+            std::thread::sleep(PAUSE);
+        }
+    }
+
+    pub fn update(&self, resources: &Resources, is_unified: bool) -> Result<()> {
+        let arguments = [vec!["true".into()], words(limits(resources, is_unified))].concat();
+        self.call("SetUnitProperties", "sba(sv)", &arguments)
+    }
+
+    pub fn stop(&self) {
+        // It has usually gone by itself.
+        let _ = self.call("StopUnit", "ss", &["replace".into()]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_names_a_unit_and_limits_become_properties() {
+        let scope = Scope::parse("system.slice:docker:abc", "other").unwrap();
+        assert_eq!((scope.slice.as_str(), scope.unit.as_str()), ("system.slice", "docker-abc.scope"));
+        assert!(Scope::parse("/docker/abc", "other").is_err());
+        let resources = serde_json::json!({"memory": {"limit": -1}, "cpu": {"quota": 12345}});
+        assert_eq!(
+            words(limits(&serde_json::from_value(resources).unwrap(), true)).join(" "),
+            "2 MemoryMax t 18446744073709551615 CPUQuotaPerSecUSec t 130000"
+        );
+    }
+}

@@ -1,0 +1,118 @@
+//! What engines find under /proc/PID of a container.
+//!
+//! They take the supervisor for the container's first process. They join its network and its host name for a
+//! neighbour, and `podman cp` joins its mounts and writes there, which must not be the host's. /proc/PID shows the
+//! first thread, so that one enters namespaces that mirror the container's, and another does the work.
+
+use crate::jail::{covers, files};
+use crate::plan::{self, Plan};
+use anyhow::{Context, Result, anyhow};
+use rustix::io::Errno;
+use rustix::mount::{MountPropagationFlags, MoveMountFlags, UnmountFlags};
+use rustix::process::Pid;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags};
+use sentry::config::MountSource;
+use std::fs::File;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+
+#[derive(Default)]
+pub struct Facade {
+    /// `None` if no engine will look, so that only the network is worth the time.
+    scenery: Option<Scenery>,
+    pub network_holder: Option<Pid>,
+}
+
+struct Scenery {
+    hostname: String,
+    /// The first is the root. Empty if that is not the host's.
+    binds: Vec<Bind>,
+}
+
+struct Bind {
+    source: PathBuf,
+    target: PathBuf,
+    writable: bool,
+}
+
+impl Facade {
+    pub fn of(plan: &Plan) -> Self {
+        let bind = |mount: &sentry::config::MountConfig| {
+            let MountSource::Host(host) = &mount.source else { return None };
+            let source = plan.exports.list.get(host.export.0 as usize)?.source.clone();
+            Some(Bind { source, target: plan::target_of(mount).into(), writable: !mount.read_only })
+        };
+        let mounts = &plan.kernel.mounts;
+        let has_root = mounts.first().and_then(bind).is_some();
+        let binds = mounts.iter().filter(|_| has_root).filter_map(bind).collect();
+        Self {
+            scenery: Some(Scenery { hostname: plan.kernel.hostname.clone(), binds }),
+            network_holder: None,
+        }
+    }
+
+    /// Runs `work` on a new thread while this one keeps up the facade. It is given the container's pid.
+    pub fn conceal<T: Send>(&self, work: impl FnOnce(Pid) -> Result<T> + Send) -> Result<T> {
+        let (sender, entered) = std::sync::mpsc::channel();
+        std::thread::scope(|scope| {
+            let worker = std::thread::Builder::new().spawn_scoped(scope, move || work(entered.recv()??));
+            let worker = worker.context("cannot start a thread")?;
+            let _ = sender.send(self.enter().context("cannot enter the container's namespaces"));
+            worker.join().map_err(|_| anyhow!("the supervisor has failed"))?
+        })
+    }
+
+    /// Runs `work` in the container's network namespace, if we may join that.
+    pub fn in_network(&self, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+        let outcome =
+            std::thread::scope(|scope| scope.spawn(|| self.join_network().and_then(|_| work())).join());
+        outcome.map_err(|_| anyhow!("the supervisor has failed"))?
+    }
+
+    /// Returns a process that is in it. An ordinary user's supervisor cannot be, and has no engine to deceive.
+    fn join_network(&self) -> Result<Pid> {
+        let Some(holder) = self.network_holder else { return Ok(rustix::process::getpid()) };
+        let namespace = File::open(format!("/proc/{holder}/ns/net"))?;
+        match rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)) {
+            Err(Errno::PERM) => Ok(holder),
+            result => Ok(result.map(|()| rustix::process::getpid())?),
+        }
+    }
+
+    fn enter(&self) -> Result<Pid> {
+        let pid = self.join_network()?;
+        let Some(Scenery { hostname, binds }) = &self.scenery else { return Ok(pid) };
+        let mut namespaces = UnshareFlags::NEWUTS | UnshareFlags::NEWIPC;
+        namespaces.set(UnshareFlags::NEWNS, !binds.is_empty());
+        // SAFETY: the descriptor table, whose unsharing is what needs care, is not among these.
+        match unsafe { rustix::thread::unshare_unsafe(namespaces) } {
+            Err(Errno::PERM) => return Ok(pid),
+            result => result?,
+        }
+        rustix::system::sethostname(hostname.as_bytes())?;
+        if let [root, others @ ..] = &binds[..] {
+            change_root(root, others)?;
+        }
+        Ok(pid)
+    }
+}
+
+fn change_root(root: &Bind, others: &[Bind]) -> Result<()> {
+    let attach = |bind: &Bind, place: OwnedFd| {
+        let tree = files::bind(&bind.source)?;
+        files::restrict(tree.as_fd(), bind.writable)?;
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+        rustix::mount::move_mount(&tree, "", place, "", flags)?;
+        anyhow::Ok(tree)
+    };
+    rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    // Any directory would do that is not above a source.
+    let tree = attach(root, File::open("/proc/sys")?.into())?;
+    for bind in others {
+        // A mount point in one of the Sentry's own file systems does not exist here.
+        let _ = covers::pin(&tree, &bind.target).map(|place| attach(bind, place));
+    }
+    rustix::process::fchdir(&tree)?;
+    rustix::process::pivot_root(".", ".")?;
+    Ok(rustix::mount::unmount(".", UnmountFlags::DETACH)?)
+}

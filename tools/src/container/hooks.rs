@@ -1,0 +1,140 @@
+//! Programs that run at points of a container's life, with its state as their input.
+
+use super::client::Connection;
+use crate::control::{Program, StreamKind};
+use anyhow::{Context, Result, bail, ensure};
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, PidfdFlags};
+use sentry::config::ProcessConfig;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::Command;
+use std::time::Duration;
+
+/// How much of what a failed hook wrote is quoted.
+const MAX_OUTPUT: usize = 2048;
+
+#[derive(Clone, Copy)]
+pub enum Stage {
+    Prestart,
+    CreateRuntime,
+    CreateContainer,
+    StartContainer,
+    Poststart,
+    Poststop,
+}
+
+/// In the order of `Stage`.
+pub const STAGES: [&str; 6] =
+    ["prestart", "createRuntime", "createContainer", "startContainer", "poststart", "poststop"];
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Hooks(BTreeMap<String, Vec<Hook>>);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Hook {
+    path: String,
+    #[serde(default)]
+    args: Vec<String>,
+    #[serde(default)]
+    env: Vec<String>,
+    /// In seconds.
+    timeout: Option<std::num::NonZeroU32>,
+}
+
+impl Hooks {
+    pub fn of(&self, stage: Stage) -> &[Hook] {
+        self.0.get(STAGES[stage as usize]).map_or(&[], Vec::as_slice)
+    }
+
+    /// Stops at the first that fails.
+    pub fn run(&self, stage: Stage, state: &Value) -> Result<()> {
+        self.of(stage).iter().try_for_each(|hook| hook.run(stage, state))
+    }
+}
+
+/// Not a pipe, so that neither a hook that reads nothing nor a daemon that it leaves can hold us up.
+fn memory_file(contents: &str) -> Result<File> {
+    let file = File::from(rustix::fs::memfd_create("hook", rustix::fs::MemfdFlags::CLOEXEC)?);
+    file.write_all_at(contents.as_bytes(), 0)?;
+    Ok(file)
+}
+
+impl Hook {
+    pub fn run(&self, stage: Stage, state: &Value) -> Result<()> {
+        self.judge(stage, state, |input, output| {
+            let mut command = Command::new(&self.path);
+            if let [name, arguments @ ..] = &self.args[..] {
+                command.arg0(name).args(arguments);
+            }
+            if !self.env.is_empty() {
+                command.env_clear().envs(self.env.iter().filter_map(|entry| entry.split_once('=')));
+            }
+            let unblock = || {
+                crate::supervisor::signals::unblock_all();
+                Ok(())
+            };
+            // SAFETY: changing the signal mask is safe between fork and exec.
+            unsafe { command.pre_exec(unblock) };
+            let mut child = command.stdin(input).stdout(output.try_clone()?).stderr(output).spawn()?;
+            if let Some(timeout) = self.timeout() {
+                let process = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
+                let (mut polled, timeout) = ([PollFd::new(&process, PollFlags::IN)], timeout.try_into()?);
+                if rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, Some(&timeout)))? == 0 {
+                    child.kill().and_then(|()| child.wait())?;
+                    return Ok(None);
+                }
+            }
+            let status = child.wait()?;
+            Ok(status.code().or(status.signal().map(|signal| 128 + signal)))
+        })
+    }
+
+    /// Its path is the container's, so it runs in the sandbox, as the first process's user.
+    pub fn run_inside(&self, connection: &Connection, state: &Value) -> Result<()> {
+        self.judge(Stage::StartContainer, state, |input, output| {
+            let mut config: ProcessConfig = connection.template()?.config;
+            let arguments = [&self.path].into_iter().chain(self.args.iter().skip(1));
+            config.arguments = arguments.map(|argument| argument.as_bytes().into()).collect();
+            if !self.env.is_empty() {
+                config.environment = self.env.iter().map(|entry| entry.as_bytes().into()).collect();
+            }
+            let streams = vec![StreamKind::Host, StreamKind::Host, StreamKind::SameAs(1)];
+            let program = Program { config, streams, terminal: None };
+            connection.exec(program.into(), vec![input.into(), output.into()])?;
+            Ok(connection.exit_status(self.timeout())?.map(i32::from))
+        })
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        self.timeout.map(|seconds| Duration::from_secs(seconds.get().into()))
+    }
+
+    /// `run` is given the input and output, and returns the exit status unless the time was up.
+    fn judge(
+        &self,
+        stage: Stage,
+        state: &Value,
+        run: impl FnOnce(File, File) -> Result<Option<i32>>,
+    ) -> Result<()> {
+        let attempt = || {
+            ensure!(self.path.starts_with('/'), "the path must be absolute");
+            let output = memory_file("")?;
+            let status = run(memory_file(&state.to_string())?, output.try_clone()?)?;
+            let mut text = [0; MAX_OUTPUT];
+            let length = output.read_at(&mut text, 0)?;
+            let text = String::from_utf8_lossy(text[..length].trim_ascii());
+            match status {
+                Some(0) => Ok(()),
+                Some(status) if text.is_empty() => bail!("exit status {status}"),
+                Some(status) => bail!("exit status {status}: {text}"),
+                None => bail!("it ran past its timeout"),
+            }
+        };
+        attempt().with_context(|| format!("{} hook {}", STAGES[stage as usize], self.path))
+    }
+}

@@ -1,0 +1,208 @@
+//! The life of a container's supervisor, from claiming the id to the sandbox's end.
+
+use super::detach::{self, Readiness};
+use super::facade::Facade;
+use super::hooks::Stage;
+use super::state::{Container, Origin, Record};
+use crate::cgroup::{Cgroup, Membership, Placement, Resources};
+use crate::cli::Global;
+use crate::failure::Failure;
+use crate::plan::{Plan, TerminalUse};
+use crate::supervisor::requests::Status;
+use crate::supervisor::{Desk, Sandbox, Surroundings};
+use anyhow::{Context, Result, ensure};
+use rustix::process::Pid;
+use sentry::config::WindowSize;
+use std::path::PathBuf;
+
+/// A container to be made.
+pub struct Launch {
+    pub plan: Plan,
+    pub origin: Origin,
+    /// With `None`, it gets a cgroup nearby if it has limits, or is detached and can have one.
+    pub placement: Option<Placement>,
+    /// The plan's limits narrow these.
+    pub resources: Resources,
+    pub oom_score: Option<i32>,
+    pub console_size: WindowSize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// This process is the supervisor, and removes the container when it ends, unless `keep`.
+    Foreground { keep: bool },
+    /// A child is the supervisor. The container waits for `start`, and stays until `delete`.
+    Detached,
+}
+
+// What an engine and a process that it starts exchange.
+#[derive(Default, clap::Args)]
+pub struct Handover {
+    /// Write the id of the host process that stands in for the guest's to this file
+    #[arg(long, value_name = "FILE")]
+    pub pid_file: Option<PathBuf>,
+    /// Send the master of the process's terminal to this Unix socket
+    #[arg(long, value_name = "PATH")]
+    pub console_socket: Option<PathBuf>,
+    /// Pass this many descriptors after standard error on to the process
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub preserve_fds: usize,
+}
+
+impl Handover {
+    /// Runs `work` here, or in a child that is left behind. It must call its argument once the process exists.
+    pub fn run(
+        &self,
+        is_detached: bool,
+        terminal: (TerminalUse, WindowSize),
+        work: impl FnOnce(&mut (dyn FnMut() -> Result<()> + Send)) -> Result<u8>,
+    ) -> Result<u8> {
+        let needs_console = is_detached && terminal.0 == TerminalUse::Always;
+        ensure!(
+            self.console_socket.is_some() || !needs_console,
+            "a detached terminal needs --console-socket"
+        );
+        ensure!(
+            self.console_socket.is_none() || needs_console,
+            "--console-socket is only for a detached process with a terminal"
+        );
+        let pid_file = self.pid_file.as_ref().map(std::path::absolute).transpose()?;
+        let work = |readiness: &mut Readiness| {
+            self.console_socket.iter().try_for_each(|socket| detach::open_console(socket, terminal.1))?;
+            work(&mut || {
+                pid_file
+                    .iter()
+                    .try_for_each(|path| detach::write_pid_file(path, rustix::process::getpid()))?;
+                readiness.announce()
+            })
+        };
+        if is_detached {
+            detach::detach(self.preserve_fds, work).map(|_| 0)
+        } else {
+            work(&mut Readiness::default())
+        }
+    }
+}
+
+/// A container whose supervisor is this process. Dropping it removes the container, unless it is kept.
+struct Claim {
+    container: Container,
+    record: Record,
+    cgroup: Option<Membership>,
+    is_kept: bool,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if self.is_kept {
+            // An engine reads the cgroup after the end, to learn whether memory ran out.
+            return std::mem::forget(self.cgroup.take());
+        }
+        drop(self.cgroup.take());
+        self.container.remove(&self.record).unwrap_or_else(|error| log::warn!("{}", Failure::from(error)));
+    }
+}
+
+impl Launch {
+    /// Returns the exit status of a container in the foreground. No other thread may be running.
+    pub fn run(self, global: &Global, id: &str, mode: Mode, handover: &Handover) -> Result<u8> {
+        let preserved = detach::preserved(handover.preserve_fds)?;
+        let Self { plan, origin, placement, resources, oom_score, console_size } = self;
+        let (resources, is_detached) = (resources.within(plan.limits)?, mode == Mode::Detached);
+        handover.run(is_detached, (plan.terminal, console_size), |announce| {
+            let (record, container) = (Record::new(origin)?, Container::create(global, id)?);
+            let mut claim = Claim { container, record, cgroup: None, is_kept: false };
+            claim.container.write(&claim.record)?;
+            if is_detached || placement.is_some() || resources != Resources::default() {
+                claim.enter_cgroup(placement, &resources)?;
+            }
+            oom_score.map(set_oom_score).transpose()?;
+            let mut facade = if is_detached { Facade::of(&plan) } else { Facade::default() };
+            let resources = claim.cgroup.as_ref().map(|_| &resources);
+            let mut sandbox = Sandbox::create_in(plan, Surroundings { resources, preserved: &preserved })?;
+            sandbox.await_loading()?;
+            facade.network_holder = sandbox.network_holder();
+            let life = Life { sandbox, claim };
+            facade.conceal(|pid| life.live(pid, &facade, mode, announce))
+        })
+    }
+}
+
+impl Claim {
+    fn enter_cgroup(&mut self, placement: Option<Placement>, resources: &Resources) -> Result<()> {
+        let is_needed =
+            *resources != Resources::default() || placement.is_some() && crate::host::is_hosts_root();
+        let announce = |cgroup: &Cgroup| {
+            let mut record = self.record.clone();
+            record.cgroup = Some(cgroup.clone());
+            self.container.write(&record)
+        };
+        match Cgroup::enter(&placement.unwrap_or(Placement::Nearby), resources, announce) {
+            Ok(membership) => {
+                (self.record.cgroup, self.cgroup) = (Some(membership.0.clone()), Some(membership))
+            }
+            Err(error) if is_needed => return Err(error.context("cannot enforce the limits")),
+            Err(error) => log::debug!("the container has no cgroup: {}", Failure::from(error)),
+        }
+        Ok(())
+    }
+}
+
+/// A guest's processes score 1000 more than cloison's own, so no more than 0 is of use.
+fn set_oom_score(score: i32) -> Result<()> {
+    match std::fs::write("/proc/self/oom_score_adj", score.min(0).to_string()) {
+        Err(error) if score < 0 => Err(error).context("cannot set oomScoreAdj"),
+        // The caller may be held to a higher one.
+        _ => Ok(()),
+    }
+}
+
+/// The fields are in the order in which they must be dropped.
+struct Life {
+    sandbox: Sandbox,
+    claim: Claim,
+}
+
+impl Life {
+    fn live(
+        mut self,
+        pid: Pid,
+        facade: &Facade,
+        mode: Mode,
+        announce: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<u8> {
+        let Claim { container, record, is_kept, .. } = &mut self.claim;
+        let container = &*container;
+        record.pid = Some(pid.as_raw_pid());
+        let (hooks, state) = (&record.origin.hooks, record.describe(&container.id));
+        hooks.run(Stage::Prestart, &state)?;
+        hooks.run(Stage::CreateRuntime, &state)?;
+        if !hooks.of(Stage::CreateContainer).is_empty() {
+            facade.in_network(|| hooks.run(Stage::CreateContainer, &state))?;
+        }
+        let has_start_hooks =
+            [Stage::StartContainer, Stage::Poststart].iter().any(|it| !hooks.of(*it).is_empty());
+        let is_foreground = mode != Mode::Detached;
+        let starts_at_once = is_foreground && !has_start_hooks;
+
+        let listener = container.listen()?;
+        let mut observer = |status| {
+            record.status = status;
+            container.write(record)
+        };
+        observer(if starts_at_once { Status::Running } else { Status::Created })?;
+        announce()?;
+        *is_kept = mode != Mode::Foreground { keep: false };
+        let desk = Desk::new(listener, &mut observer)?;
+        let mut sandbox = self.sandbox;
+        if starts_at_once {
+            sandbox.start()?;
+        }
+        std::thread::scope(|scope| {
+            let start = || container.start(|| _ = container.request_end());
+            let starter = (is_foreground && has_start_hooks).then(|| scope.spawn(start));
+            let status = sandbox.serve(Some(desk));
+            starter.and_then(|starter| starter.join().ok()).transpose().and(status)
+        })
+    }
+}

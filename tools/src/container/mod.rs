@@ -1,0 +1,13 @@
+//! Containers: sandboxes that have a name, and that other commands can reach. Nothing here knows of config.json.
+//!
+//! A container's supervisor writes its state and serves its socket. Every other verb is a client, but for `delete`.
+
+mod client;
+pub mod detach;
+mod facade;
+pub mod hooks;
+mod launch;
+mod state;
+
+pub use launch::{Handover, Launch, Mode};
+pub use state::{Container, Origin};

@@ -1,0 +1,291 @@
+//! The containers that exist: a directory for each, which its supervisor keeps locked while it lives.
+
+use super::hooks::{Hooks, Stage};
+use crate::cgroup::Cgroup;
+use crate::cli::Global;
+use crate::failure::Failure;
+use crate::supervisor::requests::Status;
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Pid, PidfdFlags, Signal};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::fs::{DirBuilder, File};
+use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+/// Of the record, and of the requests on the socket.
+const VERSION: u32 = 1;
+const STATE_FILE: &str = "state.json";
+const DRAFT_FILE: &str = "state.new";
+const SOCKET_FILE: &str = "control";
+const TURN_FILE: &str = "lock";
+const MAX_ID_LENGTH: usize = 255;
+
+/// Only the supervisor writes it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record {
+    version: u32,
+    supervisor: i32,
+    /// Tells it from a later process with the same id.
+    start_time: u64,
+    /// A process in the container's network namespace: the supervisor, if it may join that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pid: Option<i32>,
+    pub status: Status,
+    pub created: String,
+    pub origin: Origin,
+    pub cgroup: Option<Cgroup>,
+}
+
+/// What is kept of whatever a container was made from. All of it may be empty.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Origin {
+    pub bundle: String,
+    pub rootfs: String,
+    pub annotations: BTreeMap<String, String>,
+    pub hooks: Hooks,
+}
+
+pub struct Container {
+    pub id: String,
+    path: PathBuf,
+    directory: File,
+}
+
+fn start_time(pid: i32) -> Option<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    status.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()
+}
+
+impl Record {
+    /// For a container whose supervisor is this process.
+    pub fn new(origin: Origin) -> Result<Self> {
+        let supervisor = std::process::id() as i32;
+        Ok(Self {
+            start_time: start_time(supervisor).context("cannot read this process's start time")?,
+            supervisor,
+            origin,
+            ..Self::blank(crate::logging::now())
+        })
+    }
+
+    fn blank(created: String) -> Self {
+        let (origin, status) = (Origin::default(), Status::Creating);
+        Self {
+            version: VERSION,
+            supervisor: 0,
+            start_time: 0,
+            pid: None,
+            status,
+            created,
+            origin,
+            cgroup: None,
+        }
+    }
+
+    /// The state as the OCI specification has it.
+    pub fn describe(&self, id: &str) -> Value {
+        json!({
+            "ociVersion": crate::oci::VERSION,
+            "id": id,
+            "pid": self.pid.filter(|_| self.status != Status::Stopped).unwrap_or(0),
+            "status": self.status,
+            "bundle": self.origin.bundle,
+            "rootfs": self.origin.rootfs,
+            "created": self.created,
+            "annotations": self.origin.annotations,
+        })
+    }
+
+    /// The last resort. The sandbox dies with it.
+    pub fn kill_supervisor(&self) {
+        let process = Pid::from_raw(self.supervisor.max(0))
+            .and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok());
+        if let Some(process) = process.filter(|_| start_time(self.supervisor) == Some(self.start_time)) {
+            // It may have exited since.
+            let _ = rustix::process::pidfd_send_signal(process, Signal::KILL);
+        }
+    }
+}
+
+/// The directory that holds the containers, which is made if need be.
+fn root(global: &Global) -> Result<PathBuf> {
+    let uid = rustix::process::geteuid().as_raw();
+    let runtime = std::env::var_os("XDG_RUNTIME_DIR").filter(|runtime| !runtime.is_empty());
+    let root = match (&global.root, runtime) {
+        (Some(root), _) => std::path::absolute(root)?,
+        _ if crate::host::is_hosts_root() => "/run/cloison".into(),
+        (None, Some(runtime)) => Path::new(&runtime).join("cloison"),
+        _ if crate::host::is_privileged() => "/run/cloison".into(),
+        _ => format!("/tmp/cloison-{uid}").into(),
+    };
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&root)
+        .with_context(|| format!("cannot make {}", root.display()))?;
+    ensure!(
+        root.symlink_metadata()?.uid() == uid,
+        "{} belongs to another user: choose a directory with --root",
+        root.display()
+    );
+    Ok(root)
+}
+
+fn locate(global: &Global, id: &str) -> Result<PathBuf> {
+    let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_+-.".contains(&byte));
+    ensure!(
+        is_plain && !matches!(id, "" | "." | "..") && id.len() <= MAX_ID_LENGTH,
+        "invalid container id \"{id}\": use letters, digits and _+-."
+    );
+    Ok(root(global)?.join(id))
+}
+
+impl Container {
+    /// Claims the id.
+    pub fn create(global: &Global, id: &str) -> Result<Self> {
+        let path = locate(global, id)?;
+        match DirBuilder::new().mode(0o700).create(&path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => bail!("container {id} already exists"),
+            result => result.with_context(|| format!("cannot make {}", path.display()))?,
+        }
+        let container = Self::open(global, id)?;
+        // After a `delete` and another `create`, this may be the other's directory.
+        let is_taken = || container.file(STATE_FILE).exists();
+        while container.directory.try_lock().is_err() && !is_taken() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        ensure!(container.exists() && !is_taken(), "container {id} was deleted");
+        Ok(container)
+    }
+
+    pub fn find(global: &Global, id: &str) -> Result<Option<Self>> {
+        let path = locate(global, id)?;
+        match File::open(&path) {
+            Ok(directory) => Ok(Some(Self { id: id.into(), path, directory })),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error).with_context(|| format!("cannot open {}", path.display())),
+        }
+    }
+
+    pub fn open(global: &Global, id: &str) -> Result<Self> {
+        // Engines match on these words.
+        Self::find(global, id)?.with_context(|| format!("container does not exist: {id}"))
+    }
+
+    /// In order.
+    pub fn ids(global: &Global) -> Result<Vec<String>> {
+        let directories = std::fs::read_dir(root(global)?)?.flatten().filter(|entry| entry.path().is_dir());
+        let mut ids: Vec<_> = directories.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        ids.sort();
+        Ok(ids)
+    }
+
+    fn exists(&self) -> bool {
+        self.directory.metadata().is_ok_and(|directory| directory.nlink() > 0)
+    }
+
+    /// A path that is short enough for a socket, and never leads to a later container with the same id.
+    fn file(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}", self.directory.as_raw_fd()).into()
+    }
+
+    pub(super) fn socket_path(&self) -> PathBuf {
+        self.file(SOCKET_FILE)
+    }
+
+    pub(super) fn listen(&self) -> Result<UnixListener> {
+        UnixListener::bind(self.socket_path())
+            .with_context(|| format!("cannot listen in {}", self.path.display()))
+    }
+
+    /// Keeps others that ask waiting until the result is dropped.
+    pub(super) fn take_turn(&self) -> Result<File> {
+        let file = File::create(self.file(TURN_FILE)).context("container not running")?;
+        file.lock()?;
+        Ok(file)
+    }
+
+    pub(super) fn write(&self, record: &Record) -> Result<()> {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        let (draft, path) = (self.file(DRAFT_FILE), self.file(STATE_FILE));
+        // ext4 writes a file out when it replaces another, but not when they change places.
+        let replace = |()| match renameat_with(CWD, &draft, CWD, &path, RenameFlags::EXCHANGE) {
+            Ok(()) => std::fs::remove_file(&draft),
+            Err(_) => std::fs::rename(&draft, &path),
+        };
+        std::fs::write(&draft, serde_json::to_vec(record)?)
+            .and_then(replace)
+            .with_context(|| format!("cannot write to {}", self.path.display()))
+    }
+
+    /// Whether its supervisor holds the lock.
+    pub fn is_alive(&self) -> bool {
+        File::open(self.file(".")).is_ok_and(|directory| directory.try_lock_shared().is_err())
+    }
+
+    /// With the status as it is now.
+    pub fn record(&self) -> Result<Record> {
+        let is_alive = self.is_alive();
+        let failed = || self.path.join(STATE_FILE).display().to_string();
+        let mut record = match std::fs::read(self.file(STATE_FILE)) {
+            // A crash of the host may leave a file empty.
+            Ok(bytes) if !bytes.is_empty() => parse(&bytes).with_context(failed)?,
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error).with_context(failed)?,
+            _ => Record::blank(
+                humantime::format_rfc3339_nanos(self.directory.metadata()?.modified()?).to_string(),
+            ),
+        };
+        if !is_alive {
+            record.status = Status::Stopped;
+        }
+        Ok(record)
+    }
+
+    /// Removes all that is left of it. False, with nothing done, if its supervisor lives.
+    pub fn try_destroy(&self) -> Result<bool> {
+        // Held from here on, so that a `create` that has only just made the directory waits, and then fails.
+        if self.directory.try_lock_shared().is_err() {
+            return Ok(false);
+        }
+        let record = self.record()?;
+        record.cgroup.iter().try_for_each(Cgroup::remove)?;
+        self.remove(&record).map(|()| true)
+    }
+
+    /// The lock must be held, and the cgroup gone.
+    pub(super) fn remove(&self, record: &Record) -> Result<()> {
+        // Of several that delete at once, one runs the hooks.
+        if std::fs::remove_file(self.file(STATE_FILE)).is_ok() {
+            let state = Record { status: Status::Stopped, ..record.clone() }.describe(&self.id);
+            for hook in record.origin.hooks.of(Stage::Poststop) {
+                hook.run(Stage::Poststop, &state)
+                    .unwrap_or_else(|error| log::warn!("{}", Failure::from(error)));
+            }
+        }
+        // File by file: with a wrong --root, this may be a directory that was never ours.
+        for name in [DRAFT_FILE, SOCKET_FILE, TURN_FILE] {
+            let _ = std::fs::remove_file(self.file(name));
+        }
+        match self.exists().then(|| std::fs::remove_dir(&self.path)) {
+            Some(Err(error)) if self.exists() => {
+                Err(error).with_context(|| format!("cannot remove {}", self.path.display()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn parse(bytes: &[u8]) -> Result<Record> {
+    let record: Value = serde_json::from_slice(bytes)?;
+    let version = &record["version"];
+    ensure!(
+        *version == VERSION,
+        "it has format {version}, of another version of cloison: this one reads {VERSION}"
+    );
+    Ok(serde_json::from_value(record)?)
+}

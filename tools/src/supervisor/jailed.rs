@@ -1,0 +1,80 @@
+//! A process of the sandbox, and the link to it.
+
+use super::events::FileEvents;
+use super::link::{Arrival, Link};
+use crate::control::Report;
+use crate::failure::{Failure, NOT_FOUND, OWN_FAILURE};
+use crate::jail::process::{Inheritance, Process};
+use anyhow::{Result, anyhow};
+use gofer::wire;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+pub struct Jailed {
+    pub process: Process,
+    pub link: Link,
+    /// For the file gofer alone.
+    pub events: Option<FileEvents>,
+}
+
+impl Jailed {
+    /// `main` is given its end of the link, and may use `kept` too.
+    pub fn start(
+        new_user_namespace: bool,
+        log: &OwnedFd,
+        kept: &[BorrowedFd<'_>],
+        main: impl FnOnce(&OwnedFd) -> u8,
+    ) -> Result<Self> {
+        let (link, far_end) = wire::pair()?;
+        let inheritance = Inheritance { log: log.as_fd(), descriptors: &[&[far_end.as_fd()], kept].concat() };
+        Ok(Self {
+            process: Process::start(new_user_namespace, inheritance, || main(&far_end))?,
+            link: Link::new(link)?,
+            events: None,
+        })
+    }
+
+    /// Its next report, if one has come. That it has gone is an error.
+    pub fn report(&mut self, role: &str) -> Result<Option<Report>> {
+        match self.link.receive() {
+            Arrival::Message(Report::File(event)) if let Some(events) = &mut self.events => {
+                events.take(event);
+                Ok(None)
+            }
+            Arrival::Message(report) => Ok(Some(report)),
+            Arrival::Nothing => Ok(None),
+            Arrival::End => Err(self.describe_end(role)),
+        }
+    }
+
+    /// For a gofer, which has nothing else to report.
+    pub fn failure(&mut self, role: &str) -> Option<anyhow::Error> {
+        self.report(role).map_or_else(Some, |report| report.map(failure_in))
+    }
+
+    /// Takes the events that are still on their way.
+    pub fn drain(&mut self) {
+        while let Some(events) = &mut self.events
+            && let Arrival::Message(Report::File(event)) = self.link.receive()
+        {
+            events.take(event);
+        }
+    }
+
+    pub fn describe_end(&mut self, role: &str) -> anyhow::Error {
+        self.process.kill();
+        match self.process.wait().map(|status| (status.terminating_signal(), status.exit_status())) {
+            Ok((Some(signal), _)) => anyhow!("the {role} was killed by signal {signal}"),
+            Ok((_, status)) => anyhow!("the {role} exited unexpectedly with status {}", status.unwrap_or(0)),
+            Err(error) => error,
+        }
+    }
+}
+
+pub fn failure_in(report: Report) -> anyhow::Error {
+    match report {
+        Report::Failed(failure) | Report::NotSpawned(_, failure) => {
+            Failure { status: failure.status.clamp(OWN_FAILURE, NOT_FOUND), ..failure }.into()
+        }
+        _ => anyhow!("a process of the sandbox spoke out of turn"),
+    }
+}

@@ -1,0 +1,47 @@
+//! Stopping a sandbox without its consent.
+//!
+//! This uses signals and not the freezer, which needs a cgroup and would freeze the supervisor too. Only the
+//! Sentry could continue a stub, so it is stopped first. Until it goes on it reaps none, and their ids stay theirs.
+
+use super::meter;
+use anyhow::{Result, bail};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process};
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+/// A thread cannot stop in the middle of a slow write to a disk.
+const PATIENCE: Duration = Duration::from_secs(5);
+const PAUSE: Duration = Duration::from_micros(200);
+
+fn signal_stub(stub: i32, signal: Signal) {
+    // One that has died needs none.
+    let _ = Pid::from_raw(stub).map(|stub| kill_process(stub, signal));
+}
+
+pub fn pause(sentry: Pid) -> Result<()> {
+    kill_process(sentry, Signal::STOP)?;
+    let options =
+        WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    let started = Instant::now();
+    while rustix::process::waitid(WaitId::Pid(sentry), options)?.is_none() {
+        if started.elapsed() > PATIENCE {
+            kill_process(sentry, Signal::CONT)?;
+            bail!("the container does not stop");
+        }
+        std::thread::sleep(PAUSE);
+    }
+    // A fork that was approved already may yet add one.
+    let mut stopped = HashSet::new();
+    loop {
+        let running: Vec<_> = meter::stubs(sentry).into_iter().filter(|stub| stopped.insert(*stub)).collect();
+        if running.is_empty() {
+            return Ok(());
+        }
+        running.into_iter().for_each(|stub| signal_stub(stub, Signal::STOP));
+    }
+}
+
+pub fn resume(sentry: Pid) -> Result<()> {
+    meter::stubs(sentry).into_iter().for_each(|stub| signal_stub(stub, Signal::CONT));
+    Ok(kill_process(sentry, Signal::CONT)?)
+}

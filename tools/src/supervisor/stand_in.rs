@@ -1,0 +1,57 @@
+//! A host process's part as a guest process's stand-in: its streams, its terminal and its signals are the guest's.
+
+use super::signals::{Received, Signals};
+use super::streams::Attachment;
+use crate::control::{Program, Prompt};
+use crate::plan::TerminalUse;
+use anyhow::Result;
+use rustix::process::Signal;
+use sentry::config::ProcessConfig;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+pub struct StandIn {
+    signals: Signals,
+    attachment: Attachment,
+}
+
+impl StandIn {
+    /// Also returns what to send to the Sentry. It may start threads.
+    pub fn new(
+        signals: Signals,
+        config: ProcessConfig,
+        terminal: TerminalUse,
+        preserved: &[BorrowedFd<'static>],
+    ) -> Result<(Self, Box<Program>, Vec<OwnedFd>)> {
+        let (attachment, lent) = Attachment::new(terminal, preserved)?;
+        let program = Program { config, streams: lent.kinds, terminal: attachment.window_size() };
+        Ok((Self { signals, attachment }, Box::new(program), lent.fds))
+    }
+
+    /// Passes on a signal, if one has come.
+    pub fn forward(&mut self, mut send: impl FnMut(Prompt) -> Result<()>) -> Result<()> {
+        let Some(Received { number, from_terminal }) = self.signals.next() else { return Ok(()) };
+        let resize = |attachment: &Attachment| attachment.window_size().map(Prompt::Resize);
+        if number == libc::SIGTSTP {
+            send(Prompt::Signal { number: libc::SIGSTOP, whole_group: true })?;
+            // To signal oneself cannot fail. It returns once the caller's shell lets us go on.
+            self.attachment.while_detached(|| {
+                let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::STOP);
+            });
+            return resize(&self.attachment).map_or(Ok(()), send);
+        }
+        let signal = Prompt::Signal { number, whole_group: from_terminal || number == libc::SIGCONT };
+        send((number == libc::SIGWINCH).then(|| resize(&self.attachment)).flatten().unwrap_or(signal))
+    }
+
+    /// Waits for the last output to reach the caller. The process must have ended.
+    pub fn finish(self) {
+        self.attachment.finish();
+    }
+}
+
+/// It is readable when there is a signal to forward.
+impl AsFd for StandIn {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.signals.as_fd()
+    }
+}
