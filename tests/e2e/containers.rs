@@ -55,7 +55,7 @@ test!(exec_has_its_own_streams_signals_and_status, |scene| {
         r#"cloison run --detach one >/dev/null
         echo in | cloison exec -u 5:6 -e A=b --cwd /tmp one -- sh -c 'cat; echo $A $PWD $(id -u) $PPID; exit 7' || echo $?
         cloison exec one missing 2>&1 || echo $?
-        cloison exec --tty one tty </dev/null | tr -d '\r'
+        cloison exec --tty one sh -c 'test -t 0 && echo terminal >/dev/tty' </dev/null | tr -d '\r'
         cloison exec --preserve-fds 1 one sh -c 'echo third >&3' 3>&1
         cloison exec -d --pid-file pid one sh -c 'trap "touch got; exit" TERM; touch up; sleep 9 & wait' >/dev/null
         await test -e data/up; kill $(cat pid); await test -e data/got
@@ -63,7 +63,7 @@ test!(exec_has_its_own_streams_signals_and_status, |scene| {
         cloison exec -d --pid-file pid one sleep 77; count 1; kill -9 $(cat pid); await count 0"#,
     );
     let missing = "cloison: exec \"missing\": executable file not found in $PATH";
-    assert_eq!(output, format!("in\nb /tmp 5 0\n7\n{missing}\n127\n/dev/pts/0\nthird"));
+    assert_eq!(output, format!("in\nb /tmp 5 0\n7\n{missing}\n127\nterminal\nthird"));
 });
 
 test!(a_paused_container_stands_still_and_can_be_killed, |scene| {
