@@ -85,12 +85,18 @@ pub fn create(
     match (kind, protocol) {
         _ if !(0..PROTOCOLS).contains(&protocol) => Err(EINVAL),
         (Some(SocketKind::Stream), 0 | TCP) => Ok(tcp::TcpSocket::create(task, family)?),
-        (Some(SocketKind::Datagram), 0 | UDP) => Ok(udp::UdpSocket::create(task, family, UDP)?),
+        (Some(SocketKind::Datagram), 0 | UDP) => {
+            Ok(udp::UdpSocket::create(task, family, SocketKind::Datagram, UDP)?)
+        }
         (Some(SocketKind::Datagram), _) if protocol == echo => {
-            Ok(udp::UdpSocket::create(task, family, echo)?)
+            Ok(udp::UdpSocket::create(task, family, SocketKind::Datagram, echo)?)
         }
         (Some(SocketKind::Stream | SocketKind::Datagram), _) | (Some(SocketKind::Raw), 0) => {
             Err(EPROTONOSUPPORT)
+        }
+        // BusyBox's ping knows no other way. It carries echoes alone, as a ping socket does.
+        (Some(SocketKind::Raw), ICMP) if family == AF_INET && task.network().grants(task, Caps::NET_RAW) => {
+            Ok(udp::UdpSocket::create(task, family, SocketKind::Raw, ICMP)?)
         }
         // Programs take this as the cue to try a ping socket.
         (Some(SocketKind::Raw), _) => Err(unsupported("raw sockets", EPERM)),

@@ -1,5 +1,6 @@
 //! UDP sockets, and ping sockets, which differ only in what they may send.
 
+mod echo;
 mod inbox;
 mod multicast;
 mod transfer;
@@ -43,6 +44,8 @@ struct State {
     /// The last destination that the gofer said would pass.
     permitted: Option<SocketAddr>,
     multicast: multicast::Multicast,
+    /// That of the last echo request, which on a raw socket is the guest's choice.
+    echo_identifier: u16,
 }
 
 #[derive(Clone, Copy)]
@@ -53,8 +56,8 @@ struct Connection {
 }
 
 impl UdpSocket {
-    pub fn create(task: &Task, family: u16, protocol: i32) -> SysResult<Arc<Self>> {
-        let common = Arc::new(Common::new(task, family, SocketKind::Datagram, protocol)?);
+    pub fn create(task: &Task, family: u16, kind: SocketKind, protocol: i32) -> SysResult<Arc<Self>> {
+        let common = Arc::new(Common::new(task, family, kind, protocol)?);
         let (kernel, transport) =
             (task.kernel, if protocol == UDP { Transport::Udp } else { Transport::Ping });
         let socket = Arc::new_cyclic(|this| Self {

@@ -1,7 +1,7 @@
 //! Where a datagram goes: to a socket of the same network, to the gofer, or back with an error.
 
 use super::inbox::Envelope;
-use super::{State, UdpSocket};
+use super::{State, UdpSocket, echo};
 use crate::mm::with_scratch;
 use crate::net::Outgoing;
 use crate::net::inet::settings::{IP, IPV6, UDP_CORK};
@@ -18,18 +18,6 @@ use std::net::SocketAddr;
 
 /// The most that a packet of IPv4 and of IPv6 has room for.
 const MAX_PAYLOAD: [usize; 2] = [65_507, 65_527];
-const ECHO_HEADER: usize = 8;
-/// The types of an echo request and of its reply, in ICMP and in ICMPv6.
-const ECHO: [(u8, u8); 2] = [(8, 0), (128, 129)];
-
-/// Sets an ICMP message's identifier, and the checksum that IPv4's has over it.
-fn stamp_echo(bytes: &mut [u8], identifier: u16) {
-    let Some(header) = bytes.first_chunk_mut::<ECHO_HEADER>() else { return };
-    header[2..6].copy_from_slice(&u32::from(identifier).to_be_bytes());
-    let words = bytes.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(*pair.get(1).unwrap_or(&0)));
-    let sum = words.fold(0, |sum, word| (sum + word) % 0xffff);
-    bytes[2..4].copy_from_slice(&(!(sum as u16)).to_be_bytes());
-}
 
 impl UdpSocket {
     /// Reads an address to send to, which on an IPv6 socket may be of either family.
@@ -133,19 +121,15 @@ impl UdpSocket {
     }
 
     /// Call it with no socket locked.
-    pub(super) fn dispatch(&self, envelope: Envelope, mut bytes: Vec<u8>) -> SysResult<()> {
+    pub(super) fn dispatch(&self, envelope: Envelope, bytes: Vec<u8>) -> SysResult<()> {
         let (Envelope { from, to, .. }, network) = (envelope, &self.common.network);
         let back = Envelope { from: to, to: from, ..envelope };
         let is_local = network.interfaces().owner_of(to.ip()).is_some();
         if self.transport == Transport::Ping {
-            let (request, reply) = ECHO[usize::from(to.is_ipv6())];
-            if bytes.len() < ECHO_HEADER || bytes[..2] != [request, 0] {
-                return Err(EINVAL);
-            }
+            self.note_request(to, &bytes)?;
             if is_local {
-                bytes[0] = reply;
-                stamp_echo(&mut bytes, from.port());
-                self.deliver(back, bytes);
+                let reply = self.finish_reply(&self.state.lock(), back, echo::reply_to(to, bytes));
+                self.deliver(back, reply);
                 return Ok(());
             }
         }
@@ -235,7 +219,7 @@ impl UdpSocket {
                 return self.bounce(state, envelope, bytes, Errno::from_raw(error));
             }
             if self.transport == Transport::Ping {
-                stamp_echo(&mut bytes, to.port());
+                bytes = self.finish_reply(state, envelope, bytes);
             }
             if state.connection.is_none_or(|connection| connection.peer == peer) {
                 state.inbox.push(self.kernel, &self.common, envelope, bytes, None);
