@@ -1,1 +1,70 @@
-fn main() {}
+//! containerd's shim for the runtime `io.containerd.cloison.v1`. There is one for each container.
+//!
+//! It mounts the root, connects the streams, reaps, and publishes events. All else is a verb of `cloison`.
+#![forbid(unsafe_code)]
+
+mod events;
+mod metrics;
+mod oom;
+mod process;
+mod runtime;
+mod service;
+mod streams;
+
+use containerd_shim::publisher::RemotePublisher;
+use containerd_shim::{Config, DeleteResponse, ExitSignal, Flags, Result, StartOpts, util};
+use runtime::Runtime;
+use std::sync::Arc;
+
+const RUNTIME: &str = "io.containerd.cloison.v1";
+
+struct Shim {
+    runtime: Runtime,
+    exit: Arc<ExitSignal>,
+}
+
+impl containerd_shim::Shim for Shim {
+    type T = service::Service;
+
+    fn new(_runtime: &str, flags: &Flags, _config: &mut Config) -> Self {
+        Self { runtime: Runtime::new(flags), exit: Arc::default() }
+    }
+
+    fn start_shim(&mut self, options: StartOpts) -> Result<String> {
+        let id = options.id.clone();
+        let (pid, address) = containerd_shim::spawn(options, &id, Vec::new())?;
+        util::write_address(&address)?;
+        containerd_shim::cgroup::adjust_oom_score(pid)?;
+        Ok(address)
+    }
+
+    /// Cleans up after a shim that has gone.
+    fn delete_shim(&mut self) -> Result<DeleteResponse> {
+        self.runtime.delete()?;
+        let exited_at = Some(util::timestamp()?).into();
+        Ok(DeleteResponse { exit_status: process::KILLED, exited_at, ..Default::default() })
+    }
+
+    fn wait(&mut self) {
+        self.exit.wait();
+    }
+
+    fn create_task_service(&self, publisher: RemotePublisher) -> Self::T {
+        let events = events::Events::new(publisher, &self.runtime.namespace);
+        service::Service::new(self.runtime.clone(), events, self.exit.clone())
+    }
+}
+
+/// A panic ends the process, so no lock is ever poisoned.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Says what was being done when a host call failed.
+fn failed<E: Into<std::io::Error>>(action: impl ToString) -> impl FnOnce(E) -> containerd_shim::Error {
+    move |error| containerd_shim::Error::IoError { context: action.to_string(), err: error.into() }
+}
+
+fn main() {
+    containerd_shim::run::<Shim>(RUNTIME, None);
+}

@@ -1,0 +1,56 @@
+//! The container's first process, or one that is executed in it.
+
+use crate::streams::Streams;
+use containerd_shim::api::Status;
+use containerd_shim::protos::events::task::TaskIO;
+use containerd_shim::protos::protobuf::MessageField;
+use containerd_shim::protos::protobuf::well_known_types::timestamp::Timestamp;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+pub const KILLED: u32 = 128 + 9;
+
+pub struct Process {
+    /// Empty for the first.
+    pub exec_id: String,
+    /// Of its files in the bundle. An exec's id is the client's choice, and may be no file name.
+    pub name: String,
+    pub io: TaskIO,
+    state: Mutex<State>,
+    ended: Condvar,
+}
+
+/// It stays locked until a change has been published, so that events come in order.
+#[derive(Default)]
+pub struct State {
+    pub status: Status,
+    pub pid: u32,
+    pub exit_status: u32,
+    pub exited_at: MessageField<Timestamp>,
+    pub streams: Streams,
+}
+
+impl Process {
+    pub fn new(exec_id: String, name: String, io: TaskIO) -> Self {
+        let state = State { status: Status::CREATED, ..State::default() }.into();
+        Self { exec_id, name, io, state, ended: Condvar::new() }
+    }
+
+    pub fn is_first(&self) -> bool {
+        self.exec_id.is_empty()
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        crate::lock(&self.state)
+    }
+
+    pub fn end(&self, state: &mut State, exit_status: u32) {
+        (state.status, state.exit_status) = (Status::STOPPED, exit_status);
+        state.exited_at = Some(Timestamp::now()).into();
+        self.ended.notify_all();
+    }
+
+    pub fn wait(&self) -> MutexGuard<'_, State> {
+        let state = self.ended.wait_while(self.state(), |state| state.status != Status::STOPPED);
+        state.unwrap_or_else(PoisonError::into_inner)
+    }
+}

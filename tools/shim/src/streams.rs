@@ -1,0 +1,159 @@
+//! Connecting a process to the FIFOs or the file that containerd names.
+
+use crate::failed;
+use containerd_shim::protos::events::task::TaskIO;
+use containerd_shim::{Error, Result};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::termios::Winsize;
+use std::fs::File;
+use std::io::{self, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+/// For the client to open its end of a FIFO.
+const OPEN_PATIENCE: Duration = Duration::from_secs(30);
+/// For the client to take a terminal's last output.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
+const PAUSE: Duration = Duration::from_millis(2);
+
+/// What `cloison` is given.
+pub struct Ends {
+    pub input: Stdio,
+    pub output: Stdio,
+    pub errors: Stdio,
+    pub console_socket: Option<PathBuf>,
+}
+
+/// What the shim keeps.
+#[derive(Default)]
+pub struct Streams {
+    /// Keeps the input from ending when a client detaches.
+    input_writer: Option<File>,
+    master: Option<File>,
+    screen_relay: Option<JoinHandle<()>>,
+}
+
+fn open(path: &str, flags: OFlags) -> rustix::io::Result<File> {
+    let file = rustix::fs::open(path, flags | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::fs::fcntl_setfl(&file, OFlags::empty())?;
+    Ok(file.into())
+}
+
+fn open_output(address: &str) -> Result<Option<File>> {
+    let file = match address.split_once("://").unwrap_or(("fifo", address)) {
+        (_, "") => return Ok(None),
+        ("fifo", path) => open_fifo(path),
+        ("file", path) => (Path::new(path).parent().map_or(Ok(()), std::fs::create_dir_all))
+            .and_then(|()| File::options().append(true).create(true).open(path)),
+        (scheme, _) => {
+            return Err(Error::InvalidArgument(format!("{scheme}:// logs need containerd's runc shim")));
+        }
+    };
+    file.map(Some).map_err(failed(format!("open {address}")))
+}
+
+/// It is readable too, so that no write fails while containerd restarts.
+fn open_fifo(path: &str) -> io::Result<File> {
+    let started = Instant::now();
+    loop {
+        // What a short process wrote would be lost if the client came after it.
+        match open(path, OFlags::WRONLY) {
+            Err(Errno::NXIO) if started.elapsed() < OPEN_PATIENCE => std::thread::sleep(PAUSE),
+            writer => return Ok(writer.and_then(|_writer| open(path, OFlags::RDWR))?),
+        }
+    }
+}
+
+fn relay(mut from: File, mut to: impl Write + Send + 'static) -> JoinHandle<()> {
+    std::thread::spawn(move || {
+        let mut buffer = [0; 16 << 10];
+        while let Ok(count @ 1..) = from.read(&mut buffer)
+            && to.write_all(&buffer[..count]).is_ok()
+        {}
+    })
+}
+
+fn receive_master(listener: &UnixListener) -> io::Result<File> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (mut control, mut name) = (RecvAncillaryBuffer::new(&mut space), [0; 64]);
+    let name = &mut [IoSliceMut::new(&mut name)];
+    rustix::net::recvmsg(listener.accept()?.0, name, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let Some(RecvAncillaryMessage::ScmRights(mut fds)) = control.drain().next() else {
+        return Err(Errno::PROTO.into());
+    };
+    Ok(fds.next().ok_or(Errno::PROTO)?.into())
+}
+
+impl Streams {
+    /// `launch` makes the process. `name` is for a socket in the bundle, which is the current directory.
+    pub fn connect<T>(
+        &mut self,
+        io: &TaskIO,
+        name: &str,
+        launch: impl FnOnce(Ends) -> Result<T>,
+    ) -> Result<T> {
+        let open_input = |access| {
+            let file = (!io.stdin.is_empty()).then(|| open(&io.stdin, access));
+            file.transpose().map_err(failed(format!("open {}", io.stdin)))
+        };
+        let (input, output) = (open_input(OFlags::RDONLY)?, open_output(&io.stdout)?);
+        self.input_writer = open_input(OFlags::WRONLY)?;
+        let end = |file: Option<File>| file.map_or(Stdio::null(), Stdio::from);
+        if !io.terminal {
+            let errors = end(open_output(&io.stderr)?);
+            return launch(Ends { input: end(input), output: end(output), errors, console_socket: None });
+        }
+        // Relative, since the bundle's path may be too long for a socket.
+        let path = PathBuf::from(format!("{name}.console"));
+        let listener = UnixListener::bind(&path).map_err(failed("listen for the terminal"))?;
+        let (console_socket, null) = (Some(path.clone()), Stdio::null);
+        let launched = launch(Ends { input: null(), output: null(), errors: null(), console_socket });
+        let _ = std::fs::remove_file(path);
+        let launched = launched?;
+        self.relay_terminal(&listener, input, output).map_err(failed("receive the terminal"))?;
+        Ok(launched)
+    }
+
+    fn relay_terminal(
+        &mut self,
+        listener: &UnixListener,
+        input: Option<File>,
+        output: Option<File>,
+    ) -> io::Result<()> {
+        let master = receive_master(listener)?;
+        if let Some(input) = input {
+            relay(input, master.try_clone()?);
+        }
+        self.screen_relay = Some(match output {
+            Some(output) => relay(master.try_clone()?, output),
+            None => relay(master.try_clone()?, io::sink()),
+        });
+        self.master = Some(master);
+        Ok(())
+    }
+
+    pub fn close_input(&mut self) {
+        self.input_writer = None;
+    }
+
+    pub fn resize(&self, rows: u32, columns: u32) -> Result<()> {
+        let size = Winsize { ws_row: rows as u16, ws_col: columns as u16, ws_xpixel: 0, ws_ypixel: 0 };
+        let resize = |master| rustix::termios::tcsetwinsize(master, size);
+        self.master.iter().try_for_each(resize).map_err(failed("resize the terminal"))
+    }
+
+    /// The process must have ended.
+    pub fn finish(self) {
+        let started = Instant::now();
+        while self.screen_relay.iter().any(|relay| !relay.is_finished()) && started.elapsed() < DRAIN_PATIENCE
+        {
+            std::thread::sleep(PAUSE);
+        }
+    }
+}
