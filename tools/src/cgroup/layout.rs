@@ -48,6 +48,11 @@ impl Hierarchy {
         self.controllers == UNIFIED
     }
 
+    /// The file by which a process of one thread joins a cgroup. Only a move by `tasks` does not wait for every core.
+    pub fn entrance(&self) -> &'static str {
+        if self.is_unified() { "cgroup.procs" } else { "tasks" }
+    }
+
     /// In version 2, a cgroup that has processes, as the caller's has, cannot give its children controllers.
     pub fn nearest_parent(&self) -> &Path {
         let is_leaf = self.is_unified() && self.origin != self.mount;

@@ -103,9 +103,7 @@ impl Cgroup {
         }
         membership.0.write_settings(resources)?;
         for group in &membership.0.groups {
-            // To move one thread, and that oneself, is the one move that does not wait for every core.
-            let members = if group.hierarchy.is_unified() { "cgroup.procs" } else { "tasks" };
-            write(&group.directory.join(members), "0")
+            write(&group.directory.join(group.hierarchy.entrance()), "0")
                 .with_context(|| format!("cannot join the cgroup {}", group.directory.display()))?;
         }
         Ok(membership)
@@ -163,6 +161,14 @@ impl Cgroup {
         // Some values are valid only once a later one is in place, as a memory limit above the old one for swap.
         let refused: Vec<_> = settings.iter().filter(|setting| apply(setting).is_err()).collect();
         refused.into_iter().try_for_each(apply)
+    }
+
+    /// Files to which a process of one thread writes "0", to go to the cgroups that we came from.
+    pub fn exits(&self) -> Vec<fs::File> {
+        let open = |Group { hierarchy, .. }: &Group| {
+            fs::File::options().write(true).open(hierarchy.origin.join(hierarchy.entrance())).ok()
+        };
+        self.groups.iter().filter_map(open).collect()
     }
 
     fn leave(&self) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use super::hooks::Stage;
 use super::state::Container;
+use crate::cgroup::Cgroup;
 use crate::control::Program;
 use crate::supervisor::requests::{Census, Request, Response, Status, Template};
 use crate::supervisor::{KILLED, StandIn};
@@ -116,8 +117,8 @@ impl Container {
         self.ask(&Request::Pause)
     }
 
-    /// Starts it, between its hooks. If one of those fails, `abort` is called.
-    pub fn start(&self, abort: impl Fn()) -> Result<()> {
+    /// Starts it, between its hooks. If one of those fails, `abort` is called. `own_cgroup` is for its supervisor.
+    pub fn start(&self, own_cgroup: Option<&Cgroup>, abort: impl Fn()) -> Result<()> {
         let _turn = self.take_turn()?;
         let mut record = self.record()?;
         ensure!(record.status == Status::Created, "cannot start a container that is {}", record.status);
@@ -127,7 +128,11 @@ impl Container {
         }
         self.ask(&Request::Start)?;
         record.status = Status::Running;
-        record.origin.hooks.run(Stage::Poststart, &record.describe(&self.id)).inspect_err(|_| abort())
+        record
+            .origin
+            .hooks
+            .run(Stage::Poststart, &record.describe(&self.id), own_cgroup)
+            .inspect_err(|_| abort())
     }
 
     /// Has its supervisor end it, if that is in a state to.

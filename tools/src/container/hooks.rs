@@ -1,6 +1,7 @@
 //! Programs that run at points of a container's life, with its state as their input.
 
 use super::client::Connection;
+use crate::cgroup::Cgroup;
 use crate::control::{Program, StreamKind};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags};
@@ -51,9 +52,9 @@ impl Hooks {
         self.0.get(STAGES[stage as usize]).map_or(&[], Vec::as_slice)
     }
 
-    /// Stops at the first that fails.
-    pub fn run(&self, stage: Stage, state: &Value) -> Result<()> {
-        self.of(stage).iter().try_for_each(|hook| hook.run(stage, state))
+    /// Stops at the first that fails. If this process is in the container's cgroup, pass that, for them to leave.
+    pub fn run(&self, stage: Stage, state: &Value, cgroup: Option<&Cgroup>) -> Result<()> {
+        self.of(stage).iter().try_for_each(|hook| hook.run(stage, state, cgroup))
     }
 }
 
@@ -65,7 +66,7 @@ fn memory_file(contents: &str) -> Result<File> {
 }
 
 impl Hook {
-    pub fn run(&self, stage: Stage, state: &Value) -> Result<()> {
+    pub fn run(&self, stage: Stage, state: &Value, cgroup: Option<&Cgroup>) -> Result<()> {
         self.judge(stage, state, |input, output| {
             let mut command = Command::new(&self.path);
             if let [name, arguments @ ..] = &self.args[..] {
@@ -74,12 +75,15 @@ impl Hook {
             if !self.env.is_empty() {
                 command.env_clear().envs(self.env.iter().filter_map(|entry| entry.split_once('=')));
             }
-            let unblock = || {
+            let exits = cgroup.map(Cgroup::exits).unwrap_or_default();
+            let prepare = move || {
                 crate::supervisor::signals::unblock_all();
+                // One that cannot leave only runs within the container's limits.
+                exits.iter().for_each(|exit| _ = rustix::io::write(exit, b"0"));
                 Ok(())
             };
-            // SAFETY: changing the signal mask is safe between fork and exec.
-            unsafe { command.pre_exec(unblock) };
+            // SAFETY: it makes only plain syscalls, which is safe between fork and exec.
+            unsafe { command.pre_exec(prepare) };
             let mut child = command.stdin(input).stdout(output.try_clone()?).stderr(output).spawn()?;
             if let Some(timeout) = self.timeout() {
                 let process = rustix::process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;

@@ -171,14 +171,14 @@ impl Life {
         mode: Mode,
         announce: &mut dyn FnMut() -> Result<()>,
     ) -> Result<u8> {
-        let Claim { container, record, is_kept, .. } = &mut self.claim;
-        let container = &*container;
+        let Claim { container, record, cgroup, is_kept } = &mut self.claim;
+        let (container, cgroup) = (&*container, cgroup.as_ref().map(|membership| &membership.0));
         record.pid = Some(pid.as_raw_pid());
         let (hooks, state) = (&record.origin.hooks, record.describe(&container.id));
-        hooks.run(Stage::Prestart, &state)?;
-        hooks.run(Stage::CreateRuntime, &state)?;
+        hooks.run(Stage::Prestart, &state, cgroup)?;
+        hooks.run(Stage::CreateRuntime, &state, cgroup)?;
         if !hooks.of(Stage::CreateContainer).is_empty() {
-            facade.in_network(|| hooks.run(Stage::CreateContainer, &state))?;
+            facade.in_network(|| hooks.run(Stage::CreateContainer, &state, cgroup))?;
         }
         let has_start_hooks =
             [Stage::StartContainer, Stage::Poststart].iter().any(|it| !hooks.of(*it).is_empty());
@@ -199,7 +199,7 @@ impl Life {
             sandbox.start()?;
         }
         std::thread::scope(|scope| {
-            let start = || container.start(|| _ = container.request_end());
+            let start = || container.start(cgroup, || _ = container.request_end());
             let starter = (is_foreground && has_start_hooks).then(|| scope.spawn(start));
             let status = sandbox.serve(Some(desk));
             starter.and_then(|starter| starter.join().ok()).transpose().and(status)

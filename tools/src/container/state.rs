@@ -263,7 +263,7 @@ impl Container {
         if std::fs::remove_file(self.file(STATE_FILE)).is_ok() {
             let state = Record { status: Status::Stopped, ..record.clone() }.describe(&self.id);
             for hook in record.origin.hooks.of(Stage::Poststop) {
-                hook.run(Stage::Poststop, &state)
+                hook.run(Stage::Poststop, &state, None)
                     .unwrap_or_else(|error| log::warn!("{}", Failure::from(error)));
             }
         }

@@ -9,5 +9,5 @@ use anyhow::Result;
 pub fn run(global: &Global, Target { id }: Target) -> Result<u8> {
     let container = Container::open(global, &id)?;
     let abort = || container.destroy().unwrap_or_else(|error| log::warn!("{}", Failure::from(error)));
-    container.start(abort).map(|()| 0)
+    container.start(None, abort).map(|()| 0)
 }
