@@ -11,6 +11,7 @@ mod bundles;
 mod conformance;
 mod containers;
 mod host_files;
+mod install;
 mod lifecycle;
 mod linux;
 mod namespaces;

@@ -128,6 +128,8 @@ pub enum Verb {
     Features,
     /// Write a config.json to start from
     Spec(verbs::spec::Arguments),
+    /// Add cloison to an engine's configuration
+    Install(verbs::install::Arguments),
     /// Say what this host supports, and what to change
     Doctor,
     /// Print a shell's completion script

@@ -52,6 +52,7 @@ fn main() -> ExitCode {
         Verb::Events(arguments) => verbs::events::run(&global, arguments),
         Verb::Features => verbs::features::run(),
         Verb::Spec(arguments) => verbs::spec::run(arguments),
+        Verb::Install(arguments) => verbs::install::run(arguments),
         Verb::Doctor => verbs::doctor::run(),
         Verb::Completions(arguments) => verbs::completions::run(arguments),
     };

@@ -8,6 +8,7 @@ pub mod doctor;
 pub mod events;
 pub mod exec;
 pub mod features;
+pub mod install;
 pub mod kill;
 pub mod list;
 mod output;

@@ -1,0 +1,147 @@
+#!/bin/bash
+# machine.sh ENGINE RUNTIME CLOISON: as the first process of new namespaces, starts an engine in the current
+# directory, prints "ready", and lives until its input ends. Scripts source the file `environment`.
+set -euo pipefail
+engine=$1 runtime=$2 cloison=$3
+scripts=$(dirname "$0") scratch=$PWD cgroup=/${PWD##*/}
+
+await() {
+  local deadline=$((SECONDS + 60))
+  until "$@" >/dev/null 2>&1; do
+    ((SECONDS < deadline)) || { echo "never: $*" >&2; return 1; }
+    sleep 0.05
+  done
+}
+
+# The host's own engines, networks and name servers stay out of reach.
+isolate() {
+  ip link set lo up
+  mkdir sys work bin
+  echo 'nameserver 127.0.0.1' >resolv.conf
+  for private in /run /var/lib /dev/shm; do
+    mkdir -p "private$private"
+    mount --bind "private$private" "$private"
+  done
+  if [[ -L /etc/resolv.conf && ! -e /etc/resolv.conf ]]; then
+    install -D /dev/null "$(realpath -m /etc/resolv.conf)"
+  fi
+  mount --bind resolv.conf /etc/resolv.conf
+  mount -t sysfs sysfs sys
+  mount --rbind /sys/fs/cgroup sys/fs/cgroup
+  mount --move sys /sys
+}
+
+make_image() {
+  mkdir -p image/root/{bin,etc,root,tmp,seed}
+  cd image
+  cp /bin/busybox root/bin
+  root/bin/busybox --list | grep -vx busybox | (cd root/bin && xargs -I{} ./busybox ln -s busybox {})
+  chmod 1777 root/tmp
+  echo sown >root/seed/file
+  printf '%s\n' root:x:0:0::/root:/bin/sh nobody:x:65534:65534::/tmp:/bin/false >root/etc/passwd
+  printf '%s\n' root:x:0: nogroup:x:65534: >root/etc/group
+  tar -C root -cf layer.tar .
+  echo '{"architecture": "amd64", "os": "linux", "config": {"Cmd": ["sleep", "1000"], "Env": ["PATH=/bin"]},
+    "rootfs": {"type": "layers", "diff_ids": ["sha256:'"$(sha256sum layer.tar | cut -c-64)"'"]}}' >config.json
+  echo '[{"Config": "config.json", "RepoTags": ["localhost/box:latest"], "Layers": ["layer.tar"]}]' >manifest.json
+  tar -cf ../image.tar manifest.json config.json layer.tar
+  cd ..
+}
+
+start_containerd() {
+  mkdir cni
+  echo '{"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "pods0",
+    "ipam": {"type": "host-local", "subnet": "10.88.0.0/16"}}]}' >cni/pods.conflist
+  cat >containerd.toml <<END
+version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "localhost/box:latest"
+restrict_oom_score_adj = true
+disable_apparmor = true
+cni = {bin_dir = "/usr/lib/cni", conf_dir = "$scratch/cni"}
+END
+  cloison install containerd --config containerd.toml >/dev/null
+  containerd --config containerd.toml >containerd.log 2>&1 &
+  await ctr version
+}
+
+start_docker() {
+  start_containerd
+  echo '{}' >daemon.json
+  cloison install docker --config daemon.json >/dev/null
+  dockerd --config-file daemon.json --containerd /run/containerd/containerd.sock --default-runtime "$runtime" \
+    --cgroup-parent "$cgroup" --exec-opt native.cgroupdriver=cgroupfs --dns 127.0.0.1 >dockerd.log 2>&1 &
+  await docker version
+  docker load -qi image.tar >/dev/null
+  docker tag localhost/box box
+}
+
+start_podman() {
+  cat >containers.conf <<END
+[containers]
+default_ulimits = ["nofile=1024:1024", "nproc=1024:1024"]
+[engine]
+cgroup_manager = "cgroupfs"
+events_logger = "none"
+runtime = "$(type -P "$runtime")"
+END
+  podman load -qi image.tar >/dev/null
+}
+
+# Removes what a script left.
+tidy() {
+  case $engine in
+    docker) docker ps -aq | xargs -r docker rm -f ;;
+    podman) podman pod rm -aft0; podman rm -aft0 ;;
+    containerd) ctr task ls -q | xargs -r ctr task rm -f; ctr container ls -q | xargs -r ctr container rm ;;
+  esac >/dev/null 2>&1 || true
+}
+
+traces() {
+  ps -eo comm= | grep -E 'cloison|containerd-shim|conmon|runc|^exe|^[0-9]+$'
+  findmnt -rno TARGET | grep -E 'rootfs|merged'
+  find /sys/fs/cgroup{,/*}"$cgroup" -mindepth 1 -type d ! -name conmon ! -regex '.*/[0-9a-f]*/pod' 2>/dev/null
+  find /run -name state.json -o -name control -o -name state.new
+}
+
+# Lists processes, mounts, cgroups and state that are still there when they have had time to go.
+leftovers() {
+  is_clean() { [[ ! $(traces) ]]; }
+  await is_clean 2>/dev/null || traces
+}
+
+# The arguments of `ctr run` for a container with this id.
+choose() {
+  case $runtime in
+    shim) echo --runtime io.containerd.cloison.v1 ;;
+    *) echo --runc-binary "$runtime" ;;
+  esac
+  echo --cgroup "$cgroup/$1" localhost/box:latest "$1"
+}
+
+# Runs a command on a terminal of 30 rows and 100 columns, which gets no input.
+on_terminal() {
+  python3 "$scripts/terminal.py" "$@"
+}
+
+isolate
+make_image
+cp "$cloison" bin
+[[ $runtime != shim ]] || cp "$(dirname "$cloison")/containerd-shim-cloison-v1" bin
+export PATH=$scratch/bin:$PATH HOME=$scratch DOCKER_BUILDKIT=0 CONTAINERS_CONF=$scratch/containers.conf
+if ! "start_$engine"; then
+  tail ./*.log >&2
+  exit 1
+fi
+if [[ $engine == containerd ]]; then
+  ctr image import image.tar >/dev/null
+  ctr -n k8s.io image import image.tar >/dev/null
+fi
+{
+  declare -p engine runtime scripts cgroup PATH HOME DOCKER_BUILDKIT CONTAINERS_CONF
+  declare -f await tidy traces leftovers choose on_terminal
+  echo "cd \$(mktemp -dp $scratch/work)"
+} >environment
+echo ready
+read -r || true
