@@ -152,6 +152,68 @@ tls.send(b"\x16\3\1\0\5\1\0\0\1x"); print(outcome(lambda: tls.recv(9)))"#,
     assert_eq!(in_world(scene, "cloison do --allow-host files.test python3 client.py").output(), expected);
 });
 
+test!(what_hides_its_name_needs_a_rule_for_the_address, |scene| {
+    scene.write(
+        "client.py",
+        r#"
+import socket
+for name in "files.test", "inside.test":
+    stream = socket.create_connection((name, 7))
+    stream.send(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+    try: print(name, stream.makefile("rb").read(24)[-6:-4].decode())
+    except ConnectionResetError: pass
+udp = socket.socket(type=socket.SOCK_DGRAM)
+for name, error in ("files.test", PermissionError), ("inside.test", ConnectionRefusedError):
+    udp.connect((name, 443))
+    try: udp.send(b"\xc0 any version"); udp.recv(9)
+    except error: print(error.__name__)"#,
+    );
+    let outcome = in_world(scene, "cloison do --allow-host '*.test' --allow-host 10.1.1.1 python3 client.py");
+    let expected = [("HTTP/2 without TLS", 7), ("QUIC", 443)].map(|(what, port)| {
+        format!("refused {what} sent to 192.0.2.10:{port}; to allow it, add --allow-host 192.0.2.10:{port}")
+    });
+    assert_eq!(refusals(&outcome), expected, "{outcome:#?}");
+    assert_eq!(outcome.output(), "inside.test SM\nPermissionError\nConnectionRefusedError");
+});
+
+test!(a_peer_that_stops_reading_holds_nothing_up, |scene| {
+    scene.write(
+        "client.py",
+        r#"
+import socket, sys
+stream, sent = socket.create_connection(("files.test", 8), timeout=1), 0
+try:
+    while sent < 64 << 20: sent += stream.send(bytes(1 << 16))
+except TimeoutError: print("stalled", flush=True)
+stream.close(); sys.stdin.read()"#,
+    );
+    let outcome = in_world(
+        scene,
+        r#"
+        mkfifo ../go; cloison do --allow-host files.test python3 client.py <../go >../output & exec 3>../go
+        await grep stalled ../output
+        await sh -c '! ss -Htn state established dport = 8 | grep .'
+        exec 3>&-; wait $!; cat ../output"#,
+    );
+    assert_eq!(outcome.output(), "stalled");
+});
+
+test!(a_guest_cannot_pose_as_the_name_server, |scene| {
+    let script = "python3 -c 'import socket
+for port in 54, 53:
+    try: socket.socket(type=socket.SOCK_DGRAM).bind((\"\", port)); print(port)
+    except OSError as error: print(error.strerror)'";
+    let mut config = crate::bundles::bundle(scene, script);
+    config["linux"] =
+        json!({"namespaces": [{"type": "network"}], "sysctl": {"net.ipv4.ip_unprivileged_port_start": "0"}});
+    scene.write("resolv.conf", "nameserver 127.0.0.11\n");
+    let mount = json!({"destination": "/etc/resolv.conf", "source": "resolv.conf", "options": ["bind"]});
+    config["mounts"].as_array_mut().unwrap().push(mount);
+    scene.write("config.json", config.to_string());
+    let outcome = in_world(scene, "cloison run --allow-host files.test one");
+    assert_eq!(outcome.output(), "54\nAddress already in use");
+});
+
 test!(the_gofer_holds_only_so_many_sockets, |scene| {
     scene.write(
         "client.py",

@@ -41,6 +41,11 @@ class StreamEcho(socketserver.BaseRequestHandler):
             self.request.sendall(data)
 
 
+class Deaf(socketserver.BaseRequestHandler):
+    def handle(self):
+        threading.Event().wait()
+
+
 class DatagramEcho(socketserver.BaseRequestHandler):
     def handle(self):
         self.request[1].sendto(self.request[0], self.client_address)
@@ -56,7 +61,8 @@ servers = [
     secure,
     socketserver.UDPServer(("192.0.2.53", 53), Names),
     socketserver.UDPServer((PUBLIC, 7), DatagramEcho),
-    socketserver.ThreadingTCPServer((PUBLIC, 7), StreamEcho),
+    *(socketserver.ThreadingTCPServer((address, 7), StreamEcho) for address in [PUBLIC, NAMES["inside.test"]]),
+    socketserver.ThreadingTCPServer((PUBLIC, 8), Deaf),
     *(http.server.ThreadingHTTPServer((address, 80), Files) for address in [PUBLIC, *NAMES.values()]),
 ]
 if os.fork():

@@ -155,7 +155,7 @@ impl Exchange {
                 };
                 return self.broker.spawn(answer).map(drop);
             }
-            Passage::Inspected if inspect::opens_quic(payload, to.port()) => {
+            Passage::Inspected if inspect::opens_quic(payload, to.port()) && !gate.allows_host(None, to) => {
                 return Err(gate.refuse(&Refusal::Unchecked("QUIC", to)));
             }
             Passage::Inspected | Passage::Direct => self.peers.insert(to),

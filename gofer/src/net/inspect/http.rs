@@ -5,6 +5,7 @@
 use super::{Check, MAX_HELD, Progress, Violation, require};
 
 const MAX_HEADERS: usize = 256;
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\n";
 const MALFORMED: Violation = Violation::Unchecked("an HTTP request that is malformed or not HTTP/1");
 
 #[derive(Default)]
@@ -158,6 +159,9 @@ impl Requests {
 
     /// Checks a whole head, and says how its body is framed.
     fn check_head(&mut self, check: Check<'_>) -> Result<State, Violation> {
+        if self.held == HTTP2_PREFACE {
+            return require(check, None, "HTTP/2 without TLS").and(Ok(State::Body(u64::MAX)));
+        }
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut request = httparse::Request::new(&mut headers);
         if request.parse(&self.held) != Ok(httparse::Status::Complete(self.held.len())) {
