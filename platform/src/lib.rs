@@ -22,6 +22,7 @@ pub use fp::FpState;
 pub use order::{Advice, Mapping, Order};
 pub use patch::{PatchedText, TRAMPOLINES_SIZE};
 pub use seccomp::Prefetch;
+pub use seccomp::foresight::{Answer, Era, Forecast, Pattern};
 pub use thread::{Context, CpuTime, Fault, Stop, Thread};
 
 use abi::errno::*;
@@ -128,6 +129,15 @@ impl Platform {
         for (rule, argument) in self.globals.prefetch[number as usize].iter().zip(arguments) {
             rule.store(argument.encode(), std::sync::atomic::Ordering::Relaxed);
         }
+    }
+
+    pub fn era(&self) -> Era {
+        Era::current(self.globals)
+    }
+
+    /// Ends every forecast. Call it after a change, before any guest can know of that.
+    pub fn end_era(&self) {
+        Era::end(self.globals);
     }
 
     /// The first thread of a new address space, in which nothing is mapped and no guest code has run.

@@ -57,6 +57,7 @@ impl Nursery {
             first.thread.execute(&[Order::release_file()]).await?;
             first.holds_listener = false;
         }
+        first.thread.restock().await;
         let child = first.thread.fork().await;
         first.thread.expect_long_wait();
         drop(first);

@@ -40,11 +40,13 @@ pub struct Mapping {
     pub shared: bool,
     pub reserve: bool,
     pub populate: bool,
+    /// It does no harm if stubs keep the file open: it is not a writer, and holds no guest's memory.
+    pub may_keep_file: bool,
 }
 
 impl Mapping {
     pub fn anonymous(protection: Protection) -> Self {
-        Self { protection, file: None, shared: false, reserve: true, populate: false }
+        Self { protection, file: None, shared: false, reserve: true, populate: false, may_keep_file: false }
     }
 
     pub fn private(protection: Protection, file: Arc<OwnedFd>, offset: u64) -> Self {
@@ -57,8 +59,9 @@ impl Mapping {
 pub struct Order {
     pub(crate) number: u32,
     pub(crate) arguments: [u64; 6],
-    /// What must be on `FILE_FD` when the call runs.
+    /// What must be on the descriptor in the fifth argument when the call runs.
     pub(crate) file: Option<Arc<OwnedFd>>,
+    pub(crate) may_keep_file: bool,
 }
 
 type Range = std::ops::Range<u64>;
@@ -73,7 +76,7 @@ fn on_host(mut protection: Protection) -> u64 {
 
 impl Order {
     pub(crate) fn new(number: u32, arguments: [u64; 6]) -> Self {
-        Self { number, arguments, file: None }
+        Self { number, arguments, file: None, may_keep_file: false }
     }
 
     fn on_range(number: u32, range: Range, [c, d, e, f]: [u64; 4]) -> Self {
@@ -89,7 +92,7 @@ impl Order {
             | flag(libc::MAP_POPULATE, mapping.populate);
         let (file, offset) = mapping.file.unzip();
         let rest = [on_host(mapping.protection), flags as u64, FILE_FD as u64, offset.unwrap_or(0)];
-        Self { file, ..Self::on_range(sysno::mmap, range, rest) }
+        Self { file, may_keep_file: mapping.may_keep_file, ..Self::on_range(sysno::mmap, range, rest) }
     }
 
     pub fn unmap(range: Range) -> Self {
@@ -111,9 +114,14 @@ impl Order {
     }
 
     /// A stub keeps the file that it last mapped, since the next mapping is often of the same one.
-    /// This lets go of it; order it only straight after a mapping of a file.
+    /// This lets go of it; order it only straight after a mapping of a file that it may not keep.
     pub fn release_file() -> Self {
         Self::new(sysno::close, [FILE_FD as u64, 0, 0, 0, 0, 0])
+    }
+
+    /// A call that does nothing, for the sake of the file that comes with it.
+    pub(crate) fn hold(file: Arc<OwnedFd>, descriptor: i32) -> Self {
+        Self { file: Some(file), ..Self::new(sysno::mprotect, [0, 0, 0, 0, descriptor as u64, 0]) }
     }
 
     pub(crate) fn clone_process(share_memory: bool) -> Self {

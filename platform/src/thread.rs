@@ -2,6 +2,8 @@
 
 use crate::host::process::{self, CpuClock, Death};
 use crate::process::{Gone, HostProcess, Link};
+use crate::seccomp::foresight::{Forecast, Foresight};
+use crate::stub::layout::Slot;
 use crate::{FpState, Order};
 use abi::errno::*;
 use abi::registers::Registers;
@@ -183,6 +185,39 @@ impl Thread {
         }
     }
 
+    /// Under ptrace every call stops the thread anyway.
+    fn with_foresight<T: Default>(&self, work: impl FnOnce(&mut Foresight, &Slot) -> T) -> T {
+        match &self.process.link {
+            Link::Seccomp(link) => link.with_foresight(work),
+            Link::Ptrace(_) => T::default(),
+        }
+    }
+
+    /// Lets the stub answer a call without arguments, until `withdraw_foresight`.
+    pub fn foresee_constant(&self, number: u32, result: i32) {
+        self.with_foresight(|foresight, slot| foresight.add_constant(slot, number, result));
+    }
+
+    pub fn foresee(&self, forecast: &Forecast<'_>) {
+        self.with_foresight(|foresight, slot| foresight.forecast(slot, forecast));
+    }
+
+    /// Changes which of the first 64 descriptors the stub may let the guest close. See `take_closed`.
+    pub fn change_closable(&self, change: impl FnOnce(u64) -> u64) {
+        self.with_foresight(|foresight, slot| foresight.let_close(slot, change(foresight.closable())));
+    }
+
+    /// The descriptors that the guest closed before it last stopped.
+    pub fn take_closed(&self) -> u64 {
+        let has_closed = matches!(&self.process.link, Link::Seccomp(link) if link.has_closed());
+        if has_closed { self.with_foresight(Foresight::take_closed) } else { 0 }
+    }
+
+    /// Has every call come to the Sentry from now on. Any task may call it.
+    pub fn withdraw_foresight(&self) {
+        self.with_foresight(Foresight::withdraw);
+    }
+
     pub async fn fp_state(&self) -> SysResult<FpState> {
         Ok(on_link!(self, fp_state())?)
     }
@@ -209,6 +244,12 @@ impl Thread {
     /// Atomically replaces a word if it is `old`, and returns what it was.
     pub async fn compare_exchange(&self, address: u64, old: u32, new: u32) -> SysResult<u32> {
         on_link!(self, compare_exchange(address, old, new))
+    }
+
+    pub(crate) async fn restock(&self) {
+        if let Link::Seccomp(link) = &self.process.link {
+            link.restock(&self.process).await;
+        }
     }
 
     /// A thread in a copy of this address space.
@@ -302,6 +343,8 @@ impl Drop for Thread {
         self.expect_long_wait();
         if Arc::strong_count(&self.parked) > 1 {
             self.flush();
+            self.change_closable(|_| 0);
+            self.withdraw_foresight();
             let mut parked = self.parked.0.lock();
             if *self.settled.get_mut() && self.process.is_at_rest() && parked.len() < MAX_PARKED {
                 return parked.push(self.process.clone());

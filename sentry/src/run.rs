@@ -42,6 +42,7 @@ async fn run(task: &Task) {
         }
         let stop =
             if steps { Box::pin(step(&thread, &mut context)).await } else { thread.run(&mut context).await };
+        syscalls::foresight::catch_up(task, thread.take_closed());
         drop(thread);
         let was_in_trampoline = !matches!(stop, Stop::Syscall { .. }) && leave_trampoline(task, &mut context);
         *task.context.lock() = context;
@@ -112,6 +113,9 @@ async fn serve_syscall(task: &Task, registers: &Registers) -> Option<Interrupted
     let (mut interrupted, mut keeps_mask) = (None, false);
     if let Some((number, arguments)) = call {
         let result = syscalls::dispatch(task, number, arguments).await;
+        if let Ok(thread) = task.thread() {
+            syscalls::foresight::look_ahead(task, &thread, number as u32, &arguments, result);
+        }
         task.keep_deadline(false);
         task.context.lock().registers.rax = result.unwrap_or_else(Errno::to_register);
         interrupted = result.err().filter(|code| code.is_restart()).map(|code| Interrupted { number, code });

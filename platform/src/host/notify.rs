@@ -28,10 +28,22 @@ pub struct Notification {
 
 impl Listener {
     pub fn new(fd: OwnedFd) -> Self {
-        // Linux 6.6 and later can hand over on the caller's core, which is far cheaper than waking another.
+        let listener = Self(fd);
+        listener.set_flags(SYNC_WAKE_UP);
+        listener
+    }
+
+    /// Linux 6.6 and later can hand over on the waker's core, which is far cheaper than waking another.
+    fn set_flags(&self, flags: u64) {
         // SAFETY: the argument is a value.
-        unsafe { libc::ioctl(fd.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
-        Self(fd)
+        unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, flags) };
+    }
+
+    /// Like `answer`, which would pull the caller to this core. Guests would soon all be on one.
+    pub fn answer_on_callers_core(&self, call: &Notification, verdict: SysResult<()>) {
+        self.set_flags(0);
+        self.answer(call, verdict);
+        self.set_flags(SYNC_WAKE_UP);
     }
 
     /// Blocks. `ENOENT` means that the caller was killed or interrupted meanwhile.

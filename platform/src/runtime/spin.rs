@@ -1,38 +1,98 @@
-//! Spinning on a spare core, which makes a hand-off ten times cheaper than one within a core.
+//! Spinning on a spare core, which makes a hand-off several times cheaper than one within a core.
 //!
-//! A core is spare if the CPU quota has room and nothing else wants it for long, be that a guest or another
-//! program. The spinner learns that by yielding now and then, and seeing how long that takes.
+//! A core is spare if the CPU quota has room and nothing else wants it for long. The spinner learns of other
+//! programs by yielding now and then, and seeing how long that takes. When guests want every core, it keeps one
+//! only while their calls come so fast that it saves more than it takes.
 
 use super::cores::Core;
-use super::worker::Tenure;
+use super::worker::{self, Tenure};
 use crate::stub::layout::Globals;
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 /// Times are in TSC ticks, which is what a stub can read. This is near enough on any host.
 const MICROSECOND: u64 = 3000;
-/// A spinner is invited after this many requests, each within `BUSY_GAP` of the last.
-const BUSY_REQUESTS: u32 = 4;
-const BUSY_GAP: u64 = 300 * MICROSECOND;
+/// A spinner is invited after so many requests, each within this time of the last.
+const BUSY: Pace = Pace { requests: 4, gap: 300 * MICROSECOND };
+/// The same, when guests want every core.
+const DENSE: Pace = Pace { requests: 32, gap: 15 * MICROSECOND };
+/// About what the spinner saves a guest on each request.
+const SAVING: u64 = 5 * MICROSECOND;
+/// How much more than it saves the spinner may take from guests that want its core.
+const MAX_DEBT: u64 = 200 * MICROSECOND;
 const IDLE_LIMIT: u64 = 1000 * MICROSECOND;
-const YIELD_INTERVAL: u64 = 40 * MICROSECOND;
+/// The spinner yields after each turn.
+const TURN_LENGTH: u64 = 40 * MICROSECOND;
 /// A yield that takes this long has run somebody else for a time slice.
 const CONTENDED: u64 = 500 * MICROSECOND;
 const MIN_BACK_OFF: u64 = 1000 * MICROSECOND;
 const MAX_BACK_OFF: u64 = 256 * MIN_BACK_OFF;
 /// How long a guest spins on a request that is untaken, taken, or blocked. A core that goes idle is dear to wake.
-const PATIENCE: [u64; 3] = [60 * MICROSECOND, 200 * MICROSECOND, 30 * MICROSECOND];
+const PATIENCE: [u64; 3] = [15 * MICROSECOND, 200 * MICROSECOND, 30 * MICROSECOND];
 
-fn ticks() -> u64 {
+pub fn ticks() -> u64 {
     // SAFETY: the instruction only reads a counter.
     unsafe { std::arch::x86_64::_rdtsc() }
 }
 
+#[derive(Clone, Copy)]
+struct Turn {
+    started: u64,
+    requests: u64,
+    /// A guest on the spinner's own core has made a request, and cannot go on while it spins.
+    is_in_the_way: bool,
+}
+
+impl Turn {
+    fn begin() {
+        TURN.set(Some(Self { started: ticks(), requests: 0, is_in_the_way: false }));
+    }
+
+    fn is_over(self) -> bool {
+        self.is_in_the_way || ticks().wrapping_sub(self.started) > TURN_LENGTH
+    }
+}
+
+thread_local!(static TURN: Cell<Option<Turn>> = const { Cell::new(None) });
+
+/// Counts a request that was made on this host CPU.
+pub fn note_request(cpu: u16) {
+    let core = super::get().cores.serving(cpu.into());
+    if !core.has_guest.load(Relaxed) {
+        core.has_guest.store(true, Relaxed);
+    }
+    if let Some(turn) = TURN.get() {
+        let is_beside = worker::own_core().is_some_and(|own| own.index == core.index);
+        let is_in_the_way = turn.is_in_the_way || is_beside;
+        TURN.set(Some(Turn { requests: turn.requests + 1, is_in_the_way, ..turn }));
+    }
+}
+
+/// Whether this thread is the spinner, and has nothing better to do than to watch the guest that it serves.
+pub fn may_linger() -> bool {
+    TURN.get().is_some_and(|turn| !turn.is_in_the_way)
+        && worker::own_core().is_some_and(|core| !core.has_work())
+}
+
+/// Spins until `attempt` gives a value, other work comes or the turn is over.
+pub fn linger<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
+    let (core, turn) = (worker::own_core()?, TURN.get()?);
+    while !core.has_work() && !turn.is_over() {
+        for _ in 0..8 {
+            if let Some(value) = attempt() {
+                return Some(value);
+            }
+            std::hint::spin_loop();
+        }
+    }
+    None
+}
+
 pub struct Spin {
     globals: &'static Globals,
-    /// How many guests may be running beside a spinner.
-    guest_limit: usize,
-    running_guests: AtomicUsize,
+    /// How many guests the CPU quota lets run beside a spinner.
+    guest_limit: u32,
     /// A worker is spinning or has been invited to.
     taken: AtomicBool,
     next_choice: AtomicUsize,
@@ -40,11 +100,25 @@ pub struct Spin {
     back_offs: AtomicU32,
 }
 
+struct Pace {
+    requests: u32,
+    gap: u64,
+}
+
+impl Pace {
+    /// Adds a request to a streak, and says whether that is long enough.
+    fn is_kept(&self, streak: &mut u32, gap: u64) -> bool {
+        *streak = if gap < self.gap { streak.saturating_add(1) } else { 0 };
+        *streak >= self.requests
+    }
+}
+
 /// How busy one worker has lately been.
 #[derive(Default)]
 pub struct Demand {
     last_request: u64,
-    streak: u32,
+    busy_streak: u32,
+    dense_streak: u32,
 }
 
 impl Spin {
@@ -52,14 +126,14 @@ impl Spin {
         for (place, ticks) in globals.patience.iter().zip(PATIENCE) {
             place.store(ticks as u32, Relaxed);
         }
+        globals.room.store(cores as u32 - 1, Relaxed);
         Self {
             globals,
-            guest_limit: match cpu_quota.map(|quota| quota as usize) {
+            guest_limit: match cpu_quota.map(|quota| quota as u32) {
                 _ if cores == 1 => 0,
-                Some(quota) if quota < cores => quota.saturating_sub(1),
-                _ => usize::MAX,
+                Some(quota) if quota < cores as u32 => quota.saturating_sub(1),
+                _ => u32::MAX,
             },
-            running_guests: AtomicUsize::new(0),
             taken: AtomicBool::new(false),
             next_choice: AtomicUsize::new(0),
             not_before: AtomicU64::new(0),
@@ -68,31 +142,50 @@ impl Spin {
     }
 
     pub fn guest_runs(&self) {
-        self.running_guests.fetch_add(1, Relaxed);
+        self.globals.running_guests.fetch_add(1, Relaxed);
     }
 
     pub fn guest_blocks(&self) {
-        self.running_guests.fetch_sub(1, Relaxed);
+        self.globals.running_guests.fetch_sub(1, Relaxed);
+    }
+
+    fn running_guests(&self) -> u32 {
+        self.globals.running_guests.load(Relaxed)
     }
 
     fn fits_quota(&self) -> bool {
-        self.running_guests.load(Relaxed).max(1) <= self.guest_limit
+        self.guest_limit == u32::MAX || self.running_guests().max(1) <= self.guest_limit
+    }
+
+    fn is_crowded(&self) -> bool {
+        self.running_guests() > self.globals.room.load(Relaxed)
+    }
+
+    /// Tells the stubs which core spins. Each of their calls reads this, so it is written only if it changes.
+    fn announce(&self, core: Option<&Core>) {
+        let value = core.map_or(0, |core| core.index as u32 + 1);
+        if self.globals.spinner.load(Relaxed) != value {
+            self.globals.spinner.store(value, Relaxed);
+        }
     }
 
     /// For a worker that has just served its own core.
     pub fn consider_inviting(&self, busy: &Core, demand: &mut Demand) {
+        // If there is a spinner, a guest has given up on it, and the next need not wait. It will say when it is back.
+        self.announce(None);
         let now = ticks();
         let gap = now.wrapping_sub(std::mem::replace(&mut demand.last_request, now));
-        demand.streak = if gap < BUSY_GAP { demand.streak.saturating_add(1) } else { 0 };
-        let wanted = demand.streak >= BUSY_REQUESTS && self.running_guests.load(Relaxed) > 0;
-        if !wanted
+        let is_busy = BUSY.is_kept(&mut demand.busy_streak, gap);
+        let is_dense = DENSE.is_kept(&mut demand.dense_streak, gap);
+        let pays = if self.is_crowded() { is_dense } else { is_busy && self.running_guests() > 0 };
+        if !pays
             || !self.fits_quota()
             || now < self.not_before.load(Relaxed)
             || self.taken.swap(true, Relaxed)
         {
             return;
         }
-        demand.streak = 0;
+        (demand.busy_streak, demand.dense_streak) = (0, 0);
         let cores = &super::get().cores;
         let count = cores.all().len();
         let choice = &cores.all()[(busy.index + 1 + self.next_choice.load(Relaxed) % (count - 1)) % count];
@@ -113,43 +206,52 @@ impl Spin {
 
     /// Serves every guest's requests for as long as that pays.
     pub fn spin(&self, tenure: Tenure) {
-        self.globals.spinner.store(tenure.core.index as u32 + 1, Relaxed);
+        Turn::begin();
+        let was_displaced = self.take_turns(tenure);
+        TURN.set(None);
+        self.announce(None);
+        if was_displaced {
+            tenure.core.has_guest.store(false, Relaxed);
+            tenure.run_ready_tasks();
+            // A guest that keeps making calls is no reason to stay away.
+            if !tenure.core.has_guest.load(Relaxed) {
+                self.back_off();
+            }
+        }
+        self.taken.store(false, Relaxed);
+    }
+
+    /// True if it ends because a yield or a preemption has kept us from the core.
+    fn take_turns(&self, tenure: Tenure) -> bool {
         let started = ticks();
-        let (mut now, mut last_work, mut last_yield) = (started, started, started);
-        while tenure.holds() && self.fits_quota() {
-            for _ in 0..32 {
-                if tenure.core.has_work() {
-                    break;
-                }
+        let (mut now, mut last_work, mut debt) = (started, started, 0u64);
+        while tenure.holds() && self.fits_quota() && now.wrapping_sub(last_work) < IDLE_LIMIT {
+            self.announce(Some(tenure.core));
+            for _ in (0..32).take_while(|_| !tenure.core.has_work()) {
                 std::hint::spin_loop();
             }
-            if ticks().wrapping_sub(last_yield) > YIELD_INTERVAL {
-                std::thread::yield_now();
-                last_yield = ticks();
-            }
-            // A yield or a preemption has kept us from the core.
-            if ticks().wrapping_sub(now) > CONTENDED {
-                self.globals.spinner.store(0, Relaxed);
-                tenure.core.has_guest.store(false, Relaxed);
-                tenure.run_ready_tasks();
-                // A guest that keeps making calls is no reason to stay away.
-                if !tenure.core.has_guest.load(Relaxed) {
-                    self.back_off();
+            if let Some(turn) = TURN.get().filter(|turn| turn.is_over()) {
+                let owed = debt.saturating_add(ticks().wrapping_sub(turn.started));
+                debt = if self.is_crowded() { owed.saturating_sub(turn.requests * SAVING) } else { 0 };
+                // Unless guests want every core, another one is spare.
+                if debt > MAX_DEBT || turn.is_in_the_way && !self.is_crowded() {
+                    break;
                 }
-                break;
+                std::thread::yield_now();
+                Turn::begin();
+            }
+            if ticks().wrapping_sub(now) > CONTENDED {
+                return true;
             }
             let worked = tenure.run_ready_tasks();
             now = ticks();
             if worked {
                 last_work = now;
-            } else if now.wrapping_sub(last_work) > IDLE_LIMIT {
-                break;
             }
             if now.wrapping_sub(started) > 10 * CONTENDED && self.back_offs.load(Relaxed) > 0 {
                 self.back_offs.store(0, Relaxed);
             }
         }
-        self.globals.spinner.store(0, Relaxed);
-        self.taken.store(false, Relaxed);
+        false
     }
 }

@@ -1,5 +1,6 @@
 //! Lets a stub's host call run only if it is, register for register, the next one ordered.
 
+use super::shelf::{self, Shelf};
 use crate::host::notify::{Listener, Notification};
 use crate::host::process;
 use crate::order::Order;
@@ -25,6 +26,7 @@ pub struct Expected {
     repeats: u32,
     /// What is on the stub's `FILE_FD`.
     pub held_file: Weak<OwnedFd>,
+    pub shelf: Arc<Shelf>,
 }
 
 impl Expected {
@@ -32,7 +34,16 @@ impl Expected {
     pub fn replace(&mut self, orders: &[Order]) -> usize {
         let skipped = self.orders.len() - self.approved;
         (self.orders, self.approved, self.repeats) = (orders.into(), 0, 0);
+        for order in self.orders.iter_mut().filter(|order| order.may_keep_file) {
+            if let Some(descriptor) = order.file.as_ref().and_then(|file| self.shelf.descriptor_of(file)) {
+                (order.arguments[4], order.file) = (descriptor as u64, None);
+            }
+        }
         skipped
+    }
+
+    pub fn orders(&self) -> &[Order] {
+        &self.orders
     }
 
     fn admit(&mut self, call: &Notification) -> Option<&Order> {
@@ -115,6 +126,9 @@ pub fn serve(listener: &Listener) -> ! {
         let Ok(call) = listener.receive() else { continue };
         let caller = caller(&call);
         match caller.as_deref().and_then(|caller| prepare(listener, &call, caller)) {
+            Some(verdict) if caller.as_deref().is_some_and(is_elsewhere) => {
+                listener.answer_on_callers_core(&call, verdict)
+            }
             Some(verdict) => listener.answer(&call, verdict),
             None => {
                 if caller.is_some() {
@@ -127,11 +141,21 @@ pub fn serve(listener: &Listener) -> ! {
     }
 }
 
+fn is_elsewhere(caller: &HostProcess) -> bool {
+    let Link::Seccomp(link) = &caller.link else { return false };
+    usize::from(link.slot().cpu.load(std::sync::atomic::Ordering::Relaxed)) != crate::runtime::current_cpu()
+}
+
 /// `None` if the call was not ordered.
 fn prepare(listener: &Listener, call: &Notification, caller: &HostProcess) -> Option<SysResult<()>> {
     let Link::Seccomp(link) = &caller.link else { return None };
     let mut expected = link.expected.lock();
-    let file = expected.admit(call)?.file.clone();
+    let Order { file, may_keep_file, .. } = expected.admit(call)?.clone();
+    let descriptor = call.arguments[4] as i32;
+    if let Some(file) = file.as_ref().filter(|_| descriptor != FILE_FD) {
+        drop(expected);
+        return Some(listener.give_file(call, file.as_fd(), descriptor));
+    }
     if call.number == abi::sysno::close {
         expected.held_file = Weak::new();
     }
@@ -140,6 +164,9 @@ fn prepare(listener: &Listener, call: &Notification, caller: &HostProcess) -> Op
     };
     expected.held_file = Weak::new();
     drop(expected);
+    if may_keep_file {
+        shelf::note_given(&file);
+    }
     Some(
         listener
             .give_file(call, file.as_fd(), FILE_FD)

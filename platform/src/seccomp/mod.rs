@@ -5,6 +5,8 @@
 pub mod approver;
 mod data;
 mod first;
+pub mod foresight;
+mod shelf;
 pub mod slots;
 
 pub use data::Prefetch;
@@ -12,9 +14,9 @@ pub use first::{adopt_first, prepare_first};
 
 use crate::host::{load_bytes, process, store_bytes};
 use crate::process::{Gone, HostProcess};
+use crate::runtime::spin;
 use crate::stub::layout::{self, Globals, MAX_ORDERS, Slot, command, event, state};
 use crate::{Context, Fault, FpState, Order, Stop, runtime, stub};
-use abi::registers::Registers;
 use abi::signal::{SigInfo, Signal};
 use abi::{errno::*, sysno};
 use approver::{Cookie, Expected};
@@ -23,7 +25,7 @@ use rustix::thread::futex;
 use slots::{Bench, Seat};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use zerocopy::transmute;
+use zerocopy::{transmute_mut, transmute_ref};
 
 pub struct Link {
     seat: Seat,
@@ -51,6 +53,7 @@ struct Known {
     /// As last read from the slot.
     context: Context,
     cargo: data::Cargo,
+    foresight: foresight::Foresight,
     /// How many orders are to be carried out as the guest resumes.
     deferred_orders: usize,
     yields: bool,
@@ -93,29 +96,42 @@ impl Link {
         }
     }
 
-    fn reply(&self, known: &mut Known, command: u8) {
+    /// Returns whether the spinner is to wait here for the next event.
+    fn reply(&self, known: &mut Known, command: u8) -> bool {
         if !std::mem::replace(&mut known.counted, true) {
             runtime::get().spin.guest_runs();
         }
-        let slot = self.slot();
+        let (slot, lingers) = (self.slot(), spin::may_linger());
         slot.kind.store(command, Relaxed);
-        if slot.state.swap(state::REPLY, AcqRel) & state::SLEEPING != 0 {
+        if slot.state.swap(if lingers { state::AWAITED } else { state::REPLY }, AcqRel) & state::SLEEPING != 0
+        {
             let _ = futex::wake(&slot.state, futex::Flags::empty(), i32::MAX as u32);
         }
+        lingers
     }
 
-    async fn next_event(&self, process: &HostProcess) -> Result<u8, Gone> {
+    /// Whether the next event came, and is taken. It saves the doorbell and a trip through the run queue.
+    fn linger(&self) -> bool {
+        let word = &self.slot().state;
+        let posted = spin::linger(|| Some(word.load(Acquire)).filter(|now| *now != state::AWAITED))
+            .or_else(|| word.compare_exchange(state::AWAITED, state::REPLY, Acquire, Acquire).err());
+        posted.is_some_and(|posted| posted & state::PENDING == state::TAKEN)
+    }
+
+    async fn next_event(&self, process: &HostProcess, lingers: bool) -> Result<u8, Gone> {
         let slot = self.slot();
-        process
-            .wait_for(|| (slot.state.load(Acquire) & !state::SLEEPING == state::REQUEST).then_some(()))
-            .await?;
-        slot.state.fetch_add(state::TAKEN - state::REQUEST, Relaxed);
-        runtime::get().cores.serving(slot.cpu.load(Relaxed).into()).has_guest.store(true, Relaxed);
+        if !(lingers && self.linger()) {
+            process
+                .wait_for(|| (slot.state.load(Acquire) & !state::SLEEPING == state::REQUEST).then_some(()))
+                .await?;
+            slot.state.fetch_add(state::TAKEN - state::REQUEST, Relaxed);
+        }
+        spin::note_request(slot.cpu.load(Relaxed));
         Ok(slot.kind.load(Relaxed))
     }
 
-    async fn expect_event(&self, process: &HostProcess, wanted: u8) -> Result<(), Gone> {
-        match self.next_event(process).await? {
+    async fn expect_event(&self, process: &HostProcess, wanted: u8, lingers: bool) -> Result<(), Gone> {
+        match self.next_event(process, lingers).await? {
             event if event == wanted => Ok(()),
             _ => Err(process.condemn("its stub is out of step").await),
         }
@@ -129,7 +145,7 @@ impl Link {
 
     /// Waits for a new process to report.
     pub async fn settle(&self, process: &HostProcess) -> Result<(), Gone> {
-        self.expect_event(process, event::FRAME).await?;
+        self.expect_event(process, event::FRAME, false).await?;
         self.close_orders(process).await?;
         *self.birth.lock() = None;
         let mut known = self.known.lock();
@@ -141,14 +157,14 @@ impl Link {
     }
 
     async fn ensure_frame(&self, process: &HostProcess) -> Result<(), Gone> {
-        {
+        let lingers = {
             let mut known = self.known.lock();
             if std::mem::replace(&mut known.has_frame, true) {
                 return Ok(());
             }
-            self.reply(&mut known, command::MAKE_FRAME);
-        }
-        self.expect_event(process, event::FRAME).await
+            self.reply(&mut known, command::MAKE_FRAME)
+        };
+        self.expect_event(process, event::FRAME, lingers).await
     }
 
     pub async fn run(&self, process: &HostProcess, context: &mut Context) -> Result<Stop, Gone> {
@@ -158,8 +174,8 @@ impl Link {
         if !process.begin_run() {
             return Ok(Stop::Interrupted);
         }
-        let had_orders = self.resume(context);
-        let event = self.next_event(process).await?;
+        let (had_orders, lingers) = self.resume(context);
+        let event = self.next_event(process, lingers).await?;
         process.end_run();
         if had_orders && event == event::DONE {
             self.expected.lock().replace(&[]);
@@ -182,15 +198,17 @@ impl Link {
                 && (context.fs_base, context.gs_base) == (known.context.fs_base, 0)
     }
 
-    /// Returns whether orders went along.
-    fn resume(&self, context: &Context) -> bool {
+    /// Returns whether orders went along, and what `reply` does.
+    fn resume(&self, context: &Context) -> (bool, bool) {
         let (slot, mut known) = (self.slot(), self.known.lock());
         // Only what has changed, so that the guest's core keeps its cache lines.
-        let old: [u64; 18] = transmute!(known.context.registers);
-        let new: [u64; 18] = transmute!(Registers { rax: known.context.registers.rax, ..context.registers });
+        known.context.registers.rax = context.registers.rax;
+        let old: &mut [u64; 18] = transmute_mut!(&mut known.context.registers);
+        let new: &[u64; 18] = transmute_ref!(&context.registers);
         for ((register, old), new) in slot.registers.iter().zip(old).zip(new) {
             if old != new {
-                register.store(new, Relaxed);
+                *old = *new;
+                register.store(*new, Relaxed);
             }
         }
         slot.result.store(context.registers.rax, Relaxed);
@@ -199,7 +217,7 @@ impl Link {
             slot.gs_base
                 .store(if context.gs_base == 0 { self.seat.address() } else { context.gs_base }, Relaxed);
         }
-        known.context = *context;
+        (known.context.fs_base, known.context.gs_base) = (context.fs_base, context.gs_base);
         known.cargo.hand_over(slot);
         let has_orders = std::mem::take(&mut known.deferred_orders) > 0;
         let command = match std::mem::take(&mut known.yields) {
@@ -207,27 +225,31 @@ impl Link {
             true => command::YIELD_AND_RESUME,
             false => command::RESUME,
         };
-        self.reply(&mut known, command);
-        has_orders
+        (has_orders, self.reply(&mut known, command))
     }
 
     fn take_stop(&self, event: u8, context: &mut Context) -> Option<Stop> {
         let (slot, mut known) = (self.slot(), self.known.lock());
         let gs_base = match event {
-            event::NOT_RESUMED => {
-                context.registers.rax = slot.result.load(Relaxed);
-                return Some(Stop::Interrupted);
-            }
-            event::CALL => 0,
+            event::CALL | event::NOT_RESUMED => 0,
             event::SIGNAL => {
                 Some(slot.gs_base.load(Relaxed)).filter(|base| *base != self.seat.address()).unwrap_or(0)
             }
             _ => return None,
         };
-        let registers = transmute!(slot.registers.each_ref().map(|register| register.load(Relaxed)));
-        *context = Context { registers, fs_base: slot.fs_base.load(Relaxed), gs_base };
-        known.context = *context;
+        let own: &mut [u64; 18] = transmute_mut!(&mut known.context.registers);
+        let given: &mut [u64; 18] = transmute_mut!(&mut context.registers);
+        for ((register, own), given) in slot.registers.iter().zip(own).zip(given) {
+            *own = register.load(Relaxed);
+            *given = *own;
+        }
+        (context.fs_base, context.gs_base) = (slot.fs_base.load(Relaxed), gs_base);
+        (known.context.fs_base, known.context.gs_base) = (context.fs_base, gs_base);
         known.has_frame = event == event::SIGNAL;
+        if event == event::NOT_RESUMED {
+            context.registers.rax = slot.result.load(Relaxed);
+            return Some(Stop::Interrupted);
+        }
         let stop = if known.has_frame { self.signal_stop()? } else { Stop::Syscall { trapped: false } };
         if let Stop::Syscall { .. } = stop {
             known.cargo.note_arguments(slot, self.globals, &context.registers);
@@ -280,13 +302,13 @@ impl Link {
     }
 
     async fn obey(&self, process: &HostProcess, command: u8) -> SysResult<u64> {
-        {
+        let lingers = {
             let mut known = self.known.lock();
             self.flush_cargo(process, &mut known);
             known.cargo.forget(0, usize::MAX);
-            self.reply(&mut known, command);
-        }
-        self.expect_event(process, event::DONE).await?;
+            self.reply(&mut known, command)
+        };
+        self.expect_event(process, event::DONE, lingers).await?;
         self.result()
     }
 
@@ -295,8 +317,9 @@ impl Link {
     }
 
     fn post_orders(&self, orders: &[Order]) {
-        self.expected.lock().replace(orders);
-        orders.iter().enumerate().for_each(|(index, order)| self.write_order(index, order));
+        let mut expected = self.expected.lock();
+        expected.replace(orders);
+        expected.orders().iter().enumerate().for_each(|(index, order)| self.write_order(index, order));
         self.slot().order_count.store(orders.len() as u32, Relaxed);
     }
 
@@ -313,6 +336,14 @@ impl Link {
             .inspect_err(|_| _ = self.expected.lock().replace(&[]))?;
         self.close_orders(process).await?;
         Ok(result)
+    }
+
+    pub fn with_foresight<T>(&self, work: impl FnOnce(&mut foresight::Foresight, &Slot) -> T) -> T {
+        work(&mut self.known.lock().foresight, self.slot())
+    }
+
+    pub fn has_closed(&self) -> bool {
+        self.slot().closed.load(Relaxed) != 0
     }
 
     pub fn yield_on_resume(&self) {
@@ -340,6 +371,14 @@ impl Link {
             result = self.run_orders(process).await?;
         }
         Ok(result)
+    }
+
+    /// For the process that all programs start from.
+    pub async fn restock(&self, process: &HostProcess) {
+        let Some((shelf, orders)) = self.expected.lock().shelf.restocked() else { return };
+        // If it stops half-way, nobody knows what is on the shelf.
+        let shelf = self.execute(process, &orders).await.map(|_| shelf);
+        self.expected.lock().shelf = Arc::new(shelf.unwrap_or_default());
     }
 
     pub async fn compare_exchange(
@@ -373,6 +412,7 @@ impl Link {
             Order::new(sysno::mmap, [address, layout::SLOT_SIZE as u64, protection, flags, fd, offset]),
         ];
         link.expected.lock().replace(&first_calls[usize::from(sweep == 0)..]);
+        link.expected.lock().shelf = self.expected.lock().shelf.clone();
         let birth = [address, offset, inherited, sweep, fd];
         self.slot().birth.iter().zip(birth).for_each(|(place, word)| place.store(word, Relaxed));
         cookie.assign(&child, 0);

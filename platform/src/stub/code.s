@@ -275,6 +275,8 @@ label entry
     mov [rbx + {S_FS_BASE}], rax
     cld
     globals r15
+    call .Lanswer
+    jnc .Lleave
     mov dword ptr [rbx + {S_PREFETCHED}], 0
     call .Lprefetch
     mov al, {EVENT_CALL}
@@ -312,6 +314,7 @@ label entry
 
 // Posts the event in al and obeys commands. Returns, with rbp intact, when the guest is to be resumed.
 .Lserve:
+    call .Ldrop_forecast
     call .Lexchange_with_sentry
     movzx eax, byte ptr [rbx + {S_KIND}]
     cmp al, {COMMAND_RESUME}
@@ -364,6 +367,8 @@ label entry
     mov r10, [r13 + 32]
     mov r8, [r13 + 40]
     mov r9, [r13 + 48]
+    host_cpu ecx
+    mov [rbx + {S_CPU}], cx
     cmp eax, {SYS_CLONE}
     je 3f
     syscall
@@ -392,6 +397,106 @@ label cloned
 4:  mov [rbx + {S_ORDER_COUNT}], r12d
     pop rbp
     jmp .Ldone
+
+// Gives the syscall in the slot's registers a result that the Sentry has foreseen, or sets the carry flag.
+.Lanswer:
+    mov rax, [rbx + {R_RAX}]
+    cmp rax, {SYS_CLOSE}
+    je .Lanswer_close
+    movzx r9d, byte ptr [rbx + {S_ANSWER_COUNT}]
+    mov r8d, -1
+    lea r12, [rbx + {S_ANSWERS} - {A_SIZE}]
+1:  inc r8d
+    add r12, {A_SIZE}
+    cmp r8d, r9d
+    jae .Lunforeseen
+    mov ecx, [r12 + {A_NUMBER}]
+    cmp rcx, rax
+    jne 1b
+    cmp r8b, [rbx + {S_CONSTANT_COUNT}]
+    jb 5f
+    mov eax, [r15 + {G_ERA}]
+    cmp eax, [rbx + {S_ANSWER_ERA}]
+    jne .Lunforeseen
+    rdtsc
+    shl rdx, 32
+    or rax, rdx
+    sub rax, [rbx + {S_ANSWER_TIME}]
+    cmp rax, {FORECAST_LIFETIME}
+    ja .Lunforeseen
+    xor r13d, r13d                      // where the output goes
+    mov r14d, {R_RDI} | {R_RSI} << 8 | {R_RDX} << 16 | {R_R10} << 24
+    xor r8d, r8d
+2:  movzx eax, r14b
+    mov rsi, [rbx + rax]
+    cmp byte ptr [r12 + r8 + {A_PATTERNS}], {PATTERN_IS}
+    jb 4f
+    ja 3f
+    mov eax, [r12 + 4 * r8 + {A_VALUES}]
+    cmp rax, rsi
+    jne .Lunforeseen
+    jmp 4f
+3:  call .Lmatch_pointer_or_set
+    jc .Lunforeseen
+4:  inc r8d
+    shr r14d, 8
+    jnz 2b
+    test r13, r13
+    jz 5f
+    mov rdi, r13
+    lea rsi, [rbx + {S_ANSWER_OUTPUT}]
+    movzx ecx, byte ptr [rbx + {S_ANSWER_OUTPUT_SIZE}]
+    call .Lcopy
+    jc .Lunforeseen
+5:  movsxd rax, dword ptr [r12 + {A_RESULT}]
+    mov [rbx + {S_RESULT}], rax
+    clc
+    ret
+// The argument is in rsi, and its position in r8.
+.Lmatch_pointer_or_set:
+    movzx eax, byte ptr [r12 + r8 + {A_PATTERNS}]
+    cmp al, {PATTERN_EMPTY_TEXT}
+    ja 2f
+    lea rcx, [rip + cloison_stub_start - {CODE_OFFSET} - 0x10000 - 256]
+    lea rdx, [rsi - 0x10000]
+    cmp rdx, rcx                        // a null, or not the guest's own memory
+    jae .Lunforeseen
+    cmp al, {PATTERN_OUTPUT}
+    jne 1f
+    mov r13, rsi
+    ret
+1:  lea rdi, [rbx + {S_DATA}]
+    mov ecx, 1
+    call .Lcopy_text
+    jc .Lunforeseen
+    cmp byte ptr [rdi - 1], 0
+    jne .Lunforeseen
+    ret
+2:  dec rsi
+    cmp rsi, 63
+    ja .Lunforeseen
+    bt [rbx + {S_ANSWER_SET}], rsi
+    cmc
+    ret
+.Lunforeseen:
+    stc
+    ret
+.Lanswer_close:
+    mov rcx, [rbx + {R_RDI}]
+    cmp rcx, 63
+    ja .Lunforeseen
+    lock btr [rbx + {S_CLOSABLE}], rcx
+    jnc .Lunforeseen
+    bts [rbx + {S_CLOSED}], rcx
+    mov qword ptr [rbx + {S_RESULT}], 0
+// Keeps al, and clears the carry flag. The Sentry may withdraw every answer meanwhile.
+.Ldrop_forecast:
+    movzx ecx, byte ptr [rbx + {S_CONSTANT_COUNT}]
+    cmp cl, [rbx + {S_ANSWER_COUNT}]
+    jae 1f
+    mov [rbx + {S_ANSWER_COUNT}], cl
+    jmp .Ldrop_forecast
+1:  ret
 
 // Copies the small arguments of the syscall in the slot's registers to the slot's data.
 .Lprefetch:
@@ -477,22 +582,32 @@ label cloned
     mov [rbx + {S_KIND}], al
     host_cpu r12d
     mov [rbx + {S_CPU}], r12w
-    mov dword ptr [rbx + {S_STATE}], {REQUEST}
     movzx r12d, byte ptr [r15 + {G_ROUTES} + r12]
     mov r13d, [r15 + {G_SPINNER}]
     lea eax, [r13 - 1]
     test r13d, r13d
-    jz .Lcall_own_core
+    jz .Lpost_to_own_core
     cmp eax, r12d
-    je .Lcall_own_core
+    je .Lpost_to_own_core
+    mov eax, {AWAITED}
+    mov ecx, {TAKEN}
+    lock cmpxchg [rbx + {S_STATE}], ecx
+    je 1f
+    mov dword ptr [rbx + {S_STATE}], {REQUEST}
+    lea eax, [r13 - 1]
     call .Lring
-    rdtsc
+1:  rdtsc
     mov r14d, eax
 1:  pause
     mov ecx, [rbx + {S_STATE}]
-    test ecx, ecx
+    and ecx, {PENDING}
     jz .Lreplied
-    rdtsc
+    cmp ecx, {BLOCKED}
+    jne 3f
+    mov eax, [r15 + {G_RUNNING_GUESTS}]
+    cmp eax, [r15 + {G_ROOM}]           // another guest may want this core
+    jae .Lsleep
+3:  rdtsc
     sub eax, r14d
     cmp eax, [r15 + {G_PATIENCE} + 4 * rcx - 4]
     jae 2f
@@ -500,6 +615,9 @@ label cloned
     je 1b
 2:  cmp ecx, {REQUEST}
     jne .Lsleep
+    jmp .Lcall_own_core
+.Lpost_to_own_core:
+    mov dword ptr [rbx + {S_STATE}], {REQUEST}
 .Lcall_own_core:
     mov eax, r12d
     call .Lring
@@ -516,7 +634,7 @@ label cloned
 // scheduler then makes us forfeit a whole time slice.
 .Lsleep:
     mov eax, [rbx + {S_STATE}]
-    test eax, eax
+    test eax, {PENDING}
     jz .Lreplied
     mov edx, eax
     or edx, {SLEEPING}

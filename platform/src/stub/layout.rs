@@ -1,6 +1,6 @@
 //! Where the stub lives in every guest process, and the memory that it shares with the Sentry.
 
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 pub const PAGE: usize = 4096;
 
@@ -27,10 +27,12 @@ const DOORBELL_WORDS: usize = 504;
 /// How many words of a doorbell one bit of its summary stands for.
 pub const WORDS_PER_SUMMARY_BIT: usize = 8;
 
-/// The stub's only descriptors. The first is the shared file, or under ptrace the socket that brings files.
+/// The stub's descriptors. The first is the shared file, or under ptrace the socket that brings files.
 pub const LINK_FD: i32 = 0;
 /// The file that is being mapped.
 pub const FILE_FD: i32 = 1;
+/// How many follow those, for the `Shelf`. The host copies a table of 64 with no allocation of its own.
+pub const SHELF_SIZE: usize = 62;
 
 /// The host signal that stops a running guest.
 pub const INTERRUPT_SIGNAL: i32 = libc::SIGUSR1;
@@ -42,6 +44,8 @@ pub struct Globals {
     pub spinner: AtomicU32,
     /// For how many TSC ticks a stub spins on a request to the spinner: untaken, taken, and blocked.
     pub patience: [AtomicU32; 3],
+    /// How many guests can run beside a spinner, each on a core of its own.
+    pub room: AtomicU32,
     /// The host vDSO's `clock_gettime`, `gettimeofday` and `time`, or 0.
     pub host_clocks: [AtomicU64; 3],
     /// For each host CPU, the core whose worker serves it.
@@ -50,6 +54,10 @@ pub struct Globals {
     pub cpu_numbers: [AtomicU16; MAX_CPUS],
     /// For each syscall, two arguments to copy into the slot: see `Prefetch::encode`.
     pub prefetch: [[AtomicU32; 2]; abi::sysno::LIMIT],
+    /// How many guests are not blocked. It changes often, so it lies far from what each call reads.
+    pub running_guests: AtomicU32,
+    /// See `Era`. It too changes often.
+    pub era: AtomicU32,
 }
 
 /// Which slots have a request for one core's worker. Any guest can write it, so it is only ever a hint.
@@ -62,7 +70,10 @@ pub struct Doorbell {
 }
 
 pub const MAX_ORDERS: usize = 10;
-pub const DATA_SIZE: usize = 5 * 1024;
+pub const MAX_ANSWERS: usize = 10;
+/// For how many TSC ticks a forecast holds. It bounds how late a change on the host is seen.
+pub const FORECAST_LIFETIME: u32 = 150_000;
+pub const DATA_SIZE: usize = 4608;
 pub const SIGNAL_STACK_SIZE: usize = 10 * 1024;
 
 /// A thread's channel to the Sentry, and its host signal stack.
@@ -89,7 +100,8 @@ pub struct Slot {
     pub order_count: AtomicU32,
     /// This slot's number on the doorbells.
     pub number: AtomicU32,
-    pub gs_base: AtomicU64,
+    /// The descriptors that the stub has taken out of `closable`.
+    pub closed: AtomicU64,
 
     /// Where patched code jumps to.
     pub entry: AtomicU64,
@@ -100,11 +112,44 @@ pub struct Slot {
     pub fault: [AtomicU64; 5],
     /// What a clone's child needs before it has a slot: see `Birth::registers`.
     pub birth: [AtomicU64; 5],
-    pub reserved: [AtomicU64; 8],
+    pub gs_base: AtomicU64,
+    pub reserved: [AtomicU64; 7],
     /// A number, six arguments and padding.
     pub orders: [[AtomicU64; 8]; MAX_ORDERS],
+
+    /// One bit for each descriptor that the guest can close with no hand-off.
+    pub closable: AtomicU64,
+    /// How many `answers` hold, and how many of those outlast the next request.
+    pub answer_count: AtomicU8,
+    pub constant_count: AtomicU8,
+    pub answer_output_size: AtomicU8,
+    /// These five are the parts of a `Forecast`, and when it was made.
+    pub answer_era: AtomicU32,
+    pub answer_time: AtomicU64,
+    pub answer_set: AtomicU64,
+    pub answers: [Foreseen; MAX_ANSWERS],
+    pub answer_output: [AtomicU8; 200],
+
     pub data: [AtomicU8; DATA_SIZE],
     pub signal_stack: [AtomicU8; SIGNAL_STACK_SIZE],
+}
+
+/// A call and its result.
+#[repr(C)]
+pub struct Foreseen {
+    pub number: AtomicU32,
+    pub result: AtomicI32,
+    /// One of `pattern` in each byte, for the first four arguments.
+    pub patterns: AtomicU32,
+    pub values: [AtomicU32; 4],
+}
+
+pub mod pattern {
+    pub const ANY: u8 = 0;
+    pub const IS: u8 = 1;
+    pub const OUTPUT: u8 = 2;
+    pub const EMPTY_TEXT: u8 = 3;
+    pub const IN_SET: u8 = 4;
 }
 
 const _: () = assert!(size_of::<Slot>() == SLOT_SIZE && size_of::<Doorbell>() == PAGE);
@@ -117,8 +162,12 @@ pub mod state {
     pub const TAKEN: u32 = 2;
     /// Taken, and the reply will be long in coming.
     pub const BLOCKED: u32 = 3;
+    /// The bits that are clear in a reply.
+    pub const PENDING: u32 = 3;
     /// Added by a stub that is about to wait on the futex.
     pub const SLEEPING: u32 = 4;
+    /// A reply after which the spinner watches this word. The stub may change it to `TAKEN`, and need not ring.
+    pub const AWAITED: u32 = 8;
 }
 
 pub mod event {
@@ -128,7 +177,7 @@ pub mod event {
     pub const SIGNAL: u8 = 2;
     /// The stub now has a signal frame; the registers are not the guest's.
     pub const FRAME: u8 = 3;
-    /// An interrupt came before the guest could be resumed.
+    /// An interrupt came before the guest could be resumed, with the result in the slot.
     pub const NOT_RESUMED: u8 = 4;
     pub const DONE: u8 = 5;
 }

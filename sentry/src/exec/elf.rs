@@ -170,15 +170,14 @@ impl Elf {
             let file = MappedFile {
                 file: self.file.clone(),
                 shift: segment.offset.wrapping_sub(start),
-                _guard: guard.clone(),
+                guard: guard.clone(),
+            };
+            let mapping = Mapping {
+                may_keep_file: file.may_be_kept(),
+                ..Mapping::private(protection, fd.clone(), page_down(segment.offset))
             };
             let area = Area { file: Some(file), ..Area::anonymous(protection, Traits::empty()) };
-            plan.add(
-                self.kernel,
-                page_down(start)..zeros_start,
-                area,
-                Mapping::private(protection, fd.clone(), page_down(segment.offset)),
-            );
+            plan.add(self.kernel, page_down(start)..zeros_start, area, mapping);
             placed.tails.extend(
                 Some(data_end..zeros_start)
                     .filter(|tail| writable && segment.memory_size > segment.file_size && !tail.is_empty()),

@@ -119,6 +119,8 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
     let contents = stack.fill(&mut plan.landmarks, &request, &credentials, &main, loader.as_ref())?;
     let stack_pointer = plan.landmarks.stack;
 
+    // The new process needs the core, and this one will not run again.
+    task.with_space(|thread, _| thread.expect_long_wait());
     let thread = task
         .kernel
         .platform

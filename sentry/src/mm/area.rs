@@ -20,7 +20,7 @@ pub struct MappedFile {
     /// An address plus this, wrapping, is an offset in the file. So splitting an area changes nothing here.
     pub shift: u64,
     /// See `Backing::Host`.
-    pub _guard: Option<Arc<dyn Any + Send + Sync>>,
+    pub guard: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 bitflags::bitflags! {
@@ -42,6 +42,11 @@ bitflags::bitflags! {
 }
 
 impl MappedFile {
+    /// See `Mapping::may_keep_file`.
+    pub fn may_be_kept(&self) -> bool {
+        self.guard.is_none() && !self.file.flags().writable()
+    }
+
     pub fn offset_of(&self, address: u64) -> u64 {
         address.wrapping_add(self.shift)
     }

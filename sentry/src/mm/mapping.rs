@@ -81,8 +81,9 @@ impl MapRequest {
             source = Some((file.ops().backing(true)?, file, 0));
         }
         if let Some((Backing::Host { fd, guard }, file, offset)) = source {
-            area.file = Some(MappedFile { file, shift: offset, _guard: guard });
-            mapping.file = Some((fd, offset));
+            let file = MappedFile { file, shift: offset, guard };
+            (mapping.file, mapping.may_keep_file) = (Some((fd, offset)), file.may_be_kept());
+            area.file = Some(file);
         }
         Ok((area, mapping))
     }
@@ -172,7 +173,7 @@ impl Memory {
             file.shift = file.shift.wrapping_sub(range.start);
         }
         // A descriptor that lingered would keep the file busy on the host, or its memory in use.
-        let release = mapping.file.is_some() && (holds_writer || mapping.shared);
+        let release = mapping.file.is_some() && !mapping.may_keep_file && (holds_writer || mapping.shared);
         let patchable = {
             let state = self.state.read();
             state.patches.consider(task.kernel, &state.map, &range, &area)

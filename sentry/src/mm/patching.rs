@@ -102,7 +102,8 @@ impl Patchable {
         let Some(copy) = self.text.copy() else { return Vec::new() };
         let parts = parts.map(|part| (TRAMPOLINES_SIZE + part.start - self.range.start, part));
         let map = |(offset, part)| {
-            Order::map(part, Mapping::private(Protection::READ_EXEC, copy.file().clone(), offset))
+            let mapping = Mapping::private(Protection::READ_EXEC, copy.file().clone(), offset);
+            Order::map(part, Mapping { may_keep_file: true, ..mapping })
         };
         [(0, self.trampolines.clone())].into_iter().chain(parts).map(map).collect()
     }

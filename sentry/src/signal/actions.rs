@@ -2,6 +2,7 @@
 
 use crate::prelude::*;
 use abi::signal::{SigAction, Signal, SignalSet};
+use zerocopy::IntoBytes;
 
 pub struct Actions(Mutex<[SigAction; Signal::COUNT]>);
 
@@ -57,6 +58,14 @@ impl Actions {
             ..SigAction::default()
         };
         Arc::new(Self(self.0.lock().map(keep).into()))
+    }
+
+    /// The signals whose action is the default, without flags or a mask.
+    pub fn untouched(&self) -> SignalSet {
+        let actions = self.0.lock();
+        Signal::all()
+            .filter(|signal| actions[signal.index()].as_bytes() == SigAction::default().as_bytes())
+            .fold(SignalSet::EMPTY, |set, signal| set | signal)
     }
 
     /// The signals that are set to be ignored, and those that have handlers.

@@ -3,6 +3,7 @@
 mod arguments;
 mod dispatch;
 mod files;
+pub mod foresight;
 mod identity;
 mod ipc;
 mod memory;

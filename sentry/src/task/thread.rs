@@ -10,7 +10,7 @@ use crate::wait::Bell;
 use abi::resource::{Resource, Rlimit};
 use platform::runtime::Instant;
 use platform::{Context, CpuTime, Order, Thread};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::Duration;
 use std::{pin::pin, task::Poll};
 
@@ -210,9 +210,12 @@ impl Task {
 
     pub fn set_hooks(&self, hooks: Hooks, are_on: bool) {
         match are_on {
-            true => self.hooks.fetch_or(hooks.bits(), Relaxed),
+            true => self.hooks.fetch_or(hooks.bits(), SeqCst),
             false => self.hooks.fetch_and(!hooks.bits(), Relaxed),
         };
+        if are_on && hooks.intersects(Hooks::FILTERED | Hooks::TRACED) {
+            self.with_space(|thread, _| thread.withdraw_foresight());
+        }
     }
 
     pub fn credentials(&self) -> Arc<Credentials> {
@@ -243,6 +246,7 @@ impl Task {
             credentials.no_new_privileges |= current.no_new_privileges;
             std::mem::replace(current, Arc::new(credentials))
         };
+        self.with_space(|thread, _| thread.withdraw_foresight());
         if self.credentials().exposes_more_than(&old) {
             self.with_space(|_, memory| memory.dumpable.store(false, Relaxed));
             self.process.family.lock().parent_death_signal = None;
@@ -258,11 +262,14 @@ impl Task {
         let _old = std::mem::replace(&mut self.resources.write().files, files);
     }
 
-    /// Makes sure that no other task has this one's table of descriptors.
+    /// Whether another task has this one's table of descriptors.
+    pub fn shares_files(&self) -> bool {
+        Arc::strong_count(&self.resources.read().files) > 1
+    }
+
     pub fn unshare_files(&self) -> SysResult<()> {
-        let files = self.files();
-        if Arc::strong_count(&files) > 2 {
-            self.set_files(files.fork(self)?);
+        if self.shares_files() {
+            self.set_files(self.files().fork(self)?);
         }
         Ok(())
     }
@@ -342,7 +349,7 @@ impl Task {
 
     /// Gets the task out of guest code or out of a wait.
     pub fn alert(&self) {
-        self.attention.store(true, std::sync::atomic::Ordering::SeqCst);
+        self.attention.store(true, SeqCst);
         self.with_space(|thread, _| thread.interrupt());
         self.bell.ring();
     }

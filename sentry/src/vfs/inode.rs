@@ -23,6 +23,11 @@ pub trait FileSystem: Any + Send + Sync {
     /// file system, and before the attributes or entries of an open file are read.
     fn refresh(&self) {}
 
+    /// Whether its files are kept, and so change only when somebody changes them.
+    fn is_stored(&self) -> bool {
+        false
+    }
+
     /// Its own options in /proc/mounts, each after a comma.
     fn options(&self) -> String {
         String::new()

@@ -98,6 +98,10 @@ impl Tree {
 }
 
 impl FileSystem for HostFs {
+    fn is_stored(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &'static str {
         "gofer"
     }

@@ -117,6 +117,10 @@ pub(super) fn text_file(kernel: &Kernel, text: &[u8]) -> SysResult<Arc<Tmpfs>> {
 }
 
 impl FileSystem for Tmpfs {
+    fn is_stored(&self) -> bool {
+        true
+    }
+
     fn name(&self) -> &'static str {
         if self.root.store.layer.is_some() { "overlay" } else { "tmpfs" }
     }

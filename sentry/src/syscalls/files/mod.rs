@@ -17,6 +17,8 @@ mod status;
 mod storage;
 mod xattr;
 
+pub(super) use status::stat_of;
+
 use super::table::Shape;
 use crate::prelude::*;
 use crate::vfs::{self, Location, Lookup};

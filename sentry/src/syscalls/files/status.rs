@@ -14,8 +14,8 @@ const SYNC_FLAGS: AtFlags = AtFlags::FORCE_SYNC.union(AtFlags::DONT_SYNC);
 const STAT_FLAGS: AtFlags = LOOKUP_FLAGS.union(AtFlags::NO_AUTOMOUNT).union(SYNC_FLAGS);
 const SECURE_NO_SETUID_FIXUP: u32 = 1 << 2;
 
-fn write_stat(task: &Task, pointer: UserPtr<Stat>, file: Attributes) -> SysResult<()> {
-    let stat = Stat {
+pub fn stat_of(task: &Task, file: Attributes) -> Stat {
+    Stat {
         device: file.id.device.encode(),
         number: file.id.number,
         links: file.links.into(),
@@ -30,8 +30,7 @@ fn write_stat(task: &Task, pointer: UserPtr<Stat>, file: Attributes) -> SysResul
         modified: file.modified,
         changed: file.changed,
         ..Stat::default()
-    };
-    task.write(pointer, &stat)
+    }
 }
 
 /// A null path counts as an empty one where that is allowed.
@@ -50,11 +49,11 @@ pub fn lstat(task: &Task, path: UserPath, stat: UserPtr<Stat>) -> SysResult<()> 
 }
 
 pub fn fstat(task: &Task, fd: Fd, stat: UserPtr<Stat>) -> SysResult<()> {
-    write_stat(task, stat, vfs::attributes(&task.files().get_any(fd)?.location)?)
+    task.write(stat, &stat_of(task, vfs::attributes(&task.files().get_any(fd)?.location)?))
 }
 
 pub fn fstatat(task: &Task, at: Fd, path: UserPath, stat: UserPtr<Stat>, flags: AtFlags) -> SysResult<()> {
-    write_stat(task, stat, walk_for_stat(task, at, path, flags)?.inode().attributes()?)
+    task.write(stat, &stat_of(task, walk_for_stat(task, at, path, flags)?.inode().attributes()?))
 }
 
 pub fn statx(

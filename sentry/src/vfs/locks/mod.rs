@@ -130,13 +130,17 @@ fn on_host(result: Option<SysResult<()>>) -> SysResult<Option<Obstacle>> {
 }
 
 impl Locks {
+    pub fn is_idle(&self) -> bool {
+        self.locked_files.load(SeqCst) == 0
+    }
+
     /// Runs `work` on a file's locks if it has any, and then wakes those who wait for them.
     fn with_existing<T>(
         &self,
         file: &File,
         work: impl FnOnce(&mut State, Option<&dyn HostLocks>) -> T,
     ) -> Option<T> {
-        if self.locked_files.load(SeqCst) == 0 {
+        if self.is_idle() {
             return None;
         }
         let inode = file.location.inode();

@@ -1,0 +1,82 @@
+//! Files that many programs map, such as the C library, which every new process inherits.
+//!
+//! To give a stub a descriptor costs two task switches, often on different cores. A stub can do nothing with one
+//! but what it is ordered to, so it may as well have it from birth.
+
+use crate::Order;
+use crate::stub::layout::{FILE_FD, SHELF_SIZE};
+use parking_lot::Mutex;
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Weak};
+
+/// A file goes on the shelf once it has been given this often among the last `RECENT` files.
+const POPULAR: usize = 3;
+const RECENT: usize = 256;
+/// A deleted file keeps its space for as long as a process holds it.
+const MAX_FILE_SIZE: i64 = 64 << 20;
+
+/// What a stub holds on the descriptors after `FILE_FD`.
+#[derive(Clone, Default)]
+pub struct Shelf {
+    files: Vec<Weak<OwnedFd>>,
+    next_to_go: usize,
+}
+
+#[derive(Default)]
+struct Demand {
+    given: VecDeque<Weak<OwnedFd>>,
+    popular: Vec<Weak<OwnedFd>>,
+}
+
+static DEMAND: Mutex<Demand> = Mutex::new(Demand { given: VecDeque::new(), popular: Vec::new() });
+
+/// Counts a file that a stub had to be given.
+pub fn note_given(file: &Arc<OwnedFd>) {
+    let (mut demand, file) = (DEMAND.lock(), Arc::downgrade(file));
+    if demand.given.len() == RECENT {
+        demand.given.pop_front();
+    }
+    let earlier = demand.given.iter().filter(|other| other.ptr_eq(&file)).count();
+    if earlier + 1 == POPULAR && demand.popular.len() < SHELF_SIZE {
+        demand.popular.push(file.clone());
+    }
+    demand.given.push_back(file);
+}
+
+fn descriptor(place: usize) -> i32 {
+    FILE_FD + 1 + place as i32
+}
+
+impl Shelf {
+    pub fn descriptor_of(&self, file: &Arc<OwnedFd>) -> Option<i32> {
+        self.files.iter().position(|held| held.as_ptr() == Arc::as_ptr(file)).map(descriptor)
+    }
+
+    /// The shelf with the files that have become popular, and the orders that make it so. `None` if there are none.
+    pub fn restocked(&self) -> Option<(Self, Vec<Order>)> {
+        let popular = Some(std::mem::take(&mut DEMAND.lock().popular)).filter(|files| !files.is_empty())?;
+        let (mut shelf, mut orders) = (self.clone(), Vec::new());
+        for file in popular.iter().filter_map(Weak::upgrade) {
+            let is_small = rustix::fs::fstat(&file).is_ok_and(|status| status.st_size <= MAX_FILE_SIZE);
+            if is_small && shelf.descriptor_of(&file).is_none() {
+                let place = shelf.make_room();
+                shelf.files[place] = Arc::downgrade(&file);
+                orders.push(Order::hold(file, descriptor(place)));
+            }
+        }
+        Some((shelf, orders))
+    }
+
+    fn make_room(&mut self) -> usize {
+        if let Some(place) = self.files.iter().position(|file| file.strong_count() == 0) {
+            return place;
+        }
+        if self.files.len() < SHELF_SIZE {
+            self.files.push(Weak::new());
+            return self.files.len() - 1;
+        }
+        self.next_to_go = (self.next_to_go + 1) % SHELF_SIZE;
+        self.next_to_go
+    }
+}
