@@ -21,5 +21,6 @@ mod policy;
 mod processes;
 mod programs;
 mod review;
+mod secrets;
 mod streams;
 mod stub;

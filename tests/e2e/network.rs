@@ -20,7 +20,7 @@ echo hello >page; : >../seen
 "#;
 
 /// Runs a host script beside the servers, which serve the workspace. All of it ends with the script.
-fn in_world(scene: &Scene, script: &str) -> Outcome {
+pub fn in_world(scene: &Scene, script: &str) -> Outcome {
     scene.write("../world.py", include_str!("world.py"));
     let mut command = scene.host("unshare");
     command.args((scene.uid != 0).then_some("--map-root-user"));
@@ -37,7 +37,7 @@ fn in_world(scene: &Scene, script: &str) -> Outcome {
 }
 
 /// What cloison said, without its name.
-fn refusals(outcome: &Outcome) -> Vec<&str> {
+pub fn refusals(outcome: &Outcome) -> Vec<&str> {
     outcome.stderr.lines().filter_map(|line| line.strip_prefix("cloison: ")).collect()
 }
 

@@ -1,16 +1,22 @@
 //! The flags that give a sandbox a network, and the plan for its network gofer.
 
 use crate::plan::mount;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use gofer::net::protocol::NAME_SERVER;
-use gofer::net::{Policy, Published, Reach, Resolver, Rule};
+use gofer::net::{Policy, Published, Reach, Resolver, Rule, Secret, Vault};
 use sentry::config::{MountConfig, MountSource};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 pub const RESOLVER_FILE: &str = "/etc/resolv.conf";
 pub const HOSTS_FILE: &str = "/etc/hosts";
+/// The certificates that a guest with secrets is to trust, and the variables that tell its programs so.
+pub const TRUST_FILE: &str = "/run/cloison/ca-certificates.crt";
+pub const TRUST_VARIABLES: [&str; 8] = ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE"];
+/// So that the values fit in one piece of a message.
+const MAX_SECRET_BYTES: usize = 16 << 10;
 
 pub struct NetworkPlan {
     pub policy: Policy,
@@ -19,6 +25,7 @@ pub struct NetworkPlan {
     /// Settings below /proc/sys/net for a container's namespace, by their dotted names.
     pub settings: Vec<(String, String)>,
     pub published: Vec<Published>,
+    pub vault: Option<Vault>,
 }
 
 /// Where the network gofer lives.
@@ -80,15 +87,18 @@ impl PolicyArguments {
     }
 
     /// The gofer of `cloison do`, which has one only if something may go in or out.
-    pub fn plan(&self, publications: &[Publication]) -> Result<Option<NetworkPlan>> {
-        let policy = self.policy().unwrap_or(Policy { reach: Reach::Nothing, rules: Vec::new() });
+    pub fn plan(&self, publications: &[Publication], secrets: &[Secret]) -> Result<Option<NetworkPlan>> {
+        let mut policy = self.policy().unwrap_or(Policy { reach: Reach::Nothing, rules: Vec::new() });
+        policy.rules.extend(secrets.iter().map(|secret| secret.rule.clone()));
         if policy.reach == Reach::Nothing && policy.rules.is_empty() && publications.is_empty() {
             return Ok(None);
         }
         let publish = |Publication { address, port }: &Publication| {
             Published::new(*address, *port).with_context(|| format!("cannot publish on {address}"))
         };
+        let vault = (!secrets.is_empty()).then(|| Vault::new(secrets)).transpose();
         Ok(Some(NetworkPlan {
+            vault: vault.map_err(|error| anyhow!("cannot prepare for --secret: {error}"))?,
             policy,
             resolver: resolver(RESOLVER_FILE.as_ref(), HOSTS_FILE.as_ref()),
             namespace: NetworkNamespace::Hidden,
@@ -113,6 +123,19 @@ impl PolicyArguments {
         [(RESOLVER_FILE, configuration), (HOSTS_FILE, hosts)]
             .map(|(path, text)| mount(path, MountSource::Text(text.into())))
     }
+}
+
+/// The values, from our environment. No process that is forked after this may run a guest.
+pub fn read_secrets(vault: &Vault) -> Result<Vec<Vec<u8>>> {
+    let read = |(name, _)| {
+        let value = std::env::var_os(name).unwrap_or_default().into_vec().trim_ascii().to_vec();
+        ensure!(!value.is_empty(), "--secret {name}: you have no such variable, or it is empty");
+        ensure!(!value.iter().any(u8::is_ascii_control), "--secret {name}: no header can hold its control character");
+        Ok(value)
+    };
+    let values = vault.placeholders().map(read).collect::<Result<Vec<_>>>()?;
+    ensure!(values.iter().map(Vec::len).sum::<usize>() <= MAX_SECRET_BYTES, "the secrets are longer than 16 KiB");
+    Ok(values)
 }
 
 /// As for the C library, a file that cannot be read is an empty one.

@@ -13,15 +13,17 @@ pub mod protocol;
 mod refusal;
 mod resolver;
 mod rule;
+mod secret;
 mod survey;
 mod topology;
 
 pub use block::Block;
-pub use broker::{Broker, Published, Settings, Site};
+pub use broker::{Broker, Order, Published, Settings, Site};
 pub use client::Client;
 pub use policy::{Policy, Reach};
 pub use refusal::{Refusal, Refusals};
 pub use resolver::Resolver;
 pub use rule::Rule;
+pub use secret::{Secret, Vault};
 pub use survey::Survey;
 pub use topology::{Assignment, Link, Route, Topology};

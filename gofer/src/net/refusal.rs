@@ -20,11 +20,14 @@ pub enum Refusal {
     OtherName(String, SocketAddr),
     /// A connection that a name allowed is one whose name cannot be checked, for this reason.
     Unchecked(&'static str, SocketAddr),
+    /// A connection or a request to this host of a secret's, and why.
+    Secret(String, String),
 }
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (what, rule) = match self {
+            Self::Secret(host, reason) => return write!(f, "refused to use a secret with {host}: {reason}"),
             Self::Lookup(name) => (format!("to look up {name}"), name.clone()),
             Self::Address(to) => (format!("to reach {to}"), to.to_string()),
             Self::Port(name, port) => (format!("to reach {name}:{port}"), format!("{name}:{port}")),

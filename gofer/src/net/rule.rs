@@ -116,6 +116,17 @@ impl Rule {
         }
     }
 
+    /// If it names one host: itself with a port, that host, and the port.
+    pub(super) fn single(self, default_port: u16) -> Option<(Self, String, u16)> {
+        let host = match &self.host {
+            Host::Name(name) => name.clone(),
+            Host::Block(block) if *block == Block::single(block.address) => block.address.to_string(),
+            _ => return None,
+        };
+        let port = self.port.unwrap_or(default_port);
+        Some((Self { port: Some(port), ..self }, host, port))
+    }
+
     pub(super) fn has_port(&self, port: u16) -> bool {
         self.port.is_none_or(|own| own == port)
     }

@@ -211,6 +211,7 @@ pub const NETWORK_GOFER: &[Rule] = &[
     allow(sysno::accept4),
     allow(sysno::shutdown),
     allow(sysno::getsockname),
+    allow(sysno::writev),
     allow(sysno::sendto),
     allow(sysno::recvfrom),
     // The outcome of a connection; and no delay, keep-alive, reuse, dual stack, broadcast and error reports.
@@ -249,7 +250,7 @@ pub const NETWORK_GOFER: &[Rule] = &[
     allow(sysno::epoll_ctl),
     allow(sysno::epoll_wait),
     allow_if(sysno::fcntl, &[one_of(1, &[flags(libc::F_GETFD), flags(libc::F_GETFL)])]),
-    // The ids of DNS queries.
+    // The ids of DNS queries, and the keys of TLS.
     allow(sysno::getrandom),
     // malloc looks for its settings in /proc and /sys.
     fail(sysno::openat, EACCES),

@@ -31,6 +31,7 @@ pub fn plan(bundle: &Path, spec: &Spec, policy: Option<Policy>) -> Result<Networ
         bound.map_or(path.into(), |mount| bundle.join(&mount.source))
     };
     Ok(NetworkPlan {
+        vault: None,
         policy: policy.unwrap_or(Policy { reach: Reach::Everything, rules: Vec::new() }),
         resolver: network::resolver(&source(RESOLVER_FILE), &source(HOSTS_FILE)),
         namespace,

@@ -142,12 +142,15 @@ impl Findings {
         if policy.network.policy().is_some_and(|network| network.reach != Reach::Nothing) {
             self.grants.push("reach every public address".into());
             self.dangers.push("an open network lets it send whatever it can read to anyone".into());
-        } else if policy.network.allow_host.is_empty() {
+        } else if policy.network.allow_host.is_empty() && policy.secret.is_empty() {
             self.grants.push("reach no network".into());
         }
-        for rule in &policy.network.allow_host {
+        for rule in policy.network.allow_host.iter().chain(policy.secret.iter().map(|secret| &secret.rule)) {
             self.grants.push(format!("reach {rule}"));
             self.dangers.extend(rule.danger().map(|danger| format!("{rule} {danger}")));
+        }
+        for secret in &policy.secret {
+            self.grants.push(format!("use your {} in requests to {}, without seeing it", secret.name, secret.rule));
         }
         for publication in &policy.publish {
             self.grants

@@ -156,6 +156,7 @@ impl Policy {
             "pids" => self.pids = Some(entry.one(values::parse_count)?),
             "allow-host" => self.network.allow_host = entry.list(str::parse)?,
             "network" if !entry.1.get_ref().is_table() => self.network.network = Some(entry.one(choice)?),
+            "secret" => self.secret = entry.list(str::parse)?,
             "publish" => self.publish = entry.list(str::parse)?,
             _ if entry.1.get_ref().is_table() => {
                 return entry

@@ -74,6 +74,9 @@ pub struct Policy {
     /// Let the host reach a server of the guest's, on 127.0.0.1 unless ADDR is given
     #[arg(long, value_name = "[ADDR:]HOSTPORT:PORT", help_heading = "Network")]
     pub publish: Vec<Publication>,
+    /// Let the command use a variable of yours in HTTPS headers to this host, without seeing it
+    #[arg(long, value_name = "NAME@HOST[:PORT]", help_heading = "Network")]
+    pub secret: Vec<gofer::net::Secret>,
 
     /// The absolute path of the file that it came from, which a guest must not change.
     #[arg(skip)]
@@ -109,6 +112,7 @@ impl Policy {
                 network: flags.network.network.or(self.network.network),
             },
             publish: joined(self.publish, flags.publish),
+            secret: joined(self.secret, flags.secret),
             file: self.file,
         }
     }

@@ -6,7 +6,7 @@ use crate::control::Report;
 use crate::network::{NetworkNamespace, NetworkPlan};
 use crate::roles;
 use anyhow::Result;
-use gofer::wire;
+use gofer::{net::Order, wire};
 use rustix::event::{PollFd, PollFlags};
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -29,7 +29,12 @@ impl NetworkGofer {
         let listeners = plan.published.iter().map(|published| published.0.as_fd());
         let kept: Vec<_> = listeners.chain([gofer_end.as_fd()]).collect();
         let main = |link: &OwnedFd| roles::network::main(&plan, caller, link.as_fd(), gofer_end.as_fd());
-        Ok((Self { jailed: Jailed::start(caller.is_some(), log, &kept, main)?, holds_namespace }, sentry_end))
+        let mut jailed = Jailed::start(caller.is_some(), log, &kept, main)?;
+        // The Sentry and the file gofer are copies of this process, so they must exist before a value is read.
+        if let Some(vault) = &plan.vault {
+            jailed.link.send(&Order::Reveal(crate::network::read_secrets(vault)?), Vec::new())?;
+        }
+        Ok((Self { jailed, holds_namespace }, sentry_end))
     }
 
     /// It has no input from the guest until it is ready, so this wait is safe.

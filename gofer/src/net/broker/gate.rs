@@ -84,10 +84,7 @@ impl Gate {
         if transport == Transport::Udp && self.callers.lock().members.contains(&to) {
             return Ok(Passage::Direct);
         }
-        let resolved = self.resolved.lock();
-        let entries =
-            resolved.members.range((to.ip(), String::new())..).take_while(|entry| entry.0 == to.ip());
-        match self.policy.decide(to, &entries.map(|entry| entry.1.as_str()).collect::<Vec<_>>()) {
+        match self.policy.decide(to, &self.names_of(to.ip()).iter().map(String::as_str).collect::<Vec<_>>()) {
             Ok(Permit::Outright) => Ok(Passage::Direct),
             Ok(Permit::ByName) => Ok(Passage::Inspected),
             // The guest has only found nobody on its own loopback.
@@ -108,6 +105,13 @@ impl Gate {
         } else {
             Ok(())
         }
+    }
+
+    /// The names that the gofer has found this address for.
+    pub fn names_of(&self, address: IpAddr) -> Vec<String> {
+        let resolved = self.resolved.lock();
+        let entries = resolved.members.range((address, String::new())..).take_while(|entry| entry.0 == address);
+        entries.map(|entry| entry.1.clone()).collect()
     }
 
     pub fn note_caller(&self, from: SocketAddr) {

@@ -8,6 +8,7 @@ mod inbound;
 mod streams;
 
 use super::protocol::{Description, Reply, Request, channel};
+use super::secret::{Keeper, Vault};
 use super::{Assignment, Block, Link, Policy, Resolver, Route, Survey, Topology};
 use crate::wire;
 use abi::errno::*;
@@ -19,7 +20,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use tokio::io::Interest;
 use tokio::net::{UnixDatagram, UnixStream};
 use tokio::runtime::Runtime;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 /// How many connections being opened or relayed, datagram sockets and listeners there may be at once.
 const MAX_TASKS: usize = 2048;
@@ -29,7 +30,20 @@ pub struct Settings {
     pub resolver: Resolver,
     pub site: Site,
     pub published: Vec<Published>,
+    pub vault: Option<Vault>,
     pub sentry: OwnedFd,
+    /// Where `Order`s come from.
+    pub supervisor: OwnedFd,
+}
+
+/// From the supervisor, each in one piece.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub enum Order {
+    /// The values of the vault's secrets, none empty. With a vault, nothing is served before it.
+    Reveal(Vec<Vec<u8>>),
+    /// Revokes every secret, ends all that passes through the gofer, and refuses the Sentry from then on. A stream
+    /// that was handed over is out of the gofer's reach, and is still only once the Sentry is.
+    CutOff,
 }
 
 /// Whose network namespace the gofer is in.
@@ -46,6 +60,9 @@ pub struct Published(pub OwnedFd, pub u16);
 pub struct Broker {
     runtime: Runtime,
     sentry: UnixStream,
+    supervisor: UnixStream,
+    keeper: Option<Keeper>,
+    is_cut_off: watch::Sender<bool>,
     gate: Gate,
     site: Site,
     inbound: inbound::Inbound,
@@ -140,15 +157,17 @@ fn made_up_topology() -> Topology {
 
 impl Broker {
     /// Makes all that the jail will forbid making.
-    pub fn new(Settings { policy, resolver, site, published, sentry }: Settings) -> SysResult<&'static Self> {
+    pub fn new(Settings { policy, resolver, site, published, vault, sentry, supervisor }: Settings) -> SysResult<&'static Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let handle = runtime.handle().clone();
         let _context = handle.enter();
         rustix::io::ioctl_fionbio(&sentry, true)?;
         let sentry = UnixStream::from_std(sentry.into())?;
+        rustix::io::ioctl_fionbio(&supervisor, true)?;
+        let (supervisor, keeper) = (UnixStream::from_std(supervisor.into())?, vault.map(Keeper::new));
         let (gate, tasks) = (Gate::new(policy, resolver), Semaphore::new(MAX_TASKS));
         let broker: &'static Self =
-            Box::leak(Box::new(Self { runtime, sentry, gate, site, inbound: Default::default(), tasks }));
+            Box::leak(Box::new(Self { runtime, sentry, supervisor, keeper, is_cut_off: watch::Sender::new(false), gate, site, inbound: Default::default(), tasks }));
         published.into_iter().try_for_each(|published| broker.publish(published))?;
         Ok(broker)
     }
@@ -157,6 +176,10 @@ impl Broker {
     pub fn serve(&'static self) -> SysResult<()> {
         let sentry = &self.sentry;
         self.runtime.block_on(async {
+            if self.keeper.is_some() {
+                self.obey().await?;
+            }
+            tokio::spawn(async { while self.obey().await.is_ok() {} });
             loop {
                 let message =
                     sentry.async_io(Interest::READABLE, || wire::receive(sentry).map_err(to_io)).await;
@@ -176,7 +199,25 @@ impl Broker {
         })
     }
 
+    async fn obey(&self) -> SysResult<()> {
+        let receive = || wire::receive(&self.supervisor).map_err(to_io);
+        let values = match self.supervisor.async_io(Interest::READABLE, receive).await?.0 {
+            Order::Reveal(values) => values,
+            Order::CutOff => {
+                self.is_cut_off.send_replace(true);
+                Vec::new()
+            }
+        };
+        if let Some(keeper) = &self.keeper {
+            keeper.set_values(values);
+        }
+        Ok(())
+    }
+
     async fn answer(&'static self, request: Request) -> SysResult<(Option<Description>, Option<OwnedFd>)> {
+        if *self.is_cut_off.borrow() {
+            return Err(ENETDOWN);
+        }
         let channel = match request {
             Request::Describe => return Ok((Some(self.describe()?), None)),
             Request::Connect(to) => Some(self.connect(canonical(to))?),
@@ -212,7 +253,12 @@ impl Broker {
     ) -> SysResult<tokio::task::JoinHandle<()>> {
         let place = self.tasks.try_acquire().map_err(|_| ENOBUFS)?;
         Ok(tokio::spawn(async move {
-            task.await;
+            let mut is_cut_off = self.is_cut_off.subscribe();
+            tokio::select! {
+                biased;
+                _ = is_cut_off.wait_for(|is_cut_off| *is_cut_off) => {}
+                _ = task => {}
+            }
             drop(place);
         }))
     }

@@ -48,7 +48,7 @@ impl Broker {
         self.spawn(self.carry(channel, to, passage)).and(Ok(far))
     }
 
-    async fn carry(&self, channel: Channel, to: SocketAddr, passage: Passage) -> SysResult<()> {
+    async fn carry(&'static self, channel: Channel, to: SocketAddr, passage: Passage) -> SysResult<()> {
         if passage == Passage::NameServer {
             return self.answer_queries(channel.stand_in().await?).await;
         }
@@ -58,14 +58,22 @@ impl Broker {
             // The guest has given up.
             _ = channel.0.recv(&mut nothing) => return Ok(()),
         };
+        let keeper = self.keeper.as_ref().filter(|keeper| keeper.may_concern(to, &self.gate.names_of(to.ip())));
         match server {
             Err(error) => channel.send(&Opened::Err(error.raw()), &[], None).await,
-            Ok(server) if passage == Passage::Direct => {
+            Ok(server) if passage == Passage::Direct && keeper.is_none() => {
                 channel.send(&Opened::Ok(()), &[], Some(server.into_std()?.as_fd())).await
             }
-            Ok(mut server) => {
+            Ok(server) => {
                 let client = channel.stand_in().await?;
-                if let Err(violation) = self.relay(&client, &mut server, to).await {
+                let ends = match keeper {
+                    Some(keeper) => keeper.serve(client, server, to).await,
+                    None => Some((client, server)),
+                };
+                let Some((mut client, mut server)) = ends else { return Ok(()) };
+                if passage == Passage::Direct {
+                    tokio::io::copy_bidirectional(&mut client, &mut server).await?;
+                } else if let Err(violation) = self.relay(&client, &mut server, to).await {
                     self.gate.refuse_stream(violation, to);
                 }
                 Ok(())

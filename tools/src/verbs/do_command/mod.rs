@@ -5,13 +5,15 @@ mod tree;
 mod user;
 
 use crate::cli::Global;
-use crate::plan::{Limits, Plan, TerminalUse, path_bytes};
+use crate::network::{TRUST_FILE, TRUST_VARIABLES};
+use crate::plan::{Limits, Plan, TerminalUse, mount, path_bytes};
 use crate::policy::{Policy, toolchain::Installation, values::Variable};
 use crate::supervisor::Sandbox;
 use crate::{host, review};
 use abi::capability::Caps;
 use anyhow::{Result, ensure};
-use sentry::config::{CapabilityConfig, KernelConfig, ProcessConfig};
+use gofer::net::Vault;
+use sentry::config::{CapabilityConfig, KernelConfig, MountSource, ProcessConfig};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -71,6 +73,10 @@ pub fn run(global: &Global, Arguments { policy, command, flags }: Arguments) -> 
     };
     ensure!(policy.review || policy.scope.is_empty(), "--scope needs --review");
     ensure!(policy.review || policy.name.is_none(), "--name needs --review");
+    for name in policy.secret.iter().map(|secret| &*secret.name) {
+        let is_passed = policy.env.iter().any(|variable| variable.name == name) || INHERITED_VARIABLES.contains(&name);
+        ensure!(!is_passed, "{name} cannot be both a secret and a plain variable");
+    }
     let workspace = policy.find_workspace()?;
     let mut plan = plan(global, &policy, &workspace, &command)?;
     let review = policy.review.then(|| review::begin(&policy, &workspace, &mut plan.exports)).transpose()?;
@@ -83,8 +89,10 @@ pub fn run(global: &Global, Arguments { policy, command, flags }: Arguments) -> 
 fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]) -> Result<Plan> {
     let user = User::new(policy.user, policy.rootfs.as_deref());
     let toolchains: Vec<_> = policy.with.iter().map(|toolchain| toolchain.find()).collect();
-    let (exports, mounts) = tree::plan(policy, workspace, &user, &toolchains)?;
-    let network = policy.network.plan(&policy.publish)?;
+    let (exports, mut mounts) = tree::plan(policy, workspace, &user, &toolchains)?;
+    let network = policy.network.plan(&policy.publish, &policy.secret)?;
+    let vault = network.as_ref().and_then(|network| network.vault.as_ref());
+    mounts.extend(vault.map(|vault| mount(TRUST_FILE, MountSource::Text(vault.bundle.clone()))));
     let kernel = KernelConfig {
         hostname: HOSTNAME.into(),
         mounts,
@@ -100,7 +108,7 @@ fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]
     let umask = rustix::process::umask(rustix::fs::Mode::empty());
     rustix::process::umask(umask);
     let process = ProcessConfig {
-        environment: environment(policy, &user.home, &toolchains),
+        environment: environment(policy, &user.home, &toolchains, vault),
         arguments: command.iter().cloned().map(OsString::into_vec).collect(),
         directory: path_bytes(workspace),
         uid: user.uid,
@@ -129,7 +137,7 @@ fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]
     })
 }
 
-fn environment(policy: &Policy, home: &Path, toolchains: &[Installation]) -> Vec<Vec<u8>> {
+fn environment(policy: &Policy, home: &Path, toolchains: &[Installation], vault: Option<&Vault>) -> Vec<Vec<u8>> {
     let mut variables = BTreeMap::<&OsStr, OsString>::new();
     variables.extend([("PATH".as_ref(), DEFAULT_PATH.into()), ("HOME".as_ref(), home.into())]);
     let inherit = |name| Some((name, std::env::var_os(name)?));
@@ -144,6 +152,10 @@ fn environment(policy: &Policy, home: &Path, toolchains: &[Installation]) -> Vec
                 search_path.extend([":".as_ref(), directory.as_os_str()]);
             }
         }
+    }
+    if let Some(vault) = vault {
+        let pairs = vault.placeholders().chain(TRUST_VARIABLES.map(|name| (name, TRUST_FILE)));
+        variables.extend(pairs.map(|(name, value)| (name.as_ref(), value.into())));
     }
     for Variable { name, value } in &policy.env {
         variables.extend(value.clone().map(|value| (&**name, value)).or_else(|| inherit(name)));

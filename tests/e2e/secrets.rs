@@ -1,0 +1,83 @@
+//! `--secret`, against a server in the network tests' world.
+
+use crate::harness::*;
+use crate::network::{in_world, refusals};
+
+const VALUE: &str = "the-real-value-0123456789";
+
+/// The script's `guest` runs a shell command with the secret `KEY` for api.test:8443.
+fn with_api(scene: &Scene, script: &str) -> Outcome {
+    scene.write("../api.py", include_str!("api.py"));
+    let prologue = format!(
+        r#"openssl req -x509 -key ../key.pem -subj /CN=api -CA certificate.pem -CAkey ../key.pem -out ../api.pem \
+            -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:api.test,DNS:other.test
+        python3 ../api.py >../api.log 2>&1
+        export KEY={VALUE} SSL_CERT_FILE=$PWD/certificate.pem
+        guest() {{ cloison do --secret KEY@api.test:8443 --allow-host other.test -e U=https://api.test:8443 sh -c "$1"; }}
+        seen() {{ grep -v ^lookup ../seen | sed 's/cloison-secret-[0-9a-f]*/PLACEHOLDER/g; s/ $//'; }}
+        "#
+    );
+    in_world(scene, &(prologue + script))
+}
+
+test!(the_value_goes_in_headers_to_its_host_alone, |scene| {
+    scene.write("get.py", "import os, urllib.request as r\nr.urlopen(r.Request(os.environ['U'] + '/python', headers={'Authorization': os.environ['KEY']}))");
+    scene.write("get.js", "fetch(process.env.U + '/node', {headers: {authorization: process.env.KEY}}).then(r => r.text())");
+    let outcome = with_api(scene, r#"guest '
+        curl -sS -H "Authorization: Bearer $KEY" -d "$KEY" "$U/curl?$KEY" -i | grep -i -e echo -e ^bearer | tr -d "\r"
+        python3 get.py; node get.js
+        curl -sS -u "me:$KEY" $U/basic
+        git -c "http.extraHeader=Authorization: $KEY" ls-remote $U/git >/dev/null 2>&1
+        curl -sS -H "Authorization: $KEY" https://other.test:8443/other >/dev/null
+        curl -sS -H "Authorization: $KEY" -H "Host: other.test" $U/fronted
+        curl -sS -H "Authorization: $KEY" $U/gzip
+        curl -sSN $U/stream | { head -c5; touch heard; cat; }'
+        seen | grep -v /git/HEAD"#);
+    assert_eq!(refusals(&outcome).len(), 2, "{outcome:#?}");
+    let (stars, login) = ("*".repeat(VALUE.len()), "bWU6dGhlLXJlYWwtdmFsdWUtMDEyMzQ1Njc4OQ==");
+    let expected = format!(
+        "Echo: Bearer {stars}\nBearer {stars}\nBasic {}==\ncloison: the request names another host
+cloison: the reply is compressed, and could hold the secret\nfirst-
+api.test:8443 /curl?PLACEHOLDER Bearer {VALUE} PLACEHOLDER\napi.test:8443 /python {VALUE}\napi.test:8443 /node {VALUE}
+api.test:8443 /basic Basic {login}\napi.test:8443 /git/info/refs?service=git-upload-pack {VALUE}
+other.test:8443 /other PLACEHOLDER\napi.test:8443 /gzip {VALUE}\napi.test:8443 /stream -",
+        "*".repeat(login.len() - 2)
+    );
+    assert_eq!(outcome.output(), expected);
+});
+
+test!(a_server_that_the_host_does_not_trust_gets_nothing, |scene| {
+    let outcome = with_api(scene, r#"
+        openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=else -keyout ../else.key -out ../else.pem 2>/dev/null
+        cloison do --secret KEY@wrong.test:8443 sh -c 'curl -sk -H "Authorization: $KEY" https://wrong.test:8443' || echo failed
+        SSL_CERT_FILE=$PWD/../else.pem; guest 'curl -sk -H "Authorization: $KEY" $U' || echo failed; seen"#);
+    assert!(matches!(refusals(&outcome)[..], [a, b] if a.contains("not valid for") && b.contains("UnknownIssuer")), "{outcome:#?}");
+    assert_eq!(outcome.output(), "failed\nfailed");
+    scene.run(&["do", "--secret", "UNSET@a.test", "true"]).assert_refused(125, "no such variable");
+    scene.run(&["do", "--secret", "A@a.test", "-e", "A", "true"]).assert_refused(125, "both a secret");
+});
+
+test!(only_the_network_gofer_has_the_value_in_memory, |scene| {
+    scene.write("../search.py", r#"import os, sys
+def holds(pid):
+    with open(f"/proc/{pid}/mem", "rb", 0) as memory:
+        for line in open(f"/proc/{pid}/maps"):
+            span, rights, *_, name = line.split()
+            start, end = (int(it, 16) for it in span.split("-"))
+            if rights[:2] == "rw" and os.environb[b"KEY"][4:14] in os.pread(memory.fileno(), end - start, start):
+                return True
+    return False
+def below(parent):
+    pids = [it for it in os.listdir("/proc") if it.isdigit()]
+    return [it for it in pids if open(f"/proc/{it}/stat").read().rsplit(")")[-1].split()[1] == parent]
+own = os.readlink("/proc/self/ns/net")
+for pid in below(sys.argv[1]):
+    role = "network" if os.readlink(f"/proc/{pid}/ns/net") == own else "sentry" if below(pid) else "files"
+    print(role, any(map(holds, [pid, *below(pid)])))"#);
+    let outcome = with_api(scene, r#"
+        "$BINARY" --platform $PLATFORM --debug do --secret KEY@api.test:8443 sh -c \
+            'curl -sS -H "Authorization: $KEY" https://api.test:8443 >reply; touch done; exec sleep 60' &
+        await test -e done; python3 ../search.py $! | sort; seen"#);
+    assert!(!outcome.stderr.contains(VALUE));
+    assert_eq!(outcome.output(), format!("files False\nnetwork True\nsentry False\napi.test:8443 / {VALUE}"));
+});
