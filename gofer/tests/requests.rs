@@ -2,7 +2,8 @@
 
 use abi::errno::*;
 use cloison_gofer::protocol::*;
-use cloison_gofer::{Client, Export, ExportId, Owners, Server, wire};
+use cloison_gofer::rules::{Effect, PathRule, PathRules, Pattern};
+use cloison_gofer::{Client, Export, ExportId, Oversight, Owners, Server, wire};
 use std::fs::{self, File, Permissions};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
@@ -16,6 +17,10 @@ struct Fixture {
 
 impl Fixture {
     fn new(public: bool) -> Self {
+        Self::with_rules(public, &[])
+    }
+
+    fn with_rules(public: bool, rules: &[(Effect, &str)]) -> Self {
         std::env::set_current_dir("/proc/self/fd").unwrap();
         let directory = tempfile::tempdir().unwrap();
         let root = directory.path().join("export");
@@ -33,7 +38,14 @@ impl Fixture {
         rustix::fs::mkfifoat(rustix::fs::CWD, root.join("fifo"), 0o666.into()).unwrap();
 
         let export = Export::new(File::open(&root).unwrap().into(), root.clone(), public, Owners::Unchanged);
-        let server: &'static _ = Box::leak(Box::new(Server::new(vec![export], Default::default()).unwrap()));
+        let rule = |&(effect, name): &(Effect, &str)| PathRule {
+            effect,
+            pattern: Pattern::exactly(&root.join(name)),
+            label: name.into(),
+        };
+        let oversight =
+            Oversight { rules: PathRules(rules.iter().map(rule).collect()), ..Oversight::default() };
+        let server: &'static _ = Box::leak(Box::new(Server::new(vec![export], oversight).unwrap()));
         let (near, far) = wire::pair().unwrap();
         std::thread::spawn(move || server.serve(far.as_fd()));
         Self { client: Client::connect(near).unwrap(), root, _directory: directory }
@@ -93,4 +105,45 @@ fn a_public_export_shows_only_what_everybody_may_read() {
     assert_eq!(public.ask("closed", Operation::List { cursor: 0, watch: true }).err(), Some(EACCES));
     let reply = public.ask("closed", Operation::Inspect { watch: true });
     assert!(matches!(reply, Ok((Reply::Found(Found { watch: None, .. }), _))), "{reply:?}");
+}
+
+#[test]
+fn a_hidden_file_cannot_be_named_outright() {
+    let gofer = Fixture::with_rules(false, &[(Effect::Hide, "closed")]);
+    assert_eq!(gofer.read("closed/open"), Err(ESTALE));
+    assert_eq!(gofer.ask("closed", Operation::Inspect { watch: true }).err(), Some(ESTALE));
+}
+
+#[test]
+fn a_reader_of_a_protected_file_cannot_be_traded_for_more() {
+    let gofer = Fixture::with_rules(false, &[(Effect::Protect, "open")]);
+    let reader = gofer.ask("open", Operation::Open { write: false }).unwrap().1.unwrap();
+    let place = |path: &str, route| {
+        let status = gofer.root.join(path).metadata().unwrap();
+        Place { export: ExportId(0), route, identity: Identity { device: status.dev(), inode: status.ino() } }
+    };
+    for operation in [
+        Operation::Open { write: true },
+        Operation::Write { offset: None, bytes: b"x".into() },
+        Operation::Change(Change { size: Some(0), ..Change::default() }),
+        Operation::Link { directory: place("", Route::Path(Vec::new())), name: b"twin".into() },
+    ] {
+        let request = Request { place: place("open", Route::Descriptor), operation };
+        assert_eq!(gofer.client.call(0, &request, Some(reader.as_fd())).err(), Some(EACCES), "{request:?}");
+    }
+}
+
+#[test]
+fn the_sentry_cannot_read_a_hidden_name_from_the_events() {
+    let gofer = Fixture::with_rules(false, &[(Effect::Hide, "hidden")]);
+    for name in ["hidden", "shown"] {
+        fs::write(gofer.root.join(name), "").unwrap();
+    }
+    let mut events = [0; 4096];
+    assert!(gofer.client.holds_changes());
+    assert!(rustix::io::read(gofer.client.bell().unwrap(), &mut events).is_err());
+    gofer.client.fetch_changes(0).unwrap();
+    rustix::io::read(gofer.client.changes().unwrap(), &mut events).unwrap();
+    let events = String::from_utf8_lossy(&events);
+    assert!(events.contains("shown") && !events.contains("hidden"));
 }

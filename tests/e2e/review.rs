@@ -100,6 +100,28 @@ test!(apply_refuses_what_the_host_changed, |scene| {
     assert_eq!((scene.read("fine").as_str(), changes(scene).len()), ("again\n", 4));
 });
 
+test!(a_later_run_sees_what_the_host_did_in_between, |scene| {
+    scene.host_shell("mkdir d; echo old | tee d/edited d/gone d/mine d/removed").output();
+    review(scene, &[], "echo guest >d/mine; rm d/removed");
+    scene.host_shell("echo much longer >d/edited; rm d/gone; mkdir new; echo n >new/n").output();
+    assert_eq!(
+        review(scene, &[], "stat -c %s d/edited; echo d/*; cat new/n d/mine; rm d/edited"),
+        "12\nd/edited d/mine\nn\nguest"
+    );
+    scene.run(&["apply", "r"]).output();
+    assert_eq!(scene.host_shell("echo */*").output(), "d/mine new/n");
+});
+
+test!(a_host_edit_during_the_run_is_not_overwritten, |scene| {
+    scene.write("f", "old");
+    let mut guest = Running::start(&mut scene.cloison(&["do", "--review", "--name", "r", "sh"]));
+    assert_eq!(guest.ask("cat f"), "old");
+    scene.write("f", "the host's");
+    assert_eq!(guest.ask("echo old and more >f"), "");
+    guest.finish().output();
+    assert_eq!((scene.run(&["apply", "r"]).status, scene.read("f")), (Some(1), "the host's".into()));
+});
+
 test!(apply_can_be_run_again_after_it_is_killed, |scene| {
     scene.host_shell("echo old | tee a big z gone").output();
     review(scene, &[], "echo new | tee a z; seq 100000 >big; rm gone");

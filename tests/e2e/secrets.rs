@@ -22,8 +22,13 @@ fn with_api(scene: &Scene, script: &str) -> Outcome {
 
 test!(the_value_goes_in_headers_to_its_host_alone, |scene| {
     scene.write("get.py", "import os, urllib.request as r\nr.urlopen(r.Request(os.environ['U'] + '/python', headers={'Authorization': os.environ['KEY']}))");
-    scene.write("get.js", "fetch(process.env.U + '/node', {headers: {authorization: process.env.KEY}}).then(r => r.text())");
-    let outcome = with_api(scene, r#"guest '
+    scene.write(
+        "get.js",
+        "fetch(process.env.U + '/node', {headers: {authorization: process.env.KEY}}).then(r => r.text())",
+    );
+    let outcome = with_api(
+        scene,
+        r#"guest '
         curl -sS -H "Authorization: Bearer $KEY" -d "$KEY" "$U/curl?$KEY" -i | grep -i -e echo -e ^bearer | tr -d "\r"
         python3 get.py; node get.js
         curl -sS -u "me:$KEY" $U/basic
@@ -32,7 +37,8 @@ test!(the_value_goes_in_headers_to_its_host_alone, |scene| {
         curl -sS -H "Authorization: $KEY" -H "Host: other.test" $U/fronted
         curl -sS -H "Authorization: $KEY" $U/gzip
         curl -sSN $U/stream | { head -c5; touch heard; cat; }'
-        seen | grep -v /git/HEAD"#);
+        seen | grep -v /git/HEAD"#,
+    );
     assert_eq!(refusals(&outcome).len(), 2, "{outcome:#?}");
     let (stars, login) = ("*".repeat(VALUE.len()), "bWU6dGhlLXJlYWwtdmFsdWUtMDEyMzQ1Njc4OQ==");
     let expected = format!(
@@ -47,11 +53,17 @@ other.test:8443 /other PLACEHOLDER\napi.test:8443 /gzip {VALUE}\napi.test:8443 /
 });
 
 test!(a_server_that_the_host_does_not_trust_gets_nothing, |scene| {
-    let outcome = with_api(scene, r#"
+    let outcome = with_api(
+        scene,
+        r#"
         openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=else -keyout ../else.key -out ../else.pem 2>/dev/null
         cloison do --secret KEY@wrong.test:8443 sh -c 'curl -sk -H "Authorization: $KEY" https://wrong.test:8443' || echo failed
-        SSL_CERT_FILE=$PWD/../else.pem; guest 'curl -sk -H "Authorization: $KEY" $U' || echo failed; seen"#);
-    assert!(matches!(refusals(&outcome)[..], [a, b] if a.contains("not valid for") && b.contains("UnknownIssuer")), "{outcome:#?}");
+        SSL_CERT_FILE=$PWD/../else.pem; guest 'curl -sk -H "Authorization: $KEY" $U' || echo failed; seen"#,
+    );
+    assert!(
+        matches!(refusals(&outcome)[..], [a, b] if a.contains("not valid for") && b.contains("UnknownIssuer")),
+        "{outcome:#?}"
+    );
     assert_eq!(outcome.output(), "failed\nfailed");
     scene.run(&["do", "--secret", "UNSET@a.test", "true"]).assert_refused(125, "no such variable");
     scene.run(&["do", "--secret", "A@a.test", "-e", "A", "true"]).assert_refused(125, "both a secret");
@@ -74,10 +86,13 @@ own = os.readlink("/proc/self/ns/net")
 for pid in below(sys.argv[1]):
     role = "network" if os.readlink(f"/proc/{pid}/ns/net") == own else "sentry" if below(pid) else "files"
     print(role, any(map(holds, [pid, *below(pid)])))"#);
-    let outcome = with_api(scene, r#"
+    let outcome = with_api(
+        scene,
+        r#"
         "$BINARY" --platform $PLATFORM --debug do --secret KEY@api.test:8443 sh -c \
             'curl -sS -H "Authorization: $KEY" https://api.test:8443 >reply; touch done; exec sleep 60' &
-        await test -e done; python3 ../search.py $! | sort; seen"#);
+        await test -e done; python3 ../search.py $! | sort; seen"#,
+    );
     assert!(!outcome.stderr.contains(VALUE));
     assert_eq!(outcome.output(), format!("files False\nnetwork True\nsentry False\napi.test:8443 / {VALUE}"));
 });

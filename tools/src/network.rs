@@ -14,7 +14,16 @@ pub const RESOLVER_FILE: &str = "/etc/resolv.conf";
 pub const HOSTS_FILE: &str = "/etc/hosts";
 /// The certificates that a guest with secrets is to trust, and the variables that tell its programs so.
 pub const TRUST_FILE: &str = "/run/cloison/ca-certificates.crt";
-pub const TRUST_VARIABLES: [&str; 8] = ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO", "CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE"];
+pub const TRUST_VARIABLES: [&str; 8] = [
+    "SSL_CERT_FILE",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "PIP_CERT",
+    "NODE_EXTRA_CA_CERTS",
+    "GIT_SSL_CAINFO",
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+];
 /// So that the values fit in one piece of a message.
 const MAX_SECRET_BYTES: usize = 16 << 10;
 
@@ -130,11 +139,17 @@ pub fn read_secrets(vault: &Vault) -> Result<Vec<Vec<u8>>> {
     let read = |(name, _)| {
         let value = std::env::var_os(name).unwrap_or_default().into_vec().trim_ascii().to_vec();
         ensure!(!value.is_empty(), "--secret {name}: you have no such variable, or it is empty");
-        ensure!(!value.iter().any(u8::is_ascii_control), "--secret {name}: no header can hold its control character");
+        ensure!(
+            !value.iter().any(u8::is_ascii_control),
+            "--secret {name}: no header can hold its control character"
+        );
         Ok(value)
     };
     let values = vault.placeholders().map(read).collect::<Result<Vec<_>>>()?;
-    ensure!(values.iter().map(Vec::len).sum::<usize>() <= MAX_SECRET_BYTES, "the secrets are longer than 16 KiB");
+    ensure!(
+        values.iter().map(Vec::len).sum::<usize>() <= MAX_SECRET_BYTES,
+        "the secrets are longer than 16 KiB"
+    );
     Ok(values)
 }
 

@@ -27,7 +27,7 @@ pub struct Export {
     /// What `Server::new` finds that the rules mean for it.
     pub(super) start: Position,
     pub(super) may_hide: bool,
-    pub(super) holds_own_repository: bool,
+    pub(super) is_above_workspace: bool,
 }
 
 impl Export {
@@ -41,7 +41,7 @@ impl Export {
             source,
             start: Position::default(),
             may_hide: false,
-            holds_own_repository: false,
+            is_above_workspace: false,
         }
     }
 

@@ -62,8 +62,10 @@ impl Server {
                 export.start = rules.locate(&export.source, export.status(&export.root, b"")?.kind());
                 export.may_hide = rules.may_hide(&export.start);
             }
-            export.holds_own_repository =
-                own_repository.as_ref().is_some_and(|own| own.starts_with(&export.source));
+            export.layer.iter().try_for_each(|layer| layer.refresh(export))?;
+            export.is_above_workspace = own_repository
+                .as_ref()
+                .is_some_and(|own| own.ancestors().skip(2).any(|above| above == export.source));
         }
         let hides_anything = exports.iter().any(|export| export.may_hide);
         let changes = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK).ok();

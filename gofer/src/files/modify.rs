@@ -118,7 +118,8 @@ impl Server {
             return Err(EXDEV);
         }
         to.entry(new_name)?;
-        if export.guards_git || !export.start.is_free() || export.layer.is_some() {
+        let concerns_git = export.concerns_git(from, name)? || export.concerns_git(to, new_name)?;
+        if concerns_git || !export.start.is_free() || export.layer.is_some() {
             let moves = [(from, name, to, new_name), (to, new_name, from, name)];
             for (from, name, to, new_name) in &moves[..if mode == RenameMode::Exchange { 2 } else { 1 }] {
                 let file = from.child(name)?;

@@ -150,7 +150,8 @@ impl Findings {
             self.dangers.extend(rule.danger().map(|danger| format!("{rule} {danger}")));
         }
         for secret in &policy.secret {
-            self.grants.push(format!("use your {} in requests to {}, without seeing it", secret.name, secret.rule));
+            self.grants
+                .push(format!("use your {} in requests to {}, without seeing it", secret.name, secret.rule));
         }
         for publication in &policy.publish {
             self.grants

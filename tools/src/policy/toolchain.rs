@@ -28,6 +28,8 @@ pub struct Installation {
     /// Host paths, each shown in its own place.
     pub paths: Vec<PathBuf>,
     pub variables: Vec<(&'static str, OsString)>,
+    /// For a guest whose home directory is not the caller's.
+    pub usual_places: Vec<(&'static str, OsString)>,
 }
 
 fn may_hold_credential(path: &Path) -> bool {
@@ -86,6 +88,9 @@ impl Toolchain {
             let moved = moved.filter(|(_, value)| Path::new(value).is_absolute());
             let chosen = moved.as_ref().and_then(|(_, value)| std::env::split_paths(value).next());
             let Some(top) = chosen.or_else(|| Some(std::env::home_dir()?.join(usual))) else { continue };
+            // Each Go knows its own root.
+            let unset = variable.filter(|name| moved.is_none() && *name != "GOROOT" && top.exists());
+            found.usual_places.extend(unset.map(|name| (name, top.clone().into())));
             found.variables.extend(moved);
             // A variable that names the home directory must not share all of it.
             let is_fit = |path: &PathBuf| {

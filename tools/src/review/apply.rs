@@ -31,6 +31,7 @@ impl Writer<'_> {
     fn record(&mut self, path: &[u8], digest: Option<Vec<u8>>) -> Result<()> {
         let (mode, stamp) = self.changes.host.entry(path)?.map(|it| (it.mode, it.stamp)).unwrap_or_default();
         let mut frame = Vec::new();
+        Base::absent(path.into()).encode(&mut frame)?;
         Base { path: path.into(), mode, stamp, digest }.encode(&mut frame)?;
         Ok(self.journal.write_all(&frame)?)
     }
@@ -63,7 +64,7 @@ impl Writer<'_> {
 
     fn forget(&mut self, path: &[u8]) -> Result<()> {
         let mut frame = Vec::new();
-        Base { path: path.into(), mode: 0, stamp: Default::default(), digest: None }.encode(&mut frame)?;
+        Base::absent(path.into()).encode(&mut frame)?;
         Ok(self.journal.write_all(&frame)?)
     }
 

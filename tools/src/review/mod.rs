@@ -167,12 +167,8 @@ impl Review {
     /// The latest record of each path, and the length of the journal's whole frames.
     fn bases(&self) -> Result<(BTreeMap<Vec<u8>, Base>, u64)> {
         let journal = fs::read(self.journal()).context("cannot read the review's journal")?;
-        let (mut rest, mut bases) = (&journal[..], BTreeMap::new());
-        while let Some(base) = Base::decode(&mut rest) {
-            bases.insert(base.path.clone(), base);
-        }
-        bases.retain(|_, base| base.mode != 0);
-        Ok((bases, (journal.len() - rest.len()) as u64))
+        let mut rest = &journal[..];
+        Ok((Base::latest(&mut rest), (journal.len() - rest.len()) as u64))
     }
 
     /// Opens the journal, and cuts off the half frame that a crash may have left.

@@ -112,7 +112,8 @@ fn bind(plan: &ExportPlan, anchors: &mut Vec<covers::Anchor>) -> Result<Export> 
         let tree = jail::files::bind(&layer.tree)?;
         jail::files::restrict(tree.as_fd(), true)?;
         let original = std::mem::replace(&mut served, export(tree));
-        served.layer = Some(Layer::new(original, std::fs::File::options().write(true).open(&layer.journal)?));
+        served.layer =
+            Some(Layer::new(original, std::fs::File::options().read(true).write(true).open(&layer.journal)?));
     }
     served.guards_git = plan.guards_git;
     Ok(served)

@@ -59,9 +59,16 @@ fn set_up(
     let published =
         plan.published.iter().map(|Published(socket, port)| Ok(Published(socket.try_clone()?, *port)));
     let published = published.collect::<Result<_>>()?;
-    let broker =
-        Broker::new(Settings { policy, resolver, site, published, vault: plan.vault.clone(), sentry: sentry.try_clone_to_owned()?, supervisor: supervisor.try_clone_to_owned()? })
-            .context("cannot start the network gofer")?;
+    let broker = Broker::new(Settings {
+        policy,
+        resolver,
+        site,
+        published,
+        vault: plan.vault.clone(),
+        sentry: sentry.try_clone_to_owned()?,
+        supervisor: supervisor.try_clone_to_owned()?,
+    })
+    .context("cannot start the network gofer")?;
     jail::seccomp::seal(&[allowed::NETWORK_GOFER, allowed::COMMON])?;
     Ok(broker)
 }

@@ -114,6 +114,14 @@ impl Export {
         Ok(self.follow(directory)?.is_repository()?.then_some(role))
     }
 
+    /// Whether moving this entry, or moving another to its name, could matter to git.
+    pub(super) fn concerns_git(&self, directory: &Pinned, name: &[u8]) -> SysResult<bool> {
+        Ok(self.guards_git
+            && (self.is_above_workspace
+                || gives_shape(name)
+                || self.role(directory.route(), name)?.is_some()))
+    }
+
     fn role_of(&self, path: &[u8]) -> SysResult<Option<Role>> {
         let (directory, name) = split(path);
         self.role(directory, name)
@@ -199,7 +207,7 @@ impl Server {
         let export = directory.export;
         let role = export.role(directory.route(), name)?;
         let may_hold_own =
-            || export.holds_own_repository && self.is_own(export, &join(directory.route(), name));
+            || export.is_above_workspace && self.is_own(export, &join(directory.route(), name));
         if !export.guards_git || role.is_none() && !gives_shape(name) && !may_hold_own() {
             return Ok(());
         }

@@ -74,7 +74,8 @@ pub fn run(global: &Global, Arguments { policy, command, flags }: Arguments) -> 
     ensure!(policy.review || policy.scope.is_empty(), "--scope needs --review");
     ensure!(policy.review || policy.name.is_none(), "--name needs --review");
     for name in policy.secret.iter().map(|secret| &*secret.name) {
-        let is_passed = policy.env.iter().any(|variable| variable.name == name) || INHERITED_VARIABLES.contains(&name);
+        let is_passed =
+            policy.env.iter().any(|variable| variable.name == name) || INHERITED_VARIABLES.contains(&name);
         ensure!(!is_passed, "{name} cannot be both a secret and a plain variable");
     }
     let workspace = policy.find_workspace()?;
@@ -137,13 +138,22 @@ fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]
     })
 }
 
-fn environment(policy: &Policy, home: &Path, toolchains: &[Installation], vault: Option<&Vault>) -> Vec<Vec<u8>> {
+fn environment(
+    policy: &Policy,
+    home: &Path,
+    toolchains: &[Installation],
+    vault: Option<&Vault>,
+) -> Vec<Vec<u8>> {
     let mut variables = BTreeMap::<&OsStr, OsString>::new();
     variables.extend([("PATH".as_ref(), DEFAULT_PATH.into()), ("HOME".as_ref(), home.into())]);
     let inherit = |name| Some((name, std::env::var_os(name)?));
     variables.extend(INHERITED_VARIABLES.map(OsStr::new).into_iter().filter_map(inherit));
     for toolchain in toolchains {
-        variables.extend(toolchain.variables.iter().map(|(name, value)| (name.as_ref(), value.clone())));
+        let elsewhere =
+            toolchain.usual_places.iter().filter(|(_, place)| !Path::new(place).starts_with(home));
+        variables.extend(
+            toolchain.variables.iter().chain(elsewhere).map(|(name, value)| (name.as_ref(), value.clone())),
+        );
         let search_path = variables.entry("PATH".as_ref()).or_default();
         for directory in
             toolchain.paths.iter().filter(|path| path.ends_with("bin") || path.ends_with("shims"))
