@@ -110,7 +110,8 @@ impl Gate {
     /// The names that the gofer has found this address for.
     pub fn names_of(&self, address: IpAddr) -> Vec<String> {
         let resolved = self.resolved.lock();
-        let entries = resolved.members.range((address, String::new())..).take_while(|entry| entry.0 == address);
+        let entries =
+            resolved.members.range((address, String::new())..).take_while(|entry| entry.0 == address);
         entries.map(|entry| entry.1.clone()).collect()
     }
 

@@ -157,7 +157,9 @@ fn made_up_topology() -> Topology {
 
 impl Broker {
     /// Makes all that the jail will forbid making.
-    pub fn new(Settings { policy, resolver, site, published, vault, sentry, supervisor }: Settings) -> SysResult<&'static Self> {
+    pub fn new(
+        Settings { policy, resolver, site, published, vault, sentry, supervisor }: Settings,
+    ) -> SysResult<&'static Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let handle = runtime.handle().clone();
         let _context = handle.enter();
@@ -166,8 +168,17 @@ impl Broker {
         rustix::io::ioctl_fionbio(&supervisor, true)?;
         let (supervisor, keeper) = (UnixStream::from_std(supervisor.into())?, vault.map(Keeper::new));
         let (gate, tasks) = (Gate::new(policy, resolver), Semaphore::new(MAX_TASKS));
-        let broker: &'static Self =
-            Box::leak(Box::new(Self { runtime, sentry, supervisor, keeper, is_cut_off: watch::Sender::new(false), gate, site, inbound: Default::default(), tasks }));
+        let broker: &'static Self = Box::leak(Box::new(Self {
+            runtime,
+            sentry,
+            supervisor,
+            keeper,
+            is_cut_off: watch::Sender::new(false),
+            gate,
+            site,
+            inbound: Default::default(),
+            tasks,
+        }));
         published.into_iter().try_for_each(|published| broker.publish(published))?;
         Ok(broker)
     }

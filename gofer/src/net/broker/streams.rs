@@ -58,7 +58,8 @@ impl Broker {
             // The guest has given up.
             _ = channel.0.recv(&mut nothing) => return Ok(()),
         };
-        let keeper = self.keeper.as_ref().filter(|keeper| keeper.may_concern(to, &self.gate.names_of(to.ip())));
+        let keeper =
+            self.keeper.as_ref().filter(|keeper| keeper.may_concern(to, &self.gate.names_of(to.ip())));
         match server {
             Err(error) => channel.send(&Opened::Err(error.raw()), &[], None).await,
             Ok(server) if passage == Passage::Direct && keeper.is_none() => {

@@ -71,7 +71,10 @@ impl Body for MaskedBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let this = self.get_mut();
         while let Some(source) = &mut this.source {
             let piece = match Pin::new(source).poll_frame(context)? {
@@ -86,7 +89,12 @@ impl Body for MaskedBody {
                 }
                 Poll::Pending if this.mask.passed == this.mask.tail.len() => return Poll::Pending,
                 Poll::Pending => {
-                    ready!(this.pause.get_or_insert_with(|| Box::pin(tokio::time::sleep(PAUSE))).as_mut().poll(context));
+                    ready!(
+                        this.pause
+                            .get_or_insert_with(|| Box::pin(tokio::time::sleep(PAUSE)))
+                            .as_mut()
+                            .poll(context)
+                    );
                     this.mask.flush()
                 }
             };

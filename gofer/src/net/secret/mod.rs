@@ -8,7 +8,10 @@ mod proxy;
 
 use super::{Rule, dns};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use rcgen::{BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose};
+use rcgen::{
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
+};
 use ring::rand::{SecureRandom, SystemRandom};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
@@ -37,10 +40,14 @@ impl std::str::FromStr for Secret {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let is_variable = |name: &str| !name.is_empty() && name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
+        let is_variable =
+            |name: &str| !name.is_empty() && name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'_');
         let parts = text.split_once('@').filter(|(name, _)| is_variable(name));
         let (name, rule) = parts.ok_or("expected NAME@HOST[:PORT], where NAME is a variable of yours")?;
-        let (rule, host, port) = rule.parse::<Rule>()?.single(HTTPS).ok_or("a secret is for one host, not for a wildcard or a block")?;
+        let (rule, host, port) = rule
+            .parse::<Rule>()?
+            .single(HTTPS)
+            .ok_or("a secret is for one host, not for a wildcard or a block")?;
         Ok(Self { name: name.into(), host, port, rule })
     }
 }
@@ -49,7 +56,8 @@ impl Secret {
     /// Whether a client that is connected to `to` asks for its host.
     fn is_for(&self, host: &str, to: SocketAddr) -> bool {
         let address = host.trim_matches(['[', ']']).parse::<IpAddr>().map(|address| address.to_string());
-        self.port == to.port() && address.ok().or_else(|| dns::normal_name(host)).is_some_and(|it| it == self.host)
+        self.port == to.port()
+            && address.ok().or_else(|| dns::normal_name(host)).is_some_and(|it| it == self.host)
     }
 }
 
@@ -87,9 +95,16 @@ impl Vault {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted.certs.iter().cloned());
         if roots.is_empty() {
-            return Err(trusted.errors.pop().map_or("the host trusts no certificate authority".into(), Error::from));
+            return Err(trusted
+                .errors
+                .pop()
+                .map_or("the host trusts no certificate authority".into(), Error::from));
         }
-        let mut client = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let mut client = ClientConfig::builder_with_provider(provider.clone())
+            .with_safe_default_protocol_versions()?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
         client.alpn_protocols = vec![HTTP_1.into()];
 
         let (mut authority, key) = (CertificateParams::default(), KeyPair::generate()?);
@@ -107,7 +122,10 @@ impl Vault {
             leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
             let chain = vec![leaf.signed_by(&key, &issuer)?.der().clone()];
             let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-            let mut server = ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key)?;
+            let mut server = ServerConfig::builder_with_provider(provider.clone())
+                .with_safe_default_protocol_versions()?
+                .with_no_client_auth()
+                .with_single_cert(chain, key)?;
             server.alpn_protocols = vec![HTTP_1.into()];
             let placeholder = match entries.iter().find(|entry| entry.secret.name == secret.name) {
                 Some(same_variable) => same_variable.placeholder.clone(),

@@ -48,7 +48,8 @@ struct Session {
 
 fn replace(text: &[u8], pairs: &[(&[u8], Vec<u8>)]) -> Option<Vec<u8>> {
     let (mut result, mut rest) = (Vec::new(), text);
-    let next = |rest| pairs.iter().filter_map(|pair| Some((find(rest, pair.0)?, pair))).min_by_key(|(at, _)| *at);
+    let next =
+        |rest| pairs.iter().filter_map(|pair| Some((find(rest, pair.0)?, pair))).min_by_key(|(at, _)| *at);
     while let Some((at, (placeholder, value))) = next(rest).filter(|_| result.len() < MAX_HEAD) {
         result.extend([&rest[..at], value].concat());
         rest = &rest[at + placeholder.len()..];
@@ -68,7 +69,8 @@ async fn peek_server_name(client: &UnixStream) -> Option<Option<String>> {
                 return Ok(accepted.client_hello().server_name().map(String::from));
             }
         }
-        Err(if count == 0 { std::io::ErrorKind::UnexpectedEof } else { std::io::ErrorKind::WouldBlock }.into())
+        Err(if count == 0 { std::io::ErrorKind::UnexpectedEof } else { std::io::ErrorKind::WouldBlock }
+            .into())
     };
     timeout(PATIENCE, client.async_io(Interest::READABLE, look)).await.ok()?.ok()
 }
@@ -85,14 +87,27 @@ impl Keeper {
 
     /// Whether a connection could be for a secret's host. The guest finds names for loopback by itself.
     pub fn may_concern(&self, to: SocketAddr, names: &[String]) -> bool {
-        let hosts = || names.iter().cloned().chain([to.ip().to_string()]).chain(to.ip().is_loopback().then(|| "localhost".into()));
+        let hosts = || {
+            names
+                .iter()
+                .cloned()
+                .chain([to.ip().to_string()])
+                .chain(to.ip().is_loopback().then(|| "localhost".into()))
+        };
         self.vault.entries.iter().any(|entry| hosts().any(|host| entry.secret.is_for(&host, to)))
     }
 
     /// Serves the connection if it is TLS for a secret's host, and otherwise gives it back untouched.
-    pub async fn serve(&'static self, client: UnixStream, server: TcpStream, to: SocketAddr) -> Option<(UnixStream, TcpStream)> {
+    pub async fn serve(
+        &'static self,
+        client: UnixStream,
+        server: TcpStream,
+        to: SocketAddr,
+    ) -> Option<(UnixStream, TcpStream)> {
         let host = peek_server_name(&client).await.map(|name| name.unwrap_or_else(|| to.ip().to_string()));
-        let Some(entry) = host.and_then(|host| self.vault.entries.iter().find(|it| it.secret.is_for(&host, to))) else {
+        let Some(entry) =
+            host.and_then(|host| self.vault.entries.iter().find(|it| it.secret.is_for(&host, to)))
+        else {
             return Some((client, server));
         };
         // A connection that fails is the guest's to notice.
@@ -104,9 +119,18 @@ impl Keeper {
         self.refusals.report(&Refusal::Secret(entry.secret.rule.to_string(), reason));
     }
 
-    async fn stand_between(&'static self, entry: &'static Entry, client: UnixStream, server: TcpStream, to: SocketAddr) -> Result<(), super::Error> {
-        let connecting = TlsConnector::from(self.vault.client.clone()).connect(entry.secret.host.clone().try_into()?, server);
-        let server = timeout(PATIENCE, connecting).await?.inspect_err(|error| self.refuse(entry, error.to_string()))?;
+    async fn stand_between(
+        &'static self,
+        entry: &'static Entry,
+        client: UnixStream,
+        server: TcpStream,
+        to: SocketAddr,
+    ) -> Result<(), super::Error> {
+        let connecting = TlsConnector::from(self.vault.client.clone())
+            .connect(entry.secret.host.clone().try_into()?, server);
+        let server = timeout(PATIENCE, connecting)
+            .await?
+            .inspect_err(|error| self.refuse(entry, error.to_string()))?;
         let client = timeout(PATIENCE, TlsAcceptor::from(entry.server.clone()).accept(client)).await??;
         let (sender, upstream) = hyper::client::conn::http1::Builder::new()
             .preserve_header_case(true)
@@ -154,15 +178,27 @@ impl Session {
     /// Puts the values in. Returns every form of them that the reply must not show, and whether any was sent.
     fn reveal(&self, request: &mut Request<Incoming>) -> (Vec<Vec<u8>>, bool) {
         let values = self.keeper.values.lock().clone();
-        let own = self.keeper.vault.entries.iter().zip(values).filter(|(it, _)| it.secret.rule == self.entry.secret.rule);
+        let own = self
+            .keeper
+            .vault
+            .entries
+            .iter()
+            .zip(values)
+            .filter(|(it, _)| it.secret.rule == self.entry.secret.rule);
         let pairs: Vec<_> = own.map(|(entry, value)| (entry.placeholder.as_bytes(), value)).collect();
-        let (mut forms, mut is_sent): (Vec<_>, _) = (pairs.iter().map(|pair| pair.1.clone()).collect(), false);
+        let (mut forms, mut is_sent): (Vec<_>, _) =
+            (pairs.iter().map(|pair| pair.1.clone()).collect(), false);
         for (name, value) in request.headers_mut() {
-            let is_basic = name == header::AUTHORIZATION && value.as_bytes().get(..6).is_some_and(|it| it.eq_ignore_ascii_case(b"basic "));
-            let login = is_basic.then(|| replace(&BASE64_STANDARD.decode(&value.as_bytes()[6..]).ok()?, &pairs)).flatten();
+            let is_basic = name == header::AUTHORIZATION
+                && value.as_bytes().get(..6).is_some_and(|it| it.eq_ignore_ascii_case(b"basic "));
+            let login = is_basic
+                .then(|| replace(&BASE64_STANDARD.decode(&value.as_bytes()[6..]).ok()?, &pairs))
+                .flatten();
             let encoded = login.map(|login| BASE64_STANDARD.encode(login));
             forms.extend(encoded.iter().map(|encoded| encoded.trim_end_matches('=').into()));
-            let text = encoded.map(|encoded| format!("Basic {encoded}").into()).or_else(|| replace(value.as_bytes(), &pairs));
+            let text = encoded
+                .map(|encoded| format!("Basic {encoded}").into())
+                .or_else(|| replace(value.as_bytes(), &pairs));
             if let Some(text) = text.and_then(|text| HeaderValue::from_bytes(&text).ok()) {
                 (*value, is_sent) = (text, true);
             }
@@ -174,8 +210,12 @@ impl Session {
         if !self.asks_for_own_host(&request) {
             return Ok(self.refuse(StatusCode::MISDIRECTED_REQUEST, "the request names another host"));
         }
-        if [Method::CONNECT, Method::TRACE].contains(request.method()) || request.headers().contains_key(header::UPGRADE) {
-            return Ok(self.refuse(StatusCode::NOT_IMPLEMENTED, "CONNECT, TRACE and upgrades are not passed on"));
+        if [Method::CONNECT, Method::TRACE].contains(request.method())
+            || request.headers().contains_key(header::UPGRADE)
+        {
+            return Ok(
+                self.refuse(StatusCode::NOT_IMPLEMENTED, "CONNECT, TRACE and upgrades are not passed on")
+            );
         }
         let (forms, is_sent) = self.reveal(&mut request);
         // A compressed reply could not be searched.
@@ -185,13 +225,21 @@ impl Session {
         server.ready().await?;
         let (mut head, body) = server.send_request(request).await?.into_parts();
 
-        let is_only = |name, plain: &str| head.headers.get_all(name).iter().all(|it| it.as_bytes().eq_ignore_ascii_case(plain.as_bytes()));
-        if is_sent && !(is_only(header::CONTENT_ENCODING, "identity") && is_only(header::TRANSFER_ENCODING, "chunked")) {
-            return Ok(self.refuse(StatusCode::BAD_GATEWAY, "the reply is compressed, and could hold the secret"));
+        let is_only = |name, plain: &str| {
+            head.headers.get_all(name).iter().all(|it| it.as_bytes().eq_ignore_ascii_case(plain.as_bytes()))
+        };
+        if is_sent
+            && !(is_only(header::CONTENT_ENCODING, "identity")
+                && is_only(header::TRANSFER_ENCODING, "chunked"))
+        {
+            return Ok(
+                self.refuse(StatusCode::BAD_GATEWAY, "the reply is compressed, and could hold the secret")
+            );
         }
         head.extensions.remove::<hyper::ext::ReasonPhrase>();
         let lower: Vec<_> = forms.iter().map(|form| form.to_ascii_lowercase()).collect();
-        let names = head.headers.keys().filter(|name| lower.iter().any(|form| find(name.as_ref(), form).is_some()));
+        let names =
+            head.headers.keys().filter(|name| lower.iter().any(|form| find(name.as_ref(), form).is_some()));
         for name in names.cloned().collect::<Vec<_>>() {
             head.headers.remove(name);
         }
