@@ -43,6 +43,7 @@ fn a_mistake_is_named_with_its_line() {
             ("version = 1\n[network]\nmode = \"open\"", "p.toml:2: network: a policy has no sections"),
             ("version = 1\nhide = [\"a\"\n\nro = 1", "p.toml:4: "),
             ("future = 1\nversion = 2", "p.toml:2: version: 2 needs a newer cloison"),
+            ("version\u{a0}= 1", "U+00A0"),
             ("hide = []", "version = 1"),
         ] {
             scene.write("p.toml", text);

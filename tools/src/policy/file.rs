@@ -106,8 +106,17 @@ impl Policy {
     }
 
     fn parse(text: &str, directory: &Path) -> Result<Self, Complaint> {
-        let table = DeTable::parse(text)
-            .map_err(|error| (error.span().map_or(0, |it| it.start), error.message().into()))?;
+        let table = DeTable::parse(text).map_err(|error| {
+            let at = error.span().map_or(0, |span| span.start);
+            let mut line = text.split('\n').nth(text.bytes().take(at).filter(|byte| *byte == b'\n').count());
+            // They come with text that was pasted, and look like a space or a quote.
+            match line.get_or_insert_default().chars().find(|it| "\u{a0}\u{200b}“”‘’".contains(*it)) {
+                Some(odd) => {
+                    (at, format!("{}; the line has the character U+{:04X}", error.message(), odd as u32))
+                }
+                None => (at, error.message().into()),
+            }
+        })?;
         let mut entries: Vec<_> = table.get_ref().iter().collect();
         // A newer file's keys should be met with its version.
         entries.sort_by_key(|(key, _)| (key.get_ref() != "version", key.span().start));

@@ -100,6 +100,7 @@ impl Vault {
                 .pop()
                 .map_or("the host trusts no certificate authority".into(), Error::from));
         }
+        #[expect(deprecated, reason = "ring has no post-quantum key exchange, as docs/secrets.md says")]
         let provider = Arc::new(rustls::crypto::ring::default_provider());
         let mut client = ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()?
