@@ -1,7 +1,7 @@
 //! One request and one reply at a time, between a Sentry thread and a gofer thread.
 //!
 //! Messages go through pipes, which switch between threads in half the time that a socket takes. A socket
-//! beside them carries the descriptor that some messages have.
+//! beside them carries the descriptors that some messages have.
 
 use crate::wire::{self, HEADER};
 use abi::errno::*;
@@ -37,16 +37,16 @@ impl Channel {
         Self { incoming, outgoing, descriptors, buffer: Vec::new() }
     }
 
-    pub fn send(&mut self, message: &impl Serialize, fd: Option<BorrowedFd<'_>>) -> SysResult<()> {
-        wire::encode(&(message, fd.is_some()), &mut self.buffer)?;
-        if let Some(fd) = fd {
-            wire::send_bytes(self.descriptors.as_fd(), &[0], &[fd])?;
+    pub fn send(&mut self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> SysResult<()> {
+        wire::encode(&(message, !fds.is_empty()), &mut self.buffer)?;
+        if !fds.is_empty() {
+            wire::send_bytes(self.descriptors.as_fd(), &[0], fds)?;
         }
         wire::write_all(self.outgoing.as_fd(), &self.buffer)
     }
 
-    /// The descriptor is missing if this process had no room for it.
-    pub fn receive<T: DeserializeOwned>(&mut self) -> SysResult<(T, Option<OwnedFd>)> {
+    /// The last descriptors are missing if this process had no room for them.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> SysResult<(T, Vec<OwnedFd>)> {
         if self.buffer.capacity() > LARGE_SIZE {
             self.buffer = Vec::new();
         }
@@ -58,9 +58,9 @@ impl Channel {
         let end = HEADER + wire::body_length(*self.buffer.first_chunk().ok_or(EPIPE)?)?;
         self.buffer.resize(end, 0);
         wire::read_exact(self.incoming.as_fd(), self.buffer.get_mut(count..).ok_or(EPROTO)?)?;
-        let (message, has_fd): (T, bool) =
+        let (message, has_fds): (T, bool) =
             postcard::from_bytes(&self.buffer[HEADER..]).map_err(|_| EPROTO)?;
-        let fd = if has_fd { wire::receive_bytes(self.descriptors.as_fd(), &mut [0])?.pop() } else { None };
-        Ok((message, fd))
+        let fds = if has_fds { wire::receive_bytes(self.descriptors.as_fd(), &mut [0])? } else { Vec::new() };
+        Ok((message, fds))
     }
 }

@@ -84,18 +84,28 @@ impl Client {
         request: &Request,
         fd: Option<BorrowedFd<'_>>,
     ) -> SysResult<(Reply, Option<OwnedFd>)> {
+        self.call_for_many(cpu, request, fd).map(|(reply, mut fds)| (reply, fds.pop()))
+    }
+
+    /// The same, for a reply with any number of descriptors.
+    pub fn call_for_many(
+        &self,
+        cpu: usize,
+        request: &Request,
+        fd: Option<BorrowedFd<'_>>,
+    ) -> SysResult<(Reply, Vec<OwnedFd>)> {
         let (mut entry, unwanted_watches) = self.take_channel(cpu)?;
         let channel = &mut entry.1;
         let outcome = channel
-            .send(&(unwanted_watches, request), fd)
+            .send(&(unwanted_watches, request), fd.as_slice())
             .and_then(|()| channel.receive::<Result<Reply, i32>>());
         let mut pool = self.pool.lock();
         pool.busy -= 1;
         pool.idle.extend(outcome.is_ok().then_some(entry));
         drop(pool);
         self.channel_returned.notify_one();
-        let (reply, fd) = outcome.map_err(|_| EIO)?;
-        Ok((reply.map_err(Errno::from_raw)?, fd))
+        let (reply, fds) = outcome.map_err(|_| EIO)?;
+        Ok((reply.map_err(Errno::from_raw)?, fds))
     }
 
     fn take_channel(&self, cpu: usize) -> SysResult<((usize, Channel), Vec<WatchId>)> {

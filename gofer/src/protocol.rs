@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 /// The most names that one walk takes.
 pub const MAX_STEPS: usize = 64;
+/// The most files that one request opens.
+pub const MAX_OPENS: usize = 32;
 /// The longest path from an export's root.
 pub const MAX_PATH: usize = 1 << 16;
 
@@ -162,6 +164,8 @@ pub enum Operation {
     },
     /// Moves some waiting inotify events to the pipe. The place is ignored.
     PassChanges,
+    /// `Opened`: opens entries of this directory for reading, on a guess that they will be wanted.
+    OpenMany(Vec<(Vec<u8>, Identity)>),
     /// `Created`, with a writable descriptor if the file is regular.
     Create {
         name: Vec<u8>,
@@ -228,6 +232,8 @@ pub enum Reply {
         file: Found,
         empty: bool,
     },
+    /// For each entry, whether a descriptor comes for it.
+    Opened(Vec<bool>),
     Space(Space),
     Bytes(Vec<u8>),
 }

@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 /// The size of the length that starts a frame.
 pub const HEADER: usize = 4;
 const MAX_MESSAGE: usize = 16 << 20;
-pub const MAX_DESCRIPTORS: usize = 16;
+pub const MAX_DESCRIPTORS: usize = 32;
 
 /// The two ends of a connection for `send` and `receive`.
 pub fn pair() -> SysResult<(OwnedFd, OwnedFd)> {

@@ -116,16 +116,22 @@ impl Server {
     }
 
     fn answer(&self, channel: &mut Channel) -> SysResult<()> {
-        let ((unwanted_watches, request), fd) = channel.receive::<(Vec<WatchId>, Request)>()?;
+        let ((unwanted_watches, request), mut fds) = channel.receive::<(Vec<WatchId>, Request)>()?;
         if let Some(changes) = &self.changes {
             for watch in unwanted_watches {
                 // The host removes the watch of a deleted directory by itself.
                 let _ = inotify::remove_watch(changes, watch);
             }
         }
-        match self.perform(request, fd) {
-            Ok((reply, fd)) => channel.send(&Ok::<_, i32>(reply), fd.as_ref().map(AsFd::as_fd)),
-            Err(error) => channel.send(&Err::<Reply, _>(error.raw()), None),
+        let outcome = match &request.operation {
+            Operation::OpenMany(entries) => self.open_many(&request.place, entries),
+            _ => self.perform(request, fds.pop()).map(|(reply, fd)| (reply, fd.into_iter().collect())),
+        };
+        match outcome {
+            Ok((reply, fds)) => {
+                channel.send(&Ok::<_, i32>(reply), &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+            }
+            Err(error) => channel.send(&Err::<Reply, _>(error.raw()), &[]),
         }
     }
 
@@ -160,7 +166,7 @@ impl Server {
                 self.check_change(&file, Act::Write)?;
                 self.write_for_git(&file, offset, &bytes).map(done)
             }
-            Operation::PassChanges => Err(EINVAL),
+            Operation::PassChanges | Operation::OpenMany(_) => Err(EINVAL),
             Operation::Create { name, file: new, access } => return self.create(&file, &name, &new, access),
             Operation::Inspect { watch } => self.describe(&file, watch).map(Reply::Found),
             Operation::Walk { names, watch } => self.walk(file, &names, watch),

@@ -7,6 +7,7 @@ use abi::{errno::*, file::FileKind, raw::general as raw};
 use rustix::fs::inotify::{self, WatchFlags};
 use rustix::fs::{RawDir, SeekFrom};
 use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
 
 /// A listing is cut into replies of about this many bytes of names and link targets,
 const PAGE_BYTES: usize = 1 << 20;
@@ -83,6 +84,21 @@ impl Server {
             if directory.is(FileKind::Directory) { Ok(()) } else { Err(None) }
         });
         Ok(Reply::Walked { start, steps, error: outcome.err().flatten().map(Errno::raw) })
+    }
+
+    /// Where anything is hidden it opens nothing, since a mere guess must not be reported as a denial.
+    pub(super) fn open_many(
+        &self,
+        place: &Place,
+        entries: &[(Vec<u8>, Identity)],
+    ) -> SysResult<(Reply, Vec<OwnedFd>)> {
+        let directory = self.resolve(place, None)?;
+        let open = |(name, identity): &(Vec<u8>, Identity)| {
+            directory.child(name).ok().filter(|file| file.status.identity == *identity)?.open(false).ok()
+        };
+        let count = if self.hides_anything { 0 } else { MAX_OPENS };
+        let fds: Vec<_> = entries.iter().take(count).map(open).collect();
+        Ok((Reply::Opened(fds.iter().map(Option::is_some).collect()), fds.into_iter().flatten().collect()))
     }
 
     pub(super) fn list(&self, directory: &Pinned, cursor: u64, watch: bool) -> SysResult<Reply> {

@@ -22,6 +22,8 @@ pub struct Descriptors {
     queued: bool,
     /// It was opened again since eviction last passed over it.
     used: bool,
+    /// The reader was opened on a guess, and nobody has wanted it yet.
+    is_guess: bool,
 }
 
 impl Descriptors {
@@ -49,10 +51,20 @@ impl Node {
         // It lives until the end, since a file without a name can be opened only through it.
         let _from_creation = known.kept.take_if(|kept| Arc::as_ptr(kept) == known.writer.as_ptr());
         if let Some(fd) = if write { &known.writer } else { &known.reader }.upgrade() {
-            known.used = true;
+            if std::mem::take(&mut known.is_guess) {
+                self.files().guesses.note_hit();
+            } else {
+                known.used = true;
+            }
             return Ok(fd);
         }
         drop(state);
+        if !write
+            && self.open_ahead().is_some()
+            && let Some(fd) = self.state.lock().descriptors.reader.upgrade()
+        {
+            return Ok(fd);
+        }
 
         let open = || {
             let (reply, fd) = self.call(|| Ok(Operation::Open { write }))?;
@@ -70,17 +82,21 @@ impl Node {
                 open()?.ok_or(ENFILE)?
             }
         });
-        let mut state = self.state.lock();
         if write {
-            state.descriptors.writer = Arc::downgrade(&fd);
+            self.state.lock().descriptors.writer = Arc::downgrade(&fd);
         } else {
-            state.descriptors.reader = Arc::downgrade(&fd);
-            if !matches!(state.name, Name::Lost) {
-                drop(state);
-                self.keep(fd.clone());
-            }
+            self.keep_reader(fd.clone(), false);
         }
         Ok(fd)
+    }
+
+    pub(super) fn keep_reader(&self, fd: Arc<OwnedFd>, is_guess: bool) {
+        let mut state = self.state.lock();
+        (state.descriptors.reader, state.descriptors.is_guess) = (Arc::downgrade(&fd), is_guess);
+        if !matches!(state.name, Name::Lost) {
+            drop(state);
+            self.keep(fd);
+        }
     }
 
     pub(super) fn keep_for_first_open(&self, fd: OwnedFd) {

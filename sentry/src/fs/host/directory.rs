@@ -140,6 +140,10 @@ impl Node {
                 for name in unlisted {
                     learner.absent(self, &name);
                 }
+                let mut entries = self.entries()?;
+                if entries.by_name.len() == listing.len() {
+                    entries.listing = Some(listing.clone());
+                }
             }
             return Ok(listing);
         }

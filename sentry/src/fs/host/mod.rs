@@ -9,6 +9,7 @@
 //! locks are leaves, but for a node's `locks`. Only that and `renaming` are held during a call to the gofer,
 //! and `cache` while changes are fetched from it.
 
+mod ahead;
 mod cache;
 mod changes;
 mod descriptors;
@@ -46,6 +47,7 @@ pub struct HostFiles {
     renaming: Mutex<()>,
     /// The nodes that keep a descriptor for their next open, oldest first.
     keepers: Mutex<VecDeque<Weak<Node>>>,
+    guesses: ahead::Credit,
     /// Set once a guest has watched a host file.
     watches: std::sync::OnceLock<&'static crate::vfs::inotify::Watches>,
     /// A task waits for the inotify queue on their behalf.
@@ -74,6 +76,7 @@ impl HostFiles {
             applying_changes: AtomicBool::new(false),
             renaming: Mutex::default(),
             keepers: Mutex::default(),
+            guesses: Default::default(),
             watches: Default::default(),
             is_listening: AtomicBool::new(false),
         }

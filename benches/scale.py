@@ -1,0 +1,98 @@
+#!/usr/bin/env python3
+"""Shows how cost grows with the work, and what a busy host does to it. Needs root, gcc and runc."""
+import argparse
+import contextlib
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from bundle import make_rootfs, run, write_bundle
+
+HERE = Path(__file__).resolve().parent
+USUAL_SIZES = {"threads": 100, "processes": 50, "epoll": 1000, "entries": 10000, "files": 20000, "mappings": 3000}
+USUAL_SANDBOXES = 20
+FSYNC_LOOP = "python3 -c 'import os\nf = os.open(\"log\", os.O_WRONLY | os.O_CREAT)\n" \
+             "while True: os.pwrite(f, bytes(65536), 0); os.fsync(f)' >/dev/null 2>&1 &\n"
+
+
+def checked(outcome: tuple[float | None, str]) -> tuple[float, str]:
+    seconds, output = outcome
+    return sys.exit(output) if seconds is None else (seconds, output)
+
+
+def show(row: str, figures: list[float]) -> None:
+    print(f"{row:32}" + "".join(f"{figure:12.1f}" for figure in figures), flush=True)
+
+
+def start_sandboxes(runtime: str, rootfs: Path, count: int) -> float:
+    """Microseconds to start each of so many that all stay."""
+    names = ["bench-" + uuid.uuid4().hex[:8] for _ in range(count)]
+    quiet = subprocess.DEVNULL
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        write_bundle(Path(folder), rootfs, ["sleep", "600"])
+        try:
+            start = time.perf_counter()
+            for name in names:
+                subprocess.run([runtime, "run", "--detach", "--bundle", folder, name],
+                               stdin=quiet, stdout=quiet, stderr=quiet, check=True)
+            return (time.perf_counter() - start) * 1e6 / count
+        finally:
+            for name in names:
+                subprocess.run([runtime, "delete", "--force", name], check=False)
+
+
+@contextlib.contextmanager
+def busy_process() -> Iterator[None]:
+    with subprocess.Popen(["sh", "-c", "while :; do :; done"]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def growth(runtimes: list[str], rootfs: Path) -> None:
+    print(f"{'microseconds for each':32}{'runc':>12}{'x10':>12}{'cloison':>12}{'x10':>12}")
+    with tempfile.TemporaryDirectory() as folder:
+        program = f"{folder}/scale"
+        subprocess.run(["gcc", "-O2", "-pthread", HERE / "scale.c", "-o", program], check=True)
+        for kind, usual in USUAL_SIZES.items():
+            show(f"{kind} ({usual})", [float(checked(run([runtime], rootfs, ["./scale", kind, str(size)], program))[1])
+                                       for runtime in runtimes for size in (usual, 10 * usual)])
+    show(f"sandboxes ({USUAL_SANDBOXES})", [start_sandboxes(runtime, rootfs, count) for runtime in runtimes
+                                            for count in (USUAL_SANDBOXES, 10 * USUAL_SANDBOXES)])
+
+
+def neighbours(runtimes: list[str], rootfs: Path) -> None:
+    print(f"{'milliseconds':32}{'runc':>12}{'cloison':>12}")
+
+    def measure(row: str, script: str, cpus: float | None = None) -> None:
+        def once(runtime: str) -> float:
+            return checked(run([runtime], rootfs, ["sh", "-ec", script], cpus=cpus))[0] * 1000
+
+        show(row, [sorted(once(runtime) for _ in range(3))[1] for runtime in runtimes])
+
+    for name in ("git", "make"):
+        script = (HERE / "workloads" / f"{name}.sh").read_text()
+        measure(name, script)
+        with busy_process():
+            measure(f"{name}, beside a busy process", script)
+        measure(f"{name}, on half a core", script, cpus=0.5)
+        measure(f"{name}, beside a loop of fsync", f"{FSYNC_LOOP}mkdir work; cd work\n{script}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cloison", help="the binary under test")
+    parser.add_argument("part", nargs="?", choices=["growth", "neighbours"], help="default: both")
+    options = parser.parse_args()
+    for part in (growth, neighbours):
+        if options.part in (None, part.__name__):
+            part(["runc", options.cloison], make_rootfs())
+
+
+if __name__ == "__main__":
+    main()

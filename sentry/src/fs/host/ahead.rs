@@ -1,0 +1,77 @@
+//! Opening the neighbours of a file along with it. Programs that search, copy or pack a tree open every file of a
+//! directory that they have listed, and one request for many costs a third of a request for each.
+
+use super::node::{Name, Node};
+use crate::prelude::*;
+use abi::file::FileKind;
+use gofer::protocol::{MAX_OPENS, Operation, Reply, Request};
+use platform::runtime::current_cpu;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// How far along the listing neighbours are looked for, each way.
+const REACH: usize = 2 * MAX_OPENS;
+
+/// Pays for guesses, so that they go on only while half of them are right.
+#[derive(Default)]
+pub struct Credit(AtomicUsize);
+
+impl Credit {
+    const PRICE: usize = 4;
+    const FOR_A_MISS: usize = 1;
+    const FOR_A_HIT: usize = 2 * Self::PRICE;
+    const MAX: usize = 4 * MAX_OPENS * Self::PRICE;
+
+    fn change(&self, change: impl Fn(usize) -> usize) -> usize {
+        let new = change(self.0.load(Relaxed)).min(Self::MAX);
+        self.0.store(new, Relaxed);
+        new
+    }
+
+    pub fn note_hit(&self) {
+        self.change(|credit| credit + Self::FOR_A_HIT);
+    }
+}
+
+impl Node {
+    /// This file and up to `count` others of its directory that have no descriptor, the nearest by name first.
+    fn neighbourhood(
+        &self,
+        directory: &Node,
+        name: &[u8],
+        count: usize,
+    ) -> Option<Vec<(Vec<u8>, Arc<Node>)>> {
+        let entries = directory.entries.as_ref()?.lock();
+        let listing = entries.listing.as_ref()?;
+        let own = listing.binary_search_by(|entry| (*entry.name).cmp(name)).ok()?;
+        let places = (1..=REACH).flat_map(|distance| [own + distance, own.wrapping_sub(distance)]);
+        let files =
+            places.filter_map(|place| listing.get(place)).filter(|entry| entry.kind == FileKind::Regular);
+        let others = files.filter_map(|entry| {
+            let node = entries.by_name.get(&*entry.name)?.node.as_ref()?;
+            node.state.lock().descriptors.any().is_none().then(|| (entry.name.to_vec(), node.clone()))
+        });
+        Some([(name.to_vec(), self.arc())].into_iter().chain(others.take(count)).collect())
+    }
+
+    /// Tries to leave this file and its neighbours with a descriptor for reading.
+    pub(super) fn open_ahead(&self) -> Option<()> {
+        let (files, credit) = (self.files(), &self.files().guesses);
+        let affordable = credit.change(|credit| credit + Credit::FOR_A_MISS) / Credit::PRICE;
+        let Name::In(directory, name) = self.state.lock().name.clone() else { return None };
+        let wanted = self.neighbourhood(&directory, &name, affordable.min(MAX_OPENS - 1))?;
+        let guesses = Some(wanted.len() - 1).filter(|guesses| *guesses > 0)?;
+        credit.change(|credit| credit.saturating_sub(guesses * Credit::PRICE));
+
+        let (names, nodes): (Vec<_>, Vec<_>) = wanted.into_iter().unzip();
+        let operation =
+            Operation::OpenMany(names.into_iter().zip(nodes.iter().map(|node| node.identity)).collect());
+        let request = Request { place: directory.place().ok()?, operation };
+        let (Reply::Opened(verdicts), fds) = files.gofer.call_for_many(current_cpu(), &request, None).ok()?
+        else {
+            return None;
+        };
+        let opened = nodes.iter().zip(verdicts).filter(|(_, is_open)| *is_open);
+        opened.zip(fds).for_each(|((node, _), fd)| node.keep_reader(fd.into(), !std::ptr::eq(&**node, self)));
+        Some(())
+    }
+}
