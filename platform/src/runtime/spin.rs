@@ -21,6 +21,8 @@ const DENSE: Pace = Pace { requests: 32, gap: 15 * MICROSECOND };
 const SAVING: u64 = 5 * MICROSECOND;
 /// How much more than it saves the spinner may take from guests that want its core.
 const MAX_DEBT: u64 = 200 * MICROSECOND;
+/// A sandbox that ends sooner than this would not earn back the threads that a spinner needs.
+const WARM_UP: u64 = 8000 * MICROSECOND;
 const IDLE_LIMIT: u64 = 1000 * MICROSECOND;
 /// The spinner yields after each turn.
 const TURN_LENGTH: u64 = 40 * MICROSECOND;
@@ -136,7 +138,7 @@ impl Spin {
             },
             taken: AtomicBool::new(false),
             next_choice: AtomicUsize::new(0),
-            not_before: AtomicU64::new(0),
+            not_before: AtomicU64::new(ticks() + WARM_UP),
             back_offs: AtomicU32::new(0),
         }
     }

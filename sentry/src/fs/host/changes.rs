@@ -28,7 +28,8 @@ impl HostFiles {
     pub(super) fn apply_changes(&self) {
         let Some(queue) = self.gofer.changes() else { return };
         let pending = || rustix::io::ioctl_fionread(queue).unwrap_or(0);
-        if pending() == 0 && !self.gofer.holds_changes() && !self.applying_changes.load(SeqCst) {
+        let mut remaining = pending() as usize;
+        if remaining == 0 && !self.gofer.holds_changes() && !self.applying_changes.load(SeqCst) {
             return;
         }
         let mut cache = self.cache.lock();
@@ -37,7 +38,7 @@ impl HostFiles {
         let mut reader = Reader::new(queue, &mut buffer);
         let mut moving = Moving::new();
         // A host that never stops changing files must not keep us here.
-        let (mut remaining, mut fetches) = (pending() as usize, 0..MAX_FETCHES);
+        let mut fetches = 0..MAX_FETCHES;
         loop {
             if remaining == 0 && reader.is_buffer_empty() {
                 let is_held = self.gofer.holds_changes() && fetches.next().is_some();
