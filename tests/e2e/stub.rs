@@ -1,6 +1,6 @@
 //! The stub and patching, as a guest can see and attack them.
 
-use crate::harness::{Scene, children_of, eventually, signal};
+use crate::harness::*;
 use rustix::process::Signal;
 
 test!(a_call_that_was_not_ordered_kills_before_it_runs, |scene| {
@@ -26,4 +26,29 @@ test!(a_blocked_guest_that_the_host_kills_is_seen_to_die, |scene| {
         children_of(sentry).into_iter().find(runs_sleep).inspect(|pid| signal(*pid, Signal::KILL)).is_some()
     });
     assert!(shell.ask("wait $!; echo $?").ends_with("137"));
+});
+
+test!(a_guest_survives_a_stop_while_its_call_is_unanswered, |scene| {
+    let mut shell = Running::start(&mut scene.cloison(&[
+        "do",
+        "sh",
+        "-c",
+        "echo ready; until [ -e done ]; do :; done; /bin/echo alive",
+    ]));
+    assert_eq!(shell.line(), "ready");
+    let [sentry, _] = shell.sentry_and_gofer();
+    let is_in = |pid, states: &str| status_field(pid, "State").is_none_or(|state| states.contains(&state));
+    for _ in 0..20 {
+        signal(sentry, Signal::STOP);
+        eventually(|| is_in(sentry, "T"));
+        for stub in children_of(sentry) {
+            eventually(|| is_in(stub, "St"));
+            signal(stub, Signal::STOP);
+            eventually(|| is_in(stub, "Tt"));
+            signal(stub, Signal::CONT);
+        }
+        signal(sentry, Signal::CONT);
+    }
+    scene.write("done", "");
+    assert_eq!(shell.finish().output(), "alive");
 });

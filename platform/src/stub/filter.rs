@@ -61,6 +61,9 @@ const ORDERS: &[Rule] = &[
     Rule { number: sysno::close, checks: &[Check::OneOf(0, &[FILE_FD])] },
 ];
 
+/// How the host goes on with a timed wait after a stop or a freeze. It need not run: the stub waits again.
+const RESUMED_WAIT: Rule = Rule { number: sysno::restart_syscall, checks: &[] };
+
 /// Under ptrace the file to map arrives on a socket.
 const RECEIVE_FILE: Rule = Rule { number: sysno::recvmsg, checks: &[Check::OneOf(0, &[LINK_FD])] };
 
@@ -144,6 +147,7 @@ pub fn build(backend: Backend) -> Vec<Instruction> {
         Backend::Seccomp => {
             HAND_OFF.iter().for_each(|rule| program.rule(rule, SECCOMP_RET_ALLOW));
             ORDERS.iter().for_each(|rule| program.rule(rule, SECCOMP_RET_USER_NOTIF));
+            program.rule(&RESUMED_WAIT, libc::SECCOMP_RET_ERRNO | libc::EINTR as u32);
         }
         // Guest code runs under SYSEMU, so only calls that the tracer sets up come this far.
         Backend::Ptrace => {
