@@ -220,3 +220,12 @@ fn errors_go_to_the_log_and_the_example_is_valid() {
         scene.run(&["run", "one"]).assert_refused(127, "exec \"sh\": executable file not found");
     });
 }
+
+test!(a_plain_sandbox_has_limits_too, |scene| {
+    let script = "cd /sys/fs/cgroup; cat memory.max pids.max cpu.max; python3 -c 'b\"x\" * 2**28' || echo $?";
+    let outcome = scene.run(&["do", "--memory", "64M", "--pids", "10", "--cpus", "1.5", "sh", "-c", script]);
+    if scene.uid != 0 && outcome.status != Some(0) {
+        return outcome.assert_refused(125, "cannot enforce the limits: ");
+    }
+    assert_eq!(outcome.output(), "67108864\n10\n150000 100000\n137");
+});

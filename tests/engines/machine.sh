@@ -89,6 +89,8 @@ END
   podman load -qi image.tar >/dev/null
 }
 
+start_nothing() { :; }
+
 # Removes what a script left.
 tidy() {
   case $engine in
@@ -108,7 +110,7 @@ traces() {
 # Lists processes, mounts, cgroups and state that are still there when they have had time to go.
 leftovers() {
   is_clean() { [[ ! $(traces) ]]; }
-  await is_clean 2>/dev/null || traces
+  await is_clean 2>/dev/null || traces || true
 }
 
 # The arguments of `ctr run` for a container with this id.
@@ -125,6 +127,9 @@ on_terminal() {
   python3 "$scripts/terminal.py" "$@"
 }
 
+# For a guest's shell. The size reaches it only after it has started.
+once_sized='until [ "$(stty size 2>&1)" = "30 100" ]; do sleep 0.05; done'
+
 isolate
 make_image
 cp "$cloison" bin
@@ -139,7 +144,7 @@ if [[ $engine == containerd ]]; then
   ctr -n k8s.io image import image.tar >/dev/null
 fi
 {
-  declare -p engine runtime scripts cgroup PATH HOME DOCKER_BUILDKIT CONTAINERS_CONF
+  declare -p engine runtime scripts cgroup once_sized PATH HOME DOCKER_BUILDKIT CONTAINERS_CONF
   declare -f await tidy traces leftovers choose on_terminal
   echo "cd \$(mktemp -dp $scratch/work)"
 } >environment

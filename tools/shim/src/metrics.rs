@@ -1,6 +1,6 @@
 //! What `cloison events --stats` prints, as the message that containerd expects for the host's cgroups.
 
-use containerd_shim::protos::protobuf::reflect::ReflectValueBox;
+use containerd_shim::protos::protobuf::reflect::{ReflectValueBox, RuntimeFieldType, RuntimeType};
 use containerd_shim::protos::protobuf::{MessageDyn, MessageFull};
 use containerd_shim::protos::{cgroups::metrics as v1, cgroups_v2::metrics as v2};
 use serde_json::Value;
@@ -12,7 +12,9 @@ fn fill<M: MessageFull>(figures: &Value) -> M {
     let numbers =
         figures.as_object().into_iter().flatten().filter_map(|(name, it)| Some((name, it.as_u64()?)));
     for (name, number) in numbers {
-        if let Some(field) = descriptor.fields().find(|field| plain(field.name()) == plain(name)) {
+        if let Some(field) = descriptor.fields().find(|field| plain(field.name()) == plain(name))
+            && matches!(field.runtime_field_type(), RuntimeFieldType::Singular(RuntimeType::U64))
+        {
             field.set_singular_field(&mut message, ReflectValueBox::U64(number));
         }
     }
@@ -65,7 +67,7 @@ mod tests {
         let data = serde_json::json!({
             "pids": {"current": 3},
             "cpu": {"usage": {"total": 5000}, "throttling": {"throttledPeriods": 2}},
-            "memory": {"usage": {"usage": 7}, "raw": {"pgfault": 11, "inactive_file": 13, "other": 1}},
+            "memory": {"usage": {"usage": 7}, "raw": {"pgfault": 11, "inactive_file": 13, "swap": 1}},
         });
         let (old, new) = (version_1(&data), version_2(&data));
         assert_eq!(
