@@ -20,6 +20,7 @@ isolate() {
   echo 'nameserver 127.0.0.1' >resolv.conf
   for private in /run /var/lib /dev/shm; do
     mkdir -p "private$private"
+    chmod --reference="$private" "private$private"
     mount --bind "private$private" "$private"
   done
   if [[ -L /etc/resolv.conf && ! -e /etc/resolv.conf ]]; then

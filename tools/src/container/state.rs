@@ -267,16 +267,15 @@ impl Container {
                     .unwrap_or_else(|error| log::warn!("{}", Failure::from(error)));
             }
         }
-        // File by file: with a wrong --root, this may be a directory that was never ours.
-        for name in [DRAFT_FILE, SOCKET_FILE, TURN_FILE] {
-            let _ = std::fs::remove_file(self.file(name));
-        }
-        match self.exists().then(|| std::fs::remove_dir(&self.path)) {
-            Some(Err(error)) if self.exists() => {
-                Err(error).with_context(|| format!("cannot remove {}", self.path.display()))
+        let attempt = || {
+            // File by file: with a wrong --root, this may be a directory that was never ours.
+            for name in [DRAFT_FILE, SOCKET_FILE, TURN_FILE] {
+                let _ = std::fs::remove_file(self.file(name));
             }
-            _ => Ok(()),
-        }
+            self.exists().then(|| std::fs::remove_dir(&self.path)).filter(|_| self.exists()).unwrap_or(Ok(()))
+        };
+        // A `start` may be making its file at this moment.
+        attempt().or_else(|_| attempt()).with_context(|| format!("cannot remove {}", self.path.display()))
     }
 }
 

@@ -3,7 +3,7 @@
 use super::output::print;
 use crate::cli::Global;
 use crate::container::Container;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use std::time::{Duration, Instant};
 
@@ -23,6 +23,7 @@ pub struct Arguments {
 }
 
 pub fn run(global: &Global, Arguments { stats, interval, id }: Arguments) -> Result<u8> {
+    ensure!(!interval.is_zero(), "--interval cannot be zero");
     let container = Container::open(global, &id)?;
     let connection = container.connect()?;
     let cgroup = container.record()?.cgroup.context("the container has no cgroup to measure")?;
