@@ -1,6 +1,7 @@
-//! Opening the neighbours of a file along with it. Programs that search, copy or pack a tree open every file of a
-//! directory that they have listed, and one request for many costs a third of a request for each.
+//! Asking the gofer for more than was wanted. Programs that search, copy or pack a tree list each directory that they
+//! look at, and open each file that they have listed, and one request for much costs far less than one for each.
 
+use super::directory::SMALL_DIRECTORY;
 use super::node::{Name, Node};
 use crate::prelude::*;
 use abi::file::FileKind;
@@ -32,7 +33,30 @@ impl Credit {
     }
 }
 
+#[derive(Default)]
+pub struct Guesses {
+    pub opens: Credit,
+    pub listings: Credit,
+}
+
 impl Node {
+    /// For a directory whose attributes are wanted: tries to get them along with its entries.
+    pub(super) fn list_ahead(&self) -> Option<()> {
+        let (entries, credit) = (self.entries.as_ref()?, &self.files().guesses.listings);
+        let state = self.state.lock();
+        let Name::In(parent, _) = state.name.clone() else { return None };
+        let is_small = state.status.size <= SMALL_DIRECTORY;
+        drop(state);
+        let is_new = entries.lock().watch.is_none() && parent.entries.as_ref()?.lock().listing.is_some();
+        if !is_small || !is_new || credit.change(|credit| credit + Credit::FOR_A_MISS) < Credit::PRICE {
+            return None;
+        }
+        credit.change(|credit| credit.saturating_sub(Credit::PRICE));
+        self.fetch_listing().ok()?;
+        entries.lock().is_guess = true;
+        Some(())
+    }
+
     /// This file and up to `count` others of its directory that have no descriptor, the nearest by name first.
     fn neighbourhood(
         &self,
@@ -55,7 +79,7 @@ impl Node {
 
     /// Tries to leave this file and its neighbours with a descriptor for reading.
     pub(super) fn open_ahead(&self) -> Option<()> {
-        let (files, credit) = (self.files(), &self.files().guesses);
+        let (files, credit) = (self.files(), &self.files().guesses.opens);
         let affordable = credit.change(|credit| credit + Credit::FOR_A_MISS) / Credit::PRICE;
         let Name::In(directory, name) = self.state.lock().name.clone() else { return None };
         let wanted = self.neighbourhood(&directory, &name, affordable.min(MAX_OPENS - 1))?;

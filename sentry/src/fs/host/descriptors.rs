@@ -52,7 +52,7 @@ impl Node {
         let _from_creation = known.kept.take_if(|kept| Arc::as_ptr(kept) == known.writer.as_ptr());
         if let Some(fd) = if write { &known.writer } else { &known.reader }.upgrade() {
             if std::mem::take(&mut known.is_guess) {
-                self.files().guesses.note_hit();
+                self.files().guesses.opens.note_hit();
             } else {
                 known.used = true;
             }

@@ -12,7 +12,7 @@ use std::any::Any;
 /// After this many misses in a directory, a listing is fetched, which answers all further ones,
 const MISSES_BEFORE_LISTING: u32 = 16;
 /// unless the directory's size says that it has more than a few hundred entries.
-const SMALL_DIRECTORY: u64 = 16 << 10;
+pub(super) const SMALL_DIRECTORY: u64 = 16 << 10;
 
 fn as_node(inode: &Arc<dyn Inode>) -> SysResult<&Node> {
     (&**inode as &dyn Any).downcast_ref().ok_or(EXDEV)
@@ -108,7 +108,7 @@ impl Node {
         first.ok_or(error.unwrap_or(EIO))
     }
 
-    fn fetch_listing(&self) -> SysResult<Arc<[DirEntry]>> {
+    pub(super) fn fetch_listing(&self) -> SysResult<Arc<[DirEntry]>> {
         let mark = self.files().mark();
         let (mut listing, mut cursor) = (Vec::new(), 0);
         loop {
@@ -215,7 +215,12 @@ impl Directory for Node {
     }
 
     fn list(&self, _task: &Task) -> SysResult<Arc<[DirEntry]>> {
-        let cached = self.entries()?.list();
+        let mut entries = self.entries()?;
+        if std::mem::take(&mut entries.is_guess) {
+            self.files().guesses.listings.note_hit();
+        }
+        let cached = entries.list();
+        drop(entries);
         cached.map_or_else(|| self.fetch_listing(), Ok)
     }
 

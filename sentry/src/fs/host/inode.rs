@@ -66,12 +66,32 @@ impl Node {
         self.fetch_status()
     }
 
+    /// Programs often give a file that they have just made the owners and the mode that it has. Within one tick of the
+    /// clock, that does not even alter its time of change.
+    fn would_stay_the_same(&self, change: &Change) -> bool {
+        let state = self.state.lock();
+        let (status, now) = (&state.status, crate::time::file_time());
+        let keeps = |wanted: Option<u32>, current| wanted.is_none_or(|wanted| wanted == current);
+        state.access_trust.holds()
+            && state.descriptors.has_writer()
+            && (change.size.is_none() && change.accessed.or(change.modified).is_none())
+            && keeps(change.uid, status.uid)
+            && keeps(change.gid, status.gid)
+            && keeps(change.mode, status.mode & 0o7777)
+            && status.mode & 0o6000 == 0
+            && (status.changed.seconds, i64::from(status.changed.nanos)) >= (now.seconds, now.nanos)
+            && self.files().audience().is_none()
+    }
+
     fn fetch_status(&self) -> SysResult<Status> {
         let name = self.state.lock().name.clone();
         // Through its directory, so that the entry by which changes find it is cached again as well.
         if let (Name::In(directory, name), None) = (name, &self.entries)
             && directory.walk(&name, b"").is_ok_and(|found| std::ptr::eq(&*found, self))
         {
+            return Ok(self.state.lock().status);
+        }
+        if self.list_ahead().is_some() {
             return Ok(self.state.lock().status);
         }
         let mark = self.files().mark();
@@ -130,6 +150,9 @@ impl Inode for Node {
         let AttributeChange { mode, uid, gid, size, accessed, modified } = *change;
         let change =
             Change { mode, uid, gid, size, accessed: accessed.map(time), modified: modified.map(time) };
+        if self.would_stay_the_same(&change) {
+            return Ok(());
+        }
         let mark = self.files().mark();
         let Reply::Found(found) = self.ask(Operation::Change(change))? else { return Err(EIO) };
         self.files().learn(mark).about(&self.arc(), &found, None);

@@ -47,7 +47,7 @@ pub struct HostFiles {
     renaming: Mutex<()>,
     /// The nodes that keep a descriptor for their next open, oldest first.
     keepers: Mutex<VecDeque<Weak<Node>>>,
-    guesses: ahead::Credit,
+    guesses: ahead::Guesses,
     /// Set once a guest has watched a host file.
     watches: std::sync::OnceLock<&'static crate::vfs::inotify::Watches>,
     /// A task waits for the inotify queue on their behalf.

@@ -59,6 +59,8 @@ pub struct Entries {
     pub listing: Option<Arc<[DirEntry]>>,
     /// Lookups that the gofer answered with `ENOENT`.
     pub misses: u32,
+    /// It was listed on a guess, and nobody has wanted that yet.
+    pub is_guess: bool,
     /// It is in `Cache::directories`.
     pub queued: bool,
     /// It was used since eviction last passed over it.
