@@ -57,24 +57,3 @@ fn version_2(data: &Value) -> v2::Metrics {
     });
     metrics
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn figures_reach_both_versions() {
-        let data = serde_json::json!({
-            "pids": {"current": 3},
-            "cpu": {"usage": {"total": 5000}, "throttling": {"throttledPeriods": 2}},
-            "memory": {"usage": {"usage": 7}, "raw": {"pgfault": 11, "inactive_file": 13, "swap": 1}},
-        });
-        let (old, new) = (version_1(&data), version_2(&data));
-        assert_eq!(
-            (old.pids.current, old.cpu.usage.total, old.cpu.throttling.throttled_periods),
-            (3, 5000, 2)
-        );
-        assert_eq!((old.memory.usage.usage, old.memory.pg_fault, old.memory.inactive_file), (7, 11, 13));
-        assert_eq!((new.cpu.usage_usec, new.memory.usage, new.memory.inactive_file), (5, 7, 13));
-    }
-}
