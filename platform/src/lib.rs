@@ -108,6 +108,7 @@ impl Platform {
                 (ptrace::tracer::adopt_first(pid, &image, courier).map_err(StartError)?, None)
             }
         };
+        stub::title::locate(first.pid());
         let nursery = nursery::Nursery::new(Thread::first_in_space(first), listener.is_some());
         Ok(Box::leak(Box::new(Self { backend, globals: image.globals, nursery, listener })))
     }

@@ -297,6 +297,15 @@ impl Thread {
         matches!(&self.process.link, Link::Seccomp(link) if link.defer_write(address, bytes))
     }
 
+    /// Has the host's `ps` show this address space with these arguments, each of which ends in a NUL.
+    pub fn set_title(&self, arguments: &[u8]) {
+        if let Some((address, bytes)) = crate::stub::title::of(arguments)
+            && !self.defer_write(address, &bytes)
+        {
+            process::write_memory(self.process.pid(), address, &bytes);
+        }
+    }
+
     /// Makes the deferred writes now, so that other threads see them.
     pub fn flush(&self) {
         if let Link::Seccomp(link) = &self.process.link {

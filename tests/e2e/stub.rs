@@ -19,9 +19,8 @@ test!(a_blocked_guest_that_the_host_kills_is_seen_to_die, |scene| {
     let mut shell = scene.start_shell();
     shell.ask("sleep 1000 & until grep -q '(sleep) S' /proc/$!/stat; do :; done");
     let [sentry, _] = shell.sentry_and_gofer();
-    let runs_sleep = |pid: &u32| {
-        std::fs::read_to_string(format!("/proc/{pid}/maps")).is_ok_and(|maps| maps.contains("/sleep"))
-    };
+    let runs_sleep =
+        |pid: &u32| std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|title| title == b"sleep 1000\0");
     eventually(|| {
         children_of(sentry).into_iter().find(runs_sleep).inspect(|pid| signal(*pid, Signal::KILL)).is_some()
     });

@@ -36,8 +36,6 @@ const HAND_OFF: &[Rule] = &[
         number: sysno::futex,
         checks: &[Check::OneOf(1, &[libc::FUTEX_WAIT, libc::FUTEX_WAKE]), Check::Shared(0)],
     },
-    // Goes on with a timed wait after the process was stopped or frozen.
-    Rule { number: sysno::restart_syscall, checks: &[] },
     // Gives up the core for a guest that asks to.
     Rule { number: sysno::sched_yield, checks: &[] },
     // Resumes the guest after a trap.

@@ -15,8 +15,7 @@ const ACTION_OFFSET: usize = 0x100;
 const PROGRAM_OFFSET: usize = 0x140;
 pub const SCRIPT_OFFSET: usize = 0x180;
 const FILTER_OFFSET: usize = 0x600;
-/// Where the host puts the first stack of a process whose layout is not randomised.
-const HOST_STACK: std::ops::Range<u64> = 0x7fff_ff00_0000..0x7fff_ffff_f000;
+const UNUSED_STACK: std::ops::Range<u64> = 0x7fff_ff00_0000..HOST_STACK_TOP - PAGE as u64;
 
 pub struct Image {
     pub(super) file: OwnedFd,
@@ -98,7 +97,7 @@ fn boot_script(backend: Backend) -> Vec<[u64; 7]> {
             step(sysno::mmap, [SCRATCH, PAGE as u64, read_write, private, u64::MAX, 0]);
         }
     }
-    step(sysno::munmap, [HOST_STACK.start, HOST_STACK.end - HOST_STACK.start, 0, 0, 0, 0]);
+    step(sysno::munmap, [UNUSED_STACK.start, UNUSED_STACK.end - UNUSED_STACK.start, 0, 0, 0, 0]);
     let install = libc::SECCOMP_SET_MODE_FILTER.into();
     step(sysno::seccomp, [install, filter_flags, BASE + PROGRAM_OFFSET as u64, 0, 0, 0]);
     script.push([if backend == Backend::Ptrace { -1i64 } else { -2 } as u64; 7]);

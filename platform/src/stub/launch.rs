@@ -28,7 +28,8 @@ pub fn launch(image: &Image, link: BorrowedFd<'_>, backend: Backend) -> SysResul
 
 fn become_stub(image: &Image, link: BorrowedFd<'_>, backend: Backend) -> Errno {
     let limit = |bytes| libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
-    let arguments = [c"cloison-guest".as_ptr(), std::ptr::null()];
+    let title = super::title::placeholder();
+    let arguments = [title.as_ptr(), std::ptr::null()];
     // SAFETY: each pointer is to a live local, and no descriptor is used again but the two named here.
     unsafe {
         let program = libc::fcntl(image.file.as_raw_fd(), libc::F_DUPFD_CLOEXEC, 3);

@@ -19,6 +19,9 @@ pub const DOORBELLS_SIZE: usize = MAX_CORES * PAGE;
 pub const SLOTS: u64 = DOORBELLS + DOORBELLS_SIZE as u64;
 pub const SLOTS_END: u64 = SLOTS + (MAX_SLOTS * SLOT_SIZE) as u64;
 
+/// The end of the first stack of a process whose layout is not randomised. A stub keeps one page, for its `title`.
+pub const HOST_STACK_TOP: u64 = 0x7fff_ffff_f000;
+
 pub const MAX_CPUS: usize = 1024;
 pub const MAX_CORES: usize = 112;
 pub const MAX_SLOTS: usize = DOORBELL_WORDS * 64;

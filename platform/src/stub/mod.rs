@@ -4,6 +4,7 @@ mod filter;
 mod image;
 mod launch;
 pub mod layout;
+pub mod title;
 mod vdso;
 
 pub use image::Image;

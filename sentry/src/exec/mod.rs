@@ -128,6 +128,7 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
         .await
         .map_err(|error| if error == EAGAIN { error } else { ENOMEM })?;
     let memory = plan.carry_out(&thread, program.file.clone()).await?;
+    thread.set_title(request.arguments.bytes());
     let tails = main.tails.iter().chain(loader.iter().flat_map(|loader| &loader.tails));
     let zeros = [0; abi::memory::PAGE_SIZE as usize];
     for (address, bytes) in tails
