@@ -120,6 +120,11 @@ impl Platform {
             .into()
     }
 
+    /// Has guests ask for their core from now on, since the host's is no longer always the answer.
+    pub fn intercept_getcpu(&self) {
+        self.globals.asks_for_cpu.store(1, std::sync::atomic::Ordering::Relaxed);
+    }
+
     /// Whether syscall sites can be patched.
     pub fn can_patch(&self) -> bool {
         self.backend == Backend::Seccomp

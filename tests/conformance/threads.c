@@ -65,3 +65,15 @@ TEST(exit_ends_running_threads_and_a_process_outlives_its_leader) {
   pid_t child = CHILD(pthread_create(&thread, 0, spin, 0), pthread_create(&thread, 0, outlive_leader, 0), syscall(SYS_exit, 0));
   EQUAL(WEXITSTATUS(reap(child)), 9);
 }
+
+TEST(a_pinned_thread_finds_itself_on_its_core) {
+  cpu_set_t allowed, one;
+  OK(sched_getaffinity(0, sizeof allowed, &allowed));
+  for (int core = 0; core < CPU_SETSIZE; core++) {
+    if (!CPU_ISSET(core, &allowed)) continue;
+    CPU_ZERO(&one);
+    CPU_SET(core, &one);
+    OK(sched_setaffinity(0, sizeof one, &one));
+    EQUAL(sched_getcpu(), core);
+  }
+}

@@ -46,10 +46,15 @@ label gettimeofday
 label time
     host_clock 2, {SYS_TIME}
 label getcpu
-    test rdi, rdi
+    globals rax
+    cmp byte ptr [rax + {G_ASKS_FOR_CPU}], 0
+    je 1f
+    mov eax, {SYS_GETCPU}
+    syscall
+    ret
+1:  test rdi, rdi
     jz 1f
     host_cpu ecx
-    globals rax
     movzx ecx, word ptr [rax + {G_CPU_NUMBERS} + 2 * rcx]
     mov [rdi], ecx
 1:  xor eax, eax

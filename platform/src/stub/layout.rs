@@ -49,6 +49,8 @@ pub struct Globals {
     pub patience: [AtomicU32; 3],
     /// How many guests can run beside a spinner, each on a core of its own.
     pub room: AtomicU32,
+    /// Unless it is 0, the vDSO's `getcpu` makes the syscall.
+    pub asks_for_cpu: AtomicU8,
     /// The host vDSO's `clock_gettime`, `gettimeofday` and `time`, or 0.
     pub host_clocks: [AtomicU64; 3],
     /// For each host CPU, the core whose worker serves it.

@@ -72,6 +72,8 @@ std::arch::global_asm!(
     FUTEX_WAIT = const libc::FUTEX_WAIT,
     FUTEX_WAKE = const libc::FUTEX_WAKE,
     GLOBALS_FROM_CODE = const GLOBALS_OFFSET - CODE_OFFSET,
+    G_ASKS_FOR_CPU = const offset_of!(Globals, asks_for_cpu),
+    SYS_GETCPU = const sysno::getcpu,
     G_CPU_NUMBERS = const offset_of!(Globals, cpu_numbers),
     G_HOST_CLOCKS = const offset_of!(Globals, host_clocks),
     G_PATIENCE = const offset_of!(Globals, patience),

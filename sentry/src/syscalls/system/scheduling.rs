@@ -53,6 +53,9 @@ pub fn sched_setaffinity(task: &Task, tid: Pid, size: u32, address: UserPtr<u8>)
     if mask.iter().all(|byte| *byte == 0) {
         return Err(EINVAL);
     }
+    if mask != all_cores() {
+        task.kernel.platform.intercept_getcpu();
+    }
     target.scheduling.lock().affinity = Some(mask);
     Ok(())
 }
