@@ -26,6 +26,7 @@ mod tty;
 mod unsupported;
 mod vfs;
 mod wait;
+pub mod witness;
 
 pub use kernel::{BootError, Kernel};
 pub use spawn::{Child, Exit, SpawnError};

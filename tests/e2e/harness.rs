@@ -123,7 +123,7 @@ impl Scene {
             .env("PATH", "/usr/local/bin:/usr/bin:/bin")
             .env("HOME", self.outside.join("home"));
         command
-            .env("XDG_RUNTIME_DIR", &self.outside)
+            .env("XDG_RUNTIME_DIR", self.outside.join("run"))
             .current_dir(&self.workspace)
             .uid(self.uid)
             .gid(self.gid);

@@ -5,6 +5,7 @@
 #[macro_use]
 mod harness;
 
+mod audit;
 mod bad_input;
 mod boundary;
 mod bundles;
@@ -13,6 +14,7 @@ mod containers;
 mod host_files;
 mod install;
 mod lifecycle;
+mod lifetime;
 mod linux;
 mod namespaces;
 mod network;

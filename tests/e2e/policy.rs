@@ -58,7 +58,7 @@ fn a_check_fails_on_each_dangerous_grant() {
     Scene::for_each_caller("seccomp", |scene| {
         scene.host_shell("mkdir ~/.ssh; ln -s ~/.ssh innocent").output();
         let check = |line: &str| {
-            scene.write("p.toml", format!("version = 1\n{line}"));
+            scene.write("p.toml", format!("version = 1\ntimeout = '1h'\n{line}"));
             scene.run(&["policy", "check", "p.toml"])
         };
         let said = check(

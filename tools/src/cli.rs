@@ -96,6 +96,10 @@ pub enum Verb {
     Apply(verbs::review::ApplyArguments),
     /// Drop a review's changes
     Discard(verbs::review::DiscardArguments),
+    /// Freeze a sandbox, cut it off, and save what it has done
+    Quarantine(verbs::quarantine::Arguments),
+    /// Summarise an audit log, and check that it is whole
+    Audit(verbs::audit::Arguments),
     /// Work with policy files
     Policy(verbs::policy::Arguments),
     /// Run an OCI bundle
@@ -104,7 +108,7 @@ pub enum Verb {
     Create(verbs::create::Arguments),
     /// Start a container that has been created
     Start(verbs::Target),
-    /// Run another process in a container
+    /// Run another process in a named sandbox or a container
     Exec(verbs::exec::Arguments),
     /// Send a signal to a container
     Kill(verbs::kill::Arguments),

@@ -40,6 +40,10 @@ pub enum Command {
     Meter,
     /// It comes with the link to the network gofer.
     Network,
+    /// Report what an audit log wants.
+    Testify,
+    /// Do not end with the first process.
+    Stay,
     Start(ProcessId),
     Prompt(ProcessId, Prompt),
     SignalAll(i32),
@@ -63,6 +67,8 @@ pub enum Report {
     Ready,
     /// It counts only from the file gofer.
     File(gofer::Event),
+    Network(gofer::net::event::Event),
+    Testimony(sentry::witness::Testimony),
     /// The sandbox could not be built.
     Failed(Failure),
     Spawned(ProcessId),

@@ -4,6 +4,7 @@ use abi::errno::Errno;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
+pub const TIMED_OUT: u8 = 124;
 pub const OWN_FAILURE: u8 = 125;
 pub const NOT_EXECUTABLE: u8 = 126;
 pub const NOT_FOUND: u8 = 127;

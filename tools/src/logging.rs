@@ -5,11 +5,12 @@ use crate::cli::LogFormat;
 use crate::failure::Failure;
 use anyhow::{Context, Result};
 use log::{Level, LevelFilter, Log, Metadata, Record};
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
 use std::time::SystemTime;
 
 const MAX_LINE: u64 = 16 << 10;
@@ -21,6 +22,11 @@ static NEEDS_CARRIAGE_RETURN: AtomicBool = AtomicBool::new(false);
 static FILES: OnceLock<Files> = OnceLock::new();
 /// This process has closed the descriptors in `FILES`.
 static IS_JAILED: AtomicBool = AtomicBool::new(false);
+
+/// The last messages, and how many there have been. `None` unless they are wanted.
+static TRANSCRIPT: Mutex<Option<(VecDeque<String>, usize)>> = Mutex::new(None);
+const MAX_TRANSCRIPT_LINES: usize = 2048;
+const MAX_TRANSCRIPT_LINE: usize = 1024;
 
 struct Files {
     log: Option<(File, LogFormat)>,
@@ -103,7 +109,24 @@ fn write_to_files(level: Level, message: &str) -> bool {
     log.is_some() || debug_log.is_some()
 }
 
+pub fn keep_transcript() {
+    let _ = TRANSCRIPT.lock().map(|mut transcript| *transcript = Some(Default::default()));
+}
+
+/// What is kept of the messages after the first `seen`, which then counts these too.
+pub fn transcript(seen: &mut usize) -> Vec<String> {
+    let Ok(transcript) = TRANSCRIPT.lock() else { return Vec::new() };
+    let Some((lines, count)) = &*transcript else { return Vec::new() };
+    let new = count - std::mem::replace(seen, *count);
+    lines.range(lines.len().saturating_sub(new)..).cloned().collect()
+}
+
 fn emit(level: Level, prefix: &str, message: &str) {
+    if let Ok(Some((lines, count))) = TRANSCRIPT.lock().as_deref_mut() {
+        lines.push_back([prefix, &message[..message.floor_char_boundary(MAX_TRANSCRIPT_LINE)]].concat());
+        lines.drain(..lines.len().saturating_sub(MAX_TRANSCRIPT_LINES));
+        *count += 1;
+    }
     if !write_to_files(level, message) {
         print_line(&format!("{prefix}{message}"));
     }
@@ -132,6 +155,19 @@ pub fn escape(text: &str) -> String {
         if is_unprintable(character) { line.extend(character.escape_default()) } else { line.push(character) }
     }
     line
+}
+
+/// JSON itself lets some control characters through.
+pub fn escape_json(json: &str) -> String {
+    let mut text = String::with_capacity(json.len());
+    for it in json.chars() {
+        if is_unprintable(it) && it != '\n' {
+            text += &format!("\\u{:04x}", it as u32)
+        } else {
+            text.push(it)
+        }
+    }
+    text
 }
 
 /// Writes one line to standard error, with control characters escaped: it may quote a guest.

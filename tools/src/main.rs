@@ -3,6 +3,7 @@
 //! A verb turns its input into a `Plan`. The supervisor starts a gofer and a Sentry for it, each of which jails
 //! itself, and then stands in for the guest towards whoever ran the command.
 
+mod audit;
 mod cgroup;
 mod cli;
 mod container;
@@ -38,6 +39,8 @@ fn main() -> ExitCode {
         Verb::Diff(arguments) => verbs::review::diff(arguments),
         Verb::Apply(arguments) => verbs::review::apply(arguments),
         Verb::Discard(arguments) => verbs::review::discard(arguments),
+        Verb::Quarantine(arguments) => verbs::quarantine::run(&global, arguments),
+        Verb::Audit(arguments) => verbs::audit::run(arguments),
         Verb::Policy(arguments) => verbs::policy::run(arguments),
         Verb::Create(arguments) => verbs::create::run(&global, arguments),
         Verb::Start(target) => verbs::start::run(&global, target),

@@ -35,6 +35,8 @@ pub struct NetworkPlan {
     pub settings: Vec<(String, String)>,
     pub published: Vec<Published>,
     pub vault: Option<Vault>,
+    /// The supervisor is told of each verdict.
+    pub is_audited: bool,
 }
 
 /// Where the network gofer lives.
@@ -108,6 +110,7 @@ impl PolicyArguments {
         let vault = (!secrets.is_empty()).then(|| Vault::new(secrets)).transpose();
         Ok(Some(NetworkPlan {
             vault: vault.map_err(|error| anyhow!("cannot prepare for --secret: {error}"))?,
+            is_audited: false,
             policy,
             resolver: resolver(RESOLVER_FILE.as_ref(), HOSTS_FILE.as_ref()),
             namespace: NetworkNamespace::Hidden,

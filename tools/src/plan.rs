@@ -14,6 +14,18 @@ pub struct Plan {
     pub process: ProcessConfig,
     pub terminal: TerminalUse,
     pub limits: Limits,
+    pub watch: Watch,
+    pub audit: Option<crate::audit::AuditPlan>,
+}
+
+/// How long a sandbox lives, and what is kept for a quarantine.
+#[derive(Clone, Copy, Default)]
+pub struct Watch {
+    pub timeout: Option<std::time::Duration>,
+    /// It outlives its first process, and has none if that has no arguments. Its messages go to each `exec`.
+    pub stays: bool,
+    /// A review has its name.
+    pub has_review: bool,
 }
 
 /// What the sandbox as a whole may use. One that the host cannot enforce keeps it from starting.
@@ -89,6 +101,18 @@ impl Exports {
     pub fn add(&mut self, export: ExportPlan) -> HostMount {
         self.list.push(export);
         HostMount { export: ExportId(self.list.len() as u32 - 1) }
+    }
+
+    /// Hides a host path, which has no links, if an export would show it.
+    pub fn withhold(&mut self, path: &Path, label: &str) -> anyhow::Result<()> {
+        let mut sources = self.list.iter().map(|export| &export.source);
+        if let Some(source) = sources.clone().find(|source| source.starts_with(path)) {
+            anyhow::bail!("cannot share {}: {label}", source.display());
+        }
+        if sources.any(|source| path.starts_with(source)) {
+            self.rules.0.extend(crate::policy::rules::exactly(gofer::rules::Effect::Hide, path, label));
+        }
+        Ok(())
     }
 
     /// The exports mounted at or above a guest's path, last first, each with the rest of the path.

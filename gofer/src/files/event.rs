@@ -31,6 +31,22 @@ pub enum Act {
     SetAttributes,
 }
 
+impl Act {
+    /// As the audit log has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+            Self::Create => "create",
+            Self::Remove => "remove",
+            Self::RenameFrom => "rename-from",
+            Self::RenameTo => "rename-to",
+            Self::Link => "link",
+            Self::SetAttributes => "set-attributes",
+        }
+    }
+}
+
 impl Event {
     pub(super) fn new(act: Act, path: &Path, denied_by: Option<String>) -> Self {
         Self { act, path: path.as_os_str().as_bytes().iter().copied().take(MAX_PATH).collect(), denied_by }

@@ -7,6 +7,7 @@ mod block;
 mod broker;
 mod client;
 pub mod dns;
+pub mod event;
 mod inspect;
 mod policy;
 pub mod protocol;

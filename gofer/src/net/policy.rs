@@ -82,6 +82,17 @@ impl Policy {
         blocks.any(|block| block.contains(address) && Some(block.prefix) >= internal_prefix(address))
     }
 
+    /// The rule by which `to` was allowed, with the name that it is for.
+    pub(super) fn ground<'a>(&self, to: SocketAddr, names: &[&'a str]) -> (Option<&Rule>, Option<&'a str>) {
+        let mut rules = self.rules.iter().filter(|rule| rule.has_port(to.port()));
+        let named = |rule| Some((Some(rule), Some(*names.iter().find(|name| Rule::has_name(rule, name))?)));
+        rules.clone().find_map(named).unwrap_or_else(|| {
+            let has_address =
+                |rule: &&Rule| rule.block().is_some_and(|it| it.contains(to.ip().to_canonical()));
+            (rules.find(has_address), names.first().copied())
+        })
+    }
+
     /// Whether `to` may be reached. `names` are those that the gofer has itself resolved to that address.
     pub(super) fn decide(&self, to: SocketAddr, names: &[&str]) -> Result<Permit, Refusal> {
         let to = SocketAddr::new(to.ip().to_canonical(), to.port());

@@ -32,7 +32,7 @@ pub enum Request {
 /// The error is an errno.
 pub type Reply = Result<Option<Description>, i32>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Transport {
     Tcp,
     Udp,

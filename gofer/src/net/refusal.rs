@@ -1,5 +1,6 @@
 //! The line that tells the user what was refused, and which flag would allow it.
 
+use super::event::{self, Event};
 use std::collections::HashSet;
 use std::fmt;
 use std::net::SocketAddr;
@@ -54,6 +55,7 @@ pub struct Refusals(parking_lot::Mutex<HashSet<Refusal>>);
 
 impl Refusals {
     pub fn report(&self, refusal: &Refusal) {
+        event::report(|| Some(Event::refused(refusal)));
         let mut reported = self.0.lock();
         if reported.len() < MAX_LINES && reported.insert(refusal.clone()) {
             log::warn!("{refusal}");

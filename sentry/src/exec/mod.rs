@@ -14,6 +14,7 @@ use crate::mm::Plan;
 use crate::prelude::*;
 use crate::task::{Credentials, Space};
 use crate::vfs::{self, Access, File, Location, Lookup};
+use crate::witness::{self, Testimony};
 use abi::raw::general::{S_ISGID, S_ISUID, S_IXGRP};
 use abi::registers::{Registers, flags};
 use elf::Elf;
@@ -154,6 +155,12 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
         let mut family = task.process.family.lock();
         (family.has_executed, family.exit_signal) = (true, Some(abi::signal::Signal::CHLD));
     }
+    witness::report(|| Testimony::Exec {
+        pid: task.process.pid,
+        uid: task.credentials().uid.effective,
+        program: program.file.location.path(task),
+        arguments: request.arguments.bytes().into(),
+    });
     request.name.truncate(MAX_NAME);
     *task.name.lock() = request.name;
     let registers = Registers {

@@ -74,6 +74,7 @@ impl Registry {
     /// Never 1, which only a sandbox's init has.
     pub(super) fn allocate_pid(&mut self, pids: &Arc<PidNamespace>) -> SysResult<(Pid, Lease)> {
         if self.tasks.len() >= MAX_TASKS || self.limit.is_some_and(|limit| self.tasks.len() as u64 >= limit) {
+            crate::witness::report(|| crate::witness::Testimony::TaskLimit);
             return Err(EAGAIN);
         }
         loop {

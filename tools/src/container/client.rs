@@ -4,7 +4,8 @@ use super::hooks::Stage;
 use super::state::Container;
 use crate::cgroup::Cgroup;
 use crate::control::Program;
-use crate::supervisor::requests::{Census, Request, Response, Status, Template};
+use crate::logging;
+use crate::supervisor::requests::{Census, Evidence, Request, Response, Status, Template};
 use crate::supervisor::{KILLED, StandIn};
 use abi::errno::EAGAIN;
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -31,9 +32,12 @@ impl Connection {
     }
 
     fn receive(&self) -> Result<Response> {
-        match wire::receive(&self.0).map_err(describe)?.0 {
-            Response::Refused(failure) => bail!(failure),
-            response => Ok(response),
+        loop {
+            match wire::receive(&self.0).map_err(describe)?.0 {
+                Response::Refused(failure) => bail!(failure),
+                Response::Message(line) => logging::print_line(&line),
+                response => return Ok(response),
+            }
         }
     }
 
@@ -63,6 +67,10 @@ impl Connection {
         self.0.set_read_timeout(timeout)?;
         Ok(match wire::receive(&self.0) {
             Ok((Response::Exited(status), _)) => Some(status),
+            Ok((Response::Message(line), _)) => {
+                logging::print_line(&line);
+                None
+            }
             Ok(_) | Err(EAGAIN) => None,
             // It has gone with the container.
             Err(_) => Some(KILLED),
@@ -115,6 +123,15 @@ impl Container {
         // The supervisor keeps the list, for as long as the Sentry cannot be asked.
         let _ = self.connect_for(SHORT_PATIENCE).and_then(|connection| connection.census());
         self.ask(&Request::Pause)
+    }
+
+    pub fn quarantine(&self) -> Result<Evidence> {
+        // As for `pause`.
+        let _ = self.connect_for(SHORT_PATIENCE).and_then(|connection| connection.census());
+        let Response::Evidence(evidence) = self.connect()?.ask(&Request::Quarantine)? else {
+            bail!("no evidence came")
+        };
+        Ok(*evidence)
     }
 
     /// Starts it, between its hooks. If one of those fails, `abort` is called. `own_cgroup` is for its supervisor.

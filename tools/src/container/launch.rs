@@ -33,6 +33,8 @@ pub enum Mode {
     Foreground { keep: bool },
     /// A child is the supervisor. The container waits for `start`, and stays until `delete`.
     Detached,
+    /// A child is the supervisor. It starts at once, and removes the container when it ends.
+    Background,
 }
 
 // What an engine and a process that it starts exchange.
@@ -109,7 +111,8 @@ impl Launch {
         let preserved = detach::preserved(handover.preserve_fds)?;
         let Self { plan, origin, placement, resources, oom_score, console_size } = self;
         let (resources, is_detached) = (resources.within(plan.limits)?, mode == Mode::Detached);
-        handover.run(is_detached, (plan.terminal, console_size), |announce| {
+        handover.run(is_detached || mode == Mode::Background, (plan.terminal, console_size), |announce| {
+            (mode == Mode::Background).then(detach::release_streams).transpose()?;
             let (record, container) = (Record::new(origin)?, Container::create(global, id)?);
             let mut claim = Claim { container, record, cgroup: None, is_kept: false };
             claim.container.write(&claim.record)?;
@@ -119,7 +122,10 @@ impl Launch {
             oom_score.map(set_oom_score).transpose()?;
             let mut facade = if is_detached { Facade::of(&plan) } else { Facade::default() };
             let resources = claim.cgroup.as_ref().map(|_| &resources);
-            let mut sandbox = Sandbox::create_in(plan, Surroundings { resources, preserved: &preserved })?;
+            let cgroup = claim.cgroup.as_ref().map(|membership| membership.0.clone());
+            let mut sandbox =
+                Sandbox::create_in(plan, Surroundings { resources, cgroup, preserved: &preserved })?;
+            crate::logging::keep_transcript();
             sandbox.await_loading()?;
             facade.network_holder = sandbox.network_holder();
             let life = Life { sandbox, claim };
@@ -192,7 +198,7 @@ impl Life {
         };
         observer(if starts_at_once { Status::Running } else { Status::Created })?;
         announce()?;
-        *is_kept = mode != Mode::Foreground { keep: false };
+        *is_kept = matches!(mode, Mode::Detached | Mode::Foreground { keep: true });
         let desk = Desk::new(listener, &mut observer)?;
         let mut sandbox = self.sandbox;
         if starts_at_once {

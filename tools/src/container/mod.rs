@@ -7,7 +7,9 @@ pub mod detach;
 mod facade;
 pub mod hooks;
 mod launch;
+mod named;
 mod state;
 
 pub use launch::{Handover, Launch, Mode};
-pub use state::{Container, Origin};
+pub use named::run_named;
+pub use state::{Container, Origin, possible_roots};

@@ -136,6 +136,15 @@ fn root(global: &Global) -> Result<PathBuf> {
     Ok(root)
 }
 
+/// Wherever `root` may be for this user, whether or not it exists.
+pub fn possible_roots(global: &Global) -> impl Iterator<Item = PathBuf> {
+    let given = global.root.as_deref().and_then(|root| std::path::absolute(root).ok());
+    let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(|runtime| Path::new(&runtime).join("cloison"));
+    let usual =
+        ["/run/cloison".into(), format!("/tmp/cloison-{}", rustix::process::geteuid().as_raw()).into()];
+    given.map(|root| crate::policy::rules::resolved(&root)).into_iter().chain(runtime).chain(usual)
+}
+
 fn locate(global: &Global, id: &str) -> Result<PathBuf> {
     let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_+-.".contains(&byte));
     ensure!(

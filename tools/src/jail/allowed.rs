@@ -249,6 +249,8 @@ pub const NETWORK_GOFER: &[Rule] = &[
     // Waiting for all of them. Debug builds also check that a descriptor is open and does not block.
     allow(sysno::epoll_ctl),
     allow(sysno::epoll_wait),
+    // For the supervisor to take an event.
+    allow(sysno::ppoll),
     allow_if(sysno::fcntl, &[one_of(1, &[flags(libc::F_GETFD), flags(libc::F_GETFL)])]),
     // The ids of DNS queries, and the keys of TLS.
     allow(sysno::getrandom),

@@ -32,6 +32,7 @@ pub fn plan(bundle: &Path, spec: &Spec, policy: Option<Policy>) -> Result<Networ
     };
     Ok(NetworkPlan {
         vault: None,
+        is_audited: false,
         policy: policy.unwrap_or(Policy { reach: Reach::Everything, rules: Vec::new() }),
         resolver: network::resolver(&source(RESOLVER_FILE), &source(HOSTS_FILE)),
         namespace,

@@ -79,6 +79,8 @@ fn translate(global: &Global, bundle: &Path, spec: Spec, policy: Option<Policy>)
         process,
         terminal,
         limits: Default::default(),
+        watch: Default::default(),
+        audit: None,
     };
     Ok(Launch { plan, origin, placement, resources: linux.resources, oom_score, console_size })
 }

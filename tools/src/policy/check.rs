@@ -2,7 +2,7 @@
 
 use super::Policy;
 use super::rules::resolved;
-use super::values::Variable;
+use super::secrets::looks_secret;
 use abi::file::FileKind;
 use anyhow::Result;
 use gofer::net::Reach;
@@ -18,25 +18,12 @@ const ENGINE_SOCKETS: [&str; 6] = ["docker.sock", "docker", "containerd", "podma
 /// What the host runs, below the home directory and outside it.
 const STARTUP_FILES: &str = ".bashrc .bash_profile .profile .zshrc .gitconfig .config/git .config/systemd \
     .local/bin .cargo/bin /etc /usr/bin /usr/local/bin";
-/// What a word of a secret's name ends in.
-const SECRET_WORDS: [&str; 8] =
-    ["TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "_KEY", "APIKEY", "_PAT"];
-const SECRET_PREFIXES: [&str; 7] = ["sk-", "ghp_", "gho_", "github_pat_", "glpat-", "xoxb-", "AKIA"];
 
 /// Each is a line for the author.
 #[derive(Default)]
 pub struct Findings {
     pub grants: Vec<String>,
     pub dangers: Vec<String>,
-}
-
-fn looks_secret(Variable { name, value }: &Variable) -> bool {
-    let name = format!("_{}_", name.to_string_lossy().to_uppercase());
-    let value = value.as_deref().unwrap_or_default().to_string_lossy();
-    let login = value.split_once("://").and_then(|(_, rest)| rest.split_once('@'));
-    SECRET_WORDS.iter().any(|word| name.contains(&format!("{word}_")))
-        || SECRET_PREFIXES.iter().any(|prefix| value.starts_with(prefix))
-        || login.is_some_and(|(login, _)| login.contains(':'))
 }
 
 impl Findings {
@@ -130,7 +117,10 @@ impl Findings {
                 "read {} variable {name}",
                 if variable.value.is_some() { "the" } else { "your" }
             ));
-            if looks_secret(variable) {
+            if looks_secret(
+                &name.to_string(),
+                &variable.value.as_deref().unwrap_or_default().to_string_lossy(),
+            ) {
                 self.dangers.push(format!(
                     "{name} looks like a secret in a plain variable; use secret = [\"{name}@HOST\"]"
                 ));
@@ -169,5 +159,11 @@ impl Findings {
             Some(limit) => format!("use {what} up to {limit}"),
             None => format!("use {what} without limit"),
         }));
+        match policy.lifetime() {
+            Some(time) => self.grants.push(format!("run for {}", humantime::format_duration(time))),
+            None => {
+                self.dangers.push("there is no deadline, so it can run for ever; add timeout = \"1h\"".into())
+            }
+        }
     }
 }

@@ -102,7 +102,8 @@ impl Policy {
             let line = 1 + bytes.iter().take(at).filter(|byte| **byte == b'\n').count();
             anyhow!("{}:{line}: {message}", path.display())
         })?;
-        Ok(Self { file: Some(anchor(path, &std::env::current_dir().unwrap_or_default())), ..policy })
+        let file = Some(anchor(path, &std::env::current_dir().unwrap_or_default()));
+        Ok(Self { file, digest: Some(crate::audit::sha256(&[&bytes])), ..policy })
     }
 
     fn parse(text: &str, directory: &Path) -> Result<Self, Complaint> {
@@ -160,6 +161,11 @@ impl Policy {
             "review" => self.review = entry.switch()?,
             "name" => self.name = Some(entry.one(str::parse)?),
             "scope" => self.scope = entry.list(str::parse)?,
+            "timeout" => self.timeout = Some(entry.one(values::parse_duration)?),
+            "detach" => self.detach = entry.switch()?,
+            "audit" => self.audit = Some(entry.one(path)?),
+            "audit-limit" => self.audit_limit = Some(entry.one(values::parse_size)?),
+            "task-id" => self.task_id = Some(entry.text()?),
             "memory" => self.memory = Some(entry.one(values::parse_size)?),
             "cpus" => self.cpus = Some(entry.one(values::parse_cores)?),
             "pids" => self.pids = Some(entry.one(values::parse_count)?),

@@ -3,6 +3,7 @@
 pub mod check;
 mod file;
 pub mod rules;
+pub mod secrets;
 pub mod toolchain;
 pub mod values;
 
@@ -10,8 +11,12 @@ use crate::network::{PolicyArguments, Publication};
 use anyhow::{Context, Result, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use toolchain::Toolchain;
 use values::{Glob, Name, Share, Variable};
+
+/// How long a detached sandbox lives, unless it is told.
+const DETACHED_TIMEOUT: Duration = Duration::from_secs(3600);
 
 // Each flag's name is also its key in a file.
 #[derive(clap::Args, Default)]
@@ -52,12 +57,29 @@ pub struct Policy {
     /// Keep changes to the workspace in a layer, for `cloison diff` and `cloison apply`
     #[arg(long, help_heading = "Review")]
     pub review: bool,
-    /// The name of the review
-    #[arg(long, help_heading = "Review")]
-    pub name: Option<Name>,
     /// Where changes are expected, in gitignore syntax; `cloison diff` flags the others
     #[arg(long, value_name = "GLOB", help_heading = "Review")]
     pub scope: Vec<Glob>,
+
+    /// End every process after this long, such as 90s or 10m, and exit with 124
+    #[arg(long, value_name = "TIME", value_parser = values::parse_duration, help_heading = "Lifetime")]
+    pub timeout: Option<Duration>,
+    /// Return at once, and keep the sandbox for `cloison exec`: for an hour, without --timeout
+    #[arg(short, long, help_heading = "Lifetime")]
+    pub detach: bool,
+    /// The name of the sandbox while it runs, and of its review
+    #[arg(long, help_heading = "Lifetime")]
+    pub name: Option<Name>,
+
+    /// Add a record of the run to this file, or to a new one in this directory
+    #[arg(long, value_name = "FILE", help_heading = "Audit")]
+    pub audit: Option<PathBuf>,
+    /// Stop the run when the log reaches this size [default: 64M]
+    #[arg(long, value_name = "SIZE", value_parser = values::parse_size, help_heading = "Audit")]
+    pub audit_limit: Option<u64>,
+    /// Your own name for the task, to go in the log
+    #[arg(long, value_name = "TEXT", help_heading = "Audit")]
+    pub task_id: Option<String>,
 
     /// The most memory that the sandbox may use, such as 512M or 4G
     #[arg(long, value_name = "SIZE", value_parser = values::parse_size, help_heading = "Limits")]
@@ -81,6 +103,9 @@ pub struct Policy {
     /// The absolute path of the file that it came from, which a guest must not change.
     #[arg(skip)]
     pub file: Option<PathBuf>,
+    /// The SHA-256 of that file.
+    #[arg(skip)]
+    pub digest: Option<String>,
 }
 
 fn joined<T>(first: Vec<T>, second: Vec<T>) -> Vec<T> {
@@ -104,6 +129,11 @@ impl Policy {
             review: self.review || flags.review,
             name: flags.name.or(self.name),
             scope: joined(self.scope, flags.scope),
+            timeout: flags.timeout.or(self.timeout),
+            detach: self.detach || flags.detach,
+            audit: flags.audit.or(self.audit),
+            audit_limit: flags.audit_limit.or(self.audit_limit),
+            task_id: flags.task_id.or(self.task_id),
             memory: flags.memory.or(self.memory),
             cpus: flags.cpus.or(self.cpus),
             pids: flags.pids.or(self.pids),
@@ -114,7 +144,12 @@ impl Policy {
             publish: joined(self.publish, flags.publish),
             secret: joined(self.secret, flags.secret),
             file: self.file,
+            digest: self.digest,
         }
+    }
+
+    pub fn lifetime(&self) -> Option<Duration> {
+        self.timeout.or(self.detach.then_some(DETACHED_TIMEOUT))
     }
 
     /// Without links.

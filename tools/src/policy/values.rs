@@ -5,6 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
+use std::time::Duration;
 
 type Parsed<T> = Result<T, &'static str>;
 
@@ -126,6 +127,15 @@ pub fn parse_size(text: &str) -> Parsed<u64> {
         .map(|(number, power)| number * 1024f64.powi(power as i32));
     let bytes = bytes.filter(|bytes| (1048576.0..i64::MAX as f64).contains(bytes));
     bytes.map(|bytes| bytes as u64).ok_or("expected a size of at least 1M, such as 512M or 4G")
+}
+
+/// A bare number is seconds, as for timeout(1).
+pub fn parse_duration(text: &str) -> Parsed<Duration> {
+    const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    // To humantime, 10M is ten months.
+    let duration = seconds.or_else(|| humantime::parse_duration(&text.to_ascii_lowercase()).ok());
+    duration.filter(|it| !it.is_zero() && *it <= LONGEST).ok_or("expected a time, such as 90s, 10m or 1h30m")
 }
 
 pub fn parse_cores(text: &str) -> Parsed<f64> {

@@ -3,8 +3,10 @@
 use crate::control::Report;
 use crate::jail::{self, allowed};
 use crate::network::{NetworkNamespace, NetworkPlan};
+use abi::errno::{EAGAIN, SysResult};
 use anyhow::{Context, Result, ensure};
 use gofer::net::{Broker, Published, Settings, Site, Survey};
+use rustix::event::{PollFd, PollFlags};
 use rustix::net::{AddressFamily, SocketType, ipproto};
 use rustix::thread::{CapabilitySet, LinkNameSpaceType};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -69,8 +71,26 @@ fn set_up(
         supervisor: supervisor.try_clone_to_owned()?,
     })
     .context("cannot start the network gofer")?;
+    if plan.is_audited {
+        let link = supervisor.try_clone_to_owned()?;
+        // If the supervisor has gone, this process is about to.
+        gofer::net::event::listen(move |event| _ = send_waiting(link.as_fd(), &Report::Network(event)));
+    }
     jail::seccomp::seal(&[allowed::NETWORK_GOFER, allowed::COMMON])?;
     Ok(broker)
+}
+
+/// The link does not block, but no verdict may be lost.
+fn send_waiting(link: BorrowedFd<'_>, report: &Report) -> SysResult<()> {
+    let mut frame = Vec::new();
+    gofer::wire::encode(report, &mut frame)?;
+    while !frame.is_empty() {
+        match gofer::wire::send_bytes(link, &frame, &[]) {
+            Err(EAGAIN) => _ = rustix::event::poll(&mut [PollFd::new(&link, PollFlags::OUT)], None),
+            sent => drop(frame.drain(..sent?)),
+        }
+    }
+    Ok(())
 }
 
 /// Joins the container's namespace, and sets up what is ours to set up there.

@@ -15,6 +15,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// Makes the host kill a guest's process, not the Sentry, when memory runs out: it is worth all of the memory.
@@ -36,7 +37,8 @@ pub fn main(
         Err(error) => return super::give_up(supervisor, error),
     };
     let config = config.clone();
-    let supervisor: &'static _ = Box::leak(Box::new(Supervisor { link, sending: Mutex::new(()) }));
+    let supervisor: &'static _ =
+        Box::leak(Box::new(Supervisor { link, sending: Mutex::new(()), stays: false.into() }));
     platform.run(async move {
         let Err(error) = serve(platform, config, gofer, supervisor).await;
         exit(super::give_up(supervisor.link.as_fd(), error))
@@ -91,6 +93,7 @@ pub fn seal(backend: Backend) -> Result<()> {
 struct Supervisor {
     link: OwnedFd,
     sending: Mutex<()>,
+    stays: AtomicBool,
 }
 
 impl Supervisor {
@@ -106,7 +109,7 @@ impl Supervisor {
         let _sending = self.sending.lock();
         let is_last =
             matches!(report, Report::Exited(ProcessId::FIRST, _) | Report::NotSpawned(ProcessId::FIRST, _));
-        if wire::send(&self.link, &report, &[]).is_err() || is_last {
+        if wire::send(&self.link, &report, &[]).is_err() || is_last && !self.stays.load(Relaxed) {
             exit(0);
         }
     }
@@ -167,6 +170,11 @@ async fn serve(
             (Command::Network, mut fds) => {
                 kernel.attach_network(fds.pop().context("the network gofer's link is missing")?)
             }
+            (Command::Testify, _) => {
+                sentry::witness::listen(|testimony| supervisor.report(Report::Testimony(testimony)));
+                gofer::net::event::listen(|event| supervisor.report(Report::Network(event)));
+            }
+            (Command::Stay, _) => supervisor.stays.store(true, Relaxed),
             (Command::Start(id), _) => children.get(id).iter().for_each(|child| child.start()),
             (Command::Prompt(id, prompt), _) => children.get(id).iter().for_each(|child| obey(child, prompt)),
             (Command::SignalAll(number), _) => {

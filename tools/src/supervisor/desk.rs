@@ -5,7 +5,7 @@ use super::link::{Arrival, Link};
 use super::requests::{Census, Request, Response, Status};
 use super::{Sandbox, meter, pause};
 use crate::control::{Command, ProcessId, Prompt, Report};
-use crate::host;
+use crate::{host, logging};
 use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags};
 use sentry::config::ProcessSummary;
@@ -25,6 +25,8 @@ pub struct Desk<'a> {
     last_census: Vec<ProcessSummary>,
     /// Accepting failed, for want of descriptors, and would again until a client has gone.
     is_full: bool,
+    /// How many of the supervisor's messages have been passed on.
+    messages_seen: usize,
 }
 
 struct Client {
@@ -51,6 +53,7 @@ impl<'a> Desk<'a> {
             last_id: 0,
             last_census: Vec::new(),
             is_full: false,
+            messages_seen: 0,
         })
     }
 
@@ -103,9 +106,18 @@ impl<'a> Desk<'a> {
                 sandbox.start()?;
             }
             Request::Kill { number: libc::SIGKILL, .. } => sandbox.kill(),
-            Request::Kill { number, all: true } => sandbox.send(Command::SignalAll(number))?,
-            Request::Kill { number, all: false } => sandbox
-                .send(Command::Prompt(ProcessId::FIRST, Prompt::Signal { number, whole_group: false }))?,
+            Request::Kill { number, all } => {
+                let prompt = Command::Prompt(ProcessId::FIRST, Prompt::Signal { number, whole_group: false });
+                sandbox.send(if all { Command::SignalAll(number) } else { prompt })?;
+                sandbox.note_signal(number);
+            }
+            Request::Quarantine => {
+                let evidence = sandbox.quarantine(|sandbox| self.census(sandbox))?;
+                self.answer_census(sandbox);
+                // A full disk must not keep the evidence back.
+                let _ = (self.observer)(sandbox.status);
+                return Ok(Some(Response::Evidence(evidence.into())));
+            }
             Request::Pause => {
                 ensure!(status == Status::Running, "cannot pause a container that is {status}");
                 pause::pause(sentry)?;
@@ -113,10 +125,13 @@ impl<'a> Desk<'a> {
             }
             Request::Resume => {
                 ensure!(status == Status::Paused, "container not paused");
+                ensure!(!sandbox.is_quarantined, "a sandbox in quarantine cannot go on");
                 pause::resume(sentry)?;
                 sandbox.status = Status::Running;
             }
-            Request::Census if status == Status::Paused => return Ok(Some(self.census(sandbox))),
+            Request::Census if status == Status::Paused => {
+                return Ok(Some(Response::Census(self.census(sandbox))));
+            }
             Request::Census => {
                 sandbox.send(Command::ListProcesses)?;
                 client.wants_census = true;
@@ -133,6 +148,11 @@ impl<'a> Desk<'a> {
                 self.last_id = self.last_id.wrapping_add(1).max(1);
                 let id = ProcessId(self.last_id);
                 program.config.is_init = false;
+                sandbox.events.forget_printed();
+                if let Some(log) = &mut sandbox.events.audit {
+                    log.enter(&program.config);
+                    log.check()?;
+                }
                 sandbox.sentry.link.send(&Command::Spawn(id, program), client.link.take_descriptors())?;
                 client.process = Some(id);
                 return sandbox.send(Command::Start(id)).map(|()| None);
@@ -162,7 +182,7 @@ impl<'a> Desk<'a> {
             Report::Spawned(id) => (id, Response::Done),
             Report::Exited(id, status) => (id, Response::Exited(status)),
             Report::NotSpawned(id, _) => (id, Response::Refused(failure_in(report).into())),
-            Report::Ready | Report::File(_) | Report::Failed(_) => return,
+            _ => return,
         };
         if let Some(client) = self.clients.iter_mut().find(|client| client.process == Some(id)) {
             client.process.take_if(|_| !matches!(response, Response::Done));
@@ -170,9 +190,25 @@ impl<'a> Desk<'a> {
         }
     }
 
+    /// Passes the supervisor's new messages on to each `exec`.
+    pub(super) fn relay_messages(&mut self) {
+        for line in logging::transcript(&mut self.messages_seen) {
+            let (message, clients) = (Response::Message(line), self.clients.iter_mut());
+            // One that is behind must keep room for its status.
+            let is_listening = |it: &&mut Client| it.process.is_some() && it.link.interest() == PollFlags::IN;
+            clients.filter(is_listening).for_each(|client| client.answer(&message));
+        }
+    }
+
+    /// Gives each `exec` the status with which the whole sandbox ends.
+    pub(super) fn close(mut self, status: u8) {
+        let clients = self.clients.iter_mut().filter(|client| client.process.is_some());
+        clients.for_each(|client| client.answer(&Response::Exited(status)));
+    }
+
     fn answer_census(&mut self, sandbox: &Sandbox) {
         if self.clients.iter().any(|client| client.wants_census) {
-            let census = self.census(sandbox);
+            let census = Response::Census(self.census(sandbox));
             for client in self.clients.iter_mut().filter(|client| client.wants_census) {
                 client.wants_census = false;
                 client.answer(&census);
@@ -180,10 +216,10 @@ impl<'a> Desk<'a> {
         }
     }
 
-    fn census(&self, sandbox: &Sandbox) -> Response {
+    fn census(&self, sandbox: &Sandbox) -> Census {
         let mut host_ids = meter::host_ids(sandbox.sentry.process.pid());
         let identify = |process: &ProcessSummary| Some((host_ids.remove(&process.stub)?, process.clone()));
         let processes = self.last_census.iter().filter_map(identify).collect();
-        Response::Census(Census { processes, task_limit: sandbox.task_limit })
+        Census { processes, task_limit: sandbox.task_limit }
     }
 }

@@ -1,19 +1,65 @@
-//! Where the file gofer's events arrive.
+//! Where all that is told about the guest arrives: for the user, the audit log and a quarantine.
 
-use gofer::Event;
-use std::collections::BTreeSet;
+use crate::audit::{Log, Source};
+use crate::control::Report;
+use gofer::{Act, Event};
+use std::collections::{BTreeMap, BTreeSet};
 
 /// After this many lines, the guest is only filling the terminal.
 const MAX_LINES: usize = 1000;
+/// For the list of changed paths.
+const MAX_BYTES: usize = 4 << 20;
+/// What an entry of that list takes besides its path.
+const OVERHEAD: usize = 32;
 
-#[derive(Default)]
-pub struct FileEvents {
-    /// The paths and rules of the denials that have been printed.
-    printed: BTreeSet<(Vec<u8>, String)>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Sentry,
+    FileGofer,
+    NetworkGofer,
 }
 
-impl FileEvents {
-    pub fn take(&mut self, event: Event) {
+impl std::fmt::Display for Role {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Sentry => "Sentry",
+            Self::FileGofer => "gofer",
+            Self::NetworkGofer => "network gofer",
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Events {
+    pub audit: Option<Log>,
+    /// The paths and rules of the denials that have been printed.
+    printed: BTreeSet<(Vec<u8>, String)>,
+    /// The last act on each path. `None` if changes are not reported.
+    changed: Option<BTreeMap<Vec<u8>, Act>>,
+    changed_bytes: usize,
+}
+
+impl Events {
+    pub fn new(audit: Option<Log>, hears_changes: bool) -> Self {
+        Self { audit, changed: hears_changes.then(BTreeMap::new), ..Self::default() }
+    }
+
+    /// Gives back a report that is not an event, or not one for this role to make.
+    pub fn take(&mut self, role: Role, report: Report) -> Option<Report> {
+        match (role, report, &mut self.audit) {
+            (Role::FileGofer, Report::File(event), _) => self.take_file(event),
+            (Role::NetworkGofer, Report::Network(event), Some(log)) => log.network(event, Source::Gofer),
+            (Role::Sentry, Report::Network(event), Some(log)) => log.network(event, Source::Sentry),
+            (Role::Sentry, Report::Testimony(testimony), Some(log)) => log.testimony(testimony),
+            (_, report, _) => return Some(report),
+        }
+        None
+    }
+
+    fn take_file(&mut self, event: Event) {
+        if event.denied_by.is_some() || self.note_change(&event) {
+            self.audit.iter_mut().for_each(|log| log.file(&event));
+        }
         let Some(rule) = event.denied_by.clone() else { return log::debug!("{event}") };
         if self.printed.len() < MAX_LINES && self.printed.insert((event.path.clone(), rule)) {
             log::warn!("{event}");
@@ -21,5 +67,31 @@ impl FileEvents {
                 log::warn!("further denials will not be shown");
             }
         }
+    }
+
+    /// False if it only repeats the last change to its file.
+    fn note_change(&mut self, Event { act, path, .. }: &Event) -> bool {
+        let Some(changed) = &mut self.changed else { return true };
+        if let Some(last) = changed.get_mut(path) {
+            return std::mem::replace(last, *act) != *act || !matches!(act, Act::Write | Act::SetAttributes);
+        }
+        self.changed_bytes = self.changed_bytes.saturating_add(path.len() + OVERHEAD);
+        if self.changed_bytes <= MAX_BYTES {
+            changed.insert(path.clone(), *act);
+        }
+        true
+    }
+
+    /// So that whoever runs the next command is told too.
+    pub fn forget_printed(&mut self) {
+        self.printed.clear();
+    }
+
+    /// A line for each path.
+    pub fn changes(&self) -> Option<Vec<String>> {
+        let line =
+            |(path, act): (&Vec<u8>, &Act)| format!("{} {}", act.name(), String::from_utf8_lossy(path));
+        let rest = (self.changed_bytes > MAX_BYTES).then(|| "and more, for which there was no room".into());
+        Some(self.changed.as_ref()?.iter().map(line).chain(rest).collect())
     }
 }

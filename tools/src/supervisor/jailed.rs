@@ -1,6 +1,6 @@
 //! A process of the sandbox, and the link to it.
 
-use super::events::FileEvents;
+use super::events::{Events, Role};
 use super::link::{Arrival, Link};
 use crate::control::Report;
 use crate::failure::{Failure, NOT_FOUND, OWN_FAILURE};
@@ -12,13 +12,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 pub struct Jailed {
     pub process: Process,
     pub link: Link,
-    /// For the file gofer alone.
-    pub events: Option<FileEvents>,
+    role: Role,
 }
 
 impl Jailed {
     /// `main` is given its end of the link, and may use `kept` too.
     pub fn start(
+        role: Role,
         new_user_namespace: bool,
         log: &OwnedFd,
         kept: &[BorrowedFd<'_>],
@@ -29,38 +29,35 @@ impl Jailed {
         Ok(Self {
             process: Process::start(new_user_namespace, inheritance, || main(&far_end))?,
             link: Link::new(link)?,
-            events: None,
+            role,
         })
     }
 
-    /// Its next report, if one has come. That it has gone is an error.
-    pub fn report(&mut self, role: &str) -> Result<Option<Report>> {
+    /// Its next report, if one has come and is not for `events`. That it has gone is an error.
+    pub fn report(&mut self, events: &mut Events) -> Result<Option<Report>> {
         match self.link.receive() {
-            Arrival::Message(Report::File(event)) if let Some(events) = &mut self.events => {
-                events.take(event);
-                Ok(None)
-            }
-            Arrival::Message(report) => Ok(Some(report)),
+            Arrival::Message(report) => Ok(events.take(self.role, report)),
             Arrival::Nothing => Ok(None),
-            Arrival::End => Err(self.describe_end(role)),
+            Arrival::End => Err(self.describe_end()),
         }
     }
 
     /// For a gofer, which has nothing else to report.
-    pub fn failure(&mut self, role: &str) -> Option<anyhow::Error> {
-        self.report(role).map_or_else(Some, |report| report.map(failure_in))
+    pub fn failure(&mut self, events: &mut Events) -> Option<anyhow::Error> {
+        self.report(events).map_or_else(Some, |report| report.map(failure_in))
     }
 
-    /// Takes the events that are still on their way.
-    pub fn drain(&mut self) {
-        while let Some(events) = &mut self.events
-            && let Arrival::Message(Report::File(event)) = self.link.receive()
-        {
-            events.take(event);
+    /// Takes the events that are on their way, and stops even if more keep coming.
+    pub fn drain(&mut self, events: &mut Events) {
+        let waiting = rustix::io::ioctl_fionread(&self.link).unwrap_or(0);
+        for _ in 0..waiting / wire::HEADER as u64 {
+            let Arrival::Message(report) = self.link.receive() else { break };
+            events.take(self.role, report);
         }
     }
 
-    pub fn describe_end(&mut self, role: &str) -> anyhow::Error {
+    pub fn describe_end(&mut self) -> anyhow::Error {
+        let role = self.role;
         self.process.kill();
         match self.process.wait().map(|status| (status.terminating_signal(), status.exit_status())) {
             Ok((Some(signal), _)) => anyhow!("the {role} was killed by signal {signal}"),

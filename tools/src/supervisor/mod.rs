@@ -1,13 +1,16 @@
 //! The process that the user or the engine started. It starts a sandbox, stands in for its first process (streams,
 //! terminal, signals, exit status), and takes every process of the sandbox with it when it ends.
 
+mod deadline;
 mod desk;
+mod ending;
 mod events;
 mod jailed;
 mod link;
 mod meter;
 mod network;
 mod pause;
+mod quarantine;
 mod relay;
 pub mod requests;
 pub mod signals;
@@ -18,11 +21,14 @@ mod terminal;
 pub use desk::Desk;
 pub use stand_in::StandIn;
 
+use crate::audit::Log;
 use crate::cgroup::{Cgroup, Membership, Placement, Resources};
-use crate::control::{Command, Proceed, ProcessId, Report};
-use crate::plan::{self, Limits, Plan};
+use crate::control::{Command, Proceed, ProcessId, Prompt, Report};
+use crate::plan::{self, Limits, Plan, Watch};
 use crate::{host, jail, logging, roles};
 use anyhow::{Context, Result, bail};
+use deadline::Deadline;
+use events::{Events, Role};
 use gofer::wire;
 use jailed::{Jailed, failure_in};
 use network::NetworkGofer;
@@ -50,6 +56,14 @@ pub struct Sandbox {
     template: Template,
     status: Status,
     task_limit: Option<u64>,
+    watch: Watch,
+    /// It stays, and has no first process, or none any more.
+    is_idle: bool,
+    /// It stays only until its first process ends.
+    is_dismissed: bool,
+    is_quarantined: bool,
+    events: Events,
+    cgroup: Option<Cgroup>,
     /// Last, so that the processes have been killed when it is dropped.
     _own_cgroup: Option<Membership>,
 }
@@ -59,6 +73,7 @@ pub struct Sandbox {
 pub struct Surroundings<'a> {
     /// The limits of a cgroup that this process has entered. They take the place of the plan's.
     pub resources: Option<&'a Resources>,
+    pub cgroup: Option<Cgroup>,
     /// The first process's descriptors from 3 up.
     pub preserved: &'a [BorrowedFd<'static>],
 }
@@ -72,13 +87,14 @@ impl Sandbox {
         let resources = Resources::default().within(plan.limits)?;
         let cgroup = Cgroup::enter(&Placement::Nearby, &resources, |_| Ok(()));
         let cgroup = cgroup.context("cannot enforce the limits")?;
-        let surroundings = Surroundings { resources: Some(&resources), preserved: &[] };
+        let surroundings =
+            Surroundings { resources: Some(&resources), cgroup: Some(cgroup.0.clone()), preserved: &[] };
         Ok(Self { _own_cgroup: Some(cgroup), ..Self::create_in(plan, surroundings)? })
     }
 
     pub fn create_in(
         mut plan: Plan,
-        Surroundings { resources, preserved }: Surroundings<'_>,
+        Surroundings { resources, cgroup, preserved }: Surroundings<'_>,
     ) -> Result<Self> {
         let signals = Signals::intercept()?;
         let allowance = resources.map(|resources| host::allowance(resources.task_limit().flatten()));
@@ -94,13 +110,13 @@ impl Sandbox {
         let (log, log_writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
         rustix::fs::fcntl_setfl(&log, OFlags::NONBLOCK)?;
         let (sentry_end, gofer_end) = wire::pair()?;
-        let mut sentry = Jailed::start(true, &log_writer, &[sentry_end.as_fd()], |link| {
+        let mut sentry = Jailed::start(Role::Sentry, true, &log_writer, &[sentry_end.as_fd()], |link| {
             roles::sentry::main(&plan.kernel, caller, link.as_fd(), sentry_end.as_fd())
         })?;
-        let mut gofer = Jailed::start(!privileged, &log_writer, &[gofer_end.as_fd()], |link| {
+        let gofer = Jailed::start(Role::FileGofer, !privileged, &log_writer, &[gofer_end.as_fd()], |link| {
             roles::gofer::main(&plan.exports, caller, link.as_fd(), gofer_end.as_fd())
         })?;
-        gofer.events = Some(Default::default());
+        plan.network.iter_mut().for_each(|network| network.is_audited = plan.audit.is_some());
         let network = plan.network.map(|plan| NetworkGofer::start(plan, caller, &log_writer)).transpose()?;
         let (mut network, network_link) = network.unzip();
         drop((log_writer, sentry_end, gofer_end));
@@ -118,9 +134,21 @@ impl Sandbox {
         }
         network.as_mut().map(NetworkGofer::await_ready).transpose()?;
 
+        let audit = plan.audit.map(|audit| Log::begin(audit, &plan.process)).transpose()?;
+        if audit.is_some() {
+            sentry.link.send(&Command::Testify, Vec::new())?;
+        }
+        if plan.watch.stays {
+            sentry.link.send(&Command::Stay, Vec::new())?;
+        }
+
+        let is_idle = plan.watch.stays && plan.process.arguments.is_empty();
         let template = Template { config: plan.process.clone(), terminal: plan.terminal };
         let (stand_in, program, fds) = StandIn::new(signals, plan.process, plan.terminal, preserved)?;
-        sentry.link.send(&Command::Spawn(ProcessId::FIRST, program), fds)?;
+        // The answer to either says that the sandbox has been built.
+        let opening =
+            if is_idle { Command::ListProcesses } else { Command::Spawn(ProcessId::FIRST, program) };
+        sentry.link.send(&opening, fds)?;
         let (meter, far_end) = wire::pair()?;
         sentry.link.send(&Command::Meter, vec![far_end])?;
         Ok(Self {
@@ -133,6 +161,12 @@ impl Sandbox {
             template,
             status: Status::Creating,
             task_limit: allowance.and_then(|allowance| allowance.tasks),
+            watch: plan.watch,
+            is_idle,
+            is_dismissed: false,
+            is_quarantined: false,
+            events: Events::new(audit, plan.exports.report_changes),
+            cgroup,
             _own_cgroup: None,
         })
     }
@@ -178,21 +212,21 @@ impl Sandbox {
             let serve = move || meter::serve(link, sentry);
             std::thread::Builder::new().spawn(serve).context("cannot start a thread")?;
         }
+        let deadline = self.watch.timeout.map(|timeout| Deadline::start(sentry, timeout)).transpose()?;
         let outcome = loop {
             if let Some(outcome) = self.attend(desk.as_mut()).transpose() {
                 break outcome;
             }
         };
-        self.sentry.process.kill();
-        // It may have been reaped above. Nobody waits for the gofer, whose exit is slow.
-        let _ = self.sentry.process.wait();
-        self.gofer.process.kill();
-        self.network.iter_mut().for_each(NetworkGofer::stop);
-        self.gofer.drain();
-        drop(desk);
-        logging::relay(&self.log);
-        self.stand_in.finish();
-        outcome
+        self.end(outcome, deadline.is_some_and(|deadline| deadline.has_passed()), desk)
+    }
+
+    /// A sandbox that stays is ended by the signals that ask a program to, once its first process has gone.
+    fn note_signal(&mut self, number: i32) {
+        self.is_dismissed |= matches!(number, libc::SIGTERM | libc::SIGINT | libc::SIGQUIT);
+        if self.is_dismissed && self.is_idle && !self.is_quarantined {
+            self.kill();
+        }
     }
 
     fn send(&mut self, command: Command) -> Result<()> {
@@ -202,6 +236,8 @@ impl Sandbox {
     /// Waits for something to happen, and returns the exit status if the sandbox has ended. No step waits for the
     /// Sentry or lasts as long as it likes, so signals and clients always get their turn.
     fn attend(&mut self, mut desk: Option<&mut Desk<'_>>) -> Result<Option<u8>> {
+        self.events.audit.iter().try_for_each(Log::check)?;
+        desk.iter_mut().filter(|_| self.watch.stays).for_each(|desk| desk.relay_messages());
         let network = self.network.as_ref().map_or(&self.gofer, |network| &network.jailed);
         let mut polled = vec![
             PollFd::new(&self.log, PollFlags::IN),
@@ -219,9 +255,14 @@ impl Sandbox {
             logging::relay(&self.log);
         }
         if signal {
-            let link = &mut self.sentry.link;
-            self.stand_in
-                .forward(|prompt| link.send(&Command::Prompt(ProcessId::FIRST, prompt), Vec::new()))?;
+            let (link, mut last) = (&mut self.sentry.link, None);
+            self.stand_in.forward(|prompt| {
+                last = Some(prompt);
+                link.send(&Command::Prompt(ProcessId::FIRST, prompt), Vec::new())
+            })?;
+            if let Some(Prompt::Signal { number, .. }) = last {
+                self.note_signal(number);
+            }
         }
         if let Some(desk) = &mut desk {
             desk.serve(self, clients);
@@ -230,26 +271,40 @@ impl Sandbox {
             return Ok(Some(KILLED));
         }
         self.sentry.link.flush();
-        if network && let Some(failure) = self.network.as_mut().and_then(NetworkGofer::failure) {
+        if network
+            && let Some(failure) = self.network.as_mut().and_then(|it| it.jailed.failure(&mut self.events))
+        {
             return Err(failure);
         }
         if !gofer && !sentry {
             return Ok(None);
         }
         // The gofer's failure comes first, since it makes the Sentry fail too.
-        if let Some(failure) = self.gofer.failure("gofer") {
+        if let Some(failure) = self.gofer.failure(&mut self.events) {
             return Err(failure);
         }
-        match self.sentry.report("Sentry")? {
+        match self.sentry.report(&mut self.events)? {
+            Some(Report::Exited(ProcessId::FIRST, _)) if self.watch.stays && !self.is_dismissed => {
+                self.is_idle = true
+            }
             Some(Report::Exited(ProcessId::FIRST, status)) => return Ok(Some(status)),
-            Some(Report::Spawned(ProcessId::FIRST)) if self.status == Status::Creating => {
+            Some(Report::Spawned(ProcessId::FIRST) | Report::Processes(_))
+                if self.status == Status::Creating =>
+            {
                 self.status = Status::Created
             }
             Some(report @ (Report::Ready | Report::Failed(_) | Report::NotSpawned(ProcessId::FIRST, _))) => {
                 return Err(failure_in(report));
             }
-            Some(report) => desk.map_or((), |desk| desk.hear(self, report)),
-            None => {}
+            Some(report) if let Some(desk) = desk => {
+                if self.watch.stays {
+                    // An `exec` hears of its denials before it ends.
+                    self.catch_up();
+                    desk.relay_messages();
+                }
+                desk.hear(self, report)
+            }
+            _ => {}
         }
         Ok(None)
     }

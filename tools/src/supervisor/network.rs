@@ -1,5 +1,6 @@
 //! Starting and ending the network gofer.
 
+use super::events::Role;
 use super::jailed::{Jailed, failure_in};
 use super::link::Arrival;
 use crate::control::Report;
@@ -9,8 +10,6 @@ use anyhow::Result;
 use gofer::{net::Order, wire};
 use rustix::event::{PollFd, PollFlags};
 use std::os::fd::{AsFd, OwnedFd};
-
-const ROLE: &str = "network gofer";
 
 pub struct NetworkGofer {
     pub(super) jailed: Jailed,
@@ -29,7 +28,7 @@ impl NetworkGofer {
         let listeners = plan.published.iter().map(|published| published.0.as_fd());
         let kept: Vec<_> = listeners.chain([gofer_end.as_fd()]).collect();
         let main = |link: &OwnedFd| roles::network::main(&plan, caller, link.as_fd(), gofer_end.as_fd());
-        let mut jailed = Jailed::start(caller.is_some(), log, &kept, main)?;
+        let mut jailed = Jailed::start(Role::NetworkGofer, caller.is_some(), log, &kept, main)?;
         // The Sentry and the file gofer are copies of this process, so they must exist before a value is read.
         if let Some(vault) = &plan.vault {
             jailed.link.send(&Order::Reveal(crate::network::read_secrets(vault)?), Vec::new())?;
@@ -45,14 +44,15 @@ impl NetworkGofer {
             match self.jailed.link.receive() {
                 Arrival::Message(Report::Ready) => return Ok(()),
                 Arrival::Message(report) => return Err(failure_in(report)),
-                Arrival::End => return Err(self.jailed.describe_end(ROLE)),
+                Arrival::End => return Err(self.jailed.describe_end()),
                 Arrival::Nothing => {}
             }
         }
     }
 
-    pub fn failure(&mut self) -> Option<anyhow::Error> {
-        self.jailed.failure(ROLE)
+    /// Revokes the secrets, and ends all that passes through it.
+    pub fn cut_off(&mut self) -> Result<()> {
+        self.jailed.link.send(&Order::CutOff, Vec::new())
     }
 
     /// Once this returns, its ports are free.

@@ -45,6 +45,7 @@ pub enum Request {
     Exec(Box<Program>),
     /// For the process of this connection's `Exec`. No response.
     Prompt(Prompt),
+    Quarantine,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,6 +55,22 @@ pub enum Response {
     Census(Census),
     Template(Box<Template>),
     Exited(u8),
+    /// Unasked, to a connection that has a process: a line for its user.
+    Message(String),
+    Evidence(Box<Evidence>),
+}
+
+/// What a quarantine saves.
+#[derive(Serialize, Deserialize)]
+pub struct Evidence {
+    pub census: Census,
+    pub messages: Vec<String>,
+    /// `None` if the gofer was not told to report them.
+    pub changes: Option<Vec<String>>,
+    pub audit_log: Option<std::ffi::OsString>,
+    pub has_review: bool,
+    /// Why some connection may still be open.
+    pub not_cut: Option<Failure>,
 }
 
 #[derive(Serialize, Deserialize)]

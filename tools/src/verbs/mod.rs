@@ -1,5 +1,6 @@
 //! One module a verb. Each `run` returns the exit status.
 
+pub mod audit;
 pub mod completions;
 pub mod create;
 pub mod delete;
@@ -15,6 +16,7 @@ mod output;
 pub mod pause;
 pub mod policy;
 pub mod ps;
+pub mod quarantine;
 pub mod review;
 pub mod run;
 pub mod spec;

@@ -1,6 +1,6 @@
 //! `cloison diff`, `cloison apply` and `cloison discard`
 
-use crate::logging::is_unprintable;
+use crate::logging::{escape_json, is_unprintable};
 use crate::policy::values::{Glob, Name, goes_up};
 use crate::review::changes::{Change, Changes, essence};
 use crate::review::flags::{Flag, Flagger};
@@ -26,6 +26,17 @@ pub struct DiffArguments {
     /// Flag changes outside these patterns [default: the run's --scope]
     #[arg(long, value_name = "GLOB")]
     scope: Vec<Glob>,
+}
+
+impl DiffArguments {
+    pub fn patch_of(name: &str) -> Result<Self> {
+        Ok(Self {
+            name: name.parse().map_err(anyhow::Error::msg)?,
+            stat: false,
+            json: false,
+            scope: Vec::new(),
+        })
+    }
 }
 
 #[derive(clap::Args)]
@@ -73,7 +84,8 @@ fn warn_of_left_out(changes: &Changes) {
 }
 
 pub fn diff(arguments: DiffArguments) -> Result<u8> {
-    match print_diff(arguments) {
+    pass_own_modes();
+    match write_diff(arguments, std::io::stdout().lock(), std::io::stdout().is_terminal()) {
         Err(error)
             if error.downcast_ref().is_some_and(|it: &std::io::Error| it.kind() == ErrorKind::BrokenPipe) =>
         {
@@ -83,15 +95,17 @@ pub fn diff(arguments: DiffArguments) -> Result<u8> {
     }
 }
 
-fn print_diff(DiffArguments { name, stat, json, scope }: DiffArguments) -> Result<()> {
-    pass_own_modes();
+pub fn write_diff(
+    DiffArguments { name, stat, json, scope }: DiffArguments,
+    output: impl Write,
+    is_terminal: bool,
+) -> Result<()> {
     let mut review = Review::open(&name)?;
     if !scope.is_empty() {
         review.description.scope = scope.into_iter().map(|glob| glob.text).collect();
     }
     let (changes, flagger) = (review.changes()?, Flagger::new(&review)?);
-    let is_terminal = std::io::stdout().is_terminal();
-    let mut output = BufWriter::new(std::io::stdout().lock());
+    let mut output = BufWriter::new(output);
     let (mut records, mut warnings, mut totals) = (Vec::new(), Vec::new(), (0, 0));
     let items = changes.items()?;
     for item in &items {
@@ -136,11 +150,7 @@ fn print_diff(DiffArguments { name, stat, json, scope }: DiffArguments) -> Resul
         let workspace = review.workspace().to_string_lossy();
         let all =
             json!({"version": JSON_VERSION, "name": review.name, "workspace": workspace, "changes": records});
-        // JSON itself lets some control characters through.
-        let escape = |it: char| {
-            if is_unprintable(it) && it != '\n' { format!("\\u{:04x}", it as u32) } else { it.into() }
-        };
-        writeln!(output, "{}", format!("{all:#}").chars().map(escape).collect::<String>())?;
+        writeln!(output, "{}", escape_json(&format!("{all:#}")))?;
     } else if stat {
         let files = if items.len() == 1 { "file" } else { "files" };
         writeln!(output, "{} {files} changed, +{} -{}", items.len(), totals.0, totals.1)?;

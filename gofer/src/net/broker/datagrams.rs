@@ -158,7 +158,7 @@ impl Exchange {
             Passage::Inspected if inspect::opens_quic(payload, to.port()) && !gate.allows_host(None, to) => {
                 return Err(gate.refuse(&Refusal::Unchecked("QUIC", to)));
             }
-            Passage::Inspected | Passage::Direct => self.peers.insert(to),
+            Passage::Inspected | Passage::Direct => _ = self.peers.insert(to),
         }
         if let (SocketAddr::V4(own), Some(Place { is_dual: true, .. })) = (to, self.place) {
             to = (own.ip().to_ipv6_mapped(), own.port()).into();

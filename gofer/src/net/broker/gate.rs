@@ -1,6 +1,7 @@
 //! Where each lookup, connection and datagram gets its verdict: the policy, applied to what has been resolved.
 
 use crate::net::dns::{self, Code, Question};
+use crate::net::event::{self, Act, Event};
 use crate::net::inspect::Violation;
 use crate::net::policy::Permit;
 use crate::net::protocol::{NAME_SERVER, Transport};
@@ -22,6 +23,8 @@ pub struct Gate {
     resolved: Mutex<Recent<(IpAddr, String)>>,
     /// Those who have sent a datagram to a server of the guest's, and so may be answered.
     callers: Mutex<Recent<SocketAddr>>,
+    /// Where datagrams have been reported to go. Not each one is.
+    reported: Mutex<Recent<(Transport, SocketAddr)>>,
     refusals: Refusals,
 }
 
@@ -46,13 +49,16 @@ impl<T: Ord + Clone, const LIMIT: usize> Recent<T, LIMIT> {
         Self { members: BTreeSet::new(), order: VecDeque::new() }
     }
 
-    pub fn insert(&mut self, member: T) {
-        if self.members.insert(member.clone()) {
+    /// Whether it is new.
+    pub fn insert(&mut self, member: T) -> bool {
+        let is_new = self.members.insert(member.clone());
+        if is_new {
             self.order.push_back(member);
         }
         if self.order.len() > LIMIT {
             self.order.pop_front().map(|oldest| self.members.remove(&oldest));
         }
+        is_new
     }
 }
 
@@ -65,6 +71,7 @@ impl Gate {
             lookups: Semaphore::new(MAX_LOOKUPS),
             resolved,
             callers,
+            reported: Recent::new().into(),
             refusals: Refusals::default(),
         }
     }
@@ -84,13 +91,21 @@ impl Gate {
         if transport == Transport::Udp && self.callers.lock().members.contains(&to) {
             return Ok(Passage::Direct);
         }
-        match self.policy.decide(to, &self.names_of(to.ip()).iter().map(String::as_str).collect::<Vec<_>>()) {
-            Ok(Permit::Outright) => Ok(Passage::Direct),
-            Ok(Permit::ByName) => Ok(Passage::Inspected),
+        let names = self.names_of(to.ip());
+        let names: Vec<_> = names.iter().map(String::as_str).collect();
+        let passage = match self.policy.decide(to, &names) {
+            Ok(Permit::Outright) => Passage::Direct,
+            Ok(Permit::ByName) => Passage::Inspected,
             // The guest has only found nobody on its own loopback.
-            Err(Refusal::Internal(None, _)) if to.ip().is_loopback() => Err(ECONNREFUSED),
-            Err(refusal) => Err(self.refuse(&refusal)),
-        }
+            Err(Refusal::Internal(None, _)) if to.ip().is_loopback() => return Err(ECONNREFUSED),
+            Err(refusal) => return Err(self.refuse(&refusal)),
+        };
+        event::report(|| {
+            let (rule, name) = self.policy.ground(to, &names);
+            (transport == Transport::Tcp || self.reported.lock().insert((transport, to)))
+                .then(|| Event::allowed(Act::Connect(Some(transport)), name, Some(to), rule))
+        });
+        Ok(passage)
     }
 
     /// A guest that listened where the gofer sends its queries could give an allowed name any address.
@@ -154,12 +169,16 @@ impl Gate {
             }
             return Some(question.fail(Code::NoSuchName));
         }
+        event::report(|| {
+            let rule = self.policy.rules.iter().find(|rule| rule.has_name(&question.name));
+            Some(Event::allowed(Act::Lookup, Some(&question.name), None, rule))
+        });
         let Ok(_place) = self.lookups.try_acquire() else { return Some(question.fail(Code::Failure)) };
         let (response, addresses) = self.resolver.resolve(&question).await;
         let mut resolved = self.resolved.lock();
-        addresses
-            .into_iter()
-            .for_each(|address| resolved.insert((address.to_canonical(), question.name.clone())));
+        for address in addresses {
+            resolved.insert((address.to_canonical(), question.name.clone()));
+        }
         Some(if response.len() > limit { question.truncate() } else { response })
     }
 }

@@ -1,6 +1,7 @@
 //! Connections from outside: to a published port, or to one that the guest has taken in a container's network.
 
 use super::{Broker, Channel, Published, canonical, host_socket, streams};
+use crate::net::event::{self, Act, Event};
 use crate::net::protocol::{Arrival, Place};
 use abi::errno::*;
 use parking_lot::Mutex;
@@ -71,6 +72,17 @@ impl Inbound {
                 tokio::time::sleep(PAUSE).await;
                 continue;
             };
+            event::report(|| {
+                let rule =
+                    published.map_or("the container's network".into(), |port| format!("--publish {port}"));
+                Some(Event {
+                    act: Act::Accept,
+                    name: None,
+                    address: Some(canonical(from)),
+                    is_allowed: true,
+                    rule,
+                })
+            });
             let to = published.map_or(stream.local_addr(), |port| Ok((Ipv4Addr::UNSPECIFIED, port).into()));
             if let (Some(arrivals), Ok(to), Ok(()), Ok(stream)) =
                 (self.arrivals.get(), to, streams::tune(&stream), stream.into_std())

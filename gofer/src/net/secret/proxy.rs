@@ -2,6 +2,7 @@
 
 use super::mask::{MaskedBody, blank, find};
 use super::{Entry, Vault};
+use crate::net::event::{self, Act, Event};
 use crate::net::{Refusal, Refusals};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http_body_util::{Either, Full};
@@ -218,6 +219,13 @@ impl Session {
             );
         }
         let (forms, is_sent) = self.reveal(&mut request);
+        event::report(|| {
+            let secret = &self.entry.secret;
+            is_sent.then(|| Event {
+                rule: format!("--secret {}@{}", secret.name, secret.rule),
+                ..Event::allowed(Act::UseSecret, Some(&secret.host), Some(self.to), None)
+            })
+        });
         // A compressed reply could not be searched.
         request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         request.headers_mut().remove(header::TE);

@@ -4,12 +4,13 @@ mod hint;
 mod tree;
 mod user;
 
+use crate::audit::AuditPlan;
 use crate::cli::Global;
 use crate::network::{TRUST_FILE, TRUST_VARIABLES};
-use crate::plan::{Limits, Plan, TerminalUse, mount, path_bytes};
+use crate::plan::{Limits, Plan, TerminalUse, Watch, mount, path_bytes};
 use crate::policy::{Policy, toolchain::Installation, values::Variable};
 use crate::supervisor::Sandbox;
-use crate::{host, review};
+use crate::{container, host, review};
 use abi::capability::Caps;
 use anyhow::{Result, ensure};
 use gofer::net::Vault;
@@ -26,6 +27,8 @@ Examples:
   cloison do --ro ~/datasets:/data --env SEED=1 -- ./train.sh
   cloison do --allow-host pypi.org --allow-host files.pythonhosted.org -- pip install rich
   cloison do --with rust --hide .env --review --name fix -- ./agent
+  cloison do --timeout 10m --audit ../run.jsonl -- ./agent
+  cloison do --detach --name box && cloison exec box -- make
   cloison do --publish 8080:3000 -- npm run dev
   cloison do --user 0 --rootfs ./debian -- sh";
 
@@ -60,7 +63,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
     /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    #[arg(required_unless_present_any = ["detach", "policy"], trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
     flags: Policy,
@@ -71,20 +74,35 @@ pub fn run(global: &Global, Arguments { policy, command, flags }: Arguments) -> 
         Some(file) => Policy::read(&file)?.overlaid_with(flags),
         None => flags,
     };
+    launch(global, &policy, &command)
+}
+
+pub fn launch(global: &Global, policy: &Policy, command: &[OsString]) -> Result<u8> {
+    ensure!(policy.detach || !command.is_empty(), "there is no command to run");
     ensure!(policy.review || policy.scope.is_empty(), "--scope needs --review");
-    ensure!(policy.review || policy.name.is_none(), "--name needs --review");
+    ensure!(!policy.detach || policy.name.is_some(), "--detach needs --name");
     for name in policy.secret.iter().map(|secret| &*secret.name) {
         let is_passed =
             policy.env.iter().any(|variable| variable.name == name) || INHERITED_VARIABLES.contains(&name);
         ensure!(!is_passed, "{name} cannot be both a secret and a plain variable");
     }
     let workspace = policy.find_workspace()?;
-    let mut plan = plan(global, &policy, &workspace, &command)?;
-    let review = policy.review.then(|| review::begin(&policy, &workspace, &mut plan.exports)).transpose()?;
+    let name = policy.name.as_ref().map(|name| name.0.as_str());
+    let mut plan = plan(global, policy, &workspace, command)?;
+    for root in container::possible_roots(global) {
+        // A container's state names hooks, which the host runs.
+        plan.exports.withhold(&root, "cloison keeps the state of sandboxes there")?;
+    }
+    plan.audit = AuditPlan::new(policy, name, Some(&workspace), &mut plan.exports)?;
+    plan.exports.report_changes |= name.is_some();
+    let review = policy.review.then(|| review::begin(policy, &workspace, &mut plan.exports)).transpose()?;
     let shown: Vec<_> = plan.exports.list.iter().map(|export| export.source.clone()).collect();
-    let outcome = Sandbox::create(plan).and_then(Sandbox::run);
-    review.inspect(|review| review.announce());
-    outcome.map_err(|error| hint::add(error, &command[0], &policy, &shown))
+    let outcome = match name {
+        Some(name) => container::run_named(global, name, plan),
+        None => Sandbox::create(plan).and_then(Sandbox::run),
+    };
+    review.filter(|_| !policy.detach).inspect(|review| review.announce());
+    outcome.map_err(|error| hint::add(error, command.first().map_or("".as_ref(), |it| it), policy, &shown))
 }
 
 fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]) -> Result<Plan> {
@@ -135,6 +153,8 @@ fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]
         process,
         terminal: TerminalUse::AsCaller,
         limits: Limits { memory: policy.memory, cpus: policy.cpus, pids: policy.pids },
+        watch: Watch { timeout: policy.lifetime(), stays: policy.detach, has_review: policy.review },
+        audit: None,
     })
 }
 

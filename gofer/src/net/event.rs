@@ -1,0 +1,62 @@
+//! The network's verdicts, for the audit log. As with `log`, a process has one listener, or none.
+
+use super::protocol::Transport;
+use super::{Refusal, Rule};
+use serde::{Deserialize, Serialize};
+use std::net::SocketAddr;
+use std::sync::OnceLock;
+
+static LISTENER: OnceLock<Box<dyn Fn(Event) + Send + Sync>> = OnceLock::new();
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Event {
+    pub act: Act,
+    pub name: Option<String>,
+    pub address: Option<SocketAddr>,
+    pub is_allowed: bool,
+    /// What allowed it, or why it was refused.
+    pub rule: String,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Act {
+    Lookup,
+    /// The transport is not known of what is refused.
+    Connect(Option<Transport>),
+    /// A connection from outside.
+    Accept,
+    UseSecret,
+}
+
+pub fn listen(listener: impl Fn(Event) + Send + Sync + 'static) {
+    LISTENER.get_or_init(|| Box::new(listener));
+}
+
+/// `event` is called only if there is a listener.
+pub(super) fn report(event: impl FnOnce() -> Option<Event>) {
+    if let Some(listener) = LISTENER.get() {
+        event().into_iter().for_each(listener);
+    }
+}
+
+impl Event {
+    /// With no rule, it was allowed because the network is open.
+    pub(super) fn allowed(act: Act, name: Option<&str>, to: Option<SocketAddr>, rule: Option<&Rule>) -> Self {
+        let rule = rule.map_or("--network open".into(), |rule| format!("--allow-host {rule}"));
+        Self { act, name: name.map(String::from), address: to, is_allowed: true, rule }
+    }
+
+    pub(super) fn refused(refusal: &Refusal) -> Self {
+        let connect = Act::Connect(None);
+        let (act, name, address, rule) = match refusal.clone() {
+            Refusal::Lookup(name) => (Act::Lookup, Some(name), None, "no rule has this name".into()),
+            Refusal::Address(to) => (connect, None, Some(to), "no rule has this address".into()),
+            Refusal::Port(name, port) => (connect, Some(name), None, format!("no rule has its port {port}")),
+            Refusal::Internal(name, to) => (connect, name, Some(to), "it is not a public address".into()),
+            Refusal::OtherName(name, to) => (connect, Some(name), Some(to), "no rule has this name".into()),
+            Refusal::Unchecked(what, to) => (connect, None, Some(to), format!("{what} cannot be checked")),
+            Refusal::Secret(host, reason) => (Act::UseSecret, Some(host), None, reason),
+        };
+        Self { act, name, address, is_allowed: false, rule }
+    }
+}

@@ -1,0 +1,215 @@
+//! The records of one run.
+
+use super::file::LogFile;
+use super::redact::Redactor;
+use super::{AuditPlan, VERSION};
+use crate::failure::{Failure, OWN_FAILURE};
+use anyhow::{Context, Result, anyhow};
+use gofer::net::event::{Act as NetworkAct, Event as NetworkEvent};
+use gofer::net::protocol::Transport;
+use sentry::config::ProcessConfig;
+use sentry::witness::Testimony;
+use serde_json::{Value, json};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+/// Of the size limit, this much is kept for the records that end a run.
+const RESERVE: u64 = 4096;
+/// The most that a record has of a command line, and of any other text.
+const MAX_TEXT: usize = 32 << 10;
+
+/// Who vouches for a record.
+#[derive(Clone, Copy, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Source {
+    Supervisor,
+    Gofer,
+    Sentry,
+}
+
+#[derive(Clone, Copy, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Ending {
+    Exited,
+    Killed,
+    Timeout,
+    Quarantined,
+    Failed,
+}
+
+pub struct Log {
+    path: PathBuf,
+    /// `None` once the run has ended, or a write has failed.
+    file: Option<LogFile>,
+    limit: u64,
+    redactor: Redactor,
+    limits_hit: Vec<&'static str>,
+    /// Why the run must stop. Nothing but its end is recorded after it.
+    failure: Option<Failure>,
+}
+
+impl Log {
+    /// It reads the values of secrets, so every process of the sandbox must have been forked.
+    pub fn begin(plan: AuditPlan, first: &ProcessConfig) -> Result<Self> {
+        let AuditPlan { path, limit, mut opening, confidential } = plan;
+        let file = Some(LogFile::open(&path).with_context(|| complaint(&path))?);
+        let mut redactor = Redactor::default();
+        confidential.iter().filter_map(std::env::var_os).for_each(|value| redactor.learn(value.as_bytes()));
+        let mut log = Self { path, file, limit, redactor, limits_hit: Vec::new(), failure: None };
+        log.describe_process(first, &mut opening);
+        log.add("start", Source::Supervisor, opening);
+        if log.failure.is_some() {
+            // A run that has no start gets no end.
+            log.file = None;
+        }
+        log.check().map(|()| log)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Fails once a record has been lost.
+    pub fn check(&self) -> Result<()> {
+        self.failure.as_ref().map_or(Ok(()), |failure| Err(anyhow!("{failure}")))
+    }
+
+    fn fail(&mut self, error: anyhow::Error) {
+        self.failure.get_or_insert(error.context(complaint(&self.path)).into());
+    }
+
+    /// False if it does not fit.
+    fn write(&mut self, event: &str, source: Source, fields: Value, limit: u64) -> bool {
+        let Some(file) = &mut self.file else { return true };
+        let time = crate::logging::now();
+        let mut record = json!({"version": VERSION, "time": time, "event": event, "source": source});
+        if let (Some(record), Value::Object(fields)) = (record.as_object_mut(), fields) {
+            record.extend(fields.into_iter().filter(|(_, value)| !value.is_null()));
+        }
+        file.append(&record, limit).unwrap_or_else(|error| {
+            self.file = None;
+            self.fail(error);
+            true
+        })
+    }
+
+    fn add(&mut self, event: &str, source: Source, fields: Value) {
+        if self.failure.is_none() && !self.write(event, source, fields, self.limit - RESERVE) {
+            self.fail(anyhow!("it has reached its limit of {} MiB (see --audit-limit)", self.limit >> 20));
+            self.limits_hit.push("audit-limit");
+        }
+    }
+
+    fn text(&self, bytes: &[u8]) -> String {
+        let mut text = self.redactor.text(bytes);
+        text.truncate(text.floor_char_boundary(MAX_TEXT));
+        text
+    }
+
+    fn describe_arguments<'a>(&self, arguments: impl Iterator<Item = &'a [u8]>, record: &mut Value) {
+        let (mut shown, mut room) = (Vec::new(), MAX_TEXT);
+        for mut argument in self.redactor.arguments(arguments) {
+            let left = room.checked_sub(argument.len() + 1);
+            argument.truncate(argument.floor_char_boundary(room));
+            shown.push(argument);
+            let Some(left) = left else {
+                record["truncated"] = true.into();
+                break;
+            };
+            room = left;
+        }
+        record["arguments"] = shown.into();
+    }
+
+    fn describe_process(&mut self, config: &ProcessConfig, record: &mut Value) {
+        self.redactor.learn_environment(&config.environment);
+        self.describe_arguments(config.arguments.iter().map(Vec::as_slice), record);
+    }
+
+    /// A process that `cloison exec` asks for.
+    pub fn enter(&mut self, config: &ProcessConfig) {
+        let mut record = json!({"uid": config.uid});
+        self.describe_process(config, &mut record);
+        self.add("enter", Source::Supervisor, record);
+    }
+
+    pub fn testimony(&mut self, testimony: Testimony) {
+        let Testimony::Exec { pid, uid, program, arguments } = testimony else {
+            return self.limit("pids", Source::Sentry);
+        };
+        let mut record = json!({"pid": pid, "uid": uid, "program": self.text(&program)});
+        let arguments = arguments.strip_suffix(&[0]).unwrap_or(&arguments);
+        self.describe_arguments(arguments.split(|byte| *byte == 0), &mut record);
+        self.add("exec", Source::Sentry, record);
+    }
+
+    pub fn file(&mut self, gofer::Event { act, path, denied_by }: &gofer::Event) {
+        let verdict = verdict(denied_by.is_none());
+        let record =
+            json!({"act": act.name(), "path": self.text(path), "verdict": verdict, "rule": denied_by});
+        self.add("file", Source::Gofer, record);
+    }
+
+    pub fn network(
+        &mut self,
+        NetworkEvent { act, name, address, is_allowed, rule }: NetworkEvent,
+        source: Source,
+    ) {
+        let (event, transport) = match act {
+            NetworkAct::Lookup => ("lookup", None),
+            NetworkAct::Connect(transport) => ("connect", transport),
+            NetworkAct::Accept => ("accept", None),
+            NetworkAct::UseSecret => ("secret", None),
+        };
+        let transport = transport.map(|transport| match transport {
+            Transport::Tcp => "tcp",
+            Transport::Udp => "udp",
+            Transport::Ping => "ping",
+        });
+        let record = json!({
+            "name": name.map(|name| self.text(name.as_bytes())),
+            "address": address,
+            "transport": transport,
+            "verdict": verdict(is_allowed),
+            "rule": self.text(rule.as_bytes()),
+        });
+        self.add(event, source, record);
+    }
+
+    /// Each is recorded once. `key` is the policy's.
+    pub fn limit(&mut self, key: &'static str, source: Source) {
+        if !self.limits_hit.contains(&key) {
+            self.limits_hit.push(key);
+            self.add("limit", source, json!({"limit": key}));
+        }
+    }
+
+    /// Closes the log, unless it is closed.
+    pub fn end(&mut self, reason: Ending, status: Option<u8>) {
+        if self.limits_hit.contains(&"audit-limit") {
+            self.write("limit", Source::Supervisor, json!({"limit": "audit-limit"}), self.limit);
+        }
+        let (reason, status) =
+            if self.failure.is_some() { (Ending::Failed, Some(OWN_FAILURE)) } else { (reason, status) };
+        // That the run is over is a fact, but a program's status is the Sentry's word.
+        let source = if matches!(reason, Ending::Exited) { Source::Sentry } else { Source::Supervisor };
+        self.write("exit", source, json!({"reason": reason, "status": status}), self.limit);
+        if let Some(Err(error)) = self.file.take().map(|file| file.sync()) {
+            self.fail(error);
+        }
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.end(Ending::Failed, None);
+    }
+}
+
+fn verdict(is_allowed: bool) -> &'static str {
+    if is_allowed { "allowed" } else { "denied" }
+}
+
+fn complaint(path: &Path) -> String {
+    format!("cannot write the audit log {}", path.display())
+}

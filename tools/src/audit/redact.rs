@@ -1,0 +1,136 @@
+//! Keeping secrets out of the log: the values that are known, and what in a command line looks like one.
+
+use crate::policy::secrets::{has_secret_prefix, is_secret_name, looks_secret};
+use std::collections::BTreeSet;
+
+const MARK: &str = "[redacted]";
+/// A shorter value would be found all over.
+const MIN_LENGTH: usize = 6;
+const MAX_VALUES: usize = 1024;
+/// Words of HTTP that come before a credential.
+const SCHEMES: [&str; 3] = ["bearer", "basic", "token"];
+
+#[derive(Default)]
+pub struct Redactor {
+    /// In lower case, as a name that is looked up would be.
+    values: BTreeSet<String>,
+}
+
+/// What the words so far make of the next.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Expected {
+    #[default]
+    Anything,
+    Secret,
+    /// `NAME:PASSWORD`
+    Login,
+}
+
+impl Redactor {
+    pub fn learn(&mut self, value: &[u8]) {
+        let value = value.trim_ascii();
+        if value.len() >= MIN_LENGTH && self.values.len() < MAX_VALUES {
+            self.values.insert(String::from_utf8_lossy(value).to_ascii_lowercase());
+        }
+    }
+
+    /// From `NAME=value` entries.
+    pub fn learn_environment(&mut self, environment: &[Vec<u8>]) {
+        for entry in environment.iter().map(|entry| String::from_utf8_lossy(entry)) {
+            if let Some((_, value)) = entry.split_once('=').filter(|(name, value)| looks_secret(name, value))
+            {
+                self.learn(value.as_bytes());
+            }
+        }
+    }
+
+    pub fn text(&self, bytes: &[u8]) -> String {
+        let mut text = String::from_utf8_lossy(bytes).into_owned();
+        // Of two that start alike, the longer comes first.
+        for value in self.values.iter().rev() {
+            let (lower, mut rest) = (text.to_ascii_lowercase(), text.as_str());
+            let kept = lower.split(value).map(|piece| {
+                let kept = &rest[..piece.len()];
+                rest = rest.get(piece.len() + value.len()..).unwrap_or_default();
+                kept
+            });
+            text = kept.collect::<Vec<_>>().join(MARK);
+        }
+        text
+    }
+
+    /// An argument may be a whole script, so each is searched word by word.
+    pub fn arguments<'a>(&self, arguments: impl Iterator<Item = &'a [u8]>) -> impl Iterator<Item = String> {
+        let mut expected = Expected::Anything;
+        let is_gap = |it: char| it.is_whitespace() || "\"'&;,".contains(it);
+        arguments.map(move |argument| {
+            let mut shown = String::new();
+            for piece in self.text(argument).split_inclusive(is_gap) {
+                let word = piece.trim_end_matches(is_gap);
+                if !word.is_empty() {
+                    expected = judge(word, expected, &mut shown);
+                }
+                shown.push_str(&piece[word.len()..]);
+            }
+            shown
+        })
+    }
+}
+
+/// Adds what may be shown of a word.
+fn judge(word: &str, expected: Expected, shown: &mut String) -> Expected {
+    let is_scheme = SCHEMES.iter().any(|scheme| word.eq_ignore_ascii_case(scheme));
+    let names_secret = |name: &str| is_secret_name(name) || name.eq_ignore_ascii_case("authorization");
+    let setting = word.match_indices(['=', ':']).map(|(at, _)| at).take(8).find(|at| {
+        word[..*at].rsplit(['=', ':', '?', '/']).next().is_some_and(names_secret)
+            || has_secret_prefix(&word[at + 1..])
+    });
+    let login = word.find("://").map(|at| at + 3).and_then(|start| {
+        let authority = word[start..].split('/').next()?;
+        Some(start..start + authority.rfind('@')?)
+    });
+    let secret = match (expected, word.find(':')) {
+        (Expected::Secret, _) if !is_scheme && !word.starts_with('-') => Some(0..word.len()),
+        (Expected::Login, Some(at)) if !word.contains("://") => Some(at + 1..word.len()),
+        _ if has_secret_prefix(word) => Some(0..word.len()),
+        _ => login.or(setting.map(|at| at + 1..word.len())),
+    };
+    // A variable's name is no secret.
+    match secret.clone().filter(|it| !it.is_empty() && !word[it.clone()].starts_with('$')) {
+        Some(secret) => shown.extend([&word[..secret.start], MARK, &word[secret.end..]]),
+        None => shown.push_str(word),
+    }
+    match word {
+        "-u" | "--user" => Expected::Login,
+        _ if is_scheme && expected == Expected::Secret => Expected::Secret,
+        _ if secret.is_some_and(|it| it.is_empty()) && !word.ends_with('=') => Expected::Secret,
+        _ if word.starts_with("--") && !word.contains('=') && is_secret_name(word) => Expected::Secret,
+        _ => Expected::Anything,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credentials_go_and_the_rest_stays() {
+        let mut redactor = Redactor::default();
+        redactor.learn_environment(&[b"DB_PASSWORD=Known-Value".into(), b"PLAIN=ordinary".into()]);
+        for (command, expected) in [
+            ("echo|é known-value.test|xKnown-Valuex ordinary", "echo|é #.test|x#x ordinary"),
+            (
+                "curl|-H|Authorization: Bearer abc|-H|X-Api-Key:abc",
+                "curl|-H|Authorization: Bearer #|-H|X-Api-Key:#",
+            ),
+            ("curl|-u|me:abc|https://me:abc@a.test/x", "curl|-u|me:#|https://#@a.test/x"),
+            ("curl|https://a.test/?access_token=abc&b=c", "curl|https://a.test/?access_token=#&b=c"),
+            ("tool|--password|abc|--api-key=abc|file", "tool|--password|#|--api-key=#|file"),
+            ("sh|-c|A_TOKEN=abc B=ghp_0123456789abcdef run; x $TOKEN", "sh|-c|A_TOKEN=# B=# run; x $TOKEN"),
+            ("grep|-u|token|secret.txt|sk-learn", "grep|-u|token|secret.txt|sk-learn"),
+        ] {
+            let shown: Vec<_> = redactor.arguments(command.split('|').map(str::as_bytes)).collect();
+            assert_eq!(shown.join("|").replace(MARK, "#"), expected);
+        }
+    }
+}

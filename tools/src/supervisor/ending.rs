@@ -1,0 +1,65 @@
+//! The end of a sandbox: its processes go, and then all that they said is recorded.
+
+use super::requests::Status;
+use super::{Desk, KILLED, NetworkGofer, Sandbox};
+use crate::audit::{Ending, Log, Source};
+use crate::failure::{Failure, OWN_FAILURE, TIMED_OUT};
+use crate::logging;
+use anyhow::Result;
+
+impl Sandbox {
+    /// Takes what the gofers have sent, and what any process has printed.
+    pub(super) fn catch_up(&mut self) {
+        self.gofer.drain(&mut self.events);
+        self.network.iter_mut().for_each(|network| network.jailed.drain(&mut self.events));
+        logging::relay(&self.log);
+    }
+
+    pub(super) fn end(
+        mut self,
+        outcome: Result<u8>,
+        is_late: bool,
+        mut desk: Option<Desk<'_>>,
+    ) -> Result<u8> {
+        self.sentry.process.kill();
+        // It may have been reaped already. Nobody waits for the gofer, whose exit is slow.
+        let _ = self.sentry.process.wait();
+        if self.events.audit.is_some() {
+            self.sentry.drain(&mut self.events);
+            // A gofer may be waiting to report what it has done.
+            self.catch_up();
+        }
+        self.gofer.process.kill();
+        self.network.iter_mut().for_each(NetworkGofer::stop);
+        self.catch_up();
+        let (reason, status) = match &outcome {
+            Err(_) if is_late => (Ending::Timeout, TIMED_OUT),
+            Err(error) => {
+                (Ending::Failed, error.downcast_ref().map_or(OWN_FAILURE, |it: &Failure| it.status))
+            }
+            Ok(status) if self.status == Status::Stopped => (Ending::Killed, *status),
+            Ok(status) => (Ending::Exited, *status),
+        };
+        let timeout = self.watch.timeout.filter(|_| matches!(reason, Ending::Timeout));
+        if let Some(log) = &mut self.events.audit {
+            if let Some(cgroup) = &self.cgroup {
+                let throttled = &cgroup.statistics()["cpu"]["throttling"]["throttledPeriods"];
+                let limits = [("memory", cgroup.oom_kills() > 0), ("cpus", *throttled != 0)];
+                limits.iter().filter(|it| it.1).for_each(|(key, _)| log.limit(key, Source::Supervisor));
+            }
+            timeout.inspect(|_| log.limit("timeout", Source::Supervisor));
+            log.end(reason, Some(status));
+        }
+        timeout.inspect(|it| log::warn!("timed out after {}", humantime::format_duration(*it)));
+        let outcome = if timeout.is_some() { Ok(status) } else { outcome };
+        let outcome = self.events.audit.iter().try_for_each(Log::check).and(outcome);
+        if let Some(desk) = desk.as_mut().filter(|_| self.watch.stays) {
+            // Nobody else is there to be told.
+            let _ = outcome.as_ref().inspect_err(|error| log::warn!("{error:#}"));
+            desk.relay_messages();
+        }
+        desk.into_iter().for_each(|desk| desk.close(timeout.map_or(KILLED, |_| TIMED_OUT)));
+        self.stand_in.finish();
+        outcome
+    }
+}

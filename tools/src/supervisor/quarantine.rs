@@ -1,0 +1,44 @@
+//! Stopping a sandbox for good, while all that it has done can still be looked at.
+
+use super::requests::{Census, Evidence, Status};
+use super::{Sandbox, pause};
+use crate::audit::Ending;
+use crate::logging;
+use anyhow::Result;
+use rustix::net::{AddressFamily, sockopt};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
+
+impl Sandbox {
+    /// It may be asked for again, if the evidence could not be saved.
+    pub(super) fn quarantine(&mut self, census: impl FnOnce(&Self) -> Census) -> Result<Evidence> {
+        let sentry = self.sentry.process.pid();
+        self.network.iter_mut().try_for_each(|network| network.cut_off())?;
+        pause::pause(sentry)?;
+        (self.status, self.is_quarantined) = (Status::Paused, true);
+        let not_cut = self.network.as_ref().and_then(|_| reset_connections(sentry).err());
+        self.catch_up();
+        self.events.audit.iter_mut().for_each(|log| log.end(Ending::Quarantined, None));
+        log::warn!("the sandbox is in quarantine, and will not go on");
+        Ok(Evidence {
+            census: census(self),
+            messages: logging::transcript(&mut 0),
+            changes: self.events.changes(),
+            audit_log: self.events.audit.as_ref().map(|log| log.path().into()),
+            has_review: self.watch.has_review,
+            not_cut: not_cut.map(Into::into),
+        })
+    }
+}
+
+/// Resets the streams that were handed to a Sentry, which must be stopped, and drops what they have yet to send.
+fn reset_connections(sentry: Pid) -> Result<()> {
+    let process = rustix::process::pidfd_open(sentry, PidfdFlags::empty())?;
+    for entry in std::fs::read_dir(format!("/proc/{sentry}/fd"))? {
+        let number = entry?.file_name().to_string_lossy().parse()?;
+        let fd = rustix::process::pidfd_getfd(&process, number, PidfdGetfdFlags::empty())?;
+        if matches!(sockopt::socket_domain(&fd), Ok(AddressFamily::INET | AddressFamily::INET6)) {
+            rustix::net::connect_unspec(&fd)?;
+        }
+    }
+    Ok(())
+}
