@@ -40,7 +40,7 @@ fn containerd_keeps_its_comments_and_its_default_runtime() {
         scene.write("config.toml", &old);
         assert!(install().output().starts_with("Added") && install().output().ends_with("already"));
         let added = format!(
-            "\n[{runtimes}.cloison]\nruntime_type = \"io.containerd.runc.v2\"\n
+            "\n[{runtimes}.cloison]\nruntime_type = \"io.containerd.runc.v2\"\npod_annotations = [\"dev.cloison.*\"]\n
 [{runtimes}.cloison.options]\nBinaryName = {:?}\nSystemdCgroup = true\n",
             scene.binary
         );

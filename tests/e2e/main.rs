@@ -5,12 +5,14 @@
 #[macro_use]
 mod harness;
 
+mod annotation;
 mod audit;
 mod bad_input;
 mod boundary;
 mod bundles;
 mod conformance;
 mod containers;
+mod guide;
 mod host_files;
 mod install;
 mod lifecycle;
@@ -26,3 +28,4 @@ mod review;
 mod secrets;
 mod streams;
 mod stub;
+mod verify;

@@ -52,6 +52,29 @@ other.test:8443 /other PLACEHOLDER\napi.test:8443 /gzip {VALUE}\napi.test:8443 /
     assert_eq!(outcome.output(), expected);
 });
 
+#[test]
+#[ignore = "it needs Go, and .ci/applications runs it"]
+fn go_trusts_the_sandbox() {
+    const CLIENT: &str = r#"package main
+        import ("net/http"; "os")
+        func main() {
+            request, _ := http.NewRequest("GET", os.Getenv("U") + "/go", nil)
+            request.Header.Set("Authorization", os.Getenv("KEY"))
+            if _, failure := http.DefaultClient.Do(request); failure != nil { panic(failure) }
+        }"#;
+    let place = tempfile::tempdir().unwrap();
+    std::fs::write(place.path().join("get.go"), CLIENT).unwrap();
+    let mut build = std::process::Command::new("go");
+    build.args(["build", "get.go"]).current_dir(&place).env("CGO_ENABLED", "0");
+    assert!(build.status().unwrap().success());
+    static PROGRAM: std::sync::OnceLock<Vec<u8>> = std::sync::OnceLock::new();
+    PROGRAM.get_or_init(|| std::fs::read(place.path().join("get")).unwrap());
+    Scene::for_each_caller("seccomp", |scene| {
+        scene.write_program("get", PROGRAM.get().unwrap());
+        assert_eq!(with_api(scene, "guest ./get; seen").output(), format!("api.test:8443 /go {VALUE}"));
+    });
+}
+
 test!(a_server_that_the_host_does_not_trust_gets_nothing, |scene| {
     let outcome = with_api(
         scene,

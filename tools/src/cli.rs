@@ -44,6 +44,9 @@ pub struct Global {
     /// Where the state of containers is kept [default: /run/cloison, or $XDG_RUNTIME_DIR/cloison]
     #[arg(long, global = true, value_name = "DIR")]
     pub root: Option<PathBuf>,
+    /// Where the policies are that containers may name [default: /etc/cloison/policies, or ~/.config/cloison/policies]
+    #[arg(long, value_name = "DIR")]
+    pub policy_dir: Option<PathBuf>,
     /// Append messages to this file, instead of standard error
     #[arg(long, value_name = "FILE")]
     pub log: Option<PathBuf>,
@@ -100,6 +103,12 @@ pub enum Verb {
     Quarantine(verbs::quarantine::Arguments),
     /// Summarise an audit log, and check that it is whole
     Audit(verbs::audit::Arguments),
+    /// Test that a policy holds on this host, against decoys
+    Verify(verbs::verify::Arguments),
+    #[command(hide = true)]
+    VerifyStage(verbs::verify::stage::Arguments),
+    #[command(hide = true)]
+    VerifyProbe(verbs::verify::probe::Arguments),
     /// Work with policy files
     Policy(verbs::policy::Arguments),
     /// Run an OCI bundle

@@ -10,7 +10,7 @@ pub mod summary;
 pub use chain::sha256;
 pub use entries::{Ending, Log, Source};
 
-use crate::plan::Exports;
+use crate::plan::{Exports, path_bytes};
 use crate::policy::{Policy, check::Findings, rules::resolved};
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -41,7 +41,9 @@ impl AuditPlan {
         let Some(given) = &policy.audit else { return Ok(None) };
         let (given, label) = (std::path::absolute(given)?, "the audit log is kept there");
         let path = match (given.parent(), given.file_name()) {
-            (Some(directory), Some(file)) if !given.is_dir() => resolved(directory).join(file),
+            (Some(directory), Some(file)) if !given.is_dir() && !path_bytes(&given).ends_with(b"/") => {
+                resolved(directory).join(file)
+            }
             _ => {
                 let (directory, time) = (resolved(&given), crate::logging::now().replace(':', ""));
                 // With the logs of other runs, unless that would take a mount away.

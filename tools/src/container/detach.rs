@@ -78,11 +78,13 @@ fn leave_caller(preserved: usize) -> Result<()> {
     Ok(())
 }
 
-/// Lets go of each standard stream but a file, since the caller may wait for its end.
-pub fn release_streams() -> Result<()> {
+/// Lets go of each standard stream but a file that a command will use, since the caller may wait for its end.
+pub fn release_streams(has_command: bool) -> Result<()> {
     use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr, stdin, stdout};
     let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
-    let is_file = |fd| rustix::fs::fstat(fd).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file());
+    let is_file = |fd| {
+        has_command && rustix::fs::fstat(fd).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file())
+    };
     (!is_file(stdin())).then(|| dup2_stdin(&null)).transpose()?;
     (!is_file(stdout())).then(|| dup2_stdout(&null)).transpose()?;
     (!is_file(stderr())).then(|| dup2_stderr(&null)).transpose()?;

@@ -112,7 +112,9 @@ impl Launch {
         let Self { plan, origin, placement, resources, oom_score, console_size } = self;
         let (resources, is_detached) = (resources.within(plan.limits)?, mode == Mode::Detached);
         handover.run(is_detached || mode == Mode::Background, (plan.terminal, console_size), |announce| {
-            (mode == Mode::Background).then(detach::release_streams).transpose()?;
+            if mode == Mode::Background {
+                detach::release_streams(!plan.process.arguments.is_empty())?;
+            }
             let (record, container) = (Record::new(origin)?, Container::create(global, id)?);
             let mut claim = Claim { container, record, cgroup: None, is_kept: false };
             claim.container.write(&claim.record)?;

@@ -4,6 +4,7 @@ mod mounts;
 mod namespaces;
 mod network;
 mod offer;
+mod policy;
 mod process;
 mod seccomp;
 mod spec;

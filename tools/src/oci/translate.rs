@@ -1,7 +1,7 @@
 //! From a bundle to a container that is ready to launch.
 
 use super::spec::{self, Spec};
-use super::{mounts, namespaces, network, process};
+use super::{mounts, namespaces, network, policy, process};
 use crate::cgroup::Placement;
 use crate::cli::{Global, RunscNetwork};
 use crate::container::{Launch, Origin};
@@ -16,9 +16,21 @@ use std::path::Path;
 const STANDARD_DEVICES: [&str; 7] =
     ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/ptmx"];
 
-pub fn load_bundle(global: &Global, bundle: &Path, policy: Option<Policy>) -> Result<Launch> {
+/// `narrowed` is the network that flags ask for.
+pub fn load_bundle(global: &Global, id: &str, bundle: &Path, mut narrowed: Option<Policy>) -> Result<Launch> {
     let path = bundle.join("config.json");
-    translate(global, bundle, spec::load(&path, "")?, policy).with_context(|| path.display().to_string())
+    let spec: Spec = spec::load(&path, "")?;
+    let named = policy::read(global, &spec.annotations)?;
+    if let Some(named) = &named {
+        ensure!(
+            narrowed.is_none(),
+            "--allow-host and --network cannot be given to a container that has a policy"
+        );
+        narrowed = named.network.policy().or(Some(Policy { reach: Reach::Nothing, rules: Vec::new() }));
+    }
+    let mut launch = translate(global, bundle, spec, narrowed).with_context(|| path.display().to_string())?;
+    named.iter().try_for_each(|named| policy::apply(named, id, &mut launch.plan))?;
+    Ok(launch)
 }
 
 fn check(spec: &Spec) -> Result<()> {

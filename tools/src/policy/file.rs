@@ -15,6 +15,9 @@ const MAX_SIZE: u64 = 1 << 20;
 /// At which byte something is wrong, and what.
 type Complaint = (usize, String);
 
+/// Why a key cannot be used, if it cannot.
+type Refusal<'a> = &'a dyn Fn(&str) -> Option<String>;
+
 /// The names of `Policy`'s flags.
 fn keys() -> Vec<String> {
     let command = Policy::augment_args(clap::Command::new(""));
@@ -90,6 +93,10 @@ fn anchor(path: &Path, directory: &Path) -> PathBuf {
 
 impl Policy {
     pub fn read(path: &Path) -> Result<Self> {
+        Self::read_unless(path, &|_| None)
+    }
+
+    pub fn read_unless(path: &Path, refusal: Refusal) -> Result<Self> {
         let mut bytes = Vec::new();
         let read = std::fs::File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes));
         read.with_context(|| format!("cannot read the policy {}", path.display()))?;
@@ -98,15 +105,16 @@ impl Policy {
         let directory = absolute.parent().unwrap_or(&absolute).canonicalize()?;
         let text =
             str::from_utf8(&bytes).map_err(|error| (error.valid_up_to(), "save the file as UTF-8".into()));
-        let policy = text.and_then(|text| Self::parse(text, &directory)).map_err(|(at, message)| {
-            let line = 1 + bytes.iter().take(at).filter(|byte| **byte == b'\n').count();
-            anyhow!("{}:{line}: {message}", path.display())
-        })?;
+        let policy =
+            text.and_then(|text| Self::parse(text, &directory, refusal)).map_err(|(at, message)| {
+                let line = 1 + bytes.iter().take(at).filter(|byte| **byte == b'\n').count();
+                anyhow!("{}:{line}: {message}", path.display())
+            })?;
         let file = Some(anchor(path, &std::env::current_dir().unwrap_or_default()));
         Ok(Self { file, digest: Some(crate::audit::sha256(&[&bytes])), ..policy })
     }
 
-    fn parse(text: &str, directory: &Path) -> Result<Self, Complaint> {
+    fn parse(text: &str, directory: &Path, refusal: Refusal) -> Result<Self, Complaint> {
         let table = DeTable::parse(text).map_err(|error| {
             let at = error.span().map_or(0, |span| span.start);
             let mut line = text.split('\n').nth(text.bytes().take(at).filter(|byte| *byte == b'\n').count());
@@ -123,7 +131,9 @@ impl Policy {
         entries.sort_by_key(|(key, _)| (key.get_ref() != "version", key.span().start));
         let mut policy = Self::default();
         for (key, value) in &entries {
-            policy.set(&Entry(key.get_ref(), value), directory)?;
+            let entry = Entry(key.get_ref(), value);
+            policy.set(&entry, directory)?;
+            refusal(entry.0).map_or(Ok(()), |reason| entry.complain(reason))?;
         }
         match entries.first() {
             Some((key, _)) if key.get_ref() == "version" => Ok(policy),
@@ -195,7 +205,8 @@ mod tests {
     #[test]
     fn every_flag_has_its_key() {
         for key in keys() {
-            let complaint = Policy::parse(&format!("{key} = 1979-05-27"), "/".as_ref()).err().unwrap().1;
+            let complaint =
+                Policy::parse(&format!("{key} = 1979-05-27"), "/".as_ref(), &|_| None).err().unwrap().1;
             assert!(complaint.starts_with(&format!("{key}: expected")), "{complaint}");
         }
     }

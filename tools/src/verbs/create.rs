@@ -24,7 +24,8 @@ pub struct Arguments {
 
 impl Arguments {
     pub fn launch(&self, global: &Global, mode: Mode) -> Result<u8> {
-        let launch = oci::load_bundle(global, &std::path::absolute(&self.bundle)?, self.network.policy())?;
+        let launch =
+            oci::load_bundle(global, &self.id, &std::path::absolute(&self.bundle)?, self.network.policy())?;
         launch.run(global, &self.id, mode, &self.handover)
     }
 }

@@ -22,6 +22,7 @@ pub mod run;
 pub mod spec;
 pub mod start;
 pub mod update;
+pub mod verify;
 
 #[derive(clap::Args)]
 pub struct Target {

@@ -66,5 +66,8 @@ pub fn edit(text: &str, binary: &str) -> Result<Option<String>> {
             options.insert("SystemdCgroup", value(systemd));
         }
     }
+    if !own.contains_key("pod_annotations") {
+        own.insert("pod_annotations", value(toml_edit::Array::from_iter(["dev.cloison.*"])));
+    }
     Ok(Some(config.to_string()).filter(|after| *after != before))
 }

@@ -1,0 +1,123 @@
+//! The policy that a container's annotation names.
+//!
+//! Whoever starts a container chooses the annotation, so it is only a name: the files are the operator's.
+
+use crate::audit::AuditPlan;
+use crate::cli::Global;
+use crate::plan::{Limits, Plan, target_of};
+use crate::policy::values::{Glob, Name};
+use crate::policy::{Policy, rules};
+use abi::file::FileKind;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use gofer::rules::{Effect, PathRule, PathRules, Pattern};
+use sentry::config::MountSource;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+const PREFIX: &str = "dev.cloison.";
+const ANNOTATION: &str = "dev.cloison.policy";
+/// The other keys are about what the engine decides, or about a caller that a container does not have.
+const KEYS: [&str; 13] = [
+    "version",
+    "hide",
+    "protect",
+    "writable-git",
+    "allow-host",
+    "network",
+    "memory",
+    "cpus",
+    "pids",
+    "timeout",
+    "audit",
+    "audit-limit",
+    "task-id",
+];
+
+fn directory(global: &Global) -> Result<PathBuf> {
+    match &global.policy_dir {
+        Some(given) => Ok(std::path::absolute(given)?),
+        None if crate::host::is_hosts_root() => Ok("/etc/cloison/policies".into()),
+        None => {
+            let chosen = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
+            let own = chosen.or_else(|| Some(std::env::home_dir()?.join(".config")));
+            Ok(own.context("there is no home directory: give --policy-dir")?.join("cloison/policies"))
+        }
+    }
+}
+
+pub fn read(global: &Global, annotations: &BTreeMap<String, String>) -> Result<Option<Policy>> {
+    if let Some(unknown) = annotations.keys().find(|key| key.starts_with(PREFIX) && *key != ANNOTATION) {
+        bail!("unknown annotation {unknown}; did you mean {ANNOTATION}?");
+    }
+    let Some(name) = annotations.get(ANNOTATION) else { return Ok(None) };
+    let directory = directory(global)?;
+    let Name(name) = name.parse().map_err(|_| {
+        anyhow!("{ANNOTATION}: {name:?} is not the name of a policy in {}", directory.display())
+    })?;
+    let file = directory.join(format!("{}.toml", name.strip_suffix(".toml").unwrap_or(&name)));
+    let refusal = |key: &str| {
+        (!KEYS.contains(&key))
+            .then(|| format!("it does not apply to a container, which takes {}", KEYS.join(", ")))
+    };
+    Policy::read_unless(&file, &refusal).map(Some)
+}
+
+/// All but its network, which the plan has already.
+pub fn apply(policy: &Policy, id: &str, plan: &mut Plan) -> Result<()> {
+    plan.limits = Limits { memory: policy.memory, cpus: policy.cpus, pids: policy.pids };
+    plan.watch.timeout = policy.timeout;
+    let exports = &mut plan.exports;
+    for (index, mount) in plan.kernel.mounts.iter().enumerate() {
+        let MountSource::Host(host) = &mount.source else { continue };
+        let (export, target) = (&mut exports.list[host.export.0 as usize], target_of(mount));
+        export.source = rules::resolved(&export.source);
+        exports.rules.0.extend(rules_for(policy, &export.source, target)?);
+        if index > 0 && export.writable && export.source.is_dir() && !policy.writable_git {
+            export.guards_git = true;
+            let repository = export.source.join(".git");
+            if repository.symlink_metadata().is_ok() {
+                exports.rules.0.extend(rules::for_repository(&export.source, &repository));
+                exports.own_repository.get_or_insert(repository);
+            }
+        }
+    }
+    if let Some(file) = &policy.file {
+        for path in file.ancestors().take(2) {
+            exports.rules.0.extend(rules::exactly(Effect::Protect, path, "the policies are kept there"));
+        }
+    }
+    exports.report_changes = true;
+    plan.audit = AuditPlan::new(policy, Some(id), None, exports)?;
+    Ok(())
+}
+
+/// Patterns start at the container's root, and at each volume's too.
+fn rules_for(policy: &Policy, source: &Path, target: &Path) -> Result<Vec<PathRule>> {
+    let (mut on_host, mut in_guest) = (Vec::new(), PathRules::default());
+    for (effect, key, globs) in
+        [(Effect::Hide, "hide", &policy.hide), (Effect::Protect, "protect", &policy.protect)]
+    {
+        for glob in globs {
+            ensure!(!glob.is_from_home, "{key}: {} does not apply to a container, which has no ~", glob.text);
+            let rule = |pattern| PathRule { effect, pattern, label: format!("--{key} {}", glob.text) };
+            in_guest.0.push(rule(glob.pattern.below("/".as_ref())));
+            let patterns = [Some(glob.pattern.clone()), past(glob, target)].into_iter().flatten();
+            on_host.extend(patterns.map(|pattern| rule(pattern.below(source))));
+        }
+    }
+    let position =
+        in_guest.locate(target, if source.is_dir() { FileKind::Directory } else { FileKind::Regular });
+    if let Some(rule) = position.hidden {
+        bail!("cannot mount {}, which is hidden: {}", target.display(), in_guest.0[rule].label);
+    }
+    let whole = |rule: usize| PathRule { pattern: Pattern::exactly(source), ..in_guest.0[rule].clone() };
+    on_host.extend(position.protected.map(whole));
+    Ok(on_host)
+}
+
+/// The rest of a pattern that spells out a mount point.
+fn past(glob: &Glob, target: &Path) -> Option<Pattern> {
+    let (sign, text) = glob.text.split_at(usize::from(glob.text.starts_with('!')));
+    let rest = text.trim_start_matches('/').strip_prefix(target.to_str()?.strip_prefix('/')?)?;
+    rest.starts_with('/').then(|| format!("{sign}{rest}").parse().ok())?
+}
