@@ -200,13 +200,17 @@ pub fn signal(pid: u32, signal: Signal) {
 
 impl Running {
     pub fn start(command: &mut Command) -> Self {
+        Self::start_within(TIME_LIMIT, command)
+    }
+
+    pub fn start_within(limit: Duration, command: &mut Command) -> Self {
         let mut child = command.spawn().unwrap();
         let process = pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).unwrap();
         let (alive, dropped) = mpsc::channel();
         let (group, pid) = (command.get_program() == "sh", child.id());
         std::thread::spawn(move || {
             // A host shell's commands would outlive it, and keep its output open.
-            if dropped.recv_timeout(TIME_LIMIT) == Err(mpsc::RecvTimeoutError::Timeout) && group {
+            if dropped.recv_timeout(limit) == Err(mpsc::RecvTimeoutError::Timeout) && group {
                 children_of(pid).into_iter().for_each(|child| signal(child, Signal::KILL));
             }
             pidfd_send_signal(process, Signal::KILL)

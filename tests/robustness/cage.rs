@@ -1,0 +1,116 @@
+//! A cgroup that keeps a test from harming the host, whatever cloison does.
+
+use crate::harness::*;
+use rustix::process::{Pid, Signal, kill_process};
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::chown;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+const ROOT: &str = "/sys/fs/cgroup";
+/// Version 2 allows processes only in leaves.
+const LEAF: &str = "leaf";
+
+pub struct Cage<'a> {
+    scene: &'a Scene,
+    /// One in each hierarchy.
+    directories: Vec<PathBuf>,
+}
+
+/// Where this process's cgroup for a controller may have a neighbour or a child with limits.
+fn parent_for(controller: &str) -> PathBuf {
+    let memberships = fs::read_to_string("/proc/self/cgroup").unwrap();
+    let own = |wanted: &str| {
+        let mut lines = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
+        lines.find(|(names, _)| names.split(',').any(|name| name == wanted)).map(|(_, path)| Path::new(path))
+    };
+    match own(controller) {
+        Some(path) => {
+            let mount = Path::new(ROOT).join(controller);
+            Some(mount.join(path)).filter(|own| own.exists()).unwrap_or(mount)
+        }
+        None => Path::new(ROOT).join(own("").and_then(Path::parent).unwrap_or(Path::new(""))),
+    }
+}
+
+/// A cgroup and those below it, the deepest first.
+fn tree(directory: &Path) -> Vec<PathBuf> {
+    let children = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
+    children.filter(|path| path.is_dir()).flat_map(|path| tree(&path)).chain([directory.into()]).collect()
+}
+
+impl<'a> Cage<'a> {
+    /// It is delegated to the scene's caller, so that `--memory` and `--pids` work inside it.
+    pub fn new(scene: &'a Scene, mebibytes: u64, tasks: u64) -> Self {
+        static MADE: AtomicU32 = AtomicU32::new(0);
+        let name = format!("cage-{}-{}", std::process::id(), MADE.fetch_add(1, Relaxed));
+        let mut cage = Self { scene, directories: Vec::new() };
+        let bytes = mebibytes << 20;
+        for (controller, settings) in [
+            ("memory", [("memory.limit_in_bytes", bytes), ("memory.max", bytes)]),
+            ("pids", [("pids.max", tasks); 2]),
+            ("cpu", [("cpu.shares", 512), ("cpu.weight", 50)]),
+        ] {
+            let directory = parent_for(controller).join(&name);
+            fs::create_dir_all(directory.join(LEAF)).expect("these tests need the right to make cgroups");
+            let (file, value) = settings.into_iter().find(|(file, _)| directory.join(file).exists()).unwrap();
+            fs::write(directory.join(file), value.to_string()).unwrap();
+            for file in ["", LEAF, "cgroup.procs", "cgroup.subtree_control", "leaf/cgroup.procs"] {
+                let _ = chown(directory.join(file), Some(scene.uid), Some(scene.gid));
+            }
+            cage.directories.push(directory);
+        }
+        cage.directories.dedup();
+        cage
+    }
+
+    /// Runs a host shell's script, in which `$CLOISON` is the command with its global options.
+    pub fn start_script(&self, script: &str, arguments: &[&str]) -> Running {
+        let Scene { binary, platform, outside, .. } = self.scene;
+        let cloison = format!("{} --platform {platform} --root {}/state", binary.display(), outside.display());
+        let mut shell = self.scene.host("sh");
+        shell.env("CLOISON", cloison).args(["-ec", &format!("read -r _; {script}"), "sh"]).args(arguments);
+        let limit = Duration::from_secs(if crate::is_long() { 3 * 3600 } else { 600 });
+        let mut running = Running::start_within(limit, &mut shell);
+        for directory in &self.directories {
+            fs::write(directory.join(LEAF).join("cgroup.procs"), running.child.id().to_string()).unwrap();
+        }
+        proceed(&mut running);
+        running
+    }
+
+    /// The child is the supervisor.
+    pub fn start(&self, arguments: &[&str]) -> Running {
+        self.start_script(r#"exec $CLOISON "$@""#, arguments)
+    }
+
+    /// Every process that lives in it.
+    pub fn processes(&self) -> Vec<u32> {
+        let lists = tree(&self.directories[0]).into_iter().map(|group| group.join("cgroup.procs"));
+        let lists: String = lists.filter_map(|list| fs::read_to_string(list).ok()).collect();
+        lists.lines().map(|pid| pid.parse().unwrap()).collect()
+    }
+
+    /// How many cgroups cloison has made in it, and not removed.
+    pub fn inner_cgroups(&self) -> usize {
+        self.directories.iter().map(|directory| tree(directory).len() - 2).sum()
+    }
+}
+
+/// Sends the line that a script or a guest waits for.
+pub fn proceed(running: &mut Running) {
+    running.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+}
+
+impl Drop for Cage<'_> {
+    fn drop(&mut self) {
+        eventually(|| {
+            for pid in self.processes().into_iter().filter_map(|pid| Pid::from_raw(pid as i32)) {
+                let _ = kill_process(pid, Signal::KILL);
+            }
+            self.directories.iter().flat_map(|it| tree(it)).all(|it| fs::remove_dir(&it).is_ok() || !it.exists())
+        });
+    }
+}

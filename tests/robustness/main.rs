@@ -1,0 +1,34 @@
+//! Hostile guests, exhaustion, faults and load. Each sandbox runs in a cgroup that the test makes, so these need root.
+//!
+//! `ENDURANCE=1` makes the runs long, and `SEED` changes their random choices.
+
+#[macro_use]
+#[allow(dead_code, reason = "the end-to-end tests use the rest")]
+#[path = "../e2e/harness.rs"]
+mod harness;
+
+mod cage;
+mod exhaustion;
+mod faults;
+mod footprint;
+mod hostile;
+mod load;
+
+use harness::Scene;
+use std::path::Path;
+
+fn is_long() -> bool {
+    std::env::var_os("ENDURANCE").is_some()
+}
+
+fn seed() -> u64 {
+    std::env::var("SEED").map_or(1, |seed| seed.parse().expect("SEED is a number"))
+}
+
+/// Builds a program of `guests/` in the workspace. It is static, so that it runs in any root.
+fn build_guest(scene: &Scene, name: &str) {
+    let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests");
+    let mut gcc = std::process::Command::new("gcc");
+    gcc.args(["-O1", "-static", "-I"]).arg(tests.join("guests")).arg("-o").arg(scene.path(name));
+    assert!(gcc.arg(tests.join(format!("robustness/guests/{name}.c"))).status().unwrap().success());
+}
