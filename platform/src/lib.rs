@@ -109,6 +109,7 @@ impl Platform {
             }
         };
         stub::title::locate(first.pid());
+        seccomp::slots::keep_file(shared_file);
         let nursery = nursery::Nursery::new(Thread::first_in_space(first), listener.is_some());
         Ok(Box::leak(Box::new(Self { backend, globals: image.globals, nursery, listener })))
     }

@@ -6,7 +6,7 @@ use crate::stub::layout::INTERRUPT_SIGNAL;
 use crate::{ptrace, seccomp};
 use hashbrown::HashMap;
 use parking_lot::{Mutex, RwLock};
-use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -50,6 +50,17 @@ pub struct Gone;
 impl From<Gone> for abi::errno::Errno {
     fn from(_: Gone) -> Self {
         abi::errno::ESRCH
+    }
+}
+
+/// Says why a process is about to be killed. Guests choose how often that is, so there is an end to it.
+pub fn denounce(offence: std::fmt::Arguments<'_>) {
+    const MAX_LINES: u64 = 100;
+    static LINES: AtomicU64 = AtomicU64::new(0);
+    match LINES.fetch_add(1, Relaxed) {
+        ..MAX_LINES => log::warn!("killing a guest process: {offence}"),
+        MAX_LINES => log::warn!("killing a guest process: from now on, without a message"),
+        _ => {}
     }
 }
 
@@ -112,7 +123,7 @@ impl HostProcess {
 
     /// Kills a process that broke the protocol, and waits for its end.
     pub async fn condemn(&self, offence: &str) -> Gone {
-        log::warn!("killing a guest process: {offence}");
+        denounce(format_args!("{offence}"));
         self.kill();
         let _ = self.wait_for(|| None::<()>).await;
         Gone
@@ -182,7 +193,7 @@ impl HostProcess {
                 life.deadline = life.deadline.take().map(|_| process.watch_for_defiance(Some(first_seen)));
             } else if life.deadline.take().is_some() {
                 drop(life);
-                log::warn!("killing a guest process: it ignores interrupts");
+                denounce(format_args!("it ignores interrupts"));
                 process.kill();
             }
         })

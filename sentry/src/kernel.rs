@@ -62,6 +62,7 @@ impl Kernel {
             unix_sockets: Default::default(),
             terminals: Default::default(),
         }));
+        kernel.fit_to_memory();
         fs::mount_all(&Task::for_kernel(kernel)).map_err(BootError)?;
         Ok(kernel)
     }
@@ -69,7 +70,14 @@ impl Kernel {
     pub fn allow(&self, allowance: Allowance) {
         *self.allowance.lock() = allowance;
         self.tasks.lock().limit = allowance.tasks;
-        self.budget.set_limit(self.memory_bytes() / 2);
+        self.fit_to_memory();
+    }
+
+    fn fit_to_memory(&self) {
+        let bytes = self.memory_bytes();
+        self.budget.set_limit(bytes / 2);
+        crate::signal::fit_to_memory(bytes);
+        crate::time::fit_to_memory(bytes);
     }
 
     /// The memory that the sandbox may use.

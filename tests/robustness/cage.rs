@@ -69,7 +69,8 @@ impl<'a> Cage<'a> {
     /// Runs a host shell's script, in which `$CLOISON` is the command with its global options.
     pub fn start_script(&self, script: &str, arguments: &[&str]) -> Running {
         let Scene { binary, platform, outside, .. } = self.scene;
-        let cloison = format!("{} --platform {platform} --root {}/state", binary.display(), outside.display());
+        let cloison =
+            format!("{} --platform {platform} --root {}/state", binary.display(), outside.display());
         let mut shell = self.scene.host("sh");
         shell.env("CLOISON", cloison).args(["-ec", &format!("read -r _; {script}"), "sh"]).args(arguments);
         let limit = Duration::from_secs(if crate::is_long() { 3 * 3600 } else { 600 });
@@ -110,7 +111,10 @@ impl Drop for Cage<'_> {
             for pid in self.processes().into_iter().filter_map(|pid| Pid::from_raw(pid as i32)) {
                 let _ = kill_process(pid, Signal::KILL);
             }
-            self.directories.iter().flat_map(|it| tree(it)).all(|it| fs::remove_dir(&it).is_ok() || !it.exists())
+            self.directories
+                .iter()
+                .flat_map(|it| tree(it))
+                .all(|it| fs::remove_dir(&it).is_ok() || !it.exists())
         });
     }
 }

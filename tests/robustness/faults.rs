@@ -3,7 +3,6 @@
 use crate::cage::{Cage, proceed};
 use crate::harness::*;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
-use serde_json::json;
 use std::time::Duration;
 
 const RECORD_SIZE: usize = 5000;
@@ -53,18 +52,6 @@ fn strike(supervisor: u32, victim: Victim, dice: &mut Dice) -> bool {
     held.is_some_and(|process| is_ours && pidfd_send_signal(process, Signal::KILL).is_ok())
 }
 
-fn write_bundle(scene: &Scene) {
-    scene.make_directory("root");
-    let config = json!({
-        "ociVersion": "1.0.2",
-        "root": {"path": "root", "readonly": true},
-        "process": {"args": ["/data/journal"], "cwd": "/data", "user": {"uid": 0, "gid": 0}},
-        "mounts": [{"destination": "/data", "type": "bind", "source": "."}],
-        "linux": {"resources": {"pids": {"limit": 100}}},
-    });
-    scene.write("config.json", config.to_string());
-}
-
 /// The guest prints the number of each record once `fsync` has acknowledged it.
 #[track_caller]
 fn assert_whole(journal: &[u8], acknowledged: usize) {
@@ -88,7 +75,10 @@ fn kill_once(scene: &Scene, cage: &Cage<'_>, victim: Victim, dice: &mut Dice) {
     // The guest stops when its input ends. It must be made to only if it has lost nothing that it needs.
     let _input = sandbox.child.stdin.take().filter(|_| victim != Victim::Stub);
     let outcome = sandbox.finish();
-    let context = format!("{victim:?}, container: {is_container}, up: {is_up}, {:?}", (outcome.status, &outcome.stderr));
+    let context = format!(
+        "{victim:?}, container: {is_container}, up: {is_up}, {:?}",
+        (outcome.status, &outcome.stderr)
+    );
     let names = |cause: &str| outcome.status == Some(125) && outcome.stderr.contains(cause);
     let is_explained = match victim {
         Victim::Supervisor => outcome.status.is_none(),
@@ -103,7 +93,8 @@ fn kill_once(scene: &Scene, cage: &Cage<'_>, victim: Victim, dice: &mut Dice) {
     let acknowledged = outcome.stdout.lines().count() + usize::from(is_up);
     assert_whole(&std::fs::read(scene.path("records")).unwrap(), acknowledged);
 
-    let clear: &[_] = if is_container { &["delete", "--force", "one"] } else { &["do", "--pids", "9", "true"] };
+    let clear: &[_] =
+        if is_container { &["delete", "--force", "one"] } else { &["do", "--pids", "9", "true"] };
     cage.start(clear).finish().output();
     let states = std::fs::read_dir(scene.outside.join("state")).map_or(0, Iterator::count);
     assert_eq!((states, cage.inner_cgroups()), (0, 0), "{context}");
@@ -112,7 +103,7 @@ fn kill_once(scene: &Scene, cage: &Cage<'_>, victim: Victim, dice: &mut Dice) {
 test!(a_killed_process_fails_closed, |scene| {
     use Victim::*;
     crate::build_guest(scene, "journal");
-    write_bundle(scene);
+    crate::write_bundle(scene, &["/data/journal"], Some(100));
     let (cage, mut dice) = (Cage::new(scene, 512, 500), Dice(crate::seed() + u64::from(scene.uid)));
     // For each of two callers on each of two back ends.
     let kills = if crate::is_long() { 125 } else { 10 };
@@ -149,6 +140,11 @@ test!(output_that_cannot_be_written_is_the_guests_error, |scene| {
     let mut shell = cage.start_script(script, &[]);
     proceed(&mut shell);
     let outcome = shell.finish();
-    assert_eq!((outcome.status, outcome.stderr.as_str()), (Some(0), "pipe 141\n1\n"), "{}", scene.read("said"));
+    assert_eq!(
+        (outcome.status, outcome.stderr.as_str()),
+        (Some(0), "pipe 141\n1\n"),
+        "{}",
+        scene.read("said")
+    );
     eventually(|| cage.processes().is_empty());
 });

@@ -14,7 +14,8 @@ test!(wild_calls_harm_only_their_maker, |scene| {
     let mut sandbox = cage.start_script(r#"exec $CLOISON do --network none ./hostile "$@" 2>&1"#, &arguments);
     let mut first = None;
     for _ in 0..5 {
-        let report = std::iter::repeat_with(|| sandbox.line()).find(|line| !is_expected_warning(line)).unwrap();
+        let report =
+            std::iter::repeat_with(|| sandbox.line()).find(|line| !is_expected_warning(line)).unwrap();
         assert!(report.ends_with(" rounds"), "{report}\n{:?}", sandbox.finish());
         let footprint = Footprint::of(&sandbox);
         println!("{}: {report}; {footprint:?}", scene.platform);

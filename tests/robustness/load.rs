@@ -20,7 +20,8 @@ fn stress(scene: &Scene) {
     let sizes = "--vm-bytes 64m --mmap-bytes 16m --mremap-bytes 16m --hdd-bytes 16m --fallocate-bytes 16m --seek-size 16m";
     let mut failures = Vec::new();
     for name in STRESSORS.iter().flat_map(|kind| kind.split(' ')) {
-        let script = format!("exec $CLOISON do --pids 1000 stress-ng --{name} 2 --verify --timeout 1 {sizes} 2>&1");
+        let script =
+            format!("exec $CLOISON do --pids 1000 stress-ng --{name} 2 --verify --timeout 1 {sizes} 2>&1");
         let Outcome { status, stdout, .. } = cage.start_script(&script, &[]).finish();
         if stdout.contains("skipp") {
             println!("{}: {name} skipped itself:\n{stdout}", scene.platform);
@@ -69,7 +70,9 @@ fn build_in_a_loop(scene: &Scene) {
     scene.write("project/Makefile", MAKEFILE);
     scene.write("project/main.c", "#include <stdio.h>\nint sum;\nint main(void) { printf(\"%d\", sum); }");
     for part in 1..=5 {
-        let code = format!("extern int sum; __attribute__((constructor)) static void add(void) {{ sum += {part}; }}");
+        let code = format!(
+            "extern int sum; __attribute__((constructor)) static void add(void) {{ sum += {part}; }}"
+        );
         scene.write(&format!("project/part{part}.c"), format!("#include <stdlib.h>\n{code}"));
     }
     let cage = Cage::new(scene, 1024, 500);

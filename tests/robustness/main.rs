@@ -32,3 +32,20 @@ fn build_guest(scene: &Scene, name: &str) {
     gcc.args(["-O1", "-static", "-I"]).arg(tests.join("guests")).arg("-o").arg(scene.path(name));
     assert!(gcc.arg(tests.join(format!("robustness/guests/{name}.c"))).status().unwrap().success());
 }
+
+/// Makes the workspace a bundle with an empty root, in which it is itself /data.
+fn write_bundle(scene: &Scene, arguments: &[&str], task_limit: Option<u64>) {
+    if !scene.path("root").exists() {
+        scene.make_directory("root");
+    }
+    let mut config = serde_json::json!({
+        "ociVersion": "1.0.2",
+        "root": {"path": "root", "readonly": true},
+        "process": {"args": arguments, "cwd": "/data", "user": {"uid": 0, "gid": 0}},
+        "mounts": [{"destination": "/data", "type": "bind", "source": "."}],
+    });
+    if let Some(limit) = task_limit {
+        config["linux"] = serde_json::json!({"resources": {"pids": {"limit": limit}}});
+    }
+    scene.write("config.json", config.to_string());
+}

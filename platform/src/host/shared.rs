@@ -72,6 +72,15 @@ impl SharedMemory {
         let _ = unsafe { rustix::mm::madvise(start, size, rustix::mm::Advice::LinuxRemove) };
     }
 
+    /// Makes whole pages show another part of the file, which must reach that far.
+    pub fn redirect(&self, offset: usize, size: usize, file: impl AsFd, file_offset: u64) -> SysResult<()> {
+        let start = self.0[offset..offset + size].as_ptr().cast_mut().cast();
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the pages are ours and are replaced in one step, and anybody could have changed their contents.
+        unsafe { rustix::mm::mmap(start, size, access, flags, file, file_offset) }?;
+        Ok(())
+    }
+
     pub fn bytes(&self) -> &[AtomicU8] {
         self.0
     }

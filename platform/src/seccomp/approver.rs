@@ -62,6 +62,9 @@ impl Expected {
             (self.approved, self.repeats) = (self.approved + 1, 0);
         } else if self.repeats < max_repeats && matches(self.approved.checked_sub(1)?) {
             self.repeats += 1;
+            if is_clone {
+                super::slots::suspect_stranger();
+            }
         } else {
             return None;
         }
@@ -133,7 +136,7 @@ pub fn serve(listener: &Listener) -> ! {
             None => {
                 if caller.is_some() {
                     let name = abi::sysno::name(call.number).unwrap_or("call");
-                    log::warn!("killing a guest process: it tried a host {name} that was not ordered");
+                    crate::process::denounce(format_args!("it tried a host {name} that was not ordered"));
                 }
                 process::kill(call.pid, libc::SIGKILL);
             }

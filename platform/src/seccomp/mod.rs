@@ -39,7 +39,7 @@ pub struct Link {
 struct Birth {
     _cookie: Cookie,
     /// The slots that it has inherited.
-    parent_bench: Arc<Bench>,
+    _parent_bench: Arc<Bench>,
 }
 
 /// What we know of the stub's state.
@@ -138,9 +138,12 @@ impl Link {
     }
 
     /// For a process that is given up. If it is a clone's child that never said who it is, it cannot be
-    /// killed and may live on, so the slots that it inherited must never pass to anyone else.
+    /// killed and may live on.
     pub fn give_up_unknown(&self) {
-        std::mem::forget(self.birth.lock().take().map(|birth| birth.parent_bench));
+        let birth = self.birth.lock().take();
+        if birth.is_some() {
+            slots::suspect_stranger();
+        }
     }
 
     /// Waits for a new process to report.
@@ -405,7 +408,7 @@ impl Link {
         let sweep =
             if !share_memory && self.seat.bench.has_several() { layout::SLOTS_END - inherited } else { 0 };
         let (address, offset, fd) =
-            (link.seat.address(), link.seat.file_offset() as u64, cookie.hidden_in(layout::LINK_FD));
+            (link.seat.address(), link.seat.file_offset(), cookie.hidden_in(layout::LINK_FD));
         let (protection, flags) = (stub::SLOT_PROTECTION as u64, stub::SLOT_FLAGS as u64);
         let first_calls = [
             Order::new(sysno::munmap, [inherited, sweep, 0, 0, fd, 0]),
@@ -417,17 +420,22 @@ impl Link {
         self.slot().birth.iter().zip(birth).for_each(|(place, word)| place.store(word, Relaxed));
         cookie.assign(&child, 0);
 
-        let claimed_pid = self
-            .execute(process, &[Order::clone_process(share_memory)])
-            .await
-            .inspect_err(|_| child.kill())? as i32;
+        let claimed_pid = self.execute(process, &[Order::clone_process(share_memory)]).await.inspect_err(|_| {
+            // That the clone failed is only the guest's word.
+            slots::suspect_stranger();
+            child.kill();
+        })? as i32;
         if child.pid() == 0 {
             cookie.assign(&child, claimed_pid);
             if !process::kill(claimed_pid, 0) {
                 child.kill();
             }
         }
-        *link.birth.lock() = Some(Birth { _cookie: cookie, parent_bench: self.seat.bench.clone() });
+        *link.birth.lock() = Some(Birth { _cookie: cookie, _parent_bench: self.seat.bench.clone() });
+        // It may have been given up before there was a birth to find.
+        if child.death().is_some() {
+            link.give_up_unknown();
+        }
         Ok(child)
     }
 

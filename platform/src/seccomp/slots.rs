@@ -1,6 +1,8 @@
 //! The slots in the shared file, and which address space has which.
 //!
-//! A slot passes to another address space only when every process that could map it has been reaped.
+//! A slot passes to another address space only when every process that could map it has been reaped. A guest
+//! that lies about a clone can make a *stranger*: a process with its slots, which we cannot name or reap. Once there
+//! may be one, a slot moves to pages of the file that were never used, each time that it is freed.
 
 use crate::host::SharedMemory;
 use crate::process::HostProcess;
@@ -9,16 +11,37 @@ use abi::errno::*;
 use parking_lot::{Mutex, RwLock};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock, Weak};
 
 pub const FILE_SIZE: usize = DOORBELLS_SIZE + MAX_SLOTS * SLOT_SIZE;
 /// The memory of free slots is given back to the host, but for the lowest few.
 const WARM_SLOTS: usize = 32;
 
 /// Slots by number, the lowest first: those share a cache line with a doorbell's summary.
-static FREE: Mutex<(BinaryHeap<Reverse<usize>>, usize)> = Mutex::new((BinaryHeap::new(), 0));
+static FREE: Mutex<(BinaryHeap<Reverse<Place>>, usize)> = Mutex::new((BinaryHeap::new(), 0));
 static HOLDERS: RwLock<Vec<Weak<HostProcess>>> = RwLock::new(Vec::new());
+
+static FILE: OnceLock<OwnedFd> = OnceLock::new();
+static FILE_END: Mutex<u64> = Mutex::new(FILE_SIZE as u64);
+static MAY_HAVE_STRANGER: AtomicBool = AtomicBool::new(false);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Place {
+    number: usize,
+    file_offset: u64,
+}
+
+pub fn keep_file(file: OwnedFd) {
+    FILE.get_or_init(|| file);
+}
+
+/// To be called before the slots that the stranger would have inherited are freed.
+pub fn suspect_stranger() {
+    MAY_HAVE_STRANGER.store(true, SeqCst);
+}
 
 pub fn rang(number: usize) {
     let holder = HOLDERS.read().get(number).and_then(Weak::upgrade);
@@ -36,7 +59,7 @@ pub struct Bench {
 #[derive(Default)]
 struct Places {
     /// The slot at each position from `SLOTS` on.
-    numbers: Vec<usize>,
+    slots: Vec<Place>,
     vacant: Vec<usize>,
 }
 
@@ -45,7 +68,7 @@ pub struct Seat {
     pub bench: Arc<Bench>,
     pub slot: &'static Slot,
     position: usize,
-    number: usize,
+    place: Place,
 }
 
 impl Bench {
@@ -54,20 +77,20 @@ impl Bench {
     }
 
     pub fn has_several(&self) -> bool {
-        self.places.lock().numbers.len() > 1
+        self.places.lock().slots.len() > 1
     }
 
     pub fn take_seat(self: &Arc<Self>) -> SysResult<Seat> {
         let mut places = self.places.lock();
-        let position = places.vacant.pop().unwrap_or(places.numbers.len());
-        if position == places.numbers.len() {
-            places.numbers.push(allocate()?);
+        let position = places.vacant.pop().unwrap_or(places.slots.len());
+        if position == places.slots.len() {
+            places.slots.push(allocate()?);
         }
-        let number = places.numbers[position];
+        let place @ Place { number, .. } = places.slots[position];
         let seat =
-            Seat { bench: self.clone(), slot: self.memory.view(file_offset(number)), position, number };
+            Seat { bench: self.clone(), slot: self.memory.view(view_offset(number)), position, place };
         // The last holder's data is not for the next to see.
-        self.memory.write(seat.file_offset(), &[0; SLOT_SIZE]);
+        self.memory.write(view_offset(number), &[0; SLOT_SIZE]);
         seat.slot.number.store(number as u32, Relaxed);
         seat.slot.address.store(seat.address(), Relaxed);
         seat.slot.entry.store(crate::stub::address::entry(), Relaxed);
@@ -75,26 +98,45 @@ impl Bench {
     }
 }
 
-fn file_offset(number: usize) -> usize {
+/// Where we see a slot, and where it first lies in the file.
+fn view_offset(number: usize) -> usize {
     DOORBELLS_SIZE + number * SLOT_SIZE
 }
 
-fn allocate() -> SysResult<usize> {
+fn allocate() -> SysResult<Place> {
     let (free, ever_used) = &mut *FREE.lock();
     match free.pop() {
-        Some(Reverse(number)) => Ok(number),
+        Some(Reverse(place)) => Ok(place),
         None if *ever_used == MAX_SLOTS => Err(EAGAIN),
-        None => Ok(std::mem::replace(ever_used, *ever_used + 1)),
+        None => {
+            let number = std::mem::replace(ever_used, *ever_used + 1);
+            Ok(Place { number, file_offset: view_offset(number) as u64 })
+        }
+    }
+}
+
+impl Place {
+    fn moved(self, memory: &SharedMemory) -> SysResult<Self> {
+        let (file, mut end) = (FILE.get().ok_or(EBADF)?, FILE_END.lock());
+        let file_offset = *end;
+        rustix::fs::ftruncate(file, file_offset + SLOT_SIZE as u64)?;
+        *end += SLOT_SIZE as u64;
+        memory.redirect(view_offset(self.number), SLOT_SIZE, file, file_offset)?;
+        Ok(Self { file_offset, ..self })
     }
 }
 
 impl Drop for Bench {
     fn drop(&mut self) {
-        for &number in &self.places.get_mut().numbers {
-            if number >= WARM_SLOTS {
-                self.memory.discard(file_offset(number), SLOT_SIZE);
+        let must_move = MAY_HAVE_STRANGER.load(SeqCst);
+        for &place in &self.places.get_mut().slots {
+            if must_move || place.number >= WARM_SLOTS {
+                self.memory.discard(view_offset(place.number), SLOT_SIZE);
             }
-            FREE.lock().0.push(Reverse(number));
+            // One that cannot move is never used again.
+            if let Ok(place) = if must_move { place.moved(self.memory) } else { Ok(place) } {
+                FREE.lock().0.push(Reverse(place));
+            }
         }
     }
 }
@@ -105,22 +147,46 @@ impl Seat {
         SLOTS + (self.position * SLOT_SIZE) as u64
     }
 
-    pub fn file_offset(&self) -> usize {
-        file_offset(self.number)
+    pub fn file_offset(&self) -> u64 {
+        self.place.file_offset
     }
 
     /// Has this slot's rings wake `process`.
     pub fn assign(&self, process: &Arc<HostProcess>) {
         let mut holders = HOLDERS.write();
-        if holders.len() <= self.number {
-            holders.resize(self.number + 1, Weak::new());
+        if holders.len() <= self.place.number {
+            holders.resize(self.place.number + 1, Weak::new());
         }
-        holders[self.number] = Arc::downgrade(process);
+        holders[self.place.number] = Arc::downgrade(process);
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
         self.bench.places.lock().vacant.push(self.position);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stranger_does_not_see_the_next_holder_of_its_slot() {
+        let file = crate::host::memfd(c"slots", FILE_SIZE as u64, false).unwrap();
+        let [ours, strangers] = [(); 2].map(|()| SharedMemory::map(&file, FILE_SIZE).unwrap().leak());
+        keep_file(file);
+        let first = Bench::new(ours).take_seat().unwrap();
+        let (place, inherited) = (first.place, strangers.view::<Slot>(first.file_offset() as usize));
+        suspect_stranger();
+        drop(first);
+
+        let next = Bench::new(ours).take_seat().unwrap();
+        next.slot.result.store(7, Relaxed);
+        assert_eq!((next.place.number, inherited.result.load(Relaxed)), (place.number, 0));
+        let mut result = [0; 8];
+        let offset = next.file_offset() + std::mem::offset_of!(Slot, result) as u64;
+        rustix::io::pread(FILE.get().unwrap(), &mut result, offset).unwrap();
+        assert_eq!(u64::from_ne_bytes(result), 7);
     }
 }

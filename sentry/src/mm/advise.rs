@@ -1,7 +1,7 @@
 //! Advice about pages, locking them, and writing them back.
 
 use super::space::State;
-use super::{Area, MAX_AREAS, Memory, Traits};
+use super::{Area, Memory, Traits};
 use crate::prelude::*;
 use crate::vfs::Io;
 use abi::raw::general as raw;
@@ -83,7 +83,7 @@ impl Memory {
         }
         match effect {
             Effect::Hint => {}
-            Effect::Mark(..) if self.state.read().map.count() > MAX_AREAS => return Err(EAGAIN),
+            Effect::Mark(..) if self.state.read().is_full(task) => return Err(EAGAIN),
             Effect::Host(_) if areas.is_empty() => {}
             Effect::Host(advice) => {
                 task.execute(&[Order::advise(range.start..range.end.min(GUEST_TOP), advice)]).await?
@@ -125,7 +125,7 @@ impl Memory {
         let is_new = |(_, area): &(_, &Area)| !area.traits.contains(Traits::LOCKED);
         let more =
             state.map.within(range.clone()).filter(is_new).map(|(part, _)| part.end - part.start).sum();
-        if locked && !state.may_lock(task, more) || state.map.count() > MAX_AREAS {
+        if locked && !state.may_lock(task, more) || state.is_full(task) {
             return Err(ENOMEM);
         }
         let end = state.map.mapped_until(range.clone());

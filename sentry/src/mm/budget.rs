@@ -98,6 +98,33 @@ impl Drop for Charge {
     }
 }
 
+/// A charge for a number of like things, of which the first `FREE` count as part of their owner.
+#[derive(Default)]
+pub struct Quota<const FREE: usize, const COST: u64>(Option<Charge>);
+
+impl<const FREE: usize, const COST: u64> Quota<FREE, COST> {
+    /// Charges for `count` of them. False, with nothing changed, if there is no room.
+    #[must_use]
+    pub fn cover(&mut self, budget: &Arc<Budget>, count: usize) -> bool {
+        if count <= FREE {
+            self.0 = None;
+            return true;
+        }
+        self.0.get_or_insert_with(|| budget.open()).resize(Self::cost(count))
+    }
+
+    /// Gives back what is charged for more than `count`.
+    pub fn shrink(&mut self, count: usize) {
+        if let Some(charge) = &mut self.0 {
+            let _ = charge.resize(charge.bytes.min(Self::cost(count)));
+        }
+    }
+
+    fn cost(count: usize) -> u64 {
+        (count.saturating_sub(FREE) as u64).saturating_mul(COST)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,7 +1,7 @@
 //! Adding, removing and protecting mappings.
 
 use super::patching::Patchable;
-use super::space::State;
+use super::space::{FREE_AREAS, State};
 use super::{Area, Backing, LOWEST_ADDRESS, MappedFile, Memory, Traits};
 use crate::prelude::*;
 use crate::vfs::File;
@@ -117,7 +117,7 @@ impl State {
             && is_data(area)
             && self.size_of(is_data).saturating_add(growth) > data_limit;
         let too_large = self.map.size().saturating_add(growth) > task.limit(Resource::AddressSpace).soft;
-        if too_much_data || too_large || self.map.count() > MAX_AREAS {
+        if too_much_data || too_large || self.is_full(task) {
             return Err(ENOMEM);
         }
         if area.traits.contains(Traits::LOCKED) && !self.may_lock(task, growth) {
@@ -127,11 +127,16 @@ impl State {
         }
     }
 
+    /// Whether there may be no more areas. It charges for those that there are.
+    pub(super) fn is_full(&self, task: &Task) -> bool {
+        self.map.count() > MAX_AREAS || !self.quota.lock().cover(&task.kernel.budget, self.map.count())
+    }
+
     /// `ENOMEM` if there is no room for the area that a change to `range` would split off.
-    fn check_split(&self, range: &Range<u64>) -> SysResult<()> {
+    fn check_split(&self, task: &Task, range: &Range<u64>) -> SysResult<()> {
         let surrounds = |(area, _): (Range<u64>, _)| area.start < range.start && range.end < area.end;
-        let is_full = self.map.count() > MAX_AREAS;
-        if is_full && self.map.find(range.start).is_some_and(surrounds) { Err(ENOMEM) } else { Ok(()) }
+        let splits = self.is_full(task) && self.map.find(range.start).is_some_and(surrounds);
+        if splits { Err(ENOMEM) } else { Ok(()) }
     }
 
     pub(super) fn size_of(&self, counts: impl Fn(&Area) -> bool) -> u64 {
@@ -167,6 +172,9 @@ impl Memory {
                 area.traits |= Traits::LOCKED;
             }
             state.check_growth(task, size - replaced, &area)?;
+            if let Some(mapped) = area.file.as_ref().filter(|_| state.map.count() > FREE_AREAS) {
+                mapped.file.charge(task)?;
+            }
             start..start + size
         };
         if let Some(file) = &mut area.file {
@@ -207,12 +215,14 @@ impl Memory {
         self.unpatch(task, &range, true).await?;
         let is_mapped = {
             let state = self.state.read();
-            state.check_split(&range)?;
+            state.check_split(task, &range)?;
             state.map.within(range.clone()).next().is_some()
         };
         if is_mapped {
             self.order_last(task, &[Order::unmap(range.clone())], range.clone(), old_break).await?;
-            self.state.write().map.remove(range);
+            let State { map, quota, .. } = &mut *self.state.write();
+            map.remove(range);
+            quota.get_mut().shrink(map.count());
         }
         Ok(())
     }
@@ -223,7 +233,8 @@ impl Memory {
         let _changing = self.changing.lock().await;
         self.unpatch(task, &range, false).await?;
         let (outcome, needed) = {
-            let map = &self.state.read().map;
+            let state = self.state.read();
+            let map = &state.map;
             if wanted.intersects(Protection::GROWSDOWN | Protection::GROWSUP) {
                 let (stack, area) = map.find(range.start).ok_or(ENOMEM)?;
                 if wanted.contains(Protection::GROWSUP) || !area.traits.contains(Traits::GROWS_DOWN) {
@@ -239,7 +250,12 @@ impl Memory {
             {
                 (range.end, outcome) = (part.start, Err(EACCES));
             }
-            (outcome, map.within(range.clone()).any(|(_, area)| area.protection != protection))
+            let needed = map.within(range.clone()).any(|(_, area)| area.protection != protection);
+            let cuts = |edge| map.find(edge).is_some_and(|(area, _)| area.start < edge);
+            if needed && state.is_full(task) && (cuts(range.start) || cuts(range.end)) {
+                return Err(ENOMEM);
+            }
+            (outcome, needed)
         };
         if needed {
             self.order_last(task, &[Order::protect(range.clone(), protection)], range.clone(), None).await?;

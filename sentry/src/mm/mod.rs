@@ -21,7 +21,7 @@ mod space;
 mod text;
 
 pub use area::{Area, MappedFile, Traits};
-pub use budget::{Budget, Charge};
+pub use budget::{Budget, Charge, Quota};
 pub use data::{Sink, Source, UserBuffer, with_scratch};
 pub use map::LOWEST_ADDRESS;
 pub use mapping::{MAX_AREAS, MapRequest, page_range};

@@ -24,13 +24,13 @@ impl Traits {
 
 impl Memory {
     /// `ENOMEM`, with nothing changed, unless all of `range` is mapped.
-    pub async fn mark(&self, range: Range<u64>, change: impl Fn(&mut Traits)) -> SysResult<()> {
+    pub async fn mark(&self, task: &Task, range: Range<u64>, change: impl Fn(&mut Traits)) -> SysResult<()> {
         let _changing = self.changing.lock().await;
-        let map = &mut self.state.write().map;
-        if map.mapped_until(range.clone()) != range.end || map.count() > super::MAX_AREAS {
+        let mut state = self.state.write();
+        if state.map.mapped_until(range.clone()) != range.end || state.is_full(task) {
             return Err(ENOMEM);
         }
-        map.change(range, |area| change(&mut area.traits));
+        state.map.change(range, |area| change(&mut area.traits));
         Ok(())
     }
 }

@@ -21,9 +21,13 @@ pub struct Memory {
     pub executable: Arc<File>,
 }
 
-#[derive(Clone)]
+/// This many areas, and the files that they hold open, count as part of their process.
+pub(super) const FREE_AREAS: usize = 256;
+type AreaQuota = super::Quota<FREE_AREAS, 256>;
+
 pub(super) struct State {
     pub map: Map,
+    pub quota: Mutex<AreaQuota>,
     pub landmarks: Landmarks,
     /// `mlockall(MCL_FUTURE)`
     pub locks_new_areas: bool,
@@ -80,6 +84,7 @@ impl Plan {
         Ok(Memory::new(
             State {
                 map: self.map,
+                quota: Mutex::default(),
                 landmarks: self.landmarks,
                 locks_new_areas: false,
                 patches: self.patches,
@@ -103,10 +108,19 @@ impl Memory {
     }
 
     /// A copy, and a thread in it. The thread must call `finish_fork` before it runs guest code.
-    pub async fn fork(&self, thread: &Thread) -> SysResult<(Arc<Self>, Thread)> {
+    pub async fn fork(&self, kernel: &Kernel, thread: &Thread) -> SysResult<(Arc<Self>, Thread)> {
         let _changing = self.changing.lock().await;
+        let mut quota = AreaQuota::default();
+        if !quota.cover(&kernel.budget, self.state.read().map.count()) {
+            return Err(ENOMEM);
+        }
         let child = thread.fork().await?;
-        let state = State { locks_new_areas: false, ..self.state.read().clone() };
+        let state = {
+            let State { map, landmarks, patches, undo, .. } = &*self.state.read();
+            let (map, landmarks, patches, undo) =
+                (map.clone(), landmarks.clone(), patches.clone(), undo.clone());
+            State { map, quota: quota.into(), landmarks, locks_new_areas: false, patches, undo }
+        };
         let copy = Self::new(state, self.executable.clone(), self.dumpable.load(Relaxed));
         copy.barriers.store(self.barriers.load(Relaxed), Relaxed);
         Ok((copy, child))

@@ -13,6 +13,6 @@ mod thread;
 pub use actions::Actions;
 pub use deliver::{Interrupted, attend};
 pub use frame::return_from_handler;
-pub use pending::{FROM_TIMER, Pending};
+pub use pending::{FROM_TIMER, Pending, fit_to_memory};
 pub use signalfd::SignalFd;
 pub use thread::ThreadSignals;

@@ -8,7 +8,14 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 /// How many signals are queued in the whole sandbox.
 static QUEUED: AtomicU64 = AtomicU64::new(0);
 /// It holds whatever `RLIMIT_SIGPENDING` is raised to.
-const MAX_QUEUED: u64 = 128_000;
+static MAX_QUEUED: AtomicU64 = AtomicU64::new(0);
+/// A queue keeps room for this many once it has drained.
+const KEPT_ROOM: usize = 16;
+
+/// As in Linux, less memory allows fewer signals.
+pub fn fit_to_memory(bytes: u64) {
+    MAX_QUEUED.store((bytes >> 12).min(128_000), Relaxed);
+}
 
 /// Marks the signal of a real timer, in a field that no guest can set. Anyone can claim `SI_TIMER`.
 pub const FROM_TIMER: i32 = 1;
@@ -47,7 +54,8 @@ impl Pending {
         if self.set.contains(signal) && !signal.is_realtime() && !from_timer {
             return Ok(());
         }
-        if signal.is_realtime() && !from_timer && QUEUED.load(Relaxed) >= limit.min(MAX_QUEUED) {
+        if signal.is_realtime() && !from_timer && QUEUED.load(Relaxed) >= limit.min(MAX_QUEUED.load(Relaxed))
+        {
             if info.code != code::USER {
                 return Err(EAGAIN);
             }
@@ -84,7 +92,14 @@ impl Pending {
         if !self.queue.range(position..).any(is_it) {
             self.set = self.set - signal;
         }
+        self.trim();
         Some(taken.0)
+    }
+
+    fn trim(&mut self) {
+        if self.queue.capacity() > KEPT_ROOM.max(4 * self.queue.len()) {
+            self.queue.shrink_to(KEPT_ROOM.max(2 * self.queue.len()));
+        }
     }
 
     pub(super) fn discard(&mut self, signals: SignalSet) {
@@ -95,6 +110,7 @@ impl Pending {
 
     pub(super) fn discard_if(&mut self, unwanted: impl Fn(&SigInfo) -> bool) {
         self.queue.retain(|queued| !unwanted(&queued.0));
+        self.trim();
         self.set = self
             .queue
             .iter()

@@ -39,6 +39,12 @@ impl Patience {
     }
 }
 
+/// For a list of interests, which is kept while the call waits, with a place on each file's queue.
+pub fn charge(task: &Task, count: usize) -> SysResult<impl Sized + use<>> {
+    let mut quota = crate::mm::Quota::<256, 128>::default();
+    if quota.cover(&task.kernel.budget, count) { Ok(quota) } else { Err(ENOMEM) }
+}
+
 /// Fills in `found`, waiting until that is not empty for one of them. A signal gives `ERESTARTNOHAND`.
 pub async fn poll(task: &Task, interests: &mut [Interest], patience: Patience) -> SysResult<()> {
     let files = task.files();

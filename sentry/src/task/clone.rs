@@ -93,7 +93,7 @@ impl Task {
         let id = match is_init {
             true if registry.tasks.contains_key(&1) => return Err(EEXIST),
             true => (1, Lease::default()),
-            false => registry.allocate_pid(PidNamespace::first())?,
+            false => registry.allocate_pid(kernel, PidNamespace::first())?,
         };
         let task = Arc::new(Self::new(kernel, Process::alone(id.0, limits), id, resources));
         registry.add(&task)?;
@@ -109,11 +109,13 @@ impl Task {
         let Membership { credentials, fs, namespaces } = membership;
         let pids = namespaces.pids_for_children.clone();
         let (memory, thread) = (self.memory()?, self.thread()?);
+        // A bomb at its limit must not have the host make processes in vain.
+        self.kernel.tasks.lock().make_room(self.kernel)?;
         let fp_state = thread.fp_state().await?;
         let (memory, thread) = if has(CloneFlags::VM) {
             (memory, thread.sibling().await?)
         } else {
-            memory.fork(&thread).await?
+            memory.fork(self.kernel, &thread).await?
         };
         let resources = Resources {
             credentials,
@@ -127,7 +129,7 @@ impl Task {
         if self.is_doomed() || !has(CloneFlags::THREAD) && self.may_have_group_signal() {
             return Err(ERESTARTNOINTR);
         }
-        let id = registry.allocate_pid(&pids)?;
+        let id = registry.allocate_pid(self.kernel, &pids)?;
         let process = if has(CloneFlags::THREAD) {
             self.process.clone()
         } else {

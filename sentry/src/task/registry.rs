@@ -18,6 +18,8 @@ pub struct Registry {
     pub(super) groups: BTreeMap<Pid, Arc<ProcessGroup>>,
     /// `pids.max`. The host cannot enforce it, since its count takes in the Sentry's own threads.
     pub limit: Option<u64>,
+    /// Zombies have no host process for the host to count, or to kill when memory runs out.
+    quota: crate::mm::Quota<128, { 16 << 10 }>,
     last_pid: Pid,
     has_wrapped: bool,
     /// How many tasks there have ever been.
@@ -71,12 +73,22 @@ impl Registry {
         self.last_pid
     }
 
-    /// Never 1, which only a sandbox's init has.
-    pub(super) fn allocate_pid(&mut self, pids: &Arc<PidNamespace>) -> SysResult<(Pid, Lease)> {
+    /// Fails unless there may be one more task.
+    pub(super) fn make_room(&mut self, kernel: &Kernel) -> SysResult<()> {
         if self.tasks.len() >= MAX_TASKS || self.limit.is_some_and(|limit| self.tasks.len() as u64 >= limit) {
             crate::witness::report(|| crate::witness::Testimony::TaskLimit);
             return Err(EAGAIN);
         }
+        if self.quota.cover(&kernel.budget, self.tasks.len() + 1) { Ok(()) } else { Err(ENOMEM) }
+    }
+
+    /// Never 1, which only a sandbox's init has.
+    pub(super) fn allocate_pid(
+        &mut self,
+        kernel: &Kernel,
+        pids: &Arc<PidNamespace>,
+    ) -> SysResult<(Pid, Lease)> {
+        self.make_room(kernel)?;
         loop {
             self.last_pid = self.last_pid.max(1) + 1;
             if self.last_pid == PID_LIMIT {
@@ -133,6 +145,7 @@ impl Registry {
     /// Forgets a thread that has exited, and is not a leader.
     pub fn release_thread(&mut self, task: &Task) {
         self.tasks.remove(&task.tid());
+        self.quota.shrink(self.tasks.len());
     }
 
     /// Forgets a zombie.
@@ -143,6 +156,7 @@ impl Registry {
         }
         self.leave_group(process);
         self.tasks.remove(&process.pid);
+        self.quota.shrink(self.tasks.len());
         process.state.lock().is_reaped = true;
         process.ended.notify_all();
     }

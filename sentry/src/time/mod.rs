@@ -9,7 +9,7 @@ mod timerfd;
 
 pub use clock::Clock;
 pub use interval::{IntervalTimer, Setting};
-pub use process::{Notification, ProcessTimers};
+pub use process::{Notification, ProcessTimers, fit_to_memory};
 pub use timerfd::TimerFd;
 
 /// The wall clock at the resolution of a tick, as file times use it.

@@ -11,7 +11,12 @@ use std::time::Duration;
 
 /// How many POSIX timers the whole sandbox has, and may have.
 static POSIX_TIMERS: AtomicUsize = AtomicUsize::new(0);
-const MAX_POSIX_TIMERS: usize = 32_000;
+static MAX_POSIX_TIMERS: AtomicUsize = AtomicUsize::new(0);
+
+/// As in Linux, less memory allows fewer timers.
+pub fn fit_to_memory(bytes: u64) {
+    MAX_POSIX_TIMERS.store((bytes >> 14).min(32_000) as usize, Relaxed);
+}
 
 #[derive(Default)]
 pub struct ProcessTimers(Mutex<Timers>);
@@ -101,7 +106,8 @@ impl Process {
     ) -> SysResult<i32> {
         let limit = self.limits.read().get(Resource::PendingSignals).soft;
         let timers = &mut *self.timers.0.lock();
-        if timers.posix.len() as u64 >= limit || POSIX_TIMERS.load(Relaxed) >= MAX_POSIX_TIMERS {
+        if timers.posix.len() as u64 >= limit || POSIX_TIMERS.load(Relaxed) >= MAX_POSIX_TIMERS.load(Relaxed)
+        {
             return Err(EAGAIN);
         }
         let id =

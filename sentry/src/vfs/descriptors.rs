@@ -2,15 +2,17 @@
 
 use super::File;
 use super::locks::Owner;
-use crate::mm::Charge;
+use crate::mm::Quota;
 use crate::prelude::*;
 use abi::{file::OpenFlags, resource::Resource};
 use std::ops::RangeInclusive;
 
 /// `fs.nr_open`: no limit lets a descriptor reach this.
 pub const MAX_DESCRIPTORS: u64 = 1 << 20;
-/// A table of up to this many slots counts as part of its task.
-const FREE_SLOTS: usize = 1024;
+/// The files in the first slots count as part of their task.
+const FREE_FILES: usize = 64;
+
+type SlotQuota = Quota<1024, { size_of::<Option<Entry>>() as u64 }>;
 
 #[derive(Default)]
 pub struct FdTable(RwLock<Slots>);
@@ -20,7 +22,7 @@ struct Slots {
     entries: Vec<Option<Entry>>,
     /// No slot below this is free.
     first_free: usize,
-    charge: Option<Charge>,
+    quota: SlotQuota,
 }
 
 #[derive(Clone)]
@@ -31,10 +33,6 @@ struct Entry {
 
 fn limit(task: &Task) -> usize {
     task.limit(Resource::OpenFiles).soft.min(MAX_DESCRIPTORS) as usize
-}
-
-fn cost(slots: usize) -> u64 {
-    (slots.saturating_sub(FREE_SLOTS) * size_of::<Option<Entry>>()) as u64
 }
 
 impl Slots {
@@ -49,9 +47,11 @@ impl Slots {
 
     /// Returns what was there.
     fn put(&mut self, task: &Task, index: usize, entry: &Entry) -> SysResult<Option<Entry>> {
+        if index >= FREE_FILES {
+            entry.file.charge(task)?;
+        }
         if index >= self.entries.len() {
-            let bytes = cost(index + 1);
-            if bytes > 0 && !self.charge.get_or_insert_with(|| task.kernel.budget.open()).resize(bytes) {
+            if !self.quota.cover(&task.kernel.budget, index + 1) {
                 return Err(ENOMEM);
             }
             self.entries.resize(index + 1, None);
@@ -192,10 +192,12 @@ impl FdTable {
     pub fn fork(&self, task: &Task) -> SysResult<Arc<Self>> {
         let slots = self.0.read();
         let used = slots.entries.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
-        let charge =
-            (used > FREE_SLOTS).then(|| task.kernel.budget.charge(cost(used)).ok_or(ENOMEM)).transpose()?;
+        let mut quota = SlotQuota::default();
+        if !quota.cover(&task.kernel.budget, used) {
+            return Err(ENOMEM);
+        }
         let entries = slots.entries[..used].to_vec();
-        Ok(Arc::new(Self(RwLock::new(Slots { entries, first_free: slots.first_free, charge }))))
+        Ok(Arc::new(Self(RwLock::new(Slots { entries, first_free: slots.first_free, quota }))))
     }
 }
 

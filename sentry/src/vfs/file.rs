@@ -1,7 +1,7 @@
 //! An open file, and what each kind of file implements.
 
 use super::{Location, Vfs, locks::Owner, usage::Claim};
-use crate::mm::{Backing, Sink, Source};
+use crate::mm::{Backing, Charge, Sink, Source};
 use crate::prelude::*;
 use crate::wait::{WaitError, Watch, Watcher};
 use abi::file::Notice;
@@ -10,6 +10,9 @@ use platform::runtime::Instant;
 use std::any::Any;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+
+/// About what an open file takes, with its name and the object behind it.
+const COST: u64 = 1024;
 
 /// An open file description. Dropping the last reference closes it.
 pub struct File {
@@ -26,6 +29,7 @@ pub struct File {
     pub(super) set_id_checked: AtomicU64,
     pub(super) signaller: OnceLock<Arc<super::signalling::Signaller>>,
     _claim: Option<Claim>,
+    charge: OnceLock<Charge>,
 }
 
 /// Something that must hear when a file is closed, without keeping it open: an epoll entry.
@@ -185,6 +189,7 @@ impl File {
             set_id_checked: AtomicU64::new(u64::MAX),
             signaller: OnceLock::new(),
             _claim: claim,
+            charge: OnceLock::new(),
         })
     }
 
@@ -192,6 +197,14 @@ impl File {
     pub fn anonymous(task: &Task, label: &'static str, flags: OpenFlags, ops: impl FileOps) -> Arc<Self> {
         let inode = super::detached_inode(task, abi::file::FileKind::Anonymous);
         Self::new(Location::detached(inode, label.into()), flags, Box::new(ops))
+    }
+
+    /// Counts it against the budget until it is closed. That is for holders of more than a few files.
+    pub fn charge(&self, task: &Task) -> SysResult<()> {
+        if self.charge.get().is_none() {
+            let _ = self.charge.set(task.kernel.budget.charge(COST).ok_or(ENOMEM)?);
+        }
+        Ok(())
     }
 
     pub fn ops(&self) -> &dyn FileOps {

@@ -1,7 +1,6 @@
 // Usage: exhaust RESOURCE. Takes one more of it until that fails, and prints the error and how many it got.
 #include "headers.h"
-#include <mqueue.h>
-#include <sys/msg.h>
+#include <poll.h>
 #include <sys/prctl.h>
 #include <sys/xattr.h>
 
@@ -12,6 +11,7 @@ static int shared = -1;
 
 static int rest(void *unused) {
     for (;;) pause();
+    return 0;
 }
 
 // What is taken in a child is reported as its status, and kept until this process ends.
@@ -41,6 +41,11 @@ static int threads(void) {
     CHECK(taken < 3999);
     return clone(rest, stacks[taken + 1], CLONE_VM | CLONE_SIGHAND | CLONE_THREAD | CLONE_FILES, 0);
 }
+static int zombies(void) {
+    pid_t child = fork();
+    if (child == 0) _exit(0);
+    return child < 0 ? -1 : waitid(P_PID, child, &(siginfo_t){0}, WEXITED | WNOWAIT);
+}
 static int descriptors(void) {
     if (!taken) CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1000, 1000}) == 0);
     return dup(0);
@@ -64,11 +69,15 @@ static int socket_data(void) {
     int ends[2];
     return socketpair(AF_UNIX, SOCK_STREAM, 0, ends) ?: write(ends[1], block, sizeof block);
 }
+static int long_polls(void) {
+    size_t count = 1000ul << taken;
+    struct pollfd *list = mmap(0, count * sizeof *list, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return poll(list, count, 0);
+}
 static int epolls(void) { return epoll_create1(0); }
 static int watchers(void) { return inotify_init(); }
 static int watches(void) {
     if (!taken) {
-        CHECK(chdir("/tmp") == 0);
         for (; taken < 1000; taken++) CHECK(mkdir(name(), 0700) == 0);
     }
     char path[8];
@@ -96,6 +105,11 @@ static int namespaces(void) { return unshare(taken ? CLONE_NEWNET : CLONE_NEWUSE
 static int data(void) { return write(taken ? shared : (shared = creat("data", 0600)), block, sizeof block); }
 static int files(void) { return mknod(name(), S_IFREG | 0600, 0); }
 static int depth(void) { return mkdir("d", 0700) ?: chdir("d"); }
+static int path_length(void) {
+    char longest[256] = {0};
+    memset(longest, 'd', 255);
+    return mkdir(longest, 0700) ?: chdir(longest);
+}
 static int attributes(void) { return files() ?: setxattr(name(), "user.a", block, 4000, 0); }
 
 #define RESOURCE(take) {#take, take}
@@ -108,6 +122,7 @@ static const struct {
     RESOURCE(pipe_data), RESOURCE(sockets), RESOURCE(socket_data), RESOURCE(epolls), RESOURCE(watchers), RESOURCE(watches),
     RESOURCE(timers), RESOURCE(timers_of_many), RESOURCE(timer_files), RESOURCE(signals), RESOURCE(locks), RESOURCE(terminals),
     RESOURCE(namespaces), RESOURCE(data), RESOURCE(files), RESOURCE(depth), RESOURCE(attributes),
+    RESOURCE(zombies), RESOURCE(long_polls), RESOURCE(path_length),
 };
 
 // Each process forks, and spins, for ever.
@@ -120,7 +135,7 @@ static void bomb(void) {
 static void provoke_warnings(void) {
     const char *code = (char *)getauxval(AT_SYSINFO_EHDR) + PAGE;
     const char *site = memmem((char *)memmem(code, PAGE, "\x0f\x05\xf4", 3) + 3, PAGE / 2, "\x0f\x05", 2);
-    for (int times = 0; times < 1200; times++, wait(0))
+    for (int times = 0; times < 120; times++, wait(0))
         if (!fork()) __asm__ volatile("jmp *%0" ::"r"(site), "a"(SYS_munmap), "D"(0x10000), "S"(PAGE));
 }
 

@@ -97,7 +97,7 @@ pub async fn mbind(
     let policy = read_policy(task, mode, mask, size)?;
     check_moving(task, flags, STRICT | MOVE | MOVE_ALL)?;
     let range = page_range(address, length).or(Err(EINVAL))?;
-    task.memory()?.mark(range, |traits| traits.set_policy(policy)).await.or(Err(EFAULT))
+    task.memory()?.mark(task, range, |traits| traits.set_policy(policy)).await.or(Err(EFAULT))
 }
 
 fn inspect(task: &Task, pid: Pid) -> SysResult<Arc<Task>> {

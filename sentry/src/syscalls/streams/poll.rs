@@ -53,6 +53,7 @@ async fn poll_list(task: &Task, list: UserPtr<PollFd>, count: u32, patience: Pat
     if u64::from(count) > task.limit(Resource::OpenFiles).soft {
         return Err(EINVAL);
     }
+    let _charge = poll::charge(task, count as usize)?;
     let mut entries = task.read_array(list, count as usize)?;
     let mut interests: SmallVec<[Interest; 8]> = (entries.iter())
         .map(|entry| Interest {

@@ -75,6 +75,7 @@ async fn select_sets(task: &Task, count: i32, pointers: [Set; 3], patience: Pati
             interests.push(Interest { fd, wanted, found: Events::empty() });
         }
     }
+    let _charge = poll::charge(task, interests.len())?;
     poll::poll(task, &mut interests, patience).await?;
     let mut total = 0;
     for ((set, pointer), (mark, ready)) in sets.iter_mut().zip(pointers).zip(CONDITIONS) {
