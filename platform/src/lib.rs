@@ -72,6 +72,9 @@ impl From<Errno> for StartError {
 }
 
 fn unreachable_guest(error: Errno) -> String {
+    if error == ESRCH {
+        return "cannot start a guest process: its stub was killed".into();
+    }
     format!("cannot reach a guest process's memory: {error} (kernel.yama.ptrace_scope must be 0 or 1)")
 }
 

@@ -25,6 +25,20 @@ struct Stock {
     taken: usize,
 }
 
+impl First {
+    async fn fork(&mut self) -> SysResult<Thread> {
+        self.thread.settle().await?;
+        if self.holds_listener {
+            self.thread.execute(&[Order::release_file()]).await?;
+            self.holds_listener = false;
+        }
+        self.thread.restock().await;
+        let child = self.thread.fork().await;
+        self.thread.expect_long_wait();
+        child
+    }
+}
+
 impl Nursery {
     pub fn new(thread: Thread, holds_listener: bool) -> Self {
         Self { first: First { thread, holds_listener }.into(), stock: Mutex::default() }
@@ -52,14 +66,12 @@ impl Nursery {
 
     async fn make(&self) -> SysResult<Thread> {
         let mut first = self.first.lock().await;
-        first.thread.settle().await?;
-        if first.holds_listener {
-            first.thread.execute(&[Order::release_file()]).await?;
-            first.holds_listener = false;
+        let child = first.fork().await;
+        if child.is_err() && first.thread.host_pid() == 0 {
+            // No program could ever start again.
+            log::error!("the first stub was killed by signal {}", first.thread.death().await.number());
+            std::process::exit(1);
         }
-        first.thread.restock().await;
-        let child = first.thread.fork().await;
-        first.thread.expect_long_wait();
         drop(first);
         let child = child?;
         child.settle().await?;

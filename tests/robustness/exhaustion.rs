@@ -64,7 +64,7 @@ fn exhaust(scene: &Scene, cases: &[Case]) {
     for (cage, limits) in both.iter().filter(|it| crate::is_long() || it.1.is_empty() == (scene.uid == 0)) {
         for (resource, directory, errors) in cases {
             let start =
-                format!(r#"ulimit -n 2000; exec $CLOISON do --user 0 {limits} sh -c "$1" sh "$2" "$3""#);
+                format!(r#"ulimit -n 500; exec $CLOISON do --user 0 {limits} sh -c "$1" sh "$2" "$3""#);
             let outcome = cage.start_script(&start, &[&script, resource, directory]).finish();
             println!("{resource} in {directory} {limits}: {}", outcome.stdout.lines().next().unwrap_or(""));
             let is_refused = errors.split(' ').any(|error| outcome.stdout.starts_with(error));

@@ -86,7 +86,7 @@ fn kill_once(scene: &Scene, cage: &Cage<'_>, victim: Victim, dice: &mut Dice) {
         Victim::FileGofer => names("the gofer was killed by signal 9"),
         Victim::NetworkGofer => names("the network gofer was killed by signal 9"),
         // To the guest, one of its processes had SIGKILL. A spare stub is not missed.
-        Victim::Stub => matches!(outcome.status, Some(0 | KILLED)) || names("stub"),
+        Victim::Stub => matches!(outcome.status, Some(0 | KILLED)) || outcome.stderr.contains("stub"),
     };
     assert!(is_explained, "{context}");
     eventually(|| cage.processes().is_empty());
@@ -120,7 +120,7 @@ test!(a_full_disk_is_the_guests_error_and_tears_nothing, |scene| {
         $CLOISON do --ro ../journal:/journal /journal || echo status $? >&2
         cp records ..
         $CLOISON do sh -c 'truncate -s 1M sparse; python3 -c "
-import mmap; mmap.mmap(open(\"sparse\", \"r+\").fileno(), 0).write(bytes(1 << 20))"; echo mapped $?; rm records; echo room >again' 2>&1 | grep mapped >&2
+import mmap, os; mmap.mmap(os.open(\"sparse\", os.O_RDWR), 0).write(bytes(1 << 20))"; echo mapped $?; rm records; echo room >again' 2>&1 | grep mapped >&2
         cat again >&2"#;
     let cage = Cage::new(scene, 512, 500);
     let mut shell = cage.start_script(r#"exec unshare -Urm sh -ec "$1""#, &[script]);
@@ -135,16 +135,12 @@ test!(output_that_cannot_be_written_is_the_guests_error, |scene| {
     let cage = Cage::new(scene, 512, 500);
     let script = r#"
         { $CLOISON do yes || echo pipe $? >&2; } | head -n 1
-        $CLOISON do sh -c 'while echo text; do :; done' >/dev/full 2>said || true; grep -c . said >&2
+        $CLOISON do sh -c 'while echo text; do :; done' >/dev/full || echo full $? >&2
         $CLOISON do true >&- 2>&- <&-"#;
     let mut shell = cage.start_script(script, &[]);
     proceed(&mut shell);
     let outcome = shell.finish();
-    assert_eq!(
-        (outcome.status, outcome.stderr.as_str()),
-        (Some(0), "pipe 141\n1\n"),
-        "{}",
-        scene.read("said")
-    );
+    let expected = "pipe 141\ncloison: cannot write the command's output: No space left on device (os error 28)\nfull 141\n";
+    assert_eq!((outcome.status, outcome.stderr.as_str()), (Some(0), expected));
     eventually(|| cage.processes().is_empty());
 });

@@ -420,11 +420,12 @@ impl Link {
         self.slot().birth.iter().zip(birth).for_each(|(place, word)| place.store(word, Relaxed));
         cookie.assign(&child, 0);
 
-        let claimed_pid = self.execute(process, &[Order::clone_process(share_memory)]).await.inspect_err(|_| {
-            // That the clone failed is only the guest's word.
-            slots::suspect_stranger();
-            child.kill();
-        })? as i32;
+        let claimed_pid =
+            self.execute(process, &[Order::clone_process(share_memory)]).await.inspect_err(|_| {
+                // That the clone failed is only the guest's word.
+                slots::suspect_stranger();
+                child.kill();
+            })? as i32;
         if child.pid() == 0 {
             cookie.assign(&child, claimed_pid);
             if !process::kill(claimed_pid, 0) {

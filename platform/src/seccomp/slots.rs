@@ -12,8 +12,8 @@ use parking_lot::{Mutex, RwLock};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
 
 pub const FILE_SIZE: usize = DOORBELLS_SIZE + MAX_SLOTS * SLOT_SIZE;
@@ -87,8 +87,7 @@ impl Bench {
             places.slots.push(allocate()?);
         }
         let place @ Place { number, .. } = places.slots[position];
-        let seat =
-            Seat { bench: self.clone(), slot: self.memory.view(view_offset(number)), position, place };
+        let seat = Seat { bench: self.clone(), slot: self.memory.view(view_offset(number)), position, place };
         // The last holder's data is not for the next to see.
         self.memory.write(view_offset(number), &[0; SLOT_SIZE]);
         seat.slot.number.store(number as u32, Relaxed);

@@ -71,7 +71,7 @@ pub fn explain_death(death: Death, backend: Backend) -> String {
             "this host forbids executing a memfd (see vm.memfd_noexec)".into()
         }
         (Death::Exited(code), _) => Errno::from_raw(code).to_string(),
-        (Death::Killed(signal), _) => format!("it was killed by signal {signal}"),
+        (Death::Killed(signal), _) => format!("its stub was killed by signal {signal}"),
     };
     format!("cannot start a guest process: {cause}")
 }

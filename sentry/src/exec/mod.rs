@@ -127,8 +127,11 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
         .platform
         .new_address_space()
         .await
-        .map_err(|error| if error == EAGAIN { error } else { ENOMEM })?;
-    let memory = plan.carry_out(&thread, program.file.clone()).await?;
+        .map_err(|error| if error == EAGAIN { error } else { lost_stub(error) })?;
+    let memory = plan
+        .carry_out(&thread, program.file.clone())
+        .await
+        .map_err(|error| if error == ESRCH { lost_stub(error) } else { error })?;
     thread.set_title(request.arguments.bytes());
     let tails = main.tails.iter().chain(loader.iter().flat_map(|loader| &loader.tails));
     let zeros = [0; abi::memory::PAGE_SIZE as usize];
@@ -137,7 +140,8 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
         .chain([(stack_pointer, &contents[..])])
     {
         if !thread.defer_write(address, bytes) && thread.write(address, bytes) < bytes.len() {
-            return Err(EFAULT.into());
+            // A file can be too short for its headers, but the stack is there as long as the stub is.
+            return Err(if address == stack_pointer { lost_stub(ESRCH) } else { EFAULT }.into());
         }
     }
     let is_readable = program.file.location.check_access(task, Access::READ).is_ok();
@@ -175,4 +179,13 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
 
 pub fn base_name(path: &[u8]) -> Vec<u8> {
     path.rsplit(|byte| *byte == b'/').next().unwrap_or(path).to_vec()
+}
+
+/// The host kills a stub only for want of memory, unless someone tells it to.
+fn lost_stub(error: Errno) -> Errno {
+    static SAID: std::sync::Once = std::sync::Once::new();
+    if error == ESRCH {
+        SAID.call_once(|| log::warn!("the host killed the stub of a program that was starting"));
+    }
+    ENOMEM
 }

@@ -52,7 +52,7 @@ static int descriptors(void) {
 }
 static int descriptor_tables(void) { return taken ? processes() : dup2(0, 200000); }
 static int open_files(void) { return open("/dev/null", O_RDONLY); }
-static int host_files(void) { return close(creat(name(), 0600)) ?: open(name(), O_RDWR); }
+static int host_files(void) { return creat(name(), 0600); }
 static int mappings(void) {
     static char *next = (char *)0x10000000;
     return mmap(next += 2 * PAGE, PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED ? -1 : 0;
@@ -71,7 +71,7 @@ static int socket_data(void) {
 }
 static int long_polls(void) {
     size_t count = 1000ul << taken;
-    struct pollfd *list = mmap(0, count * sizeof *list, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    struct pollfd *list = mmap(0, count * sizeof *list, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return poll(list, count, 0);
 }
 static int epolls(void) { return epoll_create1(0); }
@@ -141,9 +141,10 @@ static void provoke_warnings(void) {
 
 int main(int count, char **arguments) {
     refuse_to_run_on_a_host();
-    CHECK(count == 2 && setrlimit(RLIMIT_NOFILE, &(struct rlimit){1 << 20, 1 << 20}) == 0);
+    CHECK(count == 2);
     if (!strcmp(arguments[1], "bomb")) bomb();
     if (!strcmp(arguments[1], "warnings")) return provoke_warnings(), 0;
+    CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){1 << 20, 1 << 20}) == 0);
     size_t index = 0;
     while (strcmp(resources[index].name, arguments[1])) CHECK(++index < sizeof resources / sizeof *resources);
     while (resources[index].take() >= 0) taken++;

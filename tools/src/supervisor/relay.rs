@@ -19,7 +19,12 @@ pub fn start(from: impl AsFd + Send + 'static, to: impl AsFd + Send + 'static) -
         let mut buffer = vec![0; BUFFER_SIZE];
         loop {
             match when_ready(from, PollFlags::IN, || rustix::io::read(from, &mut buffer[..])) {
-                Ok(count @ 1..) if write_all(to, &buffer[..count]).is_ok() => {}
+                Ok(count @ 1..) => match write_all(to, &buffer[..count]) {
+                    Ok(()) => {}
+                    // The reader has gone, or its terminal has, which the writer learns as it would from them.
+                    Err(Errno::PIPE | Errno::CONNRESET | Errno::IO) => return,
+                    Err(error) => return log::warn!("cannot write the command's output: {error}"),
+                },
                 Err(Errno::IO) if super::terminal::is_in_background(from) => {
                     std::thread::sleep(BACKGROUND_PAUSE)
                 }
