@@ -96,8 +96,7 @@ static int signals(void) {
     return sigqueue(getpid(), SIGRTMIN, (union sigval){0});
 }
 static int locks(void) {
-    if (!taken) shared = memfd_create("", 0);
-    if (taken % 50 == 0 && (shared = memfd_create("", 0)) < 0) return -1;
+    if (taken % 8 == 0 && (shared = memfd_create("", 0)) < 0) return -1;
     return fcntl(shared, F_SETLK, &(struct flock){F_WRLCK, SEEK_SET, 2 * taken, 1});
 }
 static int terminals(void) { return open("/dev/ptmx", O_RDWR | O_NOCTTY); }

@@ -42,10 +42,11 @@ static struct tally play_round(struct dice *dice) {
     pid_t round = syscall(SYS_clone, spaces | SIGCHLD, 0, 0, 0, 0);
     if (round == 0) run_round(&own, user, group);
     CHECK(round > 0);
-    for (uint32_t before = 0, looks = 0; total().made < CALLS_A_ROUND && looks < 100; looks++) {
+    for (uint32_t before = 0, looks = 0, stalls = 0; total().made < CALLS_A_ROUND && looks < 200; looks++) {
         usleep(20000);
-        if (looks % 4 == 0) behave_well(roll(&own));
-        if (before && total().made - before < 10) break;
+        if (looks % 16 == 3) behave_well(roll(&own));
+        stalls = before && total().made - before < 10 ? stalls + 1 : 0;
+        if (stalls == 8) break;
         before = total().made;
     }
     CHECK(kill(round, SIGKILL) == 0 && waitpid(round, &status, 0) == round);
