@@ -26,12 +26,6 @@ static int behave_well(uint64_t token) {
     return !error;
 }
 
-static struct tally total(void) {
-    struct tally sum = {0};
-    for (int index = 0; index < TALLIES; index++) sum.made += tallies[index].made, sum.succeeded += tallies[index].succeeded;
-    return sum;
-}
-
 static struct tally play_round(struct dice *dice) {
     uid_t user = getuid();
     gid_t group = getgid();

@@ -6,6 +6,12 @@ static struct tally {
     volatile uint32_t succeeded;
 } *const tallies = (struct tally *)0x5a5a5a5a000;
 
+static struct tally total(void) {
+    struct tally sum = {0};
+    for (int index = 0; index < TALLIES; index++) sum.made += tallies[index].made, sum.succeeded += tallies[index].succeeded;
+    return sum;
+}
+
 static long raw(long number, const uint64_t *arguments) {
     register long r10 __asm__("r10") = arguments[3], r8 __asm__("r8") = arguments[4], r9 __asm__("r9") = arguments[5];
     // A clone's child may have no stack, so it exits at once.
@@ -88,6 +94,8 @@ static void run_process(struct dice *dice) {
         run_thread((void *)roll(dice));
     }
     for (int index = 0; index < THREADS; index++) clone(run_thread, stacks[index] + sizeof *stacks, flags, (void *)roll(dice));
+    // Mischief is often fatal, so the threads get a start.
+    for (uint32_t goal = total().made + BELOW(3000), waits = 0; total().made < goal && waits < 100; waits++) usleep(5000);
     for (int times = 0; times < 100; times++) {
         usleep(3000);
         make_mischief(dice, vice);
