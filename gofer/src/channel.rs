@@ -13,28 +13,32 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 const USUAL_SIZE: usize = 4096;
 /// A buffer that has grown past this is not kept.
 const LARGE_SIZE: usize = 128 << 10;
+/// Room for the longest write, two paths, and the watches to be removed. Each channel may hold one, decoded.
+const MAX_REQUEST: usize = 1 << 20;
 
 pub struct Channel {
     incoming: OwnedFd,
     outgoing: OwnedFd,
     descriptors: OwnedFd,
     buffer: Vec<u8>,
+    /// Of a message that comes in.
+    max_size: usize,
 }
 
 impl Channel {
-    /// A channel, and the parts of its other end.
+    /// The gofer's end of a channel, and the parts of the other.
     pub fn new() -> SysResult<(Self, [OwnedFd; 3])> {
         let (incoming, far_outgoing) = pipe_with(PipeFlags::CLOEXEC)?;
         let (far_incoming, outgoing) = pipe_with(PipeFlags::CLOEXEC)?;
         let (descriptors, far_descriptors) = wire::pair()?;
         Ok((
-            Self::from_parts([incoming, outgoing, descriptors]),
+            Self { max_size: MAX_REQUEST, ..Self::from_parts([incoming, outgoing, descriptors]) },
             [far_incoming, far_outgoing, far_descriptors],
         ))
     }
 
     pub fn from_parts([incoming, outgoing, descriptors]: [OwnedFd; 3]) -> Self {
-        Self { incoming, outgoing, descriptors, buffer: Vec::new() }
+        Self { incoming, outgoing, descriptors, buffer: Vec::new(), max_size: usize::MAX }
     }
 
     pub fn send(&mut self, message: &impl Serialize, fds: &[BorrowedFd<'_>]) -> SysResult<()> {
@@ -56,6 +60,9 @@ impl Channel {
             rustix::io::read(&self.incoming, rustix::buffer::spare_capacity(&mut self.buffer))
         })?;
         let end = HEADER + wire::body_length(*self.buffer.first_chunk().ok_or(EPIPE)?)?;
+        if end > self.max_size {
+            return Err(EPROTO);
+        }
         self.buffer.resize(end, 0);
         wire::read_exact(self.incoming.as_fd(), self.buffer.get_mut(count..).ok_or(EPROTO)?)?;
         let (message, has_fds): (T, bool) =

@@ -8,6 +8,9 @@ use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+/// Of watches, with one request.
+const MAX_REMOVALS: usize = 1 << 16;
+
 /// Calls block, and any number of threads may make them. Each call takes a channel whose gofer thread is
 /// pinned to the caller's core, because waking another core costs ten times a switch on this one.
 pub struct Client {
@@ -128,7 +131,8 @@ impl Client {
             }
         };
         pool.busy += 1;
-        Ok((entry, std::mem::take(&mut pool.unwanted_watches)))
+        let kept = pool.unwanted_watches.len().saturating_sub(MAX_REMOVALS);
+        Ok((entry, pool.unwanted_watches.split_off(kept)))
     }
 
     fn new_channel(&self, cpu: usize) -> Option<Channel> {

@@ -28,6 +28,8 @@ pub struct Export {
     pub(super) start: Position,
     pub(super) may_hide: bool,
     pub(super) is_above_workspace: bool,
+    /// Where other exports lie within it, if any rule depends on that.
+    pub(super) inner_exports: Vec<PathBuf>,
 }
 
 impl Export {
@@ -42,6 +44,7 @@ impl Export {
             start: Position::default(),
             may_hide: false,
             is_above_workspace: false,
+            inner_exports: Vec::new(),
         }
     }
 

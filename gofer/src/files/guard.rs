@@ -10,6 +10,8 @@ use crate::protocol::*;
 use abi::{errno::*, file::FileKind};
 use rustix::fs::OFlags;
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 /// The rules that the gofer enforces, and to whom it reports.
@@ -135,6 +137,22 @@ impl Server {
         let position = self.oversight.rules.step(&self.position(directory), name, kind);
         let diverted = position.on_the_way.filter(|_| kind == FileKind::Symlink);
         self.enforce(position.fixed().or(diverted), act, directory, name)
+    }
+
+    /// An export is judged by the path that it had at the start, so neither it nor a directory above it may move.
+    pub(super) fn check_holds_no_export(&self, directory: &Pinned, name: &[u8]) -> SysResult<()> {
+        let export = directory.export;
+        if export.inner_exports.is_empty() {
+            return Ok(());
+        }
+        let path = join(directory.route(), name);
+        let holds = |inner: &PathBuf| inner.starts_with(OsStr::from_bytes(&path));
+        if export.inner_exports.iter().any(holds)
+            && directory.kind_of_entry(name)? == Some(FileKind::Directory)
+        {
+            return Err(self.deny(Act::RenameFrom, export, &path, "it is or holds a shared directory"));
+        }
+        Ok(())
     }
 
     /// Nothing that is under a rule may move, and nothing may move under one.

@@ -57,7 +57,12 @@ impl Server {
     /// An export's position is its `ExportId`.
     pub fn new(mut exports: Vec<Export>, oversight: Oversight) -> SysResult<Self> {
         let Oversight { rules, own_repository, .. } = &oversight;
+        let is_judged = |export: &&Export| export.guards_git || !rules.0.is_empty();
+        let judged: Vec<_> = exports.iter().filter(is_judged).map(|export| export.source.clone()).collect();
         for export in &mut exports {
+            let within = judged.iter().filter_map(|source| source.strip_prefix(&export.source).ok());
+            export.inner_exports =
+                within.filter(|path| !path.as_os_str().is_empty()).map(Into::into).collect();
             if !rules.0.is_empty() {
                 export.start = rules.locate(&export.source, export.status(&export.root, b"")?.kind());
                 export.may_hide = rules.may_hide(&export.start);

@@ -72,11 +72,20 @@ impl Server {
         let is_checked = self.check_git_writer(file)?;
         file.fill()?;
         let fd = file.open_as_it_is(!is_checked)?;
+        // The host takes set-id bits away at a write, but not at one through a mapping.
+        let mode = file.export.permit_mode(file.status.mode, file.kind());
+        if file.status.mode & SET_ID & !mode != 0 {
+            fs::chmodat(CWD, file.path(), Mode::from_raw_mode(mode), AtFlags::empty())?;
+        }
         self.note(Act::Write, file, b"");
         Ok((if file.export.layer.is_some() { Reply::Copied } else { Reply::Done }, Some(fd)))
     }
 
     pub(super) fn link(&self, file: &Pinned, directory: &Pinned, name: &[u8]) -> SysResult<()> {
+        // The host would refuse it too, but only after git's checks had rewritten files, which needs the turn alone.
+        if file.is(FileKind::Directory) {
+            return Err(EPERM);
+        }
         self.check_entry(directory, directory.entry(name)?, file.kind(), Act::Create)?;
         self.permit(file, Act::Link, &Change::default())?;
         self.check_git_arrival(file, directory, name, Act::Create)?;
@@ -117,7 +126,8 @@ impl Server {
         if !std::ptr::eq(export, to.export) {
             return Err(EXDEV);
         }
-        to.entry(new_name)?;
+        self.check_holds_no_export(from, from.entry(name)?)?;
+        self.check_holds_no_export(to, to.entry(new_name)?)?;
         let concerns_git = export.concerns_git(from, name)? || export.concerns_git(to, new_name)?;
         if concerns_git || !export.start.is_free() || export.layer.is_some() {
             let moves = [(from, name, to, new_name), (to, new_name, from, name)];

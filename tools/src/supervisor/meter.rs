@@ -8,11 +8,15 @@ use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
+/// More than a sandbox can have. The answer is many times the size of the question.
+const MAX_STUBS: usize = 1 << 16;
+
 /// Answers each question until the Sentry goes.
 pub fn serve(link: OwnedFd, sentry: Pid) {
     let mut meter = Meter { sentry, host_ids: HashMap::new() };
     while let Ok((question, _)) = wire::receive(&link) {
         let sent = match question {
+            Question::Totals(stubs) if stubs.len() > MAX_STUBS => return,
             Question::Totals(stubs) => wire::send(&link, &meter.measure(&stubs), &[]),
             Question::Pages { stub, start, count } => {
                 wire::send(&link, &meter.pages(stub, start, count).unwrap_or_default(), &[])
