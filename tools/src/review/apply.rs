@@ -68,10 +68,11 @@ impl Writer<'_> {
         Ok(self.journal.write_all(&frame)?)
     }
 
+    /// No diff shows a directory's mode, so others do not get to write in it.
     fn make_directory(&mut self, path: &[u8], mode: u32) -> Result<()> {
         let (above, name) = split(path);
         let above = self.changes.host.directory(above)?;
-        allowing(&[Errno::EXIST], fs::mkdirat(above, name, Mode::from_raw_mode(mode & 0o777)))?;
+        allowing(&[Errno::EXIST], fs::mkdirat(above, name, Mode::from_raw_mode(mode & 0o775)))?;
         self.record(path, None)
     }
 

@@ -6,6 +6,7 @@ use crate::review::changes::{Change, Changes, essence};
 use crate::review::flags::{Flag, Flagger};
 use crate::review::patch::{Item, quote};
 use crate::review::{Review, pass_own_modes};
+use abi::file::FileKind;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
 use std::io::{BufWriter, ErrorKind, IsTerminal, Write};
@@ -101,6 +102,9 @@ pub fn write_diff(
     is_terminal: bool,
 ) -> Result<()> {
     let mut review = Review::open(&name)?;
+    if Review::open(&name)?.lock().is_err() {
+        log::warn!("the review {} is in use, so `apply` may write more than this shows", review.name);
+    }
     if !scope.is_empty() {
         review.description.scope = scope.into_iter().map(|glob| glob.text).collect();
     }
@@ -114,7 +118,9 @@ pub fn write_diff(
             item.renamed_from.iter().chain([&change]).flat_map(|it| flagger.flags(it)).collect();
         // A patch shows no permission but the owner's to execute.
         let modes = change.old.zip(change.new).filter(|(old, new)| old.kind() == new.kind());
-        if modes.is_some_and(|(old, new)| (essence(old.mode) ^ new.mode) & 0o666 != 0) {
+        let is_open_to_all =
+            change.new.is_some_and(|new| new.kind() == FileKind::Regular && new.mode & 0o2 != 0);
+        if modes.map_or(is_open_to_all, |(old, new)| (essence(old.mode) ^ new.mode) & 0o666 != 0) {
             flags.push(Flag { name: "permissions", words: "who may read or write it changes" });
         }
         flags.extend(patch.is_partial.then_some(Flag { name: "large", words: "too large for the patch" }));
