@@ -8,6 +8,8 @@ mod channel;
 mod client;
 mod files;
 pub mod net;
+#[doc(hidden)]
+pub mod properties;
 pub mod protocol;
 pub mod wire;
 

@@ -13,6 +13,8 @@ mod kernel;
 mod mm;
 mod namespace;
 mod net;
+#[doc(hidden)]
+pub mod properties;
 mod ptrace;
 mod run;
 mod seccomp;

@@ -8,7 +8,7 @@ mod broker;
 mod client;
 pub mod dns;
 pub mod event;
-mod inspect;
+pub(crate) mod inspect;
 mod policy;
 pub mod protocol;
 mod refusal;

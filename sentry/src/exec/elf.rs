@@ -41,53 +41,65 @@ fn protection_of(segment: &ProgramHeader) -> Protection {
     bits.into_iter().filter(|(flag, _)| segment.flags & flag != 0).map(|(_, protection)| protection).collect()
 }
 
+fn is_loaded(segment: &&ProgramHeader) -> bool {
+    segment.kind == elf::LOAD && segment.memory_size > 0
+}
+
+/// Each segment to be loaded lies within the file and below `GUEST_TOP`.
+pub fn read_headers(
+    head: &[u8; HEAD_SIZE],
+    file_size: u64,
+    read_at: impl FnOnce(u64, &mut [u8]) -> SysResult<usize>,
+) -> Result<(FileHeader, Vec<ProgramHeader>), Failure> {
+    let (header, _) = FileHeader::read_from_prefix(head).map_err(|_| ENOEXEC)?;
+    let truncated = || malformed("the ELF file is truncated");
+    if header.magic != elf::MAGIC {
+        return Err(malformed("it is neither an ELF file nor a #! script"));
+    }
+    if file_size < size_of::<FileHeader>() as u64 {
+        return Err(truncated());
+    }
+    if header.machine != elf::MACHINE_X86_64 || header.class != elf::CLASS_64 {
+        return Err(malformed("the ELF file is not for x86-64"));
+    }
+    let count = usize::from(header.program_header_count);
+    if !matches!(header.kind, elf::EXECUTABLE | elf::SHARED_OBJECT)
+        || usize::from(header.program_header_size) != size_of::<ProgramHeader>()
+        || !(1..=MAX_HEADERS_SIZE / size_of::<ProgramHeader>()).contains(&count)
+    {
+        return Err(malformed("the ELF file is not a program"));
+    }
+    let mut segments = vec![ProgramHeader::default(); count];
+    let bytes = segments.as_mut_bytes();
+    if header.program_headers >= file_size || read_at(header.program_headers, bytes)? < bytes.len() {
+        return Err(truncated());
+    }
+    for segment in segments.iter().filter(is_loaded) {
+        if segment.file_size > 0
+            && segment.offset.checked_add(segment.file_size).is_none_or(|end| end > file_size)
+        {
+            return Err(truncated());
+        }
+        if segment.file_size > segment.memory_size
+            || segment.address.checked_add(segment.memory_size).is_none_or(|end| end > GUEST_TOP)
+            || segment.file_size > 0 && segment.address % PAGE_SIZE != segment.offset % PAGE_SIZE
+        {
+            return Err(malformed("the ELF file has a segment that cannot be mapped"));
+        }
+    }
+    Ok((header, segments))
+}
+
 impl Elf {
     pub fn parse(task: &Task, file: Arc<File>, head: &[u8; HEAD_SIZE]) -> Result<Self, Failure> {
-        let (header, _) = FileHeader::read_from_prefix(head).map_err(|_| ENOEXEC)?;
         let Io::Content(content) = file.ops().io() else { return Err(EACCES.into()) };
-        let (file_size, truncated) = (content.size()?, || malformed("the ELF file is truncated"));
-        if header.magic != elf::MAGIC {
-            return Err(malformed("it is neither an ELF file nor a #! script"));
-        }
-        if file_size < size_of::<FileHeader>() as u64 {
-            return Err(truncated());
-        }
-        if header.machine != elf::MACHINE_X86_64 || header.class != elf::CLASS_64 {
-            return Err(malformed("the ELF file is not for x86-64"));
-        }
-        let count = usize::from(header.program_header_count);
-        if !matches!(header.kind, elf::EXECUTABLE | elf::SHARED_OBJECT)
-            || usize::from(header.program_header_size) != size_of::<ProgramHeader>()
-            || !(1..=MAX_HEADERS_SIZE / size_of::<ProgramHeader>()).contains(&count)
-        {
-            return Err(malformed("the ELF file is not a program"));
-        }
-        let mut segments = vec![ProgramHeader::default(); count];
-        let bytes = segments.as_mut_bytes();
-        if header.program_headers >= file_size
-            || file.read_at(task, header.program_headers, bytes)? < bytes.len()
-        {
-            return Err(truncated());
-        }
-        let elf = Self { kernel: task.kernel, file, header, segments };
-        for segment in elf.loads() {
-            if segment.file_size > 0
-                && segment.offset.checked_add(segment.file_size).is_none_or(|end| end > file_size)
-            {
-                return Err(truncated());
-            }
-            if segment.file_size > segment.memory_size
-                || segment.address.checked_add(segment.memory_size).is_none_or(|end| end > GUEST_TOP)
-                || segment.file_size > 0 && segment.address % PAGE_SIZE != segment.offset % PAGE_SIZE
-            {
-                return Err(malformed("the ELF file has a segment that cannot be mapped"));
-            }
-        }
-        Ok(elf)
+        let read_at = |offset, bytes: &mut [u8]| file.read_at(task, offset, bytes);
+        let (header, segments) = read_headers(head, content.size()?, read_at)?;
+        Ok(Self { kernel: task.kernel, file, header, segments })
     }
 
     fn loads(&self) -> impl Iterator<Item = &ProgramHeader> {
-        self.segments.iter().filter(|segment| segment.kind == elf::LOAD && segment.memory_size > 0)
+        self.segments.iter().filter(is_loaded)
     }
 
     pub fn is_relocatable(&self) -> bool {

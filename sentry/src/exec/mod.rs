@@ -3,8 +3,8 @@
 //! The new address space is built in a fresh host process before anything of the old one is given up, so
 //! every failure is an error that the caller sees, and none of the old program's code survives.
 
-mod elf;
-mod script;
+pub mod elf;
+pub mod script;
 mod stack;
 mod strings;
 
@@ -23,7 +23,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// How many `#!` lines may lead to one another.
 const MAX_SCRIPTS: usize = 5;
-const HEAD_SIZE: usize = 256;
+pub const HEAD_SIZE: usize = 256;
 const MAX_NAME: usize = 15;
 
 pub struct Request {

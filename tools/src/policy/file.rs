@@ -114,7 +114,7 @@ impl Policy {
         Ok(Self { file, digest: Some(crate::audit::sha256(&[&bytes])), ..policy })
     }
 
-    fn parse(text: &str, directory: &Path, refusal: Refusal) -> Result<Self, Complaint> {
+    pub fn parse(text: &str, directory: &Path, refusal: Refusal) -> Result<Self, Complaint> {
         let table = DeTable::parse(text).map_err(|error| {
             let at = error.span().map_or(0, |span| span.start);
             let mut line = text.split('\n').nth(text.bytes().take(at).filter(|byte| *byte == b'\n').count());

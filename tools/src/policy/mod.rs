@@ -2,6 +2,8 @@
 
 pub mod check;
 mod file;
+#[cfg(test)]
+mod properties;
 pub mod rules;
 pub mod secrets;
 pub mod toolchain;

@@ -1,0 +1,64 @@
+//! What must hold of each parser, whatever its input. The fuzzers and the seeded tests both call these, and each says
+//! whether the input was accepted.
+
+use crate::exec::{self, HEAD_SIZE};
+use crate::seccomp::{Instruction, Program};
+use abi::memory::PAGE_SIZE;
+use platform::{FpState, GUEST_TOP};
+use zerocopy::FromBytes;
+
+fn read(file: &[u8], bytes: &mut [u8]) -> usize {
+    let count = bytes.len().min(file.len());
+    bytes[..count].copy_from_slice(&file[..count]);
+    count
+}
+
+fn head_of(file: &[u8]) -> [u8; HEAD_SIZE] {
+    let mut head = [0; HEAD_SIZE];
+    read(file, &mut head);
+    head
+}
+
+/// Placing a segment relies on these.
+pub fn elf(file: &[u8]) -> bool {
+    let read_at = |offset, bytes: &mut [u8]| Ok(read(&file[offset as usize..], bytes));
+    let Ok((_, segments)) = exec::elf::read_headers(&head_of(file), file.len() as u64, read_at) else {
+        return false;
+    };
+    for segment in segments.iter().filter(|it| it.kind == abi::elf::LOAD && it.memory_size > 0) {
+        assert!(segment.address + segment.memory_size <= GUEST_TOP);
+        assert!(segment.file_size <= segment.memory_size);
+        if segment.file_size > 0 {
+            assert!(segment.offset + segment.file_size <= file.len() as u64);
+            assert_eq!(segment.address % PAGE_SIZE, segment.offset % PAGE_SIZE);
+        }
+    }
+    true
+}
+
+/// What becomes arguments holds no NUL, and comes from the first line.
+pub fn script(file: &[u8]) -> bool {
+    let head = head_of(file);
+    let Ok(Some((interpreter, option))) = exec::script::parse(&head) else { return false };
+    assert!(!interpreter.is_empty() && !interpreter.iter().any(|byte| b" \t\n\0".contains(byte)));
+    assert!(option.is_none_or(|it| !it.is_empty() && !it.iter().any(|byte| b"\n\0".contains(byte))));
+    true
+}
+
+/// A guest's BPF program that was accepted runs to an end.
+pub fn filter(code: &[u8]) -> bool {
+    let rows = code.chunks(size_of::<Instruction>()).flat_map(|row| Instruction::read_from_bytes(row).ok());
+    let Ok(program) = Program::new(&rows.collect::<Vec<_>>()) else { return false };
+    for word in [0, 1, 32, u32::MAX] {
+        program.run(&[word; 16]);
+    }
+    true
+}
+
+/// The vector registers of a frame that was accepted are in a form that is accepted again, unchanged.
+pub fn signal_frame(frame: &[u8]) -> bool {
+    let Ok(state) = FpState::from_frame(|bytes| read(frame, bytes)) else { return false };
+    let again = FpState::from_frame(|bytes| read(state.as_frame(), bytes));
+    assert!(again.is_ok_and(|again| again.as_frame() == state.as_frame()));
+    true
+}
