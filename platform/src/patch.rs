@@ -175,7 +175,7 @@ mod tests {
 
     /// Patches the `syscall` at the end of `code`. Returns the text and the start of the trampolines.
     fn patched(code: &[u8]) -> (PatchedText, Vec<u8>, [u8; 32]) {
-        let fill = |file: &OwnedFd, offset| Ok(rustix::io::pwrite(file, code, offset).map(drop)?);
+        let fill = |file: &OwnedFd, offset| Ok(crate::host::write_at(file, code, offset).map(drop)?);
         let text = PatchedText::new(4096, DISTANCE, [0].into(), fill).unwrap();
         text.patch(code.len() as u64);
         let (mut after, mut trampolines) = (code.to_vec(), [0; 32]);

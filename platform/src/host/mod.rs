@@ -18,6 +18,13 @@ pub static TICK: std::sync::LazyLock<std::time::Duration> = std::sync::LazyLock:
     )
 });
 
+/// pwrite(2), by the call that the Sentry needs anyway to append.
+pub fn write_at(file: impl std::os::fd::AsFd, bytes: &[u8], offset: u64) -> rustix::io::Result<usize> {
+    // An offset of -1 would mean the descriptor's own.
+    let offset = offset.min(u64::MAX - 1);
+    rustix::io::pwritev2(file, &[std::io::IoSlice::new(bytes)], offset, rustix::io::ReadWriteFlags::empty())
+}
+
 /// The result of a libc call that sets `errno`.
 fn check(result: impl Into<i64>) -> SysResult<i64> {
     match result.into() {

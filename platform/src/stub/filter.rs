@@ -155,3 +155,23 @@ pub fn build(backend: Backend) -> Vec<Instruction> {
     program.finish(SECCOMP_RET_KILL_PROCESS);
     program.0
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_threat_model_has_the_exact_lists() {
+        let page = include_str!("../../../docs/threat-model.md");
+        for (who, rules) in [
+            ("Guest", HAND_OFF),
+            ("Guest, on an order", ORDERS),
+            ("Guest, also under ptrace", &[RECEIVE_FILE]),
+        ] {
+            let mut names: Vec<_> = rules.iter().map(|rule| sysno::name(rule.number).unwrap()).collect();
+            names.sort_unstable();
+            let row = format!("\n| {who} | {} | `{}` |\n", names.len(), names.join(" "));
+            assert!(page.contains(&row), "docs/threat-model.md lacks:{row}");
+        }
+    }
+}

@@ -98,7 +98,7 @@ impl Text {
                     for done in (0..size).step_by(buffer.len()) {
                         let wanted = buffer.len().min((size - done) as usize);
                         let count = file.read_at(task, start + done, &mut buffer[..wanted])?;
-                        if rustix::io::pwrite(copy, &buffer[..count], base + done)? < count {
+                        if platform::host::write_at(copy, &buffer[..count], base + done)? < count {
                             return Err(ENOSPC);
                         }
                     }

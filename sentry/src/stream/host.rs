@@ -255,7 +255,7 @@ impl Content for HostFile {
     fn write_at(&self, _task: &Task, offset: u64, source: &mut dyn Source) -> SysResult<usize> {
         let fd = &self.inode.fd;
         write_all(source, usize::MAX, |bytes, done| {
-            rustix::io::pwrite(fd, bytes, offset.saturating_add(done))
+            platform::host::write_at(fd, bytes, offset.saturating_add(done))
         })
     }
 

@@ -1,7 +1,7 @@
-//! The host syscalls that gofer and Sentry may make, each with its reason.
+//! The host syscalls that gofer and Sentry may make, each with its reason. One that `fail`s never runs.
 
 use super::seccomp::{Check, Rule, allow, allow_if, fail, none_of_bits, one_of};
-use abi::errno::{EACCES, ENOSYS};
+use abi::errno::{EACCES, EINTR, ENOSYS};
 use abi::sysno;
 
 const fn flags(bits: i32) -> u32 {
@@ -27,72 +27,73 @@ const PLAIN_FUTEX: Check = Check {
     values: &[flags(libc::FUTEX_WAIT), flags(libc::FUTEX_WAKE), flags(libc::FUTEX_WAIT_BITSET)],
 };
 const NOT_EXECUTABLE: Check = none_of_bits(2, flags(libc::PROT_EXEC));
+const OWN_THREAD: Check = one_of(0, &[0]);
+const UNIX: Check = one_of(0, &[flags(libc::AF_UNIX)]);
+const SOCKET_KIND: u32 = 0xf;
 
-/// What any Rust program with threads needs, and the channels between gofer and Sentry.
-pub const COMMON: &[Rule] = &[
-    // The heap and the stacks of threads. No new code is ever mapped.
+pub const SENTRY: &[&[Rule]] = &[COMMON, THREADS, KERNEL];
+pub const SENTRY_WITH_PTRACE: &[&[Rule]] = &[COMMON, THREADS, KERNEL, TRACING];
+pub const GOFER: &[&[Rule]] = &[COMMON, THREADS, FILES];
+pub const NETWORK_GOFER: &[&[Rule]] = &[COMMON, SOCKETS];
+
+/// What any Rust program needs, and the channels between gofer and Sentry.
+const COMMON: &[Rule] = &[
+    // The heap. No new code is ever mapped.
     allow(sysno::brk),
-    allow_if(sysno::mmap, &[NOT_EXECUTABLE]),
+    allow_if(sysno::mmap, &[NOT_EXECUTABLE, none_of_bits(3, flags(libc::MAP_HUGETLB | libc::MAP_LOCKED))]),
     allow_if(sysno::mprotect, &[NOT_EXECUTABLE]),
     allow(sysno::mremap),
     allow(sysno::munmap),
-    allow_if(
-        sysno::madvise,
-        &[one_of(2, &[flags(libc::MADV_DONTNEED), flags(libc::MADV_REMOVE), flags(libc::MADV_DONTFORK)])],
-    ),
-    // Threads: starting, pinning, locking and ending.
-    allow_if(sysno::clone, &[one_of(0, &[THREAD])]),
-    allow(sysno::rt_sigprocmask),
-    allow(sysno::sched_setaffinity),
-    allow(sysno::sched_yield),
+    allow_if(sysno::madvise, &[one_of(2, &[flags(libc::MADV_DONTNEED), flags(libc::MADV_REMOVE)])]),
+    // Waiting, and ending.
     allow_if(sysno::futex, &[PLAIN_FUTEX]),
-    allow(sysno::exit),
     allow(sysno::exit_group),
-    // The C library ends the process if a new thread cannot register as the first one did.
-    allow(sysno::rseq),
-    // A timed wait goes on after a stop.
-    allow(sysno::restart_syscall),
-    // Where the host's vDSO cannot serve.
+    // How the host goes on with a timed wait after a stop. The caller waits again instead.
+    fail(sysno::restart_syscall, EINTR),
+    // The clocks that the host's vDSO cannot serve.
     allow(sysno::clock_gettime),
-    allow(sysno::getcpu),
     // Messages, the log, and the descriptors that messages carry.
     allow(sysno::read),
     allow(sysno::write),
     allow_if(sysno::sendmsg, &[none_of_bits(2, !flags(libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT))]),
     allow_if(sysno::recvmsg, &[none_of_bits(2, !flags(libc::MSG_CMSG_CLOEXEC | libc::MSG_DONTWAIT))]),
     allow(sysno::close),
+    // The standard library names a thread by it, and does without.
+    fail(sysno::gettid, ENOSYS),
+];
+
+const THREADS: &[Rule] = &[
+    // Starting, pinning and ending.
+    allow_if(sysno::clone, &[one_of(0, &[THREAD])]),
+    allow(sysno::rt_sigprocmask),
+    allow_if(sysno::sched_setaffinity, &[OWN_THREAD]),
+    allow(sysno::exit),
+    // A contended lock, and the worker that spins.
+    allow(sysno::sched_yield),
+    // The C library ends the process if a new thread cannot register as the first one did.
+    allow(sysno::rseq),
     // A filter cannot read the flags of clone3, so the C library must fall back on clone.
     fail(sysno::clone3, ENOSYS),
-    // What the libraries set up for a new thread, and do without.
+    // What the libraries set up or ask for in a new thread, and do without.
     fail(sysno::set_robust_list, ENOSYS),
     fail(sysno::sigaltstack, ENOSYS),
     fail(sysno::rt_sigaction, ENOSYS),
     fail(sysno::prctl, ENOSYS),
-    // The C library asks for these when it looks for a thread's stack, and fails hard without them.
-    allow(sysno::sched_getaffinity),
-    allow(sysno::gettid),
+    fail(sysno::sched_getaffinity, ENOSYS),
 ];
 
 const NOTIFY_RECEIVE: u32 = 0xc050_2100;
 const NOTIFY_SEND: u32 = 0xc018_2101;
-const NOTIFY_IS_VALID: u32 = 0x4008_2102;
 const NOTIFY_ADD_DESCRIPTOR: u32 = 0x4018_2103;
 const NOTIFY_SET_FLAGS: u32 = 0x4008_2104;
 
-pub const SENTRY: &[Rule] = &[
+const KERNEL: &[Rule] = &[
     // Approving the stubs' ordered calls, and asking whether inotify or a pipe holds anything.
     allow_if(
         sysno::ioctl,
         &[one_of(
             1,
-            &[
-                NOTIFY_RECEIVE,
-                NOTIFY_SEND,
-                NOTIFY_IS_VALID,
-                NOTIFY_ADD_DESCRIPTOR,
-                NOTIFY_SET_FLAGS,
-                libc::FIONREAD as u32,
-            ],
+            &[NOTIFY_RECEIVE, NOTIFY_SEND, NOTIFY_ADD_DESCRIPTOR, NOTIFY_SET_FLAGS, libc::FIONREAD as u32],
         )],
     ),
     // Guest memory. Only stubs are in the Sentry's PID namespace.
@@ -100,10 +101,11 @@ pub const SENTRY: &[Rule] = &[
     allow(sysno::process_vm_writev),
     // Interrupting, ending and reaping stubs.
     allow(sysno::kill),
-    allow(sysno::tgkill),
     allow(sysno::wait4),
     // Workers ask for short time slices.
-    allow(sysno::sched_setattr),
+    allow_if(sysno::sched_setattr, &[OWN_THREAD]),
+    // Which core a worker is on, where the host has no vDSO.
+    allow(sysno::getcpu),
     // The monitor waits for descriptors and timers.
     allow(sysno::epoll_ctl),
     allow(sysno::epoll_pwait),
@@ -113,10 +115,9 @@ pub const SENTRY: &[Rule] = &[
     // Ending one direction of a stream that the network gofer has connected. No call here could connect it again.
     allow_if(sysno::shutdown, &[one_of(1, &[flags(libc::SHUT_WR)])]),
     // Shared memory, and tmpfs files that are mapped.
-    allow(sysno::memfd_create),
+    allow_if(sysno::memfd_create, &[none_of_bits(1, libc::MFD_HUGETLB)]),
     // The contents of files that the gofer has opened.
     allow(sysno::pread64),
-    allow(sysno::pwrite64),
     allow(sysno::pwritev2),
     allow(sysno::lseek),
     allow(sysno::fstat),
@@ -133,20 +134,34 @@ pub const SENTRY: &[Rule] = &[
             &[flags(libc::F_OFD_SETLK), flags(libc::F_OFD_GETLK), flags(libc::F_GETFL), flags(libc::F_GETFD)],
         )],
     ),
-    // The resolution of the clocks that guests read.
-    allow(sysno::clock_getres),
     // Guests' random bytes.
     allow(sysno::getrandom),
     // malloc looks for its settings in /proc and /sys.
     fail(sysno::openat, EACCES),
 ];
 
-pub const SENTRY_WITH_PTRACE: &[Rule] = &[
+const TRACING: &[Rule] = &[
     // Stopping stubs at each syscall, and reading and setting their registers.
-    allow(sysno::ptrace),
+    allow_if(
+        sysno::ptrace,
+        &[one_of(
+            0,
+            &[
+                libc::PTRACE_SYSEMU,
+                libc::PTRACE_CONT,
+                libc::PTRACE_GETREGS,
+                libc::PTRACE_SETREGS,
+                libc::PTRACE_GETREGSET,
+                libc::PTRACE_SETREGSET,
+                libc::PTRACE_GETSIGINFO,
+                libc::PTRACE_GETEVENTMSG,
+                libc::PTRACE_GET_SYSCALL_INFO,
+            ],
+        )],
+    ),
 ];
 
-pub const GOFER: &[Rule] = &[
+const FILES: &[Rule] = &[
     // Pinning and opening files.
     allow(sysno::open),
     allow(sysno::openat),
@@ -184,14 +199,15 @@ pub const GOFER: &[Rule] = &[
     allow(sysno::setxattr),
     allow(sysno::listxattr),
     allow(sysno::removexattr),
-    // New channels to the Sentry.
+    // New channels to the Sentry. A datagram socket could send to a host's socket in an export.
     allow(sysno::pipe2),
-    allow_if(sysno::socketpair, &[one_of(0, &[flags(libc::AF_UNIX)])]),
+    allow_if(
+        sysno::socketpair,
+        &[UNIX, Check { argument: 1, mask: SOCKET_KIND, values: &[flags(libc::SOCK_STREAM)] }],
+    ),
 ];
 
-const SOCKET_KIND: u32 = 0xf;
-
-pub const NETWORK_GOFER: &[Rule] = &[
+const SOCKETS: &[Rule] = &[
     // TCP, UDP and ping, and no other kind of socket.
     allow_if(
         sysno::socket,
@@ -238,7 +254,7 @@ pub const NETWORK_GOFER: &[Rule] = &[
     allow_if(
         sysno::socketpair,
         &[
-            one_of(0, &[flags(libc::AF_UNIX)]),
+            UNIX,
             Check {
                 argument: 1,
                 mask: SOCKET_KIND,
@@ -257,3 +273,30 @@ pub const NETWORK_GOFER: &[Rule] = &[
     // malloc looks for its settings in /proc and /sys.
     fail(sysno::openat, EACCES),
 ];
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(lists: &[&[Rule]]) -> Vec<&'static str> {
+        let mut names: Vec<_> = lists.concat().iter().filter_map(Rule::reaches_host).collect();
+        names.sort_unstable();
+        names
+    }
+
+    #[test]
+    fn the_threat_model_has_the_exact_lists() {
+        let page = include_str!("../../../docs/threat-model.md");
+        for (who, lists) in [
+            ("Sentry", SENTRY),
+            ("Sentry, also under ptrace", &SENTRY_WITH_PTRACE[SENTRY.len()..]),
+            ("File gofer", GOFER),
+            ("Network gofer", NETWORK_GOFER),
+        ] {
+            let names = names(lists);
+            let row = format!("\n| {who} | {} | `{}` |\n", names.len(), names.join(" "));
+            assert!(page.contains(&row), "docs/threat-model.md lacks:{row}");
+        }
+        assert!(names(SENTRY_WITH_PTRACE).len() <= 45);
+    }
+}

@@ -34,7 +34,15 @@ impl Process {
             libc::SIGCHLD | libc::CLONE_NEWPID | if new_user_namespace { libc::CLONE_NEWUSER } else { 0 };
         // SAFETY: without a new stack this is a fork, and with one thread no lock is held in the copy.
         match unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) } {
-            0 => exit(if shed(&inheritance).is_ok() { main() } else { crate::failure::OWN_FAILURE }),
+            0 => exit(shed(&inheritance).map_or_else(
+                |error| {
+                    crate::logging::print_line(&format!(
+                        "cloison: cannot let go of the caller's descriptors: {error}"
+                    ));
+                    crate::failure::OWN_FAILURE
+                },
+                |()| main(),
+            )),
             -1 => Err(std::io::Error::last_os_error())
                 .context("cannot make user and PID namespaces (see `cloison doctor`)"),
             pid => Ok(Self { pid: Pid::from_raw(pid as i32).context("no process id")?, reaped: false }),

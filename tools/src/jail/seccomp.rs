@@ -24,6 +24,13 @@ pub struct Rule {
     action: u32,
 }
 
+#[cfg(test)]
+impl Rule {
+    pub fn reaches_host(&self) -> Option<&'static str> {
+        (self.action == libc::SECCOMP_RET_ALLOW).then(|| abi::sysno::name(self.number).unwrap())
+    }
+}
+
 /// The low 32 bits of an argument, under a mask, are one of some values.
 #[derive(Clone, Copy)]
 pub struct Check {
@@ -138,7 +145,7 @@ pub fn seal(lists: &[&[Rule]]) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use crate::jail::allowed::{COMMON, SENTRY, SENTRY_WITH_PTRACE};
+    use crate::jail::allowed::SENTRY_WITH_PTRACE;
     use std::os::unix::process::CommandExt;
     use std::process::{Command, Output};
 
@@ -146,7 +153,7 @@ mod tests {
     fn call_as_sentry(number: i64, arguments: [usize; 3]) -> Output {
         let attempt = move || {
             rustix::thread::set_no_new_privs(true)?;
-            super::seal(&[COMMON, SENTRY, SENTRY_WITH_PTRACE]).map_err(std::io::Error::other)?;
+            super::seal(SENTRY_WITH_PTRACE).map_err(std::io::Error::other)?;
             // SAFETY: each test passes arguments that are valid for its call.
             let result = unsafe { libc::syscall(number, arguments[0], arguments[1], arguments[2]) };
             let error = std::io::Error::last_os_error().raw_os_error().filter(|_| result < 0);

@@ -82,7 +82,7 @@ fn set_up(
     let server = Box::leak(Box::new(Server::new(exports, oversight)?));
     // With a longer time slice than the workers, it would be preempted at each reply: two more switches.
     platform::host::prefer_low_latency();
-    jail::seccomp::seal(&[allowed::COMMON, allowed::GOFER])?;
+    jail::seccomp::seal(allowed::GOFER)?;
     Ok(server)
 }
 

@@ -76,7 +76,7 @@ fn set_up(
         // If the supervisor has gone, this process is about to.
         gofer::net::event::listen(move |event| _ = send_waiting(link.as_fd(), &Report::Network(event)));
     }
-    jail::seccomp::seal(&[allowed::NETWORK_GOFER, allowed::COMMON])?;
+    jail::seccomp::seal(allowed::NETWORK_GOFER)?;
     Ok(broker)
 }
 

@@ -86,8 +86,11 @@ fn set_up(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<&'st
 }
 
 pub fn seal(backend: Backend) -> Result<()> {
-    let tracing = if backend == Backend::Ptrace { allowed::SENTRY_WITH_PTRACE } else { &[] };
-    jail::seccomp::seal(&[allowed::COMMON, allowed::SENTRY, tracing])
+    jail::seccomp::seal(if backend == Backend::Ptrace {
+        allowed::SENTRY_WITH_PTRACE
+    } else {
+        allowed::SENTRY
+    })
 }
 
 struct Supervisor {

@@ -79,7 +79,7 @@ impl Data {
             Storage::Memfd(memfd) => in_steps(source.remaining(), |done| {
                 with_scratch(source.remaining(), |buffer| {
                     let (at, count) = (offset + done as u64, source.peek(buffer)?);
-                    let write = || Ok(rustix::io::pwrite(&*memfd, &buffer[..count], at)?);
+                    let write = || Ok(platform::host::write_at(&*memfd, &buffer[..count], at)?);
                     within_budget(memfd, &mut self.charge, at..at + count as u64, write)
                         .inspect(|count| source.advance(*count))
                 })
@@ -154,7 +154,7 @@ impl Data {
         };
         let memfd = Arc::new(rustix::fs::memfd_create(c"tmpfs", MemfdFlags::CLOEXEC).or(Err(ENOMEM))?);
         for (start, bytes) in extents.iter() {
-            let write = |done| Ok(rustix::io::pwrite(&memfd, &bytes[done..], start + done as u64)?);
+            let write = |done| Ok(platform::host::write_at(&memfd, &bytes[done..], start + done as u64)?);
             if in_steps(bytes.len(), write)? < bytes.len() {
                 return Err(ENOMEM);
             }
