@@ -13,7 +13,7 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     program
 });
 
-fn install(scene: &Scene) {
+pub fn install(scene: &Scene) {
     // Another process copies it, so that no child of ours inherits it open for writing.
     assert!(Command::new("cp").arg(&*PROGRAM).arg(&scene.workspace).status().unwrap().success());
     scene.write("expected", include_str!("../conformance/expected-failures.txt"));
