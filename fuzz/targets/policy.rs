@@ -13,4 +13,13 @@ mod properties;
 
 use tools::*;
 
+/// Parsing uses neither.
+mod audit {
+    pub struct AuditPlan;
+
+    pub fn sha256(_: &[&[u8]]) -> String {
+        unreachable!()
+    }
+}
+
 libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = properties::policy(input));

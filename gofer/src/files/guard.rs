@@ -117,8 +117,9 @@ impl Server {
             self.enforce(self.position(file).fixed(), act, file, b"")?;
             return self.enforce(self.alias(file)?.and_then(Position::fixed), act, file, b"");
         }
-        // With no path to judge it by, it must have no name left or be open for writing already.
-        let is_unruled = self.oversight.rules.0.is_empty() && !file.export.guards_git;
+        // With no path to judge or report it by, it must have no name left or be open for writing already.
+        let Oversight { rules, report_changes, .. } = &self.oversight;
+        let is_unruled = rules.0.is_empty() && !report_changes && !file.export.guards_git;
         let is_writer = || rustix::fs::fcntl_getfl(&file.fd).map(|it| it.intersects(OFlags::ACCMODE));
         if is_unruled || file.status.links == 0 || is_writer()? { Ok(()) } else { Err(EACCES) }
     }

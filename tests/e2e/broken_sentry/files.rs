@@ -1,6 +1,6 @@
 //! Forged requests to the real file gofer, about the test's own directories alone.
 
-use super::hijack::{Channel, links};
+use super::hijack::{Channel, descriptors, links};
 use super::start;
 use crate::harness::*;
 use abi::errno::*;
@@ -192,4 +192,38 @@ test!(a_huge_request_ends_only_its_channel, |scene| {
         std::io::ErrorKind::BrokenPipe
     );
     assert_eq!(shell.ask("touch new && echo alive"), "alive");
+});
+
+test!(it_can_neither_rewrite_the_audit_log_nor_act_unrecorded, |scene| {
+    scene.write("file", "old");
+    let open = |write| Operation::Open { write };
+    let shell = start(scene, &["--writable-git", "--audit", "../log"]);
+    let mut forger = Forger::new(&shell, std::slice::from_ref(&scene.workspace));
+    let reader = forger.ask("file", open(false)).unwrap();
+    let place = Place { route: Route::Descriptor, ..forger.place(0, "file").unwrap() };
+    let trade = forger.channel.ask(&Request { place, operation: open(true) }, Some(reader[0].as_fd()));
+    assert_eq!(trade.err(), Some(EACCES));
+    shell.finish().output();
+
+    let shell = start(scene, &["--audit", "log"]);
+    let mut forger = Forger::new(&shell, std::slice::from_ref(&scene.workspace));
+    let (supervisor, jailed) = (shell.child.id(), shell.sentry_and_gofer());
+    assert!(jailed.into_iter().flat_map(descriptors).all(|(_, path, _)| !path.ends_with("log")));
+    assert_eq!(forger.ask("log", open(true)).err(), Some(ESTALE));
+    let (to, mode) = (forger.place(0, "").unwrap(), RenameMode::Replace);
+    for operation in [
+        Operation::Remove { name: b"log".into(), directory: false },
+        Operation::Rename { name: b"file".into(), to, new_name: b"log".into(), mode },
+    ] {
+        assert_eq!(forger.ask("", operation).err(), Some(EACCES));
+    }
+    // The report that the file gofer makes of an act.
+    let report = (1u32, gofer::Event { act: gofer::Act::Write, path: b"forged".into(), denied_by: None });
+    links(supervisor, jailed[0], supervisor)
+        .iter()
+        .for_each(|link| gofer::wire::send(link, &report, &[]).unwrap());
+    shell.finish();
+    let log = scene.read("log");
+    assert!(log.contains("\"denied\"") && !log.contains("forged"), "{log}");
+    scene.run(&["audit", "log"]).output();
 });

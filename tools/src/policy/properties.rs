@@ -6,7 +6,7 @@ use std::path::Path;
 /// A complaint points into the file, paths come out absolute, and patterns can be matched. Says whether it was accepted.
 pub fn policy(file: &[u8]) -> bool {
     let text = String::from_utf8_lossy(file);
-    let policy = match Policy::parse(&text, "/directory".as_ref()) {
+    let policy = match Policy::parse(&text, "/directory".as_ref(), &|_| None) {
         Ok(policy) => policy,
         Err((at, message)) => {
             assert!(at <= text.len() && !message.is_empty());
