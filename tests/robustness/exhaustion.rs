@@ -112,3 +112,12 @@ test!(a_fork_bomb_can_be_ended, |scene| {
         }
     }
 });
+
+test!(a_fork_bomb_meets_its_deadline, |scene| {
+    crate::build_guest(scene, "exhaust");
+    let (cage, started) = (Cage::new(scene, 512, 300), Instant::now());
+    let outcome = cage.start(&["do", "--timeout", "2s", "./exhaust", "bomb"]).finish();
+    eventually(|| cage.processes().is_empty());
+    println!("{}: with --timeout 2s it was gone after {:?}", scene.platform, started.elapsed());
+    assert_eq!(outcome.status, Some(124), "{outcome:?}");
+});
