@@ -45,18 +45,20 @@ impl Redactor {
     }
 
     pub fn text(&self, bytes: &[u8]) -> String {
-        let mut text = String::from_utf8_lossy(bytes).into_owned();
-        // Of two that start alike, the longer comes first.
-        for value in self.values.iter().rev() {
-            let (lower, mut rest) = (text.to_ascii_lowercase(), text.as_str());
-            let kept = lower.split(value).map(|piece| {
-                let kept = &rest[..piece.len()];
-                rest = rest.get(piece.len() + value.len()..).unwrap_or_default();
-                kept
-            });
-            text = kept.collect::<Vec<_>>().join(MARK);
+        let text = String::from_utf8_lossy(bytes);
+        let lower = text.to_ascii_lowercase();
+        // All are found before any is replaced, since one may overlap another.
+        let places = self.values.iter().flat_map(|value| lower.match_indices(value));
+        let mut places: Vec<_> = places.map(|(start, value)| (start, start + value.len())).collect();
+        places.sort_unstable();
+        let (mut shown, mut done) = (String::new(), 0);
+        for (start, end) in places {
+            if start >= done {
+                shown.extend([&text[done..start], MARK]);
+            }
+            done = done.max(end);
         }
-        text
+        shown + &text[done..]
     }
 
     /// An argument may be a whole script, so each is searched word by word.
@@ -117,7 +119,11 @@ mod tests {
     fn credentials_go_and_the_rest_stays() {
         let mut redactor = Redactor::default();
         redactor.learn_environment(&[b"DB_PASSWORD=Known-Value".into(), b"PLAIN=ordinary".into()]);
+        ["postgres", "my-postgres-9f3K", "9f3K-tail"]
+            .iter()
+            .for_each(|value| redactor.learn(value.as_bytes()));
         for (command, expected) in [
+            ("echo|my-postgres-9f3K|(my-postgres-9f3K-tail)", "echo|#|(#)"),
             ("echo|é known-value.test|xKnown-Valuex ordinary", "echo|é #.test|x#x ordinary"),
             (
                 "curl|-H|Authorization: Bearer abc|-H|X-Api-Key:abc",

@@ -34,8 +34,8 @@ pub struct Events {
     pub audit: Option<Log>,
     /// The paths and rules of the denials that have been printed.
     printed: BTreeSet<(Vec<u8>, String)>,
-    /// The last act on each path. `None` if changes are not reported.
-    changed: Option<BTreeMap<Vec<u8>, Act>>,
+    /// The last act on each path, and whether the same file is still there. `None` if changes are not reported.
+    changed: Option<BTreeMap<Vec<u8>, (Act, bool)>>,
     changed_bytes: usize,
 }
 
@@ -72,12 +72,17 @@ impl Events {
     /// False if it only repeats the last change to its file.
     fn note_change(&mut self, Event { act, path, .. }: &Event) -> bool {
         let Some(changed) = &mut self.changed else { return true };
+        if matches!(act, Act::RenameFrom | Act::RenameTo) {
+            let [first, end] = [b"/", b"0"].map(|suffix| [&path[..], suffix].concat());
+            changed.range_mut(first..end).for_each(|(_, (_, is_same_file))| *is_same_file = false);
+        }
+        let now = (*act, true);
         if let Some(last) = changed.get_mut(path) {
-            return std::mem::replace(last, *act) != *act || !matches!(act, Act::Write | Act::SetAttributes);
+            return std::mem::replace(last, now) != now || !matches!(act, Act::Write | Act::SetAttributes);
         }
         self.changed_bytes = self.changed_bytes.saturating_add(path.len() + OVERHEAD);
         if self.changed_bytes <= MAX_BYTES {
-            changed.insert(path.clone(), *act);
+            changed.insert(path.clone(), now);
         }
         true
     }
@@ -89,9 +94,24 @@ impl Events {
 
     /// A line for each path.
     pub fn changes(&self) -> Option<Vec<String>> {
-        let line =
-            |(path, act): (&Vec<u8>, &Act)| format!("{} {}", act.name(), String::from_utf8_lossy(path));
+        let line = |(path, (act, _)): (&Vec<u8>, &(Act, bool))| {
+            format!("{} {}", act.name(), String::from_utf8_lossy(path))
+        };
         let rest = (self.changed_bytes > MAX_BYTES).then(|| "and more, for which there was no room".into());
         Some(self.changed.as_ref()?.iter().map(line).chain(rest).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_is_a_repeat_only_while_its_directory_stays() {
+        let mut events = Events::new(None, true);
+        let steps = [(Act::Write, "/a/x"), (Act::Write, "/a/x"), (Act::RenameTo, "/a"), (Act::Write, "/a/x")];
+        let are_new =
+            steps.map(|(act, path)| events.note_change(&Event { act, path: path.into(), denied_by: None }));
+        assert_eq!(are_new, [true, false, true, true]);
     }
 }

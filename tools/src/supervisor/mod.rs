@@ -236,7 +236,8 @@ impl Sandbox {
     /// Waits for something to happen, and returns the exit status if the sandbox has ended. No step waits for the
     /// Sentry or lasts as long as it likes, so signals and clients always get their turn.
     fn attend(&mut self, mut desk: Option<&mut Desk<'_>>) -> Result<Option<u8>> {
-        self.events.audit.iter().try_for_each(Log::check)?;
+        // In quarantine nothing more can happen, and the evidence has yet to be fetched.
+        self.events.audit.iter().filter(|_| !self.is_quarantined).try_for_each(Log::check)?;
         desk.iter_mut().filter(|_| self.watch.stays).for_each(|desk| desk.relay_messages());
         let network = self.network.as_ref().map_or(&self.gofer, |network| &network.jailed);
         let mut polled = vec![

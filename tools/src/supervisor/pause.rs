@@ -4,7 +4,7 @@
 //! Sentry could continue a stub, so it is stopped first. Until it goes on it reaps none, and their ids stay theirs.
 
 use super::meter;
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process};
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -19,23 +19,35 @@ fn signal_stub(stub: i32, signal: Signal) {
 }
 
 pub fn pause(sentry: Pid) -> Result<()> {
+    stop(sentry).or_else(|error| resume(sentry).and(Err(error)))
+}
+
+/// Even if it fails, every process has been told to stop.
+pub fn stop(sentry: Pid) -> Result<()> {
+    let outcome = stop_sentry(sentry);
+    stop_stubs(sentry);
+    outcome
+}
+
+fn stop_sentry(sentry: Pid) -> Result<()> {
     kill_process(sentry, Signal::STOP)?;
     let options =
         WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     let started = Instant::now();
     while rustix::process::waitid(WaitId::Pid(sentry), options)?.is_none() {
-        if started.elapsed() > PATIENCE {
-            kill_process(sentry, Signal::CONT)?;
-            bail!("the container does not stop");
-        }
+        ensure!(started.elapsed() < PATIENCE, "the container does not stop");
         std::thread::sleep(PAUSE);
     }
+    Ok(())
+}
+
+fn stop_stubs(sentry: Pid) {
     // A fork that was approved already may yet add one.
     let mut stopped = HashSet::new();
     loop {
         let running: Vec<_> = meter::stubs(sentry).into_iter().filter(|stub| stopped.insert(*stub)).collect();
         if running.is_empty() {
-            return Ok(());
+            return;
         }
         running.into_iter().for_each(|stub| signal_stub(stub, Signal::STOP));
     }

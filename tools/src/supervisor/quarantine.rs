@@ -13,9 +13,11 @@ impl Sandbox {
     pub(super) fn quarantine(&mut self, census: impl FnOnce(&Self) -> Census) -> Result<Evidence> {
         let sentry = self.sentry.process.pid();
         self.network.iter_mut().try_for_each(|network| network.cut_off())?;
-        pause::pause(sentry)?;
+        let stopped = pause::stop(sentry);
         (self.status, self.is_quarantined) = (Status::Paused, true);
-        let not_cut = self.network.as_ref().and_then(|_| reset_connections(sentry).err());
+        let not_cut =
+            stopped.and_then(|()| self.network.iter().try_for_each(|_| reset_connections(sentry))).err();
+        self.sentry.drain(&mut self.events);
         self.catch_up();
         self.events.audit.iter_mut().for_each(|log| log.end(Ending::Quarantined, None));
         log::warn!("the sandbox is in quarantine, and will not go on");

@@ -33,7 +33,7 @@ pub fn run(global: &Global, Arguments { name, to }: Arguments) -> Result<u8> {
     if let Some(failure) = evidence.not_cut {
         container.destroy()?;
         saved?;
-        bail!("{name} was saved and then killed, since its connections could not be cut: {failure}");
+        bail!("{name} was saved and then killed, since it could not be stopped and cut off: {failure}");
     }
     saved.with_context(|| format!("{name} is frozen and cut off, but not saved"))?;
     let place = escape(&to.to_string_lossy());

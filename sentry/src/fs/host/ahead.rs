@@ -95,7 +95,9 @@ impl Node {
             return None;
         };
         let opened = nodes.iter().zip(verdicts).filter(|(_, is_open)| *is_open);
-        opened.zip(fds).for_each(|((node, _), fd)| node.keep_reader(fd.into(), !std::ptr::eq(&**node, self)));
+        opened
+            .zip(fds)
+            .for_each(|((node, _), fd)| node.keep_reader(fd.into(), 0, !std::ptr::eq(&**node, self)));
         Some(())
     }
 }

@@ -24,6 +24,8 @@ pub struct Descriptors {
     used: bool,
     /// The reader was opened on a guess, and nobody has wanted it yet.
     is_guess: bool,
+    /// How often a layer may have put a copy in the file's place. A reader from before that is of the original.
+    copies: u32,
 }
 
 impl Descriptors {
@@ -58,6 +60,7 @@ impl Node {
             }
             return Ok(fd);
         }
+        let copies = known.copies;
         drop(state);
         if !write
             && self.open_ahead().is_some()
@@ -71,7 +74,7 @@ impl Node {
             if matches!(reply, Reply::Copied) {
                 let known = &mut self.state.lock().descriptors;
                 known.stop_keeping_reader();
-                known.reader = Weak::new();
+                (known.reader, known.copies) = (Weak::new(), known.copies.wrapping_add(1));
             }
             SysResult::Ok(fd)
         };
@@ -85,13 +88,17 @@ impl Node {
         if write {
             self.state.lock().descriptors.writer = Arc::downgrade(&fd);
         } else {
-            self.keep_reader(fd.clone(), false);
+            self.keep_reader(fd.clone(), copies, false);
         }
         Ok(fd)
     }
 
-    pub(super) fn keep_reader(&self, fd: Arc<OwnedFd>, is_guess: bool) {
+    /// `copies` is the count from before the descriptor was asked for.
+    pub(super) fn keep_reader(&self, fd: Arc<OwnedFd>, copies: u32, is_guess: bool) {
         let mut state = self.state.lock();
+        if state.descriptors.copies != copies {
+            return;
+        }
         (state.descriptors.reader, state.descriptors.is_guess) = (Arc::downgrade(&fd), is_guess);
         if !matches!(state.name, Name::Lost) {
             drop(state);

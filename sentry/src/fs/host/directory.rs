@@ -1,6 +1,6 @@
 //! Looking up, listing and changing the names in a host directory.
 
-use super::node::{Entries, Name, Node};
+use super::node::{Entries, Entry, Name, Node};
 use super::trust::Trust;
 use crate::prelude::*;
 use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode};
@@ -141,7 +141,8 @@ impl Node {
                     learner.absent(self, &name);
                 }
                 let mut entries = self.entries()?;
-                if entries.by_name.len() == listing.len() {
+                let is_present = |entry: &Entry| entry.node.is_some() && entry.trust == Trust::WATCHED;
+                if entries.by_name.len() == listing.len() && entries.by_name.values().all(is_present) {
                     entries.listing = Some(listing.clone());
                 }
             }
