@@ -7,7 +7,7 @@
 mod files;
 mod hijack;
 
-use crate::harness::*;
+use crate::harness::{signal, *};
 use abi::errno::{EACCES, EBADF, ECONNREFUSED, EINTR, EINVAL, ENOSYS, EPERM, EPIPE, ESRCH};
 use hijack::{Hijacked, Verdict::*, descriptors, links};
 use libc::*;
@@ -226,4 +226,23 @@ test!(nonsense_to_the_supervisor_ends_the_sandbox, |scene| {
     }
     eventually(|| stubs.iter().all(|stub| status_field(*stub, "State").is_none()));
     shell.finish().assert_refused(125, "the Sentry");
+});
+
+test!(it_cannot_keep_the_supervisor_waiting_for_output_after_its_end, |scene| {
+    let (_own, relayed) = gofer::wire::pair().unwrap();
+    let guest = Running::start(scene.cloison(&["do", "sh", "-c", ": >ready; read line"]).stdout(relayed));
+    eventually(|| scene.path("ready").exists());
+    let (supervisor, sentry) = (guest.child.id(), sentry_of(&guest));
+    signal(supervisor, rustix::process::Signal::STOP);
+    eventually(|| status_field(supervisor, "State").unwrap() == "T");
+    for link in links(supervisor, sentry, supervisor) {
+        // The report that the first process has exited with 3, and behind it every pipe.
+        gofer::wire::send(&link, &(7u32, 0u32, 3u8), &[]).unwrap();
+        for (.., pipe) in descriptors(sentry).iter().filter(|it| it.1.to_string_lossy().starts_with("pipe:"))
+        {
+            gofer::wire::send(&link, &0u8, &[std::os::fd::AsFd::as_fd(pipe)]).unwrap();
+        }
+    }
+    signal(supervisor, rustix::process::Signal::CONT);
+    assert_eq!(guest.finish().status, Some(3));
 });

@@ -59,6 +59,8 @@ impl Sandbox {
             desk.relay_messages();
         }
         desk.into_iter().for_each(|desk| desk.close(timeout.map_or(KILLED, |_| TIMED_OUT)));
+        // An unread message could hold the far end of a relay open.
+        drop(self.sentry);
         self.stand_in.finish();
         outcome
     }

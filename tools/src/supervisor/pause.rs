@@ -26,6 +26,8 @@ pub fn pause(sentry: Pid) -> Result<()> {
 pub fn stop(sentry: Pid) -> Result<()> {
     let outcome = stop_sentry(sentry);
     stop_stubs(sentry);
+    let finds_stubs = std::path::Path::new(&format!("/proc/{sentry}/task/{sentry}/children")).exists();
+    ensure!(finds_stubs, "this host's kernel was built without CONFIG_PROC_CHILDREN");
     outcome
 }
 
