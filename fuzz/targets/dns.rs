@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = gofer::properties::dns(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    gofer::properties::dns(input);
+});

@@ -22,4 +22,6 @@ mod audit {
     }
 }
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = properties::policy(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    properties::policy(input);
+});

@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = sentry::properties::script(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    sentry::properties::script(input);
+});
