@@ -40,10 +40,11 @@ test!(a_guest_survives_a_stop_while_its_call_is_unanswered, |scene| {
     for _ in 0..20 {
         signal(sentry, Signal::STOP);
         eventually(|| is_in(sentry, "T"));
+        // One that waits for an approval cannot stop, and one that has ended stays until the Sentry goes on.
         for stub in children_of(sentry) {
-            eventually(|| is_in(stub, "St"));
+            eventually(|| is_in(stub, "SDZt"));
             signal(stub, Signal::STOP);
-            eventually(|| is_in(stub, "Tt"));
+            eventually(|| is_in(stub, "TDZt"));
             signal(stub, Signal::CONT);
         }
         signal(sentry, Signal::CONT);
