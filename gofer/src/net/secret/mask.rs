@@ -14,9 +14,15 @@ const PAUSE: Duration = Duration::from_millis(250);
 
 /// None of `secrets` is empty.
 pub fn blank(text: &mut [u8], secrets: &[Vec<u8>]) {
+    let original = text.to_vec();
+    blank_as_in(&original, text, secrets);
+}
+
+/// It searches an untouched copy, since one secret may lie within another.
+fn blank_as_in(original: &[u8], text: &mut [u8], secrets: &[Vec<u8>]) {
     for secret in secrets {
         let mut from = 0;
-        while let Some(at) = find(&text[from..], secret) {
+        while let Some(at) = find(&original[from..], secret) {
             from += at + secret.len();
             text[from - secret.len()..from].fill(b'*');
         }
@@ -31,18 +37,26 @@ struct Mask {
     secrets: Vec<Vec<u8>>,
     /// The end of what has come, in which a secret may have begun.
     tail: Vec<u8>,
+    /// The same, with nothing blanked.
+    original: Vec<u8>,
     /// How much of that has been passed on all the same.
     passed: usize,
 }
 
 impl Mask {
+    fn new(secrets: Vec<Vec<u8>>) -> Self {
+        Self { secrets, tail: Vec::new(), original: Vec::new(), passed: 0 }
+    }
+
     fn feed(&mut self, piece: &[u8]) -> Bytes {
         self.tail.extend_from_slice(piece);
-        blank(&mut self.tail, &self.secrets);
+        self.original.extend_from_slice(piece);
+        blank_as_in(&self.original, &mut self.tail, &self.secrets);
         let longest = self.secrets.iter().map(Vec::len).max().unwrap_or(1);
         // No secret has a line feed.
         let kept = self.tail.iter().rev().take(longest - 1).take_while(|byte| **byte != b'\n').count();
         let tail = self.tail.split_off(self.tail.len() - kept);
+        self.original.drain(..self.original.len() - kept);
         let clear = Bytes::from(std::mem::replace(&mut self.tail, tail));
         let old = self.passed.min(clear.len());
         self.passed -= old;
@@ -63,7 +77,7 @@ pub struct MaskedBody {
 
 impl MaskedBody {
     pub fn new(source: Incoming, secrets: Vec<Vec<u8>>) -> Self {
-        Self { source: Some(source), mask: Mask { secrets, tail: Vec::new(), passed: 0 }, pause: None }
+        Self { source: Some(source), mask: Mask::new(secrets), pause: None }
     }
 }
 
@@ -111,7 +125,7 @@ mod tests {
     use super::*;
 
     fn mask() -> Mask {
-        Mask { secrets: vec![b"secret".into()], tail: Vec::new(), passed: 0 }
+        Mask::new(vec![b"cre".into(), b"secret".into()])
     }
 
     #[test]
