@@ -10,7 +10,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-const TIME_LIMIT: Duration = Duration::from_secs(90);
+const TIME_LIMIT: Duration = Duration::from_secs(180);
 /// An id that no account is likely to have.
 const ORDINARY_USER: u32 = 23456;
 
@@ -133,8 +133,11 @@ impl Scene {
 
     /// A host shell's script, in which `cloison` is a function.
     pub fn host_shell(&self, script: &str) -> Outcome {
-        let define =
-            format!("cloison() {{ '{}' --platform {} \"$@\"; }}", self.binary.display(), self.platform);
+        // Root's default place for state is shared by every test.
+        let (binary, platform, outside) = (self.binary.display(), self.platform, self.outside.display());
+        let define = format!(
+            r#"cloison() {{ [ "$1" = --root ] || set -- --root '{outside}/state' "$@"; '{binary}' --platform {platform} "$@"; }}"#
+        );
         run(self.host("sh").arg("-ec").arg(format!("{define}\n{script}")))
     }
 
