@@ -116,7 +116,7 @@ test!(nothing_can_be_planted_for_the_hosts_git, |scene| {
         git init -q lib; git -C lib commit -qm one --allow-empty; git init -q; git remote add origin https://a.test/r
         git -c protocol.file.allow=always submodule -q add $PWD/lib sub; git commit -qm one; git worktree add -q tree
         mkdir .githooks; echo : | tee check .git/hooks/pre-push; ln -s ../../check .git/hooks/pre-commit
-        git config core.hooksPath .githooks; git config include.path ../shared.gitconfig")).output();
+        git config core.hooksPath .githooks; git config include.path ../common.gitconfig")).output();
     let sensitive = "cat check .git/config .git/modules/sub/config .git/worktrees/*/commondir sub/.git; ls .git/hooks .githooks";
     let before = scene.host_shell(sensitive).output();
     scene.write("evil", "[core]\n\tfsmonitor = touch planted\n");
@@ -131,7 +131,7 @@ test!(nothing_can_be_planted_for_the_hosts_git, |scene| {
         mv .git old
         echo x >check
         cp evil .githooks/pre-commit
-        cp evil shared.gitconfig
+        cp evil common.gitconfig
         cat evil >>.git/config
         rm .git/config
         ln .git/config alias

@@ -21,10 +21,13 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 /// Of the description, the tree and the journal together.
 const VERSION: u32 = 1;
 const DESCRIPTION: &str = "review.json";
+/// A sandbox counts as stopped a moment before its supervisor exits and lets go of the lock.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub struct Description {
@@ -146,9 +149,15 @@ impl Review {
     }
 
     pub fn lock(&self) -> Result<()> {
-        match rustix::fs::flock(&self.handle, FlockOperation::NonBlockingLockExclusive) {
-            Err(rustix::io::Errno::WOULDBLOCK) => bail!("the review {} is in use", self.name),
-            outcome => Ok(outcome?),
+        let started = Instant::now();
+        loop {
+            match rustix::fs::flock(&self.handle, FlockOperation::NonBlockingLockExclusive) {
+                Err(rustix::io::Errno::WOULDBLOCK) => {
+                    ensure!(started.elapsed() < PATIENCE, "the review {} is in use", self.name);
+                    std::thread::sleep(Duration::from_millis(5));
+                }
+                outcome => return Ok(outcome?),
+            }
         }
     }
 
