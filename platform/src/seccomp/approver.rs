@@ -13,10 +13,9 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
-/// A signal or a freeze restarts a call, even an approved one, so the same may come again.
-const MAX_REPEATS: u32 = 8;
-/// Only a freeze restarts a clone, and each repeat may be another process. `RLIMIT_NPROC` bounds those.
-const MAX_CLONE_REPEATS: u32 = 1;
+/// Each stop or freeze restarts a call, even an approved one, so the same may come again. A repeated clone may be
+/// another process: `RLIMIT_NPROC` bounds those.
+const MAX_REPEATS: u32 = 64;
 
 /// What one stub may do next.
 #[derive(Default)]
@@ -57,10 +56,9 @@ impl Expected {
         if is_clone && call.address != crate::stub::address::cloned() {
             return None;
         }
-        let max_repeats = if is_clone { MAX_CLONE_REPEATS } else { MAX_REPEATS };
         if matches(self.approved) {
             (self.approved, self.repeats) = (self.approved + 1, 0);
-        } else if self.repeats < max_repeats && matches(self.approved.checked_sub(1)?) {
+        } else if self.repeats < MAX_REPEATS && matches(self.approved.checked_sub(1)?) {
             self.repeats += 1;
             if is_clone {
                 super::slots::suspect_stranger();
