@@ -1,5 +1,6 @@
 //! The host's hierarchies, and the making of a directory in one.
 
+use super::resources::parse_bandwidth;
 use super::{read, write};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::Access;
@@ -59,6 +60,21 @@ impl Hierarchy {
         self.origin.parent().filter(|_| is_leaf).unwrap_or(&self.origin)
     }
 
+    /// A cgroup beside the caller's is not bound by that one's limits, so it takes each that is stricter than its own.
+    pub fn carry_limits(&self, directory: &Path) -> Result<()> {
+        let rate = |path: &Path| match parse_bandwidth(&read(path)) {
+            Ok((limit @ 0.., period)) => limit as f64 / period.unwrap_or(1) as f64,
+            _ => f64::INFINITY,
+        };
+        for file in ["memory.max", "memory.high", "memory.swap.max", "cpu.max", "pids.max"] {
+            let (callers, own) = (self.origin.join(file), directory.join(file));
+            if self.is_unified() && !directory.starts_with(&self.origin) && rate(&callers) < rate(&own) {
+                write(&own, &read(&callers)).with_context(|| format!("cannot keep the caller's {file}"))?;
+            }
+        }
+        Ok(())
+    }
+
     /// Makes a cgroup and its missing ancestors, each ready to be joined.
     pub fn make(&self, directory: &Path) -> io::Result<()> {
         let Some(parent) = directory.parent().filter(|_| directory != self.mount) else { return Ok(()) };
@@ -68,6 +84,10 @@ impl Hierarchy {
             _ => {}
         }
         if self.is_unified() {
+            // Enabling a controller beside processes would make the parent threaded, and its children useless.
+            if parent.join("cgroup.type").exists() && !read(&parent.join("cgroup.procs")).is_empty() {
+                return Ok(());
+            }
             let (control, available) =
                 (parent.join("cgroup.subtree_control"), parent.join("cgroup.controllers"));
             let (enabled, available) = (read(&control), read(&available));
@@ -84,5 +104,51 @@ impl Hierarchy {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A look-alike of version 2, in which the caller is in `old`.
+    fn hierarchy(root: &Path, files: &[(&str, &str)]) -> Hierarchy {
+        for (path, text) in files {
+            std::fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
+            std::fs::write(root.join(path), text).unwrap();
+        }
+        Hierarchy { controllers: UNIFIED.into(), mount: root.into(), origin: root.join("old") }
+    }
+
+    #[test]
+    fn a_neighbour_takes_the_callers_stricter_limits() {
+        let root = tempfile::tempdir().unwrap();
+        let files = [
+            ("old/memory.max", "4096"),
+            ("new/memory.max", "max"),
+            ("old/pids.max", "90"),
+            ("new/pids.max", "80"),
+            ("old/cpu.max", "60000 200000"),
+            ("new/cpu.max", "50000 100000"),
+        ];
+        let new = root.path().join("new");
+        hierarchy(root.path(), &files).carry_limits(&new).unwrap();
+        let limits = ["memory.max", "pids.max", "cpu.max"].map(|file| read(&new.join(file)));
+        assert_eq!(limits, ["4096", "80", "60000 200000"]);
+    }
+
+    #[test]
+    fn no_controller_is_enabled_beside_processes() {
+        for (processes, enabled) in [("", "+pids"), ("7", "")] {
+            let root = tempfile::tempdir().unwrap();
+            let files = [
+                ("cgroup.type", "domain"),
+                ("cgroup.procs", processes),
+                ("cgroup.controllers", "pids"),
+                ("cgroup.subtree_control", ""),
+            ];
+            hierarchy(root.path(), &files).make(&root.path().join("new")).unwrap();
+            assert_eq!(read(&root.path().join("cgroup.subtree_control")), enabled);
+        }
     }
 }

@@ -45,6 +45,8 @@ pub struct Cgroup {
 struct Group {
     hierarchy: Hierarchy,
     directory: PathBuf,
+    /// It was there before the sandbox, and stays after it.
+    is_borrowed: bool,
 }
 
 /// This process is in a cgroup of its making. Dropping it leaves the cgroup and removes it.
@@ -92,6 +94,8 @@ impl Cgroup {
                 cgroup.groups.retain(|group| group.directory.parent().is_some_and(layout::is_writable));
                 ensure!(!cgroup.groups.is_empty(), "no cgroup is delegated to this user");
                 cgroup.groups.iter().filter_map(|group| group.directory.parent()).for_each(sweep);
+                // One of this name is left from a supervisor that had our id.
+                cgroup.groups.iter_mut().for_each(|group| group.is_borrowed = false);
                 cgroup
             }
         };
@@ -103,6 +107,9 @@ impl Cgroup {
         }
         membership.0.write_settings(resources)?;
         for group in &membership.0.groups {
+            if matches!(placement, Placement::Nearby) {
+                group.hierarchy.carry_limits(&group.directory)?;
+            }
             write(&group.directory.join(group.hierarchy.entrance()), "0")
                 .with_context(|| format!("cannot join the cgroup {}", group.directory.display()))?;
         }
@@ -122,14 +129,18 @@ impl Cgroup {
             };
             let is_empty = read(&directory.join("cgroup.procs")).is_empty();
             ensure!(is_empty, "the cgroup {} is in use", directory.display());
-            Ok(Group { hierarchy, directory })
+            Ok(Group { hierarchy, is_borrowed: directory.exists(), directory })
         };
         Ok(Self { groups: hierarchies.into_iter().map(locate).collect::<Result<_>>()?, scope: None })
     }
 
     fn in_scope(scope: Scope, hierarchies: Vec<Hierarchy>, resources: &Resources) -> Result<Self> {
         let path = scope.start(resources, hierarchies[0].is_unified())?;
-        let locate = |hierarchy: Hierarchy| Group { directory: hierarchy.mount.join(&path), hierarchy };
+        let locate = |hierarchy: Hierarchy| Group {
+            directory: hierarchy.mount.join(&path),
+            hierarchy,
+            is_borrowed: false,
+        };
         Ok(Self { groups: hierarchies.into_iter().map(locate).collect(), scope: Some(scope) })
     }
 
@@ -147,15 +158,30 @@ impl Cgroup {
 
     /// Changes the limits that `resources` names.
     pub fn update(&self, resources: &Resources) -> Result<()> {
+        let mut resources = resources.clone();
+        let cpu = &mut resources.cpu;
+        // Version 2 and systemd take the two only together.
+        if (cpu.quota == 0) != (cpu.period == 0) {
+            let files = ["cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"];
+            let current = files.map(|file| self.path_of(file).map_or_else(String::new, |path| read(&path)));
+            let (quota, period) = resources::parse_bandwidth(&current.join(" ").replace("-1", "max"))
+                .context("this host gives the cgroup no limit on CPU time")?;
+            (cpu.quota, cpu.period) =
+                if cpu.quota == 0 { (quota, cpu.period) } else { (cpu.quota, period.unwrap_or(0)) };
+        }
+        let resources = &resources;
         self.write_settings(resources)?;
         self.scope.iter().try_for_each(|scope| scope.update(resources, self.is_unified()))
     }
 
     fn write_settings(&self, resources: &Resources) -> Result<()> {
-        let apply = |Setting { files, value }: &Setting| {
-            let path = files.iter().filter_map(|file| self.path_of(file)).find(|path| path.exists());
-            let path = path.ok_or_else(|| anyhow!("this host gives the cgroup no {}", files[0]))?;
-            write(&path, value).with_context(|| format!("cannot set {} to {value}", files[0]))
+        let apply = |Setting(choices): &Setting| {
+            let mut present = choices.iter().filter_map(|(file, value)| {
+                Some((file, self.path_of(file).filter(|path| path.exists())?, value))
+            });
+            let (file, path, value) =
+                present.next().ok_or_else(|| anyhow!("this host gives the cgroup no {}", choices[0].0))?;
+            write(&path, value).with_context(|| format!("cannot set {file} to {value}"))
         };
         let settings = settings::list(resources, self.is_unified())?;
         // Some values are valid only once a later one is in place, as a memory limit above the old one for swap.
@@ -173,7 +199,7 @@ impl Cgroup {
 
     fn leave(&self) -> Result<()> {
         let own_pid = std::process::id().to_string();
-        for Group { hierarchy, directory } in &self.groups {
+        for Group { hierarchy, directory, .. } in &self.groups {
             if read(&directory.join("cgroup.procs")).lines().any(|pid| pid == own_pid) {
                 write(&hierarchy.origin.join("cgroup.procs"), "0")
                     .with_context(|| format!("cannot leave the cgroup {}", directory.display()))?;
@@ -186,7 +212,7 @@ impl Cgroup {
     pub fn remove(&self) -> Result<()> {
         let started = Instant::now();
         self.scope.iter().for_each(Scope::stop);
-        for Group { directory, .. } in &self.groups {
+        for Group { directory, .. } in self.groups.iter().filter(|group| !group.is_borrowed) {
             while let Err(error) = fs::remove_dir(directory) {
                 match error.kind() {
                     ErrorKind::ResourceBusy if started.elapsed() < PATIENCE => std::thread::sleep(PAUSE),
@@ -208,5 +234,22 @@ fn sweep(parent: &Path) {
         {
             let _ = fs::remove_dir(entry.path());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_period_keeps_the_quota() {
+        let root = tempfile::tempdir().unwrap();
+        let (directory, file) = (root.path().to_owned(), root.path().join("cpu.max"));
+        let hierarchy =
+            Hierarchy { controllers: UNIFIED.into(), mount: directory.clone(), origin: directory.clone() };
+        let cgroup = Cgroup { groups: vec![Group { hierarchy, directory, is_borrowed: true }], scope: None };
+        fs::write(&file, "50000 100000\n").unwrap();
+        cgroup.update(&serde_json::from_str(r#"{"cpu": {"period": 200000}}"#).unwrap()).unwrap();
+        assert_eq!(read(&file), "50000 200000");
     }
 }

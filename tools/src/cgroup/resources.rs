@@ -1,7 +1,7 @@
 //! Limits as `linux.resources` of config.json states them. Zero leaves a value alone, and -1 lifts a limit.
 
 use crate::plan::Limits;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use std::collections::BTreeMap;
 
@@ -73,6 +73,18 @@ pub struct DeviceValue {
     pub rate: u64,
 }
 
+/// As a file of version 2 has it.
+fn parse_limit(text: &str) -> Result<i64> {
+    let limit = crate::oci::parse_size(text.trim()).and_then(|limit| limit.try_into().ok());
+    limit.or((text.trim() == "max").then_some(-1)).with_context(|| format!("invalid limit \"{text}\""))
+}
+
+/// A limit that may be followed by a period, as in `cpu.max`.
+pub(super) fn parse_bandwidth(text: &str) -> Result<(i64, Option<u64>)> {
+    let Some((limit, period)) = text.trim().split_once(' ') else { return Ok((parse_limit(text)?, None)) };
+    Ok((parse_limit(limit)?, Some(period.parse().with_context(|| format!("invalid period \"{period}\""))?)))
+}
+
 impl Resources {
     /// These, with each of `limits` that is stricter in its place.
     pub fn within(mut self, limits: Limits) -> Result<Self> {
@@ -81,17 +93,29 @@ impl Resources {
             if old > 0 { old.min(new) } else { new }
         };
         ensure!(limits.memory != Some(0) && limits.pids != Some(0), "a limit cannot be zero");
+        // `unified` is written last, and would override them.
         if let Some(bytes) = limits.memory {
+            if let Some(text) = self.unified.remove("memory.max") {
+                self.memory.limit = parse_limit(&text)?;
+            }
+            self.unified.remove("memory.swap.max");
             self.memory.limit = least(self.memory.limit, bytes);
-            self.memory.swap = least(self.memory.swap, bytes);
+            self.memory.swap = least(self.memory.swap, bytes).max(self.memory.limit);
         }
         if let Some(cpus) = limits.cpus {
+            if let Some(text) = self.unified.remove("cpu.max") {
+                let (quota, period) = parse_bandwidth(&text)?;
+                (self.cpu.quota, self.cpu.period) = (quota, period.unwrap_or(self.cpu.period));
+            }
             self.cpu.period = if self.cpu.period == 0 { DEFAULT_PERIOD } else { self.cpu.period };
             let quota = cpus * self.cpu.period as f64;
             ensure!(quota >= MIN_QUOTA, "the least limit on CPUs is {}", MIN_QUOTA / self.cpu.period as f64);
             self.cpu.quota = least(self.cpu.quota, quota.round() as u64);
         }
         if let Some(count) = limits.pids {
+            if let Some(text) = self.unified.remove("pids.max") {
+                self.pids.limit = parse_limit(&text)?;
+            }
             self.pids.limit = least(self.pids.limit, count);
         }
         Ok(self)
@@ -118,5 +142,22 @@ impl Resources {
             tasks.saturating_mul(PER_TASK).saturating_add(FIXED + 2 * u64::from(cores)).min(MOST)
         };
         self.task_limit().map(|limit| limit.map(scale))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unified_values_cannot_lift_a_policys_limits() {
+        let unified = serde_json::json!({"unified": {
+            "memory.max": "1M", "memory.swap.max": "max", "memory.high": "5", "cpu.max": "max 50000", "pids.max": "99",
+        }});
+        let limits = Limits { memory: Some(2 << 20), cpus: Some(0.5), pids: Some(7) };
+        let all = serde_json::from_value::<Resources>(unified).unwrap().within(limits).unwrap();
+        assert_eq!((all.memory.limit, all.memory.swap), (1 << 20, 2 << 20));
+        assert_eq!((all.cpu.quota, all.cpu.period, all.task_limit()), (25_000, 50_000, Some(Some(7))));
+        assert_eq!(all.unified.into_keys().collect::<Vec<_>>(), ["memory.high"]);
     }
 }

@@ -3,11 +3,8 @@
 use super::resources::{BlockIo, Cpu, DeviceValue, Memory, Resources};
 use anyhow::{Result, ensure};
 
-pub struct Setting {
-    /// The first that exists takes it.
-    pub files: Vec<String>,
-    pub value: String,
-}
+/// Files, each with its value. The first that exists takes it.
+pub struct Setting(pub Vec<(String, String)>);
 
 #[derive(Default)]
 struct Settings(Vec<Setting>);
@@ -15,7 +12,16 @@ struct Settings(Vec<Setting>);
 impl Settings {
     /// `files` are separated by spaces.
     fn set(&mut self, files: &str, value: impl ToString) {
-        self.0.push(Setting { files: files.split(' ').map(Into::into).collect(), value: value.to_string() });
+        self.0.push(Setting(files.split(' ').map(|file| (file.into(), value.to_string())).collect()));
+    }
+
+    /// BFQ keeps the old range of 10 to 1,000, and `io.weight` has 1 to 10,000.
+    fn set_io_weight(&mut self, prefix: &str, weight: u64) {
+        let text =
+            |value: u64| if weight == 0 { format!("{prefix}default") } else { format!("{prefix}{value}") };
+        let scaled = 1 + (weight.clamp(10, 1000) - 10) * 9999 / 990;
+        self.0
+            .push(Setting(vec![("io.bfq.weight".into(), text(weight)), ("io.weight".into(), text(scaled))]));
     }
 
     fn set_if_given<T: ToString + Default + PartialEq>(&mut self, files: &str, value: T) {
@@ -125,9 +131,11 @@ fn version_2(settings: &mut Settings, memory: &Memory, cpu: &Cpu, io: &BlockIo) 
         (_, period) => settings.set("cpu.max", format!("{quota} {period}")),
     }
     settings.set_if_given("cpu.max.burst", cpu.burst);
-    settings.set_if_given("io.bfq.weight io.weight", io.weight);
+    if io.weight != 0 {
+        settings.set_io_weight("", io.weight);
+    }
     for DeviceValue { major, minor, rate } in &io.weight_device {
-        settings.set("io.bfq.weight io.weight", format!("{major}:{minor} {rate}"));
+        settings.set_io_weight(&format!("{major}:{minor} "), *rate);
     }
     for (_, kind, DeviceValue { major, minor, rate }) in throttles(io) {
         let rate = if *rate == 0 { "max".into() } else { rate.to_string() };
@@ -143,7 +151,12 @@ mod tests {
 
     fn lines(resources: serde_json::Value, is_unified: bool) -> Result<String> {
         let settings = list_for(&serde_json::from_value(resources)?, is_unified, true)?;
-        Ok(settings.0.iter().map(|setting| format!("{}={};", setting.files[0], setting.value)).collect())
+        Ok(settings
+            .0
+            .iter()
+            .flat_map(|setting| &setting.0)
+            .map(|(file, value)| format!("{file}={value};"))
+            .collect())
     }
 
     #[test]
@@ -163,6 +176,12 @@ mod tests {
             lines(resources, true).unwrap(),
             "memory.max=1000;memory.swap.max=2000;cpu.weight=100;cpu.max=50000 100000;io.max=8:0 rbps=5;\
              cpuset.cpus=0-1;pids.max=max;"
+        );
+        let weights =
+            json!({"blockIO": {"weight": 1000, "weightDevice": [{"major": 8, "minor": 0, "weight": 0}]}});
+        assert_eq!(
+            lines(weights, true).unwrap(),
+            "io.bfq.weight=1000;io.weight=10000;io.bfq.weight=8:0 default;io.weight=8:0 default;"
         );
         assert_eq!([2, 262_144].map(cpu_weight), [1, 10_000]);
     }

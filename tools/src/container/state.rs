@@ -262,11 +262,14 @@ impl Container {
             return Ok(false);
         }
         let record = self.record()?;
-        record.cgroup.iter().try_for_each(Cgroup::remove)?;
+        // What keeps it busy is not the container's, and must not keep the id taken for ever.
+        if let Err(error) = record.cgroup.iter().try_for_each(Cgroup::remove) {
+            log::warn!("{}", Failure::from(error));
+        }
         self.remove(&record).map(|()| true)
     }
 
-    /// The lock must be held, and the cgroup gone.
+    /// The lock must be held.
     pub(super) fn remove(&self, record: &Record) -> Result<()> {
         // Of several that delete at once, one runs the hooks.
         if std::fs::remove_file(self.file(STATE_FILE)).is_ok() {
