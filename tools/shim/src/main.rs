@@ -40,6 +40,8 @@ impl containerd_shim::Shim for Shim {
 
     /// Cleans up after a shim that has gone.
     fn delete_shim(&mut self) -> Result<DeleteResponse> {
+        let address = std::fs::read_to_string(self.runtime.bundle.join("address")).unwrap_or_default();
+        address.strip_prefix("unix://").map(std::fs::remove_file);
         self.runtime.delete()?;
         let exited_at = Some(util::timestamp()?).into();
         Ok(DeleteResponse { exit_status: process::KILLED, exited_at, ..Default::default() })

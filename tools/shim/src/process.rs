@@ -8,6 +8,8 @@ use containerd_shim::protos::protobuf::well_known_types::timestamp::Timestamp;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 pub const KILLED: u32 = 128 + 9;
+/// An exec that has been stopped on the host does not end with its container.
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
 
 pub struct Process {
     /// Empty for the first.
@@ -47,6 +49,15 @@ impl Process {
         (state.status, state.exit_status) = (Status::STOPPED, exit_status);
         state.exited_at = Some(Timestamp::now()).into();
         self.ended.notify_all();
+    }
+
+    /// For an exec whose container has ended.
+    pub fn settle(&self) {
+        let mut state = self.state();
+        if state.status == Status::CREATED {
+            self.end(&mut state, KILLED);
+        }
+        let _ = self.ended.wait_timeout_while(state, PATIENCE, |state| state.status != Status::STOPPED);
     }
 
     pub fn wait(&self) -> MutexGuard<'_, State> {

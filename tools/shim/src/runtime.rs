@@ -111,8 +111,8 @@ impl Runtime {
     }
 
     pub fn delete(&self) -> Result<()> {
-        self.ask(&["delete", "--force"], &[], b"")?;
+        let deleted = self.ask(&["delete", "--force"], &[], b"");
         while rustix::mount::unmount(self.bundle.join("rootfs"), UnmountFlags::DETACH).is_ok() {}
-        Ok(())
+        deleted.map(drop)
     }
 }

@@ -7,6 +7,7 @@ use crate::{failed, lock, metrics, oom};
 use containerd_shim::api::*;
 use containerd_shim::monitor::{Topic, monitor_subscribe, wait_pid};
 use containerd_shim::protos::events::task::*;
+use containerd_shim::protos::ttrpc;
 use containerd_shim::protos::types::task::ProcessInfo;
 use containerd_shim::{Error, ExitSignal, Result, Task, TtrpcContext, TtrpcResult, util};
 use rustix::process::{Pid, Signal};
@@ -21,13 +22,13 @@ pub struct Service {
     events: Arc<Events>,
     exit: Arc<ExitSignal>,
     /// By their exec ids.
-    processes: Mutex<HashMap<String, Arc<Process>>>,
+    processes: Arc<Mutex<HashMap<String, Arc<Process>>>>,
     execs: AtomicU64,
 }
 
 impl Service {
     pub fn new(runtime: Runtime, events: Events, exit: Arc<ExitSignal>) -> Self {
-        Self { runtime, events: events.into(), exit, processes: Mutex::default(), execs: 0.into() }
+        Self { runtime, events: events.into(), exit, processes: Arc::default(), execs: 0.into() }
     }
 
     fn id(&self) -> String {
@@ -73,8 +74,14 @@ impl Service {
             std::thread::spawn(move || watch.follow(report_oom));
         }
         let (events, container_id, process) = (self.events.clone(), self.id(), process.clone());
+        let processes = self.processes.clone();
         std::thread::spawn(move || {
             let exit_status = wait_pid(pid as i32, exits) as u32;
+            // containerd expects to hear of the first process last.
+            if process.is_first() {
+                let execs: Vec<_> = lock(&processes).values().filter(|it| !it.is_first()).cloned().collect();
+                execs.iter().for_each(|exec| exec.settle());
+            }
             // Kubernetes says OOMKilled only if it hears of that first.
             watch.and_then(|watch| watch.look(report_oom));
             let mut state = process.state();
@@ -247,6 +254,13 @@ impl Task for Service {
     fn resume(&self, _: &TtrpcContext, _: ResumeRequest) -> TtrpcResult<Empty> {
         let event = TaskResumed { container_id: self.id(), ..Default::default() };
         self.switch("resume", Status::RUNNING, || self.events.publish(event))
+    }
+
+    fn checkpoint(&self, _: &TtrpcContext, _: CheckpointTaskRequest) -> TtrpcResult<Empty> {
+        Err(ttrpc::Error::RpcStatus(ttrpc::get_status(
+            ttrpc::Code::UNIMPLEMENTED,
+            "checkpoints are not supported",
+        )))
     }
 
     fn pids(&self, _: &TtrpcContext, _: PidsRequest) -> TtrpcResult<PidsResponse> {
