@@ -1,7 +1,7 @@
 //! The host syscalls that gofer and Sentry may make, each with its reason. One that `fail`s never runs.
 
 use super::seccomp::{Check, Rule, allow, allow_if, fail, none_of_bits, one_of};
-use abi::errno::{EACCES, EINTR, ENOSYS};
+use abi::errno::{EACCES, EINTR, EINVAL, ENOSYS};
 use abi::sysno;
 
 const fn flags(bits: i32) -> u32 {
@@ -44,7 +44,9 @@ const COMMON: &[Rule] = &[
     allow_if(sysno::mprotect, &[NOT_EXECUTABLE]),
     allow(sysno::mremap),
     allow(sysno::munmap),
-    allow_if(sysno::madvise, &[one_of(2, &[flags(libc::MADV_DONTNEED), flags(libc::MADV_REMOVE)])]),
+    // The C library also tries to guard a thread's stack with it.
+    allow_if(sysno::madvise, &[one_of(2, &[flags(libc::MADV_DONTNEED), flags(libc::MADV_REMOVE)])])
+        .or_fail(EINVAL),
     // Waiting, and ending.
     allow_if(sysno::futex, &[PLAIN_FUTEX]),
     allow(sysno::exit_group),

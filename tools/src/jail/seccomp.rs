@@ -4,6 +4,7 @@
 //! calls that pass, and a tree, which the host installs in a third of the time.
 
 use crate::failure::OWN_FAILURE;
+use abi::errno::Errno;
 use anyhow::{Context, Result};
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_JA, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter,
@@ -22,10 +23,17 @@ pub struct Rule {
     /// All must hold.
     checks: &'static [Check],
     action: u32,
+    /// The action if a check fails.
+    otherwise: u32,
 }
 
-#[cfg(test)]
 impl Rule {
+    /// For a call that a library also tries with other arguments, and can do without.
+    pub const fn or_fail(self, error: Errno) -> Self {
+        Self { otherwise: fail(self.number, error).action, ..self }
+    }
+
+    #[cfg(test)]
     pub fn reaches_host(&self) -> Option<&'static str> {
         (self.action == libc::SECCOMP_RET_ALLOW).then(|| abi::sysno::name(self.number).unwrap())
     }
@@ -44,12 +52,12 @@ pub const fn allow(number: u32) -> Rule {
 }
 
 pub const fn allow_if(number: u32, checks: &'static [Check]) -> Rule {
-    Rule { number, checks, action: libc::SECCOMP_RET_ALLOW }
+    Rule { number, checks, action: libc::SECCOMP_RET_ALLOW, otherwise: libc::SECCOMP_RET_TRAP }
 }
 
 /// For a call that a library tries and can do without. It never reaches the host.
-pub const fn fail(number: u32, error: abi::errno::Errno) -> Rule {
-    Rule { number, checks: &[], action: libc::SECCOMP_RET_ERRNO | error.raw() as u32 }
+pub const fn fail(number: u32, error: Errno) -> Rule {
+    Rule { action: libc::SECCOMP_RET_ERRNO | error.raw() as u32, ..allow(number) }
 }
 
 pub const fn one_of(argument: u32, values: &'static [u32]) -> Check {
@@ -98,7 +106,7 @@ fn search(rules: &[Rule]) -> Vec<sock_filter> {
                     .zip(distances)
                     .map(|(value, past)| jump(BPF_JMP | BPF_JEQ, *value, past, 0)),
             );
-            body.push(refuse());
+            body.push(statement(BPF_RET, rule.otherwise));
         }
         body.push(statement(BPF_RET, rule.action));
         code.push(jump(BPF_JMP | BPF_JEQ, rule.number, 0, body.len().try_into().expect("a rule is short")));
@@ -179,6 +187,15 @@ mod tests {
             let expected = format!("cloison: the jail refused the host syscall {name} ({number})\n");
             assert_eq!(String::from_utf8_lossy(&output.stderr), expected);
         }
+    }
+
+    #[test]
+    fn advice_that_a_newer_c_library_tries_fails() {
+        const INSTALL_GUARD: usize = 102;
+        assert_eq!(
+            call_as_sentry(libc::SYS_madvise, [0, 0, INSTALL_GUARD]).status.code(),
+            Some(libc::EINVAL)
+        );
     }
 
     #[test]
