@@ -87,3 +87,11 @@ impl Registers {
         [self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9] = arguments;
     }
 }
+
+/// The codes of arch_prctl(2) for the bases of FS and GS.
+pub mod base {
+    pub const SET_GS: u32 = 0x1001;
+    pub const SET_FS: u32 = 0x1002;
+    pub const GET_FS: u32 = 0x1003;
+    pub const GET_GS: u32 = 0x1004;
+}

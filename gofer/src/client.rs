@@ -34,6 +34,16 @@ struct Pool {
 }
 
 impl Client {
+    /// Has the gofer make a channel for this core while the caller does other things. `connect` is to follow.
+    pub fn call_ahead(control: BorrowedFd<'_>, cpu: usize) -> SysResult<()> {
+        wire::send(control, &Connect { cpu }, &[])
+    }
+
+    /// Takes the channel that `call_ahead` asked for.
+    pub fn take_first_channel(&self, cpu: usize) {
+        self.pool.lock().idle.extend(receive_channel(&self.control.lock()).map(|channel| (cpu, channel)));
+    }
+
     /// Waits until the gofer at the other end of `control` is ready.
     pub fn connect(control: OwnedFd) -> SysResult<Self> {
         let (Greeting { roots }, fds) = wire::receive(&control)?;
@@ -137,8 +147,12 @@ impl Client {
 
     fn new_channel(&self, cpu: usize) -> Option<Channel> {
         let control = self.control.lock();
-        wire::send(&*control, &Connect { cpu }, &[]).ok()?;
-        let (_granted, parts) = wire::receive::<bool>(&*control).ok()?;
-        parts.try_into().ok().map(Channel::from_parts)
+        Self::call_ahead(control.as_fd(), cpu).ok()?;
+        receive_channel(&control)
     }
+}
+
+fn receive_channel(control: &OwnedFd) -> Option<Channel> {
+    let (_granted, parts) = wire::receive::<bool>(control).ok()?;
+    parts.try_into().ok().map(Channel::from_parts)
 }

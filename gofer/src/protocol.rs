@@ -207,6 +207,8 @@ pub enum Operation {
     RemoveXattr {
         name: Vec<u8>,
     },
+    /// Like `Inspect` with a watch, but `ENOSPC` if the host has none left.
+    Watch,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -23,6 +23,9 @@ pub use order::{Advice, Mapping, Order};
 pub use patch::{PatchedText, TRAMPOLINES_SIZE};
 pub use seccomp::Prefetch;
 pub use seccomp::foresight::{Answer, Era, Forecast, Pattern};
+pub use seccomp::loan::{Loan, Window};
+pub use seccomp::ticket::CloseTicket;
+pub use stub::layout::MAX_WINDOW;
 pub use thread::{Context, CpuTime, Fault, Stop, Thread};
 
 use abi::errno::*;

@@ -4,7 +4,7 @@ use crate::host::process::{self, CpuClock, Death};
 use crate::process::{Gone, HostProcess, Link};
 use crate::seccomp::foresight::{Forecast, Foresight};
 use crate::stub::layout::Slot;
-use crate::{FpState, Order};
+use crate::{CloseTicket, FpState, Loan, Order, Window};
 use abi::errno::*;
 use abi::registers::Registers;
 use abi::signal::{SigInfo, Signal, SignalSet};
@@ -202,15 +202,22 @@ impl Thread {
         self.with_foresight(|foresight, slot| foresight.forecast(slot, forecast));
     }
 
-    /// Changes which of the first 64 descriptors the stub may let the guest close. See `take_closed`.
-    pub fn change_closable(&self, change: impl FnOnce(u64) -> u64) {
-        self.with_foresight(|foresight, slot| foresight.let_close(slot, change(foresight.closable())));
+    /// The most that a `Window` can hold just now.
+    pub fn window_room(&self) -> usize {
+        if let Link::Seccomp(link) = &self.process.link { link.window_room() } else { 0 }
     }
 
-    /// The descriptors that the guest closed before it last stopped.
-    pub fn take_closed(&self) -> u64 {
-        let has_closed = matches!(&self.process.link, Link::Seccomp(link) if link.has_closed());
-        if has_closed { self.with_foresight(Foresight::take_closed) } else { 0 }
+    /// Lets the stub move the position of `fd`, and read from the window. A thread can have one loan.
+    pub fn lend(&self, fd: u32, position: u64, window: Option<Window<'_>>) -> Option<Loan> {
+        matches!(self.process.link, Link::Seccomp(_)).then(|| Loan::new(&self.process, fd, position, window))
+    }
+
+    pub(crate) fn is(&self, process: &Arc<HostProcess>) -> bool {
+        Arc::ptr_eq(&self.process, process)
+    }
+
+    pub fn let_close(&self, fd: u32) -> Option<CloseTicket> {
+        matches!(self.process.link, Link::Seccomp(_)).then(|| CloseTicket::new(&self.process, fd))?
     }
 
     /// Has every call come to the Sentry from now on. Any task may call it.
@@ -352,7 +359,6 @@ impl Drop for Thread {
         self.expect_long_wait();
         if Arc::strong_count(&self.parked) > 1 {
             self.flush();
-            self.change_closable(|_| 0);
             self.withdraw_foresight();
             let mut parked = self.parked.0.lock();
             if *self.settled.get_mut() && self.process.is_at_rest() && parked.len() < MAX_PARKED {

@@ -91,11 +91,14 @@ pub enum MountSource {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HostMount {
     pub export: gofer::ExportId,
+    /// Only a hint: the gofer's mount is what forbids changes.
+    pub is_writable: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ProcessConfig {
-    /// The first is looked up in the `PATH` of `environment` unless it has a slash.
+    /// By default the first argument. It is looked up in the `PATH` of `environment` unless it has a slash.
+    pub program: Option<Vec<u8>>,
     pub arguments: Vec<Vec<u8>>,
     /// `NAME=value` entries. Without `HOME`, it is taken from the guest's /etc/passwd.
     pub environment: Vec<Vec<u8>>,
@@ -107,6 +110,8 @@ pub struct ProcessConfig {
     pub no_new_privileges: bool,
     pub umask: u32,
     pub limits: Vec<LimitConfig>,
+    /// What /proc shows.
+    pub oom_score_adjustment: i32,
     /// Be PID 1: adopt orphans and ignore signals that have no handler. Otherwise the process is an
     /// ordinary one, and in a sandbox without a PID 1 the kernel reaps orphans itself.
     pub is_init: bool,

@@ -2,7 +2,7 @@
 
 use crate::prelude::*;
 use crate::signal::{self, Interrupted};
-use crate::syscalls;
+use crate::syscalls::{self, lending::Lender};
 use crate::task::{Hooks, Newborn};
 use abi::process::WaitStatus;
 use abi::registers::{Registers, flags};
@@ -26,7 +26,7 @@ pub fn start(newborn: Newborn) {
 }
 
 async fn run(task: &Task) {
-    let mut interrupted = None;
+    let (mut interrupted, mut lender) = (None, Lender::default());
     loop {
         if interrupted.is_some() || task.attention.load(Relaxed) {
             finish_orders(task).await;
@@ -42,7 +42,9 @@ async fn run(task: &Task) {
         }
         let stop =
             if steps { Box::pin(step(&thread, &mut context)).await } else { thread.run(&mut context).await };
-        syscalls::foresight::catch_up(task, thread.take_closed());
+        lender.recall();
+        let call = (context.registers.rax as u32, context.registers.syscall_arguments());
+        syscalls::foresight::catch_up(task, matches!(stop, Stop::Syscall { .. }).then_some(call));
         drop(thread);
         let was_in_trampoline = !matches!(stop, Stop::Syscall { .. }) && leave_trampoline(task, &mut context);
         *task.context.lock() = context;
@@ -59,7 +61,8 @@ async fn run(task: &Task) {
                 {
                     memory.note_trap(task, context.registers.rip).await;
                 }
-                interrupted = serve_syscall(task, &context.registers).await;
+                interrupted =
+                    serve_syscall(task, &context.registers, (!trapped).then_some(&mut lender)).await;
             }
             // As on a Linux built without 32-bit support.
             Stop::ForeignSyscall => task.force_signal(SigInfo::kernel(Signal::SEGV)),
@@ -102,7 +105,11 @@ async fn step(thread: &Thread, context: &mut Context) -> Stop {
 }
 
 /// Returns the call if a signal has cut it short.
-async fn serve_syscall(task: &Task, registers: &Registers) -> Option<Interrupted> {
+async fn serve_syscall(
+    task: &Task,
+    registers: &Registers,
+    lender: Option<&mut Lender>,
+) -> Option<Interrupted> {
     let call = if task.hooks().intersects(Hooks::TRACED | Hooks::FILTERED) {
         Box::pin(task.admit_syscall())
             .await
@@ -114,7 +121,7 @@ async fn serve_syscall(task: &Task, registers: &Registers) -> Option<Interrupted
     if let Some((number, arguments)) = call {
         let result = syscalls::dispatch(task, number, arguments).await;
         if let Ok(thread) = task.thread() {
-            syscalls::foresight::look_ahead(task, &thread, number as u32, &arguments, result);
+            syscalls::foresight::look_ahead(task, &thread, lender, number as u32, &arguments, result);
         }
         task.keep_deadline(false);
         task.context.lock().registers.rax = result.unwrap_or_else(Errno::to_register);

@@ -63,6 +63,9 @@ impl Kernel {
         let newborn = Task::from_outside(self, resources, limits(&config)?, config.is_init)
             .map_err(failed("cannot make a process"))?;
         let task = newborn.task.clone();
+        task.process
+            .oom_score_adjustment
+            .store(config.oom_score_adjustment, std::sync::atomic::Ordering::Relaxed);
         match set_up(&task, config, streams).await {
             Ok(console) => {
                 Ok(Child { process: task.process.clone(), unstarted: Some(newborn).into(), console })
@@ -158,7 +161,8 @@ async fn set_up(
         let home = home_directory(task).await.unwrap_or(b"/".to_vec());
         config.environment.push([b"HOME=", &home[..]].concat());
     }
-    let command = config.arguments.first().ok_or_else(|| SpawnError::Other("no command was given".into()))?;
+    let command = config.program.as_ref().or(config.arguments.first());
+    let command = command.ok_or_else(|| SpawnError::Other("no command was given".into()))?;
     let (path, location) = find_program(task, command, variable(&config, b"PATH=").unwrap_or(DEFAULT_PATH))?;
     let request = Request {
         location,

@@ -28,12 +28,17 @@ TEST(a_new_descriptor_shows_its_own_file_and_position) {
   }
 }
 
-TEST(fstat_sees_a_write_that_follows_the_open) {
-  int writer = file_with("file", "");
-  _Atomic int *turn = OK(mmap(0, PAGE, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+// Two sides take turns with no call in between, so only the calls under test could tell one of the other.
+static _Atomic int *share_a_turn(void) {
   cpu_set_t cores;
   OK(sched_getaffinity(0, sizeof cores, &cores));
   if (CPU_COUNT(&cores) < 2) SKIP("it needs two cores");
+  return OK(mmap(0, PAGE, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+}
+
+TEST(fstat_sees_a_write_that_follows_the_open) {
+  int writer = file_with("file", "");
+  _Atomic int *turn = share_a_turn();
   pid_t child = CHILD(OFTEN {
     while (*turn != 1) {}
     OK(write(writer, "x", 1));
@@ -64,6 +69,147 @@ TEST(close_frees_the_number_and_the_locks) {
     if (round % 50 == 0) EQUAL(reap(CHILD(FAILS(fcntl(first, F_GETFD), EBADF))), 0);
     OK(flock(other, LOCK_EX | LOCK_NB));
     OK(flock(other, LOCK_UN));
+  }
+}
+
+enum { PATTERN_SIZE = 3 * PAGE + 100 };
+static unsigned char pattern[PATTERN_SIZE];
+
+static void make_pattern_file(void) {
+  for (int i = 0; i < PATTERN_SIZE; i++) pattern[i] = i % 251;
+  int fd = file_with("pattern", "");
+  EQUAL(write(fd, pattern, PATTERN_SIZE), PATTERN_SIZE);
+  OK(close(fd));
+}
+
+static void *idle(void *unused) {
+  for (;;) pause();
+  return unused;
+}
+
+TEST(small_reads_and_seeks_follow_a_model) {
+  make_pattern_file();
+  OFTEN {
+    if (round == 250) CHECK(!pthread_create(&(pthread_t){0}, 0, idle, 0));
+    int fd = OK(open("pattern", O_RDONLY));
+    for (long step = 0, position = 0; step < 30; step++) {
+      unsigned char bytes[PAGE + 1];
+      long size = rand() % (rand() % 8 ? 300 : PAGE), at = rand() % 2 ? position : rand() % (PATTERN_SIZE + 50);
+      long kind = rand() % 8, from = kind == 0 ? at : position, left = from < PATTERN_SIZE ? PATTERN_SIZE - from : 0;
+      if (kind <= 3) {
+        long count = size < left ? size : left;
+        bytes[count] = 255;
+        EQUAL(kind == 0 ? pread(fd, bytes, size, at) : read(fd, bytes, size), count);
+        CHECK(bytes[count] == 255 && (!count || !memcmp(bytes, pattern + from, count)));
+        position += kind == 0 ? 0 : count;
+      } else if (kind == 4) EQUAL(lseek(fd, at, SEEK_SET), position = at);
+      else if (kind == 5) EQUAL(lseek(fd, at - from, SEEK_CUR), position = at);
+      else if (kind == 6) FAILS(lseek(fd, -position - 1, SEEK_CUR), EINVAL);
+      else if (left) FAILS(read(fd, (void *)(1L << 40), 1), EFAULT);
+      if (step % 10 == 9) FAILS(pread(fd, bytes, 1, -1), EINVAL);
+    }
+    OK(close(fd));
+    FAILS(read(fd, &(char){0}, 1), EBADF);
+    FAILS(lseek(fd, 0, SEEK_SET), EBADF);
+  }
+}
+
+static long sum_of_the_rest(int fd) {
+  long sum = 0;
+  for (unsigned char byte; OK(read(fd, &byte, 1));) sum += byte + 1000;
+  return sum;
+}
+
+TEST(readers_of_one_description_get_each_byte_once) {
+  make_pattern_file();
+  _Atomic long *sum = OK(mmap(0, PAGE, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  long whole = sum_of_the_rest(OK(open("pattern", O_RDONLY)));
+  for (int round = 0; round < 5; round++) {
+    int fd = OK(open("pattern", O_RDONLY));
+    *sum = 0;
+    pid_t child = CHILD(*sum += sum_of_the_rest(fd));
+    *sum += sum_of_the_rest(fd);
+    EQUAL(reap(child), 0);
+    EQUAL(*sum, whole);
+  }
+}
+
+TEST(a_read_sees_a_write_that_follows_the_last_read) {
+  OK(close(file_with("file", "ab")));
+  _Atomic int *turn = share_a_turn();
+  pid_t child = CHILD(OFTEN {
+    while (*turn != 1) {}
+    int writer = OK(open("file", O_WRONLY));
+    OK(pwrite(writer, &(char){round}, 1, 1));
+    OK(close(writer));
+    *turn = 0;
+  });
+  OFTEN {
+    char byte;
+    int fd = OK(open("file", O_RDONLY));
+    EQUAL(read(fd, &byte, 1), 1);
+    for (*turn = 1; *turn;) {}
+    CHECK(read(fd, &byte, 1) == 1 && byte == (char)round);
+    OK(close(fd));
+  }
+  EQUAL(reap(child), 0);
+}
+
+TEST(a_read_sees_a_store_through_a_mapping) {
+  int writer = file_with("file", "ab");
+  volatile char *mapped = OK(mmap(0, PAGE, READ_WRITE, MAP_SHARED, writer, 0));
+  OK(close(writer));
+  OFTEN {
+    char byte;
+    int fd = OK(open("file", O_RDONLY));
+    EQUAL(read(fd, &byte, 1), 1);
+    mapped[1] = round;
+    CHECK(read(fd, &byte, 1) == 1 && byte == (char)round);
+    OK(close(fd));
+  }
+}
+
+static int shared_fd;
+
+static void *use_what_the_other_opened(void *argument) {
+  _Atomic int *turn = argument;
+  OFTEN {
+    while (*turn != 1) {}
+    if (round % 3 == 0) FAILS(fcntl(shared_fd, F_GETFD), EBADF);
+    if (round % 3 == 1) expect_read(shared_fd, "bc");
+    if (round % 3 == 2) OK(close(shared_fd));
+    *turn = 0;
+  }
+  return 0;
+}
+
+TEST(threads_see_each_others_reads_and_closes) {
+  OK(close(file_with("file", "abc")));
+  _Atomic int *turn = share_a_turn();
+  pthread_t thread;
+  CHECK(!pthread_create(&thread, 0, use_what_the_other_opened, turn));
+  OFTEN {
+    char byte;
+    shared_fd = OK(open("file", O_RDONLY));
+    EQUAL(read(shared_fd, &byte, 1), 1);
+    if (round % 3 == 0) OK(close(shared_fd));
+    for (*turn = 1; *turn;) {}
+    if (round % 3 == 1) CHECK(read(shared_fd, &byte, 1) == 0 && close(shared_fd) == 0);
+    if (round % 6 == 2) FAILS(read(shared_fd, &byte, 1), EBADF);
+    FAILS(close(shared_fd), EBADF);
+  }
+  CHECK(!pthread_join(thread, 0));
+}
+
+TEST(an_open_alone_does_not_count_as_an_access) {
+  OK(close(file_with("file", "abc")));
+  OFTEN {
+    struct stat status;
+    OK(utimensat(AT_FDCWD, "file", (struct timespec[]){{1000}, {2000}}, 0));
+    int fd = OK(open("file", O_RDONLY));
+    if (round % 2) expect_read(fd, "abc");
+    OK(close(fd));
+    if (round % 2 == 0) EQUAL(OK(stat("file", &status)) + status.st_atime, 1000);
   }
 }
 

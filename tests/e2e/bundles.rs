@@ -75,7 +75,7 @@ test!(bad_bundles_are_refused_by_name, |scene| {
     scene.run(&["run", "one"]).assert_refused(125, "config.json: no such file or directory");
     scene.write("config.json", "{\n\"ociVersion\": ");
     scene.run(&["run", "one"]).assert_refused(125, "line 2");
-    let good = bundle(scene, "true");
+    let (good, limit) = (bundle(scene, "true"), json!({"type": "RLIMIT_CORE", "soft": 0, "hard": 0}));
     for (property, value, cause) in [
         (
             "linux",
@@ -86,6 +86,29 @@ test!(bad_bundles_are_refused_by_name, |scene| {
         ("linux", json!({"namespaces": [{"type": "pid", "path": "/proc/1/ns/pid"}]}), "joining the pid"),
         ("linux", json!({"namespaces": [{"type": "mount"}, {"type": "ipc"}]}), "the host's pid namespace"),
         ("linux", json!({"devices": [{"path": "/dev/kvm"}]}), "the host device /dev/kvm"),
+        (
+            "linux",
+            json!({"devices": [{"path": "/dev/null", "major": 8, "minor": 0}]}),
+            "the host device /dev/null",
+        ),
+        ("linux", json!({"netDevices": {"eth0": {}}}), "linux.netDevices is not"),
+        ("linux", json!({"intelRdt": {}}), "linux.intelRdt is not"),
+        ("linux", json!({"namespaces": [{"type": "uts"}, {"type": "uts"}]}), "lists uts twice"),
+        (
+            "linux",
+            json!({"namespaces": [{"type": "uts", "path": "/proc/self/ns/ipc"}]}),
+            "cannot join the uts",
+        ),
+        (
+            "linux",
+            json!({"seccomp": {"defaultAction": "SCMP_ACT_LOG", "defaultErrnoRet": 1}}),
+            "takes no errnoRet",
+        ),
+        (
+            "process",
+            json!({"args": ["true"], "cwd": "/", "rlimits": [limit, limit]}),
+            "lists RLIMIT_CORE twice",
+        ),
         ("linux", json!({"sysctl": {"kernel.nothing": "1"}}), "cannot set kernel.nothing"),
         (
             "mounts",

@@ -84,6 +84,45 @@ test!(a_paused_container_stands_still_and_can_be_killed, |scene| {
     assert_eq!(output, "paused\n1\ncloison: cannot exec in a paused container");
 });
 
+test!(kill_needs_no_reader_and_no_help_from_the_supervisor, |scene| {
+    let mut config = bundle(scene, "touch started; exec yes");
+    config["process"]["terminal"] = true.into();
+    let output = script(
+        scene,
+        &config,
+        r#"mkfifo unread; exec 3<>unread
+        for ailment in CONT STOP; do
+            cloison run --keep one >&3 </dev/null & await rm data/started 2>/dev/null; sleep 0.3
+            kill -$ailment $(grep -oP '"supervisor":\K\d+' ../state/one/state.json)
+            cloison kill one KILL; wait $! 2>/dev/null || echo $?; cloison delete one
+        done"#,
+    );
+    assert_eq!(output, "137\n137");
+});
+
+test!(a_cgroup_that_was_there_before_stays, |scene| {
+    let name = format!("borrowed-{}-{}", std::process::id(), scene.platform);
+    let mut config = bundle(scene, "true");
+    config["linux"]["cgroupsPath"] = format!("/{name}").into();
+    let count = format!(
+        "cd /sys/fs/cgroup; [ ! -d pids ] || cd pids; mkdir {name}; (cd -P {}; cloison run one); rmdir {name}
+        ls -d /sys/fs/cgroup/*/{name} 2>/dev/null | wc -l",
+        scene.workspace.display()
+    );
+    // Only root may make one there.
+    if scene.uid == 0 {
+        assert_eq!(script(scene, &config, &format!("({count})")), "0");
+    }
+});
+
+test!(the_process_and_its_hook_see_what_the_bundle_says, |scene| {
+    let mut config = bundle(scene, "cat hook /proc/self/oom_score_adj");
+    config["process"]["oomScoreAdj"] = 300.into();
+    let record = r#"{ head -zn1 /proc/$$/cmdline | tr '\0' ' '; grep -oP '"pid":\K\d+'; } >/data/hook"#;
+    config["hooks"]["startContainer"] = json!([{"path": "/bin/sh", "args": ["named", "-c", record]}]);
+    assert_eq!(script(scene, &config, "cloison run one"), "named 1\n300");
+});
+
 test!(hooks_run_in_order_and_a_failure_leaves_nothing, |scene| {
     let mut config = bundle(scene, "grep -q startContainer log");
     let hook = |name: &str, log: &str| {

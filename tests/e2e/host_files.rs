@@ -35,16 +35,20 @@ test!(a_change_through_a_link_made_later_is_seen_in_the_end, |scene| {
     eventually(|| guest.ask("stat -c %h:%s file") == "2:3");
 });
 
+fn overflow_the_event_queue(scene: &Scene, name: &str) {
+    let queue: usize =
+        fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap().trim().parse().unwrap();
+    for _ in 0..queue / 2 + 1 {
+        fs::rename(scene.path(name), scene.path("other")).unwrap();
+        fs::rename(scene.path("other"), scene.path(name)).unwrap();
+    }
+}
+
 test!(changes_survive_an_overflow_of_the_event_queue, |scene| {
     scene.write("late", "old");
     let mut guest = scene.start_shell();
     assert_eq!(guest.ask("ls; cat late"), "late old");
-    let queue: usize =
-        fs::read_to_string("/proc/sys/fs/inotify/max_queued_events").unwrap().trim().parse().unwrap();
-    for _ in 0..queue / 2 + 1 {
-        fs::rename(scene.path("late"), scene.path("other")).unwrap();
-        fs::rename(scene.path("other"), scene.path("late")).unwrap();
-    }
+    overflow_the_event_queue(scene, "late");
     scene.write("new", "new");
     assert_eq!(guest.ask("ls; cat new"), "late new new");
 });
@@ -140,4 +144,44 @@ for n in range(3000): os.close(os.open(f'f{n}', os.O_CREAT | os.O_WRONLY))
 print(sum(open(name).read() == '' for name in os.listdir()))";
     scene.write("../script", script);
     assert_eq!(scene.host_shell("ulimit -n 2048; cloison do python3 - <../script").output(), "3000");
+});
+
+test!(a_watch_follows_its_file_through_the_hosts_renames_and_an_overflow, |scene| {
+    let watcher = "import ctypes, os, sys
+libc = ctypes.CDLL(None); fd = libc.inotify_init(); libc.inotify_add_watch(fd, b'first', 8)
+print('ready', flush=True)
+for _ in sys.stdin:
+    os.stat('.'); print('caught up', flush=True)
+    while os.read(fd, 16)[4] != 8: pass
+    print('written', flush=True)";
+    scene.write("first", "");
+    scene.write("unrelated", "");
+    let mut guest = Running::start(&mut scene.cloison(&["do", "python3", "-c", watcher]));
+    assert_eq!(guest.line(), "ready");
+    let [sentry, _] = guest.sentry_and_gofer();
+    let mut check = |name| {
+        std::io::Write::write_all(guest.child.stdin.as_mut().unwrap(), b"\n").unwrap();
+        assert_eq!(guest.line(), "caught up");
+        scene.write(name, "more");
+        assert_eq!(guest.line(), "written");
+    };
+    scene.host_shell("mv first second; mv second third").output();
+    check("third");
+    signal(sentry, rustix::process::Signal::STOP);
+    overflow_the_event_queue(scene, "unrelated");
+    signal(sentry, rustix::process::Signal::CONT);
+    check("third");
+    scene.host_shell("mv third fourth").output();
+    check("fourth");
+});
+
+test!(a_read_sees_a_store_through_another_mount, |scene| {
+    scene.make_directory("../shared");
+    scene.write("../shared/file", "ab");
+    let script = "import mmap, os
+mapped = mmap.mmap(os.open('/a/file', os.O_RDWR), 2)
+for value in [*range(256)] * 4:
+    fd = os.open('/b/file', os.O_RDONLY); os.read(fd, 1); mapped[1] = value
+    assert os.read(fd, 1)[0] == value; os.close(fd)";
+    scene.run(&["do", "--rw", "../shared:/a", "--ro", "../shared:/b", "python3", "-c", script]).output();
 });

@@ -59,6 +59,9 @@ test!(the_hosts_changes_are_seen_without_inotify, |scene| {
         assert_eq!(shell.ask(&look), "new");
         std::fs::remove_file(scene.path(lacking)).unwrap();
         assert_eq!(shell.ask(&look), "none");
+        let watch = "import ctypes as c; l = c.CDLL(None, use_errno=True); \
+                     l.inotify_add_watch(l.inotify_init(), b'.', 8); print(c.get_errno())";
+        assert_eq!(shell.ask(&format!("python3 -c \"{watch}\"")), libc::ENOSPC.to_string());
     }
 });
 

@@ -89,9 +89,13 @@ libc = ctypes.CDLL(None); fd = libc.inotify_init(); libc.inotify_add_watch(fd, b
 print('ready', flush=True); seen = b''
 while b'last' not in seen: seen += os.read(fd, 4096)
 print(*sorted({name.decode() for name in re.findall(rb'[a-z.]{4,}', seen)}), '|', *sorted(os.listdir()))";
-    let mut guest = Running::start(&mut scene.cloison(&["do", "--hide", "*.key", "python3", "-c", watcher]));
+    let mut guest = Running::start(
+        &mut scene.cloison(&["do", "--hide", "*.key", "--hide", "*.dir/", "python3", "-c", watcher]),
+    );
     assert_eq!(guest.line(), "ready");
-    scene.host_shell("touch first; echo s >one.key; mv one.key two.key; touch last").output();
+    scene
+        .host_shell("touch first; echo s >one.key; mv one.key two.key; ln -s . link.dir; touch last")
+        .output();
     assert_eq!(guest.line(), "first last | first last");
 });
 

@@ -1,5 +1,6 @@
 // The corners of ptrace that strace and gdb seldom reach.
 #include "check.h"
+#include <asm/prctl.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/ptrace.h>
@@ -91,6 +92,35 @@ static void follows_a_thread_that_executes(void) {
     CHECK(resume(PTRACE_CONT, 0) == 0);
 }
 
+static void *idle(void *) {
+    for (;;) pause();
+}
+
+static void sees_threads_end_before_an_exec(void) {
+    if (start(PTRACE_O_TRACECLONE | PTRACE_O_TRACEEXEC)) pthread_create(&(pthread_t){0}, 0, idle, 0), execute(0);
+    long thread;
+    int status;
+    CHECK(resume(PTRACE_CONT, 0) == STOP(SIGTRAP, PTRACE_EVENT_CLONE));
+    CHECK(ptrace(PTRACE_GETEVENTMSG, child, 0, &thread) == 0 && next(thread) == STOP(SIGSTOP, 0));
+    CHECK(ptrace(PTRACE_CONT, child, 0, 0) == 0);
+    CHECK(waitid(P_PID, thread, &(siginfo_t){0}, WEXITED | WNOWAIT | __WALL) == 0);
+    usleep(100000);
+    CHECK(waitpid(child, &status, WNOHANG) == 0 && next(thread) == 0);
+    CHECK(next(child) == STOP(SIGTRAP, PTRACE_EVENT_EXEC));
+    CHECK(resume(PTRACE_CONT, 0) == 0);
+}
+
+static void changes_the_path_of_a_call_that_has_begun(void) {
+    static char path[8] = "/absent";
+    if (start(PTRACE_O_TRACESYSGOOD)) _exit(access(path, F_OK));
+    struct user_regs_struct registers;
+    do CHECK(resume(PTRACE_SYSCALL, 0) == STOP(SIGTRAP | 0x80, 0) && ptrace(PTRACE_GETREGS, child, 0, &registers) == 0);
+    while (registers.orig_rax != SYS_access);
+    unsigned long base;
+    CHECK(syscall(SYS_ptrace, PTRACE_ARCH_PRCTL, child, &base, ARCH_GET_FS) == 0 && base == registers.fs_base);
+    CHECK(ptrace(PTRACE_POKEDATA, child, path, (long)'/') == 0 && resume(PTRACE_CONT, 0) == 0);
+}
+
 static void dies_with_its_tracer(void) {
     if (!(child = fork())) for (;;) pause();
     pid_t tracer = fork();
@@ -103,6 +133,8 @@ int main(void) {
     steps_over_everything();
     follows_job_control();
     follows_a_thread_that_executes();
+    sees_threads_end_before_an_exec();
+    changes_the_path_of_a_call_that_has_begun();
     dies_with_its_tracer();
     FAILS(wait(0), ECHILD);
     puts("ok");

@@ -99,8 +99,9 @@ pub struct Exports {
 
 impl Exports {
     pub fn add(&mut self, export: ExportPlan) -> HostMount {
+        let mount = HostMount { export: ExportId(self.list.len() as u32), is_writable: export.writable };
         self.list.push(export);
-        HostMount { export: ExportId(self.list.len() as u32 - 1) }
+        mount
     }
 
     /// Hides a host path, which has no links, if an export would show it.

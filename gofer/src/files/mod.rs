@@ -144,8 +144,8 @@ impl Server {
         use Operation::*;
         let is_alone = match &request.operation {
             PassChanges => return Ok((self.pass_changes()?, None)),
-            Rename { .. } | Write { .. } => true,
-            Create { name, .. } | Link { name, .. } | Remove { name, .. } => git::gives_shape(name),
+            Rename { .. } | Link { .. } | Write { .. } => true,
+            Create { name, .. } | Remove { name, .. } => git::gives_shape(name),
             Change(change) => change.size.is_some(),
             Open { write: true } | SetXattr { .. } | RemoveXattr { .. } => false,
             _ => return self.carry_out(request, fd),
@@ -174,6 +174,7 @@ impl Server {
             Operation::PassChanges | Operation::OpenMany(_) => Err(EINVAL),
             Operation::Create { name, file: new, access } => return self.create(&file, &name, &new, access),
             Operation::Inspect { watch } => self.describe(&file, watch).map(Reply::Found),
+            Operation::Watch => self.watch(&file).and_then(|_| self.describe(&file, true)).map(Reply::Found),
             Operation::Walk { names, watch } => self.walk(file, &names, watch),
             Operation::List { cursor, watch } => self.list(&file, cursor, watch),
             Operation::Link { ref directory, ref name } => {

@@ -44,25 +44,27 @@ const WATCHED_EVENTS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::ONLYDIR);
 
 impl Server {
-    fn watch(&self, directory: &Pinned) -> Option<WatchId> {
+    pub(super) fn watch(&self, directory: &Pinned) -> SysResult<WatchId> {
         // Events carry names, so to watch a directory is to list it.
-        directory.require_public(super::resolve::WORLD_READ).ok()?;
-        let file_system = rustix::fs::fstatfs(&directory.fd).ok()?.f_type as u32;
-        let changes = self.changes.as_ref().filter(|_| LOCAL_FILE_SYSTEMS.contains(&file_system))?;
-        let add = || inotify::add_watch(changes, directory.path(), WATCHED_EVENTS).ok();
+        directory.require_public(super::resolve::WORLD_READ)?;
+        if !LOCAL_FILE_SYSTEMS.contains(&(rustix::fs::fstatfs(&directory.fd)?.f_type as u32)) {
+            return Err(EOPNOTSUPP);
+        }
+        let changes = self.changes.as_ref().ok_or(ENOSPC)?;
+        let add = || Ok(inotify::add_watch(changes, directory.path(), WATCHED_EVENTS)?);
         let Some(screen) = self.screen(directory) else { return add() };
         // Locked first, so that no event is passed before its screen is known.
-        let mut screens = self.sieve.as_ref()?.screens.lock();
+        let mut screens = self.sieve.as_ref().ok_or(EOPNOTSUPP)?.screens.lock();
         let watch = add()?;
         let known = screens.entry(watch).or_default();
         if !known.contains(&screen) {
             known.push(screen);
         }
-        Some(watch)
+        Ok(watch)
     }
 
     pub(super) fn describe(&self, file: &Pinned, watch: bool) -> SysResult<Found> {
-        let watch = if watch && file.is(FileKind::Directory) { self.watch(file) } else { None };
+        let watch = if watch && file.is(FileKind::Directory) { self.watch(file).ok() } else { None };
         match watch {
             Some(_) => Ok(Found { status: file.export.status(&file.fd, b"")?, watch, target: None }),
             None => file.complete(b"", file.status),
@@ -92,10 +94,10 @@ impl Server {
         place: &Place,
         entries: &[(Vec<u8>, Identity)],
     ) -> SysResult<(Reply, Vec<OwnedFd>)> {
+        // No rename or link may put a host's FIFO in a file's place between the look and the open.
+        let _turn = self.turn.read();
         let directory = self.resolve(place, None)?;
-        let open = |(name, identity): &(Vec<u8>, Identity)| {
-            directory.child(name).ok().filter(|file| file.status.identity == *identity)?.open(false).ok()
-        };
+        let open = |(name, identity): &(Vec<u8>, Identity)| directory.open_entry(name, *identity).ok();
         let count = if self.hides_anything { 0 } else { MAX_OPENS };
         let fds: Vec<_> = entries.iter().take(count).map(open).collect();
         Ok((Reply::Opened(fds.iter().map(Option::is_some).collect()), fds.into_iter().flatten().collect()))

@@ -213,6 +213,26 @@ impl<'a> Pinned<'a> {
         }
     }
 
+    /// Opens a regular file of this directory for reading, in half the time that pinning it takes. If the host swaps
+    /// it for a FIFO between the two looks, that is opened without waiting and closed again.
+    pub fn open_entry(&self, name: &[u8], identity: Identity) -> SysResult<OwnedFd> {
+        if self.export.layer.is_some() {
+            return Some(self.child(name)?)
+                .filter(|it| it.status.identity == identity)
+                .ok_or(ESTALE)?
+                .open(false);
+        }
+        let check = |status: Status| {
+            let is_readable = !self.export.public || status.mode & WORLD_READ != 0;
+            let is_wanted = status.identity == identity && status.kind() == FileKind::Regular;
+            if is_wanted && is_readable { Ok(()) } else { Err(ESTALE) }
+        };
+        check(self.export.status(&self.fd, self.entry(name)?)?)?;
+        let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
+        let fd = rustix::fs::openat(&self.fd, name, flags, Mode::empty())?;
+        check(self.export.status(&fd, b"")?).and(Ok(fd))
+    }
+
     pub fn open_directory(&self) -> SysResult<OwnedFd> {
         self.require_public(WORLD_READ | WORLD_SEARCH)?;
         let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;

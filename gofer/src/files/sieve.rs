@@ -47,10 +47,21 @@ impl Server {
             let (watch, what) = (word(0) as WatchId, ReadFlags::from_bits_retain(word(1)));
             let event = rest.split_off(..EVENT_HEADER + word(3) as usize).ok_or(EIO)?;
             let name = event[EVENT_HEADER..].split(|byte| *byte == 0).next().unwrap_or_default();
-            let kind = if what.contains(ReadFlags::ISDIR) { FileKind::Directory } else { FileKind::Regular };
-            let mut known = screens.get(&watch).into_iter().flatten();
-            if name.is_empty() || known.all(|screen| self.hides(Some(screen), name, kind).is_none()) {
-                passed.extend_from_slice(event);
+            let shows = |kind| {
+                let mut known = screens.get(&watch).into_iter().flatten();
+                name.is_empty() || known.all(|screen| self.hides(Some(screen), name, kind).is_none())
+            };
+            let kinds = match what.contains(ReadFlags::ISDIR) {
+                true => [FileKind::Directory; 2],
+                false => [FileKind::Regular, FileKind::Symlink],
+            };
+            match kinds.map(shows) {
+                [true, true] => passed.extend_from_slice(event),
+                [false, false] => {}
+                // No event tells a link from a file, so this says only that the directory has changed.
+                _ => passed.extend(
+                    [word(0), ReadFlags::QUEUE_OVERFLOW.bits(), 0, 0].map(u32::to_ne_bytes).as_flattened(),
+                ),
             }
             if what.contains(ReadFlags::IGNORED) {
                 screens.remove(&watch);

@@ -2,6 +2,7 @@
 
 use super::check;
 use abi::errno::*;
+use rustix::event::{PollFd, PollFlags};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
 const SYNC_WAKE_UP: u64 = 1;
@@ -62,6 +63,13 @@ impl Listener {
             number: data.nr as u32,
             arguments: data.args,
         })
+    }
+
+    /// Whether every process that had the filter has gone. `receive` then no longer blocks.
+    pub fn is_deserted(&self) -> bool {
+        let mut polled = [PollFd::new(&self.0, PollFlags::IN)];
+        rustix::event::poll(&mut polled, Some(&Default::default())).is_ok()
+            && polled[0].revents().contains(PollFlags::HUP)
     }
 
     /// Puts `file` on the caller's descriptor `number`. It returns once the caller has run to take it.

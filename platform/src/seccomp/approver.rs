@@ -124,7 +124,12 @@ fn caller(call: &Notification) -> Option<Arc<HostProcess>> {
 pub fn serve(listener: &Listener) -> ! {
     process::prefer_low_latency();
     loop {
-        let Ok(call) = listener.receive() else { continue };
+        let Ok(call) = listener.receive() else {
+            if listener.is_deserted() {
+                std::thread::park();
+            }
+            continue;
+        };
         let caller = caller(&call);
         match caller.as_deref().and_then(|caller| prepare(listener, &call, caller)) {
             Some(verdict) if caller.as_deref().is_some_and(is_elsewhere) => {

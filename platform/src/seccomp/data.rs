@@ -1,7 +1,7 @@
 //! The bytes that ride in a slot: arguments that the stub copied in, and results for it to copy out.
 
 use crate::host::{load_bytes, store_bytes};
-use crate::stub::layout::{DATA_SIZE, Globals, Slot};
+use crate::stub::layout::{DATA_SIZE, Globals, MAX_WINDOW, Slot};
 use abi::registers::Registers;
 use smallvec::SmallVec;
 use std::mem::offset_of;
@@ -72,6 +72,8 @@ pub struct Cargo {
     writes: SmallVec<[Span; 4]>,
     writes_start: usize,
     end: usize,
+    /// How many bytes at the very end are a loan's window.
+    stowed: usize,
 }
 
 impl Cargo {
@@ -115,13 +117,28 @@ impl Cargo {
     /// False if there is no room.
     pub fn defer(&mut self, slot: &Slot, address: u64, bytes: &[u8]) -> bool {
         let offset = self.end + RECORD_HEADER;
-        let Some(place) = slot.data.get(offset..offset + bytes.len()) else { return false };
+        let free = &slot.data[..DATA_SIZE - self.stowed];
+        let Some(place) = free.get(offset..offset + bytes.len()) else { return false };
         store_bytes(&slot.data[self.end..], [address, bytes.len() as u64].as_bytes());
         store_bytes(place, bytes);
         self.forget(address, bytes.len());
         self.writes.push(Span { address, offset, length: bytes.len() });
         self.end = (offset + bytes.len()).next_multiple_of(8);
         true
+    }
+
+    pub fn room(&self) -> usize {
+        DATA_SIZE - self.end
+    }
+
+    /// False if there is no room.
+    pub fn stow_at_end(&mut self, slot: &Slot, bytes: &[u8]) -> bool {
+        let fits = bytes.len() <= self.room().min(MAX_WINDOW);
+        if fits {
+            self.stowed = bytes.len();
+            store_bytes(&slot.data[DATA_SIZE - bytes.len()..], bytes);
+        }
+        fits
     }
 
     /// Has `write` make the deferred writes now.

@@ -43,6 +43,11 @@ impl Era {
         Self(if now % 2 == 1 { now } else { globals.era.fetch_or(1, SeqCst) | 1 })
     }
 
+    pub(super) fn stamp(self, slot: &Slot) {
+        slot.answer_era.store(self.0, Relaxed);
+        slot.answer_time.store(crate::runtime::spin::ticks(), Relaxed);
+    }
+
     pub(crate) fn end(globals: &Globals) {
         let now = globals.era.load(SeqCst);
         if now % 2 == 1 {
@@ -57,7 +62,6 @@ impl Era {
 pub struct Foresight {
     /// How many of the answers are constants. They come first.
     constants: usize,
-    closable: u64,
 }
 
 fn write(place: &Foreseen, answer: &Answer<'_>) {
@@ -97,34 +101,15 @@ impl Foresight {
         store_bytes(&slot.answer_output, forecast.output);
         slot.answer_output_size.store(forecast.output.len() as u8, Relaxed);
         slot.answer_set.store(forecast.set, Relaxed);
-        slot.answer_era.store(forecast.era.0, Relaxed);
-        slot.answer_time.store(crate::runtime::spin::ticks(), Relaxed);
+        forecast.era.stamp(slot);
     }
 
-    pub fn let_close(&mut self, slot: &Slot, descriptors: u64) {
-        if std::mem::replace(&mut self.closable, descriptors) != descriptors {
-            slot.closable.store(descriptors, Relaxed);
-        }
-    }
-
-    pub fn closable(&self) -> u64 {
-        self.closable
-    }
-
-    pub fn take_closed(&mut self, slot: &Slot) -> u64 {
-        let closed = slot.closed.load(Relaxed) & self.closable;
-        if closed != 0 {
-            slot.closed.store(0, Relaxed);
-            self.closable &= !closed;
-        }
-        closed
-    }
-
-    /// The thread may be running, so what it has closed is still to be taken.
+    /// The thread may be running.
     pub fn withdraw(&mut self, slot: &Slot) {
         self.constants = 0;
         slot.constant_count.store(0, SeqCst);
         slot.answer_count.store(0, SeqCst);
-        slot.closable.store(0, SeqCst);
+        slot.may_close.store(0, SeqCst);
+        slot.loan.descriptor.store(0, SeqCst);
     }
 }

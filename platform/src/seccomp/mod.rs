@@ -6,8 +6,10 @@ pub mod approver;
 mod data;
 mod first;
 pub mod foresight;
+pub mod loan;
 mod shelf;
 pub mod slots;
+pub mod ticket;
 
 pub use data::Prefetch;
 pub use first::{adopt_first, prepare_first};
@@ -345,10 +347,6 @@ impl Link {
         work(&mut self.known.lock().foresight, self.slot())
     }
 
-    pub fn has_closed(&self) -> bool {
-        self.slot().closed.load(Relaxed) != 0
-    }
-
     pub fn yield_on_resume(&self) {
         self.known.lock().yields = true;
     }
@@ -446,8 +444,11 @@ impl Link {
             .flush(self.slot(), |address, bytes| _ = process::write_memory(process.pid(), address, bytes));
     }
 
+    /// For when others are about to read or change the guest's memory.
     pub fn flush(&self, process: &HostProcess) {
-        self.flush_cargo(process, &mut self.known.lock());
+        let mut known = self.known.lock();
+        self.flush_cargo(process, &mut known);
+        known.cargo.forget(0, usize::MAX);
     }
 
     /// Copies the start of what is wanted, if the stub fetched it. Otherwise makes sure that memory is current.

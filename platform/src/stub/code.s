@@ -408,7 +408,18 @@ label cloned
     mov rax, [rbx + {R_RAX}]
     cmp rax, {SYS_CLOSE}
     je .Lanswer_close
-    movzx r9d, byte ptr [rbx + {S_ANSWER_COUNT}]
+    mov ecx, [rbx + {S_LOAN_DESCRIPTOR}]
+    sub ecx, 1
+    jc 1f
+    cmp ecx, [rbx + {R_RDI}]
+    jne 1f
+    cmp rax, {SYS_LSEEK}
+    je .Lanswer_seek
+    cmp rax, {SYS_READ}
+    je .Lanswer_read
+    cmp rax, {SYS_PREAD}
+    je .Lanswer_read
+1:  movzx r9d, byte ptr [rbx + {S_ANSWER_COUNT}]
     mov r8d, -1
     lea r12, [rbx + {S_ANSWERS} - {A_SIZE}]
 1:  inc r8d
@@ -420,15 +431,8 @@ label cloned
     jne 1b
     cmp r8b, [rbx + {S_CONSTANT_COUNT}]
     jb 5f
-    mov eax, [r15 + {G_ERA}]
-    cmp eax, [rbx + {S_ANSWER_ERA}]
-    jne .Lunforeseen
-    rdtsc
-    shl rdx, 32
-    or rax, rdx
-    sub rax, [rbx + {S_ANSWER_TIME}]
-    cmp rax, {FORECAST_LIFETIME}
-    ja .Lunforeseen
+    call .Lcheck_forecast
+    jc .Lunforeseen
     xor r13d, r13d                      // where the output goes
     mov r14d, {R_RDI} | {R_RSI} << 8 | {R_RDX} << 16 | {R_R10} << 24
     xor r8d, r8d
@@ -483,16 +487,82 @@ label cloned
     bt [rbx + {S_ANSWER_SET}], rsi
     cmc
     ret
+// Sets the carry flag if the forecast and the window have lapsed.
+.Lcheck_forecast:
+    mov eax, [r15 + {G_ERA}]
+    cmp eax, [rbx + {S_ANSWER_ERA}]
+    jne .Lunforeseen
+    rdtsc
+    shl rdx, 32
+    or rax, rdx
+    sub rax, [rbx + {S_ANSWER_TIME}]
+    cmp rax, {FORECAST_LIFETIME}
+    cmc
+    ret
 .Lunforeseen:
     stc
+    ret
+.Lanswer_read:
+    call .Lcheck_forecast
+    jc .Lunforeseen
+    mov r12, [rbx + {S_LOAN_POSITION}]
+    mov rsi, r12
+    mov r13, -1                         // the part of the count by which the position moves
+    cmp dword ptr [rbx + {R_RAX}], {SYS_READ}
+    je 1f
+    mov rsi, [rbx + {R_R10}]
+    xor r13d, r13d
+1:  sub rsi, [rbx + {S_WINDOW_START}]
+    movzx ecx, word ptr [rbx + {S_WINDOW_SIZE}]
+    sub rcx, rsi                        // what is left of the window
+    jb .Lunforeseen
+    mov rdi, [rbx + {R_RSI}]
+    mov r8, [rbx + {R_RDX}]
+    movabs rax, {GUEST_TOP}
+    sub rax, rdi
+    jb .Lunforeseen
+    cmp r8, rax
+    ja .Lunforeseen
+    lea rsi, [rbx + {S_DATA} + {DATA_SIZE}]
+    sub rsi, rcx
+    cmp r8, rcx
+    jbe 2f
+    cmp byte ptr [rbx + {S_WINDOW_ENDS_FILE}], 0
+    je .Lunforeseen
+    mov r8, rcx
+2:  mov rcx, r8
+    call .Lcopy
+    jc .Lunforeseen
+    and r13, r8
+    mov rax, r12
+    lea rcx, [r12 + r13]
+    jmp .Lmove_position
+.Lanswer_seek:
+    mov rax, [rbx + {S_LOAN_POSITION}]
+    mov rcx, [rbx + {R_RSI}]
+    cmp dword ptr [rbx + {R_RDX}], {SEEK_CUR}
+    ja .Lunforeseen
+    jb 1f
+    add rcx, rax
+1:  mov r8, rcx
+// From rax to rcx, with the result in r8; unless either is negative, or the Sentry recalls the loan first.
+.Lmove_position:
+    mov rdx, rax
+    or rdx, rcx
+    js .Lunforeseen
+    lock cmpxchg [rbx + {S_LOAN_POSITION}], rcx
+    jne .Lunforeseen
+    mov [rbx + {S_RESULT}], r8
     ret
 .Lanswer_close:
     mov rcx, [rbx + {R_RDI}]
     cmp rcx, 63
     ja .Lunforeseen
+    cmp byte ptr [rbx + {S_MAY_CLOSE}], 0
+    je .Lunforeseen
     lock btr [rbx + {S_CLOSABLE}], rcx
     jnc .Lunforeseen
-    bts [rbx + {S_CLOSED}], rcx
+    mov dword ptr [rbx + {S_LOAN_DESCRIPTOR}], 0
     mov qword ptr [rbx + {S_RESULT}], 0
 // Keeps al, and clears the carry flag. The Sentry may withdraw every answer meanwhile.
 .Ldrop_forecast:

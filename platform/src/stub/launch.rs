@@ -5,6 +5,7 @@ use super::layout::LINK_FD;
 use crate::Backend;
 use crate::host::process::Death;
 use abi::errno::*;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 /// The stub needs almost no stack, and a small limit fixes where the host puts its own vDSO.
@@ -14,16 +15,19 @@ const PROCESS_LIMIT: u64 = 40_000;
 
 /// Returns the new process's id. The caller must be the only thread.
 pub fn launch(image: &Image, link: BorrowedFd<'_>, backend: Backend) -> SysResult<i32> {
-    // SAFETY: no other thread exists, so the child may do anything.
-    match unsafe { libc::fork() } {
-        -1 => Err(std::io::Error::last_os_error().into()),
-        0 => {
-            let error = become_stub(image, link, backend);
-            // SAFETY: ends the child without running the parent's exit handlers.
-            unsafe { libc::_exit(error.raw()) }
-        }
-        pid => Ok(pid),
+    extern "C" fn start(launch: *mut libc::c_void) -> i32 {
+        // SAFETY: it points to `launch` below, whose owner waits until this process has left its memory.
+        let &(image, link, backend) = unsafe { &*launch.cast::<(&Image, BorrowedFd<'_>, Backend)>() };
+        become_stub(image, link, backend).raw()
     }
+    let mut launch = (image, link, backend);
+    let mut stack = MaybeUninit::<[u128; 2048]>::uninit();
+    // As with vfork: a copy of this process would cost a twentieth of the sandbox's start.
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::SIGCHLD;
+    // SAFETY: the only thread is suspended meanwhile, so the child may do anything; and it has a stack of its own.
+    let pid =
+        unsafe { libc::clone(start, stack.as_mut_ptr().add(1).cast(), flags, (&raw mut launch).cast()) };
+    if pid == -1 { Err(std::io::Error::last_os_error().into()) } else { Ok(pid) }
 }
 
 fn become_stub(image: &Image, link: BorrowedFd<'_>, backend: Backend) -> Errno {

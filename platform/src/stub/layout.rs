@@ -78,6 +78,7 @@ pub const MAX_ORDERS: usize = 10;
 pub const MAX_ANSWERS: usize = 10;
 /// For how many TSC ticks a forecast holds. It bounds how late a change on the host is seen.
 pub const FORECAST_LIFETIME: u32 = 150_000;
+pub const MAX_WINDOW: usize = PAGE;
 pub const DATA_SIZE: usize = 4608;
 pub const SIGNAL_STACK_SIZE: usize = 10 * 1024;
 
@@ -105,8 +106,8 @@ pub struct Slot {
     pub order_count: AtomicU32,
     /// This slot's number on the doorbells.
     pub number: AtomicU32,
-    /// The descriptors that the stub has taken out of `closable`.
-    pub closed: AtomicU64,
+    /// One bit for each `CloseTicket` that is unused.
+    pub closable: AtomicU64,
 
     /// Where patched code jumps to.
     pub entry: AtomicU64,
@@ -118,12 +119,13 @@ pub struct Slot {
     /// What a clone's child needs before it has a slot: see `Birth::registers`.
     pub birth: [AtomicU64; 5],
     pub gs_base: AtomicU64,
-    pub reserved: [AtomicU64; 7],
+    pub loan: Lent,
+    pub reserved: [AtomicU64; 4],
     /// A number, six arguments and padding.
     pub orders: [[AtomicU64; 8]; MAX_ORDERS],
 
-    /// One bit for each descriptor that the guest can close with no hand-off.
-    pub closable: AtomicU64,
+    /// Unless it is set, no ticket is to be used.
+    pub may_close: AtomicU64,
     /// How many `answers` hold, and how many of those outlast the next request.
     pub answer_count: AtomicU8,
     pub constant_count: AtomicU8,
@@ -137,6 +139,18 @@ pub struct Slot {
 
     pub data: [AtomicU8; DATA_SIZE],
     pub signal_stack: [AtomicU8; SIGNAL_STACK_SIZE],
+}
+
+/// See `Loan`.
+#[repr(C)]
+pub struct Lent {
+    pub position: AtomicU64,
+    /// The offset in the file of the window, which is the end of the slot's `data`.
+    pub window_start: AtomicU64,
+    /// One more than the descriptor, or 0.
+    pub descriptor: AtomicU32,
+    pub window_size: AtomicU16,
+    pub window_ends_file: AtomicU8,
 }
 
 /// A call and its result.

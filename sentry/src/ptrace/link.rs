@@ -166,13 +166,16 @@ impl Task {
 
     fn take_trace_report(&self, flags: WaitFlags, fellows: &[Arc<Task>]) -> Option<WaitStatus> {
         let tracing = &mut *self.tracing.lock();
+        // A process is seen to end, or to have executed a program, after its other threads have been.
+        let is_kin = |other: &Arc<Task>| Arc::ptr_eq(&other.process, &self.process) && !other.is_leader();
+        let is_due = || !self.is_leader() || !fellows.iter().any(is_kin);
         if let Some(exit) = tracing.link.as_ref()?.exit {
-            // A process is seen to end after its threads.
-            let is_kin = |other: &Arc<Task>| Arc::ptr_eq(&other.process, &self.process) && !other.is_leader();
-            let is_due = !self.is_leader() || !fellows.iter().any(is_kin);
-            return (is_due && flags.contains(WaitFlags::EXITED)).then_some(exit);
+            return (is_due() && flags.contains(WaitFlags::EXITED)).then_some(exit);
         }
         let stop = tracing.stop.as_mut().filter(|stop| stop.phase == Phase::Unreported)?;
+        if matches!(stop.cause, super::Cause::Event(Event::Exec, _)) && !is_due() {
+            return None;
+        }
         if !flags.contains(WaitFlags::NOWAIT) {
             stop.phase = Phase::Reported;
         }

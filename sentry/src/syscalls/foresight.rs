@@ -2,18 +2,20 @@
 //!
 //! - Its ids, once it has asked for them.
 //! - What programs ask about a file that they have just opened, and which signals have the default action.
-//! - `close` of a descriptor whose closing nobody waits for. It takes effect at the thread's next stop.
+//! - Seeks and small reads, which `lending` is for.
+//! - `close` of a descriptor whose closing nobody waits for. It takes effect when any thread that has it next stops.
 
 use super::files::stat_of;
+use super::lending::Lender;
 use crate::prelude::*;
-use crate::vfs::{File, Io};
-use abi::file::{AtFlags, FileKind, OpenFlags};
-use abi::raw::general::{F_DUPFD_CLOEXEC, F_GETFD, F_GETFL, F_SETFD, SEEK_CUR};
+use crate::vfs::{Attributes, File};
+use abi::file::{AtFlags, OpenFlags};
+use abi::raw::general::{F_DUPFD_CLOEXEC, F_GETFD, F_GETFL, F_SETFD};
 use abi::raw::ioctl::TCGETS;
 use abi::signal::{SigAction, SignalSet};
 use abi::sysno::*;
 use platform::Pattern::{EmptyText, InSet, Is, Output};
-use platform::{Answer, Forecast, Thread};
+use platform::{Answer, Era, Forecast, Thread};
 use zerocopy::IntoBytes;
 
 /// Whether a call leaves every file, lock and existing descriptor as it was.
@@ -35,27 +37,40 @@ fn is_inert(number: u32, arguments: &[u64; 6]) -> bool {
     }
 }
 
-/// For each stop of a thread, before anything else.
-pub fn catch_up(task: &Task, mut closed: u64) {
-    while closed != 0 {
-        let _ = task.files().close(Fd(closed.trailing_zeros() as i32));
-        closed &= closed - 1;
+/// For each stop of a thread, before anything else. `call` is the number and arguments of its syscall.
+pub fn catch_up(task: &Task, call: Option<(u32, [u64; 6])>) {
+    let Some(files) = task.files_with_tickets() else { return };
+    match call {
+        // A tracer can make it another call.
+        Some((number, arguments)) if !is_inert(number, &arguments) || task.is_traced() => {
+            files.collect_closes(|_, _| true)
+        }
+        Some((number, [closed, ..])) if number == close => {
+            files.collect_closes(|fd, _| fd.0 == closed as i32)
+        }
+        _ => files.collect_closes(|_, _| false),
     }
 }
 
 /// For each call that the Sentry has served.
-pub fn look_ahead(task: &Task, thread: &Thread, number: u32, arguments: &[u64; 6], result: SysResult<u64>) {
+/// Code that still traps could make no use of a loan, so it has no `lender`.
+pub fn look_ahead(
+    task: &Task,
+    thread: &Thread,
+    lender: Option<&mut Lender>,
+    number: u32,
+    arguments: &[u64; 6],
+    result: SysResult<u64>,
+) {
     let is_inert = is_inert(number, arguments);
-    if !is_inert {
+    // Another thread's forecast may be about the descriptor.
+    if !is_inert || number == close && task.shares_files() {
         task.kernel.platform.end_era();
-        thread.change_closable(|_| 0);
     }
-    let bit = |fd: u64| 1u64.checked_shl(fd as u32).unwrap_or(0);
     // A tracer or a filter must see every call.
     let is_observed = || !task.hooks().is_empty() || task.kernel.config.strace;
     #[expect(non_upper_case_globals)]
     match (number, result) {
-        (close, _) => return thread.change_closable(|closable| closable & !bit(arguments[0])),
         _ if !task.kernel.platform.can_patch() || is_observed() => return,
         (getpid | gettid, Ok(id)) => thread.foresee_constant(number, id as i32),
         // A map of ids can be written from outside.
@@ -63,15 +78,20 @@ pub fn look_ahead(task: &Task, thread: &Thread, number: u32, arguments: &[u64; 6
             i32::try_from(id).into_iter().for_each(|id| thread.foresee_constant(number, id));
         }
         (rt_sigaction, Ok(_)) if arguments[1] == 0 => foresee_actions(task, thread),
-        (open | openat, Ok(fd)) if is_inert && !task.shares_files() => {
-            let Some(file) = task.files().get(Fd(fd as i32)).ok().filter(|file| is_stored(file)) else {
-                return;
-            };
-            foresee_questions(task, thread, fd as u32, &file);
-            let vfs = &task.kernel.vfs;
-            if vfs.watches.is_idle() && vfs.locks.is_idle() {
-                thread.change_closable(|closable| closable | bit(fd));
+        (open | openat, Ok(fd)) if is_inert => {
+            let Some(lender) = lender else { return };
+            let era = task.kernel.platform.era();
+            let Some(file) = stored_file(task, fd) else { return };
+            let Ok(attributes) = file.location.inode().attributes() else { return };
+            lender.after_open(task, Fd(fd as i32), &file, era, &attributes);
+            foresee_questions(task, thread, fd as u32, era, attributes);
+            if task.kernel.vfs.watches.is_idle() && task.kernel.vfs.locks.is_idle() {
+                task.files().let_close(thread, Fd(fd as i32), &file);
             }
+        }
+        (read, Ok(count)) => {
+            let (Some(lender), Some(file)) = (lender, stored_file(task, arguments[0])) else { return };
+            lender.after_read(task, Fd(arguments[0] as i32), &file, arguments[2], count);
         }
         _ => return,
     }
@@ -81,16 +101,14 @@ pub fn look_ahead(task: &Task, thread: &Thread, number: u32, arguments: &[u64; 6
     }
 }
 
-/// Whether it is a directory or a plain file, whose attributes only a call can change.
-fn is_stored(file: &File) -> bool {
-    let kind = file.location.kind();
-    let is_plain = kind == FileKind::Regular && matches!(file.ops().io(), Io::Content(_));
-    (is_plain || kind == FileKind::Directory) && file.location.mount().fs().is_stored()
+/// A directory or a plain file, whose attributes only a call can change.
+fn stored_file(task: &Task, fd: u64) -> Option<Arc<File>> {
+    let file = task.files().get(Fd(fd as i32)).ok()?;
+    let is_plain = file.content().is_some() || file.location.is_directory();
+    (is_plain && file.location.mount().fs().is_stored()).then_some(file)
 }
 
-fn foresee_questions(task: &Task, thread: &Thread, fd: u32, file: &File) {
-    let era = task.kernel.platform.era();
-    let Ok(attributes) = file.location.inode().attributes() else { return };
+fn foresee_questions(task: &Task, thread: &Thread, fd: u32, era: Era, attributes: Attributes) {
     let answers = [
         Answer {
             number: newfstatat,
@@ -99,7 +117,6 @@ fn foresee_questions(task: &Task, thread: &Thread, fd: u32, file: &File) {
         },
         Answer { number: fstat, arguments: &[Is(fd), Output], result: 0 },
         Answer { number: ioctl, arguments: &[Is(fd), Is(TCGETS)], result: -ENOTTY.raw() },
-        Answer { number: lseek, arguments: &[Is(fd), Is(0), Is(SEEK_CUR)], result: 0 },
     ];
     thread.foresee(&Forecast {
         era,

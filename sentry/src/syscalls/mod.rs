@@ -6,6 +6,7 @@ mod files;
 pub mod foresight;
 mod identity;
 mod ipc;
+pub mod lending;
 mod memory;
 mod process;
 mod reference;

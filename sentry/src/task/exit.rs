@@ -121,6 +121,8 @@ impl Task {
         self.refuse_errands();
         self.settle_with_address_space().await;
         self.record_memory_use();
+        // Its slot may go to a task with another table.
+        self.files().collect_closes(|_, _| true);
         self.set_space(None);
         self.leave_undo_list();
         self.set_files(Arc::default());

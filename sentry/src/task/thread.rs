@@ -257,6 +257,11 @@ impl Task {
         self.resources.read().files.clone()
     }
 
+    /// Its table, if a stub may have closed something in it.
+    pub fn files_with_tickets(&self) -> Option<Arc<FdTable>> {
+        Some(&self.resources.read().files).filter(|files| files.has_tickets()).cloned()
+    }
+
     pub fn set_files(&self, files: Arc<FdTable>) {
         // Files are closed after the lock is let go.
         let _old = std::mem::replace(&mut self.resources.write().files, files);

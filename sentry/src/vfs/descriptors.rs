@@ -2,6 +2,7 @@
 
 use super::File;
 use super::locks::Owner;
+use super::tickets::Tickets;
 use crate::mm::Quota;
 use crate::prelude::*;
 use abi::{file::OpenFlags, resource::Resource};
@@ -15,7 +16,11 @@ const FREE_FILES: usize = 64;
 type SlotQuota = Quota<1024, { size_of::<Option<Entry>>() as u64 }>;
 
 #[derive(Default)]
-pub struct FdTable(RwLock<Slots>);
+pub struct FdTable {
+    slots: RwLock<Slots>,
+    /// Its lock comes first.
+    tickets: Tickets,
+}
 
 #[derive(Default)]
 struct Slots {
@@ -56,11 +61,12 @@ impl Slots {
             }
             self.entries.resize(index + 1, None);
         }
-        Ok(self.entries[index].replace(entry.clone()))
+        Ok(self.entries[index].replace(entry.clone()).inspect(|old| old.file.recall()))
     }
 
     fn take(&mut self, index: usize) -> Option<Entry> {
         let entry = self.entries.get_mut(index)?.take()?;
+        entry.file.recall();
         self.first_free = self.first_free.min(index);
         Some(entry)
     }
@@ -74,12 +80,12 @@ impl FdTable {
 
     /// Like `get`, but allows `O_PATH`.
     pub fn get_any(&self, fd: Fd) -> SysResult<Arc<File>> {
-        Ok(self.0.read().entry(fd)?.file.clone())
+        Ok(self.slots.read().entry(fd)?.file.clone())
     }
 
     /// `EMFILE` if `insert` would say so: to be asked before a file is made or truncated.
     pub fn check_room(&self, task: &Task) -> SysResult<()> {
-        if limit(task) > self.0.read().lowest_free(0) { Ok(()) } else { Err(EMFILE) }
+        if limit(task) > self.slots.read().lowest_free(0) { Ok(()) } else { Err(EMFILE) }
     }
 
     /// Gives a file the lowest free number under the task's limit.
@@ -96,7 +102,7 @@ impl FdTable {
         close_on_exec: bool,
     ) -> SysResult<Fd> {
         let (limit, entry) = (limit(task), Entry { file, close_on_exec });
-        let mut slots = self.0.write();
+        let mut slots = self.slots.write();
         let index = slots.lowest_free(lowest);
         if index >= limit {
             return Err(EMFILE);
@@ -112,26 +118,49 @@ impl FdTable {
     pub fn replace(&self, task: &Task, fd: Fd, file: Arc<File>, close_on_exec: bool) -> SysResult<()> {
         let index = usize::try_from(fd.0).ok().filter(|index| *index < limit(task)).ok_or(EBADF)?;
         let entry = Entry { file, close_on_exec };
-        let old = self.0.write().put(task, index, &entry)?;
+        let old = self.slots.write().put(task, index, &entry)?;
         self.release(old);
         Ok(())
     }
 
     pub fn closes_on_exec(&self, fd: Fd) -> SysResult<bool> {
-        Ok(self.0.read().entry(fd)?.close_on_exec)
+        Ok(self.slots.read().entry(fd)?.close_on_exec)
     }
 
     pub fn set_close_on_exec(&self, fd: Fd, close_on_exec: bool) -> SysResult<()> {
-        let mut slots = self.0.write();
+        let mut slots = self.slots.write();
         slots.entries.get_mut(fd.0 as usize).and_then(Option::as_mut).ok_or(EBADF)?.close_on_exec =
             close_on_exec;
         Ok(())
     }
 
     pub fn close(&self, fd: Fd) -> SysResult<()> {
-        let entry = self.0.write().take(fd.0 as usize).ok_or(EBADF)?;
+        let entry = self.slots.write().take(fd.0 as usize).ok_or(EBADF)?;
         self.release([entry]);
         Ok(())
+    }
+
+    /// Lets the thread's stub close `fd`, which takes effect at `collect_closes`.
+    pub fn let_close(&self, thread: &platform::Thread, fd: Fd, file: &Arc<File>) {
+        self.tickets.issue(fd, file, || thread.let_close(fd.0 as u32));
+    }
+
+    pub fn has_tickets(&self) -> bool {
+        self.tickets.exist()
+    }
+
+    /// Closes what stubs have, and stops them from closing the descriptors that `keep_open` picks.
+    pub fn collect_closes(&self, keep_open: impl Fn(Fd, &platform::CloseTicket) -> bool) {
+        let close = |fd: Fd, file: &Weak<File>| {
+            let mut slots = self.slots.write();
+            slots.entry(fd).ok().filter(|entry| Arc::as_ptr(&entry.file) == file.as_ptr())?;
+            let entry = slots.take(fd.0 as usize);
+            drop(slots);
+            // Any later, it could undo a lock that the closing thread has taken since.
+            self.release(entry.clone());
+            entry
+        };
+        self.tickets.collect(keep_open, close);
     }
 
     pub fn close_range(&self, range: RangeInclusive<usize>) {
@@ -139,7 +168,7 @@ impl FdTable {
     }
 
     pub fn mark_close_on_exec(&self, range: RangeInclusive<usize>) {
-        let mut slots = self.0.write();
+        let mut slots = self.slots.write();
         for entry in
             slots.entries.iter_mut().take(range.end().saturating_add(1)).skip(*range.start()).flatten()
         {
@@ -154,7 +183,7 @@ impl FdTable {
 
     fn close_where(&self, chosen: impl Fn(usize, &Entry) -> bool) {
         let mut closed = Vec::new();
-        let mut slots = self.0.write();
+        let mut slots = self.slots.write();
         for index in 0..slots.entries.len() {
             if slots.entries[index].as_ref().is_some_and(|entry| chosen(index, entry)) {
                 closed.extend(slots.take(index));
@@ -175,7 +204,7 @@ impl FdTable {
 
     /// The size that Linux's table would have grown to.
     pub fn table_size(&self) -> usize {
-        match self.0.read().entries.len() {
+        match self.slots.read().entries.len() {
             ..=64 => 64,
             slots => slots.next_power_of_two().max(128),
         }
@@ -186,24 +215,25 @@ impl FdTable {
         let describe = |(slot, fd): (&Option<Entry>, i32)| {
             slot.as_ref().map(|entry| (Fd(fd), entry.file.clone(), entry.close_on_exec))
         };
-        self.0.read().entries.iter().zip(0..).filter_map(describe).collect()
+        self.slots.read().entries.iter().zip(0..).filter_map(describe).collect()
     }
 
     pub fn fork(&self, task: &Task) -> SysResult<Arc<Self>> {
-        let slots = self.0.read();
+        let slots = self.slots.read();
         let used = slots.entries.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         let mut quota = SlotQuota::default();
         if !quota.cover(&task.kernel.budget, used) {
             return Err(ENOMEM);
         }
         let entries = slots.entries[..used].to_vec();
-        Ok(Arc::new(Self(RwLock::new(Slots { entries, first_free: slots.first_free, quota }))))
+        let slots = RwLock::new(Slots { entries, first_free: slots.first_free, quota });
+        Ok(Arc::new(Self { slots, tickets: Tickets::default() }))
     }
 }
 
 impl Drop for FdTable {
     fn drop(&mut self) {
-        let entries = std::mem::take(&mut self.0.get_mut().entries);
+        let entries = std::mem::take(&mut self.slots.get_mut().entries);
         self.release(entries.into_iter().flatten());
     }
 }

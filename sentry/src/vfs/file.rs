@@ -6,7 +6,7 @@ use crate::prelude::*;
 use crate::wait::{WaitError, Watch, Watcher};
 use abi::file::Notice;
 use abi::{file::OpenFlags, poll::Events};
-use platform::runtime::Instant;
+use platform::{Loan, runtime::Instant};
 use std::any::Any;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
@@ -23,6 +23,8 @@ pub struct File {
     pub(super) position: AtomicU64,
     /// Held by whoever uses and moves the position.
     pub(super) turn: Mutex<()>,
+    /// While there is one, a stub has the position. It is a leaf lock.
+    loan: Mutex<Option<Loan>>,
     /// Set if the file was opened by name or has been locked: closing it then concerns others.
     pub(super) vfs: OnceLock<&'static Vfs>,
     /// `Vfs::set_id_grants` when the file was last seen to have no set-id bit to lose.
@@ -73,12 +75,25 @@ pub enum Io<'a> {
 
 pub type SlowWrite<'a> = std::pin::Pin<Box<dyn Future<Output = SysResult<usize>> + Send + 'a>>;
 
+/// What comes of reading bytes before a guest asks for them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReadAhead {
+    /// They may be made on demand, or change with no call.
+    Wrong,
+    MarksAccess,
+    Unseen,
+}
+
 /// Bytes at offsets. The VFS keeps the position, and applies `RLIMIT_FSIZE`.
 pub trait Content: Send + Sync {
     fn read_at(&self, task: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize>;
 
     fn write_at(&self, _task: &Task, _offset: u64, _source: &mut dyn Source) -> SysResult<usize> {
         Err(EINVAL)
+    }
+
+    fn read_ahead(&self) -> ReadAhead {
+        ReadAhead::Wrong
     }
 
     /// Another way to make a write that has failed with `EIO`, for one that has to wait.
@@ -185,6 +200,7 @@ impl File {
             close_listeners: Mutex::default(),
             position: AtomicU64::new(0),
             turn: Mutex::new(()),
+            loan: Mutex::new(None),
             vfs: OnceLock::new(),
             set_id_checked: AtomicU64::new(u64::MAX),
             signaller: OnceLock::new(),
@@ -225,7 +241,23 @@ impl File {
     }
 
     pub fn position(&self) -> u64 {
+        self.recall();
         self.ops.as_cursor().map_or_else(|| self.position.load(Relaxed), Cursor::position)
+    }
+
+    /// Has `grant` lend the position to a stub, unless somebody is using it.
+    pub fn lend(&self, grant: impl FnOnce(u64) -> Option<Loan>) {
+        if let (None, Some(_turn)) = (self.ops.as_cursor(), self.turn.try_lock()) {
+            let loan = grant(self.position());
+            *self.loan.lock() = loan;
+        }
+    }
+
+    pub(super) fn recall(&self) {
+        let mut loan = self.loan.lock();
+        if let Some(loan) = loan.take() {
+            self.position.store(loan.recall(), Relaxed);
+        }
     }
 
     /// Tells inotify.

@@ -180,7 +180,9 @@ pub trait Inode: Any + Send + Sync {
     }
 
     /// A guest is about to watch it.
-    fn prepare_for_watch(&self) {}
+    fn prepare_for_watch(&self) -> SysResult<()> {
+        Ok(())
+    }
 
     /// A guest now watches it, and should hear of changes that are made outside the sandbox.
     fn report_outside_changes(&self, _watches: &'static super::inotify::Watches) {}
@@ -314,4 +316,13 @@ pub trait HostLocks: Send + Sync {
         range: std::ops::Range<u64>,
         kind: LockKind,
     ) -> SysResult<Option<(std::ops::Range<u64>, LockKind)>>;
+}
+
+impl Attributes {
+    /// Whether a read would change the time of access, under `relatime`.
+    pub fn is_access_time_due(&self, now: Timespec) -> bool {
+        const DAY: i64 = 24 * 60 * 60;
+        self.accessed <= self.modified.max(self.changed)
+            || now.seconds.saturating_sub(self.accessed.seconds) >= DAY
+    }
 }

@@ -219,6 +219,7 @@ impl File {
             _ => return Err(ESPIPE),
         };
         let _turn = self.turn.lock();
+        self.recall();
         let position = match (whence, content) {
             (SEEK_SET, _) => u64::try_from(offset).ok(),
             (SEEK_CUR, _) => self.position().checked_add_signed(offset),

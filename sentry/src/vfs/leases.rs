@@ -40,7 +40,7 @@ impl Lease {
 fn is_contested(task: &Task, file: &Arc<File>, kind: LockKind) -> bool {
     let id = file.location.inode().id();
     if kind == LockKind::Shared {
-        return task.kernel.vfs.usage.is_written(id);
+        return task.kernel.vfs.is_written(id);
     }
     let mut tables: Vec<_> = task.kernel.tasks.lock().tasks().map(|task| task.files()).collect();
     tables.sort_unstable_by_key(Arc::as_ptr);

@@ -2,8 +2,8 @@
 //!
 //! Everything here is synchronous. A file that cannot proceed says `EAGAIN`, and its caller waits.
 //!
-//! Lock order: a file's position, `Vfs::reparenting` or the lock of all mount trees; then a file system's own
-//! locks; then one of the leaf locks of dentries, mounts, contexts and descriptor tables. No `File` or
+//! Lock order: a descriptor table's tickets; a file's position, `Vfs::reparenting` or the lock of all mount trees; then a file system's own
+//! locks; then one of the leaf locks of dentries, mounts, contexts and descriptor tables; then a file's loan. No `File` or
 //! `Dentry` is dropped under a leaf lock.
 
 mod context;
@@ -27,6 +27,7 @@ mod open;
 pub mod permission;
 mod propagation;
 pub mod signalling;
+mod tickets;
 mod usage;
 mod walk;
 pub mod xattr;
@@ -64,4 +65,11 @@ pub struct Vfs {
     reparenting: Mutex<()>,
     /// Counts the times that a file was given a set-id bit, so that a write need not look at the mode.
     set_id_grants: AtomicU64,
+}
+
+impl Vfs {
+    /// Whether a guest has the file open for writing.
+    pub fn is_written(&self, id: InodeId) -> bool {
+        self.usage.is_written(id)
+    }
 }

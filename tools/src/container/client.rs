@@ -85,7 +85,7 @@ impl Connection {
             if !polled[0].revents().is_empty()
                 && let Some(status) = self.exit_status(None)?
             {
-                stand_in.finish();
+                stand_in.finish(status == KILLED);
                 return Ok(status);
             }
             // If the supervisor has gone, the next round finds out.
@@ -155,6 +155,20 @@ impl Container {
     /// Has its supervisor end it, if that is in a state to.
     pub(super) fn request_end(&self) -> Result<()> {
         self.connect_for(SHORT_PATIENCE)?.ask(&Request::Kill { number: libc::SIGKILL, all: true }).map(drop)
+    }
+
+    /// A supervisor that is stopped, or waits for its caller to read, does not answer, and is killed itself.
+    pub fn kill(&self) -> Result<()> {
+        ensure!(self.record()?.status != Status::Creating, "{NOT_RUNNING}: it is still being created");
+        let started = Instant::now();
+        let Err(error) = self.request_end() else { return Ok(()) };
+        while self.is_alive() {
+            if started.elapsed() >= SHORT_PATIENCE {
+                return self.record().map(|record| record.kill_supervisor());
+            }
+            std::thread::sleep(PAUSE);
+        }
+        Err(error)
     }
 
     /// Kills it if it lives, and removes all that is left of it.

@@ -100,10 +100,14 @@ impl Hook {
 
     /// Its path is the container's, so it runs in the sandbox, as the first process's user.
     pub fn run_inside(&self, connection: &Connection, state: &Value) -> Result<()> {
-        self.judge(Stage::StartContainer, state, |input, output| {
+        let mut state = state.clone();
+        // As the container's own PID namespace has it.
+        state["pid"] = 1.into();
+        self.judge(Stage::StartContainer, &state, |input, output| {
             let mut config: ProcessConfig = connection.template()?.config;
-            let arguments = [&self.path].into_iter().chain(self.args.iter().skip(1));
-            config.arguments = arguments.map(|argument| argument.as_bytes().into()).collect();
+            let arguments = if self.args.is_empty() { std::slice::from_ref(&self.path) } else { &self.args };
+            config.program = Some(self.path.as_bytes().into());
+            config.arguments = arguments.iter().map(|argument| argument.as_bytes().into()).collect();
             if !self.env.is_empty() {
                 config.environment = self.env.iter().map(|entry| entry.as_bytes().into()).collect();
             }

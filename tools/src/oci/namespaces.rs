@@ -12,7 +12,9 @@ const POD_ANNOTATIONS: [&str; 2] = ["io.kubernetes.cri.sandbox-id", "io.kubernet
 pub fn check(spec: &Spec) -> Result<()> {
     let linux = &spec.linux;
     let is_in_pod = POD_ANNOTATIONS.iter().any(|name| spec.annotations.contains_key(*name));
-    for namespace in &linux.namespaces {
+    for (index, namespace) in linux.namespaces.iter().enumerate() {
+        let is_new = linux.namespaces[..index].iter().all(|other| other.r#type != namespace.r#type);
+        ensure!(is_new, "linux.namespaces lists {} twice", namespace.r#type);
         match namespace.r#type.as_str() {
             network::NAMESPACE | "uts" => {}
             // Every pod asks for this, though few use it. What they do use, /dev/shm, is a mount.
@@ -40,12 +42,12 @@ pub fn check(spec: &Spec) -> Result<()> {
 
 /// The bundle's, or else that of the UTS namespace that it joins or starts from.
 pub fn hostname(spec: &Spec) -> Result<String> {
-    let current = || rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let current = || match spec.hostname.as_str() {
+        "" => rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        given => given.into(),
+    };
     let joined = spec.linux.namespaces.iter().find(|it| it.r#type == "uts" && !it.path.is_empty());
-    if !spec.hostname.is_empty() {
-        ensure!(spec.hostname.len() <= 64, "hostname is longer than 64 bytes");
-        return Ok(spec.hostname.clone());
-    }
+    ensure!(spec.hostname.len() <= 64, "hostname is longer than 64 bytes");
     let Some(joined) = joined else { return Ok(current()) };
     let visit = || {
         let namespace = std::fs::File::open(&joined.path)?;

@@ -3,7 +3,7 @@
 use super::spec::{self, Process};
 use crate::plan::TerminalUse;
 use abi::capability::Caps;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use sentry::config::{CapabilityConfig, LimitConfig, ProcessConfig, WindowSize};
 use std::collections::HashMap;
 use std::path::Path;
@@ -64,6 +64,12 @@ pub fn translate(process: Process) -> Result<ProcessConfig> {
         !process.args.iter().chain(&process.env).any(|text| text.contains('\0')),
         "process.args or env has a NUL"
     );
+    let mut kinds = std::collections::HashSet::new();
+    if let Some(again) = process.rlimits.iter().find(|limit| !kinds.insert(&limit.r#type)) {
+        bail!("process.rlimits lists {} twice", again.r#type);
+    }
+    let oom_score_adjustment = process.oom_score_adj.unwrap_or(0);
+    ensure!((-1000..=1000).contains(&oom_score_adjustment), "process.oomScoreAdj must be from -1000 to 1000");
     let profile = &process.apparmor_profile;
     ensure!(
         profile.is_empty() || DEFAULT_APPARMOR_PROFILES.iter().any(|name| profile.starts_with(name)),
@@ -83,6 +89,7 @@ pub fn translate(process: Process) -> Result<ProcessConfig> {
             inheritable: capabilities(&sets.inheritable),
             ambient: capabilities(&sets.ambient),
         },
+        program: None,
         arguments: bytes(process.args),
         environment: environment.map(|(_, entry)| entry.as_bytes().into()).collect(),
         directory: process.cwd.into_bytes(),
@@ -92,6 +99,7 @@ pub fn translate(process: Process) -> Result<ProcessConfig> {
         no_new_privileges: process.no_new_privileges,
         umask: process.user.umask.unwrap_or(0o022) & 0o777,
         limits: process.rlimits.iter().map(limit).collect::<Result<_>>()?,
+        oom_score_adjustment,
         is_init: true,
     })
 }

@@ -81,6 +81,7 @@ fn action(name: &str, errno: Option<u16>) -> Result<u32> {
     let known = ACTIONS.iter().find(|(known, _)| *known == name);
     let (_, action) = known.with_context(|| format!("the action \"{name}\" is not supported"))?;
     let has_number = matches!(*action, SECCOMP_RET_ERRNO | SECCOMP_RET_TRACE);
+    ensure!(has_number || errno.unwrap_or(0) == 0, "the action {name} takes no errnoRet");
     Ok(action | if has_number { errno.map_or(libc::EPERM as u32, u32::from) } else { 0 })
 }
 

@@ -132,6 +132,8 @@ pub struct Linux {
 #[derive(Deserialize)]
 pub struct Device {
     pub path: String,
+    pub major: Option<u32>,
+    pub minor: Option<u32>,
 }
 
 #[derive(PartialEq, Deserialize)]
@@ -199,7 +201,14 @@ fn parse<T: DeserializeOwned>(bytes: &[u8], pointer: &str) -> Result<T> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let mut all: Value = serde_json::from_slice(bytes)?;
     let is_asked_for = |name: &str| {
-        name.strip_prefix(pointer).and_then(|name| all.pointer(name)).is_some_and(|value| !is_blank(value))
+        match name.strip_prefix(pointer).and_then(|name| all.pointer(name)) {
+            // It asks for something even when empty, and so does each key of the other two.
+            Some(Value::Object(_)) if name.ends_with("intelRdt") => true,
+            Some(Value::Object(members)) if name.ends_with("netDevices") || name.ends_with("rdma") => {
+                !members.is_empty()
+            }
+            value => value.is_some_and(|value| !is_blank(value)),
+        }
     };
     if let Some(name) = REFUSED.iter().find(|name| is_asked_for(name)) {
         bail!("{} is not supported", name[1..].replace('/', "."));

@@ -13,8 +13,15 @@ use sentry::config::KernelConfig;
 use std::path::Path;
 
 /// The Sentry's own, which a bundle may list too.
-const STANDARD_DEVICES: [&str; 7] =
-    ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty", "/dev/ptmx"];
+const STANDARD_DEVICES: [(&str, u32, u32); 7] = [
+    ("/dev/null", 1, 3),
+    ("/dev/zero", 1, 5),
+    ("/dev/full", 1, 7),
+    ("/dev/random", 1, 8),
+    ("/dev/urandom", 1, 9),
+    ("/dev/tty", 5, 0),
+    ("/dev/ptmx", 5, 2),
+];
 
 /// `narrowed` is the network that flags ask for.
 pub fn load_bundle(global: &Global, id: &str, bundle: &Path, mut narrowed: Option<Policy>) -> Result<Launch> {
@@ -35,9 +42,10 @@ pub fn load_bundle(global: &Global, id: &str, bundle: &Path, mut narrowed: Optio
 
 fn check(spec: &Spec) -> Result<()> {
     ensure!(spec.oci_version.starts_with("1."), "ociVersion {} is not supported", spec.oci_version);
-    for device in &spec.linux.devices {
-        let path = device.path.as_str();
-        ensure!(STANDARD_DEVICES.contains(&path), "linux.devices: the host device {path} is not supported");
+    for spec::Device { path, major, minor } in &spec.linux.devices {
+        let is_standard =
+            STANDARD_DEVICES.iter().any(|it| *it == (path, major.unwrap_or(it.1), minor.unwrap_or(it.2)));
+        ensure!(is_standard, "linux.devices: the host device {path} is not supported");
     }
     let (propagation, personality) = (&spec.linux.rootfs_propagation, &spec.linux.personality.domain);
     ensure!(!propagation.ends_with("shared"), "linux.rootfsPropagation {propagation} is not supported");

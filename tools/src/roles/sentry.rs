@@ -28,8 +28,11 @@ pub fn main(
     supervisor: BorrowedFd<'_>,
     gofer: BorrowedFd<'_>,
 ) -> u8 {
+    let cpu = runtime::current_cpu();
     let start = || {
         let (link, gofer) = (supervisor.try_clone_to_owned()?, gofer.try_clone_to_owned()?);
+        // If the gofer has failed, `connect` finds out.
+        let _ = gofer::Client::call_ahead(gofer.as_fd(), cpu);
         Ok((set_up(caller, supervisor)?, link, gofer))
     };
     let (platform, link, gofer) = match start() {
@@ -40,7 +43,7 @@ pub fn main(
     let supervisor: &'static _ =
         Box::leak(Box::new(Supervisor { link, sending: Mutex::new(()), stays: false.into() }));
     platform.run(async move {
-        let Err(error) = serve(platform, config, gofer, supervisor).await;
+        let Err(error) = serve(platform, config, (gofer, cpu), supervisor).await;
         exit(super::give_up(supervisor.link.as_fd(), error))
     })
 }
@@ -144,10 +147,11 @@ impl Children {
 async fn serve(
     platform: &'static Platform,
     config: KernelConfig,
-    gofer: OwnedFd,
+    (gofer, cpu): (OwnedFd, usize),
     supervisor: &'static Supervisor,
 ) -> Result<std::convert::Infallible> {
     let gofer = gofer::Client::connect(gofer).context("the gofer did not start")?;
+    gofer.take_first_channel(cpu);
     let kernel = Kernel::boot(platform, config, gofer).map_err(|error| anyhow!(error.0))?;
     let children: &'static Children = Box::leak(Box::default());
     loop {

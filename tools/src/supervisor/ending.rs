@@ -61,7 +61,7 @@ impl Sandbox {
         desk.into_iter().for_each(|desk| desk.close(timeout.map_or(KILLED, |_| TIMED_OUT)));
         // An unread message could hold the far end of a relay open.
         drop(self.sentry);
-        self.stand_in.finish();
+        self.stand_in.finish(self.status == Status::Stopped);
         outcome
     }
 }

@@ -9,6 +9,9 @@ use rustix::process::Signal;
 use sentry::config::ProcessConfig;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+/// How long a caller that does not read its output can put off the end of a sandbox that was killed.
+const GRACE: std::time::Duration = std::time::Duration::from_millis(500);
+
 pub struct StandIn {
     signals: Signals,
     attachment: Attachment,
@@ -44,8 +47,8 @@ impl StandIn {
     }
 
     /// Waits for the last output to reach the caller. The process must have ended.
-    pub fn finish(self) {
-        self.attachment.finish();
+    pub fn finish(self, was_killed: bool) {
+        self.attachment.finish(was_killed.then_some(GRACE));
     }
 }
 

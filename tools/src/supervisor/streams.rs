@@ -15,6 +15,7 @@ use rustix::termios::isatty;
 use sentry::config::WindowSize;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 const NAMES: [&str; 3] = ["standard input", "standard output", "standard error"];
 
@@ -164,13 +165,20 @@ impl Attachment {
     }
 
     /// Waits for the last output to reach the caller. The process must have ended.
-    pub fn finish(self) {
+    pub fn finish(self, patience: Option<Duration>) {
         if self.raw_mode.is_none() {
             // The reader may never take it, and there is no guest left to take signals.
             super::signals::unblock_all();
         }
+        let end = patience.map(|patience| Instant::now() + patience);
         for relay in self.output_relays {
-            let _ = relay.join();
+            let Some(end) = end else {
+                let _ = relay.join();
+                continue;
+            };
+            while !relay.is_finished() && Instant::now() < end {
+                std::thread::sleep(Duration::from_millis(1));
+            }
         }
     }
 }

@@ -32,7 +32,8 @@ fn parse_signal(text: &str) -> Result<i32, &'static str> {
 
 pub fn run(global: &Global, Arguments { all, id, signal }: Arguments) -> Result<u8> {
     let container = Container::open(global, &id)?;
-    match container.ask(&Request::Kill { number: signal, all }) {
+    let request = Request::Kill { number: signal, all };
+    match if signal == libc::SIGKILL { container.kill() } else { container.ask(&request) } {
         // Engines do this to a container that has ended, in case it left processes.
         Err(_) if all && container.record()?.status == Status::Stopped => Ok(0),
         outcome => outcome.map(|()| 0),

@@ -57,7 +57,7 @@ impl Node {
         Some(())
     }
 
-    /// This file and up to `count` others of its directory that have no descriptor, the nearest by name first.
+    /// This file and up to `count` others of its directory that have no descriptor and expect none, the nearest by name first.
     fn neighbourhood(
         &self,
         directory: &Node,
@@ -71,8 +71,9 @@ impl Node {
         let files =
             places.filter_map(|place| listing.get(place)).filter(|entry| entry.kind == FileKind::Regular);
         let others = files.filter_map(|entry| {
-            let node = entries.by_name.get(&*entry.name)?.node.as_ref()?;
-            node.state.lock().descriptors.any().is_none().then(|| (entry.name.to_vec(), node.clone()))
+            let node =
+                entries.by_name.get(&*entry.name)?.node.as_ref().filter(|it| !std::ptr::eq(&***it, self))?;
+            node.state.lock().descriptors.expect_guess().then(|| (entry.name.to_vec(), node.clone()))
         });
         Some([(name.to_vec(), self.arc())].into_iter().chain(others.take(count)).collect())
     }
@@ -89,15 +90,14 @@ impl Node {
         let (names, nodes): (Vec<_>, Vec<_>) = wanted.into_iter().unzip();
         let operation =
             Operation::OpenMany(names.into_iter().zip(nodes.iter().map(|node| node.identity)).collect());
-        let request = Request { place: directory.place().ok()?, operation };
-        let (Reply::Opened(verdicts), fds) = files.gofer.call_for_many(current_cpu(), &request, None).ok()?
-        else {
-            return None;
-        };
-        let opened = nodes.iter().zip(verdicts).filter(|(_, is_open)| *is_open);
-        opened
-            .zip(fds)
-            .for_each(|((node, _), fd)| node.keep_reader(fd.into(), 0, !std::ptr::eq(&**node, self)));
+        let ask = |place| files.gofer.call_for_many(current_cpu(), &Request { place, operation }, None);
+        if let Ok((Reply::Opened(verdicts), fds)) = directory.place().and_then(ask) {
+            let opened = nodes.iter().zip(verdicts).filter(|(_, is_open)| *is_open);
+            opened
+                .zip(fds)
+                .for_each(|((node, _), fd)| node.keep_reader(fd.into(), 0, !std::ptr::eq(&**node, self)));
+        }
+        nodes.iter().for_each(|node| node.state.lock().descriptors.awaits_guess = false);
         Some(())
     }
 }

@@ -60,6 +60,17 @@ impl HostFiles {
         self.changes_seen.fetch_add(1, SeqCst);
     }
 
+    /// The host's watch goes with the last node that uses it.
+    pub(super) fn let_go_of_watch(&self, watch: WatchId) {
+        let mut users = self.watch_users.lock();
+        let Some(count) = users.get_mut(&watch) else { return };
+        *count -= 1;
+        if *count == 0 {
+            users.remove(&watch);
+            self.gofer.release_watch(watch);
+        }
+    }
+
     /// Makes every request in flight count as overtaken.
     pub(super) fn note_lost_changes(&self) {
         self.changes_seen.fetch_add(RECENT_CHANGES as u64 + 1, SeqCst);
@@ -85,8 +96,12 @@ impl Cache {
     pub fn clear(&mut self, entries: &mut Entries) {
         (entries.completeness, entries.listing, entries.misses) = (Trust::NONE, None, 0);
         self.entry_count -= entries.by_name.len();
-        for node in std::mem::take(&mut entries.by_name).into_values().filter_map(|entry| entry.node) {
+        for (name, entry) in std::mem::take(&mut entries.by_name) {
+            let Some(node) = entry.node else { continue };
             node.state.lock().doubt();
+            if Arc::strong_count(&node) > 1 && !entries.strays.contains_key(&name) {
+                entries.note_stray(name, &node);
+            }
         }
     }
 
@@ -100,6 +115,9 @@ impl Cache {
     ) -> Option<Arc<Node>> {
         let new = entry.as_ref().map(|entry| (entry.node.as_ref().map(Arc::as_ptr), entry.trust));
         self.entry_count += usize::from(entry.is_some());
+        if !entries.strays.is_empty() {
+            entries.strays.remove(name);
+        }
         let old = match entry {
             Some(entry) => entries.by_name.insert(name.clone(), entry),
             None => entries.by_name.remove(name),
@@ -158,7 +176,8 @@ impl Learner {
         if self.covers(watch, Some(b"")) {
             self.cache.clear(entries);
             self.cache.watched.entry(id).or_default().push(Arc::downgrade(node));
-            entries.watch = watch;
+            *node.files().watch_users.lock().entry(id).or_default() += 1;
+            std::mem::replace(&mut entries.watch, watch).inspect(|old| node.files().let_go_of_watch(*old));
         }
         entries.watch.filter(|current| *current == id)
     }

@@ -6,7 +6,7 @@
 
 use super::HostFiles;
 use super::cache::Cache;
-use super::node::{Entry, Name, Node};
+use super::node::{Entries, Entry, Name, Node};
 use super::trust::Trust;
 use crate::prelude::*;
 use rustix::fs::inotify::{Event, ReadFlags, Reader};
@@ -61,7 +61,9 @@ impl HostFiles {
         if what.contains(ReadFlags::QUEUE_OVERFLOW) {
             self.note_lost_changes();
             self.audience().inspect(|watches| watches.overflowed());
-            let all: Vec<_> = cache.watched.values().flatten().filter_map(Weak::upgrade).collect();
+            // The gofer's sieve can say it of one watch.
+            let watchers = cache.watched.iter().filter(|(watch, _)| event.wd() < 0 || **watch == event.wd());
+            let all: Vec<_> = watchers.flat_map(|(_, nodes)| nodes).filter_map(Weak::upgrade).collect();
             return all.iter().for_each(|directory| directory.forget_entries(cache, None));
         }
         let name = event.file_name().map(|name| name.to_bytes());
@@ -77,6 +79,7 @@ impl HostFiles {
         self.note_change(cache, event.wd(), name);
         if what.contains(ReadFlags::IGNORED) {
             cache.watched.remove(&event.wd());
+            self.watch_users.lock().remove(&event.wd());
         }
         moving.retain(|(cookie, _)| *cookie == event.cookie() || !what.contains(ReadFlags::MOVED_FROM));
         for directory in directories {
@@ -119,20 +122,36 @@ impl Node {
 
     fn name_changed(&self, cache: &mut Cache, name: &[u8], event: &Event<'_>, moving: &mut Moving) {
         let Some(entries) = &self.entries else { return };
-        let what = event.events();
-        let mut entries = entries.lock();
+        let (what, mut entries) = (event.events(), entries.lock());
         self.state.lock().content_trust = Trust::NONE;
+        let stray = entries.strays.remove(name).and_then(|stray| stray.upgrade());
+        let stray = stray
+            .filter(|node| what.contains(ReadFlags::MOVED_FROM) && node.state.lock().name.is(self, name));
+        moving.extend(stray.map(|node| (event.cookie(), node)));
+        self.doubt_entry(cache, &mut entries, name, event, moving);
         let moved_here = moving.iter().filter(|_| what.contains(ReadFlags::MOVED_TO));
         for (_, node) in moved_here
             .filter(|(cookie, node)| *cookie == event.cookie() && Arc::ptr_eq(&node.tree, &self.tree))
         {
             let _old_name = std::mem::replace(&mut node.state.lock().name, Name::In(self.arc(), name.into()));
+            entries.note_stray(name.into(), node);
         }
+    }
+
+    fn doubt_entry(
+        &self,
+        cache: &mut Cache,
+        entries: &mut Entries,
+        name: &[u8],
+        event: &Event<'_>,
+        moving: &mut Moving,
+    ) {
+        let what = event.events();
         let is_complete = entries.completeness != Trust::NONE;
         let Some(entry) = entries.by_name.get_mut(name) else {
             if is_complete && what.intersects(ARRIVED) {
                 let unknown = Entry { node: None, trust: Trust::NONE, awaits_echo: false };
-                cache.put(self, &mut entries, &name.into(), Some(unknown));
+                cache.put(self, entries, &name.into(), Some(unknown));
             }
             return;
         };

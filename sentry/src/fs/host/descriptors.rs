@@ -24,6 +24,8 @@ pub struct Descriptors {
     used: bool,
     /// The reader was opened on a guess, and nobody has wanted it yet.
     is_guess: bool,
+    /// A request to open it on a guess is in flight. Threads that share a directory would otherwise all make one.
+    pub(super) awaits_guess: bool,
     /// How often a layer may have put a copy in the file's place. A reader from before that is of the original.
     copies: u32,
 }
@@ -31,6 +33,11 @@ pub struct Descriptors {
 impl Descriptors {
     pub fn any(&self) -> Option<Arc<OwnedFd>> {
         self.writer.upgrade().or_else(|| self.reader.upgrade())
+    }
+
+    /// Returns whether a guess is needed.
+    pub fn expect_guess(&mut self) -> bool {
+        self.any().is_none() && !std::mem::replace(&mut self.awaits_guess, true)
     }
 
     pub fn has_writer(&self) -> bool {
@@ -47,6 +54,13 @@ impl Descriptors {
 }
 
 impl Node {
+    pub(super) fn is_written_through_any_mount(&self) -> bool {
+        self.files().writable_trees.read().iter().any(|tree| {
+            let twin = tree.nodes.lock().get(&self.identity).and_then(Weak::upgrade);
+            twin.is_some_and(|twin| twin.state.lock().descriptors.has_writer())
+        })
+    }
+
     pub(super) fn descriptor(&self, write: bool) -> SysResult<Arc<OwnedFd>> {
         let mut state = self.state.lock();
         let known = &mut state.descriptors;

@@ -4,7 +4,7 @@ use super::node::Node;
 use super::trust::Trust;
 use crate::mm::{Backing, Sink, Source, with_scratch};
 use crate::prelude::*;
-use crate::vfs::{Content, FileOps, Io};
+use crate::vfs::{Content, FileOps, Io, ReadAhead};
 use abi::file::OpenFlags;
 use gofer::protocol::{Change, Operation};
 use platform::runtime::blocking;
@@ -107,6 +107,14 @@ impl Content for HostFile {
                 count => sink.put(&buffer[..count]),
             }
         })
+    }
+
+    fn read_ahead(&self) -> ReadAhead {
+        // Only local file systems are watched. In /proc or FUSE a short read is not the end.
+        if self.node.state.lock().access_trust != Trust::WATCHED || self.node.is_written_through_any_mount() {
+            return ReadAhead::Wrong;
+        }
+        if self.node.tree.is_writable { ReadAhead::MarksAccess } else { ReadAhead::Unseen }
     }
 
     fn write_at(&self, _task: &Task, offset: u64, source: &mut dyn Source) -> SysResult<usize> {

@@ -172,8 +172,8 @@ impl Inode for Node {
         self.entries.is_some().then(|| crate::vfs::Home { directory, name })
     }
 
-    fn prepare_for_watch(&self) {
-        self.ensure_watch();
+    fn prepare_for_watch(&self) -> SysResult<()> {
+        self.ensure_watch()
     }
 
     fn report_outside_changes(&self, watches: &'static crate::vfs::inotify::Watches) {

@@ -26,7 +26,7 @@ use crate::prelude::*;
 use crate::vfs::{FileSystem, Inode, Statistics, new_device_id};
 use abi::file::DeviceId;
 use gofer::ExportId;
-use gofer::protocol::{Identity, Operation, Reply};
+use gofer::protocol::{Identity, Operation, Reply, WatchId};
 use hashbrown::HashMap;
 use node::Node;
 use std::collections::VecDeque;
@@ -39,6 +39,8 @@ const MAGIC: u64 = 0x0102_1997;
 pub struct HostFiles {
     gofer: gofer::Client,
     cache: Mutex<cache::Cache>,
+    /// How many nodes use each of the host's watches.
+    watch_users: Mutex<HashMap<WatchId, u32>>,
     /// How many changes have been read from the inotify queue.
     changes_seen: AtomicU64,
     /// Changes have left the queue that the cache does not show yet.
@@ -48,6 +50,8 @@ pub struct HostFiles {
     /// The nodes that keep a descriptor for their next open, oldest first.
     keepers: Mutex<VecDeque<Weak<Node>>>,
     guesses: ahead::Guesses,
+    /// It changes only at boot.
+    writable_trees: RwLock<Vec<Arc<Tree>>>,
     /// Set once a guest has watched a host file.
     watches: std::sync::OnceLock<&'static crate::vfs::inotify::Watches>,
     /// A task waits for the inotify queue on their behalf.
@@ -58,6 +62,7 @@ pub struct HostFiles {
 struct Tree {
     files: &'static HostFiles,
     export: ExportId,
+    is_writable: bool,
     nodes: Mutex<HashMap<Identity, Weak<Node>>>,
     /// An export may span several of the host's devices, whose inode numbers overlap.
     devices: Mutex<HashMap<u64, DeviceId>>,
@@ -72,11 +77,13 @@ impl HostFiles {
         Self {
             gofer,
             cache: Mutex::default(),
+            watch_users: Mutex::default(),
             changes_seen: AtomicU64::new(0),
             applying_changes: AtomicBool::new(false),
             renaming: Mutex::default(),
             keepers: Mutex::default(),
             guesses: Default::default(),
+            writable_trees: RwLock::default(),
             watches: Default::default(),
             is_listening: AtomicBool::new(false),
         }
@@ -84,9 +91,16 @@ impl HostFiles {
 
     pub fn mount(&'static self, mount: &HostMount) -> SysResult<Arc<dyn FileSystem>> {
         let found = self.gofer.root(mount.export).ok_or(ENODEV)?;
-        let tree =
-            Tree { files: self, export: mount.export, nodes: Mutex::default(), devices: Mutex::default() };
-        let root = Arc::new(tree).node_for(found)?;
+        let tree = Tree {
+            files: self,
+            export: mount.export,
+            is_writable: mount.is_writable,
+            nodes: Mutex::default(),
+            devices: Mutex::default(),
+        };
+        let tree = Arc::new(tree);
+        self.writable_trees.write().extend(tree.is_writable.then(|| tree.clone()));
+        let root = tree.node_for(found)?;
         root.state.lock().name = node::Name::Root;
         // The gofer described its roots before any change could be seen.
         self.learn(0).about(&root, found, None);

@@ -57,6 +57,8 @@ pub struct Entries {
     /// In the absence of every name that `by_name` lacks.
     pub completeness: Trust,
     pub listing: Option<Arc<[DirEntry]>>,
+    /// Files that `by_name` does not know by these names. A guest may be watching them.
+    pub strays: HashMap<Arc<[u8]>, Weak<Node>>,
     /// Lookups that the gofer answered with `ENOENT`.
     pub misses: u32,
     /// It was listed on a guess, and nobody has wanted that yet.
@@ -73,6 +75,21 @@ pub struct Entry {
     pub trust: Trust,
     /// A guest's rename put it here, and the report of that is still to come.
     pub awaits_echo: bool,
+}
+
+impl Entries {
+    /// The file that last had this name, whether or not that is still believed.
+    pub fn last_seen(&self, name: &[u8]) -> Option<Arc<Node>> {
+        self.strays.get(name).and_then(Weak::upgrade).or_else(|| self.by_name.get(name)?.node.clone())
+    }
+
+    pub fn note_stray(&mut self, name: Arc<[u8]>, node: &Arc<Node>) {
+        if self.strays.len() == self.strays.capacity() {
+            self.strays.retain(|_, node| node.strong_count() > 0);
+            self.strays.reserve(self.strays.len());
+        }
+        self.strays.insert(name, Arc::downgrade(node));
+    }
 }
 
 impl Tree {
@@ -202,7 +219,7 @@ impl Drop for Node {
     fn drop(&mut self) {
         self.retire();
         if let Some(watch) = self.entries.as_mut().and_then(|entries| entries.get_mut().watch) {
-            self.files().gofer.release_watch(watch);
+            self.files().let_go_of_watch(watch);
         }
         // A loop, because a guest chooses how deep its directories go.
         let mut name = std::mem::take(&mut self.state.get_mut().name);

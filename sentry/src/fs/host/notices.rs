@@ -39,20 +39,21 @@ impl HostFiles {
 
 impl Node {
     /// Has the host watch this directory, or the one that holds this file.
-    pub(super) fn ensure_watch(&self) {
+    pub(super) fn ensure_watch(&self) -> SysResult<()> {
         let directory = match self.state.lock().name.clone() {
             _ if self.kind == FileKind::Directory => self.arc(),
             Name::In(parent, _) => parent,
-            _ => return,
+            _ => return Ok(()),
         };
         let mark = self.files().mark();
-        if directory.watch().is_none()
-            && let Ok(Reply::Found(found)) = directory.ask(Operation::Inspect { watch: true })
-        {
-            self.files().learn(mark).about(&directory, &found, None);
+        match directory.watch().is_none().then(|| directory.ask(Operation::Watch)) {
+            Some(Ok(Reply::Found(found))) => self.files().learn(mark).about(&directory, &found, None),
+            Some(Err(ENOSPC)) => return Err(ENOSPC),
+            _ => {}
         }
         // What happened before the guest asked is not for it to hear.
         self.files().apply_changes();
+        Ok(())
     }
 
     pub(super) fn start_reporting(&self, watches: &'static Watches) {
@@ -67,13 +68,11 @@ impl Node {
             }
             return watches.report(self.id, what, 0, b"");
         };
-        let entries = self.entries.as_ref().map(|entries| entries.lock());
-        let entry = entries.as_ref().and_then(|entries| entries.by_name.get(name));
-        // After a guest's own rename or removal the cache is ahead, and the VFS tells the file's watchers.
-        let child = entry
-            .filter(|it| !(it.awaits_echo && what.contains(Notice::MOVED_TO)))
-            .and_then(|it| it.node.clone());
-        drop(entries);
+        let child = self.entries.as_ref().map(|entries| entries.lock()).and_then(|entries| {
+            // After a guest's own rename or removal the cache is ahead, and the VFS tells the file's watchers.
+            let awaits_echo = entries.by_name.get(name).is_some_and(|entry| entry.awaits_echo);
+            entries.last_seen(name).filter(|_| !(awaits_echo && what.contains(Notice::MOVED_TO)))
+        });
         let closed_here = |child: &Arc<Node>| std::mem::take(&mut child.state.lock().awaits_close_echo);
         if what.contains(Notice::CLOSE_WRITE) && child.as_ref().is_some_and(closed_here) {
             return;

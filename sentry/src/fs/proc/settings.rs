@@ -143,6 +143,10 @@ const KERNEL: Item<About> = Directory(&[
         ]),
     ),
     (
+        "seccomp",
+        Directory(&[("actions_avail", fixed!("kill_process kill_thread trap errno trace log allow"))]),
+    ),
+    (
         "random",
         Directory(&[
             ("boot_id", File(0o444, |_, _| BOOT_ID.clone())),

@@ -4,7 +4,7 @@ use super::data::Data;
 use super::node::{Body, Node};
 use crate::mm::{Backing, Charge, Sink, Source, with_scratch};
 use crate::prelude::*;
-use crate::vfs::{Content, FileOps, Inode, Io};
+use crate::vfs::{Content, FileOps, Inode, Io, ReadAhead};
 use abi::file::{MAX_OFFSET, OpenFlags, Seals, mode};
 use abi::raw::general::{FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE};
 
@@ -174,6 +174,13 @@ impl Content for MemoryFile {
         }
         let read = self.node.read_data(|data| data.read(offset, sink));
         read.unwrap_or_else(|| self.lower()?.read_at(task, offset, sink))
+    }
+
+    fn read_ahead(&self) -> ReadAhead {
+        match self.node.own.get() {
+            Some(_) => ReadAhead::MarksAccess,
+            None => self.lower().map_or(ReadAhead::Wrong, |lower| lower.read_ahead()),
+        }
     }
 
     fn write_at(&self, _: &Task, offset: u64, source: &mut dyn Source) -> SysResult<usize> {

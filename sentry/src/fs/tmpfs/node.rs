@@ -16,8 +16,6 @@ use std::sync::OnceLock;
 
 /// What an extended attribute is charged beyond its name and value.
 const XATTR_COST: usize = 96;
-/// As with `relatime`, a read sets the access time at least this often.
-const ACCESS_TIME_SECONDS: i64 = 24 * 60 * 60;
 
 pub(super) struct Node {
     pub this: Weak<Node>,
@@ -75,9 +73,8 @@ impl Own {
 
     pub fn mark_accessed(&self) {
         let now = file_time();
-        let Attributes { accessed, modified, changed, .. } = self.metadata.read().attributes;
-        let is_old = now.seconds.saturating_sub(accessed.seconds) >= ACCESS_TIME_SECONDS;
-        if accessed != now && (accessed <= modified.max(changed) || is_old) {
+        let attributes = self.metadata.read().attributes;
+        if attributes.accessed != now && attributes.is_access_time_due(now) {
             self.metadata.write().attributes.accessed = now;
         }
     }

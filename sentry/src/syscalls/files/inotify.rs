@@ -32,7 +32,7 @@ pub fn add_watch(task: &Task, fd: Fd, path: UserPath, mask: Notice) -> SysResult
     }
     location.check_access(task, Access::READ)?;
     let inode = location.inode();
-    inode.prepare_for_watch();
+    inode.prepare_for_watch()?;
     inotify.add_watch(inode, mask).inspect(|_| inode.report_outside_changes(&task.kernel.vfs.watches))
 }
 

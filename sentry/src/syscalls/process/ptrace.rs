@@ -4,6 +4,7 @@ use crate::prelude::*;
 use crate::ptrace::{Cause, Event, GENERAL_SIZE, Options, Pace, RegisterSet, Stop};
 use crate::task::{Activity, Hooks};
 use abi::raw::ptrace::*;
+use abi::registers::base;
 use abi::signal::{SigInfo, Signal, SignalSet};
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
@@ -69,6 +70,7 @@ async fn on_stopped(
         PTRACE_POKETEXT | PTRACE_POKEDATA => poke(task, tracee, address, data.as_bytes()).await,
         PTRACE_PEEKUSR => task.write(data.cast(), &tracee.user_word(address as usize)?),
         PTRACE_POKEUSR => tracee.set_user_word(address as usize, data.0),
+        PTRACE_ARCH_PRCTL => transfer_base(task, tracee, data.0 as u32, address),
         PTRACE_GETREGS => task.write_bytes(data, &task.registers_of(tracee, RegisterSet::General).await?),
         PTRACE_GETFPREGS => task.write_bytes(data, &task.registers_of(tracee, RegisterSet::Legacy).await?),
         PTRACE_SETREGS => {
@@ -95,6 +97,20 @@ async fn on_stopped(
         _ => Err(unsupported("this ptrace request", EIO)),
     }?;
     Ok(0)
+}
+
+fn transfer_base(task: &Task, tracee: &Task, code: u32, value: u64) -> SysResult<()> {
+    /// Offsets in `struct user`.
+    const FS_BASE: usize = 168;
+    const GS_BASE: usize = 176;
+    let get = |offset| task.write(UserAddr(value).cast(), &tracee.user_word(offset)?);
+    match code {
+        base::GET_FS => get(FS_BASE),
+        base::GET_GS => get(GS_BASE),
+        base::SET_FS => tracee.set_user_word(FS_BASE, value).or(Err(EPERM)),
+        base::SET_GS => tracee.set_user_word(GS_BASE, value).or(Err(EPERM)),
+        _ => Err(EINVAL),
+    }
 }
 
 /// A tracee may have executed a program that its tracer is not allowed to read.

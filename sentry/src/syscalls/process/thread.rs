@@ -2,6 +2,7 @@
 
 use crate::prelude::*;
 use abi::process::WaitStatus;
+use abi::registers::base;
 use std::sync::atomic::Ordering::Relaxed;
 
 const ROBUST_HEAD_SIZE: usize = 24;
@@ -44,19 +45,15 @@ pub fn get_robust_list(
 }
 
 pub fn arch_prctl(task: &Task, request: u32, address: UserAddr) -> SysResult<u64> {
-    const SET_GS: u32 = 0x1001;
-    const SET_FS: u32 = 0x1002;
-    const GET_FS: u32 = 0x1003;
-    const GET_GS: u32 = 0x1004;
     const GET_CPUID: u32 = 0x1011;
     const SET_CPUID: u32 = 0x1012;
     let mut context = task.context.lock();
     match request {
-        SET_FS | SET_GS if address.0 >= (1 << 47) - abi::memory::PAGE_SIZE => return Err(EPERM),
-        SET_FS => context.fs_base = address.0,
-        SET_GS => context.gs_base = address.0,
-        GET_FS => task.write(address.cast(), &context.fs_base)?,
-        GET_GS => task.write(address.cast(), &context.gs_base)?,
+        base::SET_FS | base::SET_GS if address.0 >= (1 << 47) - abi::memory::PAGE_SIZE => return Err(EPERM),
+        base::SET_FS => context.fs_base = address.0,
+        base::SET_GS => context.gs_base = address.0,
+        base::GET_FS => task.write(address.cast(), &context.fs_base)?,
+        base::GET_GS => task.write(address.cast(), &context.gs_base)?,
         GET_CPUID => return Ok(1),
         SET_CPUID => return Err(ENODEV),
         _ => return Err(unsupported("this arch_prctl request", EINVAL)),

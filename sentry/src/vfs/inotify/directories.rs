@@ -82,7 +82,7 @@ impl Watches {
         }
         let (inode, signaller) = (file.location.inode(), file.signaller());
         signaller.prepare(task, fd);
-        inode.prepare_for_watch();
+        inode.prepare_for_watch()?;
         self.directories.change(inode.id(), |requests| {
             match requests.iter_mut().find(|request| Arc::ptr_eq(&request.signaller, signaller)) {
                 Some(request) => request.mask |= mask,

@@ -143,6 +143,8 @@ fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]
         no_new_privileges: true,
         umask: umask.as_raw_mode(),
         limits: Vec::new(),
+        program: None,
+        oom_score_adjustment: 0,
         is_init: false,
     };
     Ok(Plan {
