@@ -25,15 +25,21 @@ pub enum Prefetch {
         argument: usize,
         element_size: u16,
     },
+    /// What lies at the stack pointer.
+    Stack {
+        size: u16,
+    },
 }
 
-const ARGUMENT_OFFSETS: [usize; 6] = [
+/// The stack pointer counts as a seventh.
+const ARGUMENT_OFFSETS: [usize; 7] = [
     offset_of!(Registers, rdi),
     offset_of!(Registers, rsi),
     offset_of!(Registers, rdx),
     offset_of!(Registers, r10),
     offset_of!(Registers, r8),
     offset_of!(Registers, r9),
+    offset_of!(Registers, rsp),
 ];
 
 impl Prefetch {
@@ -42,6 +48,7 @@ impl Prefetch {
         let (argument, count, size) = match self {
             Self::Text { argument } => (argument, 0xff, 0),
             Self::Fixed { argument, size } => (argument, 0xff, size),
+            Self::Stack { size } => (6, 0xff, size),
             Self::Array { argument, element_size } => {
                 (argument, ARGUMENT_OFFSETS[argument + 1], element_size)
             }
@@ -88,7 +95,8 @@ impl Cargo {
                 break;
             };
             let length = usize::from(length.load(Relaxed)).min(DATA_SIZE - offset);
-            *span = Span { address: registers.syscall_arguments()[argument], offset, length };
+            let address = registers.syscall_arguments().get(argument).copied().unwrap_or(registers.rsp);
+            *span = Span { address, offset, length };
             offset += length;
         }
         self.end = offset.next_multiple_of(8);

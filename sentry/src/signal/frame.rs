@@ -44,6 +44,11 @@ pub(super) async fn enter_handler(task: &Task, info: &SigInfo, action: &SigActio
     Ok(())
 }
 
+/// From the stack pointer of `rt_sigreturn` to the end of the vector registers.
+pub fn frame_size() -> usize {
+    size_of::<SignalFrame>().next_multiple_of(16) + FpState::frame_size()
+}
+
 /// The frame and its address. The vector registers go above it.
 fn lay_out(
     task: &Task,

@@ -33,4 +33,6 @@ pub fn declare_prefetches(platform: &Platform) {
         });
         platform.set_prefetch(row.number, prefetches);
     }
+    let frame = crate::signal::frame_size().try_into().map(|size| Prefetch::Stack { size });
+    platform.set_prefetch(abi::sysno::rt_sigreturn, frame.into_iter());
 }
