@@ -15,6 +15,7 @@ mod process;
 mod ptrace;
 pub mod runtime;
 mod seccomp;
+mod stop;
 mod stub;
 mod thread;
 
@@ -25,8 +26,9 @@ pub use seccomp::Prefetch;
 pub use seccomp::foresight::{Answer, Era, Forecast, Pattern};
 pub use seccomp::loan::{Loan, Window};
 pub use seccomp::ticket::CloseTicket;
+pub use stop::{Context, Fault, Stop};
 pub use stub::layout::MAX_WINDOW;
-pub use thread::{Context, CpuTime, Fault, Stop, Thread};
+pub use thread::{CpuTime, Thread};
 
 use abi::errno::*;
 use host::notify::Listener;

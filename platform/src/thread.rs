@@ -4,10 +4,9 @@ use crate::host::process::{self, CpuClock, Death};
 use crate::process::{Gone, HostProcess, Link};
 use crate::seccomp::foresight::{Forecast, Foresight};
 use crate::stub::layout::Slot;
-use crate::{CloseTicket, FpState, Loan, Order, Window};
+use crate::{CloseTicket, Context, FpState, Loan, Order, Stop, Window};
 use abi::errno::*;
-use abi::registers::Registers;
-use abi::signal::{SigInfo, Signal, SignalSet};
+use abi::signal::Signal;
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -15,57 +14,6 @@ use std::time::Duration;
 
 /// How many host processes of ended threads an address space keeps for its next ones.
 const MAX_PARKED: usize = 4;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Context {
-    pub registers: Registers,
-    pub fs_base: u64,
-    pub gs_base: u64,
-}
-
-#[derive(Debug)]
-pub enum Stop {
-    /// The number is in `rax`, and `rip` is past the instruction. `trapped` says that the site is not patched.
-    Syscall {
-        trapped: bool,
-    },
-    /// `int 0x80` or `sysenter`.
-    ForeignSyscall,
-    Fault(Fault),
-    Interrupted,
-    /// An order that was deferred has failed, and no guest code has run.
-    OrderFailed(Errno),
-    /// The host process is dead, most likely of this signal from the host's out-of-memory killer.
-    Died(Signal),
-}
-
-impl Stop {
-    pub(crate) fn from_trap(architecture: u32) -> Self {
-        if architecture == abi::raw::ptrace::AUDIT_ARCH_X86_64 {
-            Self::Syscall { trapped: true }
-        } else {
-            Self::ForeignSyscall
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Fault {
-    pub signal: Signal,
-    pub code: i32,
-    pub address: u64,
-    pub trap_number: u64,
-    pub error_code: u64,
-}
-
-impl Fault {
-    /// `None` for a signal that no instruction raises.
-    pub(crate) fn new(info: SigInfo, trap_number: u64, error_code: u64) -> Option<Self> {
-        let fault =
-            Self { signal: info.signal(), code: info.code, address: info.address(), trap_number, error_code };
-        SignalSet::SYNCHRONOUS.contains(fault.signal).then_some(fault)
-    }
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CpuTime {

@@ -3,6 +3,7 @@
 //! Dependencies point one way: `syscalls` to the subsystems, and those to `platform` and the gofer's client.
 #![forbid(unsafe_code)]
 
+mod census;
 pub mod config;
 mod core_dump;
 mod exec;

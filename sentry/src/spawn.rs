@@ -1,6 +1,6 @@
 //! Starting a process from outside the sandbox, and following it.
 
-use crate::config::{ProcessConfig, ProcessSummary, Stream, Streams, WindowSize};
+use crate::config::{ProcessConfig, Stream, Streams, WindowSize};
 use crate::exec::{self, Failure, Request};
 use crate::prelude::*;
 use crate::seccomp::{Instruction, Program};
@@ -15,8 +15,6 @@ use abi::signal::{SigInfo, Signal, code};
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const MAX_PASSWD: usize = 1 << 20;
-/// How much of a command line a listing shows.
-const MAX_COMMAND: u64 = 200;
 
 /// Each has one line that names the cause.
 #[derive(Debug)]
@@ -76,37 +74,6 @@ impl Kernel {
             }
         }
     }
-
-    fn processes(&self) -> Vec<Arc<Process>> {
-        self.tasks.lock().processes().cloned().collect()
-    }
-
-    pub fn signal_all(&self, signal: Signal) {
-        for process in self.processes() {
-            let _ = process.send_signal(SigInfo::from_sender(signal, code::USER, 0, 0));
-        }
-    }
-
-    pub fn list_processes(&self) -> Vec<ProcessSummary> {
-        self.processes().iter().filter_map(|process| summarise(process)).collect()
-    }
-}
-
-/// `None` for a zombie.
-fn summarise(process: &Process) -> Option<ProcessSummary> {
-    let threads = process.threads();
-    let (task, stub) = threads.iter().find_map(|task| Some((task, task.thread().ok()?.host_pid())))?;
-    let arguments = task.memory().ok()?.landmarks().arguments;
-    let mut line = vec![0; arguments.end.saturating_sub(arguments.start).min(MAX_COMMAND) as usize];
-    task.read_remotely(UserAddr(arguments.start), &mut line);
-    Some(ProcessSummary {
-        pid: process.pid,
-        parent: process.parent_pid(),
-        uid: task.credentials().uid.effective,
-        threads: threads.len() as u32,
-        stub,
-        command: String::from_utf8_lossy(&line).replace('\0', " ").trim_end().into(),
-    })
 }
 
 fn credentials(config: &ProcessConfig) -> Credentials {

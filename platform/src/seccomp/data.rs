@@ -1,6 +1,8 @@
 //! The bytes that ride in a slot: arguments that the stub copied in, and results for it to copy out.
 
-use crate::host::{load_bytes, store_bytes};
+use super::{Known, Link};
+use crate::host::{load_bytes, process, store_bytes};
+use crate::process::HostProcess;
 use crate::stub::layout::{DATA_SIZE, Globals, MAX_WINDOW, Slot};
 use abi::registers::Registers;
 use smallvec::SmallVec;
@@ -164,5 +166,41 @@ impl Cargo {
         slot.writes_start.store(self.writes_start as u16, Relaxed);
         slot.writes_end.store(self.end as u16, Relaxed);
         *self = Self::default();
+    }
+}
+
+impl Link {
+    pub(super) fn flush_cargo(&self, process: &HostProcess, known: &mut Known) {
+        known
+            .cargo
+            .flush(self.slot(), |address, bytes| _ = process::write_memory(process.pid(), address, bytes));
+    }
+
+    /// For when others are about to read or change the guest's memory.
+    pub fn flush(&self, process: &HostProcess) {
+        let mut known = self.known.lock();
+        self.flush_cargo(process, &mut known);
+        known.cargo.forget(0, usize::MAX);
+    }
+
+    /// Copies the start of what is wanted, if the stub fetched it. Otherwise makes sure that memory is current.
+    pub fn read_prefetched(&self, process: &HostProcess, address: u64, bytes: &mut [u8]) -> usize {
+        let mut known = self.known.lock();
+        if known.cargo.will_write(address, bytes.len()) {
+            self.flush_cargo(process, &mut known);
+        }
+        known.cargo.read(self.slot(), address, bytes)
+    }
+
+    pub fn before_write(&self, process: &HostProcess, address: u64, length: usize) {
+        let mut known = self.known.lock();
+        known.cargo.forget(address, length);
+        if known.cargo.will_write(address, length) {
+            self.flush_cargo(process, &mut known);
+        }
+    }
+
+    pub fn defer_write(&self, address: u64, bytes: &[u8]) -> bool {
+        self.known.lock().cargo.defer(self.slot(), address, bytes)
     }
 }

@@ -22,7 +22,14 @@ pub const SLOT_FLAGS: i32 = libc::MAP_SHARED | libc::MAP_FIXED | libc::MAP_POPUL
 const MAX_TEXT: usize = 1024;
 
 std::arch::global_asm!(
-    include_str!("code.s"),
+    // The order matters: the filter and the signal handler tell the parts by their addresses.
+    include_str!("code/prologue.s"),
+    include_str!("code/vdso.s"),
+    include_str!("code/control.s"),
+    include_str!("code/answers.s"),
+    include_str!("code/copies.s"),
+    include_str!("code/exchange.s"),
+    include_str!("code/epilogue.s"),
     AT_SYSINFO_EHDR = const libc::AT_SYSINFO_EHDR,
     A_NUMBER = const offset_of!(Foreseen, number),
     A_PATTERNS = const offset_of!(Foreseen, patterns),
@@ -188,6 +195,6 @@ fn code() -> &'static [u8] {
         static cloison_stub_end: u8;
     }
     let (start, end) = (&raw const cloison_stub_start, &raw const cloison_stub_end);
-    // SAFETY: the two labels enclose the bytes of code.s, which lie in a read-only section.
+    // SAFETY: the two labels enclose the bytes of code/, which lie in a read-only section.
     unsafe { std::slice::from_raw_parts(start, end.addr() - start.addr()) }
 }

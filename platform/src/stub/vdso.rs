@@ -1,4 +1,4 @@
-//! The ELF tables of the vDSO that guests see. Its code is in code.s.
+//! The ELF tables of the vDSO that guests see. Its code is in code/vdso.s.
 
 use super::address;
 use super::layout::*;

@@ -14,6 +14,7 @@ mod load;
 mod pidfd;
 mod process;
 mod registry;
+mod sleep;
 mod thread;
 mod usage;
 
@@ -26,5 +27,6 @@ pub use load::Load;
 pub use pidfd::PidFd;
 pub use process::{Process, ProcessState};
 pub use registry::{FIRST_REUSED_PID, MAX_TASKS, PID_LIMIT, Registry};
-pub use thread::{Activity, Hooks, Resources, Scheduling, Space, Task};
+pub use sleep::Activity;
+pub use thread::{Hooks, Resources, Scheduling, Space, Task};
 pub use usage::Usage;

@@ -3,7 +3,8 @@
 use super::detach::{self, Readiness};
 use super::facade::Facade;
 use super::hooks::Stage;
-use super::state::{Container, Origin, Record};
+use super::record::{Origin, Record};
+use super::state::Container;
 use crate::cgroup::{Cgroup, Membership, Placement, Resources};
 use crate::cli::Global;
 use crate::failure::Failure;

@@ -8,8 +8,10 @@ mod facade;
 pub mod hooks;
 mod launch;
 mod named;
+mod record;
 mod state;
 
 pub use launch::{Handover, Launch, Mode};
 pub use named::run_named;
-pub use state::{Container, Origin, possible_roots};
+pub use record::Origin;
+pub use state::{Container, possible_roots};

@@ -1,15 +1,12 @@
 //! The containers that exist: a directory for each, which its supervisor keeps locked while it lives.
 
-use super::hooks::{Hooks, Stage};
+use super::hooks::Stage;
+use super::record::{Record, parse};
 use crate::cgroup::Cgroup;
 use crate::cli::Global;
 use crate::failure::Failure;
 use crate::supervisor::requests::Status;
 use anyhow::{Context, Result, bail, ensure};
-use rustix::process::{Pid, PidfdFlags, Signal};
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-use std::collections::BTreeMap;
 use std::fs::{DirBuilder, File};
 use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
@@ -17,99 +14,16 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
-/// Of the record, and of the requests on the socket.
-const VERSION: u32 = 1;
 const STATE_FILE: &str = "state.json";
 const DRAFT_FILE: &str = "state.new";
 const SOCKET_FILE: &str = "control";
 const TURN_FILE: &str = "lock";
 const MAX_ID_LENGTH: usize = 255;
 
-/// Only the supervisor writes it.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
-    version: u32,
-    supervisor: i32,
-    /// Tells it from a later process with the same id.
-    start_time: u64,
-    /// A process in the container's network namespace: the supervisor, if it may join that.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pid: Option<i32>,
-    pub status: Status,
-    pub created: String,
-    pub origin: Origin,
-    pub cgroup: Option<Cgroup>,
-}
-
-/// What is kept of whatever a container was made from. All of it may be empty.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Origin {
-    pub bundle: String,
-    pub rootfs: String,
-    pub annotations: BTreeMap<String, String>,
-    pub hooks: Hooks,
-}
-
 pub struct Container {
     pub id: String,
     path: PathBuf,
     directory: File,
-}
-
-fn start_time(pid: i32) -> Option<u64> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    status.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()
-}
-
-impl Record {
-    /// For a container whose supervisor is this process.
-    pub fn new(origin: Origin) -> Result<Self> {
-        let supervisor = std::process::id() as i32;
-        Ok(Self {
-            start_time: start_time(supervisor).context("cannot read this process's start time")?,
-            supervisor,
-            origin,
-            ..Self::blank(crate::logging::now())
-        })
-    }
-
-    fn blank(created: String) -> Self {
-        let (origin, status) = (Origin::default(), Status::Creating);
-        Self {
-            version: VERSION,
-            supervisor: 0,
-            start_time: 0,
-            pid: None,
-            status,
-            created,
-            origin,
-            cgroup: None,
-        }
-    }
-
-    /// The state as the OCI specification has it.
-    pub fn describe(&self, id: &str) -> Value {
-        json!({
-            "ociVersion": crate::oci::VERSION,
-            "id": id,
-            "pid": self.pid.filter(|_| self.status != Status::Stopped).unwrap_or(0),
-            "status": self.status,
-            "bundle": self.origin.bundle,
-            "rootfs": self.origin.rootfs,
-            "created": self.created,
-            "annotations": self.origin.annotations,
-        })
-    }
-
-    /// The last resort. The sandbox dies with it.
-    pub fn kill_supervisor(&self) {
-        let process = Pid::from_raw(self.supervisor.max(0))
-            .and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok());
-        if let Some(process) = process.filter(|_| start_time(self.supervisor) == Some(self.start_time)) {
-            // It may have exited since.
-            let _ = rustix::process::pidfd_send_signal(process, Signal::KILL);
-        }
-    }
 }
 
 /// The directory that holds the containers, which is made if need be.
@@ -273,7 +187,9 @@ impl Container {
     pub(super) fn remove(&self, record: &Record) -> Result<()> {
         // Of several that delete at once, one runs the hooks.
         if std::fs::remove_file(self.file(STATE_FILE)).is_ok() {
-            let state = Record { status: Status::Stopped, ..record.clone() }.describe(&self.id);
+            let mut stopped = record.clone();
+            stopped.status = Status::Stopped;
+            let state = stopped.describe(&self.id);
             for hook in record.origin.hooks.of(Stage::Poststop) {
                 hook.run(Stage::Poststop, &state, None)
                     .unwrap_or_else(|error| log::warn!("{}", Failure::from(error)));
@@ -289,14 +205,4 @@ impl Container {
         // A `start` may be making its file at this moment.
         attempt().or_else(|_| attempt()).with_context(|| format!("cannot remove {}", self.path.display()))
     }
-}
-
-fn parse(bytes: &[u8]) -> Result<Record> {
-    let record: Value = serde_json::from_slice(bytes)?;
-    let version = &record["version"];
-    ensure!(
-        *version == VERSION,
-        "it has format {version}, of another version of cloison: this one reads {VERSION}"
-    );
-    Ok(serde_json::from_value(record)?)
 }

@@ -1,0 +1,171 @@
+// The calls that need no hand-off.
+
+// Gives the syscall in the slot's registers a result that the Sentry has foreseen, or sets the carry flag.
+.Lanswer:
+    mov rax, [rbx + {R_RAX}]
+    cmp rax, {SYS_CLOSE}
+    je .Lanswer_close
+    mov ecx, [rbx + {S_LOAN_DESCRIPTOR}]
+    sub ecx, 1
+    jc 1f
+    cmp ecx, [rbx + {R_RDI}]
+    jne 1f
+    cmp rax, {SYS_LSEEK}
+    je .Lanswer_seek
+    cmp rax, {SYS_READ}
+    je .Lanswer_read
+    cmp rax, {SYS_PREAD}
+    je .Lanswer_read
+1:  movzx r9d, byte ptr [rbx + {S_ANSWER_COUNT}]
+    mov r8d, -1
+    lea r12, [rbx + {S_ANSWERS} - {A_SIZE}]
+1:  inc r8d
+    add r12, {A_SIZE}
+    cmp r8d, r9d
+    jae .Lunforeseen
+    mov ecx, [r12 + {A_NUMBER}]
+    cmp rcx, rax
+    jne 1b
+    cmp r8b, [rbx + {S_CONSTANT_COUNT}]
+    jb 5f
+    call .Lcheck_forecast
+    jc .Lunforeseen
+    xor r13d, r13d                      // where the output goes
+    mov r14d, {R_RDI} | {R_RSI} << 8 | {R_RDX} << 16 | {R_R10} << 24
+    xor r8d, r8d
+2:  movzx eax, r14b
+    mov rsi, [rbx + rax]
+    cmp byte ptr [r12 + r8 + {A_PATTERNS}], {PATTERN_IS}
+    jb 4f
+    ja 3f
+    mov eax, [r12 + 4 * r8 + {A_VALUES}]
+    cmp rax, rsi
+    jne .Lunforeseen
+    jmp 4f
+3:  call .Lmatch_pointer_or_set
+    jc .Lunforeseen
+4:  inc r8d
+    shr r14d, 8
+    jnz 2b
+    test r13, r13
+    jz 5f
+    mov rdi, r13
+    lea rsi, [rbx + {S_ANSWER_OUTPUT}]
+    movzx ecx, byte ptr [rbx + {S_ANSWER_OUTPUT_SIZE}]
+    call .Lcopy
+    jc .Lunforeseen
+5:  movsxd rax, dword ptr [r12 + {A_RESULT}]
+    mov [rbx + {S_RESULT}], rax
+    clc
+    ret
+// The argument is in rsi, and its position in r8.
+.Lmatch_pointer_or_set:
+    movzx eax, byte ptr [r12 + r8 + {A_PATTERNS}]
+    cmp al, {PATTERN_EMPTY_TEXT}
+    ja 2f
+    lea rcx, [rip + cloison_stub_start - {CODE_OFFSET} - 0x10000 - 256]
+    lea rdx, [rsi - 0x10000]
+    cmp rdx, rcx                        // a null, or not the guest's own memory
+    jae .Lunforeseen
+    cmp al, {PATTERN_OUTPUT}
+    jne 1f
+    mov r13, rsi
+    ret
+1:  lea rdi, [rbx + {S_DATA}]
+    mov ecx, 1
+    call .Lcopy_text
+    jc .Lunforeseen
+    cmp byte ptr [rdi - 1], 0
+    jne .Lunforeseen
+    ret
+2:  dec rsi
+    cmp rsi, 63
+    ja .Lunforeseen
+    bt [rbx + {S_ANSWER_SET}], rsi
+    cmc
+    ret
+// Sets the carry flag if the forecast and the window have lapsed.
+.Lcheck_forecast:
+    mov eax, [r15 + {G_ERA}]
+    cmp eax, [rbx + {S_ANSWER_ERA}]
+    jne .Lunforeseen
+    rdtsc
+    shl rdx, 32
+    or rax, rdx
+    sub rax, [rbx + {S_ANSWER_TIME}]
+    cmp rax, {FORECAST_LIFETIME}
+    cmc
+    ret
+.Lunforeseen:
+    stc
+    ret
+.Lanswer_read:
+    call .Lcheck_forecast
+    jc .Lunforeseen
+    mov r12, [rbx + {S_LOAN_POSITION}]
+    mov rsi, r12
+    mov r13, -1                         // the part of the count by which the position moves
+    cmp dword ptr [rbx + {R_RAX}], {SYS_READ}
+    je 1f
+    mov rsi, [rbx + {R_R10}]
+    xor r13d, r13d
+1:  sub rsi, [rbx + {S_WINDOW_START}]
+    movzx ecx, word ptr [rbx + {S_WINDOW_SIZE}]
+    sub rcx, rsi                        // what is left of the window
+    jb .Lunforeseen
+    mov rdi, [rbx + {R_RSI}]
+    mov r8, [rbx + {R_RDX}]
+    movabs rax, {GUEST_TOP}
+    sub rax, rdi
+    jb .Lunforeseen
+    cmp r8, rax
+    ja .Lunforeseen
+    lea rsi, [rbx + {S_DATA} + {DATA_SIZE}]
+    sub rsi, rcx
+    cmp r8, rcx
+    jbe 2f
+    cmp byte ptr [rbx + {S_WINDOW_ENDS_FILE}], 0
+    je .Lunforeseen
+    mov r8, rcx
+2:  mov rcx, r8
+    call .Lcopy
+    jc .Lunforeseen
+    and r13, r8
+    mov rax, r12
+    lea rcx, [r12 + r13]
+    jmp .Lmove_position
+.Lanswer_seek:
+    mov rax, [rbx + {S_LOAN_POSITION}]
+    mov rcx, [rbx + {R_RSI}]
+    cmp dword ptr [rbx + {R_RDX}], {SEEK_CUR}
+    ja .Lunforeseen
+    jb 1f
+    add rcx, rax
+1:  mov r8, rcx
+// From rax to rcx, with the result in r8; unless either is negative, or the Sentry recalls the loan first.
+.Lmove_position:
+    mov rdx, rax
+    or rdx, rcx
+    js .Lunforeseen
+    lock cmpxchg [rbx + {S_LOAN_POSITION}], rcx
+    jne .Lunforeseen
+    mov [rbx + {S_RESULT}], r8
+    ret
+.Lanswer_close:
+    mov rcx, [rbx + {R_RDI}]
+    cmp rcx, 63
+    ja .Lunforeseen
+    cmp byte ptr [rbx + {S_MAY_CLOSE}], 0
+    je .Lunforeseen
+    lock btr [rbx + {S_CLOSABLE}], rcx
+    jnc .Lunforeseen
+    mov dword ptr [rbx + {S_LOAN_DESCRIPTOR}], 0
+    mov qword ptr [rbx + {S_RESULT}], 0
+// Keeps al, and clears the carry flag. The Sentry may withdraw every answer meanwhile.
+.Ldrop_forecast:
+    movzx ecx, byte ptr [rbx + {S_CONSTANT_COUNT}]
+    cmp cl, [rbx + {S_ANSWER_COUNT}]
+    jae 1f
+    mov [rbx + {S_ANSWER_COUNT}], cl
+    jmp .Ldrop_forecast
+1:  ret

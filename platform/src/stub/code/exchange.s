@@ -1,0 +1,95 @@
+// The hand-off.
+
+// Rings the doorbell of the core in eax, and leaves its address in rdi.
+.Lring:
+    shl eax, 12
+    movabs rdi, {DOORBELLS}
+    add rdi, rax
+    mov ecx, [rbx + {S_NUMBER}]
+    lock bts [rdi + {D_WORDS}], rcx
+    shr ecx, {SUMMARY_SHIFT}
+    lock bts [rdi + {D_SUMMARY}], rcx
+    ret
+
+// Posts the event in al and waits for the reply: spinning for a while if a worker spins, else asleep.
+.Lexchange_with_sentry:
+    mov [rbx + {S_KIND}], al
+    host_cpu r12d
+    mov [rbx + {S_CPU}], r12w
+    movzx r12d, byte ptr [r15 + {G_ROUTES} + r12]
+    mov r13d, [r15 + {G_SPINNER}]
+    lea eax, [r13 - 1]
+    test r13d, r13d
+    jz .Lpost_to_own_core
+    cmp eax, r12d
+    je .Lpost_to_own_core
+    mov eax, {AWAITED}
+    mov ecx, {TAKEN}
+    lock cmpxchg [rbx + {S_STATE}], ecx
+    je 1f
+    mov dword ptr [rbx + {S_STATE}], {REQUEST}
+    lea eax, [r13 - 1]
+    call .Lring
+1:  rdtsc
+    mov r14d, eax
+1:  pause
+    mov ecx, [rbx + {S_STATE}]
+    and ecx, {PENDING}
+    jz .Lreplied
+    cmp ecx, {BLOCKED}
+    jne 3f
+    mov eax, [r15 + {G_RUNNING_GUESTS}]
+    cmp eax, [r15 + {G_ROOM}]           // another guest may want this core
+    jae .Lsleep
+3:  rdtsc
+    sub eax, r14d
+    cmp eax, [r15 + {G_PATIENCE} + 4 * rcx - 4]
+    jae 2f
+    cmp r13d, [r15 + {G_SPINNER}]
+    je 1b
+2:  cmp ecx, {REQUEST}
+    jne .Lsleep
+    jmp .Lcall_own_core
+.Lpost_to_own_core:
+    mov dword ptr [rbx + {S_STATE}], {REQUEST}
+.Lcall_own_core:
+    mov eax, r12d
+    call .Lring
+    xor eax, eax
+    cmp [rdi + {D_ASLEEP}], eax
+    je .Lsleep
+    xchg [rdi + {D_ASLEEP}], eax
+.Lwake_worker:
+    mov esi, {FUTEX_WAKE}
+    mov edx, 0x7fffffff
+    mov eax, {SYS_FUTEX}
+    syscall
+// Mostly the worker has preempted us and replied by now. A yield would be cheaper than sleeping, but the
+// scheduler then makes us forfeit a whole time slice.
+.Lsleep:
+    mov eax, [rbx + {S_STATE}]
+    test eax, {PENDING}
+    jz .Lreplied
+    mov edx, eax
+    or edx, {SLEEPING}
+    lock cmpxchg [rbx + {S_STATE}], edx
+    jne .Lsleep
+    xor r10d, r10d
+    lea rax, [rip + .Lring_again_after]
+    cmp edx, {REQUEST} | {SLEEPING}     // another guest may have wiped the doorbell
+    cmove r10, rax
+    lea rdi, [rbx + {S_STATE}]
+    mov esi, {FUTEX_WAIT}
+    mov eax, {SYS_FUTEX}
+    syscall
+    cmp dword ptr [rbx + {S_STATE}], {REQUEST} | {SLEEPING}
+    jne .Lsleep
+    mov eax, r12d
+    call .Lring
+    jmp .Lwake_worker
+.Lreplied:
+    ret
+
+.balign 8
+.Lring_again_after:
+    .quad 0, 50000000

@@ -1,0 +1,142 @@
+//! What each kind of open file implements.
+
+use super::File;
+use crate::mm::{Backing, Sink, Source};
+use crate::prelude::*;
+use crate::wait::{Watch, Watcher};
+use abi::poll::Events;
+use std::any::Any;
+
+/// What any open file can do. Reading and writing belong to `Content` or `ByteStream`.
+pub trait FileOps: Any + Send + Sync {
+    fn io(&self) -> Io<'_>;
+
+    /// `None` for a file that is always ready and that epoll refuses.
+    fn as_pollable(&self) -> Option<&dyn Pollable> {
+        None
+    }
+
+    /// For contents whose position is kept outside the sandbox.
+    fn as_cursor(&self) -> Option<&dyn Cursor> {
+        None
+    }
+
+    fn ioctl(&self, _task: &Task, _file: &File, _request: u32, _argument: UserAddr) -> SysResult<u64> {
+        Err(ENOTTY)
+    }
+
+    /// `shared_writable` says that the mapping is shared and may be or become writable.
+    fn backing(&self, _shared_writable: bool) -> SysResult<Backing> {
+        Err(ENODEV)
+    }
+
+    /// Appends this kind's own lines of /proc/PID/fdinfo.
+    fn describe(&self, _text: &mut String) {}
+}
+
+pub enum Io<'a> {
+    /// Reading and writing give `EINVAL`.
+    None,
+    Content(&'a dyn Content),
+    Stream(&'a dyn ByteStream),
+}
+
+pub type SlowWrite<'a> = std::pin::Pin<Box<dyn Future<Output = SysResult<usize>> + Send + 'a>>;
+
+/// What comes of reading bytes before a guest asks for them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ReadAhead {
+    /// They may be made on demand, or change with no call.
+    Wrong,
+    MarksAccess,
+    Unseen,
+}
+
+/// Bytes at offsets. The VFS keeps the position, and applies `RLIMIT_FSIZE`.
+pub trait Content: Send + Sync {
+    fn read_at(&self, task: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize>;
+
+    fn write_at(&self, _task: &Task, _offset: u64, _source: &mut dyn Source) -> SysResult<usize> {
+        Err(EINVAL)
+    }
+
+    fn read_ahead(&self) -> ReadAhead {
+        ReadAhead::Wrong
+    }
+
+    /// Another way to make a write that has failed with `EIO`, for one that has to wait.
+    fn retry_write<'a>(
+        &'a self,
+        _task: &'a Task,
+        _offset: u64,
+        _source: &'a mut dyn Source,
+    ) -> Option<SlowWrite<'a>> {
+        None
+    }
+
+    /// Writes at the end, atomically. Returns the count and the offset after it.
+    fn append(&self, task: &Task, source: &mut dyn Source) -> SysResult<(usize, u64)> {
+        let end = self.size()?;
+        self.write_at(task, end, source).map(|count| (count, end + count as u64))
+    }
+
+    fn size(&self) -> SysResult<u64>;
+
+    /// ftruncate(2)
+    fn set_size(&self, _size: u64) -> SysResult<()> {
+        Err(EINVAL)
+    }
+
+    /// fallocate(2)
+    fn allocate(&self, _mode: u32, _offset: u64, _length: u64) -> SysResult<()> {
+        Err(EOPNOTSUPP)
+    }
+
+    /// `SEEK_HOLE` or else `SEEK_DATA`.
+    fn next_extent(&self, offset: u64, hole: bool) -> SysResult<u64> {
+        match self.size()? {
+            size if offset >= size => Err(ENXIO),
+            size => Ok(if hole { size } else { offset }),
+        }
+    }
+
+    fn sync(&self, _data_only: bool) -> SysResult<()> {
+        Ok(())
+    }
+}
+
+/// A position that host processes share. A transfer moves it atomically.
+pub trait Cursor: Send + Sync {
+    fn position(&self) -> u64;
+
+    fn set_position(&self, position: u64) -> SysResult<()>;
+
+    fn read(&self, sink: &mut dyn Sink) -> SysResult<usize>;
+
+    fn write(&self, source: &mut dyn Source, appends: bool) -> SysResult<usize>;
+}
+
+/// Bytes without a position. Neither method waits: `EAGAIN` says that the caller must. A blocking write is
+/// repeated with the same source until it is empty. The implementation raises `SIGPIPE` itself.
+pub trait ByteStream: Send + Sync {
+    fn read(&self, task: &Task, file: &File, sink: &mut dyn Sink) -> SysResult<usize>;
+
+    fn write(&self, task: &Task, file: &File, source: &mut dyn Source) -> SysResult<usize>;
+
+    /// How long a blocking read (`Events::IN`) or write may wait.
+    fn timeout(&self, _direction: Events) -> Option<std::time::Duration> {
+        None
+    }
+
+    /// Whether seeking succeeds and means nothing, as on /dev/null, instead of giving `ESPIPE`.
+    fn ignores_seeks(&self) -> bool {
+        false
+    }
+}
+
+pub trait Pollable: Send + Sync {
+    /// What holds now. `task` is whoever asks.
+    fn readiness(&self, task: &Task) -> Events;
+
+    fn watch(&self, task: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch;
+}
