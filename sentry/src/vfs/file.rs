@@ -2,7 +2,7 @@
 
 use super::{Cursor, FileOps, Io};
 use super::{Location, Vfs, locks::Owner, usage::Claim};
-use crate::mm::{Charge, Source};
+use crate::mm::Charge;
 use crate::prelude::*;
 use crate::wait::{WaitError, Watch, Watcher};
 use abi::file::Notice;

@@ -25,7 +25,7 @@ const EXAMPLES: &str = "\
 Examples:
   cloison do -- python3 -m pytest
   cloison do --ro ~/datasets:/data --env SEED=1 -- ./train.sh
-  cloison do --allow-host pypi.org --allow-host files.pythonhosted.org -- pip install rich
+  cloison do --allow-host pypi.org --allow-host files.pythonhosted.org -- .venv/bin/pip install rich
   cloison do --with rust --hide .env --review --name fix -- ./agent
   cloison do --timeout 10m --audit ../run.jsonl -- ./agent
   cloison do --detach --name box && cloison exec box -- make
