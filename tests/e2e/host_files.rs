@@ -148,14 +148,13 @@ print(sum(open(name).read() == '' for name in os.listdir()))";
 
 test!(a_watch_follows_its_file_through_the_hosts_renames_and_an_overflow, |scene| {
     let watcher = "import ctypes, os, sys
-libc = ctypes.CDLL(None); fd = libc.inotify_init(); libc.inotify_add_watch(fd, b'first', 8)
+libc = ctypes.CDLL(None); fd = libc.inotify_init(); libc.inotify_add_watch(fd, b'first', 8); os.stat('second')
 print('ready', flush=True)
 for _ in sys.stdin:
     os.stat('.'); print('caught up', flush=True)
     while os.read(fd, 16)[4] != 8: pass
     print('written', flush=True)";
-    scene.write("first", "");
-    scene.write("unrelated", "");
+    ["first", "second", "unrelated"].iter().for_each(|name| scene.write(name, ""));
     let mut guest = Running::start(&mut scene.cloison(&["do", "python3", "-c", watcher]));
     assert_eq!(guest.line(), "ready");
     let [sentry, _] = guest.sentry_and_gofer();

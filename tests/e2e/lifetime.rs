@@ -36,9 +36,9 @@ test!(the_deadline_ends_every_process, |scene| {
 test!(the_deadline_needs_no_help, |scene| {
     let start = || {
         let running = Running::start(&mut scene.cloison(&["do", "--timeout", "2", "sleep", "1000"]));
-        // The deadline has the supervisor's second thread.
+        // The deadline has the supervisor's third thread.
         let threads = || status_field(running.child.id(), "Threads").unwrap().parse::<u32>().unwrap();
-        eventually(|| threads() >= 2);
+        eventually(|| threads() >= 3);
         running
     };
     let (with_stopped_sentry, stopped) = (start(), start());

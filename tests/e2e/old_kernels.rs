@@ -51,7 +51,7 @@ test!(orders_survive_stops_without_what_came_after_linux_5_15, |scene| {
 
 test!(the_hosts_changes_are_seen_without_inotify, |scene| {
     prepare(scene);
-    for lacking in ["inotify", "watches"] {
+    for (lacking, error) in [("inotify", 0), ("watches", libc::ENOSPC)] {
         let mut shell = Running::start(&mut without(scene, lacking, "exec sh"));
         let look = format!("cat {lacking} 2>/dev/null || echo none");
         assert_eq!(shell.ask(&look), "none");
@@ -61,7 +61,8 @@ test!(the_hosts_changes_are_seen_without_inotify, |scene| {
         assert_eq!(shell.ask(&look), "none");
         let watch = "import ctypes as c; l = c.CDLL(None, use_errno=True); \
                      l.inotify_add_watch(l.inotify_init(), b'.', 8); print(c.get_errno())";
-        assert_eq!(shell.ask(&format!("python3 -c \"{watch}\"")), libc::ENOSPC.to_string());
+        assert_eq!(shell.ask(&format!("python3 -c \"{watch}\"")), error.to_string());
+        assert_eq!(shell.finish().stderr.contains("will not hear of the host's changes"), error == 0);
     }
 });
 

@@ -50,7 +50,7 @@ impl Server {
         if !LOCAL_FILE_SYSTEMS.contains(&(rustix::fs::fstatfs(&directory.fd)?.f_type as u32)) {
             return Err(EOPNOTSUPP);
         }
-        let changes = self.changes.as_ref().ok_or(ENOSPC)?;
+        let changes = self.changes.as_ref().ok_or(EOPNOTSUPP)?;
         let add = || Ok(inotify::add_watch(changes, directory.path(), WATCHED_EVENTS)?);
         let Some(screen) = self.screen(directory) else { return add() };
         // Locked first, so that no event is passed before its screen is known.
@@ -95,7 +95,7 @@ impl Server {
         entries: &[(Vec<u8>, Identity)],
     ) -> SysResult<(Reply, Vec<OwnedFd>)> {
         // No rename or link may put a host's FIFO in a file's place between the look and the open.
-        let _turn = self.turn.read();
+        let _turn = self.turn.try_read().ok_or(EAGAIN)?;
         let directory = self.resolve(place, None)?;
         let open = |(name, identity): &(Vec<u8>, Identity)| directory.open_entry(name, *identity).ok();
         let count = if self.hides_anything { 0 } else { MAX_OPENS };

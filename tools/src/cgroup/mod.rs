@@ -46,6 +46,7 @@ struct Group {
     hierarchy: Hierarchy,
     directory: PathBuf,
     /// It was there before the sandbox, and stays after it.
+    #[serde(default)]
     is_borrowed: bool,
 }
 
@@ -212,7 +213,13 @@ impl Cgroup {
     pub fn remove(&self) -> Result<()> {
         let started = Instant::now();
         self.scope.iter().for_each(Scope::stop);
-        for Group { directory, .. } in self.groups.iter().filter(|group| !group.is_borrowed) {
+        for Group { directory, is_borrowed, .. } in &self.groups {
+            if *is_borrowed {
+                while !read(&directory.join("cgroup.procs")).is_empty() && started.elapsed() < PATIENCE {
+                    std::thread::sleep(PAUSE);
+                }
+                continue;
+            }
             while let Err(error) = fs::remove_dir(directory) {
                 match error.kind() {
                     ErrorKind::ResourceBusy if started.elapsed() < PATIENCE => std::thread::sleep(PAUSE),

@@ -98,9 +98,13 @@ impl Resources {
             if let Some(text) = self.unified.remove("memory.max") {
                 self.memory.limit = parse_limit(&text)?;
             }
-            self.unified.remove("memory.swap.max");
             self.memory.limit = least(self.memory.limit, bytes);
             self.memory.swap = least(self.memory.swap, bytes).max(self.memory.limit);
+            if let Some(swap @ 0..) =
+                self.unified.remove("memory.swap.max").map(|it| parse_limit(&it)).transpose()?
+            {
+                self.memory.swap = self.memory.swap.min(self.memory.limit.saturating_add(swap));
+            }
         }
         if let Some(cpus) = limits.cpus {
             if let Some(text) = self.unified.remove("cpu.max") {
@@ -152,11 +156,11 @@ mod tests {
     #[test]
     fn unified_values_cannot_lift_a_policys_limits() {
         let unified = serde_json::json!({"unified": {
-            "memory.max": "1M", "memory.swap.max": "max", "memory.high": "5", "cpu.max": "max 50000", "pids.max": "99",
+            "memory.max": "1M", "memory.swap.max": "4096", "memory.high": "5", "cpu.max": "max 50000", "pids.max": "99",
         }});
         let limits = Limits { memory: Some(2 << 20), cpus: Some(0.5), pids: Some(7) };
         let all = serde_json::from_value::<Resources>(unified).unwrap().within(limits).unwrap();
-        assert_eq!((all.memory.limit, all.memory.swap), (1 << 20, 2 << 20));
+        assert_eq!((all.memory.limit, all.memory.swap), (1 << 20, (1 << 20) + 4096));
         assert_eq!((all.cpu.quota, all.cpu.period, all.task_limit()), (25_000, 50_000, Some(Some(7))));
         assert_eq!(all.unified.into_keys().collect::<Vec<_>>(), ["memory.high"]);
     }

@@ -85,7 +85,7 @@ impl Connection {
             if !polled[0].revents().is_empty()
                 && let Some(status) = self.exit_status(None)?
             {
-                stand_in.finish(status == KILLED);
+                stand_in.finish(false);
                 return Ok(status);
             }
             // If the supervisor has gone, the next round finds out.

@@ -208,6 +208,10 @@ impl Sandbox {
     /// The same, for a sandbox that has been started or that a client of `desk` will start.
     pub fn serve(mut self, mut desk: Option<Desk<'_>>) -> Result<u8> {
         let sentry = self.sentry.process.pid();
+        if let Some(link) = self.meter.take() {
+            let serve = move || meter::serve(link, sentry);
+            std::thread::Builder::new().spawn(serve).context("cannot start a thread")?;
+        }
         let deadline = self.watch.timeout.map(|timeout| Deadline::start(sentry, timeout)).transpose()?;
         let outcome = loop {
             if let Some(outcome) = self.attend(desk.as_mut()).transpose() {
@@ -242,26 +246,14 @@ impl Sandbox {
             PollFd::new(&self.sentry.link, self.sentry.link.interest()),
             PollFd::new(&self.gofer.link, PollFlags::IN),
             PollFd::new(&network.link, PollFlags::IN),
-            PollFd::from_borrowed_fd(
-                self.meter.as_ref().map_or(self.log.as_fd(), AsFd::as_fd),
-                PollFlags::IN,
-            ),
         ];
         polled.extend(desk.iter().flat_map(|desk| desk.sources()));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))
             .context("cannot wait for the sandbox")?;
         let ready: Vec<_> = polled.iter().map(|source| !source.revents().is_empty()).collect();
-        let [log, signal, sentry, gofer, network, meter, ref clients @ ..] = ready[..] else {
-            return Ok(None);
-        };
+        let [log, signal, sentry, gofer, network, ref clients @ ..] = ready[..] else { return Ok(None) };
         if log {
             logging::relay(&self.log);
-        }
-        // Most short runs never ask, and so need no thread.
-        if let Some(link) = self.meter.take_if(|link| meter && rustix::io::ioctl_fionread(link) != Ok(0)) {
-            let sentry = self.sentry.process.pid();
-            let serve = move || meter::serve(link, sentry);
-            std::thread::Builder::new().spawn(serve).context("cannot start a thread")?;
         }
         if signal {
             let (link, mut last) = (&mut self.sentry.link, None);

@@ -48,7 +48,7 @@ impl HostFiles {
 
     pub(super) fn learn(&'static self, mark: u64) -> Learner {
         let mut cache = self.cache.lock();
-        cache.make_room();
+        cache.shrink_to(CAPACITY);
         Learner { cache, overtaken_by: (self.mark() - mark) as usize, now: Instant::now() }
     }
 
@@ -78,8 +78,8 @@ impl HostFiles {
 }
 
 impl Cache {
-    fn make_room(&mut self) {
-        while self.entry_count + self.directories.len() > CAPACITY {
+    pub fn shrink_to(&mut self, capacity: usize) {
+        while self.entry_count + self.directories.len() > capacity {
             let Some(directory) = self.directories.pop_front() else { return };
             let Some(entries) = &directory.entries else { continue };
             let mut entries = entries.lock();

@@ -125,10 +125,11 @@ impl Node {
         let (what, mut entries) = (event.events(), entries.lock());
         self.state.lock().content_trust = Trust::NONE;
         let stray = entries.strays.remove(name).and_then(|stray| stray.upgrade());
-        let stray = stray
-            .filter(|node| what.contains(ReadFlags::MOVED_FROM) && node.state.lock().name.is(self, name));
-        moving.extend(stray.map(|node| (event.cookie(), node)));
-        self.doubt_entry(cache, &mut entries, name, event, moving);
+        let doubted = self.doubt_entry(cache, &mut entries, name, what);
+        let left = stray.or(doubted).filter(|_| what.contains(ReadFlags::MOVED_FROM));
+        moving.extend(
+            left.filter(|node| node.state.lock().name.is(self, name)).map(|node| (event.cookie(), node)),
+        );
         let moved_here = moving.iter().filter(|_| what.contains(ReadFlags::MOVED_TO));
         for (_, node) in moved_here
             .filter(|(cookie, node)| *cookie == event.cookie() && Arc::ptr_eq(&node.tree, &self.tree))
@@ -138,22 +139,21 @@ impl Node {
         }
     }
 
+    /// Returns the node that had the name, unless the cache shows the change already.
     fn doubt_entry(
         &self,
         cache: &mut Cache,
         entries: &mut Entries,
         name: &[u8],
-        event: &Event<'_>,
-        moving: &mut Moving,
-    ) {
-        let what = event.events();
+        what: ReadFlags,
+    ) -> Option<Arc<Node>> {
         let is_complete = entries.completeness != Trust::NONE;
         let Some(entry) = entries.by_name.get_mut(name) else {
             if is_complete && what.intersects(ARRIVED) {
                 let unknown = Entry { node: None, trust: Trust::NONE, awaits_echo: false };
                 cache.put(self, entries, &name.into(), Some(unknown));
             }
-            return;
+            return None;
         };
         let is_old_news = match &entry.node {
             None => what.intersects(LEFT),
@@ -161,17 +161,13 @@ impl Node {
             Some(_) => what.contains(ReadFlags::CREATE),
         };
         if is_old_news {
-            return;
+            return None;
         }
-        entry.trust = Trust::NONE;
-        if let Some(node) = &entry.node {
+        (entry.trust, entries.listing) = (Trust::NONE, None);
+        entry.node.clone().inspect(|node| {
             let mut state = node.state.lock();
             state.doubt();
             state.descriptors.stop_keeping_reader();
-            if what.contains(ReadFlags::MOVED_FROM) && state.name.is(self, name) {
-                moving.push((event.cookie(), node.clone()));
-            }
-        }
-        entries.listing = None;
+        })
     }
 }

@@ -16,7 +16,11 @@ use std::sync::atomic::Ordering::SeqCst;
 impl HostFiles {
     /// Reads the queue as soon as it fills, for as long as guests watch anything.
     fn start_listening(&'static self, watches: &'static Watches) {
-        self.watches.get_or_init(|| watches);
+        if self.watches.set(watches).is_ok() && self.gofer.changes().is_none() {
+            log::warn!(
+                "guests will not hear of the host's changes to files: it had no inotify instance to spare"
+            );
+        }
         let Some(queue) = self.gofer.bell().filter(|_| !self.is_listening.swap(true, SeqCst)) else {
             return;
         };
@@ -45,14 +49,22 @@ impl Node {
             Name::In(parent, _) => parent,
             _ => return Ok(()),
         };
-        let mark = self.files().mark();
-        match directory.watch().is_none().then(|| directory.ask(Operation::Watch)) {
-            Some(Ok(Reply::Found(found))) => self.files().learn(mark).about(&directory, &found, None),
-            Some(Err(ENOSPC)) => return Err(ENOSPC),
-            _ => {}
+        if directory.watch().is_none() && directory.ask_for_watch() == Err(ENOSPC) {
+            // The cache may be what has taken them all.
+            self.files().cache.lock().shrink_to(0);
+            if directory.ask_for_watch() == Err(ENOSPC) {
+                return Err(ENOSPC);
+            }
         }
         // What happened before the guest asked is not for it to hear.
         self.files().apply_changes();
+        Ok(())
+    }
+
+    fn ask_for_watch(&self) -> SysResult<()> {
+        let mark = self.files().mark();
+        let Reply::Found(found) = self.ask(Operation::Watch)? else { return Err(EIO) };
+        self.files().learn(mark).about(&self.arc(), &found, None);
         Ok(())
     }
 
