@@ -56,7 +56,7 @@ int main(int count, char **arguments) {
     struct dice dice = {strtoul(arguments[1], 0, 0)};
     long wanted = atol(arguments[2]), made = 0, succeeded = 0, rounds = 0;
     stub = getauxval(AT_SYSINFO_EHDR) - PAGE, has_slots = !strcmp(arguments[3], "seccomp");
-    mkdir("root", 0777), mkdir("decoy", 0777);
+    mkdir("root", 0777);
     CHECK(mmap(tallies, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) == tallies);
     for (int fifths = 1; fifths <= 5; fifths++) {
         for (; made < wanted / 5 * fifths; rounds++) {
