@@ -97,18 +97,46 @@ pub mod channel {
 
     /// A message with its payload. `EPIPE` if the other end has gone.
     pub fn receive<T: DeserializeOwned>(channel: impl AsFd, buffer: &mut [u8]) -> SysResult<(T, &[u8])> {
-        let count = rustix::io::read(channel, &mut *buffer)?;
+        let (count, ()) = confirming_end(|| Ok((rustix::io::read(&channel, &mut *buffer)?, ())))?;
         decode(&buffer[..count])
     }
 
     /// A message with its descriptor, which is missing if this process had no room for it.
     pub fn receive_stream<T: DeserializeOwned>(channel: impl AsFd) -> SysResult<(T, Option<OwnedFd>)> {
         let mut buffer = [0; 128];
-        let (count, mut fds) = wire::receive_some(channel.as_fd(), &mut buffer)?;
+        let (count, mut fds) = confirming_end(|| wire::receive_some(channel.as_fd(), &mut buffer))?;
         Ok((decode(&buffer[..count])?.0, fds.pop()))
+    }
+
+    /// Linux looks for a packet, and then for the end. So it can report the end while the last packet is waiting.
+    fn confirming_end<T>(mut receive: impl FnMut() -> SysResult<(usize, T)>) -> SysResult<(usize, T)> {
+        match receive()? {
+            (0, _) => receive(),
+            packet => Ok(packet),
+        }
     }
 
     fn decode<T: DeserializeOwned>(packet: &[u8]) -> SysResult<(T, &[u8])> {
         if packet.is_empty() { Err(EPIPE) } else { postcard::take_from_bytes(packet).map_err(|_| EPROTO) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::channel;
+    use abi::errno::EAGAIN;
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+
+    #[test]
+    fn a_message_that_is_sent_just_before_the_close_arrives() {
+        let (hand_over, ends) = std::sync::mpsc::channel();
+        std::thread::spawn(move || ends.iter().try_for_each(|end| channel::send(end, &7u8, &[], None)));
+        for _ in 0..5000 {
+            let (near, far) =
+                socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::NONBLOCK, None).unwrap();
+            hand_over.send(far).unwrap();
+            let mut attempts = std::iter::repeat_with(|| channel::receive_stream::<u8>(&near).map(|it| it.0));
+            assert_eq!(attempts.find(|outcome| *outcome != Err(EAGAIN)), Some(Ok(7)));
+        }
     }
 }
