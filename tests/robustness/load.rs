@@ -87,7 +87,7 @@ fn build_in_a_loop(scene: &Scene) {
         }
         let footprint = Footprint::of(&sandbox);
         println!("{minutes} minutes, {builds} builds: {footprint:?}");
-        footprint.assert_near(*warm.get_or_insert(footprint), 4);
+        footprint.assert_near(*warm.get_or_insert(footprint), 2);
     }
     sandbox.finish().output();
 }
@@ -96,4 +96,22 @@ fn build_in_a_loop(scene: &Scene) {
 #[ignore = "long: .ci/endurance runs it"]
 fn twenty_minutes_of_builds_leave_nothing_behind() {
     Scene::for_each_caller("seccomp", build_in_a_loop);
+}
+
+#[test]
+fn directories_that_were_removed_leave_nothing_behind() {
+    Scene::for_each_caller("seccomp", |scene| {
+        let churn = "import os, sys
+for round, _ in enumerate(sys.stdin):
+    for count in range(200 if round == 0 else 8000): os.mkdir('a'); os.mkdir('a/b'); os.rmdir('a/b'); os.rmdir('a')
+    print(flush=True)";
+        let cage = Cage::new(scene, 512, 500);
+        let mut sandbox = cage.start(&["do", "python3", "-c", churn]);
+        let [before, after] = [(); 2].map(|()| {
+            proceed(&mut sandbox);
+            sandbox.line();
+            Footprint::of(&sandbox)
+        });
+        after.assert_near(before, 2);
+    });
 }

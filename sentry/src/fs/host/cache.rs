@@ -15,6 +15,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 /// Names and directories that stay cached, at about 400 bytes each.
 const CAPACITY: usize = 150_000;
+/// How many new directories make a sweep worth its while.
+const MIN_SWEEP: usize = 64;
 /// How many changes are remembered for the sake of requests in flight.
 const RECENT_CHANGES: usize = 256;
 
@@ -25,6 +27,8 @@ pub struct Cache {
     /// Every directory that has entries, oldest first. A directory and its children own each other, and
     /// eviction from here is what parts them.
     directories: VecDeque<Arc<Node>>,
+    /// How many of those the last sweep left.
+    survivors: usize,
     entry_count: usize,
     /// The latest changes, each with the hash of its name unless it concerns the whole directory.
     recent: VecDeque<(WatchId, Option<u64>)>,
@@ -48,6 +52,9 @@ impl HostFiles {
 
     pub(super) fn learn(&'static self, mark: u64) -> Learner {
         let mut cache = self.cache.lock();
+        if cache.directories.len() > 2 * cache.survivors + MIN_SWEEP {
+            cache.sweep();
+        }
         cache.shrink_to(CAPACITY);
         Learner { cache, overtaken_by: (self.mark() - mark) as usize, now: Instant::now() }
     }
@@ -78,6 +85,21 @@ impl HostFiles {
 }
 
 impl Cache {
+    /// Lets go of directories that were removed. Otherwise a loop of builds would fill the cache with them.
+    fn sweep(&mut self) {
+        for directory in std::mem::take(&mut self.directories) {
+            let Some(mut entries) = directory.entries.as_ref().map(|entries| entries.lock()) else {
+                continue;
+            };
+            if matches!(directory.state.lock().name, Name::Lost) {
+                self.clear(&mut entries);
+            }
+            entries.queued = !entries.by_name.is_empty();
+            self.directories.extend(entries.queued.then(|| directory.clone()));
+        }
+        self.survivors = self.directories.len();
+    }
+
     pub fn shrink_to(&mut self, capacity: usize) {
         while self.entry_count + self.directories.len() > capacity {
             let Some(directory) = self.directories.pop_front() else { return };
