@@ -6,6 +6,7 @@ Needs root, gcc, runc, and runsc from bookworm-backports (bookworm's own has no 
 """
 import argparse
 import ctypes
+import glob
 import json
 import os
 import shlex
@@ -27,8 +28,12 @@ PR_SET_CHILD_SUBREAPER = 36
 
 
 def descendants(pid: int | str) -> Iterator[str]:
-    for children in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in children.read_text().split():
+    for children in glob.glob(f"/proc/{pid}/task/*/children"):
+        try:
+            listed = Path(children).read_text()
+        except OSError:  # the thread has ended
+            continue
+        for child in listed.split():
             yield child
             yield from descendants(child)
 
