@@ -25,6 +25,7 @@ use cli::{Cli, Verb};
 use std::process::ExitCode;
 
 fn main() -> ExitCode {
+    failure::exit_on_panic();
     let Cli { global, verb } = match Cli::from_arguments() {
         Ok(cli) => cli,
         Err(status) => return status.into(),

@@ -117,11 +117,6 @@ fn shed(inheritance: &Inheritance<'_>) -> Result<()> {
         libc::clearenv();
     }
     crate::supervisor::signals::unblock_all();
-    // PID 1 cannot abort, since it is deaf to its own signals.
-    std::panic::set_hook(Box::new(|panic| {
-        crate::logging::print_line(&format!("cloison: {}", panic.to_string().replace('\n', " ")));
-        exit(crate::failure::OWN_FAILURE)
-    }));
     // The keys of the caller's terminal must signal the supervisor alone.
     Ok(rustix::process::setpgid(None, None)?)
 }
