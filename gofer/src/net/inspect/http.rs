@@ -36,6 +36,15 @@ fn is_token(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte)
 }
 
+/// What the most lenient servers split a request line at.
+fn is_blank(byte: &u8) -> bool {
+    matches!(byte, 9..=13 | 28..=32 | 0x85 | 0xa0)
+}
+
+fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    line.split(is_blank).filter(|word| !word.is_empty())
+}
+
 fn contains(text: &[u8], part: &[u8]) -> bool {
     text.windows(part.len()).any(|window| window.eq_ignore_ascii_case(part))
 }
@@ -70,11 +79,12 @@ impl Requests {
             return Ok(Progress::Reading);
         }
         let end = input.iter().position(|byte| *byte == b'\n').map_or(input.len(), |end| end + 1);
-        let part = input.split_off(..end).unwrap_or_default();
+        // What lies beyond the limit must not count, or the verdict would depend on how the stream is split.
+        let part = input.split_off(..end.min(MAX_HELD + 1 - self.held.len())).unwrap_or_default();
         self.held.extend_from_slice(part);
         let is_whole = part.ends_with(b"\n");
         if self.state == State::FirstLine {
-            if self.is_something_else(part, is_whole) {
+            if self.is_something_else(is_whole) {
                 self.release(output);
                 return Ok(Progress::Done);
             }
@@ -93,25 +103,22 @@ impl Requests {
         Ok(Progress::Reading)
     }
 
-    /// Whether no server would take the first line, of which `part` is new, for a request.
-    fn is_something_else(&self, part: &[u8], is_whole: bool) -> bool {
+    /// Whether no server would take the first line for a request.
+    fn is_something_else(&self, is_whole: bool) -> bool {
         let line = &self.held[..];
-        // What the most lenient servers split a request line at.
-        let is_blank = |byte: &u8| matches!(byte, 9..=13 | 28..=32 | 0x85 | 0xa0);
-        let has_target = || {
-            let target = line.split(is_blank).filter(|word| !word.is_empty()).nth(1).unwrap_or_default();
-            target.starts_with(b"/") || contains(target, b"://")
-        };
-        if line.first().is_some_and(|first| !is_token(*first) && !is_blank(first))
-            || part.contains(&0) && !has_target()
-        {
+        if line.first().is_some_and(|first| !is_token(*first) && !is_blank(first)) {
             return true;
         }
         if !is_whole && line.len() <= MAX_HELD {
             return false;
         }
+        let text = line.split(|byte| *byte == 0).next().unwrap_or_default();
+        let has_target =
+            words(text).nth(1).is_some_and(|word| word.starts_with(b"/") || contains(word, b"://"));
+        // A binary protocol may carry any text, so only the place of a version counts there.
+        let versioned = if text.len() == line.len() { line } else { words(line).last().unwrap_or_default() };
         // A line without a version, or with another protocol's, is a request to some servers.
-        !(line.iter().all(is_blank) || has_target() || is_whole && contains(line, b"HTTP/"))
+        !(line.iter().all(is_blank) || has_target || is_whole && contains(versioned, b"HTTP/"))
     }
 
     fn release(&mut self, output: &mut Vec<u8>) {

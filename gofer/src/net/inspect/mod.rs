@@ -174,6 +174,8 @@ mod tests {
             "GET  /  http/1.1\r\nHost: b.test\r\n\r\n",
             "GET /\r\nHost: b.test\r\n\r\n",
             "GET /\0 RTSP/1.0\r\nHost: b.test\r\n\r\n",
+            "GET\0 / HTTP/1.1\r\nHost: b.test\r\n\r\n",
+            "GET x\0 HTTP/1.1\r\nHost: b.test\r\n\r\n",
             "\x0bGET / HTTP/1.1\r\nHost: b.test\r\n\r\n",
             "CONNECT b.test:443/://a.test HTTP/1.1\r\nHost: a.test\r\n\r\n",
             "PRI * HTTP/2.0\r\n\r\n",
@@ -191,6 +193,21 @@ mod tests {
         for input in [&b"SSH-2.0-x y\r\n\0\0"[..], b"ping", b"hello there", b"\0\0\0\x08", &[b'x'; 70_000]] {
             assert_eq!(inspect(input), (input.to_vec(), Ok(())));
         }
+    }
+
+    #[test]
+    fn a_binary_protocol_may_carry_paths_and_versions() {
+        let input = b"A\x01\0\0 /path HTTP/1.1 \x02\n\0";
+        assert_eq!(inspect(input), (input.to_vec(), Ok(())));
+    }
+
+    #[test]
+    fn what_lies_beyond_the_limit_does_not_count() {
+        let late_target = [&[b'x'; MAX_HELD + 1][..], b" /\n"].concat();
+        assert_eq!(inspect(&late_target), (late_target.clone(), Ok(())));
+        let mut padded = hello(&["a.test"], 1);
+        padded.splice(6..6, b"\x16\x03\x01\0\0".repeat(MAX_HELD / 5));
+        assert!(inspect(&padded).1.is_err());
     }
 
     #[test]

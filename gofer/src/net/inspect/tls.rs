@@ -62,12 +62,13 @@ impl Hello {
 
     /// False until the hello is whole.
     fn is_checked(&mut self, check: Check<'_>) -> Result<bool, Violation> {
-        while let [kind, _, _, rest @ ..] = &self.held[self.next_record..]
+        let end = self.held.len().min(MAX_HELD);
+        while let [kind, _, _, rest @ ..] = &self.held[self.next_record..end]
             && let mut rest = rest
             && let Some(fragment) = sized(&mut rest, 2)
         {
             self.message.extend_from_slice(fragment);
-            self.next_record = self.held.len() - rest.len();
+            self.next_record = end - rest.len();
             let (HANDSHAKE, [CLIENT_HELLO, body @ ..]) = (*kind, &self.message[..]) else {
                 return Err(MALFORMED);
             };
