@@ -11,6 +11,8 @@ pub use resources::Resources;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use layout::{Hierarchy, UNIFIED};
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
 use settings::Setting;
 use std::fs;
@@ -237,7 +239,9 @@ fn sweep(parent: &Path) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let name = entry.file_name();
         if let Some(pid) = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse::<u32>().ok())
-            && !Path::new("/proc").join(pid.to_string()).exists()
+            && let Some(pid) = pid.try_into().ok().and_then(Pid::from_raw)
+            // Each start asks this of every sandbox on the host, and a look at /proc costs far more.
+            && test_kill_process(pid) == Err(Errno::SRCH)
         {
             let _ = fs::remove_dir(entry.path());
         }
@@ -247,6 +251,22 @@ fn sweep(parent: &Path) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_sweep_takes_only_what_dead_supervisors_left() {
+        let parent = tempfile::tempdir().unwrap();
+        // The host gives no process an id this high.
+        let dead = format!("{PREFIX}{}", i32::MAX);
+        let living = format!("{PREFIX}{}", std::process::id());
+        let kept =
+            [&living, "cloison-1", "cloison-0", "cloison--7", "cloison-4294967295", "other-2147483647"];
+        for name in kept.iter().chain([&dead.as_str()]) {
+            fs::create_dir(parent.path().join(name)).unwrap();
+        }
+        sweep(parent.path());
+        assert!(!parent.path().join(dead).exists());
+        assert_eq!(fs::read_dir(&parent).unwrap().count(), kept.len());
+    }
 
     #[test]
     fn a_new_period_keeps_the_quota() {
