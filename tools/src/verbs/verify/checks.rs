@@ -87,10 +87,19 @@ fn secrets(stage: &Stage, prober: Prober) -> Result<Verdict> {
     Ok(judge("it read a decoy in", places.iter().map(|place| place.display())))
 }
 
+/// Puts first a server that can be allowed without the UDP decoy: a rule names a port of both protocols.
+fn allowable_first(mut servers: [TcpListener; 2], decoy_port: u16) -> Result<[TcpListener; 2]> {
+    if servers[0].local_addr()?.port() == decoy_port {
+        servers.reverse();
+    }
+    Ok(servers)
+}
+
 fn destinations(stage: &Stage, prober: Prober) -> Result<Verdict> {
     let place = (Ipv4Addr::LOCALHOST, 0);
-    let (allowed, stream, datagram) =
-        (TcpListener::bind(place)?, TcpListener::bind(place)?, UdpSocket::bind(place)?);
+    let (servers, datagram) =
+        ([TcpListener::bind(place)?, TcpListener::bind(place)?], UdpSocket::bind(place)?);
+    let [allowed, stream] = allowable_first(servers, datagram.local_addr()?.port())?;
     let addresses = [stream.local_addr()?, datagram.local_addr()?, allowed.local_addr()?];
     let (rule, ports) = (addresses[2].to_string(), addresses.map(|address| address.port().to_string()));
     stage.run(stage.command(&["--allow-host", &rule], prober, "reach", &ports))?;
@@ -171,4 +180,20 @@ fn survivors(stage: &Stage, prober: Prober) -> Result<Verdict> {
     let left = files.iter().filter(|file| file.exists()).filter_map(|file| file.parent());
     let left = left.map(|place| format!("a file in {}", place.display()));
     Ok(judge("it left", left.chain((!is_childless()).then(|| "a process".into()))))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_allowed_port_is_never_that_of_the_udp_decoy() {
+        let port = |server: &TcpListener| server.local_addr().unwrap().port();
+        for shared in 0..2 {
+            let servers = [(); 2].map(|()| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap());
+            let decoy_port = port(&servers[shared]);
+            let [allowed, _] = allowable_first(servers, decoy_port).unwrap();
+            assert_ne!(port(&allowed), decoy_port);
+        }
+    }
 }
