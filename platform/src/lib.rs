@@ -13,6 +13,7 @@ mod order;
 mod patch;
 mod process;
 mod ptrace;
+mod reaper;
 pub mod runtime;
 mod seccomp;
 mod stop;
@@ -32,8 +33,6 @@ pub use thread::{CpuTime, Thread};
 
 use abi::errno::*;
 use host::notify::Listener;
-use host::process::Change;
-use process::HostProcess;
 use serde::{Deserialize, Serialize};
 use std::os::fd::AsFd;
 use stub::layout;
@@ -56,6 +55,7 @@ pub struct Options {
     pub backend: Backend,
     /// How many cores' worth of time the sandbox's cgroup allows, if it is limited.
     pub cpu_quota: Option<f64>,
+    pub has_memory_limit: bool,
 }
 
 /// One line that names the cause.
@@ -118,6 +118,9 @@ impl Platform {
         };
         stub::title::locate(first.pid());
         seccomp::slots::keep_file(shared_file);
+        if options.has_memory_limit {
+            host::headroom::keep()?;
+        }
         let nursery = nursery::Nursery::new(Thread::first_in_space(first), listener.is_some());
         Ok(Box::leak(Box::new(Self { backend, globals: image.globals, nursery, listener })))
     }
@@ -132,6 +135,11 @@ impl Platform {
     /// Has guests ask for their core from now on, since the host's is no longer always the answer.
     pub fn intercept_getcpu(&self) {
         self.globals.asks_for_cpu.store(1, std::sync::atomic::Ordering::Relaxed);
+    }
+
+    /// For a sandbox that has been given a memory limit since it started.
+    pub fn heed_memory_limit(&self) -> SysResult<()> {
+        host::headroom::keep()
     }
 
     /// Whether syscall sites can be patched.
@@ -171,15 +179,7 @@ impl Platform {
         }
         assert!(started, "the host allows the Sentry no threads");
         runtime::spawn(main);
-        runtime::monitor::run(|pid, change| match change {
-            Change::Stopped { signal, event } => ptrace::tracer::stopped(pid, signal, event),
-            Change::Died(death) => {
-                if !HostProcess::reaped(pid, death) {
-                    seccomp::approver::stillborn(pid);
-                    ptrace::tracer::forget_early(pid);
-                }
-            }
-        })
+        runtime::monitor::run(reaper::child_changed)
     }
 }
 

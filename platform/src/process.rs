@@ -6,7 +6,7 @@ use crate::stub::layout::INTERRUPT_SIGNAL;
 use crate::{ptrace, seccomp};
 use hashbrown::HashMap;
 use parking_lot::{Mutex, RwLock};
-use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::task::{Poll, Waker};
 use std::time::Duration;
@@ -20,6 +20,8 @@ static LIVING: LazyLock<RwLock<HashMap<i32, Arc<HostProcess>>>> = LazyLock::new(
 pub struct HostProcess {
     /// 0 before it is known, and once it is reaped.
     pid: AtomicI32,
+    /// The same for the processes of one address space.
+    pub space: AtomicUsize,
     life: Mutex<Life>,
     pub link: Link,
 }
@@ -66,7 +68,7 @@ pub fn denounce(offence: std::fmt::Arguments<'_>) {
 
 impl HostProcess {
     pub fn new(link: Link) -> Arc<Self> {
-        Arc::new(Self { pid: AtomicI32::new(0), life: Mutex::default(), link })
+        Arc::new(Self { pid: 0.into(), space: 0.into(), life: Mutex::default(), link })
     }
 
     pub fn find(pid: i32) -> Option<Arc<Self>> {
@@ -100,6 +102,18 @@ impl HostProcess {
 
     pub fn death(&self) -> Option<Death> {
         self.life.lock().death
+    }
+
+    /// Whether we have killed it.
+    pub fn is_doomed(&self) -> bool {
+        self.life.lock().doomed
+    }
+
+    /// The ids of the processes that share its memory and have not been reaped.
+    pub fn others_in_space(&self) -> Vec<i32> {
+        let (space, living) = (self.space.load(Relaxed), LIVING.read());
+        let sharers = living.iter().filter(|(_, other)| space != 0 && other.space.load(Relaxed) == space);
+        sharers.map(|(pid, _)| *pid).filter(|pid| *pid != self.pid()).collect()
     }
 
     /// Alive, and waiting for us.

@@ -73,6 +73,7 @@ impl Thread {
     }
 
     fn new(process: Arc<HostProcess>, parked: Arc<Parked>, earlier_use: Option<Duration>) -> Self {
+        process.space.store(Arc::as_ptr(&parked).addr(), Relaxed);
         let settled = AtomicBool::new(earlier_use.is_some());
         Self {
             process,

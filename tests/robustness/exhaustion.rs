@@ -85,6 +85,17 @@ fn what_the_sentry_holds_meets_a_limit() {
     Scene::for_each_caller("seccomp", |scene| exhaust(scene, HELD_BY_THE_SENTRY));
 }
 
+test!(only_the_guest_that_uses_up_the_memory_dies, |scene| {
+    crate::build_guest(scene, "glutton");
+    let rounds = if crate::is_long() { "200" } else { "5" };
+    for (mebibytes, limits) in [(512, "--memory 32M"), (32, "")] {
+        let cage = Cage::new(scene, mebibytes, 100);
+        let script = format!("exec $CLOISON do {limits} ./glutton {rounds}");
+        let outcome = cage.start_script(&script, &[]).finish();
+        assert_eq!((outcome.status, outcome.stdout.as_str()), (Some(0), "alive\n"), "{outcome:?}");
+    }
+});
+
 test!(warnings_come_to_an_end, |scene| {
     crate::build_guest(scene, "exhaust");
     let warnings = Cage::new(scene, 512, 100).start(&["do", "./exhaust", "warnings"]).finish().stderr;

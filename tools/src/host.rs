@@ -34,7 +34,11 @@ pub fn caller_as(uid: u32, gid: u32) -> Owners {
 
 /// All of the host's memory, or what our cgroup and its ancestors allow.
 pub fn memory_bytes() -> u64 {
-    CGROUPS.memory_limit().unwrap_or_else(total_memory)
+    memory_limit().unwrap_or_else(total_memory)
+}
+
+pub fn memory_limit() -> Option<u64> {
+    CGROUPS.memory_limit()
 }
 
 fn total_memory() -> u64 {

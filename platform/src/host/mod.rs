@@ -1,5 +1,6 @@
 //! Safe wrappers for host calls that rustix lacks.
 
+pub(crate) mod headroom;
 pub mod lock;
 pub(crate) mod notify;
 pub(crate) mod process;

@@ -1,6 +1,6 @@
 //! Calls on the Sentry's children, the stubs, and on its own threads.
 
-use super::check;
+use super::{check, headroom};
 use abi::errno::*;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::time::Duration;
@@ -44,18 +44,22 @@ pub fn kill(pid: i32, signal: i32) -> bool {
 
 /// Copies as much as is readable, and returns how much that was.
 pub fn read_memory(pid: i32, address: u64, bytes: &mut [u8]) -> usize {
-    let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-    let remote = libc::iovec { iov_base: address as _, iov_len: bytes.len() };
-    // SAFETY: `local` describes `bytes`.
-    unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) }.max(0) as usize
+    headroom::copy_within(bytes.len(), |part| {
+        let remote = libc::iovec { iov_base: (address + part.start as u64) as _, iov_len: part.len() };
+        let local = libc::iovec { iov_base: bytes[part].as_mut_ptr().cast(), ..remote };
+        // SAFETY: `local` describes a part of `bytes`.
+        unsafe { libc::process_vm_readv(pid, &local, 1, &remote, 1, 0) }.max(0) as usize
+    })
 }
 
 /// Copies as much as is writable, and returns how much that was.
 pub fn write_memory(pid: i32, address: u64, bytes: &[u8]) -> usize {
-    let local = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
-    let remote = libc::iovec { iov_base: address as _, iov_len: bytes.len() };
-    // SAFETY: `local` describes `bytes`, which is only read.
-    unsafe { libc::process_vm_writev(pid, &local, 1, &remote, 1, 0) }.max(0) as usize
+    headroom::copy_within(bytes.len(), |part| {
+        let remote = libc::iovec { iov_base: (address + part.start as u64) as _, iov_len: part.len() };
+        let local = libc::iovec { iov_base: bytes[part].as_ptr().cast_mut().cast(), ..remote };
+        // SAFETY: `local` describes a part of `bytes`, which is only read.
+        unsafe { libc::process_vm_writev(pid, &local, 1, &remote, 1, 0) }.max(0) as usize
+    })
 }
 
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! The Sentry's first thread. It waits for everything that is not a guest's request, and is the tracer.
 
 use super::{Instant, Runtime, worker};
-use crate::host::process;
+use crate::host::{headroom, process};
 use abi::{errno::*, poll::Events};
 use parking_lot::Mutex;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -109,7 +109,7 @@ fn check_workers(runtime: &'static Runtime, last_progress: &mut [u64]) -> bool {
             if !in_task {
                 // A guest can spoil the doorbell that the worker sleeps on.
                 core.wake_regardless();
-            } else {
+            } else if !headroom::is_lacking() {
                 worker::replace(core);
             }
         }

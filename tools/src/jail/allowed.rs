@@ -33,8 +33,8 @@ const SOCKET_KIND: u32 = 0xf;
 
 pub const SENTRY: &[&[Rule]] = &[COMMON, THREADS, KERNEL];
 pub const SENTRY_WITH_PTRACE: &[&[Rule]] = &[COMMON, THREADS, KERNEL, TRACING];
-pub const GOFER: &[&[Rule]] = &[COMMON, THREADS, FILES];
-pub const NETWORK_GOFER: &[&[Rule]] = &[COMMON, SOCKETS];
+pub const GOFER: &[&[Rule]] = &[COMMON, GOFER_HEAP, THREADS, FILES];
+pub const NETWORK_GOFER: &[&[Rule]] = &[COMMON, GOFER_HEAP, SOCKETS];
 
 /// What any Rust program needs, and the channels between gofer and Sentry.
 const COMMON: &[Rule] = &[
@@ -44,9 +44,6 @@ const COMMON: &[Rule] = &[
     allow_if(sysno::mprotect, &[NOT_EXECUTABLE]),
     allow(sysno::mremap),
     allow(sysno::munmap),
-    // The C library also tries to guard a thread's stack with it.
-    allow_if(sysno::madvise, &[one_of(2, &[flags(libc::MADV_DONTNEED), flags(libc::MADV_REMOVE)])])
-        .or_fail(EINVAL),
     // Waiting, and ending.
     allow_if(sysno::futex, &[PLAIN_FUTEX]),
     allow(sysno::exit_group),
@@ -62,6 +59,11 @@ const COMMON: &[Rule] = &[
     allow(sysno::close),
     // The standard library names a thread by it, and does without.
     fail(sysno::gettid, ENOSYS),
+];
+
+const GOFER_HEAP: &[Rule] = &[
+    // Giving pages back. The C library also tries to guard a thread's stack with it.
+    allow_if(sysno::madvise, &[one_of(2, &[flags(libc::MADV_DONTNEED)])]).or_fail(EINVAL),
 ];
 
 const THREADS: &[Rule] = &[
@@ -101,6 +103,12 @@ const KERNEL: &[Rule] = &[
     // Guest memory. Only stubs are in the Sentry's PID namespace.
     allow(sysno::process_vm_readv),
     allow(sysno::process_vm_writev),
+    // As in a gofer, and also for freed slots and the headroom under a memory limit.
+    allow_if(
+        sysno::madvise,
+        &[one_of(2, &[flags(libc::MADV_DONTNEED), flags(libc::MADV_REMOVE), flags(libc::MADV_FREE)])],
+    )
+    .or_fail(EINVAL),
     // Interrupting, ending and reaping stubs.
     allow(sysno::kill),
     allow(sysno::wait4),

@@ -187,7 +187,12 @@ async fn serve(
             (Command::SignalAll(number), _) => {
                 Signal::new(number).into_iter().for_each(|signal| kernel.signal_all(signal))
             }
-            (Command::Allow(allowance), _) => kernel.allow(allowance),
+            (Command::Allow(allowance), _) => {
+                if allowance.memory_bytes.is_some() {
+                    platform.heed_memory_limit().context("cannot prepare for the memory limit")?;
+                }
+                kernel.allow(allowance)
+            }
             (Command::ListProcesses, _) => supervisor.report(Report::Processes(kernel.list_processes())),
         }
     }

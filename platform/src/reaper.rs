@@ -1,0 +1,51 @@
+//! Makes the deaths of stubs known.
+//!
+//! Out of memory, the host kills every process of an address space, but waits only for the one that it chose before
+//! it may kill again. The memory comes back with the last. Until then nobody is told, since that would take pages.
+
+use crate::host::headroom;
+use crate::host::process::{self, Change, Death};
+use crate::process::HostProcess;
+use crate::runtime::Instant;
+use crate::{ptrace, seccomp};
+use std::time::Duration;
+
+/// The others do not follow if it was a person who killed the one.
+const WAIT_FOR_OTHERS: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// For the monitor's thread.
+pub fn child_changed(pid: i32, change: Change) {
+    let was_killed = matches!(change, Change::Died(Death::Killed(libc::SIGKILL)));
+    let victim = was_killed.then(|| HostProcess::find(pid)).flatten().filter(|it| !it.is_doomed());
+    let others =
+        victim.and_then(|victim| headroom::give_up_during(|| await_deaths(victim.others_in_space())));
+    announce(pid, change);
+    others.into_iter().flatten().for_each(|(pid, change)| announce(pid, change));
+}
+
+fn await_deaths(mut living: Vec<i32>) -> Vec<(i32, Change)> {
+    let (deadline, mut changes) = (Instant::after(WAIT_FOR_OTHERS), Vec::new());
+    while let Some(&pid) = living.last().filter(|_| Instant::now() < deadline) {
+        match process::wait(pid, false) {
+            Some(change) => {
+                living.pop_if(|_| matches!(change.1, Change::Died(_)));
+                changes.push(change);
+            }
+            None => std::thread::park_timeout(POLL_INTERVAL),
+        }
+    }
+    changes
+}
+
+fn announce(pid: i32, change: Change) {
+    match change {
+        Change::Stopped { signal, event } => ptrace::tracer::stopped(pid, signal, event),
+        Change::Died(death) => {
+            if !HostProcess::reaped(pid, death) {
+                seccomp::approver::stillborn(pid);
+                ptrace::tracer::forget_early(pid);
+            }
+        }
+    }
+}
