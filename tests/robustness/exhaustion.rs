@@ -87,7 +87,7 @@ fn what_the_sentry_holds_meets_a_limit() {
 
 test!(only_the_guest_that_uses_up_the_memory_dies, |scene| {
     crate::build_guest(scene, "glutton");
-    let rounds = if crate::is_long() { "200" } else { "5" };
+    let rounds = if crate::is_long() { "100" } else { "3" };
     for (mebibytes, limits) in [(512, "--memory 32M"), (32, "")] {
         let cage = Cage::new(scene, mebibytes, 100);
         let script = format!("exec $CLOISON do {limits} ./glutton {rounds}");

@@ -16,14 +16,19 @@ static void read_by(long step) {
     for (char *next = fresh_pages(), *end = next + BANQUET; next < end; next += step) CHECK(read(zero, next, step) == step);
 }
 
-static void *rest(void *unused) {
+static void *rest(void *started) {
+    pthread_barrier_wait(started);
     for (;;) pause();
 }
 
 static void one_read(void) { read_by(BANQUET); }
 static void small_reads(void) { read_by(16 << 10); }
 static void stores_among_threads(void) {
-    for (int count = 0; count < 3; count++) CHECK(pthread_create(&(pthread_t){0}, 0, rest, 0) == 0);
+    enum { THREADS = 4 };
+    pthread_barrier_t started;
+    CHECK(pthread_barrier_init(&started, 0, THREADS) == 0);
+    for (int count = 1; count < THREADS; count++) CHECK(pthread_create(&(pthread_t){0}, 0, rest, &started) == 0);
+    pthread_barrier_wait(&started);
     memset(fresh_pages(), 1, BANQUET);
 }
 
