@@ -175,12 +175,12 @@ for _ in sys.stdin:
 });
 
 test!(a_read_sees_a_store_through_another_mount, |scene| {
-    scene.make_directory("../shared");
-    scene.write("../shared/file", "ab");
+    scene.make_directory("../twice");
+    scene.write("../twice/file", "ab");
     let script = "import mmap, os
 mapped = mmap.mmap(os.open('/a/file', os.O_RDWR), 2)
 for value in [*range(256)] * 4:
     fd = os.open('/b/file', os.O_RDONLY); os.read(fd, 1); mapped[1] = value
     assert os.read(fd, 1)[0] == value; os.close(fd)";
-    scene.run(&["do", "--rw", "../shared:/a", "--ro", "../shared:/b", "python3", "-c", script]).output();
+    scene.run(&["do", "--rw", "../twice:/a", "--ro", "../twice:/b", "python3", "-c", script]).output();
 });
