@@ -191,6 +191,7 @@ pub enum Operation {
     /// `Found`
     Change(Change),
     SyncDirectory,
+    SyncFileSystem,
     /// `Space`
     MeasureSpace,
     /// `Bytes`

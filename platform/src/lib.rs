@@ -56,6 +56,7 @@ pub struct Options {
     /// How many cores' worth of time the sandbox's cgroup allows, if it is limited.
     pub cpu_quota: Option<f64>,
     pub has_memory_limit: bool,
+    pub has_fast_paths: bool,
 }
 
 /// One line that names the cause.
@@ -85,6 +86,7 @@ fn unreachable_guest(error: Errno) -> String {
 
 pub struct Platform {
     backend: Backend,
+    has_fast_paths: bool,
     globals: &'static layout::Globals,
     nursery: nursery::Nursery,
     listener: Option<Listener>,
@@ -94,7 +96,7 @@ impl Platform {
     /// Starts the first stub. Call it once, with no other thread running, after capabilities are dropped and
     /// Landlock is applied, and before the Sentry's seccomp filter is.
     pub fn start(options: &Options) -> Result<&'static Self, StartError> {
-        let backend = options.backend;
+        let &Options { backend, has_fast_paths, .. } = options;
         check_processor(backend)?;
         std::sync::LazyLock::force(&host::process::NICENESS);
         std::sync::LazyLock::force(&host::TICK);
@@ -122,7 +124,7 @@ impl Platform {
             host::headroom::keep()?;
         }
         let nursery = nursery::Nursery::new(Thread::first_in_space(first), listener.is_some());
-        Ok(Box::leak(Box::new(Self { backend, globals: image.globals, nursery, listener })))
+        Ok(Box::leak(Box::new(Self { backend, has_fast_paths, globals: image.globals, nursery, listener })))
     }
 
     /// The number that guests know the calling worker's core by.
@@ -142,9 +144,14 @@ impl Platform {
         host::headroom::keep()
     }
 
+    /// Whether work may be cached, guessed or put off. No result depends on it.
+    pub fn has_fast_paths(&self) -> bool {
+        self.has_fast_paths
+    }
+
     /// Whether syscall sites can be patched.
     pub fn can_patch(&self) -> bool {
-        self.backend == Backend::Seccomp
+        self.backend == Backend::Seccomp && self.has_fast_paths
     }
 
     /// Has the stub send along up to two of a syscall's arguments.

@@ -57,7 +57,7 @@ impl Kernel {
             futexes: Default::default(),
             texts: Default::default(),
             vfs: Default::default(),
-            host_files: fs::host::HostFiles::new(gofer),
+            host_files: fs::host::HostFiles::new(gofer, platform.has_fast_paths()),
             memory_files: Default::default(),
             unix_sockets: Default::default(),
             terminals: Default::default(),

@@ -53,7 +53,7 @@ impl Kernel {
     pub async fn spawn(&'static self, config: ProcessConfig, streams: Streams) -> Result<Child, SpawnError> {
         let resources = Resources {
             credentials: credentials(&config).into(),
-            files: Arc::default(),
+            files: Default::default(),
             fs: FsContext::new(self, config.umask),
             namespaces: self.first_namespaces.clone(),
             space: None,

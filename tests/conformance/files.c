@@ -4,6 +4,7 @@
 #include <sys/file.h>
 #include <sys/inotify.h>
 #include <sys/sendfile.h>
+#include <sys/uio.h>
 #include <sys/xattr.h>
 
 TEST(lookups_name_the_cause_of_their_failure) {
@@ -205,4 +206,24 @@ TEST(a_directory_signals_its_changes) {
   EQUAL(signals, 3);
   close(fd), OK(rename("watched/d", "watched/e"));
   EQUAL(signals, 3);
+}
+
+TEST(large_appends_are_not_torn) {
+  enum { SIZE = 1 << 20, COUNT = 6, WRITERS = 3 };
+  static char record[SIZE];
+  int log = file_with("log", "");
+  pid_t writers[WRITERS];
+  for (int i = 0; i < WRITERS; i++) {
+    writers[i] = CHILD({
+      int fd = OK(open("log", O_WRONLY | O_APPEND));
+      struct iovec halves[] = {{record, SIZE / 2}, {record, SIZE / 2}};
+      memset(record, 'a' + i, SIZE);
+      for (int n = 0; n < COUNT; n++) EQUAL(n % 2 ? write(fd, record, SIZE) : writev(fd, halves, 2), SIZE);
+    });
+  }
+  for (int i = 0; i < WRITERS; i++) EQUAL(reap(writers[i]), 0);
+  for (int n = 0; n < COUNT * WRITERS; n++) {
+    EQUAL(read(log, record, SIZE), SIZE);
+    CHECK(!memcmp(record, record + 1, SIZE - 1));
+  }
 }

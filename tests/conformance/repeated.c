@@ -265,3 +265,82 @@ TEST(signals_reach_a_loop_of_such_calls) {
   OK(setitimer(ITIMER_REAL, &(struct itimerval){{0, 500}, {0, 500}}, 0));
   for (pid_t self = getpid(); signals < 100;) EQUAL(getpid(), self);
 }
+
+// The child closes a file, and then makes no call while the parent looks.
+#define AFTER_ANOTHERS_CLOSE(look) ({ \
+  _Atomic int *turn = share_a_turn(); \
+  pid_t child = CHILD(OFTEN { \
+    int fd = OK(open("file", O_RDONLY)); \
+    OK(close(fd)); \
+    if (round >= 490) for (*turn = fd; *turn;) {} \
+  }); \
+  for (int round = 0; round < 10; round++) { \
+    while (!*turn) sched_yield(); \
+    look; \
+    *turn = 0; \
+  } \
+  EQUAL(reap(child), 0); })
+
+TEST(a_closed_file_does_not_stand_in_the_way_of_a_lease) {
+  int own = file_with("file", "x");
+  AFTER_ANOTHERS_CLOSE((OK(fcntl(own, F_SETLEASE, F_WRLCK)), OK(fcntl(own, F_SETLEASE, F_UNLCK))));
+}
+
+TEST(a_closed_file_is_gone_from_proc) {
+  char path[64];
+  OK(close(file_with("file", "x")));
+  AFTER_ANOTHERS_CLOSE((sprintf(path, "/proc/%d/fd/%d", child, *turn), FAILS(access(path, F_OK), ENOENT)));
+}
+
+TEST(a_lock_goes_with_the_last_mapping_of_its_file) {
+  make_pattern_file();
+  int other = OK(open("pattern", O_RDONLY));
+  // Text is patched only once its file is no longer new.
+  usleep(40000);
+  for (int way = 0; way < 8; way++) {
+    int fd = OK(open("pattern", O_RDONLY));
+    OK(flock(fd, LOCK_EX));
+    char *pages = mmap(0, 2 * PAGE, way & 4 ? PROT_READ | PROT_EXEC : PROT_READ, MAP_PRIVATE, fd, 0);
+    if (pages == MAP_FAILED) SKIP("programs cannot be mapped here");
+    OK(close(fd));
+    FAILS(flock(other, LOCK_EX | LOCK_NB), EAGAIN);
+    if (way & 1) OK(munmap(pages + PAGE, PAGE));
+    int size = way & 1 ? PAGE : 2 * PAGE;
+    if (way & 2) OK(mmap(pages, size, PROT_NONE, ANONYMOUS | MAP_FIXED, -1, 0));
+    else OK(munmap(pages, size));
+    OK(flock(other, LOCK_EX | LOCK_NB));
+    OK(flock(other, LOCK_UN));
+  }
+}
+
+TEST(a_reader_of_proc_does_not_change_who_has_a_lock) {
+  int fd = file_with("file", "x");
+  _Atomic pid_t *watched = (void *)share_a_turn();
+  pid_t reader = CHILD(for (char path[64];;) {
+    sprintf(path, "/proc/%d/fd", *watched);
+    int listing = open(path, O_RDONLY);
+    syscall(SYS_getdents64, listing, (char[64]){}, 64);
+    close(listing);
+  });
+  for (int round = 0; round < 20; round++) {
+    int input[2], output[2];
+    OK(pipe2(input, O_CLOEXEC));
+    OK(pipe2(output, O_CLOEXEC));
+    pid_t child = CHILD({
+      for (int i = 0; i < 500; i++) OK(dup(0));
+      OK(lockf(fd, F_TLOCK, 0));
+      *watched = getpid();
+      OK(dup2(input[0], 0) + dup2(output[1], 1));
+      OK(execlp("cat", "cat", NULL));
+    });
+    EQUAL(write(input[1], "x", 1), 1);
+    expect_read(output[0], "x");
+    struct flock lock = {F_WRLCK};
+    EQUAL(OK(fcntl(fd, F_GETLK, &lock)) + lock.l_pid, child);
+    for (int i = 0; i < 2; i++) close(input[i]), close(output[i]);
+    EQUAL(reap(child), 0);
+    OK(lockf(fd, F_TEST, 0));
+  }
+  kill(reader, SIGKILL);
+  reap(reader);
+}

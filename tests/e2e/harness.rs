@@ -11,6 +11,8 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 const TIME_LIMIT: Duration = Duration::from_secs(180);
+/// If the tests have this variable, so does every cloison that they run.
+const NO_FAST_PATHS: &str = "CLOISON_NO_FAST_PATHS";
 /// An id that no account is likely to have.
 const ORDINARY_USER: u32 = 23456;
 
@@ -127,6 +129,7 @@ impl Scene {
             .current_dir(&self.workspace)
             .uid(self.uid)
             .gid(self.gid);
+        command.envs(std::env::var_os(NO_FAST_PATHS).map(|value| (NO_FAST_PATHS, value)));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }

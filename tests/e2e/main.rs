@@ -32,6 +32,7 @@ mod programs;
 mod random_operations;
 mod review;
 mod secrets;
+mod shortcuts;
 mod streams;
 mod stub;
 mod verify;

@@ -93,3 +93,79 @@ test!(a_terminal_is_relayed_and_restored, |scene| {
     assert_eq!(guest.finish().status, Some(130));
     assert!(is_cooked(&master));
 });
+
+/// Prints the error of each of these Python expressions on standard error.
+fn attempts(expressions: &[&str]) -> String {
+    format!(
+        "import ctypes, errno, fcntl, mmap, os, sys
+def punch(fd):
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.fallocate(fd, 3, ctypes.c_long(0), ctypes.c_long(4)): raise OSError(ctypes.get_errno(), '')
+for text in {expressions:?}:
+    try: eval(text); print('ok', end=' ', file=sys.stderr)
+    except OSError as error: print(errno.errorcode[error.errno], end=' ', file=sys.stderr)"
+    )
+}
+
+test!(a_log_that_is_appended_to_keeps_its_past, |scene| {
+    let (expressions, expected): (Vec<_>, Vec<_>) = [
+        ("os.ftruncate(1, 0)", "EPERM"),
+        ("os.truncate('/dev/stdout', 0)", "EPERM"),
+        ("punch(1)", "EPERM"),
+        ("os.fchmod(1, 0o666)", "EPERM"),
+        ("fcntl.fcntl(1, fcntl.F_SETFL, 0)", "EPERM"),
+        ("os.pwritev(1, [b'x'], 0, 0x20)", "EPERM"),
+        ("open('/dev/stdout')", "EACCES"),
+        ("os.read(os.open('/proc/self/fd/1', os.O_RDWR), 1)", "EBADF"),
+        ("mmap.mmap(os.open('/proc/self/fd/1', os.O_RDWR), 1)", "EACCES"),
+        ("os.pwrite(1, b'1', 0)", "ok"),
+        ("os.write(os.open('/dev/stdout', os.O_WRONLY | os.O_TRUNC), b'2')", "ok"),
+        ("os.pwrite(os.open('/proc/self/fd/1', os.O_RDWR), b'3', 0)", "ok"),
+    ]
+    .into_iter()
+    .unzip();
+    scene.write("try.py", attempts(&expressions));
+    let outcome = scene.host_shell("echo past >../log; cloison do python3 try.py >>../log");
+    assert_eq!(outcome.stderr.trim_end(), expected.join(" "));
+    assert_eq!(scene.read("../log"), "past\n123");
+
+    // A caller that opens it to read as well has given its past to read, but not to change.
+    scene.write("try.py", attempts(&["os.pread(1, 1, 0)", "mmap.mmap(1, 1)"]));
+    let log = File::options().read(true).append(true).open(scene.path("../log")).unwrap();
+    assert_eq!(run(scene.cloison(&["do", "python3", "try.py"]).stdout(log)).stderr, "ok EACCES ");
+});
+
+test!(input_from_a_file_stays_read_only, |scene| {
+    let expressions = [
+        "open('/dev/stdin', 'a')",
+        "os.open('/dev/stdin', os.O_RDONLY | os.O_TRUNC)",
+        "os.truncate('/dev/stdin', 0)",
+        "mmap.mmap(0, 1)",
+        "os.utime(0, (0, 0))",
+        "open('/dev/stdin').read()",
+    ];
+    scene.write("try.py", attempts(&expressions));
+    let outcome = scene.host_shell("echo text >../input; cloison do python3 try.py <../input");
+    assert_eq!(outcome.stderr, "EACCES EACCES EACCES EACCES EPERM ok ");
+    assert_eq!(scene.read("../input"), "text\n");
+});
+
+test!(a_redirected_stream_is_the_file_that_it_came_from, |scene| {
+    let script = "mkdir ../data; echo in >in; chmod 640 in
+        cloison do --ro ../data:/data sh -c 'for pair in 0:in 1:out 2:/data/errors; do
+            stat -L -c %d:%i:%a:%h /proc/$$/fd/${pair%:*} ${pair#*:} | uniq | wc -l; done' <in >out 2>../data/errors
+        cat out; ulimit -f 9000; cloison do cat in >>in 2>errors || grep -o 'input file is output' errors";
+    assert_eq!(scene.host_shell(script).output(), "1\n1\n1\ninput file is output");
+});
+
+test!(large_appends_of_two_sandboxes_are_not_torn, |scene| {
+    let writer = "import os, sys
+named = os.open('log', os.O_WRONLY | os.O_APPEND); open(sys.argv[1], 'w')
+while not all(map(os.path.exists, 'ab')): pass
+for fd in [1, named] * 8: os.write(fd, sys.argv[1].encode() * (1 << 20))";
+    scene.write("writer.py", writer);
+    scene.host_shell("for it in a b; do cloison do python3 writer.py $it >>log & done; wait").output();
+    let log = std::fs::read(scene.path("log")).unwrap();
+    assert_eq!(log.len(), 32 << 20);
+    assert!(log.chunks(1 << 20).all(|record| record[1..] == record[..record.len() - 1]));
+});

@@ -31,6 +31,9 @@ pub struct Global {
     /// How the guest's syscalls are caught
     #[arg(long, global = true, value_enum, default_value_t = PlatformName::Seccomp)]
     pub platform: PlatformName,
+    /// Patch no code, and cache, guess and put off nothing. CLOISON_NO_FAST_PATHS=1 does the same
+    #[arg(long, global = true)]
+    no_fast_paths: bool,
     /// Print each of the guest's syscalls with its result
     #[arg(long, global = true, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
     #[arg(action = ArgAction::Set, default_value = "false", default_missing_value = "true")]
@@ -160,6 +163,11 @@ impl Cli {
 }
 
 impl Global {
+    pub fn has_fast_paths(&self) -> bool {
+        let is_unset = |value: std::ffi::OsString| value.is_empty() || value == "0";
+        !self.no_fast_paths && std::env::var_os("CLOISON_NO_FAST_PATHS").is_none_or(is_unset)
+    }
+
     pub fn backend(&self) -> platform::Backend {
         match self.platform {
             PlatformName::Seccomp => platform::Backend::Seccomp,

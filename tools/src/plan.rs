@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 pub struct Plan {
     pub backend: platform::Backend,
+    pub has_fast_paths: bool,
     pub exports: Exports,
     /// `None` for a sandbox with no way in or out.
     pub network: Option<crate::network::NetworkPlan>,

@@ -189,6 +189,7 @@ impl Server {
                 self.describe(&file.change(&change)?, false).map(Reply::Found)
             }
             Operation::SyncDirectory => file.sync_directory().map(done),
+            Operation::SyncFileSystem => file.sync_file_system().map(done),
             Operation::MeasureSpace => file.measure_space().map(Reply::Space),
             Operation::GetXattr { name } => {
                 self.check_read(&file)?;

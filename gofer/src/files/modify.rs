@@ -215,6 +215,11 @@ impl Pinned<'_> {
         Ok(fs::chownat(&self.fd, c"", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?)
     }
 
+    pub(super) fn sync_file_system(&self) -> SysResult<()> {
+        let fd = if self.is(FileKind::Directory) { self.open_directory() } else { self.open(false) };
+        Ok(fs::syncfs(fd?)?)
+    }
+
     pub(super) fn sync_directory(&self) -> SysResult<()> {
         Ok(fs::fsync(self.open_directory()?)?)
     }

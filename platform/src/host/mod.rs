@@ -26,6 +26,15 @@ pub fn write_at(file: impl std::os::fd::AsFd, bytes: &[u8], offset: u64) -> rust
     rustix::io::pwritev2(file, &[std::io::IoSlice::new(bytes)], offset, rustix::io::ReadWriteFlags::empty())
 }
 
+/// What close(2) would do and say, with the file left open. NFS and FUSE write back then, and report errors.
+pub fn flush(file: impl std::os::fd::AsFd) -> SysResult<()> {
+    use std::os::fd::IntoRawFd;
+    // With no descriptor to spare, the data still goes at the last close.
+    let Ok(copy) = rustix::io::fcntl_dupfd_cloexec(file, 0) else { return Ok(()) };
+    // SAFETY: the descriptor is ours alone, and is gone even if the call fails.
+    check(unsafe { libc::close(copy.into_raw_fd()) }).map(drop)
+}
+
 /// The result of a libc call that sets `errno`.
 fn check(result: impl Into<i64>) -> SysResult<i64> {
     match result.into() {

@@ -106,7 +106,7 @@ pub struct Synthetic<S: 'static> {
 
 impl<S: Subject> Synthetic<S> {
     pub fn mount(name: &'static str, magic: u64, root: &'static Item<S>, subject: S) -> Arc<dyn FileSystem> {
-        let id = InodeId { device: new_device_id(), number: 1 };
+        let id = InodeId::new(new_device_id(), 1);
         Arc::new(Self { name, magic, root: Node::new(id, root, subject) })
     }
 }

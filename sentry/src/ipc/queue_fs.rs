@@ -53,7 +53,7 @@ impl Limits {
 impl Ipc {
     pub fn queue_fs(&self, kernel: &Kernel) -> Arc<QueueFs> {
         let make = |own: &Weak<QueueFs>| {
-            let id = InodeId { device: vfs::new_device_id(), number: 1 };
+            let id = InodeId::new(vfs::new_device_id(), 1);
             QueueFs {
                 own: own.clone(),
                 attributes: Attributes::new(

@@ -44,7 +44,7 @@ bitflags::bitflags! {
 impl MappedFile {
     /// See `Mapping::may_keep_file`.
     pub fn may_be_kept(&self) -> bool {
-        self.guard.is_none() && !self.file.flags().writable()
+        self.guard.is_none() && !self.file.flags().writable() && self.file.ops().may_stay_open()
     }
 
     pub fn offset_of(&self, address: u64) -> u64 {

@@ -9,7 +9,8 @@ const MAX_TRANSFER: usize = 0x7fff_f000;
 const MAX_SEGMENTS: usize = 1024;
 /// Linux's `TASK_SIZE_MAX`.
 const USER_LIMIT: u64 = 0x7fff_ffff_f000;
-const SCRATCH_SIZE: usize = 256 << 10;
+pub const SCRATCH_SIZE: usize = 256 << 10;
+const MAX_WHOLE_BUFFER: u64 = 64 << 20;
 
 /// Where a read puts its bytes.
 pub trait Sink: Send {
@@ -72,6 +73,20 @@ pub fn with_scratch<T>(size: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
     let result = work(&mut buffer[..size]);
     SCRATCH.set(buffer);
     result
+}
+
+/// Like `with_scratch`, but with all of `size` where memory allows. Only what one host call writes is never mixed with
+/// the writes of host processes.
+pub fn with_whole_buffer<T>(task: &Task, size: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
+    let budget = &task.kernel.budget;
+    if size > SCRATCH_SIZE
+        && size as u64 <= MAX_WHOLE_BUFFER.min(budget.limit() / 16)
+        && let Some(_charge) = budget.charge(size as u64)
+        && let Ok(mut buffer) = <u8 as zerocopy::FromZeros>::new_vec_zeroed(size)
+    {
+        return work(&mut buffer);
+    }
+    with_scratch(size, work)
 }
 
 /// A task's buffer or `iovec` array, and how far a transfer has come in it.

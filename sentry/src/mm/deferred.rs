@@ -3,16 +3,48 @@
 //! The change is recorded at once. Only a thread that is alone in its address space can do this, so nobody
 //! sees the record before it is true; and in the rare case that the host refuses, the record is undone.
 
-use super::{Area, Memory};
+use super::{Area, MappedFile, Memory};
 use crate::prelude::*;
+use crate::vfs::File;
 use platform::Order;
+use std::any::Any;
 use std::ops::Range;
 
-#[derive(Clone)]
 pub struct Undo {
     range: Range<u64>,
-    areas: Vec<(Range<u64>, Area)>,
+    areas: Vec<(Range<u64>, FormerArea)>,
     old_break: Option<u64>,
+}
+
+/// The record outlives the call, so it must not keep a file open, and with it a lock, a lease or a mount.
+struct FormerArea {
+    without_file: Area,
+    file: Option<FormerFile>,
+}
+
+struct FormerFile {
+    file: Weak<File>,
+    shift: u64,
+    guard: Option<Weak<dyn Any + Send + Sync>>,
+}
+
+impl FormerArea {
+    fn new(area: &Area) -> Self {
+        let file = area.file.as_ref().map(|MappedFile { file, shift, guard }| FormerFile {
+            file: Arc::downgrade(file),
+            shift: *shift,
+            guard: guard.as_ref().map(Arc::downgrade),
+        });
+        Self { without_file: Area { file: None, ..*area }, file }
+    }
+
+    /// `None` if it was the last of its file. A failed munmap(2) leaves another part of the file mapped, and a failed
+    /// mmap(2) may remove what was there in Linux too.
+    fn restore(self) -> Option<Area> {
+        let Some(FormerFile { file, shift, guard }) = self.file else { return Some(self.without_file) };
+        let file = MappedFile { file: file.upgrade()?, shift, guard: guard.as_ref().and_then(Weak::upgrade) };
+        Some(Area { file: Some(file), ..self.without_file })
+    }
 }
 
 impl Memory {
@@ -26,15 +58,19 @@ impl Memory {
         old_break: Option<u64>,
     ) -> SysResult<()> {
         let thread = task.thread()?;
-        let areas: Vec<_> =
-            self.state.read().map.within(range.clone()).map(|(part, area)| (part, area.clone())).collect();
-        // The record outlives the call, and must not keep a file busy or shared memory in use.
-        let holds_file = |(_, area): &(_, Area)| {
+        // Others can tell when the host has let go of these.
+        let is_shared = |area: &Area| {
             area.is_shared() || area.file.as_ref().is_some_and(|mapped| mapped.file.flags().writable())
         };
-        if areas.iter().any(holds_file) || !thread.defer(orders) {
+        let areas: Option<Vec<_>> = {
+            let map = &self.state.read().map;
+            let record = |(part, area)| (!is_shared(area)).then(|| (part, FormerArea::new(area)));
+            map.within(range.clone()).map(record).collect()
+        };
+        let Some(areas) = areas.filter(|_| task.kernel.platform.has_fast_paths() && thread.defer(orders))
+        else {
             return thread.execute(orders).await;
-        }
+        };
         self.state.write().undo = Some(Undo { range, areas, old_break });
         Ok(())
     }
@@ -50,7 +86,8 @@ impl Memory {
             return Refusal { error, old_break: None };
         };
         state.map.remove(range);
-        areas.into_iter().for_each(|(part, area)| state.map.insert(part, area));
+        let areas = areas.into_iter().filter_map(|(part, area)| Some((part, area.restore()?)));
+        areas.for_each(|(part, area)| state.map.insert(part, area));
         state.landmarks.heap.end = old_break.unwrap_or(state.landmarks.heap.end);
         Refusal { error, old_break }
     }

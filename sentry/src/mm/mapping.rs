@@ -6,6 +6,7 @@ use super::{Area, Backing, LOWEST_ADDRESS, MappedFile, Memory, Traits};
 use crate::prelude::*;
 use crate::vfs::File;
 use abi::memory::{MapFlags, PAGE_SIZE, Protection, is_page_aligned, page_down, page_up};
+use abi::raw::auxvec::AT_BASE;
 use abi::resource::{Resource, UNLIMITED};
 use platform::{GUEST_TOP, Mapping, Order};
 use std::ops::Range;
@@ -127,6 +128,13 @@ impl State {
         }
     }
 
+    /// Whether the address is in the program's ELF interpreter.
+    fn is_in_loader(&self, address: u64) -> bool {
+        let file_at = |address| Some(Arc::as_ptr(&self.map.find(address)?.1.file.as_ref()?.file));
+        let base = self.landmarks.auxiliary_vector.iter().find(|[key, _]| *key == u64::from(AT_BASE));
+        base.and_then(|[_, base]| file_at(*base)).is_some_and(|loader| file_at(address) == Some(loader))
+    }
+
     /// Whether there may be no more areas. It charges for those that there are.
     pub(super) fn is_full(&self, task: &Task) -> bool {
         self.map.count() > MAX_AREAS || !self.quota.lock().cover(&task.kernel.budget, self.map.count())
@@ -148,7 +156,8 @@ impl Memory {
     /// mmap(2)
     pub async fn map(&self, task: &Task, request: MapRequest) -> SysResult<u64> {
         let MapRequest { address, size, flags, .. } = request;
-        let holds_writer = request.file.as_ref().is_some_and(|(file, _)| file.flags().writable());
+        let must_close = |file: &File| file.flags().writable() || !file.ops().may_stay_open();
+        let must_close = request.file.as_ref().is_some_and(|(file, _)| must_close(file));
         let (mut area, mapping) = request.resolve(task)?;
         let _changing = self.changing.lock().await;
         if flags.intersects(MapFlags::FIXED | MapFlags::FIXED_NOREPLACE) {
@@ -181,13 +190,17 @@ impl Memory {
             file.shift = file.shift.wrapping_sub(range.start);
         }
         // A descriptor that lingered would keep the file busy on the host, or its memory in use.
-        let release = mapping.file.is_some() && !mapping.may_keep_file && (holds_writer || mapping.shared);
+        let release = mapping.file.is_some() && !mapping.may_keep_file && (must_close || mapping.shared);
         let patchable = {
+            let caller = task.context.lock().registers.rip;
             let state = self.state.read();
-            state.patches.consider(task.kernel, &state.map, &range, &area)
+            let will_run = area.protection.contains(Protection::EXEC) && state.is_in_loader(caller);
+            state.patches.consider(task.kernel, &state.map, &range, &area, will_run)
         };
         let mut orders = Patchable::orders(patchable.as_ref(), range.clone(), mapping);
-        orders.extend(release.then(Order::release_file));
+        orders.extend(
+            (release && !patchable.as_ref().is_some_and(Patchable::is_patched)).then(Order::release_file),
+        );
         if patchable.is_some() {
             task.execute(&orders).await?;
         } else {

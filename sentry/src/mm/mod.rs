@@ -22,7 +22,7 @@ mod text;
 
 pub use area::{Area, MappedFile, Traits};
 pub use budget::{Budget, Charge, Quota};
-pub use data::{Sink, Source, UserBuffer, with_scratch};
+pub use data::{SCRATCH_SIZE, Sink, Source, UserBuffer, with_scratch, with_whole_buffer};
 pub use map::LOWEST_ADDRESS;
 pub use mapping::{MAX_AREAS, MapRequest, page_range};
 pub use meter::Meter;

@@ -34,17 +34,22 @@ fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
 }
 
 impl Patches {
-    /// For an area that is about to be mapped.
+    /// For an area that is about to be mapped. Unless it `will_run`, it stays as the file has it until it traps:
+    /// Valgrind and its kin map text in order to read and translate it.
     pub(super) fn consider(
         &self,
         kernel: &Kernel,
         map: &Map,
         range: &Range<u64>,
         area: &Area,
+        will_run: bool,
     ) -> Option<Patchable> {
         let file =
             area.file.as_ref().filter(|_| area.protection == Protection::READ_EXEC && !area.is_shared())?;
         if self.forbidden || self.all.len() == MAX_PATCHABLE || !kernel.platform.can_patch() {
+            return None;
+        }
+        if file.file.flags().writable() {
             return None;
         }
         let is_ours = |(_, below): &(_, &Area)| {
@@ -65,7 +70,8 @@ impl Patches {
             file.offset_of(range.start)..file.offset_of(range.end),
             range.start - trampolines.start,
         )?;
-        Some(Patchable { is_patched: text.copy().is_some(), range, trampolines, file: file.clone(), text })
+        let is_patched = will_run && text.copy().is_some();
+        Some(Patchable { is_patched, range, trampolines, file: file.clone(), text })
     }
 
     /// Once the area is in the map.
@@ -83,6 +89,10 @@ impl Patches {
 }
 
 impl Patchable {
+    pub(super) fn is_patched(&self) -> bool {
+        self.is_patched
+    }
+
     /// What to order in place of `original`, which maps all of `range` from the file.
     pub(super) fn orders(
         this: Option<&Self>,
@@ -163,18 +173,24 @@ impl Memory {
     /// Gives up the patches that stand in the way of a change to `range`, with `changing` held.
     /// Text that `is_replaced` only in part keeps its patches in the rest.
     pub(super) async fn unpatch(&self, task: &Task, range: &Range<u64>, is_replaced: bool) -> SysResult<()> {
-        let is_gone =
-            |each: &Patchable| is_replaced && range.start <= each.range.start && each.range.end <= range.end;
-        let is_in_the_way = |each: &Patchable| {
-            overlap(&each.trampolines, range) || is_gone(each) || !is_replaced && overlap(&each.range, range)
+        // Earlier changes may have taken the rest of it.
+        let is_gone = |each: &Patchable, map: &Map| {
+            let is_within = |part: &Range<u64>| range.start <= part.start && part.end <= range.end;
+            is_replaced && overlap(&each.range, range) && each.parts(map).iter().all(is_within)
+        };
+        let is_in_the_way = |each: &Patchable, map: &Map| {
+            overlap(&each.trampolines, range)
+                || is_gone(each, map)
+                || !is_replaced && overlap(&each.range, range)
         };
         loop {
-            let (found, parts) = {
+            let (found, parts, is_gone) = {
                 let state = self.state.read();
-                let Some(found) = state.patches.all.iter().find(|each| is_in_the_way(each)) else {
+                let Some(found) = state.patches.all.iter().find(|each| is_in_the_way(each, &state.map))
+                else {
                     return Ok(());
                 };
-                (found.clone(), found.parts(&state.map))
+                (found.clone(), found.parts(&state.map), is_gone(found, &state.map))
             };
             if found.is_patched {
                 let Backing::Host { fd, .. } = found.file.file.ops().backing(false)? else {
@@ -187,7 +203,7 @@ impl Memory {
                     )
                 };
                 // A thread may still be in a trampoline of text that stays, so those are left on the host.
-                let unmap = is_gone(&found).then(|| Order::unmap(found.trampolines.clone()));
+                let unmap = is_gone.then(|| Order::unmap(found.trampolines.clone()));
                 task.execute(&parts.iter().map(restore).chain(unmap).collect::<Vec<_>>()).await?;
             }
             let state = &mut *self.state.write();

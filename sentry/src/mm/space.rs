@@ -63,7 +63,7 @@ pub struct Plan {
 impl Plan {
     /// `range` must be whole pages within the guest's addresses.
     pub fn add(&mut self, kernel: &Kernel, range: Range<u64>, area: Area, mapping: Mapping) {
-        let patchable = self.patches.consider(kernel, &self.map, &range, &area);
+        let patchable = self.patches.consider(kernel, &self.map, &range, &area, true);
         self.orders.extend(Patchable::orders(patchable.as_ref(), range.clone(), mapping));
         self.map.insert(range, area);
         patchable.into_iter().for_each(|patchable| self.patches.add(&mut self.map, patchable));
@@ -116,10 +116,9 @@ impl Memory {
         }
         let child = thread.fork().await?;
         let state = {
-            let State { map, landmarks, patches, undo, .. } = &*self.state.read();
-            let (map, landmarks, patches, undo) =
-                (map.clone(), landmarks.clone(), patches.clone(), undo.clone());
-            State { map, quota: quota.into(), landmarks, locks_new_areas: false, patches, undo }
+            let State { map, landmarks, patches, .. } = &*self.state.read();
+            let (map, landmarks, patches) = (map.clone(), landmarks.clone(), patches.clone());
+            State { map, quota: quota.into(), landmarks, locks_new_areas: false, patches, undo: None }
         };
         let copy = Self::new(state, self.executable.clone(), self.dumpable.load(Relaxed));
         copy.barriers.store(self.barriers.load(Relaxed), Relaxed);

@@ -61,7 +61,7 @@ impl NamespaceFile {
 impl Inode for NamespaceFile {
     fn id(&self) -> InodeId {
         static DEVICE: LazyLock<DeviceId> = LazyLock::new(vfs::new_device_id);
-        InodeId { device: *DEVICE, number: self.0.parts().1.number }
+        InodeId::new(*DEVICE, self.0.parts().1.number)
     }
 
     fn kind(&self) -> FileKind {

@@ -1,6 +1,6 @@
 //! Making pipes, and opening them by name.
 
-use super::host::HostInode;
+use super::host::HostPipeInode;
 use super::pipe::{Pipe, PipeEnd};
 use crate::prelude::*;
 use crate::vfs::{self, AttributeChange, Attributes, File, FileOps, Inode, InodeId, Location};
@@ -67,7 +67,7 @@ fn pipe_of_fifo(task: &Task, id: InodeId) -> Arc<Pipe> {
 /// Opens a FIFO, or a pipe again through /proc. It waits for the other end as open(2) does.
 pub async fn open_fifo(task: &Task, location: &Location, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
     let inode = location.inode();
-    if (&**inode as &dyn Any).is::<HostInode>() {
+    if (&**inode as &dyn Any).is::<HostPipeInode>() {
         return inode.clone().open(task, flags);
     }
     if flags.contains(OpenFlags::ACCESS_MODE) {

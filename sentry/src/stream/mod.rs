@@ -14,7 +14,7 @@ mod queue;
 pub mod splice;
 
 pub use fifo::{new_pipe, open_fifo};
-pub use host::import;
+pub use host::{import, is_host_file};
 pub use pipe::{MAX_PIPE_SIZE, pipe_size, set_pipe_size};
 pub use queue::ByteQueue;
 

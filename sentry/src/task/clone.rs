@@ -119,7 +119,7 @@ impl Task {
         };
         let resources = Resources {
             credentials,
-            files: if has(CloneFlags::FILES) { self.files() } else { self.files().fork(self)? },
+            files: if has(CloneFlags::FILES) { self.files().into() } else { self.files().fork(self)? },
             fs: if has(CloneFlags::FS) { fs } else { fs.fork() },
             namespaces,
             space: Some(Space { memory, thread: Arc::new(thread) }),

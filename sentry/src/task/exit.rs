@@ -125,7 +125,7 @@ impl Task {
         self.files().collect_closes(|_, _| true);
         self.set_space(None);
         self.leave_undo_list();
-        self.set_files(Arc::default());
+        self.set_files(Default::default());
         self.set_fs(FsContext::new(self.kernel, 0));
         self.set_namespaces(self.kernel.first_namespaces.clone());
         self.set_activity(Activity::Exited);

@@ -6,7 +6,7 @@ use crate::mm::Memory;
 use crate::namespace::{Lease, Namespaces};
 use crate::prelude::*;
 use crate::signal::ThreadSignals;
-use crate::vfs::{FdTable, FsContext};
+use crate::vfs::{FdTable, FdTableUser, FsContext};
 use crate::wait::Bell;
 use abi::resource::{Resource, Rlimit};
 use platform::runtime::Instant;
@@ -55,10 +55,9 @@ pub struct Task {
     pub(super) earlier_time: Mutex<CpuTime>,
 }
 
-#[derive(Clone)]
 pub struct Resources {
     pub credentials: Arc<Credentials>,
-    pub files: Arc<FdTable>,
+    pub files: FdTableUser,
     pub fs: Arc<FsContext>,
     pub namespaces: Arc<Namespaces>,
     /// `None` before the first program is loaded, and after exit.
@@ -170,7 +169,7 @@ impl Task {
     pub fn for_kernel(kernel: &'static Kernel) -> Arc<Self> {
         let resources = Resources {
             credentials: Credentials::root().into(),
-            files: Arc::default(),
+            files: Default::default(),
             fs: FsContext::new(kernel, 0),
             namespaces: kernel.first_namespaces.clone(),
             space: None,
@@ -237,22 +236,29 @@ impl Task {
     }
 
     pub fn files(&self) -> Arc<FdTable> {
-        self.resources.read().files.clone()
+        self.resources.read().files.table().clone()
+    }
+
+    /// Its table as another task must see it.
+    pub fn settled_files(&self) -> Arc<FdTable> {
+        let files = self.files();
+        files.settle();
+        files
     }
 
     /// Its table, if a stub may have closed something in it.
     pub fn files_with_tickets(&self) -> Option<Arc<FdTable>> {
-        Some(&self.resources.read().files).filter(|files| files.has_tickets()).cloned()
+        Some(self.resources.read().files.table()).filter(|files| files.has_tickets()).cloned()
     }
 
-    pub fn set_files(&self, files: Arc<FdTable>) {
+    pub fn set_files(&self, files: FdTableUser) {
         // Files are closed after the lock is let go.
         let _old = std::mem::replace(&mut self.resources.write().files, files);
     }
 
     /// Whether another task has this one's table of descriptors.
     pub fn shares_files(&self) -> bool {
-        Arc::strong_count(&self.resources.read().files) > 1
+        !self.resources.read().files.is_alone()
     }
 
     pub fn unshare_files(&self) -> SysResult<()> {

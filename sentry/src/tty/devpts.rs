@@ -24,7 +24,7 @@ pub struct Node {
 
 impl Node {
     fn with(device: DeviceId, number: u64, represents: Option<DeviceId>, permissions: Permissions) -> Self {
-        let id = InodeId { device, number };
+        let id = InodeId::new(device, number);
         let kind = if represents.is_some() { FileKind::CharDevice } else { FileKind::Directory };
         let attributes = Attributes {
             represents: represents.unwrap_or_default(),

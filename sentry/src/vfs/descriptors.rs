@@ -1,4 +1,4 @@
-//! The table of descriptors. Dropping it closes them.
+//! The table of descriptors. They are closed when its last user goes.
 
 use super::File;
 use super::locks::Owner;
@@ -7,6 +7,7 @@ use crate::mm::Quota;
 use crate::prelude::*;
 use abi::{file::OpenFlags, resource::Resource};
 use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 /// `fs.nr_open`: no limit lets a descriptor reach this.
 pub const MAX_DESCRIPTORS: u64 = 1 << 20;
@@ -20,6 +21,42 @@ pub struct FdTable {
     slots: RwLock<Slots>,
     /// Its lock comes first.
     tickets: Tickets,
+    users: AtomicUsize,
+}
+
+/// A task's hold on its table. One who only looks, as a reader of /proc does, has a plain `Arc`, which changes nothing.
+pub struct FdTableUser(Arc<FdTable>);
+
+impl From<Arc<FdTable>> for FdTableUser {
+    fn from(table: Arc<FdTable>) -> Self {
+        table.users.fetch_add(1, SeqCst);
+        Self(table)
+    }
+}
+
+impl Default for FdTableUser {
+    fn default() -> Self {
+        Arc::<FdTable>::default().into()
+    }
+}
+
+impl FdTableUser {
+    pub fn table(&self) -> &Arc<FdTable> {
+        &self.0
+    }
+
+    pub fn is_alone(&self) -> bool {
+        self.0.users.load(SeqCst) == 1
+    }
+}
+
+impl Drop for FdTableUser {
+    fn drop(&mut self) {
+        if self.0.users.fetch_sub(1, SeqCst) == 1 {
+            let slots = std::mem::take(&mut *self.0.slots.write());
+            self.0.release(slots.entries.into_iter().flatten());
+        }
+    }
 }
 
 #[derive(Default)]
@@ -136,8 +173,9 @@ impl FdTable {
 
     pub fn close(&self, fd: Fd) -> SysResult<()> {
         let entry = self.slots.write().take(fd.0 as usize).ok_or(EBADF)?;
+        let outcome = entry.file.ops().flush();
         self.release([entry]);
-        Ok(())
+        outcome
     }
 
     /// Lets the thread's stub close `fd`, which takes effect at `collect_closes`.
@@ -161,6 +199,13 @@ impl FdTable {
             entry
         };
         self.tickets.collect(keep_open, close);
+    }
+
+    /// Closes what stubs have. For a task other than its user, which is about to depend on that.
+    pub fn settle(&self) {
+        if self.has_tickets() {
+            self.collect_closes(|_, _| true);
+        }
     }
 
     pub fn close_range(&self, range: RangeInclusive<usize>) {
@@ -218,7 +263,7 @@ impl FdTable {
         self.slots.read().entries.iter().zip(0..).filter_map(describe).collect()
     }
 
-    pub fn fork(&self, task: &Task) -> SysResult<Arc<Self>> {
+    pub fn fork(&self, task: &Task) -> SysResult<FdTableUser> {
         let slots = self.slots.read();
         let used = slots.entries.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         let mut quota = SlotQuota::default();
@@ -227,13 +272,15 @@ impl FdTable {
         }
         let entries = slots.entries[..used].to_vec();
         let slots = RwLock::new(Slots { entries, first_free: slots.first_free, quota });
-        Ok(Arc::new(Self { slots, tickets: Tickets::default() }))
+        Ok(Arc::new(Self { slots, ..Self::default() }).into())
     }
 }
 
-impl Drop for FdTable {
-    fn drop(&mut self) {
-        let entries = std::mem::take(&mut self.slots.get_mut().entries);
-        self.release(entries.into_iter().flatten());
-    }
+/// Every task's table, each once, with no close left waiting in it.
+pub fn settled_tables(kernel: &Kernel) -> Vec<Arc<FdTable>> {
+    let mut tables: Vec<_> = kernel.tasks.lock().tasks().map(|task| task.files()).collect();
+    tables.sort_unstable_by_key(Arc::as_ptr);
+    tables.dedup_by_key(|table| Arc::as_ptr(table));
+    tables.iter().for_each(|table| table.settle());
+    tables
 }

@@ -18,7 +18,7 @@ struct Detached {
 fn new_inode(kind: FileKind, permissions: Permissions) -> Arc<dyn Inode> {
     static DEVICE: LazyLock<DeviceId> = LazyLock::new(new_device_id);
     static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
-    let id = InodeId { device: *DEVICE, number: NEXT_NUMBER.fetch_add(1, Relaxed) };
+    let id = InodeId::new(*DEVICE, NEXT_NUMBER.fetch_add(1, Relaxed));
     Arc::new(Detached { id, kind, attributes: Mutex::new(Attributes::new(id, kind, permissions)) })
 }
 

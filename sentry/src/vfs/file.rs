@@ -60,6 +60,7 @@ impl File {
     }
 
     fn build(location: Location, flags: OpenFlags, ops: Box<dyn FileOps>, claim: Option<Claim>) -> Arc<Self> {
+        let flags = if ops.is_append_only() { flags | OpenFlags::APPEND } else { flags };
         Arc::new(Self {
             location,
             ops,

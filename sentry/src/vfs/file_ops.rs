@@ -30,6 +30,21 @@ pub trait FileOps: Any + Send + Sync {
         Err(ENODEV)
     }
 
+    /// Whether a stub may hold its `backing` open after the guest has let go of it.
+    fn may_stay_open(&self) -> bool {
+        true
+    }
+
+    /// Called at each close(2), whose result this is.
+    fn flush(&self) -> SysResult<()> {
+        Ok(())
+    }
+
+    /// As with the attribute of that name, it has `O_APPEND` and cannot lose it.
+    fn is_append_only(&self) -> bool {
+        false
+    }
+
     /// Appends this kind's own lines of /proc/PID/fdinfo.
     fn describe(&self, _text: &mut String) {}
 }
@@ -113,7 +128,7 @@ pub trait Cursor: Send + Sync {
 
     fn read(&self, sink: &mut dyn Sink) -> SysResult<usize>;
 
-    fn write(&self, source: &mut dyn Source, appends: bool) -> SysResult<usize>;
+    fn write(&self, task: &Task, source: &mut dyn Source, appends: bool) -> SysResult<usize>;
 }
 
 /// Bytes without a position. Neither method waits: `EAGAIN` says that the caller must. A blocking write is

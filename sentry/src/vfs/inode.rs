@@ -28,6 +28,11 @@ pub trait FileSystem: Any + Send + Sync {
         false
     }
 
+    /// syncfs(2)
+    fn sync(&self) -> SysResult<()> {
+        Ok(())
+    }
+
     /// Its own options in /proc/mounts, each after a comma.
     fn options(&self) -> String {
         String::new()
@@ -56,6 +61,18 @@ pub fn new_device_id() -> DeviceId {
 pub struct InodeId {
     pub device: DeviceId,
     pub number: u64,
+    /// Of a host file. Two exports can show the same one, and each has its own inode for it.
+    pub export: Option<gofer::ExportId>,
+}
+
+impl InodeId {
+    pub fn new(device: DeviceId, number: u64) -> Self {
+        Self { device, number, export: None }
+    }
+
+    pub fn is_same_file(self, other: Self) -> bool {
+        (self.device, self.number) == (other.device, other.number)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -309,7 +326,14 @@ pub enum LockKind {
 /// `u64::MAX` there means no end.
 pub trait HostLocks: Send + Sync {
     fn set_whole(&self, kind: Option<LockKind>) -> SysResult<()>;
-    fn set_range(&self, range: std::ops::Range<u64>, kind: Option<LockKind>) -> SysResult<()>;
+    /// `held` is the ranges that were locked before.
+    fn lock_range(
+        &self,
+        range: std::ops::Range<u64>,
+        kind: LockKind,
+        held: &mut dyn Iterator<Item = std::ops::Range<u64>>,
+    ) -> SysResult<()>;
+    fn unlock_range(&self, range: std::ops::Range<u64>) -> SysResult<()>;
     /// A host process's lock that is in the way of this one.
     fn conflict(
         &self,

@@ -164,6 +164,9 @@ impl File {
         source: &mut dyn Source,
         flags: IoFlags,
     ) -> SysResult<usize> {
+        if flags.contains(IoFlags::NOAPPEND) && self.ops().is_append_only() {
+            return Err(EPERM);
+        }
         let open_flags = self.flags();
         let appends = flags.contains(IoFlags::APPEND)
             || open_flags.contains(OpenFlags::APPEND) && !flags.contains(IoFlags::NOAPPEND);
@@ -180,7 +183,7 @@ impl File {
         }
         self.drop_set_id(task)?;
         let (count, end) = if let (None, Some(cursor)) = (offset, self.ops().as_cursor()) {
-            (cursor.write(&mut source, appends)?, start)
+            (cursor.write(task, &mut source, appends)?, start)
         } else if appends {
             content.append(task, &mut source)?
         } else {

@@ -42,10 +42,7 @@ fn is_contested(task: &Task, file: &Arc<File>, kind: LockKind) -> bool {
     if kind == LockKind::Shared {
         return task.kernel.vfs.is_written(id);
     }
-    let mut tables: Vec<_> = task.kernel.tasks.lock().tasks().map(|task| task.files()).collect();
-    tables.sort_unstable_by_key(Arc::as_ptr);
-    tables.dedup_by_key(|table| Arc::as_ptr(table));
-    tables.iter().flat_map(|table| table.list()).any(|(_, other, _)| {
+    super::settled_tables(task.kernel).iter().flat_map(|table| table.list()).any(|(_, other, _)| {
         !Arc::ptr_eq(&other, file)
             && other.location.inode().id() == id
             && !other.flags().contains(OpenFlags::PATH)

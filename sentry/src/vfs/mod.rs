@@ -34,7 +34,7 @@ mod walk;
 pub mod xattr;
 
 pub use context::FsContext;
-pub use descriptors::{FdTable, MAX_DESCRIPTORS};
+pub use descriptors::{FdTable, FdTableUser, MAX_DESCRIPTORS, settled_tables};
 pub use detached::detached_inode;
 pub use directory::OpenDirectory;
 pub use file::*;

@@ -135,13 +135,19 @@ const KERNEL: &[Rule] = &[
     allow(sysno::fallocate),
     allow(sysno::fsync),
     allow(sysno::fdatasync),
-    // Guests' locks, mirrored on the host; and the access mode of a stream.
+    // Guests' locks, mirrored on the host; the access mode of a stream; and a copy to close, for its error.
     allow(sysno::flock),
     allow_if(
         sysno::fcntl,
         &[one_of(
             1,
-            &[flags(libc::F_OFD_SETLK), flags(libc::F_OFD_GETLK), flags(libc::F_GETFL), flags(libc::F_GETFD)],
+            &[
+                flags(libc::F_OFD_SETLK),
+                flags(libc::F_OFD_GETLK),
+                flags(libc::F_GETFL),
+                flags(libc::F_GETFD),
+                flags(libc::F_DUPFD_CLOEXEC),
+            ],
         )],
     ),
     // Guests' random bytes.
@@ -204,6 +210,8 @@ const FILES: &[Rule] = &[
     allow(sysno::utimensat),
     allow(sysno::ftruncate),
     allow(sysno::fsync),
+    // A guest's sync, which must reach the files that it has closed.
+    allow(sysno::syncfs),
     // Extended attributes.
     allow(sysno::getxattr),
     allow(sysno::setxattr),

@@ -93,6 +93,7 @@ fn translate(global: &Global, bundle: &Path, spec: Spec, policy: Option<Policy>)
     };
     let plan = Plan {
         backend: global.backend(),
+        has_fast_paths: global.has_fast_paths(),
         exports,
         network,
         kernel,

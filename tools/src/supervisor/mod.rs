@@ -126,7 +126,8 @@ impl Sandbox {
         // If the Sentry has failed already, `attend` finds out why.
         let cpu_quota = allowance.map_or_else(host::cpu_quota, |allowance| allowance.cpu).map(host::cores);
         let has_memory_limit = allowance.map_or_else(host::memory_limit, |it| it.memory_bytes).is_some();
-        let options = platform::Options { backend: plan.backend, cpu_quota, has_memory_limit };
+        let Plan { backend, has_fast_paths, .. } = plan;
+        let options = platform::Options { backend, cpu_quota, has_memory_limit, has_fast_paths };
         sentry.link.send(&Proceed(options), Vec::new())?;
         if let Some(allowance) = allowance {
             sentry.link.send(&Command::Allow(allowance), Vec::new())?;

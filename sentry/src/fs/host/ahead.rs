@@ -45,7 +45,7 @@ impl Node {
         let (entries, credit) = (self.entries.as_ref()?, &self.files().guesses.listings);
         let state = self.state.lock();
         let Name::In(parent, _) = state.name.clone() else { return None };
-        let is_small = state.status.size <= SMALL_DIRECTORY;
+        let is_small = self.files().has_fast_paths && state.status.size <= SMALL_DIRECTORY;
         drop(state);
         let is_new = entries.lock().watch.is_none() && parent.entries.as_ref()?.lock().listing.is_some();
         if !is_small || !is_new || credit.change(|credit| credit + Credit::FOR_A_MISS) < Credit::PRICE {
@@ -73,7 +73,9 @@ impl Node {
         let others = files.filter_map(|entry| {
             let node =
                 entries.by_name.get(&*entry.name)?.node.as_ref().filter(|it| !std::ptr::eq(&***it, self))?;
-            node.state.lock().descriptors.expect_guess().then(|| (entry.name.to_vec(), node.clone()))
+            let mut state = node.state.lock();
+            let is_wanted = node.may_keep_descriptor(&state) && state.descriptors.expect_guess();
+            is_wanted.then(|| (entry.name.to_vec(), node.clone()))
         });
         Some([(name.to_vec(), self.arc())].into_iter().chain(others.take(count)).collect())
     }

@@ -42,6 +42,7 @@ pub struct Learner {
     /// How many changes were applied meanwhile.
     overtaken_by: usize,
     now: Instant,
+    has_fast_paths: bool,
 }
 
 impl HostFiles {
@@ -56,7 +57,8 @@ impl HostFiles {
             cache.sweep();
         }
         cache.shrink_to(CAPACITY);
-        Learner { cache, overtaken_by: (self.mark() - mark) as usize, now: Instant::now() }
+        let overtaken_by = (self.mark() - mark) as usize;
+        Learner { cache, overtaken_by, now: Instant::now(), has_fast_paths: self.has_fast_paths }
     }
 
     pub(super) fn note_change(&self, cache: &mut Cache, watch: WatchId, name: Option<&[u8]>) {
@@ -156,8 +158,13 @@ impl Cache {
 }
 
 impl Learner {
-    /// Whether the watch has been quiet since the request: about `name`, or else about anything.
+    /// Whether what the request said of `name`, or else of the whole directory, may outlast this walk.
     pub fn covers(&self, watch: Option<WatchId>, name: Option<&[u8]>) -> bool {
+        self.has_fast_paths && self.is_quiet(watch, name)
+    }
+
+    /// Whether the watch has said nothing since the request: about `name`, or else about anything.
+    fn is_quiet(&self, watch: Option<WatchId>, name: Option<&[u8]>) -> bool {
         let Some(watch) = watch else { return false };
         let Some(first) = self.cache.recent.len().checked_sub(self.overtaken_by) else { return false };
         !self.cache.recent.range(first..).any(|&(changed, hash)| {
@@ -195,7 +202,7 @@ impl Learner {
     ) -> Option<WatchId> {
         let Some(id) = watch.filter(|_| watch != entries.watch) else { return entries.watch };
         // Its removal may be among the changes that overtook this reply.
-        if self.covers(watch, Some(b"")) {
+        if self.is_quiet(watch, Some(b"")) {
             self.cache.clear(entries);
             self.cache.watched.entry(id).or_default().push(Arc::downgrade(node));
             *node.files().watch_users.lock().entry(id).or_default() += 1;
@@ -226,11 +233,13 @@ impl Learner {
             entries.by_name.get_key_value(name).map_or_else(|| name.into(), |(known, _)| Arc::clone(known));
         let entry = Entry { node: Some(node.clone()), trust, awaits_echo: moved && trust == Trust::WATCHED };
         let old = self.cache.put(directory, &mut entries, &name, Some(entry));
+        let is_watched = entries.watch.is_some();
         drop(entries);
         if let Some(old) = old.filter(|old| !Arc::ptr_eq(old, node)) {
             old.lose_name(directory, &name);
         }
         let mut state = node.state.lock();
+        state.is_local |= is_watched;
         // A bind mount on the host can show the root again below itself.
         if !matches!(state.name, Name::Root) {
             let old_name = std::mem::replace(&mut state.name, Name::In(directory.arc(), name));

@@ -1,27 +1,24 @@
-//! The host descriptors of a regular file, which all its opens share.
+//! The host descriptors of a regular file.
 //!
-//! A read-only one is kept for the next open, within a bound. A writable one is closed with its last user,
-//! because the host cannot execute a file while it exists.
+//! The opens of a local file share them. A read-only one may be kept for the next open: see `idle`. A writable one is
+//! closed with its last user, because the host cannot execute a file while it exists. On NFS and FUSE each open has
+//! its own, since an open is what makes those look for changes.
 
-use super::HostFiles;
-use super::node::{Name, Node};
+use super::idle::Standing;
+use super::node::{Name, Node, State};
 use crate::prelude::*;
 use gofer::protocol::{Operation, Reply};
 use std::os::fd::OwnedFd;
-
-/// How many files keep a descriptor that nobody is using.
-const KEPT: usize = 1024;
 
 #[derive(Default)]
 pub struct Descriptors {
     reader: Weak<OwnedFd>,
     writer: Weak<OwnedFd>,
+    /// Those that a later open has displaced, where they are not shared.
+    earlier: Vec<Weak<OwnedFd>>,
     /// The reader; or the writer, between the file's creation and its first open.
-    kept: Option<Arc<OwnedFd>>,
-    /// It is in `HostFiles::keepers`.
-    queued: bool,
-    /// It was opened again since eviction last passed over it.
-    used: bool,
+    pub(super) kept: Option<Arc<OwnedFd>>,
+    pub(super) standing: Standing,
     /// The reader was opened on a guess, and nobody has wanted it yet.
     is_guess: bool,
     /// A request to open it on a guess is in flight. Threads that share a directory would otherwise all make one.
@@ -32,7 +29,23 @@ pub struct Descriptors {
 
 impl Descriptors {
     pub fn any(&self) -> Option<Arc<OwnedFd>> {
-        self.writer.upgrade().or_else(|| self.reader.upgrade())
+        [&self.writer, &self.reader].into_iter().chain(&self.earlier).find_map(Weak::upgrade)
+    }
+
+    pub fn writer(&self) -> Option<Arc<OwnedFd>> {
+        self.writer.upgrade()
+    }
+
+    fn note(&mut self, fd: &Arc<OwnedFd>, write: bool) {
+        let old =
+            std::mem::replace(if write { &mut self.writer } else { &mut self.reader }, Arc::downgrade(fd));
+        if old.strong_count() > 0 {
+            if self.earlier.len() == self.earlier.capacity() {
+                self.earlier.retain(|fd| fd.strong_count() > 0);
+                self.earlier.reserve(self.earlier.len());
+            }
+            self.earlier.push(old);
+        }
     }
 
     /// Returns whether a guess is needed.
@@ -61,22 +74,30 @@ impl Node {
         })
     }
 
+    pub(super) fn shares_descriptors(&self, state: &State) -> bool {
+        state.is_local && self.files().has_fast_paths
+    }
+
     pub(super) fn descriptor(&self, write: bool) -> SysResult<Arc<OwnedFd>> {
         let mut state = self.state.lock();
+        let (shares, may_keep) = (self.shares_descriptors(&state), self.may_keep_descriptor(&state));
         let known = &mut state.descriptors;
         // It lives until the end, since a file without a name can be opened only through it.
-        let _from_creation = known.kept.take_if(|kept| Arc::as_ptr(kept) == known.writer.as_ptr());
-        if let Some(fd) = if write { &known.writer } else { &known.reader }.upgrade() {
+        let from_creation = known.kept.take_if(|kept| Arc::as_ptr(kept) == known.writer.as_ptr());
+        if (shares || from_creation.is_some())
+            && let Some(fd) = if write { &known.writer } else { &known.reader }.upgrade()
+        {
             if std::mem::take(&mut known.is_guess) {
                 self.files().guesses.opens.note_hit();
             } else {
-                known.used = true;
+                known.standing.note_use();
             }
             return Ok(fd);
         }
         let copies = known.copies;
         drop(state);
         if !write
+            && may_keep
             && self.open_ahead().is_some()
             && let Some(fd) = self.state.lock().descriptors.reader.upgrade()
         {
@@ -100,7 +121,7 @@ impl Node {
             }
         });
         if write {
-            self.state.lock().descriptors.writer = Arc::downgrade(&fd);
+            self.state.lock().descriptors.note(&fd, true);
         } else {
             self.keep_reader(fd.clone(), copies, false);
         }
@@ -113,8 +134,9 @@ impl Node {
         if state.descriptors.copies != copies {
             return;
         }
-        (state.descriptors.reader, state.descriptors.is_guess) = (Arc::downgrade(&fd), is_guess);
-        if !matches!(state.name, Name::Lost) {
+        state.descriptors.note(&fd, false);
+        state.descriptors.is_guess = is_guess;
+        if self.may_keep_descriptor(&state) && !matches!(state.name, Name::Lost) {
             drop(state);
             self.keep(fd);
         }
@@ -124,37 +146,5 @@ impl Node {
         let fd = Arc::new(fd);
         self.state.lock().descriptors.writer = Arc::downgrade(&fd);
         self.keep(fd);
-    }
-
-    fn keep(&self, fd: Arc<OwnedFd>) {
-        let mut state = self.state.lock();
-        state.descriptors.kept = Some(fd);
-        if !std::mem::replace(&mut state.descriptors.queued, true) {
-            drop(state);
-            self.files().trim_keepers(KEPT - 1);
-            self.files().keepers.lock().push_back(self.this.clone());
-        }
-    }
-}
-
-impl HostFiles {
-    /// Closes kept descriptors, those that were not used lately first, until `limit` are left.
-    fn trim_keepers(&self, limit: usize) {
-        loop {
-            let mut keepers = self.keepers.lock();
-            if keepers.len() <= limit {
-                return;
-            }
-            let oldest = keepers.pop_front();
-            drop(keepers);
-            let Some(node) = oldest.as_ref().and_then(Weak::upgrade) else { continue };
-            let mut state = node.state.lock();
-            if std::mem::take(&mut state.descriptors.used) {
-                drop(state);
-                self.keepers.lock().extend(oldest);
-            } else {
-                (state.descriptors.kept, state.descriptors.queued) = (None, false);
-            }
-        }
     }
 }

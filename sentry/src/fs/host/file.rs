@@ -2,7 +2,7 @@
 
 use super::node::Node;
 use super::trust::Trust;
-use crate::mm::{Backing, Sink, Source, with_scratch};
+use crate::mm::{Backing, SCRATCH_SIZE, Sink, Source, with_scratch, with_whole_buffer};
 use crate::prelude::*;
 use crate::vfs::{Content, FileOps, Io, ReadAhead};
 use abi::file::OpenFlags;
@@ -47,13 +47,20 @@ impl HostFile {
         }
     }
 
-    fn write(&self, offset: u64, source: &mut dyn Source, flags: ReadWriteFlags) -> SysResult<usize> {
-        in_chunks(source.remaining(), |buffer, done| {
+    fn write(
+        &self,
+        scratch: &mut [u8],
+        offset: u64,
+        source: &mut dyn Source,
+        flags: ReadWriteFlags,
+    ) -> SysResult<usize> {
+        in_chunks(scratch, source.remaining(), |buffer, done| {
             let count = source.peek(buffer)?;
             let (bytes, offset) = ([IoSlice::new(&buffer[..count])], position(offset, done)?);
             let written = match retry_on_intr(|| rustix::io::pwritev2(&self.fd, &bytes, offset, flags)) {
                 Err(rustix::io::Errno::BADF) => {
                     let offset = Some(offset).filter(|_| !flags.contains(ReadWriteFlags::APPEND));
+                    let count = count.min(SCRATCH_SIZE);
                     self.node
                         .ask(Operation::Write { offset, bytes: buffer[..count].into() })
                         .and(Ok(count))?
@@ -72,20 +79,22 @@ fn position(offset: u64, done: usize) -> SysResult<u64> {
 }
 
 /// Calls `step` with a buffer and the count so far, until `total` bytes have moved or a step falls short.
-fn in_chunks(total: usize, mut step: impl FnMut(&mut [u8], usize) -> SysResult<usize>) -> SysResult<usize> {
-    with_scratch(total, |scratch| {
-        let mut done = 0;
-        while done < total {
-            let wanted = scratch.len().min(total - done);
-            match step(&mut scratch[..wanted], done) {
-                Ok(count) if count == wanted => done += count,
-                Ok(count) => return Ok(done + count),
-                Err(error) if done == 0 => return Err(error),
-                Err(_) => break,
-            }
+fn in_chunks(
+    scratch: &mut [u8],
+    total: usize,
+    mut step: impl FnMut(&mut [u8], usize) -> SysResult<usize>,
+) -> SysResult<usize> {
+    let mut done = 0;
+    while done < total {
+        let wanted = scratch.len().min(total - done);
+        match step(&mut scratch[..wanted], done) {
+            Ok(count) if count == wanted => done += count,
+            Ok(count) => return Ok(done + count),
+            Err(error) if done == 0 => return Err(error),
+            Err(_) => break,
         }
-        Ok(done)
-    })
+    }
+    Ok(done)
 }
 
 impl FileOps for HostFile {
@@ -96,16 +105,28 @@ impl FileOps for HostFile {
     fn backing(&self, _shared_writable: bool) -> SysResult<Backing> {
         Ok(Backing::Host { fd: self.fd.clone(), guard: None })
     }
+
+    fn may_stay_open(&self) -> bool {
+        self.node.may_keep_descriptor(&self.node.state.lock())
+    }
+
+    fn flush(&self) -> SysResult<()> {
+        // A local file system has said all that it will at the write.
+        let may_fail = self.is_writer && !self.node.shares_descriptors(&self.node.state.lock());
+        if may_fail { platform::host::flush(&self.fd) } else { Ok(()) }
+    }
 }
 
 impl Content for HostFile {
     fn read_at(&self, _task: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
-        in_chunks(sink.room(), |buffer, done| {
-            let offset = position(offset, done)?;
-            match retry_on_intr(|| rustix::io::pread(&self.fd, &mut *buffer, offset))? {
-                0 => Ok(0),
-                count => sink.put(&buffer[..count]),
-            }
+        with_scratch(sink.room(), |scratch| {
+            in_chunks(scratch, sink.room(), |buffer, done| {
+                let offset = position(offset, done)?;
+                match retry_on_intr(|| rustix::io::pread(&self.fd, &mut *buffer, offset))? {
+                    0 => Ok(0),
+                    count => sink.put(&buffer[..count]),
+                }
+            })
         })
     }
 
@@ -118,11 +139,14 @@ impl Content for HostFile {
     }
 
     fn write_at(&self, _task: &Task, offset: u64, source: &mut dyn Source) -> SysResult<usize> {
-        self.write(offset, source, self.write_flags)
+        let _whole = (source.remaining() > SCRATCH_SIZE).then(|| self.node.writing.lock());
+        with_scratch(source.remaining(), |scratch| self.write(scratch, offset, source, self.write_flags))
     }
 
-    fn append(&self, _task: &Task, source: &mut dyn Source) -> SysResult<(usize, u64)> {
-        let count = self.write(0, source, self.write_flags | ReadWriteFlags::APPEND)?;
+    fn append(&self, task: &Task, source: &mut dyn Source) -> SysResult<(usize, u64)> {
+        let (_whole, flags) = (self.node.writing.lock(), self.write_flags | ReadWriteFlags::APPEND);
+        let count =
+            with_whole_buffer(task, source.remaining(), |buffer| self.write(buffer, 0, source, flags))?;
         Ok((count, self.size()?))
     }
 

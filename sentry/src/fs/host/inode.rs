@@ -72,7 +72,8 @@ impl Node {
         let state = self.state.lock();
         let (status, now) = (&state.status, crate::time::file_time());
         let keeps = |wanted: Option<u32>, current| wanted.is_none_or(|wanted| wanted == current);
-        state.access_trust.holds()
+        self.files().has_fast_paths
+            && state.access_trust.holds()
             && state.descriptors.has_writer()
             && (change.size.is_none() && change.accessed.or(change.modified).is_none())
             && keeps(change.uid, status.uid)

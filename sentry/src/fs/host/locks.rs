@@ -2,11 +2,10 @@
 
 use super::node::Node;
 use crate::prelude::*;
+use crate::vfs::locks::WHOLE_FILE;
 use crate::vfs::{HostLocks, LockKind};
-use platform::host::lock::{RangeLock, conflicting_lock, set_range_lock};
-use rustix::fs::{FlockOperation, flock};
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 /// The descriptors that own the locks. Each kind needs a single owner, or the sandbox would be in its own way.
 #[derive(Default)]
@@ -14,13 +13,8 @@ pub struct LockHolders {
     opens: usize,
     whole: Option<Arc<OwnedFd>>,
     ranges: Option<Arc<OwnedFd>>,
-}
-
-fn to_host(kind: LockKind) -> RangeLock {
-    match kind {
-        LockKind::Shared => RangeLock::Shared,
-        LockKind::Exclusive => RangeLock::Exclusive,
-    }
+    /// `ranges` is open for writing, as an exclusive lock needs.
+    is_writer: bool,
 }
 
 impl Node {
@@ -33,8 +27,8 @@ impl Node {
         let mut holders = self.locks.lock();
         holders.opens -= 1;
         if holders.opens == 0 {
-            holders.whole.take().map(|fd| flock(fd, FlockOperation::Unlock));
-            holders.ranges.take().map(|fd| set_range_lock(fd.as_fd(), 0..u64::MAX, None));
+            holders.whole.take().map(|fd| fd.set_whole(None));
+            holders.ranges.take().map(|fd| fd.unlock_range(WHOLE_FILE));
         }
     }
 
@@ -47,31 +41,54 @@ impl Node {
 impl HostLocks for Node {
     fn set_whole(&self, kind: Option<LockKind>) -> SysResult<()> {
         let mut holders = self.locks.lock();
-        let operation = match kind {
-            Some(LockKind::Shared) => FlockOperation::NonBlockingLockShared,
-            Some(LockKind::Exclusive) => FlockOperation::NonBlockingLockExclusive,
-            None => return holders.whole.take().map_or(Ok(()), |fd| Ok(flock(fd, FlockOperation::Unlock)?)),
-        };
+        if kind.is_none() {
+            return holders.whole.take().map_or(Ok(()), |fd| fd.set_whole(None));
+        }
         let fd = holders.whole.clone().map_or_else(|| self.any_descriptor(), Ok)?;
-        Ok(flock(holders.whole.insert(fd), operation)?)
+        fd.set_whole(kind).map(|()| holders.whole = Some(fd))
     }
 
-    fn set_range(&self, range: Range<u64>, kind: Option<LockKind>) -> SysResult<()> {
+    fn lock_range(
+        &self,
+        range: Range<u64>,
+        kind: LockKind,
+        held: &mut dyn Iterator<Item = Range<u64>>,
+    ) -> SysResult<()> {
         let mut holders = self.locks.lock();
-        let fd = match holders.ranges.clone() {
+        if let Some(fd) = holders.ranges.as_ref().filter(|_| holders.is_writer || kind == LockKind::Shared) {
+            return fd.lock_range(range, kind, held);
+        }
+        // A shared lock must not open the file for writing. An exclusive one comes from a guest that has.
+        let writer = self.state.lock().descriptors.writer();
+        let is_writer = writer.is_some() || kind == LockKind::Exclusive;
+        let fd = match writer {
             Some(fd) => fd,
-            None if kind.is_none() => return Ok(()),
-            // Writable if possible, since an exclusive lock may follow.
-            None => self.descriptor(true).or_else(|_| self.descriptor(false))?,
+            None if is_writer => self.descriptor(true)?,
+            None => self.any_descriptor()?,
         };
-        set_range_lock(holders.ranges.insert(fd).as_fd(), range, kind.map(to_host))
+        let lock = |range, kind| fd.lock_range(range, kind, &mut std::iter::empty());
+        let Some(reader) = holders.ranges.clone() else {
+            return lock(range, kind).map(|()| (holders.ranges, holders.is_writer) = (Some(fd), is_writer));
+        };
+        if !Arc::ptr_eq(&reader, &fd) {
+            // The writer takes the shared locks before the reader gives them up, so no host process gets between.
+            for range in held {
+                lock(range, LockKind::Shared).inspect_err(|_| _ = fd.unlock_range(WHOLE_FILE))?;
+            }
+            reader.unlock_range(WHOLE_FILE)?;
+        }
+        (holders.ranges, holders.is_writer) = (Some(fd.clone()), true);
+        lock(range, kind)
+    }
+
+    fn unlock_range(&self, range: Range<u64>) -> SysResult<()> {
+        let mut holders = self.locks.lock();
+        let fd = if range == WHOLE_FILE { holders.ranges.take() } else { holders.ranges.clone() };
+        fd.map_or(Ok(()), |fd| fd.unlock_range(range))
     }
 
     fn conflict(&self, range: Range<u64>, kind: LockKind) -> SysResult<Option<(Range<u64>, LockKind)>> {
         let holder = self.locks.lock().ranges.clone();
-        let fd = holder.map_or_else(|| self.any_descriptor(), Ok)?;
-        Ok(conflicting_lock(fd.as_fd(), range, to_host(kind))?.map(|(range, lock)| {
-            (range, if lock == RangeLock::Shared { LockKind::Shared } else { LockKind::Exclusive })
-        }))
+        holder.map_or_else(|| self.any_descriptor(), Ok)?.conflict(range, kind)
     }
 }

@@ -6,7 +6,7 @@
 //! descriptors.
 //!
 //! Lock order: `HostFiles::renaming`, `HostFiles::cache`, a directory's `entries`, a node's `state`. The other
-//! locks are leaves, but for a node's `locks`. Only that and `renaming` are held during a call to the gofer,
+//! locks are leaves, but for a node's `locks` and `writing`. Only those and `renaming` are held during a call to the gofer,
 //! and `cache` while changes are fetched from it.
 
 mod ahead;
@@ -15,6 +15,7 @@ mod changes;
 mod descriptors;
 mod directory;
 mod file;
+mod idle;
 mod inode;
 mod locks;
 mod node;
@@ -23,13 +24,12 @@ mod trust;
 
 use crate::config::HostMount;
 use crate::prelude::*;
-use crate::vfs::{FileSystem, Inode, Statistics, new_device_id};
+use crate::vfs::{FileSystem, Inode, InodeId, Statistics, new_device_id};
 use abi::file::DeviceId;
 use gofer::ExportId;
 use gofer::protocol::{Identity, Operation, Reply, WatchId};
 use hashbrown::HashMap;
 use node::Node;
-use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 /// `V9FS_MAGIC`. Like 9p, this is a view of another kernel's files.
@@ -38,6 +38,9 @@ const MAGIC: u64 = 0x0102_1997;
 /// What all host mounts share.
 pub struct HostFiles {
     gofer: gofer::Client,
+    has_fast_paths: bool,
+    /// The number that guests know each of the host's devices by.
+    devices: Mutex<HashMap<u64, DeviceId>>,
     cache: Mutex<cache::Cache>,
     /// How many nodes use each of the host's watches.
     watch_users: Mutex<HashMap<WatchId, u32>>,
@@ -47,8 +50,7 @@ pub struct HostFiles {
     applying_changes: AtomicBool,
     /// Held from a rename on the host until the cache shows it.
     renaming: Mutex<()>,
-    /// The nodes that keep a descriptor for their next open, oldest first.
-    keepers: Mutex<VecDeque<Weak<Node>>>,
+    keepers: Mutex<idle::Keepers>,
     guesses: ahead::Guesses,
     /// It changes only at boot.
     writable_trees: RwLock<Vec<Arc<Tree>>>,
@@ -64,8 +66,8 @@ struct Tree {
     export: ExportId,
     is_writable: bool,
     nodes: Mutex<HashMap<Identity, Weak<Node>>>,
-    /// An export may span several of the host's devices, whose inode numbers overlap.
-    devices: Mutex<HashMap<u64, DeviceId>>,
+    /// If it is writable: the first directory seen on each of the host's devices that it spans.
+    tops: Mutex<HashMap<u64, Arc<Node>>>,
 }
 
 struct HostFs {
@@ -73,9 +75,11 @@ struct HostFs {
 }
 
 impl HostFiles {
-    pub fn new(gofer: gofer::Client) -> Self {
+    pub fn new(gofer: gofer::Client, has_fast_paths: bool) -> Self {
         Self {
             gofer,
+            has_fast_paths,
+            devices: Mutex::default(),
             cache: Mutex::default(),
             watch_users: Mutex::default(),
             changes_seen: AtomicU64::new(0),
@@ -96,7 +100,7 @@ impl HostFiles {
             export: mount.export,
             is_writable: mount.is_writable,
             nodes: Mutex::default(),
-            devices: Mutex::default(),
+            tops: Mutex::default(),
         };
         let tree = Arc::new(tree);
         self.writable_trees.write().extend(tree.is_writable.then(|| tree.clone()));
@@ -104,13 +108,33 @@ impl HostFiles {
         root.state.lock().name = node::Name::Root;
         // The gofer described its roots before any change could be seen.
         self.learn(0).about(&root, found, None);
+        if tree.is_writable {
+            tree.tops.lock().insert(root.identity.device, root.clone());
+        }
         Ok(Arc::new(HostFs { root }))
+    }
+
+    /// The device and inode that guests see for a host file.
+    pub fn id_of(&self, Identity { device, inode }: Identity) -> InodeId {
+        InodeId::new(*self.devices.lock().entry(device).or_insert_with(new_device_id), inode)
+    }
+
+    /// sync(2), which reports no error.
+    pub fn sync(&self) {
+        let trees = self.writable_trees.read().clone();
+        trees.iter().for_each(|tree| _ = tree.sync());
     }
 }
 
 impl Tree {
-    fn device(&self, host_device: u64) -> DeviceId {
-        *self.devices.lock().entry(host_device).or_insert_with(new_device_id)
+    fn sync(&self) -> SysResult<()> {
+        let tops: Vec<_> = self.tops.lock().values().cloned().collect();
+        let sync = |top: &Arc<Node>| match top.ask(Operation::SyncFileSystem) {
+            // A btrfs subvolume has its own device, and can be removed.
+            Err(ENOENT) => Ok(()),
+            outcome => outcome.map(drop),
+        };
+        platform::runtime::blocking(|| tops.iter().map(sync).fold(Ok(()), Result::and))
     }
 }
 
@@ -138,6 +162,10 @@ impl FileSystem for HostFs {
             files: space.files,
             free_files: space.free_files,
         })
+    }
+
+    fn sync(&self) -> SysResult<()> {
+        self.root.tree.sync()
     }
 
     fn refresh(&self) {

@@ -25,6 +25,8 @@ pub struct Node {
     /// Of a directory.
     pub(super) entries: Option<Box<Mutex<Entries>>>,
     pub(super) locks: Mutex<LockHolders>,
+    /// Held for a write that must not be mixed with another.
+    pub(super) writing: Mutex<()>,
 }
 
 pub struct State {
@@ -37,6 +39,8 @@ pub struct State {
     pub checked: Instant,
     pub link_target: Option<Box<[u8]>>,
     pub descriptors: Descriptors,
+    /// It has been seen in a watched directory, so it is not on NFS or FUSE.
+    pub is_local: bool,
     /// The VFS has reported that a guest closed it, and the host is about to.
     pub awaits_close_echo: bool,
 }
@@ -108,7 +112,7 @@ impl Tree {
             tree: self.clone(),
             this: this.clone(),
             identity: status.identity,
-            id: InodeId { device: self.device(status.identity.device), number: status.identity.inode },
+            id: InodeId { export: Some(self.export), ..self.files.id_of(status.identity) },
             kind,
             state: Mutex::new(State {
                 name: Name::Lost,
@@ -118,12 +122,17 @@ impl Tree {
                 checked: Instant(Default::default()),
                 link_target: None,
                 descriptors: Descriptors::default(),
+                is_local: false,
                 awaits_close_echo: false,
             }),
             entries: (kind == FileKind::Directory).then(Box::default),
             locks: Mutex::default(),
+            writing: Mutex::default(),
         });
         self.nodes.lock().insert(status.identity, Arc::downgrade(&node));
+        if self.is_writable && kind == FileKind::Directory {
+            self.tops.lock().entry(status.identity.device).or_insert_with(|| node.clone());
+        }
         Ok(node)
     }
 }

@@ -21,7 +21,7 @@ const fn each_descriptor(item: Item<About>) -> Series<About> {
         mode: 0o555,
         prefix: "",
         numbers: |reader, about| {
-            Ok(about.inspect(reader)?.files().list().iter().map(|(fd, ..)| fd.0 as u32).collect())
+            Ok(about.inspect(reader)?.settled_files().list().iter().map(|(fd, ..)| fd.0 as u32).collect())
         },
         subject: |reader, about, fd| {
             let about = About { fd: Some(Fd(fd as i32)), ..about.clone() };
@@ -33,7 +33,7 @@ const fn each_descriptor(item: Item<About>) -> Series<About> {
 
 /// With whether it is closed on exec.
 fn file(reader: &Task, about: &About) -> SysResult<(Arc<File>, bool)> {
-    let files = about.inspect(reader)?.files();
+    let files = about.inspect(reader)?.settled_files();
     about.fd.and_then(|fd| files.get_any(fd).ok().zip(files.closes_on_exec(fd).ok())).ok_or(ENOENT)
 }
 

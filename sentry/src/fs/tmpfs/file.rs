@@ -165,6 +165,10 @@ impl FileOps for MemoryFile {
         }
         Ok(Backing::Host { fd: data.memfd()?, guard: Some(mappings) })
     }
+
+    fn may_stay_open(&self) -> bool {
+        self.lower.as_ref().is_none_or(|lower| lower.may_stay_open())
+    }
 }
 
 impl Content for MemoryFile {

@@ -131,7 +131,7 @@ impl Node {
         Arc::new_cyclic(|this| Self {
             this: this.clone(),
             store: store.clone(),
-            id: InodeId { device: store.device, number },
+            id: InodeId::new(store.device, number),
             kind: inode.kind(),
             lower: Some(Lower { inode, origin: Mutex::new(origin) }),
             own: OnceLock::new(),

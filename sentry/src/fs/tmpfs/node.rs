@@ -88,7 +88,7 @@ impl Own {
 
 impl Node {
     pub fn new(store: &Arc<Store>, node: NewNode, permissions: Permissions) -> SysResult<Arc<Self>> {
-        let (id, kind) = (InodeId { device: store.device, number: store.new_number() }, node.kind());
+        let (id, kind) = (InodeId::new(store.device, store.new_number()), node.kind());
         let mut attributes = Attributes::new(id, kind, permissions);
         let target = if let NewNode::Symlink(target) = node { target } else { b"" };
         attributes.size = target.len() as u64;

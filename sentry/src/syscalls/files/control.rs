@@ -60,6 +60,9 @@ pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResul
 }
 
 fn set_flags(task: &Task, fd: Fd, file: &File, flags: OpenFlags) -> SysResult<()> {
+    if !flags.contains(OpenFlags::APPEND) && file.ops().is_append_only() {
+        return Err(EPERM);
+    }
     if (flags - file.flags()).contains(OpenFlags::NOATIME) {
         file.location.inode().permissions()?.require_owner(&task.credentials())?;
     }

@@ -124,7 +124,7 @@ pub async fn copy_file_range(
         return Err(EFBIG);
     }
     let length = (length as u64).min(source.size.saturating_sub(from)).min(MAX_OFFSET - to);
-    if source.id == target && from.abs_diff(to) < length {
+    if source.id.is_same_file(target) && from.abs_diff(to) < length {
         return Err(EINVAL);
     }
     let count = transfer(task, (&input, from), (&output, Some(to)), length as usize).await?;

@@ -14,12 +14,10 @@ pub fn close_range(task: &Task, first: u32, last: u32, flags: u32) -> SysResult<
     if flags & !(CLOSE_RANGE_UNSHARE | CLOSE_RANGE_CLOEXEC) != 0 || first > last {
         return Err(EINVAL);
     }
-    let mut files = task.files();
-    // A table that only the task and this call hold stays, and so keeps its locks.
-    if flags & CLOSE_RANGE_UNSHARE != 0 && Arc::strong_count(&files) > 2 {
-        files = files.fork(task)?;
-        task.set_files(files.clone());
+    if flags & CLOSE_RANGE_UNSHARE != 0 {
+        task.unshare_files()?;
     }
+    let files = task.files();
     let range = first as usize..=last as usize;
     if flags & CLOSE_RANGE_CLOEXEC != 0 {
         files.mark_close_on_exec(range);

@@ -33,6 +33,10 @@ pub fn add_watch(task: &Task, fd: Fd, path: UserPath, mask: Notice) -> SysResult
     location.check_access(task, Access::READ)?;
     let inode = location.inode();
     inode.prepare_for_watch()?;
+    if task.kernel.vfs.watches.is_idle() {
+        // From now on each close must be heard of when it happens.
+        crate::vfs::settled_tables(task.kernel);
+    }
     inotify.add_watch(inode, mask).inspect(|_| inode.report_outside_changes(&task.kernel.vfs.watches))
 }
 

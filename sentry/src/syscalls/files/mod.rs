@@ -72,8 +72,8 @@ super::table::syscalls! {
     fsync(Descriptor) => storage::fsync, Full;
     fdatasync(Descriptor) => storage::fdatasync, Full;
     sync_file_range(Descriptor, Long, Long, Hex) => storage::sync_file_range, Full;
-    sync() => storage::sync, Partial("It flushes only the files that the caller has open.");
-    syncfs(Descriptor) => storage::syncfs, Partial("It flushes only the files that the caller has open.");
+    sync() => storage::sync, Full;
+    syncfs(Descriptor) => storage::syncfs, Full;
     fadvise64(Descriptor, Long, Long, Int) => storage::fadvise, Full;
     readahead(Descriptor, Long, Size) => storage::readahead, Full;
 

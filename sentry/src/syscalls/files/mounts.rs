@@ -176,6 +176,8 @@ pub fn umount(task: &Task, path: UserPath, flags: u32) -> SysResult<()> {
     if flags & MNT_EXPIRE != 0 {
         return Err(unsupported("MNT_EXPIRE", EINVAL));
     }
+    // A file that a stub has closed must not keep the mount busy.
+    crate::vfs::settled_tables(task.kernel);
     task.fs().namespace().unmount(task, target, flags & MNT_DETACH != 0)
 }
 

@@ -2,7 +2,8 @@
 
 use super::{locate, non_negative};
 use crate::prelude::*;
-use crate::vfs::{File, metadata};
+use crate::stream;
+use crate::vfs::metadata;
 use abi::file::FileKind;
 use abi::raw::general::*;
 
@@ -58,24 +59,21 @@ pub fn sync_file_range(task: &Task, fd: Fd, offset: i64, length: i64, flags: u32
     if flags & SYNC_FILE_RANGE_WAIT_AFTER != 0 { file.sync(true) } else { Ok(()) }
 }
 
-/// A guest may not make the host flush whole file systems, which others share.
-fn sync_open_files(task: &Task, chosen: impl Fn(&File) -> bool) -> SysResult<()> {
-    let is_dirty = |file: &File| file.flags().writable() && file.content().is_some();
-    let open = task.files().list();
-    let results = open
-        .iter()
-        .filter(|(_, file, _)| is_dirty(file) && chosen(file))
-        .map(|(_, file, _)| file.sync(false));
-    results.fold(Ok(()), Result::and)
-}
-
+/// The caller's streams are in no mount.
 pub fn sync(task: &Task) -> SysResult<()> {
-    sync_open_files(task, |_| true).or(Ok(()))
+    task.kernel.host_files.sync();
+    let open = task.files().list().into_iter().map(|(_, file, _)| file);
+    open.filter(|file| stream::is_host_file(file)).for_each(|file| _ = file.sync(false));
+    Ok(())
 }
 
 pub fn syncfs(task: &Task, fd: Fd) -> SysResult<()> {
-    let device = task.files().get(fd)?.location.inode().id().device;
-    sync_open_files(task, |file| file.location.inode().id().device == device)
+    let file = task.files().get(fd)?;
+    if stream::is_host_file(&file) {
+        task.kernel.host_files.sync();
+        return file.sync(false);
+    }
+    file.location.mount().fs().sync()
 }
 
 /// Advice may be ignored, and the page cache is the host's.

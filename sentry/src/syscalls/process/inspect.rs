@@ -110,7 +110,7 @@ pub fn kcmp(task: &Task, first: Pid, second: Pid, kind: u32, first_fd: Fd, secon
     }
     let rank = |target: &Task, fd| {
         let address = match kind {
-            FILE => Arc::as_ptr(&target.files().get_any(fd)?).addr(),
+            FILE => Arc::as_ptr(&target.settled_files().get_any(fd)?).addr(),
             MEMORY => target.memory().map_or(0, |memory| Arc::as_ptr(&memory).addr()),
             FILES => Arc::as_ptr(&target.files()).addr(),
             FS => Arc::as_ptr(&target.fs()).addr(),

@@ -3,6 +3,7 @@
 //!
 //! Lock order: a file's state, then `Locks::files` or `Locks::waits`.
 
+mod host;
 mod ranges;
 
 pub use ranges::RangeLock;
@@ -19,6 +20,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+pub const WHOLE_FILE: Range<u64> = 0..u64::MAX;
 const LOCK_COST: u64 = 64;
 /// The host does not say when its lock is given up, so a waiter asks again, ever less often.
 const FIRST_POLL: Duration = Duration::from_millis(1);
@@ -117,7 +119,10 @@ impl State {
         }
         self.ranges.unlock(owner, range);
         let Some(host) = host else { return Ok(()) };
-        self.ranges.gaps(range).into_iter().try_for_each(|gap| host.set_range(gap, None))
+        if self.ranges.count() == 0 {
+            return host.unlock_range(WHOLE_FILE);
+        }
+        self.ranges.gaps(range).into_iter().try_for_each(|gap| host.unlock_range(gap))
     }
 }
 
@@ -266,7 +271,10 @@ impl Locks {
                 return Ok(Some(Obstacle::Guest(held.owner)));
             }
             // No other guest's lock here is stronger, so this kind is the union's.
-            let obstacle = on_host(host.map(|host| host.set_range(lock.range.clone(), Some(lock.kind))))?;
+            let obstacle = on_host(host.map(|host| {
+                let mut held = state.ranges.iter().map(|lock| lock.range.clone());
+                host.lock_range(lock.range.clone(), lock.kind, &mut held)
+            }))?;
             if obstacle.is_none() {
                 state.ranges.lock(lock.clone());
             }
@@ -324,7 +332,7 @@ impl Locks {
                 self.forget_waits_for(owner);
             }
             if let Err(error) =
-                state.unlock_whole(host, owner).and(state.unlock_range(host, owner, &(0..u64::MAX)))
+                state.unlock_whole(host, owner).and(state.unlock_range(host, owner, &WHOLE_FILE))
             {
                 log::warn!("cannot give up a lock on the host: {error}");
             }

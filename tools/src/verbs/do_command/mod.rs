@@ -149,6 +149,7 @@ fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]
     };
     Ok(Plan {
         backend: global.backend(),
+        has_fast_paths: global.has_fast_paths(),
         exports,
         network,
         kernel,

@@ -1,0 +1,99 @@
+//! Descriptors that are kept although no guest has their file open.
+//!
+//! The host can tell: a deleted file keeps its space, and no write lease can be had on it. So they are few, and none
+//! stays unused for long.
+
+use super::HostFiles;
+use super::node::{Name, Node, State};
+use crate::prelude::*;
+use platform::runtime::{self, Instant, Timer};
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+const MAX_KEPT: usize = 1024;
+/// In a writable mount, where files come and go, a larger one is closed with its last user.
+const MAX_KEPT_SIZE: u64 = 1 << 20;
+/// A descriptor is closed once a whole period has passed without its use.
+const PERIOD: Duration = Duration::from_millis(500);
+
+#[derive(Default)]
+pub struct Keepers {
+    /// Oldest first.
+    nodes: VecDeque<Weak<Node>>,
+    /// It runs only while there are some.
+    timer: Option<Timer>,
+}
+
+#[derive(Default)]
+pub struct Standing {
+    /// It is among the `Keepers`.
+    is_queued: bool,
+    /// It was opened again since eviction last passed over it.
+    is_reused: bool,
+    /// It was opened in this period.
+    is_recent: bool,
+}
+
+impl Standing {
+    pub fn note_use(&mut self) {
+        (self.is_reused, self.is_recent) = (true, true);
+    }
+}
+
+impl Node {
+    pub(super) fn may_keep_descriptor(&self, state: &State) -> bool {
+        self.shares_descriptors(state) && (!self.tree.is_writable || state.status.size <= MAX_KEPT_SIZE)
+    }
+
+    pub(super) fn keep(&self, fd: Arc<OwnedFd>) {
+        let (files, mut state) = (self.files(), self.state.lock());
+        (state.descriptors.kept, state.descriptors.standing.is_recent) = (Some(fd), true);
+        if !std::mem::replace(&mut state.descriptors.standing.is_queued, true) {
+            drop(state);
+            files.trim_keepers(MAX_KEPT - 1);
+            let mut keepers = files.keepers.lock();
+            keepers.nodes.push_back(self.this.clone());
+            keepers.timer.get_or_insert_with(|| files.start_period());
+        }
+    }
+}
+
+impl HostFiles {
+    fn start_period(&'static self) -> Timer {
+        Timer::new(Instant::after(PERIOD), || runtime::spawn(async { self.end_period() }))
+    }
+
+    fn end_period(&'static self) {
+        let count = self.keepers.lock().nodes.len();
+        for _ in 0..count {
+            // A file without a name is about to be opened, and can be only through its descriptor.
+            self.review_oldest(|state| {
+                std::mem::take(&mut state.descriptors.standing.is_recent)
+                    || state.descriptors.kept.is_some() && matches!(state.name, Name::Lost)
+            });
+        }
+        let mut keepers = self.keepers.lock();
+        keepers.timer = (!keepers.nodes.is_empty()).then(|| self.start_period());
+    }
+
+    /// Closes kept descriptors, those that were not used lately first, until `limit` are left.
+    pub(super) fn trim_keepers(&self, limit: usize) {
+        while self.keepers.lock().nodes.len() > limit {
+            self.review_oldest(|state| std::mem::take(&mut state.descriptors.standing.is_reused));
+        }
+    }
+
+    /// Closes the oldest, or else makes it the newest.
+    fn review_oldest(&self, stays: impl FnOnce(&mut State) -> bool) {
+        let oldest = self.keepers.lock().nodes.pop_front();
+        let Some(node) = oldest.as_ref().and_then(Weak::upgrade) else { return };
+        let mut state = node.state.lock();
+        if stays(&mut state) {
+            drop(state);
+            self.keepers.lock().nodes.extend(oldest);
+        } else {
+            (state.descriptors.kept, state.descriptors.standing) = (None, Standing::default());
+        }
+    }
+}

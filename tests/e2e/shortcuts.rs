@@ -1,0 +1,118 @@
+//! What the fast paths keep or put off must not show, to guests or to the host.
+
+use crate::audit::{digest, records};
+use crate::harness::*;
+use std::fs;
+
+/// Whether the Sentry or a stub has open a file whose path ends so.
+fn is_held(guest: &Running, name: &str) -> bool {
+    let [sentry, _] = guest.sentry_and_gofer();
+    let holders = children_of(sentry).into_iter().chain([sentry]);
+    let links = holders.flat_map(|pid| fs::read_dir(format!("/proc/{pid}/fd"))).flatten().flatten();
+    links.flat_map(|link| link.path().read_link()).any(|path| path.ends_with(name))
+}
+
+test!(an_idle_sandbox_lets_go_of_closed_files, |scene| {
+    scene.host_shell("echo text >small; truncate -s 2M large").output();
+    let script = "import mmap, os
+open('small').read(); os.mknod('made')
+with open('large') as file: mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE).close()
+print('closed', flush=True); input()";
+    let mut guest = Running::start(&mut scene.cloison(&["do", "python3", "-c", script]));
+    assert_eq!(guest.line(), "closed");
+    assert!(!is_held(&guest, "large"));
+    eventually(|| !is_held(&guest, "small") && !is_held(&guest, "made"));
+    let lease = "import fcntl; fcntl.fcntl(file := open('small'), fcntl.F_SETLEASE, fcntl.F_WRLCK)";
+    run(scene.host("python3").args(["-c", lease])).output();
+});
+
+test!(without_fast_paths_nothing_is_kept_or_patched, |scene| {
+    scene.write("small", "text");
+    let mut guest = Running::start(&mut scene.cloison(&["--no-fast-paths", "do", "sh"]));
+    assert_eq!(guest.ask("for n in $(seq 500); do read word <small; done; echo $word"), "text");
+    assert!(!is_held(&guest, "small"));
+    let maps = |stub| fs::read_to_string(format!("/proc/{stub}/maps")).unwrap_or_default();
+    let maps: String = children_of(guest.sentry_and_gofer()[0]).into_iter().map(maps).collect();
+    assert!(maps.contains("libc") && !maps.contains("cloison-text"), "{maps}");
+});
+
+test!(a_read_lock_is_no_write, |scene| {
+    scene.host_shell("echo data | tee protected plain").output();
+    let script = "import fcntl
+for name in 'protected', 'plain': fcntl.lockf(file := open(name), fcntl.LOCK_SH)";
+    let outcome = scene.run(&["do", "--protect", "protected", "--audit", "../log", "python3", "-c", script]);
+    assert_eq!((outcome.status, &*outcome.stderr), (Some(0), ""));
+    assert_eq!(digest(&records(scene, "../log"), &["file"], &["act", "path"]), "");
+});
+
+test!(read_locks_still_hold_against_the_host_once_a_write_lock_joins_them, |scene| {
+    scene.write("file", "");
+    let script = "import fcntl
+fcntl.lockf(reader := open('file'), fcntl.LOCK_SH, 1, 0)
+fcntl.lockf(writer := open('file', 'r+'), fcntl.LOCK_SH, 1, 1); fcntl.lockf(writer, fcntl.LOCK_EX, 1, 1)
+print('held', flush=True); input()
+writer.close(); print('closed', flush=True); input()";
+    let probe = "import fcntl
+for start in 0, 1:
+    for kind in fcntl.LOCK_SH, fcntl.LOCK_EX:
+        try: fcntl.lockf(file := open('file', 'r+'), kind | fcntl.LOCK_NB, 1, start); print('y', end='')
+        except BlockingIOError: print('n', end='')";
+    let probe = || run(scene.host("python3").args(["-c", probe])).output();
+    let mut guest = Running::start(&mut scene.cloison(&["do", "python3", "-c", script]));
+    assert_eq!((guest.line(), probe()), ("held".into(), "ynnn".into()));
+    std::io::Write::write_all(guest.child.stdin.as_mut().unwrap(), b"\n").unwrap();
+    assert_eq!((guest.line(), probe()), ("closed".into(), "yyyy".into()));
+});
+
+/// In a sandbox that has patched the C library already.
+#[test]
+fn valgrind_finds_a_bug() {
+    Scene::for_each_caller("seccomp", |scene| {
+        scene.compile(
+            "#include <stdlib.h>
+            int main(int count, char **words) { volatile char *block = malloc(2); block[count] = 1; }",
+        );
+        let script = "for n in $(seq 500); do : </dev/null; done
+            valgrind -q --error-exitcode=9 ./guest; valgrind -q --error-exitcode=9 ./guest beyond 2>&1 | grep -c 'Invalid write'";
+        assert_eq!(scene.shell(script), "1");
+    });
+}
+
+#[test]
+fn sync_reaches_closed_files() {
+    Scene::for_each_caller("seccomp", |scene| {
+        // On a file system of its own, since a shared disk could take long.
+        let script = r#"mkdir disk; mount -t tmpfs none disk; cd disk
+            for command in sync 'sync -f .' 'sync -f /tmp'; do
+                strace -f -qq -z -o ../calls -e syncfs "$0" do sh -c "echo text >file; $command"
+                grep -c 'syncfs(' ../calls || true
+            done"#;
+        let outcome = run(scene.host("unshare").args(["-Urm", "sh", "-ec", script]).arg(&scene.binary));
+        assert_eq!(outcome.output(), "1\n1\n0");
+    });
+}
+
+test!(files_on_fuse_are_opened_and_closed_as_on_linux, |scene| {
+    if scene.uid != 0 || fs::File::open("/dev/fuse").is_err() {
+        return println!("skipped: it needs root and /dev/fuse");
+    }
+    scene.write("remote.py", include_str!("remote.py"));
+    let guest = "import errno, os, sys
+def read(): return os.read(os.open('mount/file', os.O_RDONLY), 3).decode()
+def close(fd):
+    try: os.close(fd)
+    except OSError as error: return errno.errorcode[error.errno]
+before = read(); open('backing/file', 'w').write('new')
+fd = os.open('mount/full', os.O_WRONLY); os.write(fd, b'x')
+print(before, read(), close(fd), close(1), file=sys.stderr)";
+    scene.write("guest.py", guest);
+    let script = r#"mkdir backing mount; touch backing/full
+        /usr/bin/python3 remote.py "$PWD/backing" mount & trap 'umount -l mount; wait' EXIT
+        until mountpoint -q mount; do kill -0 $!; sleep 0.02; done
+        for prefix in '' "$0 --platform $1 do"; do
+            echo old >backing/file; $prefix python3 guest.py 1<>mount/full
+        done"#;
+    let mut shell = scene.host("unshare");
+    let outcome = run(shell.args(["-m", "sh", "-ec", script]).arg(&scene.binary).arg(scene.platform));
+    assert_eq!(outcome.stderr, "old new EDQUOT EDQUOT\n".repeat(2));
+});
