@@ -27,6 +27,31 @@ test!(a_file_and_flags_make_one_policy, |scene| {
 });
 
 #[test]
+fn a_policy_means_the_same_however_it_was_saved() {
+    Scene::for_each_caller("seccomp", |scene| {
+        let clean =
+            "version = 1\nhide = [\n'.env',\n'keys/',\n]\nallow-host = 'example.com'\ntimeout = '1h'\n";
+        let grants = |text: &str| {
+            scene.write("p.toml", text);
+            scene.run(&["policy", "check", "p.toml"]).output()
+        };
+        let expected = grants(clean);
+        assert!(expected.contains("keys/") && expected.contains("example.com"), "{expected}");
+        for ending in ["\r\n", "\n\n", " \t\r\n\r\n", " # été\u{a0}✅\n"] {
+            let saved = clean.replace('\n', ending);
+            for text in
+                [&saved, saved.trim_end(), &format!("\u{feff}{saved}"), &format!("\u{feff}\r\n{saved}")]
+            {
+                assert_eq!(grants(text), expected, "{text:?}");
+            }
+        }
+        let wide: Vec<_> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        scene.write("p.toml", wide);
+        scene.run(&["policy", "check", "p.toml"]).assert_refused(125, "save the file as UTF-8");
+    });
+}
+
+#[test]
 fn a_mistake_is_named_with_its_line() {
     Scene::for_each_caller("seccomp", |scene| {
         for (text, complaint) in [
@@ -45,6 +70,13 @@ fn a_mistake_is_named_with_its_line() {
             ("future = 1\nversion = 2", "p.toml:2: version: 2 needs a newer cloison"),
             ("version\u{a0}= 1", "U+00A0"),
             ("hide = []", "version = 1"),
+            ("", "version = 1"),
+            ("\u{feff}```toml\nversion = 1\n```\n", "p.toml:1: this is a code fence"),
+            ("version = 1\rhide = []\r", "carriage return"),
+            ("version = 1\r\n\u{feff}hide = []", "U+FEFF"),
+            ("version = 1\nhide = [“.env”]", "U+201C"),
+            ("version = 1\r\nhide = [\r\n'a',\r\n'.env\u{200b}']", "p.toml:4: hide: invalid value"),
+            ("version = 1\nprotect = \"\"\"\n.env\nkeys/\n\"\"\"", "it has a line break"),
         ] {
             scene.write("p.toml", text);
             scene.run(&["policy", "check", "p.toml"]).assert_refused(125, complaint);

@@ -6,11 +6,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
+use std::str::FromStr;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 const VERSION: u64 = 1;
 const MAX_SIZE: u64 = 1 << 20;
+/// These come with text that was pasted, and look like a space, like nothing, or like a quote.
+const INVISIBLE: [char; 6] = ['\u{a0}', '\u{ad}', '\u{200b}', '\u{202f}', '\u{2060}', '\u{feff}'];
+const CURLY_QUOTES: [char; 4] = ['“', '”', '‘', '’'];
 
 /// At which byte something is wrong, and what.
 type Complaint = (usize, String);
@@ -74,6 +78,17 @@ impl Entry<'_> {
         }
     }
 
+    /// One with a stray character would match no file, and nothing would say so.
+    fn patterns<T: FromStr<Err: std::fmt::Display>>(&self) -> Result<Vec<T>, Complaint> {
+        self.list(|text| match text.chars().find(|it| INVISIBLE.contains(it) || matches!(it, '\n' | '\r')) {
+            Some('\n' | '\r') => Err("it has a line break; write a list, as in [\"a\", \"b\"]".into()),
+            Some(odd) => {
+                Err(format!("it has the character U+{:04X}; if a name has too, write * for it", odd as u32))
+            }
+            None => text.parse().map_err(|error: T::Err| error.to_string()),
+        })
+    }
+
     fn switch(&self) -> Result<bool, Complaint> {
         self.1.get_ref().as_bool().map_or_else(|| self.complain("expected true or false, without quotes"), Ok)
     }
@@ -117,9 +132,13 @@ impl Policy {
     pub fn parse(text: &str, directory: &Path, refusal: Refusal) -> Result<Self, Complaint> {
         let table = DeTable::parse(text).map_err(|error| {
             let at = error.span().map_or(0, |span| span.start);
-            let mut line = text.split('\n').nth(text.bytes().take(at).filter(|byte| *byte == b'\n').count());
-            // They come with text that was pasted, and look like a space or a quote.
-            match line.get_or_insert_default().chars().find(|it| "\u{a0}\u{200b}“”‘’".contains(*it)) {
+            let lines = text.strip_prefix('\u{feff}').unwrap_or(text);
+            let line = lines.split('\n').nth(text.bytes().take(at).filter(|byte| *byte == b'\n').count());
+            let line = line.unwrap_or_default();
+            if line.trim_start().starts_with("```") {
+                return (at, "this is a code fence of Markdown: remove it, and the one at the end".into());
+            }
+            match line.chars().find(|it| INVISIBLE.contains(it) || CURLY_QUOTES.contains(it)) {
                 Some(odd) => {
                     (at, format!("{}; the line has the character U+{:04X}", error.message(), odd as u32))
                 }
@@ -165,12 +184,12 @@ impl Policy {
             "env" => self.env = entry.list(|text| Variable::parse(text.into()))?,
             "user" => self.user = Some(entry.one(values::parse_ids)?),
             "rootfs" => self.rootfs = Some(entry.one(path)?),
-            "hide" => self.hide = entry.list(str::parse)?,
-            "protect" => self.protect = entry.list(str::parse)?,
+            "hide" => self.hide = entry.patterns()?,
+            "protect" => self.protect = entry.patterns()?,
             "writable-git" => self.writable_git = entry.switch()?,
             "review" => self.review = entry.switch()?,
             "name" => self.name = Some(entry.one(str::parse)?),
-            "scope" => self.scope = entry.list(str::parse)?,
+            "scope" => self.scope = entry.patterns()?,
             "timeout" => self.timeout = Some(entry.one(values::parse_duration)?),
             "detach" => self.detach = entry.switch()?,
             "audit" => self.audit = Some(entry.one(path)?),
