@@ -115,8 +115,8 @@ test!(a_log_that_cannot_be_written_stops_the_run, |scene| {
 
     let full = "mkdir ../small; mount -t tmpfs -o size=64k none ../small
         cloison do --audit ../small/log sh flood 2>&1 | grep -o 'no space left'
-        cloison audit ../small/log | grep -o 'cut short'";
-    assert_eq!(in_world(scene, full).output(), "no space left\ncut short");
+        cloison audit ../small/log | grep -o 'log is whole'";
+    assert_eq!(in_world(scene, full).output(), "no space left\nlog is whole");
 });
 
 test!(the_network_is_logged_and_no_secret_is, |scene| {

@@ -7,6 +7,7 @@
 #[path = "../e2e/harness.rs"]
 mod harness;
 
+mod audit_log;
 mod cage;
 mod exhaustion;
 mod faults;

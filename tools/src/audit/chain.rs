@@ -6,6 +6,8 @@ use serde_json::Value;
 const BEFORE_HASH: &str = ",\"hash\":\"";
 const AFTER_HASH: &str = "\"}\n";
 const HASH_LENGTH: usize = 64;
+/// Several times the longest that is written.
+pub const MAX_LINE: u64 = 16 << 20;
 /// How much of a line's end `split` needs.
 pub const SEAL_LENGTH: usize = BEFORE_HASH.len() + HASH_LENGTH + AFTER_HASH.len();
 

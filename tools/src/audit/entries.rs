@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-/// Of the size limit, this much is kept for the records that end a run.
+/// Of the size limit and of the disk, this much is kept for the records that end a run.
 const RESERVE: u64 = 4096;
 /// The most that a record has of a command line, and of any other text.
 const MAX_TEXT: usize = 32 << 10;
@@ -39,7 +39,7 @@ pub enum Ending {
 
 pub struct Log {
     path: PathBuf,
-    /// `None` once the run has ended, or a write has failed.
+    /// `None` once the run has ended.
     file: Option<LogFile>,
     limit: u64,
     redactor: Redactor,
@@ -52,10 +52,11 @@ impl Log {
     /// It reads the values of secrets, so every process of the sandbox must have been forked.
     pub fn begin(plan: AuditPlan, first: &ProcessConfig) -> Result<Self> {
         let AuditPlan { path, limit, mut opening, confidential } = plan;
-        let file = Some(LogFile::open(&path).with_context(|| complaint(&path))?);
+        let file = LogFile::open(&path).with_context(|| complaint(&path))?;
+        opening["dropped_bytes"] = Some(file.dropped_bytes).filter(|count| *count > 0).into();
         let mut redactor = Redactor::default();
         confidential.iter().filter_map(std::env::var_os).for_each(|value| redactor.learn(value.as_bytes()));
-        let mut log = Self { path, file, limit, redactor, limits_hit: Vec::new(), failure: None };
+        let mut log = Self { path, file: Some(file), limit, redactor, limits_hit: Vec::new(), failure: None };
         log.describe_process(first, &mut opening);
         log.add("start", Source::Supervisor, opening);
         if log.failure.is_some() {
@@ -79,22 +80,21 @@ impl Log {
     }
 
     /// False if it does not fit.
-    fn write(&mut self, event: &str, source: Source, fields: Value, limit: u64) -> bool {
+    fn write(&mut self, event: &str, source: Source, fields: Value, spare: u64) -> bool {
         let Some(file) = &mut self.file else { return true };
         let time = crate::logging::now();
         let mut record = json!({"version": VERSION, "time": time, "event": event, "source": source});
         if let (Some(record), Value::Object(fields)) = (record.as_object_mut(), fields) {
             record.extend(fields.into_iter().filter(|(_, value)| !value.is_null()));
         }
-        file.append(&record, limit).unwrap_or_else(|error| {
-            self.file = None;
+        file.append(&record, self.limit, spare).unwrap_or_else(|error| {
             self.fail(error);
             true
         })
     }
 
     fn add(&mut self, event: &str, source: Source, fields: Value) {
-        if self.failure.is_none() && !self.write(event, source, fields, self.limit - RESERVE) {
+        if self.failure.is_none() && !self.write(event, source, fields, RESERVE) {
             self.fail(anyhow!("it has reached its limit of {} MiB (see --audit-limit)", self.limit >> 20));
             self.limits_hit.push("audit-limit");
         }
@@ -187,14 +187,14 @@ impl Log {
     /// Closes the log, unless it is closed.
     pub fn end(&mut self, reason: Ending, status: Option<u8>) {
         if self.limits_hit.contains(&"audit-limit") {
-            self.write("limit", Source::Supervisor, json!({"limit": "audit-limit"}), self.limit);
+            self.write("limit", Source::Supervisor, json!({"limit": "audit-limit"}), 0);
         }
         let (reason, status) =
             if self.failure.is_some() { (Ending::Failed, Some(OWN_FAILURE)) } else { (reason, status) };
         // That the run is over is a fact, but a program's status is the Sentry's word.
         let source = if matches!(reason, Ending::Exited) { Source::Sentry } else { Source::Supervisor };
-        self.write("exit", source, json!({"reason": reason, "status": status}), self.limit);
-        if let Some(Err(error)) = self.file.take().map(|file| file.sync()) {
+        self.write("exit", source, json!({"reason": reason, "status": status}), 0);
+        if let Some(Err(error)) = self.file.take().map(LogFile::close) {
             self.fail(error);
         }
     }

@@ -1,11 +1,15 @@
 //! Opening the log, and adding lines to it.
 
-use super::chain::{self, SEAL_LENGTH};
+use super::chain::{self, MAX_LINE, SEAL_LENGTH};
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 use rustix::stdio::{stderr, stdin, stdout};
 use serde_json::Value;
 use std::fs::{File, Permissions};
 use std::io::Write;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
@@ -14,7 +18,11 @@ const MODE: u32 = 0o600;
 pub struct LogFile {
     file: File,
     length: u64,
+    /// The disk has space for it up to here.
+    reserved: u64,
     last_hash: String,
+    /// The size of the part of a line that it ended in, which is gone.
+    pub dropped_bytes: u64,
 }
 
 impl LogFile {
@@ -32,36 +40,106 @@ impl LogFile {
         if streams.any(|stream| (stream.st_dev, stream.st_ino) == (status.dev(), status.ino())) {
             bail!("it is also one of the command's streams");
         }
-        let last_hash = if status.len() == 0 { String::new() } else { last_hash(&file, status.len())? };
+        let (length, last_hash) = mend(&file, status.len())?;
         file.set_permissions(Permissions::from_mode(MODE))?;
-        Ok(Self { file, length: status.len(), last_hash })
+        Ok(Self {
+            file,
+            length,
+            reserved: length,
+            last_hash,
+            dropped_bytes: status.len().saturating_sub(length),
+        })
     }
 
-    /// False, with nothing written, if the file would grow past `limit`.
-    pub fn append(&mut self, record: &Value, limit: u64) -> Result<bool> {
+    /// False, with nothing written, if the file would grow past `limit`. It fails unless `spare` more bytes could be
+    /// written afterwards, and keeps the disk's space for them.
+    pub fn append(&mut self, record: &Value, limit: u64, spare: u64) -> Result<bool> {
         let (line, hash) = chain::seal(&self.last_hash, record);
         let length = self.length + line.len() as u64;
-        if length > limit {
+        if length + spare > limit {
             return Ok(false);
         }
-        // Half a line would keep the next run from continuing the log.
+        self.reserve(length + spare)?;
         self.file.write_all(line.as_bytes()).inspect_err(|_| _ = self.file.set_len(self.length))?;
         (self.length, self.last_hash) = (length, hash);
         Ok(true)
     }
 
-    pub fn sync(&self) -> Result<()> {
+    fn reserve(&mut self, end: u64) -> rustix::io::Result<()> {
+        if end > self.reserved {
+            if getrlimit(Resource::Fsize).current.is_some_and(|limit| end > limit) {
+                return Err(Errno::FBIG);
+            }
+            match fallocate(&self.file, FallocateFlags::KEEP_SIZE, self.length, end - self.length) {
+                Ok(()) | Err(Errno::OPNOTSUPP) => self.reserved = end,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn close(self) -> Result<()> {
+        // It gives back the space that was kept.
+        let _ = self.file.set_len(self.length);
         Ok(self.file.sync_data()?)
     }
 }
 
-fn last_hash(file: &File, length: u64) -> Result<String> {
-    let expected = format!("{{\"version\":{},", super::VERSION);
-    let (mut start, mut end) = (vec![0; expected.len()], [0; SEAL_LENGTH]);
-    ensure!(
-        file.read_exact_at(&mut start, 0).is_ok() && start == expected.as_bytes(),
-        "it exists, and is not a log of this version of cloison"
-    );
-    let read = file.read_exact_at(&mut end, length.saturating_sub(SEAL_LENGTH as u64));
-    Ok(read.ok().and_then(|()| chain::split(&end)).context("its last line is damaged")?.1.into())
+/// Makes the file end with a whole line, and returns its length and that line's hash. A supervisor that is killed
+/// can leave a part of a line, since the host gives up a write between two pages.
+fn mend(mut file: &File, length: u64) -> Result<(u64, String)> {
+    let opening = format!("{{\"version\":{},", super::VERSION);
+    let starts_a_record = |bytes: &[u8]| bytes.iter().zip(opening.as_bytes()).all(|(a, b)| a == b);
+    let read = |range: Range<u64>| {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        file.read_exact_at(&mut bytes, range.start).map(|()| bytes)
+    };
+    let start = read(0..length.min(opening.len() as u64))?;
+    ensure!(starts_a_record(&start), "it exists, and is not a log of this version of cloison");
+    let hash_of = |line: &[u8]| Some(chain::split(&[line.trim_ascii_end(), b"\n"].concat())?.1.to_owned());
+
+    let mut end = read(length.saturating_sub(2 * SEAL_LENGTH as u64)..length)?;
+    if let Some(hash) = hash_of(&end) {
+        let lacks_line_feed = !end.ends_with(b"\n");
+        file.write_all(if lacks_line_feed { b"\n" } else { b"" })?;
+        return Ok((length + u64::from(lacks_line_feed), hash));
+    }
+    end = read(length.saturating_sub(MAX_LINE)..length)?;
+    let (whole, part) = end.split_at(end.iter().rposition(|byte| *byte == b'\n').map_or(0, |at| at + 1));
+    let kept = length - part.len() as u64;
+    let hash = if kept == 0 { Some(String::new()) } else { hash_of(whole) };
+    let hash = hash.filter(|_| starts_a_record(part)).context("its last line is damaged")?;
+    file.set_len(kept)?;
+    Ok((kept, hash))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::audit::summary::Summary;
+    use serde_json::json;
+
+    fn add_run(path: &Path) {
+        let mut log = LogFile::open(path).unwrap();
+        for event in ["start", "exit"] {
+            assert!(log.append(&json!({"version": 1, "event": event}), u64::MAX, 0).unwrap());
+        }
+    }
+
+    #[test]
+    fn a_log_that_was_cut_at_any_byte_can_be_continued() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("log");
+        add_run(&path);
+        let whole = std::fs::read(&path).unwrap();
+        let first_line = whole.iter().position(|byte| *byte == b'\n').unwrap();
+        for length in 0..=whole.len() {
+            std::fs::write(&path, &whole[..length]).unwrap();
+            add_run(&path);
+            let faults = Summary::read(&std::fs::read(&path).unwrap()[..]).unwrap().faults;
+            let lacks_exit = (first_line..whole.len() - 1).contains(&length);
+            let expected = lacks_exit.then_some("a run was cut short: no exit is recorded after line 1");
+            assert_eq!(faults, expected.as_slice(), "{length}");
+        }
+    }
 }

@@ -6,8 +6,6 @@ use serde_json::Value;
 use std::collections::HashMap;
 use std::io::{BufRead, Read};
 
-/// Several times the longest that is written.
-const MAX_LINE: u64 = 16 << 20;
 /// How many lines a section has, and how many characters each, unless all are asked for.
 const USUAL_LINES: usize = 40;
 const USUAL_WIDTH: usize = 200;
@@ -114,7 +112,7 @@ impl Run {
 impl Summary {
     pub fn read(mut log: impl BufRead) -> Result<Self> {
         let (mut summary, mut line) = (Self::default(), Vec::new());
-        while log.by_ref().take(MAX_LINE).read_until(b'\n', &mut line)? > 0 {
+        while log.by_ref().take(chain::MAX_LINE).read_until(b'\n', &mut line)? > 0 {
             let number = summary.records + 1;
             if !line.ends_with(b"\n") && log.fill_buf()?.is_empty() && summary.link(&line).is_none() {
                 summary.faults.push(format!("it was cut short, within line {number}"));
