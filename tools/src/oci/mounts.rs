@@ -2,9 +2,11 @@
 
 use super::spec::{Mount, Spec};
 use crate::host;
+use crate::jail::covers;
 use crate::plan::{self, CoverKind, ExportPlan, Exports, MountPoint};
 use anyhow::{Context, Result, bail, ensure};
 use gofer::Owners;
+use rustix::fs::{Mode, OFlags};
 use sentry::config::{MountConfig, MountSource};
 use std::path::{Path, PathBuf};
 
@@ -56,7 +58,7 @@ pub fn plan(bundle: &Path, spec: &Spec) -> Result<(Exports, Vec<MountConfig>)> {
     let has_dev = spec.mounts.iter().any(|mount| mount.destination == default_dev.destination);
     for mount in (!has_dev).then_some(&default_dev).into_iter().chain(&spec.mounts) {
         let target: PathBuf = Path::new("/").join(&mount.destination).components().collect();
-        let config = translate(bundle, mount, &target, owners, &mut exports);
+        let config = translate(bundle, mount, &target, owners, &mounts, &mut exports);
         let config = config.with_context(|| format!("mount {}", target.display()))?;
         let is_directory = !is_bind(mount) || bundle.join(&mount.source).is_dir();
         reserve_mount_point(&mounts, &mut exports, &target, is_directory);
@@ -86,17 +88,29 @@ fn is_bind(mount: &Mount) -> bool {
     mount.r#type == "bind" || mount.options.iter().any(|option| option == "bind" || option == "rbind")
 }
 
-/// The Sentry cannot make a mount point in a read-only export, so the gofer does, beforehand.
-fn reserve_mount_point(earlier: &[MountConfig], exports: &mut Exports, target: &Path, is_directory: bool) {
-    let holder = earlier
+/// The export that a guest's path lies in, if any, and the path within it.
+fn holder<'a>(earlier: &[MountConfig], target: &'a Path) -> Option<(usize, &'a Path)> {
+    let (mount, path) = earlier
         .iter()
         .rev()
-        .find_map(|mount| Some((mount, target.strip_prefix(plan::target_of(mount)).ok()?)));
-    if let Some((MountConfig { source: MountSource::Host(host), .. }, path)) = holder {
-        exports.list[host.export.0 as usize]
-            .mount_points
-            .push(MountPoint { path: path.into(), is_directory });
+        .find_map(|mount| Some((mount, target.strip_prefix(plan::target_of(mount)).ok()?)))?;
+    let MountSource::Host(host) = &mount.source else { return None };
+    Some((host.export.0 as usize, path))
+}
+
+/// The Sentry cannot make a mount point in a read-only export, so the gofer does, beforehand.
+fn reserve_mount_point(earlier: &[MountConfig], exports: &mut Exports, target: &Path, is_directory: bool) {
+    if let Some((export, path)) = holder(earlier, target) {
+        exports.list[export].mount_points.push(MountPoint { path: path.into(), is_directory });
     }
+}
+
+/// As under runc, a tmpfs without a mode takes that of the directory that it covers.
+fn covered_mode(earlier: &[MountConfig], exports: &Exports, target: &Path) -> Option<u32> {
+    let (export, path) = holder(earlier, target)?;
+    let root =
+        rustix::fs::open(&exports.list[export].source, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    Some(rustix::fs::fstat(covers::pin(&root, path).ok()?).ok()?.st_mode & 0o7777)
 }
 
 fn translate(
@@ -104,11 +118,12 @@ fn translate(
     mount: &Mount,
     target: &Path,
     owners: Owners,
+    earlier: &[MountConfig],
     exports: &mut Exports,
 ) -> Result<MountConfig> {
     ensure!(mount.uid_mappings.is_none(), "uidMappings is not supported");
     let mut config = plan::mount(target, MountSource::Proc);
-    let (mut mode, mut uid, mut gid, mut size) = (0o1777, 0, 0, None);
+    let (mut mode, mut uid, mut gid, mut size) = (None, 0, 0, None);
     let mut is_copied_up = false;
     for option in &mount.options {
         let invalid = || format!("invalid option {option}");
@@ -117,7 +132,7 @@ fn translate(
             (name @ ("noexec" | "rnoexec" | "exec" | "rexec"), "") => config.no_exec = name.contains("no"),
             (name @ ("nosuid" | "rnosuid" | "suid" | "rsuid"), "") => config.no_suid = name.contains("no"),
             (name @ ("nodev" | "rnodev" | "dev" | "rdev"), "") => config.no_dev = name.contains("no"),
-            ("mode", value) => mode = u32::from_str_radix(value, 8).with_context(invalid)? & 0o7777,
+            ("mode", value) => mode = Some(u32::from_str_radix(value, 8).with_context(invalid)? & 0o7777),
             ("uid", value) => uid = value.parse().with_context(invalid)?,
             ("gid", value) => gid = value.parse().with_context(invalid)?,
             ("size", value) => size = Some(parse_size(value).with_context(invalid)?).filter(|size| *size > 0),
@@ -127,6 +142,10 @@ fn translate(
             _ => bail!("the option {option} is not supported"),
         }
     }
+    let tmpfs = |exports: &Exports| {
+        let mode = mode.or_else(|| covered_mode(earlier, exports, target)).unwrap_or(0o1777);
+        MountSource::Tmpfs { mode, uid, gid, size }
+    };
     config.source = match mount.r#type.as_str() {
         _ if is_bind(mount) => {
             let source = bundle.join(&mount.source);
@@ -134,8 +153,8 @@ fn translate(
             MountSource::Host(exports.add(ExportPlan::new(source, !config.read_only, owners)))
         }
         "tmpfs" if target == Path::new("/dev") => MountSource::Dev,
-        "tmpfs" if is_copied_up => MountSource::CopiedUp(MountSource::Tmpfs { mode, uid, gid, size }.into()),
-        "tmpfs" => MountSource::Tmpfs { mode, uid, gid, size },
+        "tmpfs" if is_copied_up => MountSource::CopiedUp(tmpfs(exports).into()),
+        "tmpfs" => tmpfs(exports),
         "proc" => MountSource::Proc,
         "sysfs" => MountSource::Sys,
         "devpts" => MountSource::DevPts,
