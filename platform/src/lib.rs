@@ -100,9 +100,10 @@ impl Platform {
         check_processor(backend)?;
         std::sync::LazyLock::force(&host::process::NICENESS);
         std::sync::LazyLock::force(&host::TICK);
+        let shared_size = seccomp::slots::file_size().map_err(StartError)?;
         let image = stub::Image::new(backend)?;
-        let shared_file = host::memfd(c"cloison-slots", seccomp::slots::FILE_SIZE as u64, false)?;
-        let shared = host::SharedMemory::map(&shared_file, seccomp::slots::FILE_SIZE)?.leak();
+        let shared_file = host::memfd(c"cloison-slots", shared_size as u64, false)?;
+        let shared = host::SharedMemory::map(&shared_file, shared_size)?.leak();
         let doorbells = (0..layout::MAX_CORES).map(|core| shared.view(core * layout::PAGE));
         runtime::create(image.globals, doorbells, seccomp::slots::rang, options.cpu_quota)?;
         let (first, listener) = match backend {

@@ -23,6 +23,8 @@ pub struct KernelConfig {
     pub settings: Vec<(String, String)>,
     /// A seccomp filter for each process that is started from outside, as `struct sock_filter`s. Empty for none.
     pub filter: Vec<u64>,
+    /// The caller's, which such a process has unless it is given others.
+    pub limits: Vec<LimitConfig>,
 }
 
 /// What the sandbox may use. The host enforces the first two, and the kernel the third.
@@ -33,6 +35,14 @@ pub struct Allowance {
     pub cpu: Option<(u64, u64)>,
     /// Processes and threads, zombies included.
     pub tasks: Option<u64>,
+}
+
+/// A file that a guest made or changed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct WrittenFile {
+    pub path: Vec<u8>,
+    /// The topmost directory above it that a guest made.
+    pub new_directory: Option<Vec<u8>>,
 }
 
 /// A living process, as a listing shows it.

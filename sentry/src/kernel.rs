@@ -1,6 +1,6 @@
 //! The sandbox as a whole.
 
-use crate::config::{Allowance, KernelConfig};
+use crate::config::{Allowance, KernelConfig, WrittenFile};
 use crate::namespace::Namespaces;
 use crate::prelude::*;
 use crate::{fs, futex, mm::Budget, net, syscalls, task, tty, vfs};
@@ -71,6 +71,11 @@ impl Kernel {
         *self.allowance.lock() = allowance;
         self.tasks.lock().limit = allowance.tasks;
         self.fit_to_memory();
+    }
+
+    /// Some of the files that guests have written to the sandbox's file systems in memory.
+    pub fn written_in_memory(&self, filter: fs::tmpfs::Filter<'_>) -> Vec<WrittenFile> {
+        self.memory_files.find_written(filter)
     }
 
     fn fit_to_memory(&self) {

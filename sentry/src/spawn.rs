@@ -58,7 +58,7 @@ impl Kernel {
             namespaces: self.first_namespaces.clone(),
             space: None,
         };
-        let newborn = Task::from_outside(self, resources, limits(&config)?, config.is_init)
+        let newborn = Task::from_outside(self, resources, limits(self, &config)?, config.is_init)
             .map_err(failed("cannot make a process"))?;
         let task = newborn.task.clone();
         task.process
@@ -97,8 +97,8 @@ fn credentials(config: &ProcessConfig) -> Credentials {
     }
 }
 
-fn limits(config: &ProcessConfig) -> Result<Limits, SpawnError> {
-    let mut limits = Limits::default();
+fn limits(kernel: &Kernel, config: &ProcessConfig) -> Result<Limits, SpawnError> {
+    let mut limits = Limits::inherited(&kernel.config.limits);
     for limit in &config.limits {
         let resource = Resource::ALL.get(limit.resource as usize).ok_or(EINVAL);
         let set = resource

@@ -85,7 +85,7 @@ fn sync_reaches_closed_files() {
         let script = r#"mkdir disk; mount -t tmpfs none disk; cd disk
             for command in sync 'sync -f .' 'sync -f /tmp'; do
                 strace -f -qq -z -o ../calls -e syncfs "$0" do sh -c "echo text >file; $command"
-                grep -c 'syncfs(' ../calls || true
+                grep -c 'syncfs.*= 0$' ../calls || true
             done"#;
         let outcome = run(scene.host("unshare").args(["-Urm", "sh", "-ec", script]).arg(&scene.binary));
         assert_eq!(outcome.output(), "1\n1\n0");

@@ -55,7 +55,7 @@ fn exhaust(scene: &Scene, cases: &[Case]) {
     // A short run starts with most of the budget taken. A long one also shows that the charges are high enough.
     let ballast = if crate::is_long() { 0 } else { MEBIBYTES / 2 - 5 };
     let script = format!(
-        r#"fallocate -l {ballast}M /tmp/ballast 2>/dev/null; cd $(mktemp -d -p $2); "$OLDPWD/exhaust" $1; /bin/echo on"#
+        r#"ulimit -n 65536; fallocate -l {ballast}M /tmp/ballast 2>/dev/null; cd $(mktemp -d -p $2); "$OLDPWD/exhaust" $1; /bin/echo on"#
     );
     let limits = format!("--memory {MEBIBYTES}M --pids 100");
     let both = [(Cage::new(scene, 512, 1000), limits.as_str()), (Cage::new(scene, MEBIBYTES, 120), "")];

@@ -1,7 +1,7 @@
 //! What the supervisor and the Sentry say to each other, framed by `gofer::wire`.
 
 use crate::failure::Failure;
-use sentry::config::{Allowance, ProcessConfig, ProcessSummary, WindowSize};
+use sentry::config::{Allowance, ProcessConfig, ProcessSummary, WindowSize, WrittenFile};
 use serde::{Deserialize, Serialize};
 
 /// Names a process that was started from outside.
@@ -42,6 +42,8 @@ pub enum Command {
     Network,
     /// Report what an audit log wants.
     Testify,
+    /// Report what is `Unsaved` before the end of each process that matters, and before this deadline.
+    ReportUnsaved(Option<std::time::Duration>),
     /// Do not end with the first process.
     Stay,
     Start(ProcessId),
@@ -76,4 +78,5 @@ pub enum Report {
     /// With the status as a shell would give it.
     Exited(ProcessId, u8),
     Processes(Vec<ProcessSummary>),
+    Unsaved(Vec<WrittenFile>),
 }

@@ -17,8 +17,10 @@ mod oci;
 mod plan;
 mod policy;
 mod review;
+mod rlimits;
 mod roles;
 mod supervisor;
+mod unsaved;
 mod verbs;
 
 use cli::{Cli, Verb};
@@ -63,5 +65,5 @@ fn main() -> ExitCode {
         Verb::Doctor => verbs::doctor::run(),
         Verb::Completions(arguments) => verbs::completions::run(arguments),
     };
-    outcome.unwrap_or_else(logging::fail).into()
+    outcome.map_err(rlimits::add_hint).unwrap_or_else(logging::fail).into()
 }

@@ -27,6 +27,8 @@ pub struct Watch {
     pub stays: bool,
     /// A review has its name.
     pub has_review: bool,
+    /// The user is told of files that end with it.
+    pub tells_unsaved: bool,
 }
 
 /// What the sandbox as a whole may use. One that the host cannot enforce keeps it from starting.

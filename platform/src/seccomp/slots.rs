@@ -9,14 +9,18 @@ use crate::process::HostProcess;
 use crate::stub::layout::*;
 use abi::errno::*;
 use parking_lot::{Mutex, RwLock};
+use rustix::process::{Resource, getrlimit};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, LazyLock, Once, OnceLock, Weak};
 
-pub const FILE_SIZE: usize = DOORBELLS_SIZE + MAX_SLOTS * SLOT_SIZE;
+/// Enough for a shell and a pipeline.
+const MIN_SLOTS: usize = 8;
+/// The slots may take this fraction of an address space that is limited.
+const SHARE_OF_ADDRESSES: u64 = 8;
 /// The memory of free slots is given back to the host, but for the lowest few.
 const WARM_SLOTS: usize = 32;
 
@@ -25,13 +29,29 @@ static FREE: Mutex<(BinaryHeap<Reverse<Place>>, usize)> = Mutex::new((BinaryHeap
 static HOLDERS: RwLock<Vec<Weak<HostProcess>>> = RwLock::new(Vec::new());
 
 static FILE: OnceLock<OwnedFd> = OnceLock::new();
-static FILE_END: Mutex<u64> = Mutex::new(FILE_SIZE as u64);
+/// The host's limits on files and on addresses apply to the shared file. They are read before the Sentry is sealed.
+static SLOT_COUNT: LazyLock<usize> = LazyLock::new(|| {
+    let limit = |resource| getrlimit(resource).current.unwrap_or(u64::MAX);
+    let room = limit(Resource::Fsize).min(limit(Resource::As) / SHARE_OF_ADDRESSES) as usize;
+    MAX_SLOTS.min(room.saturating_sub(DOORBELLS_SIZE) / SLOT_SIZE)
+});
+/// How many slots have moved beyond the file's first size.
+static MOVED: Mutex<usize> = Mutex::new(0);
 static MAY_HAVE_STRANGER: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
     number: usize,
     file_offset: u64,
+}
+
+pub fn file_size() -> Result<usize, String> {
+    match *SLOT_COUNT {
+        ..MIN_SLOTS => {
+            Err(format!("a sandbox needs a file of {} KiB in memory", view_offset(MIN_SLOTS) >> 10))
+        }
+        count => Ok(view_offset(count)),
+    }
 }
 
 pub fn keep_file(file: OwnedFd) {
@@ -107,6 +127,13 @@ fn allocate() -> SysResult<Place> {
     match free.pop() {
         Some(Reverse(place)) => Ok(place),
         None if *ever_used == MAX_SLOTS => Err(EAGAIN),
+        None if *ever_used == *SLOT_COUNT => {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| {
+                log::warn!("ulimit -f or -v leaves room for only {ever_used} processes and threads")
+            });
+            Err(EAGAIN)
+        }
         None => {
             let number = std::mem::replace(ever_used, *ever_used + 1);
             Ok(Place { number, file_offset: view_offset(number) as u64 })
@@ -116,10 +143,10 @@ fn allocate() -> SysResult<Place> {
 
 impl Place {
     fn moved(self, memory: &SharedMemory) -> SysResult<Self> {
-        let (file, mut end) = (FILE.get().ok_or(EBADF)?, FILE_END.lock());
-        let file_offset = *end;
+        let (file, mut moved) = (FILE.get().ok_or(EBADF)?, MOVED.lock());
+        let file_offset = view_offset(*SLOT_COUNT + *moved) as u64;
         rustix::fs::ftruncate(file, file_offset + SLOT_SIZE as u64)?;
-        *end += SLOT_SIZE as u64;
+        *moved += 1;
         memory.redirect(view_offset(self.number), SLOT_SIZE, file, file_offset)?;
         Ok(Self { file_offset, ..self })
     }
@@ -172,8 +199,9 @@ mod tests {
 
     #[test]
     fn a_stranger_does_not_see_the_next_holder_of_its_slot() {
-        let file = crate::host::memfd(c"slots", FILE_SIZE as u64, false).unwrap();
-        let [ours, strangers] = [(); 2].map(|()| SharedMemory::map(&file, FILE_SIZE).unwrap().leak());
+        let size = file_size().unwrap();
+        let file = crate::host::memfd(c"slots", size as u64, false).unwrap();
+        let [ours, strangers] = [(); 2].map(|()| SharedMemory::map(&file, size).unwrap().leak());
         keep_file(file);
         let first = Bench::new(ours).take_seat().unwrap();
         let (place, inherited) = (first.place, strangers.view::<Slot>(first.file_offset() as usize));

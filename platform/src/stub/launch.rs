@@ -32,6 +32,8 @@ pub fn launch(image: &Image, link: BorrowedFd<'_>, backend: Backend) -> SysResul
 
 fn become_stub(image: &Image, link: BorrowedFd<'_>, backend: Backend) -> Errno {
     let limit = |bytes| libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
+    let stack_limit =
+        rustix::process::getrlimit(rustix::process::Resource::Stack).maximum.unwrap_or(u64::MAX);
     let title = super::title::placeholder();
     let arguments = [title.as_ptr(), std::ptr::null()];
     // SAFETY: each pointer is to a live local, and no descriptor is used again but the two named here.
@@ -44,7 +46,7 @@ fn become_stub(image: &Image, link: BorrowedFd<'_>, backend: Backend) -> Errno {
         // It fails only if the limit is lower already.
         libc::setrlimit(libc::RLIMIT_NPROC, &limit(PROCESS_LIMIT));
         let _ = program >= 0
-            && libc::setrlimit(libc::RLIMIT_STACK, &limit(STACK_LIMIT)) == 0
+            && libc::setrlimit(libc::RLIMIT_STACK, &limit(STACK_LIMIT.min(stack_limit))) == 0
             && libc::personality(libc::ADDR_NO_RANDOMIZE as _) >= 0
             && libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
             && libc::sigprocmask(libc::SIG_SETMASK, &signals, std::ptr::null_mut()) == 0

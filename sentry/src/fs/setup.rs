@@ -7,6 +7,7 @@ use crate::prelude::*;
 use crate::tty;
 use crate::vfs::{self, FileSystem, LinkTarget, Location, Lookup, Mount, NewNode, Permissions};
 use abi::file::{FileKind, MountFlags};
+use std::any::Any;
 
 /// How many dangling symlinks may lead to a mount point that has to be made.
 const MAX_LINKS: u32 = 8;
@@ -19,17 +20,21 @@ pub fn mount_all(task: &Task) -> Result<(), String> {
         format!("cannot {action} {}: {error}", String::from_utf8_lossy(path).escape_debug())
     };
     let umask = task.fs().set_umask(0);
-    let mut read_only = Vec::new();
+    let mut mounts = Vec::new();
     for wanted in &config.mounts {
         let mount = add(task, wanted).map_err(|error| failure("mount", &wanted.target, error))?;
-        read_only.extend(mount.filter(|_| wanted.read_only));
+        mounts.extend(mount.map(|mount| (wanted, mount)));
     }
     for path in &config.directories {
         find_or_make(task, path, true, MAX_LINKS).map_err(|error| failure("make", path, error))?;
     }
     task.fs().set_umask(umask);
-    for mount in read_only {
-        mount.set_flags(mount.flags() | MountFlags::RDONLY);
+    for (wanted, mount) in mounts {
+        if wanted.read_only {
+            mount.set_flags(mount.flags() | MountFlags::RDONLY);
+        } else if let Some(fs) = (mount.fs() as &dyn Any).downcast_ref::<Tmpfs>() {
+            task.kernel.memory_files.note_mount(&wanted.target, fs);
+        }
     }
     for path in &config.read_only_paths {
         if_present(task, path, protect).map_err(|error| failure("protect", path, error))?;

@@ -1,5 +1,6 @@
 //! A process's resource limits.
 
+use crate::config::LimitConfig;
 use crate::prelude::*;
 use abi::resource::{Resource, Rlimit, UNLIMITED};
 
@@ -28,6 +29,19 @@ impl Default for Limits {
 }
 
 impl Limits {
+    /// The caller's, but for a limit on descriptors that is above ours: some programs close every number below it.
+    pub fn inherited(callers: &[LimitConfig]) -> Self {
+        let mut limits = Self::default();
+        for &LimitConfig { resource, soft, hard } in callers {
+            let Some(own) = limits.0.get_mut(resource as usize) else { continue };
+            *own = match resource == Resource::OpenFiles as u32 {
+                true => Rlimit { soft: soft.min(own.soft), hard: hard.min(own.hard) },
+                false => Rlimit { soft, hard },
+            };
+        }
+        limits
+    }
+
     pub fn get(&self, resource: Resource) -> Rlimit {
         self.0[resource as usize]
     }

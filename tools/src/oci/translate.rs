@@ -69,6 +69,7 @@ fn translate(global: &Global, bundle: &Path, spec: Spec, policy: Option<Policy>)
     let mut process = process::translate(spec.process)?;
     process.limits.insert(0, process::inherited_file_limit());
     let kernel = KernelConfig {
+        limits: Vec::new(),
         hostname,
         mounts,
         masked_paths: process::bytes(linux.masked_paths),

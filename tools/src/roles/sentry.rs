@@ -17,9 +17,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 /// Makes the host kill a guest's process, not the Sentry, when memory runs out: it is worth all of the memory.
 const STUB_OOM_HANDICAP: i32 = 1000;
+
+/// At the deadline the Sentry is killed unasked, so it reports this long before.
+const BEFORE_DEADLINE: Duration = Duration::from_millis(200);
 
 /// `caller` is the ids to map in this process's user namespace. Without them the supervisor maps others.
 pub fn main(
@@ -40,8 +44,12 @@ pub fn main(
         Err(error) => return super::give_up(supervisor, error),
     };
     let config = config.clone();
-    let supervisor: &'static _ =
-        Box::leak(Box::new(Supervisor { link, sending: Mutex::new(()), stays: false.into() }));
+    let supervisor: &'static _ = Box::leak(Box::new(Supervisor {
+        link,
+        sending: Mutex::new(()),
+        stays: false.into(),
+        reports_unsaved: false.into(),
+    }));
     platform.run(async move {
         let Err(error) = serve(platform, config, (gofer, cpu), supervisor).await;
         exit(super::give_up(supervisor.link.as_fd(), error))
@@ -100,6 +108,7 @@ struct Supervisor {
     link: OwnedFd,
     sending: Mutex<()>,
     stays: AtomicBool,
+    reports_unsaved: AtomicBool,
 }
 
 impl Supervisor {
@@ -108,6 +117,11 @@ impl Supervisor {
             runtime::ready(self.link.as_fd(), Events::IN).await?;
         }
         Ok(wire::receive(&self.link)?)
+    }
+
+    fn report_unsaved(&self, kernel: &Kernel) {
+        let files = kernel.written_in_memory(&|path, is_guests| !crate::unsaved::is_scratch(path, is_guests));
+        self.report(Report::Unsaved(files));
     }
 
     /// Ends the sandbox if the report is of the end of its first process.
@@ -134,12 +148,17 @@ impl Children {
         self.all().get(&id).cloned()
     }
 
-    async fn follow(&self, id: ProcessId, child: Arc<Child>, supervisor: &Supervisor) {
+    async fn follow(&self, id: ProcessId, child: Arc<Child>, kernel: &Kernel, supervisor: &Supervisor) {
         let status = match child.wait().await {
             Exit::Code(code) => code,
             Exit::Killed(signal) => 128 + signal.number() as u8,
         };
         self.all().remove(&id);
+        if supervisor.reports_unsaved.load(Relaxed)
+            && (id == ProcessId::FIRST || supervisor.stays.load(Relaxed))
+        {
+            supervisor.report_unsaved(kernel);
+        }
         supervisor.report(Report::Exited(id, status));
     }
 }
@@ -154,6 +173,7 @@ async fn serve(
     gofer.take_first_channel(cpu);
     let kernel = Kernel::boot(platform, config, gofer).map_err(|error| anyhow!(error.0))?;
     let children: &'static Children = Box::leak(Box::default());
+    let mut _before_deadline = None;
     loop {
         match supervisor.next_command().await? {
             (Command::Spawn(id, program), fds) => {
@@ -166,7 +186,7 @@ async fn serve(
                     Ok(child) => {
                         children.all().insert(id, child.clone());
                         supervisor.report(Report::Spawned(id));
-                        runtime::spawn(children.follow(id, child, supervisor));
+                        runtime::spawn(children.follow(id, child, kernel, supervisor));
                     }
                     Err(failure) => supervisor.report(Report::NotSpawned(id, failure)),
                 }
@@ -180,6 +200,12 @@ async fn serve(
             (Command::Testify, _) => {
                 sentry::witness::listen(|testimony| supervisor.report(Report::Testimony(testimony)));
                 gofer::net::event::listen(|event| supervisor.report(Report::Network(event)));
+            }
+            (Command::ReportUnsaved(timeout), _) => {
+                supervisor.reports_unsaved.store(true, Relaxed);
+                let due = timeout.map(|it| runtime::Instant::after(it - BEFORE_DEADLINE.min(it / 4)));
+                let report = move || runtime::spawn(async move { supervisor.report_unsaved(kernel) });
+                _before_deadline = due.map(|due| runtime::Timer::new(due, report));
             }
             (Command::Stay, _) => supervisor.stays.store(true, Relaxed),
             (Command::Start(id), _) => children.get(id).iter().for_each(|child| child.start()),

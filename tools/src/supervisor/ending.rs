@@ -62,6 +62,7 @@ impl Sandbox {
         // An unread message could hold the far end of a relay open.
         drop(self.sentry);
         self.stand_in.finish(self.status == Status::Stopped);
+        self.events.unsaved.tell();
         outcome
     }
 }

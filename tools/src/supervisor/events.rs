@@ -32,6 +32,7 @@ impl std::fmt::Display for Role {
 #[derive(Default)]
 pub struct Events {
     pub audit: Option<Log>,
+    pub unsaved: crate::unsaved::Unsaved,
     /// The paths and rules of the denials that have been printed.
     printed: BTreeSet<(Vec<u8>, String)>,
     /// The last act on each path, and whether the same file is still there. `None` if changes are not reported.
@@ -51,6 +52,7 @@ impl Events {
             (Role::NetworkGofer, Report::Network(event), Some(log)) => log.network(event, Source::Gofer),
             (Role::Sentry, Report::Network(event), Some(log)) => log.network(event, Source::Sentry),
             (Role::Sentry, Report::Testimony(testimony), Some(log)) => log.testimony(testimony),
+            (Role::Sentry, Report::Unsaved(files), _) => self.unsaved.update(files),
             (_, report, _) => return Some(report),
         }
         None

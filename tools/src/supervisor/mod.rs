@@ -25,7 +25,7 @@ use crate::audit::Log;
 use crate::cgroup::{Cgroup, Membership, Placement, Resources};
 use crate::control::{Command, Proceed, ProcessId, Prompt, Report};
 use crate::plan::{self, Limits, Plan, Watch};
-use crate::{host, jail, logging, roles};
+use crate::{host, jail, logging, rlimits, roles};
 use anyhow::{Context, Result, bail};
 use deadline::Deadline;
 use events::{Events, Role};
@@ -104,6 +104,8 @@ impl Sandbox {
         if plan.limits != Limits::default() {
             show_limits(&mut plan.kernel.mounts);
         }
+        let lifted = rlimits::lift();
+        plan.kernel.limits = lifted.for_guests();
         let privileged = host::is_privileged();
         let ids = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let caller = Some(ids).filter(|_| !privileged);
@@ -119,7 +121,7 @@ impl Sandbox {
         plan.network.iter_mut().for_each(|network| network.is_audited = plan.audit.is_some());
         let network = plan.network.map(|plan| NetworkGofer::start(plan, caller, &log_writer)).transpose()?;
         let (mut network, network_link) = network.unzip();
-        drop((log_writer, sentry_end, gofer_end));
+        drop((log_writer, sentry_end, gofer_end, lifted));
         if privileged {
             jail::map_root(&sentry.process.pid().to_string(), host::NOBODY, host::NOBODY, true)?;
         }
@@ -140,6 +142,9 @@ impl Sandbox {
         let audit = plan.audit.map(|audit| Log::begin(audit, &plan.process)).transpose()?;
         if audit.is_some() {
             sentry.link.send(&Command::Testify, Vec::new())?;
+        }
+        if plan.watch.tells_unsaved {
+            sentry.link.send(&Command::ReportUnsaved(plan.watch.timeout), Vec::new())?;
         }
         if plan.watch.stays {
             sentry.link.send(&Command::Stay, Vec::new())?;
@@ -304,6 +309,7 @@ impl Sandbox {
                 if self.watch.stays {
                     // An `exec` hears of its denials before it ends.
                     self.catch_up();
+                    self.events.unsaved.tell();
                     desk.relay_messages();
                 }
                 desk.hear(self, report)

@@ -147,6 +147,16 @@ impl Node {
         if let Body::Directory(entries) = &self.own.get()?.body { Some(entries) } else { None }
     }
 
+    /// Those that are not only the lower directory's, by name.
+    pub fn own_entries(&self) -> Vec<(Box<[u8]>, Arc<Node>)> {
+        let Some(entries) = self.entries().map(RwLock::read) else { return Vec::new() };
+        let present =
+            entries.names.iter().filter_map(|(name, entry)| Some((name.clone(), entry.node.clone()?)));
+        let mut present: Vec<_> = present.collect();
+        present.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        present
+    }
+
     fn lower_directory(&self) -> Option<&dyn Directory> {
         self.lower.as_ref()?.inode.as_directory()
     }

@@ -3,8 +3,8 @@
 //! The layer is a tmpfs whose nodes start as views of another file system's. A node takes a copy of its
 //! attributes when it is first changed, and of its data when that is; see `layer`.
 //!
-//! Lock order: `Store::tree`; a directory's entries or a file's contents; a node's metadata or origin; the
-//! layer's table.
+//! Lock order: `MemoryFiles::mounted`; `Store::tree`; a directory's entries or a file's contents; a node's metadata
+//! or origin; the layer's table.
 
 mod data;
 mod directory;
@@ -13,9 +13,11 @@ mod file;
 mod layer;
 mod memfd;
 mod node;
+mod written;
 
 pub use file::MemoryFile;
 pub use memfd::{new_memfd, shared_memory};
+pub use written::Filter;
 
 use crate::mm::Budget;
 use crate::prelude::*;
@@ -36,6 +38,7 @@ pub struct MemoryFiles {
     budget: OnceLock<Arc<Budget>>,
     /// Holds memfds and shared memory.
     hidden: OnceLock<Arc<Store>>,
+    mounted: Mutex<Vec<written::Mounted>>,
 }
 
 /// What the nodes of one file system share.

@@ -156,7 +156,12 @@ fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]
         process,
         terminal: TerminalUse::AsCaller,
         limits: Limits { memory: policy.memory, cpus: policy.cpus, pids: policy.pids },
-        watch: Watch { timeout: policy.lifetime(), stays: policy.detach, has_review: policy.review },
+        watch: Watch {
+            timeout: policy.lifetime(),
+            stays: policy.detach,
+            has_review: policy.review,
+            tells_unsaved: true,
+        },
         audit: None,
     })
 }

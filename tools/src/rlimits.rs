@@ -1,0 +1,84 @@
+//! The caller's resource limits. They are meant for the command, and would starve the processes that serve it.
+
+use crate::failure::{Failure, OWN_FAILURE};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use sentry::config::LimitConfig;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+const UNLIMITED: u64 = u64::MAX;
+
+struct Kind {
+    resource: Resource,
+    /// The option of bash's `ulimit`, and its unit.
+    option: (char, u64),
+    /// Where they may, cloison's own processes raise their hard limit to this.
+    ample: u64,
+    /// Below this, the limit is a likely cause of a failure of theirs.
+    scant: u64,
+}
+
+const KINDS: [Kind; 7] = [
+    Kind { resource: Resource::Fsize, option: ('f', 1 << 10), ample: UNLIMITED, scant: 4 << 20 },
+    Kind { resource: Resource::As, option: ('v', 1 << 10), ample: UNLIMITED, scant: 2 << 30 },
+    Kind { resource: Resource::Data, option: ('d', 1 << 10), ample: UNLIMITED, scant: 512 << 20 },
+    Kind { resource: Resource::Stack, option: ('s', 1 << 10), ample: 8 << 20, scant: 1 << 20 },
+    Kind { resource: Resource::Cpu, option: ('t', 1), ample: UNLIMITED, scant: UNLIMITED },
+    Kind { resource: Resource::Nofile, option: ('n', 1), ample: 256, scant: 256 },
+    Kind { resource: Resource::Nproc, option: ('u', 1), ample: 1 << 14, scant: 1024 },
+];
+
+/// This process has tried to start a sandbox.
+static WERE_LIFTED: AtomicBool = AtomicBool::new(false);
+
+/// The limits as the caller set them. Dropping it brings back that on the size of files, for the supervisor's own.
+pub struct Lifted([Rlimit; KINDS.len()]);
+
+/// Raises the limits as far as it may, for the processes that are about to be started.
+pub fn lift() -> Lifted {
+    WERE_LIFTED.store(true, Relaxed);
+    Lifted(KINDS.map(|Kind { resource, ample, .. }| {
+        let given = getrlimit(resource);
+        let at_least_ample = |limit: Option<u64>| limit.map(|limit| limit.max(ample));
+        let wanted =
+            Rlimit { current: at_least_ample(given.current), maximum: at_least_ample(given.maximum) };
+        if wanted != given && setrlimit(resource, wanted).is_err() {
+            // A soft limit can always be raised to the hard one.
+            let _ = setrlimit(resource, Rlimit { current: given.maximum, ..given });
+        }
+        given
+    }))
+}
+
+impl Lifted {
+    pub fn for_guests(&self) -> Vec<LimitConfig> {
+        let config = |(kind, given): (&Kind, &Rlimit)| LimitConfig {
+            resource: kind.resource as u32,
+            soft: given.current.unwrap_or(UNLIMITED),
+            hard: given.maximum.unwrap_or(UNLIMITED),
+        };
+        KINDS.iter().zip(&self.0).map(config).collect()
+    }
+}
+
+impl Drop for Lifted {
+    fn drop(&mut self) {
+        for (kind, given) in KINDS.iter().zip(self.0).filter(|(kind, _)| kind.resource == Resource::Fsize) {
+            // To lower a limit cannot fail.
+            let _ = setrlimit(kind.resource, given);
+        }
+    }
+}
+
+/// Names the low limits that could not be raised, if a sandbox has failed.
+pub fn add_hint(error: anyhow::Error) -> anyhow::Error {
+    let mut failure = Failure::from(error);
+    let low = KINDS.iter().filter_map(|&Kind { resource, option: (letter, unit), scant, .. }| {
+        let limit = getrlimit(resource).maximum.filter(|limit| *limit < scant)?;
+        Some(format!("ulimit -{letter} {}", limit / unit))
+    });
+    let low: Vec<_> = low.collect();
+    if WERE_LIFTED.load(Relaxed) && failure.status == OWN_FAILURE && !low.is_empty() {
+        failure.message += &format!("; cloison itself runs under {}, which may be too low", low.join(", "));
+    }
+    failure.into()
+}

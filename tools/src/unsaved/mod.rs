@@ -1,0 +1,79 @@
+//! Telling the user of files that a guest wrote outside the shared directories, and that end with the sandbox.
+
+mod scratch;
+
+pub use scratch::is_scratch;
+
+use sentry::config::WrittenFile;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+const MAX_NAMED: usize = 3;
+/// The Sentry may be lying about how long a path is.
+const MAX_SHOWN: usize = 1024;
+
+/// What the Sentry last said was in its memory.
+#[derive(Default)]
+pub struct Unsaved {
+    files: Vec<WrittenFile>,
+    /// The places that the last line was about.
+    told: Vec<PathBuf>,
+}
+
+fn as_path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+/// The least that `--rw` can sensibly name to keep the file.
+fn place_of(file: &WrittenFile) -> &Path {
+    let path = as_path(&file.path);
+    let is_hidden =
+        |directory: &&Path| directory.file_name().is_some_and(|it| it.as_bytes().starts_with(b"."));
+    let holds_much = |directory: &&Path| {
+        directory.components().count() <= 2
+            || std::env::home_dir().is_some_and(|home| home.starts_with(directory))
+    };
+    let new_directory = file.new_directory.as_deref().map(as_path).filter(|it| !is_hidden(it));
+    new_directory.or(path.parent().filter(|it| !holds_much(it))).unwrap_or(path)
+}
+
+/// As one word of a shell, since the line is there to be copied from.
+fn quoted(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    let text = &text[..text.floor_char_boundary(MAX_SHOWN)];
+    let is_plain = text.chars().all(|it| it.is_alphanumeric() || "/._-+@,".contains(it));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+impl Unsaved {
+    pub fn update(&mut self, files: Vec<WrittenFile>) {
+        self.files = files;
+    }
+
+    /// Prints one line, unless the last one has covered every place.
+    pub fn tell(&mut self) {
+        let (mut named, mut others) = (Vec::<&WrittenFile>::new(), Vec::new());
+        for file in self.files.iter().filter(|file| !self.told.iter().any(|told| told == place_of(file))) {
+            let is_example = named.len() < MAX_NAMED && named.iter().all(|it| place_of(it) != place_of(file));
+            if is_example { named.push(file) } else { others.push(file) }
+        }
+        if named.is_empty() {
+            return;
+        }
+        let places: Vec<_> = named.iter().map(|file| place_of(file)).collect();
+        let (total, room) = (named.len() + others.len(), MAX_NAMED - named.len());
+        let names =
+            named.into_iter().chain(others.into_iter().take(room)).map(|it| quoted(as_path(&it.path)));
+        let names = names.collect::<Vec<_>>().join(", ") + if total > MAX_NAMED { " and more" } else { "" };
+        let flags: Vec<_> = places.iter().map(|place| format!("--rw {}", quoted(place))).collect();
+        let them = if total == 1 { "it" } else { "them" };
+        let first =
+            if places.iter().all(|place| place.exists()) { "" } else { "make the path on the host and " };
+        log::warn!(
+            "written outside the workspace, and lost with the sandbox: {names}; to keep {them}, {first}add {}",
+            flags.join(" ")
+        );
+        self.told = self.files.iter().map(|file| place_of(file).into()).collect();
+    }
+}

@@ -1,0 +1,52 @@
+//! The files that nobody expects to be kept: temporary ones, caches, and what tools note down for themselves.
+
+/// What a guest makes directly in these is temporary. The directories above a workspace there are not the guest's.
+const TEMPORARY: [&str; 3] = ["/tmp", "/var/tmp", "/run"];
+const SYSTEM: [&str; 5] = ["/dev", "/var/cache", "/var/lib/apt/lists", "/var/lock", "/var/log"];
+
+/// How a path ends, in whole names. Variables move most of these, so they count wherever they are.
+#[rustfmt::skip]
+const PLACES: &[&str] = &[
+    // Caches that the endings below miss.
+    "__pycache__", "_cacache", "cache", "Cache", "caches", "CACHEDIR.TAG", ".ccache", "go-build", "gocache",
+    // Shells, editors and desktops.
+    ".dbus", ".fontconfig", ".lesshst", ".local/state", ".rnd", ".sudo_as_admin_successful", ".viminfo", ".wget-hsts",
+    ".Xauthority", ".config/dconf", ".config/htop", ".config/procps", ".config/pulse", ".local/share/nano",
+    ".local/share/recently-used.xbel", ".emacs.d/auto-save-list", ".parallel", ".nv", ".texlive", ".pki",
+    // Version control. A repository above the workspace has its own messages.
+    ".git", ".gitconfig", ".ssh/known_hosts", ".ssh/known_hosts.old", ".subversion", ".gnupg/pubring.kbx",
+    ".gnupg/pubring.kbx~", ".gnupg/random_seed", ".gnupg/trustdb.gpg",
+    // Rust and Go.
+    "git/checkouts", "git/db", "registry/index", "registry/src", ".package-cache-mutate", ".rustup/downloads",
+    ".rustup/settings.toml", ".rustup/tmp", ".rustup/update-hashes", "pkg/mod", "pkg/sumdb", "go/telemetry",
+    // Python.
+    ".conda/environments.txt", ".config/matplotlib", ".matplotlib", ".ipython", ".keras/keras.json",
+    ".local/share/jupyter/runtime", ".local/share/virtualenv", ".pyenv/shims", ".pylint.d", ".python-eggs",
+    // JavaScript.
+    ".npm", ".node-gyp", ".babel.json", ".config/configstore", ".config/nextjs-nodejs", ".config/yarn", ".yarn",
+    ".yarnrc", ".pnpm-state", ".pnpm-store", "pnpm/store", "pnpm/.tools", ".config/chromium", ".config/google-chrome",
+    ".mozilla",
+    // Other languages.
+    ".gradle", ".ivy2", ".java", ".m2/repository", ".m2/wrapper", ".sbt", ".kotlin", ".android", ".dotnet", ".nuget",
+    ".local/share/NuGet", ".aspnet", ".gem/specs", ".local/share/gem/specs", ".cpan", ".cpanm", ".cmake/packages",
+    ".cabal/packages", ".stack", ".hex", ".dart-tool", ".terraform.d",
+];
+
+const ENDINGS: &[&str] = &["-cache", "_cache", ".cache", ".pyc", ".lock", ".pid", ".swp", ".tmp"];
+/// Of names that start with a dot.
+const HIDDEN_ENDINGS: &[&str] = &["history", "_hist"];
+const BEGINNINGS: &[&str] = &[".zcompdump", ".v8flags", "hsperfdata_"];
+
+/// It judges the last name of the path, and not the directories above it.
+pub fn is_scratch(path: &[u8], is_guests: bool) -> bool {
+    let start = path.iter().rposition(|byte| *byte == b'/').unwrap_or(0);
+    let (directory, name) = (&path[..start], path.get(start + 1..).unwrap_or_default());
+    let ends_in = |place: &&str| path.strip_suffix(place.as_bytes()).is_some_and(|rest| rest.ends_with(b"/"));
+    let has_ending = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending.as_bytes()));
+    is_guests && TEMPORARY.iter().any(|place| place.as_bytes() == directory)
+        || SYSTEM.iter().any(|place| place.as_bytes() == path)
+        || PLACES.iter().any(ends_in)
+        || has_ending(ENDINGS)
+        || name.starts_with(b".") && has_ending(HIDDEN_ENDINGS)
+        || BEGINNINGS.iter().any(|beginning| name.starts_with(beginning.as_bytes()))
+}
