@@ -19,11 +19,11 @@ fn a_full_disk_leaves_the_log_whole() {
     Scene::for_each_caller("seccomp", |scene| {
         let (pages, sizes) = if crate::is_long() { ("$(seq 1 64)", 64) } else { ("1 2 3 5 12 20", 6) };
         let script = r#"for pages in PAGES; do
-            mount -t tmpfs -o size=$((pages * 4))k none ../disk
+            mount -t tmpfs -o size=1m none ../disk; fallocate -l $((1024 - pages * 4))K ../disk/ballast
             $CLOISON do --audit $log sh flood 2>&1 | grep -q 'audit log.*no space left'
             # A run for whose start there is no room leaves no record.
             [ ! -s $log ] || $CLOISON audit $log >/dev/null
-            mount -o remount,size=1m ../disk
+            rm ../disk/ballast
             $CLOISON do --audit $log true
             $CLOISON audit $log | grep -o 'log is whole'
             umount ../disk

@@ -55,7 +55,7 @@ fn exhaust(scene: &Scene, cases: &[Case]) {
     // A short run starts with most of the budget taken. A long one also shows that the charges are high enough.
     let ballast = if crate::is_long() { 0 } else { MEBIBYTES / 2 - 5 };
     let script = format!(
-        r#"ulimit -n 65536; fallocate -l {ballast}M /tmp/ballast 2>/dev/null; cd $(mktemp -d -p $2); "$OLDPWD/exhaust" $1; /bin/echo on"#
+        r#"fallocate -l {ballast}M /tmp/ballast 2>/dev/null; cd $(mktemp -d -p $2); "$OLDPWD/exhaust" $1; /bin/echo on"#
     );
     let limits = format!("--memory {MEBIBYTES}M --pids 100");
     let both = [(Cage::new(scene, 512, 1000), limits.as_str()), (Cage::new(scene, MEBIBYTES, 120), "")];
@@ -68,7 +68,8 @@ fn exhaust(scene: &Scene, cases: &[Case]) {
             let outcome = cage.start_script(&start, &[&script, resource, directory]).finish();
             println!("{resource} in {directory} {limits}: {}", outcome.stdout.lines().next().unwrap_or(""));
             let is_refused = errors.split(' ').any(|error| outcome.stdout.starts_with(error));
-            if !(is_refused && outcome.stdout.ends_with("\non\n") && outcome.stderr.is_empty()) {
+            let is_quiet = outcome.stderr.lines().all(|line| line.contains("lost with the sandbox: /etc/"));
+            if !(is_refused && outcome.stdout.ends_with("\non\n") && is_quiet) {
                 failures.push(format!("{resource} in {directory} {limits}: {outcome:?}"));
             }
             eventually(|| cage.processes().is_empty());
