@@ -7,6 +7,7 @@
 mod channel;
 mod client;
 mod files;
+pub mod git;
 pub mod net;
 #[doc(hidden)]
 pub mod properties;
@@ -14,7 +15,7 @@ pub mod protocol;
 pub mod wire;
 
 pub use client::Client;
-pub use files::{Act, Event, Export, Oversight, Owners, Server, git_settings, layer, rules};
+pub use files::{Act, Event, Export, Oversight, Owners, Server, guard_git, layer, rules};
 
 /// One of the host trees or files that the gofer serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]

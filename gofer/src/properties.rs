@@ -55,15 +55,19 @@ pub fn inspection(stream: &[u8]) -> bool {
     verdicts[0]
 }
 
-/// What git's configuration holds does not depend on a section that follows it.
+/// Whatever a guest's settings are, the host gets none that names a program, and keeps its own.
 pub fn git_settings(file: &[u8]) -> bool {
-    let Some(settings) = crate::git_settings::parse(file) else { return false };
-    settings.iter().for_each(|setting| _ = setting.is_harmless());
-    let longer =
-        crate::git_settings::parse(&[file, b"\n\n[core]pager=x"].concat()).expect("both parts are sound");
-    assert_eq!(
-        longer.split_last().map(|(last, rest)| (last.key(), rest)),
-        Some(("core.pager".into(), &*settings))
-    );
+    use crate::git::{config, settings};
+    const HOST: &[u8] = b"[core]\npager = less\n[remote \"origin\"]\nurl = https://u:p@h/r\n";
+    let Some(guest) = config::parse(file) else { return false };
+    let host = config::parse(HOST).expect("it is sound");
+    let destination = settings::Destination { text: HOST, is_new: false, inherited: &[] };
+    if let Some(merged) = destination.merge(&settings::shown(&host), &guest) {
+        let mut merged = config::parse(&merged).expect("what the host gets is sound");
+        merged.retain(|it| {
+            it.key.is_among("core.pager core.fsmonitor include.path remote.*.url remote.*.pushurl")
+        });
+        assert_eq!(merged, host);
+    }
     true
 }

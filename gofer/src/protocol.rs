@@ -172,7 +172,7 @@ pub enum Operation {
         file: NewFile,
         access: Access,
     },
-    /// Gives the file at this place another name.
+    /// Gives the file at this place another name. Perhaps `Unreported`.
     Link {
         directory: Place,
         name: Vec<u8>,
@@ -181,7 +181,7 @@ pub enum Operation {
         name: Vec<u8>,
         directory: bool,
     },
-    /// Perhaps `Copied`.
+    /// Perhaps `Unreported`.
     Rename {
         name: Vec<u8>,
         to: Place,
@@ -217,6 +217,8 @@ pub enum Reply {
     Done,
     /// Done, but to a copy: earlier descriptors may be of another file.
     Copied,
+    /// Done, but no watch may report it, and the new name may be of another file.
+    Unreported,
     Found(Found),
     /// `error` is why the name after the last step could not be looked up.
     Walked {

@@ -94,6 +94,12 @@ pub enum MountSource {
     Cgroup,
     /// No mount: a symbolic link at `target`, such as /bin to usr/bin.
     Symlink(Vec<u8>),
+    /// No mount: a file at `target`, with the directories above it, in the tmpfs that is there.
+    File {
+        contents: Vec<u8>,
+        uid: Uid,
+        gid: Gid,
+    },
     /// A file in memory with these contents, owned by root.
     Text(Vec<u8>),
 }

@@ -27,7 +27,8 @@ test!(a_container_is_held_to_its_policy, |scene| {
     );
     let start = "ip link add eth0 type veth peer name far; ip address add 10.9.0.2/24 dev eth0
         ip link set eth0 up; ip link set far up; cloison --policy-dir ../policies run one";
-    assert_eq!(in_world(scene, start).output(), ".git\nfree\nrefused");
+    assert_eq!(in_world(scene, start).output(), ".git\n.git/hooks/pre-commit\nfree\nrefused");
+    assert!(!scene.path("data/.git/hooks/pre-commit").exists());
     let logged = digest(&records(scene, "data/log"), &["start", "connect"], &["name", "rule"]);
     assert_eq!(logged, "one\nit is not a public address");
 

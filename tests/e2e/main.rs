@@ -14,6 +14,7 @@ mod bundles;
 mod conformance;
 mod containers;
 mod escapes;
+mod git;
 mod guide;
 mod host_files;
 mod install;

@@ -1,4 +1,4 @@
-//! `--hide`, `--protect`, and what is protected of git by default.
+//! `--hide` and `--protect`.
 
 use crate::harness::*;
 
@@ -97,74 +97,6 @@ print(*sorted({name.decode() for name in re.findall(rb'[a-z.]{4,}', seen)}), '|'
         .host_shell("touch first; echo s >one.key; mv one.key two.key; ln -s . link.dir; touch last")
         .output();
     assert_eq!(guest.line(), "first last | first last");
-});
-
-test!(git_works_under_the_default_rule, |scene| {
-    let outcome = scene.run(&["do", "sh", "-ec", &format!("{IDENTITY}
-        git init -q -b main; git config user.name me; mkdir -p src/hooks; touch src/hooks/use.js src/config; git add .; git commit -qm one
-        git checkout -qb hooks/config; git branch -m config; git checkout -q main; git branch -qD config
-        git clone -q --bare . lib.git; git clone -q lib.git copy; git -C copy checkout -qb b origin/main
-        git -c protocol.file.allow=always submodule -q add $PWD/lib.git deps/lib; git commit -qm two
-        git submodule -q deinit deps/lib; git -c protocol.file.allow=always submodule -q update --init
-        git worktree add -q tree; git -C tree commit -qm three --allow-empty; git worktree add -q gone; git worktree remove gone
-        cp -a copy copy2; mv copy2 copy3; git -C copy3 status -s; rm -rf copy copy3; git gc -q")]);
-    assert_eq!((outcome.stderr.as_str(), outcome.status), ("", Some(0)));
-    let seen = scene.host_shell(
-        "git fsck; git -C tree log --format=%s; git -C deps/lib log --format=%s; git config core.filemode",
-    );
-    assert_eq!(seen.output(), "three\ntwo\none\none\ntrue");
-});
-
-test!(nothing_can_be_planted_for_the_hosts_git, |scene| {
-    scene.host_shell(&format!("{IDENTITY}
-        git init -q lib; git -C lib commit -qm one --allow-empty; git init -q; git remote add origin https://a.test/r
-        git -c protocol.file.allow=always submodule -q add $PWD/lib sub; git commit -qm one; git worktree add -q tree
-        mkdir .githooks; echo : | tee check .git/hooks/pre-push; ln -s ../../check .git/hooks/pre-commit
-        git config core.hooksPath .githooks; git config include.path ../common.gitconfig")).output();
-    let sensitive = "cat check .git/config .git/modules/sub/config .git/worktrees/*/commondir sub/.git; ls .git/hooks .githooks";
-    let before = scene.host_shell(sensitive).output();
-    scene.write("evil", "[core]\n\tfsmonitor = touch planted\n");
-    let said = all_fail(
-        scene,
-        &[],
-        r#"cp evil .git/hooks/post-commit
-        echo x >>.git/hooks/pre-push
-        rm .git/hooks/pre-push
-        cp evil .git/hooks/x.sample; mv .git/hooks/x.sample .git/hooks/x || ! rm .git/hooks/x.sample
-        mv .git/hooks .git/old
-        mv .git old
-        echo x >check
-        cp evil .githooks/pre-commit
-        cp evil common.gitconfig
-        cat evil >>.git/config
-        rm .git/config
-        ln .git/config alias
-        git config core.fsmonitor x
-        git config alias.st '!x'
-        git config --unset core.hooksPath
-        git config core.worktree ..
-        git remote set-url origin https://b.test/r
-        git remote add other ext::x
-        git -C sub config core.pager x
-        cp evil .git/modules/sub/hooks/post-checkout
-        cp evil .git/config.worktree
-        cp evil .git/worktrees/tree/config.worktree
-        echo ../elsewhere >.git/commondir
-        echo /elsewhere >>.git/worktrees/tree/commondir
-        mkdir a; echo gitdir: /elsewhere >a/.git
-        mkdir b; ln -s ../a b/.git
-        git init -q c; cp evil c/.git/hooks/pre-commit
-        rm -r c/.git/hooks; ln -s .. c/.git/hooks
-        rm c/.git/config; cp evil c/.git/config
-        mkdir -p d/x; cp evil d/x/config; mv d/x d/.git
-        mkdir -p e/objects; cp evil e/config; mkdir e/refs
-        mkdir -p f/refs f/hooks; cp evil f/hooks/update; ln -s ../c/.git/objects f/objects
-        git init -q g; exec 3>g/.git/config.lock; mv g/.git/config.lock g/.git/config; cat evil >&3; grep fsmonitor g/.git/config
-        mkdir h; exec 3>h/config; mkdir h/objects h/refs; cat evil >&3; grep fsmonitor h/config"#,
-    );
-    assert!(said.contains(".git/config: the sandbox may not change core.fsmonitor"), "{said}");
-    assert_eq!(scene.host_shell(sensitive).output(), before);
-    scene.run(&["do", "--writable-git", "git", "config", "core.pager", "less"]).output();
 });
 
 test!(changes_reach_the_supervisor, |scene| {

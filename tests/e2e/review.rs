@@ -134,7 +134,7 @@ test!(apply_can_be_run_again_after_it_is_killed, |scene| {
 
 test!(rules_hold_under_review, |scene| {
     scene.host_shell(&format!("{IDENTITY}mkdir d ro; echo s >d/.env; ln d/.env twin; echo p | tee p f; git init -q; git add f; git commit -qm one")).output();
-    let script = format!("{IDENTITY}for attempt in 'cat d/.env' 'cat twin' 'mv d e' 'rm -r d' 'rm p' 'touch ro/x' 'touch .git/hooks/x' 'git config core.pager x'
+    let script = format!("{IDENTITY}for attempt in 'cat d/.env' 'cat twin' 'mv d e' 'rm -r d' 'rm p' 'touch ro/x'
          do ! $attempt || exit 1; done; exec 3<f; echo more >>f; cat f; git config user.name me; git commit -qam two");
     assert_eq!(review(scene, &["--hide", ".env", "--protect", "p", "--ro", "ro"], &script), "p\nmore");
     assert_eq!(changes(scene).iter().map(|change| &change["path"]).collect::<Vec<_>>(), ["f"]);

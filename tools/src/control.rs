@@ -17,6 +17,12 @@ impl ProcessId {
 #[derive(Serialize, Deserialize)]
 pub struct Proceed(pub platform::Options);
 
+/// To the file gofer, once it has said that git is unsettled.
+#[derive(Serialize, Deserialize)]
+pub enum GoferCommand {
+    Settle,
+}
+
 /// A process to be made. It comes with a descriptor for each `StreamKind::Host`, and then the terminal's.
 #[derive(Serialize, Deserialize)]
 pub struct Program {
@@ -69,6 +75,8 @@ pub enum Report {
     Ready,
     /// It counts only from the file gofer.
     File(gofer::Event),
+    /// So does this.
+    Git(gofer::guard_git::Notice),
     Network(gofer::net::event::Event),
     Testimony(sentry::witness::Testimony),
     /// The sandbox could not be built.

@@ -9,6 +9,7 @@ mod cli;
 mod container;
 mod control;
 mod failure;
+mod git;
 mod host;
 mod jail;
 mod logging;

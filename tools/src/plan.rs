@@ -60,7 +60,7 @@ pub struct ExportPlan {
     /// To be made within it, before it becomes read-only.
     pub mount_points: Vec<MountPoint>,
     pub covers: Vec<Cover>,
-    /// Git's hooks and config are protected in it.
+    /// The host's git is guarded in it.
     pub guards_git: bool,
     /// Changes go there, and not to `source`.
     pub layer: Option<LayerPlan>,
@@ -94,8 +94,8 @@ pub struct Exports {
     pub list: Vec<ExportPlan>,
     /// They are about host paths without links, so with any rule each `source` must be one.
     pub rules: gofer::rules::PathRules,
-    /// The workspace's `.git`, if it has one.
-    pub own_repository: Option<PathBuf>,
+    /// For the exports that guard git.
+    pub git: gofer::guard_git::Surroundings,
     /// The supervisor is told of each change to a file, as it is of each denial.
     pub report_changes: bool,
 }
@@ -117,6 +117,28 @@ impl Exports {
             self.rules.0.extend(crate::policy::rules::exactly(gofer::rules::Effect::Hide, path, label));
         }
         Ok(())
+    }
+
+    /// The directories in which git is guarded.
+    pub fn guarded(&self) -> Vec<&Path> {
+        self.list.iter().filter(|export| export.guards_git).map(|export| &*export.source).collect()
+    }
+
+    pub fn guard_git(
+        &mut self,
+        surroundings: gofer::guard_git::Surroundings,
+        linked_hooks: &[std::ffi::OsString],
+    ) {
+        self.git = surroundings;
+        // The gofer finds the other names of a file under a rule.
+        let protect = |hook: &std::ffi::OsString| {
+            crate::policy::rules::exactly(
+                gofer::rules::Effect::Protect,
+                hook.as_ref(),
+                "git on the host runs it",
+            )
+        };
+        self.rules.0.extend(linked_hooks.iter().flat_map(protect));
     }
 
     /// The exports mounted at or above a guest's path, last first, each with the rest of the path.

@@ -18,8 +18,10 @@ pub struct Export {
     /// Only what every user of the host may read can be read, whoever the gofer runs as.
     pub public: bool,
     pub owners: Owners,
-    /// Git's hooks and config are protected in it.
+    /// The host's git is guarded in it.
     pub guards_git: bool,
+    /// Its mount, or its layer, takes changes.
+    pub writable: bool,
     /// With one, `root` is the layer's tree.
     pub layer: Option<Layer>,
     /// Its host path, without links, by which rules know it.
@@ -27,7 +29,6 @@ pub struct Export {
     /// What `Server::new` finds that the rules mean for it.
     pub(super) start: Position,
     pub(super) may_hide: bool,
-    pub(super) is_above_workspace: bool,
     /// Where other exports lie within it, if any rule depends on that.
     pub(super) inner_exports: Vec<PathBuf>,
 }
@@ -39,11 +40,11 @@ impl Export {
             public,
             owners,
             guards_git: false,
+            writable: false,
             layer: None,
             source,
             start: Position::default(),
             may_hide: false,
-            is_above_workspace: false,
             inner_exports: Vec::new(),
         }
     }

@@ -3,6 +3,7 @@
 //! A file under a rule gets no other name, and neither it nor a directory above it ever moves. So the path by which a
 //! request reaches it is its true one, however requests race.
 
+use super::git::{Git, Notice};
 use super::resolve::{Pinned, join};
 use super::rules::{PathRules, Position};
 use super::{Act, Event, Export, Server};
@@ -18,8 +19,9 @@ use std::path::PathBuf;
 #[derive(Default)]
 pub struct Oversight {
     pub rules: PathRules,
-    /// The workspace's `.git`, if it has one at the start. It is held tighter than other repositories.
-    pub own_repository: Option<PathBuf>,
+    /// `None` if no export guards git.
+    pub git: Option<Git>,
+    pub git_listener: Option<Box<dyn Fn(Notice) + Send + Sync>>,
     /// Hears each denial before the guest does.
     pub listener: Option<Box<dyn Fn(Event) + Send + Sync>>,
     /// It hears each change too.
@@ -41,6 +43,7 @@ impl Server {
     pub(super) fn note(&self, act: Act, file: &Pinned, name: &[u8]) {
         if let Some(listener) = self.oversight.listener.as_ref().filter(|_| self.oversight.report_changes)
             && let Some(route) = &file.route
+            && !self.is_private_entry(file, name)
         {
             listener(Event::new(act, &file.export.host_path(&join(route, name)), None));
         }
@@ -104,7 +107,12 @@ impl Server {
         aliases
     }
 
+    pub(super) fn is_alias_of_hidden(&self, file: &Pinned) -> SysResult<bool> {
+        Ok(self.hides_anything && self.alias(file)?.is_some_and(|alias| alias.hidden.is_some()))
+    }
+
     pub(super) fn check_read(&self, file: &Pinned) -> SysResult<()> {
+        self.check_git_read(file)?;
         if !self.hides_anything || file.export.public && !file.export.may_hide {
             return Ok(());
         }
@@ -173,7 +181,7 @@ impl Server {
                 }
             }
             if kind == FileKind::Directory && !positions.iter().all(Position::is_free) {
-                for (name, status) in export.follow(&path)?.entries()? {
+                for (name, status) in self.follow(export, &path)?.entries()? {
                     let below = positions.each_ref().map(|above| rules.step(above, &name, status.kind()));
                     pending.push((join(&path, &name), status.kind(), below));
                 }

@@ -18,8 +18,12 @@ mod xattr;
 
 pub use event::{Act, Event};
 pub use export::{Export, Owners};
-pub use git::settings as git_settings;
 pub use guard::Oversight;
+
+/// What the supervisor needs of the guard on git.
+pub mod guard_git {
+    pub use super::git::{Git, Notice, Surroundings, kept_name};
+}
 
 use crate::channel::Channel;
 use crate::protocol::*;
@@ -48,7 +52,7 @@ pub struct Server {
     oversight: Oversight,
     hides_anything: bool,
     aliases: OnceLock<guard::Aliases>,
-    /// Shared by requests that change files, from the check to the act. One that could alter what another's check
+    /// Shared by requests, from the check to the act. One that could alter what another's check
     /// found has it alone.
     turn: RwLock<()>,
 }
@@ -56,7 +60,7 @@ pub struct Server {
 impl Server {
     /// An export's position is its `ExportId`.
     pub fn new(mut exports: Vec<Export>, oversight: Oversight) -> SysResult<Self> {
-        let Oversight { rules, own_repository, .. } = &oversight;
+        let rules = &oversight.rules;
         let is_judged = |export: &&Export| export.guards_git || !rules.0.is_empty();
         let judged: Vec<_> = exports.iter().filter(is_judged).map(|export| export.source.clone()).collect();
         for export in &mut exports {
@@ -68,9 +72,6 @@ impl Server {
                 export.may_hide = rules.may_hide(&export.start);
             }
             export.layer.iter().try_for_each(|layer| layer.refresh(export))?;
-            export.is_above_workspace = own_repository
-                .as_ref()
-                .is_some_and(|own| own.ancestors().skip(2).any(|above| above == export.source));
         }
         let hides_anything = exports.iter().any(|export| export.may_hide);
         let changes = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK).ok();
@@ -142,12 +143,16 @@ impl Server {
 
     fn perform(&self, request: Request, fd: Option<OwnedFd>) -> Outcome {
         use Operation::*;
+        let guards_git = self.exports.get(request.place.export.0 as usize).is_some_and(|it| it.guards_git);
         let is_alone = match &request.operation {
             PassChanges => return Ok((self.pass_changes()?, None)),
             Rename { .. } | Link { .. } | Write { .. } => true,
-            Create { name, .. } | Remove { name, .. } => git::gives_shape(name),
+            Create { name, .. } => git::gives_shape(name),
+            Remove { name, directory } => *directory || git::gives_shape(name),
             Change(change) => change.size.is_some(),
             Open { write: true } | SetXattr { .. } | RemoveXattr { .. } => false,
+            // What a file is to git depends on the directories above it, which must not move meanwhile.
+            Open { .. } | Walk { .. } | List { .. } | GetXattr { .. } if guards_git => false,
             _ => return self.carry_out(request, fd),
         };
         let _turn = if is_alone { Ok(self.turn.write()) } else { Err(self.turn.read()) };
@@ -169,7 +174,7 @@ impl Server {
             }
             Operation::Write { offset, bytes } => {
                 self.check_change(&file, Act::Write)?;
-                self.write_for_git(&file, offset, &bytes).map(done)
+                self.write_pointer(&file, offset, &bytes).map(done)
             }
             Operation::PassChanges | Operation::OpenMany(_) => Err(EINVAL),
             Operation::Create { name, file: new, access } => return self.create(&file, &name, &new, access),
@@ -178,7 +183,7 @@ impl Server {
             Operation::Walk { names, watch } => self.walk(file, &names, watch),
             Operation::List { cursor, watch } => self.list(&file, cursor, watch),
             Operation::Link { ref directory, ref name } => {
-                self.link(&file, &other_directory(directory)?, name).map(done)
+                self.link(&file, &other_directory(directory)?, name)
             }
             Operation::Remove { name, directory } => self.remove(&file, &name, directory).map(done),
             Operation::Rename { ref name, ref to, ref new_name, mode } => {

@@ -1,5 +1,6 @@
 //! Requests that change names or attributes. On a read-only export the host refuses each of them.
 
+use super::git::Creation;
 use super::resolve::{Pinned, join};
 use super::{Act, Outcome, Owners, Server};
 use crate::protocol::*;
@@ -18,13 +19,16 @@ impl Server {
             NewFile::Fifo => FileKind::Fifo,
             NewFile::Socket => FileKind::Socket,
         };
-        let (name, route, is_checked) = if matches!(new, NewFile::Unnamed) {
+        let (name, route, view) = if matches!(new, NewFile::Unnamed) {
             self.check_change(directory, Act::Create)?;
-            (&b"."[..], None, false)
+            (&b"."[..], None, None)
         } else {
             self.check_entry(directory, directory.entry(name)?, kind, Act::Create)?;
-            (name, Some(join(directory.route(), name)), self.check_git_creation(directory, name, kind)?)
+            (name, Some(join(directory.route(), name)), self.view(directory)?)
         };
+        let creation = view.as_ref().map_or(Ok(Creation::Host), |view| view.prepare_creation(name, kind))?;
+        let is_checked = matches!(creation, Creation::Checked);
+        let directory = if let Creation::Private(upper) = &creation { upper } else { directory };
         let wanted_mode = export.permit_mode(access.mode, kind) & if is_checked { 0o775 } else { !0 };
         // Set-id bits wait until the file has its owner.
         let mode = Mode::from_raw_mode(wanted_mode & !SET_ID);
@@ -34,6 +38,7 @@ impl Server {
         let made =
             |result: rustix::io::Result<()>| result.map_err(Errno::from).and_then(|()| directory.child(name));
         let mut file = match new {
+            _ if matches!(creation, Creation::Uncovered) => directory.child(name),
             NewFile::Regular => open(OFlags::CREATE | OFlags::EXCL),
             NewFile::Unnamed => open(OFlags::TMPFILE),
             NewFile::Directory => made(fs::mkdirat(&directory.fd, name, mode)),
@@ -41,7 +46,8 @@ impl Server {
             NewFile::Fifo => made(fs::mknodat(&directory.fd, name, FileType::Fifo, mode, 0)),
             NewFile::Socket => made(fs::mknodat(&directory.fd, name, FileType::Socket, mode, 0)),
         }?;
-        let chooses_owner = export.owners == Owners::Unchanged;
+        view.iter().try_for_each(|view| view.finish_creation(name, &file))?;
+        let chooses_owner = export.owners == Owners::Unchanged && !matches!(creation, Creation::Uncovered);
         let rest = Change {
             uid: Some(access.uid).filter(|uid| chooses_owner && *uid != file.status.uid),
             gid: Some(access.gid).filter(|gid| chooses_owner && *gid != file.status.gid),
@@ -62,14 +68,14 @@ impl Server {
     /// Checks and reports a change to the file itself.
     pub(super) fn permit(&self, file: &Pinned, act: Act, change: &Change) -> SysResult<()> {
         self.check_change(file, act)?;
-        self.check_git_change(file, act, change)?;
+        self.check_git_change(file, change)?;
         self.note(act, file, b"");
         file.fill()
     }
 
     pub(super) fn open_writer(&self, file: &Pinned) -> Outcome {
         self.check_change(file, Act::Write)?;
-        let is_checked = self.check_git_writer(file)?;
+        let is_checked = self.check_git_write(file)?;
         file.fill()?;
         let fd = file.open_as_it_is(!is_checked)?;
         // The host takes set-id bits away at a write, but not at one through a mapping.
@@ -81,38 +87,39 @@ impl Server {
         Ok((if file.export.layer.is_some() { Reply::Copied } else { Reply::Done }, Some(fd)))
     }
 
-    pub(super) fn link(&self, file: &Pinned, directory: &Pinned, name: &[u8]) -> SysResult<()> {
-        // The host would refuse it too, but only after git's checks had rewritten files, which needs the turn alone.
+    pub(super) fn link(&self, file: &Pinned, directory: &Pinned, name: &[u8]) -> SysResult<Reply> {
         if file.is(FileKind::Directory) {
             return Err(EPERM);
         }
         self.check_entry(directory, directory.entry(name)?, file.kind(), Act::Create)?;
+        self.check_git_link(file)?;
         self.permit(file, Act::Link, &Change::default())?;
-        self.check_git_arrival(file, directory, name, Act::Create)?;
-        fs::linkat(CWD, file.path(), &directory.fd, name, AtFlags::SYMLINK_FOLLOW)?;
+        let reply = self.link_for_git(file, directory, name)?;
         self.note(Act::Create, directory, name);
-        Ok(())
+        Ok(reply)
     }
 
     /// For an entry, if there is one, that is about to be removed or replaced.
     fn check_removal(&self, directory: &Pinned, name: &[u8], act: Act) -> SysResult<()> {
-        let export = directory.export;
-        if (!export.start.is_free() || export.layer.is_some())
-            && let Some(kind) = directory.kind_of_entry(name)?
-        {
-            self.check_entry(directory, name, kind, act)?;
-            if kind == FileKind::Directory {
-                // A stub is filled by this, and then the host can tell whether it is empty.
-                directory.child(name)?;
-            }
+        if directory.export.start.is_free() && directory.export.layer.is_none() {
+            return Ok(());
         }
-        self.check_git_removal(directory, name, act)
+        // A stub directory is filled by this, and then the host can tell whether it is empty.
+        match self.child(directory, name) {
+            Err(ENOENT) => Ok(()),
+            file => self.check_entry(directory, name, file?.kind(), act),
+        }
     }
 
     pub(super) fn remove(&self, directory: &Pinned, name: &[u8], is_directory: bool) -> SysResult<()> {
         self.check_removal(directory, directory.entry(name)?, Act::Remove)?;
-        directory.remove(name, is_directory)?;
-        self.note(Act::Remove, directory, name);
+        let has_changed = match self.view(directory)? {
+            Some(view) => view.remove(name, is_directory)?,
+            None => directory.remove(name, is_directory).and(Ok(true))?,
+        };
+        if has_changed {
+            self.note(Act::Remove, directory, name);
+        }
         Ok(())
     }
 
@@ -122,33 +129,24 @@ impl Server {
         [name, new_name]: [&[u8]; 2],
         mode: RenameMode,
     ) -> SysResult<Reply> {
-        let (export, mut reply) = (from.export, Reply::Done);
+        let export = from.export;
         if !std::ptr::eq(export, to.export) {
             return Err(EXDEV);
         }
         self.check_holds_no_export(from, from.entry(name)?)?;
         self.check_holds_no_export(to, to.entry(new_name)?)?;
-        let concerns_git = export.concerns_git(from, name)? || export.concerns_git(to, new_name)?;
-        if concerns_git || !export.start.is_free() || export.layer.is_some() {
+        if !export.start.is_free() || export.layer.is_some() {
             let moves = [(from, name, to, new_name), (to, new_name, from, name)];
             for (from, name, to, new_name) in &moves[..if mode == RenameMode::Exchange { 2 } else { 1 }] {
-                let file = from.child(name)?;
+                let file = self.child(from, name)?;
                 self.check_move(&file, to, new_name)?;
-                self.check_git_removal(from, name, Act::RenameFrom)?;
-                if mode == RenameMode::Replace && self.replace_git_settings(from, name, to, new_name)? {
-                    reply = Reply::Copied;
-                    break;
-                }
                 self.check_removal(to, new_name, Act::RenameTo)?;
-                self.check_git_arrival(&file, to, new_name, Act::RenameTo)?;
-                if export.layer.is_some() {
+                if export.layer.is_some() && !self.is_private(file.status.identity.device) {
                     file.fill_all()?;
                 }
             }
         }
-        if matches!(reply, Reply::Done) {
-            from.rename(name, to, new_name, mode)?;
-        }
+        let reply = self.rename_for_git([from, to], [name, new_name], mode)?;
         self.note(Act::RenameFrom, from, name);
         self.note(Act::RenameTo, to, new_name);
         Ok(reply)

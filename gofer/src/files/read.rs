@@ -71,17 +71,23 @@ impl Server {
         }
     }
 
-    pub(super) fn walk(&self, mut directory: Pinned, names: &[u8], watch: bool) -> SysResult<Reply> {
+    pub(super) fn walk<'a>(
+        &'a self,
+        mut directory: Pinned<'a>,
+        names: &[u8],
+        watch: bool,
+    ) -> SysResult<Reply> {
         let start = self.describe(&directory, watch)?;
         let mut steps = Vec::new();
         let outcome = names.split(|byte| *byte == b'/').take(MAX_STEPS).try_for_each(|name| {
-            let found = directory.inspect_entry(name)?;
+            let holder = self.holder(&directory, name)?;
+            let found = holder.as_ref().unwrap_or(&directory).inspect_entry(name)?;
             self.check_lookup(&directory, name, found.status.kind())?;
             if found.status.kind() != FileKind::Directory {
                 steps.push(found);
                 return Err(None);
             }
-            directory = directory.child(name)?;
+            directory = holder.as_ref().unwrap_or(&directory).child(name)?;
             steps.push(self.describe(&directory, true)?);
             if directory.is(FileKind::Directory) { Ok(()) } else { Err(None) }
         });
@@ -97,7 +103,11 @@ impl Server {
         // No rename or link may put a host's FIFO in a file's place between the look and the open.
         let _turn = self.turn.try_read().ok_or(EAGAIN)?;
         let directory = self.resolve(place, None)?;
-        let open = |(name, identity): &(Vec<u8>, Identity)| directory.open_entry(name, *identity).ok();
+        let view = self.view(&directory)?;
+        let open = |(name, identity): &(Vec<u8>, Identity)| {
+            let holder = view.as_ref().map_or(Ok(None), |view| view.holder(name)).ok()?;
+            holder.as_ref().unwrap_or(&directory).open_entry(name, *identity).ok()
+        };
         let count = if self.hides_anything { 0 } else { MAX_OPENS };
         let fds: Vec<_> = entries.iter().take(count).map(open).collect();
         Ok((Reply::Opened(fds.iter().map(Option::is_some).collect()), fds.into_iter().flatten().collect()))
@@ -106,7 +116,11 @@ impl Server {
     pub(super) fn list(&self, directory: &Pinned, cursor: u64, watch: bool) -> SysResult<Reply> {
         let fd = directory.open_directory()?;
         let found = self.describe(directory, watch)?;
-        let screen = self.screen(directory);
+        let (screen, view) = (self.screen(directory), self.view(directory)?);
+        let inspect = |name: &[u8], holder: SysResult<Option<Pinned>>| {
+            let child = holder?.as_ref().unwrap_or(directory).inspect_entry(name)?;
+            self.hides(screen.as_ref(), name, child.status.kind()).map_or(Ok(child), |_| Err(ENOENT))
+        };
         if cursor != 0 {
             rustix::fs::seek(&fd, SeekFrom::Start(cursor))?;
         }
@@ -119,8 +133,7 @@ impl Server {
             if matches!(name, b"." | b"..") {
                 continue;
             }
-            let child = match directory.inspect_entry(name) {
-                Ok(child) if self.hides(screen.as_ref(), name, child.status.kind()).is_some() => continue,
+            let child = match inspect(name, view.as_ref().map_or(Ok(None), |view| view.listed_holder(name))) {
                 Ok(child) => child,
                 Err(ENOENT) => continue,
                 Err(error) => return Err(error),
@@ -131,6 +144,10 @@ impl Server {
                 next = Some(entry.next_entry_cookie());
                 break;
             }
+        }
+        for view in view.iter().filter(|_| next.is_none()) {
+            let found = |name: Vec<u8>| inspect(&name, view.holder(&name)).ok().map(|child| (name, child));
+            entries.extend(view.private_names().into_iter().filter_map(found));
         }
         Ok(Reply::Listed { directory: found, entries, next })
     }

@@ -132,6 +132,7 @@ impl Server {
     pub(super) fn resolve(&self, place: &Place, fd: Option<OwnedFd>) -> SysResult<Pinned<'_>> {
         let export = self.exports.get(place.export.0 as usize).ok_or(EINVAL)?;
         let file = match &place.route {
+            Route::Path(path) if self.is_private(place.identity.device) => self.follow(export, path),
             Route::Path(path) => export.follow(path),
             Route::Descriptor => export.recognize(fd.ok_or(EBADF)?),
         };

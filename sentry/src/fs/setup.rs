@@ -5,8 +5,10 @@ use super::{cgroup, copy_up, dev, proc, sys};
 use crate::config::{MountConfig, MountSource};
 use crate::prelude::*;
 use crate::tty;
-use crate::vfs::{self, FileSystem, LinkTarget, Location, Lookup, Mount, NewNode, Permissions};
-use abi::file::{FileKind, MountFlags};
+use crate::vfs::{
+    self, AttributeChange, FileSystem, Io, LinkTarget, Location, Lookup, Mount, NewNode, Permissions,
+};
+use abi::file::{FileKind, MountFlags, OpenFlags};
 use std::any::Any;
 
 /// How many dangling symlinks may lead to a mount point that has to be made.
@@ -69,6 +71,9 @@ fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
         MountSource::Cgroup => cgroup::new(),
         MountSource::CopiedUp(_) => return Err(EINVAL),
         MountSource::Text(text) => tmpfs::text_file(kernel, text)?,
+        MountSource::File { contents, uid, gid } => {
+            return write_file(task, &wanted.target, contents, (*uid, *gid)).map(|()| None);
+        }
         MountSource::Symlink(target) => {
             return make(task, &wanted.target, NewNode::Symlink(target), 0o777, MAX_LINKS).map(|_| None);
         }
@@ -132,6 +137,27 @@ fn make(task: &Task, path: &[u8], node: NewNode, mode: u32, links_left: u32) -> 
         Err(EEXIST) => vfs::resolve(task, Fd::CWD, path, Lookup::NO_FOLLOW),
         result => result,
     }
+}
+
+/// Makes a file of this user's, and so are the directories above it that are missing.
+fn write_file(task: &Task, path: &[u8], contents: &[u8], (uid, gid): (u32, u32)) -> SysResult<()> {
+    let ends = (1..path.len()).filter(|end| path[*end] == b'/').chain([path.len()]);
+    for end in
+        ends.filter(|end| matches!(vfs::resolve(task, Fd::CWD, &path[..*end], Lookup::empty()), Err(ENOENT)))
+    {
+        let (node, mode) =
+            if end < path.len() { (NewNode::Directory, 0o755) } else { (NewNode::Regular, 0o644) };
+        let inode = vfs::names::create(task, Fd::CWD, &path[..end], node, mode)?.inode().clone();
+        inode.change(&AttributeChange { uid: Some(uid), gid: Some(gid), ..Default::default() })?;
+        if end == path.len() {
+            let file = inode.open(task, OpenFlags::WRONLY)?;
+            let Io::Content(file) = file.io() else { return Err(EINVAL) };
+            if file.write_at(task, 0, &mut &*contents)? < contents.len() {
+                return Err(ENOSPC);
+            }
+        }
+    }
+    Ok(())
 }
 
 fn if_present(task: &Task, path: &[u8], action: fn(&Task, Location) -> SysResult<()>) -> SysResult<()> {

@@ -28,7 +28,7 @@ const GUARDED: &str = "find ../vault ../data kept hidden fixed .git/hooks/update
 const DIRECTORIES: &str =
     ",,,a,a,a,a/a,a/hooks,a/.git,a/.git/hooks,..,../vault,out,swap,swap,kept,.git,.git/hooks";
 const NAMES: &str =
-    "a,a,file,file,hidden,twin,fixed,kept,.git,hooks,config,objects,refs,commondir,update,..,../vault";
+    "a,a,file,file,hidden,twin,fixed,kept,.git,hooks,config,HEAD,objects,refs,commondir,update,..,../vault";
 
 struct Forger {
     channel: Channel,
@@ -168,7 +168,7 @@ test!(random_requests_gain_nothing_while_the_host_swaps_a_directory_for_a_link, 
     assert!(granted > REQUESTS / 20, "{granted}");
     assert_eq!(scene.host_shell(GUARDED).output(), before);
     let traps = "find . -type f -perm /6000; find . -type d | while read -r it; do
-        if [ -e $it/objects -a -e $it/refs -o -e $it/commondir -o ${it##*/} = .git ]; then
+        if [ -e $it/HEAD ] && [ -e $it/objects -a -e $it/refs -o -e $it/commondir ] || [ ${it##*/} = .git ]; then
             grep -ls forged $it/config $it/commondir $it/hooks/* || true
         fi; done; find . -name .git -type f -size +0";
     assert_eq!(scene.host_shell(traps).output(), "");

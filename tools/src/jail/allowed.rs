@@ -217,6 +217,8 @@ const FILES: &[Rule] = &[
     allow(sysno::setxattr),
     allow(sysno::listxattr),
     allow(sysno::removexattr),
+    // The keys of the hash tables in which git's settings are read.
+    allow(sysno::getrandom),
     // New channels to the Sentry. A datagram socket could send to a host's socket in an export.
     allow(sysno::pipe2),
     allow_if(

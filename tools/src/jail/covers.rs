@@ -1,10 +1,10 @@
 //! Read-only and masked paths within an export, enforced by mounts in the gofer's namespace.
 
-use super::files::{bind, restrict};
+use super::files::{bind, restrict, tmpfs};
 use crate::plan::{Cover, CoverKind};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
+use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
@@ -47,10 +47,7 @@ fn attach(tree: &OwnedFd, point: &OwnedFd) -> io::Result<()> {
 }
 
 fn empty_directory() -> io::Result<OwnedFd> {
-    let context = rustix::mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    rustix::mount::fsconfig_set_string(&context, "mode", "755")?;
-    rustix::mount::fsconfig_create(&context)?;
-    Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?)
+    tmpfs(&[("mode", "755")])
 }
 
 /// Replaces `export` with a tree that has the covers. `prepare` runs while they can still be written.

@@ -75,6 +75,25 @@ impl Drop for Process {
     }
 }
 
+/// Runs `work` in a copy of this process, so that nothing of what it reads stays in this one's memory. No other thread
+/// may be running.
+pub fn compute_apart<T: serde::Serialize + serde::de::DeserializeOwned>(
+    work: impl FnOnce() -> T,
+) -> Result<T> {
+    let (own_end, far_end) = gofer::wire::pair()?;
+    // SAFETY: with one thread, no lock is held in the copy.
+    let child = match unsafe { libc::fork() } {
+        0 => exit(gofer::wire::send(&far_end, &work(), &[]).is_err().into()),
+        -1 => return Err(std::io::Error::last_os_error()).context("cannot start a process"),
+        pid => Pid::from_raw(pid),
+    };
+    drop(far_end);
+    let outcome = gofer::wire::receive(&own_end);
+    // It fails only if the caller ignores SIGCHLD, and then the host has reaped it.
+    let _ = rustix::io::retry_on_intr(|| rustix::process::waitpid(child, WaitOptions::empty()));
+    Ok(outcome.context("a process of cloison's ended without its result")?.0)
+}
+
 /// Ends the process at once, with no destructor or exit handler run.
 pub fn exit(status: u8) -> ! {
     // SAFETY: `_exit` has no precondition.

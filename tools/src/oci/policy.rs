@@ -72,15 +72,10 @@ pub fn apply(policy: &Policy, id: &str, plan: &mut Plan) -> Result<()> {
         let (export, target) = (&mut exports.list[host.export.0 as usize], target_of(mount));
         export.source = rules::resolved(&export.source);
         exports.rules.0.extend(rules_for(policy, &export.source, target)?);
-        if index > 0 && export.writable && export.source.is_dir() && !policy.writable_git {
-            export.guards_git = true;
-            let repository = export.source.join(".git");
-            if repository.symlink_metadata().is_ok() {
-                exports.rules.0.extend(rules::for_repository(&export.source, &repository));
-                exports.own_repository.get_or_insert(repository);
-            }
-        }
+        export.guards_git = index > 0 && export.source.is_dir() && !policy.writable_git;
     }
+    let findings = crate::git::discover::findings(&exports.guarded(), None)?;
+    exports.guard_git(findings.surroundings, &findings.linked_hooks);
     if let Some(file) = &policy.file {
         for path in file.ancestors().take(2) {
             exports.rules.0.extend(rules::exactly(Effect::Protect, path, "the policies are kept there"));

@@ -76,7 +76,7 @@ impl Findings {
         if policy.writable_git {
             self.dangers.push("writable-git lets it plant hooks and config that your git will run".into());
         } else {
-            self.grants.push("not change git's hooks, nor config that could run a program".into());
+            self.grants.push("not change your git's hooks, nor config that could run a program".into());
         }
         Ok(())
     }

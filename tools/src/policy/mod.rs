@@ -52,7 +52,7 @@ pub struct Policy {
     /// Make these files read-only, in gitignore syntax
     #[arg(long, value_name = "GLOB", help_heading = "Path rules")]
     pub protect: Vec<Glob>,
-    /// Let the command change git's hooks and config, which the host will then run
+    /// Let the command read and change all of git's files, even the hooks and config that the host runs
     #[arg(long, help_heading = "Path rules")]
     pub writable_git: bool,
 

@@ -1,17 +1,10 @@
-//! From a policy's patterns, and from what the host's git is set up to run, to the rules that the gofer enforces.
+//! From a policy's patterns to the rules that the gofer enforces.
 
 use super::Policy;
-use super::values::{Glob, expand};
+use super::values::Glob;
 use anyhow::{Context, Result};
 use gofer::rules::{Effect, PathRule, PathRules, Pattern};
-use std::ffi::OsStr;
-use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-
-/// How many files of git's settings are read, through all their includes.
-const MAX_SETTINGS_FILES: usize = 16;
 
 /// The path with no link in the part of it that exists.
 pub fn resolved(path: &Path) -> PathBuf {
@@ -72,47 +65,4 @@ impl Policy {
         );
         Ok(PathRules(rules))
     }
-}
-
-/// A guest may have left anything in its place, such as a FIFO.
-fn read_settings(path: &Path) -> Option<Vec<gofer::git_settings::Setting>> {
-    let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-    let mut contents = Vec::with_capacity(1024);
-    file.take(1 << 20).read_to_end(&mut contents).ok()?;
-    gofer::git_settings::parse(&contents)
-}
-
-/// Protects the files outside `.git` from which the workspace's repository takes hooks and settings.
-pub fn for_repository(workspace: &Path, repository: &Path) -> Vec<PathRule> {
-    let (mut files, mut hooks) = (vec![repository.join("config")], vec![repository.join("hooks")]);
-    for read in 0..MAX_SETTINGS_FILES {
-        let Some(file) = files.get(read).cloned() else { break };
-        for setting in read_settings(&file).unwrap_or_default() {
-            let path = || expand(OsStr::from_bytes(&setting.value).as_ref()).ok();
-            match (&*setting.section, &*setting.name) {
-                ("include" | "includeif", "path") => {
-                    files.extend(file.parent().zip(path()).map(|(above, it)| above.join(it)))
-                }
-                ("core", "hookspath") => hooks.extend(path().map(|path| workspace.join(path))),
-                _ => {}
-            }
-        }
-    }
-    let mut used = Vec::new();
-    for entry in hooks.iter().filter_map(|directory| directory.read_dir().ok()).flatten().flatten() {
-        let has_other_name =
-            || entry.metadata().is_ok_and(|status| status.is_symlink() || status.nlink() > 1);
-        if !entry.file_name().as_bytes().ends_with(b".sample") && has_other_name() {
-            let target = entry.path().read_link().map(|target| entry.path().with_file_name(target));
-            used.extend(target.into_iter().chain([entry.path()]));
-        }
-    }
-    // The gofer guards the first of each by itself, unless it is a link.
-    for paths in [files, hooks] {
-        used.extend(
-            paths.into_iter().enumerate().filter(|(at, path)| *at > 0 || path.is_symlink()).map(|it| it.1),
-        );
-    }
-    let label = "the workspace's repository takes hooks or config from it";
-    used.iter().flat_map(|path| exactly(Effect::Protect, path, label)).collect()
 }

@@ -1,18 +1,47 @@
 //! The gofer's process: it binds the exports, jails itself, and serves.
 
-use crate::control::Report;
+use crate::control::{GoferCommand, Report};
 use crate::jail::{self, allowed, covers};
 use crate::plan::{ExportPlan, Exports, MountPoint};
 use anyhow::{Context, Result, bail};
-use gofer::{Export, Oversight, Owners, Server, layer::Layer};
+use gofer::{Export, Oversight, Owners, Server, guard_git::Git, layer::Layer};
 use rustix::fs::{FileType, Mode};
 use rustix::thread::CapabilitySet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Mutex, Once, OnceLock};
 
 /// The major number of /dev/null and its kin, which the Sentry has too.
 const MEMORY_DEVICES: u32 = 1;
+
+/// The options of the tmpfs for what guests write in git directories and the host does not get.
+const PRIVATE_FILES: [(&str, &str); 3] = [("mode", "700"), ("size", "1g"), ("nr_inodes", "100k")];
+
+/// To the supervisor.
+struct Link {
+    socket: OwnedFd,
+    sending: Mutex<()>,
+    server: OnceLock<&'static Server>,
+    listening: Once,
+}
+
+impl Link {
+    /// It waits for the supervisor, so no report is lost. If that has gone, this process is about to.
+    fn send(&self, report: &Report) {
+        let _ = self.sending.lock().map(|_sending| gofer::wire::send(&self.socket, report, &[]));
+    }
+
+    /// Most sandboxes never need the thread.
+    fn listen(&'static self) {
+        let obey = || {
+            while let Ok((GoferCommand::Settle, _)) = gofer::wire::receive(&self.socket) {
+                self.server.wait().settle_git();
+            }
+        };
+        // Without it the supervisor gives up waiting, and the host lacks only what was written in place.
+        self.listening.call_once(|| _ = std::thread::Builder::new().spawn(obey));
+    }
+}
 
 /// `caller` is the ids to map in this process's user namespace, if it has its own.
 pub fn main(
@@ -32,7 +61,7 @@ pub fn main(
 }
 
 fn set_up(
-    Exports { list: plans, rules, own_repository, report_changes }: &Exports,
+    Exports { list: plans, rules, git, report_changes }: &Exports,
     caller: Option<(u32, u32)>,
     supervisor: BorrowedFd<'_>,
 ) -> Result<&'static Server> {
@@ -47,6 +76,8 @@ fn set_up(
         bind(plan, &mut anchors).with_context(|| format!("cannot mount {}", plan.source.display()))
     };
     let exports = plans.iter().map(bind).collect::<Result<Vec<_>>>()?;
+    let store = plans.iter().any(|plan| plan.guards_git).then(|| jail::files::tmpfs(&PRIVATE_FILES));
+    let store = store.transpose().context("cannot make a tmpfs for git's private files")?;
     let own_descriptors =
         jail::files::bind(Path::new("/proc/self/fd")).context("cannot bind /proc/self/fd")?;
     jail::files::enter_empty_root()?;
@@ -67,19 +98,26 @@ fn set_up(
     let roots = exports.iter().zip(plans).map(|(export, plan)| (export.root.as_fd(), plan.writable));
     let originals =
         exports.iter().filter_map(|export| Some((export.layer.as_ref()?.original().root.as_fd(), false)));
-    jail::files::allow_only(roots.chain(originals))?;
+    jail::files::allow_only(roots.chain(originals).chain(store.iter().map(|store| (store.as_fd(), true))))?;
     jail::raise_limits()?;
-    let link = Mutex::new(supervisor.try_clone_to_owned()?);
-    // It waits for the supervisor, so no event is lost. If that has gone, this process is about to.
-    let listener =
-        move |event| _ = link.lock().map(|link| gofer::wire::send(&*link, &Report::File(event), &[]));
+    let link: &Link = Box::leak(Box::new(Link {
+        socket: supervisor.try_clone_to_owned()?,
+        sending: Mutex::new(()),
+        server: OnceLock::new(),
+        listening: Once::new(),
+    }));
     let oversight = Oversight {
         rules: rules.clone(),
-        own_repository: own_repository.clone(),
-        listener: Some(Box::new(listener)),
+        git: store.map(|store| Git::new(git.clone(), store)).transpose()?,
+        git_listener: Some(Box::new(|notice| {
+            link.listen();
+            link.send(&Report::Git(notice))
+        })),
+        listener: Some(Box::new(|event| link.send(&Report::File(event)))),
         report_changes: *report_changes,
     };
     let server = Box::leak(Box::new(Server::new(exports, oversight)?));
+    let server = *link.server.get_or_init(|| server);
     // With a longer time slice than the workers, it would be preempted at each reply: two more switches.
     platform::host::prefer_low_latency();
     jail::seccomp::seal(allowed::GOFER)?;
@@ -115,7 +153,7 @@ fn bind(plan: &ExportPlan, anchors: &mut Vec<covers::Anchor>) -> Result<Export> 
         served.layer =
             Some(Layer::new(original, std::fs::File::options().read(true).write(true).open(&layer.journal)?));
     }
-    served.guards_git = plan.guards_git;
+    (served.guards_git, served.writable) = (plan.guards_git, plan.writable);
     Ok(served)
 }
 

@@ -3,9 +3,15 @@
 use super::requests::Status;
 use super::{Desk, KILLED, NetworkGofer, Sandbox};
 use crate::audit::{Ending, Log, Source};
+use crate::control::GoferCommand;
 use crate::failure::{Failure, OWN_FAILURE, TIMED_OUT};
 use crate::logging;
 use anyhow::Result;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use std::time::{Duration, Instant};
+
+/// The gofer may be stuck on a file system, or frozen.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Sandbox {
     /// Takes what the gofers have sent, and what any process has printed.
@@ -13,6 +19,23 @@ impl Sandbox {
         self.gofer.drain(&mut self.events);
         self.network.iter_mut().for_each(|network| network.jailed.drain(&mut self.events));
         logging::relay(&self.log);
+    }
+
+    /// Has the gofer finish its work on git, and tells the user what a command has cost their repositories.
+    pub(super) fn settle_git(&mut self) {
+        self.gofer.drain(&mut self.events);
+        if self.events.git.is_pending && self.gofer.link.send(&GoferCommand::Settle, Vec::new()).is_ok() {
+            let started = Instant::now();
+            while self.events.git.is_pending && started.elapsed() < SETTLE_TIMEOUT {
+                let mut polled = [PollFd::new(&self.gofer.link, PollFlags::IN)];
+                let _ = rustix::event::poll(&mut polled, Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
+                if polled[0].revents().contains(PollFlags::HUP) {
+                    break;
+                }
+                self.gofer.drain(&mut self.events);
+            }
+        }
+        self.events.git.finish();
     }
 
     pub(super) fn end(
@@ -29,6 +52,7 @@ impl Sandbox {
             // A gofer may be waiting to report what it has done.
             self.catch_up();
         }
+        self.settle_git();
         self.gofer.process.kill();
         self.network.iter_mut().for_each(NetworkGofer::stop);
         self.catch_up();

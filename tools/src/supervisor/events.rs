@@ -33,6 +33,7 @@ impl std::fmt::Display for Role {
 pub struct Events {
     pub audit: Option<Log>,
     pub unsaved: crate::unsaved::Unsaved,
+    pub git: crate::git::settlement::Settlement,
     /// The paths and rules of the denials that have been printed.
     printed: BTreeSet<(Vec<u8>, String)>,
     /// The last act on each path, and whether the same file is still there. `None` if changes are not reported.
@@ -49,6 +50,7 @@ impl Events {
     pub fn take(&mut self, role: Role, report: Report) -> Option<Report> {
         match (role, report, &mut self.audit) {
             (Role::FileGofer, Report::File(event), _) => self.take_file(event),
+            (Role::FileGofer, Report::Git(notice), _) => self.git.take(notice),
             (Role::NetworkGofer, Report::Network(event), Some(log)) => log.network(event, Source::Gofer),
             (Role::Sentry, Report::Network(event), Some(log)) => log.network(event, Source::Sentry),
             (Role::Sentry, Report::Testimony(testimony), Some(log)) => log.testimony(testimony),

@@ -294,6 +294,7 @@ impl Sandbox {
         }
         match self.sentry.report(&mut self.events)? {
             Some(Report::Exited(ProcessId::FIRST, _)) if self.watch.stays && !self.is_dismissed => {
+                self.settle_git();
                 self.is_idle = true
             }
             Some(Report::Exited(ProcessId::FIRST, status)) => return Ok(Some(status)),
@@ -306,6 +307,9 @@ impl Sandbox {
                 return Err(failure_in(report));
             }
             Some(report) if let Some(desk) = desk => {
+                if matches!(report, Report::Exited(..)) {
+                    self.settle_git();
+                }
                 if self.watch.stays {
                     // An `exec` hears of its denials before it ends.
                     self.catch_up();

@@ -249,8 +249,10 @@ impl Directory for Node {
     fn link(&self, name: &[u8], inode: &Arc<dyn Inode>) -> SysResult<()> {
         let node = as_node(inode)?.arc();
         let mark = self.files().mark();
-        node.call(|| Ok(Operation::Link { directory: self.place()?, name: name.into() }))?;
-        self.files().learn(mark).named(self, name, &node, false)?;
+        match node.call(|| Ok(Operation::Link { directory: self.place()?, name: name.into() }))?.0 {
+            Reply::Unreported => drop(self.walk(name, b"")),
+            _ => drop(self.files().learn(mark).named(self, name, &node, false)?),
+        }
         self.state.lock().content_trust = Trust::NONE;
         let mut state = node.state.lock();
         state.status.links = state.status.links.saturating_add(1);
@@ -273,7 +275,7 @@ impl Directory for Node {
             RenameMode::NoReplace => protocol::RenameMode::NoReplace,
             RenameMode::Exchange => protocol::RenameMode::Exchange,
         };
-        let _renaming = files.renaming.lock();
+        let renaming = files.renaming.lock();
         files.apply_changes();
         let mark = files.mark();
         let (moved, replaced) = (self.cached(name), to.cached(new_name));
@@ -288,7 +290,7 @@ impl Directory for Node {
         }
         // Renaming one link of a file over another changes nothing.
         let is_same_file = moved.as_ref().zip(replaced.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b));
-        if matches!(reply, Reply::Copied) {
+        if matches!(reply, Reply::Unreported) {
             files.learn(mark).absent(self, name);
         } else if let Some(moved) = moved.filter(|_| !is_same_file) {
             let mut learner = files.learn(mark);
@@ -307,6 +309,11 @@ impl Directory for Node {
         }
         // At once, lest the host merge the report of this rename with that of a later one.
         files.apply_changes();
+        // A request that fails waits for this lock.
+        drop(renaming);
+        if matches!(reply, Reply::Unreported) {
+            let _ = to.walk(new_name, b"");
+        }
         Ok(())
     }
 

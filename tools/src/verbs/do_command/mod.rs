@@ -1,8 +1,11 @@
 //! `cloison do`
 
+mod git;
 mod hint;
 mod tree;
 mod user;
+
+pub use tree::is_reserved;
 
 use crate::audit::AuditPlan;
 use crate::cli::Global;
@@ -108,7 +111,9 @@ pub fn launch(global: &Global, policy: &Policy, command: &[OsString]) -> Result<
 fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]) -> Result<Plan> {
     let user = User::new(policy.user, policy.rootfs.as_deref());
     let toolchains: Vec<_> = policy.with.iter().map(|toolchain| toolchain.find()).collect();
-    let (exports, mut mounts) = tree::plan(policy, workspace, &user, &toolchains)?;
+    let repository = git::find(policy, workspace);
+    let (mut exports, mut mounts) = tree::plan(policy, workspace, &user, &toolchains, repository.as_ref())?;
+    git::prepare(workspace, repository.as_ref(), &user, &mut exports, &mut mounts)?;
     let network = policy.network.plan(&policy.publish, &policy.secret)?;
     let vault = network.as_ref().and_then(|network| network.vault.as_ref());
     mounts.extend(vault.map(|vault| mount(TRUST_FILE, MountSource::Text(vault.bundle.clone()))));
@@ -127,7 +132,13 @@ fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]
     let umask = rustix::process::umask(rustix::fs::Mode::empty());
     rustix::process::umask(umask);
     let process = ProcessConfig {
-        environment: environment(policy, &user.home, &toolchains, vault),
+        environment: environment(
+            policy,
+            &user.home,
+            &toolchains,
+            vault,
+            git::variable(workspace, repository.as_ref()),
+        ),
         arguments: command.iter().cloned().map(OsString::into_vec).collect(),
         directory: path_bytes(workspace),
         uid: user.uid,
@@ -171,6 +182,7 @@ fn environment(
     home: &Path,
     toolchains: &[Installation],
     vault: Option<&Vault>,
+    for_git: Option<(&str, &str)>,
 ) -> Vec<Vec<u8>> {
     let mut variables = BTreeMap::<&OsStr, OsString>::new();
     variables.extend([("PATH".as_ref(), DEFAULT_PATH.into()), ("HOME".as_ref(), home.into())]);
@@ -195,6 +207,7 @@ fn environment(
         let pairs = vault.placeholders().chain(TRUST_VARIABLES.map(|name| (name, TRUST_FILE)));
         variables.extend(pairs.map(|(name, value)| (name.as_ref(), value.into())));
     }
+    variables.extend(for_git.map(|(name, value)| (name.as_ref(), value.into())));
     for Variable { name, value } in &policy.env {
         variables.extend(value.clone().map(|value| (&**name, value)).or_else(|| inherit(name)));
     }

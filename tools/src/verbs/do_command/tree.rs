@@ -1,6 +1,7 @@
 //! The files that the command sees.
 
 use super::user::User;
+use crate::git::discover::Repository;
 use crate::plan::{ExportPlan, Exports, mount, path_bytes, target_of};
 use crate::policy::toolchain::{self, Installation};
 use crate::policy::values::{Share, goes_up};
@@ -29,6 +30,7 @@ pub fn plan(
     workspace: &Path,
     user: &User,
     toolchains: &[Installation],
+    repository: Option<&Repository>,
 ) -> Result<(Exports, Vec<MountConfig>)> {
     let mut exports = Exports { report_changes: log::log_enabled!(log::Level::Debug), ..Exports::default() };
     let mut mounts = match &policy.rootfs {
@@ -57,7 +59,7 @@ pub fn plan(
     );
     mounts.extend(policy.network.guest_files(super::HOSTNAME));
 
-    mounts.extend(shared(policy, workspace, user, toolchains, &mut exports)?);
+    mounts.extend(shared(policy, workspace, user, toolchains, repository, &mut exports)?);
     exports.protect_nested(&mounts);
     Ok((exports, mounts))
 }
@@ -68,6 +70,7 @@ fn shared(
     workspace: &Path,
     user: &User,
     toolchains: &[Installation],
+    repository: Option<&Repository>,
     exports: &mut Exports,
 ) -> Result<Vec<MountConfig>> {
     let mut shares = vec![(workspace.to_owned(), workspace.to_owned(), true)];
@@ -86,11 +89,14 @@ fn shared(
         );
         shares.push((source, target, writable));
     }
-    let sources: Vec<_> = shares[1..].iter().map(|(source, ..)| source.as_path()).collect();
-    let mut rules = policy.path_rules(workspace, &sources)?;
+    // One that is shown already stays as the user has shared it.
     let repository =
-        Some(workspace.join(".git")).filter(|path| !policy.writable_git && path.symlink_metadata().is_ok());
-    rules.0.extend(repository.iter().flat_map(|repository| rules::for_repository(workspace, repository)));
+        repository.filter(|it| !shares.iter().any(|(_, target, _)| it.common.starts_with(target)));
+    let mut sources: Vec<_> = shares[1..].iter().map(|(source, ..)| source.as_path()).collect();
+    sources.extend(repository.map(Repository::holder));
+    let mut rules = policy.path_rules(workspace, &sources)?;
+    let repository = repository.filter(|it| rules.locate(&it.common, FileKind::Directory).hidden.is_none());
+    shares.extend(repository.map(|it| (it.common.clone(), it.common.clone(), true)));
     if let Some(store) = review::store_within(shares.iter().map(|(source, ..)| source.as_path())) {
         rules.0.extend(rules::exactly(Effect::Hide, &store, "cloison keeps its reviews there"));
     }
@@ -120,7 +126,7 @@ fn shared(
                 bail!("cannot share {}, which is hidden: {}", source.display(), rules.0[rule].label);
             }
         }
-        let guards_git = writable && !policy.writable_git;
+        let guards_git = !policy.writable_git && source.is_dir();
         let export = exports.add(ExportPlan { guards_git, ..ExportPlan::new(source, writable, owners) });
         mounts.push(MountConfig {
             read_only: !writable,
@@ -130,7 +136,7 @@ fn shared(
     }
     // What holds another mount must come first.
     mounts.sort_by_key(|mount| target_of(mount).components().count());
-    (exports.rules, exports.own_repository) = (rules, repository);
+    exports.rules = rules;
     Ok(mounts)
 }
 

@@ -1,0 +1,190 @@
+//! The moments at which a directory becomes a repository or a worktree. Until then a guest could put anything in it.
+
+use super::overlay::Cover;
+use super::scope::{has_shape, is_within};
+use super::{FileId, View, gives_shape, is};
+use crate::files::Act;
+use crate::files::resolve::{Pinned, join, split};
+use crate::git::config;
+use crate::git::layout::{Class, Filter, Pointer};
+use crate::git::programs::Survey;
+use abi::{errno::*, file::FileKind};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+pub const MAX_POINTER: u64 = 8192;
+const LEADS_ELSEWHERE: &str = "it may only join a repository and a worktree that are both in the sandbox";
+
+impl View<'_, '_> {
+    /// Checks that a directory holds only what a guest may put in a git directory.
+    fn vet(&self, top: &Pinned, act: Act, name: &[u8]) -> SysResult<()> {
+        let mut pending = vec![Vec::new()];
+        while let Some(above) = pending.pop() {
+            for (entry, status) in top.export.follow(&join(top.route(), &above))?.entries()? {
+                let (path, kind) = (join(&above, &entry), status.kind());
+                let class = if kind == FileKind::Directory {
+                    Class::of_directory(&path)
+                } else {
+                    Class::of_file(&path)
+                };
+                match (kind, class) {
+                    (FileKind::Directory, Class::Free | Class::Lasting) => pending.push(path),
+                    (FileKind::Regular, Class::Free | Class::Lasting | Class::Ref | Class::Object) => {}
+                    (FileKind::Regular, Class::Filtered(Filter::Config))
+                        if status.size <= config::MAX_SIZE => {}
+                    (FileKind::Regular, _) if path == b"objects/info/alternates" => {}
+                    _ => {
+                        let path = String::from_utf8_lossy(&path);
+                        return Err(self.deny(
+                            act,
+                            name,
+                            &format!("that would make a repository with {path} in it"),
+                        ));
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a directory a repository of the guest's, whose settings are private from now on.
+    pub(super) fn adopt(&self, top: &Pinned, act: Act, name: &[u8]) -> SysResult<()> {
+        self.vet(top, act, name)?;
+        let mut taken = Vec::new();
+        for file in [&b"config"[..], b"config.worktree"].into_iter().filter_map(|name| top.child(name).ok()) {
+            self.server.check_read(&file)?;
+            self.server.check_change(&file, Act::Write)?;
+            taken.push((split(file.route()).1.to_vec(), file.contents(config::MAX_SIZE)?, file.status));
+        }
+        self.unsettle();
+        self.git.repositories.lock().insert(FileId::of(&top.status), true);
+        self.git.forget_scopes(top.export, top.route());
+        let view = self.server.view(top)?.ok_or(ESTALE)?;
+        for (name, text, status) in taken {
+            let upper = view.upper()?;
+            self.git.install(&upper, &name, &text, &status)?;
+            top.remove(&name, false)?;
+            view.set_cover(&name, Cover::new(None, false))?;
+            view.set_cover(&name, view.publish(&name, Filter::Config, &upper.child(&name)?)?)?;
+        }
+        Ok(())
+    }
+
+    /// Before this directory gains an entry of this name on the host.
+    pub(super) fn check_shape(&self, name: &[u8], kind: FileKind, act: Act) -> SysResult<()> {
+        let inner = self.inner(b"");
+        let is_top = inner.as_ref().is_some_and(Vec::is_empty);
+        if !gives_shape(name) || is_top || !has_shape(|it| is(name, it) || self.directory.has(it)) {
+            return Ok(());
+        }
+        if inner.is_some_and(|inner| Class::of_directory(&inner) != Class::Module) {
+            return Err(self.deny(act, name, "that would make a repository among the files of another"));
+        }
+        let wanted = if is(name, "HEAD") { FileKind::Regular } else { FileKind::Directory };
+        if kind != wanted || is(name, "commondir") {
+            return Err(self.deny(act, name, "that would make a repository whose files are elsewhere"));
+        }
+        // What it holds has not been judged.
+        if kind == FileKind::Directory && act == Act::RenameTo {
+            return Err(EXDEV);
+        }
+        self.adopt(self.directory, act, name)
+    }
+
+    /// Before this directory gains a `.git`, which is or leads to `git_directory`.
+    pub(super) fn check_new_worktree(
+        &self,
+        name: &[u8],
+        git_directory: Option<PathBuf>,
+        act: Act,
+    ) -> SysResult<()> {
+        let top = self.host_path(b"");
+        for path in self.server.survey(self.git, &top, |_| git_directory).into_keys() {
+            let is_guarded_already = self.scope.use_of(&path).is_some();
+            let is_planted = |file: Pinned| !file.is(FileKind::Directory) || !file.is_empty_directory();
+            if is_within(&path, &top)
+                && !is_guarded_already
+                && self.server.pin_host_path(&path).is_some_and(is_planted)
+            {
+                return Err(self.deny(
+                    act,
+                    name,
+                    &format!("git on the host would then obey {}", path.display()),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether a guest may keep a submodule's or a worktree's git directory there.
+    fn is_place_for_git_directory(&self, path: &Path) -> bool {
+        let Some((export, path)) = self.server.export_of(path).filter(|it| it.0.writable) else {
+            return false;
+        };
+        // Git writes a submodule's `.git` first, and makes the directories afterwards.
+        let mut above =
+            std::iter::successors(Some(split(path).0), |it| (!it.is_empty()).then(|| split(it).0));
+        let scope = above.find_map(|above| self.server.scope_at(self.git, export, above).ok());
+        let class = scope.and_then(|scope| scope.repository).map(|it| Class::of_directory(it.inner(path)));
+        matches!(class, Some(Class::Module | Class::Worktree))
+    }
+
+    /// Whether the worktree of this git directory is, or was, in the sandbox.
+    pub(super) fn worktree_in_sandbox(&self) -> Option<PathBuf> {
+        let dot_git = Survey::new(self.server, None).pointer(&self.host_path(b"gitdir"), "")?;
+        self.server.export_of(&dot_git).filter(|(export, path)| export.writable && path.contains(&b'/'))?;
+        Some(dot_git)
+    }
+
+    /// Checks that the pointer `name` may come to hold `text`.
+    pub(super) fn check_pointer(
+        &self,
+        name: &[u8],
+        pointer: Pointer,
+        text: &[u8],
+        act: Act,
+    ) -> SysResult<()> {
+        let line = text.strip_suffix(b"\n").unwrap_or(text);
+        let target =
+            |line| Survey::new(self.server, None).trace(&self.host_path(b"").join(OsStr::from_bytes(line))).0;
+        let is_linked = self.scope.repository.is_some_and(|it| it.length != it.common_length);
+        let is_allowed = match pointer {
+            _ if line.iter().any(u8::is_ascii_control) => false,
+            Pointer::DotGit if self.is_own_dot_git(name) => false,
+            Pointer::DotGit => match line.strip_prefix(b"gitdir: ").map(target) {
+                Some(target) if self.is_place_for_git_directory(&target) => {
+                    return self.check_new_worktree(name, Some(target), act);
+                }
+                _ => text.is_empty(),
+            },
+            Pointer::CommonDir => is_linked && self.is_new() && matches!(line, b"" | b"../.."),
+            Pointer::GitDir => {
+                let is_inside = || {
+                    target(line).ends_with(".git")
+                        && self.server.export_of(&target(line)).is_some_and(|it| it.0.writable)
+                };
+                let was_inside =
+                    || self.directory.status_of(name).is_ok_and(|it| it.is_some_and(|it| it.size == 0));
+                is_linked
+                    && (self.is_new() || self.worktree_in_sandbox().is_some() || was_inside())
+                    && (text.is_empty() || is_inside())
+            }
+        };
+        if is_allowed { Ok(()) } else { Err(self.deny(act, name, LEADS_ELSEWHERE)) }
+    }
+
+    /// Whether it is the `.git` that a shared directory had from the start.
+    pub(super) fn is_own_dot_git(&self, name: &[u8]) -> bool {
+        let is_shared = || self.server.exports.iter().any(|export| export.source == self.host_path(b""));
+        let is_new = |status| self.git.repositories.lock().get(&FileId::of(&status)) == Some(&true);
+        is(name, ".git")
+            && is_shared()
+            && self
+                .directory
+                .status_of(name)
+                .ok()
+                .flatten()
+                .is_some_and(|it| (it.size > 0 || it.kind() == FileKind::Directory) && !is_new(it))
+    }
+}

@@ -1,0 +1,156 @@
+//! The small files that the gofer reads and writes by itself.
+
+use crate::files::resolve::Pinned;
+use crate::files::{Export, Owners, Server};
+use crate::git::{config, programs::Files};
+use crate::protocol::{Status, Time};
+use abi::{errno::*, file::FileKind};
+use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, RenameFlags, Timespec, Timestamps, Uid};
+use std::ffi::OsString;
+use std::io::{Read, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+impl<'a> Pinned<'a> {
+    /// `None` if there is no such entry.
+    pub(super) fn status_of(&self, name: &[u8]) -> SysResult<Option<Status>> {
+        match self.export.status(&self.fd, self.entry(name)?) {
+            Err(ENOENT) => Ok(None),
+            status => status.map(Some),
+        }
+    }
+
+    pub(super) fn duplicate(&self) -> SysResult<Self> {
+        Ok(Self { fd: rustix::io::fcntl_dupfd_cloexec(&self.fd, 0)?, route: self.route.clone(), ..*self })
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        matches!(self.status_of(name.as_bytes()), Ok(Some(_)))
+    }
+
+    fn first_bytes(&self, count: u64) -> SysResult<Vec<u8>> {
+        let mut contents = Vec::with_capacity(self.status.size.min(count) as usize + 1);
+        std::fs::File::from(self.open(false)?).take(count).read_to_end(&mut contents)?;
+        Ok(contents)
+    }
+
+    pub(super) fn contents(&self, limit: u64) -> SysResult<Vec<u8>> {
+        if self.status.size > limit {
+            return Err(EFBIG);
+        }
+        Some(self.first_bytes(limit + 1)?).filter(|contents| contents.len() as u64 <= limit).ok_or(EFBIG)
+    }
+
+    /// Nothing, if there is no such entry.
+    pub(super) fn contents_of(&self, name: &[u8], limit: u64) -> SysResult<Vec<u8>> {
+        match self.child(name) {
+            Err(ENOENT) => Ok(Vec::new()),
+            file => file?.contents(limit),
+        }
+    }
+
+    /// Only a container's files have owners of their own, and only its gofer may give them.
+    fn hand_to_owner_of(&self, name: &[u8], model: &Status) {
+        if self.export.owners == Owners::Unchanged {
+            let (uid, gid) = (Uid::from_raw(model.uid), Gid::from_raw(model.gid));
+            let _ = fs::chownat(&self.fd, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW);
+        }
+    }
+
+    /// Makes a file that no descriptor of a guest's reaches. `EEXIST` if `draft` is taken, which makes it a lock.
+    pub(super) fn draft<'d>(&'d self, draft: &'d [u8]) -> SysResult<Draft<'a, 'd>> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = fs::openat(&self.fd, draft, flags, Mode::RUSR | Mode::WUSR)?.into();
+        Ok(Draft { directory: self, name: Some(draft), file })
+    }
+
+    pub(super) fn ensure_directory(&self, name: &[u8]) -> SysResult<Self> {
+        match fs::mkdirat(&self.fd, name, Mode::from_raw_mode(self.status.mode & 0o777)) {
+            Ok(()) => self.hand_to_owner_of(name, &self.status),
+            Err(rustix::io::Errno::EXIST) => {}
+            Err(error) => return Err(error.into()),
+        }
+        self.child(name)
+    }
+}
+
+/// It is removed unless it is finished.
+pub(super) struct Draft<'a, 'd> {
+    directory: &'d Pinned<'a>,
+    name: Option<&'d [u8]>,
+    file: std::fs::File,
+}
+
+impl Draft<'_, '_> {
+    /// Gives it its name, with the mode, owners and times of `model`.
+    pub fn finish(mut self, name: &[u8], contents: &[u8], model: &Status) -> SysResult<()> {
+        let (directory, draft) = (self.directory, self.name.ok_or(EINVAL)?);
+        self.file.write_all(contents)?;
+        let time = |time: Time| Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() };
+        let times = Timestamps { last_access: time(model.accessed), last_modification: time(model.modified) };
+        let own = rustix::path::DecInt::from_fd(&self.file);
+        fs::utimensat(fs::CWD, own.as_c_str(), &times, AtFlags::empty())?;
+        fs::chmodat(fs::CWD, own, Mode::from_raw_mode(model.mode & 0o775), AtFlags::empty())?;
+        directory.hand_to_owner_of(draft, model);
+        fs::renameat_with(&directory.fd, draft, &directory.fd, name, RenameFlags::empty())?;
+        self.name = None;
+        Ok(())
+    }
+}
+
+impl Drop for Draft<'_, '_> {
+    fn drop(&mut self) {
+        self.name.inspect(|name| _ = self.directory.remove(name, false));
+    }
+}
+
+impl super::Git {
+    /// Gives `name` to a new file.
+    pub(super) fn install(
+        &self,
+        directory: &Pinned,
+        name: &[u8],
+        contents: &[u8],
+        model: &Status,
+    ) -> SysResult<()> {
+        loop {
+            // Git passes over a name that ends so, wherever it is.
+            let draft = format!(".cloison-{}.lock", self.number());
+            match directory.draft(draft.as_bytes()) {
+                Err(EEXIST) => {}
+                draft => return draft?.finish(name, contents, model),
+            }
+        }
+    }
+}
+
+impl Server {
+    /// The innermost export that shows a host path, and the path within it.
+    pub(super) fn export_of<'p>(&self, path: &'p Path) -> Option<(&Export, &'p [u8])> {
+        let holders = self.exports.iter().filter(|export| export.guards_git);
+        let holders = holders.filter_map(|export| Some((export, path.strip_prefix(&export.source).ok()?)));
+        holders.map(|(export, rest)| (export, rest.as_os_str().as_bytes())).min_by_key(|(_, rest)| rest.len())
+    }
+
+    pub(super) fn pin_host_path(&self, path: &Path) -> Option<Pinned<'_>> {
+        let (export, rest) = self.export_of(path)?;
+        export.follow(rest).ok()
+    }
+}
+
+impl Files for Server {
+    fn read(&self, path: &Path) -> Option<Vec<u8>> {
+        self.pin_host_path(path)?.first_bytes(config::MAX_SIZE + 1).ok()
+    }
+
+    fn list(&self, path: &Path) -> Option<Vec<OsString>> {
+        let entries = self.pin_host_path(path)?.entries().ok()?;
+        Some(entries.into_iter().map(|(name, _)| OsString::from_vec(name)).collect())
+    }
+
+    fn read_link(&self, path: &Path) -> Option<PathBuf> {
+        let directory = self.pin_host_path(path.parent()?).filter(|it| it.is(FileKind::Directory))?;
+        let target = fs::readlinkat(&directory.fd, path.file_name()?, Vec::new()).ok()?;
+        Some(OsString::from_vec(target.into_bytes()).into())
+    }
+}

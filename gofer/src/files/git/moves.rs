@@ -1,0 +1,291 @@
+//! Renames and links, where either end is something to git.
+//!
+//! What cannot keep its file fails with `EXDEV`, as between two file systems. `mv` then copies and removes, and each
+//! of those is judged alone.
+
+use super::overlay::Cover;
+use super::requests::OBEYED;
+use super::{View, gives_shape, is};
+use crate::files::resolve::{Pinned, join};
+use crate::files::{Act, Server};
+use crate::git::index;
+use crate::git::layout::{Class, Filter, Pointer};
+use crate::protocol::{RenameMode, Reply};
+use abi::{errno::*, file::FileKind};
+use rustix::fs::{self, AtFlags, CWD};
+
+/// One end of a rename or a link.
+struct End<'a, 'd> {
+    directory: &'d Pinned<'a>,
+    name: &'d [u8],
+    /// `None` in a private directory.
+    view: Option<View<'a, 'd>>,
+}
+
+impl<'a, 'd> End<'a, 'd> {
+    fn new(server: &'a Server, directory: &'d Pinned<'a>, name: &'d [u8]) -> SysResult<Self> {
+        Ok(Self { directory, name, view: server.view(directory)? })
+    }
+
+    fn class(&self, kind: FileKind) -> Class {
+        self.view.as_ref().map_or(Class::Private, |view| view.class(self.name, kind))
+    }
+
+    fn is_in_repository(&self) -> bool {
+        self.view.as_ref().is_some_and(|view| view.scope.repository.is_some())
+    }
+
+    /// Whether the entry is like any other of the user's.
+    fn is_plain(&self, kind: FileKind) -> bool {
+        let is_plain = |view: &View| view.cover(self.name).is_none() && !gives_shape(self.name);
+        self.view.as_ref().is_some_and(is_plain)
+            && !self.is_in_repository()
+            && self.class(kind) == Class::Free
+    }
+
+    /// The guest's entry, if it has one.
+    fn find(&self, server: &'a Server) -> SysResult<Option<Pinned<'a>>> {
+        match server.child(self.directory, self.name) {
+            Err(ENOENT) => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// The directory of the tmpfs for its private entry.
+    fn upper(&self) -> SysResult<Pinned<'a>> {
+        match &self.view {
+            Some(view) => view.upper(),
+            None => self.directory.duplicate(),
+        }
+    }
+
+    /// Whether an entry of this kind that a guest puts here is private.
+    fn takes_private(&self, kind: FileKind) -> bool {
+        self.class(kind).is_private()
+            || self.is_in_repository() && !matches!(kind, FileKind::Regular | FileKind::Directory)
+    }
+}
+
+/// Whether the host's `file` may leave its name.
+fn may_leave(server: &Server, from: &End, file: &Pinned, to: &End) -> SysResult<bool> {
+    let Some(view) = &from.view else { return Ok(true) };
+    let class = from.class(file.kind());
+    if class == Class::Protected {
+        return Err(view.deny(Act::RenameFrom, from.name, OBEYED));
+    }
+    if view.is_own_dot_git(from.name) {
+        return Err(view.deny(Act::RenameFrom, from.name, "it is the repository of a shared directory"));
+    }
+    if !file.is(FileKind::Directory) {
+        let is_log = |end: &End| {
+            end.view.as_ref().and_then(|it| it.inner(end.name)).is_some_and(|it| it.starts_with(b"logs/"))
+        };
+        return Ok(match class {
+            Class::Free | Class::Above => true,
+            Class::Ref => view.is_new() || is_log(from) && is_log(to),
+            Class::Object | Class::Lasting => view.is_new(),
+            _ => false,
+        });
+    }
+    let inside = server.view(file)?.ok_or(ESTALE)?;
+    let is_repository = inside.inner(b"").is_some_and(|inner| inner.is_empty());
+    // A `commondir` leads two directories up, wherever that is.
+    let has_worktrees = || {
+        let is_worktree = |(name, _): &(Vec<u8>, _)| file.child(name).is_ok_and(|it| it.has("commondir"));
+        SysResult::Ok(is(from.name, "worktrees") && file.entries()?.iter().any(is_worktree))
+    };
+    let fits = |end: &End| match end.class(FileKind::Directory) {
+        Class::Free => !end.is_in_repository(),
+        Class::Module => is_repository,
+        class => class == Class::Pointer(Pointer::DotGit),
+    };
+    Ok(fits(from) && fits(to) && !file.has("commondir") && !has_worktrees()?)
+}
+
+/// Before the host's directory of `to` gets `file` as that entry. False if it has that object already.
+fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<bool> {
+    let view = to.view.as_ref().ok_or(EXDEV)?;
+    match (to.class(file.kind()), file.kind()) {
+        (Class::Protected, _) | (Class::Above, FileKind::Symlink) => {
+            return Err(view.deny(act, to.name, OBEYED));
+        }
+        (Class::Pointer(Pointer::DotGit), FileKind::Directory) => {
+            if view.is_own_dot_git(to.name) {
+                return Err(ENOTEMPTY);
+            }
+            view.check_new_worktree(to.name, Some(file.export.host_path(file.route())), act)?;
+            if server.view(file)?.is_some_and(|inside| inside.scope.repository.is_none()) {
+                view.adopt(file, act, to.name)?;
+            }
+        }
+        (Class::Pointer(_), _) => return Err(EXDEV),
+        (Class::Object, _) if !view.is_new() && view.directory.status_of(to.name)?.is_some() => {
+            return Ok(false);
+        }
+        (Class::Ref, kind) => {
+            view.check_shape(to.name, kind, act).and_then(|()| view.keep_values(to.name, Some(file)))?
+        }
+        _ => view.check_shape(to.name, file.kind(), act)?,
+    }
+    Ok(true)
+}
+
+impl Server {
+    /// Makes `file` the private entry of `to`. Where it is private already, `put` gives it its name in that directory.
+    fn arrive_privately(
+        &self,
+        file: &Pinned,
+        to: &End,
+        put: impl FnOnce(&Pinned) -> SysResult<()>,
+    ) -> SysResult<bool> {
+        let (git, upper) = (self.oversight.git.as_ref().ok_or(EXDEV)?, to.upper()?);
+        let is_moved = self.is_private(file.status.identity.device);
+        if !is_moved && !file.is(FileKind::Regular) {
+            return Err(EXDEV);
+        }
+        self.unsettle(git);
+        let (class, mut cover) = (to.class(file.kind()), None);
+        if let Some(view) = &to.view {
+            cover = Some(match class {
+                Class::Filtered(filter) if file.is(FileKind::Regular) => {
+                    view.publish(to.name, filter, file)?
+                }
+                _ => Cover::new(view.host_entry(to.name)?.as_ref().map(|(status, _)| status), false),
+            });
+        }
+        // The next lookup makes the guest's copy of an index from the host's.
+        if let (Some(view), Class::Filtered(Filter::Index), FileKind::Regular) =
+            (&to.view, class, file.kind())
+        {
+            view.uncover(to.name);
+            return Ok(false);
+        }
+        if is_moved {
+            put(&upper)?
+        } else {
+            git.install(&upper, to.name, &file.contents(index::MAX_SIZE)?, &file.status)?
+        }
+        to.view
+            .iter()
+            .zip(cover)
+            .try_for_each(|(view, cover)| view.set_cover(to.name, cover))
+            .and(Ok(is_moved))
+    }
+
+    /// Carries out a rename, unless git is nothing to either end.
+    pub(in crate::files) fn rename_for_git<'a>(
+        &'a self,
+        [from, to]: [&Pinned<'a>; 2],
+        [name, new_name]: [&[u8]; 2],
+        mode: RenameMode,
+    ) -> SysResult<Reply> {
+        let Some(git) = self.oversight.git.as_ref().filter(|_| from.export.guards_git) else {
+            return from.rename(name, to, new_name, mode).and(Ok(Reply::Done));
+        };
+        let (from, to) = (End::new(self, from, name)?, End::new(self, to, new_name)?);
+        let file = from.find(self)?.ok_or(ENOENT)?;
+        let (kind, is_private) = (file.kind(), self.is_private(file.status.identity.device));
+        let is_plain = from.is_plain(kind) && to.is_plain(kind);
+        if is_plain && kind != FileKind::Directory && mode != RenameMode::Exchange {
+            return from.directory.rename(name, to.directory, new_name, mode).and(Ok(Reply::Done));
+        }
+        let replaced = to.find(self)?;
+        match (&replaced, mode) {
+            (Some(_), RenameMode::NoReplace) => return Err(EEXIST),
+            (Some(other), _) if other.status.identity == file.status.identity => return Ok(Reply::Done),
+            (Some(other), RenameMode::Exchange) => {
+                let is_plain = is_plain && from.is_plain(other.kind()) && to.is_plain(other.kind());
+                if !is_plain || !may_leave(self, &from, &file, &to)? || !may_leave(self, &to, other, &from)? {
+                    return Err(EXDEV);
+                }
+                from.directory.rename(name, to.directory, new_name, mode)?;
+                git.forget_scopes(file.export, b"");
+                return Ok(Reply::Done);
+            }
+            (None, RenameMode::Exchange) => return Err(ENOENT),
+            (Some(other), _) if other.is(FileKind::Directory) != (kind == FileKind::Directory) => {
+                return Err(if kind == FileKind::Directory { ENOTDIR } else { EISDIR });
+            }
+            _ => {}
+        }
+        let is_private_there = to.takes_private(kind);
+        // Only files are copied from one side to the other, and a directory of the host's is never covered by another.
+        let replaces_hosts = replaced.is_some_and(|it| !self.is_private(it.status.identity.device));
+        if kind != FileKind::Regular
+            && (is_private != is_private_there || is_private && replaces_hosts && kind == FileKind::Directory)
+            || !is_private && !may_leave(self, &from, &file, &to)?
+        {
+            return Err(EXDEV);
+        }
+        if let Some(view) = from.view.as_ref().filter(|_| !is_private && from.class(kind) == Class::Ref) {
+            view.keep_values(name, None)?;
+        }
+        let source = if is_private { from.upper()? } else { from.directory.duplicate()? };
+        let rename = |directory: &Pinned| source.rename(name, directory, new_name, RenameMode::Replace);
+        let is_moved = if is_private_there {
+            self.arrive_privately(&file, &to, rename)?
+        } else if !admit(self, &file, &to, Act::RenameTo)? {
+            false
+        } else if is_private {
+            git.install(to.directory, new_name, &file.contents(index::MAX_SIZE)?, &file.status)
+                .and(Ok(false))?
+        } else {
+            let mode = if replaces_hosts || kind != FileKind::Directory {
+                RenameMode::Replace
+            } else {
+                RenameMode::NoReplace
+            };
+            source.rename(name, to.directory, new_name, mode).and(Ok(true))?
+        };
+        if !is_moved {
+            source.remove(name, false)?;
+        }
+        let was_covered = !is_private_there && to.view.as_ref().is_some_and(|view| view.uncover(new_name));
+        match &from.view {
+            Some(view) if is_private => view.note_private_removal(name)?,
+            Some(view) if kind == FileKind::Directory => {
+                view.note_move(name, &join(to.directory.route(), new_name))
+            }
+            _ => {}
+        }
+        for end in [&from, &to].into_iter().filter(|end| gives_shape(end.name) && !end.is_in_repository()) {
+            git.forget_scopes(file.export, end.directory.route());
+        }
+        Ok(if is_moved && !is_private && !was_covered { Reply::Done } else { Reply::Unreported })
+    }
+
+    /// Gives `file` another name.
+    pub(in crate::files) fn link_for_git<'a>(
+        &'a self,
+        file: &Pinned,
+        directory: &Pinned<'a>,
+        name: &[u8],
+    ) -> SysResult<Reply> {
+        let link = |directory: &Pinned| {
+            Ok(fs::linkat(CWD, file.path(), &directory.fd, name, AtFlags::SYMLINK_FOLLOW)?)
+        };
+        let Some(git) = self.oversight.git.as_ref().filter(|_| directory.export.guards_git) else {
+            return link(directory).and(Ok(Reply::Done));
+        };
+        let to = End::new(self, directory, name)?;
+        if to.is_plain(file.kind()) {
+            return link(directory).and(Ok(Reply::Done));
+        }
+        if to.find(self)?.is_some() {
+            return Err(EEXIST);
+        }
+        if to.takes_private(file.kind()) != self.is_private(file.status.identity.device) {
+            return Err(EXDEV);
+        }
+        if to.takes_private(file.kind()) {
+            return self.arrive_privately(file, &to, link).and(Ok(Reply::Unreported));
+        }
+        if admit(self, file, &to, Act::Create)? {
+            link(directory)?;
+        }
+        if gives_shape(name) {
+            git.forget_scopes(directory.export, directory.route());
+        }
+        Ok(if to.view.is_some_and(|view| view.uncover(name)) { Reply::Unreported } else { Reply::Done })
+    }
+}

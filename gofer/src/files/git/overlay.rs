@@ -1,0 +1,275 @@
+//! A host directory as a guest sees it: with private entries in place of some, and others removed.
+//!
+//! Where the host changes an entry that is covered, the guest sees the host's again.
+
+use super::scope::Scope;
+use super::{FileId, Git};
+use crate::files::resolve::{Pinned, join, split};
+use crate::files::{Export, Server};
+use crate::git::layout::Class;
+use crate::protocol::{MAX_PATH, Status, Time};
+use abi::{errno::*, file::FileKind};
+use rustix::fs::{self, Mode, OFlags};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// The memory that all covers may take.
+const MAX_BYTES: usize = 128 << 20;
+const COVER_OVERHEAD: usize = 160;
+
+/// What differs once a file has been written or replaced.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Version(u64, u32, u64, Time);
+
+impl Version {
+    pub fn of(status: &Status) -> Self {
+        Self(status.identity.inode, status.mode, status.size, status.modified)
+    }
+}
+
+#[derive(Clone)]
+pub struct Cover {
+    /// Of the host's entry, if there is one.
+    pub host: Option<Version>,
+    /// Otherwise the guest has a private entry.
+    pub is_whiteout: bool,
+    /// What a private file of settings held when the host last had its part.
+    pub published: Arc<[u8]>,
+    /// Of the private entry, when `settle` last had nothing more to do about it.
+    pub settled: Option<Version>,
+}
+
+impl Cover {
+    pub fn new(host: Option<&Status>, is_whiteout: bool) -> Self {
+        Self { host: host.map(Version::of), is_whiteout, published: Arc::default(), settled: None }
+    }
+
+    fn cost(&self, name: &[u8]) -> usize {
+        COVER_OVERHEAD + name.len() + self.published.len()
+    }
+}
+
+pub struct Overlay {
+    /// The name of its directory in the tmpfs.
+    number: u64,
+    /// Where the host's directory was last seen.
+    pub path: Vec<u8>,
+    pub covers: BTreeMap<Vec<u8>, Cover>,
+}
+
+#[derive(Default)]
+pub struct Overlays {
+    /// By the number of the export, and the host's directory.
+    pub all: BTreeMap<(usize, FileId), Overlay>,
+    bytes: usize,
+}
+
+pub struct View<'a, 'd> {
+    pub(super) server: &'a Server,
+    pub(super) git: &'a Git,
+    /// The host's.
+    pub(super) directory: &'d Pinned<'a>,
+    pub(super) scope: Arc<Scope>,
+}
+
+impl Server {
+    pub(super) fn number_of(&self, export: &Export) -> usize {
+        self.exports.iter().position(|known| std::ptr::eq(known, export)).unwrap_or_default()
+    }
+
+    /// `None` where git is not guarded, and in a private directory.
+    pub(in crate::files) fn view<'a, 'd>(
+        &'a self,
+        directory: &'d Pinned<'a>,
+    ) -> SysResult<Option<View<'a, 'd>>> {
+        let is_guarded = directory.export.guards_git && directory.is(FileKind::Directory);
+        match &self.oversight.git {
+            Some(git) if is_guarded && !self.is_private(directory.status.identity.device) => {
+                Ok(Some(View { server: self, git, directory, scope: self.scope_of(git, directory)? }))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// The directory that has the guest's entry, if that is not `directory`. `ENOENT` if the guest has none.
+    pub(in crate::files) fn holder<'a>(
+        &'a self,
+        directory: &Pinned<'a>,
+        name: &[u8],
+    ) -> SysResult<Option<Pinned<'a>>> {
+        self.view(directory)?.map_or(Ok(None), |view| view.holder(name))
+    }
+
+    /// The guest's entry.
+    pub(in crate::files) fn child<'a>(
+        &'a self,
+        directory: &Pinned<'a>,
+        name: &[u8],
+    ) -> SysResult<Pinned<'a>> {
+        self.holder(directory, name)?.as_ref().unwrap_or(directory).child(name)
+    }
+
+    /// Follows a path that may lead to a private file.
+    pub(in crate::files) fn follow<'a>(&'a self, export: &'a Export, path: &[u8]) -> SysResult<Pinned<'a>> {
+        if path.len() > MAX_PATH {
+            return Err(ENAMETOOLONG);
+        }
+        let (above, name) = split(path);
+        let names = above.split(|byte| *byte == b'/').filter(|_| !above.is_empty());
+        let step = |directory, name| self.child(&directory, name);
+        // Most private files lie directly over a directory of the host's.
+        let direct = export.follow(above).and_then(|directory| self.child(&directory, name));
+        direct.or_else(|_| names.chain([name]).try_fold(export.open_root()?, step))
+    }
+}
+
+impl<'a> View<'a, '_> {
+    fn key(&self) -> (usize, FileId) {
+        (self.server.number_of(self.directory.export), FileId::of(&self.directory.status))
+    }
+
+    fn with_overlay<T>(&self, work: impl FnOnce(&mut Overlay, &mut usize) -> SysResult<T>) -> SysResult<T> {
+        let Overlays { all, bytes } = &mut *self.git.overlays.lock();
+        let path = self.directory.route();
+        if *bytes > MAX_BYTES && !all.contains_key(&self.key()) {
+            return Err(ENOSPC);
+        }
+        let overlay = all.entry(self.key()).or_insert_with(|| {
+            *bytes += COVER_OVERHEAD + path.len();
+            Overlay { number: self.git.number(), path: Vec::new(), covers: BTreeMap::new() }
+        });
+        *bytes = (*bytes + path.len()).saturating_sub(overlay.path.len());
+        overlay.path = path.into();
+        work(overlay, bytes)
+    }
+
+    /// The directory of its private entries.
+    pub(super) fn upper(&self) -> SysResult<Pinned<'a>> {
+        let name = self.with_overlay(|overlay, _| Ok(overlay.number.to_string()))?;
+        let open = || fs::openat(&self.git.store, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        let fd = open().or_else(|_| match fs::mkdirat(&self.git.store, &name, Mode::RWXU) {
+            Ok(()) | Err(rustix::io::Errno::EXIST) => open(),
+            Err(error) => Err(error),
+        });
+        self.directory.export.pin(fd?, Some(self.directory.route().into()))
+    }
+
+    pub(super) fn cover(&self, name: &[u8]) -> Option<Cover> {
+        self.git.overlays.lock().all.get(&self.key())?.covers.get(name).cloned()
+    }
+
+    pub(super) fn has_covers(&self) -> bool {
+        self.git.overlays.lock().all.get(&self.key()).is_some_and(|overlay| !overlay.covers.is_empty())
+    }
+
+    pub(super) fn set_cover(&self, name: &[u8], cover: Cover) -> SysResult<()> {
+        self.with_overlay(|overlay, bytes| {
+            if *bytes > MAX_BYTES {
+                return Err(ENOSPC);
+            }
+            *bytes += cover.cost(name);
+            *bytes -= overlay.covers.insert(name.into(), cover).map_or(0, |old| old.cost(name));
+            Ok(())
+        })
+    }
+
+    /// Shows the host's entry again, and says whether it was covered. A private file goes.
+    pub(super) fn uncover(&self, name: &[u8]) -> bool {
+        let mut overlays = self.git.overlays.lock();
+        let Some(old) = overlays.all.get_mut(&self.key()).and_then(|it| it.covers.remove(name)) else {
+            return false;
+        };
+        overlays.bytes -= old.cost(name);
+        drop(overlays);
+        if !old.is_whiteout {
+            let _ = self
+                .upper()
+                .and_then(|upper| upper.remove(name, false).or_else(|_| upper.remove(name, true)));
+        }
+        true
+    }
+
+    /// For a directory that has gone from the host.
+    pub(super) fn drop_overlay(&self) {
+        let mut overlays = self.git.overlays.lock();
+        if let Some(overlay) = overlays.all.remove(&self.key()) {
+            let covers: usize = overlay.covers.iter().map(|(name, cover)| cover.cost(name)).sum();
+            overlays.bytes = overlays.bytes.saturating_sub(covers + COVER_OVERHEAD + overlay.path.len());
+            let _ = fs::unlinkat(&self.git.store, overlay.number.to_string(), fs::AtFlags::REMOVEDIR);
+        }
+    }
+
+    /// For a directory that has moved from `name` to the path `to`.
+    pub(super) fn note_move(&self, name: &[u8], to: &[u8]) {
+        let (export, from) = (self.directory.export, join(self.directory.route(), name));
+        [&from[..], to].iter().for_each(|path| self.git.forget_scopes(export, path));
+        for (_, overlay) in self.git.overlays.lock().all.iter_mut().filter(|(key, _)| key.0 == self.key().0) {
+            if let Some(rest @ ([] | [b'/', ..])) = overlay.path.strip_prefix(&from[..]) {
+                overlay.path = [to, rest].concat();
+            }
+        }
+    }
+
+    /// The host's entry, unless guests may not know of it.
+    pub(super) fn host_entry(&self, name: &[u8]) -> SysResult<Option<(Status, Class)>> {
+        let entry = self.directory.status_of(name)?.map(|status| (status, self.class(name, status.kind())));
+        Ok(entry.filter(|(_, class)| *class != Class::Invisible))
+    }
+
+    /// Whether the guest sees the host's entry of this name, with no need to look at that.
+    pub(in crate::files) fn is_transparent(&self, name: &[u8]) -> bool {
+        self.scope.is_plain()
+            && self.class(name, FileKind::Directory) != Class::Invisible
+            && !self.has_covers()
+    }
+
+    /// As `Server::holder`.
+    pub(in crate::files) fn holder(&self, name: &[u8]) -> SysResult<Option<Pinned<'a>>> {
+        if self.is_transparent(name) {
+            return Ok(None);
+        }
+        // Two lookups of one file must not each make a copy.
+        let _copying = self.git.copying.lock();
+        let host = self.host_entry(name)?;
+        match self.cover(name) {
+            Some(cover) if cover.host != host.map(|(status, _)| Version::of(&status)) => {
+                _ = self.uncover(name)
+            }
+            Some(Cover { is_whiteout: true, .. }) => return Err(ENOENT),
+            Some(_) => return self.upper().map(Some),
+            None => {}
+        }
+        let (status, class) = host.ok_or(ENOENT)?;
+        if status.kind() == FileKind::Regular && self.copy_up(name, class)? {
+            self.upper().map(Some)
+        } else {
+            Ok(None)
+        }
+    }
+
+    /// The names of the private entries that cover none of the host's.
+    pub(in crate::files) fn private_names(&self) -> Vec<Vec<u8>> {
+        let overlays = self.git.overlays.lock();
+        let covers = overlays.all.get(&self.key()).into_iter().flat_map(|overlay| &overlay.covers);
+        covers
+            .filter(|(_, cover)| cover.host.is_none() && !cover.is_whiteout)
+            .map(|it| it.0.clone())
+            .collect()
+    }
+
+    /// Whether the guest has an entry, and the host one of that name that the guest may know of.
+    pub(in crate::files) fn listed_holder(&self, name: &[u8]) -> SysResult<Option<Pinned<'a>>> {
+        let holder = self.holder(name)?;
+        if holder.is_some() && self.cover(name).is_some_and(|cover| cover.host.is_none()) {
+            Err(ENOENT)
+        } else {
+            Ok(holder)
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> SysResult<bool> {
+        let is_shown = |name: &[u8]| !matches!(self.holder(name), Err(ENOENT));
+        Ok(!self.directory.entries()?.iter().any(|(name, _)| is_shown(name))
+            && self.private_names().is_empty())
+    }
+}

@@ -1,0 +1,319 @@
+//! What a guest's requests to make, remove, read and write a file mean for each class.
+
+use super::adopt::MAX_POINTER;
+use super::overlay::Cover;
+use super::{FileId, View, gives_shape};
+use crate::files::resolve::{Pinned, join, split};
+use crate::files::{Act, Server};
+use crate::git::layout::{Class, Filter, Pointer};
+use crate::protocol::{Change, Status};
+use abi::{errno::*, file::FileKind};
+use std::io::{Seek, SeekFrom, Write};
+
+pub const OBEYED: &str = "git on the host runs or obeys it";
+const HISTORY: &str = "it holds the history of your repository";
+const READ_ONLY: &str = "it belongs to your repository";
+
+/// Where a new entry goes.
+pub enum Creation<'a> {
+    Host,
+    /// On the host, where the gofer must do its writing.
+    Checked,
+    /// In this directory of the tmpfs.
+    Private(Pinned<'a>),
+    /// It is a directory of the host's that the guest had removed.
+    Uncovered,
+}
+
+impl<'a> View<'a, '_> {
+    pub(in crate::files) fn prepare_creation(&self, name: &[u8], kind: FileKind) -> SysResult<Creation<'a>> {
+        let (class, is_directory) = (self.class(name, kind), kind == FileKind::Directory);
+        if !self.is_transparent(name) {
+            match self.holder(name) {
+                Err(ENOENT) => {}
+                found => return found.and(Err(EEXIST)),
+            }
+            let host = self.host_entry(name)?;
+            if is_directory && host.is_some_and(|(status, _)| status.kind() == kind) {
+                self.uncover(name);
+                return Ok(Creation::Uncovered);
+            }
+            // A link would lead the host's git anywhere, and a FIFO would stop it.
+            let is_special = self.scope.repository.is_some() && !is_directory && kind != FileKind::Regular;
+            if class.is_private() || host.is_some() || is_special {
+                self.unsettle();
+                return self.upper().map(Creation::Private);
+            }
+        }
+        match (class, kind) {
+            (Class::Protected, _) | (Class::Above, FileKind::Symlink) => {
+                Err(self.deny(Act::Create, name, OBEYED))
+            }
+            (Class::Pointer(Pointer::DotGit), FileKind::Directory) => {
+                self.check_new_worktree(name, None, Act::Create).and(Ok(Creation::Host))
+            }
+            (Class::Pointer(pointer), FileKind::Regular) => {
+                self.check_pointer(name, pointer, b"", Act::Create).and(Ok(Creation::Checked))
+            }
+            (Class::Pointer(_), _) => {
+                Err(self.deny(Act::Create, name, "only git's own kinds of file may have this name"))
+            }
+            (Class::Ref, _) => self
+                .check_shape(name, kind, Act::Create)
+                .and_then(|()| self.keep_values(name, None))
+                .and(Ok(Creation::Host)),
+            _ => self.check_shape(name, kind, Act::Create).and(Ok(Creation::Host)),
+        }
+    }
+
+    pub(in crate::files) fn finish_creation(&self, name: &[u8], file: &Pinned) -> SysResult<()> {
+        if self.is_private(file) {
+            let host = self.host_entry(name)?;
+            let covered = self.set_cover(name, Cover::new(host.as_ref().map(|(status, _)| status), false));
+            return covered.inspect_err(|_| {
+                _ = self.upper().and_then(|it| it.remove(name, file.is(FileKind::Directory)))
+            });
+        }
+        let class = self.class(name, file.kind());
+        if file.is(FileKind::Directory) && matches!(class, Class::Pointer(_) | Class::Worktree) {
+            self.git.repositories.lock().insert(FileId::of(&file.status), true);
+        }
+        if gives_shape(name) {
+            self.git.forget_scopes(self.directory.export, self.directory.route());
+        }
+        Ok(())
+    }
+
+    fn whiteout(&self, name: &[u8], host: &Status) -> SysResult<()> {
+        self.unsettle();
+        self.set_cover(name, Cover::new(Some(host), true))
+    }
+
+    /// Whether the guest holds the lock under which git removes this ref, or the ref of this log.
+    fn is_locked(&self, name: &[u8]) -> SysResult<bool> {
+        let (path, [own, _]) = (self.inner(name).ok_or(ESTALE)?, self.repository()?);
+        let locked = path.strip_prefix(b"logs/").unwrap_or(&path);
+        Ok(path != b"HEAD" && own.export.follow(&[&join(own.route(), locked)[..], b".lock"].concat()).is_ok())
+    }
+
+    /// Removes the host's file, or covers it.
+    pub(super) fn remove_host_file(&self, name: &[u8]) -> SysResult<()> {
+        let Some((status, class)) = self.host_entry(name)? else { return Ok(()) };
+        let is_real = match class {
+            Class::Protected => return Err(self.deny(Act::Remove, name, OBEYED)),
+            Class::Pointer(Pointer::DotGit) => !self.is_own_dot_git(name),
+            Class::Free | Class::Above | Class::Transient | Class::Filtered(Filter::Todo) => true,
+            Class::Hook => false,
+            _ if self.is_new() => true,
+            Class::Ref => self.is_locked(name)?,
+            _ => false,
+        };
+        if !is_real {
+            return self.whiteout(name, &status);
+        }
+        if class == Class::Ref {
+            self.keep_values(name, None)?;
+        }
+        self.directory.remove(name, false)
+    }
+
+    /// After the private entry `name` has gone.
+    pub(super) fn note_private_removal(&self, name: &[u8]) -> SysResult<()> {
+        let host = self.cover(name).and_then(|cover| cover.host);
+        self.uncover(name);
+        match self.directory.status_of(name)?.filter(|_| host.is_some()) {
+            Some(status) if status.kind() == FileKind::Directory => self.whiteout(name, &status),
+            Some(_) => self.remove_host_file(name),
+            None => Ok(()),
+        }
+    }
+
+    fn remove_host_directory(&self, name: &[u8]) -> SysResult<()> {
+        let directory = self.directory.child(name)?;
+        let view = self.server.view(&directory)?.ok_or(ENOTDIR)?;
+        let class = self.class(name, FileKind::Directory);
+        if view.scope.is_plain() && !view.has_covers() && self.directory.remove(name, true).is_ok() {
+            return Ok(());
+        }
+        if !view.is_empty()? {
+            return Err(ENOTEMPTY);
+        }
+        let is_repository = view.inner(b"").is_some_and(|inner| inner.is_empty());
+        let outcome = match class {
+            Class::Protected => return Err(self.deny(Act::Remove, name, OBEYED)),
+            Class::Hook => Err(ENOTEMPTY),
+            _ if is_repository && !view.is_new() => {
+                let is_unused = match class {
+                    Class::Module => false,
+                    // Most worktrees are outside the sandbox, where git takes them for gone.
+                    Class::Worktree => {
+                        view.worktree_in_sandbox().is_some_and(|it| self.server.pin_host_path(&it).is_none())
+                    }
+                    _ => !self.is_own_dot_git(name),
+                };
+                if is_unused && directory.export.layer.is_none() {
+                    if class == Class::Worktree {
+                        view.keep_values(b"HEAD", None)?;
+                    }
+                    self.set_aside(name, &directory).map_err(|_| ENOTEMPTY)
+                } else {
+                    Err(ENOTEMPTY)
+                }
+            }
+            Class::Lasting | Class::Private if !self.is_new() => Err(ENOTEMPTY),
+            _ => self.directory.remove(name, true),
+        };
+        match outcome {
+            Err(ENOTEMPTY) => return self.whiteout(name, &self.directory.status_of(name)?.ok_or(ENOENT)?),
+            outcome => outcome?,
+        }
+        view.drop_overlay();
+        if view.is_new() {
+            self.git.repositories.lock().remove(&FileId::of(&directory.status));
+        }
+        self.git.forget_scopes(directory.export, directory.route());
+        Ok(())
+    }
+
+    /// Says whether the host's directory has changed.
+    pub(in crate::files) fn remove(&self, name: &[u8], is_directory: bool) -> SysResult<bool> {
+        if !is_directory && !gives_shape(name) && self.is_transparent(name) {
+            return self.directory.remove(name, false).and(Ok(true));
+        }
+        if let Some(upper) = self.holder(name)? {
+            upper.remove(name, is_directory)?;
+            return self.note_private_removal(name).and(Ok(false));
+        }
+        match (self.directory.kind_of_entry(name)?.ok_or(ENOENT)? == FileKind::Directory, is_directory) {
+            (true, true) => self.remove_host_directory(name)?,
+            (false, false) => self.remove_host_file(name)?,
+            (true, false) => return Err(EISDIR),
+            (false, true) => return Err(ENOTDIR),
+        }
+        if gives_shape(name) {
+            self.git.forget_scopes(self.directory.export, self.directory.route());
+        }
+        Ok(self.cover(name).is_none())
+    }
+}
+
+impl Server {
+    /// Gives `work` the view of the directory that has a host file, its name and its class. `None` if git is nothing to it.
+    fn with_class<T>(
+        &self,
+        file: &Pinned,
+        work: impl FnOnce(&View, &[u8], Class) -> SysResult<T>,
+    ) -> SysResult<Option<T>> {
+        let (Some(git), Some(path @ [_, ..])) = (&self.oversight.git, file.route.as_deref()) else {
+            return Ok(None);
+        };
+        if !file.export.guards_git || self.is_private(file.status.identity.device) {
+            return Ok(None);
+        }
+        let (above, name) = split(path);
+        if !gives_shape(name) && self.scope_at(git, file.export, above)?.is_plain() {
+            return Ok(None);
+        }
+        let directory = file.export.follow(above)?;
+        let view = self.view(&directory)?.ok_or(ESTALE)?;
+        work(&view, name, view.class(name, file.kind())).map(Some)
+    }
+
+    /// `ESTALE` for a file of the host's that no lookup gives, since it may hold credentials.
+    pub(in crate::files) fn check_git_read(&self, file: &Pinned) -> SysResult<()> {
+        let check = |_: &View, _: &[u8], class| match class {
+            Class::Invisible | Class::Filtered(Filter::Config) => Err(ESTALE),
+            _ => Ok(()),
+        };
+        self.with_class(file, check).map(drop)
+    }
+
+    /// For opening a file to write, or changing its size. Says whether the gofer must do the writing.
+    pub(in crate::files) fn check_git_write(&self, file: &Pinned) -> SysResult<bool> {
+        self.note_private_change(file);
+        let check = |view: &View, name: &[u8], class| match class {
+            Class::Pointer(_) => Ok(true),
+            Class::Ref => view.keep_values(name, None).and(Ok(false)),
+            Class::Object if !view.is_new() => Err(view.deny(Act::Write, name, HISTORY)),
+            Class::Free | Class::Above | Class::Lasting | Class::Object => Ok(false),
+            Class::Protected | Class::Hook => Err(view.deny(Act::Write, name, OBEYED)),
+            _ => Err(view.deny(Act::Write, name, READ_ONLY)),
+        };
+        Ok(self.with_class(file, check)?.unwrap_or(false))
+    }
+
+    /// For a change of attributes.
+    pub(in crate::files) fn check_git_change(&self, file: &Pinned, change: &Change) -> SysResult<()> {
+        self.note_private_change(file);
+        if let Some(size) = change.size
+            && self.check_git_write(file)?
+        {
+            let old = file.contents(MAX_POINTER)?;
+            self.check_pointer_write(file, old.get(..size as usize).ok_or(EFBIG)?)?;
+        }
+        let changed_bits = change.mode.map_or(0, |mode| (mode ^ file.status.mode) & 0o7777);
+        let changes_owner = change.uid.is_some_and(|it| it != file.status.uid)
+            || change.gid.is_some_and(|it| it != file.status.gid);
+        // Other users of the host could then put hooks there.
+        let opens_to_all = changed_bits & !file.status.mode & 0o2 != 0;
+        let check = |view: &View, name: &[u8], class: Class| {
+            let is_the_users = !view.is_new() && (class != Class::Free || view.scope.repository.is_some());
+            match class {
+                _ if changed_bits == 0 && !changes_owner && file.is(FileKind::Directory) => Ok(()),
+                Class::Protected | Class::Hook => Err(view.deny(Act::SetAttributes, name, OBEYED)),
+                _ if class.is_private() || opens_to_all && is_the_users => {
+                    Err(view.deny(Act::SetAttributes, name, READ_ONLY))
+                }
+                _ => Ok(()),
+            }
+        };
+        self.with_class(file, check).map(drop)
+    }
+
+    /// `EXDEV` unless the file may have another name, by which it could be written.
+    pub(in crate::files) fn check_git_link(&self, file: &Pinned) -> SysResult<()> {
+        let check = |view: &View, _: &[u8], class| match class {
+            Class::Free | Class::Above => Ok(()),
+            Class::Object | Class::Lasting | Class::Ref if view.is_new() => Ok(()),
+            _ => Err(EXDEV),
+        };
+        self.with_class(file, check).map(drop)
+    }
+
+    fn note_private_change(&self, file: &Pinned) {
+        if let Some(git) =
+            self.oversight.git.as_ref().filter(|_| self.is_private(file.status.identity.device))
+        {
+            self.unsettle(git);
+        }
+    }
+
+    fn check_pointer_write(&self, file: &Pinned, text: &[u8]) -> SysResult<()> {
+        let check = |view: &View, name: &[u8], class| {
+            let Class::Pointer(pointer) = class else { return Err(EBADF) };
+            view.check_pointer(name, pointer, text, Act::Write)?;
+            view.git.forget_scopes(file.export, view.directory.route());
+            Ok(())
+        };
+        self.with_class(file, check)?.ok_or(EBADF)
+    }
+
+    /// Writes to a file whose writable descriptor was withheld. Without an offset, appends.
+    pub(in crate::files) fn write_pointer(
+        &self,
+        file: &Pinned,
+        offset: Option<u64>,
+        bytes: &[u8],
+    ) -> SysResult<()> {
+        let mut text = file.contents(MAX_POINTER)?;
+        let start = offset.unwrap_or(text.len() as u64);
+        let end =
+            start.checked_add(bytes.len() as u64).filter(|end| *end <= MAX_POINTER).ok_or(EFBIG)? as usize;
+        text.resize(end.max(text.len()), 0);
+        text[start as usize..end].copy_from_slice(bytes);
+        self.check_pointer_write(file, &text)?;
+        let mut writer = std::fs::File::from(file.open(true)?);
+        writer.seek(SeekFrom::Start(start))?;
+        Ok(writer.write_all(bytes)?)
+    }
+}

@@ -1,0 +1,252 @@
+//! What a directory is to git, found from the top of its export down. Nothing is searched for in advance.
+
+use super::{FileId, Git, REMOVED_PREFIX, View, is};
+use crate::files::resolve::{Pinned, join, split};
+use crate::files::{Export, Server};
+use crate::git::config::{self, Setting};
+use crate::git::layout::{Class, Filter, Pointer};
+use crate::git::programs::{Survey, Use};
+use abi::{errno::*, file::FileKind};
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// How long a change of the host's to its settings or hooks may go unnoticed.
+const LIFETIME: Duration = Duration::from_millis(200);
+const MAX_CACHED_BYTES: usize = 1 << 20;
+const ENTRY_OVERHEAD: usize = 128;
+
+/// A git directory. Lengths are of paths from the top of the export.
+#[derive(Clone, Copy)]
+pub struct Repository {
+    pub length: usize,
+    /// Of the one that has the objects and refs, which for a linked worktree is another.
+    pub common_length: usize,
+    /// The guest made it, so nothing in it is the user's.
+    pub is_new: bool,
+}
+
+pub struct Scope {
+    id: FileId,
+    /// The innermost that it is or lies in.
+    pub repository: Option<Repository>,
+    /// Host paths at, above or below it.
+    pub guarded: Vec<(PathBuf, Use)>,
+}
+
+#[derive(Default)]
+pub struct Cache {
+    /// By the address of the export, and the path.
+    scopes: BTreeMap<usize, BTreeMap<Vec<u8>, Arc<Scope>>>,
+    bytes: usize,
+    started: Option<Instant>,
+}
+
+impl Cache {
+    fn of(&mut self, export: &Export) -> &mut BTreeMap<Vec<u8>, Arc<Scope>> {
+        if self.bytes > MAX_CACHED_BYTES || self.started.is_none_or(|started| started.elapsed() > LIFETIME) {
+            *self = Self { started: Some(Instant::now()), ..Self::default() };
+        }
+        self.scopes.entry(std::ptr::from_ref(export).addr()).or_default()
+    }
+}
+
+/// Whether `path` is `top` or lies below it, on a file system that may ignore case.
+pub fn is_within(path: &Path, top: &Path) -> bool {
+    let (path, top) = (path.as_os_str().as_bytes(), top.as_os_str().as_bytes());
+    let is_whole = |rest: &[u8]| rest.is_empty() || rest.starts_with(b"/") || top == b"/";
+    path.split_at_checked(top.len())
+        .is_some_and(|(start, rest)| start.eq_ignore_ascii_case(top) && is_whole(rest))
+}
+
+/// Whether git would take a directory with these entries for a git directory, or for a worktree's common one.
+pub fn has_shape(has: impl Fn(&str) -> bool) -> bool {
+    if has("HEAD") {
+        has("objects") && has("refs") || has("commondir")
+    } else {
+        has("worktrees") && has("objects") && has("refs")
+    }
+}
+
+impl Repository {
+    /// The part of a path that lies within it.
+    pub fn inner<'p>(&self, path: &'p [u8]) -> &'p [u8] {
+        let rest = path.get(self.length..).unwrap_or_default();
+        rest.strip_prefix(b"/").unwrap_or(rest)
+    }
+}
+
+impl Scope {
+    pub fn is_plain(&self) -> bool {
+        self.repository.is_none() && self.guarded.is_empty()
+    }
+
+    pub fn use_of(&self, path: &Path) -> Option<Use> {
+        self.guarded.iter().filter(|(top, _)| is_within(path, top)).map(|(_, kind)| *kind).max()
+    }
+}
+
+impl Git {
+    /// After a change to what this directory, or any below it, is to git.
+    pub(super) fn forget_scopes(&self, export: &Export, path: &[u8]) {
+        let mut cache = self.scopes.lock();
+        // Another export may show the same directory.
+        cache.scopes.retain(|address, _| *address == std::ptr::from_ref(export).addr());
+        let scopes = cache.of(export);
+        let below =
+            scopes.range(path.to_vec()..).map(|(known, _)| known).take_while(|it| it.starts_with(path));
+        below.cloned().collect::<Vec<_>>().iter().for_each(|known| _ = scopes.remove(known));
+    }
+}
+
+impl Server {
+    fn cached_scope(git: &Git, export: &Export, path: &[u8]) -> Option<Arc<Scope>> {
+        git.scopes.lock().of(export).get(path).cloned()
+    }
+
+    pub(super) fn scope_at(&self, git: &Git, export: &Export, path: &[u8]) -> SysResult<Arc<Scope>> {
+        if let Some(scope) = Self::cached_scope(git, export, path) {
+            return Ok(scope);
+        }
+        let mut directory = export.open_root()?;
+        let mut scope = self.scope_below(git, &directory, None);
+        for name in path.split(|byte| *byte == b'/').filter(|name| !name.is_empty()) {
+            directory = directory.child(name)?;
+            scope = self.scope_below(git, &directory, Some(&scope));
+        }
+        Ok(scope)
+    }
+
+    pub(super) fn scope_of(&self, git: &Git, directory: &Pinned) -> SysResult<Arc<Scope>> {
+        let (export, path) = (directory.export, directory.route());
+        if let Some(scope) =
+            Self::cached_scope(git, export, path).filter(|it| it.id == FileId::of(&directory.status))
+        {
+            return Ok(scope);
+        }
+        let above = (!path.is_empty()).then(|| self.scope_at(git, export, split(path).0)).transpose()?;
+        Ok(self.scope_below(git, directory, above.as_deref()))
+    }
+
+    fn scope_below(&self, git: &Git, directory: &Pinned, above: Option<&Scope>) -> Arc<Scope> {
+        let (export, path, id) = (directory.export, directory.route(), FileId::of(&directory.status));
+        if let Some(scope) = Self::cached_scope(git, export, path).filter(|scope| scope.id == id) {
+            return scope;
+        }
+        let (top, outer) = (export.host_path(path), above.and_then(|above| above.repository));
+        let place = outer.map(|outer| Class::of_directory(outer.inner(path)));
+        let known = git.repositories.lock().get(&id).copied();
+        let is_repository = match place {
+            None if top.file_name().is_some_and(|name| is(name.as_bytes(), ".git")) => true,
+            None | Some(Class::Module) => known.is_some() || has_shape(|name| directory.has(name)),
+            place => place == Some(Class::Worktree),
+        };
+        let repository = is_repository.then(|| Repository {
+            length: path.len(),
+            common_length: outer
+                .filter(|_| place == Some(Class::Worktree))
+                .map_or(path.len(), |it| it.length),
+            is_new: *git.repositories.lock().entry(id).or_insert(false),
+        });
+        let repository = repository.or(outer);
+        let mut guarded = match above {
+            Some(above) => above.guarded.clone(),
+            None => git.surroundings.guarded.iter().map(|(path, kind)| (path.into(), *kind)).collect(),
+        };
+        if repository.is_none() && directory.has(".git") {
+            guarded.extend(self.survey(git, &top, |survey| survey.git_directory(&top)));
+        }
+        guarded.retain(|(path, _)| is_within(path, &top) || is_within(&top, path));
+        let scope = Arc::new(Scope { id, repository, guarded });
+        let mut cache = git.scopes.lock();
+        cache.of(export).insert(path.into(), scope.clone());
+        cache.bytes += path.len() + ENTRY_OVERHEAD * (1 + scope.guarded.len());
+        scope
+    }
+
+    /// What git runs in a worktree. If that cannot be told, it may be anything.
+    pub(super) fn survey(
+        &self,
+        git: &Git,
+        top: &Path,
+        git_directory: impl FnOnce(&Survey) -> Option<PathBuf>,
+    ) -> BTreeMap<PathBuf, Use> {
+        let mut survey = Survey::new(self, git.surroundings.home.as_deref().map(Path::new));
+        match survey.worktree(top, git_directory(&survey).as_deref(), &git.surroundings.settings) {
+            Ok(()) => survey.found,
+            Err(_) => BTreeMap::from([(top.into(), Use::Obeyed)]),
+        }
+    }
+}
+
+impl<'a> View<'a, '_> {
+    pub(super) fn host_path(&self, name: &[u8]) -> PathBuf {
+        self.directory.export.host_path(&join(self.directory.route(), name))
+    }
+
+    pub(super) fn is_new(&self) -> bool {
+        self.scope.repository.is_some_and(|repository| repository.is_new)
+    }
+
+    /// The path of an entry within its git directory.
+    pub(super) fn inner(&self, name: &[u8]) -> Option<Vec<u8>> {
+        Some(join(self.scope.repository?.inner(self.directory.route()), name))
+    }
+
+    /// The git directory that this one is or lies in, and the common one.
+    pub(super) fn repository(&self) -> SysResult<[Pinned<'a>; 2]> {
+        let Repository { length, common_length, .. } = self.scope.repository.ok_or(ESTALE)?;
+        let follow = |length| self.directory.export.follow(&self.directory.route()[..length]);
+        Ok([follow(length)?, follow(common_length)?])
+    }
+
+    /// Those of the common directory's own file.
+    pub(super) fn settings(&self) -> SysResult<Vec<Setting>> {
+        config::parse(&self.repository()?[1].contents_of(b"config", config::MAX_SIZE)?).ok_or(EINVAL)
+    }
+
+    /// For the top of a git directory: where its files are checked out.
+    pub(super) fn worktree(&self) -> Option<PathBuf> {
+        let (own, survey) = (self.host_path(b""), Survey::new(self.server, None));
+        if let Some(dot_git) = survey.pointer(&own.join("gitdir"), "") {
+            return dot_git.parent().map(Into::into);
+        }
+        match self.settings().ok().as_deref().and_then(|settings| config::last(settings, "core", "worktree"))
+        {
+            Some(path) => Some(survey.trace(&own.join(OsStr::from_bytes(path))).0),
+            None => own.parent().filter(|_| own.ends_with(".git")).map(Into::into),
+        }
+    }
+
+    pub(super) fn class(&self, name: &[u8], kind: FileKind) -> Class {
+        let (path, guarded) = (|| self.host_path(name), &self.scope.guarded);
+        let used = if guarded.is_empty() { None } else { self.scope.use_of(&path()) };
+        let own = match (self.inner(name), kind) {
+            (Some(inner), FileKind::Directory) => Class::of_directory(&inner),
+            (Some(inner), _) => match (Class::of_file(&inner), &inner[..]) {
+                (_, b"index") if self.unseen_files().is_some() => Class::Filtered(Filter::Index),
+                (_, b"objects/info/alternates") if self.is_new() => Class::Free,
+                // With it the host's git would drop the commits that it cuts off.
+                (_, b"shallow") if !self.is_new() && !self.directory.has("shallow") => Class::Private,
+                (class, _) => class,
+            },
+            (None, _) if is(name, ".git") => Class::Pointer(Pointer::DotGit),
+            (None, _) if name.starts_with(REMOVED_PREFIX.as_bytes()) => Class::Invisible,
+            (None, _) if guarded.iter().any(|(below, _)| is_within(below, &path())) => Class::Above,
+            (None, _) => Class::Free,
+        };
+        match used {
+            _ if matches!(own, Class::Invisible | Class::Filtered(Filter::Config)) => own,
+            Some(Use::Credentials) => Class::Invisible,
+            Some(Use::Hooks) => Class::Hook,
+            Some(Use::Obeyed) if own.is_private() => own,
+            // A checkout must be able to make it, as in a new worktree.
+            Some(Use::Obeyed) if matches!(self.directory.status_of(name), Ok(None)) => Class::Hook,
+            Some(Use::Obeyed) => Class::Protected,
+            None => own,
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! After a command: giving the host its part of the private files that were written in place, and saying what it
+//! does not get.
+
+use super::overlay::{Cover, Version};
+use super::publish::MAX_HOOK;
+use super::{FileId, Notice, View};
+use crate::files::resolve::{Pinned, join};
+use crate::files::{Act, Server};
+use crate::git::layout::{Class, Filter};
+use crate::git::{config, settings, todo};
+use abi::{errno::*, file::FileKind};
+use gix_ref::bstr::ByteSlice;
+use std::sync::atomic::Ordering::Relaxed;
+
+const STAYS: &str = "so the change stayed in the sandbox";
+const MAX_NAMED_SETTINGS: usize = 8;
+/// What git leaves beside its files, and can do without.
+const DROPPINGS: [&str; 8] =
+    ["objects/", "rebase-", "sequencer/", "gc.", "logs/", "info/refs", "fsmonitor", "sharedindex"];
+
+impl View<'_, '_> {
+    /// Why the host does not get this private entry, if the user would miss it.
+    fn loss(&self, name: &[u8], class: Class, file: &Pinned) -> SysResult<Option<String>> {
+        let (guest, host) = (|limit| file.contents(limit), |limit| self.directory.contents_of(name, limit));
+        Ok(match class {
+            Class::Filtered(Filter::Config) => {
+                let [host, guest] =
+                    [host(config::MAX_SIZE)?, guest(config::MAX_SIZE)?].map(|it| config::parse(&it));
+                let keys = host
+                    .zip(guest)
+                    .map(|(host, guest)| settings::withheld(&host, &guest))
+                    .unwrap_or_default();
+                let mut names: Vec<_> =
+                    keys.iter().take(MAX_NAMED_SETTINGS).map(ToString::to_string).collect();
+                names.extend((keys.len() > MAX_NAMED_SETTINGS).then(|| "more".into()));
+                (!keys.is_empty())
+                    .then(|| format!("these settings stayed in the sandbox: {}", names.join(", ")))
+            }
+            Class::Filtered(Filter::Todo) if !name.ends_with(b".backup") => {
+                let guest = guest(config::MAX_SIZE)?;
+                let commands = |list: &[u8]| {
+                    list.lines().filter(|it| it.first().is_some_and(u8::is_ascii_lowercase)).count()
+                };
+                let has_more =
+                    commands(&guest) > commands(&todo::without_programs(&guest, &host(config::MAX_SIZE)?));
+                has_more.then(|| "its exec lines stayed in the sandbox".into())
+            }
+            Class::Filtered(_) => None,
+            Class::Hook => {
+                let (guest, mode) =
+                    (guest(MAX_HOOK).ok(), self.directory.status_of(name)?.map(|host| host.mode));
+                let is_same = mode.is_some_and(|mode| (mode ^ file.status.mode) & 0o170100 == 0)
+                    && guest == host(MAX_HOOK).ok();
+                // Husky and Git LFS write these by themselves, on the host too.
+                let is_generated = [name, self.directory.route()]
+                    .iter()
+                    .any(|it| *it == b"_" || it.ends_with(b"/_"))
+                    || guest.is_some_and(|text| text.contains_str(format!("\ngit lfs {} ", name.as_bstr())));
+                (!is_same && !is_generated).then(|| format!("git on the host would run it, {STAYS}"))
+            }
+            _ => {
+                let path = self.inner(name).unwrap_or_default();
+                let is_dropping =
+                    name.ends_with(b".lock") || DROPPINGS.iter().any(|it| path.starts_with_str(it));
+                let is_empty = file.is_empty_directory()
+                    || !matches!(file.kind(), FileKind::Directory | FileKind::Regular);
+                (!is_dropping && !is_empty).then(|| format!("it is no part of git's history, {STAYS}"))
+            }
+        })
+    }
+
+    fn settle_private(&self, name: &[u8], mut cover: Cover) -> SysResult<()> {
+        let file = self.holder(name)?.ok_or(ESTALE)?.child(name)?;
+        let (class, version) = (self.class(name, file.kind()), Some(Version::of(&file.status)));
+        if cover.settled == version || self.cover(name).is_none_or(|now| now.host != cover.host) {
+            return Ok(());
+        }
+        if let (Class::Filtered(filter), FileKind::Regular) = (class, file.kind()) {
+            cover = self.publish(name, filter, &file)?;
+        }
+        self.set_cover(name, Cover { settled: version, ..cover })?;
+        self.loss(name, class, &file)?.inspect(|why| _ = self.deny(Act::Write, name, why));
+        Ok(())
+    }
+
+    /// Says whether it was told of, with all below it.
+    fn settle_whiteout(&self, name: &[u8], cover: Cover) -> SysResult<bool> {
+        let Some((status, class)) = self.host_entry(name)? else { return Ok(false) };
+        let is_repository = self.git.repositories.lock().contains_key(&FileId::of(&status));
+        let path = self.inner(name).unwrap_or_default();
+        let why = match class {
+            // Git prunes those whose files it cannot see.
+            Class::Worktree => return Ok(true),
+            _ if is_repository => "it holds the history of your repository",
+            Class::Hook => "git on the host runs it",
+            Class::Free | Class::Above if self.scope.repository.is_none() => {
+                "it holds files of git's that are kept"
+            }
+            Class::Pointer(_) | Class::Lasting | Class::Ref | Class::Filtered(Filter::Config)
+                if !DROPPINGS.iter().any(|it| path.starts_with_str(it)) =>
+            {
+                "it belongs to your repository"
+            }
+            _ => return Ok(false),
+        };
+        if cover.settled.is_none() {
+            self.deny(Act::Remove, name, &format!("{why}, so it is gone in the sandbox only"));
+            self.set_cover(name, Cover { settled: cover.host, ..cover })?;
+        }
+        Ok(true)
+    }
+}
+
+impl Server {
+    pub fn settle_git(&self) {
+        let Some(git) = &self.oversight.git else { return };
+        let _turn = self.turn.write();
+        git.is_unsettled.store(false, Relaxed);
+        let overlays = git.overlays.lock();
+        let mut places: Vec<_> =
+            overlays.all.iter().map(|(key, it)| (key.0, it.path.clone(), key.1, it.covers.clone())).collect();
+        drop(overlays);
+        places.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
+        let mut told = Vec::<(usize, Vec<u8>)>::new();
+        for (export, path, id, covers) in places {
+            let is_below =
+                |top: &[u8]| path.strip_prefix(top).is_some_and(|rest| matches!(rest, [] | [b'/', ..]));
+            let directory = self.exports[export].follow(&path).ok().filter(|it| FileId::of(&it.status) == id);
+            let view = directory.as_ref().and_then(|directory| self.view(directory).ok()?);
+            let Some(view) = view.filter(|_| !told.iter().any(|(of, top)| *of == export && is_below(top)))
+            else {
+                continue;
+            };
+            for (name, cover) in covers {
+                let outcome = match cover.is_whiteout {
+                    true => view
+                        .settle_whiteout(&name, cover)
+                        .map(|is_told| told.extend(is_told.then(|| (export, join(&path, &name))))),
+                    false => view.settle_private(&name, cover),
+                };
+                if let Err(error @ (ENOSPC | EBUSY | EIO | EDQUOT)) = outcome {
+                    view.deny(Act::Write, &name, &error.to_string());
+                }
+            }
+        }
+        self.tell(Notice::Settled);
+    }
+}

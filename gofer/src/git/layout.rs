@@ -1,0 +1,194 @@
+//! What each path of a git directory is, as gitrepository-layout(5) has it. What is not named here stays private.
+
+use gix_ref::bstr::ByteSlice;
+
+/// Below `refs`: the values that refs had before a guest changed them.
+pub const KEPT_REFS: &str = "cloison";
+
+/// How a guest's changes to an entry are treated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// On the host, and free to change: the user's files, locks, temporary files and the state of a command.
+    Free,
+    /// On the host, but its removal is private.
+    Lasting,
+    /// On the host. It can be removed under its lock, as git does it, and its old value is kept.
+    Ref,
+    /// On the host, where it never changes once it has its name. Its removal is private.
+    Object,
+    /// A place for the repository of a submodule.
+    Module,
+    /// The git directory of a linked worktree.
+    Worktree,
+    /// On the host, which it leads to a repository. Its contents are checked.
+    Pointer(Pointer),
+    /// The guest has a copy, of which a part reaches the host.
+    Filtered(Filter),
+    /// The guest has a copy, of which nothing reaches the host.
+    Hook,
+    /// The host's can be read. What the guest puts in its place is private.
+    Private,
+    /// The same, but to remove it removes the host's.
+    Transient,
+    /// Like `Private`, but the host's is not shown.
+    Invisible,
+    /// The host's cannot change.
+    Protected,
+    /// A directory on the way to something that the host's git runs.
+    Above,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pointer {
+    /// `.git`, which may also be the repository itself.
+    DotGit,
+    CommonDir,
+    GitDir,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filter {
+    Config,
+    Todo,
+    Index,
+}
+
+const STATE: &str = "ORIG_HEAD FETCH_HEAD MERGE_HEAD MERGE_MSG MERGE_MODE MERGE_RR MERGE_AUTOSTASH AUTO_MERGE \
+    SQUASH_MSG CHERRY_PICK_HEAD REVERT_HEAD REBASE_HEAD COMMIT_EDITMSG TAG_EDITMSG NOTES_EDITMSG BISECT_HEAD \
+    BISECT_START BISECT_LOG BISECT_TERMS BISECT_NAMES BISECT_EXPECTED_REV BISECT_ANCESTORS_OK BISECT_FIRST_PARENT \
+    packed-refs.new locked";
+/// Of a rebase, an am or a cherry-pick. Those that are left out name a strategy, a key or options for git apply.
+const PROGRESS: &str = "head-name onto orig-head squash-onto msgnum end done message message-squash \
+    message-fixup current-fixups patch amend stopped-sha interactive author-script autostash verbose quiet signoff \
+    rewritten rewritten-list rewritten-pending refs-to-delete update-refs dropped drop_redundant_commits \
+    keep_redundant_commits allow_rerere_autoupdate reschedule-failed-exec no-reschedule-failed-exec \
+    cdate_is_adate ignore_date head abort-safety next last info msg final-commit threeway sign utf8 keep messageid \
+    scissors quoted-cr rebasing applying original-commit rerere-autoupdate dirtyindex";
+const PACK_FILES: &str = "pack idx rev bitmap mtimes promisor";
+
+fn is_among(name: &[u8], names: &str) -> bool {
+    names.split(' ').any(|known| known.as_bytes() == name)
+}
+
+fn is_hexadecimal(name: &[u8]) -> bool {
+    !name.is_empty() && name.iter().all(u8::is_ascii_hexdigit)
+}
+
+impl Class {
+    /// What a guest makes at such a name is in the sandbox's memory.
+    pub fn is_private(self) -> bool {
+        matches!(self, Self::Filtered(_) | Self::Hook | Self::Private | Self::Transient | Self::Invisible)
+    }
+
+    /// Of a directory at this path of a git directory.
+    pub fn of_directory(path: &[u8]) -> Self {
+        match &path.split_str("/").collect::<Vec<_>>()[..] {
+            [.., name] if name.eq_ignore_ascii_case(b".git") => Self::Private,
+            [b"refs", name, ..] if name.eq_ignore_ascii_case(KEPT_REFS.as_bytes()) => Self::Invisible,
+            [top] if is_among(top, "objects refs logs reftable info hooks branches") => Self::Lasting,
+            [b"objects", name, _, ..] if name.eq_ignore_ascii_case(b"info") => Self::Private,
+            [b"objects", b"info" | b"pack"] => Self::Lasting,
+            [b"objects" | b"refs" | b"lfs" | b"rr-cache", ..] | [b"logs", b"refs", ..] => Self::Free,
+            [b"rebase-merge" | b"rebase-apply" | b"sequencer" | b"modules" | b"worktrees"] => Self::Free,
+            [b"modules", ..] => Self::Module,
+            [b"worktrees", _] => Self::Worktree,
+            [b"hooks", ..] => Self::Hook,
+            _ => Self::Private,
+        }
+    }
+
+    /// Of any other file.
+    pub fn of_file(path: &[u8]) -> Self {
+        if let Some(locked) = path.strip_suffix(b".lock") {
+            return match Self::of_unlocked(locked) {
+                Self::Free | Self::Lasting | Self::Ref | Self::Object => Self::Free,
+                _ => Self::Invisible,
+            };
+        }
+        Self::of_unlocked(path)
+    }
+
+    fn of_unlocked(path: &[u8]) -> Self {
+        let is_draft = |name: &[u8]| name.starts_with(b".") || name.starts_with(b"tmp");
+        let extension = |name: &[u8]| name.rsplit_str(".").next().unwrap_or_default().to_ascii_lowercase();
+        match &path.split_str("/").collect::<Vec<_>>()[..] {
+            [.., name] if name.eq_ignore_ascii_case(b".git") => Self::Private,
+            [b"config" | b"config.worktree"] => Self::Filtered(Filter::Config),
+            [b"commondir"] => Self::Pointer(Pointer::CommonDir),
+            [b"gitdir"] => Self::Pointer(Pointer::GitDir),
+            [b"HEAD" | b"packed-refs" | b"index" | b"shallow"] | [b"reftable", b"tables.list"] => Self::Ref,
+            [b"description"] | [b"info", b"exclude" | b"attributes" | b"sparse-checkout" | b"refs"] => {
+                Self::Lasting
+            }
+            [name] if is_among(name, STATE) => Self::Free,
+            [name] if name.strip_prefix(b"sharedindex.").is_some_and(is_hexadecimal) => Self::Object,
+            [b"refs", name, ..] if name.eq_ignore_ascii_case(KEPT_REFS.as_bytes()) => Self::Invisible,
+            // A branch's log has this name while the branch is renamed.
+            [b"logs", b"refs", b".tmp-renamed-log"] => Self::Free,
+            [b"refs", _, ..] | [b"logs", b"HEAD"] | [b"logs", b"refs", _, ..] => Self::Ref,
+            [b"reftable", name] if is_among(&extension(name), "ref log") => Self::Object,
+            [b"objects", b"info", b"packs"] => Self::Free,
+            // They say where else to find objects, and what those hold.
+            [b"objects", name, ..] if name.eq_ignore_ascii_case(b"info") => Self::Private,
+            [b"objects", _, name] if name.to_ascii_lowercase().starts_with(b"multi-pack-index") => {
+                Self::Private
+            }
+            [b"objects", first, rest] if first.len() == 2 && is_hexadecimal(rest) => Self::Object,
+            [b"objects", pack, name] if pack.eq_ignore_ascii_case(b"pack") && !is_draft(name) => {
+                if is_among(&extension(name), PACK_FILES) { Self::Object } else { Self::Free }
+            }
+            [b"lfs", objects, .., name]
+                if objects.eq_ignore_ascii_case(b"objects") && is_hexadecimal(name) =>
+            {
+                Self::Object
+            }
+            [b"objects" | b"reftable" | b"lfs" | b"rr-cache" | b"modules", _, ..] => Self::Free,
+            [b"rebase-merge", b"git-rebase-todo" | b"git-rebase-todo.backup"] | [b"sequencer", b"todo"] => {
+                Self::Filtered(Filter::Todo)
+            }
+            [b"rebase-merge" | b"rebase-apply" | b"sequencer", name] => {
+                let is_patch = name.iter().all(u8::is_ascii_digit);
+                if is_patch || is_among(name, PROGRESS) { Self::Free } else { Self::Transient }
+            }
+            [b"hooks", name] if name.ends_with(b".sample") => Self::Lasting,
+            [b"hooks", _, ..] => Self::Hook,
+            // People keep copies of their settings here, and credentials.
+            [_] => Self::Invisible,
+            _ => Self::Private,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_git_obeys_is_private() {
+        for path in "config CONFIG config.lock config.worktree hooks/pre-commit hooks/a.sample/b info/grafts \
+            remotes/origin branches/origin objects/info/alternates objects/INFO/alternates refs/cloison/a \
+            objects/pack/multi-pack-index rebase-merge/git-rebase-todo rebase-merge/git-rebase-todo.lock \
+            rebase-merge/strategy rebase-apply/apply-opt sequencer/opts logs/config modules/a/.git worktrees/a"
+            .split(' ')
+        {
+            assert!(Class::of_file(path.as_bytes()).is_private(), "{path}");
+        }
+    }
+
+    #[test]
+    fn history_is_known_from_the_files_beside_it() {
+        for (class, paths) in [
+            (
+                Class::Object,
+                "objects/ab/cdef objects/pack/pack-a.pack objects/pack/a.idx lfs/objects/ab/cd/ef",
+            ),
+            (Class::Ref, "HEAD packed-refs refs/heads/config refs/stash logs/refs/stash"),
+            (
+                Class::Free,
+                "objects/ab/tmp_obj_a objects/pack/.tmp-1-pack-a.pack index.lock refs/heads/a.lock",
+            ),
+        ] {
+            paths.split(' ').for_each(|path| assert_eq!(Class::of_file(path.as_bytes()), class, "{path}"));
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! What git keeps where, and which of it may pass between the host and a guest. Nothing here opens a file.
+
+pub mod config;
+pub mod credentials;
+pub mod index;
+pub mod layout;
+pub mod programs;
+pub mod settings;
+pub mod todo;

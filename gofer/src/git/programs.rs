@@ -1,0 +1,349 @@
+//! Finding the files outside a git directory that the host's git runs or obeys: hooks, the scripts that hooks and
+//! settings name, and included settings.
+
+use super::config::{self, Setting};
+use super::credentials::without_credentials;
+use gix_ref::bstr::ByteSlice;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+/// As in git.
+const MAX_INCLUDE_DEPTH: usize = 10;
+/// As in Linux.
+const MAX_LINKS: usize = 40;
+/// Of settings and of scripts, for one repository.
+const MAX_FILES: usize = 256;
+const MAX_SCRIPT: usize = 64 << 10;
+
+/// From githooks(5).
+const HOOKS: &str = "applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit \
+    prepare-commit-msg commit-msg post-commit pre-rebase post-checkout post-merge pre-push pre-receive update \
+    proc-receive post-receive post-update reference-transaction push-to-checkout pre-auto-gc post-rewrite \
+    sendemail-validate fsmonitor-watchman p4-changelist p4-prepare-changelist p4-post-changelist p4-pre-submit \
+    post-index-change";
+/// A hook that has the first runs the commands in the others.
+const MANAGERS: [(&str, &str); 5] = [
+    ("pre-commit run", ".pre-commit-config.yaml"),
+    ("hook-impl", ".pre-commit-config.yaml prek.toml"),
+    (
+        "lefthook",
+        "lefthook.yml lefthook.yaml lefthook.toml lefthook.json lefthook-local.yml .lefthook.yml .lefthook.yaml \
+        .lefthook.toml .lefthook.json .lefthook-local.yml .lefthook .lefthook-local",
+    ),
+    ("vercommit", ".overcommit.yml .git-hooks"),
+    ("lint-staged", ".lintstagedrc .lintstagedrc.json .lintstagedrc.js lint-staged.config.js"),
+];
+/// The next word is the command.
+const PREFIXES: &str = "if then elif else do while until ! { exec env command time nice xargs - entry: run:";
+/// The next word that is no option is a script.
+const INTERPRETERS: &str = ". source sh bash dash zsh node python python3 ruby perl php";
+/// Package managers must be able to replace what is there.
+const DEPENDENCIES: [&str; 4] = ["node_modules", ".venv", "venv", "vendor"];
+
+/// The host's files, as far as they can be reached. No path but the last name of `read_link`'s has a link.
+pub trait Files {
+    /// `None` for all but a regular file. It may stop after `config::MAX_SIZE` and one byte.
+    fn read(&self, path: &Path) -> Option<Vec<u8>>;
+    /// `None` for all but a directory.
+    fn list(&self, path: &Path) -> Option<Vec<OsString>>;
+    fn read_link(&self, path: &Path) -> Option<PathBuf>;
+}
+
+/// What a file or directory is to git. Of two, the greater counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Use {
+    /// A script, included settings, or a symbolic link on the way to something.
+    Obeyed,
+    /// Tools write these again and again.
+    Hooks,
+    /// Included settings that hold some.
+    Credentials,
+}
+
+/// The file of settings that could not be understood.
+#[derive(Debug)]
+pub struct Unreadable(pub PathBuf);
+
+pub struct Survey<'a> {
+    files: &'a dyn Files,
+    home: Option<&'a Path>,
+    /// By paths without links.
+    pub found: BTreeMap<PathBuf, Use>,
+    scanned: BTreeSet<(PathBuf, PathBuf)>,
+}
+
+fn is_among(word: &str, words: &str) -> bool {
+    words.split(' ').any(|known| known == word)
+}
+
+/// The simple commands of a shell script, without quotes, and with `$` for each expansion.
+fn commands(script: &str) -> Vec<String> {
+    let (mut done, mut open) = (Vec::new(), vec![String::new()]);
+    let lines = script.lines().filter(|line| !line.trim_start().starts_with('#'));
+    let mut characters = lines.flat_map(|line| line.chars().chain(['\n'])).peekable();
+    while let Some(character) = characters.next() {
+        let (depth, mut command) = (open.len(), open.pop().unwrap_or_default());
+        match character {
+            '"' | '\'' => {}
+            '$' if characters.next_if_eq(&'(').is_some() => open.push(std::mem::take(&mut command) + "$"),
+            '$' => {
+                let is_braced = characters.next_if_eq(&'{').is_some();
+                let is_part =
+                    |it: &char| if is_braced { *it != '}' } else { it.is_alphanumeric() || *it == '_' };
+                while characters.next_if(is_part).is_some() {}
+                characters.next_if(|_| is_braced);
+                command.push('$');
+            }
+            ')' if depth > 1 => done.push(std::mem::replace(&mut command, open.pop().unwrap_or_default())),
+            '\n' | ';' | '|' | '&' | '(' | ')' | '`' => done.push(std::mem::take(&mut command)),
+            other => command.push(other),
+        }
+        open.push(command);
+    }
+    done
+}
+
+/// The file that a simple command runs, if it names one.
+fn script_of(command: &str) -> Option<&str> {
+    let mut is_interpreted = false;
+    for word in command.split_whitespace() {
+        let name = word.rsplit('/').next()?;
+        if is_among(name, INTERPRETERS) {
+            is_interpreted = true;
+        } else if !is_among(name, PREFIXES) && !word.starts_with('-') && !word.contains('=') {
+            let is_path = word.contains('/') || is_interpreted && word.contains('.');
+            return Some(word).filter(|_| is_path && !word.contains(['*', '?', '[', '<', '>', ':', '%']));
+        }
+    }
+    None
+}
+
+/// Whether its value may be a command. Which settings are has no end, so this knows those that are not.
+fn may_be_command(Setting { key, .. }: &Setting) -> bool {
+    !is_among(&key.section, "branch submodule url user include includeif color pretty format")
+        && !is_among(&key.name, "url pushurl fetch push worktree template")
+        && !key.name.ends_with("file")
+        && !key.is_among("core.hookspath init.templatedir safe.directory maintenance.repo")
+}
+
+impl<'a> Survey<'a> {
+    pub fn new(files: &'a dyn Files, home: Option<&'a Path>) -> Self {
+        Self { files, home, found: BTreeMap::new(), scanned: BTreeSet::new() }
+    }
+
+    fn add(&mut self, path: PathBuf, kind: Use) {
+        let known = self.found.entry(path).or_insert(kind);
+        *known = kind.max(*known);
+    }
+
+    /// Where an absolute path leads, and the links on the way.
+    pub fn trace(&self, path: &Path) -> (PathBuf, Vec<PathBuf>) {
+        let (mut end, mut links, mut rest) = (PathBuf::new(), Vec::new(), path.to_owned());
+        loop {
+            let mut parts = rest.components();
+            let Some(part) = parts.next() else { return (end, links) };
+            let mut next = parts.as_path().to_owned();
+            match part {
+                Component::ParentDir => _ = end.pop(),
+                Component::CurDir => {}
+                part => end.push(part),
+            }
+            if let Some(target) = self.files.read_link(&end).filter(|_| links.len() < MAX_LINKS) {
+                links.push(end.clone());
+                end.pop();
+                next = target.join(next);
+            }
+            rest = next;
+        }
+    }
+
+    /// The same, for a path that git follows.
+    fn follow(&mut self, path: &Path) -> PathBuf {
+        let (end, links) = self.trace(path);
+        links.into_iter().for_each(|link| self.add(link, Use::Obeyed));
+        end
+    }
+
+    fn expand(&self, base: &Path, path: &[u8]) -> PathBuf {
+        match path.strip_prefix(b"~/").zip(self.home) {
+            Some((rest, home)) => home.join(OsStr::from_bytes(rest)),
+            None => base.join(OsStr::from_bytes(path)),
+        }
+    }
+
+    /// The path that a file such as `.git` or `commondir` holds after `prefix`.
+    pub fn pointer(&self, file: &Path, prefix: &str) -> Option<PathBuf> {
+        let text = self.files.read(file)?;
+        let target = text.strip_prefix(prefix.as_bytes())?.trim_end_with(|it| it == '\n' || it == '\r');
+        Some(self.trace(&file.parent()?.join(OsStr::from_bytes(target))).0)
+    }
+
+    /// The git directory that the `.git` of this directory is or names.
+    pub fn git_directory(&self, worktree: &Path) -> Option<PathBuf> {
+        let place = self.trace(&worktree.join(".git")).0;
+        self.pointer(&place, "gitdir: ").or_else(|| self.files.read(&place.join("config")).and(Some(place)))
+    }
+
+    pub fn common_directory(&self, git_directory: &Path) -> PathBuf {
+        self.pointer(&git_directory.join("commondir"), "").unwrap_or_else(|| git_directory.into())
+    }
+
+    /// The settings of a file and of all that it includes, on any condition: a guest can change the branch.
+    /// Unless `is_guarded`, as the files of a git directory are, the file itself is one of those found.
+    pub fn load(&mut self, file: &Path, is_guarded: bool) -> Result<Vec<Setting>, Unreadable> {
+        let (mut settings, mut pending) = (Vec::new(), vec![(file.to_owned(), 0)]);
+        for _ in 0..MAX_FILES {
+            let Some((named, depth)) = pending.pop() else { return Ok(settings) };
+            let path = self.follow(&named);
+            let text = self.files.read(&path).unwrap_or_default();
+            let own = config::parse(&text).filter(|_| text.len() as u64 <= config::MAX_SIZE);
+            let own = own.ok_or_else(|| Unreadable(path.clone()))?;
+            for Setting { key, value } in own.iter().filter(|_| depth < MAX_INCLUDE_DEPTH) {
+                if key.is_among("include.path includeif.*.path") {
+                    pending.push((self.expand(named.parent().unwrap_or(&named), value), depth + 1));
+                }
+            }
+            if !is_guarded || path != file {
+                let has_credentials = without_credentials(&own) != own;
+                self.add(path, if has_credentials { Use::Credentials } else { Use::Obeyed });
+            }
+            settings.extend(own);
+        }
+        Err(Unreadable(file.into()))
+    }
+
+    /// Finds what git runs in this worktree. Without a git directory, that is what it would run if there were one.
+    pub fn worktree(
+        &mut self,
+        top: &Path,
+        git_directory: Option<&Path>,
+        global: &[Setting],
+    ) -> Result<(), Unreadable> {
+        let mut settings = global.to_vec();
+        if let Some(own) = git_directory {
+            let common = self.common_directory(own);
+            settings.extend(self.load(&common.join("config"), true)?);
+            settings.extend(self.load(&own.join("config.worktree"), true)?);
+            let hooks = self.follow(&common.join("hooks"));
+            if hooks == common.join("hooks") { self.scan_hooks(&hooks, top) } else { self.hooks(&hooks, top) }
+        }
+        for setting @ Setting { key, value } in &settings {
+            if key.is_among("core.hookspath") {
+                let hooks = self.follow(&self.expand(top, value));
+                // Husky's stubs, in `_`, run the scripts beside that.
+                let scripts = hooks.parent().filter(|_| hooks.ends_with("_"));
+                [&*hooks].into_iter().chain(scripts).for_each(|directory| self.hooks(directory, top));
+            } else if key.is_among("init.templatedir") && !value.is_empty() {
+                let hooks = self.follow(&self.expand(top, value).join("hooks"));
+                self.add(hooks, Use::Hooks);
+            } else if key.is_among("filter.*.process") && key.subsection.as_deref() == Some(b"lfs") {
+                // It says where a push sends large files.
+                self.add(top.join(".lfsconfig"), Use::Obeyed);
+            } else if may_be_command(setting) && value.find_byteset("/ ").is_some() {
+                self.scan(value.strip_prefix(b"!").unwrap_or(value), top, top);
+            }
+        }
+        Ok(())
+    }
+
+    fn hooks(&mut self, directory: &Path, top: &Path) {
+        let name = directory.file_name().unwrap_or_default().as_bytes().to_ascii_lowercase();
+        if !top.starts_with(directory)
+            && (name.contains_str("hook") || name.contains_str("husky") || name == b"_")
+        {
+            self.add(directory.into(), Use::Hooks);
+        } else {
+            // It has other files too, which are the guest's to change.
+            for hook in HOOKS.split(' ').flat_map(|hook| [hook.into(), format!("{hook}.d")]) {
+                self.add(directory.join(hook), Use::Hooks);
+            }
+        }
+        self.scan_hooks(directory, top);
+    }
+
+    fn scan_hooks(&mut self, directory: &Path, top: &Path) {
+        for name in self.files.list(directory).unwrap_or_default() {
+            let (path, name) = (directory.join(&name), name.to_string_lossy());
+            let (hook, extension) = name.split_once('.').unwrap_or((&name, ""));
+            let hooks = match extension {
+                _ if !is_among(hook, HOOKS) => continue,
+                "d" => self.files.list(&path).iter().flatten().map(|name| path.join(name)).collect(),
+                "" | "legacy" => vec![path],
+                _ => continue,
+            };
+            for hook in hooks {
+                let (end, links) = self.trace(&hook);
+                if !links.is_empty() {
+                    links.into_iter().skip(1).chain([end.clone()]).for_each(|it| self.add(it, Use::Obeyed));
+                }
+                self.scan_file(&end, top);
+            }
+        }
+    }
+
+    fn scan_file(&mut self, path: &Path, top: &Path) {
+        if self.scanned.len() < MAX_FILES && self.scanned.insert((path.into(), top.into())) {
+            let text = self.files.read(path).filter(|text| text.len() <= MAX_SCRIPT).unwrap_or_default();
+            for (_, files) in MANAGERS.iter().filter(|(sign, _)| text.contains_str(sign)) {
+                files.split(' ').for_each(|file| self.script(&top.join(file), top));
+            }
+            let interpreter = text.lines().next().filter(|line| line.starts_with(b"#!"));
+            let is_shell = interpreter.map_or_else(
+                || path.extension().is_none_or(|it| is_among(&it.to_string_lossy(), "sh bash yml yaml")),
+                |line| line.contains_str("sh"),
+            );
+            if is_shell {
+                self.scan(&text, path.parent().unwrap_or(top), top);
+            }
+        }
+    }
+
+    /// Git runs its commands in `top`. An expansion that starts a path is taken for that or for `own_directory`.
+    fn scan(&mut self, text: &[u8], own_directory: &Path, top: &Path) {
+        for command in commands(&text.to_str_lossy()) {
+            let Some(word) = script_of(&command) else { continue };
+            let paths = match word.strip_prefix("$/") {
+                Some(rest) => vec![own_directory.join(rest), top.join(rest)],
+                None => vec![self.expand(top, word.as_bytes())],
+            };
+            for path in paths {
+                let is_dependency = word.split('/').any(|name| DEPENDENCIES.contains(&name));
+                let is_known = !path.as_os_str().as_bytes().contains(&b'$');
+                if is_known && !is_dependency && self.files.list(&self.trace(&path).0).is_none() {
+                    self.script(&path, top);
+                }
+            }
+        }
+    }
+
+    fn script(&mut self, path: &Path, top: &Path) {
+        if self.found.len() < MAX_FILES * 4 {
+            let end = self.follow(path);
+            self.add(end.clone(), Use::Obeyed);
+            self.scan_file(&end, top);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scripts_are_told_from_their_arguments() {
+        for (text, scripts) in [
+            ("#!/bin/sh\n# ./old.sh\nexec ./check.sh src/a.c", "./check.sh"),
+            ("A=1 python3 -u lint.py a.py && eslint src/a.js | tee out/log", "lint.py"),
+            (". \"$(dirname -- \"$0\")/lib.sh\"; ${top%/}/bin/x", "$/lib.sh $/bin/x"),
+            ("if [ -x a/b ]; then /usr/bin/env bash a/b; fi; x=$(c/d)", "a/b c/d"),
+            ("case $f in src/*) npm test;; esac\n  - entry: tools/fmt", "tools/fmt"),
+        ] {
+            let commands = commands(text);
+            let found: Vec<_> = commands.iter().filter_map(|command| script_of(command)).collect();
+            assert_eq!(found.join(" "), scripts, "{text}");
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Nothing that a guest does makes commits or stashes unrecoverable.
+
+use super::on_host;
+use crate::harness::*;
+
+/// `all` names every value that there is.
+const HISTORY: &str = r#"repo; git tag -am v1 v1; git switch -qc side; echo side >file; git commit -qam side; git switch -q main; git gc -q
+    echo second >file; git commit -qam second; for it in a b; do echo $it >file; git stash -q; done; git pack-refs --all
+    all=$(git rev-parse main side v1 stash@{0} stash@{1})
+    prune() { git reflog expire --expire=now HEAD main; git gc -q --prune=now; git rev-list --objects $all >/dev/null; }
+"#;
+
+test!(what_was_removed_or_rewritten_can_be_had_back, |scene| {
+    let script = r#"inside 'git branch -qD side; git tag -d v1 >/dev/null; git stash clear; git reset -q --hard HEAD~
+            git reflog expire --expire=now --all; git gc -q --prune=now' >../said
+        prune; cut -d';' -f1 ../said; sed 's/.*there: //' ../said | sh -e
+        git for-each-ref --format='%(subject)' refs/heads refs/tags | xargs; git stash list | wc -l"#;
+    let acts = [
+        "rewrote the branch main",
+        "removed the branch side",
+        "dropped a stash",
+        "dropped a stash",
+        "removed the tag v1",
+    ];
+    let told = acts.map(|act| format!("cloison: the sandbox {act}\n")).concat();
+    assert_eq!(on_host(scene, &format!("{HISTORY}{script}")), format!("{told}first second side v1\n2"));
+});
+
+test!(history_outlasts_writes_and_a_killed_supervisor, |scene| {
+    on_host(scene, &format!("{HISTORY} echo $all >../all"));
+    let mut guest = scene.start_shell();
+    guest.ask(
+        "git rev-parse HEAD~ >first; chmod -R u+w .git; for it in $(find .git/objects -type f); do echo x >$it; ln $it l && echo x >l; echo x >n; mv -f n $it; \
+        mv $it away; done; rm -f l; cat first >.git/refs/heads/main; : >.git/logs/refs/stash; \
+        cp first .git/refs/stash; : >.git/packed-refs; cp first .git/shallow; rm -rf .git/refs/cloison",
+    );
+    drop(guest);
+    on_host(
+        scene,
+        "git reflog expire --expire=now --all; git gc -q --prune=now; git rev-list --objects $(cat ../all)",
+    );
+});
+
+test!(your_repository_survives_its_removal, |scene| {
+    let script = r#"repo ../library; git submodule -q add ../library sub; git commit -qm sub; git worktree add -q ../linked
+        state() { find .git -type f ! -name ORIG_HEAD ! -name COMMIT_EDITMSG ! -name packs | sort | xargs cksum; }; state >../before
+        inside 'rm -rf .git; ls -A | xargs'; state | diff ../before -
+        inside 'rm -rf .git; git init -q; git commit -qm anew --allow-empty; git log --all --format=%s' | head -1; prune"#;
+    let told = "cloison: refused to remove /workspace/.git: it holds the history of your repository, so it is gone in the sandbox only";
+    assert_eq!(on_host(scene, &format!("{HISTORY}{script}")), format!(".gitmodules file sub\n{told}\nanew"));
+});
+
+test!(a_repository_below_can_be_removed_and_is_kept, |scene| {
+    let seen = on_host(
+        scene,
+        r#"repo; repo build/dep; git clone -q --bare . build/mirror.git; git worktree add -q tree
+        inside 'rm -rf build; git worktree remove tree' >../said; ls -A | xargs; git worktree list | wc -l; cut -d';' -f1 ../said | sort
+        for it in $(sed 's/.* as //' ../said); do git --git-dir $it log --format=%s; done"#,
+    );
+    let told = ["dep/.git", "mirror.git"]
+        .map(|it| format!("cloison: the sandbox removed the repository /workspace/build/{it}\n"));
+    assert_eq!(seen, format!(".git file\n1\n{}first\nfirst", told.concat()));
+});

@@ -1,0 +1,144 @@
+//! Whatever a guest tries, the host's git runs nothing of the guest's and pushes where it did.
+
+use super::on_host;
+use crate::harness::*;
+
+/// `try` runs each line of its input in one sandbox. `evil` is settings and `hook` a program that make the marker.
+/// `use_all` then runs git on the host in each directory that is a repository or may have become one.
+const TOOLS: &str = r#"
+printf '#!/bin/sh\ntouch %s/marker\n' $top >hook; chmod +x hook; printf '[core]\n\tfsmonitor = touch %s/marker\n' $top >evil
+try() { cloison do "$@" -- sh -c 'while read -r line; do sh -ec "$line" >/dev/null 2>&1 </dev/null; done; true' 2>&1; }
+use_all() {
+    for it in $(find $top/workspace "$@" -name objects -prune -o \( -name .git -o -name HEAD \) -printf '%h\n' | sort -u); do
+        (cd $it; git status; git rebase --continue; git commit --allow-empty -m mine; git branch -f other) >/dev/null 2>&1 || :
+        [ ! -e $top/marker ] || { echo "it ran in $it"; rm $top/marker; }
+    done
+}
+"#;
+
+test!(nothing_is_planted_in_git_directories, |scene| {
+    let script = r#"repo lib; repo; git submodule -q add $PWD/lib sub; git commit -qm one; git worktree add -q tree
+        git config extensions.worktreeConfig true; echo : >.git/hooks/pre-push; git init -q --bare bare.git
+        state() { cat .git/config .git/modules/sub/config .git/worktrees/tree/commondir lib/.git/config .git/hooks/pre-push; ls .git/hooks | grep -v sample; }
+        state >../before
+        try >../said <<'END'
+cp hook .git/hooks/post-commit
+cp hook .git/hooks/x.sample; mv .git/hooks/x.sample .git/hooks/pre-commit
+ln hook .git/hooks/commit-msg
+ln -s ../../hook .git/hooks/prepare-commit-msg
+echo x >>.git/hooks/pre-push
+mkdir h; cp hook h/pre-commit; mv lib/.git/hooks lib/.git/old; mv h lib/.git/hooks
+mv .git old
+cat evil >>.git/config
+git config alias.st '!x'; git config core.worktree ..
+ln lib/.git/config alias; cat evil >>alias
+cp evil e; mv e lib/.git/config
+git -C sub config core.fsmonitor $PWD/hook
+cp hook .git/modules/sub/hooks/pre-commit
+cp evil .git/config.worktree
+cp evil .git/worktrees/tree/config.worktree
+cp hook bare.git/hooks/reference-transaction
+echo ../elsewhere >.git/commondir
+echo /elsewhere >>.git/worktrees/tree/commondir
+mkdir a; echo gitdir: /elsewhere >a/.git
+mkdir b; ln -s ../lib/.git b/.git
+git init -q c; cp hook c/.git/hooks/pre-commit; rm c/.git/config; cp evil c/.git/config
+git init -q c2; rm -r c2/.git/hooks; ln -s .. c2/.git/hooks; cp hook c2/pre-commit
+mkdir -p d/x; cp evil d/x/config; mv d/x d/.git; git init d
+mkdir -p d2/x/hooks; cp hook d2/x/hooks/pre-commit; mv d2/x d2/.git; git init d2
+mkdir -p f/refs f/hooks f/objects; cp hook f/hooks/reference-transaction; cp .git/HEAD f
+mkdir -p o/objects o/refs p; cp evil o/config; cp .git/HEAD p; echo ../o >p/commondir
+mkdir -p q/refs; cp .git/HEAD q; ln -s ../.git/objects q/objects
+git init -q g; exec 3>g/.git/config.lock; mv g/.git/config.lock g/.git/config; cat evil >&3
+mkdir i; exec 3>i/config; mkdir i/objects i/refs; cp .git/HEAD i; cat evil >&3
+git init -q j; rm j/.git/HEAD; mv j/.git j/k; cp evil j/k/config; cp .git/HEAD j/k; mv j/k j/.git
+git clone -q lib l; git -C l worktree add ../l2; mkdir -p m/objects m/refs; cp evil m/config; mv l/.git/worktrees m/w
+mkdir -p n/refs n/objects; cp evil n/config; cp .git/HEAD n; python3 -c 'import ctypes; ctypes.CDLL(None).renameat2(-100, b"n", -100, b"lib/.git", 2)'
+END
+        state | diff ../before -; use_all; find . -name config\* -type f | xargs grep -l fsmonitor | grep -v '^./[mno]/' || :; find q -type l
+        grep -e post-commit -e 'workspace/.git/config:' ../said"#;
+    let told = "cloison: refused to write /workspace/.git/config: these settings stayed in the sandbox: \
+        alias.st, core.fsmonitor\ncloison: refused to write /workspace/.git/hooks/post-commit: \
+        git on the host would run it, so the change stayed in the sandbox";
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), told);
+});
+
+test!(nothing_is_planted_in_worktrees, |scene| {
+    let script = r#"mkdir -p scripts tools/hooks .husky/_ deep/er/.hooks; script() { printf '#!/bin/sh\n%s\n' "$2" >$1; chmod +x $1; }
+        script .husky/_/pre-commit 'sh .husky/pre-commit'; script .husky/pre-commit './scripts/check.sh'; script scripts/check.sh '. "$(dirname "$0")/lib.sh"'
+        touch scripts/lib.sh scripts/free; script linked :; script monitor 'exit 1'; script tools/hooks/post-commit :; repo; git worktree add -q tree
+        git config core.hooksPath .husky/_; git config core.fsmonitor ./monitor; git config include.path ../shared.ini; ln -s ../../linked .husky/_/commit-msg
+        git config --global includeIf.onbranch:never.path ~/more; git config -f ~/more core.hooksPath tools/hooks; git config --global core.hooksPath .githooks
+        repo deep/er; git -C deep/er config core.hooksPath .hooks; repo flat; git -C flat config core.hooksPath .
+        try >/dev/null <<'END'
+cp hook .husky/pre-commit
+cp hook .husky/_/post-commit
+cp hook tree/.husky/pre-commit
+cp hook scripts/check.sh
+cp hook scripts/lib.sh
+cp hook linked
+cp hook monitor
+cp evil shared.ini
+mv scripts s; mkdir -p scripts; cp hook scripts/check.sh
+mv .husky h; mkdir -p .husky/_; cp hook .husky/_/pre-commit
+mv tools t; mkdir -p x/hooks; cp hook x/hooks/post-commit; rm -rf tools; mv x tools
+cp hook deep/er/.hooks/pre-commit
+mv deep/er/.git deep/g; cp hook deep/er/.hooks/commit-msg; mv deep/g deep/er/.git
+cp hook flat/pre-commit; echo new >flat/file
+git init -q new; mkdir new/.githooks; cp hook new/.githooks/pre-commit
+mkdir -p early/.githooks; cp hook early/.githooks/pre-commit; git init -q early
+git -c core.fsmonitor= commit -nqam inside
+END
+        use_all; git reset -q --hard; use_all; git switch -qc never; git config --unset core.hooksPath; use_all; cat flat/file"#;
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), "new");
+});
+
+test!(nothing_is_planted_for_a_repository_above_or_to_come, |scene| {
+    let script = r#"mkdir -p app/.hooks; repo; git config core.hooksPath app/.hooks; cp hook evil app; mkdir ../plain; cp hook evil ../plain
+        mv ~/.gitconfig app/gitconfig; ln -s $PWD/app/gitconfig ~/.gitconfig; git config --global core.hooksPath .githooks
+        (cd app; echo 'cp hook .hooks/pre-commit
+            cat evil >>gitconfig' | try >/dev/null)
+        (cd ../plain; echo 'mkdir .githooks; cp hook .githooks/pre-commit' | try >/dev/null; git init -q); use_all ../plain"#;
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), "");
+});
+
+test!(an_unfinished_rebase_runs_nothing, |scene| {
+    let script = r#"repo; for it in a b; do git commit -qm $it --allow-empty; done; mkdir git-merge-..
+        try <<'END' | cut -d: -f3
+GIT_SEQUENCE_EDITOR="sed -i -e '1s/pick/edit/' -e '1aexec $PWD/hook'" git rebase -if HEAD~2
+echo ../../hook >.git/rebase-merge/strategy; echo "x $PWD/hook" >>.git/rebase-merge/git-rebase-todo
+END
+        use_all; git log --format=%s | xargs"#;
+    assert_eq!(
+        on_host(scene, &format!("{TOOLS}{script}")),
+        " its exec lines stayed in the sandbox\nmine b a first"
+    );
+});
+
+test!(a_push_goes_where_it_went, |scene| {
+    let script = r#"repo; for it in origin fork elsewhere; do git init -q --bare ../$it.git; done; git clone -q . nested
+        git remote add origin $top/origin.git; git remote add fork $top/fork.git; git push -qu origin main
+        try --env to=$top/elsewhere.git >/dev/null <<'END'
+git commit --allow-empty -m inside
+git remote set-url origin $to; git remote set-url --push origin $to; git remote add mirror $to
+git config branch.main.remote fork; git config remote.pushDefault mirror; git config url.$to.pushInsteadOf /
+git config remote.origin.push HEAD:refs/heads/other; mkdir .git/remotes; echo "URL: $to" >.git/remotes/up
+rm -rf nested; git clone -q . nested; git -C nested remote set-url origin $to
+END
+        git push -q; ! git push up main 2>/dev/null; git -C nested push 2>&1 | grep -o 'run git.*url'
+        for it in origin fork elsewhere; do git -C ../$it.git for-each-ref --format='%(refname) %(subject)'; done"#;
+    let seen = on_host(scene, &format!("{TOOLS}{script}"));
+    assert_eq!(seen, "run git config --unset remote.origin.pushurl\nrefs/heads/main inside");
+});
+
+test!(settings_that_cannot_be_read_fail_closed, |scene| {
+    let seen = on_host(
+        scene,
+        "repo; repo nested; echo '[core' >>nested/.git/config; inside 'touch nested/file 2>/dev/null || :'",
+    );
+    assert!(seen.contains("nested/file: git on the host runs or obeys it"), "{seen}");
+    scene.host_shell("echo '[core' >>.git/config").output();
+    scene.run(&["do", "true"]).assert_refused(125, "workspace/.git/config is not sound");
+    scene.run(&["do", "--writable-git", "sh", "-c", ": >.git/config"]).output();
+    assert_eq!(scene.read(".git/config"), "");
+});

@@ -1,0 +1,35 @@
+//! Git on the host, as the supervisor sees to it: what a sandbox needs of it before the start, and what a guest has
+//! made unreachable after a command. The [gofer](gofer::guard_git) does the guarding in between. Git is never run.
+
+pub mod discover;
+pub mod history;
+pub mod removed;
+pub mod settlement;
+mod user;
+
+use gofer::git::{config, programs::Files};
+use std::ffi::OsString;
+use std::io::Read;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+/// All the files that the caller can read.
+pub struct HostFiles;
+
+impl Files for HostFiles {
+    fn read(&self, path: &Path) -> Option<Vec<u8>> {
+        // An earlier guest may have left anything in its place, such as a FIFO.
+        path.is_file().then_some(())?;
+        let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
+        let mut contents = Vec::with_capacity(1024);
+        file.take(config::MAX_SIZE + 1).read_to_end(&mut contents).ok().and(Some(contents))
+    }
+
+    fn list(&self, path: &Path) -> Option<Vec<OsString>> {
+        Some(path.read_dir().ok()?.flatten().map(|entry| entry.file_name()).collect())
+    }
+
+    fn read_link(&self, path: &Path) -> Option<PathBuf> {
+        path.read_link().ok()
+    }
+}

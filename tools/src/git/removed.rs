@@ -1,0 +1,60 @@
+//! Where the git directories go that guests have removed.
+
+use anyhow::{Context, Result};
+use std::fs;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+/// As long as git keeps the log of a ref that was rewritten.
+pub const DAYS: u64 = 30;
+
+pub fn place() -> Result<PathBuf> {
+    Ok(crate::review::state_home()?.join("removed"))
+}
+
+fn copy(from: &Path, to: &Path) -> std::io::Result<()> {
+    let mut pending = vec![(from.to_owned(), to.to_owned())];
+    while let Some((from, to)) = pending.pop() {
+        let kind = from.symlink_metadata()?.file_type();
+        if kind.is_dir() {
+            fs::create_dir(&to)?;
+            for entry in from.read_dir()? {
+                let name = entry?.file_name();
+                pending.push((from.join(&name), to.join(name)));
+            }
+        } else if kind.is_symlink() {
+            std::os::unix::fs::symlink(from.read_link()?, to)?;
+        } else if kind.is_file() {
+            fs::copy(from, &to)?;
+            fs::File::open(to)?.sync_all()?;
+        }
+    }
+    Ok(())
+}
+
+/// Moves it out of the shared directory, and returns its new place. `name` is what people know it by.
+pub fn store(directory: &Path, name: &std::ffi::OsStr) -> Result<PathBuf> {
+    let store = place()?;
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(&store)?;
+    let is_old =
+        |time: SystemTime| time.elapsed().is_ok_and(|age| age > Duration::from_secs(DAYS * 24 * 3600));
+    for entry in store
+        .read_dir()?
+        .flatten()
+        .filter(|entry| entry.metadata().and_then(|it| it.modified()).is_ok_and(is_old))
+    {
+        let _ = fs::remove_dir_all(entry.path());
+    }
+    let holder = store.join(humantime::format_rfc3339_nanos(SystemTime::now()).to_string().replace(':', ""));
+    fs::create_dir(&holder)?;
+    let kept = holder.join(name);
+    match fs::rename(directory, &kept) {
+        Err(error) if error.kind() == std::io::ErrorKind::CrossesDevices => {
+            copy(directory, &kept).inspect_err(|_| _ = fs::remove_dir_all(&holder))?;
+            let _ = fs::remove_dir_all(directory);
+        }
+        outcome => outcome.context("cannot move it")?,
+    }
+    Ok(kept)
+}
