@@ -21,6 +21,7 @@ fn cutting_off_ends_connections_and_refuses_new_ones() {
     let settings = Settings {
         policy,
         resolver,
+        resolver_updates: None,
         site: Site::Host,
         published: Vec::new(),
         vault: None,
@@ -28,6 +29,7 @@ fn cutting_off_ends_connections_and_refuses_new_ones() {
         supervisor,
     };
     std::thread::spawn(|| Broker::new(settings).unwrap().serve());
+    wire::send(&orders, &Order::Reveal(Vec::new(), Box::default()), &[]).unwrap();
     // The gofer answers for the name server itself, so no host socket is made.
     let client = Client::new(link);
     let opening = client.open(Request::Connect(NAME_SERVER)).unwrap();

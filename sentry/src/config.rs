@@ -102,6 +102,8 @@ pub enum MountSource {
     },
     /// A file in memory with these contents, owned by root.
     Text(Vec<u8>),
+    /// No mount: writes these contents to the file, if it can. It must come before any writable host mount.
+    Contents(Vec<u8>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -30,6 +30,7 @@ mod path_rules;
 mod policy;
 mod processes;
 mod programs;
+mod proxies;
 mod random_operations;
 mod review;
 mod rlimits;

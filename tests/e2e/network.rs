@@ -127,6 +127,30 @@ test!(an_internal_address_needs_a_rule_of_its_own, |scene| {
     assert_eq!(outcome.output(), "hello - - - -\nhello - - - -\nhello hello hello hello hello");
 });
 
+test!(localhost_means_the_hosts_loopback, |scene| {
+    let outcome = in_world(
+        scene,
+        r#"python3 -m http.server -b ::1 81 >/dev/null 2>&1 & await curl -g '[::1]:81'
+        urls='localhost:80 localhost:81 127.0.0.1:80 [::1]:81'
+        try() { cloison do "$@" sh -fc "for url in $urls; do curl -gs \$url/page || echo -; done" | xargs; }
+        try --allow-host localhost:80; try --allow-host localhost:81; try --allow-host localhost"#,
+    );
+    assert_eq!(outcome.output(), "hello - hello -\n- hello - hello\nhello hello hello hello");
+});
+
+test!(the_hosts_name_servers_and_hosts_file_are_read_again, |scene| {
+    let outcome = in_world(
+        scene,
+        r#"mkfifo ask told; echo nameserver 127.0.0.1 >../resolv.conf
+        cloison do --allow-host files.test sh -c 'while read _; do echo "<$(getent ahostsv4 files.test | head -c10)>"; done' <ask >told &
+        exec 3>ask 4<told; look() { echo >&3; read answer <&4; echo $answer; }
+        look; echo nameserver 192.0.2.53 >../new; mount --bind ../new /etc/resolv.conf
+        look; echo 192.0.2.11 files.test >../hosts
+        look; echo 192.0.2.12 files.test >../hosts; look"#,
+    );
+    assert_eq!(outcome.output(), "<>\n<192.0.2.10>\n<192.0.2.11>\n<192.0.2.12>");
+});
+
 test!(any_protocol_passes_and_bad_bytes_get_errors, |scene| {
     scene.write(
         "client.py",
@@ -145,10 +169,14 @@ print(outcome(lambda: udp.sendto(b"x", ("192.0.2.53", 9))))
 udp.connect(("files.test", 9)); udp.send(b"x"); print(outcome(lambda: udp.recv(9)))
 print(outcome(lambda: socket.create_connection(("files.test", 9))))
 tls = socket.create_connection(("files.test", 7))
-tls.send(b"\x16\3\1\0\5\1\0\0\1x"); print(outcome(lambda: tls.recv(9)))"#,
+tls.send(b"\x16\3\1\0\5\1\0\0\1x"); print(outcome(lambda: tls.recv(9)))
+for length in range(275, 281):
+    framed, message = socket.create_connection(("files.test", 7)), length.to_bytes(4, "little").ljust(length, b"\1")
+    framed.sendall(message); assert framed.makefile("rb").read(length) == message
+cut = socket.create_connection(("files.test", 10)); cut.send(b"\0"); print(outcome(lambda: cut.recv(9)))"#,
     );
     let expected = "b'\\x00' True\nb'echo' ('192.0.2.10', 7)\n1\nPermissionError\nConnectionRefusedError\n\
-                    ConnectionRefusedError\nConnectionResetError";
+                    ConnectionRefusedError\nConnectionResetError\nConnectionResetError";
     assert_eq!(in_world(scene, "cloison do --allow-host files.test python3 client.py").output(), expected);
 });
 

@@ -3,14 +3,14 @@
 use crate::harness::*;
 use crate::network::{in_world, refusals};
 
-const VALUE: &str = "the-real-value-0123456789";
+pub const VALUE: &str = "the-real-value-0123456789";
 
 /// The script's `guest` runs a shell command with the secret `KEY` for api.test:8443.
-fn with_api(scene: &Scene, script: &str) -> Outcome {
+pub fn with_api(scene: &Scene, script: &str) -> Outcome {
     scene.write("../api.py", include_str!("api.py"));
     let prologue = format!(
         r#"openssl req -x509 -key ../key.pem -subj /CN=api -CA certificate.pem -CAkey ../key.pem -out ../api.pem \
-            -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:api.test,DNS:other.test
+            -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:api.test,DNS:other.test,DNS:proxy.test
         python3 ../api.py >../api.log 2>&1
         export KEY={VALUE} SSL_CERT_FILE=$PWD/certificate.pem
         guest() {{ cloison do --secret KEY@api.test:8443 --allow-host other.test -e U=https://api.test:8443 sh -c "$1"; }}
@@ -35,15 +35,15 @@ test!(the_value_goes_in_headers_to_its_host_alone, |scene| {
         git -c "http.extraHeader=Authorization: $KEY" ls-remote $U/git >/dev/null 2>&1
         curl -sS -H "Authorization: $KEY" https://other.test:8443/other >/dev/null
         curl -sS -H "Authorization: $KEY" -H "Host: other.test" $U/fronted
-        curl -sS -H "Authorization: $KEY" $U/gzip
+        curl -sS -H "Authorization: $KEY" --compressed $U/gzip
         curl -sSN $U/stream | { head -c5; touch heard; cat; }'
         seen | grep -v /git/HEAD"#,
     );
-    assert_eq!(refusals(&outcome).len(), 2, "{outcome:#?}");
+    assert_eq!(refusals(&outcome).len(), 1, "{outcome:#?}");
     let (stars, login) = ("*".repeat(VALUE.len()), "bWU6dGhlLXJlYWwtdmFsdWUtMDEyMzQ1Njc4OQ==");
     let expected = format!(
         "Echo: Bearer {stars}\nBearer {stars}\nBasic {}==\ncloison: the request names another host
-cloison: the reply is compressed, and could hold the secret\nfirst-
+{stars}first-
 api.test:8443 /curl?PLACEHOLDER Bearer {VALUE} PLACEHOLDER\napi.test:8443 /python {VALUE}\napi.test:8443 /node {VALUE}
 api.test:8443 /basic Basic {login}\napi.test:8443 /git/info/refs?service=git-upload-pack {VALUE}
 other.test:8443 /other PLACEHOLDER\napi.test:8443 /gzip {VALUE}\napi.test:8443 /stream -",
@@ -51,6 +51,61 @@ other.test:8443 /other PLACEHOLDER\napi.test:8443 /gzip {VALUE}\napi.test:8443 /
     );
     assert_eq!(outcome.output(), expected);
 });
+
+test!(every_kind_of_reply_arrives_unchanged_but_for_the_value, |scene| {
+    scene.write("replies.py", include_str!("replies.py"));
+    let script = "python3 replies.py; cloison do --secret KEY@api.test:8444 python3 replies.py ask ${#KEY}";
+    assert_eq!(with_api(scene, script).output(), "all arrived");
+});
+
+test!(http2_carries_grpc_and_every_compression, |scene| {
+    scene.write("http2.js", include_str!("http2.js"));
+    let script = r#"node http2.js & await test -e ../listening
+        cloison do --secret KEY@api.test:8445 -e N=${#KEY} sh -ec 'node http2.js ask $N
+            curl -sS --compressed -H "Authorization: $KEY" "https://api.test:8445/{gzip,deflate,br,zstd}"'"#;
+    let replies =
+        ["gzip", "deflate", "br", "zstd"].map(|coding| format!("\n{coding} {}", "*".repeat(VALUE.len())));
+    assert_eq!(with_api(scene, script).output(), format!("all arrived{}", replies.concat()));
+});
+
+test!(a_value_that_ordinary_data_could_have_is_refused, |scene| {
+    for value in ["471", "hunter-2", "administrator", "123456789012345"] {
+        let mut command = scene.cloison(&["do", "--secret", "PIN@a.test", "true"]);
+        run(command.env("PIN", value)).assert_refused(125, "--secret PIN: the value is too short");
+    }
+});
+
+test!(the_systems_stores_have_the_authority, |scene| {
+    let outcome = with_api(
+        scene,
+        r#"guest 'env -i wget -qO- $U/wget; env -i curl -sS $U/bundle; env -i curl -sS --cacert certificate.pem --capath /etc/ssl/certs $U/hashed'
+        # Other systems' layouts, with their absolute links.
+        mkdir -p root/etc/pki/tls/certs root/etc/pki/ca-trust/source/anchors root/etc/ssl root/usr
+        echo own >root/etc/pki/own.pem; ln -s /etc/pki/own.pem root/etc/pki/tls/certs/ca-bundle.crt
+        echo own >root/etc/ssl/cert.pem; for link in bin lib lib64; do ln -s usr/$link root/$link; done
+        cloison do --secret KEY@api.test --rootfs root --ro /usr sh -c \
+            'cd /etc; cat pki/own.pem ssl/cert.pem pki/ca-trust/source/anchors/* | grep -o -e ^own -e BEGIN | xargs'
+        cat root/etc/pki/own.pem; ls root/etc/pki/ca-trust/source/anchors"#,
+    );
+    assert_eq!(outcome.output(), "-\n-\n-\nown BEGIN own BEGIN BEGIN\nown");
+});
+
+#[test]
+#[ignore = "it needs Java, and .ci/applications runs it"]
+fn java_trusts_the_sandbox() {
+    const CLIENT: &str = r#"import java.net.http.*;
+        class Get { public static void main(String[] arguments) throws Exception {
+            var request = HttpRequest.newBuilder(java.net.URI.create(System.getenv("U") + "/java"));
+            request.header("Authorization", System.getenv("KEY"));
+            HttpClient.newHttpClient().send(request.build(), HttpResponse.BodyHandlers.discarding());
+        } }"#;
+    Scene::for_each_caller("seccomp", |scene| {
+        scene.write("Get.java", CLIENT);
+        let script = "guest 'java Get.java && java -Djavax.net.ssl.trustStore=/run/cloison/cacerts \
+                      -Djavax.net.ssl.trustStorePassword=changeit Get.java'; seen | uniq -c | xargs";
+        assert_eq!(with_api(scene, script).output(), format!("2 api.test:8443 /java {VALUE}"));
+    });
+}
 
 #[test]
 #[ignore = "it needs Go, and .ci/applications runs it"]
@@ -92,7 +147,7 @@ test!(a_server_that_the_host_does_not_trust_gets_nothing, |scene| {
     scene.run(&["do", "--secret", "A@a.test", "-e", "A", "true"]).assert_refused(125, "both a secret");
 });
 
-test!(only_the_network_gofer_has_the_value_in_memory, |scene| {
+test!(only_the_network_gofer_has_the_value_or_a_proxys_password_in_memory, |scene| {
     scene.write("../search.py", r#"import os, sys
 def holds(pid):
     with open(f"/proc/{pid}/mem", "rb", 0) as memory:
@@ -112,7 +167,7 @@ for pid in below(sys.argv[1]):
     let outcome = with_api(
         scene,
         r#"
-        "$BINARY" --platform $PLATFORM --debug do --secret KEY@api.test:8443 sh -c \
+        HTTP_PROXY=me:$KEY@10.1.1.1 "$BINARY" --platform $PLATFORM --debug do --secret KEY@api.test:8443 sh -c \
             'curl -sS -H "Authorization: $KEY" https://api.test:8443 >reply; touch done; exec sleep 60' &
         await test -e done; python3 ../search.py $! | sort; seen"#,
     );

@@ -46,6 +46,12 @@ class Deaf(socketserver.BaseRequestHandler):
         threading.Event().wait()
 
 
+class Reset(socketserver.BaseRequestHandler):
+    def handle(self):
+        self.request.recv(1, socket.MSG_PEEK)
+        self.request.close()
+
+
 class DatagramEcho(socketserver.BaseRequestHandler):
     def handle(self):
         self.request[1].sendto(self.request[0], self.client_address)
@@ -63,6 +69,7 @@ servers = [
     socketserver.UDPServer((PUBLIC, 7), DatagramEcho),
     *(socketserver.ThreadingTCPServer((address, 7), StreamEcho) for address in [PUBLIC, NAMES["inside.test"]]),
     socketserver.ThreadingTCPServer((PUBLIC, 8), Deaf),
+    socketserver.ThreadingTCPServer((PUBLIC, 10), Reset),
     *(http.server.ThreadingHTTPServer((address, 80), Files) for address in [PUBLIC, *NAMES.values()]),
 ]
 if os.fork():

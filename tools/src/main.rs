@@ -21,6 +21,7 @@ mod review;
 mod rlimits;
 mod roles;
 mod supervisor;
+mod trust;
 mod unsaved;
 mod verbs;
 

@@ -3,7 +3,7 @@
 use crate::plan::mount;
 use anyhow::{Context, Result, anyhow, ensure};
 use gofer::net::protocol::NAME_SERVER;
-use gofer::net::{Policy, Published, Reach, Resolver, Rule, Secret, Vault};
+use gofer::net::{Policy, Proxies, Published, Reach, Resolver, Rule, Secret, Vault, can_be_masked};
 use sentry::config::{MountConfig, MountSource};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
@@ -12,19 +12,7 @@ use std::path::{Path, PathBuf};
 
 pub const RESOLVER_FILE: &str = "/etc/resolv.conf";
 pub const HOSTS_FILE: &str = "/etc/hosts";
-/// The certificates that a guest with secrets is to trust, and the variables that tell its programs so.
-pub const TRUST_FILE: &str = "/run/cloison/ca-certificates.crt";
-pub const TRUST_VARIABLES: [&str; 8] = [
-    "SSL_CERT_FILE",
-    "CURL_CA_BUNDLE",
-    "REQUESTS_CA_BUNDLE",
-    "PIP_CERT",
-    "NODE_EXTRA_CA_CERTS",
-    "GIT_SSL_CAINFO",
-    "CARGO_HTTP_CAINFO",
-    "AWS_CA_BUNDLE",
-];
-/// So that the values fit in one piece of a message.
+/// So that the values fit in the head of a request.
 const MAX_SECRET_BYTES: usize = 16 << 10;
 
 pub struct NetworkPlan {
@@ -146,6 +134,11 @@ pub fn read_secrets(vault: &Vault) -> Result<Vec<Vec<u8>>> {
             !value.iter().any(u8::is_ascii_control),
             "--secret {name}: no header can hold its control character"
         );
+        ensure!(
+            can_be_masked(&value),
+            "--secret {name}: the value is too short to tell from ordinary data in a reply; it needs 12 characters, \
+             or 16 if it has only letters or only digits. To let the guest see it, use --env {name}"
+        );
         Ok(value)
     };
     let values = vault.placeholders().map(read).collect::<Result<Vec<_>>>()?;
@@ -156,8 +149,14 @@ pub fn read_secrets(vault: &Vault) -> Result<Vec<Vec<u8>>> {
     Ok(values)
 }
 
+/// From our environment. Since they may have passwords, the same holds as for `read_secrets`.
+pub fn read_proxies() -> Result<Proxies> {
+    Proxies::from_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into()))
+        .map_err(anyhow::Error::msg)
+}
+
 /// As for the C library, a file that cannot be read is an empty one.
-fn read(path: &Path) -> String {
+pub fn read(path: &Path) -> String {
     String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into()
 }
 

@@ -1,7 +1,8 @@
 //! DNS messages: as much as it takes to read a question, ask it afresh, and answer it.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+pub const LOCALHOST: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 const HEADER: usize = 12;
 const MAX_NAME: usize = 253;
 const MAX_LABEL: usize = 63;
@@ -52,6 +53,18 @@ pub fn normal_name(text: &str) -> Option<String> {
     (name.len() <= MAX_NAME && name.split('.').all(is_label)).then(|| name.to_ascii_lowercase())
 }
 
+/// Whether a name in its normal form is one of those that always mean the loopback addresses.
+pub fn is_localhost(name: &str) -> bool {
+    name.rsplit('.').next() == Some("localhost")
+}
+
+/// The queries for a name's IPv4 and IPv6 addresses. It is in its normal form.
+pub fn queries_for(name: &str) -> [Vec<u8>; 2] {
+    let labels = name.split('.').flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes()));
+    let start = words([0, WANTS_RECURSION, 1, 0, 0, 0]).into_iter().chain(labels).chain([0]);
+    [A, AAAA].map(|kind| start.clone().chain(words([kind, INTERNET])).collect())
+}
+
 /// The response to a query that `Question::parse` turned down, if it has as much as a header.
 pub fn complaint(query: &[u8]) -> Option<Vec<u8>> {
     let is_query = query.len() >= HEADER && word(query, 2)? & IS_RESPONSE == 0;
@@ -91,6 +104,10 @@ impl<'a> Question<'a> {
 
     pub fn is_for_addresses(&self) -> bool {
         matches!(self.kind, A | AAAA)
+    }
+
+    pub fn is_for_ipv4(&self) -> bool {
+        self.kind == A
     }
 
     /// A query that keeps nothing of the original but the name and the kind of record.

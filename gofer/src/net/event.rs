@@ -56,6 +56,9 @@ impl Event {
             Refusal::OtherName(name, to) => (connect, Some(name), Some(to), "no rule has this name".into()),
             Refusal::Unchecked(what, to) => (connect, None, Some(to), format!("{what} cannot be checked")),
             Refusal::Secret(host, reason) => (Act::UseSecret, Some(host), None, reason),
+            Refusal::Proxy(host, variable, reason) => {
+                (connect, Some(host), None, format!("{variable}: {reason}"))
+            }
         };
         Self { act, name, address, is_allowed: false, rule }
     }

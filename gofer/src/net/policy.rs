@@ -66,6 +66,10 @@ pub(super) fn internal_prefix(address: IpAddr) -> Option<u8> {
     }
 }
 
+pub(super) fn is_public(address: IpAddr) -> bool {
+    internal_prefix(address).is_none()
+}
+
 impl Policy {
     pub(super) fn may_look_up(&self, name: &str) -> bool {
         self.reach != Reach::Nothing || self.rules.iter().any(|rule| rule.has_name(name))
@@ -75,11 +79,22 @@ impl Policy {
         self.rules.iter().any(|rule| rule.has_name(name) && rule.has_port(port))
     }
 
+    /// Whether a proxy may be asked for a name whose address the host cannot find, and so cannot check. Without a
+    /// rule, the name must look like a public one.
+    pub(super) fn may_pass_unresolved(&self, name: &str) -> bool {
+        const PRIVATE: [&str; 8] =
+            ["arpa", "corp", "home", "internal", "lan", "local", "localdomain", "localhost"];
+        let is_public = |last: &str| last.starts_with(char::is_alphabetic) && !PRIVATE.contains(&last);
+        self.rules.iter().any(|rule| rule.has_name(name))
+            || self.reach != Reach::Nothing && name.rsplit_once('.').is_some_and(|(_, last)| is_public(last))
+    }
+
     /// A block as wide as 0.0.0.0/0 is taken to mean its public addresses.
     pub(super) fn gives_address(&self, to: SocketAddr) -> bool {
         let address = to.ip().to_canonical();
         let mut blocks = self.rules.iter().filter(|rule| rule.has_port(to.port())).filter_map(Rule::block);
         blocks.any(|block| block.contains(address) && Some(block.prefix) >= internal_prefix(address))
+            || self.rules.iter().any(|rule| rule.gives_loopback(to))
     }
 
     /// The rule by which `to` was allowed, with the name that it is for.
@@ -87,8 +102,9 @@ impl Policy {
         let mut rules = self.rules.iter().filter(|rule| rule.has_port(to.port()));
         let named = |rule| Some((Some(rule), Some(*names.iter().find(|name| Rule::has_name(rule, name))?)));
         rules.clone().find_map(named).unwrap_or_else(|| {
-            let has_address =
-                |rule: &&Rule| rule.block().is_some_and(|it| it.contains(to.ip().to_canonical()));
+            let has_address = |rule: &&Rule| {
+                rule.gives_loopback(to) || rule.block().is_some_and(|it| it.contains(to.ip().to_canonical()))
+            };
             (rules.find(has_address), names.first().copied())
         })
     }
@@ -96,7 +112,7 @@ impl Policy {
     /// Whether `to` may be reached. `names` are those that the gofer has itself resolved to that address.
     pub(super) fn decide(&self, to: SocketAddr, names: &[&str]) -> Result<Permit, Refusal> {
         let to = SocketAddr::new(to.ip().to_canonical(), to.port());
-        let (is_public, is_given) = (internal_prefix(to.ip()).is_none(), self.gives_address(to));
+        let (is_public, is_given) = (is_public(to.ip()), self.gives_address(to));
         let allowed_name = names.iter().find(|name| self.allows_name(name, to.port()));
         let shown_name = allowed_name.or(names.first()).map(|name| name.to_string());
         match self.reach {
@@ -146,6 +162,25 @@ mod tests {
                     "{address}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn localhost_is_both_loopback_addresses() {
+        let policy = policy(Reach::Nothing, &["LocalHost:80"]);
+        for address in ["127.0.0.1", "::1", "::ffff:127.0.0.1"] {
+            assert_eq!(policy.decide(at(address, 80), &[]), Ok(Permit::Outright));
+            assert!(policy.decide(at(address, 81), &[]).is_err());
+        }
+        assert!(policy.decide(at("127.0.0.2", 80), &[]).is_err());
+    }
+
+    #[test]
+    fn only_a_public_looking_name_goes_to_a_proxy_unresolved() {
+        let policy = policy(Reach::Public, &["git.corp"]);
+        assert!(policy.may_pass_unresolved("a.test") && policy.may_pass_unresolved("git.corp"));
+        for name in ["10.0.0.1", "0x7f.0x1", "intranet", "wiki.corp", "a.localhost"] {
+            assert!(!policy.may_pass_unresolved(name), "{name}");
         }
     }
 

@@ -59,7 +59,15 @@ pub struct Description {
 }
 
 /// Comes with the connected stream, unless it is an errno.
-pub type Opened = Result<(), i32>;
+pub type Opened = Result<Carrier, i32>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Carrier {
+    Host,
+    /// The stream is a Unix socket, which cannot be reset. So the channel stays open, and if the connection fails, it
+    /// brings the errno as a second `Opened` before the stream ends.
+    Gofer,
+}
 
 /// Comes with the connected stream.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -23,12 +23,17 @@ pub enum Refusal {
     Unchecked(&'static str, SocketAddr),
     /// A connection or a request to this host of a secret's, and why.
     Secret(String, String),
+    /// A connection or a request to this host failed at the proxy that this variable names, and why.
+    Proxy(String, String, String),
 }
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (what, rule) = match self {
             Self::Secret(host, reason) => return write!(f, "refused to use a secret with {host}: {reason}"),
+            Self::Proxy(host, variable, reason) => {
+                return write!(f, "cannot reach {host} through the proxy in {variable}: {reason}");
+            }
             Self::Lookup(name) => (format!("to look up {name}"), name.clone()),
             Self::Address(to) => (format!("to reach {to}"), to.to_string()),
             Self::Port(name, port) => (format!("to reach {name}:{port}"), format!("{name}:{port}")),

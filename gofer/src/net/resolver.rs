@@ -15,9 +15,11 @@ const PATIENCE: Duration = Duration::from_secs(4);
 /// The most that UDP carries without extensions.
 pub const MAX_DATAGRAM: usize = 512;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Resolver {
     pub(super) servers: Vec<SocketAddr>,
+    /// The domains to search for the name of a proxy.
+    domains: Vec<String>,
     hosts: Vec<(String, IpAddr)>,
 }
 
@@ -40,13 +42,36 @@ impl Resolver {
         let hosts = entries.flat_map(|(address, names)| {
             names.filter_map(move |name| Some((dns::normal_name(name)?, address)))
         });
-        Self { servers, hosts: hosts.collect() }
+        let search = |mut words: std::str::SplitWhitespace<'_>| {
+            matches!(words.next(), Some("search" | "domain"))
+                .then(|| words.filter_map(dns::normal_name).collect())
+        };
+        let domains = lines(configuration).filter_map(search).last().unwrap_or_default();
+        Self { servers, domains, hosts: hosts.collect() }
+    }
+
+    /// For the gofer's own use. `host` is an address, or a name in its normal form.
+    pub(super) async fn addresses_of(&self, host: &str) -> Vec<IpAddr> {
+        let (mut addresses, listed) = (Vec::from_iter(host.parse()), self.listed(host));
+        addresses.extend(listed);
+        let mut names: Vec<_> = self.domains.iter().map(|domain| format!("{host}.{domain}")).collect();
+        names.insert(if host.contains('.') { 0 } else { names.len() }, host.into());
+        for query in names.iter().flat_map(|name| dns::queries_for(name)) {
+            if let Some(question) = Question::parse(&query).filter(|_| addresses.is_empty()) {
+                addresses = self.resolve(&question).await.1;
+            }
+        }
+        addresses
+    }
+
+    fn listed(&self, name: &str) -> Vec<IpAddr> {
+        let listed: Vec<_> = self.hosts.iter().filter(|entry| entry.0 == name).map(|entry| entry.1).collect();
+        if listed.is_empty() && dns::is_localhost(name) { dns::LOCALHOST.into() } else { listed }
     }
 
     /// The response, and the addresses that it gives.
     pub(super) async fn resolve(&self, question: &Question<'_>) -> (Vec<u8>, Vec<IpAddr>) {
-        let listed: Vec<_> =
-            self.hosts.iter().filter(|(name, _)| *name == question.name).map(|entry| entry.1).collect();
+        let listed = self.listed(&question.name);
         if !listed.is_empty() && question.is_for_addresses() {
             return (question.answer(&listed), listed);
         }

@@ -1,17 +1,18 @@
 //! The rules of `--allow-host`.
 
 use super::{Block, dns};
-use std::net::IpAddr;
+use serde::{Deserialize, Serialize};
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
     host: Host,
     /// `None` for every port.
     port: Option<u16>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Host {
     Name(String),
     /// Every name that ends so. It starts with the dot.
@@ -106,6 +107,7 @@ impl Rule {
             Host::Suffix(suffix) if is_open_to_all(&suffix[1..]) => {
                 Some("covers a whole domain in which anyone can get a name")
             }
+            _ if self.is_localhost() => Some("is in a private, loopback or cloud metadata range"),
             Host::Name(name) if name.starts_with("metadata.") => Some("is a cloud's metadata service"),
             Host::Block(block) if block.prefix < 7 => Some("covers much of the internet"),
             Host::Block(block) if super::policy::internal_prefix(block.address).is_some() => {
@@ -125,6 +127,15 @@ impl Rule {
         };
         let port = self.port.unwrap_or(default_port);
         Some((Self { port: Some(port), ..self }, host, port))
+    }
+
+    fn is_localhost(&self) -> bool {
+        matches!(&self.host, Host::Name(name) | Host::Suffix(name) if dns::is_localhost(name))
+    }
+
+    /// Whether it gives this address by the name `localhost`, which programs resolve without asking.
+    pub(super) fn gives_loopback(&self, to: SocketAddr) -> bool {
+        self.is_localhost() && self.has_port(to.port()) && dns::LOCALHOST.contains(&to.ip().to_canonical())
     }
 
     pub(super) fn has_port(&self, port: u16) -> bool {

@@ -6,7 +6,7 @@ use crate::config::{MountConfig, MountSource};
 use crate::prelude::*;
 use crate::tty;
 use crate::vfs::{
-    self, AttributeChange, FileSystem, Io, LinkTarget, Location, Lookup, Mount, NewNode, Permissions,
+    self, AttributeChange, FileSystem, Io, LinkTarget, Location, Lookup, Mount, NewNode, NewTime, Permissions,
 };
 use abi::file::{FileKind, MountFlags, OpenFlags};
 use std::any::Any;
@@ -74,6 +74,12 @@ fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
         MountSource::File { contents, uid, gid } => {
             return write_file(task, &wanted.target, contents, (*uid, *gid)).map(|()| None);
         }
+        MountSource::Contents(contents) => {
+            if let Err(error) = fill(task, &wanted.target, contents) {
+                log::debug!("cannot write {}: {error}", String::from_utf8_lossy(&wanted.target));
+            }
+            return Ok(None);
+        }
         MountSource::Symlink(target) => {
             return make(task, &wanted.target, NewNode::Symlink(target), 0o777, MAX_LINKS).map(|_| None);
         }
@@ -87,6 +93,17 @@ fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
         copy_up::copy_directory(task, point.inode().clone(), fs.root())?;
     }
     attach(task, fs, flags, point).map(Some)
+}
+
+fn fill(task: &Task, path: &[u8], mut contents: &[u8]) -> SysResult<()> {
+    let file = find_or_make(task, path, false, MAX_LINKS)?.inode().clone();
+    // With its old time, it does not count as a guest's work.
+    let modified = Some(NewTime::At(file.attributes()?.modified));
+    let (opened, length) = (file.clone().open(task, OpenFlags::WRONLY)?, contents.len());
+    let Io::Content(content) = opened.io() else { return Err(EINVAL) };
+    content.write_at(task, 0, &mut contents)?;
+    file.change(&AttributeChange { size: Some(length as u64), ..Default::default() })?;
+    file.change(&AttributeChange { modified, ..Default::default() })
 }
 
 fn attach(task: &Task, fs: Arc<dyn FileSystem>, flags: MountFlags, point: Location) -> SysResult<Arc<Mount>> {

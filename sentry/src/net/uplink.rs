@@ -106,6 +106,11 @@ impl Watched {
         Ok(Self { _input: input, output: OnceLock::new(), fd, queue: queue.clone() })
     }
 
+    /// Stops watching.
+    pub fn into_fd(self) -> OwnedFd {
+        self.fd
+    }
+
     pub fn await_room(&self) {
         self.output.get_or_init(|| {
             let queue = self.queue.clone();

@@ -22,12 +22,13 @@ pub fn main(
     caller: Option<(u32, u32)>,
     supervisor: BorrowedFd<'_>,
     sentry: BorrowedFd<'_>,
+    resolver_updates: Option<BorrowedFd<'_>>,
 ) -> u8 {
     let serve = |broker: &'static Broker| {
         gofer::wire::send(supervisor, &Report::Ready, &[])?;
         broker.serve().context("the network gofer failed")
     };
-    match set_up(plan, caller, supervisor, sentry).and_then(serve) {
+    match set_up(plan, caller, supervisor, sentry, resolver_updates).and_then(serve) {
         // To end before it is killed would look like a failure.
         Ok(()) => loop {
             std::thread::park();
@@ -41,6 +42,7 @@ fn set_up(
     caller: Option<(u32, u32)>,
     supervisor: BorrowedFd<'_>,
     sentry: BorrowedFd<'_>,
+    resolver_updates: Option<BorrowedFd<'_>>,
 ) -> Result<&'static Broker> {
     jail::process::die_with_parent(supervisor)?;
     if let Some((uid, gid)) = caller {
@@ -64,6 +66,7 @@ fn set_up(
     let broker = Broker::new(Settings {
         policy,
         resolver,
+        resolver_updates: resolver_updates.map(|link| link.try_clone_to_owned()).transpose()?,
         site,
         published,
         vault: plan.vault.clone(),

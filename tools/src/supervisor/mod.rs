@@ -13,6 +13,7 @@ mod pause;
 mod quarantine;
 mod relay;
 pub mod requests;
+mod resolver;
 pub mod signals;
 mod stand_in;
 mod streams;
@@ -253,7 +254,7 @@ impl Sandbox {
             PollFd::new(&self.stand_in, PollFlags::IN),
             PollFd::new(&self.sentry.link, self.sentry.link.interest()),
             PollFd::new(&self.gofer.link, PollFlags::IN),
-            PollFd::new(&network.link, PollFlags::IN),
+            PollFd::new(&network.link, network.link.interest()),
         ];
         polled.extend(desk.iter().flat_map(|desk| desk.sources()));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))
@@ -280,6 +281,7 @@ impl Sandbox {
             return Ok(Some(KILLED));
         }
         self.sentry.link.flush();
+        self.network.iter_mut().for_each(|network| network.jailed.link.flush());
         if network
             && let Some(failure) = self.network.as_mut().and_then(|it| it.jailed.failure(&mut self.events))
         {

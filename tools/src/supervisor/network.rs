@@ -4,9 +4,9 @@ use super::events::Role;
 use super::jailed::{Jailed, failure_in};
 use super::link::Arrival;
 use crate::control::Report;
-use crate::network::{NetworkNamespace, NetworkPlan};
+use crate::network::{self, NetworkNamespace, NetworkPlan};
 use crate::roles;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use gofer::{net::Order, wire};
 use rustix::event::{PollFd, PollFlags};
 use std::os::fd::{AsFd, OwnedFd};
@@ -18,20 +18,30 @@ pub struct NetworkGofer {
 }
 
 impl NetworkGofer {
-    /// Also returns the Sentry's end of the link to it.
+    /// Also returns the Sentry's end of the link to it. It may start a thread.
     pub fn start(plan: NetworkPlan, caller: Option<(u32, u32)>, log: &OwnedFd) -> Result<(Self, OwnedFd)> {
         let is_joined = matches!(plan.namespace, NetworkNamespace::Joined(_));
         let holds_namespace = is_joined || plan.namespace == NetworkNamespace::New;
         // A new user namespace would take away the right to join, which a rootless engine gives with its own.
         let caller = caller.filter(|_| !is_joined || !rustix::process::geteuid().is_root());
         let (sentry_end, gofer_end) = wire::pair()?;
+        // A container's resolv.conf and proxy variables are its own, and it may be able to change them.
+        let is_callers = plan.namespace == NetworkNamespace::Hidden;
+        let (watcher_end, updates) = is_callers.then(wire::pair).transpose()?.unzip();
+        let updates = updates.as_ref().map(AsFd::as_fd);
         let listeners = plan.published.iter().map(|published| published.0.as_fd());
-        let kept: Vec<_> = listeners.chain([gofer_end.as_fd()]).collect();
-        let main = |link: &OwnedFd| roles::network::main(&plan, caller, link.as_fd(), gofer_end.as_fd());
+        let kept: Vec<_> = listeners.chain([gofer_end.as_fd()]).chain(updates).collect();
+        let main =
+            |link: &OwnedFd| roles::network::main(&plan, caller, link.as_fd(), gofer_end.as_fd(), updates);
         let mut jailed = Jailed::start(Role::NetworkGofer, caller.is_some(), log, &kept, main)?;
         // The Sentry and the file gofer are copies of this process, so they must exist before a value is read.
-        if let Some(vault) = &plan.vault {
-            jailed.link.send(&Order::Reveal(crate::network::read_secrets(vault)?), Vec::new())?;
+        let values = plan.vault.as_ref().map(network::read_secrets).transpose()?.unwrap_or_default();
+        let proxies = is_callers.then(network::read_proxies).transpose()?.unwrap_or_default();
+        jailed.link.send(&Order::Reveal(values, proxies.into()), Vec::new())?;
+        if let Some(link) = watcher_end {
+            std::thread::Builder::new()
+                .spawn(|| super::resolver::serve(link))
+                .context("cannot start a thread")?;
         }
         Ok((Self { jailed, holds_namespace }, sentry_end))
     }

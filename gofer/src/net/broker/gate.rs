@@ -5,19 +5,31 @@ use crate::net::event::{self, Act, Event};
 use crate::net::inspect::Violation;
 use crate::net::policy::Permit;
 use crate::net::protocol::{NAME_SERVER, Transport};
-use crate::net::{Policy, Reach, Refusal, Refusals, Resolver};
+use crate::net::{Block, Policy, Proxies, Reach, Refusal, Refusals, Resolver};
 use abi::errno::*;
 use parking_lot::Mutex;
-use std::collections::{BTreeSet, VecDeque};
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
 use tokio::sync::Semaphore;
 
 const MAX_LOOKUPS: usize = 256;
 const MAX_RECENT: usize = 8192;
+/// The addresses that stand for names which only a proxy can resolve. They are reserved for benchmarks.
+const MADE_UP: (Ipv4Addr, u8) = (Ipv4Addr::new(198, 19, 0, 0), 17);
+/// How long the name servers have, where a proxy could be left to find the address.
+const PATIENCE_WITH_PROXY: Duration = Duration::from_secs(2);
 
 pub struct Gate {
     policy: Policy,
-    resolver: Resolver,
+    resolver: Mutex<Arc<Resolver>>,
+    /// As in `Settings`.
+    resolver_updates: Option<tokio::sync::Mutex<UnixStream>>,
+    proxies: OnceLock<Proxies>,
+    made_up: Mutex<MadeUp>,
     lookups: Semaphore,
     /// Programs keep an address for longer than DNS says, so it is forgotten only to make room.
     resolved: Mutex<Recent<(IpAddr, String)>>,
@@ -26,6 +38,25 @@ pub struct Gate {
     /// Where datagrams have been reported to go. Not each one is.
     reported: Mutex<Recent<(Transport, SocketAddr)>>,
     refusals: Refusals,
+}
+
+#[derive(Default)]
+struct MadeUp {
+    addresses: HashMap<String, IpAddr>,
+    names: HashMap<IpAddr, String>,
+}
+
+impl MadeUp {
+    /// `None` once all are taken.
+    fn assign(&mut self, name: &str) -> Option<IpAddr> {
+        if !self.addresses.contains_key(name) {
+            let next = IpAddr::V4((MADE_UP.0.to_bits() + 1 + self.names.len() as u32).into());
+            Block { address: MADE_UP.0.into(), prefix: MADE_UP.1 }.contains(next).then_some(())?;
+            self.addresses.insert(name.into(), next);
+            self.names.insert(next, name.into());
+        }
+        self.addresses.get(name).copied()
+    }
 }
 
 /// What to do with a connection or a datagram that is not refused.
@@ -63,17 +94,56 @@ impl<T: Ord + Clone, const LIMIT: usize> Recent<T, LIMIT> {
 }
 
 impl Gate {
-    pub fn new(policy: Policy, resolver: Resolver) -> Self {
+    pub fn new(policy: Policy, resolver: Resolver, resolver_updates: Option<UnixStream>) -> Self {
         let (resolved, callers) = (Recent::new().into(), Recent::new().into());
         Self {
             policy,
-            resolver,
+            resolver: Arc::new(resolver).into(),
+            resolver_updates: resolver_updates.map(Into::into),
+            proxies: OnceLock::new(),
+            made_up: Mutex::default(),
             lookups: Semaphore::new(MAX_LOOKUPS),
             resolved,
             callers,
             reported: Recent::new().into(),
             refusals: Refusals::default(),
         }
+    }
+
+    pub fn set_proxies(&self, proxies: Proxies) {
+        self.proxies.get_or_init(|| proxies);
+    }
+
+    pub fn proxies(&self) -> &Proxies {
+        self.proxies.get_or_init(Proxies::default)
+    }
+
+    /// For the host's files as they are now.
+    pub async fn resolver(&'static self) -> Arc<Resolver> {
+        if let Some(link) = &self.resolver_updates {
+            let update = async {
+                let mut link = link.lock().await;
+                link.write_u8(0).await?;
+                if let Some(resolver) = super::receive::<Option<Resolver>>(&mut link).await? {
+                    *self.resolver.lock() = resolver.into();
+                }
+                SysResult::Ok(())
+            };
+            // In a task of its own, it cannot be cancelled halfway. It fails only if the supervisor has gone.
+            let _ = tokio::spawn(update).await;
+        }
+        self.resolver.lock().clone()
+    }
+
+    pub fn is_made_up(&self, address: IpAddr) -> bool {
+        self.made_up.lock().names.contains_key(&address)
+    }
+
+    /// Those of `names_of` that may be reached on this port.
+    pub fn allowed_names(&self, to: SocketAddr) -> Vec<String> {
+        let mut names = self.names_of(to.ip());
+        names.retain(|name| self.policy.reach != Reach::Nothing || self.policy.allows_name(name, to.port()));
+        names
     }
 
     pub fn refuse(&self, refusal: &Refusal) -> Errno {
@@ -84,7 +154,7 @@ impl Gate {
     pub fn admit(&self, transport: Transport, to: SocketAddr) -> SysResult<Passage> {
         let to = if transport == Transport::Ping { SocketAddr::new(to.ip(), 0) } else { to };
         if self.policy.reach != Reach::Everything
-            && (to == NAME_SERVER || self.resolver.servers.contains(&to))
+            && (to == NAME_SERVER || self.resolver.lock().servers.contains(&to))
         {
             return Ok(Passage::NameServer);
         }
@@ -93,7 +163,17 @@ impl Gate {
         }
         let names = self.names_of(to.ip());
         let names: Vec<_> = names.iter().map(String::as_str).collect();
-        let passage = match self.policy.decide(to, &names) {
+        let verdict = match names[..] {
+            [name] if self.is_made_up(to.ip()) => match self.policy.reach {
+                // No proxy carries datagrams.
+                _ if transport != Transport::Tcp => return Err(ENETUNREACH),
+                Reach::Nothing if self.policy.allows_name(name, to.port()) => Ok(Permit::ByName),
+                Reach::Nothing => Err(Refusal::Port(name.into(), to.port())),
+                Reach::Public | Reach::Everything => Ok(Permit::Outright),
+            },
+            _ => self.policy.decide(to, &names),
+        };
+        let passage = match verdict {
             Ok(Permit::Outright) => Passage::Direct,
             Ok(Permit::ByName) => Passage::Inspected,
             // The guest has only found nobody on its own loopback.
@@ -115,7 +195,7 @@ impl Gate {
             server.port() == place.port()
                 && (server.ip() == place.ip() || place.ip().is_unspecified() && server.ip().is_loopback())
         };
-        if self.policy.reach != Reach::Everything && self.resolver.servers.iter().any(covers) {
+        if self.policy.reach != Reach::Everything && self.resolver.lock().servers.iter().any(covers) {
             Err(EADDRINUSE)
         } else {
             Ok(())
@@ -124,6 +204,9 @@ impl Gate {
 
     /// The names that the gofer has found this address for.
     pub fn names_of(&self, address: IpAddr) -> Vec<String> {
+        if let Some(name) = self.made_up.lock().names.get(&address) {
+            return vec![name.clone()];
+        }
         let resolved = self.resolved.lock();
         let entries =
             resolved.members.range((address, String::new())..).take_while(|entry| entry.0 == address);
@@ -161,7 +244,7 @@ impl Gate {
     }
 
     /// The response to a guest's query, of at most `limit` bytes. `None` if it is not even a query.
-    pub async fn look_up(&self, query: &[u8], limit: usize) -> Option<Vec<u8>> {
+    pub async fn look_up(&'static self, query: &[u8], limit: usize) -> Option<Vec<u8>> {
         let Some(question) = Question::parse(query) else { return dns::complaint(query) };
         if !self.policy.may_look_up(&question.name) {
             if !question.is_reverse() {
@@ -174,11 +257,30 @@ impl Gate {
             Some(Event::allowed(Act::Lookup, Some(&question.name), None, rule))
         });
         let Ok(_place) = self.lookups.try_acquire() else { return Some(question.fail(Code::Failure)) };
-        let (response, addresses) = self.resolver.resolve(&question).await;
+        let (response, addresses) = self.resolve(&question).await;
         let mut resolved = self.resolved.lock();
         for address in addresses {
             resolved.insert((address.to_canonical(), question.name.clone()));
         }
         Some(if response.len() > limit { question.truncate() } else { response })
+    }
+
+    /// The response, and the real addresses that it gives. A name that only a proxy may know gets a made-up one.
+    async fn resolve(&'static self, question: &Question<'_>) -> (Vec<u8>, Vec<IpAddr>) {
+        let (resolver, name) = (self.resolver().await, &question.name);
+        if !(question.is_for_addresses()
+            && self.proxies().may_serve(name)
+            && self.policy.may_pass_unresolved(name))
+        {
+            return resolver.resolve(question).await;
+        }
+        if !self.made_up.lock().addresses.contains_key(name)
+            && let Ok(found) = tokio::time::timeout(PATIENCE_WITH_PROXY, resolver.resolve(question)).await
+            && !found.1.is_empty()
+        {
+            return found;
+        }
+        let address = question.is_for_ipv4().then(|| self.made_up.lock().assign(name)).flatten();
+        (question.answer(address.as_slice()), Vec::new())
     }
 }

@@ -5,11 +5,12 @@
 mod datagrams;
 mod gate;
 mod inbound;
+mod proxied;
 mod streams;
 
 use super::protocol::{Description, Reply, Request, channel};
 use super::secret::{Keeper, Vault};
-use super::{Assignment, Block, Link, Policy, Resolver, Route, Survey, Topology};
+use super::{Assignment, Block, Link, Policy, Proxies, Resolver, Route, Survey, Topology};
 use crate::wire;
 use abi::errno::*;
 use abi::netlink::{ARPHRD_ETHER, IFF_BROADCAST, IFF_LOWER_UP, IFF_MULTICAST, IFF_RUNNING, IFF_UP};
@@ -17,7 +18,7 @@ use gate::Gate;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use tokio::io::Interest;
+use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::{UnixDatagram, UnixStream};
 use tokio::runtime::Runtime;
 use tokio::sync::{Semaphore, watch};
@@ -28,6 +29,8 @@ const MAX_TASKS: usize = 2048;
 pub struct Settings {
     pub policy: Policy,
     pub resolver: Resolver,
+    /// Each byte that is sent here is answered with an `Option<Resolver>`: a new one, if its files have changed.
+    pub resolver_updates: Option<OwnedFd>,
     pub site: Site,
     pub published: Vec<Published>,
     pub vault: Option<Vault>,
@@ -36,11 +39,11 @@ pub struct Settings {
     pub supervisor: OwnedFd,
 }
 
-/// From the supervisor, each in one piece.
+/// From the supervisor.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub enum Order {
-    /// The values of the vault's secrets, none empty. With a vault, nothing is served before it.
-    Reveal(Vec<Vec<u8>>),
+    /// The values of the vault's secrets, none empty, and the caller's proxies. Nothing is served before it.
+    Reveal(Vec<Vec<u8>>, Box<Proxies>),
     /// Revokes every secret, ends all that passes through the gofer, and refuses the Sentry from then on. A stream
     /// that was handed over is out of the gofer's reach, and is still only once the Sentry is.
     CutOff,
@@ -60,7 +63,7 @@ pub struct Published(pub OwnedFd, pub u16);
 pub struct Broker {
     runtime: Runtime,
     sentry: UnixStream,
-    supervisor: UnixStream,
+    supervisor: tokio::sync::Mutex<UnixStream>,
     keeper: Option<Keeper>,
     is_cut_off: watch::Sender<bool>,
     gate: Gate,
@@ -120,6 +123,14 @@ impl Channel {
     }
 }
 
+async fn receive<T: serde::de::DeserializeOwned>(link: &mut UnixStream) -> SysResult<T> {
+    let mut header = [0; wire::HEADER];
+    link.read_exact(&mut header).await?;
+    let mut body = vec![0; wire::body_length(header)?];
+    link.read_exact(&mut body).await?;
+    wire::decode(&body)
+}
+
 fn to_io(error: Errno) -> std::io::Error {
     std::io::Error::from_raw_os_error(error.raw())
 }
@@ -158,16 +169,19 @@ fn made_up_topology() -> Topology {
 impl Broker {
     /// Makes all that the jail will forbid making.
     pub fn new(
-        Settings { policy, resolver, site, published, vault, sentry, supervisor }: Settings,
+        Settings { policy, resolver, resolver_updates, site, published, vault, sentry, supervisor }: Settings,
     ) -> SysResult<&'static Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let handle = runtime.handle().clone();
         let _context = handle.enter();
-        rustix::io::ioctl_fionbio(&sentry, true)?;
-        let sentry = UnixStream::from_std(sentry.into())?;
-        rustix::io::ioctl_fionbio(&supervisor, true)?;
-        let (supervisor, keeper) = (UnixStream::from_std(supervisor.into())?, vault.map(Keeper::new));
-        let (gate, tasks) = (Gate::new(policy, resolver), Semaphore::new(MAX_TASKS));
+        let adopt = |link: OwnedFd| {
+            rustix::io::ioctl_fionbio(&link, true)?;
+            SysResult::Ok(UnixStream::from_std(link.into())?)
+        };
+        let (sentry, supervisor, keeper) =
+            (adopt(sentry)?, adopt(supervisor)?.into(), vault.map(Keeper::new));
+        let gate = Gate::new(policy, resolver, resolver_updates.map(adopt).transpose()?);
+        let tasks = Semaphore::new(MAX_TASKS);
         let broker: &'static Self = Box::leak(Box::new(Self {
             runtime,
             sentry,
@@ -187,9 +201,7 @@ impl Broker {
     pub fn serve(&'static self) -> SysResult<()> {
         let sentry = &self.sentry;
         self.runtime.block_on(async {
-            if self.keeper.is_some() {
-                self.obey().await?;
-            }
+            self.obey().await?;
             tokio::spawn(async { while self.obey().await.is_ok() {} });
             loop {
                 let message =
@@ -211,9 +223,11 @@ impl Broker {
     }
 
     async fn obey(&self) -> SysResult<()> {
-        let receive = || wire::receive(&self.supervisor).map_err(to_io);
-        let values = match self.supervisor.async_io(Interest::READABLE, receive).await?.0 {
-            Order::Reveal(values) => values,
+        let values = match receive(&mut *self.supervisor.lock().await).await? {
+            Order::Reveal(values, proxies) => {
+                self.gate.set_proxies(*proxies);
+                values
+            }
             Order::CutOff => {
                 self.is_cut_off.send_replace(true);
                 Vec::new()

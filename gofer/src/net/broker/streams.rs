@@ -4,10 +4,15 @@
 //! other ends in the gofer, and the Sentry gets a Unix socket in its place.
 
 use super::gate::Passage;
+use super::proxied::{DIRECT_ATTEMPT, Detour, Way};
 use super::{Broker, Channel, pair};
+use crate::net::greeting::Greeting;
+use crate::net::http::http1;
 use crate::net::inspect::{Inspector, Violation};
-use crate::net::protocol::{Opened, Transport};
+use crate::net::protocol::{Carrier, Opened, Transport, channel};
+use crate::net::proxy::Stream;
 use crate::net::resolver::{read_message, write_message};
+use crate::net::secret::Keeper;
 use abi::errno::*;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, SocketType, sockopt};
 use std::io;
@@ -15,14 +20,13 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::pin::pin;
 use std::time::Duration;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
-use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest, ReadHalf, WriteHalf};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
 const BUFFER_SIZE: usize = 32 << 10;
 /// How long a client may pause in the middle of what names its host.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 /// How often a relay whose client has stopped sending looks whether it has gone altogether.
 const LINGER: Duration = Duration::from_secs(10);
 
@@ -32,12 +36,37 @@ pub fn tune(stream: &TcpStream) -> SysResult<()> {
     Ok(sockopt::set_socket_keepalive(stream, true)?)
 }
 
+pub async fn dial(to: SocketAddr) -> SysResult<TcpStream> {
+    let server = TcpStream::connect(to).await?;
+    tune(&server).and(Ok(server))
+}
+
+type Server = Box<dyn Stream>;
+
 impl Channel {
     /// Gives the Sentry one end of a new stream, and returns the other.
-    async fn stand_in(self) -> SysResult<UnixStream> {
+    async fn stand_in(&self) -> SysResult<UnixStream> {
         let (near, far) = pair(SocketType::STREAM)?;
-        self.send(&Opened::Ok(()), &[], Some(far.as_fd())).await?;
+        self.send(&Opened::Ok(Carrier::Gofer), &[], Some(far.as_fd())).await?;
         Ok(UnixStream::from_std(near.into())?)
+    }
+
+    /// Has the guest take the end of its stream, which must come after this, for a reset.
+    fn reset(&self) {
+        // It fails if the guest has gone.
+        let _ = channel::send(&self.0, &Opened::Err(ECONNRESET.raw()), &[], None);
+    }
+
+    /// `None` if the guest has closed its socket, and `grace` has passed, before the work is done.
+    async fn while_wanted<T>(&self, grace: Duration, work: impl Future<Output = T>) -> Option<T> {
+        let closed = async {
+            let _ = self.0.recv(&mut [0]).await;
+            tokio::time::sleep(grace).await;
+        };
+        tokio::select! {
+            outcome = work => Some(outcome),
+            () = closed => None,
+        }
     }
 }
 
@@ -52,55 +81,96 @@ impl Broker {
         if passage == Passage::NameServer {
             return self.answer_queries(channel.stand_in().await?).await;
         }
-        let mut nothing = [0];
-        let server = tokio::select! {
-            server = TcpStream::connect(to) => server.map_err(Errno::from).and_then(|server| tune(&server).and(Ok(server))),
-            // The guest has given up.
-            _ = channel.0.recv(&mut nothing) => return Ok(()),
+        let detour = Detour::find(&self.gate, to, passage);
+        let dialling = async {
+            match detour {
+                None => dial(to).await.map(Some),
+                Some(detour) if !detour.is_nearby_service() => Ok(None),
+                Some(_) => match timeout(DIRECT_ATTEMPT, dial(to)).await {
+                    Ok(outcome @ (Ok(_) | Err(ECONNREFUSED))) => outcome.map(Some),
+                    _ => Ok(None),
+                },
+            }
         };
         let keeper =
             self.keeper.as_ref().filter(|keeper| keeper.may_concern(to, &self.gate.names_of(to.ip())));
-        match server {
+        match channel.while_wanted(Duration::ZERO, dialling).await.ok_or(ECANCELED)? {
             Err(error) => channel.send(&Opened::Err(error.raw()), &[], None).await,
-            Ok(server) if passage == Passage::Direct && keeper.is_none() => {
-                channel.send(&Opened::Ok(()), &[], Some(server.into_std()?.as_fd())).await
+            Ok(Some(server)) if passage == Passage::Direct && keeper.is_none() => {
+                channel.send(&Opened::Ok(Carrier::Host), &[], Some(server.into_std()?.as_fd())).await
             }
             Ok(server) => {
-                let client = channel.stand_in().await?;
-                let ends = match keeper {
-                    Some(keeper) => keeper.serve(client, server, to).await,
-                    None => Some((client, server)),
-                };
-                let Some((mut client, mut server)) = ends else { return Ok(()) };
-                if passage == Passage::Direct {
-                    tokio::io::copy_bidirectional(&mut client, &mut server).await?;
-                } else if let Err(violation) = self.relay(&client, &mut server, to).await {
-                    self.gate.refuse_stream(violation, to);
-                }
-                Ok(())
+                let mut client = channel.stand_in().await?;
+                let connection = Connection { broker: self, channel: &channel, to, passage };
+                // Its state is large, and most connections never have it.
+                let serving = Box::pin(connection.serve(&mut client, server, detour, keeper));
+                serving.await.inspect_err(|_| channel.reset())
             }
         }
     }
 
-    async fn answer_queries(&self, mut client: UnixStream) -> SysResult<()> {
+    async fn answer_queries(&'static self, mut client: UnixStream) -> SysResult<()> {
         while let Ok(query) = timeout(PATIENCE, read_message(&mut client)).await {
             let response = self.gate.look_up(&query?, u16::MAX.into()).await.ok_or(EPROTO)?;
             write_message(&mut client, &response).await?;
         }
         Ok(())
     }
+}
 
-    async fn relay(
+/// One that ends in the gofer.
+struct Connection<'a> {
+    broker: &'static Broker,
+    channel: &'a Channel,
+    to: SocketAddr,
+    passage: Passage,
+}
+
+impl Connection<'_> {
+    /// Without a server there is a detour, whose way depends on what the client says first.
+    async fn serve(
         &self,
-        client: &UnixStream,
-        server: &mut TcpStream,
-        to: SocketAddr,
-    ) -> Result<(), Violation> {
-        let (mut from_server, mut to_server) = server.split();
-        let mut upward = pin!(self.send_on(client, &mut to_server, to));
+        client: &mut UnixStream,
+        server: Option<TcpStream>,
+        detour: Option<Detour>,
+        keeper: Option<&'static Keeper>,
+    ) -> SysResult<()> {
+        let detour = detour.filter(|_| server.is_none());
+        let greeting = match keeper.map(|_| PATIENCE).or(detour.map(|detour| detour.patience())) {
+            Some(patience) => Greeting::peek(client, patience).await,
+            None => Greeting::Other,
+        };
+        let way = match detour {
+            Some(detour) => detour.open(&greeting).await?,
+            None => Way::Stream(Box::new(server.ok_or(ENOTCONN)?)),
+        };
+        let has_succeeded = match (way, keeper.and_then(|keeper| keeper.session(&greeting, self.to))) {
+            (Way::Requests(proxy, forwarder), _) => {
+                let relaying = http1::relay(client, proxy, &forwarder);
+                self.channel.while_wanted(LINGER, relaying).await.is_some_and(|it| it.is_ok())
+            }
+            (Way::Stream(server), Some(session)) => self
+                .channel
+                .while_wanted(LINGER, session.serve(client, server))
+                .await
+                .is_some_and(|it| it.is_ok()),
+            (Way::Stream(server), None) => {
+                let verdict = self.relay(client, server).await;
+                verdict.map_err(|violation| self.broker.gate.refuse_stream(violation, self.to)).is_ok()
+            }
+        };
+        if has_succeeded { Ok(()) } else { Err(ECONNRESET) }
+    }
+
+    async fn relay(&self, client: &UnixStream, server: Server) -> Result<(), Violation> {
+        let (mut from_server, mut to_server) = tokio::io::split(server);
+        let mut upward = pin!(self.send_on(client, &mut to_server));
         let mut downward = pin!(async {
-            // Whichever side failed, there is nothing more to pass.
-            let _ = copy_back(&mut from_server, client).await;
+            // A proxy that is reached by TLS may close without saying so.
+            let outcome = copy_back(&mut from_server, client).await;
+            if outcome.is_err_and(|error| error.kind() != io::ErrorKind::UnexpectedEof) {
+                self.channel.reset();
+            }
             let _ = rustix::net::shutdown(client, Shutdown::Write);
         });
         tokio::select! {
@@ -118,15 +188,22 @@ impl Broker {
     async fn send_on(
         &self,
         client: &UnixStream,
-        server: &mut WriteHalf<'_>,
-        to: SocketAddr,
+        server: &mut WriteHalf<Server>,
     ) -> io::Result<Result<(), Violation>> {
-        let (mut inspector, mut input, mut output) = (Inspector::default(), vec![0; BUFFER_SIZE], Vec::new());
+        let mut inspector =
+            if self.passage == Passage::Direct { Inspector::done() } else { Inspector::default() };
+        let (mut input, mut output) = (vec![0; BUFFER_SIZE], Vec::new());
         loop {
             // Bytes are taken only once they have passed: to close with some unread resets the client's end.
             let flags = if inspector.is_done() { RecvFlags::empty() } else { RecvFlags::PEEK };
-            let reading = client
-                .async_io(Interest::READABLE, || Ok(rustix::net::recv(client, &mut input[..], flags)?.0));
+            let mut read = || Ok(rustix::net::recv(client, &mut input[..], flags)?.0);
+            // A peek that waited in vain has left bytes of which no event will tell.
+            let reading = async {
+                match read() {
+                    Ok(count) => tokio::task::coop::cooperative(async { Ok(count) }).await,
+                    Err(_) => client.async_io(Interest::READABLE, read).await,
+                }
+            };
             let count = if inspector.is_holding() {
                 timeout(PATIENCE, reading).await.unwrap_or(Ok(0))
             } else {
@@ -135,8 +212,8 @@ impl Broker {
             if count == 0 {
                 return server.shutdown().await.map(Ok);
             }
-            if let Err(violation) =
-                inspector.feed(&input[..count], &mut output, &|host| self.gate.allows_host(host, to))
+            if let Err(violation) = inspector
+                .feed(&input[..count], &mut output, &|host| self.broker.gate.allows_host(host, self.to))
             {
                 return Ok(Err(violation));
             }
@@ -150,8 +227,12 @@ impl Broker {
 }
 
 /// Fails once the client has gone, if the server has stopped reading.
-async fn write_while_wanted(server: &mut WriteHalf<'_>, bytes: &[u8], client: &UnixStream) -> io::Result<()> {
-    let mut writing = pin!(server.write_all(bytes));
+async fn write_while_wanted(
+    server: &mut WriteHalf<Server>,
+    bytes: &[u8],
+    client: &UnixStream,
+) -> io::Result<()> {
+    let mut writing = pin!(async { server.write_all(bytes).await.and(server.flush().await) });
     loop {
         if let Ok(result) = timeout(LINGER, &mut writing).await {
             return result;
@@ -160,7 +241,7 @@ async fn write_while_wanted(server: &mut WriteHalf<'_>, bytes: &[u8], client: &U
     }
 }
 
-async fn copy_back(server: &mut ReadHalf<'_>, client: &UnixStream) -> io::Result<()> {
+async fn copy_back(server: &mut ReadHalf<Server>, client: &UnixStream) -> io::Result<()> {
     let mut buffer = vec![0; BUFFER_SIZE];
     while let count @ 1.. = server.read(&mut buffer).await? {
         let mut rest = &buffer[..count];

@@ -143,6 +143,7 @@ impl Requests {
             .filter(|line| self.state != State::Head && !line.contains(&b'\r'));
         Ok(Some(match (self.state, line) {
             (State::FirstLine | State::Head, _) if matches!(&self.held[..], b"\n" | b"\r\n") => self.state,
+            (State::FirstLine, _) if self.held.iter().all(is_blank) => self.state,
             (State::FirstLine | State::Head, _) => {
                 self.state = State::Head;
                 let has_ended = self.held.ends_with(b"\n\r\n") || self.held.ends_with(b"\n\n");

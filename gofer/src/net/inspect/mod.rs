@@ -49,6 +49,11 @@ fn require(check: Check<'_>, host: Option<&str>, without: &'static str) -> Resul
 }
 
 impl Inspector {
+    /// One that passes everything.
+    pub fn done() -> Self {
+        Self(Protocol::Opaque)
+    }
+
     /// Takes the client's next bytes, and appends to `output` those that may go to the server.
     pub fn feed(
         &mut self,
@@ -67,7 +72,7 @@ impl Inspector {
                     };
                     continue;
                 }
-                Protocol::Tls(hello) => hello.feed(std::mem::take(&mut input), output, check)?,
+                Protocol::Tls(hello) => hello.step(&mut input, output, check)?,
                 Protocol::Http(requests) => requests.step(&mut input, output, check)?,
                 Protocol::Opaque => {
                     output.extend_from_slice(input);
@@ -88,7 +93,7 @@ impl Inspector {
     /// Whether the server is waiting for bytes that are held back here.
     pub fn is_holding(&self) -> bool {
         match &self.0 {
-            Protocol::Tls(_) => true,
+            Protocol::Tls(hello) => hello.is_holding(),
             Protocol::Http(requests) => requests.is_holding(),
             _ => false,
         }
@@ -140,20 +145,18 @@ mod tests {
         for record_size in [3, 1000] {
             let good = [hello(&["a.test"], record_size), b"anything".to_vec()].concat();
             assert_eq!(inspect(&good), (good.clone(), Ok(())));
-            assert_eq!(
-                inspect(&hello(&["b.test"], record_size)),
-                (vec![], Err(Violation::Host("b.test".into())))
-            );
+            for before in [&[][..], &[21, 3, 1, 0, 2, 1, 0], &[23, 0, 0, 0, 0], &[22, 3, 1, 0, 0]] {
+                let (output, verdict) = inspect(&[before, &hello(&["b.test"], record_size)].concat());
+                assert!(verdict == Err(Violation::Host("b.test".into())) && output.len() < before.len() + 14);
+            }
         }
-        let after_alert = [vec![21, 3, 1, 0, 2, 1, 0], hello(&["b.test"], 99)].concat();
         for bad in [
             hello(&[], 99),
             hello(&["a.test", "b.test"], 99),
-            after_alert,
             [&[22, 4, 1], &hello(&[], 99)[3..]].concat(),
             b"\x16\x03\x01\0\x05\x01\0\0\x01x".to_vec(),
         ] {
-            assert!(matches!(inspect(&bad), (output, Err(Violation::Unchecked(_))) if output.is_empty()));
+            assert!(matches!(inspect(&bad), (output, Err(Violation::Unchecked(_))) if output.len() < 9));
         }
     }
 
@@ -196,6 +199,20 @@ mod tests {
     }
 
     #[test]
+    fn a_length_that_looks_like_a_record_is_not_taken_for_one() {
+        for length in (16..1100u32).chain([0x0a20, 0x0a09]) {
+            for id in [0, 1, 256, 0x1234_5678] {
+                let mut message = [length, id, 0, 2013].map(u32::to_le_bytes).concat();
+                message.resize(length as usize, 0);
+                assert_eq!(inspect(&message), (message.clone(), Ok(())));
+            }
+        }
+        for short in [&b"\x16"[..], b"\x14hello", b"\x16\0\0\0\x01\x01", b"\x15\x03\x01\0\x02"] {
+            assert_eq!(inspect(short), (short.to_vec(), Ok(())));
+        }
+    }
+
+    #[test]
     fn a_binary_protocol_may_carry_paths_and_versions() {
         let input = b"A\x01\0\0 /path HTTP/1.1 \x02\n\0";
         assert_eq!(inspect(input), (input.to_vec(), Ok(())));
@@ -206,7 +223,7 @@ mod tests {
         let late_target = [&[b'x'; MAX_HELD + 1][..], b" /\n"].concat();
         assert_eq!(inspect(&late_target), (late_target.clone(), Ok(())));
         let mut padded = hello(&["a.test"], 1);
-        padded.splice(6..6, b"\x16\x03\x01\0\0".repeat(MAX_HELD / 5));
+        padded.splice(24..24, b"\x16\x03\x01\0\0".repeat(MAX_HELD / 5));
         assert!(inspect(&padded).1.is_err());
     }
 

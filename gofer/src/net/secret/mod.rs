@@ -3,27 +3,22 @@
 //! A `Vault` is made before any process of the sandbox, so all have a copy. It holds no value: those go from the
 //! supervisor to the network gofer alone, once the others exist.
 
-mod mask;
-mod proxy;
+mod keeper;
 
+use super::tls::{self, Error};
 use super::{Rule, dns};
-use base64::{Engine, prelude::BASE64_STANDARD};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
 };
 use ring::rand::{SecureRandom, SystemRandom};
-use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
-use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::{ClientConfig, ServerConfig};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 
-pub(super) use proxy::Keeper;
+pub(super) use keeper::Keeper;
 
 const HTTPS: u16 = 443;
-const HTTP_1: &[u8] = b"http/1.1";
-
-type Error = Box<dyn std::error::Error + Send + Sync>;
 
 /// `NAME@HOST[:PORT]`
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,15 +61,19 @@ struct Entry {
     secret: Secret,
     placeholder: String,
     /// With which the gofer stands in for the host.
-    server: Arc<ServerConfig>,
+    server: ServerConfig,
 }
 
 #[derive(Clone)]
 pub struct Vault {
     entries: Vec<Entry>,
-    client: Arc<ClientConfig>,
-    /// What the guest is to trust, as PEM: the sandbox's authority, and all that the host trusts.
-    pub bundle: Vec<u8>,
+    client: ClientConfig,
+    /// The certificate of the sandbox's authority, in DER.
+    pub authority: Vec<u8>,
+    /// The common name that is all of its subject, in lower case.
+    pub authority_name: String,
+    /// The certificates that the host trusts.
+    pub host_authorities: Vec<Vec<u8>>,
 }
 
 fn random_text() -> Result<String, Error> {
@@ -83,33 +82,13 @@ fn random_text() -> Result<String, Error> {
     Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
 }
 
-fn to_pem(certificate: &CertificateDer) -> String {
-    let lines: String = certificate.chunks(48).map(|line| BASE64_STANDARD.encode(line) + "\n").collect();
-    format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
-}
-
 impl Vault {
     /// Reads the host's trust store. The authority's key is gone once each host has its certificate.
     pub fn new(secrets: &[Secret]) -> Result<Self, Error> {
-        let mut trusted = rustls_native_certs::load_native_certs();
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(trusted.certs.iter().cloned());
-        if roots.is_empty() {
-            return Err(trusted
-                .errors
-                .pop()
-                .map_or("the host trusts no certificate authority".into(), Error::from));
-        }
-        #[expect(deprecated, reason = "ring has no post-quantum key exchange, as docs/secrets.md says")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let mut client = ClientConfig::builder_with_provider(provider.clone())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        client.alpn_protocols = vec![HTTP_1.into()];
-
+        let host_authorities = tls::host_authorities()?;
+        let authority_name = format!("cloison {}", random_text()?);
         let (mut authority, key) = (CertificateParams::default(), KeyPair::generate()?);
-        authority.distinguished_name.push(DnType::CommonName, format!("cloison {}", random_text()?));
+        authority.distinguished_name.push(DnType::CommonName, &authority_name);
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         let certificate = authority.self_signed(&key)?;
@@ -123,19 +102,18 @@ impl Vault {
             leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
             let chain = vec![leaf.signed_by(&key, &issuer)?.der().clone()];
             let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
-            let mut server = ServerConfig::builder_with_provider(provider.clone())
+            let server = ServerConfig::builder_with_provider(tls::provider())
                 .with_safe_default_protocol_versions()?
                 .with_no_client_auth()
                 .with_single_cert(chain, key)?;
-            server.alpn_protocols = vec![HTTP_1.into()];
             let placeholder = match entries.iter().find(|entry| entry.secret.name == secret.name) {
                 Some(same_variable) => same_variable.placeholder.clone(),
                 None => format!("cloison-secret-{}", random_text()?),
             };
-            entries.push(Entry { secret: secret.clone(), placeholder, server: server.into() });
+            entries.push(Entry { secret: secret.clone(), placeholder, server });
         }
-        let bundle = [certificate.der()].into_iter().chain(&trusted.certs).map(to_pem).collect::<String>();
-        Ok(Self { entries, client: client.into(), bundle: bundle.into() })
+        let (client, authority) = (tls::client(&host_authorities)?, certificate.der().to_vec());
+        Ok(Self { entries, client, authority, authority_name, host_authorities })
     }
 
     /// Each variable with its placeholder, in the order in which `Order::Reveal` gives the values.

@@ -9,15 +9,14 @@ pub use tree::is_reserved;
 
 use crate::audit::AuditPlan;
 use crate::cli::Global;
-use crate::network::{TRUST_FILE, TRUST_VARIABLES};
-use crate::plan::{Limits, Plan, TerminalUse, Watch, mount, path_bytes};
+use crate::plan::{Limits, Plan, TerminalUse, Watch, path_bytes};
 use crate::policy::{Policy, toolchain::Installation, values::Variable};
 use crate::supervisor::Sandbox;
-use crate::{container, host, review};
+use crate::{container, host, review, trust};
 use abi::capability::Caps;
 use anyhow::{Result, ensure};
 use gofer::net::Vault;
-use sentry::config::{CapabilityConfig, KernelConfig, MountSource, ProcessConfig};
+use sentry::config::{CapabilityConfig, KernelConfig, ProcessConfig};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -116,7 +115,7 @@ fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]
     git::prepare(workspace, repository.as_ref(), &user, &mut exports, &mut mounts)?;
     let network = policy.network.plan(&policy.publish, &policy.secret)?;
     let vault = network.as_ref().and_then(|network| network.vault.as_ref());
-    mounts.extend(vault.map(|vault| mount(TRUST_FILE, MountSource::Text(vault.bundle.clone()))));
+    vault.inspect(|vault| trust::install(vault, policy.rootfs.as_deref(), &mut mounts));
     let kernel = KernelConfig {
         hostname: HOSTNAME.into(),
         mounts,
@@ -204,7 +203,7 @@ fn environment(
         }
     }
     if let Some(vault) = vault {
-        let pairs = vault.placeholders().chain(TRUST_VARIABLES.map(|name| (name, TRUST_FILE)));
+        let pairs = vault.placeholders().chain(trust::VARIABLES.map(|name| (name, trust::BUNDLE)));
         variables.extend(pairs.map(|(name, value)| (name.as_ref(), value.into())));
     }
     variables.extend(for_git.map(|(name, value)| (name.as_ref(), value.into())));

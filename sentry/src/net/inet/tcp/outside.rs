@@ -8,7 +8,7 @@ use crate::net::uplink::Watched;
 use crate::prelude::*;
 use abi::poll::Events;
 use abi::socket::{MessageFlags, Shutdown};
-use gofer::net::protocol::{Opened, channel};
+use gofer::net::protocol::{Carrier, Opened, channel};
 use std::os::fd::OwnedFd;
 
 /// The most that is taken from the host for a peek.
@@ -21,6 +21,8 @@ pub struct HostStream {
 
 struct State {
     link: Link,
+    /// The channel on which a gofer that relays tells of a reset.
+    resets: Option<OwnedFd>,
     /// What the host gave and the guest has not yet taken.
     held: Chunks,
     is_done_sending: bool,
@@ -37,7 +39,7 @@ enum Link {
 impl HostStream {
     fn new(kernel: &Kernel, common: &Arc<Common>, link: Link) -> Arc<Self> {
         let held = Chunks::new(&kernel.budget);
-        let state = State { link, held, is_done_sending: false, is_done_receiving: false };
+        let state = State { link, resets: None, held, is_done_sending: false, is_done_receiving: false };
         Arc::new(Self { common: common.clone(), state: state.into() })
     }
 
@@ -53,14 +55,19 @@ impl HostStream {
     fn state(&self) -> parking_lot::MutexGuard<'_, State> {
         let mut state = self.state.lock();
         let Link::Opening(pending) = &state.link else { return state };
-        let outcome = match channel::receive_stream::<Opened>(&pending.fd) {
+        let opened = channel::receive_stream::<Opened>(&pending.fd);
+        let is_relayed = matches!(opened, Ok((Ok(Carrier::Gofer), _)));
+        let outcome = match opened {
             Err(EAGAIN) => return state,
-            Ok((Ok(()), Some(stream))) => Watched::new(stream, &self.common.queue, Events::empty()),
+            Ok((Ok(_), Some(stream))) => Watched::new(stream, &self.common.queue, Events::empty()),
             Ok((Err(error), _)) => Err(Errno::from_raw(error)),
             _ => Err(ENOBUFS),
         };
-        state.link =
+        let link =
             outcome.inspect_err(|error| self.common.set_error(*error)).map_or(Link::Failed, Link::Open);
+        if let (Link::Opening(pending), true) = (std::mem::replace(&mut state.link, link), is_relayed) {
+            state.resets = Some(pending.into_fd());
+        }
         // Another thread may be waiting for the news that this one took.
         self.common.queue.notify(if matches!(state.link, Link::Failed) {
             Events::all()
@@ -111,7 +118,7 @@ impl Stream for HostStream {
         if flags.contains(MessageFlags::OOB) {
             return Err(EINVAL);
         }
-        let State { link, held, is_done_receiving, .. } = &mut *self.state();
+        let State { link, resets, held, is_done_receiving, .. } = &mut *self.state();
         let stream = match link {
             Link::Opening(_) => return Err(EAGAIN),
             Link::Failed => return self.common.take_error().and(Ok(0)),
@@ -128,7 +135,18 @@ impl Stream for HostStream {
             });
             match delivered {
                 Ok(0) | Err(EAGAIN) if !held.is_empty() => {}
-                Ok(0) => return self.common.take_error().and(Ok(0)),
+                Ok(0) => {
+                    let news = resets.as_ref().filter(|_| wanted > 0).map(channel::receive_stream::<Opened>);
+                    if let Some(Ok((Err(error), _))) = news {
+                        return Err(Errno::from_raw(error));
+                    }
+                    return self.common.take_error().and(Ok(0));
+                }
+                // The gofer may have told of it too, and it is reported once.
+                Err(ECONNRESET) if held.is_empty() => {
+                    *resets = None;
+                    return Err(ECONNRESET);
+                }
                 Err(EAGAIN) if *is_done_receiving => return Ok(0),
                 Err(error) if !held.is_empty() && error != EFAULT => self.common.set_error(error),
                 delivered => return delivered,
@@ -181,6 +199,7 @@ impl Stream for HostStream {
     }
 
     fn close(&self, _is_abrupt: bool) {
-        self.state.lock().link = Link::Failed;
+        let mut state = self.state.lock();
+        (state.link, state.resets) = (Link::Failed, None);
     }
 }

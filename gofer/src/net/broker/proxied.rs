@@ -1,0 +1,182 @@
+//! Connections that go through the caller's proxy. The gate has admitted each, as it does any other.
+
+use super::gate::{Gate, Passage};
+use super::streams::{PATIENCE, dial};
+use crate::net::greeting::Greeting;
+use crate::net::http::{Denial, Editor, MIN_SECRET, Request, Secrets};
+use crate::net::inspect::Violation;
+use crate::net::proxy::{Proxy, Stream, Traffic};
+use crate::net::tls::Error;
+use crate::net::{Refusal, dns};
+use abi::errno::*;
+use http::StatusCode;
+use std::net::SocketAddr;
+use std::time::Duration;
+use tokio::time::timeout;
+
+const HTTP: u16 = 80;
+const HTTPS: u16 = 443;
+const OTHER_HOST: &str = "the request names another host";
+/// How long a client on another port may take to speak, before its server is taken to speak first.
+const SILENCE: Duration = Duration::from_millis(500);
+/// How long a direct connection is tried, where a proxy could be asked instead.
+pub const DIRECT_ATTEMPT: Duration = Duration::from_secs(3);
+
+/// A connection for which there may be a proxy.
+#[derive(Clone, Copy)]
+pub struct Detour {
+    gate: &'static Gate,
+    to: SocketAddr,
+    passage: Passage,
+}
+
+pub enum Way {
+    /// It leads to the server.
+    Stream(Box<dyn Stream>),
+    /// It leads to the proxy, which takes requests.
+    Requests(Box<dyn Stream>, Forwarder),
+}
+
+/// Addresses each request of plain HTTP to the proxy.
+pub struct Forwarder {
+    detour: Detour,
+    proxy: &'static Proxy,
+}
+
+impl Detour {
+    pub fn find(gate: &'static Gate, to: SocketAddr, passage: Passage) -> Option<Self> {
+        let (proxies, names) = (gate.proxies(), gate.allowed_names(to));
+        let is_served = match &names[..] {
+            [] => proxies.serve(None, to),
+            names => names.iter().any(|name| proxies.serve(Some(name), to)),
+        };
+        let has_proxy = match to.port() {
+            HTTP => proxies.for_traffic(Traffic::Http).is_some(),
+            HTTPS => proxies.for_traffic(Traffic::Tls).is_some(),
+            _ => true,
+        };
+        (is_served && (has_proxy || gate.is_made_up(to.ip()))).then_some(Self { gate, to, passage })
+    }
+
+    /// A database or the like, whose client is to learn at once whether it is up.
+    pub fn is_nearby_service(&self) -> bool {
+        !self.is_web() && !self.gate.is_made_up(self.to.ip()) && !crate::net::policy::is_public(self.to.ip())
+    }
+
+    fn is_web(&self) -> bool {
+        matches!(self.to.port(), HTTP | HTTPS)
+    }
+
+    /// For the client's first words.
+    pub fn patience(&self) -> Duration {
+        if self.is_web() { PATIENCE } else { SILENCE }
+    }
+
+    /// The proxy resolves it again, so it is one that the gate has found this address for, whatever the client asks.
+    fn name(&self, asked: Option<&str>) -> Option<String> {
+        let names = self.gate.allowed_names(self.to);
+        names.iter().find(|name| asked == Some(name)).or(names.first()).cloned()
+    }
+
+    fn target(&self, asked: Option<&str>) -> String {
+        self.name(asked).map_or(self.to.to_string(), |name| format!("{name}:{}", self.to.port()))
+    }
+
+    pub async fn open(self, greeting: &Greeting) -> SysResult<Way> {
+        let (proxies, target) = (self.gate.proxies(), self.target(greeting.name()));
+        let traffic = match greeting {
+            Greeting::Http { .. } => Traffic::Http,
+            Greeting::Other if self.to.port() != HTTPS => Traffic::Other,
+            Greeting::Tls { .. } | Greeting::Other => Traffic::Tls,
+        };
+        let is_served = proxies.serve(self.name(greeting.name()).as_deref(), self.to);
+        let proxy = match proxies.for_traffic(traffic).filter(|_| is_served) {
+            Some(proxy) => proxy,
+            None if self.gate.is_made_up(self.to.ip()) => {
+                proxies.each().find(|_| is_served).ok_or(EHOSTUNREACH)?
+            }
+            None if is_served && traffic == Traffic::Other => {
+                match timeout(DIRECT_ATTEMPT, dial(self.to)).await {
+                    Ok(Ok(server)) => return Ok(Way::Stream(Box::new(server))),
+                    _ => proxies.each().next().ok_or(EHOSTUNREACH)?,
+                }
+            }
+            None => return Ok(Way::Stream(Box::new(dial(self.to).await?))),
+        };
+        let opening = async {
+            let stream = self.reach(proxy).await?;
+            Ok::<_, Error>(match greeting {
+                Greeting::Http { wants_upgrade: false, .. } if proxy.speaks_http() => {
+                    Way::Requests(stream, Forwarder { detour: self, proxy })
+                }
+                _ => Way::Stream(proxy.tunnel(stream, &target).await?),
+            })
+        };
+        let way = timeout(PATIENCE, opening).await.unwrap_or(Err("it did not answer".into()));
+        way.map_err(|error| {
+            self.gate.refuse(&Refusal::Proxy(target, proxy.variable.clone(), error.to_string()))
+        })
+    }
+
+    async fn reach(&self, proxy: &Proxy) -> Result<Box<dyn Stream>, Error> {
+        let mut failure = format!("its name {} is unknown", proxy.host);
+        for address in self.gate.resolver().await.addresses_of(&proxy.host).await {
+            let address = SocketAddr::new(address, proxy.port);
+            match timeout(PATIENCE / 4, dial(address)).await.unwrap_or(Err(ETIMEDOUT)) {
+                Ok(stream) => return self.gate.proxies().greet(proxy, stream).await,
+                Err(error) => failure = format!("{address}: {error}"),
+            }
+        }
+        Err(failure.into())
+    }
+}
+
+impl Editor for Forwarder {
+    fn edit(&self, request: &mut Request) -> Result<Secrets, Denial> {
+        let Detour { gate, to, passage } = self.detour;
+        let denial = Denial { status: StatusCode::FORBIDDEN, reason: OTHER_HOST };
+        let Some(named) = request.authorities() else { return Err(denial) };
+        let asked = named.last().map(|authority| authority.host());
+        let name = asked.and_then(dns::normal_name);
+        let mut hosts = named.iter().map(|authority| Some(authority.host())).chain([asked]);
+        if let Some(host) = hosts.find(|host| passage == Passage::Inspected && !gate.allows_host(*host, to)) {
+            let unnamed = Violation::Unchecked("an HTTP request without a Host");
+            gate.refuse_stream(host.map_or(unnamed, |host| Violation::Host(host.into())), to);
+            return Err(denial);
+        }
+        let url = request.target.parse::<http::Uri>().ok().filter(|url| url.authority().is_some());
+        let path = match &url {
+            Some(url) => url.path_and_query().map_or("/", |path| path.as_str()),
+            None => request.target.trim_start_matches('*'),
+        };
+        let target = self.detour.target(name.as_deref());
+        request.target = format!("http://{}{path}", target.strip_suffix(":80").unwrap_or(&target));
+        request.fields.remove("proxy-authorization");
+        let Some(credentials) = self.proxy.credentials() else { return Ok(Secrets::new()) };
+        let header = format!("Basic {credentials}");
+        request.fields.set("Proxy-Authorization", &*header);
+        // A proxy's error page may quote the request.
+        let password = self.proxy.password().filter(|it| crate::net::http::can_be_masked(it.as_bytes()));
+        let encoded = if credentials.len() < MIN_SECRET { header } else { credentials };
+        Ok([&*encoded].into_iter().chain(password).map(Vec::from).collect())
+    }
+
+    fn admit(&self, status: u16) -> Result<(), Denial> {
+        if status != StatusCode::PROXY_AUTHENTICATION_REQUIRED {
+            return Ok(());
+        }
+        Err(Denial {
+            status: StatusCode::BAD_GATEWAY,
+            reason: "it answered 407 Proxy Authentication Required",
+        })
+    }
+
+    fn complain(&self, reason: &str) {
+        // The gate has told of that.
+        if reason == OTHER_HOST {
+            return;
+        }
+        let (target, variable) = (self.detour.target(None), self.proxy.variable.clone());
+        self.detour.gate.refuse(&Refusal::Proxy(target, variable, reason.into()));
+    }
+}
