@@ -15,7 +15,7 @@ pub mod protocol;
 pub mod wire;
 
 pub use client::Client;
-pub use files::{Act, Event, Export, Oversight, Owners, Server, guard_git, layer, rules};
+pub use files::{Act, Event, Export, Oversight, Owners, Server, Xattrs, guard_git, layer, rules};
 
 /// One of the host trees or files that the gofer serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]

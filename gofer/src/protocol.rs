@@ -71,6 +71,8 @@ pub struct Status {
     pub modified: Time,
     pub changed: Time,
     pub born: Option<Time>,
+    /// A copy has taken its place and its identity, so an earlier descriptor is of another file.
+    pub is_copy: bool,
 }
 
 impl Status {
@@ -152,7 +154,7 @@ pub enum Operation {
         cursor: u64,
         watch: bool,
     },
-    /// Comes back with a descriptor, and perhaps `Copied`. Here and from `Create`, that of a file whose contents
+    /// Comes back with a descriptor, and with `Copied`, or `Found` if the file is an earlier copy. Here and from `Create`, that of a file whose contents
     /// are checked is read-only, and `Write` and `Change` must do the writing.
     Open {
         write: bool,

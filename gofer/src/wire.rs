@@ -38,6 +38,13 @@ pub fn decode<T: DeserializeOwned>(body: &[u8]) -> SysResult<T> {
     postcard::from_bytes(body).map_err(|_| EPROTO)
 }
 
+/// Takes the first frame from `frames`, if it is whole.
+pub fn take_frame<T: DeserializeOwned>(frames: &mut &[u8]) -> Option<T> {
+    let (header, rest) = frames.split_first_chunk()?;
+    let (body, rest) = rest.split_at_checked(body_length(*header).ok()?)?;
+    decode(body).ok().inspect(|_| *frames = rest)
+}
+
 pub fn body_length(header: [u8; HEADER]) -> SysResult<usize> {
     Some(u32::from_le_bytes(header) as usize).filter(|length| *length <= MAX_MESSAGE).ok_or(EPROTO)
 }

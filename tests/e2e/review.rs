@@ -11,14 +11,14 @@ const EDITS: &str = r#"sed -i 's/^3$/three/; /^30$/d' src/lines; mv src/deep src
     rm -r old empty; chmod +x script; ln -sf script link; ln -sf tail to-link; rm to-dir; mkdir to-dir; echo x >to-dir/x
     rm -r to-file; echo f >to-file; touch same new-empty; printf 'c\r\n' >>'dos file'
     echo odd >"$(printf 'a\n"b\\\033[2J\377')"; echo dash >./-rf; mkdir -p a/b; echo new >a/b/new"#;
-const SNAPSHOT: &str = "find . -printf '%p %y %m %l\\n' -type f -exec cksum {} + | sort";
+pub const SNAPSHOT: &str = "find . -printf '%p %y %m %l\\n' -type f -exec cksum {} + | sort";
 
 #[track_caller]
-fn review(scene: &Scene, flags: &[&str], script: &str) -> String {
+pub fn review(scene: &Scene, flags: &[&str], script: &str) -> String {
     scene.run(&[&["do", "--review", "--name", "r"], flags, &["sh", "-ec", script]].concat()).output()
 }
 
-fn changes(scene: &Scene) -> Vec<Value> {
+pub fn changes(scene: &Scene) -> Vec<Value> {
     let all: Value = serde_json::from_str(&scene.run(&["diff", "--json", "r"]).output()).unwrap();
     all["changes"].as_array().unwrap().clone()
 }
@@ -153,5 +153,5 @@ test!(a_review_is_kept_from_misuse, |scene| {
     guest.finish().output();
     assert_eq!(scene.run(&["do", "--rw", "../home:/h", "ls", "-A", "/h/.local/state/cloison"]).output(), "");
     scene.run(&["apply", "r", "../x"]).assert_refused(125, "not in the workspace");
-    scene.host_shell("sed -i 's/\"version\":1/\"version\":2/' ~/.local/state/cloison/reviews/r/review.json; cloison diff r").assert_refused(125, "format 2");
+    scene.host_shell("sed -i 's/\"version\":2/\"version\":3/' ~/.local/state/cloison/reviews/r/review.json; cloison diff r").assert_refused(125, "format 3");
 });

@@ -96,6 +96,8 @@ pub enum PlatformName {
 pub enum Verb {
     /// Run a command in a sandbox that can change only the current directory
     Do(Box<verbs::do_command::Arguments>),
+    /// List the reviews that wait
+    Reviews(verbs::reviews::Arguments),
     /// Show the changes that wait in a review
     Diff(verbs::review::DiffArguments),
     /// Write a review's changes to the workspace

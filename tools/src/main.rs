@@ -41,6 +41,7 @@ fn main() -> ExitCode {
         Verb::Do(arguments) => verbs::do_command::run(&global, *arguments),
         Verb::Run(arguments) => verbs::run::run(&global, arguments),
         Verb::Delete(arguments) => verbs::delete::run(&global, arguments),
+        Verb::Reviews(arguments) => verbs::reviews::run(arguments),
         Verb::Diff(arguments) => verbs::review::diff(arguments),
         Verb::Apply(arguments) => verbs::review::apply(arguments),
         Verb::Discard(arguments) => verbs::review::discard(arguments),

@@ -62,12 +62,14 @@ pub struct ExportPlan {
     pub covers: Vec<Cover>,
     /// The host's git is guarded in it.
     pub guards_git: bool,
+    /// No change goes through a hard link to a file outside the exports that have this set.
+    pub spares_links: bool,
     /// Changes go there, and not to `source`.
     pub layer: Option<LayerPlan>,
 }
 
 pub struct LayerPlan {
-    pub tree: PathBuf,
+    pub directory: PathBuf,
     pub journal: PathBuf,
 }
 
@@ -188,6 +190,7 @@ impl ExportPlan {
             mount_points: Vec::new(),
             covers: Vec::new(),
             guards_git: false,
+            spares_links: false,
             layer: None,
         }
     }

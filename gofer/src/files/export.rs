@@ -1,6 +1,7 @@
 //! What the gofer serves, and on what terms.
 
-use super::layer::{Layer, stub_mark};
+use super::identity::Identities;
+use super::layer::Layer;
 use super::rules::Position;
 use crate::protocol::Status;
 use abi::file::FileKind;
@@ -22,8 +23,11 @@ pub struct Export {
     pub guards_git: bool,
     /// Its mount, or its layer, takes changes.
     pub writable: bool,
-    /// With one, `root` is the layer's tree.
+    /// No change goes through a hard link to a file outside the exports that have this set.
+    pub spares_links: bool,
+    /// With one, `root` is the layer's upper tree.
     pub layer: Option<Layer>,
+    pub(super) identities: Identities,
     /// Its host path, without links, by which rules know it.
     pub(super) source: PathBuf,
     /// What `Server::new` finds that the rules mean for it.
@@ -41,7 +45,9 @@ impl Export {
             owners,
             guards_git: false,
             writable: false,
+            spares_links: false,
             layer: None,
+            identities: Identities::default(),
             source,
             start: Position::default(),
             may_hide: false,
@@ -58,11 +64,7 @@ impl Export {
     pub(super) fn permit_mode(&self, mode: u32, kind: FileKind) -> u32 {
         let allowed =
             if self.owners == Owners::Unchanged || kind == FileKind::Directory { 0o7777 } else { 0o1777 };
-        mode & allowed & !self.mark(kind)
-    }
-
-    pub(super) fn mark(&self, kind: FileKind) -> u32 {
-        if self.layer.is_some() { stub_mark(kind) } else { 0 }
+        mode & allowed
     }
 }
 

@@ -80,7 +80,7 @@ impl Server {
         if self.oversight.rules.0.is_empty() || !file.is(FileKind::Regular) {
             return Ok(None);
         }
-        let Status { identity, links: 2.., .. } = file.original_status()? else { return Ok(None) };
+        let Status { identity, links: 2.., .. } = file.status else { return Ok(None) };
         Ok(self.aliases.get_or_init(|| self.find_aliases()).get(&(identity.device, identity.inode)))
     }
 
@@ -90,7 +90,7 @@ impl Server {
             let mut directories = vec![(Vec::new(), export.start.clone())];
             while let Some((path, position)) = directories.pop() {
                 // What the gofer cannot list, it cannot search.
-                for (name, status) in export.list_original(&path).unwrap_or_default() {
+                for (name, status) in export.follow(&path).and_then(|it| it.entries()).unwrap_or_default() {
                     let kind = status.kind();
                     let position = self.oversight.rules.step(&position, &name, kind);
                     if kind == FileKind::Directory && !position.is_free() {
@@ -160,6 +160,20 @@ impl Server {
             && directory.kind_of_entry(name)? == Some(FileKind::Directory)
         {
             return Err(self.deny(Act::RenameFrom, export, &path, "it is or holds a shared directory"));
+        }
+        Ok(())
+    }
+
+    /// A layer copies what moves, and a copy of a hidden file's other name would be under no rule.
+    pub(super) fn check_copies(&self, file: &Pinned) -> SysResult<()> {
+        let mut pending =
+            Vec::from_iter((self.hides_anything && file.fd.lower().is_some()).then(|| file.route().to_vec()));
+        while let Some(path) = pending.pop() {
+            let file = file.export.follow(&path)?;
+            self.enforce(self.alias(&file)?.and_then(|alias| alias.hidden), Act::RenameFrom, &file, b"")?;
+            if file.is(FileKind::Directory) && file.fd.lower().is_some() {
+                pending.extend(file.entries()?.iter().map(|(name, _)| join(&path, name)));
+            }
         }
         Ok(())
     }

@@ -4,21 +4,28 @@
 //! latter. Its working directory must be its own /proc/self/fd and its umask zero: a file is first pinned by
 //! an `O_PATH` descriptor and checked, and only then acted on, through that descriptor's number.
 
+mod copy;
 mod event;
 mod export;
 mod git;
 mod guard;
+mod handle;
+mod identity;
 pub mod layer;
+mod links;
 mod modify;
+mod names;
 mod read;
 mod resolve;
 pub mod rules;
 mod sieve;
+mod unshare;
 mod xattr;
 
 pub use event::{Act, Event};
 pub use export::{Export, Owners};
 pub use guard::Oversight;
+pub use xattr::Xattrs;
 
 /// What the supervisor needs of the guard on git.
 pub mod guard_git {
@@ -33,8 +40,8 @@ use parking_lot::RwLock;
 use rustix::fs::inotify;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 /// Bounds the threads and descriptors that a Sentry can make the gofer hold.
 const MAX_CHANNELS: usize = 128;
@@ -46,12 +53,13 @@ pub struct Server {
     exports: Vec<Export>,
     /// `None` if the user has no inotify instance left. The Sentry then trusts nothing that it has cached.
     changes: Option<OwnedFd>,
-    /// Stands between `changes` and the Sentry, if anything is hidden.
-    sieve: Option<sieve::Sieve>,
+    /// Stands between `changes` and the Sentry, if anything is hidden or there is a layer.
+    sieve: Option<Arc<sieve::Sieve>>,
     channels: AtomicUsize,
     oversight: Oversight,
     hides_anything: bool,
     aliases: OnceLock<guard::Aliases>,
+    links: links::Links,
     /// Shared by requests, from the check to the act. One that could alter what another's check
     /// found has it alone.
     turn: RwLock<()>,
@@ -68,21 +76,25 @@ impl Server {
             export.inner_exports =
                 within.filter(|path| !path.as_os_str().is_empty()).map(Into::into).collect();
             if !rules.0.is_empty() {
-                export.start = rules.locate(&export.source, export.status(&export.root, b"")?.kind());
+                export.start = rules.locate(&export.source, export.host_status(&export.root, b"")?.kind());
                 export.may_hide = rules.may_hide(&export.start);
             }
-            export.layer.iter().try_for_each(|layer| layer.refresh(export))?;
         }
         let hides_anything = exports.iter().any(|export| export.may_hide);
         let changes = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK).ok();
+        let layer = exports.iter().find_map(|export| export.layer.as_ref());
+        let sifted = changes.as_ref().filter(|_| hides_anything || layer.is_some());
+        let sieve = sifted.map(|changes| sieve::Sieve::new(changes, layer).map(Arc::new)).transpose()?;
+        layer.zip(sieve.clone()).map(|(layer, sieve)| layer.sieve.set(sieve));
         Ok(Self {
-            sieve: changes.as_ref().filter(|_| hides_anything).map(sieve::Sieve::new).transpose()?,
+            sieve,
             exports,
             changes,
             channels: AtomicUsize::new(0),
             oversight,
             hides_anything,
             aliases: OnceLock::new(),
+            links: links::Links::default(),
             turn: RwLock::new(()),
         })
     }
@@ -125,8 +137,11 @@ impl Server {
         let ((unwanted_watches, request), mut fds) = channel.receive::<(Vec<WatchId>, Request)>()?;
         if let Some(changes) = &self.changes {
             for watch in unwanted_watches {
-                // The host removes the watch of a deleted directory by itself.
-                let _ = inotify::remove_watch(changes, watch);
+                match &self.sieve {
+                    Some(sieve) => sieve.release(watch),
+                    // The host removes the watch of a deleted directory by itself.
+                    None => _ = inotify::remove_watch(changes, watch),
+                }
             }
         }
         let outcome = match &request.operation {
@@ -147,6 +162,7 @@ impl Server {
         let is_alone = match &request.operation {
             PassChanges => return Ok((self.pass_changes()?, None)),
             Rename { .. } | Link { .. } | Write { .. } => true,
+            operation if self.export_at(&request.place).is_some_and(|it| it.may_unshare(operation)) => true,
             Create { name, .. } => git::gives_shape(name),
             Remove { name, directory } => *directory || git::gives_shape(name),
             Change(change) => change.size.is_some(),
@@ -159,7 +175,16 @@ impl Server {
         self.carry_out(request, fd)
     }
 
+    fn export_at(&self, place: &Place) -> Option<&Export> {
+        self.exports.get(place.export.0 as usize)
+    }
+
+    fn layer_at(&self, place: &Place) -> Option<&layer::Layer> {
+        self.export_at(place)?.layer.as_ref()
+    }
+
     fn carry_out(&self, Request { place, operation }: Request, fd: Option<OwnedFd>) -> Outcome {
+        let _layer_turn = self.layer_at(&place).map(|layer| layer.take_turn(&operation));
         let file = self.resolve(&place, fd)?;
         let done = |()| Reply::Done;
         let other_directory = |place| {

@@ -29,6 +29,11 @@ impl Server {
         let creation = view.as_ref().map_or(Ok(Creation::Host), |view| view.prepare_creation(name, kind))?;
         let is_checked = matches!(creation, Creation::Checked);
         let directory = if let Creation::Private(upper) = &creation { upper } else { directory };
+        match creation {
+            Creation::Uncovered => {}
+            _ if route.is_some() => directory.fill_for_new(name)?,
+            _ => directory.fill()?,
+        }
         let wanted_mode = export.permit_mode(access.mode, kind) & if is_checked { 0o775 } else { !0 };
         // Set-id bits wait until the file has its owner.
         let mode = Mode::from_raw_mode(wanted_mode & !SET_ID);
@@ -60,8 +65,11 @@ impl Server {
         let found = self.describe(&file, true)?;
         let empty = found.watch.is_some() && file.is_empty_directory();
         self.note(Act::Create, &file, b"");
-        let fd =
-            if is_checked { Some(file.open(false)?) } else { (kind == FileKind::Regular).then_some(file.fd) };
+        let fd = if is_checked {
+            Some(file.open(false)?)
+        } else {
+            (kind == FileKind::Regular).then(|| file.fd.into())
+        };
         Ok((Reply::Created { file: found, empty }, fd))
     }
 
@@ -70,12 +78,14 @@ impl Server {
         self.check_change(file, act)?;
         self.check_git_change(file, change)?;
         self.note(act, file, b"");
+        self.unshare(file, act)?;
         file.fill()
     }
 
     pub(super) fn open_writer(&self, file: &Pinned) -> Outcome {
         self.check_change(file, Act::Write)?;
         let is_checked = self.check_git_write(file)?;
+        self.unshare(file, Act::Write)?;
         file.fill()?;
         let fd = file.open_as_it_is(!is_checked)?;
         // The host takes set-id bits away at a write, but not at one through a mapping.
@@ -84,27 +94,35 @@ impl Server {
             fs::chmodat(CWD, file.path(), Mode::from_raw_mode(mode), AtFlags::empty())?;
         }
         self.note(Act::Write, file, b"");
-        Ok((if file.export.layer.is_some() { Reply::Copied } else { Reply::Done }, Some(fd)))
+        let reply = match (file.fd.is_replaced(), file.status.is_copy) {
+            (true, _) => Reply::Copied,
+            (false, true) => Reply::Found(self.describe(file, false)?),
+            (false, false) => Reply::Done,
+        };
+        Ok((reply, Some(fd)))
     }
 
     pub(super) fn link(&self, file: &Pinned, directory: &Pinned, name: &[u8]) -> SysResult<Reply> {
         if file.is(FileKind::Directory) {
             return Err(EPERM);
         }
+        if !std::ptr::eq(file.export, directory.export) {
+            return Err(EXDEV);
+        }
         self.check_entry(directory, directory.entry(name)?, file.kind(), Act::Create)?;
         self.check_git_link(file)?;
         self.permit(file, Act::Link, &Change::default())?;
         let reply = self.link_for_git(file, directory, name)?;
+        self.note_link(file, directory, name);
         self.note(Act::Create, directory, name);
         Ok(reply)
     }
 
     /// For an entry, if there is one, that is about to be removed or replaced.
     fn check_removal(&self, directory: &Pinned, name: &[u8], act: Act) -> SysResult<()> {
-        if directory.export.start.is_free() && directory.export.layer.is_none() {
+        if directory.export.start.is_free() {
             return Ok(());
         }
-        // A stub directory is filled by this, and then the host can tell whether it is empty.
         match self.child(directory, name) {
             Err(ENOENT) => Ok(()),
             file => self.check_entry(directory, name, file?.kind(), act),
@@ -141,12 +159,11 @@ impl Server {
                 let file = self.child(from, name)?;
                 self.check_move(&file, to, new_name)?;
                 self.check_removal(to, new_name, Act::RenameTo)?;
-                if export.layer.is_some() && !self.is_private(file.status.identity.device) {
-                    file.fill_all()?;
-                }
+                self.check_copies(&file)?;
             }
         }
         let reply = self.rename_for_git([from, to], [name, new_name], mode)?;
+        self.note_rename([from, to], [name, new_name], mode);
         self.note(Act::RenameFrom, from, name);
         self.note(Act::RenameTo, to, new_name);
         Ok(reply)
@@ -154,7 +171,16 @@ impl Server {
 }
 
 impl Pinned<'_> {
+    pub(super) fn link(&self, directory: &Pinned, name: &[u8]) -> SysResult<()> {
+        directory.fill_for_new(name)?;
+        self.fill()?;
+        Ok(fs::linkat(CWD, self.path(), &directory.fd, name, AtFlags::SYMLINK_FOLLOW)?)
+    }
+
     pub(super) fn remove(&self, name: &[u8], directory: bool) -> SysResult<()> {
+        if let Some(layer) = self.layer() {
+            return layer.remove(self, name, directory);
+        }
         let flags = if directory { AtFlags::REMOVEDIR } else { AtFlags::empty() };
         Ok(fs::unlinkat(&self.fd, self.entry(name)?, flags)?)
     }
@@ -166,6 +192,11 @@ impl Pinned<'_> {
         new_name: &[u8],
         mode: RenameMode,
     ) -> SysResult<()> {
+        if let Some(layer) = self.layer().and(to.layer())
+            && !layer.prepare_rename([self, to], [name, new_name], mode)?
+        {
+            return Ok(());
+        }
         let flags = match mode {
             RenameMode::Replace => RenameFlags::empty(),
             RenameMode::NoReplace => RenameFlags::NOREPLACE,
@@ -176,6 +207,7 @@ impl Pinned<'_> {
 
     /// Returns the file with its new status.
     pub(super) fn change(self, change: &Change) -> SysResult<Self> {
+        self.fill()?;
         if change.uid.or(change.gid).is_some() {
             self.change_owner(change.uid, change.gid)?;
         }
@@ -219,6 +251,7 @@ impl Pinned<'_> {
     }
 
     pub(super) fn sync_directory(&self) -> SysResult<()> {
+        self.layer().iter().try_for_each(|layer| layer.sync())?;
         Ok(fs::fsync(self.open_directory()?)?)
     }
 }

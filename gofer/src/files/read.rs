@@ -5,8 +5,6 @@ use super::resolve::Pinned;
 use crate::protocol::*;
 use abi::{errno::*, file::FileKind, raw::general as raw};
 use rustix::fs::inotify::{self, WatchFlags};
-use rustix::fs::{RawDir, SeekFrom};
-use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 
 /// A listing is cut into replies of about this many bytes of names and link targets,
@@ -33,7 +31,7 @@ const LOCAL_FILE_SYSTEMS: [u32; 13] = [
     BCACHEFS_SUPER_MAGIC,
 ];
 
-const WATCHED_EVENTS: WatchFlags = WatchFlags::CREATE
+pub(super) const WATCHED_EVENTS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::DELETE)
     .union(WatchFlags::MOVED_FROM)
     .union(WatchFlags::MOVED_TO)
@@ -47,26 +45,22 @@ impl Server {
     pub(super) fn watch(&self, directory: &Pinned) -> SysResult<WatchId> {
         // Events carry names, so to watch a directory is to list it.
         directory.require_public(super::resolve::WORLD_READ)?;
-        if !LOCAL_FILE_SYSTEMS.contains(&(rustix::fs::fstatfs(&directory.fd)?.f_type as u32)) {
-            return Err(EOPNOTSUPP);
+        for side in directory.upper().into_iter().chain(directory.fd.lower()) {
+            if !LOCAL_FILE_SYSTEMS.contains(&(rustix::fs::fstatfs(side)?.f_type as u32)) {
+                return Err(EOPNOTSUPP);
+            }
         }
-        let changes = self.changes.as_ref().ok_or(EOPNOTSUPP)?;
-        let add = || Ok(inotify::add_watch(changes, directory.path(), WATCHED_EVENTS)?);
-        let Some(screen) = self.screen(directory) else { return add() };
-        // Locked first, so that no event is passed before its screen is known.
-        let mut screens = self.sieve.as_ref().ok_or(EOPNOTSUPP)?.screens.lock();
-        let watch = add()?;
-        let known = screens.entry(watch).or_default();
-        if !known.contains(&screen) {
-            known.push(screen);
+        match (&self.sieve, &self.changes) {
+            (Some(sieve), _) => sieve.watch(directory, self.screen(directory)),
+            (None, Some(changes)) => Ok(inotify::add_watch(changes, directory.path(), WATCHED_EVENTS)?),
+            (None, None) => Err(EOPNOTSUPP),
         }
-        Ok(watch)
     }
 
     pub(super) fn describe(&self, file: &Pinned, watch: bool) -> SysResult<Found> {
         let watch = if watch && file.is(FileKind::Directory) { self.watch(file).ok() } else { None };
         match watch {
-            Some(_) => Ok(Found { status: file.export.status(&file.fd, b"")?, watch, target: None }),
+            Some(_) => Ok(Found { status: file.current_status()?, watch, target: None }),
             None => file.complete(b"", file.status),
         }
     }
@@ -102,6 +96,8 @@ impl Server {
     ) -> SysResult<(Reply, Vec<OwnedFd>)> {
         // No rename or link may put a host's FIFO in a file's place between the look and the open.
         let _turn = self.turn.try_read().ok_or(EAGAIN)?;
+        let _layer_turn =
+            self.layer_at(place).map(|layer| layer.take_turn(&Operation::Open { write: false }));
         let directory = self.resolve(place, None)?;
         let view = self.view(&directory)?;
         let open = |(name, identity): &(Vec<u8>, Identity)| {
@@ -114,25 +110,17 @@ impl Server {
     }
 
     pub(super) fn list(&self, directory: &Pinned, cursor: u64, watch: bool) -> SysResult<Reply> {
-        let fd = directory.open_directory()?;
+        directory.require_public(super::resolve::WORLD_READ | super::resolve::WORLD_SEARCH)?;
         let found = self.describe(directory, watch)?;
         let (screen, view) = (self.screen(directory), self.view(directory)?);
         let inspect = |name: &[u8], holder: SysResult<Option<Pinned>>| {
             let child = holder?.as_ref().unwrap_or(directory).inspect_entry(name)?;
             self.hides(screen.as_ref(), name, child.status.kind()).map_or(Ok(child), |_| Err(ENOENT))
         };
-        if cursor != 0 {
-            rustix::fs::seek(&fd, SeekFrom::Start(cursor))?;
-        }
-        let mut buffer = [MaybeUninit::uninit(); 32 << 10];
-        let mut reader = RawDir::new(&fd, &mut buffer);
         let (mut entries, mut bytes, mut next) = (Vec::new(), 0, None);
-        while let Some(entry) = reader.next() {
-            let entry = entry?;
-            let name = entry.file_name().to_bytes();
-            if matches!(name, b"." | b"..") {
-                continue;
-            }
+        for entry in directory.names(cursor)? {
+            let (name, cursor) = entry?;
+            let name = &name[..];
             let child = match inspect(name, view.as_ref().map_or(Ok(None), |view| view.listed_holder(name))) {
                 Ok(child) => child,
                 Err(ENOENT) => continue,
@@ -141,7 +129,7 @@ impl Server {
             bytes += name.len() + child.target.as_ref().map_or(0, Vec::len);
             entries.push((name.to_vec(), child));
             if entries.len() >= PAGE_ENTRIES || bytes >= PAGE_BYTES {
-                next = Some(entry.next_entry_cookie());
+                next = Some(cursor);
                 break;
             }
         }
@@ -155,13 +143,18 @@ impl Server {
 
 impl Pinned<'_> {
     fn inspect_entry(&self, name: &[u8]) -> SysResult<Found> {
-        self.complete(name, self.export.status(&self.fd, self.entry(name)?)?)
+        self.complete(name, self.entry_status(name)?)
     }
 
     /// Adds its target to the status of a symbolic link, which is `name` or else this file itself.
     fn complete(&self, name: &[u8], status: Status) -> SysResult<Found> {
         let target = match status.kind() {
-            FileKind::Symlink => Some(rustix::fs::readlinkat(&self.fd, name, Vec::new())?.into_bytes()),
+            FileKind::Symlink if name.is_empty() => {
+                Some(rustix::fs::readlinkat(&self.fd, name, Vec::new())?.into_bytes())
+            }
+            FileKind::Symlink => {
+                Some(rustix::fs::readlinkat(self.side_with(name)?, name, Vec::new())?.into_bytes())
+            }
             _ => None,
         };
         Ok(Found { status, watch: None, target })
@@ -169,13 +162,10 @@ impl Pinned<'_> {
 
     /// All of a directory, hidden or not.
     pub(super) fn entries(&self) -> SysResult<Vec<(Vec<u8>, Status)>> {
-        let fd = self.open_directory()?;
-        let mut buffer = [MaybeUninit::uninit(); 8 << 10];
-        let (mut reader, mut entries) = (RawDir::new(&fd, &mut buffer), Vec::new());
-        while let Some(entry) = reader.next() {
-            let name = entry?.file_name().to_bytes().to_vec();
-            match self.export.status(&fd, &name) {
-                _ if matches!(&name[..], b"." | b"..") => {}
+        let mut entries = Vec::new();
+        for entry in self.names(0)? {
+            let name = entry?.0;
+            match self.entry_status(&name) {
                 Err(ENOENT) => {}
                 status => entries.push((name, status?)),
             }
@@ -184,19 +174,16 @@ impl Pinned<'_> {
     }
 
     pub(super) fn is_empty_directory(&self) -> bool {
-        let Ok(fd) = self.open_directory() else { return false };
-        let mut buffer = [MaybeUninit::uninit(); 512];
-        let mut reader = RawDir::new(&fd, &mut buffer);
-        while let Some(entry) = reader.next() {
-            if !entry.is_ok_and(|entry| matches!(entry.file_name().to_bytes(), b"." | b"..")) {
-                return false;
-            }
-        }
-        true
+        self.names(0).is_ok_and(|mut names| names.next().is_none())
     }
 
     pub(super) fn measure_space(&self) -> SysResult<Space> {
-        let host = rustix::fs::fstatfs(&self.fd)?;
+        // A layer is written to where its upper tree is.
+        let host = if self.fd.is_lower() {
+            rustix::fs::fstatfs(&self.export.root)
+        } else {
+            rustix::fs::fstatfs(&self.fd)
+        }?;
         Ok(Space {
             block_size: host.f_bsize as u64,
             blocks: host.f_blocks,

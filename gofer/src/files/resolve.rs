@@ -1,27 +1,26 @@
 //! From a place that the Sentry names to a file that lies within an export.
 
+use super::handle::Handle;
 use super::{Export, Server};
 use crate::protocol::*;
 use abi::{errno::*, file::FileKind};
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, Statx, StatxFlags, StatxTimestamp};
 use rustix::path::DecInt;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 const NAME_MAX: usize = 255;
 const PATH_MAX: usize = 4096;
-const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
+pub const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEXEC);
 pub const WORLD_READ: u32 = 0o4;
 pub const WORLD_SEARCH: u32 = 0o1;
 
 /// A file of an export, held so that it cannot be swapped for another.
 pub struct Pinned<'a> {
     pub export: &'a Export,
-    pub fd: OwnedFd,
+    pub fd: Handle,
     pub status: Status,
     /// From the export's root. `None` if it came as a descriptor.
     pub route: Option<Vec<u8>>,
-    /// In a layer, it still stands for its original.
-    pub is_stub: bool,
 }
 
 /// Either may be empty.
@@ -55,13 +54,15 @@ fn statx(directory: impl AsFd, name: &[u8]) -> SysResult<Statx> {
 }
 
 impl Export {
-    /// Of `directory` itself if `name` is empty.
-    pub(super) fn status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<Status> {
-        Ok(self.marked_status(directory, name)?.0)
+    /// Of `directory` itself if `name` is empty. It knows nothing of layers.
+    fn shown_status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<Status> {
+        let mut status = self.host_status(directory, name)?;
+        self.identities.show(&mut status);
+        Ok(status)
     }
 
-    /// Also says whether it is a layer's stub.
-    pub(super) fn marked_status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<(Status, bool)> {
+    /// The same, with the host's own device and inode numbers.
+    pub(super) fn host_status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<Status> {
         let host = statx(directory, name)?;
         let time = |time: StatxTimestamp| Time { seconds: time.tv_sec, nanos: time.tv_nsec };
         let device = rustix::fs::makedev(host.stx_dev_major, host.stx_dev_minor);
@@ -78,30 +79,31 @@ impl Export {
             modified: time(host.stx_mtime),
             changed: time(host.stx_ctime),
             born: (host.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(host.stx_btime)),
+            is_copy: false,
         };
         self.owners.show(&mut status);
-        let mark = status.mode & self.mark(status.kind());
-        status.mode ^= mark;
-        Ok((status, mark != 0))
+        Ok(status)
     }
 
-    pub(super) fn pin(&self, fd: OwnedFd, route: Option<Vec<u8>>) -> SysResult<Pinned<'_>> {
-        let (status, is_stub) = self.marked_status(&fd, b"")?;
-        let file = Pinned { export: self, fd, status, route, is_stub };
-        if is_stub && file.is(FileKind::Directory) && file.route.is_some() {
-            file.fill()?;
-            return Ok(Pinned { status: self.status(&file.fd, b"")?, is_stub: false, ..file });
+    fn status(&self, file: &Handle) -> SysResult<Status> {
+        let mut status = self.shown_status(file, b"")?;
+        if let Some(lower) = file.lower().filter(|_| !file.is_lower() && status.kind() == FileKind::Directory)
+        {
+            super::layer::merge_status(&mut status, &self.host_status(lower, b"")?);
         }
-        Ok(file)
+        Ok(status)
     }
 
-    /// Lists a directory of the host's, and not of the layer over it.
-    pub(super) fn list_original(&self, path: &[u8]) -> SysResult<Vec<(Vec<u8>, Status)>> {
-        self.layer.as_ref().map_or(self, |layer| layer.original()).follow(path)?.entries()
+    pub(super) fn pin(&self, fd: impl Into<Handle>, route: Option<Vec<u8>>) -> SysResult<Pinned<'_>> {
+        let fd = fd.into();
+        Ok(Pinned { export: self, status: self.status(&fd)?, fd, route })
     }
 
     pub(super) fn open_root(&self) -> SysResult<Pinned<'_>> {
-        self.pin(rustix::io::fcntl_dupfd_cloexec(&self.root, 0)?, Some(Vec::new()))
+        match &self.layer {
+            Some(layer) => layer.root(self),
+            None => self.pin(rustix::io::fcntl_dupfd_cloexec(&self.root, 0)?, Some(Vec::new())),
+        }
     }
 
     pub(super) fn follow(&self, path: &[u8]) -> SysResult<Pinned<'_>> {
@@ -117,13 +119,18 @@ impl Export {
         }
         // With no directory on the way to check, the host can take all the steps in one call.
         names.try_for_each(|name| check_name(name).map(drop))?;
+        if let Some(layer) = &self.layer {
+            return layer.follow(self, path);
+        }
         let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
         self.pin(rustix::fs::openat2(&self.root, path, PIN, Mode::empty(), confined)?, Some(path.into()))
     }
 
     /// Takes back a descriptor that was handed out. The Sentry holds others too, such as the caller's output.
     fn recognize(&self, fd: OwnedFd) -> SysResult<Pinned<'_>> {
-        let same_mount = statx(&fd, b"")?.stx_mnt_id == statx(&self.root, b"")?.stx_mnt_id;
+        let mount = statx(&fd, b"")?.stx_mnt_id;
+        let mut exports = [self].into_iter().chain(self.layer.as_ref().map(|layer| layer.original()));
+        let same_mount = exports.any(|it| statx(&it.root, b"").is_ok_and(|root| root.stx_mnt_id == mount));
         Some(self.pin(fd, None)?).filter(|file| same_mount && file.is(FileKind::Regular)).ok_or(ESTALE)
     }
 }
@@ -159,9 +166,30 @@ impl<'a> Pinned<'a> {
         self.route.as_deref().unwrap_or_default()
     }
 
+    /// `status` is from when it was pinned.
+    pub fn current_status(&self) -> SysResult<Status> {
+        self.export.status(&self.fd)
+    }
+
+    /// The directory that has the entry: in a layer, one of two.
+    pub fn side_with(&self, name: &[u8]) -> SysResult<BorrowedFd<'_>> {
+        self.layer().map_or(Ok(self.fd.as_fd()), |layer| layer.holder(self, name))
+    }
+
+    pub fn entry_status(&self, name: &[u8]) -> SysResult<Status> {
+        let side = self.side_with(self.entry(name)?)?;
+        let status = self.export.shown_status(side, name)?;
+        let may_be_merged = self.fd.lower().is_some_and(|lower| lower.as_raw_fd() != side.as_raw_fd());
+        if may_be_merged && status.kind() == FileKind::Directory {
+            Ok(self.child(name)?.status)
+        } else {
+            Ok(status)
+        }
+    }
+
     /// `None` if there is no such entry.
     pub fn kind_of_entry(&self, name: &[u8]) -> SysResult<Option<FileKind>> {
-        match self.export.status(&self.fd, self.entry(name)?) {
+        match self.entry_status(name) {
             Err(ENOENT) => Ok(None),
             status => Ok(Some(status?.kind())),
         }
@@ -187,6 +215,9 @@ impl<'a> Pinned<'a> {
         if !self.is(FileKind::Directory) {
             return Err(ENOTDIR);
         }
+        if let Some(layer) = self.layer() {
+            return layer.child(self, self.entry(name)?);
+        }
         let fd = rustix::fs::openat(&self.fd, self.entry(name)?, PIN, Mode::empty())?;
         self.export.pin(fd, Some(join(self.route(), name)))
     }
@@ -195,13 +226,13 @@ impl<'a> Pinned<'a> {
     pub fn open(&self, write: bool) -> SysResult<OwnedFd> {
         if write {
             self.fill()?;
-        } else if let Some(original) = self.open_original() {
-            return original;
+        } else if let Some(layer) = self.layer() {
+            layer.note_read(self);
         }
         self.open_as_it_is(write)
     }
 
-    /// The same, even if it is a stub.
+    /// The same, without copying it into a layer.
     pub fn open_as_it_is(&self, write: bool) -> SysResult<OwnedFd> {
         if !self.is(FileKind::Regular) {
             return Err(ENXIO);
@@ -228,10 +259,10 @@ impl<'a> Pinned<'a> {
             let is_wanted = status.identity == identity && status.kind() == FileKind::Regular;
             if is_wanted && is_readable { Ok(()) } else { Err(ESTALE) }
         };
-        check(self.export.status(&self.fd, self.entry(name)?)?)?;
+        check(self.entry_status(name)?)?;
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
         let fd = rustix::fs::openat(&self.fd, name, flags, Mode::empty())?;
-        check(self.export.status(&fd, b"")?).and(Ok(fd))
+        check(self.export.shown_status(&fd, b"")?).and(Ok(fd))
     }
 
     pub fn open_directory(&self) -> SysResult<OwnedFd> {

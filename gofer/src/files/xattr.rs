@@ -9,11 +9,21 @@ const PREFIX: &[u8] = b"user.";
 /// `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`
 const MAX_SIZE: usize = 1 << 16;
 
+/// Values by name.
+pub type Xattrs = std::collections::BTreeMap<Vec<u8>, Vec<u8>>;
+
 fn served(name: &[u8]) -> SysResult<&[u8]> {
     if name.starts_with(PREFIX) { Ok(name) } else { Err(EOPNOTSUPP) }
 }
 
 impl Pinned<'_> {
+    /// Those that can be read.
+    pub(super) fn xattrs(&self) -> Xattrs {
+        let names = self.list_xattrs().unwrap_or_default();
+        let with_value = |name: &[u8]| Some((name.to_vec(), self.get_xattr(name).ok()?.to_vec()));
+        names.split(|byte| *byte == 0).filter_map(with_value).collect()
+    }
+
     pub(super) fn get_xattr(&self, name: &[u8]) -> SysResult<Vec<u8>> {
         self.require_public(WORLD_READ)?;
         let mut value = Vec::with_capacity(MAX_SIZE);

@@ -38,6 +38,8 @@ bitflags::bitflags! {
         /// Room that the guest is not told of.
         const TRAMPOLINES = 1 << 8;
         const DONT_DUMP = 1 << 14;
+        /// A private mapping of a file that has never been writable.
+        const UNWRITTEN = 1 << 15;
     }
 }
 

@@ -17,6 +17,7 @@ impl Memory {
             _ => return Err(EIO),
         };
         let pages = address - address % PAGE_SIZE..end.next_multiple_of(PAGE_SIZE);
+        self.state.write().map.change(pages.clone(), |area| area.traits -= super::Traits::UNWRITTEN);
         // Other threads may be running this very code.
         task.execute(&[Order::protect(pages.clone(), protection | Protection::WRITE)]).await?;
         let count = task.thread()?.write(address, &bytes[..(end - address) as usize]);

@@ -85,6 +85,7 @@ impl MapRequest {
             let file = MappedFile { file, shift: offset, guard };
             (mapping.file, mapping.may_keep_file) = (Some((fd, offset)), file.may_be_kept());
             area.file = Some(file);
+            area.traits.set(Traits::UNWRITTEN, !shared && !protection.contains(Protection::WRITE));
         }
         Ok((area, mapping))
     }
@@ -272,7 +273,12 @@ impl Memory {
         };
         if needed {
             self.order_last(task, &[Order::protect(range.clone(), protection)], range.clone(), None).await?;
-            self.state.write().map.change(range, |area| area.protection = protection);
+            self.state.write().map.change(range, |area| {
+                area.protection = protection;
+                if protection.contains(Protection::WRITE) {
+                    area.traits -= Traits::UNWRITTEN;
+                }
+            });
         }
         outcome
     }

@@ -16,6 +16,7 @@ mod meter;
 mod patching;
 mod populate;
 mod remap;
+mod renew;
 mod residence;
 mod space;
 mod text;

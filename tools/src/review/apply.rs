@@ -1,41 +1,68 @@
 //! Writing changes to the workspace.
 //!
-//! Each file is replaced by one rename, once its contents are on disk, and the layer stays until all are. So after a
-//! crash every file is either old or new, and the changes that remain are those still to be written.
+//! Each file is replaced by one rename, once its contents are on disk, and the layer stays as it is until all are. So
+//! after a crash or a full disk every file is either old or new, and the changes that remain are those still to be written.
 
 use super::Review;
-use super::changes::{Change, Changes};
-use super::tree::{Entry, ancestors, split};
+use super::changes::{Attributes, Change, Changes};
+use super::times::Time;
+use super::tree::{Entry, ancestors, read_xattrs, split};
 use abi::file::FileKind;
 use anyhow::{Context, Result, ensure};
-use gofer::layer::Base;
-use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, RenameFlags, Uid};
+use rustix::fs::{
+    self, AtFlags, Gid, Mode, OFlags, RenameFlags, SeekFrom, Timespec, Timestamps, Uid, XattrFlags,
+};
 use rustix::io::Errno;
-use std::collections::BTreeSet;
-use std::io::{Read, Write};
-use std::os::fd::OwnedFd;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::{AsFd, OwnedFd};
+
+/// What a replaced file keeps beside its `user.*` attributes. Others, such as capabilities, vouch for the old contents.
+const ACCESS_CONTROL_LIST: &[u8] = b"system.posix_acl_access";
 
 fn allowing(expected: &[Errno], outcome: rustix::io::Result<()>) -> rustix::io::Result<()> {
     outcome.or_else(|error| if expected.contains(&error) { Ok(()) } else { Err(error) })
+}
+
+fn modified_at((tv_sec, nanos): Time) -> Timestamps {
+    let last_access = Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT };
+    Timestamps { last_access, last_modification: Timespec { tv_sec, tv_nsec: nanos.into() } }
+}
+
+/// Leaves the holes as they are.
+fn copy_contents(from: &File, mut to: &File) -> Result<()> {
+    let mut end = 0;
+    loop {
+        let start = match fs::seek(from, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return Ok(to.set_len(from.metadata()?.len())?),
+            start => start?,
+        };
+        end = fs::seek(from, SeekFrom::Hole(start))?;
+        [from, to].iter().try_for_each(|file| fs::seek(file, SeekFrom::Start(start)).map(drop))?;
+        std::io::copy(&mut from.take(end - start), &mut to)?;
+    }
+}
+
+/// A file system without them gets the files all the same.
+fn set_xattrs(file: impl AsFd, wanted: &gofer::Xattrs) -> Result<()> {
+    for name in read_xattrs(&file, b"user.")?.keys().filter(|name| !wanted.contains_key(*name)) {
+        fs::fremovexattr(&file, &name[..])?;
+    }
+    let set =
+        |(name, value): (&Vec<u8>, &Vec<u8>)| fs::fsetxattr(&file, &name[..], value, XattrFlags::empty());
+    Ok(wanted.iter().map(set).try_for_each(|outcome| allowing(&[Errno::OPNOTSUPP], outcome))?)
 }
 
 struct Writer<'a> {
     changes: &'a Changes,
     /// What a file is called until it is whole. It is always the same, so the next attempt clears it away.
     draft: String,
-    journal: std::fs::File,
+    /// For each file of the layer's that has several names, one under which the host has it.
+    linked: BTreeMap<u64, Vec<u8>>,
 }
 
 impl Writer<'_> {
-    /// From now on, this is what the path is compared with.
-    fn record(&mut self, path: &[u8], digest: Option<Vec<u8>>) -> Result<()> {
-        let (mode, stamp) = self.changes.host.entry(path)?.map(|it| (it.mode, it.stamp)).unwrap_or_default();
-        let mut frame = Vec::new();
-        Base::absent(path.into()).encode(&mut frame)?;
-        Base { path: path.into(), mode, stamp, digest }.encode(&mut frame)?;
-        Ok(self.journal.write_all(&frame)?)
-    }
-
     fn check_still(&self, Change { path, old, .. }: &Change) -> Result<()> {
         // Replacing one link of a file changes the others' ctime.
         let state = |entry: &Option<Entry>| {
@@ -45,65 +72,98 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn remove(&mut self, change: &Change) -> Result<()> {
+    fn remove(&self, change: &Change) -> Result<()> {
         let (above, name) = split(&change.path);
         self.check_still(change)?;
-        fs::unlinkat(self.changes.host.directory(above)?, name, AtFlags::empty())?;
-        self.forget(&change.path)
+        Ok(fs::unlinkat(self.changes.host.directory(above)?, name, AtFlags::empty())?)
     }
 
     /// It stays if the host has put something in it.
-    fn remove_directory(&mut self, path: &[u8]) -> Result<()> {
+    fn remove_directory(&self, path: &[u8]) -> Result<()> {
         let (above, name) = split(path);
-        allowing(
+        Ok(allowing(
             &[Errno::NOTEMPTY],
             fs::unlinkat(self.changes.host.directory(above)?, name, AtFlags::REMOVEDIR),
-        )?;
-        self.forget(path)
+        )?)
     }
 
-    fn forget(&mut self, path: &[u8]) -> Result<()> {
-        let mut frame = Vec::new();
-        Base::absent(path.into()).encode(&mut frame)?;
-        Ok(self.journal.write_all(&frame)?)
-    }
-
-    /// No diff shows a directory's mode, so others do not get to write in it.
-    fn make_directory(&mut self, path: &[u8], mode: u32) -> Result<()> {
+    /// No patch shows a directory's mode, so others do not get to write in it.
+    fn make_directory(&self, path: &[u8], mode: u32) -> Result<()> {
         let (above, name) = split(path);
         let above = self.changes.host.directory(above)?;
-        allowing(&[Errno::EXIST], fs::mkdirat(above, name, Mode::from_raw_mode(mode & 0o775)))?;
-        self.record(path, None)
+        Ok(allowing(&[Errno::EXIST], fs::mkdirat(above, name, Mode::from_raw_mode(mode & 0o1775)))?)
     }
 
-    fn write_draft(&self, directory: &OwnedFd, change: &Change, new: &Entry) -> Result<()> {
-        let mut contents = self.changes.layer.reader(&change.path, new)?;
+    fn change_directory(&self, Attributes { path, mode, xattrs }: &Attributes) -> Result<()> {
+        let directory = self.changes.host.directory(path)?;
+        xattrs.iter().try_for_each(|xattrs| set_xattrs(&directory, xattrs))?;
+        Ok(mode.iter().try_for_each(|[_, new]| fs::fchmod(&directory, Mode::from_raw_mode(*new)))?)
+    }
+
+    /// Returns whether the draft could be made another name of a file that the host has.
+    fn link_draft(&self, directory: &OwnedFd, new: &Entry) -> Result<bool> {
+        let Some((above, name)) = self.linked.get(&new.stamp.inode).map(|path| split(path)) else {
+            return Ok(false);
+        };
+        match fs::linkat(self.changes.host.directory(above)?, name, directory, &self.draft, AtFlags::empty())
+        {
+            Err(Errno::XDEV | Errno::PERM | Errno::MLINK) => Ok(false),
+            linked => Ok(linked.and(Ok(true))?),
+        }
+    }
+
+    fn write_draft(
+        &self,
+        directory: &OwnedFd,
+        Change { path, old, .. }: &Change,
+        new: &Entry,
+        time: Time,
+    ) -> Result<()> {
+        let Changes { host, layer, .. } = self.changes;
         allowing(&[Errno::NOENT], fs::unlinkat(directory, &self.draft, AtFlags::empty()))?;
+        if self.link_draft(directory, new)? {
+            return Ok(());
+        }
         if new.kind() == FileKind::Symlink {
             let mut target = Vec::new();
-            contents.read_to_end(&mut target)?;
-            return Ok(fs::symlinkat(target, directory, &self.draft)?);
+            layer.reader(path, new)?.read_to_end(&mut target)?;
+            fs::symlinkat(target, directory, &self.draft)?;
+            return Ok(fs::utimensat(directory, &self.draft, &modified_at(time), AtFlags::SYMLINK_NOFOLLOW)?);
         }
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let mut file = std::fs::File::from(fs::openat(directory, &self.draft, flags, Mode::RUSR)?);
-        std::io::copy(&mut contents, &mut file)?;
-        if let Ok(old) = fs::statat(directory, split(&change.path).1, AtFlags::SYMLINK_NOFOLLOW) {
-            // Only root can keep another's file theirs.
-            let _ = fs::fchown(&file, Some(Uid::from_raw(old.st_uid)), Some(Gid::from_raw(old.st_gid)));
+        let file = File::from(fs::openat(directory, &self.draft, flags, Mode::RUSR | Mode::WUSR)?);
+        copy_contents(&layer.file(path)?, &file)?;
+        set_xattrs(&file, &self.changes.merged_xattrs(path, old.as_ref(), new)?)?;
+        if let Some(old) =
+            old.filter(|old| old.kind() == FileKind::Regular).and_then(|_| host.file(path).ok())
+        {
+            // Only root can keep another's file theirs, or an entry for a user whom this namespace does not map.
+            let status = fs::fstat(&old)?;
+            let _ = fs::fchown(&file, Some(Uid::from_raw(status.st_uid)), Some(Gid::from_raw(status.st_gid)));
+            for (name, value) in read_xattrs(&old, ACCESS_CONTROL_LIST)? {
+                let _ = fs::fsetxattr(&file, name, &value, XattrFlags::empty());
+            }
         }
         fs::fchmod(&file, Mode::from_raw_mode(new.mode & 0o777))?;
+        fs::futimens(&file, &modified_at(time))?;
         Ok(file.sync_all()?)
     }
 
-    fn write(&mut self, change: &Change, new: &Entry) -> Result<()> {
+    fn write(&mut self, change: &Change, new: &Entry, time: Time) -> Result<()> {
         let (above, name) = split(&change.path);
         let directory = self.changes.host.directory(above)?;
-        let written = self.write_draft(&directory, change, new).and_then(|()| {
+        let written = self.write_draft(&directory, change, new, time).and_then(|()| {
             self.check_still(change)?;
             Ok(fs::renameat_with(&directory, &self.draft, &directory, name, RenameFlags::empty())?)
         });
-        written.inspect_err(|_| _ = fs::unlinkat(&directory, &self.draft, AtFlags::empty()))?;
-        self.record(&change.path, Some(self.changes.layer.digest(&change.path, new)?))
+        // A rename onto another name of the same file leaves both.
+        if written.is_err() || new.links > 1 {
+            let _ = fs::unlinkat(&directory, &self.draft, AtFlags::empty());
+        }
+        if written.is_ok() && new.links > 1 {
+            self.linked.entry(new.stamp.inode).or_insert_with(|| change.path.clone());
+        }
+        written
     }
 }
 
@@ -111,12 +171,18 @@ impl Review {
     /// None of `changes` may be a conflict.
     pub fn apply(&self, changes: &Changes) -> Result<()> {
         let draft = format!(".cloison-apply-{}", self.name);
-        let mut writer = Writer { changes, draft, journal: self.prepare_to_append()? };
+        let mut writer = Writer { changes, draft, linked: changes.linked.clone() };
         let mut touched = BTreeSet::new();
         let mut at = |path: &[u8], outcome: Result<()>| {
             touched.insert(split(path).0.to_vec());
             outcome.with_context(|| format!("cannot apply {}", String::from_utf8_lossy(path)))
         };
+        let written = changes.files.iter().chain(&changes.retouched).filter_map(|it| Some((it, it.new?)));
+        let mut written: Vec<_> = written.collect();
+        let times = changes.new_times(&written);
+        // Those with new times go last and in order, so that a second attempt's times still follow the first's.
+        written.sort_by_key(|(change, _)| times.get(&change.path[..]));
+
         rustix::process::umask(Mode::empty());
         for change in changes.files.iter().filter(|change| change.new.is_none()) {
             at(&change.path, writer.remove(change))?;
@@ -125,19 +191,39 @@ impl Review {
             at(path, writer.remove_directory(path))?;
         }
         // The host may have removed one that a new file needs.
-        let needed = changes.files.iter().filter(|it| it.old.is_none()).flat_map(|it| ancestors(&it.path));
-        for path in needed.chain(changes.new_directories.iter().map(|it| &it.0[..])).collect::<BTreeSet<_>>()
-        {
+        let needed = changes.files.iter().filter(|it| it.old.is_none()).map(|it| &it.path);
+        let new = changes.new_directories.iter().map(|it| &it.0);
+        let needed = needed.chain(new.clone()).flat_map(|path| ancestors(path));
+        for path in needed.chain(new.map(|path| &path[..])).collect::<BTreeSet<_>>() {
             if let Some(directory) = changes.layer.entry(path)? {
                 at(path, writer.make_directory(path, directory.mode))?;
             }
         }
-        for change in &changes.files {
-            change.new.iter().try_for_each(|new| at(&change.path, writer.write(change, new)))?;
+        for (change, new) in &written {
+            let time = times.get(&change.path[..]).copied().unwrap_or(new.stamp.modified);
+            at(&change.path, writer.write(change, new, time))?;
+        }
+        for attributes in changes.changed_directories.iter().rev() {
+            at(&attributes.path, writer.change_directory(attributes))?;
+        }
+        for (path, time) in &changes.directory_times {
+            // Only its owner can set it.
+            let _ = changes
+                .host
+                .directory(path)
+                .and_then(|directory| fs::futimens(directory, &modified_at(*time)));
         }
         for directory in touched.iter().filter_map(|path| changes.host.directory(path).ok()) {
             fs::fsync(directory)?;
         }
-        Ok(writer.journal.sync_all()?)
+        Ok(())
+    }
+
+    /// After an `apply` of some paths: has the next guest see the host's files there.
+    pub fn forget(&self, applied: &Changes) -> Result<()> {
+        let files = applied.files.iter().chain(&applied.retouched).map(|it| &it.path);
+        let directories = applied.new_directories.iter().map(|it| &it.0);
+        let paths = files.chain(directories).chain(applied.changed_directories.iter().map(|it| &it.path));
+        self.settle(paths.map(|path| &path[..])).context("cannot write to the review")
     }
 }

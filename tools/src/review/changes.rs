@@ -4,10 +4,12 @@
 //! Whatever the host already has as the layer does is no change. That is why an `apply` can simply be run again.
 
 use super::Review;
-use super::tree::{Entry, Tree, ancestors, kind_of, split};
+use super::times::Time;
+use super::tree::{Entry, Tree, ancestors, essence, kind_of, split};
 use abi::file::FileKind;
 use anyhow::{Context, Result};
-use gofer::layer::Base;
+use gofer::Xattrs;
+use gofer::layer::{Base, Records};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
@@ -21,11 +23,28 @@ pub struct Change {
     pub is_conflict: bool,
 }
 
+/// What changes of a directory itself.
+pub struct Attributes {
+    pub path: Vec<u8>,
+    /// Before and after.
+    pub mode: Option<[u32; 2]>,
+    /// All that it is to have.
+    pub xattrs: Option<Xattrs>,
+}
+
 pub struct Changes {
     pub host: Tree,
+    /// The upper tree. Where it has no entry the guest saw the host's, unless `records` says that it was removed.
     pub layer: Tree,
-    /// In the order of their paths, as the next two are.
+    pub records: Records,
+    /// In the order of their paths, as the other lists are.
     pub files: Vec<Change>,
+    /// Files of which only the time or the extended attributes change.
+    pub retouched: Vec<Change>,
+    pub changed_directories: Vec<Attributes>,
+    pub(super) directory_times: Vec<(Vec<u8>, Time)>,
+    /// By inode number, the layer's files with several names that the host has already, each with such a name.
+    pub(super) linked: BTreeMap<u64, Vec<u8>>,
     /// Each with its mode.
     pub new_directories: Vec<(Vec<u8>, u32)>,
     pub removed_directories: Vec<Vec<u8>>,
@@ -37,11 +56,6 @@ fn is_file(mode: u32) -> bool {
     matches!(kind_of(mode), FileKind::Regular | FileKind::Symlink)
 }
 
-/// Kind and permissions, without the bits that a layer drops.
-pub fn essence(mode: u32) -> u32 {
-    mode & !0o7000
-}
-
 /// The `.git` that it is or lies in.
 fn repository_of(path: &[u8]) -> Option<&[u8]> {
     [path]
@@ -51,40 +65,28 @@ fn repository_of(path: &[u8]) -> Option<&[u8]> {
         .last()
 }
 
-/// Whether the file has what the layer took.
-fn is_as_taken(tree: &Tree, entry: &Entry, base: &Base) -> io::Result<bool> {
-    let is_alike = essence(entry.mode) == essence(base.mode) && entry.stamp.size == base.stamp.size;
-    Ok(is_alike && base.digest.is_some() && Some(tree.digest(&base.path, entry)?) == base.digest)
-}
-
 impl Review {
     pub fn changes(&self) -> Result<Changes> {
-        let (host, layer) = (Tree::open(self.workspace())?, Tree::open(&self.tree())?);
-        let (mut present, mut pending) = (BTreeMap::new(), Vec::new());
-        let is_untouched = layer.entry(b"")?.is_some_and(|root| root.is_stub());
-        pending.extend((!is_untouched).then(Vec::new));
-        while let Some(directory) = pending.pop() {
-            for (path, entry) in layer.list(&directory).context("cannot read the review")? {
-                pending
-                    .extend((entry.kind() == FileKind::Directory && !entry.is_stub()).then(|| path.clone()));
-                present.insert(path, entry);
-            }
-        }
-        let bases = if is_untouched { BTreeMap::new() } else { self.bases()?.0 };
+        let (host, layer) = (Tree::open(self.workspace())?, Tree::open(&self.upper())?);
+        let (present, records) = (layer.all().context("cannot read the review")?, self.records()?.0);
         let mut changes = Changes {
             host,
             layer,
+            records: records.clone(),
             files: Vec::new(),
+            retouched: Vec::new(),
+            changed_directories: Vec::new(),
+            directory_times: Vec::new(),
+            linked: BTreeMap::new(),
             new_directories: Vec::new(),
             removed_directories: Vec::new(),
             left_out: BTreeSet::new(),
         };
-        let is_stub = |path: &[u8]| present.get(path).is_some_and(Entry::is_stub);
-        for path in bases.keys().chain(present.keys()).collect::<BTreeSet<_>>() {
-            if !is_stub(path) && !ancestors(path).any(is_stub) {
-                let context = || format!("cannot compare {}", String::from_utf8_lossy(path));
-                changes.compare(path, bases.get(path), present.get(path)).with_context(context)?;
-            }
+        let removed = records.iter().filter(|(_, record)| record.is_removed).map(|(path, _)| path);
+        for path in removed.chain(present.keys()).collect::<BTreeSet<_>>() {
+            let context = || format!("cannot compare {}", String::from_utf8_lossy(path));
+            let base = records.get(path).and_then(|record| record.base.as_ref());
+            changes.compare(path, base, present.get(path)).with_context(context)?;
         }
         changes.find_obstacles()?;
         Ok(changes)
@@ -92,24 +94,107 @@ impl Review {
 }
 
 impl Changes {
+    fn base_xattrs(&self, path: &[u8]) -> Xattrs {
+        self.records
+            .get(path)
+            .and_then(|record| Some(record.base.as_ref()?.xattrs.clone()))
+            .unwrap_or_default()
+    }
+
+    pub(super) fn changes_xattrs(&self, path: &[u8], new: &Entry) -> io::Result<bool> {
+        Ok(self.layer.xattrs(path, new)? != self.base_xattrs(path))
+    }
+
+    /// The host's, with those changes that the guest made.
+    pub(super) fn merged_xattrs(&self, path: &[u8], old: Option<&Entry>, new: &Entry) -> io::Result<Xattrs> {
+        let (base, own) = (self.base_xattrs(path), self.layer.xattrs(path, new)?);
+        let Some(old) = old else { return Ok(own) };
+        let mut merged = self.host.xattrs(path, old)?;
+        merged.retain(|name, _| own.contains_key(name) || !base.contains_key(name));
+        merged.extend(own.into_iter().filter(|(name, value)| base.get(name) != Some(value)));
+        Ok(merged)
+    }
+
+    /// `base` and `now` are directories too.
+    fn compare_directory(
+        &mut self,
+        path: &[u8],
+        base: Option<&Base>,
+        new: &Entry,
+        now: Option<Entry>,
+    ) -> io::Result<()> {
+        if base.is_some() && now.is_none() {
+            return Ok(());
+        }
+        // The host keeps each bit that the guest left alone, and others do not get to write.
+        let mode = base.zip(now).map(|(base, now)| {
+            let changed = (base.mode ^ new.mode) & 0o1777 & !(new.mode & 0o2);
+            [now.mode, now.mode & !changed | new.mode & changed].map(|mode| mode & 0o7777)
+        });
+        let (mode, mut xattrs) = (mode.filter(|[old, new]| old != new), None);
+        if self.changes_xattrs(path, new)? {
+            let current = now.map(|now| self.host.xattrs(path, &now)).transpose()?;
+            xattrs =
+                Some(self.merged_xattrs(path, now.as_ref(), new)?).filter(|it| Some(it) != current.as_ref());
+        }
+        if mode.is_some() || xattrs.is_some() {
+            self.changed_directories.push(Attributes { path: path.into(), mode, xattrs });
+        }
+        if base.map(|base| base.stamp.modified) == now.map(|now| now.stamp.modified) {
+            self.directory_times.push((path.into(), new.stamp.modified));
+        }
+        Ok(())
+    }
+
+    /// For a file whose mode and contents need no writing. `is_alike` says that they are known to be the host's.
+    fn compare_attributes(
+        &mut self,
+        path: &[u8],
+        base: Option<&Base>,
+        [old, new]: [Entry; 2],
+        is_alike: bool,
+    ) -> io::Result<()> {
+        // What the host has done to it since comes after the guest's touch.
+        let is_still = base.is_some_and(|base| old.is_still(base));
+        if is_still && (old.stamp.modified != new.stamp.modified || self.changes_xattrs(path, &new)?) {
+            self.retouched.push(Change {
+                path: path.into(),
+                old: Some(old),
+                new: Some(new),
+                is_conflict: false,
+            });
+        } else if new.links > 1 && (is_still || is_alike) {
+            self.linked.insert(new.stamp.inode, path.into());
+        }
+        Ok(())
+    }
+
     fn compare(&mut self, path: &[u8], base: Option<&Base>, new: Option<&Entry>) -> io::Result<()> {
         let is_directory = |mode: Option<u32>| mode.is_some_and(|mode| kind_of(mode) == FileKind::Directory);
         let (was_directory, will_be_directory) =
             (is_directory(base.map(|it| it.mode)), is_directory(new.map(|it| it.mode)));
         let (base_file, new_file) = (base.filter(|it| is_file(it.mode)), new.filter(|it| is_file(it.mode)));
         let is_unchanged = match (base_file, new_file) {
-            (Some(base), Some(new)) => is_as_taken(&self.layer, new, base)?,
-            _ => was_directory && will_be_directory,
+            (Some(base), Some(new)) => self.layer.is_as_taken(path, new, base)?,
+            _ => was_directory && will_be_directory || base.is_none() && new.is_none(),
         };
-        if is_unchanged {
-            return Ok(());
-        }
         if let Some(repository) = repository_of(path) {
             // Git refreshes its index when it is merely asked for the status.
-            self.left_out.extend((!path.ends_with(b".git/index")).then(|| repository.into()));
+            self.left_out
+                .extend((!is_unchanged && !path.ends_with(b".git/index")).then(|| repository.into()));
             return Ok(());
         }
         let now = self.host.entry(path)?;
+        let old = now.filter(Entry::is_file);
+        if let Some(new) = new.filter(|_| will_be_directory) {
+            let now = now.filter(|now| now.kind() == FileKind::Directory);
+            self.compare_directory(path, base.filter(|_| was_directory), new, now)?;
+        }
+        if is_unchanged {
+            let files = old.zip(new_file);
+            return files
+                .map_or(Ok(()), |(old, new)| self.compare_attributes(path, base, [old, *new], false));
+        }
         match (new, is_directory(now.map(|it| it.mode))) {
             (Some(new), false) if will_be_directory => self.new_directories.push((path.into(), new.mode)),
             (_, true) if was_directory => self.removed_directories.push(path.into()),
@@ -117,7 +202,6 @@ impl Changes {
         }
         self.left_out
             .extend((new.is_some() && new_file.is_none() && !will_be_directory).then(|| path.into()));
-        let old = now.filter(|it| is_file(it.mode));
         let is_applied = match (&old, new_file) {
             (Some(old), Some(new)) => {
                 (essence(old.mode), old.stamp.size) == (essence(new.mode), new.stamp.size)
@@ -127,10 +211,12 @@ impl Changes {
         };
         if !is_applied {
             let is_conflict = match (base_file, &old) {
-                (Some(base), Some(old)) => old.stamp != base.stamp && !is_as_taken(&self.host, old, base)?,
+                (Some(base), Some(old)) => !old.is_still(base) && !self.host.is_as_taken(path, old, base)?,
                 (base, old) => base.is_some() || old.is_some(),
             };
             self.files.push(Change { path: path.into(), old, new: new_file.copied(), is_conflict });
+        } else if let Some((old, new)) = old.zip(new_file) {
+            self.compare_attributes(path, base, [old, *new], true)?;
         }
         Ok(())
     }
@@ -166,7 +252,8 @@ impl Changes {
             // One that is applied already has no change either, and to ask again is no mistake.
             let is_known = all.any(|path| covers(top, path))
                 || self.removed_directories.contains(top)
-                || self.layer.entry(top)?.is_some();
+                || self.layer.entry(top)?.is_some()
+                || self.host.entry(top)?.is_some();
             if !is_known {
                 log::warn!("no change waits at {}", String::from_utf8_lossy(top));
             }
@@ -177,6 +264,9 @@ impl Changes {
         self.files.retain(|it| is_chosen(&it.path) || it.new.is_none() && is_in_the_way(&it.path));
         self.new_directories.retain(|(path, _)| is_chosen(path) || is_in_the_way(path));
         self.removed_directories.retain(|path| is_chosen(path));
+        self.retouched.retain(|it| is_chosen(&it.path));
+        self.changed_directories.retain(|it| is_chosen(&it.path));
+        self.directory_times.retain(|(path, _)| is_chosen(path));
         Ok(())
     }
 

@@ -2,45 +2,12 @@
 
 use super::Review;
 use super::changes::Change;
+use super::kinds::KINDS;
 use crate::policy::rules::place;
 use abi::file::FileKind;
 use anyhow::{Result, anyhow};
 use gofer::rules::{Effect, PathRule, PathRules, Position};
 use std::path::Path;
-
-/// Each with its name in JSON, its words for a person, and its patterns.
-const KINDS: [(&str, &str, &str); 5] = [
-    (
-        "ci",
-        "CI workflow",
-        "**/.github/workflows **/.github/actions .gitlab-ci.yml .gitlab .circleci .buildkite .ci .forgejo .gitea \
-         .woodpecker* .travis.yml .drone.yml Jenkinsfile azure-pipelines.yml bitbucket-pipelines.yml CODEOWNERS",
-    ),
-    (
-        "lockfile",
-        "lockfile",
-        "*.lock *.lockb *.lockfile *-lock.json *-lock.yaml *.lock.json *.lock.hcl npm-shrinkwrap.json go.sum \
-         pylock.toml requirements*.txt",
-    ),
-    (
-        "install-script",
-        "runs at install or build",
-        "package.json .npmrc .yarnrc* .pnpmfile.cjs binding.gyp setup.py setup.cfg pyproject.toml *.pth build.rs \
-         **/.cargo/config* install.sh install.ps1 setup.sh preinstall* postinstall* Makefile Dockerfile gradlew mvnw",
-    ),
-    (
-        "agent-instructions",
-        "instructions for agents",
-        "AGENTS.md CLAUDE.md CLAUDE.local.md GEMINI.md SKILL.md .claude .codex .gemini .cursor .cursorrules .windsurf* \
-         .clinerules .aider* .mcp.json copilot-instructions.md *.instructions.md",
-    ),
-    (
-        "host-hook",
-        "run by a shell, an editor or git",
-        ".envrc .vscode .idea .devcontainer .husky .githooks .pre-commit-config.yaml lefthook.yml .gitmodules \
-         .gitattributes",
-    ),
-];
 
 #[derive(Clone, Copy)]
 pub struct Flag {
@@ -77,7 +44,7 @@ impl Flagger {
     pub fn new(review: &Review) -> Result<Self> {
         let (scope, workspace) = (&review.description.scope, review.workspace());
         let kind = |(name, words, patterns): (_, _, &str)| {
-            Ok((Flag { name, words }, Matcher::new(patterns.split(' '), workspace)?))
+            Ok((Flag { name, words }, Matcher::new(patterns.split_whitespace(), workspace)?))
         };
         Ok(Self {
             scope: (!scope.is_empty())

@@ -1,31 +1,38 @@
 //! Changes that wait for a person: where they are kept, what they are, and how they reach the workspace.
 //!
-//! A review is a directory with `review.json`, and the `tree` and `journal` of the gofer's layer. All of this runs
+//! A review is a directory with `review.json`, the gofer's `layer`, and that layer's journal, `records`. All of this runs
 //! outside the sandbox, and reads the layer as a guest's work: no link in it or in the workspace is followed.
 
 pub mod apply;
 pub mod changes;
 pub mod flags;
+mod kinds;
+mod migrate;
 pub mod patch;
-mod tree;
+mod settle;
+mod times;
+pub mod tree;
+pub mod unshown;
 
 use crate::plan::{Exports, LayerPlan};
 use crate::policy::{Policy, rules, values::Name};
 use anyhow::{Context, Result, bail, ensure};
-use gofer::layer::{Base, stub_mark};
+use gofer::layer::{Record, Records, UPPER, WORK};
 use gofer::rules::Effect;
 use rustix::fs::{FlockOperation, Mode, OFlags};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
+use tree::Tree;
 
 /// Of the description, the tree and the journal together.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const DESCRIPTION: &str = "review.json";
+const LAYER: &str = "layer";
+const JOURNAL: &str = "records";
 /// A sandbox counts as stopped a moment before its supervisor exits and lets go of the lock.
 const PATIENCE: Duration = Duration::from_secs(2);
 
@@ -56,6 +63,19 @@ pub fn state_home() -> Result<PathBuf> {
     Ok(state.context("reviews need a home directory, or XDG_STATE_HOME")?.join("cloison"))
 }
 
+/// Of every review, in order.
+pub fn names() -> Result<Vec<Name>> {
+    let store = store()?;
+    let entries = match fs::read_dir(&store) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.with_context(|| format!("cannot read {}", store.display()))?,
+    };
+    let mut names: Vec<Name> =
+        entries.flatten().filter_map(|it| it.file_name().to_str()?.parse().ok()).collect();
+    names.sort_by(|one, other| one.0.cmp(&other.0));
+    Ok(names)
+}
+
 /// Where reviews are kept, if one of these directories would show it.
 pub fn store_within<'a>(mut shares: impl Iterator<Item = &'a Path>) -> Option<PathBuf> {
     Some(rules::resolved(&store().ok()?)).filter(|store| shares.any(|share| store.starts_with(share)))
@@ -83,6 +103,11 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
     if !directory.exists() {
         create(&directory, workspace).with_context(|| format!("cannot make {}", directory.display()))?;
     }
+    if Review::open_as_it_is(name)?.needs_migration() {
+        // That takes `pass_own_modes`, which a supervisor cannot afford. If it fails, `open` says why.
+        let mut diff = std::process::Command::new("/proc/self/exe");
+        let _ = diff.args(["diff", "--stat", &name.0]).output();
+    }
     let mut review = Review::open(name)?;
     review.lock()?;
     ensure!(review.workspace() == workspace, "the review {} is of {}", name.0, review.workspace().display());
@@ -90,8 +115,8 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
         review.description.scope = policy.scope.iter().map(|glob| glob.text.clone()).collect();
         describe(&directory, &review.description)?;
     }
-    review.prepare_to_append()?;
-    export.layer = Some(LayerPlan { tree: review.tree(), journal: review.journal() });
+    review.prepare_for_run().with_context(|| format!("cannot write to the review {}", name.0))?;
+    export.layer = Some(LayerPlan { directory: review.layer(), journal: review.journal() });
     // A mount cannot cover what the layer has yet to make.
     for cover in std::mem::take(&mut export.covers) {
         exports.rules.0.extend(rules::exactly(
@@ -103,12 +128,32 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
     Ok(review)
 }
 
-fn describe(directory: &Path, description: &Description) -> Result<()> {
-    let draft = directory.join("draft");
+fn write_whole(path: &Path, contents: &[u8]) -> Result<()> {
+    let draft = path.with_file_name("draft");
     let mut file = File::create(&draft)?;
-    file.write_all(&serde_json::to_vec(description)?)?;
+    file.write_all(contents)?;
     file.sync_all()?;
-    Ok(fs::rename(draft, directory.join(DESCRIPTION))?)
+    Ok(fs::rename(draft, path)?)
+}
+
+fn describe(directory: &Path, description: &Description) -> Result<()> {
+    write_whole(&directory.join(DESCRIPTION), &serde_json::to_vec(description)?)
+}
+
+/// What an applied review is called while it is being removed.
+fn applied(directory: &Path) -> PathBuf {
+    aside(directory).with_added_extension("+applied")
+}
+
+fn clear(trash: &Path) -> Result<()> {
+    fs::remove_dir_all(trash).with_context(|| format!("cannot remove {}", trash.display()))
+}
+
+/// Clears what is left of a review whose `apply` was killed at its very end, and says whether that is so.
+pub fn finish_removal(Name(name): &Name) -> Result<bool> {
+    let directory = store()?.join(name);
+    let is_left = !directory.exists() && applied(&directory).exists();
+    is_left.then(|| clear(&applied(&directory))).transpose().map(|_| is_left)
 }
 
 /// No review has such a name.
@@ -118,23 +163,54 @@ fn aside(directory: &Path) -> PathBuf {
 
 fn create(directory: &Path, workspace: &Path) -> Result<()> {
     let draft = aside(directory).with_added_extension(std::process::id().to_string());
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(draft.join("tree"))?;
-    let mode = workspace.metadata()?.mode() | stub_mark(abi::file::FileKind::Directory);
-    fs::set_permissions(draft.join("tree"), fs::Permissions::from_mode(mode))?;
-    File::create(draft.join("journal"))?;
-    describe(&draft, &Description { version: VERSION, workspace: workspace.into(), scope: Vec::new() })?;
-    Ok(fs::rename(&draft, directory).inspect_err(|_| _ = fs::remove_dir_all(&draft))?)
+    let fill = || {
+        let upper = draft.join(LAYER).join(UPPER);
+        for path in [&upper, &draft.join(LAYER).join(WORK)] {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+        }
+        // The upper tree starts as a copy of the workspace's root.
+        let host = Tree::open(workspace)?;
+        let (root, copy) = (host.entry(b"")?.context("the workspace has gone")?, File::open(&upper)?);
+        let (mut base, mut journal) = (root.as_base(), Vec::new());
+        for (name, value) in host.xattrs(b"", &root).unwrap_or_default() {
+            let is_set =
+                rustix::fs::fsetxattr(&copy, &name[..], &value, rustix::fs::XattrFlags::empty()).is_ok();
+            base.xattrs.extend(is_set.then_some((name, value)));
+        }
+        copy.set_permissions(fs::Permissions::from_mode(root.mode))?;
+        copy.set_modified(workspace.metadata()?.modified()?)?;
+        Record { base: Some(base), is_removed: false }.encode(b"", &mut journal)?;
+        fs::write(draft.join(JOURNAL), journal)?;
+        describe(&draft, &Description { version: VERSION, workspace: workspace.into(), scope: Vec::new() })?;
+        anyhow::Ok(fs::rename(&draft, directory)?)
+    };
+    fill().inspect_err(|_| _ = fs::remove_dir_all(&draft))
 }
 
 impl Review {
-    pub fn open(Name(name): &Name) -> Result<Self> {
+    /// One of an older format is brought to the present one.
+    pub fn open(name: &Name) -> Result<Self> {
+        let review = Self::open_as_it_is(name)?;
+        if !review.needs_migration() {
+            return Ok(review);
+        }
+        review.lock()?;
+        // Another may have done it meanwhile.
+        let mut current = Self::open_as_it_is(name)?;
+        if current.needs_migration() {
+            current
+                .migrate()
+                .with_context(|| format!("cannot bring the review {} to format {VERSION}", name.0))?;
+        }
+        Ok(current)
+    }
+
+    /// Only its description can be relied on.
+    pub fn open_as_it_is(Name(name): &Name) -> Result<Self> {
         let directory = store()?.join(name);
         let text = match fs::read(directory.join(DESCRIPTION)) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                let entries = fs::read_dir(store()?).into_iter().flatten().flatten();
-                let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-                let mut names: Vec<_> = names.filter(|name| !name.starts_with('.')).collect();
-                names.sort();
+                let names: Vec<_> = names()?.into_iter().map(|name| name.0).collect();
                 let known = if names.is_empty() { "none".into() } else { names.join(", ") };
                 bail!("there is no review named {name}; there are: {known}")
             }
@@ -144,8 +220,8 @@ impl Review {
         let value: serde_json::Value = serde_json::from_slice(&text).with_context(damaged)?;
         let version = &value["version"];
         ensure!(
-            *version == VERSION,
-            "the review {name} has format {version}, and this cloison reads {VERSION}"
+            version.as_u64().is_some_and(|version| (1..=VERSION.into()).contains(&version)),
+            "the review {name} has format {version}, and this cloison reads 1 to {VERSION}"
         );
         let description = serde_json::from_value(value).with_context(damaged)?;
         let handle = rustix::fs::open(&directory, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?.into();
@@ -165,29 +241,53 @@ impl Review {
         }
     }
 
+    pub fn is_in_use(&self) -> bool {
+        let is_free = rustix::fs::flock(&self.handle, FlockOperation::NonBlockingLockShared).is_ok();
+        !is_free || rustix::fs::flock(&self.handle, FlockOperation::Unlock).is_err()
+    }
+
+    /// When a sandbox last started on it.
+    pub fn last_run(&self) -> Option<SystemTime> {
+        self.directory.join(DESCRIPTION).metadata().ok()?.modified().ok()
+    }
+
     pub fn workspace(&self) -> &Path {
         self.description.workspace.as_ref()
     }
 
-    fn tree(&self) -> PathBuf {
-        self.directory.join("tree")
+    fn layer(&self) -> PathBuf {
+        self.directory.join(LAYER)
+    }
+
+    fn upper(&self) -> PathBuf {
+        self.layer().join(UPPER)
     }
 
     fn journal(&self) -> PathBuf {
-        self.directory.join("journal")
+        self.directory.join(JOURNAL)
     }
 
-    /// The latest record of each path, and the length of the journal's whole frames.
-    fn bases(&self) -> Result<(BTreeMap<Vec<u8>, Base>, u64)> {
+    /// With the length of the journal's whole frames.
+    fn records(&self) -> Result<(Records, u64)> {
         let journal = fs::read(self.journal()).context("cannot read the review's journal")?;
         let mut rest = &journal[..];
-        Ok((Base::latest(&mut rest), (journal.len() - rest.len()) as u64))
+        Ok((Record::decode_all(&mut rest), (journal.len() - rest.len()) as u64))
+    }
+
+    fn prepare_for_run(&self) -> Result<()> {
+        // A gofer that was killed may have left a copy half made.
+        for draft in fs::read_dir(self.layer().join(WORK))? {
+            let draft = draft?.path();
+            fs::remove_file(&draft).or_else(|_| fs::remove_dir(&draft))?;
+        }
+        File::open(self.directory.join(DESCRIPTION))?.set_modified(SystemTime::now())?;
+        self.settle(std::iter::empty())
     }
 
     /// Opens the journal, and cuts off the half frame that a crash may have left.
     fn prepare_to_append(&self) -> Result<File> {
         let journal = File::options().append(true).open(self.journal())?;
-        journal.set_len(self.bases()?.1)?;
+        journal.set_len(self.records()?.1)?;
         Ok(journal)
     }
 
@@ -198,14 +298,20 @@ impl Review {
     }
 
     /// It loses its name first, so that no crash leaves half a review.
-    pub fn remove(self) -> Result<()> {
-        let trash = aside(&self.directory);
-        let clear =
-            || fs::remove_dir_all(&trash).with_context(|| format!("cannot remove {}", trash.display()));
-        if trash.exists() {
-            clear()?;
+    pub fn remove(self, is_applied: bool) -> Result<()> {
+        let (discarded, applied) = (aside(&self.directory), applied(&self.directory));
+        [&discarded, &applied]
+            .into_iter()
+            .filter(|trash| trash.exists())
+            .try_for_each(|trash| clear(trash))?;
+        let trash = if is_applied { applied } else { discarded };
+        match fs::rename(&self.directory, &trash) {
+            // A new name may need space, which only the removal can give.
+            Err(error) if error.kind() == ErrorKind::StorageFull => {
+                fs::remove_file(self.directory.join(DESCRIPTION))?;
+                clear(&self.directory)
+            }
+            renamed => renamed.map_err(Into::into).and_then(|()| clear(&trash)),
         }
-        fs::rename(&self.directory, &trash)?;
-        clear()
     }
 }

@@ -2,13 +2,15 @@
 
 use abi::file::FileKind;
 use anyhow::{Context, Result};
-use gofer::layer::{Stamp, stub_mark};
+use gofer::Xattrs;
+use gofer::layer::{Base, Stamp};
 use ring::digest::{Context as Digest, SHA256};
 use rustix::fs::{self, AtFlags, Mode, OFlags, ResolveFlags, Stat};
 use rustix::io::Errno;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
 pub struct Tree(OwnedFd);
@@ -18,6 +20,30 @@ pub struct Entry {
     /// With the kind of file.
     pub mode: u32,
     pub stamp: Stamp,
+    pub links: u32,
+    pub accessed: (i64, u32),
+}
+
+/// Kind and permissions, without the bits that a layer drops.
+pub fn essence(mode: u32) -> u32 {
+    mode & !0o7000
+}
+
+/// Those whose names start with `prefix`.
+pub fn read_xattrs(file: impl AsFd, prefix: &[u8]) -> io::Result<Xattrs> {
+    // `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`
+    let mut buffer = Vec::with_capacity(1 << 16);
+    match fs::flistxattr(&file, rustix::buffer::spare_capacity(&mut buffer)) {
+        Err(Errno::OPNOTSUPP) => 0,
+        listed => listed?,
+    };
+    let (names, mut all) = (buffer.clone(), Xattrs::new());
+    for name in names.split(|byte| *byte == 0).filter(|name| name.starts_with(prefix)) {
+        buffer.clear();
+        fs::fgetxattr(&file, name, rustix::buffer::spare_capacity(&mut buffer))?;
+        all.insert(name.into(), buffer.clone());
+    }
+    Ok(all)
 }
 
 pub fn kind_of(mode: u32) -> FileKind {
@@ -42,16 +68,28 @@ impl Entry {
             modified: (status.st_mtime, status.st_mtime_nsec as u32),
             changed: (status.st_ctime, status.st_ctime_nsec as u32),
         };
-        Self { mode: status.st_mode, stamp }
+        let accessed = (status.st_atime, status.st_atime_nsec as u32);
+        Self { mode: status.st_mode, stamp, links: status.st_nlink as u32, accessed }
     }
 
     pub fn kind(&self) -> FileKind {
         kind_of(self.mode)
     }
 
-    /// It means something only in a layer.
-    pub fn is_stub(&self) -> bool {
-        self.mode & stub_mark(self.kind()) != 0
+    /// It is what a patch calls a file.
+    pub fn is_file(&self) -> bool {
+        matches!(self.kind(), FileKind::Regular | FileKind::Symlink)
+    }
+
+    pub fn as_base(&self) -> Base {
+        Base { mode: self.mode, links: self.links, stamp: self.stamp, digest: None, xattrs: Xattrs::new() }
+    }
+
+    /// Whether nothing has touched the host's file since the layer took it.
+    pub fn is_still(&self, base: &Base) -> bool {
+        // Making or removing another of its links changes its ctime.
+        let changed = if base.links.max(self.links) > 1 { base.stamp.changed } else { self.stamp.changed };
+        self.mode == base.mode && Stamp { changed, ..self.stamp } == base.stamp
     }
 }
 
@@ -86,8 +124,28 @@ impl Tree {
 
     /// Each entry with its whole path.
     pub fn list(&self, path: &[u8]) -> io::Result<Vec<(Vec<u8>, Entry)>> {
+        self.list_some(path, usize::MAX)
+    }
+
+    /// Every entry, the root among them.
+    pub fn all(&self) -> io::Result<BTreeMap<Vec<u8>, Entry>> {
+        let (mut all, mut pending) =
+            (BTreeMap::new(), Vec::from_iter(self.entry(b"")?.map(|it| (Vec::new(), it))));
+        while let Some((path, entry)) = pending.pop() {
+            if entry.kind() == FileKind::Directory {
+                pending.extend(self.list(&path)?);
+            }
+            all.insert(path, entry);
+        }
+        Ok(all)
+    }
+
+    pub fn list_some(&self, path: &[u8], limit: usize) -> io::Result<Vec<(Vec<u8>, Entry)>> {
         let (directory, mut entries) = (self.directory(path)?, Vec::new());
         for entry in fs::Dir::read_from(&directory)? {
+            if entries.len() == limit {
+                break;
+            }
             let entry = entry?;
             let name = entry.file_name().to_bytes();
             match fs::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW) {
@@ -110,8 +168,30 @@ impl Tree {
                 fs::readlinkat(self.directory(above)?, name, Vec::new())?.into_bytes(),
             )));
         }
+        Ok(Box::new(self.file(path)?))
+    }
+
+    /// Reading it leaves its time of access, which says whether anything else has.
+    pub fn file(&self, path: &[u8]) -> io::Result<File> {
+        let (directory, name) = (self.directory(split(path).0)?, split(path).1);
         let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        Ok(Box::new(File::from(fs::openat(self.directory(above)?, name, flags, Mode::empty())?)))
+        let open = |more| fs::openat(&directory, name, flags | more, Mode::empty());
+        Ok(open(OFlags::NOATIME).or_else(|_| open(OFlags::empty()))?.into())
+    }
+
+    /// The `user.*` ones, which are all that guests can see or set.
+    pub fn xattrs(&self, path: &[u8], entry: &Entry) -> io::Result<Xattrs> {
+        match entry.kind() {
+            FileKind::Regular => read_xattrs(self.file(path)?, b"user."),
+            FileKind::Directory => read_xattrs(self.directory(path)?, b"user."),
+            _ => Ok(Xattrs::new()),
+        }
+    }
+
+    /// Whether the file has the mode and contents that the layer took.
+    pub fn is_as_taken(&self, path: &[u8], entry: &Entry, base: &Base) -> io::Result<bool> {
+        let is_alike = essence(entry.mode) == essence(base.mode) && entry.stamp.size == base.stamp.size;
+        Ok(is_alike && base.digest.is_some() && Some(self.digest(path, entry)?) == base.digest)
     }
 
     pub fn digest(&self, path: &[u8], entry: &Entry) -> io::Result<Vec<u8>> {

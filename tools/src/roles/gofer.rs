@@ -4,7 +4,7 @@ use crate::control::{GoferCommand, Report};
 use crate::jail::{self, allowed, covers};
 use crate::plan::{ExportPlan, Exports, MountPoint};
 use anyhow::{Context, Result, bail};
-use gofer::{Export, Oversight, Owners, Server, guard_git::Git, layer::Layer};
+use gofer::{Export, Oversight, Owners, Server, guard_git::Git};
 use rustix::fs::{FileType, Mode};
 use rustix::thread::CapabilitySet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -98,7 +98,10 @@ fn set_up(
     let roots = exports.iter().zip(plans).map(|(export, plan)| (export.root.as_fd(), plan.writable));
     let originals =
         exports.iter().filter_map(|export| Some((export.layer.as_ref()?.original().root.as_fd(), false)));
-    jail::files::allow_only(roots.chain(originals).chain(store.iter().map(|store| (store.as_fd(), true))))?;
+    let work = exports.iter().filter_map(|export| Some((export.layer.as_ref()?.work(), true)));
+    jail::files::allow_only(
+        roots.chain(originals).chain(work).chain(store.iter().map(|store| (store.as_fd(), true))),
+    )?;
     jail::raise_limits()?;
     let link: &Link = Box::leak(Box::new(Link {
         socket: supervisor.try_clone_to_owned()?,
@@ -144,16 +147,15 @@ fn bind(plan: &ExportPlan, anchors: &mut Vec<covers::Anchor>) -> Result<Export> 
         anchors.push(covers::apply(&mut root, &plan.covers, prepare)?);
     }
     jail::files::restrict(root.as_fd(), plan.writable && plan.layer.is_none())?;
-    let export = |root| Export::new(root, plan.source.clone(), plan.public, plan.owners);
-    let mut served = export(root);
+    let mut served = Export::new(root, plan.source.clone(), plan.public, plan.owners);
     if let Some(layer) = &plan.layer {
-        let tree = jail::files::bind(&layer.tree)?;
-        jail::files::restrict(tree.as_fd(), true)?;
-        let original = std::mem::replace(&mut served, export(tree));
-        served.layer =
-            Some(Layer::new(original, std::fs::File::options().read(true).write(true).open(&layer.journal)?));
+        let mount = jail::files::bind(&layer.directory)?;
+        jail::files::restrict(mount.as_fd(), true)?;
+        served = served
+            .under_layer(mount, std::fs::File::options().read(true).write(true).open(&layer.journal)?)?;
     }
     (served.guards_git, served.writable) = (plan.guards_git, plan.writable);
+    served.spares_links = plan.spares_links && plan.layer.is_none();
     Ok(served)
 }
 

@@ -18,6 +18,7 @@ pub mod policy;
 pub mod ps;
 pub mod quarantine;
 pub mod review;
+pub mod reviews;
 pub mod run;
 pub mod spec;
 pub mod start;

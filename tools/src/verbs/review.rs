@@ -2,10 +2,11 @@
 
 use crate::logging::{escape_json, is_unprintable};
 use crate::policy::values::{Glob, Name, goes_up};
-use crate::review::changes::{Change, Changes, essence};
+use crate::review::changes::{Change, Changes};
 use crate::review::flags::{Flag, Flagger};
 use crate::review::patch::{Item, quote};
-use crate::review::{Review, pass_own_modes};
+use crate::review::tree::essence;
+use crate::review::{Review, finish_removal, pass_own_modes};
 use abi::file::FileKind;
 use anyhow::{Context, Result, ensure};
 use serde_json::json;
@@ -112,6 +113,7 @@ pub fn write_diff(
     let mut output = BufWriter::new(output);
     let (mut records, mut warnings, mut totals) = (Vec::new(), Vec::new(), (0, 0));
     let items = changes.items()?;
+    let text = |path: &[u8]| String::from_utf8(path.into()).unwrap_or_else(|_| quote("", path));
     for item in &items {
         let (change, patch) = (item.change, changes.patch(item)?);
         let mut flags: Vec<_> =
@@ -130,7 +132,6 @@ pub fn write_diff(
             (quote("", &change.path), flags.iter().map(|it| it.words).collect::<Vec<_>>().join("; "));
         totals = patch.lines.map_or(totals, |(added, removed)| (totals.0 + added, totals.1 + removed));
         if json {
-            let text = |path: &[u8]| String::from_utf8(path.into()).unwrap_or_else(|_| quote("", path));
             let mode = |mode: Option<u32>| mode.map(|mode| format!("{:o}", essence(mode)));
             records.push(json!({
                 "path": text(&change.path),
@@ -152,10 +153,20 @@ pub fn write_diff(
             warnings.extend((!flags.is_empty()).then(|| format!("look at {path}: {words}")));
         }
     }
+    let mut others = Vec::new();
+    for other in changes.unshown()? {
+        let path = if other.path.is_empty() { b"." } else { other.path };
+        let shown = quote("", path) + if other.is_directory { "/" } else { "" };
+        match other.words {
+            _ if json => others
+                .push(json!({"path": text(path), "directory": other.is_directory, "change": other.name})),
+            Some(words) if stat => writeln!(output, "{:8} {shown} | {words}", "other")?,
+            words => warnings.extend(words.map(|words| format!("the patch does not show {shown}: {words}"))),
+        }
+    }
     if json {
         let workspace = review.workspace().to_string_lossy();
-        let all =
-            json!({"version": JSON_VERSION, "name": review.name, "workspace": workspace, "changes": records});
+        let all = json!({"version": JSON_VERSION, "name": review.name, "workspace": workspace, "changes": records, "other_changes": others});
         writeln!(output, "{}", escape_json(&format!("{all:#}")))?;
     } else if stat {
         let files = if items.len() == 1 { "file" } else { "files" };
@@ -179,6 +190,9 @@ fn within(workspace: &Path, path: &Path) -> Result<Vec<u8>> {
 
 pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
     pass_own_modes();
+    if finish_removal(&name)? {
+        return Ok(0);
+    }
     let review = Review::open(&name)?;
     review.lock()?;
     let mut changes = review.changes()?;
@@ -202,14 +216,16 @@ pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
             "the workspace changed while it was written, so the review is kept"
         );
         warn_of_left_out(&changes);
-        review.remove()?;
+        review.remove(true)?;
+    } else {
+        review.forget(&changes)?;
     }
     Ok(0)
 }
 
 pub fn discard(DiscardArguments { name }: DiscardArguments) -> Result<u8> {
     pass_own_modes();
-    let review = Review::open(&name)?;
+    let review = Review::open_as_it_is(&name)?;
     review.lock()?;
-    review.remove().and(Ok(0))
+    review.remove(false).and(Ok(0))
 }

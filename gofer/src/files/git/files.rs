@@ -3,9 +3,9 @@
 use crate::files::resolve::Pinned;
 use crate::files::{Export, Owners, Server};
 use crate::git::{config, programs::Files};
-use crate::protocol::{Status, Time};
+use crate::protocol::{RenameMode, Status, Time};
 use abi::{errno::*, file::FileKind};
-use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, RenameFlags, Timespec, Timestamps, Uid};
+use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 use std::ffi::OsString;
 use std::io::{Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -14,14 +14,14 @@ use std::path::{Path, PathBuf};
 impl<'a> Pinned<'a> {
     /// `None` if there is no such entry.
     pub(super) fn status_of(&self, name: &[u8]) -> SysResult<Option<Status>> {
-        match self.export.status(&self.fd, self.entry(name)?) {
+        match self.entry_status(name) {
             Err(ENOENT) => Ok(None),
             status => status.map(Some),
         }
     }
 
     pub(super) fn duplicate(&self) -> SysResult<Self> {
-        Ok(Self { fd: rustix::io::fcntl_dupfd_cloexec(&self.fd, 0)?, route: self.route.clone(), ..*self })
+        Ok(Self { fd: self.fd.try_clone()?, route: self.route.clone(), ..*self })
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
@@ -60,15 +60,17 @@ impl<'a> Pinned<'a> {
     /// Makes a file that no descriptor of a guest's reaches. `EEXIST` if `draft` is taken, which makes it a lock.
     pub(super) fn draft<'d>(&'d self, draft: &'d [u8]) -> SysResult<Draft<'a, 'd>> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        self.fill_for_new(draft)?;
         let file = fs::openat(&self.fd, draft, flags, Mode::RUSR | Mode::WUSR)?.into();
         Ok(Draft { directory: self, name: Some(draft), file })
     }
 
     pub(super) fn ensure_directory(&self, name: &[u8]) -> SysResult<Self> {
-        match fs::mkdirat(&self.fd, name, Mode::from_raw_mode(self.status.mode & 0o777)) {
+        let mode = Mode::from_raw_mode(self.status.mode & 0o777);
+        match self.fill_for_new(name).and_then(|()| Ok(fs::mkdirat(&self.fd, name, mode)?)) {
             Ok(()) => self.hand_to_owner_of(name, &self.status),
-            Err(rustix::io::Errno::EXIST) => {}
-            Err(error) => return Err(error.into()),
+            Err(EEXIST) => {}
+            Err(error) => return Err(error),
         }
         self.child(name)
     }
@@ -92,7 +94,7 @@ impl Draft<'_, '_> {
         fs::utimensat(fs::CWD, own.as_c_str(), &times, AtFlags::empty())?;
         fs::chmodat(fs::CWD, own, Mode::from_raw_mode(model.mode & 0o775), AtFlags::empty())?;
         directory.hand_to_owner_of(draft, model);
-        fs::renameat_with(&directory.fd, draft, &directory.fd, name, RenameFlags::empty())?;
+        directory.rename(draft, directory, name, RenameMode::Replace)?;
         self.name = None;
         Ok(())
     }
@@ -150,7 +152,8 @@ impl Files for Server {
 
     fn read_link(&self, path: &Path) -> Option<PathBuf> {
         let directory = self.pin_host_path(path.parent()?).filter(|it| it.is(FileKind::Directory))?;
-        let target = fs::readlinkat(&directory.fd, path.file_name()?, Vec::new()).ok()?;
+        let name = path.file_name()?.as_bytes();
+        let target = fs::readlinkat(directory.side_with(name).ok()?, name, Vec::new()).ok()?;
         Some(OsString::from_vec(target.into_bytes()).into())
     }
 }

@@ -12,7 +12,6 @@ use crate::git::index;
 use crate::git::layout::{Class, Filter, Pointer};
 use crate::protocol::{RenameMode, Reply};
 use abi::{errno::*, file::FileKind};
-use rustix::fs::{self, AtFlags, CWD};
 
 /// One end of a rename or a link.
 struct End<'a, 'd> {
@@ -261,9 +260,7 @@ impl Server {
         directory: &Pinned<'a>,
         name: &[u8],
     ) -> SysResult<Reply> {
-        let link = |directory: &Pinned| {
-            Ok(fs::linkat(CWD, file.path(), &directory.fd, name, AtFlags::SYMLINK_FOLLOW)?)
-        };
+        let link = |directory: &Pinned| file.link(directory, name);
         let Some(git) = self.oversight.git.as_ref().filter(|_| directory.export.guards_git) else {
             return link(directory).and(Ok(Reply::Done));
         };

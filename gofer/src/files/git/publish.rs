@@ -14,7 +14,7 @@ use crate::git::{config, todo};
 use abi::{errno::*, file::FileKind};
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use std::ffi::OsStr;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -86,7 +86,7 @@ impl View<'_, '_> {
                 .install(&copies, shared.as_bytes(), &rest.contents(index::MAX_SIZE).ok()?, &rest.status)
                 .ok()?;
             self.git.install(&copies, b"index", bytes, &rest.status).ok()?;
-            Index::join(format!("{}/index", copies.fd.as_raw_fd()).as_ref(), hash)
+            Index::join(format!("{}/index", copies.fd.as_fd().as_raw_fd()).as_ref(), hash)
         };
         let whole = join();
         [shared.as_bytes(), b"index"].iter().for_each(|name| _ = copies.remove(name, false));

@@ -188,6 +188,9 @@ impl Learner {
             }
         };
         let mut state = node.state.lock();
+        if found.status.is_copy && !state.descriptors.follows_copy {
+            state.descriptors.stop_keeping_reader();
+        }
         state.status = found.status;
         (state.access_trust, state.content_trust) = (Trust::new(access), Trust::new(content));
         state.checked = self.now;

@@ -4,6 +4,7 @@
 //! closed with its last user, because the host cannot execute a file while it exists. On NFS and FUSE each open has
 //! its own, since an open is what makes those look for changes.
 
+use super::copies::Successor;
 use super::idle::Standing;
 use super::node::{Name, Node, State};
 use crate::prelude::*;
@@ -23,8 +24,10 @@ pub struct Descriptors {
     is_guess: bool,
     /// A request to open it on a guess is in flight. Threads that share a directory would otherwise all make one.
     pub(super) awaits_guess: bool,
-    /// How often a layer may have put a copy in the file's place. A reader from before that is of the original.
+    /// How often a copy has taken the file's place. A reader from before that is of the original.
     copies: u32,
+    pub(super) follows_copy: bool,
+    pub(super) successor: Weak<Successor>,
 }
 
 impl Descriptors {
@@ -55,6 +58,11 @@ impl Descriptors {
 
     pub fn has_writer(&self) -> bool {
         self.writer.strong_count() > 0
+    }
+
+    pub fn forget_readers(&mut self) {
+        self.stop_keeping_reader();
+        (self.reader, self.earlier, self.copies) = (Weak::new(), Vec::new(), self.copies.wrapping_add(1));
     }
 
     pub fn stop_keeping(&mut self) {
@@ -106,10 +114,8 @@ impl Node {
 
         let open = || {
             let (reply, fd) = self.call(|| Ok(Operation::Open { write }))?;
-            if matches!(reply, Reply::Copied) {
-                let known = &mut self.state.lock().descriptors;
-                known.stop_keeping_reader();
-                (known.reader, known.copies) = (Weak::new(), known.copies.wrapping_add(1));
+            if matches!(reply, Reply::Copied | Reply::Found(_)) {
+                self.follow_copy(matches!(reply, Reply::Copied))?;
             }
             SysResult::Ok(fd)
         };

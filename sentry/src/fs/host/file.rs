@@ -1,5 +1,6 @@
 //! An open host file.
 
+use super::copies::Successor;
 use super::node::Node;
 use super::trust::Trust;
 use crate::mm::{Backing, SCRATCH_SIZE, Sink, Source, with_scratch, with_whole_buffer};
@@ -10,31 +11,43 @@ use gofer::protocol::{Change, Operation};
 use platform::runtime::blocking;
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::{ReadWriteFlags, retry_on_intr};
+use std::borrow::Cow;
 use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 
 pub struct HostFile {
     node: Arc<Node>,
     fd: Arc<OwnedFd>,
+    /// Of one that is not open for writing.
+    successor: Option<Arc<Successor>>,
     is_writer: bool,
     /// What `O_SYNC` and `O_DSYNC` ask of each write.
     write_flags: ReadWriteFlags,
 }
 
 impl HostFile {
-    pub fn open(node: Arc<Node>, flags: OpenFlags) -> SysResult<Self> {
+    pub fn open(node: Arc<Node>, task: &Task, flags: OpenFlags) -> SysResult<Self> {
         let is_writer = flags.writable();
+        let successor = (!is_writer).then(|| node.successor());
         let fd = node.descriptor(is_writer)?;
         let mut write_flags = ReadWriteFlags::empty();
         write_flags.set(ReadWriteFlags::DSYNC, flags.contains(OpenFlags::DSYNC));
         write_flags.set(ReadWriteFlags::SYNC, flags.contains(OpenFlags::SYNC));
         node.count_open();
-        let file = Self { node, fd, is_writer, write_flags };
+        let file = Self { node, fd, successor, is_writer, write_flags };
         if flags.contains(OpenFlags::TRUNC) {
             file.truncate(&*file.node.descriptor(true)?, 0)?;
             file.node.state.lock().content_trust = Trust::NONE;
         }
+        if is_writer {
+            file.node.renew_mappings(task);
+        }
         Ok(file)
+    }
+
+    /// What to read through.
+    fn current(&self) -> Cow<'_, Arc<OwnedFd>> {
+        self.successor.as_ref().and_then(|it| it.reader()).map_or(Cow::Borrowed(&self.fd), Cow::Owned)
     }
 
     /// Here and in `write`, a descriptor that turns out to be read-only is of a file whose contents the gofer checks.
@@ -103,7 +116,8 @@ impl FileOps for HostFile {
     }
 
     fn backing(&self, _shared_writable: bool) -> SysResult<Backing> {
-        Ok(Backing::Host { fd: self.fd.clone(), guard: None })
+        self.successor.iter().for_each(|successor| successor.note_mapping());
+        Ok(Backing::Host { fd: self.current().into_owned(), guard: None })
     }
 
     fn may_stay_open(&self) -> bool {
@@ -122,7 +136,7 @@ impl Content for HostFile {
         with_scratch(sink.room(), |scratch| {
             in_chunks(scratch, sink.room(), |buffer, done| {
                 let offset = position(offset, done)?;
-                match retry_on_intr(|| rustix::io::pread(&self.fd, &mut *buffer, offset))? {
+                match retry_on_intr(|| rustix::io::pread(&*self.current(), &mut *buffer, offset))? {
                     0 => Ok(0),
                     count => sink.put(&buffer[..count]),
                 }
@@ -151,7 +165,7 @@ impl Content for HostFile {
     }
 
     fn size(&self) -> SysResult<u64> {
-        Ok(rustix::fs::fstat(&self.fd)?.st_size as u64)
+        Ok(rustix::fs::fstat(&*self.current())?.st_size as u64)
     }
 
     fn set_size(&self, size: u64) -> SysResult<()> {
@@ -163,13 +177,20 @@ impl Content for HostFile {
     }
 
     fn next_extent(&self, offset: u64, hole: bool) -> SysResult<u64> {
-        Ok(rustix::fs::seek(&self.fd, if hole { SeekFrom::Hole(offset) } else { SeekFrom::Data(offset) })?)
+        Ok(rustix::fs::seek(
+            &*self.current(),
+            if hole { SeekFrom::Hole(offset) } else { SeekFrom::Data(offset) },
+        )?)
     }
 
     fn sync(&self, data_only: bool) -> SysResult<()> {
-        Ok(blocking(
-            || if data_only { rustix::fs::fdatasync(&self.fd) } else { rustix::fs::fsync(&self.fd) },
-        )?)
+        Ok(blocking(|| {
+            if data_only {
+                rustix::fs::fdatasync(&*self.current())
+            } else {
+                rustix::fs::fsync(&*self.current())
+            }
+        })?)
     }
 }
 

@@ -157,11 +157,11 @@ impl Inode for Node {
         let mark = self.files().mark();
         let Reply::Found(found) = self.ask(Operation::Change(change))? else { return Err(EIO) };
         self.files().learn(mark).about(&self.arc(), &found, None);
-        Ok(())
+        if found.status.is_copy && self.kind == FileKind::Regular { self.follow_copy(false) } else { Ok(()) }
     }
 
-    fn open(self: Arc<Self>, _task: &Task, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
-        Ok(Box::new(HostFile::open(self, flags)?))
+    fn open(self: Arc<Self>, task: &Task, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
+        Ok(Box::new(HostFile::open(self, task, flags)?))
     }
 
     fn link_target(&self, _task: &Task) -> SysResult<LinkTarget> {

@@ -12,6 +12,7 @@
 mod ahead;
 mod cache;
 mod changes;
+mod copies;
 mod descriptors;
 mod directory;
 mod file;

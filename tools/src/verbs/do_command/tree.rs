@@ -127,7 +127,11 @@ fn shared(
             }
         }
         let guards_git = !policy.writable_git && source.is_dir();
-        let export = exports.add(ExportPlan { guards_git, ..ExportPlan::new(source, writable, owners) });
+        let export = exports.add(ExportPlan {
+            guards_git,
+            spares_links: writable,
+            ..ExportPlan::new(source, writable, owners)
+        });
         mounts.push(MountConfig {
             read_only: !writable,
             no_suid: true,

@@ -1,0 +1,126 @@
+//! Making a copy of a file, which gets its name only once it is whole.
+
+use super::resolve::{PIN, Pinned};
+use crate::protocol::Time;
+use abi::{errno::*, file::FileKind};
+use ring::digest::{Context, SHA256};
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RenameFlags, Timespec, Timestamps, XattrFlags};
+use rustix::path::DecInt;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+const CHUNK: usize = 128 << 10;
+
+/// It is removed if it is dropped.
+pub struct Draft<'a> {
+    directory: BorrowedFd<'a>,
+    name: Option<String>,
+}
+
+/// Leaves holes where there are only zeros.
+fn copy_contents(mut from: File, mut to: File, mut digest: Option<&mut Context>) -> SysResult<()> {
+    let (mut buffer, mut size) = (vec![0; CHUNK], 0);
+    while let count @ 1.. = from.read(&mut buffer)? {
+        let chunk = &buffer[..count];
+        digest.iter_mut().for_each(|digest| digest.update(chunk));
+        if chunk.iter().any(|byte| *byte != 0) {
+            to.seek(SeekFrom::Start(size))?;
+            to.write_all(chunk)?;
+        }
+        size += count as u64;
+    }
+    Ok(fs::ftruncate(&to, size)?)
+}
+
+impl<'a> Draft<'a> {
+    fn make<T>(
+        directory: BorrowedFd<'a>,
+        make: impl Fn(&str) -> rustix::io::Result<T>,
+    ) -> SysResult<(Self, T)> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        loop {
+            let name = format!(".cloison-copy-{}", NEXT.fetch_add(1, Relaxed));
+            match make(&name) {
+                Err(rustix::io::Errno::EXIST) => {}
+                made => return Ok(made.map(|made| (Self { directory, name: Some(name) }, made))?),
+            }
+        }
+    }
+
+    /// With its mode, times and `user.*` attributes. A directory's copy is empty. Gives the SHA-256 of the contents or of
+    /// the link's target, if `with_digest` is set.
+    pub fn copy(
+        file: &Pinned,
+        directory: BorrowedFd<'a>,
+        with_digest: bool,
+    ) -> SysResult<(Self, Option<Vec<u8>>)> {
+        let (kind, own) = (file.kind(), Mode::RWXU);
+        let mut digest = (with_digest && kind != FileKind::Directory).then(|| Context::new(&SHA256));
+        let special = |kind| Self::make(directory, |name| fs::mknodat(directory, name, kind, own, 0));
+        let draft = match kind {
+            FileKind::Regular => {
+                let (from, flags) =
+                    (file.open_as_it_is(false)?, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL);
+                let (draft, to) =
+                    Self::make(directory, |name| fs::openat(directory, name, flags | OFlags::CLOEXEC, own))?;
+                copy_contents(from.into(), to.into(), digest.as_mut()).and(Ok(draft))?
+            }
+            FileKind::Symlink => {
+                let target = fs::readlinkat(&file.fd, c"", Vec::new())?;
+                digest.iter_mut().for_each(|digest| digest.update(target.as_bytes()));
+                Self::make(directory, |name| fs::symlinkat(&target, directory, name))?.0
+            }
+            FileKind::Directory => Self::make(directory, |name| fs::mkdirat(directory, name, own))?.0,
+            FileKind::Fifo => special(FileType::Fifo)?.0,
+            FileKind::Socket => special(FileType::Socket)?.0,
+            _ => return Err(EPERM),
+        };
+        let copy = draft.pin()?;
+        let path = || DecInt::from_fd(&copy);
+        for (name, value) in file.xattrs() {
+            match fs::setxattr(path(), name, &value, XattrFlags::empty()) {
+                Ok(()) | Err(rustix::io::Errno::OPNOTSUPP) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        if kind != FileKind::Symlink {
+            let mode = Mode::from_raw_mode(file.export.permit_mode(file.status.mode, kind));
+            fs::chmodat(CWD, path(), mode, AtFlags::empty())?;
+        }
+        let time = |time: Time| Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() };
+        let times = Timestamps {
+            last_access: time(file.status.accessed),
+            last_modification: time(file.status.modified),
+        };
+        fs::utimensat(CWD, path(), &times, AtFlags::empty())?;
+        Ok((draft, digest.map(|digest| digest.finish().as_ref().into())))
+    }
+
+    /// Another name for a copy.
+    pub fn link(copy: &OwnedFd, directory: BorrowedFd<'a>) -> SysResult<Self> {
+        let link =
+            |name: &str| fs::linkat(CWD, DecInt::from_fd(copy), directory, name, AtFlags::SYMLINK_FOLLOW);
+        Ok(Self::make(directory, link)?.0)
+    }
+
+    pub fn pin(&self) -> SysResult<OwnedFd> {
+        Ok(fs::openat(self.directory, self.name.as_ref().ok_or(ENOENT)?, PIN, Mode::empty())?)
+    }
+
+    pub fn rename(mut self, directory: impl AsFd, name: &[u8], flags: RenameFlags) -> SysResult<()> {
+        fs::renameat_with(self.directory, self.name.as_ref().ok_or(ENOENT)?, directory, name, flags)?;
+        self.name = None;
+        Ok(())
+    }
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        if let Some(name) = &self.name {
+            let remove = |flags| fs::unlinkat(self.directory, name, flags);
+            let _ = remove(AtFlags::empty()).or_else(|_| remove(AtFlags::REMOVEDIR));
+        }
+    }
+}

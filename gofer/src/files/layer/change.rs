@@ -1,0 +1,194 @@
+//! Copying up, removing and renaming.
+//!
+//! The journal is written before the tree, and a record means nothing until the tree has changed to match it. So a kill
+//! or a full disk at any point leaves each file either as it was or as it was to be.
+
+use super::{Base, Layer, Record, optional};
+use crate::files::copy::Draft;
+use crate::files::resolve::{Pinned, split};
+use crate::protocol::*;
+use abi::{errno::*, file::FileKind};
+use rustix::fs::{self, AtFlags, CWD, RenameFlags, Timespec, Timestamps};
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
+
+fn set_modified(directory: &Pinned, last_modification: Timespec) -> SysResult<()> {
+    let times =
+        Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT }, last_modification };
+    Ok(fs::utimensat(CWD, directory.path(), &times, AtFlags::empty())?)
+}
+
+impl Layer {
+    /// Records the state of a file that only the lower tree has.
+    fn take(&self, file: &Pinned, digest: Option<Vec<u8>>, is_removed: bool) -> SysResult<()> {
+        let now = (file.status.mode, self.stamp(file));
+        let (mode, stamp) = self.first_reads.lock().get(file.route()).copied().unwrap_or(now);
+        let is_same = (stamp.inode, stamp.size, stamp.modified) == (now.1.inode, now.1.size, now.1.modified);
+        // A new link or mode is nothing that the guest could overwrite unawares.
+        let ((mode, stamp), digest) = if is_same { (now, digest) } else { ((mode, stamp), None) };
+        let base = Base { mode, links: file.status.links, stamp, digest, xattrs: file.xattrs() };
+        self.journal.lock().set(file.route(), Record { base: Some(base), is_removed })
+    }
+
+    /// The directory above a path, in the upper tree.
+    fn make_parent<'a>(&self, file: &Pinned<'a>) -> SysResult<Pinned<'a>> {
+        let above = split(file.route()).0;
+        let parent = file.export.follow(above)?;
+        if parent.upper().is_some() {
+            return Ok(parent);
+        }
+        above.split(|byte| *byte == b'/').try_fold(file.export.open_root()?, |parent, name| {
+            let directory = parent.child(name)?;
+            if directory.upper().is_none() {
+                self.copy_into(&parent, &directory)?;
+            }
+            Ok(directory)
+        })
+    }
+
+    fn put(&self, draft: Draft, parent: &Pinned, file: &Pinned) -> SysResult<()> {
+        let Time { seconds, nanos } = parent.current_status()?.modified;
+        draft.rename(&parent.fd, split(file.route()).1, RenameFlags::NOREPLACE)?;
+        self.copies.fetch_add(1, Relaxed);
+        // To the guest, no entry was made.
+        set_modified(parent, Timespec { tv_sec: seconds, tv_nsec: nanos.into() })
+    }
+
+    /// The other names under which the guest sees a lower file.
+    fn other_names<'a>(&self, file: &Pinned<'a>) -> SysResult<Vec<Pinned<'a>>> {
+        if file.is(FileKind::Directory) || file.status.links < 2 {
+            return Ok(Vec::new());
+        }
+        let status = self.original.host_status(&file.fd, b"")?;
+        let names = self.links.names(std::slice::from_ref(&self.original), &status, |_| true);
+        let others = names.iter().filter(|(_, path)| path != file.route());
+        let others = others.filter_map(|(_, path)| file.export.follow(path).ok());
+        Ok(others.filter(|it| it.fd.is_lower() && it.status.identity == file.status.identity).collect())
+    }
+
+    fn copy_into(&self, parent: &Pinned, file: &Pinned) -> SysResult<()> {
+        let (draft, digest) = Draft::copy(file, self.work.as_fd(), true)?;
+        let copy = draft.pin()?;
+        // All that can run out of space comes first, so that the names do not part.
+        let mut names = Vec::new();
+        for other in self.other_names(file)? {
+            self.take(&other, digest.clone(), false)?;
+            names.push((Draft::link(&copy, self.work.as_fd())?, self.make_parent(&other)?, other));
+        }
+        self.take(file, digest, false)?;
+        if let Some(sieve) = self.sieve.get().filter(|_| file.is(FileKind::Directory)) {
+            sieve.watch_copy(file, &copy)?;
+        }
+        let succession = file.export.succession(file, &copy)?;
+        let put = self.put(draft, parent, file);
+        if put.is_ok() || parent.export.host_status(&parent.fd, split(file.route()).1).is_ok() {
+            file.export.identities.pass_on(succession);
+            file.fd.replace(copy);
+        }
+        put.and_then(|()| {
+            names.into_iter().try_for_each(|(link, parent, other)| self.put(link, &parent, &other))
+        })
+    }
+
+    /// To be called before an entry leaves its name. It stays in sight for as long as the upper tree has it.
+    fn mark_removed(&self, parent: &Pinned, file: &Pinned) -> SysResult<()> {
+        if file.upper().is_none() {
+            return self.take(file, None, true);
+        }
+        let lower = parent.fd.lower().map(|lower| self.original.host_status(lower, split(file.route()).1));
+        let mut journal = self.journal.lock();
+        let base = journal.get(file.route()).base;
+        let is_removed = base.is_some() || lower.map(optional).transpose()?.flatten().is_some();
+        journal.set(file.route(), Record { base, is_removed })
+    }
+
+    /// Brings an entry and all below it into the upper tree, before it moves.
+    fn prepare_move(&self, parent: &Pinned, file: &Pinned) -> SysResult<()> {
+        file.fill()?;
+        self.mark_removed(parent, file)?;
+        let is_merged = |file: &Pinned| file.is(FileKind::Directory) && file.fd.lower().is_some();
+        let mut pending = Vec::from_iter(is_merged(file).then(|| file.route().to_vec()));
+        while let Some(path) = pending.pop() {
+            let directory = file.export.follow(&path)?;
+            for (name, _) in directory.entries()? {
+                let entry = directory.child(&name)?;
+                entry.fill()?;
+                self.mark_removed(&directory, &entry)?;
+                pending.extend(is_merged(&entry).then(|| entry.route().to_vec()));
+            }
+        }
+        Ok(())
+    }
+
+    /// The host cannot tell what is wrong with removing or replacing an entry that only the lower tree has.
+    fn check_removal(file: &Pinned, is_directory: bool) -> SysResult<()> {
+        match (file.is(FileKind::Directory), is_directory) {
+            (true, false) => Err(EISDIR),
+            (false, true) => Err(ENOTDIR),
+            (true, true) if file.names(0)?.next().transpose()?.is_some() => Err(ENOTEMPTY),
+            // Its watchers hear of its end from the upper one.
+            (true, true) => file.fill(),
+            (false, false) => Ok(()),
+        }
+    }
+
+    pub(in crate::files) fn remove(&self, parent: &Pinned, name: &[u8], is_directory: bool) -> SysResult<()> {
+        let file = parent.child(name)?;
+        Self::check_removal(&file, is_directory)?;
+        parent.fill()?;
+        self.mark_removed(parent, &file)?;
+        if file.upper().is_some() {
+            return Ok(fs::unlinkat(
+                &parent.fd,
+                name,
+                if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() },
+            )?);
+        }
+        self.sieve.get().inspect(|sieve| sieve.report_removal(parent, name));
+        set_modified(parent, Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW })
+    }
+
+    /// Returns whether the rename is still to be done, in the upper tree.
+    pub(in crate::files) fn prepare_rename(
+        &self,
+        [from, to]: [&Pinned; 2],
+        [name, new_name]: [&[u8]; 2],
+        mode: RenameMode,
+    ) -> SysResult<bool> {
+        let file = from.child(name)?;
+        match (optional(to.child(new_name))?, mode) {
+            (None, RenameMode::Exchange) => return Err(ENOENT),
+            (None, _) => {}
+            (Some(_), RenameMode::NoReplace) => return Err(EEXIST),
+            (Some(other), _) if other.status.identity == file.status.identity => return Ok(false),
+            (Some(other), RenameMode::Exchange) => self.prepare_move(to, &other)?,
+            (Some(other), RenameMode::Replace) => {
+                Self::check_removal(&other, file.is(FileKind::Directory))?;
+                if other.upper().is_none() {
+                    self.take(&other, None, false)?;
+                }
+            }
+        }
+        self.prepare_move(from, &file)?;
+        from.fill().and_then(|()| to.fill()).and(Ok(true))
+    }
+}
+
+impl Pinned<'_> {
+    /// In a layer, has `fd` lead to the upper tree. To be called before the file or its entries change.
+    pub(in crate::files) fn fill(&self) -> SysResult<()> {
+        match self.layer() {
+            Some(layer) if self.upper().is_none() => layer.copy_into(&layer.make_parent(self)?, self),
+            _ => Ok(()),
+        }
+    }
+
+    /// The same, before an entry is made with a call that refuses to replace one.
+    pub(in crate::files) fn fill_for_new(&self, name: &[u8]) -> SysResult<()> {
+        if self.fd.lower().is_some() && self.kind_of_entry(name)?.is_some() {
+            Err(EEXIST)
+        } else {
+            self.fill()
+        }
+    }
+}

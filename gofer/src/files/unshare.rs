@@ -1,0 +1,137 @@
+//! Keeping changes from going through a hard link to a file outside the writable exports.
+//!
+//! Package managers link a project's files to a store that every project shares. Before such a file changes, a copy
+//! takes its place under each name that it has inside. Every request that can come here holds the turn alone, so no guest
+//! changes the number of links meanwhile.
+
+use super::copy::Draft;
+use super::links::Name;
+use super::resolve::{Pinned, join, split};
+use super::{Act, Export, Server};
+use crate::protocol::{Operation, RenameMode};
+use abi::{errno::*, file::FileKind};
+use rustix::fs::{self, OFlags, RenameFlags, StatVfsMountFlags};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+
+const REASON: &str = "it has a hard link outside the writable directories";
+
+/// A read-only mount within an export is outside too.
+fn is_inside(file: &Pinned) -> bool {
+    file.export.spares_links
+        && fs::fstatvfs(&file.fd).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::RDONLY))
+}
+
+impl Export {
+    /// Whether this request must have the turn alone.
+    pub(super) fn may_unshare(&self, operation: &Operation) -> bool {
+        use Operation::*;
+        self.spares_links
+            && matches!(operation, Open { write: true } | Change(_) | SetXattr { .. } | RemoveXattr { .. })
+    }
+}
+
+impl Server {
+    fn name_of(&self, file: &Pinned, entry: &[u8]) -> Option<Name> {
+        let export = self.exports.iter().position(|it| it.spares_links && std::ptr::eq(it, file.export))?;
+        Some((export, join(file.route.as_ref()?, entry)))
+    }
+
+    /// To be called before the file itself changes.
+    pub(super) fn unshare(&self, file: &Pinned, act: Act) -> SysResult<()> {
+        let export = file.export;
+        if !export.spares_links || file.is(FileKind::Directory) || act == Act::Link {
+            return Ok(());
+        }
+        if file.route.is_none() {
+            // Its last name may be outside. Only a descriptor that has passed here before is open for writing.
+            let is_own = file.status.links == 0 || fs::fcntl_getfl(&file.fd)?.intersects(OFlags::ACCMODE);
+            return if is_own { Ok(()) } else { Err(EACCES) };
+        }
+        if file.status.links < 2 || self.is_private(file.status.identity.device) || !is_inside(file) {
+            return Ok(());
+        }
+        let status = export.host_status(&file.fd, b"")?;
+        let names = self.links.names(&self.exports, &status, is_inside);
+        if names.len() >= status.links as usize {
+            return Ok(());
+        }
+        // A file that is shared by itself has no directory to hold a copy.
+        if file.route().is_empty() {
+            return Err(self.deny(act, export, b"", REASON));
+        }
+        self.replace_by_copy(file, &names)
+    }
+
+    fn replace_by_copy(&self, file: &Pinned, names: &[Name]) -> SysResult<()> {
+        let (export, (above, name)) = (file.export, split(file.route()));
+        let directory = export.follow(above)?;
+        let (draft, _) = Draft::copy(file, directory.fd.as_fd(), false)?;
+        let copy = draft.pin()?;
+        if file.is(FileKind::Regular) {
+            // A crash of the host must not leave the name with an empty file.
+            fs::fsync(export.pin(copy.try_clone()?, None)?.open_as_it_is(false)?)?;
+        }
+        // A lookup may come at any moment, and must find either file under the same numbers.
+        let succession = export.succession(file, &copy)?;
+        export.identities.prepare(&succession);
+        let renamed = draft.rename(&directory.fd, name, RenameFlags::empty());
+        renamed.inspect_err(|_| export.identities.abandon(&succession))?;
+        // No link can be made into another export. A name there keeps the old file, and is copied in its turn.
+        let in_export = |(other, path): &Name| {
+            Some(
+                self.exports[*other]
+                    .host_path(path)
+                    .strip_prefix(&export.source)
+                    .ok()?
+                    .as_os_str()
+                    .as_bytes()
+                    .to_vec(),
+            )
+        };
+        let paths: Vec<_> = names.iter().filter_map(in_export).collect();
+        let outcome = paths.iter().filter(|path| *path != file.route()).try_for_each(|path| {
+            let directory = export.follow(split(path).0)?;
+            Draft::link(&copy, directory.fd.as_fd())?.rename(
+                &directory.fd,
+                split(path).1,
+                RenameFlags::empty(),
+            )
+        });
+        export.identities.pass_on(succession);
+        file.fd.replace(copy);
+        let own = self.name_of(file, b"").ok_or(EIO)?.0;
+        self.links.note_names(
+            &export.host_status(&file.fd, b"")?,
+            paths.into_iter().map(|path| (own, path)),
+            true,
+        );
+        outcome
+    }
+
+    /// `file` has its status from before the link.
+    pub(super) fn note_link(&self, file: &Pinned, directory: &Pinned, name: &[u8]) {
+        if let Some(new) = self.name_of(directory, name)
+            && let Ok(status) = file.export.host_status(&file.fd, b"")
+        {
+            self.links.note_names(
+                &status,
+                self.name_of(file, b"").into_iter().chain([new]),
+                file.status.links < 2,
+            );
+        }
+    }
+
+    pub(super) fn note_rename(
+        &self,
+        [from, to]: [&Pinned; 2],
+        [name, new_name]: [&[u8]; 2],
+        mode: RenameMode,
+    ) {
+        if let (Some((export, old)), Some((_, new))) = (self.name_of(from, name), self.name_of(to, new_name))
+        {
+            let moves = [[&old[..], &new], [&new, &old]];
+            self.links.note_moves(export, &moves[..if mode == RenameMode::Exchange { 2 } else { 1 }]);
+        }
+    }
+}

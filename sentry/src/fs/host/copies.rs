@@ -1,0 +1,66 @@
+//! Following a file to the copy that the gofer puts in its place before it first changes.
+//!
+//! The copy has the file's identity, so it has the same node. What was opened or mapped earlier is moved over to it.
+
+use super::node::Node;
+use crate::prelude::*;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+/// What a file's read-only opens share.
+#[derive(Default)]
+pub struct Successor {
+    /// Of the copy. It is opened at once, since the file may have no name by the time that it is read.
+    reader: RwLock<Option<Arc<OwnedFd>>>,
+    is_mapped: AtomicBool,
+    has_stale_mappings: AtomicBool,
+}
+
+impl Successor {
+    pub fn reader(&self) -> Option<Arc<OwnedFd>> {
+        self.reader.read().clone()
+    }
+
+    /// To be called before `reader`.
+    pub fn note_mapping(&self) {
+        self.is_mapped.store(true, SeqCst);
+    }
+}
+
+impl Node {
+    /// To be taken before a descriptor is, so that no copy comes between the two unnoticed.
+    pub(super) fn successor(&self) -> Arc<Successor> {
+        let known = &mut self.state.lock().descriptors.successor;
+        known.upgrade().unwrap_or_else(|| {
+            let new = Arc::default();
+            *known = Arc::downgrade(&new);
+            new
+        })
+    }
+
+    /// To be called once it is open for writing.
+    pub(super) fn renew_mappings(&self, task: &Task) {
+        let successor = self.state.lock().descriptors.successor.upgrade();
+        if successor.is_some_and(|it| it.has_stale_mappings.swap(false, SeqCst)) {
+            task.renew_mappings(self.id);
+        }
+    }
+
+    /// Without `is_new`, the copy may be one that was followed already.
+    pub(super) fn follow_copy(&self, is_new: bool) -> SysResult<()> {
+        let mut state = self.state.lock();
+        if state.descriptors.follows_copy && !is_new {
+            return Ok(());
+        }
+        state.descriptors.forget_readers();
+        let successor = state.descriptors.successor.upgrade();
+        drop(state);
+        if let Some(successor) = successor {
+            let reader = self.descriptor(false)?;
+            *successor.reader.write() = Some(reader);
+            successor.has_stale_mappings.store(successor.is_mapped.load(SeqCst), SeqCst);
+        }
+        self.state.lock().descriptors.follows_copy = true;
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! Dropping from a layer what is no longer a change, so that the host's file shows again and guests see its later edits.
+
+use super::Review;
+use super::tree::{Tree, essence, split};
+use abi::file::FileKind;
+use anyhow::Result;
+use gofer::layer::Record;
+use rustix::fs::AtFlags;
+use std::io::{self, Write};
+
+/// Whether the layer's entry, or its lack of one, says nothing that the host does not.
+fn is_spent(host: &Tree, layer: &Tree, path: &[u8], Record { base, .. }: &Record) -> io::Result<bool> {
+    let now = host.entry(path)?;
+    let Some(own) = layer.entry(path)? else { return Ok(now.is_none() || base.is_none()) };
+    if !own.is_file() {
+        return Ok(false);
+    }
+    if let Some(base) = base
+        && own.stamp.modified == base.stamp.modified
+        // Another name may be a change, which must stay a link to this one.
+        && own.links == 1
+        && layer.is_as_taken(path, &own, base)?
+        && layer.xattrs(path, &own)? == base.xattrs
+    {
+        return Ok(true);
+    }
+    let Some(now) = now.filter(|now| !base.as_ref().is_some_and(|base| now.is_still(base))) else {
+        return Ok(false);
+    };
+    Ok((essence(now.mode), now.stamp.size) == (essence(own.mode), own.stamp.size)
+        && host.digest(path, &now)? == layer.digest(path, &own)?)
+}
+
+impl Review {
+    /// Looks at the journal's paths, and at those that were just `applied`. The lock must be held.
+    pub(super) fn settle<'a>(&self, applied: impl Iterator<Item = &'a [u8]>) -> Result<()> {
+        let (host, layer) = (Tree::open(self.workspace())?, Tree::open(&self.upper())?);
+        let (mut journal, mut records) = (self.prepare_to_append()?, self.records()?.0);
+        let mut append = |path: &[u8], record: Record| {
+            let mut frame = Vec::new();
+            record.encode(path, &mut frame)?;
+            anyhow::Ok(journal.write_all(&frame)?)
+        };
+        for path in applied {
+            records.entry(path.into()).or_default();
+            if let Some(now) = host.entry(path)?.filter(|it| it.kind() == FileKind::Directory)
+                && let Some(own) = layer.entry(path)?.filter(|it| it.kind() == FileKind::Directory)
+            {
+                // It may hold other changes, so it stays. From now on it is compared with this.
+                let base =
+                    gofer::layer::Base { mode: own.mode, xattrs: layer.xattrs(path, &own)?, ..now.as_base() };
+                append(path, Record { base: Some(base), is_removed: false })?;
+            }
+        }
+        // What cannot be read or removed stays, and is still no change.
+        for (path, record) in
+            records.iter().filter(|(path, it)| is_spent(&host, &layer, path, it).unwrap_or(false))
+        {
+            if record.is_removed {
+                append(path, Record { is_removed: false, ..record.clone() })?;
+            }
+            let (above, name) = split(path);
+            let removed =
+                layer.directory(above).and_then(|above| rustix::fs::unlinkat(above, name, AtFlags::empty()));
+            if removed.is_ok() || layer.entry(path).is_ok_and(|entry| entry.is_none()) {
+                append(path, Record::default())?;
+            }
+        }
+        Ok(())
+    }
+}
