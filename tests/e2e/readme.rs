@@ -1,0 +1,65 @@
+//! The commands of README.md, as they stand there.
+
+use crate::harness::*;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Command;
+
+const README: &str = include_str!("../../README.md");
+const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
+/// It answers cargo's questions, and stops at the first file that it is to compile.
+const COMPILER: &str = "#!/bin/sh\ncase $* in *--emit=*) echo would compile >&2; exit 1;; esac\nexec \"$@\"";
+
+fn commands() -> impl Iterator<Item = &'static str> {
+    let blocks = README.split("```").skip(1).step_by(2).filter_map(|block| block.strip_prefix("sh\n"));
+    blocks.flat_map(str::lines)
+}
+
+/// A release build takes too long here. `.ci/endurance` runs the first command to its end.
+#[test]
+fn cargo_finds_what_to_build() {
+    let scratch = tempfile::tempdir().unwrap();
+    let compiler = scratch.path().join("compiler");
+    let write =
+        Command::new("sh").args(["-c", "echo \"$1\" >$0; chmod +x $0"]).arg(&compiler).arg(COMPILER).status();
+    assert!(write.unwrap().success());
+    assert!(commands().next().unwrap().starts_with("cargo run "));
+    for command in commands().filter(|command| command.starts_with("cargo ")) {
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-c", command])
+            .current_dir(CHECKOUT)
+            .env("RUSTC_WRAPPER", &compiler)
+            .env("CARGO_NET_OFFLINE", "true");
+        let output =
+            shell.env("CARGO_TARGET_DIR", scratch.path()).env("CARGO_INSTALL_ROOT", scratch.path()).output();
+        let said = String::from_utf8(output.unwrap().stderr).unwrap();
+        assert!(said.contains("would compile"), "{command}: {said}");
+    }
+}
+
+#[test]
+fn the_scripts_are_there() {
+    for command in
+        commands().filter(|command| !command.starts_with("cargo ") && !command.starts_with("cloison "))
+    {
+        let script = Path::new(CHECKOUT).join(command);
+        assert!(script.metadata().unwrap().permissions().mode() & 0o100 != 0, "{command}");
+        assert!(Command::new("bash").arg("-n").arg(script).status().unwrap().success());
+    }
+}
+
+test!(the_commands_work, |scene| {
+    let first = commands().next().unwrap().split_once(" -- ").unwrap().1;
+    assert!(scene.host_shell(&format!("cloison {first}")).output().starts_with("Linux cloison "));
+
+    scene.write("config.json", crate::bundles::bundle(scene, "echo from the bundle").to_string());
+    scene.host_shell("mkdir bundle; mv config.json root data bundle").output();
+    scene.write("test_it.py", "def test_it(): pass");
+    scene.write_program("agent", "#!/bin/sh\necho from the agent >work");
+    let script = commands().filter(|command| command.starts_with("cloison ")).collect::<Vec<_>>().join("\n");
+    let output = scene.host_shell(&script.replace("# then:", ";")).output();
+    for expected in ["1 passed", "+from the agent", "from the bundle"] {
+        assert!(output.contains(expected), "{output}");
+    }
+});
