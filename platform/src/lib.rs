@@ -101,10 +101,11 @@ impl Platform {
         std::sync::LazyLock::force(&host::process::NICENESS);
         std::sync::LazyLock::force(&host::TICK);
         let shared_size = seccomp::slots::file_size().map_err(StartError)?;
-        let image = stub::Image::new(backend)?;
+        let doorbell_count = seccomp::slots::doorbell_count();
+        let image = stub::Image::new(backend, doorbell_count)?;
         let shared_file = host::memfd(c"cloison-slots", shared_size as u64, false)?;
         let shared = host::SharedMemory::map(&shared_file, shared_size)?.leak();
-        let doorbells = (0..layout::MAX_CORES).map(|core| shared.view(core * layout::PAGE));
+        let doorbells = (0..doorbell_count).map(|core| shared.view(core * layout::PAGE));
         runtime::create(image.globals, doorbells, seccomp::slots::rang, options.cpu_quota)?;
         let (first, listener) = match backend {
             Backend::Seccomp => {

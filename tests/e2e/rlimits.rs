@@ -12,7 +12,7 @@ const DO: &str = r#""$0" --platform $1 do"#;
 test!(the_guest_has_the_callers_limits, |scene| {
     let show = "bash -c 'ulimit -S -f -v -d -s -t -n -u | cat; ulimit -H -f -v -d -s -t -n -u'";
     for limit in [
-        "-n 900 -f 2048 -v 2000000 -d 500000 -s 1024 -t 600 -u 9000",
+        "-n 900 -f 2048 -v 2000000 -d 500000 -s 192 -t 600 -u 9000",
         "-n 900; ulimit -S -n 32 -f 1 -v 200000 -d 50000 -s 4096 -t 600",
     ] {
         assert_eq!(under(scene, limit, &format!("{DO} {show}")).output(), under(scene, limit, show).output());
@@ -22,7 +22,7 @@ test!(the_guest_has_the_callers_limits, |scene| {
 test!(a_limit_on_the_size_of_files_holds_as_on_linux, |scene| {
     let write =
         "sh -c 'for file in big /tmp/big; do head -c 3M /dev/zero >$file; echo $? $(wc -c <$file); done'";
-    for (limit, size) in [("-f 1024", 1 << 20), ("-S -f 4", 4096)] {
+    for (limit, size) in [("-f 1024", 1 << 20), ("-f 128", 128 << 10), ("-S -f 4", 4096)] {
         let expected = format!("153 {size}\n153 {size}");
         assert_eq!(under(scene, limit, &format!("{DO} {write}")).output(), expected);
     }

@@ -26,17 +26,27 @@ mod unsaved;
 mod verbs;
 
 use cli::{Cli, Verb};
-use std::process::ExitCode;
 
-fn main() -> ExitCode {
+fn main() {
+    extern "C" fn run_and_exit() {
+        std::process::exit(run().into())
+    }
+    rlimits::leave_small_stack(run_and_exit);
+    run_and_exit()
+}
+
+/// Not inlined, since its frame is what a small stack has no room for.
+#[inline(never)]
+fn run() -> u8 {
     failure::exit_on_panic();
     let Cli { global, verb } = match Cli::from_arguments() {
         Ok(cli) => cli,
-        Err(status) => return status.into(),
+        Err(status) => return status,
     };
     if let Err(error) = logging::start(&global) {
-        return logging::fail(error).into();
+        return logging::fail(error);
     }
+    let starts_sandbox = matches!(verb, Verb::Do(_) | Verb::Run(_) | Verb::Create(_));
     let outcome = match verb {
         Verb::Do(arguments) => verbs::do_command::run(&global, *arguments),
         Verb::Run(arguments) => verbs::run::run(&global, arguments),
@@ -68,5 +78,7 @@ fn main() -> ExitCode {
         Verb::Doctor => verbs::doctor::run(),
         Verb::Completions(arguments) => verbs::completions::run(arguments),
     };
-    outcome.map_err(rlimits::add_hint).unwrap_or_else(logging::fail).into()
+    outcome
+        .map_err(|error| if starts_sandbox { rlimits::add_hint(error) } else { error })
+        .unwrap_or_else(logging::fail)
 }

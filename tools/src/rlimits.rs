@@ -3,9 +3,9 @@
 use crate::failure::{Failure, OWN_FAILURE};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sentry::config::LimitConfig;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const UNLIMITED: u64 = u64::MAX;
+const STACK_SIZE: u64 = 2 << 20;
 
 struct Kind {
     resource: Resource,
@@ -21,21 +21,41 @@ const KINDS: [Kind; 7] = [
     Kind { resource: Resource::Fsize, option: ('f', 1 << 10), ample: UNLIMITED, scant: 4 << 20 },
     Kind { resource: Resource::As, option: ('v', 1 << 10), ample: UNLIMITED, scant: 2 << 30 },
     Kind { resource: Resource::Data, option: ('d', 1 << 10), ample: UNLIMITED, scant: 512 << 20 },
-    Kind { resource: Resource::Stack, option: ('s', 1 << 10), ample: 8 << 20, scant: 1 << 20 },
+    Kind { resource: Resource::Stack, option: ('s', 1 << 10), ample: STACK_SIZE, scant: 0 },
     Kind { resource: Resource::Cpu, option: ('t', 1), ample: UNLIMITED, scant: UNLIMITED },
     Kind { resource: Resource::Nofile, option: ('n', 1), ample: 256, scant: 256 },
     Kind { resource: Resource::Nproc, option: ('u', 1), ample: 1 << 14, scant: 1024 },
 ];
 
-/// This process has tried to start a sandbox.
-static WERE_LIFTED: AtomicBool = AtomicBool::new(false);
-
 /// The limits as the caller set them. Dropping it brings back that on the size of files, for the supervisor's own.
 pub struct Lifted([Rlimit; KINDS.len()]);
 
+/// Runs `main`, which must end the process, on a stack of its own if the caller's is too small; and otherwise returns.
+/// A thread would not do, since the process must have only one when it forks.
+pub fn leave_small_stack(main: extern "C" fn()) {
+    if getrlimit(Resource::Stack).current.is_none_or(|limit| limit >= STACK_SIZE) {
+        return;
+    }
+    let (size, read_write) = (STACK_SIZE as usize, libc::PROT_READ | libc::PROT_WRITE);
+    // SAFETY: the stack is a new mapping that is never freed, whose first page stays as a guard, and zeroes are a
+    // valid context for `getcontext` to fill.
+    unsafe {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_STACK;
+        let stack = libc::mmap(std::ptr::null_mut(), size, read_write, flags, -1, 0);
+        let mut context: libc::ucontext_t = std::mem::zeroed();
+        if stack != libc::MAP_FAILED
+            && libc::mprotect(stack, 1, libc::PROT_NONE) == 0
+            && libc::getcontext(&mut context) == 0
+        {
+            context.uc_stack = libc::stack_t { ss_sp: stack, ss_flags: 0, ss_size: size };
+            libc::makecontext(&mut context, main, 0);
+            libc::setcontext(&context);
+        }
+    }
+}
+
 /// Raises the limits as far as it may, for the processes that are about to be started.
 pub fn lift() -> Lifted {
-    WERE_LIFTED.store(true, Relaxed);
     Lifted(KINDS.map(|Kind { resource, ample, .. }| {
         let given = getrlimit(resource);
         let at_least_ample = |limit: Option<u64>| limit.map(|limit| limit.max(ample));
@@ -69,7 +89,7 @@ impl Drop for Lifted {
     }
 }
 
-/// Names the low limits that could not be raised, if a sandbox has failed.
+/// For a sandbox that has failed: names the low limits that could not be raised.
 pub fn add_hint(error: anyhow::Error) -> anyhow::Error {
     let mut failure = Failure::from(error);
     let low = KINDS.iter().filter_map(|&Kind { resource, option: (letter, unit), scant, .. }| {
@@ -77,7 +97,7 @@ pub fn add_hint(error: anyhow::Error) -> anyhow::Error {
         Some(format!("ulimit -{letter} {}", limit / unit))
     });
     let low: Vec<_> = low.collect();
-    if WERE_LIFTED.load(Relaxed) && failure.status == OWN_FAILURE && !low.is_empty() {
+    if failure.status == OWN_FAILURE && !low.is_empty() {
         failure.message += &format!("; cloison itself runs under {}, which may be too low", low.join(", "));
     }
     failure.into()

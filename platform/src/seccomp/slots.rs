@@ -17,10 +17,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, LazyLock, Once, OnceLock, Weak};
 
-/// Enough for a shell and a pipeline.
-const MIN_SLOTS: usize = 8;
+/// Enough for a shell to run a program.
+const MIN_SLOTS: usize = 4;
 /// The slots may take this fraction of an address space that is limited.
 const SHARE_OF_ADDRESSES: u64 = 8;
+/// The doorbells may take this fraction of the file. With fewer of them, cores share workers.
+const SHARE_OF_DOORBELLS: usize = 16;
 /// The memory of free slots is given back to the host, but for the lowest few.
 const WARM_SLOTS: usize = 32;
 
@@ -30,10 +32,9 @@ static HOLDERS: RwLock<Vec<Weak<HostProcess>>> = RwLock::new(Vec::new());
 
 static FILE: OnceLock<OwnedFd> = OnceLock::new();
 /// The host's limits on files and on addresses apply to the shared file. They are read before the Sentry is sealed.
-static SLOT_COUNT: LazyLock<usize> = LazyLock::new(|| {
+static ROOM: LazyLock<usize> = LazyLock::new(|| {
     let limit = |resource| getrlimit(resource).current.unwrap_or(u64::MAX);
-    let room = limit(Resource::Fsize).min(limit(Resource::As) / SHARE_OF_ADDRESSES) as usize;
-    MAX_SLOTS.min(room.saturating_sub(DOORBELLS_SIZE) / SLOT_SIZE)
+    limit(Resource::Fsize).min(limit(Resource::As) / SHARE_OF_ADDRESSES) as usize
 });
 /// How many slots have moved beyond the file's first size.
 static MOVED: Mutex<usize> = Mutex::new(0);
@@ -45,8 +46,17 @@ struct Place {
     file_offset: u64,
 }
 
+/// They come first in the file, a page each.
+pub fn doorbell_count() -> usize {
+    (*ROOM / SHARE_OF_DOORBELLS / PAGE).clamp(1, MAX_CORES)
+}
+
+fn slot_count() -> usize {
+    MAX_SLOTS.min(ROOM.saturating_sub(view_offset(0)) / SLOT_SIZE)
+}
+
 pub fn file_size() -> Result<usize, String> {
-    match *SLOT_COUNT {
+    match slot_count() {
         ..MIN_SLOTS => {
             Err(format!("a sandbox needs a file of {} KiB in memory", view_offset(MIN_SLOTS) >> 10))
         }
@@ -119,7 +129,7 @@ impl Bench {
 
 /// Where we see a slot, and where it first lies in the file.
 fn view_offset(number: usize) -> usize {
-    DOORBELLS_SIZE + number * SLOT_SIZE
+    doorbell_count() * PAGE + number * SLOT_SIZE
 }
 
 fn allocate() -> SysResult<Place> {
@@ -127,7 +137,7 @@ fn allocate() -> SysResult<Place> {
     match free.pop() {
         Some(Reverse(place)) => Ok(place),
         None if *ever_used == MAX_SLOTS => Err(EAGAIN),
-        None if *ever_used == *SLOT_COUNT => {
+        None if *ever_used == slot_count() => {
             static WARNING: Once = Once::new();
             WARNING.call_once(|| {
                 log::warn!("ulimit -f or -v leaves room for only {ever_used} processes and threads")
@@ -144,7 +154,7 @@ fn allocate() -> SysResult<Place> {
 impl Place {
     fn moved(self, memory: &SharedMemory) -> SysResult<Self> {
         let (file, mut moved) = (FILE.get().ok_or(EBADF)?, MOVED.lock());
-        let file_offset = view_offset(*SLOT_COUNT + *moved) as u64;
+        let file_offset = view_offset(slot_count() + *moved) as u64;
         rustix::fs::ftruncate(file, file_offset + SLOT_SIZE as u64)?;
         *moved += 1;
         memory.redirect(view_offset(self.number), SLOT_SIZE, file, file_offset)?;
