@@ -165,7 +165,7 @@ pub struct Streams {
 #[derive(Debug)]
 pub enum Stream {
     Null,
-    /// A regular file; or a pipe or stream socket in non-blocking mode, which the guest sees as a pipe.
+    /// A regular file; or a pipe or stream socket, which the guest sees as a pipe. Only input may be blocking.
     Host(OwnedFd),
     /// The same open file as an earlier descriptor.
     SameAs(usize),

@@ -18,6 +18,25 @@ test!(input_that_is_not_read_is_left, |scene| {
     assert_eq!(scene.host_shell(script).output(), "b\nd");
 });
 
+test!(input_that_is_not_read_is_left_in_a_fifo_and_in_another_users_pipe, |scene| {
+    let take = "cloison do python3 -c 'import os, select; select.select([0], [], []); os.read(0, 2)'";
+    let script = format!(
+        "mkfifo fifo go; printf 'a\\nb\\n' >fifo & {{ wait; {take}; cloison do cat; {take}; }} <fifo
+        {{ printf 'c\\nd\\n'; read -r _ <go; }} >fifo & {{ {take}; head -1; echo >go; cloison do cat; }} <fifo"
+    );
+    assert_eq!(scene.host_shell(&script).output(), "b\nd");
+
+    // The test's own pipe is root's, which an ordinary user cannot open again.
+    let (rest, mut input) = std::io::pipe().unwrap();
+    let mut command = scene.cloison(&["do", "sh", "-c", "echo up; read line; echo $line"]);
+    let mut shell = Running::start(command.stdin(rest.try_clone().unwrap()));
+    assert_eq!(shell.line(), "up");
+    input.write_all(b"e\nf\n").unwrap();
+    drop(input);
+    assert_eq!(shell.finish().output(), "e");
+    assert_eq!(std::io::read_to_string(rest).unwrap(), "f\n");
+});
+
 test!(output_and_errors_keep_their_order, |scene| {
     let guest = "cloison do sh -c 'for n in 1 3; do echo $n; echo $((n+1)) >&2; done'";
     let script = format!("{guest} 2>&1 | cat; {{ echo 0; {guest}; echo 5; }} >file 2>&1; cat file");
@@ -168,4 +187,10 @@ for fd in [1, named] * 8: os.write(fd, sys.argv[1].encode() * (1 << 20))";
     let log = std::fs::read(scene.path("log")).unwrap();
     assert_eq!(log.len(), 32 << 20);
     assert!(log.chunks(1 << 20).all(|record| record[1..] == record[..record.len() - 1]));
+});
+
+test!(output_that_is_lost_is_no_success, |scene| {
+    scene
+        .host_shell("cloison do echo text >/dev/full")
+        .assert_refused(125, "cannot write the command's output");
 });

@@ -85,8 +85,7 @@ impl Connection {
             if !polled[0].revents().is_empty()
                 && let Some(status) = self.exit_status(None)?
             {
-                stand_in.finish(false);
-                return Ok(status);
+                return Ok(stand_in.finish(status, false));
             }
             // If the supervisor has gone, the next round finds out.
             let _ = stand_in.forward(|prompt| self.send(&Request::Prompt(prompt), &[]));

@@ -85,8 +85,8 @@ impl Sandbox {
         desk.into_iter().for_each(|desk| desk.close(timeout.map_or(KILLED, |_| TIMED_OUT)));
         // An unread message could hold the far end of a relay open.
         drop(self.sentry);
-        self.stand_in.finish(self.status == Status::Stopped);
+        let status = self.stand_in.finish(status, self.status == Status::Stopped);
         self.events.unsaved.tell();
-        outcome
+        outcome.and(Ok(status))
     }
 }

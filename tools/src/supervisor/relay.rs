@@ -11,8 +11,8 @@ const BUFFER_SIZE: usize = 64 << 10;
 /// Nothing tells a job that it has come to the foreground, so one in the background looks this often.
 const BACKGROUND_PAUSE: Duration = Duration::from_millis(200);
 
-/// Copies until either side ends, and then drops both.
-pub fn start(from: impl AsFd + Send + 'static, to: impl AsFd + Send + 'static) -> Result<JoinHandle<()>> {
+/// Copies until either side ends, and then drops both. The thread gives false if it lost what a reader waited for.
+pub fn start(from: impl AsFd + Send + 'static, to: impl AsFd + Send + 'static) -> Result<JoinHandle<bool>> {
     let copy = move || {
         super::signals::never_stop_for_input();
         let (from, to) = (from.as_fd(), to.as_fd());
@@ -22,13 +22,16 @@ pub fn start(from: impl AsFd + Send + 'static, to: impl AsFd + Send + 'static) -
                 Ok(count @ 1..) => match write_all(to, &buffer[..count]) {
                     Ok(()) => {}
                     // The reader has gone, or its terminal has, which the writer learns as it would from them.
-                    Err(Errno::PIPE | Errno::CONNRESET | Errno::IO) => return,
-                    Err(error) => return log::warn!("cannot write the command's output: {error}"),
+                    Err(Errno::PIPE | Errno::CONNRESET | Errno::IO) => return true,
+                    Err(error) => {
+                        log::warn!("cannot write the command's output: {error}");
+                        return false;
+                    }
                 },
                 Err(Errno::IO) if super::terminal::is_in_background(from) => {
                     std::thread::sleep(BACKGROUND_PAUSE)
                 }
-                _ => return,
+                _ => return true,
             }
         }
     };

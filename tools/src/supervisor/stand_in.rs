@@ -46,9 +46,11 @@ impl StandIn {
         send((number == libc::SIGWINCH).then(|| resize(&self.attachment)).flatten().unwrap_or(signal))
     }
 
-    /// Waits for the last output to reach the caller. The process must have ended.
-    pub fn finish(self, was_killed: bool) {
-        self.attachment.finish(was_killed.then_some(GRACE));
+    /// Waits for the last output of a process that has ended to reach the caller, and returns the status to exit with.
+    /// The process cannot know that a relayed write has failed, and its success must not hide that.
+    pub fn finish(self, status: u8, was_killed: bool) -> u8 {
+        let is_written = self.attachment.finish(was_killed.then_some(GRACE));
+        if status == 0 && !is_written { crate::failure::OWN_FAILURE } else { status }
     }
 }
 

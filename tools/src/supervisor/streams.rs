@@ -1,14 +1,15 @@
 //! Connecting a process to the caller's standard streams.
 //!
 //! A regular file is lent as it is. A pipe is opened again, so that the Sentry can have it non-blocking without
-//! the caller's description changing, and so that input is consumed only when a guest reads. All else is relayed.
+//! the caller's description changing, and so that input is consumed only when a guest reads. Input that cannot be
+//! opened again is lent as it is too. All else is relayed.
 
 use super::relay;
 use super::terminal::{self, RawMode};
 use crate::control::StreamKind;
 use crate::plan::TerminalUse;
-use abi::raw::general::PIPEFS_MAGIC;
 use anyhow::{Context, Result, bail};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::isatty;
@@ -27,7 +28,7 @@ pub struct Attachment {
     /// Closing it would hang that terminal up.
     _terminal_relay: Option<OwnedFd>,
     raw_mode: Option<RawMode>,
-    output_relays: Vec<JoinHandle<()>>,
+    output_relays: Vec<JoinHandle<bool>>,
 }
 
 /// The Sentry's side.
@@ -43,6 +44,10 @@ fn is_same_file(a: &Stat, b: &Stat) -> bool {
 
 fn is_null(status: &Stat) -> bool {
     FileType::from_raw_mode(status.st_mode).is_char_device() && status.st_rdev == rustix::fs::makedev(1, 3)
+}
+
+fn has_hung_up(pipe: BorrowedFd<'_>) -> Result<bool> {
+    Ok(rustix::event::poll(&mut [PollFd::new(&pipe, PollFlags::empty())], Some(&Timespec::default()))? > 0)
 }
 
 impl Attachment {
@@ -115,15 +120,14 @@ impl Attachment {
         }
         let access = if is_input { OFlags::RDONLY } else { OFlags::WRONLY };
         let held = rustix::fs::fcntl_getfl(stream)? & (OFlags::RWMODE | OFlags::PATH);
-        // A named FIFO that is opened after its last writer has gone never reports its end.
-        let is_pipe = file_type == FileType::Fifo
-            && (!is_input || rustix::fs::fstatfs(stream)?.f_type as u32 == PIPEFS_MAGIC);
-        if is_pipe && (held == access || held == OFlags::RDWR) {
+        if file_type == FileType::Fifo && (held == access || held == OFlags::RDWR) {
             let path = format!("/proc/self/fd/{}", stream.as_raw_fd());
             // This fails for another user's pipe.
-            if let Ok(fd) = rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
-            {
-                return Ok(fd);
+            match rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()) {
+                // A named FIFO that is opened after its last writer has gone never reports its end.
+                Ok(fd) if !is_input || !has_hung_up(stream)? => return Ok(fd),
+                _ if held == OFlags::RDONLY => return Ok(stream.try_clone_to_owned()?),
+                _ => {}
             }
         }
         let (reader, writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
@@ -164,21 +168,23 @@ impl Attachment {
         }
     }
 
-    /// Waits for the last output to reach the caller. The process must have ended.
-    pub fn finish(self, patience: Option<Duration>) {
+    /// Waits for the last output to reach the caller. The process must have ended. False if it could not be written.
+    pub fn finish(self, patience: Option<Duration>) -> bool {
         if self.raw_mode.is_none() {
             // The reader may never take it, and there is no guest left to take signals.
             super::signals::unblock_all();
         }
         let end = patience.map(|patience| Instant::now() + patience);
+        let mut is_written = true;
         for relay in self.output_relays {
             let Some(end) = end else {
-                let _ = relay.join();
+                is_written &= relay.join().unwrap_or(false);
                 continue;
             };
             while !relay.is_finished() && Instant::now() < end {
                 std::thread::sleep(Duration::from_millis(1));
             }
         }
+        is_written
     }
 }

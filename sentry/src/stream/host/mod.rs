@@ -18,11 +18,11 @@ const MODE: u32 = 0o666;
 /// Wraps a descriptor that the supervisor gave: see `config::Stream::Host`.
 pub fn import(task: &Task, fd: OwnedFd) -> SysResult<Arc<File>> {
     let status = rustix::fs::fstat(&fd)?;
-    let flags = OpenFlags::from_bits_retain(rustix::fs::fcntl_getfl(&fd)?.bits())
-        & (OpenFlags::ACCESS_MODE | OpenFlags::APPEND | OpenFlags::LARGEFILE);
+    let on_host = OpenFlags::from_bits_retain(rustix::fs::fcntl_getfl(&fd)?.bits());
+    let flags = on_host & (OpenFlags::ACCESS_MODE | OpenFlags::APPEND | OpenFlags::LARGEFILE);
     Ok(match FileKind::from_mode(status.st_mode) {
         Some(FileKind::Regular) => file::import(task, fd, flags, &status),
-        _ => pipe::import(task, fd, flags),
+        _ => pipe::import(task, fd, flags, !on_host.contains(OpenFlags::NONBLOCK)),
     })
 }
 

@@ -23,15 +23,18 @@ pub struct HostPipeInode {
     watch: OnceLock<Option<HostWatch>>,
     fd: OwnedFd,
     access: OpenFlags,
+    /// Present if it is the caller's own blocking description. It is held from the look for input until the read.
+    reading: Option<Mutex<()>>,
     base: Arc<dyn Inode>,
     queue: WaitQueue,
 }
 
-pub(super) fn import(task: &Task, fd: OwnedFd, access: OpenFlags) -> Arc<File> {
+pub(super) fn import(task: &Task, fd: OwnedFd, access: OpenFlags, blocks: bool) -> Arc<File> {
     let base = vfs::detached_inode(task, FileKind::Fifo);
     let label = format!("pipe:[{}]", base.id().number);
     let (watch, queue) = Default::default();
-    let inode = Arc::new(HostPipeInode { watch, fd, access, base, queue });
+    let inode =
+        Arc::new(HostPipeInode { watch, fd, access, reading: blocks.then(Mutex::default), base, queue });
     File::new(Location::detached(inode.clone(), label.into()), access, Box::new(HostPipe(inode)))
 }
 
@@ -85,8 +88,12 @@ impl FileOps for HostPipe {
 }
 
 impl ByteStream for HostPipe {
-    fn read(&self, _task: &Task, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
-        read_all(sink, |bytes, _| rustix::io::read(&self.0.fd, bytes))
+    fn read(&self, task: &Task, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
+        let turn = self.0.reading.as_ref().map(Mutex::lock);
+        read_all(sink, |bytes, _| match turn.is_some() && self.readiness(task).is_empty() {
+            true => Err(rustix::io::Errno::AGAIN),
+            false => rustix::io::read(&self.0.fd, bytes),
+        })
     }
 
     fn write(&self, task: &Task, _file: &File, source: &mut dyn Source) -> SysResult<usize> {
