@@ -143,3 +143,17 @@ test!(read_only_and_masked_paths_are_enforced_outside_the_sentry, |scene| {
     assert!(std::fs::write(export.join("keep/new"), "").is_err() && !export.join("hidden/file").exists());
     assert!(std::fs::read(export.join("secret")).is_err());
 });
+
+test!(a_tmpfs_without_a_mode_takes_that_of_what_it_covers, |scene| {
+    let mut config = bundle(scene, "echo $(stat -c %a /private /link/inner /missing /tmp)");
+    scene
+        .host_shell(
+            "cd root; mkdir -m 700 private tmp; mkdir real; mkdir -m 750 real/inner; ln -s /real link",
+        )
+        .output();
+    let added =
+        ["/private", "/link/inner", "/missing"].map(|path| json!({"destination": path, "type": "tmpfs"}));
+    config["mounts"].as_array_mut().unwrap().extend(added);
+    scene.write("config.json", config.to_string());
+    assert_eq!(scene.run(&["run", "one"]).output(), "700 750 1777 1777");
+});
