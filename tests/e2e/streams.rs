@@ -173,8 +173,11 @@ test!(a_redirected_stream_is_the_file_that_it_came_from, |scene| {
     let script = "mkdir ../data; echo in >in; chmod 640 in
         cloison do --ro ../data:/data sh -c 'for pair in 0:in 1:out 2:/data/errors; do
             stat -L -c %d:%i:%a:%h /proc/$$/fd/${pair%:*} ${pair#*:} | uniq | wc -l; done' <in >out 2>../data/errors
-        cat out; ulimit -f 9000; cloison do cat in >>in 2>errors || grep -o 'input file is output' errors";
-    assert_eq!(scene.host_shell(script).output(), "1\n1\n1\ninput file is output");
+        cat out; ulimit -f 9000
+        for options in '' '--review --name r'; do
+            cloison do $options cat in 2>&1 >>in | grep -o 'input file is output'
+        done";
+    assert_eq!(scene.host_shell(script).output(), "1\n1\n1\ninput file is output\ninput file is output");
 });
 
 test!(large_appends_of_two_sandboxes_are_not_torn, |scene| {
