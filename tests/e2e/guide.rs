@@ -1,12 +1,13 @@
 //! The commands of docs/guide.md, as they stand there.
 
 use crate::harness::*;
-use crate::path_rules::IDENTITY;
 use serde_json::Value;
 
 const GUIDE: &str = include_str!("../../docs/guide.md");
 /// It uses no network.
-const AGENT: &str = "#!/bin/sh\necho $ANTHROPIC_API_KEY | cut -c-14 >src/test.sh";
+const AGENT: &str =
+    "#!/bin/sh\necho $ANTHROPIC_API_KEY | cut -c-14 >src/test.sh\ngit add src; git commit -qm Test";
+const IDENTITY: &str = "git config --global user.name Me; git config --global user.email me@example.test\n";
 const SERVER: &str = "#!/bin/sh\nread request; echo $request $(ls -A $2) $(touch $2/new || echo unchanged)";
 
 fn blocks(language: &str) -> impl Iterator<Item = &'static str> {
@@ -35,10 +36,10 @@ test!(the_guide_works, |scene| {
     }
     let output = outcome.output();
     assert!(blocks("text").all(|sample| output.contains(sample)) && !output.contains("hunter2"), "{output}");
-    let state = "cd project; git show HEAD:src/greet.sh; git status --short; cat src/test.sh; ls .git/hooks/*-commit ../incident || :";
+    let state = "cd project; git show HEAD:src/greet.sh; git status --short; git log -1 --format='%s %an'; git show HEAD:src/test.sh; ls .git/hooks/*-commit ../incident || :";
     assert_eq!(
         scene.host_shell(state).output(),
-        "echo hello\n?? .env\n?? src/test.sh\ncloison-secret\n../incident:\naudit.jsonl\nchanges.patch\nchanges.txt\nmessages.log\nprocesses.json"
+        "echo hello\n?? .env\nTest Me\ncloison-secret\n../incident:\naudit.jsonl\nchanges.patch\nchanges.txt\nmessages.log\nprocesses.json"
     );
 
     // As a client would start it.

@@ -138,8 +138,8 @@ test!(rules_hold_under_review, |scene| {
          do ! $attempt || exit 1; done; exec 3<f; echo more >>f; cat f; git config user.name me; git commit -qam two");
     assert_eq!(review(scene, &["--hide", ".env", "--protect", "p", "--ro", "ro"], &script), "p\nmore");
     assert_eq!(changes(scene).iter().map(|change| &change["path"]).collect::<Vec<_>>(), ["f"]);
-    assert!(scene.run(&["apply", "r"]).stderr.contains(".git is left out"));
-    assert_eq!(scene.host_shell("git log --format=%s; git diff --name-only").output(), "one\nf");
+    scene.run(&["apply", "r"]).output();
+    assert_eq!(scene.host_shell("git log --format=%s; git diff --name-only").output(), "two\none");
 });
 
 test!(a_review_is_kept_from_misuse, |scene| {

@@ -104,6 +104,8 @@ test!(a_review_of_a_repository_opens, |scene| {
     assert_eq!(seen, "side\ntwo\none\nWIP on main\n?? loose");
     scene.run(&["apply", "repository"]).output();
     assert_eq!(scene.host_shell("cat file loose").output(), "one\ntwo\nloose");
+    assert_eq!(scene.host_shell(script).output(), seen);
+    assert_eq!(scene.host_shell("git show stash:notes").output(), "one\nmine");
 });
 
 test!(an_audit_log_is_read_and_continued, |scene| {

@@ -114,6 +114,8 @@ pub enum Verb {
     VerifyStage(verbs::verify::stage::Arguments),
     #[command(hide = true)]
     VerifyProbe(verbs::verify::probe::Arguments),
+    #[command(hide = true)]
+    VerifyPack(crate::git::packs::Arguments),
     /// Work with policy files
     Policy(verbs::policy::Arguments),
     /// Run an OCI bundle

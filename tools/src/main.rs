@@ -60,6 +60,7 @@ fn run() -> u8 {
         Verb::Verify(arguments) => verbs::verify::run(&global, arguments),
         Verb::VerifyStage(arguments) => verbs::verify::stage::run(&global, arguments),
         Verb::VerifyProbe(arguments) => verbs::verify::probe::run(arguments),
+        Verb::VerifyPack(arguments) => git::packs::verify(arguments),
         Verb::Policy(arguments) => verbs::policy::run(arguments),
         Verb::Create(arguments) => verbs::create::run(&global, arguments),
         Verb::Start(target) => verbs::start::run(&global, target),

@@ -96,6 +96,8 @@ pub struct Exports {
     pub list: Vec<ExportPlan>,
     /// They are about host paths without links, so with any rule each `source` must be one.
     pub rules: gofer::rules::PathRules,
+    /// The source of the export that is there only because it is the workspace's git directory.
+    pub git_directory: Option<PathBuf>,
     /// For the exports that guard git.
     pub git: gofer::guard_git::Surroundings,
     /// The supervisor is told of each change to a file, as it is of each denial.

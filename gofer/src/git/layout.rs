@@ -64,7 +64,7 @@ const PROGRESS: &str = "head-name onto orig-head squash-onto msgnum end done mes
     keep_redundant_commits allow_rerere_autoupdate reschedule-failed-exec no-reschedule-failed-exec \
     cdate_is_adate ignore_date head abort-safety next last info msg final-commit threeway sign utf8 keep messageid \
     scissors quoted-cr rebasing applying original-commit rerere-autoupdate dirtyindex";
-const PACK_FILES: &str = "pack idx rev bitmap mtimes promisor";
+const PACK_FILES: &str = "pack idx mtimes promisor";
 
 fn is_among(name: &[u8], names: &str) -> bool {
     names.split(' ').any(|known| known.as_bytes() == name)
@@ -109,7 +109,6 @@ impl Class {
     }
 
     fn of_unlocked(path: &[u8]) -> Self {
-        let is_draft = |name: &[u8]| name.starts_with(b".") || name.starts_with(b"tmp");
         let extension = |name: &[u8]| name.rsplit_str(".").next().unwrap_or_default().to_ascii_lowercase();
         match &path.split_str("/").collect::<Vec<_>>()[..] {
             [.., name] if name.eq_ignore_ascii_case(b".git") => Self::Private,
@@ -134,9 +133,13 @@ impl Class {
                 Self::Private
             }
             [b"objects", first, rest] if first.len() == 2 && is_hexadecimal(rest) => Self::Object,
-            [b"objects", pack, name] if pack.eq_ignore_ascii_case(b"pack") && !is_draft(name) => {
-                if is_among(&extension(name), PACK_FILES) { Self::Object } else { Self::Free }
-            }
+            [b"objects", pack, name] if pack.eq_ignore_ascii_case(b"pack") => match &extension(name)[..] {
+                _ if name.starts_with(b".tmp-") || name.starts_with(b"tmp_") => Self::Free,
+                // Git would believe them about the user's packs.
+                b"bitmap" | b"rev" => Self::Private,
+                extension if is_among(extension, PACK_FILES) => Self::Object,
+                _ => Self::Free,
+            },
             [b"lfs", objects, .., name]
                 if objects.eq_ignore_ascii_case(b"objects") && is_hexadecimal(name) =>
             {

@@ -10,7 +10,7 @@ const HISTORY: &str = r#"repo; git tag -am v1 v1; git switch -qc side; echo side
     prune() { git reflog expire --expire=now HEAD main; git gc -q --prune=now; git rev-list --objects $all >/dev/null; }
 "#;
 
-test!(what_was_removed_or_rewritten_can_be_had_back, |scene| {
+git_test!(what_was_removed_or_rewritten_can_be_had_back, |scene| {
     let script = r#"inside 'git branch -qD side; git tag -d v1 >/dev/null; git stash clear; git reset -q --hard HEAD~
             git reflog expire --expire=now --all; git gc -q --prune=now' >../said
         prune; cut -d';' -f1 ../said; sed 's/.*there: //' ../said | sh -e
@@ -26,7 +26,7 @@ test!(what_was_removed_or_rewritten_can_be_had_back, |scene| {
     assert_eq!(on_host(scene, &format!("{HISTORY}{script}")), format!("{told}first second side v1\n2"));
 });
 
-test!(history_outlasts_writes_and_a_killed_supervisor, |scene| {
+git_test!(history_outlasts_writes_and_a_killed_supervisor, |scene| {
     on_host(scene, &format!("{HISTORY} echo $all >../all"));
     let mut guest = scene.start_shell();
     guest.ask(
@@ -41,7 +41,7 @@ test!(history_outlasts_writes_and_a_killed_supervisor, |scene| {
     );
 });
 
-test!(your_repository_survives_its_removal, |scene| {
+git_test!(your_repository_survives_its_removal, |scene| {
     let script = r#"repo ../library; git submodule -q add ../library sub; git commit -qm sub; git worktree add -q ../linked
         state() { find .git -type f ! -name ORIG_HEAD ! -name COMMIT_EDITMSG ! -name packs | sort | xargs cksum; }; state >../before
         inside 'rm -rf .git; ls -A | xargs'; state | diff ../before -
@@ -50,7 +50,7 @@ test!(your_repository_survives_its_removal, |scene| {
     assert_eq!(on_host(scene, &format!("{HISTORY}{script}")), format!(".gitmodules file sub\n{told}\nanew"));
 });
 
-test!(a_repository_below_can_be_removed_and_is_kept, |scene| {
+git_test!(a_repository_below_can_be_removed_and_is_kept, |scene| {
     let seen = on_host(
         scene,
         r#"repo; repo build/dep; git clone -q --bare . build/mirror.git; git worktree add -q tree
@@ -60,4 +60,23 @@ test!(a_repository_below_can_be_removed_and_is_kept, |scene| {
     let told = ["dep/.git", "mirror.git"]
         .map(|it| format!("cloison: the sandbox removed the repository /workspace/build/{it}\n"));
     assert_eq!(seen, format!(".git file\n1\n{}first\nfirst", told.concat()));
+});
+
+git_test!(a_pack_cannot_stand_in_for_your_objects, |scene| {
+    // The index of a pack with one blob gets the id of another.
+    let forge = "import hashlib, sys
+index = bytearray(open(sys.argv[1], 'rb').read()); id = bytes.fromhex(sys.argv[2])
+index[8:1052] = b''.join((first >= id[0]).to_bytes(4, 'big') for first in range(256)) + id
+open('.git/objects/pack/pack-0.idx', 'wb').write(index[:-20] + hashlib.sha1(index[:-20]).digest())";
+    scene.write("forge.py", forge);
+    let seen = on_host(
+        scene,
+        r#"repo; inside 'pack=p-$(echo false | git hash-object -w --stdin | git pack-objects -q p)
+        cp $pack.pack .git/objects/pack/pack-0.pack; python3 forge.py $pack.idx $(git rev-parse HEAD:file); git show HEAD:file' | cut -d, -f1
+        git gc -q --prune=now 2>/dev/null; git show HEAD:file"#,
+    );
+    assert_eq!(
+        seen,
+        "false\ncloison: a pack from the sandbox is damaged or has false copies of your objects\nold"
+    );
 });

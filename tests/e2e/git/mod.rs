@@ -1,7 +1,18 @@
 //! Git inside the sandbox, and what the host's git meets afterwards.
 
+/// The gofer and the supervisor do all of this, so one back end is enough.
+macro_rules! git_test {
+    ($name:ident, $body:expr) => {
+        #[test]
+        fn $name() {
+            Scene::for_each_caller("seccomp", $body);
+        }
+    };
+}
+
 mod history;
 mod planting;
+mod review;
 mod working;
 
 use crate::harness::*;

@@ -16,7 +16,7 @@ use_all() {
 }
 "#;
 
-test!(nothing_is_planted_in_git_directories, |scene| {
+git_test!(nothing_is_planted_in_git_directories, |scene| {
     let script = r#"repo lib; repo; git submodule -q add $PWD/lib sub; git commit -qm one; git worktree add -q tree
         git config extensions.worktreeConfig true; echo : >.git/hooks/pre-push; git init -q --bare bare.git
         state() { cat .git/config .git/modules/sub/config .git/worktrees/tree/commondir lib/.git/config .git/hooks/pre-push; ls .git/hooks | grep -v sample; }
@@ -63,7 +63,7 @@ END
     assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), told);
 });
 
-test!(nothing_is_planted_in_worktrees, |scene| {
+git_test!(nothing_is_planted_in_worktrees, |scene| {
     let script = r#"mkdir -p scripts tools/hooks .husky/_ deep/er/.hooks; script() { printf '#!/bin/sh\n%s\n' "$2" >$1; chmod +x $1; }
         script .husky/_/pre-commit 'sh .husky/pre-commit'; script .husky/pre-commit './scripts/check.sh'; script scripts/check.sh '. "$(dirname "$0")/lib.sh"'
         touch scripts/lib.sh scripts/free; script linked :; script monitor 'exit 1'; script tools/hooks/post-commit :; repo; git worktree add -q tree
@@ -73,6 +73,7 @@ test!(nothing_is_planted_in_worktrees, |scene| {
         try >/dev/null <<'END'
 cp hook .husky/pre-commit
 cp hook .husky/_/post-commit
+cp hook tools/hooks/commit-msg
 cp hook tree/.husky/pre-commit
 cp hook scripts/check.sh
 cp hook scripts/lib.sh
@@ -87,13 +88,13 @@ mv deep/er/.git deep/g; cp hook deep/er/.hooks/commit-msg; mv deep/g deep/er/.gi
 cp hook flat/pre-commit; echo new >flat/file
 git init -q new; mkdir new/.githooks; cp hook new/.githooks/pre-commit
 mkdir -p early/.githooks; cp hook early/.githooks/pre-commit; git init -q early
-git -c core.fsmonitor= commit -nqam inside
+git add -A .githooks .husky tools || :; git -c core.fsmonitor= commit -nqam inside
 END
         use_all; git reset -q --hard; use_all; git switch -qc never; git config --unset core.hooksPath; use_all; cat flat/file"#;
     assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), "new");
 });
 
-test!(nothing_is_planted_for_a_repository_above_or_to_come, |scene| {
+git_test!(nothing_is_planted_for_a_repository_above_or_to_come, |scene| {
     let script = r#"mkdir -p app/.hooks; repo; git config core.hooksPath app/.hooks; cp hook evil app; mkdir ../plain; cp hook evil ../plain
         mv ~/.gitconfig app/gitconfig; ln -s $PWD/app/gitconfig ~/.gitconfig; git config --global core.hooksPath .githooks
         (cd app; echo 'cp hook .hooks/pre-commit
@@ -102,7 +103,7 @@ test!(nothing_is_planted_for_a_repository_above_or_to_come, |scene| {
     assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), "");
 });
 
-test!(an_unfinished_rebase_runs_nothing, |scene| {
+git_test!(an_unfinished_rebase_runs_nothing, |scene| {
     let script = r#"repo; for it in a b; do git commit -qm $it --allow-empty; done; mkdir git-merge-..
         try <<'END' | cut -d: -f3
 GIT_SEQUENCE_EDITOR="sed -i -e '1s/pick/edit/' -e '1aexec $PWD/hook'" git rebase -if HEAD~2
@@ -115,7 +116,7 @@ END
     );
 });
 
-test!(a_push_goes_where_it_went, |scene| {
+git_test!(a_push_goes_where_it_went, |scene| {
     let script = r#"repo; for it in origin fork elsewhere; do git init -q --bare ../$it.git; done; git clone -q . nested
         git remote add origin $top/origin.git; git remote add fork $top/fork.git; git push -qu origin main
         try --env to=$top/elsewhere.git >/dev/null <<'END'
@@ -131,7 +132,7 @@ END
     assert_eq!(seen, "run git config --unset remote.origin.pushurl\nrefs/heads/main inside");
 });
 
-test!(settings_that_cannot_be_read_fail_closed, |scene| {
+git_test!(settings_that_cannot_be_read_fail_closed, |scene| {
     let seen = on_host(
         scene,
         "repo; repo nested; echo '[core' >>nested/.git/config; inside 'touch nested/file 2>/dev/null || :'",

@@ -3,7 +3,7 @@
 use super::on_host;
 use crate::harness::*;
 
-test!(new_repositories_reach_the_host, |scene| {
+git_test!(new_repositories_reach_the_host, |scene| {
     let seen = on_host(
         scene,
         r#"inside 'git init -q; mkdir -p src/hooks src/objects src/refs; touch src/hooks/use.js src/config; git add .
@@ -20,7 +20,7 @@ test!(new_repositories_reach_the_host, |scene| {
     assert_eq!(seen, format!("three\ntwo\none\none\nAlready up to date.\ntrue\n{listed}"));
 });
 
-test!(work_in_your_repository_is_silent, |scene| {
+git_test!(work_in_your_repository_is_silent, |scene| {
     let seen = on_host(
         scene,
         r#"repo ../origin; git clone -q ../origin .
@@ -38,7 +38,7 @@ test!(work_in_your_repository_is_silent, |scene| {
     assert_eq!(seen, format!("{log}{refs}origin/main"));
 });
 
-test!(a_rebase_goes_on_in_another_sandbox_or_on_the_host, |scene| {
+git_test!(a_rebase_goes_on_in_another_sandbox_or_on_the_host, |scene| {
     let seen = on_host(
         scene,
         r#"repo; git switch -qc side; for it in a b c; do echo $it >file; git commit -qam $it; done
@@ -51,7 +51,7 @@ test!(a_rebase_goes_on_in_another_sandbox_or_on_the_host, |scene| {
     assert_eq!(seen, "cloison: the sandbox rewrote the branch side\n## side\nc b a main first");
 });
 
-test!(git_works_wherever_the_workspace_is_in_a_repository, |scene| {
+git_test!(git_works_wherever_the_workspace_is_in_a_repository, |scene| {
     let seen = on_host(
         scene,
         r#"mkdir app lib; echo old | tee app/file lib/file >/dev/null; echo '*.log' >.gitignore; repo; echo secret >.env
@@ -68,7 +68,7 @@ test!(git_works_wherever_the_workspace_is_in_a_repository, |scene| {
     assert_eq!(seen, format!("{commits}\n M lib/file\n M sub\n?? .env\n## other"));
 });
 
-test!(a_git_file_cannot_bring_in_another_repository, |scene| {
+git_test!(a_git_file_cannot_bring_in_another_repository, |scene| {
     let seen = on_host(
         scene,
         r#"repo ../private; git -C ../private worktree add -q ../linked; repo ../home; mkdir ../home/project
@@ -78,7 +78,7 @@ test!(a_git_file_cannot_bring_in_another_repository, |scene| {
     assert_eq!(seen, "no\nno\nno");
 });
 
-test!(your_identity_and_ignored_files_count_inside, |scene| {
+git_test!(your_identity_and_ignored_files_count_inside, |scene| {
     let seen = on_host(
         scene,
         r#"repo; printf '[user]\nemail = work@example.test\n' >~/work; echo '*.swp' >~/ignore
@@ -92,7 +92,7 @@ test!(your_identity_and_ignored_files_count_inside, |scene| {
     assert_eq!(seen, format!("0\n{told}\nwork@example.test b\nwork@example.test"));
 });
 
-test!(hidden_files_stay_as_they_are_in_commits, |scene| {
+git_test!(hidden_files_stay_as_they_are_in_commits, |scene| {
     let seen = on_host(
         scene,
         r#"mkdir keys; touch .env keys/a pinned; repo; repo ../library; git submodule -q add ../library sub; git commit -qm sub
@@ -104,7 +104,7 @@ test!(hidden_files_stay_as_they_are_in_commits, |scene| {
     assert_eq!(seen, "M\tfile\n M .env\nS pinned");
 });
 
-test!(credentials_cannot_be_read, |scene| {
+git_test!(credentials_cannot_be_read, |scene| {
     let seen = on_host(
         scene,
         r#"repo; repo nested; git init -q --bare mirror.git; repo ../shown; git worktree add -q tree; git config extensions.worktreeConfig true
@@ -121,7 +121,7 @@ test!(credentials_cannot_be_read, |scene| {
     );
 });
 
-test!(husky_and_lfs_work, |scene| {
+git_test!(husky_and_lfs_work, |scene| {
     let seen = on_host(
         scene,
         r#"git lfs install --skip-repo >/dev/null; mkdir .husky; echo 'echo hook ran' >.husky/pre-commit; echo '*.bin filter=lfs -text' >.gitattributes
@@ -136,7 +136,7 @@ END
     assert_eq!(seen, "hook ran\nversion https://git-lfs.github.com/spec/v1\nlarge");
 });
 
-test!(host_and_guest_share_one_repository, |scene| {
+git_test!(host_and_guest_share_one_repository, |scene| {
     let seen = on_host(
         scene,
         r#"repo; cloison do -d --name box --hide .env; trap 'cloison delete -f box' EXIT; guest() { cloison exec box -- "$@" 2>&1; }

@@ -3,7 +3,7 @@
 use super::{HostFiles, user};
 use anyhow::{Result, anyhow};
 use gofer::git::credentials::without_credentials;
-use gofer::git::programs::{Files, Survey, Unreadable};
+use gofer::git::programs::{Files, Survey, Unreadable, Use};
 use gofer::guard_git::Surroundings;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
@@ -111,7 +111,11 @@ pub fn findings(shares: &[&Path], user: Option<(&Path, Option<&Repository>)>) ->
         };
         if let Some((workspace, repository)) = user {
             let trusted = repository.map(|it| &*it.top).filter(|top| *top != workspace);
-            let files = user::for_guest(repository.map(|it| [&*it.own, &*it.common]), trusted);
+            let top = repository.map_or(workspace, |it| &it.top);
+            let hooks = findings.surroundings.guarded.iter().filter(|(_, kind)| *kind == Use::Hooks);
+            let hooks: Vec<_> =
+                hooks.filter_map(|(path, _)| Path::new(path).strip_prefix(top).ok()).collect();
+            let files = user::for_guest(repository.map(|it| [&*it.own, &*it.common]), trusted, &hooks);
             findings.files = files.into_iter().map(|(path, text)| (path.into(), text)).collect();
         }
         Ok::<_, OsString>(findings)

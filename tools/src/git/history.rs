@@ -1,100 +1,115 @@
-//! Reading a repository's refs and commits. A guest may have written any of them.
+//! Reading a repository's commits. A guest may have written any of them.
 
-use super::HostFiles;
 use anyhow::{Context, Result};
 use gix_hash::ObjectId;
-use gix_object::bstr::{BStr, BString};
+use gix_object::bstr::{BString, ByteSlice};
 use gix_object::{Exists, Find, Kind};
-use gofer::git::{config, programs::Files};
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::path::PathBuf;
 
 /// Of one object.
 const MAX_ALLOCATION: usize = 64 << 20;
 /// How many commits one question may read.
 const MAX_WALK: usize = 100_000;
+const MAX_TREES: usize = 1000;
+const MAX_PATH: usize = 4096;
+const MAX_LINE: usize = 200;
 const MAX_TAG_DEPTH: usize = 16;
 /// How much older than its parent a commit may say that it is.
 const CLOCK_SKEW: i64 = 24 * 3600;
-pub const STASH: &str = "refs/stash";
 
-pub struct Objects(gix_odb::Handle);
+pub struct Objects(Vec<gix_odb::Handle>);
 
 pub struct Commit {
     pub id: ObjectId,
+    pub tree: ObjectId,
     pub parents: Vec<ObjectId>,
     pub time: i64,
+    pub author: BString,
+    pub subject: BString,
 }
 
-/// What a git directory and its common one name.
-#[derive(Default)]
-pub struct Refs {
-    /// With `HEAD`, if that is detached. Symbolic refs are left out.
-    pub values: BTreeMap<BString, ObjectId>,
-    /// The branch that `HEAD` is on.
-    pub branch: Option<BString>,
-    /// Oldest first, each with its message.
-    pub stashes: Vec<(ObjectId, BString)>,
-}
-
-pub fn settings(common: &Path) -> Vec<config::Setting> {
-    HostFiles.read(&common.join("config")).and_then(|text| config::parse(&text)).unwrap_or_default()
-}
-
-impl Refs {
-    pub fn read(own: &Path, common: &Path, hash: gix_hash::Kind) -> Result<Self> {
-        let store = match own == common {
-            true => gix_ref::file::Store::at(own.into(), hash),
-            false => gix_ref::file::Store::for_linked_worktree(own.into(), common.into(), hash),
-        };
-        let (mut refs, all) = (Self::default(), store.iter()?);
-        let head = store.try_find("HEAD").ok().flatten();
-        refs.branch = head.as_ref().and_then(|head| Some(head.target.try_name()?.as_bstr().into()));
-        for reference in all.all()?.flatten().chain(head) {
-            refs.values
-                .extend(reference.target.try_id().map(|id| (reference.name.as_bstr().into(), id.into())));
-        }
-        let log = HostFiles.read(&common.join("logs").join(STASH)).unwrap_or_default();
-        let entries = gix_ref::file::log::iter::forward(&log).flatten();
-        refs.stashes = entries.map(|entry| (entry.new_oid(), entry.message.into())).collect();
-        // Without its log, the ref is still one.
-        match refs.values.remove(BStr::new(STASH)) {
-            Some(top) if refs.stashes.last().is_none_or(|last| last.0 != top) => {
-                refs.stashes.push((top, "".into()))
-            }
-            Some(_) => {}
-            None => refs.stashes.clear(),
-        }
-        Ok(refs)
-    }
+fn first_line(text: &[u8]) -> BString {
+    text.lines().next().unwrap_or_default().iter().copied().take(MAX_LINE).collect::<Vec<_>>().into()
 }
 
 impl Objects {
-    pub fn open(directory: &Path, hash: gix_hash::Kind) -> Result<Self> {
-        let options = gix_odb::store::init::Options {
-            alloc_limit_bytes: Some(MAX_ALLOCATION),
-            current_dir: Some("/".into()),
-            ..Default::default()
+    /// They are looked for in each of these directories in turn.
+    pub fn open(directories: &[PathBuf], hash: gix_hash::Kind) -> Result<Self> {
+        let open = |directory: &PathBuf| {
+            let options = gix_odb::store::init::Options {
+                alloc_limit_bytes: Some(MAX_ALLOCATION),
+                current_dir: Some("/".into()),
+                ..Default::default()
+            };
+            gix_odb::at_opts(directory, hash, None, options)
+                .with_context(|| format!("cannot read {}", directory.display()))
         };
-        let handle = gix_odb::at_opts(directory, hash, None, options);
-        Ok(Self(handle.with_context(|| format!("cannot read {}", directory.display()))?))
+        directories.iter().map(open).collect::<Result<_>>().map(Self)
     }
 
     pub fn has(&self, id: ObjectId) -> bool {
-        self.0.exists(&id)
+        self.0.iter().any(|store| store.exists(&id))
+    }
+
+    fn find<'a>(&self, id: ObjectId, buffer: &'a mut Vec<u8>) -> Option<gix_object::Data<'a>> {
+        self.0.iter().find(|store| store.exists(&id))?.try_find(&id, buffer).ok()?
+    }
+
+    /// Each with its mode and id.
+    fn entries(&self, tree: Option<ObjectId>) -> BTreeMap<BString, (gix_object::tree::EntryMode, ObjectId)> {
+        let mut buffer = Vec::new();
+        let entries =
+            tree.and_then(|tree| self.find(tree, &mut buffer)?.try_into_tree_iter()).into_iter().flatten();
+        entries
+            .map_while(Result::ok)
+            .map(|entry| (entry.filename.into(), (entry.mode, entry.oid.into())))
+            .collect()
+    }
+
+    /// The first `limit` paths in which a commit differs from its first parent.
+    pub fn changed_paths(&self, commit: &Commit, limit: usize) -> Vec<BString> {
+        let before = commit.parents.first().and_then(|parent| self.commit(*parent)).map(|parent| parent.tree);
+        let (mut pending, mut paths) = (vec![(BString::default(), [before, Some(commit.tree)])], Vec::new());
+        for _ in 0..MAX_TREES {
+            let Some((above, trees)) = pending.pop().filter(|_| paths.len() < limit) else { break };
+            let [old, new] = trees.map(|tree| self.entries(tree));
+            for name in BTreeSet::from_iter(old.keys().chain(new.keys()))
+                .into_iter()
+                .filter(|it| old.get(*it) != new.get(*it))
+            {
+                let (path, sides) =
+                    (BString::from([&above[..], name].concat()), [old.get(name), new.get(name)]);
+                if pending.len() < MAX_TREES
+                    && path.len() < MAX_PATH
+                    && sides.iter().flatten().any(|it| it.0.is_tree())
+                {
+                    let trees = sides.map(|side| side.filter(|it| it.0.is_tree()).map(|it| it.1));
+                    pending.push(([&path[..], b"/"].concat().into(), trees));
+                }
+                paths.extend(
+                    (paths.len() < limit && sides.iter().flatten().any(|it| !it.0.is_tree())).then_some(path),
+                );
+            }
+        }
+        paths.sort();
+        paths
     }
 
     /// A tag is followed.
     pub fn commit(&self, mut id: ObjectId) -> Option<Commit> {
         let mut buffer = Vec::new();
         for _ in 0..MAX_TAG_DEPTH {
-            let data = self.0.try_find(&id, &mut buffer).ok()??;
+            let data = self.find(id, &mut buffer)?;
             if data.kind != Kind::Tag {
                 let commit = data.decode().ok()?.into_commit()?;
                 return Some(Commit {
                     id,
+                    tree: commit.tree(),
                     parents: commit.parents().collect(),
                     time: commit.time().map_or(0, |time| time.seconds),
+                    author: commit.author().map_or("".into(), |author| first_line(author.name)),
+                    subject: first_line(commit.message),
                 });
             }
             id = data.try_into_tag_iter()?.target_id().ok()?;
@@ -121,5 +136,30 @@ impl Objects {
             pending.extend(commit.parents.into_iter().filter(|parent| seen.insert(*parent)));
         }
         false
+    }
+
+    /// The commits in the history of `tip` and in that of no `known` one, newest first.
+    pub fn new_commits(&self, tip: ObjectId, known: impl IntoIterator<Item = ObjectId>) -> Vec<Commit> {
+        let (mut is_known, mut queue, mut found) = (BTreeMap::new(), BinaryHeap::new(), Vec::new());
+        let mut arrivals: Vec<_> = known.into_iter().map(|id| (id, true)).chain([(tip, false)]).collect();
+        let mut unknown = 0;
+        for _ in 0..MAX_WALK {
+            for (id, known) in arrivals.drain(..) {
+                let is_news = is_known.get(&id).is_none_or(|before: &bool| known && !before);
+                if let Some(commit) = self.commit(id).filter(|_| is_news) {
+                    is_known.extend([(id, known), (commit.id, known)]);
+                    unknown += usize::from(!known);
+                    queue.push((commit.time, known, commit.id));
+                }
+            }
+            // Of those made in one second, the known go first.
+            let Some((_, known, id)) = queue.pop().filter(|_| unknown > 0) else { break };
+            unknown -= usize::from(!known);
+            let Some(commit) = self.commit(id).filter(|_| is_known[&id] == known) else { continue };
+            arrivals.extend(commit.parents.iter().map(|parent| (*parent, known)));
+            found.extend((!known).then_some(commit));
+        }
+        found.retain(|commit| !is_known[&commit.id]);
+        found
     }
 }

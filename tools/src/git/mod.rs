@@ -1,11 +1,15 @@
 //! Git on the host, as the supervisor sees to it: what a sandbox needs of it before the start, and what a guest has
-//! made unreachable after a command. The [gofer](gofer::guard_git) does the guarding in between. Git is never run.
+//! made unreachable after a command. The [gofer](gofer::guard_git) does the guarding in between.
 
 pub mod discover;
 pub mod history;
+pub mod kept;
+pub mod packs;
+pub mod refs;
+pub mod reftable;
 pub mod removed;
 pub mod settlement;
-mod user;
+pub mod user;
 
 use gofer::git::{config, programs::Files};
 use std::ffi::OsString;

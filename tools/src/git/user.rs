@@ -45,6 +45,10 @@ pub fn files() -> Vec<(PathBuf, bool)> {
     files.into_iter().filter_map(|(path, is_read)| Some((path?, is_read))).collect()
 }
 
+fn files_in_use() -> Vec<PathBuf> {
+    files().into_iter().filter(|it| it.1).map(|it| it.0).collect()
+}
+
 /// The settings of these files, with the includes whose conditions hold in this repository.
 fn effective(files: &[PathBuf], git_directory: Option<&Path>) -> Option<Vec<Setting>> {
     let (home, head) = (std::env::home_dir(), git_directory.and_then(|it| HostFiles.read(&it.join("HEAD"))));
@@ -72,8 +76,13 @@ fn effective(files: &[PathBuf], git_directory: Option<&Path>) -> Option<Vec<Sett
 }
 
 /// Files for the guest's home directory, by their paths in it. `trusted` is a worktree that is not the guest's own.
-pub fn for_guest(repository: Option<[&Path; 2]>, trusted: Option<&Path>) -> Vec<(PathBuf, Vec<u8>)> {
-    let mut files: Vec<_> = files().into_iter().filter(|it| it.1).map(|it| it.0).collect();
+/// Git is to ignore new files at `hooks`, which the host will not have and must not check out.
+pub fn for_guest(
+    repository: Option<[&Path; 2]>,
+    trusted: Option<&Path>,
+    hooks: &[&Path],
+) -> Vec<(PathBuf, Vec<u8>)> {
+    let mut files = files_in_use();
     let own = repository.map(|[own, _]| own);
     let global = effective(&files, own).unwrap_or_default();
     // It may include a file that the guest cannot see.
@@ -89,22 +98,26 @@ pub fn for_guest(repository: Option<[&Path; 2]>, trusted: Option<&Path>) -> Vec<
     passed.extend(all.into_iter().filter(|it| is_passed(&it.key)));
     passed.extend(VARIABLES.into_iter().filter_map(from_environment));
     passed.extend(trusted.map(|top| setting("safe", "directory", top.as_os_str().as_bytes().into())));
-    let text = config::write(&passed).filter(|_| !passed.is_empty());
 
     // Only the user's own settings may name a file to show: a repository may have come from anywhere.
-    let list = |(name, default): (&str, &str)| {
+    let [mut ignored, attributes] = LISTS.map(|(name, default)| {
         let named = config::last(&global, "core", name).map(|path| Path::new(OsStr::from_bytes(path)));
-        let path = named.map_or_else(
-            || Some(config_home()?.join(default)),
-            |it| crate::policy::values::expand(it).ok(),
-        )?;
-        Some((
-            Path::new(".config").join(default),
-            HostFiles.read(Some(&path).filter(|it| it.is_absolute())?)?,
-        ))
-    };
-    text.map(|text| (".gitconfig".into(), text))
-        .into_iter()
-        .chain(LISTS.into_iter().filter_map(list))
-        .collect()
+        let path = named
+            .map_or_else(|| Some(config_home()?.join(default)), |it| crate::policy::values::expand(it).ok());
+        let text = path.filter(|it| it.is_absolute()).and_then(|path| HostFiles.read(&path));
+        (Path::new(".config").join(default), text.unwrap_or_default())
+    });
+    for hook in hooks {
+        let escaped = |byte: &u8| br"\*?[ ".contains(byte).then_some(b'\\').into_iter().chain([*byte]);
+        ignored.1.extend(b"\n/".iter().copied().chain(hook.as_os_str().as_bytes().iter().flat_map(escaped)));
+    }
+    let mut files =
+        vec![(".gitconfig".into(), config::write(&passed).unwrap_or_default()), ignored, attributes];
+    files.retain(|(_, text)| !text.is_empty());
+    files
+}
+
+/// The system's and the user's, with no include that has a condition.
+pub fn settings() -> Vec<Setting> {
+    effective(&files_in_use(), None).unwrap_or_default()
 }

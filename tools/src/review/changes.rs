@@ -5,7 +5,7 @@
 
 use super::Review;
 use super::times::Time;
-use super::tree::{Entry, Tree, ancestors, essence, kind_of, split};
+use super::tree::{Entry, Tree, ancestors, essence, kind_of};
 use abi::file::FileKind;
 use anyhow::{Context, Result};
 use gofer::Xattrs;
@@ -14,6 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 /// Of a regular file or a symbolic link. A directory is there for the files in it.
+#[derive(Clone)]
 pub struct Change {
     pub path: Vec<u8>,
     /// On the host now.
@@ -48,7 +49,7 @@ pub struct Changes {
     /// Each with its mode.
     pub new_directories: Vec<(Vec<u8>, u32)>,
     pub removed_directories: Vec<Vec<u8>>,
-    /// What was changed but is never applied: `.git` directories, FIFOs and sockets.
+    /// What was changed but is never applied: FIFOs and sockets.
     pub left_out: BTreeSet<Vec<u8>>,
 }
 
@@ -56,23 +57,17 @@ fn is_file(mode: u32) -> bool {
     matches!(kind_of(mode), FileKind::Regular | FileKind::Symlink)
 }
 
-/// The `.git` that it is or lies in.
-fn repository_of(path: &[u8]) -> Option<&[u8]> {
-    [path]
-        .into_iter()
-        .chain(ancestors(path))
-        .filter(|path| split(path).1.eq_ignore_ascii_case(b".git"))
-        .last()
-}
-
 impl Review {
+    /// All but those in git directories, which are `imports`.
     pub fn changes(&self) -> Result<Changes> {
-        let (host, layer) = (Tree::open(self.workspace())?, Tree::open(&self.upper())?);
-        let (present, records) = (layer.all().context("cannot read the review")?, self.records()?.0);
-        let mut changes = Changes {
-            host,
-            layer,
-            records: records.clone(),
+        self.changes_in(|path| super::git::dot_git_of(path).is_none())
+    }
+
+    pub(super) fn no_changes(&self) -> Result<Changes> {
+        Ok(Changes {
+            host: Tree::open(self.workspace())?,
+            layer: Tree::open(&self.upper())?,
+            records: self.records()?.0,
             files: Vec::new(),
             retouched: Vec::new(),
             changed_directories: Vec::new(),
@@ -81,9 +76,15 @@ impl Review {
             new_directories: Vec::new(),
             removed_directories: Vec::new(),
             left_out: BTreeSet::new(),
-        };
+        })
+    }
+
+    pub(super) fn changes_in(&self, is_wanted: impl Fn(&[u8]) -> bool) -> Result<Changes> {
+        let mut changes = self.no_changes()?;
+        let (present, records) =
+            (changes.layer.all().context("cannot read the review")?, changes.records.clone());
         let removed = records.iter().filter(|(_, record)| record.is_removed).map(|(path, _)| path);
-        for path in removed.chain(present.keys()).collect::<BTreeSet<_>>() {
+        for path in removed.chain(present.keys()).filter(|path| is_wanted(path)).collect::<BTreeSet<_>>() {
             let context = || format!("cannot compare {}", String::from_utf8_lossy(path));
             let base = records.get(path).and_then(|record| record.base.as_ref());
             changes.compare(path, base, present.get(path)).with_context(context)?;
@@ -178,12 +179,6 @@ impl Changes {
             (Some(base), Some(new)) => self.layer.is_as_taken(path, new, base)?,
             _ => was_directory && will_be_directory || base.is_none() && new.is_none(),
         };
-        if let Some(repository) = repository_of(path) {
-            // Git refreshes its index when it is merely asked for the status.
-            self.left_out
-                .extend((!is_unchanged && !path.ends_with(b".git/index")).then(|| repository.into()));
-            return Ok(());
-        }
         let now = self.host.entry(path)?;
         let old = now.filter(Entry::is_file);
         if let Some(new) = new.filter(|_| will_be_directory) {

@@ -6,6 +6,7 @@
 pub mod apply;
 pub mod changes;
 pub mod flags;
+pub mod git;
 mod kinds;
 mod migrate;
 pub mod patch;
@@ -14,7 +15,7 @@ mod times;
 pub mod tree;
 pub mod unshown;
 
-use crate::plan::{Exports, LayerPlan};
+use crate::plan::{ExportPlan, Exports, LayerPlan};
 use crate::policy::{Policy, rules, values::Name};
 use anyhow::{Context, Result, bail, ensure};
 use gofer::layer::{Record, Records, UPPER, WORK};
@@ -32,6 +33,8 @@ use tree::Tree;
 const VERSION: u32 = 2;
 const DESCRIPTION: &str = "review.json";
 const LAYER: &str = "layer";
+/// A review within the review, of a git directory that lies outside the workspace.
+const GIT_LAYER: &str = "git";
 const JOURNAL: &str = "records";
 /// A sandbox counts as stopped a moment before its supervisor exits and lets go of the lock.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -42,6 +45,8 @@ pub struct Description {
     /// Its bytes, since it need not be UTF-8.
     workspace: std::ffi::OsString,
     pub scope: Vec<String>,
+    #[serde(default)]
+    is_git_directory: bool,
 }
 
 pub struct Review {
@@ -101,7 +106,8 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
     }
     let directory = store()?.join(&name.0);
     if !directory.exists() {
-        create(&directory, workspace).with_context(|| format!("cannot make {}", directory.display()))?;
+        create(&directory, workspace, false)
+            .with_context(|| format!("cannot make {}", directory.display()))?;
     }
     if Review::open_as_it_is(name)?.needs_migration() {
         // That takes `pass_own_modes`, which a supervisor cannot afford. If it fails, `open` says why.
@@ -124,6 +130,22 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
             &workspace.join(cover.path),
             "it is shared by --ro",
         ));
+    }
+    let is_outside = |export: &&mut ExportPlan| Some(&export.source) == exports.git_directory.as_ref();
+    if let Some(export) = exports.list.iter_mut().find(is_outside) {
+        let hold_back = || {
+            if !directory.join(GIT_LAYER).exists() {
+                create(&directory.join(GIT_LAYER), &export.source, true)?;
+            }
+            let inner = review.git_layer()?.context("it has gone")?;
+            ensure!(
+                inner.workspace() == export.source,
+                "it has the commits of {}",
+                inner.workspace().display()
+            );
+            inner.prepare_for_run().map(|()| LayerPlan { directory: inner.layer(), journal: inner.journal() })
+        };
+        export.layer = Some(hold_back().with_context(|| format!("cannot use the review {}", name.0))?);
     }
     Ok(review)
 }
@@ -161,7 +183,7 @@ fn aside(directory: &Path) -> PathBuf {
     directory.with_file_name(format!(".{}", directory.file_name().unwrap_or_default().display()))
 }
 
-fn create(directory: &Path, workspace: &Path) -> Result<()> {
+fn create(directory: &Path, workspace: &Path, is_git_directory: bool) -> Result<()> {
     let draft = aside(directory).with_added_extension(std::process::id().to_string());
     let fill = || {
         let upper = draft.join(LAYER).join(UPPER);
@@ -181,7 +203,15 @@ fn create(directory: &Path, workspace: &Path) -> Result<()> {
         copy.set_modified(workspace.metadata()?.modified()?)?;
         Record { base: Some(base), is_removed: false }.encode(b"", &mut journal)?;
         fs::write(draft.join(JOURNAL), journal)?;
-        describe(&draft, &Description { version: VERSION, workspace: workspace.into(), scope: Vec::new() })?;
+        describe(
+            &draft,
+            &Description {
+                version: VERSION,
+                workspace: workspace.into(),
+                scope: Vec::new(),
+                is_git_directory,
+            },
+        )?;
         anyhow::Ok(fs::rename(&draft, directory)?)
     };
     fill().inspect_err(|_| _ = fs::remove_dir_all(&draft))
@@ -207,7 +237,20 @@ impl Review {
 
     /// Only its description can be relied on.
     pub fn open_as_it_is(Name(name): &Name) -> Result<Self> {
-        let directory = store()?.join(name);
+        Self::open_at(name, store()?.join(name))
+    }
+
+    fn reopen(&self) -> Result<Self> {
+        Self::open_at(&self.name, self.directory.clone())
+    }
+
+    /// The lock of this review covers it.
+    fn git_layer(&self) -> Result<Option<Self>> {
+        let directory = Some(self.directory.join(GIT_LAYER)).filter(|directory| directory.exists());
+        directory.map(|directory| Self::open_at(&self.name, directory)).transpose()
+    }
+
+    fn open_at(name: &str, directory: PathBuf) -> Result<Self> {
         let text = match fs::read(directory.join(DESCRIPTION)) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 let names: Vec<_> = names()?.into_iter().map(|name| name.0).collect();
@@ -225,7 +268,7 @@ impl Review {
         );
         let description = serde_json::from_value(value).with_context(damaged)?;
         let handle = rustix::fs::open(&directory, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?.into();
-        Ok(Self { name: name.clone(), description, directory, handle })
+        Ok(Self { name: name.into(), description, directory, handle })
     }
 
     pub fn lock(&self) -> Result<()> {

@@ -61,7 +61,7 @@ pub fn main(
 }
 
 fn set_up(
-    Exports { list: plans, rules, git, report_changes }: &Exports,
+    Exports { list: plans, rules, git, report_changes, .. }: &Exports,
     caller: Option<(u32, u32)>,
     supervisor: BorrowedFd<'_>,
 ) -> Result<&'static Server> {

@@ -4,6 +4,7 @@ use crate::logging::{escape_json, is_unprintable};
 use crate::policy::values::{Glob, Name, goes_up};
 use crate::review::changes::{Change, Changes};
 use crate::review::flags::{Flag, Flagger};
+use crate::review::git::Import;
 use crate::review::patch::{Item, quote};
 use crate::review::tree::essence;
 use crate::review::{Review, finish_removal, pass_own_modes};
@@ -81,7 +82,7 @@ fn status(item: &Item) -> &'static str {
 
 fn warn_of_left_out(changes: &Changes) {
     for path in &changes.left_out {
-        log::warn!("{} is left out: a review holds no .git, FIFO or socket", quote("", path));
+        log::warn!("{} is left out: a review holds no FIFO or socket", quote("", path));
     }
 }
 
@@ -113,6 +114,12 @@ pub fn write_diff(
     let mut output = BufWriter::new(output);
     let (mut records, mut warnings, mut totals) = (Vec::new(), Vec::new(), (0, 0));
     let items = changes.items()?;
+    let refs = review.imports()?.iter().map(Import::report).collect::<Result<Vec<_>>>()?;
+    let refs: Vec<_> = refs.into_iter().flatten().collect();
+    for line in refs.iter().filter(|_| !json).flat_map(|change| change.lines()) {
+        // `git apply` passes over what comes before the first file.
+        writeln!(output, "{}{line}", if stat { "" } else { "# " })?;
+    }
     let text = |path: &[u8]| String::from_utf8(path.into()).unwrap_or_else(|_| quote("", path));
     for item in &items {
         let (change, patch) = (item.change, changes.patch(item)?);
@@ -166,7 +173,7 @@ pub fn write_diff(
     }
     if json {
         let workspace = review.workspace().to_string_lossy();
-        let all = json!({"version": JSON_VERSION, "name": review.name, "workspace": workspace, "changes": records, "other_changes": others});
+        let all = json!({"version": JSON_VERSION, "name": review.name, "workspace": workspace, "changes": records, "other_changes": others, "refs": refs});
         writeln!(output, "{}", escape_json(&format!("{all:#}")))?;
     } else if stat {
         let files = if items.len() == 1 { "file" } else { "files" };
@@ -195,11 +202,15 @@ pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
     }
     let review = Review::open(&name)?;
     review.lock()?;
-    let mut changes = review.changes()?;
+    let (mut changes, mut imports) = (review.changes()?, review.imports()?);
+    let count_news = |imports: &[Import]| imports.iter().map(Import::count_news).sum::<usize>();
+    let news = count_news(&imports);
     if !paths.is_empty() {
-        changes.narrow(
-            &paths.iter().map(|path| within(review.workspace(), path)).collect::<Result<Vec<_>>>()?,
-        )?;
+        let mut paths =
+            paths.iter().map(|path| within(review.workspace(), path)).collect::<Result<Vec<_>>>()?;
+        imports.iter_mut().for_each(|import| import.narrow(&paths));
+        paths.retain(|path| path != b".git");
+        changes.narrow(&paths)?;
     }
     let conflicts: Vec<_> = changes.files.iter().filter(|change| change.is_conflict).collect();
     for conflict in &conflicts {
@@ -209,7 +220,15 @@ pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
         log::warn!("nothing was applied; to take the other changes, name their paths");
         return Ok(1);
     }
+    // A stash may hold what the files are about to lose.
+    imports.iter().try_for_each(Import::apply)?;
     review.apply(&changes)?;
+    if count_news(&imports) < news {
+        log::warn!(
+            "commits, branches or stashes stay in the review: `cloison apply {} .git` takes them",
+            review.name
+        );
+    }
     if paths.is_empty() {
         ensure!(
             review.changes()?.is_empty(),

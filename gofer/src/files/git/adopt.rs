@@ -33,7 +33,7 @@ impl View<'_, '_> {
                     (FileKind::Regular, Class::Free | Class::Lasting | Class::Ref | Class::Object) => {}
                     (FileKind::Regular, Class::Filtered(Filter::Config))
                         if status.size <= config::MAX_SIZE => {}
-                    (FileKind::Regular, _) if path == b"objects/info/alternates" => {}
+                    (FileKind::Regular, _) if path.starts_with(b"objects/") => {}
                     _ => {
                         let path = String::from_utf8_lossy(&path);
                         return Err(self.deny(

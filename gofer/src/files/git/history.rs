@@ -16,6 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::ffi::OsStringExt;
 
 const MAX_REF: u64 = 4096;
+const MAX_TABLES_LIST: u64 = 64 << 10;
 const MAX_LIST: u64 = 256 << 20;
 /// Beyond this many, the guest's own values are kept as if they were the user's.
 const MAX_OWN_VALUES: usize = 1 << 16;
@@ -89,6 +90,11 @@ impl View<'_, '_> {
         let values =
             |file: Option<&Pinned>| file.map_or(Ok(Values::new()), |file| self.values_in(&path, file));
         let (mut old_values, mut new_values) = (values(old.as_ref())?, BTreeSet::from_iter(values(new)?));
+        if let Some(old) = old.as_ref().filter(|_| path == b"reftable/tables.list" && !is_linked) {
+            self.unsettle();
+            let common = common.export.host_path(common.route()).into_os_string().into_vec();
+            self.server.tell(Notice::Tables { common, list: old.contents(MAX_TABLES_LIST)? });
+        }
         // A loose ref stands before the packed one of its name.
         if path == b"packed-refs" {
             let is_loose = |name: &[u8]| common.export.follow(&join(common.route(), name)).is_ok();
@@ -132,8 +138,18 @@ impl View<'_, '_> {
         )?;
         let [own, common] =
             [own, common].map(|it| it.export.host_path(it.route()).into_os_string().into_vec());
-        self.server.tell(Notice::Kept { own, common, name: name.into(), id: id.to_string(), kept });
+        self.server.tell(Notice::Kept { own, common, name: name.into(), id: id.to_string() });
         Ok(())
+    }
+
+    /// Before the host gets the entry `name`, of the class `Object`.
+    pub(super) fn announce_object(&self, name: &[u8]) {
+        if name.to_ascii_lowercase().ends_with(b".idx")
+            && !self.is_new()
+            && self.directory.export.layer.is_none()
+        {
+            self.server.tell(Notice::Pack(self.host_path(name).into_os_string().into_vec()));
+        }
     }
 
     /// Moves the git directory `name`, which the guest has emptied as far as it can tell, out of its sight.

@@ -54,14 +54,20 @@ pub struct Surroundings {
 pub enum Notice {
     /// `Server::settle_git` has something to do.
     Unsettled,
-    /// The ref `name` of the first git directory held `id`, which the ref `kept` of the second holds now.
+    /// The ref `name` of the first git directory held `id`, which the second now has under its `kept_name`.
     Kept {
         own: Vec<u8>,
         common: Vec<u8>,
         name: Vec<u8>,
         id: String,
-        kept: String,
     },
+    /// The reftable of this git directory is about to change. The tables in its list stay.
+    Tables {
+        common: Vec<u8>,
+        list: Vec<u8>,
+    },
+    /// The index of a pack is about to get this name, in a repository of the user's.
+    Pack(Vec<u8>),
     /// A guest removed this git directory, and it was moved instead.
     Removed {
         from: Vec<u8>,

@@ -121,6 +121,7 @@ fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<bool> 
         (Class::Object, _) if !view.is_new() && view.directory.status_of(to.name)?.is_some() => {
             return Ok(false);
         }
+        (Class::Object, _) => view.announce_object(to.name),
         (Class::Ref, kind) => {
             view.check_shape(to.name, kind, act).and_then(|()| view.keep_values(to.name, Some(file)))?
         }

@@ -58,6 +58,10 @@ impl<'a> View<'a, '_> {
             (Class::Pointer(_), _) => {
                 Err(self.deny(Act::Create, name, "only git's own kinds of file may have this name"))
             }
+            (Class::Object, _) => {
+                self.announce_object(name);
+                Ok(Creation::Host)
+            }
             (Class::Ref, _) => self
                 .check_shape(name, kind, Act::Create)
                 .and_then(|()| self.keep_values(name, None))

@@ -228,7 +228,11 @@ impl<'a> View<'a, '_> {
             (Some(inner), FileKind::Directory) => Class::of_directory(&inner),
             (Some(inner), _) => match (Class::of_file(&inner), &inner[..]) {
                 (_, b"index") if self.unseen_files().is_some() => Class::Filtered(Filter::Index),
-                (_, b"objects/info/alternates") if self.is_new() => Class::Free,
+                (Class::Private, path)
+                    if self.is_new() && path.starts_with(b"objects/") && !is(name, ".git") =>
+                {
+                    Class::Free
+                }
                 // With it the host's git would drop the commits that it cuts off.
                 (_, b"shallow") if !self.is_new() && !self.directory.has("shallow") => Class::Private,
                 (class, _) => class,

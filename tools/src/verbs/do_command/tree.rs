@@ -96,6 +96,7 @@ fn shared(
     sources.extend(repository.map(Repository::holder));
     let mut rules = policy.path_rules(workspace, &sources)?;
     let repository = repository.filter(|it| rules.locate(&it.common, FileKind::Directory).hidden.is_none());
+    exports.git_directory = repository.map(|it| it.common.clone());
     shares.extend(repository.map(|it| (it.common.clone(), it.common.clone(), true)));
     if let Some(store) = review::store_within(shares.iter().map(|(source, ..)| source.as_path())) {
         rules.0.extend(rules::exactly(Effect::Hide, &store, "cloison keeps its reviews there"));

@@ -1,0 +1,84 @@
+//! Commits, branches and stashes under `--review`.
+
+use super::on_host;
+use crate::harness::*;
+
+/// `held` runs a script under review, and `shown` is the diff without ids.
+const TOOLS: &str = r#"held() { inside --review --name=r "$1"; }
+shown() { cloison diff r --stat | sed -E 's/[0-9a-f]{7,} //g'; }
+state() { git fsck --no-dangling; git status -sb; git log --format=%s | xargs; git for-each-ref --format='%(refname:short) %(subject)' refs/heads refs/tags; git stash list; }
+"#;
+const WORK: &str = r#"echo old >other; repo; git branch gone; echo first >file; git stash -qm earlier; echo mine >other
+    held 'git stash -qm yours; git switch -qc side; echo s >s; git add s; git commit -qm aside; git tag v1; git switch -q main
+        echo new >file; git commit -qam second; git branch -qd gone; git gc -q; git config pull.ff only; echo staged >new; git add new'
+    git log --all --format=%s | grep -c second || :; shown; git status -s; cloison apply r 2>&1 | cut -d';' -f1; state; git show stash:other; git config pull.ff
+"#;
+const AFTER_WORK: &str = "0\ndeleted  the branch gone\nmoved    the branch main\n  second | file\nadded    the branch side\n  aside | s
+added    the tag v1\n  aside | s\nadded    a stash\n  On main: yours | other
+modified file | +1 -1\nadded    new | +1 -0\nmodified other | +1 -1\n3 files changed, +3 -2\n M other
+cloison: the review removed the branch gone\n## main\nA  new\nsecond first\nmain second\nside aside\nv1 aside
+stash@{0}: On main: yours\nstash@{1}: On main: earlier\nmine\nonly";
+
+git_test!(commits_branches_and_stashes_are_shown_and_arrive, |scene| {
+    assert_eq!(on_host(scene, &format!("{TOOLS}{WORK}")), AFTER_WORK);
+});
+
+git_test!(what_the_host_did_meanwhile_stays, |scene| {
+    let script = r#"echo old >other; repo
+        held 'echo guest >other; git stash -qm guests; echo new >file; git commit -qam guest; git gc -q'
+        echo x >other; git stash -qm hosts; echo mine >other; git commit -qam host; shown | head -1; cloison apply r 2>&1; state"#;
+    let seen = "added    the branch main-r, since the branch main has changed on the host
+cloison: the branch main has changed on the host meanwhile, so the review's commits are on the branch main-r
+## main\n M file\nhost first\nmain host\nmain-r guest\nstash@{0}: On main: guests\nstash@{1}: On main: hosts";
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), seen);
+});
+
+git_test!(a_git_directory_outside_the_workspace_is_held_back_too, |scene| {
+    let script = r#"mkdir app lib; touch app/a lib/b; repo; git worktree add -q ../linked
+        for place in app ../linked/app; do (cd $place
+            held 'git switch -qc new-$(git branch --show-current); echo new >a; git commit -qam inside'; held 'git log -1 --format=%s'
+            git log -1 --format=%s; shown | grep -c inside; cloison apply r; git status -sb; git log -1 --format=%s)
+        done"#;
+    let seen = ["main", "linked"].map(|it| format!("inside\nfirst\n1\n## new-{it}\ninside"));
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), seen.join("\n"));
+});
+
+git_test!(new_repositories_arrive_and_nothing_is_planted, |scene| {
+    let script = r#"repo; repo library; git config --global alias.x status
+        held 'git clone -q library copy; git submodule -q add $PWD/library sub; git commit -qm sub; git worktree add -q tree
+            for it in . copy; do git -C $it config core.pager evil; echo evil >$it/.git/hooks/pre-commit; done
+            rm -rf library/.git/objects/*' >/dev/null
+        cloison diff r | grep -c '^diff.*/.git/' || :; cloison apply r
+        for it in . copy sub tree library; do git -C $it fsck; git -C $it log -1 --format=%s; done; git -C copy config remote.origin.pushurl | cut -c-9
+        grep -rl evil . || :"#;
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), "0\nsub\nfirst\nfirst\nsub\nfirst\n/dev/null");
+});
+
+git_test!(commits_can_be_taken_without_files_and_files_without_commits, |scene| {
+    let script = r#"repo; held 'touch a b; git add -A; git commit -qm "two
+diff --git a/x b/x"'
+        cloison diff r | git apply --stat | wc -l; cloison diff r --json | grep -e '"subject"' -e '"ref"' | xargs
+        cloison apply r a 2>&1; git log -1 --format=%s; cloison apply r .git; git status -s; cloison apply r; git status -s; git log --format=%s | wc -l"#;
+    let seen = "3\nref: refs/heads/main, subject: two,\ncloison: commits, branches or stashes stay in the review: `cloison apply r .git` takes them\nfirst\n D b\n2";
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), seen);
+});
+
+/// Debian 12's git has no reftable, so `.ci/run` runs this only where a newer one is installed.
+mod reftable {
+    use super::*;
+
+    const NEW_FORMAT: &str = "export GIT_DEFAULT_REF_FORMAT=reftable GIT_DEFAULT_HASH=sha256\n";
+
+    #[test]
+    #[ignore = "it needs git 2.45"]
+    fn history_is_kept_and_applied() {
+        Scene::for_each_caller("seccomp", |scene| {
+            assert_eq!(on_host(scene, &format!("{NEW_FORMAT}{TOOLS}{WORK}")), AFTER_WORK);
+            let script = r#"test -e .git/reftable; inside 'git branch -qD side; git tag -d v1 >/dev/null; git stash drop -q; git gc -q --prune=now' >../said
+                git gc -q --prune=now; cut -d';' -f1 ../said; sed 's/.*there: //' ../said | sh -e; git log -1 --format=%s side; git show stash:other"#;
+            let told = ["removed the branch side", "dropped a stash", "removed the tag v1"]
+                .map(|it| format!("cloison: the sandbox {it}\n"));
+            assert_eq!(on_host(scene, script), format!("{}aside\nmine", told.concat()));
+        });
+    }
+}

@@ -1,0 +1,98 @@
+//! The values that refs have lost: keeping them, and telling the user how to get them back.
+
+use super::history::Objects;
+use super::refs::{Refs, STASH, Store, Target};
+use anyhow::Result;
+use gix_hash::ObjectId;
+use gix_object::bstr::{BStr, BString, ByteSlice};
+use gofer::git::layout::KEPT_REFS;
+use gofer::guard_git::kept_name;
+use std::collections::BTreeSet;
+use std::os::unix::ffi::OsStrExt;
+
+/// For one repository.
+const MAX_LINES: usize = 10;
+
+/// A ref's name, and a value that it had.
+pub type Value = (BString, ObjectId);
+
+/// As one word of a shell's command.
+pub fn word(text: &[u8]) -> String {
+    let (text, is_plain) = (text.to_str_lossy(), |it: char| it.is_alphanumeric() || "/._-@+".contains(it));
+    if text.chars().all(is_plain) { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+/// How a ref is called in a sentence.
+pub fn describe(name: &BStr) -> String {
+    let kinds =
+        [("refs/heads/", "the branch"), ("refs/tags/", "the tag"), ("refs/remotes/", "the remote branch")];
+    let known = kinds.iter().find_map(|(prefix, kind)| {
+        Some(format!("{kind} {}", name.strip_prefix(prefix.as_bytes())?.as_bstr()))
+    });
+    known.unwrap_or_else(|| name.to_string())
+}
+
+/// What has become of it, and git's arguments to get it back. `None` if it is not lost.
+fn loss((name, id): &Value, refs: &Refs, objects: &Objects) -> Option<(String, String)> {
+    let short = id.to_hex_with_len(12);
+    let new_branch = format!("branch rescued-{} {short}", id.to_hex_with_len(7));
+    if name == STASH {
+        let is_there = refs.stashes.iter().any(|stash| stash.0 == *id);
+        return (!is_there).then(|| ("dropped a stash".into(), format!("stash store -m rescued {short}")));
+    }
+    if name == "HEAD" {
+        let is_there = objects.reaches(refs.ids(), *id);
+        return (!is_there).then(|| ("left commits that are on no branch".into(), new_branch));
+    }
+    let (what, restore) = (describe(name.as_ref()), format!("update-ref {} {short}", word(name)));
+    match refs.id(name) {
+        Some(now) if now == *id || !name.starts_with(b"refs/tags/") && objects.reaches([now], *id) => None,
+        Some(_) if name.starts_with(b"refs/heads/") => Some((format!("rewrote {what}"), new_branch)),
+        Some(_) => Some((format!("rewrote {what}"), restore)),
+        None => Some((format!("removed {what}"), restore)),
+    }
+}
+
+impl Store {
+    pub fn keep(&self, (name, id): &Value) -> Result<()> {
+        self.set(
+            format!("refs/{KEPT_REFS}/{}", kept_name(name, id)).as_str().into(),
+            Some(Target::Id(*id)),
+            None,
+        )
+    }
+
+    /// Keeps each value that is lost and tells of it, and lets go of the others.
+    pub fn sort_out(&self, values: &BTreeSet<Value>, culprit: &str) -> Result<()> {
+        let (refs, objects) = (self.read()?, Objects::open(&[self.common.join("objects")], self.hash)?);
+        let top = self.common.parent().filter(|_| self.common.ends_with(".git")).unwrap_or(&self.common);
+        let here = std::env::current_dir().ok().and_then(|it| super::discover::Repository::of(&it));
+        let git = match here.filter(|here| here.common == self.common) {
+            Some(_) => "git".into(),
+            None => format!("git -C {}", word(top.as_os_str().as_bytes())),
+        };
+        let (directory, mut lost) = (self.common.join("refs").join(KEPT_REFS), 0);
+        for value in values {
+            let file = directory.join(kept_name(&value.0, &value.1));
+            let Some((what, remedy)) = loss(value, &refs, &objects).filter(|_| objects.has(value.1)) else {
+                let _ = std::fs::remove_file(file);
+                continue;
+            };
+            if !file.exists() {
+                self.keep(value)?;
+            }
+            lost += 1;
+            if lost <= MAX_LINES {
+                log::warn!("{culprit} {what}; to get back what was there: {git} {remedy}");
+            }
+        }
+        if lost > MAX_LINES {
+            log::warn!(
+                "{} more values were lost, which this lists: {git} for-each-ref refs/{KEPT_REFS}",
+                lost - MAX_LINES
+            );
+        }
+        let _ = std::fs::remove_dir(directory);
+        Ok(())
+    }
+}

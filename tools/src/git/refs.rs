@@ -1,0 +1,154 @@
+//! Reading and setting a repository's refs.
+
+use super::kept::Value;
+use super::{HostFiles, reftable};
+use anyhow::{Context, Result};
+use gix_hash::ObjectId;
+use gix_object::bstr::{BStr, BString, ByteSlice};
+use gix_ref::store::WriteReflog;
+use gix_ref::transaction::{LogChange, PreviousValue, RefEdit};
+use gofer::git::{config, layout::KEPT_REFS, programs::Files};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::UNIX_EPOCH;
+
+pub const STASH: &str = "refs/stash";
+
+/// A git directory and its common one.
+pub struct Store {
+    pub own: PathBuf,
+    pub common: PathBuf,
+    pub hash: gix_hash::Kind,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub enum Target {
+    Id(ObjectId),
+    Symbolic(BString),
+}
+
+#[derive(Default)]
+pub struct Refs {
+    /// With `HEAD`, and without the stash and those that keep lost values.
+    pub targets: BTreeMap<BString, Target>,
+    /// Oldest first, each with its message.
+    pub stashes: Vec<(ObjectId, BString)>,
+}
+
+impl Refs {
+    /// `log` is the stash's.
+    pub(super) fn new(mut targets: BTreeMap<BString, Target>, mut log: Vec<(ObjectId, BString)>) -> Self {
+        targets.retain(|name, _| !name.starts_with_str(format!("refs/{KEPT_REFS}/")));
+        match targets.remove(BStr::new(STASH)) {
+            Some(Target::Id(top)) if log.last().is_none_or(|last| last.0 != top) => {
+                log.push((top, "".into()))
+            }
+            Some(_) => {}
+            None => log.clear(),
+        }
+        Self { targets, stashes: log }
+    }
+
+    /// What it holds itself.
+    pub fn id(&self, name: &[u8]) -> Option<ObjectId> {
+        match self.targets.get(BStr::new(name))? {
+            Target::Id(id) => Some(*id),
+            Target::Symbolic(_) => None,
+        }
+    }
+
+    /// The ref that a commit would change.
+    pub fn current(&self) -> &BStr {
+        match self.targets.get(BStr::new("HEAD")) {
+            Some(Target::Symbolic(branch)) => branch.as_ref(),
+            _ => "HEAD".into(),
+        }
+    }
+
+    /// Of all but the stash.
+    pub fn ids(&self) -> impl Iterator<Item = ObjectId> {
+        self.targets.keys().filter_map(|name| self.id(name))
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Value> {
+        let values = self.targets.keys().filter_map(|name| Some((name.clone(), self.id(name)?)));
+        values.chain(self.stashes.iter().map(|(id, _)| (STASH.into(), *id)))
+    }
+}
+
+impl Store {
+    pub fn new(own: &Path, common: &Path) -> Self {
+        let settings = HostFiles.read(&common.join("config")).and_then(|text| config::parse(&text));
+        Self {
+            own: own.into(),
+            common: common.into(),
+            hash: config::object_format(&settings.unwrap_or_default()),
+        }
+    }
+
+    pub fn has_reftable(&self) -> bool {
+        self.common.join("reftable/tables.list").exists()
+    }
+
+    fn files(&self) -> gix_ref::file::Store {
+        let mut store = match self.own == self.common {
+            true => gix_ref::file::Store::at(self.own.clone(), self.hash),
+            false => {
+                gix_ref::file::Store::for_linked_worktree(self.own.clone(), self.common.clone(), self.hash)
+            }
+        };
+        // A guest could cut a mapped file short.
+        store.set_packed_buffer_mmap_threshold(u64::MAX);
+        store
+    }
+
+    pub fn read(&self) -> Result<Refs> {
+        if self.has_reftable() {
+            return reftable::read(&self.own);
+        }
+        let store = self.files();
+        let (all, head) = (store.iter()?, store.try_find("HEAD").ok().flatten());
+        let entry = |reference: gix_ref::Reference| match reference.target {
+            gix_ref::Target::Object(id) => (reference.name.into_inner(), Target::Id(id)),
+            gix_ref::Target::Symbolic(name) => {
+                (reference.name.into_inner(), Target::Symbolic(name.into_inner()))
+            }
+        };
+        let log = HostFiles.read(&self.common.join("logs").join(STASH)).unwrap_or_default();
+        let log =
+            gix_ref::file::log::iter::forward(&log).flatten().map(|it| (it.new_oid(), it.message.into()));
+        Ok(Refs::new(all.all()?.flatten().chain(head).map(entry).collect(), log.collect()))
+    }
+
+    /// With no target, removes it. With a message, its log gets an entry.
+    pub fn set(&self, name: &BStr, target: Option<Target>, message: Option<&BStr>) -> Result<()> {
+        let set = || {
+            let full_name = gix_ref::FullName::try_from(name)?;
+            if self.has_reftable() {
+                return reftable::set(&self.own, name, target, message);
+            }
+            let log = LogChange {
+                force_create_reflog: name == STASH,
+                message: message.unwrap_or_default().into(),
+                ..Default::default()
+            };
+            let edit = match target {
+                None => RefEdit::delete(full_name, PreviousValue::Any),
+                Some(Target::Id(id)) => RefEdit::update_with_log(full_name, id, PreviousValue::Any, log),
+                Some(Target::Symbolic(other)) => RefEdit::update_with_log(
+                    full_name,
+                    gix_ref::FullName::try_from(other)?,
+                    PreviousValue::Any,
+                    log,
+                ),
+            };
+            let mut store = self.files();
+            store.write_reflog = if message.is_some() { WriteReflog::Normal } else { WriteReflog::Disable };
+            let time = format!("{} +0000", UNIX_EPOCH.elapsed()?.as_secs());
+            let committer = gix_actor::SignatureRef { name: "cloison".into(), email: "".into(), time: &time };
+            store.transaction().prepare([edit], Default::default(), Default::default())?.commit(committer)?;
+            Ok(())
+        };
+        set().with_context(|| format!("cannot set {name} in {}", self.own.display()))
+    }
+}

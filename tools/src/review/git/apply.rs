@@ -1,0 +1,188 @@
+//! Writing a review's git directories to the host: objects first, so that no ref ever names a missing one.
+
+use super::merge::Update;
+use super::{Import, Repository, below, contents, join};
+use crate::git::kept::{Value, describe};
+use crate::git::packs;
+use crate::git::refs::{STASH, Target};
+use crate::review::changes::Change;
+use crate::review::tree::split;
+use abi::file::FileKind;
+use anyhow::{Context, Result};
+use gofer::git::layout::{Class, Filter};
+use gofer::git::settings::Destination;
+use gofer::git::{config, todo};
+use rustix::fs::{self, AtFlags, Mode, OFlags};
+use std::collections::BTreeSet;
+use std::io::Write;
+
+impl Import {
+    /// The repository of a path, and the path within it.
+    fn locate<'a>(&self, path: &'a [u8]) -> Option<(&Repository, &'a [u8])> {
+        let [own, _] = self.place_of(path)?;
+        Some((self.repositories.iter().find(|it| it.own == own)?, below(own, path)?))
+    }
+
+    /// Whether it is written or removed as any other file is.
+    fn is_plain_file(&self, change: &Change) -> bool {
+        let is_regular = change.new.is_none_or(|new| new.kind() == FileKind::Regular) && !change.is_conflict;
+        let Some((repository, path)) = self.locate(&change.path).filter(|it| !it.1.is_empty()) else {
+            // The `.git` file of a worktree or a submodule.
+            return is_regular && super::dot_git_of(&change.path) == Some(&change.path);
+        };
+        let is_state =
+            !path.contains(&b'/') || path.starts_with(b"rebase-") || path.starts_with(b"sequencer/");
+        is_regular
+            && match Class::of_file(path) {
+                _ if path.ends_with(b".lock") => false,
+                Class::Object if path.starts_with(b"reftable/") => repository.is_new,
+                Class::Object => change.old.is_none(),
+                Class::Ref if repository.is_new => path != b"HEAD",
+                Class::Ref => path == b"shallow" && change.old.is_some(),
+                Class::Lasting | Class::Pointer(_) => change.new.is_some(),
+                Class::Free => repository.is_new || !is_state || repository.merge.takes_index,
+                Class::Transient | Class::Filtered(Filter::Todo) => {
+                    change.new.is_none() && repository.merge.takes_index
+                }
+                _ => repository.is_new && path.starts_with(b"objects/"),
+            }
+    }
+
+    fn is_plain_directory(&self, path: &[u8], is_removed: bool) -> bool {
+        self.locate(path).is_some_and(|(repository, inner)| match Class::of_directory(inner) {
+            _ if inner.is_empty() => !is_removed,
+            Class::Free if !inner.contains(&b'/') => repository.is_new || repository.merge.takes_index,
+            Class::Lasting => !is_removed,
+            _ => repository.is_new && !Class::of_directory(inner).is_private(),
+        })
+    }
+
+    /// Replaces a file under its lock, as git does.
+    fn replace(&self, path: &[u8], text: &[u8]) -> Result<()> {
+        let replace = || {
+            let (directory, name) = (self.changes.host.directory(split(path).0)?, split(path).1);
+            let (lock, flags) =
+                ([name, b".lock"].concat(), OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC);
+            let (draft, entry) =
+                (format!(".cloison-apply-{}", self.review.name), self.changes.host.entry(path)?);
+            let mode = entry.or(self.changes.layer.entry(path)?).map_or(0o644, |entry| entry.mode & 0o775);
+            let mut file = std::fs::File::from(fs::openat(
+                &directory,
+                &draft,
+                flags | OFlags::TRUNC | OFlags::NOFOLLOW,
+                Mode::from_raw_mode(mode),
+            )?);
+            let finished =
+                file.write_all(text).and_then(|()| file.sync_all()).map_err(anyhow::Error::from).and_then(
+                    |()| {
+                        // The lock is only looked at, since one left by a crash would stop the user's git, and the next `apply`.
+                        anyhow::ensure!(
+                            fs::statat(&directory, &lock[..], AtFlags::SYMLINK_NOFOLLOW).is_err(),
+                            "git has locked it"
+                        );
+                        Ok(fs::renameat(&directory, &draft, &directory, name)?)
+                    },
+                );
+            finished.inspect_err(|_| _ = fs::unlinkat(&directory, &draft, AtFlags::empty()))
+        };
+        replace().with_context(|| format!("cannot write {}", self.host_path(path).display()))
+    }
+
+    fn apply_settings(&self, repository: &Repository, name: &[u8]) -> Result<()> {
+        let path = join(&repository.own, name);
+        let Some(change) = self.change(&path).filter(|change| change.new.is_some()) else { return Ok(()) };
+        let (text, guest) = (contents(&self.changes.host, &path)?, contents(&self.changes.layer, &path)?);
+        let Some((mut old, mut new)) = config::parse(&text).zip(config::parse(&guest)) else { return Ok(()) };
+        if change.is_conflict {
+            // What the guest started from is gone, so only what the host lacks can be told for the guest's.
+            new.retain(|setting| !old.iter().any(|known| known.key == setting.key));
+            old.clear();
+        }
+        let is_new = repository.is_new && repository.own == repository.common;
+        let inherited = crate::git::user::settings();
+        let merged = Destination { text: &text, is_new, inherited: &inherited }.merge(&old, &new);
+        merged.filter(|merged| *merged != text).map_or(Ok(()), |merged| self.replace(&path, &merged))
+    }
+
+    fn apply_refs(&self, Repository { own, common, merge, .. }: &Repository) -> Result<()> {
+        let (store, message) = (self.store([own, common]), format!("cloison apply {}", self.review.name));
+        let replaced =
+            merge.updates.iter().filter_map(|it| Some((it.name.clone(), merge.host.id(&it.name)?)));
+        let mut values: BTreeSet<Value> = replaced.collect();
+        let stashes = merge.stashes.as_deref().unwrap_or(&merge.host.stashes);
+        let staying = stashes.iter().zip(&merge.host.stashes).take_while(|(new, old)| new.0 == old.0).count();
+        let is_rebuilt = staying < merge.host.stashes.len();
+        values.extend(merge.host.stashes.iter().filter(|_| is_rebuilt).map(|(id, _)| (STASH.into(), *id)));
+        // A value that only moves forward needs no keeping, and a crash would leave its ref behind.
+        let objects = self.objects(common)?;
+        let moves_forward = |(name, id): &Value| {
+            let update = merge.updates.iter().find(|it| it.name == *name);
+            update.is_some_and(|it| matches!(it.new, Some(Target::Id(new)) if objects.reaches([new], *id)))
+        };
+        values.retain(|value| !moves_forward(value));
+        values.iter().filter(|_| !store.has_reftable()).try_for_each(|value| store.keep(value))?;
+
+        // A ref may give way to a directory of them.
+        let (removals, others): (Vec<_>, Vec<_>) = merge.updates.iter().partition(|it| it.new.is_none());
+        for Update { name, new, instead_of, .. } in removals.into_iter().chain(others) {
+            store.set(name.as_ref(), new.clone(), Some(message.as_str().into()))?;
+            if let Some(own) = instead_of {
+                let [own, other] = [own, name].map(|name| describe(name.as_ref()));
+                log::warn!("{own} has changed on the host meanwhile, so the review's commits are on {other}");
+            }
+        }
+        if is_rebuilt {
+            store.set(STASH.into(), None, None)?;
+        }
+        for (id, message) in &stashes[if is_rebuilt { 0 } else { staying }..] {
+            store.set(STASH.into(), Some(Target::Id(*id)), Some(message.as_ref()))?;
+        }
+        store.sort_out(&values, "the review")
+    }
+
+    pub fn apply(&self) -> Result<()> {
+        let mut plain = self.review.no_changes()?;
+        plain.files.extend(self.changes.files.iter().filter(|change| self.is_plain_file(change)).cloned());
+        plain.new_directories.extend(
+            self.changes.new_directories.iter().filter(|it| self.is_plain_directory(&it.0, false)).cloned(),
+        );
+        plain.removed_directories.extend(
+            self.changes.removed_directories.iter().filter(|it| self.is_plain_directory(it, true)).cloned(),
+        );
+        self.review.apply(&plain)?;
+        for Change { path, .. } in
+            plain.files.iter().filter(|it| it.path.ends_with(b".idx") && it.new.is_some())
+        {
+            let is_sound =
+                self.locate(path).is_none_or(|(it, _)| it.is_new) || packs::check(&self.host_path(path));
+            anyhow::ensure!(is_sound, "no ref was changed");
+        }
+        for repository @ Repository { own, is_new, merge, .. } in &self.repositories {
+            [&b"config"[..], b"config.worktree"]
+                .iter()
+                .try_for_each(|name| self.apply_settings(repository, name))?;
+            let arrivals = self
+                .changes_below(own)
+                .filter(|(_, change)| change.new.is_some() && (*is_new || merge.takes_index));
+            // The index goes before the refs, since only their being old tells a second `apply` that it is wanted.
+            for (inner, Change { path, is_conflict, .. }) in arrivals {
+                if Class::of_file(inner) == Class::Filtered(Filter::Todo) && !is_conflict {
+                    let list = todo::without_programs(
+                        &self.guest_contents(path)?,
+                        &contents(&self.changes.host, path)?,
+                    );
+                    self.replace(path, &list)?;
+                } else if inner == b"index" {
+                    self.replace(path, &self.guest_contents(path)?)?;
+                }
+            }
+            match is_new {
+                // With this it is a repository, which a second `apply` would not copy.
+                true => self.replace(&join(own, b"HEAD"), &self.guest_contents(&join(own, b"HEAD"))?)?,
+                false if merge.is_empty() => {}
+                false => self.apply_refs(repository)?,
+            }
+        }
+        Ok(())
+    }
+}

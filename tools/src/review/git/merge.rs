@@ -1,0 +1,123 @@
+//! Which refs of the host's take the guest's values.
+
+use super::{Import, TABLES, join};
+use crate::git::refs::{Refs, STASH, Target};
+use anyhow::Result;
+use gix_hash::ObjectId;
+use gix_object::bstr::{BStr, BString};
+use std::collections::BTreeSet;
+
+pub struct Update {
+    pub name: BString,
+    pub old: Option<Target>,
+    pub new: Option<Target>,
+    /// The guest's ref, which the host has changed too.
+    pub instead_of: Option<BString>,
+}
+
+#[derive(Default)]
+pub struct Merge {
+    pub host: Refs,
+    pub updates: Vec<Update>,
+    /// All that there are to be, if that is a change.
+    pub stashes: Option<Vec<(ObjectId, BString)>>,
+    /// The guest's index and the state of its commands are about the commit that the host will be on.
+    pub takes_index: bool,
+}
+
+impl Merge {
+    pub fn is_empty(&self) -> bool {
+        self.updates.is_empty() && self.stashes.is_none()
+    }
+
+    fn id_afterwards(&self, name: &BStr) -> Option<ObjectId> {
+        match self.updates.iter().find(|update| update.name == name) {
+            Some(Update { new: Some(Target::Id(id)), .. }) => Some(*id),
+            Some(_) => None,
+            None => self.host.id(name),
+        }
+    }
+
+    /// Puts the guest's value under a name that is free, unless an earlier `apply` has.
+    fn set_aside(&mut self, name: &BStr, id: ObjectId, review: &str) {
+        let review = review.replace('.', "-");
+        let plain = if name == "HEAD" { format!("refs/heads/{review}") } else { format!("{name}-{review}") };
+        let is_free = |it: &String| self.host.id(it.as_bytes()).is_none_or(|known| known == id);
+        let other =
+            Some(plain.clone()).filter(is_free).unwrap_or(format!("{plain}-{}", id.to_hex_with_len(7)));
+        if self.host.id(other.as_bytes()) != Some(id) {
+            self.updates.push(Update {
+                name: other.into(),
+                old: None,
+                new: Some(Target::Id(id)),
+                instead_of: Some(name.into()),
+            });
+        }
+    }
+}
+
+impl Import {
+    pub(super) fn merge(&self, place @ [own, common]: [&[u8]; 2], is_new: bool) -> Result<Merge> {
+        let is_linked = own != common;
+        if is_new && is_linked {
+            return Ok(Merge::default());
+        }
+        let host = if is_new { Refs::default() } else { self.store(place).read()? };
+        let (mut guest, objects) = (self.guest_refs(place)?, self.objects(common)?);
+        let is_contested = |top: &[u8], files: &[&[u8]]| {
+            files.iter().any(|file| self.change(&join(top, file)).is_some_and(|change| change.is_conflict))
+        };
+        let head = BStr::new("HEAD");
+        if is_linked && self.has(&join(common, TABLES)) {
+            // What was read is the main worktree's.
+            guest
+                .targets
+                .extend(host.targets.get_key_value(head).map(|(name, it)| (name.clone(), it.clone())));
+        }
+        let names: BTreeSet<_> = host.targets.keys().chain(guest.targets.keys()).cloned().collect();
+        let mut merge = Merge { host, ..Merge::default() };
+        for name in names.into_iter().filter(|name| name != head && !is_linked) {
+            let (old, new) = (merge.host.targets.get(&name).cloned(), guest.targets.get(&name).cloned());
+            let (old_id, new_id) = (merge.host.id(&name), guest.id(&name));
+            if old == new || new_id.is_some_and(|id| !objects.has(id)) {
+                continue;
+            }
+            let is_ahead = new_id.is_some_and(|new| old_id.is_none_or(|old| objects.reaches([new], old)));
+            if is_ahead || !is_contested(common, &[&name, b"packed-refs", TABLES]) {
+                merge.updates.push(Update { name, old, new, instead_of: None });
+            } else if let Some(id) =
+                new_id.filter(|id| !name.starts_with(b"refs/remotes/") && !objects.reaches(old_id, *id))
+            {
+                merge.set_aside(name.as_ref(), id, &self.review.name);
+            }
+        }
+        if !is_linked && merge.host.stashes != guest.stashes {
+            let mut stashes = Vec::new();
+            if is_contested(common, &[STASH.as_bytes(), b"logs/refs/stash", b"packed-refs", TABLES]) {
+                stashes.clone_from(&merge.host.stashes);
+            }
+            let is_wanted =
+                |it: &&(ObjectId, BString)| objects.has(it.0) && !stashes.iter().any(|known| known.0 == it.0);
+            stashes.extend(guest.stashes.iter().filter(is_wanted).cloned().collect::<Vec<_>>());
+            let is_same = stashes.iter().map(|it| it.0).eq(merge.host.stashes.iter().map(|it| it.0));
+            merge.stashes = (!is_same).then_some(stashes);
+        }
+
+        let shared =
+            self.repositories.iter().find(|it| is_linked && it.own == common).map_or(&merge, |it| &it.merge);
+        let (before, wanted) = (merge.host.id(merge.host.current()), guest.id(guest.current()));
+        let has_branch = guest.current() == head || shared.id_afterwards(guest.current()) == wanted;
+        let (old, new) = (merge.host.targets.get(head).cloned(), guest.targets.get(head).cloned());
+        let is_on_it = old == new || new.is_some() && !is_contested(own, &[head, b"logs/HEAD", TABLES]);
+        // Git rewrites the index when it is merely asked for the status, so a conflict there says little.
+        merge.takes_index = has_branch && is_on_it && (before != wanted || !is_contested(own, &[b"index"]));
+        if old != new && has_branch && is_on_it {
+            merge.updates.push(Update { name: head.into(), old, new, instead_of: None });
+        } else if let Some(id) =
+            guest.id(head).filter(|id| old != new && !objects.reaches(merge.host.ids(), *id))
+        {
+            merge.set_aside(head, id, &self.review.name);
+        }
+        Ok(merge)
+    }
+}

@@ -1,0 +1,229 @@
+//! The changes of a review that lie in git directories: commits, refs, stashes, the index and a few settings.
+//!
+//! They are judged again here by their class, since a layer may be older than the gofer's rules. In a repository that
+//! the host has, refs are merged one by one, so what the host did meanwhile stays. No object is ever removed.
+
+mod apply;
+mod merge;
+pub mod report;
+
+use super::Review;
+use super::changes::{Change, Changes};
+use super::tree::{Tree, ancestors, split};
+use crate::git::history::Objects;
+use crate::git::refs::{Refs, Store};
+use crate::git::reftable;
+use abi::file::FileKind;
+use anyhow::{Context, Result};
+use gofer::git::layout::Class;
+use merge::Merge;
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+/// Of a file that is read whole.
+const MAX_SIZE: u64 = 256 << 20;
+const TABLES: &[u8] = b"reftable/tables.list";
+
+/// The git directories of one layer.
+pub struct Import {
+    review: Review,
+    changes: Changes,
+    /// A common directory comes before its worktrees' own.
+    repositories: Vec<Repository>,
+}
+
+/// Paths start at the top of the layer.
+struct Repository {
+    own: Vec<u8>,
+    common: Vec<u8>,
+    /// The host does not have it, so it is copied as it is.
+    is_new: bool,
+    merge: Merge,
+}
+
+fn join(directory: &[u8], name: &[u8]) -> Vec<u8> {
+    [directory, if directory.is_empty() || name.is_empty() { b"" } else { b"/" }, name].concat()
+}
+
+/// The rest of a path at or below `top`.
+fn below<'a>(top: &[u8], path: &'a [u8]) -> Option<&'a [u8]> {
+    let rest = path.strip_prefix(top)?;
+    if top.is_empty() || rest.is_empty() { Some(rest) } else { rest.strip_prefix(b"/") }
+}
+
+fn contents(tree: &Tree, path: &[u8]) -> Result<Vec<u8>> {
+    let mut contents = Vec::new();
+    if tree.entry(path)?.is_some_and(|entry| entry.kind() == FileKind::Regular) {
+        tree.file(path)?.take(MAX_SIZE + 1).read_to_end(&mut contents)?;
+    }
+    anyhow::ensure!(contents.len() as u64 <= MAX_SIZE, "{} is too large", String::from_utf8_lossy(path));
+    Ok(contents)
+}
+
+/// The outermost `.git` that it is or lies in.
+pub(super) fn dot_git_of(path: &[u8]) -> Option<&[u8]> {
+    [path]
+        .into_iter()
+        .chain(ancestors(path))
+        .filter(|path| split(path).1.eq_ignore_ascii_case(b".git"))
+        .last()
+}
+
+impl Review {
+    /// One for the workspace, and one for its git directory if that is elsewhere.
+    pub fn imports(&self) -> Result<Vec<Import>> {
+        [self.reopen()?].into_iter().chain(self.git_layer()?).map(Import::new).collect()
+    }
+}
+
+impl Import {
+    fn new(review: Review) -> Result<Self> {
+        let changes =
+            review.changes_in(|path| review.description.is_git_directory || dot_git_of(path).is_some())?;
+        let mut import = Self { review, changes, repositories: Vec::new() };
+        let mut places = BTreeSet::new();
+        for [own, common] in import.changes.files.iter().filter_map(|it| import.place_of(&it.path)) {
+            places.extend([[common.to_vec(), common.to_vec()], [own.to_vec(), common.to_vec()]]);
+        }
+        for [own, common] in places {
+            let context = || format!("cannot read the repository {}", import.host_path(&own).display());
+            let head = join(&own, b"HEAD");
+            // A layer of the first format may have lost it.
+            if import.change(&head).is_none_or(|change| change.new.is_some()) && import.has(&head) {
+                let is_new = import.changes.host.entry(&head)?.is_none();
+                let merge = import.merge([&own, &common], is_new).with_context(context)?;
+                import.repositories.push(Repository { own, common, is_new, merge });
+            }
+        }
+        Ok(import)
+    }
+
+    fn has(&self, path: &[u8]) -> bool {
+        [&self.changes.layer, &self.changes.host].iter().any(|tree| matches!(tree.entry(path), Ok(Some(_))))
+    }
+
+    /// The innermost git directory that it is or lies in, and the common one of that.
+    fn place_of<'a>(&self, path: &'a [u8]) -> Option<[&'a [u8]; 2]> {
+        let top = if self.review.description.is_git_directory { &path[..0] } else { dot_git_of(path)? };
+        let mut place = [top; 2];
+        let deeper: Vec<_> =
+            [path].into_iter().chain(ancestors(path)).take_while(|it| it.len() > top.len()).collect();
+        for directory in deeper.into_iter().rev() {
+            match Class::of_directory(below(place[0], directory)?) {
+                Class::Module if self.has(&join(directory, b"HEAD")) => place = [directory; 2],
+                Class::Worktree => place[0] = directory,
+                _ => {}
+            }
+        }
+        Some(place)
+    }
+
+    fn change(&self, path: &[u8]) -> Option<&Change> {
+        self.changes
+            .files
+            .binary_search_by(|change| change.path[..].cmp(path))
+            .ok()
+            .map(|at| &self.changes.files[at])
+    }
+
+    /// The changes at or below a path.
+    fn changes_below<'a>(&'a self, top: &'a [u8]) -> impl Iterator<Item = (&'a [u8], &'a Change)> {
+        let first = self.changes.files.partition_point(|change| &change.path[..] < top);
+        let near = self.changes.files[first..].iter().take_while(move |change| change.path.starts_with(top));
+        near.filter_map(move |change| Some((below(top, &change.path)?, change)))
+    }
+
+    /// A file as the guest has it.
+    fn guest_contents(&self, path: &[u8]) -> Result<Vec<u8>> {
+        contents(if self.change(path).is_some() { &self.changes.layer } else { &self.changes.host }, path)
+    }
+
+    fn host_path(&self, path: &[u8]) -> PathBuf {
+        self.review.workspace().join(OsStr::from_bytes(path)).components().collect()
+    }
+
+    /// The layer's and the host's directories at this path. A layer's is left out if its objects could lead the reader
+    /// elsewhere, or stop it.
+    fn both(&self, common: &[u8]) -> Vec<PathBuf> {
+        let objects = join(common, b"objects");
+        let is_odd = |(path, change): (&[u8], &Change)| {
+            change.new.is_some_and(|new| new.kind() != FileKind::Regular || path == b"info/alternates")
+        };
+        let is_sound = !self.changes_below(&objects).any(is_odd)
+            && self.change(&objects).is_none()
+            && !self.changes.left_out.iter().any(|path| path.starts_with(common));
+        let layer = is_sound.then(|| self.review.upper().join(OsStr::from_bytes(common)));
+        layer.into_iter().chain([self.host_path(common)]).collect()
+    }
+
+    fn hash(&self, common: &[u8]) -> Result<gix_hash::Kind> {
+        let settings = gofer::git::config::parse(&self.guest_contents(&join(common, b"config"))?);
+        Ok(gofer::git::config::object_format(&settings.unwrap_or_default()))
+    }
+
+    fn objects(&self, common: &[u8]) -> Result<Objects> {
+        let directories = self.both(common).into_iter().map(|it| it.join("objects")).filter(|it| it.is_dir());
+        Objects::open(&directories.collect::<Vec<_>>(), self.hash(common)?)
+    }
+
+    /// The refs as the guest has them.
+    fn guest_refs(&self, [own, common]: [&[u8]; 2]) -> Result<Refs> {
+        if self.has(&join(common, TABLES)) {
+            let directories = self.both(common);
+            let directories: Vec<_> = directories.iter().map(|it| &**it).collect();
+            return reftable::read_tables(
+                &self.guest_contents(&join(common, TABLES))?,
+                &directories,
+                self.hash(common)?,
+            );
+        }
+        let (copy, refs) = (tempfile::tempdir()?, join(common, b"refs"));
+        let mut paths: BTreeSet<_> =
+            self.changes_below(&refs).map(|(_, change)| change.path.clone()).collect();
+        let mut pending = Vec::from_iter(self.changes.host.entry(&refs)?.map(|entry| (refs.clone(), entry)));
+        while let Some((path, entry)) = pending.pop() {
+            if entry.kind() == FileKind::Directory {
+                pending.extend(self.changes.host.list(&path)?)
+            } else {
+                _ = paths.insert(path)
+            }
+        }
+        paths.extend([&b"packed-refs"[..], b"logs/refs/stash"].map(|name| join(common, name)));
+        let files = paths.iter().filter_map(|path| Some((below(common, path)?, &path[..])));
+        std::fs::create_dir(copy.path().join("refs"))?;
+        for (name, path) in files.chain([(&b"HEAD"[..], &join(own, b"HEAD")[..])]) {
+            let (file, text) = (copy.path().join(OsStr::from_bytes(name)), self.guest_contents(path)?);
+            // One side may have a ref where the other has a directory of them. Setting it will say so.
+            if !text.is_empty()
+                && std::fs::create_dir_all(file.parent().unwrap_or(Path::new(""))).is_ok()
+                && !file.is_dir()
+            {
+                std::fs::write(file, text)?;
+            }
+        }
+        Store { own: copy.path().into(), common: copy.path().into(), hash: self.hash(common)? }.read()
+    }
+
+    fn store(&self, [own, common]: [&[u8]; 2]) -> Store {
+        Store::new(&self.host_path(own), &self.host_path(common))
+    }
+
+    /// Keeps only the git directories at or below these paths. `.git` names the workspace's, wherever that is.
+    pub fn narrow(&mut self, paths: &[Vec<u8>]) {
+        let is_elsewhere = self.review.description.is_git_directory;
+        let is_chosen = |path: &[u8]| {
+            let place = if is_elsewhere { b".git" } else { dot_git_of(path).unwrap_or(path) };
+            paths.iter().any(|top| below(top, place).is_some())
+        };
+        self.repositories.retain(|repository| is_chosen(&repository.own));
+        self.changes.files.retain(|change| is_chosen(&change.path));
+    }
+
+    /// How many repositories are new, or have refs or stashes that wait.
+    pub fn count_news(&self) -> usize {
+        self.repositories.iter().filter(|it| it.is_new || !it.merge.is_empty()).count()
+    }
+}
