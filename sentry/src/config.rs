@@ -179,6 +179,27 @@ pub struct HostTerminal {
     /// A non-blocking stream socket: keys in, screen out. Its end of file hangs the terminal up.
     pub relay: OwnedFd,
     pub size: WindowSize,
+    /// Other commands may be reading the user's terminal, so keys come only as `Notice::Wants` asks.
+    pub is_shared: bool,
+    /// The user's shell can resume the process, so ^Z stops it.
+    pub is_job: bool,
+}
+
+/// What the host process that stands in for a guest's must know, to treat the user's terminal as that would.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Notice {
+    Stopped,
+    Wants(Input),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Input {
+    #[default]
+    None,
+    /// One, which the user's terminal echoes and edits.
+    Line,
+    /// Each as it is typed, until further notice.
+    Keys,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

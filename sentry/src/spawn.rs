@@ -1,6 +1,6 @@
 //! Starting a process from outside the sandbox, and following it.
 
-use crate::config::{ProcessConfig, Stream, Streams, WindowSize};
+use crate::config::{Notice, ProcessConfig, Stream, Streams, WindowSize};
 use crate::exec::{self, Failure, Request};
 use crate::prelude::*;
 use crate::seccomp::{Instruction, Program};
@@ -12,6 +12,7 @@ use abi::file::{FileKind, OpenFlags};
 use abi::process::WaitStatus;
 use abi::resource::{Resource, Rlimit};
 use abi::signal::{SigInfo, Signal, code};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const MAX_PASSWD: usize = 1 << 20;
@@ -37,6 +38,8 @@ pub struct Child {
     process: Arc<Process>,
     unstarted: Mutex<Option<Newborn>>,
     console: Option<Console>,
+    /// It was stopped from outside, so that is no news there.
+    is_held: AtomicBool,
 }
 
 fn failed(what: impl std::fmt::Display) -> impl FnOnce(Errno) -> SpawnError {
@@ -65,9 +68,12 @@ impl Kernel {
             .oom_score_adjustment
             .store(config.oom_score_adjustment, std::sync::atomic::Ordering::Relaxed);
         match set_up(&task, config, streams).await {
-            Ok(console) => {
-                Ok(Child { process: task.process.clone(), unstarted: Some(newborn).into(), console })
-            }
+            Ok(console) => Ok(Child {
+                process: task.process.clone(),
+                unstarted: Some(newborn).into(),
+                console,
+                is_held: false.into(),
+            }),
             Err(error) => {
                 task.finish().await;
                 Err(error)
@@ -119,6 +125,8 @@ async fn set_up(
     let directory = vfs::resolve(task, Fd::CWD, &config.directory, Lookup::empty());
     let entered = directory.and_then(|directory| task.fs().change_directory(task, directory));
     entered.map_err(failed(format!("cannot enter the working directory {}", quoted(&config.directory))))?;
+    let is_job = streams.terminal.as_ref().is_some_and(|terminal| terminal.is_job);
+    task.process.is_job.store(is_job && !config.is_init, SeqCst);
     let console = open_streams(task, streams).map_err(failed("cannot set up the standard streams"))?;
     if config.is_init && console.is_some() {
         crate::fs::dev::add_console(task);
@@ -232,7 +240,9 @@ impl Child {
 
     /// Signals the process.
     pub fn signal(&self, signal: Signal) {
-        let _ = self.process.send_signal(SigInfo::from_sender(signal, code::USER, 0, 0));
+        self.noting_hold(signal, || {
+            _ = self.process.send_signal(SigInfo::from_sender(signal, code::USER, 0, 0))
+        });
         // Only a task that runs can exit.
         if self.process.state.lock().exit.is_some() {
             self.start();
@@ -241,7 +251,45 @@ impl Child {
 
     /// Signals its process group, as a terminal would.
     pub fn signal_group(&self, signal: Signal) {
-        self.process.group().signal(signal);
+        self.noting_hold(signal, || self.process.group().signal(signal));
+    }
+
+    fn noting_hold(&self, signal: Signal, send: impl FnOnce()) {
+        self.is_held.fetch_or(signal == Signal::STOP, SeqCst);
+        send();
+        self.is_held.fetch_and(signal != Signal::CONT, SeqCst);
+    }
+
+    /// Until the process ends.
+    pub async fn tell_notices(&self, tell: impl Fn(Notice)) {
+        let is_job = self.process.is_job.load(SeqCst);
+        let Some(console) = self.console.as_ref().filter(|console| is_job || console.is_shared()) else {
+            return;
+        };
+        let (bell, all) = (Arc::new(Bell::default()), abi::poll::Events::all());
+        let _watches =
+            [&self.process.ended, &self.process.child_events].map(|it| it.watch(all, bell.clone()));
+        let _watch = console.watch_demand(bell.clone());
+        let (mut told_stop, mut told_demand) = (0, Default::default());
+        while self.process.exit_status().is_none() {
+            let demand = console.demand();
+            if std::mem::replace(&mut told_demand, demand) != demand {
+                tell(Notice::Wants(demand.0));
+            }
+            let new_stop = || {
+                let (is_held, state) = (self.is_held.load(SeqCst), self.process.state.lock());
+                (is_job && !is_held && state.is_stopped && state.stop_count != told_stop)
+                    .then_some(state.stop_count)
+            };
+            if new_stop().is_some() {
+                console.drain().await;
+                if let Some(stop) = new_stop() {
+                    told_stop = stop;
+                    tell(Notice::Stopped);
+                }
+            }
+            bell.rung().await;
+        }
     }
 
     pub fn resize_terminal(&self, size: WindowSize) {

@@ -19,6 +19,7 @@ mod guide;
 mod hard_links;
 mod host_files;
 mod install;
+mod jobs;
 mod lifecycle;
 mod lifetime;
 mod linux;

@@ -1,7 +1,7 @@
 //! What the supervisor and the Sentry say to each other, framed by `gofer::wire`.
 
 use crate::failure::Failure;
-use sentry::config::{Allowance, ProcessConfig, ProcessSummary, WindowSize, WrittenFile};
+use sentry::config::{Allowance, Notice, ProcessConfig, ProcessSummary, WindowSize, WrittenFile};
 use serde::{Deserialize, Serialize};
 
 /// Names a process that was started from outside.
@@ -66,6 +66,11 @@ pub enum StreamKind {
     Host,
     SameAs(usize),
     Terminal,
+    /// The terminal, as standard input, with what `HostTerminal` says of it.
+    Keyboard {
+        is_shared: bool,
+        is_job: bool,
+    },
 }
 
 /// From the Sentry, which may be lying, or from a gofer.
@@ -85,6 +90,7 @@ pub enum Report {
     NotSpawned(ProcessId, Failure),
     /// With the status as a shell would give it.
     Exited(ProcessId, u8),
+    Notice(ProcessId, Notice),
     Processes(Vec<ProcessSummary>),
     Unsaved(Vec<WrittenFile>),
 }

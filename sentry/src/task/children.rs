@@ -30,7 +30,12 @@ impl Process {
 
     /// Returns whether the parent will want to reap this process.
     pub fn tell_parent(&self, status: WaitStatus) -> bool {
-        let Some(parent) = self.parent() else { return false };
+        let Some(parent) = self.parent() else {
+            if matches!(status, WaitStatus::Stopped(_)) {
+                self.child_events.notify_all();
+            }
+            return false;
+        };
         let action = parent.state.lock().actions.get(Signal::CHLD);
         let ignored = action.handler == SigAction::IGNORE;
         let (signal, reaps) = match (status, self.family.lock().exit_signal) {

@@ -6,6 +6,7 @@ use crate::prelude::*;
 use crate::tty::Terminal;
 use abi::signal::{SigInfo, Signal};
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 
 pub struct Session {
     pub id: Pid,
@@ -46,7 +47,9 @@ impl ProcessGroup {
     /// Whether no member has a parent that could resume it: one in the same session but another group.
     pub fn is_orphaned(&self) -> bool {
         !self.members().iter().any(|member| {
-            member.exit_status().is_none() && member.parent().is_some_and(|parent| self.is_tended_by(&parent))
+            member.exit_status().is_none()
+                && (member.is_job.load(Relaxed)
+                    || member.parent().is_some_and(|parent| self.is_tended_by(&parent)))
         })
     }
 

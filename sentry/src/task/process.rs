@@ -22,7 +22,7 @@ pub struct Process {
     pub state: Mutex<ProcessState>,
     pub limits: RwLock<Limits>,
     pub timers: ProcessTimers,
-    /// Told when a child has something to report.
+    /// Told when a child has something to report, or the process itself if it has no parent.
     pub child_events: WaitQueue,
     /// Told when the process becomes a zombie, and when it is reaped.
     pub ended: WaitQueue,
@@ -33,6 +33,8 @@ pub struct Process {
     pub oom_score_adjustment: AtomicI32,
     /// It has given up its session's terminal, with `TIOCNOTTY`.
     pub has_left_terminal: AtomicBool,
+    /// It has no parent, but a shell outside the sandbox can resume it.
+    pub is_job: AtomicBool,
     /// One of its threads is waiting for a child, and has asked what that used.
     pub awaits_usage: AtomicBool,
 }
@@ -139,6 +141,7 @@ impl Process {
             writes: Transfers::default(),
             oom_score_adjustment: 0.into(),
             has_left_terminal: has_left_terminal.into(),
+            is_job: false.into(),
             awaits_usage: false.into(),
         })
     }

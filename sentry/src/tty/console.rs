@@ -2,11 +2,11 @@
 
 use super::Terminal;
 use super::ends::Master;
-use crate::config::{HostTerminal, WindowSize};
+use crate::config::{HostTerminal, Input, WindowSize};
 use crate::mm::with_scratch;
 use crate::prelude::*;
 use crate::vfs::File;
-use crate::wait::Bell;
+use crate::wait::{Bell, Watch};
 use abi::terminal::{Termios, Winsize};
 use abi::{file::OpenFlags, poll::Events, raw::general::IUTF8};
 use platform::runtime::{self, HostWatch};
@@ -36,6 +36,9 @@ impl Console {
             Termios { input: Termios::STANDARD.input | IUTF8, ..Termios::STANDARD },
         )?;
         terminal.state.lock().is_locked = false;
+        if host.is_shared {
+            terminal.demand.get_or_init(Arc::default);
+        }
         task.kernel.terminals.console.get_or_init(|| Arc::downgrade(&terminal));
         let (master, console) = (Master(terminal.clone()), Self { terminal, news: Arc::default() });
         console.resize(host.size);
@@ -51,6 +54,26 @@ impl Console {
 
     pub fn resize(&self, WindowSize { rows, columns }: WindowSize) {
         self.terminal.resize(Winsize { rows, columns, ..Default::default() });
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.terminal.demand.get().is_some()
+    }
+
+    pub fn watch_demand(&self, bell: Arc<Bell>) -> Watch {
+        self.terminal.demand.get().map(|demand| demand.changes.watch(Events::all(), bell)).unwrap_or_default()
+    }
+
+    /// What guests want of a shared keyboard. The number tells one request for a line from the next.
+    pub fn demand(&self) -> (Input, u64) {
+        let Some(demand) = self.terminal.demand.get() else { return Default::default() };
+        let (deliveries, line) = (demand.deliveries.load(SeqCst), &self.terminal.state.lock().line);
+        match line.is_ordinary() {
+            false => (Input::Keys, 0),
+            // A reader leaves the queue only after it has taken its line, so this can ask in vain for a moment.
+            true if demand.exists() && !line.has_line() => (Input::Line, deliveries),
+            true => (Input::None, 0),
+        }
     }
 
     /// Waits until what was written so far has been relayed.
@@ -106,7 +129,12 @@ impl Relay {
                     Ok(0) => Err(EIO),
                     Ok(count) => {
                         self.news.has_keys.store(true, SeqCst);
-                        self.master.0.update(|state| state.line.type_keys(&keys[..count]));
+                        let demand = self.master.0.demand.get();
+                        self.master.0.update(|state| match demand.is_some() && state.line.is_ordinary() {
+                            true => state.line.type_silently(&keys[..count]),
+                            false => state.line.type_keys(&keys[..count]),
+                        });
+                        demand.inspect(|demand| demand.note_delivery());
                         Ok(())
                     }
                     Err(EAGAIN) => Ok(()),

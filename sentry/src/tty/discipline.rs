@@ -166,6 +166,19 @@ impl Discipline {
         self.process_backlog();
     }
 
+    /// Whether it edits and echoes lines, as a terminal does that no program has changed.
+    pub fn is_ordinary(&self) -> bool {
+        self.is_canonical() && self.local(ECHO)
+    }
+
+    /// For keys that another terminal has echoed.
+    pub fn type_silently(&mut self, keys: &[u8]) {
+        let local = self.termios.local;
+        self.termios.local &= !(ECHO | ECHONL);
+        self.type_keys(keys);
+        self.termios.local = local;
+    }
+
     /// Keys wait while a reader could make room. A line that fills the buffer alone can still be edited and
     /// ended, and loses what else is typed.
     fn process_backlog(&mut self) {

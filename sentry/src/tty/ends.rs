@@ -208,7 +208,7 @@ impl ByteStream for Slave {
             return Ok(0);
         }
         let may_wait = !file.flags().contains(OpenFlags::NONBLOCK) && !task.is_interrupted();
-        self.terminal.update(|state| {
+        let outcome = self.terminal.update(|state| {
             let termios = state.line.termios();
             let is_ready = match state.line.is_canonical() {
                 true => state.line.has_line(),
@@ -220,7 +220,14 @@ impl ByteStream for Slave {
                 state.read_timer = None;
             }
             if is_ready { state.line.read(sink) } else { Err(EAGAIN) }
-        })
+        });
+        match (self.terminal.demand.get(), outcome) {
+            (Some(demand), Err(EAGAIN)) if file.flags().contains(OpenFlags::NONBLOCK) => demand.note_miss(),
+            // An epoll entry stays, and now waits for the next line.
+            (Some(demand), Ok(_)) => demand.changes.notify_all(),
+            _ => {}
+        }
+        outcome
     }
 
     fn write(&self, task: &Task, _file: &File, source: &mut dyn Source) -> SysResult<usize> {
@@ -262,6 +269,10 @@ impl Pollable for Slave {
     }
 
     fn watch(&self, _task: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
+        let watcher = match self.terminal.demand.get() {
+            Some(demand) if events.intersects(Events::READABLE) => demand.count(watcher),
+            _ => watcher,
+        };
         self.terminal.slave_queue.watch(events, watcher)
     }
 }

@@ -4,6 +4,7 @@
 //! is sent under any.
 
 mod console;
+mod demand;
 mod devpts;
 mod discipline;
 mod ends;
@@ -73,6 +74,8 @@ pub struct Terminal {
     state: Mutex<State>,
     master_queue: WaitQueue,
     slave_queue: WaitQueue,
+    /// Only for a console whose keyboard is shared.
+    demand: OnceLock<Arc<demand::Demand>>,
     _charge: Charge,
 }
 
@@ -131,6 +134,7 @@ impl Terminal {
             }),
             master_queue: WaitQueue::default(),
             slave_queue: WaitQueue::default(),
+            demand: OnceLock::new(),
             _charge: charge,
         });
         ptys.insert(number, Arc::downgrade(&terminal));

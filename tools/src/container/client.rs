@@ -64,11 +64,19 @@ impl Connection {
 
     /// The status of the process of `exec`, or `None` if it has not ended in time.
     pub fn exit_status(&self, timeout: Option<Duration>) -> Result<Option<u8>> {
+        self.next_news(timeout, None)
+    }
+
+    fn next_news(&self, timeout: Option<Duration>, stand_in: Option<&StandIn>) -> Result<Option<u8>> {
         self.0.set_read_timeout(timeout)?;
         Ok(match wire::receive(&self.0) {
             Ok((Response::Exited(status), _)) => Some(status),
             Ok((Response::Message(line), _)) => {
                 logging::print_line(&line);
+                None
+            }
+            Ok((Response::Notice(notice), _)) => {
+                stand_in.inspect(|stand_in| stand_in.hear(notice));
                 None
             }
             Ok(_) | Err(EAGAIN) => None,
@@ -83,7 +91,7 @@ impl Connection {
             let mut polled = [PollFd::new(&self.0, PollFlags::IN), PollFd::new(&stand_in, PollFlags::IN)];
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))?;
             if !polled[0].revents().is_empty()
-                && let Some(status) = self.exit_status(None)?
+                && let Some(status) = self.next_news(None, Some(&stand_in))?
             {
                 return Ok(stand_in.finish(status, false));
             }

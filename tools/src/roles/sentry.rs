@@ -186,6 +186,9 @@ async fn serve(
                     Ok(child) => {
                         children.all().insert(id, child.clone());
                         supervisor.report(Report::Spawned(id));
+                        let watched = child.clone();
+                        let tell = move |notice| supervisor.report(Report::Notice(id, notice));
+                        runtime::spawn(async move { watched.tell_notices(tell).await });
                         runtime::spawn(children.follow(id, child, kernel, supervisor));
                     }
                     Err(failure) => supervisor.report(Report::NotSpawned(id, failure)),
@@ -235,16 +238,22 @@ fn obey(child: &Child, prompt: Prompt) {
 }
 
 fn join_streams(kinds: Vec<StreamKind>, terminal: Option<WindowSize>, fds: Vec<OwnedFd>) -> Result<Streams> {
+    let (is_shared, is_job) = match kinds.first() {
+        Some(&StreamKind::Keyboard { is_shared, is_job }) => (is_shared, is_job),
+        _ => (false, false),
+    };
     let mut fds = fds.into_iter();
     let mut next = || fds.next().context("a stream's descriptor is missing");
     let descriptors = kinds.into_iter().map(|kind| match kind {
         StreamKind::Null => Ok(Stream::Null),
         StreamKind::Host => next().map(Stream::Host),
         StreamKind::SameAs(earlier) => Ok(Stream::SameAs(earlier)),
-        StreamKind::Terminal => Ok(Stream::Terminal),
+        StreamKind::Terminal | StreamKind::Keyboard { .. } => Ok(Stream::Terminal),
     });
     let descriptors = descriptors.collect::<Result<_>>()?;
-    let terminal = terminal.map(|size| next().map(|relay| HostTerminal { relay, size })).transpose()?;
+    let terminal = terminal
+        .map(|size| next().map(|relay| HostTerminal { relay, size, is_shared, is_job }))
+        .transpose()?;
     Ok(Streams { descriptors, terminal })
 }
 

@@ -37,6 +37,11 @@ struct Client {
 }
 
 impl Client {
+    /// One that is behind must keep room for its status.
+    fn is_listening(&self) -> bool {
+        self.process.is_some() && self.link.interest() == PollFlags::IN
+    }
+
     fn answer(&mut self, response: &Response) {
         // One that does not read its answers goes without.
         let _ = self.link.send(response, Vec::new());
@@ -179,6 +184,10 @@ impl<'a> Desk<'a> {
                 self.last_census = processes;
                 return self.answer_census(sandbox);
             }
+            Report::Notice(id, notice) => {
+                let client = self.clients.iter_mut().find(|it| it.process == Some(id) && it.is_listening());
+                return client.into_iter().for_each(|client| client.answer(&Response::Notice(notice)));
+            }
             Report::Spawned(id) => (id, Response::Done),
             Report::Exited(id, status) => (id, Response::Exited(status)),
             Report::NotSpawned(id, _) => (id, Response::Refused(failure_in(report).into())),
@@ -194,9 +203,7 @@ impl<'a> Desk<'a> {
     pub(super) fn relay_messages(&mut self) {
         for line in logging::transcript(&mut self.messages_seen) {
             let (message, clients) = (Response::Message(line), self.clients.iter_mut());
-            // One that is behind must keep room for its status.
-            let is_listening = |it: &&mut Client| it.process.is_some() && it.link.interest() == PollFlags::IN;
-            clients.filter(is_listening).for_each(|client| client.answer(&message));
+            clients.filter(|client| client.is_listening()).for_each(|client| client.answer(&message));
         }
     }
 

@@ -300,6 +300,7 @@ impl Sandbox {
                 self.is_idle = true
             }
             Some(Report::Exited(ProcessId::FIRST, status)) => return Ok(Some(status)),
+            Some(Report::Notice(ProcessId::FIRST, notice)) => self.stand_in.hear(notice),
             Some(Report::Spawned(ProcessId::FIRST) | Report::Processes(_))
                 if self.status == Status::Creating =>
             {

@@ -58,6 +58,8 @@ pub enum Response {
     /// Unasked, to a connection that has a process: a line for its user.
     Message(String),
     Evidence(Box<Evidence>),
+    /// Unasked, to a connection whose process has the keyboard.
+    Notice(sentry::config::Notice),
 }
 
 /// What a quarantine saves.

@@ -51,6 +51,19 @@ pub fn never_stop_for_input() {
     change_mask(libc::SIG_BLOCK, &set_of([libc::SIGTTIN].into_iter()));
 }
 
+/// Stops as a job does at ^Z, and returns whether it was stopped and continued. The host does not stop a group that no
+/// shell could resume. SIGTSTP must be intercepted.
+pub fn stop_as_job(with_group: bool) -> bool {
+    let stop = set_of([libc::SIGTSTP].into_iter());
+    // SAFETY: `kill` takes only numbers. This process is among those that it signals, so it cannot fail.
+    unsafe { libc::kill(if with_group { 0 } else { libc::getpid() }, libc::SIGTSTP) };
+    change_mask(libc::SIG_UNBLOCK, &stop);
+    change_mask(libc::SIG_BLOCK, &stop);
+    let mut pending = set_of(std::iter::empty());
+    // SAFETY: the set is valid.
+    unsafe { libc::sigpending(&mut pending) == 0 && libc::sigismember(&pending, libc::SIGCONT) == 1 }
+}
+
 /// As under nohup. Any other command would never see such a signal.
 fn is_ignored(signal: i32) -> bool {
     // SAFETY: with no new action, `sigaction` only fills in the old one, for which zeroes are valid.

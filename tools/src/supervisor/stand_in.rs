@@ -1,12 +1,13 @@
 //! A host process's part as a guest process's stand-in: its streams, its terminal and its signals are the guest's.
 
-use super::signals::{Received, Signals};
+use super::signals::{self, Received, Signals};
 use super::streams::Attachment;
+use super::terminal::{self, Keyboard};
 use crate::control::{Program, Prompt};
 use crate::plan::TerminalUse;
 use anyhow::Result;
 use rustix::process::Signal;
-use sentry::config::ProcessConfig;
+use sentry::config::{Notice, ProcessConfig};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// How long a caller that does not read its output can put off the end of a sandbox that was killed.
@@ -36,14 +37,42 @@ impl StandIn {
         let resize = |attachment: &Attachment| attachment.window_size().map(Prompt::Resize);
         if number == libc::SIGTSTP {
             send(Prompt::Signal { number: libc::SIGSTOP, whole_group: true })?;
-            // To signal oneself cannot fail. It returns once the caller's shell lets us go on.
-            self.attachment.while_detached(|| {
+            self.keyboard().inspect(|keyboard| keyboard.suspend());
+            if !signals::stop_as_job(false) {
+                // To signal oneself cannot fail. It returns once the sender lets us go on.
                 let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::STOP);
-            });
-            return resize(&self.attachment).map_or(Ok(()), send);
+            }
+            return Ok(());
+        }
+        if number == libc::SIGCONT {
+            self.keyboard().inspect(|keyboard| keyboard.resume());
+            resize(&self.attachment).map(&mut send).transpose()?;
         }
         let signal = Prompt::Signal { number, whole_group: from_terminal || number == libc::SIGCONT };
         send((number == libc::SIGWINCH).then(|| resize(&self.attachment)).flatten().unwrap_or(signal))
+    }
+
+    fn keyboard(&self) -> Option<&Keyboard> {
+        self.attachment.keyboard.as_ref()
+    }
+
+    /// The Sentry may be lying, so it can stop only a job that has the keyboard, which its user can resume.
+    pub fn hear(&self, notice: Notice) {
+        let Some(keyboard) = self.keyboard() else { return };
+        match notice {
+            Notice::Wants(input) => keyboard.want(input),
+            Notice::Stopped if terminal::is_job() => {
+                // A raw terminal has not signalled the rest of the job, such as a script that waits for us.
+                let has_taken_key = keyboard.is_raw();
+                self.attachment.settle();
+                keyboard.suspend();
+                if !signals::stop_as_job(has_taken_key) {
+                    // To signal oneself cannot fail.
+                    let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::CONT);
+                }
+            }
+            Notice::Stopped => {}
+        }
     }
 
     /// Waits for the last output of a process that has ended to reach the caller, and returns the status to exit with.

@@ -5,7 +5,7 @@
 //! opened again is lent as it is too. All else is relayed.
 
 use super::relay;
-use super::terminal::{self, RawMode};
+use super::terminal::{self, Keyboard};
 use crate::control::StreamKind;
 use crate::plan::TerminalUse;
 use anyhow::{Context, Result, bail};
@@ -26,8 +26,8 @@ pub struct Attachment {
     /// Where the sandbox's terminal, if it has one, is shown.
     screen: Option<BorrowedFd<'static>>,
     /// Closing it would hang that terminal up.
-    _terminal_relay: Option<OwnedFd>,
-    raw_mode: Option<RawMode>,
+    terminal_relay: Option<OwnedFd>,
+    pub keyboard: Option<Keyboard>,
     output_relays: Vec<JoinHandle<bool>>,
 }
 
@@ -60,18 +60,20 @@ impl Attachment {
             TerminalUse::Never => (None, [false; 3]),
             TerminalUse::Always => (Some(1), [true; 3]),
             TerminalUse::AsCaller => {
-                let screen = (1..3).find(|index| isatty(streams[*index]));
-                let [keys, output, errors] =
-                    status.map(|own| screen.is_some_and(|at| is_same_file(&own, &status[at])));
-                // In a pipeline, the terminal's mode and keys may be another command's, such as a pager's.
-                (screen, [keys && output && !terminal::is_in_background(stdin()), output, errors])
+                let screen = [1, 2, 0].into_iter().find(|index| isatty(streams[*index]));
+                (screen, status.map(|own| screen.is_some_and(|at| is_same_file(&own, &status[at]))))
             }
         };
+        // In a pipeline, the terminal's mode and keys may be another command's, such as a pager's.
+        let (is_shared, is_job) = (!on_terminal[1], isatty(stdin()) && terminal::is_job());
 
         let (mut attachment, mut lent) = (Self::default(), Lent::default());
         for (index, stream) in streams.into_iter().enumerate() {
             let file_type = FileType::from_raw_mode(status[index].st_mode);
             let kind = match file_type {
+                _ if on_terminal[index] && index == 0 && (is_shared || is_job) => {
+                    StreamKind::Keyboard { is_shared, is_job }
+                }
                 _ if on_terminal[index] => StreamKind::Terminal,
                 _ if is_null(&status[index]) => StreamKind::Null,
                 FileType::Directory => bail!("{} is a directory", NAMES[index]),
@@ -97,7 +99,7 @@ impl Attachment {
             lent.fds.extend(kept);
         }
         if let Some(screen) = screen {
-            lent.fds.push(attachment.relay_terminal(streams[screen], on_terminal[0])?);
+            lent.fds.push(attachment.relay_terminal(streams[screen], on_terminal[0], is_shared)?);
         }
         Ok((attachment, lent))
     }
@@ -142,15 +144,21 @@ impl Attachment {
         Ok(lent)
     }
 
-    fn relay_terminal(&mut self, screen: BorrowedFd<'static>, with_keys: bool) -> Result<OwnedFd> {
+    fn relay_terminal(
+        &mut self,
+        screen: BorrowedFd<'static>,
+        with_keys: bool,
+        is_shared: bool,
+    ) -> Result<OwnedFd> {
         let (own, lent) = gofer::wire::pair()?;
         rustix::fs::fcntl_setfl(&lent, OFlags::NONBLOCK)?;
-        if with_keys {
-            self.raw_mode = isatty(stdin()).then(|| RawMode::enter(stdin())).transpose()?;
+        if with_keys && isatty(stdin()) {
+            self.keyboard = Some(Keyboard::start(own.try_clone()?, is_shared)?);
+        } else if with_keys {
             relay::start(stdin(), own.try_clone()?)?;
         }
         self.output_relays.push(relay::start(own.try_clone()?, screen)?);
-        (self.screen, self._terminal_relay) = (Some(screen), Some(own));
+        (self.screen, self.terminal_relay) = (Some(screen), Some(own));
         Ok(lent)
     }
 
@@ -159,18 +167,22 @@ impl Attachment {
         self.screen.map(terminal::window_size)
     }
 
-    /// Gives the terminal its own mode back during `pause`.
-    pub fn while_detached(&mut self, pause: impl FnOnce()) {
-        let was_raw = self.raw_mode.take().is_some();
-        pause();
-        if was_raw {
-            self.raw_mode = RawMode::enter(stdin()).ok();
+    /// Gives what the sandbox's terminal has shown a moment to arrive, with what programs print as they stop.
+    pub fn settle(&self) {
+        const STEP: Duration = Duration::from_millis(10);
+        let is_empty = || self.terminal_relay.iter().all(|own| rustix::io::ioctl_fionread(own) == Ok(0));
+        for _ in 0..50 {
+            let was_empty = is_empty();
+            std::thread::sleep(STEP);
+            if was_empty && is_empty() {
+                return;
+            }
         }
     }
 
     /// Waits for the last output to reach the caller. The process must have ended. False if it could not be written.
     pub fn finish(self, patience: Option<Duration>) -> bool {
-        if self.raw_mode.is_none() {
+        if !self.keyboard.as_ref().is_some_and(Keyboard::is_raw) {
             // The reader may never take it, and there is no guest left to take signals.
             super::signals::unblock_all();
         }

@@ -2,37 +2,191 @@
 
 use crate::logging;
 use anyhow::{Context, Result};
-use rustix::termios::{self, OptionalActions, Termios};
-use sentry::config::WindowSize;
-use std::os::fd::BorrowedFd;
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::Signal;
+use rustix::stdio::stdin;
+use rustix::termios::{self, LocalModes, OptionalActions, Termios};
+use sentry::config::{Input, WindowSize};
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// While this exists, every key goes to the sandbox's own terminal untouched.
-pub struct RawMode {
-    terminal: BorrowedFd<'static>,
-    original: Termios,
+/// Nothing tells a job that it has come to the foreground, so one in the background looks this often.
+const BACKGROUND_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+/// ^D, as the sandbox's terminal starts with it.
+const END_OF_FILE: u8 = 4;
+
+/// Takes keys from standard input to the sandbox's terminal, for as long as they are wanted and the job is in the
+/// foreground. Dropping it gives the terminal its own mode back.
+pub struct Keyboard(Arc<Shared>);
+
+struct Shared {
+    state: Mutex<State>,
+    /// An eventfd, for the thread to look at the state again.
+    changed: OwnedFd,
 }
 
-impl RawMode {
-    pub fn enter(terminal: BorrowedFd<'static>) -> Result<Self> {
-        let original = termios::tcgetattr(terminal).context("cannot read the terminal's mode")?;
+struct State {
+    wanted: Input,
+    /// Other commands of a pipeline write to the terminal too.
+    is_shared: bool,
+    is_suspended: bool,
+    is_dropped: bool,
+    /// The terminal's own mode, while it is raw.
+    original: Option<Termios>,
+}
+
+impl State {
+    /// Gives the terminal the mode that is called for, and returns what may be read now.
+    fn apply(&mut self) -> Input {
+        let is_ours = !is_in_background(stdin());
+        let input = if is_ours && !self.is_suspended && !self.is_dropped { self.wanted } else { Input::None };
+        // Each call fails only for a terminal that has hung up.
+        if input != Input::Keys {
+            // In the background the mode is the shell's.
+            if let Some(original) = self.original.take().filter(|_| is_ours) {
+                let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &original);
+            }
+        } else if self.original.is_none() {
+            self.original = termios::tcgetattr(stdin()).ok();
+            self.make_raw();
+        }
+        logging::set_terminal_is_raw(self.original.is_some() && !self.is_shared);
+        input
+    }
+
+    fn make_raw(&self) {
+        let Some(original) = &self.original else { return };
         let mut raw = original.clone();
         raw.make_raw();
-        termios::tcsetattr(terminal, OptionalActions::Now, &raw).context("cannot set the terminal's mode")?;
-        logging::set_terminal_is_raw(true);
-        Ok(Self { terminal, original })
+        if self.is_shared {
+            raw.output_modes = original.output_modes;
+        }
+        let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &raw);
     }
 }
 
-impl Drop for RawMode {
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn relay(&self, mut sandbox: File) {
+        super::signals::never_stop_for_input();
+        // Another reader may take a key between the poll and the read. This fails for another user's terminal.
+        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let is_shared = self.state().is_shared;
+        let reopened =
+            is_shared.then(|| rustix::fs::open("/proc/self/fd/0", flags, Mode::empty()).ok()).flatten();
+        let terminal = reopened.as_ref().map_or(stdin(), AsFd::as_fd);
+        let (mut keys, mut was_in_background) = ([0; 4097], false);
+        loop {
+            let mut state = self.state();
+            if state.is_dropped {
+                return;
+            }
+            let (input, wanted) = (state.apply(), state.wanted);
+            let is_in_background = wanted != input && !state.is_suspended;
+            drop(state);
+            if std::mem::replace(&mut was_in_background, is_in_background) && !is_in_background {
+                // The window may have changed meanwhile.
+                let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::WINCH);
+            }
+            let mut polled =
+                [PollFd::new(&self.changed, PollFlags::IN), PollFd::new(&terminal, PollFlags::IN)];
+            let count = if input == Input::None { 1 } else { 2 };
+            let _ = rustix::event::poll(&mut polled[..count], is_in_background.then_some(&BACKGROUND_PAUSE));
+            let events = polled[1].revents();
+            if rustix::io::read(&self.changed, &mut [0; 8]).is_ok() || events.is_empty() {
+                continue;
+            }
+            let is_cooked =
+                termios::tcgetattr(terminal).is_ok_and(|it| it.local_modes.contains(LocalModes::ICANON));
+            let mut count = match rustix::io::read(terminal, &mut keys[..4096]) {
+                Ok(count) if count > 0 || is_cooked && !events.contains(PollFlags::HUP) => count,
+                Err(Errno::AGAIN | Errno::INTR) => continue,
+                Err(Errno::IO) if self::is_in_background(terminal) => continue,
+                _ => return,
+            };
+            // The caller's terminal has used up the ^D that ended this line.
+            if is_cooked && !keys[..count].ends_with(b"\n") {
+                (keys[count], count) = (END_OF_FILE, count + 1);
+            }
+            // The next line is for whoever asks for it.
+            let mut state = self.state();
+            if state.wanted == Input::Line {
+                state.wanted = Input::None;
+            }
+            drop(state);
+            if sandbox.write_all(&keys[..count]).is_err() {
+                return;
+            }
+        }
+    }
+}
+
+impl Keyboard {
+    /// One that `is_shared` is left alone until a guest wants it. Otherwise the terminal is raw from now on.
+    pub fn start(sandbox: OwnedFd, is_shared: bool) -> Result<Self> {
+        let wanted = if is_shared { Input::None } else { Input::Keys };
+        let state = State { wanted, is_shared, is_suspended: false, is_dropped: false, original: None };
+        let changed = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let keyboard = Self(Arc::new(Shared { state: state.into(), changed }));
+        keyboard.change(|_| {});
+        let shared = keyboard.0.clone();
+        std::thread::Builder::new()
+            .spawn(move || shared.relay(sandbox.into()))
+            .context("cannot start a thread")?;
+        Ok(keyboard)
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.0.state();
+        change(&mut state);
+        state.apply();
+        // The counter cannot fill up.
+        let _ = rustix::io::write(&self.0.changed, &1u64.to_ne_bytes());
+    }
+
+    pub fn want(&self, wanted: Input) {
+        self.change(|state| state.wanted = if state.is_shared { wanted } else { Input::Keys });
+    }
+
+    pub fn suspend(&self) {
+        self.change(|state| state.is_suspended = true);
+    }
+
+    /// After any stop, during which the shell may have changed the mode.
+    pub fn resume(&self) {
+        self.change(|state| {
+            state.is_suspended = false;
+            if !is_in_background(stdin()) {
+                state.make_raw();
+            }
+        });
+    }
+
+    pub fn is_raw(&self) -> bool {
+        self.0.state().original.is_some()
+    }
+}
+
+impl Drop for Keyboard {
     fn drop(&mut self) {
-        logging::set_terminal_is_raw(false);
-        // It fails only for a terminal that has hung up.
-        let _ = termios::tcsetattr(self.terminal, OptionalActions::Now, &self.original);
+        self.change(|state| state.is_dropped = true);
     }
 }
 
 pub fn is_in_background(terminal: BorrowedFd<'_>) -> bool {
     termios::tcgetpgrp(terminal).is_ok_and(|foreground| foreground != rustix::process::getpgrp())
+}
+
+/// Whether a shell could resume this process: it is not in the group that leads its session.
+pub fn is_job() -> bool {
+    rustix::process::getsid(None).is_ok_and(|session| session != rustix::process::getpgrp())
 }
 
 pub fn window_size(terminal: BorrowedFd<'_>) -> WindowSize {
