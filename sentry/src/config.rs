@@ -189,6 +189,8 @@ pub struct HostTerminal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
     Stopped,
+    /// Its group has had SIGCONT, which would have undone a ^Z that came before.
+    Continued,
     Wants(Input),
 }
 

@@ -71,7 +71,12 @@ async fn run(task: &Task) {
             Stop::Fault(fault) => serve_fault(task, &fault).await,
             Stop::Interrupted => {}
             Stop::OrderFailed(error) => _ = task.memory().map(|memory| memory.undo(error).report(task)),
-            Stop::Died(signal) => task.exit_process(WaitStatus::Killed(signal)),
+            Stop::Died(signal) => {
+                if signal == Signal::KILL && !task.is_doomed() {
+                    crate::witness::reach(crate::witness::Limit::Memory);
+                }
+                task.exit_process(WaitStatus::Killed(signal))
+            }
         }
     }
 }

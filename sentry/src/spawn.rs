@@ -54,6 +54,7 @@ fn quoted(name: &[u8]) -> String {
 impl Kernel {
     /// Finds and loads a program. It runs once `Child::start` is called.
     pub async fn spawn(&'static self, config: ProcessConfig, streams: Streams) -> Result<Child, SpawnError> {
+        crate::witness::forget_limits();
         let resources = Resources {
             credentials: credentials(&config).into(),
             files: Default::default(),
@@ -270,23 +271,17 @@ impl Child {
         let _watches =
             [&self.process.ended, &self.process.child_events].map(|it| it.watch(all, bell.clone()));
         let _watch = console.watch_demand(bell.clone());
-        let (mut told_stop, mut told_demand) = (0, Default::default());
+        let (mut told_stop, mut told_demand) = (None, Default::default());
         while self.process.exit_status().is_none() {
             let demand = console.demand();
             if std::mem::replace(&mut told_demand, demand) != demand {
                 tell(Notice::Wants(demand.0));
             }
-            let new_stop = || {
-                let (is_held, state) = (self.is_held.load(SeqCst), self.process.state.lock());
-                (is_job && !is_held && state.is_stopped && state.stop_count != told_stop)
-                    .then_some(state.stop_count)
-            };
-            if new_stop().is_some() {
+            let stop = || (is_job && !self.is_held.load(SeqCst)).then(|| self.process.standstill()).flatten();
+            if stop().is_some_and(|stop| Some(stop) != told_stop) {
                 console.drain().await;
-                if let Some(stop) = new_stop() {
-                    told_stop = stop;
-                    tell(Notice::Stopped);
-                }
+                told_stop = stop();
+                told_stop.inspect(|_| tell(Notice::Stopped));
             }
             bell.rung().await;
         }

@@ -268,3 +268,12 @@ test!(a_plain_sandbox_has_limits_too, |scene| {
     }
     assert_eq!(outcome.output(), "67108864\n10\n150000 100000\n137");
 });
+
+test!(processes_are_limited_even_without_a_cgroup, |scene| {
+    let tasks: u64 = scene.shell("cat /sys/fs/cgroup/pids.max").parse().unwrap();
+    assert!((512..=8192).contains(&tasks), "{tasks}");
+    for name in [&[][..], &["--name", "one"]] {
+        let arguments = [&["do", "--pids", "20000"], name, &["cat", "/sys/fs/cgroup/pids.max"]].concat();
+        assert_eq!(scene.run(&arguments).output(), "20000");
+    }
+});

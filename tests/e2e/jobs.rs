@@ -1,10 +1,13 @@
 //! cloison as a job of an interactive shell, and as one command of a pipeline at a terminal.
 
 use crate::harness::*;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{self, LocalModes};
 use std::fs::File;
 use std::io::{Read, Write};
+
+const PATIENCE: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
 
 /// An interactive bash, in which `$C` is cloison. It edits no lines, so the terminal's mode is the job's doing.
 struct Session {
@@ -35,7 +38,8 @@ impl Session {
         while !seen.ends_with(wanted.as_bytes()) {
             let mut byte = [0];
             assert!(
-                self.master.read_exact(&mut byte).is_ok(),
+                poll(&mut [PollFd::new(&self.master, PollFlags::IN)], Some(&PATIENCE)) == Ok(1)
+                    && self.master.read_exact(&mut byte).is_ok(),
                 "no {wanted:?} in {:?}",
                 seen.escape_ascii().to_string()
             );
@@ -70,6 +74,18 @@ test!(ctrl_z_stops_the_job_and_fg_and_bg_resume_it, |scene| {
         session.step("echo status-$?\n", "status-7");
     }
     scene.run(&["delete", "--force", "box"]).output();
+});
+
+test!(a_job_stops_even_while_it_waits_for_a_vfork, |scene| {
+    scene.compile(
+        r#"#include <unistd.h>
+        int main(void) { char key; if (!vfork()) { write(1, "ready", 5); read(0, &key, 1); _exit(0); } write(1, "done", 4); }"#,
+    );
+    let mut session = Session::start(scene);
+    session.step("$C do ./guest\n", "ready");
+    assert!(session.step("\x1a", "shell> ").contains("Stopped"));
+    session.step("fg\n", "./guest");
+    session.step("\r", "done");
 });
 
 test!(a_program_may_handle_ctrl_z_or_keep_it, |scene| {

@@ -57,7 +57,9 @@ impl<'a> Cage<'a> {
             fs::create_dir_all(directory.join(LEAF)).expect("these tests need the right to make cgroups");
             let (file, value) = settings.into_iter().find(|(file, _)| directory.join(file).exists()).unwrap();
             fs::write(directory.join(file), value.to_string()).unwrap();
-            for file in ["", LEAF, "cgroup.procs", "cgroup.subtree_control", "leaf/cgroup.procs"] {
+            for file in
+                ["", LEAF, "cgroup.procs", "cgroup.subtree_control", "leaf/cgroup.procs", "leaf/tasks"]
+            {
                 let _ = chown(directory.join(file), Some(scene.uid), Some(scene.gid));
             }
             cage.directories.push(directory);
@@ -92,6 +94,14 @@ impl<'a> Cage<'a> {
         let lists = tree(&self.directories[0]).into_iter().map(|group| group.join("cgroup.procs"));
         let lists: String = lists.filter_map(|list| fs::read_to_string(list).ok()).collect();
         lists.lines().map(|pid| pid.parse().unwrap()).collect()
+    }
+
+    /// The contents of this file in each cgroup that cloison has made in it.
+    pub fn inner_settings(&self, file: &str) -> Vec<String> {
+        let inner = self.directories.iter().flat_map(|it| tree(it));
+        let inner = inner
+            .filter(|it| it.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"cloison-")));
+        inner.filter_map(|it| Some(fs::read_to_string(it.join(file)).ok()?.trim().into())).collect()
     }
 
     /// How many cgroups cloison has made in it, and not removed.

@@ -68,7 +68,11 @@ fn exhaust(scene: &Scene, cases: &[Case]) {
             let outcome = cage.start_script(&start, &[&script, resource, directory]).finish();
             println!("{resource} in {directory} {limits}: {}", outcome.stdout.lines().next().unwrap_or(""));
             let is_refused = errors.split(' ').any(|error| outcome.stdout.starts_with(error));
-            let is_quiet = outcome.stderr.lines().all(|line| line.contains("lost with the sandbox: /etc/"));
+            let is_quiet = outcome.stderr.lines().all(|line| {
+                ["lost with the sandbox: /etc/", "processes and threads", "another process"]
+                    .iter()
+                    .any(|it| line.contains(it))
+            });
             if !(is_refused && outcome.stdout.ends_with("\non\n") && is_quiet) {
                 failures.push(format!("{resource} in {directory} {limits}: {outcome:?}"));
             }

@@ -12,8 +12,12 @@ pub struct Footprint {
 
 impl Footprint {
     pub fn of(sandbox: &Running) -> Self {
-        let jailed = children_of(sandbox.child.id());
-        let own = || jailed.iter().copied().chain([sandbox.child.id()]);
+        Self::of_supervisor(sandbox.child.id())
+    }
+
+    pub fn of_supervisor(supervisor: u32) -> Self {
+        let jailed = children_of(supervisor);
+        let own = || jailed.iter().copied().chain([supervisor]);
         let field = |pid, name| status_field(pid, name).map_or(0, |size| size.parse::<u64>().unwrap());
         Self {
             kibibytes: own().map(|pid| field(pid, "RssAnon") + field(pid, "RssShmem")).sum(),

@@ -13,6 +13,8 @@ mod exhaustion;
 mod faults;
 mod footprint;
 mod hostile;
+mod kept;
+mod limits;
 mod load;
 
 use harness::Scene;

@@ -56,6 +56,8 @@ pub enum Command {
     Prompt(ProcessId, Prompt),
     SignalAll(i32),
     Allow(Allowance),
+    /// Keep headroom from now on.
+    HeedMemoryLimit,
     ListProcesses,
 }
 
@@ -91,6 +93,7 @@ pub enum Report {
     /// With the status as a shell would give it.
     Exited(ProcessId, u8),
     Notice(ProcessId, Notice),
+    Limit(sentry::witness::Limit),
     Processes(Vec<ProcessSummary>),
     Unsaved(Vec<WrittenFile>),
 }

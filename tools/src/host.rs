@@ -1,5 +1,6 @@
 //! What the supervisor finds out about the host and its caller.
 
+use crate::failure::{Failure, OWN_FAILURE};
 use gofer::Owners;
 use sentry::config::Allowance;
 use std::path::{Path, PathBuf};
@@ -41,9 +42,78 @@ pub fn memory_limit() -> Option<u64> {
     CGROUPS.memory_limit()
 }
 
-fn total_memory() -> u64 {
+pub fn total_memory() -> u64 {
     let host = rustix::system::sysinfo();
     host.totalram.saturating_mul(host.mem_unit.into())
+}
+
+pub fn total_swap() -> u64 {
+    let host = rustix::system::sysinfo();
+    host.totalswap.saturating_mul(host.mem_unit.into())
+}
+
+/// A sysctl that is one number.
+pub fn setting(name: &str) -> Option<u64> {
+    std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?.trim().parse().ok()
+}
+
+/// What `ulimit -Hu` allows all of the caller's processes together. It does not bind root.
+pub fn user_task_limit() -> Option<u64> {
+    rustix::process::getrlimit(rustix::process::Resource::Nproc).maximum.filter(|_| !is_privileged())
+}
+
+/// Names the limit for which the host has refused a process or a thread.
+pub fn task_shortage() -> String {
+    /// A sandbox that could not start has given back no more than this.
+    const SLACK: u64 = 64;
+    let number = |group: &Path, file| read(group, file)?.trim().parse::<u64>().ok();
+    let full = CGROUPS.lineage("pids").find_map(|group| {
+        let (most, now) = (number(&group, "pids.max")?, number(&group, "pids.current")?);
+        (now + SLACK >= most)
+            .then(|| format!("the cgroup {} has reached its pids.max of {most}", group.display()))
+    });
+    let user = rustix::process::getrlimit(rustix::process::Resource::Nproc).maximum;
+    let user = user.map_or(String::new(), |most| format!("your limit on processes (ulimit -u {most}), "));
+    full.unwrap_or_else(|| {
+        format!("{user}a cgroup's pids.max, kernel.threads-max or kernel.pid_max has been reached")
+    })
+}
+
+/// Names the host's limit behind a failure of our own, if there is one.
+pub fn name_shortage(error: anyhow::Error) -> anyhow::Error {
+    let mut failure = Failure::from(error);
+    if let Some(shortage) = shortage_in(&failure.message).filter(|_| failure.status == OWN_FAILURE) {
+        failure.message = format!("{}: {shortage}", failure.message);
+    }
+    failure.into()
+}
+
+/// A jailed process can tell its error only in words.
+fn shortage_in(message: &str) -> Option<String> {
+    let has = |error: abi::errno::Errno| message.to_lowercase().contains(&error.to_string().to_lowercase());
+    if has(abi::errno::EAGAIN) && ["process", "thread", "namespaces"].iter().any(|it| message.contains(it)) {
+        Some(task_shortage())
+    } else if has(abi::errno::ENOSPC) && message.contains("namespaces") {
+        let limits =
+            ["user", "pid", "mnt", "net", "ipc", "uts"].map(|kind| format!("user.max_{kind}_namespaces"));
+        let (most, name) = limits.iter().filter_map(|name| Some((setting(name)?, name))).min()?;
+        Some(format!("a limit on your namespaces has been reached, of which the lowest is {name} = {most}"))
+    } else if has(abi::errno::ENFILE) {
+        Some("fs.file-max or your limit on open files (ulimit -n) has been reached".into())
+    } else {
+        has(abi::errno::EMFILE).then(|| "your limit on open files (ulimit -n) has been reached".into())
+    }
+}
+
+/// A sandbox works without an inotify instance, but every path walk then costs a request.
+pub fn warn_if_out_of_inotify() {
+    const LIMIT: &str = "fs.inotify.max_user_instances";
+    if rustix::fs::inotify::init(rustix::fs::inotify::CreateFlags::CLOEXEC).err()
+        == Some(rustix::io::Errno::MFILE)
+    {
+        let most = setting(LIMIT).unwrap_or(0);
+        log::warn!("you have reached {LIMIT} ({most}), so this sandbox looks files up more slowly");
+    }
 }
 
 /// What our cgroup and its ancestors allow of CPU time, as `Allowance` has it.

@@ -80,6 +80,7 @@ fn run() -> u8 {
         Verb::Completions(arguments) => verbs::completions::run(arguments),
     };
     outcome
+        .map_err(host::name_shortage)
         .map_err(|error| if starts_sandbox { rlimits::add_hint(error) } else { error })
         .unwrap_or_else(logging::fail)
 }

@@ -15,6 +15,8 @@ pub struct Plan {
     pub process: ProcessConfig,
     pub terminal: TerminalUse,
     pub limits: Limits,
+    /// It has limits on processes and memory even if `limits` does not, and the user is told when one is reached.
+    pub has_default_limits: bool,
     pub watch: Watch,
     pub audit: Option<crate::audit::AuditPlan>,
 }
@@ -40,6 +42,14 @@ pub struct Limits {
     pub cpus: Option<f64>,
     /// Counts the guest's processes and threads.
     pub pids: Option<u64>,
+}
+
+impl Plan {
+    /// Whether it cannot start without a cgroup. The Sentry counts processes itself.
+    pub fn needs_cgroup(&self) -> bool {
+        let Limits { memory, cpus, pids } = self.limits;
+        memory.is_some() || cpus.is_some() || pids.is_some() && !self.has_default_limits
+    }
 }
 
 /// When the process gets a terminal.

@@ -112,10 +112,15 @@ impl Task {
         // A bomb at its limit must not have the host make processes in vain.
         self.kernel.tasks.lock().make_room(self.kernel)?;
         let fp_state = thread.fp_state().await?;
+        let note_refusal = |error: &Errno| {
+            if *error == EAGAIN {
+                crate::witness::reach(crate::witness::Limit::HostTasks);
+            }
+        };
         let (memory, thread) = if has(CloneFlags::VM) {
-            (memory, thread.sibling().await?)
+            (memory, thread.sibling().await.inspect_err(note_refusal)?)
         } else {
-            memory.fork(self.kernel, &thread).await?
+            memory.fork(self.kernel, &thread).await.inspect_err(note_refusal)?
         };
         let resources = Resources {
             credentials,

@@ -184,6 +184,20 @@ impl Process {
         self.state.lock().threads.values().cloned().collect()
     }
 
+    /// Names the stop that holds it up: its own, or that of a vfork child, for which it waits and so cannot stop.
+    pub fn standstill(&self) -> Option<(Pid, u64)> {
+        let own_stop = |process: &Self| {
+            let state = process.state.lock();
+            state.is_stopped.then_some((process.pid, state.stop_count.into()))
+        };
+        let holds_us =
+            |child: &Self| child.threads().iter().any(|task| task.duties.lock().vfork_parent.is_some());
+        own_stop(self).or_else(|| {
+            let children: Vec<_> = self.family.lock().children.values().cloned().collect();
+            children.iter().find_map(|child| own_stop(child).filter(|_| holds_us(child)))
+        })
+    }
+
     /// Whether it is the first process of its PID namespace.
     pub fn is_init(&self) -> bool {
         self.is_init

@@ -77,6 +77,7 @@ impl Registry {
     pub(super) fn make_room(&mut self, kernel: &Kernel) -> SysResult<()> {
         if self.tasks.len() >= MAX_TASKS || self.limit.is_some_and(|limit| self.tasks.len() as u64 >= limit) {
             crate::witness::report(|| crate::witness::Testimony::TaskLimit);
+            crate::witness::reach(crate::witness::Limit::Tasks);
             return Err(EAGAIN);
         }
         if self.quota.cover(&kernel.budget, self.tasks.len() + 1) { Ok(()) } else { Err(ENOMEM) }

@@ -49,6 +49,10 @@ impl Hierarchy {
         self.controllers == UNIFIED
     }
 
+    pub fn has(&self, controller: &str) -> bool {
+        self.controllers.split(',').any(|name| name == controller)
+    }
+
     /// The file by which a process of one thread joins a cgroup. Only a move by `tasks` does not wait for every core.
     pub fn entrance(&self) -> &'static str {
         if self.is_unified() { "cgroup.procs" } else { "tasks" }
@@ -96,7 +100,7 @@ impl Hierarchy {
                 // One that cannot be had is named when a limit needs it.
                 let _ = write(&control, &format!("+{name}"));
             }
-        } else if self.controllers.split(',').any(|name| name == "cpuset") {
+        } else if self.has("cpuset") {
             for file in ["cpuset.cpus", "cpuset.mems"] {
                 if read(&directory.join(file)).is_empty() {
                     write(&directory.join(file), &read(&parent.join(file)))?;

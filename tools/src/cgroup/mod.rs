@@ -1,12 +1,14 @@
 //! A sandbox's cgroup on the host, of version 1 or 2. The supervisor joins it before it forks, so it holds every
-//! process of the sandbox.
+//! process of the sandbox, unless it is a `Fence`.
 
+mod fence;
 mod layout;
 mod resources;
 mod settings;
 mod statistics;
 mod systemd;
 
+pub use fence::Fence;
 pub use resources::Resources;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -17,6 +19,7 @@ use serde::{Deserialize, Serialize};
 use settings::Setting;
 use std::fs;
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
 use systemd::Scope;
@@ -24,6 +27,7 @@ use systemd::Scope;
 /// How long killed processes may take to leave.
 const PATIENCE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(2);
+const FOREIGN_AGE: Duration = Duration::from_secs(3600);
 const PREFIX: &str = "cloison-";
 
 /// Where a cgroup is to be.
@@ -84,30 +88,20 @@ impl Cgroup {
         announce: impl Fn(&Self) -> Result<()>,
     ) -> Result<Membership> {
         let hierarchies = layout::discover()?;
-        let name = format!("{PREFIX}{}", std::process::id());
+        let (pid, name) = (std::process::id(), own_name());
         let cgroup = match placement {
-            Placement::Systemd(path) => Self::in_scope(Scope::parse(path, &name)?, hierarchies, resources)?,
+            Placement::Systemd(path) => {
+                Self::in_scope(Scope::parse(path, &name)?, pid, hierarchies, resources)?
+            }
             Placement::Path(path) => Self::at(path, hierarchies)?,
             Placement::Nearby if systemd::must_ask_for_nearby(&hierarchies) => {
-                Self::in_scope(Scope::parse("::", &name)?, hierarchies, resources)?
+                Self::in_scope(Scope::parse("::", &name)?, pid, hierarchies, resources)?
             }
-            Placement::Nearby => {
-                let mut cgroup = Self::at(name.as_ref(), hierarchies)?;
-                // Of version 1, a user may have been given only some.
-                cgroup.groups.retain(|group| group.directory.parent().is_some_and(layout::is_writable));
-                ensure!(!cgroup.groups.is_empty(), "no cgroup is delegated to this user");
-                cgroup.groups.iter().filter_map(|group| group.directory.parent()).for_each(sweep);
-                // One of this name is left from a supervisor that had our id.
-                cgroup.groups.iter_mut().for_each(|group| group.is_borrowed = false);
-                cgroup
-            }
+            Placement::Nearby => Self::nearby(&name, hierarchies)?,
         };
         announce(&cgroup)?;
         let membership = Membership(cgroup);
-        for group in &membership.0.groups {
-            let failed = || format!("cannot make the cgroup {}", group.directory.display());
-            group.hierarchy.make(&group.directory).with_context(failed)?;
-        }
+        membership.0.make()?;
         membership.0.write_settings(resources)?;
         for group in &membership.0.groups {
             if matches!(placement, Placement::Nearby) {
@@ -117,6 +111,25 @@ impl Cgroup {
                 .with_context(|| format!("cannot join the cgroup {}", group.directory.display()))?;
         }
         Ok(membership)
+    }
+
+    fn nearby(name: &str, hierarchies: Vec<Hierarchy>) -> Result<Self> {
+        let mut cgroup = Self::at(name.as_ref(), hierarchies)?;
+        // Of version 1, a user may have been given only some.
+        cgroup.groups.retain(|group| group.directory.parent().is_some_and(layout::is_writable));
+        ensure!(!cgroup.groups.is_empty(), "no cgroup is delegated to this user");
+        cgroup.groups.iter().filter_map(|group| group.directory.parent()).for_each(sweep);
+        // One of this name is left from a supervisor that had our id.
+        cgroup.groups.iter_mut().for_each(|group| group.is_borrowed = false);
+        Ok(cgroup)
+    }
+
+    fn make(&self) -> Result<()> {
+        self.groups.iter().try_for_each(|Group { hierarchy, directory, .. }| {
+            hierarchy
+                .make(directory)
+                .with_context(|| format!("cannot make the cgroup {}", directory.display()))
+        })
     }
 
     fn at(path: &Path, hierarchies: Vec<Hierarchy>) -> Result<Self> {
@@ -137,8 +150,8 @@ impl Cgroup {
         Ok(Self { groups: hierarchies.into_iter().map(locate).collect::<Result<_>>()?, scope: None })
     }
 
-    fn in_scope(scope: Scope, hierarchies: Vec<Hierarchy>, resources: &Resources) -> Result<Self> {
-        let path = scope.start(resources, hierarchies[0].is_unified())?;
+    fn in_scope(scope: Scope, pid: u32, hierarchies: Vec<Hierarchy>, resources: &Resources) -> Result<Self> {
+        let path = scope.start(pid, resources, hierarchies[0].is_unified())?;
         let locate = |hierarchy: Hierarchy| Group {
             directory: hierarchy.mount.join(&path),
             hierarchy,
@@ -234,15 +247,34 @@ impl Cgroup {
     }
 }
 
+fn pid_namespace() -> u64 {
+    fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
+}
+
+/// Supervisors in several PID namespaces can have the same id, and the same parent cgroup.
+fn own_name() -> String {
+    format!("{PREFIX}{}.{}", std::process::id(), pid_namespace())
+}
+
 /// Removes the empty cgroups of supervisors that were killed.
 fn sweep(parent: &Path) {
+    let own_namespace = pid_namespace().to_string();
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let name = entry.file_name();
-        if let Some(pid) = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse::<u32>().ok())
-            && let Some(pid) = pid.try_into().ok().and_then(Pid::from_raw)
+        let Some(rest) = name.to_str().and_then(|name| name.strip_prefix(PREFIX)) else { continue };
+        let (pid, namespace) = rest.split_once('.').unwrap_or((rest, &own_namespace));
+        let Some(pid) = pid.parse::<u32>().ok().and_then(|pid| Pid::from_raw(pid.try_into().ok()?)) else {
+            continue;
+        };
+        let is_left = if namespace == own_namespace {
             // Each start asks this of every sandbox on the host, and a look at /proc costs far more.
-            && test_kill_process(pid) == Err(Errno::SRCH)
-        {
+            test_kill_process(pid) == Err(Errno::SRCH)
+        } else {
+            // One that is in use cannot be removed, once its maker has had the time to fill it.
+            let age = entry.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
+            namespace.parse::<u64>().is_ok() && age > Some(FOREIGN_AGE)
+        };
+        if is_left {
             let _ = fs::remove_dir(entry.path());
         }
     }
@@ -256,10 +288,17 @@ mod tests {
     fn a_sweep_takes_only_what_dead_supervisors_left() {
         let parent = tempfile::tempdir().unwrap();
         // The host gives no process an id this high.
-        let dead = format!("{PREFIX}{}", i32::MAX);
+        let dead = format!("{PREFIX}{}.{}", i32::MAX, pid_namespace());
         let living = format!("{PREFIX}{}", std::process::id());
-        let kept =
-            [&living, "cloison-1", "cloison-0", "cloison--7", "cloison-4294967295", "other-2147483647"];
+        let kept = [
+            &living,
+            "cloison-1",
+            "cloison-0",
+            "cloison--7",
+            "cloison-4294967295",
+            "other-2147483647",
+            "cloison-2147483647.1",
+        ];
         for name in kept.iter().chain([&dead.as_str()]) {
             fs::create_dir(parent.path().join(name)).unwrap();
         }

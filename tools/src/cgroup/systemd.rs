@@ -88,10 +88,10 @@ impl Scope {
         Ok(())
     }
 
-    /// Has systemd move this process into it. Returns its cgroup's path from the root of a hierarchy.
-    pub fn start(&self, resources: &Resources, is_unified: bool) -> Result<PathBuf> {
+    /// Has systemd move a process into it. Returns its cgroup's path from the root of a hierarchy.
+    pub fn start(&self, pid: u32, resources: &Resources, is_unified: bool) -> Result<PathBuf> {
         let mut properties = vec![
-            ("PIDs", "au", format!("1 {}", std::process::id())),
+            ("PIDs", "au", format!("1 {pid}")),
             ("Delegate", "b", "true".into()),
             ("DefaultDependencies", "b", "false".into()),
             ("CollectMode", "s", "inactive-or-failed".into()),
@@ -104,7 +104,7 @@ impl Scope {
         self.call("StartTransientUnit", "ssa(sv)a(sa(sv))", &arguments)?;
         let started = Instant::now();
         loop {
-            let memberships = read("/proc/self/cgroup".as_ref());
+            let memberships = read(format!("/proc/{pid}/cgroup").as_ref());
             let mut paths = memberships.lines().filter_map(|line| Some(Path::new(line.split_once(":/")?.1)));
             if let Some(path) = paths.find(|path| path.ends_with(&self.unit)) {
                 return Ok(path.into());

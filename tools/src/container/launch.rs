@@ -120,7 +120,7 @@ impl Launch {
             let mut claim = Claim { container, record, cgroup: None, is_kept: false };
             claim.container.write(&claim.record)?;
             if is_detached || placement.is_some() || resources != Resources::default() {
-                claim.enter_cgroup(placement, &resources)?;
+                claim.enter_cgroup(placement, &resources, plan.has_default_limits && !plan.needs_cgroup())?;
             }
             oom_score.map(set_oom_score).transpose()?;
             let mut facade = if is_detached { Facade::of(&plan) } else { Facade::default() };
@@ -138,9 +138,14 @@ impl Launch {
 }
 
 impl Claim {
-    fn enter_cgroup(&mut self, placement: Option<Placement>, resources: &Resources) -> Result<()> {
-        let is_needed =
-            *resources != Resources::default() || placement.is_some() && crate::host::is_hosts_root();
+    fn enter_cgroup(
+        &mut self,
+        placement: Option<Placement>,
+        resources: &Resources,
+        can_do_without: bool,
+    ) -> Result<()> {
+        let is_needed = *resources != Resources::default() && !can_do_without
+            || placement.is_some() && crate::host::is_hosts_root();
         let announce = |cgroup: &Cgroup| {
             let mut record = self.record.clone();
             record.cgroup = Some(cgroup.clone());

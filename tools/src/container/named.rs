@@ -11,6 +11,9 @@ pub fn run_named(global: &Global, name: &str, plan: Plan) -> Result<u8> {
         let is_free = earlier.record()?.origin.bundle.is_empty() && earlier.try_destroy()?;
         ensure!(is_free, "the name {name} is in use: choose another, or run `cloison delete --force {name}`");
     }
+    if plan.watch.stays {
+        crate::host::warn_if_out_of_inotify();
+    }
     let mode = if plan.watch.stays { Mode::Background } else { Mode::Foreground { keep: false } };
     let launch = Launch {
         plan,

@@ -93,6 +93,7 @@ fn translate(global: &Global, bundle: &Path, spec: Spec, policy: Option<Policy>)
         hooks: spec.hooks,
     };
     let plan = Plan {
+        has_default_limits: false,
         backend: global.backend(),
         has_fast_paths: global.has_fast_paths(),
         exports,

@@ -150,14 +150,19 @@ impl Findings {
     }
 
     fn limits(&mut self, policy: &Policy) {
+        let tasks = format!("up to {}", crate::supervisor::limits::default_tasks());
         let limits = [
-            (policy.memory.map(|bytes| format!("{} MiB", bytes >> 20)), "memory"),
-            (policy.cpus.map(|cores| format!("{cores} cores")), "processor time"),
-            (policy.pids.map(|count| count.to_string()), "processes and threads"),
+            (
+                policy.memory.map(|bytes| format!("{} MiB", bytes >> 20)),
+                "memory",
+                "up to three quarters of the host's, if it can have a cgroup",
+            ),
+            (policy.cpus.map(|cores| format!("{cores} cores")), "processor time", "without limit"),
+            (policy.pids.map(|count| count.to_string()), "processes and threads", &*tasks),
         ];
-        self.grants.extend(limits.map(|(limit, what)| match limit {
+        self.grants.extend(limits.map(|(limit, what, default)| match limit {
             Some(limit) => format!("use {what} up to {limit}"),
-            None => format!("use {what} without limit"),
+            None => format!("use {what} {default}"),
         }));
         match policy.lifetime() {
             Some(time) => self.grants.push(format!("run for {}", humantime::format_duration(time))),

@@ -9,7 +9,7 @@ use gofer::wire;
 use platform::{Backend, Platform, runtime};
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::thread::CapabilitySet;
-use sentry::config::{HostTerminal, KernelConfig, Stream, Streams, WindowSize};
+use sentry::config::{HostTerminal, KernelConfig, Notice, Stream, Streams, WindowSize};
 use sentry::{Child, Exit, Kernel, SpawnError};
 use std::collections::HashMap;
 use std::fs::File;
@@ -172,6 +172,7 @@ async fn serve(
     let gofer = gofer::Client::connect(gofer).context("the gofer did not start")?;
     gofer.take_first_channel(cpu);
     let kernel = Kernel::boot(platform, config, gofer).map_err(|error| anyhow!(error.0))?;
+    sentry::witness::listen_for_limits(|limit| supervisor.report(Report::Limit(limit)));
     let children: &'static Children = Box::leak(Box::default());
     let mut _before_deadline = None;
     loop {
@@ -212,15 +213,18 @@ async fn serve(
             }
             (Command::Stay, _) => supervisor.stays.store(true, Relaxed),
             (Command::Start(id), _) => children.get(id).iter().for_each(|child| child.start()),
-            (Command::Prompt(id, prompt), _) => children.get(id).iter().for_each(|child| obey(child, prompt)),
+            (Command::Prompt(id, prompt), _) => {
+                children.get(id).iter().for_each(|child| obey(child, prompt));
+                if matches!(prompt, Prompt::Signal { number: libc::SIGCONT, whole_group: true }) {
+                    supervisor.report(Report::Notice(id, Notice::Continued));
+                }
+            }
             (Command::SignalAll(number), _) => {
                 Signal::new(number).into_iter().for_each(|signal| kernel.signal_all(signal))
             }
-            (Command::Allow(allowance), _) => {
-                if allowance.memory_bytes.is_some() {
-                    platform.heed_memory_limit().context("cannot prepare for the memory limit")?;
-                }
-                kernel.allow(allowance)
+            (Command::Allow(allowance), _) => kernel.allow(allowance),
+            (Command::HeedMemoryLimit, _) => {
+                platform.heed_memory_limit().context("cannot prepare for the memory limit")?
             }
             (Command::ListProcesses, _) => supervisor.report(Report::Processes(kernel.list_processes())),
         }

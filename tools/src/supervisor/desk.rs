@@ -144,7 +144,11 @@ impl<'a> Desk<'a> {
             }
             Request::Relimit { tasks } => {
                 sandbox.task_limit = tasks.unwrap_or(sandbox.task_limit);
-                sandbox.send(Command::Allow(host::allowance(sandbox.task_limit)))?;
+                let allowance = host::allowance(sandbox.task_limit);
+                if allowance.memory_bytes.is_some() {
+                    sandbox.send(Command::HeedMemoryLimit)?;
+                }
+                sandbox.send(Command::Allow(allowance))?;
             }
             Request::Template => return Ok(Some(Response::Template(sandbox.template.clone().into()))),
             Request::Exec(mut program) => {
@@ -154,6 +158,7 @@ impl<'a> Desk<'a> {
                 let id = ProcessId(self.last_id);
                 program.config.is_init = false;
                 sandbox.events.forget_printed();
+                sandbox.warnings.iter_mut().for_each(super::Warnings::forget_printed);
                 if let Some(log) = &mut sandbox.events.audit {
                     log.enter(&program.config);
                     log.check()?;

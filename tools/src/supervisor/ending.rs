@@ -8,6 +8,7 @@ use crate::failure::{Failure, OWN_FAILURE, TIMED_OUT};
 use crate::logging;
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec};
+use sentry::witness::Limit;
 use std::time::{Duration, Instant};
 
 /// The gofer may be stuck on a file system, or frozen.
@@ -56,6 +57,10 @@ impl Sandbox {
         self.gofer.process.kill();
         self.network.iter_mut().for_each(NetworkGofer::stop);
         self.catch_up();
+        // The victim may have been the Sentry.
+        if outcome.is_err() {
+            self.warnings.iter_mut().for_each(|warnings| _ = warnings.tell(Limit::Memory, None));
+        }
         let (reason, status) = match &outcome {
             Err(_) if is_late => (Ending::Timeout, TIMED_OUT),
             Err(error) => {
@@ -66,7 +71,7 @@ impl Sandbox {
         };
         let timeout = self.watch.timeout.filter(|_| matches!(reason, Ending::Timeout));
         if let Some(log) = &mut self.events.audit {
-            if let Some(cgroup) = &self.cgroup {
+            if let Some(cgroup) = self.cgroup.as_ref().or(self.fence.as_ref().map(|fence| &fence.0)) {
                 let throttled = &cgroup.statistics()["cpu"]["throttling"]["throttledPeriods"];
                 let limits = [("memory", cgroup.oom_kills() > 0), ("cpus", *throttled != 0)];
                 limits.iter().filter(|it| it.1).for_each(|(key, _)| log.limit(key, Source::Supervisor));

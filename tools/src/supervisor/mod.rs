@@ -6,6 +6,7 @@ mod desk;
 mod ending;
 mod events;
 mod jailed;
+pub mod limits;
 mod link;
 mod meter;
 mod network;
@@ -23,7 +24,7 @@ pub use desk::Desk;
 pub use stand_in::StandIn;
 
 use crate::audit::Log;
-use crate::cgroup::{Cgroup, Membership, Placement, Resources};
+use crate::cgroup::{Cgroup, Fence, Membership, Placement, Resources};
 use crate::control::{Command, Proceed, ProcessId, Prompt, Report};
 use crate::plan::{self, Limits, Plan, Watch};
 use crate::{host, jail, logging, rlimits, roles};
@@ -32,12 +33,14 @@ use deadline::Deadline;
 use events::{Events, Role};
 use gofer::wire;
 use jailed::{Jailed, failure_in};
+use limits::Warnings;
 use network::NetworkGofer;
 use requests::{Status, Template};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 use rustix::process::Pid;
-use sentry::config::{MountConfig, MountSource};
+use sentry::config::{Allowance, MountConfig, MountSource};
+use sentry::witness::Limit;
 use signals::Signals;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -65,7 +68,9 @@ pub struct Sandbox {
     is_quarantined: bool,
     events: Events,
     cgroup: Option<Cgroup>,
-    /// Last, so that the processes have been killed when it is dropped.
+    warnings: Option<Warnings>,
+    /// These two come last, so that the processes have been killed when they are dropped.
+    fence: Option<Fence>,
     _own_cgroup: Option<Membership>,
 }
 
@@ -87,6 +92,9 @@ impl Sandbox {
         }
         let resources = Resources::default().within(plan.limits)?;
         let cgroup = Cgroup::enter(&Placement::Nearby, &resources, |_| Ok(()));
+        if cgroup.is_err() && !plan.needs_cgroup() {
+            return Self::create_in(plan, Surroundings::default());
+        }
         let cgroup = cgroup.context("cannot enforce the limits")?;
         let surroundings =
             Surroundings { resources: Some(&resources), cgroup: Some(cgroup.0.clone()), preserved: &[] };
@@ -98,11 +106,15 @@ impl Sandbox {
         Surroundings { resources, cgroup, preserved }: Surroundings<'_>,
     ) -> Result<Self> {
         let signals = Signals::intercept()?;
-        let allowance = resources.map(|resources| host::allowance(resources.task_limit().flatten()));
+        let lacks_memory_limit = plan.has_default_limits && plan.limits.memory.is_none();
+        let defaults = lacks_memory_limit.then(|| limits::default_resources(plan.limits));
+        // Dropped after the Sentry, whose end it waits for.
+        let mut fence = None;
+        let mut allowance = resources.map(|resources| host::allowance(resources.task_limit().flatten()));
         if let Some(bytes) = allowance.and_then(|allowance| allowance.memory_bytes) {
             plan.kernel.memory_bytes = bytes;
         }
-        if plan.limits != Limits::default() {
+        if plan.limits != Limits::default() || plan.has_default_limits {
             show_limits(&mut plan.kernel.mounts);
         }
         let lifted = rlimits::lift();
@@ -113,9 +125,16 @@ impl Sandbox {
         let (log, log_writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
         rustix::fs::fcntl_setfl(&log, OFlags::NONBLOCK)?;
         let (sentry_end, gofer_end) = wire::pair()?;
-        let mut sentry = Jailed::start(Role::Sentry, true, &log_writer, &[sentry_end.as_fd()], |link| {
-            roles::sentry::main(&plan.kernel, caller, link.as_fd(), sentry_end.as_fd())
-        })?;
+        let start_sentry = || {
+            Jailed::start(Role::Sentry, true, &log_writer, &[sentry_end.as_fd()], |link| {
+                roles::sentry::main(&plan.kernel, caller, link.as_fd(), sentry_end.as_fd())
+            })
+        };
+        let mut sentry;
+        match defaults.as_ref().filter(|_| cgroup.is_none()) {
+            Some(defaults) => (sentry, fence) = Fence::around(defaults, start_sentry, |it| it.process.pid())?,
+            None => sentry = start_sentry()?,
+        }
         let gofer = Jailed::start(Role::FileGofer, !privileged, &log_writer, &[gofer_end.as_fd()], |link| {
             roles::gofer::main(&plan.exports, caller, link.as_fd(), gofer_end.as_fd())
         })?;
@@ -129,6 +148,15 @@ impl Sandbox {
         // If the Sentry has failed already, `attend` finds out why.
         let cpu_quota = allowance.map_or_else(host::cpu_quota, |allowance| allowance.cpu).map(host::cores);
         let has_memory_limit = allowance.map_or_else(host::memory_limit, |it| it.memory_bytes).is_some();
+        let warnings = plan.has_default_limits.then(|| {
+            let allowance = allowance.get_or_insert_with(|| Allowance {
+                memory_bytes: host::memory_limit(),
+                cpu: host::cpu_quota(),
+                tasks: None,
+            });
+            let cgroup = cgroup.clone().or(fence.as_ref().map(|fence: &Fence| fence.0.clone()));
+            Warnings::begin(plan.limits, allowance, cgroup, fence.is_some())
+        });
         let Plan { backend, has_fast_paths, .. } = plan;
         let options = platform::Options { backend, cpu_quota, has_memory_limit, has_fast_paths };
         sentry.link.send(&Proceed(options), Vec::new())?;
@@ -176,6 +204,8 @@ impl Sandbox {
             is_quarantined: false,
             events: Events::new(audit, plan.exports.report_changes),
             cgroup,
+            warnings,
+            fence,
             _own_cgroup: None,
         })
     }
@@ -236,6 +266,15 @@ impl Sandbox {
         if self.is_dismissed && self.is_idle && !self.is_quarantined {
             self.kill();
         }
+    }
+
+    fn note_limit(&mut self, limit: Limit) -> Result<()> {
+        let Some(warnings) = &mut self.warnings else { return Ok(()) };
+        // A default limit is so far off that the Sentry starts without headroom, which slows its copies.
+        if warnings.tell(limit, self.task_limit) && limit == Limit::Memory {
+            self.send(Command::HeedMemoryLimit)?;
+        }
+        Ok(())
     }
 
     fn send(&mut self, command: Command) -> Result<()> {
@@ -300,6 +339,7 @@ impl Sandbox {
                 self.is_idle = true
             }
             Some(Report::Exited(ProcessId::FIRST, status)) => return Ok(Some(status)),
+            Some(Report::Limit(limit)) => self.note_limit(limit)?,
             Some(Report::Notice(ProcessId::FIRST, notice)) => self.stand_in.hear(notice),
             Some(Report::Spawned(ProcessId::FIRST) | Report::Processes(_))
                 if self.status == Status::Creating =>

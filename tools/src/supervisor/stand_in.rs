@@ -45,7 +45,6 @@ impl StandIn {
             return Ok(());
         }
         if number == libc::SIGCONT {
-            self.keyboard().inspect(|keyboard| keyboard.resume());
             resize(&self.attachment).map(&mut send).transpose()?;
         }
         let signal = Prompt::Signal { number, whole_group: from_terminal || number == libc::SIGCONT };
@@ -61,6 +60,7 @@ impl StandIn {
         let Some(keyboard) = self.keyboard() else { return };
         match notice {
             Notice::Wants(input) => keyboard.want(input),
+            Notice::Continued => keyboard.resume(),
             Notice::Stopped if terminal::is_job() => {
                 // A raw terminal has not signalled the rest of the job, such as a script that waits for us.
                 let has_taken_key = keyboard.is_raw();

@@ -1,5 +1,6 @@
 //! `cloison doctor`
 
+use crate::host::setting;
 use crate::jail::files::landlock_version;
 use anyhow::{Context, Result};
 use std::io::Write;
@@ -16,10 +17,6 @@ enum Finding {
 }
 
 use Finding::*;
-
-fn setting(name: &str) -> Option<u64> {
-    std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?.trim().parse().ok()
-}
 
 fn kernel() -> Finding {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();

@@ -166,6 +166,7 @@ fn plan(global: &Global, policy: &Policy, workspace: &Path, command: &[OsString]
         process,
         terminal: TerminalUse::AsCaller,
         limits: Limits { memory: policy.memory, cpus: policy.cpus, pids: policy.pids },
+        has_default_limits: true,
         watch: Watch {
             timeout: policy.lifetime(),
             stays: policy.detach,

@@ -1,0 +1,94 @@
+//! The cgroup of a sandbox for which nobody asked one. It holds only the Sentry and the guest's processes.
+//!
+//! The supervisor stays where its caller put it, so whatever ends the caller's cgroup ends the sandbox too. And to
+//! leave a cgroup with several threads, or to wait for a gofer to, would take as long as all of a short run.
+
+use super::layout::{self, Hierarchy};
+use super::{Cgroup, Resources, Scope, systemd, write};
+use crate::failure::Failure;
+use anyhow::{Context, Result, ensure};
+use rustix::process::Pid;
+
+/// Dropping it removes the cgroup, whose processes must have been killed.
+pub struct Fence(pub Cgroup);
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        // systemd removes a scope when its last process has gone.
+        if self.0.scope.is_none() {
+            self.0.remove().unwrap_or_else(|error| log::warn!("{}", Failure::from(error)));
+        }
+    }
+}
+
+fn unless_failed<T>(outcome: Result<T>) -> Option<T> {
+    outcome.map_err(|error| log::debug!("the sandbox has no limit on memory: {}", Failure::from(error))).ok()
+}
+
+impl Fence {
+    /// Has `fork` make a process, which starts none until it is told to, and limits it if the host lets us. No other
+    /// thread may be running.
+    pub fn around<T>(
+        resources: &Resources,
+        fork: impl FnOnce() -> Result<T>,
+        pid_of: impl FnOnce(&T) -> Pid,
+    ) -> Result<(T, Option<Self>)> {
+        let mut hierarchies = unless_failed(layout::discover()).unwrap_or_default();
+        let name = super::own_name();
+        hierarchies.retain(|it| it.is_unified() || it.has("memory") || it.has("pids"));
+        if hierarchies.first().is_some_and(Hierarchy::is_unified) {
+            let process = fork()?;
+            let fence = unless_failed(Self::adopt(pid_of(&process), &name, hierarchies, resources));
+            return Ok((process, fence));
+        }
+        // In version 1 only a thread that moves itself need not wait for every core, so the child is born there.
+        let can_return = |it: &Hierarchy| layout::is_writable(&it.origin.join(it.entrance()));
+        hierarchies.retain(can_return);
+        let Some(fence) = unless_failed(Self::make(&name, hierarchies, resources)) else {
+            return Ok((fork()?, None));
+        };
+        let groups = || fence.0.groups.iter();
+        let entered = groups().try_for_each(|it| write(&it.directory.join(it.hierarchy.entrance()), "0"));
+        let leave =
+            || groups().try_for_each(|it| write(&it.hierarchy.origin.join(it.hierarchy.entrance()), "0"));
+        if unless_failed(entered.context("cannot join a cgroup")).is_none() {
+            leave().context("cannot leave a cgroup")?;
+            return Ok((fork()?, None));
+        }
+        let process = fork();
+        leave().context("cannot leave a cgroup")?;
+        Ok((process?, Some(fence)))
+    }
+
+    fn make(name: &str, hierarchies: Vec<Hierarchy>, resources: &Resources) -> Result<Self> {
+        let fence = Self(Cgroup::nearby(name, hierarchies)?);
+        fence.0.make()?;
+        fence.0.apply_what_it_can(resources)?;
+        Ok(fence)
+    }
+
+    fn adopt(pid: Pid, name: &str, hierarchies: Vec<Hierarchy>, resources: &Resources) -> Result<Self> {
+        let (controllers, pid) =
+            (super::read(&hierarchies[0].origin.join("cgroup.controllers")), pid.as_raw_pid());
+        ensure!(controllers.split(' ').any(|name| name == "memory"), "our cgroup has no memory controller");
+        if systemd::must_ask_for_nearby(&hierarchies) {
+            let fence =
+                Self(Cgroup::in_scope(Scope::parse("::", name)?, pid as u32, hierarchies, resources)?);
+            return fence.0.apply_what_it_can(resources).and(Ok(fence));
+        }
+        let fence = Self::make(name, hierarchies, resources)?;
+        write(&fence.0.groups[0].directory.join("cgroup.procs"), &pid.to_string())
+            .context("cannot join a cgroup")?;
+        Ok(fence)
+    }
+}
+
+impl Cgroup {
+    /// Sets the limit on memory or fails, and those on swap and tasks if the host has them.
+    pub fn apply_what_it_can(&self, resources: &Resources) -> Result<()> {
+        let mut least = Resources::default();
+        least.memory.limit = resources.memory.limit;
+        self.write_settings(resources).or_else(|_| self.write_settings(&least))?;
+        self.groups.iter().try_for_each(|group| group.hierarchy.carry_limits(&group.directory))
+    }
+}

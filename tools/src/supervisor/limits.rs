@@ -1,0 +1,98 @@
+//! The limits of `cloison do` that nobody has set, and telling the user of a limit that a guest has reached.
+
+use crate::cgroup::{Cgroup, Resources};
+use crate::host;
+use crate::plan::Limits;
+use sentry::config::Allowance;
+use sentry::witness::Limit;
+
+const MOST_TASKS: u64 = 8192;
+/// However little the host has, a limit below this would only break small builds.
+const FEWEST_TASKS: u64 = 512;
+const MAX_LINES: usize = 20;
+
+pub fn default_tasks() -> u64 {
+    let host =
+        ["kernel.pid_max", "kernel.threads-max"].into_iter().filter_map(host::setting).map(|all| all / 4);
+    let user = host::user_task_limit().map(|all| all / 2);
+    host.chain(user).fold(MOST_TASKS, u64::min).max(FEWEST_TASKS)
+}
+
+/// In whole mebibytes, unless the caller's own limit is lower.
+pub fn default_memory() -> u64 {
+    ((host::total_memory() / 4 * 3) & !0xf_ffff).min(host::memory_bytes())
+}
+
+/// For the host's cgroup. Unlike a limit that was asked for, it leaves the sandbox half of the swap.
+pub fn default_resources(limits: Limits) -> Resources {
+    let mut resources = Resources::default();
+    resources.memory.limit = default_memory() as i64;
+    resources.memory.swap = resources.memory.limit + (host::total_swap() / 2) as i64;
+    // The host's own limit is eight times this, which would be all that a small host has.
+    resources.pids.limit = limits.pids.unwrap_or_else(|| default_tasks() / 4) as i64;
+    resources
+}
+
+/// What the user of `cloison do` is told.
+pub struct Warnings {
+    /// In bytes, with the cgroup that counts its victims.
+    memory: Option<(u64, Cgroup)>,
+    /// That limit is the one of the caller's own cgroup.
+    is_callers: bool,
+    kills_told: u64,
+    lines: usize,
+}
+
+impl Warnings {
+    /// Adds the defaults to `allowance`. A fence has them already, and any other cgroup gets them now if it can.
+    pub fn begin(limits: Limits, allowance: &mut Allowance, cgroup: Option<Cgroup>, is_fence: bool) -> Self {
+        allowance.tasks = Some(limits.pids.unwrap_or_else(default_tasks));
+        let is_callers = allowance.memory_bytes.is_some_and(|bytes| {
+            limits.memory.map_or(bytes <= default_memory(), |own| bytes >> 20 < own >> 20)
+        });
+        let has_default =
+            |cgroup: &Cgroup| is_fence || cgroup.apply_what_it_can(&default_resources(limits)).is_ok();
+        if limits.memory.is_none() && cgroup.as_ref().is_some_and(has_default) {
+            allowance.memory_bytes = Some(default_memory());
+        }
+        Self { memory: allowance.memory_bytes.zip(cgroup), is_callers, kills_told: 0, lines: 0 }
+    }
+
+    /// Whether there was something to tell.
+    pub fn tell(&mut self, limit: Limit, tasks: Option<u64>) -> bool {
+        let line = match limit {
+            Limit::Tasks => tasks.map(|most| {
+                format!(
+                    "the sandbox has reached its limit of {most} processes and threads, which --pids sets"
+                )
+            }),
+            Limit::HostTasks => {
+                Some(format!("the host refuses the sandbox another process: {}", host::task_shortage()))
+            }
+            Limit::Memory => self.new_kills(),
+        };
+        let Some(line) = line else { return false };
+        self.lines += 1;
+        if self.lines <= MAX_LINES {
+            log::warn!("{line}");
+        }
+        true
+    }
+
+    /// So that whoever runs the next command is told too.
+    pub fn forget_printed(&mut self) {
+        self.lines = 0;
+    }
+
+    fn new_kills(&mut self) -> Option<String> {
+        let (bytes, cgroup) = self.memory.as_ref()?;
+        let kills = cgroup.oom_kills();
+        (kills > self.kills_told).then_some(())?;
+        self.kills_told = kills;
+        let source = if self.is_callers { "which is that of your cgroup" } else { "which --memory sets" };
+        Some(format!(
+            "a process was killed for want of memory; the sandbox's limit is {} MiB, {source}",
+            bytes >> 20
+        ))
+    }
+}
