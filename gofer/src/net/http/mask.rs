@@ -13,6 +13,7 @@ pub trait Filter: Send {
     fn feed(&mut self, piece: &[u8]) -> io::Result<Vec<u8>>;
     /// Gives up what was held back in case a secret had begun in it.
     fn flush(&mut self) -> Vec<u8>;
+    /// Whether a pause should bring a flush.
     fn is_holding(&self) -> bool;
 }
 
@@ -81,7 +82,13 @@ impl Filter for Mask {
     }
 
     fn is_holding(&self) -> bool {
-        self.passed < self.tail.len()
+        // Only a guest that knew most of a value already could learn from this.
+        let most_missing = self.secrets.iter().map(Vec::len).min().unwrap_or(0) / 2;
+        let is_nearly_whole = |secret: &Vec<u8>| {
+            (secret.len() - most_missing..secret.len())
+                .any(|length| self.original.ends_with(&secret[..length]))
+        };
+        self.passed < self.tail.len() && !self.secrets.iter().any(is_nearly_whole)
     }
 }
 
@@ -102,6 +109,19 @@ mod tests {
             shown.extend(mask.flush());
             assert_eq!(shown, b"a ******\nse************ sec");
         }
+    }
+
+    #[test]
+    fn a_pause_does_not_let_most_of_a_secret_out() {
+        let is_flushed = |piece: &[u8]| {
+            let mut mask = Mask::new(&vec![b"secret-value".into()]);
+            mask.pass(piece);
+            mask.is_holding()
+        };
+        assert_eq!(
+            [&b"a secre"[..], b"a secret", b"a secret-valu", b"a secret-x"].map(is_flushed),
+            [true, false, false, true]
+        );
     }
 
     #[test]
