@@ -89,11 +89,14 @@ impl Drop for Lifted {
     }
 }
 
-/// For a sandbox that has failed: names the low limits that could not be raised.
+/// For a sandbox that has failed: names the low limits that were in force.
 pub fn add_hint(error: anyhow::Error) -> anyhow::Error {
     let mut failure = Failure::from(error);
     let low = KINDS.iter().filter_map(|&Kind { resource, option: (letter, unit), scant, .. }| {
-        let limit = getrlimit(resource).maximum.filter(|limit| *limit < scant)?;
+        // The supervisor takes back the soft limit on files, which the other processes do not have.
+        let Rlimit { current, maximum } = getrlimit(resource);
+        let limit =
+            if resource == Resource::Fsize { maximum } else { current }.filter(|limit| *limit < scant)?;
         Some(format!("ulimit -{letter} {}", limit / unit))
     });
     let low: Vec<_> = low.collect();
