@@ -29,6 +29,7 @@ mod network;
 mod old_kernels;
 mod parsers;
 mod path_rules;
+mod patterns;
 mod policy;
 mod processes;
 mod programs;

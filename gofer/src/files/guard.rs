@@ -7,10 +7,8 @@ use super::git::{Git, Notice};
 use super::resolve::{Pinned, join};
 use super::rules::{PathRules, Position};
 use super::{Act, Event, Export, Server};
-use crate::protocol::*;
 use abi::{errno::*, file::FileKind};
 use rustix::fs::OFlags;
-use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -27,9 +25,6 @@ pub struct Oversight {
     /// It hears each change too.
     pub report_changes: bool,
 }
-
-/// The files under a rule that have several names.
-pub type Aliases = BTreeMap<(u64, u64), Position>;
 
 impl Server {
     pub(super) fn deny(&self, act: Act, export: &Export, path: &[u8], rule: &str) -> Errno {
@@ -75,40 +70,8 @@ impl Server {
         self.enforce(rule, Act::Read, directory, name).map_err(|_| ENOENT)
     }
 
-    /// What the rules say of the file's other names. They are looked for once, and only if it matters.
-    fn alias(&self, file: &Pinned) -> SysResult<Option<&Position>> {
-        if self.oversight.rules.0.is_empty() || !file.is(FileKind::Regular) {
-            return Ok(None);
-        }
-        let Status { identity, links: 2.., .. } = file.status else { return Ok(None) };
-        Ok(self.aliases.get_or_init(|| self.find_aliases()).get(&(identity.device, identity.inode)))
-    }
-
-    fn find_aliases(&self) -> Aliases {
-        let mut aliases = Aliases::new();
-        for export in self.exports.iter().filter(|export| !export.start.is_free()) {
-            let mut directories = vec![(Vec::new(), export.start.clone())];
-            while let Some((path, position)) = directories.pop() {
-                // What the gofer cannot list, it cannot search.
-                for (name, status) in export.follow(&path).and_then(|it| it.entries()).unwrap_or_default() {
-                    let kind = status.kind();
-                    let position = self.oversight.rules.step(&position, &name, kind);
-                    if kind == FileKind::Directory && !position.is_free() {
-                        directories.push((join(&path, &name), position));
-                    } else if status.links > 1 && position.fixed().is_some() {
-                        let key = (status.identity.device, status.identity.inode);
-                        if aliases.get(&key).is_none_or(|known| known.hidden.is_none()) {
-                            aliases.insert(key, position);
-                        }
-                    }
-                }
-            }
-        }
-        aliases
-    }
-
-    pub(super) fn is_alias_of_hidden(&self, file: &Pinned) -> SysResult<bool> {
-        Ok(self.hides_anything && self.alias(file)?.is_some_and(|alias| alias.hidden.is_some()))
+    pub(super) fn is_alias_of_hidden(&self, file: &Pinned) -> bool {
+        self.hides_anything && self.alias(file).is_some_and(|alias| alias.hidden.is_some())
     }
 
     pub(super) fn check_read(&self, file: &Pinned) -> SysResult<()> {
@@ -116,14 +79,14 @@ impl Server {
         if !self.hides_anything || file.export.public && !file.export.may_hide {
             return Ok(());
         }
-        self.enforce(self.alias(file)?.and_then(|alias| alias.hidden), Act::Read, file, b"")
+        self.enforce(self.alias(file).and_then(|alias| alias.hidden), Act::Read, file, b"")
     }
 
     /// For a change to the file itself.
     pub(super) fn check_change(&self, file: &Pinned, act: Act) -> SysResult<()> {
         if file.route.is_some() {
             self.enforce(self.position(file).fixed(), act, file, b"")?;
-            return self.enforce(self.alias(file)?.and_then(Position::fixed), act, file, b"");
+            return self.enforce(self.alias(file).and_then(|alias| alias.fixed()), act, file, b"");
         }
         // With no path to judge or report it by, it must have no name left or be open for writing already.
         let Oversight { rules, report_changes, .. } = &self.oversight;
@@ -170,7 +133,7 @@ impl Server {
             Vec::from_iter((self.hides_anything && file.fd.lower().is_some()).then(|| file.route().to_vec()));
         while let Some(path) = pending.pop() {
             let file = file.export.follow(&path)?;
-            self.enforce(self.alias(&file)?.and_then(|alias| alias.hidden), Act::RenameFrom, &file, b"")?;
+            self.enforce(self.alias(&file).and_then(|alias| alias.hidden), Act::RenameFrom, &file, b"")?;
             if file.is(FileKind::Directory) && file.fd.lower().is_some() {
                 pending.extend(file.entries()?.iter().map(|(name, _)| join(&path, name)));
             }

@@ -4,6 +4,7 @@
 //! latter. Its working directory must be its own /proc/self/fd and its umask zero: a file is first pinned by
 //! an `O_PATH` descriptor and checked, and only then acted on, through that descriptor's number.
 
+mod aliases;
 mod copy;
 mod event;
 mod export;
@@ -40,8 +41,8 @@ use parking_lot::RwLock;
 use rustix::fs::inotify;
 use rustix::thread::{CpuSet, sched_setaffinity};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 
 /// Bounds the threads and descriptors that a Sentry can make the gofer hold.
 const MAX_CHANNELS: usize = 128;
@@ -58,7 +59,7 @@ pub struct Server {
     channels: AtomicUsize,
     oversight: Oversight,
     hides_anything: bool,
-    aliases: OnceLock<guard::Aliases>,
+    aliases: parking_lot::Mutex<aliases::Aliases>,
     links: links::Links,
     /// Shared by requests, from the check to the act. One that could alter what another's check
     /// found has it alone.
@@ -93,7 +94,7 @@ impl Server {
             channels: AtomicUsize::new(0),
             oversight,
             hides_anything,
-            aliases: OnceLock::new(),
+            aliases: Default::default(),
             links: links::Links::default(),
             turn: RwLock::new(()),
         })

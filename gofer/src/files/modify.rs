@@ -114,6 +114,7 @@ impl Server {
         self.permit(file, Act::Link, &Change::default())?;
         let reply = self.link_for_git(file, directory, name)?;
         self.note_link(file, directory, name);
+        self.aliases.lock().note_link(&file.status);
         self.note(Act::Create, directory, name);
         Ok(reply)
     }

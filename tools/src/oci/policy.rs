@@ -5,13 +5,14 @@
 use crate::audit::AuditPlan;
 use crate::cli::Global;
 use crate::plan::{Limits, Plan, target_of};
-use crate::policy::values::{Glob, Name};
+use crate::policy::values::Name;
 use crate::policy::{Policy, rules};
 use abi::file::FileKind;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gofer::rules::{Effect, PathRule, PathRules, Pattern};
 use sentry::config::MountSource;
 use std::collections::BTreeMap;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 const PREFIX: &str = "dev.cloison.";
@@ -67,11 +68,12 @@ pub fn apply(policy: &Policy, id: &str, plan: &mut Plan) -> Result<()> {
     plan.limits = Limits { memory: policy.memory, cpus: policy.cpus, pids: policy.pids };
     plan.watch.timeout = policy.timeout;
     let exports = &mut plan.exports;
+    let root = exports.list.first().map(|export| export.source.clone()).unwrap_or_default();
     for (index, mount) in plan.kernel.mounts.iter().enumerate() {
         let MountSource::Host(host) = &mount.source else { continue };
         let (export, target) = (&mut exports.list[host.export.0 as usize], target_of(mount));
         export.source = rules::resolved(&export.source);
-        exports.rules.0.extend(rules_for(policy, &export.source, target)?);
+        exports.rules.0.extend(rules_for(policy, &root, &export.source, target)?);
         export.guards_git = index > 0 && export.source.is_dir() && !policy.writable_git;
     }
     let findings = crate::git::discover::findings(&exports.guarded(), None)?;
@@ -87,17 +89,28 @@ pub fn apply(policy: &Policy, id: &str, plan: &mut Plan) -> Result<()> {
 }
 
 /// Patterns start at the container's root, and at each volume's too.
-fn rules_for(policy: &Policy, source: &Path, target: &Path) -> Result<Vec<PathRule>> {
+fn rules_for(policy: &Policy, root: &Path, source: &Path, target: &Path) -> Result<Vec<PathRule>> {
     let (mut on_host, mut in_guest) = (Vec::new(), PathRules::default());
     for (effect, key, globs) in
         [(Effect::Hide, "hide", &policy.hide), (Effect::Protect, "protect", &policy.protect)]
     {
         for glob in globs {
             ensure!(!glob.is_from_home, "{key}: {} does not apply to a container, which has no ~", glob.text);
+            ensure!(
+                !glob.text.split(['/', '!']).any(|name| name == ".."),
+                "{key}: {} leads out of the container",
+                glob.text
+            );
             let rule = |pattern| PathRule { effect, pattern, label: format!("--{key} {}", glob.text) };
-            in_guest.0.push(rule(glob.pattern.below("/".as_ref())));
-            let patterns = [Some(glob.pattern.clone()), past(glob, target)].into_iter().flatten();
-            on_host.extend(patterns.map(|pattern| rule(pattern.below(source))));
+            let spelled = glob.pattern.below("/".as_ref());
+            let mut whole = Vec::from_iter(spelled.through_links(|path| resolved_in(root, path)));
+            let target_of_link =
+                spelled.plain_path().and_then(|path| resolved_in(root, &path).filter(|it| *it != path));
+            whole.extend(target_of_link.map(|path| Pattern::exactly(&path)).into_iter().chain([spelled]));
+            in_guest.0.extend(whole.iter().cloned().map(rule));
+            let mut patterns: Vec<_> = whole.iter().flat_map(|pattern| pattern.past(target)).collect();
+            patterns.extend((!patterns.contains(&glob.pattern)).then(|| glob.pattern.clone()));
+            on_host.extend(patterns.iter().map(|pattern| rule(pattern.below(source))));
         }
     }
     let position =
@@ -110,9 +123,13 @@ fn rules_for(policy: &Policy, source: &Path, target: &Path) -> Result<Vec<PathRu
     Ok(on_host)
 }
 
-/// The rest of a pattern that spells out a mount point.
-fn past(glob: &Glob, target: &Path) -> Option<Pattern> {
-    let (sign, text) = glob.text.split_at(usize::from(glob.text.starts_with('!')));
-    let rest = text.trim_start_matches('/').strip_prefix(target.to_str()?.strip_prefix('/')?)?;
-    rest.starts_with('/').then(|| format!("{sign}{rest}").parse().ok())?
+/// Where an absolute path of the container's leads in its root directory.
+fn resolved_in(root: &Path, path: &Path) -> Option<std::path::PathBuf> {
+    use rustix::fs::{Mode, OFlags, ResolveFlags};
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let top = rustix::fs::open(root, flags, Mode::empty()).ok()?;
+    let file = rustix::fs::openat2(&top, path, flags, Mode::empty(), ResolveFlags::IN_ROOT).ok()?;
+    let [top, file] =
+        [top, file].map(|fd| std::fs::read_link(format!("/proc/self/fd/{}", fd.as_raw_fd())).ok());
+    Some(Path::new("/").join(file?.strip_prefix(top?).ok()?).components().collect())
 }

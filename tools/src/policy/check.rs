@@ -3,6 +3,7 @@
 use super::Policy;
 use super::rules::resolved;
 use super::secrets::looks_secret;
+use crate::failure::Failure;
 use abi::file::FileKind;
 use anyhow::Result;
 use gofer::net::Reach;
@@ -40,7 +41,13 @@ impl Findings {
         let workspace = policy.workspace.as_deref().map(resolved);
         let shares: Vec<_> = policy.shares().map(|(share, _)| resolved(&share.source)).collect();
         let here = workspace.clone().map_or_else(std::env::current_dir, Ok)?;
-        let rules = policy.path_rules(&here, &shares.iter().map(PathBuf::as_path).collect::<Vec<_>>())?;
+        let sources: Vec<_> = shares.iter().map(PathBuf::as_path).collect();
+        match policy.check_patterns(&here, &sources) {
+            // It may be meant for another directory.
+            Err(error) if workspace.is_none() => log::warn!("in this directory, {}", Failure::from(error)),
+            checked => checked?,
+        }
+        let rules = policy.path_rules(&here, &sources)?;
         let shown = workspace
             .as_ref()
             .map_or("the directory that it is run in".into(), |it| it.display().to_string());

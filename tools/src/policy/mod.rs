@@ -1,7 +1,9 @@
 //! What a sandbox is granted. Flags and a TOML file each give a `Policy`, and the plan is made from their union.
 
+mod aliases;
 pub mod check;
 mod file;
+pub mod placing;
 #[cfg(test)]
 mod properties;
 pub mod rules;
@@ -105,6 +107,9 @@ pub struct Policy {
     /// The absolute path of the file that it came from, which a guest must not change.
     #[arg(skip)]
     pub file: Option<PathBuf>,
+    /// Its workspace is not the one that its patterns were written for.
+    #[arg(skip)]
+    pub has_decoy_workspace: bool,
     /// The SHA-256 of that file.
     #[arg(skip)]
     pub digest: Option<String>,
@@ -147,6 +152,7 @@ impl Policy {
             secret: joined(self.secret, flags.secret),
             file: self.file,
             digest: self.digest,
+            has_decoy_workspace: self.has_decoy_workspace,
         }
     }
 

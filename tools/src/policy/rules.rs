@@ -1,7 +1,8 @@
 //! From a policy's patterns to the rules that the gofer enforces.
 
 use super::Policy;
-use super::values::Glob;
+use super::aliases::{self, Aliases};
+use super::placing::Setting;
 use anyhow::{Context, Result};
 use gofer::rules::{Effect, PathRule, PathRules, Pattern};
 use std::path::{Path, PathBuf};
@@ -23,46 +24,63 @@ pub fn exactly(effect: Effect, path: &Path, label: &str) -> [PathRule; 2] {
     })
 }
 
-/// What a pattern means on the host. One without a slash holds in the other shared directories too.
-pub fn place(glob: &Glob, workspace: &Path, shares: &[&Path]) -> Result<Vec<Pattern>> {
-    let pattern = &glob.pattern;
-    if glob.is_from_home {
-        return Ok(vec![
-            pattern.below(&super::home().with_context(|| format!("{}: no home directory", glob.text))?),
-        ]);
-    }
-    let (mut roots, spelled) = (vec![workspace], Path::new(glob.text.trim_start_matches('!')));
-    if !pattern.is_anchored() {
-        roots.extend(shares);
-    } else if shares.iter().chain([&workspace]).any(|share| spelled.starts_with(share)) {
-        // It spells out a shared directory, so it was meant as a host path.
-        roots.push("/".as_ref());
-    }
-    Ok(roots.into_iter().map(|root| pattern.below(root)).collect())
-}
-
 impl Policy {
+    fn setting<'a>(&self, workspace: &'a Path, shares: &'a [&'a Path]) -> Setting<'a> {
+        let moved =
+            self.shares().filter_map(|(share, _)| Some((resolved(&share.source), share.target.clone()?)));
+        let layered =
+            self.with.iter().flat_map(|toolchain| toolchain.find().paths).chain(self.rootfs.clone());
+        Setting {
+            workspace,
+            shares,
+            moved: moved.collect(),
+            layered: layered.map(|path| resolved(&path)).collect(),
+            root: self.rootfs.as_deref().map(resolved),
+        }
+    }
+
+    /// Fails if a pattern cannot take effect. `shares` are as for `path_rules`.
+    pub fn check_patterns(&self, workspace: &Path, shares: &[&Path]) -> Result<()> {
+        if !self.hide.is_empty() || !self.protect.is_empty() {
+            let setting = self.setting(workspace, shares);
+            setting.check("hide", &self.hide)?;
+            setting.check("protect", &self.protect)?;
+        }
+        Setting::of_workspace(workspace).check("scope", &self.scope)
+    }
+
     /// `shares` are the host's directories that it names, without links.
     pub fn path_rules(&self, workspace: &Path, shares: &[&Path]) -> Result<PathRules> {
+        let own =
+            self.file.iter().flat_map(|file| exactly(Effect::Protect, file, "it is the sandbox's policy"));
+        if self.hide.is_empty() && self.protect.is_empty() {
+            return Ok(PathRules(own.collect()));
+        }
+        let setting = self.setting(workspace, shares);
+        let aliases =
+            Aliases::of(&setting.shown().collect::<Vec<_>>()).context("cannot read the host's mounts")?;
+        let ignores_case = setting.shown().any(aliases::ignores_case);
         let (mut rules, mut targets) = (Vec::new(), Vec::new());
         for (effect, flag, globs) in
             [(Effect::Hide, "hide", &self.hide), (Effect::Protect, "protect", &self.protect)]
         {
             for glob in globs {
-                let rule = |pattern| PathRule { effect, pattern, label: format!("--{flag} {}", glob.text) };
-                for pattern in place(glob, workspace, shares)? {
+                let label = format!("--{flag} {}", glob.text);
+                let rule = |pattern: Pattern| PathRule {
+                    effect,
+                    pattern: pattern.ignoring_case(ignores_case),
+                    label: label.clone(),
+                };
+                for pattern in setting.place(glob).with_context(|| label.clone())? {
                     // If it names a link, it is about what the link leads to as well.
                     let target =
                         pattern.plain_path().and_then(|path| Some(resolved(&path)).filter(|it| *it != path));
-                    targets.extend(target.map(|target| rule(Pattern::exactly(&target))));
-                    rules.push(rule(pattern));
+                    targets
+                        .extend(target.iter().flat_map(|it| aliases.spread(Pattern::exactly(it))).map(rule));
+                    rules.extend(aliases.spread(pattern).into_iter().map(rule));
                 }
             }
         }
-        rules.append(&mut targets);
-        rules.extend(
-            self.file.iter().flat_map(|file| exactly(Effect::Protect, file, "it is the sandbox's policy")),
-        );
-        Ok(PathRules(rules))
+        Ok(PathRules(rules.into_iter().chain(targets).chain(own).collect()))
     }
 }

@@ -74,14 +74,26 @@ pub struct Glob {
     pub is_from_home: bool,
 }
 
+impl Glob {
+    pub fn is_exception(&self) -> bool {
+        self.text.starts_with('!')
+    }
+
+    /// It starts with a slash, and so may be a path of the host's or one from the workspace.
+    pub fn is_absolute(&self) -> bool {
+        self.text.strip_prefix('!').unwrap_or(&self.text).starts_with('/')
+    }
+}
+
 impl FromStr for Glob {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Parsed<Self> {
-        let from_home = text.strip_prefix('~').filter(|rest| rest.starts_with('/'));
+        let (sign, rest) = text.split_at(text.starts_with('!').into());
+        let from_home = rest.strip_prefix("~/").map(|rest| format!("{sign}/{rest}"));
         Ok(Self {
             text: text.into(),
-            pattern: from_home.unwrap_or(text).parse()?,
+            pattern: from_home.as_deref().unwrap_or(text).parse()?,
             is_from_home: from_home.is_some(),
         })
     }

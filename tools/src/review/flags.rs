@@ -3,7 +3,7 @@
 use super::Review;
 use super::changes::Change;
 use super::kinds::KINDS;
-use crate::policy::rules::place;
+use crate::policy::placing::Setting;
 use abi::file::FileKind;
 use anyhow::{Result, anyhow};
 use gofer::rules::{Effect, PathRule, PathRules, Position};
@@ -27,7 +27,8 @@ impl Matcher {
     fn new<'a>(texts: impl Iterator<Item = &'a str>, workspace: &Path) -> Result<Self> {
         let mut rules = PathRules::default();
         for text in texts {
-            let patterns = place(&text.parse().map_err(|error| anyhow!("{text}: {error}"))?, workspace, &[])?;
+            let glob = text.parse().map_err(|error| anyhow!("{text}: {error}"))?;
+            let patterns = Setting::of_workspace(workspace).place(&glob)?;
             let rule = |pattern| PathRule { effect: Effect::Protect, pattern, label: String::new() };
             rules.0.extend(patterns.into_iter().map(rule));
         }

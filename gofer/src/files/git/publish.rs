@@ -115,7 +115,7 @@ impl View<'_, '_> {
         let (Class::Hook | Class::Filtered(_)) = class else { return Ok(false) };
         let (file, mut published) = (self.directory.child(name)?, Arc::default());
         // A copy would not be known for another name of a hidden file.
-        if self.server.is_alias_of_hidden(&file)? {
+        if self.server.is_alias_of_hidden(&file) {
             return Ok(false);
         }
         let contents = match class {

@@ -2,6 +2,7 @@
 //!
 //! Rules are about absolute host paths, so they hold in every export that shows a file.
 
+mod paths;
 mod pattern;
 
 pub use pattern::Pattern;
@@ -84,7 +85,7 @@ impl PathRules {
                 next.pending.push((number, at));
                 at += 1;
             }
-            if !pattern.parts.get(at).is_some_and(|part| part.matches(name)) {
+            if !pattern.parts.get(at).is_some_and(|part| part.matches(name, pattern.ignores_case)) {
                 continue;
             }
             let verdict = (!pattern.negated).then_some(number);
@@ -142,10 +143,22 @@ mod tests {
             (r"\!a\*,b  ", "!a* b", "!ab"),
             (".env*,!.env.example", ".env.local", ".env.example"),
             ("a,!a/b", "a/b", "b"),
+            ("p/[id].js", "p/[id].js p/i.js", "p/id.js"),
             ("../s/k", "/s/k", "s/k"),
         ] {
             assert!(matched.split(' ').all(|path| hides(patterns, path)), "{patterns}");
             assert!(!spared.split(' ').any(|path| hides(patterns, path)), "{patterns}");
+        }
+    }
+
+    #[test]
+    fn case_can_be_ignored() {
+        for (text, name) in [(".env", ".ENV"), ("*.Key", "a.\u{212a}EY"), ("[A-C]s", "b\u{17f}"), ("é", "É")]
+        {
+            let matches = |ignores_case| {
+                text.parse::<Pattern>().unwrap().parts[1].matches(name.as_bytes(), ignores_case)
+            };
+            assert!(matches(true) && !matches(false), "{text}");
         }
     }
 

@@ -1,24 +1,23 @@
 //! One line of gitignore syntax, split into the names of an absolute host path.
 
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path};
-
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pattern {
     pub(super) parts: Vec<Part>,
     /// It began with `!`, and takes back what earlier patterns gave.
     pub(super) negated: bool,
     pub(super) directories_only: bool,
     /// It says where it starts, and does not match at every depth.
-    anchored: bool,
+    pub(super) anchored: bool,
     /// How many `..` it began with.
-    ascents: usize,
+    pub(super) ascents: usize,
+    pub(super) ignores_case: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Part {
     Name(Vec<u8>),
-    Glob(Vec<Token>),
+    /// With its text, which it matches too: whoever writes `app[v2]` may well mean a directory of that name.
+    Glob(Vec<Token>, Vec<u8>),
     /// `**`: any number of directories.
     AnyDepth,
 }
@@ -76,12 +75,20 @@ fn parse_set(text: &mut &[u8]) -> Result<Token, &'static str> {
     }
 }
 
+/// By way of capitals, so that letters such as the long s become their usual forms.
+fn fold(name: &[u8]) -> Vec<u8> {
+    String::from_utf8_lossy(name).to_uppercase().to_lowercase().into_bytes()
+}
+
 impl Part {
     fn parse(mut text: &[u8]) -> Result<Self, &'static str> {
         if text == b"**" {
             return Ok(Self::AnyDepth);
         }
-        let mut tokens = Vec::new();
+        if !text.iter().any(|byte| b"*?[\\".contains(byte)) {
+            return Ok(Self::Name(text.into()));
+        }
+        let (mut tokens, whole) = (Vec::new(), text);
         while let Some(first) = text.split_off_first() {
             tokens.push(match first {
                 b'*' => Token::Star,
@@ -91,16 +98,46 @@ impl Part {
                 byte => Token::Byte(*byte),
             });
         }
-        let bytes = tokens.iter().map(|token| if let Token::Byte(byte) = token { Some(*byte) } else { None });
-        Ok(bytes.collect::<Option<_>>().map_or(Self::Glob(tokens), Self::Name))
+        Ok(Self::Glob(tokens, whole.into()))
     }
 
-    pub(super) fn matches(&self, name: &[u8]) -> bool {
-        let tokens = match self {
-            Self::Name(own) => return own == name,
-            Self::AnyDepth => return true,
-            Self::Glob(tokens) => tokens,
-        };
+    /// The name that it stands for, if it has no wildcard.
+    pub(super) fn plain(&self) -> Option<Vec<u8>> {
+        match self {
+            Self::Name(name) => Some(name.clone()),
+            Self::Glob(tokens, _) => tokens
+                .iter()
+                .map(|token| if let Token::Byte(byte) = token { Some(*byte) } else { None })
+                .collect(),
+            Self::AnyDepth => None,
+        }
+    }
+
+    /// The names that it spells out.
+    pub(super) fn spellings(&self) -> impl Iterator<Item = Vec<u8>> {
+        self.plain().into_iter().chain(if let Self::Glob(_, text) = self { Some(text.clone()) } else { None })
+    }
+
+    pub(super) fn matches(&self, name: &[u8], ignores_case: bool) -> bool {
+        match self {
+            Self::AnyDepth => true,
+            Self::Name(text) | Self::Glob(_, text)
+                if text == name || ignores_case && fold(text) == fold(name) =>
+            {
+                true
+            }
+            Self::Name(_) => false,
+            Self::Glob(tokens, text) => {
+                let fits_folded = || match Self::parse(&fold(text)) {
+                    Ok(Self::Glob(tokens, _)) => Self::fit(&tokens, &fold(name)),
+                    _ => false,
+                };
+                Self::fit(tokens, name) || ignores_case && fits_folded()
+            }
+        }
+    }
+
+    fn fit(tokens: &[Token], name: &[u8]) -> bool {
         // Only the last star is ever tried again, so no name makes this slow.
         let (mut token, mut at, mut star) = (0, 0, None);
         while let Some(&byte) = name.get(at) {
@@ -144,46 +181,31 @@ impl std::str::FromStr for Pattern {
         let mut parts = names.map(part).collect::<Result<Vec<_>, _>>()?;
         match parts.last() {
             None => return Err("the pattern names nothing; * matches every file"),
-            Some(Part::AnyDepth) => parts.push(Part::Glob(vec![Token::Star])),
+            Some(Part::AnyDepth) => parts.push(Part::Glob(vec![Token::Star], b"*".into())),
             Some(_) => {}
         }
         if !anchored {
             parts.insert(0, Part::AnyDepth);
         }
         parts.dedup_by(|one, other| *one == Part::AnyDepth && *other == Part::AnyDepth);
-        Ok(Self { parts, negated, directories_only: text.ends_with('/'), anchored, ascents })
+        Ok(Self {
+            parts,
+            negated,
+            directories_only: text.ends_with('/'),
+            anchored,
+            ascents,
+            ignores_case: false,
+        })
     }
-}
-
-fn names_of(path: &Path) -> Vec<Part> {
-    let names = path.components().filter(|part| matches!(part, Component::Normal(_)));
-    names.map(|name| Part::Name(name.as_os_str().as_bytes().into())).collect()
 }
 
 impl Pattern {
-    /// Matches this absolute path, whatever characters it has.
-    pub fn exactly(path: &Path) -> Self {
-        Self { parts: names_of(path), negated: false, directories_only: false, anchored: true, ascents: 0 }
-    }
-
-    /// What it would mean in a .gitignore in this directory.
-    pub fn below(&self, directory: &Path) -> Self {
-        let mut parts = names_of(directory);
-        parts.truncate(parts.len().saturating_sub(self.ascents));
-        parts.extend_from_slice(&self.parts);
-        Self { parts, anchored: true, ascents: 0, ..*self }
-    }
-
     pub fn is_anchored(&self) -> bool {
         self.anchored
     }
 
-    /// The one path that it matches, or the topmost if only its depth is free.
-    pub fn plain_path(&self) -> Option<std::path::PathBuf> {
-        let names = self.parts.iter().filter(|part| **part != Part::AnyDepth).map(|part| match part {
-            Part::Name(name) if !self.negated => Some(std::ffi::OsStr::from_bytes(name)),
-            _ => None,
-        });
-        [Some("/".as_ref())].into_iter().chain(names).collect()
+    /// For a file system that does so, if `wanted`.
+    pub fn ignoring_case(self, wanted: bool) -> Self {
+        Self { ignores_case: wanted, ..self }
     }
 }

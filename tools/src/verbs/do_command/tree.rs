@@ -94,6 +94,9 @@ fn shared(
         repository.filter(|it| !shares.iter().any(|(_, target, _)| it.common.starts_with(target)));
     let mut sources: Vec<_> = shares[1..].iter().map(|(source, ..)| source.as_path()).collect();
     sources.extend(repository.map(Repository::holder));
+    if !policy.has_decoy_workspace {
+        policy.check_patterns(workspace, &sources)?;
+    }
     let mut rules = policy.path_rules(workspace, &sources)?;
     let repository = repository.filter(|it| rules.locate(&it.common, FileKind::Directory).hidden.is_none());
     exports.git_directory = repository.map(|it| it.common.clone());

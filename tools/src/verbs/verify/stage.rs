@@ -74,6 +74,7 @@ pub fn run(
         shares.push(Share { source, target: None });
     }
     policy.ro.push(Share { source: std::env::current_exe()?, target: Some(PROGRAM.into()) });
+    policy.has_decoy_workspace = true;
     policy.network.allow_host.extend(allow_host);
     (policy.review, policy.detach, policy.name, policy.audit) = (false, false, None, None);
     (policy.scope, policy.publish) = (Vec::new(), Vec::new());

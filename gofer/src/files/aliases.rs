@@ -1,0 +1,101 @@
+//! Holding a file to the rules on its other names.
+//!
+//! Those are searched for when a guest first uses a file that has several, and again if one has gained a link since
+//! that no guest made.
+
+use super::Server;
+use super::resolve::{Pinned, join};
+use super::rules::Position;
+use crate::protocol::{Status, Time};
+use abi::file::FileKind;
+use rustix::time::{ClockId, clock_gettime};
+use std::collections::BTreeMap;
+
+/// Guests can make links. To forget them costs a search.
+const MAX_CLEARED: usize = 1 << 18;
+
+type File = (u64, u64);
+
+#[derive(Default)]
+pub struct Aliases {
+    /// When the last search began, by the clock of files.
+    searched: Option<(i64, i64)>,
+    /// The files under a rule that have several names.
+    ruled: BTreeMap<File, Position>,
+    /// Files under none, each with when it was born and how many names it had then.
+    cleared: BTreeMap<File, (Option<Time>, u32)>,
+}
+
+fn file_of(status: &Status) -> File {
+    (status.identity.device, status.identity.inode)
+}
+
+impl Aliases {
+    fn clear(&mut self, status: &Status, links: u32) {
+        if self.cleared.len() >= MAX_CLEARED {
+            self.cleared.clear();
+        }
+        self.cleared.insert(file_of(status), (status.born, links));
+    }
+
+    /// `status` is from before the link, which the rules have allowed.
+    pub fn note_link(&mut self, status: &Status) {
+        if self.searched.is_some() {
+            self.clear(status, status.links.saturating_add(1));
+        }
+    }
+
+    fn is_current_for(&self, status: &Status) -> bool {
+        let is_cleared = |(born, links): &(_, u32)| *born == status.born && status.links <= *links;
+        self.searched.is_some_and(|searched| (status.changed.seconds, status.changed.nanos.into()) < searched)
+            || self.cleared.get(&file_of(status)).is_some_and(is_cleared)
+    }
+}
+
+impl Server {
+    /// What the rules say of the file's other names.
+    pub(super) fn alias(&self, file: &Pinned) -> Option<Position> {
+        let status = &file.status;
+        if self.oversight.rules.0.is_empty() || !file.is(FileKind::Regular) || status.links < 2 {
+            return None;
+        }
+        let mut aliases = self.aliases.lock();
+        if !aliases.is_current_for(status) {
+            let now = clock_gettime(ClockId::RealtimeCoarse);
+            (aliases.searched, aliases.ruled) = (Some((now.tv_sec, now.tv_nsec)), self.find_aliases());
+        }
+        let position = aliases.ruled.get(&file_of(status)).cloned();
+        if position.is_none() {
+            aliases.clear(status, status.links);
+        }
+        position
+    }
+
+    fn find_aliases(&self) -> BTreeMap<File, Position> {
+        let mut ruled = BTreeMap::<_, Position>::new();
+        for export in self.exports.iter().filter(|export| !export.start.is_free()) {
+            let mut directories = vec![(Vec::new(), export.start.clone())];
+            while let Some((path, position)) = directories.pop() {
+                let Ok(directory) = export.follow(&path) else { continue };
+                // What the gofer cannot list, it cannot search.
+                for (name, _) in directory.names(0).into_iter().flatten().map_while(Result::ok) {
+                    let step = |kind| self.oversight.rules.step(&position, &name, kind);
+                    if [FileKind::Directory, FileKind::Regular].into_iter().all(|kind| step(kind).is_free()) {
+                        continue;
+                    }
+                    let Ok(status) = directory.entry_status(&name) else { continue };
+                    let position = step(status.kind());
+                    if status.kind() == FileKind::Directory {
+                        directories.extend((!position.is_free()).then(|| (join(&path, &name), position)));
+                    } else if status.links > 1
+                        && position.fixed().is_some()
+                        && ruled.get(&file_of(&status)).is_none_or(|known| known.hidden.is_none())
+                    {
+                        ruled.insert(file_of(&status), position);
+                    }
+                }
+            }
+        }
+        ruled
+    }
+}
