@@ -16,6 +16,7 @@ mod hostile;
 mod kept;
 mod limits;
 mod load;
+mod size;
 
 use harness::Scene;
 use std::path::Path;

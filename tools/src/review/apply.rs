@@ -3,10 +3,10 @@
 //! Each file is replaced by one rename, once its contents are on disk, and the layer stays as it is until all are. So
 //! after a crash or a full disk every file is either old or new, and the changes that remain are those still to be written.
 
-use super::Review;
 use super::changes::{Attributes, Change, Changes};
 use super::times::Time;
 use super::tree::{Entry, ancestors, read_xattrs, split};
+use super::{DRAFT_PREFIX, Review};
 use abi::file::FileKind;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{
@@ -170,7 +170,7 @@ impl Writer<'_> {
 impl Review {
     /// None of `changes` may be a conflict.
     pub fn apply(&self, changes: &Changes) -> Result<()> {
-        let draft = format!(".cloison-apply-{}", self.name);
+        let draft = format!("{DRAFT_PREFIX}{}", self.name);
         let mut writer = Writer { changes, draft, linked: changes.linked.clone() };
         let mut touched = BTreeSet::new();
         let mut at = |path: &[u8], outcome: Result<()>| {

@@ -32,6 +32,8 @@ use tree::Tree;
 /// Of the description, the tree and the journal together.
 const VERSION: u32 = 2;
 const DESCRIPTION: &str = "review.json";
+/// How the name starts that a file has in the workspace until `apply` has written all of it.
+const DRAFT_PREFIX: &str = ".cloison-apply-";
 const LAYER: &str = "layer";
 /// A review within the review, of a git directory that lies outside the workspace.
 const GIT_LAYER: &str = "git";

@@ -1,0 +1,61 @@
+//! Large workspaces, and reviews under kills and full disks. `guests/size.py` does the work, on file systems of its own.
+
+use crate::cage::Cage;
+use crate::harness::*;
+
+fn drive(scene: &Scene, arguments: &str) -> String {
+    scene.write("size.py", include_str!("guests/size.py"));
+    let cage = Cage::new(scene, 2048, 500);
+    let output =
+        cage.start_script(&format!("exec unshare -Urm python3 size.py {arguments}"), &[]).finish().output();
+    println!("{output}");
+    output
+}
+
+/// With a short run, every how-manieth case is taken, and from which.
+fn stride(short: u64) -> String {
+    if crate::is_long() { "1 0".into() } else { format!("{short} {}", crate::seed() % short) }
+}
+
+/// Calls that depend on which thread comes first.
+const SLACK: u64 = 40;
+
+#[test]
+fn no_cost_grows_with_the_workspace() {
+    Scene::for_each_caller("seccomp", |scene| {
+        // The counts are the same for every caller.
+        if scene.uid != rustix::process::geteuid().as_raw() {
+            return;
+        }
+        let sizes = if crate::is_long() { "10000 100000" } else { "2100 4200" };
+        let table = drive(scene, &format!("count {sizes}"));
+        for row in table.lines() {
+            let counts: Vec<u64> =
+                row.split('|').nth(1).unwrap().split_whitespace().map(|it| it.parse().unwrap()).collect();
+            assert!(counts[0] > 0 && counts[1] <= counts[0] + SLACK, "{row}");
+        }
+        assert_eq!(table.lines().count(), 2 * 8);
+    });
+}
+
+#[test]
+fn a_second_apply_finishes_after_a_kill_or_an_error_at_any_call() {
+    Scene::for_each_caller("seccomp", |scene| {
+        assert!(drive(scene, &format!("interrupt {}", stride(17))).ends_with("cases passed"));
+    });
+}
+
+#[test]
+fn a_second_apply_finishes_after_a_full_disk() {
+    Scene::for_each_caller("seccomp", |scene| {
+        assert!(drive(scene, &format!("fill_workspace {}", stride(9))).ends_with("cases passed"));
+    });
+}
+
+#[test]
+fn a_full_disk_or_a_kill_during_the_run_leaves_the_review_whole() {
+    Scene::for_each_caller("seccomp", |scene| {
+        assert!(drive(scene, &format!("fill_layer {}", stride(13))).ends_with("cases passed"));
+        assert!(drive(scene, &format!("kill_run {}", stride(9))).ends_with("cases passed"));
+    });
+}
