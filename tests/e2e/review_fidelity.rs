@@ -78,6 +78,24 @@ test!(the_hosts_changes_show_during_the_run, |scene| {
     assert_eq!(scene.host_shell("cat d/*").output(), "longer\nguest\nlonger\nmore");
 });
 
+test!(a_removed_directory_stays_for_what_the_host_has_in_it, |scene| {
+    scene.host_shell("mkdir -p a/b c d; touch a/b/old c/old d/old; mkfifo c/fifo").output();
+    review(scene, &[], "rm -r a c d");
+    scene.write("a/b/new", "");
+    assert!(scene.run(&["diff", "r"]).stderr.contains("c/fifo is left out"));
+    scene.run(&["apply", "r"]).output();
+    assert_eq!(scene.host_shell("find . | sort | xargs").output(), ". ./a ./a/b ./a/b/new ./c ./c/fifo");
+});
+
+test!(a_large_directory_lists_each_name_once, |scene| {
+    // More than one reply takes.
+    scene.host_shell("mkdir d; cd d; seq 8300 | xargs touch").output();
+    let script = "cd d; rm 1 2; echo new | tee 2 3 new >/dev/null; mv 4 moved";
+    review(scene, &[], script);
+    let listed = review(scene, &[], "ls d | cksum");
+    assert_eq!(listed, scene.host_shell(&format!("{script}; ls | cksum")).output());
+});
+
 test!(a_file_that_was_only_opened_follows_the_host, |scene| {
     scene.write("f", "old");
     review(scene, &[], ": >>f");

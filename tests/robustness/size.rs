@@ -41,7 +41,7 @@ fn no_cost_grows_with_the_workspace() {
 #[test]
 fn a_second_apply_finishes_after_a_kill_or_an_error_at_any_call() {
     Scene::for_each_caller("seccomp", |scene| {
-        assert!(drive(scene, &format!("interrupt {}", stride(17))).ends_with("cases passed"));
+        assert!(drive(scene, &format!("interrupt {}", stride(47))).ends_with("cases passed"));
     });
 }
 

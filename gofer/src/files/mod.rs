@@ -200,6 +200,7 @@ impl Server {
             }
             Operation::Write { offset, bytes } => {
                 self.check_change(&file, Act::Write)?;
+                self.unshare(&file, Act::Write)?;
                 self.write_pointer(&file, offset, &bytes).map(done)
             }
             Operation::PassChanges | Operation::OpenMany(_) => Err(EINVAL),

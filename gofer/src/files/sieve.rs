@@ -165,8 +165,16 @@ impl Sieve {
         Ok(())
     }
 
+    /// It ends with the host's `IN_IGNORED`, which the Sentry must hear if it has asked for the watch again meanwhile.
     pub fn release(&self, id: WatchId) {
-        self.table.lock().remove(&self.changes, id);
+        let Table { watches, by_key, users, .. } = &mut *self.table.lock();
+        let Some(watch) = watches.get(&id) else { return };
+        if let Some(own) = watch.parts.iter().find(|part| users.get(part).is_some_and(|all| *all == [id])) {
+            let _ = inotify::remove_watch(&self.changes, *own);
+            if by_key.get(&watch.key) == Some(&id) {
+                by_key.remove(&watch.key);
+            }
+        }
     }
 
     pub fn report_removal(&self, directory: &Pinned, name: &[u8]) {

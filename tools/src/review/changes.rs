@@ -89,6 +89,7 @@ impl Review {
             let base = records.get(path).and_then(|record| record.base.as_ref());
             changes.compare(path, base, present.get(path)).with_context(context)?;
         }
+        changes.spare_directories()?;
         changes.find_obstacles()?;
         Ok(changes)
     }
@@ -110,7 +111,11 @@ impl Changes {
     pub(super) fn merged_xattrs(&self, path: &[u8], old: Option<&Entry>, new: &Entry) -> io::Result<Xattrs> {
         let (base, own) = (self.base_xattrs(path), self.layer.xattrs(path, new)?);
         let Some(old) = old else { return Ok(own) };
-        let mut merged = self.host.xattrs(path, old)?;
+        let mut merged = match self.host.xattrs(path, old) {
+            // A file can be replaced by one who cannot read it.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Xattrs::new(),
+            merged => merged?,
+        };
         merged.retain(|name, _| own.contains_key(name) || !base.contains_key(name));
         merged.extend(own.into_iter().filter(|(name, value)| base.get(name) != Some(value)));
         Ok(merged)
@@ -195,8 +200,13 @@ impl Changes {
             (_, true) if was_directory => self.removed_directories.push(path.into()),
             _ => {}
         }
-        self.left_out
-            .extend((new.is_some() && new_file.is_none() && !will_be_directory).then(|| path.into()));
+        let is_special = |mode: u32| !is_file(mode) && !is_directory(Some(mode));
+        self.left_out.extend(
+            new.map(|it| it.mode)
+                .or(base.map(|it| it.mode))
+                .filter(|it| is_special(*it))
+                .map(|_| path.into()),
+        );
         let is_applied = match (&old, new_file) {
             (Some(old), Some(new)) => {
                 (essence(old.mode), old.stamp.size) == (essence(new.mode), new.stamp.size)
@@ -213,6 +223,20 @@ impl Changes {
         } else if let Some((old, new)) = old.zip(new_file) {
             self.compare_attributes(path, base, [old, *new], true)?;
         }
+        Ok(())
+    }
+
+    /// A removed directory stays if it holds anything that stays.
+    fn spare_directories(&mut self) -> io::Result<()> {
+        let removals = self.files.iter().filter(|change| change.new.is_none());
+        let mut going: BTreeSet<_> = removals.map(|change| &change.path[..]).collect();
+        for path in self.removed_directories.iter().rev() {
+            if self.host.list(path)?.iter().all(|(entry, _)| going.contains(&entry[..])) {
+                going.insert(path);
+            }
+        }
+        let kept = self.removed_directories.iter().filter(|path| going.contains(&path[..]));
+        self.removed_directories = kept.cloned().collect();
         Ok(())
     }
 
