@@ -89,7 +89,7 @@ test!(a_job_stops_even_while_it_waits_for_a_vfork, |scene| {
 });
 
 test!(a_program_may_handle_ctrl_z_or_keep_it, |scene| {
-    scene.write("editor", "trap 'echo leaving; kill -STOP $$; echo back' TSTP; echo ready; read word; trap '' TSTP; echo deaf; read word");
+    scene.write("editor", "trap 'echo leaving; kill -STOP $$; echo back' TSTP; echo ready; until read word; do :; done; trap '' TSTP; echo deaf; read word");
     let mut session = Session::start(scene);
     session.step("$C do sh editor\n", "ready");
     assert!(session.step("\x1a", "Stopped").contains("leaving"));

@@ -65,7 +65,8 @@ test!(a_limit_that_is_reached_is_named, |scene| {
 fn a_fork_bomb_meets_the_default_limit() {
     Scene::for_each_caller("seccomp", |scene| {
         crate::build_guest(scene, "exhaust");
-        let outcome = Cage::new(scene, 8192, 12_000).start(&["do", "./exhaust", "processes"]).finish();
+        let outcome =
+            Cage::new(scene, 8192, 12_000).start(&["do", "--user", "0", "./exhaust", "processes"]).finish();
         println!("{} {}", outcome.stdout, outcome.stderr);
         assert!(
             outcome.stdout.starts_with("EAGAIN") && outcome.stderr.contains("which --pids sets"),

@@ -188,7 +188,7 @@ impl Process {
     pub fn standstill(&self) -> Option<(Pid, u64)> {
         let own_stop = |process: &Self| {
             let state = process.state.lock();
-            state.is_stopped.then_some((process.pid, state.stop_count.into()))
+            state.is_stopped.then_some((process.pid, state.stop_count))
         };
         let holds_us =
             |child: &Self| child.threads().iter().any(|task| task.duties.lock().vfork_parent.is_some());

@@ -1,14 +1,14 @@
 //! A sandbox's cgroup on the host, of version 1 or 2. The supervisor joins it before it forks, so it holds every
-//! process of the sandbox, unless it is a `Fence`.
+//! process of the sandbox, unless it is a `DefaultCgroup`.
 
-mod fence;
+mod default;
 mod layout;
 mod resources;
 mod settings;
 mod statistics;
 mod systemd;
 
-pub use fence::Fence;
+pub use default::DefaultCgroup;
 pub use resources::Resources;
 
 use anyhow::{Context, Result, anyhow, ensure};

@@ -71,7 +71,7 @@ impl Sandbox {
         };
         let timeout = self.watch.timeout.filter(|_| matches!(reason, Ending::Timeout));
         if let Some(log) = &mut self.events.audit {
-            if let Some(cgroup) = self.cgroup.as_ref().or(self.fence.as_ref().map(|fence| &fence.0)) {
+            if let Some(cgroup) = self.cgroup.as_ref().or(self.default_cgroup.as_ref().map(|it| &it.0)) {
                 let throttled = &cgroup.statistics()["cpu"]["throttling"]["throttledPeriods"];
                 let limits = [("memory", cgroup.oom_kills() > 0), ("cpus", *throttled != 0)];
                 limits.iter().filter(|it| it.1).for_each(|(key, _)| log.limit(key, Source::Supervisor));

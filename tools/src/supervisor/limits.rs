@@ -44,14 +44,19 @@ pub struct Warnings {
 }
 
 impl Warnings {
-    /// Adds the defaults to `allowance`. A fence has them already, and any other cgroup gets them now if it can.
-    pub fn begin(limits: Limits, allowance: &mut Allowance, cgroup: Option<Cgroup>, is_fence: bool) -> Self {
+    /// Adds the defaults to `allowance`. A `DefaultCgroup` has them already, and any other cgroup gets them now if it can.
+    pub fn begin(
+        limits: Limits,
+        allowance: &mut Allowance,
+        cgroup: Option<Cgroup>,
+        is_default: bool,
+    ) -> Self {
         allowance.tasks = Some(limits.pids.unwrap_or_else(default_tasks));
         let is_callers = allowance.memory_bytes.is_some_and(|bytes| {
             limits.memory.map_or(bytes <= default_memory(), |own| bytes >> 20 < own >> 20)
         });
         let has_default =
-            |cgroup: &Cgroup| is_fence || cgroup.apply_what_it_can(&default_resources(limits)).is_ok();
+            |cgroup: &Cgroup| is_default || cgroup.apply_what_it_can(&default_resources(limits)).is_ok();
         if limits.memory.is_none() && cgroup.as_ref().is_some_and(has_default) {
             allowance.memory_bytes = Some(default_memory());
         }

@@ -24,7 +24,7 @@ pub use desk::Desk;
 pub use stand_in::StandIn;
 
 use crate::audit::Log;
-use crate::cgroup::{Cgroup, Fence, Membership, Placement, Resources};
+use crate::cgroup::{Cgroup, DefaultCgroup, Membership, Placement, Resources};
 use crate::control::{Command, Proceed, ProcessId, Prompt, Report};
 use crate::plan::{self, Limits, Plan, Watch};
 use crate::{host, jail, logging, rlimits, roles};
@@ -70,7 +70,7 @@ pub struct Sandbox {
     cgroup: Option<Cgroup>,
     warnings: Option<Warnings>,
     /// These two come last, so that the processes have been killed when they are dropped.
-    fence: Option<Fence>,
+    default_cgroup: Option<DefaultCgroup>,
     _own_cgroup: Option<Membership>,
 }
 
@@ -109,7 +109,7 @@ impl Sandbox {
         let lacks_memory_limit = plan.has_default_limits && plan.limits.memory.is_none();
         let defaults = lacks_memory_limit.then(|| limits::default_resources(plan.limits));
         // Dropped after the Sentry, whose end it waits for.
-        let mut fence = None;
+        let mut default_cgroup = None;
         let mut allowance = resources.map(|resources| host::allowance(resources.task_limit().flatten()));
         if let Some(bytes) = allowance.and_then(|allowance| allowance.memory_bytes) {
             plan.kernel.memory_bytes = bytes;
@@ -132,7 +132,10 @@ impl Sandbox {
         };
         let mut sentry;
         match defaults.as_ref().filter(|_| cgroup.is_none()) {
-            Some(defaults) => (sentry, fence) = Fence::around(defaults, start_sentry, |it| it.process.pid())?,
+            Some(defaults) => {
+                (sentry, default_cgroup) =
+                    DefaultCgroup::around(defaults, start_sentry, |it| it.process.pid())?
+            }
             None => sentry = start_sentry()?,
         }
         let gofer = Jailed::start(Role::FileGofer, !privileged, &log_writer, &[gofer_end.as_fd()], |link| {
@@ -154,8 +157,8 @@ impl Sandbox {
                 cpu: host::cpu_quota(),
                 tasks: None,
             });
-            let cgroup = cgroup.clone().or(fence.as_ref().map(|fence: &Fence| fence.0.clone()));
-            Warnings::begin(plan.limits, allowance, cgroup, fence.is_some())
+            let cgroup = cgroup.clone().or(default_cgroup.as_ref().map(|it: &DefaultCgroup| it.0.clone()));
+            Warnings::begin(plan.limits, allowance, cgroup, default_cgroup.is_some())
         });
         let Plan { backend, has_fast_paths, .. } = plan;
         let options = platform::Options { backend, cpu_quota, has_memory_limit, has_fast_paths };
@@ -205,7 +208,7 @@ impl Sandbox {
             events: Events::new(audit, plan.exports.report_changes),
             cgroup,
             warnings,
-            fence,
+            default_cgroup,
             _own_cgroup: None,
         })
     }

@@ -35,8 +35,6 @@ pub struct Proxies {
     https: Option<Proxy>,
     http: Option<Proxy>,
     all: Option<Proxy>,
-    /// `NO_PROXY` is `*`.
-    is_all_exempt: bool,
     exempt: Vec<Rule>,
     /// For a proxy that is reached by TLS.
     authorities: Vec<Vec<u8>>,
@@ -106,11 +104,13 @@ impl Proxies {
         };
         let exempt = find("NO_PROXY").unwrap_or_default().0;
         let entries = exempt.split(|it: char| it == ',' || it.is_whitespace());
+        if entries.clone().any(|entry| entry == "*") {
+            return Ok(Self::default());
+        }
         let mut proxies = Self {
             https: proxy("HTTPS_PROXY")?,
             http: proxy("HTTP_PROXY")?,
             all: proxy("ALL_PROXY")?,
-            is_all_exempt: entries.clone().any(|entry| entry == "*"),
             exempt: entries.flat_map(exemptions).collect(),
             ..Self::default()
         };
@@ -149,7 +149,7 @@ impl Proxies {
             proxy.port == to.port() && (name == Some(&proxy.host) || proxy.host.parse() == Ok(to.ip()))
         };
         self.each().next().is_some()
-            && !(self.is_all_exempt || to.ip().is_loopback() || self.each().any(is_itself))
+            && !(to.ip().is_loopback() || self.each().any(is_itself))
             && !self.exempt.iter().any(|rule| rule.has_port(to.port()) && has_host(rule))
     }
 }
@@ -176,6 +176,7 @@ mod tests {
         for bad in ["ftp://me:hidden@a.test", "http://me:hidden@", "http://me:hidden@a.test:x"] {
             let error = self::proxies(&[("HTTP_PROXY", bad)]).err().unwrap();
             assert!(error.contains("HTTP_PROXY") && !error.contains("hidden"));
+            assert_eq!(self::proxies(&[("HTTP_PROXY", bad), ("no_proxy", "*")]).unwrap().each().count(), 0);
         }
     }
 

@@ -10,9 +10,9 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 
 /// Dropping it removes the cgroup, whose processes must have been killed.
-pub struct Fence(pub Cgroup);
+pub struct DefaultCgroup(pub Cgroup);
 
-impl Drop for Fence {
+impl Drop for DefaultCgroup {
     fn drop(&mut self) {
         // systemd removes a scope when its last process has gone.
         if self.0.scope.is_none() {
@@ -25,7 +25,7 @@ fn unless_failed<T>(outcome: Result<T>) -> Option<T> {
     outcome.map_err(|error| log::debug!("the sandbox has no limit on memory: {}", Failure::from(error))).ok()
 }
 
-impl Fence {
+impl DefaultCgroup {
     /// Has `fork` make a process, which starts none until it is told to, and limits it if the host lets us. No other
     /// thread may be running.
     pub fn around<T>(
@@ -38,16 +38,16 @@ impl Fence {
         hierarchies.retain(|it| it.is_unified() || it.has("memory") || it.has("pids"));
         if hierarchies.first().is_some_and(Hierarchy::is_unified) {
             let process = fork()?;
-            let fence = unless_failed(Self::adopt(pid_of(&process), &name, hierarchies, resources));
-            return Ok((process, fence));
+            let cgroup = unless_failed(Self::adopt(pid_of(&process), &name, hierarchies, resources));
+            return Ok((process, cgroup));
         }
         // In version 1 only a thread that moves itself need not wait for every core, so the child is born there.
         let can_return = |it: &Hierarchy| layout::is_writable(&it.origin.join(it.entrance()));
         hierarchies.retain(can_return);
-        let Some(fence) = unless_failed(Self::make(&name, hierarchies, resources)) else {
+        let Some(cgroup) = unless_failed(Self::make(&name, hierarchies, resources)) else {
             return Ok((fork()?, None));
         };
-        let groups = || fence.0.groups.iter();
+        let groups = || cgroup.0.groups.iter();
         let entered = groups().try_for_each(|it| write(&it.directory.join(it.hierarchy.entrance()), "0"));
         let leave =
             || groups().try_for_each(|it| write(&it.hierarchy.origin.join(it.hierarchy.entrance()), "0"));
@@ -57,14 +57,14 @@ impl Fence {
         }
         let process = fork();
         leave().context("cannot leave a cgroup")?;
-        Ok((process?, Some(fence)))
+        Ok((process?, Some(cgroup)))
     }
 
     fn make(name: &str, hierarchies: Vec<Hierarchy>, resources: &Resources) -> Result<Self> {
-        let fence = Self(Cgroup::nearby(name, hierarchies)?);
-        fence.0.make()?;
-        fence.0.apply_what_it_can(resources)?;
-        Ok(fence)
+        let cgroup = Self(Cgroup::nearby(name, hierarchies)?);
+        cgroup.0.make()?;
+        cgroup.0.apply_what_it_can(resources)?;
+        Ok(cgroup)
     }
 
     fn adopt(pid: Pid, name: &str, hierarchies: Vec<Hierarchy>, resources: &Resources) -> Result<Self> {
@@ -72,14 +72,14 @@ impl Fence {
             (super::read(&hierarchies[0].origin.join("cgroup.controllers")), pid.as_raw_pid());
         ensure!(controllers.split(' ').any(|name| name == "memory"), "our cgroup has no memory controller");
         if systemd::must_ask_for_nearby(&hierarchies) {
-            let fence =
+            let cgroup =
                 Self(Cgroup::in_scope(Scope::parse("::", name)?, pid as u32, hierarchies, resources)?);
-            return fence.0.apply_what_it_can(resources).and(Ok(fence));
+            return cgroup.0.apply_what_it_can(resources).and(Ok(cgroup));
         }
-        let fence = Self::make(name, hierarchies, resources)?;
-        write(&fence.0.groups[0].directory.join("cgroup.procs"), &pid.to_string())
+        let cgroup = Self::make(name, hierarchies, resources)?;
+        write(&cgroup.0.groups[0].directory.join("cgroup.procs"), &pid.to_string())
             .context("cannot join a cgroup")?;
-        Ok(fence)
+        Ok(cgroup)
     }
 }
 
