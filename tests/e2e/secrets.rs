@@ -167,6 +167,7 @@ for pid in below(sys.argv[1]):
     let outcome = with_api(
         scene,
         r#"
+        git init -q
         HTTP_PROXY=me:$KEY@10.1.1.1 "$BINARY" --platform $PLATFORM --debug do --secret KEY@api.test:8443 sh -c \
             'curl -sS -H "Authorization: $KEY" https://api.test:8443 >reply; touch done; exec sleep 60' &
         await test -e done; python3 ../search.py $! | sort; seen"#,
