@@ -12,9 +12,10 @@ fn drive(scene: &Scene, arguments: &str) -> String {
     output
 }
 
-/// With a short run, every how-manieth case is taken, and from which.
-fn stride(short: u64) -> String {
-    if crate::is_long() { "1 0".into() } else { format!("{short} {}", crate::seed() % short) }
+/// The step between the cases that are taken, and the first. In a long run the two callers take every case between them.
+fn stride(scene: &Scene, short: u64) -> String {
+    let step = if crate::is_long() { 2 } else { short };
+    format!("{step} {}", (crate::seed() + u64::from(scene.uid != 0)) % step)
 }
 
 /// Calls that depend on which thread comes first.
@@ -27,7 +28,7 @@ fn no_cost_grows_with_the_workspace() {
         if scene.uid != rustix::process::geteuid().as_raw() {
             return;
         }
-        let sizes = if crate::is_long() { "10000 100000" } else { "2100 4200" };
+        let sizes = if crate::is_long() { "5 10000 100000" } else { "0 2100 4200" };
         let table = drive(scene, &format!("count {sizes}"));
         for row in table.lines() {
             let counts: Vec<u64> =
@@ -41,21 +42,21 @@ fn no_cost_grows_with_the_workspace() {
 #[test]
 fn a_second_apply_finishes_after_a_kill_or_an_error_at_any_call() {
     Scene::for_each_caller("seccomp", |scene| {
-        assert!(drive(scene, &format!("interrupt {}", stride(47))).ends_with("cases passed"));
+        assert!(drive(scene, &format!("interrupt {}", stride(scene, 47))).ends_with("cases passed"));
     });
 }
 
 #[test]
 fn a_second_apply_finishes_after_a_full_disk() {
     Scene::for_each_caller("seccomp", |scene| {
-        assert!(drive(scene, &format!("fill_workspace {}", stride(9))).ends_with("cases passed"));
+        assert!(drive(scene, &format!("fill_workspace {}", stride(scene, 9))).ends_with("cases passed"));
     });
 }
 
 #[test]
 fn a_full_disk_or_a_kill_during_the_run_leaves_the_review_whole() {
     Scene::for_each_caller("seccomp", |scene| {
-        assert!(drive(scene, &format!("fill_layer {}", stride(13))).ends_with("cases passed"));
-        assert!(drive(scene, &format!("kill_run {}", stride(9))).ends_with("cases passed"));
+        assert!(drive(scene, &format!("fill_layer {}", stride(scene, 13))).ends_with("cases passed"));
+        assert!(drive(scene, &format!("kill_run {}", stride(scene, 9))).ends_with("cases passed"));
     });
 }

@@ -74,13 +74,13 @@ def populate(shape, size):
     return [f"f{number}" if shape == "flat" else "/".join(f"{number:05}") for number in range(0, 2000, 100)]
 
 
-def count(*sizes):
+def count(repeats, *sizes):
     """Prints the calls on files that each command makes, and its time without strace where it can be repeated."""
     rows = collections.defaultdict(list)
 
     def measure(name, command, timed=None):
         made, best = len(calls(command, "%file,getdents64")), float("inf")
-        for _ in range(5 if timed and "ENDURANCE" in os.environ else 0):
+        for _ in range(int(repeats) if timed else 0):
             started = time.monotonic()
             shell(timed if timed is not True else command)
             best = min(best, time.monotonic() - started)
