@@ -51,8 +51,10 @@ impl Server {
             NewFile::Fifo => made(fs::mknodat(&directory.fd, name, FileType::Fifo, mode, 0)),
             NewFile::Socket => made(fs::mknodat(&directory.fd, name, FileType::Socket, mode, 0)),
         }?;
-        view.iter().try_for_each(|view| view.finish_creation(name, &file))?;
-        let chooses_owner = export.owners == Owners::Unchanged && !matches!(creation, Creation::Uncovered);
+        // A directory that comes back is still the host's.
+        let is_new = !matches!(creation, Creation::Uncovered);
+        view.iter().filter(|_| is_new).try_for_each(|view| view.finish_creation(name, &file))?;
+        let chooses_owner = export.owners == Owners::Unchanged && is_new;
         let rest = Change {
             uid: Some(access.uid).filter(|uid| chooses_owner && *uid != file.status.uid),
             gid: Some(access.gid).filter(|gid| chooses_owner && *gid != file.status.gid),

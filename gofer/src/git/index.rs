@@ -1,14 +1,21 @@
-//! The skip-worktree bits of an index.
+//! Checking an index, and changing its skip-worktree bits.
 //!
 //! Git leaves a file with that bit alone. So one that a guest cannot see as it is on the host is not committed as
 //! deleted or changed.
 
-use gix_index::{File, State, decode, entry::Flags, write};
+use gix_hash::ObjectId;
+use gix_index::entry::{Flags, Stat};
+use gix_index::{File, State, decode, write};
+use gix_ref::bstr::ByteSlice;
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 pub const MAX_SIZE: u64 = 256 << 20;
+/// Of the cache of trees, which gitoxide reads by recursion.
+const MAX_DEPTH: usize = 64;
+/// An entry's times, numbers, mode and size.
+const STAT_SIZE: usize = 40;
 
 fn options() -> decode::Options {
     decode::Options {
@@ -18,46 +25,159 @@ fn options() -> decode::Options {
     }
 }
 
-pub struct Index(State);
+fn take_number(bytes: &mut &[u8]) -> Option<usize> {
+    Some(u32::from_be_bytes(*bytes.split_off(..4)?.first_chunk()?) as usize)
+}
+
+fn take_through<'a>(bytes: &mut &'a [u8], end: u8) -> Option<&'a [u8]> {
+    bytes.split_off(..=bytes.find_byte(end)?)?.strip_suffix(&[end])
+}
+
+/// What follows the entries.
+fn extensions(mut rest: &[u8], hash_size: usize) -> Option<&[u8]> {
+    let [_, version, count] = [(); 3].map(|()| take_number(&mut rest));
+    for _ in 0..count? {
+        let start = rest.len();
+        let flags =
+            usize::from(u16::from_be_bytes(*rest.split_off(..STAT_SIZE + hash_size + 2)?.last_chunk()?));
+        rest.split_off(..if flags & 0x4000 == 0 { 0 } else { 2 })?;
+        if version? == 4 {
+            rest.split_off(..=rest.iter().position(|byte| byte & 0x80 == 0)?)?;
+        }
+        let length = take_through(&mut rest, 0)?.len();
+        if version? != 4 {
+            (length.min(0xfff) == flags & 0xfff).then_some(())?;
+            let size = start - rest.len();
+            rest.split_off(..size.next_multiple_of(8) - size)?;
+        }
+    }
+    Some(rest)
+}
+
+fn is_shallow_tree(mut rest: &[u8], hash_size: usize) -> Option<()> {
+    let mut unread = vec![1usize];
+    while let Some(siblings) = unread.pop() {
+        if siblings > 0 {
+            take_through(&mut rest, 0)?;
+            let (entries, subtrees) = take_through(&mut rest, b'\n')?.to_str().ok()?.split_once(' ')?;
+            rest.split_off(..if entries.parse::<i32>().ok()? < 0 { 0 } else { hash_size })?;
+            unread.extend([siblings - 1, subtrees.parse().ok()?]);
+            (unread.len() <= MAX_DEPTH).then_some(())?;
+        }
+    }
+    rest.is_empty().then_some(())
+}
+
+/// An index with only the extensions that are needed here, and whether it had one that says where its entries are.
+pub fn essentials(bytes: &[u8], hash: gix_hash::Kind) -> Option<(Vec<u8>, bool)> {
+    let (body, checksum) = bytes.split_at_checked(bytes.len().checked_sub(hash.len_in_bytes())?)?;
+    let mut rest = extensions(body, checksum.len())?;
+    let (mut kept, mut has_offsets) = (body[..body.len() - rest.len()].to_vec(), false);
+    while !rest.is_empty() {
+        let (whole, name) = (rest, rest.split_off(..4)?);
+        let size = take_number(&mut rest)?;
+        let contents = rest.split_off(..size)?;
+        // One whose name starts with a small letter cannot be left out.
+        if name[0].is_ascii_lowercase()
+            || name == b"TREE" && is_shallow_tree(contents, checksum.len()).is_some()
+        {
+            kept.extend(&whole[..whole.len() - rest.len()]);
+        }
+        has_offsets |= matches!(name, b"IEOT" | b"EOIE");
+    }
+    kept.extend(checksum);
+    Some((kept, has_offsets))
+}
+
+pub struct Index {
+    state: State,
+    /// The bytes that it was read from will not do, or git could find other entries in them.
+    is_changed: bool,
+}
 
 impl Index {
     pub fn parse(bytes: &[u8], hash: gix_hash::Kind) -> Option<Self> {
-        Some(Self(State::from_bytes(bytes, UNIX_EPOCH.into(), hash, options()).ok()?.0))
+        let (bytes, is_changed) = essentials(bytes, hash)?;
+        Some(Self {
+            state: State::from_bytes(&bytes, UNIX_EPOCH.into(), hash, options()).ok()?.0,
+            is_changed,
+        })
     }
 
     /// For a split index: the name of the file beside it that has the rest.
     pub fn shared_part(&self) -> Option<String> {
-        self.0.link().map(|link| format!("sharedindex.{}", link.shared_index_checksum))
+        self.state.link().map(|link| format!("sharedindex.{}", link.shared_index_checksum))
     }
 
-    /// Reads both parts of a split index.
+    /// Reads both parts of a split index, each of which must have only its `essentials`.
     pub fn join(path: &Path, hash: gix_hash::Kind) -> Option<Self> {
-        Some(Self(File::at(path, hash, true, options()).ok()?.into()))
+        Some(Self { state: File::at(path, hash, true, options()).ok()?.into(), is_changed: true })
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (&[u8], ObjectId)> {
+        self.state.entries().iter().map(|entry| (&**entry.path(&self.state), entry.id))
+    }
+
+    /// Whether each path stays in the worktree and out of git directories. Git checks out whatever an index has.
+    pub fn is_sound(&self) -> bool {
+        let is_sound =
+            |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.eq_ignore_ascii_case(b".git");
+        // A directory of a sparse index ends in a slash.
+        let mut paths = self.entries().map(|(path, _)| path.strip_suffix(b"/").unwrap_or(path));
+        self.state.link().is_none()
+            && paths.all(|path| !path.contains(&0) && path.split_str("/").all(is_sound))
     }
 
     pub fn skipped(&self) -> BTreeSet<&[u8]> {
-        let entries = self.0.entries().iter().filter(|entry| entry.flags.contains(Flags::SKIP_WORKTREE));
-        entries.map(|entry| &**entry.path(&self.0)).collect()
+        let entries = self.state.entries().iter().filter(|entry| entry.flags.contains(Flags::SKIP_WORKTREE));
+        entries.map(|entry| &**entry.path(&self.state)).collect()
     }
 
-    /// Sets or clears the bit of each path for which `choose` says which. `None` if that changes nothing.
-    pub fn with_skipped(mut self, mut choose: impl FnMut(&[u8]) -> Option<bool>) -> Option<Vec<u8>> {
-        let mut has_changed = false;
-        for (entry, path) in self.0.entries_mut_with_paths() {
+    /// Sets or clears the bit of each path for which `choose` says which.
+    pub fn skip(&mut self, mut choose: impl FnMut(&[u8]) -> Option<bool>) {
+        for (entry, path) in self.state.entries_mut_with_paths() {
             // A conflict must stay one, and a directory of a sparse index must keep its bit.
             let is_file = entry.stage_raw() == 0 && !entry.mode.is_sparse();
             if let Some(is_skipped) = choose(path).filter(|_| is_file) {
-                has_changed |= is_skipped != entry.flags.contains(Flags::SKIP_WORKTREE);
+                self.is_changed |= is_skipped != entry.flags.contains(Flags::SKIP_WORKTREE);
                 entry.flags.set(Flags::SKIP_WORKTREE, is_skipped);
                 let is_extended = entry.flags.intersects(Flags::SKIP_WORKTREE | Flags::INTENT_TO_ADD);
                 entry.flags.set(Flags::EXTENDED, is_extended);
             }
         }
-        // The cache of untracked files is of those that one side sees.
+    }
+
+    /// Gives skipped entries the status that `find` has for their path and id. Git does not refresh those itself.
+    pub fn refresh_skipped(&mut self, mut find: impl FnMut(&[u8], ObjectId) -> Option<Stat>) {
+        for (entry, path) in self.state.entries_mut_with_paths() {
+            if let Some(stat) =
+                entry.flags.contains(Flags::SKIP_WORKTREE).then(|| find(path, entry.id)).flatten()
+            {
+                (entry.stat, self.is_changed) = (stat, true);
+            }
+        }
+    }
+
+    /// Adds the entries of `other` that it lacks, if they are `wanted`.
+    pub fn complete(&mut self, other: &Self, wanted: impl Fn(&[u8]) -> bool) {
+        let is_missing = |path| wanted(path) && self.state.entry_range(path.as_bstr()).is_none();
+        let entries = other.state.entries().iter().map(|entry| (entry, entry.path(&other.state)));
+        for (entry, path) in entries.filter(|(_, path)| is_missing(path)).collect::<Vec<_>>() {
+            self.state.dangerously_push_entry(entry.stat, entry.id, entry.flags, entry.mode, path);
+            self.state.remove_tree();
+            self.is_changed = true;
+        }
+        self.state.sort_entries();
+    }
+
+    /// `original` is what it was read from.
+    pub fn into_bytes(self, original: Vec<u8>) -> Option<Vec<u8>> {
+        if !self.is_changed {
+            return Some(original);
+        }
         let extensions =
             write::Extensions::Given { tree_cache: true, untracked_cache: false, end_of_index_entry: false };
-        let mut bytes = Vec::new();
-        let file = has_changed.then(|| File::from_state(self.0, ""))?;
+        let (file, mut bytes) = (File::from_state(self.state, ""), Vec::new());
         file.write_to(&mut bytes, write::Options { extensions, skip_hash: false }).ok().and(Some(bytes))
     }
 }

@@ -53,14 +53,15 @@ pub enum Filter {
     Index,
 }
 
-const STATE: &str = "ORIG_HEAD FETCH_HEAD MERGE_HEAD MERGE_MSG MERGE_MODE MERGE_RR MERGE_AUTOSTASH AUTO_MERGE \
-    SQUASH_MSG CHERRY_PICK_HEAD REVERT_HEAD REBASE_HEAD COMMIT_EDITMSG TAG_EDITMSG NOTES_EDITMSG BISECT_HEAD \
+const STATE: &str = "ORIG_HEAD FETCH_HEAD MERGE_HEAD MERGE_MSG MERGE_MODE MERGE_AUTOSTASH AUTO_MERGE \
+    SQUASH_MSG CHERRY_PICK_HEAD REVERT_HEAD REBASE_HEAD COMMIT_EDITMSG TAG_EDITMSG NOTES_EDITMSG EDIT_DESCRIPTION BISECT_HEAD \
     BISECT_START BISECT_LOG BISECT_TERMS BISECT_NAMES BISECT_EXPECTED_REV BISECT_ANCESTORS_OK BISECT_FIRST_PARENT \
     packed-refs.new locked";
-/// Of a rebase, an am or a cherry-pick. Those that are left out name a strategy, a key or options for git apply.
+/// Of a rebase, an am or a cherry-pick. Those that are left out name a strategy, a key, options for git apply
+/// or refs to remove.
 const PROGRESS: &str = "head-name onto orig-head squash-onto msgnum end done message message-squash \
     message-fixup current-fixups patch amend stopped-sha interactive author-script autostash verbose quiet signoff \
-    rewritten rewritten-list rewritten-pending refs-to-delete update-refs dropped drop_redundant_commits \
+    rewritten rewritten-list rewritten-pending update-refs dropped drop_redundant_commits \
     keep_redundant_commits allow_rerere_autoupdate reschedule-failed-exec no-reschedule-failed-exec \
     cdate_is_adate ignore_date head abort-safety next last info msg final-commit threeway sign utf8 keep messageid \
     scissors quoted-cr rebasing applying original-commit rerere-autoupdate dirtyindex";
@@ -101,7 +102,9 @@ impl Class {
     pub fn of_file(path: &[u8]) -> Self {
         if let Some(locked) = path.strip_suffix(b".lock") {
             return match Self::of_unlocked(locked) {
-                Self::Free | Self::Lasting | Self::Ref | Self::Object => Self::Free,
+                Self::Free | Self::Lasting | Self::Ref | Self::Object | Self::Filtered(Filter::Index) => {
+                    Self::Free
+                }
                 _ => Self::Invisible,
             };
         }
@@ -113,15 +116,20 @@ impl Class {
         match &path.split_str("/").collect::<Vec<_>>()[..] {
             [.., name] if name.eq_ignore_ascii_case(b".git") => Self::Private,
             [b"config" | b"config.worktree"] => Self::Filtered(Filter::Config),
+            [b"index"] => Self::Filtered(Filter::Index),
+            // It names files for git to read and write, anywhere.
+            [b"MERGE_RR"] => Self::Transient,
             [b"commondir"] => Self::Pointer(Pointer::CommonDir),
             [b"gitdir"] => Self::Pointer(Pointer::GitDir),
-            [b"HEAD" | b"packed-refs" | b"index" | b"shallow"] | [b"reftable", b"tables.list"] => Self::Ref,
+            [b"HEAD" | b"packed-refs" | b"shallow"] | [b"reftable", b"tables.list"] => Self::Ref,
             [b"description"] | [b"info", b"exclude" | b"attributes" | b"sparse-checkout" | b"refs"] => {
                 Self::Lasting
             }
             [name] if is_among(name, STATE) => Self::Free,
-            [name] if name.strip_prefix(b"sharedindex.").is_some_and(is_hexadecimal) => Self::Object,
+            [name] if name.strip_prefix(b"sharedindex.").is_some_and(is_hexadecimal) => Self::Private,
             [b"refs", name, ..] if name.eq_ignore_ascii_case(KEPT_REFS.as_bytes()) => Self::Invisible,
+            // Git would show and check out other objects than those that it names.
+            [b"refs", name, ..] if name.eq_ignore_ascii_case(b"replace") => Self::Private,
             // A branch's log has this name while the branch is renamed.
             [b"logs", b"refs", b".tmp-renamed-log"] => Self::Free,
             [b"refs", _, ..] | [b"logs", b"HEAD"] | [b"logs", b"refs", _, ..] => Self::Ref,
@@ -169,7 +177,7 @@ mod tests {
     #[test]
     fn what_git_obeys_is_private() {
         for path in "config CONFIG config.lock config.worktree hooks/pre-commit hooks/a.sample/b info/grafts \
-            remotes/origin branches/origin objects/info/alternates objects/INFO/alternates refs/cloison/a \
+            MERGE_RR refs/replace/a rebase-merge/refs-to-delete remotes/origin branches/origin objects/info/alternates objects/INFO/alternates refs/cloison/a \
             objects/pack/multi-pack-index rebase-merge/git-rebase-todo rebase-merge/git-rebase-todo.lock \
             rebase-merge/strategy rebase-apply/apply-opt sequencer/opts logs/config modules/a/.git worktrees/a"
             .split(' ')

@@ -16,6 +16,10 @@ const MAX_INCLUDE_DEPTH: usize = 10;
 const MAX_LINKS: usize = 40;
 /// Of settings and of scripts, for one repository.
 const MAX_FILES: usize = 256;
+const MAX_DIRECTORIES: usize = 8;
+const MAX_VALUE: usize = 256;
+/// On both sides of the name of one, in a command.
+const VARIABLE: char = '\0';
 const MAX_SCRIPT: usize = 64 << 10;
 
 /// From githooks(5).
@@ -79,7 +83,7 @@ fn is_among(word: &str, words: &str) -> bool {
     words.split(' ').any(|known| known == word)
 }
 
-/// The simple commands of a shell script, without quotes, and with `$` for each expansion.
+/// The simple commands of a shell script, without quotes, and with `$` for the output of each inner one.
 fn commands(script: &str) -> Vec<String> {
     let (mut done, mut open) = (Vec::new(), vec![String::new()]);
     let lines = script.lines().filter(|line| !line.trim_start().starts_with('#'));
@@ -93,9 +97,9 @@ fn commands(script: &str) -> Vec<String> {
                 let is_braced = characters.next_if_eq(&'{').is_some();
                 let is_part =
                     |it: &char| if is_braced { *it != '}' } else { it.is_alphanumeric() || *it == '_' };
-                while characters.next_if(is_part).is_some() {}
+                let name: String = std::iter::from_fn(|| characters.next_if(is_part)).collect();
                 characters.next_if(|_| is_braced);
-                command.push('$');
+                command += &format!("{VARIABLE}{name}{VARIABLE}");
             }
             ')' if depth > 1 => done.push(std::mem::replace(&mut command, open.pop().unwrap_or_default())),
             '\n' | ';' | '|' | '&' | '(' | ')' | '`' => done.push(std::mem::take(&mut command)),
@@ -104,6 +108,12 @@ fn commands(script: &str) -> Vec<String> {
         open.push(command);
     }
     done
+}
+
+/// Each variable becomes its value, or `$` if that is not known.
+fn substitute(command: &str, variables: &BTreeMap<String, String>) -> String {
+    let value = |(at, part)| if at % 2 == 0 { part } else { variables.get(part).map_or("$", String::as_str) };
+    command.split(VARIABLE).enumerate().map(value).collect()
 }
 
 /// The file that a simple command runs, if it names one.
@@ -303,19 +313,41 @@ impl<'a> Survey<'a> {
 
     /// Git runs its commands in `top`. An expansion that starts a path is taken for that or for `own_directory`.
     fn scan(&mut self, text: &[u8], own_directory: &Path, top: &Path) {
+        let (mut directories, mut variables) = (vec![top.to_owned()], BTreeMap::new());
         for command in commands(&text.to_str_lossy()) {
+            let command = substitute(&command, &variables);
+            let words: Vec<_> =
+                command.split_whitespace().filter(|it| !is_among(it, "export local readonly")).collect();
+            match words[..] {
+                [.., "cd", "$"] if directories.len() < MAX_DIRECTORIES => {
+                    directories.push(own_directory.into())
+                }
+                [.., "cd", place] if directories.len() < MAX_DIRECTORIES => {
+                    directories.extend(self.places(place, [own_directory, top], &directories))
+                }
+                [word]
+                    if let Some((name, value)) = word.split_once('=').filter(|_| word.len() < MAX_VALUE) =>
+                {
+                    variables.insert(name.to_owned(), value.to_owned());
+                }
+                _ => {}
+            }
             let Some(word) = script_of(&command) else { continue };
-            let paths = match word.strip_prefix("$/") {
-                Some(rest) => vec![own_directory.join(rest), top.join(rest)],
-                None => vec![self.expand(top, word.as_bytes())],
-            };
-            for path in paths {
+            for path in self.places(word, [own_directory, top], &directories) {
                 let is_dependency = word.split('/').any(|name| DEPENDENCIES.contains(&name));
                 let is_known = !path.as_os_str().as_bytes().contains(&b'$');
                 if is_known && !is_dependency && self.files.list(&self.trace(&path).0).is_none() {
                     self.script(&path, top);
                 }
             }
+        }
+    }
+
+    /// What a path in a script may mean, in which the shell may be in any of `directories`.
+    fn places(&self, word: &str, expansions: [&Path; 2], directories: &[PathBuf]) -> Vec<PathBuf> {
+        match word.strip_prefix("$/") {
+            Some(rest) => expansions.map(|start| start.join(rest)).into(),
+            None => directories.iter().map(|directory| self.expand(directory, word.as_bytes())).collect(),
         }
     }
 
@@ -341,7 +373,7 @@ mod tests {
             ("if [ -x a/b ]; then /usr/bin/env bash a/b; fi; x=$(c/d)", "a/b c/d"),
             ("case $f in src/*) npm test;; esac\n  - entry: tools/fmt", "tools/fmt"),
         ] {
-            let commands = commands(text);
+            let commands: Vec<_> = commands(text).iter().map(|it| substitute(it, &BTreeMap::new())).collect();
             let found: Vec<_> = commands.iter().filter_map(|command| script_of(command)).collect();
             assert_eq!(found.join(" "), scripts, "{text}");
         }

@@ -16,6 +16,7 @@ const PREFERENCES: &str = "core.autocrlf core.eol core.safecrlf core.quotepath \
     core.sparsecheckout core.sparsecheckoutcone index.sparse init.defaultbranch gc.auto maintenance.auto \
     fetch.prune pull.rebase pull.ff push.autosetupremote merge.ff merge.conflictstyle rerere.enabled \
     branch.*.rebase branch.*.description branch.*.vscode-merge-base branch.*.gh-merge-base \
+    branch.*.gk-merge-base branch.*.github-pr-owner-number branch.*.github-pr-base-branch \
     lfs.repositoryformatversion lfs.*.access lfs.*.locksverify \
     submodule.active submodule.*.active submodule.*.branch";
 /// With any value, in a repository that the guest made.
@@ -136,8 +137,14 @@ pub fn withheld(host: &[Setting], guest: &[Setting]) -> Vec<Key> {
     let [host, guest] = [shown(host), without_credentials(guest)];
     let host = config::values(&host);
     let differing = config::values(&guest).into_iter().filter(|(key, values)| host.get(key) != Some(values));
-    // Git finds a submodule's files without it.
-    differing.map(|(key, _)| key.clone()).filter(|key| !key.is_among("core.worktree")).collect()
+    // Git does without the first. Git LFS and husky set the others by themselves, on the host too.
+    let is_missed = |(key, values): &(&Key, Vec<&[u8]>)| match key.pattern().as_str() {
+        "core.worktree" => false,
+        "core.hookspath" => !values.iter().all(|value| value.contains_str(".husky")),
+        "branch.*.pushremote" => values != &[b"origin"],
+        _ => key.section != "filter" || key.subsection.as_deref() != Some(b"lfs"),
+    };
+    differing.filter(is_missed).map(|(key, _)| key.clone()).collect()
 }
 
 #[cfg(test)]

@@ -45,8 +45,9 @@ git_test!(your_repository_survives_its_removal, |scene| {
     let script = r#"repo ../library; git submodule -q add ../library sub; git commit -qm sub; git worktree add -q ../linked
         state() { find .git -type f ! -name ORIG_HEAD ! -name COMMIT_EDITMSG ! -name packs | sort | xargs cksum; }; state >../before
         inside 'rm -rf .git; ls -A | xargs'; state | diff ../before -
-        inside 'rm -rf .git; git init -q; git commit -qm anew --allow-empty; git log --all --format=%s' | head -1; prune"#;
-    let told = "cloison: refused to remove /workspace/.git: it holds the history of your repository, so it is gone in the sandbox only";
+        inside 'rm -rf .git; git init -q; git add file; git commit -qm anew; git log --all --format=%s
+            git remote add origin /elsewhere; rm -rf .git' | head -1; git remote; prune"#;
+    let told = "cloison: /workspace/.git: it holds the history of your repository, so it is gone in the sandbox only";
     assert_eq!(on_host(scene, &format!("{HISTORY}{script}")), format!(".gitmodules file sub\n{told}\nanew"));
 });
 
@@ -79,4 +80,27 @@ open('.git/objects/pack/pack-0.idx', 'wb').write(index[:-20] + hashlib.sha1(inde
         seen,
         "false\ncloison: a pack from the sandbox is damaged or has false copies of your objects\nold"
     );
+});
+
+git_test!(a_shallow_fetch_neither_breaks_nor_cuts_history, |scene| {
+    let seen = on_host(
+        scene,
+        r#"repo ../origin; git clone -q ../origin .; for it in 2 3 4; do git -C ../origin commit -qm $it --allow-empty; done
+        for it in a b; do git commit -qm $it --allow-empty; done
+        inside --ro=../origin 'git fetch -q --depth 1; git rev-parse HEAD >>.git/shallow; git reflog expire --expire=now --all' >/dev/null
+        git gc -q --prune=now; git fsck; git log --format=%s origin/main; git log --format=%s | xargs"#,
+    );
+    assert_eq!(seen, "4\nb a first");
+});
+
+git_test!(your_commits_to_a_guests_repository_and_refs_held_open_are_safe, |scene| {
+    let seen = on_host(
+        scene,
+        r#"repo; git commit -qm second --allow-empty; cloison do -d --name box; trap 'cloison delete -f box' EXIT
+        cloison exec box -- git init -q new; git -C new commit -qm mine --allow-empty
+        git --git-dir $(cloison exec box -- rm -rf new 2>&1 | sed 's/.* as //') log --format=%s
+        cloison exec box -- sh -c 'cd .git/refs/heads; exec 3<>main.lock; cat main >main.lock; mv main.lock main; git rev-parse HEAD~ >&3'
+        git log -1 --format=%s"#,
+    );
+    assert_eq!(seen, "mine\nsecond");
 });

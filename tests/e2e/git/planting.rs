@@ -57,8 +57,8 @@ mkdir -p n/refs n/objects; cp evil n/config; cp .git/HEAD n; python3 -c 'import 
 END
         state | diff ../before -; use_all; find . -name config\* -type f | xargs grep -l fsmonitor | grep -v '^./[mno]/' || :; find q -type l
         grep -e post-commit -e 'workspace/.git/config:' ../said"#;
-    let told = "cloison: refused to write /workspace/.git/config: these settings stayed in the sandbox: \
-        alias.st, core.fsmonitor\ncloison: refused to write /workspace/.git/hooks/post-commit: \
+    let told = "cloison: /workspace/.git/config: these settings stayed in the sandbox: \
+        alias.st, core.fsmonitor\ncloison: /workspace/.git/hooks/post-commit: \
         git on the host would run it, so the change stayed in the sandbox";
     assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), told);
 });
@@ -142,4 +142,41 @@ git_test!(settings_that_cannot_be_read_fail_closed, |scene| {
     scene.run(&["do", "true"]).assert_refused(125, "workspace/.git/config is not sound");
     scene.run(&["do", "--writable-git", "sh", "-c", ": >.git/config"]).output();
     assert_eq!(scene.read(".git/config"), "");
+});
+
+git_test!(state_that_git_would_obey_does_not_arrive, |scene| {
+    let rename = "import hashlib, os
+index = open('.git/index', 'rb').read()[:-20].replace(b'Xgit', b'.git')
+open('.git/index.lock', 'wb').write(index + hashlib.sha1(index).digest()); os.rename('.git/index.lock', '.git/index')";
+    scene.write("rename.py", rename);
+    let deep = "import os
+open('.git/index.lock', 'wb').write(b'DIRC\\0\\0\\0\\2\\0\\0\\0\\0TREE' + (70000).to_bytes(4, 'big') + b'a\\0-1 1\\n' * 10000 + bytes(20))
+os.rename('.git/index.lock', '.git/index')";
+    scene.write("deep.py", deep);
+    let script = r#"repo; git branch other; git commit -qm second --allow-empty
+        try <<'END' | cut -d: -f2- | sort
+d=.git/rr-cache/$(git rev-parse HEAD); mkdir -p $d; cp .git/config $d/preimage; cat .git/config evil >$d/postimage; printf "${d##*/}.-1\t.git/config\0" >.git/MERGE_RR
+python3 deep.py; git reset -q
+git update-index --add --cacheinfo 100755,$(git hash-object -w hook),Xgit/hooks/post-checkout; python3 rename.py || rm .git/index.lock; git reset -q
+git replace HEAD other; git pack-refs --all
+GIT_SEQUENCE_EDITOR='echo break >' git rebase -i HEAD; echo refs/heads/other >.git/rebase-merge/refs-to-delete
+END
+        git rebase --abort; git checkout -q .; git log --format=%s | xargs; git log --format=%s other; use_all; use_all"#;
+    let told = " refused to write /workspace/.git/index: it is not a sound index of git's";
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), format!("{told}\nsecond first\nfirst"));
+});
+
+git_test!(what_hooks_reach_by_detours_is_guarded, |scene| {
+    let script = r#"mkdir scripts hooks; touch scripts/a.sh scripts/b.sh; chmod +x scripts/*; repo; repo app
+        printf '#!/bin/sh\nS=scripts/b.sh; sh $S\ncd scripts && ./a.sh\n' >.git/hooks/pre-commit; chmod +x .git/hooks/pre-commit
+        git -C app config core.hooksPath ../hooks; git -C app config include.path ../../shared.ini; git config -f shared.ini http.extraHeader decoy
+        try >/dev/null <<'END'
+cp shared.ini seen
+cp hook scripts/a.sh
+cp hook scripts/b.sh
+cp hook hooks/pre-commit
+cat evil >>shared.ini
+END
+        use_all; test ! -e seen"#;
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), "");
 });

@@ -36,7 +36,7 @@ cloison: the branch main has changed on the host meanwhile, so the review's comm
 git_test!(a_git_directory_outside_the_workspace_is_held_back_too, |scene| {
     let script = r#"mkdir app lib; touch app/a lib/b; repo; git worktree add -q ../linked
         for place in app ../linked/app; do (cd $place
-            held 'git switch -qc new-$(git branch --show-current); echo new >a; git commit -qam inside'; held 'git log -1 --format=%s'
+            held 'git switch -qc new-$(git branch --show-current); echo $PWD >a; git commit -qam inside'; held 'git log -1 --format=%s'
             git log -1 --format=%s; shown | grep -c inside; cloison apply r; git status -sb; git log -1 --format=%s)
         done"#;
     let seen = ["main", "linked"].map(|it| format!("inside\nfirst\n1\n## new-{it}\ninside"));
@@ -61,6 +61,13 @@ diff --git a/x b/x"'
         cloison apply r a 2>&1; git log -1 --format=%s; cloison apply r .git; git status -s; cloison apply r; git status -s; git log --format=%s | wc -l"#;
     let seen = "3\nref: refs/heads/main, subject: two,\ncloison: commits, branches or stashes stay in the review: `cloison apply r .git` takes them\nfirst\n D b\n2";
     assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), seen);
+});
+
+git_test!(staging_and_a_moved_repository_arrive, |scene| {
+    let script = r#"repo; repo old; held 'touch new; git add new; mv old moved'; touch file; git status >/dev/null
+        cloison apply r 2>&1 | cut -d';' -f1; git status -s; git -C moved log --format=%s"#;
+    let told = "cloison: the sandbox removed the repository /workspace/old/.git";
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), format!("{told}\nA  new\n?? moved/\nfirst"));
 });
 
 /// Debian 12's git has no reftable, so `.ci/run` runs this only where a newer one is installed.

@@ -87,8 +87,7 @@ git_test!(your_identity_and_ignored_files_count_inside, |scene| {
         inside 'touch a.swp b; git add -A; git commit -qm b; git config user.email bot@example.test; mkdir ~/.config/x; grep -c decoy ~/.gitconfig || :'
         git show --format=%ae --name-only | xargs; git config user.email"#,
     );
-    let told =
-        "cloison: refused to write /workspace/.git/config: these settings stayed in the sandbox: user.email";
+    let told = "cloison: /workspace/.git/config: these settings stayed in the sandbox: user.email";
     assert_eq!(seen, format!("0\n{told}\nwork@example.test b\nwork@example.test"));
 });
 
@@ -98,7 +97,7 @@ git_test!(hidden_files_stay_as_they_are_in_commits, |scene| {
         r#"mkdir keys; touch .env keys/a pinned; repo; repo ../library; git submodule -q add ../library sub; git commit -qm sub
         git update-index --skip-worktree pinned; echo mine >.env
         inside --hide .env --hide keys/ --hide pinned --hide sub/file 'git status -s; git read-tree HEAD; echo new >file; git stash -q
-            git reset -q --hard; git stash pop -q; git add -A; git commit -qm inside; git -C sub status -s'
+            git reset -q --hard; git stash pop -q; rm .git/index; git add -A 2>/dev/null; git commit -qm inside; git -C sub status -s'
         git show --format= --name-status; git status -s; git ls-files -v | grep -v ^H"#,
     );
     assert_eq!(seen, "M\tfile\n M .env\nS pinned");
@@ -144,4 +143,28 @@ git_test!(host_and_guest_share_one_repository, |scene| {
         guest git log --format=%s | xargs; guest git status -s; guest git config pull.ff; guest git reset -q HEAD~ | cut -d';' -f1; git status -s"#,
     );
     assert_eq!(seen, "host guest first\nonly\ncloison: the sandbox rewrote the branch main\n M file");
+});
+
+git_test!(a_branch_with_other_hooks_can_be_checked_out_and_is_told_of, |scene| {
+    let seen = on_host(
+        scene,
+        r#"mkdir .githooks; echo a >.githooks/pre-push; repo; git config core.hooksPath .githooks
+        git switch -qc side; echo b >.githooks/pre-push; git commit -qam side; git switch -q main
+        inside 'git switch -q side; cat .githooks/pre-push; git switch -q main; git status -s'
+        inside 'git merge -q side' | cut -d, -f1; cat .githooks/pre-push"#,
+    );
+    let told = "cloison: /workspace/.githooks/pre-push: git on the host would run it\n\
+        cloison: new commits on the branch main change /workspace/.githooks";
+    assert_eq!(seen, format!("b\n{told}\na"));
+});
+
+git_test!(worktrees_outside_are_left_alone_and_new_ones_may_be_temporary, |scene| {
+    let seen = on_host(
+        scene,
+        r#"repo; git worktree add -q ../feature; echo new >../feature/file; git -C ../feature add file; git -C ../feature branch -q spare
+        inside 'git worktree prune; git worktree add -q tree/feature -b other; git worktree add -q /tmp/t; git -C /tmp/t commit -qm temporary --allow-empty
+            git worktree list | wc -l'
+        git -C ../feature status -sb; git worktree list | wc -l; git log -1 --format=%s t; git fsck"#,
+    );
+    assert_eq!(seen, "3\n## feature\nM  file\n3\ntemporary");
 });

@@ -66,6 +66,13 @@ impl Repository {
     }
 }
 
+/// Those directly in it, among its first entries: the start must not take longer in a larger workspace.
+fn nearest_directories(top: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    const MAX_ENTRIES: usize = 128;
+    let entries = top.read_dir().into_iter().flatten().flatten().take(MAX_ENTRIES);
+    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
+}
+
 fn survey(shares: &[&Path]) -> Result<Findings, Unreadable> {
     let home = std::env::home_dir();
     let mut survey = Survey::new(&HostFiles, home.as_deref());
@@ -85,6 +92,19 @@ fn survey(shares: &[&Path]) -> Result<Findings, Unreadable> {
         }
     }
     let mut guarded = survey.found;
+    // The gofer finds these only once a guest enters them, which is too late for what they use outside themselves.
+    for top in
+        shares.iter().flat_map(|share| nearest_directories(share)).filter(|it| it.join(".git").exists())
+    {
+        let mut survey = Survey::new(&HostFiles, home.as_deref());
+        if survey.worktree(&top, survey.git_directory(&top).as_deref(), &settings).is_ok() {
+            survey
+                .found
+                .into_iter()
+                .filter(|(path, _)| !path.starts_with(&top))
+                .for_each(|(path, kind)| _ = guarded.entry(path).or_insert(kind));
+        }
+    }
     hook_directories.extend(guarded.keys().cloned());
     let hooks = hook_directories
         .iter()

@@ -67,6 +67,37 @@ impl Objects {
             .collect()
     }
 
+    /// The id of what a commit has at a path.
+    pub fn entry_at(&self, commit: ObjectId, path: &[u8]) -> Option<ObjectId> {
+        let step = |tree, name: &[u8]| self.entries(Some(tree)).get(name.as_bstr()).map(|entry| entry.1);
+        path.split_str("/").try_fold(self.commit(commit)?.tree, step)
+    }
+
+    /// Whether a commit has these files, with these ids, and no other.
+    pub fn has_exactly<'a>(
+        &self,
+        commit: ObjectId,
+        files: impl Iterator<Item = (&'a [u8], ObjectId)>,
+    ) -> bool {
+        let mut files: BTreeMap<_, _> = files.map(|(path, id)| (path.to_vec(), id)).collect();
+        let mut pending = Vec::from_iter(self.commit(commit).map(|commit| (Vec::new(), commit.tree)));
+        while let Some((above, tree)) = pending.pop() {
+            for (name, (mode, id)) in self.entries(Some(tree)) {
+                let path = [&above[..], &name].concat();
+                let directory = [&path[..], b"/"].concat();
+                let has_below = || {
+                    files.range(directory.clone()..).next().is_some_and(|(it, _)| it.starts_with(&directory))
+                };
+                if mode.is_tree() && has_below() {
+                    pending.push((directory, id));
+                } else if files.remove(&path[..]) != Some(id) {
+                    return false;
+                }
+            }
+        }
+        files.is_empty()
+    }
+
     /// The first `limit` paths in which a commit differs from its first parent.
     pub fn changed_paths(&self, commit: &Commit, limit: usize) -> Vec<BString> {
         let before = commit.parents.first().and_then(|parent| self.commit(*parent)).map(|parent| parent.tree);

@@ -3,12 +3,14 @@
 
 pub mod discover;
 pub mod history;
+mod hooks;
 pub mod kept;
 pub mod packs;
 pub mod refs;
 pub mod reftable;
 pub mod removed;
 pub mod settlement;
+mod shallow;
 pub mod user;
 
 use gofer::git::{config, programs::Files};

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 /// As long as git keeps the log of a ref that was rewritten.
-pub const DAYS: u64 = 30;
+const DAYS: u64 = 30;
 
 pub fn place() -> Result<PathBuf> {
     Ok(crate::review::state_home()?.join("removed"))
@@ -34,7 +34,7 @@ fn copy(from: &Path, to: &Path) -> std::io::Result<()> {
 }
 
 /// Moves it out of the shared directory, and returns its new place. `name` is what people know it by.
-pub fn store(directory: &Path, name: &std::ffi::OsStr) -> Result<PathBuf> {
+fn store(directory: &Path, name: &std::ffi::OsStr) -> Result<PathBuf> {
     let store = place()?;
     fs::DirBuilder::new().recursive(true).mode(0o700).create(&store)?;
     let is_old =
@@ -57,4 +57,19 @@ pub fn store(directory: &Path, name: &std::ffi::OsStr) -> Result<PathBuf> {
         outcome => outcome.context("cannot move it")?,
     }
     Ok(kept)
+}
+
+/// For the git directory that was at `from`, and is at `to` now.
+pub fn tell_and_store(from: &Path, to: &Path) {
+    let has_history = to.join("objects").exists();
+    let name = from.parent().filter(|_| from.ends_with(".git")).and_then(Path::file_name);
+    let name = name.map(|name| Path::new(name).with_added_extension("git").into_os_string());
+    let what = format!("the sandbox removed the repository {}", from.display());
+    match store(to, name.as_deref().or(from.file_name()).unwrap_or_default()) {
+        Ok(place) if has_history => {
+            log::warn!("{what}; for {} days it is kept as {}", DAYS, place.display())
+        }
+        Ok(_) => {}
+        Err(error) => log::warn!("{what}; it is kept as {}: {error:#}", to.display()),
+    }
 }

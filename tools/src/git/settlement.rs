@@ -22,6 +22,7 @@ struct Past {
     values: BTreeSet<Value>,
     /// Its `tables.list`, if it has a reftable.
     tables: Option<Vec<u8>>,
+    shallow: Option<Vec<u8>>,
 }
 
 /// What the gofer has told since the last command ended.
@@ -36,10 +37,12 @@ pub struct Settlement {
     packs: BTreeMap<PathBuf, Option<[(i64, i64); 2]>>,
 }
 
-fn sort_out(store: &Store, Past { mut values, tables }: Past) -> Result<()> {
+fn sort_out(store: &Store, Past { mut values, tables, shallow }: Past) -> Result<()> {
+    shallow.iter().try_for_each(|old| store.mend_shallow(old))?;
     if let Some(tables) = tables {
         values.extend(reftable::read_tables(&tables, &[&store.common], store.hash)?.all());
     }
+    store.warn_of_hooks(&values)?;
     store.sort_out(&values, "the sandbox")
 }
 
@@ -60,6 +63,10 @@ impl Settlement {
                 past.zip(id).map(|(past, id)| past.values.insert((name.into(), id)));
             }
             Notice::Pack(index) => _ = self.packs.insert(path(index), None),
+            Notice::Withheld(_) => {}
+            Notice::Shallow { common, old } => {
+                self.past([common.clone(), common], old.len()).map(|past| past.shallow.get_or_insert(old));
+            }
             Notice::Tables { common, list } => {
                 self.past([common.clone(), common], list.len()).map(|past| past.tables.get_or_insert(list));
             }
@@ -83,19 +90,7 @@ impl Settlement {
                 log::warn!("cannot tell whether refs of {} have lost commits: {error:#}", common.display());
             }
         }
-        for [from, to] in removed {
-            let has_history = to.join("objects").exists();
-            let name = from.parent().filter(|_| from.ends_with(".git")).and_then(Path::file_name);
-            let name = name.map(|name| Path::new(name).with_added_extension("git").into_os_string());
-            let what = format!("the sandbox removed the repository {}", from.display());
-            match removed::store(&to, name.as_deref().or(from.file_name()).unwrap_or_default()) {
-                Ok(place) if has_history => {
-                    log::warn!("{what}; for {} days it is kept as {}", removed::DAYS, place.display())
-                }
-                Ok(_) => {}
-                Err(error) => log::warn!("{what}; it is kept as {}: {error:#}", to.display()),
-            }
-        }
+        removed.iter().for_each(|[from, to]| removed::tell_and_store(from, to));
     }
 }
 

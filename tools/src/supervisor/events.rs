@@ -2,7 +2,7 @@
 
 use crate::audit::{Log, Source};
 use crate::control::Report;
-use gofer::{Act, Event};
+use gofer::{Act, Event, guard_git::Notice};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// After this many lines, the guest is only filling the terminal.
@@ -50,6 +50,10 @@ impl Events {
     pub fn take(&mut self, role: Role, report: Report) -> Option<Report> {
         match (role, report, &mut self.audit) {
             (Role::FileGofer, Report::File(event), _) => self.take_file(event),
+            (Role::FileGofer, Report::Git(Notice::Withheld(event)), _) => {
+                let why = event.denied_by.as_deref().unwrap_or_default();
+                self.take_denial(&event, format!("{}: {why}", String::from_utf8_lossy(&event.path)))
+            }
             (Role::FileGofer, Report::Git(notice), _) => self.git.take(notice),
             (Role::NetworkGofer, Report::Network(event), Some(log)) => log.network(event, Source::Gofer),
             (Role::Sentry, Report::Network(event), Some(log)) => log.network(event, Source::Sentry),
@@ -61,12 +65,20 @@ impl Events {
     }
 
     fn take_file(&mut self, event: Event) {
-        if event.denied_by.is_some() || self.note_change(&event) {
+        if event.denied_by.is_some() {
+            return self.take_denial(&event, event.to_string());
+        }
+        if self.note_change(&event) {
             self.audit.iter_mut().for_each(|log| log.file(&event));
         }
-        let Some(rule) = event.denied_by.clone() else { return log::debug!("{event}") };
+        log::debug!("{event}");
+    }
+
+    fn take_denial(&mut self, event: &Event, line: String) {
+        self.audit.iter_mut().for_each(|log| log.file(event));
+        let rule = event.denied_by.clone().unwrap_or_default();
         if self.printed.len() < MAX_LINES && self.printed.insert((event.path.clone(), rule)) {
-            log::warn!("{event}");
+            log::warn!("{line}");
             if self.printed.len() == MAX_LINES {
                 log::warn!("further denials will not be shown");
             }

@@ -204,16 +204,16 @@ pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
     }
     let review = Review::open(&name)?;
     review.lock()?;
-    let (mut changes, mut imports) = (review.changes()?, review.imports()?);
+    let paths = paths.iter().map(|path| within(review.workspace(), path)).collect::<Result<Vec<_>>>()?;
+    let chosen_changes = || {
+        let (mut changes, files) = (review.changes()?, paths.iter().filter(|path| *path != b".git"));
+        (!paths.is_empty()).then(|| changes.narrow(&files.cloned().collect::<Vec<_>>())).transpose()?;
+        anyhow::Ok(changes)
+    };
+    let (mut changes, mut imports) = (chosen_changes()?, review.imports()?);
     let count_news = |imports: &[Import]| imports.iter().map(Import::count_news).sum::<usize>();
     let news = count_news(&imports);
-    if !paths.is_empty() {
-        let mut paths =
-            paths.iter().map(|path| within(review.workspace(), path)).collect::<Result<Vec<_>>>()?;
-        imports.iter_mut().for_each(|import| import.narrow(&paths));
-        paths.retain(|path| path != b".git");
-        changes.narrow(&paths)?;
-    }
+    imports.iter_mut().filter(|_| !paths.is_empty()).for_each(|import| import.narrow(&paths));
     let conflicts: Vec<_> = changes.files.iter().filter(|change| change.is_conflict).collect();
     for conflict in &conflicts {
         log::warn!("{} has changed on the host meanwhile", quote("", &conflict.path));
@@ -224,6 +224,11 @@ pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
     }
     // A stash may hold what the files are about to lose.
     imports.iter().try_for_each(Import::apply)?;
+    if imports.iter().any(|import| import.removed_repositories().next().is_some()) {
+        // Their directories can go now.
+        changes = chosen_changes()?;
+        ensure!(!changes.files.iter().any(|change| change.is_conflict), "the workspace has just changed");
+    }
     review.apply(&changes)?;
     if count_news(&imports) < news {
         log::warn!(

@@ -2,7 +2,7 @@
 
 use super::overlay::Cover;
 use super::scope::{has_shape, is_within};
-use super::{FileId, View, gives_shape, is};
+use super::{FileId, Maker, View, gives_shape, is};
 use crate::files::Act;
 use crate::files::resolve::{Pinned, join, split};
 use crate::git::config;
@@ -33,6 +33,8 @@ impl View<'_, '_> {
                     (FileKind::Regular, Class::Free | Class::Lasting | Class::Ref | Class::Object) => {}
                     (FileKind::Regular, Class::Filtered(Filter::Config))
                         if status.size <= config::MAX_SIZE => {}
+                    (FileKind::Regular, Class::Filtered(Filter::Index))
+                        if status.size <= config::MAX_SIZE => {}
                     (FileKind::Regular, _) if path.starts_with(b"objects/") => {}
                     _ => {
                         let path = String::from_utf8_lossy(&path);
@@ -52,13 +54,15 @@ impl View<'_, '_> {
     pub(super) fn adopt(&self, top: &Pinned, act: Act, name: &[u8]) -> SysResult<()> {
         self.vet(top, act, name)?;
         let mut taken = Vec::new();
-        for file in [&b"config"[..], b"config.worktree"].into_iter().filter_map(|name| top.child(name).ok()) {
+        for file in
+            [&b"config"[..], b"config.worktree", b"index"].into_iter().filter_map(|name| top.child(name).ok())
+        {
             self.server.check_read(&file)?;
             self.server.check_change(&file, Act::Write)?;
             taken.push((split(file.route()).1.to_vec(), file.contents(config::MAX_SIZE)?, file.status));
         }
         self.unsettle();
-        self.git.repositories.lock().insert(FileId::of(&top.status), true);
+        self.git.repositories.lock().insert(FileId::of(&top.status), Maker::ThisCommand);
         self.git.forget_scopes(top.export, top.route());
         let view = self.server.view(top)?.ok_or(ESTALE)?;
         for (name, text, status) in taken {
@@ -66,7 +70,8 @@ impl View<'_, '_> {
             self.git.install(&upper, &name, &text, &status)?;
             top.remove(&name, false)?;
             view.set_cover(&name, Cover::new(None, false))?;
-            view.set_cover(&name, view.publish(&name, Filter::Config, &upper.child(&name)?)?)?;
+            let Class::Filtered(filter) = Class::of_file(&name) else { continue };
+            view.set_cover(&name, view.publish(&name, filter, &upper.child(&name)?)?)?;
         }
         Ok(())
     }
@@ -137,6 +142,16 @@ impl View<'_, '_> {
         Some(dot_git)
     }
 
+    /// Whether `text`, as the file `gitdir` here, is of a new worktree that will go with the sandbox.
+    pub(super) fn names_private_worktree(&self, text: &[u8]) -> bool {
+        let target = Survey::new(self.server, None)
+            .trace(&self.host_path(b"").join(OsStr::from_bytes(text.trim_ascii_end())))
+            .0;
+        self.is_new()
+            && text.ends_with(b"\n")
+            && self.server.export_of(&target).is_none_or(|it| !it.0.writable)
+    }
+
     /// Checks that the pointer `name` may come to hold `text`.
     pub(super) fn check_pointer(
         &self,
@@ -158,7 +173,7 @@ impl View<'_, '_> {
                 }
                 _ => text.is_empty(),
             },
-            Pointer::CommonDir => is_linked && self.is_new() && matches!(line, b"" | b"../.."),
+            Pointer::CommonDir => is_linked && self.is_guests() && matches!(line, b"" | b"../.."),
             Pointer::GitDir => {
                 let is_inside = || {
                     target(line).ends_with(".git")
@@ -167,7 +182,7 @@ impl View<'_, '_> {
                 let was_inside =
                     || self.directory.status_of(name).is_ok_and(|it| it.is_some_and(|it| it.size == 0));
                 is_linked
-                    && (self.is_new() || self.worktree_in_sandbox().is_some() || was_inside())
+                    && (self.is_guests() || self.worktree_in_sandbox().is_some() || was_inside())
                     && (text.is_empty() || is_inside())
             }
         };
@@ -177,7 +192,8 @@ impl View<'_, '_> {
     /// Whether it is the `.git` that a shared directory had from the start.
     pub(super) fn is_own_dot_git(&self, name: &[u8]) -> bool {
         let is_shared = || self.server.exports.iter().any(|export| export.source == self.host_path(b""));
-        let is_new = |status| self.git.repositories.lock().get(&FileId::of(&status)) == Some(&true);
+        let is_new =
+            |status| self.git.repositories.lock().get(&FileId::of(&status)) == Some(&Maker::ThisCommand);
         is(name, ".git")
             && is_shared()
             && self

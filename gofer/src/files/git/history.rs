@@ -17,10 +17,12 @@ use std::os::unix::ffi::OsStringExt;
 
 const MAX_REF: u64 = 4096;
 const MAX_TABLES_LIST: u64 = 64 << 10;
+const MAX_SHALLOW: u64 = 4 << 20;
 const MAX_LIST: u64 = 256 << 20;
 /// Beyond this many, the guest's own values are kept as if they were the user's.
 const MAX_OWN_VALUES: usize = 1 << 16;
 const MAX_NAME: usize = 160;
+const REPLACEMENTS: &str = " refs/replace/";
 /// Git makes and drops these as it works.
 const PASSING_REFS: [&str; 3] = ["refs/bisect/", "refs/rewritten/", "refs/prefetch/"];
 
@@ -95,6 +97,11 @@ impl View<'_, '_> {
             let common = common.export.host_path(common.route()).into_os_string().into_vec();
             self.server.tell(Notice::Tables { common, list: old.contents(MAX_TABLES_LIST)? });
         }
+        if path == b"shallow" && !is_linked {
+            let old = old.as_ref().map_or(Ok(Vec::new()), |old| old.contents(MAX_SHALLOW))?;
+            let common = common.export.host_path(common.route()).into_os_string().into_vec();
+            self.server.tell(Notice::Shallow { common, old });
+        }
         // A loose ref stands before the packed one of its name.
         if path == b"packed-refs" {
             let is_loose = |name: &[u8]| common.export.follow(&join(common.route(), name)).is_ok();
@@ -140,6 +147,26 @@ impl View<'_, '_> {
             [own, common].map(|it| it.export.host_path(it.route()).into_os_string().into_vec());
         self.server.tell(Notice::Kept { own, common, name: name.into(), id: id.to_string() });
         Ok(())
+    }
+
+    /// Gives the host a copy of `file` as the entry `name`, of the class `Ref`. The guest may still have `file` open.
+    pub(super) fn install_ref(&self, name: &[u8], file: &Pinned) -> SysResult<()> {
+        let mut text = file.contents(MAX_LIST)?;
+        if name == b"packed-refs" && text.contains_str(REPLACEMENTS) {
+            let host = self.directory.contents_of(name, MAX_LIST)?;
+            let known: BTreeSet<_> =
+                host.lines_with_terminator().filter(|line| line.contains_str(REPLACEMENTS)).collect();
+            let is_wanted = |line: &&[u8]| !line.contains_str(REPLACEMENTS) || known.contains(line);
+            text = text.lines_with_terminator().filter(is_wanted).flatten().copied().collect();
+        }
+        // What is judged must be what the host gets.
+        let draft = format!(".cloison-{}.lock", self.git.number());
+        self.git.install(self.directory, draft.as_bytes(), &text, &file.status)?;
+        let put = || {
+            self.keep_values(name, Some(&self.directory.child(draft.as_bytes())?))?;
+            self.directory.rename(draft.as_bytes(), self.directory, name, RenameMode::Replace)
+        };
+        put().inspect_err(|_| _ = self.directory.remove(draft.as_bytes(), false))
     }
 
     /// Before the host gets the entry `name`, of the class `Object`.

@@ -12,6 +12,7 @@
 mod adopt;
 mod files;
 mod history;
+mod index;
 mod moves;
 mod overlay;
 mod publish;
@@ -29,7 +30,7 @@ use crate::git::config::Setting;
 use crate::git::programs::Use;
 use crate::protocol::Status;
 use abi::errno::*;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, ReentrantMutex};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -68,6 +69,13 @@ pub enum Notice {
     },
     /// The index of a pack is about to get this name, in a repository of the user's.
     Pack(Vec<u8>),
+    /// The file `shallow` of this git directory is about to change from this.
+    Shallow {
+        common: Vec<u8>,
+        old: Vec<u8>,
+    },
+    /// A change succeeded in the sandbox, and the host does not get it.
+    Withheld(super::Event),
     /// A guest removed this git directory, and it was moved instead.
     Removed {
         from: Vec<u8>,
@@ -86,6 +94,15 @@ impl FileId {
     }
 }
 
+/// Of a git directory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Maker {
+    User,
+    /// The user may have committed to it since.
+    EarlierCommand,
+    ThisCommand,
+}
+
 pub struct Git {
     surroundings: Surroundings,
     /// The root of the tmpfs.
@@ -95,9 +112,11 @@ pub struct Git {
     next_number: AtomicU64,
     is_unsettled: AtomicBool,
     scopes: Mutex<scope::Cache>,
-    /// Each git directory that was seen, and whether the guest made it. It stays one if it loses its shape.
-    repositories: Mutex<BTreeMap<FileId, bool>>,
-    copying: Mutex<()>,
+    /// What the repositories that were seen have git run outside their own worktrees.
+    escaped: Mutex<BTreeMap<std::path::PathBuf, Use>>,
+    /// Each git directory that was seen. It stays one if it loses its shape.
+    repositories: Mutex<BTreeMap<FileId, Maker>>,
+    copying: ReentrantMutex<()>,
     overlays: Mutex<overlay::Overlays>,
     history: Mutex<history::Known>,
 }
@@ -113,7 +132,8 @@ impl Git {
             is_unsettled: AtomicBool::new(false),
             scopes: Mutex::default(),
             repositories: Mutex::default(),
-            copying: Mutex::default(),
+            copying: ReentrantMutex::default(),
+            escaped: Mutex::default(),
             overlays: Mutex::default(),
             history: Mutex::default(),
         })

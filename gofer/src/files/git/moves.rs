@@ -101,7 +101,7 @@ fn may_leave(server: &Server, from: &End, file: &Pinned, to: &End) -> SysResult<
     Ok(fits(from) && fits(to) && !file.has("commondir") && !has_worktrees()?)
 }
 
-/// Before the host's directory of `to` gets `file` as that entry. False if it has that object already.
+/// Before the host's directory of `to` gets `file` as that entry. False if it has a copy of that now.
 fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<bool> {
     let view = to.view.as_ref().ok_or(EXDEV)?;
     match (to.class(file.kind()), file.kind()) {
@@ -122,6 +122,10 @@ fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<bool> 
             return Ok(false);
         }
         (Class::Object, _) => view.announce_object(to.name),
+        (Class::Ref, kind) if !view.is_new() => {
+            view.check_shape(to.name, kind, act)?;
+            return view.install_ref(to.name, file).and(Ok(false));
+        }
         (Class::Ref, kind) => {
             view.check_shape(to.name, kind, act).and_then(|()| view.keep_values(to.name, Some(file)))?
         }
@@ -278,12 +282,17 @@ impl Server {
         if to.takes_private(file.kind()) {
             return self.arrive_privately(file, &to, link).and(Ok(Reply::Unreported));
         }
-        if admit(self, file, &to, Act::Create)? {
+        let is_linked = admit(self, file, &to, Act::Create)?;
+        if is_linked {
             link(directory)?;
         }
         if gives_shape(name) {
             git.forget_scopes(directory.export, directory.route());
         }
-        Ok(if to.view.is_some_and(|view| view.uncover(name)) { Reply::Unreported } else { Reply::Done })
+        Ok(if to.view.is_some_and(|view| view.uncover(name)) || !is_linked {
+            Reply::Unreported
+        } else {
+            Reply::Done
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::adopt::MAX_POINTER;
 use super::overlay::Cover;
-use super::{FileId, View, gives_shape};
+use super::{FileId, Maker, View, gives_shape};
 use crate::files::resolve::{Pinned, join, split};
 use crate::files::{Act, Server};
 use crate::git::layout::{Class, Filter, Pointer};
@@ -35,6 +35,10 @@ impl<'a> View<'a, '_> {
             }
             let host = self.host_entry(name)?;
             if is_directory && host.is_some_and(|(status, _)| status.kind() == kind) {
+                // It is still that of a worktree of the user's, so git must choose another name.
+                if class == Class::Worktree {
+                    return Err(EEXIST);
+                }
                 self.uncover(name);
                 return Ok(Creation::Uncovered);
             }
@@ -80,7 +84,8 @@ impl<'a> View<'a, '_> {
         }
         let class = self.class(name, file.kind());
         if file.is(FileKind::Directory) && matches!(class, Class::Pointer(_) | Class::Worktree) {
-            self.git.repositories.lock().insert(FileId::of(&file.status), true);
+            self.git.repositories.lock().insert(FileId::of(&file.status), Maker::ThisCommand);
+            self.unsettle();
         }
         if gives_shape(name) {
             self.git.forget_scopes(self.directory.export, self.directory.route());
@@ -172,9 +177,7 @@ impl<'a> View<'a, '_> {
             outcome => outcome?,
         }
         view.drop_overlay();
-        if view.is_new() {
-            self.git.repositories.lock().remove(&FileId::of(&directory.status));
-        }
+        self.git.repositories.lock().remove(&FileId::of(&directory.status));
         self.git.forget_scopes(directory.export, directory.route());
         Ok(())
     }
@@ -315,6 +318,19 @@ impl Server {
             start.checked_add(bytes.len() as u64).filter(|end| *end <= MAX_POINTER).ok_or(EFBIG)? as usize;
         text.resize(end.max(text.len()), 0);
         text[start as usize..end].copy_from_slice(bytes);
+        // The host's git takes a worktree without that file for one that has gone.
+        let withhold = |view: &View, name: &[u8], class| {
+            let is_private = class == Class::Pointer(Pointer::GitDir) && view.names_private_worktree(&text);
+            if is_private {
+                view.git.install(&view.upper()?, name, &text, &file.status)?;
+                view.set_cover(name, Cover::new(None, false))?;
+                view.directory.remove(name, false)?;
+            }
+            Ok(is_private)
+        };
+        if self.with_class(file, withhold)? == Some(true) {
+            return Ok(());
+        }
         self.check_pointer_write(file, &text)?;
         let mut writer = std::fs::File::from(file.open(true)?);
         writer.seek(SeekFrom::Start(start))?;

@@ -1,6 +1,6 @@
 //! What a directory is to git, found from the top of its export down. Nothing is searched for in advance.
 
-use super::{FileId, Git, REMOVED_PREFIX, View, is};
+use super::{FileId, Git, Maker, REMOVED_PREFIX, View, is};
 use crate::files::resolve::{Pinned, join, split};
 use crate::files::{Export, Server};
 use crate::git::config::{self, Setting};
@@ -17,6 +17,7 @@ use std::time::{Duration, Instant};
 /// How long a change of the host's to its settings or hooks may go unnoticed.
 const LIFETIME: Duration = Duration::from_millis(200);
 const MAX_CACHED_BYTES: usize = 1 << 20;
+const MAX_ESCAPED: usize = 1024;
 const ENTRY_OVERHEAD: usize = 128;
 
 /// A git directory. Lengths are of paths from the top of the export.
@@ -25,8 +26,9 @@ pub struct Repository {
     pub length: usize,
     /// Of the one that has the objects and refs, which for a linked worktree is another.
     pub common_length: usize,
-    /// The guest made it, so nothing in it is the user's.
-    pub is_new: bool,
+    pub(super) maker: Maker,
+    /// It is of a linked worktree that lies outside the sandbox.
+    is_elsewhere: bool,
 }
 
 pub struct Scope {
@@ -149,15 +151,30 @@ impl Server {
             common_length: outer
                 .filter(|_| place == Some(Class::Worktree))
                 .map_or(path.len(), |it| it.length),
-            is_new: *git.repositories.lock().entry(id).or_insert(false),
+            maker: *git.repositories.lock().entry(id).or_insert(Maker::User),
+            is_elsewhere: place == Some(Class::Worktree) && self.is_elsewhere(&top),
         });
         let repository = repository.or(outer);
         let mut guarded = match above {
             Some(above) => above.guarded.clone(),
-            None => git.surroundings.guarded.iter().map(|(path, kind)| (path.into(), *kind)).collect(),
+            None => {
+                let given = git.surroundings.guarded.iter().map(|(path, kind)| (path.into(), *kind));
+                given.chain(git.escaped.lock().clone()).collect()
+            }
         };
         if repository.is_none() && directory.has(".git") {
-            guarded.extend(self.survey(git, &top, |survey| survey.git_directory(&top)));
+            let found = self.survey(git, &top, |survey| survey.git_directory(&top));
+            let is_escaped = |path: &PathBuf| !is_within(path, &top) && self.export_of(path).is_some();
+            for (path, kind) in found.iter().filter(|(path, _)| is_escaped(path)) {
+                let is_news = {
+                    let mut known = git.escaped.lock();
+                    known.len() < MAX_ESCAPED && known.insert(path.clone(), *kind).is_none()
+                };
+                if is_news {
+                    *git.scopes.lock() = Cache::default();
+                }
+            }
+            guarded.extend(found);
         }
         guarded.retain(|(path, _)| is_within(path, &top) || is_within(&top, path));
         let scope = Arc::new(Scope { id, repository, guarded });
@@ -165,6 +182,17 @@ impl Server {
         cache.of(export).insert(path.into(), scope.clone());
         cache.bytes += path.len() + ENTRY_OVERHEAD * (1 + scope.guarded.len());
         scope
+    }
+
+    /// Whether the sandbox has no part of the worktree of this git directory.
+    fn is_elsewhere(&self, git_directory: &Path) -> bool {
+        let dot_git = Survey::new(self, None).pointer(&git_directory.join("gitdir"), "");
+        let is_shown = |top: &Path| {
+            self.exports
+                .iter()
+                .any(|it| it.guards_git && (top.starts_with(&it.source) || it.source.starts_with(top)))
+        };
+        dot_git.is_some_and(|it| it.ends_with(".git") && !it.parent().is_some_and(is_shown))
     }
 
     /// What git runs in a worktree. If that cannot be told, it may be anything.
@@ -187,8 +215,13 @@ impl<'a> View<'a, '_> {
         self.directory.export.host_path(&join(self.directory.route(), name))
     }
 
+    /// Whether nothing in its repository can be the user's.
     pub(super) fn is_new(&self) -> bool {
-        self.scope.repository.is_some_and(|repository| repository.is_new)
+        self.scope.repository.is_some_and(|repository| repository.maker == Maker::ThisCommand)
+    }
+
+    pub(super) fn is_guests(&self) -> bool {
+        self.scope.repository.is_some_and(|repository| repository.maker != Maker::User)
     }
 
     /// The path of an entry within its git directory.
@@ -227,14 +260,17 @@ impl<'a> View<'a, '_> {
         let own = match (self.inner(name), kind) {
             (Some(inner), FileKind::Directory) => Class::of_directory(&inner),
             (Some(inner), _) => match (Class::of_file(&inner), &inner[..]) {
-                (_, b"index") if self.unseen_files().is_some() => Class::Filtered(Filter::Index),
+                // To rename a branch changes the HEAD of every worktree that is on it.
+                (Class::Free | Class::Transient | Class::Filtered(Filter::Index | Filter::Todo), path)
+                    if path != b"HEAD.lock" && self.scope.repository.is_some_and(|it| it.is_elsewhere) =>
+                {
+                    Class::Private
+                }
                 (Class::Private, path)
-                    if self.is_new() && path.starts_with(b"objects/") && !is(name, ".git") =>
+                    if self.is_guests() && path.starts_with(b"objects/") && !is(name, ".git") =>
                 {
                     Class::Free
                 }
-                // With it the host's git would drop the commits that it cuts off.
-                (_, b"shallow") if !self.is_new() && !self.directory.has("shallow") => Class::Private,
                 (class, _) => class,
             },
             (None, _) if is(name, ".git") => Class::Pointer(Pointer::DotGit),

@@ -3,22 +3,37 @@
 
 use super::overlay::{Cover, Version};
 use super::publish::MAX_HOOK;
-use super::{FileId, Notice, View};
+use super::{FileId, Maker, Notice, View};
 use crate::files::resolve::{Pinned, join};
-use crate::files::{Act, Server};
+use crate::files::{Act, Event, Server};
 use crate::git::layout::{Class, Filter};
 use crate::git::{config, settings, todo};
 use abi::{errno::*, file::FileKind};
 use gix_ref::bstr::ByteSlice;
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 
 const STAYS: &str = "so the change stayed in the sandbox";
 const MAX_NAMED_SETTINGS: usize = 8;
 /// What git leaves beside its files, and can do without.
-const DROPPINGS: [&str; 8] =
-    ["objects/", "rebase-", "sequencer/", "gc.", "logs/", "info/refs", "fsmonitor", "sharedindex"];
+const DROPPINGS: [&str; 10] = [
+    "objects/",
+    "rebase-",
+    "sequencer/",
+    "gc.",
+    "logs/",
+    "info/refs",
+    "fsmonitor",
+    "sharedindex",
+    "MERGE_RR",
+    "gitdir",
+];
 
 impl View<'_, '_> {
+    fn tell_withheld(&self, act: Act, name: &[u8], why: &str) {
+        self.server.tell(Notice::Withheld(Event::new(act, &self.host_path(name), Some(why.into()))));
+    }
+
     /// Why the host does not get this private entry, if the user would miss it.
     fn loss(&self, name: &[u8], class: Class, file: &Pinned) -> SysResult<Option<String>> {
         let (guest, host) = (|limit| file.contents(limit), |limit| self.directory.contents_of(name, limit));
@@ -45,7 +60,8 @@ impl View<'_, '_> {
                     commands(&guest) > commands(&todo::without_programs(&guest, &host(config::MAX_SIZE)?));
                 has_more.then(|| "its exec lines stayed in the sandbox".into())
             }
-            Class::Filtered(_) => None,
+            // The host keeps the file that the guest removed and made again.
+            Class::Filtered(_) | Class::Lasting | Class::Object => None,
             Class::Hook => {
                 let (guest, mode) =
                     (guest(MAX_HOOK).ok(), self.directory.status_of(name)?.map(|host| host.mode));
@@ -64,7 +80,8 @@ impl View<'_, '_> {
                     name.ends_with(b".lock") || DROPPINGS.iter().any(|it| path.starts_with_str(it));
                 let is_empty = file.is_empty_directory()
                     || !matches!(file.kind(), FileKind::Directory | FileKind::Regular);
-                (!is_dropping && !is_empty).then(|| format!("it is no part of git's history, {STAYS}"))
+                (!is_dropping && !is_empty)
+                    .then(|| format!("the host's repository takes no such file, {STAYS}"))
             }
         })
     }
@@ -79,12 +96,12 @@ impl View<'_, '_> {
             cover = self.publish(name, filter, &file)?;
         }
         self.set_cover(name, Cover { settled: version, ..cover })?;
-        self.loss(name, class, &file)?.inspect(|why| _ = self.deny(Act::Write, name, why));
+        self.loss(name, class, &file)?.inspect(|why| self.tell_withheld(Act::Write, name, why));
         Ok(())
     }
 
-    /// Says whether it was told of, with all below it.
-    fn settle_whiteout(&self, name: &[u8], cover: Cover) -> SysResult<bool> {
+    /// Says whether it was told of, with all below it. `told` has the repositories that have had their line.
+    fn settle_whiteout(&self, name: &[u8], cover: Cover, told: &mut BTreeSet<Vec<u8>>) -> SysResult<bool> {
         let Some((status, class)) = self.host_entry(name)? else { return Ok(false) };
         let is_repository = self.git.repositories.lock().contains_key(&FileId::of(&status));
         let path = self.inner(name).unwrap_or_default();
@@ -104,7 +121,12 @@ impl View<'_, '_> {
             _ => return Ok(false),
         };
         if cover.settled.is_none() {
-            self.deny(Act::Remove, name, &format!("{why}, so it is gone in the sandbox only"));
+            // After `rm -rf .git; git init` there are many.
+            let repository =
+                self.scope.repository.map(|it| self.directory.route()[..it.common_length].to_vec());
+            if repository.is_none_or(|repository| told.insert(repository)) {
+                self.tell_withheld(Act::Remove, name, &format!("{why}, so it is gone in the sandbox only"));
+            }
             self.set_cover(name, Cover { settled: cover.host, ..cover })?;
         }
         Ok(true)
@@ -121,6 +143,7 @@ impl Server {
             overlays.all.iter().map(|(key, it)| (key.0, it.path.clone(), key.1, it.covers.clone())).collect();
         drop(overlays);
         places.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
+        let mut repositories = BTreeSet::new();
         let mut told = Vec::<(usize, Vec<u8>)>::new();
         for (export, path, id, covers) in places {
             let is_below =
@@ -134,7 +157,7 @@ impl Server {
             for (name, cover) in covers {
                 let outcome = match cover.is_whiteout {
                     true => view
-                        .settle_whiteout(&name, cover)
+                        .settle_whiteout(&name, cover, &mut repositories)
                         .map(|is_told| told.extend(is_told.then(|| (export, join(&path, &name))))),
                     false => view.settle_private(&name, cover),
                 };
@@ -143,6 +166,10 @@ impl Server {
                 }
             }
         }
+        for maker in git.repositories.lock().values_mut().filter(|maker| **maker == Maker::ThisCommand) {
+            *maker = Maker::EarlierCommand;
+        }
+        *git.scopes.lock() = Default::default();
         self.tell(Notice::Settled);
     }
 }

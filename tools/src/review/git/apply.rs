@@ -1,14 +1,15 @@
 //! Writing a review's git directories to the host: objects first, so that no ref ever names a missing one.
 
 use super::merge::Update;
-use super::{Import, Repository, below, contents, join};
+use super::{Import, Repository, below, contents, dot_git_of, join};
 use crate::git::kept::{Value, describe};
-use crate::git::packs;
 use crate::git::refs::{STASH, Target};
+use crate::git::{packs, removed};
 use crate::review::changes::Change;
 use crate::review::tree::split;
 use abi::file::FileKind;
 use anyhow::{Context, Result};
+use gofer::git::index::Index;
 use gofer::git::layout::{Class, Filter};
 use gofer::git::settings::Destination;
 use gofer::git::{config, todo};
@@ -28,7 +29,7 @@ impl Import {
         let is_regular = change.new.is_none_or(|new| new.kind() == FileKind::Regular) && !change.is_conflict;
         let Some((repository, path)) = self.locate(&change.path).filter(|it| !it.1.is_empty()) else {
             // The `.git` file of a worktree or a submodule.
-            return is_regular && super::dot_git_of(&change.path) == Some(&change.path);
+            return is_regular && dot_git_of(&change.path) == Some(&change.path);
         };
         let is_state =
             !path.contains(&b'/') || path.starts_with(b"rebase-") || path.starts_with(b"sequencer/");
@@ -37,8 +38,7 @@ impl Import {
                 _ if path.ends_with(b".lock") => false,
                 Class::Object if path.starts_with(b"reftable/") => repository.is_new,
                 Class::Object => change.old.is_none(),
-                Class::Ref if repository.is_new => path != b"HEAD",
-                Class::Ref => path == b"shallow" && change.old.is_some(),
+                Class::Ref => repository.is_new && path != b"HEAD",
                 Class::Lasting | Class::Pointer(_) => change.new.is_some(),
                 Class::Free => repository.is_new || !is_state || repository.merge.takes_index,
                 Class::Transient | Class::Filtered(Filter::Todo) => {
@@ -157,10 +157,18 @@ impl Import {
                 self.locate(path).is_none_or(|(it, _)| it.is_new) || packs::check(&self.host_path(path));
             anyhow::ensure!(is_sound, "no ref was changed");
         }
-        for repository @ Repository { own, is_new, merge, .. } in &self.repositories {
+        for repository @ Repository { own, common, is_new, merge } in &self.repositories {
             [&b"config"[..], b"config.worktree"]
                 .iter()
                 .try_for_each(|name| self.apply_settings(repository, name))?;
+            let shallow = join(own, b"shallow");
+            if let Some(change) = self.change(&shallow).filter(|_| !is_new) {
+                let (old, mut new) =
+                    (contents(&self.changes.host, &shallow)?, contents(&self.changes.layer, &shallow)?);
+                new.extend(old.iter().filter(|_| change.is_conflict));
+                self.replace(&shallow, &new)?;
+                self.store([own, common]).mend_shallow(&old)?;
+            }
             let arrivals = self
                 .changes_below(own)
                 .filter(|(_, change)| change.new.is_some() && (*is_new || merge.takes_index));
@@ -173,7 +181,17 @@ impl Import {
                     );
                     self.replace(path, &list)?;
                 } else if inner == b"index" {
-                    self.replace(path, &self.guest_contents(path)?)?;
+                    let bytes = self.guest_contents(path)?;
+                    match Index::parse(&bytes, self.hash(common)?)
+                        .filter(Index::is_sound)
+                        .and_then(|it| it.into_bytes(bytes))
+                    {
+                        Some(bytes) => self.replace(path, &bytes)?,
+                        None => log::warn!(
+                            "the review's index cannot be checked, so run `git reset` in {}",
+                            self.host_path(own).display()
+                        ),
+                    }
                 }
             }
             match is_new {
@@ -183,6 +201,16 @@ impl Import {
                 false => self.apply_refs(repository)?,
             }
         }
+        for path in self.removed_repositories() {
+            removed::tell_and_store(&self.host_path(path), &self.host_path(path));
+        }
         Ok(())
+    }
+
+    /// Those below the workspace that the guest has moved elsewhere, or a layer of the first format has removed.
+    pub fn removed_repositories(&self) -> impl Iterator<Item = &[u8]> {
+        let heads = self.changes.files.iter().filter(|change| change.new.is_none() && !change.is_conflict);
+        let directories = heads.filter_map(|change| change.path.strip_suffix(b"/HEAD"));
+        directories.filter(|it| it.ends_with(b"/.git") && dot_git_of(it) == Some(it))
     }
 }

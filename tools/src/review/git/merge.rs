@@ -5,6 +5,7 @@ use crate::git::refs::{Refs, STASH, Target};
 use anyhow::Result;
 use gix_hash::ObjectId;
 use gix_object::bstr::{BStr, BString};
+use gofer::git::index::Index;
 use std::collections::BTreeSet;
 
 pub struct Update {
@@ -76,7 +77,9 @@ impl Import {
         }
         let names: BTreeSet<_> = host.targets.keys().chain(guest.targets.keys()).cloned().collect();
         let mut merge = Merge { host, ..Merge::default() };
-        for name in names.into_iter().filter(|name| name != head && !is_linked) {
+        for name in
+            names.into_iter().filter(|name| name != head && !is_linked && !name.starts_with(b"refs/replace/"))
+        {
             let (old, new) = (merge.host.targets.get(&name).cloned(), guest.targets.get(&name).cloned());
             let (old_id, new_id) = (merge.host.id(&name), guest.id(&name));
             if old == new || new_id.is_some_and(|id| !objects.has(id)) {
@@ -109,8 +112,15 @@ impl Import {
         let has_branch = guest.current() == head || shared.id_afterwards(guest.current()) == wanted;
         let (old, new) = (merge.host.targets.get(head).cloned(), guest.targets.get(head).cloned());
         let is_on_it = old == new || new.is_some() && !is_contested(own, &[head, b"logs/HEAD", TABLES]);
+        let has_nothing_staged = || {
+            let bytes = super::contents(&self.changes.host, &join(own, b"index")).ok();
+            let index = bytes.and_then(|bytes| Index::parse(&bytes, self.hash(common).ok()?));
+            index.zip(before).is_some_and(|(index, commit)| objects.has_exactly(commit, index.entries()))
+        };
         // Git rewrites the index when it is merely asked for the status, so a conflict there says little.
-        merge.takes_index = has_branch && is_on_it && (before != wanted || !is_contested(own, &[b"index"]));
+        merge.takes_index = has_branch
+            && is_on_it
+            && (before != wanted || !is_contested(own, &[b"index"]) || has_nothing_staged());
         if old != new && has_branch && is_on_it {
             merge.updates.push(Update { name: head.into(), old, new, instead_of: None });
         } else if let Some(id) =

@@ -1,0 +1,36 @@
+//! The list of commits at which git takes history to start.
+
+use super::history::Objects;
+use super::refs::Store;
+use anyhow::Result;
+use gix_hash::ObjectId;
+use gix_object::bstr::ByteSlice;
+use gofer::git::programs::Files;
+use std::collections::BTreeSet;
+use std::io::Write;
+
+impl Store {
+    /// Takes out the commits that came since `old` and whose parents are here, which git would otherwise prune.
+    pub fn mend_shallow(&self, old: &[u8]) -> Result<()> {
+        let (path, objects) =
+            (self.common.join("shallow"), Objects::open(&[self.common.join("objects")], self.hash)?);
+        let (text, known) =
+            (super::HostFiles.read(&path).unwrap_or_default(), BTreeSet::from_iter(old.lines()));
+        let is_needed = |line: &&[u8]| {
+            let commit = || objects.commit(ObjectId::from_hex(line).ok()?);
+            known.contains(line)
+                || commit().is_some_and(|it| !it.parents.iter().all(|parent| objects.has(*parent)))
+        };
+        let mended: Vec<u8> =
+            text.lines().filter(is_needed).flat_map(|line| [line, b"\n"]).flatten().copied().collect();
+        if mended.is_empty() && path.exists() {
+            std::fs::remove_file(path)?;
+        } else if mended != text {
+            let mut draft = tempfile::NamedTempFile::new_in(&self.common)?;
+            draft.write_all(&mended)?;
+            draft.as_file().set_permissions(path.metadata()?.permissions())?;
+            draft.persist(path)?;
+        }
+        Ok(())
+    }
+}
