@@ -62,6 +62,15 @@ while seen:
     );
 });
 
+test!(a_second_layer_is_watched_too, |scene| {
+    let identity = crate::path_rules::IDENTITY;
+    scene.host_shell(&format!("{identity}git init -q; git commit -qm one --allow-empty; mkdir app")).output();
+    scene.write("app/watch.py", "import ctypes, os
+libc = ctypes.CDLL(None); fd = libc.inotify_init1(os.O_NONBLOCK); libc.inotify_add_watch(fd, b'../.git/refs/heads', 0x100)
+os.system('git branch new'); print(os.read(fd, 4096)[16:].rstrip(bytes(1)).decode())");
+    assert_eq!(review(scene, &["--workspace", "app"], "python3 watch.py"), "new.lock");
+});
+
 test!(the_hosts_changes_show_during_the_run, |scene| {
     scene.host_shell("mkdir d; echo old | tee d/edited d/gone d/mine").output();
     let mut guest = Running::start(&mut scene.cloison(&["do", "--review", "--name", "r", "sh"]));

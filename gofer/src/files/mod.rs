@@ -83,10 +83,12 @@ impl Server {
         }
         let hides_anything = exports.iter().any(|export| export.may_hide);
         let changes = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK).ok();
-        let layer = exports.iter().find_map(|export| export.layer.as_ref());
-        let sifted = changes.as_ref().filter(|_| hides_anything || layer.is_some());
-        let sieve = sifted.map(|changes| sieve::Sieve::new(changes, layer).map(Arc::new)).transpose()?;
-        layer.zip(sieve.clone()).map(|(layer, sieve)| layer.sieve.set(sieve));
+        let layers: Vec<_> = exports.iter().filter_map(|export| export.layer.as_ref()).collect();
+        let sifted = changes.as_ref().filter(|_| hides_anything || !layers.is_empty());
+        let sieve = sifted.map(|changes| sieve::Sieve::new(changes, &layers).map(Arc::new)).transpose()?;
+        for (layer, sieve) in layers.iter().zip(sieve.iter().cycle()) {
+            layer.sieve.get_or_init(|| sieve.clone());
+        }
         Ok(Self {
             sieve,
             exports,

@@ -55,8 +55,8 @@ struct Table {
     /// For each of the host's watches, those that it is part of.
     users: BTreeMap<WatchId, Vec<WatchId>>,
     last_id: WatchId,
-    /// The host's watch on a layer's work directory, and the cookie of the last copy to leave that.
-    work: Option<(WatchId, u32)>,
+    /// The host's watch on each layer's work directory, and the cookie of the last copy to leave that.
+    work: BTreeMap<WatchId, u32>,
     /// Lower entries that were removed, of which the host knows nothing. Each waits for an open of the work directory,
     /// which gives it its place among the host's events.
     removals: VecDeque<(WatchId, Vec<u8>)>,
@@ -117,15 +117,20 @@ impl Table {
 }
 
 impl Sieve {
-    pub fn new(changes: &OwnedFd, layer: Option<&Layer>) -> SysResult<Self> {
+    pub fn new(changes: &OwnedFd, layers: &[&Layer]) -> SysResult<Self> {
         let (queue, passed) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK | PipeFlags::DIRECT)?;
         let bell = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&bell, changes, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
         // The host merges like events that follow each other, so closes are there to part the opens.
         let events = WatchFlags::MOVED_FROM | WatchFlags::OPEN | WatchFlags::CLOSE_NOWRITE;
-        let work =
-            layer.and_then(|layer| inotify::add_watch(changes, DecInt::from_fd(layer.work()), events).ok());
-        let table = Table { work: work.map(|watch| (watch, 0)), ..Table::default() };
+        let watch = |layer: &&Layer| {
+            Some((inotify::add_watch(changes, DecInt::from_fd(layer.work()), events).ok()?, 0))
+        };
+        // Unless all can be had, no layer is watched.
+        let table = Table {
+            work: layers.iter().map(watch).collect::<Option<_>>().unwrap_or_default(),
+            ..Table::default()
+        };
         Ok(Self { sentry_ends: [queue, bell], passed, changes: changes.try_clone()?, table: table.into() })
     }
 
@@ -136,7 +141,7 @@ impl Sieve {
     pub fn watch(&self, directory: &Pinned, screen: Option<Position>) -> SysResult<WatchId> {
         // Locked first, so that no event is passed before its screen is known.
         let mut table = self.table.lock();
-        if directory.layer().is_some() && table.work.is_none() {
+        if directory.layer().is_some() && table.work.is_empty() {
             return Err(ENOSPC);
         }
         let mut parts = Vec::new();
@@ -205,13 +210,16 @@ impl Server {
             let (part, what, cookie) = (word(0) as WatchId, ReadFlags::from_bits_retain(word(1)), word(2));
             let event = rest.split_off(..EVENT_HEADER + word(3) as usize).ok_or(EIO)?;
             let name = event[EVENT_HEADER..].split(|byte| *byte == 0).next().unwrap_or_default();
-            match &mut table.work {
+            let is_of_copy = what.contains(ReadFlags::MOVED_TO)
+                && table.work.values().any(|last| *last == cookie)
+                || what == ReadFlags::MODIFY | ReadFlags::ISDIR && !table.work.is_empty();
+            match table.work.get_mut(&part) {
                 _ if what.contains(ReadFlags::QUEUE_OVERFLOW) => {
                     table.removals.clear();
                     push_event(&mut passed, part, what, 0, b"");
                 }
-                Some((work, last)) if *work == part && what.contains(ReadFlags::MOVED_FROM) => *last = cookie,
-                Some((work, _)) if *work == part => {
+                Some(last) if what.contains(ReadFlags::MOVED_FROM) => *last = cookie,
+                Some(_) => {
                     if what.contains(ReadFlags::OPEN)
                         && name.is_empty()
                         && let Some((id, name)) = table.removals.pop_front()
@@ -220,9 +228,8 @@ impl Server {
                     }
                 }
                 // A copy has arrived, or its directory has got its time back.
-                Some((_, last)) if what.contains(ReadFlags::MOVED_TO) && *last == cookie => {}
-                Some(_) if what == ReadFlags::MODIFY | ReadFlags::ISDIR => {}
-                _ => {
+                None if is_of_copy => {}
+                None => {
                     for id in table.users.get(&part).cloned().unwrap_or_default() {
                         match self.passes(&table.watches[&id].screens, what, name) {
                             Some(true) => push_event(&mut passed, id, what, cookie, name),
