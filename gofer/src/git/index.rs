@@ -128,6 +128,34 @@ impl Index {
             && paths.all(|path| !path.contains(&0) && path.split_str("/").all(is_sound))
     }
 
+    /// Whether they differ in nothing but the status of files, which git refreshes whenever it looks at them.
+    pub fn stages_the_same(&self, other: &Self) -> bool {
+        let [own, other] = [&self.state, &other.state].map(|state| {
+            let meant = Flags::STAGE_MASK | Flags::ASSUME_VALID | Flags::SKIP_WORKTREE | Flags::INTENT_TO_ADD;
+            state.entries().iter().map(move |it| (it.path(state), it.id, it.mode, it.flags & meant))
+        });
+        own.eq(other)
+    }
+
+    /// The files whose changes git does not look for.
+    pub fn overlooked(&self, is_sparse: bool) -> impl Iterator<Item = &[u8]> {
+        let bits = if is_sparse { Flags::ASSUME_VALID } else { Flags::ASSUME_VALID | Flags::SKIP_WORKTREE };
+        let entries = self.state.entries().iter().filter(move |entry| entry.flags.intersects(bits));
+        entries.map(|entry| &**entry.path(&self.state))
+    }
+
+    pub fn id_of(&self, path: &[u8]) -> Option<ObjectId> {
+        self.state.entry_by_path(path.as_bstr()).map(|entry| entry.id)
+    }
+
+    /// Gives these paths the entries that `other` has for them, or none.
+    pub fn take_from(&mut self, other: &Self, paths: &BTreeSet<Vec<u8>>) {
+        self.state.remove_entries(|_, path, _| paths.contains(&path[..]));
+        self.state.remove_tree();
+        self.complete(other, |path| paths.contains(path));
+        self.is_changed = true;
+    }
+
     pub fn skipped(&self) -> BTreeSet<&[u8]> {
         let entries = self.state.entries().iter().filter(|entry| entry.flags.contains(Flags::SKIP_WORKTREE));
         entries.map(|entry| &**entry.path(&self.state)).collect()

@@ -194,7 +194,7 @@ impl<'a> Survey<'a> {
     /// The git directory that the `.git` of this directory is or names.
     pub fn git_directory(&self, worktree: &Path) -> Option<PathBuf> {
         let place = self.trace(&worktree.join(".git")).0;
-        self.pointer(&place, "gitdir: ").or_else(|| self.files.read(&place.join("config")).and(Some(place)))
+        self.pointer(&place, "gitdir: ").or_else(|| self.files.list(&place).and(Some(place)))
     }
 
     pub fn common_directory(&self, git_directory: &Path) -> PathBuf {

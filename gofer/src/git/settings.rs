@@ -137,10 +137,9 @@ pub fn withheld(host: &[Setting], guest: &[Setting]) -> Vec<Key> {
     let [host, guest] = [shown(host), without_credentials(guest)];
     let host = config::values(&host);
     let differing = config::values(&guest).into_iter().filter(|(key, values)| host.get(key) != Some(values));
-    // Git does without the first. Git LFS and husky set the others by themselves, on the host too.
+    // Git does without the first. The second changes nothing, and Git LFS sets its filter on the host too.
     let is_missed = |(key, values): &(&Key, Vec<&[u8]>)| match key.pattern().as_str() {
         "core.worktree" => false,
-        "core.hookspath" => !values.iter().all(|value| value.contains_str(".husky")),
         "branch.*.pushremote" => values != &[b"origin"],
         _ => key.section != "filter" || key.subsection.as_deref() != Some(b"lfs"),
     };

@@ -70,6 +70,25 @@ git_test!(staging_and_a_moved_repository_arrive, |scene| {
     assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), format!("{told}\nA  new\n?? moved/\nfirst"));
 });
 
+git_test!(a_commit_of_the_hosts_is_never_undone, |scene| {
+    let script = r#"touch a b; repo; git pack-refs --all; mine() { echo $1 >>b; touch $1; git add b $1; git commit -qm $1; }
+        held 'touch a; git status >/dev/null'; mine one; held 'echo guest >>a; git commit -qm guest a'; cloison apply r
+        git show --format=%s --name-only | xargs
+        held 'echo staged >>a; git add a'; mine two; cloison apply r; git status -s; git checkout -q a
+        held 'echo again >>a; git add a'; mine three; held 'git commit -qm late'; cloison apply r 2>/dev/null
+        git show --format=%s --name-only main-r | xargs; git log --format=%s | xargs"#;
+    assert_eq!(
+        on_host(scene, &format!("{TOOLS}{script}")),
+        "guest a\n M a\nlate a\nthree two guest one first"
+    );
+});
+
+git_test!(what_the_host_staged_meanwhile_stays_staged, |scene| {
+    let script = r#"touch gone; repo; held 'echo new >file; git commit -qam guest'
+        echo staged >mine; git add mine; echo later >mine; git rm -q gone; cloison apply r; git status -s; git show :mine"#;
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), "D  gone\nAM mine\nstaged");
+});
+
 /// Debian 12's git has no reftable, so `.ci/run` runs this only where a newer one is installed.
 mod reftable {
     use super::*;

@@ -168,3 +168,15 @@ git_test!(worktrees_outside_are_left_alone_and_new_ones_may_be_temporary, |scene
     );
     assert_eq!(seen, "3\n## feature\nM  file\n3\ntemporary");
 });
+
+git_test!(an_index_that_would_mislead_is_told_of, |scene| {
+    let seen = on_host(
+        scene,
+        r#"mkdir app; touch app/a; repo; git switch -qc side; echo side >file; git commit -qam side; git switch -q main
+        inside 'git update-index --assume-unchanged app/a' | cut -d';' -f1; git update-index --no-assume-unchanged app/a
+        (cd app; inside 'git switch -q side 2>/dev/null' | grep -v lost | cut -d, -f1); git restore .; git status -sb"#,
+    );
+    let told = "cloison: /workspace/app/a: the sandbox has told git to overlook changes to it\n\
+        cloison: /workspace/file: git's index has another version now";
+    assert_eq!(seen, format!("{told}\n## side"));
+});

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use gix_hash::ObjectId;
 use gix_object::bstr::{BString, ByteSlice};
 use gix_object::{Exists, Find, Kind};
+use gofer::git::index::Index;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::path::PathBuf;
 
@@ -73,29 +74,26 @@ impl Objects {
         path.split_str("/").try_fold(self.commit(commit)?.tree, step)
     }
 
-    /// Whether a commit has these files, with these ids, and no other.
-    pub fn has_exactly<'a>(
-        &self,
-        commit: ObjectId,
-        files: impl Iterator<Item = (&'a [u8], ObjectId)>,
-    ) -> bool {
-        let mut files: BTreeMap<_, _> = files.map(|(path, id)| (path.to_vec(), id)).collect();
-        let mut pending = Vec::from_iter(self.commit(commit).map(|commit| (Vec::new(), commit.tree)));
+    /// The paths at which an index differs from a commit. `None` if that cannot be told.
+    pub fn staged(&self, commit: Option<ObjectId>, index: &Index) -> Option<BTreeSet<Vec<u8>>> {
+        let mut files: BTreeMap<_, _> = index.entries().map(|(path, id)| (path.to_vec(), id)).collect();
+        let top = commit.map(|commit| self.commit(commit).ok_or(())).transpose().ok()?;
+        let (mut pending, mut staged) =
+            (Vec::from_iter(top.map(|top| (Vec::new(), top.tree))), BTreeSet::new());
+        let mut budget = 2 * files.len() + MAX_WALK;
         while let Some((above, tree)) = pending.pop() {
             for (name, (mode, id)) in self.entries(Some(tree)) {
-                let path = [&above[..], &name].concat();
-                let directory = [&path[..], b"/"].concat();
-                let has_below = || {
-                    files.range(directory.clone()..).next().is_some_and(|(it, _)| it.starts_with(&directory))
-                };
-                if mode.is_tree() && has_below() {
-                    pending.push((directory, id));
-                } else if files.remove(&path[..]) != Some(id) {
-                    return false;
+                budget = budget.checked_sub(1 + above.len() / MAX_PATH)?;
+                let path = [&above[..], &name, if mode.is_tree() { b"/" } else { b"" }].concat();
+                // A sparse index has whole directories.
+                match files.remove(&path) {
+                    None if mode.is_tree() => pending.push((path, id)),
+                    own => staged.extend((own != Some(id)).then_some(path)),
                 }
             }
         }
-        files.is_empty()
+        staged.extend(files.into_keys());
+        Some(staged)
     }
 
     /// The first `limit` paths in which a commit differs from its first parent.

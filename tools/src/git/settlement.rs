@@ -63,7 +63,7 @@ impl Settlement {
                 past.zip(id).map(|(past, id)| past.values.insert((name.into(), id)));
             }
             Notice::Pack(index) => _ = self.packs.insert(path(index), None),
-            Notice::Withheld(_) => {}
+            Notice::Withheld(_) | Notice::Warning(_) => {}
             Notice::Shallow { common, old } => {
                 self.past([common.clone(), common], old.len()).map(|past| past.shallow.get_or_insert(old));
             }

@@ -256,8 +256,8 @@ impl Review {
         let text = match fs::read(directory.join(DESCRIPTION)) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 let names: Vec<_> = names()?.into_iter().map(|name| name.0).collect();
-                let known = if names.is_empty() { "none".into() } else { names.join(", ") };
-                bail!("there is no review named {name}; there are: {known}")
+                ensure!(!names.is_empty(), "there is no review named {name}, nor any other");
+                bail!("there is no review named {name}; there are: {}", names.join(", "))
             }
             text => text.with_context(|| format!("cannot read the review {name}"))?,
         };

@@ -50,10 +50,11 @@ impl Events {
     pub fn take(&mut self, role: Role, report: Report) -> Option<Report> {
         match (role, report, &mut self.audit) {
             (Role::FileGofer, Report::File(event), _) => self.take_file(event),
-            (Role::FileGofer, Report::Git(Notice::Withheld(event)), _) => {
-                let why = event.denied_by.as_deref().unwrap_or_default();
-                self.take_denial(&event, format!("{}: {why}", String::from_utf8_lossy(&event.path)))
+            (Role::FileGofer, Report::Git(Notice::Withheld(event)), audit) => {
+                audit.iter_mut().for_each(|log| log.file(&event));
+                self.print_about(&event)
             }
+            (Role::FileGofer, Report::Git(Notice::Warning(event)), _) => self.print_about(&event),
             (Role::FileGofer, Report::Git(notice), _) => self.git.take(notice),
             (Role::NetworkGofer, Report::Network(event), Some(log)) => log.network(event, Source::Gofer),
             (Role::Sentry, Report::Network(event), Some(log)) => log.network(event, Source::Sentry),
@@ -66,7 +67,8 @@ impl Events {
 
     fn take_file(&mut self, event: Event) {
         if event.denied_by.is_some() {
-            return self.take_denial(&event, event.to_string());
+            self.audit.iter_mut().for_each(|log| log.file(&event));
+            return self.print_once(&event, event.to_string());
         }
         if self.note_change(&event) {
             self.audit.iter_mut().for_each(|log| log.file(&event));
@@ -74,8 +76,13 @@ impl Events {
         log::debug!("{event}");
     }
 
-    fn take_denial(&mut self, event: &Event, line: String) {
-        self.audit.iter_mut().for_each(|log| log.file(event));
+    fn print_about(&mut self, event: &Event) {
+        let (path, why) =
+            (String::from_utf8_lossy(&event.path), event.denied_by.as_deref().unwrap_or_default());
+        self.print_once(event, format!("{path}: {why}"));
+    }
+
+    fn print_once(&mut self, event: &Event, line: String) {
         let rule = event.denied_by.clone().unwrap_or_default();
         if self.printed.len() < MAX_LINES && self.printed.insert((event.path.clone(), rule)) {
             log::warn!("{line}");

@@ -124,7 +124,7 @@ impl View<'_, '_> {
         Ok(())
     }
 
-    fn packed_value(&self, common: &Pinned, name: &[u8]) -> SysResult<Option<ObjectId>> {
+    pub(super) fn packed_value(&self, common: &Pinned, name: &[u8]) -> SysResult<Option<ObjectId>> {
         let Ok(file) = common.child(b"packed-refs") else { return Ok(None) };
         let (mut known, version) = (self.git.history.lock(), Version::of(&file.status));
         if known.packed.as_ref().is_none_or(|(cached, _)| *cached != version) {

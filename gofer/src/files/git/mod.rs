@@ -76,6 +76,8 @@ pub enum Notice {
     },
     /// A change succeeded in the sandbox, and the host does not get it.
     Withheld(super::Event),
+    /// A change reached the host, and the user may not expect what it means for this file.
+    Warning(super::Event),
     /// A guest removed this git directory, and it was moved instead.
     Removed {
         from: Vec<u8>,

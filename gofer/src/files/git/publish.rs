@@ -97,7 +97,9 @@ impl View<'_, '_> {
             }
             Filter::Index => {
                 let bytes = self.index_for_host(file.contents(index::MAX_SIZE)?)?;
-                self.git.install(self.directory, name, &bytes, &file.status)?;
+                bytes
+                    .iter()
+                    .try_for_each(|bytes| self.git.install(self.directory, name, bytes, &file.status))?;
             }
         }
         let host = self.directory.status_of(name)?;

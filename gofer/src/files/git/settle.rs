@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 const STAYS: &str = "so the change stayed in the sandbox";
 const MAX_NAMED_SETTINGS: usize = 8;
 /// What git leaves beside its files, and can do without.
-const DROPPINGS: [&str; 10] = [
+const DROPPINGS: [&str; 11] = [
     "objects/",
     "rebase-",
     "sequencer/",
@@ -27,6 +27,7 @@ const DROPPINGS: [&str; 10] = [
     "sharedindex",
     "MERGE_RR",
     "gitdir",
+    "lint-staged",
 ];
 
 impl View<'_, '_> {

@@ -104,6 +104,23 @@ impl Import {
         merged.filter(|merged| *merged != text).map_or(Ok(()), |merged| self.replace(&path, &merged))
     }
 
+    /// The guest's, with what the host has staged meanwhile in files that the guest left alone. `None` if it is unsound.
+    fn merged_index(
+        &self,
+        Repository { common, merge, .. }: &Repository,
+        path: &[u8],
+        is_conflict: bool,
+    ) -> Result<Option<Vec<u8>>> {
+        let (bytes, hash) = (self.guest_contents(path)?, self.hash(common)?);
+        let Some(mut index) = Index::parse(&bytes, hash).filter(Index::is_sound) else { return Ok(None) };
+        if is_conflict && let Some(host) = Index::parse(&contents(&self.changes.host, path)?, hash) {
+            let (objects, commit) = (self.objects(common)?, merge.host.id(merge.host.current()));
+            let [hosts, guests] = [&host, &index].map(|it| objects.staged(commit, it).unwrap_or_default());
+            index.take_from(&host, &(&hosts - &guests));
+        }
+        Ok(index.into_bytes(bytes))
+    }
+
     fn apply_refs(&self, Repository { own, common, merge, .. }: &Repository) -> Result<()> {
         let (store, message) = (self.store([own, common]), format!("cloison apply {}", self.review.name));
         let replaced =
@@ -181,11 +198,7 @@ impl Import {
                     );
                     self.replace(path, &list)?;
                 } else if inner == b"index" {
-                    let bytes = self.guest_contents(path)?;
-                    match Index::parse(&bytes, self.hash(common)?)
-                        .filter(Index::is_sound)
-                        .and_then(|it| it.into_bytes(bytes))
-                    {
+                    match self.merged_index(repository, path, *is_conflict)? {
                         Some(bytes) => self.replace(path, &bytes)?,
                         None => log::warn!(
                             "the review's index cannot be checked, so run `git reset` in {}",

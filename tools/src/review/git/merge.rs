@@ -1,11 +1,10 @@
 //! Which refs of the host's take the guest's values.
 
-use super::{Import, TABLES, join};
+use super::{Import, TABLES, contents, join};
 use crate::git::refs::{Refs, STASH, Target};
 use anyhow::Result;
 use gix_hash::ObjectId;
 use gix_object::bstr::{BStr, BString};
-use gofer::git::index::Index;
 use std::collections::BTreeSet;
 
 pub struct Update {
@@ -58,6 +57,21 @@ impl Merge {
 }
 
 impl Import {
+    /// Whether the guest's index is about a commit that the host has moved on from. With the index, the gofer copies
+    /// the files that say which that is, and they are no changes.
+    fn is_left_behind(&self, [own, common]: [&[u8]; 2], guest: &Refs, has_moved: bool) -> Result<bool> {
+        let (layer, mut is_held) = (&self.changes.layer, has_moved);
+        for path in [join(own, b"HEAD"), join(common, guest.current()), join(common, TABLES)] {
+            if layer.entry(&path)?.is_some() {
+                is_held = true;
+                if contents(layer, &path)? != self.guest_contents(&path)? {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(!is_held && self.change(&join(own, b"index")).is_some_and(|change| change.is_conflict))
+    }
+
     pub(super) fn merge(&self, place @ [own, common]: [&[u8]; 2], is_new: bool) -> Result<Merge> {
         let is_linked = own != common;
         if is_new && is_linked {
@@ -91,7 +105,15 @@ impl Import {
             } else if let Some(id) =
                 new_id.filter(|id| !name.starts_with(b"refs/remotes/") && !objects.reaches(old_id, *id))
             {
-                merge.set_aside(name.as_ref(), id, &self.review.name);
+                let commits = objects.new_commits(id, merge.host.ids());
+                let is_shallow = self.has(&join(common, b"shallow"));
+                if is_shallow || commits.iter().flat_map(|it| &it.parents).all(|it| objects.has(*it)) {
+                    merge.set_aside(name.as_ref(), id, &self.review.name);
+                } else {
+                    log::warn!(
+                        "the review's commits on {name} cannot arrive: git has pruned those that they follow"
+                    );
+                }
             }
         }
         if !is_linked && merge.host.stashes != guest.stashes {
@@ -112,15 +134,8 @@ impl Import {
         let has_branch = guest.current() == head || shared.id_afterwards(guest.current()) == wanted;
         let (old, new) = (merge.host.targets.get(head).cloned(), guest.targets.get(head).cloned());
         let is_on_it = old == new || new.is_some() && !is_contested(own, &[head, b"logs/HEAD", TABLES]);
-        let has_nothing_staged = || {
-            let bytes = super::contents(&self.changes.host, &join(own, b"index")).ok();
-            let index = bytes.and_then(|bytes| Index::parse(&bytes, self.hash(common).ok()?));
-            index.zip(before).is_some_and(|(index, commit)| objects.has_exactly(commit, index.entries()))
-        };
-        // Git rewrites the index when it is merely asked for the status, so a conflict there says little.
-        merge.takes_index = has_branch
-            && is_on_it
-            && (before != wanted || !is_contested(own, &[b"index"]) || has_nothing_staged());
+        merge.takes_index =
+            has_branch && is_on_it && !self.is_left_behind(place, &guest, before != wanted)?;
         if old != new && has_branch && is_on_it {
             merge.updates.push(Update { name: head.into(), old, new, instead_of: None });
         } else if let Some(id) =
