@@ -13,6 +13,7 @@ mod broken_sentry;
 mod bundles;
 mod conformance;
 mod containers;
+mod default_cgroup;
 mod escapes;
 mod git;
 mod guide;

@@ -8,6 +8,10 @@ use super::{Cgroup, Resources, Scope, systemd, write};
 use crate::failure::Failure;
 use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
+use std::time::Duration;
+
+/// For systemd to make a scope. A start that did not ask for one does not wait longer.
+const PATIENCE: Duration = Duration::from_millis(500);
 
 /// Dropping it removes the cgroup, whose processes must have been killed.
 pub struct DefaultCgroup(pub Cgroup);
@@ -62,7 +66,8 @@ impl DefaultCgroup {
 
     fn make(name: &str, hierarchies: Vec<Hierarchy>, resources: &Resources) -> Result<Self> {
         let cgroup = Self(Cgroup::nearby(name, hierarchies)?);
-        cgroup.0.make()?;
+        // A controller stays enabled in every ancestor, and `cpu` or `io` would change how the host shares those out.
+        cgroup.0.make(|controller| matches!(controller, "memory" | "pids"))?;
         cgroup.0.apply_what_it_can(resources)?;
         Ok(cgroup)
     }
@@ -72,8 +77,9 @@ impl DefaultCgroup {
             (super::read(&hierarchies[0].origin.join("cgroup.controllers")), pid.as_raw_pid());
         ensure!(controllers.split(' ').any(|name| name == "memory"), "our cgroup has no memory controller");
         if systemd::must_ask_for_nearby(&hierarchies) {
-            let cgroup =
-                Self(Cgroup::in_scope(Scope::parse("::", name)?, pid as u32, hierarchies, resources)?);
+            ensure!(systemd::shares_pid_namespace(), "systemd is not in our PID namespace");
+            let scope = Scope::parse("::", name)?;
+            let cgroup = Self(Cgroup::in_scope(scope, pid as u32, hierarchies, resources, PATIENCE)?);
             return cgroup.0.apply_what_it_can(resources).and(Ok(cgroup));
         }
         let cgroup = Self::make(name, hierarchies, resources)?;

@@ -79,10 +79,10 @@ impl Hierarchy {
         Ok(())
     }
 
-    /// Makes a cgroup and its missing ancestors, each ready to be joined.
-    pub fn make(&self, directory: &Path) -> io::Result<()> {
+    /// Makes a cgroup and its missing ancestors, each ready to be joined, and enables the wanted controllers.
+    pub fn make(&self, directory: &Path, is_wanted: fn(&str) -> bool) -> io::Result<()> {
         let Some(parent) = directory.parent().filter(|_| directory != self.mount) else { return Ok(()) };
-        self.make(parent)?;
+        self.make(parent, is_wanted)?;
         match std::fs::create_dir(directory) {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
             _ => {}
@@ -95,8 +95,8 @@ impl Hierarchy {
             let (control, available) =
                 (parent.join("cgroup.subtree_control"), parent.join("cgroup.controllers"));
             let (enabled, available) = (read(&control), read(&available));
-            for name in available.split_whitespace().filter(|name| !enabled.split(' ').any(|it| it == *name))
-            {
+            let is_missing = |name: &&str| is_wanted(name) && !enabled.split(' ').any(|it| it == *name);
+            for name in available.split_whitespace().filter(is_missing) {
                 // One that cannot be had is named when a limit needs it.
                 let _ = write(&control, &format!("+{name}"));
             }
@@ -142,16 +142,16 @@ mod tests {
     }
 
     #[test]
-    fn no_controller_is_enabled_beside_processes() {
+    fn only_wanted_controllers_are_enabled_and_none_beside_processes() {
         for (processes, enabled) in [("", "+pids"), ("7", "")] {
             let root = tempfile::tempdir().unwrap();
             let files = [
                 ("cgroup.type", "domain"),
                 ("cgroup.procs", processes),
-                ("cgroup.controllers", "pids"),
+                ("cgroup.controllers", "pids cpuset"),
                 ("cgroup.subtree_control", ""),
             ];
-            hierarchy(root.path(), &files).make(&root.path().join("new")).unwrap();
+            hierarchy(root.path(), &files).make(&root.path().join("new"), |name| name == "pids").unwrap();
             assert_eq!(read(&root.path().join("cgroup.subtree_control")), enabled);
         }
     }

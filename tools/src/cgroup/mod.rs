@@ -22,7 +22,7 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
-use systemd::Scope;
+use systemd::{BUS_PATIENCE, Scope};
 
 /// How long killed processes may take to leave.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -91,17 +91,17 @@ impl Cgroup {
         let (pid, name) = (std::process::id(), own_name());
         let cgroup = match placement {
             Placement::Systemd(path) => {
-                Self::in_scope(Scope::parse(path, &name)?, pid, hierarchies, resources)?
+                Self::in_scope(Scope::parse(path, &name)?, pid, hierarchies, resources, BUS_PATIENCE)?
             }
             Placement::Path(path) => Self::at(path, hierarchies)?,
             Placement::Nearby if systemd::must_ask_for_nearby(&hierarchies) => {
-                Self::in_scope(Scope::parse("::", &name)?, pid, hierarchies, resources)?
+                Self::in_scope(Scope::parse("::", &name)?, pid, hierarchies, resources, BUS_PATIENCE)?
             }
             Placement::Nearby => Self::nearby(&name, hierarchies)?,
         };
         announce(&cgroup)?;
         let membership = Membership(cgroup);
-        membership.0.make()?;
+        membership.0.make(|_| true)?;
         membership.0.write_settings(resources)?;
         for group in &membership.0.groups {
             if matches!(placement, Placement::Nearby) {
@@ -124,10 +124,10 @@ impl Cgroup {
         Ok(cgroup)
     }
 
-    fn make(&self) -> Result<()> {
+    fn make(&self, is_wanted: fn(&str) -> bool) -> Result<()> {
         self.groups.iter().try_for_each(|Group { hierarchy, directory, .. }| {
             hierarchy
-                .make(directory)
+                .make(directory, is_wanted)
                 .with_context(|| format!("cannot make the cgroup {}", directory.display()))
         })
     }
@@ -150,8 +150,14 @@ impl Cgroup {
         Ok(Self { groups: hierarchies.into_iter().map(locate).collect::<Result<_>>()?, scope: None })
     }
 
-    fn in_scope(scope: Scope, pid: u32, hierarchies: Vec<Hierarchy>, resources: &Resources) -> Result<Self> {
-        let path = scope.start(pid, resources, hierarchies[0].is_unified())?;
+    fn in_scope(
+        scope: Scope,
+        pid: u32,
+        hierarchies: Vec<Hierarchy>,
+        resources: &Resources,
+        patience: Duration,
+    ) -> Result<Self> {
+        let path = scope.start(pid, resources, hierarchies[0].is_unified(), patience)?;
         let locate = |hierarchy: Hierarchy| Group {
             directory: hierarchy.mount.join(&path),
             hierarchy,

@@ -3,13 +3,18 @@
 use super::layout::{self, Hierarchy};
 use super::resources::{DEFAULT_PERIOD, Resources};
 use super::settings::cpu_weight;
-use super::{PATIENCE, PAUSE, read};
+use super::{PAUSE, read};
 use anyhow::{Context, Result, bail, ensure};
+use rustix::event::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+/// The caller's `PATH` may lead into a workspace, where a guest could have left a `busctl`.
+const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin";
+/// The default timeout of a D-Bus call.
+pub const BUS_PATIENCE: Duration = Duration::from_secs(25);
 const MANAGER: [&str; 3] =
     ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"];
 
@@ -30,6 +35,12 @@ pub fn must_ask_for_nearby(hierarchies: &[Hierarchy]) -> bool {
     let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
     matches!(hierarchies, [only] if only.is_unified() && !layout::is_writable(only.nearest_parent()))
         && runtime.is_some_and(|runtime| runtime.join("systemd").is_dir())
+}
+
+/// A container may be given the host's bus, on which the id of one of our processes would name another.
+pub fn shares_pid_namespace() -> bool {
+    // With `hidepid` it cannot be read.
+    matches!(&*read("/proc/1/comm".as_ref()), "systemd" | "")
 }
 
 /// systemd writes these again when it reloads, so it must know them.
@@ -78,18 +89,32 @@ impl Scope {
         Ok(Self { unit, slice: slice.into(), is_users: !crate::host::is_hosts_root() })
     }
 
-    fn call(&self, method: &str, signature: &str, arguments: &[String]) -> Result<()> {
+    fn call(&self, method: &str, signature: &str, arguments: &[String], patience: Duration) -> Result<()> {
         let mut command = Command::new("busctl");
         command.args([if self.is_users { "--user" } else { "--system" }, "--quiet", "--", "call"]);
         command.args(MANAGER).args([method, signature, &self.unit]).args(arguments);
-        let output = command.stdin(Stdio::null()).output().context("cannot run busctl")?;
+        command.env("PATH", SYSTEM_PATH).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+        let mut busctl = command.spawn().context("cannot run busctl")?;
+        // Its own timeout does not cover the wait for the bus to greet it.
+        let mut hang_up = Vec::from_iter(busctl.stderr.iter().map(|it| PollFd::new(it, PollFlags::empty())));
+        if poll(&mut hang_up, patience.try_into().ok().as_ref()) == Ok(0) {
+            busctl.kill().and_then(|()| busctl.wait()).context("cannot end busctl")?;
+            bail!("systemd does not answer");
+        }
+        let output = busctl.wait_with_output().context("cannot wait for busctl")?;
         let complaint = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "systemd refuses {}: {}", self.unit, complaint.trim());
         Ok(())
     }
 
     /// Has systemd move a process into it. Returns its cgroup's path from the root of a hierarchy.
-    pub fn start(&self, pid: u32, resources: &Resources, is_unified: bool) -> Result<PathBuf> {
+    pub fn start(
+        &self,
+        pid: u32,
+        resources: &Resources,
+        is_unified: bool,
+        patience: Duration,
+    ) -> Result<PathBuf> {
         let mut properties = vec![
             ("PIDs", "au", format!("1 {pid}")),
             ("Delegate", "b", "true".into()),
@@ -101,27 +126,27 @@ impl Scope {
         properties.extend((!self.slice.is_empty()).then(|| ("Slice", "s", self.slice.clone())));
         properties.extend(limits(resources, is_unified));
         let arguments = [vec!["fail".into()], words(properties), vec!["0".into()]].concat();
-        self.call("StartTransientUnit", "ssa(sv)a(sa(sv))", &arguments)?;
         let started = Instant::now();
+        self.call("StartTransientUnit", "ssa(sv)a(sa(sv))", &arguments, patience)?;
         loop {
             let memberships = read(format!("/proc/{pid}/cgroup").as_ref());
             let mut paths = memberships.lines().filter_map(|line| Some(Path::new(line.split_once(":/")?.1)));
             if let Some(path) = paths.find(|path| path.ends_with(&self.unit)) {
                 return Ok(path.into());
             }
-            ensure!(started.elapsed() < PATIENCE, "systemd does not start {}", self.unit);
+            ensure!(started.elapsed() < patience, "systemd does not start {}", self.unit);
             std::thread::sleep(PAUSE);
         }
     }
 
     pub fn update(&self, resources: &Resources, is_unified: bool) -> Result<()> {
         let arguments = [vec!["true".into()], words(limits(resources, is_unified))].concat();
-        self.call("SetUnitProperties", "sba(sv)", &arguments)
+        self.call("SetUnitProperties", "sba(sv)", &arguments, BUS_PATIENCE)
     }
 
     pub fn stop(&self) {
         // It has usually gone by itself.
-        let _ = self.call("StopUnit", "ss", &["replace".into()]);
+        let _ = self.call("StopUnit", "ss", &["replace".into()], BUS_PATIENCE);
     }
 }
 
