@@ -127,3 +127,24 @@ test!(in_a_pipeline_the_keys_go_to_whoever_asks, |scene| {
     assert!(session.step("\x1a", "shell> ").contains("Stopped"));
     session.step("touch go; fg; echo status-$?\n", "status-0");
 });
+
+test!(a_pager_or_a_prompt_inside_gets_keys_when_the_input_is_a_pipe, |scene| {
+    scene.write("pager", "cat; exec </dev/tty; read name; echo got-$name; stty -icanon -echo; echo key?; echo paged-$(head -c1)");
+    let mut session = Session::start(scene);
+    session.step("echo piped-$((1 + 1)) | $C do sh pager\n", "piped-2");
+    session.step("me\n", "key?");
+    eventually(|| !session.is_cooked());
+    assert!(session.step("\x1a", "shell> ").contains("Stopped"));
+    assert!(session.is_cooked());
+    session.step("fg\n", "pager");
+    eventually(|| !session.is_cooked());
+    session.step("q", "paged-q");
+    session.step("", "shell> ");
+    assert!(session.is_cooked());
+});
+
+test!(the_session_may_be_outside_the_pid_namespace, |scene| {
+    let user = if scene.uid == 0 { "" } else { "--map-current-user" };
+    let command = format!("unshare {user} --pid --fork --mount-proc $C do echo ran-$((1 + 1))\n");
+    assert!(Session::start(scene).step(&command, "shell> ").contains("ran-2"));
+});

@@ -68,7 +68,7 @@ pub enum StreamKind {
     Host,
     SameAs(usize),
     Terminal,
-    /// The terminal, as standard input, with what `HostTerminal` says of it.
+    /// The terminal, when its keys are relayed, with what `HostTerminal` says of it.
     Keyboard {
         is_shared: bool,
         is_job: bool,

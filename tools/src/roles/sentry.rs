@@ -242,10 +242,13 @@ fn obey(child: &Child, prompt: Prompt) {
 }
 
 fn join_streams(kinds: Vec<StreamKind>, terminal: Option<WindowSize>, fds: Vec<OwnedFd>) -> Result<Streams> {
-    let (is_shared, is_job) = match kinds.first() {
-        Some(&StreamKind::Keyboard { is_shared, is_job }) => (is_shared, is_job),
-        _ => (false, false),
-    };
+    let (is_shared, is_job) = kinds
+        .iter()
+        .find_map(|kind| match *kind {
+            StreamKind::Keyboard { is_shared, is_job } => Some((is_shared, is_job)),
+            _ => None,
+        })
+        .unwrap_or_default();
     let mut fds = fds.into_iter();
     let mut next = || fds.next().context("a stream's descriptor is missing");
     let descriptors = kinds.into_iter().map(|kind| match kind {

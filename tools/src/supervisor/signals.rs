@@ -64,6 +64,13 @@ pub fn stop_as_job(with_group: bool) -> bool {
     unsafe { libc::sigpending(&mut pending) == 0 && libc::sigismember(&pending, libc::SIGCONT) == 1 }
 }
 
+/// The ids of our process group and our session. One whose leader is outside our PID namespace is 0, which rustix's
+/// `Pid` cannot hold.
+pub fn group_and_session() -> (i32, i32) {
+    // SAFETY: both take only numbers.
+    unsafe { (libc::getpgrp(), libc::getsid(0)) }
+}
+
 /// As under nohup. Any other command would never see such a signal.
 fn is_ignored(signal: i32) -> bool {
     // SAFETY: with no new action, `sigaction` only fills in the old one, for which zeroes are valid.

@@ -65,13 +65,16 @@ impl Attachment {
             }
         };
         // In a pipeline, the terminal's mode and keys may be another command's, such as a pager's.
-        let (is_shared, is_job) = (!on_terminal[1], isatty(stdin()) && terminal::is_job());
+        let is_shared = !on_terminal[0] || !on_terminal[1];
+        let keys = screen.map(|at| terminal::open_keys(streams[at], on_terminal[0], is_shared));
+        let keys = keys.transpose()?.flatten();
+        let is_job = terminal::is_job();
 
         let (mut attachment, mut lent) = (Self::default(), Lent::default());
         for (index, stream) in streams.into_iter().enumerate() {
             let file_type = FileType::from_raw_mode(status[index].st_mode);
             let kind = match file_type {
-                _ if on_terminal[index] && index == 0 && (is_shared || is_job) => {
+                _ if on_terminal[index] && keys.is_some() && (is_shared || is_job) => {
                     StreamKind::Keyboard { is_shared, is_job }
                 }
                 _ if on_terminal[index] => StreamKind::Terminal,
@@ -99,7 +102,7 @@ impl Attachment {
             lent.fds.extend(kept);
         }
         if let Some(screen) = screen {
-            lent.fds.push(attachment.relay_terminal(streams[screen], on_terminal[0], is_shared)?);
+            lent.fds.push(attachment.relay_terminal(streams[screen], keys, on_terminal[0], is_shared)?);
         }
         Ok((attachment, lent))
     }
@@ -147,14 +150,15 @@ impl Attachment {
     fn relay_terminal(
         &mut self,
         screen: BorrowedFd<'static>,
-        with_keys: bool,
+        keys: Option<OwnedFd>,
+        is_input: bool,
         is_shared: bool,
     ) -> Result<OwnedFd> {
         let (own, lent) = gofer::wire::pair()?;
         rustix::fs::fcntl_setfl(&lent, OFlags::NONBLOCK)?;
-        if with_keys && isatty(stdin()) {
-            self.keyboard = Some(Keyboard::start(own.try_clone()?, is_shared)?);
-        } else if with_keys {
+        if let Some(keys) = keys {
+            self.keyboard = Some(Keyboard::start(keys, own.try_clone()?, is_shared)?);
+        } else if is_input {
             relay::start(stdin(), own.try_clone()?)?;
         }
         self.output_relays.push(relay::start(own.try_clone()?, screen)?);

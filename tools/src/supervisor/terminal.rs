@@ -1,12 +1,13 @@
 //! The caller's terminal, which is relayed and never lent.
 
+use super::signals::{group_and_session, never_stop_for_input};
 use crate::logging;
 use anyhow::{Context, Result};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::Signal;
-use rustix::stdio::stdin;
+use rustix::stdio::{stdin, stdout};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 use sentry::config::{Input, WindowSize};
 use std::fs::File;
@@ -19,7 +20,7 @@ const BACKGROUND_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 /// ^D, as the sandbox's terminal starts with it.
 const END_OF_FILE: u8 = 4;
 
-/// Takes keys from standard input to the sandbox's terminal, for as long as they are wanted and the job is in the
+/// Takes keys from the caller's terminal to the sandbox's, for as long as they are wanted and the job is in the
 /// foreground. Dropping it gives the terminal its own mode back.
 pub struct Keyboard(Arc<Shared>);
 
@@ -30,9 +31,12 @@ struct Shared {
 }
 
 struct State {
+    terminal: Arc<OwnedFd>,
     wanted: Input,
-    /// Other commands of a pipeline write to the terminal too.
+    /// Other commands of a pipeline may read the terminal too.
     is_shared: bool,
+    /// And one of them has our output, which it shows there.
+    is_piped: bool,
     is_suspended: bool,
     is_dropped: bool,
     /// The terminal's own mode, while it is raw.
@@ -42,19 +46,19 @@ struct State {
 impl State {
     /// Gives the terminal the mode that is called for, and returns what may be read now.
     fn apply(&mut self) -> Input {
-        let is_ours = !is_in_background(stdin());
+        let is_ours = !is_in_background(self.terminal.as_fd());
         let input = if is_ours && !self.is_suspended && !self.is_dropped { self.wanted } else { Input::None };
         // Each call fails only for a terminal that has hung up.
         if input != Input::Keys {
             // In the background the mode is the shell's.
             if let Some(original) = self.original.take().filter(|_| is_ours) {
-                let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &original);
+                let _ = termios::tcsetattr(&self.terminal, OptionalActions::Now, &original);
             }
         } else if self.original.is_none() {
-            self.original = termios::tcgetattr(stdin()).ok();
+            self.original = termios::tcgetattr(&self.terminal).ok();
             self.make_raw();
         }
-        logging::set_terminal_is_raw(self.original.is_some() && !self.is_shared);
+        logging::set_terminal_is_raw(self.original.is_some() && !self.is_piped);
         input
     }
 
@@ -62,10 +66,10 @@ impl State {
         let Some(original) = &self.original else { return };
         let mut raw = original.clone();
         raw.make_raw();
-        if self.is_shared {
+        if self.is_piped {
             raw.output_modes = original.output_modes;
         }
-        let _ = termios::tcsetattr(stdin(), OptionalActions::Now, &raw);
+        let _ = termios::tcsetattr(&self.terminal, OptionalActions::Now, &raw);
     }
 }
 
@@ -75,13 +79,9 @@ impl Shared {
     }
 
     fn relay(&self, mut sandbox: File) {
-        super::signals::never_stop_for_input();
-        // Another reader may take a key between the poll and the read. This fails for another user's terminal.
-        let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-        let is_shared = self.state().is_shared;
-        let reopened =
-            is_shared.then(|| rustix::fs::open("/proc/self/fd/0", flags, Mode::empty()).ok()).flatten();
-        let terminal = reopened.as_ref().map_or(stdin(), AsFd::as_fd);
+        never_stop_for_input();
+        let terminal = self.state().terminal.clone();
+        let terminal = terminal.as_fd();
         let (mut keys, mut was_in_background) = ([0; 4097], false);
         loop {
             let mut state = self.state();
@@ -130,9 +130,18 @@ impl Shared {
 
 impl Keyboard {
     /// One that `is_shared` is left alone until a guest wants it. Otherwise the terminal is raw from now on.
-    pub fn start(sandbox: OwnedFd, is_shared: bool) -> Result<Self> {
+    pub fn start(terminal: OwnedFd, sandbox: OwnedFd, is_shared: bool) -> Result<Self> {
         let wanted = if is_shared { Input::None } else { Input::Keys };
-        let state = State { wanted, is_shared, is_suspended: false, is_dropped: false, original: None };
+        let (terminal, is_piped) = (Arc::new(terminal), is_shared && !termios::isatty(stdout()));
+        let state = State {
+            terminal,
+            wanted,
+            is_shared,
+            is_piped,
+            is_suspended: false,
+            is_dropped: false,
+            original: None,
+        };
         let changed = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let keyboard = Self(Arc::new(Shared { state: state.into(), changed }));
         keyboard.change(|_| {});
@@ -163,7 +172,7 @@ impl Keyboard {
     pub fn resume(&self) {
         self.change(|state| {
             state.is_suspended = false;
-            if !is_in_background(stdin()) {
+            if !is_in_background(state.terminal.as_fd()) {
                 state.make_raw();
             }
         });
@@ -180,13 +189,31 @@ impl Drop for Keyboard {
     }
 }
 
+/// Where the keys of the terminal `screen` can be read, if anywhere. A pager or a prompt reads /dev/tty when its
+/// standard input is something else.
+pub fn open_keys(screen: BorrowedFd<'_>, is_input: bool, is_shared: bool) -> Result<Option<OwnedFd>> {
+    // Another reader may take a key between the poll and the read. This fails for another user's terminal.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let open = |path| rustix::fs::open(path, flags, Mode::empty()).ok();
+    if !is_input {
+        let is_controlling = termios::tcgetpgrp(screen) != Err(Errno::NOTTY);
+        return Ok(is_controlling.then(|| open("/dev/tty")).flatten());
+    }
+    if !termios::isatty(stdin()) {
+        return Ok(None);
+    }
+    let reopened = is_shared.then(|| open("/proc/self/fd/0")).flatten();
+    Ok(Some(reopened.map_or_else(|| stdin().try_clone_to_owned(), Ok)?))
+}
+
 pub fn is_in_background(terminal: BorrowedFd<'_>) -> bool {
-    termios::tcgetpgrp(terminal).is_ok_and(|foreground| foreground != rustix::process::getpgrp())
+    termios::tcgetpgrp(terminal).is_ok_and(|foreground| foreground.as_raw_pid() != group_and_session().0)
 }
 
 /// Whether a shell could resume this process: it is not in the group that leads its session.
 pub fn is_job() -> bool {
-    rustix::process::getsid(None).is_ok_and(|session| session != rustix::process::getpgrp())
+    let (group, session) = group_and_session();
+    group != session
 }
 
 pub fn window_size(terminal: BorrowedFd<'_>) -> WindowSize {
