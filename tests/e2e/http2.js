@@ -27,6 +27,9 @@ function serve() {
       stream.additionalHeaders({ ':status': 103 });
       stream.respond();
       stream.pipe(stream);
+    } else if (path == 'count') {
+      stream.respond();
+      stream.toArray().then(parts => stream.end(`counted ${Buffer.concat(parts).length}`), () => {});
     } else if (path == 'cancel') {
       stream.respond();
       stream.on('close', () => fs.writeFileSync('cancelled', `${stream.rstCode}`));
@@ -40,7 +43,22 @@ function serve() {
   server.listen(8445, '192.0.2.10', () => fs.writeFileSync('../listening', ''));
 }
 
+// Each message in a frame of its own, and all at once, which node's own client would not do.
+async function sendSmallFrames(count) {
+  const frame = (type, flags, id, data) => Buffer.from([0, 0, data.length, type, flags, 0, 0, 0, id, ...data]);
+  const fields = { ':method': 'POST', ':scheme': 'https', ':authority': 'api.test:8445', ':path': '/count', authorization: KEY };
+  const literal = text => [text.length, ...Buffer.from(text)];
+  const headers = Object.entries(fields).flatMap(field => [0, ...field.flatMap(literal)]);
+  const socket = require('tls').connect(8445, 'api.test', { servername: 'api.test', ALPNProtocols: ['h2'] });
+  socket.write(Buffer.concat([Buffer.from('PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n'), frame(4, 0, 0, []), frame(1, 4, 1, headers),
+                              ...Array(count).fill(frame(0, 0, 1, message(0, ''))), frame(0, 1, 1, [])]));
+  let heard = '';
+  for await (const piece of socket) if ((heard += piece).includes(`counted ${5 * count}`)) return;
+  assert.fail(`small frames ended the connection: ${JSON.stringify(heard)}`);
+}
+
 async function ask(stars) {
+  await sendSmallFrames(4000);
   const session = http2.connect('https://api.test:8445');
   const call = (path, more) => session.request({ ':path': path, ':method': 'POST', authorization: KEY, ...more });
   const chat = call('/chat', { ...GRPC, te: 'trailers' }), trailers = once(chat, 'trailers');

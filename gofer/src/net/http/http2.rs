@@ -22,6 +22,12 @@ const REPLY_WINDOWS: (u32, u32) = (1 << 20, 16 << 20);
 /// The same for the guest, which is near.
 const REQUEST_WINDOWS: (u32, u32) = (64 << 10, 1 << 20);
 
+/// h2 charges up to 256 bytes for each small frame that waits, and ends a connection that is over its budget. This
+/// lets a stream fill its window with the smallest messages of gRPC.
+fn frame_budget(stream_window: u32) -> usize {
+    stream_window as usize / 4 * 256
+}
+
 fn fields_of(headers: &HeaderMap) -> Fields {
     Fields(headers.iter().map(|(name, value)| (name.as_str().into(), value.as_bytes().into())).collect())
 }
@@ -151,6 +157,7 @@ pub async fn relay(
         .enable_push(false)
         .initial_window_size(REPLY_WINDOWS.0)
         .initial_connection_window_size(REPLY_WINDOWS.1)
+        .data_frame_budget(frame_budget(REPLY_WINDOWS.0))
         .max_header_list_size(MAX_HEAD as u32)
         .handshake(server)
         .await?;
@@ -158,6 +165,7 @@ pub async fn relay(
         .max_concurrent_streams(MAX_STREAMS)
         .initial_window_size(REQUEST_WINDOWS.0)
         .initial_connection_window_size(REQUEST_WINDOWS.1)
+        .data_frame_budget(frame_budget(REQUEST_WINDOWS.0))
         .max_header_list_size(MAX_HEAD as u32)
         .handshake(client)
         .await?;
