@@ -50,6 +50,10 @@ def answer(client):
         client.sendall(sized(stream.read(4)))
     elif line == "GET /late":
         client.sendall(sized(gzip.compress(NOISE + KEY), b"Content-Encoding: gzip\r\n"))
+    elif line == "GET /download":
+        client.sendall(CHUNKED + b"Content-Type: application/x-tar\r\nContent-Encoding: gzip\r\n\r\n" + chunk(FILE[:50_000]))
+        stream.read(1)
+        client.sendall(chunk(FILE[50_000:]) + chunk(b""))
     elif line == "GET /events":
         coder = zlib.compressobj(wbits=31)
         client.sendall(CHUNKED + b"Content-Encoding: gzip\r\n\r\n")
@@ -109,6 +113,13 @@ def ask(stars):
         text += decoder.decompress(reply.read1() or sys.exit("the events ended"))
     server.sendall(b"x")
     assert decoder.decompress(reply.read()) == stars and decoder.eof
+
+    # A slow download keeps its bytes, and its start does not wait for its end.
+    server = send("GET /download", b"Content-Length: 1\r\n")[0]
+    reply = parsed(server)
+    start = reply.read(30_000)
+    server.sendall(b"x")
+    assert start + reply.read() == FILE
 
     server, stream = send("GET /reset", b"Content-Length: 1\r\n")
     assert head(stream) and stream.readline() == b"part\n"

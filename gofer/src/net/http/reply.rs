@@ -16,13 +16,26 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 /// How long the end of an unfinished line waits for the rest, and a compressed body of unknown length is gathered.
 const PAUSE: Duration = Duration::from_millis(250);
-/// How long one of known length is gathered.
-const GATHERING: Duration = Duration::from_secs(5);
+/// How long a file is gathered. Some clients give up after five seconds of silence.
+const GATHERING: Duration = Duration::from_secs(3);
 const MAX_HOARD: usize = 32 << 20;
 /// The bytes that all hoards together may have.
 static ROOM: Semaphore = Semaphore::const_new(4 * MAX_HOARD);
 /// More than a block of zstd, of which a decoder shows nothing until it has all.
 const UNSEARCHED: usize = 256 << 10;
+/// Deflate is decoded as it comes, so this need only cover a block's tables and the start of a secret.
+const UNSEARCHED_DEFLATE: usize = 8 << 10;
+/// How the media types of downloads start.
+const FILE_TYPES: [&str; 8] = [
+    "application/octet-stream",
+    "binary/octet-stream",
+    "application/gzip",
+    "application/x-gzip",
+    "application/x-tar",
+    "application/x-gtar",
+    "application/x-compressed",
+    "application/zstd",
+];
 /// What is no longer true of a body that was encoded again.
 const ABOUT_BYTES: [&str; 5] = ["content-length", "content-md5", "digest", "content-digest", "repr-digest"];
 
@@ -164,7 +177,10 @@ async fn pass_coded(
     secrets: &Secrets,
 ) -> io::Result<()> {
     // Such a body is likely to be a file, whose bytes someone will check.
-    let is_stored = headers.has("content-length") || headers.has("content-range");
+    let is_stored = headers.has("content-length")
+        || headers.has("content-range")
+        || headers.starts_with("content-disposition", "attachment")
+        || FILE_TYPES.iter().any(|kind| headers.starts_with("content-type", kind));
     let is_events = headers.starts_with("content-type", "text/event-stream");
     let deadline = Instant::now()
         + match (is_stored, is_events) {
@@ -195,15 +211,17 @@ async fn pass_coded(
     if is_settled {
         return filter(&mut body, sink, &mut Mask::new(secrets), !is_stored).await;
     }
-    pass_searching(&mut body, sink, Search::new(codings, secrets), Mask::new(secrets)).await
+    let lag = if matches!(codings, [Coding::Gzip | Coding::Zlib]) { UNSEARCHED_DEFLATE } else { UNSEARCHED };
+    pass_searching(&mut body, sink, Search::new(codings, secrets), Mask::new(secrets), lag).await
 }
 
-/// Passes the coded bytes as they are, which leaves no way to take a secret out.
+/// Passes the coded bytes as they are, which leaves no way to take a secret out. So the last `lag` of them wait.
 async fn pass_searching(
     source: &mut impl Source,
     sink: &mut impl Sink,
     mut search: Search,
     mut mask: Mask,
+    lag: usize,
 ) -> io::Result<()> {
     let mut held = BytesMut::new();
     while let Some(piece) = source.next().await? {
@@ -211,7 +229,7 @@ async fn pass_searching(
             return Err(fault("a long compressed download holds the value, and was cut short"));
         }
         held.extend_from_slice(&mask.pass(&piece));
-        sink.write(held.split_to(held.len().saturating_sub(UNSEARCHED)).freeze()).await?;
+        sink.write(held.split_to(held.len().saturating_sub(lag)).freeze()).await?;
     }
     held.extend_from_slice(&mask.flush());
     sink.write(held.freeze()).await
