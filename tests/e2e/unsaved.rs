@@ -57,3 +57,8 @@ fn a_deadline_does_not_silence_it() {
         assert!(["1s", "3s", "10s", "30s"].into_iter().any(is_told));
     });
 }
+
+test!(a_lockfile_of_dependencies_is_not_taken_for_a_lock, |scene| {
+    let told = scene.run(&["do", "sh", "-c", "echo >~/Cargo.lock; echo >~/index.lock"]).stderr;
+    assert!(told.contains("Cargo.lock") && !told.contains("index.lock"), "{told}");
+});

@@ -33,6 +33,12 @@ const PLACES: &[&str] = &[
 ];
 
 const ENDINGS: &[&str] = &["-cache", "_cache", ".cache", ".pyc", ".lock", ".pid", ".swp", ".tmp"];
+/// These pin a project's dependencies, and are not locks.
+#[rustfmt::skip]
+const LOCKFILES: &[&str] = &[
+    "bun.lock", "Cargo.lock", "composer.lock", "deno.lock", "flake.lock", "Gemfile.lock", "mix.lock", "pdm.lock",
+    "Pipfile.lock", "pixi.lock", "poetry.lock", "pubspec.lock", "uv.lock", "yarn.lock",
+];
 /// Of names that start with a dot.
 const HIDDEN_ENDINGS: &[&str] = &["history", "_hist"];
 const BEGINNINGS: &[&str] = &[".zcompdump", ".v8flags", "hsperfdata_"];
@@ -46,7 +52,7 @@ pub fn is_scratch(path: &[u8], is_guests: bool) -> bool {
     is_guests && TEMPORARY.iter().any(|place| place.as_bytes() == directory)
         || SYSTEM.iter().any(|place| place.as_bytes() == path)
         || PLACES.iter().any(ends_in)
-        || has_ending(ENDINGS)
+        || has_ending(ENDINGS) && !LOCKFILES.iter().any(ends_in)
         || name.starts_with(b".") && has_ending(HIDDEN_ENDINGS)
         || BEGINNINGS.iter().any(|beginning| name.starts_with(beginning.as_bytes()))
 }
