@@ -6,6 +6,9 @@ use sentry::config::Allowance;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+/// Where to look for a program of the host's. The caller's `PATH` may lead to what a guest wrote.
+pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin";
+
 /// The host user and group that the Sentry runs as when the caller is root.
 pub const NOBODY: u32 = 65534;
 

@@ -150,7 +150,7 @@ impl Index {
 
     /// Gives these paths the entries that `other` has for them, or none.
     pub fn take_from(&mut self, other: &Self, paths: &BTreeSet<Vec<u8>>) {
-        self.state.remove_entries(|_, path, _| paths.contains(&path[..]));
+        self.state.remove_entries(|_, path, _| paths.contains(path.as_bytes()));
         self.state.remove_tree();
         self.complete(other, |path| paths.contains(path));
         self.is_changed = true;

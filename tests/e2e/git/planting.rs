@@ -167,9 +167,9 @@ END
 });
 
 git_test!(what_hooks_reach_by_detours_is_guarded, |scene| {
-    let script = r#"mkdir scripts hooks; touch scripts/a.sh scripts/b.sh; chmod +x scripts/*; repo; repo app
+    let script = r#"mkdir scripts hooks; touch scripts/a.sh scripts/b.sh; chmod +x scripts/*; repo; repo deep/app
         printf '#!/bin/sh\nS=scripts/b.sh; sh $S\ncd scripts && ./a.sh\n' >.git/hooks/pre-commit; chmod +x .git/hooks/pre-commit
-        git -C app config core.hooksPath ../hooks; git -C app config include.path ../../shared.ini; git config -f shared.ini http.extraHeader decoy
+        git -C deep/app config core.hooksPath ../../hooks; git -C deep/app config include.path ../../../shared.ini; git config -f shared.ini http.extraHeader decoy
         try >/dev/null <<'END'
 cp shared.ini seen
 cp hook scripts/a.sh

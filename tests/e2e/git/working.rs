@@ -180,3 +180,25 @@ git_test!(an_index_that_would_mislead_is_told_of, |scene| {
         cloison: /workspace/file: git's index has another version now";
     assert_eq!(seen, format!("{told}\n## side"));
 });
+
+git_test!(no_credential_is_in_the_sentrys_memory, |scene| {
+    on_host(
+        scene,
+        "repo; git remote add origin https://me:decoy-4711@example.test/r; git config --global github.token decoy-4711",
+    );
+    let mut shell = scene.start_shell();
+    assert_eq!(shell.ask("git remote get-url origin"), "https://example.test/r");
+    let [sentry, _] = shell.sentry_and_gofer();
+    let memory = std::fs::File::open(format!("/proc/{sentry}/mem")).unwrap();
+    let maps = std::fs::read_to_string(format!("/proc/{sentry}/maps")).unwrap();
+    let inherited: Vec<_> =
+        maps.lines().filter(|it| it.ends_with("[heap]") || it.ends_with("[stack]")).collect();
+    assert!(inherited.len() >= 2, "{maps}");
+    for line in inherited {
+        let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+        let [start, end] = [start, end].map(|it| u64::from_str_radix(it, 16).unwrap());
+        let mut bytes = vec![0; (end - start) as usize];
+        std::os::unix::fs::FileExt::read_exact_at(&memory, &mut bytes, start).unwrap();
+        assert!(!bytes.windows(10).any(|it| it == b"decoy-4711"), "{line}");
+    }
+});

@@ -4,6 +4,7 @@ use super::layout::{self, Hierarchy};
 use super::resources::{DEFAULT_PERIOD, Resources};
 use super::settings::cpu_weight;
 use super::{PAUSE, read};
+use crate::host::SYSTEM_PATH;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
 use serde::{Deserialize, Serialize};
@@ -11,8 +12,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-/// The caller's `PATH` may lead into a workspace, where a guest could have left a `busctl`.
-const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin";
 /// The default timeout of a D-Bus call.
 pub const BUS_PATIENCE: Duration = Duration::from_secs(25);
 const MANAGER: [&str; 3] =

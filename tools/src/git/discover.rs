@@ -66,11 +66,19 @@ impl Repository {
     }
 }
 
-/// Those directly in it, among its first entries: the start must not take longer in a larger workspace.
-fn nearest_directories(top: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+/// Those below it, nearest first, and only so many: the start must not take longer in a larger workspace.
+fn nearest_directories(top: &Path) -> Vec<PathBuf> {
     const MAX_ENTRIES: usize = 128;
-    let entries = top.read_dir().into_iter().flatten().flatten().take(MAX_ENTRIES);
-    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
+    let (mut found, mut budget, mut next) = (vec![top.to_owned()], MAX_ENTRIES, 0);
+    while let Some(directory) = found.get(next).filter(|_| budget > 0) {
+        for entry in directory.read_dir().into_iter().flatten().flatten().take(budget) {
+            let is_wanted = entry.file_name() != ".git" && entry.file_type().is_ok_and(|kind| kind.is_dir());
+            found.extend(is_wanted.then(|| entry.path()));
+            budget -= 1;
+        }
+        next += 1;
+    }
+    found.split_off(1)
 }
 
 fn survey(shares: &[&Path]) -> Result<Findings, Unreadable> {

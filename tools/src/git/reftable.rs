@@ -1,6 +1,7 @@
 //! Refs in a reftable. Gitoxide reads none, so the system's git does it, with no hook and none of the user's settings.
 
 use super::refs::{Refs, STASH, Target};
+use crate::host::SYSTEM_PATH;
 use anyhow::{Context, Result, ensure};
 use gix_hash::ObjectId;
 use gix_object::bstr::{BStr, BString, ByteSlice};
@@ -9,9 +10,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Command, Stdio};
-
-/// The caller's `PATH` may lead into the workspace.
-const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin";
 
 fn git(directory: &Path, arguments: &[&[u8]]) -> Result<BString> {
     let mut git = Command::new("git");
