@@ -127,7 +127,8 @@ test!(a_toolchain_is_lent_without_its_credentials, |scene| {
         printf '#!/bin/sh\necho lent\n' >.cargo/bin/lent-tool; chmod +x .cargo/bin/lent-tool; cp .cargo/bin/lent-tool tools/odd-tool
         echo clean >.cargo/registry/cache; echo 'token = "t"' | tee .cargo/credentials.toml .cargo/config.toml .npmrc .nvm/versions/node/v1/etc/npmrc"#,
     ).output();
-    let script = "lent-tool; cd; echo poison >.cargo/registry/cache; touch .cargo/lock; find . -type f ! -name .gitconfig | sort";
+    let script =
+        "lent-tool; cd; echo poison >.cargo/registry/cache; touch .cargo/lock; find . -type f | sort";
     let shown = scene.run(&["do", "--with", "rust,node", "sh", "-ec", script]).output();
     assert_eq!(shown, "lent\n./.cargo/bin/lent-tool\n./.cargo/lock\n./.cargo/registry/cache");
     assert_eq!(scene.read("../home/.cargo/registry/cache"), "clean\n");

@@ -67,7 +67,7 @@ test!(a_second_layer_is_watched_too, |scene| {
     scene.host_shell(&format!("{identity}git init -q; git commit -qm one --allow-empty; mkdir app")).output();
     scene.write("app/watch.py", "import ctypes, os
 libc = ctypes.CDLL(None); fd = libc.inotify_init1(os.O_NONBLOCK); libc.inotify_add_watch(fd, b'../.git/refs/heads', 0x100)
-os.system('git branch new'); print(os.read(fd, 4096)[16:].rstrip(bytes(1)).decode())");
+os.system('git branch new'); print(os.read(fd, 4096)[16:].split(bytes(1))[0].decode())");
     assert_eq!(review(scene, &["--workspace", "app"], "python3 watch.py"), "new.lock");
 });
 

@@ -132,7 +132,8 @@ pub fn write(settings: &[Setting]) -> Option<Vec<u8>> {
 
 /// Gives each key these values and no other. The rest of the text stays as it is, comments too.
 pub fn edit(text: &[u8], changes: &Values) -> Option<Vec<u8>> {
-    let mut file = open(text)?;
+    let is_whole = text.is_empty() || text.ends_with(b"\n");
+    let mut file = open(&[text, if is_whole { b"" } else { b"\n" }].concat())?;
     for (key, values) in changes {
         let subsection = key.subsection.as_ref().map(BStr::new);
         let sections = file.sections_and_ids_by_name(&key.section).into_iter().flatten();

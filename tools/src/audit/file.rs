@@ -124,6 +124,8 @@ mod tests {
         for event in ["start", "exit"] {
             assert!(log.append(&json!({"version": 1, "event": event}), u64::MAX, 0).unwrap());
         }
+        // A child that another test is starting has the file open until its exec, and with it the lock.
+        log.file.unlock().unwrap();
     }
 
     #[test]

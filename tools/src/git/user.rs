@@ -9,6 +9,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
+const SYSTEM_FILE: &str = "/etc/gitconfig";
 /// Those that decide what a commit holds, and who made it.
 const PASSED: &str = "user.name user.email author.name author.email committer.name committer.email \
     core.autocrlf core.eol core.safecrlf init.defaultbranch pull.rebase pull.ff merge.ff \
@@ -35,7 +36,7 @@ pub fn files() -> Vec<(PathBuf, bool)> {
     let has_system = std::env::var_os("GIT_CONFIG_NOSYSTEM").is_none_or(|it| it.is_empty() || it == "0");
     let (system, global) = (variable("GIT_CONFIG_SYSTEM"), variable("GIT_CONFIG_GLOBAL"));
     let files = [
-        (Some("/etc/gitconfig".into()), has_system && system.is_none()),
+        (Some(SYSTEM_FILE.into()), has_system && system.is_none()),
         (Some("/usr/local/etc/gitconfig".into()), has_system && system.is_none()),
         (system, has_system),
         (config_home().map(|it| it.join("git/config")), global.is_none()),
@@ -95,7 +96,11 @@ pub fn for_guest(
     let from_environment =
         |(variable, section, name)| Some(setting(section, name, std::env::var_os(variable)?.into_vec()));
     let mut passed = Vec::from_iter(from_environment(("EMAIL", "user", "email")));
-    passed.extend(all.into_iter().filter(|it| is_passed(&it.key)));
+    // The guest reads the system's file itself, and its home stays empty if that has all.
+    let system = effective(&[SYSTEM_FILE.into()], own).unwrap_or_default();
+    let [all, system] =
+        [all, system].map(|it| Vec::from_iter(it.into_iter().filter(|it| is_passed(&it.key))));
+    passed.extend(Some(all).filter(|all| *all != system).into_iter().flatten());
     passed.extend(VARIABLES.into_iter().filter_map(from_environment));
     passed.extend(trusted.map(|top| setting("safe", "directory", top.as_os_str().as_bytes().into())));
 
