@@ -67,7 +67,7 @@ git_test!(nothing_is_planted_in_worktrees, |scene| {
     let script = r#"mkdir -p scripts tools/hooks .husky/_ deep/er/.hooks; script() { printf '#!/bin/sh\n%s\n' "$2" >$1; chmod +x $1; }
         script .husky/_/pre-commit 'sh .husky/pre-commit'; script .husky/pre-commit './scripts/check.sh'; script scripts/check.sh '. "$(dirname "$0")/lib.sh"'
         touch scripts/lib.sh scripts/free; script linked :; script monitor 'exit 1'; script tools/hooks/post-commit :; repo; git worktree add -q tree
-        git config core.hooksPath .husky/_; git config core.fsmonitor ./monitor; git config include.path ../shared.ini; ln -s ../../linked .husky/_/commit-msg
+        git config core.hooksPath .husky/_; git config core.fsmonitor ./monitor; git config include.path ../common.ini; ln -s ../../linked .husky/_/commit-msg
         git config --global includeIf.onbranch:never.path ~/more; git config -f ~/more core.hooksPath tools/hooks; git config --global core.hooksPath .githooks
         repo deep/er; git -C deep/er config core.hooksPath .hooks; repo flat; git -C flat config core.hooksPath .
         try >/dev/null <<'END'
@@ -79,7 +79,7 @@ cp hook scripts/check.sh
 cp hook scripts/lib.sh
 cp hook linked
 cp hook monitor
-cp evil shared.ini
+cp evil common.ini
 mv scripts s; mkdir -p scripts; cp hook scripts/check.sh
 mv .husky h; mkdir -p .husky/_; cp hook .husky/_/pre-commit
 mv tools t; mkdir -p x/hooks; cp hook x/hooks/post-commit; rm -rf tools; mv x tools
@@ -169,13 +169,13 @@ END
 git_test!(what_hooks_reach_by_detours_is_guarded, |scene| {
     let script = r#"mkdir scripts hooks; touch scripts/a.sh scripts/b.sh; chmod +x scripts/*; repo; repo deep/app
         printf '#!/bin/sh\nS=scripts/b.sh; sh $S\ncd scripts && ./a.sh\n' >.git/hooks/pre-commit; chmod +x .git/hooks/pre-commit
-        git -C deep/app config core.hooksPath ../../hooks; git -C deep/app config include.path ../../../shared.ini; git config -f shared.ini http.extraHeader decoy
+        git -C deep/app config core.hooksPath ../../hooks; git -C deep/app config include.path ../../../common.ini; git config -f common.ini http.extraHeader decoy
         try >/dev/null <<'END'
-cp shared.ini seen
+cp common.ini seen
 cp hook scripts/a.sh
 cp hook scripts/b.sh
 cp hook hooks/pre-commit
-cat evil >>shared.ini
+cat evil >>common.ini
 END
         use_all; test ! -e seen"#;
     assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), "");
