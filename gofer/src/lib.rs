@@ -1,7 +1,7 @@
 //! Brokers host files, and in `net` host sockets, for the Sentry: the protocol, its client, and the server with the policy it enforces.
 //!
-//! The server keeps no handles. A request names its file by export, path and identity, so the server's memory
-//! and descriptors do not grow with the files that a guest touches, and every rule is checked at each use.
+//! The server keeps no handles. A request names its file by export, path and identity, so the server's
+//! descriptors do not grow with the files that a guest touches, and every rule is checked at each use.
 #![forbid(unsafe_code)]
 
 mod channel;
