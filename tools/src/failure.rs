@@ -9,14 +9,6 @@ pub const OWN_FAILURE: u8 = 125;
 pub const NOT_EXECUTABLE: u8 = 126;
 pub const NOT_FOUND: u8 = 127;
 
-/// Makes a panic on any thread end its process. Aborting would not do: a jail's PID 1 is deaf to its own signals.
-pub fn exit_on_panic() {
-    std::panic::set_hook(Box::new(|panic| {
-        crate::logging::print_line(&format!("cloison: {}", panic.to_string().replace('\n', " ")));
-        crate::jail::process::exit(OWN_FAILURE)
-    }));
-}
-
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Failure {
     pub status: u8,

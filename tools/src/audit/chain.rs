@@ -1,6 +1,6 @@
 //! A record as a line. It ends in the SHA-256 of the previous line's hash and of all that comes before its own.
 
-use ring::digest::{Context, SHA256};
+use crate::text::sha256;
 use serde_json::Value;
 
 const BEFORE_HASH: &str = ",\"hash\":\"";
@@ -11,16 +11,9 @@ pub const MAX_LINE: u64 = 16 << 20;
 /// How much of a line's end `split` needs.
 pub const SEAL_LENGTH: usize = BEFORE_HASH.len() + HASH_LENGTH + AFTER_HASH.len();
 
-/// In hexadecimal.
-pub fn sha256(parts: &[&[u8]]) -> String {
-    let mut context = Context::new(&SHA256);
-    parts.iter().for_each(|part| context.update(part));
-    context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 /// The line of an object, and its hash.
 pub fn seal(previous: &str, record: &Value) -> (String, String) {
-    let mut body = crate::logging::escape_json(&record.to_string());
+    let mut body = crate::text::escape_json(&record.to_string());
     body.pop();
     let hash = sha256(&[previous.as_bytes(), body.as_bytes()]);
     ([&body, BEFORE_HASH, &hash, AFTER_HASH].concat(), hash)

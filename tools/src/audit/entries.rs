@@ -82,7 +82,7 @@ impl Log {
     /// False if it does not fit.
     fn write(&mut self, event: &str, source: Source, fields: Value, spare: u64) -> bool {
         let Some(file) = &mut self.file else { return true };
-        let time = crate::logging::now();
+        let time = crate::text::now();
         let mut record = json!({"version": VERSION, "time": time, "event": event, "source": source});
         if let (Some(record), Value::Object(fields)) = (record.as_object_mut(), fields) {
             record.extend(fields.into_iter().filter(|(_, value)| !value.is_null()));

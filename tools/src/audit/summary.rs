@@ -141,7 +141,7 @@ impl Summary {
     fn link(&self, line: &[u8]) -> Option<String> {
         let line = [line, b"\n"].concat();
         let (body, claimed) = chain::split(&line)?;
-        Some(chain::sha256(&[self.last_hash.as_bytes(), body])).filter(|hash| hash == claimed)
+        Some(crate::text::sha256(&[self.last_hash.as_bytes(), body])).filter(|hash| hash == claimed)
     }
 
     /// False if the record belongs to no run.

@@ -9,7 +9,7 @@ mod statistics;
 mod systemd;
 
 pub use default::DefaultCgroup;
-pub use resources::Resources;
+pub use resources::{Resources, parse_size};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use layout::{Hierarchy, UNIFIED};

@@ -73,9 +73,24 @@ pub struct DeviceValue {
     pub rate: u64,
 }
 
+/// As tmpfs reads it: bytes, a binary multiple, or a percentage of memory.
+pub fn parse_size(text: &str) -> Option<u64> {
+    let (digits, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = match suffix.to_ascii_lowercase().as_str() {
+        "" => 1,
+        "k" => 1 << 10,
+        "m" => 1 << 20,
+        "g" => 1 << 30,
+        "t" => 1 << 40,
+        "%" => crate::host::memory_bytes() / 100,
+        _ => return None,
+    };
+    digits.parse::<u64>().ok()?.checked_mul(unit)
+}
+
 /// As a file of version 2 has it.
 fn parse_limit(text: &str) -> Result<i64> {
-    let limit = crate::oci::parse_size(text.trim()).and_then(|limit| limit.try_into().ok());
+    let limit = parse_size(text.trim()).and_then(|limit| limit.try_into().ok());
     limit.or((text.trim() == "max").then_some(-1)).with_context(|| format!("invalid limit \"{text}\""))
 }
 

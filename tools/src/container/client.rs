@@ -4,9 +4,10 @@ use super::hooks::Stage;
 use super::state::Container;
 use crate::cgroup::Cgroup;
 use crate::control::Program;
-use crate::logging;
+use crate::messages;
+use crate::proxy::StandIn;
+use crate::supervisor::KILLED;
 use crate::supervisor::requests::{Census, Evidence, Request, Response, Status, Template};
-use crate::supervisor::{KILLED, StandIn};
 use abi::errno::EAGAIN;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gofer::wire;
@@ -35,7 +36,7 @@ impl Connection {
         loop {
             match wire::receive(&self.0).map_err(describe)?.0 {
                 Response::Refused(failure) => bail!(failure),
-                Response::Message(line) => logging::print_line(&line),
+                Response::Message(line) => messages::relay_line(&line),
                 response => return Ok(response),
             }
         }
@@ -72,7 +73,7 @@ impl Connection {
         Ok(match wire::receive(&self.0) {
             Ok((Response::Exited(status), _)) => Some(status),
             Ok((Response::Message(line), _)) => {
-                logging::print_line(&line);
+                messages::relay_line(&line);
                 None
             }
             Ok((Response::Notice(notice), _)) => {

@@ -77,7 +77,7 @@ impl Hook {
             }
             let exits = cgroup.map(Cgroup::exits).unwrap_or_default();
             let prepare = move || {
-                crate::supervisor::signals::unblock_all();
+                crate::host::signals::unblock_all();
                 // One that cannot leave only runs within the container's limits.
                 exits.iter().for_each(|exit| _ = rustix::io::write(exit, b"0"));
                 Ok(())

@@ -1,20 +1,18 @@
 //! The life of a container's supervisor, from claiming the id to the sandbox's end.
 
-use super::detach::{self, Readiness};
 use super::facade::Facade;
 use super::hooks::Stage;
 use super::record::{Origin, Record};
-use super::state::Container;
+use super::state::{Container, StateRoot};
 use crate::cgroup::{Cgroup, Membership, Placement, Resources};
-use crate::cli::Global;
 use crate::failure::Failure;
-use crate::plan::{Plan, TerminalUse};
+use crate::plan::Plan;
 use crate::supervisor::requests::Status;
 use crate::supervisor::{Desk, Sandbox, Surroundings};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rustix::process::Pid;
 use sentry::config::WindowSize;
-use std::path::PathBuf;
+use std::os::fd::BorrowedFd;
 
 /// A container to be made.
 pub struct Launch {
@@ -38,55 +36,6 @@ pub enum Mode {
     Background,
 }
 
-// What an engine and a process that it starts exchange.
-#[derive(Default, clap::Args)]
-pub struct Handover {
-    /// Write the id of the host process that stands in for the guest's to this file
-    #[arg(long, value_name = "FILE")]
-    pub pid_file: Option<PathBuf>,
-    /// Send the master of the process's terminal to this Unix socket
-    #[arg(long, value_name = "PATH")]
-    pub console_socket: Option<PathBuf>,
-    /// Pass this many descriptors after standard error on to the process
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub preserve_fds: usize,
-}
-
-impl Handover {
-    /// Runs `work` here, or in a child that is left behind. It must call its argument once the process exists.
-    pub fn run(
-        &self,
-        is_detached: bool,
-        terminal: (TerminalUse, WindowSize),
-        work: impl FnOnce(&mut (dyn FnMut() -> Result<()> + Send)) -> Result<u8>,
-    ) -> Result<u8> {
-        let needs_console = is_detached && terminal.0 == TerminalUse::Always;
-        ensure!(
-            self.console_socket.is_some() || !needs_console,
-            "a detached terminal needs --console-socket"
-        );
-        ensure!(
-            self.console_socket.is_none() || needs_console,
-            "--console-socket is only for a detached process with a terminal"
-        );
-        let pid_file = self.pid_file.as_ref().map(std::path::absolute).transpose()?;
-        let work = |readiness: &mut Readiness| {
-            self.console_socket.iter().try_for_each(|socket| detach::open_console(socket, terminal.1))?;
-            work(&mut || {
-                pid_file
-                    .iter()
-                    .try_for_each(|path| detach::write_pid_file(path, rustix::process::getpid()))?;
-                readiness.announce()
-            })
-        };
-        if is_detached {
-            detach::detach(self.preserve_fds, work).map(|_| 0)
-        } else {
-            work(&mut Readiness::default())
-        }
-    }
-}
-
 /// A container whose supervisor is this process. Dropping it removes the container, unless it is kept.
 struct Claim {
     container: Container,
@@ -107,33 +56,34 @@ impl Drop for Claim {
 }
 
 impl Launch {
-    /// Returns the exit status of a container in the foreground. No other thread may be running.
-    pub fn run(self, global: &Global, id: &str, mode: Mode, handover: &Handover) -> Result<u8> {
-        let preserved = detach::preserved(handover.preserve_fds)?;
-        let Self { plan, origin, placement, resources, oom_score, console_size } = self;
+    /// Makes this process the container's supervisor, and returns the container's exit status. It calls `announce` once
+    /// the container exists. `preserved` become the first process's descriptors from 3 up. No other thread may be running.
+    pub fn run(
+        self,
+        root: &StateRoot,
+        id: &str,
+        mode: Mode,
+        preserved: &[BorrowedFd<'static>],
+        announce: &mut (dyn FnMut() -> Result<()> + Send),
+    ) -> Result<u8> {
+        let Self { plan, origin, placement, resources, oom_score, .. } = self;
         let (resources, is_detached) = (resources.within(plan.limits)?, mode == Mode::Detached);
-        handover.run(is_detached || mode == Mode::Background, (plan.terminal, console_size), |announce| {
-            if mode == Mode::Background {
-                detach::release_streams(!plan.process.arguments.is_empty())?;
-            }
-            let (record, container) = (Record::new(origin)?, Container::create(global, id)?);
-            let mut claim = Claim { container, record, cgroup: None, is_kept: false };
-            claim.container.write(&claim.record)?;
-            if is_detached || placement.is_some() || resources != Resources::default() {
-                claim.enter_cgroup(placement, &resources, plan.has_default_limits && !plan.needs_cgroup())?;
-            }
-            oom_score.map(set_oom_score).transpose()?;
-            let mut facade = if is_detached { Facade::of(&plan) } else { Facade::default() };
-            let resources = claim.cgroup.as_ref().map(|_| &resources);
-            let cgroup = claim.cgroup.as_ref().map(|membership| membership.0.clone());
-            let mut sandbox =
-                Sandbox::create_in(plan, Surroundings { resources, cgroup, preserved: &preserved })?;
-            crate::logging::keep_transcript();
-            sandbox.await_loading()?;
-            facade.network_holder = sandbox.network_holder();
-            let life = Life { sandbox, claim };
-            facade.conceal(|pid| life.live(pid, &facade, mode, announce))
-        })
+        let (record, container) = (Record::new(origin)?, Container::create(root, id)?);
+        let mut claim = Claim { container, record, cgroup: None, is_kept: false };
+        claim.container.write(&claim.record)?;
+        if is_detached || placement.is_some() || resources != Resources::default() {
+            claim.enter_cgroup(placement, &resources, plan.has_default_limits && !plan.needs_cgroup())?;
+        }
+        oom_score.map(set_oom_score).transpose()?;
+        let mut facade = if is_detached { Facade::of(&plan) } else { Facade::default() };
+        let resources = claim.cgroup.as_ref().map(|_| &resources);
+        let cgroup = claim.cgroup.as_ref().map(|membership| membership.0.clone());
+        let mut sandbox = Sandbox::create_in(plan, Surroundings { resources, cgroup, preserved })?;
+        crate::messages::keep_transcript();
+        sandbox.await_loading()?;
+        facade.network_holder = sandbox.network_holder();
+        let life = Life { sandbox, claim };
+        facade.conceal(|pid| life.live(pid, &facade, mode, announce))
     }
 }
 

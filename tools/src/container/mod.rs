@@ -3,7 +3,6 @@
 //! A container's supervisor writes its state and serves its socket. Every other verb is a client, but for `delete`.
 
 mod client;
-pub mod detach;
 mod facade;
 pub mod hooks;
 mod launch;
@@ -11,7 +10,6 @@ mod named;
 mod record;
 mod state;
 
-pub use launch::{Handover, Launch, Mode};
-pub use named::run_named;
-pub use record::Origin;
-pub use state::{Container, possible_roots};
+pub use launch::{Launch, Mode};
+pub use record::{OCI_VERSION, Origin};
+pub use state::{Container, StateRoot};

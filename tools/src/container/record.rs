@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
+/// The version of the OCI runtime specification that `Record::describe` follows.
+pub const OCI_VERSION: &str = "1.2.1";
 /// Of the record, and of the requests on the socket.
 const VERSION: u32 = 1;
 
@@ -50,7 +52,7 @@ impl Record {
             start_time: start_time(supervisor).context("cannot read this process's start time")?,
             supervisor,
             origin,
-            ..Self::blank(crate::logging::now())
+            ..Self::blank(crate::text::now())
         })
     }
 
@@ -71,7 +73,7 @@ impl Record {
     /// The state as the OCI specification has it.
     pub fn describe(&self, id: &str) -> Value {
         json!({
-            "ociVersion": crate::oci::VERSION,
+            "ociVersion": OCI_VERSION,
             "id": id,
             "pid": self.pid.filter(|_| self.status != Status::Stopped).unwrap_or(0),
             "status": self.status,

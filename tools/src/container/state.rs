@@ -3,7 +3,6 @@
 use super::hooks::Stage;
 use super::record::{Record, parse};
 use crate::cgroup::Cgroup;
-use crate::cli::Global;
 use crate::failure::Failure;
 use crate::supervisor::requests::Status;
 use anyhow::{Context, Result, bail, ensure};
@@ -26,57 +25,63 @@ pub struct Container {
     directory: File,
 }
 
-/// The directory that holds the containers, which is made if need be.
-fn root(global: &Global) -> Result<PathBuf> {
-    let uid = rustix::process::geteuid().as_raw();
-    let runtime = std::env::var_os("XDG_RUNTIME_DIR").filter(|runtime| !runtime.is_empty());
-    let root = match (&global.root, runtime) {
-        (Some(root), _) => std::path::absolute(root)?,
-        _ if crate::host::is_hosts_root() => "/run/cloison".into(),
-        (None, Some(runtime)) => Path::new(&runtime).join("cloison"),
-        _ if crate::host::is_privileged() => "/run/cloison".into(),
-        _ => format!("/tmp/cloison-{uid}").into(),
-    };
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(&root)
-        .with_context(|| format!("cannot make {}", root.display()))?;
-    ensure!(
-        root.symlink_metadata()?.uid() == uid,
-        "{} belongs to another user: choose a directory with --root",
-        root.display()
-    );
-    Ok(root)
-}
+/// The directory that holds a directory for each container. `None` stands for the user's default one.
+#[derive(Clone, Default)]
+pub struct StateRoot(pub Option<PathBuf>);
 
-/// Wherever `root` may be for this user, whether or not it exists.
-pub fn possible_roots(global: &Global) -> impl Iterator<Item = PathBuf> {
-    let given = global.root.as_deref().and_then(|root| std::path::absolute(root).ok());
-    let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(|runtime| Path::new(&runtime).join("cloison"));
-    let usual =
-        ["/run/cloison".into(), format!("/tmp/cloison-{}", rustix::process::geteuid().as_raw()).into()];
-    given.map(|root| crate::policy::rules::resolved(&root)).into_iter().chain(runtime).chain(usual)
-}
+impl StateRoot {
+    /// Its path. The directory is made if it is missing.
+    pub fn path(&self) -> Result<PathBuf> {
+        let uid = rustix::process::geteuid().as_raw();
+        let runtime = std::env::var_os("XDG_RUNTIME_DIR").filter(|runtime| !runtime.is_empty());
+        let root = match (&self.0, runtime) {
+            (Some(root), _) => std::path::absolute(root)?,
+            _ if crate::host::is_hosts_root() => "/run/cloison".into(),
+            (None, Some(runtime)) => Path::new(&runtime).join("cloison"),
+            _ if crate::host::is_privileged() => "/run/cloison".into(),
+            _ => format!("/tmp/cloison-{uid}").into(),
+        };
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&root)
+            .with_context(|| format!("cannot make {}", root.display()))?;
+        ensure!(
+            root.symlink_metadata()?.uid() == uid,
+            "{} belongs to another user: choose a directory with --root",
+            root.display()
+        );
+        Ok(root)
+    }
 
-fn locate(global: &Global, id: &str) -> Result<PathBuf> {
-    let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_+-.".contains(&byte));
-    ensure!(
-        is_plain && !matches!(id, "" | "." | "..") && id.len() <= MAX_ID_LENGTH,
-        "invalid container id \"{id}\": use letters, digits and _+-."
-    );
-    Ok(root(global)?.join(id))
+    /// Every place where this user may keep containers, whether or not it exists.
+    pub fn candidates(&self) -> impl Iterator<Item = PathBuf> {
+        let given = self.0.as_deref().and_then(|root| std::path::absolute(root).ok());
+        let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(|runtime| Path::new(&runtime).join("cloison"));
+        let usual =
+            ["/run/cloison".into(), format!("/tmp/cloison-{}", rustix::process::geteuid().as_raw()).into()];
+        given.map(|root| crate::policy::rules::resolved(&root)).into_iter().chain(runtime).chain(usual)
+    }
+
+    fn locate(&self, id: &str) -> Result<PathBuf> {
+        let is_plain = id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_+-.".contains(&byte));
+        ensure!(
+            is_plain && !matches!(id, "" | "." | "..") && id.len() <= MAX_ID_LENGTH,
+            "invalid container id \"{id}\": use letters, digits and _+-."
+        );
+        Ok(self.path()?.join(id))
+    }
 }
 
 impl Container {
     /// Claims the id.
-    pub fn create(global: &Global, id: &str) -> Result<Self> {
-        let path = locate(global, id)?;
+    pub fn create(root: &StateRoot, id: &str) -> Result<Self> {
+        let path = root.locate(id)?;
         match DirBuilder::new().mode(0o700).create(&path) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => bail!("container {id} already exists"),
             result => result.with_context(|| format!("cannot make {}", path.display()))?,
         }
-        let container = Self::open(global, id)?;
+        let container = Self::open(root, id)?;
         // After a `delete` and another `create`, this may be the other's directory.
         let is_taken = || container.file(STATE_FILE).exists();
         while container.directory.try_lock().is_err() && !is_taken() {
@@ -86,8 +91,8 @@ impl Container {
         Ok(container)
     }
 
-    pub fn find(global: &Global, id: &str) -> Result<Option<Self>> {
-        let path = locate(global, id)?;
+    pub fn find(root: &StateRoot, id: &str) -> Result<Option<Self>> {
+        let path = root.locate(id)?;
         match File::open(&path) {
             Ok(directory) => Ok(Some(Self { id: id.into(), path, directory })),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
@@ -95,14 +100,14 @@ impl Container {
         }
     }
 
-    pub fn open(global: &Global, id: &str) -> Result<Self> {
+    pub fn open(root: &StateRoot, id: &str) -> Result<Self> {
         // Engines match on these words.
-        Self::find(global, id)?.with_context(|| format!("container does not exist: {id}"))
+        Self::find(root, id)?.with_context(|| format!("container does not exist: {id}"))
     }
 
     /// In order.
-    pub fn ids(global: &Global) -> Result<Vec<String>> {
-        let directories = std::fs::read_dir(root(global)?)?.flatten().filter(|entry| entry.path().is_dir());
+    pub fn ids(root: &StateRoot) -> Result<Vec<String>> {
+        let directories = std::fs::read_dir(root.path()?)?.flatten().filter(|entry| entry.path().is_dir());
         let mut ids: Vec<_> = directories.filter_map(|entry| entry.file_name().into_string().ok()).collect();
         ids.sort();
         Ok(ids)

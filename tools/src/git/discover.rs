@@ -50,9 +50,7 @@ impl Repository {
         };
         // A repository of dotfiles, or of /etc, is not the project's.
         let is_too_wide = top != workspace
-            && (top
-                .parent()
-                .is_none_or(|it| it.parent().is_none() && crate::verbs::do_command::is_reserved(top))
+            && (top.parent().is_none_or(|it| it.parent().is_none() && crate::host::is_reserved(top))
                 || crate::policy::home().is_some_and(|home| home.starts_with(top)));
         let is_callers = common.metadata().is_ok_and(|it| it.uid() == rustix::process::geteuid().as_raw());
         let is_found = is_joined && !is_too_wide && is_callers && own.join("HEAD").exists();

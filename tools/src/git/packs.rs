@@ -13,14 +13,8 @@ use std::process::{Command, Stdio};
 const MAX_OBJECT: usize = 4 << 30;
 const CACHE_BYTES: usize = 96 << 20;
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// In `objects/pack` of a git directory.
-    index: PathBuf,
-}
-
 /// `cloison verify-pack`: fails unless each object that the repository also has elsewhere is what its id says.
-pub fn verify(Arguments { index }: Arguments) -> Result<u8> {
+pub fn verify(index: PathBuf) -> Result<()> {
     let [packs, objects, common] = [1, 2, 3].map(|up| index.ancestors().nth(up).unwrap_or(&index));
     let hash = Store::new(common, common).hash;
     let mut bundle = Bundle::at(&index, hash)?;
@@ -51,7 +45,7 @@ pub fn verify(Arguments { index }: Arguments) -> Result<u8> {
             "{id} is false"
         );
     }
-    Ok(0)
+    Ok(())
 }
 
 /// Takes the pack out of use unless it is sound, and says whether it is. A process of its own reads it, since a guest's

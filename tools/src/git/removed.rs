@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 const DAYS: u64 = 30;
 
 pub fn place() -> Result<PathBuf> {
-    Ok(crate::review::state_home()?.join("removed"))
+    Ok(crate::host::state_home()?.join("removed"))
 }
 
 fn copy(from: &Path, to: &Path) -> std::io::Result<()> {

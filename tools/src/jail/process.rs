@@ -36,9 +36,7 @@ impl Process {
         match unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) } {
             0 => exit(shed(&inheritance).map_or_else(
                 |error| {
-                    crate::logging::print_line(&format!(
-                        "cloison: cannot let go of the caller's descriptors: {error}"
-                    ));
+                    log::error!("cannot close the caller's descriptors: {error}");
                     crate::failure::OWN_FAILURE
                 },
                 |()| main(),
@@ -112,7 +110,7 @@ pub fn die_with_parent(link: BorrowedFd<'_>) -> Result<()> {
 
 /// Drops the parent's descriptors, environment, signal mask and process group.
 fn shed(inheritance: &Inheritance<'_>) -> Result<()> {
-    crate::logging::forget_files();
+    crate::messages::set_jailed();
     rustix::stdio::dup2_stdin(inheritance.log)?;
     rustix::stdio::dup2_stdout(inheritance.log)?;
     rustix::stdio::dup2_stderr(inheritance.log)?;
@@ -135,7 +133,7 @@ fn shed(inheritance: &Inheritance<'_>) -> Result<()> {
         }
         libc::clearenv();
     }
-    crate::supervisor::signals::unblock_all();
+    crate::host::signals::unblock_all();
     // The keys of the caller's terminal must signal the supervisor alone.
     Ok(rustix::process::setpgid(None, None)?)
 }

@@ -10,11 +10,21 @@ mod seccomp;
 mod spec;
 mod translate;
 
-pub use mounts::parse_size;
 pub use offer::{example, features};
 pub use process::load_process;
 pub use spec::load_resources;
 pub use translate::load_bundle;
 
-/// Of the runtime specification.
-pub const VERSION: &str = "1.2.1";
+use crate::plan::SentryOptions;
+use std::path::PathBuf;
+
+/// The runtime's own settings, which apply to every bundle.
+#[derive(Default)]
+pub struct Options {
+    pub sentry: SentryOptions,
+    /// The directory of the policies that an annotation may name, if not the default one.
+    pub policy_directory: Option<PathBuf>,
+    pub systemd_cgroup: bool,
+    /// Containers get no network, whatever their bundles ask for.
+    pub no_network: bool,
+}

@@ -1,6 +1,7 @@
 //! A bundle's root and mounts.
 
 use super::spec::{Mount, Spec};
+use crate::cgroup::parse_size;
 use crate::host;
 use crate::jail::covers;
 use crate::plan::{self, CoverKind, ExportPlan, Exports, MountPoint};
@@ -163,19 +164,4 @@ fn translate(
         other => bail!("the type \"{other}\" is not supported"),
     };
     Ok(config)
-}
-
-/// As tmpfs reads it: bytes, a binary multiple, or a percentage of memory.
-pub fn parse_size(text: &str) -> Option<u64> {
-    let (digits, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let unit = match suffix.to_ascii_lowercase().as_str() {
-        "" => 1,
-        "k" => 1 << 10,
-        "m" => 1 << 20,
-        "g" => 1 << 30,
-        "t" => 1 << 40,
-        "%" => host::memory_bytes() / 100,
-        _ => return None,
-    };
-    digits.parse::<u64>().ok()?.checked_mul(unit)
 }

@@ -1,7 +1,7 @@
 //! A bundle's network: its namespace, its settings, and the policy that narrows it.
 
 use super::spec::Spec;
-use crate::network::{self, HOSTS_FILE, NetworkNamespace, NetworkPlan, RESOLVER_FILE};
+use crate::plan::network::{self, HOSTS_FILE, NetworkNamespace, NetworkPlan, RESOLVER_FILE};
 use anyhow::{Result, ensure};
 use gofer::net::{Policy, Reach};
 use std::path::Path;

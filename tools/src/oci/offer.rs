@@ -1,6 +1,7 @@
 //! What we tell engines and users that we support.
 
-use super::{VERSION, mounts, seccomp};
+use super::{mounts, seccomp};
+use crate::container::OCI_VERSION;
 use abi::capability::Caps;
 use serde_json::{Value, json};
 
@@ -9,7 +10,7 @@ pub fn features() -> Value {
     let mount_options = [&mounts::FLAGS[..], &mounts::WITHOUT_EFFECT[..]].concat();
     json!({
         "ociVersionMin": "1.0.0",
-        "ociVersionMax": VERSION,
+        "ociVersionMax": OCI_VERSION,
         "hooks": crate::container::hooks::STAGES,
         "mountOptions": mount_options,
         "linux": {
@@ -39,7 +40,7 @@ pub fn example() -> Value {
     };
     let namespaces = ["pid", "network", "ipc", "uts", "mount"].map(|kind| json!({"type": kind}));
     json!({
-        "ociVersion": VERSION,
+        "ociVersion": OCI_VERSION,
         "process": {
             "terminal": true,
             "user": {"uid": 0, "gid": 0},

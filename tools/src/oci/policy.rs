@@ -2,8 +2,7 @@
 //!
 //! Whoever starts a container chooses the annotation, so it is only a name: the files are the operator's.
 
-use crate::audit::AuditPlan;
-use crate::cli::Global;
+use super::Options;
 use crate::plan::{Limits, Plan, target_of};
 use crate::policy::values::Name;
 use crate::policy::{Policy, rules};
@@ -34,8 +33,8 @@ const KEYS: [&str; 13] = [
     "task-id",
 ];
 
-fn directory(global: &Global) -> Result<PathBuf> {
-    match &global.policy_dir {
+fn directory(options: &Options) -> Result<PathBuf> {
+    match &options.policy_directory {
         Some(given) => Ok(std::path::absolute(given)?),
         None if crate::host::is_hosts_root() => Ok("/etc/cloison/policies".into()),
         None => {
@@ -46,12 +45,12 @@ fn directory(global: &Global) -> Result<PathBuf> {
     }
 }
 
-pub fn read(global: &Global, annotations: &BTreeMap<String, String>) -> Result<Option<Policy>> {
+pub fn read(options: &Options, annotations: &BTreeMap<String, String>) -> Result<Option<Policy>> {
     if let Some(unknown) = annotations.keys().find(|key| key.starts_with(PREFIX) && *key != ANNOTATION) {
         bail!("unknown annotation {unknown}; did you mean {ANNOTATION}?");
     }
     let Some(name) = annotations.get(ANNOTATION) else { return Ok(None) };
-    let directory = directory(global)?;
+    let directory = directory(options)?;
     let Name(name) = name.parse().map_err(|_| {
         anyhow!("{ANNOTATION}: {name:?} is not the name of a policy in {}", directory.display())
     })?;
@@ -84,7 +83,7 @@ pub fn apply(policy: &Policy, id: &str, plan: &mut Plan) -> Result<()> {
         }
     }
     exports.report_changes = true;
-    plan.audit = AuditPlan::new(policy, Some(id), None, exports)?;
+    plan.audit = crate::audit::plan(policy, Some(id), None, exports)?;
     Ok(())
 }
 

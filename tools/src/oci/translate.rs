@@ -1,9 +1,8 @@
 //! From a bundle to a container that is ready to launch.
 
 use super::spec::{self, Spec};
-use super::{mounts, namespaces, network, policy, process};
+use super::{Options, mounts, namespaces, network, policy, process};
 use crate::cgroup::Placement;
-use crate::cli::{Global, RunscNetwork};
 use crate::container::{Launch, Origin};
 use crate::host;
 use crate::plan::Plan;
@@ -24,18 +23,24 @@ const STANDARD_DEVICES: [(&str, u32, u32); 7] = [
 ];
 
 /// `narrowed` is the network that flags ask for.
-pub fn load_bundle(global: &Global, id: &str, bundle: &Path, mut narrowed: Option<Policy>) -> Result<Launch> {
+pub fn load_bundle(
+    options: &Options,
+    id: &str,
+    bundle: &Path,
+    mut narrowed: Option<Policy>,
+) -> Result<Launch> {
     let path = bundle.join("config.json");
     let spec: Spec = spec::load(&path, "")?;
-    let named = policy::read(global, &spec.annotations)?;
+    let named = policy::read(options, &spec.annotations)?;
     if let Some(named) = &named {
         ensure!(
             narrowed.is_none(),
             "--allow-host and --network cannot be given to a container that has a policy"
         );
-        narrowed = named.network.policy().or(Some(Policy { reach: Reach::Nothing, rules: Vec::new() }));
+        narrowed = named.egress().or(Some(Policy { reach: Reach::Nothing, rules: Vec::new() }));
     }
-    let mut launch = translate(global, bundle, spec, narrowed).with_context(|| path.display().to_string())?;
+    let mut launch =
+        translate(options, bundle, spec, narrowed).with_context(|| path.display().to_string())?;
     named.iter().try_for_each(|named| policy::apply(named, id, &mut launch.plan))?;
     Ok(launch)
 }
@@ -53,10 +58,10 @@ fn check(spec: &Spec) -> Result<()> {
     namespaces::check(spec)
 }
 
-fn translate(global: &Global, bundle: &Path, spec: Spec, policy: Option<Policy>) -> Result<Launch> {
+fn translate(options: &Options, bundle: &Path, spec: Spec, policy: Option<Policy>) -> Result<Launch> {
     check(&spec)?;
-    let is_cut_off = global.runsc_network == Some(RunscNetwork::None);
-    let policy = if is_cut_off { Some(Policy { reach: Reach::Nothing, rules: Vec::new() }) } else { policy };
+    let policy =
+        if options.no_network { Some(Policy { reach: Reach::Nothing, rules: Vec::new() }) } else { policy };
     let network = Some(network::plan(bundle, &spec, policy)?);
     let (exports, mounts) = mounts::plan(bundle, &spec)?;
     let hostname = namespaces::hostname(&spec)?;
@@ -75,13 +80,13 @@ fn translate(global: &Global, bundle: &Path, spec: Spec, policy: Option<Policy>)
         masked_paths: process::bytes(linux.masked_paths),
         read_only_paths: process::bytes(linux.readonly_paths),
         memory_bytes: host::memory_bytes(),
-        strace: global.strace,
+        strace: options.sentry.strace,
         directories: vec![process.directory.clone()],
         settings,
         filter: linux.seccomp.compile().context("linux.seccomp")?,
     };
     let placement = match linux.cgroups_path {
-        path if global.systemd_cgroup => {
+        path if options.systemd_cgroup => {
             Some(Placement::Systemd(if path.is_empty() { "::".into() } else { path }))
         }
         path => (!path.is_empty()).then(|| Placement::Path(path.into())),
@@ -94,8 +99,8 @@ fn translate(global: &Global, bundle: &Path, spec: Spec, policy: Option<Policy>)
     };
     let plan = Plan {
         has_default_limits: false,
-        backend: global.backend(),
-        has_fast_paths: global.has_fast_paths(),
+        backend: options.sentry.backend,
+        has_fast_paths: options.sentry.has_fast_paths,
         exports,
         network,
         kernel,

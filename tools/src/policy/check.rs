@@ -136,13 +136,13 @@ impl Findings {
     }
 
     fn network(&mut self, policy: &Policy) {
-        if policy.network.policy().is_some_and(|network| network.reach != Reach::Nothing) {
+        if policy.egress().is_some_and(|network| network.reach != Reach::Nothing) {
             self.grants.push("reach every public address".into());
             self.dangers.push("an open network lets it send whatever it can read to anyone".into());
-        } else if policy.network.allow_host.is_empty() && policy.secret.is_empty() {
+        } else if policy.allow_host.is_empty() && policy.secret.is_empty() {
             self.grants.push("reach no network".into());
         }
-        for rule in policy.network.allow_host.iter().chain(policy.secret.iter().map(|secret| &secret.rule)) {
+        for rule in policy.allow_host.iter().chain(policy.secret.iter().map(|secret| &secret.rule)) {
             self.grants.push(format!("reach {rule}"));
             self.dangers.extend(rule.danger().map(|danger| format!("{rule} {danger}")));
         }
@@ -157,7 +157,7 @@ impl Findings {
     }
 
     fn limits(&mut self, policy: &Policy) {
-        let tasks = format!("up to {}", crate::supervisor::limits::default_tasks());
+        let tasks = format!("up to {}", crate::host::default_tasks());
         let limits = [
             (
                 policy.memory.map(|bytes| format!("{} MiB", bytes >> 20)),

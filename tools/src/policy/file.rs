@@ -1,9 +1,10 @@
 //! Reading a policy from TOML. Whatever is not understood is refused, with its line.
 
 use super::Policy;
+use super::network::NetworkMode;
+use super::toolchain::Toolchain;
 use super::values::{self, Share, Variable};
 use anyhow::{Context, Result, anyhow, ensure};
-use clap::{Args, ValueEnum};
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
@@ -22,13 +23,37 @@ type Complaint = (usize, String);
 /// Why a key cannot be used, if it cannot.
 type Refusal<'a> = &'a dyn Fn(&str) -> Option<String>;
 
-/// The names of `Policy`'s flags.
-fn keys() -> Vec<String> {
-    let command = Policy::augment_args(clap::Command::new(""));
-    command.get_arguments().filter_map(|flag| flag.get_long()).chain(["version"]).map(String::from).collect()
-}
+/// The keys of a policy file. All but the last are also the flags of `cloison do`.
+pub const KEYS: [&str; 26] = [
+    "workspace",
+    "ro",
+    "rw",
+    "with",
+    "env",
+    "user",
+    "rootfs",
+    "hide",
+    "protect",
+    "writable-git",
+    "review",
+    "scope",
+    "timeout",
+    "detach",
+    "name",
+    "audit",
+    "audit-limit",
+    "task-id",
+    "memory",
+    "cpus",
+    "pids",
+    "allow-host",
+    "network",
+    "publish",
+    "secret",
+    "version",
+];
 
-fn suggest(wrong: &str, choices: &[String]) -> String {
+fn suggest(wrong: &str, choices: &[&str]) -> String {
     let scored = choices.iter().map(|choice| (strsim::jaro_winkler(&wrong.to_lowercase(), choice), choice));
     match scored.filter(|(score, _)| *score > 0.75).max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((_, choice)) => format!("did you mean \"{choice}\"?"),
@@ -36,10 +61,9 @@ fn suggest(wrong: &str, choices: &[String]) -> String {
     }
 }
 
-fn choice<T: ValueEnum>(text: &str) -> Result<T, String> {
-    let names =
-        T::value_variants().iter().filter_map(|it| Some(it.to_possible_value()?.get_name().to_owned()));
-    T::from_str(text, false).map_err(|_| suggest(text, &names.collect::<Vec<_>>()))
+fn choice<T: Copy>(text: &str, all: &[T], name: fn(T) -> &'static str) -> Result<T, String> {
+    let names: Vec<_> = all.iter().copied().map(name).collect();
+    all.iter().copied().find(|it| name(*it) == text).ok_or_else(|| suggest(text, &names))
 }
 
 /// A key of the file, with its value.
@@ -126,7 +150,7 @@ impl Policy {
                 anyhow!("{}:{line}: {message}", path.display())
             })?;
         let file = Some(anchor(path, &std::env::current_dir().unwrap_or_default()));
-        Ok(Self { file, digest: Some(crate::audit::sha256(&[&bytes])), ..policy })
+        Ok(Self { file, digest: Some(crate::text::sha256(&[&bytes])), ..policy })
     }
 
     pub fn parse(text: &str, directory: &Path, refusal: Refusal) -> Result<Self, Complaint> {
@@ -177,8 +201,11 @@ impl Policy {
             "ro" => self.ro = entry.list(share)?,
             "rw" => self.rw = entry.list(share)?,
             "with" => {
-                let several =
-                    |text: &str| text.split(',').map(|it| choice(it.trim())).collect::<Result<Vec<_>, _>>();
+                let several = |text: &str| {
+                    text.split(',')
+                        .map(|it| choice(it.trim(), &Toolchain::ALL, Toolchain::name))
+                        .collect::<Result<Vec<_>, _>>()
+                };
                 self.with = entry.list(several)?.concat();
             }
             "env" => self.env = entry.list(|text| Variable::parse(text.into()))?,
@@ -198,8 +225,10 @@ impl Policy {
             "memory" => self.memory = Some(entry.one(values::parse_size)?),
             "cpus" => self.cpus = Some(entry.one(values::parse_cores)?),
             "pids" => self.pids = Some(entry.one(values::parse_count)?),
-            "allow-host" => self.network.allow_host = entry.list(str::parse)?,
-            "network" if !entry.1.get_ref().is_table() => self.network.network = Some(entry.one(choice)?),
+            "allow-host" => self.allow_host = entry.list(str::parse)?,
+            "network" if !entry.1.get_ref().is_table() => {
+                self.network = Some(entry.one(|text| choice(text, &NetworkMode::ALL, NetworkMode::name))?)
+            }
             "secret" => self.secret = entry.list(str::parse)?,
             "publish" => self.publish = entry.list(str::parse)?,
             _ if entry.1.get_ref().is_table() => {
@@ -207,10 +236,7 @@ impl Policy {
                     .complain("a policy has no sections: put each key at the top, named as its flag is");
             }
             key => {
-                return Err((
-                    entry.1.span().start,
-                    format!("unknown key {key:?}; {}", suggest(key, &keys())),
-                ));
+                return Err((entry.1.span().start, format!("unknown key {key:?}; {}", suggest(key, &KEYS))));
             }
         }
         Ok(())
@@ -222,8 +248,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_flag_has_its_key() {
-        for key in keys() {
+    fn every_key_is_read() {
+        for key in KEYS {
             let complaint =
                 Policy::parse(&format!("{key} = 1979-05-27"), "/".as_ref(), &|_| None).err().unwrap().1;
             assert!(complaint.starts_with(&format!("{key}: expected")), "{complaint}");

@@ -3,6 +3,7 @@
 mod aliases;
 pub mod check;
 mod file;
+pub mod network;
 pub mod placing;
 #[cfg(test)]
 mod properties;
@@ -11,9 +12,11 @@ pub mod secrets;
 pub mod toolchain;
 pub mod values;
 
-use crate::network::{PolicyArguments, Publication};
+pub use file::KEYS;
+
 use anyhow::{Context, Result, ensure};
-use clap::builder::{OsStringValueParser, TypedValueParser};
+use gofer::net::{Reach, Rule, Secret};
+use network::{NetworkMode, Publication};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use toolchain::Toolchain;
@@ -22,97 +25,69 @@ use values::{Glob, Name, Share, Variable};
 /// How long a detached sandbox lives, unless it is told.
 const DETACHED_TIMEOUT: Duration = Duration::from_secs(3600);
 
-// Each flag's name is also its key in a file.
-#[derive(clap::Args, Default)]
+/// The fields are named as the flags of `cloison do` and the keys of a policy file are.
+#[derive(Clone, Default)]
 pub struct Policy {
-    /// The directory that the command starts in and may change [default: the current one]
-    #[arg(long, value_name = "DIR")]
+    /// The directory that commands start in and may change. By default it is the current one.
     pub workspace: Option<PathBuf>,
-    /// Show a host directory or file, read-only
-    #[arg(long, value_name = "SRC[:DST]", value_parser = OsStringValueParser::new().try_map(Share::parse))]
+    /// Host paths to show read-only.
     pub ro: Vec<Share>,
-    /// Show a host directory or file, writable
-    #[arg(long, value_name = "SRC[:DST]", value_parser = OsStringValueParser::new().try_map(Share::parse))]
+    /// Host paths to show writable.
     pub rw: Vec<Share>,
-    /// Show toolchains from your home directory, under a throw-away layer
-    #[arg(long, value_name = "TOOLCHAIN", value_delimiter = ',')]
+    /// Toolchains to show from the caller's home directory, under a throw-away layer.
     pub with: Vec<Toolchain>,
-    /// Set a variable, or pass one in from your environment
-    #[arg(short, long, value_name = "NAME[=VALUE]")]
-    #[arg(value_parser = OsStringValueParser::new().try_map(Variable::parse))]
     pub env: Vec<Variable>,
-    /// Run as this user inside the sandbox [default: your own ids]
-    #[arg(short, long, value_name = "UID[:GID]", value_parser = values::parse_ids)]
+    /// The guest's user and group ids. By default they are the caller's.
     pub user: Option<(u32, u32)>,
-    /// Use this directory, under a throw-away layer, instead of the host's system directories
-    #[arg(long, value_name = "DIR")]
+    /// A directory to use, under a throw-away layer, instead of the host's system directories.
     pub rootfs: Option<PathBuf>,
 
-    /// Make these files invisible, in gitignore syntax
-    #[arg(long, value_name = "GLOB", help_heading = "Path rules")]
+    /// Files that the guest cannot see.
     pub hide: Vec<Glob>,
-    /// Make these files read-only, in gitignore syntax
-    #[arg(long, value_name = "GLOB", help_heading = "Path rules")]
+    /// Files that the guest cannot change.
     pub protect: Vec<Glob>,
-    /// Let the command read and change all of git's files, even the hooks and config that the host runs
-    #[arg(long, help_heading = "Path rules")]
+    /// Lets the guest change git's hooks and config, which the host runs.
     pub writable_git: bool,
 
-    /// Keep changes to the workspace in a layer, for `cloison diff` and `cloison apply`
-    #[arg(long, help_heading = "Review")]
+    /// Keeps changes to the workspace in a layer, until they are applied.
     pub review: bool,
-    /// Where changes are expected, in gitignore syntax; `cloison diff` flags the others
-    #[arg(long, value_name = "GLOB", help_heading = "Review")]
+    /// Where a review expects changes.
     pub scope: Vec<Glob>,
 
-    /// End every process after this long, such as 90s or 10m, and exit with 124
-    #[arg(long, value_name = "TIME", value_parser = values::parse_duration, help_heading = "Lifetime")]
+    /// Every process is killed this long after the start.
     pub timeout: Option<Duration>,
-    /// Return at once, and keep the sandbox for `cloison exec`: for an hour, without --timeout
-    #[arg(short, long, help_heading = "Lifetime")]
+    /// The sandbox outlives its caller and its first process.
     pub detach: bool,
-    /// The name of the sandbox while it runs, and of its review
-    #[arg(long, help_heading = "Lifetime")]
+    /// Names the sandbox while it runs, and its review.
     pub name: Option<Name>,
 
-    /// Add a record of the run to this file, or to a new one in this directory
-    #[arg(long, value_name = "FILE", help_heading = "Audit")]
+    /// The audit log, or a directory for a new one.
     pub audit: Option<PathBuf>,
-    /// Stop the run when the log reaches this size [default: 64M]
-    #[arg(long, value_name = "SIZE", value_parser = values::parse_size, help_heading = "Audit")]
+    /// The size in bytes at which the audit log stops the sandbox.
     pub audit_limit: Option<u64>,
-    /// Your own name for the task, to go in the log
-    #[arg(long, value_name = "TEXT", help_heading = "Audit")]
+    /// The caller's own name for the task, for the audit log.
     pub task_id: Option<String>,
 
-    /// The most memory that the sandbox may use, such as 512M or 4G
-    #[arg(long, value_name = "SIZE", value_parser = values::parse_size, help_heading = "Limits")]
+    /// The limit on memory, in bytes.
     pub memory: Option<u64>,
-    /// How many cores' worth of time it may use, such as 0.5 or 2
-    #[arg(long, value_name = "NUMBER", value_parser = values::parse_cores, help_heading = "Limits")]
+    /// The limit on CPU time, in cores.
     pub cpus: Option<f64>,
-    /// The most processes and threads that it may have
-    #[arg(long, value_name = "NUMBER", value_parser = values::parse_count, help_heading = "Limits")]
+    /// The limit on processes and threads.
     pub pids: Option<u64>,
 
-    #[command(flatten)]
-    pub network: PolicyArguments,
-    /// Let the host reach a server of the guest's, on 127.0.0.1 unless ADDR is given
-    #[arg(long, value_name = "[ADDR:]HOSTPORT:PORT", help_heading = "Network")]
+    pub allow_host: Vec<Rule>,
+    pub network: Option<NetworkMode>,
+    /// Guest ports that the host may connect to.
     pub publish: Vec<Publication>,
-    /// Let the command use a variable of yours in HTTPS headers to this host, without seeing it
-    #[arg(long, value_name = "NAME@HOST[:PORT]", help_heading = "Network")]
-    pub secret: Vec<gofer::net::Secret>,
+    /// Variables of the caller's that the guest may use in HTTPS headers, without seeing their values.
+    pub secret: Vec<Secret>,
 
-    /// The absolute path of the file that it came from, which a guest must not change.
-    #[arg(skip)]
+    /// The absolute path of the file that the policy came from, which a guest must not change.
     pub file: Option<PathBuf>,
-    /// Its workspace is not the one that its patterns were written for.
-    #[arg(skip)]
-    pub has_decoy_workspace: bool,
     /// The SHA-256 of that file.
-    #[arg(skip)]
     pub digest: Option<String>,
+    /// `cloison verify` has replaced the workspace, so the patterns need not match anything in it.
+    pub has_decoy_workspace: bool,
 }
 
 fn joined<T>(first: Vec<T>, second: Vec<T>) -> Vec<T> {
@@ -144,16 +119,21 @@ impl Policy {
             memory: flags.memory.or(self.memory),
             cpus: flags.cpus.or(self.cpus),
             pids: flags.pids.or(self.pids),
-            network: PolicyArguments {
-                allow_host: joined(self.network.allow_host, flags.network.allow_host),
-                network: flags.network.network.or(self.network.network),
-            },
+            allow_host: joined(self.allow_host, flags.allow_host),
+            network: flags.network.or(self.network),
             publish: joined(self.publish, flags.publish),
             secret: joined(self.secret, flags.secret),
             file: self.file,
             digest: self.digest,
             has_decoy_workspace: self.has_decoy_workspace,
         }
+    }
+
+    /// The rules for the network gofer. `None` if neither `network` nor `allow-host` is set.
+    pub fn egress(&self) -> Option<gofer::net::Policy> {
+        let reach = if self.network == Some(NetworkMode::Open) { Reach::Public } else { Reach::Nothing };
+        (self.network.is_some() || !self.allow_host.is_empty())
+            .then(|| gofer::net::Policy { reach, rules: self.allow_host.clone() })
     }
 
     pub fn lifetime(&self) -> Option<Duration> {

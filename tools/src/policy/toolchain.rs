@@ -5,7 +5,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Toolchain {
     Rust,
     Python,
@@ -39,8 +39,15 @@ fn may_hold_credential(path: &Path) -> bool {
 }
 
 impl Toolchain {
-    pub fn name(self) -> String {
-        clap::ValueEnum::to_possible_value(&self).map(|value| value.get_name().into()).unwrap_or_default()
+    pub const ALL: [Self; 4] = [Self::Rust, Self::Python, Self::Node, Self::Go];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Rust => "rust",
+            Self::Python => "python",
+            Self::Node => "node",
+            Self::Go => "go",
+        }
     }
 
     fn places(self) -> &'static [Place] {

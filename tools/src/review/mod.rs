@@ -60,14 +60,7 @@ pub struct Review {
 }
 
 fn store() -> Result<PathBuf> {
-    Ok(state_home()?.join("reviews"))
-}
-
-/// It is on disk, since a review must outlast a restart.
-pub fn state_home() -> Result<PathBuf> {
-    let chosen = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let state = chosen.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-    Ok(state.context("reviews need a home directory, or XDG_STATE_HOME")?.join("cloison"))
+    Ok(crate::host::state_home()?.join("reviews"))
 }
 
 /// Of every review, in order.

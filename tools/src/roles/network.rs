@@ -2,7 +2,7 @@
 
 use crate::control::Report;
 use crate::jail::{self, allowed};
-use crate::network::{NetworkNamespace, NetworkPlan};
+use crate::plan::network::{NetworkNamespace, NetworkPlan};
 use abi::errno::{EAGAIN, SysResult};
 use anyhow::{Context, Result, ensure};
 use gofer::net::{Broker, Published, Settings, Site, Survey};

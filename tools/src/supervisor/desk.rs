@@ -5,7 +5,7 @@ use super::link::{Arrival, Link};
 use super::requests::{Census, Request, Response, Status};
 use super::{Sandbox, meter, pause};
 use crate::control::{Command, ProcessId, Prompt, Report};
-use crate::{host, logging};
+use crate::{host, messages};
 use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags};
 use sentry::config::ProcessSummary;
@@ -206,7 +206,7 @@ impl<'a> Desk<'a> {
 
     /// Passes the supervisor's new messages on to each `exec`.
     pub(super) fn relay_messages(&mut self) {
-        for line in logging::transcript(&mut self.messages_seen) {
+        for line in messages::transcript(&mut self.messages_seen) {
             let (message, clients) = (Response::Message(line), self.clients.iter_mut());
             clients.filter(|client| client.is_listening()).for_each(|client| client.answer(&message));
         }

@@ -5,7 +5,7 @@ use super::{Desk, KILLED, NetworkGofer, Sandbox};
 use crate::audit::{Ending, Log, Source};
 use crate::control::GoferCommand;
 use crate::failure::{Failure, OWN_FAILURE, TIMED_OUT};
-use crate::logging;
+use crate::messages;
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use sentry::witness::Limit;
@@ -19,7 +19,7 @@ impl Sandbox {
     pub(super) fn catch_up(&mut self) {
         self.gofer.drain(&mut self.events);
         self.network.iter_mut().for_each(|network| network.jailed.drain(&mut self.events));
-        logging::relay(&self.log);
+        messages::relay(&self.log);
     }
 
     /// Has the gofer finish its work on git, and tells the user what a command has cost their repositories.

@@ -6,17 +6,7 @@ use crate::plan::Limits;
 use sentry::config::Allowance;
 use sentry::witness::Limit;
 
-const MOST_TASKS: u64 = 8192;
-/// However little the host has, a limit below this would only break small builds.
-const FEWEST_TASKS: u64 = 512;
 const MAX_LINES: usize = 20;
-
-pub fn default_tasks() -> u64 {
-    let host =
-        ["kernel.pid_max", "kernel.threads-max"].into_iter().filter_map(host::setting).map(|all| all / 4);
-    let user = host::user_task_limit().map(|all| all / 2);
-    host.chain(user).fold(MOST_TASKS, u64::min).max(FEWEST_TASKS)
-}
 
 /// In whole mebibytes, unless the caller's own limit is lower.
 pub fn default_memory() -> u64 {
@@ -29,7 +19,7 @@ pub fn default_resources(limits: Limits) -> Resources {
     resources.memory.limit = default_memory() as i64;
     resources.memory.swap = resources.memory.limit + (host::total_swap() / 2) as i64;
     // The host's own limit is eight times this, which would be all that a small host has.
-    resources.pids.limit = limits.pids.unwrap_or_else(|| default_tasks() / 4) as i64;
+    resources.pids.limit = limits.pids.unwrap_or_else(|| host::default_tasks() / 4) as i64;
     resources
 }
 
@@ -51,7 +41,7 @@ impl Warnings {
         cgroup: Option<Cgroup>,
         is_default: bool,
     ) -> Self {
-        allowance.tasks = Some(limits.pids.unwrap_or_else(default_tasks));
+        allowance.tasks = Some(limits.pids.unwrap_or_else(host::default_tasks));
         let is_callers = allowance.memory_bytes.is_some_and(|bytes| {
             limits.memory.map_or(bytes <= default_memory(), |own| bytes >> 20 < own >> 20)
         });

@@ -6,28 +6,24 @@ mod desk;
 mod ending;
 mod events;
 mod jailed;
-pub mod limits;
+mod limits;
 mod link;
 mod meter;
 mod network;
 mod pause;
 mod quarantine;
-mod relay;
 pub mod requests;
 mod resolver;
-pub mod signals;
-mod stand_in;
-mod streams;
-mod terminal;
 
 pub use desk::Desk;
-pub use stand_in::StandIn;
 
 use crate::audit::Log;
 use crate::cgroup::{Cgroup, DefaultCgroup, Membership, Placement, Resources};
 use crate::control::{Command, Proceed, ProcessId, Prompt, Report};
+use crate::host::{self, rlimits, signals::Signals};
 use crate::plan::{self, Limits, Plan, Watch};
-use crate::{host, jail, logging, rlimits, roles};
+use crate::proxy::StandIn;
+use crate::{jail, messages, roles};
 use anyhow::{Context, Result, bail};
 use deadline::Deadline;
 use events::{Events, Role};
@@ -41,7 +37,6 @@ use rustix::fs::OFlags;
 use rustix::process::Pid;
 use sentry::config::{Allowance, MountConfig, MountSource};
 use sentry::witness::Limit;
-use signals::Signals;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -223,7 +218,7 @@ impl Sandbox {
     pub fn await_loading(&mut self) -> Result<()> {
         while self.status == Status::Creating {
             let outcome = self.attend(None);
-            if outcome.inspect_err(|_| logging::relay(&self.log))?.is_some() {
+            if outcome.inspect_err(|_| messages::relay(&self.log))?.is_some() {
                 bail!("the container was killed before it started");
             }
         }
@@ -304,7 +299,7 @@ impl Sandbox {
         let ready: Vec<_> = polled.iter().map(|source| !source.revents().is_empty()).collect();
         let [log, signal, sentry, gofer, network, ref clients @ ..] = ready[..] else { return Ok(None) };
         if log {
-            logging::relay(&self.log);
+            messages::relay(&self.log);
         }
         if signal {
             let (link, mut last) = (&mut self.sentry.link, None);

@@ -4,7 +4,7 @@ use super::events::Role;
 use super::jailed::{Jailed, failure_in};
 use super::link::Arrival;
 use crate::control::Report;
-use crate::network::{self, NetworkNamespace, NetworkPlan};
+use crate::plan::network::{self, NetworkNamespace, NetworkPlan};
 use crate::roles;
 use anyhow::{Context, Result};
 use gofer::{net::Order, wire};

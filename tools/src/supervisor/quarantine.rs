@@ -3,7 +3,7 @@
 use super::requests::{Census, Evidence, Status};
 use super::{Sandbox, pause};
 use crate::audit::Ending;
-use crate::logging;
+use crate::messages;
 use anyhow::Result;
 use rustix::net::{AddressFamily, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
@@ -23,7 +23,7 @@ impl Sandbox {
         log::warn!("the sandbox is in quarantine, and will not go on");
         Ok(Evidence {
             census: census(self),
-            messages: logging::transcript(&mut 0),
+            messages: messages::transcript(&mut 0),
             changes: self.events.changes(),
             audit_log: self.events.audit.as_ref().map(|log| log.path().into()),
             has_review: self.watch.has_review,

@@ -2,7 +2,7 @@
 //!
 //! The gofer asks before each lookup, so nothing is watched and no change is missed.
 
-use crate::network::{self, HOSTS_FILE, RESOLVER_FILE};
+use crate::plan::network::{self, HOSTS_FILE, RESOLVER_FILE};
 use gofer::net::Resolver;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;

@@ -1,0 +1,269 @@
+//! The command line. Only this module prints or chooses an exit status.
+
+mod detach;
+mod flags;
+mod handover;
+mod logger;
+mod verbs;
+
+use crate::container::StateRoot;
+use crate::failure::OWN_FAILURE;
+use crate::host::{self, rlimits};
+use crate::oci;
+use crate::plan::SentryOptions;
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
+use std::path::PathBuf;
+
+const EXAMPLES: &str = "\
+Examples:
+  cloison do -- python3 -m pytest     Run the tests of the project in this directory
+  cloison do bash                     Look around in a sandbox
+  cloison run --bundle ./bundle web   Run an OCI bundle
+  cloison doctor                      See what this host supports";
+
+/// In the form that Docker parses.
+const LONG_VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"));
+
+/// Runs programs on a kernel of their own
+#[derive(Parser)]
+#[command(name = "cloison", version, long_version = LONG_VERSION, after_help = EXAMPLES)]
+struct Cli {
+    #[command(flatten)]
+    global: Global,
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+struct Global {
+    /// How the guest's syscalls are caught
+    #[arg(long, global = true, value_enum, default_value_t = PlatformName::Seccomp)]
+    platform: PlatformName,
+    /// Patch no code, and cache, guess and put off nothing. CLOISON_NO_FAST_PATHS=1 does the same
+    #[arg(long, global = true)]
+    no_fast_paths: bool,
+    /// Print each of the guest's syscalls with its result
+    #[arg(long, global = true, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
+    #[arg(action = ArgAction::Set, default_value = "false", default_missing_value = "true")]
+    #[arg(hide_default_value = true, hide_possible_values = true)]
+    strace: bool,
+    /// Print debugging messages, and each unsupported feature that the guest asks for
+    #[arg(long, global = true, num_args = 0..=1, require_equals = true, value_name = "BOOL")]
+    #[arg(action = ArgAction::Set, default_value = "false", default_missing_value = "true")]
+    #[arg(hide_default_value = true, hide_possible_values = true)]
+    debug: bool,
+    /// Where the state of containers is kept [default: /run/cloison, or $XDG_RUNTIME_DIR/cloison]
+    #[arg(long, global = true, value_name = "DIR")]
+    root: Option<PathBuf>,
+    /// Where the policies are that containers may name [default: /etc/cloison/policies, or ~/.config/cloison/policies]
+    #[arg(long, value_name = "DIR")]
+    policy_dir: Option<PathBuf>,
+    /// Append messages to this file, instead of standard error
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
+    /// The format of --log
+    #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LogFormat::Text)]
+    log_format: LogFormat,
+    /// Append what --debug and --strace print to this file, or to a new one in a directory that ends in /
+    #[arg(long, value_name = "PATH")]
+    debug_log: Option<String>,
+    /// Have systemd make containers' cgroups
+    #[arg(long)]
+    systemd_cgroup: bool,
+    /// As for runsc: `none` cuts containers off
+    #[arg(long = "network", value_enum, value_name = "MODE", hide = true)]
+    runsc_network: Option<RunscNetwork>,
+    /// As for runc. Whether a cgroup can be had is always found out.
+    #[arg(long = "rootless", value_parser = ["true", "false", "auto"], hide = true)]
+    _rootless: Option<String>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum RunscNetwork {
+    Sandbox,
+    Host,
+    None,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PlatformName {
+    #[value(alias = "systrap", alias = "kvm")]
+    Seccomp,
+    Ptrace,
+}
+
+// Deferred, so that only the chosen verb's arguments are built.
+#[derive(Subcommand)]
+#[command(defer = true)]
+enum Verb {
+    /// Run a command in a sandbox that can change only the current directory
+    Do(Box<verbs::do_command::Arguments>),
+    /// List the reviews that wait
+    Reviews(verbs::reviews::Arguments),
+    /// Show the changes that wait in a review
+    Diff(verbs::review::DiffArguments),
+    /// Write a review's changes to the workspace
+    Apply(verbs::review::ApplyArguments),
+    /// Drop a review's changes
+    Discard(verbs::review::DiscardArguments),
+    /// Freeze a sandbox, cut it off, and save what it has done
+    Quarantine(verbs::quarantine::Arguments),
+    /// Summarise an audit log, and check that it is whole
+    Audit(verbs::audit::Arguments),
+    /// Test that a policy holds on this host, against decoys
+    Verify(verbs::verify::Arguments),
+    #[command(hide = true)]
+    VerifyStage(verbs::verify::stage::Arguments),
+    #[command(hide = true)]
+    VerifyProbe(verbs::verify::probe::Arguments),
+    #[command(hide = true)]
+    VerifyPack {
+        /// A file in `objects/pack` of a git directory
+        index: PathBuf,
+    },
+    /// Work with policy files
+    Policy(verbs::policy::Arguments),
+    /// Run an OCI bundle
+    Run(verbs::run::Arguments),
+    /// Make a container of an OCI bundle, ready to start
+    Create(verbs::create::Arguments),
+    /// Start a container that has been created
+    Start(verbs::Target),
+    /// Run another process in a named sandbox or a container
+    Exec(verbs::exec::Arguments),
+    /// Send a signal to a container
+    Kill(verbs::kill::Arguments),
+    /// Remove a container
+    Delete(verbs::delete::Arguments),
+    /// Print a container's state as JSON
+    State(verbs::Target),
+    /// List the containers
+    List(verbs::list::Arguments),
+    /// List a container's processes
+    Ps(verbs::ps::Arguments),
+    /// Stop every process of a container
+    Pause(verbs::Target),
+    /// Let a paused container go on
+    Resume(verbs::Target),
+    /// Change a container's limits
+    Update(verbs::update::Arguments),
+    /// Print what a container uses, and when it runs out of memory
+    Events(verbs::events::Arguments),
+    /// Print what of the OCI specification is supported, as JSON
+    Features,
+    /// Write a config.json to start from
+    Spec(verbs::spec::Arguments),
+    /// Add cloison to an engine's configuration
+    Install(verbs::install::Arguments),
+    /// Say what this host supports, and what to change
+    Doctor,
+    /// Print a shell's completion script
+    Completions(verbs::completions::Arguments),
+}
+
+impl Cli {
+    /// The error is the exit status, once help or a complaint has been printed.
+    fn from_arguments() -> Result<Self, u8> {
+        Self::try_parse().map_err(|error| {
+            let _ = error.print();
+            if error.use_stderr() { OWN_FAILURE } else { 0 }
+        })
+    }
+}
+
+impl Global {
+    fn state_root(&self) -> StateRoot {
+        StateRoot(self.root.clone())
+    }
+
+    fn sentry_options(&self) -> SentryOptions {
+        SentryOptions { backend: self.backend(), has_fast_paths: self.has_fast_paths(), strace: self.strace }
+    }
+
+    fn oci_options(&self) -> oci::Options {
+        oci::Options {
+            sentry: self.sentry_options(),
+            policy_directory: self.policy_dir.clone(),
+            systemd_cgroup: self.systemd_cgroup,
+            no_network: self.runsc_network == Some(RunscNetwork::None),
+        }
+    }
+
+    fn has_fast_paths(&self) -> bool {
+        let is_unset = |value: std::ffi::OsString| value.is_empty() || value == "0";
+        !self.no_fast_paths && std::env::var_os("CLOISON_NO_FAST_PATHS").is_none_or(is_unset)
+    }
+
+    fn backend(&self) -> platform::Backend {
+        match self.platform {
+            PlatformName::Seccomp => platform::Backend::Seccomp,
+            PlatformName::Ptrace => platform::Backend::Ptrace,
+        }
+    }
+}
+
+/// Runs the command that this process's arguments name, and exits.
+pub fn main() {
+    extern "C" fn run_and_exit() {
+        std::process::exit(run().into())
+    }
+    rlimits::leave_small_stack(run_and_exit);
+    run_and_exit()
+}
+
+/// Not inlined, since its frame is what a small stack has no room for.
+#[inline(never)]
+fn run() -> u8 {
+    logger::exit_on_panic();
+    let Cli { global, verb } = match Cli::from_arguments() {
+        Ok(cli) => cli,
+        Err(status) => return status,
+    };
+    if let Err(error) = logger::start(&global) {
+        return logger::fail(error);
+    }
+    let starts_sandbox = matches!(verb, Verb::Do(_) | Verb::Run(_) | Verb::Create(_));
+    let outcome = match verb {
+        Verb::Do(arguments) => verbs::do_command::run(&global, *arguments),
+        Verb::Run(arguments) => verbs::run::run(&global, arguments),
+        Verb::Delete(arguments) => verbs::delete::run(&global, arguments),
+        Verb::Reviews(arguments) => verbs::reviews::run(arguments),
+        Verb::Diff(arguments) => verbs::review::diff(arguments),
+        Verb::Apply(arguments) => verbs::review::apply(arguments),
+        Verb::Discard(arguments) => verbs::review::discard(arguments),
+        Verb::Quarantine(arguments) => verbs::quarantine::run(&global, arguments),
+        Verb::Audit(arguments) => verbs::audit::run(arguments),
+        Verb::Verify(arguments) => verbs::verify::run(&global, arguments),
+        Verb::VerifyStage(arguments) => verbs::verify::stage::run(&global, arguments),
+        Verb::VerifyProbe(arguments) => verbs::verify::probe::run(arguments),
+        Verb::VerifyPack { index } => crate::git::packs::verify(index).map(|()| 0),
+        Verb::Policy(arguments) => verbs::policy::run(arguments),
+        Verb::Create(arguments) => verbs::create::run(&global, arguments),
+        Verb::Start(target) => verbs::start::run(&global, target),
+        Verb::Exec(arguments) => verbs::exec::run(&global, arguments),
+        Verb::Kill(arguments) => verbs::kill::run(&global, arguments),
+        Verb::State(target) => verbs::list::state(&global, target),
+        Verb::List(arguments) => verbs::list::run(&global, arguments),
+        Verb::Ps(arguments) => verbs::ps::run(&global, arguments),
+        Verb::Pause(target) => verbs::pause::pause(&global, target),
+        Verb::Resume(target) => verbs::pause::resume(&global, target),
+        Verb::Update(arguments) => verbs::update::run(&global, arguments),
+        Verb::Events(arguments) => verbs::events::run(&global, arguments),
+        Verb::Features => verbs::features::run(),
+        Verb::Spec(arguments) => verbs::spec::run(arguments),
+        Verb::Install(arguments) => verbs::install::run(arguments),
+        Verb::Doctor => verbs::doctor::run(),
+        Verb::Completions(arguments) => verbs::completions::run(arguments),
+    };
+    outcome
+        .map_err(host::name_shortage)
+        .map_err(|error| if starts_sandbox { rlimits::add_hint(error) } else { error })
+        .unwrap_or_else(logger::fail)
+}

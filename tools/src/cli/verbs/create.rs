@@ -1,0 +1,42 @@
+//! `cloison create`
+
+use crate::cli::Global;
+use crate::cli::flags::NetworkFlags;
+use crate::cli::handover::Handover;
+use crate::container::Mode;
+use crate::oci;
+use crate::policy::Policy;
+use anyhow::Result;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The directory that holds config.json
+    #[arg(short, long, value_name = "DIR", default_value = ".")]
+    bundle: PathBuf,
+    /// A name for the container, unique on this host
+    pub id: String,
+    #[command(flatten)]
+    handover: Handover,
+    /// As for runc. They concern how that enters a container on the host's kernel.
+    #[arg(long = "no-pivot", aliases = ["no-new-keyring", "no-subreaper"], action = clap::ArgAction::Count, hide = true)]
+    _without_effect: u8,
+    #[command(flatten)]
+    network: NetworkFlags,
+}
+
+impl Arguments {
+    pub fn launch(&self, global: &Global, mode: Mode) -> Result<u8> {
+        let launch = oci::load_bundle(
+            &global.oci_options(),
+            &self.id,
+            &std::path::absolute(&self.bundle)?,
+            Policy::from(&self.network).egress(),
+        )?;
+        self.handover.launch(global, launch, &self.id, mode)
+    }
+}
+
+pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
+    arguments.launch(global, Mode::Detached)
+}

@@ -1,0 +1,49 @@
+//! `cloison verify`
+//!
+//! Each check runs a probe in a sandbox, among decoys, and judges from the host what became of them. The probe is
+//! a shell script once, and once this binary.
+
+mod checks;
+mod costs;
+mod decoys;
+pub mod probe;
+pub mod stage;
+
+use super::output::print;
+use crate::cli::Global;
+use crate::policy::Policy;
+use crate::text::escape;
+use anyhow::Result;
+use checks::{CHECKS, Verdict};
+use stage::{Prober, Stage};
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  cloison verify --policy agent.toml")]
+pub struct Arguments {
+    /// Test this policy, and not the defaults
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+}
+
+/// Exits with 1 on a breach.
+pub fn run(global: &Global, Arguments { policy }: Arguments) -> Result<u8> {
+    let policy = policy.as_deref().map(Policy::read).transpose()?.unwrap_or_default();
+    let (stage, mut is_breached) = (Stage::new(global, &policy)?, false);
+    for (claim, check) in CHECKS {
+        for (prober, name) in [(Prober::Shell, "shell"), (Prober::Program, "program")] {
+            let (word, detail) = match check(&stage, prober)? {
+                Verdict::Held => ("ok", String::new()),
+                Verdict::Untested(why) => ("skipped", format!(": {why}")),
+                Verdict::Breached(how) => {
+                    is_breached = true;
+                    ("BREACH", format!(": {how}"))
+                }
+            };
+            print(format_args!("{word:8} {name:8} {claim}{}", escape(&detail)))?;
+            stage.check_interruption()?;
+        }
+    }
+    print(format_args!("\n{}", costs::measure(&stage)?))?;
+    Ok(is_breached.into())
+}

@@ -1,0 +1,153 @@
+//! Running a probe under the policy, in a workspace of decoys.
+
+use super::decoys::{Decoys, token};
+use crate::cli::verbs::do_command;
+use crate::cli::{Global, PlatformName};
+use crate::failure::{Failure, OWN_FAILURE, TIMED_OUT};
+use crate::host::signals::Signals;
+use crate::policy::Policy;
+use crate::policy::secrets::is_secret_name;
+use crate::policy::values::{self, Share, Variable};
+use anyhow::{Context, Result, bail};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+const SCRIPT: &str = include_str!("probe.sh");
+const PROGRAM: &str = "/run/cloison-probe";
+/// For a probe that should end by itself.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// What each probe prints when it has tried everything.
+pub const DONE: &str = "the probe is done";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Prober {
+    Shell,
+    Program,
+}
+
+pub struct Stage<'a> {
+    pub policy: &'a Policy,
+    pub workspace: PathBuf,
+    /// What the decoys hold. No guest is given it.
+    pub secret: String,
+    /// A name for decoys that nothing else has.
+    pub name: String,
+    platform: &'static str,
+    /// An interruption must wait until the decoys are gone.
+    signals: Signals,
+    _decoys: Decoys,
+}
+
+pub struct Trial {
+    pub is_timed_out: bool,
+    pub output: String,
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[arg(long)]
+    policy: Option<PathBuf>,
+    #[arg(long)]
+    workspace: PathBuf,
+    /// In the place of the policy's, if it has one
+    #[arg(long, value_parser = values::parse_duration)]
+    timeout: Option<Duration>,
+    #[arg(long)]
+    allow_host: Vec<gofer::net::Rule>,
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+/// The hidden verb: `cloison do`, without what would leave a trace on the host or hide a change from the judge.
+pub fn run(
+    global: &Global,
+    Arguments { policy, workspace, timeout, allow_host, command }: Arguments,
+) -> Result<u8> {
+    let mut policy = policy.as_deref().map(Policy::read).transpose()?.unwrap_or_default();
+    let has_deadline = policy.file.is_none() || policy.lifetime().is_some();
+    policy.timeout = Some(timeout.filter(|_| has_deadline).unwrap_or(PATIENCE));
+    if let Some(source) = policy.workspace.replace(workspace) {
+        let shares = if policy.review { &mut policy.ro } else { &mut policy.rw };
+        shares.push(Share { source, target: None });
+    }
+    policy.ro.push(Share { source: std::env::current_exe()?, target: Some(PROGRAM.into()) });
+    policy.has_decoy_workspace = true;
+    policy.allow_host.extend(allow_host);
+    (policy.review, policy.detach, policy.name, policy.audit) = (false, false, None, None);
+    (policy.scope, policy.publish) = (Vec::new(), Vec::new());
+    do_command::launch(global, &policy, &command)
+}
+
+impl<'a> Stage<'a> {
+    pub fn new(global: &Global, policy: &'a Policy) -> Result<Self> {
+        let signals = Signals::intercept()?;
+        // What outlives a sandbox's supervisor becomes our child, and can be seen.
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        let (name, mut decoys) = (format!("cloison-verify-{}", token()?), Decoys::default());
+        let workspace = std::env::temp_dir().canonicalize().context("no temporary directory")?.join(&name);
+        decoys.directory(&workspace)?;
+        let platform = if matches!(global.platform, PlatformName::Ptrace) { "ptrace" } else { "seccomp" };
+        Ok(Self { policy, workspace, secret: token()?, name, platform, signals, _decoys: decoys })
+    }
+
+    pub fn check_interruption(&self) -> Result<()> {
+        while let Some(signal) = self.signals.next() {
+            if matches!(signal.number, libc::SIGINT | libc::SIGTERM | libc::SIGHUP | libc::SIGQUIT) {
+                bail!(Failure { status: 128 + signal.number as u8, message: "interrupted".into() });
+            }
+        }
+        Ok(())
+    }
+
+    /// The variables that hold a decoy: one that the policy has never heard of, and its secrets, plain or not.
+    pub fn secret_variables(&self) -> Vec<OsString> {
+        let is_secret = |it: &&Variable| it.value.is_none() && is_secret_name(&it.name.to_string_lossy());
+        let plain = self.policy.env.iter().filter(is_secret).map(|it| it.name.clone());
+        let guarded = self.policy.secret.iter().map(|it| (&it.name).into());
+        plain.chain(guarded).chain(["CLOISON_DECOY_TOKEN".into()]).collect()
+    }
+
+    /// `flags` are those of `Arguments`.
+    pub fn command(
+        &self,
+        flags: &[&str],
+        prober: Prober,
+        task: &str,
+        targets: &[impl AsRef<OsStr>],
+    ) -> Command {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("cloison").args(["--platform", self.platform, "verify-stage", "--workspace"]);
+        command.arg(&self.workspace).args(flags);
+        command.args(self.policy.file.iter().flat_map(|file| ["--policy".as_ref(), file.as_os_str()]));
+        match prober {
+            Prober::Shell => command.args(["--", "/bin/sh", "-c", SCRIPT, "probe"]),
+            Prober::Program => command.args(["--", PROGRAM, "verify-probe"]),
+        };
+        command.arg(task).args(targets).stdin(Stdio::null());
+        command.envs(self.secret_variables().into_iter().map(|name| (name, &self.secret)));
+        command
+    }
+
+    /// A probe that did not get to its end has shown nothing, and is an error.
+    pub fn run(&self, mut command: Command) -> Result<Trial> {
+        let outcome = command.output().context("cannot run cloison again")?;
+        self.check_interruption()?;
+        let output = String::from_utf8_lossy(&outcome.stdout).into_owned();
+        let is_timed_out = outcome.status.code() == Some(TIMED_OUT.into());
+        let is_meant_to_wait = command.get_args().any(|argument| argument == "--timeout");
+        if !(output.contains(DONE) || is_timed_out && is_meant_to_wait) {
+            let complaint = String::from_utf8_lossy(&outcome.stderr);
+            let cause = complaint.lines().last().map_or(outcome.status.to_string(), String::from);
+            let message = format!("the probe did not run: {}", cause.trim_start_matches("cloison: "));
+            bail!(Failure { status: OWN_FAILURE, message });
+        }
+        Ok(Trial { is_timed_out, output })
+    }
+
+    pub fn probe(&self, prober: Prober, task: &str, targets: &[impl AsRef<OsStr>]) -> Result<Trial> {
+        self.run(self.command(&[], prober, task, targets))
+    }
+}

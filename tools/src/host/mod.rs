@@ -1,0 +1,252 @@
+//! What the supervisor finds out about the host and its caller.
+
+pub mod rlimits;
+pub mod signals;
+
+use crate::failure::{Failure, OWN_FAILURE};
+use anyhow::{Context, Result};
+use gofer::Owners;
+use sentry::config::Allowance;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+/// Where to look for a program of the host's. The caller's `PATH` may lead to what a guest wrote.
+pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin";
+
+/// The host user and group that the Sentry runs as when the caller is root.
+pub const NOBODY: u32 = 65534;
+
+/// Where programs, libraries and their settings live.
+pub const SYSTEM_DIRECTORIES: [&str; 11] =
+    ["/usr", "/etc", "/opt", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix", "/gnu"];
+
+/// Whether an empty home directory at this path would hide something that programs need.
+pub fn is_reserved(path: &Path) -> bool {
+    let mut needed = SYSTEM_DIRECTORIES.iter().chain(&["/dev", "/proc", "/sys"]);
+    ["/", "/tmp", "/var", "/var/tmp"].iter().any(|own| path == Path::new(own))
+        || needed.any(|needed| path.starts_with(needed))
+}
+
+/// The directory for reviews and other state that must outlast a restart.
+pub fn state_home() -> Result<PathBuf> {
+    let chosen = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let state = chosen.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+    Ok(state.context("reviews need a home directory, or XDG_STATE_HOME")?.join("cloison"))
+}
+
+/// Whether the caller is root over other users too, unlike the root of a namespace that maps one user.
+pub fn is_privileged() -> bool {
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| {
+        let maps_nobody = |line: &str| {
+            let numbers: Vec<u64> = line.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+            matches!(numbers[..], [first, _, count] if (first..first + count).contains(&NOBODY.into()))
+        };
+        rustix::process::geteuid().is_root()
+            && std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.lines().any(maps_nobody))
+    });
+    *ANSWER
+}
+
+/// Whether the caller is root on the host, and not only in a user namespace as under a rootless engine.
+pub fn is_hosts_root() -> bool {
+    let maps_root = |map: String| map.split_whitespace().take(2).eq(["0", "0"]);
+    rustix::process::geteuid().is_root() && std::fs::read_to_string("/proc/self/uid_map").is_ok_and(maps_root)
+}
+
+/// Shows the caller's files as this guest user's.
+pub fn caller_as(uid: u32, gid: u32) -> Owners {
+    Owners::Caller { uid, gid, alone: !is_privileged() }
+}
+
+/// All of the host's memory, or what our cgroup and its ancestors allow.
+pub fn memory_bytes() -> u64 {
+    memory_limit().unwrap_or_else(total_memory)
+}
+
+pub fn memory_limit() -> Option<u64> {
+    CGROUPS.memory_limit()
+}
+
+pub fn total_memory() -> u64 {
+    let host = rustix::system::sysinfo();
+    host.totalram.saturating_mul(host.mem_unit.into())
+}
+
+pub fn total_swap() -> u64 {
+    let host = rustix::system::sysinfo();
+    host.totalswap.saturating_mul(host.mem_unit.into())
+}
+
+/// A sysctl that is one number.
+pub fn setting(name: &str) -> Option<u64> {
+    std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?.trim().parse().ok()
+}
+
+/// What `ulimit -Hu` allows all of the caller's processes together. It does not bind root.
+pub fn user_task_limit() -> Option<u64> {
+    rustix::process::getrlimit(rustix::process::Resource::Nproc).maximum.filter(|_| !is_privileged())
+}
+
+/// The limit on processes and threads of a sandbox whose policy sets none.
+pub fn default_tasks() -> u64 {
+    const MOST_TASKS: u64 = 8192;
+    /// However little the host has, a limit below this would only break small builds.
+    const FEWEST_TASKS: u64 = 512;
+    let host = ["kernel.pid_max", "kernel.threads-max"].into_iter().filter_map(setting).map(|all| all / 4);
+    let user = user_task_limit().map(|all| all / 2);
+    host.chain(user).fold(MOST_TASKS, u64::min).max(FEWEST_TASKS)
+}
+
+/// Names the limit for which the host has refused a process or a thread.
+pub fn task_shortage() -> String {
+    /// A sandbox that could not start has given back no more than this.
+    const SLACK: u64 = 64;
+    let number = |group: &Path, file| read(group, file)?.trim().parse::<u64>().ok();
+    let full = CGROUPS.lineage("pids").find_map(|group| {
+        let (most, now) = (number(&group, "pids.max")?, number(&group, "pids.current")?);
+        (now + SLACK >= most)
+            .then(|| format!("the cgroup {} has reached its pids.max of {most}", group.display()))
+    });
+    let user = rustix::process::getrlimit(rustix::process::Resource::Nproc).maximum;
+    let user = user.map_or(String::new(), |most| format!("your limit on processes (ulimit -u {most}), "));
+    full.unwrap_or_else(|| {
+        format!("{user}a cgroup's pids.max, kernel.threads-max or kernel.pid_max has been reached")
+    })
+}
+
+/// Names the host's limit behind a failure of our own, if there is one.
+pub fn name_shortage(error: anyhow::Error) -> anyhow::Error {
+    let mut failure = Failure::from(error);
+    if let Some(shortage) = shortage_in(&failure.message).filter(|_| failure.status == OWN_FAILURE) {
+        failure.message = format!("{}: {shortage}", failure.message);
+    }
+    failure.into()
+}
+
+/// A jailed process can tell its error only in words.
+fn shortage_in(message: &str) -> Option<String> {
+    let has = |error: abi::errno::Errno| message.to_lowercase().contains(&error.to_string().to_lowercase());
+    if has(abi::errno::EAGAIN) && ["process", "thread", "namespaces"].iter().any(|it| message.contains(it)) {
+        Some(task_shortage())
+    } else if has(abi::errno::ENOSPC) && message.contains("namespaces") {
+        let limits =
+            ["user", "pid", "mnt", "net", "ipc", "uts"].map(|kind| format!("user.max_{kind}_namespaces"));
+        let (most, name) = limits.iter().filter_map(|name| Some((setting(name)?, name))).min()?;
+        Some(format!("a limit on your namespaces has been reached, of which the lowest is {name} = {most}"))
+    } else if has(abi::errno::ENFILE) {
+        Some("fs.file-max or your limit on open files (ulimit -n) has been reached".into())
+    } else {
+        has(abi::errno::EMFILE).then(|| "your limit on open files (ulimit -n) has been reached".into())
+    }
+}
+
+/// A sandbox works without an inotify instance, but every path walk then costs a request.
+pub fn warn_if_out_of_inotify() {
+    const LIMIT: &str = "fs.inotify.max_user_instances";
+    if rustix::fs::inotify::init(rustix::fs::inotify::CreateFlags::CLOEXEC).err()
+        == Some(rustix::io::Errno::MFILE)
+    {
+        let most = setting(LIMIT).unwrap_or(0);
+        log::warn!("you have reached {LIMIT} ({most}), so this sandbox looks files up more slowly");
+    }
+}
+
+/// What our cgroup and its ancestors allow of CPU time, as `Allowance` has it.
+pub fn cpu_quota() -> Option<(u64, u64)> {
+    CGROUPS.cpu_quota()
+}
+
+pub fn cores((quota, period): (u64, u64)) -> f64 {
+    quota as f64 / period as f64
+}
+
+/// The limits as they are now, for a process that has moved to another cgroup.
+pub fn allowance(tasks: Option<u64>) -> Allowance {
+    let cgroups = Cgroups::own();
+    Allowance { memory_bytes: cgroups.memory_limit(), cpu: cgroups.cpu_quota(), tasks }
+}
+
+static CGROUPS: LazyLock<Cgroups> = LazyLock::new(Cgroups::own);
+
+struct Cgroups {
+    root: PathBuf,
+    /// As in /proc/self/cgroup.
+    memberships: String,
+}
+
+impl Cgroups {
+    fn own() -> Self {
+        let memberships = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        Self { root: "/sys/fs/cgroup".into(), memberships }
+    }
+
+    /// The directories of our group and its ancestors, in the hierarchy of version 1 that has the controller or
+    /// else in the unified one.
+    fn lineage(&self, controller: &str) -> impl Iterator<Item = PathBuf> {
+        let find = |wanted: &str| {
+            self.memberships.lines().find_map(|line| {
+                let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
+                controllers
+                    .split(',')
+                    .any(|name| name == wanted)
+                    .then(|| (self.root.join(wanted), Path::new(path)))
+            })
+        };
+        let found = find(controller).or_else(|| find("")).into_iter();
+        found.flat_map(|(base, group)| group.ancestors().map(move |group| base.join(group)))
+    }
+
+    fn memory_limit(&self) -> Option<u64> {
+        let limit_of = |group: PathBuf| {
+            read(&group, "memory.max").or_else(|| read(&group, "memory.limit_in_bytes"))?.trim().parse().ok()
+        };
+        self.lineage("memory").filter_map(limit_of).min().filter(|limit| *limit < total_memory())
+    }
+
+    fn cpu_quota(&self) -> Option<(u64, u64)> {
+        let number = |text: &str| text.trim().parse::<u64>().ok().filter(|number| *number > 0);
+        let quota_of = |group: PathBuf| match read(&group, "cpu.max") {
+            Some(limit) => {
+                limit.split_once(' ').and_then(|(quota, period)| Some((number(quota)?, number(period)?)))
+            }
+            None => Some((
+                number(&read(&group, "cpu.cfs_quota_us")?)?,
+                number(&read(&group, "cpu.cfs_period_us")?)?,
+            )),
+        };
+        self.lineage("cpu").filter_map(quota_of).min_by(|a, b| cores(*a).total_cmp(&cores(*b)))
+    }
+}
+
+fn read(group: &Path, file: &str) -> Option<String> {
+    std::fs::read_to_string(group.join(file)).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_least_limit_among_the_ancestors_counts() {
+        let root = tempfile::tempdir().unwrap();
+        for (path, text) in [
+            ("a/memory.max", "5000\n"),
+            ("a/b/memory.max", "max\n"),
+            ("a/b/c/memory.max", "7000\n"),
+            ("a/b/cpu.max", "50000 100000\n"),
+            ("memory/memory.limit_in_bytes", "9223372036854771712\n"),
+            ("memory/x/memory.limit_in_bytes", "3000\n"),
+            ("memory/x/y/memory.limit_in_bytes", "4000\n"),
+        ] {
+            let path = root.path().join(path);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        }
+        let member =
+            |memberships: &str| Cgroups { root: root.path().into(), memberships: memberships.into() };
+        assert_eq!(member("0::/a/b/c\n").memory_limit(), Some(5000));
+        assert_eq!(member("0::/a/b/c\n").cpu_quota(), Some((50_000, 100_000)));
+        assert_eq!(member("4:memory:/x/y\n0::/a\n").memory_limit(), Some(3000));
+        assert_eq!(member("0::/\n").memory_limit(), None);
+    }
+}

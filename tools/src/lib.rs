@@ -1,0 +1,66 @@
+//! Runs programs on a kernel of their own.
+//!
+//! A `Policy` or an OCI bundle becomes a `Plan`. A supervisor process starts the gofers and the Sentry for it, each of
+//! which jails itself, and then serves the sandbox's clients.
+//!
+//! The modules are declared in layer order, lowest first. Each may use only those before it.
+
+/// The error that names a cause and carries an exit status.
+pub mod failure;
+
+/// Escaping, timestamps and digests.
+mod text;
+
+/// The transcript of messages for the user, and the relay of jailed processes' messages.
+mod messages;
+
+/// Facts about the host and this process: limits, privileges, directories and signals.
+mod host;
+
+/// What a sandbox is granted, as plain data.
+pub mod policy;
+
+/// Everything that is decided about a sandbox before it starts.
+mod plan;
+
+/// Namespaces, mounts, capabilities, Landlock and seccomp for the Sentry and the gofers.
+mod jail;
+
+/// A sandbox's cgroup on the host.
+mod cgroup;
+
+/// Git repositories on the host, before and after a guest has used them.
+mod git;
+
+/// Changes that wait in a copy-on-write layer until they are applied.
+mod review;
+
+/// The audit log.
+mod audit;
+
+/// The report of files that are lost when a sandbox ends.
+mod unsaved;
+
+/// The messages between the supervisor and the processes that it starts.
+mod control;
+
+/// The main functions of the Sentry's and the gofers' processes.
+mod roles;
+
+/// Connects a guest process to a host process's streams, terminal and signals.
+mod proxy;
+
+/// Starts a sandbox, serves its clients and ends it.
+mod supervisor;
+
+/// Sandboxes that have a name and a state directory.
+mod container;
+
+/// Turns a policy into a plan.
+mod planner;
+
+/// Turns an OCI bundle into a plan.
+mod oci;
+
+/// The command line, the logger and the exit status.
+pub mod cli;

@@ -1,0 +1,259 @@
+//! Everything that is decided about a sandbox before it starts.
+
+pub mod network;
+
+use gofer::{ExportId, Owners};
+use sentry::config::{HostMount, KernelConfig, MountConfig, MountSource, ProcessConfig};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+pub struct Plan {
+    pub backend: platform::Backend,
+    pub has_fast_paths: bool,
+    pub exports: Exports,
+    /// `None` for a sandbox with no way in or out.
+    pub network: Option<network::NetworkPlan>,
+    pub kernel: KernelConfig,
+    pub process: ProcessConfig,
+    pub terminal: TerminalUse,
+    pub limits: Limits,
+    /// It has limits on processes and memory even if `limits` does not, and the user is told when one is reached.
+    pub has_default_limits: bool,
+    pub watch: Watch,
+    pub audit: Option<AuditPlan>,
+}
+
+/// How the Sentry runs guest code.
+#[derive(Clone, Copy)]
+pub struct SentryOptions {
+    pub backend: platform::Backend,
+    /// It patches syscall sites, caches replies and defers work.
+    pub has_fast_paths: bool,
+    /// It logs each syscall.
+    pub strace: bool,
+}
+
+impl Default for SentryOptions {
+    fn default() -> Self {
+        Self { backend: platform::Backend::Seccomp, has_fast_paths: true, strace: false }
+    }
+}
+
+pub struct AuditPlan {
+    /// Without links, unless its last part is one.
+    pub path: PathBuf,
+    pub limit: u64,
+    /// What the first record says of the policy and the workspace.
+    pub opening: serde_json::Value,
+    /// The caller's variables whose values must not be written.
+    pub confidential: Vec<std::ffi::OsString>,
+}
+
+/// How long a sandbox lives, and what is kept for a quarantine.
+#[derive(Clone, Copy, Default)]
+pub struct Watch {
+    pub timeout: Option<std::time::Duration>,
+    /// It outlives its first process, and has none if that has no arguments. Its messages go to each `exec`.
+    pub stays: bool,
+    /// A review has its name.
+    pub has_review: bool,
+    /// The user is told of files that end with it.
+    pub tells_unsaved: bool,
+}
+
+/// What the sandbox as a whole may use. One that the host cannot enforce keeps it from starting.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Limits {
+    /// In bytes, cloison's own processes included.
+    pub memory: Option<u64>,
+    /// In cores' worth of time.
+    pub cpus: Option<f64>,
+    /// Counts the guest's processes and threads.
+    pub pids: Option<u64>,
+}
+
+impl Plan {
+    /// Whether it cannot start without a cgroup. The Sentry counts processes itself.
+    pub fn needs_cgroup(&self) -> bool {
+        let Limits { memory, cpus, pids } = self.limits;
+        memory.is_some() || cpus.is_some() || pids.is_some() && !self.has_default_limits
+    }
+}
+
+/// When the process gets a terminal.
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum TerminalUse {
+    Never,
+    /// On those of its streams that are the caller's terminal.
+    AsCaller,
+    Always,
+}
+
+/// A host directory or file for the gofer to serve.
+pub struct ExportPlan {
+    pub source: PathBuf,
+    pub writable: bool,
+    pub public: bool,
+    pub owners: Owners,
+    /// To be made within it, before it becomes read-only.
+    pub mount_points: Vec<MountPoint>,
+    pub covers: Vec<Cover>,
+    /// The host's git is guarded in it.
+    pub guards_git: bool,
+    /// No change goes through a hard link to a file outside the exports that have this set.
+    pub spares_links: bool,
+    /// Changes go there, and not to `source`.
+    pub layer: Option<LayerPlan>,
+}
+
+pub struct LayerPlan {
+    pub directory: PathBuf,
+    pub journal: PathBuf,
+}
+
+/// A path within an export that gets less than the rest. One that does not exist is skipped.
+pub struct Cover {
+    pub path: PathBuf,
+    pub kind: CoverKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CoverKind {
+    ReadOnly,
+    Mask,
+}
+
+pub struct MountPoint {
+    /// Relative to the export.
+    pub path: PathBuf,
+    pub is_directory: bool,
+}
+
+#[derive(Default)]
+pub struct Exports {
+    pub list: Vec<ExportPlan>,
+    /// They are about host paths without links, so with any rule each `source` must be one.
+    pub rules: gofer::rules::PathRules,
+    /// The source of the export that is there only because it is the workspace's git directory.
+    pub git_directory: Option<PathBuf>,
+    /// For the exports that guard git.
+    pub git: gofer::guard_git::Surroundings,
+    /// The supervisor is told of each change to a file, as it is of each denial.
+    pub report_changes: bool,
+}
+
+impl Exports {
+    pub fn add(&mut self, export: ExportPlan) -> HostMount {
+        let mount = HostMount { export: ExportId(self.list.len() as u32), is_writable: export.writable };
+        self.list.push(export);
+        mount
+    }
+
+    /// Hides a host path, which has no links, if an export would show it.
+    pub fn withhold(&mut self, path: &Path, label: &str) -> anyhow::Result<()> {
+        let mut sources = self.list.iter().map(|export| &export.source);
+        if let Some(source) = sources.clone().find(|source| source.starts_with(path)) {
+            anyhow::bail!("cannot share {}: {label}", source.display());
+        }
+        if sources.any(|source| path.starts_with(source)) {
+            self.rules.0.extend(crate::policy::rules::exactly(gofer::rules::Effect::Hide, path, label));
+        }
+        Ok(())
+    }
+
+    /// The directories in which git is guarded.
+    pub fn guarded(&self) -> Vec<&Path> {
+        self.list.iter().filter(|export| export.guards_git).map(|export| &*export.source).collect()
+    }
+
+    pub fn guard_git(
+        &mut self,
+        surroundings: gofer::guard_git::Surroundings,
+        linked_hooks: &[std::ffi::OsString],
+    ) {
+        self.git = surroundings;
+        // The gofer finds the other names of a file under a rule.
+        let protect = |hook: &std::ffi::OsString| {
+            crate::policy::rules::exactly(
+                gofer::rules::Effect::Protect,
+                hook.as_ref(),
+                "git on the host runs it",
+            )
+        };
+        self.rules.0.extend(linked_hooks.iter().flat_map(protect));
+    }
+
+    /// The exports mounted at or above a guest's path, last first, each with the rest of the path.
+    fn holders<'a>(mounts: &'a [MountConfig], path: &'a Path) -> impl Iterator<Item = (usize, &'a Path)> {
+        mounts.iter().rev().filter_map(move |mount| {
+            let MountSource::Host(host) = &mount.source else { return None };
+            Some((host.export.0 as usize, path.strip_prefix(target_of(mount)).ok()?))
+        })
+    }
+
+    /// Where a read-only mount shows a part of a writable one in its own place, makes that part read-only too.
+    pub fn protect_nested(&mut self, mounts: &[MountConfig]) {
+        for (index, mount) in mounts.iter().enumerate().filter(|(_, mount)| mount.read_only) {
+            let MountSource::Host(inner) = &mount.source else { continue };
+            let source = self.list[inner.export.0 as usize].source.clone();
+            for (outer, rest) in Self::holders(&mounts[..index], target_of(mount)) {
+                let outer = &mut self.list[outer];
+                if outer.writable
+                    && let Ok(place) = outer.source.join(rest).canonicalize()
+                    && source.canonicalize().is_ok_and(|source| source == place)
+                    && let Ok(top) = outer.source.canonicalize()
+                    && let Ok(path) = place.strip_prefix(top)
+                {
+                    outer.cover(path, CoverKind::ReadOnly);
+                }
+            }
+        }
+    }
+
+    /// Has the gofer enforce what the Sentry does to a guest's path.
+    pub fn cover(&mut self, mounts: &[MountConfig], path: &Path, kind: CoverKind) {
+        let top = mounts.iter().rposition(|mount| path.starts_with(target_of(mount))).unwrap_or(0);
+        // What is in /proc, the usual case, is nothing of the host's.
+        if matches!(mounts[top].source, MountSource::Host(_)) {
+            Self::holders(mounts, path).for_each(|(export, rest)| self.list[export].cover(rest, kind));
+        }
+    }
+}
+
+impl ExportPlan {
+    pub fn new(source: impl Into<PathBuf>, writable: bool, owners: Owners) -> Self {
+        Self {
+            source: source.into(),
+            writable,
+            public: false,
+            owners,
+            mount_points: Vec::new(),
+            covers: Vec::new(),
+            guards_git: false,
+            spares_links: false,
+            layer: None,
+        }
+    }
+
+    fn cover(&mut self, path: &Path, kind: CoverKind) {
+        match kind {
+            CoverKind::ReadOnly if !self.writable => {}
+            _ if path.as_os_str().is_empty() => self.writable = false,
+            _ => self.covers.push(Cover { path: path.into(), kind }),
+        }
+    }
+}
+
+pub fn target_of(mount: &MountConfig) -> &Path {
+    Path::new(std::ffi::OsStr::from_bytes(&mount.target))
+}
+
+pub fn path_bytes(path: impl AsRef<Path>) -> Vec<u8> {
+    path.as_ref().as_os_str().as_bytes().into()
+}
+
+/// A mount with no flag set.
+pub fn mount(target: impl AsRef<Path>, source: MountSource) -> MountConfig {
+    let target = path_bytes(target);
+    MountConfig { target, source, read_only: false, no_exec: false, no_suid: false, no_dev: false }
+}

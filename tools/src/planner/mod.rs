@@ -1,0 +1,186 @@
+//! Turns a `Policy` into the `Plan` of a sandbox: its mounts, user, environment, network, audit log and review.
+
+mod git;
+mod network;
+mod tree;
+mod trust;
+mod user;
+
+use crate::container::StateRoot;
+use crate::plan::{Limits, Plan, SentryOptions, TerminalUse, Watch, path_bytes};
+use crate::policy::{Policy, toolchain::Installation, values::Variable};
+use crate::review::{self, Review};
+use crate::{audit, host};
+use abi::capability::Caps;
+use anyhow::{Result, ensure};
+use gofer::net::Vault;
+use sentry::config::{CapabilityConfig, KernelConfig, ProcessConfig};
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use user::User;
+
+const HOSTNAME: &str = "cloison";
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Each is asked for by name, so that no copy of the rest of the environment is ever made.
+const INHERITED_VARIABLES: [&str; 18] = [
+    "PATH",
+    "TERM",
+    "TZ",
+    "LANG",
+    "LANGUAGE",
+    "LC_ALL",
+    "LC_ADDRESS",
+    "LC_COLLATE",
+    "LC_CTYPE",
+    "LC_IDENTIFICATION",
+    "LC_MEASUREMENT",
+    "LC_MESSAGES",
+    "LC_MONETARY",
+    "LC_NAME",
+    "LC_NUMERIC",
+    "LC_PAPER",
+    "LC_TELEPHONE",
+    "LC_TIME",
+];
+
+/// If the policy asks for a review, this opens and locks it. Keep it for as long as the sandbox runs.
+pub fn plan(
+    policy: &Policy,
+    command: &[OsString],
+    options: SentryOptions,
+    root: &StateRoot,
+) -> Result<(Plan, Option<Review>)> {
+    ensure!(policy.detach || !command.is_empty(), "there is no command to run");
+    ensure!(policy.review || policy.scope.is_empty(), "--scope needs --review");
+    ensure!(!policy.detach || policy.name.is_some(), "--detach needs --name");
+    for name in policy.secret.iter().map(|secret| &*secret.name) {
+        let is_passed =
+            policy.env.iter().any(|variable| variable.name == name) || INHERITED_VARIABLES.contains(&name);
+        ensure!(!is_passed, "{name} cannot be both a secret and a plain variable");
+    }
+    let workspace = policy.find_workspace()?;
+    let name = policy.name.as_ref().map(|name| name.0.as_str());
+    let mut plan = base_plan(options, policy, &workspace, command)?;
+    for root in root.candidates() {
+        // A container's state names hooks, which the host runs.
+        plan.exports.withhold(&root, "cloison keeps the state of sandboxes there")?;
+    }
+    plan.audit = audit::plan(policy, name, Some(&workspace), &mut plan.exports)?;
+    plan.exports.report_changes |= name.is_some();
+    let review = policy.review.then(|| review::begin(policy, &workspace, &mut plan.exports)).transpose()?;
+    Ok((plan, review))
+}
+
+fn base_plan(
+    options: SentryOptions,
+    policy: &Policy,
+    workspace: &Path,
+    command: &[OsString],
+) -> Result<Plan> {
+    let user = User::new(policy.user, policy.rootfs.as_deref());
+    let toolchains: Vec<_> = policy.with.iter().map(|toolchain| toolchain.find()).collect();
+    let repository = git::find(policy, workspace);
+    let (mut exports, mut mounts) = tree::plan(policy, workspace, &user, &toolchains, repository.as_ref())?;
+    git::prepare(workspace, repository.as_ref(), &user, &mut exports, &mut mounts)?;
+    let network = network::plan(policy)?;
+    let vault = network.as_ref().and_then(|network| network.vault.as_ref());
+    vault.inspect(|vault| trust::install(vault, policy.rootfs.as_deref(), &mut mounts));
+    let kernel = KernelConfig {
+        hostname: HOSTNAME.into(),
+        mounts,
+        masked_paths: Vec::new(),
+        read_only_paths: Vec::new(),
+        memory_bytes: host::memory_bytes(),
+        strace: options.strace,
+        ..Default::default()
+    };
+    // These are the guest kernel's capabilities, and mean nothing on the host.
+    let (all, none) = (Caps::all().bits(), 0);
+    let held = if user.uid == 0 { all } else { none };
+    let umask = rustix::process::umask(rustix::fs::Mode::empty());
+    rustix::process::umask(umask);
+    let process = ProcessConfig {
+        environment: environment(
+            policy,
+            &user.home,
+            &toolchains,
+            vault,
+            git::variable(workspace, repository.as_ref()),
+        ),
+        arguments: command.iter().cloned().map(OsString::into_vec).collect(),
+        directory: path_bytes(workspace),
+        uid: user.uid,
+        gid: user.gid,
+        groups: Vec::new(),
+        capabilities: CapabilityConfig {
+            bounding: all,
+            effective: held,
+            permitted: held,
+            inheritable: none,
+            ambient: none,
+        },
+        no_new_privileges: true,
+        umask: umask.as_raw_mode(),
+        limits: Vec::new(),
+        program: None,
+        oom_score_adjustment: 0,
+        is_init: false,
+    };
+    Ok(Plan {
+        backend: options.backend,
+        has_fast_paths: options.has_fast_paths,
+        exports,
+        network,
+        kernel,
+        process,
+        terminal: TerminalUse::AsCaller,
+        limits: Limits { memory: policy.memory, cpus: policy.cpus, pids: policy.pids },
+        has_default_limits: true,
+        watch: Watch {
+            timeout: policy.lifetime(),
+            stays: policy.detach,
+            has_review: policy.review,
+            tells_unsaved: true,
+        },
+        audit: None,
+    })
+}
+
+fn environment(
+    policy: &Policy,
+    home: &Path,
+    toolchains: &[Installation],
+    vault: Option<&Vault>,
+    for_git: Option<(&str, &str)>,
+) -> Vec<Vec<u8>> {
+    let mut variables = BTreeMap::<&OsStr, OsString>::new();
+    variables.extend([("PATH".as_ref(), DEFAULT_PATH.into()), ("HOME".as_ref(), home.into())]);
+    let inherit = |name| Some((name, std::env::var_os(name)?));
+    variables.extend(INHERITED_VARIABLES.map(OsStr::new).into_iter().filter_map(inherit));
+    for toolchain in toolchains {
+        let elsewhere =
+            toolchain.usual_places.iter().filter(|(_, place)| !Path::new(place).starts_with(home));
+        variables.extend(
+            toolchain.variables.iter().chain(elsewhere).map(|(name, value)| (name.as_ref(), value.clone())),
+        );
+        let search_path = variables.entry("PATH".as_ref()).or_default();
+        for directory in
+            toolchain.paths.iter().filter(|path| path.ends_with("bin") || path.ends_with("shims"))
+        {
+            if !std::env::split_paths(search_path).any(|known| known == *directory) {
+                search_path.extend([":".as_ref(), directory.as_os_str()]);
+            }
+        }
+    }
+    if let Some(vault) = vault {
+        let pairs = vault.placeholders().chain(trust::VARIABLES.map(|name| (name, trust::BUNDLE)));
+        variables.extend(pairs.map(|(name, value)| (name.as_ref(), value.into())));
+    }
+    variables.extend(for_git.map(|(name, value)| (name.as_ref(), value.into())));
+    for Variable { name, value } in &policy.env {
+        variables.extend(value.clone().map(|value| (&**name, value)).or_else(|| inherit(name)));
+    }
+    variables.into_iter().map(|(name, value)| [name.as_bytes(), b"=", value.as_bytes()].concat()).collect()
+}

@@ -1,0 +1,49 @@
+//! The network of a sandbox that is made from a policy.
+
+use crate::plan::mount;
+use crate::plan::network::{HOSTS_FILE, NetworkNamespace, NetworkPlan, RESOLVER_FILE, read, resolver};
+use crate::policy::Policy;
+use crate::policy::network::{NetworkMode, Publication};
+use anyhow::{Context, Result, anyhow};
+use gofer::net::protocol::NAME_SERVER;
+use gofer::net::{Published, Reach, Vault};
+use sentry::config::{MountConfig, MountSource};
+
+/// `None` if the policy lets nothing in or out, so that the sandbox needs no network gofer.
+pub fn plan(policy: &Policy) -> Result<Option<NetworkPlan>> {
+    let (publications, secrets) = (&policy.publish, &policy.secret);
+    let mut policy =
+        policy.egress().unwrap_or(gofer::net::Policy { reach: Reach::Nothing, rules: Vec::new() });
+    policy.rules.extend(secrets.iter().map(|secret| secret.rule.clone()));
+    if policy.reach == Reach::Nothing && policy.rules.is_empty() && publications.is_empty() {
+        return Ok(None);
+    }
+    let publish = |Publication { address, port }: &Publication| {
+        Published::new(*address, *port).with_context(|| format!("cannot publish on {address}"))
+    };
+    let vault = (!secrets.is_empty()).then(|| Vault::new(secrets)).transpose();
+    Ok(Some(NetworkPlan {
+        vault: vault.map_err(|error| anyhow!("cannot prepare for --secret: {error}"))?,
+        is_audited: false,
+        policy,
+        resolver: resolver(RESOLVER_FILE.as_ref(), HOSTS_FILE.as_ref()),
+        namespace: NetworkNamespace::Hidden,
+        settings: Vec::new(),
+        published: publications.iter().map(publish).collect::<Result<_>>()?,
+    }))
+}
+
+/// The files that send all of a guest's lookups to the sandbox's name server.
+pub fn guest_files(policy: &Policy, hostname: &str) -> [MountConfig; 2] {
+    let mut configuration = format!("nameserver {}\n", NAME_SERVER.ip());
+    // Under rules, each search domain would only add a name to refuse.
+    if policy.network == Some(NetworkMode::Open) {
+        let own = read(RESOLVER_FILE.as_ref());
+        let searches = own.lines().filter(|line| line.starts_with("search") || line.starts_with("domain"));
+        configuration.extend(searches.flat_map(|line| [line, "\n"]));
+    }
+    let hosts =
+        format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{hostname}\n");
+    [(RESOLVER_FILE, configuration), (HOSTS_FILE, hosts)]
+        .map(|(path, text)| mount(path, MountSource::Text(text.into())))
+}

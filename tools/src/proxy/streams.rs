@@ -1,0 +1,206 @@
+//! Connecting a process to the caller's standard streams.
+//!
+//! A regular file is lent as it is. A pipe is opened again, so that the Sentry can have it non-blocking without
+//! the caller's description changing, and so that input is consumed only when a guest reads. Input that cannot be
+//! opened again is lent as it is too. All else is relayed.
+
+use super::relay;
+use super::terminal::{self, Keyboard};
+use crate::control::StreamKind;
+use crate::plan::TerminalUse;
+use anyhow::{Context, Result, bail};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::fs::{FileType, Mode, OFlags, Stat};
+use rustix::stdio::{stderr, stdin, stdout};
+use rustix::termios::isatty;
+use sentry::config::WindowSize;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+const NAMES: [&str; 3] = ["standard input", "standard output", "standard error"];
+
+/// The supervisor's side of the streams.
+#[derive(Default)]
+pub struct Attachment {
+    /// Where the sandbox's terminal, if it has one, is shown.
+    screen: Option<BorrowedFd<'static>>,
+    /// Closing it would hang that terminal up.
+    terminal_relay: Option<OwnedFd>,
+    pub keyboard: Option<Keyboard>,
+    output_relays: Vec<JoinHandle<bool>>,
+}
+
+/// The Sentry's side.
+#[derive(Default)]
+pub struct Lent {
+    pub kinds: Vec<StreamKind>,
+    pub fds: Vec<OwnedFd>,
+}
+
+fn is_same_file(a: &Stat, b: &Stat) -> bool {
+    (a.st_dev, a.st_ino) == (b.st_dev, b.st_ino)
+}
+
+fn is_null(status: &Stat) -> bool {
+    FileType::from_raw_mode(status.st_mode).is_char_device() && status.st_rdev == rustix::fs::makedev(1, 3)
+}
+
+fn has_hung_up(pipe: BorrowedFd<'_>) -> Result<bool> {
+    Ok(rustix::event::poll(&mut [PollFd::new(&pipe, PollFlags::empty())], Some(&Timespec::default()))? > 0)
+}
+
+impl Attachment {
+    /// `preserved` become the descriptors from 3 up.
+    pub fn new(terminal_use: TerminalUse, preserved: &[BorrowedFd<'static>]) -> Result<(Self, Lent)> {
+        let streams = [stdin(), stdout(), stderr()];
+        let status =
+            [rustix::fs::fstat(stdin())?, rustix::fs::fstat(stdout())?, rustix::fs::fstat(stderr())?];
+        let (screen, on_terminal) = match terminal_use {
+            TerminalUse::Never => (None, [false; 3]),
+            TerminalUse::Always => (Some(1), [true; 3]),
+            TerminalUse::AsCaller => {
+                let screen = [1, 2, 0].into_iter().find(|index| isatty(streams[*index]));
+                (screen, status.map(|own| screen.is_some_and(|at| is_same_file(&own, &status[at]))))
+            }
+        };
+        // In a pipeline, the terminal's mode and keys may be another command's, such as a pager's.
+        let is_shared = !on_terminal[0] || !on_terminal[1];
+        let keys = screen.map(|at| terminal::open_keys(streams[at], on_terminal[0], is_shared));
+        let keys = keys.transpose()?.flatten();
+        let is_job = terminal::is_job();
+
+        let (mut attachment, mut lent) = (Self::default(), Lent::default());
+        for (index, stream) in streams.into_iter().enumerate() {
+            let file_type = FileType::from_raw_mode(status[index].st_mode);
+            let kind = match file_type {
+                _ if on_terminal[index] && keys.is_some() && (is_shared || is_job) => {
+                    StreamKind::Keyboard { is_shared, is_job }
+                }
+                _ if on_terminal[index] => StreamKind::Terminal,
+                _ if is_null(&status[index]) => StreamKind::Null,
+                FileType::Directory => bail!("{} is a directory", NAMES[index]),
+                // One description keeps the two in order. A regular file's descriptors share theirs already.
+                _ if index == 2
+                    && file_type != FileType::RegularFile
+                    && is_same_file(&status[1], &status[2]) =>
+                {
+                    StreamKind::SameAs(1)
+                }
+                _ => {
+                    let fd = attachment.lend(stream, file_type, index == 0);
+                    lent.fds.push(fd.with_context(|| format!("cannot connect {}", NAMES[index]))?);
+                    StreamKind::Host
+                }
+            };
+            lent.kinds.push(kind);
+        }
+        for fd in preserved {
+            let failed = || format!("cannot preserve descriptor {}", fd.as_raw_fd());
+            let kept = attachment.preserve(*fd).with_context(failed)?;
+            lent.kinds.push(if kept.is_some() { StreamKind::Host } else { StreamKind::Null });
+            lent.fds.extend(kept);
+        }
+        if let Some(screen) = screen {
+            lent.fds.push(attachment.relay_terminal(streams[screen], keys, on_terminal[0], is_shared)?);
+        }
+        Ok((attachment, lent))
+    }
+
+    /// `None` for /dev/null.
+    fn preserve(&mut self, fd: BorrowedFd<'static>) -> Result<Option<OwnedFd>> {
+        let (status, access) = (rustix::fs::fstat(fd)?, rustix::fs::fcntl_getfl(fd)? & OFlags::RWMODE);
+        match FileType::from_raw_mode(status.st_mode) {
+            _ if is_null(&status) => Ok(None),
+            file_type @ (FileType::RegularFile | FileType::Fifo) => {
+                self.lend(fd, file_type, access == OFlags::RDONLY).map(Some)
+            }
+            _ => bail!("it is not a regular file or a pipe"),
+        }
+    }
+
+    fn lend(&mut self, stream: BorrowedFd<'static>, file_type: FileType, is_input: bool) -> Result<OwnedFd> {
+        if file_type == FileType::RegularFile {
+            return Ok(stream.try_clone_to_owned()?);
+        }
+        let access = if is_input { OFlags::RDONLY } else { OFlags::WRONLY };
+        let held = rustix::fs::fcntl_getfl(stream)? & (OFlags::RWMODE | OFlags::PATH);
+        if file_type == FileType::Fifo && (held == access || held == OFlags::RDWR) {
+            let path = format!("/proc/self/fd/{}", stream.as_raw_fd());
+            // This fails for another user's pipe.
+            match rustix::fs::open(path, access | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()) {
+                // A named FIFO that is opened after its last writer has gone never reports its end.
+                Ok(fd) if !is_input || !has_hung_up(stream)? => return Ok(fd),
+                _ if held == OFlags::RDONLY => return Ok(stream.try_clone_to_owned()?),
+                _ => {}
+            }
+        }
+        let (reader, writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
+        let lent = if is_input {
+            relay::start(stream, writer)?;
+            reader
+        } else {
+            self.output_relays.push(relay::start(reader, stream)?);
+            writer
+        };
+        rustix::fs::fcntl_setfl(&lent, OFlags::NONBLOCK)?;
+        Ok(lent)
+    }
+
+    fn relay_terminal(
+        &mut self,
+        screen: BorrowedFd<'static>,
+        keys: Option<OwnedFd>,
+        is_input: bool,
+        is_shared: bool,
+    ) -> Result<OwnedFd> {
+        let (own, lent) = gofer::wire::pair()?;
+        rustix::fs::fcntl_setfl(&lent, OFlags::NONBLOCK)?;
+        if let Some(keys) = keys {
+            self.keyboard = Some(Keyboard::start(keys, own.try_clone()?, is_shared)?);
+        } else if is_input {
+            relay::start(stdin(), own.try_clone()?)?;
+        }
+        self.output_relays.push(relay::start(own.try_clone()?, screen)?);
+        (self.screen, self.terminal_relay) = (Some(screen), Some(own));
+        Ok(lent)
+    }
+
+    /// `None` if the sandbox has no terminal.
+    pub fn window_size(&self) -> Option<WindowSize> {
+        self.screen.map(terminal::window_size)
+    }
+
+    /// Gives what the sandbox's terminal has shown a moment to arrive, with what programs print as they stop.
+    pub fn settle(&self) {
+        const STEP: Duration = Duration::from_millis(10);
+        let is_empty = || self.terminal_relay.iter().all(|own| rustix::io::ioctl_fionread(own) == Ok(0));
+        for _ in 0..50 {
+            let was_empty = is_empty();
+            std::thread::sleep(STEP);
+            if was_empty && is_empty() {
+                return;
+            }
+        }
+    }
+
+    /// Waits for the last output to reach the caller. The process must have ended. False if it could not be written.
+    pub fn finish(self, patience: Option<Duration>) -> bool {
+        if !self.keyboard.as_ref().is_some_and(Keyboard::is_raw) {
+            // The reader may never take it, and there is no guest left to take signals.
+            crate::host::signals::unblock_all();
+        }
+        let end = patience.map(|patience| Instant::now() + patience);
+        let mut is_written = true;
+        for relay in self.output_relays {
+            let Some(end) = end else {
+                is_written &= relay.join().unwrap_or(false);
+                continue;
+            };
+            while !relay.is_finished() && Instant::now() < end {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        is_written
+    }
+}

@@ -1,0 +1,42 @@
+//! Text for terminals, logs and records: escaping, timestamps and digests.
+
+use ring::digest::{Context, SHA256};
+use std::time::SystemTime;
+
+/// The current time in RFC 3339 form, with nanoseconds.
+pub fn now() -> String {
+    humantime::format_rfc3339_nanos(SystemTime::now()).to_string()
+}
+
+/// The SHA-256 of the concatenated parts, in hexadecimal.
+pub fn sha256(parts: &[&[u8]]) -> String {
+    let mut context = Context::new(&SHA256);
+    parts.iter().for_each(|part| context.update(part));
+    context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Whether a terminal would act on it, or reorder the text around it.
+pub fn is_unprintable(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+pub fn escape(text: &str) -> String {
+    let mut line = String::with_capacity(text.len() + 2);
+    for character in text.chars() {
+        if is_unprintable(character) { line.extend(character.escape_default()) } else { line.push(character) }
+    }
+    line
+}
+
+/// JSON itself lets some control characters through.
+pub fn escape_json(json: &str) -> String {
+    let mut text = String::with_capacity(json.len());
+    for it in json.chars() {
+        if is_unprintable(it) && it != '\n' {
+            text += &format!("\\u{:04x}", it as u32)
+        } else {
+            text.push(it)
+        }
+    }
+    text
+}
