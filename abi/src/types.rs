@@ -3,6 +3,10 @@
 use crate::errno::*;
 use std::{fmt, marker::PhantomData};
 
+pub type Pid = i32;
+pub type Uid = u32;
+pub type Gid = u32;
+
 crate::wire_structs! {
     /// An address in a guest. It may be anything.
     #[derive(Default, PartialOrd, Ord, Hash)]
