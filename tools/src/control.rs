@@ -15,7 +15,7 @@ impl ProcessId {
 
 /// The supervisor's first message, sent once the Sentry's user namespace has its ids.
 #[derive(Serialize, Deserialize)]
-pub struct Proceed(pub platform::Options);
+pub struct StartOptions(pub platform::Options);
 
 /// To the file gofer, once it has said that git is unsettled.
 #[derive(Serialize, Deserialize)]
@@ -33,7 +33,7 @@ pub struct Program {
 
 /// What reaches a process through the host process that stands in for it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Prompt {
+pub enum ProcessControl {
     Signal { number: i32, whole_group: bool },
     Resize(WindowSize),
 }
@@ -43,21 +43,21 @@ pub enum Command {
     /// Loads a program, which waits for `Start`.
     Spawn(ProcessId, Box<Program>),
     /// It comes with the socket for `Kernel::attach_meter`.
-    Meter,
+    AttachMemoryStats,
     /// It comes with the link to the network gofer.
-    Network,
+    AttachNetwork,
     /// Report what an audit log wants.
-    Testify,
+    EnableAudit,
     /// Report what is `Unsaved` before the end of each process that matters, and before this deadline.
     ReportUnsaved(Option<std::time::Duration>),
     /// Do not end with the first process.
-    Stay,
+    OutliveFirstProcess,
     Start(ProcessId),
-    Prompt(ProcessId, Prompt),
+    Control(ProcessId, ProcessControl),
     SignalAll(i32),
-    Allow(Allowance),
+    SetLimits(Allowance),
     /// Keep headroom from now on.
-    HeedMemoryLimit,
+    EnableMemoryHeadroom,
     ListProcesses,
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 const ATTEMPTS: u32 = 5;
 const TIMEOUT: Duration = Duration::from_secs(5);
-const PAUSE: Duration = Duration::from_millis(200);
+const RETRY_DELAY: Duration = Duration::from_millis(200);
 
 pub struct Events {
     publisher: Mutex<RemotePublisher>,
@@ -32,7 +32,7 @@ impl Events {
             };
             log::warn!("cannot publish {}: {error}", event.topic());
             // containerd may have been restarted.
-            std::thread::sleep(PAUSE * attempt);
+            std::thread::sleep(RETRY_DELAY * attempt);
             if let Ok(new) = RemotePublisher::new(std::env::var("TTRPC_ADDRESS").unwrap_or_default()) {
                 *publisher = new;
             }

@@ -9,7 +9,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 pub const KILLED: u32 = 128 + 9;
 /// An exec that has been stopped on the host does not end with its container.
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
+const EXEC_EXIT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(2);
 
 pub struct Process {
     /// Empty for the first.
@@ -57,7 +57,8 @@ impl Process {
         if state.status == Status::CREATED {
             self.end(&mut state, KILLED);
         }
-        let _ = self.ended.wait_timeout_while(state, PATIENCE, |state| state.status != Status::STOPPED);
+        let _ =
+            self.ended.wait_timeout_while(state, EXEC_EXIT_TIMEOUT, |state| state.status != Status::STOPPED);
     }
 
     pub fn wait(&self) -> MutexGuard<'_, State> {

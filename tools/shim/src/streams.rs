@@ -17,10 +17,10 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 /// For the client to open its end of a FIFO.
-const OPEN_PATIENCE: Duration = Duration::from_secs(30);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
 /// For the client to take a terminal's last output.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(2);
-const PAUSE: Duration = Duration::from_millis(2);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// What `cloison` is given.
 pub struct Ends {
@@ -64,7 +64,7 @@ fn open_fifo(path: &str) -> io::Result<File> {
     loop {
         // What a short process wrote would be lost if the client came after it.
         match open(path, OFlags::WRONLY) {
-            Err(Errno::NXIO) if started.elapsed() < OPEN_PATIENCE => std::thread::sleep(PAUSE),
+            Err(Errno::NXIO) if started.elapsed() < OPEN_TIMEOUT => std::thread::sleep(POLL_INTERVAL),
             writer => return Ok(writer.and_then(|_writer| open(path, OFlags::RDWR))?),
         }
     }
@@ -151,9 +151,9 @@ impl Streams {
     /// The process must have ended.
     pub fn finish(self) {
         let started = Instant::now();
-        while self.screen_relay.iter().any(|relay| !relay.is_finished()) && started.elapsed() < DRAIN_PATIENCE
+        while self.screen_relay.iter().any(|relay| !relay.is_finished()) && started.elapsed() < DRAIN_TIMEOUT
         {
-            std::thread::sleep(PAUSE);
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 }

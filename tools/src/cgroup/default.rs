@@ -11,7 +11,7 @@ use rustix::process::Pid;
 use std::time::Duration;
 
 /// For systemd to make a scope. A start that did not ask for one does not wait longer.
-const PATIENCE: Duration = Duration::from_millis(500);
+const SCOPE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Dropping it removes the cgroup, whose processes must have been killed.
 pub struct DefaultCgroup(pub Cgroup);
@@ -32,7 +32,7 @@ fn unless_failed<T>(outcome: Result<T>) -> Option<T> {
 impl DefaultCgroup {
     /// Has `fork` make a process, which starts none until it is told to, and limits it if the host lets us. No other
     /// thread may be running.
-    pub fn around<T>(
+    pub fn with_process<T>(
         resources: &Resources,
         fork: impl FnOnce() -> Result<T>,
         pid_of: impl FnOnce(&T) -> Pid,
@@ -46,15 +46,15 @@ impl DefaultCgroup {
             return Ok((process, cgroup));
         }
         // In version 1 only a thread that moves itself need not wait for every core, so the child is born there.
-        let can_return = |it: &Hierarchy| layout::is_writable(&it.origin.join(it.entrance()));
+        let can_return = |it: &Hierarchy| layout::is_writable(&it.origin.join(it.join_file()));
         hierarchies.retain(can_return);
         let Some(cgroup) = unless_failed(Self::make(&name, hierarchies, resources)) else {
             return Ok((fork()?, None));
         };
         let groups = || cgroup.0.groups.iter();
-        let entered = groups().try_for_each(|it| write(&it.directory.join(it.hierarchy.entrance()), "0"));
+        let entered = groups().try_for_each(|it| write(&it.directory.join(it.hierarchy.join_file()), "0"));
         let leave =
-            || groups().try_for_each(|it| write(&it.hierarchy.origin.join(it.hierarchy.entrance()), "0"));
+            || groups().try_for_each(|it| write(&it.hierarchy.origin.join(it.hierarchy.join_file()), "0"));
         if unless_failed(entered.context("cannot join a cgroup")).is_none() {
             leave().context("cannot leave a cgroup")?;
             return Ok((fork()?, None));
@@ -68,7 +68,7 @@ impl DefaultCgroup {
         let cgroup = Self(Cgroup::nearby(name, hierarchies)?);
         // A controller stays enabled in every ancestor, and `cpu` or `io` would change how the host shares those out.
         cgroup.0.make(|controller| matches!(controller, "memory" | "pids"))?;
-        cgroup.0.apply_what_it_can(resources)?;
+        cgroup.0.apply_supported(resources)?;
         Ok(cgroup)
     }
 
@@ -79,8 +79,8 @@ impl DefaultCgroup {
         if systemd::must_ask_for_nearby(&hierarchies) {
             ensure!(systemd::shares_pid_namespace(), "systemd is not in our PID namespace");
             let scope = Scope::parse("::", name)?;
-            let cgroup = Self(Cgroup::in_scope(scope, pid as u32, hierarchies, resources, PATIENCE)?);
-            return cgroup.0.apply_what_it_can(resources).and(Ok(cgroup));
+            let cgroup = Self(Cgroup::in_scope(scope, pid as u32, hierarchies, resources, SCOPE_TIMEOUT)?);
+            return cgroup.0.apply_supported(resources).and(Ok(cgroup));
         }
         let cgroup = Self::make(name, hierarchies, resources)?;
         write(&cgroup.0.groups[0].directory.join("cgroup.procs"), &pid.to_string())
@@ -91,7 +91,7 @@ impl DefaultCgroup {
 
 impl Cgroup {
     /// Sets the limit on memory or fails, and those on swap and tasks if the host has them.
-    pub fn apply_what_it_can(&self, resources: &Resources) -> Result<()> {
+    pub fn apply_supported(&self, resources: &Resources) -> Result<()> {
         let mut least = Resources::default();
         least.memory.limit = resources.memory.limit;
         self.write_settings(resources).or_else(|_| self.write_settings(&least))?;

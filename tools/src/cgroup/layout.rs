@@ -54,7 +54,7 @@ impl Hierarchy {
     }
 
     /// The file by which a process of one thread joins a cgroup. Only a move by `tasks` does not wait for every core.
-    pub fn entrance(&self) -> &'static str {
+    pub fn join_file(&self) -> &'static str {
         if self.is_unified() { "cgroup.procs" } else { "tasks" }
     }
 

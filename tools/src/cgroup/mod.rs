@@ -22,12 +22,12 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, Instant};
-use systemd::{BUS_PATIENCE, Scope};
+use systemd::{BUS_TIMEOUT, Scope};
 
 /// How long killed processes may take to leave.
-const PATIENCE: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(2);
-const FOREIGN_AGE: Duration = Duration::from_secs(3600);
+const REMOVE_TIMEOUT: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+const FOREIGN_STALE_AGE: Duration = Duration::from_secs(3600);
 const PREFIX: &str = "cloison-";
 
 /// Where a cgroup is to be.
@@ -91,11 +91,11 @@ impl Cgroup {
         let (pid, name) = (std::process::id(), own_name());
         let cgroup = match placement {
             Placement::Systemd(path) => {
-                Self::in_scope(Scope::parse(path, &name)?, pid, hierarchies, resources, BUS_PATIENCE)?
+                Self::in_scope(Scope::parse(path, &name)?, pid, hierarchies, resources, BUS_TIMEOUT)?
             }
             Placement::Path(path) => Self::at(path, hierarchies)?,
             Placement::Nearby if systemd::must_ask_for_nearby(&hierarchies) => {
-                Self::in_scope(Scope::parse("::", &name)?, pid, hierarchies, resources, BUS_PATIENCE)?
+                Self::in_scope(Scope::parse("::", &name)?, pid, hierarchies, resources, BUS_TIMEOUT)?
             }
             Placement::Nearby => Self::nearby(&name, hierarchies)?,
         };
@@ -107,7 +107,7 @@ impl Cgroup {
             if matches!(placement, Placement::Nearby) {
                 group.hierarchy.carry_limits(&group.directory)?;
             }
-            write(&group.directory.join(group.hierarchy.entrance()), "0")
+            write(&group.directory.join(group.hierarchy.join_file()), "0")
                 .with_context(|| format!("cannot join the cgroup {}", group.directory.display()))?;
         }
         Ok(membership)
@@ -118,7 +118,7 @@ impl Cgroup {
         // Of version 1, a user may have been given only some.
         cgroup.groups.retain(|group| group.directory.parent().is_some_and(layout::is_writable));
         ensure!(!cgroup.groups.is_empty(), "no cgroup is delegated to this user");
-        cgroup.groups.iter().filter_map(|group| group.directory.parent()).for_each(sweep);
+        cgroup.groups.iter().filter_map(|group| group.directory.parent()).for_each(remove_stale);
         // One of this name is left from a supervisor that had our id.
         cgroup.groups.iter_mut().for_each(|group| group.is_borrowed = false);
         Ok(cgroup)
@@ -155,9 +155,9 @@ impl Cgroup {
         pid: u32,
         hierarchies: Vec<Hierarchy>,
         resources: &Resources,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Self> {
-        let path = scope.start(pid, resources, hierarchies[0].is_unified(), patience)?;
+        let path = scope.start(pid, resources, hierarchies[0].is_unified(), timeout)?;
         let locate = |hierarchy: Hierarchy| Group {
             directory: hierarchy.mount.join(&path),
             hierarchy,
@@ -212,9 +212,9 @@ impl Cgroup {
     }
 
     /// Files to which a process of one thread writes "0", to go to the cgroups that we came from.
-    pub fn exits(&self) -> Vec<fs::File> {
+    pub fn origin_join_files(&self) -> Vec<fs::File> {
         let open = |Group { hierarchy, .. }: &Group| {
-            fs::File::options().write(true).open(hierarchy.origin.join(hierarchy.entrance())).ok()
+            fs::File::options().write(true).open(hierarchy.origin.join(hierarchy.join_file())).ok()
         };
         self.groups.iter().filter_map(open).collect()
     }
@@ -236,14 +236,17 @@ impl Cgroup {
         self.scope.iter().for_each(Scope::stop);
         for Group { directory, is_borrowed, .. } in &self.groups {
             if *is_borrowed {
-                while !read(&directory.join("cgroup.procs")).is_empty() && started.elapsed() < PATIENCE {
-                    std::thread::sleep(PAUSE);
+                while !read(&directory.join("cgroup.procs")).is_empty() && started.elapsed() < REMOVE_TIMEOUT
+                {
+                    std::thread::sleep(POLL_INTERVAL);
                 }
                 continue;
             }
             while let Err(error) = fs::remove_dir(directory) {
                 match error.kind() {
-                    ErrorKind::ResourceBusy if started.elapsed() < PATIENCE => std::thread::sleep(PAUSE),
+                    ErrorKind::ResourceBusy if started.elapsed() < REMOVE_TIMEOUT => {
+                        std::thread::sleep(POLL_INTERVAL)
+                    }
                     _ if !directory.exists() => break,
                     _ => Err(error).with_context(|| format!("cannot remove {}", directory.display()))?,
                 }
@@ -263,7 +266,7 @@ fn own_name() -> String {
 }
 
 /// Removes the empty cgroups of supervisors that were killed.
-fn sweep(parent: &Path) {
+fn remove_stale(parent: &Path) {
     let own_namespace = pid_namespace().to_string();
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         let name = entry.file_name();
@@ -278,7 +281,7 @@ fn sweep(parent: &Path) {
         } else {
             // One that is in use cannot be removed, once its maker has had the time to fill it.
             let age = entry.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
-            namespace.parse::<u64>().is_ok() && age > Some(FOREIGN_AGE)
+            namespace.parse::<u64>().is_ok() && age > Some(FOREIGN_STALE_AGE)
         };
         if is_left {
             let _ = fs::remove_dir(entry.path());
@@ -308,7 +311,7 @@ mod tests {
         for name in kept.iter().chain([&dead.as_str()]) {
             fs::create_dir(parent.path().join(name)).unwrap();
         }
-        sweep(parent.path());
+        remove_stale(parent.path());
         assert!(!parent.path().join(dead).exists());
         assert_eq!(fs::read_dir(&parent).unwrap().count(), kept.len());
     }

@@ -3,7 +3,7 @@
 use super::layout::{self, Hierarchy};
 use super::resources::{DEFAULT_PERIOD, Resources};
 use super::settings::cpu_weight;
-use super::{PAUSE, read};
+use super::{POLL_INTERVAL, read};
 use crate::host::SYSTEM_PATH;
 use anyhow::{Context, Result, bail, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -13,7 +13,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 /// The default timeout of a D-Bus call.
-pub const BUS_PATIENCE: Duration = Duration::from_secs(25);
+pub const BUS_TIMEOUT: Duration = Duration::from_secs(25);
 const MANAGER: [&str; 3] =
     ["org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"];
 
@@ -88,7 +88,7 @@ impl Scope {
         Ok(Self { unit, slice: slice.into(), is_users: !crate::host::is_hosts_root() })
     }
 
-    fn call(&self, method: &str, signature: &str, arguments: &[String], patience: Duration) -> Result<()> {
+    fn call(&self, method: &str, signature: &str, arguments: &[String], timeout: Duration) -> Result<()> {
         let mut command = Command::new("busctl");
         command.args([if self.is_users { "--user" } else { "--system" }, "--quiet", "--", "call"]);
         command.args(MANAGER).args([method, signature, &self.unit]).args(arguments);
@@ -96,7 +96,7 @@ impl Scope {
         let mut busctl = command.spawn().context("cannot run busctl")?;
         // Its own timeout does not cover the wait for the bus to greet it.
         let mut hang_up = Vec::from_iter(busctl.stderr.iter().map(|it| PollFd::new(it, PollFlags::empty())));
-        if poll(&mut hang_up, patience.try_into().ok().as_ref()) == Ok(0) {
+        if poll(&mut hang_up, timeout.try_into().ok().as_ref()) == Ok(0) {
             busctl.kill().and_then(|()| busctl.wait()).context("cannot end busctl")?;
             bail!("systemd does not answer");
         }
@@ -112,7 +112,7 @@ impl Scope {
         pid: u32,
         resources: &Resources,
         is_unified: bool,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<PathBuf> {
         let mut properties = vec![
             ("PIDs", "au", format!("1 {pid}")),
@@ -126,26 +126,26 @@ impl Scope {
         properties.extend(limits(resources, is_unified));
         let arguments = [vec!["fail".into()], words(properties), vec!["0".into()]].concat();
         let started = Instant::now();
-        self.call("StartTransientUnit", "ssa(sv)a(sa(sv))", &arguments, patience)?;
+        self.call("StartTransientUnit", "ssa(sv)a(sa(sv))", &arguments, timeout)?;
         loop {
             let memberships = read(format!("/proc/{pid}/cgroup").as_ref());
             let mut paths = memberships.lines().filter_map(|line| Some(Path::new(line.split_once(":/")?.1)));
             if let Some(path) = paths.find(|path| path.ends_with(&self.unit)) {
                 return Ok(path.into());
             }
-            ensure!(started.elapsed() < patience, "systemd does not start {}", self.unit);
-            std::thread::sleep(PAUSE);
+            ensure!(started.elapsed() < timeout, "systemd does not start {}", self.unit);
+            std::thread::sleep(POLL_INTERVAL);
         }
     }
 
     pub fn update(&self, resources: &Resources, is_unified: bool) -> Result<()> {
         let arguments = [vec!["true".into()], words(limits(resources, is_unified))].concat();
-        self.call("SetUnitProperties", "sba(sv)", &arguments, BUS_PATIENCE)
+        self.call("SetUnitProperties", "sba(sv)", &arguments, BUS_TIMEOUT)
     }
 
     pub fn stop(&self) {
         // It has usually gone by itself.
-        let _ = self.call("StopUnit", "ss", &["replace".into()], BUS_PATIENCE);
+        let _ = self.call("StopUnit", "ss", &["replace".into()], BUS_TIMEOUT);
     }
 }
 

@@ -1,8 +1,8 @@
 //! The command line. Only this module prints or chooses an exit status.
 
 mod detach;
+mod engine;
 mod flags;
-mod handover;
 mod logger;
 mod verbs;
 

@@ -5,7 +5,7 @@ use super::state::Container;
 use crate::cgroup::Cgroup;
 use crate::control::Program;
 use crate::messages;
-use crate::proxy::StandIn;
+use crate::proxy::ProcessProxy;
 use crate::supervisor::KILLED;
 use crate::supervisor::requests::{Census, Evidence, Request, Response, Status, Template};
 use abi::errno::EAGAIN;
@@ -17,10 +17,10 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 /// For an answer, which a stopped supervisor or a broken Sentry never gives.
-const PATIENCE: Duration = Duration::from_secs(30);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 /// For a request that there is a way to do without.
-const SHORT_PATIENCE: Duration = Duration::from_secs(2);
-const PAUSE: Duration = Duration::from_millis(1);
+const SHORT_TIMEOUT: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// Engines match on these words.
 const NOT_RUNNING: &str = "container not running";
 
@@ -68,7 +68,7 @@ impl Connection {
         self.next_news(timeout, None)
     }
 
-    fn next_news(&self, timeout: Option<Duration>, stand_in: Option<&StandIn>) -> Result<Option<u8>> {
+    fn next_news(&self, timeout: Option<Duration>, proxy: Option<&ProcessProxy>) -> Result<Option<u8>> {
         self.0.set_read_timeout(timeout)?;
         Ok(match wire::receive(&self.0) {
             Ok((Response::Exited(status), _)) => Some(status),
@@ -77,7 +77,7 @@ impl Connection {
                 None
             }
             Ok((Response::Notice(notice), _)) => {
-                stand_in.inspect(|stand_in| stand_in.hear(notice));
+                proxy.inspect(|proxy| proxy.handle_notice(notice));
                 None
             }
             Ok(_) | Err(EAGAIN) => None,
@@ -87,17 +87,17 @@ impl Connection {
     }
 
     /// Stands in for the process of `exec` until it ends.
-    pub fn follow(self, mut stand_in: StandIn) -> Result<u8> {
+    pub fn follow(self, mut proxy: ProcessProxy) -> Result<u8> {
         loop {
-            let mut polled = [PollFd::new(&self.0, PollFlags::IN), PollFd::new(&stand_in, PollFlags::IN)];
+            let mut polled = [PollFd::new(&self.0, PollFlags::IN), PollFd::new(&proxy, PollFlags::IN)];
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))?;
             if !polled[0].revents().is_empty()
-                && let Some(status) = self.next_news(None, Some(&stand_in))?
+                && let Some(status) = self.next_news(None, Some(&proxy))?
             {
-                return Ok(stand_in.finish(status, false));
+                return Ok(proxy.finish(status, false));
             }
             // If the supervisor has gone, the next round finds out.
-            let _ = stand_in.forward(|prompt| self.send(&Request::Prompt(prompt), &[]));
+            let _ = proxy.forward(|control| self.send(&Request::ProcessControl(control), &[]));
         }
     }
 }
@@ -114,12 +114,12 @@ impl Container {
     pub fn connect(&self) -> Result<Connection> {
         let status = self.record()?.status;
         ensure!(status != Status::Creating, "{NOT_RUNNING}: it is still being created");
-        self.connect_for(PATIENCE)
+        self.connect_for(REPLY_TIMEOUT)
     }
 
-    fn connect_for(&self, patience: Duration) -> Result<Connection> {
+    fn connect_for(&self, timeout: Duration) -> Result<Connection> {
         let socket = UnixStream::connect(self.socket_path()).ok().context(NOT_RUNNING)?;
-        socket.set_read_timeout(Some(patience))?;
+        socket.set_read_timeout(Some(timeout))?;
         Ok(Connection(socket))
     }
 
@@ -129,13 +129,13 @@ impl Container {
 
     pub fn pause(&self) -> Result<()> {
         // The supervisor keeps the list, for as long as the Sentry cannot be asked.
-        let _ = self.connect_for(SHORT_PATIENCE).and_then(|connection| connection.census());
+        let _ = self.connect_for(SHORT_TIMEOUT).and_then(|connection| connection.census());
         self.ask(&Request::Pause)
     }
 
     pub fn quarantine(&self) -> Result<Evidence> {
         // As for `pause`.
-        let _ = self.connect_for(SHORT_PATIENCE).and_then(|connection| connection.census());
+        let _ = self.connect_for(SHORT_TIMEOUT).and_then(|connection| connection.census());
         let Response::Evidence(evidence) = self.connect()?.ask(&Request::Quarantine)? else {
             bail!("no evidence came")
         };
@@ -144,7 +144,7 @@ impl Container {
 
     /// Starts it, between its hooks. If one of those fails, `abort` is called. `own_cgroup` is for its supervisor.
     pub fn start(&self, own_cgroup: Option<&Cgroup>, abort: impl Fn()) -> Result<()> {
-        let _turn = self.take_turn()?;
+        let _lock = self.lock_for_start()?;
         let mut record = self.record()?;
         ensure!(record.status == Status::Created, "cannot start a container that is {}", record.status);
         let state = record.describe(&self.id);
@@ -162,7 +162,7 @@ impl Container {
 
     /// Has its supervisor end it, if that is in a state to.
     pub(super) fn request_end(&self) -> Result<()> {
-        self.connect_for(SHORT_PATIENCE)?.ask(&Request::Kill { number: libc::SIGKILL, all: true }).map(drop)
+        self.connect_for(SHORT_TIMEOUT)?.ask(&Request::Kill { number: libc::SIGKILL, all: true }).map(drop)
     }
 
     /// A supervisor that is stopped, or waits for its caller to read, does not answer, and is killed itself.
@@ -171,10 +171,10 @@ impl Container {
         let started = Instant::now();
         let Err(error) = self.request_end() else { return Ok(()) };
         while self.is_alive() {
-            if started.elapsed() >= SHORT_PATIENCE {
+            if started.elapsed() >= SHORT_TIMEOUT {
                 return self.record().map(|record| record.kill_supervisor());
             }
-            std::thread::sleep(PAUSE);
+            std::thread::sleep(POLL_INTERVAL);
         }
         Err(error)
     }
@@ -184,11 +184,15 @@ impl Container {
         let started = Instant::now();
         let is_ending = self.record()?.status != Status::Creating && self.request_end().is_ok();
         while !self.try_destroy()? {
-            ensure!(started.elapsed() < PATIENCE, "the supervisor of container {} does not exit", self.id);
-            if !is_ending || started.elapsed() > SHORT_PATIENCE {
+            ensure!(
+                started.elapsed() < REPLY_TIMEOUT,
+                "the supervisor of container {} does not exit",
+                self.id
+            );
+            if !is_ending || started.elapsed() > SHORT_TIMEOUT {
                 self.record()?.kill_supervisor();
             }
-            std::thread::sleep(PAUSE);
+            std::thread::sleep(POLL_INTERVAL);
         }
         Ok(())
     }

@@ -67,7 +67,7 @@ fn memory_file(contents: &str) -> Result<File> {
 
 impl Hook {
     pub fn run(&self, stage: Stage, state: &Value, cgroup: Option<&Cgroup>) -> Result<()> {
-        self.judge(stage, state, |input, output| {
+        self.run_with(stage, state, |input, output| {
             let mut command = Command::new(&self.path);
             if let [name, arguments @ ..] = &self.args[..] {
                 command.arg0(name).args(arguments);
@@ -75,11 +75,11 @@ impl Hook {
             if !self.env.is_empty() {
                 command.env_clear().envs(self.env.iter().filter_map(|entry| entry.split_once('=')));
             }
-            let exits = cgroup.map(Cgroup::exits).unwrap_or_default();
+            let origin_join_files = cgroup.map(Cgroup::origin_join_files).unwrap_or_default();
             let prepare = move || {
                 crate::host::signals::unblock_all();
                 // One that cannot leave only runs within the container's limits.
-                exits.iter().for_each(|exit| _ = rustix::io::write(exit, b"0"));
+                origin_join_files.iter().for_each(|exit| _ = rustix::io::write(exit, b"0"));
                 Ok(())
             };
             // SAFETY: it makes only plain syscalls, which is safe between fork and exec.
@@ -103,7 +103,7 @@ impl Hook {
         let mut state = state.clone();
         // As the container's own PID namespace has it.
         state["pid"] = 1.into();
-        self.judge(Stage::StartContainer, &state, |input, output| {
+        self.run_with(Stage::StartContainer, &state, |input, output| {
             let mut config: ProcessConfig = connection.template()?.config;
             let arguments = if self.args.is_empty() { std::slice::from_ref(&self.path) } else { &self.args };
             config.program = Some(self.path.as_bytes().into());
@@ -123,7 +123,7 @@ impl Hook {
     }
 
     /// `run` is given the input and output, and returns the exit status unless the time was up.
-    fn judge(
+    fn run_with(
         &self,
         stage: Stage,
         state: &Value,

@@ -1,14 +1,14 @@
 //! The life of a container's supervisor, from claiming the id to the sandbox's end.
 
-use super::facade::Facade;
 use super::hooks::Stage;
+use super::mirror::MirrorNamespaces;
 use super::record::{Origin, Record};
 use super::state::{Container, StateRoot};
 use crate::cgroup::{Cgroup, Membership, Placement, Resources};
 use crate::failure::Failure;
 use crate::plan::Plan;
 use crate::supervisor::requests::Status;
-use crate::supervisor::{Desk, Sandbox, Surroundings};
+use crate::supervisor::{ControlServer, HostSetup, Sandbox};
 use anyhow::{Context, Result};
 use rustix::process::Pid;
 use sentry::config::WindowSize;
@@ -37,14 +37,14 @@ pub enum Mode {
 }
 
 /// A container whose supervisor is this process. Dropping it removes the container, unless it is kept.
-struct Claim {
+struct OwnedContainer {
     container: Container,
     record: Record,
     cgroup: Option<Membership>,
     is_kept: bool,
 }
 
-impl Drop for Claim {
+impl Drop for OwnedContainer {
     fn drop(&mut self) {
         if self.is_kept {
             // An engine reads the cgroup after the end, to learn whether memory ran out.
@@ -69,25 +69,25 @@ impl Launch {
         let Self { plan, origin, placement, resources, oom_score, .. } = self;
         let (resources, is_detached) = (resources.within(plan.limits)?, mode == Mode::Detached);
         let (record, container) = (Record::new(origin)?, Container::create(root, id)?);
-        let mut claim = Claim { container, record, cgroup: None, is_kept: false };
-        claim.container.write(&claim.record)?;
+        let mut owned = OwnedContainer { container, record, cgroup: None, is_kept: false };
+        owned.container.write(&owned.record)?;
         if is_detached || placement.is_some() || resources != Resources::default() {
-            claim.enter_cgroup(placement, &resources, plan.has_default_limits && !plan.needs_cgroup())?;
+            owned.enter_cgroup(placement, &resources, plan.has_default_limits && !plan.needs_cgroup())?;
         }
         oom_score.map(set_oom_score).transpose()?;
-        let mut facade = if is_detached { Facade::of(&plan) } else { Facade::default() };
-        let resources = claim.cgroup.as_ref().map(|_| &resources);
-        let cgroup = claim.cgroup.as_ref().map(|membership| membership.0.clone());
-        let mut sandbox = Sandbox::create_in(plan, Surroundings { resources, cgroup, preserved })?;
+        let mut mirror = if is_detached { MirrorNamespaces::of(&plan) } else { MirrorNamespaces::default() };
+        let resources = owned.cgroup.as_ref().map(|_| &resources);
+        let cgroup = owned.cgroup.as_ref().map(|membership| membership.0.clone());
+        let mut sandbox = Sandbox::create_in(plan, HostSetup { resources, cgroup, preserved })?;
         crate::messages::keep_transcript();
-        sandbox.await_loading()?;
-        facade.network_holder = sandbox.network_holder();
-        let life = Life { sandbox, claim };
-        facade.conceal(|pid| life.live(pid, &facade, mode, announce))
+        sandbox.wait_until_created()?;
+        mirror.network_holder = sandbox.network_holder();
+        let created = CreatedContainer { sandbox, owned };
+        mirror.enter_and_run(|pid| created.supervise(pid, &mirror, mode, announce))
     }
 }
 
-impl Claim {
+impl OwnedContainer {
     fn enter_cgroup(
         &mut self,
         placement: Option<Placement>,
@@ -122,27 +122,27 @@ fn set_oom_score(score: i32) -> Result<()> {
 }
 
 /// The fields are in the order in which they must be dropped.
-struct Life {
+struct CreatedContainer {
     sandbox: Sandbox,
-    claim: Claim,
+    owned: OwnedContainer,
 }
 
-impl Life {
-    fn live(
+impl CreatedContainer {
+    fn supervise(
         mut self,
         pid: Pid,
-        facade: &Facade,
+        mirror: &MirrorNamespaces,
         mode: Mode,
         announce: &mut dyn FnMut() -> Result<()>,
     ) -> Result<u8> {
-        let Claim { container, record, cgroup, is_kept } = &mut self.claim;
+        let OwnedContainer { container, record, cgroup, is_kept } = &mut self.owned;
         let (container, cgroup) = (&*container, cgroup.as_ref().map(|membership| &membership.0));
         record.pid = Some(pid.as_raw_pid());
         let (hooks, state) = (&record.origin.hooks, record.describe(&container.id));
         hooks.run(Stage::Prestart, &state, cgroup)?;
         hooks.run(Stage::CreateRuntime, &state, cgroup)?;
         if !hooks.of(Stage::CreateContainer).is_empty() {
-            facade.in_network(|| hooks.run(Stage::CreateContainer, &state, cgroup))?;
+            mirror.in_network(|| hooks.run(Stage::CreateContainer, &state, cgroup))?;
         }
         let has_start_hooks =
             [Stage::StartContainer, Stage::Poststart].iter().any(|it| !hooks.of(*it).is_empty());
@@ -157,7 +157,7 @@ impl Life {
         observer(if starts_at_once { Status::Running } else { Status::Created })?;
         announce()?;
         *is_kept = matches!(mode, Mode::Detached | Mode::Foreground { keep: true });
-        let desk = Desk::new(listener, &mut observer)?;
+        let server = ControlServer::new(listener, &mut observer)?;
         let mut sandbox = self.sandbox;
         if starts_at_once {
             sandbox.start()?;
@@ -165,7 +165,7 @@ impl Life {
         std::thread::scope(|scope| {
             let start = || container.start(cgroup, || _ = container.request_end());
             let starter = (is_foreground && has_start_hooks).then(|| scope.spawn(start));
-            let status = sandbox.serve(Some(desk));
+            let status = sandbox.serve(Some(server));
             starter.and_then(|starter| starter.join().ok()).transpose().and(status)
         })
     }

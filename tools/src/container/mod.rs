@@ -3,9 +3,9 @@
 //! A container's supervisor writes its state and serves its socket. Every other verb is a client, but for `delete`.
 
 mod client;
-mod facade;
 pub mod hooks;
 mod launch;
+mod mirror;
 mod named;
 mod record;
 mod state;

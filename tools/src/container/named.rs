@@ -15,10 +15,14 @@ impl Launch {
                 "the name {name} is in use: choose another, or run `cloison delete --force {name}`"
             );
         }
-        if plan.watch.stays {
+        if plan.supervision.outlives_first_process {
             crate::host::warn_if_out_of_inotify();
         }
-        let mode = if plan.watch.stays { Mode::Background } else { Mode::Foreground { keep: false } };
+        let mode = if plan.supervision.outlives_first_process {
+            Mode::Background
+        } else {
+            Mode::Foreground { keep: false }
+        };
         let launch = Launch {
             plan,
             origin: Default::default(),

@@ -14,9 +14,9 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 const STATE_FILE: &str = "state.json";
-const DRAFT_FILE: &str = "state.new";
+const NEW_STATE_FILE: &str = "state.new";
 const SOCKET_FILE: &str = "control";
-const TURN_FILE: &str = "lock";
+const START_LOCK_FILE: &str = "lock";
 const MAX_ID_LENGTH: usize = 255;
 
 pub struct Container {
@@ -132,15 +132,15 @@ impl Container {
     }
 
     /// Keeps others that ask waiting until the result is dropped.
-    pub(super) fn take_turn(&self) -> Result<File> {
-        let file = File::create(self.file(TURN_FILE)).context("container not running")?;
+    pub(super) fn lock_for_start(&self) -> Result<File> {
+        let file = File::create(self.file(START_LOCK_FILE)).context("container not running")?;
         file.lock()?;
         Ok(file)
     }
 
     pub(super) fn write(&self, record: &Record) -> Result<()> {
         use rustix::fs::{CWD, RenameFlags, renameat_with};
-        let (draft, path) = (self.file(DRAFT_FILE), self.file(STATE_FILE));
+        let (draft, path) = (self.file(NEW_STATE_FILE), self.file(STATE_FILE));
         // ext4 writes a file out when it replaces another, but not when they change places.
         let replace = |()| match renameat_with(CWD, &draft, CWD, &path, RenameFlags::EXCHANGE) {
             Ok(()) => std::fs::remove_file(&draft),
@@ -202,7 +202,7 @@ impl Container {
         }
         let attempt = || {
             // File by file: with a wrong --root, this may be a directory that was never ours.
-            for name in [DRAFT_FILE, SOCKET_FILE, TURN_FILE] {
+            for name in [NEW_STATE_FILE, SOCKET_FILE, START_LOCK_FILE] {
                 let _ = std::fs::remove_file(self.file(name));
             }
             self.exists().then(|| std::fs::remove_dir(&self.path)).filter(|_| self.exists()).unwrap_or(Ok(()))

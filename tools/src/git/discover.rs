@@ -129,7 +129,7 @@ fn survey(shares: &[&Path]) -> Result<Findings, Unreadable> {
 /// and the repository of that.
 pub fn findings(shares: &[&Path], user: Option<(&Path, Option<&Repository>)>) -> Result<Findings> {
     // Settings hold credentials, and the Sentry will be a copy of this process.
-    let outcome = crate::jail::process::compute_apart(|| {
+    let outcome = crate::jail::process::run_in_child(|| {
         let mut findings = if shares.is_empty() {
             Findings::default()
         } else {

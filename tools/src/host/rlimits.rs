@@ -12,23 +12,38 @@ struct Kind {
     /// The option of bash's `ulimit`, and its unit.
     option: (char, u64),
     /// Where they may, cloison's own processes raise their hard limit to this.
-    ample: u64,
+    wanted_minimum: u64,
     /// Below this, the limit is a likely cause of a failure of theirs.
-    scant: u64,
+    likely_too_low: u64,
 }
 
 const KINDS: [Kind; 7] = [
-    Kind { resource: Resource::Fsize, option: ('f', 1 << 10), ample: UNLIMITED, scant: 4 << 20 },
-    Kind { resource: Resource::As, option: ('v', 1 << 10), ample: UNLIMITED, scant: 2 << 30 },
-    Kind { resource: Resource::Data, option: ('d', 1 << 10), ample: UNLIMITED, scant: 512 << 20 },
-    Kind { resource: Resource::Stack, option: ('s', 1 << 10), ample: STACK_SIZE, scant: 0 },
-    Kind { resource: Resource::Cpu, option: ('t', 1), ample: UNLIMITED, scant: UNLIMITED },
-    Kind { resource: Resource::Nofile, option: ('n', 1), ample: 256, scant: 256 },
-    Kind { resource: Resource::Nproc, option: ('u', 1), ample: 1 << 14, scant: 1024 },
+    Kind {
+        resource: Resource::Fsize,
+        option: ('f', 1 << 10),
+        wanted_minimum: UNLIMITED,
+        likely_too_low: 4 << 20,
+    },
+    Kind {
+        resource: Resource::As,
+        option: ('v', 1 << 10),
+        wanted_minimum: UNLIMITED,
+        likely_too_low: 2 << 30,
+    },
+    Kind {
+        resource: Resource::Data,
+        option: ('d', 1 << 10),
+        wanted_minimum: UNLIMITED,
+        likely_too_low: 512 << 20,
+    },
+    Kind { resource: Resource::Stack, option: ('s', 1 << 10), wanted_minimum: STACK_SIZE, likely_too_low: 0 },
+    Kind { resource: Resource::Cpu, option: ('t', 1), wanted_minimum: UNLIMITED, likely_too_low: UNLIMITED },
+    Kind { resource: Resource::Nofile, option: ('n', 1), wanted_minimum: 256, likely_too_low: 256 },
+    Kind { resource: Resource::Nproc, option: ('u', 1), wanted_minimum: 1 << 14, likely_too_low: 1024 },
 ];
 
 /// The limits as the caller set them. Dropping it brings back that on the size of files, for the supervisor's own.
-pub struct Lifted([Rlimit; KINDS.len()]);
+pub struct CallerLimits([Rlimit; KINDS.len()]);
 
 /// Runs `main`, which must end the process, on a stack of its own if the caller's is too small; and otherwise returns.
 /// A thread would not do, since the process must have only one when it forks.
@@ -55,12 +70,11 @@ pub fn leave_small_stack(main: extern "C" fn()) {
 }
 
 /// Raises the limits as far as it may, for the processes that are about to be started.
-pub fn lift() -> Lifted {
-    Lifted(KINDS.map(|Kind { resource, ample, .. }| {
+pub fn raise() -> CallerLimits {
+    CallerLimits(KINDS.map(|Kind { resource, wanted_minimum, .. }| {
         let given = getrlimit(resource);
-        let at_least_ample = |limit: Option<u64>| limit.map(|limit| limit.max(ample));
-        let wanted =
-            Rlimit { current: at_least_ample(given.current), maximum: at_least_ample(given.maximum) };
+        let raised = |limit: Option<u64>| limit.map(|limit| limit.max(wanted_minimum));
+        let wanted = Rlimit { current: raised(given.current), maximum: raised(given.maximum) };
         if wanted != given && setrlimit(resource, wanted).is_err() {
             // A soft limit can always be raised to the hard one.
             let _ = setrlimit(resource, Rlimit { current: given.maximum, ..given });
@@ -69,7 +83,7 @@ pub fn lift() -> Lifted {
     }))
 }
 
-impl Lifted {
+impl CallerLimits {
     pub fn for_guests(&self) -> Vec<LimitConfig> {
         let config = |(kind, given): (&Kind, &Rlimit)| LimitConfig {
             resource: kind.resource as u32,
@@ -80,7 +94,7 @@ impl Lifted {
     }
 }
 
-impl Drop for Lifted {
+impl Drop for CallerLimits {
     fn drop(&mut self) {
         for (kind, given) in KINDS.iter().zip(self.0).filter(|(kind, _)| kind.resource == Resource::Fsize) {
             // To lower a limit cannot fail.
@@ -92,13 +106,14 @@ impl Drop for Lifted {
 /// For a sandbox that has failed: names the low limits that were in force.
 pub fn add_hint(error: anyhow::Error) -> anyhow::Error {
     let mut failure = Failure::from(error);
-    let low = KINDS.iter().filter_map(|&Kind { resource, option: (letter, unit), scant, .. }| {
-        // The supervisor takes back the soft limit on files, which the other processes do not have.
-        let Rlimit { current, maximum } = getrlimit(resource);
-        let limit =
-            if resource == Resource::Fsize { maximum } else { current }.filter(|limit| *limit < scant)?;
-        Some(format!("ulimit -{letter} {}", limit / unit))
-    });
+    let low =
+        KINDS.iter().filter_map(|&Kind { resource, option: (letter, unit), likely_too_low, .. }| {
+            // The supervisor takes back the soft limit on files, which the other processes do not have.
+            let Rlimit { current, maximum } = getrlimit(resource);
+            let limit = if resource == Resource::Fsize { maximum } else { current }
+                .filter(|limit| *limit < likely_too_low)?;
+            Some(format!("ulimit -{letter} {}", limit / unit))
+        });
     let low: Vec<_> = low.collect();
     if failure.status == OWN_FAILURE && !low.is_empty() {
         failure.message += &format!("; cloison itself runs under {}, which may be too low", low.join(", "));

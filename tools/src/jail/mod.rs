@@ -1,8 +1,8 @@
 //! The layers that confine gofer and Sentry. Each role applies them to itself, and fails if it cannot.
 
 pub mod allowed;
-pub mod covers;
 pub mod files;
+pub mod overmounts;
 pub mod process;
 pub mod seccomp;
 

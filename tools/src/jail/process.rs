@@ -34,7 +34,7 @@ impl Process {
             libc::SIGCHLD | libc::CLONE_NEWPID | if new_user_namespace { libc::CLONE_NEWUSER } else { 0 };
         // SAFETY: without a new stack this is a fork, and with one thread no lock is held in the copy.
         match unsafe { libc::syscall(libc::SYS_clone, flags, 0, 0, 0, 0) } {
-            0 => exit(shed(&inheritance).map_or_else(
+            0 => exit(drop_inherited_state(&inheritance).map_or_else(
                 |error| {
                     log::error!("cannot close the caller's descriptors: {error}");
                     crate::failure::OWN_FAILURE
@@ -75,7 +75,7 @@ impl Drop for Process {
 
 /// Runs `work` in a copy of this process, so that nothing of what it reads stays in this one's memory. No other thread
 /// may be running.
-pub fn compute_apart<T: serde::Serialize + serde::de::DeserializeOwned>(
+pub fn run_in_child<T: serde::Serialize + serde::de::DeserializeOwned>(
     work: impl FnOnce() -> T,
 ) -> Result<T> {
     let (own_end, far_end) = gofer::wire::pair()?;
@@ -98,18 +98,18 @@ pub fn exit(status: u8) -> ! {
     unsafe { libc::_exit(status.into()) }
 }
 
-/// Has the host kill this process when its parent dies. A change of user undoes it. `link` is a socket whose
+/// Has the host kill this process when its parent dies. A change of user undoes it. `socket` is a socket whose
 /// other end only the parent holds, and tells whether it is too late.
-pub fn die_with_parent(link: BorrowedFd<'_>) -> Result<()> {
+pub fn die_with_parent(socket: BorrowedFd<'_>) -> Result<()> {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     let hung_up =
-        rustix::event::poll(&mut [PollFd::new(&link, PollFlags::RDHUP)], Some(&Timespec::default()))?;
+        rustix::event::poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], Some(&Timespec::default()))?;
     anyhow::ensure!(hung_up == 0, "the supervisor has gone");
     Ok(())
 }
 
 /// Drops the parent's descriptors, environment, signal mask and process group.
-fn shed(inheritance: &Inheritance<'_>) -> Result<()> {
+fn drop_inherited_state(inheritance: &Inheritance<'_>) -> Result<()> {
     crate::messages::set_jailed();
     rustix::stdio::dup2_stdin(inheritance.log)?;
     rustix::stdio::dup2_stdout(inheritance.log)?;

@@ -1,16 +1,16 @@
 //! OCI bundles: their configuration, and its translation into a container to launch.
 
+mod features;
 mod mounts;
 mod namespaces;
 mod network;
-mod offer;
 mod policy;
 mod process;
 mod seccomp;
 mod spec;
 mod translate;
 
-pub use offer::{example, features};
+pub use features::{example, features};
 pub use process::load_process;
 pub use spec::load_resources;
 pub use translate::load_bundle;

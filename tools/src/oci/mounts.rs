@@ -3,8 +3,8 @@
 use super::spec::{Mount, Spec};
 use crate::cgroup::parse_size;
 use crate::host;
-use crate::jail::covers;
-use crate::plan::{self, CoverKind, ExportPlan, Exports, MountPoint};
+use crate::jail::overmounts;
+use crate::plan::{self, ExportPlan, Exports, MountPoint, OvermountKind};
 use anyhow::{Context, Result, bail, ensure};
 use gofer::Owners;
 use rustix::fs::{Mode, OFlags};
@@ -74,12 +74,12 @@ pub fn plan(bundle: &Path, spec: &Spec) -> Result<(Exports, Vec<MountConfig>)> {
     exports.protect_nested(&mounts);
     let linux = &spec.linux;
     for (paths, kind) in
-        [(&linux.readonly_paths, CoverKind::ReadOnly), (&linux.masked_paths, CoverKind::Mask)]
+        [(&linux.readonly_paths, OvermountKind::ReadOnly), (&linux.masked_paths, OvermountKind::Mask)]
     {
-        paths.iter().for_each(|path| exports.cover(&mounts, &Path::new("/").join(path), kind));
+        paths.iter().for_each(|path| exports.overmount(&mounts, &Path::new("/").join(path), kind));
     }
     // Elsewhere the Sentry makes them itself.
-    for export in exports.list.iter_mut().filter(|export| export.writable && export.covers.is_empty()) {
+    for export in exports.list.iter_mut().filter(|export| export.writable && export.overmounts.is_empty()) {
         export.mount_points.clear();
     }
     Ok((exports, mounts))
@@ -111,7 +111,7 @@ fn covered_mode(earlier: &[MountConfig], exports: &Exports, target: &Path) -> Op
     let (export, path) = holder(earlier, target)?;
     let root =
         rustix::fs::open(&exports.list[export].source, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    Some(rustix::fs::fstat(covers::pin(&root, path).ok()?).ok()?.st_mode & 0o7777)
+    Some(rustix::fs::fstat(overmounts::pin(&root, path).ok()?).ok()?.st_mode & 0o7777)
 }
 
 fn translate(

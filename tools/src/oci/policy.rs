@@ -65,7 +65,7 @@ pub fn read(options: &Options, annotations: &BTreeMap<String, String>) -> Result
 /// All but its network, which the plan has already.
 pub fn apply(policy: &Policy, id: &str, plan: &mut Plan) -> Result<()> {
     plan.limits = Limits { memory: policy.memory, cpus: policy.cpus, pids: policy.pids };
-    plan.watch.timeout = policy.timeout;
+    plan.supervision.timeout = policy.timeout;
     let exports = &mut plan.exports;
     let root = exports.list.first().map(|export| export.source.clone()).unwrap_or_default();
     for (index, mount) in plan.kernel.mounts.iter().enumerate() {

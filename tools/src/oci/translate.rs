@@ -107,7 +107,7 @@ fn translate(options: &Options, bundle: &Path, spec: Spec, policy: Option<Policy
         process,
         terminal,
         limits: Default::default(),
-        watch: Default::default(),
+        supervision: Default::default(),
         audit: None,
     };
     Ok(Launch { plan, origin, placement, resources: linux.resources, oom_score, console_size })

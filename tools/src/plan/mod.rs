@@ -19,7 +19,7 @@ pub struct Plan {
     pub limits: Limits,
     /// It has limits on processes and memory even if `limits` does not, and the user is told when one is reached.
     pub has_default_limits: bool,
-    pub watch: Watch,
+    pub supervision: Supervision,
     pub audit: Option<AuditPlan>,
 }
 
@@ -51,14 +51,14 @@ pub struct AuditPlan {
 
 /// How long a sandbox lives, and what is kept for a quarantine.
 #[derive(Clone, Copy, Default)]
-pub struct Watch {
+pub struct Supervision {
     pub timeout: Option<std::time::Duration>,
     /// It outlives its first process, and has none if that has no arguments. Its messages go to each `exec`.
-    pub stays: bool,
+    pub outlives_first_process: bool,
     /// A review has its name.
     pub has_review: bool,
     /// The user is told of files that end with it.
-    pub tells_unsaved: bool,
+    pub reports_unsaved: bool,
 }
 
 /// What the sandbox as a whole may use. One that the host cannot enforce keeps it from starting.
@@ -97,7 +97,7 @@ pub struct ExportPlan {
     pub owners: Owners,
     /// To be made within it, before it becomes read-only.
     pub mount_points: Vec<MountPoint>,
-    pub covers: Vec<Cover>,
+    pub overmounts: Vec<Overmount>,
     /// The host's git is guarded in it.
     pub guards_git: bool,
     /// No change goes through a hard link to a file outside the exports that have this set.
@@ -112,13 +112,13 @@ pub struct LayerPlan {
 }
 
 /// A path within an export that gets less than the rest. One that does not exist is skipped.
-pub struct Cover {
+pub struct Overmount {
     pub path: PathBuf,
-    pub kind: CoverKind,
+    pub kind: OvermountKind,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum CoverKind {
+pub enum OvermountKind {
     ReadOnly,
     Mask,
 }
@@ -204,18 +204,18 @@ impl Exports {
                     && let Ok(top) = outer.source.canonicalize()
                     && let Ok(path) = place.strip_prefix(top)
                 {
-                    outer.cover(path, CoverKind::ReadOnly);
+                    outer.overmount(path, OvermountKind::ReadOnly);
                 }
             }
         }
     }
 
     /// Has the gofer enforce what the Sentry does to a guest's path.
-    pub fn cover(&mut self, mounts: &[MountConfig], path: &Path, kind: CoverKind) {
+    pub fn overmount(&mut self, mounts: &[MountConfig], path: &Path, kind: OvermountKind) {
         let top = mounts.iter().rposition(|mount| path.starts_with(target_of(mount))).unwrap_or(0);
         // What is in /proc, the usual case, is nothing of the host's.
         if matches!(mounts[top].source, MountSource::Host(_)) {
-            Self::holders(mounts, path).for_each(|(export, rest)| self.list[export].cover(rest, kind));
+            Self::holders(mounts, path).for_each(|(export, rest)| self.list[export].overmount(rest, kind));
         }
     }
 }
@@ -228,18 +228,18 @@ impl ExportPlan {
             public: false,
             owners,
             mount_points: Vec::new(),
-            covers: Vec::new(),
+            overmounts: Vec::new(),
             guards_git: false,
             spares_links: false,
             layer: None,
         }
     }
 
-    fn cover(&mut self, path: &Path, kind: CoverKind) {
+    fn overmount(&mut self, path: &Path, kind: OvermountKind) {
         match kind {
-            CoverKind::ReadOnly if !self.writable => {}
+            OvermountKind::ReadOnly if !self.writable => {}
             _ if path.as_os_str().is_empty() => self.writable = false,
-            _ => self.covers.push(Cover { path: path.into(), kind }),
+            _ => self.overmounts.push(Overmount { path: path.into(), kind }),
         }
     }
 }

@@ -7,7 +7,7 @@ mod trust;
 mod user;
 
 use crate::container::StateRoot;
-use crate::plan::{Limits, Plan, SentryOptions, TerminalUse, Watch, path_bytes};
+use crate::plan::{Limits, Plan, SentryOptions, Supervision, TerminalUse, path_bytes};
 use crate::policy::{Policy, toolchain::Installation, values::Variable};
 use crate::review::{self, Review};
 use crate::{audit, host};
@@ -138,11 +138,11 @@ fn base_plan(
         terminal: TerminalUse::AsCaller,
         limits: Limits { memory: policy.memory, cpus: policy.cpus, pids: policy.pids },
         has_default_limits: true,
-        watch: Watch {
+        supervision: Supervision {
             timeout: policy.lifetime(),
-            stays: policy.detach,
+            outlives_first_process: policy.detach,
             has_review: policy.review,
-            tells_unsaved: true,
+            reports_unsaved: true,
         },
         audit: None,
     })

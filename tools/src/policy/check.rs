@@ -55,19 +55,19 @@ impl Findings {
             "read and change {shown}{}",
             if policy.review { ", subject to review" } else { "" }
         ));
-        workspace.inspect(|workspace| self.judge_share(workspace, !policy.review, &rules));
+        workspace.inspect(|workspace| self.check_share(workspace, !policy.review, &rules));
         for ((share, writable), source) in policy.shares().zip(&shares) {
             let verb = if writable { "read and change" } else { "read" };
             let target =
                 share.target.as_ref().map(|target| format!(", as {}", target.display())).unwrap_or_default();
             let note = if source.exists() { "" } else { " (it does not exist)" };
             self.grants.push(format!("{verb} {}{target}{note}", source.display()));
-            self.judge_share(source, writable, &rules);
+            self.check_share(source, writable, &rules);
         }
         match policy.rootfs.as_deref().map(resolved) {
             Some(root) => {
                 self.grants.push(format!("read {}, as its root directory", root.display()));
-                self.judge_share(&root, false, &rules);
+                self.check_share(&root, false, &rules);
             }
             None => self.grants.push("read what every user may read of the system's directories".into()),
         }
@@ -88,7 +88,7 @@ impl Findings {
         Ok(())
     }
 
-    fn judge_share(&mut self, source: &Path, writable: bool, rules: &PathRules) {
+    fn check_share(&mut self, source: &Path, writable: bool, rules: &PathRules) {
         let (home, shown) = (super::home(), source.display());
         if home.as_ref().is_some_and(|home| home.starts_with(source)) {
             return self.dangers.push(format!("{shown} gives it your home directory"));

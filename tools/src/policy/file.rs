@@ -18,10 +18,10 @@ const INVISIBLE: [char; 6] = ['\u{a0}', '\u{ad}', '\u{200b}', '\u{202f}', '\u{20
 const CURLY_QUOTES: [char; 4] = ['“', '”', '‘', '’'];
 
 /// At which byte something is wrong, and what.
-type Complaint = (usize, String);
+type ParseError = (usize, String);
 
 /// Why a key cannot be used, if it cannot.
-type Refusal<'a> = &'a dyn Fn(&str) -> Option<String>;
+type KeyFilter<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// The keys of a policy file. All but the last are also the flags of `cloison do`.
 pub const KEYS: [&str; 26] = [
@@ -70,40 +70,38 @@ fn choice<T: Copy>(text: &str, all: &[T], name: fn(T) -> &'static str) -> Result
 struct Entry<'a>(&'a str, &'a Spanned<DeValue<'a>>);
 
 impl Entry<'_> {
-    fn complain<T>(&self, message: impl std::fmt::Display) -> Result<T, Complaint> {
+    fn error<T>(&self, message: impl std::fmt::Display) -> Result<T, ParseError> {
         Err((self.1.span().start, format!("{}: {message}", self.0)))
     }
 
-    fn text(&self) -> Result<String, Complaint> {
+    fn text(&self) -> Result<String, ParseError> {
         match self.1.get_ref() {
             DeValue::String(text) => Ok(text.to_string()),
             DeValue::Float(number) => Ok(number.to_string()),
             DeValue::Integer(number) => Ok(number.to_string()),
-            other => {
-                self.complain(format_args!("expected a string or a number, not this {}", other.type_str()))
-            }
+            other => self.error(format_args!("expected a string or a number, not this {}", other.type_str())),
         }
     }
 
-    fn one<T, E: std::fmt::Display>(&self, parse: impl Fn(&str) -> Result<T, E>) -> Result<T, Complaint> {
+    fn one<T, E: std::fmt::Display>(&self, parse: impl Fn(&str) -> Result<T, E>) -> Result<T, ParseError> {
         let text = self.text()?;
-        parse(&text).or_else(|error| self.complain(format_args!("invalid value {text:?}: {error}")))
+        parse(&text).or_else(|error| self.error(format_args!("invalid value {text:?}: {error}")))
     }
 
     /// A lone value is a list of one.
     fn list<T, E: std::fmt::Display>(
         &self,
         parse: impl Fn(&str) -> Result<T, E>,
-    ) -> Result<Vec<T>, Complaint> {
+    ) -> Result<Vec<T>, ParseError> {
         match self.1.get_ref() {
             DeValue::Array(items) => items.iter().map(|item| Entry(self.0, item).one(&parse)).collect(),
-            DeValue::Table(_) => self.complain(format_args!("expected a list, as in {} = [\"...\"]", self.0)),
+            DeValue::Table(_) => self.error(format_args!("expected a list, as in {} = [\"...\"]", self.0)),
             _ => Ok(vec![self.one(parse)?]),
         }
     }
 
     /// One with a stray character would match no file, and nothing would say so.
-    fn patterns<T: FromStr<Err: std::fmt::Display>>(&self) -> Result<Vec<T>, Complaint> {
+    fn patterns<T: FromStr<Err: std::fmt::Display>>(&self) -> Result<Vec<T>, ParseError> {
         self.list(|text| match text.chars().find(|it| INVISIBLE.contains(it) || matches!(it, '\n' | '\r')) {
             Some('\n' | '\r') => Err("it has a line break; write a list, as in [\"a\", \"b\"]".into()),
             Some(odd) => {
@@ -113,8 +111,8 @@ impl Entry<'_> {
         })
     }
 
-    fn switch(&self) -> Result<bool, Complaint> {
-        self.1.get_ref().as_bool().map_or_else(|| self.complain("expected true or false, without quotes"), Ok)
+    fn switch(&self) -> Result<bool, ParseError> {
+        self.1.get_ref().as_bool().map_or_else(|| self.error("expected true or false, without quotes"), Ok)
     }
 }
 
@@ -135,7 +133,7 @@ impl Policy {
         Self::read_unless(path, &|_| None)
     }
 
-    pub fn read_unless(path: &Path, refusal: Refusal) -> Result<Self> {
+    pub fn read_unless(path: &Path, refusal: KeyFilter) -> Result<Self> {
         let mut bytes = Vec::new();
         let read = std::fs::File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_end(&mut bytes));
         read.with_context(|| format!("cannot read the policy {}", path.display()))?;
@@ -153,7 +151,7 @@ impl Policy {
         Ok(Self { file, digest: Some(crate::text::sha256(&[&bytes])), ..policy })
     }
 
-    pub fn parse(text: &str, directory: &Path, refusal: Refusal) -> Result<Self, Complaint> {
+    pub fn parse(text: &str, directory: &Path, refusal: KeyFilter) -> Result<Self, ParseError> {
         let table = DeTable::parse(text).map_err(|error| {
             let at = error.span().map_or(0, |span| span.start);
             let lines = text.strip_prefix('\u{feff}').unwrap_or(text);
@@ -176,7 +174,7 @@ impl Policy {
         for (key, value) in &entries {
             let entry = Entry(key.get_ref(), value);
             policy.set(&entry, directory)?;
-            refusal(entry.0).map_or(Ok(()), |reason| entry.complain(reason))?;
+            refusal(entry.0).map_or(Ok(()), |reason| entry.error(reason))?;
         }
         match entries.first() {
             Some((key, _)) if key.get_ref() == "version" => Ok(policy),
@@ -184,7 +182,7 @@ impl Policy {
         }
     }
 
-    fn set(&mut self, entry: &Entry, directory: &Path) -> Result<(), Complaint> {
+    fn set(&mut self, entry: &Entry, directory: &Path) -> Result<(), ParseError> {
         let path = |text: &str| values::expand(text.as_ref()).map(|path| anchor(&path, directory));
         let share = |text: &str| {
             Share::parse(text.into()).map(|it| Share { source: anchor(&it.source, directory), ..it })
@@ -194,7 +192,7 @@ impl Policy {
                 VERSION => {}
                 newer => {
                     return entry
-                        .complain(format_args!("{newer} needs a newer cloison; this one reads {VERSION}"));
+                        .error(format_args!("{newer} needs a newer cloison; this one reads {VERSION}"));
                 }
             },
             "workspace" => self.workspace = Some(entry.one(path)?),
@@ -233,7 +231,7 @@ impl Policy {
             "publish" => self.publish = entry.list(str::parse)?,
             _ if entry.1.get_ref().is_table() => {
                 return entry
-                    .complain("a policy has no sections: put each key at the top, named as its flag is");
+                    .error("a policy has no sections: put each key at the top, named as its flag is");
             }
             key => {
                 return Err((entry.1.span().start, format!("unknown key {key:?}; {}", suggest(key, &KEYS))));
@@ -250,9 +248,9 @@ mod tests {
     #[test]
     fn every_key_is_read() {
         for key in KEYS {
-            let complaint =
+            let error =
                 Policy::parse(&format!("{key} = 1979-05-27"), "/".as_ref(), &|_| None).err().unwrap().1;
-            assert!(complaint.starts_with(&format!("{key}: expected")), "{complaint}");
+            assert!(error.starts_with(&format!("{key}: expected")), "{error}");
         }
     }
 }

@@ -4,7 +4,7 @@ mod aliases;
 pub mod check;
 mod file;
 pub mod network;
-pub mod placing;
+pub mod patterns;
 #[cfg(test)]
 mod properties;
 pub mod rules;

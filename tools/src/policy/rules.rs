@@ -2,7 +2,7 @@
 
 use super::Policy;
 use super::aliases::{self, Aliases};
-use super::placing::Setting;
+use super::patterns::SharedPaths;
 use anyhow::{Context, Result};
 use gofer::rules::{Effect, PathRule, PathRules, Pattern};
 use std::path::{Path, PathBuf};
@@ -25,12 +25,12 @@ pub fn exactly(effect: Effect, path: &Path, label: &str) -> [PathRule; 2] {
 }
 
 impl Policy {
-    fn setting<'a>(&self, workspace: &'a Path, shares: &'a [&'a Path]) -> Setting<'a> {
+    fn shared_paths<'a>(&self, workspace: &'a Path, shares: &'a [&'a Path]) -> SharedPaths<'a> {
         let moved =
             self.shares().filter_map(|(share, _)| Some((resolved(&share.source), share.target.clone()?)));
         let layered =
             self.with.iter().flat_map(|toolchain| toolchain.find().paths).chain(self.rootfs.clone());
-        Setting {
+        SharedPaths {
             workspace,
             shares,
             moved: moved.collect(),
@@ -42,11 +42,11 @@ impl Policy {
     /// Fails if a pattern cannot take effect. `shares` are as for `path_rules`.
     pub fn check_patterns(&self, workspace: &Path, shares: &[&Path]) -> Result<()> {
         if !self.hide.is_empty() || !self.protect.is_empty() {
-            let setting = self.setting(workspace, shares);
-            setting.check("hide", &self.hide)?;
-            setting.check("protect", &self.protect)?;
+            let shared_paths = self.shared_paths(workspace, shares);
+            shared_paths.check("hide", &self.hide)?;
+            shared_paths.check("protect", &self.protect)?;
         }
-        Setting::of_workspace(workspace).check("scope", &self.scope)
+        SharedPaths::of_workspace(workspace).check("scope", &self.scope)
     }
 
     /// `shares` are the host's directories that it names, without links.
@@ -56,10 +56,10 @@ impl Policy {
         if self.hide.is_empty() && self.protect.is_empty() {
             return Ok(PathRules(own.collect()));
         }
-        let setting = self.setting(workspace, shares);
-        let aliases =
-            Aliases::of(&setting.shown().collect::<Vec<_>>()).context("cannot read the host's mounts")?;
-        let ignores_case = setting.shown().any(aliases::ignores_case);
+        let shared_paths = self.shared_paths(workspace, shares);
+        let aliases = Aliases::of(&shared_paths.shown().collect::<Vec<_>>())
+            .context("cannot read the host's mounts")?;
+        let ignores_case = shared_paths.shown().any(aliases::ignores_case);
         let (mut rules, mut targets) = (Vec::new(), Vec::new());
         for (effect, flag, globs) in
             [(Effect::Hide, "hide", &self.hide), (Effect::Protect, "protect", &self.protect)]
@@ -71,7 +71,7 @@ impl Policy {
                     pattern: pattern.ignoring_case(ignores_case),
                     label: label.clone(),
                 };
-                for pattern in setting.place(glob).with_context(|| label.clone())? {
+                for pattern in shared_paths.place(glob).with_context(|| label.clone())? {
                     // If it names a link, it is about what the link leads to as well.
                     let target =
                         pattern.plain_path().and_then(|path| Some(resolved(&path)).filter(|it| *it != path));

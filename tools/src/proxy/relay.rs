@@ -9,7 +9,7 @@ use std::time::Duration;
 
 const BUFFER_SIZE: usize = 64 << 10;
 /// Nothing tells a job that it has come to the foreground, so one in the background looks this often.
-const BACKGROUND_PAUSE: Duration = Duration::from_millis(200);
+const BACKGROUND_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Copies until either side ends, and then drops both. The thread gives false if it lost what a reader waited for.
 pub fn start(from: impl AsFd + Send + 'static, to: impl AsFd + Send + 'static) -> Result<JoinHandle<bool>> {
@@ -29,7 +29,7 @@ pub fn start(from: impl AsFd + Send + 'static, to: impl AsFd + Send + 'static) -
                     }
                 },
                 Err(Errno::IO) if super::terminal::is_in_background(from) => {
-                    std::thread::sleep(BACKGROUND_PAUSE)
+                    std::thread::sleep(BACKGROUND_POLL_INTERVAL)
                 }
                 _ => return true,
             }

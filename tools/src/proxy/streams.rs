@@ -5,7 +5,7 @@
 //! opened again is lent as it is too. All else is relayed.
 
 use super::relay;
-use super::terminal::{self, Keyboard};
+use super::terminal::{self, TerminalInput};
 use crate::control::StreamKind;
 use crate::plan::TerminalUse;
 use anyhow::{Context, Result, bail};
@@ -22,18 +22,18 @@ const NAMES: [&str; 3] = ["standard input", "standard output", "standard error"]
 
 /// The supervisor's side of the streams.
 #[derive(Default)]
-pub struct Attachment {
+pub struct HostStreams {
     /// Where the sandbox's terminal, if it has one, is shown.
     screen: Option<BorrowedFd<'static>>,
     /// Closing it would hang that terminal up.
     terminal_relay: Option<OwnedFd>,
-    pub keyboard: Option<Keyboard>,
+    pub keyboard: Option<TerminalInput>,
     output_relays: Vec<JoinHandle<bool>>,
 }
 
 /// The Sentry's side.
 #[derive(Default)]
-pub struct Lent {
+pub struct GuestStreams {
     pub kinds: Vec<StreamKind>,
     pub fds: Vec<OwnedFd>,
 }
@@ -50,9 +50,9 @@ fn has_hung_up(pipe: BorrowedFd<'_>) -> Result<bool> {
     Ok(rustix::event::poll(&mut [PollFd::new(&pipe, PollFlags::empty())], Some(&Timespec::default()))? > 0)
 }
 
-impl Attachment {
+impl HostStreams {
     /// `preserved` become the descriptors from 3 up.
-    pub fn new(terminal_use: TerminalUse, preserved: &[BorrowedFd<'static>]) -> Result<(Self, Lent)> {
+    pub fn new(terminal_use: TerminalUse, preserved: &[BorrowedFd<'static>]) -> Result<(Self, GuestStreams)> {
         let streams = [stdin(), stdout(), stderr()];
         let status =
             [rustix::fs::fstat(stdin())?, rustix::fs::fstat(stdout())?, rustix::fs::fstat(stderr())?];
@@ -70,7 +70,7 @@ impl Attachment {
         let keys = keys.transpose()?.flatten();
         let is_job = terminal::is_job();
 
-        let (mut attachment, mut lent) = (Self::default(), Lent::default());
+        let (mut host, mut guest) = (Self::default(), GuestStreams::default());
         for (index, stream) in streams.into_iter().enumerate() {
             let file_type = FileType::from_raw_mode(status[index].st_mode);
             let kind = match file_type {
@@ -88,23 +88,23 @@ impl Attachment {
                     StreamKind::SameAs(1)
                 }
                 _ => {
-                    let fd = attachment.lend(stream, file_type, index == 0);
-                    lent.fds.push(fd.with_context(|| format!("cannot connect {}", NAMES[index]))?);
+                    let fd = host.open_for_guest(stream, file_type, index == 0);
+                    guest.fds.push(fd.with_context(|| format!("cannot connect {}", NAMES[index]))?);
                     StreamKind::Host
                 }
             };
-            lent.kinds.push(kind);
+            guest.kinds.push(kind);
         }
         for fd in preserved {
             let failed = || format!("cannot preserve descriptor {}", fd.as_raw_fd());
-            let kept = attachment.preserve(*fd).with_context(failed)?;
-            lent.kinds.push(if kept.is_some() { StreamKind::Host } else { StreamKind::Null });
-            lent.fds.extend(kept);
+            let kept = host.preserve(*fd).with_context(failed)?;
+            guest.kinds.push(if kept.is_some() { StreamKind::Host } else { StreamKind::Null });
+            guest.fds.extend(kept);
         }
         if let Some(screen) = screen {
-            lent.fds.push(attachment.relay_terminal(streams[screen], keys, on_terminal[0], is_shared)?);
+            guest.fds.push(host.relay_terminal(streams[screen], keys, on_terminal[0], is_shared)?);
         }
-        Ok((attachment, lent))
+        Ok((host, guest))
     }
 
     /// `None` for /dev/null.
@@ -113,13 +113,18 @@ impl Attachment {
         match FileType::from_raw_mode(status.st_mode) {
             _ if is_null(&status) => Ok(None),
             file_type @ (FileType::RegularFile | FileType::Fifo) => {
-                self.lend(fd, file_type, access == OFlags::RDONLY).map(Some)
+                self.open_for_guest(fd, file_type, access == OFlags::RDONLY).map(Some)
             }
             _ => bail!("it is not a regular file or a pipe"),
         }
     }
 
-    fn lend(&mut self, stream: BorrowedFd<'static>, file_type: FileType, is_input: bool) -> Result<OwnedFd> {
+    fn open_for_guest(
+        &mut self,
+        stream: BorrowedFd<'static>,
+        file_type: FileType,
+        is_input: bool,
+    ) -> Result<OwnedFd> {
         if file_type == FileType::RegularFile {
             return Ok(stream.try_clone_to_owned()?);
         }
@@ -136,15 +141,15 @@ impl Attachment {
             }
         }
         let (reader, writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
-        let lent = if is_input {
+        let guest = if is_input {
             relay::start(stream, writer)?;
             reader
         } else {
             self.output_relays.push(relay::start(reader, stream)?);
             writer
         };
-        rustix::fs::fcntl_setfl(&lent, OFlags::NONBLOCK)?;
-        Ok(lent)
+        rustix::fs::fcntl_setfl(&guest, OFlags::NONBLOCK)?;
+        Ok(guest)
     }
 
     fn relay_terminal(
@@ -154,16 +159,16 @@ impl Attachment {
         is_input: bool,
         is_shared: bool,
     ) -> Result<OwnedFd> {
-        let (own, lent) = gofer::wire::pair()?;
-        rustix::fs::fcntl_setfl(&lent, OFlags::NONBLOCK)?;
+        let (own, guest) = gofer::wire::pair()?;
+        rustix::fs::fcntl_setfl(&guest, OFlags::NONBLOCK)?;
         if let Some(keys) = keys {
-            self.keyboard = Some(Keyboard::start(keys, own.try_clone()?, is_shared)?);
+            self.keyboard = Some(TerminalInput::start(keys, own.try_clone()?, is_shared)?);
         } else if is_input {
             relay::start(stdin(), own.try_clone()?)?;
         }
         self.output_relays.push(relay::start(own.try_clone()?, screen)?);
         (self.screen, self.terminal_relay) = (Some(screen), Some(own));
-        Ok(lent)
+        Ok(guest)
     }
 
     /// `None` if the sandbox has no terminal.
@@ -172,7 +177,7 @@ impl Attachment {
     }
 
     /// Gives what the sandbox's terminal has shown a moment to arrive, with what programs print as they stop.
-    pub fn settle(&self) {
+    pub fn wait_for_output(&self) {
         const STEP: Duration = Duration::from_millis(10);
         let is_empty = || self.terminal_relay.iter().all(|own| rustix::io::ioctl_fionread(own) == Ok(0));
         for _ in 0..50 {
@@ -185,12 +190,12 @@ impl Attachment {
     }
 
     /// Waits for the last output to reach the caller. The process must have ended. False if it could not be written.
-    pub fn finish(self, patience: Option<Duration>) -> bool {
-        if !self.keyboard.as_ref().is_some_and(Keyboard::is_raw) {
+    pub fn finish(self, timeout: Option<Duration>) -> bool {
+        if !self.keyboard.as_ref().is_some_and(TerminalInput::is_raw) {
             // The reader may never take it, and there is no guest left to take signals.
             crate::host::signals::unblock_all();
         }
-        let end = patience.map(|patience| Instant::now() + patience);
+        let end = timeout.map(|timeout| Instant::now() + timeout);
         let mut is_written = true;
         for relay in self.output_relays {
             let Some(end) = end else {

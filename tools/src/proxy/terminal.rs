@@ -16,13 +16,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// Nothing tells a job that it has come to the foreground, so one in the background looks this often.
-const BACKGROUND_PAUSE: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
+const BACKGROUND_POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 /// ^D, as the sandbox's terminal starts with it.
 const END_OF_FILE: u8 = 4;
 
 /// Takes keys from the caller's terminal to the sandbox's, for as long as they are wanted and the job is in the
 /// foreground. Dropping it gives the terminal its own mode back.
-pub struct Keyboard(Arc<Shared>);
+pub struct TerminalInput(Arc<Shared>);
 
 struct Shared {
     state: Mutex<State>,
@@ -98,7 +98,10 @@ impl Shared {
             let mut polled =
                 [PollFd::new(&self.changed, PollFlags::IN), PollFd::new(&terminal, PollFlags::IN)];
             let count = if input == Input::None { 1 } else { 2 };
-            let _ = rustix::event::poll(&mut polled[..count], is_in_background.then_some(&BACKGROUND_PAUSE));
+            let _ = rustix::event::poll(
+                &mut polled[..count],
+                is_in_background.then_some(&BACKGROUND_POLL_INTERVAL),
+            );
             let events = polled[1].revents();
             if rustix::io::read(&self.changed, &mut [0; 8]).is_ok() || events.is_empty() {
                 continue;
@@ -128,7 +131,7 @@ impl Shared {
     }
 }
 
-impl Keyboard {
+impl TerminalInput {
     /// One that `is_shared` is left alone until a guest wants it. Otherwise the terminal is raw from now on.
     pub fn start(terminal: OwnedFd, sandbox: OwnedFd, is_shared: bool) -> Result<Self> {
         let wanted = if is_shared { Input::None } else { Input::Keys };
@@ -183,7 +186,7 @@ impl Keyboard {
     }
 }
 
-impl Drop for Keyboard {
+impl Drop for TerminalInput {
     fn drop(&mut self) {
         self.change(|state| state.is_dropped = true);
     }

@@ -3,7 +3,7 @@
 use super::Review;
 use super::changes::Change;
 use super::kinds::KINDS;
-use crate::policy::placing::Setting;
+use crate::policy::patterns::SharedPaths;
 use abi::file::FileKind;
 use anyhow::{Result, anyhow};
 use gofer::rules::{Effect, PathRule, PathRules, Position};
@@ -28,7 +28,7 @@ impl Matcher {
         let mut rules = PathRules::default();
         for text in texts {
             let glob = text.parse().map_err(|error| anyhow!("{text}: {error}"))?;
-            let patterns = Setting::of_workspace(workspace).place(&glob)?;
+            let patterns = SharedPaths::of_workspace(workspace).place(&glob)?;
             let rule = |pattern| PathRule { effect: Effect::Protect, pattern, label: String::new() };
             rules.0.extend(patterns.into_iter().map(rule));
         }

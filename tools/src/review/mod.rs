@@ -119,7 +119,7 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
     review.prepare_for_run().with_context(|| format!("cannot write to the review {}", name.0))?;
     export.layer = Some(LayerPlan { directory: review.layer(), journal: review.journal() });
     // A mount cannot cover what the layer has yet to make.
-    for cover in std::mem::take(&mut export.covers) {
+    for cover in std::mem::take(&mut export.overmounts) {
         exports.rules.0.extend(rules::exactly(
             Effect::Protect,
             &workspace.join(cover.path),

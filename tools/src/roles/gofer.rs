@@ -1,7 +1,7 @@
 //! The gofer's process: it binds the exports, jails itself, and serves.
 
 use crate::control::{GoferCommand, Report};
-use crate::jail::{self, allowed, covers};
+use crate::jail::{self, allowed, overmounts};
 use crate::plan::{ExportPlan, Exports, MountPoint};
 use anyhow::{Context, Result, bail};
 use gofer::{Export, Oversight, Owners, Server, guard_git::Git};
@@ -18,14 +18,14 @@ const MEMORY_DEVICES: u32 = 1;
 const PRIVATE_FILES: [(&str, &str); 3] = [("mode", "700"), ("size", "1g"), ("nr_inodes", "100k")];
 
 /// To the supervisor.
-struct Link {
+struct SupervisorSocket {
     socket: OwnedFd,
     sending: Mutex<()>,
     server: OnceLock<&'static Server>,
     listening: Once,
 }
 
-impl Link {
+impl SupervisorSocket {
     /// It waits for the supervisor, so no report is lost. If that has gone, this process is about to.
     fn send(&self, report: &Report) {
         let _ = self.sending.lock().map(|_sending| gofer::wire::send(&self.socket, report, &[]));
@@ -56,7 +56,7 @@ pub fn main(
         Ok(()) => loop {
             std::thread::park();
         },
-        Err(error) => super::give_up(supervisor, error),
+        Err(error) => super::report_failure(supervisor, error),
     }
 }
 
@@ -83,7 +83,7 @@ fn set_up(
     jail::files::enter_empty_root()?;
     anchors
         .into_iter()
-        .try_for_each(covers::Anchor::attach)
+        .try_for_each(overmounts::Anchor::attach)
         .context("cannot hold read-only paths in place")?;
     rustix::process::fchdir(&own_descriptors)?;
     // Closing it would unmount it, which waits for every core.
@@ -103,7 +103,7 @@ fn set_up(
         roots.chain(originals).chain(work).chain(store.iter().map(|store| (store.as_fd(), true))),
     )?;
     jail::raise_limits()?;
-    let link: &Link = Box::leak(Box::new(Link {
+    let socket: &SupervisorSocket = Box::leak(Box::new(SupervisorSocket {
         socket: supervisor.try_clone_to_owned()?,
         sending: Mutex::new(()),
         server: OnceLock::new(),
@@ -113,21 +113,21 @@ fn set_up(
         rules: rules.clone(),
         git: store.map(|store| Git::new(git.clone(), store)).transpose()?,
         git_listener: Some(Box::new(|notice| {
-            link.listen();
-            link.send(&Report::Git(notice))
+            socket.listen();
+            socket.send(&Report::Git(notice))
         })),
-        listener: Some(Box::new(|event| link.send(&Report::File(event)))),
+        listener: Some(Box::new(|event| socket.send(&Report::File(event)))),
         report_changes: *report_changes,
     };
     let server = Box::leak(Box::new(Server::new(exports, oversight)?));
-    let server = *link.server.get_or_init(|| server);
+    let server = *socket.server.get_or_init(|| server);
     // With a longer time slice than the workers, it would be preempted at each reply: two more switches.
     platform::host::prefer_low_latency();
     jail::seccomp::seal(allowed::GOFER)?;
     Ok(server)
 }
 
-fn bind(plan: &ExportPlan, anchors: &mut Vec<covers::Anchor>) -> Result<Export> {
+fn bind(plan: &ExportPlan, anchors: &mut Vec<overmounts::Anchor>) -> Result<Export> {
     let mut root = jail::files::bind(&plan.source)?;
     let status = rustix::fs::fstat(&root)?;
     match FileType::from_raw_mode(status.st_mode) {
@@ -141,10 +141,10 @@ fn bind(plan: &ExportPlan, anchors: &mut Vec<covers::Anchor>) -> Result<Export> 
                 .with_context(|| format!("cannot make {} in it", point.path.display()))
         })
     };
-    if plan.covers.is_empty() || !FileType::from_raw_mode(status.st_mode).is_dir() {
+    if plan.overmounts.is_empty() || !FileType::from_raw_mode(status.st_mode).is_dir() {
         prepare(&root)?;
     } else {
-        anchors.push(covers::apply(&mut root, &plan.covers, prepare)?);
+        anchors.push(overmounts::apply(&mut root, &plan.overmounts, prepare)?);
     }
     jail::files::restrict(root.as_fd(), plan.writable && plan.layer.is_none())?;
     let mut served = Export::new(root, plan.source.clone(), plan.public, plan.owners);
@@ -161,7 +161,7 @@ fn bind(plan: &ExportPlan, anchors: &mut Vec<covers::Anchor>) -> Result<Export> 
 
 /// Symbolic links on the way are the image's, and resolve within it.
 fn make_mount_point(root: &OwnedFd, point: &MountPoint) -> rustix::io::Result<()> {
-    let pin = |path: &Path| covers::pin(root, path);
+    let pin = |path: &Path| overmounts::pin(root, path);
     let missing: Vec<_> = point.path.ancestors().take_while(|path| pin(path).is_err()).collect();
     for path in missing.into_iter().rev() {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { continue };

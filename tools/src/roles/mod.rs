@@ -9,7 +9,7 @@ use crate::failure::Failure;
 use std::os::fd::BorrowedFd;
 
 /// Tells the supervisor why this process cannot go on, and returns its exit status.
-fn give_up(supervisor: BorrowedFd<'_>, error: anyhow::Error) -> u8 {
+fn report_failure(supervisor: BorrowedFd<'_>, error: anyhow::Error) -> u8 {
     let failure = Failure::from(error);
     let status = failure.status;
     // If the supervisor has gone, so has whoever would read this.

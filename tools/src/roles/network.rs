@@ -33,7 +33,7 @@ pub fn main(
         Ok(()) => loop {
             std::thread::park();
         },
-        Err(error) => super::give_up(supervisor, error),
+        Err(error) => super::report_failure(supervisor, error),
     }
 }
 
@@ -49,7 +49,7 @@ fn set_up(
         jail::map_root("self", uid, gid, false)?;
     }
     jail::enter_namespaces_with(plan.namespace == NetworkNamespace::New)?;
-    let site = settle(plan)?;
+    let site = set_up_namespace(plan)?;
     jail::files::enter_empty_root()?;
     // In a container's network, the Sentry decides who may take a low port.
     jail::keep_only(if matches!(site, Site::Host) {
@@ -66,7 +66,7 @@ fn set_up(
     let broker = Broker::new(Settings {
         policy,
         resolver,
-        resolver_updates: resolver_updates.map(|link| link.try_clone_to_owned()).transpose()?,
+        resolver_updates: resolver_updates.map(|socket| socket.try_clone_to_owned()).transpose()?,
         site,
         published,
         vault: plan.vault.clone(),
@@ -75,21 +75,21 @@ fn set_up(
     })
     .context("cannot start the network gofer")?;
     if plan.is_audited {
-        let link = supervisor.try_clone_to_owned()?;
+        let socket = supervisor.try_clone_to_owned()?;
         // If the supervisor has gone, this process is about to.
-        gofer::net::event::listen(move |event| _ = send_waiting(link.as_fd(), &Report::Network(event)));
+        gofer::net::event::listen(move |event| _ = send_waiting(socket.as_fd(), &Report::Network(event)));
     }
     jail::seccomp::seal(allowed::NETWORK_GOFER)?;
     Ok(broker)
 }
 
 /// The link does not block, but no verdict may be lost.
-fn send_waiting(link: BorrowedFd<'_>, report: &Report) -> SysResult<()> {
+fn send_waiting(socket: BorrowedFd<'_>, report: &Report) -> SysResult<()> {
     let mut frame = Vec::new();
     gofer::wire::encode(report, &mut frame)?;
     while !frame.is_empty() {
-        match gofer::wire::send_bytes(link, &frame, &[]) {
-            Err(EAGAIN) => _ = rustix::event::poll(&mut [PollFd::new(&link, PollFlags::OUT)], None),
+        match gofer::wire::send_bytes(socket, &frame, &[]) {
+            Err(EAGAIN) => _ = rustix::event::poll(&mut [PollFd::new(&socket, PollFlags::OUT)], None),
             sent => drop(frame.drain(..sent?)),
         }
     }
@@ -97,7 +97,7 @@ fn send_waiting(link: BorrowedFd<'_>, report: &Report) -> SysResult<()> {
 }
 
 /// Joins the container's namespace, and sets up what is ours to set up there.
-fn settle(plan: &NetworkPlan) -> Result<Site> {
+fn set_up_namespace(plan: &NetworkPlan) -> Result<Site> {
     let is_containers_own = match &plan.namespace {
         NetworkNamespace::Hidden => return Ok(Site::Host),
         NetworkNamespace::Inherited => false,

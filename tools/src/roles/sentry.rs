@@ -1,6 +1,6 @@
 //! The Sentry's process: it jails itself, boots the kernel, and does as the supervisor says.
 
-use crate::control::{Command, Proceed, ProcessId, Program, Prompt, Report, StreamKind};
+use crate::control::{Command, ProcessControl, ProcessId, Program, Report, StartOptions, StreamKind};
 use crate::failure::{Failure, NOT_EXECUTABLE, NOT_FOUND, OWN_FAILURE};
 use crate::jail::{self, allowed, process::exit};
 use abi::{poll::Events, signal::Signal};
@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 /// Makes the host kill a guest's process, not the Sentry, when memory runs out: it is worth all of the memory.
-const STUB_OOM_HANDICAP: i32 = 1000;
+const STUB_OOM_SCORE_OFFSET: i32 = 1000;
 
 /// At the deadline the Sentry is killed unasked, so it reports this long before.
 const BEFORE_DEADLINE: Duration = Duration::from_millis(200);
@@ -34,25 +34,25 @@ pub fn main(
 ) -> u8 {
     let cpu = runtime::current_cpu();
     let start = || {
-        let (link, gofer) = (supervisor.try_clone_to_owned()?, gofer.try_clone_to_owned()?);
+        let (socket, gofer) = (supervisor.try_clone_to_owned()?, gofer.try_clone_to_owned()?);
         // If the gofer has failed, `connect` finds out.
         let _ = gofer::Client::call_ahead(gofer.as_fd(), cpu);
-        Ok((set_up(caller, supervisor)?, link, gofer))
+        Ok((set_up(caller, supervisor)?, socket, gofer))
     };
-    let (platform, link, gofer) = match start() {
+    let (platform, socket, gofer) = match start() {
         Ok(parts) => parts,
-        Err(error) => return super::give_up(supervisor, error),
+        Err(error) => return super::report_failure(supervisor, error),
     };
     let config = config.clone();
     let supervisor: &'static _ = Box::leak(Box::new(Supervisor {
-        link,
+        socket,
         sending: Mutex::new(()),
-        stays: false.into(),
+        outlives_first_process: false.into(),
         reports_unsaved: false.into(),
     }));
     platform.run(async move {
         let Err(error) = serve(platform, config, (gofer, cpu), supervisor).await;
-        exit(super::give_up(supervisor.link.as_fd(), error))
+        exit(super::report_failure(supervisor.socket.as_fd(), error))
     })
 }
 
@@ -62,7 +62,7 @@ fn confine(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<pla
         jail::map_root("self", uid, gid, false)?;
     }
     jail::enter_namespaces()?;
-    let (Proceed(options), _) = wire::receive(supervisor)?;
+    let (StartOptions(options), _) = wire::receive(supervisor)?;
     jail::files::enter_empty_root()?;
     if caller.is_none() {
         rustix::thread::set_thread_groups(&[])?;
@@ -86,7 +86,8 @@ fn set_up(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<&'st
     // Every stub inherits its score from the first, and that from us.
     let mut own_score = [0; 8];
     let length = oom_score.read_at(&mut own_score, 0)?;
-    let stub_score = str::from_utf8(&own_score[..length])?.trim().parse::<i32>()?.min(0) + STUB_OOM_HANDICAP;
+    let stub_score =
+        str::from_utf8(&own_score[..length])?.trim().parse::<i32>()?.min(0) + STUB_OOM_SCORE_OFFSET;
     oom_score.write_at(stub_score.to_string().as_bytes(), 0).context("cannot set oom_score_adj")?;
     let platform = Platform::start(&options)?;
     oom_score.write_at(&own_score[..length], 0).context("cannot restore oom_score_adj")?;
@@ -105,18 +106,18 @@ pub fn seal(backend: Backend) -> Result<()> {
 }
 
 struct Supervisor {
-    link: OwnedFd,
+    socket: OwnedFd,
     sending: Mutex<()>,
-    stays: AtomicBool,
+    outlives_first_process: AtomicBool,
     reports_unsaved: AtomicBool,
 }
 
 impl Supervisor {
     async fn next_command(&self) -> Result<(Command, Vec<OwnedFd>)> {
-        if rustix::io::ioctl_fionread(&self.link)? == 0 {
-            runtime::ready(self.link.as_fd(), Events::IN).await?;
+        if rustix::io::ioctl_fionread(&self.socket)? == 0 {
+            runtime::ready(self.socket.as_fd(), Events::IN).await?;
         }
-        Ok(wire::receive(&self.link)?)
+        Ok(wire::receive(&self.socket)?)
     }
 
     fn report_unsaved(&self, kernel: &Kernel) {
@@ -129,7 +130,9 @@ impl Supervisor {
         let _sending = self.sending.lock();
         let is_last =
             matches!(report, Report::Exited(ProcessId::FIRST, _) | Report::NotSpawned(ProcessId::FIRST, _));
-        if wire::send(&self.link, &report, &[]).is_err() || is_last && !self.stays.load(Relaxed) {
+        if wire::send(&self.socket, &report, &[]).is_err()
+            || is_last && !self.outlives_first_process.load(Relaxed)
+        {
             exit(0);
         }
     }
@@ -148,14 +151,14 @@ impl Children {
         self.all().get(&id).cloned()
     }
 
-    async fn follow(&self, id: ProcessId, child: Arc<Child>, kernel: &Kernel, supervisor: &Supervisor) {
+    async fn report_exit(&self, id: ProcessId, child: Arc<Child>, kernel: &Kernel, supervisor: &Supervisor) {
         let status = match child.wait().await {
             Exit::Code(code) => code,
             Exit::Killed(signal) => 128 + signal.number() as u8,
         };
         self.all().remove(&id);
         if supervisor.reports_unsaved.load(Relaxed)
-            && (id == ProcessId::FIRST || supervisor.stays.load(Relaxed))
+            && (id == ProcessId::FIRST || supervisor.outlives_first_process.load(Relaxed))
         {
             supervisor.report_unsaved(kernel);
         }
@@ -190,18 +193,18 @@ async fn serve(
                         let watched = child.clone();
                         let tell = move |notice| supervisor.report(Report::Notice(id, notice));
                         runtime::spawn(async move { watched.tell_notices(tell).await });
-                        runtime::spawn(children.follow(id, child, kernel, supervisor));
+                        runtime::spawn(children.report_exit(id, child, kernel, supervisor));
                     }
                     Err(failure) => supervisor.report(Report::NotSpawned(id, failure)),
                 }
             }
-            (Command::Meter, mut fds) => {
+            (Command::AttachMemoryStats, mut fds) => {
                 kernel.attach_meter(fds.pop().context("the meter's socket is missing")?)
             }
-            (Command::Network, mut fds) => {
+            (Command::AttachNetwork, mut fds) => {
                 kernel.attach_network(fds.pop().context("the network gofer's link is missing")?)
             }
-            (Command::Testify, _) => {
+            (Command::EnableAudit, _) => {
                 sentry::witness::listen(|testimony| supervisor.report(Report::Testimony(testimony)));
                 gofer::net::event::listen(|event| supervisor.report(Report::Network(event)));
             }
@@ -211,19 +214,19 @@ async fn serve(
                 let report = move || runtime::spawn(async move { supervisor.report_unsaved(kernel) });
                 _before_deadline = due.map(|due| runtime::Timer::new(due, report));
             }
-            (Command::Stay, _) => supervisor.stays.store(true, Relaxed),
+            (Command::OutliveFirstProcess, _) => supervisor.outlives_first_process.store(true, Relaxed),
             (Command::Start(id), _) => children.get(id).iter().for_each(|child| child.start()),
-            (Command::Prompt(id, prompt), _) => {
-                children.get(id).iter().for_each(|child| obey(child, prompt));
-                if matches!(prompt, Prompt::Signal { number: libc::SIGCONT, whole_group: true }) {
+            (Command::Control(id, control), _) => {
+                children.get(id).iter().for_each(|child| control_child(child, control));
+                if matches!(control, ProcessControl::Signal { number: libc::SIGCONT, whole_group: true }) {
                     supervisor.report(Report::Notice(id, Notice::Continued));
                 }
             }
             (Command::SignalAll(number), _) => {
                 Signal::new(number).into_iter().for_each(|signal| kernel.signal_all(signal))
             }
-            (Command::Allow(allowance), _) => kernel.allow(allowance),
-            (Command::HeedMemoryLimit, _) => {
+            (Command::SetLimits(allowance), _) => kernel.allow(allowance),
+            (Command::EnableMemoryHeadroom, _) => {
                 platform.heed_memory_limit().context("cannot prepare for the memory limit")?
             }
             (Command::ListProcesses, _) => supervisor.report(Report::Processes(kernel.list_processes())),
@@ -231,10 +234,10 @@ async fn serve(
     }
 }
 
-fn obey(child: &Child, prompt: Prompt) {
-    match prompt {
-        Prompt::Resize(size) => child.resize_terminal(size),
-        Prompt::Signal { number, whole_group } => {
+fn control_child(child: &Child, control: ProcessControl) {
+    match control {
+        ProcessControl::Resize(size) => child.resize_terminal(size),
+        ProcessControl::Signal { number, whole_group } => {
             let Ok(signal) = Signal::new(number) else { return };
             if whole_group { child.signal_group(signal) } else { child.signal(signal) }
         }

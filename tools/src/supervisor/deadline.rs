@@ -16,9 +16,9 @@ pub struct Deadline {
 }
 
 /// Has the host continue this process when the time comes: ^Z stops all its threads, and not all of the guest.
-struct Alarm(libc::timer_t);
+struct ContinueTimer(libc::timer_t);
 
-impl Alarm {
+impl ContinueTimer {
     fn set(after: Duration) -> std::io::Result<Self> {
         let time =
             |it: Duration| libc::timespec { tv_sec: it.as_secs() as _, tv_nsec: it.subsec_nanos().into() };
@@ -35,9 +35,9 @@ impl Alarm {
 }
 
 // SAFETY: a timer belongs to the whole process, and its handle is only a name.
-unsafe impl Send for Alarm {}
+unsafe impl Send for ContinueTimer {}
 
-impl Drop for Alarm {
+impl Drop for ContinueTimer {
     fn drop(&mut self) {
         // SAFETY: the timer exists, and this is its only handle.
         unsafe { libc::timer_delete(self.0) };
@@ -48,7 +48,8 @@ impl Deadline {
     pub fn start(sentry: Pid, timeout: Duration) -> Result<Self> {
         let start = || {
             let sentry = rustix::process::pidfd_open(sentry, PidfdFlags::empty())?;
-            let (alarm, has_passed) = (Alarm::set(timeout + RETRY)?, Arc::new(AtomicBool::new(false)));
+            let (timer, has_passed) =
+                (ContinueTimer::set(timeout + RETRY)?, Arc::new(AtomicBool::new(false)));
             let (deadline, due) =
                 (Self { has_passed: has_passed.clone() }, std::time::Instant::now() + timeout);
             std::thread::Builder::new().spawn(move || {
@@ -59,7 +60,7 @@ impl Deadline {
                 has_passed.store(true, SeqCst);
                 // It may have ended by itself.
                 let _ = rustix::process::pidfd_send_signal(sentry, Signal::KILL);
-                drop(alarm);
+                drop(timer);
             })?;
             anyhow::Ok(deadline)
         };

@@ -42,8 +42,8 @@ pub struct Events {
 }
 
 impl Events {
-    pub fn new(audit: Option<Log>, hears_changes: bool) -> Self {
-        Self { audit, changed: hears_changes.then(BTreeMap::new), ..Self::default() }
+    pub fn new(audit: Option<Log>, tracks_changes: bool) -> Self {
+        Self { audit, changed: tracks_changes.then(BTreeMap::new), ..Self::default() }
     }
 
     /// Gives back a report that is not an event, or not one for this role to make.

@@ -1,7 +1,7 @@
 //! A process of the sandbox, and the link to it.
 
 use super::events::{Events, Role};
-use super::link::{Arrival, Link};
+use super::socket::{ControlSocket, Received};
 use crate::control::Report;
 use crate::failure::{Failure, NOT_FOUND, OWN_FAILURE};
 use crate::jail::process::{Inheritance, Process};
@@ -9,13 +9,13 @@ use anyhow::{Result, anyhow};
 use gofer::wire;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-pub struct Jailed {
+pub struct JailedProcess {
     pub process: Process,
-    pub link: Link,
+    pub socket: ControlSocket,
     role: Role,
 }
 
-impl Jailed {
+impl JailedProcess {
     /// `main` is given its end of the link, and may use `kept` too.
     pub fn start(
         role: Role,
@@ -24,34 +24,34 @@ impl Jailed {
         kept: &[BorrowedFd<'_>],
         main: impl FnOnce(&OwnedFd) -> u8,
     ) -> Result<Self> {
-        let (link, far_end) = wire::pair()?;
+        let (socket, far_end) = wire::pair()?;
         let inheritance = Inheritance { log: log.as_fd(), descriptors: &[&[far_end.as_fd()], kept].concat() };
         Ok(Self {
             process: Process::start(new_user_namespace, inheritance, || main(&far_end))?,
-            link: Link::new(link)?,
+            socket: ControlSocket::new(socket)?,
             role,
         })
     }
 
     /// Its next report, if one has come and is not for `events`. That it has gone is an error.
     pub fn report(&mut self, events: &mut Events) -> Result<Option<Report>> {
-        match self.link.receive() {
-            Arrival::Message(report) => Ok(events.take(self.role, report)),
-            Arrival::Nothing => Ok(None),
-            Arrival::End => Err(self.describe_end()),
+        match self.socket.receive() {
+            Received::Message(report) => Ok(events.take(self.role, report)),
+            Received::Incomplete => Ok(None),
+            Received::Closed => Err(self.describe_end()),
         }
     }
 
     /// For a gofer, which has nothing else to report.
     pub fn failure(&mut self, events: &mut Events) -> Option<anyhow::Error> {
-        self.report(events).map_or_else(Some, |report| report.map(failure_in))
+        self.report(events).map_or_else(Some, |report| report.map(error_from_report))
     }
 
     /// Takes the events that are on their way, and stops even if more keep coming.
     pub fn drain(&mut self, events: &mut Events) {
-        let waiting = rustix::io::ioctl_fionread(&self.link).unwrap_or(0);
+        let waiting = rustix::io::ioctl_fionread(&self.socket).unwrap_or(0);
         for _ in 0..waiting / wire::HEADER as u64 {
-            let Arrival::Message(report) = self.link.receive() else { break };
+            let Received::Message(report) = self.socket.receive() else { break };
             events.take(self.role, report);
         }
     }
@@ -67,7 +67,7 @@ impl Jailed {
     }
 }
 
-pub fn failure_in(report: Report) -> anyhow::Error {
+pub fn error_from_report(report: Report) -> anyhow::Error {
     match report {
         Report::Failed(failure) | Report::NotSpawned(_, failure) => {
             Failure { status: failure.status.clamp(OWN_FAILURE, NOT_FOUND), ..failure }.into()

@@ -24,16 +24,16 @@ pub fn default_resources(limits: Limits) -> Resources {
 }
 
 /// What the user of `cloison do` is told.
-pub struct Warnings {
+pub struct LimitWarnings {
     /// In bytes, with the cgroup that counts its victims.
     memory: Option<(u64, Cgroup)>,
     /// That limit is the one of the caller's own cgroup.
     is_callers: bool,
-    kills_told: u64,
+    kills_reported: u64,
     lines: usize,
 }
 
-impl Warnings {
+impl LimitWarnings {
     /// Adds the defaults to `allowance`. A `DefaultCgroup` has them already, and any other cgroup gets them now if it can.
     pub fn begin(
         limits: Limits,
@@ -46,15 +46,15 @@ impl Warnings {
             limits.memory.map_or(bytes <= default_memory(), |own| bytes >> 20 < own >> 20)
         });
         let has_default =
-            |cgroup: &Cgroup| is_default || cgroup.apply_what_it_can(&default_resources(limits)).is_ok();
+            |cgroup: &Cgroup| is_default || cgroup.apply_supported(&default_resources(limits)).is_ok();
         if limits.memory.is_none() && cgroup.as_ref().is_some_and(has_default) {
             allowance.memory_bytes = Some(default_memory());
         }
-        Self { memory: allowance.memory_bytes.zip(cgroup), is_callers, kills_told: 0, lines: 0 }
+        Self { memory: allowance.memory_bytes.zip(cgroup), is_callers, kills_reported: 0, lines: 0 }
     }
 
     /// Whether there was something to tell.
-    pub fn tell(&mut self, limit: Limit, tasks: Option<u64>) -> bool {
+    pub fn warn(&mut self, limit: Limit, tasks: Option<u64>) -> bool {
         let line = match limit {
             Limit::Tasks => tasks.map(|most| {
                 format!(
@@ -82,8 +82,8 @@ impl Warnings {
     fn new_kills(&mut self) -> Option<String> {
         let (bytes, cgroup) = self.memory.as_ref()?;
         let kills = cgroup.oom_kills();
-        (kills > self.kills_told).then_some(())?;
-        self.kills_told = kills;
+        (kills > self.kills_reported).then_some(())?;
+        self.kills_reported = kills;
         let source = if self.is_callers { "which is that of your cgroup" } else { "which --memory sets" };
         Some(format!(
             "a process was killed for want of memory; the sandbox's limit is {} MiB, {source}",

@@ -2,34 +2,34 @@
 //! terminal, signals, exit status), and takes every process of the sandbox with it when it ends.
 
 mod deadline;
-mod desk;
-mod ending;
 mod events;
 mod jailed;
 mod limits;
-mod link;
-mod meter;
+mod memory_stats;
 mod network;
 mod pause;
 mod quarantine;
 pub mod requests;
 mod resolver;
+mod server;
+mod shutdown;
+mod socket;
 
-pub use desk::Desk;
+pub use server::ControlServer;
 
 use crate::audit::Log;
 use crate::cgroup::{Cgroup, DefaultCgroup, Membership, Placement, Resources};
-use crate::control::{Command, Proceed, ProcessId, Prompt, Report};
+use crate::control::{Command, ProcessControl, ProcessId, Report, StartOptions};
 use crate::host::{self, rlimits, signals::Signals};
-use crate::plan::{self, Limits, Plan, Watch};
-use crate::proxy::StandIn;
+use crate::plan::{self, Limits, Plan, Supervision};
+use crate::proxy::ProcessProxy;
 use crate::{jail, messages, roles};
 use anyhow::{Context, Result, bail};
 use deadline::Deadline;
 use events::{Events, Role};
 use gofer::wire;
-use jailed::{Jailed, failure_in};
-use limits::Warnings;
+use jailed::{JailedProcess, error_from_report};
+use limits::LimitWarnings;
 use network::NetworkGofer;
 use requests::{Status, Template};
 use rustix::event::{PollFd, PollFlags};
@@ -45,25 +45,25 @@ pub const KILLED: u8 = 128 + libc::SIGKILL as u8;
 const GUEST_CGROUP: &str = "/sys/fs/cgroup";
 
 pub struct Sandbox {
-    gofer: Jailed,
-    sentry: Jailed,
+    gofer: JailedProcess,
+    sentry: JailedProcess,
     network: Option<NetworkGofer>,
     /// What they write to their standard error.
     log: File,
-    meter: Option<OwnedFd>,
-    stand_in: StandIn,
+    memory_stats: Option<OwnedFd>,
+    proxy: ProcessProxy,
     template: Template,
     status: Status,
     task_limit: Option<u64>,
-    watch: Watch,
+    supervision: Supervision,
     /// It stays, and has no first process, or none any more.
     is_idle: bool,
     /// It stays only until its first process ends.
-    is_dismissed: bool,
+    is_terminating: bool,
     is_quarantined: bool,
     events: Events,
     cgroup: Option<Cgroup>,
-    warnings: Option<Warnings>,
+    warnings: Option<LimitWarnings>,
     /// These two come last, so that the processes have been killed when they are dropped.
     default_cgroup: Option<DefaultCgroup>,
     _own_cgroup: Option<Membership>,
@@ -71,7 +71,7 @@ pub struct Sandbox {
 
 /// What the caller has prepared for a sandbox.
 #[derive(Default)]
-pub struct Surroundings<'a> {
+pub struct HostSetup<'a> {
     /// The limits of a cgroup that this process has entered. They take the place of the plan's.
     pub resources: Option<&'a Resources>,
     pub cgroup: Option<Cgroup>,
@@ -83,22 +83,21 @@ impl Sandbox {
     /// Starts a sandbox and has it load the first process. No other thread may be running.
     pub fn create(plan: Plan) -> Result<Self> {
         if plan.limits == Limits::default() {
-            return Self::create_in(plan, Surroundings::default());
+            return Self::create_in(plan, HostSetup::default());
         }
         let resources = Resources::default().within(plan.limits)?;
         let cgroup = Cgroup::enter(&Placement::Nearby, &resources, |_| Ok(()));
         if cgroup.is_err() && !plan.needs_cgroup() {
-            return Self::create_in(plan, Surroundings::default());
+            return Self::create_in(plan, HostSetup::default());
         }
         let cgroup = cgroup.context("cannot enforce the limits")?;
-        let surroundings =
-            Surroundings { resources: Some(&resources), cgroup: Some(cgroup.0.clone()), preserved: &[] };
-        Ok(Self { _own_cgroup: Some(cgroup), ..Self::create_in(plan, surroundings)? })
+        let setup = HostSetup { resources: Some(&resources), cgroup: Some(cgroup.0.clone()), preserved: &[] };
+        Ok(Self { _own_cgroup: Some(cgroup), ..Self::create_in(plan, setup)? })
     }
 
     pub fn create_in(
         mut plan: Plan,
-        Surroundings { resources, cgroup, preserved }: Surroundings<'_>,
+        HostSetup { resources, cgroup, preserved }: HostSetup<'_>,
     ) -> Result<Self> {
         let signals = Signals::intercept()?;
         let lacks_memory_limit = plan.has_default_limits && plan.limits.memory.is_none();
@@ -112,8 +111,8 @@ impl Sandbox {
         if plan.limits != Limits::default() || plan.has_default_limits {
             show_limits(&mut plan.kernel.mounts);
         }
-        let lifted = rlimits::lift();
-        plan.kernel.limits = lifted.for_guests();
+        let caller_limits = rlimits::raise();
+        plan.kernel.limits = caller_limits.for_guests();
         let privileged = host::is_privileged();
         let ids = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
         let caller = Some(ids).filter(|_| !privileged);
@@ -121,29 +120,33 @@ impl Sandbox {
         rustix::fs::fcntl_setfl(&log, OFlags::NONBLOCK)?;
         let (sentry_end, gofer_end) = wire::pair()?;
         let start_sentry = || {
-            Jailed::start(Role::Sentry, true, &log_writer, &[sentry_end.as_fd()], |link| {
-                roles::sentry::main(&plan.kernel, caller, link.as_fd(), sentry_end.as_fd())
+            JailedProcess::start(Role::Sentry, true, &log_writer, &[sentry_end.as_fd()], |socket| {
+                roles::sentry::main(&plan.kernel, caller, socket.as_fd(), sentry_end.as_fd())
             })
         };
         let mut sentry;
         match defaults.as_ref().filter(|_| cgroup.is_none()) {
             Some(defaults) => {
                 (sentry, default_cgroup) =
-                    DefaultCgroup::around(defaults, start_sentry, |it| it.process.pid())?
+                    DefaultCgroup::with_process(defaults, start_sentry, |it| it.process.pid())?
             }
             None => sentry = start_sentry()?,
         }
-        let gofer = Jailed::start(Role::FileGofer, !privileged, &log_writer, &[gofer_end.as_fd()], |link| {
-            roles::gofer::main(&plan.exports, caller, link.as_fd(), gofer_end.as_fd())
-        })?;
+        let gofer = JailedProcess::start(
+            Role::FileGofer,
+            !privileged,
+            &log_writer,
+            &[gofer_end.as_fd()],
+            |socket| roles::gofer::main(&plan.exports, caller, socket.as_fd(), gofer_end.as_fd()),
+        )?;
         plan.network.iter_mut().for_each(|network| network.is_audited = plan.audit.is_some());
         let network = plan.network.map(|plan| NetworkGofer::start(plan, caller, &log_writer)).transpose()?;
-        let (mut network, network_link) = network.unzip();
-        drop((log_writer, sentry_end, gofer_end, lifted));
+        let (mut network, network_socket) = network.unzip();
+        drop((log_writer, sentry_end, gofer_end, caller_limits));
         if privileged {
             jail::map_root(&sentry.process.pid().to_string(), host::NOBODY, host::NOBODY, true)?;
         }
-        // If the Sentry has failed already, `attend` finds out why.
+        // If the Sentry has failed already, `poll_once` finds out why.
         let cpu_quota = allowance.map_or_else(host::cpu_quota, |allowance| allowance.cpu).map(host::cores);
         let has_memory_limit = allowance.map_or_else(host::memory_limit, |it| it.memory_bytes).is_some();
         let warnings = plan.has_default_limits.then(|| {
@@ -153,52 +156,52 @@ impl Sandbox {
                 tasks: None,
             });
             let cgroup = cgroup.clone().or(default_cgroup.as_ref().map(|it: &DefaultCgroup| it.0.clone()));
-            Warnings::begin(plan.limits, allowance, cgroup, default_cgroup.is_some())
+            LimitWarnings::begin(plan.limits, allowance, cgroup, default_cgroup.is_some())
         });
         let Plan { backend, has_fast_paths, .. } = plan;
         let options = platform::Options { backend, cpu_quota, has_memory_limit, has_fast_paths };
-        sentry.link.send(&Proceed(options), Vec::new())?;
+        sentry.socket.send(&StartOptions(options), Vec::new())?;
         if let Some(allowance) = allowance {
-            sentry.link.send(&Command::Allow(allowance), Vec::new())?;
+            sentry.socket.send(&Command::SetLimits(allowance), Vec::new())?;
         }
-        if let Some(link) = network_link {
-            sentry.link.send(&Command::Network, vec![link])?;
+        if let Some(socket) = network_socket {
+            sentry.socket.send(&Command::AttachNetwork, vec![socket])?;
         }
-        network.as_mut().map(NetworkGofer::await_ready).transpose()?;
+        network.as_mut().map(NetworkGofer::wait_until_ready).transpose()?;
 
         let audit = plan.audit.map(|audit| Log::begin(audit, &plan.process)).transpose()?;
         if audit.is_some() {
-            sentry.link.send(&Command::Testify, Vec::new())?;
+            sentry.socket.send(&Command::EnableAudit, Vec::new())?;
         }
-        if plan.watch.tells_unsaved {
-            sentry.link.send(&Command::ReportUnsaved(plan.watch.timeout), Vec::new())?;
+        if plan.supervision.reports_unsaved {
+            sentry.socket.send(&Command::ReportUnsaved(plan.supervision.timeout), Vec::new())?;
         }
-        if plan.watch.stays {
-            sentry.link.send(&Command::Stay, Vec::new())?;
+        if plan.supervision.outlives_first_process {
+            sentry.socket.send(&Command::OutliveFirstProcess, Vec::new())?;
         }
 
-        let is_idle = plan.watch.stays && plan.process.arguments.is_empty();
+        let is_idle = plan.supervision.outlives_first_process && plan.process.arguments.is_empty();
         let template = Template { config: plan.process.clone(), terminal: plan.terminal };
-        let (stand_in, program, fds) = StandIn::new(signals, plan.process, plan.terminal, preserved)?;
+        let (proxy, program, fds) = ProcessProxy::new(signals, plan.process, plan.terminal, preserved)?;
         // The answer to either says that the sandbox has been built.
         let opening =
             if is_idle { Command::ListProcesses } else { Command::Spawn(ProcessId::FIRST, program) };
-        sentry.link.send(&opening, fds)?;
-        let (meter, far_end) = wire::pair()?;
-        sentry.link.send(&Command::Meter, vec![far_end])?;
+        sentry.socket.send(&opening, fds)?;
+        let (memory_stats, far_end) = wire::pair()?;
+        sentry.socket.send(&Command::AttachMemoryStats, vec![far_end])?;
         Ok(Self {
             gofer,
             sentry,
             network,
             log: log.into(),
-            meter: Some(meter),
-            stand_in,
+            memory_stats: Some(memory_stats),
+            proxy,
             template,
             status: Status::Creating,
             task_limit: allowance.and_then(|allowance| allowance.tasks),
-            watch: plan.watch,
+            supervision: plan.supervision,
             is_idle,
-            is_dismissed: false,
+            is_terminating: false,
             is_quarantined: false,
             events: Events::new(audit, plan.exports.report_changes),
             cgroup,
@@ -215,9 +218,9 @@ impl Sandbox {
     }
 
     /// Waits until the mounts are in place and the first process is ready to start.
-    pub fn await_loading(&mut self) -> Result<()> {
+    pub fn wait_until_created(&mut self) -> Result<()> {
         while self.status == Status::Creating {
-            let outcome = self.attend(None);
+            let outcome = self.poll_once(None);
             if outcome.inspect_err(|_| messages::relay(&self.log))?.is_some() {
                 bail!("the container was killed before it started");
             }
@@ -242,26 +245,27 @@ impl Sandbox {
         self.serve(None)
     }
 
-    /// The same, for a sandbox that has been started or that a client of `desk` will start.
-    pub fn serve(mut self, mut desk: Option<Desk<'_>>) -> Result<u8> {
+    /// The same, for a sandbox that has been started or that a client of `server` will start.
+    pub fn serve(mut self, mut server: Option<ControlServer<'_>>) -> Result<u8> {
         let sentry = self.sentry.process.pid();
-        if let Some(link) = self.meter.take() {
-            let serve = move || meter::serve(link, sentry);
+        if let Some(socket) = self.memory_stats.take() {
+            let serve = move || memory_stats::serve(socket, sentry);
             std::thread::Builder::new().spawn(serve).context("cannot start a thread")?;
         }
-        let deadline = self.watch.timeout.map(|timeout| Deadline::start(sentry, timeout)).transpose()?;
+        let deadline =
+            self.supervision.timeout.map(|timeout| Deadline::start(sentry, timeout)).transpose()?;
         let outcome = loop {
-            if let Some(outcome) = self.attend(desk.as_mut()).transpose() {
+            if let Some(outcome) = self.poll_once(server.as_mut()).transpose() {
                 break outcome;
             }
         };
-        self.end(outcome, deadline.is_some_and(|deadline| deadline.has_passed()), desk)
+        self.end(outcome, deadline.is_some_and(|deadline| deadline.has_passed()), server)
     }
 
     /// A sandbox that stays is ended by the signals that ask a program to, once its first process has gone.
     fn note_signal(&mut self, number: i32) {
-        self.is_dismissed |= matches!(number, libc::SIGTERM | libc::SIGINT | libc::SIGQUIT);
-        if self.is_dismissed && self.is_idle && !self.is_quarantined {
+        self.is_terminating |= matches!(number, libc::SIGTERM | libc::SIGINT | libc::SIGQUIT);
+        if self.is_terminating && self.is_idle && !self.is_quarantined {
             self.kill();
         }
     }
@@ -269,31 +273,34 @@ impl Sandbox {
     fn note_limit(&mut self, limit: Limit) -> Result<()> {
         let Some(warnings) = &mut self.warnings else { return Ok(()) };
         // A default limit is so far off that the Sentry starts without headroom, which slows its copies.
-        if warnings.tell(limit, self.task_limit) && limit == Limit::Memory {
-            self.send(Command::HeedMemoryLimit)?;
+        if warnings.warn(limit, self.task_limit) && limit == Limit::Memory {
+            self.send(Command::EnableMemoryHeadroom)?;
         }
         Ok(())
     }
 
     fn send(&mut self, command: Command) -> Result<()> {
-        self.sentry.link.send(&command, Vec::new())
+        self.sentry.socket.send(&command, Vec::new())
     }
 
     /// Waits for something to happen, and returns the exit status if the sandbox has ended. No step waits for the
     /// Sentry or lasts as long as it likes, so signals and clients always get their turn.
-    fn attend(&mut self, mut desk: Option<&mut Desk<'_>>) -> Result<Option<u8>> {
+    fn poll_once(&mut self, mut server: Option<&mut ControlServer<'_>>) -> Result<Option<u8>> {
         // In quarantine nothing more can happen, and the evidence has yet to be fetched.
         self.events.audit.iter().filter(|_| !self.is_quarantined).try_for_each(Log::check)?;
-        desk.iter_mut().filter(|_| self.watch.stays).for_each(|desk| desk.relay_messages());
+        server
+            .iter_mut()
+            .filter(|_| self.supervision.outlives_first_process)
+            .for_each(|server| server.relay_messages());
         let network = self.network.as_ref().map_or(&self.gofer, |network| &network.jailed);
         let mut polled = vec![
             PollFd::new(&self.log, PollFlags::IN),
-            PollFd::new(&self.stand_in, PollFlags::IN),
-            PollFd::new(&self.sentry.link, self.sentry.link.interest()),
-            PollFd::new(&self.gofer.link, PollFlags::IN),
-            PollFd::new(&network.link, network.link.interest()),
+            PollFd::new(&self.proxy, PollFlags::IN),
+            PollFd::new(&self.sentry.socket, self.sentry.socket.interest()),
+            PollFd::new(&self.gofer.socket, PollFlags::IN),
+            PollFd::new(&network.socket, network.socket.interest()),
         ];
-        polled.extend(desk.iter().flat_map(|desk| desk.sources()));
+        polled.extend(server.iter().flat_map(|server| server.sources()));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))
             .context("cannot wait for the sandbox")?;
         let ready: Vec<_> = polled.iter().map(|source| !source.revents().is_empty()).collect();
@@ -302,23 +309,23 @@ impl Sandbox {
             messages::relay(&self.log);
         }
         if signal {
-            let (link, mut last) = (&mut self.sentry.link, None);
-            self.stand_in.forward(|prompt| {
-                last = Some(prompt);
-                link.send(&Command::Prompt(ProcessId::FIRST, prompt), Vec::new())
+            let (socket, mut last) = (&mut self.sentry.socket, None);
+            self.proxy.forward(|control| {
+                last = Some(control);
+                socket.send(&Command::Control(ProcessId::FIRST, control), Vec::new())
             })?;
-            if let Some(Prompt::Signal { number, .. }) = last {
+            if let Some(ProcessControl::Signal { number, .. }) = last {
                 self.note_signal(number);
             }
         }
-        if let Some(desk) = &mut desk {
-            desk.serve(self, clients);
+        if let Some(server) = &mut server {
+            server.serve(self, clients);
         }
         if self.status == Status::Stopped {
             return Ok(Some(KILLED));
         }
-        self.sentry.link.flush();
-        self.network.iter_mut().for_each(|network| network.jailed.link.flush());
+        self.sentry.socket.flush();
+        self.network.iter_mut().for_each(|network| network.jailed.socket.flush());
         if network
             && let Some(failure) = self.network.as_mut().and_then(|it| it.jailed.failure(&mut self.events))
         {
@@ -332,32 +339,34 @@ impl Sandbox {
             return Err(failure);
         }
         match self.sentry.report(&mut self.events)? {
-            Some(Report::Exited(ProcessId::FIRST, _)) if self.watch.stays && !self.is_dismissed => {
+            Some(Report::Exited(ProcessId::FIRST, _))
+                if self.supervision.outlives_first_process && !self.is_terminating =>
+            {
                 self.settle_git();
                 self.is_idle = true
             }
             Some(Report::Exited(ProcessId::FIRST, status)) => return Ok(Some(status)),
             Some(Report::Limit(limit)) => self.note_limit(limit)?,
-            Some(Report::Notice(ProcessId::FIRST, notice)) => self.stand_in.hear(notice),
+            Some(Report::Notice(ProcessId::FIRST, notice)) => self.proxy.handle_notice(notice),
             Some(Report::Spawned(ProcessId::FIRST) | Report::Processes(_))
                 if self.status == Status::Creating =>
             {
                 self.status = Status::Created
             }
             Some(report @ (Report::Ready | Report::Failed(_) | Report::NotSpawned(ProcessId::FIRST, _))) => {
-                return Err(failure_in(report));
+                return Err(error_from_report(report));
             }
-            Some(report) if let Some(desk) = desk => {
+            Some(report) if let Some(server) = server => {
                 if matches!(report, Report::Exited(..)) {
                     self.settle_git();
                 }
-                if self.watch.stays {
+                if self.supervision.outlives_first_process {
                     // An `exec` hears of its denials before it ends.
-                    self.catch_up();
+                    self.drain_reports();
                     self.events.unsaved.tell();
-                    desk.relay_messages();
+                    server.relay_messages();
                 }
-                desk.hear(self, report)
+                server.handle_report(self, report)
             }
             _ => {}
         }

@@ -1,8 +1,8 @@
 //! Starting and ending the network gofer.
 
 use super::events::Role;
-use super::jailed::{Jailed, failure_in};
-use super::link::Arrival;
+use super::jailed::{JailedProcess, error_from_report};
+use super::socket::Received;
 use crate::control::Report;
 use crate::plan::network::{self, NetworkNamespace, NetworkPlan};
 use crate::roles;
@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags};
 use std::os::fd::{AsFd, OwnedFd};
 
 pub struct NetworkGofer {
-    pub(super) jailed: Jailed,
+    pub(super) jailed: JailedProcess,
     /// It is in a network namespace that is the container's alone.
     pub holds_namespace: bool,
 }
@@ -31,38 +31,39 @@ impl NetworkGofer {
         let updates = updates.as_ref().map(AsFd::as_fd);
         let listeners = plan.published.iter().map(|published| published.0.as_fd());
         let kept: Vec<_> = listeners.chain([gofer_end.as_fd()]).chain(updates).collect();
-        let main =
-            |link: &OwnedFd| roles::network::main(&plan, caller, link.as_fd(), gofer_end.as_fd(), updates);
-        let mut jailed = Jailed::start(Role::NetworkGofer, caller.is_some(), log, &kept, main)?;
+        let main = |socket: &OwnedFd| {
+            roles::network::main(&plan, caller, socket.as_fd(), gofer_end.as_fd(), updates)
+        };
+        let mut jailed = JailedProcess::start(Role::NetworkGofer, caller.is_some(), log, &kept, main)?;
         // The Sentry and the file gofer are copies of this process, so they must exist before a value is read.
         let values = plan.vault.as_ref().map(network::read_secrets).transpose()?.unwrap_or_default();
         let proxies = is_callers.then(network::read_proxies).transpose()?.unwrap_or_default();
-        jailed.link.send(&Order::Reveal(values, proxies.into()), Vec::new())?;
-        if let Some(link) = watcher_end {
+        jailed.socket.send(&Order::Reveal(values, proxies.into()), Vec::new())?;
+        if let Some(socket) = watcher_end {
             std::thread::Builder::new()
-                .spawn(|| super::resolver::serve(link))
+                .spawn(|| super::resolver::serve(socket))
                 .context("cannot start a thread")?;
         }
         Ok((Self { jailed, holds_namespace }, sentry_end))
     }
 
     /// It has no input from the guest until it is ready, so this wait is safe.
-    pub fn await_ready(&mut self) -> Result<()> {
+    pub fn wait_until_ready(&mut self) -> Result<()> {
         loop {
-            let mut polled = [PollFd::new(&self.jailed.link, PollFlags::IN)];
+            let mut polled = [PollFd::new(&self.jailed.socket, PollFlags::IN)];
             rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))?;
-            match self.jailed.link.receive() {
-                Arrival::Message(Report::Ready) => return Ok(()),
-                Arrival::Message(report) => return Err(failure_in(report)),
-                Arrival::End => return Err(self.jailed.describe_end()),
-                Arrival::Nothing => {}
+            match self.jailed.socket.receive() {
+                Received::Message(Report::Ready) => return Ok(()),
+                Received::Message(report) => return Err(error_from_report(report)),
+                Received::Closed => return Err(self.jailed.describe_end()),
+                Received::Incomplete => {}
             }
         }
     }
 
     /// Revokes the secrets, and ends all that passes through it.
     pub fn cut_off(&mut self) -> Result<()> {
-        self.jailed.link.send(&Order::CutOff, Vec::new())
+        self.jailed.socket.send(&Order::CutOff, Vec::new())
     }
 
     /// Once this returns, its ports are free.

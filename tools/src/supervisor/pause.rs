@@ -3,15 +3,15 @@
 //! This uses signals and not the freezer, which needs a cgroup and would freeze the supervisor too. Only the
 //! Sentry could continue a stub, so it is stopped first. Until it goes on it reaps none, and their ids stay theirs.
 
-use super::meter;
+use super::memory_stats;
 use anyhow::{Result, ensure};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process};
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 /// A thread cannot stop in the middle of a slow write to a disk.
-const PATIENCE: Duration = Duration::from_secs(5);
-const PAUSE: Duration = Duration::from_micros(200);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 fn signal_stub(stub: i32, signal: Signal) {
     // One that has died needs none.
@@ -37,8 +37,8 @@ fn stop_sentry(sentry: Pid) -> Result<()> {
         WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
     let started = Instant::now();
     while rustix::process::waitid(WaitId::Pid(sentry), options)?.is_none() {
-        ensure!(started.elapsed() < PATIENCE, "the container does not stop");
-        std::thread::sleep(PAUSE);
+        ensure!(started.elapsed() < STOP_TIMEOUT, "the container does not stop");
+        std::thread::sleep(POLL_INTERVAL);
     }
     Ok(())
 }
@@ -47,7 +47,8 @@ fn stop_stubs(sentry: Pid) {
     // A fork that was approved already may yet add one.
     let mut stopped = HashSet::new();
     loop {
-        let running: Vec<_> = meter::stubs(sentry).into_iter().filter(|stub| stopped.insert(*stub)).collect();
+        let running: Vec<_> =
+            memory_stats::stubs(sentry).into_iter().filter(|stub| stopped.insert(*stub)).collect();
         if running.is_empty() {
             return;
         }
@@ -56,6 +57,6 @@ fn stop_stubs(sentry: Pid) {
 }
 
 pub fn resume(sentry: Pid) -> Result<()> {
-    meter::stubs(sentry).into_iter().for_each(|stub| signal_stub(stub, Signal::CONT));
+    memory_stats::stubs(sentry).into_iter().for_each(|stub| signal_stub(stub, Signal::CONT));
     Ok(kill_process(sentry, Signal::CONT)?)
 }

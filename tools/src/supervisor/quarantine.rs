@@ -18,7 +18,7 @@ impl Sandbox {
         let not_cut =
             stopped.and_then(|()| self.network.iter().try_for_each(|_| reset_connections(sentry))).err();
         self.sentry.drain(&mut self.events);
-        self.catch_up();
+        self.drain_reports();
         self.events.audit.iter_mut().for_each(|log| log.end(Ending::Quarantined, None));
         log::warn!("the sandbox is in quarantine, and will not go on");
         Ok(Evidence {
@@ -26,7 +26,7 @@ impl Sandbox {
             messages: messages::transcript(&mut 0),
             changes: self.events.changes(),
             audit_log: self.events.audit.as_ref().map(|log| log.path().into()),
-            has_review: self.watch.has_review,
+            has_review: self.supervision.has_review,
             not_cut: not_cut.map(Into::into),
         })
     }

@@ -2,7 +2,7 @@
 //!
 //! A change here needs a new version of the state on disk, since a container may outlive an upgrade.
 
-use crate::control::{Program, Prompt};
+use crate::control::{ProcessControl, Program};
 use crate::failure::Failure;
 use crate::plan::TerminalUse;
 use sentry::config::{ProcessConfig, ProcessSummary};
@@ -44,7 +44,7 @@ pub enum Request {
     /// `Done` once the process runs, and then `Exited`. It is killed if the connection ends first.
     Exec(Box<Program>),
     /// For the process of this connection's `Exec`. No response.
-    Prompt(Prompt),
+    ProcessControl(ProcessControl),
     Quarantine,
 }
 

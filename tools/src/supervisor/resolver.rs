@@ -27,13 +27,13 @@ fn version(path: &str) -> Version {
 }
 
 /// Returns when the gofer has gone.
-pub fn serve(link: OwnedFd) {
+pub fn serve(socket: OwnedFd) {
     let mut known = None;
-    while rustix::io::retry_on_intr(|| rustix::io::read(&link, &mut [0])) == Ok(1) {
+    while rustix::io::retry_on_intr(|| rustix::io::read(&socket, &mut [0])) == Ok(1) {
         let current = Some([RESOLVER_FILE, HOSTS_FILE].map(version));
         let update: Option<Resolver> =
             (current != known).then(|| network::resolver(RESOLVER_FILE.as_ref(), HOSTS_FILE.as_ref()));
-        if gofer::wire::send(&link, &update, &[]).is_err() {
+        if gofer::wire::send(&socket, &update, &[]).is_err() {
             return;
         }
         known = current;

@@ -1,8 +1,8 @@
 //! `cloison create`
 
 use crate::cli::Global;
+use crate::cli::engine::EngineFlags;
 use crate::cli::flags::NetworkFlags;
-use crate::cli::handover::Handover;
 use crate::container::Mode;
 use crate::oci;
 use crate::policy::Policy;
@@ -17,7 +17,7 @@ pub struct Arguments {
     /// A name for the container, unique on this host
     pub id: String,
     #[command(flatten)]
-    handover: Handover,
+    engine: EngineFlags,
     /// As for runc. They concern how that enters a container on the host's kernel.
     #[arg(long = "no-pivot", aliases = ["no-new-keyring", "no-subreaper"], action = clap::ArgAction::Count, hide = true)]
     _without_effect: u8,
@@ -33,7 +33,7 @@ impl Arguments {
             &std::path::absolute(&self.bundle)?,
             Policy::from(&self.network).egress(),
         )?;
-        self.handover.launch(global, launch, &self.id, mode)
+        self.engine.launch(global, launch, &self.id, mode)
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::json;
 use std::time::{Duration, Instant};
 
 /// How often the count of processes killed for memory is read.
-const PAUSE: Duration = Duration::from_millis(100);
+const OOM_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -38,7 +38,7 @@ pub fn run(global: &Global, Arguments { stats, interval, id }: Arguments) -> Res
     }
     let (mut kills, mut last_report) = (cgroup.oom_kills(), Instant::now());
     loop {
-        std::thread::sleep(PAUSE.min(interval));
+        std::thread::sleep(OOM_POLL_INTERVAL.min(interval));
         let (is_alive, now_killed) = (container.is_alive(), cgroup.oom_kills());
         if now_killed > std::mem::replace(&mut kills, now_killed) {
             print(json!({"type": "oom", "id": id}))?;

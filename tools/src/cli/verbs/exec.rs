@@ -1,12 +1,12 @@
 //! `cloison exec`
 
 use crate::cli::Global;
-use crate::cli::{detach, handover::Handover};
+use crate::cli::{detach, engine::EngineFlags};
 use crate::container::Container;
 use crate::host::signals::Signals;
 use crate::oci;
 use crate::plan::{TerminalUse, path_bytes};
-use crate::proxy::StandIn;
+use crate::proxy::ProcessProxy;
 use crate::supervisor::requests::Template;
 use abi::capability::Caps;
 use anyhow::{Context, Result, ensure};
@@ -46,7 +46,7 @@ pub struct Arguments {
     #[arg(long)]
     no_new_privs: bool,
     #[command(flatten)]
-    handover: Handover,
+    engine: EngineFlags,
     /// The container
     id: String,
     /// The program and its arguments. All else is as for the container's first process
@@ -108,13 +108,13 @@ impl Arguments {
 }
 
 pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
-    let preserved = detach::preserved(arguments.handover.preserve_fds)?;
+    let preserved = detach::preserved(arguments.engine.preserve_fds)?;
     let connection = Container::open(&global.state_root(), &arguments.id)?.connect()?;
     let (config, terminal) = arguments.describe(connection.template()?)?;
-    arguments.handover.run(arguments.detach, terminal, |announce| {
-        let (stand_in, program, fds) = StandIn::new(Signals::intercept()?, config, terminal.0, &preserved)?;
+    arguments.engine.run(arguments.detach, terminal, |announce| {
+        let (proxy, program, fds) = ProcessProxy::new(Signals::intercept()?, config, terminal.0, &preserved)?;
         connection.exec(program, fds)?;
         announce()?;
-        connection.follow(stand_in)
+        connection.follow(proxy)
     })
 }

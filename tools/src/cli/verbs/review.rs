@@ -1,6 +1,6 @@
 //! `cloison diff`, `cloison apply` and `cloison discard`
 
-use crate::policy::placing::Setting;
+use crate::policy::patterns::SharedPaths;
 use crate::policy::values::{Glob, Name, goes_up};
 use crate::review::changes::{Change, Changes};
 use crate::review::flags::{Flag, Flagger};
@@ -109,7 +109,7 @@ pub fn write_diff(
         log::warn!("the review {} is in use, so `apply` may write more than this shows", review.name);
     }
     if !scope.is_empty() {
-        Setting::of_workspace(review.workspace()).check("scope", &scope)?;
+        SharedPaths::of_workspace(review.workspace()).check("scope", &scope)?;
         review.description.scope = scope.into_iter().map(|glob| glob.text).collect();
     }
     let (changes, flagger) = (review.changes()?, Flagger::new(&review)?);

@@ -3,8 +3,8 @@
 mod hint;
 
 use crate::cli::Global;
+use crate::cli::engine::EngineFlags;
 use crate::cli::flags::PolicyFlags;
-use crate::cli::handover::Handover;
 use crate::container::Launch;
 use crate::planner;
 use crate::policy::Policy;
@@ -50,7 +50,7 @@ pub fn launch(global: &Global, policy: &Policy, command: &[OsString]) -> Result<
     let shown: Vec<_> = plan.exports.list.iter().map(|export| export.source.clone()).collect();
     let outcome = match &policy.name {
         Some(name) => Launch::named(&global.state_root(), &name.0, plan)
-            .and_then(|(launch, mode)| Handover::default().launch(global, launch, &name.0, mode)),
+            .and_then(|(launch, mode)| EngineFlags::default().launch(global, launch, &name.0, mode)),
         None => Sandbox::create(plan).and_then(Sandbox::run),
     };
     review.filter(|_| !policy.detach).inspect(|review| review.announce());

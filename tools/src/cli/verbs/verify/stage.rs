@@ -18,7 +18,7 @@ use std::time::Duration;
 const SCRIPT: &str = include_str!("probe.sh");
 const PROGRAM: &str = "/run/cloison-probe";
 /// For a probe that should end by itself.
-const PATIENCE: Duration = Duration::from_secs(60);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 /// What each probe prints when it has tried everything.
 pub const DONE: &str = "the probe is done";
 
@@ -68,7 +68,7 @@ pub fn run(
 ) -> Result<u8> {
     let mut policy = policy.as_deref().map(Policy::read).transpose()?.unwrap_or_default();
     let has_deadline = policy.file.is_none() || policy.lifetime().is_some();
-    policy.timeout = Some(timeout.filter(|_| has_deadline).unwrap_or(PATIENCE));
+    policy.timeout = Some(timeout.filter(|_| has_deadline).unwrap_or(PROBE_TIMEOUT));
     if let Some(source) = policy.workspace.replace(workspace) {
         let shares = if policy.review { &mut policy.ro } else { &mut policy.rw };
         shares.push(Share { source, target: None });

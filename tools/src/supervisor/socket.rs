@@ -12,9 +12,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 const MAX_UNSENT: usize = 1024;
 /// Room for a list of as many processes as a sandbox can have.
 const MAX_MESSAGE: usize = 8 << 20;
-const PIECE: usize = 64 << 10;
+const READ_SIZE: usize = 64 << 10;
 
-pub struct Link {
+pub struct ControlSocket {
     socket: OwnedFd,
     unsent: VecDeque<(Vec<u8>, Vec<OwnedFd>)>,
     received: Vec<u8>,
@@ -22,15 +22,15 @@ pub struct Link {
     descriptors: Option<Vec<OwnedFd>>,
 }
 
-pub enum Arrival<T> {
+pub enum Received<T> {
     Message(T),
     /// No message is whole yet.
-    Nothing,
+    Incomplete,
     /// The other end has gone, or talks nonsense.
-    End,
+    Closed,
 }
 
-impl Link {
+impl ControlSocket {
     pub fn new(socket: OwnedFd) -> Result<Self> {
         rustix::fs::fcntl_setfl(&socket, OFlags::NONBLOCK)?;
         Ok(Self { socket, unsent: VecDeque::new(), received: Vec::new(), descriptors: None })
@@ -78,18 +78,18 @@ impl Link {
         }
     }
 
-    pub fn receive<T: DeserializeOwned>(&mut self) -> Arrival<T> {
+    pub fn receive<T: DeserializeOwned>(&mut self) -> Received<T> {
         loop {
             let end = match self.received.first_chunk().map(|header| wire::body_length(*header)) {
                 None => wire::HEADER,
                 Some(Ok(length @ 1..=MAX_MESSAGE)) => wire::HEADER + length,
-                Some(_) => return Arrival::End,
+                Some(_) => return Received::Closed,
             };
             if self.received.len() == end {
                 let frame = std::mem::take(&mut self.received);
-                return wire::decode(&frame[wire::HEADER..]).map_or(Arrival::End, Arrival::Message);
+                return wire::decode(&frame[wire::HEADER..]).map_or(Received::Closed, Received::Message);
             }
-            let mut piece = vec![0; (end - self.received.len()).min(PIECE)];
+            let mut piece = vec![0; (end - self.received.len()).min(READ_SIZE)];
             let count = match &mut self.descriptors {
                 Some(fds) if self.received.is_empty() => wire::receive_some(self.socket.as_fd(), &mut piece)
                     .map(|(count, new)| {
@@ -100,14 +100,14 @@ impl Link {
             };
             match count {
                 Ok(count @ 1..) => self.received.extend(&piece[..count]),
-                Err(abi::errno::EAGAIN | abi::errno::EINTR) => return Arrival::Nothing,
-                _ => return Arrival::End,
+                Err(abi::errno::EAGAIN | abi::errno::EINTR) => return Received::Incomplete,
+                _ => return Received::Closed,
             }
         }
     }
 }
 
-impl AsFd for Link {
+impl AsFd for ControlSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
@@ -117,39 +117,39 @@ impl AsFd for Link {
 mod tests {
     use super::*;
 
-    fn connect() -> (Link, OwnedFd) {
+    fn connect() -> (ControlSocket, OwnedFd) {
         let (near, far) = wire::pair().unwrap();
-        (Link::new(near).unwrap(), far)
+        (ControlSocket::new(near).unwrap(), far)
     }
 
     #[test]
     fn part_of_a_message_is_not_waited_for() {
-        let (mut link, far) = connect();
+        let (mut socket, far) = connect();
         let mut frame = Vec::new();
         wire::encode(&"hello", &mut frame).unwrap();
         for byte in frame {
-            assert!(matches!(link.receive::<String>(), Arrival::Nothing));
+            assert!(matches!(socket.receive::<String>(), Received::Incomplete));
             rustix::io::write(&far, &[byte]).unwrap();
         }
-        assert!(matches!(link.receive::<String>(), Arrival::Message(text) if text == "hello"));
+        assert!(matches!(socket.receive::<String>(), Received::Message(text) if text == "hello"));
         rustix::io::write(&far, &(9u32 << 20).to_le_bytes()).unwrap();
-        assert!(matches!(link.receive::<String>(), Arrival::End));
+        assert!(matches!(socket.receive::<String>(), Received::Closed));
     }
 
     #[test]
     fn a_peer_that_does_not_read_is_given_up() {
-        let (mut link, _far) = connect();
-        assert!((0..1_000_000).any(|number| link.send(&number, Vec::new()).is_err()));
+        let (mut socket, _far) = connect();
+        assert!((0..1_000_000).any(|number| socket.send(&number, Vec::new()).is_err()));
     }
 
     #[test]
     fn a_message_larger_than_the_socket_arrives_whole() {
-        let (mut link, far) = connect();
+        let (mut socket, far) = connect();
         let text = "x".repeat(4 << 20);
-        link.send(&text, vec![wire::pair().unwrap().0]).unwrap();
+        socket.send(&text, vec![wire::pair().unwrap().0]).unwrap();
         let reader = std::thread::spawn(move || wire::receive::<String>(far).unwrap());
-        while link.interest().contains(PollFlags::OUT) {
-            link.flush();
+        while socket.interest().contains(PollFlags::OUT) {
+            socket.flush();
             std::thread::yield_now();
         }
         let (received, fds) = reader.join().unwrap();

@@ -7,7 +7,7 @@ use gofer::rules::{Effect, PathRule, PathRules, Pattern};
 use std::path::{Path, PathBuf};
 
 /// What a sandbox shows. No host path here has a link in it.
-pub struct Setting<'a> {
+pub struct SharedPaths<'a> {
     pub workspace: &'a Path,
     pub shares: &'a [&'a Path],
     /// The shares that are shown elsewhere, each with its place.
@@ -35,7 +35,7 @@ fn with_links_followed(pattern: Pattern) -> impl Iterator<Item = Pattern> {
     [pattern].into_iter().chain(followed)
 }
 
-impl<'a> Setting<'a> {
+impl<'a> SharedPaths<'a> {
     pub fn of_workspace(workspace: &'a Path) -> Self {
         Self { workspace, shares: &[], moved: Vec::new(), layered: Vec::new(), root: None }
     }

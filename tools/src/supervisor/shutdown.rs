@@ -1,7 +1,7 @@
 //! The end of a sandbox: its processes go, and then all that they said is recorded.
 
 use super::requests::Status;
-use super::{Desk, KILLED, NetworkGofer, Sandbox};
+use super::{ControlServer, KILLED, NetworkGofer, Sandbox};
 use crate::audit::{Ending, Log, Source};
 use crate::control::GoferCommand;
 use crate::failure::{Failure, OWN_FAILURE, TIMED_OUT};
@@ -16,7 +16,7 @@ const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Sandbox {
     /// Takes what the gofers have sent, and what any process has printed.
-    pub(super) fn catch_up(&mut self) {
+    pub(super) fn drain_reports(&mut self) {
         self.gofer.drain(&mut self.events);
         self.network.iter_mut().for_each(|network| network.jailed.drain(&mut self.events));
         messages::relay(&self.log);
@@ -25,10 +25,10 @@ impl Sandbox {
     /// Has the gofer finish its work on git, and tells the user what a command has cost their repositories.
     pub(super) fn settle_git(&mut self) {
         self.gofer.drain(&mut self.events);
-        if self.events.git.is_pending && self.gofer.link.send(&GoferCommand::Settle, Vec::new()).is_ok() {
+        if self.events.git.is_pending && self.gofer.socket.send(&GoferCommand::Settle, Vec::new()).is_ok() {
             let started = Instant::now();
             while self.events.git.is_pending && started.elapsed() < SETTLE_TIMEOUT {
-                let mut polled = [PollFd::new(&self.gofer.link, PollFlags::IN)];
+                let mut polled = [PollFd::new(&self.gofer.socket, PollFlags::IN)];
                 let _ = rustix::event::poll(&mut polled, Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
                 if polled[0].revents().contains(PollFlags::HUP) {
                     break;
@@ -43,7 +43,7 @@ impl Sandbox {
         mut self,
         outcome: Result<u8>,
         is_late: bool,
-        mut desk: Option<Desk<'_>>,
+        mut server: Option<ControlServer<'_>>,
     ) -> Result<u8> {
         self.sentry.process.kill();
         // It may have been reaped already. Nobody waits for the gofer, whose exit is slow.
@@ -51,15 +51,15 @@ impl Sandbox {
         if self.events.audit.is_some() {
             self.sentry.drain(&mut self.events);
             // A gofer may be waiting to report what it has done.
-            self.catch_up();
+            self.drain_reports();
         }
         self.settle_git();
         self.gofer.process.kill();
         self.network.iter_mut().for_each(NetworkGofer::stop);
-        self.catch_up();
+        self.drain_reports();
         // The victim may have been the Sentry.
         if outcome.is_err() {
-            self.warnings.iter_mut().for_each(|warnings| _ = warnings.tell(Limit::Memory, None));
+            self.warnings.iter_mut().for_each(|warnings| _ = warnings.warn(Limit::Memory, None));
         }
         let (reason, status) = match &outcome {
             Err(_) if is_late => (Ending::Timeout, TIMED_OUT),
@@ -69,7 +69,7 @@ impl Sandbox {
             Ok(status) if self.status == Status::Stopped => (Ending::Killed, *status),
             Ok(status) => (Ending::Exited, *status),
         };
-        let timeout = self.watch.timeout.filter(|_| matches!(reason, Ending::Timeout));
+        let timeout = self.supervision.timeout.filter(|_| matches!(reason, Ending::Timeout));
         if let Some(log) = &mut self.events.audit {
             if let Some(cgroup) = self.cgroup.as_ref().or(self.default_cgroup.as_ref().map(|it| &it.0)) {
                 let throttled = &cgroup.statistics()["cpu"]["throttling"]["throttledPeriods"];
@@ -82,15 +82,15 @@ impl Sandbox {
         timeout.inspect(|it| log::warn!("timed out after {}", humantime::format_duration(*it)));
         let outcome = if timeout.is_some() { Ok(status) } else { outcome };
         let outcome = self.events.audit.iter().try_for_each(Log::check).and(outcome);
-        if let Some(desk) = desk.as_mut().filter(|_| self.watch.stays) {
+        if let Some(server) = server.as_mut().filter(|_| self.supervision.outlives_first_process) {
             // Nobody else is there to be told.
             let _ = outcome.as_ref().inspect_err(|error| log::warn!("{error:#}"));
-            desk.relay_messages();
+            server.relay_messages();
         }
-        desk.into_iter().for_each(|desk| desk.close(timeout.map_or(KILLED, |_| TIMED_OUT)));
+        server.into_iter().for_each(|server| server.close(timeout.map_or(KILLED, |_| TIMED_OUT)));
         // An unread message could hold the far end of a relay open.
         drop(self.sentry);
-        let status = self.stand_in.finish(status, self.status == Status::Stopped);
+        let status = self.proxy.finish(status, self.status == Status::Stopped);
         self.events.unsaved.tell();
         outcome.and(Ok(status))
     }

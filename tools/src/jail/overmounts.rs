@@ -1,7 +1,7 @@
 //! Read-only and masked paths within an export, enforced by mounts in the gofer's namespace.
 
 use super::files::{bind, restrict, tmpfs};
-use crate::plan::{Cover, CoverKind};
+use crate::plan::{Overmount, OvermountKind};
 use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::mount::{MoveMountFlags, OpenTreeFlags, UnmountFlags};
@@ -53,21 +53,21 @@ fn empty_directory() -> io::Result<OwnedFd> {
 /// Replaces `export` with a tree that has the covers. `prepare` runs while they can still be written.
 pub fn apply(
     export: &mut OwnedFd,
-    covers: &[Cover],
+    overmounts: &[Overmount],
     prepare: impl FnOnce(&OwnedFd) -> anyhow::Result<()>,
 ) -> anyhow::Result<Anchor> {
     rustix::mount::move_mount(&*export, "", CWD, STAGE, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     let (mut mounts, mut above) = (Vec::new(), Vec::new());
-    for Cover { path, kind } in covers {
+    for Overmount { path, kind } in overmounts {
         let point = match pin(export, path) {
             Err(Errno::NOENT | Errno::NOTDIR) => continue,
             point => point?,
         };
         let is_directory = FileType::from_raw_mode(rustix::fs::fstat(&point)?.st_mode).is_dir();
         let mount = match kind {
-            CoverKind::ReadOnly => copy(&point)?,
-            CoverKind::Mask if is_directory => empty_directory()?,
-            CoverKind::Mask => bind(Path::new("/dev/null"))?,
+            OvermountKind::ReadOnly => copy(&point)?,
+            OvermountKind::Mask if is_directory => empty_directory()?,
+            OvermountKind::Mask => bind(Path::new("/dev/null"))?,
         };
         attach(&mount, &point)?;
         mounts.push(mount);
@@ -78,11 +78,11 @@ pub fn apply(
     prepare(export)?;
     mounts.iter().try_for_each(|mount| restrict(mount.as_fd(), false))?;
     // These last mounts are left out of the export, where they would make renames across them fail.
-    let covered = copy(export)?;
+    let with_overmounts = copy(export)?;
     above.iter().try_for_each(|directory| attach(&empty_directory()?, directory))?;
     let anchor = copy(export)?;
     restrict(anchor.as_fd(), false)?;
     rustix::mount::unmount(STAGE, UnmountFlags::DETACH)?;
-    *export = covered;
+    *export = with_overmounts;
     Ok(Anchor(anchor))
 }

@@ -12,16 +12,16 @@ use std::os::unix::fs::FileExt;
 const MAX_STUBS: usize = 1 << 16;
 
 /// Answers each question until the Sentry goes.
-pub fn serve(link: OwnedFd, sentry: Pid) {
-    let mut meter = Meter { sentry, host_ids: HashMap::new() };
-    while let Ok((question, _)) = wire::receive(&link) {
+pub fn serve(socket: OwnedFd, sentry: Pid) {
+    let mut memory_stats = MemoryStats { sentry, host_ids: HashMap::new() };
+    while let Ok((question, _)) = wire::receive(&socket) {
         let sent = match question {
             Question::Totals(stubs) if stubs.len() > MAX_STUBS => return,
-            Question::Totals(stubs) => wire::send(&link, &meter.measure(&stubs), &[]),
+            Question::Totals(stubs) => wire::send(&socket, &memory_stats.measure(&stubs), &[]),
             Question::Pages { stub, start, count } => {
-                wire::send(&link, &meter.pages(stub, start, count).unwrap_or_default(), &[])
+                wire::send(&socket, &memory_stats.pages(stub, start, count).unwrap_or_default(), &[])
             }
-            Question::Areas(stub) => wire::send(&link, &meter.areas(stub).unwrap_or_default(), &[]),
+            Question::Areas(stub) => wire::send(&socket, &memory_stats.areas(stub).unwrap_or_default(), &[]),
         };
         if sent.is_err() {
             return;
@@ -31,9 +31,9 @@ pub fn serve(link: OwnedFd, sentry: Pid) {
 
 /// The host's id of each stub, by its id in the Sentry's namespace.
 pub fn host_ids(sentry: Pid) -> HashMap<i32, i32> {
-    let mut meter = Meter { sentry, host_ids: HashMap::new() };
-    meter.survey();
-    meter.host_ids
+    let mut memory_stats = MemoryStats { sentry, host_ids: HashMap::new() };
+    memory_stats.rescan();
+    memory_stats.host_ids
 }
 
 /// The host's ids of the stubs.
@@ -44,7 +44,7 @@ pub fn stubs(sentry: Pid) -> Vec<i32> {
     lists.split_whitespace().filter_map(|word| word.parse().ok()).collect()
 }
 
-struct Meter {
+struct MemoryStats {
     sentry: Pid,
     host_ids: HashMap<i32, i32>,
 }
@@ -55,10 +55,10 @@ fn field(status: &str, name: &str) -> Option<u64> {
     line.split_whitespace().rev().find_map(|word| word.parse().ok())
 }
 
-impl Meter {
+impl MemoryStats {
     fn measure(&mut self, stubs: &[i32]) -> Vec<Resident> {
         if !stubs.iter().all(|stub| self.host_ids.contains_key(stub)) {
-            self.survey();
+            self.rescan();
         }
         let mut measured = HashMap::new();
         let measure =
@@ -94,14 +94,14 @@ impl Meter {
 
     /// Checks the process after opening its file, since its id may have passed to another.
     fn open(&mut self, stub: i32, name: &str) -> Option<fs::File> {
-        let attempt = |meter: &Self| {
-            let host_id = *meter.host_ids.get(&stub)?;
+        let attempt = |memory_stats: &Self| {
+            let host_id = *memory_stats.host_ids.get(&stub)?;
             let file = fs::File::open(format!("/proc/{host_id}/{name}")).ok()?;
-            (meter.status(host_id)?.0 == stub).then_some(file)
+            (memory_stats.status(host_id)?.0 == stub).then_some(file)
         };
         attempt(self).or_else(|| {
             self.host_ids.remove(&stub);
-            self.survey();
+            self.rescan();
             attempt(self)
         })
     }
@@ -128,7 +128,7 @@ impl Meter {
     }
 
     /// Learns of new stubs and forgets dead ones.
-    fn survey(&mut self) {
+    fn rescan(&mut self) {
         let known: HashMap<i32, i32> = self.host_ids.drain().map(|(stub, host_id)| (host_id, stub)).collect();
         for host_id in stubs(self.sentry) {
             if let Some(stub) = known.get(&host_id).copied().or_else(|| Some(self.status(host_id)?.0)) {

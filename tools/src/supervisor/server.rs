@@ -1,10 +1,10 @@
 //! Serving the commands that connect to a supervisor's socket. Nothing here waits for one of them or for the Sentry.
 
-use super::jailed::failure_in;
-use super::link::{Arrival, Link};
+use super::jailed::error_from_report;
 use super::requests::{Census, Request, Response, Status};
-use super::{Sandbox, meter, pause};
-use crate::control::{Command, ProcessId, Prompt, Report};
+use super::socket::{ControlSocket, Received};
+use super::{Sandbox, memory_stats, pause};
+use crate::control::{Command, ProcessControl, ProcessId, Report};
 use crate::{host, messages};
 use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags};
@@ -17,7 +17,7 @@ const MAX_CLIENTS: usize = 4096;
 /// Hears of each change of status before whoever asked for it does.
 pub type Observer<'a> = &'a mut dyn FnMut(Status) -> Result<()>;
 
-pub struct Desk<'a> {
+pub struct ControlServer<'a> {
     listener: UnixListener,
     observer: Observer<'a>,
     clients: Vec<Client>,
@@ -30,7 +30,7 @@ pub struct Desk<'a> {
 }
 
 struct Client {
-    link: Link,
+    socket: ControlSocket,
     /// The process that it stands in for.
     process: Option<ProcessId>,
     wants_census: bool,
@@ -39,16 +39,16 @@ struct Client {
 impl Client {
     /// One that is behind must keep room for its status.
     fn is_listening(&self) -> bool {
-        self.process.is_some() && self.link.interest() == PollFlags::IN
+        self.process.is_some() && self.socket.interest() == PollFlags::IN
     }
 
     fn answer(&mut self, response: &Response) {
         // One that does not read its answers goes without.
-        let _ = self.link.send(response, Vec::new());
+        let _ = self.socket.send(response, Vec::new());
     }
 }
 
-impl<'a> Desk<'a> {
+impl<'a> ControlServer<'a> {
     pub fn new(listener: UnixListener, observer: Observer<'a>) -> Result<Self> {
         listener.set_nonblocking(true)?;
         Ok(Self {
@@ -65,26 +65,28 @@ impl<'a> Desk<'a> {
     pub(super) fn sources(&self) -> impl Iterator<Item = PollFd<'_>> {
         let has_room = self.clients.len() < MAX_CLIENTS && !self.is_full;
         let listener = PollFd::new(&self.listener, if has_room { PollFlags::IN } else { PollFlags::empty() });
-        [listener].into_iter().chain(self.clients.iter().map(|it| PollFd::new(&it.link, it.link.interest())))
+        [listener]
+            .into_iter()
+            .chain(self.clients.iter().map(|it| PollFd::new(&it.socket, it.socket.interest())))
     }
 
     /// `ready` says which of `sources` are.
     pub(super) fn serve(&mut self, sandbox: &mut Sandbox, ready: &[bool]) {
         for index in (0..self.clients.len()).rev().filter(|index| ready[index + 1]) {
-            self.clients[index].link.flush();
-            match self.clients[index].link.receive() {
-                Arrival::Message(request) => {
+            self.clients[index].socket.flush();
+            match self.clients[index].socket.receive() {
+                Received::Message(request) => {
                     let response = self.perform(sandbox, index, request);
                     let response = response.unwrap_or_else(|error| Some(Response::Refused(error.into())));
                     response.iter().for_each(|response| self.clients[index].answer(response));
                 }
-                Arrival::Nothing => {}
-                Arrival::End => {
+                Received::Incomplete => {}
+                Received::Closed => {
                     self.is_full = false;
                     if let Some(id) = self.clients.swap_remove(index).process {
-                        let kill = Prompt::Signal { number: libc::SIGKILL, whole_group: false };
+                        let kill = ProcessControl::Signal { number: libc::SIGKILL, whole_group: false };
                         // It fails only if the Sentry has stopped obeying.
-                        let _ = sandbox.send(Command::Prompt(id, kill));
+                        let _ = sandbox.send(Command::Control(id, kill));
                     }
                 }
             }
@@ -92,8 +94,12 @@ impl<'a> Desk<'a> {
         if ready[0] {
             match self.listener.accept() {
                 Ok((socket, _)) => {
-                    let link = Link::accepting_descriptors(socket.into());
-                    self.clients.extend(link.map(|link| Client { link, process: None, wants_census: false }));
+                    let socket = ControlSocket::accepting_descriptors(socket.into());
+                    self.clients.extend(socket.map(|socket| Client {
+                        socket,
+                        process: None,
+                        wants_census: false,
+                    }));
                 }
                 Err(error) => self.is_full = error.raw_os_error() == Some(libc::EMFILE),
             }
@@ -112,8 +118,9 @@ impl<'a> Desk<'a> {
             }
             Request::Kill { number: libc::SIGKILL, .. } => sandbox.kill(),
             Request::Kill { number, all } => {
-                let prompt = Command::Prompt(ProcessId::FIRST, Prompt::Signal { number, whole_group: false });
-                sandbox.send(if all { Command::SignalAll(number) } else { prompt })?;
+                let control =
+                    Command::Control(ProcessId::FIRST, ProcessControl::Signal { number, whole_group: false });
+                sandbox.send(if all { Command::SignalAll(number) } else { control })?;
                 sandbox.note_signal(number);
             }
             Request::Quarantine => {
@@ -146,9 +153,9 @@ impl<'a> Desk<'a> {
                 sandbox.task_limit = tasks.unwrap_or(sandbox.task_limit);
                 let allowance = host::allowance(sandbox.task_limit);
                 if allowance.memory_bytes.is_some() {
-                    sandbox.send(Command::HeedMemoryLimit)?;
+                    sandbox.send(Command::EnableMemoryHeadroom)?;
                 }
-                sandbox.send(Command::Allow(allowance))?;
+                sandbox.send(Command::SetLimits(allowance))?;
             }
             Request::Template => return Ok(Some(Response::Template(sandbox.template.clone().into()))),
             Request::Exec(mut program) => {
@@ -158,17 +165,17 @@ impl<'a> Desk<'a> {
                 let id = ProcessId(self.last_id);
                 program.config.is_init = false;
                 sandbox.events.forget_printed();
-                sandbox.warnings.iter_mut().for_each(super::Warnings::forget_printed);
+                sandbox.warnings.iter_mut().for_each(super::LimitWarnings::forget_printed);
                 if let Some(log) = &mut sandbox.events.audit {
                     log.enter(&program.config);
                     log.check()?;
                 }
-                sandbox.sentry.link.send(&Command::Spawn(id, program), client.link.take_descriptors())?;
+                sandbox.sentry.socket.send(&Command::Spawn(id, program), client.socket.take_descriptors())?;
                 client.process = Some(id);
                 return sandbox.send(Command::Start(id)).map(|()| None);
             }
-            Request::Prompt(prompt) => {
-                client.process.map(|id| sandbox.send(Command::Prompt(id, prompt))).transpose()?;
+            Request::ProcessControl(control) => {
+                client.process.map(|id| sandbox.send(Command::Control(id, control))).transpose()?;
                 return Ok(None);
             }
         }
@@ -183,7 +190,7 @@ impl<'a> Desk<'a> {
     }
 
     /// Takes a report that is not about the first process. One that nobody waits for is dropped.
-    pub(super) fn hear(&mut self, sandbox: &Sandbox, report: Report) {
+    pub(super) fn handle_report(&mut self, sandbox: &Sandbox, report: Report) {
         let (id, response) = match report {
             Report::Processes(processes) => {
                 self.last_census = processes;
@@ -195,7 +202,7 @@ impl<'a> Desk<'a> {
             }
             Report::Spawned(id) => (id, Response::Done),
             Report::Exited(id, status) => (id, Response::Exited(status)),
-            Report::NotSpawned(id, _) => (id, Response::Refused(failure_in(report).into())),
+            Report::NotSpawned(id, _) => (id, Response::Refused(error_from_report(report).into())),
             _ => return,
         };
         if let Some(client) = self.clients.iter_mut().find(|client| client.process == Some(id)) {
@@ -229,7 +236,7 @@ impl<'a> Desk<'a> {
     }
 
     fn census(&self, sandbox: &Sandbox) -> Census {
-        let mut host_ids = meter::host_ids(sandbox.sentry.process.pid());
+        let mut host_ids = memory_stats::host_ids(sandbox.sentry.process.pid());
         let identify = |process: &ProcessSummary| Some((host_ids.remove(&process.stub)?, process.clone()));
         let processes = self.last_census.iter().filter_map(identify).collect();
         Census { processes, task_limit: sandbox.task_limit }

@@ -9,7 +9,7 @@ use sentry::config::WindowSize;
 use std::path::PathBuf;
 
 #[derive(Default, clap::Args)]
-pub struct Handover {
+pub struct EngineFlags {
     /// Write the id of the host process that stands in for the guest's to this file
     #[arg(long, value_name = "FILE")]
     pub pid_file: Option<PathBuf>,
@@ -21,7 +21,7 @@ pub struct Handover {
     pub preserve_fds: usize,
 }
 
-impl Handover {
+impl EngineFlags {
     /// Runs a container's supervisor, in this process or in a child as `mode` says. No other thread may be running.
     pub fn launch(&self, global: &Global, launch: Launch, id: &str, mode: Mode) -> Result<u8> {
         let preserved = detach::preserved(self.preserve_fds)?;

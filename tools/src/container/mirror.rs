@@ -4,7 +4,7 @@
 //! neighbour, and `podman cp` joins its mounts and writes there, which must not be the host's. /proc/PID shows the
 //! first thread, so that one enters namespaces that mirror the container's, and another does the work.
 
-use crate::jail::{covers, files};
+use crate::jail::{files, overmounts};
 use crate::plan::{self, Plan};
 use anyhow::{Context, Result, anyhow};
 use rustix::io::Errno;
@@ -17,13 +17,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
 #[derive(Default)]
-pub struct Facade {
+pub struct MirrorNamespaces {
     /// `None` if no engine will look, so that only the network is worth the time.
-    scenery: Option<Scenery>,
+    contents: Option<Contents>,
     pub network_holder: Option<Pid>,
 }
 
-struct Scenery {
+struct Contents {
     hostname: String,
     /// The first is the root. Empty if that is not the host's.
     binds: Vec<Bind>,
@@ -35,7 +35,7 @@ struct Bind {
     writable: bool,
 }
 
-impl Facade {
+impl MirrorNamespaces {
     pub fn of(plan: &Plan) -> Self {
         let bind = |mount: &sentry::config::MountConfig| {
             let MountSource::Host(host) = &mount.source else { return None };
@@ -46,13 +46,13 @@ impl Facade {
         let has_root = mounts.first().and_then(bind).is_some();
         let binds = mounts.iter().filter(|_| has_root).filter_map(bind).collect();
         Self {
-            scenery: Some(Scenery { hostname: plan.kernel.hostname.clone(), binds }),
+            contents: Some(Contents { hostname: plan.kernel.hostname.clone(), binds }),
             network_holder: None,
         }
     }
 
     /// Runs `work` on a new thread while this one keeps up the facade. It is given the container's pid.
-    pub fn conceal<T: Send>(&self, work: impl FnOnce(Pid) -> Result<T> + Send) -> Result<T> {
+    pub fn enter_and_run<T: Send>(&self, work: impl FnOnce(Pid) -> Result<T> + Send) -> Result<T> {
         let (sender, entered) = std::sync::mpsc::channel();
         std::thread::scope(|scope| {
             let worker = std::thread::Builder::new().spawn_scoped(scope, move || work(entered.recv()??));
@@ -81,7 +81,7 @@ impl Facade {
 
     fn enter(&self) -> Result<Pid> {
         let pid = self.join_network()?;
-        let Some(Scenery { hostname, binds }) = &self.scenery else { return Ok(pid) };
+        let Some(Contents { hostname, binds }) = &self.contents else { return Ok(pid) };
         let mut namespaces = UnshareFlags::NEWUTS | UnshareFlags::NEWIPC;
         namespaces.set(UnshareFlags::NEWNS, !binds.is_empty());
         // SAFETY: the descriptor table, whose unsharing is what needs care, is not among these.
@@ -110,7 +110,7 @@ fn change_root(root: &Bind, others: &[Bind]) -> Result<()> {
     let tree = attach(root, File::open("/proc/sys")?.into())?;
     for bind in others {
         // A mount point in one of the Sentry's own file systems does not exist here.
-        let _ = covers::pin(&tree, &bind.target).map(|place| attach(bind, place));
+        let _ = overmounts::pin(&tree, &bind.target).map(|place| attach(bind, place));
     }
     rustix::process::fchdir(&tree)?;
     rustix::process::pivot_root(".", ".")?;
