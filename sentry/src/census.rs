@@ -28,7 +28,7 @@ impl Kernel {
 fn summarise(process: &Process) -> Option<ProcessSummary> {
     let threads = process.threads();
     let (task, stub) = threads.iter().find_map(|task| Some((task, task.thread().ok()?.host_pid())))?;
-    let arguments = task.memory().ok()?.landmarks().arguments;
+    let arguments = task.memory().ok()?.layout().arguments;
     let mut line = vec![0; arguments.end.saturating_sub(arguments.start).min(MAX_COMMAND) as usize];
     task.read_remotely(UserAddr(arguments.start), &mut line);
     Some(ProcessSummary {

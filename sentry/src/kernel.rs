@@ -1,7 +1,7 @@
 //! The sandbox as a whole.
 
 use crate::config::{Allowance, KernelConfig, WrittenFile};
-use crate::namespace::Namespaces;
+use crate::namespace::NsProxy;
 use crate::prelude::*;
 use crate::{fs, futex, mm::Budget, net, syscalls, task, tty, vfs};
 use platform::Platform;
@@ -19,10 +19,10 @@ pub struct Kernel {
     /// Counts the events that contexts of asynchronous I/O have room for.
     pub(crate) aio_events: Arc<Budget>,
     /// Those that processes from outside start in.
-    pub(crate) first_namespaces: Arc<Namespaces>,
-    pub(crate) tasks: Mutex<task::Registry>,
+    pub(crate) initial_namespaces: Arc<NsProxy>,
+    pub(crate) tasks: Mutex<task::TaskSet>,
     pub(crate) load: Mutex<task::Load>,
-    pub(crate) meter: crate::mm::Meter,
+    pub(crate) memory_stats: crate::mm::MemoryStats,
     pub(crate) futexes: futex::Futexes,
     pub(crate) texts: crate::mm::Texts,
     pub(crate) vfs: vfs::Vfs,
@@ -49,11 +49,11 @@ impl Kernel {
             allowance: Default::default(),
             budget: Budget::new(config.memory_bytes / 2),
             aio_events: Budget::new(crate::stream::aio::MAX_EVENTS),
-            first_namespaces: Namespaces::first(&config.hostname),
+            initial_namespaces: NsProxy::first(&config.hostname),
             config,
             tasks: Default::default(),
             load: task::Load::since(crate::time::uptime()).into(),
-            meter: Default::default(),
+            memory_stats: Default::default(),
             futexes: Default::default(),
             texts: Default::default(),
             vfs: Default::default(),

@@ -3,23 +3,23 @@
 use crate::prelude::*;
 use crate::signal::{self, Interrupted};
 use crate::syscalls::{self, lending::Lender};
-use crate::task::{Hooks, Newborn};
+use crate::task::{NewTask, WorkFlags};
 use abi::process::WaitStatus;
 use abi::registers::{Registers, flags};
 use abi::signal::{SigInfo, Signal, code};
 use platform::{Context, Fault, Stop, Thread};
 use std::sync::atomic::Ordering::Relaxed;
 
-pub fn start(newborn: Newborn) {
+pub fn start(new_task: NewTask) {
     platform::runtime::spawn(async move {
-        let task = newborn.task.clone();
+        let task = new_task.task.clone();
         if task.tid() == task.process.pid {
             task.process.enforce_cpu_limit();
         }
-        if newborn.prepare().await.is_err() {
+        if new_task.prepare().await.is_err() {
             task.exit_process(WaitStatus::Killed(Signal::KILL));
         }
-        drop(newborn);
+        drop(new_task);
         run(&task).await;
         task.finish().await;
     });
@@ -28,12 +28,12 @@ pub fn start(newborn: Newborn) {
 async fn run(task: &Task) {
     let (mut interrupted, mut lender) = (None, Lender::default());
     loop {
-        if interrupted.is_some() || task.attention.load(Relaxed) {
+        if interrupted.is_some() || task.signal_pending.load(Relaxed) {
             finish_orders(task).await;
-            signal::attend(task, interrupted.take()).await;
+            signal::handle_signals(task, interrupted.take()).await;
         }
-        let steps = !task.hooks().is_empty() && Box::pin(prepare_to_run(task)).await;
-        let Some(thread) = task.thread().ok().filter(|_| !task.is_doomed()) else { return };
+        let steps = !task.work_flags().is_empty() && Box::pin(prepare_to_run(task)).await;
+        let Some(thread) = task.thread().ok().filter(|_| !task.is_exiting()) else { return };
         let mut context = *task.context.lock();
         if context.gs_base != 0
             && let Ok(memory) = task.memory()
@@ -72,7 +72,7 @@ async fn run(task: &Task) {
             Stop::Interrupted => {}
             Stop::OrderFailed(error) => _ = task.memory().map(|memory| memory.undo(error).report(task)),
             Stop::Died(signal) => {
-                if signal == Signal::KILL && !task.is_doomed() {
+                if signal == Signal::KILL && !task.is_exiting() {
                     crate::witness::reach(crate::witness::Limit::Memory);
                 }
                 task.exit_process(WaitStatus::Killed(signal))
@@ -84,17 +84,17 @@ async fn run(task: &Task) {
 /// Makes the last syscall's effects and its result final.
 async fn finish_orders(task: &Task) {
     if let Ok(memory) = task.memory() {
-        memory.finish_orders(task).await.unwrap_or_else(|refusal| refusal.report(task));
+        memory.finish_orders(task).await.unwrap_or_else(|deferred| deferred.report(task));
     }
 }
 
 /// Returns whether the task is to run only one instruction.
 async fn prepare_to_run(task: &Task) -> bool {
-    if task.hooks().contains(Hooks::ERRANDS) {
+    if task.work_flags().contains(WorkFlags::TASK_WORK) {
         finish_orders(task).await;
-        task.run_errands().await;
+        task.run_task_work().await;
     }
-    task.is_traced() && task.pace().steps
+    task.is_traced() && task.resume_mode().steps
 }
 
 /// Runs with the trap flag, which the guest is not to see unless it has set it itself.
@@ -115,7 +115,7 @@ async fn serve_syscall(
     registers: &Registers,
     lender: Option<&mut Lender>,
 ) -> Option<Interrupted> {
-    let call = if task.hooks().intersects(Hooks::TRACED | Hooks::FILTERED) {
+    let call = if task.work_flags().intersects(WorkFlags::TRACED | WorkFlags::FILTERED) {
         Box::pin(task.admit_syscall())
             .await
             .map(|number| (number, task.context.lock().registers.syscall_arguments()))
@@ -139,7 +139,7 @@ async fn serve_syscall(
     }
     // An interrupted call's temporary mask holds until its signal has been delivered.
     if keeps_mask {
-        task.attention.store(true, Relaxed);
+        task.signal_pending.store(true, Relaxed);
     } else if interrupted.is_none() {
         task.restore_signal_mask();
     }

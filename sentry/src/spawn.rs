@@ -4,10 +4,10 @@ use crate::config::{Notice, ProcessConfig, Stream, Streams, WindowSize};
 use crate::exec::{self, Failure, Request};
 use crate::prelude::*;
 use crate::seccomp::{Instruction, Program};
-use crate::task::{Credentials, Ids, Limits, Newborn, Process, Resources};
+use crate::task::{Credentials, Ids, Limits, NewTask, Process, Resources};
 use crate::tty::Console;
-use crate::vfs::{self, Access, File, FsContext, Location, Lookup};
-use crate::wait::Bell;
+use crate::vfs::{self, Access, File, FsContext, Lookup, VfsPath};
+use crate::wait::Notify;
 use abi::file::{FileKind, OpenFlags};
 use abi::process::WaitStatus;
 use abi::resource::{Resource, Rlimit};
@@ -36,7 +36,7 @@ pub enum Exit {
 /// A process that was started from outside the sandbox.
 pub struct Child {
     process: Arc<Process>,
-    unstarted: Mutex<Option<Newborn>>,
+    unstarted: Mutex<Option<NewTask>>,
     console: Option<Console>,
     /// It was stopped from outside, so that is no news there.
     is_held: AtomicBool,
@@ -59,19 +59,19 @@ impl Kernel {
             credentials: credentials(&config).into(),
             files: Default::default(),
             fs: FsContext::new(self, config.umask),
-            namespaces: self.first_namespaces.clone(),
+            namespaces: self.initial_namespaces.clone(),
             space: None,
         };
-        let newborn = Task::from_outside(self, resources, limits(self, &config)?, config.is_init)
+        let new_task = Task::from_outside(self, resources, limits(self, &config)?, config.is_init)
             .map_err(failed("cannot make a process"))?;
-        let task = newborn.task.clone();
+        let task = new_task.task.clone();
         task.process
             .oom_score_adjustment
             .store(config.oom_score_adjustment, std::sync::atomic::Ordering::Relaxed);
         match set_up(&task, config, streams).await {
             Ok(console) => Ok(Child {
                 process: task.process.clone(),
-                unstarted: Some(newborn).into(),
+                unstarted: Some(new_task).into(),
                 console,
                 is_held: false.into(),
             }),
@@ -194,7 +194,7 @@ async fn home_directory(task: &Task) -> Option<Vec<u8>> {
 }
 
 /// As a shell does it: the first match that can be executed, or else the first that exists.
-fn find_program(task: &Task, command: &[u8], search_path: &[u8]) -> Result<(Vec<u8>, Location), SpawnError> {
+fn find_program(task: &Task, command: &[u8], search_path: &[u8]) -> Result<(Vec<u8>, VfsPath), SpawnError> {
     let resolve =
         |path: Vec<u8>| vfs::resolve(task, Fd::CWD, &path, Lookup::empty()).map(|location| (path, location));
     if command.contains(&b'/') {
@@ -267,10 +267,10 @@ impl Child {
         let Some(console) = self.console.as_ref().filter(|console| is_job || console.is_shared()) else {
             return;
         };
-        let (bell, all) = (Arc::new(Bell::default()), abi::poll::Events::all());
+        let (notify, all) = (Arc::new(Notify::default()), abi::poll::Events::all());
         let _watches =
-            [&self.process.ended, &self.process.child_events].map(|it| it.watch(all, bell.clone()));
-        let _watch = console.watch_demand(bell.clone());
+            [&self.process.ended, &self.process.child_events].map(|it| it.watch(all, notify.clone()));
+        let _watch = console.watch_demand(notify.clone());
         let (mut told_stop, mut told_demand) = (None, Default::default());
         while self.process.exit_status().is_none() {
             let demand = console.demand();
@@ -283,7 +283,7 @@ impl Child {
                 told_stop = stop();
                 told_stop.inspect(|_| tell(Notice::Stopped));
             }
-            bell.rung().await;
+            notify.notified().await;
         }
     }
 
@@ -293,13 +293,13 @@ impl Child {
 
     /// Waits for the process to end and for its terminal's last output to be relayed.
     pub async fn wait(&self) -> Exit {
-        let bell = Arc::new(Bell::default());
-        let _watch = self.process.ended.watch(abi::poll::Events::all(), bell.clone());
+        let notify = Arc::new(Notify::default());
+        let _watch = self.process.ended.watch(abi::poll::Events::all(), notify.clone());
         let exit = loop {
             match self.process.exit_status() {
                 Some(WaitStatus::Exited(code)) => break Exit::Code(code),
                 Some(WaitStatus::Killed(signal) | WaitStatus::Dumped(signal)) => break Exit::Killed(signal),
-                _ => bell.rung().await,
+                _ => notify.notified().await,
             }
         };
         if let Some(console) = &self.console {

@@ -85,10 +85,10 @@ impl Drop for Watch {
 
 /// Wakes one future. A ring that comes before the wait is remembered.
 #[derive(Default)]
-pub struct Bell(Mutex<(bool, Option<Waker>)>);
+pub struct Notify(Mutex<(bool, Option<Waker>)>);
 
-impl Bell {
-    pub fn ring(&self) {
+impl Notify {
+    pub fn wake(&self) {
         let waker = {
             let mut state = self.0.lock();
             state.0 = true;
@@ -99,7 +99,7 @@ impl Bell {
         }
     }
 
-    pub async fn rung(&self) {
+    pub async fn notified(&self) {
         std::future::poll_fn(|context| {
             let mut state = self.0.lock();
             if std::mem::take(&mut state.0) {
@@ -112,9 +112,9 @@ impl Bell {
     }
 }
 
-impl Watcher for Bell {
+impl Watcher for Notify {
     fn notify(&self, _: Events) {
-        self.ring();
+        self.wake();
     }
 }
 
@@ -137,7 +137,7 @@ impl From<WaitError> for Errno {
 impl Task {
     /// What to put on a queue so that it wakes this task.
     pub fn watcher(&self) -> Arc<dyn Watcher> {
-        self.bell.clone()
+        self.notify.clone()
     }
 
     /// Calls `attempt` now and whenever this task is woken, until it gives a value, a signal is pending or
@@ -159,8 +159,8 @@ impl Task {
                 return Err(WaitError::Interrupted);
             }
             if let (Some(deadline), None) = (deadline, &timer) {
-                let bell = self.bell.clone();
-                timer = Some(Timer::new(deadline, move || bell.ring()));
+                let notify = self.notify.clone();
+                timer = Some(Timer::new(deadline, move || notify.wake()));
             }
             self.sleep().await;
         }

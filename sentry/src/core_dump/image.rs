@@ -2,7 +2,7 @@
 
 use super::{FILE_NAME, notes};
 use crate::config::{AREA_FIGURES, AreaUse, MAX_PAGES_ASKED};
-use crate::mm::{Area, Traits};
+use crate::mm::{VmFlags, Vma};
 use crate::prelude::*;
 use crate::vfs::{self, File};
 use abi::elf::{self, FileHeader, ProgramHeader};
@@ -27,7 +27,7 @@ enum Share {
 }
 
 impl Share {
-    fn of(task: &Task, range: &Range<u64>, area: &Area, hosts: &[AreaUse]) -> Self {
+    fn of(task: &Task, range: &Range<u64>, vma: &Vma, hosts: &[AreaUse]) -> Self {
         let has = |figure| {
             let index = AREA_FIGURES.iter().position(|name| *name == figure);
             let later = &hosts[hosts.partition_point(|(host, _)| host.end <= range.start)..];
@@ -35,10 +35,10 @@ impl Share {
             overlapping.any(|(_, figures)| index.is_some_and(|index| figures[index] > 0))
         };
         let is_nameless = |file: &File| file.location.inode().attributes().is_ok_and(|it| it.links == 0);
-        match &area.file {
-            _ if area.traits.contains(Traits::DONT_DUMP) => Self::Nothing,
-            Some(mapped) if area.is_shared() && is_nameless(&mapped.file) => Self::ResidentPages,
-            _ if area.is_shared() => Self::Nothing,
+        match &vma.file {
+            _ if vma.vm_flags.contains(VmFlags::DONT_DUMP) => Self::Nothing,
+            Some(mapped) if vma.is_shared() && is_nameless(&mapped.file) => Self::ResidentPages,
+            _ if vma.is_shared() => Self::Nothing,
             _ if has("Swap:") => Self::Everything,
             None if has("Anonymous:") => Self::ResidentPages,
             Some(_) if has("Anonymous:") => Self::Everything,
@@ -111,14 +111,14 @@ fn rights(protection: Protection) -> u32 {
 
 /// As in Linux, a dump counts as made once it is begun, even if a limit then cuts it short.
 pub async fn write(task: &Task, info: &SigInfo, mut notes: Vec<u8>) -> SysResult<()> {
-    let (memory, hosts) = (task.memory()?, task.area_use());
-    let areas = memory.areas();
-    notes.extend(notes::of_process(task, &memory, info, &areas));
-    let judge = |(range, area): &(Range<u64>, Area)| {
-        (range.clone(), area.protection, Share::of(task, range, area, &hosts))
+    let (memory, hosts) = (task.memory()?, task.smaps());
+    let vmas = memory.vmas();
+    notes.extend(notes::of_process(task, &memory, info, &vmas));
+    let judge = |(range, vma): &(Range<u64>, Vma)| {
+        (range.clone(), vma.protection, Share::of(task, range, vma, &hosts))
     };
     let vdso = (platform::VDSO, Protection::READ_EXEC, Share::Everything);
-    let parts: Vec<_> = areas.iter().map(judge).chain([vdso]).collect();
+    let parts: Vec<_> = vmas.iter().map(judge).chain([vdso]).collect();
 
     let count = u16::try_from(parts.len() + 1).or(Err(E2BIG))?;
     let offset = (size_of::<FileHeader>() + usize::from(count) * size_of::<ProgramHeader>()) as u64;

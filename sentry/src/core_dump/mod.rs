@@ -47,9 +47,9 @@ impl Task {
         let mut notes = notes::of_thread(self, &info).await;
         if crashed != self.tid() {
             state().crash.iter_mut().for_each(|crash| crash.witnesses.push(std::mem::take(&mut notes)));
-            state().threads.get(&crashed).inspect(|thread| thread.bell.ring());
+            state().threads.get(&crashed).inspect(|thread| thread.notify.wake());
             while state().crash.is_some() {
-                self.bell.rung().await;
+                self.notify.notified().await;
             }
             return;
         }
@@ -61,7 +61,7 @@ impl Task {
                     break std::mem::take(&mut crash.witnesses);
                 }
             }
-            self.bell.rung().await;
+            self.notify.notified().await;
         };
         notes.extend(witnesses.concat());
         let is_dumped = image::write(self, &info, notes).await.is_ok();
@@ -70,6 +70,6 @@ impl Task {
         if is_dumped {
             state.exit = Some(WaitStatus::Dumped(info.signal()));
         }
-        state.threads.values().for_each(|thread| thread.bell.ring());
+        state.threads.values().for_each(|thread| thread.notify.wake());
     }
 }

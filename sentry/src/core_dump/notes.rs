@@ -1,6 +1,6 @@
 //! The notes of a core file: what a debugger needs besides the memory.
 
-use crate::mm::{Area, Memory};
+use crate::mm::{MemoryManager, Vma};
 use crate::prelude::*;
 use abi::elf::note;
 use abi::memory::PAGE_SIZE;
@@ -27,7 +27,7 @@ fn encode(kind: u32, parts: &[&[u8]]) -> Vec<u8> {
 /// `first`, then the ids of the parent, the group and the session.
 fn ids(task: &Task, first: Pid) -> [Pid; 4] {
     let process = &task.process;
-    [first, process.parent_pid(), process.group().id, process.session().id].map(|id| task.shown_pid(id))
+    [first, process.parent_pid(), process.group().id, process.session().id].map(|id| task.pid_to_user(id))
 }
 
 /// `struct elf_prstatus`, and the vector registers.
@@ -52,12 +52,17 @@ pub async fn of_thread(task: &Task, info: &SigInfo) -> Vec<u8> {
     notes
 }
 
-pub fn of_process(task: &Task, memory: &Memory, info: &SigInfo, areas: &[(Range<u64>, Area)]) -> Vec<u8> {
-    let (landmarks, who) = (memory.landmarks(), task.credentials());
+pub fn of_process(
+    task: &Task,
+    memory: &MemoryManager,
+    info: &SigInfo,
+    vmas: &[(Range<u64>, Vma)],
+) -> Vec<u8> {
+    let (layout, who) = (memory.layout(), task.credentials());
     let (mut name, mut command) = (task.name.lock().clone(), [0; 80]);
     name.resize(16, 0);
-    let length = landmarks.arguments.end.saturating_sub(landmarks.arguments.start).min(79) as usize;
-    let length = task.read_remotely(UserAddr(landmarks.arguments.start), &mut command[..length]);
+    let length = layout.arguments.end.saturating_sub(layout.arguments.start).min(79) as usize;
+    let length = task.read_remotely(UserAddr(layout.arguments.start), &mut command[..length]);
     command[..length].iter_mut().filter(|byte| **byte == 0).for_each(|byte| *byte = b' ');
     let nice = task.scheduling.lock().nice as u8;
     // `struct elf_prpsinfo`
@@ -66,20 +71,20 @@ pub fn of_process(task: &Task, memory: &Memory, info: &SigInfo, areas: &[(Range<
         &[
             &[0, b'R', 0, nice],
             &[0; 12],
-            [task.shown_uid(who.uid.real), task.shown_gid(who.gid.real)].as_bytes(),
+            [task.uid_to_user(who.uid.real), task.gid_to_user(who.gid.real)].as_bytes(),
             ids(task, task.process.pid).as_bytes(),
             &name,
             &command,
         ],
     );
-    let vector = encode(note::AUXILIARY_VECTOR, &[landmarks.auxiliary_vector.as_bytes()]);
-    [summary, encode(note::SIGNAL, &[info.as_bytes()]), vector, mapped_files(task, areas)].concat()
+    let vector = encode(note::AUXILIARY_VECTOR, &[layout.auxiliary_vector.as_bytes()]);
+    [summary, encode(note::SIGNAL, &[info.as_bytes()]), vector, mapped_files(task, vmas)].concat()
 }
 
 /// Nothing if it would be too large.
-fn mapped_files(task: &Task, areas: &[(Range<u64>, Area)]) -> Vec<u8> {
+fn mapped_files(task: &Task, vmas: &[(Range<u64>, Vma)]) -> Vec<u8> {
     let (mut places, mut paths) = (Vec::new(), Vec::new());
-    for (range, mapped) in areas.iter().filter_map(|(range, area)| Some((range, area.file.as_ref()?))) {
+    for (range, mapped) in vmas.iter().filter_map(|(range, vma)| Some((range, vma.file.as_ref()?))) {
         places.push([range.start, range.end, mapped.offset_of(range.start) / PAGE_SIZE]);
         paths.extend(mapped.file.location.path(task).into_iter().chain([0]));
         if paths.len() > MAX_FILES_NOTE {

@@ -1,7 +1,7 @@
 //! Reading an ELF file's headers, and planning its segments.
 
 use super::{Failure, HEAD_SIZE, malformed, open_interpreter};
-use crate::mm::{Area, Backing, LOWEST_ADDRESS, MappedFile, Plan, Traits};
+use crate::mm::{Backing, LOWEST_ADDRESS, MappedFile, MmBuilder, VmFlags, Vma};
 use crate::prelude::*;
 use crate::vfs::{File, Io};
 use abi::elf::{self, FileHeader, ProgramHeader};
@@ -131,7 +131,7 @@ impl Elf {
     }
 
     /// A relocatable file goes at `base`, or else where `mmap` would put it.
-    pub fn place(&self, plan: &mut Plan, base: Option<u64>) -> Result<Placed, Failure> {
+    pub fn place(&self, mm: &mut MmBuilder, base: Option<u64>) -> Result<Placed, Failure> {
         let start = page_down(
             self.loads()
                 .map(|segment| segment.address)
@@ -146,9 +146,9 @@ impl Elf {
         let base = match base {
             _ if !self.is_relocatable() => start,
             Some(base) => base & !(alignment - 1),
-            None => plan.find_room(size, alignment)?,
+            None => mm.find_room(size, alignment)?,
         };
-        if base < LOWEST_ADDRESS || !plan.is_free(base..base + size) {
+        if base < LOWEST_ADDRESS || !mm.is_free(base..base + size) {
             return Err(ENOMEM.into());
         }
         let bias = base.wrapping_sub(start);
@@ -160,13 +160,13 @@ impl Elf {
             ..Placed::default()
         };
         let backing = self.file.ops().backing(false)?;
-        self.loads().try_for_each(|segment| self.place_segment(plan, &backing, segment, &mut placed))?;
+        self.loads().try_for_each(|segment| self.place_segment(mm, &backing, segment, &mut placed))?;
         Ok(placed)
     }
 
     fn place_segment(
         &self,
-        plan: &mut Plan,
+        mm: &mut MmBuilder,
         backing: &Backing,
         segment: &ProgramHeader,
         placed: &mut Placed,
@@ -188,18 +188,18 @@ impl Elf {
                 may_keep_file: file.may_be_kept(),
                 ..Mapping::private(protection, fd.clone(), page_down(segment.offset))
             };
-            let area = Area { file: Some(file), ..Area::anonymous(protection, Traits::empty()) };
-            plan.add(self.kernel, page_down(start)..zeros_start, area, mapping);
+            let vma = Vma { file: Some(file), ..Vma::anonymous(protection, VmFlags::empty()) };
+            mm.add(self.kernel, page_down(start)..zeros_start, vma, mapping);
             placed.tails.extend(
                 Some(data_end..zeros_start)
                     .filter(|tail| writable && segment.memory_size > segment.file_size && !tail.is_empty()),
             );
         }
         if zeros_start < end {
-            plan.add(
+            mm.add(
                 self.kernel,
                 zeros_start..end,
-                Area::anonymous(protection, Traits::empty()),
+                Vma::anonymous(protection, VmFlags::empty()),
                 Mapping::anonymous(protection),
             );
         }

@@ -10,10 +10,10 @@ mod strings;
 
 pub use strings::Strings;
 
-use crate::mm::Plan;
+use crate::mm::MmBuilder;
 use crate::prelude::*;
-use crate::task::{Credentials, Space};
-use crate::vfs::{self, Access, File, Location, Lookup};
+use crate::task::{AddressSpace, Credentials};
+use crate::vfs::{self, Access, File, Lookup, VfsPath};
 use crate::witness::{self, Testimony};
 use abi::raw::general::{S_ISGID, S_ISUID, S_IXGRP};
 use abi::registers::{Registers, flags};
@@ -27,7 +27,7 @@ pub const HEAD_SIZE: usize = 256;
 const MAX_NAME: usize = 15;
 
 pub struct Request {
-    pub location: Location,
+    pub location: VfsPath,
     /// How an interpreter is to name the file. `None` if it cannot, since its descriptor will be closed.
     pub path: Option<Vec<u8>>,
     /// What the task is to be called.
@@ -76,7 +76,7 @@ fn find_binary(task: &Task, request: &mut Request) -> Result<Elf, Failure> {
     Err(ELOOP.into())
 }
 
-fn credentials_for(task: &Task, program: &Location) -> SysResult<Credentials> {
+fn credentials_for(task: &Task, program: &VfsPath) -> SysResult<Credentials> {
     let permissions = program.inode().permissions()?;
     let who = task.credentials();
     let honours_bits = !program.ignores_setuid()
@@ -93,8 +93,8 @@ fn credentials_for(task: &Task, program: &Location) -> SysResult<Credentials> {
 fn take_on(task: &Task, mut credentials: Credentials) {
     let old = task.credentials();
     // A tracer may have attached while the program was being loaded. None can while the registry is locked.
-    let registry = credentials.exposes_more_than(&old).then(|| task.kernel.tasks.lock());
-    let is_unsafe = registry.is_some() && !task.is_tracer_privileged(&old.namespace);
+    let task_set = credentials.exposes_more_than(&old).then(|| task.kernel.tasks.lock());
+    let is_unsafe = task_set.is_some() && !task.is_tracer_privileged(&old.namespace);
     if is_unsafe {
         let confined =
             Credentials { no_new_privileges: true, ..Credentials::clone(&old) }.after_exec(None, None);
@@ -111,14 +111,14 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
     let loader = program.loader(task)?;
     let credentials = credentials_for(task, &program.file.location)?;
 
-    let mut plan = Plan::default();
-    let mut stack = stack::Builder::new(task, &mut plan, &credentials, program.wants_executable_stack())?;
-    let main = program.place(&mut plan, loader.is_some().then(|| stack.program_base()))?;
-    plan.landmarks.heap = stack.heap_after(&main, loader.is_none() && program.is_relocatable());
-    (plan.landmarks.code, plan.landmarks.data) = (main.code.clone(), main.data.clone());
-    let loader = loader.map(|loader| loader.place(&mut plan, None)).transpose()?;
-    let contents = stack.fill(&mut plan.landmarks, &request, &credentials, &main, loader.as_ref())?;
-    let stack_pointer = plan.landmarks.stack;
+    let mut mm = MmBuilder::default();
+    let mut stack = stack::Builder::new(task, &mut mm, &credentials, program.wants_executable_stack())?;
+    let main = program.place(&mut mm, loader.is_some().then(|| stack.program_base()))?;
+    mm.layout.heap = stack.heap_after(&main, loader.is_none() && program.is_relocatable());
+    (mm.layout.code, mm.layout.data) = (main.code.clone(), main.data.clone());
+    let loader = loader.map(|loader| loader.place(&mut mm, None)).transpose()?;
+    let contents = stack.fill(&mut mm.layout, &request, &credentials, &main, loader.as_ref())?;
+    let stack_pointer = mm.layout.stack;
 
     // The new process needs the core, and this one will not run again.
     task.with_space(|thread, _| thread.expect_long_wait());
@@ -128,8 +128,8 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
         .new_address_space()
         .await
         .map_err(|error| if error == EAGAIN { error } else { lost_stub(error) })?;
-    let memory = plan
-        .carry_out(&thread, program.file.clone())
+    let memory = mm
+        .build(&thread, program.file.clone())
         .await
         .map_err(|error| if error == ESRCH { lost_stub(error) } else { error })?;
     thread.set_title(request.arguments.bytes());
@@ -146,12 +146,12 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
     }
     let is_readable = program.file.location.check_access(task, Access::READ).is_ok();
 
-    task.become_only_thread().await?;
+    task.de_thread().await?;
     task.unshare_files()?;
-    task.settle_with_address_space().await;
+    task.release_mm().await;
     memory.dumpable.store(is_readable && !credentials.is_elevated(), Relaxed);
     take_on(task, credentials);
-    task.set_space(Some(Space { memory, thread: Arc::new(thread) }));
+    task.set_space(Some(AddressSpace { memory, thread: Arc::new(thread) }));
     task.files().close_for_exec();
     task.reset_signals_for_exec();
     task.process.delete_posix_timers();

@@ -2,7 +2,7 @@
 
 use super::elf::Placed;
 use super::{Request, Strings};
-use crate::mm::{Area, Landmarks, Plan, Traits};
+use crate::mm::{MmBuilder, MmLayout, VmFlags, Vma};
 use crate::prelude::*;
 use crate::task::Credentials;
 use abi::memory::{PAGE_SIZE, Protection};
@@ -31,7 +31,12 @@ pub struct Builder {
 
 impl Builder {
     /// Plans the stack, and says where mappings go.
-    pub fn new(task: &Task, plan: &mut Plan, credentials: &Credentials, executable: bool) -> SysResult<Self> {
+    pub fn new(
+        task: &Task,
+        mm: &mut MmBuilder,
+        credentials: &Credentials,
+        executable: bool,
+    ) -> SysResult<Self> {
         let mut builder = Self { top: 0, limit: Strings::limit(task), random: [0; 6] };
         rustix::rand::getrandom(builder.random.as_mut_bytes(), rustix::rand::GetRandomFlags::empty())?;
         if task.personality.load(Relaxed) & ADDR_NO_RANDOMIZE != 0 && !credentials.is_elevated() {
@@ -39,7 +44,7 @@ impl Builder {
         }
         let limit = task.limit(Resource::Stack).soft;
         builder.top = GUEST_TOP - PAGE_SIZE - builder.offset(0, 22);
-        plan.landmarks.mapping_top = builder.top
+        mm.layout.mapping_top = builder.top
             - limit.clamp(ROOM.start, ROOM.end).next_multiple_of(PAGE_SIZE)
             - builder.offset(1, 28);
 
@@ -47,11 +52,11 @@ impl Builder {
             .clamp(2 * builder.limit as u64, MAPPED_AT_ONCE.max(2 * builder.limit as u64))
             .next_multiple_of(PAGE_SIZE);
         let protection = if executable { Protection::ACCESS } else { Protection::READ_WRITE };
-        let area = Area::anonymous(protection, Traits::STACK | Traits::GROWS_DOWN);
-        plan.add(
+        let vma = Vma::anonymous(protection, VmFlags::STACK | VmFlags::GROWS_DOWN);
+        mm.add(
             task.kernel,
             builder.top - size..builder.top,
-            area,
+            vma,
             Mapping { reserve: false, ..Mapping::anonymous(protection) },
         );
         Ok(builder)
@@ -74,10 +79,10 @@ impl Builder {
         start..start
     }
 
-    /// The stack's contents, from `landmarks.stack` up.
+    /// The stack's contents, from `layout.stack` up.
     pub fn fill(
         &mut self,
-        landmarks: &mut Landmarks,
+        layout: &mut MmLayout,
         request: &Request,
         credentials: &Credentials,
         program: &Placed,
@@ -128,14 +133,13 @@ impl Builder {
             .chain(pointers)
             .chain(auxiliary.into_iter().flatten())
             .collect();
-        landmarks.stack = (random_at - words.as_bytes().len() as u64) & !15;
-        (landmarks.arguments, landmarks.environment) =
-            (arguments_at..environment_at, environment_at..path_at);
-        landmarks.auxiliary_vector = auxiliary.into();
+        layout.stack = (random_at - words.as_bytes().len() as u64) & !15;
+        (layout.arguments, layout.environment) = (arguments_at..environment_at, environment_at..path_at);
+        layout.auxiliary_vector = auxiliary.into();
 
-        let mut contents = Vec::with_capacity((self.top - landmarks.stack) as usize);
+        let mut contents = Vec::with_capacity((self.top - layout.stack) as usize);
         contents.extend(words.as_bytes());
-        contents.resize((random_at - landmarks.stack) as usize, 0);
+        contents.resize((random_at - layout.stack) as usize, 0);
         parts.iter().for_each(|part| contents.extend(*part));
         Ok(contents)
     }

@@ -55,7 +55,7 @@ static ROOT: Item<Group> = Directory(&[
 
 fn processes(reader: &Task, _: &Group) -> SysResult<Vec<u8>> {
     let pids: Vec<_> = reader.kernel.tasks.lock().processes().map(|process| process.pid).collect();
-    Ok(pids.iter().map(|pid| format!("{}\n", reader.shown_pid(*pid))).collect::<String>().into())
+    Ok(pids.iter().map(|pid| format!("{}\n", reader.pid_to_user(*pid))).collect::<String>().into())
 }
 
 fn cpu_limit(reader: &Task, _: &Group) -> SysResult<Vec<u8>> {

@@ -3,7 +3,7 @@
 use super::tmpfs::Tmpfs;
 use crate::mm::{Backing, Sink, Source, with_scratch};
 use crate::prelude::*;
-use crate::vfs::{self, ByteStream, File, FileOps, FileSystem, Io, Location, NewNode, Permissions};
+use crate::vfs::{self, ByteStream, File, FileOps, FileSystem, Io, NewNode, Permissions, VfsPath};
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -68,12 +68,12 @@ pub(super) fn lone_null(kernel: &'static Kernel) -> SysResult<Arc<Tmpfs>> {
 
 /// /dev/null, whether or not it is mounted.
 pub fn open_null(task: &Task) -> Arc<File> {
-    let is_null = |found: &Location| found.inode().attributes().is_ok_and(|node| node.represents == NULL);
+    let is_null = |found: &VfsPath| found.inode().attributes().is_ok_and(|node| node.represents == NULL);
     let mounted = vfs::resolve(task, Fd::CWD, b"/dev/null", vfs::Lookup::empty()).ok().filter(is_null);
     let location = mounted.unwrap_or_else(|| {
         let made = lone_null(task.kernel).map(|fs| fs.root());
         let inode = made.unwrap_or_else(|_| vfs::detached_inode(task, FileKind::CharDevice));
-        Location::detached(inode, "/dev/null".into())
+        VfsPath::detached(inode, "/dev/null".into())
     });
     File::new(location, OpenFlags::RDWR | OpenFlags::LARGEFILE, Box::new(Device::Null))
 }

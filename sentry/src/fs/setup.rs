@@ -6,7 +6,7 @@ use crate::config::{MountConfig, MountSource};
 use crate::prelude::*;
 use crate::tty;
 use crate::vfs::{
-    self, AttributeChange, FileSystem, Io, LinkTarget, Location, Lookup, Mount, NewNode, NewTime, Permissions,
+    self, AttributeChange, FileSystem, Io, LinkTarget, Lookup, Mount, NewNode, NewTime, Permissions, VfsPath,
 };
 use abi::file::{FileKind, MountFlags, OpenFlags};
 use std::any::Any;
@@ -106,7 +106,7 @@ fn fill(task: &Task, path: &[u8], mut contents: &[u8]) -> SysResult<()> {
     file.change(&AttributeChange { modified, ..Default::default() })
 }
 
-fn attach(task: &Task, fs: Arc<dyn FileSystem>, flags: MountFlags, point: Location) -> SysResult<Arc<Mount>> {
+fn attach(task: &Task, fs: Arc<dyn FileSystem>, flags: MountFlags, point: VfsPath) -> SysResult<Arc<Mount>> {
     let (context, source) = (task.fs(), fs.name());
     let mount = Mount::new(task, fs, source.as_bytes(), flags)?;
     context.namespace().attach(task, &mount, point.clone())?;
@@ -121,7 +121,7 @@ fn parent_of(path: &[u8]) -> &[u8] {
     &path[..path[..end].iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1)]
 }
 
-fn find_or_make(task: &Task, path: &[u8], directory: bool, links_left: u32) -> SysResult<Location> {
+fn find_or_make(task: &Task, path: &[u8], directory: bool, links_left: u32) -> SysResult<VfsPath> {
     match vfs::resolve(task, Fd::CWD, path, Lookup::empty()) {
         Err(ENOENT) if !path.is_empty() => {}
         result => return result,
@@ -142,7 +142,7 @@ fn find_or_make(task: &Task, path: &[u8], directory: bool, links_left: u32) -> S
 }
 
 /// Makes a file, and the directories above it that are missing.
-fn make(task: &Task, path: &[u8], node: NewNode, mode: u32, links_left: u32) -> SysResult<Location> {
+fn make(task: &Task, path: &[u8], node: NewNode, mode: u32, links_left: u32) -> SysResult<VfsPath> {
     let parent = parent_of(path);
     find_or_make(
         task,
@@ -177,20 +177,20 @@ fn write_file(task: &Task, path: &[u8], contents: &[u8], (uid, gid): (u32, u32))
     Ok(())
 }
 
-fn if_present(task: &Task, path: &[u8], action: fn(&Task, Location) -> SysResult<()>) -> SysResult<()> {
+fn if_present(task: &Task, path: &[u8], action: fn(&Task, VfsPath) -> SysResult<()>) -> SysResult<()> {
     match vfs::resolve(task, Fd::CWD, path, Lookup::empty()) {
         Err(ENOENT | ENOTDIR) => Ok(()),
         found => action(task, found?),
     }
 }
 
-fn protect(task: &Task, place: Location) -> SysResult<()> {
+fn protect(task: &Task, place: VfsPath) -> SysResult<()> {
     let mount = task.fs().namespace().bind(task, &place, place.clone(), true)?;
     mount.set_flags(mount.flags() | MountFlags::RDONLY);
     Ok(())
 }
 
-fn mask(task: &Task, place: Location) -> SysResult<()> {
+fn mask(task: &Task, place: VfsPath) -> SysResult<()> {
     let (fs, flags) = if place.is_directory() {
         (Tmpfs::new(task.kernel, ROOT_OWNED, None)?, MountFlags::RDONLY)
     } else {

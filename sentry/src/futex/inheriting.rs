@@ -3,7 +3,7 @@
 
 use super::{BUCKETS, Futex, Futexes, Key, update_word};
 use crate::prelude::*;
-use crate::wait::{Bell, WaitError};
+use crate::wait::{Notify, WaitError};
 use abi::raw::general::{FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS};
 use hashbrown::HashMap;
 use platform::runtime::Instant;
@@ -37,7 +37,7 @@ struct Waiter {
     tid: Pid,
     /// What it writes in a word.
     own_tid: u32,
-    bell: Arc<Bell>,
+    notify: Arc<Notify>,
 }
 
 impl Table {
@@ -52,7 +52,7 @@ impl Table {
         let Some(next) = lock.waiters.pop_front() else { return drop(self.contended.remove(&key)) };
         (lock.owner, lock.is_changing_hands) = (next.tid, true);
         self.awaited_by.remove(&next.tid);
-        next.bell.ring();
+        next.notify.wake();
     }
 
     /// For a task that has stopped waiting. Returns whether it was given the lock.
@@ -86,7 +86,8 @@ impl Futexes {
                 named if named == own_tid => return Err(EDEADLK),
                 named => named,
             };
-            let named_task = task.given_pid(named as Pid).and_then(|tid| task.kernel.tasks.lock().task(tid));
+            let named_task =
+                task.pid_from_user(named as Pid).and_then(|tid| task.kernel.tasks.lock().task(tid));
             let mut table = table.lock();
             let owner = match (table.contended.get(&futex.key), named_task) {
                 (Some(lock), _) => lock.owner,
@@ -107,7 +108,7 @@ impl Futexes {
                 is_changing_hands: false,
                 waiters: VecDeque::new(),
             });
-            lock.waiters.push_back(Waiter { tid: task.tid(), own_tid, bell: task.bell.clone() });
+            lock.waiters.push_back(Waiter { tid: task.tid(), own_tid, notify: task.notify.clone() });
             return Ok(false);
         }
     }

@@ -8,7 +8,7 @@ pub use robust::release_robust_list;
 
 use crate::prelude::*;
 use crate::vfs::InodeId;
-use crate::wait::{Bell, WaitError};
+use crate::wait::{Notify, WaitError};
 use hashbrown::HashMap;
 use parking_lot::MutexGuard;
 use platform::runtime::Instant;
@@ -20,7 +20,7 @@ pub const MATCH_ANY: u32 = u32::MAX;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Key {
-    /// By the address of its `Memory`, which outlives every waiter in it.
+    /// By the address of its `MemoryManager`, which outlives every waiter in it.
     Private {
         memory: usize,
         address: u64,
@@ -38,7 +38,7 @@ struct Waiter {
     bits: u32,
     /// The priority-inheriting futex that it is to be requeued to.
     lock: Option<Key>,
-    bell: Arc<Bell>,
+    notify: Arc<Notify>,
 }
 
 #[derive(Default)]
@@ -68,9 +68,9 @@ impl Futex {
             if private {
                 return (address.0 < 1 << 47).then_some(own);
             }
-            memory.with_area(address.0, |area| match &area.file {
-                _ if area.protection.is_empty() => None,
-                Some(mapped) if area.is_shared() => Some(Key::Shared {
+            memory.with_vma(address.0, |vma| match &vma.file {
+                _ if vma.protection.is_empty() => None,
+                Some(mapped) if vma.is_shared() => Some(Key::Shared {
                     file: mapped.file.location.inode().id(),
                     offset: mapped.offset_of(address.0),
                 }),
@@ -93,7 +93,7 @@ impl Futex {
 impl Waiter {
     fn wake(self: Arc<Self>) {
         *self.key.lock() = None;
-        self.bell.ring();
+        self.notify.wake();
     }
 
     fn is_woken(&self) -> bool {
@@ -150,7 +150,8 @@ impl Futexes {
     ) -> SysResult<Arc<Waiter>> {
         let mut bucket = self.bucket(futex.key);
         futex.check_value(task, expected)?;
-        let waiter = Arc::new(Waiter { key: Some(futex.key).into(), bits, lock, bell: task.bell.clone() });
+        let waiter =
+            Arc::new(Waiter { key: Some(futex.key).into(), bits, lock, notify: task.notify.clone() });
         bucket.0.entry(futex.key).or_default().push_back(waiter.clone());
         Ok(waiter)
     }

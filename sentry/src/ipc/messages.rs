@@ -48,11 +48,11 @@ impl Entry<Queue> {
     pub fn status(&self, task: &Task) -> QueueStatus {
         let Queue { messages, status, .. } = &self.object;
         QueueStatus {
-            permissions: self.shown_permissions(task),
+            permissions: self.permissions_to_user(task),
             changed: self.changed,
             messages: messages.len() as u64,
-            sender: task.shown_pid(status.sender),
-            receiver: task.shown_pid(status.receiver),
+            sender: task.pid_to_user(status.sender),
+            receiver: task.pid_to_user(status.receiver),
             ..*status
         }
     }

@@ -233,7 +233,7 @@ impl Content for OpenQueue {
                 Notice::Signal(signal, _) => (SIGEV_SIGNAL, signal.number()),
                 Notice::Cookie(..) => (SIGEV_THREAD, 0),
             };
-            Some((kind, signal, task.shown_pid(subscriber.process()?.pid)))
+            Some((kind, signal, task.pid_to_user(subscriber.process()?.pid)))
         });
         drop(state);
         let (kind, signal, pid) = subscription.unwrap_or_default();

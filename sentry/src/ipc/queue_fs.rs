@@ -5,8 +5,8 @@ use super::{Ipc, Limits};
 use crate::mm::Budget;
 use crate::prelude::*;
 use crate::vfs::{
-    self, Access, Attributes, DirEntry, Directory, File, FileSystem, Inode, InodeId, Location, NewNode,
-    Permissions, Statistics, permission,
+    self, Access, Attributes, DirEntry, Directory, File, FileSystem, Inode, InodeId, NewNode, Permissions,
+    Statistics, VfsPath, permission,
 };
 use abi::file::{FileKind, OpenFlags};
 use abi::ipc::QueueAttributes;
@@ -120,7 +120,7 @@ impl Ipc {
                 queue
             }
         };
-        let location = Location::labelled(queue.clone(), &[b"/", name].concat());
+        let location = VfsPath::labelled(queue.clone(), &[b"/", name].concat());
         Ok(File::new(
             location,
             flags & (OpenFlags::ACCESS_MODE | OpenFlags::NONBLOCK),

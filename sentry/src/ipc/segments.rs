@@ -6,7 +6,7 @@ use super::{Ipc, Table, now};
 use crate::mm::{Backing, MapRequest};
 use crate::namespace::IpcNamespace;
 use crate::prelude::*;
-use crate::vfs::{Access, File, FileOps, Io, Location};
+use crate::vfs::{Access, File, FileOps, Io, VfsPath};
 use abi::file::{MAX_OFFSET, OpenFlags};
 use abi::ipc::*;
 use abi::memory::{MapFlags, PAGE_SIZE, Protection, is_page_aligned, page_down, page_up};
@@ -62,10 +62,10 @@ impl Entry<Segment> {
     pub fn status(&self, task: &Task) -> SegmentStatus {
         let Segment { attachments, status, .. } = &self.object;
         SegmentStatus {
-            permissions: self.shown_permissions(task),
+            permissions: self.permissions_to_user(task),
             changed: self.changed,
-            creator: task.shown_pid(status.creator),
-            last_user: task.shown_pid(status.last_user),
+            creator: task.pid_to_user(status.creator),
+            last_user: task.pid_to_user(status.last_user),
             attachments: attachments.iter().map(|file| file.strong_count() as u64).sum(),
             ..*status
         }
@@ -103,7 +103,7 @@ pub async fn attach(task: &Task, id: i32, address: u64, flags: u32) -> SysResult
         let Entry { object: segment, permissions, .. } = table.access(task, id, access)?;
         let (memory, size) = (segment.memory.clone(), segment.pages() * PAGE_SIZE);
         let label = format!("/SYSV{:08x} (deleted)", permissions.key);
-        let location = Location::labelled(memory.location.inode().clone(), label.as_bytes());
+        let location = VfsPath::labelled(memory.location.inode().clone(), label.as_bytes());
         let file = File::new(
             location,
             mode,
@@ -127,9 +127,9 @@ pub async fn attach(task: &Task, id: i32, address: u64, flags: u32) -> SysResult
 pub async fn detach(task: &Task, address: u64) -> SysResult<()> {
     let memory = task.memory()?;
     let (mut first, mut pieces) = (None, Vec::new());
-    for (range, area) in memory.areas() {
+    for (range, vma) in memory.vmas() {
         if let Some(mapped) =
-            area.file.filter(|mapped| range.start >= address && mapped.offset_of(address) == 0)
+            vma.file.filter(|mapped| range.start >= address && mapped.offset_of(address) == 0)
             && mapped.file.downcast::<Attachment>().is_some_and(|it| range.start - address < it.size)
             && Arc::ptr_eq(first.get_or_insert_with(|| mapped.file.clone()), &mapped.file)
         {

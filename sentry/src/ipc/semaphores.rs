@@ -7,7 +7,7 @@ use crate::mm::Charge;
 use crate::namespace::IpcNamespace;
 use crate::prelude::*;
 use crate::vfs::Access;
-use crate::wait::{Bell, WaitError};
+use crate::wait::{Notify, WaitError};
 use abi::ipc::*;
 use hashbrown::HashMap;
 use platform::runtime::Instant;
@@ -34,7 +34,7 @@ struct Request {
     operations: Vec<Operation>,
     pid: Pid,
     undo_list: usize,
-    bell: Arc<Bell>,
+    notify: Arc<Notify>,
     outcome: OnceLock<SysResult<()>>,
 }
 
@@ -148,14 +148,14 @@ impl Request {
 
     fn end(&self, outcome: SysResult<()>) {
         self.outcome.get_or_init(|| outcome);
-        self.bell.ring();
+        self.notify.wake();
     }
 }
 
 impl Entry<Set> {
     pub fn status(&self, task: &Task) -> SetStatus {
         SetStatus {
-            permissions: self.shown_permissions(task),
+            permissions: self.permissions_to_user(task),
             operated: self.object.operated,
             changed: self.changed,
             count: self.object.count() as u64,
@@ -174,7 +174,8 @@ pub async fn operate(
     let ipc = task.ipc();
     let list = operations.iter().any(|operation| has(operation, SEM_UNDO)).then(|| task.undo_list());
     let (pid, undo_list) = (task.process.pid, list.as_ref().map_or(0, |list| list.key()));
-    let request = Request { operations, pid, undo_list, bell: task.bell.clone(), outcome: OnceLock::new() };
+    let request =
+        Request { operations, pid, undo_list, notify: task.notify.clone(), outcome: OnceLock::new() };
     let request = {
         let mut table = ipc.semaphores.lock();
         let entry = table.get(id)?;
@@ -252,7 +253,7 @@ impl Ipc {
             |it: &Operation| i32::from(it.index) == index && (it.change == 0) == (query == command::GETZCNT);
         Ok(match query {
             command::GETVAL => semaphore.value,
-            command::GETPID => task.shown_pid(semaphore.last_user),
+            command::GETPID => task.pid_to_user(semaphore.last_user),
             _ => set.waiting.iter().filter(|(_, obstacle)| counts(obstacle)).count() as i32,
         })
     }

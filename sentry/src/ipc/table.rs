@@ -43,7 +43,7 @@ impl<T> Default for Table<T> {
 }
 
 pub(super) fn is_privileged(task: &Task, capability: Caps) -> bool {
-    task.require_over(&task.ipc().identity, capability).is_ok()
+    task.require_over(&task.ipc().ns, capability).is_ok()
 }
 
 impl<T> Entry<T> {
@@ -65,20 +65,20 @@ impl<T> Entry<T> {
 
     /// `IPC_SET`
     pub(super) fn set_permissions(&mut self, task: &Task, new: &IpcPermissions) -> SysResult<()> {
-        let (uid, gid) = (task.given_uid(new.uid)?, task.given_gid(new.gid)?);
+        let (uid, gid) = (task.uid_from_user(new.uid)?, task.gid_from_user(new.gid)?);
         let mode = self.permissions.mode & !0o777 | new.mode & 0o777;
         self.permissions = IpcPermissions { uid, gid, mode, ..self.permissions };
         self.changed = super::now();
         Ok(())
     }
 
-    pub(super) fn shown_permissions(&self, task: &Task) -> IpcPermissions {
+    pub(super) fn permissions_to_user(&self, task: &Task) -> IpcPermissions {
         let it = self.permissions;
         IpcPermissions {
-            uid: task.shown_uid(it.uid),
-            gid: task.shown_gid(it.gid),
-            creator_uid: task.shown_uid(it.creator_uid),
-            creator_gid: task.shown_gid(it.creator_gid),
+            uid: task.uid_to_user(it.uid),
+            gid: task.gid_to_user(it.gid),
+            creator_uid: task.uid_to_user(it.creator_uid),
+            creator_gid: task.gid_to_user(it.creator_gid),
             ..it
         }
     }

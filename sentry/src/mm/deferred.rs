@@ -3,7 +3,7 @@
 //! The change is recorded at once. Only a thread that is alone in its address space can do this, so nobody
 //! sees the record before it is true; and in the rare case that the host refuses, the record is undone.
 
-use super::{Area, MappedFile, Memory};
+use super::{MappedFile, MemoryManager, Vma};
 use crate::prelude::*;
 use crate::vfs::File;
 use platform::Order;
@@ -12,13 +12,13 @@ use std::ops::Range;
 
 pub struct Undo {
     range: Range<u64>,
-    areas: Vec<(Range<u64>, FormerArea)>,
+    vmas: Vec<(Range<u64>, FormerVma)>,
     old_break: Option<u64>,
 }
 
 /// The record outlives the call, so it must not keep a file open, and with it a lock, a lease or a mount.
-struct FormerArea {
-    without_file: Area,
+struct FormerVma {
+    without_file: Vma,
     file: Option<FormerFile>,
 }
 
@@ -28,26 +28,26 @@ struct FormerFile {
     guard: Option<Weak<dyn Any + Send + Sync>>,
 }
 
-impl FormerArea {
-    fn new(area: &Area) -> Self {
-        let file = area.file.as_ref().map(|MappedFile { file, shift, guard }| FormerFile {
+impl FormerVma {
+    fn new(vma: &Vma) -> Self {
+        let file = vma.file.as_ref().map(|MappedFile { file, shift, guard }| FormerFile {
             file: Arc::downgrade(file),
             shift: *shift,
             guard: guard.as_ref().map(Arc::downgrade),
         });
-        Self { without_file: Area { file: None, ..*area }, file }
+        Self { without_file: Vma { file: None, ..*vma }, file }
     }
 
     /// `None` if it was the last of its file. A failed munmap(2) leaves another part of the file mapped, and a failed
     /// mmap(2) may remove what was there in Linux too.
-    fn restore(self) -> Option<Area> {
+    fn restore(self) -> Option<Vma> {
         let Some(FormerFile { file, shift, guard }) = self.file else { return Some(self.without_file) };
         let file = MappedFile { file: file.upgrade()?, shift, guard: guard.as_ref().and_then(Weak::upgrade) };
-        Some(Area { file: Some(file), ..self.without_file })
+        Some(Vma { file: Some(file), ..self.without_file })
     }
 }
 
-impl Memory {
+impl MemoryManager {
     /// Gives a syscall's last orders, which are about to be recorded as a change to `range`.
     /// For brk(2), `old_break` is what it returns if they fail.
     pub(super) async fn order_last(
@@ -59,54 +59,54 @@ impl Memory {
     ) -> SysResult<()> {
         let thread = task.thread()?;
         // Others can tell when the host has let go of these.
-        let is_shared = |area: &Area| {
-            area.is_shared() || area.file.as_ref().is_some_and(|mapped| mapped.file.flags().writable())
+        let is_shared = |vma: &Vma| {
+            vma.is_shared() || vma.file.as_ref().is_some_and(|mapped| mapped.file.flags().writable())
         };
-        let areas: Option<Vec<_>> = {
+        let vmas: Option<Vec<_>> = {
             let map = &self.state.read().map;
-            let record = |(part, area)| (!is_shared(area)).then(|| (part, FormerArea::new(area)));
+            let record = |(part, vma)| (!is_shared(vma)).then(|| (part, FormerVma::new(vma)));
             map.within(range.clone()).map(record).collect()
         };
-        let Some(areas) = areas.filter(|_| task.kernel.platform.has_fast_paths() && thread.defer(orders))
+        let Some(vmas) = vmas.filter(|_| task.kernel.platform.has_fast_paths() && thread.defer(orders))
         else {
             return thread.execute(orders).await;
         };
-        self.state.write().undo = Some(Undo { range, areas, old_break });
+        self.state.write().undo = Some(Undo { range, vmas, old_break });
         Ok(())
     }
 
     /// Has deferred orders carried out now. If they fail, gives what their syscall must return instead.
-    pub async fn finish_orders(&self, task: &Task) -> Result<(), Refusal> {
+    pub async fn finish_orders(&self, task: &Task) -> Result<(), DeferredError> {
         task.execute(&[]).await.map_err(|error| self.undo(error))
     }
 
-    pub fn undo(&self, error: Errno) -> Refusal {
+    pub fn undo(&self, error: Errno) -> DeferredError {
         let state = &mut *self.state.write();
-        let Some(Undo { range, areas, old_break }) = state.undo.take() else {
-            return Refusal { error, old_break: None };
+        let Some(Undo { range, vmas, old_break }) = state.undo.take() else {
+            return DeferredError { error, old_break: None };
         };
         state.map.remove(range);
-        let areas = areas.into_iter().filter_map(|(part, area)| Some((part, area.restore()?)));
-        areas.for_each(|(part, area)| state.map.insert(part, area));
-        state.landmarks.heap.end = old_break.unwrap_or(state.landmarks.heap.end);
-        Refusal { error, old_break }
+        let vmas = vmas.into_iter().filter_map(|(part, vma)| Some((part, vma.restore()?)));
+        vmas.for_each(|(part, vma)| state.map.insert(part, vma));
+        state.layout.heap.end = old_break.unwrap_or(state.layout.heap.end);
+        DeferredError { error, old_break }
     }
 }
 
-pub struct Refusal {
+pub struct DeferredError {
     error: Errno,
     old_break: Option<u64>,
 }
 
-impl Refusal {
+impl DeferredError {
     /// Corrects the result of the task's last syscall.
     pub fn report(self, task: &Task) {
         task.context.lock().registers.rax = self.old_break.unwrap_or(self.error.to_register());
     }
 }
 
-impl From<Refusal> for Errno {
-    fn from(refusal: Refusal) -> Self {
-        refusal.error
+impl From<DeferredError> for Errno {
+    fn from(deferred: DeferredError) -> Self {
+        deferred.error
     }
 }

@@ -1,11 +1,11 @@
 //! A debugger's writes, which go through to private pages whatever their protection.
 
-use super::Memory;
+use super::MemoryManager;
 use crate::prelude::*;
 use abi::memory::{PAGE_SIZE, Protection};
 use platform::Order;
 
-impl Memory {
+impl MemoryManager {
     /// Writes as much as lies in the first area, and says how much. It is work for `task`, which lives here.
     async fn overwrite(&self, task: &Task, address: u64, bytes: &[u8]) -> SysResult<usize> {
         let _changing = self.changing.lock().await;
@@ -13,11 +13,11 @@ impl Memory {
             address.checked_add(bytes.len() as u64).filter(|end| *end <= platform::GUEST_TOP).ok_or(EIO)?;
         self.unpatch(task, &(address..end), false).await?;
         let (end, protection) = match self.state.read().map.find(address) {
-            Some((range, area)) if !area.is_shared() => (end.min(range.end), area.protection),
+            Some((range, vma)) if !vma.is_shared() => (end.min(range.end), vma.protection),
             _ => return Err(EIO),
         };
         let pages = address - address % PAGE_SIZE..end.next_multiple_of(PAGE_SIZE);
-        self.state.write().map.change(pages.clone(), |area| area.traits -= super::Traits::UNWRITTEN);
+        self.state.write().map.change(pages.clone(), |vma| vma.vm_flags -= super::VmFlags::UNWRITTEN);
         // Other threads may be running this very code.
         task.execute(&[Order::protect(pages.clone(), protection | Protection::WRITE)]).await?;
         let count = task.thread()?.write(address, &bytes[..(end - address) as usize]);
@@ -31,7 +31,7 @@ impl Task {
     pub async fn force_write(
         &self,
         target: &Arc<Task>,
-        memory: Arc<Memory>,
+        memory: Arc<MemoryManager>,
         address: u64,
         bytes: Vec<u8>,
     ) -> SysResult<usize> {
@@ -46,6 +46,6 @@ impl Task {
                 count => Ok(count),
             }
         };
-        self.ask(target, work).wait(self).await.or(Err(EIO))
+        self.add_task_work(target, work).wait(self).await.or(Err(EIO))
     }
 }

@@ -1,6 +1,6 @@
 //! The areas of an address space and the gaps between them. Nothing here touches the host.
 
-use super::area::Area;
+use super::vma::Vma;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -10,7 +10,7 @@ pub const LOWEST_ADDRESS: u64 = 0x1_0000;
 #[derive(Clone)]
 pub struct Map {
     /// By start, with their ends.
-    areas: BTreeMap<u64, (u64, Area)>,
+    vmas: BTreeMap<u64, (u64, Vma)>,
     /// The ends of the free stretches, by start. There are far fewer of them than areas.
     gaps: BTreeMap<u64, u64>,
     size: u64,
@@ -18,7 +18,7 @@ pub struct Map {
 
 impl Default for Map {
     fn default() -> Self {
-        Self { areas: BTreeMap::new(), gaps: BTreeMap::from([(0, platform::GUEST_TOP)]), size: 0 }
+        Self { vmas: BTreeMap::new(), gaps: BTreeMap::from([(0, platform::GUEST_TOP)]), size: 0 }
     }
 }
 
@@ -29,24 +29,24 @@ impl Map {
     }
 
     pub fn count(&self) -> usize {
-        self.areas.len()
+        self.vmas.len()
     }
 
-    pub fn find(&self, address: u64) -> Option<(Range<u64>, &Area)> {
-        let (&start, (end, area)) = self.areas.range(..=address).next_back()?;
-        (address < *end).then_some((start..*end, area))
+    pub fn find(&self, address: u64) -> Option<(Range<u64>, &Vma)> {
+        let (&start, (end, vma)) = self.vmas.range(..=address).next_back()?;
+        (address < *end).then_some((start..*end, vma))
     }
 
     /// The areas within `range`, cut to it, lowest first.
-    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &Area)> {
+    pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &Vma)> {
         let first = self.find(range.start).map_or(range.start, |(found, _)| found.start);
-        (self.areas.range(first..range.end.max(first)))
-            .map(move |(&start, (end, area))| (start.max(range.start)..range.end.min(*end), area))
+        (self.vmas.range(first..range.end.max(first)))
+            .map(move |(&start, (end, vma))| (start.max(range.start)..range.end.min(*end), vma))
             .filter(|(part, _)| !part.is_empty())
     }
 
-    pub fn all(&self) -> impl Iterator<Item = (Range<u64>, &Area)> {
-        self.areas.iter().map(|(&start, (end, area))| (start..*end, area))
+    pub fn all(&self) -> impl Iterator<Item = (Range<u64>, &Vma)> {
+        self.vmas.iter().map(|(&start, (end, vma))| (start..*end, vma))
     }
 
     /// Where the first hole in `range` starts, or its end if it has none.
@@ -73,7 +73,7 @@ impl Map {
     }
 
     /// Replaces what was there.
-    pub fn insert(&mut self, range: Range<u64>, area: Area) {
+    pub fn insert(&mut self, range: Range<u64>, vma: Vma) {
         self.remove(range.clone());
         if let Some((&start, &end)) = self.gaps.range(..=range.start).next_back() {
             self.gaps.remove(&start);
@@ -82,7 +82,7 @@ impl Map {
             );
         }
         self.size += range.end - range.start;
-        self.areas.insert(range.start, (range.end, area));
+        self.vmas.insert(range.start, (range.end, vma));
         self.join_at(range.end);
         self.join_at(range.start);
     }
@@ -94,7 +94,7 @@ impl Map {
         self.split_at(range.start);
         self.split_at(range.end);
         self.size -= self
-            .areas
+            .vmas
             .extract_if(range.clone(), |_, _| true)
             .map(|(start, (end, _))| end - start)
             .sum::<u64>();
@@ -107,34 +107,34 @@ impl Map {
         self.gaps.insert(start, end);
     }
 
-    pub fn change(&mut self, range: Range<u64>, change: impl Fn(&mut Area)) {
+    pub fn change(&mut self, range: Range<u64>, change: impl Fn(&mut Vma)) {
         self.split_at(range.start);
         self.split_at(range.end);
         let mut edges = smallvec::SmallVec::<[u64; 4]>::new();
-        for (&start, (_, area)) in self.areas.range_mut(range.clone()) {
-            change(area);
+        for (&start, (_, vma)) in self.vmas.range_mut(range.clone()) {
+            change(vma);
             edges.push(start);
         }
         edges.into_iter().chain([range.end]).for_each(|edge| self.join_at(edge));
     }
 
     fn split_at(&mut self, address: u64) {
-        if let Some((_, (end, area))) =
-            self.areas.range_mut(..address).next_back().filter(|(_, (end, _))| *end > address)
+        if let Some((_, (end, vma))) =
+            self.vmas.range_mut(..address).next_back().filter(|(_, (end, _))| *end > address)
         {
-            let upper = (std::mem::replace(end, address), area.clone());
-            self.areas.insert(address, upper);
+            let upper = (std::mem::replace(end, address), vma.clone());
+            self.vmas.insert(address, upper);
         }
     }
 
     fn join_at(&mut self, address: u64) {
-        let mut neighbours = self.areas.range_mut(..=address);
+        let mut neighbours = self.vmas.range_mut(..=address);
         if let (Some((&start, upper)), Some((_, lower))) = (neighbours.next_back(), neighbours.next_back())
             && (start, lower.0) == (address, address)
             && lower.1.joins(&upper.1)
         {
             lower.0 = upper.0;
-            self.areas.remove(&address);
+            self.vmas.remove(&address);
         }
     }
 }
@@ -142,7 +142,7 @@ impl Map {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::mm::Traits;
+    use crate::mm::VmFlags;
     use abi::memory::Protection;
 
     /// Random changes to 64 units of address, beside an array that says what each one is.
@@ -164,14 +164,14 @@ mod tests {
             match random(3) {
                 0 => {
                     (
-                        map.insert(range, Area::anonymous(protection, Traits::empty())),
+                        map.insert(range, Vma::anonymous(protection, VmFlags::empty())),
                         units.fill(Some(protection)),
                     )
                         .0
                 }
                 1 => (map.remove(range), units.fill(None)).0,
                 _ => {
-                    map.change(range, |area| area.protection = protection);
+                    map.change(range, |vma| vma.protection = protection);
                     units.iter_mut().flatten().for_each(|unit| *unit = protection);
                 }
             }

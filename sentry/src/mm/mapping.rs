@@ -1,8 +1,8 @@
 //! Adding, removing and protecting mappings.
 
 use super::patching::Patchable;
-use super::space::{FREE_AREAS, State};
-use super::{Area, Backing, LOWEST_ADDRESS, MappedFile, Memory, Traits};
+use super::space::{FREE_VMAS, State};
+use super::{Backing, LOWEST_ADDRESS, MappedFile, MemoryManager, VmFlags, Vma};
 use crate::prelude::*;
 use crate::vfs::File;
 use abi::memory::{MapFlags, PAGE_SIZE, Protection, is_page_aligned, page_down, page_up};
@@ -12,7 +12,7 @@ use platform::{GUEST_TOP, Mapping, Order};
 use std::ops::Range;
 
 /// `vm.max_map_count`, less what the stub needs.
-pub const MAX_AREAS: usize = 65_000;
+pub const MAX_MAP_COUNT: usize = 65_000;
 const HUGE_PAGE: u64 = 2 << 20;
 const LOW_MAPPINGS: Range<u64> = 1 << 30..2 << 30;
 /// The room that a growing stack leaves to the mapping below it.
@@ -39,13 +39,13 @@ pub fn page_range(address: UserAddr, length: u64) -> SysResult<Range<u64>> {
 
 impl MapRequest {
     /// Checks the request against its file. `shift` is still to be corrected for the address.
-    fn resolve(self, task: &Task) -> SysResult<(Area, Mapping)> {
+    fn resolve(self, task: &Task) -> SysResult<(Vma, Mapping)> {
         let Self { protection, flags, .. } = self;
         let shared = flags.contains(MapFlags::SHARED);
-        let mut area = Area::anonymous(protection, Traits::empty());
-        area.traits.set(Traits::SHARED, shared);
-        area.traits.set(Traits::GROWS_DOWN, flags.contains(MapFlags::GROWSDOWN));
-        area.traits.set(Traits::LOCKED, flags.contains(MapFlags::LOCKED));
+        let mut vma = Vma::anonymous(protection, VmFlags::empty());
+        vma.vm_flags.set(VmFlags::SHARED, shared);
+        vma.vm_flags.set(VmFlags::GROWS_DOWN, flags.contains(MapFlags::GROWSDOWN));
+        vma.vm_flags.set(VmFlags::LOCKED, flags.contains(MapFlags::LOCKED));
         let mut mapping = Mapping {
             shared,
             reserve: !flags.contains(MapFlags::NORESERVE),
@@ -53,7 +53,7 @@ impl MapRequest {
                 && !flags.contains(MapFlags::NONBLOCK),
             ..Mapping::anonymous(protection)
         };
-        if area.traits.contains(Traits::GROWS_DOWN) && (shared || self.file.is_some()) {
+        if vma.vm_flags.contains(VmFlags::GROWS_DOWN) && (shared || self.file.is_some()) {
             return Err(EINVAL);
         }
         let mut source = None;
@@ -62,15 +62,15 @@ impl MapRequest {
             if !file.flags().readable() || shared && !writable && protection.contains(Protection::WRITE) {
                 return Err(EACCES);
             }
-            area.allowed.set(Protection::WRITE, writable || !shared);
-            area.allowed.set(Protection::EXEC, !file.location.forbids_exec());
-            if !area.allowed.contains(protection) {
+            vma.allowed.set(Protection::WRITE, writable || !shared);
+            vma.allowed.set(Protection::EXEC, !file.location.forbids_exec());
+            if !vma.allowed.contains(protection) {
                 return Err(EPERM);
             }
             let backing = match file.ops().backing(shared && writable) {
                 // A file that is sealed against writing can still be mapped for reading.
                 Err(EPERM) if !protection.contains(Protection::WRITE) => {
-                    area.allowed -= Protection::WRITE;
+                    vma.allowed -= Protection::WRITE;
                     file.ops().backing(false)
                 }
                 result => result,
@@ -84,10 +84,10 @@ impl MapRequest {
         if let Some((Backing::Host { fd, guard }, file, offset)) = source {
             let file = MappedFile { file, shift: offset, guard };
             (mapping.file, mapping.may_keep_file) = (Some((fd, offset)), file.may_be_kept());
-            area.file = Some(file);
-            area.traits.set(Traits::UNWRITTEN, !shared && !protection.contains(Protection::WRITE));
+            vma.file = Some(file);
+            vma.vm_flags.set(VmFlags::UNWRITTEN, !shared && !protection.contains(Protection::WRITE));
         }
-        Ok((area, mapping))
+        Ok((vma, mapping))
     }
 }
 
@@ -103,26 +103,26 @@ impl State {
         }
         let huge = flags.contains(MapFlags::ANONYMOUS) && size.is_multiple_of(HUGE_PAGE);
         let below = |top, alignment| self.map.highest_gap(size, alignment, LOWEST_ADDRESS..top);
-        below(self.landmarks.mapping_top, if huge { HUGE_PAGE } else { PAGE_SIZE })
+        below(self.layout.mapping_top, if huge { HUGE_PAGE } else { PAGE_SIZE })
             .or_else(|| below(GUEST_TOP, PAGE_SIZE))
             .ok_or(ENOMEM)
     }
 
     /// `ENOMEM` unless the limits allow `growth` more bytes of an area like this one.
-    pub(super) fn check_growth(&self, task: &Task, growth: u64, area: &Area) -> SysResult<()> {
-        let is_data = |area: &Area| {
-            area.protection.contains(Protection::WRITE)
-                && !area.traits.intersects(Traits::SHARED | Traits::STACK)
+    pub(super) fn check_growth(&self, task: &Task, growth: u64, vma: &Vma) -> SysResult<()> {
+        let is_data = |vma: &Vma| {
+            vma.protection.contains(Protection::WRITE)
+                && !vma.vm_flags.intersects(VmFlags::SHARED | VmFlags::STACK)
         };
         let data_limit = task.limit(Resource::Data).soft;
         let too_much_data = data_limit != UNLIMITED
-            && is_data(area)
+            && is_data(vma)
             && self.size_of(is_data).saturating_add(growth) > data_limit;
         let too_large = self.map.size().saturating_add(growth) > task.limit(Resource::AddressSpace).soft;
         if too_much_data || too_large || self.is_full(task) {
             return Err(ENOMEM);
         }
-        if area.traits.contains(Traits::LOCKED) && !self.may_lock(task, growth) {
+        if vma.vm_flags.contains(VmFlags::LOCKED) && !self.may_lock(task, growth) {
             Err(EAGAIN)
         } else {
             Ok(())
@@ -132,34 +132,34 @@ impl State {
     /// Whether the address is in the program's ELF interpreter.
     fn is_in_loader(&self, address: u64) -> bool {
         let file_at = |address| Some(Arc::as_ptr(&self.map.find(address)?.1.file.as_ref()?.file));
-        let base = self.landmarks.auxiliary_vector.iter().find(|[key, _]| *key == u64::from(AT_BASE));
+        let base = self.layout.auxiliary_vector.iter().find(|[key, _]| *key == u64::from(AT_BASE));
         base.and_then(|[_, base]| file_at(*base)).is_some_and(|loader| file_at(address) == Some(loader))
     }
 
     /// Whether there may be no more areas. It charges for those that there are.
     pub(super) fn is_full(&self, task: &Task) -> bool {
-        self.map.count() > MAX_AREAS || !self.quota.lock().cover(&task.kernel.budget, self.map.count())
+        self.map.count() > MAX_MAP_COUNT || !self.quota.lock().cover(&task.kernel.budget, self.map.count())
     }
 
     /// `ENOMEM` if there is no room for the area that a change to `range` would split off.
     fn check_split(&self, task: &Task, range: &Range<u64>) -> SysResult<()> {
-        let surrounds = |(area, _): (Range<u64>, _)| area.start < range.start && range.end < area.end;
+        let surrounds = |(vma, _): (Range<u64>, _)| vma.start < range.start && range.end < vma.end;
         let splits = self.is_full(task) && self.map.find(range.start).is_some_and(surrounds);
         if splits { Err(ENOMEM) } else { Ok(()) }
     }
 
-    pub(super) fn size_of(&self, counts: impl Fn(&Area) -> bool) -> u64 {
-        self.map.all().filter(|(_, area)| counts(area)).map(|(range, _)| range.end - range.start).sum()
+    pub(super) fn size_of(&self, counts: impl Fn(&Vma) -> bool) -> u64 {
+        self.map.all().filter(|(_, vma)| counts(vma)).map(|(range, _)| range.end - range.start).sum()
     }
 }
 
-impl Memory {
+impl MemoryManager {
     /// mmap(2)
     pub async fn map(&self, task: &Task, request: MapRequest) -> SysResult<u64> {
         let MapRequest { address, size, flags, .. } = request;
         let must_close = |file: &File| file.flags().writable() || !file.ops().may_stay_open();
         let must_close = request.file.as_ref().is_some_and(|(file, _)| must_close(file));
-        let (mut area, mapping) = request.resolve(task)?;
+        let (mut vma, mapping) = request.resolve(task)?;
         let _changing = self.changing.lock().await;
         if flags.intersects(MapFlags::FIXED | MapFlags::FIXED_NOREPLACE) {
             self.unpatch(task, &(address..address.saturating_add(size)), true).await?;
@@ -178,16 +178,16 @@ impl Memory {
             if replaced > 0 && flags.contains(MapFlags::FIXED_NOREPLACE) {
                 return Err(EEXIST);
             }
-            if state.locks_new_areas {
-                area.traits |= Traits::LOCKED;
+            if state.locks_new_vmas {
+                vma.vm_flags |= VmFlags::LOCKED;
             }
-            state.check_growth(task, size - replaced, &area)?;
-            if let Some(mapped) = area.file.as_ref().filter(|_| state.map.count() > FREE_AREAS) {
+            state.check_growth(task, size - replaced, &vma)?;
+            if let Some(mapped) = vma.file.as_ref().filter(|_| state.map.count() > FREE_VMAS) {
                 mapped.file.charge(task)?;
             }
             start..start + size
         };
-        if let Some(file) = &mut area.file {
+        if let Some(file) = &mut vma.file {
             file.shift = file.shift.wrapping_sub(range.start);
         }
         // A descriptor that lingered would keep the file busy on the host, or its memory in use.
@@ -195,8 +195,8 @@ impl Memory {
         let patchable = {
             let caller = task.context.lock().registers.rip;
             let state = self.state.read();
-            let will_run = area.protection.contains(Protection::EXEC) && state.is_in_loader(caller);
-            state.patches.consider(task.kernel, &state.map, &range, &area, will_run)
+            let will_run = vma.protection.contains(Protection::EXEC) && state.is_in_loader(caller);
+            state.patches.consider(task.kernel, &state.map, &range, &vma, will_run)
         };
         let mut orders = Patchable::orders(patchable.as_ref(), range.clone(), mapping);
         orders.extend(
@@ -208,7 +208,7 @@ impl Memory {
             self.order_last(task, &orders, range.clone(), None).await?;
         }
         let State { map, patches, .. } = &mut *self.state.write();
-        map.insert(range.clone(), area);
+        map.insert(range.clone(), vma);
         patchable.into_iter().for_each(|patchable| patches.add(map, patchable));
         Ok(range.start)
     }
@@ -250,8 +250,8 @@ impl Memory {
             let state = self.state.read();
             let map = &state.map;
             if wanted.intersects(Protection::GROWSDOWN | Protection::GROWSUP) {
-                let (stack, area) = map.find(range.start).ok_or(ENOMEM)?;
-                if wanted.contains(Protection::GROWSUP) || !area.traits.contains(Traits::GROWS_DOWN) {
+                let (stack, vma) = map.find(range.start).ok_or(ENOMEM)?;
+                if wanted.contains(Protection::GROWSUP) || !vma.vm_flags.contains(VmFlags::GROWS_DOWN) {
                     return Err(EINVAL);
                 }
                 range.start = stack.start;
@@ -260,12 +260,12 @@ impl Memory {
             let mut outcome = if end < range.end { Err(ENOMEM) } else { Ok(()) };
             range.end = end;
             if let Some((part, _)) =
-                map.within(range.clone()).find(|(_, area)| !area.allowed.contains(protection))
+                map.within(range.clone()).find(|(_, vma)| !vma.allowed.contains(protection))
             {
                 (range.end, outcome) = (part.start, Err(EACCES));
             }
-            let needed = map.within(range.clone()).any(|(_, area)| area.protection != protection);
-            let cuts = |edge| map.find(edge).is_some_and(|(area, _)| area.start < edge);
+            let needed = map.within(range.clone()).any(|(_, vma)| vma.protection != protection);
+            let cuts = |edge| map.find(edge).is_some_and(|(vma, _)| vma.start < edge);
             if needed && state.is_full(task) && (cuts(range.start) || cuts(range.end)) {
                 return Err(ENOMEM);
             }
@@ -273,10 +273,10 @@ impl Memory {
         };
         if needed {
             self.order_last(task, &[Order::protect(range.clone(), protection)], range.clone(), None).await?;
-            self.state.write().map.change(range, |area| {
-                area.protection = protection;
+            self.state.write().map.change(range, |vma| {
+                vma.protection = protection;
                 if protection.contains(Protection::WRITE) {
-                    area.traits -= Traits::UNWRITTEN;
+                    vma.vm_flags -= VmFlags::UNWRITTEN;
                 }
             });
         }
@@ -286,17 +286,17 @@ impl Memory {
     /// brk(2): moves the break if it can, and returns where it is.
     pub async fn set_break(&self, task: &Task, wanted: u64) -> u64 {
         let _changing = self.changing.lock().await;
-        let heap = self.state.read().landmarks.heap.clone();
+        let heap = self.state.read().layout.heap.clone();
         let (Some(old_end), Some(new_end)) = (page_up(heap.end), page_up(wanted)) else { return heap.end };
         let moved = if wanted < heap.start || new_end >= GUEST_TOP {
             Err(ENOMEM)
         } else if new_end > old_end {
-            let area = Area::anonymous(Protection::READ_WRITE, Traits::HEAP);
-            self.extend(task, old_end..new_end, old_end..new_end + PAGE_SIZE, area, Some(heap.end)).await
+            let vma = Vma::anonymous(Protection::READ_WRITE, VmFlags::HEAP);
+            self.extend(task, old_end..new_end, old_end..new_end + PAGE_SIZE, vma, Some(heap.end)).await
         } else {
             self.unmap_locked(task, new_end..old_end, Some(heap.end)).await
         };
-        let heap = &mut self.state.write().landmarks.heap;
+        let heap = &mut self.state.write().layout.heap;
         if moved.is_ok() {
             heap.end = wanted;
         }
@@ -309,34 +309,29 @@ impl Memory {
         task: &Task,
         range: Range<u64>,
         clearance: Range<u64>,
-        area: Area,
+        vma: Vma,
         old_break: Option<u64>,
     ) -> SysResult<()> {
         {
             let state = self.state.read();
-            state.check_growth(task, range.end - range.start, &area)?;
+            state.check_growth(task, range.end - range.start, &vma)?;
             if !state.map.is_free(clearance) {
                 return Err(ENOMEM);
             }
         }
         let mapping =
-            Mapping { reserve: !area.traits.contains(Traits::STACK), ..Mapping::anonymous(area.protection) };
+            Mapping { reserve: !vma.vm_flags.contains(VmFlags::STACK), ..Mapping::anonymous(vma.protection) };
         self.order_last(task, &[Order::map(range.clone(), mapping)], range.clone(), old_break).await?;
-        self.state.write().map.insert(range, area);
+        self.state.write().map.insert(range, vma);
         Ok(())
     }
 
     /// Grows the stack above a fault at an unmapped address. False if there is none that may grow so far.
     pub async fn grow_stack(&self, task: &Task, address: u64) -> bool {
         let _changing = self.changing.lock().await;
-        let above = self
-            .state
-            .read()
-            .map
-            .within(address..GUEST_TOP)
-            .next()
-            .map(|(range, area)| (range, area.clone()));
-        let Some((stack, area)) = above.filter(|(_, area)| area.traits.contains(Traits::GROWS_DOWN)) else {
+        let above =
+            self.state.read().map.within(address..GUEST_TOP).next().map(|(range, vma)| (range, vma.clone()));
+        let Some((stack, vma)) = above.filter(|(_, vma)| vma.vm_flags.contains(VmFlags::GROWS_DOWN)) else {
             return false;
         };
         let floor = page_up(stack.end.saturating_sub(task.limit(Resource::Stack).soft))
@@ -345,11 +340,11 @@ impl Memory {
         if address < floor {
             return false;
         }
-        let step = if area.traits.contains(Traits::STACK) { STACK_STEP } else { 0 };
+        let step = if vma.vm_flags.contains(VmFlags::STACK) { STACK_STEP } else { 0 };
         let start = page_down(address.saturating_sub(step)).max(floor);
         let clearance = start.saturating_sub(STACK_GUARD)..stack.start;
         stack.start == address
-            || self.extend(task, start..stack.start, clearance, area, None).await.is_ok()
+            || self.extend(task, start..stack.start, clearance, vma, None).await.is_ok()
                 && self.finish_orders(task).await.is_ok()
     }
 }

@@ -1,10 +1,9 @@
 //! Guest memory: the authoritative map of each address space, and copying in and out of it.
 //!
 //! The host does the paging. A change is checked against the map, ordered of the calling task's stub, and then
-//! recorded. Lock order: `Memory::changing` (held across orders), then `Memory::state`.
+//! recorded. Lock order: `MemoryManager::changing` (held across orders), then `MemoryManager::state`.
 
 mod advise;
-mod area;
 mod budget;
 mod copy;
 mod data;
@@ -12,7 +11,7 @@ mod deferred;
 mod foreign;
 mod map;
 mod mapping;
-mod meter;
+mod memory_stats;
 mod patching;
 mod populate;
 mod remap;
@@ -20,15 +19,16 @@ mod renew;
 mod residence;
 mod space;
 mod text;
+mod vma;
 
-pub use area::{Area, MappedFile, Traits};
 pub use budget::{Budget, Charge, Quota};
 pub use data::{SCRATCH_SIZE, Sink, Source, UserBuffer, with_scratch, with_whole_buffer};
 pub use map::LOWEST_ADDRESS;
-pub use mapping::{MAX_AREAS, MapRequest, page_range};
-pub use meter::Meter;
-pub use space::{Landmarks, Memory, Plan};
+pub use mapping::{MAX_MAP_COUNT, MapRequest, page_range};
+pub use memory_stats::MemoryStats;
+pub use space::{MemoryManager, MmBuilder, MmLayout};
 pub use text::Texts;
+pub use vma::{MappedFile, VmFlags, Vma};
 
 use std::{any::Any, os::fd::OwnedFd, sync::Arc};
 

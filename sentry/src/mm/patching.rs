@@ -3,7 +3,7 @@
 
 use super::map::Map;
 use super::text::{MAX_TEXT, Text};
-use super::{Area, Backing, LOWEST_ADDRESS, MappedFile, Memory, Traits};
+use super::{Backing, LOWEST_ADDRESS, MappedFile, MemoryManager, VmFlags, Vma};
 use crate::prelude::*;
 use abi::memory::Protection;
 use platform::{Mapping, Order, TRAMPOLINES_SIZE};
@@ -41,18 +41,18 @@ impl Patches {
         kernel: &Kernel,
         map: &Map,
         range: &Range<u64>,
-        area: &Area,
+        vma: &Vma,
         will_run: bool,
     ) -> Option<Patchable> {
         let file =
-            area.file.as_ref().filter(|_| area.protection == Protection::READ_EXEC && !area.is_shared())?;
+            vma.file.as_ref().filter(|_| vma.protection == Protection::READ_EXEC && !vma.is_shared())?;
         if self.forbidden || self.all.len() == MAX_PATCHABLE || !kernel.platform.can_patch() {
             return None;
         }
         if file.file.flags().writable() {
             return None;
         }
-        let is_ours = |(_, below): &(_, &Area)| {
+        let is_ours = |(_, below): &(_, &Vma)| {
             below.file.as_ref().is_some_and(|other| Arc::ptr_eq(&other.file, &file.file))
         };
         let lower_start = |start: &u64| map.find(start - 1).filter(is_ours).map(|(below, _)| below.start);
@@ -76,13 +76,10 @@ impl Patches {
 
     /// Once the area is in the map.
     pub(super) fn add(&mut self, map: &mut Map, patchable: Patchable) {
-        map.change(patchable.range.clone(), |area| area.traits |= Traits::PATCHABLE);
+        map.change(patchable.range.clone(), |vma| vma.vm_flags |= VmFlags::PATCHABLE);
         map.insert(
             patchable.trampolines.clone(),
-            Area {
-                allowed: Protection::empty(),
-                ..Area::anonymous(Protection::empty(), Traits::TRAMPOLINES)
-            },
+            Vma { allowed: Protection::empty(), ..Vma::anonymous(Protection::empty(), VmFlags::TRAMPOLINES) },
         );
         self.all.push(patchable);
     }
@@ -120,13 +117,13 @@ impl Patchable {
 
     fn parts(&self, map: &Map) -> Vec<Range<u64>> {
         map.within(self.range.clone())
-            .filter(|(_, area)| area.traits.contains(Traits::PATCHABLE))
+            .filter(|(_, vma)| vma.vm_flags.contains(VmFlags::PATCHABLE))
             .map(|(part, _)| part)
             .collect()
     }
 }
 
-impl Memory {
+impl MemoryManager {
     /// Learns from a trapped `syscall` instruction that ends at `end`.
     pub async fn note_trap(&self, task: &Task, end: u64) {
         let find = |patches: &Patches| patches.all.iter().position(|each| each.range.contains(&end));
@@ -207,7 +204,7 @@ impl Memory {
                 task.execute(&parts.iter().map(restore).chain(unmap).collect::<Vec<_>>()).await?;
             }
             let state = &mut *self.state.write();
-            state.map.change(found.range, |area| area.traits -= Traits::PATCHABLE);
+            state.map.change(found.range, |vma| vma.vm_flags -= VmFlags::PATCHABLE);
             state.map.remove(found.trampolines.clone());
             state.patches.all.retain(|each| each.trampolines != found.trampolines);
         }

@@ -1,6 +1,6 @@
 //! Bringing pages into memory ahead of their use.
 
-use super::{Area, with_scratch};
+use super::{Vma, with_scratch};
 use crate::prelude::*;
 use abi::memory::{PAGE_SIZE, Protection};
 use std::ops::Range;
@@ -8,39 +8,39 @@ use std::ops::Range;
 impl Task {
     /// `MADV_POPULATE_READ` and `MADV_POPULATE_WRITE`
     pub async fn populate(&self, range: Range<u64>, access: Protection) -> SysResult<()> {
-        let (areas, mut next) = (self.memory()?.areas_within(range.clone()), range.start);
-        for (part, area) in areas {
+        let (vmas, mut next) = (self.memory()?.vmas_within(range.clone()), range.start);
+        for (part, vma) in vmas {
             if part.start != next {
                 break;
             }
-            if !area.protection.contains(access) {
+            if !vma.protection.contains(access) {
                 return Err(EINVAL);
             }
             next = part.end;
-            self.fault_in(part, &area, access == Protection::WRITE).await?;
+            self.fault_in(part, &vma, access == Protection::WRITE).await?;
         }
         if next == range.end { Ok(()) } else { Err(ENOMEM) }
     }
 
     /// What mlock(2) does: private pages that can be written become the task's own.
     pub async fn populate_locked(&self, range: Range<u64>) -> SysResult<()> {
-        let areas = self.memory()?.areas_within(range);
-        for (part, area) in areas {
-            let writes = area.protection.contains(Protection::WRITE) && !area.is_shared();
-            if area.protection.intersects(Protection::READ_WRITE) {
-                self.fault_in(part, &area, writes).await.or(Err(ENOMEM))?;
+        let vmas = self.memory()?.vmas_within(range);
+        for (part, vma) in vmas {
+            let writes = vma.protection.contains(Protection::WRITE) && !vma.is_shared();
+            if vma.protection.intersects(Protection::READ_WRITE) {
+                self.fault_in(part, &vma, writes).await.or(Err(ENOMEM))?;
             }
         }
         Ok(())
     }
 
-    async fn fault_in(&self, range: Range<u64>, area: &Area, writes: bool) -> SysResult<()> {
+    async fn fault_in(&self, range: Range<u64>, vma: &Vma, writes: bool) -> SysResult<()> {
         let thread = self.thread()?;
         thread.flush();
         // Writing back what was read is far quicker than the atomic way, but could undo another's write.
-        let is_alone = !area.is_shared() && Arc::strong_count(&self.memory()?) <= 2;
+        let is_alone = !vma.is_shared() && Arc::strong_count(&self.memory()?) <= 2;
         let mut next = range.start;
-        while next < range.end && !self.is_doomed() {
+        while next < range.end && !self.is_exiting() {
             next += if writes && !is_alone {
                 thread.compare_exchange(next, 0, 0).await.map(|_| PAGE_SIZE)?
             } else {

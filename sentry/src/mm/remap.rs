@@ -1,12 +1,12 @@
 //! mremap(2).
 
-use super::{LOWEST_ADDRESS, Memory};
+use super::{LOWEST_ADDRESS, MemoryManager};
 use crate::prelude::*;
 use abi::memory::{MapFlags, RemapFlags, is_page_aligned};
 use platform::{GUEST_TOP, Mapping, Order};
 use std::ops::Range;
 
-impl Memory {
+impl MemoryManager {
     /// `old` and `size` are whole pages, and the flags are consistent. Returns the new address.
     pub async fn remap(
         &self,
@@ -21,8 +21,8 @@ impl Memory {
         if flags.contains(RemapFlags::FIXED) {
             self.unpatch(task, &(target..target.saturating_add(size)), true).await?;
         }
-        let (extent, mut area) =
-            self.state.read().map.find(old.start).map(|(range, area)| (range, area.clone())).ok_or(EFAULT)?;
+        let (extent, mut vma) =
+            self.state.read().map.find(old.start).map(|(range, vma)| (range, vma.clone())).ok_or(EFAULT)?;
         let (must_move, keep_old) = (
             flags.intersects(RemapFlags::FIXED | RemapFlags::DONTUNMAP),
             flags.contains(RemapFlags::DONTUNMAP),
@@ -32,7 +32,7 @@ impl Memory {
                 .checked_add(size)
                 .filter(|end| *end <= GUEST_TOP && is_page_aligned(target))
                 .ok_or(EINVAL)?;
-            if target < old.end && old.start < end || keep_old && area.file.is_some() {
+            if target < old.end && old.start < end || keep_old && vma.file.is_some() {
                 return Err(EINVAL);
             }
         }
@@ -45,7 +45,7 @@ impl Memory {
         if growth == 0 && !must_move {
             return Ok(old.start);
         }
-        if old.is_empty() && !area.is_shared() {
+        if old.is_empty() && !vma.is_shared() {
             return Err(EINVAL);
         }
         if old.end > extent.end {
@@ -53,7 +53,7 @@ impl Memory {
         }
         let start = {
             let state = self.state.read();
-            state.check_growth(task, if keep_old { size } else { growth }, &area)?;
+            state.check_growth(task, if keep_old { size } else { growth }, &vma)?;
             if flags.contains(RemapFlags::FIXED) {
                 Some(target).filter(|target| *target >= LOWEST_ADDRESS).ok_or(EPERM)?
             } else if !must_move && state.map.is_free(old.end..old.end.saturating_add(growth)) {
@@ -65,16 +65,16 @@ impl Memory {
             }
         };
         let mut orders = vec![Order::remap(old.clone(), start..start + size)];
-        orders.extend(keep_old.then(|| Order::map(old.clone(), Mapping::anonymous(area.protection))));
+        orders.extend(keep_old.then(|| Order::map(old.clone(), Mapping::anonymous(vma.protection))));
         task.execute(&orders).await?;
         let map = &mut self.state.write().map;
         if !keep_old {
             map.remove(old.clone());
         }
-        if let Some(file) = &mut area.file {
+        if let Some(file) = &mut vma.file {
             file.shift = file.offset_of(old.start).wrapping_sub(start);
         }
-        map.insert(start..start + size, area);
+        map.insert(start..start + size, vma);
         Ok(start)
     }
 }

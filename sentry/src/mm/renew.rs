@@ -1,35 +1,35 @@
 //! Mapping a file again, once its `backing` has become another.
 
-use super::{Area, Backing, Memory, Traits};
+use super::{Backing, MemoryManager, VmFlags, Vma};
 use crate::prelude::*;
 use crate::vfs::InodeId;
 use abi::memory::Protection;
 use platform::{Mapping, Order};
 
 /// Whether the area shows the file as it is, and has no page of its own.
-fn shows(area: &Area, id: InodeId) -> bool {
-    let is_plain = area.traits.contains(Traits::UNWRITTEN)
-        && !area.traits.contains(Traits::PATCHABLE)
-        && !area.protection.contains(Protection::EXEC);
-    (area.is_shared() || is_plain)
-        && area
+fn shows(vma: &Vma, id: InodeId) -> bool {
+    let is_plain = vma.vm_flags.contains(VmFlags::UNWRITTEN)
+        && !vma.vm_flags.contains(VmFlags::PATCHABLE)
+        && !vma.protection.contains(Protection::EXEC);
+    (vma.is_shared() || is_plain)
+        && vma
             .file
             .as_ref()
             .is_some_and(|it| !it.file.flags().writable() && it.file.location.inode().id() == id)
 }
 
-impl Memory {
+impl MemoryManager {
     /// It is work for `task`, which lives here.
     async fn renew(&self, task: &Task, id: InodeId) -> SysResult<()> {
         let _changing = self.changing.lock().await;
         let mut orders = Vec::new();
-        for (range, area) in self.state.read().map.all().filter(|(_, area)| shows(area, id)) {
-            let Some(mapped) = &area.file else { continue };
+        for (range, vma) in self.state.read().map.all().filter(|(_, vma)| shows(vma, id)) {
+            let Some(mapped) = &vma.file else { continue };
             let Backing::Host { fd, .. } = mapped.file.ops().backing(false)? else { continue };
             let file = Some((fd, mapped.offset_of(range.start)));
             orders.push(Order::map(
                 range,
-                Mapping { shared: area.is_shared(), file, ..Mapping::anonymous(area.protection) },
+                Mapping { shared: vma.is_shared(), file, ..Mapping::anonymous(vma.protection) },
             ));
         }
         orders.push(Order::release_file());
@@ -44,10 +44,10 @@ impl Task {
         for runner in tasks {
             if runner
                 .memory()
-                .is_ok_and(|memory| memory.state.read().map.all().any(|(_, area)| shows(area, id)))
+                .is_ok_and(|memory| memory.state.read().map.all().any(|(_, vma)| shows(vma, id)))
             {
                 let own = runner.clone();
-                self.ask(&runner, async move { own.memory()?.renew(&own, id).await });
+                self.add_task_work(&runner, async move { own.memory()?.renew(&own, id).await });
             }
         }
     }

@@ -1,16 +1,16 @@
 //! Which pages are in memory, and marks on areas that the host need not know of.
 
-use super::{Memory, Traits};
+use super::{MemoryManager, VmFlags};
 use crate::fs::tmpfs::MemoryFile;
 use crate::prelude::*;
 use crate::vfs::Io;
 use abi::memory::PAGE_SIZE;
 use std::ops::Range;
 
-/// Where `Traits` holds the memory policy of mbind(2).
+/// Where `VmFlags` holds the memory policy of mbind(2).
 const POLICY_SHIFT: u32 = 16;
 
-impl Traits {
+impl VmFlags {
     pub fn policy(self) -> u16 {
         (self.bits() >> POLICY_SHIFT) as u16
     }
@@ -22,15 +22,15 @@ impl Traits {
     }
 }
 
-impl Memory {
+impl MemoryManager {
     /// `ENOMEM`, with nothing changed, unless all of `range` is mapped.
-    pub async fn mark(&self, task: &Task, range: Range<u64>, change: impl Fn(&mut Traits)) -> SysResult<()> {
+    pub async fn mark(&self, task: &Task, range: Range<u64>, change: impl Fn(&mut VmFlags)) -> SysResult<()> {
         let _changing = self.changing.lock().await;
         let mut state = self.state.write();
         if state.map.mapped_until(range.clone()) != range.end || state.is_full(task) {
             return Err(ENOMEM);
         }
-        state.map.change(range, |area| change(&mut area.traits));
+        state.map.change(range, |vma| change(&mut vma.vm_flags));
         Ok(())
     }
 }
@@ -42,7 +42,7 @@ impl Task {
         let mut pages = self.present_pages(range.clone()).ok_or(EAGAIN)?;
         let files: Vec<_> = {
             let map = &memory.state.read().map;
-            map.within(range.clone()).filter_map(|(part, area)| Some((part, area.file.clone()?))).collect()
+            map.within(range.clone()).filter_map(|(part, vma)| Some((part, vma.file.clone()?))).collect()
         };
         // What a file in memory holds is there whether or not this process has touched it.
         for (part, mapped) in files {

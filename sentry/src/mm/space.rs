@@ -1,8 +1,8 @@
 //! An address space: its making, its copying, and what can be asked of it.
 
-use super::area::{Area, Traits};
 use super::map::Map;
 use super::patching::{Patchable, Patches};
+use super::vma::{VmFlags, Vma};
 use crate::prelude::*;
 use crate::vfs::File;
 use abi::memory::Protection;
@@ -10,7 +10,7 @@ use platform::{Mapping, Order, Thread};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 
-pub struct Memory {
+pub struct MemoryManager {
     /// Held from the check of a change until it is recorded.
     pub(super) changing: async_lock::Mutex<()>,
     pub(super) state: RwLock<State>,
@@ -22,22 +22,22 @@ pub struct Memory {
 }
 
 /// This many areas, and the files that they hold open, count as part of their process.
-pub(super) const FREE_AREAS: usize = 256;
-type AreaQuota = super::Quota<FREE_AREAS, 256>;
+pub(super) const FREE_VMAS: usize = 256;
+type VmaQuota = super::Quota<FREE_VMAS, 256>;
 
 pub(super) struct State {
     pub map: Map,
-    pub quota: Mutex<AreaQuota>,
-    pub landmarks: Landmarks,
+    pub quota: Mutex<VmaQuota>,
+    pub layout: MmLayout,
     /// `mlockall(MCL_FUTURE)`
-    pub locks_new_areas: bool,
+    pub locks_new_vmas: bool,
     pub patches: Patches,
     pub undo: Option<super::deferred::Undo>,
 }
 
 /// Where exec put things.
 #[derive(Clone, Default)]
-pub struct Landmarks {
+pub struct MmLayout {
     pub code: Range<u64>,
     pub data: Range<u64>,
     /// Its end is the program break.
@@ -53,19 +53,19 @@ pub struct Landmarks {
 
 /// An address space that exec is laying out, with the orders that will make it so.
 #[derive(Default)]
-pub struct Plan {
+pub struct MmBuilder {
     pub(super) map: Map,
     orders: Vec<Order>,
     patches: Patches,
-    pub landmarks: Landmarks,
+    pub layout: MmLayout,
 }
 
-impl Plan {
+impl MmBuilder {
     /// `range` must be whole pages within the guest's addresses.
-    pub fn add(&mut self, kernel: &Kernel, range: Range<u64>, area: Area, mapping: Mapping) {
-        let patchable = self.patches.consider(kernel, &self.map, &range, &area, true);
+    pub fn add(&mut self, kernel: &Kernel, range: Range<u64>, vma: Vma, mapping: Mapping) {
+        let patchable = self.patches.consider(kernel, &self.map, &range, &vma, true);
         self.orders.extend(Patchable::orders(patchable.as_ref(), range.clone(), mapping));
-        self.map.insert(range, area);
+        self.map.insert(range, vma);
         patchable.into_iter().for_each(|patchable| self.patches.add(&mut self.map, patchable));
     }
 
@@ -75,18 +75,18 @@ impl Plan {
 
     /// Where `mmap` would put `size` bytes.
     pub fn find_room(&self, size: u64, alignment: u64) -> SysResult<u64> {
-        self.map.highest_gap(size, alignment, super::LOWEST_ADDRESS..self.landmarks.mapping_top).ok_or(ENOMEM)
+        self.map.highest_gap(size, alignment, super::LOWEST_ADDRESS..self.layout.mapping_top).ok_or(ENOMEM)
     }
 
     /// `thread` is the first of an empty address space.
-    pub async fn carry_out(self, thread: &Thread, executable: Arc<File>) -> SysResult<Arc<Memory>> {
+    pub async fn build(self, thread: &Thread, executable: Arc<File>) -> SysResult<Arc<MemoryManager>> {
         thread.execute(&self.orders).await?;
-        Ok(Memory::new(
+        Ok(MemoryManager::new(
             State {
                 map: self.map,
                 quota: Mutex::default(),
-                landmarks: self.landmarks,
-                locks_new_areas: false,
+                layout: self.layout,
+                locks_new_vmas: false,
                 patches: self.patches,
                 undo: None,
             },
@@ -96,7 +96,7 @@ impl Plan {
     }
 }
 
-impl Memory {
+impl MemoryManager {
     fn new(state: State, executable: Arc<File>, dumpable: bool) -> Arc<Self> {
         Arc::new(Self {
             changing: Default::default(),
@@ -110,15 +110,15 @@ impl Memory {
     /// A copy, and a thread in it. The thread must call `finish_fork` before it runs guest code.
     pub async fn fork(&self, kernel: &Kernel, thread: &Thread) -> SysResult<(Arc<Self>, Thread)> {
         let _changing = self.changing.lock().await;
-        let mut quota = AreaQuota::default();
+        let mut quota = VmaQuota::default();
         if !quota.cover(&kernel.budget, self.state.read().map.count()) {
             return Err(ENOMEM);
         }
         let child = thread.fork().await?;
         let state = {
-            let State { map, landmarks, patches, .. } = &*self.state.read();
-            let (map, landmarks, patches) = (map.clone(), landmarks.clone(), patches.clone());
-            State { map, quota: quota.into(), landmarks, locks_new_areas: false, patches, undo: None }
+            let State { map, layout, patches, .. } = &*self.state.read();
+            let (map, layout, patches) = (map.clone(), layout.clone(), patches.clone());
+            State { map, quota: quota.into(), layout, locks_new_vmas: false, patches, undo: None }
         };
         let copy = Self::new(state, self.executable.clone(), self.dumpable.load(Relaxed));
         copy.barriers.store(self.barriers.load(Relaxed), Relaxed);
@@ -127,17 +127,17 @@ impl Memory {
 
     /// Drops what a child does not inherit.
     pub async fn finish_fork(&self, thread: &Thread) -> SysResult<()> {
-        let special = Traits::DONT_FORK | Traits::WIPE_ON_FORK | Traits::LOCKED;
+        let special = VmFlags::DONT_FORK | VmFlags::WIPE_ON_FORK | VmFlags::LOCKED;
         let mut orders = Vec::new();
         {
             let map = &mut self.state.write().map;
-            let areas = map.all().filter(|(_, area)| area.traits.intersects(special));
-            for (range, traits) in areas.map(|(range, area)| (range, area.traits)).collect::<Vec<_>>() {
-                map.change(range.clone(), |area| area.traits -= Traits::LOCKED);
-                if traits.contains(Traits::DONT_FORK) {
+            let vmas = map.all().filter(|(_, vma)| vma.vm_flags.intersects(special));
+            for (range, vm_flags) in vmas.map(|(range, vma)| (range, vma.vm_flags)).collect::<Vec<_>>() {
+                map.change(range.clone(), |vma| vma.vm_flags -= VmFlags::LOCKED);
+                if vm_flags.contains(VmFlags::DONT_FORK) {
                     map.remove(range.clone());
                     orders.push(Order::unmap(range));
-                } else if traits.contains(Traits::WIPE_ON_FORK) {
+                } else if vm_flags.contains(VmFlags::WIPE_ON_FORK) {
                     orders.push(Order::advise(range, platform::Advice::Discard));
                 }
             }
@@ -145,15 +145,15 @@ impl Memory {
         thread.execute(&orders).await
     }
 
-    pub fn landmarks(&self) -> Landmarks {
-        self.state.read().landmarks.clone()
+    pub fn layout(&self) -> MmLayout {
+        self.state.read().layout.clone()
     }
 
     /// Every area that the guest knows of, lowest first.
-    pub fn areas(&self) -> Vec<(Range<u64>, Area)> {
+    pub fn vmas(&self) -> Vec<(Range<u64>, Vma)> {
         let map = &self.state.read().map;
-        let known = map.all().filter(|(_, area)| !area.traits.contains(Traits::TRAMPOLINES));
-        known.map(|(range, area)| (range, area.clone())).collect()
+        let known = map.all().filter(|(_, vma)| !vma.vm_flags.contains(VmFlags::TRAMPOLINES));
+        known.map(|(range, vma)| (range, vma.clone())).collect()
     }
 
     /// The bytes that are mapped.
@@ -161,8 +161,8 @@ impl Memory {
         self.state.read().map.size()
     }
 
-    pub fn with_area<T>(&self, address: u64, look: impl FnOnce(&Area) -> T) -> Option<T> {
-        self.state.read().map.find(address).map(|(_, area)| look(area))
+    pub fn with_vma<T>(&self, address: u64, look: impl FnOnce(&Vma) -> T) -> Option<T> {
+        self.state.read().map.find(address).map(|(_, vma)| look(vma))
     }
 
     pub fn is_mapped(&self, range: Range<u64>) -> bool {
@@ -170,10 +170,10 @@ impl Memory {
     }
 
     pub(super) fn is_privately_writable(&self, address: u64, length: usize) -> bool {
-        self.state.read().map.find(address).is_some_and(|(range, area)| {
+        self.state.read().map.find(address).is_some_and(|(range, vma)| {
             length as u64 <= range.end - address
-                && area.protection.contains(Protection::WRITE)
-                && !area.is_shared()
+                && vma.protection.contains(Protection::WRITE)
+                && !vma.is_shared()
         })
     }
 }

@@ -1,8 +1,8 @@
 //! The files that stand for namespaces, to which /proc/PID/ns leads. One keeps its namespace alive.
 
-use super::{Kind, Namespace};
+use super::{Namespace, NamespaceKind};
 use crate::prelude::*;
-use crate::vfs::{self, Attributes, File, FileOps, FileSystem, Inode, InodeId, Io, Location, Permissions};
+use crate::vfs::{self, Attributes, File, FileOps, FileSystem, Inode, InodeId, Io, Permissions, VfsPath};
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use abi::raw::general::NSFS_MAGIC;
 use std::any::Any;
@@ -18,22 +18,22 @@ const GET_CREATOR: u32 = 0xb704;
 pub struct NamespaceFile(pub Namespace);
 
 impl Namespace {
-    pub fn location(self) -> Location {
-        let (kind, identity) = self.parts();
-        let label = format!("{}:[{}]", kind.facts().1, identity.number);
-        Location::detached(Arc::new(NamespaceFile(self)), label.into())
+    pub fn location(self) -> VfsPath {
+        let (kind, ns) = self.parts();
+        let label = format!("{}:[{}]", kind.facts().1, ns.number);
+        VfsPath::detached(Arc::new(NamespaceFile(self)), label.into())
     }
 }
 
 impl NamespaceFile {
-    pub fn at(location: &Location) -> Option<&Self> {
+    pub fn at(location: &VfsPath) -> Option<&Self> {
         (&**location.inode() as &dyn Any).downcast_ref()
     }
 
     /// What a bind mount of it holds.
     pub fn to_file_system(&self) -> SysResult<Arc<dyn FileSystem>> {
         // Mount namespaces could then keep each other alive.
-        if self.0.kind() == Kind::Mount {
+        if self.0.kind() == NamespaceKind::Mount {
             return Err(unsupported("mounting the file of a mount namespace", EINVAL));
         }
         Ok(Arc::new(self.clone()))
@@ -91,7 +91,7 @@ impl FileOps for NamespaceFile {
             }
             (GET_KIND, namespace) => Ok(namespace.kind().flag().bits()),
             (GET_CREATOR, Namespace::User(user)) => {
-                task.write(argument.cast(), &task.shown_uid(user.creator)).map(|()| 0)
+                task.write(argument.cast(), &task.uid_to_user(user.creator)).map(|()| 0)
             }
             (GET_CREATOR, _) => Err(EINVAL),
             _ => Err(ENOTTY),

@@ -82,29 +82,29 @@ pub(super) fn parse(text: &[u8]) -> Option<Vec<Extent>> {
 
 impl Task {
     /// An id as this task is to see it.
-    pub fn shown_id(&self, kind: IdKind, id: u32) -> u32 {
+    pub fn id_to_user(&self, kind: IdKind, id: u32) -> u32 {
         if self.maps_ids() { self.credentials().namespace.map(kind).show(id) } else { id }
     }
 
     /// The kernel's id for one that this task gave. `EINVAL` if there is none.
-    pub fn given_id(&self, kind: IdKind, id: u32) -> SysResult<u32> {
+    pub fn id_from_user(&self, kind: IdKind, id: u32) -> SysResult<u32> {
         self.credentials().namespace.map(kind).outward(id).ok_or(EINVAL)
     }
 
-    pub fn shown_uid(&self, uid: Uid) -> Uid {
-        self.shown_id(IdKind::User, uid)
+    pub fn uid_to_user(&self, uid: Uid) -> Uid {
+        self.id_to_user(IdKind::User, uid)
     }
 
-    pub fn shown_gid(&self, gid: Gid) -> Gid {
-        self.shown_id(IdKind::Group, gid)
+    pub fn gid_to_user(&self, gid: Gid) -> Gid {
+        self.id_to_user(IdKind::Group, gid)
     }
 
-    pub fn given_uid(&self, uid: Uid) -> SysResult<Uid> {
-        self.given_id(IdKind::User, uid)
+    pub fn uid_from_user(&self, uid: Uid) -> SysResult<Uid> {
+        self.id_from_user(IdKind::User, uid)
     }
 
-    pub fn given_gid(&self, gid: Gid) -> SysResult<Gid> {
-        self.given_id(IdKind::Group, gid)
+    pub fn gid_from_user(&self, gid: Gid) -> SysResult<Gid> {
+        self.id_from_user(IdKind::Group, gid)
     }
 }
 

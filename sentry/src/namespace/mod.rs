@@ -1,19 +1,19 @@
 //! Namespaces within the sandbox: making, joining and naming them.
 //!
 //! The kernel keeps every process, user and group id as the first namespaces number it. An id is translated
-//! where it crosses to a guest (`Task::shown_pid` and the like) or comes from one (`Task::given_pid`).
+//! where it crosses to a guest (`Task::pid_to_user` and the like) or comes from one (`Task::pid_from_user`).
 //! The locks here are leaves.
 
 mod file;
 mod ids;
-mod membership;
+mod ns_set;
 mod pid;
 mod user;
 
 pub use file::NamespaceFile;
 pub use ids::{IdKind, NOBODY};
-pub use membership::Membership;
-pub use pid::{Lease, PidNamespace};
+pub use ns_set::NsSet;
+pub use pid::{PidNamespace, PidRef};
 pub use user::UserNamespace;
 
 use crate::mm::Charge;
@@ -28,7 +28,7 @@ pub const MAX_DEPTH: usize = 32;
 const COST: u64 = 8192;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum NamespaceKind {
     User,
     Mount,
     Uts,
@@ -38,7 +38,7 @@ pub enum Kind {
     Network,
 }
 
-impl Kind {
+impl NamespaceKind {
     /// In the order in which they are joined.
     pub const ALL: [Self; 7] =
         [Self::User, Self::Mount, Self::Uts, Self::Ipc, Self::Pid, Self::Cgroup, Self::Network];
@@ -62,15 +62,15 @@ impl Kind {
 }
 
 /// What every namespace has.
-pub struct Identity {
+pub struct NsCommon {
     number: u64,
     /// Capabilities count here. `None` for the first namespaces, which the first user namespace owns.
     owner: Option<Arc<UserNamespace>>,
     _charge: Option<Charge>,
 }
 
-impl Identity {
-    pub const fn first(kind: Kind) -> Self {
+impl NsCommon {
+    pub const fn first(kind: NamespaceKind) -> Self {
         Self { number: kind.facts().2, owner: None, _charge: None }
     }
 
@@ -90,18 +90,18 @@ impl Identity {
 }
 
 /// A namespace that is no more than some state of its own.
-pub struct Owned<T> {
-    pub identity: Identity,
+pub struct SimpleNamespace<T> {
+    pub ns: NsCommon,
     state: T,
 }
 
-impl<T> Owned<T> {
-    fn new(identity: Identity, state: T) -> Arc<Self> {
-        Arc::new(Self { identity, state })
+impl<T> SimpleNamespace<T> {
+    fn new(ns: NsCommon, state: T) -> Arc<Self> {
+        Arc::new(Self { ns, state })
     }
 }
 
-impl<T> std::ops::Deref for Owned<T> {
+impl<T> std::ops::Deref for SimpleNamespace<T> {
     type Target = T;
     fn deref(&self) -> &T {
         &self.state
@@ -114,30 +114,30 @@ pub struct Names {
     pub domain: Vec<u8>,
 }
 
-pub type UtsNamespace = Owned<Mutex<Names>>;
-pub type IpcNamespace = Owned<crate::ipc::Ipc>;
-pub type NetworkNamespace = crate::net::Network;
+pub type UtsNamespace = SimpleNamespace<Mutex<Names>>;
+pub type IpcNamespace = SimpleNamespace<crate::ipc::Ipc>;
+pub type NetworkNamespace = crate::net::NetNamespace;
 
 /// Those of a task, but for the user namespace, which is in its credentials, the mount namespace, which goes
 /// with its root, and its own PID namespace, which is its process's for life.
 #[derive(Clone)]
-pub struct Namespaces {
+pub struct NsProxy {
     pub uts: Arc<UtsNamespace>,
     pub ipc: Arc<IpcNamespace>,
     pub network: Arc<NetworkNamespace>,
     /// Every process is in the one root cgroup, so there is nothing in it.
-    cgroup: Arc<Owned<()>>,
+    cgroup: Arc<SimpleNamespace<()>>,
     pub pids_for_children: Arc<PidNamespace>,
 }
 
-impl Namespaces {
+impl NsProxy {
     pub fn first(hostname: &str) -> Arc<Self> {
         let names = Names { host: hostname.into(), domain: "(none)".into() };
         Arc::new(Self {
-            uts: Owned::new(Identity::first(Kind::Uts), names.into()),
-            ipc: Owned::new(Identity::first(Kind::Ipc), Default::default()),
+            uts: SimpleNamespace::new(NsCommon::first(NamespaceKind::Uts), names.into()),
+            ipc: SimpleNamespace::new(NsCommon::first(NamespaceKind::Ipc), Default::default()),
             network: Arc::new(NetworkNamespace::first()),
-            cgroup: Owned::new(Identity::first(Kind::Cgroup), ()),
+            cgroup: SimpleNamespace::new(NsCommon::first(NamespaceKind::Cgroup), ()),
             pids_for_children: PidNamespace::first().clone(),
         })
     }
@@ -151,38 +151,38 @@ pub enum Namespace {
     Uts(Arc<UtsNamespace>),
     Ipc(Arc<IpcNamespace>),
     Pid(Arc<PidNamespace>),
-    Cgroup(Arc<Owned<()>>),
+    Cgroup(Arc<SimpleNamespace<()>>),
     Network(Arc<NetworkNamespace>),
 }
 
 impl Namespace {
-    fn parts(&self) -> (Kind, &Identity) {
+    fn parts(&self) -> (NamespaceKind, &NsCommon) {
         match self {
-            Self::User(it) => (Kind::User, &it.identity),
-            Self::Mount(it) => (Kind::Mount, &it.identity),
-            Self::Uts(it) => (Kind::Uts, &it.identity),
-            Self::Ipc(it) => (Kind::Ipc, &it.identity),
-            Self::Pid(it) => (Kind::Pid, &it.identity),
-            Self::Cgroup(it) => (Kind::Cgroup, &it.identity),
-            Self::Network(it) => (Kind::Network, &it.identity),
+            Self::User(it) => (NamespaceKind::User, &it.ns),
+            Self::Mount(it) => (NamespaceKind::Mount, &it.ns),
+            Self::Uts(it) => (NamespaceKind::Uts, &it.ns),
+            Self::Ipc(it) => (NamespaceKind::Ipc, &it.ns),
+            Self::Pid(it) => (NamespaceKind::Pid, &it.ns),
+            Self::Cgroup(it) => (NamespaceKind::Cgroup, &it.ns),
+            Self::Network(it) => (NamespaceKind::Network, &it.ns),
         }
     }
 
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> NamespaceKind {
         self.parts().0
     }
 }
 
 impl Task {
-    pub fn namespace(&self, kind: Kind) -> Namespace {
+    pub fn namespace(&self, kind: NamespaceKind) -> Namespace {
         match kind {
-            Kind::User => Namespace::User(self.credentials().namespace.clone()),
-            Kind::Mount => Namespace::Mount(self.fs().namespace()),
-            Kind::Uts => Namespace::Uts(self.uts()),
-            Kind::Ipc => Namespace::Ipc(self.ipc()),
-            Kind::Pid => Namespace::Pid(self.process.pids.clone()),
-            Kind::Cgroup => Namespace::Cgroup(self.namespaces().cgroup.clone()),
-            Kind::Network => Namespace::Network(self.network()),
+            NamespaceKind::User => Namespace::User(self.credentials().namespace.clone()),
+            NamespaceKind::Mount => Namespace::Mount(self.fs().namespace()),
+            NamespaceKind::Uts => Namespace::Uts(self.uts()),
+            NamespaceKind::Ipc => Namespace::Ipc(self.ipc()),
+            NamespaceKind::Pid => Namespace::Pid(self.process.pids.clone()),
+            NamespaceKind::Cgroup => Namespace::Cgroup(self.namespaces().cgroup.clone()),
+            NamespaceKind::Network => Namespace::Network(self.network()),
         }
     }
 
@@ -199,7 +199,7 @@ impl Task {
     }
 
     /// `EPERM` unless the task has the capability where it counts for this namespace.
-    pub fn require_over(&self, namespace: &Identity, capability: Caps) -> SysResult<()> {
+    pub fn require_over(&self, namespace: &NsCommon, capability: Caps) -> SysResult<()> {
         self.credentials().require_in(namespace.owner(), capability)
     }
 }

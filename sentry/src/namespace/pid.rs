@@ -1,13 +1,13 @@
 //! PID namespaces. Each but the first keeps a table between its numbers and the kernel's.
 
-use super::{Identity, Kind, MAX_DEPTH};
+use super::{MAX_DEPTH, NamespaceKind, NsCommon};
 use crate::prelude::*;
 use crate::task::{FIRST_REUSED_PID, PID_LIMIT};
 use hashbrown::HashMap;
 use std::sync::LazyLock;
 
 pub struct PidNamespace {
-    pub identity: Identity,
+    pub ns: NsCommon,
     pub(super) parent: Option<Arc<Self>>,
     numbers: RwLock<Numbers>,
 }
@@ -24,13 +24,13 @@ struct Numbers {
 
 /// Keeps an id's numbers in nested namespaces, for a task, process, group or session that goes by it.
 #[derive(Clone, Default)]
-pub struct Lease {
-    _held: Option<Arc<Leased>>,
+pub struct PidRef {
+    _held: Option<Arc<PidNumbers>>,
 }
 
-struct Leased(Arc<PidNamespace>, Pid);
+struct PidNumbers(Arc<PidNamespace>, Pid);
 
-impl Drop for Leased {
+impl Drop for PidNumbers {
     fn drop(&mut self) {
         for namespace in self.0.ancestry() {
             let mut numbers = namespace.numbers.write();
@@ -42,7 +42,7 @@ impl Drop for Leased {
 }
 
 impl Numbers {
-    /// `lease` sees to it that there is one.
+    /// `pid_ref` sees to it that there is one.
     fn next_free(&mut self) -> Pid {
         loop {
             self.last = if self.last + 1 < PID_LIMIT { self.last + 1 } else { FIRST_REUSED_PID };
@@ -57,7 +57,7 @@ impl PidNamespace {
     pub fn first() -> &'static Arc<Self> {
         static FIRST: LazyLock<Arc<PidNamespace>> = LazyLock::new(|| {
             Arc::new(PidNamespace {
-                identity: Identity::first(Kind::Pid),
+                ns: NsCommon::first(NamespaceKind::Pid),
                 parent: None,
                 numbers: RwLock::default(),
             })
@@ -65,14 +65,14 @@ impl PidNamespace {
         &FIRST
     }
 
-    pub(super) fn child(self: &Arc<Self>, identity: Identity) -> SysResult<Arc<Self>> {
+    pub(super) fn child(self: &Arc<Self>, ns: NsCommon) -> SysResult<Arc<Self>> {
         if self.ancestry().count() > MAX_DEPTH {
             return Err(ENOSPC);
         }
-        Ok(Arc::new(Self { identity, parent: Some(self.clone()), numbers: RwLock::default() }))
+        Ok(Arc::new(Self { ns, parent: Some(self.clone()), numbers: RwLock::default() }))
     }
 
-    pub fn is_first(&self) -> bool {
+    pub fn is_initial(&self) -> bool {
         self.parent.is_none()
     }
 
@@ -87,12 +87,12 @@ impl PidNamespace {
 
     /// This namespace's number for one of the kernel's ids, or 0.
     pub fn show(&self, id: Pid) -> Pid {
-        if self.is_first() { id } else { self.numbers.read().inward.get(&id).copied().unwrap_or(0) }
+        if self.is_initial() { id } else { self.numbers.read().inward.get(&id).copied().unwrap_or(0) }
     }
 
     /// The kernel's id for one of this namespace's numbers.
     pub fn resolve(&self, number: Pid) -> SysResult<Pid> {
-        if self.is_first() {
+        if self.is_initial() {
             Ok(number)
         } else {
             self.numbers.read().outward.get(&number).copied().ok_or(ESRCH)
@@ -113,17 +113,17 @@ impl PidNamespace {
     }
 
     /// Whether a nested namespace still has a number for this id.
-    pub fn is_leased(id: Pid) -> bool {
+    pub fn is_numbered(id: Pid) -> bool {
         Self::first().numbers.read().inward.contains_key(&id)
     }
 
     /// Numbers a new id here and in every ancestor. The registry must be locked.
-    pub fn lease(self: &Arc<Self>, id: Pid) -> SysResult<Lease> {
+    pub fn pid_ref(self: &Arc<Self>, id: Pid) -> SysResult<PidRef> {
         if self.ancestry().any(|namespace| namespace.numbers.read().is_closed) {
             return Err(ENOMEM);
         }
-        if self.is_first() {
-            return Ok(Lease::default());
+        if self.is_initial() {
+            return Ok(PidRef::default());
         }
         // A pidfd keeps a number, so the limit on tasks does not bound them.
         if Self::first().numbers.read().inward.len() >= PID_LIMIT as usize / 2 {
@@ -131,11 +131,11 @@ impl PidNamespace {
         }
         for namespace in self.ancestry() {
             let mut numbers = namespace.numbers.write();
-            let number = if namespace.is_first() { id } else { numbers.next_free() };
+            let number = if namespace.is_initial() { id } else { numbers.next_free() };
             numbers.inward.insert(id, number);
             numbers.outward.insert(number, id);
         }
-        Ok(Lease { _held: Some(Arc::new(Leased(self.clone(), id))) })
+        Ok(PidRef { _held: Some(Arc::new(PidNumbers(self.clone(), id))) })
     }
 
     /// The registry must be locked.
@@ -146,17 +146,17 @@ impl PidNamespace {
 
 impl Task {
     /// A thread, process, group or session id as this task is to see it: 0 if it lies outside its namespace.
-    pub fn shown_pid(&self, id: Pid) -> Pid {
+    pub fn pid_to_user(&self, id: Pid) -> Pid {
         self.process.pids.show(id)
     }
 
     /// The kernel's id for one that this task gave, or `ESRCH`. Nothing need go by that id.
-    pub fn given_pid(&self, number: Pid) -> SysResult<Pid> {
+    pub fn pid_from_user(&self, number: Pid) -> SysResult<Pid> {
         self.process.pids.resolve(number)
     }
 
     /// gettid(2)
     pub fn own_tid(&self) -> Pid {
-        self.shown_pid(self.tid())
+        self.pid_to_user(self.tid())
     }
 }

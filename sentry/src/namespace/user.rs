@@ -1,14 +1,14 @@
 //! User namespaces, and what capabilities are worth in them.
 
 use super::ids::{self, Extent, IdMap};
-use super::{IdKind, Identity, Kind, MAX_DEPTH};
+use super::{IdKind, MAX_DEPTH, NamespaceKind, NsCommon};
 use crate::prelude::*;
 use crate::task::{Credentials, Ids};
 use std::sync::LazyLock;
 
 pub struct UserNamespace {
     /// Its owner is its parent.
-    pub(super) identity: Identity,
+    pub(super) ns: NsCommon,
     pub uids: IdMap,
     pub gids: IdMap,
     /// This user has every capability in it, from the parent.
@@ -23,7 +23,7 @@ impl UserNamespace {
     pub fn first() -> &'static Arc<Self> {
         static FIRST: LazyLock<Arc<UserNamespace>> = LazyLock::new(|| {
             Arc::new(UserNamespace {
-                identity: Identity::first(Kind::User),
+                ns: NsCommon::first(NamespaceKind::User),
                 uids: IdMap::identity(),
                 gids: IdMap::identity(),
                 creator: 0,
@@ -44,7 +44,7 @@ impl UserNamespace {
             return Err(EPERM);
         }
         Ok(Arc::new(Self {
-            identity: Identity::new(task.kernel, &who.namespace)?,
+            ns: NsCommon::new(task.kernel, &who.namespace)?,
             uids: IdMap::default(),
             gids: IdMap::default(),
             creator: who.uid.effective,
@@ -54,10 +54,10 @@ impl UserNamespace {
     }
 
     pub fn parent(&self) -> Option<&Arc<Self>> {
-        self.identity.owner.as_ref()
+        self.ns.owner.as_ref()
     }
 
-    pub fn is_first(&self) -> bool {
+    pub fn is_initial(&self) -> bool {
         self.parent().is_none()
     }
 
@@ -80,7 +80,7 @@ impl UserNamespace {
     }
 
     pub fn maps(&self, uid: Uid, gid: Gid) -> bool {
-        self.is_first() || self.uids.inward(uid).and(self.gids.inward(gid)).is_some()
+        self.is_initial() || self.uids.inward(uid).and(self.gids.inward(gid)).is_some()
     }
 
     pub fn is_root(&self, uid: Uid) -> bool {

@@ -39,10 +39,10 @@ fn split(mut bytes: &[u8]) -> SysResult<Vec<(i32, i32, &[u8])>> {
 
 /// A task may speak only for itself, unless it could become the other. Returns the claim in the kernel's ids.
 fn check_claim(task: &Task, claim: PeerCredentials) -> SysResult<PeerCredentials> {
-    let (uid, gid) = (task.given_uid(claim.uid)?, task.given_gid(claim.gid)?);
-    let (credentials, pid) = (task.credentials(), task.given_pid(claim.pid));
+    let (uid, gid) = (task.uid_from_user(claim.uid)?, task.gid_from_user(claim.gid)?);
+    let (credentials, pid) = (task.credentials(), task.pid_from_user(claim.pid));
     for (is_own, namespace, capability) in [
-        (pid == Ok(task.process.pid), task.process.pids.identity.owner(), Caps::SYS_ADMIN),
+        (pid == Ok(task.process.pid), task.process.pids.ns.owner(), Caps::SYS_ADMIN),
         (credentials.uid.includes(uid), &credentials.namespace, Caps::SETUID),
         (credentials.gid.includes(gid), &credentials.namespace, Caps::SETGID),
     ] {
@@ -54,8 +54,11 @@ fn check_claim(task: &Task, claim: PeerCredentials) -> SysResult<PeerCredentials
 }
 
 /// As `task` is to see them.
-pub fn shown_credentials(task: &Task, PeerCredentials { pid, uid, gid }: PeerCredentials) -> PeerCredentials {
-    PeerCredentials { pid: task.shown_pid(pid), uid: task.shown_uid(uid), gid: task.shown_gid(gid) }
+pub fn credentials_to_user(
+    task: &Task,
+    PeerCredentials { pid, uid, gid }: PeerCredentials,
+) -> PeerCredentials {
+    PeerCredentials { pid: task.pid_to_user(pid), uid: task.uid_to_user(uid), gid: task.gid_to_user(gid) }
 }
 
 impl Ancillary {
@@ -100,7 +103,7 @@ impl Ancillary {
             layout.add_at(*level, *kind, data);
         }
         if let Some(credentials) = self.credentials {
-            layout.add(SCM_CREDENTIALS, shown_credentials(task, credentials).as_bytes());
+            layout.add(SCM_CREDENTIALS, credentials_to_user(task, credentials).as_bytes());
         }
         if let Some(rights) = self.rights {
             let (files, table) = (rights.files(), task.files());

@@ -3,7 +3,7 @@
 use super::{Outgoing, Received, Socket};
 use crate::mm::{Sink, Source};
 use crate::prelude::*;
-use crate::vfs::{self, ByteStream, File, FileOps, Io, Location, Pollable};
+use crate::vfs::{self, ByteStream, File, FileOps, Io, Pollable, VfsPath};
 use crate::wait::{WaitError, Watch, Watcher};
 use abi::file::{FileKind, OpenFlags};
 use abi::socket::{AF_UNIX, MessageFlags, SocketKind};
@@ -19,7 +19,7 @@ impl SocketFile {
     pub fn open(task: &Task, socket: Arc<dyn Socket>, flags: OpenFlags) -> Arc<File> {
         let inode = vfs::detached_inode(task, FileKind::Socket);
         let number = socket.common().inode_number.get_or_init(|| inode.id().number);
-        let location = Location::detached(inode, format!("socket:[{number}]").into());
+        let location = VfsPath::detached(inode, format!("socket:[{number}]").into());
         File::new(location, flags & OpenFlags::NONBLOCK | OpenFlags::RDWR, Box::new(Self { socket }))
     }
 

@@ -1,6 +1,6 @@
 //! A network's interfaces: the loopback, which the guest may configure, and those that the gofer shows.
 
-use super::Network;
+use super::NetNamespace;
 use crate::prelude::*;
 use abi::netlink::{ARPHRD_LOOPBACK, IFF_LOOPBACK, IFF_LOWER_UP, IFF_RUNNING, IFF_UP};
 use abi::raw::ioctl::*;
@@ -167,7 +167,7 @@ fn ipv4_value(address: IpAddr) -> [u8; 24] {
     padded(&super::inet::encode(AF_INET, SocketAddr::new(address, 0)))
 }
 
-impl Network {
+impl NetNamespace {
     /// The ioctls that any socket takes on behalf of its network's interfaces.
     pub(super) fn ioctl(&self, task: &Task, request: u32, argument: UserAddr) -> SysResult<u64> {
         match request {

@@ -19,7 +19,7 @@ mod uplink;
 pub use file::SocketFile;
 pub use inet::{EPHEMERAL_PORTS, TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER};
 pub use interfaces::QUEUE_LENGTH;
-pub use namespace::Network;
+pub use namespace::NetNamespace;
 pub use options::{BUFFER_SIZE, OptionValue};
 pub use unix::{Domain as UnixSockets, MAX_QUEUED_DATAGRAMS};
 
@@ -116,7 +116,7 @@ pub struct Common {
     pub kind: SocketKind,
     pub protocol: i32,
     pub queue: WaitQueue,
-    pub network: Arc<Network>,
+    pub network: Arc<NetNamespace>,
     /// Who made it.
     owner: Uid,
     options: Mutex<Options>,
@@ -141,7 +141,7 @@ impl Common {
 
     fn within(
         kernel: &Kernel,
-        network: Arc<Network>,
+        network: Arc<NetNamespace>,
         owner: Uid,
         (family, kind, protocol): (u16, SocketKind, i32),
     ) -> SysResult<Self> {

@@ -3,14 +3,14 @@
 use super::interfaces::Interfaces;
 use super::uplink::Uplink;
 use super::{MAX_BACKLOG, inet, netlink, unix};
-use crate::namespace::{Identity, Kind};
+use crate::namespace::{NamespaceKind, NsCommon};
 use crate::prelude::*;
 use gofer::net::Client;
 use parking_lot::RwLockReadGuard;
 use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed};
 
-pub struct Network {
-    pub identity: Identity,
+pub struct NetNamespace {
+    pub ns: NsCommon,
     interfaces: RwLock<Interfaces>,
     pub(super) inet: inet::Domain,
     pub(super) netlink: netlink::Domain,
@@ -25,15 +25,15 @@ pub struct Network {
 impl Kernel {
     /// Gives the sandbox a way out, through the network gofer at the other end of `link`.
     pub fn attach_network(&self, link: std::os::fd::OwnedFd) {
-        self.first_namespaces.network.uplink.as_ref().inspect(|uplink| uplink.attach(Client::new(link)));
+        self.initial_namespaces.network.uplink.as_ref().inspect(|uplink| uplink.attach(Client::new(link)));
     }
 }
 
-impl Network {
+impl NetNamespace {
     /// A network with nothing but a loopback interface that is down, as `CLONE_NEWNET` makes it.
-    pub fn fresh(identity: Identity) -> Self {
+    pub fn fresh(ns: NsCommon) -> Self {
         Self {
-            identity,
+            ns,
             interfaces: Default::default(),
             inet: Default::default(),
             netlink: Default::default(),
@@ -47,14 +47,14 @@ impl Network {
     /// The network that a sandbox starts with.
     pub fn first() -> Self {
         let mut network =
-            Self { uplink: Some(Uplink::default()), ..Self::fresh(Identity::first(Kind::Network)) };
+            Self { uplink: Some(Uplink::default()), ..Self::fresh(NsCommon::first(NamespaceKind::Network)) };
         network.interfaces.get_mut().set_loopback_up(true);
         network
     }
 
     /// Whether the task has this capability over this network.
     pub fn grants(&self, task: &Task, capability: Caps) -> bool {
-        task.require_over(&self.identity, capability).is_ok()
+        task.require_over(&self.ns, capability).is_ok()
     }
 
     /// `ip_unprivileged_port_start`

@@ -1,6 +1,6 @@
 //! The tables of /proc/net.
 
-use super::Network;
+use super::NetNamespace;
 use super::interfaces::scope_of;
 use abi::socket::AF_INET;
 use gofer::net::protocol::Transport;
@@ -32,7 +32,7 @@ fn bits(address: Option<IpAddr>) -> u128 {
     }
 }
 
-impl Network {
+impl NetNamespace {
     /// /proc/net/tcp and its kin.
     pub fn describe_sockets(&self, transport: Transport, family: u16) -> String {
         let addresses = match family {

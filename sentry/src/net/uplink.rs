@@ -2,7 +2,7 @@
 //!
 //! Nothing here is a check. The gofer decides, and without one the Sentry cannot make a socket.
 
-use super::Network;
+use super::NetNamespace;
 use crate::prelude::*;
 use abi::poll::Events;
 use gofer::net::dns::{self, Code, Question};
@@ -53,7 +53,7 @@ impl Uplink {
     }
 }
 
-impl Network {
+impl NetNamespace {
     pub(super) fn gofer(&self) -> Option<&Client> {
         self.uplink.as_ref()?.gofer.get()
     }

@@ -1,16 +1,16 @@
 //! Making and breaking the link between a tracer and a tracee, and what the tracer's wait(2) learns by it.
 
-use super::{Event, Link, NO_SYSCALL, Options, Pace, Phase};
+use super::{Event, NO_SYSCALL, Options, Phase, PtraceLink, ResumeMode};
 use crate::prelude::*;
-use crate::task::{Activity, Credentials, Hooks, Registry, Report, Selector};
+use crate::task::{Credentials, Report, Selector, TaskSet, TaskState, WorkFlags};
 use abi::process::{CloneFlags, WaitFlags, WaitStatus};
 use abi::signal::{ActionFlags, SigAction, SigInfo, Signal};
 
-impl Link {
+impl PtraceLink {
     /// `options` only if it seizes.
     fn new(tracer: Arc<Task>, credentials: Arc<Credentials>, options: Option<Options>) -> Self {
         let (is_seized, options) = (options.is_some(), options.unwrap_or(Options::empty()));
-        Self { tracer, credentials, is_seized, options, pace: Pace::default(), exit: None }
+        Self { tracer, credentials, is_seized, options, resume_mode: ResumeMode::default(), exit: None }
     }
 }
 
@@ -26,19 +26,19 @@ impl Event {
     }
 }
 
-impl Registry {
-    fn link(&mut self, tracee: &Arc<Task>, link: Link) {
+impl TaskSet {
+    fn link(&mut self, tracee: &Arc<Task>, link: PtraceLink) {
         link.tracer.process.family.lock().tracees.push(tracee.clone());
         let mut tracing = tracee.tracing.lock();
         (tracing.link, tracing.syscall) = (Some(link), NO_SYSCALL);
-        tracee.set_hooks(Hooks::TRACED, true);
+        tracee.set_work_flags(WorkFlags::TRACED, true);
     }
 
     /// Breaks the link, and no more.
     pub fn forget_tracer(&mut self, tracee: &Task) -> Option<WaitStatus> {
         let link = {
             let mut tracing = tracee.tracing.lock();
-            tracee.set_hooks(Hooks::TRACED | Hooks::TRAPS, false);
+            tracee.set_work_flags(WorkFlags::TRACED | WorkFlags::TRAPS, false);
             tracing.link.take()?
         };
         let tracer = &link.tracer.process;
@@ -86,10 +86,10 @@ impl Registry {
     ) {
         let Some(link) = parent.with_link(|link| link.clone()) else { return };
         if flags.contains(CloneFlags::PTRACE) || event.is_some_and(|event| link.options.asks_for(event)) {
-            self.link(child, Link { pace: Pace::default(), ..link });
+            self.link(child, PtraceLink { resume_mode: ResumeMode::default(), ..link });
             let number = parent.traced_syscall();
             child.tracing.lock().syscall = number;
-            if !child.request_trap(Hooks::INTERRUPTED) {
+            if !child.request_trap(WorkFlags::INTERRUPTED) {
                 let _ = child.try_send_signal(SigInfo::kernel(Signal::STOP));
             }
         }
@@ -99,22 +99,22 @@ impl Registry {
 impl Task {
     /// `PTRACE_ATTACH`, or with options, `PTRACE_SEIZE`.
     pub fn attach_to(&self, tracee: &Arc<Task>, options: Option<Options>) -> SysResult<()> {
-        let mut registry = self.kernel.tasks.lock();
+        let mut task_set = self.kernel.tasks.lock();
         if Arc::ptr_eq(&self.process, &tracee.process)
             || !self.may_inspect(tracee, false)
-            || tracee.activity() == Activity::Exited
+            || tracee.task_state() == TaskState::Exited
             || tracee.is_traced()
         {
             return Err(EPERM);
         }
-        let tracer = registry.task(self.tid())?;
-        registry.link(tracee, Link::new(tracer, self.credentials(), options));
+        let tracer = task_set.task(self.tid())?;
+        task_set.link(tracee, PtraceLink::new(tracer, self.credentials(), options));
         if options.is_none() {
             tracee.try_send_signal(SigInfo::kernel(Signal::STOP))?;
         }
         let state = tracee.process.state.lock();
         if state.stop.is_some() {
-            tracee.set_hooks(Hooks::INTERRUPTED, true);
+            tracee.set_work_flags(WorkFlags::INTERRUPTED, true);
             tracee.alert();
         }
         Ok(())
@@ -122,7 +122,7 @@ impl Task {
 
     /// `PTRACE_TRACEME`. The tracer is the thread that made the process, or else one of its fellows.
     pub fn offer_to_parent(&self) -> SysResult<()> {
-        let mut registry = self.kernel.tasks.lock();
+        let mut task_set = self.kernel.tasks.lock();
         let threads = self.process.parent().ok_or(EPERM)?.threads();
         let maker = self.process.family.lock().maker;
         let tracer = threads.iter().find(|thread| thread.tid() == maker).or(threads.first()).ok_or(EPERM)?;
@@ -131,8 +131,8 @@ impl Task {
         if self.is_traced() || !is_equal && !theirs.has_in(&ours.namespace, Caps::SYS_PTRACE) {
             return Err(EPERM);
         }
-        let this = registry.task(self.tid())?;
-        registry.link(&this, Link::new(tracer.clone(), ours, None));
+        let this = task_set.task(self.tid())?;
+        task_set.link(&this, PtraceLink::new(tracer.clone(), ours, None));
         Ok(())
     }
 
@@ -185,7 +185,7 @@ impl Task {
 
 /// `Ok(None)` if there are tracees to wait for, but none has anything to report.
 pub fn poll_tracees(
-    registry: &mut Registry,
+    task_set: &mut TaskSet,
     task: &Task,
     selector: Selector,
     flags: WaitFlags,
@@ -205,7 +205,7 @@ pub fn poll_tracees(
         let Some(status) = tracee.take_trace_report(flags, &tracees) else { continue };
         let process = &tracee.process;
         let usage = process.usage() + process.children_usage();
-        let report = Report { info: task.shown_info(tracee.describe(status)), status, usage };
+        let report = Report { info: task.info_to_user(tracee.describe(status)), status, usage };
         let is_own_child =
             tracee.is_leader() && process.parent().is_some_and(|it| Arc::ptr_eq(&it, &task.process));
         match status {
@@ -213,10 +213,10 @@ pub fn poll_tracees(
             // To the back, so that a busy tracee cannot starve the others.
             WaitStatus::Trapped(_) => task.process.family.lock().tracees[index..].rotate_left(1),
             _ if is_own_child => {
-                registry.forget_tracer(tracee);
-                registry.reap(&task.process, process, usage);
+                task_set.forget_tracer(tracee);
+                task_set.reap(&task.process, process, usage);
             }
-            _ => registry.detach(tracee, None),
+            _ => task_set.detach(tracee, None),
         }
         return Ok(Some(report));
     }

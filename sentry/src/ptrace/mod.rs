@@ -13,7 +13,7 @@ pub use link::poll_tracees;
 pub use registers::{GENERAL_SIZE, RegisterSet};
 
 use crate::prelude::*;
-use crate::task::{Credentials, Hooks};
+use crate::task::{Credentials, WorkFlags};
 use abi::raw::ptrace::*;
 use abi::signal::{SigInfo, Signal};
 
@@ -44,7 +44,7 @@ pub enum Event {
 
 /// How far a tracee is to run.
 #[derive(Clone, Copy, Default)]
-pub struct Pace {
+pub struct ResumeMode {
     pub steps: bool,
     pub stops_at_syscalls: bool,
     /// It stops as it enters a syscall, which is then not made.
@@ -63,7 +63,7 @@ pub enum Cause {
 /// A task's side of being traced.
 #[derive(Default)]
 pub struct Tracing {
-    link: Option<Link>,
+    link: Option<PtraceLink>,
     /// It outlasts the link, so that a tracer can leave a signal behind as it detaches.
     stop: Option<Stop>,
     /// `orig_rax`
@@ -73,13 +73,13 @@ pub struct Tracing {
 }
 
 #[derive(Clone)]
-struct Link {
+struct PtraceLink {
     tracer: Arc<Task>,
     /// Of whoever asked for the link, at that time.
     credentials: Arc<Credentials>,
     is_seized: bool,
     options: Options,
-    pace: Pace,
+    resume_mode: ResumeMode,
     /// How the task ended, until the tracer has collected that.
     exit: Option<abi::process::WaitStatus>,
 }
@@ -118,14 +118,14 @@ impl Options {
 
 impl Task {
     pub fn is_traced(&self) -> bool {
-        self.hooks().contains(Hooks::TRACED)
+        self.work_flags().contains(WorkFlags::TRACED)
     }
 
     pub fn tracer(&self) -> Option<Arc<Task>> {
         self.with_link(|link| link.tracer.clone())
     }
 
-    fn with_link<T>(&self, work: impl FnOnce(&mut Link) -> T) -> Option<T> {
+    fn with_link<T>(&self, work: impl FnOnce(&mut PtraceLink) -> T) -> Option<T> {
         self.tracing.lock().link.as_mut().map(work)
     }
 
@@ -165,8 +165,8 @@ impl Task {
         self.tracing.lock().syscall
     }
 
-    pub fn resume(&self, pace: Pace, signal: Option<Signal>) {
-        self.with_link(|link| link.pace = pace);
+    pub fn resume(&self, resume_mode: ResumeMode, signal: Option<Signal>) {
+        self.with_link(|link| link.resume_mode = resume_mode);
         self.end_stop(signal);
     }
 
@@ -176,17 +176,17 @@ impl Task {
         {
             stop.phase = Phase::Over(signal);
         }
-        self.bell.ring();
+        self.notify.wake();
     }
 
-    /// Has a seized task stop soon, for one of the reasons in `Hooks::TRAPS`. False for any other task.
+    /// Has a seized task stop soon, for one of the reasons in `WorkFlags::TRAPS`. False for any other task.
     /// `Process::state` must be locked.
-    pub fn request_trap(&self, reason: Hooks) -> bool {
+    pub fn request_trap(&self, reason: WorkFlags) -> bool {
         let tracing = self.tracing.lock();
         if !tracing.link.as_ref().is_some_and(|link| link.is_seized) {
             return false;
         }
-        self.set_hooks(reason, true);
+        self.set_work_flags(reason, true);
         drop(tracing);
         self.alert();
         true
@@ -197,7 +197,7 @@ impl Task {
         let tracing = &mut *self.tracing.lock();
         let stop = tracing.stop.as_mut().filter(|stop| matches!(stop.cause, Cause::Event(Event::Stop, _)));
         stop.ok_or(EIO)?.phase = Phase::Listening;
-        self.bell.ring();
+        self.notify.wake();
         Ok(())
     }
 }

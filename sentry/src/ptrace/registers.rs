@@ -132,8 +132,11 @@ impl Task {
             return Ok(tracee.general_registers().as_bytes().into());
         }
         let runner = tracee.clone();
-        let mut area =
-            self.ask(tracee, async move { runner.thread()?.fp_state().await }).wait(self).await?.to_area();
+        let mut area = self
+            .add_task_work(tracee, async move { runner.thread()?.fp_state().await })
+            .wait(self)
+            .await?
+            .to_area();
         area.truncate(set.size());
         Ok(area)
     }
@@ -156,6 +159,6 @@ impl Task {
             let thread = runner.thread()?;
             thread.set_fp_state(&thread.fp_state().await?.with_area(&bytes)?).await
         };
-        self.ask(tracee, work).wait(self).await
+        self.add_task_work(tracee, work).wait(self).await
     }
 }

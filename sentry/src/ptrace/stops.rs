@@ -1,10 +1,10 @@
 //! Where a tracee stops. All of it runs in the tracee's own task.
 
-use super::{Cause, Event, NO_SYSCALL, Options, Pace, Phase, Stop};
+use super::{Cause, Event, NO_SYSCALL, Options, Phase, ResumeMode, Stop};
 use crate::prelude::*;
 use crate::seccomp::Verdict;
 use crate::signal::Interrupted;
-use crate::task::{Activity, Hooks};
+use crate::task::{TaskState, WorkFlags};
 use abi::process::WaitStatus;
 use abi::raw::general::TRAP_BRKPT;
 use abi::raw::ptrace::{PTRACE_EVENTMSG_SYSCALL_ENTRY, PTRACE_EVENTMSG_SYSCALL_EXIT};
@@ -14,8 +14,8 @@ use abi::signal::{SigInfo, Signal, code};
 const SYSCALL_MARK: i32 = 0x80;
 
 impl Task {
-    pub fn pace(&self) -> Pace {
-        self.with_link(|link| link.pace).unwrap_or_default()
+    pub fn resume_mode(&self) -> ResumeMode {
+        self.with_link(|link| link.resume_mode).unwrap_or_default()
     }
 
     /// Waits for the tracer, if there is one. Returns the signal that it passes.
@@ -24,25 +24,25 @@ impl Task {
             memory.forbid_patches(self).await;
         }
         self.with_space(|thread, _| thread.flush());
-        let own_ids = (self.own_tid(), self.shown_uid(self.credentials().uid.real));
+        let own_ids = (self.own_tid(), self.uid_to_user(self.credentials().uid.real));
         let Some((code, tracer)) = self.begin_stop(cause, delivered, message, own_ids) else {
             return delivered;
         };
-        self.set_activity(Activity::Traced);
+        self.set_task_state(TaskState::Traced);
         self.process.state.lock().pass_on_signals();
         self.tell_tracer(WaitStatus::Trapped(code));
         while !self.is_stop_over(cause) {
-            self.sleep_as(Activity::Traced).await;
+            self.sleep_as(TaskState::Traced).await;
         }
-        self.set_activity(Activity::Running);
-        self.attention.store(true, std::sync::atomic::Ordering::Relaxed);
+        self.set_task_state(TaskState::Running);
+        self.signal_pending.store(true, std::sync::atomic::Ordering::Relaxed);
         let Some(Stop { phase: Phase::Over(Some(signal)), info, .. }) = self.tracing.lock().stop.take()
         else {
             return None;
         };
         let from_tracer =
             SigInfo::from_sender(signal, code::USER, tracer.tid(), tracer.credentials().uid.real);
-        Some(info.filter(|info| info.number == signal.number()).unwrap_or(self.shown_info(from_tracer)))
+        Some(info.filter(|info| info.number == signal.number()).unwrap_or(self.info_to_user(from_tracer)))
     }
 
     fn begin_stop(
@@ -62,7 +62,7 @@ impl Task {
         };
         let info = signal.map(|signal| SigInfo::from_sender(signal, code, tid, uid)).or(delivered);
         // Any stop answers an interrupt.
-        self.set_hooks(Hooks::INTERRUPTED, false);
+        self.set_work_flags(WorkFlags::INTERRUPTED, false);
         tracing.stop = Some(Stop { cause, info, message, code, phase: Phase::Unreported });
         Some((code, link.tracer.clone()))
     }
@@ -70,12 +70,12 @@ impl Task {
     fn is_stop_over(&self, cause: Cause) -> bool {
         let is_cut_short = match cause {
             Cause::Event(Event::Exit, _) => self.process.state.lock().is_killed,
-            _ => self.is_doomed(),
+            _ => self.is_exiting(),
         };
         is_cut_short
             || self.tracing.lock().stop.is_none_or(|stop| match stop.phase {
                 Phase::Over(_) => true,
-                Phase::Listening => self.hooks().intersects(Hooks::TRAPS),
+                Phase::Listening => self.work_flags().intersects(WorkFlags::TRAPS),
                 Phase::Unreported | Phase::Reported => false,
             })
     }
@@ -112,12 +112,12 @@ impl Task {
         Some(passed)
     }
 
-    /// For a group stop, or for one of `Hooks::TRAPS`.
+    /// For a group stop, or for one of `WorkFlags::TRAPS`.
     pub async fn report_job_state(&self, call: &mut Option<Interrupted>) {
         let signal = {
             // Together, so that a `SIGCONT` that comes after this look gets a stop of its own.
             let state = self.process.state.lock();
-            self.set_hooks(Hooks::TRAPS, false);
+            self.set_work_flags(WorkFlags::TRAPS, false);
             state.stop.unwrap_or(Signal::TRAP)
         };
         let is_seized = self.with_link(|link| link.is_seized) == Some(true);
@@ -127,7 +127,7 @@ impl Task {
 
     /// A step that has led into a signal handler ends at its first instruction.
     pub async fn report_handler(&self) {
-        if self.pace().steps {
+        if self.resume_mode().steps {
             let info = SigInfo::from_sender(Signal::TRAP, Signal::TRAP.number(), self.own_tid(), 0);
             self.stop(Cause::Signal(Signal::TRAP), Some(info), 0).await;
         }
@@ -144,7 +144,7 @@ impl Task {
 
     /// For the events that name a task.
     pub async fn report_task(&self, event: Event, tid: Pid) -> bool {
-        self.is_traced() && self.report(event, |tracer| tracer.shown_pid(tid) as u64).await
+        self.is_traced() && self.report(event, |tracer| tracer.pid_to_user(tid) as u64).await
     }
 
     pub async fn report_exec(&self, former_tid: Pid) {
@@ -178,15 +178,15 @@ impl Task {
     pub async fn admit_syscall(&self) -> Option<u64> {
         let number = std::mem::replace(&mut self.context.lock().registers.rax, ENOSYS.to_register());
         self.tracing.lock().syscall = number;
-        let pace = self.pace();
-        if pace.stops_at_syscalls || pace.skips_syscalls {
+        let resume_mode = self.resume_mode();
+        if resume_mode.stops_at_syscalls || resume_mode.skips_syscalls {
             self.stop_at_syscall(Cause::SyscallEntry, PTRACE_EVENTMSG_SYSCALL_ENTRY).await;
         }
-        if pace.skips_syscalls || self.is_doomed() {
+        if resume_mode.skips_syscalls || self.is_exiting() {
             return None;
         }
         let mut has_asked_tracer = false;
-        while self.hooks().contains(Hooks::FILTERED) {
+        while self.work_flags().contains(WorkFlags::FILTERED) {
             match self.filter_syscall(self.traced_syscall()) {
                 Verdict::Skip(result) => {
                     self.context.lock().registers.rax = result;
@@ -195,7 +195,7 @@ impl Task {
                 // What the tracer makes of the call is judged again.
                 Verdict::Trace(data) if !std::mem::replace(&mut has_asked_tracer, true) => {
                     let was_seen = self.report(Event::Seccomp, |_| data.into()).await;
-                    if !was_seen || self.is_doomed() || (self.traced_syscall() as i32) < 0 {
+                    if !was_seen || self.is_exiting() || (self.traced_syscall() as i32) < 0 {
                         return None;
                     }
                 }
@@ -212,13 +212,13 @@ impl Task {
             self.tracing.lock().syscall =
                 if number as u32 == abi::sysno::rt_sigreturn { NO_SYSCALL } else { number };
         }
-        match self.pace() {
-            pace if pace.skips_syscalls || self.is_doomed() => {}
-            pace if pace.steps => {
+        match self.resume_mode() {
+            resume_mode if resume_mode.skips_syscalls || self.is_exiting() => {}
+            resume_mode if resume_mode.steps => {
                 let address = self.context.lock().registers.rip;
                 self.force_signal(SigInfo::fault(Signal::TRAP, TRAP_BRKPT as i32, address));
             }
-            pace if pace.stops_at_syscalls => {
+            resume_mode if resume_mode.stops_at_syscalls => {
                 self.stop_at_syscall(Cause::SyscallExit, PTRACE_EVENTMSG_SYSCALL_EXIT).await
             }
             _ => {}

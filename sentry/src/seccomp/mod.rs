@@ -8,7 +8,7 @@ pub use program::{Instruction, MAX_INSTRUCTIONS, Program};
 
 use crate::mm::Charge;
 use crate::prelude::*;
-use crate::task::Hooks;
+use crate::task::WorkFlags;
 use abi::process::WaitStatus;
 use abi::raw::ptrace::*;
 use abi::signal::{SigInfo, Signal};
@@ -93,12 +93,12 @@ impl Task {
     }
 
     pub fn set_seccomp_mode(&self, mode: Mode) {
-        self.set_hooks(Hooks::FILTERED, !matches!(mode, Mode::Off));
+        self.set_work_flags(WorkFlags::FILTERED, !matches!(mode, Mode::Off));
         *self.seccomp.lock() = mode;
     }
 
     pub fn enter_strict_mode(&self) -> SysResult<()> {
-        let _registry = self.kernel.tasks.lock();
+        let _task_set = self.kernel.tasks.lock();
         if let Mode::Filtered(_) = self.seccomp_mode() {
             return Err(EINVAL);
         }
@@ -111,7 +111,7 @@ impl Task {
     pub fn add_filter(&self, program: Program, how: Attachment) -> SysResult<Option<Pid>> {
         let charge =
             self.kernel.budget.charge((size_of::<Filter>() + program.size()) as u64).ok_or(ENOMEM)?;
-        let _registry = self.kernel.tasks.lock();
+        let _task_set = self.kernel.tasks.lock();
         let old = self.seccomp_mode();
         if program.length() + old.filters().map(|it| it.program.length() + 4).sum::<usize>()
             > MAX_TOTAL_INSTRUCTIONS

@@ -3,7 +3,7 @@
 use super::actions::Disposition;
 use super::frame;
 use crate::prelude::*;
-use crate::task::{Activity, Hooks};
+use crate::task::{TaskState, WorkFlags};
 use abi::signal::{ActionFlags, SigAction, SigInfo, Signal, SignalSet};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -33,12 +33,12 @@ impl Interrupted {
 }
 
 /// Deals with everything that is pending. Afterwards the task is either doomed or fit to resume.
-pub async fn attend(task: &Task, mut interrupted: Option<Interrupted>) {
+pub async fn handle_signals(task: &Task, mut interrupted: Option<Interrupted>) {
     loop {
-        while !task.is_doomed() && task.recheck_attention() {
+        while !task.is_exiting() && task.recheck_signal_pending() {
             if task.must_stop(&task.process.state.lock()) {
                 stay_stopped(task, &mut interrupted).await;
-            } else if task.hooks().intersects(Hooks::TRAPS) {
+            } else if task.work_flags().intersects(WorkFlags::TRAPS) {
                 Box::pin(task.report_job_state(&mut interrupted)).await;
             } else if let Some(info) = next_signal(task, &mut interrupted).await {
                 act_on(task, info, &mut interrupted).await;
@@ -48,7 +48,7 @@ pub async fn attend(task: &Task, mut interrupted: Option<Interrupted>) {
             call.resolve(task, None);
         }
         task.restore_signal_mask();
-        if task.is_doomed() || !task.is_interrupted() {
+        if task.is_exiting() || !task.is_interrupted() {
             return;
         }
     }
@@ -105,20 +105,20 @@ async fn stay_stopped(task: &Task, interrupted: &mut Option<Interrupted>) {
     loop {
         let completed = {
             let mut state = process.state.lock();
-            if state.stop.is_none() || task.is_doomed() {
-                return task.set_activity(Activity::Running);
+            if state.stop.is_none() || task.is_exiting() {
+                return task.set_task_state(TaskState::Running);
             }
             if task.joined_stop.swap(state.stop_count, Relaxed) != state.stop_count {
                 state.stopped_threads += 1;
             }
             state.complete_stop()
         };
-        task.set_activity(Activity::Stopped);
+        task.set_task_state(TaskState::Stopped);
         completed.into_iter().for_each(|status| _ = process.tell_parent(status));
         if task.is_traced() {
             Box::pin(task.report_job_state(interrupted)).await;
-            return task.set_activity(Activity::Running);
+            return task.set_task_state(TaskState::Running);
         }
-        task.sleep_as(Activity::Stopped).await;
+        task.sleep_as(TaskState::Stopped).await;
     }
 }

@@ -15,7 +15,7 @@ pub(super) async fn enter_handler(task: &Task, info: &SigInfo, action: &SigActio
     let old = task.context.lock().registers;
     let (address, frame) = lay_out(task, &old, info, action)?;
     let memory = task.memory()?;
-    if memory.with_area(address, |_| ()).is_none() {
+    if memory.with_vma(address, |_| ()).is_none() {
         memory.grow_stack(task, address).await;
     }
     task.write_bytes(UserAddr(frame.context.machine.fp_state), fp_state.as_frame())?;

@@ -11,7 +11,7 @@ mod signalfd;
 mod thread;
 
 pub use actions::Actions;
-pub use deliver::{Interrupted, attend};
+pub use deliver::{Interrupted, handle_signals};
 pub use frame::{frame_size, return_from_handler};
 pub use pending::{FROM_TIMER, Pending, fit_to_memory};
 pub use signalfd::SignalFd;

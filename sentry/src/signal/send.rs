@@ -2,7 +2,7 @@
 
 use super::actions::Disposition;
 use crate::prelude::*;
-use crate::task::{Activity, Hooks, Process, ProcessState};
+use crate::task::{Process, ProcessState, TaskState, WorkFlags};
 use abi::poll::Events;
 use abi::process::WaitStatus;
 use abi::resource::Resource;
@@ -25,7 +25,7 @@ impl ProcessState {
     pub fn pass_on_signals(&self) {
         let mut unclaimed = self.pending.set();
         for task in
-            self.threads.values().filter(|task| !task.is_doomed() && task.activity() != Activity::Traced)
+            self.threads.values().filter(|task| !task.is_exiting() && task.task_state() != TaskState::Traced)
         {
             if unclaimed.is_empty() {
                 break;
@@ -52,11 +52,11 @@ impl ProcessState {
         self.threads
             .values()
             .filter(|task| task.is_traced())
-            .for_each(|task| _ = task.request_trap(Hooks::CONTINUED));
+            .for_each(|task| _ = task.request_trap(WorkFlags::CONTINUED));
         let was_stopped = self.stop.take().is_some();
         if was_stopped {
             (self.is_stopped, self.report) = (false, Some(WaitStatus::Continued));
-            self.threads.values().for_each(|task| task.bell.ring());
+            self.threads.values().for_each(|task| task.notify.wake());
         }
         was_stopped
     }
@@ -109,7 +109,7 @@ impl Process {
         let leader = state.leader.upgrade();
         // A blocked signal is kept whatever its action, since that may change before it is unblocked.
         let is_blocked = target.or(leader.as_deref()).is_some_and(|task| task.signal_mask().contains(signal));
-        let info = target.or(leader.as_deref()).map_or(info, |task| task.shown_info(info));
+        let info = target.or(leader.as_deref()).map_or(info, |task| task.info_to_user(info));
         let from_outside = info.code == code::KERNEL
             || matches!(info.code, code::USER | code::TKILL) && info.sender_pid() == 0;
         // A tracer hears of every signal that it could do something about.
@@ -125,7 +125,8 @@ impl Process {
             _ if crate::core_dump::is_wanted(signal, core_limit) => {}
             // At once, so that it also ends the waits that only death can end.
             Disposition::Terminate
-                if signal == Signal::KILL || state.stop.is_none() && !target.is_some_and(Task::is_doomed) =>
+                if signal == Signal::KILL
+                    || state.stop.is_none() && !target.is_some_and(Task::is_exiting) =>
             {
                 state.begin_exit(WaitStatus::Killed(signal));
                 return Ok(false);
@@ -148,9 +149,11 @@ impl Process {
 
 impl Task {
     /// With the sender as this task is to see it.
-    pub fn shown_info(&self, info: SigInfo) -> SigInfo {
+    pub fn info_to_user(&self, info: SigInfo) -> SigInfo {
         match info.has_sender() {
-            true => info.with_sender(self.shown_pid(info.sender_pid()), self.shown_uid(info.sender_uid())),
+            true => {
+                info.with_sender(self.pid_to_user(info.sender_pid()), self.uid_to_user(info.sender_uid()))
+            }
             false => info,
         }
     }
@@ -189,7 +192,7 @@ impl Task {
     pub fn requeue_signal(&self, info: SigInfo) {
         let limit = self.limit(Resource::PendingSignals).soft;
         let _ = self.signals.lock().pending.push(info, limit);
-        self.recheck_attention();
+        self.recheck_signal_pending();
     }
 
     pub fn take_fault(&self, fault: &platform::Fault) {

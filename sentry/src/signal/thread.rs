@@ -3,7 +3,7 @@
 use super::Pending;
 use super::actions::Disposition;
 use crate::prelude::*;
-use crate::task::{Hooks, ProcessState};
+use crate::task::{ProcessState, WorkFlags};
 use abi::signal::{SigAction, SigInfo, Signal, SignalSet, SignalStack};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -83,7 +83,7 @@ impl Task {
         if !(state.pending.set() & (mask - old)).is_empty() {
             state.pass_on_signals();
         }
-        self.update_attention(&state);
+        self.recalc_signal_pending(&state);
     }
 
     /// Blocks `mask` instead of the usual signals until this syscall has returned, as `ppoll` does.
@@ -161,19 +161,19 @@ impl Task {
         state.stop.is_some() && !(self.is_traced() && self.has_joined_stop(state))
     }
 
-    fn update_attention(&self, state: &ProcessState) -> bool {
+    fn recalc_signal_pending(&self, state: &ProcessState) -> bool {
         let signals = self.signals.lock();
         let deliverable = (signals.pending.set() | state.pending.set()) - signals.mask;
         let needed = !deliverable.is_empty()
             || self.must_stop(state)
-            || self.is_doomed()
-            || self.hooks().intersects(Hooks::TRAPS);
-        self.attention.store(needed, Relaxed);
+            || self.is_exiting()
+            || self.work_flags().intersects(WorkFlags::TRAPS);
+        self.signal_pending.store(needed, Relaxed);
         needed
     }
 
     /// Whether there really is something to attend to: another thread may have taken the signal.
-    pub fn recheck_attention(&self) -> bool {
-        self.update_attention(&self.process.state.lock())
+    pub fn recheck_signal_pending(&self) -> bool {
+        self.recalc_signal_pending(&self.process.state.lock())
     }
 }

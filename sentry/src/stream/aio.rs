@@ -6,8 +6,8 @@
 
 use crate::mm::{Backing, Charge, MapRequest};
 use crate::prelude::*;
-use crate::vfs::{File, FileOps, Io, Location};
-use crate::wait::{Bell, WaitError, WaitQueue};
+use crate::vfs::{File, FileOps, Io, VfsPath};
+use crate::wait::{Notify, WaitError, WaitQueue};
 use abi::ipc::IoEvent;
 use abi::memory::{MapFlags, PAGE_SIZE, Protection};
 use abi::{file::OpenFlags, poll::Events};
@@ -38,11 +38,11 @@ struct State {
 struct Poll {
     request: UserAddr,
     is_cancelled: AtomicBool,
-    bell: Arc<Bell>,
+    notify: Arc<Notify>,
 }
 
 /// A request that has a place for its event.
-pub struct Ticket {
+pub struct Request {
     ring: Arc<Ring>,
     event: IoEvent,
     counter: Option<Arc<File>>,
@@ -51,7 +51,7 @@ pub struct Ticket {
 impl Poll {
     fn cancel(&self) {
         self.is_cancelled.store(true, SeqCst);
-        self.bell.ring();
+        self.notify.wake();
     }
 }
 
@@ -78,7 +78,7 @@ pub async fn create(task: &Task, events: u32) -> SysResult<u64> {
     let capacity = (2 * events as usize).next_multiple_of(128);
     let ring = Ring { capacity, state: Mutex::default(), completions: WaitQueue::default(), _charge: charge };
     let page = crate::fs::shared_memory(task, PAGE_SIZE)?;
-    let location = Location::labelled(page.location.inode().clone(), b"/[aio] (deleted)");
+    let location = VfsPath::labelled(page.location.inode().clone(), b"/[aio] (deleted)");
     let file = Some((File::new(location, OpenFlags::RDWR, Box::new(Context(Arc::new(ring), page))), 0));
     let request = MapRequest {
         address: 0,
@@ -100,8 +100,8 @@ pub async fn destroy(task: &Task, id: u64) -> SysResult<()> {
 
 impl Ring {
     pub fn find(task: &Task, id: u64) -> SysResult<Arc<Self>> {
-        let found = task.memory()?.with_area(id, |area| {
-            let mapped = area.file.as_ref().filter(|mapped| mapped.offset_of(id) == 0)?;
+        let found = task.memory()?.with_vma(id, |vma| {
+            let mapped = vma.file.as_ref().filter(|mapped| mapped.offset_of(id) == 0)?;
             Some(mapped.file.downcast::<Context>()?.0.clone())
         });
         found.flatten().ok_or(EINVAL)
@@ -117,11 +117,11 @@ impl Ring {
         request: UserAddr,
         data: u64,
         counter: Option<Arc<File>>,
-    ) -> SysResult<Ticket> {
+    ) -> SysResult<Request> {
         let mut state =
             Some(self.state.lock()).filter(|state| state.outstanding < self.capacity).ok_or(EAGAIN)?;
         state.outstanding += 1;
-        Ok(Ticket {
+        Ok(Request {
             ring: self.clone(),
             event: IoEvent { data, request, result: 0, second_result: 0 },
             counter,
@@ -163,7 +163,7 @@ impl Ring {
     }
 }
 
-impl Ticket {
+impl Request {
     pub fn complete(self, result: SysResult<usize>) {
         let result = match result {
             Ok(count) => count as i64,
@@ -177,9 +177,12 @@ impl Ticket {
     /// Completes with the events that hold, once one does.
     pub fn complete_when_ready(self, task: Arc<Task>, file: Arc<File>, events: Events) {
         let found = move |task: &Task, file: &File| file.readiness(task) & (events | Events::ALWAYS);
-        let poll =
-            Arc::new(Poll { request: self.event.request, is_cancelled: false.into(), bell: Arc::default() });
-        let watch = file.watch(&task, events, poll.bell.clone());
+        let poll = Arc::new(Poll {
+            request: self.event.request,
+            is_cancelled: false.into(),
+            notify: Arc::default(),
+        });
+        let watch = file.watch(&task, events, poll.notify.clone());
         let mut ready = found(&task, &file);
         if !ready.is_empty() {
             return self.complete(Ok(ready.bits() as usize));
@@ -187,7 +190,7 @@ impl Ticket {
         self.ring.state.lock().polls.push(poll.clone());
         runtime::spawn(async move {
             while ready.is_empty() && !poll.is_cancelled.load(SeqCst) {
-                poll.bell.rung().await;
+                poll.notify.notified().await;
                 ready = found(&task, &file);
             }
             drop(watch);

@@ -1,6 +1,6 @@
 //! epoll(7). A file that changes puts its entry on the ready list, and a wait looks at that list alone.
 
-use super::poll::Patience;
+use super::poll::Timeout;
 use crate::mm::Charge;
 use crate::prelude::*;
 use crate::vfs::{CloseListener, File, FileOps, Io, Pollable};
@@ -40,7 +40,7 @@ struct Instance {
 /// Entries that may be ready, oldest first.
 #[derive(Default)]
 struct ReadyList {
-    last_ticket: u64,
+    last_sequence: u64,
     entries: BTreeMap<u64, Arc<Entry>>,
 }
 
@@ -58,7 +58,7 @@ struct Entry {
     interest: AtomicU32,
     data: AtomicU64,
     /// Its key in the ready list, whose lock guards it.
-    ticket: AtomicU64,
+    sequence: AtomicU64,
     watch: Mutex<Watch>,
     _charge: Charge,
 }
@@ -78,13 +78,13 @@ impl Entry {
 
     fn enqueue(&self) {
         let mut ready = self.instance.ready.lock();
-        if self.ticket.load(Relaxed) == NOT_QUEUED
+        if self.sequence.load(Relaxed) == NOT_QUEUED
             && let Some(this) = self.this.upgrade()
         {
-            ready.last_ticket += 1;
-            let ticket = ready.last_ticket;
-            self.ticket.store(ticket, Relaxed);
-            ready.entries.insert(ticket, this);
+            ready.last_sequence += 1;
+            let sequence = ready.last_sequence;
+            self.sequence.store(sequence, Relaxed);
+            ready.entries.insert(sequence, this);
         }
     }
 
@@ -100,9 +100,9 @@ impl Entry {
     fn remove(&self) {
         {
             let mut ready = self.instance.ready.lock();
-            match self.ticket.swap(REMOVED, Relaxed) {
+            match self.sequence.swap(REMOVED, Relaxed) {
                 REMOVED => return,
-                ticket => ready.entries.remove(&ticket),
+                sequence => ready.entries.remove(&sequence),
             };
         }
         *self.watch.lock() = Watch::default();
@@ -134,7 +134,7 @@ impl Watcher for Entry {
     fn is_exclusive(&self) -> bool {
         // One that is already queued has a waiter on its way, and another should take this event.
         self.interest.load(Relaxed) & mode::EXCLUSIVE != 0
-            && self.ticket.load(Relaxed) == NOT_QUEUED
+            && self.sequence.load(Relaxed) == NOT_QUEUED
             && self.instance.queue.is_watched()
     }
 }
@@ -150,7 +150,7 @@ impl Instance {
     fn dequeue(&self, last: u64) -> Option<Arc<Entry>> {
         let mut ready = self.ready.lock();
         let entry = ready.entries.first_entry().filter(|first| *first.key() <= last)?.remove();
-        entry.ticket.store(NOT_QUEUED, Relaxed);
+        entry.sequence.store(NOT_QUEUED, Relaxed);
         Some(entry)
     }
 
@@ -210,7 +210,7 @@ impl Epoll {
             nested: nested.map(Arc::downgrade),
             interest: AtomicU32::new(0),
             data: AtomicU64::new(0),
-            ticket: AtomicU64::new(NOT_QUEUED),
+            sequence: AtomicU64::new(NOT_QUEUED),
             watch: Mutex::default(),
             _charge: charge,
         });
@@ -246,7 +246,7 @@ impl Epoll {
     /// Stores at most `limit` events, and says how many. Those that cannot be stored are not lost.
     fn harvest(&self, task: &Task, events: UserPtr<EpollEvent>, limit: usize) -> SysResult<usize> {
         let _scan = self.0.scan.lock();
-        let last = self.0.ready.lock().last_ticket;
+        let last = self.0.ready.lock().last_sequence;
         let mut found = SmallVec::<[EpollEvent; 16]>::new();
         let mut fired = SmallVec::<[Arc<Entry>; 16]>::new();
         while found.len() < limit
@@ -279,13 +279,13 @@ impl Epoll {
         task: &Task,
         events: UserPtr<EpollEvent>,
         limit: usize,
-        patience: Patience,
+        wait: Timeout,
     ) -> SysResult<usize> {
-        if let Patience::None = patience {
+        if let Timeout::None = wait {
             return self.harvest(task, events, limit);
         }
         let harvest = || Some(self.harvest(task, events, limit)).filter(|count| *count != Ok(0));
-        match task.wait_on(&self.0.queue, patience.deadline(), harvest).await {
+        match task.wait_on(&self.0.queue, wait.deadline(), harvest).await {
             Ok(count) => count,
             Err(WaitError::TimedOut) => Ok(0),
             Err(WaitError::Interrupted) => Err(EINTR),
@@ -331,7 +331,7 @@ impl FileOps for Epoll {
 impl Pollable for Epoll {
     fn readiness(&self, task: &Task) -> Events {
         let _scan = self.0.scan.lock();
-        let last = self.0.ready.lock().last_ticket;
+        let last = self.0.ready.lock().last_sequence;
         loop {
             // A ready entry keeps its place. Any other is dequeued before the look that drops it.
             let first = self.0.ready.lock().entries.first_key_value().map(|(_, entry)| entry.clone());

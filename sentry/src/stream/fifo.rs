@@ -3,7 +3,7 @@
 use super::host::HostPipeInode;
 use super::pipe::{Pipe, PipeEnd};
 use crate::prelude::*;
-use crate::vfs::{self, AttributeChange, Attributes, File, FileOps, Inode, InodeId, Location};
+use crate::vfs::{self, AttributeChange, Attributes, File, FileOps, Inode, InodeId, VfsPath};
 use abi::file::{FileKind, OpenFlags};
 use hashbrown::HashMap;
 use std::{any::Any, sync::LazyLock};
@@ -40,7 +40,7 @@ pub fn new_pipe(task: &Task, flags: OpenFlags) -> [Arc<File>; 2] {
     let pipe = Pipe::new(&task.kernel.budget);
     let base = vfs::detached_inode(task, FileKind::Fifo);
     let label = format!("pipe:[{}]", base.id().number);
-    let location = Location::detached(Arc::new(PipeInode { base, pipe: pipe.clone() }), label.into());
+    let location = VfsPath::detached(Arc::new(PipeInode { base, pipe: pipe.clone() }), label.into());
     // The writer comes first, or the reader would wait for one before it reports a hang-up.
     let [writer, reader] = [flags | OpenFlags::WRONLY, flags & OpenFlags::NONBLOCK].map(|flags| {
         let end = PipeEnd::open(pipe.clone(), &mut pipe.state.lock(), flags);
@@ -65,7 +65,7 @@ fn pipe_of_fifo(task: &Task, id: InodeId) -> Arc<Pipe> {
 }
 
 /// Opens a FIFO, or a pipe again through /proc. It waits for the other end as open(2) does.
-pub async fn open_fifo(task: &Task, location: &Location, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
+pub async fn open_fifo(task: &Task, location: &VfsPath, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
     let inode = location.inode();
     if (&**inode as &dyn Any).is::<HostPipeInode>() {
         return inode.clone().open(task, flags);

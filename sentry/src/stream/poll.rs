@@ -14,14 +14,14 @@ pub struct Interest {
 
 /// How long to wait.
 #[derive(Clone, Copy)]
-pub enum Patience {
+pub enum Timeout {
     /// Only look, which needs no clock.
     None,
     Until(Instant),
     Forever,
 }
 
-impl Patience {
+impl Timeout {
     pub fn of(timeout: Option<std::time::Duration>) -> Self {
         match timeout {
             Some(timeout) if timeout.is_zero() => Self::None,
@@ -46,7 +46,7 @@ pub fn charge(task: &Task, count: usize) -> SysResult<impl Sized + use<>> {
 }
 
 /// Fills in `found`, waiting until that is not empty for one of them. A signal gives `ERESTARTNOHAND`.
-pub async fn poll(task: &Task, interests: &mut [Interest], patience: Patience) -> SysResult<()> {
+pub async fn poll(task: &Task, interests: &mut [Interest], wait: Timeout) -> SysResult<()> {
     let files = task.files();
     let scan = |interests: &mut [Interest]| {
         let mut any = false;
@@ -60,7 +60,7 @@ pub async fn poll(task: &Task, interests: &mut [Interest], patience: Patience) -
     if scan(interests).is_some() {
         return Ok(());
     }
-    if let Patience::None = patience {
+    if let Timeout::None = wait {
         return if task.is_interrupted() { Err(ERESTARTNOHAND) } else { Ok(()) };
     }
     // As in Linux, the files stay open for as long as the call waits on them.
@@ -71,7 +71,7 @@ pub async fn poll(task: &Task, interests: &mut [Interest], patience: Patience) -
             watched.1.push(file);
         }
     }
-    match task.wait_until(patience.deadline(), || scan(interests)).await {
+    match task.wait_until(wait.deadline(), || scan(interests)).await {
         Ok(()) | Err(WaitError::TimedOut) => Ok(()),
         Err(WaitError::Interrupted) => Err(ERESTARTNOHAND),
     }

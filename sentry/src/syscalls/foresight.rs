@@ -68,7 +68,7 @@ pub fn look_ahead(
         task.kernel.platform.end_era();
     }
     // A tracer or a filter must see every call.
-    let is_observed = || !task.hooks().is_empty() || task.kernel.config.strace;
+    let is_observed = || !task.work_flags().is_empty() || task.kernel.config.strace;
     #[expect(non_upper_case_globals)]
     match (number, result) {
         _ if !task.kernel.platform.can_patch() || is_observed() => return,

@@ -9,7 +9,7 @@ use platform::{Era, MAX_WINDOW, Window};
 /// After a read of at most this much, the next one is likely to fit in a window.
 const SMALL_READ: u64 = 2048;
 /// So many files may be opened and left unread before the start of the next is no longer fetched.
-const PATIENCE: u8 = 2;
+const MAX_UNREAD_PREFETCHES: u8 = 2;
 /// Further on, a read can fail for its offset alone.
 const MAX_WINDOW_START: u64 = 1 << 62;
 
@@ -23,7 +23,7 @@ pub struct Lender {
 
 impl Default for Lender {
     fn default() -> Self {
-        Self { lent: Weak::new(), is_guess: false, guesses_left: PATIENCE }
+        Self { lent: Weak::new(), is_guess: false, guesses_left: MAX_UNREAD_PREFETCHES }
     }
 }
 
@@ -38,7 +38,7 @@ impl Lender {
         let Some(file) = std::mem::take(&mut self.lent).upgrade() else { return };
         let position = file.position();
         if std::mem::take(&mut self.is_guess) && position > 0 {
-            self.guesses_left = PATIENCE;
+            self.guesses_left = MAX_UNREAD_PREFETCHES;
         }
     }
 
@@ -59,7 +59,7 @@ impl Lender {
             return;
         }
         if count <= SMALL_READ && file.position() == count {
-            self.guesses_left = PATIENCE;
+            self.guesses_left = MAX_UNREAD_PREFETCHES;
         }
         self.is_guess = false;
         // Another thread's stub could close it behind the loan's back.

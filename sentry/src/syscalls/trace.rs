@@ -96,7 +96,7 @@ impl Call {
             }
         }
         let result = match result {
-            _ if task.is_doomed() => "?".into(),
+            _ if task.is_exiting() => "?".into(),
             Ok(value) if value > u32::MAX.into() => format!("{value:#x}"),
             Ok(value) => value.to_string(),
             Err(code) if code.is_restart() => format!("? {code:?}"),

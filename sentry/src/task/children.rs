@@ -77,12 +77,12 @@ impl Process {
 
 /// `Ok(None)` if there are children to wait for, but none has anything to report.
 fn poll_children(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult<Option<Report>> {
-    let mut registry = task.kernel.tasks.lock();
+    let mut task_set = task.kernel.tasks.lock();
     let children: Vec<_> = match (selector, &task.process.family.lock().children) {
         (Selector::Process(pid), children) => children.get(&pid).into_iter().cloned().collect(),
         (_, children) => children.values().cloned().collect(),
     };
-    let mut outcome = crate::ptrace::poll_tracees(&mut registry, task, selector, flags);
+    let mut outcome = crate::ptrace::poll_tracees(&mut task_set, task, selector, flags);
     if let Ok(Some(_)) = outcome {
         return outcome;
     }
@@ -109,14 +109,14 @@ fn poll_children(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult
             continue;
         };
         let report = Report {
-            info: task.shown_info(child.describe(Signal::CHLD, status)),
+            info: task.info_to_user(child.describe(Signal::CHLD, status)),
             status,
             usage: child.usage() + child.children_usage(),
         };
         if matches!(status, WaitStatus::Exited(_) | WaitStatus::Killed(_) | WaitStatus::Dumped(_))
             && !flags.contains(WaitFlags::NOWAIT)
         {
-            registry.reap(&task.process, &child, report.usage);
+            task_set.reap(&task.process, &child, report.usage);
         }
         return Ok(Some(report));
     }

@@ -1,9 +1,9 @@
 //! Making tasks.
 
-use super::{Limits, Process, Resources, Space};
-use crate::namespace::{Lease, Membership, PidNamespace};
+use super::{AddressSpace, Limits, Process, Resources};
+use crate::namespace::{NsSet, PidNamespace, PidRef};
 use crate::prelude::*;
-use crate::wait::Bell;
+use crate::wait::Notify;
 use abi::process::CloneFlags;
 use abi::resource::{Resource, UNLIMITED};
 use abi::signal::{Signal, SignalSet};
@@ -20,7 +20,7 @@ pub struct CloneRequest {
 }
 
 /// A task that exists but has yet to run.
-pub struct Newborn {
+pub struct NewTask {
     pub task: Arc<Task>,
     /// `None` if the host process has it already.
     fp_state: Option<FpState>,
@@ -31,13 +31,13 @@ pub struct Newborn {
 /// A parent's wait for its vfork child to leave their address space.
 pub struct VforkWait {
     is_over: AtomicBool,
-    parent: Arc<Bell>,
+    parent: Arc<Notify>,
 }
 
 impl VforkWait {
     pub(super) fn end(&self) {
         self.is_over.store(true, Relaxed);
-        self.parent.ring();
+        self.parent.wake();
     }
 
     pub async fn wait(&self, parent: &Task) {
@@ -69,10 +69,10 @@ impl CloneRequest {
             || credentials.has(Caps::SYS_ADMIN)
             || credentials.has(Caps::SYS_RESOURCE);
         if limit != UNLIMITED && !exempt {
-            let registry = task.kernel.tasks.lock();
+            let task_set = task.kernel.tasks.lock();
             let is_ours = |other: &&Arc<Task>| other.credentials().uid.real == credentials.uid.real;
-            if registry.tasks().len() as u64 >= limit
-                && registry.tasks().filter(is_ours).count() as u64 >= limit
+            if task_set.tasks().len() as u64 >= limit
+                && task_set.tasks().filter(is_ours).count() as u64 >= limit
             {
                 return Err(EAGAIN);
             }
@@ -88,25 +88,25 @@ impl Task {
         resources: Resources,
         limits: Limits,
         is_init: bool,
-    ) -> SysResult<Newborn> {
-        let mut registry = kernel.tasks.lock();
+    ) -> SysResult<NewTask> {
+        let mut task_set = kernel.tasks.lock();
         let id = match is_init {
-            true if registry.tasks.contains_key(&1) => return Err(EEXIST),
-            true => (1, Lease::default()),
-            false => registry.allocate_pid(kernel, PidNamespace::first())?,
+            true if task_set.tasks.contains_key(&1) => return Err(EEXIST),
+            true => (1, PidRef::default()),
+            false => task_set.allocate_pid(kernel, PidNamespace::first())?,
         };
         let task = Arc::new(Self::new(kernel, Process::alone(id.0, limits), id, resources));
-        registry.add(&task)?;
-        Ok(Newborn { task, fp_state: None, has_copied_memory: false, tid_address: UserPtr::NULL })
+        task_set.add(&task)?;
+        Ok(NewTask { task, fp_state: None, has_copied_memory: false, tid_address: UserPtr::NULL })
     }
 
     /// clone(2), but for what it writes to the parent and the wait of a vfork.
-    pub async fn clone_task(&self, request: &CloneRequest) -> SysResult<Newborn> {
+    pub async fn clone_task(&self, request: &CloneRequest) -> SysResult<NewTask> {
         request.check(self)?;
         let has = |flags| request.flags.contains(flags);
-        let mut membership = Membership::of(self);
-        membership.create(self, request.flags)?;
-        let Membership { credentials, fs, namespaces } = membership;
+        let mut ns_set = NsSet::of(self);
+        ns_set.create(self, request.flags)?;
+        let NsSet { credentials, fs, namespaces } = ns_set;
         let pids = namespaces.pids_for_children.clone();
         let (memory, thread) = (self.memory()?, self.thread()?);
         // A bomb at its limit must not have the host make processes in vain.
@@ -127,14 +127,14 @@ impl Task {
             files: if has(CloneFlags::FILES) { self.files().into() } else { self.files().fork(self)? },
             fs: if has(CloneFlags::FS) { fs } else { fs.fork() },
             namespaces,
-            space: Some(Space { memory, thread: Arc::new(thread) }),
+            space: Some(AddressSpace { memory, thread: Arc::new(thread) }),
         };
 
-        let mut registry = self.kernel.tasks.lock();
-        if self.is_doomed() || !has(CloneFlags::THREAD) && self.may_have_group_signal() {
+        let mut task_set = self.kernel.tasks.lock();
+        if self.is_exiting() || !has(CloneFlags::THREAD) && self.may_have_group_signal() {
             return Err(ERESTARTNOINTR);
         }
-        let id = registry.allocate_pid(self.kernel, &pids)?;
+        let id = task_set.allocate_pid(self.kernel, &pids)?;
         let process = if has(CloneFlags::THREAD) {
             self.process.clone()
         } else {
@@ -142,13 +142,13 @@ impl Task {
         };
         let task = Arc::new(Self::new(self.kernel, process, id, resources));
         self.pass_on(&task, request);
-        registry.add(&task)?;
+        task_set.add(&task)?;
         if self.is_traced() {
             let event = crate::ptrace::Event::of_clone(request.flags, request.exit_signal);
-            registry.inherit_tracer(self, &task, request.flags, event);
+            task_set.inherit_tracer(self, &task, request.flags, event);
         }
         let tid_address = if has(CloneFlags::CHILD_SETTID) { request.child_tid } else { UserPtr::NULL };
-        Ok(Newborn { task, fp_state: Some(fp_state), has_copied_memory: !has(CloneFlags::VM), tid_address })
+        Ok(NewTask { task, fp_state: Some(fp_state), has_copied_memory: !has(CloneFlags::VM), tid_address })
     }
 
     /// A signal that was sent to our group before the child joined it must not miss the child. Other signals
@@ -159,7 +159,12 @@ impl Task {
         !pending.is_empty() || self.process.state.lock().stop.is_some()
     }
 
-    fn new_process(&self, id: (Pid, Lease), pids: Arc<PidNamespace>, request: &CloneRequest) -> Arc<Process> {
+    fn new_process(
+        &self,
+        id: (Pid, PidRef),
+        pids: Arc<PidNamespace>,
+        request: &CloneRequest,
+    ) -> Arc<Process> {
         let (parent, exit_signal) = match request.flags.contains(CloneFlags::PARENT) {
             true => (self.process.parent(), self.process.family.lock().exit_signal),
             false => (Some(self.process.clone()), request.exit_signal),
@@ -192,7 +197,7 @@ impl Task {
         *child.context.lock() = context;
         let shares_stack = request.flags & (CloneFlags::VM | CloneFlags::VFORK) != CloneFlags::VM;
         *child.signals.lock() = self.signals.lock().for_child(shares_stack);
-        if self.hooks().contains(super::Hooks::FILTERED) {
+        if self.work_flags().contains(super::WorkFlags::FILTERED) {
             child.set_seccomp_mode(self.seccomp_mode());
             // Another thread may have added a filter since the child's credentials were copied.
             if self.credentials().no_new_privileges {
@@ -209,16 +214,16 @@ impl Task {
     }
 }
 
-impl Newborn {
+impl NewTask {
     pub fn hold_parent(&self, parent: &Task) -> Arc<VforkWait> {
-        let wait = Arc::new(VforkWait { is_over: false.into(), parent: parent.bell.clone() });
-        self.task.duties.lock().vfork_parent = Some(wait.clone());
+        let wait = Arc::new(VforkWait { is_over: false.into(), parent: parent.notify.clone() });
+        self.task.mm_release.lock().vfork_parent = Some(wait.clone());
         wait
     }
 
     /// Has a new process end before it runs, unknown to its parent. It must still be started.
     pub fn abandon(&self) {
-        let (process, _registry) = (&self.task.process, self.task.kernel.tasks.lock());
+        let (process, _task_set) = (&self.task.process, self.task.kernel.tasks.lock());
         let parent = process.family.lock().parent.take();
         parent.inspect(|parent| _ = parent.family.lock().children.remove(&process.pid));
         process.state.lock().begin_exit(abi::process::WaitStatus::Killed(Signal::KILL));

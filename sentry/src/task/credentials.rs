@@ -35,7 +35,7 @@ pub struct Credentials {
 impl Credentials {
     /// For the sandbox as a whole, which only the first user namespace has power over. See also `has_in`.
     pub fn has(&self, capability: Caps) -> bool {
-        self.effective.contains(capability) && self.namespace.is_first()
+        self.effective.contains(capability) && self.namespace.is_initial()
     }
 
     /// `EPERM` without the capability.

@@ -1,6 +1,6 @@
 //! The end of threads and processes.
 
-use super::{Activity, Process, ProcessState, Registry};
+use super::{Process, ProcessState, TaskSet, TaskState};
 use crate::core_dump::Crash;
 use crate::futex;
 use crate::prelude::*;
@@ -20,18 +20,18 @@ impl ProcessState {
         self.exit.get_or_insert(status);
         self.stop = None;
         self.is_killed |= status == WaitStatus::Killed(Signal::KILL);
-        self.threads.values().for_each(|task| task.doom());
+        self.threads.values().for_each(|task| task.request_exit());
     }
 }
 
 impl Task {
-    fn doom(&self) {
-        if self.doomed.swap(true, Relaxed) {
-            return self.bell.ring();
+    fn request_exit(&self) {
+        if self.exiting.swap(true, Relaxed) {
+            return self.notify.wake();
         }
         self.alert();
         if let Ok(thread) = self.thread().map(|thread| Arc::downgrade(&thread)) {
-            self.duties.lock().deadline = Some(Timer::new(Instant::after(GRACE), move || {
+            self.mm_release.lock().deadline = Some(Timer::new(Instant::after(GRACE), move || {
                 _ = thread.upgrade().map(|thread| thread.kill())
             }));
         }
@@ -40,8 +40,8 @@ impl Task {
     /// exit(2)
     pub fn exit_thread(&self, status: WaitStatus) {
         *self.own_exit.lock() = Some(status);
-        self.doomed.store(true, Relaxed);
-        self.attention.store(true, Relaxed);
+        self.exiting.store(true, Relaxed);
+        self.signal_pending.store(true, Relaxed);
     }
 
     /// exit_group(2), or death by a signal.
@@ -52,57 +52,61 @@ impl Task {
     pub fn exit_process_with(&self, status: WaitStatus, crash: Option<Box<Crash>>) {
         let mut state = self.process.state.lock();
         // A thread that another has ended, to execute a program, no longer speaks for the process.
-        if !self.doomed.swap(true, Relaxed) {
+        if !self.exiting.swap(true, Relaxed) {
             if state.exit.is_none() {
                 state.crash = crash;
             }
             state.begin_exit(status);
         }
-        self.attention.store(true, Relaxed);
+        self.signal_pending.store(true, Relaxed);
     }
 
     /// Ends the other threads and takes the leader's place, for execve(2).
-    pub async fn become_only_thread(&self) -> SysResult<()> {
+    pub async fn de_thread(&self) -> SysResult<()> {
         let process = &self.process;
         {
             let mut state = process.state.lock();
-            if self.is_doomed() {
+            if self.is_exiting() {
                 return Err(EINTR);
             }
             state.executing = Some(self.tid());
-            state.threads.values().filter(|task| task.tid() != self.tid()).for_each(|task| task.doom());
+            state
+                .threads
+                .values()
+                .filter(|task| task.tid() != self.tid())
+                .for_each(|task| task.request_exit());
         }
         self.wait_killably(|| process.state.lock().threads.len() == 1).await?;
-        let mut registry = self.kernel.tasks.lock();
+        let mut task_set = self.kernel.tasks.lock();
         if let Some(leader) = process.leader().filter(|_| !self.is_leader()) {
-            registry.forget_tracer(&leader);
+            task_set.forget_tracer(&leader);
         }
         let mut state = process.state.lock();
         state.executing = None;
         if self.tid() != process.pid
-            && let Some(task) = registry.tasks.remove(&self.tid())
+            && let Some(task) = task_set.tasks.remove(&self.tid())
         {
             self.tid.store(process.pid, Relaxed);
             state.leader = Arc::downgrade(&task);
             state.threads = [(process.pid, task.clone())].into();
-            registry.tasks.insert(process.pid, task);
+            task_set.tasks.insert(process.pid, task);
         }
         Ok(())
     }
 
     /// What a task owes the others in an address space that it is about to leave.
-    pub async fn settle_with_address_space(&self) {
-        let duties = std::mem::take(&mut *self.duties.lock());
-        futex::release_robust_list(self, duties.robust_list).await;
+    pub async fn release_mm(&self) {
+        let mm_release = std::mem::take(&mut *self.mm_release.lock());
+        futex::release_robust_list(self, mm_release.robust_list).await;
         self.kernel.futexes.abandon_locks(self);
         let is_shared = self.memory().is_ok_and(|memory| Arc::strong_count(&memory) > 2);
         if is_shared {
             self.with_space(|thread, _| thread.flush());
-            if !duties.clear_tid.is_null() && self.publish(duties.clear_tid.cast(), &0u32).is_ok() {
-                futex::wake_one(self, duties.clear_tid);
+            if !mm_release.clear_tid.is_null() && self.publish(mm_release.clear_tid.cast(), &0u32).is_ok() {
+                futex::wake_one(self, mm_release.clear_tid);
             }
         }
-        if let Some(parent) = duties.vfork_parent {
+        if let Some(parent) = mm_release.vfork_parent {
             parent.end();
         }
     }
@@ -110,16 +114,16 @@ impl Task {
     /// The last thing that a task does.
     pub async fn finish(&self) {
         if self.process.state.lock().crash.is_some() {
-            self.duties.lock().deadline = None;
+            self.mm_release.lock().deadline = None;
             Box::pin(self.take_part_in_dump()).await;
         }
         if self.is_traced() {
-            self.duties.lock().deadline = None;
+            self.mm_release.lock().deadline = None;
             let status = self.process.state.lock().exit.unwrap_or(self.own_status());
             self.report_exit(status).await;
         }
-        self.refuse_errands();
-        self.settle_with_address_space().await;
+        self.close_task_work();
+        self.release_mm().await;
         self.record_memory_use();
         // Its slot may go to a task with another table.
         self.files().collect_closes(|_, _| true);
@@ -127,8 +131,8 @@ impl Task {
         self.leave_undo_list();
         self.set_files(Default::default());
         self.set_fs(FsContext::new(self.kernel, 0));
-        self.set_namespaces(self.kernel.first_namespaces.clone());
-        self.set_activity(Activity::Exited);
+        self.set_namespaces(self.kernel.initial_namespaces.clone());
+        self.set_task_state(TaskState::Exited);
         if let Some(status) = self.leave_process() {
             if self.process.is_init() {
                 self.end_namespace().await;
@@ -144,12 +148,12 @@ impl Task {
     /// If this was the last thread, returns how the process has ended.
     fn leave_process(&self) -> Option<WaitStatus> {
         let process = &self.process;
-        let mut registry = self.kernel.tasks.lock();
-        registry.departed = (registry.departed.0 + self.cpu_time(), registry.departed.1 + self.sleeps());
-        registry.detach_all(self);
+        let mut task_set = self.kernel.tasks.lock();
+        task_set.departed = (task_set.departed.0 + self.cpu_time(), task_set.departed.1 + self.sleeps());
+        task_set.detach_all(self);
         let status = process.state.lock().exit.unwrap_or(self.own_status());
         if !self.is_leader() && !self.leave_exit_to_tracer(status) {
-            registry.release_thread(self);
+            task_set.release_thread(self);
         }
         let mut state = process.state.lock();
         if state.stop.is_some() && self.has_joined_stop(&state) {
@@ -162,14 +166,14 @@ impl Task {
             return Some(*state.exit.get_or_insert(status));
         }
         if let Some(executing) = state.executing.and_then(|tid| state.threads.get(&tid)) {
-            executing.bell.ring();
+            executing.notify.wake();
         }
         if state.crash.is_some() {
-            state.threads.values().for_each(|thread| thread.bell.ring());
+            state.threads.values().for_each(|thread| thread.notify.wake());
         }
         state.pass_on_signals();
         let stopped = state.complete_stop();
-        drop((state, registry));
+        drop((state, task_set));
         stopped.into_iter().for_each(|status| _ = process.tell_parent(status));
         None
     }
@@ -178,16 +182,16 @@ impl Task {
     async fn end_namespace(&self) {
         let pids = &self.process.pids;
         let others: Vec<_> = {
-            let registry = self.kernel.tasks.lock();
+            let task_set = self.kernel.tasks.lock();
             pids.close();
             let is_ours = |other: &&Arc<Process>| other.pid != self.process.pid && other.pids.is_within(pids);
-            registry.processes().filter(is_ours).cloned().collect()
+            task_set.processes().filter(is_ours).cloned().collect()
         };
         others.iter().for_each(|other| other.state.lock().begin_exit(WaitStatus::Killed(Signal::KILL)));
-        for other in others.iter().filter(|_| !pids.is_first()) {
+        for other in others.iter().filter(|_| !pids.is_initial()) {
             let _watch = other.ended.watch(abi::poll::Events::all(), self.watcher());
             while other.exit_status().is_none() {
-                self.bell.rung().await;
+                self.notify.notified().await;
             }
         }
     }
@@ -201,22 +205,22 @@ impl Task {
             terminal.leader_exited();
         }
 
-        let mut registry = self.kernel.tasks.lock();
+        let mut task_set = self.kernel.tasks.lock();
         process.state.lock().is_zombie = true;
-        registry.rehome_children(process);
+        task_set.reparent_children(process);
         let group = process.group();
         if process.parent().is_some_and(|parent| group.is_tended_by(&parent)) {
-            group.hang_up_if_stranded();
+            group.hang_up_if_orphaned();
         }
         process.ended.notify_all();
         if !process.leader().is_some_and(|leader| leader.leave_exit_to_tracer(status)) {
-            registry.announce_exit(process, status);
+            task_set.announce_exit(process, status);
         }
     }
 }
 
-impl Registry {
-    fn rehome_children(&mut self, process: &Process) {
+impl TaskSet {
+    fn reparent_children(&mut self, process: &Process) {
         let children = std::mem::take(&mut process.family.lock().children);
         if children.is_empty() {
             return;
@@ -224,7 +228,7 @@ impl Registry {
         let ancestors = std::iter::successors(process.parent(), |ancestor| ancestor.parent());
         let mut candidates = ancestors
             .take_while(|ancestor| Arc::ptr_eq(&ancestor.pids, &process.pids))
-            .filter(|ancestor| ancestor.family.lock().adopts_orphans)
+            .filter(|ancestor| ancestor.family.lock().is_child_subreaper)
             .chain(process.pids.resolve(1).and_then(|init| self.process(init)));
         let adopter = candidates.find(|candidate| candidate.exit_status().is_none());
         for child in children.into_values() {
@@ -246,7 +250,7 @@ impl Registry {
             if child.exit_status().is_some_and(|status| is_announced && !child.tell_parent(status)) {
                 self.release(&child);
             } else if group.is_tended_by(process) {
-                group.hang_up_if_stranded();
+                group.hang_up_if_orphaned();
             }
         }
     }

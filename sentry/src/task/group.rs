@@ -1,7 +1,7 @@
 //! Process groups and sessions.
 
-use super::{Process, Registry};
-use crate::namespace::Lease;
+use super::{Process, TaskSet};
+use crate::namespace::PidRef;
 use crate::prelude::*;
 use crate::tty::Terminal;
 use abi::signal::{SigInfo, Signal};
@@ -10,27 +10,27 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub struct Session {
     pub id: Pid,
-    _lease: Lease,
+    _pid_ref: PidRef,
     /// The controlling terminal.
     pub terminal: Mutex<Option<Arc<Terminal>>>,
 }
 
 pub struct ProcessGroup {
     pub id: Pid,
-    _lease: Lease,
+    _pid_ref: PidRef,
     pub session: Arc<Session>,
     members: Mutex<BTreeMap<Pid, Arc<Process>>>,
 }
 
 impl Session {
-    pub(super) fn new((id, lease): (Pid, Lease)) -> Arc<Self> {
-        Arc::new(Self { id, _lease: lease, terminal: Mutex::default() })
+    pub(super) fn new((id, pid_ref): (Pid, PidRef)) -> Arc<Self> {
+        Arc::new(Self { id, _pid_ref: pid_ref, terminal: Mutex::default() })
     }
 }
 
 impl ProcessGroup {
-    pub(super) fn new((id, lease): (Pid, Lease), session: Arc<Session>) -> Arc<Self> {
-        Arc::new(Self { id, _lease: lease, session, members: Mutex::default() })
+    pub(super) fn new((id, pid_ref): (Pid, PidRef), session: Arc<Session>) -> Arc<Self> {
+        Arc::new(Self { id, _pid_ref: pid_ref, session, members: Mutex::default() })
     }
 
     pub fn members(&self) -> Vec<Arc<Process>> {
@@ -59,7 +59,7 @@ impl ProcessGroup {
     }
 
     /// For a group that has lost a parent: stopped jobs that nobody can resume are hung up.
-    pub(super) fn hang_up_if_stranded(&self) {
+    pub(super) fn hang_up_if_orphaned(&self) {
         if self.is_orphaned() && self.members().iter().any(|member| member.state.lock().stop.is_some()) {
             self.signal(Signal::HUP);
             self.signal(Signal::CONT);
@@ -67,7 +67,7 @@ impl ProcessGroup {
     }
 }
 
-impl Registry {
+impl TaskSet {
     pub(super) fn join_group(&mut self, process: &Arc<Process>, group: Arc<ProcessGroup>) {
         group.members.lock().insert(process.pid, process.clone());
         self.groups.insert(group.id, group.clone());
@@ -89,7 +89,7 @@ impl Registry {
             return Err(EPERM);
         }
         self.leave_group(process);
-        let id = || (process.pid, process.lease.clone());
+        let id = || (process.pid, process.pid_ref.clone());
         self.join_group(process, ProcessGroup::new(id(), Session::new(id())));
         Ok(())
     }
@@ -115,7 +115,7 @@ impl Registry {
         let group = match self.group(id) {
             _ if session.id == pid => return Err(EPERM),
             Ok(group) if Arc::ptr_eq(&group.session, &session) => group,
-            Err(_) if id == pid => ProcessGroup::new((id, process.lease.clone()), session),
+            Err(_) if id == pid => ProcessGroup::new((id, process.pid_ref.clone()), session),
             _ => return Err(EPERM),
         };
         self.leave_group(&process);

@@ -1,32 +1,32 @@
 //! Threads, processes, groups and sessions, and their lives.
 //!
-//! Lock order: `Registry`, then one `Process::family` or a group's members, then one `Process::state`, then
+//! Lock order: `TaskSet`, then one `Process::family` or a group's members, then one `Process::state`, then
 //! `Task::signals` and the signal actions. The registry is held for every change of who is related to whom.
 
 mod children;
 mod clone;
 mod credentials;
-mod errand;
 mod exit;
 mod group;
 mod limits;
 mod load;
 mod pidfd;
 mod process;
-mod registry;
 mod sleep;
+mod task_set;
+mod task_work;
 mod thread;
 mod usage;
 
 pub use children::{Report, Selector, reap_child};
-pub use clone::{CloneRequest, Newborn};
+pub use clone::{CloneRequest, NewTask};
 pub use credentials::{Credentials, Ids, secure};
 pub use group::{ProcessGroup, Session};
 pub use limits::Limits;
 pub use load::Load;
 pub use pidfd::PidFd;
 pub use process::{Process, ProcessState};
-pub use registry::{FIRST_REUSED_PID, MAX_TASKS, PID_LIMIT, Registry};
-pub use sleep::Activity;
-pub use thread::{Hooks, Resources, Scheduling, Space, Task};
+pub use sleep::TaskState;
+pub use task_set::{FIRST_REUSED_PID, MAX_TASKS, PID_LIMIT, TaskSet};
+pub use thread::{AddressSpace, Resources, Scheduling, Task, WorkFlags};
 pub use usage::Usage;

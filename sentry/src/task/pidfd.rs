@@ -41,7 +41,7 @@ impl PidFd {
 impl PidFd {
     fn information(&self, task: &Task, wanted: u64) -> SysResult<PidFdInfo> {
         let (process, is_reaped) = (&self.0, self.0.state.lock().is_reaped);
-        if task.shown_pid(process.pid) == 0 {
+        if task.pid_to_user(process.pid) == 0 {
             return Err(ESRCH);
         }
         if is_reaped {
@@ -52,14 +52,14 @@ impl PidFd {
                 ..Default::default()
             });
         }
-        let (who, pid) = (process.leader().ok_or(ESRCH)?.credentials(), task.shown_pid(process.pid));
+        let (who, pid) = (process.leader().ok_or(ESRCH)?.credentials(), task.pid_to_user(process.pid));
         let [uids, gids] = [who.uid, who.gid].map(|ids| [ids.real, ids.effective, ids.saved, ids.fs]);
         Ok(PidFdInfo {
             mask: PidFdInfo::PIDS | PidFdInfo::CREDENTIALS,
             thread: pid,
             process: pid,
-            parent: task.shown_pid(process.parent_pid()),
-            ids: std::array::from_fn(|index| [task.shown_uid(uids[index]), task.shown_gid(gids[index])]),
+            parent: task.pid_to_user(process.parent_pid()),
+            ids: std::array::from_fn(|index| [task.uid_to_user(uids[index]), task.gid_to_user(gids[index])]),
             ..Default::default()
         })
     }

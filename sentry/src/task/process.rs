@@ -1,7 +1,7 @@
 //! A process: what its threads share, and its place in the family.
 
 use super::{Limits, ProcessGroup, Session, Usage};
-use crate::namespace::{Lease, PidNamespace};
+use crate::namespace::{PidNamespace, PidRef};
 use crate::prelude::*;
 use crate::signal::{Actions, Pending};
 use crate::time::ProcessTimers;
@@ -13,9 +13,9 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 pub struct Process {
-    /// The kernel's id for it. A guest sees `Task::shown_pid` of that.
+    /// The kernel's id for it. A guest sees `Task::pid_to_user` of that.
     pub pid: Pid,
-    pub(super) lease: Lease,
+    pub(super) pid_ref: PidRef,
     pub pids: Arc<PidNamespace>,
     is_init: bool,
     pub family: Mutex<Family>,
@@ -28,8 +28,8 @@ pub struct Process {
     pub ended: WaitQueue,
     /// Told when a signal is queued for the process or one of its threads.
     pub signalled: WaitQueue,
-    pub reads: Transfers,
-    pub writes: Transfers,
+    pub reads: IoCounters,
+    pub writes: IoCounters,
     pub oom_score_adjustment: AtomicI32,
     /// It has given up its session's terminal, with `TIOCNOTTY`.
     pub has_left_terminal: AtomicBool,
@@ -51,7 +51,7 @@ pub struct Family {
     /// What the parent gets when this process ends.
     pub exit_signal: Option<Signal>,
     pub parent_death_signal: Option<Signal>,
-    pub adopts_orphans: bool,
+    pub is_child_subreaper: bool,
     pub is_orphan: bool,
     pub has_executed: bool,
 }
@@ -92,12 +92,12 @@ pub struct ProcessState {
 
 /// Calls of the read or write family, and the bytes that they moved.
 #[derive(Default)]
-pub struct Transfers {
+pub struct IoCounters {
     pub calls: AtomicU64,
     pub bytes: AtomicU64,
 }
 
-impl Transfers {
+impl IoCounters {
     pub(super) fn add(&self, bytes: usize) {
         self.calls.fetch_add(1, Relaxed);
         self.bytes.fetch_add(bytes as u64, Relaxed);
@@ -106,7 +106,7 @@ impl Transfers {
 
 impl Process {
     pub(super) fn new(
-        (pid, lease): (Pid, Lease),
+        (pid, pid_ref): (Pid, PidRef),
         pids: Arc<PidNamespace>,
         parent: Option<Arc<Self>>,
         group: Arc<ProcessGroup>,
@@ -121,13 +121,13 @@ impl Process {
             group,
             exit_signal: Some(Signal::CHLD),
             parent_death_signal: None,
-            adopts_orphans: false,
+            is_child_subreaper: false,
             is_orphan: false,
             has_executed: false,
         };
         Arc::new(Self {
             pid,
-            lease,
+            pid_ref,
             is_init: pids.show(pid) == 1,
             pids,
             family: family.into(),
@@ -137,8 +137,8 @@ impl Process {
             child_events: WaitQueue::default(),
             ended: WaitQueue::default(),
             signalled: WaitQueue::default(),
-            reads: Transfers::default(),
-            writes: Transfers::default(),
+            reads: IoCounters::default(),
+            writes: IoCounters::default(),
             oom_score_adjustment: 0.into(),
             has_left_terminal: has_left_terminal.into(),
             is_job: false.into(),
@@ -148,7 +148,7 @@ impl Process {
 
     /// One without a parent, in a session of its own.
     pub(super) fn alone(pid: Pid, limits: Limits) -> Arc<Self> {
-        let id = || (pid, Lease::default());
+        let id = || (pid, PidRef::default());
         Self::new(
             id(),
             PidNamespace::first().clone(),
@@ -191,7 +191,7 @@ impl Process {
             state.is_stopped.then_some((process.pid, state.stop_count))
         };
         let holds_us =
-            |child: &Self| child.threads().iter().any(|task| task.duties.lock().vfork_parent.is_some());
+            |child: &Self| child.threads().iter().any(|task| task.mm_release.lock().vfork_parent.is_some());
         own_stop(self).or_else(|| {
             let children: Vec<_> = self.family.lock().children.values().cloned().collect();
             children.iter().find_map(|child| own_stop(child).filter(|_| holds_us(child)))

@@ -1,6 +1,6 @@
 //! How a task waits, and how it is roused.
 
-use super::Hooks;
+use super::WorkFlags;
 use crate::prelude::*;
 use platform::runtime::Instant;
 use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst};
@@ -8,14 +8,14 @@ use std::time::Duration;
 use std::{pin::pin, task::Poll};
 
 #[derive(Default)]
-pub(super) struct Restart {
+pub(super) struct RestartBlock {
     deadline: Option<Instant>,
     /// The next syscall is the restart of the one that set the deadline.
     pending: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activity {
+pub enum TaskState {
     Running,
     Sleeping,
     Stopped,
@@ -25,13 +25,13 @@ pub enum Activity {
 }
 
 impl Task {
-    pub fn activity(&self) -> Activity {
-        use Activity::*;
-        [Running, Sleeping, Stopped, Traced, Exited][usize::from(self.activity.load(Relaxed))]
+    pub fn task_state(&self) -> TaskState {
+        use TaskState::*;
+        [Running, Sleeping, Stopped, Traced, Exited][usize::from(self.task_state.load(Relaxed))]
     }
 
-    pub fn set_activity(&self, activity: Activity) {
-        self.activity.store(activity as u8, Relaxed);
+    pub fn set_task_state(&self, task_state: TaskState) {
+        self.task_state.store(task_state as u8, Relaxed);
     }
 
     /// How often it has waited.
@@ -39,54 +39,54 @@ impl Task {
         self.sleeps.load(Relaxed)
     }
 
-    pub fn is_doomed(&self) -> bool {
-        self.doomed.load(Relaxed)
+    pub fn is_exiting(&self) -> bool {
+        self.exiting.load(Relaxed)
     }
 
     /// Whether a wait must end so that a signal can be dealt with.
     pub fn is_interrupted(&self) -> bool {
-        self.attention.load(Relaxed) && self.recheck_attention()
+        self.signal_pending.load(Relaxed) && self.recheck_signal_pending()
     }
 
     /// Gets the task out of guest code or out of a wait.
     pub fn alert(&self) {
-        self.attention.store(true, SeqCst);
+        self.signal_pending.store(true, SeqCst);
         self.with_space(|thread, _| thread.interrupt());
-        self.bell.ring();
+        self.notify.wake();
     }
 
     pub(crate) async fn sleep(&self) {
-        self.sleep_as(Activity::Sleeping).await
+        self.sleep_as(TaskState::Sleeping).await
     }
 
     /// Waits for this task's bell, or for the host to kill it.
-    pub async fn sleep_as(&self, activity: Activity) {
-        if self.hooks().contains(Hooks::ERRANDS) {
-            self.run_errands().await;
+    pub async fn sleep_as(&self, task_state: TaskState) {
+        if self.work_flags().contains(WorkFlags::TASK_WORK) {
+            self.run_task_work().await;
         }
-        let Ok(thread) = self.thread() else { return self.bell.rung().await };
+        let Ok(thread) = self.thread() else { return self.notify.notified().await };
         thread.flush();
         thread.expect_long_wait();
-        self.set_activity(activity);
+        self.set_task_state(task_state);
         self.sleeps.fetch_add(1, Relaxed);
-        let (mut rung, mut death) = (pin!(self.bell.rung()), pin!(thread.death()));
-        let death = std::future::poll_fn(|context| match rung.as_mut().poll(context) {
+        let (mut notified, mut death) = (pin!(self.notify.notified()), pin!(thread.death()));
+        let death = std::future::poll_fn(|context| match notified.as_mut().poll(context) {
             Poll::Ready(()) => Poll::Ready(None),
-            Poll::Pending if self.is_doomed() => Poll::Pending,
+            Poll::Pending if self.is_exiting() => Poll::Pending,
             Poll::Pending => death.as_mut().poll(context).map(Some),
         });
         if let Some(signal) = death.await {
             self.exit_process(abi::process::WaitStatus::Killed(signal));
         }
-        if activity != Activity::Traced {
-            self.set_activity(Activity::Running);
+        if task_state != TaskState::Traced {
+            self.set_task_state(TaskState::Running);
         }
     }
 
     /// Waits for `done`, which whoever brings it about must ring for. Only death cuts it short.
     pub async fn wait_killably(&self, done: impl Fn() -> bool) -> SysResult<()> {
         while !done() {
-            if self.is_doomed() {
+            if self.is_exiting() {
                 return Err(EINTR);
             }
             self.sleep().await;

@@ -1,13 +1,13 @@
 //! A guest thread.
 
-use super::sleep::Restart;
-use super::{Activity, Credentials, Process};
-use crate::mm::Memory;
-use crate::namespace::{Lease, Namespaces};
+use super::sleep::RestartBlock;
+use super::{Credentials, Process, TaskState};
+use crate::mm::MemoryManager;
+use crate::namespace::{NsProxy, PidRef};
 use crate::prelude::*;
 use crate::signal::ThreadSignals;
 use crate::vfs::{FdTable, FdTableUser, FsContext};
-use crate::wait::Bell;
+use crate::wait::Notify;
 use abi::resource::{Resource, Rlimit};
 use platform::runtime::Instant;
 use platform::{Context, CpuTime, Order, Thread};
@@ -19,19 +19,19 @@ pub struct Task {
     pub process: Arc<Process>,
     /// It changes only when a thread other than the leader executes a program.
     pub(super) tid: AtomicI32,
-    _lease: Lease,
+    _pid_ref: PidRef,
     /// It is in a user namespace other than the first.
     maps_ids: AtomicBool,
     pub started: Instant,
-    pub(crate) bell: Arc<Bell>,
+    pub(crate) notify: Arc<Notify>,
     pub(super) resources: RwLock<Resources>,
     /// The guest's registers, while it is stopped.
     pub context: Mutex<Context>,
     pub signals: Mutex<ThreadSignals>,
     /// There may be a signal to take, a stop to join or an exit to make.
-    pub attention: AtomicBool,
-    hooks: AtomicU8,
-    pub(super) errands: Mutex<super::errand::Errands>,
+    pub signal_pending: AtomicBool,
+    work_flags: AtomicU8,
+    pub(super) task_works: Mutex<super::task_work::TaskWorks>,
     pub seccomp: Mutex<crate::seccomp::Mode>,
     pub tracing: Mutex<crate::ptrace::Tracing>,
     /// The `ProcessState::stop_count` of the last group stop that it joined.
@@ -39,8 +39,8 @@ pub struct Task {
     /// How it ended, if it did so alone.
     pub(super) own_exit: Mutex<Option<abi::process::WaitStatus>>,
     /// It is to exit instead of returning to the guest.
-    pub(super) doomed: AtomicBool,
-    pub(super) activity: AtomicU8,
+    pub(super) exiting: AtomicBool,
+    pub(super) task_state: AtomicU8,
     pub(super) sleeps: AtomicU64,
     /// At most 15 bytes.
     pub name: Mutex<Vec<u8>>,
@@ -49,8 +49,8 @@ pub struct Task {
     /// It has handed on its priority-inheriting locks, so that nobody may wait for it.
     pub has_left_futexes: AtomicBool,
     pub semaphore_undo: Mutex<Option<Arc<crate::ipc::semaphores::UndoList>>>,
-    pub(super) duties: Mutex<ExitDuties>,
-    pub(super) restart: Mutex<Restart>,
+    pub(super) mm_release: Mutex<MmRelease>,
+    pub(super) restart: Mutex<RestartBlock>,
     /// What it used in address spaces that it has left.
     pub(super) earlier_time: Mutex<CpuTime>,
 }
@@ -59,21 +59,21 @@ pub struct Resources {
     pub credentials: Arc<Credentials>,
     pub files: FdTableUser,
     pub fs: Arc<FsContext>,
-    pub namespaces: Arc<Namespaces>,
+    pub namespaces: Arc<NsProxy>,
     /// `None` before the first program is loaded, and after exit.
-    pub space: Option<Space>,
+    pub space: Option<AddressSpace>,
 }
 
 /// An address space and this task's place in it.
 #[derive(Clone)]
-pub struct Space {
-    pub memory: Arc<Memory>,
+pub struct AddressSpace {
+    pub memory: Arc<MemoryManager>,
     pub thread: Arc<Thread>,
 }
 
 /// What is to be done when a task leaves its address space.
 #[derive(Default)]
-pub(super) struct ExitDuties {
+pub(super) struct MmRelease {
     pub clear_tid: UserAddr,
     pub robust_list: UserAddr,
     pub vfork_parent: Option<Arc<super::clone::VforkWait>>,
@@ -84,7 +84,7 @@ pub(super) struct ExitDuties {
 bitflags::bitflags! {
     /// What takes a task off the common path, all in one word.
     #[derive(Clone, Copy)]
-    pub struct Hooks: u8 {
+    pub struct WorkFlags: u8 {
         const FILTERED = 1;
         const TRACED = 1 << 1;
         /// Its tracer wants it to stop.
@@ -92,7 +92,7 @@ bitflags::bitflags! {
         /// Its tracer has yet to hear that job control has continued it.
         const CONTINUED = 1 << 3;
         const TRAPS = Self::INTERRUPTED.bits() | Self::CONTINUED.bits();
-        const ERRANDS = 1 << 4;
+        const TASK_WORK = 1 << 4;
     }
 }
 
@@ -130,36 +130,36 @@ impl Task {
     pub(super) fn new(
         kernel: &'static Kernel,
         process: Arc<Process>,
-        (tid, lease): (Pid, Lease),
+        (tid, pid_ref): (Pid, PidRef),
         resources: Resources,
     ) -> Self {
         Self {
             kernel,
             process,
             tid: tid.into(),
-            _lease: lease,
-            maps_ids: (!resources.credentials.namespace.is_first()).into(),
+            _pid_ref: pid_ref,
+            maps_ids: (!resources.credentials.namespace.is_initial()).into(),
             started: Instant::now(),
-            bell: Arc::default(),
+            notify: Arc::default(),
             resources: resources.into(),
             context: Mutex::default(),
             signals: Mutex::default(),
-            attention: true.into(),
-            hooks: 0.into(),
-            errands: Mutex::default(),
+            signal_pending: true.into(),
+            work_flags: 0.into(),
+            task_works: Mutex::default(),
             seccomp: Mutex::default(),
             tracing: Mutex::default(),
             joined_stop: 0.into(),
             own_exit: Mutex::default(),
-            doomed: false.into(),
-            activity: (Activity::Running as u8).into(),
+            exiting: false.into(),
+            task_state: (TaskState::Running as u8).into(),
             sleeps: 0.into(),
             name: Mutex::default(),
             scheduling: Mutex::default(),
             personality: 0.into(),
             has_left_futexes: false.into(),
             semaphore_undo: Mutex::default(),
-            duties: Mutex::default(),
+            mm_release: Mutex::default(),
             restart: Mutex::default(),
             earlier_time: Mutex::default(),
         }
@@ -171,7 +171,7 @@ impl Task {
             credentials: Credentials::root().into(),
             files: Default::default(),
             fs: FsContext::new(kernel, 0),
-            namespaces: kernel.first_namespaces.clone(),
+            namespaces: kernel.initial_namespaces.clone(),
             space: None,
         };
         Arc::new(Self::new(kernel, Process::alone(0, Default::default()), Default::default(), resources))
@@ -186,16 +186,16 @@ impl Task {
         self.tid() == self.process.pid
     }
 
-    pub fn hooks(&self) -> Hooks {
-        Hooks::from_bits_retain(self.hooks.load(Relaxed))
+    pub fn work_flags(&self) -> WorkFlags {
+        WorkFlags::from_bits_retain(self.work_flags.load(Relaxed))
     }
 
-    pub fn set_hooks(&self, hooks: Hooks, are_on: bool) {
+    pub fn set_work_flags(&self, work_flags: WorkFlags, are_on: bool) {
         match are_on {
-            true => self.hooks.fetch_or(hooks.bits(), SeqCst),
-            false => self.hooks.fetch_and(!hooks.bits(), Relaxed),
+            true => self.work_flags.fetch_or(work_flags.bits(), SeqCst),
+            false => self.work_flags.fetch_and(!work_flags.bits(), Relaxed),
         };
-        if are_on && hooks.intersects(Hooks::FILTERED | Hooks::TRACED) {
+        if are_on && work_flags.intersects(WorkFlags::FILTERED | WorkFlags::TRACED) {
             self.with_space(|thread, _| thread.withdraw_foresight());
         }
     }
@@ -208,11 +208,11 @@ impl Task {
         self.maps_ids.load(Relaxed)
     }
 
-    pub fn namespaces(&self) -> Arc<Namespaces> {
+    pub fn namespaces(&self) -> Arc<NsProxy> {
         self.resources.read().namespaces.clone()
     }
 
-    pub fn set_namespaces(&self, namespaces: Arc<Namespaces>) {
+    pub fn set_namespaces(&self, namespaces: Arc<NsProxy>) {
         let _old = std::mem::replace(&mut self.resources.write().namespaces, namespaces);
     }
 
@@ -222,7 +222,7 @@ impl Task {
     }
 
     pub fn set_credentials(&self, mut credentials: Credentials) {
-        self.maps_ids.store(!credentials.namespace.is_first(), Relaxed);
+        self.maps_ids.store(!credentials.namespace.is_initial(), Relaxed);
         let old = {
             let current = &mut self.resources.write().credentials;
             credentials.no_new_privileges |= current.no_new_privileges;
@@ -277,7 +277,7 @@ impl Task {
     }
 
     /// `ESRCH` once the task has exited.
-    pub fn memory(&self) -> SysResult<Arc<Memory>> {
+    pub fn memory(&self) -> SysResult<Arc<MemoryManager>> {
         self.resources.read().space.as_ref().map(|space| space.memory.clone()).ok_or(ESRCH)
     }
 
@@ -285,12 +285,12 @@ impl Task {
         self.resources.read().space.as_ref().map(|space| space.thread.clone()).ok_or(ESRCH)
     }
 
-    pub fn with_space<T>(&self, work: impl FnOnce(&Thread, &Memory) -> T) -> Option<T> {
+    pub fn with_space<T>(&self, work: impl FnOnce(&Thread, &MemoryManager) -> T) -> Option<T> {
         self.resources.read_recursive().space.as_ref().map(|space| work(&space.thread, &space.memory))
     }
 
     /// Moves to another address space, or to none.
-    pub fn set_space(&self, space: Option<Space>) {
+    pub fn set_space(&self, space: Option<AddressSpace>) {
         self.has_left_futexes.store(space.is_none(), Relaxed);
         let mut earlier = self.earlier_time.lock();
         let old = std::mem::replace(&mut self.resources.write().space, space);
@@ -329,19 +329,19 @@ impl Task {
 
     /// set_tid_address(2)
     pub fn set_clear_tid(&self, address: UserAddr) {
-        self.duties.lock().clear_tid = address;
+        self.mm_release.lock().clear_tid = address;
     }
 
     pub fn clear_tid(&self) -> UserAddr {
-        self.duties.lock().clear_tid
+        self.mm_release.lock().clear_tid
     }
 
     pub fn set_robust_list(&self, head: UserAddr) {
-        self.duties.lock().robust_list = head;
+        self.mm_release.lock().robust_list = head;
     }
 
     pub fn robust_list(&self) -> UserAddr {
-        self.duties.lock().robust_list
+        self.mm_release.lock().robust_list
     }
 
     /// Whether this task may look into another, as ptrace(2) decides it. /proc goes by the file system ids.

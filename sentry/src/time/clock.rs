@@ -42,7 +42,7 @@ impl Clock {
     }
 
     pub fn of_cpu(caller: &Task, pid: Pid, per_thread: bool, user_only: bool) -> SysResult<Self> {
-        let pid = if pid == 0 { 0 } else { caller.given_pid(pid).or(Err(EINVAL))? };
+        let pid = if pid == 0 { 0 } else { caller.pid_from_user(pid).or(Err(EINVAL))? };
         if per_thread {
             let state = caller.process.state.lock();
             let task = state.threads.get(&if pid == 0 { caller.tid() } else { pid }).ok_or(EINVAL)?;

@@ -6,7 +6,7 @@ use crate::config::{HostTerminal, Input, WindowSize};
 use crate::mm::with_scratch;
 use crate::prelude::*;
 use crate::vfs::File;
-use crate::wait::{Bell, Watch};
+use crate::wait::{Notify, Watch};
 use abi::terminal::{Termios, Winsize};
 use abi::{file::OpenFlags, poll::Events, raw::general::IUTF8};
 use platform::runtime::{self, HostWatch};
@@ -22,7 +22,7 @@ pub struct Console {
 /// What wakes the relay.
 #[derive(Default)]
 struct News {
-    bell: Arc<Bell>,
+    notify: Arc<Notify>,
     has_keys: AtomicBool,
     is_dropped: AtomicBool,
 }
@@ -46,7 +46,7 @@ impl Console {
         let news = console.news.clone();
         let watch = HostWatch::new(host.relay.as_fd(), Events::IN | Events::OUT, move |events| {
             news.has_keys.fetch_or(events.intersects(Events::IN | Events::ALWAYS), SeqCst);
-            news.bell.ring();
+            news.notify.wake();
         })?;
         runtime::spawn(Relay { _watch: watch, socket: host.relay, master, news: console.news.clone() }.run());
         Ok((console, slave))
@@ -60,8 +60,12 @@ impl Console {
         self.terminal.demand.get().is_some()
     }
 
-    pub fn watch_demand(&self, bell: Arc<Bell>) -> Watch {
-        self.terminal.demand.get().map(|demand| demand.changes.watch(Events::all(), bell)).unwrap_or_default()
+    pub fn watch_demand(&self, notify: Arc<Notify>) -> Watch {
+        self.terminal
+            .demand
+            .get()
+            .map(|demand| demand.changes.watch(Events::all(), notify))
+            .unwrap_or_default()
     }
 
     /// What guests want of a shared keyboard. The number tells one request for a line from the next.
@@ -78,8 +82,8 @@ impl Console {
 
     /// Waits until what was written so far has been relayed.
     pub async fn drain(&self) {
-        let bell = Arc::new(Bell::default());
-        let _watch = self.terminal.master_queue.watch(RELAYED, bell.clone());
+        let notify = Arc::new(Notify::default());
+        let _watch = self.terminal.master_queue.watch(RELAYED, notify.clone());
         let progress = || {
             let state = self.terminal.state.lock();
             (state.line.output.consumed, state.line.output.available() as u64 * u64::from(state.has_master))
@@ -88,7 +92,7 @@ impl Console {
         while let (now_relayed, 1..) = progress()
             && now_relayed < relayed + waiting
         {
-            bell.rung().await;
+            notify.notified().await;
         }
     }
 }
@@ -99,7 +103,7 @@ const RELAYED: Events = Events::MSG;
 impl Drop for Console {
     fn drop(&mut self) {
         self.news.is_dropped.store(true, SeqCst);
-        self.news.bell.ring();
+        self.news.notify.wake();
     }
 }
 
@@ -112,10 +116,10 @@ struct Relay {
 
 impl Relay {
     async fn run(self) {
-        let _watch = self.master.0.master_queue.watch(Events::IN | Events::OUT, self.news.bell.clone());
+        let _watch = self.master.0.master_queue.watch(Events::IN | Events::OUT, self.news.notify.clone());
         while !self.news.is_dropped.load(SeqCst) && self.pass_keys().and_then(|()| self.pass_output()).is_ok()
         {
-            self.news.bell.rung().await;
+            self.news.notify.notified().await;
         }
     }
 

@@ -3,7 +3,7 @@
 use super::{State, Terminal};
 use crate::mm::{Sink, Source, with_scratch};
 use crate::prelude::*;
-use crate::vfs::{self, ByteStream, File, FileOps, Io, Location, Lookup, Pollable};
+use crate::vfs::{self, ByteStream, File, FileOps, Io, Lookup, Pollable, VfsPath};
 use crate::wait::{Watch, Watcher};
 use abi::raw::general::{TOSTOP, VMIN, VTIME};
 use abi::{file::OpenFlags, poll::Events, signal::Signal};
@@ -34,7 +34,7 @@ impl Master {
         let location = vfs::resolve(task, Fd::CWD, path.as_bytes(), Lookup::NO_FOLLOW)
             .ok()
             .filter(|location| location.inode().id() == self.0.node.id)
-            .unwrap_or_else(|| Location::detached(self.0.clone(), path.into()));
+            .unwrap_or_else(|| VfsPath::detached(self.0.clone(), path.into()));
         let slave = Slave::open(task, self.0.clone(), flags)?;
         Ok(File::new(location, flags & (OpenFlags::ACCESS_MODE | OpenFlags::NONBLOCK), Box::new(slave)))
     }

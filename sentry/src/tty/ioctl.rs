@@ -119,8 +119,8 @@ impl Master {
             FIONREAD => return report_count(task, argument, terminal.state.lock().line.output.available()),
             TCFLSH if flushed_directions(argument)?.0 => terminal.update(|state| state.line.output.clear()),
             TCFLSH => {}
-            TIOCGPGRP => report(task.shown_pid(terminal.foreground_id()))?,
-            TIOCGSID => report(task.shown_pid(terminal.session_id().ok_or(ENOTTY)?))?,
+            TIOCGPGRP => report(task.pid_to_user(terminal.foreground_id()))?,
+            TIOCGSID => report(task.pid_to_user(terminal.session_id().ok_or(ENOTTY)?))?,
             TIOCSCTTY => terminal.become_controlling(task, argument.0 as i32 == 1)?,
             _ => return terminal.control(task, request, argument),
         }
@@ -171,10 +171,10 @@ impl Slave {
                 terminal.update(|state| state.line.type_keys(&[key][..state.line.room_for_keys().min(1)]));
             }
             TIOCGPGRP if terminal.controls(&task.process) => {
-                report(task.shown_pid(terminal.foreground_id()))?
+                report(task.pid_to_user(terminal.foreground_id()))?
             }
             TIOCGSID if terminal.controls(&task.process) => {
-                report(task.shown_pid(terminal.session_id().ok_or(ENOTTY)?))?
+                report(task.pid_to_user(terminal.session_id().ok_or(ENOTTY)?))?
             }
             TIOCNOTTY if terminal.controls(&task.process) => terminal.stop_controlling(&task.process),
             TIOCSCTTY => {

@@ -83,7 +83,7 @@ impl Terminal {
             .map_err(|error| if error == EIO { ENOTTY } else { error })?;
         let id = Some(task.read(id)?).filter(|id| *id >= 0).ok_or(EINVAL)?;
         let session = self.foreground_for(&task.process).ok_or(ENOTTY)?.session.clone();
-        let group = task.kernel.tasks.lock().group(task.given_pid(id)?)?;
+        let group = task.kernel.tasks.lock().group(task.pid_from_user(id)?)?;
         match &mut *self.control.lock() {
             _ if !Arc::ptr_eq(&group.session, &session) => return Err(EPERM),
             Some(control) if Arc::ptr_eq(&control.foreground.session, &session) => control.foreground = group,

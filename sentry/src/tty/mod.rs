@@ -17,7 +17,7 @@ pub use devpts::new_devpts;
 
 use crate::mm::Charge;
 use crate::prelude::*;
-use crate::vfs::{FileOps, Location};
+use crate::vfs::{FileOps, VfsPath};
 use crate::wait::WaitQueue;
 use abi::file::{DeviceId, OpenFlags};
 use abi::poll::Events;
@@ -190,7 +190,7 @@ impl Terminal {
 /// Opens /dev/tty, /dev/console, /dev/ptmx or a pty. `ENXIO` for any other character device.
 pub fn open_device(
     task: &Task,
-    location: &Location,
+    location: &VfsPath,
     device: DeviceId,
     flags: OpenFlags,
 ) -> SysResult<Box<dyn FileOps>> {

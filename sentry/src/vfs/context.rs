@@ -1,7 +1,7 @@
 //! A task's mount namespace, root, working directory and umask.
 
-use super::{Access, Location, MountNamespace};
-use crate::namespace::Identity;
+use super::{Access, MountNamespace, VfsPath};
+use crate::namespace::NsCommon;
 use crate::prelude::*;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -13,18 +13,18 @@ pub struct FsContext {
 #[derive(Clone)]
 struct Places {
     namespace: Arc<MountNamespace>,
-    root: Location,
-    working_directory: Location,
+    root: VfsPath,
+    working_directory: VfsPath,
 }
 
-fn check_enterable(task: &Task, location: &Location) -> SysResult<()> {
+fn check_enterable(task: &Task, location: &VfsPath) -> SysResult<()> {
     if location.is_directory() { location.check_access(task, Access::EXECUTE) } else { Err(ENOTDIR) }
 }
 
 impl FsContext {
     /// At the root of the sandbox, which need not be mounted yet.
     pub fn new(kernel: &'static Kernel, umask: u32) -> Arc<Self> {
-        Self::at_root_of(kernel.vfs.first_namespace.clone(), umask)
+        Self::at_root_of(kernel.vfs.initial_namespace.clone(), umask)
     }
 
     pub fn at_root_of(namespace: Arc<MountNamespace>, umask: u32) -> Arc<Self> {
@@ -41,9 +41,9 @@ impl FsContext {
     }
 
     /// Like `fork`, but in a copy of the mount namespace: `CLONE_NEWNS`.
-    pub fn fork_with_new_namespace(&self, task: &Task, identity: Identity) -> SysResult<Arc<Self>> {
+    pub fn fork_with_new_namespace(&self, task: &Task, ns: NsCommon) -> SysResult<Arc<Self>> {
         let mut places = self.places.read().clone();
-        let (namespace, copies) = places.namespace.copy(task, identity)?;
+        let (namespace, copies) = places.namespace.copy(task, ns)?;
         places.namespace = namespace;
         for place in [&mut places.root, &mut places.working_directory] {
             if let Some((_, copy)) = copies.iter().find(|(original, _)| Arc::ptr_eq(original, &place.mount)) {
@@ -57,23 +57,23 @@ impl FsContext {
         self.places.read().namespace.clone()
     }
 
-    pub fn root(&self) -> Location {
+    pub fn root(&self) -> VfsPath {
         self.places.read().root.clone()
     }
 
-    pub fn working_directory(&self) -> Location {
+    pub fn working_directory(&self) -> VfsPath {
         self.places.read().working_directory.clone()
     }
 
     /// chdir(2), with its checks.
-    pub fn change_directory(&self, task: &Task, to: Location) -> SysResult<()> {
+    pub fn change_directory(&self, task: &Task, to: VfsPath) -> SysResult<()> {
         check_enterable(task, &to)?;
         let _old = std::mem::replace(&mut self.places.write().working_directory, to);
         Ok(())
     }
 
     /// chroot(2), with its checks.
-    pub fn change_root(&self, task: &Task, to: Location) -> SysResult<()> {
+    pub fn change_root(&self, task: &Task, to: VfsPath) -> SysResult<()> {
         check_enterable(task, &to)?;
         task.credentials().require_locally(Caps::SYS_CHROOT)?;
         let _old = std::mem::replace(&mut self.places.write().root, to);
@@ -81,7 +81,7 @@ impl FsContext {
     }
 
     /// Moves the root and the working directory to `new`, each if it is at `old`.
-    pub fn relocate(&self, old: &Location, new: &Location) {
+    pub fn relocate(&self, old: &VfsPath, new: &VfsPath) {
         let places = &mut *self.places.write();
         for place in [&mut places.root, &mut places.working_directory] {
             if place == old {

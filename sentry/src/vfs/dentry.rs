@@ -20,13 +20,13 @@ pub struct Dentry {
     /// Set on an `O_TMPFILE` file that may yet be linked.
     pub awaits_name: AtomicBool,
     /// Those to tell, once this is let go, that its file is gone.
-    pub mourners: OnceLock<&'static Watches>,
-    link: RwLock<Link>,
+    pub deletion_watches: OnceLock<&'static Watches>,
+    link: RwLock<ParentLink>,
     children: RwLock<HashMap<Name, Weak<Dentry>>>,
     deleted: AtomicBool,
 }
 
-struct Link {
+struct ParentLink {
     parent: Option<Arc<Dentry>>,
     name: Name,
 }
@@ -43,8 +43,8 @@ impl Dentry {
             inode,
             mounts: AtomicU32::new(0),
             awaits_name: AtomicBool::new(false),
-            mourners: OnceLock::new(),
-            link: RwLock::new(Link { parent, name: Name::from_slice(name) }),
+            deletion_watches: OnceLock::new(),
+            link: RwLock::new(ParentLink { parent, name: Name::from_slice(name) }),
             children: RwLock::default(),
             deleted: AtomicBool::new(false),
         })
@@ -111,7 +111,7 @@ impl Dentry {
 
     /// Gives a new name to what `take_child` returned.
     pub fn move_to(self: &Arc<Self>, parent: &Arc<Self>, name: &[u8]) {
-        let link = Link { parent: Some(parent.clone()), name: Name::from_slice(name) };
+        let link = ParentLink { parent: Some(parent.clone()), name: Name::from_slice(name) };
         let _old = std::mem::replace(&mut *self.link.write(), link);
         parent.children.write().insert(Name::from_slice(name), Arc::downgrade(self));
     }
@@ -140,7 +140,7 @@ impl Dentry {
     }
 
     fn leave_parent(&mut self) -> Option<Arc<Self>> {
-        if let Some(watches) = self.mourners.take() {
+        if let Some(watches) = self.deletion_watches.take() {
             watches.deleted(self.inode.id());
         }
         let link = self.link.get_mut();

@@ -1,7 +1,7 @@
 //! An open file.
 
 use super::{Cursor, FileOps, Io};
-use super::{Location, Vfs, locks::Owner, usage::Claim};
+use super::{Vfs, VfsPath, locks::Owner, usage::Claim};
 use crate::mm::Charge;
 use crate::prelude::*;
 use crate::wait::{WaitError, Watch, Watcher};
@@ -17,7 +17,7 @@ const COST: u64 = 1024;
 
 /// An open file description. Dropping the last reference closes it.
 pub struct File {
-    pub location: Location,
+    pub location: VfsPath,
     ops: Box<dyn FileOps>,
     flags: AtomicU32,
     close_listeners: Mutex<Vec<Weak<dyn CloseListener>>>,
@@ -30,7 +30,7 @@ pub struct File {
     pub(super) vfs: OnceLock<&'static Vfs>,
     /// `Vfs::set_id_grants` when the file was last seen to have no set-id bit to lose.
     pub(super) set_id_checked: AtomicU64,
-    pub(super) signaller: OnceLock<Arc<super::signalling::Signaller>>,
+    pub(super) owner: OnceLock<Arc<super::signalling::FileOwner>>,
     _claim: Option<Claim>,
     charge: OnceLock<Charge>,
 }
@@ -41,14 +41,14 @@ pub trait CloseListener: Send + Sync {
 }
 
 impl File {
-    pub fn new(location: Location, flags: OpenFlags, ops: Box<dyn FileOps>) -> Arc<Self> {
+    pub fn new(location: VfsPath, flags: OpenFlags, ops: Box<dyn FileOps>) -> Arc<Self> {
         Self::build(location, flags, ops, None)
     }
 
     /// A file that was opened by name.
     pub(super) fn opened(
         vfs: &'static Vfs,
-        location: Location,
+        location: VfsPath,
         flags: OpenFlags,
         ops: Box<dyn FileOps>,
         claim: Option<Claim>,
@@ -59,7 +59,7 @@ impl File {
         file
     }
 
-    fn build(location: Location, flags: OpenFlags, ops: Box<dyn FileOps>, claim: Option<Claim>) -> Arc<Self> {
+    fn build(location: VfsPath, flags: OpenFlags, ops: Box<dyn FileOps>, claim: Option<Claim>) -> Arc<Self> {
         let flags = if ops.is_append_only() { flags | OpenFlags::APPEND } else { flags };
         Arc::new(Self {
             location,
@@ -71,7 +71,7 @@ impl File {
             loan: Mutex::new(None),
             vfs: OnceLock::new(),
             set_id_checked: AtomicU64::new(u64::MAX),
-            signaller: OnceLock::new(),
+            owner: OnceLock::new(),
             _claim: claim,
             charge: OnceLock::new(),
         })
@@ -80,7 +80,7 @@ impl File {
     /// A file on the anonymous inode. `label` is what /proc shows, such as `anon_inode:[eventfd]`.
     pub fn anonymous(task: &Task, label: &'static str, flags: OpenFlags, ops: impl FileOps) -> Arc<Self> {
         let inode = super::detached_inode(task, abi::file::FileKind::Anonymous);
-        Self::new(Location::detached(inode, label.into()), flags, Box::new(ops))
+        Self::new(VfsPath::detached(inode, label.into()), flags, Box::new(ops))
     }
 
     /// Counts it against the budget until it is closed. That is for holders of more than a few files.

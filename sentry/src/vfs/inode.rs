@@ -4,7 +4,7 @@
 //! opens FIFOs and devices itself. It keeps no cache of names: `Directory::lookup` is asked on every walk, and
 //! gives the same `Arc` for the same file while anyone holds it.
 
-use super::{FileOps, Location};
+use super::{FileOps, VfsPath};
 use crate::prelude::*;
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use abi::time::Timespec;
@@ -163,7 +163,7 @@ pub struct Home {
 pub enum LinkTarget {
     Path(Vec<u8>),
     /// A link of /proc, which leads straight to its object.
-    Jump(Location),
+    Jump(VfsPath),
 }
 
 pub trait Inode: Any + Send + Sync {

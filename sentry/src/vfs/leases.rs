@@ -1,7 +1,7 @@
 //! Leases: their holders are told before another guest opens the file. The host's opens break none.
 
-use super::signalling::Signaller;
-use super::{File, InodeId, Location, LockKind};
+use super::signalling::FileOwner;
+use super::{File, InodeId, LockKind, VfsPath};
 use crate::prelude::*;
 use crate::wait::WaitQueue;
 use abi::file::{FileKind, OpenFlags};
@@ -24,7 +24,7 @@ pub struct Leases {
 struct Lease {
     inode: InodeId,
     /// It stands for the open file too.
-    signaller: Arc<Signaller>,
+    owner: Arc<FileOwner>,
     kind: LockKind,
     /// What it must become, and by when.
     breaking: Option<(Option<LockKind>, Instant)>,
@@ -32,7 +32,7 @@ struct Lease {
 
 impl Lease {
     fn is_of(&self, file: &File) -> bool {
-        file.signaller.get().is_some_and(|signaller| Arc::ptr_eq(signaller, &self.signaller))
+        file.owner.get().is_some_and(|owner| Arc::ptr_eq(owner, &self.owner))
     }
 }
 
@@ -78,8 +78,8 @@ impl Leases {
             return Err(EAGAIN);
         }
         file.vfs.get_or_init(|| &task.kernel.vfs);
-        let (inode, signaller) = (inode.id(), file.signaller().clone());
-        signaller.prepare(task, fd);
+        let (inode, owner) = (inode.id(), file.owner().clone());
+        owner.prepare(task, fd);
         self.change(|all| {
             let mut others = all.iter().filter(|lease| lease.inode == inode && !lease.is_of(file));
             if others.any(|other| kind == LockKind::Exclusive || matches!(other.breaking, Some((None, _)))) {
@@ -87,7 +87,7 @@ impl Leases {
             }
             let old = all.extract_if(.., |lease| lease.is_of(file)).next();
             let breaking = old.and_then(|old| old.breaking).filter(|(target, _)| *target < Some(kind));
-            all.push(Lease { inode, signaller, kind, breaking });
+            all.push(Lease { inode, owner, kind, breaking });
             Ok(())
         })?;
         self.changes.notify_all();
@@ -112,7 +112,7 @@ impl Leases {
     pub async fn break_for(
         &self,
         task: &Task,
-        location: &Location,
+        location: &VfsPath,
         writes: bool,
         wait: bool,
     ) -> SysResult<()> {
@@ -130,13 +130,13 @@ impl Leases {
                 let deadlines = obstacles.map(|lease| match lease.breaking {
                     Some((earlier, deadline)) if earlier <= target => deadline,
                     _ => {
-                        told.push(lease.signaller.clone());
+                        told.push(lease.owner.clone());
                         lease.breaking.insert((target, Instant::after(BREAK_TIME))).1
                     }
                 });
                 deadlines.min()
             });
-            told.iter().for_each(|signaller| signaller.send_message());
+            told.iter().for_each(|owner| owner.send_message());
             match deadline {
                 None => return Ok(()),
                 Some(_) if !wait => return Err(EAGAIN),

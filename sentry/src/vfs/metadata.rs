@@ -6,13 +6,13 @@ use abi::file::{FileKind, Notice, mode};
 use abi::{resource::Resource, signal::Signal};
 use std::sync::atomic::Ordering::Relaxed;
 
-fn apply(task: &Task, location: &Location, change: AttributeChange, notice: Notice) -> SysResult<()> {
+fn apply(task: &Task, location: &VfsPath, change: AttributeChange, notice: Notice) -> SysResult<()> {
     location.inode().change(&change)?;
     task.kernel.vfs.watches.happened(location, notice);
     Ok(())
 }
 
-pub fn change_mode(task: &Task, location: &Location, mut mode: u32) -> SysResult<()> {
+pub fn change_mode(task: &Task, location: &VfsPath, mut mode: u32) -> SysResult<()> {
     location.mount.check_writable()?;
     if location.kind() == FileKind::Symlink {
         return Err(EOPNOTSUPP);
@@ -34,7 +34,7 @@ pub fn change_mode(task: &Task, location: &Location, mut mode: u32) -> SysResult
     Ok(())
 }
 
-pub fn change_owner(task: &Task, location: &Location, uid: Option<Uid>, gid: Option<Gid>) -> SysResult<()> {
+pub fn change_owner(task: &Task, location: &VfsPath, uid: Option<Uid>, gid: Option<Gid>) -> SysResult<()> {
     location.mount.check_writable()?;
     let (who, current) = (task.credentials(), location.inode().permissions()?);
     let owns = who.uid.fs == current.uid;
@@ -53,7 +53,7 @@ pub fn change_owner(task: &Task, location: &Location, uid: Option<Uid>, gid: Opt
 
 pub fn change_times(
     task: &Task,
-    location: &Location,
+    location: &VfsPath,
     accessed: Option<NewTime>,
     modified: Option<NewTime>,
 ) -> SysResult<()> {
@@ -74,7 +74,7 @@ pub fn change_times(
 }
 
 /// truncate(2)
-pub fn truncate(task: &Task, location: &Location, size: u64) -> SysResult<()> {
+pub fn truncate(task: &Task, location: &VfsPath, size: u64) -> SysResult<()> {
     match location.kind() {
         FileKind::Regular => location.check_access(task, Access::WRITE)?,
         FileKind::Directory => return Err(EISDIR),
@@ -105,7 +105,7 @@ pub(super) fn over_limit(task: &Task) -> Errno {
 }
 
 /// Takes the set-id bits from a file whose contents the task changes, unless it may keep them.
-pub(super) fn drop_set_id(task: &Task, location: &Location) -> SysResult<()> {
+pub(super) fn drop_set_id(task: &Task, location: &VfsPath) -> SysResult<()> {
     let who = task.credentials();
     if who.has(Caps::FSETID) {
         return Ok(());

@@ -17,7 +17,6 @@ mod inode;
 pub mod inotify;
 mod io;
 pub mod leases;
-mod location;
 pub mod locks;
 pub mod metadata;
 mod mount;
@@ -25,6 +24,7 @@ mod mount_events;
 pub mod names;
 mod namespace;
 mod open;
+mod path;
 pub mod permission;
 mod propagation;
 pub mod signalling;
@@ -40,11 +40,11 @@ pub use directory::OpenDirectory;
 pub use file::*;
 pub use file_ops::*;
 pub use inode::*;
-pub use location::*;
 pub use mount::Mount;
 pub use names::make_node;
 pub use namespace::MountNamespace;
 pub use open::{open, open_executable, open_restricted};
+pub use path::*;
 pub use permission::Access;
 pub use propagation::Propagation;
 pub use walk::{Lookup, Walk, resolve};
@@ -59,7 +59,7 @@ pub struct Vfs {
     pub leases: leases::Leases,
     pub watches: inotify::Watches,
     /// The namespace that processes from outside start in.
-    first_namespace: Arc<MountNamespace>,
+    initial_namespace: Arc<MountNamespace>,
     usage: usage::Usage,
     /// Counts renames, so that a walk can tell that the names it saw may be stale.
     renames: AtomicU64,

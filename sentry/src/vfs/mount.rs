@@ -3,7 +3,7 @@
 use super::dentry::Dentry;
 use super::mount_events::MountEvents;
 use super::propagation::Group;
-use super::{FileSystem, Location};
+use super::{FileSystem, VfsPath};
 use crate::mm::Charge;
 use crate::namespace::UserNamespace;
 use crate::prelude::*;
@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 const MOUNT_COST: u64 = 1024;
 
 /// What all mounts of one file system share.
-pub(super) struct Volume {
+pub(super) struct SuperBlock {
     pub fs: Arc<dyn FileSystem>,
     /// What /proc/mounts shows as the device.
     pub source: Vec<u8>,
@@ -29,7 +29,7 @@ pub(super) struct Volume {
 
 pub struct Mount {
     pub id: u32,
-    pub(super) volume: Arc<Volume>,
+    pub(super) super_block: Arc<SuperBlock>,
     pub(super) root: Arc<Dentry>,
     pub(super) writers: AtomicU32,
     flags: AtomicU64,
@@ -71,25 +71,31 @@ impl Mount {
     ) -> Arc<Self> {
         let root = Dentry::unlisted(None, b"", fs.root());
         let read_only = AtomicBool::new(flags.contains(MountFlags::RDONLY));
-        let volume = Volume { fs, source: source.into(), owner, read_only, writers: AtomicU32::new(0) };
-        Self::build(Arc::new(volume), root, flags, charge)
+        let super_block =
+            SuperBlock { fs, source: source.into(), owner, read_only, writers: AtomicU32::new(0) };
+        Self::build(Arc::new(super_block), root, flags, charge)
     }
 
     /// Another mount, not yet attached, of `root` in the same file system.
     pub(super) fn duplicate(&self, task: &Task, root: Arc<Dentry>) -> SysResult<Arc<Self>> {
         let charge = task.kernel.budget.charge(MOUNT_COST).ok_or(ENOSPC)?;
-        let copy = Self::build(self.volume.clone(), root, self.flags(), Some(charge));
+        let copy = Self::build(self.super_block.clone(), root, self.flags(), Some(charge));
         *copy.inherited_flags.lock() = *self.inherited_flags.lock();
         copy.is_pinned.store(self.is_pinned(), Relaxed);
         copy.join(self.group());
         Ok(copy)
     }
 
-    fn build(volume: Arc<Volume>, root: Arc<Dentry>, flags: MountFlags, charge: Option<Charge>) -> Arc<Self> {
+    fn build(
+        super_block: Arc<SuperBlock>,
+        root: Arc<Dentry>,
+        flags: MountFlags,
+        charge: Option<Charge>,
+    ) -> Arc<Self> {
         static NEXT_ID: AtomicU32 = AtomicU32::new(1);
         Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
-            volume,
+            super_block,
             root,
             writers: AtomicU32::new(0),
             flags: AtomicU64::new(flags.bits()),
@@ -104,12 +110,12 @@ impl Mount {
     }
 
     pub fn fs(&self) -> &dyn FileSystem {
-        &*self.volume.fs
+        &*self.super_block.fs
     }
 
     /// The user namespace that its file system belongs to.
     pub fn owner(&self) -> &UserNamespace {
-        &self.volume.owner
+        &self.super_block.owner
     }
 
     /// Keeps the limits that it has now from being lifted.
@@ -152,22 +158,22 @@ impl Mount {
     }
 
     pub fn is_read_only(&self) -> bool {
-        self.flags().contains(MountFlags::RDONLY) || self.volume.read_only.load(Relaxed)
+        self.flags().contains(MountFlags::RDONLY) || self.super_block.read_only.load(Relaxed)
     }
 
     pub fn check_writable(&self) -> SysResult<()> {
         if self.is_read_only() { Err(EROFS) } else { Ok(()) }
     }
 
-    pub fn root(self: &Arc<Self>) -> Location {
-        Location { mount: self.clone(), dentry: self.root.clone() }
+    pub fn root(self: &Arc<Self>) -> VfsPath {
+        VfsPath { mount: self.clone(), dentry: self.root.clone() }
     }
 
     /// What it covers.
-    pub(super) fn mount_point(&self) -> Option<Location> {
+    pub(super) fn mount_point(&self) -> Option<VfsPath> {
         let place = self.place.read();
         let (parent, dentry) = place.as_ref()?;
-        Some(Location { mount: parent.upgrade()?, dentry: dentry.clone() })
+        Some(VfsPath { mount: parent.upgrade()?, dentry: dentry.clone() })
     }
 
     /// Itself, then the mount that it is attached to, and so on.
@@ -197,8 +203,8 @@ impl Mount {
     }
 
     /// Attaches a detached mount on top of whatever covers `point`.
-    pub(super) fn attach(self: &Arc<Self>, point: Location) {
-        let Location { mount, dentry } = point.topmost();
+    pub(super) fn attach(self: &Arc<Self>, point: VfsPath) {
+        let VfsPath { mount, dentry } = point.topmost();
         *self.place.write() = Some((Arc::downgrade(&mount), dentry.clone()));
         mount.children.write().insert(key(&dentry), self.clone());
         dentry.mounts.fetch_add(1, Relaxed);

@@ -8,11 +8,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// A name in a directory, which may or may not be taken.
 struct Entry<'a> {
-    parent: Location,
+    parent: VfsPath,
     last: Last<'a>,
 }
 
-fn as_directory(location: &Location) -> SysResult<&dyn Directory> {
+fn as_directory(location: &VfsPath) -> SysResult<&dyn Directory> {
     location.inode().as_directory().ok_or(ENOTDIR)
 }
 
@@ -86,11 +86,11 @@ impl<'a> Entry<'a> {
 /// Makes a file under a name that was found to be free.
 pub(super) fn create_in(
     task: &Task,
-    parent: &Location,
+    parent: &VfsPath,
     name: &[u8],
     node: NewNode,
     mode: u32,
-) -> SysResult<Location> {
+) -> SysResult<VfsPath> {
     parent.mount.check_writable()?;
     if parent.dentry.is_deleted() {
         return Err(ENOENT);
@@ -108,17 +108,17 @@ pub(super) fn create_in(
 }
 
 /// mkdirat(2), mknodat(2) and symlinkat(2), with the umask applied.
-pub fn create(task: &Task, at: Fd, path: &[u8], node: NewNode, mode: u32) -> SysResult<Location> {
+pub fn create(task: &Task, at: Fd, path: &[u8], node: NewNode, mode: u32) -> SysResult<VfsPath> {
     let entry = Entry::find_vacant(task, at, path, node.kind() == FileKind::Directory)?;
     create_in(task, &entry.parent, entry.last.name, node, mode)
 }
 
 /// mknodat(2) for a FIFO or a socket, with the umask applied.
-pub fn make_node(task: &Task, at: Fd, path: &[u8], kind: FileKind, mode: u32) -> SysResult<Location> {
+pub fn make_node(task: &Task, at: Fd, path: &[u8], kind: FileKind, mode: u32) -> SysResult<VfsPath> {
     create(task, at, path, NewNode::Special(kind, DeviceId::default()), mode)
 }
 
-pub fn link(task: &Task, source: &Location, at: Fd, path: &[u8]) -> SysResult<()> {
+pub fn link(task: &Task, source: &VfsPath, at: Fd, path: &[u8]) -> SysResult<()> {
     let entry = Entry::find_vacant(task, at, path, false)?;
     entry.parent.mount.check_writable()?;
     if !Arc::ptr_eq(&source.mount, &entry.parent.mount) {

@@ -2,8 +2,8 @@
 
 use super::dentry::Dentry;
 use super::propagation::{Propagation, followers, graft};
-use super::{Location, Mount, detached};
-use crate::namespace::{Identity, Kind, NamespaceFile};
+use super::{Mount, VfsPath, detached};
+use crate::namespace::{NamespaceFile, NamespaceKind, NsCommon};
 use crate::prelude::*;
 use abi::file::{FileKind, MountFlags};
 use hashbrown::HashSet;
@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::Relaxed;
 static CHANGES: Mutex<()> = Mutex::new(());
 
 pub struct MountNamespace {
-    pub identity: Identity,
+    pub ns: NsCommon,
     /// An empty directory that the real root covers, so that the root is a mount like any other.
     base: Arc<Mount>,
 }
@@ -25,12 +25,12 @@ pub(super) type Copies = Vec<(Arc<Mount>, Arc<Mount>)>;
 
 impl Default for MountNamespace {
     fn default() -> Self {
-        Self { identity: Identity::first(Kind::Mount), base: detached::empty_mount() }
+        Self { ns: NsCommon::first(NamespaceKind::Mount), base: detached::empty_mount() }
     }
 }
 
 /// Copies the mount of `from`, with that as its root, and the mounts below it that `wanted` accepts.
-pub(super) fn copy_tree(task: &Task, from: &Location, wanted: impl Fn(&Mount) -> bool) -> SysResult<Copies> {
+pub(super) fn copy_tree(task: &Task, from: &VfsPath, wanted: impl Fn(&Mount) -> bool) -> SysResult<Copies> {
     let mut copies = vec![(from.mount.clone(), from.mount.duplicate(task, from.dentry.clone())?)];
     let mut next = 0;
     while let Some((original, copy)) = copies.get(next).cloned() {
@@ -40,7 +40,7 @@ pub(super) fn copy_tree(task: &Task, from: &Location, wanted: impl Fn(&Mount) ->
             }
             if wanted(&child) {
                 let child_copy = child.duplicate(task, child.root.clone())?;
-                child_copy.attach(Location { mount: copy.clone(), dentry });
+                child_copy.attach(VfsPath { mount: copy.clone(), dentry });
                 copies.push((child, child_copy));
             } else if child.is_pinned() {
                 return Err(EINVAL);
@@ -51,7 +51,7 @@ pub(super) fn copy_tree(task: &Task, from: &Location, wanted: impl Fn(&Mount) ->
     Ok(copies)
 }
 
-fn check_mount_point(target: &Location, kind: FileKind) -> SysResult<()> {
+fn check_mount_point(target: &VfsPath, kind: FileKind) -> SysResult<()> {
     if target.dentry.is_deleted() {
         return Err(ENOENT);
     }
@@ -67,7 +67,7 @@ fn has_shared_parent(mount: &Mount) -> bool {
 }
 
 impl MountNamespace {
-    pub fn root(&self) -> Location {
+    pub fn root(&self) -> VfsPath {
         self.base.root().topmost()
     }
 
@@ -85,9 +85,9 @@ impl MountNamespace {
     }
 
     /// Locks the tree. `EINVAL` unless it holds all these places.
-    fn lock_for(&self, places: &[&Location]) -> SysResult<MutexGuard<'_, ()>> {
+    fn lock_for(&self, places: &[&VfsPath]) -> SysResult<MutexGuard<'_, ()>> {
         let guard = CHANGES.lock();
-        let held = |place: &&Location| place.mount.ancestry().any(|mount| Arc::ptr_eq(&mount, &self.base));
+        let held = |place: &&VfsPath| place.mount.ancestry().any(|mount| Arc::ptr_eq(&mount, &self.base));
         if places.iter().all(held) { Ok(guard) } else { Err(EINVAL) }
     }
 
@@ -95,16 +95,16 @@ impl MountNamespace {
         dentry.is_covered() && self.base.subtree().iter().any(|mount| mount.child_at(dentry).is_some())
     }
 
-    pub(super) fn copy(&self, task: &Task, identity: Identity) -> SysResult<(Arc<Self>, Copies)> {
+    pub(super) fn copy(&self, task: &Task, ns: NsCommon) -> SysResult<(Arc<Self>, Copies)> {
         let _guard = CHANGES.lock();
         let copies = copy_tree(task, &self.base.root(), |_| true)?;
-        if identity.owner() != self.identity.owner() {
+        if ns.owner() != self.ns.owner() {
             for (_, copy) in &copies {
                 copy.lock_down();
                 copy.make_slave(task, true)?;
             }
         }
-        Ok((Arc::new(Self { identity, base: copies[0].1.clone() }), copies))
+        Ok((Arc::new(Self { ns, base: copies[0].1.clone() }), copies))
     }
 
     /// A less privileged namespace may have a new /proc or /sys only if it can see all of one already, and may
@@ -115,14 +115,14 @@ impl MountNamespace {
                 |old: &Arc<Mount>| old.fs().name() == new.fs().name() && old.shows_all(task, read_only);
             self.base.subtree().iter().any(is_like)
         };
-        if self.identity.owner().is_first() || is_shown(false) {
+        if self.ns.owner().is_initial() || is_shown(false) {
             return Ok(());
         }
         new.lock_flags();
         if new.is_read_only() && is_shown(true) { Ok(()) } else { Err(EPERM) }
     }
 
-    pub fn attach(&self, task: &Task, mount: &Arc<Mount>, target: Location) -> SysResult<()> {
+    pub fn attach(&self, task: &Task, mount: &Arc<Mount>, target: VfsPath) -> SysResult<()> {
         let _guard = self.lock_for(&[&target])?;
         check_mount_point(&target, mount.root.kind)?;
         graft(task, mount, target)
@@ -131,8 +131,8 @@ impl MountNamespace {
     pub fn bind(
         &self,
         task: &Task,
-        source: &Location,
-        target: Location,
+        source: &VfsPath,
+        target: VfsPath,
         recursive: bool,
     ) -> SysResult<Arc<Mount>> {
         if let Some(file) = NamespaceFile::at(source) {
@@ -153,20 +153,20 @@ impl MountNamespace {
     }
 
     /// Sets a mount's flags; with `whole`, also whether its file system is read-only everywhere.
-    pub fn remount(&self, target: &Location, flags: MountFlags, whole: bool) -> SysResult<()> {
+    pub fn remount(&self, target: &VfsPath, flags: MountFlags, whole: bool) -> SysResult<()> {
         let _guard = self.lock_for(&[target])?;
         let mount = target.as_mount_root()?;
         if !mount.may_take_flags(flags) {
             return Err(EPERM);
         }
         let read_only = flags.contains(MountFlags::RDONLY);
-        let writers = if whole { &mount.volume.writers } else { &mount.writers };
+        let writers = if whole { &mount.super_block.writers } else { &mount.writers };
         if read_only && writers.load(Relaxed) > 0 {
             return Err(EBUSY);
         }
         mount.set_flags(flags | mount.flags() & MountFlags::UNBINDABLE);
         if whole {
-            mount.volume.read_only.store(read_only, Relaxed);
+            mount.super_block.read_only.store(read_only, Relaxed);
         }
         self.base.announce_change();
         Ok(())
@@ -175,7 +175,7 @@ impl MountNamespace {
     pub fn set_propagation(
         &self,
         task: &Task,
-        target: &Location,
+        target: &VfsPath,
         kind: Propagation,
         recursive: bool,
     ) -> SysResult<()> {
@@ -197,7 +197,7 @@ impl MountNamespace {
         Ok(())
     }
 
-    pub fn move_mount(&self, task: &Task, source: &Location, target: Location) -> SysResult<()> {
+    pub fn move_mount(&self, task: &Task, source: &VfsPath, target: VfsPath) -> SysResult<()> {
         let _guard = self.lock_for(&[source, &target])?;
         let (mount, target) = (source.as_mount_root()?, target.topmost());
         if Arc::ptr_eq(mount, &self.base)
@@ -216,7 +216,7 @@ impl MountNamespace {
     }
 
     /// Unless `lazy`, a mount that is in use gives `EBUSY`.
-    pub fn unmount(&self, task: &Task, target: Location, lazy: bool) -> SysResult<()> {
+    pub fn unmount(&self, task: &Task, target: VfsPath, lazy: bool) -> SysResult<()> {
         let target = target.topmost();
         let _guard = self.lock_for(&[&target])?;
         let mount = target.as_mount_root()?;
@@ -243,7 +243,7 @@ impl MountNamespace {
             if !mount.is_pinned() {
                 mount.detach();
             }
-            if Arc::strong_count(&mount.volume) == 1 {
+            if Arc::strong_count(&mount.super_block) == 1 {
                 task.kernel.vfs.watches.unmounted(mount.root.inode.id().device);
             }
         }
@@ -252,7 +252,7 @@ impl MountNamespace {
     }
 
     /// Puts `new_root` where `root` is mounted, and that on `put_old`.
-    pub fn pivot(&self, root: &Location, new_root: &Location, put_old: Location) -> SysResult<()> {
+    pub fn pivot(&self, root: &VfsPath, new_root: &VfsPath, put_old: VfsPath) -> SysResult<()> {
         let put_old = put_old.topmost();
         let _guard = self.lock_for(&[root, new_root, &put_old])?;
         if new_root.dentry.is_deleted() || put_old.dentry.is_deleted() {
@@ -277,7 +277,7 @@ impl MountNamespace {
     }
 
     /// /proc/PID/mountinfo if `detailed`, or else /proc/PID/mounts, for a process with this root.
-    pub(super) fn describe(&self, root: &Location, detailed: bool) -> Vec<u8> {
+    pub(super) fn describe(&self, root: &VfsPath, detailed: bool) -> Vec<u8> {
         let _guard = CHANGES.lock();
         let mut text = Vec::new();
         for mount in self.base.subtree() {
@@ -306,7 +306,8 @@ fn describe_mount(mount: &Arc<Mount>, path: &[u8], detailed: bool) -> Vec<Vec<u8
     let flags = mount.flags();
     let options: String =
         OPTIONS.iter().filter(|(flag, _)| flags.contains(*flag)).map(|(_, name)| *name).collect();
-    let (source, kind, own_options) = (escape(&mount.volume.source), mount.fs().name(), mount.fs().options());
+    let (source, kind, own_options) =
+        (escape(&mount.super_block.source), mount.fs().name(), mount.fs().options());
     if !detailed {
         let rest = format!("{kind} {}{options}{own_options} 0 0", access(mount.is_read_only()));
         return vec![source, escape(path), rest.into()];
@@ -320,7 +321,7 @@ fn describe_mount(mount: &Arc<Mount>, path: &[u8], detailed: bool) -> Vec<Vec<u8
         escape(path),
         format!("{}{options}{propagation} - {kind}", access(flags.contains(MountFlags::RDONLY))).into(),
         source,
-        format!("{}{own_options}", access(mount.volume.read_only.load(Relaxed))).into(),
+        format!("{}{own_options}", access(mount.super_block.read_only.load(Relaxed))).into(),
     ]
 }
 

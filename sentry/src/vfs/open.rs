@@ -91,7 +91,7 @@ fn locate(
     flags: OpenFlags,
     mode: u32,
     restrictions: ResolveFlags,
-) -> SysResult<(Location, bool)> {
+) -> SysResult<(VfsPath, bool)> {
     if path.is_empty() {
         return Err(ENOENT);
     }
@@ -119,7 +119,7 @@ fn find_or_create(
     path: &[u8],
     flags: OpenFlags,
     mode: u32,
-) -> SysResult<(Location, bool)> {
+) -> SysResult<(VfsPath, bool)> {
     let exclusive = flags.contains(OpenFlags::EXCL);
     let follow = !exclusive && !flags.contains(OpenFlags::NOFOLLOW);
     let mut path = std::borrow::Cow::Borrowed(path);
@@ -147,7 +147,7 @@ fn find_or_create(
     }
 }
 
-fn create_unnamed(task: &Task, directory: Location, flags: OpenFlags, mode: u32) -> SysResult<Location> {
+fn create_unnamed(task: &Task, directory: VfsPath, flags: OpenFlags, mode: u32) -> SysResult<VfsPath> {
     directory.mount.check_writable()?;
     let permissions = permission::for_new_file(task, &**directory.inode(), FileKind::Regular, mode)?;
     let inode = directory.inode().as_directory().ok_or(ENOTDIR)?.create_unnamed(permissions)?;
@@ -155,10 +155,10 @@ fn create_unnamed(task: &Task, directory: Location, flags: OpenFlags, mode: u32)
     let dentry = Dentry::unlisted(Some(directory.dentry), name.as_bytes(), inode);
     dentry.mark_deleted();
     dentry.awaits_name.store(!flags.contains(OpenFlags::EXCL), std::sync::atomic::Ordering::Relaxed);
-    Ok(Location { mount: directory.mount, dentry })
+    Ok(VfsPath { mount: directory.mount, dentry })
 }
 
-fn check_open(task: &Task, location: &Location, flags: OpenFlags) -> SysResult<()> {
+fn check_open(task: &Task, location: &VfsPath, flags: OpenFlags) -> SysResult<()> {
     let mut access = match flags & OpenFlags::ACCESS_MODE {
         OpenFlags::RDONLY => Access::READ,
         OpenFlags::WRONLY => Access::WRITE,
@@ -191,7 +191,7 @@ fn check_open(task: &Task, location: &Location, flags: OpenFlags) -> SysResult<(
 /// Opens a program or its interpreter for reading and mapping, with the checks of execve(2): a regular
 /// file, execute permission (read permission is not needed), no `noexec`, no writer. Until the file is
 /// dropped, opening it for writing gives `ETXTBSY`.
-pub fn open_executable(task: &Task, location: Location) -> SysResult<Arc<File>> {
+pub fn open_executable(task: &Task, location: VfsPath) -> SysResult<Arc<File>> {
     match location.kind() {
         FileKind::Symlink => return Err(ELOOP),
         FileKind::Regular if !location.forbids_exec() => location.check_access(task, Access::EXECUTE)?,

@@ -4,7 +4,7 @@
 //! lost its members still passes them down, so nothing has to be relinked when a mount goes.
 
 use super::namespace::copy_tree;
-use super::{Location, Mount};
+use super::{Mount, VfsPath};
 use crate::mm::Charge;
 use crate::prelude::*;
 use std::collections::{BTreeMap, BTreeSet};
@@ -176,7 +176,7 @@ pub(super) fn followers(top: &Arc<Mount>) -> Vec<Arc<Mount>> {
 }
 
 /// Attaches `source` at `point`, and a copy wherever that propagates to. If it fails, nothing is attached or moved.
-pub(super) fn graft(task: &Task, source: &Arc<Mount>, point: Location) -> SysResult<()> {
+pub(super) fn graft(task: &Task, source: &Arc<Mount>, point: VfsPath) -> SysResult<()> {
     let point = point.topmost();
     let copies = match point.mount.shared_group() {
         Some(peers) => copies_for(task, source, &point, peers)?,
@@ -193,9 +193,9 @@ pub(super) fn graft(task: &Task, source: &Arc<Mount>, point: Location) -> SysRes
 fn copies_for(
     task: &Task,
     source: &Arc<Mount>,
-    point: &Location,
+    point: &VfsPath,
     peers: Arc<Group>,
-) -> SysResult<Vec<(Arc<Mount>, Location)>> {
+) -> SysResult<Vec<(Arc<Mount>, VfsPath)>> {
     let tree: BTreeMap<_, _> = source.subtree().into_iter().map(|mount| (mount.id, mount)).collect();
     let sees_point = |mount: &Arc<Mount>| {
         mount.id != point.mount.id
@@ -231,7 +231,7 @@ fn copies_for(
                 }
             }
             pairs[0].1.is_pinned.store(false, Relaxed);
-            copies.push((pairs[0].1.clone(), Location { mount: parent, dentry: point.dentry.clone() }));
+            copies.push((pairs[0].1.clone(), VfsPath { mount: parent, dentry: point.dentry.clone() }));
         }
         levels.push(level);
     }

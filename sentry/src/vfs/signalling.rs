@@ -16,7 +16,7 @@ pub enum Recipient {
     Group(Weak<ProcessGroup>),
 }
 
-pub struct Signaller {
+pub struct FileOwner {
     own: Weak<Self>,
     settings: Mutex<Settings>,
     /// The events for which a signal is on its way.
@@ -34,7 +34,7 @@ struct Settings {
     fd: i32,
 }
 
-impl Signaller {
+impl FileOwner {
     pub fn recipient(&self) -> Option<Recipient> {
         Some(self.settings.lock().recipient.as_ref()?.0.clone())
     }
@@ -102,7 +102,7 @@ impl Signaller {
     }
 }
 
-impl Watcher for Signaller {
+impl Watcher for FileOwner {
     /// The locks that a signal needs may not be taken here, so a task of its own sends it.
     fn notify(&self, events: Events) {
         let mut unsent = self.unsent.lock();
@@ -127,9 +127,9 @@ impl Watcher for Signaller {
 }
 
 impl File {
-    pub fn signaller(&self) -> &Arc<Signaller> {
-        self.signaller.get_or_init(|| {
-            Arc::new_cyclic(|own| Signaller {
+    pub fn owner(&self) -> &Arc<FileOwner> {
+        self.owner.get_or_init(|| {
+            Arc::new_cyclic(|own| FileOwner {
                 own: own.clone(),
                 settings: Mutex::default(),
                 unsent: Mutex::new(Events::empty()),
@@ -147,16 +147,16 @@ impl File {
         let tells_of_room = !self.flags().readable() || self.location.kind() == FileKind::Socket;
         let events =
             Events::READABLE | Events::PRI | if tells_of_room { Events::WRITABLE } else { Events::empty() };
-        let signaller = self.signaller();
-        signaller.settings.lock().fd = fd.0;
-        let watch = on.then(|| self.watch(task, events, signaller.clone()));
-        let _old = std::mem::replace(&mut *signaller.watch.lock(), watch);
+        let owner = self.owner();
+        owner.settings.lock().fd = fd.0;
+        let watch = on.then(|| self.watch(task, events, owner.clone()));
+        let _old = std::mem::replace(&mut *owner.watch.lock(), watch);
         self.set_flags(OpenFlags::ASYNC, if on { OpenFlags::ASYNC } else { OpenFlags::empty() });
         true
     }
 
     /// The watch and the signaller hold each other.
     pub(super) fn stop_signalling(&self) {
-        let _watch = self.signaller.get().and_then(|signaller| signaller.watch.lock().take());
+        let _watch = self.owner.get().and_then(|owner| owner.watch.lock().take());
     }
 }

@@ -1,6 +1,6 @@
 //! Which files are open for writing and which are running as programs: no file may be both.
 
-use super::{InodeId, Location, Mount};
+use super::{InodeId, Mount, VfsPath};
 use crate::prelude::*;
 use hashbrown::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -26,7 +26,7 @@ impl Usage {
         matches!(self.0.lock().get(&id), Some((Use::Write, _)))
     }
 
-    pub fn claim(&'static self, location: &Location, purpose: Use) -> SysResult<Claim> {
+    pub fn claim(&'static self, location: &VfsPath, purpose: Use) -> SysResult<Claim> {
         let id = location.inode().id();
         let mut files = self.0.lock();
         let (current, count) = files.entry(id).or_insert((purpose, 0));
@@ -37,7 +37,7 @@ impl Usage {
         let written_mount = (purpose == Use::Write).then(|| location.mount.clone());
         if let Some(mount) = &written_mount {
             mount.writers.fetch_add(1, Relaxed);
-            mount.volume.writers.fetch_add(1, Relaxed);
+            mount.super_block.writers.fetch_add(1, Relaxed);
         }
         Ok(Claim { usage: self, id, written_mount })
     }
@@ -47,7 +47,7 @@ impl Drop for Claim {
     fn drop(&mut self) {
         if let Some(mount) = &self.written_mount {
             mount.writers.fetch_sub(1, Relaxed);
-            mount.volume.writers.fetch_sub(1, Relaxed);
+            mount.super_block.writers.fetch_sub(1, Relaxed);
         }
         let mut files = self.usage.0.lock();
         match files.get_mut(&self.id) {

@@ -4,7 +4,7 @@
 //! can be mounted there, since a mount holds the dentries above it. Only `Walk::location` makes new ones.
 
 use super::dentry::same_inode;
-use super::{Access, Inode, LinkTarget, Location, Mount, permission};
+use super::{Access, Inode, LinkTarget, Mount, VfsPath, permission};
 use crate::prelude::*;
 use crate::task::Credentials;
 use abi::file::{FileKind, MountFlags, NAME_MAX, ResolveFlags};
@@ -31,12 +31,12 @@ pub struct Walk<'a> {
     who: Arc<Credentials>,
     restrictions: ResolveFlags,
     /// The last place on the way that has a dentry.
-    base: Location,
+    base: VfsPath,
     /// The inodes after it, each with where its name starts in `names`.
     trail: SmallVec<[(Arc<dyn Inode>, usize); 8]>,
     names: SmallVec<[u8; 160]>,
     /// The starting directory, if the walk may not leave it.
-    scope: Option<Location>,
+    scope: Option<VfsPath>,
     links: u32,
 }
 
@@ -140,7 +140,7 @@ impl<'a> Walk<'a> {
     }
 
     /// Makes dentries for the trail.
-    pub(super) fn location(&mut self) -> &Location {
+    pub(super) fn location(&mut self) -> &VfsPath {
         let mut trail = self.trail.drain(..).peekable();
         while let Some((inode, start)) = trail.next() {
             let end = trail.peek().map_or(self.names.len(), |(_, next)| *next);
@@ -150,7 +150,7 @@ impl<'a> Walk<'a> {
         &self.base
     }
 
-    pub(super) fn into_location(mut self) -> Location {
+    pub(super) fn into_location(mut self) -> VfsPath {
         self.location();
         self.base
     }
@@ -197,7 +197,7 @@ impl<'a> Walk<'a> {
         let known = if self.trail.is_empty() { self.base.dentry.child(name) } else { None };
         // A mount stays on its name even if the host replaces the file underneath.
         if let Some(mount) = known.as_ref().and_then(|dentry| self.base.mount.child_at(dentry)) {
-            return self.jump(Location { dentry: mount.root.clone(), mount }.topmost()).map(|()| None);
+            return self.jump(VfsPath { dentry: mount.root.clone(), mount }.topmost()).map(|()| None);
         }
         let inode = self.inode().as_directory().ok_or(ENOTDIR)?.lookup(self.task, name, ahead)?;
         if follow && inode.kind() == FileKind::Symlink {
@@ -237,11 +237,11 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn root(&self) -> Location {
+    fn root(&self) -> VfsPath {
         self.scope.clone().unwrap_or_else(|| self.task.fs().root())
     }
 
-    fn jump(&mut self, to: Location) -> SysResult<()> {
+    fn jump(&mut self, to: VfsPath) -> SysResult<()> {
         if !Arc::ptr_eq(&to.mount, &self.base.mount) {
             if self.restrictions.contains(ResolveFlags::NO_XDEV) {
                 return Err(EXDEV);
@@ -294,12 +294,12 @@ pub(super) fn settled<T>(task: &Task, mut walk: impl FnMut() -> SysResult<T>) ->
 }
 
 /// Finds `path`, starting from the directory `at` if it is relative.
-pub fn resolve(task: &Task, at: Fd, path: &[u8], lookup: Lookup) -> SysResult<Location> {
+pub fn resolve(task: &Task, at: Fd, path: &[u8], lookup: Lookup) -> SysResult<VfsPath> {
     settled(task, || Walk::to(task, at, path, lookup).map(Walk::into_location))
 }
 
 /// Finds the directory that holds the last component of `path`.
-pub(super) fn resolve_parent<'p>(task: &Task, at: Fd, path: &'p [u8]) -> SysResult<(Location, Last<'p>)> {
+pub(super) fn resolve_parent<'p>(task: &Task, at: Fd, path: &'p [u8]) -> SysResult<(VfsPath, Last<'p>)> {
     if path.is_empty() {
         return Err(ENOENT);
     }

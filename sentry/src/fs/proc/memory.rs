@@ -3,7 +3,7 @@
 use super::About;
 use crate::config::{AREA_FIGURES, AreaUse};
 use crate::fs::synthetic::line;
-use crate::mm::{Area, Memory, Sink, Source, Traits, with_scratch};
+use crate::mm::{MemoryManager, Sink, Source, VmFlags, Vma, with_scratch};
 use crate::prelude::*;
 use crate::vfs::{Content, FileOps, Io, SlowWrite};
 use abi::memory::{PAGE_SIZE, Protection};
@@ -30,15 +30,14 @@ pub struct Sizes {
 impl Sizes {
     pub fn of(task: &Task) -> Option<Self> {
         let memory = task.memory().ok()?;
-        let (mut sizes, code) =
-            (Self { resident: task.resident(), ..Self::default() }, memory.landmarks().code);
-        for (range, area) in memory.areas() {
+        let (mut sizes, code) = (Self { resident: task.resident(), ..Self::default() }, memory.layout().code);
+        for (range, vma) in memory.vmas() {
             let size = range.end - range.start;
             sizes.total += size;
-            sizes.locked += if area.traits.contains(Traits::LOCKED) { size } else { 0 };
-            match (area.protection.contains(Protection::WRITE), area.protection.contains(Protection::EXEC)) {
-                _ if area.traits.intersects(Traits::STACK | Traits::GROWS_DOWN) => sizes.stack += size,
-                (true, _) if !area.is_shared() => sizes.data += size,
+            sizes.locked += if vma.vm_flags.contains(VmFlags::LOCKED) { size } else { 0 };
+            match (vma.protection.contains(Protection::WRITE), vma.protection.contains(Protection::EXEC)) {
+                _ if vma.vm_flags.intersects(VmFlags::STACK | VmFlags::GROWS_DOWN) => sizes.stack += size,
+                (true, _) if !vma.is_shared() => sizes.data += size,
                 (false, true) if range.start < code.end && code.start < range.end => sizes.program += size,
                 (false, true) => sizes.libraries += size,
                 _ => {}
@@ -57,23 +56,23 @@ pub fn pages(_: &Task, about: &About) -> SysResult<Vec<u8>> {
 }
 
 /// Each area, with its name.
-fn named_areas(reader: &Task, task: &Task) -> Vec<(Range<u64>, Area, Vec<u8>)> {
+fn named_areas(reader: &Task, task: &Task) -> Vec<(Range<u64>, Vma, Vec<u8>)> {
     let Ok(memory) = task.memory() else { return Vec::new() };
-    let name = |area: &Area| match &area.file {
+    let name = |vma: &Vma| match &vma.file {
         Some(mapped) => mapped.file.location.path(reader),
-        None if area.traits.contains(Traits::HEAP) => b"[heap]".into(),
-        None if area.traits.contains(Traits::STACK) => b"[stack]".into(),
+        None if vma.vm_flags.contains(VmFlags::HEAP) => b"[heap]".into(),
+        None if vma.vm_flags.contains(VmFlags::STACK) => b"[stack]".into(),
         None => Vec::new(),
     };
-    let vdso = Area::anonymous(Protection::READ | Protection::EXEC, Traits::empty());
-    let named = memory.areas().into_iter().map(|(range, area)| (range, area.clone(), name(&area)));
+    let vdso = Vma::anonymous(Protection::READ | Protection::EXEC, VmFlags::empty());
+    let named = memory.vmas().into_iter().map(|(range, vma)| (range, vma.clone(), name(&vma)));
     named.chain([(platform::VDSO, vdso, b"[vdso]".into())]).collect()
 }
 
 pub fn maps(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     let mut text = Vec::new();
-    for (range, area, name) in named_areas(reader, &*about.inspect(reader)?) {
-        describe_area(&mut text, range, &area, &name);
+    for (range, vma, name) in named_areas(reader, &*about.inspect(reader)?) {
+        describe_area(&mut text, range, &vma, &name);
     }
     Ok(text)
 }
@@ -95,51 +94,51 @@ fn describe_figures<'a>(text: &mut Vec<u8>, figures: impl IntoIterator<Item = (&
 /// /proc/PID/smaps, or smaps_rollup if `summed`.
 pub fn details(reader: &Task, about: &About, summed: bool) -> SysResult<Vec<u8>> {
     let task = about.inspect(reader)?;
-    let (areas, hosts, mut text) = (named_areas(reader, &task), task.area_use(), Vec::new());
+    let (vmas, hosts, mut text) = (named_areas(reader, &task), task.smaps(), Vec::new());
     let (mut sums, mut locked) = (Default::default(), 0);
-    for (range, area, name) in &areas {
+    for (range, vma, name) in &vmas {
         let mut own = Default::default();
         add_figures(&mut own, &hosts, range);
         add_figures(&mut sums, &hosts, range);
-        let own_locked = if area.traits.contains(Traits::LOCKED) { own[1] } else { 0 };
+        let own_locked = if vma.vm_flags.contains(VmFlags::LOCKED) { own[1] } else { 0 };
         locked += own_locked;
         if summed {
             continue;
         }
-        describe_area(&mut text, range.clone(), area, name);
+        describe_area(&mut text, range.clone(), vma, name);
         let sizes = [("Size:", (range.end - range.start) >> 10), ("KernelPageSize:", 4), ("MMUPageSize:", 4)];
         let figures = AREA_FIGURES.into_iter().zip(own);
         describe_figures(&mut text, sizes.into_iter().chain(figures).chain([("Locked:", own_locked)]));
         let rights = [Protection::READ, Protection::WRITE, Protection::EXEC];
-        let traits = [
-            Traits::SHARED,
-            Traits::GROWS_DOWN,
-            Traits::LOCKED,
-            Traits::DONT_FORK,
-            Traits::WIPE_ON_FORK,
-            Traits::DONT_DUMP,
+        let vm_flags = [
+            VmFlags::SHARED,
+            VmFlags::GROWS_DOWN,
+            VmFlags::LOCKED,
+            VmFlags::DONT_FORK,
+            VmFlags::WIPE_ON_FORK,
+            VmFlags::DONT_DUMP,
         ];
-        let holds = (rights.map(|right| area.protection.contains(right)).into_iter())
-            .chain(rights.map(|right| area.allowed.contains(right)))
-            .chain(traits.map(|one| area.traits.contains(one)));
+        let holds = (rights.map(|right| vma.protection.contains(right)).into_iter())
+            .chain(rights.map(|right| vma.allowed.contains(right)))
+            .chain(vm_flags.map(|one| vma.vm_flags.contains(one)));
         let names = ["rd ", "wr ", "ex ", "mr ", "mw ", "me ", "sh ", "gd ", "lo ", "dc ", "wf ", "dd "];
         let flags: String =
             names.into_iter().zip(holds).filter_map(|(name, holds)| holds.then_some(name)).collect();
         text.extend(format!("VmFlags: {flags}\n").bytes());
     }
-    if let (true, Some(first), Some(last)) = (summed, areas.first(), areas.last()) {
-        let nothing = Area::anonymous(Protection::empty(), Traits::empty());
+    if let (true, Some(first), Some(last)) = (summed, vmas.first(), vmas.last()) {
+        let nothing = Vma::anonymous(Protection::empty(), VmFlags::empty());
         describe_area(&mut text, first.0.start..last.0.end, &nothing, b"[rollup]");
         describe_figures(&mut text, AREA_FIGURES.into_iter().zip(sums).chain([("Locked:", locked)]));
     }
     Ok(text)
 }
 
-fn describe_area(text: &mut Vec<u8>, Range { start, end }: Range<u64>, area: &Area, name: &[u8]) {
+fn describe_area(text: &mut Vec<u8>, Range { start, end }: Range<u64>, vma: &Vma, name: &[u8]) {
     let [read, write, execute] = [(Protection::READ, 'r'), (Protection::WRITE, 'w'), (Protection::EXEC, 'x')]
-        .map(|(right, letter)| if area.protection.contains(right) { letter } else { '-' });
-    let sharing = if area.is_shared() { 's' } else { 'p' };
-    let (offset, device, inode) = area.file.as_ref().map_or_else(Default::default, |mapped| {
+        .map(|(right, letter)| if vma.protection.contains(right) { letter } else { '-' });
+    let sharing = if vma.is_shared() { 's' } else { 'p' };
+    let (offset, device, inode) = vma.file.as_ref().map_or_else(Default::default, |mapped| {
         let id = mapped.file.location.inode().id();
         (mapped.offset_of(start), id.device, id.number)
     });
@@ -161,34 +160,32 @@ fn read_range(task: &Task, range: Range<u64>) -> Vec<u8> {
 
 pub fn command_line(_: &Task, about: &About) -> SysResult<Vec<u8>> {
     let task = about.task()?;
-    let Ok(landmarks) = task.memory().map(|memory| memory.landmarks()) else { return Ok(Vec::new()) };
-    let arguments = read_range(&task, landmarks.arguments.clone());
+    let Ok(layout) = task.memory().map(|memory| memory.layout()) else { return Ok(Vec::new()) };
+    let arguments = read_range(&task, layout.arguments.clone());
     if arguments.last().is_none_or(|last| *last == 0) {
         return Ok(arguments);
     }
     // The program has written itself a title, which may run on into the environment.
-    let start = landmarks.arguments.start;
-    let title = read_range(
-        &task,
-        start..landmarks.environment.end.max(landmarks.arguments.end).min(start + PAGE_SIZE),
-    );
+    let start = layout.arguments.start;
+    let title =
+        read_range(&task, start..layout.environment.end.max(layout.arguments.end).min(start + PAGE_SIZE));
     Ok(title.split_inclusive(|byte| *byte == 0).next().unwrap_or_default().into())
 }
 
 pub fn environment(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     let task = about.inspect(reader)?;
-    Ok(task.memory().map(|memory| read_range(&task, memory.landmarks().environment)).unwrap_or_default())
+    Ok(task.memory().map(|memory| read_range(&task, memory.layout().environment)).unwrap_or_default())
 }
 
 pub fn auxiliary_vector(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     let memory = about.inspect(reader)?.memory();
-    Ok(memory.map(|memory| memory.landmarks().auxiliary_vector.as_bytes().into()).unwrap_or_default())
+    Ok(memory.map(|memory| memory.layout().auxiliary_vector.as_bytes().into()).unwrap_or_default())
 }
 
 /// An open /proc/PID/mem. It goes dead when the task leaves the address space that it had.
 struct OpenMemory {
     about: About,
-    memory: Weak<Memory>,
+    memory: Weak<MemoryManager>,
 }
 
 pub fn open(reader: &Task, about: &About) -> SysResult<Box<dyn FileOps>> {

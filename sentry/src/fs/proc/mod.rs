@@ -158,7 +158,7 @@ static ROOT: Item<About> = Numbered(
         ("net", Link(|_, _| link_to("self/net"))),
         ("partitions", File(0o444, |_, _| line("major minor  #blocks  name\n"))),
         ("self", Link(|reader, about| link_to(about.number(reader.process.pid)?))),
-        ("stat", File(0o444, system::activity)),
+        ("stat", File(0o444, system::task_state)),
         ("swaps", File(0o444, |_, _| line("Filename\t\t\t\tType\t\tSize\t\tUsed\t\tPriority"))),
         ("sys", settings::SETTINGS),
         ("sysvipc", ipc::OBJECTS),

@@ -4,25 +4,25 @@ use super::About;
 use super::process::living;
 use crate::fs::synthetic::Item::{self, Directory, Link};
 use crate::mm::{Sink, Source};
-use crate::namespace::{IdKind, Kind, Namespace, UserNamespace};
+use crate::namespace::{IdKind, Namespace, NamespaceKind, UserNamespace};
 use crate::prelude::*;
 use crate::task::Credentials;
 use crate::vfs::{Content, FileOps, Io, LinkTarget};
 use abi::memory::PAGE_SIZE;
 
 pub const LINKS: Item<About> = Directory(&[
-    ("net", Link(|reader, about| link(reader, about, Kind::Network))),
-    ("uts", Link(|reader, about| link(reader, about, Kind::Uts))),
-    ("ipc", Link(|reader, about| link(reader, about, Kind::Ipc))),
-    ("pid", Link(|reader, about| link(reader, about, Kind::Pid))),
+    ("net", Link(|reader, about| link(reader, about, NamespaceKind::Network))),
+    ("uts", Link(|reader, about| link(reader, about, NamespaceKind::Uts))),
+    ("ipc", Link(|reader, about| link(reader, about, NamespaceKind::Ipc))),
+    ("pid", Link(|reader, about| link(reader, about, NamespaceKind::Pid))),
     ("pid_for_children", Link(pids_for_children)),
-    ("user", Link(|reader, about| link(reader, about, Kind::User))),
-    ("mnt", Link(|reader, about| link(reader, about, Kind::Mount))),
-    ("cgroup", Link(|reader, about| link(reader, about, Kind::Cgroup))),
+    ("user", Link(|reader, about| link(reader, about, NamespaceKind::User))),
+    ("mnt", Link(|reader, about| link(reader, about, NamespaceKind::Mount))),
+    ("cgroup", Link(|reader, about| link(reader, about, NamespaceKind::Cgroup))),
 ]);
 
-fn link(reader: &Task, about: &About, kind: Kind) -> SysResult<LinkTarget> {
-    let outlasts_exit = matches!(kind, Kind::User | Kind::Pid);
+fn link(reader: &Task, about: &About, kind: NamespaceKind) -> SysResult<LinkTarget> {
+    let outlasts_exit = matches!(kind, NamespaceKind::User | NamespaceKind::Pid);
     let task = if outlasts_exit { about.inspect(reader) } else { living(reader, about) }?;
     Ok(LinkTarget::Jump(task.namespace(kind).location()))
 }
@@ -30,7 +30,7 @@ fn link(reader: &Task, about: &About, kind: Kind) -> SysResult<LinkTarget> {
 /// A namespace cannot be named, and so joined, before it has an init.
 fn pids_for_children(reader: &Task, about: &About) -> SysResult<LinkTarget> {
     let pids = living(reader, about)?.namespaces().pids_for_children.clone();
-    let has_begun = pids.is_first() || pids.last_number() > 0;
+    let has_begun = pids.is_initial() || pids.last_number() > 0;
     has_begun.then(|| LinkTarget::Jump(Namespace::Pid(pids).location())).ok_or(ENOENT)
 }
 

@@ -2,7 +2,7 @@
 
 use super::About;
 use crate::config::MAX_PAGES_ASKED;
-use crate::mm::{Memory, Sink};
+use crate::mm::{MemoryManager, Sink};
 use crate::prelude::*;
 use crate::vfs::{Content, FileOps, Io};
 use abi::memory::PAGE_SIZE;
@@ -15,7 +15,7 @@ const SHARED_OR_FILE: u64 = 1 << 61;
 
 struct PageMap {
     about: About,
-    memory: Weak<Memory>,
+    memory: Weak<MemoryManager>,
 }
 
 pub fn open(reader: &Task, about: &About) -> SysResult<Box<dyn FileOps>> {
@@ -44,11 +44,11 @@ impl Content for PageMap {
         let pages = task.present_pages(first * PAGE_SIZE..(first + count) * PAGE_SIZE).ok_or(EAGAIN)?;
         let entry = |(present, page): (u8, u64)| {
             // A private page that can be written may well have been copied.
-            let is_of_file = |area: &crate::mm::Area| {
-                area.is_shared()
-                    || area.file.is_some() && !area.protection.contains(abi::memory::Protection::WRITE)
+            let is_of_file = |vma: &crate::mm::Vma| {
+                vma.is_shared()
+                    || vma.file.is_some() && !vma.protection.contains(abi::memory::Protection::WRITE)
             };
-            match (present != 0).then(|| memory.with_area(page * PAGE_SIZE, is_of_file)).flatten() {
+            match (present != 0).then(|| memory.with_vma(page * PAGE_SIZE, is_of_file)).flatten() {
                 None => 0,
                 Some(false) => PRESENT,
                 Some(true) => PRESENT | SHARED_OR_FILE,

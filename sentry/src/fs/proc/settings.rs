@@ -166,7 +166,7 @@ const KERNEL: Item<About> = Directory(&[
 ]);
 
 const MEMORY: Item<About> = Directory(&[
-    ("max_map_count", fixed!(mm::MAX_AREAS)),
+    ("max_map_count", fixed!(mm::MAX_MAP_COUNT)),
     ("mmap_min_addr", fixed!(mm::LOWEST_ADDRESS)),
     ("overcommit_memory", fixed!(0)),
     ("overcommit_ratio", fixed!(50)),
@@ -183,7 +183,7 @@ fn name(name: &[u8]) -> SysResult<Vec<u8>> {
 
 fn set_name(writer: &Task, field: fn(&mut Names) -> &mut Vec<u8>, text: &[u8]) -> SysResult<()> {
     let uts = writer.uts();
-    writer.require_over(&uts.identity, Caps::SYS_ADMIN)?;
+    writer.require_over(&uts.ns, Caps::SYS_ADMIN)?;
     *field(&mut uts.lock()) =
         text.iter().copied().take_while(|byte| !matches!(byte, 0 | b'\n')).take(MAX_NAME).collect();
     Ok(())

@@ -5,7 +5,7 @@ use super::memory::Sizes;
 use crate::fs::sys::{cpu_list, cpu_mask};
 use crate::namespace::IdKind;
 use crate::prelude::*;
-use crate::task::{Activity, Ids};
+use crate::task::{Ids, TaskState};
 use abi::memory::PAGE_SIZE;
 use abi::resource::Resource;
 use abi::signal::SignalSet;
@@ -20,12 +20,12 @@ const HAS_NOT_EXECUTED: u32 = 0x40;
 const IS_RANDOMISED: u32 = 0x40_0000;
 
 fn state(task: &Task) -> (char, &'static str) {
-    match task.activity() {
-        Activity::Running => ('R', "running"),
-        Activity::Sleeping => ('S', "sleeping"),
-        Activity::Stopped => ('T', "stopped"),
-        Activity::Traced => ('t', "tracing stop"),
-        Activity::Exited => ('Z', "zombie"),
+    match task.task_state() {
+        TaskState::Running => ('R', "running"),
+        TaskState::Sleeping => ('S', "sleeping"),
+        TaskState::Stopped => ('T', "stopped"),
+        TaskState::Traced => ('t', "tracing stop"),
+        TaskState::Exited => ('Z', "zombie"),
     }
 }
 
@@ -72,8 +72,7 @@ pub fn numbers(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     let (priority, threads, started) = (BASE_PRIORITY + nice, thread_count(&task), to_ticks(task.started.0));
     let Sizes { total, resident, .. } = Sizes::of(&task).unwrap_or_default();
     let (resident, resident_limit) = (resident.total / PAGE_SIZE, task.limit(Resource::Rss).soft);
-    let marks =
-        task.memory().ok().filter(|_| may_inspect).map(|memory| memory.landmarks()).unwrap_or_default();
+    let marks = task.memory().ok().filter(|_| may_inspect).map(|memory| memory.layout()).unwrap_or_default();
     let [code, data, arguments, environment] = [marks.code, marks.data, marks.arguments, marks.environment]
         .map(|range| format!("{} {}", range.start, range.end));
     let (stack, heap) = (marks.stack, marks.heap.start);
@@ -103,7 +102,7 @@ pub fn text(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
         |name: &str, value: &dyn std::fmt::Display| text.extend(format!("{name}:\t{value}\n").bytes());
     let ids = |kind| {
         let Ids { real, effective, saved, fs } = credentials.ids(kind);
-        [real, effective, saved, fs].map(|id| reader.shown_id(kind, id).to_string()).join("\t")
+        [real, effective, saved, fs].map(|id| reader.id_to_user(kind, id).to_string()).join("\t")
     };
     let ((letter, word), sizes) = (state(&task), Sizes::of(&task));
     if sizes.is_some() {
@@ -129,7 +128,7 @@ pub fn text(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
             credentials
                 .groups
                 .iter()
-                .map(|gid| reader.shown_gid(*gid).to_string())
+                .map(|gid| reader.gid_to_user(*gid).to_string())
                 .collect::<Vec<_>>()
                 .join(" ")
         ),

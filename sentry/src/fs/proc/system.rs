@@ -5,7 +5,7 @@ use super::processor::PROCESSOR;
 use crate::fs::synthetic::line;
 use crate::kernel::{RELEASE, VERSION};
 use crate::prelude::*;
-use crate::task::Activity;
+use crate::task::TaskState;
 use abi::memory::PAGE_SIZE;
 use abi::time::to_ticks;
 use platform::runtime::cpu_count;
@@ -73,7 +73,7 @@ fn times(kernel: &Kernel) -> ([Duration; 3], Duration) {
 }
 
 fn running(kernel: &Kernel) -> usize {
-    kernel.tasks.lock().tasks().filter(|task| task.activity() == Activity::Running).count()
+    kernel.tasks.lock().tasks().filter(|task| task.task_state() == TaskState::Running).count()
 }
 
 pub fn uptime(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
@@ -82,7 +82,7 @@ pub fn uptime(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
 }
 
 /// /proc/stat. The host chooses where guests run and does not say, so each CPU gets an equal share.
-pub fn activity(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
+pub fn task_state(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
     let (kernel, count) = (reader.kernel, cpu_count() as u32);
     let (times, age) = times(kernel);
     let row = |name: &str, share: u32| {
@@ -93,8 +93,8 @@ pub fn activity(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
         [row(" ", 1)].into_iter().chain((0..count).map(|cpu| row(&cpu.to_string(), count))).collect();
     let booted = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(age).as_secs();
     let (created, switches) = {
-        let registry = kernel.tasks.lock();
-        (registry.created, registry.sleeps())
+        let task_set = kernel.tasks.lock();
+        (task_set.created, task_set.sleeps())
     };
     line(format_args!(
         "{rows}intr 0\nctxt {switches}\nbtime {booted}\nprocesses {created}\nprocs_running {}\nprocs_blocked 0\n\
@@ -105,10 +105,14 @@ pub fn activity(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
 
 pub fn load(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
     let ([one, five, fifteen], running) = (reader.kernel.load_averages(), running(reader.kernel));
-    let registry = reader.kernel.tasks.lock();
+    let task_set = reader.kernel.tasks.lock();
     line(format_args!(
         "{one:.2} {five:.2} {fifteen:.2} {running}/{} {}",
-        registry.tasks().len(),
-        if reader.process.pids.is_first() { registry.last_pid() } else { reader.process.pids.last_number() }
+        task_set.tasks().len(),
+        if reader.process.pids.is_initial() {
+            task_set.last_pid()
+        } else {
+            reader.process.pids.last_number()
+        }
     ))
 }

@@ -4,7 +4,7 @@ use super::Store;
 use super::file::MemoryFile;
 use super::node::Node;
 use crate::prelude::*;
-use crate::vfs::{File, Location, NewNode, Permissions};
+use crate::vfs::{File, NewNode, Permissions, VfsPath};
 use abi::file::{MAX_OFFSET, OpenFlags, Seals};
 
 fn new_node(task: &Task, mode: u32) -> SysResult<Arc<Node>> {
@@ -19,7 +19,7 @@ fn new_node(task: &Task, mode: u32) -> SysResult<Arc<Node>> {
 fn open(task: &Task, node: Arc<Node>, label: &[u8]) -> SysResult<Arc<File>> {
     let flags = OpenFlags::RDWR | OpenFlags::LARGEFILE;
     let ops = MemoryFile::open(node.clone(), task, flags)?;
-    Ok(File::new(Location::labelled(node, label), flags, Box::new(ops)))
+    Ok(File::new(VfsPath::labelled(node, label), flags, Box::new(ops)))
 }
 
 /// memfd_create(2). One that starts with `Seals::EXEC` cannot be executed.

@@ -13,7 +13,7 @@ pub use address::encode;
 pub use ports::EPHEMERAL_PORTS;
 pub use tcp::{TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER, admit};
 
-use super::{Network, Socket};
+use super::{NetNamespace, Socket};
 use crate::prelude::*;
 use abi::socket::{AF_INET, SocketKind};
 use gofer::net::protocol::Transport;
@@ -104,7 +104,7 @@ pub fn create(
     }
 }
 
-impl Network {
+impl NetNamespace {
     /// How a socket that is bound to `bound` reaches `to`, which loses its unspecified address if it has one.
     fn route(
         &self,

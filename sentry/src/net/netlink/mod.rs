@@ -95,7 +95,7 @@ impl NetlinkSocket {
         let (mut ports, mut state) = (self.common.network.netlink.0.lock(), self.state.lock());
         if state.port == 0 {
             let is_free = |port: &u32| !ports.contains_key(&(self.common.protocol, *port));
-            let mut automatic = [task.shown_pid(task.process.pid) as u32]
+            let mut automatic = [task.pid_to_user(task.process.pid) as u32]
                 .into_iter()
                 .chain((1 << 31..=-4096i32 as u32).rev());
             let port = if wanted == 0 { automatic.find(is_free) } else { Some(wanted).filter(is_free) };

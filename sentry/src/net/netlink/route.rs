@@ -1,6 +1,6 @@
 //! `NETLINK_ROUTE`: links, addresses and routes.
 
-use crate::net::Network;
+use crate::net::NetNamespace;
 use crate::net::interfaces::{Interfaces, LOOPBACK, QUEUE_LENGTH, scope_of};
 use crate::prelude::*;
 use abi::netlink::{attribute::*, *};
@@ -177,7 +177,7 @@ fn change_address(interfaces: &mut Interfaces, request: Header, body: &[u8]) -> 
     }
 }
 
-pub fn serve(task: &Task, network: &Network, request: Header, body: &[u8]) -> SysResult<Answer> {
+pub fn serve(task: &Task, network: &NetNamespace, request: Header, body: &[u8]) -> SysResult<Answer> {
     // Kinds come in fours: new, delete, get and set.
     if request.kind % 4 != kind::GET_LINK % 4 {
         network.configure(task, |interfaces| match request.kind {

@@ -59,7 +59,7 @@ struct State {
     inbox: Inbox,
     shut: Shutdown,
     /// Who made the other end; for a listener, who listens.
-    peer_identity: Option<Identity>,
+    peer_cred: Option<PeerCred>,
 }
 
 enum Phase {
@@ -77,9 +77,9 @@ struct Backlog {
 }
 
 #[derive(Clone)]
-struct Identity(Pid, Arc<Credentials>);
+struct PeerCred(Pid, Arc<Credentials>);
 
-impl Identity {
+impl PeerCred {
     fn of(task: &Task) -> Option<Self> {
         Some(Self(task.process.pid, task.credentials()))
     }
@@ -114,12 +114,7 @@ impl UnixSocket {
             common,
             setup: Mutex::default(),
             name: OnceLock::new(),
-            state: Mutex::new(State {
-                phase: Phase::Idle,
-                inbox,
-                shut: Shutdown::empty(),
-                peer_identity: None,
-            }),
+            state: Mutex::new(State { phase: Phase::Idle, inbox, shut: Shutdown::empty(), peer_cred: None }),
             unread_by_peers: AtomicUsize::new(0),
             room: WaitQueue::default(),
             awaited: Mutex::default(),
@@ -140,8 +135,8 @@ impl UnixSocket {
     pub fn create_pair(task: &Task, kind: Option<SocketKind>, protocol: i32) -> SysResult<[Arc<Self>; 2]> {
         let first = Self::create(task, kind, protocol)?;
         let second = Self::create(task, kind, protocol).inspect_err(|_| first.close())?;
-        first.join(&second, Identity::of(task));
-        second.join(&first, Identity::of(task));
+        first.join(&second, PeerCred::of(task));
+        second.join(&first, PeerCred::of(task));
         Ok([first, second])
     }
 
@@ -157,9 +152,9 @@ impl UnixSocket {
         self.common.kind != SocketKind::Datagram
     }
 
-    fn join(&self, peer: &Arc<Self>, identity: Option<Identity>) {
+    fn join(&self, peer: &Arc<Self>, peer_cred: Option<PeerCred>) {
         let mut state = self.state.lock();
-        (state.phase, state.peer_identity) = (Phase::Connected(peer.clone()), identity);
+        (state.phase, state.peer_cred) = (Phase::Connected(peer.clone()), peer_cred);
     }
 
     /// Arranges to be woken when `other` has room, and gives the error that says to wait. Call it with
@@ -199,7 +194,7 @@ impl UnixSocket {
         };
         let this = self.this()?;
         let mut state = listener.state.lock();
-        let State { phase: Phase::Listening(backlog), shut, peer_identity, .. } = &mut *state else {
+        let State { phase: Phase::Listening(backlog), shut, peer_cred, .. } = &mut *state else {
             return Err(ECONNREFUSED);
         };
         if shut.contains(Shutdown::READ) {
@@ -214,8 +209,8 @@ impl UnixSocket {
             server.name.get_or_init(|| name.clone());
         }
         server.common.options.lock().inherit_credential_passing(&listener.common.options.lock());
-        server.join(&this, Identity::of(task));
-        self.join(&server, peer_identity.clone());
+        server.join(&this, PeerCred::of(task));
+        self.join(&server, peer_cred.clone());
         backlog.sockets.push_back(server);
         drop(state);
         listener.common.queue.notify(Events::READABLE);
@@ -318,7 +313,7 @@ impl Socket for UnixSocket {
             Phase::Listening(backlog) => backlog.limit = limit,
             _ => return Err(EINVAL),
         }
-        state.peer_identity = Identity::of(task);
+        state.peer_cred = PeerCred::of(task);
         self.room.notify_all();
         Ok(())
     }
@@ -403,9 +398,9 @@ impl Socket for UnixSocket {
     }
 
     fn option(&self, level: i32, name: u32, room: usize) -> SysResult<OptionValue> {
-        let identity = self.state.lock().peer_identity.clone();
-        match (level, name, identity) {
-            (SOL_SOCKET, SO_PEERCRED, Some(Identity(pid, peer))) => Ok(OptionValue::Peer(PeerCredentials {
+        let peer_cred = self.state.lock().peer_cred.clone();
+        match (level, name, peer_cred) {
+            (SOL_SOCKET, SO_PEERCRED, Some(PeerCred(pid, peer))) => Ok(OptionValue::Peer(PeerCredentials {
                 pid,
                 uid: peer.uid.effective,
                 gid: peer.gid.effective,
@@ -413,7 +408,7 @@ impl Socket for UnixSocket {
             (SOL_SOCKET, SO_PEERCRED, None) => {
                 Ok(OptionValue::of(&PeerCredentials { pid: 0, uid: Uid::MAX, gid: Gid::MAX }))
             }
-            (SOL_SOCKET, SO_PEERGROUPS, Some(Identity(_, peer))) => Ok(match size_of_val(&peer.groups[..]) {
+            (SOL_SOCKET, SO_PEERGROUPS, Some(PeerCred(_, peer))) => Ok(match size_of_val(&peer.groups[..]) {
                 size if size > room => OptionValue::Needs(size),
                 _ => OptionValue::Groups(peer.groups.clone()),
             }),

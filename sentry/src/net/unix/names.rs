@@ -1,9 +1,9 @@
 //! The names of Unix sockets: paths, and the abstract ones that start with a NUL.
 
 use super::{Domain, Phase, UnixSocket};
-use crate::net::{Address, Network};
+use crate::net::{Address, NetNamespace};
 use crate::prelude::*;
-use crate::vfs::{self, Access, InodeId, Location, Lookup};
+use crate::vfs::{self, Access, InodeId, Lookup, VfsPath};
 use abi::file::FileKind;
 use abi::socket::{AF_UNIX, SocketKind};
 use hashbrown::HashMap;
@@ -57,10 +57,10 @@ pub struct Names {
 /// A socket's hold on its name.
 pub struct Binding {
     domain: &'static Domain,
-    network: Arc<Network>,
+    network: Arc<NetNamespace>,
     key: Key,
     /// Keeps the inode's number from being used again.
-    _node: Option<Location>,
+    _node: Option<VfsPath>,
 }
 
 impl Drop for Binding {
@@ -70,7 +70,7 @@ impl Drop for Binding {
 }
 
 impl Domain {
-    fn names_for<'a>(&'a self, network: &'a Network, key: &Key) -> &'a Mutex<Names> {
+    fn names_for<'a>(&'a self, network: &'a NetNamespace, key: &Key) -> &'a Mutex<Names> {
         if matches!(key, Key::Node(_)) { &self.names } else { &network.abstract_names }
     }
 
@@ -133,7 +133,7 @@ impl Domain {
     }
 
     /// The text of /proc/net/unix.
-    pub fn describe(&self, network: &Arc<Network>) -> Vec<u8> {
+    pub fn describe(&self, network: &Arc<NetNamespace>) -> Vec<u8> {
         /// `__SO_ACCEPTCON`
         const LISTENING: u32 = 1 << 16;
         let sockets: Vec<_> = self.sockets.lock().values().filter_map(Weak::upgrade).collect();

@@ -18,10 +18,10 @@ const FILE_COST: u64 = 512;
 pub(super) struct InFlight {
     files: AtomicU64,
     /// The Unix sockets among them, by the address of their open file.
-    sockets: Mutex<HashMap<usize, Passenger>>,
+    sockets: Mutex<HashMap<usize, InFlightSocket>>,
 }
 
-struct Passenger {
+struct InFlightSocket {
     file: Weak<File>,
     socket: Arc<UnixSocket>,
     /// How many of the file's references belong to `Rights`.
@@ -80,7 +80,7 @@ impl Rights {
         let mut sockets = in_flight.sockets.lock();
         for file in &files {
             if let Some(socket) = unix_socket(file) {
-                let first = || Passenger { file: Arc::downgrade(file), socket, references: 0 };
+                let first = || InFlightSocket { file: Arc::downgrade(file), socket, references: 0 };
                 sockets.entry(key_of(file)).or_insert_with(first).references += 1;
             }
         }
@@ -100,8 +100,8 @@ impl Drop for Rights {
         let mut sockets = self.in_flight.sockets.lock();
         for key in self.files.iter().map(key_of) {
             match sockets.get_mut(&key) {
-                Some(Passenger { references: 1, .. }) => drop(sockets.remove(&key)),
-                Some(passenger) => passenger.references -= 1,
+                Some(InFlightSocket { references: 1, .. }) => drop(sockets.remove(&key)),
+                Some(in_flight_socket) => in_flight_socket.references -= 1,
                 None => {}
             }
         }
@@ -111,26 +111,26 @@ impl Drop for Rights {
 }
 
 /// A socket that only messages refer to.
-struct Suspect {
+struct Candidate {
     references: usize,
     /// The sockets that its own unread messages hold.
     holds: Vec<usize>,
 }
 
 /// Those suspects that cannot be reached from a message outside them all.
-fn unreachable(mut suspects: HashMap<usize, Suspect>) -> Vec<usize> {
-    let held: Vec<usize> = suspects.values().flat_map(|suspect| &suspect.holds).copied().collect();
+fn unreachable(mut candidates: HashMap<usize, Candidate>) -> Vec<usize> {
+    let held: Vec<usize> = candidates.values().flat_map(|candidate| &candidate.holds).copied().collect();
     for key in held {
-        if let Some(suspect) = suspects.get_mut(&key) {
-            suspect.references = suspect.references.saturating_sub(1);
+        if let Some(candidate) = candidates.get_mut(&key) {
+            candidate.references = candidate.references.saturating_sub(1);
         }
     }
     let mut reached: Vec<usize> =
-        suspects.iter().filter(|(_, suspect)| suspect.references > 0).map(|(key, _)| *key).collect();
+        candidates.iter().filter(|(_, candidate)| candidate.references > 0).map(|(key, _)| *key).collect();
     while let Some(key) = reached.pop() {
-        reached.extend(suspects.remove(&key).into_iter().flat_map(|suspect| suspect.holds));
+        reached.extend(candidates.remove(&key).into_iter().flat_map(|candidate| candidate.holds));
     }
-    suspects.into_keys().collect()
+    candidates.into_keys().collect()
 }
 
 impl InFlight {
@@ -140,17 +140,17 @@ impl InFlight {
             return;
         }
         let sockets = self.sockets.lock();
-        let suspects =
+        let candidates =
             sockets.iter().filter(|(_, one)| one.file.strong_count() == one.references).map(|(key, one)| {
                 let mut holds = Vec::new();
                 one.socket.visit_inboxes(&mut |inbox| {
                     holds.extend(inbox.rights().flat_map(|rights| &rights.files).map(key_of));
                 });
-                (*key, Suspect { references: one.references, holds })
+                (*key, Candidate { references: one.references, holds })
             });
         let mut garbage = Vec::new();
-        for passenger in unreachable(suspects.collect()).iter().filter_map(|key| sockets.get(key)) {
-            passenger.socket.visit_inboxes(&mut |inbox| garbage.push(inbox.take_all()));
+        for in_flight_socket in unreachable(candidates.collect()).iter().filter_map(|key| sockets.get(key)) {
+            in_flight_socket.socket.visit_inboxes(&mut |inbox| garbage.push(inbox.take_all()));
         }
         drop(sockets);
     }
@@ -164,8 +164,8 @@ mod tests {
     fn only_what_no_outside_message_leads_to_is_garbage() {
         // 1 holds itself and 2. 3 and 4 hold each other, and a message elsewhere holds 3.
         let graph = [(1, 1, vec![1, 2]), (2, 1, vec![]), (3, 2, vec![4]), (4, 1, vec![3, 99])];
-        let suspects = graph.map(|(key, references, holds)| (key, Suspect { references, holds }));
-        let mut garbage = unreachable(suspects.into_iter().collect());
+        let candidates = graph.map(|(key, references, holds)| (key, Candidate { references, holds }));
+        let mut garbage = unreachable(candidates.into_iter().collect());
         garbage.sort();
         assert_eq!(garbage, [1, 2]);
     }

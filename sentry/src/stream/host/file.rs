@@ -7,8 +7,8 @@ use super::{MODE, check_access, read_all, write_all};
 use crate::mm::{Backing, Sink, Source, with_whole_buffer};
 use crate::prelude::*;
 use crate::vfs::{
-    AttributeChange, Attributes, Content, Cursor, File, FileOps, HostLocks, Inode, InodeId, Io, Location,
-    Permissions,
+    AttributeChange, Attributes, Content, Cursor, File, FileOps, HostLocks, Inode, InodeId, Io, Permissions,
+    VfsPath,
 };
 use abi::file::{FileKind, OpenFlags};
 use abi::time::Timespec;
@@ -36,7 +36,7 @@ pub(super) fn import(task: &Task, fd: OwnedFd, access: OpenFlags, status: &Stat)
     let who = task.credentials();
     let permissions = Permissions { mode: MODE, uid: who.uid.fs, gid: who.gid.fs };
     let inode = Arc::new(FileInode { fd: fd.into(), access, id, permissions, writing: Mutex::default() });
-    let location = Location::detached(inode.clone(), format!("host:[{}]", id.number).into());
+    let location = VfsPath::detached(inode.clone(), format!("host:[{}]", id.number).into());
     File::new(location, access, Box::new(HostFile { inode, is_original: true }))
 }
 

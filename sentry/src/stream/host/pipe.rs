@@ -5,7 +5,7 @@ use crate::mm::{Sink, Source, with_scratch};
 use crate::prelude::*;
 use crate::stream::report_count;
 use crate::vfs::{
-    self, AttributeChange, Attributes, ByteStream, File, FileOps, Inode, InodeId, Io, Location, Pollable,
+    self, AttributeChange, Attributes, ByteStream, File, FileOps, Inode, InodeId, Io, Pollable, VfsPath,
 };
 use crate::wait::{WaitQueue, Watch, Watcher};
 use abi::file::{FileKind, OpenFlags};
@@ -35,7 +35,7 @@ pub(super) fn import(task: &Task, fd: OwnedFd, access: OpenFlags, blocks: bool) 
     let (watch, queue) = Default::default();
     let inode =
         Arc::new(HostPipeInode { watch, fd, access, reading: blocks.then(Mutex::default), base, queue });
-    File::new(Location::detached(inode.clone(), label.into()), access, Box::new(HostPipe(inode)))
+    File::new(VfsPath::detached(inode.clone(), label.into()), access, Box::new(HostPipe(inode)))
 }
 
 impl Inode for HostPipeInode {

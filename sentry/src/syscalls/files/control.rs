@@ -49,9 +49,9 @@ pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResul
         F_SETOWN => owner::set_number(task, &file, number as i32).map(|()| 0),
         F_GETOWN_EX => task.write(UserAddr(argument).cast(), &owner::get(task, &file)).map(|()| 0),
         F_SETOWN_EX => owner::set(task, &file, task.read(UserAddr(argument).cast())?).map(|()| 0),
-        F_GETSIG => Ok(file.signaller().signal().map_or(0, |signal| signal.number() as u64)),
+        F_GETSIG => Ok(file.owner().signal().map_or(0, |signal| signal.number() as u64)),
         F_SETSIG => {
-            file.signaller().set_signal((number != 0).then(|| Signal::new(number as i32)).transpose()?);
+            file.owner().set_signal((number != 0).then(|| Signal::new(number as i32)).transpose()?);
             Ok(0)
         }
         F_NOTIFY => task.kernel.vfs.watches.notify_by_signal(task, fd, &file, number).map(|()| 0),

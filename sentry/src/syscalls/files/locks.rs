@@ -63,7 +63,7 @@ pub fn test(task: &Task, file: &File, command: u32, pointer: UserPtr<Flock>) -> 
             whence: SEEK_SET as i16,
             start: range.start as i64,
             length: if range.end == u64::MAX { 0 } else { range.end.saturating_sub(range.start) as i64 },
-            pid: if pid > 0 { task.shown_pid(pid) } else { pid },
+            pid: if pid > 0 { task.pid_to_user(pid) } else { pid },
             ..request
         },
     };

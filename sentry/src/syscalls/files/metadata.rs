@@ -3,14 +3,14 @@
 use super::{LOOKUP_FLAGS, locate_at, lookup_for};
 use crate::namespace::IdKind;
 use crate::prelude::*;
-use crate::vfs::{Location, NewTime, metadata};
+use crate::vfs::{NewTime, VfsPath, metadata};
 use abi::file::AtFlags;
 use abi::raw::general::{UTIME_NOW, UTIME_OMIT};
 use abi::time::{NANOS_PER_SECOND, Timespec, Timeval};
 
 const NOW: Timespec = Timespec { seconds: 0, nanos: UTIME_NOW as i64 };
 
-fn find(task: &Task, at: Fd, path: UserPath, flags: AtFlags) -> SysResult<Location> {
+fn find(task: &Task, at: Fd, path: UserPath, flags: AtFlags) -> SysResult<VfsPath> {
     locate_at(task, at, path, lookup_for(flags, LOOKUP_FLAGS)?)
 }
 
@@ -31,8 +31,8 @@ pub fn fchmodat2(task: &Task, at: Fd, path: UserPath, mode: u32, flags: AtFlags)
 }
 
 /// An id of -1 stays as it is.
-fn change_owner(task: &Task, location: &Location, uid: Uid, gid: Gid) -> SysResult<()> {
-    let given = |kind, id| (id != u32::MAX).then(|| task.given_id(kind, id)).transpose();
+fn change_owner(task: &Task, location: &VfsPath, uid: Uid, gid: Gid) -> SysResult<()> {
+    let given = |kind, id| (id != u32::MAX).then(|| task.id_from_user(kind, id)).transpose();
     metadata::change_owner(task, location, given(IdKind::User, uid)?, given(IdKind::Group, gid)?)
 }
 

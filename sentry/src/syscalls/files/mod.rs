@@ -21,7 +21,7 @@ pub(super) use status::stat_of;
 
 use super::table::Shape;
 use crate::prelude::*;
-use crate::vfs::{self, Location, Lookup};
+use crate::vfs::{self, Lookup, VfsPath};
 use abi::file::{AtFlags, IoFlags, MountFlags, Notice, OpenFlags, OpenHow};
 
 super::arguments::flag_arguments!(AtFlags, IoFlags, MountFlags, Notice);
@@ -165,12 +165,12 @@ fn lookup_for(flags: AtFlags, allowed: AtFlags) -> SysResult<Lookup> {
     if allowed.contains(flags) { Ok(lookup) } else { Err(EINVAL) }
 }
 
-fn locate_at(task: &Task, at: Fd, path: UserPath, lookup: Lookup) -> SysResult<Location> {
+fn locate_at(task: &Task, at: Fd, path: UserPath, lookup: Lookup) -> SysResult<VfsPath> {
     vfs::resolve(task, at, &task.read_path(path)?, lookup)
 }
 
 /// Finds a path from the working directory, following symlinks.
-fn locate(task: &Task, path: UserPath) -> SysResult<Location> {
+fn locate(task: &Task, path: UserPath) -> SysResult<VfsPath> {
     locate_at(task, Fd::CWD, path, Lookup::empty())
 }
 

@@ -4,7 +4,7 @@ use super::{locate, locate_at};
 use crate::fs::{self, tmpfs::Tmpfs};
 use crate::prelude::*;
 use crate::tty;
-use crate::vfs::{FileSystem, Location, Lookup, Mount, Permissions, Propagation};
+use crate::vfs::{FileSystem, Lookup, Mount, Permissions, Propagation, VfsPath};
 use abi::file::{MountFlags, PATH_MAX, mode};
 
 /// What old programs put in the high half of the flags.
@@ -28,7 +28,7 @@ fn read_optional_text(task: &Task, text: UserAddr) -> SysResult<Option<Vec<u8>>>
 }
 
 fn check_may_mount(task: &Task) -> SysResult<()> {
-    task.require_over(&task.fs().namespace().identity, Caps::SYS_ADMIN)
+    task.require_over(&task.fs().namespace().ns, Caps::SYS_ADMIN)
 }
 
 /// The flags that a mount keeps.
@@ -90,7 +90,7 @@ pub fn mount(
     }
 }
 
-fn remount(task: &Task, target: &Location, flags: MountFlags, options: &[u8]) -> SysResult<()> {
+fn remount(task: &Task, target: &VfsPath, flags: MountFlags, options: &[u8]) -> SysResult<()> {
     let whole = !flags.contains(MountFlags::BIND);
     if whole {
         task.credentials().require_in(target.mount().owner(), Caps::SYS_ADMIN)?;
@@ -120,14 +120,12 @@ fn remount(task: &Task, target: &Location, flags: MountFlags, options: &[u8]) ->
 fn new_file_system(task: &Task, kind: &[u8], options: &[u8]) -> SysResult<Arc<dyn FileSystem>> {
     match kind {
         b"tmpfs" => Ok(new_tmpfs(task, str::from_utf8(options).or(Err(EINVAL))?)?),
-        b"proc" => {
-            task.require_over(&task.process.pids.identity, Caps::SYS_ADMIN).map(|()| fs::proc::new(task))
-        }
+        b"proc" => task.require_over(&task.process.pids.ns, Caps::SYS_ADMIN).map(|()| fs::proc::new(task)),
         b"sysfs" => {
-            task.require_over(&task.network().identity, Caps::SYS_ADMIN).map(|()| fs::sys::new(task.kernel))
+            task.require_over(&task.network().ns, Caps::SYS_ADMIN).map(|()| fs::sys::new(task.kernel))
         }
         b"mqueue" => {
-            task.require_over(&task.ipc().identity, Caps::SYS_ADMIN)?;
+            task.require_over(&task.ipc().ns, Caps::SYS_ADMIN)?;
             Ok(task.ipc().queue_fs(task.kernel))
         }
         b"devpts" => Ok(tty::new_devpts(crate::vfs::new_device_id())),
@@ -141,8 +139,8 @@ fn new_tmpfs(task: &Task, options: &str) -> SysResult<Arc<Tmpfs>> {
     for option in options.split(',').filter(|option| !option.is_empty()) {
         match option.split_once('=').unwrap_or((option, "")) {
             ("mode", value) => root.mode = u32::from_str_radix(value, 8).or(Err(EINVAL))? & mode::ALL,
-            ("uid", value) => root.uid = task.given_uid(value.parse().or(Err(EINVAL))?)?,
-            ("gid", value) => root.gid = task.given_gid(value.parse().or(Err(EINVAL))?)?,
+            ("uid", value) => root.uid = task.uid_from_user(value.parse().or(Err(EINVAL))?)?,
+            ("gid", value) => root.gid = task.gid_from_user(value.parse().or(Err(EINVAL))?)?,
             ("size", value) => size = Some(parse_size(value, task.kernel.memory_bytes()).ok_or(EINVAL)?),
             ("inode64" | "noswap", "") => {}
             _ => return Err(unsupported("this option of tmpfs", EINVAL)),
@@ -183,7 +181,7 @@ pub fn umount(task: &Task, path: UserPath, flags: u32) -> SysResult<()> {
 
 pub fn pivot_root(task: &Task, new_root: UserPath, put_old: UserPath) -> SysResult<()> {
     check_may_mount(task)?;
-    let directory = |path| Some(locate(task, path)?).filter(Location::is_directory).ok_or(ENOTDIR);
+    let directory = |path| Some(locate(task, path)?).filter(VfsPath::is_directory).ok_or(ENOTDIR);
     let (new_root, put_old) = (directory(new_root)?, directory(put_old)?);
     let context = task.fs();
     let (namespace, root) = (context.namespace(), context.root());

@@ -3,7 +3,7 @@
 use super::{LOOKUP_FLAGS, locate, lookup_for};
 use crate::prelude::*;
 use crate::task::Credentials;
-use crate::vfs::{self, Access, Attributes, LinkTarget, Location, Lookup, Walk};
+use crate::vfs::{self, Access, Attributes, LinkTarget, Lookup, VfsPath, Walk};
 use abi::file::{AtFlags, FileKind, MountFlags, NAME_MAX, Stat, StatFs, Statx};
 use abi::memory::PAGE_SIZE;
 use abi::raw::general::{
@@ -20,8 +20,8 @@ pub fn stat_of(task: &Task, file: Attributes) -> Stat {
         number: file.id.number,
         links: file.links.into(),
         mode: file.kind as u32 | file.permissions.mode,
-        uid: task.shown_uid(file.permissions.uid),
-        gid: task.shown_gid(file.permissions.gid),
+        uid: task.uid_to_user(file.permissions.uid),
+        gid: task.gid_to_user(file.permissions.gid),
         represents: file.represents.encode(),
         size: file.size,
         block_size: PAGE_SIZE,
@@ -75,8 +75,8 @@ pub fn statx(
         attributes: if found.is_mount_root() { STATX_ATTR_MOUNT_ROOT.into() } else { 0 },
         attributes_mask: STATX_ATTR_MOUNT_ROOT.into(),
         links: file.links,
-        uid: task.shown_uid(file.permissions.uid),
-        gid: task.shown_gid(file.permissions.gid),
+        uid: task.uid_to_user(file.permissions.uid),
+        gid: task.gid_to_user(file.permissions.gid),
         mode: (file.kind as u32 | file.permissions.mode) as u16,
         number: file.id.number,
         size: file.size,
@@ -93,7 +93,7 @@ pub fn statx(
     task.write(pointer, &statx)
 }
 
-fn write_statfs(task: &Task, pointer: UserPtr<StatFs>, location: &Location) -> SysResult<()> {
+fn write_statfs(task: &Task, pointer: UserPtr<StatFs>, location: &VfsPath) -> SysResult<()> {
     const ST_VALID: u64 = 0x20;
     const ST_RELATIME: u64 = 0x1000;
     /// These have the same values among the `ST_*`.

@@ -3,7 +3,7 @@
 
 use super::{locate, locate_at};
 use crate::prelude::*;
-use crate::vfs::{Location, Lookup, xattr};
+use crate::vfs::{Lookup, VfsPath, xattr};
 use abi::raw::general::{XATTR_CREATE, XATTR_NAME_MAX, XATTR_REPLACE, XATTR_SIZE_MAX};
 
 macro_rules! three_forms {
@@ -49,7 +49,7 @@ fn deliver(task: &Task, bytes: &[u8], buffer: UserAddr, size: usize) -> SysResul
 
 fn get_value(
     task: &Task,
-    file: SysResult<Location>,
+    file: SysResult<VfsPath>,
     name: UserAddr,
     value: UserAddr,
     size: usize,
@@ -60,7 +60,7 @@ fn get_value(
 
 fn set_value(
     task: &Task,
-    file: SysResult<Location>,
+    file: SysResult<VfsPath>,
     name: UserAddr,
     value: UserAddr,
     size: usize,
@@ -77,11 +77,11 @@ fn set_value(
     xattr::set(task, &file?, &name, &value, flags)
 }
 
-fn list_names(task: &Task, file: SysResult<Location>, names: UserAddr, size: usize) -> SysResult<usize> {
+fn list_names(task: &Task, file: SysResult<VfsPath>, names: UserAddr, size: usize) -> SysResult<usize> {
     deliver(task, &xattr::list(task, &file?)?, names, size.min(XATTR_SIZE_MAX as usize))
 }
 
-fn remove_value(task: &Task, file: SysResult<Location>, name: UserAddr) -> SysResult<()> {
+fn remove_value(task: &Task, file: SysResult<VfsPath>, name: UserAddr) -> SysResult<()> {
     let name = read_name(task, name)?;
     xattr::remove(task, &file?, &name)
 }

@@ -9,7 +9,7 @@ const MAX_GROUPS: usize = 65536;
 
 /// The kernel's id for one that may also be `UNCHANGED`.
 fn given(task: &Task, kind: Kind, id: u32) -> SysResult<u32> {
-    if id == UNCHANGED { Ok(id) } else { task.given_id(kind, id) }
+    if id == UNCHANGED { Ok(id) } else { task.id_from_user(kind, id) }
 }
 
 /// `rule` gets the old ids and whether the task may choose any. Returns the old ids.
@@ -37,7 +37,7 @@ fn choose(wanted: u32, old: u32, allowed: bool) -> SysResult<u32> {
 }
 
 fn set_id(task: &Task, kind: Kind, id: u32) -> SysResult<()> {
-    let id = task.given_id(kind, id)?;
+    let id = task.id_from_user(kind, id)?;
     let rule = |old: Ids, privileged| match id {
         _ if privileged => Ok(Ids::all(id)),
         _ if id == old.real || id == old.saved => Ok(Ids { effective: id, fs: id, ..old }),
@@ -70,11 +70,11 @@ fn set_three(task: &Task, kind: Kind, ids: [u32; 3]) -> SysResult<()> {
 
 /// It cannot fail: a refusal only leaves the id as it was.
 fn set_fs(task: &Task, kind: Kind, id: u32) -> SysResult<u32> {
-    let id = task.given_id(kind, id).unwrap_or(UNCHANGED);
+    let id = task.id_from_user(kind, id).unwrap_or(UNCHANGED);
     let rule = |old: Ids, privileged| {
         Ok(Ids { fs: choose(id, old.fs, privileged || old.includes(id)).unwrap_or(old.fs), ..old })
     };
-    change(task, kind, rule).map(|old| task.shown_id(kind, old.fs))
+    change(task, kind, rule).map(|old| task.id_to_user(kind, old.fs))
 }
 
 fn get_three(task: &Task, kind: Kind, places: [UserPtr<u32>; 3]) -> SysResult<()> {
@@ -82,15 +82,15 @@ fn get_three(task: &Task, kind: Kind, places: [UserPtr<u32>; 3]) -> SysResult<()
     places
         .into_iter()
         .zip([ids.real, ids.effective, ids.saved])
-        .try_for_each(|(place, id)| task.write(place, &task.shown_id(kind, id)))
+        .try_for_each(|(place, id)| task.write(place, &task.id_to_user(kind, id)))
 }
 
 pub fn getuid(task: &Task) -> SysResult<Uid> {
-    Ok(task.shown_uid(task.credentials().uid.real))
+    Ok(task.uid_to_user(task.credentials().uid.real))
 }
 
 pub fn geteuid(task: &Task) -> SysResult<Uid> {
-    Ok(task.shown_uid(task.credentials().uid.effective))
+    Ok(task.uid_to_user(task.credentials().uid.effective))
 }
 
 pub fn getresuid(
@@ -119,11 +119,11 @@ pub fn setfsuid(task: &Task, id: Uid) -> SysResult<Uid> {
 }
 
 pub fn getgid(task: &Task) -> SysResult<Gid> {
-    Ok(task.shown_gid(task.credentials().gid.real))
+    Ok(task.gid_to_user(task.credentials().gid.real))
 }
 
 pub fn getegid(task: &Task) -> SysResult<Gid> {
-    Ok(task.shown_gid(task.credentials().gid.effective))
+    Ok(task.gid_to_user(task.credentials().gid.effective))
 }
 
 pub fn getresgid(
@@ -152,7 +152,7 @@ pub fn setfsgid(task: &Task, id: Gid) -> SysResult<Gid> {
 }
 
 pub fn getgroups(task: &Task, room: i32, list: UserPtr<Gid>) -> SysResult<usize> {
-    let groups: Vec<_> = task.credentials().groups.iter().map(|gid| task.shown_gid(*gid)).collect();
+    let groups: Vec<_> = task.credentials().groups.iter().map(|gid| task.gid_to_user(*gid)).collect();
     match usize::try_from(room) {
         Ok(0) => {}
         Ok(room) if room >= groups.len() => task.write_array(list, &groups)?,
@@ -173,7 +173,7 @@ pub fn setgroups(task: &Task, count: u32, list: UserPtr<Gid>) -> SysResult<()> {
     }
     let mut groups = task.read_array(list, count as usize)?;
     for gid in &mut groups {
-        *gid = task.given_gid(*gid)?;
+        *gid = task.gid_from_user(*gid)?;
     }
     groups.sort_unstable();
     task.set_credentials(Credentials { groups, ..Credentials::clone(&credentials) });

@@ -153,8 +153,8 @@ async fn remap_file_pages(
     let offset =
         page.checked_mul(abi::memory::PAGE_SIZE).filter(|it| it.saturating_add(size) <= i64::MAX as u64);
     let look = |address| {
-        let found = memory.with_area(address, |area| {
-            Some((area.file.as_ref().filter(|_| area.is_shared())?.file.clone(), area.protection))
+        let found = memory.with_vma(address, |vma| {
+            Some((vma.file.as_ref().filter(|_| vma.is_shared())?.file.clone(), vma.protection))
         });
         found.flatten().ok_or(EINVAL)
     };

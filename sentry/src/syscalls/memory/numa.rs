@@ -63,7 +63,7 @@ pub fn get_mempolicy(
     let policy = u32::from(match flags & BY_ADDRESS {
         0 if address != 0 && flags != WANTS_ALLOWED => return Err(EINVAL),
         0 => task.scheduling.lock().memory_policy,
-        _ => task.memory()?.with_area(address, |area| area.traits.policy()).ok_or(EFAULT)?,
+        _ => task.memory()?.with_vma(address, |vma| vma.vm_flags.policy()).ok_or(EFAULT)?,
     });
     if flags == WANTS_NODE && policy & !NUMBERING != INTERLEAVE {
         return Err(EINVAL);
@@ -97,7 +97,7 @@ pub async fn mbind(
     let policy = read_policy(task, mode, mask, size)?;
     check_moving(task, flags, STRICT | MOVE | MOVE_ALL)?;
     let range = page_range(address, length).or(Err(EINVAL))?;
-    task.memory()?.mark(task, range, |traits| traits.set_policy(policy)).await.or(Err(EFAULT))
+    task.memory()?.mark(task, range, |vm_flags| vm_flags.set_policy(policy)).await.or(Err(EFAULT))
 }
 
 fn inspect(task: &Task, pid: Pid) -> SysResult<Arc<Task>> {

@@ -1,6 +1,6 @@
 //! fork, vfork, clone, unshare and setns.
 
-use crate::namespace::{Kind, Membership, NamespaceFile};
+use crate::namespace::{NamespaceFile, NamespaceKind, NsSet};
 use crate::prelude::*;
 use crate::ptrace::Event;
 use crate::task::{CloneRequest, PidFd};
@@ -28,25 +28,25 @@ async fn start_child(task: &Task, arguments: CloneArguments) -> SysResult<Pid> {
     if flags.contains(CloneFlags::PIDFD) {
         task.publish(pidfd_address, &Fd(-1))?;
     }
-    let newborn = task.clone_task(&request).await?;
-    let tid = task.shown_pid(newborn.task.tid());
+    let new_task = task.clone_task(&request).await?;
+    let tid = task.pid_to_user(new_task.task.tid());
     let mut result = Ok(tid);
     if flags.contains(CloneFlags::PIDFD)
-        && let Err(error) = PidFd::open(task, newborn.task.process.clone(), OpenFlags::empty())
+        && let Err(error) = PidFd::open(task, new_task.task.process.clone(), OpenFlags::empty())
             .and_then(|fd| task.write(pidfd_address, &fd))
     {
-        newborn.abandon();
+        new_task.abandon();
         result = Err(error);
     }
     if flags.contains(CloneFlags::PARENT_SETTID) {
         // Linux ignores a bad address here too.
         let _ = task.publish(UserAddr(arguments.parent_tid).cast(), &tid);
     }
-    let vfork = flags.contains(CloneFlags::VFORK).then(|| newborn.hold_parent(task));
+    let vfork = flags.contains(CloneFlags::VFORK).then(|| new_task.hold_parent(task));
     let (child, event) =
-        (newborn.task.clone(), Event::of_clone(flags, request.exit_signal).filter(|_| result.is_ok()));
+        (new_task.task.clone(), Event::of_clone(flags, request.exit_signal).filter(|_| result.is_ok()));
     let id = child.tid();
-    crate::run::start(newborn);
+    crate::run::start(new_task);
     if let Some(event) = event {
         task.report_task(event, id).await;
     }
@@ -122,8 +122,7 @@ pub async fn clone3(task: &Task, address: UserAddr, size: usize) -> SysResult<Pi
         return Err(EINVAL);
     }
     if arguments.set_tid != 0 && !flags.contains(CloneFlags::NEWUSER) {
-        let require =
-            |capability| task.require_over(&task.namespaces().pids_for_children.identity, capability);
+        let require = |capability| task.require_over(&task.namespaces().pids_for_children.ns, capability);
         require(Caps::SYS_ADMIN).or(require(Caps::CHECKPOINT_RESTORE))?;
     }
     if arguments.set_tid != 0 || flags.contains(CloneFlags::INTO_CGROUP) {
@@ -140,12 +139,12 @@ pub fn unshare(task: &Task, flags: CloneFlags) -> SysResult<()> {
     {
         return Err(EINVAL);
     }
-    let mut membership = Membership::of(task);
+    let mut ns_set = NsSet::of(task);
     if flags.intersects(CloneFlags::FS | CloneFlags::NEWUSER) {
-        membership.fs = membership.fs.fork();
+        ns_set.fs = ns_set.fs.fork();
     }
-    membership.create(task, flags)?;
-    membership.apply(task);
+    ns_set.create(task, flags)?;
+    ns_set.apply(task);
     if flags.contains(CloneFlags::FILES) {
         task.unshare_files()?;
     }
@@ -157,31 +156,31 @@ pub fn unshare(task: &Task, flags: CloneFlags) -> SysResult<()> {
 
 pub fn setns(task: &Task, fd: Fd, flags: u32) -> SysResult<()> {
     let (file, flags) = (task.files().get(fd)?, CloneFlags::from_bits_retain(flags.into()));
-    let mut membership = Membership::of(task);
+    let mut ns_set = NsSet::of(task);
     if let Some(NamespaceFile(namespace)) = file.downcast() {
         if !flags.is_empty() && flags != namespace.kind().flag() {
             return Err(EINVAL);
         }
-        membership.join(task, namespace.clone())?;
+        ns_set.join(task, namespace.clone())?;
     } else {
         let (process, _) = PidFd::resolve(task, fd).or(Err(EINVAL))?;
         if flags.is_empty() || !(CloneFlags::NAMESPACES - CloneFlags::NEWTIME).contains(flags) {
             return Err(EINVAL);
         }
         let target = process.leader().ok_or(ESRCH)?;
-        let namespaces = Kind::ALL.map(|kind| target.namespace(kind));
+        let namespaces = NamespaceKind::ALL.map(|kind| target.namespace(kind));
         // Asked afterwards, since a task that exits falls back to the first namespaces.
         target.memory()?;
         if !task.may_inspect(&target, false) {
             return Err(EPERM);
         }
         for namespace in namespaces.into_iter().filter(|namespace| flags.contains(namespace.kind().flag())) {
-            membership.join(task, namespace)?;
+            ns_set.join(task, namespace)?;
         }
     }
-    if !Arc::ptr_eq(&membership.namespaces.ipc, &task.ipc()) {
+    if !Arc::ptr_eq(&ns_set.namespaces.ipc, &task.ipc()) {
         task.leave_undo_list();
     }
-    membership.apply(task);
+    ns_set.apply(task);
     Ok(())
 }

@@ -3,7 +3,7 @@
 use crate::prelude::*;
 
 pub fn getpid(task: &Task) -> SysResult<Pid> {
-    Ok(task.shown_pid(task.process.pid))
+    Ok(task.pid_to_user(task.process.pid))
 }
 
 pub fn gettid(task: &Task) -> SysResult<Pid> {
@@ -11,32 +11,32 @@ pub fn gettid(task: &Task) -> SysResult<Pid> {
 }
 
 pub fn getppid(task: &Task) -> SysResult<Pid> {
-    Ok(task.shown_pid(task.process.parent_pid()))
+    Ok(task.pid_to_user(task.process.parent_pid()))
 }
 
 pub fn getpgrp(task: &Task) -> SysResult<Pid> {
-    Ok(task.shown_pid(task.process.group().id))
+    Ok(task.pid_to_user(task.process.group().id))
 }
 
 pub fn getpgid(task: &Task, pid: Pid) -> SysResult<Pid> {
-    Ok(task.shown_pid(task.find_or_self(pid)?.process.group().id))
+    Ok(task.pid_to_user(task.find_or_self(pid)?.process.group().id))
 }
 
 pub fn setpgid(task: &Task, pid: Pid, group: Pid) -> SysResult<()> {
     if group < 0 || group == 0 && pid < 0 {
         return Err(EINVAL);
     }
-    let pid = if pid == 0 { task.process.pid } else { task.given_pid(pid)? };
+    let pid = if pid == 0 { task.process.pid } else { task.pid_from_user(pid)? };
     // No group has the id 0.
-    let group = if group == 0 { pid } else { task.given_pid(group).unwrap_or(0) };
+    let group = if group == 0 { pid } else { task.pid_from_user(group).unwrap_or(0) };
     task.kernel.tasks.lock().set_group(&task.process, pid, group)
 }
 
 pub fn getsid(task: &Task, pid: Pid) -> SysResult<Pid> {
-    Ok(task.shown_pid(task.find_or_self(pid)?.process.session().id))
+    Ok(task.pid_to_user(task.find_or_self(pid)?.process.session().id))
 }
 
 pub fn setsid(task: &Task) -> SysResult<Pid> {
     task.kernel.tasks.lock().start_session(&task.process)?;
-    Ok(task.shown_pid(task.process.pid))
+    Ok(task.pid_to_user(task.process.pid))
 }

@@ -28,7 +28,7 @@ fn transfer(
     if segments.iter().any(|[_, length]| *length > i64::MAX as u64) {
         return Err(EINVAL);
     }
-    let target = task.kernel.tasks.lock().task(task.given_pid(pid)?)?;
+    let target = task.kernel.tasks.lock().task(task.pid_from_user(pid)?)?;
     // In this order, the thread cannot belong to a later program than the one that is checked.
     let thread = target.thread()?;
     if !task.may_inspect(&target, false) {
@@ -103,7 +103,7 @@ pub fn kcmp(task: &Task, first: Pid, second: Pid, kind: u32, first_fd: Fd, secon
     const UNDO_LIST: u32 = 6;
     /// The order must not give away the Sentry's addresses.
     static DISGUISE: LazyLock<std::hash::RandomState> = LazyLock::new(Default::default);
-    let find = |pid| task.kernel.tasks.lock().task(task.given_pid(pid)?);
+    let find = |pid| task.kernel.tasks.lock().task(task.pid_from_user(pid)?);
     let (first, second) = (find(first)?, find(second)?);
     if !task.may_inspect(&first, false) || !task.may_inspect(&second, false) {
         return Err(EPERM);

@@ -1,7 +1,7 @@
 //! membarrier(2). A thread that has been to the kernel and back has passed a barrier that serialises its core.
 
 use crate::prelude::*;
-use crate::task::Activity;
+use crate::task::TaskState;
 use std::sync::atomic::{Ordering, fence};
 
 const QUERY: u32 = 0;
@@ -14,7 +14,8 @@ const EXPEDITED: u32 = GLOBAL_EXPEDITED | PRIVATE | PRIVATE_SYNC_CORE;
 
 pub async fn membarrier(task: &Task, command: u32, flags: u32) -> SysResult<u32> {
     let memory = task.memory()?;
-    let has_registered = |memory: &crate::mm::Memory| memory.barriers.load(Ordering::SeqCst) & command != 0;
+    let has_registered =
+        |memory: &crate::mm::MemoryManager| memory.barriers.load(Ordering::SeqCst) & command != 0;
     match command {
         _ if flags != 0 => return Err(EINVAL),
         QUERY => return Ok(GLOBAL | EXPEDITED | EXPEDITED << 1),
@@ -31,18 +32,18 @@ pub async fn membarrier(task: &Task, command: u32, flags: u32) -> SysResult<u32>
 }
 
 /// Returns once every task in the chosen address spaces has been out of guest code.
-async fn stop_each(task: &Task, is_chosen: impl Fn(&crate::mm::Memory) -> bool) -> SysResult<()> {
+async fn stop_each(task: &Task, is_chosen: impl Fn(&crate::mm::MemoryManager) -> bool) -> SysResult<()> {
     fence(Ordering::SeqCst);
     let may_run = |other: &&Arc<Task>| {
-        other.activity() == Activity::Running
+        other.task_state() == TaskState::Running
             && other.tid() != task.tid()
             && other.with_space(|_, memory| is_chosen(memory)) == Some(true)
     };
     let running: Vec<_> = task.kernel.tasks.lock().tasks().filter(may_run).cloned().collect();
-    let receipts: Vec<_> = running.iter().map(|other| task.ask(other, async { Ok(()) })).collect();
-    for receipt in receipts {
+    let receipts: Vec<_> = running.iter().map(|other| task.add_task_work(other, async { Ok(()) })).collect();
+    for completion in receipts {
         // One that has exited will do too.
-        receipt.wait(task).await.or_else(|error| if error == ESRCH { Ok(()) } else { Err(error) })?;
+        completion.wait(task).await.or_else(|error| if error == ESRCH { Ok(()) } else { Err(error) })?;
     }
     Ok(())
 }

@@ -19,9 +19,9 @@ pub fn prctl(task: &Task, option: u32, second: u64, third: u64, fourth: u64, fif
             let signal = process.family.lock().parent_death_signal;
             task.write(address.cast(), &signal.map_or(0, Signal::number))?;
         }
-        PR_SET_CHILD_SUBREAPER => process.family.lock().adopts_orphans = second != 0,
+        PR_SET_CHILD_SUBREAPER => process.family.lock().is_child_subreaper = second != 0,
         PR_GET_CHILD_SUBREAPER => {
-            let adopts = process.family.lock().adopts_orphans;
+            let adopts = process.family.lock().is_child_subreaper;
             task.write(address.cast(), &i32::from(adopts))?;
         }
         PR_SET_DUMPABLE => task.memory()?.dumpable.store(boolean(second)?, Relaxed),

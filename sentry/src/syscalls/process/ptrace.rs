@@ -1,8 +1,8 @@
 //! ptrace(2).
 
 use crate::prelude::*;
-use crate::ptrace::{Cause, Event, GENERAL_SIZE, Options, Pace, RegisterSet, Stop};
-use crate::task::{Activity, Hooks};
+use crate::ptrace::{Cause, Event, GENERAL_SIZE, Options, RegisterSet, ResumeMode, Stop};
+use crate::task::{TaskState, WorkFlags};
 use abi::raw::ptrace::*;
 use abi::registers::base;
 use abi::signal::{SigInfo, Signal, SignalSet};
@@ -14,7 +14,7 @@ pub async fn ptrace(task: &Task, request: u64, tid: Pid, address: u64, data: Use
     if request == PTRACE_TRACEME {
         return task.offer_to_parent().map(|()| 0);
     }
-    let tracee = task.kernel.tasks.lock().task(task.given_pid(tid)?)?;
+    let tracee = task.kernel.tasks.lock().task(task.pid_from_user(tid)?)?;
     if !matches!(request, PTRACE_ATTACH | PTRACE_SEIZE) {
         tracee.check_tracer(task)?;
     }
@@ -25,7 +25,7 @@ pub async fn ptrace(task: &Task, request: u64, tid: Pid, address: u64, data: Use
         PTRACE_KILL => tracee.try_send_signal(SigInfo::kernel(Signal::KILL)),
         PTRACE_INTERRUPT => {
             let _state = tracee.process.state.lock();
-            tracee.request_trap(Hooks::INTERRUPTED).then_some(()).ok_or(EIO)
+            tracee.request_trap(WorkFlags::INTERRUPTED).then_some(()).ok_or(EIO)
         }
         _ => return on_stopped(task, &tracee, request, address, data).await,
     }?;
@@ -34,10 +34,10 @@ pub async fn ptrace(task: &Task, request: u64, tid: Pid, address: u64, data: Use
 
 /// A task that was stopped already is stopped for its tracer by the time that this returns.
 async fn attach(task: &Task, tracee: &Arc<Task>, options: Option<Options>) -> SysResult<()> {
-    let was_stopped = tracee.activity() == Activity::Stopped;
+    let was_stopped = tracee.task_state() == TaskState::Stopped;
     task.attach_to(tracee, options)?;
     let _watch = task.process.child_events.watch(abi::poll::Events::all(), task.watcher());
-    task.wait_killably(|| !was_stopped || tracee.current_stop().is_ok() || tracee.is_doomed()).await
+    task.wait_killably(|| !was_stopped || tracee.current_stop().is_ok() || tracee.is_exiting()).await
 }
 
 async fn on_stopped(
@@ -50,7 +50,7 @@ async fn on_stopped(
     let stop = tracee.current_stop()?;
     let signal = || Signal::or_none(data.0.try_into().or(Err(EIO))?).or(Err(EIO));
     let resume = |steps, stops_at_syscalls, skips_syscalls| {
-        signal().map(|signal| tracee.resume(Pace { steps, stops_at_syscalls, skips_syscalls }, signal))
+        signal().map(|signal| tracee.resume(ResumeMode { steps, stops_at_syscalls, skips_syscalls }, signal))
     };
     match request {
         PTRACE_CONT => resume(false, false, false),
@@ -114,7 +114,7 @@ fn transfer_base(task: &Task, tracee: &Task, code: u32, value: u64) -> SysResult
 }
 
 /// A tracee may have executed a program that its tracer is not allowed to read.
-fn open_memory(tracee: &Task) -> SysResult<Arc<crate::mm::Memory>> {
+fn open_memory(tracee: &Task) -> SysResult<Arc<crate::mm::MemoryManager>> {
     let is_privileged = || tracee.is_tracer_privileged(&tracee.credentials().program_namespace);
     tracee.memory().ok().filter(|memory| memory.dumpable.load(Relaxed) || is_privileged()).ok_or(EIO)
 }

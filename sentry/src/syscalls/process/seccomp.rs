@@ -59,6 +59,6 @@ fn add_filter(task: &Task, flags: u32, address: UserAddr) -> SysResult<Pid> {
     match task.add_filter(program, how)? {
         None => Ok(0),
         Some(_) if flags & SECCOMP_FILTER_FLAG_TSYNC_ESRCH != 0 => Err(ESRCH),
-        Some(rival) => Ok(task.shown_pid(rival)),
+        Some(rival) => Ok(task.pid_to_user(rival)),
     }
 }

@@ -39,10 +39,10 @@ pub async fn wait4(
     }
     let selector = match pid {
         Pid::MIN => return Err(ESRCH),
-        -0x7fff_ffff..-1 => Selector::Group(task.given_pid(-pid).or(Err(ECHILD))?),
+        -0x7fff_ffff..-1 => Selector::Group(task.pid_from_user(-pid).or(Err(ECHILD))?),
         -1 => Selector::Any,
         0 => Selector::Group(task.process.group().id),
-        _ => Selector::Process(task.given_pid(pid).or(Err(ECHILD))?),
+        _ => Selector::Process(task.pid_from_user(pid).or(Err(ECHILD))?),
     };
     let Some(report) = wait(task, selector, flags | WaitFlags::EXITED, usage).await? else { return Ok(0) };
     task.write_optional(status, &report.status.encode())?;
@@ -65,9 +65,9 @@ pub async fn waitid(
     }
     let (selector, non_blocking) = match (kind, id) {
         (P_ALL, _) => (Selector::Any, false),
-        (P_PID, 1..) => (Selector::Process(task.given_pid(id).or(Err(ECHILD))?), false),
+        (P_PID, 1..) => (Selector::Process(task.pid_from_user(id).or(Err(ECHILD))?), false),
         (P_PGID, 0) => (Selector::Group(task.process.group().id), false),
-        (P_PGID, 1..) => (Selector::Group(task.given_pid(id).or(Err(ECHILD))?), false),
+        (P_PGID, 1..) => (Selector::Group(task.pid_from_user(id).or(Err(ECHILD))?), false),
         (P_PIDFD, 0..) => PidFd::resolve(task, Fd(id))
             .map(|(process, non_blocking)| (Selector::Process(process.pid), non_blocking))?,
         _ => return Err(EINVAL),
@@ -89,7 +89,7 @@ pub fn pidfd_open(task: &Task, pid: Pid, flags: OpenFlags) -> SysResult<Fd> {
         return Err(EINVAL);
     }
     let process = task.find_or_self(pid)?.process.clone();
-    if task.shown_pid(process.pid) == pid { PidFd::open(task, process, flags) } else { Err(EINVAL) }
+    if task.pid_to_user(process.pid) == pid { PidFd::open(task, process, flags) } else { Err(EINVAL) }
 }
 
 pub fn pidfd_getfd(task: &Task, pidfd: Fd, theirs: Fd, flags: u32) -> SysResult<Fd> {

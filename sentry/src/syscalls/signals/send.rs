@@ -17,7 +17,7 @@ fn from_task(task: &Task, signal: i32, code: i32) -> SysResult<Option<SigInfo>> 
 fn supplied(task: &Task, signal: i32, info: UserPtr<SigInfo>, target: Pid) -> SysResult<Option<SigInfo>> {
     let mut info = SigInfo { number: signal, ..task.read(info)? };
     if info.has_sender() {
-        let (pid, uid) = (task.given_pid(info.sender_pid()), task.given_uid(info.sender_uid()));
+        let (pid, uid) = (task.pid_from_user(info.sender_pid()), task.uid_from_user(info.sender_uid()));
         info = info.with_sender(pid.unwrap_or(0), uid.unwrap_or(Uid::MAX));
     }
     if (info.code >= 0 || info.code == code::TKILL) && target != task.own_tid() {
@@ -40,7 +40,7 @@ fn to_thread(task: &Task, pid: Option<Pid>, tid: Pid, info: SysResult<Option<Sig
         return Err(EINVAL);
     }
     let target = task.find_or_self(tid)?;
-    if pid.is_some_and(|pid| pid != task.shown_pid(target.process.pid)) {
+    if pid.is_some_and(|pid| pid != task.pid_to_user(target.process.pid)) {
         return Err(ESRCH);
     }
     task.may_signal(&target, info?.map(|info| info.signal()))?;
@@ -49,17 +49,17 @@ fn to_thread(task: &Task, pid: Option<Pid>, tid: Pid, info: SysResult<Option<Sig
 
 pub fn kill(task: &Task, pid: Pid, signal: i32) -> SysResult<()> {
     // Held throughout, so that no process can fork its way past the signal.
-    let registry = task.kernel.tasks.lock();
+    let task_set = task.kernel.tasks.lock();
     let targets = match pid {
         Pid::MIN => return Err(ESRCH),
-        -0x7fff_ffff..-1 => registry.group(task.given_pid(-pid)?)?.members(),
-        -1 => registry
+        -0x7fff_ffff..-1 => task_set.group(task.pid_from_user(-pid)?)?.members(),
+        -1 => task_set
             .processes()
-            .filter(|process| task.shown_pid(process.pid) > 1 && process.pid != task.process.pid)
+            .filter(|process| task.pid_to_user(process.pid) > 1 && process.pid != task.process.pid)
             .cloned()
             .collect(),
         0 => task.process.group().members(),
-        _ => vec![registry.task(task.given_pid(pid)?)?.process.clone()],
+        _ => vec![task_set.task(task.pid_from_user(pid)?)?.process.clone()],
     };
     let info = from_task(task, signal, code::USER)?;
     let results = targets.iter().map(|process| to_process(task, process, info));
@@ -79,7 +79,7 @@ pub fn tgkill(task: &Task, pid: Pid, tid: Pid, signal: i32) -> SysResult<()> {
 
 pub fn rt_sigqueueinfo(task: &Task, pid: Pid, signal: i32, info: UserPtr<SigInfo>) -> SysResult<()> {
     let info = supplied(task, signal, info, pid)?;
-    let target = task.kernel.tasks.lock().task(task.given_pid(pid)?)?;
+    let target = task.kernel.tasks.lock().task(task.pid_from_user(pid)?)?;
     to_process(task, &target.process, info)
 }
 
@@ -113,7 +113,7 @@ pub fn pidfd_send_signal(
     let info = match task.read_optional(info)? {
         None => from_task(task, signal, code::USER),
         Some(given) if given.number != signal => Err(EINVAL),
-        Some(_) => supplied(task, signal, info, task.shown_pid(process.pid)),
+        Some(_) => supplied(task, signal, info, task.pid_to_user(process.pid)),
     };
     to_process(task, &process, info?)
 }

@@ -120,9 +120,9 @@ pub fn getsockopt(
     let room = usize::try_from(task.read(length)?).map_err(|_| EINVAL)?;
     let mut bytes = match open.option(level, name, room)? {
         OptionValue::Bytes(bytes) => bytes,
-        OptionValue::Peer(peer) => crate::net::control::shown_credentials(task, peer).as_bytes().into(),
+        OptionValue::Peer(peer) => crate::net::control::credentials_to_user(task, peer).as_bytes().into(),
         OptionValue::Groups(groups) => {
-            groups.iter().flat_map(|gid| task.shown_gid(*gid).to_ne_bytes()).collect()
+            groups.iter().flat_map(|gid| task.gid_to_user(*gid).to_ne_bytes()).collect()
         }
         OptionValue::Needs(size) => return task.write(length, &(size as i32)).and(Err(ERANGE)),
     };

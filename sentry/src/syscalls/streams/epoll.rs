@@ -2,7 +2,7 @@
 
 use crate::mm::UserBuffer;
 use crate::prelude::*;
-use crate::stream::{epoll::Epoll, poll::Patience};
+use crate::stream::{epoll::Epoll, poll::Timeout};
 use abi::poll::{EpollEvent, Events, epoll_mode as mode};
 use abi::raw::general::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 use abi::{file::OpenFlags, signal::SignalSet, time::Timespec};
@@ -91,5 +91,5 @@ async fn wait_for(
     let file = task.files().get(fd)?;
     let limit = usize::try_from(limit).ok().filter(|limit| (1..=MAX_EVENTS).contains(limit)).ok_or(EINVAL)?;
     UserBuffer::new(task, events.addr(), limit * size_of::<EpollEvent>())?;
-    file.downcast::<Epoll>().ok_or(EINVAL)?.wait(task, events, limit, Patience::of(timeout)).await
+    file.downcast::<Epoll>().ok_or(EINVAL)?.wait(task, events, limit, Timeout::of(timeout)).await
 }

@@ -1,7 +1,7 @@
 //! poll(2) and ppoll(2).
 
 use crate::prelude::*;
-use crate::stream::poll::{self, Interest, Patience};
+use crate::stream::poll::{self, Interest, Timeout};
 use abi::poll::{Events, PollFd};
 use abi::{resource::Resource, signal::SignalSet, time::Timespec};
 use smallvec::SmallVec;
@@ -9,12 +9,12 @@ use std::time::Duration;
 use zerocopy::{Immutable, IntoBytes};
 
 pub async fn poll(task: &Task, list: UserPtr<PollFd>, count: u32, milliseconds: i32) -> SysResult<usize> {
-    let patience = match u64::try_from(milliseconds) {
-        Ok(0) => Patience::None,
-        Ok(milliseconds) => Patience::Until(task.restartable_deadline(Duration::from_millis(milliseconds))),
-        Err(_) => Patience::Forever,
+    let wait = match u64::try_from(milliseconds) {
+        Ok(0) => Timeout::None,
+        Ok(milliseconds) => Timeout::Until(task.restartable_deadline(Duration::from_millis(milliseconds))),
+        Err(_) => Timeout::Forever,
     };
-    match poll_list(task, list, count, patience).await {
+    match poll_list(task, list, count, wait).await {
         Err(ERESTARTNOHAND) if milliseconds > 0 => Err(ERESTART_RESTARTBLOCK),
         result => result,
     }
@@ -28,20 +28,20 @@ pub async fn ppoll(
     mask: UserPtr<SignalSet>,
     mask_size: usize,
 ) -> SysResult<usize> {
-    let patience = Patience::of(task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?);
+    let wait = Timeout::of(task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?);
     super::apply_mask(task, mask, mask_size)?;
-    store_time_left(task, timeout, patience, poll_list(task, list, count, patience).await)
+    store_time_left(task, timeout, wait, poll_list(task, list, count, wait).await)
 }
 
 /// A restart reads its timeout from there, so there can be none if that fails.
 pub fn store_time_left<T: From<Duration> + IntoBytes + Immutable>(
     task: &Task,
     timeout: UserPtr<T>,
-    patience: Patience,
+    wait: Timeout,
     result: SysResult<usize>,
 ) -> SysResult<usize> {
     const STICKY_TIMEOUTS: u64 = 0x400_0000;
-    let Patience::Until(deadline) = patience else { return result };
+    let Timeout::Until(deadline) = wait else { return result };
     let is_sticky = task.personality.load(std::sync::atomic::Ordering::Relaxed) & STICKY_TIMEOUTS != 0;
     match (!is_sticky && task.write(timeout, &deadline.remaining().into()).is_ok(), result) {
         (false, Err(ERESTARTNOHAND)) => Err(EINTR),
@@ -49,7 +49,7 @@ pub fn store_time_left<T: From<Duration> + IntoBytes + Immutable>(
     }
 }
 
-async fn poll_list(task: &Task, list: UserPtr<PollFd>, count: u32, patience: Patience) -> SysResult<usize> {
+async fn poll_list(task: &Task, list: UserPtr<PollFd>, count: u32, wait: Timeout) -> SysResult<usize> {
     if u64::from(count) > task.limit(Resource::OpenFiles).soft {
         return Err(EINVAL);
     }
@@ -62,7 +62,7 @@ async fn poll_list(task: &Task, list: UserPtr<PollFd>, count: u32, patience: Pat
             found: Events::empty(),
         })
         .collect();
-    let outcome = poll::poll(task, &mut interests, patience).await;
+    let outcome = poll::poll(task, &mut interests, wait).await;
     let mut changed = false;
     for (entry, interest) in entries.iter_mut().zip(&interests) {
         let found = interest.found.bits() as u16;

@@ -2,7 +2,7 @@
 
 use super::poll::store_time_left;
 use crate::prelude::*;
-use crate::stream::poll::{self, Interest, Patience};
+use crate::stream::poll::{self, Interest, Timeout};
 use abi::poll::Events;
 use abi::time::{Timespec, Timeval};
 
@@ -32,9 +32,9 @@ pub async fn select(
         seconds: time.seconds.saturating_add(time.micros / 1_000_000),
         micros: time.micros % 1_000_000,
     };
-    let patience =
-        Patience::of(task.read_optional(timeout)?.map(|time| normalise(time).to_duration()).transpose()?);
-    store_time_left(task, timeout, patience, select_sets(task, count, [read, write, except], patience).await)
+    let wait =
+        Timeout::of(task.read_optional(timeout)?.map(|time| normalise(time).to_duration()).transpose()?);
+    store_time_left(task, timeout, wait, select_sets(task, count, [read, write, except], wait).await)
 }
 
 pub async fn pselect6(
@@ -47,12 +47,12 @@ pub async fn pselect6(
     mask_and_size: UserPtr<[u64; 2]>,
 ) -> SysResult<usize> {
     let [mask, size] = task.read_optional(mask_and_size)?.unwrap_or_default();
-    let patience = Patience::of(task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?);
+    let wait = Timeout::of(task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?);
     super::apply_mask(task, UserAddr(mask).cast(), size as usize)?;
-    store_time_left(task, timeout, patience, select_sets(task, count, [read, write, except], patience).await)
+    store_time_left(task, timeout, wait, select_sets(task, count, [read, write, except], wait).await)
 }
 
-async fn select_sets(task: &Task, count: i32, pointers: [Set; 3], patience: Patience) -> SysResult<usize> {
+async fn select_sets(task: &Task, count: i32, pointers: [Set; 3], wait: Timeout) -> SysResult<usize> {
     let files = task.files();
     // Programs pass their limit on descriptors with sets of the usual size, and Linux stops at its table's end.
     let count = usize::try_from(count).map_err(|_| EINVAL)?.min(files.table_size().max(USUAL_SET_SIZE));
@@ -76,7 +76,7 @@ async fn select_sets(task: &Task, count: i32, pointers: [Set; 3], patience: Pati
         }
     }
     let _charge = poll::charge(task, interests.len())?;
-    poll::poll(task, &mut interests, patience).await?;
+    poll::poll(task, &mut interests, wait).await?;
     let mut total = 0;
     for ((set, pointer), (mark, ready)) in sets.iter_mut().zip(pointers).zip(CONDITIONS) {
         set.fill(0);

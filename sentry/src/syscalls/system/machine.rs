@@ -34,7 +34,7 @@ fn set_name(
     field: fn(&mut Names) -> &mut Vec<u8>,
 ) -> SysResult<()> {
     let uts = task.uts();
-    task.require_over(&uts.identity, Caps::SYS_ADMIN)?;
+    task.require_over(&uts.ns, Caps::SYS_ADMIN)?;
     if length as usize > MAX_NAME {
         return Err(EINVAL);
     }

@@ -110,19 +110,22 @@ fn chosen(task: &Task, kind: u32, who: u32) -> SysResult<Vec<Arc<Task>>> {
             .kernel
             .tasks
             .lock()
-            .group(if who == 0 { task.process.group().id } else { task.given_pid(who as Pid)? })?
+            .group(if who == 0 { task.process.group().id } else { task.pid_from_user(who as Pid)? })?
             .members()
             .iter()
             .flat_map(|member| member.threads())
             .collect(),
         PRIO_USER => {
-            let uid =
-                if who == 0 { task.credentials().uid.real } else { task.given_uid(who).or(Err(ESRCH))? };
+            let uid = if who == 0 {
+                task.credentials().uid.real
+            } else {
+                task.uid_from_user(who).or(Err(ESRCH))?
+            };
             task.kernel
                 .tasks
                 .lock()
                 .tasks()
-                .filter(|other| other.credentials().uid.real == uid && task.shown_pid(other.tid()) != 0)
+                .filter(|other| other.credentials().uid.real == uid && task.pid_to_user(other.tid()) != 0)
                 .cloned()
                 .collect()
         }

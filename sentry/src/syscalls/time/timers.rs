@@ -49,7 +49,7 @@ pub fn timer_create(task: &Task, clock: i32, event: UserPtr<SigEvent>, id: UserP
             let thread = match event.notify {
                 raw::SIGEV_SIGNAL | raw::SIGEV_THREAD => None,
                 raw::SIGEV_THREAD_ID => {
-                    let tid = task.given_pid(event.thread).or(Err(EINVAL))?;
+                    let tid = task.pid_from_user(event.thread).or(Err(EINVAL))?;
                     Some(Arc::downgrade(task.process.state.lock().threads.get(&tid).ok_or(EINVAL)?))
                 }
                 _ => return Err(EINVAL),

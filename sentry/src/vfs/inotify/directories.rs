@@ -2,7 +2,7 @@
 
 use super::Watches;
 use crate::prelude::*;
-use crate::vfs::signalling::Signaller;
+use crate::vfs::signalling::FileOwner;
 use crate::vfs::{File, InodeId};
 use abi::file::Notice;
 use abi::raw::general::{DN_ACCESS, DN_ATTRIB, DN_CREATE, DN_DELETE, DN_MODIFY, DN_MULTISHOT, DN_RENAME};
@@ -17,7 +17,7 @@ pub(super) struct Directories {
 
 /// At most one for each open file.
 struct Request {
-    signaller: Arc<Signaller>,
+    owner: Arc<FileOwner>,
     mask: u32,
     /// Of the last name that was moved away: the same on an arrival means a rename within the directory.
     cookie: u32,
@@ -62,11 +62,11 @@ impl Directories {
         self.change(id, |requests| {
             requests.retain_mut(|request| {
                 let is_wanted = request.wants(what, cookie);
-                told.extend(is_wanted.then(|| request.signaller.clone()));
+                told.extend(is_wanted.then(|| request.owner.clone()));
                 !is_wanted || request.mask & DN_MULTISHOT != 0
             })
         });
-        told.iter().for_each(|signaller| signaller.send_message());
+        told.iter().for_each(|owner| owner.send_message());
     }
 }
 
@@ -80,13 +80,13 @@ impl Watches {
         if !file.location.is_directory() {
             return Err(ENOTDIR);
         }
-        let (inode, signaller) = (file.location.inode(), file.signaller());
-        signaller.prepare(task, fd);
+        let (inode, owner) = (file.location.inode(), file.owner());
+        owner.prepare(task, fd);
         inode.prepare_for_watch()?;
         self.directories.change(inode.id(), |requests| {
-            match requests.iter_mut().find(|request| Arc::ptr_eq(&request.signaller, signaller)) {
+            match requests.iter_mut().find(|request| Arc::ptr_eq(&request.owner, owner)) {
                 Some(request) => request.mask |= mask,
-                None => requests.push(Request { signaller: signaller.clone(), mask, cookie: 0 }),
+                None => requests.push(Request { owner: owner.clone(), mask, cookie: 0 }),
             }
         });
         inode.report_outside_changes(self);
@@ -94,9 +94,9 @@ impl Watches {
     }
 
     pub(in crate::vfs) fn stop_notifying(&self, file: &File) {
-        if let Some(signaller) = file.signaller.get().filter(|_| file.location.is_directory()) {
+        if let Some(owner) = file.owner.get().filter(|_| file.location.is_directory()) {
             self.directories.change(file.location.inode().id(), |requests| {
-                requests.retain(|request| !Arc::ptr_eq(&request.signaller, signaller))
+                requests.retain(|request| !Arc::ptr_eq(&request.owner, owner))
             });
         }
     }

@@ -8,7 +8,7 @@ mod instance;
 pub use instance::{Inotify, MAX_EVENTS, MAX_INSTANCES, WATCH_COST};
 
 use super::dentry::Dentry;
-use super::{Inode, InodeId, Location};
+use super::{Inode, InodeId, VfsPath};
 use crate::prelude::*;
 use abi::file::{DeviceId, FileKind, Notice};
 use hashbrown::HashMap;
@@ -96,7 +96,7 @@ impl Watches {
     }
 
     /// An event on a file, which its directory hears of too.
-    pub(super) fn happened(&self, location: &Location, what: Notice) {
+    pub(super) fn happened(&self, location: &VfsPath, what: Notice) {
         if self.is_idle() {
             return;
         }
@@ -146,7 +146,7 @@ impl Watches {
             }
         }
         match dentry {
-            Some(dentry) => _ = dentry.mourners.set(self),
+            Some(dentry) => _ = dentry.deletion_watches.set(self),
             None => self.deleted(inode.id()),
         }
     }

@@ -3,7 +3,7 @@
 use super::outside::HostStream;
 use super::{Connection, Status, Stream};
 use crate::net::inet::address;
-use crate::net::{Common, MAX_BACKLOG, Network};
+use crate::net::{Common, MAX_BACKLOG, NetNamespace};
 use crate::prelude::*;
 use abi::poll::Events;
 use gofer::net::protocol::Arrival;
@@ -92,7 +92,7 @@ impl Listener {
 }
 
 /// Gives a connection from outside to its listener. Without one, it is closed.
-pub fn admit(network: &Network, Arrival { from, to }: Arrival, stream: OwnedFd) {
+pub fn admit(network: &NetNamespace, Arrival { from, to }: Arrival, stream: OwnedFd) {
     let mut addresses = vec![to.ip()];
     if to.ip().is_unspecified() {
         // A published port leads to the guest's server, whichever address that has chosen.

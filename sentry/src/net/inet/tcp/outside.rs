@@ -20,7 +20,7 @@ pub struct HostStream {
 }
 
 struct State {
-    link: Link,
+    link: ConnectState,
     /// The channel on which a gofer that relays tells of a reset.
     resets: Option<OwnedFd>,
     /// What the host gave and the guest has not yet taken.
@@ -29,7 +29,7 @@ struct State {
     is_done_receiving: bool,
 }
 
-enum Link {
+enum ConnectState {
     /// The channel on which the outcome comes.
     Opening(Watched),
     Open(Watched),
@@ -37,24 +37,32 @@ enum Link {
 }
 
 impl HostStream {
-    fn new(kernel: &Kernel, common: &Arc<Common>, link: Link) -> Arc<Self> {
+    fn new(kernel: &Kernel, common: &Arc<Common>, link: ConnectState) -> Arc<Self> {
         let held = Chunks::new(&kernel.budget);
         let state = State { link, resets: None, held, is_done_sending: false, is_done_receiving: false };
         Arc::new(Self { common: common.clone(), state: state.into() })
     }
 
     pub fn opening(kernel: &Kernel, common: &Arc<Common>, channel: OwnedFd) -> SysResult<Arc<Self>> {
-        Ok(Self::new(kernel, common, Link::Opening(Watched::new(channel, &common.queue, Events::all())?)))
+        Ok(Self::new(
+            kernel,
+            common,
+            ConnectState::Opening(Watched::new(channel, &common.queue, Events::all())?),
+        ))
     }
 
     pub fn connected(kernel: &Kernel, common: &Arc<Common>, stream: OwnedFd) -> SysResult<Arc<Self>> {
-        Ok(Self::new(kernel, common, Link::Open(Watched::new(stream, &common.queue, Events::empty())?)))
+        Ok(Self::new(
+            kernel,
+            common,
+            ConnectState::Open(Watched::new(stream, &common.queue, Events::empty())?),
+        ))
     }
 
     /// Locks the state, and takes the gofer's outcome if that has come.
     fn state(&self) -> parking_lot::MutexGuard<'_, State> {
         let mut state = self.state.lock();
-        let Link::Opening(pending) = &state.link else { return state };
+        let ConnectState::Opening(pending) = &state.link else { return state };
         let opened = channel::receive_stream::<Opened>(&pending.fd);
         let is_relayed = matches!(opened, Ok((Ok(Carrier::Gofer), _)));
         let outcome = match opened {
@@ -63,13 +71,15 @@ impl HostStream {
             Ok((Err(error), _)) => Err(Errno::from_raw(error)),
             _ => Err(ENOBUFS),
         };
-        let link =
-            outcome.inspect_err(|error| self.common.set_error(*error)).map_or(Link::Failed, Link::Open);
-        if let (Link::Opening(pending), true) = (std::mem::replace(&mut state.link, link), is_relayed) {
+        let link = outcome
+            .inspect_err(|error| self.common.set_error(*error))
+            .map_or(ConnectState::Failed, ConnectState::Open);
+        if let (ConnectState::Opening(pending), true) = (std::mem::replace(&mut state.link, link), is_relayed)
+        {
             state.resets = Some(pending.into_fd());
         }
         // Another thread may be waiting for the news that this one took.
-        self.common.queue.notify(if matches!(state.link, Link::Failed) {
+        self.common.queue.notify(if matches!(state.link, ConnectState::Failed) {
             Events::all()
         } else {
             Events::WRITABLE
@@ -82,9 +92,9 @@ impl Stream for HostStream {
     fn status(&self) -> Status {
         let state = self.state();
         match &state.link {
-            Link::Opening(_) => Status::Opening,
-            Link::Failed => Status::Failed,
-            Link::Open(stream) => match stream.readiness() {
+            ConnectState::Opening(_) => Status::Opening,
+            ConnectState::Failed => Status::Failed,
+            ConnectState::Open(stream) => match stream.readiness() {
                 events if events.contains(Events::HUP | Events::ERR) => Status::Closed,
                 _ if state.is_done_sending => Status::DoneSending,
                 events if events.contains(Events::RDHUP) => Status::DoneReceiving,
@@ -100,9 +110,9 @@ impl Stream for HostStream {
         let state = self.state();
         self.common.take_error()?;
         let stream = match &state.link {
-            Link::Opening(_) => return Err(EAGAIN),
-            Link::Failed => return Err(EPIPE),
-            Link::Open(stream) => stream,
+            ConnectState::Opening(_) => return Err(EAGAIN),
+            ConnectState::Failed => return Err(EPIPE),
+            ConnectState::Open(stream) => stream,
         };
         with_scratch(data.remaining(), |scratch| {
             let count = data.peek(scratch)?;
@@ -120,9 +130,9 @@ impl Stream for HostStream {
         }
         let State { link, resets, held, is_done_receiving, .. } = &mut *self.state();
         let stream = match link {
-            Link::Opening(_) => return Err(EAGAIN),
-            Link::Failed => return self.common.take_error().and(Ok(0)),
-            Link::Open(stream) => stream,
+            ConnectState::Opening(_) => return Err(EAGAIN),
+            ConnectState::Failed => return self.common.take_error().and(Ok(0)),
+            ConnectState::Open(stream) => stream,
         };
         let (is_peek, wanted) = (flags.contains(MessageFlags::PEEK), sink.room().min(MAX_HELD));
         if held.is_empty() || is_peek && held.len() < wanted {
@@ -164,7 +174,7 @@ impl Stream for HostStream {
         let mut state = self.state();
         state.is_done_receiving |= directions.contains(Shutdown::READ);
         state.is_done_sending |= directions.contains(Shutdown::WRITE);
-        if let (Link::Open(stream), true) = (&state.link, state.is_done_sending) {
+        if let (ConnectState::Open(stream), true) = (&state.link, state.is_done_sending) {
             // It fails only if the peer has reset the connection, which the next call reports.
             let _ = rustix::net::shutdown(&stream.fd, rustix::net::Shutdown::Write);
         }
@@ -174,9 +184,9 @@ impl Stream for HostStream {
     fn readiness(&self) -> Events {
         let state = self.state();
         let stream = match &state.link {
-            Link::Opening(_) => return Events::empty(),
-            Link::Failed => return Events::READABLE | Events::WRITABLE | Events::RDHUP | Events::HUP,
-            Link::Open(stream) => stream,
+            ConnectState::Opening(_) => return Events::empty(),
+            ConnectState::Failed => return Events::READABLE | Events::WRITABLE | Events::RDHUP | Events::HUP,
+            ConnectState::Open(stream) => stream,
         };
         let mut events = stream.readiness();
         if events.contains(Events::ERR) {
@@ -194,12 +204,12 @@ impl Stream for HostStream {
 
     fn queued(&self) -> (usize, usize) {
         let state = self.state();
-        let Link::Open(stream) = &state.link else { return (0, 0) };
+        let ConnectState::Open(stream) = &state.link else { return (0, 0) };
         (state.held.len() + rustix::io::ioctl_fionread(&stream.fd).unwrap_or(0) as usize, 0)
     }
 
     fn close(&self, _is_abrupt: bool) {
         let mut state = self.state.lock();
-        (state.link, state.resets) = (Link::Failed, None);
+        (state.link, state.resets) = (ConnectState::Failed, None);
     }
 }

@@ -6,7 +6,7 @@ use crate::net::inet::address;
 use crate::net::inet::settings::{IP, IPV6};
 use crate::net::interfaces::{LOOPBACK, Path};
 use crate::net::options::parse;
-use crate::net::{Network, OptionValue};
+use crate::net::{NetNamespace, OptionValue};
 use crate::prelude::*;
 use abi::raw::net::*;
 use abi::socket::{AF_INET, AF_INET6};
@@ -30,7 +30,7 @@ pub struct Multicast {
 }
 
 struct Membership {
-    network: Arc<Network>,
+    network: Arc<NetNamespace>,
     channel: Channel,
 }
 

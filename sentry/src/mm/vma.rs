@@ -6,12 +6,12 @@ use abi::memory::Protection;
 use std::any::Any;
 
 #[derive(Clone)]
-pub struct Area {
+pub struct Vma {
     pub protection: Protection,
     /// What `mprotect` may grant.
     pub allowed: Protection,
     pub file: Option<MappedFile>,
-    pub traits: Traits,
+    pub vm_flags: VmFlags,
 }
 
 #[derive(Clone)]
@@ -25,7 +25,7 @@ pub struct MappedFile {
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Traits: u32 {
+    pub struct VmFlags: u32 {
         const SHARED = 1;
         const HEAP = 1 << 1;
         const STACK = 1 << 2;
@@ -54,13 +54,13 @@ impl MappedFile {
     }
 }
 
-impl Area {
-    pub fn anonymous(protection: Protection, traits: Traits) -> Self {
-        Self { protection, allowed: Protection::ACCESS, file: None, traits }
+impl Vma {
+    pub fn anonymous(protection: Protection, vm_flags: VmFlags) -> Self {
+        Self { protection, allowed: Protection::ACCESS, file: None, vm_flags }
     }
 
     pub fn is_shared(&self) -> bool {
-        self.traits.contains(Traits::SHARED)
+        self.vm_flags.contains(VmFlags::SHARED)
     }
 
     /// Whether it can be one area with a neighbour.
@@ -71,6 +71,7 @@ impl Area {
             _ => false,
         };
         same_file
-            && (self.protection, self.allowed, self.traits) == (other.protection, other.allowed, other.traits)
+            && (self.protection, self.allowed, self.vm_flags)
+                == (other.protection, other.allowed, other.vm_flags)
     }
 }

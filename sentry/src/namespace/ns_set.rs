@@ -1,18 +1,18 @@
-//! Moving to other namespaces. All changes are made to a `Membership`, which then takes effect as a whole.
+//! Moving to other namespaces. All changes are made to a `NsSet`, which then takes effect as a whole.
 
-use super::{Identity, Namespace, Namespaces, Owned, UserNamespace};
+use super::{Namespace, NsCommon, NsProxy, SimpleNamespace, UserNamespace};
 use crate::prelude::*;
 use crate::task::Credentials;
 use crate::vfs::FsContext;
 use abi::process::CloneFlags;
 
-pub struct Membership {
+pub struct NsSet {
     pub credentials: Arc<Credentials>,
     pub fs: Arc<FsContext>,
-    pub namespaces: Arc<Namespaces>,
+    pub namespaces: Arc<NsProxy>,
 }
 
-impl Membership {
+impl NsSet {
     pub fn of(task: &Task) -> Self {
         Self { credentials: task.credentials(), fs: task.fs(), namespaces: task.namespaces() }
     }
@@ -29,29 +29,29 @@ impl Membership {
             return Ok(());
         }
         self.credentials.require_locally(Caps::SYS_ADMIN)?;
-        let identity = || Identity::new(task.kernel, &self.credentials.namespace);
+        let ns = || NsCommon::new(task.kernel, &self.credentials.namespace);
         let new = Arc::make_mut(&mut self.namespaces);
         if flags.contains(CloneFlags::NEWNS) {
-            self.fs = self.fs.fork_with_new_namespace(task, identity()?)?;
+            self.fs = self.fs.fork_with_new_namespace(task, ns()?)?;
         }
         if flags.contains(CloneFlags::NEWUTS) {
             let names = new.uts.lock().clone();
-            new.uts = Owned::new(identity()?, names.into());
+            new.uts = SimpleNamespace::new(ns()?, names.into());
         }
         if flags.contains(CloneFlags::NEWIPC) {
-            new.ipc = Owned::new(identity()?, Default::default());
+            new.ipc = SimpleNamespace::new(ns()?, Default::default());
         }
         if flags.contains(CloneFlags::NEWPID) {
             if !Arc::ptr_eq(&new.pids_for_children, &task.process.pids) {
                 return Err(EINVAL);
             }
-            new.pids_for_children = task.process.pids.child(identity()?)?;
+            new.pids_for_children = task.process.pids.child(ns()?)?;
         }
         if flags.contains(CloneFlags::NEWCGROUP) {
-            new.cgroup = Owned::new(identity()?, ());
+            new.cgroup = SimpleNamespace::new(ns()?, ());
         }
         if flags.contains(CloneFlags::NEWNET) {
-            new.network = Arc::new(crate::net::Network::fresh(identity()?));
+            new.network = Arc::new(crate::net::NetNamespace::fresh(ns()?));
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Every task and process group, by the kernel's id.
 
 use super::{Process, ProcessGroup};
-use crate::namespace::{Lease, PidNamespace};
+use crate::namespace::{PidNamespace, PidRef};
 use crate::prelude::*;
 use platform::CpuTime;
 use std::collections::BTreeMap;
@@ -13,7 +13,7 @@ pub const FIRST_REUSED_PID: Pid = 300;
 pub const MAX_TASKS: usize = 32_000;
 
 #[derive(Default)]
-pub struct Registry {
+pub struct TaskSet {
     pub(super) tasks: BTreeMap<Pid, Arc<Task>>,
     pub(super) groups: BTreeMap<Pid, Arc<ProcessGroup>>,
     /// `pids.max`. The host cannot enforce it, since its count takes in the Sentry's own threads.
@@ -28,7 +28,7 @@ pub struct Registry {
     pub(super) departed: (CpuTime, u64),
 }
 
-impl Registry {
+impl TaskSet {
     /// A thread, or the exited leader of a process that has not been reaped.
     pub fn task(&self, tid: Pid) -> SysResult<Arc<Task>> {
         self.tasks.get(&tid).cloned().ok_or(ESRCH)
@@ -88,7 +88,7 @@ impl Registry {
         &mut self,
         kernel: &Kernel,
         pids: &Arc<PidNamespace>,
-    ) -> SysResult<(Pid, Lease)> {
+    ) -> SysResult<(Pid, PidRef)> {
         self.make_room(kernel)?;
         loop {
             self.last_pid = self.last_pid.max(1) + 1;
@@ -98,9 +98,9 @@ impl Registry {
             let pid = self.last_pid;
             let names_group = || self.groups.values().any(|group| group.id == pid || group.session.id == pid);
             if !self.has_wrapped
-                || !self.tasks.contains_key(&pid) && !names_group() && !PidNamespace::is_leased(pid)
+                || !self.tasks.contains_key(&pid) && !names_group() && !PidNamespace::is_numbered(pid)
             {
-                return Ok((pid, pids.lease(pid)?));
+                return Ok((pid, pids.pid_ref(pid)?));
             }
         }
     }
@@ -166,6 +166,6 @@ impl Registry {
 impl Task {
     /// The task that this one knows by this id, where 0 means itself.
     pub fn find_or_self(&self, tid: Pid) -> SysResult<Arc<Task>> {
-        self.kernel.tasks.lock().task(if tid == 0 { self.tid() } else { self.given_pid(tid)? })
+        self.kernel.tasks.lock().task(if tid == 0 { self.tid() } else { self.pid_from_user(tid)? })
     }
 }

@@ -9,13 +9,13 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 #[derive(Default)]
-pub struct Meter {
+pub struct MemoryStats {
     link: Mutex<Option<OwnedFd>>,
     /// `Kernel::memory_use`, and until when it will do.
     recent_use: Mutex<Option<([u64; 4], Instant)>>,
 }
 
-impl Meter {
+impl MemoryStats {
     /// The default if there is no answer.
     fn ask<T: serde::de::DeserializeOwned + Default>(&self, question: Question) -> T {
         let link = self.link.lock();
@@ -33,30 +33,31 @@ impl Task {
     pub fn present_pages(&self, range: std::ops::Range<u64>) -> Option<Vec<u8>> {
         let (stub, count) =
             (self.thread().ok()?.host_pid(), (range.end - range.start) / abi::memory::PAGE_SIZE);
-        let pages: Vec<u8> = self.kernel.meter.ask(Question::Pages { stub, start: range.start, count });
+        let pages: Vec<u8> =
+            self.kernel.memory_stats.ask(Question::Pages { stub, start: range.start, count });
         (pages.len() as u64 == count).then_some(pages)
     }
 
-    pub fn area_use(&self) -> Vec<AreaUse> {
+    pub fn smaps(&self) -> Vec<AreaUse> {
         self.thread()
-            .map(|thread| self.kernel.meter.ask(Question::Areas(thread.host_pid())))
+            .map(|thread| self.kernel.memory_stats.ask(Question::Areas(thread.host_pid())))
             .unwrap_or_default()
     }
 
     pub fn resident(&self) -> Resident {
         let stub = self.with_space(|thread, _| thread.host_pid());
-        stub.and_then(|stub| self.kernel.meter.measure(&[stub]).pop()).unwrap_or_default()
+        stub.and_then(|stub| self.kernel.memory_stats.measure(&[stub]).pop()).unwrap_or_default()
     }
 }
 
 impl Kernel {
     /// Gives the kernel a socket on which to send each `Question`.
     pub fn attach_meter(&self, link: OwnedFd) {
-        *self.meter.link.lock() = Some(link);
+        *self.memory_stats.link.lock() = Some(link);
     }
 
     pub(crate) fn measure_threads(&self, tasks: &[Arc<Task>]) -> Vec<Resident> {
-        self.meter.measure(
+        self.memory_stats.measure(
             &tasks.iter().filter_map(|task| Some(task.thread().ok()?.host_pid())).collect::<Vec<_>>(),
         )
     }
@@ -71,9 +72,9 @@ impl Kernel {
 
     /// The same, up to a second old. For sysinfo(2), which the C library calls in any process that sorts.
     pub(crate) fn recent_memory_use(&self) -> [u64; 4] {
-        let recent = self.meter.recent_use.lock().filter(|(_, expiry)| Instant::now() < *expiry);
+        let recent = self.memory_stats.recent_use.lock().filter(|(_, expiry)| Instant::now() < *expiry);
         let recent = recent.unwrap_or_else(|| (self.memory_use(), Instant::after(Duration::from_secs(1))));
-        self.meter.recent_use.lock().insert(recent).0
+        self.memory_stats.recent_use.lock().insert(recent).0
     }
 
     /// The bytes of all guests' private memory. Pages that a fork still shares count in both processes.
@@ -82,7 +83,7 @@ impl Kernel {
             task.with_space(|thread, memory| (std::ptr::from_ref(memory).addr(), thread.host_pid()))
         };
         let spaces: HashMap<_, _> = self.tasks.lock().tasks().filter_map(stub_of).collect();
-        let residents = self.meter.measure(&spaces.into_values().collect::<Vec<_>>());
+        let residents = self.memory_stats.measure(&spaces.into_values().collect::<Vec<_>>());
         residents.iter().map(|resident| resident.total.saturating_sub(resident.shared)).sum()
     }
 }

@@ -7,12 +7,12 @@ use abi::file::{FileKind, MountFlags};
 
 /// A name under a mount; or an object that has none, such as a pipe.
 #[derive(Clone)]
-pub struct Location {
+pub struct VfsPath {
     pub(super) mount: Arc<Mount>,
     pub(super) dentry: Arc<Dentry>,
 }
 
-impl PartialEq for Location {
+impl PartialEq for VfsPath {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.dentry, &other.dentry) && Arc::ptr_eq(&self.mount, &other.mount)
     }
@@ -26,7 +26,7 @@ fn join(names: &[Name]) -> Vec<u8> {
     names.iter().rev().flat_map(|name| b"/".iter().chain(name)).copied().collect()
 }
 
-impl Location {
+impl VfsPath {
     /// For an object outside the tree. `label` is what /proc/PID/fd shows, such as `anon_inode:[eventfd]`.
     pub fn detached(inode: Arc<dyn Inode>, label: std::borrow::Cow<'static, str>) -> Self {
         Self::labelled(inode, label.as_bytes())
@@ -168,7 +168,7 @@ impl Location {
 }
 
 /// The present attributes of what may have been found some time ago.
-pub fn attributes(location: &Location) -> SysResult<Attributes> {
+pub fn attributes(location: &VfsPath) -> SysResult<Attributes> {
     location.mount.fs().refresh();
     location.inode().attributes()
 }
