@@ -9,7 +9,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use syn::visit::Visit;
 
-const ROOTS: &[&str] = &["abi/src/lib.rs"];
+const ROOTS: &[&str] = &["abi/src/lib.rs", "sentry/src/lib.rs"];
 
 /// What one source file says about other modules.
 #[derive(Default)]
@@ -37,6 +37,9 @@ impl Mentions {
                 TokenTree::Group(group) => {
                     let is_module = at >= 2 && is_word(&tokens[at - 2], "mod");
                     self.find_paths(group.stream(), depth + usize::from(is_module));
+                }
+                _ if at > 0 && ["struct", "enum"].iter().any(|word| is_word(&tokens[at - 1], word)) => {
+                    self.types.insert(token.to_string());
                 }
                 _ if at > 0 && is_colon(&tokens[at - 1]) && at > 1 && is_colon(&tokens[at - 2]) => {}
                 _ if is_word(token, "crate") || is_word(token, "super") => self.follow(&tokens[at..], depth),
@@ -67,21 +70,11 @@ impl Mentions {
 }
 
 impl Visit<'_> for Mentions {
-    fn visit_item(&mut self, item: &syn::Item) {
-        match item {
-            syn::Item::Struct(syn::ItemStruct { ident, .. })
-            | syn::Item::Enum(syn::ItemEnum { ident, .. }) => {
-                self.types.insert(ident.to_string());
-            }
-            syn::Item::Impl(syn::ItemImpl { trait_: None, self_ty, .. }) => {
-                if let syn::Type::Path(syn::TypePath { path, .. }) = &**self_ty {
-                    let name = &path.segments.last().unwrap().ident;
-                    self.inherent_impls.push((name.to_string(), name.span().start().line));
-                }
-            }
-            _ => {}
+    fn visit_item_impl(&mut self, item: &syn::ItemImpl) {
+        if let (None, syn::Type::Path(syn::TypePath { path, .. })) = (&item.trait_, &*item.self_ty) {
+            let name = &path.segments.last().unwrap().ident;
+            self.inherent_impls.push((name.to_string(), name.span().start().line));
         }
-        syn::visit::visit_item(self, item);
     }
 }
 
@@ -146,7 +139,6 @@ fn violations(root: &Path) -> Vec<String> {
     }
     let defines =
         |layer, name| sources.iter().any(|(at, other, _)| *at == layer && other.types.contains(name));
-    let root_types = Mentions::of(&fs::read_to_string(root).unwrap(), 0).types;
     let mut found = Vec::new();
     for (layer, mentions, file) in &sources {
         let (module, file) = (&modules[*layer], file.display());
@@ -156,9 +148,7 @@ fn violations(root: &Path) -> Vec<String> {
             }
         }
         for (name, line) in &mentions.inherent_impls {
-            // A type that a macro defines is in no layer.
-            let is_known = root_types.contains(name) || (0..modules.len()).any(|other| defines(other, name));
-            if is_known && !defines(*layer, name) {
+            if !defines(*layer, name) {
                 found.push(format!(
                     "{file}:{line}: `{module}` adds methods to `{name}`, which it does not define"
                 ));

@@ -29,7 +29,7 @@ pub struct KernelConfig {
 
 /// What the sandbox may use. The host enforces the first two, and the kernel the third.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Allowance {
+pub struct ResourceLimits {
     pub memory_bytes: Option<u64>,
     /// Microseconds of CPU time, and the period in which they may be used.
     pub cpu: Option<(u64, u64)>,
@@ -90,7 +90,7 @@ pub enum MountSource {
     MessageQueues,
     Proc,
     Sys,
-    /// A cgroup2 file system that shows the `Allowance` and its use.
+    /// A cgroup2 file system that shows the `ResourceLimits` and its use.
     Cgroup,
     /// No mount: a symbolic link at `target`, such as /bin to usr/bin.
     Symlink(Vec<u8>),
@@ -224,18 +224,18 @@ pub struct Resident {
 
 /// What the Sentry asks the supervisor about stubs, which it names by their ids in its own namespace.
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Question {
+pub enum MemoryQuery {
     /// Answered with a `Resident` for each.
     Totals(Vec<i32>),
     /// Answered with a byte for each page, which is 1 if it is in memory.
     Pages { stub: i32, start: u64, count: u64 },
-    /// Answered with an `AreaUse` for each of the host's areas, lowest first.
+    /// Answered with an `SmapsEntry` for each of the host's areas, lowest first.
     Areas(i32),
 }
 
 pub const MAX_PAGES_ASKED: u64 = 1 << 16;
 /// The lines of /proc/PID/smaps that the host is asked for.
-pub const AREA_FIGURES: [&str; 10] = [
+pub const SMAPS_FIELDS: [&str; 10] = [
     "Rss:",
     "Pss:",
     "Shared_Clean:",
@@ -248,5 +248,5 @@ pub const AREA_FIGURES: [&str; 10] = [
     "SwapPss:",
 ];
 
-/// A range of addresses, and its `AREA_FIGURES` in KiB.
-pub type AreaUse = (std::ops::Range<u64>, [u64; AREA_FIGURES.len()]);
+/// A range of addresses, and its `SMAPS_FIELDS` in KiB.
+pub type SmapsEntry = (std::ops::Range<u64>, [u64; SMAPS_FIELDS.len()]);

@@ -1,45 +1,70 @@
 //! The kernel: it implements every syscall that a guest makes.
 //!
-//! Dependencies point one way: `syscalls` to the subsystems, and those to `platform` and the gofer's client.
+//! Modules are declared lowest first, and each uses only those before it. Those below `kernel` know the calling task
+//! only through a trait: `Caller`, or one that extends it.
 #![forbid(unsafe_code)]
 
-mod census;
+/// What the supervisor tells the Sentry, as plain data.
 pub mod config;
-mod core_dump;
-mod exec;
-mod fs;
-mod futex;
-mod ipc;
-mod kernel;
+
+/// What the Sentry tells the supervisor: audit events, and limits that were reached.
+pub mod events;
+
+/// Wait queues, memory budgets, host clocks and ids.
+mod base;
+
+/// Credentials and user namespaces.
+mod auth;
+
+/// PID namespaces.
+mod pid;
+
+/// The calling task as lower layers see it: user copies, id translation and waiting.
+mod caller;
+
+/// The imports that every module above needs.
+mod prelude;
+
+/// Paths, mounts, permissions, open files and descriptor tables.
+mod vfs;
+
+/// Address spaces.
 mod mm;
-mod namespace;
+
+/// File systems that store files: tmpfs, host files and /dev.
+mod fs;
+
+/// Files with no file system: pipes, eventfd, epoll, AIO and the host's streams.
+mod fd;
+
+/// Sockets.
 mod net;
+
+/// System V IPC and POSIX message queues.
+mod ipc;
+
+/// Tasks and what needs them: signals, ptrace, seccomp, futexes, timers and namespaces.
+mod kernel;
+
+/// Loading programs.
+mod exec;
+
+/// Terminals.
+mod tty;
+
+/// Generated file systems: proc, sysfs and cgroup.
+mod pseudofs;
+
+/// The run loop of a task, the syscall table and its handlers.
+mod syscalls;
+
+/// Booting a sandbox, and what the supervisor can ask of it.
+mod sandbox;
+
+/// What must hold of each parser, for the fuzzers.
 #[doc(hidden)]
 pub mod properties;
-mod ptrace;
-mod run;
-mod seccomp;
-mod signal;
-mod spawn;
-mod stream;
-mod syscalls;
-mod task;
-mod time;
-mod tty;
-mod unsupported;
-mod vfs;
-mod wait;
-pub mod witness;
 
-pub use kernel::{BootError, Kernel};
-pub use spawn::{Child, Exit, SpawnError};
+pub use sandbox::{BootError, Child, Exit, Sandbox, SpawnError};
 #[doc(hidden)]
 pub use syscalls::syscall_reference;
-
-/// What nearly every module needs.
-mod prelude {
-    pub use crate::{kernel::Kernel, task::Task, unsupported::unsupported};
-    pub use abi::{Fd, Gid, Pid, Uid, UserAddr, UserPath, UserPtr, capability::Caps, errno::*};
-    pub use parking_lot::{Mutex, RwLock};
-    pub use std::sync::{Arc, Weak};
-}

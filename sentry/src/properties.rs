@@ -2,7 +2,7 @@
 //! whether the input was accepted.
 
 use crate::exec::{self, HEAD_SIZE};
-use crate::seccomp::{Instruction, Program};
+use crate::kernel::seccomp::{Instruction, Program};
 use abi::memory::PAGE_SIZE;
 use platform::{FpState, GUEST_TOP};
 use zerocopy::FromBytes;

@@ -1,7 +1,7 @@
 //! What the supervisor and the Sentry say to each other, framed by `gofer::wire`.
 
 use crate::failure::Failure;
-use sentry::config::{Allowance, Notice, ProcessConfig, ProcessSummary, WindowSize, WrittenFile};
+use sentry::config::{Notice, ProcessConfig, ProcessSummary, ResourceLimits, WindowSize, WrittenFile};
 use serde::{Deserialize, Serialize};
 
 /// Names a process that was started from outside.
@@ -42,7 +42,7 @@ pub enum ProcessControl {
 pub enum Command {
     /// Loads a program, which waits for `Start`.
     Spawn(ProcessId, Box<Program>),
-    /// It comes with the socket for `Kernel::attach_meter`.
+    /// It comes with the socket for `Sandbox::attach_memory_stats`.
     AttachMemoryStats,
     /// It comes with the link to the network gofer.
     AttachNetwork,
@@ -55,7 +55,7 @@ pub enum Command {
     Start(ProcessId),
     Control(ProcessId, ProcessControl),
     SignalAll(i32),
-    SetLimits(Allowance),
+    SetLimits(ResourceLimits),
     /// Keep headroom from now on.
     EnableMemoryHeadroom,
     ListProcesses,
@@ -85,7 +85,7 @@ pub enum Report {
     /// So does this.
     Git(gofer::guard_git::Notice),
     Network(gofer::net::event::Event),
-    Testimony(sentry::witness::Testimony),
+    AuditEvent(sentry::events::AuditEvent),
     /// The sandbox could not be built.
     Failed(Failure),
     Spawned(ProcessId),
@@ -93,7 +93,7 @@ pub enum Report {
     /// With the status as a shell would give it.
     Exited(ProcessId, u8),
     Notice(ProcessId, Notice),
-    Limit(sentry::witness::Limit),
+    Limit(sentry::events::Limit),
     Processes(Vec<ProcessSummary>),
     Unsaved(Vec<WrittenFile>),
 }

@@ -1,9 +1,9 @@
 //! Reading an ELF file's headers, and planning its segments.
 
 use super::{Failure, HEAD_SIZE, malformed, open_interpreter};
-use crate::mm::{Backing, LOWEST_ADDRESS, MappedFile, MmBuilder, VmFlags, Vma};
-use crate::prelude::*;
-use crate::vfs::{File, Io};
+use crate::kernel::prelude::*;
+use crate::mm::{LOWEST_ADDRESS, MappedFile, MmBuilder, VmFlags, Vma};
+use crate::vfs::{Backing, File, Io};
 use abi::elf::{self, FileHeader, ProgramHeader};
 use abi::memory::{PAGE_SIZE, Protection, page_down};
 use platform::{GUEST_TOP, Mapping};
@@ -14,7 +14,6 @@ const MAX_HEADERS_SIZE: usize = 64 << 10;
 const MAX_LOADER_PATH: u64 = 4096;
 
 pub struct Elf {
-    kernel: &'static Kernel,
     pub file: Arc<File>,
     header: FileHeader,
     segments: Vec<ProgramHeader>,
@@ -95,7 +94,7 @@ impl Elf {
         let Io::Content(content) = file.ops().io() else { return Err(EACCES.into()) };
         let read_at = |offset, bytes: &mut [u8]| file.read_at(task, offset, bytes);
         let (header, segments) = read_headers(head, content.size()?, read_at)?;
-        Ok(Self { kernel: task.kernel, file, header, segments })
+        Ok(Self { file, header, segments })
     }
 
     fn loads(&self) -> impl Iterator<Item = &ProgramHeader> {
@@ -131,7 +130,7 @@ impl Elf {
     }
 
     /// A relocatable file goes at `base`, or else where `mmap` would put it.
-    pub fn place(&self, mm: &mut MmBuilder, base: Option<u64>) -> Result<Placed, Failure> {
+    pub fn place(&self, task: &Task, mm: &mut MmBuilder, base: Option<u64>) -> Result<Placed, Failure> {
         let start = page_down(
             self.loads()
                 .map(|segment| segment.address)
@@ -160,12 +159,13 @@ impl Elf {
             ..Placed::default()
         };
         let backing = self.file.ops().backing(false)?;
-        self.loads().try_for_each(|segment| self.place_segment(mm, &backing, segment, &mut placed))?;
+        self.loads().try_for_each(|segment| self.place_segment(task, mm, &backing, segment, &mut placed))?;
         Ok(placed)
     }
 
     fn place_segment(
         &self,
+        task: &Task,
         mm: &mut MmBuilder,
         backing: &Backing,
         segment: &ProgramHeader,
@@ -189,7 +189,7 @@ impl Elf {
                 ..Mapping::private(protection, fd.clone(), page_down(segment.offset))
             };
             let vma = Vma { file: Some(file), ..Vma::anonymous(protection, VmFlags::empty()) };
-            mm.add(self.kernel, page_down(start)..zeros_start, vma, mapping);
+            mm.add(task, page_down(start)..zeros_start, vma, mapping);
             placed.tails.extend(
                 Some(data_end..zeros_start)
                     .filter(|tail| writable && segment.memory_size > segment.file_size && !tail.is_empty()),
@@ -197,7 +197,7 @@ impl Elf {
         }
         if zeros_start < end {
             mm.add(
-                self.kernel,
+                task,
                 zeros_start..end,
                 Vma::anonymous(protection, VmFlags::empty()),
                 Mapping::anonymous(protection),

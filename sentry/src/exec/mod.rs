@@ -10,11 +10,12 @@ mod strings;
 
 pub use strings::Strings;
 
+use crate::auth::Credentials;
+use crate::events::AuditEvent;
+use crate::kernel::prelude::*;
+use crate::kernel::task::AddressSpace;
 use crate::mm::MmBuilder;
-use crate::prelude::*;
-use crate::task::{AddressSpace, Credentials};
 use crate::vfs::{self, Access, File, Lookup, VfsPath};
-use crate::witness::{self, Testimony};
 use abi::raw::general::{S_ISGID, S_ISUID, S_IXGRP};
 use abi::registers::{Registers, flags};
 use elf::Elf;
@@ -113,10 +114,10 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
 
     let mut mm = MmBuilder::default();
     let mut stack = stack::Builder::new(task, &mut mm, &credentials, program.wants_executable_stack())?;
-    let main = program.place(&mut mm, loader.is_some().then(|| stack.program_base()))?;
+    let main = program.place(task, &mut mm, loader.is_some().then(|| stack.program_base()))?;
     mm.layout.heap = stack.heap_after(&main, loader.is_none() && program.is_relocatable());
     (mm.layout.code, mm.layout.data) = (main.code.clone(), main.data.clone());
-    let loader = loader.map(|loader| loader.place(&mut mm, None)).transpose()?;
+    let loader = loader.map(|loader| loader.place(task, &mut mm, None)).transpose()?;
     let contents = stack.fill(&mut mm.layout, &request, &credentials, &main, loader.as_ref())?;
     let stack_pointer = mm.layout.stack;
 
@@ -129,7 +130,7 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
         .await
         .map_err(|error| if error == EAGAIN { error } else { lost_stub(error) })?;
     let memory = mm
-        .build(&thread, program.file.clone())
+        .build(task, &thread, program.file.clone())
         .await
         .map_err(|error| if error == ESRCH { lost_stub(error) } else { error })?;
     thread.set_title(request.arguments.bytes());
@@ -151,7 +152,7 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
     task.release_mm().await;
     memory.dumpable.store(is_readable && !credentials.is_elevated(), Relaxed);
     take_on(task, credentials);
-    task.set_space(Some(AddressSpace { memory, thread: Arc::new(thread) }));
+    task.set_space(Some(AddressSpace { memory: memory.into(), thread: Arc::new(thread) }));
     task.files().close_for_exec();
     task.reset_signals_for_exec();
     task.process.delete_posix_timers();
@@ -159,7 +160,7 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
         let mut family = task.process.family.lock();
         (family.has_executed, family.exit_signal) = (true, Some(abi::signal::Signal::CHLD));
     }
-    witness::report(|| Testimony::Exec {
+    task.kernel.listeners.audit(|| AuditEvent::Exec {
         pid: task.process.pid,
         uid: task.credentials().uid.effective,
         program: program.file.location.path(task),

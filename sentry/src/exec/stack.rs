@@ -2,9 +2,9 @@
 
 use super::elf::Placed;
 use super::{Request, Strings};
+use crate::auth::Credentials;
+use crate::kernel::prelude::*;
 use crate::mm::{MmBuilder, MmLayout, VmFlags, Vma};
-use crate::prelude::*;
-use crate::task::Credentials;
 use abi::memory::{PAGE_SIZE, Protection};
 use abi::raw::auxvec::*;
 use abi::resource::Resource;
@@ -54,7 +54,7 @@ impl Builder {
         let protection = if executable { Protection::ACCESS } else { Protection::READ_WRITE };
         let vma = Vma::anonymous(protection, VmFlags::STACK | VmFlags::GROWS_DOWN);
         mm.add(
-            task.kernel,
+            task,
             builder.top - size..builder.top,
             vma,
             Mapping { reserve: false, ..Mapping::anonymous(protection) },

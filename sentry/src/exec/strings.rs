@@ -1,6 +1,6 @@
 //! A program's arguments or environment.
 
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use abi::resource::Resource;
 
 /// `MAX_ARG_STRLEN`

@@ -1,9 +1,11 @@
 //! /dev: the nodes that it starts with, and the devices that are no terminals.
 
-use super::tmpfs::Tmpfs;
-use crate::mm::{Backing, Sink, Source, with_scratch};
+use super::tmpfs::{MemoryFiles, Tmpfs};
+use crate::base::{Sink, Source, with_scratch};
 use crate::prelude::*;
-use crate::vfs::{self, ByteStream, File, FileOps, FileSystem, Io, NewNode, Permissions, VfsPath};
+use crate::vfs::{
+    self, Backing, ByteStream, File, FileOps, FileSystem, Io, NewNode, Permissions, VfsCaller, VfsPath,
+};
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -27,8 +29,8 @@ const fn device_node(device: DeviceId) -> NewNode<'static> {
     NewNode::Special(FileKind::CharDevice, device)
 }
 
-pub fn new(kernel: &'static Kernel) -> SysResult<Arc<Tmpfs>> {
-    let fs = Tmpfs::new(kernel, root_owned(0o755), None)?;
+pub fn new(files: &MemoryFiles) -> SysResult<Arc<Tmpfs>> {
+    let fs = Tmpfs::new(files, root_owned(0o755), None)?;
     let root = fs.root();
     let directory = root.as_directory().ok_or(ENOTDIR)?;
     for (name, node, mode) in [
@@ -52,7 +54,7 @@ pub fn new(kernel: &'static Kernel) -> SysResult<Arc<Tmpfs>> {
 }
 
 /// Gives /dev a node for the first process's terminal, if it can have one.
-pub fn add_console(task: &Task) {
+pub fn add_console(task: &dyn VfsCaller) {
     if let Ok(dev) = vfs::resolve(task, Fd::CWD, b"/dev", vfs::Lookup::empty())
         && let Some(directory) = dev.inode().as_directory()
     {
@@ -62,31 +64,41 @@ pub fn add_console(task: &Task) {
 }
 
 /// A file system that is only a null device, to mount over a file.
-pub(super) fn lone_null(kernel: &'static Kernel) -> SysResult<Arc<Tmpfs>> {
-    Tmpfs::with_root(kernel, device_node(NULL), root_owned(0o666), None)
+pub fn lone_null(files: &MemoryFiles) -> SysResult<Arc<Tmpfs>> {
+    Tmpfs::with_root(files, device_node(NULL), root_owned(0o666), None)
 }
 
 /// /dev/null, whether or not it is mounted.
-pub fn open_null(task: &Task) -> Arc<File> {
+pub fn open_null(files: &MemoryFiles, task: &dyn VfsCaller) -> Arc<File> {
     let is_null = |found: &VfsPath| found.inode().attributes().is_ok_and(|node| node.represents == NULL);
     let mounted = vfs::resolve(task, Fd::CWD, b"/dev/null", vfs::Lookup::empty()).ok().filter(is_null);
     let location = mounted.unwrap_or_else(|| {
-        let made = lone_null(task.kernel).map(|fs| fs.root());
+        let made = lone_null(files).map(|fs| fs.root());
         let inode = made.unwrap_or_else(|_| vfs::detached_inode(task, FileKind::CharDevice));
-        VfsPath::detached(inode, "/dev/null".into())
+        VfsPath::detached(task.vfs(), inode, "/dev/null".into())
     });
     File::new(location, OpenFlags::RDWR | OpenFlags::LARGEFILE, Box::new(Device::Null))
 }
 
-/// `None` if it is not one of these devices.
-pub fn open(device: DeviceId) -> Option<Box<dyn FileOps>> {
-    Some(Box::new(match device {
-        NULL => Device::Null,
-        ZERO => Device::Zero,
-        FULL => Device::Full,
-        RANDOM | URANDOM => Device::Random,
-        _ => return None,
-    }))
+/// The driver of the devices with major number 1, which Linux calls `mem`.
+pub struct MemDevices;
+
+impl vfs::CharDriver for MemDevices {
+    fn open(
+        &self,
+        _: &dyn VfsCaller,
+        _: &VfsPath,
+        device: DeviceId,
+        _: OpenFlags,
+    ) -> SysResult<Option<Box<dyn FileOps>>> {
+        Ok(Some(Box::new(match device {
+            NULL => Device::Null,
+            ZERO => Device::Zero,
+            FULL => Device::Full,
+            RANDOM | URANDOM => Device::Random,
+            _ => return Ok(None),
+        })))
+    }
 }
 
 #[derive(PartialEq, Eq)]
@@ -102,7 +114,7 @@ impl FileOps for Device {
         Io::Stream(self)
     }
 
-    fn ioctl(&self, task: &Task, _: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
+    fn ioctl(&self, task: &dyn VfsCaller, _: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
         match (self, request) {
             (Self::Random, GET_ENTROPY_COUNT) => task.write(argument.cast(), &POOL_BITS).map(|()| 0),
             (Self::Random, _) => Err(EINVAL),
@@ -116,7 +128,7 @@ impl FileOps for Device {
 }
 
 impl ByteStream for Device {
-    fn read(&self, task: &Task, _: &File, sink: &mut dyn Sink) -> SysResult<usize> {
+    fn read(&self, task: &dyn VfsCaller, _: &File, sink: &mut dyn Sink) -> SysResult<usize> {
         if *self == Self::Null {
             return Ok(0);
         }
@@ -138,7 +150,7 @@ impl ByteStream for Device {
         })
     }
 
-    fn write(&self, _: &Task, _: &File, source: &mut dyn Source) -> SysResult<usize> {
+    fn write(&self, _: &dyn VfsCaller, _: &File, source: &mut dyn Source) -> SysResult<usize> {
         if *self == Self::Full {
             return Err(ENOSPC);
         }

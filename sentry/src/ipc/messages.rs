@@ -2,10 +2,10 @@
 
 use super::table::{Entry, is_privileged};
 use super::{Ipc, now};
-use crate::mm::Charge;
+use crate::base::{Charge, WaitQueue};
+use crate::ipc::IpcCaller;
 use crate::prelude::*;
 use crate::vfs::Access;
-use crate::wait::WaitQueue;
 use abi::ipc::*;
 use abi::poll::Events;
 use std::collections::VecDeque;
@@ -28,12 +28,12 @@ pub struct Message {
 }
 
 impl Message {
-    pub fn read(task: &Task, address: UserAddr, size: u64) -> SysResult<Self> {
+    pub fn read(task: &dyn IpcCaller, address: UserAddr, size: u64) -> SysResult<Self> {
         let kind = task.read(address.cast())?;
         if size > task.ipc().limits().msgmax || kind < 1 {
             return Err(EINVAL);
         }
-        let charge = task.kernel.budget.charge(MESSAGE_COST + size).ok_or(ENOMEM)?;
+        let charge = task.budget().charge(MESSAGE_COST + size).ok_or(ENOMEM)?;
         let mut bytes = task.read_array(address.cast(), size_of::<i64>() + size as usize)?;
         bytes[..size_of::<i64>()].copy_from_slice(&i64::to_ne_bytes(kind));
         Ok(Self { bytes, kind, _charge: charge })
@@ -45,7 +45,7 @@ impl Message {
 }
 
 impl Entry<Queue> {
-    pub fn status(&self, task: &Task) -> QueueStatus {
+    pub fn status(&self, task: &dyn IpcCaller) -> QueueStatus {
         let Queue { messages, status, .. } = &self.object;
         QueueStatus {
             permissions: self.permissions_to_user(task),
@@ -75,7 +75,7 @@ impl Queue {
 
 impl Ipc {
     /// msgget(2)
-    pub fn get_queue(&self, task: &Task, key: i32, flags: u32) -> SysResult<i32> {
+    pub fn get_queue(&self, task: &dyn IpcCaller, key: i32, flags: u32) -> SysResult<i32> {
         let limits = self.limits();
         let status = QueueStatus { capacity: limits.msgmnb, ..QueueStatus::default() };
         let make = |_: &_| Ok(Queue { status, ..Queue::default() });
@@ -85,10 +85,10 @@ impl Ipc {
     /// Repeats `attempt` until it gives a value. `None` if it may not wait for one.
     async fn with_queue<T>(
         &self,
-        task: &Task,
+        task: &dyn IpcCaller,
         (id, flags): (i32, u32),
         access: Access,
-        mut attempt: impl FnMut(&mut Queue) -> SysResult<Option<T>>,
+        mut attempt: impl FnMut(&mut Queue) -> SysResult<Option<T>> + Send,
     ) -> SysResult<Option<T>> {
         let _watch = {
             let mut table = self.messages.lock();
@@ -110,14 +110,14 @@ impl Ipc {
     }
 
     /// msgsnd(2)
-    pub async fn send(&self, task: &Task, id: i32, message: Message, flags: u32) -> SysResult<()> {
+    pub async fn send(&self, task: &dyn IpcCaller, id: i32, message: Message, flags: u32) -> SysResult<()> {
         let (size, mut message) = (message.size(), Some(message));
         let attempt = |Queue { messages, status, waiters }: &mut Queue| {
             if status.bytes + size > status.capacity || messages.len() as u64 >= status.capacity {
                 return Ok(None);
             }
             messages.extend(message.take());
-            (status.bytes, status.sender, status.sent) = (status.bytes + size, task.process.pid, now());
+            (status.bytes, status.sender, status.sent) = (status.bytes + size, task.pid(), now());
             waiters.notify(Events::IN);
             Ok(Some(()))
         };
@@ -127,7 +127,7 @@ impl Ipc {
     /// msgrcv(2). Returns the type and at most `room` bytes of text.
     pub async fn receive(
         &self,
-        task: &Task,
+        task: &dyn IpcCaller,
         id: i32,
         room: u64,
         kind: i64,
@@ -143,7 +143,7 @@ impl Ipc {
                 return if size > room { Err(EINVAL) } else { Ok(Some(queue.messages[index].bytes.clone())) };
             }
             let status = &mut queue.status;
-            (status.bytes, status.receiver, status.received) = (status.bytes - size, task.process.pid, now());
+            (status.bytes, status.receiver, status.received) = (status.bytes - size, task.pid(), now());
             queue.waiters.notify(Events::OUT);
             Ok(queue.messages.remove(index).map(|message| message.bytes))
         };
@@ -152,7 +152,7 @@ impl Ipc {
         Ok(bytes)
     }
 
-    pub fn change_queue(&self, task: &Task, id: i32, new: &QueueStatus) -> SysResult<()> {
+    pub fn change_queue(&self, task: &dyn IpcCaller, id: i32, new: &QueueStatus) -> SysResult<()> {
         let (usual, mut table) = (self.limits().msgmnb, self.messages.lock());
         let entry = table.control(task, id)?;
         if new.capacity > usual && !is_privileged(task, Caps::SYS_RESOURCE) {
@@ -164,7 +164,7 @@ impl Ipc {
         Ok(())
     }
 
-    pub fn remove_queue(&self, task: &Task, id: i32) -> SysResult<()> {
+    pub fn remove_queue(&self, task: &dyn IpcCaller, id: i32) -> SysResult<()> {
         let mut table = self.messages.lock();
         table.control(task, id)?.object.waiters.notify_all();
         table.remove(id);

@@ -16,6 +16,16 @@ pub use table::{Naming, Table};
 use crate::prelude::*;
 use std::sync::OnceLock;
 
+pub type IpcNamespace = crate::auth::SimpleNamespace<Ipc>;
+
+/// What System V IPC needs of the calling task.
+pub trait IpcCaller: crate::mm::MmCaller {
+    fn ipc(&self) -> Arc<IpcNamespace>;
+
+    /// It is made at the first use.
+    fn undo_list(&self) -> Arc<semaphores::UndoList>;
+}
+
 /// The objects of one IPC namespace.
 #[derive(Default)]
 pub struct Ipc {
@@ -75,5 +85,5 @@ impl Ipc {
 }
 
 fn now() -> i64 {
-    crate::time::file_time().seconds
+    crate::base::clock::file_time().seconds
 }

@@ -1,10 +1,11 @@
 //! A POSIX message queue.
 
-use crate::mm::{Charge, Sink};
+use crate::base::{Charge, Sink, WaitQueue, Watch, Watcher};
+use crate::caller::SignalTarget;
 use crate::prelude::*;
-use crate::task::Process;
-use crate::vfs::{AttributeChange, Attributes, Content, File, FileOps, Inode, InodeId, Io, Pollable};
-use crate::wait::{WaitQueue, Watch, Watcher};
+use crate::vfs::{
+    AttributeChange, Attributes, Content, File, FileOps, Inode, InodeId, Io, Pollable, VfsCaller,
+};
 use abi::file::{FileKind, OpenFlags};
 use abi::ipc::QueueAttributes;
 use abi::poll::Events;
@@ -39,7 +40,7 @@ pub(super) struct State {
 }
 
 struct Subscriber {
-    process: Weak<Process>,
+    process: Weak<dyn SignalTarget>,
     /// Closing it ends the subscription.
     file: Weak<File>,
     notice: Notice,
@@ -64,19 +65,17 @@ impl Notice {
 }
 
 impl Subscriber {
-    fn process(&self) -> Option<Arc<Process>> {
-        self.process
-            .upgrade()
-            .filter(|process| self.file.strong_count() > 0 && process.exit_status().is_none())
+    fn process(&self) -> Option<Arc<dyn SignalTarget>> {
+        self.process.upgrade().filter(|process| self.file.strong_count() > 0 && !process.has_exited())
     }
 
-    fn tell(self, sender: &Task) {
+    fn tell(self, sender: &dyn VfsCaller) {
         let Some(process) = self.process() else { return self.notice.return_cookie(REMOVED) };
         self.notice.return_cookie(WOKEN_UP);
         if let Notice::Signal(signal, value) = self.notice {
             let info = SigInfo::new(signal, code::MESSAGE_QUEUE, &[0, value]);
             // As in Linux, it is lost if too many signals are queued.
-            let _ = process.send_signal(info.with_sender(sender.process.pid, sender.credentials().uid.real));
+            process.signal_if(info.with_sender(sender.pid(), sender.credentials().uid.real), None, &|_| true);
         }
     }
 }
@@ -85,11 +84,11 @@ impl Subscriber {
 pub struct OpenQueue(pub Arc<Queue>);
 
 async fn wait<T>(
-    task: &Task,
+    task: &dyn VfsCaller,
     file: &File,
     events: Events,
     deadline: Option<Instant>,
-    mut attempt: impl FnMut() -> Option<T>,
+    mut attempt: impl FnMut() -> Option<T> + Send,
 ) -> SysResult<T> {
     match attempt() {
         Some(value) => return Ok(value),
@@ -103,7 +102,7 @@ async fn wait<T>(
 impl Queue {
     pub async fn send(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         file: &File,
         mut message: Vec<u8>,
         priority: u32,
@@ -126,7 +125,7 @@ impl Queue {
     /// The oldest message of the highest priority.
     pub async fn receive(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         file: &File,
         deadline: Option<Instant>,
     ) -> SysResult<(Vec<u8>, u32)> {
@@ -154,15 +153,15 @@ impl Queue {
     }
 
     /// mq_notify(3)
-    pub fn subscribe(&self, task: &Task, file: &Arc<File>, notice: Option<Notice>) -> SysResult<()> {
+    pub fn subscribe(&self, task: &dyn VfsCaller, file: &Arc<File>, notice: Option<Notice>) -> SysResult<()> {
         let mut state = self.state.lock();
         let current = state.subscriber.as_ref().and_then(Subscriber::process);
         match (current, &notice) {
             (Some(_), Some(_)) => return Err(EBUSY),
-            (Some(process), None) if !Arc::ptr_eq(&process, &task.process) => return Ok(()),
+            (Some(process), None) if process.id() != task.pid() => return Ok(()),
             _ => {}
         }
-        let (process, file) = (Arc::downgrade(&task.process), Arc::downgrade(file));
+        let (process, file) = (task.process_as_target(), Arc::downgrade(file));
         let old = std::mem::replace(
             &mut state.subscriber,
             notice.map(|notice| Subscriber { process, file, notice }),
@@ -201,7 +200,7 @@ impl Inode for Queue {
         Ok(())
     }
 
-    fn open(self: Arc<Self>, _: &Task, _: OpenFlags) -> SysResult<Box<dyn FileOps>> {
+    fn open(self: Arc<Self>, _: &dyn VfsCaller, _: OpenFlags) -> SysResult<Box<dyn FileOps>> {
         Ok(Box::new(OpenQueue(self)))
     }
 }
@@ -224,7 +223,7 @@ impl FileOps for OpenQueue {
 }
 
 impl Content for OpenQueue {
-    fn read_at(&self, task: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
+    fn read_at(&self, task: &dyn VfsCaller, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
         let state = self.0.state.lock();
         let bytes: usize = state.by_priority.values().flatten().map(Vec::len).sum();
         let subscription = state.subscriber.as_ref().and_then(|subscriber| {
@@ -233,7 +232,7 @@ impl Content for OpenQueue {
                 Notice::Signal(signal, _) => (SIGEV_SIGNAL, signal.number()),
                 Notice::Cookie(..) => (SIGEV_THREAD, 0),
             };
-            Some((kind, signal, task.pid_to_user(subscriber.process()?.pid)))
+            Some((kind, signal, task.pid_to_user(subscriber.process()?.id())))
         });
         drop(state);
         let (kind, signal, pid) = subscription.unwrap_or_default();
@@ -247,14 +246,14 @@ impl Content for OpenQueue {
 }
 
 impl Pollable for OpenQueue {
-    fn readiness(&self, _: &Task) -> Events {
+    fn readiness(&self, _: &dyn VfsCaller) -> Events {
         let (count, mut events) = (self.0.state.lock().count, Events::empty());
         events.set(Events::READABLE, count > 0);
         events.set(Events::WRITABLE, count < self.0.max_messages);
         events
     }
 
-    fn watch(&self, _: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
+    fn watch(&self, _: &dyn VfsCaller, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
         self.0.waiters.watch(events, watcher)
     }
 }

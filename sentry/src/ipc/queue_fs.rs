@@ -2,11 +2,12 @@
 
 use super::queue::{OpenQueue, Queue};
 use super::{Ipc, Limits};
-use crate::mm::Budget;
+use crate::base::Budget;
+use crate::ipc::IpcCaller;
 use crate::prelude::*;
 use crate::vfs::{
-    self, Access, Attributes, DirEntry, Directory, File, FileSystem, Inode, InodeId, NewNode, Permissions,
-    Statistics, VfsPath, permission,
+    Access, Attributes, DirEntry, Directory, File, FileSystem, Inode, InodeId, NewNode, Permissions,
+    Statistics, VfsCaller, VfsPath, permission,
 };
 use abi::file::{FileKind, OpenFlags};
 use abi::ipc::QueueAttributes;
@@ -51,9 +52,9 @@ impl Limits {
 }
 
 impl Ipc {
-    pub fn queue_fs(&self, kernel: &Kernel) -> Arc<QueueFs> {
+    pub fn queue_fs(&self, task: &dyn VfsCaller) -> Arc<QueueFs> {
         let make = |own: &Weak<QueueFs>| {
-            let id = InodeId::new(vfs::new_device_id(), 1);
+            let id = InodeId::new(task.vfs().new_device_id(), 1);
             QueueFs {
                 own: own.clone(),
                 attributes: Attributes::new(
@@ -61,7 +62,7 @@ impl Ipc {
                     FileKind::Directory,
                     Permissions { mode: 0o1777, uid: 0, gid: 0 },
                 ),
-                budget: kernel.budget.clone(),
+                budget: task.budget().clone(),
                 next_number: AtomicU64::new(2),
                 queues: Mutex::default(),
             }
@@ -72,14 +73,14 @@ impl Ipc {
     /// mq_open(3)
     pub fn open_queue(
         &self,
-        task: &Task,
+        task: &dyn IpcCaller,
         name: &[u8],
         flags: OpenFlags,
         mode: u32,
         wanted: Option<QueueAttributes>,
     ) -> SysResult<Arc<File>> {
         check_name(name)?;
-        let (fs, limits) = (self.queue_fs(task.kernel), self.limits());
+        let (fs, limits) = (self.queue_fs(task), self.limits());
         let mut queues = fs.queues.lock();
         let queue = match queues.get(name) {
             Some(_) if flags.contains(OpenFlags::CREAT | OpenFlags::EXCL) => return Err(EEXIST),
@@ -120,7 +121,7 @@ impl Ipc {
                 queue
             }
         };
-        let location = VfsPath::labelled(queue.clone(), &[b"/", name].concat());
+        let location = VfsPath::labelled(task.vfs(), queue.clone(), &[b"/", name].concat());
         Ok(File::new(
             location,
             flags & (OpenFlags::ACCESS_MODE | OpenFlags::NONBLOCK),
@@ -129,9 +130,9 @@ impl Ipc {
     }
 
     /// mq_unlink(3)
-    pub fn unlink_queue(&self, task: &Task, name: &[u8]) -> SysResult<()> {
+    pub fn unlink_queue(&self, task: &dyn IpcCaller, name: &[u8]) -> SysResult<()> {
         check_name(name)?;
-        let fs = self.queue_fs(task.kernel);
+        let fs = self.queue_fs(task);
         permission::check_removal(&task.credentials(), &*fs, &*fs.lookup(task, name, b"")?)?;
         fs.unlink(name)
     }
@@ -189,11 +190,11 @@ impl Inode for QueueFs {
 }
 
 impl Directory for QueueFs {
-    fn lookup(&self, _: &Task, name: &[u8], _ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
+    fn lookup(&self, _: &dyn VfsCaller, name: &[u8], _ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
         Ok(self.queues.lock().get(name).ok_or(ENOENT)?.clone())
     }
 
-    fn list(&self, _: &Task) -> SysResult<Arc<[DirEntry]>> {
+    fn list(&self, _: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>> {
         let entry = |(name, queue): (&Vec<u8>, &Arc<Queue>)| DirEntry {
             name: name[..].into(),
             number: queue.id.number,

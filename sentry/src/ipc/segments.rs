@@ -1,20 +1,24 @@
-//! System V shared memory. Each attachment is an open file, which only the areas that map it hold: so they can be
-//! counted, and the last one's end is noticed, whether by `munmap`, `execve` or death.
+//! System V shared memory. Each attachment is an open file, which only the VMAs that map it hold. So the
+//! end of the last one is noticed, whether by `munmap`, `execve` or death.
 
 use super::table::{Entry, is_privileged};
 use super::{Ipc, Table, now};
-use crate::mm::{Backing, MapRequest};
-use crate::namespace::IpcNamespace;
+use crate::ipc::{IpcCaller, IpcNamespace};
+use crate::mm::MapRequest;
 use crate::prelude::*;
-use crate::vfs::{Access, File, FileOps, Io, VfsPath};
+use crate::vfs::{Access, Backing, File, FileOps, Io, VfsPath};
 use abi::file::{MAX_OFFSET, OpenFlags};
 use abi::ipc::*;
 use abi::memory::{MapFlags, PAGE_SIZE, Protection, is_page_aligned, page_down, page_up};
 use abi::resource::Resource;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub struct Segment {
     memory: Arc<File>,
-    attachments: Vec<Weak<File>>,
+    /// How many `Attachment`s there are.
+    open_files: usize,
+    /// `shm_nattch`: how many VMAs map it.
+    mappings: Arc<AtomicU32>,
     /// Its count of attachments, its permissions and its time of change are kept elsewhere.
     status: SegmentStatus,
 }
@@ -23,6 +27,7 @@ struct Attachment {
     namespace: Weak<IpcNamespace>,
     id: i32,
     memory: Arc<File>,
+    mappings: Arc<AtomicU32>,
     size: u64,
 }
 
@@ -34,6 +39,10 @@ impl FileOps for Attachment {
     fn backing(&self, shared_writable: bool) -> SysResult<Backing> {
         self.memory.ops().backing(shared_writable)
     }
+
+    fn mapping_count(&self) -> Option<&AtomicU32> {
+        Some(&self.mappings)
+    }
 }
 
 impl Drop for Attachment {
@@ -42,7 +51,7 @@ impl Drop for Attachment {
         let mut table = namespace.segments.lock();
         if let Ok(entry) = table.get(self.id) {
             entry.object.status.detached = now();
-            entry.object.attachments.retain(|file| file.strong_count() > 0);
+            entry.object.open_files -= 1;
             table.remove_if_abandoned(self.id);
         }
     }
@@ -59,14 +68,14 @@ impl Segment {
 }
 
 impl Entry<Segment> {
-    pub fn status(&self, task: &Task) -> SegmentStatus {
-        let Segment { attachments, status, .. } = &self.object;
+    pub fn status(&self, task: &dyn IpcCaller) -> SegmentStatus {
+        let Segment { mappings, status, .. } = &self.object;
         SegmentStatus {
             permissions: self.permissions_to_user(task),
             changed: self.changed,
             creator: task.pid_to_user(status.creator),
             last_user: task.pid_to_user(status.last_user),
-            attachments: attachments.iter().map(|file| file.strong_count() as u64).sum(),
+            attachments: mappings.load(Relaxed).into(),
             ..*status
         }
     }
@@ -74,17 +83,14 @@ impl Entry<Segment> {
 
 impl Table<Segment> {
     fn remove_if_abandoned(&mut self, id: i32) {
-        if self
-            .get(id)
-            .is_ok_and(|it| it.permissions.mode & SHM_DEST != 0 && it.object.attachments.is_empty())
-        {
+        if self.get(id).is_ok_and(|it| it.permissions.mode & SHM_DEST != 0 && it.object.open_files == 0) {
             self.remove(id);
         }
     }
 }
 
 /// shmat(2)
-pub async fn attach(task: &Task, id: i32, address: u64, flags: u32) -> SysResult<u64> {
+pub async fn attach(task: &dyn IpcCaller, id: i32, address: u64, flags: u32) -> SysResult<u64> {
     let (is_fixed, replaces) = (address != 0, flags & SHM_REMAP != 0);
     let address = if flags & SHM_RND != 0 { page_down(address) } else { address };
     if !is_page_aligned(address) || address == 0 && replaces {
@@ -103,14 +109,20 @@ pub async fn attach(task: &Task, id: i32, address: u64, flags: u32) -> SysResult
         let Entry { object: segment, permissions, .. } = table.access(task, id, access)?;
         let (memory, size) = (segment.memory.clone(), segment.pages() * PAGE_SIZE);
         let label = format!("/SYSV{:08x} (deleted)", permissions.key);
-        let location = VfsPath::labelled(memory.location.inode().clone(), label.as_bytes());
+        let location = VfsPath::labelled(task.vfs(), memory.location.inode().clone(), label.as_bytes());
         let file = File::new(
             location,
             mode,
-            Box::new(Attachment { namespace: Arc::downgrade(&ipc), id, memory, size }),
+            Box::new(Attachment {
+                namespace: Arc::downgrade(&ipc),
+                id,
+                memory,
+                mappings: segment.mappings.clone(),
+                size,
+            }),
         );
-        segment.attachments.push(Arc::downgrade(&file));
-        (segment.status.attached, segment.status.last_user) = (now(), task.process.pid);
+        segment.open_files += 1;
+        (segment.status.attached, segment.status.last_user) = (now(), task.pid());
         (file, size)
     };
     let flags = match (is_fixed, replaces) {
@@ -124,7 +136,7 @@ pub async fn attach(task: &Task, id: i32, address: u64, flags: u32) -> SysResult
 }
 
 /// shmdt(2). It unmaps what is left of the attachment that was made at `address`.
-pub async fn detach(task: &Task, address: u64) -> SysResult<()> {
+pub async fn detach(task: &dyn IpcCaller, address: u64) -> SysResult<()> {
     let memory = task.memory()?;
     let (mut first, mut pieces) = (None, Vec::new());
     for (range, vma) in memory.vmas() {
@@ -140,7 +152,7 @@ pub async fn detach(task: &Task, address: u64) -> SysResult<()> {
     if let Some(namespace) = namespace.upgrade()
         && let Ok(Entry { object: Segment { status, .. }, .. }) = namespace.segments.lock().get(*id)
     {
-        (status.detached, status.last_user) = (now(), task.process.pid);
+        (status.detached, status.last_user) = (now(), task.pid());
     }
     for range in pieces {
         memory.unmap(task, range).await?;
@@ -150,7 +162,7 @@ pub async fn detach(task: &Task, address: u64) -> SysResult<()> {
 
 impl Ipc {
     /// shmget(2)
-    pub fn get_segment(&self, task: &Task, key: i32, size: u64, flags: u32) -> SysResult<i32> {
+    pub fn get_segment(&self, task: &dyn IpcCaller, key: i32, size: u64, flags: u32) -> SysResult<i32> {
         let limits = self.limits();
         let make = |table: &Table<Segment>| {
             let rounded = page_up(size).filter(|it| (1..=limits.shmmax).contains(&size) && *it <= MAX_OFFSET);
@@ -162,8 +174,13 @@ impl Ipc {
             if flags & SHM_HUGETLB != 0 {
                 return Err(unsupported("SHM_HUGETLB", EINVAL));
             }
-            let status = SegmentStatus { size, creator: task.process.pid, ..SegmentStatus::default() };
-            Ok(Segment { memory: crate::fs::shared_memory(task, rounded)?, attachments: Vec::new(), status })
+            let status = SegmentStatus { size, creator: task.pid(), ..SegmentStatus::default() };
+            Ok(Segment {
+                memory: task.vfs().shared_memory(task, rounded)?,
+                open_files: 0,
+                mappings: Arc::default(),
+                status,
+            })
         };
         self.segments.lock().find_or_make(
             task,
@@ -174,12 +191,12 @@ impl Ipc {
         )
     }
 
-    pub fn change_segment(&self, task: &Task, id: i32, new: &SegmentStatus) -> SysResult<()> {
+    pub fn change_segment(&self, task: &dyn IpcCaller, id: i32, new: &SegmentStatus) -> SysResult<()> {
         self.segments.lock().control(task, id)?.set_permissions(task, &new.permissions)
     }
 
     /// `SHM_LOCK` and `SHM_UNLOCK`
-    pub fn lock_segment(&self, task: &Task, id: i32, locked: bool) -> SysResult<()> {
+    pub fn lock_segment(&self, task: &dyn IpcCaller, id: i32, locked: bool) -> SysResult<()> {
         let mut table = self.segments.lock();
         let entry = table.get(id)?;
         let limit = task.limit(Resource::LockedMemory).soft;
@@ -195,7 +212,7 @@ impl Ipc {
         Ok(())
     }
 
-    pub fn remove_segment(&self, task: &Task, id: i32) -> SysResult<()> {
+    pub fn remove_segment(&self, task: &dyn IpcCaller, id: i32) -> SysResult<()> {
         let mut table = self.segments.lock();
         table.control(task, id)?.permissions.mode |= SHM_DEST;
         table.forget_key(id);

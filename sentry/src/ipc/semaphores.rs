@@ -3,11 +3,10 @@
 
 use super::table::Entry;
 use super::{Ipc, now};
-use crate::mm::Charge;
-use crate::namespace::IpcNamespace;
+use crate::base::{Charge, Notify, ObjectId, WaitError};
+use crate::ipc::{IpcCaller, IpcNamespace};
 use crate::prelude::*;
 use crate::vfs::Access;
-use crate::wait::{Notify, WaitError};
 use abi::ipc::*;
 use hashbrown::HashMap;
 use platform::runtime::Instant;
@@ -20,7 +19,7 @@ pub struct Set {
     operated: i64,
     waiting: Vec<(Arc<Request>, Operation)>,
     /// What to add to each value when an `UndoList`, known by its address, ends.
-    adjustments: HashMap<usize, (Vec<i16>, Charge)>,
+    adjustments: HashMap<Option<ObjectId>, (Vec<i16>, Charge)>,
     _charge: Charge,
 }
 
@@ -33,35 +32,27 @@ struct Semaphore {
 struct Request {
     operations: Vec<Operation>,
     pid: Pid,
-    undo_list: usize,
+    undo_list: Option<ObjectId>,
     notify: Arc<Notify>,
     outcome: OnceLock<SysResult<()>>,
 }
 
 /// The sets in which the tasks that share this have used `SEM_UNDO`, each with the process that last did.
-#[derive(Default)]
-pub struct UndoList(Mutex<Vec<(Weak<IpcNamespace>, i32, Pid)>>);
-
-impl Task {
-    pub fn undo_list(&self) -> Arc<UndoList> {
-        self.semaphore_undo.lock().get_or_insert_default().clone()
-    }
-
-    pub fn leave_undo_list(&self) {
-        let _list = self.semaphore_undo.lock().take();
-    }
+pub struct UndoList {
+    pub id: ObjectId,
+    sets: Mutex<Vec<(Weak<IpcNamespace>, i32, Pid)>>,
 }
 
 impl UndoList {
-    fn key(&self) -> usize {
-        std::ptr::from_ref(&self.0).addr()
+    pub fn new(id: ObjectId) -> Arc<Self> {
+        Arc::new(Self { id, sets: Mutex::default() })
     }
 }
 
 impl Drop for UndoList {
     fn drop(&mut self) {
-        let key = self.key();
-        for (namespace, id, pid) in self.0.get_mut().drain(..) {
+        let key = Some(self.id);
+        for (namespace, id, pid) in self.sets.get_mut().drain(..) {
             let Some(namespace) = namespace.upgrade() else { continue };
             let mut table = namespace.semaphores.lock();
             let Ok(Entry { object: set, .. }) = table.get(id) else { continue };
@@ -153,7 +144,7 @@ impl Request {
 }
 
 impl Entry<Set> {
-    pub fn status(&self, task: &Task) -> SetStatus {
+    pub fn status(&self, task: &dyn IpcCaller) -> SetStatus {
         SetStatus {
             permissions: self.permissions_to_user(task),
             operated: self.object.operated,
@@ -166,16 +157,16 @@ impl Entry<Set> {
 
 /// semtimedop(2)
 pub async fn operate(
-    task: &Task,
+    task: &dyn IpcCaller,
     id: i32,
     operations: Vec<Operation>,
     deadline: Option<Instant>,
 ) -> SysResult<()> {
     let ipc = task.ipc();
     let list = operations.iter().any(|operation| has(operation, SEM_UNDO)).then(|| task.undo_list());
-    let (pid, undo_list) = (task.process.pid, list.as_ref().map_or(0, |list| list.key()));
+    let (pid, undo_list) = (task.pid(), list.as_ref().map(|list| list.id));
     let request =
-        Request { operations, pid, undo_list, notify: task.notify.clone(), outcome: OnceLock::new() };
+        Request { operations, pid, undo_list, notify: task.notify().clone(), outcome: OnceLock::new() };
     let request = {
         let mut table = ipc.semaphores.lock();
         let entry = table.get(id)?;
@@ -185,9 +176,9 @@ pub async fn operate(
         }
         entry.check(task, if request.alters() { Access::WRITE } else { Access::READ })?;
         if let Some(list) = list.as_ref().filter(|_| !entry.object.adjustments.contains_key(&undo_list)) {
-            let charge = task.kernel.budget.charge(128 + 2 * count as u64).ok_or(ENOMEM)?;
+            let charge = task.budget().charge(128 + 2 * count as u64).ok_or(ENOMEM)?;
             entry.object.adjustments.insert(undo_list, (vec![0; count], charge));
-            let mut sets = list.0.lock();
+            let mut sets = list.sets.lock();
             if sets.len() == sets.capacity() {
                 sets.retain(|(other, id, _)| other.as_ptr() != Arc::as_ptr(&ipc) || table.get(*id).is_ok());
             }
@@ -217,7 +208,7 @@ pub async fn operate(
 
 impl Ipc {
     /// semget(2)
-    pub fn get_set(&self, task: &Task, key: i32, count: i32, flags: u32) -> SysResult<i32> {
+    pub fn get_set(&self, task: &dyn IpcCaller, key: i32, count: i32, flags: u32) -> SysResult<i32> {
         let limits = self.limits();
         let count =
             usize::try_from(count).ok().filter(|count| *count as u64 <= limits.semmsl).ok_or(EINVAL)?;
@@ -231,7 +222,7 @@ impl Ipc {
             if may_be_reached && (used() + count) as u64 > limits.semmns {
                 return Err(ENOSPC);
             }
-            let charge = task.kernel.budget.charge((count * size_of::<Semaphore>()) as u64).ok_or(ENOMEM)?;
+            let charge = task.budget().charge((count * size_of::<Semaphore>()) as u64).ok_or(ENOMEM)?;
             let (semaphores, adjustments) = (vec![Semaphore::default(); count], HashMap::new());
             Ok(Set { semaphores, operated: 0, waiting: Vec::new(), adjustments, _charge: charge })
         };
@@ -245,7 +236,7 @@ impl Ipc {
     }
 
     /// `GETVAL`, `GETPID`, `GETNCNT` and `GETZCNT`
-    pub fn query_semaphore(&self, task: &Task, id: i32, index: i32, query: i32) -> SysResult<i32> {
+    pub fn query_semaphore(&self, task: &dyn IpcCaller, id: i32, index: i32, query: i32) -> SysResult<i32> {
         let mut table = self.semaphores.lock();
         let set = &table.access(task, id, Access::READ)?.object;
         let semaphore = set.semaphores.get(index as usize).ok_or(EINVAL)?;
@@ -258,13 +249,13 @@ impl Ipc {
         })
     }
 
-    pub fn values(&self, task: &Task, id: i32, access: Access) -> SysResult<Vec<u16>> {
+    pub fn values(&self, task: &dyn IpcCaller, id: i32, access: Access) -> SysResult<Vec<u16>> {
         let mut table = self.semaphores.lock();
         Ok(table.access(task, id, access)?.object.semaphores.iter().map(|it| it.value as u16).collect())
     }
 
     /// `SETVAL` and `SETALL`
-    pub fn set_values(&self, task: &Task, id: i32, first: i32, values: &[i32]) -> SysResult<()> {
+    pub fn set_values(&self, task: &dyn IpcCaller, id: i32, first: i32, values: &[i32]) -> SysResult<()> {
         if !values.iter().all(|value| (0..=MAX_VALUE).contains(value)) {
             return Err(ERANGE);
         }
@@ -276,7 +267,7 @@ impl Ipc {
         entry.check(task, Access::WRITE)?;
         let set = &mut entry.object;
         for (semaphore, &value) in set.semaphores[range.clone()].iter_mut().zip(values) {
-            *semaphore = Semaphore { value, last_user: task.process.pid };
+            *semaphore = Semaphore { value, last_user: task.pid() };
         }
         set.adjustments.values_mut().for_each(|(adjustments, _)| adjustments[range.clone()].fill(0));
         set.serve_waiting();
@@ -284,11 +275,11 @@ impl Ipc {
         Ok(())
     }
 
-    pub fn change_set(&self, task: &Task, id: i32, new: &SetStatus) -> SysResult<()> {
+    pub fn change_set(&self, task: &dyn IpcCaller, id: i32, new: &SetStatus) -> SysResult<()> {
         self.semaphores.lock().control(task, id)?.set_permissions(task, &new.permissions)
     }
 
-    pub fn remove_set(&self, task: &Task, id: i32) -> SysResult<()> {
+    pub fn remove_set(&self, task: &dyn IpcCaller, id: i32) -> SysResult<()> {
         let mut table = self.semaphores.lock();
         table.control(task, id)?.object.waiting.iter().for_each(|(request, _)| request.end(Err(EIDRM)));
         table.remove(id);

@@ -1,6 +1,7 @@
 //! Keys, ids and permissions, which the three kinds of System V object share.
 
-use crate::mm::Charge;
+use crate::base::Charge;
+use crate::ipc::IpcCaller;
 use crate::prelude::*;
 use crate::vfs::Access;
 use abi::ipc::{CREAT, EXCL, IpcPermissions, PRIVATE};
@@ -42,12 +43,12 @@ impl<T> Default for Table<T> {
     }
 }
 
-pub(super) fn is_privileged(task: &Task, capability: Caps) -> bool {
+pub(super) fn is_privileged(task: &dyn IpcCaller, capability: Caps) -> bool {
     task.require_over(&task.ipc().ns, capability).is_ok()
 }
 
 impl<T> Entry<T> {
-    pub(super) fn check(&self, task: &Task, access: Access) -> SysResult<()> {
+    pub(super) fn check(&self, task: &dyn IpcCaller, access: Access) -> SysResult<()> {
         let (who, it) = (task.credentials(), &self.permissions);
         let granted = match () {
             () if self.is_owned_by(task) => it.mode >> 6,
@@ -59,12 +60,12 @@ impl<T> Entry<T> {
         if allowed { Ok(()) } else { Err(EACCES) }
     }
 
-    pub(super) fn is_owned_by(&self, task: &Task) -> bool {
+    pub(super) fn is_owned_by(&self, task: &dyn IpcCaller) -> bool {
         [self.permissions.uid, self.permissions.creator_uid].contains(&task.credentials().uid.effective)
     }
 
     /// `IPC_SET`
-    pub(super) fn set_permissions(&mut self, task: &Task, new: &IpcPermissions) -> SysResult<()> {
+    pub(super) fn set_permissions(&mut self, task: &dyn IpcCaller, new: &IpcPermissions) -> SysResult<()> {
         let (uid, gid) = (task.uid_from_user(new.uid)?, task.gid_from_user(new.gid)?);
         let mode = self.permissions.mode & !0o777 | new.mode & 0o777;
         self.permissions = IpcPermissions { uid, gid, mode, ..self.permissions };
@@ -72,7 +73,7 @@ impl<T> Entry<T> {
         Ok(())
     }
 
-    pub(super) fn permissions_to_user(&self, task: &Task) -> IpcPermissions {
+    pub(super) fn permissions_to_user(&self, task: &dyn IpcCaller) -> IpcPermissions {
         let it = self.permissions;
         IpcPermissions {
             uid: task.uid_to_user(it.uid),
@@ -96,7 +97,7 @@ impl<T> Table<T> {
     /// What the `*get` calls do. `suits` judges an object that exists, and `make` a new one.
     pub(super) fn find_or_make(
         &mut self,
-        task: &Task,
+        task: &dyn IpcCaller,
         (key, flags): (i32, u32),
         limit: u64,
         suits: impl FnOnce(&T) -> bool,
@@ -119,8 +120,8 @@ impl<T> Table<T> {
         }
     }
 
-    fn insert(&mut self, task: &Task, key: i32, mode: u32, object: T) -> SysResult<i32> {
-        let charge = task.kernel.budget.charge(COST).ok_or(ENOMEM)?;
+    fn insert(&mut self, task: &dyn IpcCaller, key: i32, mode: u32, object: T) -> SysResult<i32> {
+        let charge = task.budget().charge(COST).ok_or(ENOMEM)?;
         // Indexes stay low, for programs that try each, and an id comes back late, for those that keep a stale one.
         let end = (self.entries.len() as i32 * 3 / 2).clamp(64, INDEXES);
         let mut candidates = (self.next_index..end).chain(0..end);
@@ -151,19 +152,24 @@ impl<T> Table<T> {
         self.entries.get_mut(&(id % INDEXES)).filter(|entry| entry.id == id).ok_or(EINVAL)
     }
 
-    pub(super) fn access(&mut self, task: &Task, id: i32, access: Access) -> SysResult<&mut Entry<T>> {
+    pub(super) fn access(
+        &mut self,
+        task: &dyn IpcCaller,
+        id: i32,
+        access: Access,
+    ) -> SysResult<&mut Entry<T>> {
         let entry = self.get(id)?;
         entry.check(task, access).map(|()| entry)
     }
 
     /// For `IPC_SET` and `IPC_RMID`.
-    pub(super) fn control(&mut self, task: &Task, id: i32) -> SysResult<&mut Entry<T>> {
+    pub(super) fn control(&mut self, task: &dyn IpcCaller, id: i32) -> SysResult<&mut Entry<T>> {
         let entry = self.get(id)?;
         if entry.is_owned_by(task) || is_privileged(task, Caps::SYS_ADMIN) { Ok(entry) } else { Err(EPERM) }
     }
 
     /// The entry, and what the call returns.
-    pub fn inspect(&mut self, task: &Task, naming: Naming) -> SysResult<(&Entry<T>, i32)> {
+    pub fn inspect(&mut self, task: &dyn IpcCaller, naming: Naming) -> SysResult<(&Entry<T>, i32)> {
         let (Naming::Id(number) | Naming::Index(number) | Naming::AnyIndex(number)) = naming;
         if let Naming::Id(id) = naming {
             return Ok((self.access(task, id, Access::READ)?, 0));

@@ -2,6 +2,7 @@
 
 use super::space::State;
 use super::{MemoryManager, VmFlags, Vma};
+use crate::mm::MmCaller;
 use crate::prelude::*;
 use crate::vfs::Io;
 use abi::raw::general as raw;
@@ -61,7 +62,7 @@ fn counts_as(vma: &Vma, locked: bool) -> bool {
 }
 
 impl State {
-    pub(super) fn may_lock(&self, task: &Task, more: u64) -> bool {
+    pub(super) fn may_lock(&self, task: &dyn MmCaller, more: u64) -> bool {
         let locked = || self.size_of(|vma| counts_as(vma, true));
         task.credentials().has(Caps::IPC_LOCK)
             || locked().saturating_add(more) <= task.limit(Resource::LockedMemory).soft
@@ -69,12 +70,12 @@ impl State {
 }
 
 impl MemoryManager {
-    pub(super) fn vmas_within(&self, range: Range<u64>) -> Vec<(Range<u64>, Vma)> {
+    pub fn vmas_within(&self, range: Range<u64>) -> Vec<(Range<u64>, Vma)> {
         self.state.read().map.within(range).map(|(part, vma)| (part, vma.clone())).collect()
     }
 
     /// madvise(2). It applies to what is mapped, and then reports any hole.
-    pub async fn advise(&self, task: &Task, range: Range<u64>, advice: u32) -> SysResult<()> {
+    pub async fn advise(&self, task: &dyn MmCaller, range: Range<u64>, advice: u32) -> SysResult<()> {
         let effect = effect_of(advice)?;
         let _changing = self.changing.lock().await;
         let vmas = self.vmas_within(range.clone());
@@ -120,7 +121,7 @@ impl MemoryManager {
     }
 
     /// mlock(2) and munlock(2), as far as the guest can tell: the host is still free to swap.
-    pub fn set_locked(&self, task: &Task, range: Range<u64>, locked: bool) -> SysResult<()> {
+    pub fn set_locked(&self, task: &dyn MmCaller, range: Range<u64>, locked: bool) -> SysResult<()> {
         let mut state = self.state.write();
         let is_new = |(_, vma): &(_, &Vma)| !vma.vm_flags.contains(VmFlags::LOCKED);
         let more =
@@ -134,7 +135,7 @@ impl MemoryManager {
     }
 
     /// mlockall(2) and munlockall(2). `current` is what to make of the areas that exist.
-    pub fn set_all_locked(&self, task: &Task, current: Option<bool>, future: bool) -> SysResult<()> {
+    pub fn set_all_locked(&self, task: &dyn MmCaller, current: Option<bool>, future: bool) -> SysResult<()> {
         let mut state = self.state.write();
         if current == Some(true) && !state.may_lock(task, state.size_of(|vma| counts_as(vma, false))) {
             return Err(ENOMEM);

@@ -4,6 +4,7 @@
 //! sees the record before it is true; and in the rare case that the host refuses, the record is undone.
 
 use super::{MappedFile, MemoryManager, Vma};
+use crate::mm::MmCaller;
 use crate::prelude::*;
 use crate::vfs::File;
 use platform::Order;
@@ -52,7 +53,7 @@ impl MemoryManager {
     /// For brk(2), `old_break` is what it returns if they fail.
     pub(super) async fn order_last(
         &self,
-        task: &Task,
+        task: &dyn MmCaller,
         orders: &[Order],
         range: Range<u64>,
         old_break: Option<u64>,
@@ -67,8 +68,7 @@ impl MemoryManager {
             let record = |(part, vma)| (!is_shared(vma)).then(|| (part, FormerVma::new(vma)));
             map.within(range.clone()).map(record).collect()
         };
-        let Some(vmas) = vmas.filter(|_| task.kernel.platform.has_fast_paths() && thread.defer(orders))
-        else {
+        let Some(vmas) = vmas.filter(|_| task.platform().has_fast_paths() && thread.defer(orders)) else {
             return thread.execute(orders).await;
         };
         self.state.write().undo = Some(Undo { range, vmas, old_break });
@@ -76,7 +76,7 @@ impl MemoryManager {
     }
 
     /// Has deferred orders carried out now. If they fail, gives what their syscall must return instead.
-    pub async fn finish_orders(&self, task: &Task) -> Result<(), DeferredError> {
+    pub async fn finish_orders(&self, task: &dyn MmCaller) -> Result<(), DeferredError> {
         task.execute(&[]).await.map_err(|error| self.undo(error))
     }
 
@@ -99,9 +99,9 @@ pub struct DeferredError {
 }
 
 impl DeferredError {
-    /// Corrects the result of the task's last syscall.
-    pub fn report(self, task: &Task) {
-        task.context.lock().registers.rax = self.old_break.unwrap_or(self.error.to_register());
+    /// What the syscall that deferred the calls must return instead.
+    pub fn return_value(self) -> u64 {
+        self.old_break.unwrap_or(self.error.to_register())
     }
 }
 

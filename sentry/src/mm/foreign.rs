@@ -1,13 +1,14 @@
 //! A debugger's writes, which go through to private pages whatever their protection.
 
 use super::MemoryManager;
+use crate::mm::MmCaller;
 use crate::prelude::*;
 use abi::memory::{PAGE_SIZE, Protection};
 use platform::Order;
 
 impl MemoryManager {
     /// Writes as much as lies in the first area, and says how much. It is work for `task`, which lives here.
-    async fn overwrite(&self, task: &Task, address: u64, bytes: &[u8]) -> SysResult<usize> {
+    pub async fn overwrite(&self, task: &dyn MmCaller, address: u64, bytes: &[u8]) -> SysResult<usize> {
         let _changing = self.changing.lock().await;
         let end =
             address.checked_add(bytes.len() as u64).filter(|end| *end <= platform::GUEST_TOP).ok_or(EIO)?;
@@ -23,29 +24,5 @@ impl MemoryManager {
         let count = task.thread()?.write(address, &bytes[..(end - address) as usize]);
         task.execute(&[Order::protect(pages, protection)]).await?;
         if count == 0 { Err(EIO) } else { Ok(count) }
-    }
-}
-
-impl Task {
-    /// Writes some of `bytes` to `memory`, in which `target` lives, and says how much. `EIO` if it can write none.
-    pub async fn force_write(
-        &self,
-        target: &Arc<Task>,
-        memory: Arc<MemoryManager>,
-        address: u64,
-        bytes: Vec<u8>,
-    ) -> SysResult<usize> {
-        let runner = target.clone();
-        let work = async move {
-            // It may have executed a program since.
-            if !Arc::ptr_eq(&runner.memory()?, &memory) {
-                return Err(EIO);
-            }
-            match runner.thread()?.write(address, &bytes) {
-                0 => memory.overwrite(&runner, address, &bytes).await,
-                count => Ok(count),
-            }
-        };
-        self.add_task_work(target, work).wait(self).await.or(Err(EIO))
     }
 }

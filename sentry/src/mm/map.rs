@@ -3,6 +3,7 @@
 use super::vma::Vma;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 /// `vm.mmap_min_addr`
 pub const LOWEST_ADDRESS: u64 = 0x1_0000;
@@ -10,10 +11,37 @@ pub const LOWEST_ADDRESS: u64 = 0x1_0000;
 #[derive(Clone)]
 pub struct Map {
     /// By start, with their ends.
-    vmas: BTreeMap<u64, (u64, Vma)>,
+    vmas: BTreeMap<u64, (u64, Entry)>,
     /// The ends of the free stretches, by start. There are far fewer of them than areas.
     gaps: BTreeMap<u64, u64>,
     size: u64,
+}
+
+/// A VMA that is in a map, and so counts in its file's `mapping_count`. A copy that a reader of /proc holds does not.
+struct Entry(Vma);
+
+impl Entry {
+    fn new(vma: Vma) -> Self {
+        let entry = Self(vma);
+        entry.count().inspect(|count| _ = count.fetch_add(1, Relaxed));
+        entry
+    }
+
+    fn count(&self) -> Option<&AtomicU32> {
+        self.0.file.as_ref().filter(|_| self.0.is_shared())?.file.ops().mapping_count()
+    }
+}
+
+impl Clone for Entry {
+    fn clone(&self) -> Self {
+        Self::new(self.0.clone())
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.count().inspect(|count| _ = count.fetch_sub(1, Relaxed));
+    }
 }
 
 impl Default for Map {
@@ -34,19 +62,19 @@ impl Map {
 
     pub fn find(&self, address: u64) -> Option<(Range<u64>, &Vma)> {
         let (&start, (end, vma)) = self.vmas.range(..=address).next_back()?;
-        (address < *end).then_some((start..*end, vma))
+        (address < *end).then_some((start..*end, &vma.0))
     }
 
     /// The areas within `range`, cut to it, lowest first.
     pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &Vma)> {
         let first = self.find(range.start).map_or(range.start, |(found, _)| found.start);
         (self.vmas.range(first..range.end.max(first)))
-            .map(move |(&start, (end, vma))| (start.max(range.start)..range.end.min(*end), vma))
+            .map(move |(&start, (end, vma))| (start.max(range.start)..range.end.min(*end), &vma.0))
             .filter(|(part, _)| !part.is_empty())
     }
 
     pub fn all(&self) -> impl Iterator<Item = (Range<u64>, &Vma)> {
-        self.vmas.iter().map(|(&start, (end, vma))| (start..*end, vma))
+        self.vmas.iter().map(|(&start, (end, vma))| (start..*end, &vma.0))
     }
 
     /// Where the first hole in `range` starts, or its end if it has none.
@@ -82,7 +110,7 @@ impl Map {
             );
         }
         self.size += range.end - range.start;
-        self.vmas.insert(range.start, (range.end, vma));
+        self.vmas.insert(range.start, (range.end, Entry::new(vma)));
         self.join_at(range.end);
         self.join_at(range.start);
     }
@@ -112,7 +140,7 @@ impl Map {
         self.split_at(range.end);
         let mut edges = smallvec::SmallVec::<[u64; 4]>::new();
         for (&start, (_, vma)) in self.vmas.range_mut(range.clone()) {
-            change(vma);
+            change(&mut vma.0);
             edges.push(start);
         }
         edges.into_iter().chain([range.end]).for_each(|edge| self.join_at(edge));
@@ -131,7 +159,7 @@ impl Map {
         let mut neighbours = self.vmas.range_mut(..=address);
         if let (Some((&start, upper)), Some((_, lower))) = (neighbours.next_back(), neighbours.next_back())
             && (start, lower.0) == (address, address)
-            && lower.1.joins(&upper.1)
+            && lower.1.0.joins(&upper.1.0)
         {
             lower.0 = upper.0;
             self.vmas.remove(&address);

@@ -2,8 +2,10 @@
 
 use super::patching::Patchable;
 use super::space::{FREE_VMAS, State};
-use super::{Backing, LOWEST_ADDRESS, MappedFile, MemoryManager, VmFlags, Vma};
+use super::{LOWEST_ADDRESS, MappedFile, MemoryManager, VmFlags, Vma};
+use crate::mm::MmCaller;
 use crate::prelude::*;
+use crate::vfs::Backing;
 use crate::vfs::File;
 use abi::memory::{MapFlags, PAGE_SIZE, Protection, is_page_aligned, page_down, page_up};
 use abi::raw::auxvec::AT_BASE;
@@ -39,7 +41,7 @@ pub fn page_range(address: UserAddr, length: u64) -> SysResult<Range<u64>> {
 
 impl MapRequest {
     /// Checks the request against its file. `shift` is still to be corrected for the address.
-    fn resolve(self, task: &Task) -> SysResult<(Vma, Mapping)> {
+    fn resolve(self, task: &dyn MmCaller) -> SysResult<(Vma, Mapping)> {
         let Self { protection, flags, .. } = self;
         let shared = flags.contains(MapFlags::SHARED);
         let mut vma = Vma::anonymous(protection, VmFlags::empty());
@@ -78,7 +80,7 @@ impl MapRequest {
             source = Some((backing?, file, offset)).filter(|source| !matches!(source.0, Backing::Anonymous));
         }
         if shared && source.is_none() {
-            let file = crate::fs::shared_memory(task, self.size)?;
+            let file = task.vfs().shared_memory(task, self.size)?;
             source = Some((file.ops().backing(true)?, file, 0));
         }
         if let Some((Backing::Host { fd, guard }, file, offset)) = source {
@@ -109,7 +111,7 @@ impl State {
     }
 
     /// `ENOMEM` unless the limits allow `growth` more bytes of an area like this one.
-    pub(super) fn check_growth(&self, task: &Task, growth: u64, vma: &Vma) -> SysResult<()> {
+    pub(super) fn check_growth(&self, task: &dyn MmCaller, growth: u64, vma: &Vma) -> SysResult<()> {
         let is_data = |vma: &Vma| {
             vma.protection.contains(Protection::WRITE)
                 && !vma.vm_flags.intersects(VmFlags::SHARED | VmFlags::STACK)
@@ -137,12 +139,12 @@ impl State {
     }
 
     /// Whether there may be no more areas. It charges for those that there are.
-    pub(super) fn is_full(&self, task: &Task) -> bool {
-        self.map.count() > MAX_MAP_COUNT || !self.quota.lock().cover(&task.kernel.budget, self.map.count())
+    pub(super) fn is_full(&self, task: &dyn MmCaller) -> bool {
+        self.map.count() > MAX_MAP_COUNT || !self.quota.lock().cover(task.budget(), self.map.count())
     }
 
     /// `ENOMEM` if there is no room for the area that a change to `range` would split off.
-    fn check_split(&self, task: &Task, range: &Range<u64>) -> SysResult<()> {
+    fn check_split(&self, task: &dyn MmCaller, range: &Range<u64>) -> SysResult<()> {
         let surrounds = |(vma, _): (Range<u64>, _)| vma.start < range.start && range.end < vma.end;
         let splits = self.is_full(task) && self.map.find(range.start).is_some_and(surrounds);
         if splits { Err(ENOMEM) } else { Ok(()) }
@@ -155,7 +157,7 @@ impl State {
 
 impl MemoryManager {
     /// mmap(2)
-    pub async fn map(&self, task: &Task, request: MapRequest) -> SysResult<u64> {
+    pub async fn map(&self, task: &dyn MmCaller, request: MapRequest) -> SysResult<u64> {
         let MapRequest { address, size, flags, .. } = request;
         let must_close = |file: &File| file.flags().writable() || !file.ops().may_stay_open();
         let must_close = request.file.as_ref().is_some_and(|(file, _)| must_close(file));
@@ -193,10 +195,10 @@ impl MemoryManager {
         // A descriptor that lingered would keep the file busy on the host, or its memory in use.
         let release = mapping.file.is_some() && !mapping.may_keep_file && (must_close || mapping.shared);
         let patchable = {
-            let caller = task.context.lock().registers.rip;
+            let caller = task.instruction_pointer();
             let state = self.state.read();
             let will_run = vma.protection.contains(Protection::EXEC) && state.is_in_loader(caller);
-            state.patches.consider(task.kernel, &state.map, &range, &vma, will_run)
+            state.patches.consider(task, &state.map, &range, &vma, will_run)
         };
         let mut orders = Patchable::orders(patchable.as_ref(), range.clone(), mapping);
         orders.extend(
@@ -214,7 +216,7 @@ impl MemoryManager {
     }
 
     /// munmap(2)
-    pub async fn unmap(&self, task: &Task, range: Range<u64>) -> SysResult<()> {
+    pub async fn unmap(&self, task: &dyn MmCaller, range: Range<u64>) -> SysResult<()> {
         let _changing = self.changing.lock().await;
         self.unmap_locked(task, range.start..range.end.min(GUEST_TOP), None).await
     }
@@ -222,7 +224,7 @@ impl MemoryManager {
     /// See `order_last`.
     pub(super) async fn unmap_locked(
         &self,
-        task: &Task,
+        task: &dyn MmCaller,
         range: Range<u64>,
         old_break: Option<u64>,
     ) -> SysResult<()> {
@@ -242,7 +244,12 @@ impl MemoryManager {
     }
 
     /// mprotect(2). As in Linux, what lies before a hole or a refusal is changed all the same.
-    pub async fn protect(&self, task: &Task, mut range: Range<u64>, wanted: Protection) -> SysResult<()> {
+    pub async fn protect(
+        &self,
+        task: &dyn MmCaller,
+        mut range: Range<u64>,
+        wanted: Protection,
+    ) -> SysResult<()> {
         let protection = wanted & Protection::ACCESS;
         let _changing = self.changing.lock().await;
         self.unpatch(task, &range, false).await?;
@@ -284,7 +291,7 @@ impl MemoryManager {
     }
 
     /// brk(2): moves the break if it can, and returns where it is.
-    pub async fn set_break(&self, task: &Task, wanted: u64) -> u64 {
+    pub async fn set_break(&self, task: &dyn MmCaller, wanted: u64) -> u64 {
         let _changing = self.changing.lock().await;
         let heap = self.state.read().layout.heap.clone();
         let (Some(old_end), Some(new_end)) = (page_up(heap.end), page_up(wanted)) else { return heap.end };
@@ -306,7 +313,7 @@ impl MemoryManager {
     /// Adds zeroed pages, if all of `clearance` is free.
     async fn extend(
         &self,
-        task: &Task,
+        task: &dyn MmCaller,
         range: Range<u64>,
         clearance: Range<u64>,
         vma: Vma,
@@ -327,7 +334,7 @@ impl MemoryManager {
     }
 
     /// Grows the stack above a fault at an unmapped address. False if there is none that may grow so far.
-    pub async fn grow_stack(&self, task: &Task, address: u64) -> bool {
+    pub async fn grow_stack(&self, task: &dyn MmCaller, address: u64) -> bool {
         let _changing = self.changing.lock().await;
         let above =
             self.state.read().map.within(address..GUEST_TOP).next().map(|(range, vma)| (range, vma.clone()));

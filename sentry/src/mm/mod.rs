@@ -4,43 +4,51 @@
 //! recorded. Lock order: `MemoryManager::changing` (held across orders), then `MemoryManager::state`.
 
 mod advise;
-mod budget;
-mod copy;
-mod data;
 mod deferred;
 mod foreign;
 mod map;
 mod mapping;
-mod memory_stats;
 mod patching;
+mod policy;
 mod populate;
 mod remap;
 mod renew;
-mod residence;
 mod space;
 mod text;
 mod vma;
 
-pub use budget::{Budget, Charge, Quota};
-pub use data::{SCRATCH_SIZE, Sink, Source, UserBuffer, with_scratch, with_whole_buffer};
 pub use map::LOWEST_ADDRESS;
 pub use mapping::{MAX_MAP_COUNT, MapRequest, page_range};
-pub use memory_stats::MemoryStats;
-pub use space::{MemoryManager, MmBuilder, MmLayout};
+pub use populate::{populate, populate_locked};
+pub use space::{MemoryManager, MmBuilder, MmLayout, MmUser};
 pub use text::Texts;
 pub use vma::{MappedFile, VmFlags, Vma};
 
-use std::{any::Any, os::fd::OwnedFd, sync::Arc};
+use crate::prelude::*;
+use crate::vfs::VfsCaller;
+use platform::{Order, Platform, Thread};
 
-/// What a file offers to `mmap`.
-#[derive(Clone)]
-pub enum Backing {
-    /// Fresh zeroed pages, as /dev/zero gives.
-    Anonymous,
-    Host {
-        /// A host file or memfd with the same contents at the same offsets.
-        fd: Arc<OwnedFd>,
-        /// Dropped when the last mapping made from this request goes.
-        guard: Option<Arc<dyn Any + Send + Sync>>,
-    },
+/// What changing an address space needs of the calling task.
+pub trait MmCaller: VfsCaller {
+    /// `ESRCH` once the task has exited.
+    fn memory(&self) -> SysResult<Arc<MemoryManager>>;
+
+    /// `ESRCH` once the task has exited.
+    fn thread(&self) -> SysResult<Arc<Thread>>;
+
+    fn platform(&self) -> &'static Platform;
+
+    fn texts(&self) -> &Texts;
+
+    fn instruction_pointer(&self) -> u64;
+
+    /// Whether it is to exit instead of returning to the guest.
+    fn is_exiting(&self) -> bool;
+}
+
+impl dyn MmCaller {
+    /// Has the task's own stub make these calls.
+    async fn execute(&self, orders: &[Order]) -> SysResult<()> {
+        self.thread()?.execute(orders).await
+    }
 }

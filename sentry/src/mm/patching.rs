@@ -3,8 +3,10 @@
 
 use super::map::Map;
 use super::text::{MAX_TEXT, Text};
-use super::{Backing, LOWEST_ADDRESS, MappedFile, MemoryManager, VmFlags, Vma};
+use super::{LOWEST_ADDRESS, MappedFile, MemoryManager, VmFlags, Vma};
+use crate::mm::MmCaller;
 use crate::prelude::*;
+use crate::vfs::Backing;
 use abi::memory::Protection;
 use platform::{Mapping, Order, TRAMPOLINES_SIZE};
 use std::ops::Range;
@@ -38,7 +40,7 @@ impl Patches {
     /// Valgrind and its kin map text in order to read and translate it.
     pub(super) fn consider(
         &self,
-        kernel: &Kernel,
+        task: &dyn MmCaller,
         map: &Map,
         range: &Range<u64>,
         vma: &Vma,
@@ -46,7 +48,7 @@ impl Patches {
     ) -> Option<Patchable> {
         let file =
             vma.file.as_ref().filter(|_| vma.protection == Protection::READ_EXEC && !vma.is_shared())?;
-        if self.forbidden || self.all.len() == MAX_PATCHABLE || !kernel.platform.can_patch() {
+        if self.forbidden || self.all.len() == MAX_PATCHABLE || !task.platform().can_patch() {
             return None;
         }
         if file.file.flags().writable() {
@@ -65,7 +67,7 @@ impl Patches {
             return None;
         }
         let range = range.start..range.end.min(range.start + MAX_TEXT);
-        let text = kernel.texts.get(
+        let text = task.texts().get(
             &file.file,
             file.offset_of(range.start)..file.offset_of(range.end),
             range.start - trampolines.start,
@@ -125,7 +127,7 @@ impl Patchable {
 
 impl MemoryManager {
     /// Learns from a trapped `syscall` instruction that ends at `end`.
-    pub async fn note_trap(&self, task: &Task, end: u64) {
+    pub async fn note_trap(&self, task: &dyn MmCaller, end: u64) {
         let find = |patches: &Patches| patches.all.iter().position(|each| each.range.contains(&end));
         let (text, file, offset, is_patched) = {
             let patches = &self.state.read().patches;
@@ -159,7 +161,7 @@ impl MemoryManager {
     }
 
     /// Undoes every patch for good.
-    pub async fn forbid_patches(&self, task: &Task) {
+    pub async fn forbid_patches(&self, task: &dyn MmCaller) {
         if !self.state.read().patches.forbidden {
             let _changing = self.changing.lock().await;
             let undone = self.unpatch(task, &(0..platform::GUEST_TOP), false).await;
@@ -169,7 +171,12 @@ impl MemoryManager {
 
     /// Gives up the patches that stand in the way of a change to `range`, with `changing` held.
     /// Text that `is_replaced` only in part keeps its patches in the rest.
-    pub(super) async fn unpatch(&self, task: &Task, range: &Range<u64>, is_replaced: bool) -> SysResult<()> {
+    pub(super) async fn unpatch(
+        &self,
+        task: &dyn MmCaller,
+        range: &Range<u64>,
+        is_replaced: bool,
+    ) -> SysResult<()> {
         // Earlier changes may have taken the rest of it.
         let is_gone = |each: &Patchable, map: &Map| {
             let is_within = |part: &Range<u64>| range.start <= part.start && part.end <= range.end;

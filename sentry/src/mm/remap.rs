@@ -1,6 +1,7 @@
 //! mremap(2).
 
 use super::{LOWEST_ADDRESS, MemoryManager};
+use crate::mm::MmCaller;
 use crate::prelude::*;
 use abi::memory::{MapFlags, RemapFlags, is_page_aligned};
 use platform::{GUEST_TOP, Mapping, Order};
@@ -10,7 +11,7 @@ impl MemoryManager {
     /// `old` and `size` are whole pages, and the flags are consistent. Returns the new address.
     pub async fn remap(
         &self,
-        task: &Task,
+        task: &dyn MmCaller,
         mut old: Range<u64>,
         size: u64,
         flags: RemapFlags,

@@ -1,7 +1,9 @@
 //! Mapping a file again, once its `backing` has become another.
 
-use super::{Backing, MemoryManager, VmFlags, Vma};
+use super::{MemoryManager, VmFlags, Vma};
+use crate::mm::MmCaller;
 use crate::prelude::*;
+use crate::vfs::Backing;
 use crate::vfs::InodeId;
 use abi::memory::Protection;
 use platform::{Mapping, Order};
@@ -19,8 +21,13 @@ fn shows(vma: &Vma, id: InodeId) -> bool {
 }
 
 impl MemoryManager {
-    /// It is work for `task`, which lives here.
-    async fn renew(&self, task: &Task, id: InodeId) -> SysResult<()> {
+    /// Whether `renew` has anything to do.
+    pub fn can_renew(&self, id: InodeId) -> bool {
+        self.state.read().map.all().any(|(_, vma)| shows(vma, id))
+    }
+
+    /// Maps the file again from its present backing. `task` must be in this address space.
+    pub async fn renew(&self, task: &dyn MmCaller, id: InodeId) -> SysResult<()> {
         let _changing = self.changing.lock().await;
         let mut orders = Vec::new();
         for (range, vma) in self.state.read().map.all().filter(|(_, vma)| shows(vma, id)) {
@@ -34,21 +41,5 @@ impl MemoryManager {
         }
         orders.push(Order::release_file());
         task.execute(&orders).await
-    }
-}
-
-impl Task {
-    /// Has every thread that maps this file do so again, before it runs any more of its code.
-    pub fn renew_mappings(&self, id: InodeId) {
-        let tasks: Vec<_> = self.kernel.tasks.lock().tasks().cloned().collect();
-        for runner in tasks {
-            if runner
-                .memory()
-                .is_ok_and(|memory| memory.state.read().map.all().any(|(_, vma)| shows(vma, id)))
-            {
-                let own = runner.clone();
-                self.add_task_work(&runner, async move { own.memory()?.renew(&own, id).await });
-            }
-        }
     }
 }

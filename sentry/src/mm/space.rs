@@ -3,14 +3,19 @@
 use super::map::Map;
 use super::patching::{Patchable, Patches};
 use super::vma::{VmFlags, Vma};
+use crate::base::ObjectId;
+use crate::mm::MmCaller;
 use crate::prelude::*;
 use crate::vfs::File;
 use abi::memory::Protection;
 use platform::{Mapping, Order, Thread};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
 
 pub struct MemoryManager {
+    pub id: ObjectId,
+    /// How many `MmUser`s there are.
+    users: AtomicU32,
     /// Held from the check of a change until it is recorded.
     pub(super) changing: async_lock::Mutex<()>,
     pub(super) state: RwLock<State>,
@@ -21,9 +26,34 @@ pub struct MemoryManager {
     pub executable: Arc<File>,
 }
 
+/// A task's hold on its address space, as Linux's `mm_users` counts them. One who only looks, as a reader of /proc does,
+/// has a plain `Arc`.
+pub struct MmUser(Arc<MemoryManager>);
+
+impl From<Arc<MemoryManager>> for MmUser {
+    fn from(memory: Arc<MemoryManager>) -> Self {
+        memory.users.fetch_add(1, SeqCst);
+        Self(memory)
+    }
+}
+
+impl std::ops::Deref for MmUser {
+    type Target = Arc<MemoryManager>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl Drop for MmUser {
+    fn drop(&mut self) {
+        self.0.users.fetch_sub(1, SeqCst);
+    }
+}
+
 /// This many areas, and the files that they hold open, count as part of their process.
 pub(super) const FREE_VMAS: usize = 256;
-type VmaQuota = super::Quota<FREE_VMAS, 256>;
+type VmaQuota = crate::base::Quota<FREE_VMAS, 256>;
 
 pub(super) struct State {
     pub map: Map,
@@ -62,8 +92,8 @@ pub struct MmBuilder {
 
 impl MmBuilder {
     /// `range` must be whole pages within the guest's addresses.
-    pub fn add(&mut self, kernel: &Kernel, range: Range<u64>, vma: Vma, mapping: Mapping) {
-        let patchable = self.patches.consider(kernel, &self.map, &range, &vma, true);
+    pub fn add(&mut self, task: &dyn MmCaller, range: Range<u64>, vma: Vma, mapping: Mapping) {
+        let patchable = self.patches.consider(task, &self.map, &range, &vma, true);
         self.orders.extend(Patchable::orders(patchable.as_ref(), range.clone(), mapping));
         self.map.insert(range, vma);
         patchable.into_iter().for_each(|patchable| self.patches.add(&mut self.map, patchable));
@@ -79,9 +109,15 @@ impl MmBuilder {
     }
 
     /// `thread` is the first of an empty address space.
-    pub async fn build(self, thread: &Thread, executable: Arc<File>) -> SysResult<Arc<MemoryManager>> {
+    pub async fn build(
+        self,
+        task: &dyn MmCaller,
+        thread: &Thread,
+        executable: Arc<File>,
+    ) -> SysResult<Arc<MemoryManager>> {
         thread.execute(&self.orders).await?;
         Ok(MemoryManager::new(
+            task,
             State {
                 map: self.map,
                 quota: Mutex::default(),
@@ -97,8 +133,10 @@ impl MmBuilder {
 }
 
 impl MemoryManager {
-    fn new(state: State, executable: Arc<File>, dumpable: bool) -> Arc<Self> {
+    fn new(task: &dyn MmCaller, state: State, executable: Arc<File>, dumpable: bool) -> Arc<Self> {
         Arc::new(Self {
+            id: task.vfs().ids.next(),
+            users: 0.into(),
             changing: Default::default(),
             state: state.into(),
             dumpable: dumpable.into(),
@@ -108,10 +146,10 @@ impl MemoryManager {
     }
 
     /// A copy, and a thread in it. The thread must call `finish_fork` before it runs guest code.
-    pub async fn fork(&self, kernel: &Kernel, thread: &Thread) -> SysResult<(Arc<Self>, Thread)> {
+    pub async fn fork(&self, task: &dyn MmCaller, thread: &Thread) -> SysResult<(Arc<Self>, Thread)> {
         let _changing = self.changing.lock().await;
         let mut quota = VmaQuota::default();
-        if !quota.cover(&kernel.budget, self.state.read().map.count()) {
+        if !quota.cover(task.budget(), self.state.read().map.count()) {
             return Err(ENOMEM);
         }
         let child = thread.fork().await?;
@@ -120,7 +158,7 @@ impl MemoryManager {
             let (map, layout, patches) = (map.clone(), layout.clone(), patches.clone());
             State { map, quota: quota.into(), layout, locks_new_vmas: false, patches, undo: None }
         };
-        let copy = Self::new(state, self.executable.clone(), self.dumpable.load(Relaxed));
+        let copy = Self::new(task, state, self.executable.clone(), self.dumpable.load(Relaxed));
         copy.barriers.store(self.barriers.load(Relaxed), Relaxed);
         Ok((copy, child))
     }
@@ -145,6 +183,11 @@ impl MemoryManager {
         thread.execute(&orders).await
     }
 
+    /// Whether more than one task runs in it.
+    pub fn is_shared(&self) -> bool {
+        self.users.load(SeqCst) > 1
+    }
+
     pub fn layout(&self) -> MmLayout {
         self.state.read().layout.clone()
     }
@@ -156,11 +199,6 @@ impl MemoryManager {
         known.map(|(range, vma)| (range, vma.clone())).collect()
     }
 
-    /// The bytes that are mapped.
-    pub fn size(&self) -> u64 {
-        self.state.read().map.size()
-    }
-
     pub fn with_vma<T>(&self, address: u64, look: impl FnOnce(&Vma) -> T) -> Option<T> {
         self.state.read().map.find(address).map(|(_, vma)| look(vma))
     }
@@ -169,7 +207,7 @@ impl MemoryManager {
         self.state.read().map.mapped_until(range.clone()) == range.end
     }
 
-    pub(super) fn is_privately_writable(&self, address: u64, length: usize) -> bool {
+    pub fn is_privately_writable(&self, address: u64, length: usize) -> bool {
         self.state.read().map.find(address).is_some_and(|(range, vma)| {
             length as u64 <= range.end - address
                 && vma.protection.contains(Protection::WRITE)

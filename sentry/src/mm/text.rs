@@ -1,7 +1,8 @@
 //! Stretches of program text that make syscalls, and their patched copies. They are kept for each file, so
 //! that a short-lived process gains from what earlier ones taught.
 
-use super::{Charge, with_scratch};
+use crate::base::{Charge, with_scratch};
+use crate::mm::MmCaller;
 use crate::prelude::*;
 use crate::vfs::{File, InodeId};
 use abi::elf::{self, FileHeader, ProgramHeader, SectionHeader};
@@ -47,7 +48,7 @@ fn version_of(file: &File) -> Option<[i64; 5]> {
     let nanos = |time: Timespec| i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanos);
     let granularity = if changed.nanos == 0 { 2_000_000_000 } else { 20_000_000 };
     let version = [attributes.size as i64, modified.seconds, modified.nanos, changed.seconds, changed.nanos];
-    (nanos(crate::time::file_time()) - nanos(changed) > granularity).then_some(version)
+    (nanos(crate::base::clock::file_time()) - nanos(changed) > granularity).then_some(version)
 }
 
 impl Texts {
@@ -76,7 +77,7 @@ impl Text {
     }
 
     /// Counts a trap, and returns the copy if there is one by now.
-    pub fn note_trap(&self, task: &Task, file: &File) -> Option<&PatchedText> {
+    pub fn note_trap(&self, task: &dyn MmCaller, file: &File) -> Option<&PatchedText> {
         let size = self.key.offsets.end - self.key.offsets.start;
         if self.traps.fetch_add(1, Relaxed) == (size / BYTES_PER_TRAP).max(MIN_TRAPS) {
             let _ = self.copy.set(self.make_copy(task, file, size));
@@ -84,8 +85,8 @@ impl Text {
         self.copy()
     }
 
-    fn make_copy(&self, task: &Task, file: &File, size: u64) -> Option<(PatchedText, Charge)> {
-        let budget = &task.kernel.budget;
+    fn make_copy(&self, task: &dyn MmCaller, file: &File, size: u64) -> Option<(PatchedText, Charge)> {
+        let budget = task.budget();
         // Speed is not worth memory that the guest may need.
         let charge = budget.charge(TRAMPOLINES_SIZE + size).filter(|_| budget.used() < budget.limit() / 8)?;
         let Range { start, end } = self.key.offsets;
@@ -110,7 +111,7 @@ impl Text {
 }
 
 fn read_array<T: FromBytes + IntoBytes>(
-    task: &Task,
+    task: &dyn MmCaller,
     file: &File,
     offset: u64,
     count: usize,
@@ -121,7 +122,7 @@ fn read_array<T: FromBytes + IntoBytes>(
 }
 
 /// Offsets in an ELF file at which an instruction starts: its functions, or failing those its sections.
-fn boundaries(task: &Task, file: &File) -> Option<impl Iterator<Item = u64>> {
+fn boundaries(task: &dyn MmCaller, file: &File) -> Option<impl Iterator<Item = u64>> {
     let header =
         read_array::<FileHeader>(task, file, 0, 1)?.pop().filter(|header| header.magic == elf::MAGIC)?;
     let segments: Vec<ProgramHeader> =
@@ -154,7 +155,7 @@ fn boundaries(task: &Task, file: &File) -> Option<impl Iterator<Item = u64>> {
 }
 
 /// The addresses in the unwinder's search table.
-fn functions(task: &Task, file: &File, segments: &[ProgramHeader]) -> Option<Vec<u64>> {
+fn functions(task: &dyn MmCaller, file: &File, segments: &[ProgramHeader]) -> Option<Vec<u64>> {
     /// Version 1, with the encodings that every linker uses.
     const FORMAT: u32 = 0x3b03_1b01;
     let table = segments.iter().find(|segment| segment.kind == elf::GNU_EH_FRAME)?;

@@ -3,6 +3,7 @@
 use super::options::TimeUnit;
 use super::unix::Rights;
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::raw::net::{SO_TIMESTAMP_OLD, SO_TIMESTAMPNS_OLD};
 use abi::socket::*;
 use abi::time::{Timespec, Timeval};
@@ -38,11 +39,11 @@ fn split(mut bytes: &[u8]) -> SysResult<Vec<(i32, i32, &[u8])>> {
 }
 
 /// A task may speak only for itself, unless it could become the other. Returns the claim in the kernel's ids.
-fn check_claim(task: &Task, claim: PeerCredentials) -> SysResult<PeerCredentials> {
+fn check_claim(task: &dyn VfsCaller, claim: PeerCredentials) -> SysResult<PeerCredentials> {
     let (uid, gid) = (task.uid_from_user(claim.uid)?, task.gid_from_user(claim.gid)?);
     let (credentials, pid) = (task.credentials(), task.pid_from_user(claim.pid));
     for (is_own, namespace, capability) in [
-        (pid == Ok(task.process.pid), task.process.pids.ns.owner(), Caps::SYS_ADMIN),
+        (pid == Ok(task.pid()), task.pid_namespace().ns.owner(), Caps::SYS_ADMIN),
         (credentials.uid.includes(uid), &credentials.namespace, Caps::SETUID),
         (credentials.gid.includes(gid), &credentials.namespace, Caps::SETGID),
     ] {
@@ -50,19 +51,20 @@ fn check_claim(task: &Task, claim: PeerCredentials) -> SysResult<PeerCredentials
             credentials.require_in(namespace, capability)?;
         }
     }
-    Ok(PeerCredentials { pid: task.kernel.tasks.lock().task(pid?)?.tid(), uid, gid })
+    let pid = pid.ok().filter(|pid| task.task_exists(*pid)).ok_or(ESRCH)?;
+    Ok(PeerCredentials { pid, uid, gid })
 }
 
 /// As `task` is to see them.
 pub fn credentials_to_user(
-    task: &Task,
+    task: &dyn VfsCaller,
     PeerCredentials { pid, uid, gid }: PeerCredentials,
 ) -> PeerCredentials {
     PeerCredentials { pid: task.pid_to_user(pid), uid: task.uid_to_user(uid), gid: task.gid_to_user(gid) }
 }
 
 impl Ancillary {
-    pub fn parse(task: &Task, bytes: &[u8]) -> SysResult<Self> {
+    pub fn parse(task: &dyn crate::net::NetCaller, bytes: &[u8]) -> SysResult<Self> {
         let (mut files, mut credentials, mut others) = (Vec::new(), None, Vec::new());
         for message in split(bytes)? {
             match message {
@@ -88,7 +90,7 @@ impl Ancillary {
     }
 
     /// Lays it out for a buffer of `room` bytes, and gives the task the descriptors that fit there.
-    pub fn deliver(self, task: &Task, room: usize, flags: MessageFlags) -> Layout {
+    pub fn deliver(self, task: &dyn VfsCaller, room: usize, flags: MessageFlags) -> Layout {
         let mut layout = Layout { bytes: Vec::new(), room, is_cut: false };
         match self.time {
             Some((time, TimeUnit::Micros)) => {

@@ -1,10 +1,9 @@
 //! The open file around a socket, and the waiting that all families share.
 
 use super::{Outgoing, Received, Socket};
-use crate::mm::{Sink, Source};
+use crate::base::{Sink, Source, WaitError, Watch, Watcher};
 use crate::prelude::*;
-use crate::vfs::{self, ByteStream, File, FileOps, Io, Pollable, VfsPath};
-use crate::wait::{WaitError, Watch, Watcher};
+use crate::vfs::{self, ByteStream, File, FileOps, Io, Pollable, VfsCaller, VfsPath};
 use abi::file::{FileKind, OpenFlags};
 use abi::socket::{AF_UNIX, MessageFlags, SocketKind};
 use abi::{poll::Events, signal::Signal};
@@ -16,10 +15,10 @@ pub struct SocketFile {
 }
 
 impl SocketFile {
-    pub fn open(task: &Task, socket: Arc<dyn Socket>, flags: OpenFlags) -> Arc<File> {
+    pub fn open(task: &dyn VfsCaller, socket: Arc<dyn Socket>, flags: OpenFlags) -> Arc<File> {
         let inode = vfs::detached_inode(task, FileKind::Socket);
         let number = socket.common().inode_number.get_or_init(|| inode.id().number);
-        let location = VfsPath::detached(inode, format!("socket:[{number}]").into());
+        let location = VfsPath::detached(task.vfs(), inode, format!("socket:[{number}]").into());
         File::new(location, flags & OpenFlags::NONBLOCK | OpenFlags::RDWR, Box::new(Self { socket }))
     }
 
@@ -39,10 +38,10 @@ impl SocketFile {
     /// Repeats `attempt` while it says `EAGAIN`, for as long as the flags and the socket's timeout allow.
     pub async fn persist<T>(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         direction: Events,
         flags: MessageFlags,
-        mut attempt: impl FnMut() -> SysResult<T>,
+        mut attempt: impl FnMut() -> SysResult<T> + Send,
     ) -> SysResult<T> {
         match attempt() {
             Err(EAGAIN) if !flags.contains(MessageFlags::DONTWAIT) => {}
@@ -59,7 +58,7 @@ impl SocketFile {
     }
 
     /// Sends all that there is, adding to `sent`, or says why not.
-    fn send_rest(&self, task: &Task, message: &mut Outgoing<'_>, sent: &mut usize) -> SysResult<()> {
+    fn send_rest(&self, task: &dyn VfsCaller, message: &mut Outgoing<'_>, sent: &mut usize) -> SysResult<()> {
         loop {
             let outcome = self.socket.send(task, message);
             if let (Err(ECONNRESET), 1..) = (outcome, *sent) {
@@ -76,7 +75,7 @@ impl SocketFile {
     /// An error counts only if nothing was sent.
     fn conclude_send(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         flags: MessageFlags,
         sent: usize,
         outcome: SysResult<()>,
@@ -88,7 +87,7 @@ impl SocketFile {
         Err(error)
     }
 
-    pub async fn send(&self, task: &Task, mut message: Outgoing<'_>) -> SysResult<usize> {
+    pub async fn send(&self, task: &dyn VfsCaller, mut message: Outgoing<'_>) -> SysResult<usize> {
         let (flags, mut sent) = (message.flags, 0);
         let outcome =
             self.persist(task, Events::OUT, flags, || self.send_rest(task, &mut message, &mut sent)).await;
@@ -97,7 +96,7 @@ impl SocketFile {
 
     pub async fn receive(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         sink: &mut dyn Sink,
         flags: MessageFlags,
     ) -> SysResult<Received> {
@@ -145,7 +144,7 @@ impl FileOps for SocketFile {
         Some(self)
     }
 
-    fn ioctl(&self, task: &Task, _file: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
+    fn ioctl(&self, task: &dyn VfsCaller, _file: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
         match self.socket.ioctl(task, request, argument) {
             Err(ENOTTY) => self.socket.common().network.ioctl(task, request, argument),
             outcome => outcome,
@@ -154,14 +153,14 @@ impl FileOps for SocketFile {
 }
 
 impl ByteStream for SocketFile {
-    fn read(&self, task: &Task, file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
+    fn read(&self, task: &dyn VfsCaller, file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
         if sink.room() == 0 {
             return Ok(0);
         }
         Ok(self.socket.receive(task, sink, Self::flags_for(file, MessageFlags::empty()))?.count)
     }
 
-    fn write(&self, task: &Task, file: &File, data: &mut dyn Source) -> SysResult<usize> {
+    fn write(&self, task: &dyn VfsCaller, file: &File, data: &mut dyn Source) -> SysResult<usize> {
         let flags = Self::flags_for(file, MessageFlags::empty());
         let mut message = Outgoing { data, to: None, ancillary: Default::default(), flags };
         let mut sent = 0;
@@ -176,7 +175,7 @@ impl ByteStream for SocketFile {
 }
 
 impl Pollable for SocketFile {
-    fn readiness(&self, _task: &Task) -> Events {
+    fn readiness(&self, _task: &dyn VfsCaller) -> Events {
         let mut events = self.socket.readiness();
         if self.socket.common().error.lock().is_some() {
             events |= Events::ERR;
@@ -184,7 +183,7 @@ impl Pollable for SocketFile {
         events
     }
 
-    fn watch(&self, _task: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
+    fn watch(&self, _task: &dyn VfsCaller, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
         self.socket.common().queue.watch(events, watcher)
     }
 }

@@ -2,6 +2,7 @@
 
 use super::NetNamespace;
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::netlink::{ARPHRD_LOOPBACK, IFF_LOOPBACK, IFF_LOWER_UP, IFF_RUNNING, IFF_UP};
 use abi::raw::ioctl::*;
 use abi::socket::{AF_INET, InterfaceList, InterfaceRequest};
@@ -169,7 +170,7 @@ fn ipv4_value(address: IpAddr) -> [u8; 24] {
 
 impl NetNamespace {
     /// The ioctls that any socket takes on behalf of its network's interfaces.
-    pub(super) fn ioctl(&self, task: &Task, request: u32, argument: UserAddr) -> SysResult<u64> {
+    pub(super) fn ioctl(&self, task: &dyn VfsCaller, request: u32, argument: UserAddr) -> SysResult<u64> {
         match request {
             SIOCGIFCONF => self.list_addresses(task, argument.cast())?,
             SIOCGIFNAME | SIOCGIFINDEX | SIOCGIFFLAGS | SIOCGIFMTU | SIOCGIFMETRIC | SIOCGIFTXQLEN
@@ -186,7 +187,7 @@ impl NetNamespace {
         Ok(0)
     }
 
-    fn list_addresses(&self, task: &Task, pointer: UserPtr<InterfaceList>) -> SysResult<()> {
+    fn list_addresses(&self, task: &dyn VfsCaller, pointer: UserPtr<InterfaceList>) -> SysResult<()> {
         let list = task.read(pointer)?;
         let interfaces = self.current_interfaces();
         let entries = interfaces.addresses().filter(|own| own.block.address.is_ipv4()).filter_map(|own| {

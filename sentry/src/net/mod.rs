@@ -19,13 +19,13 @@ mod uplink;
 pub use file::SocketFile;
 pub use inet::{EPHEMERAL_PORTS, TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER};
 pub use interfaces::QUEUE_LENGTH;
-pub use namespace::NetNamespace;
+pub use namespace::{NetCaller, NetNamespace, Stack};
 pub use options::{BUFFER_SIZE, OptionValue};
-pub use unix::{Domain as UnixSockets, MAX_QUEUED_DATAGRAMS};
+pub use unix::MAX_QUEUED_DATAGRAMS;
 
-use crate::mm::{Charge, Sink, Source};
+use crate::base::{Charge, ObjectId, Sink, Source, WaitQueue};
 use crate::prelude::*;
-use crate::wait::WaitQueue;
+use crate::vfs::VfsCaller;
 use abi::poll::Events;
 use abi::socket::{AF_INET, AF_INET6, AF_NETLINK, AF_UNIX, MessageFlags, Shutdown, SocketKind};
 use control::Ancillary;
@@ -64,12 +64,12 @@ pub struct Received {
 pub trait Socket: Any + Send + Sync {
     fn common(&self) -> &Common;
 
-    fn bind(&self, task: &Task, address: &[u8]) -> SysResult<()>;
+    fn bind(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()>;
 
     /// `EINPROGRESS` if it has begun, and then `EALREADY` until it can give the outcome.
-    fn connect(&self, task: &Task, address: &[u8]) -> SysResult<()>;
+    fn connect(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()>;
 
-    fn listen(&self, _task: &Task, _backlog: usize) -> SysResult<()> {
+    fn listen(&self, _task: &dyn VfsCaller, _backlog: usize) -> SysResult<()> {
         Err(EOPNOTSUPP)
     }
 
@@ -81,9 +81,9 @@ pub trait Socket: Any + Send + Sync {
         Err(EOPNOTSUPP)
     }
 
-    fn send(&self, task: &Task, message: &mut Outgoing<'_>) -> SysResult<usize>;
+    fn send(&self, task: &dyn VfsCaller, message: &mut Outgoing<'_>) -> SysResult<usize>;
 
-    fn receive(&self, task: &Task, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received>;
+    fn receive(&self, task: &dyn VfsCaller, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received>;
 
     fn shut_down(&self, directions: Shutdown) -> SysResult<()>;
 
@@ -102,9 +102,9 @@ pub trait Socket: Any + Send + Sync {
     fn option(&self, level: i32, name: u32, room: usize) -> SysResult<OptionValue>;
 
     /// Likewise.
-    fn set_option(&self, task: &Task, level: i32, name: u32, value: &[u8]) -> SysResult<()>;
+    fn set_option(&self, task: &dyn VfsCaller, level: i32, name: u32, value: &[u8]) -> SysResult<()>;
 
-    fn ioctl(&self, task: &Task, request: u32, argument: UserAddr) -> SysResult<u64>;
+    fn ioctl(&self, task: &dyn VfsCaller, request: u32, argument: UserAddr) -> SysResult<u64>;
 
     /// Its open file is gone.
     fn close(&self);
@@ -112,6 +112,7 @@ pub trait Socket: Any + Send + Sync {
 
 /// What sockets of all families have.
 pub struct Common {
+    id: ObjectId,
     pub family: u16,
     pub kind: SocketKind,
     pub protocol: i32,
@@ -128,24 +129,24 @@ pub struct Common {
 }
 
 impl Common {
-    fn new(task: &Task, family: u16, kind: SocketKind, protocol: i32) -> SysResult<Self> {
-        Self::within(task.kernel, task.network(), task.credentials().uid.fs, (family, kind, protocol))
+    fn new(task: &dyn NetCaller, family: u16, kind: SocketKind, protocol: i32) -> SysResult<Self> {
+        Self::within(task.network(), task.credentials().uid.fs, (family, kind, protocol))
     }
 
     /// For a socket that this one will accept, which starts with the same options.
-    fn offspring(&self, kernel: &Kernel) -> SysResult<Self> {
-        let common =
-            Self::within(kernel, self.network.clone(), self.owner, (self.family, self.kind, self.protocol))?;
+    fn offspring(&self) -> SysResult<Self> {
+        let common = Self::within(self.network.clone(), self.owner, (self.family, self.kind, self.protocol))?;
         Ok(Self { options: self.options.lock().clone().into(), ..common })
     }
 
     fn within(
-        kernel: &Kernel,
         network: Arc<NetNamespace>,
         owner: Uid,
         (family, kind, protocol): (u16, SocketKind, i32),
     ) -> SysResult<Self> {
+        let stack = network.stack;
         Ok(Self {
+            id: stack.ids.next(),
             network,
             owner,
             family,
@@ -155,7 +156,7 @@ impl Common {
             options: Mutex::default(),
             error: Mutex::default(),
             inode_number: Default::default(),
-            _charge: kernel.budget.charge(SOCKET_COST).ok_or(ENOBUFS)?,
+            _charge: stack.budget.charge(SOCKET_COST).ok_or(ENOBUFS)?,
         })
     }
 
@@ -175,7 +176,7 @@ impl Common {
 
 /// socket(2). `kind` is `None` for a number that no family uses.
 pub fn create(
-    task: &Task,
+    task: &dyn NetCaller,
     family: u16,
     kind: Option<SocketKind>,
     protocol: i32,
@@ -190,7 +191,7 @@ pub fn create(
 
 /// socketpair(2)
 pub fn create_pair(
-    task: &Task,
+    task: &dyn NetCaller,
     family: u16,
     kind: Option<SocketKind>,
     protocol: i32,

@@ -3,14 +3,17 @@
 use super::interfaces::Interfaces;
 use super::uplink::Uplink;
 use super::{MAX_BACKLOG, inet, netlink, unix};
-use crate::namespace::{NamespaceKind, NsCommon};
+use crate::auth::{NamespaceKind, NsCommon, UserNamespace};
+use crate::base::{Budget, ObjectIds};
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use gofer::net::Client;
 use parking_lot::RwLockReadGuard;
 use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed};
 
 pub struct NetNamespace {
     pub ns: NsCommon,
+    pub(super) stack: &'static Stack,
     interfaces: RwLock<Interfaces>,
     pub(super) inet: inet::Domain,
     pub(super) netlink: netlink::Domain,
@@ -22,18 +25,35 @@ pub struct NetNamespace {
     first_open_port: AtomicU16,
 }
 
-impl Kernel {
-    /// Gives the sandbox a way out, through the network gofer at the other end of `link`.
-    pub fn attach_network(&self, link: std::os::fd::OwnedFd) {
-        self.initial_namespaces.network.uplink.as_ref().inspect(|uplink| uplink.attach(Client::new(link)));
+/// What the sockets of all network namespaces share.
+pub struct Stack {
+    pub(super) budget: Arc<Budget>,
+    pub(super) unix: unix::Domain,
+    pub(super) ids: ObjectIds,
+}
+
+impl Stack {
+    /// It lasts as long as the Sentry.
+    pub fn new(budget: &Arc<Budget>) -> &'static Self {
+        Box::leak(Box::new(Self {
+            budget: budget.clone(),
+            unix: Default::default(),
+            ids: Default::default(),
+        }))
     }
+}
+
+/// What making a socket needs of the calling task.
+pub trait NetCaller: VfsCaller {
+    fn network(&self) -> Arc<NetNamespace>;
 }
 
 impl NetNamespace {
     /// A network with nothing but a loopback interface that is down, as `CLONE_NEWNET` makes it.
-    pub fn fresh(ns: NsCommon) -> Self {
+    pub fn fresh(stack: &'static Stack, ns: NsCommon) -> Self {
         Self {
             ns,
+            stack,
             interfaces: Default::default(),
             inet: Default::default(),
             netlink: Default::default(),
@@ -45,15 +65,22 @@ impl NetNamespace {
     }
 
     /// The network that a sandbox starts with.
-    pub fn first() -> Self {
-        let mut network =
-            Self { uplink: Some(Uplink::default()), ..Self::fresh(NsCommon::first(NamespaceKind::Network)) };
+    pub fn initial(stack: &'static Stack, owner: &Arc<UserNamespace>) -> Self {
+        let mut network = Self {
+            uplink: Some(Uplink::default()),
+            ..Self::fresh(stack, NsCommon::initial(NamespaceKind::Network, owner))
+        };
         network.interfaces.get_mut().set_loopback_up(true);
         network
     }
 
+    /// Gives the sandbox a way out, through the network gofer at the other end of `link`.
+    pub fn attach_gofer(&self, link: std::os::fd::OwnedFd) {
+        self.uplink.as_ref().inspect(|uplink| uplink.attach(Client::new(link)));
+    }
+
     /// Whether the task has this capability over this network.
-    pub fn grants(&self, task: &Task, capability: Caps) -> bool {
+    pub fn grants(&self, task: &dyn VfsCaller, capability: Caps) -> bool {
         task.require_over(&self.ns, capability).is_ok()
     }
 
@@ -85,6 +112,10 @@ impl NetNamespace {
         self.interfaces.read()
     }
 
+    pub fn unix_sockets(&self) -> &'static unix::Domain {
+        &self.stack.unix
+    }
+
     pub fn links(&self) -> Vec<gofer::net::Link> {
         self.current_interfaces().links().cloned().collect()
     }
@@ -92,7 +123,7 @@ impl NetNamespace {
     /// Applies an administrator's change, and tells those who listen for such.
     pub(super) fn configure(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         change: impl FnOnce(&mut Interfaces) -> SysResult<()>,
     ) -> SysResult<()> {
         if !self.grants(task, Caps::NET_ADMIN) {

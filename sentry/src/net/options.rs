@@ -2,6 +2,7 @@
 
 use super::SocketFile;
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::raw::net::*;
 use abi::socket::{AF_UNIX, SOL_SOCKET};
 use abi::time::Timeval;
@@ -115,7 +116,7 @@ fn parse_timeout(value: &[u8]) -> SysResult<Option<Duration>> {
 }
 
 /// Linux doubles what it is asked for, to leave room for its bookkeeping.
-fn buffer_size(task: &Task, asked: i32, is_forced: bool, least: usize) -> SysResult<usize> {
+fn buffer_size(task: &dyn VfsCaller, asked: i32, is_forced: bool, least: usize) -> SysResult<usize> {
     let size = if is_forced {
         task.credentials().require(Caps::NET_ADMIN)?;
         asked.clamp(0, i32::MAX / 2) as usize
@@ -163,7 +164,7 @@ impl SocketFile {
     }
 
     /// setsockopt(2)
-    pub fn set_option(&self, task: &Task, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
+    pub fn set_option(&self, task: &dyn VfsCaller, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
         let common = self.socket.common();
         if level != SOL_SOCKET {
             return self.socket.set_option(task, level, name, value);

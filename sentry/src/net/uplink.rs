@@ -94,12 +94,12 @@ pub struct Watched {
     /// Made when a write first falls short, since most never do and each would wake the monitor.
     output: OnceLock<Option<HostWatch>>,
     pub fd: OwnedFd,
-    queue: crate::wait::WaitQueue,
+    queue: crate::base::WaitQueue,
 }
 
 impl Watched {
     /// `also` is added to each event that the queue is told.
-    pub fn new(fd: OwnedFd, queue: &crate::wait::WaitQueue, also: Events) -> SysResult<Self> {
+    pub fn new(fd: OwnedFd, queue: &crate::base::WaitQueue, also: Events) -> SysResult<Self> {
         let told = queue.clone();
         let wanted = Events::READABLE | Events::RDHUP;
         let input = HostWatch::new(fd.as_fd(), wanted, move |events| told.notify(events | also))?;

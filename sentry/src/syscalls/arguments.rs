@@ -1,6 +1,6 @@
 //! From registers to a handler's typed arguments, and from its result to `rax`.
 
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 
 /// A type that a handler may take. As in Linux, an `int` is the low half of its register.
 pub trait Argument {

@@ -3,7 +3,7 @@
 use super::arguments::Arguments;
 use super::table::{Handler, Shape, TABLE};
 use super::trace;
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use platform::{Platform, Prefetch};
 
 pub async fn dispatch(task: &Task, number: u64, arguments: [u64; 6]) -> SysResult<u64> {
@@ -33,6 +33,6 @@ pub fn declare_prefetches(platform: &Platform) {
         });
         platform.set_prefetch(row.number, prefetches);
     }
-    let frame = crate::signal::frame_size().try_into().map(|size| Prefetch::Stack { size });
+    let frame = crate::kernel::signal::frame_size().try_into().map(|size| Prefetch::Stack { size });
     platform.set_prefetch(abi::sysno::rt_sigreturn, frame.into_iter());
 }

@@ -2,11 +2,11 @@
 
 mod arguments;
 mod dispatch;
+mod entry;
+mod fastpath;
 mod files;
-pub mod foresight;
 mod identity;
 mod ipc;
-pub mod lending;
 mod memory;
 mod process;
 mod reference;
@@ -18,6 +18,8 @@ mod table;
 mod time;
 mod trace;
 
-pub use dispatch::{declare_prefetches, dispatch};
+pub use dispatch::declare_prefetches;
+use dispatch::dispatch;
+pub use entry::start;
 pub use reference::syscall_reference;
-pub use trace::trace_fault;
+use trace::trace_fault;

@@ -2,7 +2,7 @@
 //! Each family of handlers lists its rows with `syscalls!`; a number without a row gives `ENOSYS`.
 
 use super::arguments::Arguments;
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use std::pin::Pin;
 
 pub struct Syscall {

@@ -1,7 +1,7 @@
 //! `--strace`: a line for each syscall, with its arguments decoded and its result.
 
 use super::table::{Shape, TABLE};
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use abi::signal::Signal;
 use abi::sysno;
 

@@ -2,11 +2,11 @@
 
 use super::Terminal;
 use super::ends::Master;
+use crate::base::{Notify, Watch, with_scratch};
 use crate::config::{HostTerminal, Input, WindowSize};
-use crate::mm::with_scratch;
-use crate::prelude::*;
+use crate::kernel::prelude::*;
+use crate::tty::Terminals;
 use crate::vfs::File;
-use crate::wait::{Notify, Watch};
 use abi::terminal::{Termios, Winsize};
 use abi::{file::OpenFlags, poll::Events, raw::general::IUTF8};
 use platform::runtime::{self, HostWatch};
@@ -32,14 +32,14 @@ impl Console {
     pub fn attach(task: &Task, host: HostTerminal) -> SysResult<(Self, Arc<File>)> {
         let terminal = Terminal::new(
             task,
-            task.kernel.terminals.first_instance(),
+            Terminals::of(task).first_instance(),
             Termios { input: Termios::STANDARD.input | IUTF8, ..Termios::STANDARD },
         )?;
         terminal.state.lock().is_locked = false;
         if host.is_shared {
             terminal.demand.get_or_init(Arc::default);
         }
-        task.kernel.terminals.console.get_or_init(|| Arc::downgrade(&terminal));
+        Terminals::of(task).console.get_or_init(|| Arc::downgrade(&terminal));
         let (master, console) = (Master(terminal.clone()), Self { terminal, news: Arc::default() });
         console.resize(host.size);
         let slave = master.open_slave(task, OpenFlags::RDWR)?;

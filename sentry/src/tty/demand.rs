@@ -1,7 +1,7 @@
 //! Whether guests are waiting for input, for a console that must leave the keys to others when they are not.
 
-use crate::prelude::*;
-use crate::wait::{WaitQueue, Watcher};
+use crate::base::{WaitQueue, Watcher};
+use crate::kernel::prelude::*;
 use abi::poll::Events;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 

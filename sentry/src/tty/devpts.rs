@@ -1,11 +1,10 @@
 //! /dev/pts: a node for each pty whose master is open, and `ptmx`.
 
 use super::{MULTIPLEXER, Terminal, Terminals};
-use crate::fs::synthetic::parse_number;
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use crate::vfs::{
     AttributeChange, Attributes, DirEntry, Directory, FileSystem, Inode, InodeId, Permissions, Statistics,
-    new_device_id,
+    parse_number,
 };
 use abi::file::{DeviceId, FileKind};
 
@@ -101,23 +100,23 @@ impl Entry for Root {
 }
 
 impl Directory for Root {
-    fn lookup(&self, task: &Task, name: &[u8], _ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
+    fn lookup(&self, task: &dyn VfsCaller, name: &[u8], _ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
+        let task = Task::of(task);
         if name == b"ptmx" {
             return Ok(self.multiplexer.clone());
         }
-        let pty = parse_number(name).and_then(|number| task.kernel.terminals.find(number));
+        let pty = parse_number(name).and_then(|number| Terminals::of(task).find(number));
         Ok(pty.filter(|pty| pty.node.id.device == self.node.id.device).ok_or(ENOENT)?)
     }
 
-    fn list(&self, task: &Task) -> SysResult<Arc<[DirEntry]>> {
+    fn list(&self, task: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>> {
+        let task = Task::of(task);
         let entry = |name: &str, number| DirEntry {
             name: name.as_bytes().into(),
             number,
             kind: FileKind::CharDevice,
         };
-        let ptys = task
-            .kernel
-            .terminals
+        let ptys = Terminals::of(task)
             .all()
             .into_iter()
             .filter(|pty| pty.node.id.device == self.node.id.device)
@@ -149,7 +148,7 @@ impl FileSystem for DevPts {
 impl Terminals {
     /// The device number of the sandbox's own /dev/pts.
     pub fn first_instance(&self) -> DeviceId {
-        *self.device.get_or_init(new_device_id)
+        self.device
     }
 
     /// The instance that a `ptmx` makes ptys in.

@@ -2,7 +2,7 @@
 //! It is plain data, and knows nothing of tasks or of waiting.
 
 use super::output::{Output, Stop, TAB_WIDTH, is_continuation};
-use crate::mm::Sink;
+use crate::base::Sink;
 use abi::errno::SysResult;
 use abi::raw::general::*;
 use abi::signal::Signal;

@@ -1,10 +1,9 @@
 //! The two sides of a pty, as open files.
 
 use super::{State, Terminal};
-use crate::mm::{Sink, Source, with_scratch};
-use crate::prelude::*;
+use crate::base::{Sink, Source, Watch, Watcher, with_scratch};
+use crate::kernel::prelude::*;
 use crate::vfs::{self, ByteStream, File, FileOps, Io, Lookup, Pollable, VfsPath};
-use crate::wait::{Watch, Watcher};
 use abi::raw::general::{TOSTOP, VMIN, VTIME};
 use abi::{file::OpenFlags, poll::Events, signal::Signal};
 use platform::runtime::{Instant, Timer};
@@ -34,7 +33,7 @@ impl Master {
         let location = vfs::resolve(task, Fd::CWD, path.as_bytes(), Lookup::NO_FOLLOW)
             .ok()
             .filter(|location| location.inode().id() == self.0.node.id)
-            .unwrap_or_else(|| VfsPath::detached(self.0.clone(), path.into()));
+            .unwrap_or_else(|| VfsPath::detached(task.vfs(), self.0.clone(), path.into()));
         let slave = Slave::open(task, self.0.clone(), flags)?;
         Ok(File::new(location, flags & (OpenFlags::ACCESS_MODE | OpenFlags::NONBLOCK), Box::new(slave)))
     }
@@ -56,7 +55,8 @@ impl FileOps for Master {
         Some(self)
     }
 
-    fn ioctl(&self, task: &Task, _file: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
+    fn ioctl(&self, task: &dyn VfsCaller, _file: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
+        let task = Task::of(task);
         self.control(task, request, argument)
     }
 
@@ -66,7 +66,7 @@ impl FileOps for Master {
 }
 
 impl ByteStream for Master {
-    fn read(&self, _task: &Task, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
+    fn read(&self, _task: &dyn VfsCaller, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
         if sink.room() == 0 {
             return Ok(0);
         }
@@ -84,13 +84,13 @@ impl ByteStream for Master {
         })
     }
 
-    fn write(&self, _task: &Task, _file: &File, source: &mut dyn Source) -> SysResult<usize> {
+    fn write(&self, _task: &dyn VfsCaller, _file: &File, source: &mut dyn Source) -> SysResult<usize> {
         self.type_keys(source)
     }
 }
 
 impl Pollable for Master {
-    fn readiness(&self, _task: &Task) -> Events {
+    fn readiness(&self, _task: &dyn VfsCaller) -> Events {
         let state = self.0.state.lock();
         let [(available, has_room), _] = state.levels();
         let mut events = Events::empty();
@@ -101,7 +101,7 @@ impl Pollable for Master {
         events
     }
 
-    fn watch(&self, _task: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
+    fn watch(&self, _task: &dyn VfsCaller, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
         self.0.master_queue.watch(events, watcher)
     }
 }
@@ -190,7 +190,8 @@ impl FileOps for Slave {
         Some(self)
     }
 
-    fn ioctl(&self, task: &Task, file: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
+    fn ioctl(&self, task: &dyn VfsCaller, file: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
+        let task = Task::of(task);
         if self.is_hung_up() {
             return Err(if request == abi::raw::ioctl::TIOCSPGRP { ENOTTY } else { EIO });
         }
@@ -199,7 +200,8 @@ impl FileOps for Slave {
 }
 
 impl ByteStream for Slave {
-    fn read(&self, task: &Task, file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
+    fn read(&self, task: &dyn VfsCaller, file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
+        let task = Task::of(task);
         if self.is_hung_up() {
             return Ok(0);
         }
@@ -230,7 +232,8 @@ impl ByteStream for Slave {
         outcome
     }
 
-    fn write(&self, task: &Task, _file: &File, source: &mut dyn Source) -> SysResult<usize> {
+    fn write(&self, task: &dyn VfsCaller, _file: &File, source: &mut dyn Source) -> SysResult<usize> {
+        let task = Task::of(task);
         if self.is_hung_up() {
             return Err(EIO);
         }
@@ -252,7 +255,7 @@ impl ByteStream for Slave {
 }
 
 impl Pollable for Slave {
-    fn readiness(&self, _task: &Task) -> Events {
+    fn readiness(&self, _task: &dyn VfsCaller) -> Events {
         let State { line, hang_ups, .. } = &*self.terminal.state.lock();
         if *hang_ups != self.era {
             return Events::READABLE | Events::WRITABLE | Events::ALWAYS;
@@ -268,7 +271,7 @@ impl Pollable for Slave {
         events
     }
 
-    fn watch(&self, _task: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
+    fn watch(&self, _task: &dyn VfsCaller, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
         let watcher = match self.terminal.demand.get() {
             Some(demand) if events.intersects(Events::READABLE) => demand.count(watcher),
             _ => watcher,

@@ -3,8 +3,8 @@
 use super::Terminal;
 use super::ends::{Master, Slave};
 use super::output::Stop;
-use crate::prelude::*;
-use crate::stream::report_count;
+use crate::fd::report_count;
+use crate::kernel::prelude::*;
 use crate::vfs::File;
 use abi::raw::general::*;
 use abi::raw::ioctl::*;

@@ -1,8 +1,8 @@
 //! Controlling terminals and job control.
 
 use super::Terminal;
-use crate::prelude::*;
-use crate::task::{Process, ProcessGroup};
+use crate::kernel::prelude::*;
+use crate::kernel::task::{ControllingTerminal, Process, ProcessGroup};
 use abi::signal::{SigAction, SigInfo, Signal};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -14,11 +14,13 @@ pub struct Control {
     has_hung_up: bool,
 }
 
-impl Process {
-    pub fn controlling_terminal(&self) -> Option<Arc<Terminal>> {
-        let terminal = self.session().terminal.lock().clone()?;
-        terminal.controls(self).then_some(terminal)
-    }
+pub fn controlling_terminal(process: &Process) -> Option<Arc<Terminal>> {
+    let terminal = downcast(process.session().terminal.lock().clone()?)?;
+    terminal.controls(process).then_some(terminal)
+}
+
+fn downcast(terminal: Arc<dyn ControllingTerminal>) -> Option<Arc<Terminal>> {
+    (terminal as Arc<dyn std::any::Any + Send + Sync>).downcast().ok()
 }
 
 /// Sends a hang-up, and lets stopped members see it.
@@ -98,7 +100,7 @@ impl Terminal {
         if session.id != process.pid {
             return Err(EPERM);
         }
-        if let Some(current) = process.controlling_terminal() {
+        if let Some(current) = controlling_terminal(process) {
             return if Arc::ptr_eq(&current, self) { Ok(()) } else { Err(EPERM) };
         }
         if self.foreground().is_some() && !(steal && task.credentials().has(Caps::SYS_ADMIN)) {
@@ -106,7 +108,7 @@ impl Terminal {
         }
         self.end_control();
         let hung_up = session.terminal.lock().replace(self.clone());
-        if let Some(hung_up) = hung_up {
+        if let Some(hung_up) = hung_up.and_then(downcast) {
             hung_up.end_control();
         }
         let rival = self.control.lock().replace(Control { foreground: process.group(), has_hung_up: false });
@@ -118,8 +120,12 @@ impl Terminal {
     }
 
     fn detach(&self, control: &Control) {
-        let _old =
-            control.foreground.session.terminal.lock().take_if(|terminal| std::ptr::eq(&**terminal, self));
+        let _old = control
+            .foreground
+            .session
+            .terminal
+            .lock()
+            .take_if(|terminal| std::ptr::addr_eq(&**terminal, self));
     }
 
     fn end_control(&self) -> Option<Control> {
@@ -137,15 +143,6 @@ impl Terminal {
         }
     }
 
-    /// The leader of the session that this terminal controls has exited.
-    pub fn leader_exited(&self) {
-        match self.end_control() {
-            Some(control) if control.has_hung_up => hang_up_group(&control.foreground),
-            Some(control) => control.foreground.signal(Signal::HUP),
-            None => {}
-        }
-    }
-
     /// Only the leader hears of it now. The foreground group does when the leader exits.
     pub(super) fn hang_up_session(&self) {
         let Some(session) = self.foreground().map(|group| group.session.clone()) else { return };
@@ -155,6 +152,16 @@ impl Terminal {
         let leader = self.kernel.tasks.lock().process(session.id);
         for signal in [Signal::HUP, Signal::CONT] {
             let _ = leader.as_ref().map(|leader| leader.send_signal(SigInfo::kernel(signal)));
+        }
+    }
+}
+
+impl ControllingTerminal for Terminal {
+    fn leader_exited(&self) {
+        match self.end_control() {
+            Some(control) if control.has_hung_up => hang_up_group(&control.foreground),
+            Some(control) => control.foreground.signal(Signal::HUP),
+            None => {}
         }
     }
 }

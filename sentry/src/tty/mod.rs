@@ -14,11 +14,11 @@ mod output;
 
 pub use console::Console;
 pub use devpts::new_devpts;
+pub use jobs::controlling_terminal;
 
-use crate::mm::Charge;
-use crate::prelude::*;
-use crate::vfs::{FileOps, VfsPath};
-use crate::wait::WaitQueue;
+use crate::base::{Charge, WaitQueue};
+use crate::kernel::prelude::*;
+use crate::vfs::{CharDriver, FileOps, Vfs, VfsPath};
 use abi::file::{DeviceId, OpenFlags};
 use abi::poll::Events;
 use abi::signal::Signal;
@@ -37,17 +37,25 @@ pub const MAX_PTYS: u32 = 4096;
 /// What a pty's buffers can grow to, in rings that double.
 const PTY_COST: u64 = 2 * (output::CAPACITY + discipline::BACKLOG_CAPACITY) as u64;
 
-#[derive(Default)]
+/// The driver of ptys, /dev/tty and /dev/console.
 pub struct Terminals {
     /// A number is free again once nothing refers to its terminal.
     ptys: Mutex<BTreeMap<u32, Weak<Terminal>>>,
     /// Of /dev/pts.
-    device: OnceLock<DeviceId>,
+    device: DeviceId,
     /// What /dev/console stands for: the terminal of the first process that was given one.
     console: OnceLock<Weak<Terminal>>,
 }
 
 impl Terminals {
+    pub fn new(vfs: &Vfs) -> Self {
+        Self { ptys: Mutex::default(), device: vfs.new_device_id(), console: OnceLock::new() }
+    }
+
+    pub fn of(task: &Task) -> &'static Self {
+        task.vfs().char_driver()
+    }
+
     /// Those whose master is open.
     fn all(&self) -> Vec<Arc<Terminal>> {
         let mut all: Vec<_> = self.ptys.lock().values().filter_map(Weak::upgrade).collect();
@@ -112,7 +120,7 @@ impl State {
 impl Terminal {
     fn new(task: &Task, instance: DeviceId, termios: Termios) -> SysResult<Arc<Self>> {
         let charge = task.kernel.budget.charge(PTY_COST).ok_or(ENOMEM)?;
-        let mut ptys = task.kernel.terminals.ptys.lock();
+        let mut ptys = Terminals::of(task).ptys.lock();
         let is_free = |number: &u32| ptys.get(number).is_none_or(|terminal| terminal.strong_count() == 0);
         let number = (0..MAX_PTYS).find(is_free).ok_or(ENOSPC)?;
         let terminal = Arc::new(Self {
@@ -187,33 +195,37 @@ impl Terminal {
     }
 }
 
-/// Opens /dev/tty, /dev/console, /dev/ptmx or a pty. `ENXIO` for any other character device.
-pub fn open_device(
-    task: &Task,
-    location: &VfsPath,
-    device: DeviceId,
-    flags: OpenFlags,
-) -> SysResult<Box<dyn FileOps>> {
-    let terminals = &task.kernel.terminals;
-    Ok(match device {
-        MULTIPLEXER => Box::new(Master(Terminal::new(
-            task,
-            terminals.instance_of(&**location.inode()),
-            Termios::STANDARD,
-        )?)),
-        CURRENT_TERMINAL => {
-            Box::new(Slave::open(task, task.process.controlling_terminal().ok_or(ENXIO)?, OpenFlags::NOCTTY)?)
-        }
-        CONSOLE => Box::new(Slave::open(
-            task,
-            terminals.console.get().and_then(Weak::upgrade).ok_or(ENODEV)?,
-            OpenFlags::NOCTTY,
-        )?),
-        DeviceId { major: SLAVE_MAJOR, minor } => {
-            // A node with the same numbers made elsewhere is not the pty.
-            let terminal = terminals.find(minor).filter(|terminal| terminal.node.id == location.inode().id());
-            Box::new(Slave::open(task, terminal.ok_or(EIO)?, flags)?)
-        }
-        _ => return Err(ENXIO),
-    })
+impl CharDriver for Terminals {
+    fn open(
+        &self,
+        task: &dyn VfsCaller,
+        location: &VfsPath,
+        device: DeviceId,
+        flags: OpenFlags,
+    ) -> SysResult<Option<Box<dyn FileOps>>> {
+        let task = Task::of(task);
+        Ok(Some(match device {
+            MULTIPLEXER => Box::new(Master(Terminal::new(
+                task,
+                self.instance_of(&**location.inode()),
+                Termios::STANDARD,
+            )?)),
+            CURRENT_TERMINAL => Box::new(Slave::open(
+                task,
+                crate::tty::controlling_terminal(&task.process).ok_or(ENXIO)?,
+                OpenFlags::NOCTTY,
+            )?),
+            CONSOLE => Box::new(Slave::open(
+                task,
+                self.console.get().and_then(Weak::upgrade).ok_or(ENODEV)?,
+                OpenFlags::NOCTTY,
+            )?),
+            DeviceId { major: SLAVE_MAJOR, minor } => {
+                // A node with the same numbers made elsewhere is not the pty.
+                let terminal = self.find(minor).filter(|terminal| terminal.node.id == location.inode().id());
+                Box::new(Slave::open(task, terminal.ok_or(EIO)?, flags)?)
+            }
+            _ => return Ok(None),
+        }))
+    }
 }

@@ -1,11 +1,14 @@
 //! A task's mount namespace, root, working directory and umask.
 
-use super::{Access, MountNamespace, VfsPath};
-use crate::namespace::NsCommon;
+use super::{Access, BusyPath, MountNamespace, Vfs, VfsPath};
+use crate::auth::NsCommon;
+use crate::base::ObjectId;
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub struct FsContext {
+    pub id: ObjectId,
     places: RwLock<Places>,
     umask: AtomicU32,
 }
@@ -13,27 +16,28 @@ pub struct FsContext {
 #[derive(Clone)]
 struct Places {
     namespace: Arc<MountNamespace>,
-    root: VfsPath,
-    working_directory: VfsPath,
+    root: BusyPath,
+    working_directory: BusyPath,
 }
 
-fn check_enterable(task: &Task, location: &VfsPath) -> SysResult<()> {
+fn check_enterable(task: &dyn VfsCaller, location: &VfsPath) -> SysResult<()> {
     if location.is_directory() { location.check_access(task, Access::EXECUTE) } else { Err(ENOTDIR) }
 }
 
 impl FsContext {
     /// At the root of the sandbox, which need not be mounted yet.
-    pub fn new(kernel: &'static Kernel, umask: u32) -> Arc<Self> {
-        Self::at_root_of(kernel.vfs.initial_namespace.clone(), umask)
+    pub fn new(vfs: &Vfs, umask: u32) -> Arc<Self> {
+        Self::at_root_of(vfs.roots().initial_namespace.clone(), umask)
     }
 
     pub fn at_root_of(namespace: Arc<MountNamespace>, umask: u32) -> Arc<Self> {
-        let root = namespace.root();
+        let root = BusyPath::from(namespace.root());
         Self::build(Places { namespace, working_directory: root.clone(), root }, umask)
     }
 
     fn build(places: Places, umask: u32) -> Arc<Self> {
-        Arc::new(Self { places: RwLock::new(places), umask: AtomicU32::new(umask & 0o777) })
+        let id = places.namespace.vfs().ids.next();
+        Arc::new(Self { id, places: RwLock::new(places), umask: AtomicU32::new(umask & 0o777) })
     }
 
     pub fn fork(&self) -> Arc<Self> {
@@ -41,13 +45,13 @@ impl FsContext {
     }
 
     /// Like `fork`, but in a copy of the mount namespace: `CLONE_NEWNS`.
-    pub fn fork_with_new_namespace(&self, task: &Task, ns: NsCommon) -> SysResult<Arc<Self>> {
+    pub fn fork_with_new_namespace(&self, task: &dyn VfsCaller, ns: NsCommon) -> SysResult<Arc<Self>> {
         let mut places = self.places.read().clone();
         let (namespace, copies) = places.namespace.copy(task, ns)?;
         places.namespace = namespace;
         for place in [&mut places.root, &mut places.working_directory] {
             if let Some((_, copy)) = copies.iter().find(|(original, _)| Arc::ptr_eq(original, &place.mount)) {
-                place.mount = copy.clone();
+                *place = VfsPath { mount: copy.clone(), dentry: place.dentry.clone() }.into();
             }
         }
         Ok(Self::build(places, self.umask()))
@@ -58,25 +62,25 @@ impl FsContext {
     }
 
     pub fn root(&self) -> VfsPath {
-        self.places.read().root.clone()
+        VfsPath::clone(&self.places.read().root)
     }
 
     pub fn working_directory(&self) -> VfsPath {
-        self.places.read().working_directory.clone()
+        VfsPath::clone(&self.places.read().working_directory)
     }
 
     /// chdir(2), with its checks.
-    pub fn change_directory(&self, task: &Task, to: VfsPath) -> SysResult<()> {
+    pub fn change_directory(&self, task: &dyn VfsCaller, to: VfsPath) -> SysResult<()> {
         check_enterable(task, &to)?;
-        let _old = std::mem::replace(&mut self.places.write().working_directory, to);
+        let _old = std::mem::replace(&mut self.places.write().working_directory, to.into());
         Ok(())
     }
 
     /// chroot(2), with its checks.
-    pub fn change_root(&self, task: &Task, to: VfsPath) -> SysResult<()> {
+    pub fn change_root(&self, task: &dyn VfsCaller, to: VfsPath) -> SysResult<()> {
         check_enterable(task, &to)?;
         task.credentials().require_locally(Caps::SYS_CHROOT)?;
-        let _old = std::mem::replace(&mut self.places.write().root, to);
+        let _old = std::mem::replace(&mut self.places.write().root, to.into());
         Ok(())
     }
 
@@ -84,8 +88,8 @@ impl FsContext {
     pub fn relocate(&self, old: &VfsPath, new: &VfsPath) {
         let places = &mut *self.places.write();
         for place in [&mut places.root, &mut places.working_directory] {
-            if place == old {
-                *place = new.clone();
+            if **place == *old {
+                *place = new.clone().into();
             }
         }
     }

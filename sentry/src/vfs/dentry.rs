@@ -3,6 +3,7 @@
 //! Dentries are no cache. One lives only while it is held, and a walk that needs none makes none.
 
 use super::{Inode, Vfs, inotify::Watches};
+use crate::base::ObjectId;
 use crate::prelude::*;
 use abi::file::{FileKind, PATH_MAX};
 use hashbrown::HashMap;
@@ -21,6 +22,8 @@ pub struct Dentry {
     pub awaits_name: AtomicBool,
     /// Those to tell, once this is let go, that its file is gone.
     pub deletion_watches: OnceLock<&'static Watches>,
+    /// Few dentries need one, so it is given when the first mount covers it.
+    id: OnceLock<ObjectId>,
     link: RwLock<ParentLink>,
     children: RwLock<HashMap<Name, Weak<Dentry>>>,
     deleted: AtomicBool,
@@ -44,6 +47,7 @@ impl Dentry {
             mounts: AtomicU32::new(0),
             awaits_name: AtomicBool::new(false),
             deletion_watches: OnceLock::new(),
+            id: OnceLock::new(),
             link: RwLock::new(ParentLink { parent, name: Name::from_slice(name) }),
             children: RwLock::default(),
             deleted: AtomicBool::new(false),
@@ -83,6 +87,10 @@ impl Dentry {
 
     pub fn is_within(self: &Arc<Self>, directory: &Arc<dyn Inode>) -> bool {
         self.ancestry().any(|dentry| same_inode(&dentry.inode, directory))
+    }
+
+    pub fn mount_point_id(&self, vfs: &Vfs) -> ObjectId {
+        *self.id.get_or_init(|| vfs.ids.next())
     }
 
     pub fn is_covered(&self) -> bool {

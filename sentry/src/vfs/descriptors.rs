@@ -3,8 +3,9 @@
 use super::File;
 use super::locks::Owner;
 use super::tickets::Tickets;
-use crate::mm::Quota;
+use crate::base::{ObjectId, Quota};
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::{file::OpenFlags, resource::Resource};
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -16,8 +17,8 @@ const FREE_FILES: usize = 64;
 
 type SlotQuota = Quota<1024, { size_of::<Option<Entry>>() as u64 }>;
 
-#[derive(Default)]
 pub struct FdTable {
+    pub id: ObjectId,
     slots: RwLock<Slots>,
     /// Its lock comes first.
     tickets: Tickets,
@@ -34,13 +35,18 @@ impl From<Arc<FdTable>> for FdTableUser {
     }
 }
 
-impl Default for FdTableUser {
-    fn default() -> Self {
-        Arc::<FdTable>::default().into()
-    }
-}
-
 impl FdTableUser {
+    /// Of a new, empty table.
+    pub fn new(vfs: &super::Vfs) -> Self {
+        Self::with_slots(vfs, Slots::default())
+    }
+
+    fn with_slots(vfs: &super::Vfs, slots: Slots) -> Self {
+        let table =
+            FdTable { id: vfs.ids.next(), slots: slots.into(), tickets: Tickets::default(), users: 0.into() };
+        Arc::new(table).into()
+    }
+
     pub fn table(&self) -> &Arc<FdTable> {
         &self.0
     }
@@ -73,7 +79,7 @@ struct Entry {
     close_on_exec: bool,
 }
 
-fn limit(task: &Task) -> usize {
+fn limit(task: &dyn VfsCaller) -> usize {
     task.limit(Resource::OpenFiles).soft.min(MAX_DESCRIPTORS) as usize
 }
 
@@ -88,12 +94,12 @@ impl Slots {
     }
 
     /// Returns what was there.
-    fn put(&mut self, task: &Task, index: usize, entry: &Entry) -> SysResult<Option<Entry>> {
+    fn put(&mut self, task: &dyn VfsCaller, index: usize, entry: &Entry) -> SysResult<Option<Entry>> {
         if index >= FREE_FILES {
             entry.file.charge(task)?;
         }
         if index >= self.entries.len() {
-            if !self.quota.cover(&task.kernel.budget, index + 1) {
+            if !self.quota.cover(task.budget(), index + 1) {
                 return Err(ENOMEM);
             }
             self.entries.resize(index + 1, None);
@@ -121,19 +127,19 @@ impl FdTable {
     }
 
     /// `EMFILE` if `insert` would say so: to be asked before a file is made or truncated.
-    pub fn check_room(&self, task: &Task) -> SysResult<()> {
+    pub fn check_room(&self, task: &dyn VfsCaller) -> SysResult<()> {
         if limit(task) > self.slots.read().lowest_free(0) { Ok(()) } else { Err(EMFILE) }
     }
 
     /// Gives a file the lowest free number under the task's limit.
-    pub fn insert(&self, task: &Task, file: Arc<File>, close_on_exec: bool) -> SysResult<Fd> {
+    pub fn insert(&self, task: &dyn VfsCaller, file: Arc<File>, close_on_exec: bool) -> SysResult<Fd> {
         self.insert_from(task, 0, file, close_on_exec)
     }
 
     /// Like `insert`, with a number of at least `lowest`.
     pub fn insert_from(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         lowest: usize,
         file: Arc<File>,
         close_on_exec: bool,
@@ -152,7 +158,13 @@ impl FdTable {
     }
 
     /// Gives a file this number, and closes what had it.
-    pub fn replace(&self, task: &Task, fd: Fd, file: Arc<File>, close_on_exec: bool) -> SysResult<()> {
+    pub fn replace(
+        &self,
+        task: &dyn VfsCaller,
+        fd: Fd,
+        file: Arc<File>,
+        close_on_exec: bool,
+    ) -> SysResult<()> {
         let index = usize::try_from(fd.0).ok().filter(|index| *index < limit(task)).ok_or(EBADF)?;
         let entry = Entry { file, close_on_exec };
         let old = self.slots.write().put(task, index, &entry)?;
@@ -263,24 +275,23 @@ impl FdTable {
         self.slots.read().entries.iter().zip(0..).filter_map(describe).collect()
     }
 
-    pub fn fork(&self, task: &Task) -> SysResult<FdTableUser> {
+    pub fn fork(&self, task: &dyn VfsCaller) -> SysResult<FdTableUser> {
         let slots = self.slots.read();
         let used = slots.entries.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         let mut quota = SlotQuota::default();
-        if !quota.cover(&task.kernel.budget, used) {
+        if !quota.cover(task.budget(), used) {
             return Err(ENOMEM);
         }
         let entries = slots.entries[..used].to_vec();
-        let slots = RwLock::new(Slots { entries, first_free: slots.first_free, quota });
-        Ok(Arc::new(Self { slots, ..Self::default() }).into())
+        Ok(FdTableUser::with_slots(task.vfs(), Slots { entries, first_free: slots.first_free, quota }))
     }
 }
 
 /// Every task's table, each once, with no close left waiting in it.
-pub fn settled_tables(kernel: &Kernel) -> Vec<Arc<FdTable>> {
-    let mut tables: Vec<_> = kernel.tasks.lock().tasks().map(|task| task.files()).collect();
-    tables.sort_unstable_by_key(Arc::as_ptr);
-    tables.dedup_by_key(|table| Arc::as_ptr(table));
+pub fn settled_tables(task: &dyn VfsCaller) -> Vec<Arc<FdTable>> {
+    let mut tables = task.all_fd_tables();
+    tables.sort_unstable_by_key(|table| table.id);
+    tables.dedup_by_key(|table| table.id);
     tables.iter().for_each(|table| table.settle());
     tables
 }

@@ -1,7 +1,8 @@
 //! An open directory. Its position counts entries, of which `.` and `..` are the first two.
 
 use super::*;
-use crate::mm::Charge;
+use crate::base::Charge;
+use crate::vfs::VfsCaller;
 use abi::file::{FileKind, Notice};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -25,7 +26,7 @@ impl OpenDirectory {
     /// inode number, the kind and the position after the entry.
     pub fn read(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         file: &File,
         mut accept: impl FnMut(&[u8], u64, FileKind, u64) -> bool,
     ) -> SysResult<()> {
@@ -40,7 +41,7 @@ impl OpenDirectory {
             _ => {
                 location.mount.fs().refresh();
                 let entries = location.inode().as_directory().ok_or(ENOTDIR)?.list(task)?;
-                let charge = task.kernel.budget.charge(entries.len() as u64 * ENTRY_COST).ok_or(ENOMEM)?;
+                let charge = task.budget().charge(entries.len() as u64 * ENTRY_COST).ok_or(ENOMEM)?;
                 &listing.insert((entries, charge)).0
             }
         };

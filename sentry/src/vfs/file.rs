@@ -2,21 +2,22 @@
 
 use super::{Cursor, FileOps, Io};
 use super::{Vfs, VfsPath, locks::Owner, usage::Claim};
-use crate::mm::Charge;
+use crate::base::{Charge, ObjectId, WaitError, Watch, Watcher};
 use crate::prelude::*;
-use crate::wait::{WaitError, Watch, Watcher};
+use crate::vfs::VfsCaller;
 use abi::file::Notice;
 use abi::{file::OpenFlags, poll::Events};
 use platform::{Loan, runtime::Instant};
 use std::any::Any;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 /// About what an open file takes, with its name and the object behind it.
 const COST: u64 = 1024;
 
 /// An open file description. Dropping the last reference closes it.
 pub struct File {
+    pub id: ObjectId,
     pub location: VfsPath,
     ops: Box<dyn FileOps>,
     flags: AtomicU32,
@@ -61,8 +62,11 @@ impl File {
 
     fn build(location: VfsPath, flags: OpenFlags, ops: Box<dyn FileOps>, claim: Option<Claim>) -> Arc<Self> {
         let flags = if ops.is_append_only() { flags | OpenFlags::APPEND } else { flags };
+        location.mount.users.fetch_add(1, SeqCst);
         Arc::new(Self {
+            id: location.mount.vfs.ids.next(),
             location,
+
             ops,
             flags: AtomicU32::new(flags.bits()),
             close_listeners: Mutex::default(),
@@ -78,15 +82,20 @@ impl File {
     }
 
     /// A file on the anonymous inode. `label` is what /proc shows, such as `anon_inode:[eventfd]`.
-    pub fn anonymous(task: &Task, label: &'static str, flags: OpenFlags, ops: impl FileOps) -> Arc<Self> {
+    pub fn anonymous(
+        task: &dyn VfsCaller,
+        label: &'static str,
+        flags: OpenFlags,
+        ops: impl FileOps,
+    ) -> Arc<Self> {
         let inode = super::detached_inode(task, abi::file::FileKind::Anonymous);
-        Self::new(VfsPath::detached(inode, label.into()), flags, Box::new(ops))
+        Self::new(VfsPath::detached(task.vfs(), inode, label.into()), flags, Box::new(ops))
     }
 
     /// Counts it against the budget until it is closed. That is for holders of more than a few files.
-    pub fn charge(&self, task: &Task) -> SysResult<()> {
+    pub fn charge(&self, task: &dyn VfsCaller) -> SysResult<()> {
         if self.charge.get().is_none() {
-            let _ = self.charge.set(task.kernel.budget.charge(COST).ok_or(ENOMEM)?);
+            let _ = self.charge.set(task.budget().charge(COST).ok_or(ENOMEM)?);
         }
         Ok(())
     }
@@ -141,11 +150,11 @@ impl File {
         listeners.push(listener);
     }
 
-    pub fn readiness(&self, task: &Task) -> Events {
+    pub fn readiness(&self, task: &dyn VfsCaller) -> Events {
         self.ops.as_pollable().map_or(Events::READABLE | Events::WRITABLE, |file| file.readiness(task))
     }
 
-    pub fn watch(&self, task: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
+    pub fn watch(&self, task: &dyn VfsCaller, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
         self.ops.as_pollable().map(|file| file.watch(task, events, watcher)).unwrap_or_default()
     }
 
@@ -153,10 +162,10 @@ impl File {
     /// is non-blocking. With a timeout, as in Linux, its end is `EAGAIN` and a signal is `EINTR`.
     pub async fn when_ready<T>(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         events: Events,
         timeout: Option<std::time::Duration>,
-        mut attempt: impl FnMut() -> SysResult<T>,
+        mut attempt: impl FnMut() -> SysResult<T> + Send,
     ) -> SysResult<T> {
         match attempt() {
             Err(EAGAIN) if !self.flags().contains(OpenFlags::NONBLOCK) => {}
@@ -172,7 +181,7 @@ impl File {
     }
 
     /// Reads into the kernel's own buffer, which is filled unless the file ends.
-    pub fn read_at(&self, task: &Task, offset: u64, mut buffer: &mut [u8]) -> SysResult<usize> {
+    pub fn read_at(&self, task: &dyn VfsCaller, offset: u64, mut buffer: &mut [u8]) -> SysResult<usize> {
         let Io::Content(content) = self.ops.io() else { return Err(ESPIPE) };
         content.read_at(task, offset, &mut buffer)
     }
@@ -189,6 +198,7 @@ impl Drop for File {
             vfs.watches.stop_notifying(self);
         }
         self.stop_signalling();
+        self.location.mount.users.fetch_sub(1, SeqCst);
         self.report(if self.flags().writable() { Notice::CLOSE_WRITE } else { Notice::CLOSE_NOWRITE });
     }
 }

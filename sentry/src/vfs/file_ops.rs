@@ -1,11 +1,12 @@
 //! What each kind of open file implements.
 
 use super::File;
-use crate::mm::{Backing, Sink, Source};
+use crate::base::{Sink, Source, Watch, Watcher};
 use crate::prelude::*;
-use crate::wait::{Watch, Watcher};
+use crate::vfs::VfsCaller;
 use abi::poll::Events;
 use std::any::Any;
+use std::os::fd::OwnedFd;
 
 /// What any open file can do. Reading and writing belong to `Content` or `ByteStream`.
 pub trait FileOps: Any + Send + Sync {
@@ -21,13 +22,24 @@ pub trait FileOps: Any + Send + Sync {
         None
     }
 
-    fn ioctl(&self, _task: &Task, _file: &File, _request: u32, _argument: UserAddr) -> SysResult<u64> {
+    fn ioctl(
+        &self,
+        _task: &dyn VfsCaller,
+        _file: &File,
+        _request: u32,
+        _argument: UserAddr,
+    ) -> SysResult<u64> {
         Err(ENOTTY)
     }
 
     /// `shared_writable` says that the mapping is shared and may be or become writable.
     fn backing(&self, _shared_writable: bool) -> SysResult<Backing> {
         Err(ENODEV)
+    }
+
+    /// For a file that must know how many shared VMAs map it, in all address spaces.
+    fn mapping_count(&self) -> Option<&std::sync::atomic::AtomicU32> {
+        None
     }
 
     /// Whether a stub may hold its `backing` open after the guest has let go of it.
@@ -69,9 +81,9 @@ pub enum ReadAhead {
 
 /// Bytes at offsets. The VFS keeps the position, and applies `RLIMIT_FSIZE`.
 pub trait Content: Send + Sync {
-    fn read_at(&self, task: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize>;
+    fn read_at(&self, task: &dyn VfsCaller, offset: u64, sink: &mut dyn Sink) -> SysResult<usize>;
 
-    fn write_at(&self, _task: &Task, _offset: u64, _source: &mut dyn Source) -> SysResult<usize> {
+    fn write_at(&self, _task: &dyn VfsCaller, _offset: u64, _source: &mut dyn Source) -> SysResult<usize> {
         Err(EINVAL)
     }
 
@@ -82,7 +94,7 @@ pub trait Content: Send + Sync {
     /// Another way to make a write that has failed with `EIO`, for one that has to wait.
     fn retry_write<'a>(
         &'a self,
-        _task: &'a Task,
+        _task: &'a dyn VfsCaller,
         _offset: u64,
         _source: &'a mut dyn Source,
     ) -> Option<SlowWrite<'a>> {
@@ -90,7 +102,7 @@ pub trait Content: Send + Sync {
     }
 
     /// Writes at the end, atomically. Returns the count and the offset after it.
-    fn append(&self, task: &Task, source: &mut dyn Source) -> SysResult<(usize, u64)> {
+    fn append(&self, task: &dyn VfsCaller, source: &mut dyn Source) -> SysResult<(usize, u64)> {
         let end = self.size()?;
         self.write_at(task, end, source).map(|count| (count, end + count as u64))
     }
@@ -128,15 +140,15 @@ pub trait Cursor: Send + Sync {
 
     fn read(&self, sink: &mut dyn Sink) -> SysResult<usize>;
 
-    fn write(&self, task: &Task, source: &mut dyn Source, appends: bool) -> SysResult<usize>;
+    fn write(&self, task: &dyn VfsCaller, source: &mut dyn Source, appends: bool) -> SysResult<usize>;
 }
 
 /// Bytes without a position. Neither method waits: `EAGAIN` says that the caller must. A blocking write is
 /// repeated with the same source until it is empty. The implementation raises `SIGPIPE` itself.
 pub trait ByteStream: Send + Sync {
-    fn read(&self, task: &Task, file: &File, sink: &mut dyn Sink) -> SysResult<usize>;
+    fn read(&self, task: &dyn VfsCaller, file: &File, sink: &mut dyn Sink) -> SysResult<usize>;
 
-    fn write(&self, task: &Task, file: &File, source: &mut dyn Source) -> SysResult<usize>;
+    fn write(&self, task: &dyn VfsCaller, file: &File, source: &mut dyn Source) -> SysResult<usize>;
 
     /// How long a blocking read (`Events::IN`) or write may wait.
     fn timeout(&self, _direction: Events) -> Option<std::time::Duration> {
@@ -151,7 +163,20 @@ pub trait ByteStream: Send + Sync {
 
 pub trait Pollable: Send + Sync {
     /// What holds now. `task` is whoever asks.
-    fn readiness(&self, task: &Task) -> Events;
+    fn readiness(&self, task: &dyn VfsCaller) -> Events;
 
-    fn watch(&self, task: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch;
+    fn watch(&self, task: &dyn VfsCaller, events: Events, watcher: Arc<dyn Watcher>) -> Watch;
+}
+
+/// What a file offers to `mmap`.
+#[derive(Clone)]
+pub enum Backing {
+    /// Fresh zeroed pages, as /dev/zero gives.
+    Anonymous,
+    Host {
+        /// A host file or memfd with the same contents at the same offsets.
+        fd: Arc<OwnedFd>,
+        /// Dropped when the last mapping made from this request goes.
+        guard: Option<Arc<dyn Any + Send + Sync>>,
+    },
 }

@@ -6,10 +6,10 @@
 
 use super::{FileOps, VfsPath};
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use abi::time::Timespec;
 use std::any::Any;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub trait FileSystem: Any + Send + Sync {
     /// The type that /proc/mounts shows.
@@ -26,6 +26,11 @@ pub trait FileSystem: Any + Send + Sync {
     /// Whether its files are kept, and so change only when somebody changes them.
     fn is_stored(&self) -> bool {
         false
+    }
+
+    /// Asked before a bind mount is made of an inode's `own_file_system`.
+    fn check_bindable(&self) -> SysResult<()> {
+        Ok(())
     }
 
     /// syncfs(2)
@@ -48,12 +53,6 @@ pub struct Statistics {
     pub available_blocks: u64,
     pub files: u64,
     pub free_files: u64,
-}
-
-/// A device number for a new file system.
-pub fn new_device_id() -> DeviceId {
-    static NEXT: AtomicU32 = AtomicU32::new(1);
-    DeviceId::new(0, NEXT.fetch_add(1, Relaxed))
 }
 
 /// Identifies a file within the sandbox: `st_dev` and `st_ino`.
@@ -95,7 +94,7 @@ pub struct Attributes {
 impl Attributes {
     /// Those of an empty file with one name, made just now.
     pub fn new(id: InodeId, kind: FileKind, permissions: Permissions) -> Self {
-        let now = crate::time::file_time();
+        let now = crate::base::clock::file_time();
         Self {
             id,
             kind,
@@ -113,7 +112,7 @@ impl Attributes {
 
     /// Applies all of a change but its size.
     pub fn apply(&mut self, change: &AttributeChange) {
-        let now = crate::time::file_time();
+        let now = crate::base::clock::file_time();
         let time = |new, old| match new {
             None => old,
             Some(NewTime::Now) => now,
@@ -183,11 +182,11 @@ pub trait Inode: Any + Send + Sync {
     }
 
     /// Opens a regular file, and truncates it if `flags` say so.
-    fn open(self: Arc<Self>, _task: &Task, _flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
+    fn open(self: Arc<Self>, _task: &dyn VfsCaller, _flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
         Err(ENXIO)
     }
 
-    fn link_target(&self, _task: &Task) -> SysResult<LinkTarget> {
+    fn link_target(&self, _task: &dyn VfsCaller) -> SysResult<LinkTarget> {
         Err(EINVAL)
     }
 
@@ -207,6 +206,11 @@ pub trait Inode: Any + Send + Sync {
     /// Whether this directory has reported a change that was just made in it, so that the VFS must not.
     fn reports_own_changes(&self) -> bool {
         false
+    }
+
+    /// For an inode outside the tree that can still be bind-mounted, as the file of a namespace can.
+    fn own_file_system(self: Arc<Self>) -> Option<Arc<dyn FileSystem>> {
+        None
     }
 
     fn as_directory(&self) -> Option<&dyn Directory> {
@@ -260,10 +264,10 @@ pub enum RenameMode {
 /// belong to the same file system.
 pub trait Directory: Send + Sync {
     /// `ahead` is the rest of the path being walked, as a hint for fetching it in one request.
-    fn lookup(&self, task: &Task, name: &[u8], ahead: &[u8]) -> SysResult<Arc<dyn Inode>>;
+    fn lookup(&self, task: &dyn VfsCaller, name: &[u8], ahead: &[u8]) -> SysResult<Arc<dyn Inode>>;
 
     /// Every entry but `.` and `..`. An open directory keeps the list until it is rewound.
-    fn list(&self, task: &Task) -> SysResult<Arc<[DirEntry]>>;
+    fn list(&self, task: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>>;
 
     /// `EEXIST` if the name is taken. A new regular file's next `open` succeeds whatever its mode.
     fn create(

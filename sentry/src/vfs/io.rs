@@ -3,7 +3,8 @@
 //! Where a method takes an optional offset, `None` means the file's position, which then moves.
 
 use super::*;
-use crate::mm::{Sink, Source};
+use crate::base::{Sink, Source};
+use crate::vfs::VfsCaller;
 use abi::file::{FileKind, IoFlags, MAX_OFFSET, Notice, OpenFlags};
 use abi::raw::general::{FALLOC_FL_KEEP_SIZE, SEEK_CUR, SEEK_DATA, SEEK_END, SEEK_HOLE, SEEK_SET};
 use abi::{poll::Events, resource::Resource};
@@ -46,7 +47,12 @@ impl File {
     }
 
     /// One attempt at reading, which gives `EAGAIN` instead of waiting.
-    pub fn try_read(&self, task: &Task, offset: Option<u64>, sink: &mut dyn Sink) -> SysResult<usize> {
+    pub fn try_read(
+        &self,
+        task: &dyn VfsCaller,
+        offset: Option<u64>,
+        sink: &mut dyn Sink,
+    ) -> SysResult<usize> {
         if offset.is_some() && !self.is_seekable() {
             return Err(ESPIPE);
         }
@@ -79,7 +85,7 @@ impl File {
     /// Reads as read(2) does.
     pub async fn read(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         offset: Option<u64>,
         sink: &mut dyn Sink,
         flags: IoFlags,
@@ -96,7 +102,7 @@ impl File {
     /// One attempt at writing, which gives `EAGAIN` or a short count instead of waiting.
     pub fn try_write(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         offset: Option<u64>,
         source: &mut dyn Source,
         flags: IoFlags,
@@ -122,7 +128,7 @@ impl File {
     /// Writes as write(2) does: a blocking stream takes everything, unless something goes wrong first.
     pub async fn write(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         offset: Option<u64>,
         source: &mut dyn Source,
         flags: IoFlags,
@@ -158,7 +164,7 @@ impl File {
 
     fn write_content(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         content: &dyn Content,
         offset: Option<u64>,
         source: &mut dyn Source,
@@ -201,8 +207,8 @@ impl File {
     }
 
     /// Looks at the mode only if some file was given a set-id bit since this one was found without.
-    fn drop_set_id(&self, task: &Task) -> SysResult<()> {
-        let grants = task.kernel.vfs.set_id_grants.load(Relaxed);
+    fn drop_set_id(&self, task: &dyn VfsCaller) -> SysResult<()> {
+        let grants = task.vfs().set_id_grants.load(Relaxed);
         if self.set_id_checked.load(Relaxed) != grants && !task.credentials().has(Caps::FSETID) {
             metadata::drop_set_id(task, &self.location)?;
             self.set_id_checked.store(grants, Relaxed);
@@ -249,7 +255,7 @@ impl File {
     }
 
     /// ftruncate(2)
-    pub fn truncate(&self, task: &Task, size: u64) -> SysResult<()> {
+    pub fn truncate(&self, task: &dyn VfsCaller, size: u64) -> SysResult<()> {
         let content = self.content().filter(|_| self.flags().writable()).ok_or(EINVAL)?;
         metadata::check_growth(task, size, || content.size())?;
         self.drop_set_id(task)?;
@@ -259,7 +265,7 @@ impl File {
     }
 
     /// fallocate(2), with a mode that is known to be valid.
-    pub fn allocate(&self, task: &Task, mode: u32, offset: u64, length: u64) -> SysResult<()> {
+    pub fn allocate(&self, task: &dyn VfsCaller, mode: u32, offset: u64, length: u64) -> SysResult<()> {
         if !self.flags().writable() {
             return Err(EBADF);
         }

@@ -2,8 +2,9 @@
 
 use super::signalling::FileOwner;
 use super::{File, InodeId, LockKind, VfsPath};
+use crate::base::WaitQueue;
 use crate::prelude::*;
-use crate::wait::WaitQueue;
+use crate::vfs::VfsCaller;
 use abi::file::{FileKind, OpenFlags};
 use platform::runtime::Instant;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -37,12 +38,12 @@ impl Lease {
 }
 
 /// Whether another open file keeps `file` from having such a lease.
-fn is_contested(task: &Task, file: &Arc<File>, kind: LockKind) -> bool {
+fn is_contested(task: &dyn VfsCaller, file: &Arc<File>, kind: LockKind) -> bool {
     let id = file.location.inode().id();
     if kind == LockKind::Shared {
-        return task.kernel.vfs.is_written(id);
+        return task.vfs().is_written(id);
     }
-    super::settled_tables(task.kernel).iter().flat_map(|table| table.list()).any(|(_, other, _)| {
+    super::settled_tables(task).iter().flat_map(|table| table.list()).any(|(_, other, _)| {
         !Arc::ptr_eq(&other, file)
             && other.location.inode().id() == id
             && !other.flags().contains(OpenFlags::PATH)
@@ -65,7 +66,13 @@ impl Leases {
     }
 
     /// `F_SETLEASE`
-    pub fn set(&self, task: &Task, fd: Fd, file: &Arc<File>, kind: Option<LockKind>) -> SysResult<()> {
+    pub fn set(
+        &self,
+        task: &dyn VfsCaller,
+        fd: Fd,
+        file: &Arc<File>,
+        kind: Option<LockKind>,
+    ) -> SysResult<()> {
         let (who, inode) = (task.credentials(), file.location.inode());
         if inode.permissions()?.uid != who.uid.fs && !who.has(Caps::LEASE) {
             return Err(EACCES);
@@ -77,7 +84,7 @@ impl Leases {
         if is_contested(task, file, kind) {
             return Err(EAGAIN);
         }
-        file.vfs.get_or_init(|| &task.kernel.vfs);
+        file.vfs.get_or_init(|| task.vfs());
         let (inode, owner) = (inode.id(), file.owner().clone());
         owner.prepare(task, fd);
         self.change(|all| {
@@ -111,7 +118,7 @@ impl Leases {
     /// Tells the holders of the leases that are in the way of an open, and waits until they give way or must.
     pub async fn break_for(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         location: &VfsPath,
         writes: bool,
         wait: bool,
@@ -143,7 +150,7 @@ impl Leases {
                 Some(_) => {
                     let mut has_slept = false;
                     let woken = || std::mem::replace(&mut has_slept, true).then_some(());
-                    if task.wait_until(deadline, woken).await == Err(crate::wait::WaitError::Interrupted) {
+                    if task.wait_until(deadline, woken).await == Err(crate::base::WaitError::Interrupted) {
                         return Err(ERESTARTSYS);
                     }
                 }

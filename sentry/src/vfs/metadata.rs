@@ -2,17 +2,18 @@
 
 use super::usage::Use;
 use super::*;
+use crate::vfs::VfsCaller;
 use abi::file::{FileKind, Notice, mode};
 use abi::{resource::Resource, signal::Signal};
 use std::sync::atomic::Ordering::Relaxed;
 
-fn apply(task: &Task, location: &VfsPath, change: AttributeChange, notice: Notice) -> SysResult<()> {
+fn apply(task: &dyn VfsCaller, location: &VfsPath, change: AttributeChange, notice: Notice) -> SysResult<()> {
     location.inode().change(&change)?;
-    task.kernel.vfs.watches.happened(location, notice);
+    task.vfs().watches.happened(location, notice);
     Ok(())
 }
 
-pub fn change_mode(task: &Task, location: &VfsPath, mut mode: u32) -> SysResult<()> {
+pub fn change_mode(task: &dyn VfsCaller, location: &VfsPath, mut mode: u32) -> SysResult<()> {
     location.mount.check_writable()?;
     if location.kind() == FileKind::Symlink {
         return Err(EOPNOTSUPP);
@@ -29,12 +30,17 @@ pub fn change_mode(task: &Task, location: &VfsPath, mut mode: u32) -> SysResult<
         Notice::ATTRIB,
     )?;
     if mode & (mode::SET_UID | mode::SET_GID) != 0 {
-        task.kernel.vfs.set_id_grants.fetch_add(1, Relaxed);
+        task.vfs().set_id_grants.fetch_add(1, Relaxed);
     }
     Ok(())
 }
 
-pub fn change_owner(task: &Task, location: &VfsPath, uid: Option<Uid>, gid: Option<Gid>) -> SysResult<()> {
+pub fn change_owner(
+    task: &dyn VfsCaller,
+    location: &VfsPath,
+    uid: Option<Uid>,
+    gid: Option<Gid>,
+) -> SysResult<()> {
     location.mount.check_writable()?;
     let (who, current) = (task.credentials(), location.inode().permissions()?);
     let owns = who.uid.fs == current.uid;
@@ -52,7 +58,7 @@ pub fn change_owner(task: &Task, location: &VfsPath, uid: Option<Uid>, gid: Opti
 }
 
 pub fn change_times(
-    task: &Task,
+    task: &dyn VfsCaller,
     location: &VfsPath,
     accessed: Option<NewTime>,
     modified: Option<NewTime>,
@@ -74,13 +80,13 @@ pub fn change_times(
 }
 
 /// truncate(2)
-pub fn truncate(task: &Task, location: &VfsPath, size: u64) -> SysResult<()> {
+pub fn truncate(task: &dyn VfsCaller, location: &VfsPath, size: u64) -> SysResult<()> {
     match location.kind() {
         FileKind::Regular => location.check_access(task, Access::WRITE)?,
         FileKind::Directory => return Err(EISDIR),
         _ => return Err(EINVAL),
     }
-    let _claim = task.kernel.vfs.usage.claim(location, Use::Write)?;
+    let _claim = task.vfs().usage.claim(location, Use::Write)?;
     check_growth(task, size, || Ok(location.inode().attributes()?.size))?;
     drop_set_id(task, location)?;
     apply(task, location, AttributeChange { size: Some(size), ..Default::default() }, Notice::MODIFY)
@@ -88,7 +94,7 @@ pub fn truncate(task: &Task, location: &VfsPath, size: u64) -> SysResult<()> {
 
 /// Applies `RLIMIT_FSIZE` to a file that is to have this size.
 pub(super) fn check_growth(
-    task: &Task,
+    task: &dyn VfsCaller,
     size: u64,
     current: impl FnOnce() -> SysResult<u64>,
 ) -> SysResult<()> {
@@ -99,13 +105,13 @@ pub(super) fn check_growth(
     }
 }
 
-pub(super) fn over_limit(task: &Task) -> Errno {
+pub(super) fn over_limit(task: &dyn VfsCaller) -> Errno {
     task.raise(Signal::XFSZ);
     EFBIG
 }
 
 /// Takes the set-id bits from a file whose contents the task changes, unless it may keep them.
-pub(super) fn drop_set_id(task: &Task, location: &VfsPath) -> SysResult<()> {
+pub(super) fn drop_set_id(task: &dyn VfsCaller, location: &VfsPath) -> SysResult<()> {
     let who = task.credentials();
     if who.has(Caps::FSETID) {
         return Ok(());

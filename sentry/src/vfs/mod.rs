@@ -6,11 +6,13 @@
 //! locks; then one of the leaf locks of dentries, mounts, contexts and descriptor tables; then a file's loan. No `File` or
 //! `Dentry` is dropped under a leaf lock.
 
+mod anon;
+mod caller;
 mod context;
 mod dentry;
 mod descriptors;
-mod detached;
 mod directory;
+mod drivers;
 mod file;
 mod file_ops;
 mod inode;
@@ -33,15 +35,17 @@ mod usage;
 mod walk;
 pub mod xattr;
 
+pub use anon::detached_inode;
+pub use caller::VfsCaller;
 pub use context::FsContext;
 pub use descriptors::{FdTable, FdTableUser, MAX_DESCRIPTORS, settled_tables};
-pub use detached::detached_inode;
 pub use directory::OpenDirectory;
+pub use drivers::{CharDriver, Drivers, FifoDriver, SharedMemory};
 pub use file::*;
 pub use file_ops::*;
 pub use inode::*;
 pub use mount::Mount;
-pub use names::make_node;
+pub use names::{make_node, parse_number};
 pub use namespace::MountNamespace;
 pub use open::{open, open_executable, open_restricted};
 pub use path::*;
@@ -49,27 +53,65 @@ pub use permission::Access;
 pub use propagation::Propagation;
 pub use walk::{Lookup, Walk, resolve};
 
+use crate::auth::UserNamespace;
+use crate::base::ObjectIds;
 use crate::prelude::*;
-use std::sync::atomic::AtomicU64;
+use abi::file::DeviceId;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 /// The state of the VFS that all tasks share.
 #[derive(Default)]
 pub struct Vfs {
+    pub ids: ObjectIds,
     pub locks: locks::Locks,
     pub leases: leases::Leases,
     pub watches: inotify::Watches,
-    /// The namespace that processes from outside start in.
-    initial_namespace: Arc<MountNamespace>,
+    /// Held while one epoll instance is added to another, so that two additions cannot make a loop between them.
+    pub epoll_nesting: Mutex<()>,
+    /// Set by `new`. It refers back to the VFS.
+    roots: OnceLock<Roots>,
+    drivers: OnceLock<Drivers>,
     usage: usage::Usage,
+    /// Held to change or list any mount tree. There is one for all namespaces, since changes propagate between them.
+    mount_lock: Mutex<()>,
     /// Counts renames, so that a walk can tell that the names it saw may be stale.
     renames: AtomicU64,
     /// Held while a directory moves to another parent, so that two such moves cannot make a loop.
     reparenting: Mutex<()>,
     /// Counts the times that a file was given a set-id bit, so that a write need not look at the mode.
     set_id_grants: AtomicU64,
+    last_device: AtomicU32,
+    last_mount_id: AtomicU32,
+    last_peer_group: AtomicU64,
+    last_anon_inode: AtomicU64,
+}
+
+struct Roots {
+    /// The namespace that processes from outside start in.
+    initial_namespace: Arc<MountNamespace>,
+    /// The mount of every pipe, socket and other object outside the tree.
+    anon_mount: Arc<Mount>,
 }
 
 impl Vfs {
+    /// It lasts as long as the Sentry.
+    pub fn new(owner: &Arc<UserNamespace>) -> &'static Self {
+        let vfs = Box::leak(Box::new(Self { last_device: anon::DEVICE.minor.into(), ..Self::default() }));
+        let initial_namespace = MountNamespace::initial(vfs, owner);
+        vfs.roots.get_or_init(|| Roots { initial_namespace, anon_mount: anon::empty_mount(vfs, owner) });
+        vfs
+    }
+
+    fn roots(&self) -> &Roots {
+        self.roots.get().expect("set by Vfs::new")
+    }
+
+    /// A device number for a new file system.
+    pub fn new_device_id(&self) -> DeviceId {
+        DeviceId::new(0, self.last_device.fetch_add(1, Relaxed) + 1)
+    }
+
     /// Whether a guest has the file open for writing.
     pub fn is_written(&self, id: InodeId) -> bool {
         self.usage.is_written(id)

@@ -3,14 +3,15 @@
 use super::dentry::Dentry;
 use super::mount_events::MountEvents;
 use super::propagation::Group;
-use super::{FileSystem, VfsPath};
-use crate::mm::Charge;
-use crate::namespace::UserNamespace;
+use super::{FileSystem, Vfs, VfsPath};
+use crate::auth::UserNamespace;
+use crate::base::{Charge, ObjectId};
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::file::MountFlags;
 use hashbrown::HashMap;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 /// What a mount is charged to the kernel's budget, with the names that it holds.
 const MOUNT_COST: u64 = 1024;
@@ -25,10 +26,15 @@ pub(super) struct SuperBlock {
     pub read_only: AtomicBool,
     /// Files that are open for writing.
     pub writers: AtomicU32,
+    /// How many mounts it has, attached or not.
+    pub mounts: AtomicU32,
 }
 
 pub struct Mount {
     pub id: u32,
+    pub(super) vfs: &'static Vfs,
+    /// How many open files and `BusyPath`s lie in it.
+    pub(super) users: AtomicU32,
     pub(super) super_block: Arc<SuperBlock>,
     pub(super) root: Arc<Dentry>,
     pub(super) writers: AtomicU32,
@@ -41,28 +47,25 @@ pub struct Mount {
     pub(super) group: Mutex<Option<Arc<Group>>>,
     pub(super) events: OnceLock<Arc<MountEvents>>,
     place: RwLock<Option<(Weak<Mount>, Arc<Dentry>)>>,
-    /// By the address of the dentry that each covers.
-    children: RwLock<HashMap<usize, Arc<Mount>>>,
+    /// By the `mount_point_id` of the dentry that each covers.
+    children: RwLock<HashMap<ObjectId, Arc<Mount>>>,
     _charge: Option<Charge>,
-}
-
-fn key(dentry: &Arc<Dentry>) -> usize {
-    Arc::as_ptr(dentry).addr()
 }
 
 impl Mount {
     /// A mount of a whole new file system, not yet attached.
     pub fn new(
-        task: &Task,
+        task: &dyn VfsCaller,
         fs: Arc<dyn FileSystem>,
         source: &[u8],
         flags: MountFlags,
     ) -> SysResult<Arc<Self>> {
-        let charge = task.kernel.budget.charge(MOUNT_COST + source.len() as u64).ok_or(ENOSPC)?;
-        Ok(Self::whole(fs, source, flags, Some(charge), task.credentials().namespace.clone()))
+        let charge = task.budget().charge(MOUNT_COST + source.len() as u64).ok_or(ENOSPC)?;
+        Ok(Self::whole(task.vfs(), fs, source, flags, Some(charge), task.credentials().namespace.clone()))
     }
 
     pub(super) fn whole(
+        vfs: &'static Vfs,
         fs: Arc<dyn FileSystem>,
         source: &[u8],
         flags: MountFlags,
@@ -72,14 +75,14 @@ impl Mount {
         let root = Dentry::unlisted(None, b"", fs.root());
         let read_only = AtomicBool::new(flags.contains(MountFlags::RDONLY));
         let super_block =
-            SuperBlock { fs, source: source.into(), owner, read_only, writers: AtomicU32::new(0) };
-        Self::build(Arc::new(super_block), root, flags, charge)
+            SuperBlock { fs, source: source.into(), owner, read_only, writers: 0.into(), mounts: 0.into() };
+        Self::build(vfs, Arc::new(super_block), root, flags, charge)
     }
 
     /// Another mount, not yet attached, of `root` in the same file system.
-    pub(super) fn duplicate(&self, task: &Task, root: Arc<Dentry>) -> SysResult<Arc<Self>> {
-        let charge = task.kernel.budget.charge(MOUNT_COST).ok_or(ENOSPC)?;
-        let copy = Self::build(self.super_block.clone(), root, self.flags(), Some(charge));
+    pub(super) fn duplicate(&self, task: &dyn VfsCaller, root: Arc<Dentry>) -> SysResult<Arc<Self>> {
+        let charge = task.budget().charge(MOUNT_COST).ok_or(ENOSPC)?;
+        let copy = Self::build(self.vfs, self.super_block.clone(), root, self.flags(), Some(charge));
         *copy.inherited_flags.lock() = *self.inherited_flags.lock();
         copy.is_pinned.store(self.is_pinned(), Relaxed);
         copy.join(self.group());
@@ -87,14 +90,17 @@ impl Mount {
     }
 
     fn build(
+        vfs: &'static Vfs,
         super_block: Arc<SuperBlock>,
         root: Arc<Dentry>,
         flags: MountFlags,
         charge: Option<Charge>,
     ) -> Arc<Self> {
-        static NEXT_ID: AtomicU32 = AtomicU32::new(1);
+        super_block.mounts.fetch_add(1, SeqCst);
         Arc::new(Self {
-            id: NEXT_ID.fetch_add(1, Relaxed),
+            id: vfs.last_mount_id.fetch_add(1, Relaxed) + 1,
+            vfs,
+            users: 0.into(),
             super_block,
             root,
             writers: AtomicU32::new(0),
@@ -134,7 +140,7 @@ impl Mount {
     }
 
     /// Whether it is all of its file system, and nothing in it is hidden for good or closed to writes.
-    pub(super) fn shows_all(&self, task: &Task, read_only: bool) -> bool {
+    pub(super) fn shows_all(&self, task: &dyn VfsCaller, read_only: bool) -> bool {
         let is_empty = |point: &Dentry| {
             point.inode.as_directory().is_some_and(|it| it.list(task).is_ok_and(|all| all.is_empty()))
         };
@@ -182,7 +188,11 @@ impl Mount {
     }
 
     pub(super) fn child_at(&self, dentry: &Arc<Dentry>) -> Option<Arc<Self>> {
-        if dentry.is_covered() { self.children.read().get(&key(dentry)).cloned() } else { None }
+        if dentry.is_covered() {
+            self.children.read().get(&dentry.mount_point_id(self.vfs)).cloned()
+        } else {
+            None
+        }
     }
 
     /// The mounts attached to it, oldest first, each with the dentry that it covers.
@@ -206,7 +216,7 @@ impl Mount {
     pub(super) fn attach(self: &Arc<Self>, point: VfsPath) {
         let VfsPath { mount, dentry } = point.topmost();
         *self.place.write() = Some((Arc::downgrade(&mount), dentry.clone()));
-        mount.children.write().insert(key(&dentry), self.clone());
+        mount.children.write().insert(dentry.mount_point_id(self.vfs), self.clone());
         dentry.mounts.fetch_add(1, Relaxed);
     }
 
@@ -214,7 +224,7 @@ impl Mount {
         let Some((parent, dentry)) = self.place.write().take() else { return };
         dentry.mounts.fetch_sub(1, Relaxed);
         if let Some(parent) = parent.upgrade() {
-            parent.children.write().remove(&key(&dentry));
+            parent.children.write().remove(&dentry.mount_point_id(self.vfs));
         }
     }
 }
@@ -222,6 +232,7 @@ impl Mount {
 impl Drop for Mount {
     /// A loop, because a guest chooses the depth.
     fn drop(&mut self) {
+        self.super_block.mounts.fetch_sub(1, SeqCst);
         self.leave_group();
         let mut orphans: Vec<_> = self.children.get_mut().drain().map(|(_, child)| child).collect();
         while let Some(orphan) = orphans.pop() {

@@ -1,8 +1,9 @@
 //! Polling /proc/PID/mounts and mountinfo, by which programs hear that their mounts have changed.
 
 use super::{Mount, Pollable};
+use crate::base::{WaitQueue, Watch, Watcher};
 use crate::prelude::*;
-use crate::wait::{WaitQueue, Watch, Watcher};
+use crate::vfs::VfsCaller;
 use abi::poll::Events;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -37,12 +38,12 @@ impl Mount {
 
 impl Pollable for Listener {
     /// As in Linux, asking uses the news up.
-    fn readiness(&self, _: &Task) -> Events {
+    fn readiness(&self, _: &dyn VfsCaller) -> Events {
         let count = self.events.count.load(SeqCst);
         if self.seen.swap(count, SeqCst) == count { Events::READABLE } else { Events::READABLE | NEWS }
     }
 
-    fn watch(&self, _: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
+    fn watch(&self, _: &dyn VfsCaller, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
         self.events.waiters.watch(events, watcher)
     }
 }

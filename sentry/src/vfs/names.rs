@@ -3,6 +3,7 @@
 use super::dentry::same_inode;
 use super::walk::{Last, resolve_parent};
 use super::*;
+use crate::vfs::VfsCaller;
 use abi::file::{DeviceId, FileKind, NAME_MAX, Notice};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -21,12 +22,12 @@ fn is_directory(inode: &Arc<dyn Inode>) -> bool {
 }
 
 impl<'a> Entry<'a> {
-    fn find(task: &Task, at: Fd, path: &'a [u8]) -> SysResult<Self> {
+    fn find(task: &dyn VfsCaller, at: Fd, path: &'a [u8]) -> SysResult<Self> {
         resolve_parent(task, at, path).map(|(parent, last)| Self { parent, last })
     }
 
     /// `EEXIST` if the name is taken.
-    fn find_vacant(task: &Task, at: Fd, path: &'a [u8], for_directory: bool) -> SysResult<Self> {
+    fn find_vacant(task: &dyn VfsCaller, at: Fd, path: &'a [u8], for_directory: bool) -> SysResult<Self> {
         let entry = Self::find(task, at, path)?;
         if !entry.last.is_plain() || entry.occupant(task)?.is_some() {
             return Err(EEXIST);
@@ -35,7 +36,7 @@ impl<'a> Entry<'a> {
     }
 
     /// What has the name, underneath any mount.
-    fn occupant(&self, task: &Task) -> SysResult<Option<Arc<dyn Inode>>> {
+    fn occupant(&self, task: &dyn VfsCaller) -> SysResult<Option<Arc<dyn Inode>>> {
         if self.last.name.len() > NAME_MAX {
             return Err(ENAMETOOLONG);
         }
@@ -46,7 +47,7 @@ impl<'a> Entry<'a> {
     }
 
     /// Whether the task may take the name from `victim`, which must be of the expected kind.
-    fn check_removal(&self, task: &Task, victim: &Arc<dyn Inode>, directory: bool) -> SysResult<()> {
+    fn check_removal(&self, task: &dyn VfsCaller, victim: &Arc<dyn Inode>, directory: bool) -> SysResult<()> {
         permission::check_removal(&task.credentials(), &**self.parent.inode(), &**victim)?;
         match (directory, is_directory(victim)) {
             (true, false) => Err(ENOTDIR),
@@ -55,37 +56,37 @@ impl<'a> Entry<'a> {
         }
     }
 
-    fn check_creation(&self, task: &Task) -> SysResult<()> {
+    fn check_creation(&self, task: &dyn VfsCaller) -> SysResult<()> {
         if self.parent.dentry.is_deleted() {
             return Err(ENOENT);
         }
         self.parent.check_access(task, Access::WRITE | Access::EXECUTE)
     }
 
-    fn check_uncovered(&self, task: &Task) -> SysResult<()> {
+    fn check_uncovered(&self, task: &dyn VfsCaller) -> SysResult<()> {
         match self.parent.dentry.child(self.last.name) {
             Some(dentry) if task.fs().namespace().covers(&dentry) => Err(EBUSY),
             _ => Ok(()),
         }
     }
 
-    fn report(&self, task: &Task, what: Notice, inode: &Arc<dyn Inode>, cookie: u32) {
-        task.kernel.vfs.watches.entry_changed(&**self.parent.inode(), self.last.name, what, &**inode, cookie);
+    fn report(&self, task: &dyn VfsCaller, what: Notice, inode: &Arc<dyn Inode>, cookie: u32) {
+        task.vfs().watches.entry_changed(&**self.parent.inode(), self.last.name, what, &**inode, cookie);
     }
 
     /// Records that `victim` has lost the name.
-    fn forget(&self, task: &Task, victim: &Arc<dyn Inode>) {
+    fn forget(&self, task: &dyn VfsCaller, victim: &Arc<dyn Inode>) {
         let dentry = self.parent.dentry.take_child(self.last.name, victim);
         if let Some(dentry) = &dentry {
             dentry.mark_deleted();
         }
-        task.kernel.vfs.watches.unlinked(&**victim, dentry.as_deref());
+        task.vfs().watches.unlinked(&**victim, dentry.as_deref());
     }
 }
 
 /// Makes a file under a name that was found to be free.
 pub(super) fn create_in(
-    task: &Task,
+    task: &dyn VfsCaller,
     parent: &VfsPath,
     name: &[u8],
     node: NewNode,
@@ -103,22 +104,22 @@ pub(super) fn create_in(
         task.credentials().require(Caps::MKNOD)?;
     }
     let inode = as_directory(parent)?.create(name, node, permissions)?;
-    task.kernel.vfs.watches.entry_changed(&**parent.inode(), name, Notice::CREATE, &*inode, 0);
+    task.vfs().watches.entry_changed(&**parent.inode(), name, Notice::CREATE, &*inode, 0);
     Ok(parent.child(name, inode))
 }
 
 /// mkdirat(2), mknodat(2) and symlinkat(2), with the umask applied.
-pub fn create(task: &Task, at: Fd, path: &[u8], node: NewNode, mode: u32) -> SysResult<VfsPath> {
+pub fn create(task: &dyn VfsCaller, at: Fd, path: &[u8], node: NewNode, mode: u32) -> SysResult<VfsPath> {
     let entry = Entry::find_vacant(task, at, path, node.kind() == FileKind::Directory)?;
     create_in(task, &entry.parent, entry.last.name, node, mode)
 }
 
 /// mknodat(2) for a FIFO or a socket, with the umask applied.
-pub fn make_node(task: &Task, at: Fd, path: &[u8], kind: FileKind, mode: u32) -> SysResult<VfsPath> {
+pub fn make_node(task: &dyn VfsCaller, at: Fd, path: &[u8], kind: FileKind, mode: u32) -> SysResult<VfsPath> {
     create(task, at, path, NewNode::Special(kind, DeviceId::default()), mode)
 }
 
-pub fn link(task: &Task, source: &VfsPath, at: Fd, path: &[u8]) -> SysResult<()> {
+pub fn link(task: &dyn VfsCaller, source: &VfsPath, at: Fd, path: &[u8]) -> SysResult<()> {
     let entry = Entry::find_vacant(task, at, path, false)?;
     entry.parent.mount.check_writable()?;
     if !Arc::ptr_eq(&source.mount, &entry.parent.mount) {
@@ -134,13 +135,13 @@ pub fn link(task: &Task, source: &VfsPath, at: Fd, path: &[u8]) -> SysResult<()>
     }
     as_directory(&entry.parent)?.link(entry.last.name, inode)?;
     dentry.awaits_name.store(false, Relaxed);
-    task.kernel.vfs.watches.happened_to(&**inode, Notice::ATTRIB);
+    task.vfs().watches.happened_to(&**inode, Notice::ATTRIB);
     entry.report(task, Notice::CREATE, inode, 0);
     Ok(())
 }
 
 /// rmdir(2) if `directory`, or else unlink(2).
-pub fn remove(task: &Task, at: Fd, path: &[u8], directory: bool) -> SysResult<()> {
+pub fn remove(task: &dyn VfsCaller, at: Fd, path: &[u8], directory: bool) -> SysResult<()> {
     let entry = Entry::find(task, at, path)?;
     match entry.last.name {
         b"" | b"." | b".." if !directory => return Err(EISDIR),
@@ -163,7 +164,7 @@ pub fn remove(task: &Task, at: Fd, path: &[u8], directory: bool) -> SysResult<()
 }
 
 /// renameat2(2), from and to a starting directory and a path.
-pub fn rename(task: &Task, from: (Fd, &[u8]), to: (Fd, &[u8]), mode: RenameMode) -> SysResult<()> {
+pub fn rename(task: &dyn VfsCaller, from: (Fd, &[u8]), to: (Fd, &[u8]), mode: RenameMode) -> SysResult<()> {
     let (from, to) = (Entry::find(task, from.0, from.1)?, Entry::find(task, to.0, to.1)?);
     if !Arc::ptr_eq(&from.parent.mount, &to.parent.mount) {
         return Err(EXDEV);
@@ -172,7 +173,7 @@ pub fn rename(task: &Task, from: (Fd, &[u8]), to: (Fd, &[u8]), mode: RenameMode)
         return Err(if from.last.is_plain() && mode == RenameMode::NoReplace { EEXIST } else { EBUSY });
     }
     from.parent.mount.check_writable()?;
-    let vfs = &task.kernel.vfs;
+    let vfs = task.vfs();
     let exchange = mode == RenameMode::Exchange;
     let guard = (from.parent != to.parent).then(|| vfs.reparenting.lock());
     let moved = from.occupant(task)?.ok_or(ENOENT)?;
@@ -236,7 +237,7 @@ fn check_rename_shape(
 }
 
 fn check_rename_rights(
-    task: &Task,
+    task: &dyn VfsCaller,
     (from, moved): (&Entry, &Arc<dyn Inode>),
     (to, target): (&Entry, Option<&Arc<dyn Inode>>),
     exchange: bool,
@@ -258,4 +259,26 @@ fn check_rename_rights(
     }
     from.check_uncovered(task)?;
     to.check_uncovered(task)
+}
+
+/// A decimal number in its one spelling: no sign and no leading zero.
+pub fn parse_number(name: &[u8]) -> Option<u32> {
+    match name {
+        b"0" | [b'1'..=b'9', ..] => str::from_utf8(name).ok()?.parse().ok(),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_number;
+
+    #[test]
+    fn a_number_has_one_spelling() {
+        assert_eq!(parse_number(b"0"), Some(0));
+        assert_eq!(parse_number(b"120"), Some(120));
+        for name in ["", "00", "012", "+1", "-1", "1x", "4294967296"] {
+            assert_eq!(parse_number(name.as_bytes()), None, "{name}");
+        }
+    }
 }

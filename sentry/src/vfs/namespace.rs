@@ -2,17 +2,16 @@
 
 use super::dentry::Dentry;
 use super::propagation::{Propagation, followers, graft};
-use super::{Mount, VfsPath, detached};
-use crate::namespace::{NamespaceFile, NamespaceKind, NsCommon};
+use super::{Mount, Vfs, VfsPath, anon};
+use crate::auth::UserNamespace;
+use crate::auth::{NamespaceKind, NsCommon};
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::file::{FileKind, MountFlags};
 use hashbrown::HashSet;
 use parking_lot::MutexGuard;
 use std::io::Write;
-use std::sync::atomic::Ordering::Relaxed;
-
-/// One lock for every namespace, since a change to one may propagate to others.
-static CHANGES: Mutex<()> = Mutex::new(());
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 pub struct MountNamespace {
     pub ns: NsCommon,
@@ -23,14 +22,12 @@ pub struct MountNamespace {
 /// Pairs of a mount and its copy, parents first.
 pub(super) type Copies = Vec<(Arc<Mount>, Arc<Mount>)>;
 
-impl Default for MountNamespace {
-    fn default() -> Self {
-        Self { ns: NsCommon::first(NamespaceKind::Mount), base: detached::empty_mount() }
-    }
-}
-
 /// Copies the mount of `from`, with that as its root, and the mounts below it that `wanted` accepts.
-pub(super) fn copy_tree(task: &Task, from: &VfsPath, wanted: impl Fn(&Mount) -> bool) -> SysResult<Copies> {
+pub(super) fn copy_tree(
+    task: &dyn VfsCaller,
+    from: &VfsPath,
+    wanted: impl Fn(&Mount) -> bool,
+) -> SysResult<Copies> {
     let mut copies = vec![(from.mount.clone(), from.mount.duplicate(task, from.dentry.clone())?)];
     let mut next = 0;
     while let Some((original, copy)) = copies.get(next).cloned() {
@@ -67,6 +64,17 @@ fn has_shared_parent(mount: &Mount) -> bool {
 }
 
 impl MountNamespace {
+    pub(super) fn initial(vfs: &'static Vfs, owner: &Arc<UserNamespace>) -> Arc<Self> {
+        Arc::new(Self {
+            ns: NsCommon::initial(NamespaceKind::Mount, owner),
+            base: anon::empty_mount(vfs, owner),
+        })
+    }
+
+    pub(super) fn vfs(&self) -> &'static Vfs {
+        self.base.vfs
+    }
+
     pub fn root(&self) -> VfsPath {
         self.base.root().topmost()
     }
@@ -86,7 +94,7 @@ impl MountNamespace {
 
     /// Locks the tree. `EINVAL` unless it holds all these places.
     fn lock_for(&self, places: &[&VfsPath]) -> SysResult<MutexGuard<'_, ()>> {
-        let guard = CHANGES.lock();
+        let guard = self.vfs().mount_lock.lock();
         let held = |place: &&VfsPath| place.mount.ancestry().any(|mount| Arc::ptr_eq(&mount, &self.base));
         if places.iter().all(held) { Ok(guard) } else { Err(EINVAL) }
     }
@@ -95,8 +103,8 @@ impl MountNamespace {
         dentry.is_covered() && self.base.subtree().iter().any(|mount| mount.child_at(dentry).is_some())
     }
 
-    pub(super) fn copy(&self, task: &Task, ns: NsCommon) -> SysResult<(Arc<Self>, Copies)> {
-        let _guard = CHANGES.lock();
+    pub(super) fn copy(&self, task: &dyn VfsCaller, ns: NsCommon) -> SysResult<(Arc<Self>, Copies)> {
+        let _guard = self.vfs().mount_lock.lock();
         let copies = copy_tree(task, &self.base.root(), |_| true)?;
         if ns.owner() != self.ns.owner() {
             for (_, copy) in &copies {
@@ -109,7 +117,7 @@ impl MountNamespace {
 
     /// A less privileged namespace may have a new /proc or /sys only if it can see all of one already, and may
     /// write to it only if it can write to that one.
-    pub fn check_reveals_nothing(&self, task: &Task, new: &Mount) -> SysResult<()> {
+    pub fn check_reveals_nothing(&self, task: &dyn VfsCaller, new: &Mount) -> SysResult<()> {
         let is_shown = |read_only| {
             let is_like =
                 |old: &Arc<Mount>| old.fs().name() == new.fs().name() && old.shows_all(task, read_only);
@@ -122,7 +130,7 @@ impl MountNamespace {
         if new.is_read_only() && is_shown(true) { Ok(()) } else { Err(EPERM) }
     }
 
-    pub fn attach(&self, task: &Task, mount: &Arc<Mount>, target: VfsPath) -> SysResult<()> {
+    pub fn attach(&self, task: &dyn VfsCaller, mount: &Arc<Mount>, target: VfsPath) -> SysResult<()> {
         let _guard = self.lock_for(&[&target])?;
         check_mount_point(&target, mount.root.kind)?;
         graft(task, mount, target)
@@ -130,13 +138,14 @@ impl MountNamespace {
 
     pub fn bind(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         source: &VfsPath,
         target: VfsPath,
         recursive: bool,
     ) -> SysResult<Arc<Mount>> {
-        if let Some(file) = NamespaceFile::at(source) {
-            let mount = Mount::new(task, file.to_file_system()?, b"nsfs", MountFlags::empty())?;
+        if let Some(fs) = source.inode().clone().own_file_system() {
+            fs.check_bindable()?;
+            let mount = Mount::new(task, fs.clone(), fs.name().as_bytes(), MountFlags::empty())?;
             return self.attach(task, &mount, target).map(|()| mount);
         }
         let _guard = self.lock_for(&[source, &target])?;
@@ -174,7 +183,7 @@ impl MountNamespace {
 
     pub fn set_propagation(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         target: &VfsPath,
         kind: Propagation,
         recursive: bool,
@@ -197,7 +206,7 @@ impl MountNamespace {
         Ok(())
     }
 
-    pub fn move_mount(&self, task: &Task, source: &VfsPath, target: VfsPath) -> SysResult<()> {
+    pub fn move_mount(&self, task: &dyn VfsCaller, source: &VfsPath, target: VfsPath) -> SysResult<()> {
         let _guard = self.lock_for(&[source, &target])?;
         let (mount, target) = (source.as_mount_root()?, target.topmost());
         if Arc::ptr_eq(mount, &self.base)
@@ -216,15 +225,14 @@ impl MountNamespace {
     }
 
     /// Unless `lazy`, a mount that is in use gives `EBUSY`.
-    pub fn unmount(&self, task: &Task, target: VfsPath, lazy: bool) -> SysResult<()> {
+    pub fn unmount(&self, task: &dyn VfsCaller, target: VfsPath, lazy: bool) -> SysResult<()> {
         let target = target.topmost();
         let _guard = self.lock_for(&[&target])?;
         let mount = target.as_mount_root()?;
         if Arc::ptr_eq(mount, &self.base) || mount.is_pinned() {
             return Err(EINVAL);
         }
-        // Its parent holds it, and so does this call.
-        let is_used = |mount: &Arc<Mount>| Arc::strong_count(mount) > 2;
+        let is_used = |mount: &Arc<Mount>| mount.users.load(SeqCst) > 0;
         let followers = followers(mount);
         if !lazy && (is_used(mount) || !mount.children().is_empty() || followers.iter().any(is_used)) {
             return Err(EBUSY);
@@ -243,8 +251,8 @@ impl MountNamespace {
             if !mount.is_pinned() {
                 mount.detach();
             }
-            if Arc::strong_count(&mount.super_block) == 1 {
-                task.kernel.vfs.watches.unmounted(mount.root.inode.id().device);
+            if mount.super_block.mounts.load(SeqCst) == 1 {
+                task.vfs().watches.unmounted(mount.root.inode.id().device);
             }
         }
         self.base.announce_change();
@@ -278,7 +286,7 @@ impl MountNamespace {
 
     /// /proc/PID/mountinfo if `detailed`, or else /proc/PID/mounts, for a process with this root.
     pub(super) fn describe(&self, root: &VfsPath, detailed: bool) -> Vec<u8> {
-        let _guard = CHANGES.lock();
+        let _guard = self.vfs().mount_lock.lock();
         let mut text = Vec::new();
         for mount in self.base.subtree() {
             let (path, reachable) = mount.root().path_from(root);

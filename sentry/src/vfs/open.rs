@@ -4,7 +4,7 @@ use super::dentry::Dentry;
 use super::usage::Use;
 use super::walk::settled;
 use super::*;
-use crate::{fs, stream, tty};
+use crate::vfs::VfsCaller;
 use abi::file::{FileKind, MountFlags, Notice, OpenFlags, ResolveFlags};
 
 /// Flags that say how to find or make the file, and that it does not keep.
@@ -17,13 +17,19 @@ const TRANSIENT: OpenFlags = OpenFlags::CREAT
 const MAX_RACES: u32 = 16;
 
 /// openat(2), but for the descriptor. Only a FIFO or a terminal makes it wait.
-pub async fn open(task: &Task, at: Fd, path: &[u8], flags: OpenFlags, mode: u32) -> SysResult<Arc<File>> {
+pub async fn open(
+    task: &dyn VfsCaller,
+    at: Fd,
+    path: &[u8],
+    flags: OpenFlags,
+    mode: u32,
+) -> SysResult<Arc<File>> {
     open_restricted(task, at, path, flags, mode, ResolveFlags::empty()).await
 }
 
 /// Like `open`, with the restrictions of openat2(2).
 pub async fn open_restricted(
-    task: &Task,
+    task: &dyn VfsCaller,
     at: Fd,
     path: &[u8],
     flags: OpenFlags,
@@ -38,7 +44,7 @@ pub async fn open_restricted(
     if !is_new {
         check_open(task, &location, flags)?;
     }
-    let (vfs, kind) = (&task.kernel.vfs, location.kind());
+    let (vfs, kind) = (task.vfs(), location.kind());
     let truncates = kind == FileKind::Regular && flags.contains(OpenFlags::TRUNC) && !is_new;
     let writes = kind == FileKind::Regular && flags.writable();
     if kind == FileKind::Regular && vfs.leases.exist() {
@@ -50,12 +56,8 @@ pub async fn open_restricted(
         FileKind::Regular if truncates => location.inode().clone().open(task, flags)?,
         FileKind::Regular => location.inode().clone().open(task, flags - OpenFlags::TRUNC)?,
         FileKind::Directory => Box::new(OpenDirectory::default()),
-        // Boxed, to keep the future of every other open small.
-        FileKind::Fifo => Box::pin(stream::open_fifo(task, &location, flags)).await?,
-        FileKind::CharDevice => {
-            let device = location.inode().attributes()?.represents;
-            fs::dev::open(device).map_or_else(|| tty::open_device(task, &location, device, flags), Ok)?
-        }
+        FileKind::Fifo => vfs.drivers().fifos.open(task, &location, flags).await?,
+        FileKind::CharDevice => vfs.open_char_device(task, &location, flags)?,
         _ => return Err(ENXIO),
     };
     let file = File::opened(vfs, location, flags - TRANSIENT, ops, claim.filter(|_| writes));
@@ -85,7 +87,7 @@ fn normalise(flags: OpenFlags) -> SysResult<OpenFlags> {
 
 /// Finds or makes the file, and says whether it is new.
 fn locate(
-    task: &Task,
+    task: &dyn VfsCaller,
     at: Fd,
     path: &[u8],
     flags: OpenFlags,
@@ -114,7 +116,7 @@ fn locate(
 }
 
 fn find_or_create(
-    task: &Task,
+    task: &dyn VfsCaller,
     mut walk: Walk,
     path: &[u8],
     flags: OpenFlags,
@@ -147,7 +149,12 @@ fn find_or_create(
     }
 }
 
-fn create_unnamed(task: &Task, directory: VfsPath, flags: OpenFlags, mode: u32) -> SysResult<VfsPath> {
+fn create_unnamed(
+    task: &dyn VfsCaller,
+    directory: VfsPath,
+    flags: OpenFlags,
+    mode: u32,
+) -> SysResult<VfsPath> {
     directory.mount.check_writable()?;
     let permissions = permission::for_new_file(task, &**directory.inode(), FileKind::Regular, mode)?;
     let inode = directory.inode().as_directory().ok_or(ENOTDIR)?.create_unnamed(permissions)?;
@@ -158,7 +165,7 @@ fn create_unnamed(task: &Task, directory: VfsPath, flags: OpenFlags, mode: u32) 
     Ok(VfsPath { mount: directory.mount, dentry })
 }
 
-fn check_open(task: &Task, location: &VfsPath, flags: OpenFlags) -> SysResult<()> {
+fn check_open(task: &dyn VfsCaller, location: &VfsPath, flags: OpenFlags) -> SysResult<()> {
     let mut access = match flags & OpenFlags::ACCESS_MODE {
         OpenFlags::RDONLY => Access::READ,
         OpenFlags::WRONLY => Access::WRITE,
@@ -191,13 +198,13 @@ fn check_open(task: &Task, location: &VfsPath, flags: OpenFlags) -> SysResult<()
 /// Opens a program or its interpreter for reading and mapping, with the checks of execve(2): a regular
 /// file, execute permission (read permission is not needed), no `noexec`, no writer. Until the file is
 /// dropped, opening it for writing gives `ETXTBSY`.
-pub fn open_executable(task: &Task, location: VfsPath) -> SysResult<Arc<File>> {
+pub fn open_executable(task: &dyn VfsCaller, location: VfsPath) -> SysResult<Arc<File>> {
     match location.kind() {
         FileKind::Symlink => return Err(ELOOP),
         FileKind::Regular if !location.forbids_exec() => location.check_access(task, Access::EXECUTE)?,
         _ => return Err(EACCES),
     }
-    let vfs = &task.kernel.vfs;
+    let vfs = task.vfs();
     let claim = vfs.usage.claim(&location, Use::Execute)?;
     let ops = location.inode().clone().open(task, OpenFlags::LARGEFILE)?;
     Ok(File::opened(vfs, location, OpenFlags::LARGEFILE, ops, Some(claim)))

@@ -1,9 +1,11 @@
 //! Places in the tree of mounts.
 
 use super::dentry::{Dentry, Name};
-use super::{Access, Attributes, Inode, Mount, Statistics, detached, permission};
+use super::{Access, Attributes, Inode, Mount, Statistics, Vfs, anon, permission};
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::file::{FileKind, MountFlags};
+use std::sync::atomic::Ordering::SeqCst;
 
 /// A name under a mount; or an object that has none, such as a pipe.
 #[derive(Clone)]
@@ -28,17 +30,17 @@ fn join(names: &[Name]) -> Vec<u8> {
 
 impl VfsPath {
     /// For an object outside the tree. `label` is what /proc/PID/fd shows, such as `anon_inode:[eventfd]`.
-    pub fn detached(inode: Arc<dyn Inode>, label: std::borrow::Cow<'static, str>) -> Self {
-        Self::labelled(inode, label.as_bytes())
+    pub fn detached(vfs: &Vfs, inode: Arc<dyn Inode>, label: std::borrow::Cow<'static, str>) -> Self {
+        Self::labelled(vfs, inode, label.as_bytes())
     }
 
     /// Like `detached`, with a label that need not be text.
-    pub fn labelled(inode: Arc<dyn Inode>, label: &[u8]) -> Self {
-        Self { mount: detached::MOUNT.clone(), dentry: Dentry::unlisted(None, label, inode) }
+    pub fn labelled(vfs: &Vfs, inode: Arc<dyn Inode>, label: &[u8]) -> Self {
+        Self { mount: vfs.roots().anon_mount.clone(), dentry: Dentry::unlisted(None, label, inode) }
     }
 
     fn is_detached(&self) -> bool {
-        Arc::ptr_eq(&self.mount, &detached::MOUNT)
+        Arc::ptr_eq(&self.mount, &self.mount.vfs.roots().anon_mount)
     }
 
     pub fn inode(&self) -> &Arc<dyn Inode> {
@@ -105,11 +107,11 @@ impl VfsPath {
     }
 
     /// `path_from` the task's root, once the host's renames are accounted for.
-    fn present_path(&self, task: &Task) -> (Vec<u8>, bool) {
+    fn present_path(&self, task: &dyn VfsCaller) -> (Vec<u8>, bool) {
         self.mount.fs().refresh();
         let mut next = Some(self.dentry.clone());
         while let Some(dentry) = next {
-            dentry.follow_host(&task.kernel.vfs);
+            dentry.follow_host(task.vfs());
             next = dentry.parent();
         }
         self.path_from(&task.fs().root())
@@ -121,7 +123,7 @@ impl VfsPath {
     }
 
     /// As `task` would spell it, with ` (deleted)` where that applies.
-    pub fn path(&self, task: &Task) -> Vec<u8> {
+    pub fn path(&self, task: &dyn VfsCaller) -> Vec<u8> {
         if self.is_detached() {
             return self.dentry.parent_and_name().1.into_vec();
         }
@@ -133,7 +135,7 @@ impl VfsPath {
     }
 
     /// The path as getcwd(2) gives it.
-    pub fn working_path(&self, task: &Task) -> SysResult<Vec<u8>> {
+    pub fn working_path(&self, task: &dyn VfsCaller) -> SysResult<Vec<u8>> {
         if self.dentry.is_deleted() {
             return Err(ENOENT);
         }
@@ -154,14 +156,14 @@ impl VfsPath {
     }
 
     /// `EACCES` unless the task has this access; `EROFS` for a write that the mount forbids.
-    pub fn check_access(&self, task: &Task, access: Access) -> SysResult<()> {
+    pub fn check_access(&self, task: &dyn VfsCaller, access: Access) -> SysResult<()> {
         permission::check_mounted(&task.credentials(), &self.mount, &**self.inode(), access)
     }
 
     pub fn statistics(&self) -> SysResult<Statistics> {
-        match crate::namespace::NamespaceFile::at(self) {
-            Some(file) => super::FileSystem::statistics(file),
-            None if self.is_detached() => Ok(detached::statistics(self.kind())),
+        match self.inode().clone().own_file_system() {
+            Some(fs) => fs.statistics(),
+            None if self.is_detached() => Ok(anon::statistics(self.kind())),
             None => self.mount.fs().statistics(),
         }
     }
@@ -171,4 +173,35 @@ impl VfsPath {
 pub fn attributes(location: &VfsPath) -> SysResult<Attributes> {
     location.mount.fs().refresh();
     location.inode().attributes()
+}
+
+/// A path that keeps its mount busy, so that umount(2) gives `EBUSY`. A plain `VfsPath` does not: a task that only
+/// looks, as a reader of /proc does, must not change the result of another's call.
+pub struct BusyPath(VfsPath);
+
+impl From<VfsPath> for BusyPath {
+    fn from(path: VfsPath) -> Self {
+        path.mount.users.fetch_add(1, SeqCst);
+        Self(path)
+    }
+}
+
+impl Clone for BusyPath {
+    fn clone(&self) -> Self {
+        self.0.clone().into()
+    }
+}
+
+impl std::ops::Deref for BusyPath {
+    type Target = VfsPath;
+
+    fn deref(&self) -> &VfsPath {
+        &self.0
+    }
+}
+
+impl Drop for BusyPath {
+    fn drop(&mut self) {
+        self.0.mount.users.fetch_sub(1, SeqCst);
+    }
 }

@@ -1,8 +1,9 @@
 //! Who may do what to a file.
 
 use super::{Inode, Mount, Permissions};
+use crate::auth::Credentials;
 use crate::prelude::*;
-use crate::task::Credentials;
+use crate::vfs::VfsCaller;
 use abi::file::{FileKind, mode};
 
 bitflags::bitflags! {
@@ -90,7 +91,7 @@ pub fn check_removal(who: &Credentials, directory: &dyn Inode, victim: &dyn Inod
 
 /// Checks that the task may make a file in `directory`, and gives that file's owner and mode.
 pub fn for_new_file(
-    task: &Task,
+    task: &dyn VfsCaller,
     directory: &dyn Inode,
     kind: FileKind,
     mut mode: u32,

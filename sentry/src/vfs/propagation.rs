@@ -5,10 +5,11 @@
 
 use super::namespace::copy_tree;
 use super::{Mount, VfsPath};
-use crate::mm::Charge;
+use crate::base::Charge;
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 const GROUP_COST: u64 = 256;
 /// `fs.mount-max`, which here bounds the copies that one event makes.
@@ -36,15 +37,14 @@ pub(super) struct Group {
 
 impl Group {
     fn new(
-        task: &Task,
+        task: &dyn VfsCaller,
         is_shared: bool,
         master: Option<Arc<Self>>,
         confinement: u32,
     ) -> SysResult<Arc<Self>> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let group = Arc::new(Self {
-            _charge: task.kernel.budget.charge(GROUP_COST).ok_or(ENOSPC)?,
-            id: NEXT_ID.fetch_add(1, Relaxed),
+            _charge: task.budget().charge(GROUP_COST).ok_or(ENOSPC)?,
+            id: task.vfs().last_peer_group.fetch_add(1, Relaxed) + 1,
             is_shared,
             confinement,
             master,
@@ -116,7 +116,7 @@ impl Mount {
         old.inspect(|group| _ = group.members.lock().remove(&self.id));
     }
 
-    pub(super) fn make_shared(self: &Arc<Self>, task: &Task) -> SysResult<()> {
+    pub(super) fn make_shared(self: &Arc<Self>, task: &dyn VfsCaller) -> SysResult<()> {
         if !self.is_shared() {
             let (master, confinement) =
                 self.group().map_or((None, 0), |old| (old.master.clone(), old.confinement));
@@ -126,7 +126,7 @@ impl Mount {
     }
 
     /// `loses_privilege` is for a mount that comes into a less privileged namespace.
-    pub(super) fn make_slave(self: &Arc<Self>, task: &Task, loses_privilege: bool) -> SysResult<()> {
+    pub(super) fn make_slave(self: &Arc<Self>, task: &dyn VfsCaller, loses_privilege: bool) -> SysResult<()> {
         if let Some(old) = self.group().filter(|old| old.is_shared || loses_privilege) {
             let confinement = old.confinement.saturating_add(loses_privilege.into());
             let master = if old.is_shared { Some(old) } else { old.master.clone() };
@@ -176,7 +176,7 @@ pub(super) fn followers(top: &Arc<Mount>) -> Vec<Arc<Mount>> {
 }
 
 /// Attaches `source` at `point`, and a copy wherever that propagates to. If it fails, nothing is attached or moved.
-pub(super) fn graft(task: &Task, source: &Arc<Mount>, point: VfsPath) -> SysResult<()> {
+pub(super) fn graft(task: &dyn VfsCaller, source: &Arc<Mount>, point: VfsPath) -> SysResult<()> {
     let point = point.topmost();
     let copies = match point.mount.shared_group() {
         Some(peers) => copies_for(task, source, &point, peers)?,
@@ -191,7 +191,7 @@ pub(super) fn graft(task: &Task, source: &Arc<Mount>, point: VfsPath) -> SysResu
 }
 
 fn copies_for(
-    task: &Task,
+    task: &dyn VfsCaller,
     source: &Arc<Mount>,
     point: &VfsPath,
     peers: Arc<Group>,

@@ -1,19 +1,22 @@
 //! Signal-driven I/O: whom a file signals, and with what.
 
 use super::File;
+use crate::auth::Credentials;
+use crate::base::{Watch, Watcher};
+use crate::caller::SignalTarget;
 use crate::prelude::*;
-use crate::task::{Credentials, Process, ProcessGroup};
-use crate::wait::{Watch, Watcher};
+use crate::vfs::VfsCaller;
 use abi::file::{FileKind, OpenFlags};
 use abi::poll::Events;
-use abi::raw::general::{POLL_ERR, POLL_HUP, POLL_IN, POLL_MSG, POLL_OUT, POLL_PRI};
+use abi::raw::general::{F_OWNER_PID, POLL_ERR, POLL_HUP, POLL_IN, POLL_MSG, POLL_OUT, POLL_PRI};
 use abi::signal::{SigInfo, Signal};
 
+/// As `struct f_owner_ex`.
 #[derive(Clone)]
-pub enum Recipient {
-    Thread(Weak<Task>),
-    Process(Weak<Process>),
-    Group(Weak<ProcessGroup>),
+pub struct Recipient {
+    /// An `F_OWNER_*` number.
+    pub kind: u32,
+    pub target: Weak<dyn SignalTarget>,
 }
 
 pub struct FileOwner {
@@ -39,7 +42,7 @@ impl FileOwner {
         Some(self.settings.lock().recipient.as_ref()?.0.clone())
     }
 
-    pub fn set_recipient(&self, task: &Task, recipient: Option<Recipient>) {
+    pub fn set_recipient(&self, task: &dyn VfsCaller, recipient: Option<Recipient>) {
         self.settings.lock().recipient = recipient.map(|recipient| (recipient, task.credentials()));
     }
 
@@ -52,12 +55,13 @@ impl FileOwner {
     }
 
     /// For a lease or `F_NOTIFY`: the signal names `fd`, and goes to the caller's process unless another was chosen.
-    pub(super) fn prepare(&self, task: &Task, fd: Fd) {
+    pub(super) fn prepare(&self, task: &dyn VfsCaller, fd: Fd) {
         let mut settings = self.settings.lock();
         settings.fd = fd.0;
-        settings
-            .recipient
-            .get_or_insert((Recipient::Process(Arc::downgrade(&task.process)), task.credentials()));
+        settings.recipient.get_or_insert((
+            Recipient { kind: F_OWNER_PID, target: task.process_as_target() },
+            task.credentials(),
+        ));
     }
 
     /// Says that a lease is being broken, or that a directory has changed.
@@ -75,30 +79,14 @@ impl FileOwner {
         let plain = SigInfo::kernel(Signal::IO);
         let info = signal
             .map_or(plain, |signal| SigInfo::new(signal, reason as i32, &[band.into(), fd as u32 as u64]));
-        let may_signal = |target: &Task| {
-            let theirs = target.credentials().uid;
+        let may_signal = |theirs: &Credentials| {
             sender.uid.effective == 0
                 || [sender.uid.real, sender.uid.effective]
                     .iter()
-                    .any(|uid| [theirs.real, theirs.saved].contains(uid))
+                    .any(|uid| [theirs.uid.real, theirs.uid.saved].contains(uid))
         };
         // A plain signal says that the queue of real-time ones has overflowed.
-        let to_process = |process: Arc<Process>| {
-            if process.leader().is_some_and(|leader| may_signal(&leader)) {
-                let _ = process.send_signal(info).or_else(|_| process.send_signal(plain));
-            }
-        };
-        match recipient {
-            Recipient::Thread(task) => {
-                if let Some(task) = task.upgrade().filter(|task| may_signal(task)) {
-                    let _ = task.try_send_signal(info).or_else(|_| task.try_send_signal(plain));
-                }
-            }
-            Recipient::Process(process) => process.upgrade().into_iter().for_each(to_process),
-            Recipient::Group(group) => {
-                group.upgrade().iter().flat_map(|group| group.members()).for_each(to_process)
-            }
-        }
+        recipient.target.upgrade().inspect(|target| target.signal_if(info, Some(plain), &may_signal));
     }
 }
 
@@ -139,7 +127,7 @@ impl File {
     }
 
     /// Turns `O_ASYNC` on or off. False if this kind of file has no such thing.
-    pub fn set_signalling(&self, task: &Task, fd: Fd, on: bool) -> bool {
+    pub fn set_signalling(&self, task: &dyn VfsCaller, fd: Fd, on: bool) -> bool {
         if self.ops().as_pollable().is_none() {
             return false;
         }

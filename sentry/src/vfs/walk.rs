@@ -5,8 +5,9 @@
 
 use super::dentry::same_inode;
 use super::{Access, Inode, LinkTarget, Mount, VfsPath, permission};
+use crate::auth::Credentials;
 use crate::prelude::*;
-use crate::task::Credentials;
+use crate::vfs::VfsCaller;
 use abi::file::{FileKind, MountFlags, NAME_MAX, ResolveFlags};
 use smallvec::SmallVec;
 use std::sync::atomic::Ordering::SeqCst;
@@ -27,7 +28,7 @@ bitflags::bitflags! {
 }
 
 pub struct Walk<'a> {
-    task: &'a Task,
+    task: &'a dyn VfsCaller,
     who: Arc<Credentials>,
     restrictions: ResolveFlags,
     /// The last place on the way that has a dentry.
@@ -67,7 +68,7 @@ fn skip_slashes(path: &[u8]) -> &[u8] {
 impl<'a> Walk<'a> {
     /// Stands where `path` starts.
     pub(super) fn start(
-        task: &'a Task,
+        task: &'a dyn VfsCaller,
         who: Arc<Credentials>,
         at: Fd,
         path: &[u8],
@@ -98,13 +99,13 @@ impl<'a> Walk<'a> {
     }
 
     /// Walks to `path`, for a look at what is there. It is cheaper than `resolve`.
-    pub fn to(task: &'a Task, at: Fd, path: &[u8], lookup: Lookup) -> SysResult<Self> {
+    pub fn to(task: &'a dyn VfsCaller, at: Fd, path: &[u8], lookup: Lookup) -> SysResult<Self> {
         Self::to_as(task, task.credentials(), at, path, lookup)
     }
 
     /// Like `to`, with other credentials than the task's.
     pub fn to_as(
-        task: &'a Task,
+        task: &'a dyn VfsCaller,
         who: Arc<Credentials>,
         at: Fd,
         path: &[u8],
@@ -265,7 +266,7 @@ impl<'a> Walk<'a> {
             here = point;
         }
         if here != root {
-            here.dentry.follow_host(&self.task.kernel.vfs);
+            here.dentry.follow_host(self.task.vfs());
             // A directory that was moved out from under a bind mount must not lead out of it.
             let top = &here.mount.root;
             let parent = here.dentry.parent().filter(|it| top.parent().is_none() || it.is_within(&top.inode));
@@ -281,8 +282,8 @@ impl<'a> Walk<'a> {
 }
 
 /// Repeats a walk that makes dentries if a rename overlapped it: they might carry the old names.
-pub(super) fn settled<T>(task: &Task, mut walk: impl FnMut() -> SysResult<T>) -> SysResult<T> {
-    let renames = &task.kernel.vfs.renames;
+pub(super) fn settled<T>(task: &dyn VfsCaller, mut walk: impl FnMut() -> SysResult<T>) -> SysResult<T> {
+    let renames = &task.vfs().renames;
     for _ in 0..MAX_RETRIES {
         let before = renames.load(SeqCst);
         let found = walk()?;
@@ -294,12 +295,16 @@ pub(super) fn settled<T>(task: &Task, mut walk: impl FnMut() -> SysResult<T>) ->
 }
 
 /// Finds `path`, starting from the directory `at` if it is relative.
-pub fn resolve(task: &Task, at: Fd, path: &[u8], lookup: Lookup) -> SysResult<VfsPath> {
+pub fn resolve(task: &dyn VfsCaller, at: Fd, path: &[u8], lookup: Lookup) -> SysResult<VfsPath> {
     settled(task, || Walk::to(task, at, path, lookup).map(Walk::into_location))
 }
 
 /// Finds the directory that holds the last component of `path`.
-pub(super) fn resolve_parent<'p>(task: &Task, at: Fd, path: &'p [u8]) -> SysResult<(VfsPath, Last<'p>)> {
+pub(super) fn resolve_parent<'p>(
+    task: &dyn VfsCaller,
+    at: Fd,
+    path: &'p [u8],
+) -> SysResult<(VfsPath, Last<'p>)> {
     if path.is_empty() {
         return Err(ENOENT);
     }

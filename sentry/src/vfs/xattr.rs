@@ -1,10 +1,11 @@
 //! Extended attributes: their namespaces, and who may use each.
 
 use super::*;
+use crate::vfs::VfsCaller;
 use abi::file::{FileKind, Notice, mode};
 
 fn attributes_of<'a>(
-    task: &Task,
+    task: &dyn VfsCaller,
     location: &'a VfsPath,
     name: &[u8],
     access: Access,
@@ -37,24 +38,24 @@ fn attributes_of<'a>(
     if rest.is_empty() { Err(EINVAL) } else { Ok(attributes) }
 }
 
-pub fn get(task: &Task, location: &VfsPath, name: &[u8]) -> SysResult<Vec<u8>> {
+pub fn get(task: &dyn VfsCaller, location: &VfsPath, name: &[u8]) -> SysResult<Vec<u8>> {
     attributes_of(task, location, name, Access::READ)?.get(name)
 }
 
-pub fn set(task: &Task, location: &VfsPath, name: &[u8], value: &[u8], flags: u32) -> SysResult<()> {
+pub fn set(task: &dyn VfsCaller, location: &VfsPath, name: &[u8], value: &[u8], flags: u32) -> SysResult<()> {
     attributes_of(task, location, name, Access::WRITE)?.set(name, value, flags)?;
-    task.kernel.vfs.watches.happened(location, Notice::ATTRIB);
+    task.vfs().watches.happened(location, Notice::ATTRIB);
     Ok(())
 }
 
-pub fn remove(task: &Task, location: &VfsPath, name: &[u8]) -> SysResult<()> {
+pub fn remove(task: &dyn VfsCaller, location: &VfsPath, name: &[u8]) -> SysResult<()> {
     attributes_of(task, location, name, Access::WRITE)?.remove(name)?;
-    task.kernel.vfs.watches.happened(location, Notice::ATTRIB);
+    task.vfs().watches.happened(location, Notice::ATTRIB);
     Ok(())
 }
 
 /// The names that the task may see, each followed by a NUL.
-pub fn list(task: &Task, location: &VfsPath) -> SysResult<Vec<u8>> {
+pub fn list(task: &dyn VfsCaller, location: &VfsPath) -> SysResult<Vec<u8>> {
     let Some(attributes) = location.inode().as_xattrs() else { return Ok(Vec::new()) };
     let trusted = task.credentials().has(Caps::SYS_ADMIN);
     let is_visible =

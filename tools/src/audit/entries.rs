@@ -8,7 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use gofer::net::event::{Act as NetworkAct, Event as NetworkEvent};
 use gofer::net::protocol::Transport;
 use sentry::config::ProcessConfig;
-use sentry::witness::Testimony;
+use sentry::events::AuditEvent;
 use serde_json::{Value, json};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -133,8 +133,8 @@ impl Log {
         self.add("enter", Source::Supervisor, record);
     }
 
-    pub fn testimony(&mut self, testimony: Testimony) {
-        let Testimony::Exec { pid, uid, program, arguments } = testimony else {
+    pub fn audit_event(&mut self, audit_event: AuditEvent) {
+        let AuditEvent::Exec { pid, uid, program, arguments } = audit_event else {
             return self.limit("pids", Source::Sentry);
         };
         let mut record = json!({"pid": pid, "uid": uid, "program": self.text(&program)});

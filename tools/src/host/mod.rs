@@ -6,7 +6,7 @@ pub mod signals;
 use crate::failure::{Failure, OWN_FAILURE};
 use anyhow::{Context, Result};
 use gofer::Owners;
-use sentry::config::Allowance;
+use sentry::config::ResourceLimits;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -151,7 +151,7 @@ pub fn warn_if_out_of_inotify() {
     }
 }
 
-/// What our cgroup and its ancestors allow of CPU time, as `Allowance` has it.
+/// What our cgroup and its ancestors allow of CPU time, as `ResourceLimits` has it.
 pub fn cpu_quota() -> Option<(u64, u64)> {
     CGROUPS.cpu_quota()
 }
@@ -161,9 +161,9 @@ pub fn cores((quota, period): (u64, u64)) -> f64 {
 }
 
 /// The limits as they are now, for a process that has moved to another cgroup.
-pub fn allowance(tasks: Option<u64>) -> Allowance {
+pub fn allowance(tasks: Option<u64>) -> ResourceLimits {
     let cgroups = Cgroups::own();
-    Allowance { memory_bytes: cgroups.memory_limit(), cpu: cgroups.cpu_quota(), tasks }
+    ResourceLimits { memory_bytes: cgroups.memory_limit(), cpu: cgroups.cpu_quota(), tasks }
 }
 
 static CGROUPS: LazyLock<Cgroups> = LazyLock::new(Cgroups::own);

@@ -10,7 +10,7 @@ use platform::{Backend, Platform, runtime};
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::thread::CapabilitySet;
 use sentry::config::{HostTerminal, KernelConfig, Notice, Stream, Streams, WindowSize};
-use sentry::{Child, Exit, Kernel, SpawnError};
+use sentry::{Child, Exit, Sandbox, SpawnError};
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -120,8 +120,9 @@ impl Supervisor {
         Ok(wire::receive(&self.socket)?)
     }
 
-    fn report_unsaved(&self, kernel: &Kernel) {
-        let files = kernel.written_in_memory(&|path, is_guests| !crate::unsaved::is_scratch(path, is_guests));
+    fn report_unsaved(&self, sandbox: Sandbox) {
+        let files =
+            sandbox.written_in_memory(&|path, is_guests| !crate::unsaved::is_scratch(path, is_guests));
         self.report(Report::Unsaved(files));
     }
 
@@ -151,7 +152,7 @@ impl Children {
         self.all().get(&id).cloned()
     }
 
-    async fn report_exit(&self, id: ProcessId, child: Arc<Child>, kernel: &Kernel, supervisor: &Supervisor) {
+    async fn report_exit(&self, id: ProcessId, child: Arc<Child>, sandbox: Sandbox, supervisor: &Supervisor) {
         let status = match child.wait().await {
             Exit::Code(code) => code,
             Exit::Killed(signal) => 128 + signal.number() as u8,
@@ -160,7 +161,7 @@ impl Children {
         if supervisor.reports_unsaved.load(Relaxed)
             && (id == ProcessId::FIRST || supervisor.outlives_first_process.load(Relaxed))
         {
-            supervisor.report_unsaved(kernel);
+            supervisor.report_unsaved(sandbox);
         }
         supervisor.report(Report::Exited(id, status));
     }
@@ -174,8 +175,8 @@ async fn serve(
 ) -> Result<std::convert::Infallible> {
     let gofer = gofer::Client::connect(gofer).context("the gofer did not start")?;
     gofer.take_first_channel(cpu);
-    let kernel = Kernel::boot(platform, config, gofer).map_err(|error| anyhow!(error.0))?;
-    sentry::witness::listen_for_limits(|limit| supervisor.report(Report::Limit(limit)));
+    let sandbox = Sandbox::boot(platform, config, gofer).map_err(|error| anyhow!(error.0))?;
+    sandbox.listeners().on_limit(|limit| supervisor.report(Report::Limit(limit)));
     let children: &'static Children = Box::leak(Box::default());
     let mut _before_deadline = None;
     loop {
@@ -183,7 +184,7 @@ async fn serve(
             (Command::Spawn(id, program), fds) => {
                 let Program { config, streams, terminal } = *program;
                 let spawned = match join_streams(streams, terminal, fds) {
-                    Ok(streams) => kernel.spawn(config, streams).await.map_err(spawn_failure),
+                    Ok(streams) => sandbox.spawn(config, streams).await.map_err(spawn_failure),
                     Err(error) => Err(error.into()),
                 };
                 match spawned.map(Arc::new) {
@@ -193,25 +194,27 @@ async fn serve(
                         let watched = child.clone();
                         let tell = move |notice| supervisor.report(Report::Notice(id, notice));
                         runtime::spawn(async move { watched.tell_notices(tell).await });
-                        runtime::spawn(children.report_exit(id, child, kernel, supervisor));
+                        runtime::spawn(children.report_exit(id, child, sandbox, supervisor));
                     }
                     Err(failure) => supervisor.report(Report::NotSpawned(id, failure)),
                 }
             }
             (Command::AttachMemoryStats, mut fds) => {
-                kernel.attach_meter(fds.pop().context("the meter's socket is missing")?)
+                sandbox.attach_memory_stats(fds.pop().context("the meter's socket is missing")?)
             }
             (Command::AttachNetwork, mut fds) => {
-                kernel.attach_network(fds.pop().context("the network gofer's link is missing")?)
+                sandbox.attach_network(fds.pop().context("the network gofer's link is missing")?)
             }
             (Command::EnableAudit, _) => {
-                sentry::witness::listen(|testimony| supervisor.report(Report::Testimony(testimony)));
+                sandbox
+                    .listeners()
+                    .on_audit_event(|audit_event| supervisor.report(Report::AuditEvent(audit_event)));
                 gofer::net::event::listen(|event| supervisor.report(Report::Network(event)));
             }
             (Command::ReportUnsaved(timeout), _) => {
                 supervisor.reports_unsaved.store(true, Relaxed);
                 let due = timeout.map(|it| runtime::Instant::after(it - BEFORE_DEADLINE.min(it / 4)));
-                let report = move || runtime::spawn(async move { supervisor.report_unsaved(kernel) });
+                let report = move || runtime::spawn(async move { supervisor.report_unsaved(sandbox) });
                 _before_deadline = due.map(|due| runtime::Timer::new(due, report));
             }
             (Command::OutliveFirstProcess, _) => supervisor.outlives_first_process.store(true, Relaxed),
@@ -223,13 +226,13 @@ async fn serve(
                 }
             }
             (Command::SignalAll(number), _) => {
-                Signal::new(number).into_iter().for_each(|signal| kernel.signal_all(signal))
+                Signal::new(number).into_iter().for_each(|signal| sandbox.signal_all(signal))
             }
-            (Command::SetLimits(allowance), _) => kernel.allow(allowance),
+            (Command::SetLimits(allowance), _) => sandbox.set_resource_limits(allowance),
             (Command::EnableMemoryHeadroom, _) => {
                 platform.heed_memory_limit().context("cannot prepare for the memory limit")?
             }
-            (Command::ListProcesses, _) => supervisor.report(Report::Processes(kernel.list_processes())),
+            (Command::ListProcesses, _) => supervisor.report(Report::Processes(sandbox.list_processes())),
         }
     }
 }

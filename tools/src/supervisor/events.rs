@@ -58,7 +58,7 @@ impl Events {
             (Role::FileGofer, Report::Git(notice), _) => self.git.take(notice),
             (Role::NetworkGofer, Report::Network(event), Some(log)) => log.network(event, Source::Gofer),
             (Role::Sentry, Report::Network(event), Some(log)) => log.network(event, Source::Sentry),
-            (Role::Sentry, Report::Testimony(testimony), Some(log)) => log.testimony(testimony),
+            (Role::Sentry, Report::AuditEvent(audit_event), Some(log)) => log.audit_event(audit_event),
             (Role::Sentry, Report::Unsaved(files), _) => self.unsaved.update(files),
             (_, report, _) => return Some(report),
         }

@@ -3,8 +3,8 @@
 use crate::cgroup::{Cgroup, Resources};
 use crate::host;
 use crate::plan::Limits;
-use sentry::config::Allowance;
-use sentry::witness::Limit;
+use sentry::config::ResourceLimits;
+use sentry::events::Limit;
 
 const MAX_LINES: usize = 20;
 
@@ -37,7 +37,7 @@ impl LimitWarnings {
     /// Adds the defaults to `allowance`. A `DefaultCgroup` has them already, and any other cgroup gets them now if it can.
     pub fn begin(
         limits: Limits,
-        allowance: &mut Allowance,
+        allowance: &mut ResourceLimits,
         cgroup: Option<Cgroup>,
         is_default: bool,
     ) -> Self {

@@ -2,7 +2,7 @@
 
 use gofer::wire;
 use rustix::process::Pid;
-use sentry::config::{AREA_FIGURES, AreaUse, MAX_PAGES_ASKED, Question, Resident};
+use sentry::config::{MAX_PAGES_ASKED, MemoryQuery, Resident, SMAPS_FIELDS, SmapsEntry};
 use std::collections::HashMap;
 use std::fs;
 use std::os::fd::OwnedFd;
@@ -16,12 +16,14 @@ pub fn serve(socket: OwnedFd, sentry: Pid) {
     let mut memory_stats = MemoryStats { sentry, host_ids: HashMap::new() };
     while let Ok((question, _)) = wire::receive(&socket) {
         let sent = match question {
-            Question::Totals(stubs) if stubs.len() > MAX_STUBS => return,
-            Question::Totals(stubs) => wire::send(&socket, &memory_stats.measure(&stubs), &[]),
-            Question::Pages { stub, start, count } => {
+            MemoryQuery::Totals(stubs) if stubs.len() > MAX_STUBS => return,
+            MemoryQuery::Totals(stubs) => wire::send(&socket, &memory_stats.measure(&stubs), &[]),
+            MemoryQuery::Pages { stub, start, count } => {
                 wire::send(&socket, &memory_stats.pages(stub, start, count).unwrap_or_default(), &[])
             }
-            Question::Areas(stub) => wire::send(&socket, &memory_stats.areas(stub).unwrap_or_default(), &[]),
+            MemoryQuery::Areas(stub) => {
+                wire::send(&socket, &memory_stats.areas(stub).unwrap_or_default(), &[])
+            }
         };
         if sent.is_err() {
             return;
@@ -113,12 +115,12 @@ impl MemoryStats {
         Some(entries.chunks(8).map(|entry| entry[7] >> 7).collect())
     }
 
-    fn areas(&mut self, stub: i32) -> Option<Vec<AreaUse>> {
-        let mut areas = Vec::<AreaUse>::new();
+    fn areas(&mut self, stub: i32) -> Option<Vec<SmapsEntry>> {
+        let mut areas = Vec::<SmapsEntry>::new();
         for line in std::io::BufRead::split(std::io::BufReader::new(self.open(stub, "smaps")?), b'\n') {
             let line = String::from_utf8_lossy(&line.ok()?).into_owned();
             let (first, address) = (line.split(' ').next()?, |text| u64::from_str_radix(text, 16).ok());
-            if let Some(index) = AREA_FIGURES.iter().position(|name| *name == first) {
+            if let Some(index) = SMAPS_FIELDS.iter().position(|name| *name == first) {
                 areas.last_mut()?.1[index] = field(&line, first)?;
             } else if let Some((start, end)) = first.split_once('-') {
                 areas.push((address(start)?..address(end)?, Default::default()));

@@ -35,8 +35,8 @@ use requests::{Status, Template};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 use rustix::process::Pid;
-use sentry::config::{Allowance, MountConfig, MountSource};
-use sentry::witness::Limit;
+use sentry::config::{MountConfig, MountSource, ResourceLimits};
+use sentry::events::Limit;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -150,7 +150,7 @@ impl Sandbox {
         let cpu_quota = allowance.map_or_else(host::cpu_quota, |allowance| allowance.cpu).map(host::cores);
         let has_memory_limit = allowance.map_or_else(host::memory_limit, |it| it.memory_bytes).is_some();
         let warnings = plan.has_default_limits.then(|| {
-            let allowance = allowance.get_or_insert_with(|| Allowance {
+            let allowance = allowance.get_or_insert_with(|| ResourceLimits {
                 memory_bytes: host::memory_limit(),
                 cpu: host::cpu_quota(),
                 tasks: None,

@@ -8,7 +8,7 @@ use crate::failure::{Failure, OWN_FAILURE, TIMED_OUT};
 use crate::messages;
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec};
-use sentry::witness::Limit;
+use sentry::events::Limit;
 use std::time::{Duration, Instant};
 
 /// The gofer may be stuck on a file system, or frozen.

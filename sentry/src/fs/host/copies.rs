@@ -4,6 +4,7 @@
 
 use super::node::Node;
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -39,7 +40,7 @@ impl Node {
     }
 
     /// To be called once it is open for writing.
-    pub(super) fn renew_mappings(&self, task: &Task) {
+    pub(super) fn renew_mappings(&self, task: &dyn VfsCaller) {
         let successor = self.state.lock().descriptors.successor.upgrade();
         if successor.is_some_and(|it| it.has_stale_mappings.swap(false, SeqCst)) {
             task.renew_mappings(self.id);

@@ -3,7 +3,7 @@
 use super::node::{Entries, Entry, Name, Node};
 use super::trust::Trust;
 use crate::prelude::*;
-use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode};
+use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode, VfsCaller};
 use abi::file::FileKind;
 use gofer::protocol::{self, Access, Found, MAX_STEPS, NewFile, Operation, Reply};
 use parking_lot::MutexGuard;
@@ -211,11 +211,11 @@ impl Node {
 }
 
 impl Directory for Node {
-    fn lookup(&self, _task: &Task, name: &[u8], ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
+    fn lookup(&self, _task: &dyn VfsCaller, name: &[u8], ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
         Ok(self.find(name, ahead)?)
     }
 
-    fn list(&self, _task: &Task) -> SysResult<Arc<[DirEntry]>> {
+    fn list(&self, _task: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>> {
         let mut entries = self.entries()?;
         if std::mem::take(&mut entries.is_guess) {
             self.files().guesses.listings.note_hit();

@@ -3,9 +3,9 @@
 use super::copies::Successor;
 use super::node::Node;
 use super::trust::Trust;
-use crate::mm::{Backing, SCRATCH_SIZE, Sink, Source, with_scratch, with_whole_buffer};
+use crate::base::{SCRATCH_SIZE, Sink, Source, with_scratch, with_whole_buffer};
 use crate::prelude::*;
-use crate::vfs::{Content, FileOps, Io, ReadAhead};
+use crate::vfs::{Backing, Content, FileOps, Io, ReadAhead, VfsCaller};
 use abi::file::OpenFlags;
 use gofer::protocol::{Change, Operation};
 use platform::runtime::blocking;
@@ -26,7 +26,7 @@ pub struct HostFile {
 }
 
 impl HostFile {
-    pub fn open(node: Arc<Node>, task: &Task, flags: OpenFlags) -> SysResult<Self> {
+    pub fn open(node: Arc<Node>, task: &dyn VfsCaller, flags: OpenFlags) -> SysResult<Self> {
         let is_writer = flags.writable();
         let successor = (!is_writer).then(|| node.successor());
         let fd = node.descriptor(is_writer)?;
@@ -132,7 +132,7 @@ impl FileOps for HostFile {
 }
 
 impl Content for HostFile {
-    fn read_at(&self, _task: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
+    fn read_at(&self, _task: &dyn VfsCaller, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
         with_scratch(sink.room(), |scratch| {
             in_chunks(scratch, sink.room(), |buffer, done| {
                 let offset = position(offset, done)?;
@@ -152,15 +152,16 @@ impl Content for HostFile {
         if self.node.tree.is_writable { ReadAhead::MarksAccess } else { ReadAhead::Unseen }
     }
 
-    fn write_at(&self, _task: &Task, offset: u64, source: &mut dyn Source) -> SysResult<usize> {
+    fn write_at(&self, _task: &dyn VfsCaller, offset: u64, source: &mut dyn Source) -> SysResult<usize> {
         let _whole = (source.remaining() > SCRATCH_SIZE).then(|| self.node.writing.lock());
         with_scratch(source.remaining(), |scratch| self.write(scratch, offset, source, self.write_flags))
     }
 
-    fn append(&self, task: &Task, source: &mut dyn Source) -> SysResult<(usize, u64)> {
+    fn append(&self, task: &dyn VfsCaller, source: &mut dyn Source) -> SysResult<(usize, u64)> {
         let (_whole, flags) = (self.node.writing.lock(), self.write_flags | ReadWriteFlags::APPEND);
-        let count =
-            with_whole_buffer(task, source.remaining(), |buffer| self.write(buffer, 0, source, flags))?;
+        let count = with_whole_buffer(task.budget(), source.remaining(), |buffer| {
+            self.write(buffer, 0, source, flags)
+        })?;
         Ok((count, self.size()?))
     }
 

@@ -6,7 +6,7 @@ use super::trust::Trust;
 use crate::prelude::*;
 use crate::vfs::{
     AttributeChange, Attributes, Directory, FileOps, HostLocks, Inode, InodeId, LinkTarget, NewTime,
-    Permissions, Xattrs,
+    Permissions, VfsCaller, Xattrs,
 };
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use abi::time::Timespec;
@@ -70,7 +70,7 @@ impl Node {
     /// clock, that does not even alter its time of change.
     fn would_stay_the_same(&self, change: &Change) -> bool {
         let state = self.state.lock();
-        let (status, now) = (&state.status, crate::time::file_time());
+        let (status, now) = (&state.status, crate::base::clock::file_time());
         let keeps = |wanted: Option<u32>, current| wanted.is_none_or(|wanted| wanted == current);
         self.files().has_fast_paths
             && state.access_trust.holds()
@@ -160,11 +160,11 @@ impl Inode for Node {
         if found.status.is_copy && self.kind == FileKind::Regular { self.follow_copy(false) } else { Ok(()) }
     }
 
-    fn open(self: Arc<Self>, task: &Task, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
+    fn open(self: Arc<Self>, task: &dyn VfsCaller, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
         Ok(Box::new(HostFile::open(self, task, flags)?))
     }
 
-    fn link_target(&self, _task: &Task) -> SysResult<LinkTarget> {
+    fn link_target(&self, _task: &dyn VfsCaller) -> SysResult<LinkTarget> {
         self.state.lock().link_target.as_deref().map(|target| LinkTarget::Path(target.into())).ok_or(EINVAL)
     }
 

@@ -25,7 +25,7 @@ mod trust;
 
 use crate::config::HostMount;
 use crate::prelude::*;
-use crate::vfs::{FileSystem, Inode, InodeId, Statistics, new_device_id};
+use crate::vfs::{FileSystem, Inode, InodeId, Statistics, Vfs};
 use abi::file::DeviceId;
 use gofer::ExportId;
 use gofer::protocol::{Identity, Operation, Reply, WatchId};
@@ -38,6 +38,7 @@ const MAGIC: u64 = 0x0102_1997;
 
 /// What all host mounts share.
 pub struct HostFiles {
+    vfs: &'static Vfs,
     gofer: gofer::Client,
     has_fast_paths: bool,
     /// The number that guests know each of the host's devices by.
@@ -76,8 +77,9 @@ struct HostFs {
 }
 
 impl HostFiles {
-    pub fn new(gofer: gofer::Client, has_fast_paths: bool) -> Self {
+    pub fn new(vfs: &'static Vfs, gofer: gofer::Client, has_fast_paths: bool) -> Self {
         Self {
+            vfs,
             gofer,
             has_fast_paths,
             devices: Mutex::default(),
@@ -117,7 +119,7 @@ impl HostFiles {
 
     /// The device and inode that guests see for a host file.
     pub fn id_of(&self, Identity { device, inode }: Identity) -> InodeId {
-        InodeId::new(*self.devices.lock().entry(device).or_insert_with(new_device_id), inode)
+        InodeId::new(*self.devices.lock().entry(device).or_insert_with(|| self.vfs.new_device_id()), inode)
     }
 
     /// sync(2), which reports no error.

@@ -1,7 +1,7 @@
 //! A regular file's bytes: in the Sentry's heap, until the file is first mapped and moves to a memfd.
 
 use super::extents::{Extents, in_steps};
-use crate::mm::{Budget, Charge, Sink, Source, with_scratch};
+use crate::base::{Budget, Charge, Sink, Source, with_scratch};
 use crate::prelude::*;
 use abi::memory::{PAGE_SIZE, page_down};
 use rustix::fs::{FallocateFlags, MemfdFlags, SeekFrom};

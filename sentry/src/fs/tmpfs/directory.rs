@@ -1,9 +1,9 @@
 //! Directories. Every change is made under `Store::tree`, so it sees and leaves a consistent tree.
 
 use super::node::{Body, Node, Own};
-use crate::mm::Charge;
+use crate::base::Charge;
 use crate::prelude::*;
-use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode};
+use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode, VfsCaller};
 use abi::file::FileKind;
 use hashbrown::HashMap;
 use parking_lot::MutexGuard;
@@ -161,12 +161,17 @@ impl Node {
         self.lower.as_ref()?.inode.as_directory()
     }
 
-    fn lower_child(&self, task: Option<&Task>, name: &[u8], ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
+    fn lower_child(
+        &self,
+        task: Option<&dyn VfsCaller>,
+        name: &[u8],
+        ahead: &[u8],
+    ) -> SysResult<Arc<dyn Inode>> {
         let (lower, layer) = (self.lower_directory().ok_or(ENOENT)?, self.layer()?);
         lower.lookup(task.unwrap_or_else(|| layer.task()), name, ahead)
     }
 
-    fn child(&self, task: Option<&Task>, name: &[u8], ahead: &[u8]) -> SysResult<Arc<Node>> {
+    fn child(&self, task: Option<&dyn VfsCaller>, name: &[u8], ahead: &[u8]) -> SysResult<Arc<Node>> {
         if let Some(entries) = self.entries()
             && let Some(entry) = entries.read().names.get(name)
         {
@@ -211,11 +216,11 @@ impl Node {
 }
 
 impl Directory for Node {
-    fn lookup(&self, task: &Task, name: &[u8], ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
+    fn lookup(&self, task: &dyn VfsCaller, name: &[u8], ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
         Ok(self.child(Some(task), name, ahead)?)
     }
 
-    fn list(&self, task: &Task) -> SysResult<Arc<[DirEntry]>> {
+    fn list(&self, task: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>> {
         let below = self.lower_directory().map_or(Ok(Arc::default()), |lower| lower.list(task));
         let (Some(own), Some(entries)) = (self.own.get(), self.entries()) else { return below };
         let below =

@@ -1,6 +1,6 @@
 //! The bytes of a sparse file.
 
-use crate::mm::{Charge, Sink, Source};
+use crate::base::{Charge, Sink, Source};
 use abi::errno::*;
 use abi::memory::{PAGE_SIZE, page_down};
 use std::collections::BTreeMap;
@@ -173,7 +173,7 @@ impl Extents {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::mm::Budget;
+    use crate::base::Budget;
 
     const PAGE: usize = PAGE_SIZE as usize;
 

@@ -2,9 +2,9 @@
 
 use super::data::Data;
 use super::node::{Body, Node};
-use crate::mm::{Backing, Charge, Sink, Source, with_scratch};
+use crate::base::{Charge, Sink, Source, with_scratch};
 use crate::prelude::*;
-use crate::vfs::{Content, FileOps, Inode, Io, ReadAhead};
+use crate::vfs::{Backing, Content, FileOps, Inode, Io, ReadAhead, VfsCaller};
 use abi::file::{MAX_OFFSET, OpenFlags, Seals, mode};
 use abi::raw::general::{FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE};
 
@@ -93,7 +93,7 @@ pub struct MemoryFile {
 }
 
 impl MemoryFile {
-    pub(super) fn open(node: Arc<Node>, task: &Task, flags: OpenFlags) -> SysResult<Self> {
+    pub(super) fn open(node: Arc<Node>, task: &dyn VfsCaller, flags: OpenFlags) -> SysResult<Self> {
         let mut lower = None;
         if flags.contains(OpenFlags::TRUNC) {
             node.resize(0)?;
@@ -172,7 +172,7 @@ impl FileOps for MemoryFile {
 }
 
 impl Content for MemoryFile {
-    fn read_at(&self, task: &Task, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
+    fn read_at(&self, task: &dyn VfsCaller, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
         if let Some(own) = self.node.own.get().filter(|_| self.marks_access) {
             own.mark_accessed();
         }
@@ -187,11 +187,11 @@ impl Content for MemoryFile {
         }
     }
 
-    fn write_at(&self, _: &Task, offset: u64, source: &mut dyn Source) -> SysResult<usize> {
+    fn write_at(&self, _: &dyn VfsCaller, offset: u64, source: &mut dyn Source) -> SysResult<usize> {
         self.write(Some(offset), source).map(|(count, _)| count)
     }
 
-    fn append(&self, _: &Task, source: &mut dyn Source) -> SysResult<(usize, u64)> {
+    fn append(&self, _: &dyn VfsCaller, source: &mut dyn Source) -> SysResult<(usize, u64)> {
         self.write(None, source)
     }
 

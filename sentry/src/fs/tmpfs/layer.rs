@@ -8,7 +8,7 @@
 use super::Store;
 use super::node::{Node, Own};
 use crate::prelude::*;
-use crate::vfs::{Attributes, FileSystem, Inode, InodeId, LinkTarget};
+use crate::vfs::{Attributes, FileSystem, Inode, InodeId, LinkTarget, VfsCaller};
 use abi::file::{DeviceId, FileKind};
 use hashbrown::HashMap;
 use parking_lot::MutexGuard;
@@ -22,8 +22,7 @@ const RECENT_VIEWS: usize = 4096;
 
 pub(super) struct Layer {
     pub lower: Arc<dyn FileSystem>,
-    kernel: &'static Kernel,
-    task: OnceLock<Arc<Task>>,
+    reader: Arc<dyn VfsCaller>,
     table: RwLock<Table>,
 }
 
@@ -60,14 +59,14 @@ fn key(inode: &Arc<dyn Inode>) -> usize {
 }
 
 impl Layer {
-    pub fn new(kernel: &'static Kernel, lower: Arc<dyn FileSystem>) -> Self {
+    pub fn new(reader: Arc<dyn VfsCaller>, lower: Arc<dyn FileSystem>) -> Self {
         let table = Table { devices: vec![lower.root().id().device], ..Table::default() };
-        Self { lower, kernel, task: OnceLock::new(), table: RwLock::new(table) }
+        Self { lower, reader, table: RwLock::new(table) }
     }
 
     /// Who reads the lower file system when no guest's task is at hand.
-    pub fn task(&self) -> &Task {
-        self.task.get_or_init(|| Task::for_kernel(self.kernel))
+    pub fn task(&self) -> &dyn VfsCaller {
+        &*self.reader
     }
 
     /// The number that a lower file has in the layer, which is one device.

@@ -1,39 +1,45 @@
 //! Files in memory that have no name in any tree.
 
-use super::Store;
 use super::file::MemoryFile;
 use super::node::Node;
+use super::{MemoryFiles, Store};
 use crate::prelude::*;
-use crate::vfs::{File, NewNode, Permissions, VfsPath};
+use crate::vfs::{File, NewNode, Permissions, VfsCaller, VfsPath};
 use abi::file::{MAX_OFFSET, OpenFlags, Seals};
 
-fn new_node(task: &Task, mode: u32) -> SysResult<Arc<Node>> {
-    let (kernel, who) = (task.kernel, task.credentials());
-    let store = kernel.memory_files.hidden.get_or_init(|| Store::new(kernel, None, None));
+fn new_node(files: &MemoryFiles, task: &dyn VfsCaller, mode: u32) -> SysResult<Arc<Node>> {
+    let who = task.credentials();
+    let store = files.hidden.get_or_init(|| Store::new(files, None, None));
     let permissions = Permissions { mode, uid: who.uid.fs, gid: who.gid.fs };
     let node = Node::new(store, NewNode::Regular, permissions).or(Err(ENOMEM))?;
     node.copy_up()?.update_links(|_| 0);
     Ok(node)
 }
 
-fn open(task: &Task, node: Arc<Node>, label: &[u8]) -> SysResult<Arc<File>> {
+fn open(task: &dyn VfsCaller, node: Arc<Node>, label: &[u8]) -> SysResult<Arc<File>> {
     let flags = OpenFlags::RDWR | OpenFlags::LARGEFILE;
     let ops = MemoryFile::open(node.clone(), task, flags)?;
-    Ok(File::new(VfsPath::labelled(node, label), flags, Box::new(ops)))
+    Ok(File::new(VfsPath::labelled(task.vfs(), node, label), flags, Box::new(ops)))
 }
 
 /// memfd_create(2). One that starts with `Seals::EXEC` cannot be executed.
-pub fn new_memfd(task: &Task, name: &[u8], seals: Seals) -> SysResult<Arc<File>> {
-    let node = new_node(task, if seals.contains(Seals::EXEC) { 0o666 } else { 0o777 })?;
+pub fn new_memfd(
+    files: &MemoryFiles,
+    task: &dyn VfsCaller,
+    name: &[u8],
+    seals: Seals,
+) -> SysResult<Arc<File>> {
+    let node = new_node(files, task, if seals.contains(Seals::EXEC) { 0o666 } else { 0o777 })?;
     node.contents().ok_or(EIO)?.write().seals = seals;
     open(task, node, &[b"/memfd:", name, b" (deleted)"].concat())
 }
 
-/// Shared anonymous memory of this size, in a memfd, charged to the kernel's budget until it is unmapped.
-pub fn shared_memory(task: &Task, size: u64) -> SysResult<Arc<File>> {
-    let node = new_node(task, 0o777)?;
-    let reservation = node.store.space.charge(size).filter(|_| size <= MAX_OFFSET).ok_or(ENOMEM)?;
-    node.contents().ok_or(EIO)?.write().reservation = Some(reservation);
-    node.resize(size)?;
-    open(task, node, b"/dev/zero (deleted)")
+impl crate::vfs::SharedMemory for MemoryFiles {
+    fn create(&self, task: &dyn VfsCaller, size: u64) -> SysResult<Arc<File>> {
+        let node = new_node(self, task, 0o777)?;
+        let reservation = node.store.space.charge(size).filter(|_| size <= MAX_OFFSET).ok_or(ENOMEM)?;
+        node.contents().ok_or(EIO)?.write().reservation = Some(reservation);
+        node.resize(size)?;
+        open(task, node, b"/dev/zero (deleted)")
+    }
 }

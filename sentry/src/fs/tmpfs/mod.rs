@@ -16,12 +16,12 @@ mod node;
 mod written;
 
 pub use file::MemoryFile;
-pub use memfd::{new_memfd, shared_memory};
+pub use memfd::new_memfd;
 pub use written::Filter;
 
-use crate::mm::Budget;
+use crate::base::Budget;
 use crate::prelude::*;
-use crate::vfs::{FileSystem, Inode, NewNode, Permissions, Statistics, new_device_id};
+use crate::vfs::{FileSystem, Inode, NewNode, Permissions, Statistics, Vfs, VfsCaller};
 use abi::raw::general::{OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC};
 use abi::{file::DeviceId, memory::PAGE_SIZE};
 use layer::Layer;
@@ -33,12 +33,20 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 const NODE_COST: u64 = 512;
 
 /// What all files in memory share.
-#[derive(Default)]
 pub struct MemoryFiles {
-    budget: OnceLock<Arc<Budget>>,
+    vfs: &'static Vfs,
+    budget: Arc<Budget>,
     /// Holds memfds and shared memory.
     hidden: OnceLock<Arc<Store>>,
     mounted: Mutex<Vec<written::Mounted>>,
+}
+
+impl MemoryFiles {
+    pub fn new(vfs: &'static Vfs, budget: &Arc<Budget>) -> Self {
+        // Full file systems must leave enough for the pipes and listings that it takes to empty them.
+        let budget = budget.part(budget.limit() / 8 * 7);
+        Self { vfs, budget, hidden: OnceLock::new(), mounted: Mutex::default() }
+    }
 }
 
 /// What the nodes of one file system share.
@@ -55,12 +63,10 @@ struct Store {
 }
 
 impl Store {
-    fn new(kernel: &Kernel, size: Option<u64>, layer: Option<Layer>) -> Arc<Self> {
-        // Full file systems must leave enough for the pipes and listings that it takes to empty them.
-        let all =
-            kernel.memory_files.budget.get_or_init(|| kernel.budget.part(kernel.budget.limit() / 8 * 7));
+    fn new(files: &MemoryFiles, size: Option<u64>, layer: Option<Layer>) -> Arc<Self> {
+        let all = &files.budget;
         Arc::new(Self {
-            device: new_device_id(),
+            device: files.vfs.new_device_id(),
             space: all.part(size.filter(|size| *size > 0).unwrap_or(all.limit())),
             overhead: all.part(all.limit()),
             next_number: AtomicU64::new(if layer.is_some() { layer::FIRST_OWN_NUMBER } else { 1 }),
@@ -80,17 +86,17 @@ pub struct Tmpfs {
 
 impl Tmpfs {
     /// An empty one, whose files may take `size` bytes.
-    pub fn new(kernel: &Kernel, root: Permissions, size: Option<u64>) -> SysResult<Arc<Self>> {
-        Self::with_root(kernel, NewNode::Directory, root, size)
+    pub fn new(files: &MemoryFiles, root: Permissions, size: Option<u64>) -> SysResult<Arc<Self>> {
+        Self::with_root(files, NewNode::Directory, root, size)
     }
 
     pub(super) fn with_root(
-        kernel: &Kernel,
+        files: &MemoryFiles,
         root: NewNode,
         permissions: Permissions,
         size: Option<u64>,
     ) -> SysResult<Arc<Self>> {
-        Ok(Arc::new(Self { root: Node::new(&Store::new(kernel, size, None), root, permissions)? }))
+        Ok(Arc::new(Self { root: Node::new(&Store::new(files, size, None), root, permissions)? }))
     }
 
     /// `EINVAL` if its files take more. 0 means no limit of its own.
@@ -104,17 +110,17 @@ impl Tmpfs {
         Ok(())
     }
 
-    /// One that starts as `lower`, and never writes to it.
-    pub fn over(kernel: &'static Kernel, lower: Arc<dyn FileSystem>) -> Arc<Self> {
+    /// One that starts as `lower`, and never writes to it. `reader` reads `lower` when no guest's task is at hand.
+    pub fn over(files: &MemoryFiles, reader: Arc<dyn VfsCaller>, lower: Arc<dyn FileSystem>) -> Arc<Self> {
         let root = lower.root();
-        let store = Store::new(kernel, None, Some(Layer::new(kernel, lower)));
+        let store = Store::new(files, None, Some(Layer::new(reader, lower)));
         Arc::new(Self { root: Node::view(&store, root, None) })
     }
 }
 
 /// A file system that is one regular file, owned by root.
-pub(super) fn text_file(kernel: &Kernel, text: &[u8]) -> SysResult<Arc<Tmpfs>> {
-    let fs = Tmpfs::with_root(kernel, NewNode::Regular, Permissions { mode: 0o644, uid: 0, gid: 0 }, None)?;
+pub fn text_file(files: &MemoryFiles, text: &[u8]) -> SysResult<Arc<Tmpfs>> {
+    let fs = Tmpfs::with_root(files, NewNode::Regular, Permissions { mode: 0o644, uid: 0, gid: 0 }, None)?;
     let written = fs.root.modify_data(|data, _| data.write(0, &mut &*text))?;
     if written == text.len() { Ok(fs) } else { Err(ENOSPC) }
 }

@@ -5,10 +5,10 @@ use super::directory::Entries;
 use super::file::{Contents, MemoryFile};
 use super::layer::Lower;
 use super::{NODE_COST, Store};
-use crate::mm::Charge;
+use crate::base::Charge;
+use crate::base::clock::file_time;
 use crate::prelude::*;
-use crate::time::file_time;
-use crate::vfs::*;
+use crate::vfs::{VfsCaller, *};
 use abi::file::{FileKind, OpenFlags, Seals, mode};
 use abi::raw::general::{XATTR_CREATE, XATTR_REPLACE};
 use std::collections::BTreeMap;
@@ -221,11 +221,11 @@ impl Inode for Node {
         Ok(())
     }
 
-    fn open(self: Arc<Self>, task: &Task, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
+    fn open(self: Arc<Self>, task: &dyn VfsCaller, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
         Ok(Box::new(MemoryFile::open(self, task, flags)?))
     }
 
-    fn link_target(&self, task: &Task) -> SysResult<LinkTarget> {
+    fn link_target(&self, task: &dyn VfsCaller) -> SysResult<LinkTarget> {
         match self.own.get().map(|own| &own.body) {
             Some(Body::Symlink(target)) => Ok(LinkTarget::Path(target.clone())),
             Some(_) => Err(EINVAL),

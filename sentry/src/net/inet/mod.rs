@@ -14,6 +14,8 @@ pub use ports::EPHEMERAL_PORTS;
 pub use tcp::{TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER, admit};
 
 use super::{NetNamespace, Socket};
+use crate::base::ObjectId;
+use crate::net::NetCaller;
 use crate::prelude::*;
 use abi::socket::{AF_INET, SocketKind};
 use gofer::net::protocol::Transport;
@@ -37,8 +39,8 @@ pub struct Domain {
     ping: Arc<Ports<Weak<udp::UdpSocket>>>,
     /// How many sockets have joined each.
     channels: Mutex<HashMap<udp::Channel, usize>>,
-    /// Every socket that is not closed, by its address.
-    sockets: Mutex<HashMap<usize, Weak<dyn Listed>>>,
+    /// Every socket that is not closed.
+    sockets: Mutex<HashMap<ObjectId, Weak<dyn Listed>>>,
 }
 
 /// A line of /proc/net/tcp or its kin.
@@ -59,11 +61,11 @@ trait Listed: Socket {
 
 impl Domain {
     fn list<T: Listed>(&self, socket: &Arc<T>) {
-        self.sockets.lock().insert(Arc::as_ptr(socket).addr(), Arc::downgrade(socket) as _);
+        self.sockets.lock().insert(socket.common().id, Arc::downgrade(socket) as _);
     }
 
     fn unlist<T: Listed>(&self, socket: &T) {
-        self.sockets.lock().remove(&std::ptr::from_ref(socket).addr());
+        self.sockets.lock().remove(&socket.common().id);
     }
 
     pub fn summaries(&self, transport: Transport, family: u16) -> Vec<Summary> {
@@ -76,7 +78,7 @@ impl Domain {
 }
 
 pub fn create(
-    task: &Task,
+    task: &dyn NetCaller,
     family: u16,
     kind: Option<SocketKind>,
     protocol: i32,

@@ -4,6 +4,7 @@ use super::address;
 use super::settings::IPV6;
 use crate::net::Common;
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::raw::net::{IP_FREEBIND, IPV6_FREEBIND, IPV6_V6ONLY, SO_REUSEADDR, SO_REUSEPORT};
 use abi::socket::{AF_INET6, AF_UNSPEC, SocketKind};
 use gofer::net::protocol::Place;
@@ -62,7 +63,7 @@ pub fn place_of(common: &Common, address: SocketAddr) -> Place {
 }
 
 /// Reads the argument of bind(2), and checks that the task may have that place.
-pub fn requested_place(task: &Task, common: &Common, bytes: &[u8]) -> SysResult<Place> {
+pub fn requested_place(task: &dyn VfsCaller, common: &Common, bytes: &[u8]) -> SysResult<Place> {
     let address = address::decode_leniently(common.family, bytes)?;
     let (ip, network) = (address.ip(), &common.network);
     if address::family_of(bytes)? == AF_UNSPEC && !ip.is_unspecified() {

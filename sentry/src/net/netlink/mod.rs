@@ -5,8 +5,10 @@ mod route;
 use super::interfaces::Interfaces;
 use super::options::parse;
 use super::{Address, Common, OptionValue, Outgoing, Received, Socket};
-use crate::mm::{Charge, Sink};
+use crate::base::{Charge, Sink};
+use crate::net::NetCaller;
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::netlink::{self, Header, Message, NetlinkAddress, flag, kind};
 use abi::poll::Events;
 use abi::raw::net::SO_PASSCRED;
@@ -74,30 +76,24 @@ fn check_destination(address: &[u8]) -> SysResult<()> {
 }
 
 impl NetlinkSocket {
-    pub fn create(task: &Task, kind: Option<SocketKind>, protocol: i32) -> SysResult<Arc<Self>> {
+    pub fn create(task: &dyn NetCaller, kind: Option<SocketKind>, protocol: i32) -> SysResult<Arc<Self>> {
         let Some(kind @ (SocketKind::Raw | SocketKind::Datagram)) = kind else { return Err(ESOCKTNOSUPPORT) };
         if !matches!(protocol as u32, NETLINK_ROUTE | NETLINK_SOCK_DIAG | NETLINK_KOBJECT_UEVENT) {
             return Err(unsupported("a netlink protocol", EPROTONOSUPPORT));
         }
         let common = Common::new(task, AF_NETLINK, kind, protocol)?;
-        let state = State {
-            port: 0,
-            groups: 0,
-            switches: 0,
-            inbox: VecDeque::new(),
-            charge: task.kernel.budget.open(),
-        };
+        let state =
+            State { port: 0, groups: 0, switches: 0, inbox: VecDeque::new(), charge: task.budget().open() };
         Ok(Arc::new_cyclic(|this| Self { this: this.clone(), common, state: state.into() }))
     }
 
     /// Gives it the port `wanted`, or for 0 any if it has none, and returns its port.
-    fn take_port(&self, task: &Task, wanted: u32) -> SysResult<u32> {
+    fn take_port(&self, task: &dyn VfsCaller, wanted: u32) -> SysResult<u32> {
         let (mut ports, mut state) = (self.common.network.netlink.0.lock(), self.state.lock());
         if state.port == 0 {
             let is_free = |port: &u32| !ports.contains_key(&(self.common.protocol, *port));
-            let mut automatic = [task.pid_to_user(task.process.pid) as u32]
-                .into_iter()
-                .chain((1 << 31..=-4096i32 as u32).rev());
+            let mut automatic =
+                [task.pid_to_user(task.pid()) as u32].into_iter().chain((1 << 31..=-4096i32 as u32).rev());
             let port = if wanted == 0 { automatic.find(is_free) } else { Some(wanted).filter(is_free) };
             state.port = port.ok_or(EADDRINUSE)?;
             ports.insert((self.common.protocol, state.port), self.this.clone());
@@ -120,7 +116,7 @@ impl NetlinkSocket {
     }
 
     /// The datagrams that answer one request.
-    fn answer(&self, task: &Task, port: u32, request: Header, body: &[u8]) -> Vec<Vec<u8>> {
+    fn answer(&self, task: &dyn VfsCaller, port: u32, request: Header, body: &[u8]) -> Vec<Vec<u8>> {
         let finish = |message: &Message, flags| message.finish(flags, request.sequence, port);
         let outcome = match self.common.protocol as u32 {
             _ if request.flags & flag::REQUEST == 0 || u32::from(request.kind) < NLMSG_MIN_TYPE => {
@@ -167,14 +163,14 @@ impl Socket for NetlinkSocket {
         &self.common
     }
 
-    fn bind(&self, task: &Task, address: &[u8]) -> SysResult<()> {
+    fn bind(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
         let address = decode(address)?;
         self.take_port(task, address.port)?;
         self.state.lock().groups = address.groups;
         Ok(())
     }
 
-    fn connect(&self, task: &Task, address: &[u8]) -> SysResult<()> {
+    fn connect(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
         if parse::<u16>(address)? == AF_UNSPEC {
             return Ok(());
         }
@@ -182,7 +178,7 @@ impl Socket for NetlinkSocket {
         self.take_port(task, 0).map(drop)
     }
 
-    fn send(&self, task: &Task, message: &mut Outgoing<'_>) -> SysResult<usize> {
+    fn send(&self, task: &dyn VfsCaller, message: &mut Outgoing<'_>) -> SysResult<usize> {
         if message.flags.contains(MessageFlags::OOB) {
             return Err(EOPNOTSUPP);
         }
@@ -201,7 +197,12 @@ impl Socket for NetlinkSocket {
         Ok(length)
     }
 
-    fn receive(&self, _task: &Task, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received> {
+    fn receive(
+        &self,
+        _task: &dyn VfsCaller,
+        sink: &mut dyn Sink,
+        flags: MessageFlags,
+    ) -> SysResult<Received> {
         if flags.contains(MessageFlags::OOB) {
             return Err(EOPNOTSUPP);
         }
@@ -252,7 +253,7 @@ impl Socket for NetlinkSocket {
         }
     }
 
-    fn set_option(&self, task: &Task, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
+    fn set_option(&self, task: &dyn VfsCaller, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
         let number: u32 = parse(value).unwrap_or(0);
         match (level, name) {
             (SOL_NETLINK, NETLINK_ADD_MEMBERSHIP | NETLINK_DROP_MEMBERSHIP) => {
@@ -271,7 +272,7 @@ impl Socket for NetlinkSocket {
         Ok(())
     }
 
-    fn ioctl(&self, _task: &Task, _request: u32, _argument: UserAddr) -> SysResult<u64> {
+    fn ioctl(&self, _task: &dyn VfsCaller, _request: u32, _argument: UserAddr) -> SysResult<u64> {
         Err(ENOTTY)
     }
 

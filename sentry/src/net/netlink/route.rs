@@ -3,6 +3,7 @@
 use crate::net::NetNamespace;
 use crate::net::interfaces::{Interfaces, LOOPBACK, QUEUE_LENGTH, scope_of};
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::netlink::{attribute::*, *};
 use abi::raw::netlink::{IFA_F_PERMANENT, RTM_F_CLONED, RTPROT_BOOT, RTPROT_KERNEL};
 use abi::socket::{AF_INET, AF_INET6};
@@ -177,7 +178,12 @@ fn change_address(interfaces: &mut Interfaces, request: Header, body: &[u8]) -> 
     }
 }
 
-pub fn serve(task: &Task, network: &NetNamespace, request: Header, body: &[u8]) -> SysResult<Answer> {
+pub fn serve(
+    task: &dyn VfsCaller,
+    network: &NetNamespace,
+    request: Header,
+    body: &[u8],
+) -> SysResult<Answer> {
     // Kinds come in fours: new, delete, get and set.
     if request.kind % 4 != kind::GET_LINK % 4 {
         network.configure(task, |interfaces| match request.kind {

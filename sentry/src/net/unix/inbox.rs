@@ -1,10 +1,11 @@
 //! The messages that wait to be read from a Unix socket.
 
 use super::{Rights, UnixSocket};
-use crate::mm::{Budget, Charge, Sink, Source};
+use crate::base::{Budget, Charge, Sink, Source};
+use crate::fd::ByteQueue;
 use crate::net::control::Ancillary;
 use crate::prelude::*;
-use crate::stream::ByteQueue;
+use crate::vfs::VfsCaller;
 use abi::socket::PeerCredentials;
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -59,7 +60,7 @@ impl Inbox {
     /// Adds a message of at most `limit` bytes, and takes the rights from `ancillary` if that works.
     pub fn push(
         &mut self,
-        task: &Task,
+        task: &dyn VfsCaller,
         sender: &Arc<UnixSocket>,
         data: &mut dyn Source,
         limit: usize,
@@ -72,7 +73,7 @@ impl Inbox {
         let length = self.bytes.fill(data, limit)?;
         let credentials = ancillary.credentials.unwrap_or_else(|| {
             let own = task.credentials();
-            PeerCredentials { pid: task.process.pid, uid: own.uid.real, gid: own.gid.real }
+            PeerCredentials { pid: task.pid(), uid: own.uid.real, gid: own.gid.real }
         });
         sender.reserve(length + MESSAGE_OVERHEAD);
         let (sender, rights) = (sender.clone(), ancillary.rights.take());

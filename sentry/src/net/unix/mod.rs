@@ -9,11 +9,12 @@ pub use names::Names;
 pub use rights::Rights;
 
 use super::{Address, Common, OptionValue, Outgoing, Received, Socket};
-use crate::mm::Sink;
+use crate::auth::Credentials;
+use crate::base::{ObjectId, Sink, WaitQueue, Watch, Watcher};
+use crate::fd::report_count;
+use crate::net::{NetCaller, Stack};
 use crate::prelude::*;
-use crate::stream::report_count;
-use crate::task::Credentials;
-use crate::wait::{WaitQueue, Watch, Watcher};
+use crate::vfs::VfsCaller;
 use abi::poll::Events;
 use abi::raw::ioctl::{FIONREAD, TIOCOUTQ};
 use abi::raw::net::{SO_PASSCRED, SO_PEERCRED, SO_PEERGROUPS};
@@ -33,14 +34,14 @@ pub const MAX_QUEUED_DATAGRAMS: usize = 512;
 pub struct Domain {
     /// Those bound to a path. Abstract names belong to a network.
     names: Mutex<Names>,
-    /// Every one that is not closed, by its address.
-    sockets: Mutex<HashMap<usize, Weak<UnixSocket>>>,
+    /// Every one that is not closed.
+    sockets: Mutex<HashMap<ObjectId, Weak<UnixSocket>>>,
     in_flight: rights::InFlight,
 }
 
 pub struct UnixSocket {
     this: Weak<Self>,
-    kernel: &'static Kernel,
+    stack: &'static Stack,
     common: Common,
     /// Held while it is bound, connected or made to listen.
     setup: Mutex<Option<Binding>>,
@@ -80,8 +81,8 @@ struct Backlog {
 struct PeerCred(Pid, Arc<Credentials>);
 
 impl PeerCred {
-    fn of(task: &Task) -> Option<Self> {
-        Some(Self(task.process.pid, task.credentials()))
+    fn of(task: &dyn VfsCaller) -> Option<Self> {
+        Some(Self(task.pid(), task.credentials()))
     }
 }
 
@@ -105,12 +106,16 @@ impl Watcher for RoomRelay {
 }
 
 impl UnixSocket {
-    fn new(task: &Task, kind: SocketKind) -> SysResult<Arc<Self>> {
-        let (kernel, common) = (task.kernel, Common::new(task, AF_UNIX, kind, 0)?);
-        let inbox = Inbox::new(&kernel.budget);
+    fn new(task: &dyn NetCaller, kind: SocketKind) -> SysResult<Arc<Self>> {
+        Common::new(task, AF_UNIX, kind, 0).map(Self::with_common)
+    }
+
+    fn with_common(common: Common) -> Arc<Self> {
+        let stack = common.network.stack;
+        let inbox = Inbox::new(&stack.budget);
         let socket = Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            kernel,
+            stack,
             common,
             setup: Mutex::default(),
             name: OnceLock::new(),
@@ -119,11 +124,11 @@ impl UnixSocket {
             room: WaitQueue::default(),
             awaited: Mutex::default(),
         });
-        socket.domain().sockets.lock().insert(socket.this.as_ptr().addr(), socket.this.clone());
-        Ok(socket)
+        socket.domain().sockets.lock().insert(socket.common.id, socket.this.clone());
+        socket
     }
 
-    pub fn create(task: &Task, kind: Option<SocketKind>, protocol: i32) -> SysResult<Arc<Self>> {
+    pub fn create(task: &dyn NetCaller, kind: Option<SocketKind>, protocol: i32) -> SysResult<Arc<Self>> {
         match kind {
             _ if protocol != 0 && protocol != AF_UNIX.into() => Err(EPROTONOSUPPORT),
             Some(kind @ (SocketKind::Stream | SocketKind::Sequenced)) => Self::new(task, kind),
@@ -132,7 +137,11 @@ impl UnixSocket {
         }
     }
 
-    pub fn create_pair(task: &Task, kind: Option<SocketKind>, protocol: i32) -> SysResult<[Arc<Self>; 2]> {
+    pub fn create_pair(
+        task: &dyn NetCaller,
+        kind: Option<SocketKind>,
+        protocol: i32,
+    ) -> SysResult<[Arc<Self>; 2]> {
         let first = Self::create(task, kind, protocol)?;
         let second = Self::create(task, kind, protocol).inspect_err(|_| first.close())?;
         first.join(&second, PeerCred::of(task));
@@ -141,7 +150,7 @@ impl UnixSocket {
     }
 
     fn domain(&self) -> &'static Domain {
-        &self.kernel.unix_sockets
+        &self.stack.unix
     }
 
     fn this(&self) -> SysResult<Arc<Self>> {
@@ -169,7 +178,7 @@ impl UnixSocket {
         EAGAIN
     }
 
-    fn take_name(&self, task: &Task, name: Option<Name>) -> SysResult<()> {
+    fn take_name(&self, task: &dyn VfsCaller, name: Option<Name>) -> SysResult<()> {
         let mut binding = self.setup.lock();
         if self.name.get().is_some() {
             return if name.is_some() { Err(EINVAL) } else { Ok(()) };
@@ -180,12 +189,12 @@ impl UnixSocket {
         Ok(())
     }
 
-    fn name_if_passing_credentials(&self, task: &Task) -> SysResult<()> {
+    fn name_if_passing_credentials(&self, task: &dyn VfsCaller) -> SysResult<()> {
         let needs_name = self.name.get().is_none() && self.common.options.lock().is_on(SO_PASSCRED);
         if needs_name { self.take_name(task, None) } else { Ok(()) }
     }
 
-    fn connect_to_listener(&self, task: &Task, listener: &Arc<Self>) -> SysResult<()> {
+    fn connect_to_listener(&self, task: &dyn VfsCaller, listener: &Arc<Self>) -> SysResult<()> {
         let _setup = self.setup.lock();
         let own_error = match self.state.lock().phase {
             Phase::Idle => Ok(()),
@@ -204,7 +213,11 @@ impl UnixSocket {
             return Err(self.wait_for_room_in(listener));
         }
         own_error?;
-        let server = Self::new(task, self.common.kind)?;
+        let server = Self::with_common(Common::within(
+            self.common.network.clone(),
+            task.credentials().uid.fs,
+            (AF_UNIX, self.common.kind, 0),
+        )?);
         if let Some(name) = listener.name.get() {
             server.name.get_or_init(|| name.clone());
         }
@@ -254,7 +267,7 @@ impl UnixSocket {
 
     /// The peer's connection is reset if this end leaves data unread or was never accepted.
     fn tear_down(&self, was_accepted: bool) {
-        self.domain().sockets.lock().remove(&self.this.as_ptr().addr());
+        self.domain().sockets.lock().remove(&self.common.id);
         drop(self.setup.lock().take());
         let mut state = self.state.lock();
         let (phase, unread) = (std::mem::replace(&mut state.phase, Phase::Closed), state.inbox.take_all());
@@ -280,11 +293,11 @@ impl Socket for UnixSocket {
         &self.common
     }
 
-    fn bind(&self, task: &Task, address: &[u8]) -> SysResult<()> {
+    fn bind(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
         self.take_name(task, Name::parse(address)?)
     }
 
-    fn connect(&self, task: &Task, address: &[u8]) -> SysResult<()> {
+    fn connect(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
         if !self.has_connections() && address.starts_with(&AF_UNSPEC.to_ne_bytes()) {
             self.set_datagram_peer(None);
             return Ok(());
@@ -301,7 +314,7 @@ impl Socket for UnixSocket {
         Ok(())
     }
 
-    fn listen(&self, task: &Task, limit: usize) -> SysResult<()> {
+    fn listen(&self, task: &dyn VfsCaller, limit: usize) -> SysResult<()> {
         if !self.has_connections() {
             return Err(EOPNOTSUPP);
         }
@@ -335,7 +348,7 @@ impl Socket for UnixSocket {
         Ok(socket)
     }
 
-    fn send(&self, task: &Task, message: &mut Outgoing<'_>) -> SysResult<usize> {
+    fn send(&self, task: &dyn VfsCaller, message: &mut Outgoing<'_>) -> SysResult<usize> {
         match self.common.kind {
             _ if message.flags.contains(MessageFlags::OOB) => {
                 Err(unsupported("MSG_OOB on Unix sockets", EOPNOTSUPP))
@@ -345,7 +358,12 @@ impl Socket for UnixSocket {
         }
     }
 
-    fn receive(&self, _task: &Task, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received> {
+    fn receive(
+        &self,
+        _task: &dyn VfsCaller,
+        sink: &mut dyn Sink,
+        flags: MessageFlags,
+    ) -> SysResult<Received> {
         match self.common.kind {
             _ if flags.contains(MessageFlags::OOB) => Err(unsupported("MSG_OOB on Unix sockets", EOPNOTSUPP)),
             SocketKind::Stream => self.receive_stream(sink, flags),
@@ -418,7 +436,7 @@ impl Socket for UnixSocket {
         }
     }
 
-    fn set_option(&self, _task: &Task, level: i32, _name: u32, _value: &[u8]) -> SysResult<()> {
+    fn set_option(&self, _task: &dyn VfsCaller, level: i32, _name: u32, _value: &[u8]) -> SysResult<()> {
         Err(if level == SOL_SOCKET {
             unsupported("an option of Unix sockets", ENOPROTOOPT)
         } else {
@@ -426,7 +444,7 @@ impl Socket for UnixSocket {
         })
     }
 
-    fn ioctl(&self, task: &Task, request: u32, argument: UserAddr) -> SysResult<u64> {
+    fn ioctl(&self, task: &dyn VfsCaller, request: u32, argument: UserAddr) -> SysResult<u64> {
         let state = self.state.lock();
         let count = match request {
             FIONREAD if matches!(state.phase, Phase::Listening(_)) => return Err(EINVAL),

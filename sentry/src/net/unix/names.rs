@@ -3,7 +3,7 @@
 use super::{Domain, Phase, UnixSocket};
 use crate::net::{Address, NetNamespace};
 use crate::prelude::*;
-use crate::vfs::{self, Access, InodeId, Lookup, VfsPath};
+use crate::vfs::{self, Access, InodeId, Lookup, VfsCaller};
 use abi::file::FileKind;
 use abi::socket::{AF_UNIX, SocketKind};
 use hashbrown::HashMap;
@@ -60,7 +60,7 @@ pub struct Binding {
     network: Arc<NetNamespace>,
     key: Key,
     /// Keeps the inode's number from being used again.
-    _node: Option<VfsPath>,
+    _node: Option<vfs::BusyPath>,
 }
 
 impl Drop for Binding {
@@ -77,7 +77,7 @@ impl Domain {
     /// Gives `socket` this name, or one that is free.
     pub(super) fn claim(
         &'static self,
-        task: &Task,
+        task: &dyn VfsCaller,
         socket: &UnixSocket,
         name: Option<Name>,
     ) -> SysResult<(Name, Binding)> {
@@ -103,13 +103,13 @@ impl Domain {
             .bound
             .try_insert(key.clone(), socket.this.clone())
             .map_err(|_| EADDRINUSE)?;
-        Ok((name, Binding { domain: self, network: network.clone(), key, _node: node }))
+        Ok((name, Binding { domain: self, network: network.clone(), key, _node: node.map(Into::into) }))
     }
 
     /// The socket at `address` that `seeker` can talk to.
     pub(super) fn find(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         address: &[u8],
         seeker: &UnixSocket,
     ) -> SysResult<Arc<UnixSocket>> {

@@ -1,8 +1,8 @@
 //! Open files on their way through a socket, and the collection of sockets that only hold each other.
 
 use super::UnixSocket;
-use crate::mm::Charge;
-use crate::net::SocketFile;
+use crate::base::{Charge, ObjectId};
+use crate::net::{NetCaller, SocketFile};
 use crate::prelude::*;
 use crate::vfs::File;
 use abi::resource::Resource;
@@ -17,8 +17,8 @@ const FILE_COST: u64 = 512;
 #[derive(Default)]
 pub(super) struct InFlight {
     files: AtomicU64,
-    /// The Unix sockets among them, by the address of their open file.
-    sockets: Mutex<HashMap<usize, InFlightSocket>>,
+    /// The Unix sockets among them, by the id of their open file.
+    sockets: Mutex<HashMap<ObjectId, InFlightSocket>>,
 }
 
 struct InFlightSocket {
@@ -59,13 +59,13 @@ fn unix_socket(file: &File) -> Option<Arc<UnixSocket>> {
     (file.downcast::<SocketFile>()?.socket.clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
 }
 
-fn key_of(file: &Arc<File>) -> usize {
-    Arc::as_ptr(file).addr()
+fn key_of(file: &Arc<File>) -> ObjectId {
+    file.id
 }
 
 impl Rights {
-    pub fn new(task: &Task, files: Vec<Arc<File>>) -> SysResult<Arc<Self>> {
-        let in_flight = &task.kernel.unix_sockets.in_flight;
+    pub fn new(task: &dyn NetCaller, files: Vec<Arc<File>>) -> SysResult<Arc<Self>> {
+        let in_flight = &task.network().stack.unix.in_flight;
         let too_many = || in_flight.files.load(Relaxed) > task.limit(Resource::OpenFiles).soft;
         if too_many() {
             in_flight.collect();
@@ -75,7 +75,7 @@ impl Rights {
                 return Err(ETOOMANYREFS);
             }
         }
-        let charge = task.kernel.budget.charge(FILE_COST * files.len() as u64).ok_or(ENOMEM)?;
+        let charge = task.budget().charge(FILE_COST * files.len() as u64).ok_or(ENOMEM)?;
         in_flight.files.fetch_add(files.len() as u64, Relaxed);
         let mut sockets = in_flight.sockets.lock();
         for file in &files {
@@ -111,21 +111,21 @@ impl Drop for Rights {
 }
 
 /// A socket that only messages refer to.
-struct Candidate {
+struct Candidate<K> {
     references: usize,
     /// The sockets that its own unread messages hold.
-    holds: Vec<usize>,
+    holds: Vec<K>,
 }
 
 /// Those suspects that cannot be reached from a message outside them all.
-fn unreachable(mut candidates: HashMap<usize, Candidate>) -> Vec<usize> {
-    let held: Vec<usize> = candidates.values().flat_map(|candidate| &candidate.holds).copied().collect();
+fn unreachable<K: Copy + Eq + std::hash::Hash>(mut candidates: HashMap<K, Candidate<K>>) -> Vec<K> {
+    let held: Vec<K> = candidates.values().flat_map(|candidate| &candidate.holds).copied().collect();
     for key in held {
         if let Some(candidate) = candidates.get_mut(&key) {
             candidate.references = candidate.references.saturating_sub(1);
         }
     }
-    let mut reached: Vec<usize> =
+    let mut reached: Vec<K> =
         candidates.iter().filter(|(_, candidate)| candidate.references > 0).map(|(key, _)| *key).collect();
     while let Some(key) = reached.pop() {
         reached.extend(candidates.remove(&key).into_iter().flat_map(|candidate| candidate.holds));

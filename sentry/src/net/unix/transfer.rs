@@ -3,10 +3,11 @@
 use super::inbox::{Message, Spent};
 use super::names::Name;
 use super::{MAX_QUEUED_DATAGRAMS, Phase, State, UnixSocket};
-use crate::mm::Sink;
+use crate::base::Sink;
 use crate::net::control::Ancillary;
 use crate::net::{Outgoing, Received};
 use crate::prelude::*;
+use crate::vfs::VfsCaller;
 use abi::poll::Events;
 use abi::raw::net::SO_PASSCRED;
 use abi::socket::{MessageFlags, Shutdown, SocketKind};
@@ -47,7 +48,7 @@ impl UnixSocket {
         target.inbox.messages().len() > MAX_QUEUED_DATAGRAMS && !target.is_connected_to(self)
     }
 
-    pub(super) fn send_stream(&self, task: &Task, message: &mut Outgoing<'_>) -> SysResult<usize> {
+    pub(super) fn send_stream(&self, task: &dyn VfsCaller, message: &mut Outgoing<'_>) -> SysResult<usize> {
         let peer = {
             let state = self.state.lock();
             match (state.peer(), message.to) {
@@ -80,7 +81,7 @@ impl UnixSocket {
         Ok(count)
     }
 
-    pub(super) fn send_datagram(&self, task: &Task, message: &mut Outgoing<'_>) -> SysResult<usize> {
+    pub(super) fn send_datagram(&self, task: &dyn VfsCaller, message: &mut Outgoing<'_>) -> SysResult<usize> {
         let is_sequenced = self.common.kind == SocketKind::Sequenced;
         let to = message.to.filter(|_| !is_sequenced);
         self.common.take_error()?;

@@ -1,9 +1,9 @@
 //! fcntl(2), and the requests of ioctl(2) that any file takes.
 
 use super::{locks, owner};
+use crate::fd;
 use crate::fs::tmpfs::MemoryFile;
-use crate::prelude::*;
-use crate::stream;
+use crate::kernel::prelude::*;
 use crate::vfs::{File, LockKind};
 use abi::file::{FileKind, OpenFlags, Seals};
 use abi::raw::general::*;
@@ -37,8 +37,8 @@ pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResul
             let seals = Seals::from_bits(number).ok_or(EINVAL)?;
             file.downcast::<MemoryFile>().ok_or(EINVAL)?.add_seals(seals).map(|()| 0)
         }
-        F_GETPIPE_SZ => stream::pipe_size(&file).map(|size| size as u64),
-        F_SETPIPE_SZ => stream::set_pipe_size(task, &file, number.into()).map(|size| size as u64),
+        F_GETPIPE_SZ => fd::pipe_size(&file).map(|size| size as u64),
+        F_SETPIPE_SZ => fd::set_pipe_size(task, &file, number.into()).map(|size| size as u64),
         F_GETLEASE => Ok(match task.kernel.vfs.leases.get(&file) {
             Some(LockKind::Shared) => F_RDLCK.into(),
             Some(LockKind::Exclusive) => F_WRLCK.into(),

@@ -1,7 +1,7 @@
 //! Copying from one file to another.
 
 use super::non_negative;
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use crate::vfs::{self, File};
 use abi::file::{FileKind, IoFlags, MAX_OFFSET, OpenFlags};
 use abi::poll::Events;

@@ -1,6 +1,6 @@
 //! Closing and duplicating descriptors.
 
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use abi::file::OpenFlags;
 
 const CLOSE_RANGE_UNSHARE: u32 = 2;

@@ -1,8 +1,8 @@
 //! Reading directories, and a task's own directories and umask.
 
 use super::locate;
-use crate::mm::with_scratch;
-use crate::prelude::*;
+use crate::base::with_scratch;
+use crate::kernel::prelude::*;
 use crate::vfs::OpenDirectory;
 use abi::file::PATH_MAX;
 

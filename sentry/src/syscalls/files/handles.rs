@@ -1,7 +1,7 @@
 //! File handles. They tell files apart, which is what most programs want them for, but open nothing.
 
 use super::locate_at;
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use crate::vfs::Lookup;
 use abi::file::AtFlags;
 

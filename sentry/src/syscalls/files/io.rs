@@ -1,8 +1,9 @@
 //! The read and write families, and lseek(2).
 
 use super::non_negative;
-use crate::mm::{Sink, UserBuffer};
-use crate::prelude::*;
+use crate::base::Sink;
+use crate::caller::UserBuffer;
+use crate::kernel::prelude::*;
 use crate::vfs::File;
 use abi::file::{IoFlags, OpenFlags};
 

@@ -1,6 +1,6 @@
 //! flock(2), and the lock commands of fcntl(2).
 
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use crate::vfs::locks::{Owner, RangeLock};
 use crate::vfs::{self, File, LockKind};
 use abi::file::{Flock, MAX_OFFSET};

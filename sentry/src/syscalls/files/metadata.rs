@@ -1,8 +1,8 @@
 //! The chmod, chown and utime families.
 
 use super::{LOOKUP_FLAGS, locate_at, lookup_for};
-use crate::namespace::IdKind;
-use crate::prelude::*;
+use crate::auth::IdKind;
+use crate::kernel::prelude::*;
 use crate::vfs::{NewTime, VfsPath, metadata};
 use abi::file::AtFlags;
 use abi::raw::general::{UTIME_NOW, UTIME_OMIT};

@@ -20,7 +20,7 @@ mod xattr;
 pub(super) use status::stat_of;
 
 use super::table::Shape;
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use crate::vfs::{self, Lookup, VfsPath};
 use abi::file::{AtFlags, IoFlags, MountFlags, Notice, OpenFlags, OpenHow};
 

@@ -1,10 +1,10 @@
 //! mount(2), umount2(2) and pivot_root(2).
 
 use super::{locate, locate_at};
-use crate::fs::{self, tmpfs::Tmpfs};
-use crate::prelude::*;
-use crate::tty;
+use crate::fs::tmpfs::Tmpfs;
+use crate::kernel::prelude::*;
 use crate::vfs::{FileSystem, Lookup, Mount, Permissions, Propagation, VfsPath};
+use crate::{fs, tty};
 use abi::file::{MountFlags, PATH_MAX, mode};
 
 /// What old programs put in the high half of the flags.
@@ -120,15 +120,17 @@ fn remount(task: &Task, target: &VfsPath, flags: MountFlags, options: &[u8]) -> 
 fn new_file_system(task: &Task, kind: &[u8], options: &[u8]) -> SysResult<Arc<dyn FileSystem>> {
     match kind {
         b"tmpfs" => Ok(new_tmpfs(task, str::from_utf8(options).or(Err(EINVAL))?)?),
-        b"proc" => task.require_over(&task.process.pids.ns, Caps::SYS_ADMIN).map(|()| fs::proc::new(task)),
+        b"proc" => task
+            .require_over(&task.process.pids.ns, Caps::SYS_ADMIN)
+            .map(|()| crate::pseudofs::proc::new(task)),
         b"sysfs" => {
-            task.require_over(&task.network().ns, Caps::SYS_ADMIN).map(|()| fs::sys::new(task.kernel))
+            task.require_over(&task.network().ns, Caps::SYS_ADMIN).map(|()| crate::pseudofs::sys::new(task))
         }
         b"mqueue" => {
             task.require_over(&task.ipc().ns, Caps::SYS_ADMIN)?;
-            Ok(task.ipc().queue_fs(task.kernel))
+            Ok(task.ipc().queue_fs(task))
         }
-        b"devpts" => Ok(tty::new_devpts(crate::vfs::new_device_id())),
+        b"devpts" => Ok(tty::new_devpts(task.vfs().new_device_id())),
         _ => Err(unsupported("mounting this type of file system", ENODEV)),
     }
 }
@@ -146,7 +148,7 @@ fn new_tmpfs(task: &Task, options: &str) -> SysResult<Arc<Tmpfs>> {
             _ => return Err(unsupported("this option of tmpfs", EINVAL)),
         }
     }
-    Tmpfs::new(task.kernel, root, size)
+    Tmpfs::new(&task.kernel.memory_files, root, size)
 }
 
 /// Bytes, with a binary suffix or as a percentage of `memory`, rounded up to pages.
@@ -175,7 +177,7 @@ pub fn umount(task: &Task, path: UserPath, flags: u32) -> SysResult<()> {
         return Err(unsupported("MNT_EXPIRE", EINVAL));
     }
     // A file that a stub has closed must not keep the mount busy.
-    crate::vfs::settled_tables(task.kernel);
+    crate::vfs::settled_tables(task);
     task.fs().namespace().unmount(task, target, flags & MNT_DETACH != 0)
 }
 

@@ -1,7 +1,7 @@
 //! Making, removing and changing names.
 
 use super::{locate_at, lookup_for};
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use crate::vfs::{Lookup, NewNode, RenameMode, names};
 use abi::file::{AtFlags, DeviceId, FileKind, mode};
 use abi::raw::general::{RENAME_EXCHANGE, RENAME_NOREPLACE, RENAME_WHITEOUT};

@@ -1,7 +1,7 @@
 //! Calls that open a file.
 
 use crate::fs::tmpfs;
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use crate::vfs;
 use abi::file::{NAME_MAX, OpenFlags, OpenHow, ResolveFlags, Seals, mode};
 use abi::memory::PAGE_SIZE;
@@ -80,5 +80,9 @@ pub fn memfd_create(task: &Task, name: UserAddr, flags: u32) -> SysResult<Fd> {
         _ if flags & MFD_ALLOW_SEALING != 0 => Seals::empty(),
         _ => Seals::SEAL,
     };
-    task.files().insert(task, tmpfs::new_memfd(task, &name, seals)?, flags & MFD_CLOEXEC != 0)
+    task.files().insert(
+        task,
+        tmpfs::new_memfd(&task.kernel.memory_files, task, &name, seals)?,
+        flags & MFD_CLOEXEC != 0,
+    )
 }

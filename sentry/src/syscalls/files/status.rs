@@ -1,8 +1,8 @@
 //! Calls that only look at a file.
 
 use super::{LOOKUP_FLAGS, locate, lookup_for};
-use crate::prelude::*;
-use crate::task::Credentials;
+use crate::auth::Credentials;
+use crate::kernel::prelude::*;
 use crate::vfs::{self, Access, Attributes, LinkTarget, Lookup, VfsPath, Walk};
 use abi::file::{AtFlags, FileKind, MountFlags, NAME_MAX, Stat, StatFs, Statx};
 use abi::memory::PAGE_SIZE;

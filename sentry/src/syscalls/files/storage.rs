@@ -1,8 +1,8 @@
 //! The space that files take, and their way to the disk.
 
 use super::{locate, non_negative};
-use crate::prelude::*;
-use crate::stream;
+use crate::fd;
+use crate::kernel::prelude::*;
 use crate::vfs::metadata;
 use abi::file::FileKind;
 use abi::raw::general::*;
@@ -63,13 +63,13 @@ pub fn sync_file_range(task: &Task, fd: Fd, offset: i64, length: i64, flags: u32
 pub fn sync(task: &Task) -> SysResult<()> {
     task.kernel.host_files.sync();
     let open = task.files().list().into_iter().map(|(_, file, _)| file);
-    open.filter(|file| stream::is_host_file(file)).for_each(|file| _ = file.sync(false));
+    open.filter(|file| fd::is_host_file(file)).for_each(|file| _ = file.sync(false));
     Ok(())
 }
 
 pub fn syncfs(task: &Task, fd: Fd) -> SysResult<()> {
     let file = task.files().get(fd)?;
-    if stream::is_host_file(&file) {
+    if fd::is_host_file(&file) {
         task.kernel.host_files.sync();
         return file.sync(false);
     }

@@ -2,7 +2,7 @@
 //! by descriptor.
 
 use super::{locate, locate_at};
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use crate::vfs::{Lookup, VfsPath, xattr};
 use abi::raw::general::{XATTR_CREATE, XATTR_NAME_MAX, XATTR_REPLACE, XATTR_SIZE_MAX};
 

@@ -1,7 +1,7 @@
 //! capget and capset.
 
-use crate::prelude::*;
-use crate::task::Credentials;
+use crate::auth::Credentials;
+use crate::kernel::prelude::*;
 use abi::raw::general::{
     _LINUX_CAPABILITY_VERSION_1, _LINUX_CAPABILITY_VERSION_2, _LINUX_CAPABILITY_VERSION_3,
 };

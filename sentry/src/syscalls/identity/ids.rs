@@ -1,8 +1,8 @@
 //! User and group ids. The two kinds follow the same rules.
 
-use crate::namespace::IdKind as Kind;
-use crate::prelude::*;
-use crate::task::{Credentials, Ids};
+use crate::auth::IdKind as Kind;
+use crate::auth::{Credentials, Ids};
+use crate::kernel::prelude::*;
 
 const UNCHANGED: u32 = u32::MAX;
 const MAX_GROUPS: usize = 65536;

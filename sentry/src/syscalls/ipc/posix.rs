@@ -1,8 +1,8 @@
 //! POSIX message queues.
 
 use crate::ipc::queue::{Notice, OpenQueue, Queue};
-use crate::prelude::*;
-use crate::time::Clock;
+use crate::kernel::prelude::*;
+use crate::kernel::time::Clock;
 use crate::vfs::File;
 use abi::file::OpenFlags;
 use abi::ipc::QueueAttributes;

@@ -1,7 +1,8 @@
 //! System V message queues, semaphores and shared memory.
 
-use crate::ipc::{Naming, messages::Message, segments, semaphores};
-use crate::prelude::*;
+use crate::ipc::messages::Message;
+use crate::ipc::{Naming, segments, semaphores};
+use crate::kernel::prelude::*;
 use crate::vfs::Access;
 use abi::ipc::{MSG_COPY, MSG_EXCEPT, NOWAIT, Operation, command::*};
 use abi::memory::PAGE_SIZE;

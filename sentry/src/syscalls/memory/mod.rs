@@ -2,8 +2,8 @@
 
 mod numa;
 
+use crate::kernel::prelude::*;
 use crate::mm::{MapRequest, page_range};
-use crate::prelude::*;
 use abi::memory::{MapFlags, Protection, RemapFlags, is_page_aligned, page_down, page_up};
 use abi::raw::general as raw;
 use abi::resource::Resource;
@@ -110,8 +110,8 @@ async fn brk(task: &Task, address: UserAddr) -> SysResult<UserAddr> {
 async fn madvise(task: &Task, address: UserAddr, length: u64, advice: u32) -> SysResult<()> {
     let range = page_range(address, length).map_err(|_| EINVAL)?;
     match advice {
-        raw::MADV_POPULATE_READ => Box::pin(task.populate(range, Protection::READ)).await,
-        raw::MADV_POPULATE_WRITE => Box::pin(task.populate(range, Protection::WRITE)).await,
+        raw::MADV_POPULATE_READ => Box::pin(crate::mm::populate(task, range, Protection::READ)).await,
+        raw::MADV_POPULATE_WRITE => Box::pin(crate::mm::populate(task, range, Protection::WRITE)).await,
         _ => task.memory()?.advise(task, range, advice).await,
     }
 }
@@ -189,7 +189,7 @@ async fn mlock2(task: &Task, address: UserAddr, length: u64, flags: u32) -> SysR
     }
     check_may_lock(task)?;
     let range = set_locked(task, address, length, true)?;
-    if flags == 0 { task.populate_locked(range).await } else { Ok(()) }
+    if flags == 0 { crate::mm::populate_locked(task, range).await } else { Ok(()) }
 }
 
 fn munlock(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {

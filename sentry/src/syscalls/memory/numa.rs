@@ -1,7 +1,7 @@
 //! Memory policies, on a machine with one node.
 
+use crate::kernel::prelude::*;
 use crate::mm::page_range;
-use crate::prelude::*;
 use abi::memory::{PAGE_SIZE, page_down};
 
 const DEFAULT: u32 = 0;

@@ -1,9 +1,10 @@
 //! fork, vfork, clone, unshare and setns.
 
-use crate::namespace::{NamespaceFile, NamespaceKind, NsSet};
-use crate::prelude::*;
-use crate::ptrace::Event;
-use crate::task::{CloneRequest, PidFd};
+use crate::auth::NamespaceKind;
+use crate::kernel::namespace::{NamespaceFile, NsSet};
+use crate::kernel::prelude::*;
+use crate::kernel::ptrace::Event;
+use crate::kernel::task::{CloneRequest, PidFd};
 use abi::file::OpenFlags;
 use abi::process::{CloneArguments, CloneFlags};
 use abi::signal::Signal;
@@ -46,7 +47,7 @@ async fn start_child(task: &Task, arguments: CloneArguments) -> SysResult<Pid> {
     let (child, event) =
         (new_task.task.clone(), Event::of_clone(flags, request.exit_signal).filter(|_| result.is_ok()));
     let id = child.tid();
-    crate::run::start(new_task);
+    crate::syscalls::start(new_task);
     if let Some(event) = event {
         task.report_task(event, id).await;
     }
@@ -157,7 +158,7 @@ pub fn unshare(task: &Task, flags: CloneFlags) -> SysResult<()> {
 pub fn setns(task: &Task, fd: Fd, flags: u32) -> SysResult<()> {
     let (file, flags) = (task.files().get(fd)?, CloneFlags::from_bits_retain(flags.into()));
     let mut ns_set = NsSet::of(task);
-    if let Some(NamespaceFile(namespace)) = file.downcast() {
+    if let Some(NamespaceFile { namespace, .. }) = file.downcast() {
         if !flags.is_empty() && flags != namespace.kind().flag() {
             return Err(EINVAL);
         }

@@ -1,7 +1,7 @@
 //! execve and execveat.
 
 use crate::exec::{self, Request, Strings};
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use crate::vfs::{self, Lookup};
 use abi::file::FileKind;
 use abi::raw::general::{AT_EMPTY_PATH, AT_SYMLINK_NOFOLLOW};

@@ -1,6 +1,6 @@
 //! Process, group and session ids.
 
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 
 pub fn getpid(task: &Task) -> SysResult<Pid> {
     Ok(task.pid_to_user(task.process.pid))

@@ -1,8 +1,8 @@
 //! futex(2) and futex_waitv(2).
 
-use crate::futex::{Futex, MATCH_ANY, update_word};
-use crate::prelude::*;
-use crate::time::Clock;
+use crate::kernel::futex::{Futex, MATCH_ANY, update_word};
+use crate::kernel::prelude::*;
+use crate::kernel::time::Clock;
 use abi::raw::general::*;
 use abi::time::Timespec;
 

@@ -1,9 +1,8 @@
 //! Looking into another process without tracing it.
 
-use crate::mm::{Sink, Source, UserBuffer, with_scratch};
-use crate::prelude::*;
-use std::hash::BuildHasher;
-use std::sync::LazyLock;
+use crate::base::{Sink, Source, with_scratch};
+use crate::caller::UserBuffer;
+use crate::kernel::prelude::*;
 
 const MAX_SEGMENTS: usize = 1024;
 
@@ -101,26 +100,23 @@ pub fn kcmp(task: &Task, first: Pid, second: Pid, kind: u32, first_fd: Fd, secon
     const SIGNAL_ACTIONS: u32 = 4;
     const IO_CONTEXT: u32 = 5;
     const UNDO_LIST: u32 = 6;
-    /// The order must not give away the Sentry's addresses.
-    static DISGUISE: LazyLock<std::hash::RandomState> = LazyLock::new(Default::default);
     let find = |pid| task.kernel.tasks.lock().task(task.pid_from_user(pid)?);
     let (first, second) = (find(first)?, find(second)?);
     if !task.may_inspect(&first, false) || !task.may_inspect(&second, false) {
         return Err(EPERM);
     }
     let rank = |target: &Task, fd| {
-        let address = match kind {
-            FILE => Arc::as_ptr(&target.settled_files().get_any(fd)?).addr(),
-            MEMORY => target.memory().map_or(0, |memory| Arc::as_ptr(&memory).addr()),
-            FILES => Arc::as_ptr(&target.files()).addr(),
-            FS => Arc::as_ptr(&target.fs()).addr(),
-            SIGNAL_ACTIONS => Arc::as_ptr(&target.process.state.lock().actions).addr(),
+        Ok(match kind {
+            FILE => Some(target.settled_files().get_any(fd)?.id),
+            MEMORY => target.memory().ok().map(|memory| memory.id),
+            FILES => Some(target.files().id),
+            FS => Some(target.fs().id),
+            SIGNAL_ACTIONS => Some(target.process.state.lock().actions.id),
             // No task has one, like those in Linux that have never needed one.
-            IO_CONTEXT => 0,
-            UNDO_LIST => target.semaphore_undo.lock().as_ref().map_or(0, |list| Arc::as_ptr(list).addr()),
+            IO_CONTEXT => None,
+            UNDO_LIST => target.semaphore_undo.lock().as_ref().map(|list| list.id),
             _ => return Err(unsupported("this kind of kcmp", EINVAL)),
-        };
-        Ok((DISGUISE.hash_one(address), address))
+        })
     };
     Ok(match rank(&first, first_fd)?.cmp(&rank(&second, second_fd)?) {
         std::cmp::Ordering::Equal => 0,

@@ -1,7 +1,7 @@
 //! membarrier(2). A thread that has been to the kernel and back has passed a barrier that serialises its core.
 
-use crate::prelude::*;
-use crate::task::TaskState;
+use crate::kernel::prelude::*;
+use crate::kernel::task::TaskState;
 use std::sync::atomic::{Ordering, fence};
 
 const QUERY: u32 = 0;

@@ -1,7 +1,7 @@
 //! prctl(2).
 
-use crate::prelude::*;
-use crate::task::{Credentials, secure};
+use crate::auth::{Credentials, secure};
+use crate::kernel::prelude::*;
 use abi::raw::prctl::*;
 use abi::signal::Signal;
 use std::sync::atomic::Ordering::Relaxed;

@@ -1,8 +1,8 @@
 //! ptrace(2).
 
-use crate::prelude::*;
-use crate::ptrace::{Cause, Event, GENERAL_SIZE, Options, RegisterSet, ResumeMode, Stop};
-use crate::task::{TaskState, WorkFlags};
+use crate::kernel::prelude::*;
+use crate::kernel::ptrace::{Cause, Event, GENERAL_SIZE, Options, RegisterSet, ResumeMode, Stop};
+use crate::kernel::task::{TaskState, WorkFlags};
 use abi::raw::ptrace::*;
 use abi::registers::base;
 use abi::signal::{SigInfo, Signal, SignalSet};

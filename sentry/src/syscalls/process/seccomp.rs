@@ -1,7 +1,7 @@
 //! seccomp(2).
 
-use crate::prelude::*;
-use crate::seccomp::{Attachment, Instruction, MAX_INSTRUCTIONS, Program};
+use crate::kernel::prelude::*;
+use crate::kernel::seccomp::{Attachment, Instruction, MAX_INSTRUCTIONS, Program};
 use abi::raw::ptrace::*;
 
 pub fn seccomp(task: &Task, operation: u32, flags: u32, argument: UserAddr) -> SysResult<Pid> {

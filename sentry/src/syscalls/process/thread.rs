@@ -1,6 +1,6 @@
 //! A thread's own state, and its end.
 
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use abi::process::WaitStatus;
 use abi::registers::base;
 use std::sync::atomic::Ordering::Relaxed;

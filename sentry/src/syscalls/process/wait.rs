@@ -1,7 +1,7 @@
 //! Waiting for children, and pidfds.
 
-use crate::prelude::*;
-use crate::task::{PidFd, Report, Selector, reap_child};
+use crate::kernel::prelude::*;
+use crate::kernel::task::{PidFd, Report, Selector, reap_child};
 use abi::file::OpenFlags;
 use abi::process::WaitFlags;
 use abi::raw::general::{P_ALL, P_PGID, P_PID, P_PIDFD};

@@ -1,9 +1,9 @@
 //! How a task takes its signals.
 
-use crate::prelude::*;
-use crate::signal::{self, SignalFd};
+use crate::base::WaitError;
+use crate::kernel::prelude::*;
+use crate::kernel::signal::{self, SignalFd};
 use crate::vfs::File;
-use crate::wait::WaitError;
 use abi::file::OpenFlags;
 use abi::raw::general::{SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK};
 use abi::signal::{ActionFlags, SigAction, SigInfo, Signal, SignalSet, SignalStack};

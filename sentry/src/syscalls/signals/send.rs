@@ -1,7 +1,7 @@
 //! Sending signals.
 
-use crate::prelude::*;
-use crate::task::{PidFd, Process};
+use crate::kernel::prelude::*;
+use crate::kernel::task::{PidFd, Process};
 use abi::signal::{SigInfo, Signal, code};
 
 /// The words of a guest's `siginfo_t` that Linux keeps.
@@ -105,7 +105,7 @@ pub fn pidfd_send_signal(
     }
     let process = match PidFd::resolve(task, pidfd) {
         Ok((process, _)) => process,
-        Err(_) => crate::fs::proc::process_of(&*task.files().get(pidfd)?)?,
+        Err(_) => crate::pseudofs::proc::process_of(&*task.files().get(pidfd)?)?,
     };
     if !process.pids.is_within(&task.process.pids) {
         return Err(EINVAL);

@@ -1,10 +1,10 @@
 //! Sending and receiving.
 
 use super::{read_address, report_address, write_address};
-use crate::mm::UserBuffer;
+use crate::caller::UserBuffer;
+use crate::kernel::prelude::*;
 use crate::net::control::{Ancillary, MAX_CONTROL};
 use crate::net::{Outgoing, SocketFile};
-use crate::prelude::*;
 use abi::socket::{BatchHeader, MAX_ADDRESS, MessageFlags, MessageHeader};
 use abi::time::Timespec;
 use platform::runtime::Instant;
@@ -83,7 +83,7 @@ async fn send_one(
         Ancillary::parse(task, &task.read_array(header.control.cast(), header.control_length as usize)?)?;
     let to = Some(&to[..]).filter(|to| !to.is_empty());
     let count = open.send(task, Outgoing { data: &mut data, to, ancillary, flags }).await?;
-    Ok((count, crate::mm::Source::remaining(&data) == 0))
+    Ok((count, crate::base::Source::remaining(&data) == 0))
 }
 
 pub async fn sendmsg(

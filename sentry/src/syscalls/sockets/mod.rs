@@ -3,8 +3,8 @@
 mod messages;
 mod setup;
 
+use crate::kernel::prelude::*;
 use crate::net::Address;
-use crate::prelude::*;
 use abi::socket::{MAX_ADDRESS, MessageFlags};
 
 super::arguments::flag_arguments!(MessageFlags);

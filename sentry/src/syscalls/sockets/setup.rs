@@ -1,8 +1,8 @@
 //! Making, naming, connecting and configuring sockets.
 
 use super::{read_address, report_address};
+use crate::kernel::prelude::*;
 use crate::net::{self, OptionValue, SocketFile};
-use crate::prelude::*;
 use crate::syscalls::streams::install_pair;
 use abi::socket::{AF_MAX, MessageFlags, Shutdown, SocketKind};
 use abi::{file::OpenFlags, poll::Events};

@@ -1,8 +1,9 @@
 //! io_setup(2) and its kin.
 
-use crate::mm::UserBuffer;
-use crate::prelude::*;
-use crate::stream::{aio, aio::Ring, eventfd};
+use crate::caller::UserBuffer;
+use crate::fd::aio::{self, Ring};
+use crate::fd::eventfd;
+use crate::kernel::prelude::*;
 use abi::file::IoFlags;
 use abi::ipc::{IoEvent, IoRequest};
 use abi::{poll::Events, time::Timespec};
@@ -21,7 +22,7 @@ pub async fn setup(task: &Task, events: u32, id: UserPtr<u64>) -> SysResult<()> 
     if task.read(id)? != 0 || !(1..=1 << 22).contains(&events) {
         return Err(EINVAL);
     }
-    let made = aio::create(task, events).await?;
+    let made = aio::create(task, &task.kernel.aio_events, events).await?;
     let Err(error) = task.write(id, &made) else { return Ok(()) };
     aio::destroy(task, made).await.and(Err(error))
 }

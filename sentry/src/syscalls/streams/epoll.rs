@@ -1,8 +1,9 @@
 //! The epoll calls.
 
-use crate::mm::UserBuffer;
-use crate::prelude::*;
-use crate::stream::{epoll::Epoll, poll::Timeout};
+use crate::caller::UserBuffer;
+use crate::fd::epoll::Epoll;
+use crate::fd::poll::Timeout;
+use crate::kernel::prelude::*;
 use abi::poll::{EpollEvent, Events, epoll_mode as mode};
 use abi::raw::general::{EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD};
 use abi::{file::OpenFlags, signal::SignalSet, time::Timespec};

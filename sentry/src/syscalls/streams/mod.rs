@@ -9,7 +9,7 @@ mod splice;
 
 pub(super) use pipe::install_pair;
 
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use abi::{file::OpenFlags, signal::SignalSet};
 
 super::table::syscalls! {
@@ -21,7 +21,7 @@ super::table::syscalls! {
     eventfd(Int) => eventfd, Full;
     eventfd2(Int, Hex) => eventfd2, Full;
     io_setup(Int, In(8)) => aio::setup.await, Full;
-    io_destroy(Hex) => crate::stream::aio::destroy.await, Full;
+    io_destroy(Hex) => crate::fd::aio::destroy.await, Full;
     io_submit(Hex, Long, Pointer) => aio::submit.await, Partial("A transfer is done before the call returns.");
     io_cancel(Hex, Pointer, Pointer) => aio::cancel, Full;
     io_getevents(Hex, Long, Long, Pointer, In(16)) => aio::get_events.await, Full;
@@ -47,12 +47,8 @@ fn eventfd2(task: &Task, count: u32, flags: OpenFlags) -> SysResult<Fd> {
     if !(SEMAPHORE | OpenFlags::NONBLOCK | OpenFlags::CLOEXEC).contains(flags) {
         return Err(EINVAL);
     }
-    let file = crate::stream::eventfd::new(
-        task,
-        count.into(),
-        flags.contains(SEMAPHORE),
-        flags & OpenFlags::NONBLOCK,
-    );
+    let file =
+        crate::fd::eventfd::new(task, count.into(), flags.contains(SEMAPHORE), flags & OpenFlags::NONBLOCK);
     task.files().insert(task, file, flags.contains(OpenFlags::CLOEXEC))
 }
 

@@ -1,6 +1,6 @@
 //! Making pipes.
 
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 use crate::vfs::File;
 use abi::file::OpenFlags;
 
@@ -16,7 +16,7 @@ pub fn pipe2(task: &Task, fds: UserPtr<[Fd; 2]>, flags: OpenFlags) -> SysResult<
     if flags.contains(NOTIFICATION_PIPE) {
         return Err(unsupported("O_NOTIFICATION_PIPE", ENOPKG));
     }
-    install_pair(task, crate::stream::new_pipe(task, flags - OpenFlags::CLOEXEC), flags, fds)
+    install_pair(task, crate::fd::new_pipe(task, flags - OpenFlags::CLOEXEC), flags, fds)
 }
 
 /// Gives both files descriptors and stores those, or leaves neither open.

@@ -1,7 +1,7 @@
 //! poll(2) and ppoll(2).
 
-use crate::prelude::*;
-use crate::stream::poll::{self, Interest, Timeout};
+use crate::fd::poll::{self, Interest, Timeout};
+use crate::kernel::prelude::*;
 use abi::poll::{Events, PollFd};
 use abi::{resource::Resource, signal::SignalSet, time::Timespec};
 use smallvec::SmallVec;

@@ -1,8 +1,8 @@
 //! select(2) and pselect6(2).
 
 use super::poll::store_time_left;
-use crate::prelude::*;
-use crate::stream::poll::{self, Interest, Timeout};
+use crate::fd::poll::{self, Interest, Timeout};
+use crate::kernel::prelude::*;
 use abi::poll::Events;
 use abi::time::{Timespec, Timeval};
 

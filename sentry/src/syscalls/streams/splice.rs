@@ -1,8 +1,8 @@
 //! splice(2), tee(2) and vmsplice(2).
 
-use crate::mm::UserBuffer;
-use crate::prelude::*;
-use crate::stream::splice::{self, End, is_pipe};
+use crate::caller::UserBuffer;
+use crate::fd::splice::{self, End, is_pipe};
+use crate::kernel::prelude::*;
 use crate::vfs::{File, Io};
 use abi::file::{FileKind, OpenFlags};
 use abi::raw::general::{SPLICE_F_GIFT, SPLICE_F_MORE, SPLICE_F_MOVE, SPLICE_F_NONBLOCK};

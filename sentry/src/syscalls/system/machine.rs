@@ -1,9 +1,10 @@
 //! The machine as a guest sees it.
 
+use crate::base::{Sink, with_scratch};
+use crate::caller::UserBuffer;
 use crate::kernel;
-use crate::mm::{Sink, UserBuffer, with_scratch};
-use crate::namespace::Names;
-use crate::prelude::*;
+use crate::kernel::namespace::UtsName;
+use crate::kernel::prelude::*;
 use abi::raw::general::{GRND_INSECURE, GRND_NONBLOCK, GRND_RANDOM};
 use abi::resource::Sysinfo;
 
@@ -31,7 +32,7 @@ fn set_name(
     task: &Task,
     address: UserPtr<u8>,
     length: u32,
-    field: fn(&mut Names) -> &mut Vec<u8>,
+    field: fn(&mut UtsName) -> &mut Vec<u8>,
 ) -> SysResult<()> {
     let uts = task.uts();
     task.require_over(&uts.ns, Caps::SYS_ADMIN)?;
@@ -53,7 +54,7 @@ pub fn setdomainname(task: &Task, address: UserPtr<u8>, length: u32) -> SysResul
 pub fn sysinfo(task: &Task, out: UserPtr<Sysinfo>) -> SysResult<()> {
     let [total_ram, _, shared_ram, free_ram] = task.kernel.recent_memory_use();
     let info = Sysinfo {
-        uptime: crate::time::uptime().as_secs_f64().ceil() as i64,
+        uptime: crate::kernel::time::uptime().as_secs_f64().ceil() as i64,
         // In fixed point, with 16 bits of fraction.
         loads: task.kernel.load_averages().map(|load| (load * 65_536.0) as u64),
         total_ram,
@@ -68,7 +69,7 @@ pub fn sysinfo(task: &Task, out: UserPtr<Sysinfo>) -> SysResult<()> {
 
 pub fn vhangup(task: &Task) -> SysResult<()> {
     task.credentials().require(Caps::SYS_TTY_CONFIG)?;
-    task.process.controlling_terminal().inspect(|terminal| terminal.hang_up());
+    crate::tty::controlling_terminal(&task.process).inspect(|terminal| terminal.hang_up());
     Ok(())
 }
 

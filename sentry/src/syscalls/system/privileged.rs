@@ -1,6 +1,6 @@
 //! Calls that only a privileged host could serve, or that read what a sandbox has none of.
 
-use crate::prelude::*;
+use crate::kernel::prelude::*;
 
 /// For a call whose first check in Linux is of a capability that would reach beyond the sandbox.
 pub fn forbidden(_task: &Task) -> SysResult<()> {

@@ -1,7 +1,7 @@
 //! Resource limits and usage.
 
-use crate::prelude::*;
-use crate::task::Ids;
+use crate::auth::Ids;
+use crate::kernel::prelude::*;
 use abi::raw::general::{RUSAGE_CHILDREN, RUSAGE_SELF, RUSAGE_THREAD};
 use abi::resource::{Resource, Rlimit, Rusage};
 

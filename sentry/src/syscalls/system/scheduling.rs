@@ -1,7 +1,7 @@
 //! Priorities, policies and affinity.
 
-use crate::prelude::*;
-use crate::task::Scheduling;
+use crate::kernel::prelude::*;
+use crate::kernel::task::Scheduling;
 use abi::raw::general::{
     PRIO_PGRP, PRIO_PROCESS, PRIO_USER, SCHED_BATCH, SCHED_DEADLINE, SCHED_FIFO, SCHED_IDLE, SCHED_NORMAL,
     SCHED_RESET_ON_FORK, SCHED_RR,

@@ -1,13 +1,13 @@
 //! Reading clocks, and sleeping on them.
 
-use crate::prelude::*;
-use crate::time::{self, Clock};
-use crate::wait::WaitError;
+use crate::base::WaitError;
+use crate::kernel::prelude::*;
+use crate::kernel::time::{self, Clock};
 use abi::raw::general::{CLOCK_MONOTONIC, CLOCK_REALTIME, CLOCK_THREAD_CPUTIME_ID, TIMER_ABSTIME};
 use abi::time::{Timespec, Timeval, to_ticks};
 
 pub fn time(task: &Task, out: UserPtr<u64>) -> SysResult<u64> {
-    let seconds = time::file_time().seconds as u64;
+    let seconds = crate::base::clock::file_time().seconds as u64;
     task.write_optional(out, &seconds).map(|()| seconds)
 }
 

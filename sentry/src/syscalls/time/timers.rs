@@ -1,7 +1,7 @@
 //! Interval timers, POSIX timers and timerfd.
 
-use crate::prelude::*;
-use crate::time::{Clock, Notification, Setting, TimerFd};
+use crate::kernel::prelude::*;
+use crate::kernel::time::{Clock, Notification, Setting, TimerFd};
 use crate::vfs::File;
 use abi::file::OpenFlags;
 use abi::raw::general as raw;

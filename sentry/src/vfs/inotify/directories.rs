@@ -3,7 +3,7 @@
 use super::Watches;
 use crate::prelude::*;
 use crate::vfs::signalling::FileOwner;
-use crate::vfs::{File, InodeId};
+use crate::vfs::{File, InodeId, VfsCaller};
 use abi::file::Notice;
 use abi::raw::general::{DN_ACCESS, DN_ATTRIB, DN_CREATE, DN_DELETE, DN_MODIFY, DN_MULTISHOT, DN_RENAME};
 use hashbrown::HashMap;
@@ -72,7 +72,13 @@ impl Directories {
 
 impl Watches {
     /// Adds to the events that a file signals. A mask without any ends them all.
-    pub fn notify_by_signal(&'static self, task: &Task, fd: Fd, file: &File, mask: u32) -> SysResult<()> {
+    pub fn notify_by_signal(
+        &'static self,
+        task: &dyn VfsCaller,
+        fd: Fd,
+        file: &File,
+        mask: u32,
+    ) -> SysResult<()> {
         if mask & !DN_MULTISHOT == 0 {
             self.stop_notifying(file);
             return Ok(());

@@ -1,10 +1,9 @@
 //! An inotify descriptor: its watches and its queue of events.
 
 use super::{Mark, Watches};
-use crate::mm::{Charge, Sink, Source};
+use crate::base::{Charge, Sink, Source, WaitQueue, Watch, Watcher};
 use crate::prelude::*;
-use crate::vfs::{ByteStream, File, FileOps, Inode, Io, Pollable};
-use crate::wait::{WaitQueue, Watch, Watcher};
+use crate::vfs::{ByteStream, File, FileOps, Inode, Io, Pollable, VfsCaller};
 use abi::{file::Notice, poll::Events};
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Write;
@@ -78,8 +77,8 @@ impl Queue {
 }
 
 impl Inotify {
-    pub fn new(task: &Task) -> SysResult<Self> {
-        let watches = &task.kernel.vfs.watches;
+    pub fn new(task: &dyn VfsCaller) -> SysResult<Self> {
+        let watches = &task.vfs().watches;
         let one_more = |count| (count < MAX_INSTANCES).then_some(count + 1);
         watches.instances.try_update(Relaxed, Relaxed, one_more).or(Err(EMFILE))?;
         let state = State {
@@ -87,7 +86,7 @@ impl Inotify {
             queued_bytes: 0,
             watched: BTreeMap::new(),
             last_descriptor: 0,
-            charge: task.kernel.budget.open(),
+            charge: task.budget().open(),
         };
         Ok(Self {
             watches,
@@ -147,7 +146,7 @@ impl FileOps for Inotify {
         Some(self)
     }
 
-    fn ioctl(&self, task: &Task, _: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
+    fn ioctl(&self, task: &dyn VfsCaller, _: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
         if request != abi::raw::ioctl::FIONREAD {
             return Err(ENOTTY);
         }
@@ -173,7 +172,7 @@ impl FileOps for Inotify {
 }
 
 impl ByteStream for Inotify {
-    fn read(&self, _: &Task, _: &File, sink: &mut dyn Sink) -> SysResult<usize> {
+    fn read(&self, _: &dyn VfsCaller, _: &File, sink: &mut dyn Sink) -> SysResult<usize> {
         let mut state = self.queue.state.lock();
         if state.events.is_empty() {
             return Err(EAGAIN);
@@ -191,17 +190,17 @@ impl ByteStream for Inotify {
         }
     }
 
-    fn write(&self, _: &Task, _: &File, _: &mut dyn Source) -> SysResult<usize> {
+    fn write(&self, _: &dyn VfsCaller, _: &File, _: &mut dyn Source) -> SysResult<usize> {
         Err(EINVAL)
     }
 }
 
 impl Pollable for Inotify {
-    fn readiness(&self, _: &Task) -> Events {
+    fn readiness(&self, _: &dyn VfsCaller) -> Events {
         if self.queue.state.lock().events.is_empty() { Events::empty() } else { Events::READABLE }
     }
 
-    fn watch(&self, _: &Task, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
+    fn watch(&self, _: &dyn VfsCaller, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
         self.queue.readers.watch(events, watcher)
     }
 }

@@ -9,9 +9,9 @@ mod ranges;
 pub use ranges::RangeLock;
 
 use super::{FdTable, File, HostLocks, InodeId, LockKind};
-use crate::mm::Charge;
+use crate::base::{Charge, ObjectId, WaitError, WaitQueue};
 use crate::prelude::*;
-use crate::wait::{WaitError, WaitQueue};
+use crate::vfs::VfsCaller;
 use abi::poll::Events;
 use hashbrown::HashMap;
 use platform::runtime::Instant;
@@ -28,20 +28,22 @@ const SLOWEST_POLL: Duration = Duration::from_millis(100);
 /// How long a cycle of waiters may be and still be noticed.
 const MAX_CYCLE: usize = 64;
 
-/// Whose a lock is, by the address of that. Either gives up its locks before it is freed.
+/// Whose a lock is, by its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Owner {
-    Table(usize),
-    File(usize),
+    Table(ObjectId),
+    File(ObjectId),
+    /// A process outside the sandbox.
+    Host,
 }
 
 impl Owner {
     pub fn table(table: &FdTable) -> Self {
-        Self::Table(std::ptr::from_ref(table).addr())
+        Self::Table(table.id)
     }
 
     pub fn file(file: &File) -> Self {
-        Self::File(std::ptr::from_ref(file).addr())
+        Self::File(file.id)
     }
 }
 
@@ -158,14 +160,14 @@ impl Locks {
         Some(result)
     }
 
-    fn handle<'a>(&'a self, task: &Task, file: &'a File) -> Handle<'a> {
-        file.vfs.get_or_init(|| &task.kernel.vfs);
+    fn handle<'a>(&'a self, task: &dyn VfsCaller, file: &'a File) -> Handle<'a> {
+        file.vfs.get_or_init(|| task.vfs());
         let inode = file.location.inode();
         let (id, host) = (inode.id(), inode.as_host_locks());
         let mut files = self.files.lock();
         let entry = files.entry(id).or_insert_with(|| {
             let state =
-                State { whole: Vec::new(), ranges: RangeLocks::default(), charge: task.kernel.budget.open() };
+                State { whole: Vec::new(), ranges: RangeLocks::default(), charge: task.budget().open() };
             Arc::new(FileLocks { state: Mutex::new(state), waiters: WaitQueue::default() })
         });
         let entry = Some(entry.clone());
@@ -176,7 +178,7 @@ impl Locks {
     /// Repeats `attempt` until it meets no obstacle. `asker` is `None` if it must not wait.
     async fn acquire(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         file: &File,
         asker: Option<Owner>,
         mut attempt: impl FnMut(&mut State, Option<&dyn HostLocks>) -> SysResult<Option<Obstacle>>,
@@ -219,7 +221,7 @@ impl Locks {
     }
 
     /// Records that `asker` is about to wait for `holder`, and says whether that closes a cycle.
-    fn deadlocks(&self, task: &Task, asker: Owner, holder: Owner) -> bool {
+    fn deadlocks(&self, task: &dyn VfsCaller, asker: Owner, holder: Owner) -> bool {
         if matches!(asker, Owner::File(_)) {
             return false;
         }
@@ -238,7 +240,7 @@ impl Locks {
     /// flock(2). As in Linux, a lock that changes its kind is given up first.
     pub async fn set_whole(
         &self,
-        task: &Task,
+        task: &dyn VfsCaller,
         file: &File,
         kind: Option<LockKind>,
         wait: bool,
@@ -258,14 +260,20 @@ impl Locks {
             let obstacle = on_host(host.map(|host| host.set_whole(Some(kind))))?;
             if obstacle.is_none() {
                 state.whole.retain(|(holder, ..)| *holder != owner);
-                state.whole.push((owner, kind, task.process.pid));
+                state.whole.push((owner, kind, task.pid()));
             }
             Ok(obstacle)
         })
         .await
     }
 
-    pub async fn lock_range(&self, task: &Task, file: &File, lock: RangeLock, wait: bool) -> SysResult<()> {
+    pub async fn lock_range(
+        &self,
+        task: &dyn VfsCaller,
+        file: &File,
+        lock: RangeLock,
+        wait: bool,
+    ) -> SysResult<()> {
         self.acquire(task, file, wait.then_some(lock.owner), |state, host| {
             if let Some(held) = state.ranges.conflict(&lock) {
                 return Ok(Some(Obstacle::Guest(held.owner)));
@@ -296,11 +304,11 @@ impl Locks {
         let held = self.with_existing(file, |state, _| state.ranges.conflict(wanted).cloned()).flatten();
         let (None, Some(host)) = (&held, file.location.inode().as_host_locks()) else { return Ok(held) };
         let held = host.conflict(wanted.range.clone(), wanted.kind)?;
-        Ok(held.map(|(range, kind)| RangeLock { owner: Owner::File(0), pid: 0, kind, range }))
+        Ok(held.map(|(range, kind)| RangeLock { owner: Owner::Host, pid: 0, kind, range }))
     }
 
     /// /proc/locks
-    pub fn describe(&self, pids: &crate::namespace::PidNamespace) -> String {
+    pub fn describe(&self, pids: &crate::pid::PidNamespace) -> String {
         let ids: Vec<_> = self.files.lock().keys().copied().collect();
         let mut lines = Vec::new();
         for id in ids {

@@ -92,8 +92,13 @@ mod tests {
     use super::*;
     use LockKind::*;
 
+    fn table(number: usize) -> Owner {
+        let ids = crate::base::ObjectIds::default();
+        Owner::Table(std::iter::repeat_with(|| ids.next()).nth(number).unwrap())
+    }
+
     fn lock(owner: usize, kind: LockKind, range: Range<u64>) -> RangeLock {
-        RangeLock { owner: Owner::Table(owner), pid: 0, kind, range }
+        RangeLock { owner: table(owner), pid: 0, kind, range }
     }
 
     #[test]
@@ -104,7 +109,7 @@ mod tests {
         assert_eq!(locks.0, [lock(1, Shared, 0..10), lock(1, Exclusive, 10..20), lock(1, Shared, 20..30)]);
         locks.lock(lock(1, Shared, 10..20));
         assert_eq!(locks.0, [lock(1, Shared, 0..30)]);
-        locks.unlock(Owner::Table(1), &(5..u64::MAX));
+        locks.unlock(table(1), &(5..u64::MAX));
         assert_eq!(locks.0, [lock(1, Shared, 0..5)]);
     }
 

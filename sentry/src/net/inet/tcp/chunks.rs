@@ -1,6 +1,6 @@
 //! The bytes that wait in one direction of a connection. Each is copied in once and out once, and never moved.
 
-use crate::mm::{Budget, Charge, Sink, Source};
+use crate::base::{Budget, Charge, Sink, Source};
 use crate::prelude::*;
 use std::collections::VecDeque;
 

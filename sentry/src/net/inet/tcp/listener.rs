@@ -3,7 +3,7 @@
 use super::outside::HostStream;
 use super::{Connection, Status, Stream};
 use crate::net::inet::address;
-use crate::net::{Common, MAX_BACKLOG, NetNamespace};
+use crate::net::{Common, MAX_BACKLOG, NetNamespace, Stack};
 use crate::prelude::*;
 use abi::poll::Events;
 use gofer::net::protocol::Arrival;
@@ -15,7 +15,7 @@ use std::os::fd::OwnedFd;
 const MAX_WAITING: usize = 4 * MAX_BACKLOG;
 
 pub struct Listener {
-    kernel: &'static Kernel,
+    stack: &'static Stack,
     common: Arc<Common>,
     backlog: Mutex<Backlog>,
 }
@@ -33,14 +33,14 @@ pub struct Incoming {
 }
 
 impl Listener {
-    pub fn new(kernel: &'static Kernel, common: &Arc<Common>, limit: usize) -> Arc<Self> {
+    pub fn new(stack: &'static Stack, common: &Arc<Common>, limit: usize) -> Arc<Self> {
         let backlog = Backlog { limit, open: VecDeque::new(), waiting: VecDeque::new(), is_closed: false };
-        Arc::new(Self { kernel, common: common.clone(), backlog: backlog.into() })
+        Arc::new(Self { stack, common: common.clone(), backlog: backlog.into() })
     }
 
     /// The state of a socket that it will accept, which starts with the listener's options.
     pub fn offspring(&self) -> SysResult<Arc<Common>> {
-        self.common.offspring(self.kernel).map(Arc::new)
+        self.common.offspring().map(Arc::new)
     }
 
     pub fn offer(&self, incoming: Incoming) {
@@ -109,7 +109,7 @@ pub fn admit(network: &NetNamespace, Arrival { from, to }: Arrival, stream: Owne
         (address::loopback(local.ip()), from.port()).into()
     };
     if let Ok(common) = listener.offspring()
-        && let Ok(stream) = HostStream::connected(listener.kernel, &common, stream)
+        && let Ok(stream) = HostStream::connected(listener.stack, &common, stream)
     {
         let stream: Arc<dyn Stream> = stream;
         listener.offer(Incoming { common, connection: Connection { stream, local, peer } });

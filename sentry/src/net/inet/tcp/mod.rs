@@ -10,10 +10,11 @@ pub use listener::{Listener, admit};
 use super::ports::{self, Binding};
 use super::settings::{IP, IPV6};
 use super::{Listed, Summary, TCP, address};
-use crate::mm::{Sink, Source};
-use crate::net::{Address, Common, OptionValue, Outgoing, Received, Socket};
+use crate::base::{Sink, Source};
+use crate::fd::report_count;
+use crate::net::{Address, Common, NetCaller, OptionValue, Outgoing, Received, Socket, Stack};
 use crate::prelude::*;
-use crate::stream::report_count;
+use crate::vfs::VfsCaller;
 use abi::poll::Events;
 use abi::raw::ioctl::{FIONREAD, SIOCATMARK, TIOCOUTQ};
 use abi::raw::net::{IP_MTU, IPV6_MTU, IPV6_V6ONLY, TCP_CONGESTION, TCP_INFO, TCP_MAXSEG};
@@ -76,7 +77,7 @@ pub struct Connection {
 }
 
 pub struct TcpSocket {
-    kernel: &'static Kernel,
+    stack: &'static Stack,
     common: Arc<Common>,
     state: RwLock<State>,
 }
@@ -125,17 +126,17 @@ impl State {
 }
 
 impl TcpSocket {
-    fn new(kernel: &'static Kernel, common: Arc<Common>, state: State) -> Arc<Self> {
-        let socket = Arc::new(Self { kernel, common, state: state.into() });
+    fn new(stack: &'static Stack, common: Arc<Common>, state: State) -> Arc<Self> {
+        let socket = Arc::new(Self { stack, common, state: state.into() });
         socket.common.network.inet.list(&socket);
         socket
     }
 
-    pub fn create(task: &Task, family: u16) -> SysResult<Arc<Self>> {
+    pub fn create(task: &dyn NetCaller, family: u16) -> SysResult<Arc<Self>> {
         let mut common = Common::new(task, family, SocketKind::Stream, TCP)?;
         let options = common.options.get_mut();
         (options.send_buffer, options.receive_buffer) = (TCP_SEND_BUFFER, TCP_RECEIVE_BUFFER);
-        Ok(Self::new(task.kernel, Arc::new(common), State::default()))
+        Ok(Self::new(task.network().stack, Arc::new(common), State::default()))
     }
 
     /// Its hold on a port, which it takes at `address` if it has none.
@@ -163,15 +164,15 @@ impl TcpSocket {
         self.common.error.lock().take();
         let stream: Arc<dyn Stream> = if let Some(listener) = listener {
             let common = listener.offspring()?;
-            let [client, stream] = pair::Half::pair(self.kernel, [self.common.clone(), common.clone()]);
+            let [client, stream] = pair::Half::pair(self.stack, [self.common.clone(), common.clone()]);
             listener.offer(Incoming { common, connection: Connection { stream, local: peer, peer: local } });
             client
         } else {
             match outside() {
-                Ok(channel) => outside::HostStream::opening(self.kernel, &self.common, channel)?,
+                Ok(channel) => outside::HostStream::opening(self.stack, &self.common, channel)?,
                 Err(_) if is_local => {
                     let [client, nobody] =
-                        pair::Half::pair(self.kernel, [self.common.clone(), self.common.clone()]);
+                        pair::Half::pair(self.stack, [self.common.clone(), self.common.clone()]);
                     nobody.close(true);
                     client
                 }
@@ -246,7 +247,7 @@ impl Socket for TcpSocket {
         &self.common
     }
 
-    fn bind(&self, task: &Task, address: &[u8]) -> SysResult<()> {
+    fn bind(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
         let place = ports::requested_place(task, &self.common, address)?;
         let mut state = self.state.write();
         if state.binding.is_some() {
@@ -255,7 +256,7 @@ impl Socket for TcpSocket {
         self.binding(&mut state, place.address).map(drop)
     }
 
-    fn connect(&self, _task: &Task, address: &[u8]) -> SysResult<()> {
+    fn connect(&self, _task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
         let state = &mut *self.state.write();
         if address::family_of(address)? == AF_UNSPEC {
             self.disconnect(state, true);
@@ -285,7 +286,7 @@ impl Socket for TcpSocket {
         }
     }
 
-    fn listen(&self, _task: &Task, limit: usize) -> SysResult<()> {
+    fn listen(&self, _task: &dyn VfsCaller, limit: usize) -> SysResult<()> {
         let (mut state, network) = (self.state.write(), &self.common.network);
         match &state.phase {
             Phase::Idle => {}
@@ -296,7 +297,7 @@ impl Socket for TcpSocket {
             Phase::Connected(_) => return Err(EINVAL),
         }
         let binding = self.binding(&mut state, address::nowhere(self.common.family))?;
-        let listener = Listener::new(self.kernel, &self.common, limit);
+        let listener = Listener::new(self.stack, &self.common, limit);
         binding.start_receiving(listener.clone())?;
         let gofer = network.sharing_gofer();
         network.expect_arrivals();
@@ -322,17 +323,22 @@ impl Socket for TcpSocket {
             binding: state.binding.clone(),
             owes_outcome: false,
         };
-        Ok(Self::new(self.kernel, common, state))
+        Ok(Self::new(self.stack, common, state))
     }
 
-    fn send(&self, _task: &Task, message: &mut Outgoing<'_>) -> SysResult<usize> {
+    fn send(&self, _task: &dyn VfsCaller, message: &mut Outgoing<'_>) -> SysResult<usize> {
         if message.flags.contains(MessageFlags::FASTOPEN) {
             return Err(unsupported("TCP Fast Open", EOPNOTSUPP));
         }
         self.state.read().connection().ok_or(EPIPE)?.stream.send(message.data, message.flags)
     }
 
-    fn receive(&self, _task: &Task, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received> {
+    fn receive(
+        &self,
+        _task: &dyn VfsCaller,
+        sink: &mut dyn Sink,
+        flags: MessageFlags,
+    ) -> SysResult<Received> {
         if flags.contains(MessageFlags::ERRQUEUE) {
             return Err(EAGAIN);
         }
@@ -390,7 +396,7 @@ impl Socket for TcpSocket {
         }
     }
 
-    fn set_option(&self, _task: &Task, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
+    fn set_option(&self, _task: &dyn VfsCaller, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
         match (level, name) {
             (TCP, TCP_CONGESTION) if value.len() >= 4 && CONGESTION_CONTROL.starts_with(value) => Ok(()),
             (TCP, TCP_CONGESTION) => Err(if value.is_empty() { EINVAL } else { ENOENT }),
@@ -398,7 +404,7 @@ impl Socket for TcpSocket {
         }
     }
 
-    fn ioctl(&self, task: &Task, request: u32, argument: UserAddr) -> SysResult<u64> {
+    fn ioctl(&self, task: &dyn VfsCaller, request: u32, argument: UserAddr) -> SysResult<u64> {
         let state = self.state.read();
         let count = match request {
             FIONREAD | TIOCOUTQ if matches!(state.phase, Phase::Listening(_)) => return Err(EINVAL),

@@ -2,9 +2,9 @@
 
 use super::chunks::Chunks;
 use super::{Status, Stream};
-use crate::mm::{Sink, Source, with_scratch};
-use crate::net::Common;
+use crate::base::{Sink, Source, with_scratch};
 use crate::net::uplink::Watched;
+use crate::net::{Common, Stack};
 use crate::prelude::*;
 use abi::poll::Events;
 use abi::socket::{MessageFlags, Shutdown};
@@ -37,23 +37,23 @@ enum ConnectState {
 }
 
 impl HostStream {
-    fn new(kernel: &Kernel, common: &Arc<Common>, link: ConnectState) -> Arc<Self> {
-        let held = Chunks::new(&kernel.budget);
+    fn new(stack: &Stack, common: &Arc<Common>, link: ConnectState) -> Arc<Self> {
+        let held = Chunks::new(&stack.budget);
         let state = State { link, resets: None, held, is_done_sending: false, is_done_receiving: false };
         Arc::new(Self { common: common.clone(), state: state.into() })
     }
 
-    pub fn opening(kernel: &Kernel, common: &Arc<Common>, channel: OwnedFd) -> SysResult<Arc<Self>> {
+    pub fn opening(stack: &Stack, common: &Arc<Common>, channel: OwnedFd) -> SysResult<Arc<Self>> {
         Ok(Self::new(
-            kernel,
+            stack,
             common,
             ConnectState::Opening(Watched::new(channel, &common.queue, Events::all())?),
         ))
     }
 
-    pub fn connected(kernel: &Kernel, common: &Arc<Common>, stream: OwnedFd) -> SysResult<Arc<Self>> {
+    pub fn connected(stack: &Stack, common: &Arc<Common>, stream: OwnedFd) -> SysResult<Arc<Self>> {
         Ok(Self::new(
-            kernel,
+            stack,
             common,
             ConnectState::Open(Watched::new(stream, &common.queue, Events::empty())?),
         ))

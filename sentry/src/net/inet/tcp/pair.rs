@@ -2,8 +2,8 @@
 
 use super::chunks::Chunks;
 use super::{Status, Stream};
-use crate::mm::{Sink, Source};
-use crate::net::Common;
+use crate::base::{Sink, Source};
+use crate::net::{Common, Stack};
 use crate::prelude::*;
 use abi::poll::Events;
 use abi::raw::net::SO_OOBINLINE;
@@ -117,10 +117,10 @@ impl End {
 
 impl Half {
     /// The client's end and the server's, not yet open.
-    pub fn pair(kernel: &Kernel, commons: [Arc<Common>; 2]) -> [Arc<Self>; 2] {
+    pub fn pair(stack: &Stack, commons: [Arc<Common>; 2]) -> [Arc<Self>; 2] {
         let ends = Arc::new(Mutex::new(commons.map(|common| End {
             common,
-            inbox: Chunks::new(&kernel.budget),
+            inbox: Chunks::new(&stack.budget),
             urgent: None,
             stage: Stage::Opening,
             shut: Shutdown::empty(),

@@ -1,10 +1,10 @@
 //! The datagrams and errors that wait to be read, and the control messages that describe each.
 
-use crate::mm::{Charge, Sink};
+use crate::base::{Charge, Sink};
 use crate::net::control::Ancillary;
 use crate::net::inet::address;
 use crate::net::inet::settings::{IP, IPV6};
-use crate::net::{Common, Received};
+use crate::net::{Common, Received, Stack};
 use crate::prelude::*;
 use abi::raw::net::*;
 use abi::socket::{AF_INET, AF_INET6, MessageFlags};
@@ -50,15 +50,14 @@ impl Inbox {
     /// False if it was dropped for want of room.
     pub fn push(
         &mut self,
-        kernel: &Kernel,
+        stack: &Stack,
         common: &Common,
         envelope: Envelope,
         bytes: Vec<u8>,
         error: Option<Errno>,
     ) -> bool {
         let (cost, options) = (bytes.len() + OVERHEAD, common.options.lock());
-        let charge =
-            if self.used > options.receive_buffer { None } else { kernel.budget.charge(cost as u64) };
+        let charge = if self.used > options.receive_buffer { None } else { stack.budget.charge(cost as u64) };
         let Some(_charge) = charge else { return false };
         let datagram =
             Datagram { envelope, bytes, error, arrival: options.timestamps.map(|_| wall_clock()), _charge };

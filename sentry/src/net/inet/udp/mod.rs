@@ -10,11 +10,12 @@ pub use multicast::Channel;
 use super::ports::{self, Binding, Ports};
 use super::settings::{IP, IPV6, UDP_CORK};
 use super::{Listed, Summary, UDP, address};
-use crate::mm::Sink;
+use crate::base::Sink;
+use crate::fd::report_count;
 use crate::net::uplink::Watched;
-use crate::net::{Address, Common, OptionValue, Outgoing, Received, Socket};
+use crate::net::{Address, Common, NetCaller, OptionValue, Outgoing, Received, Socket, Stack};
 use crate::prelude::*;
-use crate::stream::report_count;
+use crate::vfs::VfsCaller;
 use abi::poll::Events;
 use abi::raw::ioctl::{FIONREAD, TIOCOUTQ};
 use abi::raw::net::{IP_MTU, IPV6_MTU};
@@ -25,7 +26,7 @@ use std::net::{IpAddr, SocketAddr};
 
 pub struct UdpSocket {
     this: Weak<Self>,
-    kernel: &'static Kernel,
+    stack: &'static Stack,
     common: Arc<Common>,
     transport: Transport,
     state: Mutex<State>,
@@ -56,13 +57,18 @@ struct Connection {
 }
 
 impl UdpSocket {
-    pub fn create(task: &Task, family: u16, kind: SocketKind, protocol: i32) -> SysResult<Arc<Self>> {
+    pub fn create(
+        task: &dyn NetCaller,
+        family: u16,
+        kind: SocketKind,
+        protocol: i32,
+    ) -> SysResult<Arc<Self>> {
         let common = Arc::new(Common::new(task, family, kind, protocol)?);
-        let (kernel, transport) =
-            (task.kernel, if protocol == UDP { Transport::Udp } else { Transport::Ping });
+        let (stack, transport) =
+            (task.network().stack, if protocol == UDP { Transport::Udp } else { Transport::Ping });
         let socket = Arc::new_cyclic(|this| Self {
             this: this.clone(),
-            kernel,
+            stack,
             common,
             transport,
             state: Mutex::default(),
@@ -118,7 +124,7 @@ impl Socket for UdpSocket {
         &self.common
     }
 
-    fn bind(&self, task: &Task, address: &[u8]) -> SysResult<()> {
+    fn bind(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
         let place = ports::requested_place(task, &self.common, address)?;
         let mut state = self.state.lock();
         if state.binding.is_some() {
@@ -136,7 +142,7 @@ impl Socket for UdpSocket {
         Ok(())
     }
 
-    fn connect(&self, _task: &Task, address: &[u8]) -> SysResult<()> {
+    fn connect(&self, _task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
         let mut state = self.state.lock();
         if address::family_of(address)? == AF_UNSPEC {
             state.connection = None;
@@ -156,11 +162,16 @@ impl Socket for UdpSocket {
         Ok(())
     }
 
-    fn send(&self, _task: &Task, message: &mut Outgoing<'_>) -> SysResult<usize> {
+    fn send(&self, _task: &dyn VfsCaller, message: &mut Outgoing<'_>) -> SysResult<usize> {
         self.send_datagram(message)
     }
 
-    fn receive(&self, _task: &Task, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received> {
+    fn receive(
+        &self,
+        _task: &dyn VfsCaller,
+        sink: &mut dyn Sink,
+        flags: MessageFlags,
+    ) -> SysResult<Received> {
         let mut state = self.state.lock();
         self.fetch(&mut state);
         if !flags.contains(MessageFlags::ERRQUEUE) {
@@ -214,7 +225,7 @@ impl Socket for UdpSocket {
         Ok(OptionValue::of(&self.common.network.interfaces().link(link)?.mtu.min(u16::MAX.into())))
     }
 
-    fn set_option(&self, _task: &Task, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
+    fn set_option(&self, _task: &dyn VfsCaller, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
         let mut state = self.state.lock();
         if self.set_multicast_option(&mut state.multicast, level, name, value)? {
             return Ok(());
@@ -226,7 +237,7 @@ impl Socket for UdpSocket {
         pending.map_or(Ok(()), |(envelope, bytes)| self.dispatch(envelope, bytes))
     }
 
-    fn ioctl(&self, task: &Task, request: u32, argument: UserAddr) -> SysResult<u64> {
+    fn ioctl(&self, task: &dyn VfsCaller, request: u32, argument: UserAddr) -> SysResult<u64> {
         let mut state = self.state.lock();
         self.fetch(&mut state);
         let count = match request {

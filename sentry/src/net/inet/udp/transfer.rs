@@ -2,7 +2,7 @@
 
 use super::inbox::Envelope;
 use super::{State, UdpSocket, echo};
-use crate::mm::with_scratch;
+use crate::base::with_scratch;
 use crate::net::Outgoing;
 use crate::net::inet::settings::{IP, IPV6, UDP_CORK};
 use crate::net::inet::{UDP, address};
@@ -163,7 +163,7 @@ impl UdpSocket {
     }
 
     pub(super) fn deliver(&self, envelope: Envelope, bytes: Vec<u8>) {
-        if self.state.lock().inbox.push(self.kernel, &self.common, envelope, bytes, None) {
+        if self.state.lock().inbox.push(self.stack, &self.common, envelope, bytes, None) {
             self.common.queue.notify(Events::READABLE);
         }
     }
@@ -172,7 +172,7 @@ impl UdpSocket {
     fn bounce(&self, state: &mut State, back: Envelope, bytes: Vec<u8>, error: Errno) {
         let (level, name) = if back.from.is_ipv4() { (IP, IP_RECVERR) } else { (IPV6, IPV6_RECVERR) };
         if self.common.setting(level, name) != 0 {
-            state.inbox.push(self.kernel, &self.common, back, bytes, Some(error));
+            state.inbox.push(self.stack, &self.common, back, bytes, Some(error));
         } else if state.connection.is_none_or(|connection| connection.peer != back.from) {
             return;
         }
@@ -222,7 +222,7 @@ impl UdpSocket {
                 bytes = self.finish_reply(state, envelope, bytes);
             }
             if state.connection.is_none_or(|connection| connection.peer == peer) {
-                state.inbox.push(self.kernel, &self.common, envelope, bytes, None);
+                state.inbox.push(self.stack, &self.common, envelope, bytes, None);
             }
         }
     }

@@ -1,0 +1,167 @@
+//! Who a task is. A value is never changed in place: a task replaces its own.
+
+use super::UserNamespace;
+use abi::{Gid, Uid, capability::Caps, errno::*};
+use std::sync::Arc;
+
+/// The user ids of a task, or its group ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ids {
+    pub real: u32,
+    pub effective: u32,
+    pub saved: u32,
+    pub fs: u32,
+}
+
+/// The ids are the kernel's, whatever the namespace.
+#[derive(Clone)]
+pub struct Credentials {
+    /// Where the capabilities count.
+    pub namespace: Arc<UserNamespace>,
+    /// Where the task was when it executed its program. An undumpable task is open only to that one's root.
+    pub program_namespace: Arc<UserNamespace>,
+    pub uid: Ids,
+    pub gid: Ids,
+    /// Sorted.
+    pub groups: Vec<Gid>,
+    pub effective: Caps,
+    pub permitted: Caps,
+    pub inheritable: Caps,
+    pub bounding: Caps,
+    pub ambient: Caps,
+    pub secure_bits: u32,
+    pub no_new_privileges: bool,
+}
+
+impl Credentials {
+    /// For the sandbox as a whole, which only the first user namespace has power over. See also `has_in`.
+    pub fn has(&self, capability: Caps) -> bool {
+        self.effective.contains(capability) && self.namespace.is_initial()
+    }
+
+    /// `EPERM` without the capability.
+    pub fn require(&self, capability: Caps) -> SysResult<()> {
+        if self.has(capability) { Ok(()) } else { Err(EPERM) }
+    }
+
+    /// Membership as file permissions see it.
+    pub fn in_group(&self, gid: Gid) -> bool {
+        self.gid.fs == gid || self.groups.binary_search(&gid).is_ok()
+    }
+}
+
+/// Bits of `Credentials::secure_bits`. Each has a lock in the next bit up.
+pub mod secure {
+    pub const NO_ROOT: u32 = 1;
+    pub const NO_SETUID_FIXUP: u32 = 1 << 2;
+    pub const KEEP_CAPS: u32 = 1 << 4;
+    pub const NO_AMBIENT_RAISE: u32 = 1 << 6;
+    pub const ALL: u32 = NO_ROOT | NO_SETUID_FIXUP | KEEP_CAPS | NO_AMBIENT_RAISE;
+}
+
+/// Those that come and go with a file system user id of 0.
+const FILE_CAPS: Caps = Caps::CHOWN
+    .union(Caps::DAC_OVERRIDE)
+    .union(Caps::DAC_READ_SEARCH)
+    .union(Caps::FOWNER)
+    .union(Caps::FSETID)
+    .union(Caps::LINUX_IMMUTABLE)
+    .union(Caps::MKNOD)
+    .union(Caps::MAC_OVERRIDE);
+
+impl Ids {
+    pub fn all(id: u32) -> Self {
+        Self { real: id, effective: id, saved: id, fs: id }
+    }
+
+    /// Whether it is the real, effective or saved id.
+    pub fn includes(self, id: u32) -> bool {
+        [self.real, self.effective, self.saved].contains(&id)
+    }
+}
+
+impl Credentials {
+    pub fn root(namespace: &Arc<UserNamespace>) -> Self {
+        Self {
+            namespace: namespace.clone(),
+            program_namespace: namespace.clone(),
+            uid: Ids::all(0),
+            gid: Ids::all(0),
+            groups: Vec::new(),
+            effective: Caps::all(),
+            permitted: Caps::all(),
+            inheritable: Caps::empty(),
+            bounding: Caps::all(),
+            ambient: Caps::empty(),
+            secure_bits: 0,
+            no_new_privileges: false,
+        }
+    }
+
+    /// Whether changing from `old` to these must stop the old owner from inspecting the process.
+    pub fn exposes_more_than(&self, old: &Self) -> bool {
+        let acting = |who: &Self| [who.uid.effective, who.uid.fs, who.gid.effective, who.gid.fs];
+        let gains_nothing = match self.namespace == old.namespace {
+            true => old.permitted.contains(self.permitted),
+            false => self.namespace.is_ruled_by(&old.namespace, old.uid.effective),
+        };
+        acting(self) != acting(old) || !gains_nothing
+    }
+
+    /// Changes the user ids, and the capabilities that go with being root.
+    pub fn set_uids(&mut self, new: Ids) {
+        let old = std::mem::replace(&mut self.uid, new);
+        if self.secure_bits & secure::NO_SETUID_FIXUP != 0 {
+            return;
+        }
+        let Some(root) = self.namespace.uids.outward(0) else { return };
+        if old.includes(root) && !new.includes(root) {
+            self.ambient = Caps::empty();
+            if self.secure_bits & secure::KEEP_CAPS == 0 {
+                (self.permitted, self.effective) = (Caps::empty(), Caps::empty());
+            }
+        }
+        self.effective = match (
+            [old.effective, new.effective].map(|id| id == root),
+            [old.fs, new.fs].map(|id| id == root),
+        ) {
+            ([true, false], _) => Caps::empty(),
+            ([false, true], _) => self.permitted,
+            (_, [true, false]) => self.effective - FILE_CAPS,
+            (_, [false, true]) => self.effective | self.permitted & FILE_CAPS,
+            _ => self.effective,
+        };
+    }
+
+    /// Those that a program starts with, given the ids of its set-user-ID and set-group-ID bits.
+    pub fn after_exec(&self, set_uid: Option<Uid>, set_gid: Option<Gid>) -> Self {
+        let take_on = |ids: Ids, id: Option<u32>| Ids {
+            real: ids.real,
+            ..Ids::all(id.filter(|_| !self.no_new_privileges).unwrap_or(ids.effective))
+        };
+        let mut new =
+            Self { uid: take_on(self.uid, set_uid), gid: take_on(self.gid, set_gid), ..self.clone() };
+        if (new.uid.effective, new.gid.effective) != (self.uid.effective, self.gid.effective) {
+            new.ambient = Caps::empty();
+        }
+        new.program_namespace = self.namespace.clone();
+        let is_root = |id| self.namespace.is_root(id) && self.secure_bits & secure::NO_ROOT == 0;
+        new.permitted = if is_root(new.uid.real) || is_root(new.uid.effective) {
+            self.inheritable | self.bounding
+        } else {
+            Caps::empty()
+        };
+        if self.no_new_privileges {
+            new.permitted &= self.permitted;
+        }
+        new.permitted |= new.ambient;
+        new.effective = if is_root(new.uid.effective) { new.permitted } else { new.ambient };
+        new.secure_bits &= !secure::KEEP_CAPS;
+        new
+    }
+
+    /// Whether a program with these must distrust its environment: `AT_SECURE`.
+    pub fn is_elevated(&self) -> bool {
+        self.uid.effective != self.uid.real || self.gid.effective != self.gid.real
+    }
+}

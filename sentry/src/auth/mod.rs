@@ -1,0 +1,14 @@
+//! Credentials, user namespaces, and the part of every namespace that says who owns it.
+//!
+//! The kernel keeps every user and group id as the initial user namespace numbers it, and translates where an id
+//! crosses to or from a guest. The locks here are leaves.
+
+mod credentials;
+mod id_map;
+mod ns_common;
+mod user_namespace;
+
+pub use credentials::{Credentials, Ids, secure};
+pub use id_map::{IdKind, NOBODY};
+pub use ns_common::{MAX_DEPTH, NamespaceKind, NsCommon, SimpleNamespace};
+pub use user_namespace::UserNamespace;

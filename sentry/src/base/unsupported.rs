@@ -1,0 +1,15 @@
+//! The one log line that a missing feature gets.
+
+use abi::errno::Errno;
+use parking_lot::Mutex;
+
+/// Logs, once for each `what`, that a guest asked for something that is not implemented, and returns `error`.
+pub fn unsupported(what: &'static str, error: Errno) -> Errno {
+    static REPORTED: Mutex<Vec<&str>> = Mutex::new(Vec::new());
+    let mut reported = REPORTED.lock();
+    if !reported.contains(&what) {
+        reported.push(what);
+        log::info!("not supported: {what}");
+    }
+    error
+}

@@ -1,0 +1,205 @@
+//! Linux's asynchronous I/O. As there for buffered files, a transfer is done by the time that it is submitted; only
+//! a poll completes later.
+//!
+//! A context is an open file that its one mapping holds, so it ends with the address space. The page is left blank,
+//! which tells libaio to ask the kernel for events.
+
+use crate::base::{Charge, Notify, WaitError, WaitQueue};
+use crate::mm::{MapRequest, MmCaller};
+use crate::prelude::*;
+use crate::vfs::{Backing, File, FileOps, Io, VfsCaller, VfsPath};
+use abi::ipc::IoEvent;
+use abi::memory::{MapFlags, PAGE_SIZE, Protection};
+use abi::{file::OpenFlags, poll::Events};
+use platform::runtime::{self, Instant};
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+/// `fs.aio-max-nr`
+pub const MAX_EVENTS: u64 = 65_536;
+
+pub struct Context(Arc<Ring>, Arc<File>);
+
+pub struct Ring {
+    capacity: usize,
+    state: Mutex<State>,
+    completions: WaitQueue,
+    _charge: Charge,
+}
+
+#[derive(Default)]
+struct State {
+    events: VecDeque<IoEvent>,
+    /// Requests whose event has yet to be collected.
+    outstanding: usize,
+    polls: Vec<Arc<Poll>>,
+}
+
+struct Poll {
+    request: UserAddr,
+    is_cancelled: AtomicBool,
+    notify: Arc<Notify>,
+}
+
+/// A request that has a place for its event.
+pub struct Request {
+    ring: Arc<Ring>,
+    event: IoEvent,
+    counter: Option<Arc<File>>,
+}
+
+impl Poll {
+    fn cancel(&self) {
+        self.is_cancelled.store(true, SeqCst);
+        self.notify.wake();
+    }
+}
+
+impl FileOps for Context {
+    fn io(&self) -> Io<'_> {
+        Io::None
+    }
+
+    fn backing(&self, shared_writable: bool) -> SysResult<Backing> {
+        self.1.ops().backing(shared_writable)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        self.0.state.lock().polls.iter().for_each(|poll| poll.cancel());
+    }
+}
+
+/// io_setup(2)
+pub async fn create(
+    task: &dyn MmCaller,
+    all_events: &Arc<crate::base::Budget>,
+    events: u32,
+) -> SysResult<u64> {
+    let charge = all_events.charge(events.into()).ok_or(EAGAIN)?;
+    // Linux rounds up as generously, and programs count on it.
+    let capacity = (2 * events as usize).next_multiple_of(128);
+    let ring = Ring { capacity, state: Mutex::default(), completions: WaitQueue::default(), _charge: charge };
+    let page = task.vfs().shared_memory(task, PAGE_SIZE)?;
+    let location = VfsPath::labelled(task.vfs(), page.location.inode().clone(), b"/[aio] (deleted)");
+    let file = Some((File::new(location, OpenFlags::RDWR, Box::new(Context(Arc::new(ring), page))), 0));
+    let request = MapRequest {
+        address: 0,
+        size: PAGE_SIZE,
+        protection: Protection::READ_WRITE,
+        flags: MapFlags::SHARED,
+        file,
+    };
+    let memory = task.memory()?;
+    let id = memory.map(task, request).await?;
+    memory.advise(task, id..id + PAGE_SIZE, abi::raw::general::MADV_DONTFORK).await.map(|()| id)
+}
+
+/// io_destroy(2)
+pub async fn destroy(task: &dyn MmCaller, id: u64) -> SysResult<()> {
+    Ring::find(task, id)?;
+    task.memory()?.unmap(task, id..id + PAGE_SIZE).await
+}
+
+impl Ring {
+    pub fn find(task: &dyn MmCaller, id: u64) -> SysResult<Arc<Self>> {
+        let found = task.memory()?.with_vma(id, |vma| {
+            let mapped = vma.file.as_ref().filter(|mapped| mapped.offset_of(id) == 0)?;
+            Some(mapped.file.downcast::<Context>()?.0.clone())
+        });
+        found.flatten().ok_or(EINVAL)
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// `counter` is an eventfd to be told of the completion.
+    pub fn admit(
+        self: &Arc<Self>,
+        request: UserAddr,
+        data: u64,
+        counter: Option<Arc<File>>,
+    ) -> SysResult<Request> {
+        let mut state =
+            Some(self.state.lock()).filter(|state| state.outstanding < self.capacity).ok_or(EAGAIN)?;
+        state.outstanding += 1;
+        Ok(Request {
+            ring: self.clone(),
+            event: IoEvent { data, request, result: 0, second_result: 0 },
+            counter,
+        })
+    }
+
+    /// io_cancel(2)
+    pub fn cancel(&self, request: UserAddr) -> SysResult<()> {
+        self.state.lock().polls.iter().find(|poll| poll.request == request).ok_or(EINVAL)?.cancel();
+        Err(EINPROGRESS)
+    }
+
+    /// io_getevents(2)
+    pub async fn collect(
+        &self,
+        task: &dyn VfsCaller,
+        wanted: std::ops::RangeInclusive<usize>,
+        out: UserPtr<IoEvent>,
+        deadline: Option<Instant>,
+    ) -> SysResult<usize> {
+        let mut done = 0;
+        let attempt = || {
+            let mut state = self.state.lock();
+            let count = state.events.len().min(wanted.end() - done);
+            if let Err(error) =
+                out.at(done).and_then(|out| task.write_array(out, &state.events.make_contiguous()[..count]))
+            {
+                return Some(Err(error));
+            }
+            state.events.drain(..count);
+            (state.outstanding, done) = (state.outstanding - count, done + count);
+            wanted.contains(&done).then_some(Ok(()))
+        };
+        match task.wait_on(&self.completions, deadline, attempt).await {
+            Ok(Err(error)) if done == 0 => Err(error),
+            Err(WaitError::Interrupted) if done == 0 => Err(EINTR),
+            _ => Ok(done),
+        }
+    }
+}
+
+impl Request {
+    pub fn complete(self, result: SysResult<usize>) {
+        let result = match result {
+            Ok(count) => count as i64,
+            Err(error) => -i64::from(if error == ERESTARTSYS { EINTR } else { error }.raw()),
+        };
+        self.ring.state.lock().events.push_back(IoEvent { result, ..self.event });
+        self.ring.completions.notify_all();
+        self.counter.inspect(|counter| super::eventfd::signal(counter));
+    }
+
+    /// Completes with the events that hold, once one does.
+    pub fn complete_when_ready(self, task: Arc<dyn VfsCaller>, file: Arc<File>, events: Events) {
+        let found = move |task: &dyn VfsCaller, file: &File| file.readiness(task) & (events | Events::ALWAYS);
+        let poll = Arc::new(Poll {
+            request: self.event.request,
+            is_cancelled: false.into(),
+            notify: Arc::default(),
+        });
+        let watch = file.watch(&*task, events, poll.notify.clone());
+        let mut ready = found(&*task, &file);
+        if !ready.is_empty() {
+            return self.complete(Ok(ready.bits() as usize));
+        }
+        self.ring.state.lock().polls.push(poll.clone());
+        runtime::spawn(async move {
+            while ready.is_empty() && !poll.is_cancelled.load(SeqCst) {
+                poll.notify.notified().await;
+                ready = found(&*task, &file);
+            }
+            drop(watch);
+            self.ring.state.lock().polls.retain(|other| !Arc::ptr_eq(other, &poll));
+            self.complete(Ok(ready.bits() as usize));
+        });
+    }
+}

@@ -1,0 +1,75 @@
+//! Core dumps. The thread that crashed writes one once its fellows have stopped, and they wait until it has.
+//!
+//! It is written as the guest itself, through the VFS, so it can go only where the guest could write.
+
+mod image;
+mod notes;
+
+use crate::kernel::prelude::*;
+use abi::memory::PAGE_SIZE;
+use abi::process::WaitStatus;
+use abi::resource::Resource;
+use abi::signal::{SigInfo, Signal, SignalSet};
+use std::sync::atomic::Ordering::Relaxed;
+
+/// `kernel.core_pattern`
+pub const FILE_NAME: &str = "core";
+
+/// A dump that is under way.
+pub struct Crash {
+    info: SigInfo,
+    thread: Pid,
+    /// The notes of each other thread that has stopped.
+    witnesses: Vec<Vec<u8>>,
+}
+
+/// Whether the default action of a signal includes a dump, under this `RLIMIT_CORE`.
+pub fn is_wanted(signal: Signal, limit: u64) -> bool {
+    const OTHERS: SignalSet = SignalSet::of(&[Signal::QUIT, Signal::ABRT, Signal::XCPU, Signal::XFSZ]);
+    limit >= PAGE_SIZE && (SignalSet::SYNCHRONOUS | OTHERS).contains(signal)
+}
+
+impl Task {
+    /// Ends the process, as the default action of a signal.
+    pub fn die_by(&self, info: SigInfo) {
+        let dumps = is_wanted(info.signal(), self.limit(Resource::Core).soft)
+            && self.memory().is_ok_and(|memory| memory.dumpable.load(Relaxed));
+        let crash = dumps.then(|| Box::new(Crash { info, thread: self.tid(), witnesses: Vec::new() }));
+        self.exit_process_with(WaitStatus::Killed(info.signal()), crash);
+    }
+
+    /// What each thread does first as it exits, if the process has a `Crash`.
+    pub async fn take_part_in_dump(&self) {
+        let state = || self.process.state.lock();
+        let Some((info, crashed)) = state().crash.as_ref().map(|crash| (crash.info, crash.thread)) else {
+            return;
+        };
+        let mut notes = notes::of_thread(self, &info).await;
+        if crashed != self.tid() {
+            state().crash.iter_mut().for_each(|crash| crash.witnesses.push(std::mem::take(&mut notes)));
+            state().threads.get(&crashed).inspect(|thread| thread.notify.wake());
+            while state().crash.is_some() {
+                self.notify.notified().await;
+            }
+            return;
+        }
+        let witnesses = loop {
+            {
+                let state = &mut *state();
+                let others = state.threads.len() - 1;
+                if let Some(crash) = state.crash.as_mut().filter(|crash| crash.witnesses.len() >= others) {
+                    break std::mem::take(&mut crash.witnesses);
+                }
+            }
+            self.notify.notified().await;
+        };
+        notes.extend(witnesses.concat());
+        let is_dumped = image::write(self, &info, notes).await.is_ok();
+        let mut state = state();
+        state.crash = None;
+        if is_dumped {
+            state.exit = Some(WaitStatus::Dumped(info.signal()));
+        }
+        state.threads.values().for_each(|thread| thread.notify.wake());
+    }
+}

@@ -1,0 +1,307 @@
+//! Futexes. Lock order: buckets, the lower first, then a waiter's own key. For those that inherit priority: a
+//! turn, then the table.
+
+mod inheriting;
+mod robust;
+
+pub use robust::release_robust_list;
+
+use crate::base::{Notify, ObjectId, WaitError};
+use crate::kernel::prelude::*;
+use crate::vfs::InodeId;
+use hashbrown::HashMap;
+use parking_lot::MutexGuard;
+use platform::runtime::Instant;
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
+
+const BUCKETS: usize = 32;
+pub const MATCH_ANY: u32 = u32::MAX;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Key {
+    Private { memory: ObjectId, address: u64 },
+    Shared { file: InodeId, offset: u64 },
+}
+
+struct Waiter {
+    /// Where it is queued; `None` once it is woken.
+    key: Mutex<Option<Key>>,
+    /// 0 if it has a `lock`, so that no plain wake-up matches.
+    bits: u32,
+    /// The priority-inheriting futex that it is to be requeued to.
+    lock: Option<Key>,
+    notify: Arc<Notify>,
+}
+
+#[derive(Default)]
+struct Bucket(HashMap<Key, VecDeque<Arc<Waiter>>>);
+
+#[derive(Default)]
+pub struct Futexes {
+    buckets: [Mutex<Bucket>; BUCKETS],
+    locks: inheriting::Locks,
+    hasher: hashbrown::DefaultHashBuilder,
+}
+
+/// A futex word as one task names it.
+#[derive(Clone, Copy)]
+pub struct Futex {
+    pub address: UserPtr<u32>,
+    key: Key,
+}
+
+impl Futex {
+    pub fn new(task: &Task, address: UserAddr, private: bool) -> SysResult<Self> {
+        if !address.0.is_multiple_of(4) {
+            return Err(EINVAL);
+        }
+        let key = task.with_space(|_, memory| {
+            let own = Key::Private { memory: memory.id, address: address.0 };
+            if private {
+                return (address.0 < 1 << 47).then_some(own);
+            }
+            memory.with_vma(address.0, |vma| match &vma.file {
+                _ if vma.protection.is_empty() => None,
+                Some(mapped) if vma.is_shared() => Some(Key::Shared {
+                    file: mapped.file.location.inode().id(),
+                    offset: mapped.offset_of(address.0),
+                }),
+                _ => Some(own),
+            })?
+        });
+        Ok(Self { address: address.cast(), key: key.flatten().ok_or(EFAULT)? })
+    }
+
+    /// `EFAULT` for a word beyond the end of a shared file, which the map cannot tell.
+    pub fn check_backed(self, task: &Task) -> SysResult<()> {
+        if let Key::Shared { .. } = self.key { task.read(self.address).map(drop) } else { Ok(()) }
+    }
+
+    fn check_value(self, task: &Task, expected: u32) -> SysResult<()> {
+        if task.read(self.address)? == expected { Ok(()) } else { Err(EAGAIN) }
+    }
+}
+
+impl Waiter {
+    fn wake(self: Arc<Self>) {
+        *self.key.lock() = None;
+        self.notify.wake();
+    }
+
+    fn is_woken(&self) -> bool {
+        self.key.lock().is_none()
+    }
+}
+
+impl Bucket {
+    /// Removes up to `limit` waiters that are `wanted`, oldest first.
+    fn take(
+        &mut self,
+        key: Key,
+        wanted: impl Fn(&Waiter) -> bool,
+        limit: usize,
+        mut each: impl FnMut(Arc<Waiter>),
+    ) -> usize {
+        let Some(queue) = self.0.get_mut(&key) else { return 0 };
+        let (mut taken, mut index) = (0, 0);
+        while let Some(waiter) = queue.get(index).filter(|_| taken < limit) {
+            if !wanted(waiter) {
+                index += 1;
+            } else {
+                queue.remove(index).into_iter().for_each(&mut each);
+                taken += 1;
+            }
+        }
+        if queue.is_empty() {
+            self.0.remove(&key);
+        }
+        taken
+    }
+
+    fn wake(&mut self, key: Key, bits: u32, limit: usize) -> usize {
+        self.take(key, |waiter| waiter.bits & bits != 0, limit, Waiter::wake)
+    }
+}
+
+impl Futexes {
+    fn index(&self, key: Key) -> usize {
+        (self.hasher.hash_one(key) >> 32) as usize % BUCKETS
+    }
+
+    fn bucket(&self, key: Key) -> MutexGuard<'_, Bucket> {
+        self.buckets[self.index(key)].lock()
+    }
+
+    fn enqueue(
+        &self,
+        task: &Task,
+        futex: Futex,
+        expected: u32,
+        bits: u32,
+        lock: Option<Key>,
+    ) -> SysResult<Arc<Waiter>> {
+        let mut bucket = self.bucket(futex.key);
+        futex.check_value(task, expected)?;
+        let waiter =
+            Arc::new(Waiter { key: Some(futex.key).into(), bits, lock, notify: task.notify.clone() });
+        bucket.0.entry(futex.key).or_default().push_back(waiter.clone());
+        Ok(waiter)
+    }
+
+    /// `EAGAIN` unless the word is `expected`.
+    pub async fn wait(
+        &self,
+        task: &Task,
+        futex: Futex,
+        expected: u32,
+        bits: u32,
+        deadline: Option<Instant>,
+    ) -> SysResult<()> {
+        let waiter = self.enqueue(task, futex, expected, bits, None)?;
+        match task.wait_until(deadline, || waiter.is_woken().then_some(())).await {
+            Err(WaitError::Interrupted) if deadline.is_some() && self.cancel(&waiter) => {
+                Err(ERESTART_RESTARTBLOCK)
+            }
+            Err(error) if self.cancel(&waiter) => Err(error.into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// futex_waitv(2). Returns the place of one that was woken.
+    pub async fn wait_for_any(
+        &self,
+        task: &Task,
+        futexes: &[(Futex, u32)],
+        deadline: Option<Instant>,
+    ) -> SysResult<usize> {
+        let mut waiters = Vec::new();
+        let mut outcome = futexes.iter().try_for_each(|&(futex, expected)| {
+            self.enqueue(task, futex, expected, MATCH_ANY, None).map(|waiter| waiters.push(waiter))
+        });
+        if outcome.is_ok() {
+            let any_is_woken = || waiters.iter().any(|waiter| waiter.is_woken()).then_some(());
+            outcome = task.wait_until(deadline, any_is_woken).await.map_err(Errno::from);
+        }
+        let woken =
+            waiters.iter().enumerate().filter(|(_, waiter)| !self.cancel(waiter)).map(|(index, _)| index);
+        woken.max().ok_or(outcome.err().unwrap_or(EAGAIN))
+    }
+
+    /// `FUTEX_WAIT_REQUEUE_PI`. Once it is requeued, the waiter itself goes on to take `lock`.
+    pub async fn wait_then_lock(
+        &self,
+        task: &Task,
+        [futex, lock]: [Futex; 2],
+        expected: u32,
+        deadline: Option<Instant>,
+    ) -> SysResult<()> {
+        if futex.key == lock.key {
+            return Err(EINVAL);
+        }
+        let waiter = self.enqueue(task, futex, expected, 0, Some(lock.key))?;
+        match task.wait_until(deadline, || waiter.is_woken().then_some(())).await {
+            Err(WaitError::TimedOut) if self.cancel(&waiter) => Err(ETIMEDOUT),
+            Err(WaitError::Interrupted) if self.cancel(&waiter) => Err(ERESTARTNOINTR),
+            // The first wait is over, so the call cannot be restarted.
+            _ => self
+                .lock(task, lock, deadline)
+                .await
+                .map_err(|error| if error.is_restart() { EAGAIN } else { error }),
+        }
+    }
+
+    /// `FUTEX_CMP_REQUEUE_PI`
+    pub fn requeue_to_lock(
+        &self,
+        task: &Task,
+        [from, lock]: [Futex; 2],
+        expected: u32,
+        limit: usize,
+    ) -> SysResult<usize> {
+        if from.key == lock.key {
+            return Err(EINVAL);
+        }
+        let mut bucket = self.bucket(from.key);
+        from.check_value(task, expected)?;
+        if bucket
+            .0
+            .get(&from.key)
+            .into_iter()
+            .flatten()
+            .take(limit)
+            .any(|waiter| waiter.lock != Some(lock.key))
+        {
+            return Err(EINVAL);
+        }
+        Ok(bucket.take(from.key, |_| true, limit, Waiter::wake))
+    }
+
+    /// False if the waiter was woken first.
+    fn cancel(&self, waiter: &Arc<Waiter>) -> bool {
+        loop {
+            let Some(key) = *waiter.key.lock() else { return false };
+            let mut bucket = self.bucket(key);
+            // It may have been requeued before the bucket was ours.
+            if *waiter.key.lock() == Some(key) {
+                bucket.0.entry(key).and_replace_entry_with(|_, mut queue| {
+                    queue.retain(|other| !Arc::ptr_eq(other, waiter));
+                    (!queue.is_empty()).then_some(queue)
+                });
+                return true;
+            }
+        }
+    }
+
+    pub fn wake(&self, futex: Futex, bits: u32, limit: usize) -> usize {
+        self.bucket(futex.key).wake(futex.key, bits, limit)
+    }
+
+    /// Wakes some waiters and moves some more. Returns how many of both.
+    pub fn requeue(
+        &self,
+        task: &Task,
+        [from, to]: [Futex; 2],
+        expected: Option<u32>,
+        to_wake: usize,
+        to_move: usize,
+    ) -> SysResult<usize> {
+        let (from_index, to_index) = (self.index(from.key), self.index(to.key));
+        let mut lower = self.buckets[from_index.min(to_index)].lock();
+        let mut higher = (from_index != to_index).then(|| self.buckets[from_index.max(to_index)].lock());
+        expected.map_or(Ok(()), |expected| from.check_value(task, expected))?;
+        let source = higher.as_deref_mut().filter(|_| from_index > to_index).unwrap_or(&mut lower);
+        let mut moving = Vec::new();
+        let count = source.wake(from.key, MATCH_ANY, to_wake)
+            + source.take(from.key, |waiter| waiter.lock.is_none(), to_move, |waiter| moving.push(waiter));
+        let target = higher.as_deref_mut().filter(|_| to_index > from_index).unwrap_or(&mut lower);
+        for waiter in moving {
+            *waiter.key.lock() = Some(to.key);
+            target.0.entry(to.key).or_default().push_back(waiter);
+        }
+        Ok(count)
+    }
+}
+
+/// Wakes one waiter on a word that the kernel has changed for an exiting task.
+pub fn wake_one(task: &Task, address: UserAddr) {
+    if let Ok(futex) = Futex::new(task, address, false) {
+        task.kernel.futexes.wake(futex, MATCH_ANY, 1);
+    }
+}
+
+/// Atomically replaces a word with what `change` makes of it, unless that is `None`. Returns what it was.
+pub async fn update_word(
+    task: &Task,
+    word: UserPtr<u32>,
+    change: impl Fn(u32) -> Option<u32>,
+) -> SysResult<u32> {
+    let (thread, mut seen) = (task.thread()?, task.read(word)?);
+    while let Some(new) = change(seen) {
+        let found = thread.compare_exchange(word.addr().0, seen, new).await?;
+        if std::mem::replace(&mut seen, found) == found {
+            break;
+        }
+    }
+    Ok(seen)
+}

@@ -1,0 +1,122 @@
+//! The files that stand for namespaces, to which /proc/PID/ns leads. One keeps its namespace alive.
+
+use super::{Namespace, NamespaceKind};
+use crate::kernel::prelude::*;
+use crate::vfs::{self, Attributes, File, FileOps, FileSystem, Inode, InodeId, Io, Permissions, VfsPath};
+use abi::file::{DeviceId, FileKind, OpenFlags};
+use abi::raw::general::NSFS_MAGIC;
+
+const GET_OWNER: u32 = 0xb701;
+const GET_PARENT: u32 = 0xb702;
+const GET_KIND: u32 = 0xb703;
+const GET_CREATOR: u32 = 0xb704;
+
+/// It is the inode, the open file, and the file system of a mount of it.
+#[derive(Clone)]
+pub struct NamespaceFile {
+    pub namespace: Namespace,
+    device: DeviceId,
+}
+
+impl Namespace {
+    pub fn location(self, kernel: &Kernel) -> VfsPath {
+        let label = format!("{}:[{}]", self.kind().name(), self.number());
+        let file = NamespaceFile { namespace: self, device: kernel.nsfs_device };
+        VfsPath::detached(kernel.vfs, Arc::new(file), label.into())
+    }
+}
+
+impl NamespaceFile {
+    /// Its owner or its parent, unless that lies outside the task's own.
+    fn relative(&self, task: &Task, request: u32) -> SysResult<Namespace> {
+        let found = match (&self.namespace, request) {
+            (Namespace::Pid(pids), GET_PARENT) => {
+                let parent = pids.parent.clone().filter(|parent| parent.is_within(&task.process.pids));
+                return parent.map(Namespace::Pid).ok_or(EPERM);
+            }
+            (Namespace::User(user), _) => user.parent(),
+            (other, GET_OWNER) => other.owner(),
+            _ => return Err(EINVAL),
+        };
+        found
+            .filter(|user| user.is_within(&task.credentials().namespace))
+            .cloned()
+            .map(Namespace::User)
+            .ok_or(EPERM)
+    }
+}
+
+impl Inode for NamespaceFile {
+    fn id(&self) -> InodeId {
+        InodeId::new(self.device, self.namespace.number())
+    }
+
+    fn kind(&self) -> FileKind {
+        FileKind::Regular
+    }
+
+    fn attributes(&self) -> SysResult<Attributes> {
+        Ok(Attributes::new(self.id(), FileKind::Regular, Permissions { mode: 0o444, uid: 0, gid: 0 }))
+    }
+
+    fn own_file_system(self: Arc<Self>) -> Option<Arc<dyn FileSystem>> {
+        Some(self)
+    }
+
+    fn open(self: Arc<Self>, _: &dyn VfsCaller, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
+        if flags.writable() { Err(EPERM) } else { Ok(Box::new(Self::clone(&self))) }
+    }
+}
+
+impl FileOps for NamespaceFile {
+    fn io(&self) -> Io<'_> {
+        Io::None
+    }
+
+    fn ioctl(&self, task: &dyn VfsCaller, _: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
+        let task = Task::of(task);
+        match (request, &self.namespace) {
+            (GET_OWNER | GET_PARENT, _) => {
+                let found = self.relative(task, request)?;
+                let file = File::new(
+                    found.clone().location(task.kernel),
+                    OpenFlags::empty(),
+                    Box::new(Self { namespace: found, ..*self }),
+                );
+                Ok(task.files().insert(task, file, true)?.0 as u64)
+            }
+            (GET_KIND, namespace) => Ok(namespace.kind().flag().bits()),
+            (GET_CREATOR, Namespace::User(user)) => {
+                task.write(argument.cast(), &task.uid_to_user(user.creator)).map(|()| 0)
+            }
+            (GET_CREATOR, _) => Err(EINVAL),
+            _ => Err(ENOTTY),
+        }
+    }
+}
+
+impl FileSystem for NamespaceFile {
+    fn name(&self) -> &'static str {
+        "nsfs"
+    }
+
+    fn check_bindable(&self) -> SysResult<()> {
+        // Mount namespaces could then keep each other alive.
+        if self.namespace.kind() == NamespaceKind::Mount {
+            return Err(unsupported("mounting the file of a mount namespace", EINVAL));
+        }
+        Ok(())
+    }
+
+    fn root(&self) -> Arc<dyn Inode> {
+        Arc::new(self.clone())
+    }
+
+    fn statistics(&self) -> SysResult<vfs::Statistics> {
+        Ok(vfs::Statistics {
+            magic: NSFS_MAGIC.into(),
+            block_size: abi::memory::PAGE_SIZE,
+            ..Default::default()
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! ptrace(2) among guests. It has nothing to do with the platform's back end of that name.
+//!
+//! A tracee stops by waiting in its own task, at the places in `stops`. Meanwhile its tracer reads and changes
+//! its saved registers, and leaves it errands for whatever needs its stub.
+//!
+//! Who traces whom changes with the registry locked. `Task::tracing` comes after `Process::state`, and is a leaf.
+
+mod link;
+mod registers;
+mod stops;
+
+pub use link::poll_tracees;
+pub use registers::{GENERAL_SIZE, RegisterSet};
+
+use crate::auth::Credentials;
+use crate::kernel::prelude::*;
+use crate::kernel::task::WorkFlags;
+use abi::raw::ptrace::*;
+use abi::signal::{SigInfo, Signal};
+
+/// In `orig_rax`, when the task did not stop in a syscall.
+const NO_SYSCALL: u64 = u64::MAX;
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy)]
+    pub struct Options: u32 {
+        const MARK_SYSCALLS = PTRACE_O_TRACESYSGOOD;
+        const EVENTS = 0xfe;
+        const KILL_ON_EXIT = PTRACE_O_EXITKILL;
+    }
+}
+
+/// Each is asked for by the option with its number as the bit, but for `Stop`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Event {
+    Fork = 1,
+    Vfork,
+    Clone,
+    Exec,
+    VforkDone,
+    Exit,
+    Seccomp,
+    Stop = 128,
+}
+
+/// How far a tracee is to run.
+#[derive(Clone, Copy, Default)]
+pub struct ResumeMode {
+    pub steps: bool,
+    pub stops_at_syscalls: bool,
+    /// It stops as it enters a syscall, which is then not made.
+    pub skips_syscalls: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    /// A signal is about to be delivered, or a stop signal has taken effect.
+    Signal(Signal),
+    SyscallEntry,
+    SyscallExit,
+    Event(Event, Signal),
+}
+
+/// A task's side of being traced.
+#[derive(Default)]
+pub struct Tracing {
+    link: Option<PtraceLink>,
+    /// It outlasts the link, so that a tracer can leave a signal behind as it detaches.
+    stop: Option<Stop>,
+    /// `orig_rax`
+    syscall: u64,
+    /// The first four debug registers. They do nothing, since the one that enables them cannot be set.
+    watched_addresses: [u64; 4],
+}
+
+#[derive(Clone)]
+struct PtraceLink {
+    tracer: Arc<Task>,
+    /// Of whoever asked for the link, at that time.
+    credentials: Arc<Credentials>,
+    is_seized: bool,
+    options: Options,
+    resume_mode: ResumeMode,
+    /// How the task ended, until the tracer has collected that.
+    exit: Option<abi::process::WaitStatus>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Stop {
+    pub cause: Cause,
+    /// `None` in a group stop, unless the task was seized.
+    pub info: Option<SigInfo>,
+    /// What `PTRACE_GETEVENTMSG` gives.
+    pub message: u64,
+    /// What wait(2) gives, less its low byte.
+    code: i32,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Unreported,
+    Reported,
+    /// After `PTRACE_LISTEN`: it stays stopped, but not for the tracer.
+    Listening,
+    /// With the signal that the task is to take.
+    Over(Option<Signal>),
+}
+
+impl Options {
+    pub fn new(bits: u64) -> SysResult<Self> {
+        bits.try_into().ok().and_then(Self::from_bits).ok_or(EINVAL)
+    }
+
+    fn asks_for(self, event: Event) -> bool {
+        1u32.checked_shl(event as u32).is_none_or(|bit| self.bits() & bit != 0)
+    }
+}
+
+impl Task {
+    pub fn is_traced(&self) -> bool {
+        self.work_flags().contains(WorkFlags::TRACED)
+    }
+
+    pub fn tracer(&self) -> Option<Arc<Task>> {
+        self.with_link(|link| link.tracer.clone())
+    }
+
+    fn with_link<T>(&self, work: impl FnOnce(&mut PtraceLink) -> T) -> Option<T> {
+        self.tracing.lock().link.as_mut().map(work)
+    }
+
+    /// Whether its tracer, if it has one, could have attached to a privileged task in `namespace`.
+    pub fn is_tracer_privileged(&self, namespace: &crate::auth::UserNamespace) -> bool {
+        self.with_link(|link| link.credentials.has_in(namespace, Caps::SYS_PTRACE)).unwrap_or(true)
+    }
+
+    /// For a tracee of `tracer`. `ESRCH` for any other task.
+    pub fn check_tracer(&self, tracer: &Task) -> SysResult<()> {
+        self.with_link(|link| std::ptr::eq(&*link.tracer, tracer))
+            .filter(|is_it| *is_it)
+            .map(drop)
+            .ok_or(ESRCH)
+    }
+
+    /// `ESRCH` unless the task is stopped for its tracer.
+    pub fn current_stop(&self) -> SysResult<Stop> {
+        self.tracing
+            .lock()
+            .stop
+            .filter(|stop| matches!(stop.phase, Phase::Unreported | Phase::Reported))
+            .ok_or(ESRCH)
+    }
+
+    pub fn set_stop_info(&self, info: SigInfo) -> SysResult<()> {
+        *self.tracing.lock().stop.as_mut().and_then(|stop| stop.info.as_mut()).ok_or(EINVAL)? = info;
+        Ok(())
+    }
+
+    pub fn set_trace_options(&self, options: Options) {
+        self.with_link(|link| link.options = options);
+    }
+
+    /// The number of the syscall that the task has stopped in, which a tracer may have changed.
+    pub fn traced_syscall(&self) -> u64 {
+        self.tracing.lock().syscall
+    }
+
+    pub fn resume(&self, resume_mode: ResumeMode, signal: Option<Signal>) {
+        self.with_link(|link| link.resume_mode = resume_mode);
+        self.end_stop(signal);
+    }
+
+    fn end_stop(&self, signal: Option<Signal>) {
+        if let Some(stop) =
+            self.tracing.lock().stop.as_mut().filter(|stop| !matches!(stop.phase, Phase::Over(_)))
+        {
+            stop.phase = Phase::Over(signal);
+        }
+        self.notify.wake();
+    }
+
+    /// Has a seized task stop soon, for one of the reasons in `WorkFlags::TRAPS`. False for any other task.
+    /// `Process::state` must be locked.
+    pub fn request_trap(&self, reason: WorkFlags) -> bool {
+        let tracing = self.tracing.lock();
+        if !tracing.link.as_ref().is_some_and(|link| link.is_seized) {
+            return false;
+        }
+        self.set_work_flags(reason, true);
+        drop(tracing);
+        self.alert();
+        true
+    }
+
+    /// `PTRACE_LISTEN`
+    pub fn listen(&self) -> SysResult<()> {
+        let tracing = &mut *self.tracing.lock();
+        let stop = tracing.stop.as_mut().filter(|stop| matches!(stop.cause, Cause::Event(Event::Stop, _)));
+        stop.ok_or(EIO)?.phase = Phase::Listening;
+        self.notify.wake();
+        Ok(())
+    }
+}

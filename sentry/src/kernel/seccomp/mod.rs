@@ -1,0 +1,183 @@
+//! The seccomp filters that guests put on themselves. They have nothing to do with the host's.
+//!
+//! A task's mode changes with the registry locked, so that no new thread misses a filter. Its own lock is a leaf.
+
+mod program;
+
+pub use program::{Instruction, MAX_INSTRUCTIONS, Program};
+
+use crate::base::Charge;
+use crate::kernel::prelude::*;
+use crate::kernel::task::WorkFlags;
+use abi::process::WaitStatus;
+use abi::raw::ptrace::*;
+use abi::signal::{SigInfo, Signal};
+use abi::sysno;
+
+/// Of all of a task's filters together, each counting for four more than it has.
+const MAX_TOTAL_INSTRUCTIONS: usize = 32_768;
+const MAX_ERRNO: u32 = 4095;
+/// `SYS_SECCOMP`
+const SIGNAL_CODE: i32 = 1;
+
+#[derive(Clone, Default)]
+pub enum Mode {
+    #[default]
+    Off,
+    Strict,
+    Filtered(Arc<Filter>),
+}
+
+pub struct Filter {
+    program: Program,
+    is_logged: bool,
+    earlier: Option<Arc<Filter>>,
+    _charge: Charge,
+}
+
+/// How a filter is to be added.
+#[derive(Clone, Copy, Default)]
+pub struct Attachment {
+    pub is_logged: bool,
+    pub to_all_threads: bool,
+}
+
+impl Drop for Filter {
+    /// A loop, because a guest chooses the depth.
+    fn drop(&mut self) {
+        let mut next = self.earlier.take();
+        while let Some(mut filter) = next.and_then(Arc::into_inner) {
+            next = filter.earlier.take();
+        }
+    }
+}
+
+impl Mode {
+    /// As prctl(2) and /proc give it.
+    pub fn number(&self) -> u32 {
+        match self {
+            Self::Off => SECCOMP_MODE_DISABLED,
+            Self::Strict => SECCOMP_MODE_STRICT,
+            Self::Filtered(_) => SECCOMP_MODE_FILTER,
+        }
+    }
+
+    /// The newest first.
+    pub fn filters(&self) -> impl Iterator<Item = &Arc<Filter>> {
+        let newest = if let Self::Filtered(filter) = self { Some(filter) } else { None };
+        std::iter::successors(newest, |filter| filter.earlier.as_ref())
+    }
+
+    /// Whether `other` has all of its filters.
+    fn leads_to(&self, other: &Self) -> bool {
+        match self {
+            Self::Off => true,
+            Self::Strict => false,
+            Self::Filtered(newest) => other.filters().any(|filter| Arc::ptr_eq(filter, newest)),
+        }
+    }
+}
+
+/// What is to become of a syscall.
+pub enum Verdict {
+    Allow,
+    /// It is not made, and leaves this in `rax`.
+    Skip(u64),
+    /// The tracer is to decide, and is given this.
+    Trace(u32),
+}
+
+impl Task {
+    pub fn seccomp_mode(&self) -> Mode {
+        self.seccomp.lock().clone()
+    }
+
+    pub fn set_seccomp_mode(&self, mode: Mode) {
+        self.set_work_flags(WorkFlags::FILTERED, !matches!(mode, Mode::Off));
+        *self.seccomp.lock() = mode;
+    }
+
+    pub fn enter_strict_mode(&self) -> SysResult<()> {
+        let _task_set = self.kernel.tasks.lock();
+        if let Mode::Filtered(_) = self.seccomp_mode() {
+            return Err(EINVAL);
+        }
+        self.set_seccomp_mode(Mode::Strict);
+        Ok(())
+    }
+
+    /// The caller has checked the task's right to it. If a thread cannot take the filter, none does, and
+    /// that one is returned.
+    pub fn add_filter(&self, program: Program, how: Attachment) -> SysResult<Option<Pid>> {
+        let charge =
+            self.kernel.budget.charge((size_of::<Filter>() + program.size()) as u64).ok_or(ENOMEM)?;
+        let _task_set = self.kernel.tasks.lock();
+        let old = self.seccomp_mode();
+        if program.length() + old.filters().map(|it| it.program.length() + 4).sum::<usize>()
+            > MAX_TOTAL_INSTRUCTIONS
+        {
+            return Err(ENOMEM);
+        }
+        let threads = if how.to_all_threads { self.process.threads() } else { Vec::new() };
+        if let Some(rival) = threads.iter().find(|thread| !thread.seccomp_mode().leads_to(&old)) {
+            return Ok(Some(rival.tid()));
+        }
+        let earlier = old.filters().next().cloned();
+        let new =
+            Mode::Filtered(Arc::new(Filter { program, is_logged: how.is_logged, earlier, _charge: charge }));
+        for thread in threads {
+            if self.credentials().no_new_privileges {
+                thread.forbid_new_privileges();
+            }
+            thread.set_seccomp_mode(new.clone());
+        }
+        self.set_seccomp_mode(new);
+        Ok(None)
+    }
+
+    /// Judges the syscall with this number whose arguments are in the registers, and sends what signals are due.
+    pub fn filter_syscall(&self, number: u64) -> Verdict {
+        let (mode, registers) = (self.seccomp_mode(), self.context.lock().registers);
+        if let Mode::Strict = mode {
+            let is_allowed =
+                matches!(number as u32, sysno::read | sysno::write | sysno::exit | sysno::rt_sigreturn);
+            return if is_allowed { Verdict::Allow } else { self.end_thread_by(Signal::KILL, number) };
+        }
+        let call = u64::from(number as u32) | u64::from(AUDIT_ARCH_X86_64) << 32;
+        let [a, b, c, d, e, f] = registers.syscall_arguments();
+        let input = zerocopy::transmute!([call, registers.rip, a, b, c, d, e, f]);
+        let results = mode.filters().map(|filter| (filter.program.run(&input), filter.is_logged));
+        let gravest = results.min_by_key(|(result, _)| (result & SECCOMP_RET_ACTION_FULL) as i32);
+        let (result, is_logged) = gravest.unwrap_or((SECCOMP_RET_ALLOW, false));
+        let (action, data) = (result & SECCOMP_RET_ACTION_FULL, result & SECCOMP_RET_DATA);
+        if action == SECCOMP_RET_LOG || is_logged && action != SECCOMP_RET_ALLOW {
+            log::debug!("the seccomp filter of thread {} gives {result:#x} for syscall {number}", self.tid());
+        }
+        match action {
+            SECCOMP_RET_ALLOW | SECCOMP_RET_LOG => Verdict::Allow,
+            SECCOMP_RET_ERRNO => Verdict::Skip(u64::from(data.min(MAX_ERRNO)).wrapping_neg()),
+            SECCOMP_RET_TRACE => Verdict::Trace(data),
+            // As when nobody listens.
+            SECCOMP_RET_USER_NOTIF => Verdict::Skip(ENOSYS.to_register()),
+            SECCOMP_RET_TRAP => {
+                let info = SigInfo::new(Signal::SYS, SIGNAL_CODE, &[registers.rip, call]);
+                self.force_signal(SigInfo { errno: data as i32, ..info });
+                Verdict::Skip(number)
+            }
+            SECCOMP_RET_KILL_THREAD => self.end_thread_by(Signal::SYS, number),
+            _ => {
+                self.die_by(SigInfo::new(Signal::SYS, SIGNAL_CODE, &[registers.rip, call]));
+                Verdict::Skip(number)
+            }
+        }
+    }
+
+    fn end_thread_by(&self, signal: Signal, number: u64) -> Verdict {
+        if self.process.state.lock().threads.len() == 1 {
+            self.die_by(SigInfo::kernel(signal));
+        } else {
+            self.exit_thread(WaitStatus::Killed(signal));
+        }
+        Verdict::Skip(number)
+    }
+}

@@ -1,0 +1,18 @@
+//! Signals: their actions, their queues, sending them, and what a task does about them.
+//!
+//! A process's `state` lock guards its shared queue and its stop; it comes before any `Task::signals`.
+
+mod actions;
+mod deliver;
+mod frame;
+mod pending;
+mod send;
+mod signalfd;
+mod thread;
+
+pub use actions::Actions;
+pub use deliver::{Interrupted, handle_signals};
+pub use frame::{frame_size, return_from_handler};
+pub use pending::{FROM_TIMER, Pending, QueueCount};
+pub use signalfd::SignalFd;
+pub use thread::ThreadSignals;

@@ -1,0 +1,257 @@
+//! The end of threads and processes.
+
+use super::{Process, ProcessState, TaskSet, TaskState};
+use crate::kernel::core_dump::Crash;
+use crate::kernel::futex;
+use crate::kernel::prelude::*;
+use crate::vfs::{FdTableUser, FsContext};
+use abi::process::WaitStatus;
+use abi::signal::{SigInfo, Signal};
+use platform::runtime::{Instant, Timer};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+/// How long a doomed thread has to stop, so that its robust futexes can be released, before it is killed.
+const GRACE: Duration = Duration::from_millis(200);
+
+impl ProcessState {
+    /// Has every thread exit. The first status stands.
+    pub fn begin_exit(&mut self, status: WaitStatus) {
+        self.exit.get_or_insert(status);
+        self.stop = None;
+        self.is_killed |= status == WaitStatus::Killed(Signal::KILL);
+        self.threads.values().for_each(|task| task.request_exit());
+    }
+}
+
+impl Task {
+    fn request_exit(&self) {
+        if self.exiting.swap(true, Relaxed) {
+            return self.notify.wake();
+        }
+        self.alert();
+        if let Ok(thread) = self.thread().map(|thread| Arc::downgrade(&thread)) {
+            self.mm_release.lock().deadline = Some(Timer::new(Instant::after(GRACE), move || {
+                _ = thread.upgrade().map(|thread| thread.kill())
+            }));
+        }
+    }
+
+    /// exit(2)
+    pub fn exit_thread(&self, status: WaitStatus) {
+        *self.own_exit.lock() = Some(status);
+        self.exiting.store(true, Relaxed);
+        self.signal_pending.store(true, Relaxed);
+    }
+
+    /// exit_group(2), or death by a signal.
+    pub fn exit_process(&self, status: WaitStatus) {
+        self.exit_process_with(status, None)
+    }
+
+    pub fn exit_process_with(&self, status: WaitStatus, crash: Option<Box<Crash>>) {
+        let mut state = self.process.state.lock();
+        // A thread that another has ended, to execute a program, no longer speaks for the process.
+        if !self.exiting.swap(true, Relaxed) {
+            if state.exit.is_none() {
+                state.crash = crash;
+            }
+            state.begin_exit(status);
+        }
+        self.signal_pending.store(true, Relaxed);
+    }
+
+    /// Ends the other threads and takes the leader's place, for execve(2).
+    pub async fn de_thread(&self) -> SysResult<()> {
+        let process = &self.process;
+        {
+            let mut state = process.state.lock();
+            if self.is_exiting() {
+                return Err(EINTR);
+            }
+            state.executing = Some(self.tid());
+            state
+                .threads
+                .values()
+                .filter(|task| task.tid() != self.tid())
+                .for_each(|task| task.request_exit());
+        }
+        self.wait_killably(|| process.state.lock().threads.len() == 1).await?;
+        let mut task_set = self.kernel.tasks.lock();
+        if let Some(leader) = process.leader().filter(|_| !self.is_leader()) {
+            task_set.forget_tracer(&leader);
+        }
+        let mut state = process.state.lock();
+        state.executing = None;
+        if self.tid() != process.pid
+            && let Some(task) = task_set.tasks.remove(&self.tid())
+        {
+            self.tid.store(process.pid, Relaxed);
+            state.leader = Arc::downgrade(&task);
+            state.threads = [(process.pid, task.clone())].into();
+            task_set.tasks.insert(process.pid, task);
+        }
+        Ok(())
+    }
+
+    /// What a task owes the others in an address space that it is about to leave.
+    pub async fn release_mm(&self) {
+        let mm_release = std::mem::take(&mut *self.mm_release.lock());
+        futex::release_robust_list(self, mm_release.robust_list).await;
+        self.kernel.futexes.abandon_locks(self);
+        let is_shared = self.memory().is_ok_and(|memory| memory.is_shared());
+        if is_shared {
+            self.with_space(|thread, _| thread.flush());
+            if !mm_release.clear_tid.is_null() && self.publish(mm_release.clear_tid.cast(), &0u32).is_ok() {
+                futex::wake_one(self, mm_release.clear_tid);
+            }
+        }
+        if let Some(parent) = mm_release.vfork_parent {
+            parent.end();
+        }
+    }
+
+    /// The last thing that a task does.
+    pub async fn finish(&self) {
+        if self.process.state.lock().crash.is_some() {
+            self.mm_release.lock().deadline = None;
+            Box::pin(self.take_part_in_dump()).await;
+        }
+        if self.is_traced() {
+            self.mm_release.lock().deadline = None;
+            let status = self.process.state.lock().exit.unwrap_or(self.own_status());
+            self.report_exit(status).await;
+        }
+        self.close_task_work();
+        self.release_mm().await;
+        self.record_memory_use();
+        // Its slot may go to a task with another table.
+        self.files().collect_closes(|_, _| true);
+        self.set_space(None);
+        self.leave_undo_list();
+        self.set_files(FdTableUser::new(self.kernel.vfs));
+        self.set_fs(FsContext::new(self.kernel.vfs, 0));
+        self.set_namespaces(self.kernel.initial_namespaces.clone());
+        self.set_task_state(TaskState::Exited);
+        if let Some(status) = self.leave_process() {
+            if self.process.is_init() {
+                self.end_namespace().await;
+            }
+            self.finish_process(status);
+        }
+    }
+
+    fn own_status(&self) -> WaitStatus {
+        self.own_exit.lock().unwrap_or(WaitStatus::Exited(0))
+    }
+
+    /// If this was the last thread, returns how the process has ended.
+    fn leave_process(&self) -> Option<WaitStatus> {
+        let process = &self.process;
+        let mut task_set = self.kernel.tasks.lock();
+        task_set.departed = (task_set.departed.0 + self.cpu_time(), task_set.departed.1 + self.sleeps());
+        task_set.detach_all(self);
+        let status = process.state.lock().exit.unwrap_or(self.own_status());
+        if !self.is_leader() && !self.leave_exit_to_tracer(status) {
+            task_set.release_thread(self);
+        }
+        let mut state = process.state.lock();
+        if state.stop.is_some() && self.has_joined_stop(&state) {
+            state.stopped_threads -= 1;
+        }
+        state.threads.remove(&self.tid());
+        state.exited_threads = state.exited_threads + self.usage();
+        if state.threads.is_empty() {
+            let status = state.leader.upgrade().map_or(status, |leader| leader.own_status());
+            return Some(*state.exit.get_or_insert(status));
+        }
+        if let Some(executing) = state.executing.and_then(|tid| state.threads.get(&tid)) {
+            executing.notify.wake();
+        }
+        if state.crash.is_some() {
+            state.threads.values().for_each(|thread| thread.notify.wake());
+        }
+        state.pass_on_signals();
+        let stopped = state.complete_stop();
+        drop((state, task_set));
+        stopped.into_iter().for_each(|status| _ = process.tell_parent(status));
+        None
+    }
+
+    /// An init takes its namespace's processes with it. A nested one is not seen to end before they have.
+    async fn end_namespace(&self) {
+        let pids = &self.process.pids;
+        let others: Vec<_> = {
+            let task_set = self.kernel.tasks.lock();
+            pids.close();
+            let is_ours = |other: &&Arc<Process>| other.pid != self.process.pid && other.pids.is_within(pids);
+            task_set.processes().filter(is_ours).cloned().collect()
+        };
+        others.iter().for_each(|other| other.state.lock().begin_exit(WaitStatus::Killed(Signal::KILL)));
+        for other in others.iter().filter(|_| !pids.is_initial()) {
+            let _watch = other.ended.watch(abi::poll::Events::all(), self.watcher());
+            while other.exit_status().is_none() {
+                self.notify.notified().await;
+            }
+        }
+    }
+
+    fn finish_process(&self, status: WaitStatus) {
+        let process = &self.process;
+        process.timers.clear();
+        let session = process.session();
+        let terminal = session.terminal.lock().clone();
+        if let Some(terminal) = terminal.filter(|_| session.id == process.pid) {
+            terminal.leader_exited();
+        }
+
+        let mut task_set = self.kernel.tasks.lock();
+        process.state.lock().is_zombie = true;
+        task_set.reparent_children(process);
+        let group = process.group();
+        if process.parent().is_some_and(|parent| group.is_tended_by(&parent)) {
+            group.hang_up_if_orphaned();
+        }
+        process.ended.notify_all();
+        if !process.leader().is_some_and(|leader| leader.leave_exit_to_tracer(status)) {
+            task_set.announce_exit(process, status);
+        }
+    }
+}
+
+impl TaskSet {
+    fn reparent_children(&mut self, process: &Process) {
+        let children = std::mem::take(&mut process.family.lock().children);
+        if children.is_empty() {
+            return;
+        }
+        let ancestors = std::iter::successors(process.parent(), |ancestor| ancestor.parent());
+        let mut candidates = ancestors
+            .take_while(|ancestor| Arc::ptr_eq(&ancestor.pids, &process.pids))
+            .filter(|ancestor| ancestor.family.lock().is_child_subreaper)
+            .chain(process.pids.resolve(1).and_then(|init| self.process(init)));
+        let adopter = candidates.find(|candidate| candidate.exit_status().is_none());
+        for child in children.into_values() {
+            let death_signal = {
+                let mut family = child.family.lock();
+                (family.parent, family.is_orphan, family.exit_signal) =
+                    (adopter.clone(), true, Some(Signal::CHLD));
+                family.parent_death_signal
+            };
+            if let Some(adopter) = &adopter {
+                adopter.family.lock().children.insert(child.pid, child.clone());
+            }
+            if let Some(signal) = death_signal {
+                let _ =
+                    child.send_signal(SigInfo::from_sender(signal, abi::signal::code::USER, process.pid, 0));
+            }
+            let group = child.group();
+            let is_announced = child.state.lock().is_announced;
+            if child.exit_status().is_some_and(|status| is_announced && !child.tell_parent(status)) {
+                self.release(&child);
+            } else if group.is_tended_by(process) {
+                group.hang_up_if_orphaned();
+            }
+        }
+    }
+}

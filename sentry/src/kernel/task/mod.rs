@@ -1,0 +1,32 @@
+//! Threads, processes, groups and sessions, and their lives.
+//!
+//! Lock order: `TaskSet`, then one `Process::family` or a group's members, then one `Process::state`, then
+//! `Task::signals` and the signal actions. The registry is held for every change of who is related to whom.
+
+mod access;
+mod caller;
+mod children;
+mod clone;
+mod exit;
+mod group;
+mod limits;
+mod load;
+mod pidfd;
+mod process;
+mod sleep;
+mod task_set;
+mod task_work;
+mod thread;
+mod usage;
+
+pub use children::{Report, Selector, reap_child};
+pub use clone::{CloneRequest, NewTask};
+pub use group::{ControllingTerminal, ProcessGroup, Session};
+pub use limits::Limits;
+pub use load::Load;
+pub use pidfd::PidFd;
+pub use process::{Process, ProcessState};
+pub use sleep::TaskState;
+pub use task_set::{MAX_TASKS, TaskSet};
+pub use thread::{AddressSpace, Resources, Scheduling, Task, WorkFlags};
+pub use usage::Usage;

@@ -1,0 +1,337 @@
+//! A guest thread.
+
+use super::sleep::RestartBlock;
+use super::{Process, TaskState};
+use crate::auth::{Credentials, Ids};
+use crate::base::Notify;
+use crate::kernel::namespace::NsProxy;
+use crate::kernel::prelude::*;
+use crate::kernel::signal::ThreadSignals;
+use crate::mm::MemoryManager;
+use crate::pid::PidRef;
+use crate::vfs::{FdTable, FdTableUser, FsContext};
+use platform::runtime::Instant;
+use platform::{Context, CpuTime, Thread};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use std::time::Duration;
+
+pub struct Task {
+    pub kernel: &'static Kernel,
+    pub process: Arc<Process>,
+    /// It changes only when a thread other than the leader executes a program.
+    pub(super) tid: AtomicI32,
+    _pid_ref: PidRef,
+    /// It is in a user namespace other than the first.
+    pub(super) maps_ids: AtomicBool,
+    pub started: Instant,
+    pub(crate) notify: Arc<Notify>,
+    pub(super) resources: RwLock<Resources>,
+    /// The guest's registers, while it is stopped.
+    pub context: Mutex<Context>,
+    pub signals: Mutex<ThreadSignals>,
+    /// There may be a signal to take, a stop to join or an exit to make.
+    pub signal_pending: AtomicBool,
+    work_flags: AtomicU8,
+    pub(super) task_works: Mutex<super::task_work::TaskWorks>,
+    pub seccomp: Mutex<crate::kernel::seccomp::Mode>,
+    pub tracing: Mutex<crate::kernel::ptrace::Tracing>,
+    /// The `ProcessState::stop_count` of the last group stop that it joined.
+    pub joined_stop: AtomicU64,
+    /// How it ended, if it did so alone.
+    pub(super) own_exit: Mutex<Option<abi::process::WaitStatus>>,
+    /// It is to exit instead of returning to the guest.
+    pub(super) exiting: AtomicBool,
+    pub(super) task_state: AtomicU8,
+    pub(super) sleeps: AtomicU64,
+    /// At most 15 bytes.
+    pub name: Mutex<Vec<u8>>,
+    pub scheduling: Mutex<Scheduling>,
+    pub personality: AtomicU64,
+    /// It has handed on its priority-inheriting locks, so that nobody may wait for it.
+    pub has_left_futexes: AtomicBool,
+    pub semaphore_undo: Mutex<Option<Arc<crate::ipc::semaphores::UndoList>>>,
+    pub(super) mm_release: Mutex<MmRelease>,
+    pub(super) restart: Mutex<RestartBlock>,
+    /// What it used in address spaces that it has left.
+    pub(super) earlier_time: Mutex<CpuTime>,
+}
+
+pub struct Resources {
+    pub credentials: Arc<Credentials>,
+    pub files: FdTableUser,
+    pub fs: Arc<FsContext>,
+    pub namespaces: Arc<NsProxy>,
+    /// `None` before the first program is loaded, and after exit.
+    pub space: Option<AddressSpace>,
+}
+
+/// An address space and this task's place in it.
+pub struct AddressSpace {
+    pub memory: crate::mm::MmUser,
+    pub thread: Arc<Thread>,
+}
+
+/// What is to be done when a task leaves its address space.
+#[derive(Default)]
+pub(super) struct MmRelease {
+    pub clear_tid: UserAddr,
+    pub robust_list: UserAddr,
+    pub vfork_parent: Option<Arc<super::clone::VforkWait>>,
+    /// Kills the host process if the task is doomed and does not stop.
+    pub deadline: Option<platform::runtime::Timer>,
+}
+
+bitflags::bitflags! {
+    /// What takes a task off the common path, all in one word.
+    #[derive(Clone, Copy)]
+    pub struct WorkFlags: u8 {
+        const FILTERED = 1;
+        const TRACED = 1 << 1;
+        /// Its tracer wants it to stop.
+        const INTERRUPTED = 1 << 2;
+        /// Its tracer has yet to hear that job control has continued it.
+        const CONTINUED = 1 << 3;
+        const TRAPS = Self::INTERRUPTED.bits() | Self::CONTINUED.bits();
+        const TASK_WORK = 1 << 4;
+    }
+}
+
+/// What a guest has asked of the scheduler. The host does the scheduling, and is not told.
+#[derive(Clone, Default)]
+pub struct Scheduling {
+    pub nice: i32,
+    pub policy: u32,
+    pub io_priority: u32,
+    /// 0 for `inherited_timer_slack`.
+    pub timer_slack: u64,
+    inherited_timer_slack: Option<u64>,
+    /// As set_mempolicy(2) takes it.
+    pub memory_policy: u16,
+    /// `None` for every core.
+    pub affinity: Option<Vec<u8>>,
+}
+
+impl Scheduling {
+    pub fn timer_slack(&self) -> u64 {
+        if self.timer_slack == 0 { self.inherited_timer_slack.unwrap_or(50_000) } else { self.timer_slack }
+    }
+
+    pub(super) fn for_child(&self) -> Self {
+        let mut child = Self { inherited_timer_slack: Some(self.timer_slack()), ..self.clone() };
+        if self.policy & abi::raw::general::SCHED_RESET_ON_FORK != 0 {
+            (child.policy, child.nice) =
+                (self.policy & !abi::raw::general::SCHED_RESET_ON_FORK, self.nice.max(0));
+        }
+        child
+    }
+}
+
+impl Task {
+    pub(super) fn new(
+        kernel: &'static Kernel,
+        process: Arc<Process>,
+        (tid, pid_ref): (Pid, PidRef),
+        resources: Resources,
+    ) -> Self {
+        Self {
+            kernel,
+            process,
+            tid: tid.into(),
+            _pid_ref: pid_ref,
+            maps_ids: (!resources.credentials.namespace.is_initial()).into(),
+            started: Instant::now(),
+            notify: Arc::default(),
+            resources: resources.into(),
+            context: Mutex::default(),
+            signals: Mutex::default(),
+            signal_pending: true.into(),
+            work_flags: 0.into(),
+            task_works: Mutex::default(),
+            seccomp: Mutex::default(),
+            tracing: Mutex::default(),
+            joined_stop: 0.into(),
+            own_exit: Mutex::default(),
+            exiting: false.into(),
+            task_state: (TaskState::Running as u8).into(),
+            sleeps: 0.into(),
+            name: Mutex::default(),
+            scheduling: Mutex::default(),
+            personality: 0.into(),
+            has_left_futexes: false.into(),
+            semaphore_undo: Mutex::default(),
+            mm_release: Mutex::default(),
+            restart: Mutex::default(),
+            earlier_time: Mutex::default(),
+        }
+    }
+
+    /// A task that runs no guest code and has no memory, with every privilege: for the kernel's own work.
+    pub fn for_kernel(kernel: &'static Kernel) -> Arc<Self> {
+        let resources = Resources {
+            credentials: Credentials::root(&kernel.initial_user_namespace).into(),
+            files: FdTableUser::new(kernel.vfs),
+            fs: FsContext::new(kernel.vfs, 0),
+            namespaces: kernel.initial_namespaces.clone(),
+            space: None,
+        };
+        Arc::new(Self::new(
+            kernel,
+            Process::alone(kernel, 0, Default::default()),
+            Default::default(),
+            resources,
+        ))
+    }
+
+    pub fn is_leader(&self) -> bool {
+        self.tid() == self.process.pid
+    }
+
+    pub fn work_flags(&self) -> WorkFlags {
+        WorkFlags::from_bits_retain(self.work_flags.load(Relaxed))
+    }
+
+    pub fn set_work_flags(&self, work_flags: WorkFlags, are_on: bool) {
+        match are_on {
+            true => self.work_flags.fetch_or(work_flags.bits(), SeqCst),
+            false => self.work_flags.fetch_and(!work_flags.bits(), Relaxed),
+        };
+        if are_on && work_flags.intersects(WorkFlags::FILTERED | WorkFlags::TRACED) {
+            self.with_space(|thread, _| thread.withdraw_foresight());
+        }
+    }
+
+    pub fn namespaces(&self) -> Arc<NsProxy> {
+        self.resources.read().namespaces.clone()
+    }
+
+    pub fn set_namespaces(&self, namespaces: Arc<NsProxy>) {
+        let _old = std::mem::replace(&mut self.resources.write().namespaces, namespaces);
+    }
+
+    /// The one change to a task's credentials that another may make.
+    pub fn forbid_new_privileges(&self) {
+        Arc::make_mut(&mut self.resources.write().credentials).no_new_privileges = true;
+    }
+
+    pub fn set_credentials(&self, mut credentials: Credentials) {
+        self.maps_ids.store(!credentials.namespace.is_initial(), Relaxed);
+        let old = {
+            let current = &mut self.resources.write().credentials;
+            credentials.no_new_privileges |= current.no_new_privileges;
+            std::mem::replace(current, Arc::new(credentials))
+        };
+        self.with_space(|thread, _| thread.withdraw_foresight());
+        if self.credentials().exposes_more_than(&old) {
+            self.with_space(|_, memory| memory.dumpable.store(false, Relaxed));
+            self.process.family.lock().parent_death_signal = None;
+        }
+    }
+
+    /// Its table as another task must see it.
+    pub fn settled_files(&self) -> Arc<FdTable> {
+        let files = self.files();
+        files.settle();
+        files
+    }
+
+    /// Its table, if a stub may have closed something in it.
+    pub fn files_with_tickets(&self) -> Option<Arc<FdTable>> {
+        Some(self.resources.read().files.table()).filter(|files| files.has_tickets()).cloned()
+    }
+
+    pub fn set_files(&self, files: FdTableUser) {
+        // Files are closed after the lock is let go.
+        let _old = std::mem::replace(&mut self.resources.write().files, files);
+    }
+
+    /// Whether another task has this one's table of descriptors.
+    pub fn shares_files(&self) -> bool {
+        !self.resources.read().files.is_alone()
+    }
+
+    pub fn unshare_files(&self) -> SysResult<()> {
+        if self.shares_files() {
+            self.set_files(self.files().fork(self)?);
+        }
+        Ok(())
+    }
+
+    pub fn set_fs(&self, fs: Arc<FsContext>) {
+        let _old = std::mem::replace(&mut self.resources.write().fs, fs);
+    }
+
+    pub fn with_space<T>(&self, work: impl FnOnce(&Thread, &MemoryManager) -> T) -> Option<T> {
+        self.resources.read_recursive().space.as_ref().map(|space| work(&space.thread, &space.memory))
+    }
+
+    /// Moves to another address space, or to none.
+    pub fn set_space(&self, space: Option<AddressSpace>) {
+        self.has_left_futexes.store(space.is_none(), Relaxed);
+        let mut earlier = self.earlier_time.lock();
+        let old = std::mem::replace(&mut self.resources.write().space, space);
+        *earlier = *earlier + old.as_ref().map(|old| old.thread.cpu_time()).unwrap_or_default();
+        drop(earlier);
+    }
+
+    pub fn cpu_time(&self) -> CpuTime {
+        let earlier = self.earlier_time.lock();
+        *earlier + self.with_space(|thread, _| thread.cpu_time()).unwrap_or_default()
+    }
+
+    /// Cheaper than `cpu_time().total()`.
+    pub fn cpu_total(&self) -> Duration {
+        let earlier = self.earlier_time.lock();
+        earlier.total() + self.with_space(|thread, _| thread.cpu_total()).unwrap_or_default()
+    }
+
+    /// Adds to the counts of /proc/PID/io, for one call of the read family.
+    pub fn count_read(&self, bytes: usize) {
+        self.process.reads.add(bytes);
+    }
+
+    pub fn count_write(&self, bytes: usize) {
+        self.process.writes.add(bytes);
+    }
+
+    /// gettid(2)
+    pub fn own_tid(&self) -> Pid {
+        self.pid_to_user(self.tid())
+    }
+
+    pub fn leave_undo_list(&self) {
+        let _list = self.semaphore_undo.lock().take();
+    }
+
+    /// set_tid_address(2)
+    pub fn set_clear_tid(&self, address: UserAddr) {
+        self.mm_release.lock().clear_tid = address;
+    }
+
+    pub fn clear_tid(&self) -> UserAddr {
+        self.mm_release.lock().clear_tid
+    }
+
+    pub fn set_robust_list(&self, head: UserAddr) {
+        self.mm_release.lock().robust_list = head;
+    }
+
+    pub fn robust_list(&self) -> UserAddr {
+        self.mm_release.lock().robust_list
+    }
+
+    /// Whether this task may look into another, as ptrace(2) decides it. /proc goes by the file system ids.
+    pub fn may_inspect(&self, other: &Task, by_fs_ids: bool) -> bool {
+        let (ours, theirs) = (self.credentials(), other.credentials());
+        let same = |ours: Ids, theirs: Ids| {
+            [theirs.real, theirs.effective, theirs.saved] == [if by_fs_ids { ours.fs } else { ours.real }; 3]
+        };
+        let is_peer = same(ours.uid, theirs.uid)
+            && same(ours.gid, theirs.gid)
+            && ours.namespace == theirs.namespace
+            && (if by_fs_ids { ours.effective } else { ours.permitted }).contains(theirs.permitted);
+        let is_dumpable = || other.with_space(|_, memory| memory.dumpable.load(Relaxed)).unwrap_or(true);
+        Arc::ptr_eq(&self.process, &other.process)
+            || (is_peer || ours.has_in(&theirs.namespace, Caps::SYS_PTRACE))
+                && (is_dumpable() || ours.has_in(&theirs.program_namespace, Caps::SYS_PTRACE))
+    }
+}

@@ -1,0 +1,113 @@
+//! The clocks that guests can name.
+
+use crate::base::WaitError;
+use crate::kernel::prelude::*;
+use crate::kernel::task::Process;
+use abi::raw::general as raw;
+use platform::runtime::{Instant, cpu_count};
+use rustix::time::ClockId;
+use std::time::Duration;
+
+/// CPU clocks are polled, and no more often than this.
+const CPU_POLL: Duration = Duration::from_millis(1);
+/// The wall clock can be set, so a long wait on it looks again this often.
+const WALL_POLL: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub enum Clock {
+    Host(ClockId),
+    Process { process: Weak<Process>, user_only: bool },
+    Thread { task: Weak<Task>, user_only: bool },
+}
+
+impl Clock {
+    pub const MONOTONIC: Self = Self::Host(ClockId::Monotonic);
+    pub const REALTIME: Self = Self::Host(ClockId::Realtime);
+
+    pub fn from_id(task: &Task, id: i32) -> SysResult<Self> {
+        Ok(Self::Host(match id as u32 {
+            raw::CLOCK_REALTIME | raw::CLOCK_REALTIME_ALARM => ClockId::Realtime,
+            raw::CLOCK_MONOTONIC => ClockId::Monotonic,
+            raw::CLOCK_MONOTONIC_RAW => ClockId::MonotonicRaw,
+            raw::CLOCK_REALTIME_COARSE => ClockId::RealtimeCoarse,
+            raw::CLOCK_MONOTONIC_COARSE => ClockId::MonotonicCoarse,
+            raw::CLOCK_BOOTTIME | raw::CLOCK_BOOTTIME_ALARM => ClockId::Boottime,
+            raw::CLOCK_TAI => ClockId::Tai,
+            raw::CLOCK_PROCESS_CPUTIME_ID => return Self::of_cpu(task, 0, false, false),
+            raw::CLOCK_THREAD_CPUTIME_ID => return Self::of_cpu(task, 0, true, false),
+            // The complement of a pid, a bit for threads, and two bits for what is counted.
+            _ if id < 0 && id & 3 != 3 => return Self::of_cpu(task, !(id >> 3), id & 4 != 0, id & 3 == 1),
+            _ => return Err(EINVAL),
+        }))
+    }
+
+    pub fn of_cpu(caller: &Task, pid: Pid, per_thread: bool, user_only: bool) -> SysResult<Self> {
+        let pid = if pid == 0 { 0 } else { caller.pid_from_user(pid).or(Err(EINVAL))? };
+        if per_thread {
+            let state = caller.process.state.lock();
+            let task = state.threads.get(&if pid == 0 { caller.tid() } else { pid }).ok_or(EINVAL)?;
+            return Ok(Self::Thread { task: Arc::downgrade(task), user_only });
+        }
+        let process = if pid == 0 || pid == caller.tid() {
+            caller.process.clone()
+        } else {
+            caller.kernel.tasks.lock().process(pid).map_err(|_| EINVAL)?
+        };
+        Ok(Self::Process { process: Arc::downgrade(&process), user_only })
+    }
+
+    /// `EINVAL` for the clock of a task that is gone.
+    pub fn now(&self) -> SysResult<Duration> {
+        Ok(match self {
+            Self::Host(id) => crate::base::clock::host_time(*id),
+            Self::Process { process, user_only: true } => process.upgrade().ok_or(EINVAL)?.usage().cpu.user,
+            Self::Process { process, .. } => process.upgrade().ok_or(EINVAL)?.cpu_total(),
+            Self::Thread { task, user_only: true } => task.upgrade().ok_or(EINVAL)?.cpu_time().user,
+            Self::Thread { task, .. } => task.upgrade().ok_or(EINVAL)?.cpu_total(),
+        })
+    }
+
+    pub fn resolution(&self) -> Duration {
+        match self {
+            Self::Host(ClockId::RealtimeCoarse | ClockId::MonotonicCoarse) => *platform::host::TICK,
+            _ => Duration::from_nanos(1),
+        }
+    }
+
+    pub fn supports_timers(&self) -> bool {
+        !matches!(
+            self,
+            Self::Host(ClockId::MonotonicRaw | ClockId::RealtimeCoarse | ClockId::MonotonicCoarse)
+        )
+    }
+
+    /// When to look at the clock next, if it has `remaining` to go.
+    pub(super) fn next_look(&self, remaining: Duration) -> Instant {
+        Instant::after(match self {
+            Self::Host(ClockId::Monotonic) => remaining,
+            Self::Host(_) => remaining.min(WALL_POLL),
+            Self::Process { .. } => (remaining / cpu_count() as u32).max(CPU_POLL),
+            Self::Thread { .. } => remaining.max(CPU_POLL),
+        })
+    }
+
+    /// The monotonic instant at which a host clock will show `time`, unless it is set meanwhile.
+    pub fn instant_of(&self, time: Duration) -> Instant {
+        match self {
+            Self::Host(ClockId::Monotonic) => Instant(time),
+            _ => Instant::after(time.saturating_sub(self.now().unwrap_or_default())),
+        }
+    }
+
+    /// Sleeps until the clock shows `time`. `ERESTARTNOHAND` if a signal comes first.
+    pub async fn sleep_until(&self, task: &Task, time: Duration) -> SysResult<()> {
+        while let Some(remaining) = time.checked_sub(self.now()?).filter(|remaining| !remaining.is_zero()) {
+            if task.wait_until(Some(self.next_look(remaining)), || None::<()>).await
+                == Err(WaitError::Interrupted)
+            {
+                return Err(ERESTARTNOHAND);
+            }
+        }
+        Ok(())
+    }
+}

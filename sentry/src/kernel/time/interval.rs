@@ -1,0 +1,97 @@
+//! A one-shot or periodic timer on any clock.
+
+use super::Clock;
+use crate::kernel::prelude::*;
+use abi::time::Itimerspec;
+use platform::runtime::Timer;
+use std::time::Duration;
+
+/// Expiries that come faster than this are reported together.
+const SHORTEST_WAKE_UP: Duration = Duration::from_micros(100);
+
+/// A value of zero means disarmed; an interval of zero, one shot.
+#[derive(Clone, Copy, Default)]
+pub struct Setting {
+    pub value: Duration,
+    pub interval: Duration,
+}
+
+impl TryFrom<Itimerspec> for Setting {
+    type Error = Errno;
+    fn try_from(times: Itimerspec) -> SysResult<Self> {
+        Ok(Self { value: times.value.to_duration()?, interval: times.interval.to_duration()? })
+    }
+}
+
+impl From<Setting> for Itimerspec {
+    fn from(setting: Setting) -> Self {
+        Self { value: setting.value.into(), interval: setting.interval.into() }
+    }
+}
+
+pub struct IntervalTimer {
+    clock: Clock,
+    state: Mutex<State>,
+    /// Told how many times the timer has expired since it was last told.
+    on_expiry: Box<dyn Fn(u64) + Send + Sync>,
+}
+
+#[derive(Default)]
+struct State {
+    due: Option<Duration>,
+    interval: Duration,
+    wake_up: Option<Timer>,
+}
+
+impl IntervalTimer {
+    pub fn new(clock: Clock, on_expiry: impl Fn(u64) + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self { clock, state: Mutex::default(), on_expiry: Box::new(on_expiry) })
+    }
+
+    pub fn get(self: &Arc<Self>) -> Setting {
+        let (now, state) = (self.catch_up(), self.state.lock());
+        let remaining = state.due.map(|due| due.saturating_sub(now).max(Duration::from_nanos(1)));
+        Setting { value: remaining.unwrap_or_default(), interval: state.interval }
+    }
+
+    /// Returns the setting that it had.
+    pub fn set(self: &Arc<Self>, setting: Setting, absolute: bool) -> Setting {
+        let old = self.get();
+        let start = if absolute { Duration::ZERO } else { self.clock.now().unwrap_or_default() };
+        let due = (!setting.value.is_zero()).then(|| start.saturating_add(setting.value));
+        *self.state.lock() = State { due, interval: setting.interval, wake_up: None };
+        self.catch_up();
+        old
+    }
+
+    /// Reports what has expired and arranges to be woken for the rest. Returns the clock's time.
+    pub fn catch_up(self: &Arc<Self>) -> Duration {
+        let Ok(now) = self.clock.now() else { return Duration::ZERO };
+        let mut state = self.state.lock();
+        let mut expiries = 0;
+        if let Some(late) = state.due.and_then(|due| now.checked_sub(due)) {
+            let (late, interval) = (late.as_nanos(), state.interval.as_nanos());
+            expiries = late.checked_div(interval).map_or(1, |missed| missed as u64 + 1);
+            state.due = late
+                .checked_rem(interval)
+                .map(|into| now.saturating_add(Duration::from_nanos((interval - into) as u64)));
+            state.wake_up = None;
+        }
+        if let (Some(due), None) = (state.due, &state.wake_up) {
+            let (timer, shortest) =
+                (Arc::downgrade(self), if expiries > 0 { SHORTEST_WAKE_UP } else { Duration::ZERO });
+            state.wake_up =
+                Some(Timer::new(self.clock.next_look(due.saturating_sub(now).max(shortest)), move || {
+                    if let Some(timer) = timer.upgrade() {
+                        timer.state.lock().wake_up = None;
+                        timer.catch_up();
+                    }
+                }));
+        }
+        drop(state);
+        if expiries > 0 {
+            (self.on_expiry)(expiries);
+        }
+        now
+    }
+}

@@ -1,0 +1,149 @@
+//! PID namespaces. The kernel keeps every id as the initial namespace numbers it, and each other namespace has a table
+//! between its own numbers and those. The locks here are leaves.
+
+use crate::auth::{MAX_DEPTH, NamespaceKind, NsCommon, UserNamespace};
+use abi::{Pid, errno::*};
+use hashbrown::HashMap;
+use parking_lot::RwLock;
+use std::sync::Arc;
+
+/// `kernel.pid_max`
+pub const PID_LIMIT: Pid = 1 << 22;
+pub const FIRST_REUSED_PID: Pid = 300;
+
+pub struct PidNamespace {
+    pub ns: NsCommon,
+    pub parent: Option<Arc<Self>>,
+    numbers: RwLock<Numbers>,
+}
+
+/// In the first namespace, these are only the ids that are leased to others.
+#[derive(Default)]
+struct Numbers {
+    inward: HashMap<Pid, Pid>,
+    outward: HashMap<Pid, Pid>,
+    last: Pid,
+    /// Its init has exited, so nothing new may start.
+    is_closed: bool,
+}
+
+/// Keeps an id's numbers in nested namespaces, for a task, process, group or session that goes by it.
+#[derive(Clone, Default)]
+pub struct PidRef {
+    _held: Option<Arc<PidNumbers>>,
+}
+
+struct PidNumbers(Arc<PidNamespace>, Pid);
+
+impl Drop for PidNumbers {
+    fn drop(&mut self) {
+        for namespace in self.0.ancestry() {
+            let mut numbers = namespace.numbers.write();
+            if let Some(number) = numbers.inward.remove(&self.1) {
+                numbers.outward.remove(&number);
+            }
+        }
+    }
+}
+
+impl Numbers {
+    /// `pid_ref` sees to it that there is one.
+    fn next_free(&mut self) -> Pid {
+        loop {
+            self.last = if self.last + 1 < PID_LIMIT { self.last + 1 } else { FIRST_REUSED_PID };
+            if !self.outward.contains_key(&self.last) {
+                return self.last;
+            }
+        }
+    }
+}
+
+impl PidNamespace {
+    pub fn initial(owner: &Arc<UserNamespace>) -> Arc<Self> {
+        let ns = NsCommon::initial(NamespaceKind::Pid, owner);
+        Arc::new(Self { ns, parent: None, numbers: RwLock::default() })
+    }
+
+    /// The initial namespace.
+    fn root(&self) -> &Self {
+        self.ancestry().last().unwrap_or(self)
+    }
+
+    pub fn child(self: &Arc<Self>, ns: NsCommon) -> SysResult<Arc<Self>> {
+        if self.ancestry().count() > MAX_DEPTH {
+            return Err(ENOSPC);
+        }
+        Ok(Arc::new(Self { ns, parent: Some(self.clone()), numbers: RwLock::default() }))
+    }
+
+    pub fn is_initial(&self) -> bool {
+        self.parent.is_none()
+    }
+
+    /// Itself, its parent, and so on.
+    pub fn ancestry(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |it| it.parent.as_deref())
+    }
+
+    pub fn is_within(&self, other: &Self) -> bool {
+        self.ancestry().any(|it| std::ptr::eq(it, other))
+    }
+
+    /// This namespace's number for one of the kernel's ids, or 0.
+    pub fn show(&self, id: Pid) -> Pid {
+        if self.is_initial() { id } else { self.numbers.read().inward.get(&id).copied().unwrap_or(0) }
+    }
+
+    /// The kernel's id for one of this namespace's numbers.
+    pub fn resolve(&self, number: Pid) -> SysResult<Pid> {
+        if self.is_initial() {
+            Ok(number)
+        } else {
+            self.numbers.read().outward.get(&number).copied().ok_or(ESRCH)
+        }
+    }
+
+    /// The numbers of an id in each namespace from `viewer` down to this one, as /proc lists them.
+    pub fn list_from(&self, viewer: &Self, id: Pid) -> String {
+        let visible = self.ancestry().filter(|namespace| namespace.is_within(viewer));
+        let mut numbers: Vec<_> = visible.map(|namespace| namespace.show(id).to_string()).collect();
+        numbers.reverse();
+        if numbers.is_empty() { "0".into() } else { numbers.join("\t") }
+    }
+
+    /// The number that it gave last, or 0. The first namespace's is the registry's.
+    pub fn last_number(&self) -> Pid {
+        self.numbers.read().last
+    }
+
+    /// Whether a nested namespace still has a number for this id.
+    pub fn is_numbered(&self, id: Pid) -> bool {
+        self.root().numbers.read().inward.contains_key(&id)
+    }
+
+    /// Numbers a new id here and in every ancestor. The registry must be locked.
+    pub fn pid_ref(self: &Arc<Self>, id: Pid) -> SysResult<PidRef> {
+        if self.ancestry().any(|namespace| namespace.numbers.read().is_closed) {
+            return Err(ENOMEM);
+        }
+        if self.is_initial() {
+            return Ok(PidRef::default());
+        }
+        // A pidfd keeps a number, so the limit on tasks does not bound them.
+        if self.root().numbers.read().inward.len() >= PID_LIMIT as usize / 2 {
+            return Err(EAGAIN);
+        }
+        for namespace in self.ancestry() {
+            let mut numbers = namespace.numbers.write();
+            let number = if namespace.is_initial() { id } else { numbers.next_free() };
+            numbers.inward.insert(id, number);
+            numbers.outward.insert(number, id);
+        }
+        Ok(PidRef { _held: Some(Arc::new(PidNumbers(self.clone(), id))) })
+    }
+
+    /// The registry must be locked.
+    pub fn close(&self) {
+        self.numbers.write().is_closed = true;
+    }
+}

@@ -1,0 +1,263 @@
+//! The files that describe or expose an address space.
+
+use super::About;
+use crate::base::{Sink, Source, with_scratch};
+use crate::config::{SMAPS_FIELDS, SmapsEntry};
+use crate::kernel::prelude::*;
+use crate::mm::{MemoryManager, VmFlags, Vma};
+use crate::pseudofs::synthetic::line;
+use crate::vfs::{Content, FileOps, Io, SlowWrite};
+use abi::memory::{PAGE_SIZE, Protection};
+use std::ops::Range;
+use zerocopy::IntoBytes;
+
+/// Where the names in /proc/PID/maps start.
+const NAME_COLUMN: usize = 73;
+/// More than exec allows for arguments and environment together.
+const MAX_STRINGS: u64 = 8 << 20;
+
+/// The bytes of an address space, by use.
+#[derive(Default)]
+pub struct Sizes {
+    pub total: u64,
+    pub locked: u64,
+    pub data: u64,
+    pub stack: u64,
+    pub program: u64,
+    pub libraries: u64,
+    pub resident: crate::config::Resident,
+}
+
+impl Sizes {
+    pub fn of(task: &Task) -> Option<Self> {
+        let memory = task.memory().ok()?;
+        let (mut sizes, code) = (Self { resident: task.resident(), ..Self::default() }, memory.layout().code);
+        for (range, vma) in memory.vmas() {
+            let size = range.end - range.start;
+            sizes.total += size;
+            sizes.locked += if vma.vm_flags.contains(VmFlags::LOCKED) { size } else { 0 };
+            match (vma.protection.contains(Protection::WRITE), vma.protection.contains(Protection::EXEC)) {
+                _ if vma.vm_flags.intersects(VmFlags::STACK | VmFlags::GROWS_DOWN) => sizes.stack += size,
+                (true, _) if !vma.is_shared() => sizes.data += size,
+                (false, true) if range.start < code.end && code.start < range.end => sizes.program += size,
+                (false, true) => sizes.libraries += size,
+                _ => {}
+            }
+        }
+        Some(sizes)
+    }
+}
+
+/// /proc/PID/statm
+pub fn pages(_: &Task, about: &About) -> SysResult<Vec<u8>> {
+    let Sizes { total, data, stack, program, resident, .. } = Sizes::of(&*about.task()?).unwrap_or_default();
+    let [total, resident, shared, program, data] =
+        [total, resident.total, resident.shared, program, data + stack].map(|bytes| bytes / PAGE_SIZE);
+    line(format_args!("{total} {resident} {shared} {program} 0 {data} 0"))
+}
+
+/// Each area, with its name.
+fn named_areas(reader: &Task, task: &Task) -> Vec<(Range<u64>, Vma, Vec<u8>)> {
+    let Ok(memory) = task.memory() else { return Vec::new() };
+    let name = |vma: &Vma| match &vma.file {
+        Some(mapped) => mapped.file.location.path(reader),
+        None if vma.vm_flags.contains(VmFlags::HEAP) => b"[heap]".into(),
+        None if vma.vm_flags.contains(VmFlags::STACK) => b"[stack]".into(),
+        None => Vec::new(),
+    };
+    let vdso = Vma::anonymous(Protection::READ | Protection::EXEC, VmFlags::empty());
+    let named = memory.vmas().into_iter().map(|(range, vma)| (range, vma.clone(), name(&vma)));
+    named.chain([(platform::VDSO, vdso, b"[vdso]".into())]).collect()
+}
+
+pub fn maps(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
+    let mut text = Vec::new();
+    for (range, vma, name) in named_areas(reader, &*about.inspect(reader)?) {
+        describe_area(&mut text, range, &vma, &name);
+    }
+    Ok(text)
+}
+
+/// Adds the figures of `range`. The host may have joined areas that we have not, and then theirs are shared by size.
+fn add_figures(sums: &mut [u64; SMAPS_FIELDS.len()], hosts: &[SmapsEntry], range: &Range<u64>) {
+    let first = hosts.partition_point(|(host, _)| host.end <= range.start);
+    for (host, figures) in hosts[first..].iter().take_while(|(host, _)| host.start < range.end) {
+        let share =
+            (host.end.min(range.end) - host.start.max(range.start)) as f64 / (host.end - host.start) as f64;
+        sums.iter_mut().zip(figures).for_each(|(sum, figure)| *sum += (*figure as f64 * share) as u64);
+    }
+}
+
+fn describe_figures<'a>(text: &mut Vec<u8>, figures: impl IntoIterator<Item = (&'a str, u64)>) {
+    figures.into_iter().for_each(|(name, size)| text.extend(format!("{name:16}{size:8} kB\n").bytes()));
+}
+
+/// /proc/PID/smaps, or smaps_rollup if `summed`.
+pub fn details(reader: &Task, about: &About, summed: bool) -> SysResult<Vec<u8>> {
+    let task = about.inspect(reader)?;
+    let (vmas, hosts, mut text) = (named_areas(reader, &task), task.smaps(), Vec::new());
+    let (mut sums, mut locked) = (Default::default(), 0);
+    for (range, vma, name) in &vmas {
+        let mut own = Default::default();
+        add_figures(&mut own, &hosts, range);
+        add_figures(&mut sums, &hosts, range);
+        let own_locked = if vma.vm_flags.contains(VmFlags::LOCKED) { own[1] } else { 0 };
+        locked += own_locked;
+        if summed {
+            continue;
+        }
+        describe_area(&mut text, range.clone(), vma, name);
+        let sizes = [("Size:", (range.end - range.start) >> 10), ("KernelPageSize:", 4), ("MMUPageSize:", 4)];
+        let figures = SMAPS_FIELDS.into_iter().zip(own);
+        describe_figures(&mut text, sizes.into_iter().chain(figures).chain([("Locked:", own_locked)]));
+        let rights = [Protection::READ, Protection::WRITE, Protection::EXEC];
+        let vm_flags = [
+            VmFlags::SHARED,
+            VmFlags::GROWS_DOWN,
+            VmFlags::LOCKED,
+            VmFlags::DONT_FORK,
+            VmFlags::WIPE_ON_FORK,
+            VmFlags::DONT_DUMP,
+        ];
+        let holds = (rights.map(|right| vma.protection.contains(right)).into_iter())
+            .chain(rights.map(|right| vma.allowed.contains(right)))
+            .chain(vm_flags.map(|one| vma.vm_flags.contains(one)));
+        let names = ["rd ", "wr ", "ex ", "mr ", "mw ", "me ", "sh ", "gd ", "lo ", "dc ", "wf ", "dd "];
+        let flags: String =
+            names.into_iter().zip(holds).filter_map(|(name, holds)| holds.then_some(name)).collect();
+        text.extend(format!("VmFlags: {flags}\n").bytes());
+    }
+    if let (true, Some(first), Some(last)) = (summed, vmas.first(), vmas.last()) {
+        let nothing = Vma::anonymous(Protection::empty(), VmFlags::empty());
+        describe_area(&mut text, first.0.start..last.0.end, &nothing, b"[rollup]");
+        describe_figures(&mut text, SMAPS_FIELDS.into_iter().zip(sums).chain([("Locked:", locked)]));
+    }
+    Ok(text)
+}
+
+fn describe_area(text: &mut Vec<u8>, Range { start, end }: Range<u64>, vma: &Vma, name: &[u8]) {
+    let [read, write, execute] = [(Protection::READ, 'r'), (Protection::WRITE, 'w'), (Protection::EXEC, 'x')]
+        .map(|(right, letter)| if vma.protection.contains(right) { letter } else { '-' });
+    let sharing = if vma.is_shared() { 's' } else { 'p' };
+    let (offset, device, inode) = vma.file.as_ref().map_or_else(Default::default, |mapped| {
+        let id = mapped.file.location.inode().id();
+        (mapped.offset_of(start), id.device, id.number)
+    });
+    let (major, minor) = (device.major, device.minor);
+    let head = format!(
+        "{start:08x}-{end:08x} {read}{write}{execute}{sharing} {offset:08x} {major:02x}:{minor:02x} {inode} "
+    );
+    text.extend(format!("{head:0$}", if name.is_empty() { 0 } else { NAME_COLUMN }).bytes());
+    text.extend(name.split(|byte| *byte == b'\n').collect::<Vec<_>>().join(&b"\\012"[..]));
+    text.push(b'\n');
+}
+
+fn read_range(task: &Task, range: Range<u64>) -> Vec<u8> {
+    let mut bytes = vec![0; range.end.saturating_sub(range.start).min(MAX_STRINGS) as usize];
+    let count = task.read_remotely(UserAddr(range.start), &mut bytes);
+    bytes.truncate(count);
+    bytes
+}
+
+pub fn command_line(_: &Task, about: &About) -> SysResult<Vec<u8>> {
+    let task = about.task()?;
+    let Ok(layout) = task.memory().map(|memory| memory.layout()) else { return Ok(Vec::new()) };
+    let arguments = read_range(&task, layout.arguments.clone());
+    if arguments.last().is_none_or(|last| *last == 0) {
+        return Ok(arguments);
+    }
+    // The program has written itself a title, which may run on into the environment.
+    let start = layout.arguments.start;
+    let title =
+        read_range(&task, start..layout.environment.end.max(layout.arguments.end).min(start + PAGE_SIZE));
+    Ok(title.split_inclusive(|byte| *byte == 0).next().unwrap_or_default().into())
+}
+
+pub fn environment(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
+    let task = about.inspect(reader)?;
+    Ok(task.memory().map(|memory| read_range(&task, memory.layout().environment)).unwrap_or_default())
+}
+
+pub fn auxiliary_vector(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
+    let memory = about.inspect(reader)?.memory();
+    Ok(memory.map(|memory| memory.layout().auxiliary_vector.as_bytes().into()).unwrap_or_default())
+}
+
+/// An open /proc/PID/mem. It goes dead when the task leaves the address space that it had.
+struct OpenMemory {
+    about: About,
+    memory: Weak<MemoryManager>,
+}
+
+pub fn open(reader: &Task, about: &About) -> SysResult<Box<dyn FileOps>> {
+    Ok(Box::new(OpenMemory {
+        about: about.clone(),
+        memory: Arc::downgrade(&about.inspect(reader)?.memory()?),
+    }))
+}
+
+impl OpenMemory {
+    /// The thread that the file is about, or another if that one has exited.
+    fn resident(&self) -> Option<Arc<Task>> {
+        let own = self.about.task().ok().filter(|task| task.memory().is_ok());
+        own.or_else(|| self.about.process.upgrade()?.threads().into_iter().find(|task| task.memory().is_ok()))
+    }
+
+    /// `copy` says how much it moved. Nothing at all is an error, unless the address space is gone.
+    fn transfer(
+        &self,
+        length: usize,
+        copy: impl FnOnce(&platform::Thread, &mut [u8]) -> SysResult<usize>,
+    ) -> SysResult<usize> {
+        let Some(task) = self.resident() else { return Ok(0) };
+        // In this order, the thread cannot belong to a later program than the memory does.
+        let (Ok(thread), Ok(memory)) = (task.thread(), task.memory()) else { return Ok(0) };
+        if length == 0 || Arc::as_ptr(&memory) != self.memory.as_ptr() {
+            return Ok(0);
+        }
+        Some(with_scratch(length, |scratch| copy(&thread, scratch))?).filter(|count| *count > 0).ok_or(EIO)
+    }
+}
+
+impl FileOps for OpenMemory {
+    fn io(&self) -> Io<'_> {
+        Io::Content(self)
+    }
+}
+
+impl Content for OpenMemory {
+    fn retry_write<'a>(
+        &'a self,
+        task: &'a dyn VfsCaller,
+        address: u64,
+        source: &'a mut dyn Source,
+    ) -> Option<SlowWrite<'a>> {
+        let task = Task::of(task);
+        Some(Box::pin(async move {
+            let (target, memory) = self.resident().zip(self.memory.upgrade()).ok_or(EIO)?;
+            let bytes =
+                with_scratch(source.remaining(), |it| source.peek(it).map(|count| it[..count].to_vec()))?;
+            task.force_write(&target, memory, address, bytes).await.inspect(|count| source.advance(*count))
+        }))
+    }
+
+    fn read_at(&self, _task: &dyn VfsCaller, address: u64, sink: &mut dyn Sink) -> SysResult<usize> {
+        self.transfer(sink.room(), |thread, scratch| {
+            let count = thread.read(address, scratch);
+            sink.put(&scratch[..count])
+        })
+    }
+
+    fn write_at(&self, _task: &dyn VfsCaller, address: u64, source: &mut dyn Source) -> SysResult<usize> {
+        self.transfer(source.remaining(), |thread, scratch| {
+            let offered = source.peek(scratch)?;
+            let count = thread.write(address, &scratch[..offered]);
+            source.advance(count);
+            Ok(count)
+        })
+    }
+
+    fn size(&self) -> SysResult<u64> {
+        Ok(0)
+    }
+}

@@ -1,0 +1,191 @@
+//! /proc. Each file is a small function of the kernel's state; the tables here and in `process` and
+//! `settings` give them their names.
+//!
+//! A generator takes one lock at a time, and nothing calls into here with a lock held.
+
+mod config;
+mod descriptors;
+mod ipc;
+mod memory;
+mod namespaces;
+mod network;
+mod pagemap;
+mod process;
+pub mod processor;
+mod settings;
+mod status;
+mod system;
+
+use super::synthetic::Item::{self, File, Link, Numbered};
+use super::synthetic::{Series, Subject, Synthetic, line};
+use crate::kernel::prelude::*;
+use crate::kernel::task::Process;
+use crate::pid::PidNamespace;
+use crate::vfs::{FileSystem, LinkTarget, Permissions};
+use abi::file::FileKind;
+use std::sync::atomic::Ordering::Relaxed;
+
+const MAGIC: u64 = 0x9fa0;
+
+/// It shows the PID namespace of the task that mounts it.
+pub fn new(task: &Task) -> Arc<dyn FileSystem> {
+    let pids = task.process.pids.clone();
+    Synthetic::mount(
+        task,
+        "proc",
+        MAGIC,
+        &ROOT,
+        About { pids, process: Weak::new(), thread: None, is_thread: false, fd: None },
+    )
+}
+
+/// Whom a file is about. It keeps nobody alive.
+#[derive(Clone)]
+struct About {
+    /// Whose numbers this mount goes by.
+    pids: Arc<PidNamespace>,
+    process: Weak<Process>,
+    /// `None` for whichever thread leads the process.
+    thread: Option<Weak<Task>>,
+    /// Under `task`, figures are the thread's own and not the process's.
+    is_thread: bool,
+    /// Under `fd` and `fdinfo`.
+    fd: Option<Fd>,
+}
+
+/// The process of an open /proc/PID directory, which can stand in for a pidfd.
+pub fn process_of(file: &crate::vfs::File) -> SysResult<Arc<Process>> {
+    let about = super::synthetic::subject_of(&**file.location.inode(), &process::PROCESS).ok_or(EBADF)?;
+    about.process.upgrade().ok_or(ESRCH)
+}
+
+impl PartialEq for About {
+    fn eq(&self, other: &Self) -> bool {
+        let key = |about: &Self| (about.process.as_ptr(), about.thread.as_ref().map(Weak::as_ptr), about.fd);
+        key(self) == key(other)
+    }
+}
+
+impl About {
+    /// About the task with this number.
+    fn find(&self, reader: &Task, number: u32, is_thread: bool) -> SysResult<Self> {
+        let task = &self
+            .pids
+            .resolve(number as Pid)
+            .and_then(|tid| reader.kernel.tasks.lock().task(tid))
+            .or(Err(ENOENT))?;
+        let thread = (task.tid() != task.process.pid).then(|| Arc::downgrade(task));
+        Ok(Self {
+            pids: self.pids.clone(),
+            process: Arc::downgrade(&task.process),
+            thread,
+            is_thread,
+            fd: None,
+        })
+    }
+
+    /// `ENOENT` for an id that this mount does not show.
+    fn number(&self, id: Pid) -> SysResult<u32> {
+        Some(self.pids.show(id) as u32).filter(|number| *number != 0).ok_or(ENOENT)
+    }
+
+    fn task(&self) -> SysResult<Arc<Task>> {
+        let process =
+            self.process.upgrade().filter(|process| !process.state.lock().is_reaped).ok_or(ESRCH)?;
+        self.thread.as_ref().map_or_else(|| process.leader(), Weak::upgrade).ok_or(ESRCH)
+    }
+
+    /// The same, for what only one who could trace the task may see.
+    fn inspect(&self, reader: &Task) -> SysResult<Arc<Task>> {
+        Some(self.task().or(Err(ENOENT))?).filter(|task| reader.may_inspect(task, true)).ok_or(EACCES)
+    }
+}
+
+impl Subject for About {
+    /// Programs tell whether they have threads by the links of /proc/self/task.
+    fn count_numbered(&self) -> Option<usize> {
+        let process = self.process.upgrade()?;
+        let threads = &process.state.lock().threads;
+        Some(threads.len() + usize::from(!threads.contains_key(&process.pid)))
+    }
+
+    fn permissions(&self, kind: FileKind, mut mode: u32) -> Permissions {
+        let Ok(task) = self.task() else { return Permissions { mode, uid: 0, gid: 0 } };
+        if let (FileKind::Symlink, Some(Ok(file))) = (kind, self.fd.map(|fd| task.files().get_any(fd))) {
+            mode =
+                (0o500 * u32::from(file.flags().readable())) | (0o300 * u32::from(file.flags().writable()));
+        }
+        let credentials = task.credentials();
+        if kind != FileKind::Directory && !task.memory().is_ok_and(|memory| memory.dumpable.load(Relaxed)) {
+            let owner = &credentials.program_namespace;
+            let [uid, gid] = [&owner.uids, &owner.gids].map(|map| map.outward(0).unwrap_or(0));
+            return Permissions { mode, uid, gid };
+        }
+        Permissions { mode, uid: credentials.uid.effective, gid: credentials.gid.effective }
+    }
+}
+
+/// Writes a file below /proc/sys, named with dots, whether or not /proc is mounted.
+pub fn set(task: &Task, name: &str, value: &str) -> SysResult<()> {
+    let step = |node: Arc<dyn crate::vfs::Inode>, name: &str| {
+        node.as_directory().ok_or(ENOTDIR)?.lookup(task, name.as_bytes(), b"")
+    };
+    let node = ["sys"].into_iter().chain(name.split('.')).try_fold(new(task).root(), step)?;
+    let file = node.open(task, abi::file::OpenFlags::WRONLY)?;
+    let crate::vfs::Io::Content(content) = file.io() else { return Err(EINVAL) };
+    content.write_at(task, 0, &mut value.as_bytes()).map(drop)
+}
+
+fn link_to(path: impl ToString) -> SysResult<LinkTarget> {
+    Ok(LinkTarget::Path(path.to_string().into_bytes()))
+}
+
+static ROOT: Item<About> = Numbered(
+    &[
+        ("cgroups", File(0o444, |_, _| line(super::cgroup::CONTROLLERS))),
+        ("cmdline", File(0o444, |_, _| line(""))),
+        ("config.gz", File(0o444, config::compressed)),
+        ("cpuinfo", File(0o444, system::processors)),
+        ("devices", File(0o444, |_, _| line(system::DEVICES))),
+        ("diskstats", File(0o444, |_, _| Ok(Vec::new()))),
+        (
+            "filesystems",
+            File(0o444, |_, _| line(crate::fs::KINDS.map(|kind| format!("nodev\t{kind}")).join("\n"))),
+        ),
+        ("loadavg", File(0o444, system::load)),
+        ("locks", File(0o444, |reader, about| Ok(reader.kernel.vfs.locks.describe(&about.pids).into()))),
+        ("meminfo", File(0o444, system::memory)),
+        ("mounts", Link(|_, _| link_to("self/mounts"))),
+        ("net", Link(|_, _| link_to("self/net"))),
+        ("partitions", File(0o444, |_, _| line("major minor  #blocks  name\n"))),
+        ("self", Link(|reader, about| link_to(about.number(reader.process.pid)?))),
+        ("stat", File(0o444, system::task_state)),
+        ("swaps", File(0o444, |_, _| line("Filename\t\t\t\tType\t\tSize\t\tUsed\t\tPriority"))),
+        ("sys", settings::SETTINGS),
+        ("sysvipc", ipc::OBJECTS),
+        (
+            "thread-self",
+            Link(|reader, about| {
+                link_to(format_args!(
+                    "{}/task/{}",
+                    about.number(reader.process.pid)?,
+                    about.number(reader.tid())?
+                ))
+            }),
+        ),
+        ("tty", Item::Directory(&[("drivers", File(0o444, |_, _| line(system::TERMINAL_DRIVERS)))])),
+        ("uptime", File(0o444, system::uptime)),
+        ("version", File(0o444, system::version)),
+        ("vmstat", File(0o444, system::paging)),
+    ],
+    &Series {
+        mode: 0o555,
+        prefix: "",
+        numbers: |reader, about| {
+            Ok(reader.kernel.tasks.lock().processes().flat_map(|process| about.number(process.pid)).collect())
+        },
+        // Any thread can be found here, though only processes are listed.
+        subject: |reader, about, tid| about.find(reader, tid, false),
+        item: process::PROCESS,
+    },
+);

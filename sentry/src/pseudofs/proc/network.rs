@@ -1,0 +1,101 @@
+//! /proc/net and /proc/sys/net.
+
+use super::About;
+use crate::kernel::prelude::*;
+use crate::net::{self, EPHEMERAL_PORTS, TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER};
+use crate::pseudofs::synthetic::Item::{self, Directory, File, Setting};
+use crate::pseudofs::synthetic::line;
+use abi::socket::{AF_INET, AF_INET6};
+use gofer::net::protocol::Transport::{Ping, Tcp, Udp};
+use std::sync::atomic::Ordering::Relaxed;
+
+macro_rules! table {
+    ($method:ident($($argument:expr),*)) => {
+        File(0o444, |_, about| Ok(about.task()?.network().$method($($argument),*).into_bytes()))
+    };
+}
+
+macro_rules! fixed {
+    ($($format:tt)*) => {
+        File(0o444, |_, _| line(format_args!($($format)*)))
+    };
+}
+
+pub const TABLES: Item<About> = Directory(&[
+    ("dev", table!(describe_traffic())),
+    ("icmp", table!(describe_sockets(Ping, AF_INET))),
+    ("icmp6", table!(describe_sockets(Ping, AF_INET6))),
+    ("if_inet6", table!(describe_ipv6_addresses())),
+    ("ipv6_route", table!(describe_routes(AF_INET6))),
+    ("route", table!(describe_routes(AF_INET))),
+    ("tcp", table!(describe_sockets(Tcp, AF_INET))),
+    ("tcp6", table!(describe_sockets(Tcp, AF_INET6))),
+    ("udp", table!(describe_sockets(Udp, AF_INET))),
+    ("udp6", table!(describe_sockets(Udp, AF_INET6))),
+    (
+        "unix",
+        File(0o444, |reader, about| Ok(reader.network().unix_sockets().describe(&about.task()?.network()))),
+    ),
+]);
+
+pub const SETTINGS: Item<About> = Directory(&[
+    ("core", CORE),
+    ("ipv4", IPV4),
+    ("ipv6", IPV6),
+    ("unix", Directory(&[("max_dgram_qlen", fixed!("{}", net::MAX_QUEUED_DATAGRAMS))])),
+]);
+
+const BUFFER_SIZE: Item<About> = fixed!("{}", net::BUFFER_SIZE);
+const OFF: Item<About> = fixed!("0");
+
+const CORE: Item<About> = Directory(&[
+    ("optmem_max", fixed!("{}", net::control::MAX_CONTROL)),
+    ("rmem_default", BUFFER_SIZE),
+    ("rmem_max", BUFFER_SIZE),
+    (
+        "somaxconn",
+        Setting(
+            0o644,
+            |reader, _| line(reader.network().max_backlog.load(Relaxed)),
+            |writer, _, text| {
+                number::<u32>(writer, text)
+                    .map(|limit| writer.network().max_backlog.store(limit as usize, Relaxed))
+            },
+        ),
+    ),
+    ("wmem_default", BUFFER_SIZE),
+    ("wmem_max", BUFFER_SIZE),
+]);
+
+const IPV4: Item<About> = Directory(&[
+    ("ip_forward", OFF),
+    ("ip_local_port_range", fixed!("{}\t{}", EPHEMERAL_PORTS.start(), EPHEMERAL_PORTS.end())),
+    (
+        "ip_unprivileged_port_start",
+        Setting(
+            0o644,
+            |reader, _| line(reader.network().first_open_port().load(Relaxed)),
+            |writer, _, text| {
+                number(writer, text).map(|port| writer.network().first_open_port().store(port, Relaxed))
+            },
+        ),
+    ),
+    ("ping_group_range", fixed!("0\t{}", i32::MAX)),
+    ("tcp_fastopen", OFF),
+    ("tcp_rmem", fixed!("4096\t{TCP_RECEIVE_BUFFER}\t{TCP_RECEIVE_BUFFER}")),
+    ("tcp_wmem", fixed!("4096\t{TCP_SEND_BUFFER}\t{TCP_SEND_BUFFER}")),
+]);
+
+const IPV6_LINK: Item<About> = Directory(&[("disable_ipv6", OFF), ("forwarding", OFF)]);
+const IPV6: Item<About> = Directory(&[
+    ("bindv6only", OFF),
+    ("conf", Directory(&[("all", IPV6_LINK), ("default", IPV6_LINK), ("lo", IPV6_LINK)])),
+]);
+
+/// The new value of a setting, if the writer may change it.
+fn number<T: std::str::FromStr>(writer: &Task, text: &[u8]) -> SysResult<T> {
+    if !writer.network().grants(writer, Caps::NET_ADMIN) {
+        return Err(EPERM);
+    }
+    str::from_utf8(text).ok().and_then(|text| text.trim().parse().ok()).ok_or(EINVAL)
+}

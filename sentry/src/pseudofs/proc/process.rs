@@ -1,0 +1,167 @@
+//! The directory of a process or of a thread.
+
+use super::{About, descriptors, memory, namespaces, status};
+use crate::auth::IdKind;
+use crate::kernel::prelude::*;
+use crate::pseudofs::synthetic::Item::{self, Directory, File, Link, Numbered, Setting, Special, Watched};
+use crate::pseudofs::synthetic::{Series, line};
+use crate::vfs::LinkTarget::Jump;
+use abi::resource::{Resource, UNLIMITED};
+use std::sync::atomic::Ordering::Relaxed;
+
+/// `TASK_COMM_LEN`, less its NUL.
+const MAX_NAME: usize = 15;
+
+/// The entries that processes and threads both have, and some more.
+macro_rules! entries_with {
+    ($($more:expr),*) => {&[
+        ("auxv", File(0o400, memory::auxiliary_vector)),
+        ("cgroup", File(0o444, |_, _| line("0::/"))),
+        ("cmdline", File(0o444, memory::command_line)),
+        ("comm", Setting(0o644, name, set_name)),
+        ("cwd", Link(|reader, about| Ok(Jump(living(reader, about)?.fs().working_directory())))),
+        ("environ", File(0o400, memory::environment)),
+        ("exe", Link(|reader, about| Ok(Jump(living(reader, about)?.memory()?.executable.location.clone())))),
+        ("fd", descriptors::LINKS),
+        ("fdinfo", descriptors::DESCRIPTIONS),
+        ("gid_map", Special(0o644, |opener, about| namespaces::open(opener, about, Some(IdKind::Group)))),
+        ("io", File(0o400, transfers)),
+        ("limits", File(0o444, limits)),
+        ("maps", File(0o444, memory::maps)),
+        ("mem", Special(0o600, memory::open)),
+        ("mountinfo", Watched(0o444, |_, about| Ok(mounter(about)?.mount_info()), mount_changes)),
+        ("mounts", Watched(0o444, |_, about| Ok(mounter(about)?.mounts()), mount_changes)),
+        ("net", super::network::TABLES),
+        ("ns", namespaces::LINKS),
+        ("oom_score_adj", Setting(0o644, oom_adjustment, set_oom_adjustment)),
+        ("pagemap", Special(0o400, super::pagemap::open)),
+        ("personality", File(0o400, personality)),
+        ("root", Link(|reader, about| Ok(Jump(living(reader, about)?.fs().root())))),
+        ("setgroups", Special(0o644, |opener, about| namespaces::open(opener, about, None))),
+        ("smaps", File(0o444, |reader, about| memory::details(reader, about, false))),
+        ("smaps_rollup", File(0o444, |reader, about| memory::details(reader, about, true))),
+        ("stat", File(0o444, status::numbers)),
+        ("statm", File(0o444, memory::pages)),
+        ("status", File(0o444, status::text)),
+        ("timerslack_ns", File(0o444, |_, about| line(about.task()?.scheduling.lock().timer_slack()))),
+        ("uid_map", Special(0o644, |opener, about| namespaces::open(opener, about, Some(IdKind::User)))),
+        $($more),*
+    ]};
+}
+
+pub const PROCESS: Item<About> = Directory(entries_with!(("task", THREADS)));
+
+const THREADS: Item<About> = Numbered(
+    &[],
+    &Series {
+        mode: 0o555,
+        prefix: "",
+        numbers: |_, about| {
+            let process = &about.task().or(Err(ENOENT))?.process;
+            let others =
+                process.threads().into_iter().map(|task| task.tid()).filter(|tid| *tid != process.pid);
+            Ok([process.pid].into_iter().chain(others).flat_map(|tid| about.number(tid)).collect())
+        },
+        subject: |reader, about, tid| {
+            Some(about.find(reader, tid, true)?)
+                .filter(|thread| thread.process.ptr_eq(&about.process))
+                .ok_or(ENOENT)
+        },
+        item: Directory(entries_with!(("children", File(0o444, children)))),
+    },
+);
+
+/// A zombie has no program and no directories.
+pub fn living(reader: &Task, about: &About) -> SysResult<Arc<Task>> {
+    Some(about.inspect(reader)?).filter(|task| task.memory().is_ok()).ok_or(ENOENT)
+}
+
+/// A zombie has no mounts.
+fn mounter(about: &About) -> SysResult<Arc<crate::vfs::FsContext>> {
+    let task = about.task()?;
+    Some(task.fs()).filter(|_| task.memory().is_ok()).ok_or(EINVAL)
+}
+
+fn mount_changes(about: &About) -> SysResult<Box<dyn crate::vfs::Pollable>> {
+    Ok(mounter(about)?.namespace().listen())
+}
+
+fn name(_: &Task, about: &About) -> SysResult<Vec<u8>> {
+    Ok([&about.task()?.name.lock()[..], b"\n"].concat())
+}
+
+fn set_name(writer: &Task, about: &About, name: &[u8]) -> SysResult<()> {
+    let task =
+        Some(about.task()?).filter(|task| Arc::ptr_eq(&task.process, &writer.process)).ok_or(EINVAL)?;
+    *task.name.lock() = name.iter().copied().take(MAX_NAME).take_while(|byte| *byte != 0).collect();
+    Ok(())
+}
+
+fn personality(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
+    line(format_args!("{:08x}", about.inspect(reader)?.personality.load(Relaxed)))
+}
+
+fn oom_adjustment(_: &Task, about: &About) -> SysResult<Vec<u8>> {
+    line(about.task()?.process.oom_score_adjustment.load(Relaxed))
+}
+
+fn set_oom_adjustment(writer: &Task, about: &About, text: &[u8]) -> SysResult<()> {
+    let value = str::from_utf8(text).ok().and_then(|text| text.trim_end_matches('\0').trim().parse().ok());
+    let value = value.filter(|value| (-1000..=1000).contains(value)).ok_or(EINVAL)?;
+    if value < 0 && !writer.credentials().has(Caps::SYS_RESOURCE) {
+        return Err(EACCES);
+    }
+    about.task()?.process.oom_score_adjustment.store(value, Relaxed);
+    Ok(())
+}
+
+/// Children belong to the process, so its leader lists them all.
+fn children(_: &Task, about: &About) -> SysResult<Vec<u8>> {
+    let task = about.task()?;
+    let family = task.process.family.lock();
+    let children = family.children.keys().filter(|_| about.thread.is_none());
+    Ok(children.map(|pid| format!("{} ", about.pids.show(*pid))).collect::<String>().into())
+}
+
+/// There is no block device here to count for.
+fn transfers(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
+    let process = &about.inspect(reader)?.process;
+    let (reads, writes) = (&process.reads, &process.writes);
+    let [read, written, reads, writes] =
+        [&reads.bytes, &writes.bytes, &reads.calls, &writes.calls].map(|count| count.load(Relaxed));
+    line(format_args!(
+        "rchar: {read}\nwchar: {written}\nsyscr: {reads}\nsyscw: {writes}\nread_bytes: 0\nwrite_bytes: 0\n\
+         cancelled_write_bytes: 0"
+    ))
+}
+
+fn limits(_: &Task, about: &About) -> SysResult<Vec<u8>> {
+    const LABELS: [(&str, &str); Resource::ALL.len()] = [
+        ("cpu time", "seconds"),
+        ("file size", "bytes"),
+        ("data size", "bytes"),
+        ("stack size", "bytes"),
+        ("core file size", "bytes"),
+        ("resident set", "bytes"),
+        ("processes", "processes"),
+        ("open files", "files"),
+        ("locked memory", "bytes"),
+        ("address space", "bytes"),
+        ("file locks", "locks"),
+        ("pending signals", "signals"),
+        ("msgqueue size", "bytes"),
+        ("nice priority", ""),
+        ("realtime priority", ""),
+        ("realtime timeout", "us"),
+    ];
+    let task = about.task()?;
+    let mut text = format!("{:25} {:20} {:20} {:10}\n", "Limit", "Soft Limit", "Hard Limit", "Units");
+    for (resource, (label, unit)) in Resource::ALL.into_iter().zip(LABELS) {
+        let limit = task.limit(resource);
+        let [soft, hard] = [limit.soft, limit.hard]
+            .map(|value| if value == UNLIMITED { "unlimited".into() } else { value.to_string() });
+        let width = if unit.is_empty() { 0 } else { 10 };
+        text += &format!("Max {label:21} {soft:20} {hard:20} {unit:width$}\n");
+    }
+    Ok(text.into())
+}

@@ -1,0 +1,184 @@
+//! /sys: the sandbox's CPUs, as runtimes look for them, and the directories that other things are mounted on.
+
+mod network;
+
+use super::proc::processor::{Cache, PROCESSOR};
+use super::synthetic::Item::{self, Directory, File, Numbered};
+use super::synthetic::{Series, Subject, Synthetic, line};
+use crate::kernel::prelude::*;
+use crate::vfs::FileSystem;
+use platform::runtime::cpu_count;
+
+const MAGIC: u64 = 0x6265_6572;
+const EMPTY: Item<Place> = Directory(&[]);
+/// Caches below this level belong to one core.
+const SHARED_LEVEL: u32 = 3;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) struct Place {
+    pub cpu: u32,
+    pub cache: u32,
+    /// The index of a network interface.
+    pub link: u32,
+}
+
+impl Subject for Place {}
+
+pub fn new(task: &Task) -> Arc<dyn FileSystem> {
+    Synthetic::mount(task, "sysfs", MAGIC, &ROOT, Place::default())
+}
+
+/// CPU numbers as ranges: `0-2,5`.
+pub fn cpu_list(cpus: &[u32]) -> String {
+    let ranges = cpus.chunk_by(|cpu, next| cpu + 1 == *next).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    ranges.collect::<Vec<_>>().join(",")
+}
+
+/// The same as a mask of `count` bits, in groups of 32.
+pub fn cpu_mask(cpus: &[u32], count: usize) -> String {
+    let groups = (0..count.div_ceil(32)).rev().map(|group| {
+        let bits = cpus
+            .iter()
+            .filter(|cpu| **cpu as usize / 32 == group)
+            .fold(0u32, |bits, cpu| bits | 1 << (cpu % 32));
+        format!("{bits:0digits$x}", digits = (count - group * 32).min(32).div_ceil(4))
+    });
+    groups.collect::<Vec<_>>().join(",")
+}
+
+fn all_cpus() -> Vec<u32> {
+    (0..cpu_count() as u32).collect()
+}
+
+const ALL_LIST: Item<Place> = File(0o444, |_, _| line(cpu_list(&all_cpus())));
+const ALL_MASK: Item<Place> = File(0o444, |_, _| line(cpu_mask(&all_cpus(), cpu_count())));
+const OWN_LIST: Item<Place> = File(0o444, |_, place| line(place.cpu));
+const OWN_MASK: Item<Place> = File(0o444, |_, place| line(cpu_mask(&[place.cpu], cpu_count())));
+const NONE: Item<Place> = File(0o444, |_, _| line(""));
+const ZERO: Item<Place> = File(0o444, |_, _| line(0));
+
+static ROOT: Item<Place> = Directory(&[
+    ("block", EMPTY),
+    ("bus", EMPTY),
+    ("class", Directory(&[("net", network::CLASS), ("power_supply", EMPTY)])),
+    ("dev", Directory(&[("block", EMPTY), ("char", EMPTY)])),
+    (
+        "devices",
+        Directory(&[
+            ("system", Directory(&[("cpu", CPUS), ("node", NODES)])),
+            ("virtual", Directory(&[("net", network::DEVICES)])),
+        ]),
+    ),
+    ("firmware", EMPTY),
+    ("fs", Directory(&[("cgroup", EMPTY)])),
+    ("kernel", Directory(&[("mm", EMPTY)])),
+    ("module", EMPTY),
+]);
+
+const CPUS: Item<Place> = Numbered(
+    &[
+        ("isolated", NONE),
+        ("kernel_max", File(0o444, |_, _| line(cpu_count().next_multiple_of(64) - 1))),
+        ("offline", NONE),
+        ("online", ALL_LIST),
+        ("possible", ALL_LIST),
+        ("present", ALL_LIST),
+    ],
+    &Series {
+        mode: 0o755,
+        prefix: "cpu",
+        numbers: |_, _| Ok(all_cpus()),
+        subject: |_, place, cpu| {
+            if (cpu as usize) < cpu_count() { Ok(Place { cpu, ..*place }) } else { Err(ENOENT) }
+        },
+        item: Directory(&[
+            ("cache", CACHES),
+            ("online", File(0o444, |_, _| line(1))),
+            ("topology", TOPOLOGY),
+        ]),
+    },
+);
+
+const NODES: Item<Place> = Directory(&[
+    ("has_cpu", ZERO),
+    ("has_memory", ZERO),
+    ("has_normal_memory", ZERO),
+    (
+        "node0",
+        Directory(&[
+            ("cpulist", ALL_LIST),
+            ("cpumap", ALL_MASK),
+            ("distance", File(0o444, |_, _| line(10))),
+            ("meminfo", File(0o444, node_memory)),
+        ]),
+    ),
+    ("online", ZERO),
+    ("possible", ZERO),
+]);
+
+fn node_memory(reader: &Task, _: &Place) -> SysResult<Vec<u8>> {
+    let [total, _, _, free] = reader.kernel.memory_use().map(|bytes| bytes >> 10);
+    let figures = [("MemTotal:", total), ("MemFree:", free), ("MemUsed:", total - free)];
+    Ok(figures.map(|(name, size)| format!("Node 0 {name:16}{size:8} kB\n")).concat().into())
+}
+
+const TOPOLOGY: Item<Place> = Directory(&[
+    ("core_cpus", OWN_MASK),
+    ("core_cpus_list", OWN_LIST),
+    ("core_id", OWN_LIST),
+    ("core_siblings", ALL_MASK),
+    ("core_siblings_list", ALL_LIST),
+    ("die_id", ZERO),
+    ("package_cpus", ALL_MASK),
+    ("package_cpus_list", ALL_LIST),
+    ("physical_package_id", ZERO),
+    ("thread_siblings", OWN_MASK),
+    ("thread_siblings_list", OWN_LIST),
+]);
+
+impl Place {
+    fn cache(self) -> SysResult<&'static Cache> {
+        PROCESSOR.caches.get(self.cache as usize).ok_or(ENOENT)
+    }
+
+    fn cache_users(self) -> SysResult<Vec<u32>> {
+        Ok(if self.cache()?.level < SHARED_LEVEL { vec![self.cpu] } else { all_cpus() })
+    }
+}
+
+const CACHES: Item<Place> = Numbered(
+    &[],
+    &Series {
+        mode: 0o755,
+        prefix: "index",
+        numbers: |_, _| Ok((0..PROCESSOR.caches.len() as u32).collect()),
+        subject: |_, place, cache| Place { cache, ..*place }.cache().and(Ok(Place { cache, ..*place })),
+        item: Directory(&[
+            ("coherency_line_size", File(0o444, |_, place| line(place.cache()?.line_size))),
+            ("level", File(0o444, |_, place| line(place.cache()?.level))),
+            ("number_of_sets", File(0o444, |_, place| line(place.cache()?.sets))),
+            ("physical_line_partition", File(0o444, |_, place| line(place.cache()?.partitions))),
+            ("shared_cpu_list", File(0o444, |_, place| line(cpu_list(&place.cache_users()?)))),
+            ("shared_cpu_map", File(0o444, |_, place| line(cpu_mask(&place.cache_users()?, cpu_count())))),
+            ("size", File(0o444, |_, place| line(format_args!("{}K", place.cache()?.kibibytes())))),
+            ("type", File(0o444, |_, place| line(place.cache()?.kind))),
+            ("ways_of_associativity", File(0o444, |_, place| line(place.cache()?.ways))),
+        ]),
+    },
+);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sets_of_cpus_are_spelled_as_linux_spells_them() {
+        assert_eq!(cpu_list(&[0, 1, 2, 5, 7, 8]), "0-2,5,7-8");
+        assert_eq!(cpu_mask(&[0, 1], 2), "3");
+        assert_eq!(cpu_mask(&[0], 8), "01");
+        assert_eq!(cpu_mask(&[4, 33], 40), "02,00000010");
+    }
+}

@@ -1,0 +1,88 @@
+//! The directories of /sys that describe network interfaces. They show those of the reader's network.
+
+use super::Place;
+use crate::kernel::prelude::*;
+use crate::pseudofs::synthetic::Item::{self, Directory, File, Link, Named};
+use crate::pseudofs::synthetic::{Names, line};
+use crate::vfs::LinkTarget;
+use abi::netlink::{IFF_LOOPBACK, IFF_LOWER_UP, IFF_RUNNING, IFF_UP};
+use gofer::net::Link as Interface;
+
+/// /sys/class/net
+pub const CLASS: Item<Place> = Named(&Names {
+    names,
+    subject,
+    item: Link(|reader, place| {
+        Ok(LinkTarget::Path(format!("../../devices/virtual/net/{}", find(reader, place)?.name).into()))
+    }),
+});
+
+/// /sys/devices/virtual/net
+pub const DEVICES: Item<Place> = Named(&Names { names, subject, item: INTERFACE });
+
+fn names(reader: &Task, _: &Place) -> Vec<String> {
+    reader.network().links().into_iter().map(|link| link.name).collect()
+}
+
+fn subject(reader: &Task, place: &Place, name: &[u8]) -> SysResult<Place> {
+    let link = reader.network().links().into_iter().find(|link| link.name.as_bytes() == name);
+    Ok(Place { link: link.ok_or(ENOENT)?.index, ..*place })
+}
+
+fn find(reader: &Task, place: &Place) -> SysResult<Interface> {
+    reader.network().links().into_iter().find(|link| link.index == place.link).ok_or(ENODEV)
+}
+
+macro_rules! attribute {
+    ($show:expr) => {
+        File(0o444, |reader, place| line(find(reader, place).and_then($show)?))
+    };
+}
+
+/// There are no packets to count.
+const ZERO: Item<Place> = File(0o444, |_, _| line(0));
+
+const INTERFACE: Item<Place> = Directory(&[
+    ("addr_len", attribute!(|link| Ok(link.hardware_address.len()))),
+    ("address", attribute!(|link| Ok(link.hardware_address.map(|byte| format!("{byte:02x}")).join(":")))),
+    (
+        "broadcast",
+        attribute!(|link| Ok([if link.flags & IFF_LOOPBACK == 0 { "ff" } else { "00" }; 6].join(":"))),
+    ),
+    ("carrier", attribute!(carrier)),
+    ("flags", attribute!(|link| Ok(format!("{:#x}", link.flags & !(IFF_RUNNING | IFF_LOWER_UP))))),
+    ("ifindex", attribute!(|link| Ok(link.index))),
+    ("iflink", attribute!(|link| Ok(link.index))),
+    ("mtu", attribute!(|link| Ok(link.mtu))),
+    ("operstate", attribute!(|link| Ok(state(&link)))),
+    (
+        "statistics",
+        Directory(&[
+            ("collisions", ZERO),
+            ("multicast", ZERO),
+            ("rx_bytes", ZERO),
+            ("rx_dropped", ZERO),
+            ("rx_errors", ZERO),
+            ("rx_packets", ZERO),
+            ("tx_bytes", ZERO),
+            ("tx_dropped", ZERO),
+            ("tx_errors", ZERO),
+            ("tx_packets", ZERO),
+        ]),
+    ),
+    ("tx_queue_len", attribute!(|_| Ok(crate::net::QUEUE_LENGTH))),
+    ("type", attribute!(|link| Ok(link.hardware))),
+    ("uevent", attribute!(|link| Ok(format!("INTERFACE={}\nIFINDEX={}", link.name, link.index)))),
+]);
+
+fn carrier(link: Interface) -> SysResult<u8> {
+    if link.flags & IFF_UP == 0 { Err(EINVAL) } else { Ok((link.flags & IFF_RUNNING != 0).into()) }
+}
+
+fn state(link: &Interface) -> &'static str {
+    match link.flags & (IFF_RUNNING | IFF_LOOPBACK) {
+        IFF_RUNNING => "up",
+        0 | IFF_LOOPBACK => "down",
+        _ => "unknown",
+    }
+}

@@ -1,0 +1,72 @@
+//! Booting a sandbox, and what the supervisor can ask of it.
+
+mod copy_up;
+mod mounts;
+mod processes;
+mod spawn;
+
+pub use spawn::{Child, Exit, SpawnError};
+
+use crate::config::{KernelConfig, ResourceLimits, WrittenFile};
+use crate::events::Listeners;
+use crate::fd::Fifos;
+use crate::fs::dev::MemDevices;
+use crate::fs::tmpfs::Filter;
+use crate::kernel::prelude::*;
+use crate::syscalls;
+use crate::tty::Terminals;
+use crate::vfs::Drivers;
+use platform::Platform;
+use std::os::fd::OwnedFd;
+
+/// The kernel, as seen from outside.
+#[derive(Clone, Copy)]
+pub struct Sandbox {
+    kernel: &'static Kernel,
+}
+
+/// One line that names the cause.
+#[derive(Debug)]
+pub struct BootError(pub String);
+
+impl Sandbox {
+    /// Call it from within `Platform::run`.
+    pub fn boot(
+        platform: &'static Platform,
+        config: KernelConfig,
+        gofer: gofer::Client,
+    ) -> Result<Self, BootError> {
+        syscalls::declare_prefetches(platform);
+        let kernel = Kernel::new(platform, config, gofer);
+        kernel.vfs.register_drivers(Drivers {
+            fifos: Box::<Fifos>::default(),
+            char_devices: vec![Box::new(MemDevices), Box::new(Terminals::new(kernel.vfs))],
+            shared_memory: &kernel.memory_files,
+        });
+        mounts::mount_all(&Task::for_kernel(kernel)).map_err(BootError)?;
+        Ok(Self { kernel })
+    }
+
+    pub fn listeners(self) -> &'static Listeners {
+        &self.kernel.listeners
+    }
+
+    pub fn set_resource_limits(self, resource_limits: ResourceLimits) {
+        self.kernel.set_resource_limits(resource_limits);
+    }
+
+    /// Gives the kernel a socket on which to send each `MemoryQuery`.
+    pub fn attach_memory_stats(self, link: OwnedFd) {
+        self.kernel.attach_memory_stats(link);
+    }
+
+    /// Gives the sandbox a way out, through the network gofer at the other end of `link`.
+    pub fn attach_network(self, link: OwnedFd) {
+        self.kernel.initial_namespaces.network.attach_gofer(link);
+    }
+
+    /// Some of the files that guests have written to the sandbox's file systems in memory.
+    pub fn written_in_memory(self, filter: Filter<'_>) -> Vec<WrittenFile> {
+        self.kernel.memory_files.find_written(filter)
+    }
+}

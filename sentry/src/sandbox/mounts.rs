@@ -1,0 +1,204 @@
+//! Builds a sandbox's tree from its configuration.
+
+use super::copy_up;
+use crate::config::{MountConfig, MountSource};
+use crate::fs::dev;
+use crate::fs::tmpfs::{self, Tmpfs};
+use crate::kernel::prelude::*;
+use crate::pseudofs::{cgroup, proc, sys};
+use crate::tty::{self, Terminals};
+use crate::vfs::{
+    self, AttributeChange, FileSystem, Io, LinkTarget, Lookup, Mount, NewNode, NewTime, Permissions, VfsPath,
+};
+use abi::file::{FileKind, MountFlags, OpenFlags};
+use std::any::Any;
+
+/// How many dangling symlinks may lead to a mount point that has to be made.
+const MAX_LINKS: u32 = 8;
+const ROOT_OWNED: Permissions = Permissions { mode: 0o755, uid: 0, gid: 0 };
+
+/// Mounts what `task.kernel.config` lists. The error is one line that names the mount and the cause.
+pub fn mount_all(task: &Task) -> Result<(), String> {
+    let config = &task.kernel.config;
+    let failure = |action: &str, path: &[u8], error: Errno| {
+        format!("cannot {action} {}: {error}", String::from_utf8_lossy(path).escape_debug())
+    };
+    let umask = task.fs().set_umask(0);
+    let mut mounts = Vec::new();
+    for wanted in &config.mounts {
+        let mount = add(task, wanted).map_err(|error| failure("mount", &wanted.target, error))?;
+        mounts.extend(mount.map(|mount| (wanted, mount)));
+    }
+    for path in &config.directories {
+        find_or_make(task, path, true, MAX_LINKS).map_err(|error| failure("make", path, error))?;
+    }
+    task.fs().set_umask(umask);
+    for (wanted, mount) in mounts {
+        if wanted.read_only {
+            mount.set_flags(mount.flags() | MountFlags::RDONLY);
+        } else if let Some(fs) = (mount.fs() as &dyn Any).downcast_ref::<Tmpfs>() {
+            task.kernel.memory_files.note_mount(&wanted.target, fs);
+        }
+    }
+    for path in &config.read_only_paths {
+        if_present(task, path, protect).map_err(|error| failure("protect", path, error))?;
+    }
+    for path in &config.masked_paths {
+        if_present(task, path, mask).map_err(|error| failure("mask", path, error))?;
+    }
+    task.fs().namespace().lock_down();
+    for (name, value) in &config.settings {
+        proc::set(task, name, value).map_err(|error| failure("set", name.as_bytes(), error))?;
+    }
+    Ok(())
+}
+
+fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
+    let (kernel, files) = (task.kernel, &task.kernel.memory_files);
+    let (source, is_copied_up) = match &wanted.source {
+        MountSource::CopiedUp(source) => (&**source, true),
+        source => (source, false),
+    };
+    let fs: Arc<dyn FileSystem> = match source {
+        MountSource::Host(host) => kernel.host_files.mount(host)?,
+        MountSource::ThrowAway(host) => {
+            Tmpfs::over(files, Task::for_kernel(kernel), kernel.host_files.mount(host)?)
+        }
+        &MountSource::Tmpfs { mode, uid, gid, size } => {
+            Tmpfs::new(files, Permissions { mode, uid, gid }, size)?
+        }
+        MountSource::Dev => dev::new(files)?,
+        MountSource::DevPts => tty::new_devpts(Terminals::of(task).first_instance()),
+        MountSource::MessageQueues => task.ipc().queue_fs(task),
+        MountSource::Proc => proc::new(task),
+        MountSource::Sys => sys::new(task),
+        MountSource::Cgroup => cgroup::new(task),
+        MountSource::CopiedUp(_) => return Err(EINVAL),
+        MountSource::Text(text) => tmpfs::text_file(files, text)?,
+        MountSource::File { contents, uid, gid } => {
+            return write_file(task, &wanted.target, contents, (*uid, *gid)).map(|()| None);
+        }
+        MountSource::Contents(contents) => {
+            if let Err(error) = fill(task, &wanted.target, contents) {
+                log::debug!("cannot write {}: {error}", String::from_utf8_lossy(&wanted.target));
+            }
+            return Ok(None);
+        }
+        MountSource::Symlink(target) => {
+            return make(task, &wanted.target, NewNode::Symlink(target), 0o777, MAX_LINKS).map(|_| None);
+        }
+    };
+    let mut flags = MountFlags::RELATIME;
+    flags.set(MountFlags::NOEXEC, wanted.no_exec);
+    flags.set(MountFlags::NOSUID, wanted.no_suid);
+    flags.set(MountFlags::NODEV, wanted.no_dev);
+    let point = find_or_make(task, &wanted.target, fs.root().kind() == FileKind::Directory, MAX_LINKS)?;
+    if is_copied_up {
+        copy_up::copy_directory(task, point.inode().clone(), fs.root())?;
+    }
+    attach(task, fs, flags, point).map(Some)
+}
+
+fn fill(task: &Task, path: &[u8], mut contents: &[u8]) -> SysResult<()> {
+    let file = find_or_make(task, path, false, MAX_LINKS)?.inode().clone();
+    // With its old time, it does not count as a guest's work.
+    let modified = Some(NewTime::At(file.attributes()?.modified));
+    let (opened, length) = (file.clone().open(task, OpenFlags::WRONLY)?, contents.len());
+    let Io::Content(content) = opened.io() else { return Err(EINVAL) };
+    content.write_at(task, 0, &mut contents)?;
+    file.change(&AttributeChange { size: Some(length as u64), ..Default::default() })?;
+    file.change(&AttributeChange { modified, ..Default::default() })
+}
+
+fn attach(task: &Task, fs: Arc<dyn FileSystem>, flags: MountFlags, point: VfsPath) -> SysResult<Arc<Mount>> {
+    let (context, source) = (task.fs(), fs.name());
+    let mount = Mount::new(task, fs, source.as_bytes(), flags)?;
+    context.namespace().attach(task, &mount, point.clone())?;
+    // Later paths must start in a new root.
+    context.relocate(&point, &mount.root());
+    Ok(mount)
+}
+
+/// What holds the last component of an absolute path.
+fn parent_of(path: &[u8]) -> &[u8] {
+    let end = path.iter().rposition(|byte| *byte != b'/').unwrap_or(0);
+    &path[..path[..end].iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1)]
+}
+
+fn find_or_make(task: &Task, path: &[u8], directory: bool, links_left: u32) -> SysResult<VfsPath> {
+    match vfs::resolve(task, Fd::CWD, path, Lookup::empty()) {
+        Err(ENOENT) if !path.is_empty() => {}
+        result => return result,
+    }
+    if let Ok(link) = vfs::resolve(task, Fd::CWD, path, Lookup::NO_FOLLOW)
+        && let LinkTarget::Path(target) = link.inode().link_target(task)?
+    {
+        let start = if target.starts_with(b"/") { b"" } else { parent_of(path) };
+        return find_or_make(
+            task,
+            &[start, &target].concat(),
+            directory,
+            links_left.checked_sub(1).ok_or(ELOOP)?,
+        );
+    }
+    let (node, mode) = if directory { (NewNode::Directory, 0o755) } else { (NewNode::Regular, 0o644) };
+    make(task, path, node, mode, links_left)
+}
+
+/// Makes a file, and the directories above it that are missing.
+fn make(task: &Task, path: &[u8], node: NewNode, mode: u32, links_left: u32) -> SysResult<VfsPath> {
+    let parent = parent_of(path);
+    find_or_make(
+        task,
+        parent.strip_suffix(b"/").filter(|it| !it.is_empty()).unwrap_or(parent),
+        true,
+        links_left,
+    )?;
+    match vfs::names::create(task, Fd::CWD, path, node, mode) {
+        Err(EEXIST) => vfs::resolve(task, Fd::CWD, path, Lookup::NO_FOLLOW),
+        result => result,
+    }
+}
+
+/// Makes a file of this user's, and so are the directories above it that are missing.
+fn write_file(task: &Task, path: &[u8], contents: &[u8], (uid, gid): (u32, u32)) -> SysResult<()> {
+    let ends = (1..path.len()).filter(|end| path[*end] == b'/').chain([path.len()]);
+    for end in
+        ends.filter(|end| matches!(vfs::resolve(task, Fd::CWD, &path[..*end], Lookup::empty()), Err(ENOENT)))
+    {
+        let (node, mode) =
+            if end < path.len() { (NewNode::Directory, 0o755) } else { (NewNode::Regular, 0o644) };
+        let inode = vfs::names::create(task, Fd::CWD, &path[..end], node, mode)?.inode().clone();
+        inode.change(&AttributeChange { uid: Some(uid), gid: Some(gid), ..Default::default() })?;
+        if end == path.len() {
+            let file = inode.open(task, OpenFlags::WRONLY)?;
+            let Io::Content(file) = file.io() else { return Err(EINVAL) };
+            if file.write_at(task, 0, &mut &*contents)? < contents.len() {
+                return Err(ENOSPC);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn if_present(task: &Task, path: &[u8], action: fn(&Task, VfsPath) -> SysResult<()>) -> SysResult<()> {
+    match vfs::resolve(task, Fd::CWD, path, Lookup::empty()) {
+        Err(ENOENT | ENOTDIR) => Ok(()),
+        found => action(task, found?),
+    }
+}
+
+fn protect(task: &Task, place: VfsPath) -> SysResult<()> {
+    let mount = task.fs().namespace().bind(task, &place, place.clone(), true)?;
+    mount.set_flags(mount.flags() | MountFlags::RDONLY);
+    Ok(())
+}
+
+fn mask(task: &Task, place: VfsPath) -> SysResult<()> {
+    let (fs, flags) = if place.is_directory() {
+        (Tmpfs::new(&task.kernel.memory_files, ROOT_OWNED, None)?, MountFlags::RDONLY)
+    } else {
+        (dev::lone_null(&task.kernel.memory_files)?, MountFlags::NOSUID)
+    };
+    attach(task, fs, flags, place).map(drop)
+}

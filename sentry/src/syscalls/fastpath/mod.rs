@@ -1,0 +1,145 @@
+//! The calls that a thread is likely to make next, and that its stub can answer with no hand-off.
+//!
+//! - Its ids, once it has asked for them.
+//! - What programs ask about a file that they have just opened, and which signals have the default action.
+//! - Seeks and small reads, which `lending` is for.
+//! - `close` of a descriptor whose closing nobody waits for. It takes effect when any thread that has it next stops.
+
+mod readahead;
+
+pub use readahead::Lender;
+
+use super::files::stat_of;
+use crate::kernel::prelude::*;
+use crate::vfs::{Attributes, File};
+use abi::file::{AtFlags, OpenFlags};
+use abi::raw::general::{F_DUPFD_CLOEXEC, F_GETFD, F_GETFL, F_SETFD};
+use abi::raw::ioctl::TCGETS;
+use abi::signal::{SigAction, SignalSet};
+use abi::sysno::*;
+use platform::Pattern::{EmptyText, InSet, Is, Output};
+use platform::{Answer, Era, Forecast, Thread};
+use zerocopy::IntoBytes;
+
+/// Whether a call leaves every file, lock and existing descriptor as it was.
+fn is_inert(number: u32, arguments: &[u64; 6]) -> bool {
+    let only_reads = |flags: u64| {
+        !OpenFlags::from_bits_retain(flags as u32)
+            .intersects(OpenFlags::ACCESS_MODE | OpenFlags::CREAT | OpenFlags::TRUNC)
+    };
+    #[expect(non_upper_case_globals)]
+    match number {
+        open => only_reads(arguments[1]),
+        openat => only_reads(arguments[2]),
+        fcntl => matches!(arguments[1] as u32, F_GETFD | F_SETFD | F_GETFL | F_DUPFD_CLOEXEC),
+        ioctl => arguments[1] as u32 == TCGETS,
+        read | pread64 | lseek | getdents64 | fadvise64 | close => true,
+        stat | lstat | fstat | newfstatat | statx | access | faccessat | readlink | readlinkat => true,
+        mmap | munmap | mprotect | brk | rt_sigaction | rt_sigprocmask => true,
+        _ => false,
+    }
+}
+
+/// For each stop of a thread, before anything else. `call` is the number and arguments of its syscall.
+pub fn catch_up(task: &Task, call: Option<(u32, [u64; 6])>) {
+    let Some(files) = task.files_with_tickets() else { return };
+    match call {
+        // A tracer can make it another call.
+        Some((number, arguments)) if !is_inert(number, &arguments) || task.is_traced() => {
+            files.collect_closes(|_, _| true)
+        }
+        Some((number, [closed, ..])) if number == close => {
+            files.collect_closes(|fd, _| fd.0 == closed as i32)
+        }
+        _ => files.collect_closes(|_, _| false),
+    }
+}
+
+/// For each call that the Sentry has served.
+/// Code that still traps could make no use of a loan, so it has no `lender`.
+pub fn look_ahead(
+    task: &Task,
+    thread: &Thread,
+    lender: Option<&mut Lender>,
+    number: u32,
+    arguments: &[u64; 6],
+    result: SysResult<u64>,
+) {
+    let is_inert = is_inert(number, arguments);
+    // Another thread's forecast may be about the descriptor.
+    if !is_inert || number == close && task.shares_files() {
+        task.kernel.platform.end_era();
+    }
+    // A tracer or a filter must see every call.
+    let is_observed = || !task.work_flags().is_empty() || task.kernel.config.strace;
+    #[expect(non_upper_case_globals)]
+    match (number, result) {
+        _ if !task.kernel.platform.can_patch() || is_observed() => return,
+        (getpid | gettid, Ok(id)) => thread.foresee_constant(number, id as i32),
+        // A map of ids can be written from outside.
+        (getuid | geteuid | getgid | getegid, Ok(id)) if !task.maps_ids() => {
+            i32::try_from(id).into_iter().for_each(|id| thread.foresee_constant(number, id));
+        }
+        (rt_sigaction, Ok(_)) if arguments[1] == 0 => foresee_actions(task, thread),
+        (open | openat, Ok(fd)) if is_inert => {
+            let Some(lender) = lender else { return };
+            let era = task.kernel.platform.era();
+            let Some(file) = stored_file(task, fd) else { return };
+            let Ok(attributes) = file.location.inode().attributes() else { return };
+            lender.after_open(task, Fd(fd as i32), &file, era, &attributes);
+            foresee_questions(task, thread, fd as u32, era, attributes);
+            if task.kernel.vfs.watches.is_idle() && task.kernel.vfs.locks.is_idle() {
+                task.files().let_close(thread, Fd(fd as i32), &file);
+            }
+        }
+        (read, Ok(count)) => {
+            let (Some(lender), Some(file)) = (lender, stored_file(task, arguments[0])) else { return };
+            lender.after_read(task, Fd(arguments[0] as i32), &file, arguments[2], count);
+        }
+        _ => return,
+    }
+    std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+    if is_observed() {
+        thread.withdraw_foresight();
+    }
+}
+
+/// A directory or a plain file, whose attributes only a call can change.
+fn stored_file(task: &Task, fd: u64) -> Option<Arc<File>> {
+    let file = task.files().get(Fd(fd as i32)).ok()?;
+    let is_plain = file.content().is_some() || file.location.is_directory();
+    (is_plain && file.location.mount().fs().is_stored()).then_some(file)
+}
+
+fn foresee_questions(task: &Task, thread: &Thread, fd: u32, era: Era, attributes: Attributes) {
+    let answers = [
+        Answer {
+            number: newfstatat,
+            arguments: &[Is(fd), EmptyText, Output, Is(AtFlags::EMPTY_PATH.bits())],
+            result: 0,
+        },
+        Answer { number: fstat, arguments: &[Is(fd), Output], result: 0 },
+        Answer { number: ioctl, arguments: &[Is(fd), Is(TCGETS)], result: -ENOTTY.raw() },
+    ];
+    thread.foresee(&Forecast {
+        era,
+        answers: &answers,
+        output: stat_of(task, attributes).as_bytes(),
+        set: 0,
+    });
+}
+
+/// Before they execute a program, many libraries ask about every signal.
+fn foresee_actions(task: &Task, thread: &Thread) {
+    let state = task.process.state.lock();
+    if state.threads.len() > 1 || Arc::strong_count(&state.actions) > 1 {
+        return;
+    }
+    let arguments = [InSet, Is(0), Output, Is(size_of::<SignalSet>() as u32)];
+    thread.foresee(&Forecast {
+        era: task.kernel.platform.era(),
+        answers: &[Answer { number: rt_sigaction, arguments: &arguments, result: 0 }],
+        output: SigAction::default().as_bytes(),
+        set: state.actions.untouched().0,
+    });
+}

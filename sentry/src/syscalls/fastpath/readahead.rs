@@ -1,0 +1,103 @@
+//! Lending a file that a thread is reading to its stub, which then serves `lseek`, small reads and the read that finds
+//! the end. A loan lasts until the thread's next stop, or until anybody else needs the position or the descriptor.
+
+use crate::kernel::prelude::*;
+use crate::vfs::{Attributes, File, ReadAhead};
+use abi::file::OpenFlags;
+use platform::{Era, MAX_WINDOW, Window};
+
+/// After a read of at most this much, the next one is likely to fit in a window.
+const SMALL_READ: u64 = 2048;
+/// So many files may be opened and left unread before the start of the next is no longer fetched.
+const MAX_UNREAD_PREFETCHES: u8 = 2;
+/// Further on, a read can fail for its offset alone.
+const MAX_WINDOW_START: u64 = 1 << 62;
+
+/// Each task has one.
+pub struct Lender {
+    lent: Weak<File>,
+    /// The lent file's start was fetched before anybody asked for it.
+    is_guess: bool,
+    guesses_left: u8,
+}
+
+impl Default for Lender {
+    fn default() -> Self {
+        Self { lent: Weak::new(), is_guess: false, guesses_left: MAX_UNREAD_PREFETCHES }
+    }
+}
+
+impl Drop for Lender {
+    fn drop(&mut self) {
+        self.recall();
+    }
+}
+
+impl Lender {
+    pub fn recall(&mut self) {
+        let Some(file) = std::mem::take(&mut self.lent).upgrade() else { return };
+        let position = file.position();
+        if std::mem::take(&mut self.is_guess) && position > 0 {
+            self.guesses_left = MAX_UNREAD_PREFETCHES;
+        }
+    }
+
+    /// `era` is from before `attributes` were read.
+    pub fn after_open(&mut self, task: &Task, fd: Fd, file: &Arc<File>, era: Era, attributes: &Attributes) {
+        self.is_guess = self.guesses_left > 0
+            && match read_ahead(task, file) {
+                ReadAhead::Wrong => false,
+                ReadAhead::MarksAccess => !attributes.is_access_time_due(crate::base::clock::file_time()),
+                ReadAhead::Unseen => true,
+            };
+        self.guesses_left -= u8::from(self.is_guess);
+        self.lend(task, fd, file, Some(era).filter(|_| self.is_guess));
+    }
+
+    pub fn after_read(&mut self, task: &Task, fd: Fd, file: &Arc<File>, wanted: u64, count: u64) {
+        if count == 0 {
+            return;
+        }
+        if count <= SMALL_READ && file.position() == count {
+            self.guesses_left = MAX_UNREAD_PREFETCHES;
+        }
+        self.is_guess = false;
+        // Another thread's stub could close it behind the loan's back.
+        if task.shares_files()
+            && let (Some(files), Ok(thread)) = (task.files_with_tickets(), task.thread())
+        {
+            files.collect_closes(|other, ticket| other == fd && !ticket.is_held_by(&thread));
+        }
+        let fits = (count <= SMALL_READ || count < wanted) && read_ahead(task, file) != ReadAhead::Wrong;
+        self.lend(task, fd, file, fits.then(|| task.kernel.platform.era()));
+    }
+
+    /// With an era, a window goes along.
+    fn lend(&mut self, task: &Task, fd: Fd, file: &Arc<File>, era: Option<Era>) {
+        let (Ok(thread), Some(_)) = (task.thread(), file.content()) else { return };
+        self.lent = Arc::downgrade(file);
+        file.lend(|position| {
+            let Some(era) = era.filter(|_| position < MAX_WINDOW_START) else {
+                return thread.lend(fd.0 as u32, position, None);
+            };
+            let buffer = &mut [0; MAX_WINDOW][..thread.window_room()];
+            let count = file.read_at(task, position, buffer).ok();
+            let window =
+                count.map(|count| Window { era, bytes: &buffer[..count], ends_file: count < buffer.len() });
+            thread.lend(fd.0 as u32, position, window)
+        });
+        // Another thread may have closed it before there was a loan to recall.
+        if !task.files().get(fd).is_ok_and(|current| Arc::ptr_eq(&current, file)) {
+            self.recall();
+        }
+    }
+}
+
+/// A writer could change the bytes through a mapping, with no call; and a watcher must hear of each read.
+fn read_ahead(task: &Task, file: &File) -> ReadAhead {
+    let vfs = &task.kernel.vfs;
+    let is_undisturbed = !file.flags().intersects(OpenFlags::ACCESS_MODE | OpenFlags::DIRECT)
+        && vfs.watches.is_idle()
+        && !vfs.is_written(file.location.inode().id());
+    file.content().filter(|_| is_undisturbed).map_or(ReadAhead::Wrong, |content| content.read_ahead())
+}

@@ -1,0 +1,96 @@
+//! Inodes that belong to no tree.
+
+use super::*;
+use crate::vfs::VfsCaller;
+use abi::file::{DeviceId, FileKind, MountFlags};
+use abi::raw::general::{ANON_INODE_FS_MAGIC, PIPEFS_MAGIC, SOCKFS_MAGIC, TMPFS_MAGIC};
+
+/// The device of all these inodes.
+pub(super) const DEVICE: DeviceId = DeviceId::new(0, 1);
+
+struct Detached {
+    id: InodeId,
+    kind: FileKind,
+    attributes: Mutex<Attributes>,
+}
+
+fn new_inode(vfs: &Vfs, kind: FileKind, permissions: Permissions) -> Arc<dyn Inode> {
+    let id = InodeId::new(DEVICE, vfs.last_anon_inode.fetch_add(1, Relaxed) + 1);
+    Arc::new(Detached { id, kind, attributes: Mutex::new(Attributes::new(id, kind, permissions)) })
+}
+
+/// An inode outside the tree, owned by the task, with a fresh number: for a pipe, a socket, or (as
+/// `FileKind::Anonymous`) an eventfd and the like.
+pub fn detached_inode(task: &dyn VfsCaller, kind: FileKind) -> Arc<dyn Inode> {
+    let credentials = task.credentials();
+    let mode = if kind == FileKind::Socket { 0o777 } else { 0o600 };
+    new_inode(task.vfs(), kind, Permissions { mode, uid: credentials.uid.fs, gid: credentials.gid.fs })
+}
+
+impl Inode for Detached {
+    fn id(&self) -> InodeId {
+        self.id
+    }
+
+    fn kind(&self) -> FileKind {
+        self.kind
+    }
+
+    fn attributes(&self) -> SysResult<Attributes> {
+        Ok(*self.attributes.lock())
+    }
+
+    fn change(&self, change: &AttributeChange) -> SysResult<()> {
+        if self.kind == FileKind::Anonymous {
+            return Err(EOPNOTSUPP);
+        }
+        self.attributes.lock().apply(change);
+        Ok(())
+    }
+
+    fn as_directory(&self) -> Option<&dyn Directory> {
+        (self.kind == FileKind::Directory).then_some(self)
+    }
+}
+
+impl Directory for Detached {
+    fn lookup(&self, _: &dyn VfsCaller, _: &[u8], _: &[u8]) -> SysResult<Arc<dyn Inode>> {
+        Err(ENOENT)
+    }
+
+    fn list(&self, _: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>> {
+        Ok(Arc::default())
+    }
+}
+
+struct EmptyFs(Arc<dyn Inode>);
+
+impl FileSystem for EmptyFs {
+    fn name(&self) -> &'static str {
+        "rootfs"
+    }
+
+    fn root(&self) -> Arc<dyn Inode> {
+        self.0.clone()
+    }
+
+    fn statistics(&self) -> SysResult<Statistics> {
+        Ok(statistics(FileKind::Directory))
+    }
+}
+
+pub(super) fn empty_mount(vfs: &'static Vfs, owner: &Arc<UserNamespace>) -> Arc<Mount> {
+    let root = new_inode(vfs, FileKind::Directory, Permissions { mode: 0o755, uid: 0, gid: 0 });
+    Mount::whole(vfs, Arc::new(EmptyFs(root)), b"rootfs", MountFlags::empty(), None, owner.clone())
+}
+
+/// Those of the internal file system that Linux keeps this kind in.
+pub(super) fn statistics(kind: FileKind) -> Statistics {
+    let magic = match kind {
+        FileKind::Fifo => PIPEFS_MAGIC,
+        FileKind::Socket => SOCKFS_MAGIC,
+        FileKind::Anonymous => ANON_INODE_FS_MAGIC,
+        _ => TMPFS_MAGIC,
+    };
+    Statistics { magic: magic.into(), block_size: abi::memory::PAGE_SIZE, ..Statistics::default() }
+}

@@ -1,0 +1,18 @@
+//! What files and file systems need of the calling task.
+
+use super::{FdTable, FsContext, InodeId, Vfs};
+use crate::prelude::*;
+
+pub trait VfsCaller: Caller {
+    fn vfs(&self) -> &'static Vfs;
+
+    fn fs(&self) -> Arc<FsContext>;
+
+    fn files(&self) -> Arc<FdTable>;
+
+    /// The table of each task in the sandbox.
+    fn all_fd_tables(&self) -> Vec<Arc<FdTable>>;
+
+    /// Has every thread that maps this file map it again, from its present backing, before it runs any more guest code.
+    fn renew_mappings(&self, id: InodeId);
+}
