@@ -21,6 +21,7 @@ mod hard_links;
 mod host_files;
 mod install;
 mod jobs;
+mod library;
 mod lifecycle;
 mod lifetime;
 mod linux;

@@ -105,7 +105,7 @@ traces() {
   ps -eo comm= | grep -E 'cloison|containerd-shim|conmon|runc|^exe|^[0-9]+$'
   findmnt -rno TARGET | grep -E 'rootfs|merged'
   find /sys/fs/cgroup{,/*}"$cgroup" -mindepth 1 -type d ! -name conmon ! -regex '.*/[0-9a-f]*/pod' 2>/dev/null
-  find /run -name state.json -o -name control -o -name state.new
+  find /run -name state.json -o -name supervisor.sock -o -name state.new
 }
 
 # Lists processes, mounts, cgroups and state that are still there when they have had time to go.

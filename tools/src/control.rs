@@ -1,17 +1,9 @@
 //! What the supervisor and the Sentry say to each other, framed by `gofer::wire`.
 
 use crate::failure::Failure;
-use sentry::config::{Notice, ProcessConfig, ProcessSummary, ResourceLimits, WindowSize, WrittenFile};
+use client::protocol::{ExitStatus, ProcessId, Stream, Terminal, TerminalNotice, WindowSize};
+use sentry::config::{ProcessConfig, ProcessSummary, ResourceLimits, WrittenFile};
 use serde::{Deserialize, Serialize};
-
-/// Names a process that was started from outside.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct ProcessId(pub u32);
-
-impl ProcessId {
-    /// The process with which the sandbox ends.
-    pub const FIRST: Self = Self(0);
-}
 
 /// The supervisor's first message, sent once the Sentry's user namespace has its ids.
 #[derive(Serialize, Deserialize)]
@@ -23,12 +15,12 @@ pub enum GoferCommand {
     Settle,
 }
 
-/// A process to be made. It comes with a descriptor for each `StreamKind::Host`, and then the terminal's.
+/// A process to be made. It comes with a descriptor for each `Stream::Descriptor`, and then the terminal's.
 #[derive(Serialize, Deserialize)]
 pub struct Program {
     pub config: ProcessConfig,
-    pub streams: Vec<StreamKind>,
-    pub terminal: Option<WindowSize>,
+    pub streams: Vec<Stream>,
+    pub terminal: Option<Terminal>,
 }
 
 /// What reaches a process through the host process that stands in for it.
@@ -40,8 +32,10 @@ pub enum ProcessControl {
 
 #[derive(Serialize, Deserialize)]
 pub enum Command {
-    /// Loads a program, which waits for `Start`.
-    Spawn(ProcessId, Box<Program>),
+    /// Loads the first process, which waits for `Start`.
+    Create(Box<Program>),
+    /// Loads another process and starts it.
+    Exec(ProcessId, Box<Program>),
     /// It comes with the socket for `Sandbox::attach_memory_stats`.
     AttachMemoryStats,
     /// It comes with the link to the network gofer.
@@ -52,27 +46,13 @@ pub enum Command {
     ReportUnsaved(Option<std::time::Duration>),
     /// Do not end with the first process.
     OutliveFirstProcess,
-    Start(ProcessId),
+    Start,
     Control(ProcessId, ProcessControl),
     SignalAll(i32),
     SetLimits(ResourceLimits),
     /// Keep headroom from now on.
     EnableMemoryHeadroom,
     ListProcesses,
-}
-
-/// A `sentry::config::Stream` without its descriptor.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum StreamKind {
-    Null,
-    Host,
-    SameAs(usize),
-    Terminal,
-    /// The terminal, when its keys are relayed, with what `HostTerminal` says of it.
-    Keyboard {
-        is_shared: bool,
-        is_job: bool,
-    },
 }
 
 /// From the Sentry, which may be lying, or from a gofer.
@@ -88,11 +68,11 @@ pub enum Report {
     AuditEvent(sentry::events::AuditEvent),
     /// The sandbox could not be built.
     Failed(Failure),
-    Spawned(ProcessId),
+    /// With its pid in the sandbox.
+    Spawned(ProcessId, i32),
     NotSpawned(ProcessId, Failure),
-    /// With the status as a shell would give it.
-    Exited(ProcessId, u8),
-    Notice(ProcessId, Notice),
+    Exited(ProcessId, ExitStatus),
+    Notice(ProcessId, TerminalNotice),
     Limit(sentry::events::Limit),
     Processes(Vec<ProcessSummary>),
     Unsaved(Vec<WrittenFile>),

@@ -1,6 +1,7 @@
 //! Why a command did not run, in one line, with the exit status that says so.
 
 use abi::errno::Errno;
+use client::ErrorKind;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 
@@ -27,9 +28,27 @@ impl From<anyhow::Error> for Failure {
     fn from(error: anyhow::Error) -> Self {
         error.downcast().unwrap_or_else(|error| {
             let causes: Vec<_> = error.chain().map(describe).collect();
-            Self { status: OWN_FAILURE, message: causes.join(": ") }
+            let status = match error.downcast_ref().map(|error: &client::Error| error.kind) {
+                Some(ErrorKind::CommandNotFound) => NOT_FOUND,
+                Some(ErrorKind::NotExecutable) => NOT_EXECUTABLE,
+                _ => OWN_FAILURE,
+            };
+            Self { status, message: causes.join(": ") }
         })
     }
+}
+
+/// The same error as the client protocol has it.
+pub fn for_client(error: anyhow::Error) -> client::Error {
+    error.downcast().unwrap_or_else(|error| {
+        let Failure { status, message } = error.into();
+        let kind = match status {
+            NOT_FOUND => ErrorKind::CommandNotFound,
+            NOT_EXECUTABLE => ErrorKind::NotExecutable,
+            _ => ErrorKind::Failed,
+        };
+        client::Error::new(kind, message)
+    })
 }
 
 /// Spells every host error alike, and without its number.

@@ -3,6 +3,8 @@
 //! A `Policy` or an OCI bundle becomes a `Plan`. A supervisor process starts the gofers and the Sentry for it, each of
 //! which jails itself, and then serves the sandbox's clients.
 //!
+//! Another program fills a [`Policy`], starts it with a [`Launcher`], and drives it with a [`client::Client`].
+//!
 //! The modules are declared in layer order, lowest first. Each may use only those before it.
 
 /// The error that names a cause and carries an exit status.
@@ -62,5 +64,13 @@ mod planner;
 /// Turns an OCI bundle into a plan.
 mod oci;
 
+/// Starts sandboxes for another program, and finds them again.
+mod launcher;
+
 /// The command line, the logger and the exit status.
 pub mod cli;
+
+pub use client;
+pub use launcher::Launcher;
+pub use platform::Backend;
+pub use policy::Policy;

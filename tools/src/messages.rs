@@ -41,14 +41,14 @@ pub fn needs_carriage_return() -> bool {
 }
 
 pub fn keep_transcript() {
-    let _ = TRANSCRIPT.lock().map(|mut transcript| *transcript = Some(Default::default()));
+    let _ = TRANSCRIPT.lock().map(|mut transcript| _ = transcript.get_or_insert_default());
 }
 
 /// What is kept of the messages after the first `seen`, which then counts these too.
 pub fn transcript(seen: &mut usize) -> Vec<String> {
     let Ok(transcript) = TRANSCRIPT.lock() else { return Vec::new() };
     let Some((lines, count)) = &*transcript else { return Vec::new() };
-    let new = count - std::mem::replace(seen, *count);
+    let new = count.saturating_sub(std::mem::replace(seen, *count));
     lines.range(lines.len().saturating_sub(new)..).cloned().collect()
 }
 

@@ -32,6 +32,8 @@ pub enum SpawnError {
 pub enum Exit {
     Code(u8),
     Killed(Signal),
+    /// Killed, with a core dump.
+    Dumped(Signal),
 }
 
 /// A process that was started from outside the sandbox.
@@ -237,6 +239,11 @@ fn cannot_execute(command: &[u8], Failure { error, cause }: Failure) -> SpawnErr
 }
 
 impl Child {
+    /// In the sandbox's first PID namespace.
+    pub fn pid(&self) -> Pid {
+        self.process.pid
+    }
+
     pub fn start(&self) {
         self.unstarted.lock().take().into_iter().for_each(crate::syscalls::start);
     }
@@ -300,7 +307,8 @@ impl Child {
         let exit = loop {
             match self.process.exit_status() {
                 Some(WaitStatus::Exited(code)) => break Exit::Code(code),
-                Some(WaitStatus::Killed(signal) | WaitStatus::Dumped(signal)) => break Exit::Killed(signal),
+                Some(WaitStatus::Killed(signal)) => break Exit::Killed(signal),
+                Some(WaitStatus::Dumped(signal)) => break Exit::Dumped(signal),
                 _ => notify.notified().await,
             }
         };

@@ -237,7 +237,7 @@ test!(it_cannot_keep_the_supervisor_waiting_for_output_after_its_end, |scene| {
     eventually(|| status_field(supervisor, "State").unwrap() == "T");
     for link in links(supervisor, sentry, supervisor) {
         // The report that the first process has exited with 3, and behind it every pipe.
-        gofer::wire::send(&link, &(8u32, 0u32, 3u8), &[]).unwrap();
+        gofer::wire::send(&link, &(8u32, 0u64, 0u32, 3u8), &[]).unwrap();
         for (.., pipe) in descriptors(sentry).iter().filter(|it| it.1.to_string_lossy().starts_with("pipe:"))
         {
             gofer::wire::send(&link, &0u8, &[std::os::fd::AsFd::as_fd(pipe)]).unwrap();

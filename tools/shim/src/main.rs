@@ -1,6 +1,6 @@
 //! containerd's shim for the runtime `io.containerd.cloison.v1`. There is one for each container.
 //!
-//! It mounts the root, connects the streams, reaps, and publishes events. All else is a verb of `cloison`.
+//! It mounts the root, connects the streams, reaps, and publishes events. The rest is up to the container's supervisor.
 #![forbid(unsafe_code)]
 
 mod events;

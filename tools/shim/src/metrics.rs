@@ -1,4 +1,4 @@
-//! What `cloison events --stats` prints, as the message that containerd expects for the host's cgroups.
+//! Turns the supervisor's `Stats` into the message that containerd expects for the host's cgroups.
 
 use containerd_shim::protos::protobuf::reflect::{ReflectValueBox, RuntimeFieldType, RuntimeType};
 use containerd_shim::protos::protobuf::{MessageDyn, MessageFull};

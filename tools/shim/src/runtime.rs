@@ -1,7 +1,8 @@
-//! Running the verbs of `cloison` on the container.
+//! Acts on the container, through its supervisor's socket or by running `cloison`.
 
 use crate::failed;
 use crate::streams::Ends;
+use client::Client;
 use containerd_shim::monitor::{Topic, monitor_subscribe, wait_pid};
 use containerd_shim::protos::types::mount::Mount;
 use containerd_shim::{Error, Flags, Result, mount};
@@ -11,9 +12,8 @@ use serde_json::Value;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Seek;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 const BINARY: &str = "cloison";
 /// Holds a state directory for each of containerd's namespaces.
@@ -56,23 +56,31 @@ impl Runtime {
         Self { id: flags.id.clone(), namespace: flags.namespace.clone(), bundle }
     }
 
+    fn root(&self) -> PathBuf {
+        Path::new(ROOT).join(&self.namespace)
+    }
+
     /// The `cloison` beside the shim, or else that in `PATH`.
     fn command(&self) -> Command {
         let beside = std::env::current_exe().map(|own| own.with_file_name(BINARY)).ok();
         let mut command = Command::new(beside.filter(|path| path.exists()).unwrap_or(BINARY.into()));
-        command.arg("--root").arg(Path::new(ROOT).join(&self.namespace));
+        command.arg("--root").arg(self.root());
         command
     }
 
-    /// Runs `VERB... ID AFTER...`, and returns what it prints.
-    pub fn ask(&self, verb: &[&str], after: &[&str], input: &[u8]) -> Result<String> {
-        let (given, output, errors) = (memory_file()?, memory_file()?, memory_file()?);
-        given.write_all_at(input, 0).map_err(failed("write cloison's input"))?;
-        let copy = |file: &File| file.try_clone().map_err(failed("copy a descriptor"));
+    /// Sends a request to the container's supervisor.
+    pub fn request<T>(&self, request: impl FnOnce(&Client) -> client::Result<T>) -> Result<T> {
+        let client = Client::connect(&self.root().join(&self.id), Client::DEFAULT_TIMEOUT);
+        client.and_then(|client| request(&client)).map_err(|error| refusal(&error.message))
+    }
+
+    /// Runs `cloison VERB... ID AFTER...`. It is for the verbs that run hooks, or must work without the supervisor.
+    pub fn run_verb(&self, verb: &[&str], after: &[&str]) -> Result<()> {
+        let errors = memory_file()?;
         let mut command = self.command();
-        command.args(verb).args(["--", &self.id]).args(after);
-        command.stdin(given).stdout(copy(&output)?).stderr(copy(&errors)?);
-        if succeeds(command)? { contents(output) } else { Err(refusal(&contents(errors)?)) }
+        command.args(verb).args(["--", &self.id]).args(after).stdin(Stdio::null()).stdout(Stdio::null());
+        command.stderr(errors.try_clone().map_err(failed("copy a descriptor"))?);
+        if succeeds(command)? { Ok(()) } else { Err(refusal(&contents(errors)?)) }
     }
 
     /// Whether the engine uses the systemd driver, which shows in the form of the cgroup's path.
@@ -111,8 +119,8 @@ impl Runtime {
     }
 
     pub fn delete(&self) -> Result<()> {
-        let deleted = self.ask(&["delete", "--force"], &[], b"");
+        let deleted = self.run_verb(&["delete", "--force"], &[]);
         while rustix::mount::unmount(self.bundle.join("rootfs"), UnmountFlags::DETACH).is_ok() {}
-        deleted.map(drop)
+        deleted
     }
 }

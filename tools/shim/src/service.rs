@@ -4,6 +4,7 @@ use crate::events::Events;
 use crate::process::{KILLED, Process, State};
 use crate::runtime::Runtime;
 use crate::{failed, lock, metrics, oom};
+use client::Client;
 use containerd_shim::api::*;
 use containerd_shim::monitor::{Topic, monitor_subscribe, wait_pid};
 use containerd_shim::protos::events::task::*;
@@ -93,10 +94,15 @@ impl Service {
         Ok(())
     }
 
-    fn switch(&self, verb: &str, status: Status, publish: impl FnOnce()) -> TtrpcResult<Empty> {
+    fn change_status(
+        &self,
+        request: fn(&Client) -> client::Result<()>,
+        status: Status,
+        publish: impl FnOnce(),
+    ) -> TtrpcResult<Empty> {
         let first = self.find("")?;
         let mut state = first.state();
-        self.runtime.ask(&[verb], &[], b"")?;
+        self.runtime.request(request)?;
         state.status = status;
         publish();
         Ok(Empty::new())
@@ -149,7 +155,7 @@ impl Task for Service {
             return Err(Error::FailedPreconditionError("the process has been started already".into()).into());
         }
         if process.is_first() {
-            self.runtime.ask(&["start"], &[], b"")?;
+            self.runtime.run_verb(&["start"], &[])?;
             self.events.publish(TaskStart { container_id, pid: state.pid, ..Default::default() });
         } else {
             let file = self.runtime.bundle.join(format!("{}.json", process.name));
@@ -203,7 +209,7 @@ impl Task for Service {
         let process = self.find(&request.exec_id)?;
         if process.is_first() {
             let verb: &[_] = if request.all { &["kill", "--all"] } else { &["kill"] };
-            self.runtime.ask(verb, &[&request.signal.to_string()], b"")?;
+            self.runtime.run_verb(verb, &[&request.signal.to_string()])?;
             return Ok(Empty::new());
         }
         let state = process.state();
@@ -248,12 +254,12 @@ impl Task for Service {
 
     fn pause(&self, _: &TtrpcContext, _: PauseRequest) -> TtrpcResult<Empty> {
         let event = TaskPaused { container_id: self.id(), ..Default::default() };
-        self.switch("pause", Status::PAUSED, || self.events.publish(event))
+        self.change_status(Client::pause, Status::PAUSED, || self.events.publish(event))
     }
 
     fn resume(&self, _: &TtrpcContext, _: ResumeRequest) -> TtrpcResult<Empty> {
         let event = TaskResumed { container_id: self.id(), ..Default::default() };
-        self.switch("resume", Status::RUNNING, || self.events.publish(event))
+        self.change_status(Client::resume, Status::RUNNING, || self.events.publish(event))
     }
 
     fn checkpoint(&self, _: &TtrpcContext, _: CheckpointTaskRequest) -> TtrpcResult<Empty> {
@@ -264,21 +270,27 @@ impl Task for Service {
     }
 
     fn pids(&self, _: &TtrpcContext, _: PidsRequest) -> TtrpcResult<PidsResponse> {
-        let pids = self.runtime.ask(&["ps", "--format=json"], &[], b"")?;
-        let pids: Vec<u32> = serde_json::from_str(&pids).map_err(Error::from)?;
-        let processes = pids.into_iter().map(|pid| ProcessInfo { pid, ..Default::default() }).collect();
+        let processes = match self.runtime.request(Client::processes) {
+            // A container that has ended has no processes.
+            Err(Error::NotFoundError(_)) => Vec::new(),
+            processes => processes?,
+        };
+        let processes = processes
+            .iter()
+            .map(|it| ProcessInfo { pid: it.host_pid as u32, ..Default::default() })
+            .collect();
         Ok(PidsResponse { processes, ..Default::default() })
     }
 
     fn stats(&self, _: &TtrpcContext, _: StatsRequest) -> TtrpcResult<StatsResponse> {
-        let event = self.runtime.ask(&["events", "--stats"], &[], b"")?;
-        let event: Value = serde_json::from_str(&event).map_err(Error::from)?;
-        let stats = Some(util::convert_to_any(metrics::translate(&event["data"]))?).into();
+        let stats = serde_json::to_value(self.runtime.request(Client::stats)?).map_err(Error::from)?;
+        let stats = Some(util::convert_to_any(metrics::translate(&stats))?).into();
         Ok(StatsResponse { stats, ..Default::default() })
     }
 
     fn update(&self, _: &TtrpcContext, request: UpdateTaskRequest) -> TtrpcResult<Empty> {
-        self.runtime.ask(&["update", "--resources=-"], &[], &request.resources.value)?;
+        let resources = serde_json::from_slice(&request.resources.value).map_err(Error::from)?;
+        self.runtime.request(|client| client.update(resources))?;
         Ok(Empty::new())
     }
 

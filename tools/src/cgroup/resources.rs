@@ -1,39 +1,36 @@
-//! Limits as `linux.resources` of config.json states them. Zero leaves a value alone, and -1 lifts a limit.
+//! The limits of OCI's `linux.resources` that a cgroup gets. Zero leaves a value alone, and -1 lifts a limit.
 
 use crate::plan::Limits;
 use anyhow::{Context, Result, ensure};
+use oci_spec::runtime::{LinuxNetwork, LinuxResources, LinuxThrottleDevice};
 use serde::Deserialize;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 pub const DEFAULT_PERIOD: u64 = 100_000;
 /// The least quota that the host takes, in microseconds.
 const MIN_QUOTA: f64 = 1000.0;
 
 #[derive(Clone, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[serde(try_from = "LinuxResources")]
 pub struct Resources {
     pub memory: Memory,
     pub cpu: Cpu,
     pub pids: Pids,
-    #[serde(rename = "blockIO")]
     pub block_io: BlockIo,
     pub unified: BTreeMap<String, String>,
 }
 
-#[derive(Clone, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Memory {
     pub limit: i64,
     pub reservation: i64,
     /// Memory and swap together.
     pub swap: i64,
     pub swappiness: Option<u64>,
-    #[serde(rename = "disableOOMKiller")]
     pub disable_oom_killer: bool,
 }
 
-#[derive(Clone, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Clone, Default, PartialEq)]
 pub struct Cpu {
     pub shares: u64,
     pub quota: i64,
@@ -46,31 +43,86 @@ pub struct Cpu {
     pub idle: i64,
 }
 
-#[derive(Clone, Default, PartialEq, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Pids {
     pub limit: i64,
 }
 
-#[derive(Clone, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
+#[derive(Clone, Default, PartialEq)]
 pub struct BlockIo {
     pub weight: u64,
     pub weight_device: Vec<DeviceValue>,
     pub throttle_read_bps_device: Vec<DeviceValue>,
     pub throttle_write_bps_device: Vec<DeviceValue>,
-    #[serde(rename = "throttleReadIOPSDevice")]
     pub throttle_read_iops_device: Vec<DeviceValue>,
-    #[serde(rename = "throttleWriteIOPSDevice")]
     pub throttle_write_iops_device: Vec<DeviceValue>,
 }
 
-#[derive(Clone, PartialEq, Deserialize)]
+#[derive(Clone, PartialEq)]
 pub struct DeviceValue {
-    pub major: u32,
-    pub minor: u32,
-    #[serde(default, alias = "weight")]
+    pub major: i64,
+    pub minor: i64,
     pub rate: u64,
+}
+
+impl TryFrom<LinuxResources> for Resources {
+    type Error = anyhow::Error;
+
+    /// Device rules are left out, since a guest reaches no host device, and so are huge pages, which it cannot map.
+    fn try_from(all: LinuxResources) -> Result<Self> {
+        let sets_network = |it: &LinuxNetwork| {
+            it.class_id().unwrap_or(0) != 0 || it.priorities().iter().flatten().count() > 0
+        };
+        ensure!(
+            !all.network().as_ref().is_some_and(sets_network),
+            "linux.resources.network is not supported"
+        );
+        ensure!(all.rdma().iter().all(HashMap::is_empty), "linux.resources.rdma is not supported");
+        let (memory, cpu) = (all.memory().unwrap_or_default(), all.cpu().clone().unwrap_or_default());
+        let io = all.block_io().clone().unwrap_or_default();
+        let throttles = |devices: &Option<Vec<LinuxThrottleDevice>>| {
+            devices
+                .iter()
+                .flatten()
+                .map(|it| DeviceValue { major: it.major(), minor: it.minor(), rate: it.rate() })
+                .collect()
+        };
+        let weights = io.weight_device().iter().flatten().map(|it| DeviceValue {
+            major: it.major(),
+            minor: it.minor(),
+            rate: it.weight().unwrap_or(0).into(),
+        });
+        Ok(Self {
+            memory: Memory {
+                limit: memory.limit().unwrap_or(0),
+                reservation: memory.reservation().unwrap_or(0),
+                swap: memory.swap().unwrap_or(0),
+                swappiness: memory.swappiness(),
+                disable_oom_killer: memory.disable_oom_killer().unwrap_or(false),
+            },
+            cpu: Cpu {
+                shares: cpu.shares().unwrap_or(0),
+                quota: cpu.quota().unwrap_or(0),
+                burst: cpu.burst().unwrap_or(0),
+                period: cpu.period().unwrap_or(0),
+                realtime_runtime: cpu.realtime_runtime().unwrap_or(0),
+                realtime_period: cpu.realtime_period().unwrap_or(0),
+                cpus: cpu.cpus().clone().unwrap_or_default(),
+                mems: cpu.mems().clone().unwrap_or_default(),
+                idle: cpu.idle().unwrap_or(0),
+            },
+            pids: Pids { limit: all.pids().as_ref().map_or(0, |pids| pids.limit()) },
+            block_io: BlockIo {
+                weight: io.weight().unwrap_or(0).into(),
+                weight_device: weights.collect(),
+                throttle_read_bps_device: throttles(io.throttle_read_bps_device()),
+                throttle_write_bps_device: throttles(io.throttle_write_bps_device()),
+                throttle_read_iops_device: throttles(io.throttle_read_iops_device()),
+                throttle_write_iops_device: throttles(io.throttle_write_iops_device()),
+            },
+            unified: all.unified().clone().into_iter().flatten().collect(),
+        })
+    }
 }
 
 /// As tmpfs reads it: bytes, a binary multiple, or a percentage of memory.

@@ -1,7 +1,8 @@
 //! What a cgroup has used, in the shape of runc's `events`.
 
 use super::{Cgroup, read};
-use serde_json::{Map, Value, json};
+use client::protocol::{CpuStats, CpuThrottling, CpuUsage, MemoryStats, MemoryUsage};
+use serde_json::{Map, Value};
 
 impl Cgroup {
     fn text(&self, file: &str) -> String {
@@ -30,39 +31,42 @@ impl Cgroup {
         )
     }
 
-    pub fn statistics(&self) -> Value {
-        let (cpu, memory) = (self.table("cpu.stat"), self.table("memory.stat"));
-        let nanoseconds = |name| figure(&cpu, name).saturating_mul(1000);
-        let (time, throttled_time, usage, cache) = if self.is_unified() {
-            let usage = json!({
-                "limit": self.number("memory.max"),
-                "usage": self.number("memory.current"),
-                "max": self.number("memory.peak"),
-                "failcnt": figure(&self.table("memory.events"), "max"),
-            });
-            let time = ["usage_usec", "system_usec", "user_usec"].map(nanoseconds);
-            (time, nanoseconds("throttled_usec"), usage, figure(&memory, "file"))
+    /// `None` if the cgroup is in no hierarchy that counts CPU time.
+    pub fn cpu_stats(&self) -> Option<CpuStats> {
+        self.path_of("cpuacct.usage").or(self.path_of("cpu.stat"))?;
+        let stat = self.table("cpu.stat");
+        let nanoseconds = |name| figure(&stat, name).saturating_mul(1000);
+        let ([total, kernel, user], throttled_time) = if self.is_unified() {
+            (["usage_usec", "system_usec", "user_usec"].map(nanoseconds), nanoseconds("throttled_usec"))
         } else {
-            let usage = json!({
-                "limit": self.number("memory.limit_in_bytes"),
-                "usage": self.number("memory.usage_in_bytes"),
-                "max": self.number("memory.max_usage_in_bytes"),
-                "failcnt": self.number("memory.failcnt"),
-            });
-            let time =
-                ["cpuacct.usage", "cpuacct.usage_sys", "cpuacct.usage_user"].map(|file| self.number(file));
-            (time, figure(&cpu, "throttled_time"), usage, figure(&memory, "cache"))
+            let files = ["cpuacct.usage", "cpuacct.usage_sys", "cpuacct.usage_user"];
+            (files.map(|file| self.number(file)), figure(&stat, "throttled_time"))
         };
-        json!({
-            "cpu": {
-                "usage": {"total": time[0], "kernel": time[1], "user": time[2]},
-                "throttling": {
-                    "periods": figure(&cpu, "nr_periods"),
-                    "throttledPeriods": figure(&cpu, "nr_throttled"),
-                    "throttledTime": throttled_time,
-                },
-            },
-            "memory": {"cache": cache, "usage": usage, "raw": memory},
+        let (periods, throttled_periods) = (figure(&stat, "nr_periods"), figure(&stat, "nr_throttled"));
+        Some(CpuStats {
+            usage: CpuUsage { total, kernel, user },
+            throttling: CpuThrottling { periods, throttled_periods, throttled_time },
+        })
+    }
+
+    /// `None` if the cgroup has no memory controller.
+    pub fn memory_stats(&self) -> Option<MemoryStats> {
+        let raw = Some(self.table("memory.stat")).filter(|raw| !raw.is_empty())?;
+        let (files, failcnt, cache) = if self.is_unified() {
+            (
+                ["memory.max", "memory.current", "memory.peak"],
+                figure(&self.table("memory.events"), "max"),
+                "file",
+            )
+        } else {
+            let files = ["memory.limit_in_bytes", "memory.usage_in_bytes", "memory.max_usage_in_bytes"];
+            (files, self.number("memory.failcnt"), "cache")
+        };
+        let [limit, usage, max] = files.map(|file| self.number(file));
+        Some(MemoryStats {
+            cache: figure(&raw, cache),
+            usage: MemoryUsage { limit, usage, max, failcnt },
+            raw,
         })
     }
 }

@@ -3,12 +3,12 @@
 use super::logger;
 use crate::failure::Failure;
 use anyhow::{Context, Result, anyhow, ensure};
+use client::protocol::WindowSize;
 use gofer::wire;
 use rustix::fs::{FileType, OFlags};
 use rustix::process::{Pid, WaitOptions};
 use rustix::pty::OpenptFlags;
 use rustix::termios::{self, OptionalActions, Winsize};
-use sentry::config::WindowSize;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;

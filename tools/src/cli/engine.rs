@@ -5,7 +5,7 @@ use super::detach::{self, Readiness};
 use crate::container::{Launch, Mode};
 use crate::plan::TerminalUse;
 use anyhow::{Result, ensure};
-use sentry::config::WindowSize;
+use client::protocol::WindowSize;
 use std::path::PathBuf;
 
 #[derive(Default, clap::Args)]

@@ -128,6 +128,8 @@ enum Verb {
         /// A file in `objects/pack` of a git directory
         index: PathBuf,
     },
+    #[command(hide = true)]
+    Supervise,
     /// Work with policy files
     Policy(verbs::policy::Arguments),
     /// Run an OCI bundle
@@ -244,6 +246,7 @@ fn run() -> u8 {
         Verb::VerifyStage(arguments) => verbs::verify::stage::run(&global, arguments),
         Verb::VerifyProbe(arguments) => verbs::verify::probe::run(arguments),
         Verb::VerifyPack { index } => crate::git::packs::verify(index).map(|()| 0),
+        Verb::Supervise => verbs::supervise::run(&global),
         Verb::Policy(arguments) => verbs::policy::run(arguments),
         Verb::Create(arguments) => verbs::create::run(&global, arguments),
         Verb::Start(target) => verbs::start::run(&global, target),

@@ -1,12 +1,11 @@
 //! Programs that run at points of a container's life, with its state as their input.
 
-use super::client::Connection;
 use crate::cgroup::Cgroup;
-use crate::control::{Program, StreamKind};
 use anyhow::{Context, Result, bail, ensure};
+use client::protocol::{ProcessSpec, Stream};
+use client::{Client, Streams};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, PidfdFlags};
-use sentry::config::ProcessConfig;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -99,22 +98,26 @@ impl Hook {
     }
 
     /// Its path is the container's, so it runs in the sandbox, as the first process's user.
-    pub fn run_inside(&self, connection: &Connection, state: &Value) -> Result<()> {
+    pub fn run_inside(&self, client: &Client, state: &Value) -> Result<()> {
         let mut state = state.clone();
         // As the container's own PID namespace has it.
         state["pid"] = 1.into();
         self.run_with(Stage::StartContainer, &state, |input, output| {
-            let mut config: ProcessConfig = connection.template()?.config;
-            let arguments = if self.args.is_empty() { std::slice::from_ref(&self.path) } else { &self.args };
-            config.program = Some(self.path.as_bytes().into());
-            config.arguments = arguments.iter().map(|argument| argument.as_bytes().into()).collect();
-            if !self.env.is_empty() {
-                config.environment = self.env.iter().map(|entry| entry.as_bytes().into()).collect();
-            }
-            let streams = vec![StreamKind::Host, StreamKind::Host, StreamKind::SameAs(1)];
-            let program = Program { config, streams, terminal: None };
-            connection.exec(program.into(), vec![input.into(), output.into()])?;
-            Ok(connection.exit_status(self.timeout())?.map(i32::from))
+            let args = if self.args.is_empty() { std::slice::from_ref(&self.path) } else { &self.args };
+            let spec = ProcessSpec {
+                program: Some((&self.path).into()),
+                env: self.env.iter().map(Into::into).collect(),
+                clear_env: !self.env.is_empty(),
+                ..ProcessSpec::new(args)
+            };
+            let kinds = vec![Stream::Descriptor, Stream::Descriptor, Stream::SameAs(1)];
+            let process = client
+                .exec(spec, Streams { kinds, terminal: None, fds: vec![input.into(), output.into()] })?;
+            let exit = match self.timeout() {
+                Some(timeout) => process.wait_timeout(timeout)?,
+                None => Some(process.wait()?),
+            };
+            Ok(exit.map(|exit| exit.status.shell_code().into()))
         })
     }
 

@@ -7,12 +7,12 @@ use super::state::{Container, StateRoot};
 use crate::cgroup::{Cgroup, Membership, Placement, Resources};
 use crate::failure::Failure;
 use crate::plan::Plan;
-use crate::supervisor::requests::Status;
+use crate::supervisor::Status;
 use crate::supervisor::{ControlServer, HostSetup, Sandbox};
 use anyhow::{Context, Result};
+use client::protocol::WindowSize;
 use rustix::process::Pid;
-use sentry::config::WindowSize;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 /// A container to be made.
 pub struct Launch {
@@ -24,6 +24,14 @@ pub struct Launch {
     pub resources: Resources,
     pub oom_score: Option<i32>,
     pub console_size: WindowSize,
+    pub creator: Option<Creator>,
+}
+
+/// The client that has asked for a sandbox, and waits for the supervisor's greeting.
+pub struct Creator {
+    pub socket: OwnedFd,
+    /// The sandbox is killed when this client disconnects.
+    pub owns_sandbox: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,7 +74,7 @@ impl Launch {
         preserved: &[BorrowedFd<'static>],
         announce: &mut (dyn FnMut() -> Result<()> + Send),
     ) -> Result<u8> {
-        let Self { plan, origin, placement, resources, oom_score, .. } = self;
+        let Self { plan, origin, placement, resources, oom_score, creator, .. } = self;
         let (resources, is_detached) = (resources.within(plan.limits)?, mode == Mode::Detached);
         let (record, container) = (Record::new(origin)?, Container::create(root, id)?);
         let mut owned = OwnedContainer { container, record, cgroup: None, is_kept: false };
@@ -82,7 +90,7 @@ impl Launch {
         crate::messages::keep_transcript();
         sandbox.wait_until_created()?;
         mirror.network_holder = sandbox.network_holder();
-        let created = CreatedContainer { sandbox, owned };
+        let created = CreatedContainer { sandbox, owned, creator };
         mirror.enter_and_run(|pid| created.supervise(pid, &mirror, mode, announce))
     }
 }
@@ -125,6 +133,7 @@ fn set_oom_score(score: i32) -> Result<()> {
 struct CreatedContainer {
     sandbox: Sandbox,
     owned: OwnedContainer,
+    creator: Option<Creator>,
 }
 
 impl CreatedContainer {
@@ -157,7 +166,10 @@ impl CreatedContainer {
         observer(if starts_at_once { Status::Running } else { Status::Created })?;
         announce()?;
         *is_kept = matches!(mode, Mode::Detached | Mode::Foreground { keep: true });
-        let server = ControlServer::new(listener, &mut observer)?;
+        let mut server = ControlServer::new(&container.id, listener, &mut observer)?;
+        if let Some(Creator { socket, owns_sandbox }) = self.creator {
+            server.add_connection(socket, owns_sandbox)?;
+        }
         let mut sandbox = self.sandbox;
         if starts_at_once {
             sandbox.start()?;

@@ -2,7 +2,7 @@
 //!
 //! A container's supervisor writes its state and serves its socket. Every other verb is a client, but for `delete`.
 
-mod client;
+mod control;
 pub mod hooks;
 mod launch;
 mod mirror;
@@ -10,6 +10,6 @@ mod named;
 mod record;
 mod state;
 
-pub use launch::{Launch, Mode};
+pub use launch::{Creator, Launch, Mode};
 pub use record::{OCI_VERSION, Origin};
 pub use state::{Container, StateRoot};

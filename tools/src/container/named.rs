@@ -9,7 +9,7 @@ impl Launch {
     pub fn named(root: &StateRoot, name: &str, plan: Plan) -> Result<(Self, Mode)> {
         if let Some(earlier) = Container::find(root, name)? {
             // What a killed supervisor left is nobody's, unless it is an engine's.
-            let is_free = earlier.record()?.origin.bundle.is_empty() && earlier.try_destroy()?;
+            let is_free = !earlier.record()?.origin.is_bundle() && earlier.try_destroy()?;
             ensure!(
                 is_free,
                 "the name {name} is in use: choose another, or run `cloison delete --force {name}`"
@@ -30,6 +30,7 @@ impl Launch {
             resources: Default::default(),
             oom_score: None,
             console_size: Default::default(),
+            creator: None,
         };
         Ok((launch, mode))
     }

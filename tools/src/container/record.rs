@@ -2,16 +2,17 @@
 
 use super::hooks::Hooks;
 use crate::cgroup::Cgroup;
-use crate::supervisor::requests::Status;
+use crate::supervisor::Status;
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Pid, PidfdFlags, Signal};
+use rustix::process::{Pid, PidfdFlags};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
+use std::os::fd::AsRawFd;
 
 /// The version of the OCI runtime specification that `Record::describe` follows.
 pub const OCI_VERSION: &str = "1.2.1";
-/// Of the record, and of the requests on the socket.
+/// Of the record. The supervisor's protocol has a version of its own.
 const VERSION: u32 = 1;
 
 /// Only the supervisor writes it.
@@ -84,14 +85,31 @@ impl Record {
         })
     }
 
-    /// The last resort. The sandbox dies with it.
-    pub fn kill_supervisor(&self) {
+    /// Whether the supervisor would pass this signal on to the first process. It blocks those, to read them from a signalfd.
+    pub(super) fn supervisor_forwards(&self, signal: i32) -> bool {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.supervisor)).unwrap_or_default();
+        let blocked = status
+            .lines()
+            .find_map(|line| u64::from_str_radix(line.strip_prefix("SigBlk:")?.trim(), 16).ok());
+        // SIGTSTP would stop the supervisor too.
+        (1..=64).contains(&signal) && signal != libc::SIGTSTP && blocked.unwrap_or(0) >> (signal - 1) & 1 == 1
+    }
+
+    /// Does nothing if the supervisor has exited. `SIGKILL` ends the sandbox with it.
+    pub(super) fn signal_supervisor(&self, signal: i32) {
         let process = Pid::from_raw(self.supervisor.max(0))
             .and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok());
         if let Some(process) = process.filter(|_| start_time(self.supervisor) == Some(self.start_time)) {
-            // It may have exited since.
-            let _ = rustix::process::pidfd_send_signal(process, Signal::KILL);
+            // SAFETY: with no `siginfo`, the call takes only numbers. rustix's `Signal` cannot name a real-time signal.
+            unsafe { libc::syscall(libc::SYS_pidfd_send_signal, process.as_raw_fd(), signal, 0usize, 0) };
         }
+    }
+}
+
+impl Origin {
+    /// False for a sandbox that was made from a policy.
+    pub fn is_bundle(&self) -> bool {
+        !self.bundle.is_empty()
     }
 }
 

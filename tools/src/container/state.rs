@@ -4,8 +4,9 @@ use super::hooks::Stage;
 use super::record::{Record, parse};
 use crate::cgroup::Cgroup;
 use crate::failure::Failure;
-use crate::supervisor::requests::Status;
+use crate::supervisor::Status;
 use anyhow::{Context, Result, bail, ensure};
+use client::protocol::{OLD_SOCKET_FILE, SOCKET_FILE};
 use std::fs::{DirBuilder, File};
 use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
@@ -15,7 +16,6 @@ use std::path::{Path, PathBuf};
 
 const STATE_FILE: &str = "state.json";
 const NEW_STATE_FILE: &str = "state.new";
-const SOCKET_FILE: &str = "control";
 const START_LOCK_FILE: &str = "lock";
 const MAX_ID_LENGTH: usize = 255;
 
@@ -122,12 +122,12 @@ impl Container {
         format!("/proc/self/fd/{}/{name}", self.directory.as_raw_fd()).into()
     }
 
-    pub(super) fn socket_path(&self) -> PathBuf {
-        self.file(SOCKET_FILE)
+    pub(super) fn directory_path(&self) -> PathBuf {
+        self.file(".")
     }
 
     pub(super) fn listen(&self) -> Result<UnixListener> {
-        UnixListener::bind(self.socket_path())
+        UnixListener::bind(self.file(SOCKET_FILE))
             .with_context(|| format!("cannot listen in {}", self.path.display()))
     }
 
@@ -153,7 +153,7 @@ impl Container {
 
     /// Whether its supervisor holds the lock.
     pub fn is_alive(&self) -> bool {
-        File::open(self.file(".")).is_ok_and(|directory| directory.try_lock_shared().is_err())
+        File::open(self.directory_path()).is_ok_and(|directory| directory.try_lock_shared().is_err())
     }
 
     /// With the status as it is now.
@@ -202,7 +202,7 @@ impl Container {
         }
         let attempt = || {
             // File by file: with a wrong --root, this may be a directory that was never ours.
-            for name in [NEW_STATE_FILE, SOCKET_FILE, START_LOCK_FILE] {
+            for name in [NEW_STATE_FILE, SOCKET_FILE, OLD_SOCKET_FILE, START_LOCK_FILE] {
                 let _ = std::fs::remove_file(self.file(name));
             }
             self.exists().then(|| std::fs::remove_dir(&self.path)).filter(|_| self.exists()).unwrap_or(Ok(()))

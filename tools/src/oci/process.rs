@@ -1,11 +1,12 @@
 //! A process object, of config.json or of `exec --process`.
 
 use super::spec::{self, Process};
-use crate::plan::TerminalUse;
+use crate::plan::{TerminalUse, last_of_each_name};
 use abi::capability::Caps;
 use anyhow::{Context, Result, bail, ensure};
-use sentry::config::{CapabilityConfig, LimitConfig, ProcessConfig, WindowSize};
-use std::collections::HashMap;
+use client::Bytes;
+use client::protocol::{Capabilities, ProcessSpec, Rlimit, WindowSize};
+use sentry::config::{CapabilityConfig, LimitConfig, ProcessConfig};
 use std::path::Path;
 
 /// Engines send these unasked. They guard files and calls of the host's kernel, which no guest reaches.
@@ -32,20 +33,36 @@ const LIMITS: [&str; 16] = [
     "RTTIME",
 ];
 
-/// What it leaves out of capabilities and limits is as for `first`.
-pub fn load_process(
-    path: &Path,
-    first: &ProcessConfig,
-) -> Result<(ProcessConfig, (TerminalUse, WindowSize))> {
+/// Reads the file of `exec --process`. What it leaves out of capabilities and limits is as for the first process.
+pub fn load_process(path: &Path) -> Result<(ProcessSpec, (TerminalUse, WindowSize))> {
     let process: Process = spec::load(path, "/process")?;
     let (terminal, has_capabilities) = (terminal(&process), process.capabilities.is_some());
-    let mut config = translate(process).with_context(|| path.display().to_string())?;
-    config.limits = [&first.limits[..], &config.limits].concat();
-    if !has_capabilities {
-        config.capabilities = first.capabilities;
-    }
-    config.no_new_privileges |= first.no_new_privileges;
-    Ok((config, terminal))
+    let config = translate(process).with_context(|| path.display().to_string())?;
+    let CapabilityConfig { bounding, effective, permitted, inheritable, ambient } = config.capabilities;
+    let rlimits =
+        config.limits.iter().map(|&LimitConfig { resource, soft, hard }| Rlimit { resource, soft, hard });
+    let spec = ProcessSpec {
+        args: config.arguments.into_iter().map(Bytes).collect(),
+        env: config.environment.into_iter().map(Bytes).collect(),
+        clear_env: true,
+        cwd: Some(Bytes(config.directory)),
+        uid: Some(config.uid),
+        gid: Some(config.gid),
+        groups: Some(config.groups),
+        capabilities: has_capabilities.then_some(Capabilities {
+            bounding,
+            effective,
+            permitted,
+            inheritable,
+            ambient,
+        }),
+        no_new_privileges: config.no_new_privileges,
+        umask: Some(config.umask),
+        rlimits: rlimits.collect(),
+        oom_score_adj: Some(config.oom_score_adjustment),
+        ..ProcessSpec::default()
+    };
+    Ok((spec, terminal))
 }
 
 pub fn terminal(process: &Process) -> (TerminalUse, WindowSize) {
@@ -76,11 +93,6 @@ pub fn translate(process: Process) -> Result<ProcessConfig> {
         "process.apparmorProfile {profile} is not supported"
     );
     let sets = process.capabilities.unwrap_or_default();
-    // Of several values for a name, the last counts.
-    let name = |entry: &String| entry.split('=').next().map(String::from);
-    let last: HashMap<_, _> =
-        process.env.iter().enumerate().map(|(index, entry)| (name(entry), index)).collect();
-    let environment = process.env.iter().enumerate().filter(|(index, entry)| last[&name(entry)] == *index);
     Ok(ProcessConfig {
         capabilities: CapabilityConfig {
             bounding: capabilities(&sets.bounding),
@@ -91,7 +103,7 @@ pub fn translate(process: Process) -> Result<ProcessConfig> {
         },
         program: None,
         arguments: bytes(process.args),
-        environment: environment.map(|(_, entry)| entry.as_bytes().into()).collect(),
+        environment: last_of_each_name(bytes(process.env)),
         directory: process.cwd.into_bytes(),
         uid: process.user.uid,
         gid: process.user.gid,

@@ -193,7 +193,7 @@ pub fn load<T: DeserializeOwned>(path: &Path, pointer: &str) -> Result<T> {
     parse(&bytes, pointer).with_context(|| path.display().to_string())
 }
 
-pub fn load_resources(path: &Path) -> Result<Resources> {
+pub fn load_resources(path: &Path) -> Result<oci_spec::runtime::LinuxResources> {
     load(path, "/linux/resources")
 }
 

@@ -110,5 +110,5 @@ fn translate(options: &Options, bundle: &Path, spec: Spec, policy: Option<Policy
         supervision: Default::default(),
         audit: None,
     };
-    Ok(Launch { plan, origin, placement, resources: linux.resources, oom_score, console_size })
+    Ok(Launch { plan, origin, placement, resources: linux.resources, oom_score, console_size, creator: None })
 }

@@ -81,7 +81,7 @@ impl Plan {
 }
 
 /// When the process gets a terminal.
-#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TerminalUse {
     Never,
     /// On those of its streams that are the caller's terminal.
@@ -250,6 +250,15 @@ pub fn target_of(mount: &MountConfig) -> &Path {
 
 pub fn path_bytes(path: impl AsRef<Path>) -> Vec<u8> {
     path.as_ref().as_os_str().as_bytes().into()
+}
+
+/// Drops each `NAME=value` entry of an environment that a later one overrides.
+pub fn last_of_each_name(mut entries: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
+    let mut names = std::collections::HashSet::new();
+    entries.reverse();
+    entries.retain(|entry| names.insert(entry.split(|byte| *byte == b'=').next().map(Vec::from)));
+    entries.reverse();
+    entries
 }
 
 /// A mount with no flag set.

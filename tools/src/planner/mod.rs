@@ -45,6 +45,8 @@ const INHERITED_VARIABLES: [&str; 18] = [
     "LC_TIME",
 ];
 
+/// With an empty `command`, the sandbox has no first process.
+///
 /// If the policy asks for a review, this opens and locks it. Keep it for as long as the sandbox runs.
 pub fn plan(
     policy: &Policy,
@@ -52,7 +54,7 @@ pub fn plan(
     options: SentryOptions,
     root: &StateRoot,
 ) -> Result<(Plan, Option<Review>)> {
-    ensure!(policy.detach || !command.is_empty(), "there is no command to run");
+    policy.validate()?;
     ensure!(policy.review || policy.scope.is_empty(), "--scope needs --review");
     ensure!(!policy.detach || policy.name.is_some(), "--detach needs --name");
     for name in policy.secret.iter().map(|secret| &*secret.name) {
@@ -140,7 +142,7 @@ fn base_plan(
         has_default_limits: true,
         supervision: Supervision {
             timeout: policy.lifetime(),
-            outlives_first_process: policy.detach,
+            outlives_first_process: policy.detach || command.is_empty(),
             has_review: policy.review,
             reports_unsaved: true,
         },

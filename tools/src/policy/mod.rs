@@ -1,4 +1,4 @@
-//! What a sandbox is granted. Flags and a TOML file each give a `Policy`, and the plan is made from their union.
+//! What a sandbox is granted. Flags, a TOML file and other programs each fill a `Policy`.
 
 mod aliases;
 pub mod check;
@@ -9,14 +9,17 @@ pub mod patterns;
 mod properties;
 pub mod rules;
 pub mod secrets;
+mod serialize;
 pub mod toolchain;
 pub mod values;
 
 pub use file::KEYS;
+pub use gofer::net::{Rule, Secret};
 
-use anyhow::{Context, Result, ensure};
-use gofer::net::{Reach, Rule, Secret};
+use anyhow::{Context, Result, anyhow, ensure};
+use gofer::net::Reach;
 use network::{NetworkMode, Publication};
+use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use toolchain::Toolchain;
@@ -26,7 +29,8 @@ use values::{Glob, Name, Share, Variable};
 const DETACHED_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// The fields are named as the flags of `cloison do` and the keys of a policy file are.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct Policy {
     /// The directory that commands start in and may change. By default it is the current one.
     pub workspace: Option<PathBuf>,
@@ -36,6 +40,7 @@ pub struct Policy {
     pub rw: Vec<Share>,
     /// Toolchains to show from the caller's home directory, under a throw-away layer.
     pub with: Vec<Toolchain>,
+    #[serde(with = "serialize")]
     pub env: Vec<Variable>,
     /// The guest's user and group ids. By default they are the caller's.
     pub user: Option<(u32, u32)>,
@@ -43,8 +48,10 @@ pub struct Policy {
     pub rootfs: Option<PathBuf>,
 
     /// Files that the guest cannot see.
+    #[serde(with = "serialize")]
     pub hide: Vec<Glob>,
     /// Files that the guest cannot change.
+    #[serde(with = "serialize")]
     pub protect: Vec<Glob>,
     /// Lets the guest change git's hooks and config, which the host runs.
     pub writable_git: bool,
@@ -52,13 +59,16 @@ pub struct Policy {
     /// Keeps changes to the workspace in a layer, until they are applied.
     pub review: bool,
     /// Where a review expects changes.
+    #[serde(with = "serialize")]
     pub scope: Vec<Glob>,
 
     /// Every process is killed this long after the start.
+    #[serde(with = "serialize")]
     pub timeout: Option<Duration>,
     /// The sandbox outlives its caller and its first process.
     pub detach: bool,
     /// Names the sandbox while it runs, and its review.
+    #[serde(with = "serialize")]
     pub name: Option<Name>,
 
     /// The audit log, or a directory for a new one.
@@ -75,11 +85,14 @@ pub struct Policy {
     /// The limit on processes and threads.
     pub pids: Option<u64>,
 
+    #[serde(with = "serialize")]
     pub allow_host: Vec<Rule>,
     pub network: Option<NetworkMode>,
     /// Guest ports that the host may connect to.
+    #[serde(with = "serialize")]
     pub publish: Vec<Publication>,
     /// Variables of the caller's that the guest may use in HTTPS headers, without seeing their values.
+    #[serde(with = "serialize")]
     pub secret: Vec<Secret>,
 
     /// The absolute path of the file that the policy came from, which a guest must not change.
@@ -87,6 +100,7 @@ pub struct Policy {
     /// The SHA-256 of that file.
     pub digest: Option<String>,
     /// `cloison verify` has replaced the workspace, so the patterns need not match anything in it.
+    #[serde(skip)]
     pub has_decoy_workspace: bool,
 }
 
@@ -127,6 +141,43 @@ impl Policy {
             digest: self.digest,
             has_decoy_workspace: self.has_decoy_workspace,
         }
+    }
+
+    /// Refuses the values that no flag or file could have given.
+    pub fn validate(&self) -> Result<()> {
+        fn check<T>(
+            key: &str,
+            value: Option<impl ToString>,
+            parse: fn(&str) -> Result<T, &'static str>,
+        ) -> Result<()> {
+            value
+                .map(|value| parse(&value.to_string()))
+                .transpose()
+                .map(drop)
+                .map_err(|error| anyhow!("{key}: {error}"))
+        }
+        check("memory", self.memory, values::parse_size)?;
+        check("audit-limit", self.audit_limit, values::parse_size)?;
+        check("cpus", self.cpus, values::parse_cores)?;
+        check("pids", self.pids, values::parse_count)?;
+        check("timeout", self.timeout.map(humantime::format_duration), values::parse_duration)?;
+        check("user", self.user.map(|(uid, gid)| format!("{uid}:{gid}")), values::parse_ids)?;
+        check("name", self.name.as_ref().map(|name| &name.0), str::parse::<Name>)?;
+        for (share, writable) in self.shares() {
+            let is_valid = share.target.as_deref().is_none_or(|it| it.is_absolute() && !values::goes_up(it));
+            ensure!(
+                is_valid,
+                "{}: the destination must be absolute, without \"..\"",
+                if writable { "rw" } else { "ro" }
+            );
+        }
+        for Variable { name, value } in &self.env {
+            let (name, value) =
+                (name.as_encoded_bytes(), value.as_deref().unwrap_or_default().as_encoded_bytes());
+            ensure!(!name.is_empty() && !name.contains(&b'='), "env: a variable needs a name, without =");
+            ensure!(!name.contains(&0) && !value.contains(&0), "env: a variable cannot hold a NUL");
+        }
+        Ok(())
     }
 
     /// The rules for the network gofer. `None` if neither `network` nor `allow-host` is set.

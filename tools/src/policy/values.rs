@@ -10,7 +10,8 @@ use std::time::Duration;
 type Parsed<T> = Result<T, &'static str>;
 
 /// `SRC[:DST]`
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Share {
     pub source: PathBuf,
     pub target: Option<PathBuf>,

@@ -6,14 +6,14 @@
 
 use super::relay;
 use super::terminal::{self, TerminalInput};
-use crate::control::StreamKind;
 use crate::plan::TerminalUse;
 use anyhow::{Context, Result, bail};
+use client::Streams;
+use client::protocol::{Stream, Terminal, WindowSize};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::isatty;
-use sentry::config::WindowSize;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -31,13 +31,6 @@ pub struct HostStreams {
     output_relays: Vec<JoinHandle<bool>>,
 }
 
-/// The Sentry's side.
-#[derive(Default)]
-pub struct GuestStreams {
-    pub kinds: Vec<StreamKind>,
-    pub fds: Vec<OwnedFd>,
-}
-
 fn is_same_file(a: &Stat, b: &Stat) -> bool {
     (a.st_dev, a.st_ino) == (b.st_dev, b.st_ino)
 }
@@ -52,7 +45,7 @@ fn has_hung_up(pipe: BorrowedFd<'_>) -> Result<bool> {
 
 impl HostStreams {
     /// `preserved` become the descriptors from 3 up.
-    pub fn new(terminal_use: TerminalUse, preserved: &[BorrowedFd<'static>]) -> Result<(Self, GuestStreams)> {
+    pub fn new(terminal_use: TerminalUse, preserved: &[BorrowedFd<'static>]) -> Result<(Self, Streams)> {
         let streams = [stdin(), stdout(), stderr()];
         let status =
             [rustix::fs::fstat(stdin())?, rustix::fs::fstat(stdout())?, rustix::fs::fstat(stderr())?];
@@ -68,29 +61,25 @@ impl HostStreams {
         let is_shared = !on_terminal[0] || !on_terminal[1];
         let keys = screen.map(|at| terminal::open_keys(streams[at], on_terminal[0], is_shared));
         let keys = keys.transpose()?.flatten();
-        let is_job = terminal::is_job();
 
-        let (mut host, mut guest) = (Self::default(), GuestStreams::default());
+        let (mut host, mut guest) = (Self::default(), Streams::default());
         for (index, stream) in streams.into_iter().enumerate() {
             let file_type = FileType::from_raw_mode(status[index].st_mode);
             let kind = match file_type {
-                _ if on_terminal[index] && keys.is_some() && (is_shared || is_job) => {
-                    StreamKind::Keyboard { is_shared, is_job }
-                }
-                _ if on_terminal[index] => StreamKind::Terminal,
-                _ if is_null(&status[index]) => StreamKind::Null,
+                _ if on_terminal[index] => Stream::Terminal,
+                _ if is_null(&status[index]) => Stream::Null,
                 FileType::Directory => bail!("{} is a directory", NAMES[index]),
                 // One description keeps the two in order. A regular file's descriptors share theirs already.
                 _ if index == 2
                     && file_type != FileType::RegularFile
                     && is_same_file(&status[1], &status[2]) =>
                 {
-                    StreamKind::SameAs(1)
+                    Stream::SameAs(1)
                 }
                 _ => {
                     let fd = host.open_for_guest(stream, file_type, index == 0);
                     guest.fds.push(fd.with_context(|| format!("cannot connect {}", NAMES[index]))?);
-                    StreamKind::Host
+                    Stream::Descriptor
                 }
             };
             guest.kinds.push(kind);
@@ -98,10 +87,16 @@ impl HostStreams {
         for fd in preserved {
             let failed = || format!("cannot preserve descriptor {}", fd.as_raw_fd());
             let kept = host.preserve(*fd).with_context(failed)?;
-            guest.kinds.push(if kept.is_some() { StreamKind::Host } else { StreamKind::Null });
+            guest.kinds.push(if kept.is_some() { Stream::Descriptor } else { Stream::Null });
             guest.fds.extend(kept);
         }
         if let Some(screen) = screen {
+            let (size, has_keys) = (terminal::window_size(streams[screen]), keys.is_some());
+            guest.terminal = Some(Terminal {
+                size,
+                is_shared: has_keys && is_shared,
+                is_job: has_keys && terminal::is_job(),
+            });
             guest.fds.push(host.relay_terminal(streams[screen], keys, on_terminal[0], is_shared)?);
         }
         Ok((host, guest))

@@ -3,13 +3,13 @@
 use crate::host::signals::{group_and_session, never_stop_for_input};
 use crate::messages;
 use anyhow::{Context, Result};
+use client::protocol::{Input, WindowSize};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::Signal;
 use rustix::stdio::{stdin, stdout};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
-use sentry::config::{Input, WindowSize};
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

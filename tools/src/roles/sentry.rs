@@ -1,15 +1,16 @@
 //! The Sentry's process: it jails itself, boots the kernel, and does as the supervisor says.
 
-use crate::control::{Command, ProcessControl, ProcessId, Program, Report, StartOptions, StreamKind};
+use crate::control::{Command, ProcessControl, Program, Report, StartOptions};
 use crate::failure::{Failure, NOT_EXECUTABLE, NOT_FOUND, OWN_FAILURE};
 use crate::jail::{self, allowed, process::exit};
 use abi::{poll::Events, signal::Signal};
 use anyhow::{Context, Result, anyhow};
+use client::protocol::{self, ExitStatus, ProcessId, Terminal, TerminalNotice};
 use gofer::wire;
 use platform::{Backend, Platform, runtime};
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::thread::CapabilitySet;
-use sentry::config::{HostTerminal, KernelConfig, Notice, Stream, Streams, WindowSize};
+use sentry::config::{HostTerminal, Input, KernelConfig, Notice, Stream, Streams, WindowSize};
 use sentry::{Child, Exit, Sandbox, SpawnError};
 use std::collections::HashMap;
 use std::fs::File;
@@ -152,10 +153,38 @@ impl Children {
         self.all().get(&id).cloned()
     }
 
+    /// Loads a program, and reports the outcome.
+    async fn spawn(
+        &'static self,
+        id: ProcessId,
+        program: Program,
+        fds: Vec<OwnedFd>,
+        sandbox: Sandbox,
+        supervisor: &'static Supervisor,
+    ) -> Option<Arc<Child>> {
+        let Program { config, streams, terminal } = program;
+        let spawned = match join_streams(streams, terminal, fds) {
+            Ok(streams) => sandbox.spawn(config, streams).await.map_err(spawn_failure),
+            Err(error) => Err(error.into()),
+        };
+        let child =
+            Arc::new(spawned.map_err(|failure| supervisor.report(Report::NotSpawned(id, failure))).ok()?);
+        self.all().insert(id, child.clone());
+        supervisor.report(Report::Spawned(id, child.pid()));
+        let watched = child.clone();
+        let report = move |notice| supervisor.report(Report::Notice(id, terminal_notice(notice)));
+        runtime::spawn(async move { watched.tell_notices(report).await });
+        runtime::spawn(self.report_exit(id, child.clone(), sandbox, supervisor));
+        Some(child)
+    }
+
     async fn report_exit(&self, id: ProcessId, child: Arc<Child>, sandbox: Sandbox, supervisor: &Supervisor) {
         let status = match child.wait().await {
-            Exit::Code(code) => code,
-            Exit::Killed(signal) => 128 + signal.number() as u8,
+            Exit::Code(code) => ExitStatus::Exited(code),
+            Exit::Killed(signal) => {
+                ExitStatus::Signaled { signal: signal.number() as u8, core_dumped: false }
+            }
+            Exit::Dumped(signal) => ExitStatus::Signaled { signal: signal.number() as u8, core_dumped: true },
         };
         self.all().remove(&id);
         if supervisor.reports_unsaved.load(Relaxed)
@@ -181,23 +210,11 @@ async fn serve(
     let mut _before_deadline = None;
     loop {
         match supervisor.next_command().await? {
-            (Command::Spawn(id, program), fds) => {
-                let Program { config, streams, terminal } = *program;
-                let spawned = match join_streams(streams, terminal, fds) {
-                    Ok(streams) => sandbox.spawn(config, streams).await.map_err(spawn_failure),
-                    Err(error) => Err(error.into()),
-                };
-                match spawned.map(Arc::new) {
-                    Ok(child) => {
-                        children.all().insert(id, child.clone());
-                        supervisor.report(Report::Spawned(id));
-                        let watched = child.clone();
-                        let tell = move |notice| supervisor.report(Report::Notice(id, notice));
-                        runtime::spawn(async move { watched.tell_notices(tell).await });
-                        runtime::spawn(children.report_exit(id, child, sandbox, supervisor));
-                    }
-                    Err(failure) => supervisor.report(Report::NotSpawned(id, failure)),
-                }
+            (Command::Create(program), fds) => {
+                children.spawn(ProcessId::FIRST, *program, fds, sandbox, supervisor).await;
+            }
+            (Command::Exec(id, program), fds) => {
+                children.spawn(id, *program, fds, sandbox, supervisor).await.inspect(|child| child.start());
             }
             (Command::AttachMemoryStats, mut fds) => {
                 sandbox.attach_memory_stats(fds.pop().context("the meter's socket is missing")?)
@@ -218,11 +235,11 @@ async fn serve(
                 _before_deadline = due.map(|due| runtime::Timer::new(due, report));
             }
             (Command::OutliveFirstProcess, _) => supervisor.outlives_first_process.store(true, Relaxed),
-            (Command::Start(id), _) => children.get(id).iter().for_each(|child| child.start()),
+            (Command::Start, _) => children.get(ProcessId::FIRST).iter().for_each(|child| child.start()),
             (Command::Control(id, control), _) => {
                 children.get(id).iter().for_each(|child| control_child(child, control));
                 if matches!(control, ProcessControl::Signal { number: libc::SIGCONT, whole_group: true }) {
-                    supervisor.report(Report::Notice(id, Notice::Continued));
+                    supervisor.report(Report::Notice(id, TerminalNotice::Continued));
                 }
             }
             (Command::SignalAll(number), _) => {
@@ -239,7 +256,7 @@ async fn serve(
 
 fn control_child(child: &Child, control: ProcessControl) {
     match control {
-        ProcessControl::Resize(size) => child.resize_terminal(size),
+        ProcessControl::Resize(size) => child.resize_terminal(window_size(size)),
         ProcessControl::Signal { number, whole_group } => {
             let Ok(signal) = Signal::new(number) else { return };
             if whole_group { child.signal_group(signal) } else { child.signal(signal) }
@@ -247,27 +264,39 @@ fn control_child(child: &Child, control: ProcessControl) {
     }
 }
 
-fn join_streams(kinds: Vec<StreamKind>, terminal: Option<WindowSize>, fds: Vec<OwnedFd>) -> Result<Streams> {
-    let (is_shared, is_job) = kinds
-        .iter()
-        .find_map(|kind| match *kind {
-            StreamKind::Keyboard { is_shared, is_job } => Some((is_shared, is_job)),
-            _ => None,
-        })
-        .unwrap_or_default();
+fn window_size(protocol::WindowSize { rows, columns }: protocol::WindowSize) -> WindowSize {
+    WindowSize { rows, columns }
+}
+
+fn terminal_notice(notice: Notice) -> TerminalNotice {
+    match notice {
+        Notice::Stopped => TerminalNotice::Stopped,
+        Notice::Continued => TerminalNotice::Continued,
+        Notice::Wants(Input::None) => TerminalNotice::Wants(protocol::Input::None),
+        Notice::Wants(Input::Line) => TerminalNotice::Wants(protocol::Input::Line),
+        Notice::Wants(Input::Keys) => TerminalNotice::Wants(protocol::Input::Keys),
+    }
+}
+
+/// Pairs each stream that needs a descriptor with its own.
+fn join_streams(
+    kinds: Vec<protocol::Stream>,
+    terminal: Option<Terminal>,
+    fds: Vec<OwnedFd>,
+) -> Result<Streams> {
     let mut fds = fds.into_iter();
     let mut next = || fds.next().context("a stream's descriptor is missing");
     let descriptors = kinds.into_iter().map(|kind| match kind {
-        StreamKind::Null => Ok(Stream::Null),
-        StreamKind::Host => next().map(Stream::Host),
-        StreamKind::SameAs(earlier) => Ok(Stream::SameAs(earlier)),
-        StreamKind::Terminal | StreamKind::Keyboard { .. } => Ok(Stream::Terminal),
+        protocol::Stream::Null => Ok(Stream::Null),
+        protocol::Stream::Descriptor => next().map(Stream::Host),
+        protocol::Stream::SameAs(earlier) => Ok(Stream::SameAs(earlier)),
+        protocol::Stream::Terminal => Ok(Stream::Terminal),
     });
     let descriptors = descriptors.collect::<Result<_>>()?;
-    let terminal = terminal
-        .map(|size| next().map(|relay| HostTerminal { relay, size, is_shared, is_job }))
-        .transpose()?;
-    Ok(Streams { descriptors, terminal })
+    let terminal = terminal.map(|Terminal { size, is_shared, is_job }| {
+        next().map(|relay| HostTerminal { relay, size: window_size(size), is_shared, is_job })
+    });
+    Ok(Streams { descriptors, terminal: terminal.transpose()? })
 }
 
 fn spawn_failure(error: SpawnError) -> Failure {

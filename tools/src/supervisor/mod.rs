@@ -8,40 +8,42 @@ mod limits;
 mod memory_stats;
 mod network;
 mod pause;
+mod processes;
 mod quarantine;
-pub mod requests;
 mod resolver;
 mod server;
 mod shutdown;
 mod socket;
+mod status;
 
 pub use server::ControlServer;
+pub use status::Status;
 
 use crate::audit::Log;
 use crate::cgroup::{Cgroup, DefaultCgroup, Membership, Placement, Resources};
-use crate::control::{Command, ProcessControl, ProcessId, Report, StartOptions};
+use crate::control::{Command, ProcessControl, Program, Report, StartOptions};
 use crate::host::{self, rlimits, signals::Signals};
 use crate::plan::{self, Limits, Plan, Supervision};
 use crate::proxy::ProcessProxy;
 use crate::{jail, messages, roles};
 use anyhow::{Context, Result, bail};
+use client::Streams;
+use client::protocol::{ExitStatus, ProcessId};
 use deadline::Deadline;
 use events::{Events, Role};
 use gofer::wire;
 use jailed::{JailedProcess, error_from_report};
 use limits::LimitWarnings;
 use network::NetworkGofer;
-use requests::{Status, Template};
+use processes::ProcessTable;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 use rustix::process::Pid;
-use sentry::config::{MountConfig, MountSource, ResourceLimits};
+use sentry::config::{MountConfig, MountSource, ProcessConfig, ResourceLimits};
 use sentry::events::Limit;
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-/// The exit status of a sandbox that has had SIGKILL.
-pub const KILLED: u8 = 128 + libc::SIGKILL as u8;
 const GUEST_CGROUP: &str = "/sys/fs/cgroup";
 
 pub struct Sandbox {
@@ -52,7 +54,9 @@ pub struct Sandbox {
     log: File,
     memory_stats: Option<OwnedFd>,
     proxy: ProcessProxy,
-    template: Template,
+    /// How the first process is configured, and so how others are by default.
+    process_defaults: ProcessConfig,
+    processes: ProcessTable,
     status: Status,
     task_limit: Option<u64>,
     supervision: Supervision,
@@ -181,11 +185,10 @@ impl Sandbox {
         }
 
         let is_idle = plan.supervision.outlives_first_process && plan.process.arguments.is_empty();
-        let template = Template { config: plan.process.clone(), terminal: plan.terminal };
-        let (proxy, program, fds) = ProcessProxy::new(signals, plan.process, plan.terminal, preserved)?;
+        let (proxy, Streams { kinds, terminal, fds }) = ProcessProxy::new(signals, plan.terminal, preserved)?;
+        let program = Box::new(Program { config: plan.process.clone(), streams: kinds, terminal });
         // The answer to either says that the sandbox has been built.
-        let opening =
-            if is_idle { Command::ListProcesses } else { Command::Spawn(ProcessId::FIRST, program) };
+        let opening = if is_idle { Command::ListProcesses } else { Command::Create(program) };
         sentry.socket.send(&opening, fds)?;
         let (memory_stats, far_end) = wire::pair()?;
         sentry.socket.send(&Command::AttachMemoryStats, vec![far_end])?;
@@ -196,7 +199,8 @@ impl Sandbox {
             log: log.into(),
             memory_stats: Some(memory_stats),
             proxy,
-            template,
+            process_defaults: plan.process,
+            processes: ProcessTable::new(!is_idle),
             status: Status::Creating,
             task_limit: allowance.and_then(|allowance| allowance.tasks),
             supervision: plan.supervision,
@@ -209,6 +213,11 @@ impl Sandbox {
             default_cgroup,
             _own_cgroup: None,
         })
+    }
+
+    /// The cgroup that holds the guest's processes, whether or not a limit was asked for.
+    fn any_cgroup(&self) -> Option<&Cgroup> {
+        self.cgroup.as_ref().or(self.default_cgroup.as_ref().map(|it| &it.0))
     }
 
     /// A process in the network namespace that is the container's, unless that is ours.
@@ -230,7 +239,7 @@ impl Sandbox {
 
     pub fn start(&mut self) -> Result<()> {
         self.status = Status::Running;
-        self.send(Command::Start(ProcessId::FIRST))
+        self.send(Command::Start)
     }
 
     /// Ends the sandbox, whatever state it is in and whether or not the Sentry obeys.
@@ -322,7 +331,7 @@ impl Sandbox {
             server.serve(self, clients);
         }
         if self.status == Status::Stopped {
-            return Ok(Some(KILLED));
+            return Ok(Some(ExitStatus::KILLED.shell_code()));
         }
         self.sentry.socket.flush();
         self.network.iter_mut().for_each(|network| network.jailed.socket.flush());
@@ -339,37 +348,56 @@ impl Sandbox {
             return Err(failure);
         }
         match self.sentry.report(&mut self.events)? {
-            Some(Report::Exited(ProcessId::FIRST, _))
-                if self.supervision.outlives_first_process && !self.is_terminating =>
+            Some(report) => self.handle_report(report, server),
+            None => Ok(None),
+        }
+    }
+
+    /// Acts on a report of the Sentry's, and returns the exit status if the sandbox has ended.
+    fn handle_report(
+        &mut self,
+        report: Report,
+        server: Option<&mut ControlServer<'_>>,
+    ) -> Result<Option<u8>> {
+        match report {
+            Report::Spawned(id, pid) => self.processes.set_running(id, pid),
+            Report::NotSpawned(id, _) => self.processes.remove_unloaded(id),
+            Report::Exited(id, status) => self.processes.set_ended(id, status),
+            _ => {}
+        }
+        match report {
+            Report::Exited(ProcessId::FIRST, status)
+                if !self.supervision.outlives_first_process || self.is_terminating =>
             {
-                self.settle_git();
-                self.is_idle = true
+                return Ok(Some(status.shell_code()));
             }
-            Some(Report::Exited(ProcessId::FIRST, status)) => return Ok(Some(status)),
-            Some(Report::Limit(limit)) => self.note_limit(limit)?,
-            Some(Report::Notice(ProcessId::FIRST, notice)) => self.proxy.handle_notice(notice),
-            Some(Report::Spawned(ProcessId::FIRST) | Report::Processes(_))
+            Report::Exited(id, _) => {
+                self.is_idle |= id == ProcessId::FIRST;
+                self.settle_git();
+            }
+            Report::Limit(limit) => self.note_limit(limit)?,
+            Report::Notice(ProcessId::FIRST, notice) => self.proxy.handle_notice(notice),
+            Report::Spawned(ProcessId::FIRST, _) | Report::Processes(_)
                 if self.status == Status::Creating =>
             {
                 self.status = Status::Created
             }
-            Some(report @ (Report::Ready | Report::Failed(_) | Report::NotSpawned(ProcessId::FIRST, _))) => {
+            Report::Ready | Report::Failed(_) | Report::NotSpawned(ProcessId::FIRST, _) => {
                 return Err(error_from_report(report));
-            }
-            Some(report) if let Some(server) = server => {
-                if matches!(report, Report::Exited(..)) {
-                    self.settle_git();
-                }
-                if self.supervision.outlives_first_process {
-                    // An `exec` hears of its denials before it ends.
-                    self.drain_reports();
-                    self.events.unsaved.tell();
-                    server.relay_messages();
-                }
-                server.handle_report(self, report)
             }
             _ => {}
         }
+        let Some(server) = server else { return Ok(None) };
+        if self.supervision.outlives_first_process {
+            // A client must get the denials of its process before the exit status.
+            self.drain_reports();
+            // Of the first process's files, the next `exec` is told: no client may be listening now.
+            if !matches!(report, Report::Exited(ProcessId::FIRST, _)) {
+                self.events.unsaved.tell();
+            }
+            server.relay_messages();
+        }
+        server.handle_report(self, report);
         Ok(None)
     }
 }

@@ -1,33 +1,37 @@
 //! Stopping a sandbox for good, while all that it has done can still be looked at.
 
-use super::requests::{Census, Evidence, Status};
-use super::{Sandbox, pause};
+use super::{Sandbox, Status, pause};
 use crate::audit::Ending;
+use crate::failure::Failure;
 use crate::messages;
 use anyhow::Result;
+use client::protocol::{ProcessInfo, QuarantineReport};
 use rustix::net::{AddressFamily, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 
 impl Sandbox {
-    /// It may be asked for again, if the evidence could not be saved.
-    pub(super) fn quarantine(&mut self, census: impl FnOnce(&Self) -> Census) -> Result<Evidence> {
+    /// It may be asked for again, if the report could not be saved.
+    pub(super) fn quarantine(
+        &mut self,
+        list_processes: impl FnOnce(&Self) -> Vec<ProcessInfo>,
+    ) -> Result<QuarantineReport> {
         let sentry = self.sentry.process.pid();
         self.network.iter_mut().try_for_each(|network| network.cut_off())?;
         let stopped = pause::stop(sentry);
         (self.status, self.is_quarantined) = (Status::Paused, true);
-        let not_cut =
+        let error =
             stopped.and_then(|()| self.network.iter().try_for_each(|_| reset_connections(sentry))).err();
         self.sentry.drain(&mut self.events);
         self.drain_reports();
         self.events.audit.iter_mut().for_each(|log| log.end(Ending::Quarantined, None));
         log::warn!("the sandbox is in quarantine, and will not go on");
-        Ok(Evidence {
-            census: census(self),
+        Ok(QuarantineReport {
+            processes: list_processes(self),
             messages: messages::transcript(&mut 0),
             changes: self.events.changes(),
             audit_log: self.events.audit.as_ref().map(|log| log.path().into()),
             has_review: self.supervision.has_review,
-            not_cut: not_cut.map(Into::into),
+            isolation_error: error.map(|error| Failure::from(error).message),
         })
     }
 }

@@ -1,7 +1,6 @@
 //! The end of a sandbox: its processes go, and then all that they said is recorded.
 
-use super::requests::Status;
-use super::{ControlServer, KILLED, NetworkGofer, Sandbox};
+use super::{ControlServer, NetworkGofer, Sandbox, Status};
 use crate::audit::{Ending, Log, Source};
 use crate::control::GoferCommand;
 use crate::failure::{Failure, OWN_FAILURE, TIMED_OUT};
@@ -70,10 +69,11 @@ impl Sandbox {
             Ok(status) => (Ending::Exited, *status),
         };
         let timeout = self.supervision.timeout.filter(|_| matches!(reason, Ending::Timeout));
+        let cgroup = self.any_cgroup().cloned();
         if let Some(log) = &mut self.events.audit {
-            if let Some(cgroup) = self.cgroup.as_ref().or(self.default_cgroup.as_ref().map(|it| &it.0)) {
-                let throttled = &cgroup.statistics()["cpu"]["throttling"]["throttledPeriods"];
-                let limits = [("memory", cgroup.oom_kills() > 0), ("cpus", *throttled != 0)];
+            if let Some(cgroup) = cgroup {
+                let throttled = cgroup.cpu_stats().is_some_and(|cpu| cpu.throttling.throttled_periods > 0);
+                let limits = [("memory", cgroup.oom_kills() > 0), ("cpus", throttled)];
                 limits.iter().filter(|it| it.1).for_each(|(key, _)| log.limit(key, Source::Supervisor));
             }
             timeout.inspect(|_| log.limit("timeout", Source::Supervisor));
@@ -87,7 +87,8 @@ impl Sandbox {
             let _ = outcome.as_ref().inspect_err(|error| log::warn!("{error:#}"));
             server.relay_messages();
         }
-        server.into_iter().for_each(|server| server.close(timeout.map_or(KILLED, |_| TIMED_OUT)));
+        self.processes.set_all_killed(timeout.is_some());
+        server.into_iter().for_each(|server| server.close(&self));
         // An unread message could hold the far end of a relay open.
         drop(self.sentry);
         let status = self.proxy.finish(status, self.status == Status::Stopped);

@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 /// How many messages may wait beyond those that the socket holds.
 const MAX_UNSENT: usize = 1024;
 /// Room for a list of as many processes as a sandbox can have.
-const MAX_MESSAGE: usize = 8 << 20;
+const MAX_MESSAGE: usize = client::protocol::MAX_FRAME;
 const READ_SIZE: usize = 64 << 10;
 
 pub struct ControlSocket {
@@ -51,11 +51,25 @@ impl ControlSocket {
     }
 
     pub fn send(&mut self, message: &impl Serialize, fds: Vec<OwnedFd>) -> Result<()> {
+        let mut frame = Vec::new();
+        wire::encode(message, &mut frame)?;
+        self.queue(frame, fds)
+    }
+
+    /// Sends a message that is encoded already.
+    pub fn send_body(&mut self, body: &[u8]) -> Result<()> {
+        self.queue([&u32::try_from(body.len())?.to_le_bytes(), body].concat(), Vec::new())
+    }
+
+    /// How many messages wait for room in the socket.
+    pub fn unsent(&self) -> usize {
+        self.unsent.len()
+    }
+
+    fn queue(&mut self, frame: Vec<u8>, fds: Vec<OwnedFd>) -> Result<()> {
         if self.unsent.len() == MAX_UNSENT {
             bail!("the Sentry has stopped reading its commands");
         }
-        let mut frame = Vec::new();
-        wire::encode(message, &mut frame)?;
         self.unsent.push_back((frame, fds));
         self.flush();
         Ok(())
@@ -79,6 +93,10 @@ impl ControlSocket {
     }
 
     pub fn receive<T: DeserializeOwned>(&mut self) -> Received<T> {
+        self.receive_with(|body| wire::decode(body).ok())
+    }
+
+    pub fn receive_with<T>(&mut self, decode: impl FnOnce(&[u8]) -> Option<T>) -> Received<T> {
         loop {
             let end = match self.received.first_chunk().map(|header| wire::body_length(*header)) {
                 None => wire::HEADER,
@@ -87,7 +105,7 @@ impl ControlSocket {
             };
             if self.received.len() == end {
                 let frame = std::mem::take(&mut self.received);
-                return wire::decode(&frame[wire::HEADER..]).map_or(Received::Closed, Received::Message);
+                return decode(&frame[wire::HEADER..]).map_or(Received::Closed, Received::Message);
             }
             let mut piece = vec![0; (end - self.received.len()).min(READ_SIZE)];
             let count = match &mut self.descriptors {

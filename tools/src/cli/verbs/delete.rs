@@ -2,7 +2,7 @@
 
 use crate::cli::Global;
 use crate::container::Container;
-use crate::supervisor::requests::Status;
+use crate::supervisor::Status;
 use anyhow::{Result, ensure};
 
 #[derive(clap::Args)]

@@ -4,6 +4,7 @@ use super::output::print;
 use crate::cli::Global;
 use crate::container::Container;
 use anyhow::{Context, Result, ensure};
+use client::protocol::Stats;
 use serde_json::json;
 use std::time::{Duration, Instant};
 
@@ -25,12 +26,12 @@ pub struct Arguments {
 pub fn run(global: &Global, Arguments { stats, interval, id }: Arguments) -> Result<u8> {
     ensure!(!interval.is_zero(), "--interval cannot be zero");
     let container = Container::open(&global.state_root(), &id)?;
-    let connection = container.connect()?;
+    let client = container.connect()?;
     let cgroup = container.record()?.cgroup.context("the container has no cgroup to measure")?;
     let figures = || {
-        let (census, mut data) = (connection.census()?, cgroup.statistics());
-        let tasks: u64 = census.processes.iter().map(|(_, process)| u64::from(process.threads)).sum();
-        data["pids"] = json!({"current": tasks, "limit": census.task_limit.unwrap_or(0)});
+        let Stats { cpu, memory, pids } = client.stats()?;
+        let data =
+            json!({"cpu": cpu.unwrap_or_default(), "memory": memory.unwrap_or_default(), "pids": pids});
         anyhow::Ok(json!({"type": "stats", "id": id, "data": data}))
     };
     if stats {

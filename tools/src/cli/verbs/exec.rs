@@ -5,12 +5,12 @@ use crate::cli::{detach, engine::EngineFlags};
 use crate::container::Container;
 use crate::host::signals::Signals;
 use crate::oci;
-use crate::plan::{TerminalUse, path_bytes};
+use crate::plan::TerminalUse;
 use crate::proxy::ProcessProxy;
-use crate::supervisor::requests::Template;
 use abi::capability::Caps;
 use anyhow::{Context, Result, ensure};
-use sentry::config::{ProcessConfig, WindowSize};
+use client::Bytes;
+use client::protocol::{ProcessSpec, WindowSize};
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
@@ -67,14 +67,14 @@ fn parse_capability(name: &str) -> Result<Caps, &'static str> {
 }
 
 impl Arguments {
-    fn describe(&self, template: Template) -> Result<(ProcessConfig, (TerminalUse, WindowSize))> {
-        let (mut config, (mut terminal, size)) = match &self.process {
-            Some(path) => oci::load_process(path, &template.config)?,
+    /// A sandbox that was made from a policy gives a command the caller's terminal, as `cloison do` does.
+    fn describe(&self, is_bundle: bool) -> Result<(ProcessSpec, (TerminalUse, WindowSize))> {
+        let (mut spec, (mut terminal, size)) = match &self.process {
+            Some(path) => oci::load_process(path)?,
             None => {
-                let arguments = self.command.iter().cloned().map(OsString::into_vec).collect();
-                let follows_caller = template.terminal == TerminalUse::AsCaller && !self.detach;
-                let terminal = if follows_caller { TerminalUse::AsCaller } else { TerminalUse::Never };
-                (ProcessConfig { arguments, ..template.config }, (terminal, WindowSize::default()))
+                let terminal =
+                    if is_bundle || self.detach { TerminalUse::Never } else { TerminalUse::AsCaller };
+                (ProcessSpec::new(&self.command), (terminal, WindowSize::default()))
             }
         };
         if self.tty {
@@ -82,39 +82,35 @@ impl Arguments {
         }
         if let Some(directory) = &self.cwd {
             ensure!(directory.is_absolute(), "--cwd must be an absolute path");
-            config.directory = path_bytes(directory);
+            spec.cwd = Some(directory.into());
         }
         for request in &self.env {
             let mut parts = request.as_bytes().splitn(2, |byte| *byte == b'=');
             let name = parts.next().filter(|name| !name.is_empty()).context("--env needs a name")?;
             let own = || std::env::var_os(std::ffi::OsStr::from_bytes(name)).map(OsString::into_vec);
-            if let Some(value) = parts.next().map(Vec::from).or_else(own) {
-                let prefix = [name, b"="].concat();
-                config.environment.retain(|entry| !entry.starts_with(&prefix));
-                config.environment.push([prefix, value].concat());
-            }
+            let value = parts.next().map(Vec::from).or_else(own);
+            spec.env.extend(value.map(|value| Bytes([name, b"=", &value].concat())));
         }
         if let Some((uid, gid)) = self.user {
-            (config.uid, config.gid) = (uid, gid.unwrap_or(config.gid));
+            (spec.uid, spec.gid) = (Some(uid), gid.or(spec.gid));
         }
-        config.groups.extend(&self.additional_gids);
-        let sets = &mut config.capabilities;
-        for set in [&mut sets.bounding, &mut sets.effective, &mut sets.permitted] {
-            *set |= self.cap.iter().copied().collect::<Caps>().bits();
-        }
-        config.no_new_privileges |= self.no_new_privs;
-        Ok((config, (terminal, size)))
+        spec.additional_groups.extend(&self.additional_gids);
+        spec.additional_capabilities = self.cap.iter().copied().collect::<Caps>().bits();
+        spec.no_new_privileges |= self.no_new_privs;
+        spec.events = true;
+        Ok((spec, (terminal, size)))
     }
 }
 
 pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
     let preserved = detach::preserved(arguments.engine.preserve_fds)?;
-    let connection = Container::open(&global.state_root(), &arguments.id)?.connect()?;
-    let (config, terminal) = arguments.describe(connection.template()?)?;
+    let container = Container::open(&global.state_root(), &arguments.id)?;
+    let client = container.connect()?;
+    let (spec, terminal) = arguments.describe(container.record()?.origin.is_bundle())?;
     arguments.engine.run(arguments.detach, terminal, |announce| {
-        let (proxy, program, fds) = ProcessProxy::new(Signals::intercept()?, config, terminal.0, &preserved)?;
-        connection.exec(program, fds)?;
+        let (proxy, streams) = ProcessProxy::new(Signals::intercept()?, terminal.0, &preserved)?;
+        let process = client.exec(spec, streams)?;
         announce()?;
-        connection.follow(proxy)
+        proxy.follow(&client, &process)
     })
 }

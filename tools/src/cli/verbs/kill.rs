@@ -2,7 +2,7 @@
 
 use crate::cli::Global;
 use crate::container::Container;
-use crate::supervisor::requests::{Request, Status};
+use crate::supervisor::Status;
 use anyhow::Result;
 
 /// In the order of their numbers, from 1.
@@ -32,8 +32,7 @@ fn parse_signal(text: &str) -> Result<i32, &'static str> {
 
 pub fn run(global: &Global, Arguments { all, id, signal }: Arguments) -> Result<u8> {
     let container = Container::open(&global.state_root(), &id)?;
-    let request = Request::Kill { number: signal, all };
-    match if signal == libc::SIGKILL { container.kill() } else { container.ask(&request) } {
+    match container.signal(signal, all) {
         // Engines do this to a container that has ended, in case it left processes.
         Err(_) if all && container.record()?.status == Status::Stopped => Ok(0),
         outcome => outcome.map(|()| 0),

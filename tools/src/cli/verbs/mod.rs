@@ -22,6 +22,7 @@ pub mod reviews;
 pub mod run;
 pub mod spec;
 pub mod start;
+pub mod supervise;
 pub mod update;
 pub mod verify;
 

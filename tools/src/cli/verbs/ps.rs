@@ -3,7 +3,7 @@
 use super::output::{Format, print, print_table};
 use crate::cli::Global;
 use crate::container::Container;
-use crate::supervisor::requests::Status;
+use crate::supervisor::Status;
 use anyhow::Result;
 
 #[derive(clap::Args)]
@@ -17,15 +17,15 @@ pub struct Arguments {
 
 pub fn run(global: &Global, Arguments { format, id }: Arguments) -> Result<u8> {
     let container = Container::open(&global.state_root(), &id)?;
-    let processes = match container.connect().and_then(|connection| connection.census()) {
+    let processes = match container.connect().and_then(|client| Ok(client.processes()?)) {
         Err(_) if container.record()?.status == Status::Stopped => Vec::new(),
-        census => census?.processes,
+        processes => processes?,
     };
     if format == Format::Json {
-        return print(processes.iter().map(|(host_pid, _)| *host_pid).collect::<serde_json::Value>());
+        return print(processes.iter().map(|process| process.host_pid).collect::<serde_json::Value>());
     }
-    let rows = processes.into_iter().map(|(host_pid, it)| {
-        [it.uid.to_string(), it.pid.to_string(), it.parent.to_string(), host_pid.to_string(), it.command]
+    let rows = processes.into_iter().map(|it| {
+        [it.uid.to_string(), it.pid.to_string(), it.parent.to_string(), it.host_pid.to_string(), it.command]
     });
     print_table(["UID", "PID", "PPID", "HOSTPID", "COMMAND"], rows)
 }

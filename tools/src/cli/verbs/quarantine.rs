@@ -4,9 +4,9 @@ use super::output::print;
 use super::review::{DiffArguments, write_diff};
 use crate::cli::Global;
 use crate::container::Container;
-use crate::supervisor::requests::Evidence;
 use crate::text::{escape, escape_json};
 use anyhow::{Context, Result, bail};
+use client::protocol::QuarantineReport;
 use serde_json::json;
 use std::fs::{DirBuilder, File};
 use std::io::Write;
@@ -28,9 +28,9 @@ pub struct Arguments {
 pub fn run(global: &Global, Arguments { name, to }: Arguments) -> Result<u8> {
     let container = Container::open(&global.state_root(), &name)?;
     // It is stopped first, even if nothing can be saved.
-    let evidence = container.quarantine()?;
-    let saved = save(&name, &evidence, &to);
-    if let Some(failure) = evidence.not_cut {
+    let report = container.connect()?.quarantine()?;
+    let saved = save(&name, &report, &to);
+    if let Some(failure) = report.isolation_error {
         container.destroy()?;
         saved?;
         bail!("{name} was saved and then killed, since it could not be stopped and cut off: {failure}");
@@ -42,7 +42,7 @@ pub fn run(global: &Global, Arguments { name, to }: Arguments) -> Result<u8> {
     ))
 }
 
-fn save(name: &str, evidence: &Evidence, directory: &Path) -> Result<()> {
+fn save(name: &str, report: &QuarantineReport, directory: &Path) -> Result<()> {
     let made = DirBuilder::new().recursive(true).mode(0o700).create(directory);
     made.with_context(|| format!("cannot make {}", directory.display()))?;
     // No file is replaced, and so no link is followed that a guest may have left.
@@ -57,20 +57,20 @@ fn save(name: &str, evidence: &Evidence, directory: &Path) -> Result<()> {
     let write_lines = |file: &str, lines: &[String]| {
         write(file, &|file| lines.iter().try_for_each(|line| Ok(writeln!(file, "{}", escape(line))?)))
     };
-    let processes = evidence.census.processes.iter().map(|(host_pid, it)| {
-        json!({"pid": it.pid, "parent": it.parent, "uid": it.uid, "host_pid": host_pid, "command": it.command})
+    let processes = report.processes.iter().map(|it| {
+        json!({"pid": it.pid, "parent": it.parent, "uid": it.uid, "host_pid": it.host_pid, "command": it.command})
     });
     let (time, processes) = (crate::text::now(), processes.collect::<Vec<_>>());
     let all = json!({"version": JSON_VERSION, "name": name, "time": time, "processes": processes});
     write("processes.json", &|file| Ok(writeln!(file, "{}", escape_json(&format!("{all:#}")))?))?;
-    write_lines("messages.log", &evidence.messages)?;
-    if let Some(changes) = &evidence.changes {
+    write_lines("messages.log", &report.messages)?;
+    if let Some(changes) = &report.changes {
         write_lines("changes.txt", changes)?;
     }
-    if let Some(log) = &evidence.audit_log {
-        write("audit.jsonl", &|file| Ok(std::io::copy(&mut File::open(log)?, file).map(drop)?))?;
+    if let Some(log) = &report.audit_log {
+        write("audit.jsonl", &|file| Ok(std::io::copy(&mut File::open(log.as_os_str())?, file).map(drop)?))?;
     }
-    if evidence.has_review {
+    if report.has_review {
         crate::review::pass_own_modes();
         write("changes.patch", &|file| write_diff(DiffArguments::patch_of(name)?, file, false))?;
     }

@@ -1,11 +1,10 @@
 //! `cloison update`
 
-use crate::cgroup::Resources;
 use crate::cli::Global;
 use crate::container::Container;
 use crate::oci;
-use crate::supervisor::requests::Request;
-use anyhow::{Context, Result};
+use anyhow::Result;
+use client::LinuxResources;
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -43,7 +42,7 @@ pub struct Arguments {
     cpuset_mems: Option<String>,
     /// The container's weight against others, for disks
     #[arg(long, value_name = "WEIGHT")]
-    blkio_weight: Option<u64>,
+    blkio_weight: Option<u16>,
     /// The limit on processes and threads
     #[arg(long, value_name = "N")]
     pids_limit: Option<i64>,
@@ -57,21 +56,23 @@ fn parse_limit(text: &str) -> Result<i64, &'static str> {
 }
 
 impl Arguments {
-    fn resources(self) -> Result<Resources> {
-        fn set<T>(field: &mut T, value: Option<T>) {
-            value.into_iter().for_each(|value| *field = value);
-        }
+    fn resources(self) -> Result<LinuxResources> {
         let mut all = self.resources.as_deref().map(oci::load_resources).transpose()?.unwrap_or_default();
-        set(&mut all.memory.limit, self.memory);
-        set(&mut all.memory.swap, self.memory_swap);
-        set(&mut all.memory.reservation, self.memory_reservation);
-        set(&mut all.cpu.quota, self.cpu_quota);
-        set(&mut all.cpu.period, self.cpu_period);
-        set(&mut all.cpu.shares, self.cpu_share);
-        set(&mut all.cpu.cpus, self.cpuset_cpus);
-        set(&mut all.cpu.mems, self.cpuset_mems);
-        set(&mut all.block_io.weight, self.blkio_weight);
-        set(&mut all.pids.limit, self.pids_limit);
+        let memory = all.memory_mut().get_or_insert_default();
+        memory.set_limit(self.memory.or(memory.limit()));
+        memory.set_swap(self.memory_swap.or(memory.swap()));
+        memory.set_reservation(self.memory_reservation.or(memory.reservation()));
+        let cpu = all.cpu_mut().get_or_insert_default();
+        cpu.set_quota(self.cpu_quota.or(cpu.quota()));
+        cpu.set_period(self.cpu_period.or(cpu.period()));
+        cpu.set_shares(self.cpu_share.or(cpu.shares()));
+        cpu.set_cpus(self.cpuset_cpus.or(cpu.cpus().clone()));
+        cpu.set_mems(self.cpuset_mems.or(cpu.mems().clone()));
+        let block_io = all.block_io_mut().get_or_insert_default();
+        block_io.set_weight(self.blkio_weight.or(block_io.weight()));
+        if let Some(limit) = self.pids_limit {
+            all.pids_mut().get_or_insert_default().set_limit(limit);
+        }
         Ok(all)
     }
 }
@@ -79,10 +80,6 @@ impl Arguments {
 pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
     let container = Container::open(&global.state_root(), &arguments.id)?;
     let resources = arguments.resources()?;
-    let connection = container.connect()?;
-    let outcome =
-        container.record()?.cgroup.context("the container has no cgroup to limit")?.update(&resources);
-    // A failed update may have changed some of the limits.
-    connection.ask(&Request::Relimit { tasks: resources.task_limit().filter(|_| outcome.is_ok()) })?;
-    outcome.map(|()| 0)
+    container.connect()?.update(resources)?;
+    Ok(0)
 }

@@ -9,7 +9,7 @@ use crate::container::Launch;
 use crate::planner;
 use crate::policy::Policy;
 use crate::supervisor::Sandbox;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -46,6 +46,7 @@ pub fn run(global: &Global, Arguments { policy, command, flags }: Arguments) -> 
 }
 
 pub fn launch(global: &Global, policy: &Policy, command: &[OsString]) -> Result<u8> {
+    ensure!(policy.detach || !command.is_empty(), "there is no command to run");
     let (plan, review) = planner::plan(policy, command, global.sentry_options(), &global.state_root())?;
     let shown: Vec<_> = plan.exports.list.iter().map(|export| export.source.clone()).collect();
     let outcome = match &policy.name {

@@ -1,0 +1,172 @@
+//! Carries out each request.
+
+use super::connection::{Awaited, OwnProcess};
+use super::{ControlServer, exec, invalid};
+use crate::cgroup::Resources;
+use crate::control::{Command, ProcessControl};
+use crate::supervisor::processes::State;
+use crate::supervisor::{LimitWarnings, Sandbox, Status, pause};
+use crate::{host, messages};
+use anyhow::{Context, Result, bail, ensure};
+use client::protocol::{Exec, Messages, ProcessId, Request};
+use client::{Error, ErrorKind, LinuxResources};
+use serde_json::{Value, json};
+use std::os::fd::OwnedFd;
+
+const LAST_SIGNAL: i32 = 64;
+
+pub enum Outcome {
+    Done(Value),
+    /// The reply follows when this has happened.
+    Waits(Awaited),
+}
+
+fn wrong_state(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::WrongState, message)
+}
+
+fn no_such_process(ProcessId(id): ProcessId) -> Error {
+    Error::new(ErrorKind::NoSuchProcess, format!("no running process has the id {id}"))
+}
+
+fn check_signal(signal: i32) -> Result<()> {
+    ensure!((0..=LAST_SIGNAL).contains(&signal), invalid(format!("there is no signal {signal}")));
+    Ok(())
+}
+
+impl ControlServer<'_> {
+    /// `index` is that of the connection on which the request came, with `fds`.
+    pub(super) fn perform(
+        &mut self,
+        sandbox: &mut Sandbox,
+        index: usize,
+        request: Request,
+        fds: Vec<OwnedFd>,
+    ) -> Result<Outcome> {
+        let (sentry, status) = (sandbox.sentry.process.pid(), sandbox.status);
+        ensure!(status != Status::Stopped, Error::not_running());
+        let mut result = Value::Null;
+        match request {
+            Request::Start => {
+                ensure!(
+                    status == Status::Created,
+                    wrong_state(format!("cannot start a container that is {status}"))
+                );
+                sandbox.start()?;
+            }
+            Request::Kill { signal: libc::SIGKILL, .. } => sandbox.kill(),
+            Request::Kill { signal, all } => {
+                check_signal(signal)?;
+                let control = ProcessControl::Signal { number: signal, whole_group: false };
+                sandbox.send(if all {
+                    Command::SignalAll(signal)
+                } else {
+                    Command::Control(ProcessId::FIRST, control)
+                })?;
+                sandbox.note_signal(signal);
+            }
+            Request::Pause => {
+                ensure!(
+                    status == Status::Running,
+                    wrong_state(format!("cannot pause a container that is {status}"))
+                );
+                pause::pause(sentry)?;
+                sandbox.status = Status::Paused;
+            }
+            Request::Resume => {
+                ensure!(status == Status::Paused, wrong_state("container not paused"));
+                ensure!(!sandbox.is_quarantined, wrong_state("a sandbox in quarantine cannot go on"));
+                pause::resume(sentry)?;
+                sandbox.status = Status::Running;
+            }
+            Request::Quarantine => {
+                let report = sandbox.quarantine(|sandbox| self.process_list(sandbox))?;
+                // A full disk must not keep the report from the client.
+                let _ = (self.observer)(sandbox.status);
+                return Ok(Outcome::Done(json!(report)));
+            }
+            Request::Update(resources) => sandbox.update(*resources)?,
+            Request::ListProcesses => return sandbox.ask_for_process_list(Awaited::ProcessList),
+            Request::Stats => return sandbox.ask_for_process_list(Awaited::Stats),
+            Request::Messages { after: mut count } => {
+                sandbox.drain_reports();
+                let lines = messages::transcript(&mut count);
+                result = json!(Messages { lines, count });
+            }
+            Request::Exec(request) => return self.exec(sandbox, index, *request, fds),
+            Request::Wait { process } => match sandbox.processes.get(process) {
+                Some(State::Ended(exit)) => result = json!(exit),
+                Some(_) => return Ok(Outcome::Waits(Awaited::Exit(process))),
+                None => bail!(no_such_process(process)),
+            },
+            Request::Signal { process, signal, group } => {
+                check_signal(signal)?;
+                sandbox.control(process, ProcessControl::Signal { number: signal, whole_group: group })?
+            }
+            Request::Resize { process, size } => sandbox.control(process, ProcessControl::Resize(size))?,
+            Request::Cancel { id } => self.connections[index].pending.retain(|(pending, _)| *pending != id),
+        }
+        // The state file says "stopped" only once the supervisor has gone.
+        if sandbox.status != status && sandbox.status != Status::Stopped {
+            (self.observer)(sandbox.status)?;
+        }
+        Ok(Outcome::Done(result))
+    }
+
+    fn exec(
+        &mut self,
+        sandbox: &mut Sandbox,
+        index: usize,
+        request: Exec,
+        fds: Vec<OwnedFd>,
+    ) -> Result<Outcome> {
+        ensure!(sandbox.status != Status::Paused, wrong_state("cannot exec in a paused container"));
+        let (wait, is_detached, wants_events) =
+            (request.wait, request.process.detach, request.process.events);
+        let program = exec::program(request, &fds, &sandbox.process_defaults)?;
+        // The new command's user is told of a denial or a limit even if an earlier command's was.
+        sandbox.events.forget_printed();
+        sandbox.warnings.iter_mut().for_each(LimitWarnings::forget_printed);
+        if let Some(log) = &mut sandbox.events.audit {
+            log.enter(&program.config);
+            log.check()?;
+        }
+        let id = sandbox.processes.add();
+        let sent = sandbox.sentry.socket.send(&Command::Exec(id, program.into()), fds);
+        sent.inspect_err(|_| sandbox.processes.remove_unloaded(id))?;
+        let connection = &mut self.connections[index];
+        connection.processes.push(OwnProcess { id, is_detached, wants_events });
+        connection.pending.extend(wait.map(|wait| (wait, Awaited::Exit(id))));
+        Ok(Outcome::Waits(Awaited::Spawn(id)))
+    }
+}
+
+impl Sandbox {
+    fn control(&mut self, process: ProcessId, control: ProcessControl) -> Result<()> {
+        ensure!(matches!(self.processes.get(process), Some(State::Running { .. })), no_such_process(process));
+        self.send(Command::Control(process, control))
+    }
+
+    /// A paused Sentry is not asked: `ControlServer::serve` then answers from the last list.
+    fn ask_for_process_list(&mut self, awaited: Awaited) -> Result<Outcome> {
+        if self.status != Status::Paused {
+            self.send(Command::ListProcesses)?;
+        }
+        Ok(Outcome::Waits(awaited))
+    }
+
+    fn update(&mut self, resources: LinuxResources) -> Result<()> {
+        let resources = Resources::try_from(resources).map_err(|error| invalid(error.to_string()))?;
+        let outcome =
+            self.cgroup.as_ref().context("the container has no cgroup to limit")?.update(&resources);
+        if let (Ok(()), Some(tasks)) = (&outcome, resources.task_limit()) {
+            self.task_limit = tasks;
+        }
+        // Even an update that failed may have changed some of the limits.
+        let limits = host::allowance(self.task_limit);
+        if limits.memory_bytes.is_some() {
+            self.send(Command::EnableMemoryHeadroom)?;
+        }
+        self.send(Command::SetLimits(limits)).and(outcome)
+    }
+}
