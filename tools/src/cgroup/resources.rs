@@ -3,15 +3,14 @@
 use crate::plan::Limits;
 use anyhow::{Context, Result, ensure};
 use oci_spec::runtime::{LinuxNetwork, LinuxResources, LinuxThrottleDevice};
-use serde::Deserialize;
 use std::collections::{BTreeMap, HashMap};
 
 pub const DEFAULT_PERIOD: u64 = 100_000;
 /// The least quota that the host takes, in microseconds.
 const MIN_QUOTA: f64 = 1000.0;
 
-#[derive(Clone, Default, PartialEq, Deserialize)]
-#[serde(try_from = "LinuxResources")]
+#[derive(Clone, Default, PartialEq)]
+#[cfg_attr(test, derive(serde::Deserialize), serde(try_from = "LinuxResources"))]
 pub struct Resources {
     pub memory: Memory,
     pub cpu: Cpu,

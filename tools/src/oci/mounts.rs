@@ -1,12 +1,13 @@
 //! A bundle's root and mounts.
 
-use super::spec::{Mount, Spec};
+use super::spec::{Config, source_of};
 use crate::cgroup::parse_size;
 use crate::host;
 use crate::jail::overmounts;
 use crate::plan::{self, ExportPlan, Exports, MountPoint, OvermountKind};
 use anyhow::{Context, Result, bail, ensure};
 use gofer::Owners;
+use oci_spec::runtime::{Mount, MountBuilder};
 use rustix::fs::{Mode, OFlags};
 use sentry::config::{MountConfig, MountSource};
 use std::path::{Path, PathBuf};
@@ -41,42 +42,37 @@ pub const WITHOUT_EFFECT: [&str; 24] = [
     "nolazytime",
 ];
 
-pub fn plan(bundle: &Path, spec: &Spec) -> Result<(Exports, Vec<MountConfig>)> {
-    let user = &spec.process.user;
-    let owners = if host::is_privileged() { Owners::Unchanged } else { host::caller_as(user.uid, user.gid) };
+pub fn plan(bundle: &Path, config: &Config) -> Result<(Exports, Vec<MountConfig>)> {
+    let user = config.process.user();
+    let owners =
+        if host::is_privileged() { Owners::Unchanged } else { host::caller_as(user.uid(), user.gid()) };
     let mut exports = Exports::default();
-    let root = exports.add(ExportPlan::new(bundle.join(&spec.root.path), !spec.root.readonly, owners));
-    let mut mounts =
-        vec![MountConfig { read_only: spec.root.readonly, ..plan::mount("/", MountSource::Host(root)) }];
+    let read_only = config.root.readonly().unwrap_or(false);
+    let root = exports.add(ExportPlan::new(bundle.join(config.root.path()), !read_only, owners));
+    let mut mounts = vec![MountConfig { read_only, ..plan::mount("/", MountSource::Host(root)) }];
     // The runtime must supply the standard devices, whether or not a mount asks for them.
-    let default_dev = Mount {
-        destination: "/dev".into(),
-        r#type: "tmpfs".into(),
-        source: PathBuf::new(),
-        options: Vec::new(),
-        uid_mappings: None,
-    };
-    let has_dev = spec.mounts.iter().any(|mount| mount.destination == default_dev.destination);
-    for mount in (!has_dev).then_some(&default_dev).into_iter().chain(&spec.mounts) {
-        let target: PathBuf = Path::new("/").join(&mount.destination).components().collect();
-        let config = translate(bundle, mount, &target, owners, &mounts, &mut exports);
-        let config = config.with_context(|| format!("mount {}", target.display()))?;
-        let is_directory = !is_bind(mount) || bundle.join(&mount.source).is_dir();
+    let default_dev = MountBuilder::default().destination("/dev").typ("tmpfs").build()?;
+    let has_dev = config.mounts().iter().any(|mount| mount.destination() == default_dev.destination());
+    for mount in (!has_dev).then_some(&default_dev).into_iter().chain(config.mounts()) {
+        let target: PathBuf = Path::new("/").join(mount.destination()).components().collect();
+        let planned = translate(bundle, mount, &target, owners, &mounts, &mut exports);
+        let planned = planned.with_context(|| format!("mount {}", target.display()))?;
+        let is_directory = !is_bind(mount) || source_of(bundle, mount).is_dir();
         reserve_mount_point(&mounts, &mut exports, &target, is_directory);
-        mounts.push(config);
+        mounts.push(planned);
     }
-    let directory = Path::new(&spec.process.cwd);
+    let directory = config.process.cwd();
     if directory.parent().is_some()
         && !mounts[1..].iter().any(|it| directory.starts_with(plan::target_of(it)))
     {
         reserve_mount_point(&mounts, &mut exports, directory, true);
     }
     exports.protect_nested(&mounts);
-    let linux = &spec.linux;
+    let linux = &config.linux;
     for (paths, kind) in
-        [(&linux.readonly_paths, OvermountKind::ReadOnly), (&linux.masked_paths, OvermountKind::Mask)]
+        [(linux.readonly_paths(), OvermountKind::ReadOnly), (linux.masked_paths(), OvermountKind::Mask)]
     {
-        paths.iter().for_each(|path| exports.overmount(&mounts, &Path::new("/").join(path), kind));
+        paths.iter().flatten().for_each(|path| exports.overmount(&mounts, &Path::new("/").join(path), kind));
     }
     // Elsewhere the Sentry makes them itself.
     for export in exports.list.iter_mut().filter(|export| export.writable && export.overmounts.is_empty()) {
@@ -86,7 +82,8 @@ pub fn plan(bundle: &Path, spec: &Spec) -> Result<(Exports, Vec<MountConfig>)> {
 }
 
 fn is_bind(mount: &Mount) -> bool {
-    mount.r#type == "bind" || mount.options.iter().any(|option| option == "bind" || option == "rbind")
+    mount.typ().as_deref() == Some("bind")
+        || mount.options().iter().flatten().any(|option| option == "bind" || option == "rbind")
 }
 
 /// The export that a guest's path lies in, if any, and the path within it.
@@ -122,11 +119,11 @@ fn translate(
     earlier: &[MountConfig],
     exports: &mut Exports,
 ) -> Result<MountConfig> {
-    ensure!(mount.uid_mappings.is_none(), "uidMappings is not supported");
+    ensure!(mount.uid_mappings().is_none(), "uidMappings is not supported");
     let mut config = plan::mount(target, MountSource::Proc);
     let (mut mode, mut uid, mut gid, mut size) = (None, 0, 0, None);
     let mut is_copied_up = false;
-    for option in &mount.options {
+    for option in mount.options().iter().flatten() {
         let invalid = || format!("invalid option {option}");
         match option.split_once('=').unwrap_or((option, "")) {
             (name @ ("ro" | "rro" | "rw" | "rrw"), "") => config.read_only = name.ends_with("ro"),
@@ -147,9 +144,9 @@ fn translate(
         let mode = mode.or_else(|| covered_mode(earlier, exports, target)).unwrap_or(0o1777);
         MountSource::Tmpfs { mode, uid, gid, size }
     };
-    config.source = match mount.r#type.as_str() {
+    config.source = match mount.typ().as_deref().unwrap_or_default() {
         _ if is_bind(mount) => {
-            let source = bundle.join(&mount.source);
+            let source = source_of(bundle, mount);
             source.metadata().with_context(|| source.display().to_string())?;
             MountSource::Host(exports.add(ExportPlan::new(source, !config.read_only, owners)))
         }

@@ -1,60 +1,84 @@
 //! What a bundle may ask of the namespaces other than the network's. The guest's are all the Sentry's own.
 
-use super::network;
-use super::spec::{IdMapping, Spec};
+use super::spec::{Config, joined_path};
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use oci_spec::runtime::{LinuxIdMapping, LinuxNamespaceType as Kind};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use std::os::fd::AsFd;
 
 /// Annotations by which containerd, and CRI-O and Podman, name a container's pod.
 const POD_ANNOTATIONS: [&str; 2] = ["io.kubernetes.cri.sandbox-id", "io.kubernetes.cri-o.SandboxID"];
 
-pub fn check(spec: &Spec) -> Result<()> {
-    let linux = &spec.linux;
-    let is_in_pod = POD_ANNOTATIONS.iter().any(|name| spec.annotations.contains_key(*name));
-    for (index, namespace) in linux.namespaces.iter().enumerate() {
-        let is_new = linux.namespaces[..index].iter().all(|other| other.r#type != namespace.r#type);
-        ensure!(is_new, "linux.namespaces lists {} twice", namespace.r#type);
-        match namespace.r#type.as_str() {
-            network::NAMESPACE | "uts" => {}
+/// As config.json spells it. oci-spec displays the names of /proc/PID/ns.
+fn name(kind: Kind) -> String {
+    format!("{kind:?}").to_lowercase()
+}
+
+pub fn check(config: &Config) -> Result<()> {
+    let (annotations, namespaces) = (config.annotations(), config.namespaces());
+    let is_in_pod = POD_ANNOTATIONS.iter().any(|name| annotations.contains_key(*name));
+    for (index, namespace) in namespaces.iter().enumerate() {
+        let kind = namespace.typ();
+        ensure!(
+            namespaces[..index].iter().all(|other| other.typ() != kind),
+            "linux.namespaces lists {} twice",
+            name(kind)
+        );
+        match (kind, joined_path(namespace)) {
+            (Kind::Network | Kind::Uts, _) | (_, None) => {}
             // Every pod asks for this, though few use it. What they do use, /dev/shm, is a mount.
-            "ipc" if is_in_pod => {}
-            "pid" | "ipc" | "mount" | "user" | "cgroup" | "time" if namespace.path.is_empty() => {}
-            kind if namespace.path.is_empty() => bail!("unknown namespace \"{kind}\""),
-            kind => bail!("joining the {kind} namespace {} is not supported", namespace.path),
+            (Kind::Ipc, _) if is_in_pod => {}
+            (_, Some(path)) => {
+                bail!("joining the {} namespace {} is not supported", name(kind), path.display())
+            }
         }
     }
     // No engine leaves out the mount namespace. A bundle that does is taken to list only what matters to it.
-    let has = |kind| linux.namespaces.iter().any(|namespace| namespace.r#type == kind);
-    for kind in ["pid", "ipc"] {
-        ensure!(has(kind) || !has("mount"), "sharing the host's {kind} namespace is not supported");
+    let has = |kind| config.namespace(kind).is_some();
+    for kind in [Kind::Pid, Kind::Ipc] {
+        ensure!(
+            has(kind) || !has(Kind::Mount),
+            "sharing the host's {} namespace is not supported",
+            name(kind)
+        );
     }
-    // An ordinary user's files are the process's anyway, which is all that such a mapping says.
-    let is_implied = |mappings: &[IdMapping], container_id, host_id| {
-        mappings.is_empty()
-            || !crate::host::is_privileged() && mappings == [IdMapping { container_id, host_id, size: 1 }]
+    // An ordinary user's files already appear as the process's own, which is all that such a mapping asks for.
+    let is_implied = |mappings: &Option<Vec<LinuxIdMapping>>, container_id, host_id| match mappings.as_deref()
+    {
+        None | Some([]) => true,
+        Some([only]) => {
+            !crate::host::is_privileged()
+                && (only.container_id(), only.host_id(), only.size()) == (container_id, host_id, 1)
+        }
+        Some(_) => false,
     };
-    let (user, uid, gid) = (&spec.process.user, rustix::process::geteuid(), rustix::process::getegid());
-    ensure!(is_implied(&linux.uid_mappings, user.uid, uid.as_raw()), "linux.uidMappings is not supported");
-    ensure!(is_implied(&linux.gid_mappings, user.gid, gid.as_raw()), "linux.gidMappings is not supported");
+    let (user, uid, gid) = (config.process.user(), rustix::process::geteuid(), rustix::process::getegid());
+    ensure!(
+        is_implied(config.linux.uid_mappings(), user.uid(), uid.as_raw()),
+        "linux.uidMappings is not supported"
+    );
+    ensure!(
+        is_implied(config.linux.gid_mappings(), user.gid(), gid.as_raw()),
+        "linux.gidMappings is not supported"
+    );
     Ok(())
 }
 
-/// The bundle's, or else that of the UTS namespace that it joins or starts from.
-pub fn hostname(spec: &Spec) -> Result<String> {
-    let current = || match spec.hostname.as_str() {
+/// The bundle's host name, or else that of the UTS namespace that it joins or starts from.
+pub fn hostname(config: &Config) -> Result<String> {
+    let given = config.spec.hostname().as_deref().unwrap_or_default();
+    let current = || match given {
         "" => rustix::system::uname().nodename().to_string_lossy().into_owned(),
         given => given.into(),
     };
-    let joined = spec.linux.namespaces.iter().find(|it| it.r#type == "uts" && !it.path.is_empty());
-    ensure!(spec.hostname.len() <= 64, "hostname is longer than 64 bytes");
-    let Some(joined) = joined else { return Ok(current()) };
+    ensure!(given.len() <= 64, "hostname is longer than 64 bytes");
+    let Some(joined) = config.namespace(Kind::Uts).and_then(joined_path) else { return Ok(current()) };
     let visit = || {
-        let namespace = std::fs::File::open(&joined.path)?;
+        let namespace = std::fs::File::open(joined)?;
         move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::HostNameAndNISDomainName))?;
         anyhow::Ok(current())
     };
     let name =
         std::thread::scope(|scope| scope.spawn(visit).join()).map_err(|_| anyhow!("a thread has failed"))?;
-    name.with_context(|| format!("cannot join the uts namespace {}", joined.path))
+    name.with_context(|| format!("cannot join the uts namespace {}", joined.display()))
 }

@@ -1,34 +1,33 @@
 //! A bundle's network: its namespace, its settings, and the policy that narrows it.
 
-use super::spec::Spec;
+use super::spec::{Config, joined_path, source_of};
 use crate::plan::network::{self, HOSTS_FILE, NetworkNamespace, NetworkPlan, RESOLVER_FILE};
 use anyhow::{Result, ensure};
 use gofer::net::{Policy, Reach};
+use oci_spec::runtime::LinuxNamespaceType;
 use std::path::Path;
-
-pub const NAMESPACE: &str = "network";
 
 /// Whether the Sentry takes this `linux.sysctl`. The host's namespace takes all of `net`.
 pub fn is_sentrys(setting: &str) -> bool {
     !setting.starts_with("net.") || setting == "net.core.somaxconn"
 }
 
-pub fn plan(bundle: &Path, spec: &Spec, policy: Option<Policy>) -> Result<NetworkPlan> {
-    let namespace = match spec.linux.namespaces.iter().find(|namespace| namespace.r#type == NAMESPACE) {
+pub fn plan(bundle: &Path, config: &Config, policy: Option<Policy>) -> Result<NetworkPlan> {
+    let namespace = match config.namespace(LinuxNamespaceType::Network).map(joined_path) {
         None => NetworkNamespace::Inherited,
-        Some(namespace) if namespace.path.is_empty() => NetworkNamespace::New,
-        Some(namespace) => NetworkNamespace::Joined(namespace.path.clone().into()),
+        Some(None) => NetworkNamespace::New,
+        Some(Some(path)) => NetworkNamespace::Joined(path.into()),
     };
     let settings: Vec<_> =
-        spec.linux.sysctl.clone().into_iter().filter(|(name, _)| name.starts_with("net.")).collect();
+        config.sysctls().into_iter().filter(|(name, _)| name.starts_with("net.")).collect();
     for (name, _) in &settings {
         ensure!(!name.contains('/'), "linux.sysctl {name} is not supported");
         ensure!(namespace != NetworkNamespace::Inherited, "linux.sysctl {name} needs a network namespace");
     }
     // An engine binds files of its own over these. Without one, the host's serve.
     let source = |path: &str| {
-        let bound = spec.mounts.iter().rfind(|mount| mount.destination == Path::new(path));
-        bound.map_or(path.into(), |mount| bundle.join(&mount.source))
+        let bound = config.mounts().iter().rfind(|mount| mount.destination() == Path::new(path));
+        bound.map_or(path.into(), |mount| source_of(bundle, mount))
     };
     Ok(NetworkPlan {
         vault: None,

@@ -1,11 +1,12 @@
 //! A process object, of config.json or of `exec --process`.
 
-use super::spec::{self, Process};
-use crate::plan::{TerminalUse, last_of_each_name};
+use super::spec;
+use crate::plan::{TerminalUse, last_of_each_name, path_bytes};
 use abi::capability::Caps;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use client::Bytes;
 use client::protocol::{Capabilities, ProcessSpec, Rlimit, WindowSize};
+use oci_spec::runtime::{LinuxCapabilities, PosixRlimit, PosixRlimitType, Process};
 use sentry::config::{CapabilityConfig, LimitConfig, ProcessConfig};
 use std::path::Path;
 
@@ -13,31 +14,11 @@ use std::path::Path;
 const DEFAULT_APPARMOR_PROFILES: [&str; 5] =
     ["unconfined", "docker-default", "cri-containerd.apparmor.d", "containers-default-", "crio-default"];
 
-/// In the order of their numbers.
-const LIMITS: [&str; 16] = [
-    "CPU",
-    "FSIZE",
-    "DATA",
-    "STACK",
-    "CORE",
-    "RSS",
-    "NPROC",
-    "NOFILE",
-    "MEMLOCK",
-    "AS",
-    "LOCKS",
-    "SIGPENDING",
-    "MSGQUEUE",
-    "NICE",
-    "RTPRIO",
-    "RTTIME",
-];
-
 /// Reads the file of `exec --process`. What it leaves out of capabilities and limits is as for the first process.
 pub fn load_process(path: &Path) -> Result<(ProcessSpec, (TerminalUse, WindowSize))> {
-    let process: Process = spec::load(path, "/process")?;
-    let (terminal, has_capabilities) = (terminal(&process), process.capabilities.is_some());
-    let config = translate(process).with_context(|| path.display().to_string())?;
+    let process = spec::load_process(path)?;
+    let (terminal, has_capabilities) = (terminal(&process), process.capabilities().is_some());
+    let config = translate(&process).with_context(|| path.display().to_string())?;
     let CapabilityConfig { bounding, effective, permitted, inheritable, ambient } = config.capabilities;
     let rlimits =
         config.limits.iter().map(|&LimitConfig { resource, soft, hard }| Rlimit { resource, soft, hard });
@@ -66,66 +47,71 @@ pub fn load_process(path: &Path) -> Result<(ProcessSpec, (TerminalUse, WindowSiz
 }
 
 pub fn terminal(process: &Process) -> (TerminalUse, WindowSize) {
-    let size = WindowSize { rows: process.console_size.height, columns: process.console_size.width };
-    (if process.terminal { TerminalUse::Always } else { TerminalUse::Never }, size)
+    let size = process.console_size().unwrap_or_default();
+    let [rows, columns] = [size.height(), size.width()].map(|length| length.try_into().unwrap_or(u16::MAX));
+    (
+        if process.terminal() == Some(true) { TerminalUse::Always } else { TerminalUse::Never },
+        WindowSize { rows, columns },
+    )
 }
 
-pub fn bytes(strings: Vec<String>) -> Vec<Vec<u8>> {
-    strings.into_iter().map(String::into_bytes).collect()
+pub fn bytes(strings: &Option<Vec<String>>) -> Vec<Vec<u8>> {
+    strings.iter().flatten().map(|string| string.as_bytes().into()).collect()
 }
 
-pub fn translate(process: Process) -> Result<ProcessConfig> {
-    ensure!(!process.args.is_empty(), "process.args is empty");
-    ensure!(process.cwd.starts_with('/'), "process.cwd must be an absolute path");
+pub fn translate(process: &Process) -> Result<ProcessConfig> {
+    let (arguments, environment) = (bytes(process.args()), bytes(process.env()));
+    ensure!(!arguments.is_empty(), "process.args is empty");
+    ensure!(process.cwd().is_absolute(), "process.cwd must be an absolute path");
     ensure!(
-        !process.args.iter().chain(&process.env).any(|text| text.contains('\0')),
+        !arguments.iter().chain(&environment).any(|text| text.contains(&0)),
         "process.args or env has a NUL"
     );
-    let mut kinds = std::collections::HashSet::new();
-    if let Some(again) = process.rlimits.iter().find(|limit| !kinds.insert(&limit.r#type)) {
-        bail!("process.rlimits lists {} twice", again.r#type);
+    let rlimits = process.rlimits().as_deref().unwrap_or_default();
+    for (index, limit) in rlimits.iter().enumerate() {
+        ensure!(
+            rlimits[..index].iter().all(|other| other.typ() != limit.typ()),
+            "process.rlimits lists {} twice",
+            limit.typ()
+        );
     }
-    let oom_score_adjustment = process.oom_score_adj.unwrap_or(0);
+    let oom_score_adjustment = process.oom_score_adj().unwrap_or(0);
     ensure!((-1000..=1000).contains(&oom_score_adjustment), "process.oomScoreAdj must be from -1000 to 1000");
-    let profile = &process.apparmor_profile;
+    let profile = process.apparmor_profile().as_deref().unwrap_or_default();
     ensure!(
         profile.is_empty() || DEFAULT_APPARMOR_PROFILES.iter().any(|name| profile.starts_with(name)),
         "process.apparmorProfile {profile} is not supported"
     );
-    let sets = process.capabilities.unwrap_or_default();
+    let user = process.user();
     Ok(ProcessConfig {
-        capabilities: CapabilityConfig {
-            bounding: capabilities(&sets.bounding),
-            effective: capabilities(&sets.effective),
-            permitted: capabilities(&sets.permitted),
-            inheritable: capabilities(&sets.inheritable),
-            ambient: capabilities(&sets.ambient),
-        },
+        capabilities: process.capabilities().as_ref().map(capabilities).unwrap_or_default(),
         program: None,
-        arguments: bytes(process.args),
-        environment: last_of_each_name(bytes(process.env)),
-        directory: process.cwd.into_bytes(),
-        uid: process.user.uid,
-        gid: process.user.gid,
-        groups: process.user.additional_gids,
-        no_new_privileges: process.no_new_privileges,
-        umask: process.user.umask.unwrap_or(0o022) & 0o777,
-        limits: process.rlimits.iter().map(limit).collect::<Result<_>>()?,
+        arguments,
+        environment: last_of_each_name(environment),
+        directory: path_bytes(process.cwd()),
+        uid: user.uid(),
+        gid: user.gid(),
+        groups: user.additional_gids().clone().unwrap_or_default(),
+        no_new_privileges: process.no_new_privileges().unwrap_or(false),
+        umask: user.umask().unwrap_or(0o022) & 0o777,
+        limits: rlimits.iter().map(limit).collect::<Result<_>>()?,
         oom_score_adjustment,
         is_init: true,
     })
 }
 
-/// The specification asks for a warning, not a failure, on a capability that the kernel lacks.
-fn capabilities(names: &[String]) -> u64 {
-    let known = names.iter().filter_map(|name| {
-        let capability = name.strip_prefix("CAP_").and_then(Caps::from_name);
-        if capability.is_none() {
-            log::warn!("ignoring the unknown capability {name}");
-        }
-        capability
-    });
-    known.collect::<Caps>().bits()
+fn capabilities(sets: &LinuxCapabilities) -> CapabilityConfig {
+    let [bounding, effective, permitted, inheritable, ambient] =
+        [sets.bounding(), sets.effective(), sets.permitted(), sets.inheritable(), sets.ambient()].map(
+            |set| {
+                set.iter()
+                    .flatten()
+                    .filter_map(|it| Caps::from_name(&it.to_string()))
+                    .collect::<Caps>()
+                    .bits()
+            },
+        );
+    CapabilityConfig { bounding, effective, permitted, inheritable, ambient }
 }
 
 /// As under other runtimes, it is the caller's unless the bundle sets it.
@@ -135,10 +121,38 @@ pub fn inherited_file_limit() -> LimitConfig {
     LimitConfig { resource: abi::resource::Resource::OpenFiles as u32, soft, hard }
 }
 
-fn limit(limit: &spec::Rlimit) -> Result<LimitConfig> {
-    let name = &limit.r#type;
-    let resource = LIMITS.iter().position(|known| name.strip_prefix("RLIMIT_") == Some(known));
-    ensure!(limit.soft <= limit.hard, "the soft {name} is above the hard one");
-    let resource = resource.with_context(|| format!("unknown limit {name}"))? as u32;
-    Ok(LimitConfig { resource, soft: limit.soft, hard: limit.hard })
+fn limit(limit: &PosixRlimit) -> Result<LimitConfig> {
+    use PosixRlimitType::*;
+    ensure!(limit.soft() <= limit.hard(), "the soft {} is above the hard one", limit.typ());
+    let resource = match limit.typ() {
+        RlimitCpu => libc::RLIMIT_CPU,
+        RlimitFsize => libc::RLIMIT_FSIZE,
+        RlimitData => libc::RLIMIT_DATA,
+        RlimitStack => libc::RLIMIT_STACK,
+        RlimitCore => libc::RLIMIT_CORE,
+        RlimitRss => libc::RLIMIT_RSS,
+        RlimitNproc => libc::RLIMIT_NPROC,
+        RlimitNofile => libc::RLIMIT_NOFILE,
+        RlimitMemlock => libc::RLIMIT_MEMLOCK,
+        RlimitAs => libc::RLIMIT_AS,
+        RlimitLocks => libc::RLIMIT_LOCKS,
+        RlimitSigpending => libc::RLIMIT_SIGPENDING,
+        RlimitMsgqueue => libc::RLIMIT_MSGQUEUE,
+        RlimitNice => libc::RLIMIT_NICE,
+        RlimitRtprio => libc::RLIMIT_RTPRIO,
+        RlimitRttime => libc::RLIMIT_RTTIME,
+    };
+    Ok(LimitConfig { resource, soft: limit.soft(), hard: limit.hard() })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn oci_spec_has_every_capability_under_our_name() {
+        let names: Vec<_> = Caps::all().iter_names().map(|(name, _)| format!("CAP_{name}")).collect();
+        let sets = capabilities(&serde_json::from_value(serde_json::json!({"bounding": names})).unwrap());
+        assert_eq!((sets.bounding, sets.effective), (Caps::all().bits(), 0));
+    }
 }

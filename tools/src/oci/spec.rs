@@ -1,15 +1,20 @@
-//! The parts of config.json that we honour. Unknown properties are ignored, as the specification requires.
+//! Reads config.json into the types of the oci-spec crate.
+//!
+//! That crate ignores properties that it does not know, and refuses some files that other runtimes accept. So the JSON is
+//! checked for properties that we do not implement, and tidied, before the crate sees it.
 
-use crate::cgroup::Resources;
-use crate::container::hooks::Hooks;
+use abi::capability::Caps;
 use anyhow::{Context, Result, bail};
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::Value;
+use oci_spec::runtime::{
+    Linux, LinuxNamespace, LinuxNamespaceType, LinuxResources, Mount, Process, Root, Spec,
+};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-/// Properties that we do not implement.
-const REFUSED: [&str; 11] = [
+/// Properties that we do not implement. `cgroup::Resources` checks those of `linux.resources`.
+const REFUSED: [&str; 9] = [
     "/process/selinuxLabel",
     "/process/scheduler",
     "/process/ioPriority",
@@ -19,143 +24,113 @@ const REFUSED: [&str; 11] = [
     "/linux/mountLabel",
     "/linux/intelRdt",
     "/linux/memoryPolicy",
-    "/linux/resources/network",
-    "/linux/resources/rdma",
 ];
 
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Spec {
-    pub oci_version: String,
+/// Properties that have no effect here, so that a value which oci-spec does not know must not be an error.
+const IGNORED: [&str; 8] = [
+    "/solaris",
+    "/vm",
+    "/windows",
+    "/zos",
+    "/linux/seccomp/architectures",
+    "/linux/seccomp/flags",
+    "/linux/resources/devices",
+    "/linux/resources/hugepageLimits",
+];
+
+/// A config.json that has the parts that every container needs.
+pub struct Config {
+    pub spec: Spec,
     pub root: Root,
     pub process: Process,
-    #[serde(default)]
-    pub hostname: String,
-    #[serde(default)]
-    pub domainname: String,
-    #[serde(default)]
-    pub hooks: Hooks,
-    #[serde(default)]
-    pub annotations: BTreeMap<String, String>,
-    #[serde(default)]
-    pub mounts: Vec<Mount>,
-    #[serde(default)]
     pub linux: Linux,
 }
 
-#[derive(Deserialize)]
-pub struct Root {
-    pub path: PathBuf,
-    #[serde(default)]
-    pub readonly: bool,
+impl Config {
+    pub fn load(path: &Path) -> Result<Self> {
+        let mut spec: Spec = load(path, "")?;
+        let missing = |name| format!("{}: missing field `{name}`", path.display());
+        Ok(Self {
+            root: spec
+                .root_mut()
+                .take()
+                .filter(|root| *root.path() != *"")
+                .with_context(|| missing("root.path"))?,
+            process: spec.process_mut().take().with_context(|| missing("process"))?,
+            linux: spec.linux_mut().take().with_context(|| missing("linux"))?,
+            spec,
+        })
+    }
+
+    pub fn annotations(&self) -> BTreeMap<String, String> {
+        self.spec.annotations().clone().into_iter().flatten().collect()
+    }
+
+    pub fn mounts(&self) -> &[Mount] {
+        self.spec.mounts().as_deref().unwrap_or_default()
+    }
+
+    pub fn namespaces(&self) -> &[LinuxNamespace] {
+        self.linux.namespaces().as_deref().unwrap_or_default()
+    }
+
+    pub fn namespace(&self, kind: LinuxNamespaceType) -> Option<&LinuxNamespace> {
+        self.namespaces().iter().find(|namespace| namespace.typ() == kind)
+    }
+
+    /// In the order of their names.
+    pub fn sysctls(&self) -> BTreeMap<String, String> {
+        self.linux.sysctl().clone().into_iter().flatten().collect()
+    }
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Process {
-    pub terminal: bool,
-    pub user: User,
-    pub args: Vec<String>,
-    pub env: Vec<String>,
-    pub cwd: String,
-    pub capabilities: Option<Capabilities>,
-    pub rlimits: Vec<Rlimit>,
-    pub no_new_privileges: bool,
-    pub console_size: ConsoleSize,
-    pub oom_score_adj: Option<i32>,
-    pub apparmor_profile: String,
+/// The namespace to join, or `None` for a new one.
+pub fn joined_path(namespace: &LinuxNamespace) -> Option<&Path> {
+    namespace.path().as_deref().filter(|path| *path != "")
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct ConsoleSize {
-    pub height: u16,
-    pub width: u16,
+/// A mount's source on the host.
+pub fn source_of(bundle: &Path, mount: &Mount) -> std::path::PathBuf {
+    bundle.join(mount.source().as_deref().unwrap_or("".as_ref()))
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct User {
-    pub uid: u32,
-    pub gid: u32,
-    pub umask: Option<u32>,
-    pub additional_gids: Vec<u32>,
+pub fn load_process(path: &Path) -> Result<Process> {
+    load(path, "/process")
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Capabilities {
-    pub bounding: Vec<String>,
-    pub effective: Vec<String>,
-    pub permitted: Vec<String>,
-    pub inheritable: Vec<String>,
-    pub ambient: Vec<String>,
+pub fn load_resources(path: &Path) -> Result<LinuxResources> {
+    load(path, "/linux/resources")
 }
 
-#[derive(Deserialize)]
-pub struct Rlimit {
-    pub r#type: String,
-    pub soft: u64,
-    pub hard: u64,
+/// Reads a file that holds the part of a config.json at the JSON pointer `part`. The path `-` is standard input.
+fn load<T: DeserializeOwned>(path: &Path, part: &str) -> Result<T> {
+    let bytes = if path == "-" {
+        std::io::read_to_string(std::io::stdin()).map(String::into_bytes)
+    } else {
+        std::fs::read(path)
+    };
+    let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
+    parse(&bytes, part).with_context(|| path.display().to_string())
 }
 
-#[derive(Deserialize)]
-pub struct Mount {
-    pub destination: PathBuf,
-    #[serde(default)]
-    pub r#type: String,
-    #[serde(default)]
-    pub source: PathBuf,
-    #[serde(default)]
-    pub options: Vec<String>,
-    #[serde(rename = "uidMappings")]
-    pub uid_mappings: Option<Value>,
+fn parse<T: DeserializeOwned>(bytes: &[u8], part: &str) -> Result<T> {
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    let nest = |inner, key: &str| json!({key: inner});
+    let mut config =
+        part.rsplit('/').filter(|key| !key.is_empty()).fold(serde_json::from_slice(bytes)?, nest);
+    drop_nulls(&mut config);
+    check_refused(&mut config)?;
+    tidy(&mut config);
+    serde_json::from_value(config.pointer_mut(part).map(Value::take).unwrap_or_default()).map_err(|error| {
+        // Only an error from the text has a line number, but the text was not tidied and may fail earlier.
+        let with_line = serde_json::from_slice::<T>(bytes).err();
+        with_line.filter(|it| it.to_string().starts_with(&error.to_string())).unwrap_or(error).into()
+    })
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct Linux {
-    pub namespaces: Vec<Namespace>,
-    pub sysctl: BTreeMap<String, String>,
-    pub masked_paths: Vec<String>,
-    pub readonly_paths: Vec<String>,
-    pub cgroups_path: String,
-    pub resources: Resources,
-    pub seccomp: super::seccomp::Profile,
-    pub devices: Vec<Device>,
-    pub uid_mappings: Vec<IdMapping>,
-    pub gid_mappings: Vec<IdMapping>,
-    pub rootfs_propagation: String,
-    pub personality: Personality,
-}
-
-#[derive(Deserialize)]
-pub struct Device {
-    pub path: String,
-    pub major: Option<u32>,
-    pub minor: Option<u32>,
-}
-
-#[derive(PartialEq, Deserialize)]
-pub struct IdMapping {
-    #[serde(rename = "containerID")]
-    pub container_id: u32,
-    #[serde(rename = "hostID")]
-    pub host_id: u32,
-    pub size: u32,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Personality {
-    pub domain: String,
-}
-
-#[derive(Deserialize)]
-pub struct Namespace {
-    pub r#type: String,
-    #[serde(default)]
-    pub path: String,
+fn remove(config: &mut Value, pointer: &str) -> Option<Value> {
+    let (parent, key) = pointer.rsplit_once('/')?;
+    config.pointer_mut(parent)?.as_object_mut()?.remove(key)
 }
 
 /// Whether a property asks for nothing, as engines' empty placeholders do.
@@ -182,38 +157,89 @@ fn drop_nulls(value: &mut Value) {
     }
 }
 
-/// Reads a file that holds the part of a config.json at `pointer`. `-` is standard input.
-pub fn load<T: DeserializeOwned>(path: &Path, pointer: &str) -> Result<T> {
-    let bytes = if path == "-" {
-        std::io::read_to_string(std::io::stdin()).map(String::into_bytes)
-    } else {
-        std::fs::read(path)
-    };
-    let bytes = bytes.with_context(|| format!("cannot read {}", path.display()))?;
-    parse(&bytes, pointer).with_context(|| path.display().to_string())
-}
-
-pub fn load_resources(path: &Path) -> Result<oci_spec::runtime::LinuxResources> {
-    load(path, "/linux/resources")
-}
-
-fn parse<T: DeserializeOwned>(bytes: &[u8], pointer: &str) -> Result<T> {
-    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-    let mut all: Value = serde_json::from_slice(bytes)?;
-    let is_asked_for = |name: &str| {
-        match name.strip_prefix(pointer).and_then(|name| all.pointer(name)) {
-            // It asks for something even when empty, and so does each key of the other two.
-            Some(Value::Object(_)) if name.ends_with("intelRdt") => true,
-            Some(Value::Object(members)) if name.ends_with("netDevices") || name.ends_with("rdma") => {
-                !members.is_empty()
-            }
-            value => value.is_some_and(|value| !is_blank(value)),
+/// Fails if a refused property asks for something, and otherwise removes them all.
+fn check_refused(config: &mut Value) -> Result<()> {
+    for pointer in REFUSED {
+        let is_asked_for = match (pointer, remove(config, pointer)) {
+            // An empty intelRdt asks for the default class, and an empty entry of netDevices for a device.
+            ("/linux/intelRdt", Some(Value::Object(_))) => true,
+            ("/linux/netDevices", Some(Value::Object(devices))) => !devices.is_empty(),
+            (_, value) => value.is_some_and(|value| !is_blank(&value)),
+        };
+        if is_asked_for {
+            bail!("{} is not supported", pointer[1..].replace('/', "."));
         }
-    };
-    if let Some(name) = REFUSED.iter().find(|name| is_asked_for(name)) {
-        bail!("{} is not supported", name[1..].replace('/', "."));
     }
-    drop_nulls(&mut all);
-    // Only an error in the text knows its line.
-    Ok(serde_json::from_value(all).or_else(|_| serde_json::from_slice(bytes))?)
+    Ok(())
+}
+
+fn items<'a>(value: &'a mut Value, pointer: &str) -> impl Iterator<Item = &'a mut Value> {
+    value.pointer_mut(pointer).and_then(Value::as_array_mut).into_iter().flatten()
+}
+
+fn set_default(object: &mut Value, key: &str, default: Value) {
+    object.as_object_mut().map(|members| members.entry(key).or_insert(default));
+}
+
+/// Makes oci-spec accept what runtimes in Go do, which give every missing property its zero value.
+fn tidy(config: &mut Value) {
+    IGNORED.iter().for_each(|pointer| _ = remove(config, pointer));
+    for pointer in ["/linux/seccomp", "/linux/personality"] {
+        if config.pointer(pointer).is_some_and(is_blank) {
+            remove(config, pointer);
+        }
+    }
+    set_default(config, "linux", json!({}));
+    config.pointer_mut("/process").into_iter().for_each(|process| set_default(process, "user", json!({})));
+    items(config, "/linux/devices").for_each(|device| set_default(device, "type", json!("c")));
+    let conditions = items(config, "/linux/seccomp/syscalls").flat_map(|rule| items(rule, "/args"));
+    conditions.for_each(|condition| set_default(condition, "value", json!(0)));
+
+    // The specification asks for a warning, not a failure, on a capability that the kernel lacks.
+    let is_usable = |name: &Value| {
+        let unknown =
+            name.as_str().filter(|name| name.strip_prefix("CAP_").and_then(Caps::from_name).is_none());
+        unknown.inspect(|name| log::warn!("ignoring the unknown capability {name}")).is_none()
+    };
+    let sets = config.pointer_mut("/process/capabilities").and_then(Value::as_object_mut);
+    sets.into_iter()
+        .flatten()
+        .filter_map(|(_, set)| set.as_array_mut())
+        .for_each(|set| set.retain(is_usable));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_other_runtimes_accept_is_read() {
+        let config = json!({
+            "process": {"cwd": "/", "scheduler": {}, "capabilities": {"bounding": ["CAP_KILL", "CAP_NEW"], "ambient": null}},
+            "windows": {"layerFolders": 7},
+            "linux": {
+                "personality": {"domain": ""},
+                "devices": [{"path": "/dev/null"}],
+                "resources": {"devices": [{"allow": false, "type": ""}]},
+                "seccomp": {
+                    "defaultAction": "SCMP_ACT_ALLOW",
+                    "architectures": ["SCMP_ARCH_LOONGARCH64"],
+                    "syscalls": [{"names": ["kill"], "action": "SCMP_ACT_LOG", "args": [{"index": 1, "op": "SCMP_CMP_EQ"}]}],
+                },
+            },
+        });
+        let spec: Spec = parse(config.to_string().as_bytes(), "").unwrap();
+        assert_eq!(json!(spec.process())["capabilities"], json!({"bounding": ["CAP_KILL"]}));
+        assert_eq!(json!(spec.linux())["seccomp"]["syscalls"][0]["args"][0]["value"], 0);
+        // oci-spec's own default has namespaces and masked paths.
+        assert_eq!(json!(parse::<Spec>(b"{}", "").unwrap().linux()), json!({}));
+    }
+
+    #[test]
+    fn an_error_has_its_line_unless_that_would_name_another_cause() {
+        let error = |text: &str| parse::<Process>(text.as_bytes(), "/process").unwrap_err().to_string();
+        assert!(error("{\"cwd\": \"/\",\n\"args\": 7}").contains("expected a sequence at line 2"));
+        assert!(error(r#"{"scheduler": {}, "cwd": 7}"#).starts_with("invalid type: integer `7`"));
+        assert_eq!(error(r#"{"ioPriority": {"priority": 1}}"#), "process.ioPriority is not supported");
+    }
 }

@@ -1,18 +1,19 @@
 //! From a bundle to a container that is ready to launch.
 
-use super::spec::{self, Spec};
-use super::{Options, mounts, namespaces, network, policy, process};
+use super::spec::Config;
+use super::{Options, mounts, namespaces, network, policy, process, seccomp};
 use crate::cgroup::Placement;
 use crate::container::{Launch, Origin};
 use crate::host;
 use crate::plan::Plan;
 use anyhow::{Context, Result, ensure};
 use gofer::net::{Policy, Reach};
+use oci_spec::runtime::LinuxPersonalityDomain;
 use sentry::config::KernelConfig;
 use std::path::Path;
 
 /// The Sentry's own, which a bundle may list too.
-const STANDARD_DEVICES: [(&str, u32, u32); 7] = [
+const STANDARD_DEVICES: [(&str, i64, i64); 7] = [
     ("/dev/null", 1, 3),
     ("/dev/zero", 1, 5),
     ("/dev/full", 1, 7),
@@ -30,8 +31,8 @@ pub fn load_bundle(
     mut narrowed: Option<Policy>,
 ) -> Result<Launch> {
     let path = bundle.join("config.json");
-    let spec: Spec = spec::load(&path, "")?;
-    let named = policy::read(options, &spec.annotations)?;
+    let config = Config::load(&path)?;
+    let named = policy::read(options, &config.annotations())?;
     if let Some(named) = &named {
         ensure!(
             narrowed.is_none(),
@@ -40,62 +41,77 @@ pub fn load_bundle(
         narrowed = named.egress().or(Some(Policy { reach: Reach::Nothing, rules: Vec::new() }));
     }
     let mut launch =
-        translate(options, bundle, spec, narrowed).with_context(|| path.display().to_string())?;
+        translate(options, bundle, &config, narrowed).with_context(|| path.display().to_string())?;
     named.iter().try_for_each(|named| policy::apply(named, id, &mut launch.plan))?;
     Ok(launch)
 }
 
-fn check(spec: &Spec) -> Result<()> {
-    ensure!(spec.oci_version.starts_with("1."), "ociVersion {} is not supported", spec.oci_version);
-    for spec::Device { path, major, minor } in &spec.linux.devices {
-        let is_standard =
-            STANDARD_DEVICES.iter().any(|it| *it == (path, major.unwrap_or(it.1), minor.unwrap_or(it.2)));
-        ensure!(is_standard, "linux.devices: the host device {path} is not supported");
+fn check(config: &Config) -> Result<()> {
+    let (version, linux) = (config.spec.version(), &config.linux);
+    ensure!(version.starts_with("1."), "ociVersion {version:?} is not supported");
+    for device in linux.devices().iter().flatten() {
+        let numbers = (device.major(), device.minor());
+        let is_it = |&(path, major, minor): &(&str, _, _)| {
+            device.path() == path && [(major, minor), (0, 0)].contains(&numbers)
+        };
+        ensure!(
+            STANDARD_DEVICES.iter().any(is_it),
+            "linux.devices: the host device {} is not supported",
+            device.path().display()
+        );
     }
-    let (propagation, personality) = (&spec.linux.rootfs_propagation, &spec.linux.personality.domain);
+    let propagation = linux.rootfs_propagation().as_deref().unwrap_or_default();
     ensure!(!propagation.ends_with("shared"), "linux.rootfsPropagation {propagation} is not supported");
-    ensure!(matches!(personality.as_str(), "" | "LINUX"), "linux.personality {personality} is not supported");
-    namespaces::check(spec)
+    let personality = linux.personality().as_ref().map_or(LinuxPersonalityDomain::PerLinux, |it| it.domain());
+    ensure!(
+        personality == LinuxPersonalityDomain::PerLinux,
+        "linux.personality {personality} is not supported"
+    );
+    namespaces::check(config)
 }
 
-fn translate(options: &Options, bundle: &Path, spec: Spec, policy: Option<Policy>) -> Result<Launch> {
-    check(&spec)?;
+fn translate(options: &Options, bundle: &Path, config: &Config, policy: Option<Policy>) -> Result<Launch> {
+    check(config)?;
+    let Config { spec, linux, .. } = config;
+    let resources = linux.resources().clone().unwrap_or_default().try_into()?;
     let policy =
         if options.no_network { Some(Policy { reach: Reach::Nothing, rules: Vec::new() }) } else { policy };
-    let network = Some(network::plan(bundle, &spec, policy)?);
-    let (exports, mounts) = mounts::plan(bundle, &spec)?;
-    let hostname = namespaces::hostname(&spec)?;
-    let linux = spec.linux;
+    let network = Some(network::plan(bundle, config, policy)?);
+    let (exports, mounts) = mounts::plan(bundle, config)?;
     let mut settings: Vec<_> =
-        linux.sysctl.into_iter().filter(|(name, _)| network::is_sentrys(name)).collect();
-    settings.extend((!spec.domainname.is_empty()).then(|| ("kernel.domainname".into(), spec.domainname)));
+        config.sysctls().into_iter().filter(|(name, _)| network::is_sentrys(name)).collect();
+    let domain_name = spec.domainname().clone().filter(|name| !name.is_empty());
+    settings.extend(domain_name.map(|name| ("kernel.domainname".into(), name)));
     let ((terminal, console_size), oom_score) =
-        (process::terminal(&spec.process), spec.process.oom_score_adj);
-    let mut process = process::translate(spec.process)?;
+        (process::terminal(&config.process), config.process.oom_score_adj());
+    let mut process = process::translate(&config.process)?;
     process.limits.insert(0, process::inherited_file_limit());
+    let filter = linux.seccomp().as_ref().map(seccomp::compile).transpose().context("linux.seccomp")?;
     let kernel = KernelConfig {
         limits: Vec::new(),
-        hostname,
+        hostname: namespaces::hostname(config)?,
         mounts,
-        masked_paths: process::bytes(linux.masked_paths),
-        read_only_paths: process::bytes(linux.readonly_paths),
+        masked_paths: process::bytes(linux.masked_paths()),
+        read_only_paths: process::bytes(linux.readonly_paths()),
         memory_bytes: host::memory_bytes(),
         strace: options.sentry.strace,
         directories: vec![process.directory.clone()],
         settings,
-        filter: linux.seccomp.compile().context("linux.seccomp")?,
+        filter: filter.unwrap_or_default(),
     };
-    let placement = match linux.cgroups_path {
+    let placement = match linux.cgroups_path().clone().filter(|path| *path != *"") {
         path if options.systemd_cgroup => {
-            Some(Placement::Systemd(if path.is_empty() { "::".into() } else { path }))
+            Some(Placement::Systemd(path.map_or("::".into(), |path| path.to_string_lossy().into())))
         }
-        path => (!path.is_empty()).then(|| Placement::Path(path.into())),
+        path => path.map(Placement::Path),
     };
+    // The state file keeps hooks in a form of its own, which has the same keys.
+    let hooks = spec.hooks().as_ref().map(|hooks| serde_json::from_value(serde_json::json!(hooks)));
     let origin = Origin {
         bundle: bundle.to_string_lossy().into(),
-        rootfs: bundle.join(spec.root.path).to_string_lossy().into(),
-        annotations: spec.annotations,
-        hooks: spec.hooks,
+        rootfs: bundle.join(config.root.path()).to_string_lossy().into(),
+        annotations: config.annotations(),
+        hooks: hooks.transpose().context("hooks")?.unwrap_or_default(),
     };
     let plan = Plan {
         has_default_limits: false,
@@ -110,5 +126,5 @@ fn translate(options: &Options, bundle: &Path, spec: Spec, policy: Option<Policy
         supervision: Default::default(),
         audit: None,
     };
-    Ok(Launch { plan, origin, placement, resources: linux.resources, oom_score, console_size, creator: None })
+    Ok(Launch { plan, origin, placement, resources, oom_score, console_size, creator: None })
 }
