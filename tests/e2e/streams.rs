@@ -192,6 +192,14 @@ for fd in [1, named] * 8: os.write(fd, sys.argv[1].encode() * (1 << 20))";
     assert!(log.chunks(1 << 20).all(|record| record[1..] == record[..record.len() - 1]));
 });
 
+test!(a_very_large_append_is_not_mixed_with_the_hosts, |scene| {
+    let script = r#"(until [ -e done ]; do printf h; done >>log) &
+        cloison do python3 -c "import os; os.write(os.open('log', os.O_WRONLY | os.O_APPEND | os.O_CREAT), b'g' * (70 << 20))" || :
+        touch done; wait"#;
+    scene.host_shell(script).output();
+    assert_eq!(scene.read("log").trim_matches('h').len(), 70 << 20);
+});
+
 test!(output_that_is_lost_is_no_success, |scene| {
     scene
         .host_shell("cloison do echo text >/dev/full")

@@ -6,7 +6,6 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 pub const SCRATCH_SIZE: usize = 256 << 10;
-const MAX_WHOLE_BUFFER: u64 = 64 << 20;
 
 /// Where a read puts its bytes.
 pub trait Sink: Send {
@@ -75,7 +74,7 @@ pub fn with_scratch<T>(size: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
 /// the writes of host processes.
 pub fn with_whole_buffer<T>(budget: &Arc<Budget>, size: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
     if size > SCRATCH_SIZE
-        && size as u64 <= MAX_WHOLE_BUFFER.min(budget.limit() / 16)
+        && size as u64 <= budget.limit() / 4
         && let Some(_charge) = budget.charge(size as u64)
         && let Ok(mut buffer) = <u8 as zerocopy::FromZeros>::new_vec_zeroed(size)
     {
