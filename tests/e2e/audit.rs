@@ -142,6 +142,22 @@ test!(the_network_is_logged_and_no_secret_is, |scene| {
     assert!(!scene.read("log").contains("-value"), "{}", scene.read("log"));
 });
 
+test!(a_secret_with_no_sign_is_kept_out_of_the_arguments, |scene| {
+    scene.write(
+        ".env",
+        "export DB_PASSWORD='filed-value' # note\nURL=postgres://me:joined-value@db/x\nPLAIN=ordinary\n",
+    );
+    scene.write("key", "q7Lm2ZxP0aVt9RbK4wYe1NcD");
+    let script = r#"export MY_TOKEN=callers-value
+        cloison do --audit ../log sh -c '. ./.env; url=${URL%@*}; /bin/true $0 $DB_PASSWORD ${url##*:} $(cat key) $PLAIN' $MY_TOKEN"#;
+    scene.host_shell(script).output();
+    let log = scene.read("../log");
+    assert!(
+        log.contains(&format!("{}\"ordinary\"", "\"[redacted]\",".repeat(4))) && !log.contains("-value"),
+        "{log}"
+    );
+});
+
 #[test]
 fn limits_that_are_hit_are_logged() {
     Scene::for_each_caller("seccomp", |scene| {

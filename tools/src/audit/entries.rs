@@ -10,13 +10,20 @@ use gofer::net::protocol::Transport;
 use sentry::config::ProcessConfig;
 use sentry::events::AuditEvent;
 use serde_json::{Value, json};
+use std::ffi::OsString;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 /// Of the size limit and of the disk, this much is kept for the records that end a run.
 const RESERVE: u64 = 4096;
 /// The most that a record has of a command line, and of any other text.
 const MAX_TEXT: usize = 32 << 10;
+
+const ENV_FILES: [&str; 7] =
+    [".env", ".env.local", ".env.development", ".env.production", ".env.test", ".envrc", ".npmrc"];
+const MAX_ENV_FILE: u64 = 64 << 10;
 
 /// Who vouches for a record.
 #[derive(Clone, Copy, serde::Serialize)]
@@ -51,11 +58,15 @@ pub struct Log {
 impl Log {
     /// It reads the values of secrets, so every process of the sandbox must have been forked.
     pub fn begin(plan: AuditPlan, first: &ProcessConfig) -> Result<Self> {
-        let AuditPlan { path, limit, mut opening, confidential } = plan;
+        let AuditPlan { path, limit, mut opening, confidential, workspace } = plan;
         let file = LogFile::open(&path).with_context(|| complaint(&path))?;
         opening["dropped_bytes"] = Some(file.dropped_bytes).filter(|count| *count > 0).into();
         let mut redactor = Redactor::default();
         confidential.iter().filter_map(std::env::var_os).for_each(|value| redactor.learn(value.as_bytes()));
+        // The caller's shell may have put one of its own on the command line.
+        let entry = |(name, value): (OsString, OsString)| [name.as_bytes(), b"=", value.as_bytes()].concat();
+        redactor.learn_environment(&std::env::vars_os().map(entry).collect::<Vec<_>>());
+        workspace.iter().flat_map(|top| env_files(top)).for_each(|text| redactor.learn_file(&text));
         let mut log = Self { path, file: Some(file), limit, redactor, limits_hit: Vec::new(), failure: None };
         log.describe_process(first, &mut opening);
         log.add("start", Source::Supervisor, opening);
@@ -204,6 +215,17 @@ impl Drop for Log {
     fn drop(&mut self) {
         self.end(Ending::Failed, None);
     }
+}
+
+/// The contents of those that are regular files.
+fn env_files(workspace: &Path) -> impl Iterator<Item = Vec<u8>> {
+    ENV_FILES.iter().map(|name| workspace.join(name)).filter_map(|path| {
+        path.symlink_metadata().ok().filter(|it| it.is_file())?;
+        let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
+        let (file, mut text) =
+            (std::fs::File::options().read(true).custom_flags(flags).open(path).ok()?, Vec::new());
+        file.take(MAX_ENV_FILE).read_to_end(&mut text).ok().map(|_| text)
+    })
 }
 
 fn verdict(is_allowed: bool) -> &'static str {

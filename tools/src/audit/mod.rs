@@ -4,6 +4,7 @@ mod chain;
 mod commit;
 mod entries;
 mod file;
+mod keys;
 mod redact;
 pub mod summary;
 
@@ -55,5 +56,11 @@ pub fn plan(
     });
     let passed_in = policy.env.iter().filter(|it| it.value.is_none()).map(|it| it.name.clone());
     let confidential = policy.secret.iter().map(|it| (&it.name).into()).chain(passed_in).collect();
-    Ok(Some(AuditPlan { path, limit: policy.audit_limit.unwrap_or(DEFAULT_LIMIT), opening, confidential }))
+    Ok(Some(AuditPlan {
+        path,
+        limit: policy.audit_limit.unwrap_or(DEFAULT_LIMIT),
+        opening,
+        confidential,
+        workspace: workspace.map(Into::into),
+    }))
 }

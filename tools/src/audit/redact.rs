@@ -1,5 +1,6 @@
 //! Keeping secrets out of the log: the values that are known, and what in a command line looks like one.
 
+use super::keys::without_keys;
 use crate::policy::secrets::{has_secret_prefix, is_secret_name, looks_secret};
 use std::collections::BTreeSet;
 
@@ -14,6 +15,8 @@ const SCHEMES: [&str; 3] = ["bearer", "basic", "token"];
 pub struct Redactor {
     /// In lower case, as a name that is looked up would be.
     values: BTreeSet<String>,
+    /// The same from files, which a guest may have written. They must not blank what a gofer reports.
+    in_arguments: BTreeSet<String>,
 }
 
 /// What the words so far make of the next.
@@ -26,29 +29,51 @@ enum Expected {
     Login,
 }
 
+fn add(values: &mut BTreeSet<String>, value: &[u8]) {
+    let value = value.trim_ascii();
+    if value.len() >= MIN_LENGTH && values.len() < MAX_VALUES {
+        values.insert(String::from_utf8_lossy(value).to_ascii_lowercase());
+    }
+}
+
 impl Redactor {
     pub fn learn(&mut self, value: &[u8]) {
-        let value = value.trim_ascii();
-        if value.len() >= MIN_LENGTH && self.values.len() < MAX_VALUES {
-            self.values.insert(String::from_utf8_lossy(value).to_ascii_lowercase());
+        add(&mut self.values, value);
+    }
+
+    /// From a file such as `.env`.
+    pub fn learn_file(&mut self, text: &[u8]) {
+        for (name, value) in String::from_utf8_lossy(text).lines().filter_map(|line| line.split_once('=')) {
+            let (name, value) = (name.split_whitespace().last().unwrap_or_default(), value.trim());
+            let value = match value.chars().next() {
+                Some(quote @ ('"' | '\'')) => value[1..].split(quote).next(),
+                _ => value.split(" #").next(),
+            };
+            for secret in secrets_in(name, value.unwrap_or_default()) {
+                add(&mut self.in_arguments, secret.as_bytes());
+            }
         }
     }
 
     /// From `NAME=value` entries.
     pub fn learn_environment(&mut self, environment: &[Vec<u8>]) {
         for entry in environment.iter().map(|entry| String::from_utf8_lossy(entry)) {
-            if let Some((_, value)) = entry.split_once('=').filter(|(name, value)| looks_secret(name, value))
+            for secret in entry.split_once('=').into_iter().flat_map(|(name, value)| secrets_in(name, value))
             {
-                self.learn(value.as_bytes());
+                self.learn(secret.as_bytes());
             }
         }
     }
 
     pub fn text(&self, bytes: &[u8]) -> String {
+        Self::without(self.values.iter(), bytes)
+    }
+
+    fn without<'a>(values: impl Iterator<Item = &'a String>, bytes: &[u8]) -> String {
         let text = String::from_utf8_lossy(bytes);
         let lower = text.to_ascii_lowercase();
         // All are found before any is replaced, since one may overlap another.
-        let places = self.values.iter().flat_map(|value| lower.match_indices(value));
+        let places = values.flat_map(|value| lower.match_indices(value));
         let mut places: Vec<_> = places.map(|(start, value)| (start, start + value.len())).collect();
         places.sort_unstable();
         let (mut shown, mut done) = (String::new(), 0);
@@ -67,16 +92,23 @@ impl Redactor {
         let is_gap = |it: char| it.is_whitespace() || "\"'&;,".contains(it);
         arguments.map(move |argument| {
             let mut shown = String::new();
-            for piece in self.text(argument).split_inclusive(is_gap) {
+            let known = self.values.iter().chain(&self.in_arguments);
+            for piece in Self::without(known, argument).split_inclusive(is_gap) {
                 let word = piece.trim_end_matches(is_gap);
                 if !word.is_empty() {
                     expected = judge(word, expected, &mut shown);
                 }
                 shown.push_str(&piece[word.len()..]);
             }
-            shown
+            without_keys(&shown, MARK)
         })
     }
+}
+
+/// A variable's value if it looks like a secret, and the password of a URL in it.
+fn secrets_in<'a>(name: &str, value: &'a str) -> impl Iterator<Item = &'a str> {
+    let password = || Some(value.split_once("://")?.1.rsplit_once('@')?.0.split_once(':')?.1);
+    looks_secret(name, value).then_some(value).into_iter().chain(password())
 }
 
 /// Adds what may be shown of a word.

@@ -47,6 +47,8 @@ pub struct AuditPlan {
     pub opening: serde_json::Value,
     /// The caller's variables whose values must not be written.
     pub confidential: Vec<std::ffi::OsString>,
+    /// Nor must the secrets in the `.env` files here.
+    pub workspace: Option<PathBuf>,
 }
 
 /// How long a sandbox lives, and what is kept for a quarantine.
