@@ -3,7 +3,7 @@
 The client runs with a placeholder, and must get what the server sent but for asterisks in place of the value.
 """
 
-import gzip, http.client, os, random, socket, ssl, struct, sys, threading, zlib
+import contextlib, gzip, http.client, os, random, socket, ssl, struct, sys, threading, zlib
 
 KEY = os.environ["KEY"].encode()
 NOISE = random.Random(1).randbytes(300_000)
@@ -54,6 +54,16 @@ def answer(client):
         client.sendall(CHUNKED + b"Content-Type: application/x-tar\r\nContent-Encoding: gzip\r\n\r\n" + chunk(FILE[:50_000]))
         stream.read(1)
         client.sendall(chunk(FILE[50_000:]) + chunk(b""))
+    elif line == "GET /long":
+        body = gzip.compress(NOISE + KEY + NOISE, mtime=7)
+        client.sendall(sized(body, b"Content-Encoding: gzip\r\n")[: 50_000 - len(body)])
+        stream.read(1)
+        client.sendall(body[50_000:])
+    elif line == "GET /window":
+        # A frame of Zstandard that needs a window of 128 MiB, and its first block.
+        block = (len(KEY) + 1 << 3).to_bytes(3, "little") + KEY + b"\n"
+        client.sendall(CHUNKED + b"Content-Encoding: zstd\r\n\r\n" + chunk(b"\x28\xb5\x2f\xfd\0\x88" + block))
+        stream.read(1)
     elif line == "GET /events":
         coder = zlib.compressobj(wbits=31)
         client.sendall(CHUNKED + b"Content-Encoding: gzip\r\n\r\n")
@@ -120,6 +130,32 @@ def ask(stars):
     start = reply.read(30_000)
     server.sendall(b"x")
     assert start + reply.read() == FILE
+
+    # One that turns out to hold the value fails before that, and arrives whole at the next attempt.
+    for is_first in True, False:
+        server, body = send("GET /long", b"Content-Length: 1\r\n")[0], b""
+        reply = parsed(server)
+        server.sendall(b"x")
+        try:
+            while piece := reply.read1():
+                body += piece
+            assert not is_first and gzip.decompress(body) == NOISE + stars + NOISE
+        except (ConnectionResetError, ssl.SSLError):
+            assert is_first and NOISE.startswith(zlib.decompressobj(31).decompress(body))
+
+    # Replies that together need more memory than the gofer may have fail, and the rest go on.
+    held, failures = [], 0
+    for _ in range(12):
+        held.append(send("GET /window", b"Content-Length: 1\r\n"))
+        try:
+            reply = parsed(held[-1][0])
+            assert b"real-value" not in (reply.read1() or sys.exit("the reply ended"))
+        except (ConnectionResetError, ssl.SSLError, http.client.HTTPException):
+            failures += 1
+    assert 0 < failures < 12, failures
+    for server, _ in held:
+        with contextlib.suppress(OSError):
+            server.sendall(b"x")
 
     server, stream = send("GET /reset", b"Content-Length: 1\r\n")
     assert head(stream) and stream.readline() == b"part\n"

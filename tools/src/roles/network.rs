@@ -8,11 +8,14 @@ use anyhow::{Context, Result, ensure};
 use gofer::net::{Broker, Published, Settings, Site, Survey};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{AddressFamily, SocketType, ipproto};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, LinkNameSpaceType};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+/// Enough for as many relayed connections as there may be.
+const MAX_MEMORY: u64 = 1 << 30;
 const PING_GROUPS: &str = "net.ipv4.ping_group_range";
 const FIRST_OPEN_PORT: &str = "net.ipv4.ip_unprivileged_port_start";
 
@@ -45,6 +48,7 @@ fn set_up(
     resolver_updates: Option<BorrowedFd<'_>>,
 ) -> Result<&'static Broker> {
     jail::process::die_with_parent(supervisor)?;
+    let memory = MAX_MEMORY.min(crate::host::total_memory() / 8);
     if let Some((uid, gid)) = caller {
         jail::map_root("self", uid, gid, false)?;
     }
@@ -59,6 +63,7 @@ fn set_up(
     })?;
     jail::files::forbid_all_paths()?;
     jail::raise_limits()?;
+    limit_memory(memory)?;
     let (policy, resolver) = (plan.policy.clone(), plan.resolver.clone());
     let published =
         plan.published.iter().map(|Published(socket, port)| Ok(Published(socket.try_clone()?, *port)));
@@ -81,6 +86,13 @@ fn set_up(
     }
     jail::seccomp::seal(allowed::NETWORK_GOFER)?;
     Ok(broker)
+}
+
+/// A guest decides how many connections there are and what they carry, and this process is outside the default cgroup.
+fn limit_memory(bytes: u64) -> Result<()> {
+    let limit = Some(getrlimit(Resource::Data).current.map_or(bytes, |given| given.min(bytes)));
+    setrlimit(Resource::Data, Rlimit { current: limit, maximum: limit })
+        .context("cannot limit the network gofer's memory")
 }
 
 /// The link does not block, but no verdict may be lost.

@@ -1,5 +1,6 @@
 //! Content codings: undoing them a bounded piece at a time, and applying them again.
 
+use super::fault;
 use super::message::Fields;
 use super::zstd::Zstd;
 use bytes::{Buf, BytesMut};
@@ -11,6 +12,7 @@ use std::io;
 const PIECE: usize = 32 << 10;
 /// How many codings one body may have.
 const MAX_STACKED: usize = 3;
+const NO_MEMORY: &str = "the network gofer has no memory left to search a compressed reply";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Coding {
@@ -112,7 +114,11 @@ impl Stage {
         let mut piece = vec![0; PIECE];
         let (mut input, mut output) =
             (PartialBuffer::new(&self.input[..]), WriteBuffer::new_initialized(&mut piece));
-        let outcome = codec.decode(&mut input, &mut output);
+        let outcome = match codec.decode(&mut input, &mut output) {
+            // A client could decode it all the same, so it must not pass unsearched.
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => return Err(fault(NO_MEMORY)),
+            outcome => outcome,
+        };
         let (taken, made) = (input.written_len(), output.written_len());
         // Some decoders call it an error to be given nothing. What came out before a real one is still given.
         self.has_failed = !self.input.is_empty() && (outcome.is_err() || taken + made == 0);
@@ -144,7 +150,8 @@ impl Decoder {
         self.0.last_mut().into_iter().for_each(|stage| stage.input.extend_from_slice(coded));
     }
 
-    /// The next piece, which may be empty. `None` once all that was pushed has been decoded.
+    /// The next piece, which may be empty. `None` once all that was pushed has been decoded. The error is `InvalidData` if
+    /// no client could decode it either.
     pub fn pull(&mut self) -> io::Result<Option<Vec<u8>>> {
         for index in 0..self.0.len() {
             let Some(piece) = self.0[index].step()? else { continue };

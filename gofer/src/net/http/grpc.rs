@@ -43,7 +43,9 @@ impl Messages {
         let mut message = std::mem::take(&mut self.compressed).into_bytes();
         let (mut decoder, mut text) = (Decoder::new(&self.codings), Vec::new());
         decoder.push(&message);
-        while let Ok(Some(piece)) = decoder.pull() {
+        let undecodable =
+            |error: io::Error| if error.kind() == io::ErrorKind::InvalidData { Ok(None) } else { Err(error) };
+        while let Some(piece) = decoder.pull().or_else(undecodable)? {
             text.extend(piece);
             if text.len() > MAX_DECODED {
                 return Err(fault(TOO_LARGE));

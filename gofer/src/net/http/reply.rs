@@ -9,6 +9,8 @@ use super::mask::{Filter, Mask, blank_fields};
 use super::message::{Fields, Sink, Source, copy};
 use super::{Secrets, fault};
 use bytes::{Bytes, BytesMut};
+use parking_lot::Mutex;
+use std::collections::VecDeque;
 use std::io;
 use std::time::Duration;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -25,6 +27,11 @@ static ROOM: Semaphore = Semaphore::const_new(4 * MAX_HOARD);
 const UNSEARCHED: usize = 256 << 10;
 /// Deflate is decoded as it comes, so this need only cover a block's tables and the start of a secret.
 const UNSEARCHED_DEFLATE: usize = 8 << 10;
+/// The marks of the latest downloads that were cut short at a secret. The next attempt is encoded again from its start.
+static CUT_SHORT: Mutex<VecDeque<Vec<u8>>> = Mutex::new(VecDeque::new());
+const MAX_CUT_SHORT: usize = 64;
+/// It starts after gzip's header, which has a time.
+const MARK: std::ops::Range<usize> = 10..512;
 /// How the media types of downloads start.
 const FILE_TYPES: [&str; 8] = [
     "application/octet-stream",
@@ -102,7 +109,7 @@ impl Search {
     }
 
     /// Whether it has found one.
-    async fn feed(&mut self, coded: &[u8]) -> bool {
+    async fn feed(&mut self, coded: &[u8]) -> io::Result<bool> {
         if !self.is_undecodable {
             self.decoder.push(coded);
         }
@@ -110,11 +117,12 @@ impl Search {
             match self.decoder.pull() {
                 Ok(Some(piece)) => drop(self.mask.pass(&piece)),
                 Ok(None) => break,
-                Err(_) => self.is_undecodable = true,
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => self.is_undecodable = true,
+                Err(error) => return Err(error),
             }
             tokio::task::consume_budget().await;
         }
-        self.mask.has_found
+        Ok(self.mask.has_found)
     }
 }
 
@@ -196,7 +204,8 @@ async fn pass_coded(
             break;
         };
         let has_room = body.start.add(&piece);
-        is_found = search.feed(&piece).await;
+        is_found = search.feed(&piece).await?
+            || mark_of(&body.start).is_some_and(|it| CUT_SHORT.lock().contains(&it));
         if is_found || !has_room || search.is_undecodable {
             break;
         }
@@ -212,27 +221,48 @@ async fn pass_coded(
         return filter(&mut body, sink, &mut Mask::new(secrets), !is_stored).await;
     }
     let lag = if matches!(codings, [Coding::Gzip | Coding::Zlib]) { UNSEARCHED_DEFLATE } else { UNSEARCHED };
-    pass_searching(&mut body, sink, Search::new(codings, secrets), Mask::new(secrets), lag).await
+    let mark = mark_of(&body.start);
+    if pass_searching(&mut body, sink, Search::new(codings, secrets), Mask::new(secrets), lag).await? {
+        return Ok(());
+    }
+    let mut marks = CUT_SHORT.lock();
+    marks.extend(mark);
+    if marks.len() > MAX_CUT_SHORT {
+        marks.pop_front();
+    }
+    Err(fault(
+        "a long compressed download holds the value, and was cut short; fetch it again to get it with the value blanked",
+    ))
+}
+
+/// By which a body is known when it comes again.
+fn mark_of(start: &Hoard) -> Option<Vec<u8>> {
+    start.bytes.get(MARK).map(Vec::from)
 }
 
 /// Passes the coded bytes as they are, which leaves no way to take a secret out. So the last `lag` of them wait.
+/// Returns false if it has stopped at a secret.
 async fn pass_searching(
     source: &mut impl Source,
     sink: &mut impl Sink,
     mut search: Search,
     mut mask: Mask,
     lag: usize,
-) -> io::Result<()> {
+) -> io::Result<bool> {
     let mut held = BytesMut::new();
     while let Some(piece) = source.next().await? {
-        if search.feed(&piece).await {
-            return Err(fault("a long compressed download holds the value, and was cut short"));
+        if search.feed(&piece).await? {
+            return Ok(false);
         }
         held.extend_from_slice(&mask.pass(&piece));
         sink.write(held.split_to(held.len().saturating_sub(lag)).freeze()).await?;
     }
     held.extend_from_slice(&mask.flush());
-    sink.write(held.freeze()).await
+    sink.write(held.freeze()).await.and(Ok(true))
+}
+
+fn name_corruption(error: io::Error) -> io::Error {
+    if error.kind() == io::ErrorKind::InvalidData { fault("a compressed reply is corrupt") } else { error }
 }
 
 async fn encode_again(
@@ -245,7 +275,7 @@ async fn encode_again(
     // The decoder knows the coding once it has given something.
     let mut encoder: Option<Encoder> = None;
     loop {
-        let (clear, is_last) = match decoder.pull().map_err(|_| fault("a compressed reply is corrupt"))? {
+        let (clear, is_last) = match decoder.pull().map_err(name_corruption)? {
             Some(piece) => (mask.pass(&piece), false),
             None => match next_or_pause(source, is_stream && mask.is_holding()).await.transpose()? {
                 Some(Some(coded)) => {

@@ -23,7 +23,9 @@ impl<T: Operation> Zstd<T> {
         let mut rest = InBuffer::around(input.unwritten());
         let (outcome, taken) = (writing(output, |room| self.0.run(&mut rest, room)), rest.pos());
         input.advance(taken);
-        outcome
+        // The crate gives only the text of an error.
+        let lacks_memory = |error: &io::Error| error.to_string().contains("memory");
+        outcome.map_err(|error| if lacks_memory(&error) { io::ErrorKind::OutOfMemory.into() } else { error })
     }
 }
 
