@@ -153,8 +153,13 @@ mod tests {
 
     #[test]
     fn case_can_be_ignored() {
-        for (text, name) in [(".env", ".ENV"), ("*.Key", "a.\u{212a}EY"), ("[A-C]s", "b\u{17f}"), ("é", "É")]
-        {
+        for (text, name) in [
+            (".env", ".ENV"),
+            ("*.Key", "a.\u{212a}EY"),
+            ("[A-C]s", "b\u{17f}"),
+            ("é", "É"),
+            ("clé*", "cle\u{301}s"),
+        ] {
             let matches = |ignores_case| {
                 text.parse::<Pattern>().unwrap().parts[1].matches(name.as_bytes(), ignores_case)
             };

@@ -1,5 +1,7 @@
 //! One line of gitignore syntax, split into the names of an absolute host path.
 
+use unicode_normalization::UnicodeNormalization;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pattern {
     pub(super) parts: Vec<Part>,
@@ -75,9 +77,10 @@ fn parse_set(text: &mut &[u8]) -> Result<Token, &'static str> {
     }
 }
 
-/// By way of capitals, so that letters such as the long s become their usual forms.
+/// By way of capitals, so that letters such as the long s become their usual forms. File systems that ignore case also
+/// take a letter with an accent for the two apart.
 fn fold(name: &[u8]) -> Vec<u8> {
-    String::from_utf8_lossy(name).to_uppercase().to_lowercase().into_bytes()
+    String::from_utf8_lossy(name).to_uppercase().to_lowercase().nfd().collect::<String>().into_bytes()
 }
 
 impl Part {
