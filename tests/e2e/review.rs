@@ -155,3 +155,25 @@ test!(a_review_is_kept_from_misuse, |scene| {
     scene.run(&["apply", "r", "../x"]).assert_refused(125, "not in the workspace");
     scene.host_shell("sed -i 's/\"version\":2/\"version\":3/' ~/.local/state/cloison/reviews/r/review.json; cloison diff r").assert_refused(125, "format 3");
 });
+
+test!(a_patch_never_undoes_the_hosts_work, |scene| {
+    for (guest, host) in [
+        ("echo guest >>f", "echo host >>f"),
+        ("echo guest >>f", "rm f"),
+        ("echo guest >>f", "chmod +x f"),
+        ("echo guest >new", "echo host >new"),
+        ("rm f", "echo host >>f"),
+        ("mv f new", "echo host >>f"),
+        ("truncate -s 257M f", ":"),
+    ] {
+        scene.host_shell("rm -f *; seq 9 | tee f other").output();
+        review(scene, &[], &format!("{guest}; echo more >>other"));
+        let before = scene.host_shell(&format!("{host}; {SNAPSHOT}")).output();
+        let patch = scene.host_shell("cloison diff r | tee ../patch").output();
+        assert_eq!(patch.contains("\n# +guest"), guest.contains("guest"), "{patch}");
+        assert_eq!(scene.host_shell("git apply ../patch").status, Some(1), "{patch}");
+        assert_eq!(scene.host_shell(SNAPSHOT).output(), before, "{patch}");
+        let rest = "git apply --exclude=f --exclude=new ../patch; cloison discard r; tail -1 other";
+        assert_eq!(scene.host_shell(rest).output(), "more");
+    }
+});

@@ -169,7 +169,18 @@ test!(make_builds_what_is_stale_and_nothing_else, |scene| {
         let prepare = "rm -f * .gitignore; printf 'out: a b\\n\\tcat a b >out\\n' >Makefile; echo 1 | tee a b; tick; make -s; tick";
         scene.host_shell(&format!("{tick}; {prepare}")).output();
         review(scene, &[], &format!("{tick}; {guest}"));
-        scene.host_shell(&format!("{tick}; tick; {host}\ntick; cloison diff r; cloison apply r")).output();
+        let applied =
+            scene.host_shell(&format!("{tick}; tick; {host}\ntick; cloison diff r; cloison apply r"));
+        let is_guess = applied.stderr.contains("run `make -B` once");
+        assert!(
+            if host.is_empty() {
+                !is_guess
+            } else {
+                is_guess || guest == "make -sB" && !host.contains("cat")
+            },
+            "{case}"
+        );
+        applied.output();
         assert_eq!(scene.host_shell("make -q").status, Some(is_stale.into()), "{case}");
     }
 });

@@ -98,6 +98,13 @@ impl<'a> Draft<'a> {
         Ok((draft, digest.map(|digest| digest.finish().as_ref().into())))
     }
 
+    pub fn with_contents(contents: &[u8], directory: BorrowedFd<'a>) -> SysResult<Self> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let (draft, file) = Self::make(directory, |name| fs::openat(directory, name, flags, Mode::RUSR))?;
+        File::from(file).write_all(contents)?;
+        Ok(draft)
+    }
+
     /// Another name for a copy.
     pub fn link(copy: &OwnedFd, directory: BorrowedFd<'a>) -> SysResult<Self> {
         let link =

@@ -89,11 +89,53 @@ git_test!(what_the_host_staged_meanwhile_stays_staged, |scene| {
     assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), "D  gone\nAM mine\nstaged");
 });
 
+/// The guest only packs the refs, and makes one. Then the host removes, rewinds and drops some.
+const PACKING: &str = r#"repo; git commit -qm second --allow-empty; git branch packed; git tag old; git pack-refs --all
+    git branch loose; git branch rewound; git tag new; for it in one two; do echo $it >file; git stash -qm $it; done
+    held 'git gc -q; git branch own'
+    git branch -qD packed loose; git tag -d old new >/dev/null; git branch -f rewound HEAD^; git stash drop -q
+    held true; shown; git stash drop -q; git gc -q; shown; cloison apply r; state"#;
+const AFTER_PACKING: &str =
+    "added    the branch own\n0 files changed, +0 -0\nadded    the branch own\n0 files changed, +0 -0
+## main\nsecond first\nmain second\nown second\nrewound first";
+
+git_test!(refs_that_the_guest_only_packed_stay_as_the_host_left_them, |scene| {
+    assert_eq!(on_host(scene, &format!("{TOOLS}{PACKING}")), AFTER_PACKING);
+});
+
+git_test!(a_ref_that_the_host_moved_and_packed_is_not_overwritten, |scene| {
+    let script = r#"repo; git commit -qm second --allow-empty; git branch side; git pack-refs --all
+        held 'git branch -f side HEAD^; git branch twice HEAD^; git commit -qm guest --allow-empty'
+        git switch -q side; git commit -qm host --allow-empty; git branch twice; git branch -f main main^; git pack-refs --all
+        cloison apply r 2>/dev/null; state"#;
+    let seen = "## side\nhost second first\nmain first\nmain-r guest\nside host\ntwice host";
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), seen);
+});
+
+git_test!(a_removed_repository_is_shown_and_set_aside, |scene| {
+    let script = r#"repo; repo library; repo plain; held 'rm -rf library plain/.git'; held 'ls -A . plain | xargs'
+        shown; git -C library log --format=%s; cloison apply r 2>&1 | cut -d';' -f1; ls -A . plain | xargs
+        for it in ~/.local/state/cloison/removed/*/*; do git -C $it fsck; git -C $it log --format=%s; done"#;
+    let seen = ".: .git file plain plain: file
+deleted  the repository in library/.git\ndeleted  the repository in plain/.git\ndeleted  library/file | +0 -1\n1 file changed, +0 -1\nfirst
+cloison: the sandbox removed the repository /workspace/library/.git
+cloison: the sandbox removed the repository /workspace/plain/.git\n.: .git file plain plain: file\nfirst\nfirst";
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), seen);
+});
+
 /// Debian 12's git has no reftable, so `.ci/run` runs this only where a newer one is installed.
 mod reftable {
     use super::*;
 
     const NEW_FORMAT: &str = "export GIT_DEFAULT_REF_FORMAT=reftable GIT_DEFAULT_HASH=sha256\n";
+
+    #[test]
+    #[ignore = "it needs git 2.45"]
+    fn what_was_only_packed_stays_as_the_host_left_it() {
+        Scene::for_each_caller("seccomp", |scene| {
+            assert_eq!(on_host(scene, &format!("{NEW_FORMAT}{TOOLS}{PACKING}")), AFTER_PACKING);
+        });
+    }
 
     #[test]
     #[ignore = "it needs git 2.45"]

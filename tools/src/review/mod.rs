@@ -18,7 +18,7 @@ pub mod unshown;
 use crate::plan::{ExportPlan, Exports, LayerPlan};
 use crate::policy::{Policy, rules, values::Name};
 use anyhow::{Context, Result, bail, ensure};
-use gofer::layer::{Record, Records, UPPER, WORK};
+use gofer::layer::{ORIGINALS, Record, Records, UPPER, WORK};
 use gofer::rules::Effect;
 use rustix::fs::{FlockOperation, Mode, OFlags};
 use serde::{Deserialize, Serialize};
@@ -313,6 +313,7 @@ impl Review {
     }
 
     fn prepare_for_run(&self) -> Result<()> {
+        fs::create_dir_all(self.layer().join(ORIGINALS))?;
         // A gofer that was killed may have left a copy half made.
         for draft in fs::read_dir(self.layer().join(WORK))? {
             let draft = draft?.path();

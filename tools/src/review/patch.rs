@@ -72,6 +72,11 @@ fn write_literal(text: &mut Vec<u8>, contents: &[u8]) -> Result<()> {
     Ok(writeln!(text)?)
 }
 
+/// Ends a file's header so that `git apply` refuses it. Without the index line, git would pass over it in silence.
+fn write_without_contents(text: &mut Vec<u8>, [old, new]: &[String; 2]) -> Result<()> {
+    Ok(writeln!(text, "index 0000000..0000000\nBinary files {old} and {new} differ")?)
+}
+
 /// Returns how many lines are added and removed.
 fn write_hunks(text: &mut Vec<u8>, old: &[u8], new: &[u8]) -> Result<(usize, usize)> {
     let [old, new] = [old, new].map(|all| all.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>());
@@ -130,7 +135,7 @@ impl Changes {
         let mut items = Vec::new();
         for change in &self.files {
             let mut renamed_from = None;
-            if let (None, Some(new)) = (&change.old, &change.new)
+            if let (None, Some(new), false) = (&change.old, &change.new, change.is_conflict)
                 && let Some(candidates) = removed.get_mut(&(new.mode, new.stamp.size))
             {
                 for (from, digest) in candidates.iter_mut().filter(|(_, digest)| digest.is_none()) {
@@ -166,7 +171,21 @@ impl Changes {
                 .and_then(|()| self.write(&mut patch, path, None, Some(new))),
             _ => self.write(&mut patch, path, old.as_ref(), new.as_ref()),
         };
-        written.with_context(|| format!("cannot compare {}", quote("", path))).and(Ok(patch))
+        written.with_context(|| format!("cannot compare {}", quote("", path)))?;
+        if item.change.is_conflict {
+            // It leads from the host's new version, so to apply it would undo the host's work.
+            let (shown, names) = (std::mem::take(&mut patch.text), [quote("a/", path), quote("b/", path)]);
+            writeln!(patch.text, "diff --git {} {}", names[0], names[1])?;
+            write_without_contents(&mut patch.text, &names)?;
+            writeln!(
+                patch.text,
+                "# Conflict: this file has changed on the host. From the host's version to the guest's:"
+            )?;
+            shown
+                .split_inclusive(|byte| *byte == b'\n')
+                .for_each(|line| patch.text.extend([b"# ", line].concat()));
+        }
+        Ok(patch)
     }
 
     fn write(&self, patch: &mut Patch, path: &[u8], old: Option<&Entry>, new: Option<&Entry>) -> Result<()> {
@@ -182,7 +201,7 @@ impl Changes {
         }
         if old.iter().chain(&new).any(|entry| entry.stamp.size > MAX_SIZE) {
             (patch.lines, patch.is_partial) = (None, true);
-            return Ok(writeln!(text, "Binary files {} and {} differ", names[0], names[1])?);
+            return write_without_contents(text, &names);
         }
         let (before, after) = (read(&self.host, path, old)?, read(&self.layer, path, new)?);
         if before == after {

@@ -4,7 +4,7 @@ use super::Review;
 use super::tree::{Tree, essence, split};
 use abi::file::FileKind;
 use anyhow::Result;
-use gofer::layer::Record;
+use gofer::layer::{ORIGINALS, Record, name_of_original};
 use rustix::fs::AtFlags;
 use std::io::{self, Write};
 
@@ -62,6 +62,10 @@ impl Review {
             let (above, name) = split(path);
             let removed =
                 layer.directory(above).and_then(|above| rustix::fs::unlinkat(above, name, AtFlags::empty()));
+            // That of a removed file stays, since the guest may have packed the ref.
+            if removed.is_ok() {
+                let _ = std::fs::remove_file(self.layer().join(ORIGINALS).join(name_of_original(path)));
+            }
             if removed.is_ok() || layer.entry(path).is_ok_and(|entry| entry.is_none()) {
                 append(path, Record::default())?;
             }

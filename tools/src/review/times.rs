@@ -2,7 +2,8 @@
 //!
 //! A file keeps the guest's time, which is right unless the host has since built something from the old version: that
 //! output would be newer than its edited source. So a source gets the present time if that may have happened. An output
-//! never does, since it would then be newer than a source that the host has edited.
+//! never does, since it would then be newer than a source that the host has edited. Only the build's rules say which a
+//! file is, so where the host has written files and has such rules, a line says that this was a guess.
 
 use super::changes::{Change, Changes};
 use super::tree::{Entry, Tree, ancestors, split};
@@ -20,6 +21,9 @@ const MAX_ENTRIES: usize = 2000;
 const MAX_IGNORE_FILE: u64 = 1 << 20;
 /// As far as git looks for a NUL.
 const TEXT_SAMPLE: u64 = 8000;
+
+/// What make and Ninja read. Other tools keep their output where a `.gitignore` covers it, or go by contents.
+const BUILD_RULES: [&str; 5] = ["GNUmakefile", "makefile", "Makefile", "build.ninja", "CMakeLists.txt"];
 
 pub type Time = (i64, u32);
 
@@ -107,7 +111,23 @@ impl Changes {
         let sources: Vec<_> = files.iter().filter(|it| was_read(it.0) && !is_output(it)).collect();
         let clock = rustix::time::clock_gettime(rustix::time::ClockId::Realtime);
         let mut now = (clock.tv_sec, clock.tv_nsec as u32);
-        let (latest, is_sure) = latest_write(self, sources.iter().flat_map(|it| above(&it.0)).collect(), now);
+        let replaced = || files.iter().filter(|it| was_read(it.0));
+        let directories: BTreeSet<_> = replaced().flat_map(|it| above(&it.0)).collect();
+        let has_rules = |directory: &&[u8]| {
+            let path = |name: &str| {
+                [*directory, if directory.is_empty() { b"" } else { b"/" }, name.as_bytes()].concat()
+            };
+            BUILD_RULES.iter().any(|name| matches!(self.host.entry(&path(name)), Ok(Some(_))))
+        };
+        let (latest, is_sure) = latest_write(self, directories.clone(), now);
+        if let Some((change, _)) = replaced().find(|(_, new)| latest > new.stamp.changed)
+            && directories.iter().any(has_rules)
+        {
+            log::warn!(
+                "files were written on the host after the sandbox wrote {}, so times cannot tell make what is stale: run `make -B` once",
+                super::patch::quote("", &change.path)
+            );
+        }
         // Had both built after an edit, their outputs would be in conflict.
         let built = || files.iter().rev().find(|it| is_output(it)).map(|(_, new)| new.stamp.modified);
         let guest_built = if is_sure { None } else { built() };

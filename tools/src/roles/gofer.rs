@@ -98,7 +98,8 @@ fn set_up(
     let roots = exports.iter().zip(plans).map(|(export, plan)| (export.root.as_fd(), plan.writable));
     let originals =
         exports.iter().filter_map(|export| Some((export.layer.as_ref()?.original().root.as_fd(), false)));
-    let work = exports.iter().filter_map(|export| Some((export.layer.as_ref()?.work(), true)));
+    let layers = exports.iter().filter_map(|export| export.layer.as_ref());
+    let work = layers.flat_map(|layer| [(layer.work(), true), (layer.originals(), true)]);
     jail::files::allow_only(
         roots.chain(originals).chain(work).chain(store.iter().map(|store| (store.as_fd(), true))),
     )?;

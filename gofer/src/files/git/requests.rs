@@ -165,6 +165,9 @@ impl<'a> View<'a, '_> {
                         view.keep_values(b"HEAD", None)?;
                     }
                     self.set_aside(name, &directory).map_err(|_| ENOTEMPTY)
+                } else if let Some(layer) = directory.layer().filter(|_| is_unused && name == b".git") {
+                    // The host still has all of it, and `apply` sets that aside.
+                    layer.remove_all(&directory)
                 } else {
                     Err(ENOTEMPTY)
                 }

@@ -5,7 +5,7 @@
 
 use super::{Base, Layer, Record, optional};
 use crate::files::copy::Draft;
-use crate::files::resolve::{Pinned, split};
+use crate::files::resolve::{Pinned, join, split};
 use crate::protocol::*;
 use abi::{errno::*, file::FileKind};
 use rustix::fs::{self, AtFlags, CWD, RenameFlags, Timespec, Timestamps};
@@ -27,6 +27,7 @@ impl Layer {
         // A new link or mode is nothing that the guest could overwrite unawares.
         let ((mode, stamp), digest) = if is_same { (now, digest) } else { ((mode, stamp), None) };
         let base = Base { mode, links: file.status.links, stamp, digest, xattrs: file.xattrs() };
+        self.keep_original(file)?;
         self.journal.lock().set(file.route(), Record { base: Some(base), is_removed })
     }
 
@@ -67,11 +68,16 @@ impl Layer {
     }
 
     fn copy_into(&self, parent: &Pinned, file: &Pinned) -> SysResult<()> {
+        let others = self.other_names(file)?;
+        if !file.is(FileKind::Directory) {
+            // What the host writes while the copy is made may not be in it, and so must count as a conflict.
+            others.iter().chain([file]).for_each(|name| self.note_read(name));
+        }
         let (draft, digest) = Draft::copy(file, self.work.as_fd(), true)?;
         let copy = draft.pin()?;
         // All that can run out of space comes first, so that the names do not part.
         let mut names = Vec::new();
-        for other in self.other_names(file)? {
+        for other in others {
             self.take(&other, digest.clone(), false)?;
             names.push((Draft::link(&copy, self.work.as_fd())?, self.make_parent(&other)?, other));
         }
@@ -148,6 +154,23 @@ impl Layer {
         set_modified(parent, Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW })
     }
 
+    /// Removes a directory with all that is in it.
+    pub(in crate::files) fn remove_all(&self, directory: &Pinned) -> SysResult<()> {
+        let (export, mut pending) =
+            (directory.export, vec![(directory.route().to_vec(), FileKind::Directory)]);
+        while let Some((path, kind)) = pending.pop() {
+            let is_directory = kind == FileKind::Directory;
+            let entries = if is_directory { export.follow(&path)?.entries()? } else { Vec::new() };
+            if entries.is_empty() {
+                self.remove(&export.follow(split(&path).0)?, split(&path).1, is_directory)?;
+            } else {
+                pending.push((path.clone(), kind));
+                pending.extend(entries.iter().map(|(name, status)| (join(&path, name), status.kind())));
+            }
+        }
+        Ok(())
+    }
+
     /// Returns whether the rename is still to be done, in the upper tree.
     pub(in crate::files) fn prepare_rename(
         &self,
@@ -158,7 +181,7 @@ impl Layer {
         let file = from.child(name)?;
         match (optional(to.child(new_name))?, mode) {
             (None, RenameMode::Exchange) => return Err(ENOENT),
-            (None, _) => {}
+            (None, _) => self.keep_packed_value(to, new_name)?,
             (Some(_), RenameMode::NoReplace) => return Err(EEXIST),
             (Some(other), _) if other.status.identity == file.status.identity => return Ok(false),
             (Some(other), RenameMode::Exchange) => self.prepare_move(to, &other)?,

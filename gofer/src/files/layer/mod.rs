@@ -7,8 +7,10 @@
 
 mod change;
 mod journal;
+mod originals;
 
 pub use journal::{Base, Record, Records, Stamp};
+pub use originals::{ORIGINALS, name_of_original};
 
 use super::Export;
 use super::handle::{Handle, Side};
@@ -35,6 +37,7 @@ pub struct Layer {
     /// It holds the upper tree and `work`, so that a rename can go from one to the other.
     _mount: OwnedFd,
     work: OwnedFd,
+    originals: OwnedFd,
     journal: Mutex<Journal>,
     /// Each lower file as it was when this run first read it. What the guest writes later may stem from that.
     first_reads: Mutex<BTreeMap<Vec<u8>, (u32, Stamp)>>,
@@ -60,8 +63,8 @@ fn pin_entry(directory: BorrowedFd<'_>, name: &[u8]) -> SysResult<Option<OwnedFd
 }
 
 impl Export {
-    /// Lays a layer over this export, which is read-only. `mount` has `UPPER` and `WORK`, and `journal` is open for
-    /// reading and writing.
+    /// Lays a layer over this export, which is read-only. `mount` has `UPPER`, `WORK` and `ORIGINALS`, and `journal` is
+    /// open for reading and writing.
     pub fn under_layer(self, mount: OwnedFd, journal: std::fs::File) -> SysResult<Self> {
         let open = |name| fs::openat(&mount, name, PIN | OFlags::DIRECTORY, Mode::empty());
         let mut export = Self::new(open(UPPER)?, self.source.clone(), self.public, self.owners);
@@ -70,6 +73,7 @@ impl Export {
         export.layer = Some(Layer {
             original: Box::new(self),
             work: open(WORK)?,
+            originals: open(ORIGINALS)?,
             _mount: mount,
             journal: Mutex::new(Journal::open(journal)?),
             first_reads: Mutex::default(),
@@ -89,6 +93,10 @@ impl Layer {
 
     pub fn work(&self) -> BorrowedFd<'_> {
         self.work.as_fd()
+    }
+
+    pub fn originals(&self) -> BorrowedFd<'_> {
+        self.originals.as_fd()
     }
 
     /// To be held for the whole of a request.

@@ -220,7 +220,7 @@ impl Import {
         Ok(())
     }
 
-    /// Those below the workspace that the guest has moved elsewhere, or a layer of the first format has removed.
+    /// Those below the workspace that the guest has removed or moved elsewhere.
     pub fn removed_repositories(&self) -> impl Iterator<Item = &[u8]> {
         let heads = self.changes.files.iter().filter(|change| change.new.is_none() && !change.is_conflict);
         let directories = heads.filter_map(|change| change.path.strip_suffix(b"/HEAD"));

@@ -82,6 +82,7 @@ impl Import {
         let is_contested = |top: &[u8], files: &[&[u8]]| {
             files.iter().any(|file| self.change(&join(top, file)).is_some_and(|change| change.is_conflict))
         };
+        let base = if is_new || is_linked { None } else { self.base_refs(place, &guest)? };
         let head = BStr::new("HEAD");
         if is_linked && self.has(&join(common, TABLES)) {
             // What was read is the main worktree's.
@@ -96,11 +97,19 @@ impl Import {
         {
             let (old, new) = (merge.host.targets.get(&name).cloned(), guest.targets.get(&name).cloned());
             let (old_id, new_id) = (merge.host.id(&name), guest.id(&name));
-            if old == new || new_id.is_some_and(|id| !objects.has(id)) {
+            let is_left_alone = base.as_ref().is_some_and(|base| base.targets.get(&name) == new.as_ref());
+            if old == new || is_left_alone || new_id.is_some_and(|id| !objects.has(id)) {
                 continue;
             }
+            let is_hosts_too = match &base {
+                Some(base) => base.targets.get(&name) != old.as_ref(),
+                None => is_contested(common, &[&name, b"packed-refs", TABLES]),
+            };
+            // To move on from there would bring back the commits that the host has dropped.
+            let ends = base.as_ref().and_then(|base| base.id(&name)).zip(old_id);
+            let is_rewound = is_hosts_too && ends.is_some_and(|(base, old)| objects.reaches([base], old));
             let is_ahead = new_id.is_some_and(|new| old_id.is_none_or(|old| objects.reaches([new], old)));
-            if is_ahead || !is_contested(common, &[&name, b"packed-refs", TABLES]) {
+            if is_ahead && !is_rewound || !is_hosts_too {
                 merge.updates.push(Update { name, old, new, instead_of: None });
             } else if let Some(id) =
                 new_id.filter(|id| !name.starts_with(b"refs/remotes/") && !objects.reaches(old_id, *id))
@@ -117,13 +126,18 @@ impl Import {
             }
         }
         if !is_linked && merge.host.stashes != guest.stashes {
-            let mut stashes = Vec::new();
-            if is_contested(common, &[STASH.as_bytes(), b"logs/refs/stash", b"packed-refs", TABLES]) {
-                stashes.clone_from(&merge.host.stashes);
-            }
-            let is_wanted =
-                |it: &&(ObjectId, BString)| objects.has(it.0) && !stashes.iter().any(|known| known.0 == it.0);
-            stashes.extend(guest.stashes.iter().filter(is_wanted).cloned().collect::<Vec<_>>());
+            let has = |refs: &Refs, id| refs.stashes.iter().any(|it| it.0 == id);
+            let was_there = |id| base.as_ref().is_some_and(|base| has(base, id));
+            let is_hosts_too = match &base {
+                Some(base) => base.stashes != merge.host.stashes,
+                None => is_contested(common, &[STASH.as_bytes(), b"logs/refs/stash", b"packed-refs", TABLES]),
+            };
+            let mut stashes = if is_hosts_too { merge.host.stashes.clone() } else { Vec::new() };
+            stashes.retain(|it| has(&guest, it.0) || !was_there(it.0));
+            let is_wanted = |(id, _): &&(ObjectId, BString)| {
+                objects.has(*id) && !(is_hosts_too && (was_there(*id) || has(&merge.host, *id)))
+            };
+            stashes.extend(guest.stashes.iter().filter(is_wanted).cloned());
             let is_same = stashes.iter().map(|it| it.0).eq(merge.host.stashes.iter().map(|it| it.0));
             merge.stashes = (!is_same).then_some(stashes);
         }

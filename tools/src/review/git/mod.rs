@@ -5,14 +5,14 @@
 
 mod apply;
 mod merge;
+mod refs;
 pub mod report;
 
 use super::Review;
 use super::changes::{Change, Changes};
 use super::tree::{Tree, ancestors, split};
 use crate::git::history::Objects;
-use crate::git::refs::{Refs, Store};
-use crate::git::reftable;
+use crate::git::refs::Store;
 use abi::file::FileKind;
 use anyhow::{Context, Result};
 use gofer::git::layout::Class;
@@ -21,7 +21,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 /// Of a file that is read whole.
 const MAX_SIZE: u64 = 256 << 20;
@@ -169,44 +169,6 @@ impl Import {
         Objects::open(&directories.collect::<Vec<_>>(), self.hash(common)?)
     }
 
-    /// The refs as the guest has them.
-    fn guest_refs(&self, [own, common]: [&[u8]; 2]) -> Result<Refs> {
-        if self.has(&join(common, TABLES)) {
-            let directories = self.both(common);
-            let directories: Vec<_> = directories.iter().map(|it| &**it).collect();
-            return reftable::read_tables(
-                &self.guest_contents(&join(common, TABLES))?,
-                &directories,
-                self.hash(common)?,
-            );
-        }
-        let (copy, refs) = (tempfile::tempdir()?, join(common, b"refs"));
-        let mut paths: BTreeSet<_> =
-            self.changes_below(&refs).map(|(_, change)| change.path.clone()).collect();
-        let mut pending = Vec::from_iter(self.changes.host.entry(&refs)?.map(|entry| (refs.clone(), entry)));
-        while let Some((path, entry)) = pending.pop() {
-            if entry.kind() == FileKind::Directory {
-                pending.extend(self.changes.host.list(&path)?)
-            } else {
-                _ = paths.insert(path)
-            }
-        }
-        paths.extend([&b"packed-refs"[..], b"logs/refs/stash"].map(|name| join(common, name)));
-        let files = paths.iter().filter_map(|path| Some((below(common, path)?, &path[..])));
-        std::fs::create_dir(copy.path().join("refs"))?;
-        for (name, path) in files.chain([(&b"HEAD"[..], &join(own, b"HEAD")[..])]) {
-            let (file, text) = (copy.path().join(OsStr::from_bytes(name)), self.guest_contents(path)?);
-            // One side may have a ref where the other has a directory of them. Setting it will say so.
-            if !text.is_empty()
-                && std::fs::create_dir_all(file.parent().unwrap_or(Path::new(""))).is_ok()
-                && !file.is_dir()
-            {
-                std::fs::write(file, text)?;
-            }
-        }
-        Store { own: copy.path().into(), common: copy.path().into(), hash: self.hash(common)? }.read()
-    }
-
     fn store(&self, [own, common]: [&[u8]; 2]) -> Store {
         Store::new(&self.host_path(own), &self.host_path(common))
     }
@@ -222,8 +184,9 @@ impl Import {
         self.changes.files.retain(|change| is_chosen(&change.path));
     }
 
-    /// How many repositories are new, or have refs or stashes that wait.
+    /// How many repositories are new or removed, or have refs or stashes that wait.
     pub fn count_news(&self) -> usize {
         self.repositories.iter().filter(|it| it.is_new || !it.merge.is_empty()).count()
+            + self.removed_repositories().count()
     }
 }

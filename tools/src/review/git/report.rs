@@ -52,7 +52,11 @@ fn summarise(commit: &Commit, objects: &Objects) -> Summary {
 impl RefChange {
     /// None has a control character, so none can pass for a line of a patch.
     pub fn lines(&self) -> Vec<String> {
-        let name = |name: &str| if name == STASH { "a stash".into() } else { describe(name.into()) };
+        let name = |name: &str| match name {
+            STASH => "a stash".into(),
+            "HEAD" if self.status == "deleted" => "the repository".into(),
+            _ => describe(name.into()),
+        };
         let note = match (&self.instead_of, self.new.as_deref().filter(|new| new.starts_with("refs/"))) {
             (Some(own), _) => format!(", since {} has changed on the host", name(own)),
             (_, Some(other)) => format!(" to {}", name(other)),
@@ -135,13 +139,18 @@ impl Import {
     }
 
     pub fn report(&self) -> Result<Vec<RefChange>> {
-        Ok(self
-            .repositories
-            .iter()
-            .map(|it| self.report_of(it))
-            .collect::<Result<Vec<_>>>()?
-            .into_iter()
-            .flatten()
-            .collect())
+        let removal = |path: &[u8]| RefChange {
+            repository: self.host_path(path).to_string_lossy().into(),
+            name: "HEAD".into(),
+            status: "deleted",
+            old: None,
+            new: None,
+            instead_of: None,
+            commit_count: 0,
+            commits: Vec::new(),
+            place: format!(" in {}", quote("", path)),
+        };
+        let changes = self.repositories.iter().map(|it| self.report_of(it)).collect::<Result<Vec<_>>>()?;
+        Ok(changes.into_iter().flatten().chain(self.removed_repositories().map(removal)).collect())
     }
 }

@@ -1,0 +1,80 @@
+//! The files that hold git's refs, as they were when the layer took them.
+//!
+//! `git gc` moves every ref from one file to another. Only these copies tell a ref that the guest has changed from one
+//! that it has just moved, and that the host has changed since.
+
+use super::{Layer, optional};
+use crate::files::copy::Draft;
+use crate::files::resolve::{Pinned, join, split};
+use abi::{errno::*, file::FileKind};
+use ring::digest::{SHA256, digest};
+use rustix::fs::RenameFlags;
+use std::io::{BufRead, BufReader};
+
+/// In a layer's directory. An empty file there says that the host had no such ref.
+pub const ORIGINALS: &str = "originals";
+const TABLES: &[u8] = b"reftable/tables.list";
+const MAX_LINE: u64 = 8192;
+
+/// What the copy of a path is called there.
+pub fn name_of_original(path: &[u8]) -> String {
+    digest(&SHA256, path).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+impl Layer {
+    /// The host's git directory and the path in it, for a file that holds refs.
+    fn ref_file<'p>(&self, path: &'p [u8]) -> Option<(&'p [u8], &'p [u8])> {
+        let starts = (0..path.len()).filter(|at| *at == 0 || path[at - 1] == b'/');
+        starts.map(|at| (&path[..at.saturating_sub(1)], &path[at..])).find(|(top, inner)| {
+            let holds_refs =
+                matches!(*inner, b"packed-refs" | b"logs/refs/stash" | TABLES) || inner.starts_with(b"refs/");
+            holds_refs && !inner.ends_with(b".lock") && self.original.follow(&join(top, b"HEAD")).is_ok()
+        })
+    }
+
+    fn put_original(&self, draft: Draft, path: &[u8]) -> SysResult<()> {
+        draft.rename(&self.originals, name_of_original(path).as_bytes(), RenameFlags::empty())
+    }
+
+    /// For a lower file that is about to be copied, replaced or removed.
+    pub(super) fn keep_original(&self, file: &Pinned) -> SysResult<()> {
+        let Some((_, inner)) = self.ref_file(file.route()).filter(|_| file.is(FileKind::Regular)) else {
+            return Ok(());
+        };
+        let keep =
+            |file: &Pinned| self.put_original(Draft::copy(file, self.originals(), false)?.0, file.route());
+        if inner == TABLES {
+            // The host removes tables as it merges them.
+            let directory = self.original.follow(split(file.route()).0)?;
+            for (name, _) in directory.entries()?.iter().filter(|(name, _)| name.ends_with(b".ref")) {
+                optional(directory.child(name))?.iter().try_for_each(keep)?;
+            }
+        }
+        keep(file)
+    }
+
+    /// For a name that is about to be made. A branch or a tag has had the value that the host's `packed-refs` gives it.
+    pub(super) fn keep_packed_value(&self, directory: &Pinned, name: &[u8]) -> SysResult<()> {
+        let path = join(directory.route(), name);
+        let is_users = |inner: &[u8]| inner.starts_with(b"refs/heads/") || inner.starts_with(b"refs/tags/");
+        let Some((top, inner)) = self.ref_file(&path).filter(|(_, inner)| is_users(inner)) else {
+            return Ok(());
+        };
+        let packed = optional(directory.export.follow(&join(top, b"packed-refs")))?;
+        // Then the value is in an original already.
+        if self.is_removed(&path) || packed.as_ref().is_some_and(|packed| packed.upper().is_some()) {
+            return Ok(());
+        }
+        let (mut line, end) = (Vec::new(), [b" ", inner, b"\n"].concat());
+        if let Some(packed) = packed.filter(|packed| packed.is(FileKind::Regular)) {
+            let mut reader = BufReader::new(std::fs::File::from(packed.open_as_it_is(false)?));
+            while std::io::Read::take(&mut reader, MAX_LINE).read_until(b'\n', &mut line)? > 0
+                && !line.ends_with(&end)
+            {
+                line.clear();
+            }
+        }
+        let value = line.strip_suffix(&end[..]).unwrap_or_default();
+        self.put_original(Draft::with_contents(value, self.originals())?, &path)
+    }
+}
