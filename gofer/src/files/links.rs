@@ -143,6 +143,9 @@ impl Links {
             let stale = index.files.get(&file).map(|known| known.names.clone()).unwrap_or_default();
             stale.iter().for_each(|name| _ = index.remove(name));
             index.files.remove(&file);
+        } else if !index.files.contains_key(&file) {
+            // Where case is ignored, two spellings of one name would stand in for a name that lies elsewhere.
+            return;
         }
         names.into_iter().for_each(|name| index.insert(name, file));
         index.trim();
