@@ -98,6 +98,7 @@ impl Changes {
         let was_read =
             |change: &Change| change.old.is_some_and(|old| hides_reads || old.accessed > old.stamp.modified);
         let mut files: Vec<_> = written.iter().filter(|(_, new)| new.kind() == FileKind::Regular).collect();
+        files.retain(|(change, _)| super::git::dot_git_of(&change.path).is_none());
         files.sort_by_key(|(_, new)| new.stamp.modified);
         if !files.iter().any(|(change, _)| was_read(change)) {
             return BTreeMap::new();
