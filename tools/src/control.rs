@@ -9,10 +9,14 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 pub struct StartOptions(pub platform::Options);
 
-/// To the file gofer, once it has said that git is unsettled.
+/// To the file gofer, once it has said something of git.
 #[derive(Serialize, Deserialize)]
 pub enum GoferCommand {
+    /// It then serves no request until `Resume`.
     Settle,
+    Resume,
+    /// It comes with the file, if there can be one.
+    Journal,
 }
 
 /// A process to be made. It comes with a descriptor for each `Stream::Descriptor`, and then the terminal's.

@@ -20,6 +20,8 @@ pub struct Oversight {
     /// `None` if no export guards git.
     pub git: Option<Git>,
     pub git_listener: Option<Box<dyn Fn(Notice) + Send + Sync>>,
+    /// Gives the empty file for git's journal, when the first record is due.
+    pub git_journal: Option<Box<dyn Fn() -> Option<std::os::fd::OwnedFd> + Send + Sync>>,
     /// Hears each denial before the guest does.
     pub listener: Option<Box<dyn Fn(Event) + Send + Sync>>,
     /// It hears each change too.

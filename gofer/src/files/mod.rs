@@ -30,7 +30,7 @@ pub use xattr::Xattrs;
 
 /// What the supervisor needs of the guard on git.
 pub mod guard_git {
-    pub use super::git::{Git, Notice, Surroundings, kept_name};
+    pub use super::git::{Git, HIDDEN_BUT_TRACKED, Notice, Surroundings, kept_name};
 }
 
 use crate::channel::Channel;
@@ -189,6 +189,7 @@ impl Server {
     fn carry_out(&self, Request { place, operation }: Request, fd: Option<OwnedFd>) -> Outcome {
         let _layer_turn = self.layer_at(&place).map(|layer| layer.take_turn(&operation));
         let file = self.resolve(&place, fd)?;
+        self.search_before(&file, &operation);
         let done = |()| Reply::Done;
         let other_directory = |place| {
             self.resolve(place, None)

@@ -1,13 +1,14 @@
-//! Checking an index, and changing its skip-worktree bits.
+//! Checking an index, and changing its entries and their bits.
 //!
-//! Git leaves a file with that bit alone. So one that a guest cannot see as it is on the host is not committed as
+//! Git leaves a file with the skip-worktree bit alone. So one that a guest cannot see as it is on the host is not committed as
 //! deleted or changed.
 
 use gix_hash::ObjectId;
-use gix_index::entry::{Flags, Stat};
+use gix_index::entry::{Flags, Mode, Stat};
 use gix_index::{File, State, decode, write};
 use gix_ref::bstr::ByteSlice;
-use std::collections::BTreeSet;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
@@ -16,6 +17,25 @@ pub const MAX_SIZE: u64 = 256 << 20;
 const MAX_DEPTH: usize = 64;
 /// An entry's times, numbers, mode and size.
 const STAT_SIZE: usize = 40;
+
+/// With either, git does not look for changes to a file.
+const OVERLOOKING: Flags = Flags::ASSUME_VALID.union(Flags::SKIP_WORKTREE);
+
+/// What an index stages. The path of a sparse index's directory ends in a slash.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Entry {
+    pub path: Vec<u8>,
+    pub flags: u32,
+    pub mode: u32,
+    pub id: String,
+}
+
+/// Whether one path is the other or lies below it, on a file system that may ignore case.
+pub fn overlaps(one: &[u8], other: &[u8]) -> bool {
+    let (short, long) = if one.len() < other.len() { (one, other) } else { (other, one) };
+    let (start, rest) = long.split_at(short.len());
+    start.eq_ignore_ascii_case(short) && (matches!(rest, [] | [b'/', ..]) || matches!(short, [] | [.., b'/']))
+}
 
 fn options() -> decode::Options {
     decode::Options {
@@ -137,15 +157,85 @@ impl Index {
         own.eq(other)
     }
 
-    /// The files whose changes git does not look for.
-    pub fn overlooked(&self, is_sparse: bool) -> impl Iterator<Item = &[u8]> {
-        let bits = if is_sparse { Flags::ASSUME_VALID } else { Flags::ASSUME_VALID | Flags::SKIP_WORKTREE };
-        let entries = self.state.entries().iter().filter(move |entry| entry.flags.intersects(bits));
-        entries.map(|entry| &**entry.path(&self.state))
+    /// The files whose changes git does not look for, each with the bits that say so.
+    pub fn overlooked(&self) -> BTreeMap<&[u8], Flags> {
+        let entries = self.state.entries().iter().filter(|entry| entry.flags.intersects(OVERLOOKING));
+        entries.map(|entry| (&**entry.path(&self.state), entry.flags & OVERLOOKING)).collect()
     }
 
-    pub fn id_of(&self, path: &[u8]) -> Option<ObjectId> {
-        self.state.entry_by_path(path.as_bstr()).map(|entry| entry.id)
+    /// Gives each file the bits that `choose` makes of those that it has.
+    pub fn overlook(&mut self, mut choose: impl FnMut(&[u8], Flags) -> Flags) {
+        for (entry, path) in self.state.entries_mut_with_paths() {
+            // A conflict must stay one, and a directory of a sparse index must keep its bit.
+            if entry.stage_raw() == 0 && !entry.mode.is_sparse() {
+                let (old, new) = (entry.flags & OVERLOOKING, choose(path, entry.flags & OVERLOOKING));
+                self.is_changed |= old != new;
+                entry.flags = (entry.flags - OVERLOOKING) | new;
+                let is_extended = entry.flags.intersects(Flags::SKIP_WORKTREE | Flags::INTENT_TO_ADD);
+                entry.flags.set(Flags::EXTENDED, is_extended);
+            }
+        }
+    }
+
+    /// The entries whose paths are `wanted`.
+    pub fn select(&self, wanted: impl Fn(&[u8]) -> bool) -> Vec<Entry> {
+        let entries = self.state.entries().iter().filter(|entry| wanted(entry.path(&self.state)));
+        let meant = Flags::STAGE_MASK | OVERLOOKING | Flags::INTENT_TO_ADD | Flags::EXTENDED;
+        let describe = |it: &gix_index::Entry| Entry {
+            path: it.path(&self.state).to_vec(),
+            flags: (it.flags & meant).bits(),
+            mode: it.mode.bits(),
+            id: it.id.to_string(),
+        };
+        entries.map(describe).collect()
+    }
+
+    /// Puts `entries` in place of those whose paths are `unwanted`.
+    pub fn replace<'a>(
+        &mut self,
+        unwanted: impl Fn(&[u8]) -> bool,
+        entries: impl Iterator<Item = &'a Entry>,
+    ) {
+        self.state.remove_entries(|_, path, _| unwanted(path));
+        for Entry { path, flags, mode, id } in entries {
+            let (flags, mode) = (Flags::from_bits_retain(*flags), Mode::from_bits_retain(*mode));
+            if let Ok(id) = ObjectId::from_hex(id.as_bytes()) {
+                self.state.dangerously_push_entry(Stat::default(), id, flags, mode, path.as_bstr());
+            }
+        }
+        self.state.sort_entries();
+        self.state.remove_tree();
+        self.is_changed = true;
+    }
+
+    /// The first path that is `wanted` and that the two stage differently.
+    pub fn first_difference(&self, other: &Self, wanted: impl Fn(&[u8]) -> bool) -> Option<Vec<u8>> {
+        let [own, other] = [&self.state, &other.state].map(|state| {
+            BTreeSet::from_iter(
+                state.entries().iter().map(|it| (it.path(state), it.stage_raw(), it.mode.bits(), it.id)),
+            )
+        });
+        own.symmetric_difference(&other).map(|it| it.0).find(|path| wanted(path)).map(|path| path.to_vec())
+    }
+
+    /// Has git make anew the trees whose paths are `doubted`. It commits a cached one whatever the entries are.
+    pub fn forget_trees(&mut self, doubted: impl Fn(&[u8]) -> bool) {
+        let mut pending = Vec::from_iter(self.state.tree_mut().map(|top| (Vec::new(), top)));
+        while let Some((path, tree)) = pending.pop() {
+            if doubted(&path) {
+                self.is_changed |= tree.num_entries.take().is_some();
+                pending.extend(tree.children.iter_mut().map(|it| ([&path[..], &it.name, b"/"].concat(), it)));
+            }
+        }
+    }
+
+    pub fn has(&self, path: &[u8]) -> bool {
+        self.state.entry_range(path.as_bstr()).is_some()
+    }
+
+    /// Whether some entry is a whole directory.
+    pub fn is_sparse(&self) -> bool {
+        self.entries().any(|(path, _)| path.ends_with(b"/"))
     }
 
     /// Gives these paths the entries that `other` has for them, or none.
@@ -154,25 +244,6 @@ impl Index {
         self.state.remove_tree();
         self.complete(other, |path| paths.contains(path));
         self.is_changed = true;
-    }
-
-    pub fn skipped(&self) -> BTreeSet<&[u8]> {
-        let entries = self.state.entries().iter().filter(|entry| entry.flags.contains(Flags::SKIP_WORKTREE));
-        entries.map(|entry| &**entry.path(&self.state)).collect()
-    }
-
-    /// Sets or clears the bit of each path for which `choose` says which.
-    pub fn skip(&mut self, mut choose: impl FnMut(&[u8]) -> Option<bool>) {
-        for (entry, path) in self.state.entries_mut_with_paths() {
-            // A conflict must stay one, and a directory of a sparse index must keep its bit.
-            let is_file = entry.stage_raw() == 0 && !entry.mode.is_sparse();
-            if let Some(is_skipped) = choose(path).filter(|_| is_file) {
-                self.is_changed |= is_skipped != entry.flags.contains(Flags::SKIP_WORKTREE);
-                entry.flags.set(Flags::SKIP_WORKTREE, is_skipped);
-                let is_extended = entry.flags.intersects(Flags::SKIP_WORKTREE | Flags::INTENT_TO_ADD);
-                entry.flags.set(Flags::EXTENDED, is_extended);
-            }
-        }
     }
 
     /// Gives skipped entries the status that `find` has for their path and id. Git does not refresh those itself.

@@ -51,6 +51,8 @@ pub enum Filter {
     Config,
     Todo,
     Index,
+    /// It says which files git overlooks, and which filters it runs. Nothing of it reaches the host.
+    Patterns,
 }
 
 const STATE: &str = "ORIG_HEAD FETCH_HEAD MERGE_HEAD MERGE_MSG MERGE_MODE MERGE_AUTOSTASH AUTO_MERGE \
@@ -65,6 +67,21 @@ const PROGRESS: &str = "head-name onto orig-head squash-onto msgnum end done mes
     keep_redundant_commits allow_rerere_autoupdate reschedule-failed-exec no-reschedule-failed-exec \
     cdate_is_adate ignore_date head abort-safety next last info msg final-commit threeway sign utf8 keep messageid \
     scissors quoted-cr rebasing applying original-commit rerere-autoupdate dirtyindex";
+/// The files and directories that name commits which git may check out or build on.
+pub const STATES: [&str; 12] = [
+    "ORIG_HEAD",
+    "FETCH_HEAD",
+    "MERGE_HEAD",
+    "MERGE_AUTOSTASH",
+    "CHERRY_PICK_HEAD",
+    "REVERT_HEAD",
+    "REBASE_HEAD",
+    "BISECT_HEAD",
+    "BISECT_START",
+    "rebase-merge",
+    "rebase-apply",
+    "sequencer",
+];
 const PACK_FILES: &str = "pack idx mtimes promisor";
 
 fn is_among(name: &[u8], names: &str) -> bool {
@@ -73,6 +90,12 @@ fn is_among(name: &[u8], names: &str) -> bool {
 
 fn is_hexadecimal(name: &[u8]) -> bool {
     !name.is_empty() && name.iter().all(u8::is_ascii_hexdigit)
+}
+
+/// The one of `STATES` that this path of a git directory is or lies in.
+pub fn state_of(path: &[u8]) -> Option<&'static str> {
+    let top = path.split_str("/").next()?;
+    STATES.into_iter().find(|state| state.as_bytes() == top)
 }
 
 impl Class {
@@ -122,9 +145,8 @@ impl Class {
             [b"commondir"] => Self::Pointer(Pointer::CommonDir),
             [b"gitdir"] => Self::Pointer(Pointer::GitDir),
             [b"HEAD" | b"packed-refs" | b"shallow"] | [b"reftable", b"tables.list"] => Self::Ref,
-            [b"description"] | [b"info", b"exclude" | b"attributes" | b"sparse-checkout" | b"refs"] => {
-                Self::Lasting
-            }
+            [b"info", b"exclude" | b"attributes"] => Self::Filtered(Filter::Patterns),
+            [b"description"] | [b"info", b"sparse-checkout" | b"refs"] => Self::Lasting,
             [name] if is_among(name, STATE) => Self::Free,
             [name] if name.strip_prefix(b"sharedindex.").is_some_and(is_hexadecimal) => Self::Private,
             [b"refs", name, ..] if name.eq_ignore_ascii_case(KEPT_REFS.as_bytes()) => Self::Invisible,

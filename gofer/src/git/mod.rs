@@ -3,6 +3,7 @@
 pub mod config;
 pub mod credentials;
 pub mod index;
+pub mod journal;
 pub mod layout;
 pub mod programs;
 pub mod settings;

@@ -47,6 +47,10 @@ const INTERPRETERS: &str = ". source sh bash dash zsh node python python3 ruby p
 /// Package managers must be able to replace what is there.
 const DEPENDENCIES: [&str; 4] = ["node_modules", ".venv", "venv", "vendor"];
 
+/// Sections that hardly any file has but one of git's settings.
+const SECTIONS: &str = "core alias user include includeif credential diff merge filter commit push pull fetch remote \
+    branch url http gpg init pager rebase color sequence difftool mergetool";
+
 /// The host's files, as far as they can be reached. No path but the last name of `read_link`'s has a link.
 pub trait Files {
     /// `None` for all but a regular file. It may stop after `config::MAX_SIZE` and one byte.
@@ -81,6 +85,29 @@ pub struct Survey<'a> {
 
 fn is_among(word: &str, words: &str) -> bool {
     words.split(' ').any(|known| known == word)
+}
+
+/// Whether the name of a file, or that of its directory, suggests that git runs or obeys it.
+pub fn is_named_for_git(directory: &[u8], name: &[u8]) -> bool {
+    let [directory, name] = [directory, name].map(|it| it.to_str_lossy().to_ascii_lowercase());
+    let is_hook = |name: &str| {
+        is_among(name.strip_suffix(".d").or(name.strip_suffix(".legacy")).unwrap_or(name), HOOKS)
+    };
+    let extension = name.rsplit('.').next().unwrap_or_default();
+    is_hook(&name)
+        || directory.ends_with(".d") && is_hook(&directory)
+        || MANAGERS.iter().any(|(_, files)| is_among(&name, files) || is_among(&directory, files))
+        || name.contains("gitconfig")
+        || is_among(extension, "sh bash config inc ini gitinclude")
+}
+
+/// Whether a file that starts so is a script, or git's settings.
+pub fn starts_as_used(start: &[u8]) -> bool {
+    let is_section = |line: &[u8]| {
+        let name = line.trim_start().strip_prefix(b"[")?.split(|byte| b" ]".contains(byte)).next()?;
+        Some(is_among(&name.to_str_lossy().to_ascii_lowercase(), SECTIONS))
+    };
+    start.starts_with(b"#!") || start.lines().find_map(is_section) == Some(true)
 }
 
 /// The simple commands of a shell script, without quotes, and with `$` for the output of each inner one.

@@ -72,9 +72,10 @@ open('.git/objects/pack/pack-0.idx', 'wb').write(index[:-20] + hashlib.sha1(inde
     scene.write("forge.py", forge);
     let seen = on_host(
         scene,
-        r#"repo; inside 'pack=p-$(echo false | git hash-object -w --stdin | git pack-objects -q p)
-        cp $pack.pack .git/objects/pack/pack-0.pack; python3 forge.py $pack.idx $(git rev-parse HEAD:file); git show HEAD:file' | cut -d, -f1
-        git gc -q --prune=now 2>/dev/null; git show HEAD:file"#,
+        r#"repo lib; inside 'cd lib; pack=p-$(echo false | git hash-object -w --stdin | git pack-objects -q p)
+        cp $pack.pack .git/objects/pack/pack-0.pack; python3 ../forge.py $pack.idx $(git rev-parse HEAD:file); git show HEAD:file
+        cd ..; mv lib moved' | cut -d, -f1
+        cd moved; git gc -q --prune=now 2>/dev/null; git show HEAD:file"#,
     );
     assert_eq!(
         seen,

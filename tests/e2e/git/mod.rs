@@ -11,6 +11,7 @@ macro_rules! git_test {
 }
 
 mod history;
+mod holding;
 mod planting;
 mod review;
 mod working;

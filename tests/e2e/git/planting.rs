@@ -180,3 +180,14 @@ END
         use_all; test ! -e seen"#;
     assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), "");
 });
+
+git_test!(what_a_distant_repository_takes_from_elsewhere_is_guarded, |scene| {
+    let script = r#"mkdir -p $(seq 200) far/away hooks tools; repo far/away/app; git() { command git -C far/away/app "$@"; }
+        git config core.hooksPath ../../../hooks; git config include.path ../../../../common; echo '[core]' >common
+        printf '#!/bin/sh\n../../../tools/check\n' >hooks/post-commit; echo : >tools/check; chmod +x hooks/* tools/*; unset -f git
+        for it in 'cp hook hooks/pre-commit' 'cat evil >>common' 'cat hook >tools/check' 'rm tools/check; cp hook tools/check' \
+            'mkdir x; cat hook >x/y; mv hooks old; mv x hooks; chmod +x hooks/y; mv hooks/y hooks/pre-commit'; do
+            echo "$it" | try >/dev/null; use_all
+        done; ls hooks"#;
+    assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), "post-commit");
+});

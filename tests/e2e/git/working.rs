@@ -97,7 +97,7 @@ git_test!(hidden_files_stay_as_they_are_in_commits, |scene| {
         r#"mkdir keys; touch .env keys/a pinned; repo; repo ../library; git submodule -q add ../library sub; git commit -qm sub
         git update-index --skip-worktree pinned; echo mine >.env
         inside --hide .env --hide keys/ --hide pinned --hide sub/file 'git status -s; git read-tree HEAD; echo new >file; git stash -q
-            git reset -q --hard; git stash pop -q; rm .git/index; git add -A 2>/dev/null; git commit -qm inside; git -C sub status -s'
+            git reset -q --hard; git stash pop -q; rm .git/index; git add -A 2>/dev/null; git commit -qm inside; git -C sub status -s' | grep -v 'hidden but tracked' || :
         git show --format= --name-status; git status -s; git ls-files -v | grep -v ^H"#,
     );
     assert_eq!(seen, "M\tfile\n M .env\nS pinned");
@@ -145,19 +145,6 @@ git_test!(host_and_guest_share_one_repository, |scene| {
     assert_eq!(seen, "host guest first\nonly\ncloison: the sandbox rewrote the branch main\n M file");
 });
 
-git_test!(a_branch_with_other_hooks_can_be_checked_out_and_is_told_of, |scene| {
-    let seen = on_host(
-        scene,
-        r#"mkdir .githooks; echo a >.githooks/pre-push; repo; git config core.hooksPath .githooks
-        git switch -qc side; echo b >.githooks/pre-push; git commit -qam side; git switch -q main
-        inside 'git switch -q side; cat .githooks/pre-push; git switch -q main; git status -s'
-        inside 'git merge -q side' | cut -d, -f1; cat .githooks/pre-push"#,
-    );
-    let told = "cloison: /workspace/.githooks/pre-push: git on the host would run it\n\
-        cloison: new commits on the branch main change /workspace/.githooks";
-    assert_eq!(seen, format!("b\n{told}\na"));
-});
-
 git_test!(worktrees_outside_are_left_alone_and_new_ones_may_be_temporary, |scene| {
     let seen = on_host(
         scene,
@@ -169,16 +156,46 @@ git_test!(worktrees_outside_are_left_alone_and_new_ones_may_be_temporary, |scene
     assert_eq!(seen, "3\n## feature\nM  file\n3\ntemporary");
 });
 
-git_test!(an_index_that_would_mislead_is_told_of, |scene| {
+git_test!(a_guest_cannot_have_your_git_overlook_its_edits, |scene| {
     let seen = on_host(
         scene,
-        r#"mkdir app; touch app/a; repo; git switch -qc side; echo side >file; git commit -qam side; git switch -q main
-        inside 'git update-index --assume-unchanged app/a' | cut -d';' -f1; git update-index --no-assume-unchanged app/a
-        (cd app; inside 'git switch -q side 2>/dev/null' | grep -v lost | cut -d, -f1); git restore .; git status -sb"#,
+        r#"mkdir docs lib; touch a b c mine docs/x lib/x; repo; git update-index --assume-unchanged mine; echo '*.log' >.git/info/exclude
+        inside 'git update-index --assume-unchanged a; git update-index --skip-worktree b c; rm c; echo new >>.git/info/exclude; echo "* filter=x" >.git/info/attributes
+            echo edit | tee a b new a.log >file; git add file; git status -s' | cut -d: -f1,2
+        git status -s | xargs; git ls-files -v | grep -v ^H; git check-attr filter a; git reset -q --hard; rm new a.log
+        inside 'git sparse-checkout set --sparse-index docs'; git status -s; ls | xargs; inside 'git sparse-checkout set --no-sparse-index lib 2>/dev/null'; git status -s
+        inside 'git config --worktree core.sparseCheckout false; mkdir docs; echo edit >docs/x' >/dev/null; git status -s"#,
     );
-    let told = "cloison: /workspace/app/a: the sandbox has told git to overlook changes to it\n\
-        cloison: /workspace/file: git's index has another version now";
-    assert_eq!(seen, format!("{told}\n## side"));
+    let told = ["attributes", "exclude"].map(|it| format!("cloison: /workspace/.git/info/{it}\n")).concat();
+    let status = "M a M b D c M file ?? new\nh mine\na: filter: unspecified";
+    assert_eq!(seen, format!("M  file\n{told}{status}\na b c docs file mine\n M docs/x"));
+});
+
+git_test!(a_checkout_that_needs_unseen_files_is_refused, |scene| {
+    let seen = on_host(
+        scene,
+        r#"mkdir app lib; touch app/a app/key lib/a; repo
+        for it in app/a file lib/a new lib/new app/key; do git switch -qc $it.x main; echo new | tee app/a >$it; git add -A; git commit -qm $it; done; git switch -q main; cd app
+        inside 'for it in file lib/a; do for verb in switch merge "reset --hard"; do git $verb $it.x >/dev/null 2>&1 && echo moved; done; done; git status -sb
+            git switch -q app/a.x; cat a; git switch -q main; test ! -e ../file'; git status -sb
+        inside '! git switch -q lib/new.x 2>/dev/null' >/dev/null; git reset -q --hard; inside '! git switch -q new.x 2>/dev/null' | grep refused; git status -sb -uno | head -1; git reset -q --hard
+        inside --hide key '! git switch -q app/key.x 2>/dev/null' | grep index:; git log --format=%s; git diff --cached --name-only"#,
+    );
+    let refused = "cloison: refused to write /workspace/.git/index: git would have to change /workspace/";
+    let outside = format!("{refused}new, which is outside the sandbox: run cloison in /workspace");
+    let hidden = format!("{refused}app/key, which is hidden: run that git command on the host");
+    assert_eq!(seen, format!("## main\nnew\n## main\n{outside}\n## main\n{hidden}\nfirst"));
+});
+
+git_test!(a_hidden_file_that_is_tracked_is_told_of, |scene| {
+    let seen = on_host(
+        scene,
+        r#"for it in $(seq 30); do mkdir d$it; touch d$it/file; done; touch .env d9/deep.key; repo; touch untracked
+        inside --hide untracked 'git status -s'; rm untracked; inside --hide .env --hide .git true; inside --hide .env true
+        inside --hide .env 'git status -s' | wc -l; inside --hide deep.key 'git status -s'"#,
+    );
+    let told = "it is hidden but tracked, so `git show` can read it; `--hide .git` leaves the repository out";
+    assert_eq!(seen, format!("cloison: /workspace/.env: {told}\n1\ncloison: /workspace/d9/deep.key: {told}"));
 });
 
 git_test!(no_credential_is_in_the_sentrys_memory, |scene| {

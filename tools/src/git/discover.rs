@@ -1,14 +1,21 @@
 //! The repositories at and above the shared directories, and what the host's git runs in them.
 
-use super::{HostFiles, user};
+use super::tracked::Tracked;
+use super::{HostFiles, journal, user};
+use abi::file::FileKind;
 use anyhow::{Result, anyhow};
 use gofer::git::credentials::without_credentials;
 use gofer::git::programs::{Files, Survey, Unreadable, Use};
 use gofer::guard_git::Surroundings;
+use gofer::rules::PathRules;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+
+const GITS_FILES: [&str; 6] =
+    [".git", ".gitignore", ".gitattributes", ".gitmodules", ".mailmap", ".lfsconfig"];
 
 /// The repository that git finds from the workspace. No path has a link.
 #[derive(Clone)]
@@ -26,6 +33,21 @@ pub struct Findings {
     pub linked_hooks: Vec<OsString>,
     /// For the guest's home directory.
     pub files: Vec<(OsString, Vec<u8>)>,
+    /// A tracked file or directory that is hidden.
+    pub hidden: Option<OsString>,
+    /// Tracked entries outside the workspace, each with whether it is a directory.
+    pub neighbours: Vec<(OsString, bool)>,
+}
+
+/// A guest that gets the user's settings.
+#[derive(Clone, Copy)]
+pub struct Guest<'a> {
+    pub workspace: &'a Path,
+    /// That of the workspace.
+    pub repository: Option<&'a Repository>,
+    pub rules: &'a PathRules,
+    /// Whether something else has, or lies at, a path of the sandbox.
+    pub is_taken: &'a dyn Fn(&Path) -> bool,
 }
 
 impl Repository {
@@ -91,7 +113,7 @@ fn survey(shares: &[&Path]) -> Result<Findings, Unreadable> {
         // A guest can make it a repository.
         survey.worktree(share, None, &settings)?;
     }
-    for top in shares.iter().flat_map(|share| share.ancestors()).collect::<std::collections::BTreeSet<_>>() {
+    for top in shares.iter().flat_map(|share| share.ancestors()).collect::<BTreeSet<_>>() {
         if let Some(own) = top.join(".git").exists().then(|| survey.git_directory(top)).flatten() {
             survey.worktree(top, Some(&own), &settings)?;
             hook_directories.push(survey.common_directory(&own).join("hooks"));
@@ -120,14 +142,49 @@ fn survey(shares: &[&Path]) -> Result<Findings, Unreadable> {
     let linked_hooks = hooks.filter(is_linked).map(PathBuf::into_os_string).collect();
     guarded.retain(|path, _| shares.iter().any(|share| path.starts_with(share)));
     let guarded = guarded.into_iter().map(|(path, kind)| (path.into(), kind)).collect();
-    let surroundings =
-        Surroundings { home: home.map(Into::into), settings: without_credentials(&settings), guarded };
-    Ok(Findings { surroundings, linked_hooks, files: Vec::new() })
+    let surroundings = Surroundings {
+        home: home.map(Into::into),
+        settings: without_credentials(&settings),
+        guarded,
+        has_told_of_hidden: false,
+    };
+    Ok(Findings { surroundings, linked_hooks, ..Findings::default() })
 }
 
-/// `shares` are those to be guarded, without links. `user` is for a guest that gets the user's settings: its workspace,
-/// and the repository of that.
-pub fn findings(shares: &[&Path], user: Option<(&Path, Option<&Repository>)>) -> Result<Findings> {
+/// What the user's settings and the repositories nearby have git run in these worktrees, as `Store::tops` gives them.
+pub fn guarded_in(tops: &[[PathBuf; 2]]) -> BTreeSet<PathBuf> {
+    let found = survey(&Vec::from_iter(tops.iter().map(|[_, top]| &**top))).unwrap_or_default();
+    found.surroundings.guarded.into_iter().map(|(path, _)| path.into()).collect()
+}
+
+/// Fills in what the commit that is checked out says.
+fn look_at_head(findings: &mut Findings, guest: &Guest, repository: &Repository) {
+    let (rules, is_below) = (guest.rules, repository.top != guest.workspace);
+    let may_hide = rules.may_hide(&rules.locate(&repository.top, FileKind::Directory));
+    let is_shared = rules.locate(&repository.common, FileKind::Directory).hidden.is_none();
+    let Some(tracked) = (is_shared && (may_hide || is_below)).then(|| Tracked::of(repository)).flatten()
+    else {
+        return;
+    };
+    findings.hidden = may_hide.then(|| tracked.first_hidden(rules)).flatten().map(Into::into);
+    findings.surroundings.has_told_of_hidden = findings.hidden.is_some();
+    // In a sparse checkout git would take them for the files themselves.
+    if !repository.own.join("info/sparse-checkout").exists() {
+        // Git reads its own files, and complains of a link in their place.
+        let is_gits =
+            |path: &Path| path.file_name().is_some_and(|it| GITS_FILES.iter().any(|name| it == *name));
+        let neighbours = tracked.neighbours(guest.workspace).into_iter();
+        let neighbours = neighbours.filter(|(path, _)| !is_gits(path) && !(guest.is_taken)(path));
+        findings.neighbours = neighbours.map(|(path, is_directory)| (path.into(), is_directory)).collect();
+    }
+}
+
+/// `shares` are those to be guarded, without links.
+pub fn findings(shares: &[&Path], guest: Option<Guest>) -> Result<Findings> {
+    if !shares.is_empty() {
+        // A new guest would have the unchecked commits of an earlier one taken for the user's.
+        journal::finish_abandoned();
+    }
     // Settings hold credentials, and the Sentry will be a copy of this process.
     let outcome = crate::jail::process::run_in_child(|| {
         let mut findings = if shares.is_empty() {
@@ -135,13 +192,15 @@ pub fn findings(shares: &[&Path], user: Option<(&Path, Option<&Repository>)>) ->
         } else {
             survey(shares).map_err(|Unreadable(file)| file.into_os_string())?
         };
-        if let Some((workspace, repository)) = user {
+        if let Some(guest @ Guest { workspace, repository, .. }) = guest {
+            repository.inspect(|repository| look_at_head(&mut findings, &guest, repository));
             let trusted = repository.map(|it| &*it.top).filter(|top| *top != workspace);
             let top = repository.map_or(workspace, |it| &it.top);
             let hooks = findings.surroundings.guarded.iter().filter(|(_, kind)| *kind == Use::Hooks);
-            let hooks: Vec<_> =
-                hooks.filter_map(|(path, _)| Path::new(path).strip_prefix(top).ok()).collect();
-            let files = user::for_guest(repository.map(|it| [&*it.own, &*it.common]), trusted, &hooks);
+            let directories = findings.neighbours.iter().filter(|(_, is_directory)| *is_directory);
+            let ignored = hooks.map(|it| &it.0).chain(directories.map(|it| &it.0));
+            let ignored: Vec<_> = ignored.filter_map(|path| Path::new(path).strip_prefix(top).ok()).collect();
+            let files = user::for_guest(repository.map(|it| [&*it.own, &*it.common]), trusted, &ignored);
             findings.files = files.into_iter().map(|(path, text)| (path.into(), text)).collect();
         }
         Ok::<_, OsString>(findings)

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use gix_hash::ObjectId;
 use gix_object::bstr::{BString, ByteSlice};
-use gix_object::{Exists, Find, Kind};
+use gix_object::{Exists, Find, Kind, tree::EntryKind};
 use gofer::git::index::Index;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::path::PathBuf;
@@ -17,7 +17,7 @@ const MAX_PATH: usize = 4096;
 const MAX_LINE: usize = 200;
 const MAX_TAG_DEPTH: usize = 16;
 /// How much older than its parent a commit may say that it is.
-const CLOCK_SKEW: i64 = 24 * 3600;
+pub const CLOCK_SKEW: i64 = 24 * 3600;
 
 pub struct Objects(Vec<gix_odb::Handle>);
 
@@ -66,6 +66,34 @@ impl Objects {
             .map_while(Result::ok)
             .map(|entry| (entry.filename.into(), (entry.mode, entry.oid.into())))
             .collect()
+    }
+
+    /// All its entries, even two of one name. `None` unless it is sound.
+    pub fn tree(&self, id: ObjectId) -> Option<Vec<(Vec<u8>, EntryKind, ObjectId)>> {
+        if id.is_empty_tree() {
+            return Some(Vec::new());
+        }
+        let mut buffer = Vec::new();
+        let entries = self.find(id, &mut buffer)?.try_into_tree_iter()?;
+        entries.map(|it| it.ok().map(|it| (it.filename.to_vec(), it.mode.kind(), it.oid.into()))).collect()
+    }
+
+    /// What it is, or is a tag of.
+    pub fn peel(&self, mut id: ObjectId) -> Option<(ObjectId, Kind)> {
+        let mut buffer = Vec::new();
+        for _ in 0..MAX_TAG_DEPTH {
+            match self.find(id, &mut buffer)? {
+                data if data.kind == Kind::Tag => id = data.try_into_tag_iter()?.target_id().ok()?,
+                data => return Some((id, data.kind)),
+            }
+        }
+        None
+    }
+
+    /// The id that this is, or is the start of and of no other.
+    pub fn complete(&self, digits: &[u8]) -> Option<ObjectId> {
+        let prefix = gix_hash::Prefix::from_hex(digits.to_str().ok()?).ok()?;
+        self.0.iter().find_map(|store| store.lookup_prefix(prefix, None).ok()??.ok())
     }
 
     /// The id of what a commit has at a path.

@@ -11,14 +11,14 @@ use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 
 /// For one repository.
-const MAX_LINES: usize = 10;
+pub const MAX_LINES: usize = 10;
 
 /// A ref's name, and a value that it had.
 pub type Value = (BString, ObjectId);
 
 /// As one word of a shell's command.
 pub fn word(text: &[u8]) -> String {
-    let (text, is_plain) = (text.to_str_lossy(), |it: char| it.is_alphanumeric() || "/._-@+".contains(it));
+    let (text, is_plain) = (text.to_str_lossy(), |it: char| it.is_alphanumeric() || "/._-@+:,".contains(it));
     if text.chars().all(is_plain) { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
@@ -54,6 +54,16 @@ fn loss((name, id): &Value, refs: &Refs, objects: &Objects) -> Option<(String, S
 }
 
 impl Store {
+    /// How the user starts a command for this repository.
+    pub fn git_command(&self) -> String {
+        let top = self.common.parent().filter(|_| self.common.ends_with(".git")).unwrap_or(&self.common);
+        let here = std::env::current_dir().ok().and_then(|it| super::discover::Repository::of(&it));
+        match here.filter(|here| here.common == self.common) {
+            Some(_) => "git".into(),
+            None => format!("git -C {}", word(top.as_os_str().as_bytes())),
+        }
+    }
+
     pub fn keep(&self, (name, id): &Value) -> Result<()> {
         self.set(
             format!("refs/{KEPT_REFS}/{}", kept_name(name, id)).as_str().into(),
@@ -65,12 +75,7 @@ impl Store {
     /// Keeps each value that is lost and tells of it, and lets go of the others.
     pub fn sort_out(&self, values: &BTreeSet<Value>, culprit: &str) -> Result<()> {
         let (refs, objects) = (self.read()?, Objects::open(&[self.common.join("objects")], self.hash)?);
-        let top = self.common.parent().filter(|_| self.common.ends_with(".git")).unwrap_or(&self.common);
-        let here = std::env::current_dir().ok().and_then(|it| super::discover::Repository::of(&it));
-        let git = match here.filter(|here| here.common == self.common) {
-            Some(_) => "git".into(),
-            None => format!("git -C {}", word(top.as_os_str().as_bytes())),
-        };
+        let git = self.git_command();
         let (directory, mut lost) = (self.common.join("refs").join(KEPT_REFS), 0);
         for value in values {
             let file = directory.join(kept_name(&value.0, &value.1));

@@ -1,16 +1,21 @@
-//! Git on the host, as the supervisor sees to it: what a sandbox needs of it before the start, and what a guest has
-//! made unreachable after a command. The [gofer](gofer::guard_git) does the guarding in between.
+//! Git on the host, as the supervisor sees to it: what a sandbox needs of it before the start, and the check of
+//! what a guest has done after a command. The [gofer](gofer::guard_git) does the guarding in between.
 
 pub mod discover;
+mod guarded;
 pub mod history;
-mod hooks;
+mod hold;
+pub mod journal;
 pub mod kept;
 pub mod packs;
+mod past;
 pub mod refs;
 pub mod reftable;
 pub mod removed;
 pub mod settlement;
 mod shallow;
+mod state;
+mod tracked;
 pub mod user;
 
 use gofer::git::{config, programs::Files};

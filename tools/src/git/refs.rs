@@ -9,10 +9,14 @@ use gix_ref::store::WriteReflog;
 use gix_ref::transaction::{LogChange, PreviousValue, RefEdit};
 use gofer::git::{config, layout::KEPT_REFS, programs::Files};
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 pub const STASH: &str = "refs/stash";
+/// As in git.
+const MAX_SYMBOLIC_REFS: usize = 5;
 
 /// A git directory and its common one.
 pub struct Store {
@@ -100,6 +104,23 @@ impl Store {
         // A guest could cut a mapped file short.
         store.set_packed_buffer_mmap_threshold(u64::MAX);
         store
+    }
+
+    /// The commit that is checked out. `None` with a reftable, since that takes a run of git.
+    pub fn head(&self) -> Option<ObjectId> {
+        let (store, mut name) = (self.files(), gix_ref::FullName::try_from("HEAD").ok()?);
+        for _ in 0..MAX_SYMBOLIC_REFS {
+            // An earlier guest may have left a FIFO in its place.
+            let is_odd = |top: &PathBuf| {
+                top.join(OsStr::from_bytes(name.as_bstr())).metadata().is_ok_and(|it| !it.is_file())
+            };
+            [&self.own, &self.common].into_iter().all(|top| !is_odd(top)).then_some(())?;
+            match store.try_find(&name).ok()??.target {
+                gix_ref::Target::Object(id) => return Some(id),
+                gix_ref::Target::Symbolic(next) => name = next,
+            }
+        }
+        None
     }
 
     pub fn read(&self) -> Result<Refs> {

@@ -11,6 +11,10 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+/// Those of `layout::STATES` that a reftable holds.
+pub const STATES: [&str; 6] =
+    ["ORIG_HEAD", "MERGE_AUTOSTASH", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "BISECT_HEAD"];
+
 fn git(directory: &Path, arguments: &[&[u8]]) -> Result<BString> {
     let mut git = Command::new("git");
     git.env_clear().env("PATH", SYSTEM_PATH).env("GIT_DIR", directory).current_dir("/").stdin(Stdio::null());
@@ -24,6 +28,11 @@ fn git(directory: &Path, arguments: &[&[u8]]) -> Result<BString> {
     let output = git.output().context("cannot run git, which a reftable needs")?;
     ensure!(output.status.success(), "git: {}", output.stderr.trim().as_bstr());
     Ok(output.stdout.into())
+}
+
+/// The id that one of `STATES` holds, or nothing.
+pub fn value(directory: &Path, name: &str) -> Vec<u8> {
+    git(directory, &[b"rev-parse", b"--verify", name.as_bytes()]).unwrap_or_default().into()
 }
 
 pub fn read(directory: &Path) -> Result<Refs> {

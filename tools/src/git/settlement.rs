@@ -1,99 +1,196 @@
-//! After a command: seeing to what a guest has made unreachable.
+//! After a command: checking what a guest has done to repositories, as its journal tells it.
 
-use super::kept::Value;
+use super::journal::Journal;
+use super::past::Past;
 use super::refs::Store;
-use super::{packs, reftable, removed};
+use super::{hold, packs, removed};
 use anyhow::Result;
-use gix_hash::ObjectId;
+use gofer::git::journal::{Change, Record};
 use gofer::guard_git::Notice;
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// Of notices. The values of further ones stay kept, and are not told of.
-const MAX_BYTES: usize = 16 << 20;
-const NOTICE_OVERHEAD: usize = 128;
+/// A repository's number in the journal, and a path within its common directory.
+type Key = (u64, PathBuf);
+/// The times at which some files last changed.
+type Stamp = Vec<(i64, i64)>;
 
-/// What a repository's refs were.
+/// Where a common directory may be. A move is recorded before it is tried.
 #[derive(Default)]
-struct Past {
-    values: BTreeSet<Value>,
-    /// Its `tables.list`, if it has a reftable.
-    tables: Option<Vec<u8>>,
-    shallow: Option<Vec<u8>>,
+struct Places {
+    inode: Option<u64>,
+    paths: Vec<PathBuf>,
 }
 
-/// What the gofer has told since the last command ended.
+/// What outlasts a command.
+#[derive(Default)]
+struct Repositories {
+    places: BTreeMap<u64, Places>,
+    guarded: BTreeSet<PathBuf>,
+    /// The indexes of new packs, as they were checked. A guest may still have them open.
+    packs: BTreeMap<Key, Stamp>,
+}
+
 #[derive(Default)]
 pub struct Settlement {
+    /// The gofer has something to settle.
     pub is_pending: bool,
-    /// By the git directory and the common one.
-    past: BTreeMap<[PathBuf; 2], Past>,
-    bytes: usize,
-    removed: Vec<[PathBuf; 2]>,
-    /// The indexes of all new packs. A guest may still have them open, so each has the times of change as it was checked.
-    packs: BTreeMap<PathBuf, Option<[(i64, i64); 2]>>,
+    is_journal_wanted: bool,
+    journal: Option<Journal>,
+    repositories: Repositories,
 }
 
-fn sort_out(store: &Store, Past { mut values, tables, shallow }: Past) -> Result<()> {
-    shallow.iter().try_for_each(|old| store.mend_shallow(old))?;
-    if let Some(tables) = tables {
-        values.extend(reftable::read_tables(&tables, &[&store.common], store.hash)?.all());
+impl Places {
+    fn find(&self) -> Option<&PathBuf> {
+        let mut paths = self.paths.iter().rev().filter(|path| path.join("HEAD").exists());
+        let is_same = |path: &&PathBuf| path.metadata().ok().map(|it| it.ino()) == self.inode;
+        // Some file systems number their files anew at each mount.
+        paths.clone().find(is_same).or_else(|| paths.next())
     }
-    store.warn_of_hooks(&values)?;
-    store.sort_out(&values, "the sandbox")
+}
+
+fn stamp(index: &Path) -> Stamp {
+    let files = [index.to_owned(), index.with_extension("pack")];
+    files.iter().filter_map(|path| path.metadata().ok()).map(|it| (it.ctime(), it.ctime_nsec())).collect()
+}
+
+/// `pasts` is by the path of each git directory within `common`.
+fn settle_repository(
+    common: &Path,
+    pasts: BTreeMap<PathBuf, Past>,
+    guarded: &BTreeSet<PathBuf>,
+) -> Result<()> {
+    let store =
+        |own: PathBuf| Store::new(&common.components().chain(own.components()).collect::<PathBuf>(), common);
+    let mut pasts: Vec<_> = pasts.into_iter().map(|(own, past)| (store(own), past)).collect();
+    // One that fails must not stop the others.
+    let mut outcomes: Vec<_> = pasts.iter_mut().map(|(store, past)| past.read_tables(store)).collect();
+    outcomes.extend(
+        pasts.iter().flat_map(|(store, past)| past.shallow.iter().map(|old| store.mend_shallow(old))),
+    );
+    outcomes.push(hold::hold_back(common, &mut pasts, guarded));
+    for (store, past) in pasts.iter().filter(|(_, past)| !past.values.is_empty()) {
+        let store = if store.own.exists() { store } else { &Store::new(common, common) };
+        outcomes.push(store.sort_out(&past.values, "the sandbox"));
+    }
+    outcomes.into_iter().collect()
+}
+
+impl Repositories {
+    fn check_packs(&mut self) {
+        self.packs.retain(|(repository, index), checked| {
+            let Some(common) = self.places.get(repository).and_then(Places::find) else { return false };
+            let index = common.join(index);
+            let now = stamp(&index);
+            now.len() < 2 || now == std::mem::replace(checked, now.clone()) || packs::check(&index)
+        });
+    }
+
+    fn settle(&mut self, records: &mut dyn Iterator<Item = Record>) {
+        let (mut pasts, mut removals) = (BTreeMap::<u64, BTreeMap<PathBuf, Past>>::new(), Vec::new());
+        for record in records {
+            match record {
+                Record::Place { repository, inode, path } => {
+                    let places = self.places.entry(repository).or_default();
+                    places.inode = inode.or(places.inode);
+                    places.paths.retain(|known| *known != path);
+                    places.paths.push(path.into());
+                }
+                Record::Guarded(paths) => self.guarded.extend(paths.into_iter().map(PathBuf::from)),
+                Record::Change { repository, own, change: Change::Pack(index) } => {
+                    self.packs.insert((repository, Path::new(&own).join(index)), Stamp::new());
+                }
+                Record::Change { repository, own, change } => {
+                    pasts.entry(repository).or_default().entry(own.into()).or_default().take(change)
+                }
+                Record::Removed { from, to } => removals.push([from, to].map(PathBuf::from)),
+            }
+        }
+        self.check_packs();
+        for (repository, pasts) in pasts {
+            // One that was removed keeps all.
+            let is_in_use = |common: &&PathBuf| !removals.iter().any(|[_, to]| common.starts_with(to));
+            if let Some(common) = self.places.get(&repository).and_then(Places::find).filter(is_in_use)
+                && let Err(error) = settle_repository(common, pasts, &self.guarded)
+            {
+                log::warn!("cannot check what the sandbox did to {}: {error:#}", common.display());
+            }
+        }
+        removals
+            .iter()
+            .filter(|[_, to]| to.exists())
+            .for_each(|[from, to]| removed::tell_and_store(from, to));
+    }
 }
 
 impl Settlement {
-    fn past(&mut self, directories: [Vec<u8>; 2], size: usize) -> Option<&mut Past> {
-        self.bytes += size + directories[0].len() + NOTICE_OVERHEAD;
-        (self.bytes < MAX_BYTES).then(|| self.past.entry(directories.map(path)).or_default())
-    }
-
     pub fn take(&mut self, notice: Notice) {
         match notice {
             Notice::Unsettled => self.is_pending = true,
             Notice::Settled => self.is_pending = false,
-            Notice::Removed { from, to } => self.removed.push([from, to].map(path)),
-            Notice::Kept { own, common, name, id } => {
-                let (past, id) =
-                    (self.past([own, common], name.len()), ObjectId::from_hex(id.as_bytes()).ok());
-                past.zip(id).map(|(past, id)| past.values.insert((name.into(), id)));
-            }
-            Notice::Pack(index) => _ = self.packs.insert(path(index), None),
+            Notice::NeedsJournal => self.is_journal_wanted = true,
             Notice::Withheld(_) | Notice::Warning(_) => {}
-            Notice::Shallow { common, old } => {
-                self.past([common.clone(), common], old.len()).map(|past| past.shallow.get_or_insert(old));
-            }
-            Notice::Tables { common, list } => {
-                self.past([common.clone(), common], list.len()).map(|past| past.tables.get_or_insert(list));
-            }
         }
     }
 
-    pub fn finish(&mut self) {
-        let Self { past, removed, mut packs, .. } = std::mem::take(self);
-        packs.retain(|index, checked| {
-            let time = |path: &Path| path.metadata().ok().map(|it| (it.ctime(), it.ctime_nsec()));
-            let now = time(index).zip(time(&index.with_extension("pack"))).map(<[_; 2]>::from);
-            now == std::mem::replace(checked, now) || now.is_none() || packs::check(index)
-        });
-        self.packs = packs;
-        // One that has gone is among the removed, or else a guest moved it, and it keeps all.
-        for ([own, common], past) in past.into_iter().filter(|([_, common], _)| common.join("HEAD").exists())
-        {
-            if let Err(error) =
-                sort_out(&Store::new(if own.exists() { &own } else { &common }, &common), past)
-            {
-                log::warn!("cannot tell whether refs of {} have lost commits: {error:#}", common.display());
-            }
+    fn journal(&mut self) -> Result<&Journal> {
+        Ok(match &mut self.journal {
+            Some(journal) => journal,
+            none => none.insert(Journal::create()?),
+        })
+    }
+
+    /// The answer for a gofer that waits for its journal, which has no descriptor if there can be none.
+    pub fn wanted_journal(&mut self) -> Option<Vec<OwnedFd>> {
+        std::mem::take(&mut self.is_journal_wanted).then(|| {
+            let journal = self.journal().and_then(Journal::share);
+            let tell =
+                |error: &anyhow::Error| log::warn!("cannot keep a journal of changes to git: {error:#}");
+            journal.inspect_err(tell).into_iter().collect()
+        })
+    }
+
+    /// For changes that this process is about to make to a git directory on a guest's behalf.
+    pub fn expect(&mut self, store: &Store, changes: impl FnOnce() -> Result<Vec<Change>>) -> Result<()> {
+        let others = super::discover::guarded_in(&store.tops());
+        if store.guarded_paths(&others).is_empty() {
+            return Ok(());
         }
-        removed.iter().for_each(|[from, to]| removed::tell_and_store(from, to));
+        let places = &mut self.repositories.places;
+        let known = places.iter().find(|(_, it)| it.paths.contains(&store.common));
+        let repository = known.map_or(places.len() as u64, |it| *it.0);
+        places.entry(repository).or_default().paths = vec![store.common.clone()];
+        let own = store.own.strip_prefix(&store.common)?;
+        let mut records = vec![
+            Record::Place { repository, inode: None, path: (&store.common).into() },
+            Record::Guarded(others.into_iter().map(Into::into).collect()),
+        ];
+        records.extend(changes()?.into_iter().map(|change| Record::Change {
+            repository,
+            own: own.into(),
+            change,
+        }));
+        self.journal()?.append(&records)
+    }
+
+    /// For after a command that has changed nothing through the gofer.
+    pub fn check_packs(&mut self) {
+        self.repositories.check_packs();
+    }
+
+    /// Nothing may be adding to the journal.
+    pub fn finish(&mut self) {
+        let settle = |journal: &mut Journal| journal.settle(|records| self.repositories.settle(records));
+        if let Some(Err(error)) = self.journal.as_mut().map(settle) {
+            log::warn!("cannot read the journal of changes to git: {error:#}");
+        }
     }
 }
 
-fn path(bytes: Vec<u8>) -> PathBuf {
-    OsString::from_vec(bytes).into()
+/// `cloison settle`: takes over the journal that is the standard input, once its owner has gone.
+pub fn take_over(path: Option<PathBuf>) -> Result<()> {
+    Settlement { journal: Journal::inherit(path)?, ..Settlement::default() }.finish();
+    Ok(())
 }

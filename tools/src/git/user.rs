@@ -77,11 +77,11 @@ fn effective(files: &[PathBuf], git_directory: Option<&Path>) -> Option<Vec<Sett
 }
 
 /// Files for the guest's home directory, by their paths in it. `trusted` is a worktree that is not the guest's own.
-/// Git is to ignore new files at `hooks`, which the host will not have and must not check out.
+/// Git is to ignore new files at `unwanted`, such as hooks, which the host will not have and must not check out.
 pub fn for_guest(
     repository: Option<[&Path; 2]>,
     trusted: Option<&Path>,
-    hooks: &[&Path],
+    unwanted: &[&Path],
 ) -> Vec<(PathBuf, Vec<u8>)> {
     let mut files = files_in_use();
     let own = repository.map(|[own, _]| own);
@@ -112,9 +112,9 @@ pub fn for_guest(
         let text = path.filter(|it| it.is_absolute()).and_then(|path| HostFiles.read(&path));
         (Path::new(".config").join(default), text.unwrap_or_default())
     });
-    for hook in hooks {
+    for path in unwanted {
         let escaped = |byte: &u8| br"\*?[ ".contains(byte).then_some(b'\\').into_iter().chain([*byte]);
-        ignored.1.extend(b"\n/".iter().copied().chain(hook.as_os_str().as_bytes().iter().flat_map(escaped)));
+        ignored.1.extend(b"\n/".iter().copied().chain(path.as_os_str().as_bytes().iter().flat_map(escaped)));
     }
     let mut files =
         vec![(".gitconfig".into(), config::write(&passed).unwrap_or_default()), ignored, attributes];

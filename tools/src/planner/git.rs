@@ -1,13 +1,18 @@
 //! What git needs in order to work inside as it does outside.
 
 use super::user::User;
-use crate::git::discover::{self, Repository};
-use crate::git::removed;
+use crate::git::discover::{self, Guest, Repository};
+use crate::git::{journal, removed};
 use crate::plan::{Exports, mount, path_bytes, target_of};
 use crate::policy::{Policy, rules};
 use anyhow::Result;
 use sentry::config::{MountConfig, MountSource};
 use std::path::Path;
+
+/// What the links lead to that stand for tracked entries outside the workspace. Git must not get `ENOENT` for a path
+/// below the first.
+const NO_DIRECTORY: &str = "/dev/null";
+const NO_FILE: &str = "/outside the sandbox: run cloison at the top of the repository";
 
 pub fn find(policy: &Policy, workspace: &Path) -> Option<Repository> {
     // Only the guard keeps git from taking the files beside the workspace for deleted.
@@ -26,16 +31,30 @@ pub fn prepare(
     exports: &mut Exports,
     mounts: &mut Vec<MountConfig>,
 ) -> Result<()> {
-    let findings = discover::findings(&exports.guarded(), Some((workspace, repository)))?;
-    exports.guard_git(findings.surroundings, &findings.linked_hooks);
-    if let Ok(place) = removed::place() {
-        exports.withhold(&rules::resolved(&place), "cloison keeps removed repositories there")?;
-    }
     let is_shared = |mounts: &[MountConfig], path: &Path| {
         mounts
             .iter()
             .any(|mount| matches!(mount.source, MountSource::Host(_)) && path.starts_with(target_of(mount)))
     };
+    let is_taken =
+        |path: &Path| is_shared(mounts, path) || mounts.iter().any(|it| target_of(it).starts_with(path));
+    let guest = Guest { workspace, repository, rules: &exports.rules, is_taken: &is_taken };
+    let findings = discover::findings(&exports.guarded(), Some(guest))?;
+    findings
+        .hidden
+        .inspect(|path| log::warn!("{}: {}", path.display(), gofer::guard_git::HIDDEN_BUT_TRACKED));
+    // Git will not replace a tracked file that has changed, so it refuses such a checkout before it writes anything.
+    // To other programs these lead nowhere.
+    mounts.extend(findings.neighbours.into_iter().map(|(path, is_directory)| {
+        mount(path, MountSource::Symlink(if is_directory { NO_DIRECTORY } else { NO_FILE }.into()))
+    }));
+    exports.guard_git(findings.surroundings, &findings.linked_hooks);
+    if let Ok(place) = removed::place() {
+        exports.withhold(&rules::resolved(&place), "cloison keeps removed repositories there")?;
+    }
+    if let Ok(place) = journal::place() {
+        exports.withhold(&rules::resolved(&place), "cloison keeps its journals there")?;
+    }
     let mut files: Vec<_> =
         findings.files.into_iter().map(|(path, text)| (user.home.join(path), text)).collect();
     if let Some(Repository { top, own, .. }) = repository.filter(|it| is_shared(mounts, &it.own)) {

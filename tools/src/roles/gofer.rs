@@ -4,12 +4,15 @@ use crate::control::{GoferCommand, Report};
 use crate::jail::{self, allowed, overmounts};
 use crate::plan::{ExportPlan, Exports, MountPoint};
 use anyhow::{Context, Result, bail};
-use gofer::{Export, Oversight, Owners, Server, guard_git::Git};
+use gofer::{
+    Export, Oversight, Owners, Server,
+    guard_git::{Git, Notice},
+};
 use rustix::fs::{FileType, Mode};
 use rustix::thread::CapabilitySet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::{Mutex, Once, OnceLock};
+use std::sync::{Mutex, OnceLock, mpsc};
 
 /// The major number of /dev/null and its kin, which the Sentry has too.
 const MEMORY_DEVICES: u32 = 1;
@@ -22,7 +25,8 @@ struct SupervisorSocket {
     socket: OwnedFd,
     sending: Mutex<()>,
     server: OnceLock<&'static Server>,
-    listening: Once,
+    /// For the answers to `Notice::NeedsJournal`.
+    journals: OnceLock<Mutex<mpsc::Receiver<Option<OwnedFd>>>>,
 }
 
 impl SupervisorSocket {
@@ -31,15 +35,35 @@ impl SupervisorSocket {
         let _ = self.sending.lock().map(|_sending| gofer::wire::send(&self.socket, report, &[]));
     }
 
-    /// Most sandboxes never need the thread.
-    fn listen(&'static self) {
-        let obey = || {
-            while let Ok((GoferCommand::Settle, _)) = gofer::wire::receive(&self.socket) {
-                self.server.wait().settle_git();
-            }
-        };
-        // Without it the supervisor gives up waiting, and the host lacks only what was written in place.
-        self.listening.call_once(|| _ = std::thread::Builder::new().spawn(obey));
+    /// Most sandboxes never need the threads.
+    fn listen(&'static self) -> &'static Mutex<mpsc::Receiver<Option<OwnedFd>>> {
+        self.journals.get_or_init(|| {
+            let (journals, receiver) = mpsc::channel();
+            let obey = move || {
+                let mut _pause = None;
+                while let Ok((command, mut fds)) = gofer::wire::receive(&self.socket) {
+                    match command {
+                        // It waits for requests, and one of those may be waiting for the journal.
+                        GoferCommand::Settle => {
+                            let (pause, end) = mpsc::channel::<()>();
+                            let settle = move || self.server.wait().settle_git(|| _ = end.recv());
+                            _pause = std::thread::Builder::new().spawn(settle).and(Ok(pause)).ok();
+                        }
+                        GoferCommand::Resume => _pause = None,
+                        GoferCommand::Journal => _ = journals.send(fds.pop()),
+                    }
+                }
+            };
+            // Without it the supervisor gives up waiting, and nothing changes that needs a record.
+            let _ = std::thread::Builder::new().spawn(obey);
+            Mutex::new(receiver)
+        })
+    }
+
+    fn journal(&'static self) -> Option<OwnedFd> {
+        let answers = self.listen().lock().ok()?;
+        self.send(&Report::Git(Notice::NeedsJournal));
+        answers.recv().ok()?
     }
 }
 
@@ -108,7 +132,7 @@ fn set_up(
         socket: supervisor.try_clone_to_owned()?,
         sending: Mutex::new(()),
         server: OnceLock::new(),
-        listening: Once::new(),
+        journals: OnceLock::new(),
     }));
     let oversight = Oversight {
         rules: rules.clone(),
@@ -117,6 +141,7 @@ fn set_up(
             socket.listen();
             socket.send(&Report::Git(notice))
         })),
+        git_journal: Some(Box::new(|| socket.journal())),
         listener: Some(Box::new(|event| socket.send(&Report::File(event)))),
         report_changes: *report_changes,
     };

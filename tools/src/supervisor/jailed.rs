@@ -2,7 +2,7 @@
 
 use super::events::{Events, Role};
 use super::socket::{ControlSocket, Received};
-use crate::control::Report;
+use crate::control::{GoferCommand, Report};
 use crate::failure::{Failure, NOT_FOUND, OWN_FAILURE};
 use crate::jail::process::{Inheritance, Process};
 use anyhow::{Result, anyhow};
@@ -33,10 +33,20 @@ impl JailedProcess {
         })
     }
 
+    /// As `Events::take`.
+    fn take(&mut self, report: Report, events: &mut Events) -> Option<Report> {
+        let rest = events.take(self.role, report);
+        if let Some(journal) = events.git.wanted_journal() {
+            // The file gofer has just asked, and reads all that it is sent.
+            let _ = self.socket.send(&GoferCommand::Journal, journal);
+        }
+        rest
+    }
+
     /// Its next report, if one has come and is not for `events`. That it has gone is an error.
     pub fn report(&mut self, events: &mut Events) -> Result<Option<Report>> {
         match self.socket.receive() {
-            Received::Message(report) => Ok(events.take(self.role, report)),
+            Received::Message(report) => Ok(self.take(report, events)),
             Received::Incomplete => Ok(None),
             Received::Closed => Err(self.describe_end()),
         }
@@ -52,7 +62,7 @@ impl JailedProcess {
         let waiting = rustix::io::ioctl_fionread(&self.socket).unwrap_or(0);
         for _ in 0..waiting / wire::HEADER as u64 {
             let Received::Message(report) = self.socket.receive() else { break };
-            events.take(self.role, report);
+            self.take(report, events);
         }
     }
 

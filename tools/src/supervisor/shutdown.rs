@@ -34,8 +34,12 @@ impl Sandbox {
                 }
                 self.gofer.drain(&mut self.events);
             }
+            self.events.git.finish();
+            // If the gofer has gone, that is noticed elsewhere.
+            let _ = self.gofer.socket.send(&GoferCommand::Resume, Vec::new());
+        } else {
+            self.events.git.check_packs();
         }
-        self.events.git.finish();
     }
 
     pub(super) fn end(

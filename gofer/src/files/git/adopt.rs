@@ -6,6 +6,7 @@ use super::{FileId, Maker, View, gives_shape, is};
 use crate::files::Act;
 use crate::files::resolve::{Pinned, join, split};
 use crate::git::config;
+use crate::git::journal::Change;
 use crate::git::layout::{Class, Filter, Pointer};
 use crate::git::programs::Survey;
 use abi::{errno::*, file::FileKind};
@@ -31,6 +32,7 @@ impl View<'_, '_> {
                 match (kind, class) {
                     (FileKind::Directory, Class::Free | Class::Lasting) => pending.push(path),
                     (FileKind::Regular, Class::Free | Class::Lasting | Class::Ref | Class::Object) => {}
+                    (FileKind::Regular, Class::Filtered(Filter::Patterns)) => {}
                     (FileKind::Regular, Class::Filtered(Filter::Config))
                         if status.size <= config::MAX_SIZE => {}
                     (FileKind::Regular, Class::Filtered(Filter::Index))
@@ -65,6 +67,7 @@ impl View<'_, '_> {
         self.git.repositories.lock().insert(FileId::of(&top.status), Maker::ThisCommand);
         self.git.forget_scopes(top.export, top.route());
         let view = self.server.view(top)?.ok_or(ESTALE)?;
+        view.record(b"", false, || Ok(Change::All))?;
         for (name, text, status) in taken {
             let upper = view.upper()?;
             self.git.install(&upper, &name, &text, &status)?;

@@ -4,15 +4,18 @@
 //! turn out not to be lost.
 
 use super::overlay::Version;
-use super::{FileId, Notice, REMOVED_PREFIX, View};
+use super::{FileId, REMOVED_PREFIX, View};
+use crate::files::Act;
 use crate::files::resolve::{Pinned, join};
 use crate::git::config;
+use crate::git::journal::{Change, Record};
 use crate::git::layout::KEPT_REFS;
 use crate::protocol::{RenameMode, Status};
 use abi::errno::*;
 use gix_hash::ObjectId;
 use gix_ref::bstr::ByteSlice;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 const MAX_REF: u64 = 4096;
@@ -22,6 +25,8 @@ const MAX_LIST: u64 = 256 << 20;
 /// Beyond this many, the guest's own values are kept as if they were the user's.
 const MAX_OWN_VALUES: usize = 1 << 16;
 const MAX_NAME: usize = 160;
+const STASH: &[u8] = b"refs/stash";
+const STASH_LOG: &[u8] = b"logs/refs/stash";
 const REPLACEMENTS: &str = " refs/replace/";
 /// Git makes and drops these as it works.
 const PASSING_REFS: [&str; 3] = ["refs/bisect/", "refs/rewritten/", "refs/prefetch/"];
@@ -40,6 +45,16 @@ fn id_in(text: &[u8]) -> Option<ObjectId> {
     ObjectId::from_hex(text.trim_end()).ok().filter(|id| !id.is_null())
 }
 
+/// Whether every reader finds the same refs in this `packed-refs`.
+fn is_sorted(text: &[u8], hash: gix_hash::Kind) -> bool {
+    let refs =
+        gix_ref::packed::Iter::new(text, hash).ok().and_then(|it| it.collect::<Result<Vec<_>, _>>().ok());
+    refs.is_some_and(|refs| {
+        refs.is_sorted_by(|one, next| one.name.as_bstr() < next.name.as_bstr())
+            && refs.iter().all(|it| it.name.as_bstr().starts_with(b"refs/"))
+    })
+}
+
 /// A name for the ref that keeps it. It is the same each time, and git accepts it whatever `name` is.
 pub fn kept_name(name: &[u8], id: &ObjectId) -> String {
     let name = name.strip_prefix(b"refs/").unwrap_or(name).iter().take(MAX_NAME);
@@ -56,22 +71,34 @@ impl View<'_, '_> {
             let (text, hash) = (file.contents(MAX_LIST)?, config::object_format(&self.settings()?));
             let packed = gix_ref::packed::Iter::new(&text, hash).into_iter().flatten().flatten();
             values.extend(packed.map(|it| (it.name.as_bstr().to_vec(), it.target())));
-        } else if path == b"logs/refs/stash" {
+        } else if path == STASH_LOG {
             let text = file.contents(MAX_LIST)?;
             values.extend(
-                gix_ref::file::log::iter::forward(&text)
-                    .flatten()
-                    .map(|it| (b"refs/stash".into(), it.new_oid())),
+                gix_ref::file::log::iter::forward(&text).flatten().map(|it| (STASH.into(), it.new_oid())),
             );
         } else if path == b"HEAD" || path.starts_with(b"refs/") {
             values.extend(
                 file.contents(MAX_REF).ok().and_then(|text| id_in(&text)).map(|id| (path.into(), id)),
             );
         }
-        values.retain(|(name, _)| {
-            !PASSING_REFS.iter().any(|it| name.starts_with_str(it)) && name.len() as u64 <= MAX_REF
-        });
         Ok(values)
+    }
+
+    /// `old` is as a ref's file has it.
+    fn record_ref(&self, name: &[u8], old: Vec<u8>) -> SysResult<()> {
+        if name != STASH {
+            return self.record(name, true, || Ok(Change::Ref { name: name.into(), old }));
+        }
+        let [_, common] = self.repository()?;
+        let mut values = Vec::from_iter(self.packed_value(&common, STASH)?);
+        self.record(name, false, || {
+            for path in [STASH, STASH_LOG] {
+                if let Ok(file) = common.export.follow(&join(common.route(), path)) {
+                    values.extend(self.values_in(path, &file)?.into_iter().map(|(_, id)| id));
+                }
+            }
+            Ok(Change::Stashes(values.iter().map(ToString::to_string).collect()))
+        })
     }
 
     /// Before the host's entry `name`, of the class `Ref`, is made, written, removed, or replaced by `new`.
@@ -82,39 +109,56 @@ impl View<'_, '_> {
         };
         let is_linked = self.scope.repository.is_some_and(|it| it.length != it.common_length);
         if self.is_new() && !is_linked {
-            return Ok(());
+            return self.record(b"", false, || Ok(Change::All));
         }
         let old = match self.directory.child(name) {
             Err(ENOENT) => None,
             old => Some(old?),
         };
-        let [own, common] = self.repository()?;
+        let [_, common] = self.repository()?;
         let values =
             |file: Option<&Pinned>| file.map_or(Ok(Values::new()), |file| self.values_in(&path, file));
         let (mut old_values, mut new_values) = (values(old.as_ref())?, BTreeSet::from_iter(values(new)?));
-        if let Some(old) = old.as_ref().filter(|_| path == b"reftable/tables.list" && !is_linked) {
-            self.unsettle();
-            let common = common.export.host_path(common.route()).into_os_string().into_vec();
-            self.server.tell(Notice::Tables { common, list: old.contents(MAX_TABLES_LIST)? });
+        let contents = |limit| old.as_ref().map_or(Ok(Vec::new()), |old| old.contents(limit));
+        let text = |id: &ObjectId| id.to_string().into_bytes();
+        match &path[..] {
+            b"reftable/tables.list" if is_linked => self.record_ref(b"HEAD", Vec::new())?,
+            b"reftable/tables.list" => {
+                self.record(&path, false, || contents(MAX_TABLES_LIST).map(Change::Tables))?
+            }
+            b"shallow" if !is_linked => {
+                self.record(&path, false, || contents(MAX_SHALLOW).map(Change::Shallow))?
+            }
+            STASH_LOG => self.record_ref(STASH, Vec::new())?,
+            b"packed-refs" => {
+                // A loose ref stands before the packed one of its name.
+                let is_loose = |name: &[u8]| common.export.follow(&join(common.route(), name)).is_ok();
+                let before = BTreeMap::from_iter(old_values.iter().cloned());
+                for (name, _) in
+                    new_values.iter().filter(|it| !before.contains_key(&it.0) && !is_loose(&it.0))
+                {
+                    self.record_ref(name, Vec::new())?;
+                }
+                old_values.retain(|it| !new_values.contains(it) && !is_loose(&it.0));
+                old_values.iter().try_for_each(|(name, id)| self.record_ref(name, text(id)))?;
+            }
+            _ if path.starts_with(b"refs/") && old.is_none() => {
+                let packed = self.packed_value(&common, &path)?;
+                self.record_ref(&path, packed.as_ref().map(text).unwrap_or_default())?;
+                old_values.extend(packed.map(|id| (path.clone(), id)));
+            }
+            _ if path == b"HEAD" || path.starts_with(b"refs/") => {
+                self.record_ref(&path, contents(MAX_REF).unwrap_or_default())?
+            }
+            _ => {}
         }
-        if path == b"shallow" && !is_linked {
-            let old = old.as_ref().map_or(Ok(Vec::new()), |old| old.contents(MAX_SHALLOW))?;
-            let common = common.export.host_path(common.route()).into_os_string().into_vec();
-            self.server.tell(Notice::Shallow { common, old });
-        }
-        // A loose ref stands before the packed one of its name.
-        if path == b"packed-refs" {
-            let is_loose = |name: &[u8]| common.export.follow(&join(common.route(), name)).is_ok();
-            old_values.retain(|it| !new_values.contains(it) && !is_loose(&it.0));
-        } else if path.starts_with(b"refs/") && old.is_none() {
-            old_values.extend(self.packed_value(&common, &path)?.map(|id| (path.clone(), id)));
-        }
+        old_values.retain(|(name, _)| !PASSING_REFS.iter().any(|it| name.starts_with_str(it)));
         let repository = FileId::of(&common.status);
         for value @ (name, id) in &old_values {
             if !new_values.remove(value)
                 && !self.git.history.lock().own.contains(&(repository, *id, name.clone()))
             {
-                self.keep([&own, &common], name, id)?;
+                self.keep(&common, name, id)?;
             }
         }
         let own_values = &mut self.git.history.lock().own;
@@ -133,20 +177,16 @@ impl View<'_, '_> {
         Ok(known.packed.as_ref().and_then(|(_, values)| values.get(name).copied()))
     }
 
-    fn keep(&self, [own, common]: [&Pinned; 2], name: &[u8], id: &ObjectId) -> SysResult<()> {
-        self.unsettle();
+    fn keep(&self, common: &Pinned, name: &[u8], id: &ObjectId) -> SysResult<()> {
         let kept = kept_name(name, id);
+        self.record(kept.as_bytes(), true, || Ok(Change::Kept { name: name.into(), id: id.to_string() }))?;
         let directory = common.child(b"refs")?.ensure_directory(KEPT_REFS.as_bytes())?;
         self.git.install(
             &directory,
             kept.as_bytes(),
             format!("{id}\n").as_bytes(),
             &Status { mode: directory.status.mode & 0o666, ..directory.status },
-        )?;
-        let [own, common] =
-            [own, common].map(|it| it.export.host_path(it.route()).into_os_string().into_vec());
-        self.server.tell(Notice::Kept { own, common, name: name.into(), id: id.to_string() });
-        Ok(())
+        )
     }
 
     /// Gives the host a copy of `file` as the entry `name`, of the class `Ref`. The guest may still have `file` open.
@@ -159,6 +199,9 @@ impl View<'_, '_> {
             let is_wanted = |line: &&[u8]| !line.contains_str(REPLACEMENTS) || known.contains(line);
             text = text.lines_with_terminator().filter(is_wanted).flatten().copied().collect();
         }
+        if name == b"packed-refs" && !is_sorted(&text, config::object_format(&self.settings()?)) {
+            return Err(self.deny(Act::Write, name, "it is not a sound list of refs"));
+        }
         // What is judged must be what the host gets.
         let draft = format!(".cloison-{}.lock", self.git.number());
         self.git.install(self.directory, draft.as_bytes(), &text, &file.status)?;
@@ -170,24 +213,21 @@ impl View<'_, '_> {
     }
 
     /// Before the host gets the entry `name`, of the class `Object`.
-    pub(super) fn announce_object(&self, name: &[u8]) {
-        if name.to_ascii_lowercase().ends_with(b".idx")
-            && !self.is_new()
-            && self.directory.export.layer.is_none()
-        {
-            self.server.tell(Notice::Pack(self.host_path(name).into_os_string().into_vec()));
-        }
+    pub(super) fn record_object(&self, name: &[u8]) -> SysResult<()> {
+        let Some(path) = self.inner(name).filter(|_| name.to_ascii_lowercase().ends_with(b".idx")) else {
+            return Ok(());
+        };
+        self.record(&path, true, || Ok(Change::Pack(OsString::from_vec(path.clone()))))
     }
 
     /// Moves the git directory `name`, which the guest has emptied as far as it can tell, out of its sight.
     pub(super) fn set_aside(&self, name: &[u8], repository: &Pinned) -> SysResult<()> {
-        self.unsettle();
         let (export, FileId(_, inode, _)) = (self.directory.export, FileId::of(&repository.status));
         let new_name = format!("{REMOVED_PREFIX}{inode}");
-        self.directory.rename(name, &export.open_root()?, new_name.as_bytes(), RenameMode::NoReplace)?;
-        let [from, to] = [self.host_path(name), export.host_path(new_name.as_bytes())]
-            .map(|it| it.into_os_string().into_vec());
-        self.server.tell(Notice::Removed { from, to });
-        Ok(())
+        let [from, to] = [self.host_path(name), export.host_path(new_name.as_bytes())];
+        self.server.record(self.git, &Record::Removed { from: (&from).into(), to: (&to).into() })?;
+        let rename =
+            || self.directory.rename(name, &export.open_root()?, new_name.as_bytes(), RenameMode::NoReplace);
+        self.server.record_moves(self.git, &[[&from, &to]], rename)
     }
 }

@@ -1,25 +1,36 @@
 //! The guest's index and the host's, which differ where the guest does not see the host's files.
 
 use super::publish::MAX_HOOK;
-use super::scope::Scope;
-use super::{Notice, View};
+use super::scope::{Scope, is_within};
+use super::{FileId, Notice, View};
 use crate::files::resolve::{Pinned, join, split};
 use crate::files::rules::Position;
 use crate::files::{Act, Event};
 use crate::git::config;
 use crate::git::index::{self, Index};
+use crate::git::journal::Change;
 use crate::git::programs::Use;
 use crate::protocol::{Status, Time};
 use abi::{errno::*, file::FileKind};
-use gix_index::entry::{Stat, stat};
+use gix_index::entry::{Flags, Stat, stat};
 use gix_ref::bstr::ByteSlice;
 use rustix::fs::{self, AtFlags, Mode, OFlags};
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub const HIDDEN_BUT_TRACKED: &str =
+    "it is hidden but tracked, so `git show` can read it; `--hide .git` leaves the repository out";
+/// The memory that the private bits of all indexes may take.
+const MAX_BITS_BYTES: usize = 64 << 20;
+const BITS_OVERHEAD: usize = 64;
+
+/// Assume-unchanged and skip-worktree bits, by path.
+pub type Bits = BTreeMap<Vec<u8>, Flags>;
 
 /// The files of a worktree that a guest does not see as the host has them.
 struct Unseen {
@@ -69,7 +80,7 @@ impl<'a> View<'a, '_> {
             || hidden(FileKind::Directory) && self.is_directory(&file)
     }
 
-    fn is_directory(&self, path: &std::path::Path) -> bool {
+    fn is_directory(&self, path: &Path) -> bool {
         self.server.pin_host_path(path).is_some_and(|file| !file.is(FileKind::Regular))
     }
 
@@ -120,15 +131,147 @@ impl<'a> View<'a, '_> {
         })
     }
 
+    /// For the top of a git directory: the paths in its worktree that git runs or obeys.
+    fn guarded_paths(&self) -> Vec<Vec<u8>> {
+        let Some(top) = self.worktree() else { return Vec::new() };
+        let scope = self
+            .server
+            .export_of(&top)
+            .and_then(|(export, path)| self.server.scope_at(self.git, export, path).ok());
+        let given = self.git.surroundings.guarded.iter().map(|(path, _)| Path::new(path));
+        let all = scope.iter().flat_map(|scope| &scope.guarded).map(|(path, _)| &**path).chain(given);
+        let inner = |path: &Path| match path.strip_prefix(&top) {
+            Ok(rest) => Some(rest.as_os_str().as_bytes().to_vec()),
+            Err(_) => is_within(&top, path).then(Vec::new),
+        };
+        let mut paths: Vec<_> = all.filter_map(inner).collect();
+        paths.sort();
+        paths.dedup();
+        paths
+    }
+
+    /// For the top of a git directory. `change` is the name and the text of a file of settings that is to be there.
+    fn is_sparse(&self, change: Option<(&[u8], &[u8])>) -> bool {
+        let Ok([own, common]) = self.repository() else { return false };
+        let read = |directory: &Pinned, name: &[u8]| {
+            let text = match change.filter(|it| it.0 == name && directory.route() == own.route()) {
+                Some((_, text)) => text.to_vec(),
+                None => directory.contents_of(name, config::MAX_SIZE).unwrap_or_default(),
+            };
+            config::parse(&text).unwrap_or_default()
+        };
+        let is_on = |settings: &[config::Setting], section, name| {
+            config::last(settings, section, name).is_some_and(|value| value.eq_ignore_ascii_case(b"true"))
+        };
+        let mut settings = read(&common, b"config");
+        if is_on(&settings, "extensions", "worktreeconfig") {
+            settings.extend(read(&own, b"config.worktree"));
+        }
+        is_on(&settings, "core", "sparsecheckout")
+    }
+
+    /// Whether these settings would end a sparse checkout and leave its bits. Only in one does git look for such files.
+    pub(super) fn strands_skipped(&self, name: &[u8], text: &[u8]) -> bool {
+        let index = || self.parse_index(&self.directory.contents_of(b"index", index::MAX_SIZE).ok()?);
+        self.is_sparse(None)
+            && !self.is_sparse(Some((name, text)))
+            && index().is_some_and(|it| it.overlooked().values().any(|it| it.contains(Flags::SKIP_WORKTREE)))
+    }
+
+    fn tell_of_hidden(&self, unseen: &Unseen, index: &Index) {
+        let is_hidden = |path: &&[u8]| {
+            self.server.oversight.rules.descend(&unseen.rules, path, FileKind::Regular).hidden.is_some()
+        };
+        if !self.git.has_told_of_hidden.load(Relaxed)
+            && !self.is_guests()
+            && let Some(path) = index.entries().map(|(path, _)| path).find(is_hidden)
+        {
+            self.git.has_told_of_hidden.store(true, Relaxed);
+            let file = unseen.top.join(OsStr::from_bytes(path));
+            self.server.tell(Notice::Warning(Event::new(Act::Read, &file, Some(HIDDEN_BUT_TRACKED.into()))));
+        }
+    }
+
     pub(super) fn index_for_guest(&self, bytes: Vec<u8>) -> SysResult<Vec<u8>> {
-        let Some(unseen) = self.unseen_files() else { return Ok(bytes) };
-        // Git will say what is wrong with it.
-        let Some(mut index) = self.parse_index(&bytes) else { return Ok(bytes) };
-        index.skip(|path| self.is_unseen(&unseen, path).then_some(true));
-        index.refresh_skipped(|path, id| {
-            self.is_hook(&unseen, path).then(|| self.status_of_copy(&unseen, path, id))?
-        });
+        let private = self.git.overlooked.lock().get(&FileId::of(&self.directory.status)).cloned();
+        let unseen = self.unseen_files();
+        // Git will say what is wrong with one that cannot be read.
+        let index = (unseen.is_some() || private.is_some()).then(|| self.parse_index(&bytes));
+        let Some(mut index) = index.flatten() else { return Ok(bytes) };
+        if let Some(private) = private {
+            index.overlook(|path, bits| private.get(path).map_or(bits, |more| bits | *more));
+        }
+        if let Some(unseen) = unseen {
+            self.tell_of_hidden(&unseen, &index);
+            index.overlook(
+                |path, bits| if self.is_unseen(&unseen, path) { bits | Flags::SKIP_WORKTREE } else { bits },
+            );
+            index.refresh_skipped(|path, id| {
+                self.is_hook(&unseen, path).then(|| self.status_of_copy(&unseen, path, id))?
+            });
+        }
         index.into_bytes(bytes).ok_or(EIO)
+    }
+
+    /// Leaves `index` only the bits that the host's has and those of a sparse checkout. Returns the guest's others.
+    fn take_bits(&self, index: &mut Index, old: Option<&Index>, unseen: Option<&Unseen>) -> SysResult<Bits> {
+        let (known, is_sparse) = (old.map(Index::overlooked).unwrap_or_default(), self.is_sparse(None));
+        // Git takes all that lies in a directory of a sparse index for skipped.
+        if !is_sparse && index.entries().any(|(path, _)| path.ends_with(b"/") && !known.contains_key(path)) {
+            return Err(self.deny(Act::Write, b"index", "it is sparse, and the checkout is not"));
+        }
+        let (top, mut private) = (self.worktree().unwrap_or_default(), Bits::new());
+        let is_absent = |path: &[u8]| self.server.pin_host_path(&top.join(OsStr::from_bytes(path))).is_none();
+        let had_directories = known.keys().any(|path| path.ends_with(b"/"));
+        index.overlook(|path, mut bits| {
+            let mut allowed = known.get(path).copied().unwrap_or(Flags::empty());
+            if had_directories && path.find_iter("/").any(|end| known.contains_key(&path[..=end])) {
+                allowed |= Flags::SKIP_WORKTREE;
+            }
+            if unseen.is_some_and(|unseen| self.is_unseen(unseen, path)) {
+                bits.set(Flags::SKIP_WORKTREE, allowed.contains(Flags::SKIP_WORKTREE));
+            } else if is_sparse && (bits - allowed).contains(Flags::SKIP_WORKTREE) && is_absent(path) {
+                allowed |= Flags::SKIP_WORKTREE;
+            }
+            private.extend(Some(bits - allowed).filter(|it| !it.is_empty()).map(|it| (path.to_vec(), it)));
+            bits & allowed
+        });
+        Ok(private)
+    }
+
+    fn keep_bits(&self, bits: Bits) -> SysResult<()> {
+        let (mut all, id) = (self.git.overlooked.lock(), FileId::of(&self.directory.status));
+        all.remove(&id);
+        if !bits.is_empty() {
+            let paths = all.values().chain([&bits]).flat_map(Bits::keys);
+            if paths.map(|path| path.len() + BITS_OVERHEAD).sum::<usize>() > MAX_BITS_BYTES {
+                return Err(ENOSPC);
+            }
+            all.insert(id, bits);
+        }
+        Ok(())
+    }
+
+    /// With such an index the host's git would take the file, which the guest could not write, for the user's own edit.
+    fn check_unseen(&self, [old, new]: [&Index; 2], unseen: &Unseen) -> SysResult<()> {
+        let (is_sparse, skipped) = (self.is_sparse(None), old.overlooked());
+        let is_left_out = |path: &[u8]| {
+            let is_skipped = skipped.get(path).is_some_and(|it| it.contains(Flags::SKIP_WORKTREE));
+            is_sparse && (is_skipped || !old.has(path))
+        };
+        let is_behind =
+            |path: &[u8]| self.is_unseen(unseen, path) && !self.is_hook(unseen, path) && !is_left_out(path);
+        let Some(path) = old.first_difference(new, is_behind) else { return Ok(()) };
+        let file = unseen.top.join(OsStr::from_bytes(&path));
+        let advice = match self.server.export_of(&file) {
+            Some(_) => "which is hidden: run that git command on the host".into(),
+            None => format!("which is outside the sandbox: run cloison in {}", unseen.top.display()),
+        };
+        Err(self.deny(
+            Act::Write,
+            b"index",
+            &format!("git would have to change {}, {advice}", file.display()),
+        ))
     }
 
     /// The bits that are there for the guest's sake become what they were. `None` if the host needs nothing of it.
@@ -136,20 +279,33 @@ impl<'a> View<'a, '_> {
         let Some(mut index) = self.parse_index(&bytes).filter(Index::is_sound) else {
             return Err(self.deny(Act::Write, b"index", "it is not a sound index of git's"));
         };
-        let (unseen, is_in_layer) = (self.unseen_files(), self.directory.export.layer.is_some());
-        let needs_old = unseen.is_some() || is_in_layer || index.overlooked(false).next().is_some();
+        let (unseen, guarded) = (self.unseen_files(), self.guarded_paths());
+        let (is_in_layer, mut private) = (self.directory.export.layer.is_some(), Bits::new());
+        let has_bits = unseen.is_some() || !index.overlooked().is_empty() || index.is_sparse();
+        let needs_old = has_bits || is_in_layer || !guarded.is_empty();
         let old = needs_old.then(|| self.directory.contents_of(b"index", index::MAX_SIZE)).transpose()?;
         let old = old.and_then(|old| self.parse_index(&old));
-        if let Some(unseen) = &unseen {
+        if let Some((unseen, old)) = unseen.as_ref().zip(old.as_ref()) {
             // The guest has started afresh, from the files that it sees.
-            if let Some(old) = old.as_ref().filter(|_| self.cover(b"index").is_some_and(|it| it.is_whiteout))
-            {
+            if self.cover(b"index").is_some_and(|it| it.is_whiteout) {
                 index.complete(old, |path| self.is_unseen(unseen, path));
             }
-            let skipped = old.as_ref().map(Index::skipped).unwrap_or_default();
-            index.skip(|path| self.is_unseen(unseen, path).then(|| skipped.contains(path)));
+            if !self.is_new() {
+                self.check_unseen([old, &index], unseen)?;
+            }
         }
-        old.iter().for_each(|old| self.tell_of_surprises([old, &index], unseen.as_ref()));
+        if has_bits {
+            private = self.take_bits(&mut index, old.as_ref(), unseen.as_ref())?;
+        }
+        if !guarded.is_empty() {
+            let is_guarded = |path: &[u8]| guarded.iter().any(|it| index::overlaps(it, path));
+            index.forget_trees(is_guarded);
+            let before = old.as_ref().map(|old| old.select(is_guarded)).unwrap_or_default();
+            if before != index.select(is_guarded) {
+                self.record(b"index", false, || Ok(Change::Staged(before)))?;
+            }
+        }
+        self.keep_bits(private)?;
         if is_in_layer {
             // A copy in the layer would go stale at the host's next commit.
             if old.is_some_and(|old| old.stages_the_same(&index)) {
@@ -158,36 +314,6 @@ impl<'a> View<'a, '_> {
             self.hold_head()?;
         }
         index.into_bytes(bytes).ok_or(EIO).map(Some)
-    }
-
-    fn tell_of_surprises(&self, [old, new]: [&Index; 2], unseen: Option<&Unseen>) {
-        let tell = |path: &[u8], what: &str| {
-            let file = self.worktree().unwrap_or_default().join(OsStr::from_bytes(path));
-            self.server.tell(Notice::Warning(Event::new(Act::Write, &file, Some(what.into()))));
-        };
-        let mut settings = self.settings().unwrap_or_default();
-        let own = self.directory.contents_of(b"config.worktree", config::MAX_SIZE).ok();
-        settings.extend(own.and_then(|text| config::parse(&text)).unwrap_or_default());
-        // Git writes the index of a sparse checkout before it says that it is one. It then clears the bit of a file that is there.
-        let is_sparse = config::last(&settings, "core", "sparsecheckout").is_some()
-            || self.directory.export.follow(&join(self.directory.route(), b"info/sparse-checkout")).is_ok();
-        let known: BTreeSet<_> = old.overlooked(is_sparse).collect();
-        if let Some(path) = new.overlooked(is_sparse).find(|path| !known.contains(path)) {
-            tell(
-                path,
-                "the sandbox has told git to overlook changes to it; `git ls-files -v` marks all such files",
-            );
-        }
-        let Some(unseen) = unseen else { return };
-        let is_behind = |path: &&[u8]| {
-            old.id_of(path) != new.id_of(path) && self.is_unseen(unseen, path) && !self.is_hook(unseen, path)
-        };
-        if let Some(path) = new.entries().chain(old.entries()).map(|(path, _)| path).find(is_behind) {
-            tell(
-                path,
-                "git's index has another version now, which the sandbox could not write; `git status` on the host lists all such files, and `git restore` brings them up to date",
-            );
-        }
     }
 
     /// Copies what says which commit is checked out into a review's layer. The guest's index is about that commit, so

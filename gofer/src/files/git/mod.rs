@@ -4,23 +4,26 @@
 //! directory. Objects, refs, the index and the state of commands are on the host, so both sides work on one
 //! repository. All else that a guest writes there is *private*: it goes to a tmpfs that `overlay` lays over the
 //! directory. `publish` gives the host the harmless part of some private files, and `history` keeps what a guest
-//! would make unreachable.
+//! would make unreachable. `journal` notes what the supervisor must check after the command.
 //!
 //! Every request holds the server's turn, and one that can change a class holds it alone.
-//! Lock order: `Git::copying`, then any one of the others.
+//! Lock order: `Git::copying`, then `Git::journal`, then any one of the others.
 
 mod adopt;
 mod files;
 mod history;
 mod index;
+mod journal;
 mod moves;
 mod overlay;
 mod publish;
 mod requests;
 mod scope;
+mod search;
 mod settle;
 
 pub use history::kept_name;
+pub use index::HIDDEN_BUT_TRACKED;
 pub(super) use overlay::View;
 pub(super) use requests::Creation;
 
@@ -30,7 +33,7 @@ use crate::git::config::Setting;
 use crate::git::programs::Use;
 use crate::protocol::Status;
 use abi::errno::*;
-use parking_lot::{Mutex, ReentrantMutex};
+use parking_lot::{Mutex, Once, ReentrantMutex};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -48,6 +51,8 @@ pub struct Surroundings {
     pub settings: Vec<Setting>,
     /// What those, and the repositories at and above each export, have git run.
     pub guarded: Vec<(OsString, Use)>,
+    /// The user knows already that a hidden file is tracked.
+    pub has_told_of_hidden: bool,
 }
 
 /// What the gofer tells the supervisor of git. Paths are the host's.
@@ -55,34 +60,13 @@ pub struct Surroundings {
 pub enum Notice {
     /// `Server::settle_git` has something to do.
     Unsettled,
-    /// The ref `name` of the first git directory held `id`, which the second now has under its `kept_name`.
-    Kept {
-        own: Vec<u8>,
-        common: Vec<u8>,
-        name: Vec<u8>,
-        id: String,
-    },
-    /// The reftable of this git directory is about to change. The tables in its list stay.
-    Tables {
-        common: Vec<u8>,
-        list: Vec<u8>,
-    },
-    /// The index of a pack is about to get this name, in a repository of the user's.
-    Pack(Vec<u8>),
-    /// The file `shallow` of this git directory is about to change from this.
-    Shallow {
-        common: Vec<u8>,
-        old: Vec<u8>,
-    },
+    /// The gofer waits for the file of its journal.
+    NeedsJournal,
     /// A change succeeded in the sandbox, and the host does not get it.
     Withheld(super::Event),
-    /// A change reached the host, and the user may not expect what it means for this file.
+    /// The user may not expect what holds for this file.
     Warning(super::Event),
-    /// A guest removed this git directory, and it was moved instead.
-    Removed {
-        from: Vec<u8>,
-        to: Vec<u8>,
-    },
+    /// No request is served until the supervisor has done its part.
     Settled,
 }
 
@@ -121,12 +105,18 @@ pub struct Git {
     copying: ReentrantMutex<()>,
     overlays: Mutex<overlay::Overlays>,
     history: Mutex<history::Known>,
+    journal: Mutex<journal::Journal>,
+    /// The bits that a guest has given to files and that the host's index lacks, by the git directory.
+    overlooked: Mutex<BTreeMap<FileId, index::Bits>>,
+    has_told_of_hidden: AtomicBool,
+    search: Once,
 }
 
 impl Git {
     /// `store` is an empty tmpfs.
     pub fn new(surroundings: Surroundings, store: OwnedFd) -> SysResult<Self> {
         Ok(Self {
+            has_told_of_hidden: surroundings.has_told_of_hidden.into(),
             surroundings,
             store_device: rustix::fs::fstat(&store)?.st_dev,
             store,
@@ -138,6 +128,9 @@ impl Git {
             escaped: Mutex::default(),
             overlays: Mutex::default(),
             history: Mutex::default(),
+            journal: Mutex::default(),
+            overlooked: Mutex::default(),
+            search: Once::new(),
         })
     }
 

@@ -30,6 +30,10 @@ impl<'a, 'd> End<'a, 'd> {
         self.view.as_ref().map_or(Class::Private, |view| view.class(self.name, kind))
     }
 
+    fn host_path(&self) -> std::path::PathBuf {
+        self.directory.export.host_path(&join(self.directory.route(), self.name))
+    }
+
     fn is_in_repository(&self) -> bool {
         self.view.as_ref().is_some_and(|view| view.scope.repository.is_some())
     }
@@ -104,6 +108,11 @@ fn may_leave(server: &Server, from: &End, file: &Pinned, to: &End) -> SysResult<
 /// Before the host's directory of `to` gets `file` as that entry. False if it has a copy of that now.
 fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<bool> {
     let view = to.view.as_ref().ok_or(EXDEV)?;
+    // By its other name, it could be written without a record.
+    if view.is_state(to.name) && (act == Act::Create || file.status.links > 1) {
+        return Err(EXDEV);
+    }
+    view.record_state(to.name)?;
     match (to.class(file.kind()), file.kind()) {
         (Class::Protected, _) | (Class::Above, FileKind::Symlink) => {
             return Err(view.deny(act, to.name, OBEYED));
@@ -121,8 +130,8 @@ fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<bool> 
         (Class::Object, _) if !view.is_new() && view.directory.status_of(to.name)?.is_some() => {
             return Ok(false);
         }
-        (Class::Object, _) => view.announce_object(to.name),
-        (Class::Ref, kind) if !view.is_new() => {
+        (Class::Object, _) => view.record_object(to.name)?,
+        (Class::Ref, kind) if !view.is_new() || act == Act::Create || file.status.links > 1 => {
             view.check_shape(to.name, kind, act)?;
             return view.install_ref(to.name, file).and(Ok(false));
         }
@@ -202,7 +211,9 @@ impl Server {
                 if !is_plain || !may_leave(self, &from, &file, &to)? || !may_leave(self, &to, other, &from)? {
                     return Err(EXDEV);
                 }
-                from.directory.rename(name, to.directory, new_name, mode)?;
+                let [one, other] = [&from, &to].map(End::host_path);
+                let exchange = || from.directory.rename(name, to.directory, new_name, mode);
+                self.record_moves(git, &[[&one, &other], [&other, &one]], exchange)?;
                 git.forget_scopes(file.export, b"");
                 return Ok(Reply::Done);
             }
@@ -239,7 +250,14 @@ impl Server {
             } else {
                 RenameMode::NoReplace
             };
-            source.rename(name, to.directory, new_name, mode).and(Ok(true))?
+            let rename = || source.rename(name, to.directory, new_name, mode);
+            match kind {
+                FileKind::Directory => {
+                    self.record_moves(git, &[[&from.host_path(), &to.host_path()]], rename)
+                }
+                _ => rename(),
+            }
+            .and(Ok(true))?
         };
         if !is_moved {
             source.remove(name, false)?;

@@ -59,7 +59,8 @@ impl View<'_, '_> {
             let text = self.directory.contents_of(name, config::MAX_SIZE)?;
             let destination =
                 Destination { text: &text, is_new: self.is_guests() && !is_linked, inherited: &inherited };
-            SysResult::Ok(Some(destination.merge(&old, &new).ok_or(EINVAL)?).filter(|merged| *merged != text))
+            let merged = destination.merge(&old, &new).filter(|merged| !self.strands_skipped(name, merged));
+            SysResult::Ok(Some(merged.ok_or(EINVAL)?).filter(|merged| *merged != text))
         };
         if merge()?.is_none() {
             return Ok(());
@@ -90,7 +91,9 @@ impl View<'_, '_> {
                     outcome => published = outcome.and(Ok(text))?.into(),
                 }
             }
+            Filter::Patterns => {}
             Filter::Todo => {
+                self.record_state(name)?;
                 let host = self.directory.contents_of(name, config::MAX_SIZE)?;
                 let list = todo::without_programs(&file.contents(config::MAX_SIZE)?, &host);
                 self.git.install(self.directory, name, &list, &file.status)?;

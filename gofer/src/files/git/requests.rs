@@ -49,6 +49,7 @@ impl<'a> View<'a, '_> {
                 return self.upper().map(Creation::Private);
             }
         }
+        self.record_state(name)?;
         match (class, kind) {
             (Class::Protected, _) | (Class::Above, FileKind::Symlink) => {
                 Err(self.deny(Act::Create, name, OBEYED))
@@ -62,14 +63,11 @@ impl<'a> View<'a, '_> {
             (Class::Pointer(_), _) => {
                 Err(self.deny(Act::Create, name, "only git's own kinds of file may have this name"))
             }
-            (Class::Object, _) => {
-                self.announce_object(name);
-                Ok(Creation::Host)
-            }
+            (Class::Object, _) => self.record_object(name).and(Ok(Creation::Host)),
             (Class::Ref, _) => self
                 .check_shape(name, kind, Act::Create)
                 .and_then(|()| self.keep_values(name, None))
-                .and(Ok(Creation::Host)),
+                .and(Ok(if self.is_checked_ref(name) { Creation::Checked } else { Creation::Host })),
             _ => self.check_shape(name, kind, Act::Create).and(Ok(Creation::Host)),
         }
     }
@@ -96,6 +94,11 @@ impl<'a> View<'a, '_> {
     fn whiteout(&self, name: &[u8], host: &Status) -> SysResult<()> {
         self.unsettle();
         self.set_cover(name, Cover::new(Some(host), true))
+    }
+
+    /// Whether the gofer does the writing of this entry, of the class `Ref`, so that no write escapes the journal.
+    fn is_checked_ref(&self, name: &[u8]) -> bool {
+        !self.is_new() && self.inner(name).is_some_and(|path| !path.starts_with(b"logs/"))
     }
 
     /// Whether the guest holds the lock under which git removes this ref, or the ref of this log.
@@ -243,9 +246,11 @@ impl Server {
         self.note_private_change(file);
         let check = |view: &View, name: &[u8], class| match class {
             Class::Pointer(_) => Ok(true),
-            Class::Ref => view.keep_values(name, None).and(Ok(false)),
+            Class::Ref => view.keep_values(name, None).and(Ok(view.is_checked_ref(name))),
             Class::Object if !view.is_new() => Err(view.deny(Act::Write, name, HISTORY)),
-            Class::Free | Class::Above | Class::Lasting | Class::Object => Ok(false),
+            Class::Free | Class::Above | Class::Lasting | Class::Object => {
+                view.record_state(name).and(Ok(false))
+            }
             Class::Protected | Class::Hook => Err(view.deny(Act::Write, name, OBEYED)),
             _ => Err(view.deny(Act::Write, name, READ_ONLY)),
         };
@@ -282,9 +287,9 @@ impl Server {
 
     /// `EXDEV` unless the file may have another name, by which it could be written.
     pub(in crate::files) fn check_git_link(&self, file: &Pinned) -> SysResult<()> {
-        let check = |view: &View, _: &[u8], class| match class {
-            Class::Free | Class::Above => Ok(()),
-            Class::Object | Class::Lasting | Class::Ref if view.is_new() => Ok(()),
+        let check = |view: &View, name: &[u8], class| match class {
+            Class::Free | Class::Above if !view.is_state(name) => Ok(()),
+            Class::Object | Class::Lasting if view.is_new() => Ok(()),
             _ => Err(EXDEV),
         };
         self.with_class(file, check).map(drop)
@@ -300,7 +305,14 @@ impl Server {
 
     fn check_pointer_write(&self, file: &Pinned, text: &[u8]) -> SysResult<()> {
         let check = |view: &View, name: &[u8], class| {
-            let Class::Pointer(pointer) = class else { return Err(EBADF) };
+            let pointer = match class {
+                Class::Pointer(pointer) => pointer,
+                Class::Ref if name == b"packed-refs" && !text.is_empty() => {
+                    return Err(view.deny(Act::Write, name, "it can only be replaced whole, as git does it"));
+                }
+                Class::Ref => return view.keep_values(name, None),
+                _ => return Err(EBADF),
+            };
             view.check_pointer(name, pointer, text, Act::Write)?;
             view.git.forget_scopes(file.export, view.directory.route());
             Ok(())

@@ -271,6 +271,8 @@ impl<'a> View<'a, '_> {
                 {
                     Class::Free
                 }
+                // The user has nothing there to compare the guest's files with.
+                (Class::Filtered(Filter::Patterns), _) if self.is_guests() => Class::Lasting,
                 (class, _) => class,
             },
             (None, _) if is(name, ".git") => Class::Pointer(Pointer::DotGit),

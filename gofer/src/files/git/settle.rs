@@ -61,6 +61,13 @@ impl View<'_, '_> {
                     commands(&guest) > commands(&todo::without_programs(&guest, &host(config::MAX_SIZE)?));
                 has_more.then(|| "its exec lines stayed in the sandbox".into())
             }
+            Class::Filtered(Filter::Patterns) => {
+                let [host, guest] = [host(MAX_HOOK)?, guest(MAX_HOOK)?];
+                let [host, guest] = [&host, &guest]
+                    .map(|it| Vec::from_iter(it.lines().filter(|it| !matches!(it, [] | [b'#', ..]))));
+                (host != guest)
+                    .then(|| format!("it decides what git on the host overlooks or filters, {STAYS}"))
+            }
             // The host keeps the file that the guest removed and made again.
             Class::Filtered(_) | Class::Lasting | Class::Object => None,
             Class::Hook => {
@@ -135,10 +142,10 @@ impl View<'_, '_> {
 }
 
 impl Server {
-    pub fn settle_git(&self) {
+    /// `wait` returns once the supervisor has done its part.
+    pub fn settle_git(&self, wait: impl FnOnce()) {
         let Some(git) = &self.oversight.git else { return };
         let _turn = self.turn.write();
-        git.is_unsettled.store(false, Relaxed);
         let overlays = git.overlays.lock();
         let mut places: Vec<_> =
             overlays.all.iter().map(|(key, it)| (key.0, it.path.clone(), key.1, it.covers.clone())).collect();
@@ -171,6 +178,9 @@ impl Server {
             *maker = Maker::EarlierCommand;
         }
         *git.scopes.lock() = Default::default();
+        git.journal.lock().end_command();
+        git.is_unsettled.store(false, Relaxed);
         self.tell(Notice::Settled);
+        wait();
     }
 }

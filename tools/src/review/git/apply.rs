@@ -158,6 +158,18 @@ impl Import {
     }
 
     pub fn apply(&self) -> Result<()> {
+        // What would put a guest's hook in place is held back, as after a command.
+        let mut settlement = crate::git::settlement::Settlement::default();
+        for Repository { own, common, merge, .. } in &self.repositories {
+            let (store, paths) = (self.store([own, common]), self.changes_below(own).map(|it| it.0));
+            settlement.expect(&store, || store.changes(merge.updates.iter().map(|it| &it.name), paths))?;
+        }
+        let outcome = self.write();
+        settlement.finish();
+        outcome
+    }
+
+    fn write(&self) -> Result<()> {
         let mut plain = self.review.no_changes()?;
         plain.files.extend(self.changes.files.iter().filter(|change| self.is_plain_file(change)).cloned());
         plain.new_directories.extend(

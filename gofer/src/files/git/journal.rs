@@ -1,0 +1,157 @@
+//! Writing the [journal](crate::git::journal). A change that cannot be written down is not made.
+
+use super::{FileId, Git, Maker, View};
+use crate::files::Server;
+use crate::git::journal::{Change, HEADER, Record};
+use crate::git::layout;
+use crate::wire;
+use abi::errno::*;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{Seek, SeekFrom, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+/// For one command.
+const MAX_BYTES: usize = 128 << 20;
+
+#[derive(Default)]
+pub struct Journal {
+    /// With its length.
+    file: Option<(File, u64)>,
+    bytes: usize,
+    /// The number and the path of each common directory that has records.
+    places: BTreeMap<FileId, (u64, PathBuf)>,
+    /// Those that this command has given a place. Its records must do without the earlier ones.
+    placed: BTreeSet<u64>,
+    /// What has had a record in this command, by the repository's number and the git directory.
+    subjects: BTreeSet<(u64, Vec<u8>, Vec<u8>)>,
+    /// How many guarded paths this command has recorded.
+    guarded: Option<usize>,
+}
+
+impl Journal {
+    fn append(&mut self, server: &Server, record: &Record) -> SysResult<()> {
+        let Some(open) = &server.oversight.git_journal else { return Ok(()) };
+        let (file, length) = match &mut self.file {
+            Some(file) => file,
+            none => none.insert((open().ok_or(EIO)?.into(), HEADER)),
+        };
+        let mut frame = Vec::new();
+        wire::encode(record, &mut frame)?;
+        if self.bytes + frame.len() > MAX_BYTES {
+            return Err(ENOSPC);
+        }
+        let written = file.seek(SeekFrom::Start(*length)).and_then(|_| file.write_all(&frame));
+        written.inspect_err(|_| _ = file.set_len(*length))?;
+        *length += frame.len() as u64;
+        self.bytes += frame.len();
+        Ok(())
+    }
+
+    pub fn end_command(&mut self) {
+        self.bytes = 0;
+        self.subjects.clear();
+        self.placed.clear();
+        self.guarded = None;
+    }
+}
+
+impl Server {
+    pub(super) fn record(&self, git: &Git, record: &Record) -> SysResult<()> {
+        self.unsettle(git);
+        git.journal.lock().append(self, record)
+    }
+
+    /// Has `rename` take each first directory of `moves` to the second, and notes where that takes repositories.
+    pub(super) fn record_moves(
+        &self,
+        git: &Git,
+        moves: &[[&Path; 2]],
+        rename: impl FnOnce() -> SysResult<()>,
+    ) -> SysResult<()> {
+        let mut journal = git.journal.lock();
+        let moved = |path: &Path| {
+            let (to, rest) = moves.iter().find_map(|[from, to]| Some((to, path.strip_prefix(from).ok()?)))?;
+            Some(to.components().chain(rest.components()).collect::<PathBuf>())
+        };
+        let places = journal.places.iter();
+        let moved: Vec<_> =
+            places.filter_map(|(id, (number, path))| Some((*id, (*number, moved(path)?)))).collect();
+        for (_, (repository, path)) in &moved {
+            self.unsettle(git);
+            journal
+                .append(self, &Record::Place { repository: *repository, inode: None, path: path.into() })?;
+        }
+        rename().inspect(|()| journal.places.extend(moved))
+    }
+}
+
+impl View<'_, '_> {
+    /// For the git directory that this one is or lies in. `subject` is what changes, and `repeats` says whether a
+    /// second change to that needs a record.
+    pub(super) fn record(
+        &self,
+        subject: &[u8],
+        repeats: bool,
+        change: impl FnOnce() -> SysResult<Change>,
+    ) -> SysResult<()> {
+        // A review's layer is not the user's repository yet.
+        if self.directory.export.layer.is_some() {
+            return Ok(());
+        }
+        let [own, common] = self.repository()?;
+        let (export, id) = (common.export, FileId::of(&common.status));
+        let is_new = self.git.repositories.lock().get(&id) == Some(&Maker::ThisCommand);
+        let own = &own.route()[common.route().len()..];
+        let own = own.strip_prefix(b"/").unwrap_or(own);
+        let (subject, repeats) = if is_new { (&b""[..], false) } else { (subject, repeats) };
+        self.unsettle();
+        let escaped: Vec<_> = self.git.escaped.lock().keys().map(Into::into).collect();
+        let mut journal = self.git.journal.lock();
+        if journal.guarded != Some(escaped.len()) {
+            let (count, given) = (escaped.len(), self.git.surroundings.guarded.iter().map(|it| it.0.clone()));
+            journal.append(self.server, &Record::Guarded(given.chain(escaped).collect()))?;
+            journal.guarded = Some(count);
+        }
+        let path = export.host_path(common.route());
+        let known = journal.places.get(&id).cloned();
+        let repository = known.as_ref().map_or_else(|| self.git.number(), |it| it.0);
+        if known.is_none_or(|it| it.1 != path) || !journal.placed.contains(&repository) {
+            let inode = Some(export.host_status(&common.fd, b"")?.identity.inode);
+            journal.append(self.server, &Record::Place { repository, inode, path: (&path).into() })?;
+            journal.places.insert(id, (repository, path));
+            journal.placed.insert(repository);
+        }
+        let key = (repository, own.to_vec(), subject.to_vec());
+        let is_first = !journal.subjects.contains(&key);
+        if is_first || repeats {
+            let change = if is_new { Change::All } else { change()? };
+            journal.append(
+                self.server,
+                &Record::Change { repository, own: OsStr::from_bytes(own).into(), change },
+            )?;
+            journal.subjects.insert(key);
+        }
+        // What git puts in place unasked must be checked even after a power cut. A fetch changes too many refs to wait for each.
+        let is_urgent = [&b"HEAD"[..], b"refs/heads/", b"refs/stash", b"reftable/"]
+            .iter()
+            .any(|it| subject.starts_with(it));
+        match &journal.file {
+            Some((file, _)) if is_first && is_urgent => Ok(file.sync_all()?),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether the entry says what a command is to go on with.
+    pub(super) fn is_state(&self, name: &[u8]) -> bool {
+        self.inner(name).is_some_and(|path| layout::state_of(&path).is_some())
+    }
+
+    /// Before the host's entry `name` is made, written or replaced.
+    pub(super) fn record_state(&self, name: &[u8]) -> SysResult<()> {
+        let state = self.inner(name).and_then(|path| layout::state_of(&path));
+        state.map_or(Ok(()), |state| self.record(state.as_bytes(), false, || Ok(Change::State(state.into()))))
+    }
+}

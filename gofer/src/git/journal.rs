@@ -1,0 +1,46 @@
+//! What is written down before each change to a repository that must be checked after the command.
+//!
+//! A journal is the offset up to which it has been settled, and then records as [frames](crate::wire). It is the
+//! only source of a settlement, so another process can do that if the supervisor is killed.
+
+use super::index::Entry;
+use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
+
+/// The size of the offset.
+pub const HEADER: u64 = 8;
+
+/// Paths are the host's.
+#[derive(Serialize, Deserialize)]
+pub enum Record {
+    /// The common directory with this number is at this path, or is about to be moved there.
+    Place { repository: u64, inode: Option<u64>, path: OsString },
+    /// Some repository has git run or obey these.
+    Guarded(Vec<OsString>),
+    /// `own` is the path of the git directory within the common one.
+    Change { repository: u64, own: OsString, change: Change },
+    /// A guest removed this git directory, and it is moved instead.
+    Removed { from: OsString, to: OsString },
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Change {
+    /// Anything in it may change, and a ref without a record of its own is new.
+    All,
+    /// `old` is as a ref's file has it.
+    Ref { name: Vec<u8>, old: Vec<u8> },
+    /// The ids of the stashes that there were.
+    Stashes(Vec<String>),
+    /// The ref `name` held `id`, which the common directory now has under its `kept_name`.
+    Kept { name: Vec<u8>, id: String },
+    /// The list of a reftable's tables. Those stay.
+    Tables(Vec<u8>),
+    /// The index of a pack is about to get this path in the git directory.
+    Pack(OsString),
+    /// What the file `shallow` held.
+    Shallow(Vec<u8>),
+    /// The file or directory of this name says what a command is to [go on with](super::layout::state_of).
+    State(String),
+    /// The index's entries for files that git runs or obeys.
+    Staged(Vec<Entry>),
+}

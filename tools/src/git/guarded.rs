@@ -1,0 +1,313 @@
+//! The files that git runs or obeys and that a repository can track, and which versions of them are the user's.
+
+use super::history::{CLOCK_SKEW, Commit, Objects};
+use super::refs::Store;
+use super::{HostFiles, user};
+use gix_hash::ObjectId;
+use gix_object::bstr::ByteSlice;
+use gix_object::{Kind, tree::EntryKind};
+use gofer::git::config;
+use gofer::git::index::{Entry, overlaps};
+use gofer::git::programs::{Files, Survey};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::ffi::OsStr;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+/// Of one ref.
+const MAX_NEW_COMMITS: usize = 2_000_000;
+/// So many commits are checked before it pays to ask whether the user has them.
+const FEW_COMMITS: usize = 64;
+/// How far back a version is looked for.
+const MAX_ANCESTORS: usize = 10_000;
+/// The bytes of the guarded paths of one commit.
+const MAX_PATH_BYTES: usize = 1 << 20;
+const MAX_CACHED_COMMITS: usize = 16;
+
+/// A path, with the mode and the id of what is there.
+type Version = (Vec<u8>, u32, ObjectId);
+type Versions = BTreeSet<Version>;
+
+/// Paths from the top of a worktree.
+pub struct Paths(BTreeSet<Vec<u8>>);
+
+/// Why something is held back.
+#[derive(Clone)]
+pub struct Objection {
+    /// Of the version that is not the user's. `None` if it could not be read.
+    pub path: Option<Vec<u8>>,
+    pub commit: Option<ObjectId>,
+}
+
+pub const UNREADABLE: Objection = Objection { path: None, commit: None };
+
+impl Paths {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether it is one of them, lies in one, or is on the way to one.
+    pub fn covers(&self, path: &[u8]) -> bool {
+        self.0.iter().any(|guarded| overlaps(guarded, path))
+    }
+
+    /// The first of which the text has the last name.
+    pub fn named_in(&self, text: &[u8]) -> Option<&[u8]> {
+        let text = text.to_ascii_lowercase();
+        let is_named = |path: &&Vec<u8>| {
+            text.contains_str(path.rsplit_str("/").next().unwrap_or_default().to_ascii_lowercase())
+        };
+        self.0.iter().find(is_named).map(Vec::as_slice)
+    }
+}
+
+impl Store {
+    /// The git directories of the linked worktrees.
+    pub fn linked(&self) -> impl Iterator<Item = PathBuf> {
+        self.common.join("worktrees").read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
+    }
+
+    /// The git directory and the top of each worktree, the main one first.
+    pub fn tops(&self) -> Vec<[PathBuf; 2]> {
+        let survey = Survey::new(&HostFiles, None);
+        let settings = HostFiles.read(&self.common.join("config")).and_then(|text| config::parse(&text));
+        let settings = settings.unwrap_or_default();
+        let is_bare =
+            config::last(&settings, "core", "bare") == Some(b"true") && !self.common.ends_with(".git");
+        let main = match config::last(&settings, "core", "worktree") {
+            Some(path) => Some(survey.trace(&self.common.join(OsStr::from_bytes(path))).0),
+            None => self.common.parent().filter(|_| !is_bare).map(Into::into),
+        };
+        let linked = self.linked().filter_map(|own| {
+            let top = survey.pointer(&own.join("gitdir"), "")?.parent()?.into();
+            Some([own, top])
+        });
+        main.map(|top| [self.common.clone(), top]).into_iter().chain(linked).collect()
+    }
+
+    /// Those of all its worktrees. `others` are host paths that other repositories have git run or obey.
+    pub fn guarded_paths(&self, others: &BTreeSet<PathBuf>) -> Paths {
+        let (home, settings, mut paths) = (std::env::home_dir(), user::settings(), BTreeSet::new());
+        for [own, top] in self.tops() {
+            let mut survey = Survey::new(&HostFiles, home.as_deref());
+            // Then it may be anything.
+            let is_unknown = survey.worktree(&top, Some(&own), &settings).is_err();
+            let all = survey.found.keys().chain(others).chain(is_unknown.then_some(&top));
+            let inner =
+                all.filter_map(|path| path.strip_prefix(&top).ok()).filter(|it| !it.starts_with(".git"));
+            paths.extend(inner.map(|path| path.as_os_str().as_bytes().to_vec()));
+        }
+        Paths(paths)
+    }
+}
+
+/// Tells whether commits bring a version of a guarded file that the repository did not have.
+pub struct Check {
+    pub objects: Objects,
+    pub paths: Paths,
+    /// The worktrees in which no guest can have written such a file.
+    tops: Vec<PathBuf>,
+    shallow: BTreeSet<ObjectId>,
+    /// What the refs held before.
+    tips: BTreeSet<ObjectId>,
+    /// Their versions, once those are needed.
+    tip_versions: Option<Versions>,
+    /// The commits that are the user's or have passed, each with all its history.
+    passed: BTreeSet<ObjectId>,
+    /// The user's commits that have been read, and of those the ones whose parents have not, by time.
+    read: BTreeSet<ObjectId>,
+    frontier: BinaryHeap<(i64, Vec<ObjectId>)>,
+    cache: BTreeMap<ObjectId, Option<Rc<Versions>>>,
+}
+
+impl Check {
+    pub fn new(store: &Store, paths: Paths, tips: BTreeSet<ObjectId>) -> anyhow::Result<Self> {
+        let survey = Survey::new(&HostFiles, None);
+        let tops =
+            store.tops().into_iter().filter(|[own, top]| survey.git_directory(top).as_ref() == Some(own));
+        let shallow = HostFiles.read(&store.common.join("shallow")).unwrap_or_default();
+        Ok(Self {
+            objects: Objects::open(&[store.common.join("objects")], store.hash)?,
+            paths,
+            tops: tops.map(|[_, top]| top).collect(),
+            shallow: shallow.lines().filter_map(|line| ObjectId::from_hex(line).ok()).collect(),
+            passed: tips.clone(),
+            frontier: [(i64::MAX, tips.iter().copied().collect())].into(),
+            tips,
+            tip_versions: None,
+            read: BTreeSet::new(),
+            cache: BTreeMap::new(),
+        })
+    }
+
+    /// Those in a tree that has the path `above`. `None` if they cannot be read.
+    fn versions_in(&self, above: &[u8], tree: ObjectId) -> Option<Versions> {
+        let (mut pending, mut versions) = (vec![(above.to_vec(), tree)], Versions::new());
+        let mut budget = MAX_PATH_BYTES;
+        while let Some((above, tree)) = pending.pop() {
+            for (name, kind, id) in self.objects.tree(tree)? {
+                let path = [&above[..], &name].concat();
+                if self.paths.covers(&path) {
+                    budget = budget.checked_sub(path.len() + 1)?;
+                    match kind {
+                        EntryKind::Tree => pending.push(([&path[..], b"/"].concat(), id)),
+                        kind => _ = versions.insert((path, kind as u32, id)),
+                    }
+                }
+            }
+        }
+        Some(versions)
+    }
+
+    fn versions(&mut self, commit: ObjectId) -> Option<Rc<Versions>> {
+        if let Some(versions) = self.cache.get(&commit) {
+            return versions.clone();
+        }
+        if self.cache.len() == MAX_CACHED_COMMITS {
+            self.cache.clear();
+        }
+        let versions = self.objects.commit(commit).and_then(|it| self.versions_in(b"", it.tree)).map(Rc::new);
+        self.cache.entry(commit).or_insert(versions).clone()
+    }
+
+    /// Whether it is in the history of the tips. When in doubt, it is not.
+    fn is_users(&mut self, commit: &Commit, skew: i64) -> bool {
+        while !self.passed.contains(&commit.id)
+            && self.frontier.peek().is_some_and(|(time, _)| time.saturating_add(skew) >= commit.time)
+        {
+            let ids = self.frontier.pop().into_iter().flat_map(|(_, ids)| ids);
+            for found in ids.filter(|id| self.read.insert(*id)).filter_map(|id| self.objects.commit(id)) {
+                self.passed.insert(found.id);
+                self.frontier.push((found.time, found.parents));
+            }
+        }
+        self.passed.contains(&commit.id)
+    }
+
+    fn is_in_worktree(&self, (path, mode, id): &Version) -> bool {
+        let has = |top: &PathBuf| {
+            let file = top.join(OsStr::from_bytes(path));
+            let (kind, contents) = match file.symlink_metadata().ok()? {
+                status if status.is_symlink() => {
+                    (EntryKind::Link, file.read_link().ok()?.into_os_string().into_vec())
+                }
+                status if status.mode() & 0o100 == 0 => (EntryKind::Blob, HostFiles.read(&file)?),
+                _ => (EntryKind::BlobExecutable, HostFiles.read(&file)?),
+            };
+            Some(
+                kind as u32 == *mode
+                    && gix_object::compute_hash(id.kind(), Kind::Blob, &contents).ok()? == *id,
+            )
+        };
+        // A guest can put a link on the way to a path that only another worktree guards.
+        let is_direct = |top: &&PathBuf| {
+            let above = top.join(Path::new(OsStr::from_bytes(path)).parent().unwrap_or("".as_ref()));
+            Survey::new(&HostFiles, None).trace(&above).1.is_empty()
+        };
+        self.tops.iter().filter(is_direct).any(|top| has(top) == Some(true))
+    }
+
+    /// The path of the first that is neither in a worktree, nor at a tip, nor in the history of `bases`.
+    fn first_foreign(&mut self, mut versions: Versions, bases: &[ObjectId]) -> Option<Vec<u8>> {
+        versions.retain(|version| !self.is_in_worktree(version));
+        versions.first()?;
+        if self.tip_versions.is_none() {
+            let all = self.tips.clone().into_iter().filter_map(|tip| self.versions(tip));
+            self.tip_versions = Some(all.flat_map(Rc::unwrap_or_clone).collect());
+        }
+        versions.retain(|version| !self.tip_versions.as_ref().is_some_and(|it| it.contains(version)));
+        let mut seen = BTreeSet::from_iter(bases.iter().copied());
+        let mut pending = std::collections::VecDeque::from(bases.to_vec());
+        while let Some(id) =
+            pending.pop_front().filter(|_| !versions.is_empty() && seen.len() < MAX_ANCESTORS)
+        {
+            self.versions(id).inspect(|had| versions.retain(|version| !had.contains(version)));
+            pending.extend(self.parents(id).into_iter().filter(|parent| seen.insert(*parent)));
+        }
+        versions.pop_first().map(|version| version.0)
+    }
+
+    /// Without those that a shallow repository lacks.
+    fn parents(&self, id: ObjectId) -> Vec<ObjectId> {
+        let mut parents = self.objects.commit(id).map(|commit| commit.parents).unwrap_or_default();
+        parents.retain(|parent| !self.shallow.contains(&id) || self.objects.has(*parent));
+        parents
+    }
+
+    /// For the value of a ref, with all the commits that it brings.
+    pub fn commits(&mut self, tip: ObjectId) -> Result<(), Objection> {
+        if self.passed.contains(&tip) {
+            return Ok(());
+        }
+        // What is missing now, a later guest could supply.
+        let tip = match self.objects.peel(tip).ok_or(UNREADABLE)? {
+            (_, Kind::Blob) => return Ok(()),
+            (tree, Kind::Tree) => {
+                let versions = self.versions_in(b"", tree).ok_or(UNREADABLE)?;
+                let path = self.first_foreign(versions, &[]);
+                return path.map_or(Ok(()), |path| Err(Objection { path: Some(path), commit: None }));
+            }
+            (commit, _) => commit,
+        };
+        let (mut seen, mut pending) = (BTreeSet::from([tip]), vec![tip]);
+        while let Some(id) = pending.pop() {
+            if self.passed.contains(&id) {
+                continue;
+            }
+            let commit = self.objects.commit(id).filter(|it| it.id == id && seen.len() < MAX_NEW_COMMITS);
+            let commit = commit.ok_or(UNREADABLE)?;
+            if seen.len() > FEW_COMMITS && self.is_users(&commit, 0) {
+                continue;
+            }
+            let (parents, own) = (self.parents(id), self.versions(id));
+            let mut changed = own.as_deref().cloned().unwrap_or_default();
+            for had in parents.iter().filter_map(|parent| self.versions(*parent)) {
+                changed.retain(|version| !had.contains(version));
+            }
+            if own.is_none() || !changed.is_empty() {
+                if self.is_users(&commit, CLOCK_SKEW) {
+                    continue;
+                }
+                // Ids that are false can make a commit its own ancestor, so only the user's history counts for a version.
+                let bases = self.bases(&parents);
+                let path = self.first_foreign(changed, &bases);
+                if own.is_none() || path.is_some() {
+                    return Err(Objection { path, commit: Some(id) });
+                }
+            }
+            pending.extend(parents.into_iter().filter(|parent| seen.insert(*parent)));
+        }
+        self.passed.extend(seen);
+        Ok(())
+    }
+
+    /// The nearest of the user's commits in the history of these.
+    fn bases(&mut self, commits: &[ObjectId]) -> Vec<ObjectId> {
+        let (mut seen, mut pending) = (BTreeSet::from_iter(commits.iter().copied()), commits.to_vec());
+        let mut bases = Vec::new();
+        while let Some(id) = pending.pop().filter(|_| seen.len() < MAX_ANCESTORS) {
+            match self.objects.commit(id) {
+                Some(commit) if self.is_users(&commit, CLOCK_SKEW) => bases.push(id),
+                _ => pending.extend(self.parents(id).into_iter().filter(|parent| seen.insert(*parent))),
+            }
+        }
+        bases
+    }
+
+    /// The path for which an entry of an index cannot stay. `head` is the commit that is checked out.
+    pub fn entry(
+        &mut self,
+        Entry { path, mode, id, .. }: &Entry,
+        head: Option<ObjectId>,
+    ) -> Result<(), Objection> {
+        let id = ObjectId::from_hex(id.as_bytes()).map_err(|_| UNREADABLE)?;
+        let versions = match path.ends_with(b"/") {
+            true => self.versions_in(path, id).ok_or(UNREADABLE)?,
+            false => [(path.clone(), *mode, id)].into(),
+        };
+        let path = self.first_foreign(versions, head.as_slice());
+        path.map_or(Ok(()), |path| Err(Objection { path: Some(path), commit: None }))
+    }
+}

@@ -1,0 +1,321 @@
+//! Holding back the refs, stashes and staged files by which the host's git would put a guest's hook in place.
+
+use super::HostFiles;
+use super::guarded::{Check, Objection, UNREADABLE};
+use super::kept::{MAX_LINES, describe, word};
+use super::past::Past;
+use super::refs::{Refs, STASH, Store, Target};
+use anyhow::{Context, Result};
+use gix_hash::ObjectId;
+use gix_object::bstr::{BStr, BString, ByteSlice};
+use gofer::git::index::{self, Entry, Index, overlaps};
+use gofer::git::layout::KEPT_REFS;
+use gofer::git::programs::Files;
+use gofer::guard_git::kept_name;
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::io::{Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+/// How often a lock is looked at before it is taken for one that the guest has left.
+const LOCK_ATTEMPTS: usize = 50;
+/// A branch with no commit, for a `HEAD` that has had no harmless value.
+const UNBORN: &str = "refs/heads/held-back";
+
+/// For one git directory.
+pub struct Hold<'a> {
+    pub store: &'a Store,
+    pub check: &'a mut Check,
+    top: PathBuf,
+    /// What has had its line.
+    pub held: &'a mut BTreeSet<ObjectId>,
+    lines: &'a mut usize,
+}
+
+/// Gives the user back the rights to the directories above a file, which a guest may have taken.
+pub fn open_up(file: &Path, top: &Path) {
+    for directory in
+        Vec::from_iter(file.ancestors().skip(1).take_while(|it| it.starts_with(top))).iter().rev()
+    {
+        let mode =
+            directory.symlink_metadata().ok().filter(|it| it.is_dir()).map(|it| it.permissions().mode());
+        if let Some(mode) = mode.filter(|mode| mode & 0o700 != 0o700) {
+            // If this fails, so does what needs it.
+            let _ = std::fs::set_permissions(directory, PermissionsExt::from_mode(mode | 0o700));
+        }
+    }
+}
+
+fn break_lock(file: &Path) {
+    let lock = file.with_added_extension("lock");
+    for _ in (0..LOCK_ATTEMPTS).take_while(|_| lock.symlink_metadata().is_ok()) {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    let _ = std::fs::remove_file(&lock).or_else(|_| std::fs::remove_dir_all(&lock));
+}
+
+impl Store {
+    /// With the bytes that it was read from.
+    pub fn index(&self) -> Option<(Index, Vec<u8>)> {
+        let (path, mut bytes) = (self.own.join("index"), Vec::new());
+        path.is_file().then_some(())?;
+        std::fs::File::open(&path).ok()?.take(index::MAX_SIZE).read_to_end(&mut bytes).ok()?;
+        let index = Index::parse(&bytes, self.hash)?;
+        // Only the host's git writes a split one.
+        Some((if index.shared_part().is_some() { Index::join(&path, self.hash)? } else { index }, bytes))
+    }
+
+    fn file_of(&self, name: &[u8]) -> PathBuf {
+        self.own.join(OsStr::from_bytes(name))
+    }
+
+    /// Sets or removes a ref, whatever a guest has left in the way.
+    pub fn force(&self, name: &BStr, target: Option<Target>, message: Option<&BStr>) -> Result<()> {
+        let files =
+            [self.file_of(name), self.common.join("packed-refs"), self.own.join("reftable/tables.list")];
+        for file in &files {
+            open_up(file, &self.common);
+            break_lock(file);
+        }
+        self.set(name, target.clone(), message).or_else(|error| match &target {
+            _ if self.has_reftable() => Err(error),
+            // Gitoxide will not replace a file that it cannot read.
+            Some(Target::Id(id)) => self.replace(&files[0], format!("{id}\n").as_bytes()),
+            Some(Target::Symbolic(other)) => self.replace(&files[0], &[b"ref: ", &other[..], b"\n"].concat()),
+            None => {
+                std::fs::remove_file(&files[0]).map_err(|_| error).and_then(|()| self.set(name, None, None))
+            }
+        })
+    }
+
+    fn replace(&self, file: &Path, contents: &[u8]) -> Result<()> {
+        let mut draft = tempfile::NamedTempFile::new_in(&self.own)?;
+        draft.write_all(contents)?;
+        draft
+            .as_file()
+            .set_permissions(PermissionsExt::from_mode(self.own.metadata()?.permissions().mode() & 0o666))?;
+        draft.persist(file).map(drop).with_context(|| format!("cannot write {}", file.display()))
+    }
+}
+
+impl Hold<'_> {
+    /// Gives a guest's value a ref, so that it is not pruned.
+    pub fn keep(&mut self, name: &[u8], id: ObjectId) -> Result<()> {
+        self.held.insert(id);
+        let kept = format!("refs/{KEPT_REFS}/held-{}", kept_name(name, &id));
+        let store = Store::new(&self.store.common, &self.store.common);
+        if self.check.objects.has(id) {
+            store.force(kept.as_str().into(), Some(Target::Id(id)), None)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// `remedy` is a command of the shell.
+    pub fn tell(&mut self, what: &str, Objection { path, .. }: &Objection, remedy: Option<String>) {
+        let why = match path {
+            Some(path) => format!(
+                "changes {}, which git runs or obeys",
+                self.top.join(OsStr::from_bytes(path)).display()
+            ),
+            None => "cannot be checked for hooks".into(),
+        };
+        let remedy = remedy.map(|it| format!("; to take it once you have read it: {it}")).unwrap_or_default();
+        *self.lines += 1;
+        if *self.lines <= MAX_LINES {
+            log::warn!("{what} is held back, since it {why}{remedy}");
+        }
+    }
+
+    fn judge(&mut self, target: &Target) -> Result<(), Objection> {
+        match target {
+            Target::Id(id) => self.check.commits(*id),
+            // Any other ref is checked by itself.
+            Target::Symbolic(name) => {
+                let is_kept = name.to_ascii_lowercase().starts_with_str(format!("refs/{KEPT_REFS}/"));
+                if name.starts_with(b"refs/") && !is_kept { Ok(()) } else { Err(UNREADABLE) }
+            }
+        }
+    }
+
+    /// The nearest commit before `objection`'s, by first parents, that can arrive.
+    fn before(&mut self, mut objection: Objection) -> Option<Target> {
+        for _ in 0..MAX_LINES {
+            let parent = *self.check.objects.commit(objection.commit?)?.parents.first()?;
+            match self.check.commits(parent) {
+                Ok(()) => return Some(Target::Id(parent)),
+                Err(earlier) => objection = earlier,
+            }
+        }
+        None
+    }
+
+    fn hold_ref(&mut self, refs: &Refs, name: &BStr, earlier: &[Option<Target>]) -> Result<()> {
+        let target = refs.targets.get(name);
+        let verdict = match target {
+            _ if target.is_some() && target == earlier.first().and_then(Option::as_ref) => Ok(()),
+            Some(target) => self.judge(target),
+            // Git reads some files that gitoxide does not.
+            None if self.store.file_of(name).is_file() && gix_ref::FullName::try_from(name).is_ok() => {
+                Err(UNREADABLE)
+            }
+            None => Ok(()),
+        };
+        let Err(objection) = verdict else { return Ok(()) };
+        let is_current = name == refs.current() || name == "HEAD";
+        let harmless = earlier.iter().rev().flatten().find(|it| self.judge(it).is_ok()).cloned();
+        let harmless = harmless.or_else(|| is_current.then(|| self.before(objection.clone()))?);
+        let harmless = harmless.or((name == "HEAD").then(|| Target::Symbolic(UNBORN.into())));
+        let id = refs.id(name).filter(|id| self.check.objects.has(*id));
+        id.iter().try_for_each(|id| self.keep(name, *id))?;
+        self.store.force(name, harmless, Some("cloison: held back".into()))?;
+        let git = self.git();
+        let remedy = id.map(|id| id.to_hex_with_len(12).to_string()).map(|id| {
+            let option = if name == "HEAD" { "--no-deref " } else { "" };
+            let checkout = objection.path.iter().filter(|_| is_current);
+            let checkout = checkout
+                .map(|path| format!(" && {git} checkout {id} -- {}", word(&[b":/", &path[..]].concat())));
+            format!("{git} update-ref {option}{} {id}{}", word(name), String::from_iter(checkout))
+        });
+        self.tell(&format!("the sandbox's work on {}", describe(name)), &objection, remedy);
+        Ok(())
+    }
+
+    /// The start of a command for this worktree.
+    fn git(&self) -> String {
+        match self.store.own == self.store.common {
+            true => self.store.git_command(),
+            false => format!("git -C {}", word(self.top.as_os_str().as_bytes())),
+        }
+    }
+
+    fn hold_stashes(&mut self, refs: &Refs) -> Result<()> {
+        let mut harmless = Vec::new();
+        for stash @ (id, _) in &refs.stashes {
+            let Err(objection) = self.check.commits(*id) else {
+                harmless.push(stash);
+                continue;
+            };
+            self.keep(STASH.as_bytes(), *id)?;
+            let remedy = format!("{} stash store -m held {}", self.git(), id.to_hex_with_len(12));
+            self.tell("a stash of the sandbox's", &objection, Some(remedy));
+        }
+        let log =
+            HostFiles.read(&self.store.file_of(&[b"logs/", STASH.as_bytes()].concat())).unwrap_or_default();
+        let is_read_whole = gix_ref::file::log::iter::forward(&log).all(|line| line.is_ok())
+            && (!refs.stashes.is_empty() || !self.store.file_of(STASH.as_bytes()).is_file());
+        if harmless.len() == refs.stashes.len() && is_read_whole {
+            return Ok(());
+        }
+        // They are on no ref for a moment.
+        let values = BTreeSet::from_iter(harmless.iter().map(|(id, _)| (BString::from(STASH), *id)));
+        values.iter().try_for_each(|value| self.store.keep(value))?;
+        self.store.force(STASH.into(), None, None)?;
+        for (id, message) in harmless {
+            self.store.set(STASH.into(), Some(Target::Id(*id)), Some(message.as_ref()))?;
+        }
+        self.store.sort_out(&values, "the sandbox")
+    }
+
+    fn hold_staged(&mut self, old: &[Entry]) -> Result<()> {
+        let Some((mut index, bytes)) = self.store.index() else { return Ok(()) };
+        let (refs, mut foreign) = (self.store.read()?, Vec::new());
+        for entry in index.select(|path| self.check.paths.covers(path)) {
+            let is_old =
+                old.iter().any(|it| (&it.path, it.mode, &it.id) == (&entry.path, entry.mode, &entry.id));
+            if let Some(Err(objection)) = (!is_old).then(|| self.check.entry(&entry, refs.id(refs.current())))
+            {
+                foreign.push((entry, objection));
+            }
+        }
+        if foreign.is_empty() {
+            return Ok(());
+        }
+        let is_foreign = |path: &[u8]| foreign.iter().any(|(entry, _)| overlaps(&entry.path, path));
+        index.replace(is_foreign, old.iter().filter(|it| is_foreign(&it.path)));
+        let file = self.store.own.join("index");
+        self.store.replace(&file, &index.into_bytes(bytes).context("cannot write the index")?)?;
+        for (Entry { path, mode, id, .. }, objection) in foreign {
+            let id = ObjectId::from_hex(id.as_bytes())?;
+            // The line about a commit tells of it already.
+            if !self.held.iter().any(|commit| self.check.objects.entry_at(*commit, &path) == Some(id)) {
+                self.keep(b"index", id)?;
+                let entry = word(&[format!("{mode:o},{id},").as_bytes(), &path].concat());
+                let remedy = format!("{} update-index --add --cacheinfo {entry}", self.git());
+                self.tell("a file that the sandbox staged", &objection, Some(remedy));
+            }
+        }
+        Ok(())
+    }
+
+    /// Goes on after an error, and returns the first.
+    fn hold_all(&mut self, past: &Past) -> Result<()> {
+        let refs = self.store.read()?;
+        let mut outcomes: Vec<_> =
+            past.refs.iter().map(|(name, old)| self.hold_ref(&refs, name.as_ref(), old)).collect();
+        if past.stashes.is_some() && self.store.own == self.store.common {
+            outcomes.push(self.hold_stashes(&refs));
+        }
+        outcomes.extend(past.states.iter().map(|name| self.hold_state(&refs, name)));
+        outcomes.extend(past.staged.as_ref().map(|old| self.hold_staged(old)));
+        outcomes.into_iter().collect()
+    }
+}
+
+/// What the refs of a repository held before the command.
+fn tips(main: &Store, pasts: &[(Store, Past)]) -> Result<BTreeSet<ObjectId>> {
+    let (refs, none) = (main.read()?, Past::default());
+    let past_of = |own: &Path| pasts.iter().find(|(store, _)| store.own == own).map_or(&none, |it| &it.1);
+    let past = past_of(&main.common);
+    let is_unchanged =
+        |name: &BString| if name == STASH { past.stashes.is_none() } else { !past.refs.contains_key(name) };
+    let mut tips: BTreeSet<_> = refs.all().filter(|it| is_unchanged(&it.0)).map(|it| it.1).collect();
+    tips.extend(past.stashes.iter().flatten());
+    for (_, past) in pasts {
+        tips.extend(past.refs.values().filter_map(|values| match values.first()? {
+            Some(Target::Id(id)) => Some(*id),
+            _ => None,
+        }));
+    }
+    let detached = main.linked().filter(|own| !past_of(own).refs.contains_key(BStr::new("HEAD")));
+    tips.extend(
+        detached.filter_map(|own| ObjectId::from_hex(HostFiles.read(&own.join("HEAD"))?.trim()).ok()),
+    );
+    Ok(tips)
+}
+
+/// `pasts` are of the git directories in `common`, that one first. `others` is as for `Store::guarded_paths`.
+pub fn hold_back(common: &Path, pasts: &mut [(Store, Past)], others: &BTreeSet<PathBuf>) -> Result<()> {
+    let main = Store::new(common, common);
+    let paths = main.guarded_paths(others);
+    if paths.is_empty() {
+        return Ok(());
+    }
+    for (store, past) in pasts.iter_mut().filter(|(store, _)| store.own.exists()) {
+        if past.is_new {
+            let names =
+                store.read()?.targets.into_keys().filter(|name| store.own == common || name == "HEAD");
+            names.for_each(|name| _ = past.refs.entry(name).or_default());
+        }
+        past.refs.keys().for_each(|name| open_up(&store.file_of(name), common));
+    }
+    let (mut check, tops) = (Check::new(&main, paths, tips(&main, pasts)?)?, main.tops());
+    let (mut held, mut lines, mut outcomes) = (BTreeSet::new(), 0, Vec::new());
+    for (store, past) in pasts.iter().filter(|(store, _)| store.own.join("HEAD").exists()) {
+        let top = tops.iter().find(|[own, _]| *own == store.own).or(tops.first());
+        let top = top.map(|[_, top]| top.clone()).unwrap_or_default();
+        outcomes
+            .push(Hold { store, check: &mut check, top, held: &mut held, lines: &mut lines }.hold_all(past));
+    }
+    if lines > MAX_LINES {
+        log::warn!(
+            "{} more are held back, which this lists: {} for-each-ref refs/{KEPT_REFS}",
+            lines - MAX_LINES,
+            main.git_command()
+        );
+    }
+    outcomes.into_iter().collect()
+}

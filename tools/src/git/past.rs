@@ -1,0 +1,111 @@
+//! What a git directory was before a command, as far as the command has changed it.
+
+use super::kept::Value;
+use super::refs::{STASH, Store, Target};
+use super::reftable;
+use anyhow::Result;
+use gix_hash::ObjectId;
+use gix_object::bstr::{BString, ByteSlice};
+use gofer::git::index::Entry;
+use gofer::git::journal::Change;
+use gofer::git::layout::{self, STATES};
+use std::collections::{BTreeMap, BTreeSet};
+
+#[derive(Default)]
+pub struct Past {
+    /// The guest made it.
+    pub is_new: bool,
+    /// The values of each ref that has changed, oldest first and without the present one.
+    pub refs: BTreeMap<BString, Vec<Option<Target>>>,
+    pub stashes: Option<BTreeSet<ObjectId>>,
+    /// Those of `STATES` that were written.
+    pub states: BTreeSet<&'static str>,
+    /// The index's entries for files that git runs or obeys.
+    pub staged: Option<Vec<Entry>>,
+    /// The user's, which may be lost now.
+    pub values: BTreeSet<Value>,
+    pub shallow: Option<Vec<u8>>,
+    /// Its `tables.list`, if it has a reftable.
+    tables: Option<Vec<u8>>,
+}
+
+fn id(text: &[u8]) -> Option<ObjectId> {
+    ObjectId::from_hex(text).ok()
+}
+
+impl Past {
+    pub fn take(&mut self, change: Change) {
+        match change {
+            Change::All => {
+                self.is_new = true;
+                self.states.extend(STATES);
+                self.stashes.get_or_insert_default();
+                self.staged.get_or_insert_default();
+            }
+            Change::Ref { name, old } => {
+                let target = match old.trim().strip_prefix(b"ref: ") {
+                    Some(other) => Some(Target::Symbolic(other.into())),
+                    None => id(old.trim()).map(Target::Id),
+                };
+                self.refs.entry(name.into()).or_default().push(target);
+            }
+            Change::Stashes(ids) => {
+                self.stashes.get_or_insert_with(|| ids.iter().filter_map(|it| id(it.as_bytes())).collect());
+            }
+            Change::Kept { name, id: text } => {
+                self.values.extend(id(text.as_bytes()).map(|id| (name.into(), id)))
+            }
+            Change::Tables(list) => _ = self.tables.get_or_insert(list),
+            Change::Shallow(old) => _ = self.shallow.get_or_insert(old),
+            Change::State(name) => self.states.extend(layout::state_of(name.as_bytes())),
+            Change::Staged(entries) => _ = self.staged.get_or_insert(entries),
+            Change::Pack(_) => {}
+        }
+    }
+
+    /// Finds what has changed in a reftable, which the gofer cannot read.
+    pub fn read_tables(&mut self, store: &Store) -> Result<()> {
+        let Some(tables) = self.tables.take() else { return Ok(()) };
+        let (old, new) = (reftable::read_tables(&tables, &[&store.common], store.hash)?, store.read()?);
+        self.values.extend(old.all());
+        self.stashes = Some(old.stashes.iter().map(|stash| stash.0).collect());
+        self.states.extend(reftable::STATES);
+        for name in old.targets.keys().chain(new.targets.keys()) {
+            if old.targets.get(name) != new.targets.get(name) {
+                self.refs.insert(name.clone(), vec![old.targets.get(name).cloned()]);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Store {
+    /// What the gofer would record before these refs, and the files at these paths of the git directory, change.
+    pub fn changes<'a>(
+        &self,
+        names: impl Iterator<Item = &'a BString>,
+        paths: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<Vec<Change>> {
+        if !self.own.join("HEAD").exists() {
+            return Ok(vec![Change::All]);
+        }
+        let refs = self.read()?;
+        let old = |name| match refs.targets.get(name) {
+            Some(Target::Id(id)) => id.to_string().into(),
+            Some(Target::Symbolic(other)) => [b"ref: ", &other[..]].concat(),
+            None => Vec::new(),
+        };
+        let names = names.filter(|name| *name != STASH);
+        let mut changes: Vec<_> =
+            names.map(|name| Change::Ref { name: name.to_vec(), old: old(name) }).collect();
+        changes.extend(paths.filter_map(layout::state_of).map(|name| Change::State(name.into())));
+        if self.own == self.common {
+            changes.push(Change::Stashes(refs.stashes.iter().map(|stash| stash.0.to_string()).collect()));
+        }
+        let guarded = self.guarded_paths(&super::discover::guarded_in(&self.tops()));
+        changes.push(Change::Staged(
+            self.index().map(|(index, _)| index.select(|it| guarded.covers(it))).unwrap_or_default(),
+        ));
+        Ok(changes)
+    }
+}
