@@ -218,6 +218,22 @@ impl Index {
         own.symmetric_difference(&other).map(|it| it.0).find(|path| wanted(path)).map(|path| path.to_vec())
     }
 
+    /// Whether an entry has the status of a file that has changed since this second.
+    pub fn has_status_since(&self, start: u32) -> bool {
+        self.state.entries().iter().any(|it| it.stat.ctime.secs.max(it.stat.mtime.secs) >= start)
+    }
+
+    /// Takes the status from each such entry that `is_false`, by its path, id and size, so that git reads the file.
+    pub fn doubt(&mut self, start: u32, mut is_false: impl FnMut(&[u8], ObjectId, u32) -> bool) {
+        for (entry, path) in self.state.entries_mut_with_paths() {
+            if entry.stat.ctime.secs.max(entry.stat.mtime.secs) >= start
+                && is_false(path, entry.id, entry.stat.size)
+            {
+                (entry.stat, self.is_changed) = (Stat::default(), true);
+            }
+        }
+    }
+
     /// Has git make anew the trees whose paths are `doubted`. It commits a cached one whatever the entries are.
     pub fn forget_trees(&mut self, doubted: impl Fn(&[u8]) -> bool) {
         let mut pending = Vec::from_iter(self.state.tree_mut().map(|top| (Vec::new(), top)));

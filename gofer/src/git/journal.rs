@@ -43,4 +43,6 @@ pub enum Change {
     State(String),
     /// The index's entries for files that git runs or obeys.
     Staged(Vec<Entry>),
+    /// The index has the status of a file that has changed since this second, in which the command started.
+    Refreshed(u32),
 }

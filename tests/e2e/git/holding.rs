@@ -112,6 +112,18 @@ fn a_reftable_is_checked_too() {
     });
 }
 
+git_test!(files_held_open_from_one_command_to_the_next_are_checked, |scene| {
+    let seen = hooked(
+        scene,
+        r#"echo edit >file; git stash -q; mkfifo ../in; cloison do -d --name box; trap 'cloison delete -f box' EXIT
+        cloison exec box -- sh -c '. .git/description; bad=$(plant); cd .git; exec 3>ORIG_HEAD.lock 4<>refs/heads/main 5>>logs/refs/stash; mv ORIG_HEAD.lock ORIG_HEAD
+            exec 6>MERGE_HEAD; echo ready; read line; echo $bad >&3; echo $bad >&4; echo $bad >&6; echo "$bad $bad a <a> 1 +0000" >&5' <../in >../out 2>../said &
+        exec 7>../in; until [ -s ../out ]; do sleep 0.01; done; cloison exec box -- true; echo >&7; wait
+        git log -g --format=%s stash | cut -c-6; test ! -e .git/MERGE_HEAD; use_all"#,
+    );
+    assert_eq!(seen, "WIP on\n# mine");
+});
+
 git_test!(a_killed_supervisors_settlement_is_finished, |scene| {
     hooked(scene, "");
     let subject = || on_host(scene, "git log -1 --format=%s");

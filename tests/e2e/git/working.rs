@@ -171,6 +171,22 @@ git_test!(a_guest_cannot_have_your_git_overlook_its_edits, |scene| {
     assert_eq!(seen, format!("M  file\n{told}{status}\na b c docs file mine\n M docs/x"));
 });
 
+git_test!(an_index_cannot_vouch_for_an_edited_file, |scene| {
+    let forge = "import hashlib, sys
+index = open('.git/index', 'rb').read()[:-20].replace(*map(bytes.fromhex, sys.argv[1:]))
+open('.git/index.lock', 'wb').write(index + hashlib.sha1(index).digest())";
+    scene.write("forge.py", forge);
+    let seen = on_host(
+        scene,
+        r#"mkdir d; touch d/other; repo
+        inside 'echo new >file; touch -d 2001-01-01 file; echo "file filter=x" >/tmp/attributes
+            git -c core.attributesFile=/tmp/attributes -c filter.x.clean="echo old" add file; git status -s'; git status -s; git reset -q --hard
+        inside 'echo new >d/other; git add d; python3 forge.py $(git rev-parse $(git write-tree):d HEAD:d); mv .git/index.lock .git/index; git status -s'
+        git status -s; git reset -q --hard; inside 'echo new >file; git commit -qam new'; git diff-index HEAD"#,
+    );
+    assert_eq!(seen, " M file\nM  d/other");
+});
+
 git_test!(a_checkout_that_needs_unseen_files_is_refused, |scene| {
     let seen = on_host(
         scene,

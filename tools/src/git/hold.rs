@@ -68,6 +68,14 @@ impl Store {
         Some((if index.shared_part().is_some() { Index::join(&path, self.hash)? } else { index }, bytes))
     }
 
+    /// It keeps its time, by which git knows the files that may have changed unnoticed.
+    pub fn replace_index(&self, contents: &[u8]) -> Result<()> {
+        let file = self.own.join("index");
+        let time = file.metadata()?.modified()?;
+        self.replace(&file, contents)?;
+        Ok(std::fs::File::open(file)?.set_modified(time)?)
+    }
+
     fn file_of(&self, name: &[u8]) -> PathBuf {
         self.own.join(OsStr::from_bytes(name))
     }
@@ -236,8 +244,7 @@ impl Hold<'_> {
         }
         let is_foreign = |path: &[u8]| foreign.iter().any(|(entry, _)| overlaps(&entry.path, path));
         index.replace(is_foreign, old.iter().filter(|it| is_foreign(&it.path)));
-        let file = self.store.own.join("index");
-        self.store.replace(&file, &index.into_bytes(bytes).context("cannot write the index")?)?;
+        self.store.replace_index(&index.into_bytes(bytes).context("cannot write the index")?)?;
         for (Entry { path, mode, id, .. }, objection) in foreign {
             let id = ObjectId::from_hex(id.as_bytes())?;
             // The line about a commit tells of it already.

@@ -9,6 +9,7 @@ pub mod journal;
 pub mod kept;
 pub mod packs;
 mod past;
+mod refresh;
 pub mod refs;
 pub mod reftable;
 pub mod removed;

@@ -22,6 +22,8 @@ pub struct Past {
     pub states: BTreeSet<&'static str>,
     /// The index's entries for files that git runs or obeys.
     pub staged: Option<Vec<Entry>>,
+    /// When the command started, if the index has the status of a file that has changed since.
+    pub refreshed: Option<u32>,
     /// The user's, which may be lost now.
     pub values: BTreeSet<Value>,
     pub shallow: Option<Vec<u8>>,
@@ -59,6 +61,7 @@ impl Past {
             Change::Shallow(old) => _ = self.shallow.get_or_insert(old),
             Change::State(name) => self.states.extend(layout::state_of(name.as_bytes())),
             Change::Staged(entries) => _ = self.staged.get_or_insert(entries),
+            Change::Refreshed(start) => _ = self.refreshed.get_or_insert(start),
             Change::Pack(_) => {}
         }
     }

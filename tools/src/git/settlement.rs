@@ -71,6 +71,7 @@ fn settle_repository(
         pasts.iter().flat_map(|(store, past)| past.shallow.iter().map(|old| store.mend_shallow(old))),
     );
     outcomes.push(hold::hold_back(common, &mut pasts, guarded));
+    outcomes.extend(pasts.iter().filter_map(|(store, past)| Some(store.refresh(past.refreshed?))));
     for (store, past) in pasts.iter().filter(|(_, past)| !past.values.is_empty()) {
         let store = if store.own.exists() { store } else { &Store::new(common, common) };
         outcomes.push(store.sort_out(&past.values, "the sandbox"));

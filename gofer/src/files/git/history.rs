@@ -26,7 +26,7 @@ const MAX_LIST: u64 = 256 << 20;
 const MAX_OWN_VALUES: usize = 1 << 16;
 const MAX_NAME: usize = 160;
 const STASH: &[u8] = b"refs/stash";
-const STASH_LOG: &[u8] = b"logs/refs/stash";
+pub const STASH_LOG: &[u8] = b"logs/refs/stash";
 const REPLACEMENTS: &str = " refs/replace/";
 /// Git makes and drops these as it works.
 const PASSING_REFS: [&str; 3] = ["refs/bisect/", "refs/rewritten/", "refs/prefetch/"];

@@ -305,6 +305,10 @@ impl<'a> View<'a, '_> {
                 self.record(b"index", false, || Ok(Change::Staged(before)))?;
             }
         }
+        let start = self.git.journal.lock().start;
+        if index.has_status_since(start) {
+            self.record(b"status", false, || Ok(Change::Refreshed(start)))?;
+        }
         self.keep_bits(private)?;
         if is_in_layer {
             // A copy in the layer would go stale at the host's next commit.

@@ -13,11 +13,14 @@ use std::io::{Seek, SeekFrom, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+const CLOCK_TICK: std::time::Duration = std::time::Duration::from_millis(20);
 /// For one command.
 const MAX_BYTES: usize = 128 << 20;
 
 #[derive(Default)]
 pub struct Journal {
+    /// The second in which the command started, or an earlier one.
+    pub start: u32,
     /// With its length.
     file: Option<(File, u64)>,
     bytes: usize,
@@ -31,7 +34,17 @@ pub struct Journal {
     guarded: Option<usize>,
 }
 
+/// The times of files are by a coarser clock.
+fn this_second() -> u32 {
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    now.saturating_sub(CLOCK_TICK).as_secs() as u32
+}
+
 impl Journal {
+    pub fn new() -> Self {
+        Self { start: this_second(), ..Self::default() }
+    }
+
     fn append(&mut self, server: &Server, record: &Record) -> SysResult<()> {
         let Some(open) = &server.oversight.git_journal else { return Ok(()) };
         let (file, length) = match &mut self.file {
@@ -51,7 +64,7 @@ impl Journal {
     }
 
     pub fn end_command(&mut self) {
-        self.bytes = 0;
+        (self.start, self.bytes) = (this_second(), 0);
         self.subjects.clear();
         self.placed.clear();
         self.guarded = None;

@@ -128,7 +128,7 @@ impl Git {
             escaped: Mutex::default(),
             overlays: Mutex::default(),
             history: Mutex::default(),
-            journal: Mutex::default(),
+            journal: Mutex::new(journal::Journal::new()),
             overlooked: Mutex::default(),
             search: Once::new(),
         })

@@ -108,10 +108,6 @@ fn may_leave(server: &Server, from: &End, file: &Pinned, to: &End) -> SysResult<
 /// Before the host's directory of `to` gets `file` as that entry. False if it has a copy of that now.
 fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<bool> {
     let view = to.view.as_ref().ok_or(EXDEV)?;
-    // By its other name, it could be written without a record.
-    if view.is_state(to.name) && (act == Act::Create || file.status.links > 1) {
-        return Err(EXDEV);
-    }
     view.record_state(to.name)?;
     match (to.class(file.kind()), file.kind()) {
         (Class::Protected, _) | (Class::Above, FileKind::Symlink) => {
@@ -137,6 +133,12 @@ fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<bool> 
         }
         (Class::Ref, kind) => {
             view.check_shape(to.name, kind, act).and_then(|()| view.keep_values(to.name, Some(file)))?
+        }
+        // By a descriptor or another name, the file itself could be written without a record.
+        (_, kind) if view.is_state(to.name) => {
+            view.check_shape(to.name, kind, act)?;
+            let contents = file.contents(index::MAX_SIZE)?;
+            return view.git.install(view.directory, to.name, &contents, &file.status).and(Ok(false));
         }
         _ => view.check_shape(to.name, file.kind(), act)?,
     }

@@ -1,6 +1,7 @@
 //! What a guest's requests to make, remove, read and write a file mean for each class.
 
 use super::adopt::MAX_POINTER;
+use super::history::STASH_LOG;
 use super::overlay::Cover;
 use super::{FileId, Maker, View, gives_shape};
 use crate::files::resolve::{Pinned, join, split};
@@ -68,6 +69,9 @@ impl<'a> View<'a, '_> {
                 .check_shape(name, kind, Act::Create)
                 .and_then(|()| self.keep_values(name, None))
                 .and(Ok(if self.is_checked_ref(name) { Creation::Checked } else { Creation::Host })),
+            (_, FileKind::Regular) if self.is_state(name) => {
+                self.check_shape(name, kind, Act::Create).and(Ok(Creation::Checked))
+            }
             _ => self.check_shape(name, kind, Act::Create).and(Ok(Creation::Host)),
         }
     }
@@ -98,7 +102,8 @@ impl<'a> View<'a, '_> {
 
     /// Whether the gofer does the writing of this entry, of the class `Ref`, so that no write escapes the journal.
     fn is_checked_ref(&self, name: &[u8]) -> bool {
-        !self.is_new() && self.inner(name).is_some_and(|path| !path.starts_with(b"logs/"))
+        !self.is_new()
+            && self.inner(name).is_some_and(|path| !path.starts_with(b"logs/") || path == STASH_LOG)
     }
 
     /// Whether the guest holds the lock under which git removes this ref, or the ref of this log.
@@ -249,7 +254,7 @@ impl Server {
             Class::Ref => view.keep_values(name, None).and(Ok(view.is_checked_ref(name))),
             Class::Object if !view.is_new() => Err(view.deny(Act::Write, name, HISTORY)),
             Class::Free | Class::Above | Class::Lasting | Class::Object => {
-                view.record_state(name).and(Ok(false))
+                view.record_state(name).and(Ok(view.is_state(name)))
             }
             Class::Protected | Class::Hook => Err(view.deny(Act::Write, name, OBEYED)),
             _ => Err(view.deny(Act::Write, name, READ_ONLY)),
@@ -262,6 +267,7 @@ impl Server {
         self.note_private_change(file);
         if let Some(size) = change.size
             && self.check_git_write(file)?
+            && !self.record_write(file, size > 0)?
         {
             let old = file.contents(MAX_POINTER)?;
             self.check_pointer_write(file, old.get(..size as usize).ok_or(EFBIG)?)?;
@@ -303,16 +309,22 @@ impl Server {
         }
     }
 
+    /// For a file that the gofer writes. Says whether a record is all that it needs.
+    fn record_write(&self, file: &Pinned, has_contents: bool) -> SysResult<bool> {
+        let record = |view: &View, name: &[u8], class| match class {
+            Class::Ref if name == b"packed-refs" && has_contents => {
+                Err(view.deny(Act::Write, name, "it can only be replaced whole, as git does it"))
+            }
+            Class::Ref => view.keep_values(name, None).and(Ok(true)),
+            Class::Free if view.is_state(name) => view.record_state(name).and(Ok(true)),
+            _ => Ok(false),
+        };
+        Ok(self.with_class(file, record)? == Some(true))
+    }
+
     fn check_pointer_write(&self, file: &Pinned, text: &[u8]) -> SysResult<()> {
         let check = |view: &View, name: &[u8], class| {
-            let pointer = match class {
-                Class::Pointer(pointer) => pointer,
-                Class::Ref if name == b"packed-refs" && !text.is_empty() => {
-                    return Err(view.deny(Act::Write, name, "it can only be replaced whole, as git does it"));
-                }
-                Class::Ref => return view.keep_values(name, None),
-                _ => return Err(EBADF),
-            };
+            let Class::Pointer(pointer) = class else { return Err(EBADF) };
             view.check_pointer(name, pointer, text, Act::Write)?;
             view.git.forget_scopes(file.export, view.directory.route());
             Ok(())
@@ -327,6 +339,14 @@ impl Server {
         offset: Option<u64>,
         bytes: &[u8],
     ) -> SysResult<()> {
+        let write = |start| {
+            let mut writer = std::fs::File::from(file.open(true)?);
+            writer.seek(start)?;
+            Ok(writer.write_all(bytes)?)
+        };
+        if self.record_write(file, true)? {
+            return write(offset.map_or(SeekFrom::End(0), SeekFrom::Start));
+        }
         let mut text = file.contents(MAX_POINTER)?;
         let start = offset.unwrap_or(text.len() as u64);
         let end =
@@ -347,8 +367,6 @@ impl Server {
             return Ok(());
         }
         self.check_pointer_write(file, &text)?;
-        let mut writer = std::fs::File::from(file.open(true)?);
-        writer.seek(SeekFrom::Start(start))?;
-        Ok(writer.write_all(bytes)?)
+        write(SeekFrom::Start(start))
     }
 }

@@ -1,0 +1,69 @@
+//! Making git look again at the files that a guest's index says are unchanged.
+//!
+//! Git believes the status that an entry has for its file, and the trees that an index caches. With a filter of its own
+//! a guest gets an entry with the status of an edited file and the id of the old contents.
+
+use super::history::Objects;
+use super::refs::Store;
+use anyhow::{Context, Result};
+use gix_hash::ObjectId;
+use gix_object::Kind;
+use gofer::git::index::overlaps;
+use std::ffi::OsStr;
+use std::io::Read;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::Path;
+
+/// Git reads a larger file itself, when it next looks.
+const MAX_FILE: u64 = 32 << 20;
+/// For more entries than this, all cached trees are dropped unread.
+const MAX_LOOKUPS: usize = 256;
+
+/// Whether git could take the file for the blob `id`, by the size in its entry, though it is not that.
+fn may_mislead(file: &Path, id: ObjectId, size: u32) -> bool {
+    let Some(status) = file.symlink_metadata().ok().filter(|it| !it.is_dir() && it.len() as u32 == size)
+    else {
+        return false;
+    };
+    let contents = || match status.is_symlink() {
+        true => Some(file.read_link().ok()?.into_os_string().into_vec()),
+        false => {
+            (status.is_file() && status.len() <= MAX_FILE).then_some(())?;
+            let file = std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(file).ok()?;
+            let mut contents = Vec::with_capacity(status.size() as usize + 1);
+            file.take(MAX_FILE).read_to_end(&mut contents).ok().and(Some(contents))
+        }
+    };
+    contents().and_then(|it| gix_object::compute_hash(id.kind(), Kind::Blob, &it).ok()) != Some(id)
+}
+
+impl Store {
+    /// For the entries whose files have changed since `start`, in seconds.
+    pub fn refresh(&self, start: u32) -> Result<()> {
+        let file = self.own.join("index");
+        let top = self.tops().into_iter().find(|[own, _]| *own == self.own);
+        let (Ok(before), Some((mut index, bytes)), Some([_, top])) = (file.metadata(), self.index(), top)
+        else {
+            return Ok(());
+        };
+        let mut recent = Vec::new();
+        index.doubt(start, |path, id, size| {
+            recent.push((path.to_vec(), id));
+            may_mislead(&top.join(OsStr::from_bytes(path)), id, size)
+        });
+        if recent.len() > MAX_LOOKUPS {
+            index.forget_trees(|_| true);
+        } else {
+            let (objects, head) = (Objects::open(&[self.common.join("objects")], self.hash)?, self.head());
+            recent.retain(|(path, id)| head.and_then(|head| objects.entry_at(head, path)) != Some(*id));
+            index.forget_trees(|tree| recent.iter().any(|(path, _)| overlaps(tree, path)));
+        }
+        let new = index.into_bytes(bytes.clone()).context("cannot write the index")?;
+        // The host's git may have written one meanwhile.
+        if new != bytes && file.metadata()?.ino() == before.ino() {
+            self.replace_index(&new)?;
+        }
+        Ok(())
+    }
+}
