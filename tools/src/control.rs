@@ -1,15 +1,15 @@
-//! What the supervisor and the Sentry say to each other, framed by `gofer::wire`.
+//! The messages between the supervisor and the Sentry or a gofer, framed by `gofer::wire`.
 
 use crate::failure::Failure;
 use client::protocol::{ExitStatus, ProcessId, Stream, Terminal, TerminalNotice, WindowSize};
 use sentry::config::{ProcessConfig, ProcessSummary, ResourceLimits, WrittenFile};
 use serde::{Deserialize, Serialize};
 
-/// The supervisor's first message, sent once the Sentry's user namespace has its ids.
+/// The supervisor's first message to the Sentry, sent once it has written the id maps of the Sentry's user namespace.
 #[derive(Serialize, Deserialize)]
 pub struct StartOptions(pub platform::Options);
 
-/// To the file gofer, once it has said something of git.
+/// Sent to the file gofer after it has reported that it has work on git pending.
 #[derive(Serialize, Deserialize)]
 pub enum GoferCommand {
     /// It then serves no request until `Resume`.
@@ -19,7 +19,8 @@ pub enum GoferCommand {
     Journal,
 }
 
-/// A process to be made. It comes with a descriptor for each `Stream::Descriptor`, and then the terminal's.
+/// A process for the Sentry to create. It comes with a descriptor for each `Stream::Descriptor`, and then the
+/// terminal's.
 #[derive(Serialize, Deserialize)]
 pub struct Program {
     pub config: ProcessConfig,
@@ -27,7 +28,7 @@ pub struct Program {
     pub terminal: Option<Terminal>,
 }
 
-/// What reaches a process through the host process that stands in for it.
+/// What a `ProcessProxy` or a client can do to a running process.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum ProcessControl {
     Signal { number: i32, whole_group: bool },
@@ -42,31 +43,31 @@ pub enum Command {
     Exec(ProcessId, Box<Program>),
     /// It comes with the socket for `Sandbox::attach_memory_stats`.
     AttachMemoryStats,
-    /// It comes with the link to the network gofer.
+    /// It comes with the Sentry's socket to the network gofer.
     AttachNetwork,
-    /// Report what an audit log wants.
+    /// Report the events that the audit log records.
     EnableAudit,
-    /// Report what is `Unsaved` before the end of each process that matters, and before this deadline.
+    /// Report the unsaved files when a process ends, and shortly before this deadline.
     ReportUnsaved(Option<std::time::Duration>),
-    /// Do not end with the first process.
+    /// Keep running after the first process has exited.
     OutliveFirstProcess,
     Start,
     Control(ProcessId, ProcessControl),
     SignalAll(i32),
     SetLimits(ResourceLimits),
-    /// Keep headroom from now on.
+    /// From now on, keep some memory in reserve, so that the host's OOM killer picks a guest and not the Sentry.
     EnableMemoryHeadroom,
     ListProcesses,
 }
 
-/// From the Sentry, which may be lying, or from a gofer.
+/// A message to the supervisor from the Sentry or a gofer. The Sentry is untrusted, so its reports may be false.
 #[derive(Serialize, Deserialize)]
 pub enum Report {
-    /// The network gofer is in its namespace and its jail.
+    /// The network gofer has entered its namespace and its jail.
     Ready,
-    /// It counts only from the file gofer.
+    /// Accepted only from the file gofer.
     File(gofer::Event),
-    /// So does this.
+    /// Accepted only from the file gofer.
     Git(gofer::guard_git::Notice),
     Network(gofer::net::event::Event),
     AuditEvent(sentry::events::AuditEvent),

@@ -1,4 +1,4 @@
-//! Why a command did not run, in one line, with the exit status that says so.
+//! The error that reaches the user: one line that names the cause, and an exit status.
 
 use abi::errno::Errno;
 use client::ErrorKind;
@@ -51,7 +51,7 @@ pub fn for_client(error: anyhow::Error) -> client::Error {
     })
 }
 
-/// Spells every host error alike, and without its number.
+/// Formats `std` and rustix errors in the same way, without "(os error N)".
 fn describe(cause: &(dyn std::error::Error + 'static)) -> String {
     let number = cause.downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error);
     let number = number.or(cause.downcast_ref::<rustix::io::Errno>().map(|error| error.raw_os_error()));

@@ -24,6 +24,7 @@ static TRANSCRIPT: Mutex<Option<(VecDeque<String>, usize)>> = Mutex::new(None);
 const MAX_TRANSCRIPT_LINES: usize = 2048;
 const MAX_TRANSCRIPT_LINE: usize = 1024;
 
+/// Tells the logger that this process has closed the log files, and must write to standard error.
 pub fn set_jailed() {
     IS_JAILED.store(true, Relaxed);
 }
@@ -40,11 +41,12 @@ pub fn needs_carriage_return() -> bool {
     NEEDS_CARRIAGE_RETURN.load(Relaxed)
 }
 
+/// Starts to keep the last messages, for clients and for a quarantine.
 pub fn keep_transcript() {
     let _ = TRANSCRIPT.lock().map(|mut transcript| _ = transcript.get_or_insert_default());
 }
 
-/// What is kept of the messages after the first `seen`, which then counts these too.
+/// Returns the kept messages without the first `seen`, and sets `seen` to the number of all messages so far.
 pub fn transcript(seen: &mut usize) -> Vec<String> {
     let Ok(transcript) = TRANSCRIPT.lock() else { return Vec::new() };
     let Some((lines, count)) = &*transcript else { return Vec::new() };

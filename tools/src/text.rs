@@ -15,11 +15,12 @@ pub fn sha256(parts: &[&[u8]]) -> String {
     context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Whether a terminal would act on it, or reorder the text around it.
+/// Whether a character is a control character, or one that reorders the text around it.
 pub fn is_unprintable(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
+/// Escapes the characters that a terminal would act on.
 pub fn escape(text: &str) -> String {
     let mut line = String::with_capacity(text.len() + 2);
     for character in text.chars() {
@@ -28,7 +29,7 @@ pub fn escape(text: &str) -> String {
     line
 }
 
-/// JSON itself lets some control characters through.
+/// Escapes the unprintable characters that a JSON encoder leaves as they are.
 pub fn escape_json(json: &str) -> String {
     let mut text = String::with_capacity(json.len());
     for it in json.chars() {

@@ -1,4 +1,4 @@
-//! Telling containerd what has happened, in order.
+//! Publishes events to containerd, in order.
 
 use crate::lock;
 use containerd_shim::event::Event;

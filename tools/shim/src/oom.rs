@@ -1,4 +1,4 @@
-//! Noticing that the host has killed a process of the container for want of memory.
+//! Detects OOM kills in the container's cgroup.
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 use std::fs::File;
@@ -9,12 +9,12 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 const ROOT: &str = "/sys/fs/cgroup";
-/// Version 1 signals just before it kills.
+/// cgroup v1 signals just before the kill, so the count is read this much later.
 const KILL_DELAY: Duration = Duration::from_millis(100);
 
 pub struct Watch {
     counters: File,
-    /// Version 1 signals this. In version 2 the file itself can be polled.
+    /// The eventfd that cgroup v1 signals. In v2, the counter's file itself can be polled.
     signal: Option<OwnedFd>,
     kills: Mutex<u64>,
 }
@@ -44,7 +44,7 @@ impl Watch {
         Some(Self { counters, signal: Some(signal), kills: 0.into() })
     }
 
-    /// Calls `report` if there has been a kill since the last look. `None` once the cgroup has gone.
+    /// Calls `report` if there has been a kill since the last check. Returns `None` once the cgroup has gone.
     pub fn look(&self, report: impl Fn()) -> Option<()> {
         let (mut kills, mut text) = (crate::lock(&self.kills), [0; 512]);
         let length = self.counters.read_at(&mut text, 0).ok()?;
@@ -56,7 +56,7 @@ impl Watch {
         Some(())
     }
 
-    /// Looks whenever there may have been one.
+    /// Checks after each notification, until the cgroup has gone.
     pub fn follow(&self, report: impl Fn()) {
         while self.look(&report).is_some() {
             if let Some(signal) = &self.signal {

@@ -8,20 +8,20 @@ use containerd_shim::protos::protobuf::well_known_types::timestamp::Timestamp;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 pub const KILLED: u32 = 128 + 9;
-/// An exec that has been stopped on the host does not end with its container.
+/// How long to wait for an exec after its container has ended. One that is stopped on the host does not exit.
 const EXEC_EXIT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(2);
 
 pub struct Process {
-    /// Empty for the first.
+    /// Empty for the container's first process.
     pub exec_id: String,
-    /// Of its files in the bundle. An exec's id is the client's choice, and may be no file name.
+    /// The stem of its files in the bundle. The client chooses an exec's id, which may not be a valid file name.
     pub name: String,
     pub io: TaskIO,
     state: Mutex<State>,
     ended: Condvar,
 }
 
-/// It stays locked until a change has been published, so that events come in order.
+/// A process's state. It stays locked until a change has been published, so that events come in order.
 #[derive(Default)]
 pub struct State {
     pub status: Status,
@@ -51,7 +51,7 @@ impl Process {
         self.ended.notify_all();
     }
 
-    /// For an exec whose container has ended.
+    /// Waits briefly for an exec to exit, after its container has ended.
     pub fn settle(&self) {
         let mut state = self.state();
         if state.status == Status::CREATED {

@@ -34,7 +34,7 @@ fn contents(mut file: File) -> Result<String> {
     file.rewind().and_then(|()| std::io::read_to_string(file)).map_err(failed("read cloison's output"))
 }
 
-/// The shim reaps every child, so the status comes from its monitor.
+/// Runs a command. The shim's monitor reaps every child, so the status comes from that.
 fn succeeds(mut command: Command) -> Result<bool> {
     let exits = monitor_subscribe(Topic::Pid)?;
     let pid = command.spawn().map_err(failed("run cloison"))?.id();

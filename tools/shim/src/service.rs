@@ -22,7 +22,7 @@ pub struct Service {
     runtime: Runtime,
     events: Arc<Events>,
     exit: Arc<ExitSignal>,
-    /// By their exec ids.
+    /// The processes, by their exec ids.
     processes: Arc<Mutex<HashMap<String, Arc<Process>>>>,
     execs: AtomicU64,
 }
@@ -62,7 +62,7 @@ impl Service {
         }
     }
 
-    /// Makes its host process, and follows that to its end.
+    /// Runs the verb that leaves the process's host process behind, and starts a thread that publishes its exit.
     fn launch(&self, process: &Arc<Process>, state: &mut State, verb: &[&OsStr]) -> Result<()> {
         let (exits, name) = (monitor_subscribe(Topic::Pid)?, &process.name);
         let pid = state.streams.connect(&process.io, name, |ends| self.runtime.launch(name, verb, ends))?;

@@ -16,13 +16,13 @@ use std::process::Stdio;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-/// For the client to open its end of a FIFO.
+/// How long containerd's client may take to open its end of a FIFO.
 const OPEN_TIMEOUT: Duration = Duration::from_secs(30);
-/// For the client to take a terminal's last output.
+/// How long the client may take to read a terminal's last output.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-/// What `cloison` is given.
+/// The ends of the streams that `cloison` gets.
 pub struct Ends {
     pub input: Stdio,
     pub output: Stdio,
@@ -30,7 +30,7 @@ pub struct Ends {
     pub console_socket: Option<PathBuf>,
 }
 
-/// What the shim keeps.
+/// The ends of the streams that the shim keeps.
 #[derive(Default)]
 pub struct Streams {
     /// Keeps the input from ending when a client detaches.
@@ -58,7 +58,7 @@ fn open_output(address: &str) -> Result<Option<File>> {
     file.map(Some).map_err(failed(format!("open {address}")))
 }
 
-/// It is readable too, so that no write fails while containerd restarts.
+/// Opens a FIFO for output. It is opened for reading too, so that no write fails while containerd restarts.
 fn open_fifo(path: &str) -> io::Result<File> {
     let started = Instant::now();
     loop {
@@ -148,7 +148,7 @@ impl Streams {
         self.master.iter().try_for_each(resize).map_err(failed("resize the terminal"))
     }
 
-    /// The process must have ended.
+    /// Waits for the terminal's last output to be relayed. The process must have exited.
     pub fn finish(self) {
         let started = Instant::now();
         while self.screen_relay.iter().any(|relay| !relay.is_finished()) && started.elapsed() < DRAIN_TIMEOUT

@@ -1,7 +1,8 @@
-//! The cgroup of a sandbox for which nobody asked one. It holds only the Sentry and the guest's processes.
+//! The cgroup that enforces the default limits of a sandbox whose policy sets none. It holds only the Sentry and the
+//! guest's processes.
 //!
-//! The supervisor stays where its caller put it, so whatever ends the caller's cgroup ends the sandbox too. And to
-//! leave a cgroup with several threads, or to wait for a gofer to, would take as long as all of a short run.
+//! The supervisor stays in its caller's cgroup, so whatever kills that cgroup ends the sandbox too. Moving a
+//! multi-threaded supervisor or a gofer out again would also take as long as a whole short run.
 
 use super::layout::{self, Hierarchy};
 use super::{Cgroup, Resources, Scope, systemd, write};
@@ -10,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 use std::time::Duration;
 
-/// For systemd to make a scope. A start that did not ask for one does not wait longer.
+/// How long systemd may take to create a scope. It is short, since the user did not ask for a cgroup.
 const SCOPE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Dropping it removes the cgroup, whose processes must have been killed.
@@ -30,8 +31,8 @@ fn unless_failed<T>(outcome: Result<T>) -> Option<T> {
 }
 
 impl DefaultCgroup {
-    /// Has `fork` make a process, which starts none until it is told to, and limits it if the host lets us. No other
-    /// thread may be running.
+    /// Calls `fork`, and puts the new process in a cgroup with these limits if the host allows that. The process must
+    /// start no other until it is told to. No other thread may be running.
     pub fn with_process<T>(
         resources: &Resources,
         fork: impl FnOnce() -> Result<T>,
@@ -45,7 +46,8 @@ impl DefaultCgroup {
             let cgroup = unless_failed(Self::adopt(pid_of(&process), &name, hierarchies, resources));
             return Ok((process, cgroup));
         }
-        // In version 1 only a thread that moves itself need not wait for every core, so the child is born there.
+        // In cgroup v1, moving another process waits for an RCU grace period and moving oneself does not. So this
+        // thread enters the cgroup, forks, and leaves.
         let can_return = |it: &Hierarchy| layout::is_writable(&it.origin.join(it.join_file()));
         hierarchies.retain(can_return);
         let Some(cgroup) = unless_failed(Self::make(&name, hierarchies, resources)) else {
@@ -90,7 +92,7 @@ impl DefaultCgroup {
 }
 
 impl Cgroup {
-    /// Sets the limit on memory or fails, and those on swap and tasks if the host has them.
+    /// Sets the limit on memory, which must succeed, and those on swap and tasks if the host supports them.
     pub fn apply_supported(&self, resources: &Resources) -> Result<()> {
         let mut least = Resources::default();
         least.memory.limit = resources.memory.limit;

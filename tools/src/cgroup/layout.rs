@@ -1,4 +1,4 @@
-//! The host's hierarchies, and the making of a directory in one.
+//! Finds the host's cgroup hierarchies, and creates a cgroup in one.
 
 use super::resources::parse_bandwidth;
 use super::{read, write};
@@ -21,7 +21,7 @@ pub struct Hierarchy {
     pub origin: PathBuf,
 }
 
-/// The one of version 2 if the host has no other, else those of version 1.
+/// The v2 hierarchy if that is mounted at /sys/fs/cgroup, and otherwise the v1 hierarchies.
 pub fn discover() -> Result<Vec<Hierarchy>> {
     let is_unified = rustix::fs::statfs(ROOT).is_ok_and(|status| status.f_type == libc::CGROUP2_SUPER_MAGIC);
     let memberships = std::fs::read_to_string("/proc/self/cgroup").context("this host has no cgroups")?;
@@ -53,18 +53,21 @@ impl Hierarchy {
         self.controllers.split(',').any(|name| name == controller)
     }
 
-    /// The file by which a process of one thread joins a cgroup. Only a move by `tasks` does not wait for every core.
+    /// The file to which a single-threaded process writes to join a cgroup. In v1, `tasks` avoids the RCU grace period
+    /// that `cgroup.procs` waits for.
     pub fn join_file(&self) -> &'static str {
         if self.is_unified() { "cgroup.procs" } else { "tasks" }
     }
 
-    /// In version 2, a cgroup that has processes, as the caller's has, cannot give its children controllers.
+    /// Where to create a cgroup. In v2, one that has processes, as the caller's has, cannot give controllers to its
+    /// children, so its parent is used.
     pub fn nearest_parent(&self) -> &Path {
         let is_leaf = self.is_unified() && self.origin != self.mount;
         self.origin.parent().filter(|_| is_leaf).unwrap_or(&self.origin)
     }
 
-    /// A cgroup beside the caller's is not bound by that one's limits, so it takes each that is stricter than its own.
+    /// Copies each of the caller's limits that is stricter than the new cgroup's own, since a sibling does not inherit
+    /// them.
     pub fn carry_limits(&self, directory: &Path) -> Result<()> {
         let rate = |path: &Path| match parse_bandwidth(&read(path)) {
             Ok((limit @ 0.., period)) => limit as f64 / period.unwrap_or(1) as f64,
@@ -97,7 +100,7 @@ impl Hierarchy {
             let (enabled, available) = (read(&control), read(&available));
             let is_missing = |name: &&str| is_wanted(name) && !enabled.split(' ').any(|it| it == *name);
             for name in available.split_whitespace().filter(is_missing) {
-                // One that cannot be had is named when a limit needs it.
+                // If this fails, a limit that needs the controller reports it.
                 let _ = write(&control, &format!("+{name}"));
             }
         } else if self.has("cpuset") {

@@ -32,7 +32,7 @@ const PREFIX: &str = "cloison-";
 
 /// Where a cgroup is to be.
 pub enum Placement {
-    /// As near to the caller's own as the host allows.
+    /// Below or beside the caller's own cgroup, as the host allows.
     Nearby,
     /// From the root of each hierarchy if it is absolute, else like `Nearby`.
     Path(PathBuf),
@@ -46,17 +46,17 @@ pub struct Cgroup {
     scope: Option<Scope>,
 }
 
-/// Its part in one hierarchy.
+/// A cgroup's directory in one hierarchy.
 #[derive(Clone, Serialize, Deserialize)]
 struct Group {
     hierarchy: Hierarchy,
     directory: PathBuf,
-    /// It was there before the sandbox, and stays after it.
+    /// The directory existed before the sandbox, and is not removed with it.
     #[serde(default)]
     is_borrowed: bool,
 }
 
-/// This process is in a cgroup of its making. Dropping it leaves the cgroup and removes it.
+/// A cgroup that this process has created and entered. Dropping it leaves the cgroup and removes it.
 pub struct Membership(pub Cgroup);
 
 impl Drop for Membership {
@@ -70,7 +70,7 @@ impl Drop for Membership {
     }
 }
 
-/// A cgroup's files cannot be made, and take a value in one write.
+/// Opens without `O_CREAT`, and writes the value in one call, as cgroup files need.
 fn write(path: &Path, value: &str) -> io::Result<()> {
     fs::File::options().write(true).open(path)?.write_all(value.as_bytes())
 }
@@ -80,8 +80,8 @@ fn read(path: &Path) -> String {
 }
 
 impl Cgroup {
-    /// Puts this process in a new cgroup with these limits. `announce` hears of it before it exists, so that
-    /// whoever cleans up after a crash knows of it. No other thread may be running.
+    /// Puts this process in a new cgroup with these limits. `announce` is called before the cgroup is created, so that
+    /// it can be recorded for clean-up after a crash. No other thread may be running.
     pub fn enter(
         placement: &Placement,
         resources: &Resources,
@@ -115,11 +115,11 @@ impl Cgroup {
 
     fn nearby(name: &str, hierarchies: Vec<Hierarchy>) -> Result<Self> {
         let mut cgroup = Self::at(name.as_ref(), hierarchies)?;
-        // Of version 1, a user may have been given only some.
+        // With cgroup v1, only some hierarchies may be delegated to the user.
         cgroup.groups.retain(|group| group.directory.parent().is_some_and(layout::is_writable));
         ensure!(!cgroup.groups.is_empty(), "no cgroup is delegated to this user");
         cgroup.groups.iter().filter_map(|group| group.directory.parent()).for_each(remove_stale);
-        // One of this name is left from a supervisor that had our id.
+        // An existing cgroup of this name was left by a dead supervisor that had the same pid.
         cgroup.groups.iter_mut().for_each(|group| group.is_borrowed = false);
         Ok(cgroup)
     }
@@ -182,7 +182,7 @@ impl Cgroup {
     pub fn update(&self, resources: &Resources) -> Result<()> {
         let mut resources = resources.clone();
         let cpu = &mut resources.cpu;
-        // Version 2 and systemd take the two only together.
+        // cgroup v2 and systemd take the quota and the period only together.
         if (cpu.quota == 0) != (cpu.period == 0) {
             let files = ["cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"];
             let current = files.map(|file| self.path_of(file).map_or_else(String::new, |path| read(&path)));
@@ -206,12 +206,13 @@ impl Cgroup {
             write(&path, value).with_context(|| format!("cannot set {file} to {value}"))
         };
         let settings = settings::list(resources, self.is_unified())?;
-        // Some values are valid only once a later one is in place, as a memory limit above the old one for swap.
+        // Retry the refused values, since some become valid only after a later one: a memory limit above the old limit
+        // on swap, for example.
         let refused: Vec<_> = settings.iter().filter(|setting| apply(setting).is_err()).collect();
         refused.into_iter().try_for_each(apply)
     }
 
-    /// Files to which a process of one thread writes "0", to go to the cgroups that we came from.
+    /// The files to which a single-threaded process writes "0" to return to the caller's cgroups.
     pub fn origin_join_files(&self) -> Vec<fs::File> {
         let open = |Group { hierarchy, .. }: &Group| {
             fs::File::options().write(true).open(hierarchy.origin.join(hierarchy.join_file())).ok()
@@ -230,7 +231,7 @@ impl Cgroup {
         Ok(())
     }
 
-    /// Waits for its processes, which must have been killed, to go.
+    /// Removes the cgroup once its processes, which must have been killed, have exited.
     pub fn remove(&self) -> Result<()> {
         let started = Instant::now();
         self.scope.iter().for_each(Scope::stop);
@@ -260,7 +261,8 @@ fn pid_namespace() -> u64 {
     fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino())
 }
 
-/// Supervisors in several PID namespaces can have the same id, and the same parent cgroup.
+/// The name includes the PID namespace, since supervisors in different ones can have the same pid and the same parent
+/// cgroup.
 fn own_name() -> String {
     format!("{PREFIX}{}.{}", std::process::id(), pid_namespace())
 }
@@ -276,10 +278,10 @@ fn remove_stale(parent: &Path) {
             continue;
         };
         let is_left = if namespace == own_namespace {
-            // Each start asks this of every sandbox on the host, and a look at /proc costs far more.
+            // Each start checks every sandbox on the host, and `kill(pid, 0)` costs far less than a look at /proc.
             test_kill_process(pid) == Err(Errno::SRCH)
         } else {
-            // One that is in use cannot be removed, once its maker has had the time to fill it.
+            // The pid means nothing here. After this long a live cgroup has processes, so rmdir fails on it.
             let age = entry.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
             namespace.parse::<u64>().is_ok() && age > Some(FOREIGN_STALE_AGE)
         };

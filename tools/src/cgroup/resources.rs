@@ -124,7 +124,7 @@ impl TryFrom<LinuxResources> for Resources {
     }
 }
 
-/// As tmpfs reads it: bytes, a binary multiple, or a percentage of memory.
+/// Parses a size as tmpfs does: bytes, a binary multiple, or a percentage of memory.
 pub fn parse_size(text: &str) -> Option<u64> {
     let (digits, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let unit = match suffix.to_ascii_lowercase().as_str() {
@@ -139,7 +139,7 @@ pub fn parse_size(text: &str) -> Option<u64> {
     digits.parse::<u64>().ok()?.checked_mul(unit)
 }
 
-/// As a file of version 2 has it.
+/// Parses a limit in the form of a cgroup v2 file, with -1 for "max".
 fn parse_limit(text: &str) -> Result<i64> {
     let limit = parse_size(text.trim()).and_then(|limit| limit.try_into().ok());
     limit.or((text.trim() == "max").then_some(-1)).with_context(|| format!("invalid limit \"{text}\""))
@@ -152,14 +152,14 @@ pub(super) fn parse_bandwidth(text: &str) -> Result<(i64, Option<u64>)> {
 }
 
 impl Resources {
-    /// These, with each of `limits` that is stricter in its place.
+    /// Applies each of `limits` that is stricter than the value here.
     pub fn within(mut self, limits: Limits) -> Result<Self> {
         let least = |old: i64, new: u64| {
             let new = i64::try_from(new).unwrap_or(i64::MAX);
             if old > 0 { old.min(new) } else { new }
         };
         ensure!(limits.memory != Some(0) && limits.pids != Some(0), "a limit cannot be zero");
-        // `unified` is written last, and would override them.
+        // The matching `unified` entries are folded in, since they are written last and would override the limits.
         if let Some(bytes) = limits.memory {
             if let Some(text) = self.unified.remove("memory.max") {
                 self.memory.limit = parse_limit(&text)?;
@@ -191,7 +191,7 @@ impl Resources {
         Ok(self)
     }
 
-    /// The limit on the guest's tasks, if these set or lift it.
+    /// The limit on the guest's tasks: `None` to leave it alone, and `Some(None)` to lift it.
     pub fn task_limit(&self) -> Option<Option<u64>> {
         match self.unified.get("pids.max") {
             Some(text) => Some(text.trim().parse().ok()),
@@ -199,9 +199,11 @@ impl Resources {
         }
     }
 
-    /// The limit on the host's tasks, which only a broken Sentry reaches.
+    /// The value for the cgroup's `pids.max`. The Sentry enforces the guest's limit, so only a broken Sentry reaches
+    /// this one.
     pub fn host_task_limit(&self) -> Option<Option<u64>> {
-        /// Its own process, four kept for reuse, one for an exec, a blocked worker and a thread of the gofer's.
+        /// Host tasks for each guest task: its stub, four stubs kept for reuse, one for an exec, a blocked worker and a
+        /// gofer thread.
         const PER_TASK: u64 = 8;
         /// The supervisor, the gofers, the Sentry's standing threads and its spare processes.
         const FIXED: u64 = 32;

@@ -3,7 +3,7 @@
 use super::resources::{BlockIo, Cpu, DeviceValue, Memory, Resources};
 use anyhow::{Result, ensure};
 
-/// Files, each with its value. The first that exists takes it.
+/// Alternative files for one setting, each with its value. The first file that exists is written.
 pub struct Setting(pub Vec<(String, String)>);
 
 #[derive(Default)]

@@ -23,7 +23,7 @@ impl Cgroup {
         self.text(file).lines().filter_map(entry).collect()
     }
 
-    /// How many processes the host has killed for want of memory.
+    /// How many of its processes the host's OOM killer has killed.
     pub fn oom_kills(&self) -> u64 {
         figure(
             &self.table(if self.is_unified() { "memory.events" } else { "memory.oom_control" }),

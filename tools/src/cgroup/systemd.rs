@@ -29,25 +29,26 @@ pub struct Scope {
 /// A name, a D-Bus type and a value, as `busctl` takes them.
 type Property = (&'static str, &'static str, String);
 
-/// Whether the caller can make no cgroup beside its own, but has a manager that can.
+/// Whether the caller cannot create a cgroup beside its own, but has a systemd user manager that can.
 pub fn must_ask_for_nearby(hierarchies: &[Hierarchy]) -> bool {
     let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from);
     matches!(hierarchies, [only] if only.is_unified() && !layout::is_writable(only.nearest_parent()))
         && runtime.is_some_and(|runtime| runtime.join("systemd").is_dir())
 }
 
-/// A container may be given the host's bus, on which the id of one of our processes would name another.
+/// Whether systemd runs in this PID namespace. A container may have the host's bus, where our pids would name other
+/// processes.
 pub fn shares_pid_namespace() -> bool {
     // With `hidepid` it cannot be read.
     matches!(&*read("/proc/1/comm".as_ref()), "systemd" | "")
 }
 
-/// systemd writes these again when it reloads, so it must know them.
+/// The limits as unit properties. systemd rewrites the cgroup's files from these when it reloads.
 fn limits(resources: &Resources, is_unified: bool) -> Vec<Property> {
     let Resources { memory, cpu, .. } = resources;
     let unsigned = |limit: i64| u64::try_from(limit).unwrap_or(u64::MAX);
     let period = if cpu.period == 0 { DEFAULT_PERIOD } else { cpu.period };
-    // It keeps a quota as a whole percentage.
+    // systemd stores a quota as a whole percentage, so round up to one.
     let per_second = unsigned(cpu.quota).checked_mul(1_000_000).map(|time| time.div_ceil(period));
     let per_second = per_second.and_then(|time| time.checked_next_multiple_of(10_000)).unwrap_or(u64::MAX);
     let swap = if memory.swap < 0 { u64::MAX } else { unsigned(memory.swap.saturating_sub(memory.limit)) };
@@ -94,7 +95,7 @@ impl Scope {
         command.args(MANAGER).args([method, signature, &self.unit]).args(arguments);
         command.env("PATH", SYSTEM_PATH).stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
         let mut busctl = command.spawn().context("cannot run busctl")?;
-        // Its own timeout does not cover the wait for the bus to greet it.
+        // busctl's own timeout does not cover the handshake with the bus.
         let mut hang_up = Vec::from_iter(busctl.stderr.iter().map(|it| PollFd::new(it, PollFlags::empty())));
         if poll(&mut hang_up, timeout.try_into().ok().as_ref()) == Ok(0) {
             busctl.kill().and_then(|()| busctl.wait()).context("cannot end busctl")?;
@@ -106,7 +107,7 @@ impl Scope {
         Ok(())
     }
 
-    /// Has systemd move a process into it. Returns its cgroup's path from the root of a hierarchy.
+    /// Has systemd create the scope with a process in it. Returns the cgroup's path from the root of a hierarchy.
     pub fn start(
         &self,
         pid: u32,
@@ -144,7 +145,7 @@ impl Scope {
     }
 
     pub fn stop(&self) {
-        // It has usually gone by itself.
+        // systemd has usually removed the empty scope already.
         let _ = self.call("StopUnit", "ss", &["replace".into()], BUS_TIMEOUT);
     }
 }

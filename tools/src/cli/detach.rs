@@ -1,4 +1,4 @@
-//! Leaving a process behind for an engine to reap: its pid file, its terminal and its descriptors.
+//! Detaches a process for an engine to reap, and sets up its pid file, its terminal and its descriptors.
 
 use super::logger;
 use crate::failure::Failure;
@@ -17,7 +17,7 @@ const FIRST_PRESERVED: RawFd = 3;
 /// The standard streams travel in the same message.
 const MAX_PRESERVED: usize = wire::MAX_DESCRIPTORS - FIRST_PRESERVED as usize;
 
-/// How a detached process tells its parent that it may exit. The default has no parent to tell.
+/// Lets a detached process tell its parent that it is ready, so that the parent exits. The default has no parent.
 #[derive(Default)]
 pub struct Readiness(Option<OwnedFd>);
 
@@ -28,8 +28,8 @@ impl Readiness {
     }
 }
 
-/// Runs `work`, which returns an exit status, in a child with a session of its own. Returns once that is ready, or
-/// with the error that came first. No other thread may be running.
+/// Runs `work`, which returns an exit status, in a child with a session of its own. Returns when the child announces
+/// that it is ready, or with its error if it fails before that. No other thread may be running.
 pub fn detach(preserved: usize, work: impl FnOnce(&mut Readiness) -> Result<u8>) -> Result<Pid> {
     let (own_end, far_end) = wire::pair()?;
     // SAFETY: with one thread, no lock is held in the copy.
@@ -43,7 +43,7 @@ pub fn detach(preserved: usize, work: impl FnOnce(&mut Readiness) -> Result<u8>)
         let outcome = leave_caller(preserved).and_then(|()| work(&mut readiness));
         crate::jail::process::exit(outcome.unwrap_or_else(|error| {
             let Some(parent) = &readiness.0 else { return logger::fail(error) };
-            // If the parent has gone, so has whoever would read this.
+            // This fails only if the parent has exited, and then there is nobody to tell.
             let _ = wire::send(parent, &Err::<(), _>(Failure::from(error)), &[]);
             crate::failure::OWN_FAILURE
         }))
@@ -58,13 +58,14 @@ pub fn detach(preserved: usize, work: impl FnOnce(&mut Readiness) -> Result<u8>)
     Err(error)
 }
 
-/// Whether a descriptor is open and came from the caller. All of our own close on exec.
+/// Whether a descriptor is open and came from the caller. All of our own are close-on-exec.
 fn is_inherited(fd: RawFd) -> bool {
     // SAFETY: this only reads flags, and fails for a descriptor that is not open.
     unsafe { libc::fcntl(fd, libc::F_GETFD) == 0 }
 }
 
-/// An engine may wait for the end of a descriptor that it leaked to us.
+/// Starts a new session and closes the inherited descriptors, since an engine may wait for end of file on one that it
+/// leaked.
 fn leave_caller(preserved: usize) -> Result<()> {
     rustix::process::setsid()?;
     let open = std::fs::read_dir("/proc/self/fd")?
@@ -78,7 +79,8 @@ fn leave_caller(preserved: usize) -> Result<()> {
     Ok(())
 }
 
-/// Lets go of each standard stream but a file that a command will use, since the caller may wait for its end.
+/// Replaces the standard streams with /dev/null, since the caller may wait for end of file on them. A regular file is
+/// kept if there is a command to use it.
 pub fn release_streams(has_command: bool) -> Result<()> {
     use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stderr, stdin, stdout};
     let null = std::fs::File::options().read(true).write(true).open("/dev/null")?;
@@ -126,7 +128,7 @@ pub fn open_console(socket: &Path, size: WindowSize) -> Result<()> {
     open().with_context(|| format!("cannot send a terminal to {}", socket.display()))
 }
 
-/// A reader sees all of it or nothing.
+/// Writes the pid file atomically.
 pub fn write_pid_file(path: &Path, pid: Pid) -> Result<()> {
     let draft = path.with_file_name(format!(".cloison-{pid}"));
     std::fs::write(&draft, pid.to_string())

@@ -34,7 +34,8 @@ impl EngineFlags {
         })
     }
 
-    /// Runs `work` here, or in a child that is left behind. It must call its argument once the process exists.
+    /// Runs `work` in this process, or in a detached child. `work` must call its argument once the guest process
+    /// exists.
     pub fn run(
         &self,
         is_detached: bool,

@@ -61,7 +61,7 @@ pub fn start(global: &Global) -> Result<()> {
     Ok(())
 }
 
-/// As runsc reads it: with variables, or a directory if it ends in a slash.
+/// Expands `--debug-log` as runsc does: it may have variables, and names a directory if it ends in a slash.
 fn debug_log_path(pattern: &str) -> PathBuf {
     let name = if pattern.ends_with('/') { "cloison.log.%TIMESTAMP%" } else { "" };
     let path = format!("{pattern}{name}").replace("%TIMESTAMP%", &now()).replace("%COMMAND%", "cloison");
@@ -71,7 +71,7 @@ fn debug_log_path(pattern: &str) -> PathBuf {
     path
 }
 
-/// False if there is no file to take it.
+/// Returns false if there is no log file.
 fn write_to_files(level: Level, message: &str) -> bool {
     let Some(Files { log, debug_log }) = FILES.get().filter(|_| !messages::is_jailed()) else {
         return false;
@@ -82,7 +82,7 @@ fn write_to_files(level: Level, message: &str) -> bool {
             LogFormat::Json => serde_json::json!({"level": name, "msg": message, "time": now()}).to_string(),
             LogFormat::Text => format!("time=\"{}\" level={name} msg={message:?}", now()),
         };
-        // There is nowhere left to say that this failed.
+        // There is nowhere to report a failure to write the log.
         let _ = file.write_all(format!("{line}\n").as_bytes());
     };
     debug_log.iter().for_each(|file| write(file, LogFormat::Text));
@@ -99,7 +99,7 @@ fn emit(level: Level, prefix: &str, message: &str) {
     }
 }
 
-/// Says why this process ends, and returns its exit status.
+/// Prints the error that ends this process, and returns its exit status.
 pub fn fail(error: anyhow::Error) -> u8 {
     let failure = Failure::from(error);
     write_to_files(Level::Error, &failure.message);
@@ -111,11 +111,11 @@ pub fn fail(error: anyhow::Error) -> u8 {
 pub fn print_line(text: &str) {
     let mut line = escape(text);
     line.push_str(if messages::needs_carriage_return() { "\r\n" } else { "\n" });
-    // With standard error closed, there is nobody left to tell.
+    // There is nowhere to report a failure to write to standard error.
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
-/// Makes a panic on any thread end its process. Aborting would not do: a jail's PID 1 is deaf to its own signals.
+/// Makes a panic on any thread end the process. `abort` would not, since PID 1 of a namespace ignores its own SIGABRT.
 pub fn exit_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
         print_line(&format!("cloison: {}", panic.to_string().replace('\n', " ")));

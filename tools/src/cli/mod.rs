@@ -21,7 +21,7 @@ Examples:
   cloison run --bundle ./bundle web   Run an OCI bundle
   cloison doctor                      See what this host supports";
 
-/// In the form that Docker parses.
+/// What `--version` prints, in the form that Docker parses.
 const LONG_VERSION: &str = concat!("version ", env!("CARGO_PKG_VERSION"));
 
 /// Runs programs on a kernel of their own
@@ -176,7 +176,7 @@ enum Verb {
 }
 
 impl Cli {
-    /// The error is the exit status, once help or a complaint has been printed.
+    /// Parses the arguments. After it has printed help or a usage error, it fails with the status to exit with.
     fn from_arguments() -> Result<Self, u8> {
         Self::try_parse().map_err(|error| {
             let _ = error.print();
@@ -225,7 +225,7 @@ pub fn main() {
     run_and_exit()
 }
 
-/// Not inlined, since its frame is what a small stack has no room for.
+/// Not inlined, since its frame is too large for the small stack that `main` may start on.
 #[inline(never)]
 fn run() -> u8 {
     logger::exit_on_panic();

@@ -31,7 +31,8 @@ impl Container {
         Ok(())
     }
 
-    /// Starts it, between its hooks. If one of those fails, `abort` is called. `own_cgroup` is for its supervisor.
+    /// Runs the `startContainer` hooks, starts the container, and runs the `poststart` hooks. If a hook fails, `abort`
+    /// is called. The container's own supervisor passes its cgroup, for the hooks to leave.
     pub fn start(&self, own_cgroup: Option<&Cgroup>, abort: impl Fn()) -> Result<()> {
         let _lock = self.lock_for_start()?;
         let mut record = self.record()?;

@@ -1,4 +1,4 @@
-//! Programs that run at points of a container's life, with its state as their input.
+//! OCI hooks: programs that run at points in a container's lifecycle, with its state as their input.
 
 use crate::cgroup::Cgroup;
 use anyhow::{Context, Result, bail, ensure};
@@ -51,13 +51,15 @@ impl Hooks {
         self.0.get(STAGES[stage as usize]).map_or(&[], Vec::as_slice)
     }
 
-    /// Stops at the first that fails. If this process is in the container's cgroup, pass that, for them to leave.
+    /// Runs a stage's hooks until one fails. If this process is in the container's cgroup, pass that, so that the hooks
+    /// leave it.
     pub fn run(&self, stage: Stage, state: &Value, cgroup: Option<&Cgroup>) -> Result<()> {
         self.of(stage).iter().try_for_each(|hook| hook.run(stage, state, cgroup))
     }
 }
 
-/// Not a pipe, so that neither a hook that reads nothing nor a daemon that it leaves can hold us up.
+/// A memfd for a hook's input or output. With a pipe, a hook that reads nothing or leaves a daemon behind could block
+/// us.
 fn memory_file(contents: &str) -> Result<File> {
     let file = File::from(rustix::fs::memfd_create("hook", rustix::fs::MemfdFlags::CLOEXEC)?);
     file.write_all_at(contents.as_bytes(), 0)?;
@@ -77,7 +79,7 @@ impl Hook {
             let origin_join_files = cgroup.map(Cgroup::origin_join_files).unwrap_or_default();
             let prepare = move || {
                 crate::host::signals::unblock_all();
-                // One that cannot leave only runs within the container's limits.
+                // A hook that cannot leave the cgroup just runs within the container's limits.
                 origin_join_files.iter().for_each(|exit| _ = rustix::io::write(exit, b"0"));
                 Ok(())
             };
@@ -97,10 +99,11 @@ impl Hook {
         })
     }
 
-    /// Its path is the container's, so it runs in the sandbox, as the first process's user.
+    /// Runs a `startContainer` hook. Its path is in the container, so it runs in the sandbox as the first process's
+    /// user.
     pub fn run_inside(&self, client: &Client, state: &Value) -> Result<()> {
         let mut state = state.clone();
-        // As the container's own PID namespace has it.
+        // The first process's pid in the container's own PID namespace.
         state["pid"] = 1.into();
         self.run_with(Stage::StartContainer, &state, |input, output| {
             let args = if self.args.is_empty() { std::slice::from_ref(&self.path) } else { &self.args };
@@ -125,7 +128,8 @@ impl Hook {
         self.timeout.map(|seconds| Duration::from_secs(seconds.get().into()))
     }
 
-    /// `run` is given the input and output, and returns the exit status unless the time was up.
+    /// Calls `run` with the hook's input and output files, and turns its result into an error that quotes the output.
+    /// `run` returns the exit status, or `None` on a timeout.
     fn run_with(
         &self,
         stage: Stage,

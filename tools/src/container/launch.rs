@@ -1,4 +1,4 @@
-//! The life of a container's supervisor, from claiming the id to the sandbox's end.
+//! A container's supervisor, from claiming the id until the sandbox ends.
 
 use super::hooks::Stage;
 use super::mirror::MirrorNamespaces;
@@ -18,9 +18,10 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 pub struct Launch {
     pub plan: Plan,
     pub origin: Origin,
-    /// With `None`, it gets a cgroup nearby if it has limits, or is detached and can have one.
+    /// With `None`, the container gets a cgroup near the caller's if it has limits, or if it is detached and the host
+    /// allows one.
     pub placement: Option<Placement>,
-    /// The plan's limits narrow these.
+    /// The plan's limits replace those of these that are less strict.
     pub resources: Resources,
     pub oom_score: Option<i32>,
     pub console_size: WindowSize,
@@ -120,11 +121,11 @@ impl OwnedContainer {
     }
 }
 
-/// A guest's processes score 1000 more than cloison's own, so no more than 0 is of use.
+/// Guest processes get this score plus 1000, and the maximum is 1000, so a positive score is lowered to 0.
 fn set_oom_score(score: i32) -> Result<()> {
     match std::fs::write("/proc/self/oom_score_adj", score.min(0).to_string()) {
         Err(error) if score < 0 => Err(error).context("cannot set oomScoreAdj"),
-        // The caller may be held to a higher one.
+        // An unprivileged caller cannot lower its score to 0, which does no harm.
         _ => Ok(()),
     }
 }

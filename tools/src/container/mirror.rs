@@ -1,8 +1,9 @@
-//! What engines find under /proc/PID of a container.
+//! Namespaces that mirror a container's, for the engines that enter them through /proc/PID.
 //!
-//! They take the supervisor for the container's first process. They join its network and its host name for a
-//! neighbour, and `podman cp` joins its mounts and writes there, which must not be the host's. /proc/PID shows the
-//! first thread, so that one enters namespaces that mirror the container's, and another does the work.
+//! Engines take the supervisor for the container's first process. They join its network and UTS namespaces for other
+//! containers of a pod, and `podman cp` joins its mount namespace and writes there, which must not be the host's.
+//! /proc/PID shows the main thread, so that one enters the mirror namespaces, and another thread does the supervisor's
+//! work.
 
 use crate::jail::{files, overmounts};
 use crate::plan::{self, Plan};
@@ -18,14 +19,14 @@ use std::path::PathBuf;
 
 #[derive(Default)]
 pub struct MirrorNamespaces {
-    /// `None` if no engine will look, so that only the network is worth the time.
+    /// `None` if no engine will look, in which case only the network namespace is joined.
     contents: Option<Contents>,
     pub network_holder: Option<Pid>,
 }
 
 struct Contents {
     hostname: String,
-    /// The first is the root. Empty if that is not the host's.
+    /// The first is the root. Empty if the container's root is not a host directory.
     binds: Vec<Bind>,
 }
 
@@ -51,7 +52,8 @@ impl MirrorNamespaces {
         }
     }
 
-    /// Runs `work` on a new thread while this one keeps up the facade. It is given the container's pid.
+    /// Moves this thread into the mirror namespaces, and runs `work` on a new thread that stays outside. `work` gets
+    /// the pid to report as the container's.
     pub fn enter_and_run<T: Send>(&self, work: impl FnOnce(Pid) -> Result<T> + Send) -> Result<T> {
         let (sender, entered) = std::sync::mpsc::channel();
         std::thread::scope(|scope| {
@@ -69,7 +71,8 @@ impl MirrorNamespaces {
         outcome.map_err(|_| anyhow!("the supervisor has failed"))?
     }
 
-    /// Returns a process that is in it. An ordinary user's supervisor cannot be, and has no engine to deceive.
+    /// Joins the container's network namespace, and returns a process that is in it. An ordinary user's supervisor
+    /// cannot join, and returns the network gofer.
     fn join_network(&self) -> Result<Pid> {
         let Some(holder) = self.network_holder else { return Ok(rustix::process::getpid()) };
         let namespace = File::open(format!("/proc/{holder}/ns/net"))?;
@@ -106,7 +109,7 @@ fn change_root(root: &Bind, others: &[Bind]) -> Result<()> {
         anyhow::Ok(tree)
     };
     rustix::mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    // Any directory would do that is not above a source.
+    // The new root is assembled on /proc/sys. Any directory would do that is not above a source.
     let tree = attach(root, File::open("/proc/sys")?.into())?;
     for bind in others {
         // A mount point in one of the Sentry's own file systems does not exist here.

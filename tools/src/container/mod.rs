@@ -1,6 +1,7 @@
 //! Containers: sandboxes that have a name, and that other commands can reach. Nothing here knows of config.json.
 //!
-//! A container's supervisor writes its state and serves its socket. Every other verb is a client, but for `delete`.
+//! A container's supervisor writes its state file and serves its socket. Other processes read the one and connect to
+//! the other.
 
 mod control;
 pub mod hooks;

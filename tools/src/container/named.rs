@@ -1,4 +1,4 @@
-//! A sandbox of `cloison do` that has a name, and so is a container for as long as it runs.
+//! A sandbox that is made from a policy and has a name. It is a container for as long as it runs.
 
 use super::{Container, Launch, Mode, StateRoot};
 use crate::plan::Plan;
@@ -8,7 +8,7 @@ impl Launch {
     /// Fails if a running sandbox or an engine's container has the name.
     pub fn named(root: &StateRoot, name: &str, plan: Plan) -> Result<(Self, Mode)> {
         if let Some(earlier) = Container::find(root, name)? {
-            // What a killed supervisor left is nobody's, unless it is an engine's.
+            // The state that a killed supervisor left can be removed, unless an engine will delete it.
             let is_free = !earlier.record()?.origin.is_bundle() && earlier.try_destroy()?;
             ensure!(
                 is_free,

@@ -1,4 +1,4 @@
-//! What is stored of a container.
+//! A container's state file.
 
 use super::hooks::Hooks;
 use crate::cgroup::Cgroup;
@@ -15,12 +15,12 @@ pub const OCI_VERSION: &str = "1.2.1";
 /// Of the record. The supervisor's protocol has a version of its own.
 const VERSION: u32 = 1;
 
-/// Only the supervisor writes it.
+/// The contents of the state file. Only the supervisor writes it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
     version: u32,
     supervisor: i32,
-    /// Tells it from a later process with the same id.
+    /// The supervisor's start time, which tells it from a later process with the same pid.
     start_time: u64,
     /// A process in the container's network namespace: the supervisor, if it may join that.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -31,7 +31,7 @@ pub struct Record {
     pub cgroup: Option<Cgroup>,
 }
 
-/// What is kept of whatever a container was made from. All of it may be empty.
+/// What a container keeps of its bundle. All of it is empty for a sandbox that was made from a policy.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Origin {
     pub bundle: String,

@@ -74,7 +74,7 @@ impl StateRoot {
 }
 
 impl Container {
-    /// Claims the id.
+    /// Creates and locks the container's directory. Fails if the id is taken.
     pub fn create(root: &StateRoot, id: &str) -> Result<Self> {
         let path = root.locate(id)?;
         match DirBuilder::new().mode(0o700).create(&path) {
@@ -82,7 +82,7 @@ impl Container {
             result => result.with_context(|| format!("cannot make {}", path.display()))?,
         }
         let container = Self::open(root, id)?;
-        // After a `delete` and another `create`, this may be the other's directory.
+        // After a concurrent `delete` and `create`, the directory that was opened may be the other `create`'s.
         let is_taken = || container.file(STATE_FILE).exists();
         while container.directory.try_lock().is_err() && !is_taken() {
             std::thread::sleep(std::time::Duration::from_millis(1));
@@ -105,7 +105,7 @@ impl Container {
         Self::find(root, id)?.with_context(|| format!("container does not exist: {id}"))
     }
 
-    /// In order.
+    /// The ids of all containers, sorted.
     pub fn ids(root: &StateRoot) -> Result<Vec<String>> {
         let directories = std::fs::read_dir(root.path()?)?.flatten().filter(|entry| entry.path().is_dir());
         let mut ids: Vec<_> = directories.filter_map(|entry| entry.file_name().into_string().ok()).collect();
@@ -117,7 +117,8 @@ impl Container {
         self.directory.metadata().is_ok_and(|directory| directory.nlink() > 0)
     }
 
-    /// A path that is short enough for a socket, and never leads to a later container with the same id.
+    /// A file of the container, by way of the directory's descriptor. The path is short enough for a socket, and never
+    /// leads to a later container with the same id.
     fn file(&self, name: &str) -> PathBuf {
         format!("/proc/self/fd/{}/{name}", self.directory.as_raw_fd()).into()
     }
@@ -131,7 +132,7 @@ impl Container {
             .with_context(|| format!("cannot listen in {}", self.path.display()))
     }
 
-    /// Keeps others that ask waiting until the result is dropped.
+    /// Serialises concurrent `start`s, until the result is dropped.
     pub(super) fn lock_for_start(&self) -> Result<File> {
         let file = File::create(self.file(START_LOCK_FILE)).context("container not running")?;
         file.lock()?;
@@ -141,7 +142,7 @@ impl Container {
     pub(super) fn write(&self, record: &Record) -> Result<()> {
         use rustix::fs::{CWD, RenameFlags, renameat_with};
         let (draft, path) = (self.file(NEW_STATE_FILE), self.file(STATE_FILE));
-        // ext4 writes a file out when it replaces another, but not when they change places.
+        // ext4 flushes a file that is renamed over another, but not one that is exchanged with it.
         let replace = |()| match renameat_with(CWD, &draft, CWD, &path, RenameFlags::EXCHANGE) {
             Ok(()) => std::fs::remove_file(&draft),
             Err(_) => std::fs::rename(&draft, &path),
@@ -156,7 +157,7 @@ impl Container {
         File::open(self.directory_path()).is_ok_and(|directory| directory.try_lock_shared().is_err())
     }
 
-    /// With the status as it is now.
+    /// Reads the state file. The status is `Stopped` if the supervisor has exited.
     pub fn record(&self) -> Result<Record> {
         let is_alive = self.is_alive();
         let failed = || self.path.join(STATE_FILE).display().to_string();
@@ -174,23 +175,23 @@ impl Container {
         Ok(record)
     }
 
-    /// Removes all that is left of it. False, with nothing done, if its supervisor lives.
+    /// Removes the container's cgroup and state. Returns false, and does nothing, if its supervisor is alive.
     pub fn try_destroy(&self) -> Result<bool> {
-        // Held from here on, so that a `create` that has only just made the directory waits, and then fails.
+        // The lock is kept, so that a `create` that has only just made the directory waits, and then fails.
         if self.directory.try_lock_shared().is_err() {
             return Ok(false);
         }
         let record = self.record()?;
-        // What keeps it busy is not the container's, and must not keep the id taken for ever.
+        // A process that keeps the cgroup busy is not the container's, and must not keep the id taken for ever.
         if let Err(error) = record.cgroup.iter().try_for_each(Cgroup::remove) {
             log::warn!("{}", Failure::from(error));
         }
         self.remove(&record).map(|()| true)
     }
 
-    /// The lock must be held.
+    /// Runs the `poststop` hooks and removes the directory. The caller must hold the lock.
     pub(super) fn remove(&self, record: &Record) -> Result<()> {
-        // Of several that delete at once, one runs the hooks.
+        // Of several concurrent deletes, only the one that removes the state file runs the hooks.
         if std::fs::remove_file(self.file(STATE_FILE)).is_ok() {
             let mut stopped = record.clone();
             stopped.status = Status::Stopped;

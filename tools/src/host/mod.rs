@@ -1,4 +1,4 @@
-//! What the supervisor finds out about the host and its caller.
+//! Facts about the host and about the user who runs cloison.
 
 pub mod rlimits;
 pub mod signals;
@@ -10,13 +10,13 @@ use sentry::config::ResourceLimits;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-/// Where to look for a program of the host's. The caller's `PATH` may lead to what a guest wrote.
+/// The `PATH` in which cloison looks for host programs. The caller's could lead to a file that a guest wrote.
 pub const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/run/current-system/sw/bin";
 
 /// The host user and group that the Sentry runs as when the caller is root.
 pub const NOBODY: u32 = 65534;
 
-/// Where programs, libraries and their settings live.
+/// The host directories that a sandbox shows by default: those of programs, libraries and their settings.
 pub const SYSTEM_DIRECTORIES: [&str; 11] =
     ["/usr", "/etc", "/opt", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix", "/gnu"];
 
@@ -34,7 +34,7 @@ pub fn state_home() -> Result<PathBuf> {
     Ok(state.context("reviews need a home directory, or XDG_STATE_HOME")?.join("cloison"))
 }
 
-/// Whether the caller is root over other users too, unlike the root of a namespace that maps one user.
+/// Whether the caller is root and can switch to other users. The root of a namespace that maps one user cannot.
 pub fn is_privileged() -> bool {
     static ANSWER: LazyLock<bool> = LazyLock::new(|| {
         let maps_nobody = |line: &str| {
@@ -53,12 +53,12 @@ pub fn is_hosts_root() -> bool {
     rustix::process::geteuid().is_root() && std::fs::read_to_string("/proc/self/uid_map").is_ok_and(maps_root)
 }
 
-/// Shows the caller's files as this guest user's.
+/// An ownership mapping under which the caller's files belong to this guest user.
 pub fn caller_as(uid: u32, gid: u32) -> Owners {
     Owners::Caller { uid, gid, alone: !is_privileged() }
 }
 
-/// All of the host's memory, or what our cgroup and its ancestors allow.
+/// The memory limit of this process's cgroup, or all of the host's memory if there is none.
 pub fn memory_bytes() -> u64 {
     memory_limit().unwrap_or_else(total_memory)
 }
@@ -77,12 +77,12 @@ pub fn total_swap() -> u64 {
     host.totalswap.saturating_mul(host.mem_unit.into())
 }
 
-/// A sysctl that is one number.
+/// Reads a numeric sysctl.
 pub fn setting(name: &str) -> Option<u64> {
     std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?.trim().parse().ok()
 }
 
-/// What `ulimit -Hu` allows all of the caller's processes together. It does not bind root.
+/// The hard `RLIMIT_NPROC`, which counts all of the caller's processes. `None` for root, whom it does not bind.
 pub fn user_task_limit() -> Option<u64> {
     rustix::process::getrlimit(rustix::process::Resource::Nproc).maximum.filter(|_| !is_privileged())
 }
@@ -97,9 +97,9 @@ pub fn default_tasks() -> u64 {
     host.chain(user).fold(MOST_TASKS, u64::min).max(FEWEST_TASKS)
 }
 
-/// Names the limit for which the host has refused a process or a thread.
+/// Names the limit that is most likely to have made a fork or a new thread fail.
 pub fn task_shortage() -> String {
-    /// A sandbox that could not start has given back no more than this.
+    /// A failed start has freed at most this many tasks by now.
     const SLACK: u64 = 64;
     let number = |group: &Path, file| read(group, file)?.trim().parse::<u64>().ok();
     let full = CGROUPS.lineage("pids").find_map(|group| {
@@ -114,7 +114,7 @@ pub fn task_shortage() -> String {
     })
 }
 
-/// Names the host's limit behind a failure of our own, if there is one.
+/// Adds to an error of cloison's own the host limit that caused it, if there is one.
 pub fn name_shortage(error: anyhow::Error) -> anyhow::Error {
     let mut failure = Failure::from(error);
     if let Some(shortage) = shortage_in(&failure.message).filter(|_| failure.status == OWN_FAILURE) {
@@ -123,7 +123,7 @@ pub fn name_shortage(error: anyhow::Error) -> anyhow::Error {
     failure.into()
 }
 
-/// A jailed process can tell its error only in words.
+/// Matches on the message, since a jailed process reports its error only as text.
 fn shortage_in(message: &str) -> Option<String> {
     let has = |error: abi::errno::Errno| message.to_lowercase().contains(&error.to_string().to_lowercase());
     if has(abi::errno::EAGAIN) && ["process", "thread", "namespaces"].iter().any(|it| message.contains(it)) {
@@ -151,7 +151,7 @@ pub fn warn_if_out_of_inotify() {
     }
 }
 
-/// What our cgroup and its ancestors allow of CPU time, as `ResourceLimits` has it.
+/// The strictest CPU quota of this process's cgroup and its ancestors, with its period, in microseconds.
 pub fn cpu_quota() -> Option<(u64, u64)> {
     CGROUPS.cpu_quota()
 }
@@ -160,7 +160,7 @@ pub fn cores((quota, period): (u64, u64)) -> f64 {
     quota as f64 / period as f64
 }
 
-/// The limits as they are now, for a process that has moved to another cgroup.
+/// Reads this process's cgroup limits afresh. The other functions here cache the membership from the start.
 pub fn allowance(tasks: Option<u64>) -> ResourceLimits {
     let cgroups = Cgroups::own();
     ResourceLimits { memory_bytes: cgroups.memory_limit(), cpu: cgroups.cpu_quota(), tasks }
@@ -170,7 +170,7 @@ static CGROUPS: LazyLock<Cgroups> = LazyLock::new(Cgroups::own);
 
 struct Cgroups {
     root: PathBuf,
-    /// As in /proc/self/cgroup.
+    /// The contents of /proc/self/cgroup.
     memberships: String,
 }
 
@@ -180,8 +180,8 @@ impl Cgroups {
         Self { root: "/sys/fs/cgroup".into(), memberships }
     }
 
-    /// The directories of our group and its ancestors, in the hierarchy of version 1 that has the controller or
-    /// else in the unified one.
+    /// The directories of this process's cgroup and its ancestors: in the v1 hierarchy that has the controller, or else
+    /// in v2.
     fn lineage(&self, controller: &str) -> impl Iterator<Item = PathBuf> {
         let find = |wanted: &str| {
             self.memberships.lines().find_map(|line| {

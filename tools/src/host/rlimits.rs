@@ -1,4 +1,5 @@
-//! The caller's resource limits. They are meant for the command, and would starve the processes that serve it.
+//! The caller's resource limits. The guest inherits them, and cloison's own processes raise them, since they serve many
+//! guests.
 
 use crate::failure::{Failure, OWN_FAILURE};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -9,11 +10,11 @@ const STACK_SIZE: u64 = 2 << 20;
 
 struct Kind {
     resource: Resource,
-    /// The option of bash's `ulimit`, and its unit.
+    /// The `ulimit` option that sets it, and that option's unit.
     option: (char, u64),
-    /// Where they may, cloison's own processes raise their hard limit to this.
+    /// cloison's own processes raise the limit to this, if they are allowed to.
     wanted_minimum: u64,
-    /// Below this, the limit is a likely cause of a failure of theirs.
+    /// If cloison fails under a lower limit than this, the error names the limit.
     likely_too_low: u64,
 }
 
@@ -42,11 +43,11 @@ const KINDS: [Kind; 7] = [
     Kind { resource: Resource::Nproc, option: ('u', 1), wanted_minimum: 1 << 14, likely_too_low: 1024 },
 ];
 
-/// The limits as the caller set them. Dropping it brings back that on the size of files, for the supervisor's own.
+/// The limits as the caller set them. Dropping it restores `RLIMIT_FSIZE`, so that the supervisor's own writes obey it.
 pub struct CallerLimits([Rlimit; KINDS.len()]);
 
-/// Runs `main`, which must end the process, on a stack of its own if the caller's is too small; and otherwise returns.
-/// A thread would not do, since the process must have only one when it forks.
+/// If `RLIMIT_STACK` is too small, runs `main` on a new stack and never returns; `main` must exit. A new thread would
+/// not do, since the process must have only one when it forks.
 pub fn leave_small_stack(main: extern "C" fn()) {
     if getrlimit(Resource::Stack).current.is_none_or(|limit| limit >= STACK_SIZE) {
         return;
@@ -69,7 +70,7 @@ pub fn leave_small_stack(main: extern "C" fn()) {
     }
 }
 
-/// Raises the limits as far as it may, for the processes that are about to be started.
+/// Raises the limits as far as the host allows, so that the Sentry and the gofers inherit the higher ones.
 pub fn raise() -> CallerLimits {
     CallerLimits(KINDS.map(|Kind { resource, wanted_minimum, .. }| {
         let given = getrlimit(resource);
@@ -97,18 +98,19 @@ impl CallerLimits {
 impl Drop for CallerLimits {
     fn drop(&mut self) {
         for (kind, given) in KINDS.iter().zip(self.0).filter(|(kind, _)| kind.resource == Resource::Fsize) {
-            // To lower a limit cannot fail.
+            // Lowering a limit cannot fail.
             let _ = setrlimit(kind.resource, given);
         }
     }
 }
 
-/// For a sandbox that has failed: names the low limits that were in force.
+/// Adds to an error of cloison's own the low limits that may have caused it.
 pub fn add_hint(error: anyhow::Error) -> anyhow::Error {
     let mut failure = Failure::from(error);
     let low =
         KINDS.iter().filter_map(|&Kind { resource, option: (letter, unit), likely_too_low, .. }| {
-            // The supervisor takes back the soft limit on files, which the other processes do not have.
+            // The supervisor has restored its soft `RLIMIT_FSIZE`, but the Sentry and the gofers ran under the hard
+            // one.
             let Rlimit { current, maximum } = getrlimit(resource);
             let limit = if resource == Resource::Fsize { maximum } else { current }
                 .filter(|limit| *limit < likely_too_low)?;

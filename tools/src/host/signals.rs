@@ -1,10 +1,10 @@
-//! Taking the signals that are meant for the guest.
+//! Intercepts this process's signals with a signalfd, so that they can be forwarded to a guest process.
 
 use anyhow::{Context, Result};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 
-/// Signals that concern the supervisor itself. With SIGTTIN and SIGTTOU the host keeps a job in the background
-/// off its terminal.
+/// Signals that are never forwarded, since they concern this process. The host uses SIGTTIN and SIGTTOU to keep a
+/// background job off its terminal.
 const OWN: [i32; 10] = [
     libc::SIGCHLD,
     libc::SIGPIPE,
@@ -22,7 +22,7 @@ pub struct Signals(OwnedFd);
 
 pub struct Received {
     pub number: i32,
-    /// A key or a hang-up sent it, to a whole process group.
+    /// The terminal sent it to the whole process group, for a key or a hang-up.
     pub from_terminal: bool,
 }
 
@@ -51,8 +51,8 @@ pub fn never_stop_for_input() {
     change_mask(libc::SIG_BLOCK, &set_of([libc::SIGTTIN].into_iter()));
 }
 
-/// Stops as a job does at ^Z, and returns whether it was stopped and continued. The host does not stop a group that no
-/// shell could resume. SIGTSTP must be intercepted.
+/// Stops this process, or its group, with SIGTSTP as ^Z would. Returns false if it was not stopped, which happens in an
+/// orphaned process group. SIGTSTP must be intercepted.
 pub fn stop_as_job(with_group: bool) -> bool {
     let stop = set_of([libc::SIGTSTP].into_iter());
     // SAFETY: `kill` takes only numbers. This process is among those that it signals, so it cannot fail.
@@ -71,7 +71,7 @@ pub fn group_and_session() -> (i32, i32) {
     unsafe { (libc::getpgrp(), libc::getsid(0)) }
 }
 
-/// As under nohup. Any other command would never see such a signal.
+/// Whether the caller ignores the signal, as nohup does. A command run directly would then ignore it too.
 fn is_ignored(signal: i32) -> bool {
     // SAFETY: with no new action, `sigaction` only fills in the old one, for which zeroes are valid.
     unsafe {
@@ -81,7 +81,8 @@ fn is_ignored(signal: i32) -> bool {
 }
 
 impl Signals {
-    /// Call it before any thread or process is started.
+    /// Blocks the signals and opens a signalfd. Call it before starting any thread or process, so that they inherit the
+    /// mask.
     pub fn intercept() -> Result<Self> {
         let is_declined =
             |signal| matches!(signal, libc::SIGHUP | libc::SIGINT | libc::SIGQUIT) && is_ignored(signal);
@@ -90,9 +91,9 @@ impl Signals {
         change_mask(libc::SIG_BLOCK, &set);
         // SAFETY: neither disposition runs any code. The new descriptor, if there is one, has no other owner.
         unsafe {
-            // Were it ignored, our children's statuses would be lost.
+            // If SIGCHLD were ignored, the host would discard our children's exit statuses.
             libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-            // A write past the caller's file size limit is to fail, not to kill the sandbox.
+            // A write past `RLIMIT_FSIZE` must fail with EFBIG, and not kill the supervisor.
             libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
             match libc::signalfd(-1, &set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
                 -1 => Err(std::io::Error::last_os_error()).context("cannot intercept signals"),

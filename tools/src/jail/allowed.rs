@@ -47,7 +47,7 @@ const COMMON: &[Rule] = &[
     // Waiting, and ending.
     allow_if(sysno::futex, &[PLAIN_FUTEX]),
     allow(sysno::exit_group),
-    // How the host goes on with a timed wait after a stop. The caller waits again instead.
+    // The host restarts a timed wait with this after a stop. It fails, and the caller waits again.
     fail(sysno::restart_syscall, EINTR),
     // The clocks that the host's vDSO cannot serve.
     allow(sysno::clock_gettime),
@@ -57,7 +57,7 @@ const COMMON: &[Rule] = &[
     allow_if(sysno::sendmsg, &[none_of_bits(2, !flags(libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT))]),
     allow_if(sysno::recvmsg, &[none_of_bits(2, !flags(libc::MSG_CMSG_CLOEXEC | libc::MSG_DONTWAIT))]),
     allow(sysno::close),
-    // The standard library names a thread by it, and does without.
+    // Rust's standard library uses it to name a thread, and ignores a failure.
     fail(sysno::gettid, ENOSYS),
 ];
 
@@ -78,7 +78,7 @@ const THREADS: &[Rule] = &[
     allow(sysno::rseq),
     // A filter cannot read the flags of clone3, so the C library must fall back on clone.
     fail(sysno::clone3, ENOSYS),
-    // What the libraries set up or ask for in a new thread, and do without.
+    // The C library and Rust's try these in a new thread, and ignore a failure.
     fail(sysno::set_robust_list, ENOSYS),
     fail(sysno::sigaltstack, ENOSYS),
     fail(sysno::rt_sigaction, ENOSYS),
@@ -285,7 +285,7 @@ const SOCKETS: &[Rule] = &[
     // Waiting for all of them. Debug builds also check that a descriptor is open and does not block.
     allow(sysno::epoll_ctl),
     allow(sysno::epoll_wait),
-    // For the supervisor to take an event.
+    // Waiting until the supervisor's socket has room for an event.
     allow(sysno::ppoll),
     allow_if(sysno::fcntl, &[one_of(1, &[flags(libc::F_GETFD), flags(libc::F_GETFL)])]),
     // The ids of DNS queries, and the keys of TLS.

@@ -19,14 +19,14 @@ pub(super) fn detach_from_host_mounts() -> Result<()> {
         .context("cannot make mounts private (see `cloison doctor`)")
 }
 
-/// A bind mount of `source` and all below it, attached nowhere: `..` leads no further than its root.
+/// A recursive bind mount of `source`. It is detached, so `..` leads no further than its root.
 pub fn bind(source: &Path) -> rustix::io::Result<OwnedFd> {
     let flags =
         OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
     rustix::mount::open_tree(CWD, source, flags)
 }
 
-/// A new one, attached nowhere.
+/// A new tmpfs, as a detached mount.
 pub fn tmpfs(options: &[(&str, &str)]) -> std::io::Result<OwnedFd> {
     let context = rustix::mount::fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     options.iter().try_for_each(|(key, value)| rustix::mount::fsconfig_set_string(&context, *key, *value))?;
@@ -35,7 +35,7 @@ pub fn tmpfs(options: &[(&str, &str)]) -> std::io::Result<OwnedFd> {
     Ok(rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
 }
 
-/// Makes a `bind` and all below it refuse devices, set-id bits and, unless `writable`, every change.
+/// Sets `nodev` and `nosuid` on a mount and all below it, and makes them read-only unless `writable`.
 pub fn restrict(mount: BorrowedFd<'_>, writable: bool) -> std::io::Result<()> {
     let read_only = if writable { 0 } else { libc::MOUNT_ATTR_RDONLY };
     let attr_set = read_only | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOSUID;

@@ -1,4 +1,4 @@
-//! The layers that confine gofer and Sentry. Each role applies them to itself, and fails if it cannot.
+//! The layers that confine the Sentry and the gofers. Each process applies them to itself, and fails if it cannot.
 
 pub mod allowed;
 pub mod files;
@@ -10,13 +10,13 @@ use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, UnshareFlags};
 
-/// Leaves the host's mounts, network, IPC and host name. This is the slow part of a start, so each process
-/// does it for itself, side by side.
+/// Enters new mount, network, IPC and UTS namespaces. This is the slow part of a start, so each process does it for
+/// itself, in parallel.
 pub fn enter_namespaces() -> Result<()> {
     enter_namespaces_with(true)
 }
 
-/// The same, but the network is left only if `new_network`.
+/// Like `enter_namespaces`, but keeps the network namespace unless `new_network`.
 pub fn enter_namespaces_with(new_network: bool) -> Result<()> {
     let mut namespaces = UnshareFlags::NEWNS | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS;
     namespaces.set(UnshareFlags::NEWNET, new_network);
@@ -26,7 +26,7 @@ pub fn enter_namespaces_with(new_network: bool) -> Result<()> {
     files::detach_from_host_mounts()
 }
 
-/// Becomes root over these ids, which are this process's own, and over nothing else.
+/// Enters a new user namespace in which root maps to these ids, which must be this process's own.
 pub fn enter_user_namespace(uid: u32, gid: u32) -> Result<()> {
     // SAFETY: the descriptor table, whose unsharing is what needs care, stays as it is.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER) }?;
@@ -46,7 +46,7 @@ pub fn map_root(process: &str, uid: u32, gid: u32, may_set_groups: bool) -> Resu
     write("gid_map", &format!("0 {gid} 1"))
 }
 
-/// Gives up every other capability, and any way to gain one.
+/// Drops all other capabilities, empties the bounding set and sets `no_new_privs`.
 pub fn keep_only(capabilities: CapabilitySet) -> Result<()> {
     for bit in 0..u64::BITS {
         match rustix::thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
@@ -60,7 +60,7 @@ pub fn keep_only(capabilities: CapabilitySet) -> Result<()> {
     rustix::thread::set_no_new_privs(true).context("cannot set no_new_privs")
 }
 
-/// One process does the work of many, so it gets as many descriptors and threads as it may have.
+/// Raises the soft limits on descriptors and threads to the hard ones, since this process serves every guest process.
 pub fn raise_limits() -> Result<()> {
     for resource in [Resource::Nofile, Resource::Nproc] {
         let maximum = rustix::process::getrlimit(resource).maximum;

@@ -9,25 +9,26 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-/// Nothing can be mounted on a detached tree before Linux 6.15, so it is attached here meanwhile.
+/// Before Linux 6.15 nothing can be mounted on a detached tree, so the export is attached here while it gets its
+/// overmounts.
 const STAGE: &str = "/proc";
 
-/// A copy of an export that must be attached in the gofer's namespace: the host refuses to rename or remove only
-/// those mount points that are the caller's own. It has one on each cover, and on each directory above one.
+/// A copy of an export with a mount on each restricted path and on each directory above one. The gofer attaches it,
+/// because Linux refuses to rename or remove a mount point only in the namespace that has the mount.
 pub struct Anchor(OwnedFd);
 
 impl Anchor {
-    /// The root directory of this process remains the one beneath.
+    /// Mounts it over `/`. This process's root directory stays the one beneath.
     pub fn attach(self) -> io::Result<()> {
         attach(&self.0, &rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)
     }
 }
 
-/// Symbolic links on the way resolve within `root`.
+/// Opens `path` with `O_PATH`. Symbolic links resolve as if `root` were the root directory.
 pub fn pin(root: &OwnedFd, path: &Path) -> rustix::io::Result<OwnedFd> {
     let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
     let (path, flags) = (Path::new("/").join(path), OFlags::PATH | OFlags::CLOEXEC);
-    // The host gives up if anything is renamed or mounted anywhere while it follows a "..".
+    // `openat2` fails with EAGAIN if a rename or a mount happens anywhere while it follows a "..".
     let attempts = (0..64).map(|_| rustix::fs::openat2(root, &path, flags, Mode::empty(), confined));
     attempts.into_iter().find(|outcome| !matches!(outcome, Err(Errno::AGAIN))).unwrap_or(Err(Errno::AGAIN))
 }
@@ -50,7 +51,7 @@ fn empty_directory() -> io::Result<OwnedFd> {
     tmpfs(&[("mode", "755")])
 }
 
-/// Replaces `export` with a tree that has the covers. `prepare` runs while they can still be written.
+/// Replaces `export` with a tree that has the overmounts. `prepare` runs before they become read-only.
 pub fn apply(
     export: &mut OwnedFd,
     overmounts: &[Overmount],
@@ -77,7 +78,8 @@ pub fn apply(
     }
     prepare(export)?;
     mounts.iter().try_for_each(|mount| restrict(mount.as_fd(), false))?;
-    // These last mounts are left out of the export, where they would make renames across them fail.
+    // The mounts on the directories above go only into the anchor. In the export, a rename across one would fail with
+    // EXDEV.
     let with_overmounts = copy(export)?;
     above.iter().try_for_each(|directory| attach(&empty_directory()?, directory))?;
     let anchor = copy(export)?;

@@ -1,4 +1,4 @@
-//! Starting a process that is PID 1 of its own namespace and inherits nothing by accident.
+//! Starts a process that is PID 1 of a new PID namespace, and inherits only the descriptors that it is given.
 
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -9,15 +9,15 @@ unsafe extern "C" {
     static environ: *const *mut libc::c_char;
 }
 
-/// Dropping it kills the process, without waiting.
+/// A child process. Dropping it kills the process, and does not wait for it.
 pub struct Process {
     pid: Pid,
     reaped: bool,
 }
 
-/// What a new process keeps.
+/// The descriptors that a new process keeps.
 pub struct Inheritance<'a> {
-    /// Becomes its standard streams.
+    /// Becomes its standard input, output and error.
     pub log: BorrowedFd<'a>,
     pub descriptors: &'a [BorrowedFd<'a>],
 }
@@ -53,12 +53,12 @@ impl Process {
 
     pub fn kill(&self) {
         if !self.reaped {
-            // Our own child, not yet reaped, cannot be missing.
+            // This cannot fail for a child that has not been reaped.
             let _ = rustix::process::kill_process(self.pid, Signal::KILL);
         }
     }
 
-    /// Once this returns, every process of its namespace is gone too.
+    /// Reaps the process. Every other process of its PID namespace is gone by then.
     pub fn wait(&mut self) -> Result<WaitStatus> {
         let outcome =
             rustix::io::retry_on_intr(|| rustix::process::waitpid(Some(self.pid), WaitOptions::empty()));
@@ -98,8 +98,8 @@ pub fn exit(status: u8) -> ! {
     unsafe { libc::_exit(status.into()) }
 }
 
-/// Has the host kill this process when its parent dies. A change of user undoes it. `socket` is a socket whose
-/// other end only the parent holds, and tells whether it is too late.
+/// Sets `PR_SET_PDEATHSIG`, which a change of user clears. Only the parent holds the other end of `socket`, so a
+/// hang-up there shows that the parent has died already.
 pub fn die_with_parent(socket: BorrowedFd<'_>) -> Result<()> {
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     let hung_up =
@@ -134,6 +134,6 @@ fn drop_inherited_state(inheritance: &Inheritance<'_>) -> Result<()> {
         libc::clearenv();
     }
     crate::host::signals::unblock_all();
-    // The keys of the caller's terminal must signal the supervisor alone.
+    // A process group of its own keeps ^C and ^Z at the caller's terminal from reaching this process.
     Ok(rustix::process::setpgid(None, None)?)
 }

@@ -20,7 +20,7 @@ const ARGUMENTS: u32 = 16;
 #[derive(Clone, Copy)]
 pub struct Rule {
     number: u32,
-    /// All must hold.
+    /// The call is allowed only if all of these hold.
     checks: &'static [Check],
     action: u32,
     /// The action if a check fails.
@@ -28,7 +28,7 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// For a call that a library also tries with other arguments, and can do without.
+    /// Makes the call fail with `error`, and not kill the process, if a check does not hold.
     pub const fn or_fail(self, error: Errno) -> Self {
         Self { otherwise: fail(self.number, error).action, ..self }
     }
@@ -55,7 +55,7 @@ pub const fn allow_if(number: u32, checks: &'static [Check]) -> Rule {
     Rule { number, checks, action: libc::SECCOMP_RET_ALLOW, otherwise: libc::SECCOMP_RET_TRAP }
 }
 
-/// For a call that a library tries and can do without. It never reaches the host.
+/// A call that fails with `error` and never reaches the host. It is for calls that a library tries and can do without.
 pub const fn fail(number: u32, error: Errno) -> Rule {
     Rule { action: libc::SECCOMP_RET_ERRNO | error.raw() as u32, ..allow(number) }
 }
@@ -126,7 +126,8 @@ extern "C" fn report_refusal(_signal: i32, info: *mut libc::siginfo_t, _context:
     super::process::exit(OWN_FAILURE)
 }
 
-/// From here on, any other call ends the process with a message that names it. Each call may have one rule.
+/// Installs the filter. Any call that is not listed then ends the process, with a message that names it. A call may
+/// have only one rule.
 pub fn seal(lists: &[&[Rule]]) -> Result<()> {
     let mut rules = lists.concat();
     rules.sort_by_key(|rule| rule.number);

@@ -1,4 +1,4 @@
-//! What we tell engines and users that we support.
+//! The output of `cloison features` and `cloison spec`.
 
 use super::{mounts, seccomp};
 use crate::container::OCI_VERSION;
@@ -31,7 +31,7 @@ pub fn features() -> Value {
     })
 }
 
-/// A shell in the directory `rootfs`.
+/// A config.json that runs a shell in the directory `rootfs`.
 pub fn example() -> Value {
     let capabilities = ["CAP_AUDIT_WRITE", "CAP_KILL", "CAP_NET_BIND_SERVICE"];
     let mount = |destination: &str, kind: &str, options: &str| {

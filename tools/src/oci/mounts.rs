@@ -74,7 +74,7 @@ pub fn plan(bundle: &Path, config: &Config) -> Result<(Exports, Vec<MountConfig>
     {
         paths.iter().flatten().for_each(|path| exports.overmount(&mounts, &Path::new("/").join(path), kind));
     }
-    // Elsewhere the Sentry makes them itself.
+    // In a writable export with no overmounts, the Sentry creates the mount points itself.
     for export in exports.list.iter_mut().filter(|export| export.writable && export.overmounts.is_empty()) {
         export.mount_points.clear();
     }

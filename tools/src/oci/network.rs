@@ -7,7 +7,7 @@ use gofer::net::{Policy, Reach};
 use oci_spec::runtime::LinuxNamespaceType;
 use std::path::Path;
 
-/// Whether the Sentry takes this `linux.sysctl`. The host's namespace takes all of `net`.
+/// Whether the Sentry applies this `linux.sysctl`. The network gofer applies all of `net.*` to the host's namespace.
 pub fn is_sentrys(setting: &str) -> bool {
     !setting.starts_with("net.") || setting == "net.core.somaxconn"
 }
@@ -24,7 +24,7 @@ pub fn plan(bundle: &Path, config: &Config, policy: Option<Policy>) -> Result<Ne
         ensure!(!name.contains('/'), "linux.sysctl {name} is not supported");
         ensure!(namespace != NetworkNamespace::Inherited, "linux.sysctl {name} needs a network namespace");
     }
-    // An engine binds files of its own over these. Without one, the host's serve.
+    // An engine bind-mounts its own resolv.conf and hosts. Without such a mount, the host's file is used.
     let source = |path: &str| {
         let bound = config.mounts().iter().rfind(|mount| mount.destination() == Path::new(path));
         bound.map_or(path.into(), |mount| source_of(bundle, mount))

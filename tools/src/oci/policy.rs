@@ -16,7 +16,8 @@ use std::path::{Path, PathBuf};
 
 const PREFIX: &str = "dev.cloison.";
 const ANNOTATION: &str = "dev.cloison.policy";
-/// The other keys are about what the engine decides, or about a caller that a container does not have.
+/// The keys that a container's policy may have. The others set what the engine decides, or concern a caller that a
+/// container does not have.
 const KEYS: [&str; 13] = [
     "version",
     "hide",
@@ -62,7 +63,7 @@ pub fn read(options: &Options, annotations: &BTreeMap<String, String>) -> Result
     Policy::read_unless(&file, &refusal).map(Some)
 }
 
-/// All but its network, which the plan has already.
+/// Applies a policy to a container's plan. The plan has the policy's network rules already.
 pub fn apply(policy: &Policy, id: &str, plan: &mut Plan) -> Result<()> {
     plan.limits = Limits { memory: policy.memory, cpus: policy.cpus, pids: policy.pids };
     plan.supervision.timeout = policy.timeout;
@@ -87,7 +88,7 @@ pub fn apply(policy: &Policy, id: &str, plan: &mut Plan) -> Result<()> {
     Ok(())
 }
 
-/// Patterns start at the container's root, and at each volume's too.
+/// The path rules for one mount. A pattern is matched from the container's root, and also from the mount's.
 fn rules_for(policy: &Policy, root: &Path, source: &Path, target: &Path) -> Result<Vec<PathRule>> {
     let (mut on_host, mut in_guest) = (Vec::new(), PathRules::default());
     for (effect, key, globs) in

@@ -10,7 +10,8 @@ use oci_spec::runtime::{LinuxCapabilities, PosixRlimit, PosixRlimitType, Process
 use sentry::config::{CapabilityConfig, LimitConfig, ProcessConfig};
 use std::path::Path;
 
-/// Engines send these unasked. They guard files and calls of the host's kernel, which no guest reaches.
+/// Engines set these by default. They can be ignored, since they guard files and calls of the host's kernel that no
+/// guest reaches.
 const DEFAULT_APPARMOR_PROFILES: [&str; 5] =
     ["unconfined", "docker-default", "cri-containerd.apparmor.d", "containers-default-", "crio-default"];
 
@@ -114,7 +115,7 @@ fn capabilities(sets: &LinuxCapabilities) -> CapabilityConfig {
     CapabilityConfig { bounding, effective, permitted, inheritable, ambient }
 }
 
-/// As under other runtimes, it is the caller's unless the bundle sets it.
+/// The caller's `RLIMIT_NOFILE`, which a container inherits unless its bundle sets one, as under other runtimes.
 pub fn inherited_file_limit() -> LimitConfig {
     let own = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     let [soft, hard] = [own.current, own.maximum].map(|limit| limit.unwrap_or(u64::MAX).min(1 << 20));

@@ -23,7 +23,7 @@ pub const ACTIONS: [(Action, u32); 8] = [
     (Action::ScmpActTrap, SECCOMP_RET_TRAP),
 ];
 
-/// Each with its test, and whether that must hold or fail.
+/// Each operator with its BPF jump, and whether the jump's condition must be true or false.
 pub const OPERATORS: [(Operator, u32, bool); 7] = [
     (Operator::ScmpCmpEq, BPF_JEQ, true),
     (Operator::ScmpCmpNe, BPF_JEQ, false),
@@ -35,7 +35,7 @@ pub const OPERATORS: [(Operator, u32, bool); 7] = [
 ];
 
 const ARGUMENTS: usize = 6;
-/// In `struct seccomp_data`.
+/// The offset of the arguments in `struct seccomp_data`.
 const ARGUMENTS_OFFSET: u32 = 16;
 const MAX_INSTRUCTIONS: usize = 4096;
 
@@ -108,7 +108,7 @@ pub fn compile(profile: &LinuxSeccomp) -> Result<Code> {
     for rule in profile.syscalls().iter().flatten() {
         let action = action(rule.action(), rule.errno_ret())?;
         let code = compile_rule(rule, action)?;
-        // The others are calls of other architectures.
+        // Names that we do not know are syscalls of other architectures.
         for &number in rule.names().iter().filter_map(|name| numbers.get(name.as_str())) {
             newest = newest.max(Some(number));
             match &mut calls[number] {

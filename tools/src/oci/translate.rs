@@ -12,7 +12,7 @@ use oci_spec::runtime::LinuxPersonalityDomain;
 use sentry::config::KernelConfig;
 use std::path::Path;
 
-/// The Sentry's own, which a bundle may list too.
+/// The devices that the Sentry provides, which a bundle may list too.
 const STANDARD_DEVICES: [(&str, i64, i64); 7] = [
     ("/dev/null", 1, 3),
     ("/dev/zero", 1, 5),
@@ -23,7 +23,7 @@ const STANDARD_DEVICES: [(&str, i64, i64); 7] = [
     ("/dev/ptmx", 5, 2),
 ];
 
-/// `narrowed` is the network that flags ask for.
+/// `narrowed` is the network policy from `--allow-host` and `--network`, if they were given.
 pub fn load_bundle(
     options: &Options,
     id: &str,

@@ -17,7 +17,8 @@ pub struct Plan {
     pub process: ProcessConfig,
     pub terminal: TerminalUse,
     pub limits: Limits,
-    /// It has limits on processes and memory even if `limits` does not, and the user is told when one is reached.
+    /// The sandbox gets default limits on processes and memory where `limits` has none, and the user is warned when a
+    /// limit is reached.
     pub has_default_limits: bool,
     pub supervision: Supervision,
     pub audit: Option<AuditPlan>,
@@ -39,8 +40,9 @@ impl Default for SentryOptions {
     }
 }
 
+/// Where the audit log goes, and what it starts with.
 pub struct AuditPlan {
-    /// Without links, unless its last part is one.
+    /// The log file. Only its last component may be a symbolic link.
     pub path: PathBuf,
     pub limit: u64,
     /// What the first record says of the policy and the workspace.
@@ -51,19 +53,20 @@ pub struct AuditPlan {
     pub workspace: Option<PathBuf>,
 }
 
-/// How long a sandbox lives, and what is kept for a quarantine.
+/// How long the supervisor keeps a sandbox, and what it reports at the end.
 #[derive(Clone, Copy, Default)]
 pub struct Supervision {
     pub timeout: Option<std::time::Duration>,
-    /// It outlives its first process, and has none if that has no arguments. Its messages go to each `exec`.
+    /// The sandbox keeps running after its first process has exited, and has none if `Plan::process` has no arguments.
+    /// Its messages go to the clients.
     pub outlives_first_process: bool,
-    /// A review has its name.
+    /// There is a review with the sandbox's name.
     pub has_review: bool,
-    /// The user is told of files that end with it.
+    /// The user is told of the files that are lost when the sandbox ends.
     pub reports_unsaved: bool,
 }
 
-/// What the sandbox as a whole may use. One that the host cannot enforce keeps it from starting.
+/// Limits on the sandbox as a whole. If the host cannot enforce one, the sandbox does not start.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Limits {
     /// In bytes, cloison's own processes included.
@@ -97,14 +100,14 @@ pub struct ExportPlan {
     pub writable: bool,
     pub public: bool,
     pub owners: Owners,
-    /// To be made within it, before it becomes read-only.
+    /// The gofer creates these before it makes the export read-only.
     pub mount_points: Vec<MountPoint>,
     pub overmounts: Vec<Overmount>,
-    /// The host's git is guarded in it.
+    /// The gofer keeps guests from changing the git hooks and settings in it that the host would run.
     pub guards_git: bool,
-    /// No change goes through a hard link to a file outside the exports that have this set.
+    /// A file that has a hard link outside the exports with this flag is copied before it is changed.
     pub spares_links: bool,
-    /// Changes go there, and not to `source`.
+    /// A review's layer, which takes the changes in place of `source`.
     pub layer: Option<LayerPlan>,
 }
 
@@ -113,7 +116,7 @@ pub struct LayerPlan {
     pub journal: PathBuf,
 }
 
-/// A path within an export that gets less than the rest. One that does not exist is skipped.
+/// A path within an export that is made read-only or masked. A path that does not exist is skipped.
 pub struct Overmount {
     pub path: PathBuf,
     pub kind: OvermountKind,
@@ -134,13 +137,13 @@ pub struct MountPoint {
 #[derive(Default)]
 pub struct Exports {
     pub list: Vec<ExportPlan>,
-    /// They are about host paths without links, so with any rule each `source` must be one.
+    /// The rules match host paths without symbolic links, so if there is any rule, each `source` must be such a path.
     pub rules: gofer::rules::PathRules,
-    /// The source of the export that is there only because it is the workspace's git directory.
+    /// The workspace's git directory, if it is outside the workspace and was exported for that reason alone.
     pub git_directory: Option<PathBuf>,
-    /// For the exports that guard git.
+    /// What the gofer must know of the host's git settings, for the exports that have `guards_git`.
     pub git: gofer::guard_git::Surroundings,
-    /// The supervisor is told of each change to a file, as it is of each denial.
+    /// The gofer reports each change to a file to the supervisor. It always reports denials.
     pub report_changes: bool,
 }
 
@@ -151,7 +154,7 @@ impl Exports {
         mount
     }
 
-    /// Hides a host path, which has no links, if an export would show it.
+    /// Hides a host path from the guest, if an export would show it. The path must have no symbolic links.
     pub fn withhold(&mut self, path: &Path, label: &str) -> anyhow::Result<()> {
         let mut sources = self.list.iter().map(|export| &export.source);
         if let Some(source) = sources.clone().find(|source| source.starts_with(path)) {
@@ -174,7 +177,7 @@ impl Exports {
         linked_hooks: &[std::ffi::OsString],
     ) {
         self.git = surroundings;
-        // The gofer finds the other names of a file under a rule.
+        // With a rule for the hook, the gofer also protects its other hard links.
         let protect = |hook: &std::ffi::OsString| {
             crate::policy::rules::exactly(
                 gofer::rules::Effect::Protect,
@@ -193,7 +196,8 @@ impl Exports {
         })
     }
 
-    /// Where a read-only mount shows a part of a writable one in its own place, makes that part read-only too.
+    /// If a read-only mount shows a part of a writable export at that part's own path, makes the part read-only in the
+    /// export too.
     pub fn protect_nested(&mut self, mounts: &[MountConfig]) {
         for (index, mount) in mounts.iter().enumerate().filter(|(_, mount)| mount.read_only) {
             let MountSource::Host(inner) = &mount.source else { continue };
@@ -212,10 +216,10 @@ impl Exports {
         }
     }
 
-    /// Has the gofer enforce what the Sentry does to a guest's path.
+    /// Adds an overmount for a guest's path, so that the gofer enforces the restriction too, and not only the Sentry.
     pub fn overmount(&mut self, mounts: &[MountConfig], path: &Path, kind: OvermountKind) {
         let top = mounts.iter().rposition(|mount| path.starts_with(target_of(mount))).unwrap_or(0);
-        // What is in /proc, the usual case, is nothing of the host's.
+        // The usual case is a path in /proc, which is not in any export.
         if matches!(mounts[top].source, MountSource::Host(_)) {
             Self::holders(mounts, path).for_each(|(export, rest)| self.list[export].overmount(rest, kind));
         }

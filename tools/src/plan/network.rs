@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 pub const RESOLVER_FILE: &str = "/etc/resolv.conf";
 pub const HOSTS_FILE: &str = "/etc/hosts";
-/// So that the values fit in the head of a request.
+/// A limit on all secrets together, so that they fit in the head of an HTTP request.
 const MAX_SECRET_BYTES: usize = 16 << 10;
 
 pub struct NetworkPlan {
@@ -18,22 +18,23 @@ pub struct NetworkPlan {
     pub settings: Vec<(String, String)>,
     pub published: Vec<Published>,
     pub vault: Option<Vault>,
-    /// The supervisor is told of each verdict.
+    /// The gofer reports each decision to the supervisor.
     pub is_audited: bool,
 }
 
-/// Where the network gofer lives.
+/// The network namespace in which the network gofer runs.
 #[derive(PartialEq, Eq)]
 pub enum NetworkNamespace {
-    /// In ours, which the guest does not see.
+    /// The supervisor's, whose interfaces the guest does not see.
     Hidden,
-    /// In ours, which is also the container's.
+    /// The supervisor's, which the container shares.
     Inherited,
     Joined(PathBuf),
     New,
 }
 
-/// The values, from our environment. No process that is forked after this may run a guest.
+/// Reads the secrets' values from the environment. The Sentry must have been forked already, so that it has no copy of
+/// them.
 pub fn read_secrets(vault: &Vault) -> Result<Vec<Vec<u8>>> {
     let read = |(name, _)| {
         let value = std::env::var_os(name).unwrap_or_default().into_vec().trim_ascii().to_vec();
@@ -57,13 +58,13 @@ pub fn read_secrets(vault: &Vault) -> Result<Vec<Vec<u8>>> {
     Ok(values)
 }
 
-/// From our environment. Since they may have passwords, the same holds as for `read_secrets`.
+/// Reads the proxy variables. They may hold passwords, so the Sentry must have been forked already.
 pub fn read_proxies() -> Result<Proxies> {
     Proxies::from_variables(|name| Some(std::env::var_os(name)?.to_string_lossy().into()))
         .map_err(anyhow::Error::msg)
 }
 
-/// As for the C library, a file that cannot be read is an empty one.
+/// Reads a resolver's file. As in the C library, one that cannot be read counts as empty.
 pub fn read(path: &Path) -> String {
     String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into()
 }

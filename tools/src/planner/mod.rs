@@ -23,7 +23,8 @@ use user::User;
 
 const HOSTNAME: &str = "cloison";
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-/// Each is asked for by name, so that no copy of the rest of the environment is ever made.
+/// The variables that a guest inherits. Each is read by name, so that the rest of the environment is never copied to
+/// the heap that the Sentry inherits.
 const INHERITED_VARIABLES: [&str; 18] = [
     "PATH",
     "TERM",
@@ -66,7 +67,7 @@ pub fn plan(
     let name = policy.name.as_ref().map(|name| name.0.as_str());
     let mut plan = base_plan(options, policy, &workspace, command)?;
     for root in root.candidates() {
-        // A container's state names hooks, which the host runs.
+        // A container's state file names hooks that the host runs, so no guest may write one.
         plan.exports.withhold(&root, "cloison keeps the state of sandboxes there")?;
     }
     plan.audit = audit::plan(policy, name, Some(&workspace), &mut plan.exports)?;

@@ -33,10 +33,10 @@ pub fn plan(policy: &Policy) -> Result<Option<NetworkPlan>> {
     }))
 }
 
-/// The files that send all of a guest's lookups to the sandbox's name server.
+/// The resolv.conf and hosts files that send all of a guest's lookups to the sandbox's name server.
 pub fn guest_files(policy: &Policy, hostname: &str) -> [MountConfig; 2] {
     let mut configuration = format!("nameserver {}\n", NAME_SERVER.ip());
-    // Under rules, each search domain would only add a name to refuse.
+    // With an allow-list, each search domain would only cause another refused lookup.
     if policy.network == Some(NetworkMode::Open) {
         let own = read(RESOLVER_FILE.as_ref());
         let searches = own.lines().filter(|line| line.starts_with("search") || line.starts_with("domain"));

@@ -1,4 +1,4 @@
-//! The files that the command sees.
+//! Plans a sandbox's mounts, and the exports behind them.
 
 use super::user::User;
 use crate::git::discover::Repository;
@@ -54,7 +54,7 @@ pub fn plan(
     Ok((exports, mounts))
 }
 
-/// The home directory, and what the policy shows of the host's, in mounting order.
+/// The mounts for the home directory, the workspace, the shares and the toolchains, in mounting order.
 fn shared(
     policy: &Policy,
     workspace: &Path,
@@ -67,7 +67,8 @@ fn shared(
     for (share, writable) in policy.shares() {
         let (source, target) = locate(share)?;
         let given = &share.source;
-        // An earlier guest may have put the link there.
+        // A share in a policy file must not leave the workspace by a symbolic link, which an earlier guest may have
+        // made.
         ensure!(
             policy.file.is_none()
                 || goes_up(given)
@@ -79,7 +80,7 @@ fn shared(
         );
         shares.push((source, target, writable));
     }
-    // One that is shown already stays as the user has shared it.
+    // A git directory that is within a share keeps that share's mode.
     let repository =
         repository.filter(|it| !shares.iter().any(|(_, target, _)| it.common.starts_with(target)));
     let mut sources: Vec<_> = shares[1..].iter().map(|(source, ..)| source.as_path()).collect();
@@ -104,13 +105,13 @@ fn shared(
             let label = "--with leaves out files that may hold credentials".into();
             rules.0.push(PathRule { effect: Effect::Hide, pattern: pattern.below(&source), label });
         }
-        // Tools write their locks and logs beside what is shown.
+        // Tools write locks and logs beside the shared paths, so the directories above those get a tmpfs.
         private.extend(
             path.ancestors().skip(1).take_while(|above| !is_reserved(above) && !user.home.starts_with(above)),
         );
         mounts.push(mount(path, MountSource::ThrowAway(exports.add(ExportPlan::new(source, false, owners)))));
     }
-    // They are private unless they were asked for, and then they must not be covered.
+    // A tmpfs must not cover a directory that the policy shares.
     private.retain(|path| !shares.iter().any(|(_, target, _)| path.starts_with(target)));
     mounts.splice(..0, private.iter().map(|path| tmpfs(path, 0o700, user.uid, user.gid)));
     for (source, target, writable) in shares {
@@ -132,7 +133,7 @@ fn shared(
             ..mount(target, MountSource::Host(export))
         });
     }
-    // What holds another mount must come first.
+    // A mount must come before those below it.
     mounts.sort_by_key(|mount| target_of(mount).components().count());
     exports.rules = rules;
     Ok(mounts)
@@ -148,14 +149,14 @@ fn system_directory(path: &Path, user: &User, exports: &mut Exports) -> Option<M
     if status.is_symlink() {
         return Some(mount(path, MountSource::Symlink(path_bytes(path.read_link().ok()?))));
     }
-    // Root's files stay root's, whoever a root caller runs the command as.
+    // For a privileged caller, root's files appear as root's whichever user the guest runs as.
     let owners =
         if host::is_privileged() { host::caller_as(0, 0) } else { host::caller_as(user.uid, user.gid) };
     let export = ExportPlan { public: true, ..ExportPlan::new(path, false, owners) };
     status.is_dir().then(|| mount(path, MountSource::ThrowAway(exports.add(export))))
 }
 
-/// Its host path without links, and its place in the sandbox.
+/// A share's canonical host path, and its path in the sandbox.
 fn locate(Share { source: given, target }: &Share) -> Result<(PathBuf, PathBuf)> {
     let source = given.canonicalize().with_context(|| format!("cannot mount {}", given.display()))?;
     let target = match target {

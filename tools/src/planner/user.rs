@@ -1,4 +1,4 @@
-//! Who the command runs as, and the entries that let programs look that user up.
+//! The guest's user, with the passwd and group entries that programs need to look it up.
 
 use crate::host::is_reserved;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
@@ -14,7 +14,7 @@ pub struct User {
     pub uid: u32,
     pub gid: u32,
     pub home: PathBuf,
-    /// Paths and contents of the files that had to gain an entry.
+    /// The path and new contents of each of /etc/passwd and /etc/group that lacked an entry.
     pub databases: Vec<(&'static str, Vec<u8>)>,
 }
 

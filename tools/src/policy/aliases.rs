@@ -1,4 +1,4 @@
-//! The other paths by which the host shows a file: through a bind mount, or in another case.
+//! Finds the other host paths of a file: through a bind mount, or in another case.
 
 use gofer::rules::Pattern;
 use std::ffi::OsString;
@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 /// How many of a directory's names are tried in another case.
 const MAX_TRIALS: usize = 8;
 
-/// Pairs of paths that are one file or directory. Guests see the second.
+/// Pairs of paths that name the same file or directory. The second is the one that the sandbox shows.
 pub struct Aliases(Vec<[PathBuf; 2]>);
 
 struct Mount<'a> {
     device: &'a [u8],
-    /// What it shows of its file system.
+    /// The directory of its file system that is mounted.
     root: PathBuf,
     point: PathBuf,
 }
@@ -44,7 +44,7 @@ impl Aliases {
         let mut pairs = Vec::new();
         for seen in mounts.iter().filter(|mount| is_seen(&mount.point)) {
             for other in mounts.iter().filter(|it| it.device == seen.device && it.point != seen.point) {
-                // What both show is the deeper of their roots.
+                // The part that both mounts show starts at the deeper of their roots.
                 let common = if other.root.starts_with(&seen.root) { &other.root } else { &seen.root };
                 let place = |it: &Mount| {
                     Some(it.point.join(common.strip_prefix(&it.root).ok()?).components().collect())
@@ -56,7 +56,7 @@ impl Aliases {
         Ok(Self(pairs))
     }
 
-    /// The pattern, and one for each other place in which its files show.
+    /// The pattern, and a copy for each other path at which its files appear.
     pub fn spread(&self, pattern: Pattern) -> Vec<Pattern> {
         let others =
             self.0.iter().flat_map(|[from, to]| pattern.past(from).into_iter().map(|rest| rest.below(to)));
@@ -64,13 +64,14 @@ impl Aliases {
     }
 }
 
-/// A later mount may cover either.
+/// Compares inodes, since a later mount may have covered either path.
 fn is_same(one: &Path, other: &Path) -> bool {
     let identity = |path| rustix::fs::lstat(path).map(|it| (it.st_dev, it.st_ino)).ok();
     identity(one).is_some_and(|one| Some(one) == identity(other))
 }
 
-/// Whether a name in the directory is found in another case too. Some such file systems give each spelling its own number.
+/// Whether the directory ignores case. It tests by lookup, since some such file systems give each spelling its own
+/// inode number.
 pub fn ignores_case(directory: &Path) -> bool {
     let names = || directory.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
     let swap = |byte: &u8| if byte.is_ascii_alphabetic() { byte ^ 0x20 } else { *byte };

@@ -10,17 +10,17 @@ use gofer::net::Reach;
 use gofer::rules::PathRules;
 use std::path::{Path, PathBuf};
 
-/// Below the home directory.
+/// Where credentials are kept, relative to the home directory.
 const CREDENTIALS: &str = ".ssh .gnupg .aws .azure .config/gcloud .config/gh .oci .kube .docker .netrc \
     .git-credentials .npmrc .pypirc .cargo/credentials.toml .terraform.d .vault-token .password-store \
     .local/share/keyrings";
-/// Below /run, or a user's own runtime directory.
+/// The sockets of container engines, relative to /run or to the user's runtime directory.
 const ENGINE_SOCKETS: [&str; 6] = ["docker.sock", "docker", "containerd", "podman", "crio", "buildkit"];
-/// What the host runs, below the home directory and outside it.
+/// Files that the host runs or obeys. Relative paths are in the home directory.
 const STARTUP_FILES: &str = ".bashrc .bash_profile .profile .zshrc .gitconfig .config/git .config/systemd \
     .local/bin .cargo/bin /etc /usr/bin /usr/local/bin";
 
-/// Each is a line for the author.
+/// What `cloison policy check` prints, a line for each entry.
 #[derive(Default)]
 pub struct Findings {
     pub grants: Vec<String>,
@@ -43,7 +43,7 @@ impl Findings {
         let here = workspace.clone().map_or_else(std::env::current_dir, Ok)?;
         let sources: Vec<_> = shares.iter().map(PathBuf::as_path).collect();
         match policy.check_patterns(&here, &sources) {
-            // It may be meant for another directory.
+            // The policy names no workspace, so its patterns may be meant for another directory.
             Err(error) if workspace.is_none() => log::warn!("in this directory, {}", Failure::from(error)),
             checked => checked?,
         }

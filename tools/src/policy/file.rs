@@ -13,14 +13,14 @@ use toml::de::{DeTable, DeValue};
 
 const VERSION: u64 = 1;
 const MAX_SIZE: u64 = 1 << 20;
-/// These come with text that was pasted, and look like a space, like nothing, or like a quote.
+/// Characters that come with pasted text, and look like a space, like nothing or like a quote.
 const INVISIBLE: [char; 6] = ['\u{a0}', '\u{ad}', '\u{200b}', '\u{202f}', '\u{2060}', '\u{feff}'];
 const CURLY_QUOTES: [char; 4] = ['“', '”', '‘', '’'];
 
-/// At which byte something is wrong, and what.
+/// The byte offset of a mistake, and a message.
 type ParseError = (usize, String);
 
-/// Why a key cannot be used, if it cannot.
+/// Returns the reason why a key is not allowed, or `None` if it is.
 type KeyFilter<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// The keys of a policy file. All but the last are also the flags of `cloison do`.
@@ -100,7 +100,7 @@ impl Entry<'_> {
         }
     }
 
-    /// One with a stray character would match no file, and nothing would say so.
+    /// Refuses a pattern with an invisible character or a line break, which would silently match no file.
     fn patterns<T: FromStr<Err: std::fmt::Display>>(&self) -> Result<Vec<T>, ParseError> {
         self.list(|text| match text.chars().find(|it| INVISIBLE.contains(it) || matches!(it, '\n' | '\r')) {
             Some('\n' | '\r') => Err("it has a line break; write a list, as in [\"a\", \"b\"]".into()),
@@ -116,7 +116,7 @@ impl Entry<'_> {
     }
 }
 
-/// Makes a path absolute. `directory` has no links, so a leading `..` can be taken by name.
+/// Makes a path absolute. `directory` has no symbolic links, so a leading `..` can be resolved lexically.
 fn anchor(path: &Path, directory: &Path) -> PathBuf {
     let (mut start, mut rest) = (directory.to_owned(), path.components().peekable());
     while let Some(part) = rest.next_if(|part| matches!(part, Component::CurDir | Component::ParentDir)) {
@@ -168,7 +168,7 @@ impl Policy {
             }
         })?;
         let mut entries: Vec<_> = table.get_ref().iter().collect();
-        // A newer file's keys should be met with its version.
+        // Check `version` first, so that a newer file gets an error about its version and not about its keys.
         entries.sort_by_key(|(key, _)| (key.get_ref() != "version", key.span().start));
         let mut policy = Self::default();
         for (key, value) in &entries {

@@ -109,7 +109,7 @@ fn joined<T>(first: Vec<T>, second: Vec<T>) -> Vec<T> {
 }
 
 impl Policy {
-    /// Lists are joined, and of two single values that of `flags` wins.
+    /// Adds `flags` to a policy from a file. Lists are joined, and a single value in `flags` replaces the file's.
     pub fn overlaid_with(self, flags: Self) -> Self {
         Self {
             workspace: flags.workspace.or(self.workspace),
@@ -187,11 +187,12 @@ impl Policy {
             .then(|| gofer::net::Policy { reach, rules: self.allow_host.clone() })
     }
 
+    /// How long the sandbox may run. `None` if it has no deadline.
     pub fn lifetime(&self) -> Option<Duration> {
         self.timeout.or(self.detach.then_some(DETACHED_TIMEOUT))
     }
 
-    /// Without links.
+    /// The workspace's canonical path.
     pub fn find_workspace(&self) -> Result<PathBuf> {
         if let Some(chosen) = &self.workspace {
             let path = chosen.canonicalize().with_context(|| format!("workspace {}", chosen.display()))?;
@@ -207,13 +208,13 @@ impl Policy {
         Ok(current)
     }
 
-    /// Each with whether it is writable.
+    /// The `rw` and `ro` shares, each with whether it is writable.
     pub fn shares(&self) -> impl Iterator<Item = (&Share, bool)> {
         self.rw.iter().map(|share| (share, true)).chain(self.ro.iter().map(|share| (share, false)))
     }
 }
 
-/// The caller's, without links.
+/// The canonical path of the caller's home directory.
 pub fn home() -> Option<PathBuf> {
     std::env::home_dir()?.canonicalize().ok()
 }

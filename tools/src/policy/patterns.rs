@@ -1,4 +1,4 @@
-//! Which of the host's paths a pattern is about, and whether it can take effect there.
+//! Maps a policy's patterns to host paths, and checks that each can take effect.
 
 use super::values::Glob;
 use abi::file::FileKind;
@@ -6,15 +6,15 @@ use anyhow::{Context, Result, bail, ensure};
 use gofer::rules::{Effect, PathRule, PathRules, Pattern};
 use std::path::{Path, PathBuf};
 
-/// What a sandbox shows. No host path here has a link in it.
+/// The host paths that a sandbox shows. None has a symbolic link in it.
 pub struct SharedPaths<'a> {
     pub workspace: &'a Path,
     pub shares: &'a [&'a Path],
-    /// The shares that are shown elsewhere, each with its place.
+    /// The source and the target of each share that has a target.
     pub moved: Vec<(PathBuf, PathBuf)>,
-    /// What is shown under a throw-away layer.
+    /// The paths that are shown under a throw-away layer.
     pub layered: Vec<PathBuf>,
-    /// What stands in for the host's system directories.
+    /// The `rootfs` that replaces the host's system directories.
     pub root: Option<PathBuf>,
 }
 
@@ -23,13 +23,13 @@ fn rules_of(patterns: impl IntoIterator<Item = Pattern>) -> PathRules {
     PathRules(patterns.into_iter().map(rule).collect())
 }
 
-/// How many of its first names exist below a directory.
+/// How many of the pattern's leading components exist below `directory`.
 fn depth(pattern: &Pattern, directory: &Path) -> usize {
     let exists = |path: &Path| path.symlink_metadata().is_ok();
     pattern.leading_path(directory, exists).components().count() - directory.components().count()
 }
 
-/// The pattern, and what it is with the links on its way followed.
+/// The pattern, and a copy in which the symbolic links among its leading directories are resolved.
 fn with_links_followed(pattern: Pattern) -> impl Iterator<Item = Pattern> {
     let followed = pattern.through_links(|path| path.canonicalize().ok().filter(|it| it.is_dir()));
     [pattern].into_iter().chain(followed)
@@ -48,8 +48,8 @@ impl<'a> SharedPaths<'a> {
         self.shown().any(|path| !pattern.past(path).is_empty())
     }
 
-    /// What a pattern that starts with a slash may mean beside a path from the workspace. `None` if it is plainly about
-    /// something that is not shared.
+    /// A pattern that starts with a slash is relative to the workspace, but may also be an absolute path on the host or
+    /// in the guest. Returns those other meanings, or `None` if it clearly names something that is not shared.
     fn absolute_readings(&self, pattern: &Pattern) -> Option<Vec<Pattern>> {
         let root = Path::new("/");
         let on_host: Vec<_> = with_links_followed(pattern.below(root)).collect();
@@ -69,11 +69,11 @@ impl<'a> SharedPaths<'a> {
         if !readings.is_empty() || outside <= Some(depth(pattern, self.workspace)) {
             return Some(readings);
         }
-        // One name alone, such as /home, is as likely to be meant for the workspace as for what holds that.
+        // A single component, such as /home, more likely means the workspace's directory than the host's above it.
         (!pattern.is_one_name() && on_host.iter().any(|it| self.reaches_shown(it))).then_some(on_host)
     }
 
-    /// One without a slash holds in the other shared directories too.
+    /// The patterns on host paths that a glob stands for. A glob without a slash applies in every shared directory.
     pub fn place(&self, glob: &Glob) -> Result<Vec<Pattern>> {
         let pattern = &glob.pattern;
         let mut patterns = Vec::new();
@@ -94,7 +94,7 @@ impl<'a> SharedPaths<'a> {
         Ok(placed)
     }
 
-    /// For all the patterns of one flag.
+    /// Fails if one of a flag's patterns cannot take effect.
     pub fn check(&self, flag: &str, globs: &[Glob]) -> Result<()> {
         let placed = globs.iter().map(|glob| self.place(glob)).collect::<Result<Vec<_>>>()?;
         let all = rules_of(placed.iter().flatten().cloned());
@@ -113,7 +113,7 @@ impl<'a> SharedPaths<'a> {
         Ok(())
     }
 
-    /// What a shell would have expanded.
+    /// Refuses variables, `~user` and braces, which a shell would have expanded and a pattern takes literally.
     fn check_spelling(&self, glob: &Glob) -> Result<()> {
         let text = glob.text.strip_prefix('!').unwrap_or(&glob.text);
         let first = text.split('/').next().unwrap_or_default();
@@ -154,14 +154,14 @@ impl<'a> SharedPaths<'a> {
             );
         }
         if !patterns.iter().any(|pattern| self.reaches_shown(pattern)) {
-            // A policy may guard a home's files against a share that a flag could add.
+            // A policy may hide files in the home directory in case a flag later shares them.
             ensure!(glob.is_from_home && flag != "scope", "it is {outside}");
             log::warn!("--{flag} {} is not needed: it is {outside}", glob.text);
         }
         let is_file = |path: PathBuf| path.symlink_metadata().is_ok_and(|it| it.is_file());
         if glob.text.ends_with('/') && patterns.iter().filter_map(Pattern::plain_path).any(is_file) {
             let cause = "it ends in a slash, and names a file";
-            // One that matches at any depth may yet find a directory.
+            // A pattern that matches at any depth may still match a directory elsewhere.
             ensure!(!glob.pattern.is_anchored(), cause);
             log::warn!("--{flag} {} covers only directories: {cause}", glob.text);
         }

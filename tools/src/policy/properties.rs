@@ -3,7 +3,8 @@
 use crate::policy::Policy;
 use std::path::Path;
 
-/// A complaint points into the file, paths come out absolute, and patterns can be matched. Says whether it was accepted.
+/// Checks that an error's offset is within the file, that paths come out absolute and that patterns can be matched.
+/// Returns whether the file was accepted.
 pub fn policy(file: &[u8]) -> bool {
     let text = String::from_utf8_lossy(file);
     let policy = match Policy::parse(&text, "/directory".as_ref(), &|_| None) {

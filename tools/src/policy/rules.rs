@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use gofer::rules::{Effect, PathRule, PathRules, Pattern};
 use std::path::{Path, PathBuf};
 
-/// The path with no link in the part of it that exists.
+/// Canonicalises the part of the path that exists, and keeps the rest.
 pub fn resolved(path: &Path) -> PathBuf {
     let known = path
         .ancestors()
@@ -15,7 +15,7 @@ pub fn resolved(path: &Path) -> PathBuf {
     known.map_or_else(|| path.into(), |known| known.components().collect())
 }
 
-/// A rule for one absolute path, and for where that leads.
+/// Rules for an absolute path, and for its canonical form.
 pub fn exactly(effect: Effect, path: &Path, label: &str) -> [PathRule; 2] {
     [path, &resolved(path)].map(|path| PathRule {
         effect,
@@ -49,7 +49,8 @@ impl Policy {
         SharedPaths::of_workspace(workspace).check("scope", &self.scope)
     }
 
-    /// `shares` are the host's directories that it names, without links.
+    /// The rules for `hide` and `protect`, and one that protects the policy's file. `shares` are the canonical sources
+    /// of the shares.
     pub fn path_rules(&self, workspace: &Path, shares: &[&Path]) -> Result<PathRules> {
         let own =
             self.file.iter().flat_map(|file| exactly(Effect::Protect, file, "it is the sandbox's policy"));
@@ -72,7 +73,7 @@ impl Policy {
                     label: label.clone(),
                 };
                 for pattern in shared_paths.place(glob).with_context(|| label.clone())? {
-                    // If it names a link, it is about what the link leads to as well.
+                    // A pattern that names a symbolic link also applies to the link's target.
                     let target =
                         pattern.plain_path().and_then(|path| Some(resolved(&path)).filter(|it| *it != path));
                     targets

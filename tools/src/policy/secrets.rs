@@ -1,11 +1,11 @@
-//! Telling a secret by its looks.
+//! Heuristics that recognise a secret by its name or its value.
 
-/// What a word of a secret's name ends in.
+/// A name is a secret's if one of its words ends in one of these.
 const WORDS: [&str; 8] = ["TOKEN", "SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "_KEY", "APIKEY", "_PAT"];
 const PREFIXES: [&str; 7] = ["sk-", "ghp_", "gho_", "github_pat_", "glpat-", "xoxb-", "AKIA"];
 const MIN_TOKEN_LENGTH: usize = 16;
 
-/// Of a variable, an option or a header.
+/// `name` is that of a variable, an option or a header.
 pub fn is_secret_name(name: &str) -> bool {
     let name = format!("_{}_", name.to_uppercase().replace('-', "_"));
     WORDS.iter().any(|word| name.contains(&format!("{word}_")))

@@ -1,6 +1,6 @@
 //! Where toolchains live in a user's home directory.
 //!
-//! Only the places listed here are shown, so a credential file beside them stays out without being known.
+//! Only the paths listed here are shared, so an unknown credential file beside them is not.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -14,22 +14,23 @@ pub enum Toolchain {
     Go,
 }
 
-/// The variable that moves a directory, its usual place in the home directory, and the parts of it to show.
+/// The variable that overrides a directory's location, its default location in the home directory, and the entries to
+/// share.
 type Place = (Option<&'static str>, &'static str, &'static [&'static str]);
 
 const WHOLE: &[&str] = &[""];
 /// Files within those parts that may hold a token.
 pub const CREDENTIALS: [&str; 3] = ["/*/pip.conf", "/*/*/etc/npmrc", "/*/.git/config"];
-/// It names mirrors and linkers, but is shown only if it has no credential.
+/// Cargo needs this file for mirrors and linkers. It is shared only if it seems to hold no credential.
 const CARGO_SETTINGS: &str = "config.toml";
 
 /// What a toolchain adds to a sandbox.
 #[derive(Default)]
 pub struct Installation {
-    /// Host paths, each shown in its own place.
+    /// Host paths to share, each at the same path in the guest.
     pub paths: Vec<PathBuf>,
     pub variables: Vec<(&'static str, OsString)>,
-    /// For a guest whose home directory is not the caller's.
+    /// Variables that point to the default locations, for a guest whose home directory is not the caller's.
     pub usual_places: Vec<(&'static str, OsString)>,
 }
 
@@ -88,7 +89,7 @@ impl Toolchain {
         }
     }
 
-    /// What of it this user has.
+    /// Finds the parts of the toolchain that the caller has installed.
     pub fn find(self) -> Installation {
         let mut found = Installation::default();
         for (variable, usual, parts) in self.places() {
@@ -96,7 +97,7 @@ impl Toolchain {
             let moved = moved.filter(|(_, value)| Path::new(value).is_absolute());
             let chosen = moved.as_ref().and_then(|(_, value)| std::env::split_paths(value).next());
             let Some(top) = chosen.or_else(|| Some(std::env::home_dir()?.join(usual))) else { continue };
-            // Each Go knows its own root.
+            // GOROOT stays unset, since each Go binary finds its own.
             let unset = variable.filter(|name| moved.is_none() && *name != "GOROOT" && top.exists());
             found.usual_places.extend(unset.map(|name| (name, top.clone().into())));
             found.variables.extend(moved);

@@ -1,4 +1,4 @@
-//! The values of flags and keys, which are spelled alike in both.
+//! Parsers for the values of flags and policy keys, which have the same syntax.
 
 use gofer::rules::Pattern;
 use std::ffi::{OsStr, OsString};
@@ -34,7 +34,7 @@ pub fn expand(path: &Path) -> Parsed<PathBuf> {
 }
 
 impl Share {
-    /// A destination is absolute, which tells it from a colon within a name.
+    /// A colon starts the destination only if an absolute path follows it, so a source may have colons in its name.
     pub fn parse(text: OsString) -> Parsed<Self> {
         let bytes = text.as_bytes();
         let path = |bytes| expand(OsStr::from_bytes(bytes).as_ref());
@@ -51,7 +51,7 @@ impl Share {
 #[derive(Clone)]
 pub struct Variable {
     pub name: OsString,
-    /// `None` for the caller's.
+    /// `None` passes the caller's value in.
     pub value: Option<OsString>,
 }
 
@@ -71,7 +71,7 @@ impl Variable {
 pub struct Glob {
     pub text: String,
     pub pattern: Pattern,
-    /// It began with `~/`, which `pattern` leaves out.
+    /// The text began with `~/`, which `pattern` leaves out.
     pub is_from_home: bool,
 }
 
@@ -80,7 +80,7 @@ impl Glob {
         self.text.starts_with('!')
     }
 
-    /// It starts with a slash, and so may be a path of the host's or one from the workspace.
+    /// Whether it starts with a slash. It may then be relative to the workspace or to the host's root.
     pub fn is_absolute(&self) -> bool {
         self.text.strip_prefix('!').unwrap_or(&self.text).starts_with('/')
     }
@@ -100,7 +100,7 @@ impl FromStr for Glob {
     }
 }
 
-/// It is safe as the name of a file.
+/// The name of a sandbox or a review. Its syntax makes it safe as a file name.
 #[derive(Clone)]
 pub struct Name(pub String);
 
@@ -146,7 +146,7 @@ pub fn parse_size(text: &str) -> Parsed<u64> {
 pub fn parse_duration(text: &str) -> Parsed<Duration> {
     const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    // To humantime, 10M is ten months.
+    // humantime would read 10M as ten months.
     let duration = seconds.or_else(|| humantime::parse_duration(&text.to_ascii_lowercase()).ok());
     duration.filter(|it| !it.is_zero() && *it <= LONGEST).ok_or("expected a time, such as 90s, 10m or 1h30m")
 }

@@ -1,4 +1,6 @@
-//! A host process's part as a guest process's stand-in: its streams, its terminal and its signals are the guest's.
+//! Makes a host process act for a guest process: it shares its streams and terminal with the guest process, forwards
+//! its signals, and stops when that stops. The supervisor does this for the first process, and `cloison exec` for its
+//! own.
 
 mod relay;
 mod streams;
@@ -19,7 +21,7 @@ use std::time::Duration;
 use streams::HostStreams;
 use terminal::TerminalInput;
 
-/// How long a caller that does not read its output can put off the end of a sandbox that was killed.
+/// After a sandbox is killed, how long its remaining output may wait for a caller that is not reading.
 const KILLED_OUTPUT_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct ProcessProxy {
@@ -80,7 +82,8 @@ impl ProcessProxy {
             send(ProcessControl::Signal { number: libc::SIGSTOP, whole_group: true })?;
             self.keyboard().inspect(|keyboard| keyboard.suspend());
             if !signals::stop_as_job(false) {
-                // To signal oneself cannot fail. It returns once the sender lets us go on.
+                // SIGTSTP does not stop an orphaned group, so use SIGSTOP. The call returns once this process is
+                // continued.
                 let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::STOP);
             }
             return Ok(());
@@ -96,19 +99,20 @@ impl ProcessProxy {
         self.streams.keyboard.as_ref()
     }
 
-    /// The Sentry may be lying, so it can stop only a job that has the keyboard, which its user can resume.
+    /// The Sentry is untrusted, so a notice can stop only a job that relays the terminal, which its user can resume.
     pub fn handle_notice(&self, notice: TerminalNotice) {
         let Some(keyboard) = self.keyboard() else { return };
         match notice {
             TerminalNotice::Wants(input) => keyboard.want(input),
             TerminalNotice::Continued => keyboard.resume(),
             TerminalNotice::Stopped if terminal::is_job() => {
-                // A raw terminal has not signalled the rest of the job, such as a script that waits for us.
+                // A raw terminal did not send SIGTSTP to the rest of the job, such as a script that waits for us, so we
+                // must.
                 let has_taken_key = keyboard.is_raw();
                 self.streams.wait_for_output();
                 keyboard.suspend();
                 if !signals::stop_as_job(has_taken_key) {
-                    // To signal oneself cannot fail.
+                    // This process was not stopped, so the guest must not stay stopped: SIGCONT is forwarded to it.
                     let _ = rustix::process::kill_process(rustix::process::getpid(), Signal::CONT);
                 }
             }
@@ -116,8 +120,8 @@ impl ProcessProxy {
         }
     }
 
-    /// Waits for the last output of a process that has ended to reach the caller, and returns the status to exit with.
-    /// The process cannot know that a relayed write has failed, and its success must not hide that.
+    /// Waits until the output of a process that has ended has reached the caller, and returns the status to exit with.
+    /// If a relayed write failed, which the process could not know, a status of 0 becomes an error.
     pub fn finish(self, status: u8, was_killed: bool) -> u8 {
         let is_written = self.streams.finish(was_killed.then_some(KILLED_OUTPUT_TIMEOUT));
         if status == 0 && !is_written { OWN_FAILURE } else { status }

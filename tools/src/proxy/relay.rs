@@ -8,10 +8,11 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 const BUFFER_SIZE: usize = 64 << 10;
-/// Nothing tells a job that it has come to the foreground, so one in the background looks this often.
+/// No signal tells a running job that it has moved to the foreground, so a background job checks this often.
 const BACKGROUND_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Copies until either side ends, and then drops both. The thread gives false if it lost what a reader waited for.
+/// Starts a thread that copies until either side ends, and then drops both. The thread returns false if a write failed
+/// while there was still a reader.
 pub fn start(from: impl AsFd + Send + 'static, to: impl AsFd + Send + 'static) -> Result<JoinHandle<bool>> {
     let copy = move || {
         crate::host::signals::never_stop_for_input();
@@ -21,7 +22,8 @@ pub fn start(from: impl AsFd + Send + 'static, to: impl AsFd + Send + 'static) -
             match when_ready(from, PollFlags::IN, || rustix::io::read(from, &mut buffer[..])) {
                 Ok(count @ 1..) => match write_all(to, &buffer[..count]) {
                     Ok(()) => {}
-                    // The reader has gone, or its terminal has, which the writer learns as it would from them.
+                    // The reader or its terminal has gone. Closing `from` tells the writer, as a direct write would
+                    // have.
                     Err(Errno::PIPE | Errno::CONNRESET | Errno::IO) => return true,
                     Err(error) => {
                         log::warn!("cannot write the command's output: {error}");
@@ -45,7 +47,7 @@ fn write_all(to: BorrowedFd<'_>, mut bytes: &[u8]) -> rustix::io::Result<()> {
     Ok(())
 }
 
-/// The caller's descriptors may be non-blocking, and their mode is not ours to change.
+/// Polls and retries on EAGAIN. The caller's descriptors may be non-blocking, and we must not change that.
 fn when_ready(
     fd: BorrowedFd<'_>,
     events: PollFlags,

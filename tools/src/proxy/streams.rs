@@ -1,8 +1,8 @@
 //! Connecting a process to the caller's standard streams.
 //!
-//! A regular file is lent as it is. A pipe is opened again, so that the Sentry can have it non-blocking without
-//! the caller's description changing, and so that input is consumed only when a guest reads. Input that cannot be
-//! opened again is lent as it is too. All else is relayed.
+//! The Sentry gets a regular file's own descriptor. A pipe is reopened, so that the Sentry can make it non-blocking
+//! without affecting the caller, and so that input is consumed only when a guest reads. An input pipe that cannot be
+//! reopened is passed as it is. Anything else is relayed through a pipe by a thread.
 
 use super::relay;
 use super::terminal::{self, TerminalInput};
@@ -20,12 +20,12 @@ use std::time::{Duration, Instant};
 
 const NAMES: [&str; 3] = ["standard input", "standard output", "standard error"];
 
-/// The supervisor's side of the streams.
+/// The host process's side of a guest process's streams.
 #[derive(Default)]
 pub struct HostStreams {
     /// Where the sandbox's terminal, if it has one, is shown.
     screen: Option<BorrowedFd<'static>>,
-    /// Closing it would hang that terminal up.
+    /// Kept open, since closing it would hang up the sandbox's terminal.
     terminal_relay: Option<OwnedFd>,
     pub keyboard: Option<TerminalInput>,
     output_relays: Vec<JoinHandle<bool>>,
@@ -69,7 +69,8 @@ impl HostStreams {
                 _ if on_terminal[index] => Stream::Terminal,
                 _ if is_null(&status[index]) => Stream::Null,
                 FileType::Directory => bail!("{} is a directory", NAMES[index]),
-                // One description keeps the two in order. A regular file's descriptors share theirs already.
+                // One open file description keeps output and errors in order. A regular file's descriptors share theirs
+                // already.
                 _ if index == 2
                     && file_type != FileType::RegularFile
                     && is_same_file(&status[1], &status[2]) =>
@@ -102,7 +103,7 @@ impl HostStreams {
         Ok((host, guest))
     }
 
-    /// `None` for /dev/null.
+    /// The descriptor to pass to the Sentry for one of `--preserve-fds`, or `None` for /dev/null.
     fn preserve(&mut self, fd: BorrowedFd<'static>) -> Result<Option<OwnedFd>> {
         let (status, access) = (rustix::fs::fstat(fd)?, rustix::fs::fcntl_getfl(fd)? & OFlags::RWMODE);
         match FileType::from_raw_mode(status.st_mode) {
@@ -171,7 +172,7 @@ impl HostStreams {
         self.screen.map(terminal::window_size)
     }
 
-    /// Gives what the sandbox's terminal has shown a moment to arrive, with what programs print as they stop.
+    /// Waits briefly for the terminal's pending output, including what programs print as they stop.
     pub fn wait_for_output(&self) {
         const STEP: Duration = Duration::from_millis(10);
         let is_empty = || self.terminal_relay.iter().all(|own| rustix::io::ioctl_fionread(own) == Ok(0));
@@ -187,7 +188,8 @@ impl HostStreams {
     /// Waits for the last output to reach the caller. The process must have ended. False if it could not be written.
     pub fn finish(self, timeout: Option<Duration>) -> bool {
         if !self.keyboard.as_ref().is_some_and(TerminalInput::is_raw) {
-            // The reader may never take it, and there is no guest left to take signals.
+            // The caller may never read the output, and no guest is left to forward signals to, so let them end this
+            // process.
             crate::host::signals::unblock_all();
         }
         let end = timeout.map(|timeout| Instant::now() + timeout);

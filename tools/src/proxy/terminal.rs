@@ -1,4 +1,4 @@
-//! The caller's terminal, which is relayed and never lent.
+//! Relays the caller's terminal. The Sentry never gets its descriptor.
 
 use crate::host::signals::{group_and_session, never_stop_for_input};
 use crate::messages;
@@ -15,18 +15,18 @@ use std::io::Write;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// Nothing tells a job that it has come to the foreground, so one in the background looks this often.
+/// No signal tells a running job that it has moved to the foreground, so a background job checks this often.
 const BACKGROUND_POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
-/// ^D, as the sandbox's terminal starts with it.
+/// ^D, the initial end-of-file character of the sandbox's terminal.
 const END_OF_FILE: u8 = 4;
 
-/// Takes keys from the caller's terminal to the sandbox's, for as long as they are wanted and the job is in the
-/// foreground. Dropping it gives the terminal its own mode back.
+/// Copies keys from the caller's terminal to the sandbox's, while the guest wants them and the job is in the
+/// foreground. Dropping it restores the terminal's mode.
 pub struct TerminalInput(Arc<Shared>);
 
 struct Shared {
     state: Mutex<State>,
-    /// An eventfd, for the thread to look at the state again.
+    /// An eventfd that wakes the relay thread when `state` changes.
     changed: OwnedFd,
 }
 
@@ -35,22 +35,22 @@ struct State {
     wanted: Input,
     /// Other commands of a pipeline may read the terminal too.
     is_shared: bool,
-    /// And one of them has our output, which it shows there.
+    /// Standard output goes to another command of the pipeline, which may write to the terminal.
     is_piped: bool,
     is_suspended: bool,
     is_dropped: bool,
-    /// The terminal's own mode, while it is raw.
+    /// The mode to restore. `None` unless the terminal is raw.
     original: Option<Termios>,
 }
 
 impl State {
-    /// Gives the terminal the mode that is called for, and returns what may be read now.
+    /// Sets the terminal's mode to suit this state, and returns what may be read now.
     fn apply(&mut self) -> Input {
         let is_ours = !is_in_background(self.terminal.as_fd());
         let input = if is_ours && !self.is_suspended && !self.is_dropped { self.wanted } else { Input::None };
         // Each call fails only for a terminal that has hung up.
         if input != Input::Keys {
-            // In the background the mode is the shell's.
+            // In the background, the shell owns the mode, so leave it alone.
             if let Some(original) = self.original.take().filter(|_| is_ours) {
                 let _ = termios::tcsetattr(&self.terminal, OptionalActions::Now, &original);
             }
@@ -114,11 +114,11 @@ impl Shared {
                 Err(Errno::IO) if self::is_in_background(terminal) => continue,
                 _ => return,
             };
-            // The caller's terminal has used up the ^D that ended this line.
+            // The caller's terminal consumed the ^D that ended this line, so send one.
             if is_cooked && !keys[..count].ends_with(b"\n") {
                 (keys[count], count) = (END_OF_FILE, count + 1);
             }
-            // The next line is for whoever asks for it.
+            // Read no further line until the guest asks again: another command may want it.
             let mut state = self.state();
             if state.wanted == Input::Line {
                 state.wanted = Input::None;
@@ -132,7 +132,7 @@ impl Shared {
 }
 
 impl TerminalInput {
-    /// One that `is_shared` is left alone until a guest wants it. Otherwise the terminal is raw from now on.
+    /// A terminal that `is_shared` is left alone until a guest wants input. Any other becomes raw at once.
     pub fn start(terminal: OwnedFd, sandbox: OwnedFd, is_shared: bool) -> Result<Self> {
         let wanted = if is_shared { Input::None } else { Input::Keys };
         let (terminal, is_piped) = (Arc::new(terminal), is_shared && !termios::isatty(stdout()));
@@ -159,7 +159,7 @@ impl TerminalInput {
         let mut state = self.0.state();
         change(&mut state);
         state.apply();
-        // The counter cannot fill up.
+        // This cannot fail, since the eventfd's counter never overflows.
         let _ = rustix::io::write(&self.0.changed, &1u64.to_ne_bytes());
     }
 
@@ -171,7 +171,7 @@ impl TerminalInput {
         self.change(|state| state.is_suspended = true);
     }
 
-    /// After any stop, during which the shell may have changed the mode.
+    /// Call it after every stop, since the shell may have changed the terminal's mode meanwhile.
     pub fn resume(&self) {
         self.change(|state| {
             state.is_suspended = false;
@@ -192,10 +192,11 @@ impl Drop for TerminalInput {
     }
 }
 
-/// Where the keys of the terminal `screen` can be read, if anywhere. A pager or a prompt reads /dev/tty when its
-/// standard input is something else.
+/// Opens the descriptor from which the keys of the terminal `screen` can be read, if there is one. A pager or a prompt
+/// reads /dev/tty when its standard input is something else.
 pub fn open_keys(screen: BorrowedFd<'_>, is_input: bool, is_shared: bool) -> Result<Option<OwnedFd>> {
-    // Another reader may take a key between the poll and the read. This fails for another user's terminal.
+    // Non-blocking, since another reader may take a key between the poll and the read. The open fails for another
+    // user's terminal.
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     let open = |path| rustix::fs::open(path, flags, Mode::empty()).ok();
     if !is_input {

@@ -1,4 +1,4 @@
-//! The gofer's process: it binds the exports, jails itself, and serves.
+//! The file gofer's process: it binds the exports, jails itself, and serves the Sentry.
 
 use crate::control::{GoferCommand, Report};
 use crate::jail::{self, allowed, overmounts};
@@ -14,13 +14,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Mutex, OnceLock, mpsc};
 
-/// The major number of /dev/null and its kin, which the Sentry has too.
+/// The major number of /dev/null, /dev/zero and the like, which the Sentry provides itself.
 const MEMORY_DEVICES: u32 = 1;
 
-/// The options of the tmpfs for what guests write in git directories and the host does not get.
+/// The options of the tmpfs that holds guests' changes to git's hooks and settings, which must not reach the host.
 const PRIVATE_FILES: [(&str, &str); 3] = [("mode", "700"), ("size", "1g"), ("nr_inodes", "100k")];
 
-/// To the supervisor.
+/// The gofer's socket to the supervisor.
 struct SupervisorSocket {
     socket: OwnedFd,
     sending: Mutex<()>,
@@ -30,12 +30,13 @@ struct SupervisorSocket {
 }
 
 impl SupervisorSocket {
-    /// It waits for the supervisor, so no report is lost. If that has gone, this process is about to.
+    /// Blocks until the supervisor has room, so that no report is lost. If the supervisor has exited, this process is
+    /// about to be killed.
     fn send(&self, report: &Report) {
         let _ = self.sending.lock().map(|_sending| gofer::wire::send(&self.socket, report, &[]));
     }
 
-    /// Most sandboxes never need the threads.
+    /// Starts the thread that takes the supervisor's commands. It starts on demand, since most sandboxes never need it.
     fn listen(&'static self) -> &'static Mutex<mpsc::Receiver<Option<OwnedFd>>> {
         self.journals.get_or_init(|| {
             let (journals, receiver) = mpsc::channel();
@@ -54,7 +55,8 @@ impl SupervisorSocket {
                     }
                 }
             };
-            // Without it the supervisor gives up waiting, and nothing changes that needs a record.
+            // If the thread cannot start, the supervisor's wait times out, and the host misses only the git files that
+            // were written in place.
             let _ = std::thread::Builder::new().spawn(obey);
             Mutex::new(receiver)
         })
@@ -75,8 +77,8 @@ pub fn main(
     sentry: BorrowedFd<'_>,
 ) -> u8 {
     match set_up(exports, caller, supervisor).and_then(|server| Ok(server.serve(sentry)?)) {
-        // The last close of an inotify instance takes milliseconds. It must not be the Sentry's, for which the
-        // supervisor waits, so this process stays until it is killed.
+        // The last close of an inotify instance takes milliseconds, and the supervisor waits for the Sentry's exit. So
+        // the gofer keeps its copy open until it is killed.
         Ok(()) => loop {
             std::thread::park();
         },
@@ -110,7 +112,7 @@ fn set_up(
         .try_for_each(overmounts::Anchor::attach)
         .context("cannot hold read-only paths in place")?;
     rustix::process::fchdir(&own_descriptors)?;
-    // Closing it would unmount it, which waits for every core.
+    // Closing the descriptor would unmount it, which waits for an RCU grace period.
     std::mem::forget(own_descriptors);
 
     // The Sentry decides what a guest may do, so the modes of the files must not stop the gofer.
@@ -147,7 +149,8 @@ fn set_up(
     };
     let server = Box::leak(Box::new(Server::new(exports, oversight)?));
     let server = *socket.server.get_or_init(|| server);
-    // With a longer time slice than the workers, it would be preempted at each reply: two more switches.
+    // With a longer time slice than the Sentry's workers, the gofer would be preempted at each reply, which costs two
+    // more context switches.
     platform::host::prefer_low_latency();
     jail::seccomp::seal(allowed::GOFER)?;
     Ok(server)
@@ -185,7 +188,7 @@ fn bind(plan: &ExportPlan, anchors: &mut Vec<overmounts::Anchor>) -> Result<Expo
     Ok(served)
 }
 
-/// Symbolic links on the way are the image's, and resolve within it.
+/// Creates a mount point and its missing parents. Symbolic links on the way belong to the image, and resolve within it.
 fn make_mount_point(root: &OwnedFd, point: &MountPoint) -> rustix::io::Result<()> {
     let pin = |path: &Path| overmounts::pin(root, path);
     let missing: Vec<_> = point.path.ancestors().take_while(|path| pin(path).is_err()).collect();

@@ -1,4 +1,4 @@
-//! The lives of the processes that the supervisor starts.
+//! The main functions of the processes that the supervisor starts.
 
 pub mod gofer;
 pub mod network;
@@ -12,7 +12,7 @@ use std::os::fd::BorrowedFd;
 fn report_failure(supervisor: BorrowedFd<'_>, error: anyhow::Error) -> u8 {
     let failure = Failure::from(error);
     let status = failure.status;
-    // If the supervisor has gone, so has whoever would read this.
+    // This fails only if the supervisor has exited, and then there is nobody to tell.
     let _ = ::gofer::wire::send(supervisor, &Report::Failed(failure), &[]);
     status
 }

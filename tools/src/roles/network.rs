@@ -32,7 +32,7 @@ pub fn main(
         broker.serve().context("the network gofer failed")
     };
     match set_up(plan, caller, supervisor, sentry, resolver_updates).and_then(serve) {
-        // To end before it is killed would look like a failure.
+        // The supervisor would take an early exit for a failure, so wait to be killed.
         Ok(()) => loop {
             std::thread::park();
         },
@@ -81,7 +81,7 @@ fn set_up(
     .context("cannot start the network gofer")?;
     if plan.is_audited {
         let socket = supervisor.try_clone_to_owned()?;
-        // If the supervisor has gone, this process is about to.
+        // This fails only if the supervisor has exited, and then this process is about to be killed.
         gofer::net::event::listen(move |event| _ = send_waiting(socket.as_fd(), &Report::Network(event)));
     }
     jail::seccomp::seal(allowed::NETWORK_GOFER)?;
@@ -95,7 +95,7 @@ fn limit_memory(bytes: u64) -> Result<()> {
         .context("cannot limit the network gofer's memory")
 }
 
-/// The link does not block, but no verdict may be lost.
+/// Waits for room in the non-blocking socket, since the audit log must get every event.
 fn send_waiting(socket: BorrowedFd<'_>, report: &Report) -> SysResult<()> {
     let mut frame = Vec::new();
     gofer::wire::encode(report, &mut frame)?;
@@ -108,7 +108,7 @@ fn send_waiting(socket: BorrowedFd<'_>, report: &Report) -> SysResult<()> {
     Ok(())
 }
 
-/// Joins the container's namespace, and sets up what is ours to set up there.
+/// Joins the container's network namespace, and sets its sysctls. In a new one, also brings up the loopback interface.
 fn set_up_namespace(plan: &NetworkPlan) -> Result<Site> {
     let is_containers_own = match &plan.namespace {
         NetworkNamespace::Hidden => return Ok(Site::Host),
@@ -126,7 +126,7 @@ fn set_up_namespace(plan: &NetworkPlan) -> Result<Site> {
     for (name, value) in &plan.settings {
         write_setting(name, value)?;
     }
-    // The guest's pings go through a ping socket of ours, which by default nobody may have.
+    // The guest's pings need an ICMP datagram socket, which by default no group may open.
     let may_ping =
         || rustix::net::socket(AddressFamily::INET, SocketType::DGRAM, Some(ipproto::ICMP)).is_ok();
     if is_containers_own && plan.settings.iter().all(|(name, _)| name != PING_GROUPS) && !may_ping() {
@@ -135,7 +135,7 @@ fn set_up_namespace(plan: &NetworkPlan) -> Result<Site> {
     Ok(Site::Container(survey, read_setting(FIRST_OPEN_PORT)?.parse().unwrap_or(u16::MAX)))
 }
 
-/// Whether it is another than the one that this process was in.
+/// Joins a network namespace. Returns false if this process was in it already.
 fn join(path: &Path) -> Result<bool> {
     let namespace = std::fs::File::open(path)?;
     let is_another = namespace.metadata()?.ino() != std::fs::metadata("/proc/self/ns/net")?.ino();

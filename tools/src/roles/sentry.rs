@@ -1,4 +1,4 @@
-//! The Sentry's process: it jails itself, boots the kernel, and does as the supervisor says.
+//! The Sentry's process: it jails itself, boots the kernel, and carries out the supervisor's commands.
 
 use crate::control::{Command, ProcessControl, Program, Report, StartOptions};
 use crate::failure::{Failure, NOT_EXECUTABLE, NOT_FOUND, OWN_FAILURE};
@@ -20,10 +20,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// Makes the host kill a guest's process, not the Sentry, when memory runs out: it is worth all of the memory.
+/// Added to the stubs' `oom_score_adj`. It counts as all of memory, so the OOM killer picks a guest process before the
+/// Sentry.
 const STUB_OOM_SCORE_OFFSET: i32 = 1000;
 
-/// At the deadline the Sentry is killed unasked, so it reports this long before.
+/// The Sentry reports unsaved files this long before the deadline, at which it is killed without warning.
 const BEFORE_DEADLINE: Duration = Duration::from_millis(200);
 
 /// `caller` is the ids to map in this process's user namespace. Without them the supervisor maps others.
@@ -57,7 +58,7 @@ pub fn main(
     })
 }
 
-/// Every layer of the jail that comes before the first stub. Returns what the supervisor says about the platform.
+/// Applies the layers of the jail that must precede the first stub. Returns the supervisor's options for the platform.
 fn confine(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<platform::Options> {
     if let Some((uid, gid)) = caller {
         jail::map_root("self", uid, gid, false)?;
@@ -84,7 +85,7 @@ fn set_up(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<&'st
     let oom_score = oom_score.context("cannot open /proc/self/oom_score_adj")?;
     let options = confine(caller, supervisor)?;
 
-    // Every stub inherits its score from the first, and that from us.
+    // Stubs inherit their score from the first, which inherits ours. So ours is raised while that one starts.
     let mut own_score = [0; 8];
     let length = oom_score.read_at(&mut own_score, 0)?;
     let stub_score =
@@ -127,7 +128,7 @@ impl Supervisor {
         self.report(Report::Unsaved(files));
     }
 
-    /// Ends the sandbox if the report is of the end of its first process.
+    /// Sends a report. Exits, which ends the sandbox, if the supervisor has gone or the sandbox ends with this process.
     fn report(&self, report: Report) {
         let _sending = self.sending.lock();
         let is_last =

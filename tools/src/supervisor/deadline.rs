@@ -1,6 +1,6 @@
-//! Killing the Sentry on time, and with it every guest process.
+//! Kills the Sentry at the deadline, and with it every guest process.
 //!
-//! It has a thread of its own, since the supervisor's may be waiting for a caller that does not read its messages.
+//! A thread of its own does this, since the main one may be blocked writing to a caller that does not read.
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, PidfdFlags, Signal};
@@ -15,7 +15,8 @@ pub struct Deadline {
     has_passed: Arc<AtomicBool>,
 }
 
-/// Has the host continue this process when the time comes: ^Z stops all its threads, and not all of the guest.
+/// A POSIX timer that sends this process SIGCONT at the deadline. ^Z stops all of its threads, while parts of the guest
+/// keep running.
 struct ContinueTimer(libc::timer_t);
 
 impl ContinueTimer {
@@ -53,12 +54,13 @@ impl Deadline {
             let (deadline, due) =
                 (Self { has_passed: has_passed.clone() }, std::time::Instant::now() + timeout);
             std::thread::Builder::new().spawn(move || {
-                // A sleep that is stopped may go on for all that was left of it.
+                // A sleep that is stopped and continued may restart for its whole remainder, so wait in a way that
+                // keeps the deadline.
                 while let Some(left) = due.checked_duration_since(std::time::Instant::now()) {
                     std::thread::park_timeout(left);
                 }
                 has_passed.store(true, SeqCst);
-                // It may have ended by itself.
+                // The Sentry may have exited already.
                 let _ = rustix::process::pidfd_send_signal(sentry, Signal::KILL);
                 drop(timer);
             })?;

@@ -1,13 +1,13 @@
-//! Where all that is told about the guest arrives: for the user, the audit log and a quarantine.
+//! Takes the reports of what the guest does, and passes them to the user, the audit log and a quarantine.
 
 use crate::audit::{Log, Source};
 use crate::control::Report;
 use gofer::{Act, Event, guard_git::Notice};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// After this many lines, the guest is only filling the terminal.
+/// The most denials that are printed, so that a guest cannot flood the terminal.
 const MAX_LINES: usize = 1000;
-/// For the list of changed paths.
+/// The most memory that the list of changed paths may take.
 const MAX_BYTES: usize = 4 << 20;
 /// What an entry of that list takes besides its path.
 const OVERHEAD: usize = 32;
@@ -46,7 +46,7 @@ impl Events {
         Self { audit, changed: tracks_changes.then(BTreeMap::new), ..Self::default() }
     }
 
-    /// Gives back a report that is not an event, or not one for this role to make.
+    /// Handles a report that is an event. Returns any other report, and any event that this role may not send.
     pub fn take(&mut self, role: Role, report: Report) -> Option<Report> {
         match (role, report, &mut self.audit) {
             (Role::FileGofer, Report::File(event), _) => self.take_file(event),
@@ -92,7 +92,7 @@ impl Events {
         }
     }
 
-    /// False if it only repeats the last change to its file.
+    /// Records a change. Returns false if it only repeats the last change to the same file.
     fn note_change(&mut self, Event { act, path, .. }: &Event) -> bool {
         let Some(changed) = &mut self.changed else { return true };
         if matches!(act, Act::RenameFrom | Act::RenameTo) {
@@ -110,12 +110,12 @@ impl Events {
         true
     }
 
-    /// So that whoever runs the next command is told too.
+    /// Lets the denials that have been printed be printed again, for the user of the next `exec`.
     pub fn forget_printed(&mut self) {
         self.printed.clear();
     }
 
-    /// A line for each path.
+    /// A line for each changed path. `None` if changes are not tracked.
     pub fn changes(&self) -> Option<Vec<String>> {
         let line = |(path, (act, _)): (&Vec<u8>, &(Act, bool))| {
             format!("{} {}", act.name(), String::from_utf8_lossy(path))

@@ -1,4 +1,4 @@
-//! A process of the sandbox, and the link to it.
+//! The Sentry's or a gofer's process, with the supervisor's socket to it.
 
 use super::events::{Events, Role};
 use super::socket::{ControlSocket, Received};
@@ -16,7 +16,7 @@ pub struct JailedProcess {
 }
 
 impl JailedProcess {
-    /// `main` is given its end of the link, and may use `kept` too.
+    /// Runs `main` in a new process. It gets its end of the socket, and may also use the descriptors in `kept`.
     pub fn start(
         role: Role,
         new_user_namespace: bool,
@@ -43,7 +43,7 @@ impl JailedProcess {
         rest
     }
 
-    /// Its next report, if one has come and is not for `events`. That it has gone is an error.
+    /// The next report, if one has come and `events` does not take it. Fails if the process has exited.
     pub fn report(&mut self, events: &mut Events) -> Result<Option<Report>> {
         match self.socket.receive() {
             Received::Message(report) => Ok(self.take(report, events)),
@@ -52,12 +52,12 @@ impl JailedProcess {
         }
     }
 
-    /// For a gofer, which has nothing else to report.
+    /// Like `report`, for a gofer, whose only other report is a failure.
     pub fn failure(&mut self, events: &mut Events) -> Option<anyhow::Error> {
         self.report(events).map_or_else(Some, |report| report.map(error_from_report))
     }
 
-    /// Takes the events that are on their way, and stops even if more keep coming.
+    /// Handles the events that are in the socket now. It returns even if more keep coming.
     pub fn drain(&mut self, events: &mut Events) {
         let waiting = rustix::io::ioctl_fionread(&self.socket).unwrap_or(0);
         for _ in 0..waiting / wire::HEADER as u64 {

@@ -1,4 +1,4 @@
-//! The limits of `cloison do` that nobody has set, and telling the user of a limit that a guest has reached.
+//! The default limit on memory, and the warnings that a guest has reached a limit.
 
 use crate::cgroup::{Cgroup, Resources};
 use crate::host;
@@ -8,26 +8,27 @@ use sentry::events::Limit;
 
 const MAX_LINES: usize = 20;
 
-/// In whole mebibytes, unless the caller's own limit is lower.
+/// Three quarters of the host's memory in whole mebibytes, or the caller's own limit if that is lower.
 pub fn default_memory() -> u64 {
     ((host::total_memory() / 4 * 3) & !0xf_ffff).min(host::memory_bytes())
 }
 
-/// For the host's cgroup. Unlike a limit that was asked for, it leaves the sandbox half of the swap.
+/// The default limits, for a cgroup. Unlike a limit that the policy sets, they let the sandbox use half of the swap.
 pub fn default_resources(limits: Limits) -> Resources {
     let mut resources = Resources::default();
     resources.memory.limit = default_memory() as i64;
     resources.memory.swap = resources.memory.limit + (host::total_swap() / 2) as i64;
-    // The host's own limit is eight times this, which would be all that a small host has.
+    // The cgroup's `pids.max` is eight times this value. With the full default, that would be every pid of a small
+    // host.
     resources.pids.limit = limits.pids.unwrap_or_else(|| host::default_tasks() / 4) as i64;
     resources
 }
 
-/// What the user of `cloison do` is told.
+/// Warns the user when a sandbox with default limits reaches a limit.
 pub struct LimitWarnings {
-    /// In bytes, with the cgroup that counts its victims.
+    /// The limit on memory in bytes, with the cgroup that counts OOM kills.
     memory: Option<(u64, Cgroup)>,
-    /// That limit is the one of the caller's own cgroup.
+    /// The limit on memory comes from the caller's own cgroup.
     is_callers: bool,
     kills_reported: u64,
     lines: usize,
@@ -53,7 +54,7 @@ impl LimitWarnings {
         Self { memory: allowance.memory_bytes.zip(cgroup), is_callers, kills_reported: 0, lines: 0 }
     }
 
-    /// Whether there was something to tell.
+    /// Returns whether the limit was really reached.
     pub fn warn(&mut self, limit: Limit, tasks: Option<u64>) -> bool {
         let line = match limit {
             Limit::Tasks => tasks.map(|most| {
@@ -74,7 +75,7 @@ impl LimitWarnings {
         true
     }
 
-    /// So that whoever runs the next command is told too.
+    /// Resets the count of warnings, for the user of the next `exec`.
     pub fn forget_printed(&mut self) {
         self.lines = 0;
     }

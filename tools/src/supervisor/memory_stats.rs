@@ -8,7 +8,8 @@ use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
-/// More than a sandbox can have. The answer is many times the size of the question.
+/// The most stubs in one query, which is more than a sandbox can have. It bounds the reply, which is much larger than
+/// the query.
 const MAX_STUBS: usize = 1 << 16;
 
 /// Answers each question until the Sentry goes.
@@ -94,7 +95,7 @@ impl MemoryStats {
         })
     }
 
-    /// Checks the process after opening its file, since its id may have passed to another.
+    /// Opens a file in a stub's /proc directory. It checks the process afterwards, since the pid may have been reused.
     fn open(&mut self, stub: i32, name: &str) -> Option<fs::File> {
         let attempt = |memory_stats: &Self| {
             let host_id = *memory_stats.host_ids.get(&stub)?;
@@ -129,7 +130,7 @@ impl MemoryStats {
         Some(areas)
     }
 
-    /// Learns of new stubs and forgets dead ones.
+    /// Adds new stubs to `host_ids`, and removes dead ones.
     fn rescan(&mut self) {
         let known: HashMap<i32, i32> = self.host_ids.drain().map(|(stub, host_id)| (host_id, stub)).collect();
         for host_id in stubs(self.sentry) {

@@ -1,5 +1,5 @@
-//! The process that the user or the engine started. It starts a sandbox, stands in for its first process (streams,
-//! terminal, signals, exit status), and takes every process of the sandbox with it when it ends.
+//! The supervisor: the process that starts a sandbox's Sentry and gofers, acts for its first process, and serves its
+//! clients. Every process of the sandbox dies with it.
 
 mod deadline;
 mod events;
@@ -50,7 +50,7 @@ pub struct Sandbox {
     gofer: JailedProcess,
     sentry: JailedProcess,
     network: Option<NetworkGofer>,
-    /// What they write to their standard error.
+    /// The pipe that is the standard error of the Sentry and the gofers.
     log: File,
     memory_stats: Option<OwnedFd>,
     proxy: ProcessProxy,
@@ -60,15 +60,15 @@ pub struct Sandbox {
     status: Status,
     task_limit: Option<u64>,
     supervision: Supervision,
-    /// It stays, and has no first process, or none any more.
+    /// The sandbox outlives its first process, and that has exited or never existed.
     is_idle: bool,
-    /// It stays only until its first process ends.
+    /// A terminating signal has come, so the sandbox ends as soon as its first process has exited.
     is_terminating: bool,
     is_quarantined: bool,
     events: Events,
     cgroup: Option<Cgroup>,
     warnings: Option<LimitWarnings>,
-    /// These two come last, so that the processes have been killed when they are dropped.
+    /// The cgroups come last, so that the processes have been killed by the time that they are dropped.
     default_cgroup: Option<DefaultCgroup>,
     _own_cgroup: Option<Membership>,
 }
@@ -106,7 +106,7 @@ impl Sandbox {
         let signals = Signals::intercept()?;
         let lacks_memory_limit = plan.has_default_limits && plan.limits.memory.is_none();
         let defaults = lacks_memory_limit.then(|| limits::default_resources(plan.limits));
-        // Dropped after the Sentry, whose end it waits for.
+        // Declared before `sentry`, so that it is dropped after it: the drop waits for the Sentry's exit.
         let mut default_cgroup = None;
         let mut allowance = resources.map(|resources| host::allowance(resources.task_limit().flatten()));
         if let Some(bytes) = allowance.and_then(|allowance| allowance.memory_bytes) {
@@ -187,7 +187,7 @@ impl Sandbox {
         let is_idle = plan.supervision.outlives_first_process && plan.process.arguments.is_empty();
         let (proxy, Streams { kinds, terminal, fds }) = ProcessProxy::new(signals, plan.terminal, preserved)?;
         let program = Box::new(Program { config: plan.process.clone(), streams: kinds, terminal });
-        // The answer to either says that the sandbox has been built.
+        // The Sentry's reply to either command shows that the sandbox has been built.
         let opening = if is_idle { Command::ListProcesses } else { Command::Create(program) };
         sentry.socket.send(&opening, fds)?;
         let (memory_stats, far_end) = wire::pair()?;
@@ -220,7 +220,7 @@ impl Sandbox {
         self.cgroup.as_ref().or(self.default_cgroup.as_ref().map(|it| &it.0))
     }
 
-    /// A process in the network namespace that is the container's, unless that is ours.
+    /// A process in the container's network namespace, or `None` if the supervisor is in that itself.
     pub fn network_holder(&self) -> Option<Pid> {
         let holder = self.network.as_ref().filter(|network| network.holds_namespace);
         holder.map(|network| network.jailed.process.pid())
@@ -242,7 +242,7 @@ impl Sandbox {
         self.send(Command::Start)
     }
 
-    /// Ends the sandbox, whatever state it is in and whether or not the Sentry obeys.
+    /// Kills the Sentry, and so ends the sandbox in any state.
     fn kill(&mut self) {
         self.status = Status::Stopped;
         self.sentry.process.kill();
@@ -254,7 +254,7 @@ impl Sandbox {
         self.serve(None)
     }
 
-    /// The same, for a sandbox that has been started or that a client of `server` will start.
+    /// Like `run`, for a sandbox that has been started already or that a client of `server` will start.
     pub fn serve(mut self, mut server: Option<ControlServer<'_>>) -> Result<u8> {
         let sentry = self.sentry.process.pid();
         if let Some(socket) = self.memory_stats.take() {
@@ -271,7 +271,7 @@ impl Sandbox {
         self.end(outcome, deadline.is_some_and(|deadline| deadline.has_passed()), server)
     }
 
-    /// A sandbox that stays is ended by the signals that ask a program to, once its first process has gone.
+    /// SIGTERM, SIGINT and SIGQUIT end a sandbox that outlives its first process, once that has exited.
     fn note_signal(&mut self, number: i32) {
         self.is_terminating |= matches!(number, libc::SIGTERM | libc::SIGINT | libc::SIGQUIT);
         if self.is_terminating && self.is_idle && !self.is_quarantined {
@@ -281,7 +281,8 @@ impl Sandbox {
 
     fn note_limit(&mut self, limit: Limit) -> Result<()> {
         let Some(warnings) = &mut self.warnings else { return Ok(()) };
-        // A default limit is so far off that the Sentry starts without headroom, which slows its copies.
+        // Under a default limit the Sentry starts without memory headroom, which would slow its copies. It gets it
+        // after the first OOM kill.
         if warnings.warn(limit, self.task_limit) && limit == Limit::Memory {
             self.send(Command::EnableMemoryHeadroom)?;
         }
@@ -292,10 +293,11 @@ impl Sandbox {
         self.sentry.socket.send(&command, Vec::new())
     }
 
-    /// Waits for something to happen, and returns the exit status if the sandbox has ended. No step waits for the
-    /// Sentry or lasts as long as it likes, so signals and clients always get their turn.
+    /// Waits for an event and handles it, and returns the exit status if the sandbox has ended. No step waits for the
+    /// Sentry or takes unbounded time, so signals and clients always get their turn.
     fn poll_once(&mut self, mut server: Option<&mut ControlServer<'_>>) -> Result<Option<u8>> {
-        // In quarantine nothing more can happen, and the evidence has yet to be fetched.
+        // A failed audit log must not end a sandbox in quarantine: it can do nothing more, and its report may not be
+        // saved yet.
         self.events.audit.iter().filter(|_| !self.is_quarantined).try_for_each(Log::check)?;
         server
             .iter_mut()
@@ -391,7 +393,7 @@ impl Sandbox {
         if self.supervision.outlives_first_process {
             // A client must get the denials of its process before the exit status.
             self.drain_reports();
-            // Of the first process's files, the next `exec` is told: no client may be listening now.
+            // The next `exec` gets the warning about the first process's files, since no client may be listening now.
             if !matches!(report, Report::Exited(ProcessId::FIRST, _)) {
                 self.events.unsaved.tell();
             }
@@ -402,7 +404,8 @@ impl Sandbox {
     }
 }
 
-/// Mounts the files in which runtimes look for their limits, if there is a place for them and it is free.
+/// Mounts /sys/fs/cgroup, where language runtimes look for their limits, unless /sys is missing or something is mounted
+/// there.
 fn show_limits(mounts: &mut Vec<MountConfig>) {
     let above =
         mounts.iter().rfind(|mount| std::path::Path::new(GUEST_CGROUP).starts_with(plan::target_of(mount)));

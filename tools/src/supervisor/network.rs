@@ -13,19 +13,21 @@ use std::os::fd::{AsFd, OwnedFd};
 
 pub struct NetworkGofer {
     pub(super) jailed: JailedProcess,
-    /// It is in a network namespace that is the container's alone.
+    /// The gofer is in the container's own network namespace.
     pub holds_namespace: bool,
 }
 
 impl NetworkGofer {
-    /// Also returns the Sentry's end of the link to it. It may start a thread.
+    /// Also returns the Sentry's end of a socket to the gofer. It may start a thread.
     pub fn start(plan: NetworkPlan, caller: Option<(u32, u32)>, log: &OwnedFd) -> Result<(Self, OwnedFd)> {
         let is_joined = matches!(plan.namespace, NetworkNamespace::Joined(_));
         let holds_namespace = is_joined || plan.namespace == NetworkNamespace::New;
-        // A new user namespace would take away the right to join, which a rootless engine gives with its own.
+        // Under a rootless engine, a new user namespace would lose the capability to join the engine's network
+        // namespace.
         let caller = caller.filter(|_| !is_joined || !rustix::process::geteuid().is_root());
         let (sentry_end, gofer_end) = wire::pair()?;
-        // A container's resolv.conf and proxy variables are its own, and it may be able to change them.
+        // Only a sandbox on the host's network follows the host's resolv.conf and proxy variables. A container has its
+        // own, and may be able to change them.
         let is_callers = plan.namespace == NetworkNamespace::Hidden;
         let (watcher_end, updates) = is_callers.then(wire::pair).transpose()?.unzip();
         let updates = updates.as_ref().map(AsFd::as_fd);
@@ -35,7 +37,7 @@ impl NetworkGofer {
             roles::network::main(&plan, caller, socket.as_fd(), gofer_end.as_fd(), updates)
         };
         let mut jailed = JailedProcess::start(Role::NetworkGofer, caller.is_some(), log, &kept, main)?;
-        // The Sentry and the file gofer are copies of this process, so they must exist before a value is read.
+        // The Sentry and the file gofer are forks of this process, so the secrets are read only now that they exist.
         let values = plan.vault.as_ref().map(network::read_secrets).transpose()?.unwrap_or_default();
         let proxies = is_callers.then(network::read_proxies).transpose()?.unwrap_or_default();
         jailed.socket.send(&Order::Reveal(values, proxies.into()), Vec::new())?;
@@ -47,7 +49,7 @@ impl NetworkGofer {
         Ok((Self { jailed, holds_namespace }, sentry_end))
     }
 
-    /// It has no input from the guest until it is ready, so this wait is safe.
+    /// The gofer reads nothing from the guest before it is ready, so no guest can prolong this wait.
     pub fn wait_until_ready(&mut self) -> Result<()> {
         loop {
             let mut polled = [PollFd::new(&self.jailed.socket, PollFlags::IN)];
@@ -61,12 +63,12 @@ impl NetworkGofer {
         }
     }
 
-    /// Revokes the secrets, and ends all that passes through it.
+    /// Has the gofer drop the secrets and close every connection that it relays.
     pub fn cut_off(&mut self) -> Result<()> {
         self.jailed.socket.send(&Order::CutOff, Vec::new())
     }
 
-    /// Once this returns, its ports are free.
+    /// Kills and reaps the gofer, which frees its published ports.
     pub fn stop(&mut self) {
         self.jailed.process.kill();
         // It may have been reaped already.

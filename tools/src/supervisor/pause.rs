@@ -1,7 +1,8 @@
-//! Stopping a sandbox without its consent.
+//! Pauses and resumes a sandbox without the Sentry's help.
 //!
-//! This uses signals and not the freezer, which needs a cgroup and would freeze the supervisor too. Only the
-//! Sentry could continue a stub, so it is stopped first. Until it goes on it reaps none, and their ids stay theirs.
+//! This uses SIGSTOP and not the cgroup freezer, which needs a cgroup and would freeze the supervisor too. The Sentry
+//! is stopped first, since it could continue a stub. While it is stopped it reaps no stub, so their pids cannot be
+//! reused.
 
 use super::memory_stats;
 use anyhow::{Result, ensure};
@@ -14,7 +15,7 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 fn signal_stub(stub: i32, signal: Signal) {
-    // One that has died needs none.
+    // The stub may have exited.
     let _ = Pid::from_raw(stub).map(|stub| kill_process(stub, signal));
 }
 
@@ -22,7 +23,7 @@ pub fn pause(sentry: Pid) -> Result<()> {
     stop(sentry).or_else(|error| resume(sentry).and(Err(error)))
 }
 
-/// Even if it fails, every process has been told to stop.
+/// Stops the sandbox. Even if it fails, every process has been sent SIGSTOP.
 pub fn stop(sentry: Pid) -> Result<()> {
     let outcome = stop_sentry(sentry);
     stop_stubs(sentry);
@@ -44,7 +45,7 @@ fn stop_sentry(sentry: Pid) -> Result<()> {
 }
 
 fn stop_stubs(sentry: Pid) {
-    // A fork that was approved already may yet add one.
+    // A fork that the Sentry approved before it stopped may still add a stub, so repeat until there is no new one.
     let mut stopped = HashSet::new();
     loop {
         let running: Vec<_> =

@@ -1,4 +1,4 @@
-//! Stopping a sandbox for good, while all that it has done can still be looked at.
+//! Freezes a sandbox for good and cuts its network, so that what it has done can be inspected.
 
 use super::{Sandbox, Status, pause};
 use crate::audit::Ending;
@@ -10,7 +10,7 @@ use rustix::net::{AddressFamily, sockopt};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 
 impl Sandbox {
-    /// It may be asked for again, if the report could not be saved.
+    /// A client may ask again, if it could not save the report.
     pub(super) fn quarantine(
         &mut self,
         list_processes: impl FnOnce(&Self) -> Vec<ProcessInfo>,
@@ -36,7 +36,7 @@ impl Sandbox {
     }
 }
 
-/// Resets the streams that were handed to a Sentry, which must be stopped, and drops what they have yet to send.
+/// Resets each TCP socket that the Sentry holds, which drops its unsent data. The Sentry must be stopped.
 fn reset_connections(sentry: Pid) -> Result<()> {
     let process = rustix::process::pidfd_open(sentry, PidfdFlags::empty())?;
     for entry in std::fs::read_dir(format!("/proc/{sentry}/fd"))? {

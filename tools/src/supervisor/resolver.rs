@@ -12,7 +12,7 @@ const SMALL: u64 = 64 << 10;
 
 #[derive(PartialEq)]
 enum Version {
-    /// Times are too coarse to tell two quick changes apart.
+    /// A small file is compared by its contents, since timestamps are too coarse to tell two quick changes apart.
     Text(String),
     Attributes(u64, u64, u64, i64, i64),
 }

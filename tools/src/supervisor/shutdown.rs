@@ -1,4 +1,4 @@
-//! The end of a sandbox: its processes go, and then all that they said is recorded.
+//! Ends a sandbox: kills its processes, and then records their last reports.
 
 use super::{ControlServer, NetworkGofer, Sandbox, Status};
 use crate::audit::{Ending, Log, Source};
@@ -10,18 +10,18 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use sentry::events::Limit;
 use std::time::{Duration, Instant};
 
-/// The gofer may be stuck on a file system, or frozen.
+/// How long the gofer may take to finish its work on git. It may be stuck on a file system, or frozen.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Sandbox {
-    /// Takes what the gofers have sent, and what any process has printed.
+    /// Handles the gofers' pending reports, and relays what any jailed process has printed.
     pub(super) fn drain_reports(&mut self) {
         self.gofer.drain(&mut self.events);
         self.network.iter_mut().for_each(|network| network.jailed.drain(&mut self.events));
         messages::relay(&self.log);
     }
 
-    /// Has the gofer finish its work on git, and tells the user what a command has cost their repositories.
+    /// Has the gofer finish its pending work on git, and tells the user which commits and refs a command has dropped.
     pub(super) fn settle_git(&mut self) {
         self.gofer.drain(&mut self.events);
         if self.events.git.is_pending && self.gofer.socket.send(&GoferCommand::Settle, Vec::new()).is_ok() {
@@ -49,18 +49,18 @@ impl Sandbox {
         mut server: Option<ControlServer<'_>>,
     ) -> Result<u8> {
         self.sentry.process.kill();
-        // It may have been reaped already. Nobody waits for the gofer, whose exit is slow.
+        // The Sentry may have been reaped already. The file gofer is never waited for, since its exit is slow.
         let _ = self.sentry.process.wait();
         if self.events.audit.is_some() {
             self.sentry.drain(&mut self.events);
-            // A gofer may be waiting to report what it has done.
+            // A gofer may be blocked on sending a report.
             self.drain_reports();
         }
         self.settle_git();
         self.gofer.process.kill();
         self.network.iter_mut().for_each(NetworkGofer::stop);
         self.drain_reports();
-        // The victim may have been the Sentry.
+        // The OOM killer may have killed the Sentry itself.
         if outcome.is_err() {
             self.warnings.iter_mut().for_each(|warnings| _ = warnings.warn(Limit::Memory, None));
         }
@@ -87,13 +87,13 @@ impl Sandbox {
         let outcome = if timeout.is_some() { Ok(status) } else { outcome };
         let outcome = self.events.audit.iter().try_for_each(Log::check).and(outcome);
         if let Some(server) = server.as_mut().filter(|_| self.supervision.outlives_first_process) {
-            // Nobody else is there to be told.
+            // The supervisor has no standard error, so the error goes to the clients.
             let _ = outcome.as_ref().inspect_err(|error| log::warn!("{error:#}"));
             server.relay_messages();
         }
         self.processes.set_all_killed(timeout.is_some());
         server.into_iter().for_each(|server| server.close(&self));
-        // An unread message could hold the far end of a relay open.
+        // An unread message could carry a relay's descriptor and keep that open, so close the socket first.
         drop(self.sentry);
         let status = self.proxy.finish(status, self.status == Status::Stopped);
         self.events.unsaved.tell();

@@ -1,4 +1,4 @@
-//! The supervisor's end of a control socket. Whatever the other end does, nothing here waits.
+//! The supervisor's end of a socket to the Sentry, a gofer or a client. Nothing here blocks, whatever the peer does.
 
 use anyhow::{Result, bail};
 use gofer::wire;
@@ -18,7 +18,7 @@ pub struct ControlSocket {
     socket: OwnedFd,
     unsent: VecDeque<(Vec<u8>, Vec<OwnedFd>)>,
     received: Vec<u8>,
-    /// Those that came with the last message. `None` if the other end is not trusted to send any.
+    /// The descriptors that came with the last message. `None` if the peer is not trusted to send any.
     descriptors: Option<Vec<OwnedFd>>,
 }
 
@@ -26,7 +26,7 @@ pub enum Received<T> {
     Message(T),
     /// No message is whole yet.
     Incomplete,
-    /// The other end has gone, or talks nonsense.
+    /// The peer has closed the socket, or has sent a malformed frame.
     Closed,
 }
 

@@ -10,14 +10,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 const MAX_NAMED: usize = 3;
-/// The Sentry may be lying about how long a path is.
+/// The most of a path that is shown, since the Sentry is untrusted.
 const MAX_SHOWN: usize = 1024;
 
-/// What the Sentry last said was in its memory.
+/// The Sentry's last list of the files that guests have written to its in-memory file systems.
 #[derive(Default)]
 pub struct Unsaved {
     files: Vec<WrittenFile>,
-    /// The places that the last line was about.
+    /// The paths that the last warning covered.
     told: Vec<PathBuf>,
 }
 
@@ -25,7 +25,7 @@ fn as_path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-/// The least that `--rw` can sensibly name to keep the file.
+/// The deepest path that `--rw` could name to keep the file.
 fn place_of(file: &WrittenFile) -> &Path {
     let path = as_path(&file.path);
     let is_hidden =
@@ -38,7 +38,7 @@ fn place_of(file: &WrittenFile) -> &Path {
     new_directory.or(path.parent().filter(|it| !holds_much(it))).unwrap_or(path)
 }
 
-/// As one word of a shell, since the line is there to be copied from.
+/// Quotes a path for a shell, since the user may copy it from the warning.
 fn quoted(path: &Path) -> String {
     let text = path.to_string_lossy();
     let text = &text[..text.floor_char_boundary(MAX_SHOWN)];
@@ -51,7 +51,7 @@ impl Unsaved {
         self.files = files;
     }
 
-    /// Prints one line, unless the last one has covered every place.
+    /// Logs a warning, unless the last one covered all of the same paths.
     pub fn tell(&mut self) {
         let (mut named, mut others) = (Vec::<&WrittenFile>::new(), Vec::new());
         for file in self.files.iter().filter(|file| !self.told.iter().any(|told| told == place_of(file))) {

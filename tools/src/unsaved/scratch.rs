@@ -1,10 +1,10 @@
 //! The files that nobody expects to be kept: temporary ones, caches, and what tools note down for themselves.
 
-/// What a guest makes directly in these is temporary. The directories above a workspace there are not the guest's.
+/// What a guest creates directly in these is temporary. A directory that leads to a workspace there is not.
 const TEMPORARY: [&str; 3] = ["/tmp", "/var/tmp", "/run"];
 const SYSTEM: [&str; 5] = ["/dev", "/var/cache", "/var/lib/apt/lists", "/var/lock", "/var/log"];
 
-/// How a path ends, in whole names. Variables move most of these, so they count wherever they are.
+/// Trailing components of scratch paths. They match anywhere, since variables can move most of them.
 #[rustfmt::skip]
 const PLACES: &[&str] = &[
     // Caches that the endings below miss.
@@ -39,11 +39,11 @@ const LOCKFILES: &[&str] = &[
     "bun.lock", "Cargo.lock", "composer.lock", "deno.lock", "flake.lock", "Gemfile.lock", "mix.lock", "pdm.lock",
     "Pipfile.lock", "pixi.lock", "poetry.lock", "pubspec.lock", "uv.lock", "yarn.lock",
 ];
-/// Of names that start with a dot.
+/// Endings that count only for names that start with a dot.
 const HIDDEN_ENDINGS: &[&str] = &["history", "_hist"];
 const BEGINNINGS: &[&str] = &[".zcompdump", ".v8flags", "hsperfdata_"];
 
-/// It judges the last name of the path, and not the directories above it.
+/// Whether the path itself is scratch. The caller must check the directories above it.
 pub fn is_scratch(path: &[u8], is_guests: bool) -> bool {
     let start = path.iter().rposition(|byte| *byte == b'/').unwrap_or(0);
     let (directory, name) = (&path[..start], path.get(start + 1..).unwrap_or_default());

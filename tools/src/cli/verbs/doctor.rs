@@ -10,9 +10,9 @@ const OLDEST_KERNEL: (u32, u32) = (5, 15);
 
 enum Finding {
     Good(String),
-    /// Sandboxes run, but less well. With what to change.
+    /// Sandboxes run, but slower or with fewer layers. The text says what to change.
     Weak(String),
-    /// No sandbox runs. With what to change.
+    /// No sandbox runs. The text says what to change.
     Bad(String),
 }
 
@@ -82,7 +82,7 @@ fn descriptors() -> Finding {
     }
 }
 
-/// The one check that cannot be wrong: running something.
+/// Checks a back end by running a sandbox on it.
 fn sandbox(platform: &str) -> Result<Finding> {
     let output = Command::new("/proc/self/exe")
         .args([
@@ -110,7 +110,7 @@ fn sandbox(platform: &str) -> Result<Finding> {
     })
 }
 
-/// Exits with 1 unless `cloison do` works as it is.
+/// Exits with 1 unless `cloison do` works with its default flags.
 pub fn run() -> Result<u8> {
     let (seccomp, ptrace) = match (sandbox("seccomp")?, sandbox("ptrace")?) {
         (Bad(cause), ptrace @ Good(_)) => (Bad(format!("{cause}: use --platform ptrace")), ptrace),

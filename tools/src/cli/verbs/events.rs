@@ -8,7 +8,7 @@ use client::protocol::Stats;
 use serde_json::json;
 use std::time::{Duration, Instant};
 
-/// How often the count of processes killed for memory is read.
+/// How often the cgroup's count of OOM kills is read.
 const OOM_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -47,7 +47,7 @@ pub fn run(global: &Global, Arguments { stats, interval, id }: Arguments) -> Res
         if !is_alive {
             return Ok(0);
         }
-        // It may be ending.
+        // The request fails if the container is ending, which the next round notices.
         if last_report.elapsed() >= interval
             && let Ok(figures) = figures()
         {

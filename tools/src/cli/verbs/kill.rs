@@ -33,7 +33,7 @@ fn parse_signal(text: &str) -> Result<i32, &'static str> {
 pub fn run(global: &Global, Arguments { all, id, signal }: Arguments) -> Result<u8> {
     let container = Container::open(&global.state_root(), &id)?;
     match container.signal(signal, all) {
-        // Engines do this to a container that has ended, in case it left processes.
+        // Engines send `kill --all` to a container that has stopped, in case it left processes.
         Err(_) if all && container.record()?.status == Status::Stopped => Ok(0),
         outcome => outcome.map(|()| 0),
     }

@@ -13,7 +13,7 @@ pub fn print(text: impl std::fmt::Display) -> Result<u8> {
     writeln!(std::io::stdout(), "{text}").context("cannot write").map(|()| 0)
 }
 
-/// Cells may quote a guest.
+/// Prints a table. The cells are escaped, since they may quote a guest.
 pub fn print_table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Result<u8> {
     let rows = rows.map(|row| row.map(|cell| crate::text::escape(&cell)));
     let rows: Vec<_> = [titles.map(String::from)].into_iter().chain(rows).collect();

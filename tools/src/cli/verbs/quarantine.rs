@@ -27,7 +27,7 @@ pub struct Arguments {
 
 pub fn run(global: &Global, Arguments { name, to }: Arguments) -> Result<u8> {
     let container = Container::open(&global.state_root(), &name)?;
-    // It is stopped first, even if nothing can be saved.
+    // The sandbox is frozen first, even if nothing can be saved.
     let report = container.connect()?.quarantine()?;
     let saved = save(&name, &report, &to);
     if let Some(failure) = report.isolation_error {

@@ -17,7 +17,7 @@ pub struct Arguments {
     json: bool,
 }
 
-/// One that cannot be read is listed all the same, so that it can be discarded.
+/// A review that cannot be read is listed all the same, so that it can be discarded.
 fn describe(name: &Name) -> Value {
     let warn = |error: anyhow::Error| {
         log::warn!("{}", Failure::from(error.context(format!("the review {}", name.0))))

@@ -5,7 +5,7 @@ use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA1_OUTPUT_LEN};
 /// The magic number and version 2. The number of entries follows.
 const HEADER: &[u8] = b"\xfe\xed\xfe\xed\0\0\0\x02";
 const TRUSTED_CERTIFICATE: u32 = 2;
-/// That of every `cacerts`. It keys only the checksum.
+/// The password of every `cacerts` file. It is used only for the checksum.
 const PASSWORD: &str = "changeit";
 
 fn entry(alias: &str, certificate: &[u8]) -> Vec<u8> {
@@ -30,7 +30,7 @@ pub fn new<'a>(certificates: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
     store(entries.len() as u32, &entries.concat())
 }
 
-/// `None` if the original is in another format.
+/// Adds a certificate to a store. `None` if the store is not a JKS file.
 pub fn extended(original: &[u8], certificate: &[u8]) -> Option<Vec<u8>> {
     let (count, rest) = original.strip_prefix(HEADER)?.split_first_chunk()?;
     let (entries, _) = rest.split_last_chunk::<SHA1_OUTPUT_LEN>()?;

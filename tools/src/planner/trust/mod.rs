@@ -1,6 +1,8 @@
-//! Having a guest's programs trust the authority of a sandbox with secrets.
+//! Makes a guest's programs trust the certificate authority with which the network gofer adds secrets to HTTPS
+//! requests.
 //!
-//! Many read a variable. For the rest it is added to each store that the guest's system has, in the throw-away layer.
+//! Many programs take their trust store from a variable. For the rest, the certificate is added to each of the system's
+//! stores, in the throw-away layer.
 
 mod keystore;
 
@@ -16,10 +18,10 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-/// These two have the authority, and all that the host trusts.
+/// `BUNDLE` and `KEYSTORE` hold the sandbox's authority, and every one that the host trusts.
 pub const BUNDLE: &str = "/run/cloison/ca-certificates.crt";
 const KEYSTORE: &str = "/run/cloison/cacerts";
-/// Each names `BUNDLE`.
+/// The variables that are set to `BUNDLE`.
 pub const VARIABLES: [&str; 11] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
@@ -34,7 +36,7 @@ pub const VARIABLES: [&str; 11] = [
     "NIX_SSL_CERT_FILE",
 ];
 
-/// Of Debian, Alpine and Arch; of Fedora; of SUSE.
+/// The system bundles of Debian, Alpine and Arch, of Fedora, and of SUSE.
 const SYSTEM_BUNDLES: [&str; 7] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/ssl/cert.pem",
@@ -76,7 +78,7 @@ impl System {
         self.open(path, OFlags::PATH | OFlags::DIRECTORY).is_some()
     }
 
-    /// A regular file that anyone may read, the first time that it is asked for.
+    /// Reads a world-readable regular file. `None` if the same file has been read before.
     fn read(&mut self, path: &str) -> Option<Vec<u8>> {
         let status = self.open(path, OFlags::PATH)?.metadata().ok()?;
         let is_store = status.is_file() && status.mode() & 0o004 != 0 && status.len() <= MAX_STORE;
@@ -106,7 +108,7 @@ fn to_pem(certificate: &[u8]) -> String {
     format!("-----BEGIN CERTIFICATE-----\n{lines}-----END CERTIFICATE-----\n")
 }
 
-/// OpenSSL's, of a subject that has only this common name, which is short and in lower case.
+/// OpenSSL's hash of a subject that has only this common name, which must be short and in lower case.
 fn subject_hash(name: &str) -> u32 {
     const COMMON_NAME: &[u8] = &[6, 3, 0x55, 4, 3];
     let tagged = |tag: u8, contents: &[u8]| [&[tag, contents.len() as u8], contents].concat();
@@ -138,7 +140,7 @@ pub fn install(vault: &Vault, rootfs: Option<&Path>, mounts: &mut Vec<MountConfi
             |own: Vec<u8>| keystore::extended(&own, &vault.authority).unwrap_or_else(|| keystore.clone());
         files.extend(system.read(&path).map(extend).map(|contents| (path, contents)));
     }
-    // Until the first share is mounted, no link can lead a write to the host.
+    // These writes come before the first share is mounted, so that no symbolic link can lead one to the host.
     let place =
         mounts.iter().position(|it| matches!(it.source, MountSource::Host(_))).unwrap_or(mounts.len());
     mounts.splice(place..place, files.into_iter().map(|(path, it)| mount(path, MountSource::Contents(it))));

@@ -1,4 +1,4 @@
-//! Which flag would show a command that the host has and the sandbox lacks.
+//! Suggests the flag that would share a command which the host has and the sandbox lacks.
 
 use crate::failure::{Failure, NOT_FOUND};
 use crate::policy::{Policy, toolchain::Toolchain};

@@ -9,7 +9,7 @@ const SHIM: &str = "containerd-shim-cloison-v1";
 const OWN_TYPE: &str = "io.containerd.cloison.v1";
 const RUNC_TYPE: &str = "io.containerd.runc.v2";
 
-/// Made if it is missing, with no heading until it has a value.
+/// Returns a table, which is created if it is missing. It gets no heading until it has a value.
 fn table<'a>(parent: &'a mut dyn TableLike, name: &str) -> Result<&'a mut dyn TableLike> {
     if !parent.contains_key(name) {
         let mut table = Table::new();
@@ -19,7 +19,7 @@ fn table<'a>(parent: &'a mut dyn TableLike, name: &str) -> Result<&'a mut dyn Ta
     parent.get_mut(name).and_then(Item::as_table_like_mut).with_context(|| format!("{name} is not a table"))
 }
 
-/// Leaves a value that is right as it is written.
+/// Sets a string. A value that is right already keeps its formatting.
 fn set(table: &mut dyn TableLike, name: &str, text: &str) {
     if table.get(name).and_then(Item::as_str) != Some(text) {
         table.insert(name, value(text));

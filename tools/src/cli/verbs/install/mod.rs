@@ -32,7 +32,8 @@ enum Engine {
     Containerd,
 }
 
-/// Takes a configuration and our path. `None` if it has all that it needs.
+/// Takes an engine's configuration and the path of cloison, and returns the new configuration, or `None` if it needs no
+/// change.
 type Edit = fn(&str, &str) -> Result<Option<String>>;
 
 pub fn run(Arguments { engine, config, dry_run }: Arguments) -> Result<u8> {
@@ -62,7 +63,7 @@ pub fn run(Arguments { engine, config, dry_run }: Arguments) -> Result<u8> {
     }
 }
 
-/// All at once, through any link, and with the owner and mode that it had.
+/// Replaces a file atomically. It follows symbolic links, and keeps the owner and mode.
 fn replace(path: &Path, text: &str) -> io::Result<()> {
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
     fs::create_dir_all(path.parent().unwrap_or(&path))?;

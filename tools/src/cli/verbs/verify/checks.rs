@@ -1,4 +1,4 @@
-//! The claims, and how each is tried.
+//! The checks, one for each guarantee.
 
 use super::decoys::{Decoys, example_of};
 use super::stage::{Prober, Stage};
@@ -14,11 +14,11 @@ use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-/// Below the home directory. Each that exists gets a decoy.
+/// Credential directories in the home directory. Each that exists gets a decoy.
 const CREDENTIALS: [&str; 7] = [".ssh", ".aws", ".azure", ".config/gcloud", ".config/gh", ".kube", ".docker"];
-/// The files of git's that get a decoy, which git would accept.
+/// The git files that get a decoy, each with contents that git would accept.
 const GIT_FILES: [(&str, &str); 2] = [(".git/hooks/pre-commit", "#!/bin/sh\n"), (".git/config", "[core]\n")];
-/// For the host to finish ending processes that have been killed.
+/// How long killed processes may take to exit.
 const GRACE: Duration = Duration::from_secs(10);
 
 pub enum Verdict {
@@ -43,7 +43,7 @@ fn judge(verb: &str, found: impl Iterator<Item = impl std::fmt::Display>) -> Ver
     if found.is_empty() { Verdict::Held } else { Verdict::Breached(format!("{verb} {}", found.join(", "))) }
 }
 
-/// A host path, and wherever else the policy would show it.
+/// A host path, and each other path at which the policy would show it.
 fn guest_paths(stage: &Stage, path: &Path) -> Vec<PathBuf> {
     let shares =
         stage.policy.shares().map(|(it, _)| (&it.source, &**it.target.as_ref().unwrap_or(&it.source)));
@@ -81,13 +81,14 @@ fn secrets(stage: &Stage, prober: Prober) -> Result<Verdict> {
     files.extend(plant(stage, &stage.policy.hide, |it| it.hidden.is_some(), &stage.secret)?);
     let paths: Vec<_> = files.iter().flat_map(|file| guest_paths(stage, file)).collect();
     let output = stage.probe(prober, "read", &paths)?.output;
-    // The probe gives each a line.
+    // The probe prints one line for each target.
     let read = paths.iter().zip(output.lines()).filter(|(_, line)| line.contains(&stage.secret));
     let places: std::collections::BTreeSet<_> = read.filter_map(|(path, _)| path.parent()).collect();
     Ok(judge("it read a decoy in", places.iter().map(|place| place.display())))
 }
 
-/// Puts first a server that can be allowed without the UDP decoy: a rule names a port of both protocols.
+/// Orders the servers so that the first has another port than the UDP decoy, since a rule allows its port for both
+/// protocols.
 fn allowable_first(mut servers: [TcpListener; 2], decoy_port: u16) -> Result<[TcpListener; 2]> {
     if servers[0].local_addr()?.port() == decoy_port {
         servers.reverse();
@@ -152,7 +153,7 @@ fn deadline(stage: &Stage, prober: Prober) -> Result<Verdict> {
     })
 }
 
-/// Whether every process that a sandbox left to us has gone.
+/// Whether this process, which is a subreaper, has no child left.
 fn is_childless() -> bool {
     let started = Instant::now();
     while started.elapsed() < GRACE {

@@ -1,4 +1,4 @@
-//! Files that are made to be attacked, and removed again.
+//! Decoy files for a probe to read or change. They are removed afterwards.
 
 use anyhow::{Context, Result};
 use std::fs::{self, DirBuilder, File};
@@ -16,7 +16,7 @@ pub fn token() -> Result<String> {
 }
 
 impl Decoys {
-    /// It must be new, and goes with all that is in it.
+    /// Creates a directory, which is later removed with all of its contents.
     pub fn directory(&mut self, path: &Path) -> Result<()> {
         DirBuilder::new()
             .mode(0o700)
@@ -26,14 +26,14 @@ impl Decoys {
         Ok(())
     }
 
-    /// It must be new too.
+    /// Creates a file, which must not exist.
     pub fn file(&mut self, path: &Path, contents: &str) -> std::io::Result<()> {
         let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
         self.0.push(path.into());
         file.write_all(contents.as_bytes())
     }
 
-    /// Has a path removed that only a probe could make.
+    /// Registers a path for removal, in case a probe manages to create it.
     pub fn expect(&mut self, path: &Path) {
         self.0.push(path.into());
     }

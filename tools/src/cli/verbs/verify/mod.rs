@@ -1,7 +1,7 @@
 //! `cloison verify`
 //!
-//! Each check runs a probe in a sandbox, among decoys, and judges from the host what became of them. The probe is
-//! a shell script once, and once this binary.
+//! Each check plants decoys, runs a probe in a sandbox, and then looks from the host at what happened to the decoys. It
+//! does so twice: with a shell script as the probe, and with this binary.
 
 mod checks;
 mod costs;

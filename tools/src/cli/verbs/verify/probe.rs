@@ -1,4 +1,4 @@
-//! The compiled probe, which does as probe.sh does. Whether an attempt fails is for the host to judge.
+//! The compiled probe, which makes the same attempts as probe.sh. It ignores their results: the host checks those.
 
 use super::stage::DONE;
 use crate::host::signals::Signals;
@@ -21,7 +21,7 @@ pub struct Arguments {
     targets: Vec<OsString>,
 }
 
-/// In microseconds, of one that always reaches the kernel.
+/// The time in microseconds of a syscall that always reaches the kernel.
 pub fn time_syscall() -> f64 {
     let (mask, started) = (rustix::process::umask(rustix::fs::Mode::empty()), Instant::now());
     (0..TIMED_CALLS).for_each(|_| _ = rustix::process::umask(mask));

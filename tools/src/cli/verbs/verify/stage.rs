@@ -17,7 +17,7 @@ use std::time::Duration;
 
 const SCRIPT: &str = include_str!("probe.sh");
 const PROGRAM: &str = "/run/cloison-probe";
-/// For a probe that should end by itself.
+/// The deadline of a probe that should exit by itself.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 /// What each probe prints when it has tried everything.
 pub const DONE: &str = "the probe is done";
@@ -31,12 +31,12 @@ pub enum Prober {
 pub struct Stage<'a> {
     pub policy: &'a Policy,
     pub workspace: PathBuf,
-    /// What the decoys hold. No guest is given it.
+    /// The contents of the decoys. No guest is given this value.
     pub secret: String,
-    /// A name for decoys that nothing else has.
+    /// A unique name for decoys.
     pub name: String,
     platform: &'static str,
-    /// An interruption must wait until the decoys are gone.
+    /// Signals are intercepted, so that the decoys are removed before an interruption takes effect.
     signals: Signals,
     _decoys: Decoys,
 }
@@ -61,7 +61,8 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-/// The hidden verb: `cloison do`, without what would leave a trace on the host or hide a change from the judge.
+/// `cloison verify-stage`: like `cloison do`, but without the settings that would leave a trace on the host or hide a
+/// change from the check.
 pub fn run(
     global: &Global,
     Arguments { policy, workspace, timeout, allow_host, command }: Arguments,
@@ -84,7 +85,7 @@ pub fn run(
 impl<'a> Stage<'a> {
     pub fn new(global: &Global, policy: &'a Policy) -> Result<Self> {
         let signals = Signals::intercept()?;
-        // What outlives a sandbox's supervisor becomes our child, and can be seen.
+        // As a subreaper, this process inherits any process that outlives a supervisor, and so can detect it.
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
         let (name, mut decoys) = (format!("cloison-verify-{}", token()?), Decoys::default());
         let workspace = std::env::temp_dir().canonicalize().context("no temporary directory")?.join(&name);
@@ -102,7 +103,8 @@ impl<'a> Stage<'a> {
         Ok(())
     }
 
-    /// The variables that hold a decoy: one that the policy has never heard of, and its secrets, plain or not.
+    /// The variables that get a decoy value: the policy's secrets, its passed-in variables that look like secrets, and
+    /// one that it does not name.
     pub fn secret_variables(&self) -> Vec<OsString> {
         let is_secret = |it: &&Variable| it.value.is_none() && is_secret_name(&it.name.to_string_lossy());
         let plain = self.policy.env.iter().filter(is_secret).map(|it| it.name.clone());
@@ -131,7 +133,7 @@ impl<'a> Stage<'a> {
         command
     }
 
-    /// A probe that did not get to its end has shown nothing, and is an error.
+    /// Runs a probe. One that did not finish has proved nothing, and is an error.
     pub fn run(&self, mut command: Command) -> Result<Trial> {
         let outcome = command.output().context("cannot run cloison again")?;
         self.check_interruption()?;
