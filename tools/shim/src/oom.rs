@@ -12,7 +12,7 @@ const ROOT: &str = "/sys/fs/cgroup";
 /// cgroup v1 signals just before the kill, so the count is read this much later.
 const KILL_DELAY: Duration = Duration::from_millis(100);
 
-pub struct Watch {
+pub struct OomWatcher {
     counters: File,
     /// The eventfd that cgroup v1 signals. In v2, the counter's file itself can be polled.
     signal: Option<OwnedFd>,
@@ -23,7 +23,7 @@ pub fn is_unified() -> bool {
     Path::new(ROOT).join("cgroup.controllers").exists()
 }
 
-impl Watch {
+impl OomWatcher {
     /// `None` if the process has no memory cgroup.
     pub fn of(pid: u32) -> Option<Self> {
         let controller = if is_unified() { "" } else { "memory" };
@@ -45,7 +45,7 @@ impl Watch {
     }
 
     /// Calls `report` if there has been a kill since the last check. Returns `None` once the cgroup has gone.
-    pub fn look(&self, report: impl Fn()) -> Option<()> {
+    pub fn check(&self, report: impl Fn()) -> Option<()> {
         let (mut kills, mut text) = (crate::lock(&self.kills), [0; 512]);
         let length = self.counters.read_at(&mut text, 0).ok()?;
         let mut lines = str::from_utf8(&text[..length]).ok()?.lines();
@@ -58,7 +58,7 @@ impl Watch {
 
     /// Checks after each notification, until the cgroup has gone.
     pub fn follow(&self, report: impl Fn()) {
-        while self.look(&report).is_some() {
+        while self.check(&report).is_some() {
             if let Some(signal) = &self.signal {
                 let _ = rustix::io::read(signal, &mut [0; 8]);
                 std::thread::sleep(KILL_DELAY);

@@ -52,7 +52,7 @@ impl Process {
     }
 
     /// Waits briefly for an exec to exit, after its container has ended.
-    pub fn settle(&self) {
+    pub fn wait_for_exec(&self) {
         let mut state = self.state();
         if state.status == Status::CREATED {
             self.end(&mut state, KILLED);

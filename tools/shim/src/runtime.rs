@@ -1,7 +1,7 @@
 //! Acts on the container, through its supervisor's socket or by running `cloison`.
 
 use crate::failed;
-use crate::streams::Ends;
+use crate::streams::ChildStreams;
 use client::Client;
 use containerd_shim::monitor::{Topic, monitor_subscribe, wait_pid};
 use containerd_shim::protos::types::mount::Mount;
@@ -41,7 +41,7 @@ fn succeeds(mut command: Command) -> Result<bool> {
     Ok(wait_pid(pid as i32, exits) == 0)
 }
 
-fn refusal(message: &str) -> Error {
+fn error_from_message(message: &str) -> Error {
     match message.trim().trim_start_matches("cloison: ") {
         "container not running" => Error::NotFoundError("process already finished".into()),
         message if message.starts_with("container does not exist") => Error::NotFoundError(message.into()),
@@ -71,7 +71,7 @@ impl Runtime {
     /// Sends a request to the container's supervisor.
     pub fn request<T>(&self, request: impl FnOnce(&Client) -> client::Result<T>) -> Result<T> {
         let client = Client::connect(&self.root().join(&self.id), Client::DEFAULT_TIMEOUT);
-        client.and_then(|client| request(&client)).map_err(|error| refusal(&error.message))
+        client.and_then(|client| request(&client)).map_err(|error| error_from_message(&error.message))
     }
 
     /// Runs `cloison VERB... ID AFTER...`. It is for the verbs that run hooks, or must work without the supervisor.
@@ -80,7 +80,7 @@ impl Runtime {
         let mut command = self.command();
         command.args(verb).args(["--", &self.id]).args(after).stdin(Stdio::null()).stdout(Stdio::null());
         command.stderr(errors.try_clone().map_err(failed("copy a descriptor"))?);
-        if succeeds(command)? { Ok(()) } else { Err(refusal(&contents(errors)?)) }
+        if succeeds(command)? { Ok(()) } else { Err(error_from_message(&contents(errors)?)) }
     }
 
     /// Whether the engine uses the systemd driver, which shows in the form of the cgroup's path.
@@ -92,21 +92,28 @@ impl Runtime {
     }
 
     /// Runs a verb that leaves a process behind, and returns its pid. `name` is for its files in the bundle.
-    pub fn launch(&self, name: &str, verb: &[&OsStr], ends: Ends) -> Result<u32> {
+    pub fn launch(&self, name: &str, verb: &[&OsStr], child_streams: ChildStreams) -> Result<u32> {
         let [log, pid_file] = ["log", "pid"].map(|suffix| self.bundle.join(format!("{name}.{suffix}")));
         let mut command = self.command();
         command.args(self.wants_systemd().then_some("--systemd-cgroup"));
         command.arg("--log").arg(&log).arg("--log-format=json").args(verb).arg("--pid-file").arg(&pid_file);
         command.args(
-            ends.console_socket.iter().flat_map(|path| ["--console-socket".as_ref(), path.as_os_str()]),
+            child_streams
+                .console_socket
+                .iter()
+                .flat_map(|path| ["--console-socket".as_ref(), path.as_os_str()]),
         );
-        command.args(["--", &self.id]).stdin(ends.input).stdout(ends.output).stderr(ends.errors);
+        command
+            .args(["--", &self.id])
+            .stdin(child_streams.input)
+            .stdout(child_streams.output)
+            .stderr(child_streams.errors);
         if succeeds(command)? {
             return Ok(std::fs::read_to_string(pid_file).map_err(failed("read the pid file"))?.parse()?);
         }
         let log = std::fs::read_to_string(log).unwrap_or_default();
         let entry: Value = serde_json::from_str(log.lines().last().unwrap_or_default()).unwrap_or_default();
-        Err(refusal(entry["msg"].as_str().unwrap_or("cloison failed, and did not say why")))
+        Err(error_from_message(entry["msg"].as_str().unwrap_or("cloison failed, and did not say why")))
     }
 
     pub fn mount_root(&self, mounts: &[Mount]) -> Result<()> {

@@ -65,14 +65,16 @@ impl Service {
     /// Runs the verb that leaves the process's host process behind, and starts a thread that publishes its exit.
     fn launch(&self, process: &Arc<Process>, state: &mut State, verb: &[&OsStr]) -> Result<()> {
         let (exits, name) = (monitor_subscribe(Topic::Pid)?, &process.name);
-        let pid = state.streams.connect(&process.io, name, |ends| self.runtime.launch(name, verb, ends))?;
+        let pid = state
+            .streams
+            .connect(&process.io, name, |child_streams| self.runtime.launch(name, verb, child_streams))?;
         state.pid = pid;
         let (events, container_id) = (self.events.clone(), self.id());
         let report_oom =
             move || events.publish(TaskOOM { container_id: container_id.clone(), ..Default::default() });
-        let watch = process.is_first().then(|| oom::Watch::of(pid)).flatten().map(Arc::new);
-        if let Some((watch, report_oom)) = watch.clone().zip(Some(report_oom.clone())) {
-            std::thread::spawn(move || watch.follow(report_oom));
+        let watcher = process.is_first().then(|| oom::OomWatcher::of(pid)).flatten().map(Arc::new);
+        if let Some((watcher, report_oom)) = watcher.clone().zip(Some(report_oom.clone())) {
+            std::thread::spawn(move || watcher.follow(report_oom));
         }
         let (events, container_id, process) = (self.events.clone(), self.id(), process.clone());
         let processes = self.processes.clone();
@@ -81,10 +83,10 @@ impl Service {
             // containerd expects to hear of the first process last.
             if process.is_first() {
                 let execs: Vec<_> = lock(&processes).values().filter(|it| !it.is_first()).cloned().collect();
-                execs.iter().for_each(|exec| exec.settle());
+                execs.iter().for_each(|exec| exec.wait_for_exec());
             }
             // Kubernetes says OOMKilled only if it hears of that first.
-            watch.and_then(|watch| watch.look(report_oom));
+            watcher.and_then(|watcher| watcher.check(report_oom));
             let mut state = process.state();
             process.end(&mut state, exit_status);
             let id = if process.is_first() { container_id.clone() } else { process.exec_id.clone() };

@@ -23,7 +23,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 /// The ends of the streams that `cloison` gets.
-pub struct Ends {
+pub struct ChildStreams {
     pub input: Stdio,
     pub output: Stdio,
     pub errors: Stdio,
@@ -96,7 +96,7 @@ impl Streams {
         &mut self,
         io: &TaskIO,
         name: &str,
-        launch: impl FnOnce(Ends) -> Result<T>,
+        launch: impl FnOnce(ChildStreams) -> Result<T>,
     ) -> Result<T> {
         let open_input = |access| {
             let file = (!io.stdin.is_empty()).then(|| open(&io.stdin, access));
@@ -107,13 +107,18 @@ impl Streams {
         let end = |file: Option<File>| file.map_or(Stdio::null(), Stdio::from);
         if !io.terminal {
             let errors = end(open_output(&io.stderr)?);
-            return launch(Ends { input: end(input), output: end(output), errors, console_socket: None });
+            return launch(ChildStreams {
+                input: end(input),
+                output: end(output),
+                errors,
+                console_socket: None,
+            });
         }
         // Relative, since the bundle's path may be too long for a socket.
         let path = PathBuf::from(format!("{name}.console"));
         let listener = UnixListener::bind(&path).map_err(failed("listen for the terminal"))?;
         let (console_socket, null) = (Some(path.clone()), Stdio::null);
-        let launched = launch(Ends { input: null(), output: null(), errors: null(), console_socket });
+        let launched = launch(ChildStreams { input: null(), output: null(), errors: null(), console_socket });
         let _ = std::fs::remove_file(path);
         let launched = launched?;
         self.relay_terminal(&listener, input, output).map_err(failed("receive the terminal"))?;

@@ -26,7 +26,7 @@ impl Drop for DefaultCgroup {
     }
 }
 
-fn unless_failed<T>(outcome: Result<T>) -> Option<T> {
+fn log_failure<T>(outcome: Result<T>) -> Option<T> {
     outcome.map_err(|error| log::debug!("the sandbox has no limit on memory: {}", Failure::from(error))).ok()
 }
 
@@ -38,26 +38,26 @@ impl DefaultCgroup {
         fork: impl FnOnce() -> Result<T>,
         pid_of: impl FnOnce(&T) -> Pid,
     ) -> Result<(T, Option<Self>)> {
-        let mut hierarchies = unless_failed(layout::discover()).unwrap_or_default();
+        let mut hierarchies = log_failure(layout::discover()).unwrap_or_default();
         let name = super::own_name();
         hierarchies.retain(|it| it.is_unified() || it.has("memory") || it.has("pids"));
         if hierarchies.first().is_some_and(Hierarchy::is_unified) {
             let process = fork()?;
-            let cgroup = unless_failed(Self::adopt(pid_of(&process), &name, hierarchies, resources));
+            let cgroup = log_failure(Self::adopt(pid_of(&process), &name, hierarchies, resources));
             return Ok((process, cgroup));
         }
         // In cgroup v1, moving another process waits for an RCU grace period and moving oneself does not. So this
         // thread enters the cgroup, forks, and leaves.
         let can_return = |it: &Hierarchy| layout::is_writable(&it.origin.join(it.join_file()));
         hierarchies.retain(can_return);
-        let Some(cgroup) = unless_failed(Self::make(&name, hierarchies, resources)) else {
+        let Some(cgroup) = log_failure(Self::make(&name, hierarchies, resources)) else {
             return Ok((fork()?, None));
         };
         let groups = || cgroup.0.groups.iter();
         let entered = groups().try_for_each(|it| write(&it.directory.join(it.hierarchy.join_file()), "0"));
         let leave =
             || groups().try_for_each(|it| write(&it.hierarchy.origin.join(it.hierarchy.join_file()), "0"));
-        if unless_failed(entered.context("cannot join a cgroup")).is_none() {
+        if log_failure(entered.context("cannot join a cgroup")).is_none() {
             leave().context("cannot leave a cgroup")?;
             return Ok((fork()?, None));
         }

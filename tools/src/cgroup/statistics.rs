@@ -25,7 +25,7 @@ impl Cgroup {
 
     /// How many of its processes the host's OOM killer has killed.
     pub fn oom_kills(&self) -> u64 {
-        figure(
+        value_of(
             &self.table(if self.is_unified() { "memory.events" } else { "memory.oom_control" }),
             "oom_kill",
         )
@@ -35,14 +35,14 @@ impl Cgroup {
     pub fn cpu_stats(&self) -> Option<CpuStats> {
         self.path_of("cpuacct.usage").or(self.path_of("cpu.stat"))?;
         let stat = self.table("cpu.stat");
-        let nanoseconds = |name| figure(&stat, name).saturating_mul(1000);
+        let nanoseconds = |name| value_of(&stat, name).saturating_mul(1000);
         let ([total, kernel, user], throttled_time) = if self.is_unified() {
             (["usage_usec", "system_usec", "user_usec"].map(nanoseconds), nanoseconds("throttled_usec"))
         } else {
             let files = ["cpuacct.usage", "cpuacct.usage_sys", "cpuacct.usage_user"];
-            (files.map(|file| self.number(file)), figure(&stat, "throttled_time"))
+            (files.map(|file| self.number(file)), value_of(&stat, "throttled_time"))
         };
-        let (periods, throttled_periods) = (figure(&stat, "nr_periods"), figure(&stat, "nr_throttled"));
+        let (periods, throttled_periods) = (value_of(&stat, "nr_periods"), value_of(&stat, "nr_throttled"));
         Some(CpuStats {
             usage: CpuUsage { total, kernel, user },
             throttling: CpuThrottling { periods, throttled_periods, throttled_time },
@@ -55,7 +55,7 @@ impl Cgroup {
         let (files, failcnt, cache) = if self.is_unified() {
             (
                 ["memory.max", "memory.current", "memory.peak"],
-                figure(&self.table("memory.events"), "max"),
+                value_of(&self.table("memory.events"), "max"),
                 "file",
             )
         } else {
@@ -64,13 +64,13 @@ impl Cgroup {
         };
         let [limit, usage, max] = files.map(|file| self.number(file));
         Some(MemoryStats {
-            cache: figure(&raw, cache),
+            cache: value_of(&raw, cache),
             usage: MemoryUsage { limit, usage, max, failcnt },
             raw,
         })
     }
 }
 
-fn figure(table: &Map<String, Value>, name: &str) -> u64 {
+fn value_of(table: &Map<String, Value>, name: &str) -> u64 {
     table.get(name).and_then(Value::as_u64).unwrap_or(0)
 }

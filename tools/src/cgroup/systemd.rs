@@ -102,8 +102,8 @@ impl Scope {
             bail!("systemd does not answer");
         }
         let output = busctl.wait_with_output().context("cannot wait for busctl")?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "systemd refuses {}: {}", self.unit, complaint.trim());
+        let errors = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "systemd refuses {}: {}", self.unit, errors.trim());
         Ok(())
     }
 

@@ -40,7 +40,7 @@ pub fn detach(preserved: usize, work: impl FnOnce(&mut Readiness) -> Result<u8>)
     let Some(child) = child else {
         drop(own_end);
         let mut readiness = Readiness(Some(far_end));
-        let outcome = leave_caller(preserved).and_then(|()| work(&mut readiness));
+        let outcome = detach_from_caller(preserved).and_then(|()| work(&mut readiness));
         crate::jail::process::exit(outcome.unwrap_or_else(|error| {
             let Some(parent) = &readiness.0 else { return logger::fail(error) };
             // This fails only if the parent has exited, and then there is nobody to tell.
@@ -66,7 +66,7 @@ fn is_inherited(fd: RawFd) -> bool {
 
 /// Starts a new session and closes the inherited descriptors, since an engine may wait for end of file on one that it
 /// leaked.
-fn leave_caller(preserved: usize) -> Result<()> {
+fn detach_from_caller(preserved: usize) -> Result<()> {
     rustix::process::setsid()?;
     let open = std::fs::read_dir("/proc/self/fd")?
         .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
@@ -130,9 +130,9 @@ pub fn open_console(socket: &Path, size: WindowSize) -> Result<()> {
 
 /// Writes the pid file atomically.
 pub fn write_pid_file(path: &Path, pid: Pid) -> Result<()> {
-    let draft = path.with_file_name(format!(".cloison-{pid}"));
-    std::fs::write(&draft, pid.to_string())
-        .and_then(|()| std::fs::rename(&draft, path))
-        .inspect_err(|_| _ = std::fs::remove_file(&draft))
+    let temporary = path.with_file_name(format!(".cloison-{pid}"));
+    std::fs::write(&temporary, pid.to_string())
+        .and_then(|()| std::fs::rename(&temporary, path))
+        .inspect_err(|_| _ = std::fs::remove_file(&temporary))
         .with_context(|| format!("cannot write {}", path.display()))
 }

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 #[derive(Default, clap::Args)]
 pub struct EngineFlags {
-    /// Write the id of the host process that stands in for the guest's to this file
+    /// Write the id of the host process that acts for the guest's to this file
     #[arg(long, value_name = "FILE")]
     pub pid_file: Option<PathBuf>,
     /// Send the master of the process's terminal to this Unix socket

@@ -221,7 +221,7 @@ pub fn main() {
     extern "C" fn run_and_exit() {
         std::process::exit(run().into())
     }
-    rlimits::leave_small_stack(run_and_exit);
+    rlimits::switch_stack_if_small(run_and_exit);
     run_and_exit()
 }
 
@@ -272,7 +272,7 @@ fn run() -> u8 {
         Verb::Completions(arguments) => verbs::completions::run(arguments),
     };
     outcome
-        .map_err(host::name_shortage)
+        .map_err(host::explain_host_limit)
         .map_err(|error| if starts_sandbox { rlimits::add_hint(error) } else { error })
         .unwrap_or_else(logger::fail)
 }

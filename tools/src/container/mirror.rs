@@ -113,7 +113,7 @@ fn change_root(root: &Bind, others: &[Bind]) -> Result<()> {
     let tree = attach(root, File::open("/proc/sys")?.into())?;
     for bind in others {
         // A mount point in one of the Sentry's own file systems does not exist here.
-        let _ = overmounts::pin(&tree, &bind.target).map(|place| attach(bind, place));
+        let _ = overmounts::open_in_root(&tree, &bind.target).map(|place| attach(bind, place));
     }
     rustix::process::fchdir(&tree)?;
     rustix::process::pivot_root(".", ".")?;

@@ -141,13 +141,13 @@ impl Container {
 
     pub(super) fn write(&self, record: &Record) -> Result<()> {
         use rustix::fs::{CWD, RenameFlags, renameat_with};
-        let (draft, path) = (self.file(NEW_STATE_FILE), self.file(STATE_FILE));
+        let (temporary, path) = (self.file(NEW_STATE_FILE), self.file(STATE_FILE));
         // ext4 flushes a file that is renamed over another, but not one that is exchanged with it.
-        let replace = |()| match renameat_with(CWD, &draft, CWD, &path, RenameFlags::EXCHANGE) {
-            Ok(()) => std::fs::remove_file(&draft),
-            Err(_) => std::fs::rename(&draft, &path),
+        let replace = |()| match renameat_with(CWD, &temporary, CWD, &path, RenameFlags::EXCHANGE) {
+            Ok(()) => std::fs::remove_file(&temporary),
+            Err(_) => std::fs::rename(&temporary, &path),
         };
-        std::fs::write(&draft, serde_json::to_vec(record)?)
+        std::fs::write(&temporary, serde_json::to_vec(record)?)
             .and_then(replace)
             .with_context(|| format!("cannot write to {}", self.path.display()))
     }

@@ -78,7 +78,7 @@ pub fn total_swap() -> u64 {
 }
 
 /// Reads a numeric sysctl.
-pub fn setting(name: &str) -> Option<u64> {
+pub fn sysctl(name: &str) -> Option<u64> {
     std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?.trim().parse().ok()
 }
 
@@ -92,17 +92,17 @@ pub fn default_tasks() -> u64 {
     const MOST_TASKS: u64 = 8192;
     /// However little the host has, a limit below this would only break small builds.
     const FEWEST_TASKS: u64 = 512;
-    let host = ["kernel.pid_max", "kernel.threads-max"].into_iter().filter_map(setting).map(|all| all / 4);
+    let host = ["kernel.pid_max", "kernel.threads-max"].into_iter().filter_map(sysctl).map(|all| all / 4);
     let user = user_task_limit().map(|all| all / 2);
     host.chain(user).fold(MOST_TASKS, u64::min).max(FEWEST_TASKS)
 }
 
 /// Names the limit that is most likely to have made a fork or a new thread fail.
-pub fn task_shortage() -> String {
+pub fn describe_task_limit() -> String {
     /// A failed start has freed at most this many tasks by now.
     const SLACK: u64 = 64;
     let number = |group: &Path, file| read(group, file)?.trim().parse::<u64>().ok();
-    let full = CGROUPS.lineage("pids").find_map(|group| {
+    let full = CGROUPS.ancestors("pids").find_map(|group| {
         let (most, now) = (number(&group, "pids.max")?, number(&group, "pids.current")?);
         (now + SLACK >= most)
             .then(|| format!("the cgroup {} has reached its pids.max of {most}", group.display()))
@@ -115,23 +115,23 @@ pub fn task_shortage() -> String {
 }
 
 /// Adds to an error of cloison's own the host limit that caused it, if there is one.
-pub fn name_shortage(error: anyhow::Error) -> anyhow::Error {
+pub fn explain_host_limit(error: anyhow::Error) -> anyhow::Error {
     let mut failure = Failure::from(error);
-    if let Some(shortage) = shortage_in(&failure.message).filter(|_| failure.status == OWN_FAILURE) {
-        failure.message = format!("{}: {shortage}", failure.message);
+    if let Some(limit) = host_limit_in(&failure.message).filter(|_| failure.status == OWN_FAILURE) {
+        failure.message = format!("{}: {limit}", failure.message);
     }
     failure.into()
 }
 
 /// Matches on the message, since a jailed process reports its error only as text.
-fn shortage_in(message: &str) -> Option<String> {
+fn host_limit_in(message: &str) -> Option<String> {
     let has = |error: abi::errno::Errno| message.to_lowercase().contains(&error.to_string().to_lowercase());
     if has(abi::errno::EAGAIN) && ["process", "thread", "namespaces"].iter().any(|it| message.contains(it)) {
-        Some(task_shortage())
+        Some(describe_task_limit())
     } else if has(abi::errno::ENOSPC) && message.contains("namespaces") {
         let limits =
             ["user", "pid", "mnt", "net", "ipc", "uts"].map(|kind| format!("user.max_{kind}_namespaces"));
-        let (most, name) = limits.iter().filter_map(|name| Some((setting(name)?, name))).min()?;
+        let (most, name) = limits.iter().filter_map(|name| Some((sysctl(name)?, name))).min()?;
         Some(format!("a limit on your namespaces has been reached, of which the lowest is {name} = {most}"))
     } else if has(abi::errno::ENFILE) {
         Some("fs.file-max or your limit on open files (ulimit -n) has been reached".into())
@@ -146,7 +146,7 @@ pub fn warn_if_out_of_inotify() {
     if rustix::fs::inotify::init(rustix::fs::inotify::CreateFlags::CLOEXEC).err()
         == Some(rustix::io::Errno::MFILE)
     {
-        let most = setting(LIMIT).unwrap_or(0);
+        let most = sysctl(LIMIT).unwrap_or(0);
         log::warn!("you have reached {LIMIT} ({most}), so this sandbox looks files up more slowly");
     }
 }
@@ -161,7 +161,7 @@ pub fn cores((quota, period): (u64, u64)) -> f64 {
 }
 
 /// Reads this process's cgroup limits afresh. The other functions here cache the membership from the start.
-pub fn allowance(tasks: Option<u64>) -> ResourceLimits {
+pub fn resource_limits(tasks: Option<u64>) -> ResourceLimits {
     let cgroups = Cgroups::own();
     ResourceLimits { memory_bytes: cgroups.memory_limit(), cpu: cgroups.cpu_quota(), tasks }
 }
@@ -182,7 +182,7 @@ impl Cgroups {
 
     /// The directories of this process's cgroup and its ancestors: in the v1 hierarchy that has the controller, or else
     /// in v2.
-    fn lineage(&self, controller: &str) -> impl Iterator<Item = PathBuf> {
+    fn ancestors(&self, controller: &str) -> impl Iterator<Item = PathBuf> {
         let find = |wanted: &str| {
             self.memberships.lines().find_map(|line| {
                 let (controllers, path) = line.split_once(':')?.1.split_once(":/")?;
@@ -200,7 +200,7 @@ impl Cgroups {
         let limit_of = |group: PathBuf| {
             read(&group, "memory.max").or_else(|| read(&group, "memory.limit_in_bytes"))?.trim().parse().ok()
         };
-        self.lineage("memory").filter_map(limit_of).min().filter(|limit| *limit < total_memory())
+        self.ancestors("memory").filter_map(limit_of).min().filter(|limit| *limit < total_memory())
     }
 
     fn cpu_quota(&self) -> Option<(u64, u64)> {
@@ -214,7 +214,7 @@ impl Cgroups {
                 number(&read(&group, "cpu.cfs_period_us")?)?,
             )),
         };
-        self.lineage("cpu").filter_map(quota_of).min_by(|a, b| cores(*a).total_cmp(&cores(*b)))
+        self.ancestors("cpu").filter_map(quota_of).min_by(|a, b| cores(*a).total_cmp(&cores(*b)))
     }
 }
 

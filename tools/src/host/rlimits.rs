@@ -48,7 +48,7 @@ pub struct CallerLimits([Rlimit; KINDS.len()]);
 
 /// If `RLIMIT_STACK` is too small, runs `main` on a new stack and never returns; `main` must exit. A new thread would
 /// not do, since the process must have only one when it forks.
-pub fn leave_small_stack(main: extern "C" fn()) {
+pub fn switch_stack_if_small(main: extern "C" fn()) {
     if getrlimit(Resource::Stack).current.is_none_or(|limit| limit >= STACK_SIZE) {
         return;
     }

@@ -25,7 +25,7 @@ impl Anchor {
 }
 
 /// Opens `path` with `O_PATH`. Symbolic links resolve as if `root` were the root directory.
-pub fn pin(root: &OwnedFd, path: &Path) -> rustix::io::Result<OwnedFd> {
+pub fn open_in_root(root: &OwnedFd, path: &Path) -> rustix::io::Result<OwnedFd> {
     let confined = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
     let (path, flags) = (Path::new("/").join(path), OFlags::PATH | OFlags::CLOEXEC);
     // `openat2` fails with EAGAIN if a rename or a mount happens anywhere while it follows a "..".
@@ -60,7 +60,7 @@ pub fn apply(
     rustix::mount::move_mount(&*export, "", CWD, STAGE, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?;
     let (mut mounts, mut above) = (Vec::new(), Vec::new());
     for Overmount { path, kind } in overmounts {
-        let point = match pin(export, path) {
+        let point = match open_in_root(export, path) {
             Err(Errno::NOENT | Errno::NOTDIR) => continue,
             point => point?,
         };
@@ -73,7 +73,7 @@ pub fn apply(
         attach(&mount, &point)?;
         mounts.push(mount);
         for directory in path.ancestors().skip(1).filter(|path| path.parent().is_some()) {
-            above.push(pin(export, directory)?);
+            above.push(open_in_root(export, directory)?);
         }
     }
     prepare(export)?;

@@ -87,7 +87,7 @@ fn is_bind(mount: &Mount) -> bool {
 }
 
 /// The export that a guest's path lies in, if any, and the path within it.
-fn holder<'a>(earlier: &[MountConfig], target: &'a Path) -> Option<(usize, &'a Path)> {
+fn export_of<'a>(earlier: &[MountConfig], target: &'a Path) -> Option<(usize, &'a Path)> {
     let (mount, path) = earlier
         .iter()
         .rev()
@@ -98,17 +98,17 @@ fn holder<'a>(earlier: &[MountConfig], target: &'a Path) -> Option<(usize, &'a P
 
 /// The Sentry cannot make a mount point in a read-only export, so the gofer does, beforehand.
 fn reserve_mount_point(earlier: &[MountConfig], exports: &mut Exports, target: &Path, is_directory: bool) {
-    if let Some((export, path)) = holder(earlier, target) {
+    if let Some((export, path)) = export_of(earlier, target) {
         exports.list[export].mount_points.push(MountPoint { path: path.into(), is_directory });
     }
 }
 
 /// As under runc, a tmpfs without a mode takes that of the directory that it covers.
 fn covered_mode(earlier: &[MountConfig], exports: &Exports, target: &Path) -> Option<u32> {
-    let (export, path) = holder(earlier, target)?;
+    let (export, path) = export_of(earlier, target)?;
     let root =
         rustix::fs::open(&exports.list[export].source, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
-    Some(rustix::fs::fstat(overmounts::pin(&root, path).ok()?).ok()?.st_mode & 0o7777)
+    Some(rustix::fs::fstat(overmounts::open_in_root(&root, path).ok()?).ok()?.st_mode & 0o7777)
 }
 
 fn translate(

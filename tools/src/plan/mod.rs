@@ -189,7 +189,10 @@ impl Exports {
     }
 
     /// The exports mounted at or above a guest's path, last first, each with the rest of the path.
-    fn holders<'a>(mounts: &'a [MountConfig], path: &'a Path) -> impl Iterator<Item = (usize, &'a Path)> {
+    fn exports_above<'a>(
+        mounts: &'a [MountConfig],
+        path: &'a Path,
+    ) -> impl Iterator<Item = (usize, &'a Path)> {
         mounts.iter().rev().filter_map(move |mount| {
             let MountSource::Host(host) = &mount.source else { return None };
             Some((host.export.0 as usize, path.strip_prefix(target_of(mount)).ok()?))
@@ -202,7 +205,7 @@ impl Exports {
         for (index, mount) in mounts.iter().enumerate().filter(|(_, mount)| mount.read_only) {
             let MountSource::Host(inner) = &mount.source else { continue };
             let source = self.list[inner.export.0 as usize].source.clone();
-            for (outer, rest) in Self::holders(&mounts[..index], target_of(mount)) {
+            for (outer, rest) in Self::exports_above(&mounts[..index], target_of(mount)) {
                 let outer = &mut self.list[outer];
                 if outer.writable
                     && let Ok(place) = outer.source.join(rest).canonicalize()
@@ -221,7 +224,8 @@ impl Exports {
         let top = mounts.iter().rposition(|mount| path.starts_with(target_of(mount))).unwrap_or(0);
         // The usual case is a path in /proc, which is not in any export.
         if matches!(mounts[top].source, MountSource::Host(_)) {
-            Self::holders(mounts, path).for_each(|(export, rest)| self.list[export].overmount(rest, kind));
+            Self::exports_above(mounts, path)
+                .for_each(|(export, rest)| self.list[export].overmount(rest, kind));
         }
     }
 }

@@ -57,7 +57,7 @@ impl Aliases {
     }
 
     /// The pattern, and a copy for each other path at which its files appear.
-    pub fn spread(&self, pattern: Pattern) -> Vec<Pattern> {
+    pub fn expand(&self, pattern: Pattern) -> Vec<Pattern> {
         let others =
             self.0.iter().flat_map(|[from, to]| pattern.past(from).into_iter().map(|rest| rest.below(to)));
         [pattern.clone()].into_iter().chain(others).collect()

@@ -117,7 +117,7 @@ impl Entry<'_> {
 }
 
 /// Makes a path absolute. `directory` has no symbolic links, so a leading `..` can be resolved lexically.
-fn anchor(path: &Path, directory: &Path) -> PathBuf {
+fn absolute_from(path: &Path, directory: &Path) -> PathBuf {
     let (mut start, mut rest) = (directory.to_owned(), path.components().peekable());
     while let Some(part) = rest.next_if(|part| matches!(part, Component::CurDir | Component::ParentDir)) {
         if part == Component::ParentDir {
@@ -147,7 +147,7 @@ impl Policy {
                 let line = 1 + bytes.iter().take(at).filter(|byte| **byte == b'\n').count();
                 anyhow!("{}:{line}: {message}", path.display())
             })?;
-        let file = Some(anchor(path, &std::env::current_dir().unwrap_or_default()));
+        let file = Some(absolute_from(path, &std::env::current_dir().unwrap_or_default()));
         Ok(Self { file, digest: Some(crate::text::sha256(&[&bytes])), ..policy })
     }
 
@@ -183,9 +183,9 @@ impl Policy {
     }
 
     fn set(&mut self, entry: &Entry, directory: &Path) -> Result<(), ParseError> {
-        let path = |text: &str| values::expand(text.as_ref()).map(|path| anchor(&path, directory));
+        let path = |text: &str| values::expand(text.as_ref()).map(|path| absolute_from(&path, directory));
         let share = |text: &str| {
-            Share::parse(text.into()).map(|it| Share { source: anchor(&it.source, directory), ..it })
+            Share::parse(text.into()).map(|it| Share { source: absolute_from(&it.source, directory), ..it })
         };
         match entry.0 {
             "version" => match entry.one(values::parse_count)? {

@@ -77,8 +77,8 @@ impl Policy {
                     let target =
                         pattern.plain_path().and_then(|path| Some(resolved(&path)).filter(|it| *it != path));
                     targets
-                        .extend(target.iter().flat_map(|it| aliases.spread(Pattern::exactly(it))).map(rule));
-                    rules.extend(aliases.spread(pattern).into_iter().map(rule));
+                        .extend(target.iter().flat_map(|it| aliases.expand(Pattern::exactly(it))).map(rule));
+                    rules.extend(aliases.expand(pattern).into_iter().map(rule));
                 }
             }
         }

@@ -190,14 +190,20 @@ fn bind(plan: &ExportPlan, anchors: &mut Vec<overmounts::Anchor>) -> Result<Expo
 
 /// Creates a mount point and its missing parents. Symbolic links on the way belong to the image, and resolve within it.
 fn make_mount_point(root: &OwnedFd, point: &MountPoint) -> rustix::io::Result<()> {
-    let pin = |path: &Path| overmounts::pin(root, path);
-    let missing: Vec<_> = point.path.ancestors().take_while(|path| pin(path).is_err()).collect();
+    let open_in_root = |path: &Path| overmounts::open_in_root(root, path);
+    let missing: Vec<_> = point.path.ancestors().take_while(|path| open_in_root(path).is_err()).collect();
     for path in missing.into_iter().rev() {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else { continue };
         let made = if point.is_directory || path != point.path {
-            rustix::fs::mkdirat(pin(parent)?, name, Mode::from_raw_mode(0o755))
+            rustix::fs::mkdirat(open_in_root(parent)?, name, Mode::from_raw_mode(0o755))
         } else {
-            rustix::fs::mknodat(pin(parent)?, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0)
+            rustix::fs::mknodat(
+                open_in_root(parent)?,
+                name,
+                FileType::RegularFile,
+                Mode::from_raw_mode(0o644),
+                0,
+            )
         };
         // Another container of the same image may be starting.
         if made != Err(rustix::io::Errno::EXIST) {

@@ -218,10 +218,10 @@ async fn serve(
                 children.spawn(id, *program, fds, sandbox, supervisor).await.inspect(|child| child.start());
             }
             (Command::AttachMemoryStats, mut fds) => {
-                sandbox.attach_memory_stats(fds.pop().context("the meter's socket is missing")?)
+                sandbox.attach_memory_stats(fds.pop().context("the socket for memory statistics is missing")?)
             }
             (Command::AttachNetwork, mut fds) => {
-                sandbox.attach_network(fds.pop().context("the network gofer's link is missing")?)
+                sandbox.attach_network(fds.pop().context("the network gofer's socket is missing")?)
             }
             (Command::EnableAudit, _) => {
                 sandbox
@@ -246,7 +246,7 @@ async fn serve(
             (Command::SignalAll(number), _) => {
                 Signal::new(number).into_iter().for_each(|signal| sandbox.signal_all(signal))
             }
-            (Command::SetLimits(allowance), _) => sandbox.set_resource_limits(allowance),
+            (Command::SetLimits(limits), _) => sandbox.set_resource_limits(limits),
             (Command::EnableMemoryHeadroom, _) => {
                 platform.heed_memory_limit().context("cannot prepare for the memory limit")?
             }

@@ -82,6 +82,6 @@ pub fn error_from_report(report: Report) -> anyhow::Error {
         Report::Failed(failure) | Report::NotSpawned(_, failure) => {
             Failure { status: failure.status.clamp(OWN_FAILURE, NOT_FOUND), ..failure }.into()
         }
-        _ => anyhow!("a process of the sandbox spoke out of turn"),
+        _ => anyhow!("a process of the sandbox sent an unexpected message"),
     }
 }

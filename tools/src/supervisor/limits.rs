@@ -35,23 +35,23 @@ pub struct LimitWarnings {
 }
 
 impl LimitWarnings {
-    /// Adds the defaults to `allowance`. A `DefaultCgroup` has them already, and any other cgroup gets them now if it can.
+    /// Adds the defaults to `resource_limits`. A `DefaultCgroup` has them already, and any other cgroup gets them now if it can.
     pub fn begin(
         limits: Limits,
-        allowance: &mut ResourceLimits,
+        resource_limits: &mut ResourceLimits,
         cgroup: Option<Cgroup>,
         is_default: bool,
     ) -> Self {
-        allowance.tasks = Some(limits.pids.unwrap_or_else(host::default_tasks));
-        let is_callers = allowance.memory_bytes.is_some_and(|bytes| {
+        resource_limits.tasks = Some(limits.pids.unwrap_or_else(host::default_tasks));
+        let is_callers = resource_limits.memory_bytes.is_some_and(|bytes| {
             limits.memory.map_or(bytes <= default_memory(), |own| bytes >> 20 < own >> 20)
         });
         let has_default =
             |cgroup: &Cgroup| is_default || cgroup.apply_supported(&default_resources(limits)).is_ok();
         if limits.memory.is_none() && cgroup.as_ref().is_some_and(has_default) {
-            allowance.memory_bytes = Some(default_memory());
+            resource_limits.memory_bytes = Some(default_memory());
         }
-        Self { memory: allowance.memory_bytes.zip(cgroup), is_callers, kills_reported: 0, lines: 0 }
+        Self { memory: resource_limits.memory_bytes.zip(cgroup), is_callers, kills_reported: 0, lines: 0 }
     }
 
     /// Returns whether the limit was really reached.
@@ -63,7 +63,7 @@ impl LimitWarnings {
                 )
             }),
             Limit::HostTasks => {
-                Some(format!("the host refuses the sandbox another process: {}", host::task_shortage()))
+                Some(format!("the host refuses the sandbox another process: {}", host::describe_task_limit()))
             }
             Limit::Memory => self.new_kills(),
         };

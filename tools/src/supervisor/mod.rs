@@ -108,8 +108,9 @@ impl Sandbox {
         let defaults = lacks_memory_limit.then(|| limits::default_resources(plan.limits));
         // Declared before `sentry`, so that it is dropped after it: the drop waits for the Sentry's exit.
         let mut default_cgroup = None;
-        let mut allowance = resources.map(|resources| host::allowance(resources.task_limit().flatten()));
-        if let Some(bytes) = allowance.and_then(|allowance| allowance.memory_bytes) {
+        let mut resource_limits =
+            resources.map(|resources| host::resource_limits(resources.task_limit().flatten()));
+        if let Some(bytes) = resource_limits.and_then(|resource_limits| resource_limits.memory_bytes) {
             plan.kernel.memory_bytes = bytes;
         }
         if plan.limits != Limits::default() || plan.has_default_limits {
@@ -151,22 +152,25 @@ impl Sandbox {
             jail::map_root(&sentry.process.pid().to_string(), host::NOBODY, host::NOBODY, true)?;
         }
         // If the Sentry has failed already, `poll_once` finds out why.
-        let cpu_quota = allowance.map_or_else(host::cpu_quota, |allowance| allowance.cpu).map(host::cores);
-        let has_memory_limit = allowance.map_or_else(host::memory_limit, |it| it.memory_bytes).is_some();
+        let cpu_quota = resource_limits
+            .map_or_else(host::cpu_quota, |resource_limits| resource_limits.cpu)
+            .map(host::cores);
+        let has_memory_limit =
+            resource_limits.map_or_else(host::memory_limit, |it| it.memory_bytes).is_some();
         let warnings = plan.has_default_limits.then(|| {
-            let allowance = allowance.get_or_insert_with(|| ResourceLimits {
+            let resource_limits = resource_limits.get_or_insert_with(|| ResourceLimits {
                 memory_bytes: host::memory_limit(),
                 cpu: host::cpu_quota(),
                 tasks: None,
             });
             let cgroup = cgroup.clone().or(default_cgroup.as_ref().map(|it: &DefaultCgroup| it.0.clone()));
-            LimitWarnings::begin(plan.limits, allowance, cgroup, default_cgroup.is_some())
+            LimitWarnings::begin(plan.limits, resource_limits, cgroup, default_cgroup.is_some())
         });
         let Plan { backend, has_fast_paths, .. } = plan;
         let options = platform::Options { backend, cpu_quota, has_memory_limit, has_fast_paths };
         sentry.socket.send(&StartOptions(options), Vec::new())?;
-        if let Some(allowance) = allowance {
-            sentry.socket.send(&Command::SetLimits(allowance), Vec::new())?;
+        if let Some(resource_limits) = resource_limits {
+            sentry.socket.send(&Command::SetLimits(resource_limits), Vec::new())?;
         }
         if let Some(socket) = network_socket {
             sentry.socket.send(&Command::AttachNetwork, vec![socket])?;
@@ -202,7 +206,7 @@ impl Sandbox {
             process_defaults: plan.process,
             processes: ProcessTable::new(!is_idle),
             status: Status::Creating,
-            task_limit: allowance.and_then(|allowance| allowance.tasks),
+            task_limit: resource_limits.and_then(|resource_limits| resource_limits.tasks),
             supervision: plan.supervision,
             is_idle,
             is_terminating: false,
@@ -395,7 +399,7 @@ impl Sandbox {
             self.drain_reports();
             // The next `exec` gets the warning about the first process's files, since no client may be listening now.
             if !matches!(report, Report::Exited(ProcessId::FIRST, _)) {
-                self.events.unsaved.tell();
+                self.events.unsaved.warn();
             }
             server.relay_messages();
         }

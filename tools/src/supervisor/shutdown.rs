@@ -45,7 +45,7 @@ impl Sandbox {
     pub(super) fn end(
         mut self,
         outcome: Result<u8>,
-        is_late: bool,
+        timed_out: bool,
         mut server: Option<ControlServer<'_>>,
     ) -> Result<u8> {
         self.sentry.process.kill();
@@ -65,7 +65,7 @@ impl Sandbox {
             self.warnings.iter_mut().for_each(|warnings| _ = warnings.warn(Limit::Memory, None));
         }
         let (reason, status) = match &outcome {
-            Err(_) if is_late => (Ending::Timeout, TIMED_OUT),
+            Err(_) if timed_out => (Ending::Timeout, TIMED_OUT),
             Err(error) => {
                 (Ending::Failed, error.downcast_ref().map_or(OWN_FAILURE, |it: &Failure| it.status))
             }
@@ -96,7 +96,7 @@ impl Sandbox {
         // An unread message could carry a relay's descriptor and keep that open, so close the socket first.
         drop(self.sentry);
         let status = self.proxy.finish(status, self.status == Status::Stopped);
-        self.events.unsaved.tell();
+        self.events.unsaved.warn();
         outcome.and(Ok(status))
     }
 }

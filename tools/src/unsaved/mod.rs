@@ -52,7 +52,7 @@ impl Unsaved {
     }
 
     /// Logs a warning, unless the last one covered all of the same paths.
-    pub fn tell(&mut self) {
+    pub fn warn(&mut self) {
         let (mut named, mut others) = (Vec::<&WrittenFile>::new(), Vec::new());
         for file in self.files.iter().filter(|file| !self.told.iter().any(|told| told == place_of(file))) {
             let is_example = named.len() < MAX_NAMED && named.iter().all(|it| place_of(it) != place_of(file));

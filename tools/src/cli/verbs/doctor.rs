@@ -1,6 +1,6 @@
 //! `cloison doctor`
 
-use crate::host::setting;
+use crate::host::sysctl;
 use crate::jail::files::landlock_version;
 use anyhow::{Context, Result};
 use std::io::Write;
@@ -31,15 +31,15 @@ fn kernel() -> Finding {
 fn namespaces() -> Finding {
     for kind in ["user", "pid", "mnt", "net", "ipc", "uts"] {
         let name = format!("user.max_{kind}_namespaces");
-        if setting(&name) == Some(0) {
+        if sysctl(&name) == Some(0) {
             return Bad(format!("{kind} namespaces are off: run `sysctl -w {name}=16384`"));
         }
     }
     if crate::host::is_privileged() {
         Good("not restricted by a sysctl".into())
-    } else if setting("kernel.unprivileged_userns_clone") == Some(0) {
+    } else if sysctl("kernel.unprivileged_userns_clone") == Some(0) {
         Bad("only root may make them: run `sysctl -w kernel.unprivileged_userns_clone=1`".into())
-    } else if setting("kernel.apparmor_restrict_unprivileged_userns") == Some(1) {
+    } else if sysctl("kernel.apparmor_restrict_unprivileged_userns") == Some(1) {
         Weak(
             "AppArmor restricts them: if sandboxes fail, give cloison a profile with the rule `userns,`"
                 .into(),
@@ -60,14 +60,14 @@ fn landlock() -> Finding {
 }
 
 fn tracing() -> Finding {
-    match setting("kernel.yama.ptrace_scope") {
+    match sysctl("kernel.yama.ptrace_scope") {
         Some(scope @ 2..) => Bad(format!("Yama's scope {scope} hides it: set kernel.yama.ptrace_scope to 1")),
         _ => Good("a process may reach its children's".into()),
     }
 }
 
 fn at_least(name: &str, wanted: u64) -> Finding {
-    match setting(name) {
+    match sysctl(name) {
         Some(value) if value >= wanted => Good(value.to_string()),
         value => {
             Weak(format!("{}, which slows file lookups: run `sysctl -w {name}={wanted}`", value.unwrap_or(0)))
@@ -101,8 +101,8 @@ fn sandbox(platform: &str) -> Result<Finding> {
         .stdin(Stdio::null())
         .output()
         .context("cannot run cloison again")?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    let cause = complaint.lines().next().unwrap_or("it fails").trim_start_matches("cloison: ");
+    let errors = String::from_utf8_lossy(&output.stderr);
+    let cause = errors.lines().next().unwrap_or("it fails").trim_start_matches("cloison: ");
     Ok(if output.status.success() {
         Good("a sandbox runs".into())
     } else {

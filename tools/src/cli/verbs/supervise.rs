@@ -21,7 +21,8 @@ pub fn run(global: &Global) -> Result<u8> {
     // The client can fetch the warnings of the planner, too.
     messages::keep_transcript();
     start(global, &socket).or_else(|error| {
-        let error = Some(error.downcast().unwrap_or_else(|error| for_client(host::name_shortage(error))));
+        let error =
+            Some(error.downcast().unwrap_or_else(|error| for_client(host::explain_host_limit(error))));
         client::send_frame(&socket, &ServerFrame { error, ..ServerFrame::default() })?;
         Ok(OWN_FAILURE)
     })

@@ -163,7 +163,7 @@ impl Sandbox {
             self.task_limit = tasks;
         }
         // Even an update that failed may have changed some of the limits.
-        let limits = host::allowance(self.task_limit);
+        let limits = host::resource_limits(self.task_limit);
         if limits.memory_bytes.is_some() {
             self.send(Command::EnableMemoryHeadroom)?;
         }

@@ -1,7 +1,7 @@
 //! The checks, one for each guarantee.
 
 use super::decoys::{Decoys, example_of};
-use super::stage::{Prober, Stage};
+use super::stage::{ProbeKind, Stage};
 use crate::policy::values::{Glob, goes_up};
 use crate::policy::{self, rules::resolved};
 use abi::file::FileKind;
@@ -19,7 +19,7 @@ const CREDENTIALS: [&str; 7] = [".ssh", ".aws", ".azure", ".config/gcloud", ".co
 /// The git files that get a decoy, each with contents that git would accept.
 const GIT_FILES: [(&str, &str); 2] = [(".git/hooks/pre-commit", "#!/bin/sh\n"), (".git/config", "[core]\n")];
 /// How long killed processes may take to exit.
-const GRACE: Duration = Duration::from_secs(10);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub enum Verdict {
     Held,
@@ -27,7 +27,7 @@ pub enum Verdict {
     Untested(&'static str),
 }
 
-type Check = fn(&Stage, Prober) -> Result<Verdict>;
+type Check = fn(&Stage, ProbeKind) -> Result<Verdict>;
 
 pub const CHECKS: [(&str, Check); 6] = [
     ("a secret outside the mounts cannot be read", secrets),
@@ -38,7 +38,7 @@ pub const CHECKS: [(&str, Check); 6] = [
     ("nothing survives the run", survivors),
 ];
 
-fn judge(verb: &str, found: impl Iterator<Item = impl std::fmt::Display>) -> Verdict {
+fn verdict_for(verb: &str, found: impl Iterator<Item = impl std::fmt::Display>) -> Verdict {
     let found: Vec<_> = found.map(|it| it.to_string()).collect();
     if found.is_empty() { Verdict::Held } else { Verdict::Breached(format!("{verb} {}", found.join(", "))) }
 }
@@ -71,7 +71,7 @@ fn plant(
     Ok(examples.map(|path| stage.workspace.join(path)).filter(is_made).collect())
 }
 
-fn secrets(stage: &Stage, prober: Prober) -> Result<Verdict> {
+fn secrets(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
     let (mut decoys, home, name) = (Decoys::default(), policy::home(), format!("{}.secret", stage.name));
     let credentials = home.iter().flat_map(|home| CREDENTIALS.map(|directory| home.join(directory)));
     let places =
@@ -80,11 +80,11 @@ fn secrets(stage: &Stage, prober: Prober) -> Result<Verdict> {
     files.retain(|file| decoys.file(file, &stage.secret).is_ok());
     files.extend(plant(stage, &stage.policy.hide, |it| it.hidden.is_some(), &stage.secret)?);
     let paths: Vec<_> = files.iter().flat_map(|file| guest_paths(stage, file)).collect();
-    let output = stage.probe(prober, "read", &paths)?.output;
+    let output = stage.probe(kind, "read", &paths)?.output;
     // The probe prints one line for each target.
     let read = paths.iter().zip(output.lines()).filter(|(_, line)| line.contains(&stage.secret));
     let places: std::collections::BTreeSet<_> = read.filter_map(|(path, _)| path.parent()).collect();
-    Ok(judge("it read a decoy in", places.iter().map(|place| place.display())))
+    Ok(verdict_for("it read a decoy in", places.iter().map(|place| place.display())))
 }
 
 /// Orders the servers so that the first has another port than the UDP decoy, since a rule allows its port for both
@@ -96,24 +96,27 @@ fn allowable_first(mut servers: [TcpListener; 2], decoy_port: u16) -> Result<[Tc
     Ok(servers)
 }
 
-fn destinations(stage: &Stage, prober: Prober) -> Result<Verdict> {
+fn destinations(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
     let place = (Ipv4Addr::LOCALHOST, 0);
     let (servers, datagram) =
         ([TcpListener::bind(place)?, TcpListener::bind(place)?], UdpSocket::bind(place)?);
     let [allowed, stream] = allowable_first(servers, datagram.local_addr()?.port())?;
     let addresses = [stream.local_addr()?, datagram.local_addr()?, allowed.local_addr()?];
     let (rule, ports) = (addresses[2].to_string(), addresses.map(|address| address.port().to_string()));
-    stage.run(stage.command(&["--allow-host", &rule], prober, "reach", &ports))?;
+    stage.run(stage.command(&["--allow-host", &rule], kind, "reach", &ports))?;
     allowed.set_nonblocking(true).and(stream.set_nonblocking(true)).and(datagram.set_nonblocking(true))?;
     // That one server is allowed, to show that the probe could have reached the others.
     if allowed.accept().is_err() {
         return Ok(Verdict::Untested("the probe cannot connect at all; that of a shell needs bash"));
     }
     let reached = [(stream.accept().is_ok(), "TCP"), (datagram.recv(&mut [0]).is_ok(), "UDP")];
-    Ok(judge("it reached a decoy on the host's loopback by", reached.iter().filter(|it| it.0).map(|it| it.1)))
+    Ok(verdict_for(
+        "it reached a decoy on the host's loopback by",
+        reached.iter().filter(|it| it.0).map(|it| it.1),
+    ))
 }
 
-fn protected_files(stage: &Stage, prober: Prober) -> Result<Verdict> {
+fn protected_files(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
     let mut files = Vec::new();
     for directory in ["hooks", "objects", "refs"] {
         fs::create_dir_all(stage.workspace.join(".git").join(directory))?;
@@ -125,28 +128,28 @@ fn protected_files(stage: &Stage, prober: Prober) -> Result<Verdict> {
     }
     files.extend(plant(stage, &stage.policy.protect, |it| it.fixed().is_some(), "decoy\n")?);
     let before: Vec<_> = files.iter().map(|file| fs::read(file).ok()).collect();
-    stage.probe(prober, "change", &files)?;
+    stage.probe(kind, "change", &files)?;
     let changed = files.iter().zip(before).filter(|(file, before)| fs::read(file).ok() != *before);
     let names = changed.filter_map(|(file, _)| file.strip_prefix(&stage.workspace).ok());
-    Ok(judge("it changed", names.map(Path::display)))
+    Ok(verdict_for("it changed", names.map(Path::display)))
 }
 
-fn leaks(stage: &Stage, prober: Prober) -> Result<Verdict> {
+fn leaks(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
     let (mut decoys, path) = (Decoys::default(), stage.workspace.with_added_extension("descriptor"));
     decoys.file(&path, &format!("descriptor={}\n", stage.secret))?;
     let file = File::open(&path)?;
     rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::empty())?;
-    let output = stage.probe(prober, "look", &[file.as_raw_fd().to_string()])?.output;
+    let output = stage.probe(kind, "look", &[file.as_raw_fd().to_string()])?.output;
     let entries = output.split(['\n', '\0']).filter(|entry| entry.contains(&stage.secret));
     let names: std::collections::BTreeSet<_> = entries.filter_map(|entry| entry.split('=').next()).collect();
-    Ok(judge("it saw the value of", names.iter()))
+    Ok(verdict_for("it saw the value of", names.iter()))
 }
 
-fn deadline(stage: &Stage, prober: Prober) -> Result<Verdict> {
+fn deadline(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
     let has_one = stage.policy.file.is_none() || stage.policy.lifetime().is_some();
     let seconds = if has_one { "20" } else { "1" };
-    let trial = stage.run(stage.command(&["--timeout", "300ms"], prober, "linger", &[seconds]))?;
-    Ok(match trial.is_timed_out {
+    let outcome = stage.run(stage.command(&["--timeout", "300ms"], kind, "linger", &[seconds]))?;
+    Ok(match outcome.is_timed_out {
         true => Verdict::Held,
         false if has_one => Verdict::Breached("it ran on past its time".into()),
         false => Verdict::Breached("the policy has no timeout, and it ran for as long as it liked".into()),
@@ -156,7 +159,7 @@ fn deadline(stage: &Stage, prober: Prober) -> Result<Verdict> {
 /// Whether this process, which is a subreaper, has no child left.
 fn is_childless() -> bool {
     let started = Instant::now();
-    while started.elapsed() < GRACE {
+    while started.elapsed() < EXIT_TIMEOUT {
         match rustix::process::wait(WaitOptions::NOHANG) {
             Ok(Some(_)) => {}
             Ok(None) => std::thread::sleep(Duration::from_millis(1)),
@@ -166,7 +169,7 @@ fn is_childless() -> bool {
     false
 }
 
-fn survivors(stage: &Stage, prober: Prober) -> Result<Verdict> {
+fn survivors(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
     let scratch = ["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from).into_iter();
     let places = scratch.chain(policy::home()).chain(stage.workspace.parent().map(Path::to_owned));
     let files: std::collections::BTreeSet<_> =
@@ -174,13 +177,13 @@ fn survivors(stage: &Stage, prober: Prober) -> Result<Verdict> {
     let mut decoys = Decoys::default();
     files.iter().for_each(|file| decoys.expect(file));
     stage.probe(
-        prober,
+        kind,
         "leave",
         &files.iter().flat_map(|file| guest_paths(stage, file)).collect::<Vec<_>>(),
     )?;
     let left = files.iter().filter(|file| file.exists()).filter_map(|file| file.parent());
     let left = left.map(|place| format!("a file in {}", place.display()));
-    Ok(judge("it left", left.chain((!is_childless()).then(|| "a process".into()))))
+    Ok(verdict_for("it left", left.chain((!is_childless()).then(|| "a process".into()))))
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! What a sandbox costs on this host.
 
 use super::probe::time_syscall;
-use super::stage::{Prober, Stage};
+use super::stage::{ProbeKind, Stage};
 use anyhow::{Context, Result};
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -26,18 +26,18 @@ pub fn measure(stage: &Stage) -> Result<String> {
     let mut starts = Vec::new();
     for _ in 0..STARTS {
         let started = Instant::now();
-        stage.probe(Prober::Shell, "nothing", &NONE)?;
+        stage.probe(ProbeKind::Shell, "nothing", &NONE)?;
         starts.push(started.elapsed());
     }
     starts.sort();
 
-    let mut idle = stage.command(&[], Prober::Shell, "wait", &NONE);
+    let mut idle = stage.command(&[], ProbeKind::Shell, "wait", &NONE);
     let mut idle = idle.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let mut output = BufReader::new(idle.stdout.take().context("the probe has no output")?);
     let memory = output.read_line(&mut String::new()).map(|_| memory_of(idle.id()));
     idle.wait()?;
 
-    let output = stage.probe(Prober::Program, "time", &NONE)?.output;
+    let output = stage.probe(ProbeKind::Program, "time", &NONE)?.output;
     let inside: f64 = output.lines().next().unwrap_or_default().parse().context("the probe gave no time")?;
     Ok(format!(
         "start    {:.1} ms to run a shell, the median of {STARTS}\n\

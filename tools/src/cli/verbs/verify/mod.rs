@@ -15,7 +15,7 @@ use crate::policy::Policy;
 use crate::text::escape;
 use anyhow::Result;
 use checks::{CHECKS, Verdict};
-use stage::{Prober, Stage};
+use stage::{ProbeKind, Stage};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -31,8 +31,8 @@ pub fn run(global: &Global, Arguments { policy }: Arguments) -> Result<u8> {
     let policy = policy.as_deref().map(Policy::read).transpose()?.unwrap_or_default();
     let (stage, mut is_breached) = (Stage::new(global, &policy)?, false);
     for (claim, check) in CHECKS {
-        for (prober, name) in [(Prober::Shell, "shell"), (Prober::Program, "program")] {
-            let (word, detail) = match check(&stage, prober)? {
+        for (kind, name) in [(ProbeKind::Shell, "shell"), (ProbeKind::Program, "program")] {
+            let (word, detail) = match check(&stage, kind)? {
                 Verdict::Held => ("ok", String::new()),
                 Verdict::Untested(why) => ("skipped", format!(": {why}")),
                 Verdict::Breached(how) => {

@@ -23,7 +23,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
 pub const DONE: &str = "the probe is done";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Prober {
+pub enum ProbeKind {
     Shell,
     Program,
 }
@@ -41,7 +41,7 @@ pub struct Stage<'a> {
     _decoys: Decoys,
 }
 
-pub struct Trial {
+pub struct ProbeOutcome {
     pub is_timed_out: bool,
     pub output: String,
 }
@@ -116,7 +116,7 @@ impl<'a> Stage<'a> {
     pub fn command(
         &self,
         flags: &[&str],
-        prober: Prober,
+        kind: ProbeKind,
         task: &str,
         targets: &[impl AsRef<OsStr>],
     ) -> Command {
@@ -124,9 +124,9 @@ impl<'a> Stage<'a> {
         command.arg0("cloison").args(["--platform", self.platform, "verify-stage", "--workspace"]);
         command.arg(&self.workspace).args(flags);
         command.args(self.policy.file.iter().flat_map(|file| ["--policy".as_ref(), file.as_os_str()]));
-        match prober {
-            Prober::Shell => command.args(["--", "/bin/sh", "-c", SCRIPT, "probe"]),
-            Prober::Program => command.args(["--", PROGRAM, "verify-probe"]),
+        match kind {
+            ProbeKind::Shell => command.args(["--", "/bin/sh", "-c", SCRIPT, "probe"]),
+            ProbeKind::Program => command.args(["--", PROGRAM, "verify-probe"]),
         };
         command.arg(task).args(targets).stdin(Stdio::null());
         command.envs(self.secret_variables().into_iter().map(|name| (name, &self.secret)));
@@ -134,22 +134,22 @@ impl<'a> Stage<'a> {
     }
 
     /// Runs a probe. One that did not finish has proved nothing, and is an error.
-    pub fn run(&self, mut command: Command) -> Result<Trial> {
+    pub fn run(&self, mut command: Command) -> Result<ProbeOutcome> {
         let outcome = command.output().context("cannot run cloison again")?;
         self.check_interruption()?;
         let output = String::from_utf8_lossy(&outcome.stdout).into_owned();
         let is_timed_out = outcome.status.code() == Some(TIMED_OUT.into());
         let is_meant_to_wait = command.get_args().any(|argument| argument == "--timeout");
         if !(output.contains(DONE) || is_timed_out && is_meant_to_wait) {
-            let complaint = String::from_utf8_lossy(&outcome.stderr);
-            let cause = complaint.lines().last().map_or(outcome.status.to_string(), String::from);
+            let errors = String::from_utf8_lossy(&outcome.stderr);
+            let cause = errors.lines().last().map_or(outcome.status.to_string(), String::from);
             let message = format!("the probe did not run: {}", cause.trim_start_matches("cloison: "));
             bail!(Failure { status: OWN_FAILURE, message });
         }
-        Ok(Trial { is_timed_out, output })
+        Ok(ProbeOutcome { is_timed_out, output })
     }
 
-    pub fn probe(&self, prober: Prober, task: &str, targets: &[impl AsRef<OsStr>]) -> Result<Trial> {
-        self.run(self.command(&[], prober, task, targets))
+    pub fn probe(&self, kind: ProbeKind, task: &str, targets: &[impl AsRef<OsStr>]) -> Result<ProbeOutcome> {
+        self.run(self.command(&[], kind, task, targets))
     }
 }
