@@ -13,6 +13,9 @@ pub mod events;
 /// Wait queues, memory budgets, host clocks and ids.
 mod base;
 
+/// All that is particular to x86-64: registers, signal frames and CPUID.
+mod arch;
+
 /// Credentials and user namespaces.
 mod auth;
 

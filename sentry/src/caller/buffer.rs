@@ -8,8 +8,6 @@ use smallvec::SmallVec;
 /// The most that one call transfers (`MAX_RW_COUNT`).
 const MAX_TRANSFER: usize = 0x7fff_f000;
 const MAX_SEGMENTS: usize = 1024;
-/// Linux's `TASK_SIZE_MAX`.
-const USER_LIMIT: u64 = 0x7fff_ffff_f000;
 
 /// A task's buffer or `iovec` array, and how far a transfer has come in it.
 #[derive(Clone)]
@@ -40,7 +38,7 @@ impl<'a> UserBuffer<'a> {
     fn from_segments(task: &'a dyn Caller, segments: &[[u64; 2]]) -> SysResult<Self> {
         let mut buffer = Self { task, segments: SmallVec::new(), remaining: 0 };
         for &[address, length] in segments {
-            if address.checked_add(length).is_none_or(|end| end > USER_LIMIT) {
+            if address.checked_add(length).is_none_or(|end| end > crate::arch::TASK_SIZE_MAX) {
                 return Err(EFAULT);
             }
             let length = (length as usize).min(MAX_TRANSFER - buffer.remaining);

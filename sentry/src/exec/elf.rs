@@ -58,7 +58,7 @@ pub fn read_headers(
     if file_size < size_of::<FileHeader>() as u64 {
         return Err(truncated());
     }
-    if header.machine != elf::MACHINE_X86_64 || header.class != elf::CLASS_64 {
+    if header.machine != crate::arch::ELF_MACHINE || header.class != elf::CLASS_64 {
         return Err(malformed("the ELF file is not for x86-64"));
     }
     let count = usize::from(header.program_header_count);

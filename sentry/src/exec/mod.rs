@@ -17,7 +17,6 @@ use crate::kernel::task::AddressSpace;
 use crate::mm::MmBuilder;
 use crate::vfs::{self, Access, File, Lookup, VfsPath};
 use abi::raw::general::{S_ISGID, S_ISUID, S_IXGRP};
-use abi::registers::{Registers, flags};
 use elf::Elf;
 use platform::Context;
 use std::sync::atomic::Ordering::Relaxed;
@@ -168,13 +167,7 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
     });
     request.name.truncate(MAX_NAME);
     *task.name.lock() = request.name;
-    let registers = Registers {
-        rip: loader.as_ref().unwrap_or(&main).entry,
-        rsp: stack_pointer,
-        rflags: flags::INTERRUPT | 2,
-        ..Registers::default()
-    };
-    *task.context.lock() = Context { registers, ..Context::default() };
+    *task.context.lock() = Context::at_entry(loader.as_ref().unwrap_or(&main).entry, stack_pointer);
     Ok(())
 }
 

@@ -2,13 +2,14 @@
 
 use super::elf::Placed;
 use super::{Request, Strings};
+use crate::arch::PLATFORM;
 use crate::auth::Credentials;
 use crate::kernel::prelude::*;
 use crate::mm::{MmBuilder, MmLayout, VmFlags, Vma};
 use abi::memory::{PAGE_SIZE, Protection};
 use abi::raw::auxvec::*;
 use abi::resource::Resource;
-use platform::{FpState, GUEST_TOP, Mapping};
+use platform::{GUEST_TOP, Mapping};
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
@@ -20,7 +21,6 @@ const PROGRAM_BASE: u64 = 0x5555_5555_4000;
 const MAPPED_AT_ONCE: u64 = 8 << 20;
 /// The room kept for the stack to grow in is its limit, within these bounds.
 const ROOM: Range<u64> = 128 << 20..1 << 40;
-const PLATFORM: &[u8] = b"x86_64\0";
 
 pub struct Builder {
     top: u64,
@@ -103,7 +103,7 @@ impl Builder {
         let (capabilities, _) = rustix::param::linux_hwcap();
         let auxiliary = [
             (AT_SYSINFO_EHDR, platform::VDSO.start),
-            (AT_MINSIGSTKSZ, (FpState::frame_size() + size_of::<abi::registers::SignalFrame>() + 128) as u64),
+            (AT_MINSIGSTKSZ, crate::arch::signal_frame::min_stack_size()),
             (AT_HWCAP, capabilities as u64),
             (AT_PAGESZ, PAGE_SIZE),
             (AT_CLKTCK, abi::time::TICKS_PER_SECOND),

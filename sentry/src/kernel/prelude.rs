@@ -2,4 +2,4 @@
 
 pub use super::{Kernel, Task};
 pub use crate::prelude::*;
-pub use crate::{ipc::IpcCaller, mm::MmCaller, net::NetCaller, vfs::VfsCaller};
+pub use crate::{arch::ArchContext, ipc::IpcCaller, mm::MmCaller, net::NetCaller, vfs::VfsCaller};

@@ -33,6 +33,6 @@ pub fn declare_prefetches(platform: &Platform) {
         });
         platform.set_prefetch(row.number, prefetches);
     }
-    let frame = crate::kernel::signal::frame_size().try_into().map(|size| Prefetch::Stack { size });
+    let frame = crate::arch::signal_frame::size().try_into().map(|size| Prefetch::Stack { size });
     platform.set_prefetch(abi::sysno::rt_sigreturn, frame.into_iter());
 }

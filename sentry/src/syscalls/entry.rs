@@ -5,7 +5,6 @@ use crate::kernel::prelude::*;
 use crate::kernel::signal::{self, Interrupted};
 use crate::kernel::task::{NewTask, WorkFlags};
 use abi::process::WaitStatus;
-use abi::registers::{Registers, flags};
 use abi::signal::{SigInfo, Signal, code};
 use platform::{Context, Fault, Stop, Thread};
 use std::sync::atomic::Ordering::Relaxed;
@@ -35,7 +34,7 @@ async fn run(task: &Task) {
         let steps = !task.work_flags().is_empty() && Box::pin(prepare_to_run(task)).await;
         let Some(thread) = task.thread().ok().filter(|_| !task.is_exiting()) else { return };
         let mut context = *task.context.lock();
-        if context.gs_base != 0
+        if context.uses_gs_base()
             && let Ok(memory) = task.memory()
         {
             memory.forbid_patches(task).await;
@@ -43,7 +42,7 @@ async fn run(task: &Task) {
         let stop =
             if steps { Box::pin(step(&thread, &mut context)).await } else { thread.run(&mut context).await };
         lender.recall();
-        let call = (context.registers.rax as u32, context.registers.syscall_arguments());
+        let call = (context.syscall_number() as u32, context.syscall_arguments());
         fastpath::catch_up(task, matches!(stop, Stop::Syscall { .. }).then_some(call));
         drop(thread);
         let was_in_trampoline = !matches!(stop, Stop::Syscall { .. }) && leave_trampoline(task, &mut context);
@@ -53,27 +52,26 @@ async fn run(task: &Task) {
         }
         match stop {
             Stop::Syscall { trapped } => {
-                let number = context.registers.rax;
+                let number = context.syscall_number();
                 if trapped
                     && task.kernel.platform.can_patch()
                     && is_worth_patching(number)
                     && let Ok(memory) = task.memory()
                 {
-                    memory.note_trap(task, context.registers.rip).await;
+                    memory.note_trap(task, context.instruction_pointer()).await;
                 }
-                interrupted =
-                    serve_syscall(task, &context.registers, (!trapped).then_some(&mut lender)).await;
+                interrupted = serve_syscall(task, &context, (!trapped).then_some(&mut lender)).await;
             }
             // As on a Linux built without 32-bit support.
             Stop::ForeignSyscall => task.force_signal(SigInfo::kernel(Signal::SEGV)),
             // The guest has taken the GS base without asking. It tries again, unpatched.
-            Stop::Fault(_) if was_in_trampoline && context.gs_base != 0 => {}
+            Stop::Fault(_) if was_in_trampoline && context.uses_gs_base() => {}
             Stop::Fault(fault) => serve_fault(task, &fault).await,
             Stop::Interrupted => {}
             Stop::OrderFailed(error) => {
                 _ = task
                     .memory()
-                    .map(|memory| task.context.lock().registers.rax = memory.undo(error).return_value())
+                    .map(|memory| task.context.lock().set_return_value(memory.undo(error).return_value()))
             }
             Stop::Died(signal) => {
                 if signal == Signal::KILL && !task.is_exiting() {
@@ -91,7 +89,7 @@ async fn finish_orders(task: &Task) {
         memory
             .finish_orders(task)
             .await
-            .unwrap_or_else(|deferred| task.context.lock().registers.rax = deferred.return_value());
+            .unwrap_or_else(|deferred| task.context.lock().set_return_value(deferred.return_value()));
     }
 }
 
@@ -106,28 +104,20 @@ async fn prepare_to_run(task: &Task) -> bool {
 
 /// Runs with the trap flag, which the guest is not to see unless it has set it itself.
 async fn step(thread: &Thread, context: &mut Context) -> Stop {
-    let borrowed = flags::TRAP & !context.registers.rflags;
-    context.registers.rflags |= borrowed;
+    let is_ours = context.enable_single_step();
     let stop = thread.run(context).await;
-    context.registers.rflags &= !borrowed;
-    if let Stop::Syscall { .. } = stop {
-        context.registers.r11 &= !borrowed;
+    if is_ours {
+        context.disable_single_step(matches!(stop, Stop::Syscall { .. }));
     }
     stop
 }
 
 /// Returns the call if a signal has cut it short.
-async fn serve_syscall(
-    task: &Task,
-    registers: &Registers,
-    lender: Option<&mut Lender>,
-) -> Option<Interrupted> {
+async fn serve_syscall(task: &Task, context: &Context, lender: Option<&mut Lender>) -> Option<Interrupted> {
     let call = if task.work_flags().intersects(WorkFlags::TRACED | WorkFlags::FILTERED) {
-        Box::pin(task.admit_syscall())
-            .await
-            .map(|number| (number, task.context.lock().registers.syscall_arguments()))
+        Box::pin(task.admit_syscall()).await.map(|number| (number, task.context.lock().syscall_arguments()))
     } else {
-        Some((registers.rax, registers.syscall_arguments()))
+        Some((context.syscall_number(), context.syscall_arguments()))
     };
     let (mut interrupted, mut keeps_mask) = (None, false);
     if let Some((number, arguments)) = call {
@@ -136,7 +126,7 @@ async fn serve_syscall(
             fastpath::look_ahead(task, &thread, lender, number as u32, &arguments, result);
         }
         task.keep_deadline(false);
-        task.context.lock().registers.rax = result.unwrap_or_else(Errno::to_register);
+        task.context.lock().set_return_value(result.unwrap_or_else(Errno::to_register));
         interrupted = result.err().filter(|code| code.is_restart()).map(|code| Interrupted { number, code });
         keeps_mask = result == Err(EINTR);
     }
@@ -161,8 +151,9 @@ fn is_worth_patching(number: u64) -> bool {
 
 /// Makes sure that the guest never sees an address in a trampoline.
 fn leave_trampoline(task: &Task, context: &mut Context) -> bool {
-    let original = task.with_space(|_, memory| memory.original_address(context.registers.rip)).flatten();
-    original.inspect(|address| context.registers.rip = *address).is_some()
+    let original =
+        task.with_space(|_, memory| memory.original_address(context.instruction_pointer())).flatten();
+    original.inspect(|address| context.set_instruction_pointer(*address)).is_some()
 }
 
 async fn serve_fault(task: &Task, fault: &Fault) {

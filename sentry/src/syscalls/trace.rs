@@ -107,6 +107,6 @@ impl Call {
 }
 
 pub fn trace_fault(task: &Task, fault: &platform::Fault) {
-    let rip = task.context.lock().registers.rip;
+    let rip = task.context.lock().instruction_pointer();
     log::info!(target: "strace", "[{}] --- {:?} code {} for {:#x} at {rip:#x} ---", task.tid(), fault.signal, fault.code, fault.address);
 }

@@ -14,7 +14,10 @@ use zerocopy::IntoBytes;
 const MAX_FILES_NOTE: usize = 4 << 20;
 
 fn encode(kind: u32, parts: &[&[u8]]) -> Vec<u8> {
-    let owner: &[u8] = if kind == note::X86_XSTATE { b"LINUX\0" } else { b"CORE\0" };
+    encode_for(b"CORE\0", kind, parts)
+}
+
+fn encode_for(owner: &[u8], kind: u32, parts: &[&[u8]]) -> Vec<u8> {
     let body = parts.concat();
     let mut bytes = [owner.len() as u32, body.len() as u32, kind].as_bytes().to_vec();
     for part in [owner, &body] {
@@ -41,13 +44,14 @@ pub async fn of_thread(task: &Task, info: &SigInfo) -> Vec<u8> {
             [task.pending_signals().0, task.signal_mask().0].as_bytes(),
             ids(task, task.tid()).as_bytes(),
             [own.user, own.system, children.user, children.system].map(Timeval::from).as_bytes(),
-            task.general_registers().as_bytes(),
+            task.user_regs().general().as_bytes(),
             u64::from(area.is_ok()).as_bytes(),
         ],
     );
     if let Ok(area) = area {
-        notes.extend(encode(note::FP_REGISTERS, &[&area[..FpState::LEGACY_SIZE]]));
-        notes.extend(encode(note::X86_XSTATE, &[&area]));
+        for (kind, owner, contents) in crate::arch::user_regs::fp_notes(&area) {
+            notes.extend(encode_for(owner, kind, &[contents]));
+        }
     }
     notes
 }

@@ -59,7 +59,7 @@ impl Futex {
         let key = task.with_space(|_, memory| {
             let own = Key::Private { memory: memory.id, address: address.0 };
             if private {
-                return (address.0 < 1 << 47).then_some(own);
+                return (address.0 < crate::arch::USER_ADDRESS_END).then_some(own);
             }
             memory.with_vma(address.0, |vma| match &vma.file {
                 _ if vma.protection.is_empty() => None,

@@ -10,7 +10,6 @@ mod registers;
 mod stops;
 
 pub use link::poll_tracees;
-pub use registers::{GENERAL_SIZE, RegisterSet};
 
 use crate::auth::Credentials;
 use crate::kernel::prelude::*;
@@ -18,7 +17,7 @@ use crate::kernel::task::WorkFlags;
 use abi::raw::ptrace::*;
 use abi::signal::{SigInfo, Signal};
 
-/// In `orig_rax`, when the task did not stop in a syscall.
+/// `Tracing::syscall` of a task that did not stop in one.
 const NO_SYSCALL: u64 = u64::MAX;
 
 bitflags::bitflags! {
@@ -67,10 +66,9 @@ pub struct Tracing {
     link: Option<PtraceLink>,
     /// It outlasts the link, so that a tracer can leave a signal behind as it detaches.
     stop: Option<Stop>,
-    /// `orig_rax`
+    /// The number of the syscall that it has stopped in.
     syscall: u64,
-    /// The first four debug registers. They do nothing, since the one that enables them cannot be set.
-    watched_addresses: [u64; 4],
+    debug_registers: crate::arch::user_regs::DebugRegisters,
 }
 
 #[derive(Clone)]

@@ -96,7 +96,7 @@ impl Task {
     }
 
     fn interrupted_call(&self) -> Option<Interrupted> {
-        let (number, result) = (self.traced_syscall(), self.context.lock().registers.rax);
+        let (number, result) = (self.traced_syscall(), self.context.lock().return_value());
         let code =
             Errno::from_register(result).err().filter(|code| code.is_restart() && number as i32 >= 0)?;
         Some(Interrupted { number, code })
@@ -176,7 +176,8 @@ impl Task {
     /// Puts a syscall before the tracer and the filters. Returns the number of the call to make, with the
     /// arguments that are now in the registers; or nothing, with the result in `rax`.
     pub async fn admit_syscall(&self) -> Option<u64> {
-        let number = std::mem::replace(&mut self.context.lock().registers.rax, ENOSYS.to_register());
+        let number = self.context.lock().syscall_number();
+        self.context.lock().set_return_value(ENOSYS.to_register());
         self.tracing.lock().syscall = number;
         let resume_mode = self.resume_mode();
         if resume_mode.stops_at_syscalls || resume_mode.skips_syscalls {
@@ -189,7 +190,7 @@ impl Task {
         while self.work_flags().contains(WorkFlags::FILTERED) {
             match self.filter_syscall(self.traced_syscall()) {
                 Verdict::Skip(result) => {
-                    self.context.lock().registers.rax = result;
+                    self.context.lock().set_return_value(result);
                     return None;
                 }
                 // What the tracer makes of the call is judged again.
@@ -215,7 +216,7 @@ impl Task {
         match self.resume_mode() {
             resume_mode if resume_mode.skips_syscalls || self.is_exiting() => {}
             resume_mode if resume_mode.steps => {
-                let address = self.context.lock().registers.rip;
+                let address = self.context.lock().instruction_pointer();
                 self.force_signal(SigInfo::fault(Signal::TRAP, TRAP_BRKPT as i32, address));
             }
             resume_mode if resume_mode.stops_at_syscalls => {

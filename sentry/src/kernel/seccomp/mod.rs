@@ -137,15 +137,15 @@ impl Task {
 
     /// Judges the syscall with this number whose arguments are in the registers, and sends what signals are due.
     pub fn filter_syscall(&self, number: u64) -> Verdict {
-        let (mode, registers) = (self.seccomp_mode(), self.context.lock().registers);
+        let (mode, context) = (self.seccomp_mode(), *self.context.lock());
         if let Mode::Strict = mode {
             let is_allowed =
                 matches!(number as u32, sysno::read | sysno::write | sysno::exit | sysno::rt_sigreturn);
             return if is_allowed { Verdict::Allow } else { self.end_thread_by(Signal::KILL, number) };
         }
-        let call = u64::from(number as u32) | u64::from(AUDIT_ARCH_X86_64) << 32;
-        let [a, b, c, d, e, f] = registers.syscall_arguments();
-        let input = zerocopy::transmute!([call, registers.rip, a, b, c, d, e, f]);
+        let call = u64::from(number as u32) | u64::from(crate::arch::AUDIT_ARCH) << 32;
+        let [a, b, c, d, e, f] = context.syscall_arguments();
+        let input = zerocopy::transmute!([call, context.instruction_pointer(), a, b, c, d, e, f]);
         let results = mode.filters().map(|filter| (filter.program.run(&input), filter.is_logged));
         let gravest = results.min_by_key(|(result, _)| (result & SECCOMP_RET_ACTION_FULL) as i32);
         let (result, is_logged) = gravest.unwrap_or((SECCOMP_RET_ALLOW, false));
@@ -160,13 +160,13 @@ impl Task {
             // As when nobody listens.
             SECCOMP_RET_USER_NOTIF => Verdict::Skip(ENOSYS.to_register()),
             SECCOMP_RET_TRAP => {
-                let info = SigInfo::new(Signal::SYS, SIGNAL_CODE, &[registers.rip, call]);
+                let info = SigInfo::new(Signal::SYS, SIGNAL_CODE, &[context.instruction_pointer(), call]);
                 self.force_signal(SigInfo { errno: data as i32, ..info });
                 Verdict::Skip(number)
             }
             SECCOMP_RET_KILL_THREAD => self.end_thread_by(Signal::SYS, number),
             _ => {
-                self.die_by(SigInfo::new(Signal::SYS, SIGNAL_CODE, &[registers.rip, call]));
+                self.die_by(SigInfo::new(Signal::SYS, SIGNAL_CODE, &[context.instruction_pointer(), call]));
                 Verdict::Skip(number)
             }
         }

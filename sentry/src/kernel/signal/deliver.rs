@@ -7,8 +7,6 @@ use crate::kernel::task::{TaskState, WorkFlags};
 use abi::signal::{ActionFlags, SigAction, SigInfo, Signal, SignalSet};
 use std::sync::atomic::Ordering::Relaxed;
 
-const SYSCALL_LENGTH: u64 = 2;
-
 /// A syscall that ended with one of the restart codes.
 #[derive(Clone, Copy)]
 pub struct Interrupted {
@@ -23,11 +21,11 @@ impl Interrupted {
             self.code == ERESTARTNOINTR || self.code == ERESTARTSYS && action.has(ActionFlags::RESTART)
         });
         task.keep_deadline(restarts && self.code == ERESTART_RESTARTBLOCK);
-        let registers = &mut task.context.lock().registers;
+        let mut context = task.context.lock();
         if restarts {
-            (registers.rax, registers.rip) = (self.number, registers.rip.wrapping_sub(SYSCALL_LENGTH));
+            context.restart_syscall(self.number);
         } else {
-            registers.rax = EINTR.to_register();
+            context.set_return_value(EINTR.to_register());
         }
     }
 }

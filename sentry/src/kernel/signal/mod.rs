@@ -12,7 +12,7 @@ mod thread;
 
 pub use actions::Actions;
 pub use deliver::{Interrupted, handle_signals};
-pub use frame::{frame_size, return_from_handler};
+pub use frame::return_from_handler;
 pub use pending::{FROM_TIMER, Pending, QueueCount};
 pub use signalfd::SignalFd;
 pub use thread::ThreadSignals;

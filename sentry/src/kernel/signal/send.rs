@@ -186,7 +186,7 @@ impl Task {
     }
 
     pub fn take_fault(&self, fault: &platform::Fault) {
-        self.signals.lock().last_fault = [fault.trap_number, fault.error_code, fault.address];
+        self.signals.lock().last_fault = Some(*fault);
         self.force_signal(SigInfo::fault(fault.signal, fault.code, fault.address));
     }
 

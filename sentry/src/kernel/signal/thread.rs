@@ -17,8 +17,7 @@ pub struct ThreadSignals {
     pub pending: Pending,
     /// Its size is 0 if there is none.
     pub(super) stack: SignalStack,
-    /// The last fault's trap number, error code and address, which every frame shows.
-    pub(super) last_fault: [u64; 3],
+    pub(super) last_fault: Option<platform::Fault>,
 }
 
 impl ThreadSignals {

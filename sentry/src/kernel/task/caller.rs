@@ -153,7 +153,7 @@ impl MmCaller for Task {
     }
 
     fn instruction_pointer(&self) -> u64 {
-        self.context.lock().registers.rip
+        self.context.lock().instruction_pointer()
     }
 
     fn is_exiting(&self) -> bool {

@@ -62,7 +62,7 @@ impl CloneRequest {
         if inconsistent {
             return Err(EINVAL);
         }
-        if has(CloneFlags::SETTLS) && self.tls >= 1 << 47 {
+        if has(CloneFlags::SETTLS) && self.tls >= crate::arch::USER_ADDRESS_END {
             return Err(EPERM);
         }
         let (limit, credentials) = (task.limit(Resource::Processes).soft, task.credentials());
@@ -196,12 +196,12 @@ impl Task {
 
     fn pass_on(&self, child: &Task, request: &CloneRequest) {
         let mut context = *self.context.lock();
-        context.registers.rax = 0;
+        context.set_return_value(0);
         if request.stack != 0 {
-            context.registers.rsp = request.stack;
+            context.set_stack_pointer(request.stack);
         }
         if request.flags.contains(CloneFlags::SETTLS) {
-            context.fs_base = request.tls;
+            context.set_tls(request.tls);
         }
         *child.context.lock() = context;
         let shares_stack = request.flags & (CloneFlags::VM | CloneFlags::VFORK) != CloneFlags::VM;

@@ -11,7 +11,6 @@ mod namespaces;
 mod network;
 mod pagemap;
 mod process;
-pub mod processor;
 mod settings;
 mod status;
 mod system;

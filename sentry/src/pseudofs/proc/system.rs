@@ -1,7 +1,7 @@
 //! The files about the sandbox as a whole.
 
 use super::About;
-use super::processor::PROCESSOR;
+use crate::arch::cpuid::PROCESSOR;
 use crate::kernel::prelude::*;
 use crate::kernel::task::TaskState;
 use crate::kernel::{RELEASE, VERSION};

@@ -2,9 +2,9 @@
 
 mod network;
 
-use super::proc::processor::{Cache, PROCESSOR};
 use super::synthetic::Item::{self, Directory, File, Numbered};
 use super::synthetic::{Series, Subject, Synthetic, line};
+use crate::arch::cpuid::{Cache, PROCESSOR};
 use crate::kernel::prelude::*;
 use crate::vfs::FileSystem;
 use platform::runtime::cpu_count;

@@ -71,7 +71,9 @@ async fn mmap(
 }
 
 async fn munmap(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {
-    let range = page_range(address, length).ok().filter(|range| !range.is_empty() && range.end < 1 << 47);
+    let range = page_range(address, length)
+        .ok()
+        .filter(|range| !range.is_empty() && range.end < crate::arch::USER_ADDRESS_END);
     task.memory()?.unmap(task, range.ok_or(EINVAL)?).await
 }
 

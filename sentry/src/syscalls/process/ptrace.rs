@@ -1,10 +1,10 @@
 //! ptrace(2).
 
+use crate::arch::user_regs::{GENERAL_SIZE, RegisterSet};
 use crate::kernel::prelude::*;
-use crate::kernel::ptrace::{Cause, Event, GENERAL_SIZE, Options, RegisterSet, ResumeMode, Stop};
+use crate::kernel::ptrace::{Cause, Event, Options, ResumeMode, Stop};
 use crate::kernel::task::{TaskState, WorkFlags};
 use abi::raw::ptrace::*;
-use abi::registers::base;
 use abi::signal::{SigInfo, Signal, SignalSet};
 use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
@@ -68,8 +68,10 @@ async fn on_stopped(
 
         PTRACE_PEEKTEXT | PTRACE_PEEKDATA => task.write(data.cast(), &peek(tracee, address)?),
         PTRACE_POKETEXT | PTRACE_POKEDATA => poke(task, tracee, address, data.as_bytes()).await,
-        PTRACE_PEEKUSR => task.write(data.cast(), &tracee.user_word(address as usize)?),
-        PTRACE_POKEUSR => tracee.set_user_word(address as usize, data.0),
+        PTRACE_PEEKUSR => task.write(data.cast(), &tracee.user_regs().word(address as usize)?),
+        PTRACE_POKEUSR => {
+            tracee.user_regs().with_word(address as usize, data.0).map(|new| tracee.set_user_regs(new))
+        }
         PTRACE_ARCH_PRCTL => transfer_base(task, tracee, data.0 as u32, address),
         PTRACE_GETREGS => task.write_bytes(data, &task.registers_of(tracee, RegisterSet::General).await?),
         PTRACE_GETFPREGS => task.write_bytes(data, &task.registers_of(tracee, RegisterSet::Legacy).await?),
@@ -100,17 +102,10 @@ async fn on_stopped(
 }
 
 fn transfer_base(task: &Task, tracee: &Task, code: u32, value: u64) -> SysResult<()> {
-    /// Offsets in `struct user`.
-    const FS_BASE: usize = 168;
-    const GS_BASE: usize = 176;
-    let get = |offset| task.write(UserAddr(value).cast(), &tracee.user_word(offset)?);
-    match code {
-        base::GET_FS => get(FS_BASE),
-        base::GET_GS => get(GS_BASE),
-        base::SET_FS => tracee.set_user_word(FS_BASE, value).or(Err(EPERM)),
-        base::SET_GS => tracee.set_user_word(GS_BASE, value).or(Err(EPERM)),
-        _ => Err(EINVAL),
-    }
+    let mut context = *tracee.context.lock();
+    crate::arch::access_base(&mut context, code, value, |word| task.write(UserAddr(value).cast(), &word))?;
+    *tracee.context.lock() = context;
+    Ok(())
 }
 
 /// A tracee may have executed a program that its tracer is not allowed to read.
@@ -169,20 +164,24 @@ fn peek_signals(task: &Task, tracee: &Task, arguments: UserAddr, out: UserPtr<Si
 
 /// Writes as much of a `struct ptrace_syscall_info` as there is room for, and returns its whole size.
 fn syscall_info(task: &Task, tracee: &Task, stop: &Stop, room: usize, out: UserAddr) -> SysResult<usize> {
-    let registers = tracee.context.lock().registers;
-    let call = [&[tracee.traced_syscall()][..], &registers.syscall_arguments()].concat();
+    let context = *tracee.context.lock();
+    let call = [&[tracee.traced_syscall()][..], &context.syscall_arguments()].concat();
     let (kind, details) = match stop.cause {
         Cause::SyscallEntry => (PTRACE_SYSCALL_INFO_ENTRY, call.as_bytes().into()),
         Cause::SyscallExit => {
-            let is_error = Errno::from_register(registers.rax).is_err();
-            (PTRACE_SYSCALL_INFO_EXIT, [registers.rax.as_bytes(), is_error.as_bytes()].concat())
+            let is_error = Errno::from_register(context.return_value()).is_err();
+            (PTRACE_SYSCALL_INFO_EXIT, [context.return_value().as_bytes(), is_error.as_bytes()].concat())
         }
         Cause::Event(Event::Seccomp, _) => {
             (PTRACE_SYSCALL_INFO_SECCOMP, [call.as_bytes(), (stop.message as u32).as_bytes()].concat())
         }
         _ => (PTRACE_SYSCALL_INFO_NONE, Vec::new()),
     };
-    let info =
-        [[kind, AUDIT_ARCH_X86_64].as_bytes(), [registers.rip, registers.rsp].as_bytes(), &details].concat();
+    let info = [
+        [kind, crate::arch::AUDIT_ARCH].as_bytes(),
+        [context.instruction_pointer(), context.stack_pointer()].as_bytes(),
+        &details,
+    ]
+    .concat();
     task.write_bytes(out, &info[..info.len().min(room)]).map(|()| info.len())
 }

@@ -2,7 +2,6 @@
 
 use crate::kernel::prelude::*;
 use abi::process::WaitStatus;
-use abi::registers::base;
 use std::sync::atomic::Ordering::Relaxed;
 
 const ROBUST_HEAD_SIZE: usize = 24;
@@ -45,20 +44,9 @@ pub fn get_robust_list(
 }
 
 pub fn arch_prctl(task: &Task, request: u32, address: UserAddr) -> SysResult<u64> {
-    const GET_CPUID: u32 = 0x1011;
-    const SET_CPUID: u32 = 0x1012;
-    let mut context = task.context.lock();
-    match request {
-        base::SET_FS | base::SET_GS if address.0 >= (1 << 47) - abi::memory::PAGE_SIZE => return Err(EPERM),
-        base::SET_FS => context.fs_base = address.0,
-        base::SET_GS => context.gs_base = address.0,
-        base::GET_FS => task.write(address.cast(), &context.fs_base)?,
-        base::GET_GS => task.write(address.cast(), &context.gs_base)?,
-        GET_CPUID => return Ok(1),
-        SET_CPUID => return Err(ENODEV),
-        _ => return Err(unsupported("this arch_prctl request", EINVAL)),
-    }
-    Ok(0)
+    crate::arch::arch_prctl(&mut task.context.lock(), request, address.0, |word| {
+        task.write(address.cast(), &word)
+    })
 }
 
 pub fn personality(task: &Task, new: u32) -> SysResult<u64> {

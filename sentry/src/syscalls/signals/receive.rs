@@ -101,7 +101,7 @@ pub async fn rt_sigreturn(task: &Task) -> SysResult<u64> {
 }
 
 pub fn sigaltstack(task: &Task, new: UserPtr<SignalStack>, old: UserPtr<SignalStack>) -> SysResult<()> {
-    let (new, pointer) = (task.read_optional(new)?, task.context.lock().registers.rsp);
+    let (new, pointer) = (task.read_optional(new)?, task.context.lock().stack_pointer());
     let previous = task.signals.lock().stack(pointer);
     new.map_or(Ok(()), |new| task.signals.lock().set_stack(new, pointer))?;
     task.write_optional(old, &previous)

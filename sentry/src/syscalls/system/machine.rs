@@ -17,7 +17,7 @@ pub fn uname(task: &Task, out: UserPtr<[[u8; MAX_NAME + 1]; 6]>) -> SysResult<()
         &names.host[..],
         kernel::RELEASE.as_bytes(),
         kernel::VERSION.as_bytes(),
-        b"x86_64",
+        crate::arch::MACHINE.as_bytes(),
         &names.domain,
     ];
     task.write(
