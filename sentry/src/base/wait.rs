@@ -100,6 +100,11 @@ impl Notify {
         }
     }
 
+    /// Whether its future waits, and has not been woken.
+    pub fn has_sleeper(&self) -> bool {
+        self.0.lock().1.is_some()
+    }
+
     pub async fn notified(&self) {
         std::future::poll_fn(|context| {
             let mut state = self.0.lock();

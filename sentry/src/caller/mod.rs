@@ -4,9 +4,11 @@
 
 mod buffer;
 mod copy;
+mod restart;
 
 pub use buffer::UserBuffer;
 pub use copy::UserCopy;
+pub use restart::RestartBlock;
 
 use crate::auth::{Credentials, IdKind, NsCommon};
 use crate::base::{BoxFuture, Budget, Notify, WaitError, WaitQueue, Watcher};
@@ -57,6 +59,11 @@ pub trait Caller: Any + Send + Sync {
     /// Whether a wait must end so that a signal can be dealt with.
     fn is_interrupted(&self) -> bool;
 
+    /// Whether a wait must end because the sandbox is being frozen.
+    fn must_unwind(&self) -> bool;
+
+    fn restart_block(&self) -> &RestartBlock;
+
     /// What ends its `sleep`.
     fn notify(&self) -> &Arc<Notify>;
 
@@ -75,13 +82,18 @@ pub trait SignalTarget: Send + Sync {
 
 /// Waiting and id translation, for every `Caller`.
 pub trait CallerExt: Caller {
+    /// The deadline for a syscall's relative timeout. See `RestartBlock`.
+    fn deadline_after(&self, timeout: std::time::Duration) -> Instant {
+        self.restart_block().deadline_after(timeout)
+    }
+
     /// What to put on a queue so that it wakes this task.
     fn watcher(&self) -> Arc<dyn Watcher> {
         self.notify().clone()
     }
 
-    /// Calls `attempt` now and whenever this task is woken, until it gives a value, a signal is pending or
-    /// the deadline passes. Put `self.watcher()` on the queues that matter first.
+    /// Calls `attempt` now and whenever this task is woken, until it gives a value, the deadline passes, a signal is
+    /// pending or the freezer unwinds the call. Put `self.watcher()` on the queues that matter first.
     fn wait_until<T>(
         &self,
         deadline: Option<Instant>,
@@ -97,6 +109,10 @@ pub trait CallerExt: Caller {
                     return Err(WaitError::TimedOut);
                 }
                 if self.is_interrupted() {
+                    return Err(WaitError::Interrupted);
+                }
+                if self.must_unwind() {
+                    self.restart_block().set_unwound();
                     return Err(WaitError::Interrupted);
                 }
                 if let (Some(deadline), None) = (deadline, &timer) {

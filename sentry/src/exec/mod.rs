@@ -1,4 +1,4 @@
-//! Executing a program.
+//! Loading a program.
 //!
 //! The new address space is built in a fresh host process before anything of the old one is given up, so
 //! every failure is an error that the caller sees, and none of the old program's code survives.
@@ -11,9 +11,8 @@ mod strings;
 pub use strings::Strings;
 
 use crate::auth::Credentials;
-use crate::events::AuditEvent;
 use crate::kernel::prelude::*;
-use crate::kernel::task::AddressSpace;
+use crate::kernel::task::{AddressSpace, Binprm};
 use crate::mm::MmBuilder;
 use crate::vfs::{self, Access, File, Lookup, VfsPath};
 use abi::raw::general::{S_ISGID, S_ISUID, S_IXGRP};
@@ -90,20 +89,8 @@ fn credentials_for(task: &Task, program: &VfsPath) -> SysResult<Credentials> {
     ))
 }
 
-fn take_on(task: &Task, mut credentials: Credentials) {
-    let old = task.credentials();
-    // A tracer may have attached while the program was being loaded. None can while the registry is locked.
-    let task_set = credentials.exposes_more_than(&old).then(|| task.kernel.tasks.lock());
-    let is_unsafe = task_set.is_some() && !task.is_tracer_privileged(&old.namespace);
-    if is_unsafe {
-        let confined =
-            Credentials { no_new_privileges: true, ..Credentials::clone(&old) }.after_exec(None, None);
-        credentials = Credentials { no_new_privileges: old.no_new_privileges, ..confined };
-    }
-    task.set_credentials(credentials);
-}
-
-pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
+/// It changes nothing of the task: `Task::commit_exec` does that.
+pub async fn load(task: &Task, mut request: Request) -> Result<Binprm, Failure> {
     if request.arguments.count() == 0 {
         request.arguments.push(b"");
     }
@@ -145,30 +132,15 @@ pub async fn execute(task: &Task, mut request: Request) -> Result<(), Failure> {
         }
     }
     let is_readable = program.file.location.check_access(task, Access::READ).is_ok();
-
-    task.de_thread().await?;
-    task.unshare_files()?;
-    task.release_mm().await;
     memory.dumpable.store(is_readable && !credentials.is_elevated(), Relaxed);
-    take_on(task, credentials);
-    task.set_space(Some(AddressSpace { memory: memory.into(), thread: Arc::new(thread) }));
-    task.files().close_for_exec();
-    task.reset_signals_for_exec();
-    task.process.delete_posix_timers();
-    {
-        let mut family = task.process.family.lock();
-        (family.has_executed, family.exit_signal) = (true, Some(abi::signal::Signal::CHLD));
-    }
-    task.kernel.listeners.audit(|| AuditEvent::Exec {
-        pid: task.process.pid,
-        uid: task.credentials().uid.effective,
-        program: program.file.location.path(task),
-        arguments: request.arguments.bytes().into(),
-    });
     request.name.truncate(MAX_NAME);
-    *task.name.lock() = request.name;
-    *task.context.lock() = Context::at_entry(loader.as_ref().unwrap_or(&main).entry, stack_pointer);
-    Ok(())
+    Ok(Binprm {
+        space: AddressSpace { memory: memory.into(), thread: Arc::new(thread) },
+        credentials,
+        context: Context::at_entry(loader.as_ref().unwrap_or(&main).entry, stack_pointer),
+        name: request.name,
+        arguments: request.arguments.bytes().into(),
+    })
 }
 
 pub fn base_name(path: &[u8]) -> Vec<u8> {

@@ -23,10 +23,10 @@ pub enum Timeout {
 }
 
 impl Timeout {
-    pub fn of(timeout: Option<std::time::Duration>) -> Self {
+    pub fn of(task: &dyn VfsCaller, timeout: Option<std::time::Duration>) -> Self {
         match timeout {
             Some(timeout) if timeout.is_zero() => Self::None,
-            Some(timeout) => Self::Until(Instant::after(timeout)),
+            Some(timeout) => Self::Until(task.deadline_after(timeout)),
             None => Self::Forever,
         }
     }

@@ -2,6 +2,7 @@
 //! and membership of namespaces. As in Linux's kernel/, these use each other.
 
 pub mod core_dump;
+mod freezer;
 pub mod futex;
 mod memory_stats;
 pub mod namespace;
@@ -50,6 +51,7 @@ pub struct Kernel {
     /// Made when it is first read.
     pub boot_id: OnceLock<SysResult<Vec<u8>>>,
     pub tasks: Mutex<task::TaskSet>,
+    pub freezer: freezer::Freezer,
     load: Mutex<task::Load>,
     memory_stats: memory_stats::MemoryStats,
     pub futexes: futex::Futexes,
@@ -78,6 +80,7 @@ impl Kernel {
             nsfs_device: vfs.new_device_id(),
             boot_id: OnceLock::new(),
             tasks: Mutex::default(),
+            freezer: Default::default(),
             load: task::Load::since(time::uptime()).into(),
             memory_stats: Default::default(),
             futexes: Default::default(),

@@ -2,12 +2,12 @@
 
 use super::{Outgoing, Received, Socket};
 use crate::base::{Sink, Source, WaitError, Watch, Watcher};
+use crate::caller::UserBuffer;
 use crate::prelude::*;
 use crate::vfs::{self, ByteStream, File, FileOps, Io, Pollable, VfsCaller, VfsPath};
 use abi::file::{FileKind, OpenFlags};
 use abi::socket::{AF_UNIX, MessageFlags, SocketKind};
 use abi::{poll::Events, signal::Signal};
-use platform::runtime::Instant;
 use std::time::Duration;
 
 pub struct SocketFile {
@@ -50,7 +50,7 @@ impl SocketFile {
         let timeout = self.timeout(direction);
         let _watch = self.watch(task, direction, task.watcher());
         let retry = || Some(attempt()).filter(|result| !matches!(result, Err(EAGAIN)));
-        match task.wait_until(timeout.map(Instant::after), retry).await {
+        match task.wait_until(timeout.map(|timeout| task.deadline_after(timeout)), retry).await {
             Ok(result) => result,
             Err(WaitError::TimedOut) => Err(EAGAIN),
             Err(WaitError::Interrupted) => Err(if timeout.is_some() { EINTR } else { ERESTARTSYS }),
@@ -88,16 +88,22 @@ impl SocketFile {
     }
 
     pub async fn send(&self, task: &dyn VfsCaller, mut message: Outgoing<'_>) -> SysResult<usize> {
-        let (flags, mut sent) = (message.flags, 0);
+        let (flags, mut sent, restart) = (message.flags, 0, task.restart_block());
+        if restart.progress() > 0 {
+            message.data.advance(restart.progress());
+            message.ancillary = Default::default();
+        }
         let outcome =
             self.persist(task, Events::OUT, flags, || self.send_rest(task, &mut message, &mut sent)).await;
-        self.conclude_send(task, flags, sent, outcome)
+        // As in one call, no `SIGPIPE` comes once some bytes are sent.
+        let flags = if restart.progress() > 0 { flags | MessageFlags::NOSIGNAL } else { flags };
+        restart.add_progress(self.conclude_send(task, flags, sent, outcome))
     }
 
     pub async fn receive(
         &self,
         task: &dyn VfsCaller,
-        sink: &mut dyn Sink,
+        sink: &mut UserBuffer<'_>,
         flags: MessageFlags,
     ) -> SysResult<Received> {
         // No one waits for an error.
@@ -108,7 +114,9 @@ impl SocketFile {
             _ if flags.contains(MessageFlags::WAITALL) => sink.room(),
             _ => sink.room().min(self.socket.common().options.lock().low_water),
         };
-        let mut whole = Received::default();
+        let earlier = task.restart_block().progress();
+        sink.advance(earlier);
+        let (enough, mut whole) = (enough.saturating_sub(earlier), Received::default());
         let gather = || loop {
             let part = self.socket.receive(task, sink, flags)?;
             let is_last = part.count == 0 || part.ancillary.rights.is_some();
@@ -120,12 +128,12 @@ impl SocketFile {
             }
         };
         match self.persist(task, Events::IN, flags, gather).await {
-            Err(error) if whole.count == 0 => return Err(error),
+            Err(error) if earlier + whole.count == 0 => return Err(error),
             // The next call reports it.
             Err(ECONNRESET) => self.socket.common().set_error(ECONNRESET),
             _ => {}
         }
-        Ok(whole)
+        Ok(Received { count: task.restart_block().add_progress(Ok(whole.count))?, ..whole })
     }
 }
 

@@ -19,6 +19,9 @@ use crate::vfs::Drivers;
 use platform::Platform;
 use std::os::fd::OwnedFd;
 
+/// Linux's freezer waits as long.
+const FREEZE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(20);
+
 /// The kernel, as seen from outside.
 #[derive(Clone, Copy)]
 pub struct Sandbox {
@@ -53,6 +56,18 @@ impl Sandbox {
 
     pub fn set_resource_limits(self, resource_limits: ResourceLimits) {
         self.kernel.set_resource_limits(resource_limits);
+    }
+
+    /// Stops every task at a point where no syscall handler is in flight. If it fails, the sandbox runs on, and the error
+    /// is one line that names the cause.
+    pub async fn freeze(self) -> Result<(), String> {
+        let explain =
+            |threads| format!("these threads were still in a syscall after {FREEZE_TIMEOUT:?}: {threads:?}");
+        self.kernel.freeze(FREEZE_TIMEOUT).await.map_err(explain)
+    }
+
+    pub async fn thaw(self) {
+        self.kernel.thaw(FREEZE_TIMEOUT).await;
     }
 
     /// Gives the kernel a socket on which to send each `MemoryQuery`.

@@ -151,7 +151,8 @@ async fn set_up(
         arguments: config.arguments.iter().collect(),
         environment: config.environment.iter().collect(),
     };
-    exec::execute(task, request).await.map_err(|failure| cannot_execute(command, failure))?;
+    let program = exec::load(task, request).await.map_err(|failure| cannot_execute(command, failure))?;
+    task.commit_exec(program).await.map_err(|error| cannot_execute(command, error.into()))?;
     Ok(console)
 }
 

@@ -7,7 +7,7 @@ use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::file::Notice;
 use abi::{file::OpenFlags, poll::Events};
-use platform::{Loan, runtime::Instant};
+use platform::Loan;
 use std::any::Any;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
@@ -173,7 +173,7 @@ impl File {
         }
         let _watch = self.watch(task, events, task.watcher());
         let retry = || Some(attempt()).filter(|result| !matches!(result, Err(EAGAIN)));
-        match task.wait_until(timeout.map(Instant::after), retry).await {
+        match task.wait_until(timeout.map(|timeout| task.deadline_after(timeout)), retry).await {
             Ok(result) => result,
             Err(WaitError::TimedOut) => Err(EAGAIN),
             Err(WaitError::Interrupted) => Err(if timeout.is_some() { EINTR } else { ERESTARTSYS }),

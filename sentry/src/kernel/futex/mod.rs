@@ -199,15 +199,25 @@ impl Futexes {
         if futex.key == lock.key {
             return Err(EINVAL);
         }
-        let waiter = self.enqueue(task, futex, expected, 0, Some(lock.key))?;
-        match task.wait_until(deadline, || waiter.is_woken().then_some(())).await {
-            Err(WaitError::TimedOut) if self.cancel(&waiter) => Err(ETIMEDOUT),
-            Err(WaitError::Interrupted) if self.cancel(&waiter) => Err(ERESTARTNOINTR),
-            // The first wait is over, so the call cannot be restarted.
-            _ => self
-                .lock(task, lock, deadline)
-                .await
-                .map_err(|error| if error.is_restart() { EAGAIN } else { error }),
+        // Its progress is 1 once the first wait is over.
+        let restart = task.restart_block();
+        if restart.progress() == 0 {
+            let waiter = self.enqueue(task, futex, expected, 0, Some(lock.key))?;
+            match task.wait_until(deadline, || waiter.is_woken().then_some(())).await {
+                Err(WaitError::TimedOut) if self.cancel(&waiter) => return Err(ETIMEDOUT),
+                Err(WaitError::Interrupted) if self.cancel(&waiter) => return Err(ERESTARTNOINTR),
+                _ => {}
+            }
+        }
+        restart.set_progress(0);
+        match self.lock(task, lock, deadline).await {
+            Err(error) if error.is_restart() && restart.is_unwound() => {
+                restart.set_progress(1);
+                Err(error)
+            }
+            // After a signal the call would start from the first wait.
+            Err(error) if error.is_restart() => Err(EAGAIN),
+            result => result,
         }
     }
 

@@ -1,7 +1,7 @@
 //! ptrace(2) among guests. It has nothing to do with the platform's back end of that name.
 //!
 //! A tracee stops by waiting in its own task, at the places in `stops`. Meanwhile its tracer reads and changes
-//! its saved registers, and leaves it errands for whatever needs its stub.
+//! its saved registers, and leaves it task work for whatever needs its stub.
 //!
 //! Who traces whom changes with the registry locked. `Task::tracing` comes after `Process::state`, and is a leaf.
 
@@ -92,6 +92,8 @@ pub struct Stop {
     pub message: u64,
     /// What wait(2) gives, less its low byte.
     code: i32,
+    /// Its thread id and real user id, as the sender of a signal that it passes.
+    tracer: (Pid, Uid),
     phase: Phase,
 }
 

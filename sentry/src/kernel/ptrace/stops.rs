@@ -1,12 +1,13 @@
 //! Where a tracee stops. All of it runs in the tracee's own task.
+//!
+//! A stop is a `RunState`. A `begin_` method records it and tells the tracer, the run loop waits for the tracer, and
+//! `finish_stop` gives what the tracer has passed.
 
 use super::{Cause, Event, NO_SYSCALL, Options, Phase, ResumeMode, Stop};
 use crate::kernel::prelude::*;
-use crate::kernel::seccomp::Verdict;
 use crate::kernel::signal::Interrupted;
-use crate::kernel::task::{TaskState, WorkFlags};
+use crate::kernel::task::{TaskState, Unwound, WorkFlags};
 use abi::process::WaitStatus;
-use abi::raw::general::TRAP_BRKPT;
 use abi::raw::ptrace::{PTRACE_EVENTMSG_SYSCALL_ENTRY, PTRACE_EVENTMSG_SYSCALL_EXIT};
 use abi::signal::{SigInfo, Signal, code};
 
@@ -18,42 +19,20 @@ impl Task {
         self.with_link(|link| link.resume_mode).unwrap_or_default()
     }
 
-    /// Waits for the tracer, if there is one. Returns the signal that it passes.
-    async fn stop(&self, cause: Cause, delivered: Option<SigInfo>, message: u64) -> Option<SigInfo> {
+    /// If the tracer has gone meanwhile, the stop is over at once and passes `delivered`.
+    async fn begin_stop(&self, cause: Cause, delivered: Option<SigInfo>, message: u64) {
         if let Ok(memory) = self.memory() {
             memory.forbid_patches(self).await;
         }
         self.with_space(|thread, _| thread.flush());
-        let own_ids = (self.own_tid(), self.uid_to_user(self.credentials().uid.real));
-        let Some((code, tracer)) = self.begin_stop(cause, delivered, message, own_ids) else {
-            return delivered;
+        let (tid, uid) = (self.own_tid(), self.uid_to_user(self.credentials().uid.real));
+        let tracer = self.tracer().map_or((0, 0), |tracer| (tracer.tid(), tracer.credentials().uid.real));
+        let mut tracing = self.tracing.lock();
+        let Some(link) = &tracing.link else {
+            let phase = Phase::Over(delivered.map(|info| info.signal()));
+            tracing.stop = Some(Stop { cause, info: delivered, message, code: 0, tracer, phase });
+            return;
         };
-        self.set_task_state(TaskState::Traced);
-        self.process.state.lock().pass_on_signals();
-        self.tell_tracer(WaitStatus::Trapped(code));
-        while !self.is_stop_over(cause) {
-            self.sleep_as(TaskState::Traced).await;
-        }
-        self.set_task_state(TaskState::Running);
-        self.signal_pending.store(true, std::sync::atomic::Ordering::Relaxed);
-        let Some(Stop { phase: Phase::Over(Some(signal)), info, .. }) = self.tracing.lock().stop.take()
-        else {
-            return None;
-        };
-        let from_tracer =
-            SigInfo::from_sender(signal, code::USER, tracer.tid(), tracer.credentials().uid.real);
-        Some(info.filter(|info| info.number == signal.number()).unwrap_or(self.info_to_user(from_tracer)))
-    }
-
-    fn begin_stop(
-        &self,
-        cause: Cause,
-        delivered: Option<SigInfo>,
-        message: u64,
-        (tid, uid): (Pid, Uid),
-    ) -> Option<(i32, Arc<Task>)> {
-        let tracing = &mut *self.tracing.lock();
-        let link = tracing.link.as_ref()?;
         let mark = if link.options.contains(Options::MARK_SYSCALLS) { SYSCALL_MARK } else { 0 };
         let (signal, code) = match cause {
             Cause::Signal(signal) => (None, signal.number()),
@@ -63,57 +42,73 @@ impl Task {
         let info = signal.map(|signal| SigInfo::from_sender(signal, code, tid, uid)).or(delivered);
         // Any stop answers an interrupt.
         self.set_work_flags(WorkFlags::INTERRUPTED, false);
-        tracing.stop = Some(Stop { cause, info, message, code, phase: Phase::Unreported });
-        Some((code, link.tracer.clone()))
+        tracing.stop = Some(Stop { cause, info, message, code, tracer, phase: Phase::Unreported });
+        drop(tracing);
+        self.set_task_state(TaskState::Traced);
+        self.process.state.lock().pass_on_signals();
+        self.tell_tracer(WaitStatus::Trapped(code));
     }
 
-    fn is_stop_over(&self, cause: Cause) -> bool {
+    pub async fn wait_for_tracer(&self) -> Result<(), Unwound> {
+        while !self.is_stop_over() {
+            // Not `must_unwind`, since an exiting task can be stopped too.
+            if self.kernel.freezer.is_unwinding() {
+                return Err(Unwound);
+            }
+            self.sleep_as(TaskState::Traced).await;
+        }
+        Ok(())
+    }
+
+    fn is_stop_over(&self) -> bool {
+        let Some(Stop { cause, phase, .. }) = self.tracing.lock().stop else { return true };
         let is_cut_short = match cause {
             Cause::Event(Event::Exit, _) => self.process.state.lock().is_killed,
             _ => self.is_exiting(),
         };
         is_cut_short
-            || self.tracing.lock().stop.is_none_or(|stop| match stop.phase {
+            || match phase {
                 Phase::Over(_) => true,
                 Phase::Listening => self.work_flags().intersects(WorkFlags::TRAPS),
                 Phase::Unreported | Phase::Reported => false,
-            })
+            }
     }
 
-    /// A stop on the way back to the guest. The tracer's registers then say whether a call is to be restarted.
-    async fn stop_amid(
-        &self,
-        cause: Cause,
-        info: Option<SigInfo>,
-        call: &mut Option<Interrupted>,
-    ) -> Option<SigInfo> {
+    /// Returns the signal that the tracer passes.
+    pub fn finish_stop(&self) -> Option<SigInfo> {
+        self.set_task_state(TaskState::Running);
+        self.signal_pending.store(true, std::sync::atomic::Ordering::Relaxed);
+        let stop = self.tracing.lock().stop.take()?;
+        let Stop { phase: Phase::Over(Some(signal)), info, tracer: (tid, uid), .. } = stop else {
+            return None;
+        };
+        let from_tracer = SigInfo::from_sender(signal, code::USER, tid, uid);
+        Some(info.filter(|info| info.number == signal.number()).unwrap_or(self.info_to_user(from_tracer)))
+    }
+
+    /// A stop on the way back to the guest. Afterwards `interrupted_call` says whether a call is to be restarted.
+    async fn begin_stop_amid(&self, cause: Cause, info: Option<SigInfo>, call: Option<Interrupted>) {
         if let Some(call) = call {
             self.tracing.lock().syscall = call.number;
         }
-        let passed = self.stop(cause, info, 0).await;
-        *call = self.interrupted_call();
-        passed
+        self.begin_stop(cause, info, 0).await;
     }
 
-    fn interrupted_call(&self) -> Option<Interrupted> {
+    /// The syscall that the registers say is to be restarted, as the tracer has left them.
+    pub fn interrupted_call(&self) -> Option<Interrupted> {
         let (number, result) = (self.traced_syscall(), self.context.lock().return_value());
         let code =
             Errno::from_register(result).err().filter(|code| code.is_restart() && number as i32 >= 0)?;
         Some(Interrupted { number, code })
     }
 
-    /// Lets the tracer see, change or suppress a signal. Returns what is to be acted on now.
-    pub async fn offer_signal(&self, info: SigInfo, call: &mut Option<Interrupted>) -> Option<SigInfo> {
-        let passed = self.stop_amid(Cause::Signal(info.signal()), Some(info), call).await?;
-        if self.signal_mask().contains(passed.signal()) {
-            self.requeue_signal(passed);
-            return None;
-        }
-        Some(passed)
+    /// Lets the tracer see, change or suppress a signal.
+    pub async fn begin_signal_delivery_stop(&self, info: SigInfo, call: Option<Interrupted>) {
+        self.begin_stop_amid(Cause::Signal(info.signal()), Some(info), call).await;
     }
 
     /// For a group stop, or for one of `WorkFlags::TRAPS`.
-    pub async fn report_job_state(&self, call: &mut Option<Interrupted>) {
+    pub async fn begin_job_control_stop(&self, call: Option<Interrupted>) {
         let signal = {
             // Together, so that a `SIGCONT` that comes after this look gets a stop of its own.
             let state = self.process.state.lock();
@@ -122,108 +117,60 @@ impl Task {
         };
         let is_seized = self.with_link(|link| link.is_seized) == Some(true);
         let cause = if is_seized { Cause::Event(Event::Stop, signal) } else { Cause::Signal(signal) };
-        self.stop_amid(cause, None, call).await;
+        self.begin_stop_amid(cause, None, call).await;
     }
 
-    /// A step that has led into a signal handler ends at its first instruction.
-    pub async fn report_handler(&self) {
-        if self.resume_mode().steps {
-            let info = SigInfo::from_sender(Signal::TRAP, Signal::TRAP.number(), self.own_tid(), 0);
-            self.stop(Cause::Signal(Signal::TRAP), Some(info), 0).await;
-        }
+    /// A single step that has led into a signal handler ends at its first instruction.
+    pub async fn begin_handler_stop(&self) {
+        let info = SigInfo::from_sender(Signal::TRAP, Signal::TRAP.number(), self.own_tid(), 0);
+        self.begin_stop(Cause::Signal(Signal::TRAP), Some(info), 0).await;
     }
 
     /// False if no tracer asks for it. `message` is given the tracer, whose ids it must be in.
-    async fn report(&self, event: Event, message: impl FnOnce(&Task) -> u64) -> bool {
+    pub async fn begin_event_stop(&self, event: Event, message: impl FnOnce(&Task) -> u64) -> bool {
         let tracer =
             self.with_link(|link| link.options.asks_for(event).then(|| link.tracer.clone())).flatten();
         let Some(tracer) = tracer else { return false };
-        Box::pin(self.stop(Cause::Event(event, Signal::TRAP), None, message(&tracer))).await;
+        Box::pin(self.begin_stop(Cause::Event(event, Signal::TRAP), None, message(&tracer))).await;
         true
     }
 
     /// For the events that name a task.
-    pub async fn report_task(&self, event: Event, tid: Pid) -> bool {
-        self.is_traced() && self.report(event, |tracer| tracer.pid_to_user(tid) as u64).await
+    pub async fn begin_task_event_stop(&self, event: Event, tid: Pid) -> bool {
+        self.is_traced() && self.begin_event_stop(event, |tracer| tracer.pid_to_user(tid) as u64).await
     }
 
-    pub async fn report_exec(&self, former_tid: Pid) {
-        if self.is_traced()
-            && !self.report_task(Event::Exec, former_tid).await
-            && self.with_link(|link| link.is_seized) == Some(false)
-        {
+    /// A tracer that has neither asked for the event nor seized the task is sent `SIGTRAP` instead.
+    pub async fn begin_exec_stop(&self, former_tid: Pid) -> bool {
+        let has_stopped = self.begin_task_event_stop(Event::Exec, former_tid).await;
+        if !has_stopped && self.with_link(|link| link.is_seized) == Some(false) {
             self.raise(Signal::TRAP);
         }
+        has_stopped
     }
 
-    pub async fn report_exit(&self, status: WaitStatus) {
-        if !self.process.state.lock().is_killed {
-            self.report(Event::Exit, |_| status.encode() as u64).await;
-        }
+    pub async fn begin_exit_stop(&self, status: WaitStatus) -> bool {
+        let is_killed = self.process.state.lock().is_killed;
+        !is_killed && self.begin_event_stop(Event::Exit, |_| status.encode() as u64).await
     }
 
-    /// The task has left guest code for some other reason than a syscall.
-    pub fn note_trap(&self) {
-        self.tracing.lock().syscall = NO_SYSCALL;
+    pub async fn begin_syscall_enter_stop(&self) {
+        self.begin_stop(Cause::SyscallEntry, None, PTRACE_EVENTMSG_SYSCALL_ENTRY.into()).await;
     }
 
-    async fn stop_at_syscall(&self, cause: Cause, message: u32) {
-        if let Some(info) = self.stop(cause, None, message.into()).await {
+    pub async fn begin_syscall_exit_stop(&self) {
+        self.begin_stop(Cause::SyscallExit, None, PTRACE_EVENTMSG_SYSCALL_EXIT.into()).await;
+    }
+
+    /// A signal that the tracer passes at a syscall stop is queued as a new one.
+    pub fn finish_syscall_stop(&self) {
+        if let Some(info) = self.finish_stop() {
             self.requeue_signal(SigInfo::kernel(info.signal()));
         }
     }
 
-    /// Puts a syscall before the tracer and the filters. Returns the number of the call to make, with the
-    /// arguments that are now in the registers; or nothing, with the result in `rax`.
-    pub async fn admit_syscall(&self) -> Option<u64> {
-        let number = self.context.lock().syscall_number();
-        self.context.lock().set_return_value(ENOSYS.to_register());
-        self.tracing.lock().syscall = number;
-        let resume_mode = self.resume_mode();
-        if resume_mode.stops_at_syscalls || resume_mode.skips_syscalls {
-            self.stop_at_syscall(Cause::SyscallEntry, PTRACE_EVENTMSG_SYSCALL_ENTRY).await;
-        }
-        if resume_mode.skips_syscalls || self.is_exiting() {
-            return None;
-        }
-        let mut has_asked_tracer = false;
-        while self.work_flags().contains(WorkFlags::FILTERED) {
-            match self.filter_syscall(self.traced_syscall()) {
-                Verdict::Skip(result) => {
-                    self.context.lock().set_return_value(result);
-                    return None;
-                }
-                // What the tracer makes of the call is judged again.
-                Verdict::Trace(data) if !std::mem::replace(&mut has_asked_tracer, true) => {
-                    let was_seen = self.report(Event::Seccomp, |_| data.into()).await;
-                    if !was_seen || self.is_exiting() || (self.traced_syscall() as i32) < 0 {
-                        return None;
-                    }
-                }
-                Verdict::Trace(_) | Verdict::Allow => break,
-            }
-        }
-        Some(self.traced_syscall()).filter(|number| *number as i32 != -1)
-    }
-
-    /// Once the result is in `rax`. `made` is the call, unless it was skipped. Returns it if it is to be restarted.
-    pub async fn report_syscall_exit(&self, made: Option<u64>) -> Option<Interrupted> {
-        if let Some(number) = made {
-            // What that one restores is not a result.
-            self.tracing.lock().syscall =
-                if number as u32 == abi::sysno::rt_sigreturn { NO_SYSCALL } else { number };
-        }
-        match self.resume_mode() {
-            resume_mode if resume_mode.skips_syscalls || self.is_exiting() => {}
-            resume_mode if resume_mode.steps => {
-                let address = self.context.lock().instruction_pointer();
-                self.force_signal(SigInfo::fault(Signal::TRAP, TRAP_BRKPT as i32, address));
-            }
-            resume_mode if resume_mode.stops_at_syscalls => {
-                self.stop_at_syscall(Cause::SyscallExit, PTRACE_EVENTMSG_SYSCALL_EXIT).await
-            }
-            _ => {}
-        }
-        self.interrupted_call()
+    /// `None` when the task has left guest code for some other reason than a syscall.
+    pub fn set_traced_syscall(&self, number: Option<u64>) {
+        self.tracing.lock().syscall = number.unwrap_or(NO_SYSCALL);
     }
 }

@@ -11,7 +11,9 @@ mod signalfd;
 mod thread;
 
 pub use actions::Actions;
-pub use deliver::{Interrupted, handle_signals};
+pub use deliver::{
+    Interrupted, finish_group_stop, finish_signal_delivery_stop, handle_signals, wait_in_group_stop,
+};
 pub use frame::return_from_handler;
 pub use pending::{FROM_TIMER, Pending, QueueCount};
 pub use signalfd::SignalFd;

@@ -3,7 +3,7 @@
 use super::{Process, ProcessGroup};
 use crate::auth::Credentials;
 use crate::base::{BoxFuture, Budget, Notify};
-use crate::caller::SignalTarget;
+use crate::caller::{RestartBlock, SignalTarget};
 use crate::ipc::IpcNamespace;
 use crate::ipc::semaphores::UndoList;
 use crate::kernel::prelude::*;
@@ -98,6 +98,14 @@ impl Caller for Task {
 
     fn process_as_target(&self) -> Weak<dyn SignalTarget> {
         Arc::downgrade(&self.process) as _
+    }
+
+    fn must_unwind(&self) -> bool {
+        self.kernel.freezer.is_unwinding() && !self.is_exiting()
+    }
+
+    fn restart_block(&self) -> &RestartBlock {
+        &self.restart_block
     }
 
     fn notify(&self) -> &Arc<Notify> {

@@ -31,6 +31,7 @@ pub struct NewTask {
 
 /// A parent's wait for its vfork child to leave their address space.
 pub struct VforkWait {
+    pub child: Pid,
     is_over: AtomicBool,
     parent: Arc<Notify>,
 }
@@ -41,8 +42,8 @@ impl VforkWait {
         self.parent.wake();
     }
 
-    pub async fn wait(&self, parent: &Task) {
-        let _ = parent.wait_killably(|| self.is_over.load(Relaxed)).await;
+    pub async fn wait(&self, parent: &Task) -> Result<(), super::Unwound> {
+        parent.wait_or_unwind(|| self.is_over.load(Relaxed)).await
     }
 }
 
@@ -225,7 +226,11 @@ impl Task {
 
 impl NewTask {
     pub fn hold_parent(&self, parent: &Task) -> Arc<VforkWait> {
-        let wait = Arc::new(VforkWait { is_over: false.into(), parent: parent.notify.clone() });
+        let wait = Arc::new(VforkWait {
+            child: self.task.tid(),
+            is_over: false.into(),
+            parent: parent.notify.clone(),
+        });
         self.task.mm_release.lock().vfork_parent = Some(wait.clone());
         wait
     }

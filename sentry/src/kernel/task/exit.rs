@@ -1,6 +1,6 @@
 //! The end of threads and processes.
 
-use super::{Process, ProcessState, TaskSet, TaskState};
+use super::{Process, ProcessState, RunState, TaskSet, TaskState};
 use crate::kernel::core_dump::Crash;
 use crate::kernel::futex;
 use crate::kernel::prelude::*;
@@ -25,7 +25,7 @@ impl ProcessState {
 }
 
 impl Task {
-    fn request_exit(&self) {
+    pub(super) fn request_exit(&self) {
         if self.exiting.swap(true, Relaxed) {
             return self.notify.wake();
         }
@@ -61,39 +61,6 @@ impl Task {
         self.signal_pending.store(true, Relaxed);
     }
 
-    /// Ends the other threads and takes the leader's place, for execve(2).
-    pub async fn de_thread(&self) -> SysResult<()> {
-        let process = &self.process;
-        {
-            let mut state = process.state.lock();
-            if self.is_exiting() {
-                return Err(EINTR);
-            }
-            state.executing = Some(self.tid());
-            state
-                .threads
-                .values()
-                .filter(|task| task.tid() != self.tid())
-                .for_each(|task| task.request_exit());
-        }
-        self.wait_killably(|| process.state.lock().threads.len() == 1).await?;
-        let mut task_set = self.kernel.tasks.lock();
-        if let Some(leader) = process.leader().filter(|_| !self.is_leader()) {
-            task_set.forget_tracer(&leader);
-        }
-        let mut state = process.state.lock();
-        state.executing = None;
-        if self.tid() != process.pid
-            && let Some(task) = task_set.tasks.remove(&self.tid())
-        {
-            self.tid.store(process.pid, Relaxed);
-            state.leader = Arc::downgrade(&task);
-            state.threads = [(process.pid, task.clone())].into();
-            task_set.tasks.insert(process.pid, task);
-        }
-        Ok(())
-    }
-
     /// What a task owes the others in an address space that it is about to leave.
     pub async fn release_mm(&self) {
         let mm_release = std::mem::take(&mut *self.mm_release.lock());
@@ -111,8 +78,8 @@ impl Task {
         }
     }
 
-    /// The last thing that a task does.
-    pub async fn finish(&self) {
+    /// The first thing that an exiting task does: it takes part in a core dump, and tells its tracer.
+    pub async fn begin_exit(&self) -> RunState {
         if self.process.state.lock().crash.is_some() {
             self.mm_release.lock().deadline = None;
             Box::pin(self.take_part_in_dump()).await;
@@ -120,8 +87,15 @@ impl Task {
         if self.is_traced() {
             self.mm_release.lock().deadline = None;
             let status = self.process.state.lock().exit.unwrap_or(self.own_status());
-            self.report_exit(status).await;
+            if self.begin_exit_stop(status).await {
+                return RunState::ExitStop;
+            }
         }
+        RunState::Exit
+    }
+
+    /// The last thing that a task does.
+    pub async fn finish(&self) {
         self.close_task_work();
         self.release_mm().await;
         self.record_memory_use();

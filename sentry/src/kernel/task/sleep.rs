@@ -2,17 +2,8 @@
 
 use super::WorkFlags;
 use crate::kernel::prelude::*;
-use platform::runtime::Instant;
 use std::sync::atomic::{Ordering::Relaxed, Ordering::SeqCst};
-use std::time::Duration;
 use std::{pin::pin, task::Poll};
-
-#[derive(Default)]
-pub(super) struct RestartBlock {
-    deadline: Option<Instant>,
-    /// The next syscall is the restart of the one that set the deadline.
-    pending: bool,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TaskState {
@@ -46,7 +37,7 @@ impl Task {
         self.notify.wake();
     }
 
-    /// Waits for this task's bell, or for the host to kill it.
+    /// Waits for this task's `notify`, or for the host to kill it.
     pub async fn sleep_as(&self, task_state: TaskState) {
         if self.work_flags().contains(WorkFlags::TASK_WORK) {
             self.run_task_work().await;
@@ -59,8 +50,10 @@ impl Task {
         let (mut notified, mut death) = (pin!(self.notify.notified()), pin!(thread.death()));
         let death = std::future::poll_fn(|context| match notified.as_mut().poll(context) {
             Poll::Ready(()) => Poll::Ready(None),
-            Poll::Pending if self.is_exiting() => Poll::Pending,
-            Poll::Pending => death.as_mut().poll(context).map(Some),
+            Poll::Pending => {
+                self.kernel.freezer.note_sleep();
+                if self.is_exiting() { Poll::Pending } else { death.as_mut().poll(context).map(Some) }
+            }
         });
         if let Some(signal) = death.await {
             self.exit_process(abi::process::WaitStatus::Killed(signal));
@@ -70,7 +63,19 @@ impl Task {
         }
     }
 
-    /// Waits for `done`, which whoever brings it about must ring for. Only death cuts it short.
+    /// Waits for `done`, or until the task is to exit. Whoever brings `done` about must wake the task.
+    pub async fn wait_or_unwind(&self, done: impl Fn() -> bool) -> Result<(), super::Unwound> {
+        while !done() && !self.is_exiting() {
+            if self.must_unwind() {
+                return Err(super::Unwound);
+            }
+            self.sleep().await;
+        }
+        Ok(())
+    }
+
+    /// Like `wait_or_unwind`, but the freezer waits for it. So `done` must depend on no guest code, and on no wait that
+    /// can unwind.
     pub async fn wait_killably(&self, done: impl Fn() -> bool) -> SysResult<()> {
         while !done() {
             if self.is_exiting() {
@@ -79,18 +84,5 @@ impl Task {
             self.sleep().await;
         }
         Ok(())
-    }
-
-    /// The deadline of a call that may end with `ERESTART_RESTARTBLOCK`: `timeout` from now, or the
-    /// deadline that it had if this is its restart.
-    pub fn restartable_deadline(&self, timeout: Duration) -> Instant {
-        let mut restart = self.restart.lock();
-        let kept = restart.deadline.filter(|_| std::mem::take(&mut restart.pending));
-        *restart.deadline.insert(kept.unwrap_or_else(|| Instant::after(timeout)))
-    }
-
-    /// Says whether the next syscall is a restart that keeps its deadline.
-    pub fn keep_deadline(&self, keep: bool) {
-        self.restart.lock().pending = keep;
     }
 }

@@ -1,9 +1,9 @@
 //! A guest thread.
 
-use super::sleep::RestartBlock;
 use super::{Process, TaskState};
 use crate::auth::{Credentials, Ids};
 use crate::base::Notify;
+use crate::caller::RestartBlock;
 use crate::kernel::namespace::NsProxy;
 use crate::kernel::prelude::*;
 use crate::kernel::signal::ThreadSignals;
@@ -51,7 +51,9 @@ pub struct Task {
     pub has_left_futexes: AtomicBool,
     pub semaphore_undo: Mutex<Option<Arc<crate::ipc::semaphores::UndoList>>>,
     pub(super) mm_release: Mutex<MmRelease>,
-    pub(super) restart: Mutex<RestartBlock>,
+    pub(super) restart_block: RestartBlock,
+    /// What the handler of the current syscall has left to do. Only while `WorkFlags::SYSCALL_WORK` is set.
+    pub(super) syscall_work: Mutex<Option<super::SyscallWork>>,
     /// What it used in address spaces that it has left.
     pub(super) earlier_time: Mutex<CpuTime>,
 }
@@ -93,6 +95,7 @@ bitflags::bitflags! {
         const CONTINUED = 1 << 3;
         const TRAPS = Self::INTERRUPTED.bits() | Self::CONTINUED.bits();
         const TASK_WORK = 1 << 4;
+const SYSCALL_WORK = 1 << 5;
     }
 }
 
@@ -160,7 +163,8 @@ impl Task {
             has_left_futexes: false.into(),
             semaphore_undo: Mutex::default(),
             mm_release: Mutex::default(),
-            restart: Mutex::default(),
+            restart_block: RestartBlock::default(),
+            syscall_work: Mutex::default(),
             earlier_time: Mutex::default(),
         }
     }

@@ -88,8 +88,18 @@ pub async fn sendfile(
     if appends || !input.is_seekable() || input.location.is_directory() || length as u64 > MAX_OFFSET {
         return Err(EINVAL);
     }
-    let count = transfer(task, (&input, start), (&output, None), length).await?;
-    finish_at(task, &input, offset, start + count as u64).map(|()| count)
+    // The offset is already past what was sent before the call was unwound.
+    let restart = task.restart_block();
+    let sent = transfer(
+        task,
+        (&input, start),
+        (&output, None),
+        length.min(MAX_TRANSFER).saturating_sub(restart.progress()),
+    )
+    .await;
+    restart.add_progress(
+        sent.and_then(|count| finish_at(task, &input, offset, start + count as u64).map(|()| count)),
+    )
 }
 
 pub async fn copy_file_range(

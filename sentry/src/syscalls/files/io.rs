@@ -1,7 +1,7 @@
 //! The read and write families, and lseek(2).
 
 use super::non_negative;
-use crate::base::Sink;
+use crate::base::{Sink, Source};
 use crate::caller::UserBuffer;
 use crate::kernel::prelude::*;
 use crate::vfs::File;
@@ -68,7 +68,11 @@ async fn write_from(
     let (file, Some(mut buffer)) = prepare(task, fd, memory, offset, flags, OpenFlags::writable)? else {
         return Ok(0);
     };
-    file.write(task, offset, &mut buffer, flags).await.inspect(|count| task.count_write(*count))
+    let restart = task.restart_block();
+    buffer.advance(restart.progress());
+    restart
+        .add_progress(file.write(task, offset, &mut buffer, flags).await)
+        .inspect(|count| task.count_write(*count))
 }
 
 /// -1 means the file's position.

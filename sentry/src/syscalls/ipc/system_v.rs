@@ -7,7 +7,6 @@ use crate::vfs::Access;
 use abi::ipc::{MSG_COPY, MSG_EXCEPT, NOWAIT, Operation, command::*};
 use abi::memory::PAGE_SIZE;
 use abi::time::Timespec;
-use platform::runtime::Instant;
 
 /// For `IPC_STAT` and these two commands of one kind of object.
 fn naming(id: i32, command: i32, [by_index, by_any_index]: [i32; 2]) -> SysResult<Naming> {
@@ -102,7 +101,7 @@ pub async fn semtimedop(
         task,
         id,
         operations,
-        timeout.map(Timespec::to_duration).transpose()?.map(Instant::after),
+        timeout.map(Timespec::to_duration).transpose()?.map(|timeout| task.deadline_after(timeout)),
     )
     .await
 }

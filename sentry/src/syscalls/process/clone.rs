@@ -4,7 +4,7 @@ use crate::auth::NamespaceKind;
 use crate::kernel::namespace::{NamespaceFile, NsSet};
 use crate::kernel::prelude::*;
 use crate::kernel::ptrace::Event;
-use crate::kernel::task::{CloneRequest, PidFd};
+use crate::kernel::task::{CloneRequest, PidFd, SyscallWork};
 use abi::file::OpenFlags;
 use abi::process::{CloneArguments, CloneFlags};
 use abi::signal::Signal;
@@ -48,12 +48,12 @@ async fn start_child(task: &Task, arguments: CloneArguments) -> SysResult<Pid> {
         (new_task.task.clone(), Event::of_clone(flags, request.exit_signal).filter(|_| result.is_ok()));
     let id = child.tid();
     crate::syscalls::start(new_task);
-    if let Some(event) = event {
-        task.report_task(event, id).await;
-    }
-    if let Some(vfork) = vfork {
-        vfork.wait(task).await;
-        task.report_task(Event::VforkDone, id).await;
+    if let Some(event) = event
+        && task.begin_task_event_stop(event, id).await
+    {
+        task.set_syscall_work(SyscallWork::EventStop(vfork));
+    } else if let Some(vfork) = vfork {
+        task.set_syscall_work(SyscallWork::Vfork(vfork));
     }
     result
 }

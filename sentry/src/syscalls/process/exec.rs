@@ -2,6 +2,7 @@
 
 use crate::exec::{self, Request, Strings};
 use crate::kernel::prelude::*;
+use crate::kernel::task::SyscallWork;
 use crate::vfs::{self, Lookup};
 use abi::file::FileKind;
 use abi::raw::general::{AT_EMPTY_PATH, AT_SYMLINK_NOFOLLOW};
@@ -45,10 +46,9 @@ pub async fn execveat(
     let room = Strings::limit(task);
     let arguments = Strings::read(task, arguments, room)?;
     let environment = Strings::read(task, environment, room - arguments.size())?;
-    let former_tid = task.tid();
-    exec::execute(task, Request { location, path, name, arguments, environment })
-        .await
-        .map_err(|failure| failure.error)?;
-    task.report_exec(former_tid).await;
+    let request = Request { location, path, name, arguments, environment };
+    let program = exec::load(task, request).await.map_err(|failure| failure.error)?;
+    task.begin_de_thread()?;
+    task.set_syscall_work(SyscallWork::DeThread(Box::new(program)));
     Ok(())
 }

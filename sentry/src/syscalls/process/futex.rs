@@ -51,7 +51,7 @@ pub async fn futex(
             futexes.requeue_to_lock(task, [word(address)?, word(other)?], last, 1 + to_move)
         }
         FUTEX_WAIT => {
-            let deadline = timeout()?.map(|timeout| task.restartable_deadline(timeout));
+            let deadline = timeout()?.map(|timeout| task.deadline_after(timeout));
             futexes.wait(task, word(address)?, value, MATCH_ANY, deadline).await.map(|()| 0)
         }
         FUTEX_WAKE | FUTEX_WAKE_BITSET => {

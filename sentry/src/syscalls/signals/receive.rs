@@ -8,7 +8,6 @@ use abi::file::OpenFlags;
 use abi::raw::general::{SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK};
 use abi::signal::{ActionFlags, SigAction, SigInfo, Signal, SignalSet, SignalStack};
 use abi::time::Timespec;
-use platform::runtime::Instant;
 use zerocopy::IntoBytes;
 
 fn check_size(size: usize) -> SysResult<()> {
@@ -87,7 +86,11 @@ pub async fn rt_sigtimedwait(
 ) -> SysResult<i32> {
     check_size(size)?;
     let wanted = task.read(wanted)? - SignalSet::UNBLOCKABLE;
-    let deadline = task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?.map(Instant::after);
+    let deadline = task
+        .read_optional(timeout)?
+        .map(Timespec::to_duration)
+        .transpose()?
+        .map(|timeout| task.deadline_after(timeout));
     let taken = task
         .await_signal(wanted, deadline)
         .await

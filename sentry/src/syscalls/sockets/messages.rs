@@ -110,12 +110,16 @@ pub async fn sendmmsg(
     let (flags, file) = (check_flags(flags)?, task.files().get(fd)?);
     let (open, flags) = (SocketFile::of(&file)?, SocketFile::flags_for(&file, flags));
     let count = MAX_PARTS.min(count as usize);
-    for index in 0..count {
+    for index in task.restart_block().messages()..count {
         let header = batch.at(index)?;
         let sent = send_one(task, open, header.addr().cast(), flags).await;
         match sent.and_then(|(length, is_whole)| store_length(task, header, length).and(Ok(is_whole))) {
             Ok(true) => {}
             Ok(false) => return Ok(index + 1),
+            Err(error) if task.restart_block().is_unwound() => {
+                task.restart_block().set_messages(index);
+                return Err(error);
+            }
             Err(error) => return if index == 0 { Err(error) } else { Ok(index) },
         }
     }
@@ -170,12 +174,17 @@ pub async fn recvmmsg(
     if !flags.contains(MessageFlags::ERRQUEUE) {
         open.socket.common().take_error()?;
     }
-    let mut done = 0;
+    let mut done = task.restart_block().messages();
     while done < count as usize {
         let header = batch.at(done)?;
         let received = receive_one(task, open, header.addr().cast(), flags).await;
         match received.and_then(|length| store_length(task, header, length)) {
             Ok(()) => done += 1,
+            Err(error) if task.restart_block().is_unwound() => {
+                task.restart_block().set_messages(done);
+                deadline.map(|deadline| task.write(timeout, &deadline.remaining().into())).transpose()?;
+                return Err(error);
+            }
             Err(error) if done == 0 => return Err(error),
             Err(EAGAIN | EINTR | ERESTARTSYS) => break,
             Err(error) => {

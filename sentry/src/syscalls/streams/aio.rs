@@ -7,7 +7,6 @@ use crate::kernel::prelude::*;
 use abi::file::IoFlags;
 use abi::ipc::{IoEvent, IoRequest};
 use abi::{poll::Events, time::Timespec};
-use platform::runtime::Instant;
 
 const READ: u16 = 0;
 const WRITE: u16 = 1;
@@ -104,7 +103,9 @@ pub async fn get_events(
 ) -> SysResult<usize> {
     let timeout = task.read_optional(timeout)?.map(|timeout| timeout.to_duration().unwrap_or_default());
     let ring = Some(Ring::find(task, id)?).filter(|_| (0..=most).contains(&least)).ok_or(EINVAL)?;
-    ring.collect(task, least as usize..=most as usize, out, timeout.map(Instant::after)).await
+    let (restart, deadline) = (task.restart_block(), timeout.map(|timeout| task.deadline_after(timeout)));
+    let [least, most] = [least, most].map(|count| (count as usize).saturating_sub(restart.progress()));
+    restart.add_progress(ring.collect(task, least..=most, out.at(restart.progress())?, deadline).await)
 }
 
 pub async fn get_events_with_mask(

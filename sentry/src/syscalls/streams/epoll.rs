@@ -92,5 +92,5 @@ async fn wait_for(
     let file = task.files().get(fd)?;
     let limit = usize::try_from(limit).ok().filter(|limit| (1..=MAX_EVENTS).contains(limit)).ok_or(EINVAL)?;
     UserBuffer::new(task, events.addr(), limit * size_of::<EpollEvent>())?;
-    file.downcast::<Epoll>().ok_or(EINVAL)?.wait(task, events, limit, Timeout::of(timeout)).await
+    file.downcast::<Epoll>().ok_or(EINVAL)?.wait(task, events, limit, Timeout::of(task, timeout)).await
 }

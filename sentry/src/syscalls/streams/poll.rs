@@ -11,7 +11,7 @@ use zerocopy::{Immutable, IntoBytes};
 pub async fn poll(task: &Task, list: UserPtr<PollFd>, count: u32, milliseconds: i32) -> SysResult<usize> {
     let wait = match u64::try_from(milliseconds) {
         Ok(0) => Timeout::None,
-        Ok(milliseconds) => Timeout::Until(task.restartable_deadline(Duration::from_millis(milliseconds))),
+        Ok(milliseconds) => Timeout::Until(task.deadline_after(Duration::from_millis(milliseconds))),
         Err(_) => Timeout::Forever,
     };
     match poll_list(task, list, count, wait).await {
@@ -28,7 +28,7 @@ pub async fn ppoll(
     mask: UserPtr<SignalSet>,
     mask_size: usize,
 ) -> SysResult<usize> {
-    let wait = Timeout::of(task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?);
+    let wait = Timeout::of(task, task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?);
     super::apply_mask(task, mask, mask_size)?;
     store_time_left(task, timeout, wait, poll_list(task, list, count, wait).await)
 }

@@ -32,8 +32,10 @@ pub async fn select(
         seconds: time.seconds.saturating_add(time.micros / 1_000_000),
         micros: time.micros % 1_000_000,
     };
-    let wait =
-        Timeout::of(task.read_optional(timeout)?.map(|time| normalise(time).to_duration()).transpose()?);
+    let wait = Timeout::of(
+        task,
+        task.read_optional(timeout)?.map(|time| normalise(time).to_duration()).transpose()?,
+    );
     store_time_left(task, timeout, wait, select_sets(task, count, [read, write, except], wait).await)
 }
 
@@ -47,7 +49,7 @@ pub async fn pselect6(
     mask_and_size: UserPtr<[u64; 2]>,
 ) -> SysResult<usize> {
     let [mask, size] = task.read_optional(mask_and_size)?.unwrap_or_default();
-    let wait = Timeout::of(task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?);
+    let wait = Timeout::of(task, task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?);
     super::apply_mask(task, UserAddr(mask).cast(), size as usize)?;
     store_time_left(task, timeout, wait, select_sets(task, count, [read, write, except], wait).await)
 }

@@ -5,6 +5,7 @@ use crate::kernel::prelude::*;
 use crate::kernel::time::{self, Clock};
 use abi::raw::general::{CLOCK_MONOTONIC, CLOCK_REALTIME, CLOCK_THREAD_CPUTIME_ID, TIMER_ABSTIME};
 use abi::time::{Timespec, Timeval, to_ticks};
+use platform::runtime::Instant;
 
 pub fn time(task: &Task, out: UserPtr<u64>) -> SysResult<u64> {
     let seconds = crate::base::clock::file_time().seconds as u64;
@@ -96,13 +97,14 @@ pub async fn clock_nanosleep(
         return clock.sleep_until(task, time).await;
     }
     let left = if let Clock::Host(_) = clock {
-        let deadline = task.restartable_deadline(time);
+        let deadline = task.deadline_after(time);
         if task.wait_until(Some(deadline), || None::<()>).await == Err(WaitError::TimedOut) {
             return Ok(());
         }
         deadline.remaining()
     } else {
-        let end = clock.now()?.saturating_add(time);
+        let end = Instant(clock.now()?.saturating_add(time));
+        let Instant(end) = task.restart_block().deadline_or(|| end);
         match clock.sleep_until(task, end).await {
             Err(ERESTARTNOHAND) => end.saturating_sub(clock.now()?),
             result => return result,
