@@ -43,6 +43,11 @@ pub const GUEST_TOP: u64 = layout::BASE;
 pub const VDSO: std::ops::Range<u64> =
     layout::BASE + layout::VDSO_OFFSET as u64..layout::BASE + layout::GLOBALS_OFFSET as u64;
 
+/// Whether guest code at this address is in the host's vDSO, which ours calls. Nothing else lies above the slots.
+pub fn is_in_host_vdso(address: u64) -> bool {
+    address >= layout::SLOTS_END
+}
+
 /// How a guest's syscalls are caught.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Backend {
@@ -139,6 +144,16 @@ impl Platform {
     /// Has guests ask for their core from now on, since the host's is no longer always the answer.
     pub fn intercept_getcpu(&self) {
         self.globals.asks_for_cpu.store(1, std::sync::atomic::Ordering::Relaxed);
+    }
+
+    /// Has the vDSO add this to a clock. Call it before any guest code runs.
+    pub fn set_clock_offset(&self, id: rustix::time::ClockId, nanoseconds: i64) {
+        use std::sync::atomic::Ordering::Relaxed;
+        const SECOND: i64 = 1_000_000_000;
+        let [seconds, rest] = &self.globals.clock_offsets[id as usize];
+        seconds.store(nanoseconds.div_euclid(SECOND) as u64, Relaxed);
+        rest.store(nanoseconds.rem_euclid(SECOND) as u64, Relaxed);
+        self.globals.shifted_clocks.fetch_or(u32::from(nanoseconds != 0) << id as u32, Relaxed);
     }
 
     /// For a sandbox that has been given a memory limit since it started.

@@ -25,6 +25,15 @@ pub struct KernelConfig {
     pub filter: Vec<u64>,
     /// The caller's, which such a process has unless it is given others.
     pub limits: Vec<LimitConfig>,
+    pub clock_offsets: ClockOffsets,
+}
+
+/// What guests' clocks show more than the host's, in nanoseconds, as in a time namespace. The wall clock has no offset.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClockOffsets {
+    /// Also of `CLOCK_MONOTONIC_RAW` and `CLOCK_MONOTONIC_COARSE`.
+    pub monotonic: i64,
+    pub boottime: i64,
 }
 
 /// What the sandbox may use. The host enforces the first two, and the kernel the third.

@@ -53,6 +53,10 @@ pub struct Globals {
     pub asks_for_cpu: AtomicU8,
     /// The host vDSO's `clock_gettime`, `gettimeofday` and `time`, or 0.
     pub host_clocks: [AtomicU64; 3],
+    /// A bit for each clock id that has an offset.
+    pub shifted_clocks: AtomicU32,
+    /// By clock id: seconds, which may be negative, and nanoseconds, which are not.
+    pub clock_offsets: [[AtomicU64; 2]; 8],
     /// For each host CPU, the core whose worker serves it.
     pub routes: [AtomicU8; MAX_CPUS],
     /// For each host CPU, the number that guests know it by.

@@ -92,6 +92,8 @@ std::arch::global_asm!(
     G_ASKS_FOR_CPU = const offset_of!(Globals, asks_for_cpu),
     SYS_GETCPU = const sysno::getcpu,
     G_CPU_NUMBERS = const offset_of!(Globals, cpu_numbers),
+    G_CLOCK_OFFSETS = const offset_of!(Globals, clock_offsets),
+    G_SHIFTED_CLOCKS = const offset_of!(Globals, shifted_clocks),
     G_HOST_CLOCKS = const offset_of!(Globals, host_clocks),
     G_PATIENCE = const offset_of!(Globals, patience),
     G_PREFETCH = const offset_of!(Globals, prefetch),

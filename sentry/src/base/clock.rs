@@ -1,5 +1,6 @@
-//! The host's clocks.
+//! The host's clocks, and the offsets that guests see them through. Timers and deadlines are in the host's time.
 
+use crate::config::ClockOffsets;
 use rustix::time::ClockId;
 use std::time::Duration;
 
@@ -11,4 +12,19 @@ pub fn host_time(id: ClockId) -> Duration {
 /// The wall clock at the resolution of a tick, as file times use it.
 pub fn file_time() -> abi::time::Timespec {
     host_time(ClockId::RealtimeCoarse).into()
+}
+
+/// In nanoseconds.
+pub fn offset_of(offsets: ClockOffsets, id: ClockId) -> i64 {
+    match id {
+        ClockId::Monotonic | ClockId::MonotonicRaw | ClockId::MonotonicCoarse => offsets.monotonic,
+        ClockId::Boottime => offsets.boottime,
+        _ => 0,
+    }
+}
+
+/// It stops at zero.
+pub fn shift(time: Duration, nanoseconds: i64) -> Duration {
+    let distance = Duration::from_nanos(nanoseconds.unsigned_abs());
+    if nanoseconds < 0 { time.saturating_sub(distance) } else { time.saturating_add(distance) }
 }

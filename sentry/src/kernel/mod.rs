@@ -25,7 +25,7 @@ use crate::prelude::*;
 use crate::vfs::Vfs;
 use abi::file::DeviceId;
 use namespace::NsProxy;
-use platform::Platform;
+use platform::{Platform, runtime::Instant};
 use std::sync::OnceLock;
 
 /// The Linux that guests are told they run on.
@@ -81,7 +81,7 @@ impl Kernel {
             boot_id: OnceLock::new(),
             tasks: Mutex::default(),
             freezer: Default::default(),
-            load: task::Load::since(time::uptime()).into(),
+            load: task::Load::since(Instant::now().0).into(),
             memory_stats: Default::default(),
             futexes: Default::default(),
             texts: Default::default(),
@@ -93,6 +93,7 @@ impl Kernel {
             config,
         }));
         kernel.fit_to_memory();
+        kernel.publish_clock_offsets();
         kernel
     }
 

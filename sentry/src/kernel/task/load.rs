@@ -36,7 +36,7 @@ impl Kernel {
     /// Over one, five and fifteen minutes.
     pub(crate) fn load_averages(&self) -> [f64; 3] {
         let used = self.tasks.lock().cpu_time().total();
-        self.load.lock().advance(crate::kernel::time::uptime(), used)
+        self.load.lock().advance(platform::runtime::Instant::now().0, used)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The clocks that guests can name.
 
 use crate::base::WaitError;
+use crate::base::clock::{host_time, offset_of, shift};
 use crate::kernel::prelude::*;
 use crate::kernel::task::Process;
 use abi::raw::general as raw;
@@ -15,30 +16,53 @@ const WALL_POLL: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub enum Clock {
-    Host(ClockId),
-    Process { process: Weak<Process>, user_only: bool },
-    Thread { task: Weak<Task>, user_only: bool },
+    /// One of the host's, and its offset in nanoseconds.
+    Host(ClockId, i64),
+    Process {
+        process: Weak<Process>,
+        user_only: bool,
+    },
+    Thread {
+        task: Weak<Task>,
+        user_only: bool,
+    },
 }
 
 impl Clock {
-    pub const MONOTONIC: Self = Self::Host(ClockId::Monotonic);
-    pub const REALTIME: Self = Self::Host(ClockId::Realtime);
+    pub const REALTIME: Self = Self::Host(ClockId::Realtime, 0);
+
+    pub fn monotonic(kernel: &Kernel) -> Self {
+        Self::of_host(kernel, ClockId::Monotonic)
+    }
+
+    pub(super) fn of_host(kernel: &Kernel, id: ClockId) -> Self {
+        Self::Host(id, offset_of(kernel.config.clock_offsets, id))
+    }
+
+    pub fn without_offset(self) -> Self {
+        if let Self::Host(id, _) = self { Self::Host(id, 0) } else { self }
+    }
 
     pub fn from_id(task: &Task, id: i32) -> SysResult<Self> {
-        Ok(Self::Host(match id as u32 {
-            raw::CLOCK_REALTIME | raw::CLOCK_REALTIME_ALARM => ClockId::Realtime,
-            raw::CLOCK_MONOTONIC => ClockId::Monotonic,
-            raw::CLOCK_MONOTONIC_RAW => ClockId::MonotonicRaw,
-            raw::CLOCK_REALTIME_COARSE => ClockId::RealtimeCoarse,
-            raw::CLOCK_MONOTONIC_COARSE => ClockId::MonotonicCoarse,
-            raw::CLOCK_BOOTTIME | raw::CLOCK_BOOTTIME_ALARM => ClockId::Boottime,
-            raw::CLOCK_TAI => ClockId::Tai,
-            raw::CLOCK_PROCESS_CPUTIME_ID => return Self::of_cpu(task, 0, false, false),
-            raw::CLOCK_THREAD_CPUTIME_ID => return Self::of_cpu(task, 0, true, false),
-            // The complement of a pid, a bit for threads, and two bits for what is counted.
-            _ if id < 0 && id & 3 != 3 => return Self::of_cpu(task, !(id >> 3), id & 4 != 0, id & 3 == 1),
-            _ => return Err(EINVAL),
-        }))
+        Ok(Self::of_host(
+            task.kernel,
+            match id as u32 {
+                raw::CLOCK_REALTIME | raw::CLOCK_REALTIME_ALARM => ClockId::Realtime,
+                raw::CLOCK_MONOTONIC => ClockId::Monotonic,
+                raw::CLOCK_MONOTONIC_RAW => ClockId::MonotonicRaw,
+                raw::CLOCK_REALTIME_COARSE => ClockId::RealtimeCoarse,
+                raw::CLOCK_MONOTONIC_COARSE => ClockId::MonotonicCoarse,
+                raw::CLOCK_BOOTTIME | raw::CLOCK_BOOTTIME_ALARM => ClockId::Boottime,
+                raw::CLOCK_TAI => ClockId::Tai,
+                raw::CLOCK_PROCESS_CPUTIME_ID => return Self::of_cpu(task, 0, false, false),
+                raw::CLOCK_THREAD_CPUTIME_ID => return Self::of_cpu(task, 0, true, false),
+                // The complement of a pid, a bit for threads, and two bits for what is counted.
+                _ if id < 0 && id & 3 != 3 => {
+                    return Self::of_cpu(task, !(id >> 3), id & 4 != 0, id & 3 == 1);
+                }
+                _ => return Err(EINVAL),
+            },
+        ))
     }
 
     pub fn of_cpu(caller: &Task, pid: Pid, per_thread: bool, user_only: bool) -> SysResult<Self> {
@@ -59,7 +83,7 @@ impl Clock {
     /// `EINVAL` for the clock of a task that is gone.
     pub fn now(&self) -> SysResult<Duration> {
         Ok(match self {
-            Self::Host(id) => crate::base::clock::host_time(*id),
+            Self::Host(id, offset) => shift(host_time(*id), *offset),
             Self::Process { process, user_only: true } => process.upgrade().ok_or(EINVAL)?.usage().cpu.user,
             Self::Process { process, .. } => process.upgrade().ok_or(EINVAL)?.cpu_total(),
             Self::Thread { task, user_only: true } => task.upgrade().ok_or(EINVAL)?.cpu_time().user,
@@ -69,7 +93,7 @@ impl Clock {
 
     pub fn resolution(&self) -> Duration {
         match self {
-            Self::Host(ClockId::RealtimeCoarse | ClockId::MonotonicCoarse) => *platform::host::TICK,
+            Self::Host(ClockId::RealtimeCoarse | ClockId::MonotonicCoarse, _) => *platform::host::TICK,
             _ => Duration::from_nanos(1),
         }
     }
@@ -77,15 +101,15 @@ impl Clock {
     pub fn supports_timers(&self) -> bool {
         !matches!(
             self,
-            Self::Host(ClockId::MonotonicRaw | ClockId::RealtimeCoarse | ClockId::MonotonicCoarse)
+            Self::Host(ClockId::MonotonicRaw | ClockId::RealtimeCoarse | ClockId::MonotonicCoarse, _)
         )
     }
 
     /// When to look at the clock next, if it has `remaining` to go.
     pub(super) fn next_look(&self, remaining: Duration) -> Instant {
         Instant::after(match self {
-            Self::Host(ClockId::Monotonic) => remaining,
-            Self::Host(_) => remaining.min(WALL_POLL),
+            Self::Host(ClockId::Monotonic, _) => remaining,
+            Self::Host(..) => remaining.min(WALL_POLL),
             Self::Process { .. } => (remaining / cpu_count() as u32).max(CPU_POLL),
             Self::Thread { .. } => remaining.max(CPU_POLL),
         })
@@ -94,7 +118,7 @@ impl Clock {
     /// The monotonic instant at which a host clock will show `time`, unless it is set meanwhile.
     pub fn instant_of(&self, time: Duration) -> Instant {
         match self {
-            Self::Host(ClockId::Monotonic) => Instant(time),
+            Self::Host(ClockId::Monotonic, offset) => Instant(shift(time, offset.saturating_neg())),
             _ => Instant::after(time.saturating_sub(self.now().unwrap_or_default())),
         }
     }

@@ -1,4 +1,4 @@
-//! Clocks and timers. The wall and monotonic clocks are the host's.
+//! Clocks and timers. The wall and monotonic clocks are the host's, plus `config::ClockOffsets`.
 //!
 //! A timer's callback runs on the monitor, with no lock of the timer's held.
 
@@ -12,7 +12,20 @@ pub use interval::{IntervalTimer, Setting};
 pub use process::{Notification, ProcessTimers};
 pub use timerfd::TimerFd;
 
-/// The time since boot, as /proc/uptime and sysinfo(2) give it.
-pub fn uptime() -> std::time::Duration {
-    Clock::Host(rustix::time::ClockId::Boottime).now().unwrap_or_default()
+use crate::kernel::prelude::*;
+use rustix::time::ClockId;
+use std::time::Duration;
+
+impl Kernel {
+    /// The time since boot, as /proc/uptime and sysinfo(2) give it.
+    pub fn uptime(&self) -> Duration {
+        Clock::of_host(self, ClockId::Boottime).now().unwrap_or_default()
+    }
+
+    /// Tells the vDSO of the offsets.
+    pub(super) fn publish_clock_offsets(&self) {
+        for id in [ClockId::Monotonic, ClockId::MonotonicRaw, ClockId::MonotonicCoarse, ClockId::Boottime] {
+            self.platform.set_clock_offset(id, crate::base::clock::offset_of(self.config.clock_offsets, id));
+        }
+    }
 }

@@ -76,7 +76,7 @@ impl Process {
     /// `which` is an `ITIMER_*` number.
     pub fn interval_timer(self: &Arc<Self>, which: u32) -> SysResult<Arc<IntervalTimer>> {
         let (clock, signal) = match which {
-            0 => (Clock::MONOTONIC, Signal::ALRM),
+            0 => (Clock::monotonic(self.kernel), Signal::ALRM),
             1 => (self.cpu_clock(true), Signal::VTALRM),
             2 => (self.cpu_clock(false), Signal::PROF),
             _ => return Err(EINVAL),

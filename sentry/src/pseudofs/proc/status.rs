@@ -68,7 +68,11 @@ pub fn numbers(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
         let scheduling = task.scheduling.lock();
         (scheduling.nice, scheduling.policy)
     };
-    let (priority, threads, started) = (BASE_PRIORITY + nice, thread_count(&task), to_ticks(task.started.0));
+    let (priority, threads, started) = (
+        BASE_PRIORITY + nice,
+        thread_count(&task),
+        to_ticks(crate::base::clock::shift(task.started.0, task.kernel.config.clock_offsets.boottime)),
+    );
     let Sizes { total, resident, .. } = Sizes::of(&task).unwrap_or_default();
     let (resident, resident_limit) = (resident.total / PAGE_SIZE, task.limit(Resource::Rss).soft);
     let marks = task.memory().ok().filter(|_| may_inspect).map(|memory| memory.layout()).unwrap_or_default();

@@ -21,7 +21,7 @@ pub async fn futex(
     let timeout = || task.read_optional::<Timespec>(fourth.cast())?.map(Timespec::to_duration).transpose();
     let deadline = || {
         let is_realtime = operation & FUTEX_CLOCK_REALTIME != 0 || command == FUTEX_LOCK_PI;
-        let clock = if is_realtime { Clock::REALTIME } else { Clock::MONOTONIC };
+        let clock = if is_realtime { Clock::REALTIME } else { Clock::monotonic(task.kernel) };
         timeout().map(|time| time.map(|time| clock.instant_of(time)))
     };
     let bits = if last == 0 { Err(EINVAL) } else { Ok(last) };
@@ -94,7 +94,7 @@ pub async fn futex_waitv(
     }
     let clock = match clock {
         CLOCK_REALTIME => Clock::REALTIME,
-        _ if clock == CLOCK_MONOTONIC || timeout.is_null() => Clock::MONOTONIC,
+        _ if clock == CLOCK_MONOTONIC || timeout.is_null() => Clock::monotonic(task.kernel),
         _ => return Err(EINVAL),
     };
     let deadline =

@@ -54,7 +54,7 @@ pub fn setdomainname(task: &Task, address: UserPtr<u8>, length: u32) -> SysResul
 pub fn sysinfo(task: &Task, out: UserPtr<Sysinfo>) -> SysResult<()> {
     let [total_ram, _, shared_ram, free_ram] = task.kernel.recent_memory_use();
     let info = Sysinfo {
-        uptime: crate::kernel::time::uptime().as_secs_f64().ceil() as i64,
+        uptime: task.kernel.uptime().as_secs_f64().ceil() as i64,
         // In fixed point, with 16 bits of fraction.
         loads: task.kernel.load_averages().map(|load| (load * 65_536.0) as u64),
         total_ram,

@@ -2,7 +2,7 @@
 
 use crate::base::WaitError;
 use crate::kernel::prelude::*;
-use crate::kernel::time::{self, Clock};
+use crate::kernel::time::Clock;
 use abi::raw::general::{CLOCK_MONOTONIC, CLOCK_REALTIME, CLOCK_THREAD_CPUTIME_ID, TIMER_ABSTIME};
 use abi::time::{Timespec, Timeval, to_ticks};
 use platform::runtime::Instant;
@@ -18,7 +18,12 @@ pub fn gettimeofday(task: &Task, out: UserPtr<Timeval>, zone: UserPtr<[i32; 2]>)
 }
 
 pub fn clock_gettime(task: &Task, id: i32, out: UserPtr<Timespec>) -> SysResult<()> {
-    task.write(out, &Clock::from_id(task, id)?.now()?.into())
+    let mut clock = Clock::from_id(task, id)?;
+    // The host's vDSO makes the call when it cannot read the clock itself. Ours has called it, and adds the offset.
+    if platform::is_in_host_vdso(task.context.lock().instruction_pointer()) {
+        clock = clock.without_offset();
+    }
+    task.write(out, &clock.now()?.into())
 }
 
 pub fn clock_getres(task: &Task, id: i32, out: UserPtr<Timespec>) -> SysResult<()> {
@@ -96,7 +101,7 @@ pub async fn clock_nanosleep(
     if flags & TIMER_ABSTIME != 0 {
         return clock.sleep_until(task, time).await;
     }
-    let left = if let Clock::Host(_) = clock {
+    let left = if let Clock::Host(..) = clock {
         let deadline = task.deadline_after(time);
         if task.wait_until(Some(deadline), || None::<()>).await == Err(WaitError::TimedOut) {
             return Ok(());
@@ -116,5 +121,5 @@ pub async fn clock_nanosleep(
 pub fn times(task: &Task, out: UserPtr<[u64; 4]>) -> SysResult<u64> {
     let (own, children) = (task.process.usage().cpu, task.process.children_usage().cpu);
     task.write_optional(out, &[own.user, own.system, children.user, children.system].map(to_ticks))?;
-    Ok(to_ticks(time::uptime()))
+    Ok(to_ticks(task.kernel.uptime()))
 }
