@@ -58,6 +58,8 @@ pub enum Command {
     /// From now on, keep some memory in reserve, so that the host's OOM killer picks a guest and not the Sentry.
     EnableMemoryHeadroom,
     ListProcesses,
+    /// Freezes or thaws. `Report::Freezer` repeats the number.
+    SetFrozen(u64, bool),
 }
 
 /// A message to the supervisor from the Sentry or a gofer. The Sentry is untrusted, so its reports may be false.
@@ -80,5 +82,6 @@ pub enum Report {
     Notice(ProcessId, TerminalNotice),
     Limit(sentry::events::Limit),
     Processes(Vec<ProcessSummary>),
+    Freezer(u64, Result<(), String>),
     Unsaved(Vec<WrittenFile>),
 }

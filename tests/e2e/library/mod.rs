@@ -28,6 +28,7 @@ macro_rules! library_test {
     };
 }
 
+mod freezer;
 mod processes;
 mod protocol;
 mod sandboxes;

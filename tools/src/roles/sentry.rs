@@ -250,6 +250,13 @@ async fn serve(
             (Command::EnableMemoryHeadroom, _) => {
                 platform.heed_memory_limit().context("cannot prepare for the memory limit")?
             }
+            (Command::SetFrozen(number, true), _) => {
+                supervisor.report(Report::Freezer(number, sandbox.freeze().await))
+            }
+            (Command::SetFrozen(number, false), _) => {
+                sandbox.thaw().await;
+                supervisor.report(Report::Freezer(number, Ok(())));
+            }
             (Command::ListProcesses, _) => supervisor.report(Report::Processes(sandbox.list_processes())),
         }
     }

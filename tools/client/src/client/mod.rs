@@ -115,6 +115,16 @@ impl Client {
         self.call(&Request::Resume)
     }
 
+    /// Stops every process where no syscall is half done. Other requests still work, but no guest code runs until `thaw`.
+    /// It relies on the Sentry, so it does not contain a hostile guest as `pause` does.
+    pub fn freeze(&self) -> Result<()> {
+        self.call(&Request::Freeze)
+    }
+
+    pub fn thaw(&self) -> Result<()> {
+        self.call(&Request::Thaw)
+    }
+
     /// Freezes the sandbox for good, and cuts its network.
     pub fn quarantine(&self) -> Result<QuarantineReport> {
         self.refresh_process_list();

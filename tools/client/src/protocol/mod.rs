@@ -18,7 +18,7 @@ use serde_json::Value;
 
 pub const VERSION: u32 = 1;
 /// The groups of requests that this release serves.
-pub const FEATURES: &[&str] = &["exec", "messages", "pause", "quarantine", "stats", "update"];
+pub const FEATURES: &[&str] = &["exec", "freeze", "messages", "pause", "quarantine", "stats", "update"];
 
 /// The supervisor's socket, in the sandbox's state directory.
 pub const SOCKET_FILE: &str = "supervisor.sock";
@@ -85,6 +85,9 @@ pub enum Request {
     },
     Pause,
     Resume,
+    /// Has the Sentry stop every process where no syscall is half done. Unlike `Pause`, it leaves the Sentry running.
+    Freeze,
+    Thaw,
     /// Changes the limits that are named, and leaves the others.
     Update(Box<LinuxResources>),
     /// Freezes the sandbox for good and cuts its network. The result is a `QuarantineReport`.

@@ -19,6 +19,8 @@ pub enum Awaited {
     Exit(ProcessId),
     ProcessList,
     Stats,
+    /// The freeze or thaw with this number.
+    Freezer(u64),
 }
 
 /// A running process that a connection has started.

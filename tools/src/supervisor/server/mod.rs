@@ -41,6 +41,8 @@ pub struct ControlServer<'a> {
     is_full: bool,
     /// How many of the supervisor's messages have been sent as events.
     messages_seen: usize,
+    /// How many freezes and thaws have been asked for.
+    freezer_requests: u64,
 }
 
 fn invalid(message: impl Into<String>) -> Error {
@@ -58,6 +60,7 @@ impl<'a> ControlServer<'a> {
             last_process_list: Vec::new(),
             is_full: false,
             messages_seen: 0,
+            freezer_requests: 0,
         })
     }
 
@@ -160,6 +163,10 @@ impl<'a> ControlServer<'a> {
                 let event = Event::Terminal { process, notice };
                 self.connections.iter_mut().filter(wants_it).for_each(|connection| connection.notify(&event));
             }
+            Report::Freezer(number, result) => self.complete(
+                Awaited::Freezer(number),
+                result.map_err(|cause| Error::new(ErrorKind::Failed, cause)),
+            ),
             Report::Spawned(process, pid) => {
                 self.complete(Awaited::Spawn(process), Ok(Started { process, pid }))
             }
@@ -234,5 +241,13 @@ impl<'a> ControlServer<'a> {
 
 /// Whether the reply to a request may have to wait for the Sentry.
 fn may_wait(request: &Request) -> bool {
-    matches!(request, Request::Exec(_) | Request::Wait { .. } | Request::ListProcesses | Request::Stats)
+    matches!(
+        request,
+        Request::Exec(_)
+            | Request::Wait { .. }
+            | Request::ListProcesses
+            | Request::Stats
+            | Request::Freeze
+            | Request::Thaw
+    )
 }

@@ -79,6 +79,13 @@ impl ControlServer<'_> {
                 pause::resume(sentry)?;
                 sandbox.status = Status::Running;
             }
+            Request::Freeze | Request::Thaw => {
+                ensure!(status != Status::Paused, wrong_state("cannot freeze or thaw a paused container"));
+                self.freezer_requests += 1;
+                sandbox
+                    .send(Command::SetFrozen(self.freezer_requests, matches!(request, Request::Freeze)))?;
+                return Ok(Outcome::Waits(Awaited::Freezer(self.freezer_requests)));
+            }
             Request::Quarantine => {
                 let report = sandbox.quarantine(|sandbox| self.process_list(sandbox))?;
                 // A full disk must not keep the report from the client.
