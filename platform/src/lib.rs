@@ -18,6 +18,7 @@ pub mod runtime;
 mod seccomp;
 mod stop;
 mod stub;
+pub mod sync;
 mod thread;
 
 pub use fp::FpState;

@@ -4,7 +4,7 @@
 use crate::auth::{MAX_DEPTH, NamespaceKind, NsCommon, UserNamespace};
 use abi::{Pid, errno::*};
 use hashbrown::HashMap;
-use parking_lot::RwLock;
+use platform::sync::RwLock;
 use std::sync::Arc;
 
 /// `kernel.pid_max`

@@ -5,7 +5,7 @@ use super::ns_common::COST;
 use super::{Credentials, IdKind, Ids, MAX_DEPTH, NamespaceKind};
 use crate::base::{Budget, Charge};
 use abi::{Gid, Uid, capability::Caps, errno::*};
-use parking_lot::Mutex;
+use platform::sync::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 

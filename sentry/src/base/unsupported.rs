@@ -1,7 +1,7 @@
 //! The one log line that a missing feature gets.
 
 use abi::errno::Errno;
-use parking_lot::Mutex;
+use platform::sync::Mutex;
 
 /// Logs, once for each `what`, that a guest asked for something that is not implemented, and returns `error`.
 pub fn unsupported(what: &'static str, error: Errno) -> Errno {

@@ -5,7 +5,7 @@
 
 use abi::errno::*;
 use abi::poll::Events;
-use parking_lot::Mutex;
+use platform::sync::Mutex;
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -1,8 +1,8 @@
 //! What a waiting syscall keeps when it is cut short, so that its restart goes on where it was.
 
 use abi::errno::*;
-use parking_lot::Mutex;
 use platform::runtime::Instant;
+use platform::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 

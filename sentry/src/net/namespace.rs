@@ -8,7 +8,7 @@ use crate::base::{Budget, ObjectIds};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use gofer::net::Client;
-use parking_lot::RwLockReadGuard;
+use platform::sync::RwLockReadGuard;
 use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed};
 
 pub struct NetNamespace {

@@ -9,7 +9,7 @@ use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::file::{FileKind, MountFlags};
 use hashbrown::HashSet;
-use parking_lot::MutexGuard;
+use platform::sync::MutexGuard;
 use std::io::Write;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 

@@ -6,7 +6,7 @@ use crate::prelude::*;
 use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode, VfsCaller};
 use abi::file::FileKind;
 use gofer::protocol::{self, Access, Found, MAX_STEPS, NewFile, Operation, Reply};
-use parking_lot::MutexGuard;
+use platform::sync::MutexGuard;
 use std::any::Any;
 
 /// After this many misses in a directory, a listing is fetched, which answers all further ones,

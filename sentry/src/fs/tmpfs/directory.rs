@@ -6,7 +6,7 @@ use crate::prelude::*;
 use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode, VfsCaller};
 use abi::file::FileKind;
 use hashbrown::HashMap;
-use parking_lot::MutexGuard;
+use platform::sync::MutexGuard;
 use std::any::Any;
 
 /// What an entry adds to the size of its directory, as in Linux's tmpfs.
@@ -149,7 +149,7 @@ impl Node {
 
     /// Those that are not only the lower directory's, by name.
     pub fn own_entries(&self) -> Vec<(Box<[u8]>, Arc<Node>)> {
-        let Some(entries) = self.entries().map(RwLock::read) else { return Vec::new() };
+        let Some(entries) = self.entries().map(|lock| lock.read()) else { return Vec::new() };
         let present =
             entries.names.iter().filter_map(|(name, entry)| Some((name.clone(), entry.node.clone()?)));
         let mut present: Vec<_> = present.collect();

@@ -150,7 +150,7 @@ impl FileOps for MemoryFile {
     }
 
     fn backing(&self, shared_writable: bool) -> SysResult<Backing> {
-        let mut contents = self.node.contents().map(RwLock::write);
+        let mut contents = self.node.contents().map(|lock| lock.write());
         let Some(Contents { data: Some(data), seals, writable_mappings, .. }) = contents.as_deref_mut()
         else {
             return self.lower.as_ref().ok_or(ENODEV)?.backing(shared_writable);

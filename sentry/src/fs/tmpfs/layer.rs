@@ -11,7 +11,7 @@ use crate::prelude::*;
 use crate::vfs::{Attributes, FileSystem, Inode, InodeId, LinkTarget, VfsCaller};
 use abi::file::{DeviceId, FileKind};
 use hashbrown::HashMap;
-use parking_lot::MutexGuard;
+use platform::sync::MutexGuard;
 use std::collections::VecDeque;
 use std::sync::OnceLock;
 

@@ -10,8 +10,8 @@ use crate::base::{Notify, ObjectId, WaitError};
 use crate::kernel::prelude::*;
 use crate::vfs::InodeId;
 use hashbrown::HashMap;
-use parking_lot::MutexGuard;
 use platform::runtime::Instant;
+use platform::sync::MutexGuard;
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
 

@@ -42,7 +42,7 @@ impl Caller for Task {
     }
 
     fn credentials(&self) -> Arc<Credentials> {
-        self.resources.read().credentials.clone()
+        self.resources.read_recursive().credentials.clone()
     }
 
     fn maps_ids(&self) -> bool {
@@ -123,11 +123,11 @@ impl VfsCaller for Task {
     }
 
     fn fs(&self) -> Arc<FsContext> {
-        self.resources.read().fs.clone()
+        self.resources.read_recursive().fs.clone()
     }
 
     fn files(&self) -> Arc<FdTable> {
-        self.resources.read().files.table().clone()
+        self.resources.read_recursive().files.table().clone()
     }
 
     fn all_fd_tables(&self) -> Vec<Arc<FdTable>> {
@@ -145,11 +145,11 @@ impl VfsCaller for Task {
 
 impl MmCaller for Task {
     fn memory(&self) -> SysResult<Arc<MemoryManager>> {
-        self.resources.read().space.as_ref().map(|space| space.memory.clone()).ok_or(ESRCH)
+        self.resources.read_recursive().space.as_ref().map(|space| space.memory.clone()).ok_or(ESRCH)
     }
 
     fn thread(&self) -> SysResult<Arc<Thread>> {
-        self.resources.read().space.as_ref().map(|space| space.thread.clone()).ok_or(ESRCH)
+        self.resources.read_recursive().space.as_ref().map(|space| space.thread.clone()).ok_or(ESRCH)
     }
 
     fn platform(&self) -> &'static Platform {

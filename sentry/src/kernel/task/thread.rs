@@ -205,7 +205,7 @@ impl Task {
     }
 
     pub fn namespaces(&self) -> Arc<NsProxy> {
-        self.resources.read().namespaces.clone()
+        self.resources.read_recursive().namespaces.clone()
     }
 
     pub fn set_namespaces(&self, namespaces: Arc<NsProxy>) {
@@ -240,7 +240,7 @@ impl Task {
 
     /// Its table, if a stub may have closed something in it.
     pub fn files_with_tickets(&self) -> Option<Arc<FdTable>> {
-        Some(self.resources.read().files.table()).filter(|files| files.has_tickets()).cloned()
+        Some(self.resources.read_recursive().files.table()).filter(|files| files.has_tickets()).cloned()
     }
 
     pub fn set_files(&self, files: FdTableUser) {
@@ -250,7 +250,7 @@ impl Task {
 
     /// Whether another task has this one's table of descriptors.
     pub fn shares_files(&self) -> bool {
-        !self.resources.read().files.is_alone()
+        !self.resources.read_recursive().files.is_alone()
     }
 
     pub fn unshare_files(&self) -> SysResult<()> {

@@ -60,7 +60,7 @@ impl HostStream {
     }
 
     /// Locks the state, and takes the gofer's outcome if that has come.
-    fn state(&self) -> parking_lot::MutexGuard<'_, State> {
+    fn state(&self) -> platform::sync::MutexGuard<'_, State> {
         let mut state = self.state.lock();
         let ConnectState::Opening(pending) = &state.link else { return state };
         let opened = channel::receive_stream::<Opened>(&pending.fd);
