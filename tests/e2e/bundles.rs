@@ -157,3 +157,28 @@ test!(a_tmpfs_without_a_mode_takes_that_of_what_it_covers, |scene| {
     scene.write("config.json", config.to_string());
     assert_eq!(scene.run(&["run", "one"]).output(), "700 750 1777 1777");
 });
+
+test!(clocks_go_through_the_time_offsets, |scene| {
+    use rustix::time::{ClockId, clock_gettime};
+    let mut config = bundle(scene, "./guest");
+    scene.write("check.h", include_str!("../guests/check.h"));
+    scene.compile(include_str!("../guests/clocks.c"));
+    scene.host_shell("./guest; mv guest data").output();
+    let host_seconds = || [ClockId::Monotonic, ClockId::Boottime].map(|clock| clock_gettime(clock).tv_sec);
+    let offsets = [-host_seconds()[0] + 1, 1_000_000];
+    let run = |config: &Value| {
+        scene.write("config.json", config.to_string());
+        scene.run(&["run", "one"])
+    };
+    let [monotonic, boottime] = offsets.map(|secs| json!({"secs": secs, "nanosecs": 999_999_999}));
+    config["linux"] = json!({"timeOffsets": {"monotonic": monotonic, "boottime": boottime}});
+    run(&config).assert_refused(125, "no time namespace");
+    config["linux"]["namespaces"] = json!([{"type": "time"}]);
+    let (before, output, after) = (host_seconds(), run(&config).output(), host_seconds());
+    let seen: Vec<i64> = output.split_whitespace().map(|word| word.parse().unwrap()).collect();
+    for clock in 0..2 {
+        assert!((before[clock]..=after[clock] + 1).contains(&(seen[clock] - offsets[clock])), "{output}");
+    }
+    config["linux"]["timeOffsets"]["boottime"]["secs"] = json!(i64::MIN);
+    run(&config).assert_refused(125, "the offset of boottime is out of range");
+});

@@ -4,6 +4,8 @@ use super::spec::{Config, joined_path};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use oci_spec::runtime::{LinuxIdMapping, LinuxNamespaceType as Kind};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use rustix::time::ClockId;
+use sentry::config::ClockOffsets;
 use std::os::fd::AsFd;
 
 /// Annotations by which containerd, and CRI-O and Podman, name a container's pod.
@@ -81,4 +83,26 @@ pub fn hostname(config: &Config) -> Result<String> {
     let name =
         std::thread::scope(|scope| scope.spawn(visit).join()).map_err(|_| anyhow!("a thread has failed"))?;
     name.with_context(|| format!("cannot join the uts namespace {}", joined.display()))
+}
+
+/// As in Linux, an offset may not make its clock negative.
+pub fn clock_offsets(config: &Config) -> Result<ClockOffsets> {
+    const SECOND: i64 = 1_000_000_000;
+    let mut offsets = ClockOffsets::default();
+    for (name, given) in config.linux.time_offsets().iter().flatten() {
+        ensure!(config.namespace(Kind::Time).is_some(), "there is no time namespace in linux.namespaces");
+        let (offset, clock) = match name.as_str() {
+            "monotonic" => (&mut offsets.monotonic, ClockId::MonotonicCoarse),
+            "boottime" => (&mut offsets.boottime, ClockId::Boottime),
+            _ => bail!("there is no clock {name:?}; expected monotonic or boottime"),
+        };
+        let (seconds, nanoseconds) = (given.secs().unwrap_or(0), i64::from(given.nanosecs().unwrap_or(0)));
+        let now = rustix::time::clock_gettime(clock).tv_sec;
+        ensure!(
+            (-now..i64::MAX / 2 / SECOND - now).contains(&seconds) && nanoseconds < SECOND,
+            "the offset of {name} is out of range"
+        );
+        *offset = seconds * SECOND + nanoseconds;
+    }
+    Ok(offsets)
 }

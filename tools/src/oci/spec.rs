@@ -14,12 +14,11 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 /// Properties that we do not implement. `cgroup::Resources` checks those of `linux.resources`.
-const REFUSED: [&str; 9] = [
+const REFUSED: [&str; 8] = [
     "/process/selinuxLabel",
     "/process/scheduler",
     "/process/ioPriority",
     "/process/execCPUAffinity",
-    "/linux/timeOffsets",
     "/linux/netDevices",
     "/linux/mountLabel",
     "/linux/intelRdt",

@@ -89,7 +89,7 @@ fn translate(options: &Options, bundle: &Path, config: &Config, policy: Option<P
     let filter = linux.seccomp().as_ref().map(seccomp::compile).transpose().context("linux.seccomp")?;
     let kernel = KernelConfig {
         limits: Vec::new(),
-        clock_offsets: Default::default(),
+        clock_offsets: namespaces::clock_offsets(config).context("linux.timeOffsets")?,
         hostname: namespaces::hostname(config)?,
         mounts,
         masked_paths: process::bytes(linux.masked_paths()),
