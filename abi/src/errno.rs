@@ -1,6 +1,6 @@
 //! Error numbers. `use abi::errno::*` brings in `Errno`, `SysResult` and every name.
 
-use std::{fmt, io};
+use std::{cell::Cell, fmt, io, panic::Location};
 
 /// A Linux error number, or one of the restart codes that never reach a guest.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -80,6 +80,58 @@ impl Errno {
     }
 }
 
+thread_local! {
+    /// The error that this thread made last, and where. It is kept apart so that an `Errno` can be matched as a constant.
+    static LAST: Cell<Option<(Errno, &'static Location<'static>)>> = const { Cell::new(None) };
+}
+
+/// Records that the caller's line makes this error, for `--strace`.
+#[track_caller]
+#[inline]
+pub fn errno(error: Errno) -> Errno {
+    LAST.set(Some((error, Location::caller())));
+    error
+}
+
+/// `Err(errno(error))`. Use it to make an error, and plain `Err` to pass one on.
+#[track_caller]
+#[inline]
+pub fn err<T>(error: Errno) -> SysResult<T> {
+    Err(errno(error))
+}
+
+pub trait OrErrno<T> {
+    /// Turns `None`, or any error, into `err(error)`.
+    #[track_caller]
+    fn or_errno(self, error: Errno) -> SysResult<T>;
+}
+
+impl<T> OrErrno<T> for Option<T> {
+    #[inline]
+    fn or_errno(self, error: Errno) -> SysResult<T> {
+        // Not in a closure, which would hide the caller.
+        if let Some(value) = self { Ok(value) } else { err(error) }
+    }
+}
+
+impl<T, E> OrErrno<T> for Result<T, E> {
+    #[inline]
+    fn or_errno(self, error: Errno) -> SysResult<T> {
+        self.ok().or_errno(error)
+    }
+}
+
+impl Errno {
+    /// The line that made this error, if it is the last that this thread has made.
+    pub fn origin(self) -> Option<&'static Location<'static>> {
+        LAST.get().filter(|(error, _)| *error == self).map(|(_, origin)| origin)
+    }
+
+    pub fn forget_origin() {
+        LAST.set(None);
+    }
+}
+
 impl fmt::Debug for Errno {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
@@ -99,14 +151,16 @@ impl fmt::Display for Errno {
 impl std::error::Error for Errno {}
 
 impl From<io::Error> for Errno {
+    #[track_caller]
     fn from(error: io::Error) -> Self {
-        error.raw_os_error().map_or(EIO, Self::from_raw)
+        errno(error.raw_os_error().map_or(EIO, Self::from_raw))
     }
 }
 
 impl From<rustix::io::Errno> for Errno {
+    #[track_caller]
     fn from(error: rustix::io::Errno) -> Self {
-        Self::from_raw(error.raw_os_error())
+        errno(Self::from_raw(error.raw_os_error()))
     }
 }
 

@@ -37,7 +37,7 @@ impl Timespec {
     /// `EINVAL` if negative or not normalised. Like Linux, saturates at 292 years.
     pub fn to_duration(self) -> SysResult<Duration> {
         if self.seconds < 0 || !(0..NANOS_PER_SECOND).contains(&self.nanos) {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         Ok(Duration::from_nanos(
             self.seconds.saturating_mul(NANOS_PER_SECOND).saturating_add(self.nanos) as u64
@@ -48,7 +48,8 @@ impl Timespec {
 impl Timeval {
     /// `EINVAL` if negative or not normalised.
     pub fn to_duration(self) -> SysResult<Duration> {
-        Timespec { seconds: self.seconds, nanos: self.micros.checked_mul(1000).ok_or(EINVAL)? }.to_duration()
+        Timespec { seconds: self.seconds, nanos: self.micros.checked_mul(1000).or_errno(EINVAL)? }
+            .to_duration()
     }
 }
 

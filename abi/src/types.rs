@@ -24,7 +24,7 @@ impl UserAddr {
 
     /// The address `bytes` further on, or `EFAULT` if that wraps.
     pub fn offset(self, bytes: usize) -> SysResult<Self> {
-        self.0.checked_add(bytes as u64).map(Self).ok_or(EFAULT)
+        self.0.checked_add(bytes as u64).map(Self).or_errno(EFAULT)
     }
 
     pub const fn cast<T>(self) -> UserPtr<T> {
@@ -57,7 +57,7 @@ impl<T> UserPtr<T> {
 
     /// The element at `index` of the array that starts here.
     pub fn at(self, index: usize) -> SysResult<Self> {
-        Ok(self.0.offset(index.checked_mul(size_of::<T>()).ok_or(EFAULT)?)?.cast())
+        Ok(self.0.offset(index.checked_mul(size_of::<T>()).or_errno(EFAULT)?)?.cast())
     }
 }
 

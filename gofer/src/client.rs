@@ -118,7 +118,7 @@ impl Client {
         drop(pool);
         self.channel_returned.notify_one();
         let (reply, fds) = outcome.map_err(|_| EIO)?;
-        Ok((reply.map_err(Errno::from_raw)?, fds))
+        Ok((reply.map_err(|number| errno(Errno::from_raw(number)))?, fds))
     }
 
     fn take_channel(&self, cpu: usize) -> SysResult<((usize, Channel), Vec<WatchId>)> {

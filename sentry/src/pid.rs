@@ -71,7 +71,7 @@ impl PidNamespace {
 
     pub fn child(self: &Arc<Self>, ns: NsCommon) -> SysResult<Arc<Self>> {
         if self.ancestry().count() > MAX_DEPTH {
-            return Err(ENOSPC);
+            return err(ENOSPC);
         }
         Ok(Arc::new(Self { ns, parent: Some(self.clone()), numbers: RwLock::default() }))
     }
@@ -99,7 +99,7 @@ impl PidNamespace {
         if self.is_initial() {
             Ok(number)
         } else {
-            self.numbers.read().outward.get(&number).copied().ok_or(ESRCH)
+            self.numbers.read().outward.get(&number).copied().or_errno(ESRCH)
         }
     }
 
@@ -124,14 +124,14 @@ impl PidNamespace {
     /// Numbers a new id here and in every ancestor. The registry must be locked.
     pub fn pid_ref(self: &Arc<Self>, id: Pid) -> SysResult<PidRef> {
         if self.ancestry().any(|namespace| namespace.numbers.read().is_closed) {
-            return Err(ENOMEM);
+            return err(ENOMEM);
         }
         if self.is_initial() {
             return Ok(PidRef::default());
         }
         // A pidfd keeps a number, so the limit on tasks does not bound them.
         if self.root().numbers.read().inward.len() >= PID_LIMIT as usize / 2 {
-            return Err(EAGAIN);
+            return err(EAGAIN);
         }
         for namespace in self.ancestry() {
             let mut numbers = namespace.numbers.write();

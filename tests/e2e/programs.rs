@@ -48,12 +48,23 @@ test!(only_chosen_variables_come_in, |scene| {
     );
 });
 
-test!(strace_shows_calls_with_results, |scene| {
-    let outcome = scene.run(&["--strace", "do", "cat", "no-such-file"]);
-    assert!(
-        outcome.stderr.lines().any(|line| line.contains("no-such-file") && line.contains("ENOENT")),
-        "{outcome:#?}"
-    );
+test!(strace_shows_calls_with_results_and_the_line_that_made_each_error, |scene| {
+    let outcome =
+        scene.run(&["--strace", "do", "sh", "-c", "cat /tmp/no-such-file; mkdir /tmp; cd /dev/null"]);
+    for (call, error) in [("/tmp/no-such-file", "ENOENT"), ("mkdir", "EEXIST"), ("chdir", "ENOTDIR")] {
+        let line = outcome
+            .stderr
+            .lines()
+            .find(|line| line.contains(call) && line.contains(&format!("= -1 {error} ")));
+        let origin = line.and_then(|line| line.rsplit_once(" at ")?.1.split_once(':'));
+        let (file, number) = origin.unwrap_or_else(|| panic!("{call}: {outcome:#?}"));
+        let source =
+            std::fs::read_to_string(std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(file)).unwrap();
+        assert!(
+            source.lines().nth(number.parse::<usize>().unwrap() - 1).unwrap().contains(error),
+            "{line:?}"
+        );
+    }
 });
 
 test!(doctor_and_completions, |scene| {

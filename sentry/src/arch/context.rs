@@ -126,7 +126,7 @@ pub fn arch_prctl(
             access_base(context, request, argument, store).map(|()| 0)
         }
         GET_CPUID => Ok(1),
-        SET_CPUID => Err(ENODEV),
+        SET_CPUID => err(ENODEV),
         _ => Err(unsupported("this arch_prctl request", EINVAL)),
     }
 }
@@ -139,12 +139,12 @@ pub fn access_base(
     store: impl FnOnce(u64) -> SysResult<()>,
 ) -> SysResult<()> {
     match request {
-        base::SET_FS | base::SET_GS if argument >= TASK_SIZE_MAX => return Err(EPERM),
+        base::SET_FS | base::SET_GS if argument >= TASK_SIZE_MAX => return err(EPERM),
         base::SET_FS => context.fs_base = argument,
         base::SET_GS => context.gs_base = argument,
         base::GET_FS => store(context.fs_base)?,
         base::GET_GS => store(context.gs_base)?,
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     }
     Ok(())
 }

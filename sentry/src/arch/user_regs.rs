@@ -32,7 +32,7 @@ impl RegisterSet {
             note::STATUS => Ok(Self::General),
             note::FP_REGISTERS => Ok(Self::Legacy),
             note::X86_XSTATE => Ok(Self::Extended),
-            _ => Err(EINVAL),
+            _ => err(EINVAL),
         }
     }
 
@@ -93,7 +93,7 @@ impl UserRegs {
             return Err(unsupported("changing a tracee's segments", EIO));
         }
         if new.context.fs_base.max(new.context.gs_base) >= TASK_SIZE_MAX {
-            return Err(EIO);
+            return err(EIO);
         }
         let rflags = &mut new.context.registers.rflags;
         *rflags = *rflags & flags::RESTORABLE | self.context.registers.rflags & !flags::RESTORABLE;
@@ -103,7 +103,7 @@ impl UserRegs {
     /// `PTRACE_PEEKUSER`
     pub fn word(self, offset: usize) -> SysResult<u64> {
         if !offset.is_multiple_of(8) || offset >= USER_SIZE {
-            return Err(EIO);
+            return err(EIO);
         }
         Ok(match offset {
             ..GENERAL_SIZE => self.general()[offset / 8],
@@ -115,11 +115,11 @@ impl UserRegs {
     /// `PTRACE_POKEUSER`
     pub fn with_word(mut self, offset: usize, word: u64) -> SysResult<Self> {
         match offset {
-            _ if !offset.is_multiple_of(8) => Err(EIO),
+            _ if !offset.is_multiple_of(8) => err(EIO),
             ..GENERAL_SIZE => self.with_general(offset / 8, [word].into_iter()),
-            _ if !DEBUG_REGISTERS.contains(&offset) => Err(EIO),
+            _ if !DEBUG_REGISTERS.contains(&offset) => err(EIO),
             _ if ADDRESS_REGISTERS.contains(&offset) => {
-                let address = Some(word).filter(|word| *word < TASK_SIZE_MAX).ok_or(EINVAL)?;
+                let address = Some(word).filter(|word| *word < TASK_SIZE_MAX).or_errno(EINVAL)?;
                 self.debug.0[(offset - ADDRESS_REGISTERS.start) / 8] = address;
                 Ok(self)
             }

@@ -41,7 +41,7 @@ impl Credentials {
 
     /// `EPERM` without the capability.
     pub fn require(&self, capability: Caps) -> SysResult<()> {
-        if self.has(capability) { Ok(()) } else { Err(EPERM) }
+        if self.has(capability) { Ok(()) } else { err(EPERM) }
     }
 
     /// Membership as file permissions see it.

@@ -68,7 +68,7 @@ impl NsCommon {
     }
 
     pub fn new(budget: &Arc<Budget>, owner: &Arc<UserNamespace>) -> SysResult<Self> {
-        let charge = budget.charge(COST).ok_or(ENOSPC)?;
+        let charge = budget.charge(COST).or_errno(ENOSPC)?;
         Ok(Self { number: owner.next_namespace_number(), owner: owner.clone(), _charge: Some(charge) })
     }
 

@@ -46,14 +46,14 @@ impl UserNamespace {
 
     pub fn new(budget: &Arc<Budget>, who: &Credentials, is_chrooted: bool) -> SysResult<Arc<Self>> {
         if who.namespace.ancestry().count() > MAX_DEPTH + 1 {
-            return Err(ENOSPC);
+            return err(ENOSPC);
         }
         // With its new capabilities a task could leave a chroot.
         if is_chrooted || !who.namespace.maps(who.uid.effective, who.gid.effective) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         Ok(Arc::new(Self {
-            _charge: Some(budget.charge(COST).ok_or(ENOSPC)?),
+            _charge: Some(budget.charge(COST).or_errno(ENOSPC)?),
             number: who.namespace.next_namespace_number(),
             parent: Some(who.namespace.clone()),
             next_number: who.namespace.next_number.clone(),
@@ -111,7 +111,7 @@ impl UserNamespace {
     pub fn allow_setgroups(&self, allow: bool) -> SysResult<()> {
         let mut allowed = self.allows_setgroups.lock();
         let possible = if allow { *allowed } else { self.gids.extents().is_empty() };
-        *allowed = if possible { allow } else { return Err(EPERM) };
+        *allowed = if possible { allow } else { return err(EPERM) };
         Ok(())
     }
 
@@ -132,23 +132,23 @@ impl UserNamespace {
         opener: &Credentials,
         writer: &Credentials,
     ) -> SysResult<()> {
-        let parent = self.parent().ok_or(EPERM)?;
+        let parent = self.parent().or_errno(EPERM)?;
         let allows_setgroups = self.allows_setgroups.lock();
         let is_from_inside = *opener.namespace == *self;
         if !is_from_inside && opener.namespace != *parent || !self.map(kind).extents().is_empty() {
-            return Err(EPERM);
+            return err(EPERM);
         }
         opener.require_in(self, Caps::SYS_ADMIN)?;
-        let mut extents = id_map::parse(text).ok_or(EINVAL)?;
+        let mut extents = id_map::parse(text).or_errno(EINVAL)?;
         let may_map_root = match is_from_inside {
             true => self.creator_could_set_file_capabilities,
             false => opener.has_in(parent, Caps::SETFCAP),
         };
         if kind == IdKind::User && !may_map_root && extents.iter().any(|extent| extent.outside == 0) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         for extent in &mut extents {
-            extent.outside = parent.map(kind).range_outward(extent.outside, extent.count).ok_or(EPERM)?;
+            extent.outside = parent.map(kind).range_outward(extent.outside, extent.count).or_errno(EPERM)?;
         }
         let maps_only_creator = opener.uid.effective == self.creator
             && (kind == IdKind::User || !*allows_setgroups)
@@ -157,7 +157,7 @@ impl UserNamespace {
             let capability = if kind == IdKind::User { Caps::SETUID } else { Caps::SETGID };
             opener.require_in(parent, capability).and(writer.require_in(parent, capability))?;
         }
-        self.map(kind).0.set(extents.into()).or(Err(EPERM))
+        self.map(kind).0.set(extents.into()).or_errno(EPERM)
     }
 }
 
@@ -179,7 +179,7 @@ impl Credentials {
     }
 
     pub fn require_in(&self, namespace: &UserNamespace, capability: Caps) -> SysResult<()> {
-        if self.has_in(namespace, capability) { Ok(()) } else { Err(EPERM) }
+        if self.has_in(namespace, capability) { Ok(()) } else { err(EPERM) }
     }
 
     /// For what concerns only the task's own user namespace.

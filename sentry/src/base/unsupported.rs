@@ -1,9 +1,10 @@
 //! The one log line that a missing feature gets.
 
-use abi::errno::Errno;
+use abi::errno::{Errno, errno};
 use platform::sync::Mutex;
 
 /// Logs, once for each `what`, that a guest asked for something that is not implemented, and returns `error`.
+#[track_caller]
 pub fn unsupported(what: &'static str, error: Errno) -> Errno {
     static REPORTED: Mutex<Vec<&str>> = Mutex::new(Vec::new());
     let mut reported = REPORTED.lock();
@@ -11,5 +12,5 @@ pub fn unsupported(what: &'static str, error: Errno) -> Errno {
         reported.push(what);
         log::info!("not supported: {what}");
     }
-    error
+    errno(error)
 }

@@ -132,10 +132,11 @@ pub enum WaitError {
 }
 
 impl From<WaitError> for Errno {
+    #[track_caller]
     fn from(error: WaitError) -> Self {
-        match error {
+        errno(match error {
             WaitError::Interrupted => ERESTARTSYS,
             WaitError::TimedOut => ETIMEDOUT,
-        }
+        })
     }
 }

@@ -26,11 +26,11 @@ impl<'a> UserBuffer<'a> {
     /// Reads an array of `struct iovec`.
     pub fn vectored(task: &'a dyn Caller, vectors: UserAddr, count: usize) -> SysResult<Self> {
         if count > MAX_SEGMENTS {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let segments = task.read_array::<[u64; 2]>(vectors.cast(), count)?;
         if segments.iter().any(|[_, length]| *length > i64::MAX as u64) {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         Self::from_segments(task, &segments)
     }
@@ -39,7 +39,7 @@ impl<'a> UserBuffer<'a> {
         let mut buffer = Self { task, segments: SmallVec::new(), remaining: 0 };
         for &[address, length] in segments {
             if address.checked_add(length).is_none_or(|end| end > crate::arch::TASK_SIZE_MAX) {
-                return Err(EFAULT);
+                return err(EFAULT);
             }
             let length = (length as usize).min(MAX_TRANSFER - buffer.remaining);
             if length > 0 {
@@ -66,7 +66,7 @@ impl<'a> UserBuffer<'a> {
             let copied = copy(UserAddr(address), done..done + wanted);
             done += copied;
             if copied < wanted {
-                return if done == 0 { Err(EFAULT) } else { Ok(done) };
+                return if done == 0 { err(EFAULT) } else { Ok(done) };
             }
         }
         Ok(done)

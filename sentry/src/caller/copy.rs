@@ -9,11 +9,11 @@ const PATH_MAX: usize = 4096;
 
 pub trait UserCopy: Caller {
     fn read_bytes(&self, address: UserAddr, bytes: &mut [u8]) -> SysResult<()> {
-        if self.read_some(address, bytes) == bytes.len() { Ok(()) } else { Err(EFAULT) }
+        if self.read_some(address, bytes) == bytes.len() { Ok(()) } else { err(EFAULT) }
     }
 
     fn write_bytes(&self, address: UserAddr, bytes: &[u8]) -> SysResult<()> {
-        if self.write_some(address, bytes) == bytes.len() { Ok(()) } else { Err(EFAULT) }
+        if self.write_some(address, bytes) == bytes.len() { Ok(()) } else { err(EFAULT) }
     }
 
     fn read<T: FromBytes + IntoBytes>(&self, pointer: UserPtr<T>) -> SysResult<T> {
@@ -29,7 +29,7 @@ pub trait UserCopy: Caller {
 
     /// The caller must have bounded `count`.
     fn read_array<T: FromBytes + IntoBytes>(&self, first: UserPtr<T>, count: usize) -> SysResult<Vec<T>> {
-        let mut values = T::new_vec_zeroed(count).map_err(|_| ENOMEM)?;
+        let mut values = T::new_vec_zeroed(count).or_errno(ENOMEM)?;
         self.read_bytes(first.addr(), values.as_mut_bytes())?;
         Ok(values)
     }
@@ -53,7 +53,7 @@ pub trait UserCopy: Caller {
         while text.len() < limit {
             let (next, wanted) = (address.offset(text.len())?, chunk.len().min(limit - text.len()));
             let chunk = &mut chunk[..wanted];
-            let count @ 1.. = self.read_start(next, chunk) else { return Err(EFAULT) };
+            let count @ 1.. = self.read_start(next, chunk) else { return err(EFAULT) };
             let read = &chunk[..count];
             if let Ok(end) = std::ffi::CStr::from_bytes_until_nul(read) {
                 text.extend(end.to_bytes());
@@ -61,7 +61,7 @@ pub trait UserCopy: Caller {
             }
             text.extend(read);
         }
-        Err(ENAMETOOLONG)
+        err(ENAMETOOLONG)
     }
 
     /// It may be empty.

@@ -66,7 +66,7 @@ impl RestartBlock {
         let total = earlier + result.unwrap_or(0);
         if self.is_unwound() {
             self.set_progress(total);
-            return Err(ERESTARTSYS);
+            return err(ERESTARTSYS);
         }
         self.set_progress(0);
         if earlier > 0 { Ok(total) } else { result }

@@ -50,7 +50,7 @@ pub fn read_headers(
     file_size: u64,
     read_at: impl FnOnce(u64, &mut [u8]) -> SysResult<usize>,
 ) -> Result<(FileHeader, Vec<ProgramHeader>), Failure> {
-    let (header, _) = FileHeader::read_from_prefix(head).map_err(|_| ENOEXEC)?;
+    let (header, _) = FileHeader::read_from_prefix(head).or_errno(ENOEXEC)?;
     let truncated = || malformed("the ELF file is truncated");
     if header.magic != elf::MAGIC {
         return Err(malformed("it is neither an ELF file nor a #! script"));
@@ -171,7 +171,7 @@ impl Elf {
         segment: &ProgramHeader,
         placed: &mut Placed,
     ) -> SysResult<()> {
-        let Backing::Host { fd, guard } = backing else { return Err(ENOEXEC) };
+        let Backing::Host { fd, guard } = backing else { return err(ENOEXEC) };
         let (start, protection) = (segment.address.wrapping_add(placed.bias), protection_of(segment));
         let (data_end, end) =
             (start + segment.file_size, (start + segment.memory_size).next_multiple_of(PAGE_SIZE));

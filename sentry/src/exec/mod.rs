@@ -68,7 +68,7 @@ fn find_binary(task: &Task, request: &mut Request) -> Result<Elf, Failure> {
         let mut head = [0; HEAD_SIZE];
         file.read_at(task, 0, &mut head)?;
         let Some((interpreter, option)) = script::parse(&head)? else { return Elf::parse(task, file, &head) };
-        let script = path.replace(interpreter.to_vec()).ok_or(ENOENT)?;
+        let script = path.replace(interpreter.to_vec()).or_errno(ENOENT)?;
         request.arguments.replace_first([interpreter].into_iter().chain(option).chain([&script[..]]));
         file = open_interpreter(task, interpreter)?;
     }

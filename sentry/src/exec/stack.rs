@@ -91,7 +91,7 @@ impl Builder {
         let Request { arguments, environment, .. } = request;
         let path = request.path.as_deref().unwrap_or(&request.name);
         if arguments.size() + environment.size() + path.len() >= self.limit {
-            return Err(E2BIG);
+            return err(E2BIG);
         }
         let parts =
             [self.random[4..].as_bytes(), PLATFORM, arguments.bytes(), environment.bytes(), path, &[0; 9]];

@@ -30,7 +30,7 @@ impl Strings {
             let mut pointers = [0u64; POINTERS_AT_ONCE];
             let count =
                 task.read_some(list, zerocopy::IntoBytes::as_mut_bytes(&mut pointers)) / size_of::<u64>();
-            for &pointer in pointers.get(..count).filter(|read| !read.is_empty()).ok_or(EFAULT)? {
+            for &pointer in pointers.get(..count).filter(|read| !read.is_empty()).or_errno(EFAULT)? {
                 if pointer == 0 {
                     return Ok(strings);
                 }
@@ -45,11 +45,11 @@ impl Strings {
                     Err(_) => strings.push(
                         &task
                             .read_c_string(UserAddr(pointer), MAX_STRING)
-                            .map_err(|error| if error == EFAULT { error } else { E2BIG })?,
+                            .map_err(|error| if error == EFAULT { error } else { errno(E2BIG) })?,
                     ),
                 }
                 if strings.size() > room {
-                    return Err(E2BIG);
+                    return err(E2BIG);
                 }
             }
             list = list.offset(count * size_of::<u64>())?;

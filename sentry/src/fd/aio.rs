@@ -77,7 +77,7 @@ pub async fn create(
     all_events: &Arc<crate::base::Budget>,
     events: u32,
 ) -> SysResult<u64> {
-    let charge = all_events.charge(events.into()).ok_or(EAGAIN)?;
+    let charge = all_events.charge(events.into()).or_errno(EAGAIN)?;
     // Linux rounds up as generously, and programs count on it.
     let capacity = (2 * events as usize).next_multiple_of(128);
     let ring = Ring { capacity, state: Mutex::default(), completions: WaitQueue::default(), _charge: charge };
@@ -108,7 +108,7 @@ impl Ring {
             let mapped = vma.file.as_ref().filter(|mapped| mapped.offset_of(id) == 0)?;
             Some(mapped.file.downcast::<Context>()?.0.clone())
         });
-        found.flatten().ok_or(EINVAL)
+        found.flatten().or_errno(EINVAL)
     }
 
     pub fn capacity(&self) -> usize {
@@ -123,7 +123,7 @@ impl Ring {
         counter: Option<Arc<File>>,
     ) -> SysResult<Request> {
         let mut state =
-            Some(self.state.lock()).filter(|state| state.outstanding < self.capacity).ok_or(EAGAIN)?;
+            Some(self.state.lock()).filter(|state| state.outstanding < self.capacity).or_errno(EAGAIN)?;
         state.outstanding += 1;
         Ok(Request {
             ring: self.clone(),
@@ -134,8 +134,8 @@ impl Ring {
 
     /// io_cancel(2)
     pub fn cancel(&self, request: UserAddr) -> SysResult<()> {
-        self.state.lock().polls.iter().find(|poll| poll.request == request).ok_or(EINVAL)?.cancel();
-        Err(EINPROGRESS)
+        self.state.lock().polls.iter().find(|poll| poll.request == request).or_errno(EINVAL)?.cancel();
+        err(EINPROGRESS)
     }
 
     /// io_getevents(2)
@@ -161,7 +161,7 @@ impl Ring {
         };
         match task.wait_on(&self.completions, deadline, attempt).await {
             Ok(Err(error)) if done == 0 => Err(error),
-            Err(WaitError::Interrupted) if done == 0 => Err(EINTR),
+            Err(WaitError::Interrupted) if done == 0 => err(EINTR),
             _ => Ok(done),
         }
     }

@@ -159,7 +159,7 @@ impl Instance {
         let (mut level, mut depth) = (vec![self.clone()], 0);
         while !level.is_empty() {
             if level.iter().any(|instance| Arc::ptr_eq(instance, avoid)) {
-                return Err(ELOOP);
+                return err(ELOOP);
             }
             level = level
                 .iter()
@@ -191,13 +191,13 @@ impl Epoll {
             && nested.depth(|one| &one.inner, instance)? + instance.depth(|one| &one.outer, nested)?
                 > MAX_DEPTH
         {
-            return Err(ELOOP);
+            return err(ELOOP);
         }
         let _scan = instance.scan.lock();
         if instance.entries.lock().contains_key(&key) {
-            return Err(EEXIST);
+            return err(EEXIST);
         }
-        let charge = task.budget().charge(ENTRY_COST).ok_or(ENOSPC)?;
+        let charge = task.budget().charge(ENTRY_COST).or_errno(ENOSPC)?;
         let entry = Arc::new_cyclic(|this| Entry {
             this: this.clone(),
             instance: instance.clone(),
@@ -221,14 +221,14 @@ impl Epoll {
     }
 
     fn entry(&self, fd: Fd, file: &Arc<File>) -> SysResult<Arc<Entry>> {
-        self.0.entries.lock().get(&key_of(fd, file)).cloned().ok_or(ENOENT)
+        self.0.entries.lock().get(&key_of(fd, file)).cloned().or_errno(ENOENT)
     }
 
     pub fn modify(&self, task: &dyn VfsCaller, fd: Fd, file: &Arc<File>, event: EpollEvent) -> SysResult<()> {
         let _scan = self.0.scan.lock();
         let entry = self.entry(fd, file)?;
         if entry.interest.load(Relaxed) & mode::EXCLUSIVE != 0 {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         entry.arm(task, file, event);
         Ok(())
@@ -267,7 +267,7 @@ impl Epoll {
                 entry.interest.store(interest & mode::ALL, Relaxed);
             }
         }
-        if stored == 0 { Err(EFAULT) } else { Ok(stored) }
+        if stored == 0 { err(EFAULT) } else { Ok(stored) }
     }
 
     pub async fn wait(
@@ -284,7 +284,7 @@ impl Epoll {
         match task.wait_on(&self.0.queue, wait.deadline(), harvest).await {
             Ok(count) => count,
             Err(WaitError::TimedOut) => Ok(0),
-            Err(WaitError::Interrupted) => Err(EINTR),
+            Err(WaitError::Interrupted) => err(EINTR),
         }
     }
 }

@@ -47,7 +47,7 @@ impl FileOps for EventFd {
 impl ByteStream for EventFd {
     fn read(&self, _task: &dyn VfsCaller, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
         if sink.room() < size_of::<u64>() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let taken = {
             let mut count = self.count.lock();
@@ -56,26 +56,26 @@ impl ByteStream for EventFd {
             taken
         };
         if taken == 0 {
-            return Err(EAGAIN);
+            return err(EAGAIN);
         }
         self.queue.notify(Events::WRITABLE);
-        if sink.put(&taken.to_ne_bytes())? == size_of::<u64>() { Ok(size_of::<u64>()) } else { Err(EFAULT) }
+        if sink.put(&taken.to_ne_bytes())? == size_of::<u64>() { Ok(size_of::<u64>()) } else { err(EFAULT) }
     }
 
     fn write(&self, _task: &dyn VfsCaller, _file: &File, source: &mut dyn Source) -> SysResult<usize> {
         let mut bytes = [0; size_of::<u64>()];
         if source.remaining() != bytes.len() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         if source.peek(&mut bytes)? < bytes.len() {
-            return Err(EFAULT);
+            return err(EFAULT);
         }
         let added = u64::from_ne_bytes(bytes);
         if added == u64::MAX {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let mut count = self.count.lock();
-        *count = count.checked_add(added).filter(|sum| *sum < u64::MAX).ok_or(EAGAIN)?;
+        *count = count.checked_add(added).filter(|sum| *sum < u64::MAX).or_errno(EAGAIN)?;
         drop(count);
         source.advance(bytes.len());
         self.queue.notify(Events::READABLE);

@@ -88,7 +88,7 @@ async fn open_fifo(
         return inode.clone().open(task, flags);
     }
     if flags.contains(OpenFlags::ACCESS_MODE) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let (pipe, is_named) = match (&**inode as &dyn Any).downcast_ref::<PipeInode>() {
         Some(inode) => (inode.pipe.clone(), false),
@@ -99,7 +99,7 @@ async fn open_fifo(
     let (end, found) = {
         let mut state = pipe.state.lock();
         if is_named && !may_wait && !flags.readable() && state.readers.open == 0 {
-            return Err(ENXIO);
+            return err(ENXIO);
         }
         (PipeEnd::open(pipe.clone(), &mut state, flags), far_side(&state))
     };

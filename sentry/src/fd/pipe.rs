@@ -46,7 +46,7 @@ impl Buffer {
         let joining = if self.pages.back().is_some_and(|last| odd <= last.spare.into()) { odd } else { 0 };
         let limit = joining + self.room();
         if limit == 0 {
-            return Err(EAGAIN);
+            return err(EAGAIN);
         }
         let count = self.bytes.fill(source, limit)?;
         let joined = joining.min(count);
@@ -116,7 +116,7 @@ impl State {
     /// Whether there is data, or else the end of it.
     pub fn has_data(&self) -> SysResult<bool> {
         if self.buffer.bytes.is_empty() && self.writers.open > 0 {
-            return Err(EAGAIN);
+            return err(EAGAIN);
         }
         Ok(!self.buffer.bytes.is_empty())
     }
@@ -124,7 +124,7 @@ impl State {
     pub fn require_reader(&self, task: &dyn VfsCaller) -> SysResult<()> {
         if self.readers.open == 0 {
             task.raise(Signal::PIPE);
-            return Err(EPIPE);
+            return err(EPIPE);
         }
         Ok(())
     }
@@ -217,7 +217,7 @@ impl FileOps for PipeEnd {
     fn ioctl(&self, task: &dyn VfsCaller, _file: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
         match request {
             FIONREAD => report_count(task, argument, self.pipe.state.lock().buffer.bytes.len()),
-            _ => Err(ENOTTY),
+            _ => err(ENOTTY),
         }
     }
 }
@@ -267,10 +267,10 @@ pub fn pipe_size(file: &File) -> SysResult<usize> {
 pub fn set_pipe_size(task: &dyn VfsCaller, file: &File, size: u64) -> SysResult<usize> {
     let Some(PipeEnd { pipe, .. }) = file.downcast() else {
         // The host's pipes are not the guest's to resize.
-        return super::host::pipe_size(file).and(Err(EPERM));
+        return super::host::pipe_size(file).and(err(EPERM));
     };
     if size as u32 > 1 << 31 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let size = (size as u32 as usize).max(PAGE).next_power_of_two();
     let buffer = &mut pipe.state.lock().buffer;
@@ -278,7 +278,7 @@ pub fn set_pipe_size(task: &dyn VfsCaller, file: &File, size: u64) -> SysResult<
         task.credentials().require(Caps::SYS_RESOURCE)?;
     }
     if size / PAGE < buffer.pages.len() {
-        return Err(EBUSY);
+        return err(EBUSY);
     }
     buffer.page_limit = size / PAGE;
     pipe.queue.notify(Events::WRITABLE);

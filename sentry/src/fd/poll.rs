@@ -43,7 +43,7 @@ impl Timeout {
 /// For a list of interests, which is kept while the call waits, with a place on each file's queue.
 pub fn charge(task: &dyn VfsCaller, count: usize) -> SysResult<impl Sized + use<>> {
     let mut quota = crate::base::Quota::<256, 128>::default();
-    if quota.cover(task.budget(), count) { Ok(quota) } else { Err(ENOMEM) }
+    if quota.cover(task.budget(), count) { Ok(quota) } else { err(ENOMEM) }
 }
 
 /// Fills in `found`, waiting until that is not empty for one of them. A signal gives `ERESTARTNOHAND`.
@@ -62,7 +62,7 @@ pub async fn poll(task: &dyn VfsCaller, interests: &mut [Interest], wait: Timeou
         return Ok(());
     }
     if let Timeout::None = wait {
-        return if task.is_interrupted() { Err(ERESTARTNOHAND) } else { Ok(()) };
+        return if task.is_interrupted() { err(ERESTARTNOHAND) } else { Ok(()) };
     }
     // As in Linux, the files stay open for as long as the call waits on them.
     let mut watched = (Watch::default(), Vec::with_capacity(interests.len()));
@@ -74,6 +74,6 @@ pub async fn poll(task: &dyn VfsCaller, interests: &mut [Interest], wait: Timeou
     }
     match task.wait_until(wait.deadline(), || scan(interests)).await {
         Ok(()) | Err(WaitError::TimedOut) => Ok(()),
-        Err(WaitError::Interrupted) => Err(ERESTARTNOHAND),
+        Err(WaitError::Interrupted) => err(ERESTARTNOHAND),
     }
 }

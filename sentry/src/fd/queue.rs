@@ -34,7 +34,7 @@ impl ByteQueue {
         if start + wanted > self.charge.bytes() as usize {
             let capacity = (start + wanted).next_power_of_two().max(SMALLEST);
             if !self.charge.resize(capacity as u64) {
-                return Err(ENOMEM);
+                return err(ENOMEM);
             }
             self.bytes.reserve_exact(capacity - start);
         }

@@ -77,7 +77,7 @@ pub async fn tee(
     limit: usize,
     hurry: bool,
 ) -> SysResult<usize> {
-    let (source, target) = pipe_of(from).zip(pipe_of(to)).ok_or(EINVAL)?;
+    let (source, target) = pipe_of(from).zip(pipe_of(to)).or_errno(EINVAL)?;
     let attempt = || between_pipes(task, source, target, limit, false);
     persist(task, &[(from, Events::IN), (to, Events::OUT)], hurry, attempt).await
 }
@@ -93,7 +93,7 @@ pub async fn vmsplice(
         return Ok(0);
     }
     if !is_pipe(file) {
-        return Err(EBADF);
+        return err(EBADF);
     }
     if file.flags().writable() {
         let attempt = || file.try_write(task, None, &mut memory, IoFlags::empty());
@@ -111,7 +111,7 @@ fn between_pipes(
     consumes: bool,
 ) -> SysResult<usize> {
     let (mut source, mut target) = match std::ptr::from_ref(from).cmp(&std::ptr::from_ref(to)) {
-        std::cmp::Ordering::Equal => return Err(EINVAL),
+        std::cmp::Ordering::Equal => return err(EINVAL),
         std::cmp::Ordering::Less => (from.state.lock(), to.state.lock()),
         std::cmp::Ordering::Greater => {
             let target = to.state.lock();
@@ -123,7 +123,7 @@ fn between_pipes(
     if !has_data {
         return Ok(0);
     }
-    let room = Some(target.buffer.room()).filter(|room| *room > 0).ok_or(EAGAIN)?;
+    let room = Some(target.buffer.room()).filter(|room| *room > 0).or_errno(EAGAIN)?;
     let count = target.buffer.append(&mut source.buffer.bytes.window(limit), room)?;
     if consumes {
         source.buffer.consume(count);
@@ -139,7 +139,7 @@ fn into_pipe(task: &dyn VfsCaller, from: End<'_>, to: &Pipe, limit: usize) -> Sy
     let room = {
         let state = to.state.lock();
         state.require_reader(task)?;
-        Some(state.buffer.room()).filter(|room| *room > 0).ok_or(EAGAIN)?
+        Some(state.buffer.room()).filter(|room| *room > 0).or_errno(EAGAIN)?
     };
     with_scratch(room.min(limit), |scratch| {
         match from.file.try_read(task, from.offset, &mut &mut *scratch)? {

@@ -32,7 +32,7 @@ const fn device_node(device: DeviceId) -> NewNode<'static> {
 pub fn new(files: &MemoryFiles) -> SysResult<Arc<Tmpfs>> {
     let fs = Tmpfs::new(files, root_owned(0o755), None)?;
     let root = fs.root();
-    let directory = root.as_directory().ok_or(ENOTDIR)?;
+    let directory = root.as_directory().or_errno(ENOTDIR)?;
     for (name, node, mode) in [
         ("null", device_node(NULL), 0o666),
         ("zero", device_node(ZERO), 0o666),
@@ -117,13 +117,13 @@ impl FileOps for Device {
     fn ioctl(&self, task: &dyn VfsCaller, _: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
         match (self, request) {
             (Self::Random, GET_ENTROPY_COUNT) => task.write(argument.cast(), &POOL_BITS).map(|()| 0),
-            (Self::Random, _) => Err(EINVAL),
-            _ => Err(ENOTTY),
+            (Self::Random, _) => err(EINVAL),
+            _ => err(ENOTTY),
         }
     }
 
     fn backing(&self, _: bool) -> SysResult<Backing> {
-        if *self == Self::Zero { Ok(Backing::Anonymous) } else { Err(ENODEV) }
+        if *self == Self::Zero { Ok(Backing::Anonymous) } else { err(ENODEV) }
     }
 }
 
@@ -152,7 +152,7 @@ impl ByteStream for Device {
 
     fn write(&self, _: &dyn VfsCaller, _: &File, source: &mut dyn Source) -> SysResult<usize> {
         if *self == Self::Full {
-            return Err(ENOSPC);
+            return err(ENOSPC);
         }
         let count = source.remaining();
         source.advance(count);

@@ -31,9 +31,9 @@ impl Message {
     pub fn read(task: &dyn IpcCaller, address: UserAddr, size: u64) -> SysResult<Self> {
         let kind = task.read(address.cast())?;
         if size > task.ipc().limits().msgmax || kind < 1 {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
-        let charge = task.budget().charge(MESSAGE_COST + size).ok_or(ENOMEM)?;
+        let charge = task.budget().charge(MESSAGE_COST + size).or_errno(ENOMEM)?;
         let mut bytes = task.read_array(address.cast(), size_of::<i64>() + size as usize)?;
         bytes[..size_of::<i64>()].copy_from_slice(&i64::to_ne_bytes(kind));
         Ok(Self { bytes, kind, _charge: charge })
@@ -102,11 +102,12 @@ impl Ipc {
         };
         let retry = || {
             let mut table = self.messages.lock();
-            let entry =
-                table.access(task, id, access).map_err(|error| if error == EINVAL { EIDRM } else { error });
+            let entry = table
+                .access(task, id, access)
+                .map_err(|error| if error == EINVAL { errno(EIDRM) } else { error });
             entry.and_then(|entry| attempt(&mut entry.object)).transpose()
         };
-        task.wait_until(None, retry).await.or(Err(ERESTARTNOHAND))?.map(Some)
+        task.wait_until(None, retry).await.or_errno(ERESTARTNOHAND)?.map(Some)
     }
 
     /// msgsnd(2)
@@ -121,7 +122,7 @@ impl Ipc {
             waiters.notify(Events::IN);
             Ok(Some(()))
         };
-        self.with_queue(task, (id, flags), Access::WRITE, attempt).await?.ok_or(EAGAIN)
+        self.with_queue(task, (id, flags), Access::WRITE, attempt).await?.or_errno(EAGAIN)
     }
 
     /// msgrcv(2). Returns the type and at most `room` bytes of text.
@@ -137,17 +138,17 @@ impl Ipc {
             let Some(index) = queue.find(kind, flags) else { return Ok(None) };
             let size = queue.messages[index].size();
             if size > room && flags & MSG_NOERROR == 0 {
-                return Err(E2BIG);
+                return err(E2BIG);
             }
             if flags & MSG_COPY != 0 {
-                return if size > room { Err(EINVAL) } else { Ok(Some(queue.messages[index].bytes.clone())) };
+                return if size > room { err(EINVAL) } else { Ok(Some(queue.messages[index].bytes.clone())) };
             }
             let status = &mut queue.status;
             (status.bytes, status.receiver, status.received) = (status.bytes - size, task.pid(), now());
             queue.waiters.notify(Events::OUT);
             Ok(queue.messages.remove(index).map(|message| message.bytes))
         };
-        let mut bytes = self.with_queue(task, (id, flags), Access::READ, attempt).await?.ok_or(ENOMSG)?;
+        let mut bytes = self.with_queue(task, (id, flags), Access::READ, attempt).await?.or_errno(ENOMSG)?;
         bytes.truncate((room as usize).saturating_add(size_of::<i64>()));
         Ok(bytes)
     }
@@ -156,7 +157,7 @@ impl Ipc {
         let (usual, mut table) = (self.limits().msgmnb, self.messages.lock());
         let entry = table.control(task, id)?;
         if new.capacity > usual && !is_privileged(task, Caps::SYS_RESOURCE) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         entry.set_permissions(task, &new.permissions)?;
         entry.object.status.capacity = new.capacity;

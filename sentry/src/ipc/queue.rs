@@ -92,7 +92,7 @@ async fn wait<T>(
 ) -> SysResult<T> {
     match attempt() {
         Some(value) => return Ok(value),
-        None if file.flags().contains(OpenFlags::NONBLOCK) => return Err(EAGAIN),
+        None if file.flags().contains(OpenFlags::NONBLOCK) => return err(EAGAIN),
         None => {}
     }
     let _watch = file.watch(task, events, task.watcher());
@@ -157,7 +157,7 @@ impl Queue {
         let mut state = self.state.lock();
         let current = state.subscriber.as_ref().and_then(Subscriber::process);
         match (current, &notice) {
-            (Some(_), Some(_)) => return Err(EBUSY),
+            (Some(_), Some(_)) => return err(EBUSY),
             (Some(process), None) if process.id() != task.pid() => return Ok(()),
             _ => {}
         }

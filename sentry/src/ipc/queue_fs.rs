@@ -36,10 +36,10 @@ type Queues = BTreeMap<Vec<u8>, Arc<Queue>>;
 
 fn check_name(name: &[u8]) -> SysResult<()> {
     match name {
-        b"" => Err(ENOENT),
-        b"." | b".." => Err(EACCES),
-        _ if name.contains(&b'/') => Err(EACCES),
-        _ if name.len() > NAME_MAX => Err(ENAMETOOLONG),
+        b"" => err(ENOENT),
+        b"." | b".." => err(EACCES),
+        _ if name.contains(&b'/') => err(EACCES),
+        _ if name.len() > NAME_MAX => err(ENAMETOOLONG),
         _ => Ok(()),
     }
 }
@@ -83,8 +83,8 @@ impl Ipc {
         let (fs, limits) = (self.queue_fs(task), self.limits());
         let mut queues = fs.queues.lock();
         let queue = match queues.get(name) {
-            Some(_) if flags.contains(OpenFlags::CREAT | OpenFlags::EXCL) => return Err(EEXIST),
-            Some(_) if flags.contains(OpenFlags::ACCESS_MODE) => return Err(EINVAL),
+            Some(_) if flags.contains(OpenFlags::CREAT | OpenFlags::EXCL) => return err(EEXIST),
+            Some(_) if flags.contains(OpenFlags::ACCESS_MODE) => return err(EINVAL),
             Some(queue) => {
                 let mut access = Access::empty();
                 access.set(Access::READ, flags.readable());
@@ -92,13 +92,13 @@ impl Ipc {
                 permission::check(&task.credentials(), &**queue, access)?;
                 queue.clone()
             }
-            None if !flags.contains(OpenFlags::CREAT) => return Err(ENOENT),
+            None if !flags.contains(OpenFlags::CREAT) => return err(ENOENT),
             None => {
                 let permissions = permission::for_new_file(task, &*fs, FileKind::Regular, mode)?;
                 let who = task.credentials();
                 let is_privileged = who.has(Caps::SYS_RESOURCE);
                 if queues.len() as u64 >= limits.queues_max && !is_privileged {
-                    return Err(ENOSPC);
+                    return err(ENOSPC);
                 }
                 let most = if is_privileged {
                     [MAX_MESSAGES, MAX_SIZE]
@@ -108,14 +108,14 @@ impl Ipc {
                 let shape =
                     wanted.map_or(limits.usual_shape(), |it| [it.max_messages as u64, it.max_size as u64]);
                 if !shape.iter().zip(most).all(|(wanted, most)| (1..=most).contains(wanted)) {
-                    return Err(EINVAL);
+                    return err(EINVAL);
                 }
                 let queue = fs.new_queue(shape, permissions, who.uid.real)?;
                 let own = queues.values().chain([&queue]).filter(|other| other.creator == queue.creator);
                 if own.map(|queue| queue.charge.bytes()).sum::<u64>()
                     > task.limit(Resource::MessageQueues).soft
                 {
-                    return Err(EMFILE);
+                    return err(EMFILE);
                 }
                 queues.insert(name.into(), queue.clone());
                 queue
@@ -152,7 +152,7 @@ impl QueueFs {
             creator,
             state: Mutex::default(),
             waiters: Default::default(),
-            charge: self.budget.charge(max_messages * (max_size + MESSAGE_COST)).ok_or(ENOMEM)?,
+            charge: self.budget.charge(max_messages * (max_size + MESSAGE_COST)).or_errno(ENOMEM)?,
         }))
     }
 }
@@ -191,7 +191,7 @@ impl Inode for QueueFs {
 
 impl Directory for QueueFs {
     fn lookup(&self, _: &dyn VfsCaller, name: &[u8], _ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
-        Ok(self.queues.lock().get(name).ok_or(ENOENT)?.clone())
+        Ok(self.queues.lock().get(name).or_errno(ENOENT)?.clone())
     }
 
     fn list(&self, _: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>> {
@@ -204,18 +204,18 @@ impl Directory for QueueFs {
     }
 
     fn create(&self, name: &[u8], node: NewNode<'_>, permissions: Permissions) -> SysResult<Arc<dyn Inode>> {
-        let NewNode::Regular = node else { return Err(EPERM) };
+        let NewNode::Regular = node else { return err(EPERM) };
         let queue = self.new_queue(Limits::default().usual_shape(), permissions, permissions.uid)?;
         let mut queues = self.queues.lock();
         if queues.contains_key(name) {
-            return Err(EEXIST);
+            return err(EEXIST);
         }
         queues.insert(name.into(), queue.clone());
         Ok(queue)
     }
 
     fn unlink(&self, name: &[u8]) -> SysResult<()> {
-        let queue = self.queues.lock().remove(name).ok_or(ENOENT)?;
+        let queue = self.queues.lock().remove(name).or_errno(ENOENT)?;
         queue.attributes.lock().links = 0;
         Ok(())
     }

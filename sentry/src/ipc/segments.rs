@@ -94,7 +94,7 @@ pub async fn attach(task: &dyn IpcCaller, id: i32, address: u64, flags: u32) -> 
     let (is_fixed, replaces) = (address != 0, flags & SHM_REMAP != 0);
     let address = if flags & SHM_RND != 0 { page_down(address) } else { address };
     if !is_page_aligned(address) || address == 0 && replaces {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let (mut access, mut protection, mut mode) = (Access::READ, Protection::READ, OpenFlags::RDONLY);
     if flags & SHM_RDONLY == 0 {
@@ -127,12 +127,15 @@ pub async fn attach(task: &dyn IpcCaller, id: i32, address: u64, flags: u32) -> 
     };
     let flags = match (is_fixed, replaces) {
         (false, _) => MapFlags::SHARED,
-        (true, false) if address.checked_add(size).is_none() => return Err(EINVAL),
+        (true, false) if address.checked_add(size).is_none() => return err(EINVAL),
         (true, false) => MapFlags::SHARED | MapFlags::FIXED_NOREPLACE,
         (true, true) => MapFlags::SHARED | MapFlags::FIXED,
     };
     let request = MapRequest { address, size, protection, flags, file: Some((file, 0)) };
-    task.memory()?.map(task, request).await.map_err(|error| if error == EEXIST { EINVAL } else { error })
+    task.memory()?
+        .map(task, request)
+        .await
+        .map_err(|error| if error == EEXIST { errno(EINVAL) } else { error })
 }
 
 /// shmdt(2). It unmaps what is left of the attachment that was made at `address`.
@@ -148,7 +151,8 @@ pub async fn detach(task: &dyn IpcCaller, address: u64) -> SysResult<()> {
             pieces.push(range);
         }
     }
-    let Attachment { namespace, id, .. } = first.as_ref().and_then(|file| file.downcast()).ok_or(EINVAL)?;
+    let Attachment { namespace, id, .. } =
+        first.as_ref().and_then(|file| file.downcast()).or_errno(EINVAL)?;
     if let Some(namespace) = namespace.upgrade()
         && let Ok(Entry { object: Segment { status, .. }, .. }) = namespace.segments.lock().get(*id)
     {
@@ -166,10 +170,10 @@ impl Ipc {
         let limits = self.limits();
         let make = |table: &Table<Segment>| {
             let rounded = page_up(size).filter(|it| (1..=limits.shmmax).contains(&size) && *it <= MAX_OFFSET);
-            let rounded = rounded.ok_or(EINVAL)?;
+            let rounded = rounded.or_errno(EINVAL)?;
             let used = || table.entries().map(|entry| entry.object.pages()).sum::<u64>();
             if limits.shmall < MAX_OFFSET && used() + rounded / PAGE_SIZE > limits.shmall {
-                return Err(ENOSPC);
+                return err(ENOSPC);
             }
             if flags & SHM_HUGETLB != 0 {
                 return Err(unsupported("SHM_HUGETLB", EINVAL));
@@ -202,10 +206,10 @@ impl Ipc {
         let limit = task.limit(Resource::LockedMemory).soft;
         if !is_privileged(task, Caps::IPC_LOCK) {
             if !entry.is_owned_by(task) || locked && limit == 0 {
-                return Err(EPERM);
+                return err(EPERM);
             }
             if locked && entry.object.status.size > limit {
-                return Err(ENOMEM);
+                return err(ENOMEM);
             }
         }
         entry.permissions.mode = entry.permissions.mode & !SHM_LOCKED | if locked { SHM_LOCKED } else { 0 };

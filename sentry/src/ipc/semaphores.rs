@@ -87,11 +87,11 @@ impl Set {
             let adjustment =
                 adjustments.as_mut().filter(|_| has(operation, SEM_UNDO)).map(|all| &mut all[index]);
             let obstacle = if value < 0 || change == 0 && value != 0 {
-                if has(operation, NOWAIT) { Err(EAGAIN) } else { Ok(Some(*operation)) }
+                if has(operation, NOWAIT) { err(EAGAIN) } else { Ok(Some(*operation)) }
             } else if value > MAX_VALUE
                 || adjustment.as_ref().is_some_and(|it| it.checked_sub(change).is_none())
             {
-                Err(ERANGE)
+                err(ERANGE)
             } else {
                 self.semaphores[index].value = value;
                 adjustment.into_iter().for_each(|adjustment| *adjustment -= change);
@@ -172,11 +172,11 @@ pub async fn operate(
         let entry = table.get(id)?;
         let count = entry.object.count();
         if request.operations.iter().any(|operation| usize::from(operation.index) >= count) {
-            return Err(EFBIG);
+            return err(EFBIG);
         }
         entry.check(task, if request.alters() { Access::WRITE } else { Access::READ })?;
         if let Some(list) = list.as_ref().filter(|_| !entry.object.adjustments.contains_key(&undo_list)) {
-            let charge = task.budget().charge(128 + 2 * count as u64).ok_or(ENOMEM)?;
+            let charge = task.budget().charge(128 + 2 * count as u64).or_errno(ENOMEM)?;
             entry.object.adjustments.insert(undo_list, (vec![0; count], charge));
             let mut sets = list.sets.lock();
             if sets.len() == sets.capacity() {
@@ -198,7 +198,7 @@ pub async fn operate(
         if let Ok(entry) = ipc.semaphores.lock().get(id) {
             entry.object.waiting.retain(|(other, _)| !Arc::ptr_eq(other, &request));
         }
-        request.outcome.get().copied().unwrap_or(Err(if error == WaitError::TimedOut {
+        request.outcome.get().copied().unwrap_or(err(if error == WaitError::TimedOut {
             EAGAIN
         } else {
             EINTR
@@ -211,18 +211,18 @@ impl Ipc {
     pub fn get_set(&self, task: &dyn IpcCaller, key: i32, count: i32, flags: u32) -> SysResult<i32> {
         let limits = self.limits();
         let count =
-            usize::try_from(count).ok().filter(|count| *count as u64 <= limits.semmsl).ok_or(EINVAL)?;
+            usize::try_from(count).ok().filter(|count| *count as u64 <= limits.semmsl).or_errno(EINVAL)?;
         let make = |table: &super::Table<Set>| {
             if count == 0 {
-                return Err(EINVAL);
+                return err(EINVAL);
             }
             // The default limit cannot be reached, and then nothing need be counted.
             let may_be_reached = limits.semmns < super::Limits::default().semmns || count > 32000;
             let used = || table.entries().map(|entry| entry.object.count()).sum::<usize>();
             if may_be_reached && (used() + count) as u64 > limits.semmns {
-                return Err(ENOSPC);
+                return err(ENOSPC);
             }
-            let charge = task.budget().charge((count * size_of::<Semaphore>()) as u64).ok_or(ENOMEM)?;
+            let charge = task.budget().charge((count * size_of::<Semaphore>()) as u64).or_errno(ENOMEM)?;
             let (semaphores, adjustments) = (vec![Semaphore::default(); count], HashMap::new());
             Ok(Set { semaphores, operated: 0, waiting: Vec::new(), adjustments, _charge: charge })
         };
@@ -239,7 +239,7 @@ impl Ipc {
     pub fn query_semaphore(&self, task: &dyn IpcCaller, id: i32, index: i32, query: i32) -> SysResult<i32> {
         let mut table = self.semaphores.lock();
         let set = &table.access(task, id, Access::READ)?.object;
-        let semaphore = set.semaphores.get(index as usize).ok_or(EINVAL)?;
+        let semaphore = set.semaphores.get(index as usize).or_errno(EINVAL)?;
         let counts =
             |it: &Operation| i32::from(it.index) == index && (it.change == 0) == (query == command::GETZCNT);
         Ok(match query {
@@ -257,13 +257,13 @@ impl Ipc {
     /// `SETVAL` and `SETALL`
     pub fn set_values(&self, task: &dyn IpcCaller, id: i32, first: i32, values: &[i32]) -> SysResult<()> {
         if !values.iter().all(|value| (0..=MAX_VALUE).contains(value)) {
-            return Err(ERANGE);
+            return err(ERANGE);
         }
         let mut table = self.semaphores.lock();
         let entry = table.get(id)?;
-        let first = usize::try_from(first).or(Err(EINVAL))?;
+        let first = usize::try_from(first).or_errno(EINVAL)?;
         let range =
-            Some(first..first + values.len()).filter(|it| it.end <= entry.object.count()).ok_or(EINVAL)?;
+            Some(first..first + values.len()).filter(|it| it.end <= entry.object.count()).or_errno(EINVAL)?;
         entry.check(task, Access::WRITE)?;
         let set = &mut entry.object;
         for (semaphore, &value) in set.semaphores[range.clone()].iter_mut().zip(values) {
@@ -281,7 +281,7 @@ impl Ipc {
 
     pub fn remove_set(&self, task: &dyn IpcCaller, id: i32) -> SysResult<()> {
         let mut table = self.semaphores.lock();
-        table.control(task, id)?.object.waiting.iter().for_each(|(request, _)| request.end(Err(EIDRM)));
+        table.control(task, id)?.object.waiting.iter().for_each(|(request, _)| request.end(err(EIDRM)));
         table.remove(id);
         Ok(())
     }

@@ -57,7 +57,7 @@ impl<T> Entry<T> {
         };
         let allowed =
             Access::from_bits_truncate(granted).contains(access) || is_privileged(task, Caps::IPC_OWNER);
-        if allowed { Ok(()) } else { Err(EACCES) }
+        if allowed { Ok(()) } else { err(EACCES) }
     }
 
     pub(super) fn is_owned_by(&self, task: &dyn IpcCaller) -> bool {
@@ -104,16 +104,16 @@ impl<T> Table<T> {
         make: impl FnOnce(&Self) -> SysResult<T>,
     ) -> SysResult<i32> {
         match self.ids_by_key.get(&key) {
-            Some(_) if flags & (CREAT | EXCL) == CREAT | EXCL => Err(EEXIST),
+            Some(_) if flags & (CREAT | EXCL) == CREAT | EXCL => err(EEXIST),
             Some(&id) => {
-                let entry = Some(self.get(id)?).filter(|entry| suits(&entry.object)).ok_or(EINVAL)?;
+                let entry = Some(self.get(id)?).filter(|entry| suits(&entry.object)).or_errno(EINVAL)?;
                 entry.check(task, Access::from_bits_truncate(flags >> 6 | flags >> 3 | flags)).map(|()| id)
             }
-            None if key != PRIVATE && flags & CREAT == 0 => Err(ENOENT),
+            None if key != PRIVATE && flags & CREAT == 0 => err(ENOENT),
             None => {
                 let object = make(self)?;
                 if self.entries.len() as u64 >= limit.min(INDEXES as u64) {
-                    return Err(ENOSPC);
+                    return err(ENOSPC);
                 }
                 self.insert(task, key, flags & 0o777, object)
             }
@@ -121,11 +121,11 @@ impl<T> Table<T> {
     }
 
     fn insert(&mut self, task: &dyn IpcCaller, key: i32, mode: u32, object: T) -> SysResult<i32> {
-        let charge = task.budget().charge(COST).ok_or(ENOMEM)?;
+        let charge = task.budget().charge(COST).or_errno(ENOMEM)?;
         // Indexes stay low, for programs that try each, and an id comes back late, for those that keep a stale one.
         let end = (self.entries.len() as i32 * 3 / 2).clamp(64, INDEXES);
         let mut candidates = (self.next_index..end).chain(0..end);
-        let index = candidates.find(|index| !self.entries.contains_key(index)).ok_or(ENOSPC)?;
+        let index = candidates.find(|index| !self.entries.contains_key(index)).or_errno(ENOSPC)?;
         self.sequence = self.sequence.wrapping_add((index < self.next_index).into());
         self.next_index = index + 1;
         let id = i32::from(self.sequence) * INDEXES + index;
@@ -149,7 +149,7 @@ impl<T> Table<T> {
     }
 
     pub(super) fn get(&mut self, id: i32) -> SysResult<&mut Entry<T>> {
-        self.entries.get_mut(&(id % INDEXES)).filter(|entry| entry.id == id).ok_or(EINVAL)
+        self.entries.get_mut(&(id % INDEXES)).filter(|entry| entry.id == id).or_errno(EINVAL)
     }
 
     pub(super) fn access(
@@ -165,7 +165,7 @@ impl<T> Table<T> {
     /// For `IPC_SET` and `IPC_RMID`.
     pub(super) fn control(&mut self, task: &dyn IpcCaller, id: i32) -> SysResult<&mut Entry<T>> {
         let entry = self.get(id)?;
-        if entry.is_owned_by(task) || is_privileged(task, Caps::SYS_ADMIN) { Ok(entry) } else { Err(EPERM) }
+        if entry.is_owned_by(task) || is_privileged(task, Caps::SYS_ADMIN) { Ok(entry) } else { err(EPERM) }
     }
 
     /// The entry, and what the call returns.
@@ -174,7 +174,7 @@ impl<T> Table<T> {
         if let Naming::Id(id) = naming {
             return Ok((self.access(task, id, Access::READ)?, 0));
         }
-        let entry = self.entries.get(&(number % INDEXES)).ok_or(EINVAL)?;
+        let entry = self.entries.get(&(number % INDEXES)).or_errno(EINVAL)?;
         if let Naming::Index(_) = naming {
             entry.check(task, Access::READ)?;
         }

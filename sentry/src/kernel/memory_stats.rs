@@ -35,8 +35,9 @@ impl MemoryStats {
 impl Task {
     /// For each page, 1 if it is in memory. The caller must have bounded `range`. `ENOMEM` if it has a hole.
     pub fn residence(&self, range: std::ops::Range<u64>) -> SysResult<Vec<u8>> {
-        let memory = Some(self.memory()?).filter(|memory| memory.is_mapped(range.clone())).ok_or(ENOMEM)?;
-        let mut pages = self.present_pages(range.clone()).ok_or(EAGAIN)?;
+        let memory =
+            Some(self.memory()?).filter(|memory| memory.is_mapped(range.clone())).or_errno(ENOMEM)?;
+        let mut pages = self.present_pages(range.clone()).or_errno(EAGAIN)?;
         let files: Vec<_> = memory
             .vmas_within(range.clone())
             .into_iter()

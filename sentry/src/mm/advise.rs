@@ -80,11 +80,11 @@ impl MemoryManager {
         let _changing = self.changing.lock().await;
         let vmas = self.vmas_within(range.clone());
         if !vmas.iter().all(|(_, vma)| accepts(vma, advice)) {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         match effect {
             Effect::Hint => {}
-            Effect::Mark(..) if self.state.read().is_full(task) => return Err(EAGAIN),
+            Effect::Mark(..) if self.state.read().is_full(task) => return err(EAGAIN),
             Effect::Host(_) if vmas.is_empty() => {}
             Effect::Host(advice) => {
                 task.execute(&[Order::advise(range.start..range.end.min(GUEST_TOP), advice)]).await?
@@ -95,21 +95,21 @@ impl MemoryManager {
             Effect::PunchHole => {
                 for (part, vma) in vmas {
                     let writable = vma.is_shared() && vma.allowed.contains(abi::memory::Protection::WRITE);
-                    let mapped = vma.file.filter(|_| writable).ok_or(EACCES)?;
-                    let Io::Content(content) = mapped.file.ops().io() else { return Err(ENODEV) };
+                    let mapped = vma.file.filter(|_| writable).or_errno(EACCES)?;
+                    let Io::Content(content) = mapped.file.ops().io() else { return err(ENODEV) };
                     let mode = raw::FALLOC_FL_PUNCH_HOLE | raw::FALLOC_FL_KEEP_SIZE;
                     content.allocate(mode, mapped.offset_of(part.start), part.end - part.start)?;
                 }
             }
         }
-        if self.is_mapped(range) { Ok(()) } else { Err(ENOMEM) }
+        if self.is_mapped(range) { Ok(()) } else { err(ENOMEM) }
     }
 
     /// msync(2). The host's page cache is the only copy, so only `wait` has anything to do.
     pub fn sync(&self, range: Range<u64>, wait: bool, invalidate: bool) -> SysResult<()> {
         for (_, vma) in self.vmas_within(range.clone()) {
             if invalidate && vma.vm_flags.contains(VmFlags::LOCKED) {
-                return Err(EBUSY);
+                return err(EBUSY);
             }
             if let Some(mapped) = vma.file.as_ref().filter(|_| wait && vma.is_shared())
                 && let Io::Content(content) = mapped.file.ops().io()
@@ -117,7 +117,7 @@ impl MemoryManager {
                 content.sync(true)?;
             }
         }
-        if self.is_mapped(range) { Ok(()) } else { Err(ENOMEM) }
+        if self.is_mapped(range) { Ok(()) } else { err(ENOMEM) }
     }
 
     /// mlock(2) and munlock(2), as far as the guest can tell: the host is still free to swap.
@@ -127,18 +127,18 @@ impl MemoryManager {
         let more =
             state.map.within(range.clone()).filter(is_new).map(|(part, _)| part.end - part.start).sum();
         if locked && !state.may_lock(task, more) || state.is_full(task) {
-            return Err(ENOMEM);
+            return err(ENOMEM);
         }
         let end = state.map.mapped_until(range.clone());
         state.map.change(range.start..end, |vma| vma.vm_flags.set(VmFlags::LOCKED, locked));
-        if end == range.end { Ok(()) } else { Err(ENOMEM) }
+        if end == range.end { Ok(()) } else { err(ENOMEM) }
     }
 
     /// mlockall(2) and munlockall(2). `current` is what to make of the areas that exist.
     pub fn set_all_locked(&self, task: &dyn MmCaller, current: Option<bool>, future: bool) -> SysResult<()> {
         let mut state = self.state.write();
         if current == Some(true) && !state.may_lock(task, state.size_of(|vma| counts_as(vma, false))) {
-            return Err(ENOMEM);
+            return err(ENOMEM);
         }
         if let Some(locked) = current {
             state.map.change(0..GUEST_TOP, |vma| vma.vm_flags.set(VmFlags::LOCKED, locked));

@@ -10,12 +10,14 @@ impl MemoryManager {
     /// Writes as much as lies in the first area, and says how much. It is work for `task`, which lives here.
     pub async fn overwrite(&self, task: &dyn MmCaller, address: u64, bytes: &[u8]) -> SysResult<usize> {
         let _changing = self.changing.lock().await;
-        let end =
-            address.checked_add(bytes.len() as u64).filter(|end| *end <= platform::GUEST_TOP).ok_or(EIO)?;
+        let end = address
+            .checked_add(bytes.len() as u64)
+            .filter(|end| *end <= platform::GUEST_TOP)
+            .or_errno(EIO)?;
         self.unpatch(task, &(address..end), false).await?;
         let (end, protection) = match self.state.read().map.find(address) {
             Some((range, vma)) if !vma.is_shared() => (end.min(range.end), vma.protection),
-            _ => return Err(EIO),
+            _ => return err(EIO),
         };
         let pages = address - address % PAGE_SIZE..end.next_multiple_of(PAGE_SIZE);
         self.state.write().map.change(pages.clone(), |vma| vma.vm_flags -= super::VmFlags::UNWRITTEN);
@@ -23,6 +25,6 @@ impl MemoryManager {
         task.execute(&[Order::protect(pages.clone(), protection | Protection::WRITE)]).await?;
         let count = task.thread()?.write(address, &bytes[..(end - address) as usize]);
         task.execute(&[Order::protect(pages, protection)]).await?;
-        if count == 0 { Err(EIO) } else { Ok(count) }
+        if count == 0 { err(EIO) } else { Ok(count) }
     }
 }

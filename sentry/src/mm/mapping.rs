@@ -34,9 +34,9 @@ pub struct MapRequest {
 /// The pages of a range that a guest gave. `EINVAL` if it is not aligned, `ENOMEM` if it wraps.
 pub fn page_range(address: UserAddr, length: u64) -> SysResult<Range<u64>> {
     if !is_page_aligned(address.0) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
-    Ok(address.0..page_up(length).and_then(|size| address.0.checked_add(size)).ok_or(ENOMEM)?)
+    Ok(address.0..page_up(length).and_then(|size| address.0.checked_add(size)).or_errno(ENOMEM)?)
 }
 
 impl MapRequest {
@@ -56,18 +56,18 @@ impl MapRequest {
             ..Mapping::anonymous(protection)
         };
         if vma.vm_flags.contains(VmFlags::GROWS_DOWN) && (shared || self.file.is_some()) {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let mut source = None;
         if let Some((file, offset)) = self.file {
             let writable = file.flags().writable();
             if !file.flags().readable() || shared && !writable && protection.contains(Protection::WRITE) {
-                return Err(EACCES);
+                return err(EACCES);
             }
             vma.allowed.set(Protection::WRITE, writable || !shared);
             vma.allowed.set(Protection::EXEC, !file.location.forbids_exec());
             if !vma.allowed.contains(protection) {
-                return Err(EPERM);
+                return err(EPERM);
             }
             let backing = match file.ops().backing(shared && writable) {
                 // A file that is sealed against writing can still be mapped for reading.
@@ -101,13 +101,13 @@ impl State {
             return Ok(start);
         }
         if flags.contains(MapFlags::BIT32) {
-            return self.map.highest_gap(size, PAGE_SIZE, LOW_MAPPINGS).ok_or(ENOMEM);
+            return self.map.highest_gap(size, PAGE_SIZE, LOW_MAPPINGS).or_errno(ENOMEM);
         }
         let huge = flags.contains(MapFlags::ANONYMOUS) && size.is_multiple_of(HUGE_PAGE);
         let below = |top, alignment| self.map.highest_gap(size, alignment, LOWEST_ADDRESS..top);
         below(self.layout.mapping_top, if huge { HUGE_PAGE } else { PAGE_SIZE })
             .or_else(|| below(GUEST_TOP, PAGE_SIZE))
-            .ok_or(ENOMEM)
+            .or_errno(ENOMEM)
     }
 
     /// `ENOMEM` unless the limits allow `growth` more bytes of an area like this one.
@@ -122,10 +122,10 @@ impl State {
             && self.size_of(is_data).saturating_add(growth) > data_limit;
         let too_large = self.map.size().saturating_add(growth) > task.limit(Resource::AddressSpace).soft;
         if too_much_data || too_large || self.is_full(task) {
-            return Err(ENOMEM);
+            return err(ENOMEM);
         }
         if vma.vm_flags.contains(VmFlags::LOCKED) && !self.may_lock(task, growth) {
-            Err(EAGAIN)
+            err(EAGAIN)
         } else {
             Ok(())
         }
@@ -147,7 +147,7 @@ impl State {
     fn check_split(&self, task: &dyn MmCaller, range: &Range<u64>) -> SysResult<()> {
         let surrounds = |(vma, _): (Range<u64>, _)| vma.start < range.start && range.end < vma.end;
         let splits = self.is_full(task) && self.map.find(range.start).is_some_and(surrounds);
-        if splits { Err(ENOMEM) } else { Ok(()) }
+        if splits { err(ENOMEM) } else { Ok(()) }
     }
 
     pub(super) fn size_of(&self, counts: impl Fn(&Vma) -> bool) -> u64 {
@@ -170,15 +170,15 @@ impl MemoryManager {
             let state = self.state.read();
             let start = match flags.intersects(MapFlags::FIXED | MapFlags::FIXED_NOREPLACE) {
                 false => state.place(address, size, flags)?,
-                true if address.checked_add(size).is_none_or(|end| end > GUEST_TOP) => return Err(ENOMEM),
-                true if !is_page_aligned(address) => return Err(EINVAL),
-                true if address < LOWEST_ADDRESS => return Err(EPERM),
+                true if address.checked_add(size).is_none_or(|end| end > GUEST_TOP) => return err(ENOMEM),
+                true if !is_page_aligned(address) => return err(EINVAL),
+                true if address < LOWEST_ADDRESS => return err(EPERM),
                 true => address,
             };
             let replaced: u64 =
                 state.map.within(start..start + size).map(|(part, _)| part.end - part.start).sum();
             if replaced > 0 && flags.contains(MapFlags::FIXED_NOREPLACE) {
-                return Err(EEXIST);
+                return err(EEXIST);
             }
             if state.locks_new_vmas {
                 vma.vm_flags |= VmFlags::LOCKED;
@@ -257,24 +257,24 @@ impl MemoryManager {
             let state = self.state.read();
             let map = &state.map;
             if wanted.intersects(Protection::GROWSDOWN | Protection::GROWSUP) {
-                let (stack, vma) = map.find(range.start).ok_or(ENOMEM)?;
+                let (stack, vma) = map.find(range.start).or_errno(ENOMEM)?;
                 if wanted.contains(Protection::GROWSUP) || !vma.vm_flags.contains(VmFlags::GROWS_DOWN) {
-                    return Err(EINVAL);
+                    return err(EINVAL);
                 }
                 range.start = stack.start;
             }
             let end = map.mapped_until(range.clone());
-            let mut outcome = if end < range.end { Err(ENOMEM) } else { Ok(()) };
+            let mut outcome = if end < range.end { err(ENOMEM) } else { Ok(()) };
             range.end = end;
             if let Some((part, _)) =
                 map.within(range.clone()).find(|(_, vma)| !vma.allowed.contains(protection))
             {
-                (range.end, outcome) = (part.start, Err(EACCES));
+                (range.end, outcome) = (part.start, err(EACCES));
             }
             let needed = map.within(range.clone()).any(|(_, vma)| vma.protection != protection);
             let cuts = |edge| map.find(edge).is_some_and(|(vma, _)| vma.start < edge);
             if needed && state.is_full(task) && (cuts(range.start) || cuts(range.end)) {
-                return Err(ENOMEM);
+                return err(ENOMEM);
             }
             (outcome, needed)
         };
@@ -296,7 +296,7 @@ impl MemoryManager {
         let heap = self.state.read().layout.heap.clone();
         let (Some(old_end), Some(new_end)) = (page_up(heap.end), page_up(wanted)) else { return heap.end };
         let moved = if wanted < heap.start || new_end >= GUEST_TOP {
-            Err(ENOMEM)
+            err(ENOMEM)
         } else if new_end > old_end {
             let vma = Vma::anonymous(Protection::READ_WRITE, VmFlags::HEAP);
             self.extend(task, old_end..new_end, old_end..new_end + PAGE_SIZE, vma, Some(heap.end)).await
@@ -323,7 +323,7 @@ impl MemoryManager {
             let state = self.state.read();
             state.check_growth(task, range.end - range.start, &vma)?;
             if !state.map.is_free(clearance) {
-                return Err(ENOMEM);
+                return err(ENOMEM);
             }
         }
         let mapping =

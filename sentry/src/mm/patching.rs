@@ -198,7 +198,7 @@ impl MemoryManager {
             };
             if found.is_patched {
                 let Backing::Host { fd, .. } = found.file.file.ops().backing(false)? else {
-                    return Err(ENODEV);
+                    return err(ENODEV);
                 };
                 let restore = |part: &Range<u64>| {
                     Order::map(

@@ -31,7 +31,7 @@ impl MemoryManager {
         let _changing = self.changing.lock().await;
         let mut state = self.state.write();
         if state.map.mapped_until(range.clone()) != range.end || state.is_full(task) {
-            return Err(ENOMEM);
+            return err(ENOMEM);
         }
         state.map.change(range, |vma| change(&mut vma.vm_flags));
         Ok(())

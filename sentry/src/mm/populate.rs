@@ -15,12 +15,12 @@ pub async fn populate(task: &dyn MmCaller, range: Range<u64>, access: Protection
             break;
         }
         if !vma.protection.contains(access) {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         next = part.end;
         fault_in(task, part, &vma, access == Protection::WRITE).await?;
     }
-    if next == range.end { Ok(()) } else { Err(ENOMEM) }
+    if next == range.end { Ok(()) } else { err(ENOMEM) }
 }
 
 /// What mlock(2) does: private pages that can be written become the task's own.
@@ -29,7 +29,7 @@ pub async fn populate_locked(task: &dyn MmCaller, range: Range<u64>) -> SysResul
     for (part, vma) in vmas {
         let writes = vma.protection.contains(Protection::WRITE) && !vma.is_shared();
         if vma.protection.intersects(Protection::READ_WRITE) {
-            fault_in(task, part, &vma, writes).await.or(Err(ENOMEM))?;
+            fault_in(task, part, &vma, writes).await.or_errno(ENOMEM)?;
         }
     }
     Ok(())
@@ -49,7 +49,7 @@ async fn fault_in(task: &dyn MmCaller, range: Range<u64>, vma: &Vma, writes: boo
                 let count = thread.read(next, scratch);
                 if writes { thread.write(next, &scratch[..count]) } else { count }
             });
-            Some(count as u64).filter(|count| *count > 0).ok_or(EFAULT)?
+            Some(count as u64).filter(|count| *count > 0).or_errno(EFAULT)?
         };
     }
     Ok(())

@@ -22,8 +22,13 @@ impl MemoryManager {
         if flags.contains(RemapFlags::FIXED) {
             self.unpatch(task, &(target..target.saturating_add(size)), true).await?;
         }
-        let (extent, mut vma) =
-            self.state.read().map.find(old.start).map(|(range, vma)| (range, vma.clone())).ok_or(EFAULT)?;
+        let (extent, mut vma) = self
+            .state
+            .read()
+            .map
+            .find(old.start)
+            .map(|(range, vma)| (range, vma.clone()))
+            .or_errno(EFAULT)?;
         let (must_move, keep_old) = (
             flags.intersects(RemapFlags::FIXED | RemapFlags::DONTUNMAP),
             flags.contains(RemapFlags::DONTUNMAP),
@@ -32,9 +37,9 @@ impl MemoryManager {
             let end = target
                 .checked_add(size)
                 .filter(|end| *end <= GUEST_TOP && is_page_aligned(target))
-                .ok_or(EINVAL)?;
+                .or_errno(EINVAL)?;
             if target < old.end && old.start < end || keep_old && vma.file.is_some() {
-                return Err(EINVAL);
+                return err(EINVAL);
             }
         }
         if size < old.end - old.start {
@@ -47,22 +52,22 @@ impl MemoryManager {
             return Ok(old.start);
         }
         if old.is_empty() && !vma.is_shared() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         if old.end > extent.end {
-            return Err(EFAULT);
+            return err(EFAULT);
         }
         let start = {
             let state = self.state.read();
             state.check_growth(task, if keep_old { size } else { growth }, &vma)?;
             if flags.contains(RemapFlags::FIXED) {
-                Some(target).filter(|target| *target >= LOWEST_ADDRESS).ok_or(EPERM)?
+                Some(target).filter(|target| *target >= LOWEST_ADDRESS).or_errno(EPERM)?
             } else if !must_move && state.map.is_free(old.end..old.end.saturating_add(growth)) {
                 old.start
             } else if flags.contains(RemapFlags::MAYMOVE) {
                 state.place(if keep_old { target } else { 0 }, size, MapFlags::empty())?
             } else {
-                return Err(ENOMEM);
+                return err(ENOMEM);
             }
         };
         let mut orders = vec![Order::remap(old.clone(), start..start + size)];

@@ -105,7 +105,7 @@ impl MmBuilder {
 
     /// Where `mmap` would put `size` bytes.
     pub fn find_room(&self, size: u64, alignment: u64) -> SysResult<u64> {
-        self.map.highest_gap(size, alignment, super::LOWEST_ADDRESS..self.layout.mapping_top).ok_or(ENOMEM)
+        self.map.highest_gap(size, alignment, super::LOWEST_ADDRESS..self.layout.mapping_top).or_errno(ENOMEM)
     }
 
     /// `thread` is the first of an empty address space.
@@ -150,7 +150,7 @@ impl MemoryManager {
         let _changing = self.changing.lock().await;
         let mut quota = VmaQuota::default();
         if !quota.cover(task.budget(), self.state.read().map.count()) {
-            return Err(ENOMEM);
+            return err(ENOMEM);
         }
         let child = thread.fork().await?;
         let state = {

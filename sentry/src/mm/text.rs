@@ -100,7 +100,7 @@ impl Text {
                         let wanted = buffer.len().min((size - done) as usize);
                         let count = file.read_at(task, start + done, &mut buffer[..wanted])?;
                         if platform::host::write_at(copy, &buffer[..count], base + done)? < count {
-                            return Err(ENOSPC);
+                            return err(ENOSPC);
                         }
                     }
                     Ok(())

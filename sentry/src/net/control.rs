@@ -32,7 +32,7 @@ fn split(mut bytes: &[u8]) -> SysResult<Vec<(i32, i32, &[u8])>> {
     let mut messages = Vec::new();
     while let Ok((header, _)) = ControlHeader::read_from_prefix(bytes) {
         let length = header.length as usize;
-        messages.push((header.level, header.kind, bytes.get(HEADER..length).ok_or(EINVAL)?));
+        messages.push((header.level, header.kind, bytes.get(HEADER..length).or_errno(EINVAL)?));
         bytes = bytes.get(length.next_multiple_of(ALIGNMENT)..).unwrap_or_default();
     }
     Ok(messages)
@@ -51,7 +51,7 @@ fn check_claim(task: &dyn VfsCaller, claim: PeerCredentials) -> SysResult<PeerCr
             credentials.require_in(namespace, capability)?;
         }
     }
-    let pid = pid.ok().filter(|pid| task.task_exists(*pid)).ok_or(ESRCH)?;
+    let pid = pid.ok().filter(|pid| task.task_exists(*pid)).or_errno(ESRCH)?;
     Ok(PeerCredentials { pid, uid, gid })
 }
 
@@ -71,17 +71,17 @@ impl Ancillary {
                 (SOL_SOCKET, SCM_RIGHTS, data) => {
                     let (numbers, _) = data.as_chunks();
                     if files.len() + numbers.len() > MAX_DESCRIPTORS {
-                        return Err(EINVAL);
+                        return err(EINVAL);
                     }
                     for number in numbers {
                         files.push(task.files().get_any(Fd(i32::from_ne_bytes(*number)))?);
                     }
                 }
                 (SOL_SOCKET, SCM_CREDENTIALS, data) => {
-                    let claim = PeerCredentials::read_from_bytes(data).map_err(|_| EINVAL)?;
+                    let claim = PeerCredentials::read_from_bytes(data).or_errno(EINVAL)?;
                     credentials = Some(check_claim(task, claim)?);
                 }
-                (SOL_SOCKET, ..) => return Err(EINVAL),
+                (SOL_SOCKET, ..) => return err(EINVAL),
                 (level, kind, data) => others.push((level, kind, data.to_vec())),
             }
         }

@@ -23,7 +23,7 @@ impl SocketFile {
     }
 
     pub fn of(file: &File) -> SysResult<&Self> {
-        file.downcast().ok_or(ENOTSOCK)
+        file.downcast().or_errno(ENOTSOCK)
     }
 
     /// `flags`, with `DONTWAIT` if the file says so.
@@ -52,8 +52,8 @@ impl SocketFile {
         let retry = || Some(attempt()).filter(|result| !matches!(result, Err(EAGAIN)));
         match task.wait_until(timeout.map(|timeout| task.deadline_after(timeout)), retry).await {
             Ok(result) => result,
-            Err(WaitError::TimedOut) => Err(EAGAIN),
-            Err(WaitError::Interrupted) => Err(if timeout.is_some() { EINTR } else { ERESTARTSYS }),
+            Err(WaitError::TimedOut) => err(EAGAIN),
+            Err(WaitError::Interrupted) => err(if timeout.is_some() { EINTR } else { ERESTARTSYS }),
         }
     }
 

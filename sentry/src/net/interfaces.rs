@@ -52,12 +52,12 @@ impl Interfaces {
     }
 
     pub fn link(&self, index: u32) -> SysResult<&Link> {
-        self.links().find(|link| link.index == index).ok_or(ENODEV)
+        self.links().find(|link| link.index == index).or_errno(ENODEV)
     }
 
     pub fn link_named(&self, name: &[u8]) -> SysResult<&Link> {
         let name = name.split(|byte| *byte == 0).next();
-        self.links().find(|link| Some(link.name.as_bytes()) == name).ok_or(ENODEV)
+        self.links().find(|link| Some(link.name.as_bytes()) == name).or_errno(ENODEV)
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = Assignment> {
@@ -87,22 +87,22 @@ impl Interfaces {
     pub fn path_to(&self, address: IpAddr) -> SysResult<Path> {
         if let Some(own) = self.owner_of(address) {
             let path = Path { source: own.block.address, link: LOOPBACK, route: None };
-            return if self.loopback.flags & IFF_UP == 0 { Err(ENETUNREACH) } else { Ok(path) };
+            return if self.loopback.flags & IFF_UP == 0 { err(ENETUNREACH) } else { Ok(path) };
         }
         let routes = self.routes().iter().filter(|route| route.destination.contains(address));
         let route =
-            routes.max_by_key(|route| (route.destination.prefix, !route.metric)).ok_or(ENETUNREACH)?;
+            routes.max_by_key(|route| (route.destination.prefix, !route.metric)).or_errno(ENETUNREACH)?;
         let candidates = self
             .addresses()
             .filter(|own| own.link == route.link && own.block.address.is_ipv4() == address.is_ipv4())
             .map(|own| own.block.address);
         let source = route.source.or(candidates.min_by_key(|own| scope_of(*own) != scope_of(address)));
-        Ok(Path { source: source.ok_or(EADDRNOTAVAIL)?, link: route.link, route: Some(*route) })
+        Ok(Path { source: source.or_errno(EADDRNOTAVAIL)?, link: route.link, route: Some(*route) })
     }
 
     /// Only the loopback is the guest's to change.
     pub fn check_configurable(&self, index: u32) -> SysResult<()> {
-        if self.link(index)?.index == LOOPBACK { Ok(()) } else { Err(EPERM) }
+        if self.link(index)?.index == LOOPBACK { Ok(()) } else { err(EPERM) }
     }
 
     pub fn set_loopback_up(&mut self, is_up: bool) {
@@ -121,19 +121,19 @@ impl Interfaces {
 
     pub fn set_loopback_mtu(&mut self, mtu: u32) -> SysResult<()> {
         self.loopback.mtu =
-            Some(mtu).filter(|mtu| (MIN_MTU..=i32::MAX as u32).contains(mtu)).ok_or(EINVAL)?;
+            Some(mtu).filter(|mtu| (MIN_MTU..=i32::MAX as u32).contains(mtu)).or_errno(EINVAL)?;
         Ok(())
     }
 
     pub fn add_loopback_address(&mut self, block: Block) -> SysResult<()> {
         if block.prefix > Block::single(block.address).prefix || block.address.is_multicast() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         if self.loopback_blocks.contains(&block) {
-            return Err(EEXIST);
+            return err(EEXIST);
         }
         if self.loopback_blocks.len() >= MAX_ADDRESSES {
-            return Err(ENOBUFS);
+            return err(ENOBUFS);
         }
         self.loopback_blocks.push(block);
         Ok(())
@@ -141,13 +141,13 @@ impl Interfaces {
 
     pub fn remove_loopback_address(&mut self, address: IpAddr) -> SysResult<()> {
         let index = self.loopback_blocks.iter().position(|block| block.address == address);
-        self.loopback_blocks.remove(index.ok_or(EADDRNOTAVAIL)?);
+        self.loopback_blocks.remove(index.or_errno(EADDRNOTAVAIL)?);
         Ok(())
     }
 
     fn first_ipv4(&self, link: u32) -> SysResult<Block> {
         let own = self.addresses().find(|own| own.link == link && own.block.address.is_ipv4());
-        Ok(own.ok_or(EADDRNOTAVAIL)?.block)
+        Ok(own.or_errno(EADDRNOTAVAIL)?.block)
     }
 }
 
@@ -182,7 +182,7 @@ impl NetNamespace {
                 let given = task.read(argument.cast())?;
                 self.configure(task, |interfaces| change(interfaces, request, given))?
             }
-            _ => return Err(ENOTTY),
+            _ => return err(ENOTTY),
         }
         Ok(0)
     }
@@ -239,13 +239,13 @@ fn change(interfaces: &mut Interfaces, request: u32, given: InterfaceRequest) ->
             return Ok(());
         }
         SIOCSIFMTU => return interfaces.set_loopback_mtu(number),
-        _ if number as u16 != AF_INET => return Err(EINVAL),
+        _ if number as u16 != AF_INET => return err(EINVAL),
         // Without a mask, an address has that of its class.
         SIOCSIFADDR if address[0] < 224 => Block::v4(address, 8 + 8 * address[0].leading_ones() as u8),
-        SIOCSIFADDR => return Err(EINVAL),
+        SIOCSIFADDR => return err(EINVAL),
         _ => {
             let block = Block { prefix: u32::from_be_bytes(address).leading_ones() as u8, ..old? };
-            Some(block).filter(|block| block.netmask().octets() == address).ok_or(EINVAL)?
+            Some(block).filter(|block| block.netmask().octets() == address).or_errno(EINVAL)?
         }
     };
     if let Ok(old) = old {

@@ -70,7 +70,7 @@ pub trait Socket: Any + Send + Sync {
     fn connect(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()>;
 
     fn listen(&self, _task: &dyn VfsCaller, _backlog: usize) -> SysResult<()> {
-        Err(EOPNOTSUPP)
+        err(EOPNOTSUPP)
     }
 
     fn is_listening(&self) -> bool {
@@ -78,7 +78,7 @@ pub trait Socket: Any + Send + Sync {
     }
 
     fn accept(&self, _flags: MessageFlags) -> SysResult<Arc<dyn Socket>> {
-        Err(EOPNOTSUPP)
+        err(EOPNOTSUPP)
     }
 
     fn send(&self, task: &dyn VfsCaller, message: &mut Outgoing<'_>) -> SysResult<usize>;
@@ -156,7 +156,7 @@ impl Common {
             options: Mutex::default(),
             error: Mutex::default(),
             inode_number: Default::default(),
-            _charge: stack.budget.charge(SOCKET_COST).ok_or(ENOBUFS)?,
+            _charge: stack.budget.charge(SOCKET_COST).or_errno(ENOBUFS)?,
         })
     }
 
@@ -198,6 +198,6 @@ pub fn create_pair(
 ) -> SysResult<[Arc<dyn Socket>; 2]> {
     match family {
         AF_UNIX => Ok(unix::UnixSocket::create_pair(task, kind, protocol)?.map(|socket| socket as _)),
-        _ => create(task, family, kind, protocol).map(|socket| socket.close()).and(Err(EOPNOTSUPP)),
+        _ => create(task, family, kind, protocol).map(|socket| socket.close()).and(err(EOPNOTSUPP)),
     }
 }

@@ -127,7 +127,7 @@ impl NetNamespace {
         change: impl FnOnce(&mut Interfaces) -> SysResult<()>,
     ) -> SysResult<()> {
         if !self.grants(task, Caps::NET_ADMIN) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         self.learn(false);
         let mut interfaces = self.interfaces.write();

@@ -103,13 +103,13 @@ impl OptionValue {
 }
 
 pub fn parse<T: FromBytes>(value: &[u8]) -> SysResult<T> {
-    T::read_from_prefix(value).map(|(value, _)| value).map_err(|_| EINVAL)
+    T::read_from_prefix(value).map(|(value, _)| value).or_errno(EINVAL)
 }
 
 fn parse_timeout(value: &[u8]) -> SysResult<Option<Duration>> {
     let time: Timeval = parse(value)?;
     if !(0..1_000_000).contains(&time.micros) {
-        return Err(EDOM);
+        return err(EDOM);
     }
     // Zero means for ever, and a negative time means not at all.
     Ok((time != Timeval::default()).then(|| time.to_duration().unwrap_or_default()))
@@ -175,8 +175,8 @@ impl SocketFile {
             [Caps::NET_ADMIN, Caps::NET_RAW].into_iter().any(|it| common.network.grants(task, it));
         let mut options = common.options.lock();
         match name {
-            SO_DEBUG if number != 0 && !credentials.has(Caps::NET_ADMIN) => return Err(EACCES),
-            SO_REUSEPORT if number != 0 && common.family == AF_UNIX => return Err(EOPNOTSUPP),
+            SO_DEBUG if number != 0 && !credentials.has(Caps::NET_ADMIN) => return err(EACCES),
+            SO_REUSEPORT if number != 0 && common.family == AF_UNIX => return err(EOPNOTSUPP),
             _ if SWITCHES.contains(&name) => {
                 options.switches = options.switches & !(1 << name) | u64::from(number != 0) << name;
             }
@@ -194,7 +194,7 @@ impl SocketFile {
                 options.priority = number
             }
             SO_MARK if is_privileged => options.mark = number,
-            SO_PRIORITY | SO_MARK => return Err(EPERM),
+            SO_PRIORITY | SO_MARK => return err(EPERM),
             SO_TIMESTAMP_OLD => options.timestamps = (number != 0).then_some(TimeUnit::Micros),
             SO_TIMESTAMPNS_OLD => options.timestamps = (number != 0).then_some(TimeUnit::Nanos),
             SO_LINGER => match parse::<[i32; 2]>(value)? {
@@ -204,7 +204,7 @@ impl SocketFile {
             SO_RCVTIMEO_OLD | SO_RCVTIMEO_NEW => options.receive_timeout = parse_timeout(value)?,
             SO_SNDTIMEO_OLD | SO_SNDTIMEO_NEW => options.send_timeout = parse_timeout(value)?,
             SO_DOMAIN | SO_TYPE | SO_PROTOCOL | SO_ERROR | SO_ACCEPTCONN | SO_SNDLOWAT => {
-                return Err(ENOPROTOOPT);
+                return err(ENOPROTOOPT);
             }
             _ => {
                 drop(options);

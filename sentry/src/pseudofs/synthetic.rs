@@ -173,8 +173,8 @@ impl<S: Subject> Node<S> {
         if let Item::Named(Names { subject, item, .. }) = self.item {
             return Ok((item, subject(task, &self.subject, name)?));
         }
-        let series = series.ok_or(ENOENT)?;
-        let number = name.strip_prefix(series.prefix.as_bytes()).and_then(parse_number).ok_or(ENOENT)?;
+        let series = series.or_errno(ENOENT)?;
+        let number = name.strip_prefix(series.prefix.as_bytes()).and_then(parse_number).or_errno(ENOENT)?;
         Ok((&series.item, (series.subject)(task, &self.subject, number)?))
     }
 }
@@ -217,14 +217,14 @@ impl<S: Subject> Inode for Node<S> {
 
     fn change(&self, change: &AttributeChange) -> SysResult<()> {
         // Truncation is part of opening a setting for writing.
-        if change.mode.or(change.uid).or(change.gid).is_some() { Err(EPERM) } else { Ok(()) }
+        if change.mode.or(change.uid).or(change.gid).is_some() { err(EPERM) } else { Ok(()) }
     }
 
     fn open(self: Arc<Self>, task: &dyn VfsCaller, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
         let task = Task::of(task);
         match self.item {
             Item::Special(_, open) => open(task, &self.subject),
-            Item::File(..) | Item::Watched(..) if flags.writable() => Err(EACCES),
+            Item::File(..) | Item::Watched(..) if flags.writable() => err(EACCES),
             Item::Watched(_, _, listen) => Ok(Box::new(Generated {
                 changes: Some(listen(&self.subject)?),
                 node: self,
@@ -236,7 +236,7 @@ impl<S: Subject> Inode for Node<S> {
 
     fn link_target(&self, task: &dyn VfsCaller) -> SysResult<LinkTarget> {
         let task = Task::of(task);
-        let Item::Link(target) = self.item else { return Err(EINVAL) };
+        let Item::Link(target) = self.item else { return err(EINVAL) };
         target(task, &self.subject)
     }
 
@@ -286,7 +286,7 @@ impl<S: Subject> Directory for Node<S> {
     }
 
     fn create(&self, _name: &[u8], _node: NewNode<'_>, _: Permissions) -> SysResult<Arc<dyn Inode>> {
-        Err(ENOENT)
+        err(ENOENT)
     }
 }
 
@@ -315,14 +315,14 @@ impl<S: Subject> Content for Generated<S> {
         let (Item::File(_, generate) | Item::Setting(_, generate, _) | Item::Watched(_, generate, _)) =
             self.node.item
         else {
-            return Err(EINVAL);
+            return err(EINVAL);
         };
         let kept = self.text.lock().clone().filter(|_| offset > 0);
         let text = match kept {
             Some(text) => text,
             None => {
                 let bytes = generate(task, &self.node.subject)?;
-                let charge = task.kernel.budget.charge(bytes.len() as u64).ok_or(ENOMEM)?;
+                let charge = task.kernel.budget.charge(bytes.len() as u64).or_errno(ENOMEM)?;
                 self.text.lock().insert(Arc::new((bytes, charge))).clone()
             }
         };
@@ -331,7 +331,7 @@ impl<S: Subject> Content for Generated<S> {
 
     fn write_at(&self, task: &dyn VfsCaller, _offset: u64, source: &mut dyn Source) -> SysResult<usize> {
         let task = Task::of(task);
-        let Item::Setting(_, _, set) = self.node.item else { return Err(EINVAL) };
+        let Item::Setting(_, _, set) = self.node.item else { return err(EINVAL) };
         let mut value = [0; PAGE_SIZE];
         let count = source.take(&mut value)?;
         set(task, &self.node.subject, &value[..count])?;
@@ -347,6 +347,6 @@ impl<S: Subject> Content for Generated<S> {
     }
 
     fn sync(&self, _data_only: bool) -> SysResult<()> {
-        Err(EINVAL)
+        err(EINVAL)
     }
 }

@@ -10,7 +10,7 @@ pub fn copy_directory(task: &Task, from: Arc<dyn Inode>, to: Arc<dyn Inode>) -> 
     // No recursion, because an image chooses the depth.
     let mut pending = vec![(from, to)];
     while let Some((from, to)) = pending.pop() {
-        let (from, to) = from.as_directory().zip(to.as_directory()).ok_or(ENOTDIR)?;
+        let (from, to) = from.as_directory().zip(to.as_directory()).or_errno(ENOTDIR)?;
         for entry in from.list(task)?.iter() {
             let original = from.lookup(task, &entry.name, b"")?;
             let (attributes, target) = (original.attributes()?, original.link_target(task));
@@ -18,7 +18,7 @@ pub fn copy_directory(task: &Task, from: Arc<dyn Inode>, to: Arc<dyn Inode>) -> 
                 (FileKind::Regular, _) => NewNode::Regular,
                 (FileKind::Directory, _) => NewNode::Directory,
                 (FileKind::Symlink, Ok(LinkTarget::Path(target))) => NewNode::Symlink(target),
-                (FileKind::Symlink, _) => return Err(EINVAL),
+                (FileKind::Symlink, _) => return err(EINVAL),
                 (kind, _) => NewNode::Special(kind, attributes.represents),
             };
             let copy = to.create(&entry.name, node, attributes.permissions)?;
@@ -38,11 +38,11 @@ pub fn copy_directory(task: &Task, from: Arc<dyn Inode>, to: Arc<dyn Inode>) -> 
 
 fn copy_contents(task: &Task, from: Arc<dyn Inode>, to: Arc<dyn Inode>) -> SysResult<()> {
     let (from, to) = (from.open(task, OpenFlags::empty())?, to.open(task, OpenFlags::WRONLY)?);
-    let (Io::Content(from), Io::Content(to)) = (from.io(), to.io()) else { return Err(EINVAL) };
+    let (Io::Content(from), Io::Content(to)) = (from.io(), to.io()) else { return err(EINVAL) };
     let (mut piece, mut offset) = (vec![0; PIECE], 0);
     while let count @ 1.. = from.read_at(task, offset, &mut &mut piece[..])? {
         if to.write_at(task, offset, &mut &piece[..count])? < count {
-            return Err(ENOSPC);
+            return err(ENOSPC);
         }
         offset += count as u64;
     }

@@ -73,7 +73,7 @@ fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
         MountSource::Proc => proc::new(task),
         MountSource::Sys => sys::new(task),
         MountSource::Cgroup => cgroup::new(task),
-        MountSource::CopiedUp(_) => return Err(EINVAL),
+        MountSource::CopiedUp(_) => return err(EINVAL),
         MountSource::Text(text) => tmpfs::text_file(files, text)?,
         MountSource::File { contents, uid, gid } => {
             return write_file(task, &wanted.target, contents, (*uid, *gid)).map(|()| None);
@@ -104,7 +104,7 @@ fn fill(task: &Task, path: &[u8], mut contents: &[u8]) -> SysResult<()> {
     // With its old time, it does not count as a guest's work.
     let modified = Some(NewTime::At(file.attributes()?.modified));
     let (opened, length) = (file.clone().open(task, OpenFlags::WRONLY)?, contents.len());
-    let Io::Content(content) = opened.io() else { return Err(EINVAL) };
+    let Io::Content(content) = opened.io() else { return err(EINVAL) };
     content.write_at(task, 0, &mut contents)?;
     file.change(&AttributeChange { size: Some(length as u64), ..Default::default() })?;
     file.change(&AttributeChange { modified, ..Default::default() })
@@ -138,7 +138,7 @@ fn find_or_make(task: &Task, path: &[u8], directory: bool, links_left: u32) -> S
             task,
             &[start, &target].concat(),
             directory,
-            links_left.checked_sub(1).ok_or(ELOOP)?,
+            links_left.checked_sub(1).or_errno(ELOOP)?,
         );
     }
     let (node, mode) = if directory { (NewNode::Directory, 0o755) } else { (NewNode::Regular, 0o644) };
@@ -172,9 +172,9 @@ fn write_file(task: &Task, path: &[u8], contents: &[u8], (uid, gid): (u32, u32))
         inode.change(&AttributeChange { uid: Some(uid), gid: Some(gid), ..Default::default() })?;
         if end == path.len() {
             let file = inode.open(task, OpenFlags::WRONLY)?;
-            let Io::Content(file) = file.io() else { return Err(EINVAL) };
+            let Io::Content(file) = file.io() else { return err(EINVAL) };
             if file.write_at(task, 0, &mut &*contents)? < contents.len() {
-                return Err(ENOSPC);
+                return err(ENOSPC);
             }
         }
     }

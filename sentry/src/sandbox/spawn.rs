@@ -111,7 +111,7 @@ fn credentials(kernel: &Kernel, config: &ProcessConfig) -> Credentials {
 fn limits(kernel: &Kernel, config: &ProcessConfig) -> Result<Limits, SpawnError> {
     let mut limits = Limits::inherited(&kernel.config.limits);
     for limit in &config.limits {
-        let resource = Resource::ALL.get(limit.resource as usize).ok_or(EINVAL);
+        let resource = Resource::ALL.get(limit.resource as usize).or_errno(EINVAL);
         let set = resource
             .and_then(|resource| limits.set(*resource, Rlimit { soft: limit.soft, hard: limit.hard }, true));
         set.map_err(failed(format!(
@@ -172,8 +172,8 @@ fn open_streams(task: &Task, streams: Streams) -> SysResult<Option<Console>> {
         let file = match stream {
             Stream::Null => crate::fs::dev::open_null(&task.kernel.memory_files, task),
             Stream::Host(fd) => crate::fd::import(task, &task.kernel.host_files, fd)?,
-            Stream::SameAs(index) => files.get(index).ok_or(EBADF)?.clone(),
-            Stream::Terminal => terminal.clone().ok_or(ENOTTY)?,
+            Stream::SameAs(index) => files.get(index).or_errno(EBADF)?.clone(),
+            Stream::Terminal => terminal.clone().or_errno(ENOTTY)?,
         };
         task.files().insert(task, file.clone(), false)?;
         files.push(file);

@@ -79,6 +79,7 @@ impl Call {
             .enumerate()
             .map(|(index, (shape, value))| show(task, *shape, value, next(index)))
             .collect();
+        Errno::forget_origin();
         Self {
             name: sysno::name(number).map_or_else(|| format!("syscall_{number}"), Into::into),
             shapes,
@@ -89,6 +90,9 @@ impl Call {
     }
 
     pub fn end(mut self, task: &Task, result: SysResult<u64>) {
+        // Before anything else can make an error.
+        let origin =
+            result.err().and_then(Errno::origin).map(|it| format!(" at {}:{}", it.file(), it.line()));
         let took = self.began.elapsed().as_secs_f64();
         for ((shape, value), shown) in self.shapes.iter().zip(self.arguments).zip(&mut self.shown) {
             if let (Shape::OutBytes, Ok(count)) = (shape, result) {
@@ -102,7 +106,7 @@ impl Call {
             Err(code) if code.is_restart() => format!("? {code:?}"),
             Err(error) => format!("-1 {error:?} ({error})"),
         };
-        log::info!(target: "strace", "[{}] {}({}) = {result} <{took:.6}>", task.tid(), self.name, self.shown.join(", "));
+        log::info!(target: "strace", "[{}] {}({}) = {result} <{took:.6}>{}", task.tid(), self.name, self.shown.join(", "), origin.unwrap_or_default());
     }
 }
 

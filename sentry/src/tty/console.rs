@@ -130,7 +130,7 @@ impl Relay {
         {
             with_scratch(room, |keys| {
                 match rustix::io::read(&self.socket, &mut *keys).map_err(Errno::from) {
-                    Ok(0) => Err(EIO),
+                    Ok(0) => err(EIO),
                     Ok(count) => {
                         self.news.has_keys.store(true, SeqCst);
                         let demand = self.master.0.demand.get();

@@ -106,7 +106,7 @@ impl Directory for Root {
             return Ok(self.multiplexer.clone());
         }
         let pty = parse_number(name).and_then(|number| Terminals::of(task).find(number));
-        Ok(pty.filter(|pty| pty.node.id.device == self.node.id.device).ok_or(ENOENT)?)
+        Ok(pty.filter(|pty| pty.node.id.device == self.node.id.device).or_errno(ENOENT)?)
     }
 
     fn list(&self, task: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>> {

@@ -18,7 +18,7 @@ pub struct Master(pub Arc<Terminal>);
 impl Master {
     pub fn type_keys(&self, source: &mut dyn Source) -> SysResult<usize> {
         self.0.update(|state| match source.remaining().min(state.line.room_for_keys()) {
-            0 if source.remaining() > 0 => Err(EAGAIN),
+            0 if source.remaining() > 0 => err(EAGAIN),
             room => with_scratch(room, |keys| {
                 let count = source.take(keys)?;
                 state.line.type_keys(&keys[..count]);
@@ -75,7 +75,7 @@ impl ByteStream for Master {
                 return sink.put(&[std::mem::take(&mut state.line.status).bits()]);
             }
             if state.line.output.available() == 0 {
-                return Err(if state.is_abandoned { EIO } else { EAGAIN });
+                return err(if state.is_abandoned { EIO } else { EAGAIN });
             }
             let header = if state.is_in_packet_mode { sink.put(&[0])? } else { 0 };
             let count = sink.put(state.line.output.front())?;
@@ -126,10 +126,10 @@ impl Slave {
         let is_privileged = task.credentials().has(Caps::SYS_ADMIN);
         let mut state = terminal.state.lock();
         if state.is_locked || !state.has_master {
-            return Err(EIO);
+            return err(EIO);
         }
         if state.is_exclusive && !is_privileged {
-            return Err(EBUSY);
+            return err(EBUSY);
         }
         state.open_slaves += 1;
         state.is_abandoned = false;
@@ -193,7 +193,7 @@ impl FileOps for Slave {
     fn ioctl(&self, task: &dyn VfsCaller, file: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
         let task = Task::of(task);
         if self.is_hung_up() {
-            return Err(if request == abi::raw::ioctl::TIOCSPGRP { ENOTTY } else { EIO });
+            return err(if request == abi::raw::ioctl::TIOCSPGRP { ENOTTY } else { EIO });
         }
         self.control(task, file, request, argument)
     }
@@ -221,7 +221,7 @@ impl ByteStream for Slave {
             if is_ready || !may_wait {
                 state.read_timer = None;
             }
-            if is_ready { state.line.read(sink) } else { Err(EAGAIN) }
+            if is_ready { state.line.read(sink) } else { err(EAGAIN) }
         });
         match (self.terminal.demand.get(), outcome) {
             (Some(demand), Err(EAGAIN)) if file.flags().contains(OpenFlags::NONBLOCK) => demand.note_miss(),
@@ -235,14 +235,14 @@ impl ByteStream for Slave {
     fn write(&self, task: &dyn VfsCaller, _file: &File, source: &mut dyn Source) -> SysResult<usize> {
         let task = Task::of(task);
         if self.is_hung_up() {
-            return Err(EIO);
+            return err(EIO);
         }
         if self.terminal.state.lock().line.termios().local & TOSTOP != 0 {
             self.terminal.check_foreground(task, Signal::TTOU)?;
         }
         self.terminal.update(|state| {
             if !state.line.output.has_room() && source.remaining() > 0 {
-                return Err(EAGAIN);
+                return err(EAGAIN);
             }
             with_scratch(source.remaining().min(super::output::CAPACITY), |bytes| {
                 let offered = source.peek(bytes)?;

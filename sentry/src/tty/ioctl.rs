@@ -33,7 +33,7 @@ fn is_a_change(request: u32) -> bool {
 fn flushed_directions(argument: UserAddr) -> SysResult<(bool, bool)> {
     match argument.0.try_into() {
         Ok(which @ (TCIFLUSH | TCOFLUSH | TCIOFLUSH)) => Ok((which != TCOFLUSH, which != TCIFLUSH)),
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     }
 }
 
@@ -85,7 +85,7 @@ impl Terminal {
             TIOCGSOFTCAR => report((termios.control & CLOCAL != 0).into())?,
             TIOCSPGRP => self.set_foreground(task, argument.cast())?,
             TIOCVHANGUP => task.credentials().require(Caps::SYS_ADMIN).map(|()| self.hang_up())?,
-            _ => return Err(ENOTTY),
+            _ => return err(ENOTTY),
         }
         Ok(0)
     }
@@ -114,13 +114,13 @@ impl Master {
             }
             TIOCSIG => match Signal::new(argument.0 as i32)? {
                 signal @ (Signal::INT | Signal::QUIT | Signal::TSTP) => terminal.signal_foreground(signal),
-                _ => return Err(EINVAL),
+                _ => return err(EINVAL),
             },
             FIONREAD => return report_count(task, argument, terminal.state.lock().line.output.available()),
             TCFLSH if flushed_directions(argument)?.0 => terminal.update(|state| state.line.output.clear()),
             TCFLSH => {}
             TIOCGPGRP => report(task.pid_to_user(terminal.foreground_id()))?,
-            TIOCGSID => report(task.pid_to_user(terminal.session_id().ok_or(ENOTTY)?))?,
+            TIOCGSID => report(task.pid_to_user(terminal.session_id().or_errno(ENOTTY)?))?,
             TIOCSCTTY => terminal.become_controlling(task, argument.0 as i32 == 1)?,
             _ => return terminal.control(task, request, argument),
         }
@@ -160,13 +160,13 @@ impl Slave {
                             key => line.output.put_raw(&[key]),
                         }
                     }
-                    _ => return Err(EINVAL),
+                    _ => return err(EINVAL),
                 }
                 Ok(())
             })?,
             TIOCSTI => {
                 // As with `dev.tty.legacy_tiocsti` off.
-                task.credentials().require(Caps::SYS_ADMIN).or(Err(EIO))?;
+                task.credentials().require(Caps::SYS_ADMIN).or_errno(EIO)?;
                 let key: u8 = task.read(argument.cast())?;
                 terminal.update(|state| state.line.type_keys(&[key][..state.line.room_for_keys().min(1)]));
             }
@@ -174,7 +174,7 @@ impl Slave {
                 report(task.pid_to_user(terminal.foreground_id()))?
             }
             TIOCGSID if terminal.controls(&task.process) => {
-                report(task.pid_to_user(terminal.session_id().ok_or(ENOTTY)?))?
+                report(task.pid_to_user(terminal.session_id().or_errno(ENOTTY)?))?
             }
             TIOCNOTTY if terminal.controls(&task.process) => terminal.stop_controlling(&task.process),
             TIOCSCTTY => {

@@ -70,26 +70,26 @@ impl Terminal {
             return Ok(());
         }
         if task.signal_mask().contains(signal) || task.signal_action(signal).handler == SigAction::IGNORE {
-            return if signal == Signal::TTIN { Err(EIO) } else { Ok(()) };
+            return if signal == Signal::TTIN { err(EIO) } else { Ok(()) };
         }
         if group.is_orphaned() {
-            return Err(EIO);
+            return err(EIO);
         }
         group.signal(signal);
-        Err(ERESTARTSYS)
+        err(ERESTARTSYS)
     }
 
     /// `TIOCSPGRP`
     pub(super) fn set_foreground(&self, task: &Task, id: UserPtr<Pid>) -> SysResult<()> {
         self.check_foreground(task, Signal::TTOU)
-            .map_err(|error| if error == EIO { ENOTTY } else { error })?;
-        let id = Some(task.read(id)?).filter(|id| *id >= 0).ok_or(EINVAL)?;
-        let session = self.foreground_for(&task.process).ok_or(ENOTTY)?.session.clone();
+            .map_err(|error| if error == EIO { errno(ENOTTY) } else { error })?;
+        let id = Some(task.read(id)?).filter(|id| *id >= 0).or_errno(EINVAL)?;
+        let session = self.foreground_for(&task.process).or_errno(ENOTTY)?.session.clone();
         let group = task.kernel.tasks.lock().group(task.pid_from_user(id)?)?;
         match &mut *self.control.lock() {
-            _ if !Arc::ptr_eq(&group.session, &session) => return Err(EPERM),
+            _ if !Arc::ptr_eq(&group.session, &session) => return err(EPERM),
             Some(control) if Arc::ptr_eq(&control.foreground.session, &session) => control.foreground = group,
-            _ => return Err(ENOTTY),
+            _ => return err(ENOTTY),
         }
         Ok(())
     }
@@ -98,13 +98,13 @@ impl Terminal {
     pub(super) fn become_controlling(self: &Arc<Self>, task: &Task, steal: bool) -> SysResult<()> {
         let (process, session) = (&task.process, task.process.session());
         if session.id != process.pid {
-            return Err(EPERM);
+            return err(EPERM);
         }
         if let Some(current) = controlling_terminal(process) {
-            return if Arc::ptr_eq(&current, self) { Ok(()) } else { Err(EPERM) };
+            return if Arc::ptr_eq(&current, self) { Ok(()) } else { err(EPERM) };
         }
         if self.foreground().is_some() && !(steal && task.credentials().has(Caps::SYS_ADMIN)) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         self.end_control();
         let hung_up = session.terminal.lock().replace(self.clone());

@@ -119,10 +119,10 @@ impl State {
 
 impl Terminal {
     fn new(task: &Task, instance: DeviceId, termios: Termios) -> SysResult<Arc<Self>> {
-        let charge = task.kernel.budget.charge(PTY_COST).ok_or(ENOMEM)?;
+        let charge = task.kernel.budget.charge(PTY_COST).or_errno(ENOMEM)?;
         let mut ptys = Terminals::of(task).ptys.lock();
         let is_free = |number: &u32| ptys.get(number).is_none_or(|terminal| terminal.strong_count() == 0);
-        let number = (0..MAX_PTYS).find(is_free).ok_or(ENOSPC)?;
+        let number = (0..MAX_PTYS).find(is_free).or_errno(ENOSPC)?;
         let terminal = Arc::new(Self {
             kernel: task.kernel,
             number,
@@ -212,18 +212,18 @@ impl CharDriver for Terminals {
             )?)),
             CURRENT_TERMINAL => Box::new(Slave::open(
                 task,
-                crate::tty::controlling_terminal(&task.process).ok_or(ENXIO)?,
+                crate::tty::controlling_terminal(&task.process).or_errno(ENXIO)?,
                 OpenFlags::NOCTTY,
             )?),
             CONSOLE => Box::new(Slave::open(
                 task,
-                self.console.get().and_then(Weak::upgrade).ok_or(ENODEV)?,
+                self.console.get().and_then(Weak::upgrade).or_errno(ENODEV)?,
                 OpenFlags::NOCTTY,
             )?),
             DeviceId { major: SLAVE_MAJOR, minor } => {
                 // A node with the same numbers made elsewhere is not the pty.
                 let terminal = self.find(minor).filter(|terminal| terminal.node.id == location.inode().id());
-                Box::new(Slave::open(task, terminal.ok_or(EIO)?, flags)?)
+                Box::new(Slave::open(task, terminal.or_errno(EIO)?, flags)?)
             }
             _ => return Ok(None),
         }))

@@ -42,7 +42,7 @@ impl Inode for Detached {
 
     fn change(&self, change: &AttributeChange) -> SysResult<()> {
         if self.kind == FileKind::Anonymous {
-            return Err(EOPNOTSUPP);
+            return err(EOPNOTSUPP);
         }
         self.attributes.lock().apply(change);
         Ok(())
@@ -55,7 +55,7 @@ impl Inode for Detached {
 
 impl Directory for Detached {
     fn lookup(&self, _: &dyn VfsCaller, _: &[u8], _: &[u8]) -> SysResult<Arc<dyn Inode>> {
-        Err(ENOENT)
+        err(ENOENT)
     }
 
     fn list(&self, _: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>> {

@@ -21,7 +21,7 @@ struct Places {
 }
 
 fn check_enterable(task: &dyn VfsCaller, location: &VfsPath) -> SysResult<()> {
-    if location.is_directory() { location.check_access(task, Access::EXECUTE) } else { Err(ENOTDIR) }
+    if location.is_directory() { location.check_access(task, Access::EXECUTE) } else { err(ENOTDIR) }
 }
 
 impl FsContext {

@@ -85,7 +85,7 @@ fn limit(task: &dyn VfsCaller) -> usize {
 
 impl Slots {
     fn entry(&self, fd: Fd) -> SysResult<&Entry> {
-        self.entries.get(fd.0 as usize).and_then(Option::as_ref).ok_or(EBADF)
+        self.entries.get(fd.0 as usize).and_then(Option::as_ref).or_errno(EBADF)
     }
 
     fn lowest_free(&self, from: usize) -> usize {
@@ -100,7 +100,7 @@ impl Slots {
         }
         if index >= self.entries.len() {
             if !self.quota.cover(task.budget(), index + 1) {
-                return Err(ENOMEM);
+                return err(ENOMEM);
             }
             self.entries.resize(index + 1, None);
         }
@@ -118,7 +118,7 @@ impl Slots {
 impl FdTable {
     /// `EBADF` if it is not open, or is open with `O_PATH`.
     pub fn get(&self, fd: Fd) -> SysResult<Arc<File>> {
-        Some(self.get_any(fd)?).filter(|file| !file.flags().contains(OpenFlags::PATH)).ok_or(EBADF)
+        Some(self.get_any(fd)?).filter(|file| !file.flags().contains(OpenFlags::PATH)).or_errno(EBADF)
     }
 
     /// Like `get`, but allows `O_PATH`.
@@ -128,7 +128,7 @@ impl FdTable {
 
     /// `EMFILE` if `insert` would say so: to be asked before a file is made or truncated.
     pub fn check_room(&self, task: &dyn VfsCaller) -> SysResult<()> {
-        if limit(task) > self.slots.read().lowest_free(0) { Ok(()) } else { Err(EMFILE) }
+        if limit(task) > self.slots.read().lowest_free(0) { Ok(()) } else { err(EMFILE) }
     }
 
     /// Gives a file the lowest free number under the task's limit.
@@ -148,7 +148,7 @@ impl FdTable {
         let mut slots = self.slots.write();
         let index = slots.lowest_free(lowest);
         if index >= limit {
-            return Err(EMFILE);
+            return err(EMFILE);
         }
         slots.put(task, index, &entry)?;
         if lowest <= slots.first_free {
@@ -165,7 +165,7 @@ impl FdTable {
         file: Arc<File>,
         close_on_exec: bool,
     ) -> SysResult<()> {
-        let index = usize::try_from(fd.0).ok().filter(|index| *index < limit(task)).ok_or(EBADF)?;
+        let index = usize::try_from(fd.0).ok().filter(|index| *index < limit(task)).or_errno(EBADF)?;
         let entry = Entry { file, close_on_exec };
         let old = self.slots.write().put(task, index, &entry)?;
         self.release(old);
@@ -178,13 +178,13 @@ impl FdTable {
 
     pub fn set_close_on_exec(&self, fd: Fd, close_on_exec: bool) -> SysResult<()> {
         let mut slots = self.slots.write();
-        slots.entries.get_mut(fd.0 as usize).and_then(Option::as_mut).ok_or(EBADF)?.close_on_exec =
+        slots.entries.get_mut(fd.0 as usize).and_then(Option::as_mut).or_errno(EBADF)?.close_on_exec =
             close_on_exec;
         Ok(())
     }
 
     pub fn close(&self, fd: Fd) -> SysResult<()> {
-        let entry = self.slots.write().take(fd.0 as usize).ok_or(EBADF)?;
+        let entry = self.slots.write().take(fd.0 as usize).or_errno(EBADF)?;
         let outcome = entry.file.ops().flush();
         self.release([entry]);
         outcome
@@ -280,7 +280,7 @@ impl FdTable {
         let used = slots.entries.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
         let mut quota = SlotQuota::default();
         if !quota.cover(task.budget(), used) {
-            return Err(ENOMEM);
+            return err(ENOMEM);
         }
         let entries = slots.entries[..used].to_vec();
         Ok(FdTableUser::with_slots(task.vfs(), Slots { entries, first_free: slots.first_free, quota }))

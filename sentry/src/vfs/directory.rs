@@ -33,15 +33,15 @@ impl OpenDirectory {
         let _turn = file.turn.lock();
         let (location, start) = (&file.location, file.position());
         if location.dentry.is_deleted() {
-            return Err(ENOENT);
+            return err(ENOENT);
         }
         let mut listing = self.listing.lock();
         let entries = match &*listing {
             Some((entries, _)) if start > 0 => entries,
             _ => {
                 location.mount.fs().refresh();
-                let entries = location.inode().as_directory().ok_or(ENOTDIR)?.list(task)?;
-                let charge = task.budget().charge(entries.len() as u64 * ENTRY_COST).ok_or(ENOMEM)?;
+                let entries = location.inode().as_directory().or_errno(ENOTDIR)?.list(task)?;
+                let charge = task.budget().charge(entries.len() as u64 * ENTRY_COST).or_errno(ENOMEM)?;
                 &listing.insert((entries, charge)).0
             }
         };

@@ -63,7 +63,7 @@ impl Vfs {
     ) -> SysResult<Box<dyn FileOps>> {
         let device = location.inode().attributes()?.represents;
         let mut drivers = self.drivers().char_devices.iter();
-        drivers.find_map(|driver| driver.open(task, location, device, flags).transpose()).ok_or(ENXIO)?
+        drivers.find_map(|driver| driver.open(task, location, device, flags).transpose()).or_errno(ENXIO)?
     }
 
     pub fn shared_memory(&self, task: &dyn VfsCaller, size: u64) -> SysResult<Arc<File>> {

@@ -95,7 +95,7 @@ impl File {
     /// Counts it against the budget until it is closed. That is for holders of more than a few files.
     pub fn charge(&self, task: &dyn VfsCaller) -> SysResult<()> {
         if self.charge.get().is_none() {
-            let _ = self.charge.set(task.budget().charge(COST).ok_or(ENOMEM)?);
+            let _ = self.charge.set(task.budget().charge(COST).or_errno(ENOMEM)?);
         }
         Ok(())
     }
@@ -175,14 +175,14 @@ impl File {
         let retry = || Some(attempt()).filter(|result| !matches!(result, Err(EAGAIN)));
         match task.wait_until(timeout.map(|timeout| task.deadline_after(timeout)), retry).await {
             Ok(result) => result,
-            Err(WaitError::TimedOut) => Err(EAGAIN),
-            Err(WaitError::Interrupted) => Err(if timeout.is_some() { EINTR } else { ERESTARTSYS }),
+            Err(WaitError::TimedOut) => err(EAGAIN),
+            Err(WaitError::Interrupted) => err(if timeout.is_some() { EINTR } else { ERESTARTSYS }),
         }
     }
 
     /// Reads into the kernel's own buffer, which is filled unless the file ends.
     pub fn read_at(&self, task: &dyn VfsCaller, offset: u64, mut buffer: &mut [u8]) -> SysResult<usize> {
-        let Io::Content(content) = self.ops.io() else { return Err(ESPIPE) };
+        let Io::Content(content) = self.ops.io() else { return err(ESPIPE) };
         content.read_at(task, offset, &mut buffer)
     }
 }

@@ -29,12 +29,12 @@ pub trait FileOps: Any + Send + Sync {
         _request: u32,
         _argument: UserAddr,
     ) -> SysResult<u64> {
-        Err(ENOTTY)
+        err(ENOTTY)
     }
 
     /// `shared_writable` says that the mapping is shared and may be or become writable.
     fn backing(&self, _shared_writable: bool) -> SysResult<Backing> {
-        Err(ENODEV)
+        err(ENODEV)
     }
 
     /// For a file that must know how many shared VMAs map it, in all address spaces.
@@ -84,7 +84,7 @@ pub trait Content: Send + Sync {
     fn read_at(&self, task: &dyn VfsCaller, offset: u64, sink: &mut dyn Sink) -> SysResult<usize>;
 
     fn write_at(&self, _task: &dyn VfsCaller, _offset: u64, _source: &mut dyn Source) -> SysResult<usize> {
-        Err(EINVAL)
+        err(EINVAL)
     }
 
     fn read_ahead(&self) -> ReadAhead {
@@ -111,18 +111,18 @@ pub trait Content: Send + Sync {
 
     /// ftruncate(2)
     fn set_size(&self, _size: u64) -> SysResult<()> {
-        Err(EINVAL)
+        err(EINVAL)
     }
 
     /// fallocate(2)
     fn allocate(&self, _mode: u32, _offset: u64, _length: u64) -> SysResult<()> {
-        Err(EOPNOTSUPP)
+        err(EOPNOTSUPP)
     }
 
     /// `SEEK_HOLE` or else `SEEK_DATA`.
     fn next_extent(&self, offset: u64, hole: bool) -> SysResult<u64> {
         match self.size()? {
-            size if offset >= size => Err(ENXIO),
+            size if offset >= size => err(ENXIO),
             size => Ok(if hole { size } else { offset }),
         }
     }

@@ -178,16 +178,16 @@ pub trait Inode: Any + Send + Sync {
     }
 
     fn change(&self, _change: &AttributeChange) -> SysResult<()> {
-        Err(EPERM)
+        err(EPERM)
     }
 
     /// Opens a regular file, and truncates it if `flags` say so.
     fn open(self: Arc<Self>, _task: &dyn VfsCaller, _flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
-        Err(ENXIO)
+        err(ENXIO)
     }
 
     fn link_target(&self, _task: &dyn VfsCaller) -> SysResult<LinkTarget> {
-        Err(EINVAL)
+        err(EINVAL)
     }
 
     /// Where a directory that the host can rename was last seen.
@@ -276,24 +276,24 @@ pub trait Directory: Send + Sync {
         _node: NewNode<'_>,
         _permissions: Permissions,
     ) -> SysResult<Arc<dyn Inode>> {
-        Err(EPERM)
+        err(EPERM)
     }
 
     /// A regular file without a name, for `O_TMPFILE`.
     fn create_unnamed(&self, _permissions: Permissions) -> SysResult<Arc<dyn Inode>> {
-        Err(EOPNOTSUPP)
+        err(EOPNOTSUPP)
     }
 
     fn link(&self, _name: &[u8], _inode: &Arc<dyn Inode>) -> SysResult<()> {
-        Err(EPERM)
+        err(EPERM)
     }
 
     fn unlink(&self, _name: &[u8]) -> SysResult<()> {
-        Err(EPERM)
+        err(EPERM)
     }
 
     fn remove_directory(&self, _name: &[u8]) -> SysResult<()> {
-        Err(EPERM)
+        err(EPERM)
     }
 
     fn rename(
@@ -303,7 +303,7 @@ pub trait Directory: Send + Sync {
         _new_name: &[u8],
         _mode: RenameMode,
     ) -> SysResult<()> {
-        Err(EPERM)
+        err(EPERM)
     }
 
     fn sync(&self) -> SysResult<()> {

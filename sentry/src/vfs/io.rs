@@ -33,7 +33,7 @@ impl Source for Capped<'_> {
 }
 
 fn check_span(offset: u64, length: usize) -> SysResult<()> {
-    if offset.saturating_add(length as u64) > MAX_OFFSET { Err(EINVAL) } else { Ok(()) }
+    if offset.saturating_add(length as u64) > MAX_OFFSET { err(EINVAL) } else { Ok(()) }
 }
 
 impl File {
@@ -54,13 +54,13 @@ impl File {
         sink: &mut dyn Sink,
     ) -> SysResult<usize> {
         if offset.is_some() && !self.is_seekable() {
-            return Err(ESPIPE);
+            return err(ESPIPE);
         }
         if !self.flags().readable() {
-            return Err(EBADF);
+            return err(EBADF);
         }
         let count = match self.ops().io() {
-            Io::None => return Err(if self.location.is_directory() { EISDIR } else { EINVAL }),
+            Io::None => return err(if self.location.is_directory() { EISDIR } else { EINVAL }),
             Io::Stream(stream) => stream.read(task, self, sink)?,
             Io::Content(_) if let (None, Some(cursor)) = (offset, self.ops().as_cursor()) => {
                 cursor.read(sink)?
@@ -108,13 +108,13 @@ impl File {
         flags: IoFlags,
     ) -> SysResult<usize> {
         if offset.is_some() && !self.is_seekable() {
-            return Err(ESPIPE);
+            return err(ESPIPE);
         }
         if !self.flags().writable() {
-            return Err(EBADF);
+            return err(EBADF);
         }
         let count = match self.ops().io() {
-            Io::None => return Err(EINVAL),
+            Io::None => return err(EINVAL),
             Io::Stream(stream) => stream.write(task, self, source)?,
             Io::Content(_) if source.remaining() == 0 => 0,
             Io::Content(content) => self.write_content(task, content, offset, source, flags)?,
@@ -138,7 +138,7 @@ impl File {
             Io::Content(content) => match self.try_write(task, offset, source, flags) {
                 Err(EIO) => {
                     let start = offset.unwrap_or_else(|| self.position());
-                    let count = content.retry_write(task, start, source).ok_or(EIO)?.await?;
+                    let count = content.retry_write(task, start, source).or_errno(EIO)?.await?;
                     if offset.is_none() {
                         self.position.store(start + count as u64, Relaxed);
                     }
@@ -171,7 +171,7 @@ impl File {
         flags: IoFlags,
     ) -> SysResult<usize> {
         if flags.contains(IoFlags::NOAPPEND) && self.ops().is_append_only() {
-            return Err(EPERM);
+            return err(EPERM);
         }
         let open_flags = self.flags();
         let appends = flags.contains(IoFlags::APPEND)
@@ -219,13 +219,13 @@ impl File {
     /// lseek(2)
     pub fn seek(&self, offset: i64, whence: u32) -> SysResult<u64> {
         if whence > SEEK_HOLE {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let content = match self.ops().io() {
             Io::Content(content) => Some(content),
             Io::None if self.location.is_directory() => None,
             _ if self.is_seekable() || self.location.kind() == FileKind::Anonymous => return Ok(0),
-            _ => return Err(ESPIPE),
+            _ => return err(ESPIPE),
         };
         let _turn = self.turn.lock();
         self.recall();
@@ -234,11 +234,11 @@ impl File {
             (SEEK_CUR, _) => self.position().checked_add_signed(offset),
             (SEEK_END, Some(content)) => content.size()?.checked_add_signed(offset),
             (SEEK_DATA | SEEK_HOLE, Some(content)) => {
-                Some(content.next_extent(offset.try_into().or(Err(ENXIO))?, whence == SEEK_HOLE)?)
+                Some(content.next_extent(offset.try_into().or_errno(ENXIO)?, whence == SEEK_HOLE)?)
             }
             _ => None,
         };
-        let position = position.filter(|position| *position <= MAX_OFFSET).ok_or(EINVAL)?;
+        let position = position.filter(|position| *position <= MAX_OFFSET).or_errno(EINVAL)?;
         match self.ops().as_cursor() {
             Some(cursor) => cursor.set_position(position)?,
             None => self.position.store(position, Relaxed),
@@ -256,7 +256,7 @@ impl File {
 
     /// ftruncate(2)
     pub fn truncate(&self, task: &dyn VfsCaller, size: u64) -> SysResult<()> {
-        let content = self.content().filter(|_| self.flags().writable()).ok_or(EINVAL)?;
+        let content = self.content().filter(|_| self.flags().writable()).or_errno(EINVAL)?;
         metadata::check_growth(task, size, || content.size())?;
         self.drop_set_id(task)?;
         content.set_size(size)?;
@@ -267,11 +267,11 @@ impl File {
     /// fallocate(2), with a mode that is known to be valid.
     pub fn allocate(&self, task: &dyn VfsCaller, mode: u32, offset: u64, length: u64) -> SysResult<()> {
         if !self.flags().writable() {
-            return Err(EBADF);
+            return err(EBADF);
         }
         let content =
-            self.content().ok_or(if self.location.kind() == FileKind::Fifo { ESPIPE } else { ENODEV })?;
-        let end = offset.checked_add(length).filter(|end| *end <= MAX_OFFSET).ok_or(EFBIG)?;
+            self.content().or_errno(if self.location.kind() == FileKind::Fifo { ESPIPE } else { ENODEV })?;
+        let end = offset.checked_add(length).filter(|end| *end <= MAX_OFFSET).or_errno(EFBIG)?;
         if mode & FALLOC_FL_KEEP_SIZE == 0 {
             metadata::check_growth(task, end, || content.size())?;
         }
@@ -285,7 +285,7 @@ impl File {
     pub fn sync(&self, data_only: bool) -> SysResult<()> {
         match self.ops().io() {
             Io::Content(content) => content.sync(data_only),
-            _ => self.location.inode().as_directory().ok_or(EINVAL)?.sync(),
+            _ => self.location.inode().as_directory().or_errno(EINVAL)?.sync(),
         }
     }
 }

@@ -75,14 +75,14 @@ impl Leases {
     ) -> SysResult<()> {
         let (who, inode) = (task.credentials(), file.location.inode());
         if inode.permissions()?.uid != who.uid.fs && !who.has(Caps::LEASE) {
-            return Err(EACCES);
+            return err(EACCES);
         }
         if file.location.kind() != FileKind::Regular {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
-        let Some(kind) = kind else { return if self.release(file) { Ok(()) } else { Err(EAGAIN) } };
+        let Some(kind) = kind else { return if self.release(file) { Ok(()) } else { err(EAGAIN) } };
         if is_contested(task, file, kind) {
-            return Err(EAGAIN);
+            return err(EAGAIN);
         }
         file.vfs.get_or_init(|| task.vfs());
         let (inode, owner) = (inode.id(), file.owner().clone());
@@ -90,7 +90,7 @@ impl Leases {
         self.change(|all| {
             let mut others = all.iter().filter(|lease| lease.inode == inode && !lease.is_of(file));
             if others.any(|other| kind == LockKind::Exclusive || matches!(other.breaking, Some((None, _)))) {
-                return Err(EAGAIN);
+                return err(EAGAIN);
             }
             let old = all.extract_if(.., |lease| lease.is_of(file)).next();
             let breaking = old.and_then(|old| old.breaking).filter(|(target, _)| *target < Some(kind));
@@ -146,12 +146,12 @@ impl Leases {
             told.iter().for_each(|owner| owner.send_message());
             match deadline {
                 None => return Ok(()),
-                Some(_) if !wait => return Err(EAGAIN),
+                Some(_) if !wait => return err(EAGAIN),
                 Some(_) => {
                     let mut has_slept = false;
                     let woken = || std::mem::replace(&mut has_slept, true).then_some(());
                     if task.wait_until(deadline, woken).await == Err(crate::base::WaitError::Interrupted) {
-                        return Err(ERESTARTSYS);
+                        return err(ERESTARTSYS);
                     }
                 }
             }

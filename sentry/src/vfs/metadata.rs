@@ -16,7 +16,7 @@ fn apply(task: &dyn VfsCaller, location: &VfsPath, change: AttributeChange, noti
 pub fn change_mode(task: &dyn VfsCaller, location: &VfsPath, mut mode: u32) -> SysResult<()> {
     location.mount.check_writable()?;
     if location.kind() == FileKind::Symlink {
-        return Err(EOPNOTSUPP);
+        return err(EOPNOTSUPP);
     }
     let (who, current) = (task.credentials(), location.inode().permissions()?);
     current.require_owner(&who)?;
@@ -47,7 +47,7 @@ pub fn change_owner(
     if uid.is_some_and(|uid| !owns || uid != current.uid)
         || gid.is_some_and(|gid| !owns || gid != current.gid && !who.in_group(gid))
     {
-        current.yields_to(&who, Caps::CHOWN).then_some(()).ok_or(EPERM)?;
+        current.yields_to(&who, Caps::CHOWN).then_some(()).or_errno(EPERM)?;
     }
     let mode =
         Some(current.without_set_id(&who)).filter(|mode| *mode != current.mode && !location.is_directory());
@@ -83,8 +83,8 @@ pub fn change_times(
 pub fn truncate(task: &dyn VfsCaller, location: &VfsPath, size: u64) -> SysResult<()> {
     match location.kind() {
         FileKind::Regular => location.check_access(task, Access::WRITE)?,
-        FileKind::Directory => return Err(EISDIR),
-        _ => return Err(EINVAL),
+        FileKind::Directory => return err(EISDIR),
+        _ => return err(EINVAL),
     }
     let _claim = task.vfs().usage.claim(location, Use::Write)?;
     check_growth(task, size, || Ok(location.inode().attributes()?.size))?;

@@ -60,7 +60,7 @@ impl Mount {
         source: &[u8],
         flags: MountFlags,
     ) -> SysResult<Arc<Self>> {
-        let charge = task.budget().charge(MOUNT_COST + source.len() as u64).ok_or(ENOSPC)?;
+        let charge = task.budget().charge(MOUNT_COST + source.len() as u64).or_errno(ENOSPC)?;
         Ok(Self::whole(task.vfs(), fs, source, flags, Some(charge), task.credentials().namespace.clone()))
     }
 
@@ -81,7 +81,7 @@ impl Mount {
 
     /// Another mount, not yet attached, of `root` in the same file system.
     pub(super) fn duplicate(&self, task: &dyn VfsCaller, root: Arc<Dentry>) -> SysResult<Arc<Self>> {
-        let charge = task.budget().charge(MOUNT_COST).ok_or(ENOSPC)?;
+        let charge = task.budget().charge(MOUNT_COST).or_errno(ENOSPC)?;
         let copy = Self::build(self.vfs, self.super_block.clone(), root, self.flags(), Some(charge));
         *copy.inherited_flags.lock() = *self.inherited_flags.lock();
         copy.is_pinned.store(self.is_pinned(), Relaxed);
@@ -168,7 +168,7 @@ impl Mount {
     }
 
     pub fn check_writable(&self) -> SysResult<()> {
-        if self.is_read_only() { Err(EROFS) } else { Ok(()) }
+        if self.is_read_only() { err(EROFS) } else { Ok(()) }
     }
 
     pub fn root(self: &Arc<Self>) -> VfsPath {

@@ -14,7 +14,7 @@ struct Entry<'a> {
 }
 
 fn as_directory(location: &VfsPath) -> SysResult<&dyn Directory> {
-    location.inode().as_directory().ok_or(ENOTDIR)
+    location.inode().as_directory().or_errno(ENOTDIR)
 }
 
 fn is_directory(inode: &Arc<dyn Inode>) -> bool {
@@ -30,15 +30,15 @@ impl<'a> Entry<'a> {
     fn find_vacant(task: &dyn VfsCaller, at: Fd, path: &'a [u8], for_directory: bool) -> SysResult<Self> {
         let entry = Self::find(task, at, path)?;
         if !entry.last.is_plain() || entry.occupant(task)?.is_some() {
-            return Err(EEXIST);
+            return err(EEXIST);
         }
-        if entry.last.trailing_slash && !for_directory { Err(ENOENT) } else { Ok(entry) }
+        if entry.last.trailing_slash && !for_directory { err(ENOENT) } else { Ok(entry) }
     }
 
     /// What has the name, underneath any mount.
     fn occupant(&self, task: &dyn VfsCaller) -> SysResult<Option<Arc<dyn Inode>>> {
         if self.last.name.len() > NAME_MAX {
-            return Err(ENAMETOOLONG);
+            return err(ENAMETOOLONG);
         }
         match as_directory(&self.parent)?.lookup(task, self.last.name, b"") {
             Err(ENOENT) => Ok(None),
@@ -50,22 +50,22 @@ impl<'a> Entry<'a> {
     fn check_removal(&self, task: &dyn VfsCaller, victim: &Arc<dyn Inode>, directory: bool) -> SysResult<()> {
         permission::check_removal(&task.credentials(), &**self.parent.inode(), &**victim)?;
         match (directory, is_directory(victim)) {
-            (true, false) => Err(ENOTDIR),
-            (false, true) => Err(EISDIR),
+            (true, false) => err(ENOTDIR),
+            (false, true) => err(EISDIR),
             _ => Ok(()),
         }
     }
 
     fn check_creation(&self, task: &dyn VfsCaller) -> SysResult<()> {
         if self.parent.dentry.is_deleted() {
-            return Err(ENOENT);
+            return err(ENOENT);
         }
         self.parent.check_access(task, Access::WRITE | Access::EXECUTE)
     }
 
     fn check_uncovered(&self, task: &dyn VfsCaller) -> SysResult<()> {
         match self.parent.dentry.child(self.last.name) {
-            Some(dentry) if task.fs().namespace().covers(&dentry) => Err(EBUSY),
+            Some(dentry) if task.fs().namespace().covers(&dentry) => err(EBUSY),
             _ => Ok(()),
         }
     }
@@ -94,7 +94,7 @@ pub(super) fn create_in(
 ) -> SysResult<VfsPath> {
     parent.mount.check_writable()?;
     if parent.dentry.is_deleted() {
-        return Err(ENOENT);
+        return err(ENOENT);
     }
     let permissions = permission::for_new_file(task, &**parent.inode(), node.kind(), mode)?;
     // Anyone may make the device that marks a whiteout.
@@ -123,15 +123,15 @@ pub fn link(task: &dyn VfsCaller, source: &VfsPath, at: Fd, path: &[u8]) -> SysR
     let entry = Entry::find_vacant(task, at, path, false)?;
     entry.parent.mount.check_writable()?;
     if !Arc::ptr_eq(&source.mount, &entry.parent.mount) {
-        return Err(EXDEV);
+        return err(EXDEV);
     }
     entry.check_creation(task)?;
     if source.is_directory() {
-        return Err(EPERM);
+        return err(EPERM);
     }
     let (inode, dentry) = (source.inode(), &source.dentry);
     if dentry.is_deleted() && !dentry.awaits_name.load(Relaxed) && inode.attributes()?.links == 0 {
-        return Err(ENOENT);
+        return err(ENOENT);
     }
     as_directory(&entry.parent)?.link(entry.last.name, inode)?;
     dentry.awaits_name.store(false, Relaxed);
@@ -144,15 +144,15 @@ pub fn link(task: &dyn VfsCaller, source: &VfsPath, at: Fd, path: &[u8]) -> SysR
 pub fn remove(task: &dyn VfsCaller, at: Fd, path: &[u8], directory: bool) -> SysResult<()> {
     let entry = Entry::find(task, at, path)?;
     match entry.last.name {
-        b"" | b"." | b".." if !directory => return Err(EISDIR),
-        b"" => return Err(EBUSY),
-        b"." => return Err(EINVAL),
-        b".." => return Err(ENOTEMPTY),
+        b"" | b"." | b".." if !directory => return err(EISDIR),
+        b"" => return err(EBUSY),
+        b"." => return err(EINVAL),
+        b".." => return err(ENOTEMPTY),
         _ => entry.parent.mount.check_writable()?,
     }
-    let victim = entry.occupant(task)?.ok_or(ENOENT)?;
+    let victim = entry.occupant(task)?.or_errno(ENOENT)?;
     if entry.last.trailing_slash && !directory {
-        return Err(if is_directory(&victim) { EISDIR } else { ENOTDIR });
+        return err(if is_directory(&victim) { EISDIR } else { ENOTDIR });
     }
     entry.check_removal(task, &victim, directory)?;
     entry.check_uncovered(task)?;
@@ -167,16 +167,16 @@ pub fn remove(task: &dyn VfsCaller, at: Fd, path: &[u8], directory: bool) -> Sys
 pub fn rename(task: &dyn VfsCaller, from: (Fd, &[u8]), to: (Fd, &[u8]), mode: RenameMode) -> SysResult<()> {
     let (from, to) = (Entry::find(task, from.0, from.1)?, Entry::find(task, to.0, to.1)?);
     if !Arc::ptr_eq(&from.parent.mount, &to.parent.mount) {
-        return Err(EXDEV);
+        return err(EXDEV);
     }
     if !from.last.is_plain() || !to.last.is_plain() {
-        return Err(if from.last.is_plain() && mode == RenameMode::NoReplace { EEXIST } else { EBUSY });
+        return err(if from.last.is_plain() && mode == RenameMode::NoReplace { EEXIST } else { EBUSY });
     }
     from.parent.mount.check_writable()?;
     let vfs = task.vfs();
     let exchange = mode == RenameMode::Exchange;
     let guard = (from.parent != to.parent).then(|| vfs.reparenting.lock());
-    let moved = from.occupant(task)?.ok_or(ENOENT)?;
+    let moved = from.occupant(task)?.or_errno(ENOENT)?;
     let target = to.occupant(task)?;
     check_rename_shape((&from, &moved), (&to, target.as_ref()), mode)?;
     if target.as_ref().is_some_and(|target| target.id() == moved.id()) {
@@ -218,20 +218,20 @@ fn check_rename_shape(
     mode: RenameMode,
 ) -> SysResult<()> {
     let ends_up_at_target = match (mode, target) {
-        (RenameMode::NoReplace, Some(_)) => return Err(EEXIST),
-        (RenameMode::Exchange, target) => target.ok_or(ENOENT)?,
+        (RenameMode::NoReplace, Some(_)) => return err(EEXIST),
+        (RenameMode::Exchange, target) => target.or_errno(ENOENT)?,
         _ => moved,
     };
     if from.last.trailing_slash && !is_directory(moved)
         || to.last.trailing_slash && !is_directory(ends_up_at_target)
     {
-        return Err(ENOTDIR);
+        return err(ENOTDIR);
     }
     if to.parent.dentry.is_within(moved) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if target.is_some_and(|target| from.parent.dentry.is_within(target)) {
-        return Err(if mode == RenameMode::Exchange { EINVAL } else { ENOTEMPTY });
+        return err(if mode == RenameMode::Exchange { EINVAL } else { ENOTEMPTY });
     }
     Ok(())
 }

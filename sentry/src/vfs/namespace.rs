@@ -40,7 +40,7 @@ pub(super) fn copy_tree(
                 child_copy.attach(VfsPath { mount: copy.clone(), dentry });
                 copies.push((child, child_copy));
             } else if child.is_pinned() {
-                return Err(EINVAL);
+                return err(EINVAL);
             }
         }
         next += 1;
@@ -50,9 +50,9 @@ pub(super) fn copy_tree(
 
 fn check_mount_point(target: &VfsPath, kind: FileKind) -> SysResult<()> {
     if target.dentry.is_deleted() {
-        return Err(ENOENT);
+        return err(ENOENT);
     }
-    if (kind == FileKind::Directory) == target.is_directory() { Ok(()) } else { Err(ENOTDIR) }
+    if (kind == FileKind::Directory) == target.is_directory() { Ok(()) } else { err(ENOTDIR) }
 }
 
 fn is_bindable(mount: &Mount) -> bool {
@@ -96,7 +96,7 @@ impl MountNamespace {
     fn lock_for(&self, places: &[&VfsPath]) -> SysResult<MutexGuard<'_, ()>> {
         let guard = self.vfs().mount_lock.lock();
         let held = |place: &&VfsPath| place.mount.ancestry().any(|mount| Arc::ptr_eq(&mount, &self.base));
-        if places.iter().all(held) { Ok(guard) } else { Err(EINVAL) }
+        if places.iter().all(held) { Ok(guard) } else { err(EINVAL) }
     }
 
     pub(super) fn covers(&self, dentry: &Arc<Dentry>) -> bool {
@@ -127,7 +127,7 @@ impl MountNamespace {
             return Ok(());
         }
         new.lock_flags();
-        if new.is_read_only() && is_shown(true) { Ok(()) } else { Err(EPERM) }
+        if new.is_read_only() && is_shown(true) { Ok(()) } else { err(EPERM) }
     }
 
     pub fn attach(&self, task: &dyn VfsCaller, mount: &Arc<Mount>, target: VfsPath) -> SysResult<()> {
@@ -150,11 +150,11 @@ impl MountNamespace {
         }
         let _guard = self.lock_for(&[source, &target])?;
         if !is_bindable(&source.mount) {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         check_mount_point(&target, source.kind())?;
         if source.dentry.is_deleted() {
-            return Err(ENOENT);
+            return err(ENOENT);
         }
         let (_, mount) = copy_tree(task, source, |mount| recursive && is_bindable(mount))?.swap_remove(0);
         mount.is_pinned.store(false, Relaxed);
@@ -166,12 +166,12 @@ impl MountNamespace {
         let _guard = self.lock_for(&[target])?;
         let mount = target.as_mount_root()?;
         if !mount.may_take_flags(flags) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         let read_only = flags.contains(MountFlags::RDONLY);
         let writers = if whole { &mount.super_block.writers } else { &mount.writers };
         if read_only && writers.load(Relaxed) > 0 {
-            return Err(EBUSY);
+            return err(EBUSY);
         }
         mount.set_flags(flags | mount.flags() & MountFlags::UNBINDABLE);
         if whole {
@@ -215,11 +215,11 @@ impl MountNamespace {
             || has_shared_parent(mount)
             || target.mount.is_shared() && !mount.subtree().iter().all(|mount| is_bindable(mount))
         {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         check_mount_point(&target, source.kind())?;
         if target.mount.ancestry().any(|above| Arc::ptr_eq(&above, mount)) {
-            return Err(ELOOP);
+            return err(ELOOP);
         }
         graft(task, mount, target)
     }
@@ -230,12 +230,12 @@ impl MountNamespace {
         let _guard = self.lock_for(&[&target])?;
         let mount = target.as_mount_root()?;
         if Arc::ptr_eq(mount, &self.base) || mount.is_pinned() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let is_used = |mount: &Arc<Mount>| mount.users.load(SeqCst) > 0;
         let followers = followers(mount);
         if !lazy && (is_used(mount) || !mount.children().is_empty() || followers.iter().any(is_used)) {
-            return Err(EBUSY);
+            return err(EBUSY);
         }
         let ids: HashSet<_> = followers.iter().map(|follower| follower.id).collect();
         for follower in followers {
@@ -264,16 +264,16 @@ impl MountNamespace {
         let put_old = put_old.topmost();
         let _guard = self.lock_for(&[root, new_root, &put_old])?;
         if new_root.dentry.is_deleted() || put_old.dentry.is_deleted() {
-            return Err(ENOENT);
+            return err(ENOENT);
         }
         if [new_root, &put_old].iter().any(|place| Arc::ptr_eq(&place.mount, &root.mount)) {
-            return Err(EBUSY);
+            return err(EBUSY);
         }
         let (old, new) = (root.as_mount_root()?, new_root.as_mount_root()?);
-        let root_point = old.mount_point().ok_or(EINVAL)?;
+        let root_point = old.mount_point().or_errno(EINVAL)?;
         let would_propagate = put_old.mount.is_shared() || has_shared_parent(new) || has_shared_parent(old);
         if would_propagate || new.is_pinned() || !put_old.is_beneath(new_root) || !new_root.is_beneath(root) {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         new.is_pinned.store(old.is_pinned.swap(false, Relaxed), Relaxed);
         new.detach();

@@ -58,7 +58,7 @@ pub async fn open_restricted(
         FileKind::Directory => Box::new(OpenDirectory::default()),
         FileKind::Fifo => vfs.drivers().fifos.open(task, &location, flags).await?,
         FileKind::CharDevice => vfs.open_char_device(task, &location, flags)?,
-        _ => return Err(ENXIO),
+        _ => return err(ENXIO),
     };
     let file = File::opened(vfs, location, flags - TRANSIENT, ops, claim.filter(|_| writes));
     if truncates {
@@ -79,7 +79,7 @@ fn normalise(flags: OpenFlags) -> SysResult<OpenFlags> {
     let is_bad_tmpfile = flags.contains(OpenFlags::TMPFILE)
         && !(flags.contains(OpenFlags::DIRECTORY) && flags.intersects(OpenFlags::ACCESS_MODE));
     if is_bad_tmpfile || flags.contains(OpenFlags::CREAT | OpenFlags::DIRECTORY) {
-        Err(EINVAL)
+        err(EINVAL)
     } else {
         Ok(flags)
     }
@@ -95,7 +95,7 @@ fn locate(
     restrictions: ResolveFlags,
 ) -> SysResult<(VfsPath, bool)> {
     if path.is_empty() {
-        return Err(ENOENT);
+        return err(ENOENT);
     }
     let start = || Walk::start(task, task.credentials(), at, path, restrictions);
     if flags.contains(OpenFlags::CREAT) {
@@ -107,7 +107,7 @@ fn locate(
         Ok(walk.into_location())
     })?;
     if flags.contains(OpenFlags::DIRECTORY) && !location.is_directory() {
-        return Err(ENOTDIR);
+        return err(ENOTDIR);
     }
     if flags.contains(OpenFlags::TMPFILE) {
         return Ok((create_unnamed(task, location, flags, mode)?, true));
@@ -129,12 +129,12 @@ fn find_or_create(
     loop {
         let last = walk.go_to_parent(&path)?;
         if last.is_plain() && last.trailing_slash {
-            return Err(EISDIR);
+            return err(EISDIR);
         }
         match walk.step(last.name, b"", follow) {
             Ok(Some(target)) => path = target.into(),
-            Ok(None) if exclusive => return Err(EEXIST),
-            Ok(None) if walk.inode().kind() == FileKind::Directory => return Err(EISDIR),
+            Ok(None) if exclusive => return err(EEXIST),
+            Ok(None) if walk.inode().kind() == FileKind::Directory => return err(EISDIR),
             Ok(None) => return Ok((walk.into_location(), false)),
             Err(ENOENT) => match names::create_in(task, walk.location(), last.name, NewNode::Regular, mode) {
                 Err(EEXIST) if !exclusive && races < MAX_RACES => {
@@ -157,7 +157,7 @@ fn create_unnamed(
 ) -> SysResult<VfsPath> {
     directory.mount.check_writable()?;
     let permissions = permission::for_new_file(task, &**directory.inode(), FileKind::Regular, mode)?;
-    let inode = directory.inode().as_directory().ok_or(ENOTDIR)?.create_unnamed(permissions)?;
+    let inode = directory.inode().as_directory().or_errno(ENOTDIR)?.create_unnamed(permissions)?;
     let name = format!("#{}", inode.id().number);
     let dentry = Dentry::unlisted(Some(directory.dentry), name.as_bytes(), inode);
     dentry.mark_deleted();
@@ -172,24 +172,24 @@ fn check_open(task: &dyn VfsCaller, location: &VfsPath, flags: OpenFlags) -> Sys
         _ => Access::READ | Access::WRITE,
     };
     match location.kind() {
-        FileKind::Symlink => return Err(ELOOP),
+        FileKind::Symlink => return err(ELOOP),
         FileKind::CharDevice | FileKind::BlockDevice
             if location.mount.flags().contains(MountFlags::NODEV) =>
         {
-            return Err(EACCES);
+            return err(EACCES);
         }
         _ if flags.contains(OpenFlags::TRUNC) => access |= Access::WRITE,
         _ => {}
     }
     if location.is_directory() && access.contains(Access::WRITE) {
-        return Err(EISDIR);
+        return err(EISDIR);
     }
     location.check_access(task, access)?;
     if flags.contains(OpenFlags::NOATIME) {
         location.inode().permissions()?.require_owner(&task.credentials())?;
     }
     if flags.contains(OpenFlags::DIRECT) && location.kind() != FileKind::Regular {
-        Err(EINVAL)
+        err(EINVAL)
     } else {
         Ok(())
     }
@@ -200,9 +200,9 @@ fn check_open(task: &dyn VfsCaller, location: &VfsPath, flags: OpenFlags) -> Sys
 /// dropped, opening it for writing gives `ETXTBSY`.
 pub fn open_executable(task: &dyn VfsCaller, location: VfsPath) -> SysResult<Arc<File>> {
     match location.kind() {
-        FileKind::Symlink => return Err(ELOOP),
+        FileKind::Symlink => return err(ELOOP),
         FileKind::Regular if !location.forbids_exec() => location.check_access(task, Access::EXECUTE)?,
-        _ => return Err(EACCES),
+        _ => return err(EACCES),
     }
     let vfs = task.vfs();
     let claim = vfs.usage.claim(&location, Use::Execute)?;

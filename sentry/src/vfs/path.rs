@@ -64,7 +64,7 @@ impl VfsPath {
     }
 
     pub(super) fn as_mount_root(&self) -> SysResult<&Arc<Mount>> {
-        if self.is_mount_root() { Ok(&self.mount) } else { Err(EINVAL) }
+        if self.is_mount_root() { Ok(&self.mount) } else { err(EINVAL) }
     }
 
     /// The root of the last mount that is stacked here, or else itself.
@@ -137,7 +137,7 @@ impl VfsPath {
     /// The path as getcwd(2) gives it.
     pub fn working_path(&self, task: &dyn VfsCaller) -> SysResult<Vec<u8>> {
         if self.dentry.is_deleted() {
-            return Err(ENOENT);
+            return err(ENOENT);
         }
         Ok(match self.present_path(task) {
             (path, true) => path,

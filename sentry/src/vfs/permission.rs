@@ -47,7 +47,7 @@ impl Permissions {
     pub fn require_owner(&self, who: &Credentials) -> SysResult<()> {
         let may_override =
             || who.effective.contains(Caps::FOWNER) && who.namespace.uids.inward(self.uid).is_some();
-        if who.uid.fs == self.uid || may_override() { Ok(()) } else { Err(EPERM) }
+        if who.uid.fs == self.uid || may_override() { Ok(()) } else { err(EPERM) }
     }
 
     /// The mode that is left when `who` changes the file's contents or owner.
@@ -59,7 +59,7 @@ impl Permissions {
 
 pub fn check(who: &Credentials, inode: &dyn Inode, access: Access) -> SysResult<()> {
     let is_directory = inode.kind() == FileKind::Directory;
-    if inode.permissions()?.allow(who, is_directory, access) { Ok(()) } else { Err(EACCES) }
+    if inode.permissions()?.allow(who, is_directory, access) { Ok(()) } else { err(EACCES) }
 }
 
 /// `check`, and `EROFS` for a write that would change a read-only mount.
@@ -80,13 +80,13 @@ pub(super) fn check_mounted(
 pub fn check_removal(who: &Credentials, directory: &dyn Inode, victim: &dyn Inode) -> SysResult<()> {
     let permissions = directory.permissions()?;
     if !permissions.allow(who, true, Access::WRITE | Access::EXECUTE) {
-        return Err(EACCES);
+        return err(EACCES);
     }
     if permissions.mode & mode::STICKY == 0 || permissions.uid == who.uid.fs {
         return Ok(());
     }
     let victim = victim.permissions()?;
-    if victim.uid == who.uid.fs || victim.yields_to(who, Caps::FOWNER) { Ok(()) } else { Err(EPERM) }
+    if victim.uid == who.uid.fs || victim.yields_to(who, Caps::FOWNER) { Ok(()) } else { err(EPERM) }
 }
 
 /// Checks that the task may make a file in `directory`, and gives that file's owner and mode.
@@ -98,7 +98,7 @@ pub fn for_new_file(
 ) -> SysResult<Permissions> {
     let (who, parent) = (task.credentials(), directory.permissions()?);
     if !parent.allow(&who, true, Access::WRITE | Access::EXECUTE) {
-        return Err(EACCES);
+        return err(EACCES);
     }
     let mut gid = who.gid.fs;
     if parent.mode & mode::SET_GID != 0 {

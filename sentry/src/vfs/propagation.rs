@@ -43,7 +43,7 @@ impl Group {
         confinement: u32,
     ) -> SysResult<Arc<Self>> {
         let group = Arc::new(Self {
-            _charge: task.budget().charge(GROUP_COST).ok_or(ENOSPC)?,
+            _charge: task.budget().charge(GROUP_COST).or_errno(ENOSPC)?,
             id: task.vfs().last_peer_group.fetch_add(1, Relaxed) + 1,
             is_shared,
             confinement,
@@ -209,7 +209,7 @@ fn copies_for(
     let origin = peers.confinement;
     let receivers: Vec<_> = peers.receivers().into_iter().map(list).collect();
     if receivers.iter().map(|(parents, ..)| parents.len().max(1) * tree.len()).sum::<usize>() > MAX_COPIES {
-        return Err(ENOSPC);
+        return err(ENOSPC);
     }
     tree.values().try_for_each(|mount| mount.make_shared(task))?;
 

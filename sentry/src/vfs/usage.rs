@@ -31,7 +31,7 @@ impl Usage {
         let mut files = self.0.lock();
         let (current, count) = files.entry(id).or_insert((purpose, 0));
         if *current != purpose {
-            return Err(ETXTBSY);
+            return err(ETXTBSY);
         }
         *count += 1;
         let written_mount = (purpose == Use::Write).then(|| location.mount.clone());

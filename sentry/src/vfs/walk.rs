@@ -76,13 +76,13 @@ impl<'a> Walk<'a> {
     ) -> SysResult<Self> {
         let is_absolute = path.starts_with(b"/");
         let base = match at {
-            _ if is_absolute && restrictions.contains(ResolveFlags::BENEATH) => return Err(EXDEV),
+            _ if is_absolute && restrictions.contains(ResolveFlags::BENEATH) => return err(EXDEV),
             _ if is_absolute && !restrictions.contains(ResolveFlags::IN_ROOT) => task.fs().root(),
             Fd::CWD => task.fs().working_directory(),
             _ => task.files().get_any(at)?.location.clone(),
         };
         if !path.is_empty() && !base.is_directory() {
-            return Err(ENOTDIR);
+            return err(ENOTDIR);
         }
         base.mount.fs().refresh();
         let scope = restrictions.intersects(SCOPED).then(|| base.clone());
@@ -112,7 +112,7 @@ impl<'a> Walk<'a> {
         lookup: Lookup,
     ) -> SysResult<Self> {
         if path.is_empty() && !lookup.contains(Lookup::EMPTY_PATH) {
-            return Err(ENOENT);
+            return err(ENOENT);
         }
         let mut walk = Self::start(task, who, at, path, ResolveFlags::empty())?;
         walk.go(path, !lookup.contains(Lookup::NO_FOLLOW))?;
@@ -135,7 +135,7 @@ impl<'a> Walk<'a> {
     pub fn check_access(&self, access: Access) -> SysResult<()> {
         let runs = access.contains(Access::EXECUTE) && self.inode().kind() == FileKind::Regular;
         if runs && self.mount().flags().contains(MountFlags::NOEXEC) {
-            return Err(EACCES);
+            return err(EACCES);
         }
         permission::check_mounted(&self.who, self.mount(), &**self.inode(), access)
     }
@@ -160,7 +160,7 @@ impl<'a> Walk<'a> {
     pub(super) fn go(&mut self, path: &[u8], follow: bool) -> SysResult<()> {
         let last = self.go_to_parent(path)?;
         self.enter(last.name, b"", follow || last.trailing_slash)?;
-        if last.trailing_slash && self.inode().kind() != FileKind::Directory { Err(ENOTDIR) } else { Ok(()) }
+        if last.trailing_slash && self.inode().kind() != FileKind::Directory { err(ENOTDIR) } else { Ok(()) }
     }
 
     /// Walks all but the last component, to a directory that may be searched.
@@ -170,7 +170,7 @@ impl<'a> Walk<'a> {
             let (component, ahead) = split_first(rest);
             if !component.name.is_empty() {
                 if self.inode().kind() != FileKind::Directory {
-                    return Err(ENOTDIR);
+                    return err(ENOTDIR);
                 }
                 permission::check(&self.who, &**self.inode(), Access::EXECUTE)?;
             }
@@ -192,7 +192,7 @@ impl<'a> Walk<'a> {
         match name {
             b"" | b"." => return Ok(None),
             b".." => return self.ascend().map(|()| None),
-            _ if name.len() > NAME_MAX => return Err(ENAMETOOLONG),
+            _ if name.len() > NAME_MAX => return err(ENAMETOOLONG),
             _ => {}
         }
         let known = if self.trail.is_empty() { self.base.dentry.child(name) } else { None };
@@ -200,7 +200,7 @@ impl<'a> Walk<'a> {
         if let Some(mount) = known.as_ref().and_then(|dentry| self.base.mount.child_at(dentry)) {
             return self.jump(VfsPath { dentry: mount.root.clone(), mount }.topmost()).map(|()| None);
         }
-        let inode = self.inode().as_directory().ok_or(ENOTDIR)?.lookup(self.task, name, ahead)?;
+        let inode = self.inode().as_directory().or_errno(ENOTDIR)?.lookup(self.task, name, ahead)?;
         if follow && inode.kind() == FileKind::Symlink {
             return self.follow(&*inode);
         }
@@ -220,16 +220,16 @@ impl<'a> Walk<'a> {
             || self.restrictions.contains(ResolveFlags::NO_SYMLINKS)
             || self.mount().flags().contains(MountFlags::NOSYMFOLLOW)
         {
-            return Err(ELOOP);
+            return err(ELOOP);
         }
         match link.link_target(self.task)? {
-            LinkTarget::Jump(_) if self.restrictions.contains(ResolveFlags::NO_MAGICLINKS) => Err(ELOOP),
-            LinkTarget::Jump(_) if self.scope.is_some() => Err(EXDEV),
+            LinkTarget::Jump(_) if self.restrictions.contains(ResolveFlags::NO_MAGICLINKS) => err(ELOOP),
+            LinkTarget::Jump(_) if self.scope.is_some() => err(EXDEV),
             LinkTarget::Jump(location) => self.jump(location).map(|()| None),
             LinkTarget::Path(target) => {
                 match target.first() {
-                    None => return Err(ENOENT),
-                    Some(b'/') if self.restrictions.contains(ResolveFlags::BENEATH) => return Err(EXDEV),
+                    None => return err(ENOENT),
+                    Some(b'/') if self.restrictions.contains(ResolveFlags::BENEATH) => return err(EXDEV),
                     Some(b'/') => self.jump(self.root())?,
                     Some(_) => {}
                 }
@@ -245,7 +245,7 @@ impl<'a> Walk<'a> {
     fn jump(&mut self, to: VfsPath) -> SysResult<()> {
         if !Arc::ptr_eq(&to.mount, &self.base.mount) {
             if self.restrictions.contains(ResolveFlags::NO_XDEV) {
-                return Err(EXDEV);
+                return err(EXDEV);
             }
             to.mount.fs().refresh();
         }
@@ -270,12 +270,12 @@ impl<'a> Walk<'a> {
             // A directory that was moved out from under a bind mount must not lead out of it.
             let top = &here.mount.root;
             let parent = here.dentry.parent().filter(|it| top.parent().is_none() || it.is_within(&top.inode));
-            here.dentry = parent.ok_or(ENOENT)?;
+            here.dentry = parent.or_errno(ENOENT)?;
             if self.scope.is_some() && !here.is_beneath(&root) {
-                return Err(EAGAIN);
+                return err(EAGAIN);
             }
         } else if self.restrictions.contains(ResolveFlags::BENEATH) {
-            return Err(EXDEV);
+            return err(EXDEV);
         }
         self.jump(here.topmost())
     }
@@ -306,7 +306,7 @@ pub(super) fn resolve_parent<'p>(
     path: &'p [u8],
 ) -> SysResult<(VfsPath, Last<'p>)> {
     if path.is_empty() {
-        return Err(ENOENT);
+        return err(ENOENT);
     }
     settled(task, || {
         let mut walk = Walk::start(task, task.credentials(), at, path, ResolveFlags::empty())?;

@@ -32,10 +32,10 @@ fn attributes_of<'a>(
         b"security." if !writes => {}
         b"security." => who.require(if rest == b"capability" { Caps::SETFCAP } else { Caps::SYS_ADMIN })?,
         b"system." => return Err(unsupported("access control lists", EOPNOTSUPP)),
-        _ => return permission::check(&who, &**inode, access).and(Err(EOPNOTSUPP)),
+        _ => return permission::check(&who, &**inode, access).and(err(EOPNOTSUPP)),
     }
-    let attributes = inode.as_xattrs().ok_or(EOPNOTSUPP)?;
-    if rest.is_empty() { Err(EINVAL) } else { Ok(attributes) }
+    let attributes = inode.as_xattrs().or_errno(EOPNOTSUPP)?;
+    if rest.is_empty() { err(EINVAL) } else { Ok(attributes) }
 }
 
 pub fn get(task: &dyn VfsCaller, location: &VfsPath, name: &[u8]) -> SysResult<Vec<u8>> {

@@ -58,8 +58,8 @@ impl FileInode {
 
     fn check_rewrite(&self) -> SysResult<()> {
         match self.access.writable() {
-            false => Err(EACCES),
-            true if self.is_append_only() => Err(EPERM),
+            false => err(EACCES),
+            true if self.is_append_only() => err(EPERM),
             true => Ok(()),
         }
     }
@@ -110,7 +110,7 @@ impl Inode for FileInode {
 
     /// Its mode, owners and times are the caller's to change.
     fn change(&self, change: &AttributeChange) -> SysResult<()> {
-        self.set_size(change.size.ok_or(EPERM)?)
+        self.set_size(change.size.or_errno(EPERM)?)
     }
 
     fn open(self: Arc<Self>, _task: &dyn VfsCaller, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
@@ -137,7 +137,7 @@ impl FileOps for HostFile {
 
     fn backing(&self, shared_writable: bool) -> SysResult<Backing> {
         if !self.inode.access.readable() || shared_writable && self.is_append_only() {
-            return Err(EACCES);
+            return err(EACCES);
         }
         Ok(Backing::Host { fd: self.inode.fd.clone(), guard: None })
     }

@@ -31,7 +31,7 @@ pub fn import(task: &dyn VfsCaller, host_files: &HostFiles, fd: OwnedFd) -> SysR
 fn check_access(access: OpenFlags, wanted: OpenFlags) -> SysResult<()> {
     let is_allowed =
         if wanted.writable() { access.writable() } else { access.readable() || !wanted.readable() };
-    if is_allowed { Ok(()) } else { Err(EACCES) }
+    if is_allowed { Ok(()) } else { err(EACCES) }
 }
 
 /// Fills `sink` by calls to `read`, which is told how much came before, until one falls short.

@@ -67,7 +67,7 @@ struct HostPipe(Arc<HostPipeInode>);
 
 /// The size that a host stream shows.
 pub fn pipe_size(file: &File) -> SysResult<usize> {
-    file.downcast::<HostPipe>().map(|_| PIPE_SIZE).ok_or(EBADF)
+    file.downcast::<HostPipe>().map(|_| PIPE_SIZE).or_errno(EBADF)
 }
 
 impl FileOps for HostPipe {
@@ -82,7 +82,7 @@ impl FileOps for HostPipe {
     fn ioctl(&self, task: &dyn VfsCaller, _file: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
         match request {
             FIONREAD => report_count(task, argument, rustix::io::ioctl_fionread(&self.0.fd)? as usize),
-            _ => Err(ENOTTY),
+            _ => err(ENOTTY),
         }
     }
 }
@@ -101,7 +101,7 @@ impl ByteStream for HostPipe {
         match with_scratch(source.remaining().min(PIPE_SIZE), |scratch| write_all(source, scratch, write)) {
             Err(EPIPE | ECONNRESET) => {
                 task.raise(Signal::PIPE);
-                Err(EPIPE)
+                err(EPIPE)
             }
             result => result,
         }

@@ -230,7 +230,7 @@ impl Learner {
         node: &Arc<Node>,
         moved: bool,
     ) -> SysResult<Trust> {
-        let mut entries = directory.entries.as_ref().ok_or(ENOTDIR)?.lock();
+        let mut entries = directory.entries.as_ref().or_errno(ENOTDIR)?.lock();
         let trust = Trust::new(self.covers(entries.watch, Some(name)));
         let name =
             entries.by_name.get_key_value(name).map_or_else(|| name.into(), |(known, _)| Arc::clone(known));

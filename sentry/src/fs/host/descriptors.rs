@@ -123,7 +123,7 @@ impl Node {
             Some(fd) => fd,
             None => {
                 self.files().trim_keepers(0);
-                open()?.ok_or(ENFILE)?
+                open()?.or_errno(ENFILE)?
             }
         });
         if write {

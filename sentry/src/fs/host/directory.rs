@@ -15,7 +15,7 @@ const MISSES_BEFORE_LISTING: u32 = 16;
 pub(super) const SMALL_DIRECTORY: u64 = 16 << 10;
 
 fn as_node(inode: &Arc<dyn Inode>) -> SysResult<&Node> {
-    (&**inode as &dyn Any).downcast_ref().ok_or(EXDEV)
+    (&**inode as &dyn Any).downcast_ref().or_errno(EXDEV)
 }
 
 impl Entries {
@@ -42,7 +42,7 @@ fn sorted(mut listing: Vec<DirEntry>) -> Arc<[DirEntry]> {
 
 impl Node {
     fn entries(&self) -> SysResult<MutexGuard<'_, Entries>> {
-        Ok(self.entries.as_ref().ok_or(ENOTDIR)?.lock())
+        Ok(self.entries.as_ref().or_errno(ENOTDIR)?.lock())
     }
 
     fn listed_as(&self, name: &[u8]) -> DirEntry {
@@ -54,7 +54,7 @@ impl Node {
         entries.used = true;
         match entries.by_name.get_key_value(name) {
             Some((name, entry)) if entry.trust.holds() => {
-                let node = entry.node.clone().ok_or(ENOENT)?;
+                let node = entry.node.clone().or_errno(ENOENT)?;
                 let mut state = node.state.lock();
                 // The name by which we knew it was another hard link.
                 if matches!(state.name, Name::Lost) {
@@ -63,7 +63,7 @@ impl Node {
                 drop(state);
                 return Ok(node);
             }
-            None if entries.completeness.holds() => return Err(ENOENT),
+            None if entries.completeness.holds() => return err(ENOENT),
             _ => drop(entries),
         }
         let result = self.walk(name, ahead);
@@ -91,7 +91,7 @@ impl Node {
         let mark = self.files().mark();
         let reply =
             self.call(|| Ok(Operation::Walk { names: names.join(&b'/'), watch: self.watch().is_none() }))?;
-        let Reply::Walked { start, steps, error } = reply.0 else { return Err(EIO) };
+        let Reply::Walked { start, steps, error } = reply.0 else { return err(EIO) };
         let error = error.map(Errno::from_raw);
 
         let mut learner = self.files().learn(mark);
@@ -113,7 +113,7 @@ impl Node {
         let (mut listing, mut cursor) = (Vec::new(), 0);
         loop {
             let reply = self.ask(Operation::List { cursor, watch: self.watch().is_none() })?;
-            let Reply::Listed { directory, entries: page, next } = reply else { return Err(EIO) };
+            let Reply::Listed { directory, entries: page, next } = reply else { return err(EIO) };
             let mut learner = self.files().learn(mark);
             learner.about(&self.arc(), &directory, None);
             for (name, found) in &page {
@@ -156,7 +156,7 @@ impl Node {
         let mark = self.files().mark();
         let (reply, fd) =
             self.call(|| Ok(Operation::Create { name: name.into(), file: file.clone(), access }))?;
-        let Reply::Created { file: found, empty } = reply else { return Err(EIO) };
+        let Reply::Created { file: found, empty } = reply else { return err(EIO) };
         let node = self.record_creation(mark, is_named.then_some(name), &found, empty)?;
         if let Some(fd) = fd {
             node.keep_for_first_open(fd);
@@ -232,7 +232,7 @@ impl Directory for Node {
             NewNode::Symlink(target) => NewFile::Symlink(target.into()),
             NewNode::Special(FileKind::Fifo, _) => NewFile::Fifo,
             NewNode::Special(FileKind::Socket, _) => NewFile::Socket,
-            NewNode::Special(..) => return Err(EPERM),
+            NewNode::Special(..) => return err(EPERM),
         };
         let result = self.make(name, file, permissions);
         if matches!(result, Err(EEXIST)) {
@@ -283,7 +283,7 @@ impl Directory for Node {
             .call_once(|| {
                 Ok(Operation::Rename { name: name.into(), to: to.place()?, new_name: new_name.into(), mode })
             })
-            .map_err(|error| if error == ESTALE { ENOENT } else { error })?;
+            .map_err(|error| if error == ESTALE { errno(ENOENT) } else { error })?;
         if mode == protocol::RenameMode::Exchange {
             // It is reported as two renames, which would swap the names back if they came afterwards.
             files.apply_changes();

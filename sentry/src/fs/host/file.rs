@@ -88,7 +88,7 @@ impl HostFile {
 
 /// The host takes an offset of -1 to mean the descriptor's own, which all opens share.
 fn position(offset: u64, done: usize) -> SysResult<u64> {
-    offset.checked_add(done as u64).filter(|position| *position <= i64::MAX as u64).ok_or(EINVAL)
+    offset.checked_add(done as u64).filter(|position| *position <= i64::MAX as u64).or_errno(EINVAL)
 }
 
 /// Calls `step` with a buffer and the count so far, until `total` bytes have moved or a step falls short.

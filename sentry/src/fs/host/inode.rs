@@ -100,7 +100,7 @@ impl Node {
             Ok(Reply::Found(found)) => self.files().learn(mark).about(&self.arc(), &found, None),
             // Whoever still holds a file that is gone sees it as it last was.
             Err(ENOENT) => {}
-            Ok(_) => return Err(EIO),
+            Ok(_) => return err(EIO),
             Err(error) => return Err(error),
         }
         Ok(self.state.lock().status)
@@ -155,7 +155,7 @@ impl Inode for Node {
             return Ok(());
         }
         let mark = self.files().mark();
-        let Reply::Found(found) = self.ask(Operation::Change(change))? else { return Err(EIO) };
+        let Reply::Found(found) = self.ask(Operation::Change(change))? else { return err(EIO) };
         self.files().learn(mark).about(&self.arc(), &found, None);
         if found.status.is_copy && self.kind == FileKind::Regular { self.follow_copy(false) } else { Ok(()) }
     }
@@ -165,7 +165,12 @@ impl Inode for Node {
     }
 
     fn link_target(&self, _task: &dyn VfsCaller) -> SysResult<LinkTarget> {
-        self.state.lock().link_target.as_deref().map(|target| LinkTarget::Path(target.into())).ok_or(EINVAL)
+        self.state
+            .lock()
+            .link_target
+            .as_deref()
+            .map(|target| LinkTarget::Path(target.into()))
+            .or_errno(EINVAL)
     }
 
     fn home(&self) -> Option<crate::vfs::Home> {
@@ -206,11 +211,11 @@ impl Xattrs for Node {
     fn get(&self, name: &[u8]) -> SysResult<Vec<u8>> {
         // `ls -l` asks every file for its security label and ACL, which the gofer would refuse.
         if !name.starts_with(USER_XATTRS) {
-            return Err(EOPNOTSUPP);
+            return err(EOPNOTSUPP);
         }
         match self.ask(Operation::GetXattr { name: name.into() })? {
             Reply::Bytes(value) => Ok(value),
-            _ => Err(EIO),
+            _ => err(EIO),
         }
     }
 
@@ -219,7 +224,7 @@ impl Xattrs for Node {
     }
 
     fn names(&self) -> SysResult<Vec<Vec<u8>>> {
-        let Reply::Bytes(names) = self.ask(Operation::ListXattrs)? else { return Err(EIO) };
+        let Reply::Bytes(names) = self.ask(Operation::ListXattrs)? else { return err(EIO) };
         Ok(names.split(|byte| *byte == 0).filter(|name| !name.is_empty()).map(Vec::from).collect())
     }
 

@@ -97,7 +97,7 @@ impl HostFiles {
     }
 
     pub fn mount(&'static self, mount: &HostMount) -> SysResult<Arc<dyn FileSystem>> {
-        let found = self.gofer.root(mount.export).ok_or(ENODEV)?;
+        let found = self.gofer.root(mount.export).or_errno(ENODEV)?;
         let tree = Tree {
             files: self,
             export: mount.export,
@@ -155,7 +155,7 @@ impl FileSystem for HostFs {
     }
 
     fn statistics(&self) -> SysResult<Statistics> {
-        let Reply::Space(space) = self.root.ask(Operation::MeasureSpace)? else { return Err(EIO) };
+        let Reply::Space(space) = self.root.ask(Operation::MeasureSpace)? else { return err(EIO) };
         Ok(Statistics {
             magic: MAGIC,
             block_size: space.block_size,

@@ -100,7 +100,7 @@ impl Tree {
     /// The one node for this host file.
     pub(super) fn node_for(self: &Arc<Self>, found: &Found) -> SysResult<Arc<Node>> {
         let status = found.status;
-        let kind = FileKind::from_mode(status.mode).ok_or(EIO)?;
+        let kind = FileKind::from_mode(status.mode).or_errno(EIO)?;
         let known = self.nodes.lock().get(&status.identity).and_then(Weak::upgrade);
         // The host gives the number of a deleted file to the next new one.
         if let Some(node) =
@@ -177,8 +177,8 @@ impl Node {
         loop {
             match next {
                 Name::Root => break,
-                Name::Lost => return Err(ESTALE),
-                Name::In(..) if reversed.len() > MAX_PATH => return Err(ENAMETOOLONG),
+                Name::Lost => return err(ESTALE),
+                Name::In(..) if reversed.len() > MAX_PATH => return err(ENAMETOOLONG),
                 Name::In(parent, name) => {
                     reversed.extend(name.iter().rev().chain(b"/"));
                     next = parent.state.lock().name.clone();
@@ -204,12 +204,12 @@ impl Node {
             }
             files.apply_changes();
         }
-        let fd = self.state.lock().descriptors.any().ok_or(ENOENT)?;
+        let fd = self.state.lock().descriptors.any().or_errno(ENOENT)?;
         let place = Place { export: self.tree.export, route: Route::Descriptor, identity: self.identity };
         let result = make().and_then(|operation| {
             files.gofer.call(current_cpu(), &Request { place, operation }, Some(fd.as_fd()))
         });
-        result.map_err(|error| if error == ESTALE { ENOENT } else { error })
+        result.map_err(|error| if error == ESTALE { errno(ENOENT) } else { error })
     }
 
     pub(super) fn call_once(

@@ -53,7 +53,7 @@ impl Node {
             // The cache may be what has taken them all.
             self.files().cache.lock().shrink_to(0);
             if directory.ask_for_watch() == Err(ENOSPC) {
-                return Err(ENOSPC);
+                return err(ENOSPC);
             }
         }
         // What happened before the guest asked is not for it to hear.
@@ -63,7 +63,7 @@ impl Node {
 
     fn ask_for_watch(&self) -> SysResult<()> {
         let mark = self.files().mark();
-        let Reply::Found(found) = self.ask(Operation::Watch)? else { return Err(EIO) };
+        let Reply::Found(found) = self.ask(Operation::Watch)? else { return err(EIO) };
         self.files().learn(mark).about(&self.arc(), &found, None);
         Ok(())
     }

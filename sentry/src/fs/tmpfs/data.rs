@@ -36,7 +36,7 @@ fn within_budget<T>(
         || rustix::fs::seek(memfd, SeekFrom::Hole(range.start)).is_ok_and(|hole| hole >= range.end);
     let most = range.end.next_multiple_of(PAGE_SIZE) - page_down(range.start);
     if !charge.resize(charge.bytes().saturating_add(most)) && !has_pages() {
-        return Err(ENOSPC);
+        return err(ENOSPC);
     }
     let result = change();
     let _ = charge.resize(allocated(memfd));
@@ -134,10 +134,10 @@ impl Data {
     /// `SEEK_HOLE` or else `SEEK_DATA`.
     pub fn next_extent(&self, offset: u64, hole: bool) -> SysResult<u64> {
         match &self.storage {
-            _ if offset >= self.size => Err(ENXIO),
+            _ if offset >= self.size => err(ENXIO),
             Storage::Heap(extents) if hole => Ok(extents.next_hole(offset).min(self.size)),
             Storage::Heap(extents) => {
-                Some(extents.next_data(offset)).filter(|data| *data < self.size).ok_or(ENXIO)
+                Some(extents.next_data(offset)).filter(|data| *data < self.size).or_errno(ENXIO)
             }
             Storage::Memfd(memfd) => Ok(rustix::fs::seek(
                 memfd,
@@ -152,11 +152,11 @@ impl Data {
             Storage::Heap(extents) => extents,
             Storage::Memfd(memfd) => return Ok(memfd.clone()),
         };
-        let memfd = Arc::new(rustix::fs::memfd_create(c"tmpfs", MemfdFlags::CLOEXEC).or(Err(ENOMEM))?);
+        let memfd = Arc::new(rustix::fs::memfd_create(c"tmpfs", MemfdFlags::CLOEXEC).or_errno(ENOMEM)?);
         for (start, bytes) in extents.iter() {
             let write = |done| Ok(platform::host::write_at(&memfd, &bytes[done..], start + done as u64)?);
             if in_steps(bytes.len(), write)? < bytes.len() {
-                return Err(ENOMEM);
+                return err(ENOMEM);
             }
         }
         rustix::fs::ftruncate(&memfd, self.size)?;

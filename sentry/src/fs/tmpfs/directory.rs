@@ -48,7 +48,7 @@ impl Entries {
             self.next_serial += 1;
             self.names.insert(name.into(), Entry { serial: self.next_serial, node });
         } else {
-            return Err(ENOSPC);
+            return err(ENOSPC);
         }
         Ok(())
     }
@@ -75,9 +75,9 @@ impl<'a> Edit<'a> {
     fn begin(node: &'a Node, tree: &'a MutexGuard<'a, ()>) -> SysResult<Self> {
         let own = node.copy_up_under(tree)?;
         if own.metadata.read().attributes.links == 0 {
-            return Err(ENOENT);
+            return err(ENOENT);
         }
-        Ok(Self { node, own, entries: node.entries().ok_or(ENOTDIR)?, tree })
+        Ok(Self { node, own, entries: node.entries().or_errno(ENOTDIR)?, tree })
     }
 
     fn find(&self, name: &[u8]) -> SysResult<Option<Arc<Node>>> {
@@ -98,7 +98,7 @@ impl<'a> Edit<'a> {
 
     fn add(&self, name: &[u8], child: &Arc<Node>) -> SysResult<()> {
         if self.find(name)?.is_some() {
-            return Err(EEXIST);
+            return err(EEXIST);
         }
         self.entries.write().set(name, Some(child.clone()))?;
         self.account(Some(child), None);
@@ -135,7 +135,7 @@ impl<'a> Edit<'a> {
     }
 
     fn remove(&self, name: &[u8], directory: bool) -> SysResult<()> {
-        let child = self.hold(name)?.ok_or(ENOENT)?;
+        let child = self.hold(name)?.or_errno(ENOENT)?;
         child.check_replaceable(directory)?;
         self.take(name, &child)?;
         child.lose_name()
@@ -167,7 +167,7 @@ impl Node {
         name: &[u8],
         ahead: &[u8],
     ) -> SysResult<Arc<dyn Inode>> {
-        let (lower, layer) = (self.lower_directory().ok_or(ENOENT)?, self.layer()?);
+        let (lower, layer) = (self.lower_directory().or_errno(ENOENT)?, self.layer()?);
         lower.lookup(task.unwrap_or_else(|| layer.task()), name, ahead)
     }
 
@@ -175,7 +175,7 @@ impl Node {
         if let Some(entries) = self.entries()
             && let Some(entry) = entries.read().names.get(name)
         {
-            return entry.node.clone().ok_or(ENOENT);
+            return entry.node.clone().or_errno(ENOENT);
         }
         let inode = self.lower_child(task, name, ahead)?;
         Ok(self.layer()?.node_for(self, name, inode))
@@ -183,25 +183,25 @@ impl Node {
 
     /// Gives a lower file an entry of its own, unless the name has one.
     pub fn keep(&self, name: &[u8], child: &Arc<Node>) -> SysResult<()> {
-        let mut entries = self.entries().ok_or(ENOTDIR)?.write();
+        let mut entries = self.entries().or_errno(ENOTDIR)?.write();
         if entries.names.contains_key(name) { Ok(()) } else { entries.set(name, Some(child.clone())) }
     }
 
     /// Whether it may give way to a directory, or to another kind of file.
     fn check_replaceable(&self, by_directory: bool) -> SysResult<()> {
-        let Some(entries) = self.entries() else { return if by_directory { Err(ENOTDIR) } else { Ok(()) } };
+        let Some(entries) = self.entries() else { return if by_directory { err(ENOTDIR) } else { Ok(()) } };
         if !by_directory {
-            return Err(EISDIR);
+            return err(EISDIR);
         }
         let is_empty = match &self.store.layer {
             Some(layer) if self.lower.is_some() => self.list(layer.task())?.is_empty(),
             _ => entries.read().names.is_empty(),
         };
-        if is_empty { Ok(()) } else { Err(ENOTEMPTY) }
+        if is_empty { Ok(()) } else { err(ENOTEMPTY) }
     }
 
     fn lose_name(&self) -> SysResult<()> {
-        let (own, is_directory) = (self.own.get().ok_or(EIO)?, self.kind == FileKind::Directory);
+        let (own, is_directory) = (self.own.get().or_errno(EIO)?, self.kind == FileKind::Directory);
         own.update_links(|links| if is_directory { 0 } else { links.saturating_sub(1) });
         if let Some(lower) = self.lower.as_ref().filter(|_| own.metadata.read().attributes.links == 0) {
             self.layer()?.unlinked(&lower.inode);
@@ -211,7 +211,7 @@ impl Node {
 
     fn sibling<'a>(&self, inode: &'a Arc<dyn Inode>) -> SysResult<&'a Node> {
         let node = (&**inode as &dyn Any).downcast_ref::<Node>();
-        node.filter(|node| Arc::ptr_eq(&node.store, &self.store)).ok_or(EXDEV)
+        node.filter(|node| Arc::ptr_eq(&node.store, &self.store)).or_errno(EXDEV)
     }
 }
 
@@ -257,7 +257,7 @@ impl Directory for Node {
     fn link(&self, name: &[u8], inode: &Arc<dyn Inode>) -> SysResult<()> {
         let (child, tree) = (self.sibling(inode)?, self.store.tree.lock());
         let own = child.copy_up_under(&tree)?;
-        Edit::begin(self, &tree)?.add(name, &child.this.upgrade().ok_or(ENOENT)?)?;
+        Edit::begin(self, &tree)?.add(name, &child.this.upgrade().or_errno(ENOENT)?)?;
         own.update_links(|links| links.saturating_add(1));
         Ok(())
     }
@@ -273,10 +273,10 @@ impl Directory for Node {
     fn rename(&self, name: &[u8], to: &Arc<dyn Inode>, new_name: &[u8], mode: RenameMode) -> SysResult<()> {
         let tree = self.store.tree.lock();
         let (from, to) = (Edit::begin(self, &tree)?, Edit::begin(self.sibling(to)?, &tree)?);
-        let (moved, target) = (from.hold(name)?.ok_or(ENOENT)?, to.hold(new_name)?);
+        let (moved, target) = (from.hold(name)?.or_errno(ENOENT)?, to.hold(new_name)?);
         match (&target, mode) {
-            (Some(_), RenameMode::NoReplace) => return Err(EEXIST),
-            (None, RenameMode::Exchange) => return Err(ENOENT),
+            (Some(_), RenameMode::NoReplace) => return err(EEXIST),
+            (None, RenameMode::Exchange) => return err(ENOENT),
             (Some(target), _) if Arc::ptr_eq(target, &moved) => return Ok(()),
             (Some(target), RenameMode::Replace) => {
                 target.check_replaceable(moved.kind == FileKind::Directory)?

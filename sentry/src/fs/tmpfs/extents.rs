@@ -77,13 +77,13 @@ impl Extents {
         let (held, missing) =
             (charge.bytes(), end - start - self.0.range(first..end).map(overlap).sum::<u64>());
         if !(charge.resize(held.saturating_add(missing)) && charge.resize(held)) {
-            return Err(ENOSPC);
+            return err(ENOSPC);
         }
         let length = (end - start) as usize;
         let done = in_steps(length, |done| {
             self.fill(start + done as u64, length - done, charge, |it| Ok(it.len()))
         })?;
-        if done == length { Ok(()) } else { Err(ENOSPC) }
+        if done == length { Ok(()) } else { err(ENOSPC) }
     }
 
     /// Offers `put` storage for up to `length` bytes at `offset`, within one run.
@@ -113,7 +113,7 @@ impl Extents {
             bytes.resize(to.max(old_length), 0);
             put(&mut bytes[from..to])
         } else {
-            Err(ENOSPC)
+            err(ENOSPC)
         };
         let reached = result.ok().filter(|count| *count > 0).map_or(0, |count| from + count);
         if reached.max(old_length) < bytes.len() {

@@ -32,7 +32,7 @@ impl Contents {
 }
 
 fn content_of(file: &dyn FileOps) -> SysResult<&dyn Content> {
-    if let Io::Content(content) = file.io() { Ok(content) } else { Err(EINVAL) }
+    if let Io::Content(content) = file.io() { Ok(content) } else { err(EINVAL) }
 }
 
 impl Node {
@@ -47,8 +47,8 @@ impl Node {
 
     /// Changes bytes that are the node's own.
     pub fn modify_data<T>(&self, change: impl FnOnce(&mut Data, Seals) -> SysResult<T>) -> SysResult<T> {
-        let Contents { data, seals, .. } = &mut *self.contents().ok_or(EBADF)?.write();
-        let result = change(data.as_mut().ok_or(EBADF)?, *seals)?;
+        let Contents { data, seals, .. } = &mut *self.contents().or_errno(EBADF)?.write();
+        let result = change(data.as_mut().or_errno(EBADF)?, *seals)?;
         self.copy_up()?.mark_modified();
         Ok(result)
     }
@@ -67,12 +67,12 @@ impl Node {
                 let offset = copy.size();
                 let wanted = buffer.len().min((limit - offset) as usize);
                 let count = lower.read_at(task, offset, &mut &mut buffer[..wanted])?;
-                if copy.write(offset, &mut &buffer[..count])? < count { Err(ENOSPC) } else { Ok(count) }
+                if copy.write(offset, &mut &buffer[..count])? < count { err(ENOSPC) } else { Ok(count) }
             };
             while with_scratch(usize::MAX, &mut copy_some)? > 0 {}
         }
         self.copy_up()?;
-        self.contents().ok_or(EINVAL)?.write().data.get_or_insert(copy);
+        self.contents().or_errno(EINVAL)?.write().data.get_or_insert(copy);
         Ok(())
     }
 
@@ -80,7 +80,7 @@ impl Node {
         self.copy_data_up(size)?;
         self.modify_data(|data, seals| {
             let forbidding = if size < data.size() { Seals::SHRINK } else { Seals::GROW };
-            if size != data.size() && seals.contains(forbidding) { Err(EPERM) } else { data.resize(size) }
+            if size != data.size() && seals.contains(forbidding) { err(EPERM) } else { data.resize(size) }
         })
     }
 }
@@ -106,7 +106,7 @@ impl MemoryFile {
     }
 
     fn lower(&self) -> SysResult<&dyn Content> {
-        content_of(self.lower.as_deref().ok_or(EIO)?)
+        content_of(self.lower.as_deref().or_errno(EIO)?)
     }
 
     /// `F_GET_SEALS`
@@ -119,12 +119,12 @@ impl MemoryFile {
         if seals.contains(Seals::EXEC) && self.node.permissions()?.mode & mode::ANY_EXECUTE != 0 {
             seals |= Seals::SHRINK | Seals::GROW | NO_WRITES;
         }
-        let mut contents = self.node.contents().ok_or(EPERM)?.write();
+        let mut contents = self.node.contents().or_errno(EPERM)?.write();
         if contents.seals.contains(Seals::SEAL) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         if (seals - contents.seals).contains(Seals::WRITE) && contents.writable_mappings.strong_count() > 0 {
-            return Err(EBUSY);
+            return err(EBUSY);
         }
         contents.seals |= seals;
         Ok(())
@@ -134,10 +134,12 @@ impl MemoryFile {
     fn write(&self, offset: Option<u64>, source: &mut dyn Source) -> SysResult<(usize, u64)> {
         self.node.modify_data(|data, seals| {
             let start = offset.unwrap_or(data.size());
-            let end =
-                start.checked_add(source.remaining() as u64).filter(|end| *end <= MAX_OFFSET).ok_or(EFBIG)?;
+            let end = start
+                .checked_add(source.remaining() as u64)
+                .filter(|end| *end <= MAX_OFFSET)
+                .or_errno(EFBIG)?;
             if seals.intersects(NO_WRITES) || seals.contains(Seals::GROW) && end > data.size() {
-                return Err(EPERM);
+                return err(EPERM);
             }
             data.write(start, source).map(|count| (count, start + count as u64))
         })
@@ -153,10 +155,10 @@ impl FileOps for MemoryFile {
         let mut contents = self.node.contents().map(|lock| lock.write());
         let Some(Contents { data: Some(data), seals, writable_mappings, .. }) = contents.as_deref_mut()
         else {
-            return self.lower.as_ref().ok_or(ENODEV)?.backing(shared_writable);
+            return self.lower.as_ref().or_errno(ENODEV)?.backing(shared_writable);
         };
         if shared_writable && seals.intersects(NO_WRITES) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         let shared = writable_mappings.upgrade().filter(|_| shared_writable);
         let mappings = shared.unwrap_or_else(|| Arc::new(Mappings { _node: self.node.clone() }));
@@ -205,16 +207,16 @@ impl Content for MemoryFile {
 
     fn allocate(&self, mode: u32, offset: u64, length: u64) -> SysResult<()> {
         if mode & !(FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE) != 0 {
-            return Err(EOPNOTSUPP);
+            return err(EOPNOTSUPP);
         }
-        let end = offset.checked_add(length).filter(|end| *end <= MAX_OFFSET).ok_or(EFBIG)?;
+        let end = offset.checked_add(length).filter(|end| *end <= MAX_OFFSET).or_errno(EFBIG)?;
         self.node.modify_data(|data, seals| {
             if mode & FALLOC_FL_PUNCH_HOLE != 0 {
-                return if seals.intersects(NO_WRITES) { Err(EPERM) } else { data.punch(offset..end) };
+                return if seals.intersects(NO_WRITES) { err(EPERM) } else { data.punch(offset..end) };
             }
             let grows = end > data.size();
             if grows && seals.contains(Seals::GROW) {
-                return Err(EPERM);
+                return err(EPERM);
             }
             data.allocate(offset..end)?;
             if grows && mode & FALLOC_FL_KEEP_SIZE == 0 { data.resize(end) } else { Ok(()) }

@@ -157,7 +157,7 @@ impl Node {
     }
 
     pub fn layer(&self) -> SysResult<&Layer> {
-        self.store.layer.as_ref().ok_or(EIO)
+        self.store.layer.as_ref().or_errno(EIO)
     }
 
     /// The node's own state, which a view gets now.
@@ -171,17 +171,17 @@ impl Node {
             let views: Vec<_> = chain.take_while(|node| node.own.get().is_none()).collect();
             views.iter().rev().try_for_each(Self::copy_one_up)?;
         }
-        self.own.get().map(|own| &**own).ok_or(EIO)
+        self.own.get().map(|own| &**own).or_errno(EIO)
     }
 
     fn copy_one_up(self: &Arc<Self>) -> SysResult<()> {
-        let (layer, lower) = (self.layer()?, self.lower.as_ref().ok_or(EIO)?);
+        let (layer, lower) = (self.layer()?, self.lower.as_ref().or_errno(EIO)?);
         let attributes = Attributes { id: self.id, ..lower.inode.attributes()? };
         let target = match (self.kind == FileKind::Symlink).then(|| lower.inode.link_target(layer.task())) {
             None => Vec::new(),
             Some(target) => match target? {
                 LinkTarget::Path(target) => target,
-                LinkTarget::Jump(_) => return Err(EXDEV),
+                LinkTarget::Jump(_) => return err(EXDEV),
             },
         };
         let own = Own::new(&self.store, attributes, &target, false)?;

@@ -11,7 +11,7 @@ fn new_node(files: &MemoryFiles, task: &dyn VfsCaller, mode: u32) -> SysResult<A
     let who = task.credentials();
     let store = files.hidden.get_or_init(|| Store::new(files, None, None));
     let permissions = Permissions { mode, uid: who.uid.fs, gid: who.gid.fs };
-    let node = Node::new(store, NewNode::Regular, permissions).or(Err(ENOMEM))?;
+    let node = Node::new(store, NewNode::Regular, permissions).or_errno(ENOMEM)?;
     node.copy_up()?.update_links(|_| 0);
     Ok(node)
 }
@@ -30,15 +30,15 @@ pub fn new_memfd(
     seals: Seals,
 ) -> SysResult<Arc<File>> {
     let node = new_node(files, task, if seals.contains(Seals::EXEC) { 0o666 } else { 0o777 })?;
-    node.contents().ok_or(EIO)?.write().seals = seals;
+    node.contents().or_errno(EIO)?.write().seals = seals;
     open(task, node, &[b"/memfd:", name, b" (deleted)"].concat())
 }
 
 impl crate::vfs::SharedMemory for MemoryFiles {
     fn create(&self, task: &dyn VfsCaller, size: u64) -> SysResult<Arc<File>> {
         let node = new_node(self, task, 0o777)?;
-        let reservation = node.store.space.charge(size).filter(|_| size <= MAX_OFFSET).ok_or(ENOMEM)?;
-        node.contents().ok_or(EIO)?.write().reservation = Some(reservation);
+        let reservation = node.store.space.charge(size).filter(|_| size <= MAX_OFFSET).or_errno(ENOMEM)?;
+        node.contents().or_errno(EIO)?.write().reservation = Some(reservation);
         node.resize(size)?;
         open(task, node, b"/dev/zero (deleted)")
     }

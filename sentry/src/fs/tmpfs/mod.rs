@@ -104,7 +104,7 @@ impl Tmpfs {
         let Store { space, overhead, .. } = &*self.root.store;
         let size = if size == 0 { overhead.limit() } else { size };
         if space.used() > size {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         space.set_limit(size);
         Ok(())
@@ -122,7 +122,7 @@ impl Tmpfs {
 pub fn text_file(files: &MemoryFiles, text: &[u8]) -> SysResult<Arc<Tmpfs>> {
     let fs = Tmpfs::with_root(files, NewNode::Regular, Permissions { mode: 0o644, uid: 0, gid: 0 }, None)?;
     let written = fs.root.modify_data(|data, _| data.write(0, &mut &*text))?;
-    if written == text.len() { Ok(fs) } else { Err(ENOSPC) }
+    if written == text.len() { Ok(fs) } else { err(ENOSPC) }
 }
 
 impl FileSystem for Tmpfs {

@@ -53,7 +53,7 @@ pub(super) enum Body {
 impl Own {
     /// `is_new` is false for the copy of a lower file, whose data and extended attributes stay there.
     pub fn new(store: &Store, attributes: Attributes, target: &[u8], is_new: bool) -> SysResult<Box<Self>> {
-        let charge = store.overhead.charge(NODE_COST + target.len() as u64).ok_or(ENOSPC)?;
+        let charge = store.overhead.charge(NODE_COST + target.len() as u64).or_errno(ENOSPC)?;
         let body = match attributes.kind {
             FileKind::Directory => Body::Directory(RwLock::new(Entries::new(store.overhead.open()))),
             FileKind::Regular => {
@@ -110,7 +110,7 @@ impl Node {
 
     /// What is below, for a node that has no state of its own or no data yet.
     pub fn lower_inode(&self) -> SysResult<&Arc<dyn Inode>> {
-        self.lower.as_ref().map(|lower| &lower.inode).ok_or(EIO)
+        self.lower.as_ref().map(|lower| &lower.inode).or_errno(EIO)
     }
 
     fn lower_xattrs(&self) -> SysResult<XattrMap> {
@@ -140,7 +140,7 @@ impl Node {
         let cost =
             |value: Option<&[u8]>| value.map_or(0, |value| XATTR_COST + name.len() + value.len()) as u64;
         if !charge.resize((charge.bytes() + cost(value)).saturating_sub(cost(old)).max(NODE_COST)) {
-            return Err(ENOSPC);
+            return err(ENOSPC);
         }
         match value {
             Some(value) => xattrs.insert(name.into(), value.into()),
@@ -215,7 +215,7 @@ impl Inode for Node {
             && contents.read().seals.contains(Seals::EXEC)
             && (new ^ self.permissions()?.mode) & mode::ANY_EXECUTE != 0
         {
-            return Err(EPERM);
+            return err(EPERM);
         }
         own.metadata.write().attributes.apply(change);
         Ok(())
@@ -228,7 +228,7 @@ impl Inode for Node {
     fn link_target(&self, task: &dyn VfsCaller) -> SysResult<LinkTarget> {
         match self.own.get().map(|own| &own.body) {
             Some(Body::Symlink(target)) => Ok(LinkTarget::Path(target.clone())),
-            Some(_) => Err(EINVAL),
+            Some(_) => err(EINVAL),
             None => self.lower_inode()?.link_target(task),
         }
     }
@@ -245,15 +245,15 @@ impl Inode for Node {
 impl Xattrs for Node {
     fn get(&self, name: &[u8]) -> SysResult<Vec<u8>> {
         match self.own_xattrs(|xattrs| xattrs.get(name).cloned()) {
-            Some(value) => value.ok_or(ENODATA),
-            None => self.lower_inode()?.as_xattrs().ok_or(ENODATA)?.get(name),
+            Some(value) => value.or_errno(ENODATA),
+            None => self.lower_inode()?.as_xattrs().or_errno(ENODATA)?.get(name),
         }
     }
 
     fn set(&self, name: &[u8], value: &[u8], flags: u32) -> SysResult<()> {
         self.update_xattr(name, Some(value), |exists| match exists {
-            true if flags & XATTR_CREATE != 0 => Err(EEXIST),
-            false if flags & XATTR_REPLACE != 0 => Err(ENODATA),
+            true if flags & XATTR_CREATE != 0 => err(EEXIST),
+            false if flags & XATTR_REPLACE != 0 => err(ENODATA),
             _ => Ok(()),
         })
     }
@@ -266,6 +266,6 @@ impl Xattrs for Node {
     }
 
     fn remove(&self, name: &[u8]) -> SysResult<()> {
-        self.update_xattr(name, None, |exists| if exists { Ok(()) } else { Err(ENODATA) })
+        self.update_xattr(name, None, |exists| if exists { Ok(()) } else { err(ENODATA) })
     }
 }

@@ -62,13 +62,13 @@ struct Output<'a> {
 
 impl Output<'_> {
     fn put(&mut self, offset: u64, mut bytes: &[u8]) -> SysResult<()> {
-        self.room = self.room.checked_sub(bytes.len() as u64).ok_or(EFBIG)?;
+        self.room = self.room.checked_sub(bytes.len() as u64).or_errno(EFBIG)?;
         self.file.try_write(self.task, Some(offset), &mut bytes, IoFlags::empty())?;
-        if bytes.is_empty() { Ok(()) } else { Err(ENOSPC) }
+        if bytes.is_empty() { Ok(()) } else { err(ENOSPC) }
     }
 
     fn check_alive(&self) -> SysResult<()> {
-        if self.task.process.state.lock().is_killed { Err(EINTR) } else { Ok(()) }
+        if self.task.process.state.lock().is_killed { err(EINTR) } else { Ok(()) }
     }
 
     /// Pages that cannot be read are left as a hole.
@@ -120,7 +120,7 @@ pub async fn write(task: &Task, info: &SigInfo, mut notes: Vec<u8>) -> SysResult
     let vdso = (platform::VDSO, Protection::READ_EXEC, Share::Everything);
     let parts: Vec<_> = vmas.iter().map(judge).chain([vdso]).collect();
 
-    let count = u16::try_from(parts.len() + 1).or(Err(E2BIG))?;
+    let count = u16::try_from(parts.len() + 1).or_errno(E2BIG)?;
     let offset = (size_of::<FileHeader>() + usize::from(count) * size_of::<ProgramHeader>()) as u64;
     let file_size = notes.len() as u64;
     let mut headers =

@@ -83,7 +83,7 @@ impl Futexes {
             };
             let named = match update_word(task, futex.address, claim).await? & FUTEX_TID_MASK {
                 0 if !is_contended => return Ok(true),
-                named if named == own_tid => return Err(EDEADLK),
+                named if named == own_tid => return err(EDEADLK),
                 named => named,
             };
             let named_task =
@@ -94,13 +94,13 @@ impl Futexes {
                 (None, Ok(owner)) if !owner.has_left_futexes.load(Relaxed) => owner.tid(),
                 // The owner has exited meanwhile, and may have marked the word as it did.
                 _ if is_contended || task.read(futex.address)? & FUTEX_TID_MASK != named => continue,
-                _ => return Err(ESRCH),
+                _ => return err(ESRCH),
             };
             if !waits {
-                return Err(EAGAIN);
+                return err(EAGAIN);
             }
             if table.would_deadlock(task.tid(), owner) {
-                return Err(EDEADLK);
+                return err(EDEADLK);
             }
             table.awaited_by.insert(task.tid(), futex.key);
             let lock = table.contended.entry(futex.key).or_insert(Contended {
@@ -128,7 +128,7 @@ impl Futexes {
         let outcome = task.wait_until(deadline, is_ours).await;
         let _turn = self.locks.turns[self.index(futex.key)].lock().await;
         if !table.lock().leave(futex.key, task.tid()) {
-            return Err(if outcome == Err(WaitError::TimedOut) { ETIMEDOUT } else { ERESTARTNOINTR });
+            return err(if outcome == Err(WaitError::TimedOut) { ETIMEDOUT } else { ERESTARTNOINTR });
         }
         // An owner that died has left the word to its heir.
         let inherit =
@@ -142,12 +142,12 @@ impl Futexes {
         let _turn = self.locks.turns[self.index(futex.key)].lock().await;
         let heir = match self.locks.table.lock().contended.get(&futex.key) {
             Some(lock) if lock.owner == task.tid() => Ok(lock.waiters.front().map(|next| next.own_tid)),
-            Some(_) => Err(EINVAL),
+            Some(_) => err(EINVAL),
             None => Ok(None),
         };
         let new = heir.ok().map(|heir| heir.map_or(0, |tid| tid | FUTEX_WAITERS));
         if !is_ours(update_word(task, futex.address, |word| new.filter(|_| is_ours(word))).await?) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         heir.map(|_| self.locks.table.lock().hand_on(futex.key))
     }

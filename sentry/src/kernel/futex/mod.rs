@@ -54,7 +54,7 @@ pub struct Futex {
 impl Futex {
     pub fn new(task: &Task, address: UserAddr, private: bool) -> SysResult<Self> {
         if !address.0.is_multiple_of(4) {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let key = task.with_space(|_, memory| {
             let own = Key::Private { memory: memory.id, address: address.0 };
@@ -70,7 +70,7 @@ impl Futex {
                 _ => Some(own),
             })?
         });
-        Ok(Self { address: address.cast(), key: key.flatten().ok_or(EFAULT)? })
+        Ok(Self { address: address.cast(), key: key.flatten().or_errno(EFAULT)? })
     }
 
     /// `EFAULT` for a word beyond the end of a shared file, which the map cannot tell.
@@ -79,7 +79,7 @@ impl Futex {
     }
 
     fn check_value(self, task: &Task, expected: u32) -> SysResult<()> {
-        if task.read(self.address)? == expected { Ok(()) } else { Err(EAGAIN) }
+        if task.read(self.address)? == expected { Ok(()) } else { err(EAGAIN) }
     }
 }
 
@@ -161,7 +161,7 @@ impl Futexes {
         let waiter = self.enqueue(task, futex, expected, bits, None)?;
         match task.wait_until(deadline, || waiter.is_woken().then_some(())).await {
             Err(WaitError::Interrupted) if deadline.is_some() && self.cancel(&waiter) => {
-                Err(ERESTART_RESTARTBLOCK)
+                err(ERESTART_RESTARTBLOCK)
             }
             Err(error) if self.cancel(&waiter) => Err(error.into()),
             _ => Ok(()),
@@ -197,15 +197,15 @@ impl Futexes {
         deadline: Option<Instant>,
     ) -> SysResult<()> {
         if futex.key == lock.key {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         // Its progress is 1 once the first wait is over.
         let restart = task.restart_block();
         if restart.progress() == 0 {
             let waiter = self.enqueue(task, futex, expected, 0, Some(lock.key))?;
             match task.wait_until(deadline, || waiter.is_woken().then_some(())).await {
-                Err(WaitError::TimedOut) if self.cancel(&waiter) => return Err(ETIMEDOUT),
-                Err(WaitError::Interrupted) if self.cancel(&waiter) => return Err(ERESTARTNOINTR),
+                Err(WaitError::TimedOut) if self.cancel(&waiter) => return err(ETIMEDOUT),
+                Err(WaitError::Interrupted) if self.cancel(&waiter) => return err(ERESTARTNOINTR),
                 _ => {}
             }
         }
@@ -216,7 +216,7 @@ impl Futexes {
                 Err(error)
             }
             // After a signal the call would start from the first wait.
-            Err(error) if error.is_restart() => Err(EAGAIN),
+            Err(error) if error.is_restart() => err(EAGAIN),
             result => result,
         }
     }
@@ -230,7 +230,7 @@ impl Futexes {
         limit: usize,
     ) -> SysResult<usize> {
         if from.key == lock.key {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let mut bucket = self.bucket(from.key);
         from.check_value(task, expected)?;
@@ -242,7 +242,7 @@ impl Futexes {
             .take(limit)
             .any(|waiter| waiter.lock != Some(lock.key))
         {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         Ok(bucket.take(from.key, |_| true, limit, Waiter::wake))
     }

@@ -32,17 +32,17 @@ impl NamespaceFile {
         let found = match (&self.namespace, request) {
             (Namespace::Pid(pids), GET_PARENT) => {
                 let parent = pids.parent.clone().filter(|parent| parent.is_within(&task.process.pids));
-                return parent.map(Namespace::Pid).ok_or(EPERM);
+                return parent.map(Namespace::Pid).or_errno(EPERM);
             }
             (Namespace::User(user), _) => user.parent(),
             (other, GET_OWNER) => other.owner(),
-            _ => return Err(EINVAL),
+            _ => return err(EINVAL),
         };
         found
             .filter(|user| user.is_within(&task.credentials().namespace))
             .cloned()
             .map(Namespace::User)
-            .ok_or(EPERM)
+            .or_errno(EPERM)
     }
 }
 
@@ -64,7 +64,7 @@ impl Inode for NamespaceFile {
     }
 
     fn open(self: Arc<Self>, _: &dyn VfsCaller, flags: OpenFlags) -> SysResult<Box<dyn FileOps>> {
-        if flags.writable() { Err(EPERM) } else { Ok(Box::new(Self::clone(&self))) }
+        if flags.writable() { err(EPERM) } else { Ok(Box::new(Self::clone(&self))) }
     }
 }
 
@@ -89,8 +89,8 @@ impl FileOps for NamespaceFile {
             (GET_CREATOR, Namespace::User(user)) => {
                 task.write(argument.cast(), &task.uid_to_user(user.creator)).map(|()| 0)
             }
-            (GET_CREATOR, _) => Err(EINVAL),
-            _ => Err(ENOTTY),
+            (GET_CREATOR, _) => err(EINVAL),
+            _ => err(ENOTTY),
         }
     }
 }

@@ -46,7 +46,7 @@ impl NsSet {
         }
         if flags.contains(CloneFlags::NEWPID) {
             if !Arc::ptr_eq(&new.pids_for_children, &task.process.pids) {
-                return Err(EINVAL);
+                return err(EINVAL);
             }
             new.pids_for_children = task.process.pids.child(ns()?)?;
         }
@@ -62,7 +62,7 @@ impl NsSet {
     /// setns(2), for one namespace.
     pub fn join(&mut self, task: &Task, namespace: Namespace) -> SysResult<()> {
         if !matches!(namespace, Namespace::User(_)) {
-            self.credentials.require_in(namespace.owner().ok_or(EPERM)?, Caps::SYS_ADMIN)?;
+            self.credentials.require_in(namespace.owner().or_errno(EPERM)?, Caps::SYS_ADMIN)?;
             self.credentials.require_locally(Caps::SYS_ADMIN)?;
         }
         let new = Arc::make_mut(&mut self.namespaces);
@@ -71,7 +71,7 @@ impl NsSet {
                 // Entering its own again would give a task back the capabilities that it has dropped.
                 if user == self.credentials.namespace || task.process.threads().len() > 1 || task.shares_fs()
                 {
-                    return Err(EINVAL);
+                    return err(EINVAL);
                 }
                 self.credentials.require_in(&user, Caps::SYS_ADMIN)?;
                 self.credentials = self.credentials.entering(user).into();
@@ -79,12 +79,12 @@ impl NsSet {
             Namespace::Mount(mounts) => {
                 self.credentials.require_locally(Caps::SYS_CHROOT)?;
                 if task.shares_fs() {
-                    return Err(EINVAL);
+                    return err(EINVAL);
                 }
                 self.fs = FsContext::at_root_of(mounts, self.fs.umask());
             }
             Namespace::Pid(pids) if pids.is_within(&task.process.pids) => new.pids_for_children = pids,
-            Namespace::Pid(_) => return Err(EINVAL),
+            Namespace::Pid(_) => return err(EINVAL),
             Namespace::Uts(uts) => new.uts = uts,
             Namespace::Ipc(ipc) => new.ipc = ipc,
             Namespace::Cgroup(cgroup) => new.cgroup = cgroup,

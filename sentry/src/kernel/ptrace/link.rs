@@ -106,7 +106,7 @@ impl Task {
             || tracee.task_state() == TaskState::Exited
             || tracee.is_traced()
         {
-            return Err(EPERM);
+            return err(EPERM);
         }
         let tracer = task_set.task(self.tid())?;
         task_set.link(tracee, PtraceLink::new(tracer, self.credentials(), options));
@@ -124,13 +124,14 @@ impl Task {
     /// `PTRACE_TRACEME`. The tracer is the thread that made the process, or else one of its fellows.
     pub fn offer_to_parent(&self) -> SysResult<()> {
         let mut task_set = self.kernel.tasks.lock();
-        let threads = self.process.parent().ok_or(EPERM)?.threads();
+        let threads = self.process.parent().or_errno(EPERM)?.threads();
         let maker = self.process.family.lock().maker;
-        let tracer = threads.iter().find(|thread| thread.tid() == maker).or(threads.first()).ok_or(EPERM)?;
+        let tracer =
+            threads.iter().find(|thread| thread.tid() == maker).or(threads.first()).or_errno(EPERM)?;
         let (ours, theirs) = (self.credentials(), tracer.credentials());
         let is_equal = ours.namespace == theirs.namespace && theirs.permitted.contains(ours.permitted);
         if self.is_traced() || !is_equal && !theirs.has_in(&ours.namespace, Caps::SYS_PTRACE) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         let this = task_set.task(self.tid())?;
         task_set.link(&this, PtraceLink::new(tracer.clone(), ours, None));
@@ -192,7 +193,7 @@ pub fn poll_tracees(
     flags: WaitFlags,
 ) -> SysResult<Option<Report>> {
     let tracees = task.process.family.lock().tracees.clone();
-    let mut outcome = Err(ECHILD);
+    let mut outcome = err(ECHILD);
     for (index, tracee) in tracees.iter().enumerate() {
         let is_chosen = match selector {
             Selector::Any => true,

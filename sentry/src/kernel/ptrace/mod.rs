@@ -109,7 +109,7 @@ enum Phase {
 
 impl Options {
     pub fn new(bits: u64) -> SysResult<Self> {
-        bits.try_into().ok().and_then(Self::from_bits).ok_or(EINVAL)
+        bits.try_into().ok().and_then(Self::from_bits).or_errno(EINVAL)
     }
 
     fn asks_for(self, event: Event) -> bool {
@@ -140,7 +140,7 @@ impl Task {
         self.with_link(|link| std::ptr::eq(&*link.tracer, tracer))
             .filter(|is_it| *is_it)
             .map(drop)
-            .ok_or(ESRCH)
+            .or_errno(ESRCH)
     }
 
     /// `ESRCH` unless the task is stopped for its tracer.
@@ -149,11 +149,11 @@ impl Task {
             .lock()
             .stop
             .filter(|stop| matches!(stop.phase, Phase::Unreported | Phase::Reported))
-            .ok_or(ESRCH)
+            .or_errno(ESRCH)
     }
 
     pub fn set_stop_info(&self, info: SigInfo) -> SysResult<()> {
-        *self.tracing.lock().stop.as_mut().and_then(|stop| stop.info.as_mut()).ok_or(EINVAL)? = info;
+        *self.tracing.lock().stop.as_mut().and_then(|stop| stop.info.as_mut()).or_errno(EINVAL)? = info;
         Ok(())
     }
 
@@ -197,7 +197,7 @@ impl Task {
     pub fn listen(&self) -> SysResult<()> {
         let tracing = &mut *self.tracing.lock();
         let stop = tracing.stop.as_mut().filter(|stop| matches!(stop.cause, Cause::Event(Event::Stop, _)));
-        stop.ok_or(EIO)?.phase = Phase::Listening;
+        stop.or_errno(EIO)?.phase = Phase::Listening;
         self.notify.wake();
         Ok(())
     }

@@ -44,7 +44,7 @@ impl Task {
             return tracee.user_regs().with_general(0, words).map(|new| tracee.set_user_regs(new));
         }
         if bytes.len() < FpState::LEGACY_SIZE {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let runner = tracee.clone();
         let work = async move {

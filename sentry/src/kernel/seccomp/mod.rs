@@ -100,7 +100,7 @@ impl Task {
     pub fn enter_strict_mode(&self) -> SysResult<()> {
         let _task_set = self.kernel.tasks.lock();
         if let Mode::Filtered(_) = self.seccomp_mode() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         self.set_seccomp_mode(Mode::Strict);
         Ok(())
@@ -110,13 +110,13 @@ impl Task {
     /// that one is returned.
     pub fn add_filter(&self, program: Program, how: Attachment) -> SysResult<Option<Pid>> {
         let charge =
-            self.kernel.budget.charge((size_of::<Filter>() + program.size()) as u64).ok_or(ENOMEM)?;
+            self.kernel.budget.charge((size_of::<Filter>() + program.size()) as u64).or_errno(ENOMEM)?;
         let _task_set = self.kernel.tasks.lock();
         let old = self.seccomp_mode();
         if program.length() + old.filters().map(|it| it.program.length() + 4).sum::<usize>()
             > MAX_TOTAL_INSTRUCTIONS
         {
-            return Err(ENOMEM);
+            return err(ENOMEM);
         }
         let threads = if how.to_all_threads { self.process.threads() } else { Vec::new() };
         if let Some(rival) = threads.iter().find(|thread| !thread.seccomp_mode().leads_to(&old)) {

@@ -137,11 +137,12 @@ fn sets_cells_first(steps: &[Step]) -> bool {
 
 impl Program {
     pub fn new(instructions: &[Instruction]) -> SysResult<Self> {
-        let length = Some(instructions.len()).filter(|length| *length <= MAX_INSTRUCTIONS).ok_or(EINVAL)?;
+        let length =
+            Some(instructions.len()).filter(|length| *length <= MAX_INSTRUCTIONS).or_errno(EINVAL)?;
         let steps = instructions.iter().enumerate().map(|(index, it)| decode(*it, index, length));
         let is_sound =
             |steps: &Vec<Step>| matches!(steps.last(), Some(Step::Return(_))) && sets_cells_first(steps);
-        steps.collect::<Option<_>>().filter(is_sound).map(|steps| Self(steps.into())).ok_or(EINVAL)
+        steps.collect::<Option<_>>().filter(is_sound).map(|steps| Self(steps.into())).or_errno(EINVAL)
     }
 
     pub fn length(&self) -> usize {

@@ -8,7 +8,7 @@ use platform::FpState;
 
 pub(super) async fn enter_handler(task: &Task, info: &SigInfo, action: &SigAction) -> SysResult<()> {
     if !action.has(ActionFlags::RESTORER) {
-        return Err(EFAULT);
+        return err(EFAULT);
     }
     let thread = task.thread()?;
     let fp_state = thread.fp_state().await?;
@@ -47,7 +47,7 @@ fn lay_out(task: &Task, info: &SigInfo, action: &SigAction) -> SysResult<Frame> 
     let saved = Saved { mask, stack: signals.stack(pointer), last_fault: signals.last_fault };
     let frame = Frame::new(top, &context, info, action, saved);
     let overflows = (switches || signals.is_on_stack(pointer)) && !signals.is_within_stack(frame.address);
-    if overflows { Err(EFAULT) } else { Ok(frame) }
+    if overflows { err(EFAULT) } else { Ok(frame) }
 }
 
 /// rt_sigreturn(2). Returns what the return register is restored to. A bad frame gets `SIGSEGV`.

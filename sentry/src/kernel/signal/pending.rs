@@ -70,7 +70,7 @@ impl Pending {
         }
         if signal.is_realtime() && !from_timer && count.has_reached(limit) {
             if info.code != code::USER {
-                return Err(EAGAIN);
+                return err(EAGAIN);
             }
             if self.set.contains(signal) {
                 return Ok(());

@@ -65,14 +65,14 @@ impl ByteStream for SignalFd {
             count += sink.put(convert(&info).as_bytes())?;
         }
         match (room, count) {
-            (0, _) => Err(EINVAL),
-            (_, 0) => Err(EAGAIN),
+            (0, _) => err(EINVAL),
+            (_, 0) => err(EAGAIN),
             _ => Ok(count),
         }
     }
 
     fn write(&self, _task: &dyn VfsCaller, _file: &File, _source: &mut dyn Source) -> SysResult<usize> {
-        Err(EINVAL)
+        err(EINVAL)
     }
 
     fn ignores_seeks(&self) -> bool {

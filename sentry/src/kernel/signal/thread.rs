@@ -50,14 +50,14 @@ impl ThreadSignals {
 
     pub fn set_stack(&mut self, new: SignalStack, pointer: u64) -> SysResult<()> {
         if self.is_on_stack(pointer) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         let flags = new.flags & SignalStack::AUTO_DISARM;
         self.stack = match new.flags - flags {
             SignalStack::DISABLE => SignalStack { flags, ..SignalStack::default() },
-            0 | SignalStack::ON_STACK if new.size < SignalStack::MIN_SIZE => return Err(ENOMEM),
+            0 | SignalStack::ON_STACK if new.size < SignalStack::MIN_SIZE => return err(ENOMEM),
             0 | SignalStack::ON_STACK => SignalStack { flags, padding: 0, ..new },
-            _ => return Err(EINVAL),
+            _ => return err(EINVAL),
         };
         Ok(())
     }

@@ -8,7 +8,7 @@ impl Task {
     /// Like `write`, but every thread sees the value at once.
     pub fn publish<T: IntoBytes + Immutable>(&self, pointer: UserPtr<T>, value: &T) -> SysResult<()> {
         let written = self.with_space(|thread, _| thread.write(pointer.addr().0, value.as_bytes()));
-        if written == Some(size_of::<T>()) { Ok(()) } else { Err(EFAULT) }
+        if written == Some(size_of::<T>()) { Ok(()) } else { err(EFAULT) }
     }
 
     /// Reads the memory of a task that need not be the caller, as much as is readable.
@@ -28,13 +28,13 @@ impl Task {
         let work = async move {
             // It may have executed a program since.
             if !Arc::ptr_eq(&runner.memory()?, &memory) {
-                return Err(EIO);
+                return err(EIO);
             }
             match runner.thread()?.write(address, &bytes) {
                 0 => memory.overwrite(&*runner, address, &bytes).await,
                 count => Ok(count),
             }
         };
-        self.add_task_work(target, work).wait(self).await.or(Err(EIO))
+        self.add_task_work(target, work).wait(self).await.or_errno(EIO)
     }
 }

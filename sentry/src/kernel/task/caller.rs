@@ -145,11 +145,11 @@ impl VfsCaller for Task {
 
 impl MmCaller for Task {
     fn memory(&self) -> SysResult<Arc<MemoryManager>> {
-        self.resources.read_recursive().space.as_ref().map(|space| space.memory.clone()).ok_or(ESRCH)
+        self.resources.read_recursive().space.as_ref().map(|space| space.memory.clone()).or_errno(ESRCH)
     }
 
     fn thread(&self) -> SysResult<Arc<Thread>> {
-        self.resources.read_recursive().space.as_ref().map(|space| space.thread.clone()).ok_or(ESRCH)
+        self.resources.read_recursive().space.as_ref().map(|space| space.thread.clone()).or_errno(ESRCH)
     }
 
     fn platform(&self) -> &'static Platform {

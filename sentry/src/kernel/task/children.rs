@@ -131,6 +131,6 @@ pub async fn reap_child(task: &Task, selector: Selector, flags: WaitFlags) -> Sy
     };
     match task.wait_on(&task.process.child_events, None, attempt).await {
         Ok(result) => result,
-        Err(WaitError::Interrupted | WaitError::TimedOut) => Err(ERESTARTSYS),
+        Err(WaitError::Interrupted | WaitError::TimedOut) => err(ERESTARTSYS),
     }
 }

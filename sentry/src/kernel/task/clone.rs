@@ -61,10 +61,10 @@ impl CloneRequest {
                     || !Arc::ptr_eq(&task.namespaces().pids_for_children, &task.process.pids))
             || has(CloneFlags::PARENT) && task.process.is_init();
         if inconsistent {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         if has(CloneFlags::SETTLS) && self.tls >= crate::arch::USER_ADDRESS_END {
-            return Err(EPERM);
+            return err(EPERM);
         }
         let (limit, credentials) = (task.limit(Resource::Processes).soft, task.credentials());
         let exempt = credentials.uid.real == 0
@@ -76,7 +76,7 @@ impl CloneRequest {
             if task_set.tasks().len() as u64 >= limit
                 && task_set.tasks().filter(is_ours).count() as u64 >= limit
             {
-                return Err(EAGAIN);
+                return err(EAGAIN);
             }
         }
         Ok(())
@@ -93,7 +93,7 @@ impl Task {
     ) -> SysResult<NewTask> {
         let mut task_set = kernel.tasks.lock();
         let id = match is_init {
-            true if task_set.tasks.contains_key(&1) => return Err(EEXIST),
+            true if task_set.tasks.contains_key(&1) => return err(EEXIST),
             true => (1, PidRef::default()),
             false => task_set.allocate_pid(kernel, &kernel.initial_namespaces.pids_for_children)?,
         };
@@ -134,7 +134,7 @@ impl Task {
 
         let mut task_set = self.kernel.tasks.lock();
         if self.is_exiting() || !has(CloneFlags::THREAD) && self.may_have_group_signal() {
-            return Err(ERESTARTNOINTR);
+            return err(ERESTARTNOINTR);
         }
         let id = task_set.allocate_pid(self.kernel, &pids)?;
         let process = if has(CloneFlags::THREAD) {

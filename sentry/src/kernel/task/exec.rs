@@ -23,7 +23,7 @@ impl Task {
     pub fn begin_de_thread(&self) -> SysResult<()> {
         let mut state = self.process.state.lock();
         if self.is_exiting() {
-            return Err(EINTR);
+            return err(EINTR);
         }
         state.executing = Some(self.tid());
         state.threads.values().filter(|task| task.tid() != self.tid()).for_each(|task| task.request_exit());
@@ -37,7 +37,7 @@ impl Task {
     /// For the only thread of a process. `EINTR` if it was killed while it waited to become that.
     pub async fn commit_exec(&self, program: Binprm) -> SysResult<()> {
         if !self.is_only_thread() {
-            return Err(EINTR);
+            return err(EINTR);
         }
         self.become_leader();
         self.unshare_files()?;

@@ -91,7 +91,7 @@ impl TaskSet {
     /// setsid(2)
     pub fn start_session(&mut self, process: &Arc<Process>) -> SysResult<()> {
         if self.groups.contains_key(&process.pid) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         self.leave_group(process);
         let id = || (process.pid, process.pid_ref.clone());
@@ -103,25 +103,25 @@ impl TaskSet {
     pub fn set_group(&mut self, caller: &Arc<Process>, pid: Pid, id: Pid) -> SysResult<()> {
         let process = self.task(pid)?.process.clone();
         if process.pid != pid {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let session = caller.session();
         if !Arc::ptr_eq(&process, caller) {
             if !caller.family.lock().children.contains_key(&pid) {
-                return Err(ESRCH);
+                return err(ESRCH);
             }
             if !Arc::ptr_eq(&process.session(), &session) {
-                return Err(EPERM);
+                return err(EPERM);
             }
             if process.family.lock().has_executed {
-                return Err(EACCES);
+                return err(EACCES);
             }
         }
         let group = match self.group(id) {
-            _ if session.id == pid => return Err(EPERM),
+            _ if session.id == pid => return err(EPERM),
             Ok(group) if Arc::ptr_eq(&group.session, &session) => group,
             Err(_) if id == pid => ProcessGroup::new((id, process.pid_ref.clone()), session),
-            _ => return Err(EPERM),
+            _ => return err(EPERM),
         };
         self.leave_group(&process);
         self.join_group(&process, group);

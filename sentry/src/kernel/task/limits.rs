@@ -48,12 +48,12 @@ impl Limits {
 
     pub fn set(&mut self, resource: Resource, limit: Rlimit, may_raise: bool) -> SysResult<()> {
         if limit.soft > limit.hard {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         if limit.hard > self.get(resource).hard && !may_raise
             || resource == Resource::OpenFiles && limit.hard > MAX_OPEN_FILES
         {
-            return Err(EPERM);
+            return err(EPERM);
         }
         self.0[resource as usize] = limit;
         Ok(())

@@ -34,7 +34,7 @@ impl PidFd {
     /// The process, and whether the descriptor is non-blocking.
     pub fn resolve(task: &Task, fd: Fd) -> SysResult<(Arc<Process>, bool)> {
         let file = task.files().get(fd)?;
-        Ok((file.downcast::<Self>().ok_or(EBADF)?.0.clone(), file.flags().contains(OpenFlags::NONBLOCK)))
+        Ok((file.downcast::<Self>().or_errno(EBADF)?.0.clone(), file.flags().contains(OpenFlags::NONBLOCK)))
     }
 }
 
@@ -42,17 +42,17 @@ impl PidFd {
     fn information(&self, task: &Task, wanted: u64) -> SysResult<PidFdInfo> {
         let (process, is_reaped) = (&self.0, self.0.state.lock().is_reaped);
         if task.pid_to_user(process.pid) == 0 {
-            return Err(ESRCH);
+            return err(ESRCH);
         }
         if is_reaped {
-            let status = process.exit_status().filter(|_| wanted & PidFdInfo::EXIT != 0).ok_or(ESRCH)?;
+            let status = process.exit_status().filter(|_| wanted & PidFdInfo::EXIT != 0).or_errno(ESRCH)?;
             return Ok(PidFdInfo {
                 mask: PidFdInfo::EXIT,
                 exit_status: status.encode(),
                 ..Default::default()
             });
         }
-        let (who, pid) = (process.leader().ok_or(ESRCH)?.credentials(), task.pid_to_user(process.pid));
+        let (who, pid) = (process.leader().or_errno(ESRCH)?.credentials(), task.pid_to_user(process.pid));
         let [uids, gids] = [who.uid, who.gid].map(|ids| [ids.real, ids.effective, ids.saved, ids.fs]);
         Ok(PidFdInfo {
             mask: PidFdInfo::PIDS | PidFdInfo::CREDENTIALS,
@@ -70,9 +70,9 @@ impl FileOps for PidFd {
         let task = Task::of(task);
         let size = ((request & REQUEST_SIZE) >> 16) as usize;
         if request & !REQUEST_SIZE != GET_INFO || size < size_of::<PidFdInfo>() {
-            return Err(ENOTTY);
+            return err(ENOTTY);
         }
-        let wanted = task.read_optional(argument.cast())?.ok_or(EINVAL)?;
+        let wanted = task.read_optional(argument.cast())?.or_errno(EINVAL)?;
         let mut bytes = self.information(task, wanted)?.as_bytes().to_vec();
         bytes.resize(size, 0);
         task.write_bytes(argument, &bytes).map(|()| 0)

@@ -79,7 +79,7 @@ impl Task {
     pub async fn wait_killably(&self, done: impl Fn() -> bool) -> SysResult<()> {
         while !done() {
             if self.is_exiting() {
-                return Err(EINTR);
+                return err(EINTR);
             }
             self.sleep().await;
         }

@@ -29,7 +29,7 @@ pub struct TaskSet {
 impl TaskSet {
     /// A thread, or the exited leader of a process that has not been reaped.
     pub fn task(&self, tid: Pid) -> SysResult<Arc<Task>> {
-        self.tasks.get(&tid).cloned().ok_or(ESRCH)
+        self.tasks.get(&tid).cloned().or_errno(ESRCH)
     }
 
     pub fn process(&self, pid: Pid) -> SysResult<Arc<Process>> {
@@ -38,11 +38,11 @@ impl TaskSet {
             .map(|task| &task.process)
             .filter(|process| process.pid == pid)
             .cloned()
-            .ok_or(ESRCH)
+            .or_errno(ESRCH)
     }
 
     pub fn group(&self, id: Pid) -> SysResult<Arc<ProcessGroup>> {
-        self.groups.get(&id).cloned().ok_or(ESRCH)
+        self.groups.get(&id).cloned().or_errno(ESRCH)
     }
 
     pub fn tasks(&self) -> impl ExactSizeIterator<Item = &Arc<Task>> {
@@ -76,9 +76,9 @@ impl TaskSet {
         if self.tasks.len() >= MAX_TASKS || self.limit.is_some_and(|limit| self.tasks.len() as u64 >= limit) {
             kernel.listeners.audit(|| AuditEvent::TaskLimit);
             kernel.listeners.limit_reached(Limit::Tasks);
-            return Err(EAGAIN);
+            return err(EAGAIN);
         }
-        if self.quota.cover(&kernel.budget, self.tasks.len() + 1) { Ok(()) } else { Err(ENOMEM) }
+        if self.quota.cover(&kernel.budget, self.tasks.len() + 1) { Ok(()) } else { err(ENOMEM) }
     }
 
     /// Never 1, which only a sandbox's init has.
@@ -108,7 +108,7 @@ impl TaskSet {
         {
             let mut state = process.state.lock();
             if state.exit.is_some() || state.executing.is_some() {
-                return Err(ERESTARTNOINTR);
+                return err(ERESTARTNOINTR);
             }
             state.threads.insert(task.tid(), task.clone());
             if task.tid() == process.pid {

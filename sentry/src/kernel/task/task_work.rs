@@ -32,7 +32,7 @@ impl<T> Completer<T> {
 
 impl<T> Drop for Completer<T> {
     fn drop(&mut self) {
-        *self.completion.0.lock() = Some(std::mem::replace(&mut self.result, Err(ESRCH)));
+        *self.completion.0.lock() = Some(std::mem::replace(&mut self.result, err(ESRCH)));
         self.notify.wake();
     }
 }
@@ -41,7 +41,7 @@ impl<T> Completion<T> {
     /// `ESRCH` if the other task exited first.
     pub async fn wait(self, asker: &Task) -> SysResult<T> {
         asker.wait_killably(|| self.0.lock().is_some()).await?;
-        self.0.lock().take().unwrap_or(Err(ESRCH))
+        self.0.lock().take().unwrap_or(err(ESRCH))
     }
 }
 
@@ -54,7 +54,7 @@ impl Task {
     ) -> Completion<T> {
         let slot = Arc::<Mutex<_>>::default();
         let completer = Completer {
-            result: Err(ESRCH),
+            result: err(ESRCH),
             completion: Completion(slot.clone()),
             notify: self.notify.clone(),
         };

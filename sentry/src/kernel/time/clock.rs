@@ -60,22 +60,22 @@ impl Clock {
                 _ if id < 0 && id & 3 != 3 => {
                     return Self::of_cpu(task, !(id >> 3), id & 4 != 0, id & 3 == 1);
                 }
-                _ => return Err(EINVAL),
+                _ => return err(EINVAL),
             },
         ))
     }
 
     pub fn of_cpu(caller: &Task, pid: Pid, per_thread: bool, user_only: bool) -> SysResult<Self> {
-        let pid = if pid == 0 { 0 } else { caller.pid_from_user(pid).or(Err(EINVAL))? };
+        let pid = if pid == 0 { 0 } else { caller.pid_from_user(pid).or_errno(EINVAL)? };
         if per_thread {
             let state = caller.process.state.lock();
-            let task = state.threads.get(&if pid == 0 { caller.tid() } else { pid }).ok_or(EINVAL)?;
+            let task = state.threads.get(&if pid == 0 { caller.tid() } else { pid }).or_errno(EINVAL)?;
             return Ok(Self::Thread { task: Arc::downgrade(task), user_only });
         }
         let process = if pid == 0 || pid == caller.tid() {
             caller.process.clone()
         } else {
-            caller.kernel.tasks.lock().process(pid).map_err(|_| EINVAL)?
+            caller.kernel.tasks.lock().process(pid).or_errno(EINVAL)?
         };
         Ok(Self::Process { process: Arc::downgrade(&process), user_only })
     }
@@ -84,10 +84,12 @@ impl Clock {
     pub fn now(&self) -> SysResult<Duration> {
         Ok(match self {
             Self::Host(id, offset) => shift(host_time(*id), *offset),
-            Self::Process { process, user_only: true } => process.upgrade().ok_or(EINVAL)?.usage().cpu.user,
-            Self::Process { process, .. } => process.upgrade().ok_or(EINVAL)?.cpu_total(),
-            Self::Thread { task, user_only: true } => task.upgrade().ok_or(EINVAL)?.cpu_time().user,
-            Self::Thread { task, .. } => task.upgrade().ok_or(EINVAL)?.cpu_total(),
+            Self::Process { process, user_only: true } => {
+                process.upgrade().or_errno(EINVAL)?.usage().cpu.user
+            }
+            Self::Process { process, .. } => process.upgrade().or_errno(EINVAL)?.cpu_total(),
+            Self::Thread { task, user_only: true } => task.upgrade().or_errno(EINVAL)?.cpu_time().user,
+            Self::Thread { task, .. } => task.upgrade().or_errno(EINVAL)?.cpu_total(),
         })
     }
 
@@ -129,7 +131,7 @@ impl Clock {
             if task.wait_until(Some(self.next_look(remaining)), || None::<()>).await
                 == Err(WaitError::Interrupted)
             {
-                return Err(ERESTARTNOHAND);
+                return err(ERESTARTNOHAND);
             }
         }
         Ok(())

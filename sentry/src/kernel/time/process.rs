@@ -42,11 +42,11 @@ impl ProcessTimers {
     }
 
     pub fn posix(&self, id: i32) -> SysResult<Arc<IntervalTimer>> {
-        self.0.lock().posix.get(&id).map(|entry| entry.timer.clone()).ok_or(EINVAL)
+        self.0.lock().posix.get(&id).map(|entry| entry.timer.clone()).or_errno(EINVAL)
     }
 
     pub fn overruns(&self, id: i32) -> SysResult<i32> {
-        self.0.lock().posix.get(&id).map(|entry| entry.overruns).ok_or(EINVAL)
+        self.0.lock().posix.get(&id).map(|entry| entry.overruns).or_errno(EINVAL)
     }
 
     /// For every signal that is taken off a queue.
@@ -79,7 +79,7 @@ impl Process {
             0 => (Clock::monotonic(self.kernel), Signal::ALRM),
             1 => (self.cpu_clock(true), Signal::VTALRM),
             2 => (self.cpu_clock(false), Signal::PROF),
-            _ => return Err(EINVAL),
+            _ => return err(EINVAL),
         };
         let create =
             || self.timer_that(clock, move |process, _| _ = process.send_signal(SigInfo::kernel(signal)));
@@ -94,11 +94,13 @@ impl Process {
         let limit = self.limits.read().get(Resource::PendingSignals).soft;
         let timers = &mut *self.timers.0.lock();
         if timers.posix.len() as u64 >= limit {
-            return Err(EAGAIN);
+            return err(EAGAIN);
         }
-        let charge = self.kernel.posix_timers.charge(1).ok_or(EAGAIN)?;
-        let id =
-            (timers.next_id..=i32::MAX).chain(0..).find(|id| !timers.posix.contains_key(id)).ok_or(EAGAIN)?;
+        let charge = self.kernel.posix_timers.charge(1).or_errno(EAGAIN)?;
+        let id = (timers.next_id..=i32::MAX)
+            .chain(0..)
+            .find(|id| !timers.posix.contains_key(id))
+            .or_errno(EAGAIN)?;
         timers.next_id = id.checked_add(1).unwrap_or(0);
         let timer = self.timer_that(clock, move |process, expiries| {
             let Some(Notification { signal, value, thread }) = &notification else { return };
@@ -119,7 +121,7 @@ impl Process {
     }
 
     pub fn delete_timer(&self, id: i32) -> SysResult<()> {
-        self.timers.0.lock().posix.remove(&id).ok_or(EINVAL)?;
+        self.timers.0.lock().posix.remove(&id).or_errno(EINVAL)?;
         self.state.lock().discard_timer_signals(Some(id));
         Ok(())
     }

@@ -45,17 +45,17 @@ impl FileOps for TimerFd {
 impl ByteStream for TimerFd {
     fn read(&self, _task: &dyn VfsCaller, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
         if sink.room() < size_of::<u64>() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         self.timer.catch_up();
         match self.unread.swap(0, Relaxed) {
-            0 => Err(EAGAIN),
+            0 => err(EAGAIN),
             count => sink.put(&count.to_ne_bytes()),
         }
     }
 
     fn write(&self, _task: &dyn VfsCaller, _file: &File, _source: &mut dyn Source) -> SysResult<usize> {
-        Err(EINVAL)
+        err(EINVAL)
     }
 
     fn ignores_seeks(&self) -> bool {

@@ -10,27 +10,27 @@ const IPV4_SIZE: usize = 16;
 const IPV6_SIZE: usize = 24;
 
 pub fn family_of(address: &[u8]) -> SysResult<u16> {
-    Ok(u16::from_ne_bytes(*address.first_chunk().ok_or(EINVAL)?))
+    Ok(u16::from_ne_bytes(*address.first_chunk().or_errno(EINVAL)?))
 }
 
 /// Reads an address that must be of `family`.
 pub fn decode(family: u16, address: &[u8]) -> SysResult<SocketAddr> {
     if address.len() < if family == AF_INET { IPV4_SIZE } else { IPV6_SIZE } {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let (given, port) = (family_of(address)?, u16::from_be_bytes([address[2], address[3]]));
     if given != family {
-        return Err(EAFNOSUPPORT);
+        return err(EAFNOSUPPORT);
     }
     if family == AF_INET {
         return Ok(([address[4], address[5], address[6], address[7]], port).into());
     }
-    let ip = Ipv6Addr::from_octets(*address[8..].first_chunk().ok_or(EINVAL)?);
+    let ip = Ipv6Addr::from_octets(*address[8..].first_chunk().or_errno(EINVAL)?);
     if !ip.is_unicast_link_local() {
         return Ok((ip.to_canonical(), port).into());
     }
     let scope = address[IPV6_SIZE..].first_chunk().map_or(0, |scope| u32::from_ne_bytes(*scope));
-    if scope == 0 { Err(EINVAL) } else { Ok(SocketAddrV6::new(ip, port, 0, scope).into()) }
+    if scope == 0 { err(EINVAL) } else { Ok(SocketAddrV6::new(ip, port, 0, scope).into()) }
 }
 
 /// The same, where IPv4 takes `AF_UNSPEC` for its own family, as old programs expect.

@@ -85,7 +85,7 @@ pub fn create(
 ) -> SysResult<Arc<dyn Socket>> {
     let echo = if family == AF_INET { ICMP } else { ICMPV6 };
     match (kind, protocol) {
-        _ if !(0..PROTOCOLS).contains(&protocol) => Err(EINVAL),
+        _ if !(0..PROTOCOLS).contains(&protocol) => err(EINVAL),
         (Some(SocketKind::Stream), 0 | TCP) => Ok(tcp::TcpSocket::create(task, family)?),
         (Some(SocketKind::Datagram), 0 | UDP) => {
             Ok(udp::UdpSocket::create(task, family, SocketKind::Datagram, UDP)?)
@@ -94,7 +94,7 @@ pub fn create(
             Ok(udp::UdpSocket::create(task, family, SocketKind::Datagram, echo)?)
         }
         (Some(SocketKind::Stream | SocketKind::Datagram), _) | (Some(SocketKind::Raw), 0) => {
-            Err(EPROTONOSUPPORT)
+            err(EPROTONOSUPPORT)
         }
         // BusyBox's ping knows no other way. It carries echoes alone, as a ping socket does.
         (Some(SocketKind::Raw), ICMP) if family == AF_INET && task.network().grants(task, Caps::NET_RAW) => {
@@ -102,7 +102,7 @@ pub fn create(
         }
         // Programs take this as the cue to try a ping socket.
         (Some(SocketKind::Raw), _) => Err(unsupported("raw sockets", EPERM)),
-        _ => Err(ESOCKTNOSUPPORT),
+        _ => err(ESOCKTNOSUPPORT),
     }
 }
 
@@ -123,8 +123,8 @@ impl NetNamespace {
         let found = known.or_else(|_| self.current_interfaces().path_to(to.ip()));
         let mut path = found.inspect_err(|_| self.note_unreachable(*to))?;
         match bound {
-            Some(bound) if bound.is_ipv4() != to.is_ipv4() => return Err(ENETUNREACH),
-            Some(bound) if bound.is_loopback() && path.route.is_some() => return Err(EINVAL),
+            Some(bound) if bound.is_ipv4() != to.is_ipv4() => return err(ENETUNREACH),
+            Some(bound) if bound.is_loopback() && path.route.is_some() => return err(EINVAL),
             Some(bound) => path.source = bound,
             None => {}
         }

@@ -67,14 +67,14 @@ pub fn requested_place(task: &dyn VfsCaller, common: &Common, bytes: &[u8]) -> S
     let address = address::decode_leniently(common.family, bytes)?;
     let (ip, network) = (address.ip(), &common.network);
     if address::family_of(bytes)? == AF_UNSPEC && !ip.is_unspecified() {
-        return Err(EAFNOSUPPORT);
+        return err(EAFNOSUPPORT);
     }
     let is_barred = match ip {
         IpAddr::V4(_) => common.family == AF_INET6 && common.setting(IPV6, IPV6_V6ONLY) != 0,
         IpAddr::V6(_) => ip.is_multicast() && common.kind == SocketKind::Stream,
     };
     if is_barred {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let is_own = || {
         let interfaces = network.current_interfaces();
@@ -82,11 +82,11 @@ pub fn requested_place(task: &dyn VfsCaller, common: &Common, bytes: &[u8]) -> S
     };
     let is_free = || common.setting(0, IP_FREEBIND) | common.setting(IPV6, IPV6_FREEBIND) != 0;
     if !(ip.is_unspecified() || ip.is_multicast() || is_own() || is_free()) {
-        return Err(EADDRNOTAVAIL);
+        return err(EADDRNOTAVAIL);
     }
     let is_reserved = (1..network.first_open_port().load(Relaxed)).contains(&address.port());
     if is_reserved && !network.grants(task, Caps::NET_BIND_SERVICE) {
-        return Err(EACCES);
+        return err(EACCES);
     }
     Ok(place_of(common, address))
 }
@@ -124,12 +124,12 @@ impl<T: Clone> Ports<T> {
     ) -> SysResult<Binding<T>> {
         let (mut table, is_chosen) = (self.0.lock(), place.address.port() != 0);
         if !is_chosen {
-            place.address.set_port(table.free_port().ok_or(EADDRINUSE)?);
+            place.address.set_port(table.free_port().or_errno(EADDRINUSE)?);
         }
         table.serial += 1;
         let (serial, holders) = (table.serial, table.holders.entry(place.address.port()).or_default());
         if holders.iter().any(|holder| holder.excludes(place, common)) {
-            return Err(EADDRINUSE);
+            return err(EADDRINUSE);
         }
         holders.push(Holder { serial, place, common: common.clone(), receiver, peer: None });
         Ok(Binding { ports: self.clone(), serial, place, is_chosen })
@@ -182,12 +182,12 @@ impl<T> Binding<T> {
                 .iter()
                 .any(|other| other.serial != own.serial && other.excludes(own.place, &own.common))
             {
-                return Err(EADDRINUSE);
+                return err(EADDRINUSE);
             }
             holders[index].receiver = Some(receiver);
             Ok(())
         };
-        self.change(start).unwrap_or(Err(EINVAL))
+        self.change(start).unwrap_or(err(EINVAL))
     }
 
     pub fn is_shared(&self) -> bool {

@@ -70,7 +70,7 @@ impl Common {
     pub(super) fn inet_option(&self, level: i32, name: u32, room: usize) -> SysResult<OptionValue> {
         match (level, name) {
             _ if !self.has_level(level) => {
-                Err(if self.family == AF_INET6 { ENOPROTOOPT } else { EOPNOTSUPP })
+                err(if self.family == AF_INET6 { ENOPROTOOPT } else { EOPNOTSUPP })
             }
             // None can be set.
             (IP, IP_OPTIONS) => Ok(OptionValue::Bytes(Vec::new())),
@@ -90,13 +90,13 @@ impl Common {
         is_bound: bool,
     ) -> SysResult<()> {
         let (default, values) = match (level, name) {
-            _ if !self.has_level(level) => return Err(ENOPROTOOPT),
+            _ if !self.has_level(level) => return err(ENOPROTOOPT),
             (IP, IP_OPTIONS) if value.is_empty() => return Ok(()),
             // Datagram sockets deal with these themselves.
-            (IP, IP_ADD_MEMBERSHIP) | (IPV6, IPV6_ADD_MEMBERSHIP) => return Err(EPROTO),
-            (IP, IP_MULTICAST_IF) => return Err(EINVAL),
-            (IPV6, IPV6_V6ONLY) if is_bound => return Err(EINVAL),
-            (IP, IP_MULTICAST_TTL) if self.kind == SocketKind::Stream => return Err(EINVAL),
+            (IP, IP_ADD_MEMBERSHIP) | (IPV6, IPV6_ADD_MEMBERSHIP) => return err(EPROTO),
+            (IP, IP_MULTICAST_IF) => return err(EINVAL),
+            (IPV6, IPV6_V6ONLY) if is_bound => return err(EINVAL),
+            (IP, IP_MULTICAST_TTL) if self.kind == SocketKind::Stream => return err(EINVAL),
             _ => describe(level, name).ok_or_else(|| unsupported("an option of IP sockets", ENOPROTOOPT))?,
         };
         let given: i32 = match value {
@@ -109,7 +109,7 @@ impl Common {
             Values::Byte => given & if self.kind == SocketKind::Stream { 0xfc } else { 0xff },
             Values::Optional(_) if given == -1 => default,
             Values::Within(range) | Values::Optional(range) if range.contains(&given) => given,
-            _ => return Err(EINVAL),
+            _ => return err(EINVAL),
         };
         let settings = &mut self.options.lock().settings;
         settings.retain(|setting| setting.0 != (level, name));

@@ -64,7 +64,7 @@ fn encode(port: u32, groups: u32) -> Address {
 }
 
 fn decode(address: &[u8]) -> SysResult<NetlinkAddress> {
-    Some(parse::<NetlinkAddress>(address)?).filter(|address| address.family == AF_NETLINK).ok_or(EINVAL)
+    Some(parse::<NetlinkAddress>(address)?).filter(|address| address.family == AF_NETLINK).or_errno(EINVAL)
 }
 
 /// Refuses any address but the kernel's.
@@ -77,7 +77,7 @@ fn check_destination(address: &[u8]) -> SysResult<()> {
 
 impl NetlinkSocket {
     pub fn create(task: &dyn NetCaller, kind: Option<SocketKind>, protocol: i32) -> SysResult<Arc<Self>> {
-        let Some(kind @ (SocketKind::Raw | SocketKind::Datagram)) = kind else { return Err(ESOCKTNOSUPPORT) };
+        let Some(kind @ (SocketKind::Raw | SocketKind::Datagram)) = kind else { return err(ESOCKTNOSUPPORT) };
         if !matches!(protocol as u32, NETLINK_ROUTE | NETLINK_SOCK_DIAG | NETLINK_KOBJECT_UEVENT) {
             return Err(unsupported("a netlink protocol", EPROTONOSUPPORT));
         }
@@ -95,10 +95,10 @@ impl NetlinkSocket {
             let mut automatic =
                 [task.pid_to_user(task.pid()) as u32].into_iter().chain((1 << 31..=-4096i32 as u32).rev());
             let port = if wanted == 0 { automatic.find(is_free) } else { Some(wanted).filter(is_free) };
-            state.port = port.ok_or(EADDRINUSE)?;
+            state.port = port.or_errno(EADDRINUSE)?;
             ports.insert((self.common.protocol, state.port), self.this.clone());
         }
-        if wanted == 0 || wanted == state.port { Ok(state.port) } else { Err(EINVAL) }
+        if wanted == 0 || wanted == state.port { Ok(state.port) } else { err(EINVAL) }
     }
 
     /// Queues all of `datagrams`, or reports an overrun.
@@ -124,8 +124,8 @@ impl NetlinkSocket {
             }
             NETLINK_ROUTE => route::serve(task, &self.common.network, request, body),
             // As on a Linux without the modules, which sends `ss` to /proc/net.
-            NETLINK_SOCK_DIAG => Err(ENOENT),
-            _ => Err(EOPNOTSUPP),
+            NETLINK_SOCK_DIAG => err(ENOENT),
+            _ => err(EOPNOTSUPP),
         };
         let mut datagrams: Vec<Vec<u8>> = Vec::new();
         let error = match outcome {
@@ -180,16 +180,16 @@ impl Socket for NetlinkSocket {
 
     fn send(&self, task: &dyn VfsCaller, message: &mut Outgoing<'_>) -> SysResult<usize> {
         if message.flags.contains(MessageFlags::OOB) {
-            return Err(EOPNOTSUPP);
+            return err(EOPNOTSUPP);
         }
         message.to.map(check_destination).transpose()?;
         let (port, length) = (self.take_port(task, 0)?, message.data.remaining());
         if length > self.common.options.lock().send_buffer.min(super::BUFFER_SIZE) {
-            return Err(EMSGSIZE);
+            return err(EMSGSIZE);
         }
         let mut bytes = vec![0; length];
         if message.data.take(&mut bytes)? < length {
-            return Err(EFAULT);
+            return err(EFAULT);
         }
         for (request, body) in netlink::messages(&bytes) {
             self.deliver(0, self.answer(task, port, request, body));
@@ -204,11 +204,11 @@ impl Socket for NetlinkSocket {
         flags: MessageFlags,
     ) -> SysResult<Received> {
         if flags.contains(MessageFlags::OOB) {
-            return Err(EOPNOTSUPP);
+            return err(EOPNOTSUPP);
         }
         self.common.take_error()?;
         let mut state = self.state.lock();
-        let (groups, datagram) = state.inbox.front().ok_or(EAGAIN)?;
+        let (groups, datagram) = state.inbox.front().or_errno(EAGAIN)?;
         let (length, fitting) = (datagram.len(), datagram.len().min(sink.room()));
         let copied = sink.put(&datagram[..fitting]);
         let count = if flags.contains(MessageFlags::TRUNC) { length } else { fitting };
@@ -221,11 +221,11 @@ impl Socket for NetlinkSocket {
             let left = state.charge.bytes() - (length + DATAGRAM_COST) as u64;
             let _ = state.charge.resize(left);
         }
-        if copied == Ok(fitting) { Ok(received) } else { Err(EFAULT) }
+        if copied == Ok(fitting) { Ok(received) } else { err(EFAULT) }
     }
 
     fn shut_down(&self, _directions: Shutdown) -> SysResult<()> {
-        Err(EOPNOTSUPP)
+        err(EOPNOTSUPP)
     }
 
     fn local_address(&self) -> Address {
@@ -258,7 +258,7 @@ impl Socket for NetlinkSocket {
         match (level, name) {
             (SOL_NETLINK, NETLINK_ADD_MEMBERSHIP | NETLINK_DROP_MEMBERSHIP) => {
                 // Nothing is ever sent to the groups past the first 32.
-                let group = 1u32.checked_shl(number.checked_sub(1).ok_or(EINVAL)?).unwrap_or(0);
+                let group = 1u32.checked_shl(number.checked_sub(1).or_errno(EINVAL)?).unwrap_or(0);
                 self.take_port(task, 0)?;
                 let groups = &mut self.state.lock().groups;
                 *groups = if name == NETLINK_ADD_MEMBERSHIP { *groups | group } else { *groups & !group };
@@ -273,7 +273,7 @@ impl Socket for NetlinkSocket {
     }
 
     fn ioctl(&self, _task: &dyn VfsCaller, _request: u32, _argument: UserAddr) -> SysResult<u64> {
-        Err(ENOTTY)
+        err(ENOTTY)
     }
 
     fn close(&self) {
@@ -283,7 +283,7 @@ impl Socket for NetlinkSocket {
 }
 
 fn socket_of(file: &crate::vfs::File) -> SysResult<&NetlinkSocket> {
-    (&*super::SocketFile::of(file)?.socket as &dyn std::any::Any).downcast_ref().ok_or(EINVAL)
+    (&*super::SocketFile::of(file)?.socket as &dyn std::any::Any).downcast_ref().or_errno(EINVAL)
 }
 
 pub fn check_file(file: &crate::vfs::File) -> SysResult<()> {

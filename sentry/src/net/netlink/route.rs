@@ -119,16 +119,16 @@ fn dump(interfaces: &Interfaces, kind: u16, family: u8) -> SysResult<Vec<Message
 }
 
 fn find_link<'a>(interfaces: &'a Interfaces, body: &[u8]) -> SysResult<&'a Link> {
-    let (fixed, attributes) = Attributes::after::<LinkMessage>(body).ok_or(EINVAL)?;
+    let (fixed, attributes) = Attributes::after::<LinkMessage>(body).or_errno(EINVAL)?;
     match fixed.index {
-        0 => interfaces.link_named(attributes.get(LINK_NAME).ok_or(EINVAL)?),
+        0 => interfaces.link_named(attributes.get(LINK_NAME).or_errno(EINVAL)?),
         index => interfaces.link(index),
     }
 }
 
 fn find_route(interfaces: &Interfaces, body: &[u8]) -> SysResult<Message> {
-    let (_, attributes) = Attributes::after::<RouteMessage>(body).ok_or(EINVAL)?;
-    let to = attributes.address(ROUTE_DESTINATION).ok_or(EINVAL)?;
+    let (_, attributes) = Attributes::after::<RouteMessage>(body).or_errno(EINVAL)?;
+    let to = attributes.address(ROUTE_DESTINATION).or_errno(EINVAL)?;
     let path = interfaces.path_to(to)?;
     let gateway = path.route.and_then(|route| route.gateway);
     let route = Route {
@@ -146,10 +146,10 @@ fn change_link(interfaces: &mut Interfaces, request: Header, body: &[u8]) -> Sys
     let is_new = |flags| request.kind == kind::NEW_LINK && request.flags & flags != 0;
     match find_link(interfaces, body) {
         Err(_) if is_new(flag::CREATE) => return Err(unsupported("making a network interface", EOPNOTSUPP)),
-        Ok(_) if is_new(flag::EXCLUSIVE) => return Err(EEXIST),
+        Ok(_) if is_new(flag::EXCLUSIVE) => return err(EEXIST),
         link => interfaces.check_configurable(link?.index)?,
     }
-    let (fixed, mut attributes) = Attributes::after::<LinkMessage>(body).ok_or(EINVAL)?;
+    let (fixed, mut attributes) = Attributes::after::<LinkMessage>(body).or_errno(EINVAL)?;
     let (mtu, name) = (attributes.number(LINK_MTU), attributes.text(LINK_NAME));
     if name.is_some_and(|name| name != "lo")
         || attributes.any(|(kind, _)| ![LINK_NAME, LINK_MTU].contains(&kind))
@@ -165,9 +165,9 @@ fn change_link(interfaces: &mut Interfaces, request: Header, body: &[u8]) -> Sys
 }
 
 fn change_address(interfaces: &mut Interfaces, request: Header, body: &[u8]) -> SysResult<()> {
-    let (fixed, attributes) = Attributes::after::<AddressMessage>(body).ok_or(EINVAL)?;
+    let (fixed, attributes) = Attributes::after::<AddressMessage>(body).or_errno(EINVAL)?;
     let address = attributes.address(ADDRESS_LOCAL).or(attributes.address(ADDRESS_PEER));
-    let address = address.filter(|address| family_of(*address) == fixed.family).ok_or(EINVAL)?;
+    let address = address.filter(|address| family_of(*address) == fixed.family).or_errno(EINVAL)?;
     interfaces.check_configurable(fixed.link)?;
     if request.kind == kind::DELETE_ADDRESS {
         return interfaces.remove_loopback_address(address);

@@ -68,7 +68,7 @@ impl Inbox {
         arrival: Option<Duration>,
     ) -> SysResult<usize> {
         if !self.charge.resize(((self.messages.len() + 1) * MESSAGE_COST) as u64) {
-            return Err(ENOBUFS);
+            return err(ENOBUFS);
         }
         let length = self.bytes.fill(data, limit)?;
         let credentials = ancillary.credentials.unwrap_or_else(|| {

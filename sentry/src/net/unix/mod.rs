@@ -130,10 +130,10 @@ impl UnixSocket {
 
     pub fn create(task: &dyn NetCaller, kind: Option<SocketKind>, protocol: i32) -> SysResult<Arc<Self>> {
         match kind {
-            _ if protocol != 0 && protocol != AF_UNIX.into() => Err(EPROTONOSUPPORT),
+            _ if protocol != 0 && protocol != AF_UNIX.into() => err(EPROTONOSUPPORT),
             Some(kind @ (SocketKind::Stream | SocketKind::Sequenced)) => Self::new(task, kind),
             Some(SocketKind::Datagram | SocketKind::Raw) => Self::new(task, SocketKind::Datagram),
-            _ => Err(ESOCKTNOSUPPORT),
+            _ => err(ESOCKTNOSUPPORT),
         }
     }
 
@@ -154,7 +154,7 @@ impl UnixSocket {
     }
 
     fn this(&self) -> SysResult<Arc<Self>> {
-        self.this.upgrade().ok_or(EBADF)
+        self.this.upgrade().or_errno(EBADF)
     }
 
     fn has_connections(&self) -> bool {
@@ -181,7 +181,7 @@ impl UnixSocket {
     fn take_name(&self, task: &dyn VfsCaller, name: Option<Name>) -> SysResult<()> {
         let mut binding = self.setup.lock();
         if self.name.get().is_some() {
-            return if name.is_some() { Err(EINVAL) } else { Ok(()) };
+            return if name.is_some() { err(EINVAL) } else { Ok(()) };
         }
         let (name, claim) = self.domain().claim(task, self, name)?;
         self.name.get_or_init(|| name);
@@ -198,16 +198,16 @@ impl UnixSocket {
         let _setup = self.setup.lock();
         let own_error = match self.state.lock().phase {
             Phase::Idle => Ok(()),
-            Phase::Connected(_) => Err(EISCONN),
-            _ => Err(EINVAL),
+            Phase::Connected(_) => err(EISCONN),
+            _ => err(EINVAL),
         };
         let this = self.this()?;
         let mut state = listener.state.lock();
         let State { phase: Phase::Listening(backlog), shut, peer_cred, .. } = &mut *state else {
-            return Err(ECONNREFUSED);
+            return err(ECONNREFUSED);
         };
         if shut.contains(Shutdown::READ) {
-            return Err(ECONNREFUSED);
+            return err(ECONNREFUSED);
         }
         if backlog.sockets.len() > backlog.limit {
             return Err(self.wait_for_room_in(listener));
@@ -308,7 +308,7 @@ impl Socket for UnixSocket {
             return self.connect_to_listener(task, &target);
         }
         if target.state.lock().peer().is_some_and(|peer| !peer.this.ptr_eq(&self.this)) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         self.set_datagram_peer(Some(target));
         Ok(())
@@ -316,15 +316,15 @@ impl Socket for UnixSocket {
 
     fn listen(&self, task: &dyn VfsCaller, limit: usize) -> SysResult<()> {
         if !self.has_connections() {
-            return Err(EOPNOTSUPP);
+            return err(EOPNOTSUPP);
         }
         let _setup = self.setup.lock();
-        self.name.get().ok_or(EINVAL)?;
+        self.name.get().or_errno(EINVAL)?;
         let mut state = self.state.lock();
         match &mut state.phase {
             Phase::Idle => state.phase = Phase::Listening(Backlog { limit, sockets: VecDeque::new() }),
             Phase::Listening(backlog) => backlog.limit = limit,
-            _ => return Err(EINVAL),
+            _ => return err(EINVAL),
         }
         state.peer_cred = PeerCred::of(task);
         self.room.notify_all();
@@ -339,9 +339,9 @@ impl Socket for UnixSocket {
         let mut state = self.state.lock();
         let has_ended = state.shut.contains(Shutdown::READ) && !flags.contains(MessageFlags::DONTWAIT);
         let Phase::Listening(backlog) = &mut state.phase else {
-            return Err(if self.has_connections() { EINVAL } else { EOPNOTSUPP });
+            return err(if self.has_connections() { EINVAL } else { EOPNOTSUPP });
         };
-        let socket = backlog.sockets.pop_front().ok_or(if has_ended { EINVAL } else { EAGAIN })?;
+        let socket = backlog.sockets.pop_front().or_errno(if has_ended { EINVAL } else { EAGAIN })?;
         if backlog.sockets.len() == backlog.limit {
             self.room.notify_all();
         }
@@ -386,7 +386,7 @@ impl Socket for UnixSocket {
     }
 
     fn peer_address(&self) -> SysResult<Address> {
-        Ok(self.state.lock().peer().ok_or(ENOTCONN)?.local_address())
+        Ok(self.state.lock().peer().or_errno(ENOTCONN)?.local_address())
     }
 
     fn readiness(&self) -> Events {
@@ -430,14 +430,14 @@ impl Socket for UnixSocket {
                 size if size > room => OptionValue::Needs(size),
                 _ => OptionValue::Groups(peer.groups.clone()),
             }),
-            (SOL_SOCKET, SO_PEERGROUPS, None) => Err(ENODATA),
+            (SOL_SOCKET, SO_PEERGROUPS, None) => err(ENODATA),
             (SOL_SOCKET, ..) => Err(unsupported("an option of Unix sockets", ENOPROTOOPT)),
-            _ => Err(EOPNOTSUPP),
+            _ => err(EOPNOTSUPP),
         }
     }
 
     fn set_option(&self, _task: &dyn VfsCaller, level: i32, _name: u32, _value: &[u8]) -> SysResult<()> {
-        Err(if level == SOL_SOCKET {
+        err(if level == SOL_SOCKET {
             unsupported("an option of Unix sockets", ENOPROTOOPT)
         } else {
             EOPNOTSUPP
@@ -447,11 +447,11 @@ impl Socket for UnixSocket {
     fn ioctl(&self, task: &dyn VfsCaller, request: u32, argument: UserAddr) -> SysResult<u64> {
         let state = self.state.lock();
         let count = match request {
-            FIONREAD if matches!(state.phase, Phase::Listening(_)) => return Err(EINVAL),
+            FIONREAD if matches!(state.phase, Phase::Listening(_)) => return err(EINVAL),
             FIONREAD if self.has_connections() => state.inbox.unread_bytes(),
             FIONREAD => state.inbox.messages().front().map_or(0, |message| message.unread),
             TIOCOUTQ => self.unread_by_peers.load(SeqCst),
-            _ => return Err(ENOTTY),
+            _ => return err(ENOTTY),
         };
         report_count(task, argument, count)
     }

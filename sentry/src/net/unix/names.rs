@@ -24,7 +24,7 @@ impl Name {
     /// `None` for an address that is only a family.
     pub fn parse(address: &[u8]) -> SysResult<Option<Self>> {
         let name = address.strip_prefix(&AF_UNIX.to_ne_bytes()).filter(|name| name.len() <= MAX_NAME);
-        Ok(match name.ok_or(EINVAL)? {
+        Ok(match name.or_errno(EINVAL)? {
             [] => None,
             [0, name @ ..] => Some(Self::Abstract(name.into())),
             path => path.split(|byte| *byte == 0).next().map(|path| Self::Path(path.into())),
@@ -88,13 +88,13 @@ impl Domain {
                 names.next_automatic = (names.next_automatic + 1) % AUTOMATIC_NAMES;
                 Name::Abstract(format!("{:05x}", names.next_automatic).as_bytes().into())
             });
-            return attempts.find_map(|name| self.claim(task, socket, Some(name)).ok()).ok_or(ENOSPC);
+            return attempts.find_map(|name| self.claim(task, socket, Some(name)).ok()).or_errno(ENOSPC);
         };
         let (key, node) = match &name {
             Name::Abstract(name) => (Key::Abstract(kind, name.clone()), None),
             Name::Path(path) => {
                 let node = vfs::make_node(task, Fd::CWD, path, FileKind::Socket, 0o777)
-                    .map_err(|error| if error == EEXIST { EADDRINUSE } else { error })?;
+                    .map_err(|error| if error == EEXIST { errno(EADDRINUSE) } else { error })?;
                 (Key::Node(node.inode().id()), Some(node))
             }
         };
@@ -102,7 +102,7 @@ impl Domain {
             .lock()
             .bound
             .try_insert(key.clone(), socket.this.clone())
-            .map_err(|_| EADDRINUSE)?;
+            .or_errno(EADDRINUSE)?;
         Ok((name, Binding { domain: self, network: network.clone(), key, _node: node.map(Into::into) }))
     }
 
@@ -114,7 +114,7 @@ impl Domain {
         seeker: &UnixSocket,
     ) -> SysResult<Arc<UnixSocket>> {
         let kind = seeker.common.kind;
-        let key = match Name::parse(address)?.ok_or(EINVAL)? {
+        let key = match Name::parse(address)?.or_errno(EINVAL)? {
             Name::Abstract(name) => Key::Abstract(kind, name),
             Name::Path(path) => {
                 let node = vfs::resolve(task, Fd::CWD, &path, Lookup::empty())?;
@@ -128,8 +128,8 @@ impl Domain {
             .bound
             .get(&key)
             .and_then(Weak::upgrade)
-            .ok_or(ECONNREFUSED)?;
-        if socket.common.kind == kind { Ok(socket) } else { Err(EPROTOTYPE) }
+            .or_errno(ECONNREFUSED)?;
+        if socket.common.kind == kind { Ok(socket) } else { err(EPROTOTYPE) }
     }
 
     /// The text of /proc/net/unix.

@@ -72,10 +72,10 @@ impl Rights {
             if too_many()
                 && ![Caps::SYS_RESOURCE, Caps::SYS_ADMIN].into_iter().any(|it| task.credentials().has(it))
             {
-                return Err(ETOOMANYREFS);
+                return err(ETOOMANYREFS);
             }
         }
-        let charge = task.budget().charge(FILE_COST * files.len() as u64).ok_or(ENOMEM)?;
+        let charge = task.budget().charge(FILE_COST * files.len() as u64).or_errno(ENOMEM)?;
         in_flight.files.fetch_add(files.len() as u64, Relaxed);
         let mut sockets = in_flight.sockets.lock();
         for file in &files {

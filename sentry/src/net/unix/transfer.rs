@@ -52,10 +52,10 @@ impl UnixSocket {
         let peer = {
             let state = self.state.lock();
             match (state.peer(), message.to) {
-                (Some(_), Some(_)) => return Err(EISCONN),
-                (None, Some(_)) => return Err(EOPNOTSUPP),
-                (None, None) => return Err(ENOTCONN),
-                _ if state.shut.contains(Shutdown::WRITE) => return Err(EPIPE),
+                (Some(_), Some(_)) => return err(EISCONN),
+                (None, Some(_)) => return err(EOPNOTSUPP),
+                (None, None) => return err(ENOTCONN),
+                _ if state.shut.contains(Shutdown::WRITE) => return err(EPIPE),
                 (Some(peer), None) => peer.clone(),
             }
         };
@@ -66,10 +66,10 @@ impl UnixSocket {
         let room = buffer.saturating_sub(self.unread_by_peers.load(SeqCst));
         let mut target = peer.state.lock();
         if target.shut.contains(Shutdown::READ) {
-            return Err(EPIPE);
+            return err(EPIPE);
         }
         if room == 0 {
-            return Err(EAGAIN);
+            return err(EAGAIN);
         }
         let segment = SEGMENT.min(buffer / 2 - 64);
         // Room comes back only when a whole message has been read, so the writer can refill half the buffer
@@ -92,14 +92,14 @@ impl UnixSocket {
         };
         let peer = match to {
             Some(address) => self.domain().find(task, address, self)?,
-            None => peer.ok_or(ENOTCONN)?,
+            None => peer.or_errno(ENOTCONN)?,
         };
         let (this, length, buffer) = (self.this()?, message.data.remaining(), self.send_buffer());
         if length > buffer - DATAGRAM_MARGIN {
-            return Err(EMSGSIZE);
+            return err(EMSGSIZE);
         }
         if shut.contains(Shutdown::WRITE) {
-            return Err(EPIPE);
+            return err(EPIPE);
         }
         let arrival = peer.common.options.lock().timestamps.map(|_| wall_clock());
         let mut target = peer.state.lock();
@@ -109,11 +109,11 @@ impl UnixSocket {
                 if to.is_none() {
                     self.set_datagram_peer(None);
                 }
-                return Err(ECONNREFUSED);
+                return err(ECONNREFUSED);
             }
-            Phase::Connected(_) if !target.is_connected_to(self) => return Err(EPERM),
-            _ if target.shut.contains(Shutdown::READ) => return Err(EPIPE),
-            _ if self.unread_by_peers.load(SeqCst) >= buffer => return Err(EAGAIN),
+            Phase::Connected(_) if !target.is_connected_to(self) => return err(EPERM),
+            _ if target.shut.contains(Shutdown::READ) => return err(EPIPE),
+            _ if self.unread_by_peers.load(SeqCst) >= buffer => return err(EAGAIN),
             _ if self.is_held_back_by(&target) => return Err(self.wait_for_room_in(&peer)),
             _ => {}
         }
@@ -121,7 +121,7 @@ impl UnixSocket {
         let faulted = if count < length { target.inbox.retract() } else { None };
         drop(target);
         if faulted.is_some() {
-            return Err(EFAULT);
+            return err(EFAULT);
         }
         peer.common.queue.notify(Events::READABLE);
         Ok(count)
@@ -148,10 +148,10 @@ impl UnixSocket {
     pub(super) fn receive_stream(&self, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received> {
         let (mut received, mut spent) = (Received::default(), Spent::new());
         let mut state = self.state.lock();
-        state.peer().ok_or(EINVAL)?;
+        state.peer().or_errno(EINVAL)?;
         let Some(first) = state.inbox.messages().front() else {
             self.common.take_error()?;
-            return if state.shut.contains(Shutdown::READ) { Ok(received) } else { Err(EAGAIN) };
+            return if state.shut.contains(Shutdown::READ) { Ok(received) } else { err(EAGAIN) };
         };
         let mut ancillary = self.ancillary_of(first);
         let (mut reach, mut last) = (0, first);
@@ -181,13 +181,13 @@ impl UnixSocket {
         let is_sequenced = self.common.kind == SocketKind::Sequenced;
         let mut state = self.state.lock();
         if is_sequenced && state.peer().is_none() {
-            return Err(ENOTCONN);
+            return err(ENOTCONN);
         }
         self.common.take_error()?;
         let Some(message) = state.inbox.messages().front() else {
             let has_ended = state.shut.contains(Shutdown::READ)
                 && (is_sequenced || !flags.contains(MessageFlags::DONTWAIT));
-            return if has_ended { Ok(Received::default()) } else { Err(EAGAIN) };
+            return if has_ended { Ok(Received::default()) } else { err(EAGAIN) };
         };
         let (length, fitting) = (message.unread, message.unread.min(sink.room()));
         let received = Received {
@@ -203,6 +203,6 @@ impl UnixSocket {
         if made_room {
             self.room.notify_all();
         }
-        if copied == Ok(fitting) { Ok(received) } else { Err(EFAULT) }
+        if copied == Ok(fitting) { Ok(received) } else { err(EFAULT) }
     }
 }

@@ -34,7 +34,7 @@ const fn each_descriptor(item: Item<About>) -> Series<About> {
 /// With whether it is closed on exec.
 fn file(reader: &Task, about: &About) -> SysResult<(Arc<File>, bool)> {
     let files = about.inspect(reader)?.settled_files();
-    about.fd.and_then(|fd| files.get_any(fd).ok().zip(files.closes_on_exec(fd).ok())).ok_or(ENOENT)
+    about.fd.and_then(|fd| files.get_any(fd).ok().zip(files.closes_on_exec(fd).ok())).or_errno(ENOENT)
 }
 
 fn describe(reader: &Task, about: &About) -> SysResult<Vec<u8>> {

@@ -215,7 +215,7 @@ impl OpenMemory {
         if length == 0 || Arc::as_ptr(&memory) != self.memory.as_ptr() {
             return Ok(0);
         }
-        Some(with_scratch(length, |scratch| copy(&thread, scratch))?).filter(|count| *count > 0).ok_or(EIO)
+        Some(with_scratch(length, |scratch| copy(&thread, scratch))?).filter(|count| *count > 0).or_errno(EIO)
     }
 }
 
@@ -234,7 +234,7 @@ impl Content for OpenMemory {
     ) -> Option<SlowWrite<'a>> {
         let task = Task::of(task);
         Some(Box::pin(async move {
-            let (target, memory) = self.resident().zip(self.memory.upgrade()).ok_or(EIO)?;
+            let (target, memory) = self.resident().zip(self.memory.upgrade()).or_errno(EIO)?;
             let bytes =
                 with_scratch(source.remaining(), |it| source.peek(it).map(|count| it[..count].to_vec()))?;
             task.force_write(&target, memory, address, bytes).await.inspect(|count| source.advance(*count))

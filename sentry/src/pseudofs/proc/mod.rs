@@ -54,8 +54,8 @@ struct About {
 
 /// The process of an open /proc/PID directory, which can stand in for a pidfd.
 pub fn process_of(file: &crate::vfs::File) -> SysResult<Arc<Process>> {
-    let about = super::synthetic::subject_of(&**file.location.inode(), &process::PROCESS).ok_or(EBADF)?;
-    about.process.upgrade().ok_or(ESRCH)
+    let about = super::synthetic::subject_of(&**file.location.inode(), &process::PROCESS).or_errno(EBADF)?;
+    about.process.upgrade().or_errno(ESRCH)
 }
 
 impl PartialEq for About {
@@ -72,7 +72,7 @@ impl About {
             .pids
             .resolve(number as Pid)
             .and_then(|tid| reader.kernel.tasks.lock().task(tid))
-            .or(Err(ENOENT))?;
+            .or_errno(ENOENT)?;
         let thread = (task.tid() != task.process.pid).then(|| Arc::downgrade(task));
         Ok(Self {
             pids: self.pids.clone(),
@@ -85,18 +85,18 @@ impl About {
 
     /// `ENOENT` for an id that this mount does not show.
     fn number(&self, id: Pid) -> SysResult<u32> {
-        Some(self.pids.show(id) as u32).filter(|number| *number != 0).ok_or(ENOENT)
+        Some(self.pids.show(id) as u32).filter(|number| *number != 0).or_errno(ENOENT)
     }
 
     fn task(&self) -> SysResult<Arc<Task>> {
         let process =
-            self.process.upgrade().filter(|process| !process.state.lock().is_reaped).ok_or(ESRCH)?;
-        self.thread.as_ref().map_or_else(|| process.leader(), Weak::upgrade).ok_or(ESRCH)
+            self.process.upgrade().filter(|process| !process.state.lock().is_reaped).or_errno(ESRCH)?;
+        self.thread.as_ref().map_or_else(|| process.leader(), Weak::upgrade).or_errno(ESRCH)
     }
 
     /// The same, for what only one who could trace the task may see.
     fn inspect(&self, reader: &Task) -> SysResult<Arc<Task>> {
-        Some(self.task().or(Err(ENOENT))?).filter(|task| reader.may_inspect(task, true)).ok_or(EACCES)
+        Some(self.task().or_errno(ENOENT)?).filter(|task| reader.may_inspect(task, true)).or_errno(EACCES)
     }
 }
 
@@ -127,11 +127,11 @@ impl Subject for About {
 /// Writes a file below /proc/sys, named with dots, whether or not /proc is mounted.
 pub fn set(task: &Task, name: &str, value: &str) -> SysResult<()> {
     let step = |node: Arc<dyn crate::vfs::Inode>, name: &str| {
-        node.as_directory().ok_or(ENOTDIR)?.lookup(task, name.as_bytes(), b"")
+        node.as_directory().or_errno(ENOTDIR)?.lookup(task, name.as_bytes(), b"")
     };
     let node = ["sys"].into_iter().chain(name.split('.')).try_fold(new(task).root(), step)?;
     let file = node.open(task, abi::file::OpenFlags::WRONLY)?;
-    let crate::vfs::Io::Content(content) = file.io() else { return Err(EINVAL) };
+    let crate::vfs::Io::Content(content) = file.io() else { return err(EINVAL) };
     content.write_at(task, 0, &mut value.as_bytes()).map(drop)
 }
 

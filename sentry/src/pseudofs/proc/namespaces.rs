@@ -31,7 +31,7 @@ fn link(reader: &Task, about: &About, kind: NamespaceKind) -> SysResult<LinkTarg
 fn pids_for_children(reader: &Task, about: &About) -> SysResult<LinkTarget> {
     let pids = living(reader, about)?.namespaces().pids_for_children.clone();
     let has_begun = pids.is_initial() || pids.last_number() > 0;
-    has_begun.then(|| LinkTarget::Jump(Namespace::Pid(pids).location(reader.kernel))).ok_or(ENOENT)
+    has_begun.then(|| LinkTarget::Jump(Namespace::Pid(pids).location(reader.kernel))).or_errno(ENOENT)
 }
 
 /// An open `uid_map` or `gid_map`, or without a `map`, `setgroups`.
@@ -66,13 +66,13 @@ impl Content for Control {
         let mut text = [0; PAGE_SIZE as usize];
         let count = source.take(&mut text)?;
         if offset != 0 || count == text.len() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         match (self.map, text[..count].trim_ascii_end()) {
             (Some(kind), _) => self.namespace.set_map(kind, &text, &self.opener, &writer.credentials()),
-            _ if !self.opener.has_in(&self.namespace, Caps::SYS_ADMIN) => Err(EACCES),
+            _ if !self.opener.has_in(&self.namespace, Caps::SYS_ADMIN) => err(EACCES),
             (None, word @ (b"allow" | b"deny")) => self.namespace.allow_setgroups(word == b"allow"),
-            _ => Err(EINVAL),
+            _ => err(EINVAL),
         }?;
         Ok(count)
     }

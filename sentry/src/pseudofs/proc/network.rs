@@ -95,7 +95,7 @@ const IPV6: Item<About> = Directory(&[
 /// The new value of a setting, if the writer may change it.
 fn number<T: std::str::FromStr>(writer: &Task, text: &[u8]) -> SysResult<T> {
     if !writer.network().grants(writer, Caps::NET_ADMIN) {
-        return Err(EPERM);
+        return err(EPERM);
     }
-    str::from_utf8(text).ok().and_then(|text| text.trim().parse().ok()).ok_or(EINVAL)
+    str::from_utf8(text).ok().and_then(|text| text.trim().parse().ok()).or_errno(EINVAL)
 }

@@ -33,7 +33,7 @@ impl Content for PageMap {
     fn read_at(&self, _: &dyn VfsCaller, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
         let room = sink.room() as u64;
         if !offset.is_multiple_of(ENTRY_SIZE) || !room.is_multiple_of(ENTRY_SIZE) {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let (Ok(task), Some(memory)) = (self.about.task(), self.memory.upgrade()) else { return Ok(0) };
         let first = offset / ENTRY_SIZE;
@@ -42,7 +42,7 @@ impl Content for PageMap {
         if count == 0 || !task.memory().is_ok_and(|current| Arc::ptr_eq(&current, &memory)) {
             return Ok(0);
         }
-        let pages = task.present_pages(first * PAGE_SIZE..(first + count) * PAGE_SIZE).ok_or(EAGAIN)?;
+        let pages = task.present_pages(first * PAGE_SIZE..(first + count) * PAGE_SIZE).or_errno(EAGAIN)?;
         let entry = |(present, page): (u8, u64)| {
             // A private page that can be written may well have been copied.
             let is_of_file = |vma: &crate::mm::Vma| {

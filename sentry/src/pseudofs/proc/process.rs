@@ -73,13 +73,13 @@ const THREADS: Item<About> = Numbered(
 
 /// A zombie has no program and no directories.
 pub fn living(reader: &Task, about: &About) -> SysResult<Arc<Task>> {
-    Some(about.inspect(reader)?).filter(|task| task.memory().is_ok()).ok_or(ENOENT)
+    Some(about.inspect(reader)?).filter(|task| task.memory().is_ok()).or_errno(ENOENT)
 }
 
 /// A zombie has no mounts.
 fn mounter(about: &About) -> SysResult<Arc<crate::vfs::FsContext>> {
     let task = about.task()?;
-    Some(task.fs()).filter(|_| task.memory().is_ok()).ok_or(EINVAL)
+    Some(task.fs()).filter(|_| task.memory().is_ok()).or_errno(EINVAL)
 }
 
 fn mount_changes(about: &About) -> SysResult<Box<dyn crate::vfs::Pollable>> {
@@ -92,7 +92,7 @@ fn name(_: &Task, about: &About) -> SysResult<Vec<u8>> {
 
 fn set_name(writer: &Task, about: &About, name: &[u8]) -> SysResult<()> {
     let task =
-        Some(about.task()?).filter(|task| Arc::ptr_eq(&task.process, &writer.process)).ok_or(EINVAL)?;
+        Some(about.task()?).filter(|task| Arc::ptr_eq(&task.process, &writer.process)).or_errno(EINVAL)?;
     *task.name.lock() = name.iter().copied().take(MAX_NAME).take_while(|byte| *byte != 0).collect();
     Ok(())
 }
@@ -107,9 +107,9 @@ fn oom_adjustment(_: &Task, about: &About) -> SysResult<Vec<u8>> {
 
 fn set_oom_adjustment(writer: &Task, about: &About, text: &[u8]) -> SysResult<()> {
     let value = str::from_utf8(text).ok().and_then(|text| text.trim_end_matches('\0').trim().parse().ok());
-    let value = value.filter(|value| (-1000..=1000).contains(value)).ok_or(EINVAL)?;
+    let value = value.filter(|value| (-1000..=1000).contains(value)).or_errno(EINVAL)?;
     if value < 0 && !writer.credentials().has(Caps::SYS_RESOURCE) {
-        return Err(EACCES);
+        return err(EACCES);
     }
     about.task()?.process.oom_score_adjustment.store(value, Relaxed);
     Ok(())

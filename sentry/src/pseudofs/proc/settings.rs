@@ -43,12 +43,12 @@ const IPC_IDS: RangeInclusive<u64> = 0..=1 << 15;
 
 /// At least one.
 fn numbers(text: &[u8]) -> SysResult<Vec<u64>> {
-    let words = str::from_utf8(text).or(Err(EINVAL))?.trim_end_matches('\0').split_ascii_whitespace();
+    let words = str::from_utf8(text).or_errno(EINVAL)?.trim_end_matches('\0').split_ascii_whitespace();
     words
         .map(|word| word.parse().ok())
         .collect::<Option<Vec<_>>>()
         .filter(|all| !all.is_empty())
-        .ok_or(EINVAL)
+        .or_errno(EINVAL)
 }
 
 pub const SETTINGS: Item<About> =

@@ -141,7 +141,7 @@ const TOPOLOGY: Item<Place> = Directory(&[
 
 impl Place {
     fn cache(self) -> SysResult<&'static Cache> {
-        PROCESSOR.caches.get(self.cache as usize).ok_or(ENOENT)
+        PROCESSOR.caches.get(self.cache as usize).or_errno(ENOENT)
     }
 
     fn cache_users(self) -> SysResult<Vec<u32>> {

@@ -26,11 +26,11 @@ fn names(reader: &Task, _: &Place) -> Vec<String> {
 
 fn subject(reader: &Task, place: &Place, name: &[u8]) -> SysResult<Place> {
     let link = reader.network().links().into_iter().find(|link| link.name.as_bytes() == name);
-    Ok(Place { link: link.ok_or(ENOENT)?.index, ..*place })
+    Ok(Place { link: link.or_errno(ENOENT)?.index, ..*place })
 }
 
 fn find(reader: &Task, place: &Place) -> SysResult<Interface> {
-    reader.network().links().into_iter().find(|link| link.index == place.link).ok_or(ENODEV)
+    reader.network().links().into_iter().find(|link| link.index == place.link).or_errno(ENODEV)
 }
 
 macro_rules! attribute {
@@ -76,7 +76,7 @@ const INTERFACE: Item<Place> = Directory(&[
 ]);
 
 fn carrier(link: Interface) -> SysResult<u8> {
-    if link.flags & IFF_UP == 0 { Err(EINVAL) } else { Ok((link.flags & IFF_RUNNING != 0).into()) }
+    if link.flags & IFF_UP == 0 { err(EINVAL) } else { Ok((link.flags & IFF_RUNNING != 0).into()) }
 }
 
 fn state(link: &Interface) -> &'static str {

@@ -17,7 +17,7 @@ pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResul
     let files = task.files();
     let (file, number) = (files.get_any(fd)?, argument as u32);
     match command {
-        F_DUPFD | F_DUPFD_CLOEXEC if u64::from(number) >= task.limit(Resource::OpenFiles).soft => Err(EINVAL),
+        F_DUPFD | F_DUPFD_CLOEXEC if u64::from(number) >= task.limit(Resource::OpenFiles).soft => err(EINVAL),
         F_DUPFD | F_DUPFD_CLOEXEC => {
             files.insert_from(task, number as usize, file, command == F_DUPFD_CLOEXEC).map(|fd| fd.0 as u64)
         }
@@ -25,17 +25,17 @@ pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResul
         F_GETFD => files.closes_on_exec(fd).map(u64::from),
         F_SETFD => files.set_close_on_exec(fd, number & FD_CLOEXEC != 0).map(|()| 0),
         F_GETFL => Ok((file.flags() - OpenFlags::CLOEXEC).bits().into()),
-        _ if file.flags().contains(OpenFlags::PATH) => Err(EBADF),
+        _ if file.flags().contains(OpenFlags::PATH) => err(EBADF),
         F_SETFL => set_flags(task, fd, &file, OpenFlags::from_bits_retain(number)).map(|()| 0),
         F_GETLK | F_OFD_GETLK => locks::test(task, &file, command, UserAddr(argument).cast()).map(|()| 0),
         F_SETLK | F_SETLKW | F_OFD_SETLK | F_OFD_SETLKW => {
             Box::pin(locks::set(task, fd, &file, command, UserAddr(argument).cast())).await.map(|()| 0)
         }
-        F_GET_SEALS => Ok(file.downcast::<MemoryFile>().ok_or(EINVAL)?.seals().bits().into()),
-        F_ADD_SEALS if !file.flags().writable() => Err(EPERM),
+        F_GET_SEALS => Ok(file.downcast::<MemoryFile>().or_errno(EINVAL)?.seals().bits().into()),
+        F_ADD_SEALS if !file.flags().writable() => err(EPERM),
         F_ADD_SEALS => {
-            let seals = Seals::from_bits(number).ok_or(EINVAL)?;
-            file.downcast::<MemoryFile>().ok_or(EINVAL)?.add_seals(seals).map(|()| 0)
+            let seals = Seals::from_bits(number).or_errno(EINVAL)?;
+            file.downcast::<MemoryFile>().or_errno(EINVAL)?.add_seals(seals).map(|()| 0)
         }
         F_GETPIPE_SZ => fd::pipe_size(&file).map(|size| size as u64),
         F_SETPIPE_SZ => fd::set_pipe_size(task, &file, number.into()).map(|size| size as u64),
@@ -55,13 +55,13 @@ pub async fn fcntl(task: &Task, fd: Fd, command: u32, argument: u64) -> SysResul
             Ok(0)
         }
         F_NOTIFY => task.kernel.vfs.watches.notify_by_signal(task, fd, &file, number).map(|()| 0),
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     }
 }
 
 fn set_flags(task: &Task, fd: Fd, file: &File, flags: OpenFlags) -> SysResult<()> {
     if !flags.contains(OpenFlags::APPEND) && file.ops().is_append_only() {
-        return Err(EPERM);
+        return err(EPERM);
     }
     if (flags - file.flags()).contains(OpenFlags::NOATIME) {
         file.location.inode().permissions()?.require_owner(&task.credentials())?;
@@ -69,7 +69,7 @@ fn set_flags(task: &Task, fd: Fd, file: &File, flags: OpenFlags) -> SysResult<()
     if flags.contains(OpenFlags::DIRECT)
         && !matches!(file.location.kind(), FileKind::Regular | FileKind::Fifo)
     {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if (flags ^ file.flags()).contains(OpenFlags::ASYNC) {
         file.set_signalling(task, fd, flags.contains(OpenFlags::ASYNC));
@@ -89,7 +89,7 @@ pub fn ioctl(task: &Task, fd: Fd, request: u32, argument: UserAddr) -> SysResult
         (FIOASYNC, _) => {
             let on = is_on()?;
             if on != file.flags().contains(OpenFlags::ASYNC) && !file.set_signalling(task, fd, on) {
-                return Err(ENOTTY);
+                return err(ENOTTY);
             }
         }
         (FIOSETOWN | SIOCSPGRP, FileKind::Socket) => {

@@ -77,16 +77,16 @@ pub async fn sendfile(
     let input = task.files().get(from)?;
     let start = start_of(task, &input, offset)?;
     if !input.flags().readable() {
-        return Err(EBADF);
+        return err(EBADF);
     }
     if !offset.is_null() && !input.is_seekable() {
-        return Err(ESPIPE);
+        return err(ESPIPE);
     }
     let start = non_negative(start)?;
-    let output = task.files().get(to).ok().filter(|file| file.flags().writable()).ok_or(EBADF)?;
+    let output = task.files().get(to).ok().filter(|file| file.flags().writable()).or_errno(EBADF)?;
     let appends = output.flags().contains(OpenFlags::APPEND) && output.location.kind() != FileKind::Fifo;
     if appends || !input.is_seekable() || input.location.is_directory() || length as u64 > MAX_OFFSET {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     // The offset is already past what was sent before the call was unwound.
     let restart = task.restart_block();
@@ -114,28 +114,28 @@ pub async fn copy_file_range(
     let (input, output) = (task.files().get(from)?, task.files().get(to)?);
     let (from, to) = (start_of(task, &input, from_offset)?, start_of(task, &output, to_offset)?);
     if flags == 0 && (input.location.is_directory() || output.location.is_directory()) {
-        return Err(EISDIR);
+        return err(EISDIR);
     }
     if flags != 0 || input.content().is_none() || output.content().is_none() {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if !input.flags().readable() || !output.flags().writable() || output.flags().contains(OpenFlags::APPEND) {
-        return Err(EBADF);
+        return err(EBADF);
     }
     let (source, target) = (vfs::attributes(&input.location)?, output.location.inode().id());
     if source.id.device != target.device {
-        return Err(EXDEV);
+        return err(EXDEV);
     }
     if [from, to].iter().any(|offset| (*offset as u64).checked_add(length as u64).is_none()) {
-        return Err(EOVERFLOW);
+        return err(EOVERFLOW);
     }
     let (from, to) = (non_negative(from)?, non_negative(to)?);
     if to == MAX_OFFSET {
-        return Err(EFBIG);
+        return err(EFBIG);
     }
     let length = (length as u64).min(source.size.saturating_sub(from)).min(MAX_OFFSET - to);
     if source.id.is_same_file(target) && from.abs_diff(to) < length {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let count = transfer(task, (&input, from), (&output, Some(to)), length as usize).await?;
     finish_at(task, &input, from_offset, from + count as u64)?;

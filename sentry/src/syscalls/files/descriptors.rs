@@ -12,7 +12,7 @@ pub fn close(task: &Task, fd: Fd) -> SysResult<()> {
 
 pub fn close_range(task: &Task, first: u32, last: u32, flags: u32) -> SysResult<()> {
     if flags & !(CLOSE_RANGE_UNSHARE | CLOSE_RANGE_CLOEXEC) != 0 || first > last {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if flags & CLOSE_RANGE_UNSHARE != 0 {
         task.unshare_files()?;
@@ -38,7 +38,7 @@ pub fn dup2(task: &Task, old: Fd, new: Fd) -> SysResult<Fd> {
 
 pub fn dup3(task: &Task, old: Fd, new: Fd, flags: OpenFlags) -> SysResult<Fd> {
     if !OpenFlags::CLOEXEC.contains(flags) || old == new {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let files = task.files();
     files.replace(task, new, files.get_any(old)?, !flags.is_empty()).map(|()| new)

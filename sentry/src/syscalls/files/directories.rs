@@ -20,7 +20,7 @@ pub fn getdents64(task: &Task, fd: Fd, buffer: UserAddr, size: u32) -> SysResult
 /// A record's kind comes before its name if `kind_first`, and else in its last byte.
 fn read_entries(task: &Task, fd: Fd, address: UserAddr, size: u32, kind_first: bool) -> SysResult<usize> {
     let file = task.files().get(fd)?;
-    let directory = file.downcast::<OpenDirectory>().ok_or(ENOTDIR)?;
+    let directory = file.downcast::<OpenDirectory>().or_errno(ENOTDIR)?;
     with_scratch(size as usize, |buffer| {
         let (mut used, mut is_full) = (0, false);
         directory.read(task, &file, |name, number, kind, next| {
@@ -41,7 +41,7 @@ fn read_entries(task: &Task, fd: Fd, address: UserAddr, size: u32, kind_first: b
             true
         })?;
         if used == 0 && is_full {
-            Err(EINVAL)
+            err(EINVAL)
         } else {
             task.write_bytes(address, &buffer[..used]).map(|()| used)
         }
@@ -52,8 +52,8 @@ pub fn getcwd(task: &Task, buffer: UserAddr, size: usize) -> SysResult<usize> {
     let mut path = task.fs().working_directory().working_path(task)?;
     path.push(0);
     match path.len() {
-        length if length > PATH_MAX => Err(ENAMETOOLONG),
-        length if length > size => Err(ERANGE),
+        length if length > PATH_MAX => err(ENAMETOOLONG),
+        length if length > size => err(ERANGE),
         length => task.write_bytes(buffer, &path).map(|()| length),
     }
 }

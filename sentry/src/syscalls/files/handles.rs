@@ -27,20 +27,20 @@ pub fn name_to_handle_at(
     if flags & !(follow | empty | UNIQUE_MOUNT_ID | CONNECTABLE | ONLY_IDENTIFIES) != 0
         || flags & CONNECTABLE != 0 && flags & (ONLY_IDENTIFIES | empty) != 0
     {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let mut lookup = Lookup::empty();
     lookup.set(Lookup::NO_FOLLOW, flags & follow == 0);
     lookup.set(Lookup::EMPTY_PATH, flags & empty != 0);
     let location = locate_at(task, at, path, lookup)?;
     if flags & CONNECTABLE != 0 {
-        return Err(EOPNOTSUPP);
+        return err(EOPNOTSUPP);
     }
-    let room = Some(task.read(handle)?).filter(|room| *room <= MAX_SIZE).ok_or(EINVAL)?;
+    let room = Some(task.read(handle)?).filter(|room| *room <= MAX_SIZE).or_errno(EINVAL)?;
     let id = u64::from(location.mount().id).to_ne_bytes();
     task.write_bytes(mount_id, &id[..if flags & UNIQUE_MOUNT_ID == 0 { 4 } else { 8 }])?;
     if room < SIZE {
-        return task.write_array(handle, &[SIZE, INVALID]).and(Err(EOVERFLOW));
+        return task.write_array(handle, &[SIZE, INVALID]).and(err(EOVERFLOW));
     }
     let attributes = location.inode().attributes()?;
     let (number, generation) =
@@ -49,5 +49,5 @@ pub fn name_to_handle_at(
 }
 
 pub fn open_by_handle_at(_task: &Task) -> SysResult<()> {
-    Err(EPERM)
+    err(EPERM)
 }

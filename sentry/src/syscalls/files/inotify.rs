@@ -12,7 +12,7 @@ pub fn init(task: &Task) -> SysResult<Fd> {
 
 pub fn init1(task: &Task, flags: OpenFlags) -> SysResult<Fd> {
     if !(OpenFlags::CLOEXEC | OpenFlags::NONBLOCK).contains(flags) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let file = File::anonymous(task, "anon_inode:inotify", flags & OpenFlags::NONBLOCK, Inotify::new(task)?);
     task.files().insert(task, file, flags.contains(OpenFlags::CLOEXEC))
@@ -20,15 +20,15 @@ pub fn init1(task: &Task, flags: OpenFlags) -> SysResult<Fd> {
 
 pub fn add_watch(task: &Task, fd: Fd, path: UserPath, mask: Notice) -> SysResult<i32> {
     if mask.is_empty() || !Notice::all().contains(mask) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let file = task.files().get(fd)?;
     let is_contradictory = mask.contains(Notice::MASK_ADD | Notice::MASK_CREATE);
-    let inotify = file.downcast::<Inotify>().filter(|_| !is_contradictory).ok_or(EINVAL)?;
+    let inotify = file.downcast::<Inotify>().filter(|_| !is_contradictory).or_errno(EINVAL)?;
     let lookup = if mask.contains(Notice::DONT_FOLLOW) { Lookup::NO_FOLLOW } else { Lookup::empty() };
     let location = locate_at(task, Fd::CWD, path, lookup)?;
     if mask.contains(Notice::ONLYDIR) && !location.is_directory() {
-        return Err(ENOTDIR);
+        return err(ENOTDIR);
     }
     location.check_access(task, Access::READ)?;
     let inode = location.inode();
@@ -41,5 +41,5 @@ pub fn add_watch(task: &Task, fd: Fd, path: UserPath, mask: Notice) -> SysResult
 }
 
 pub fn rm_watch(task: &Task, fd: Fd, descriptor: i32) -> SysResult<()> {
-    task.files().get(fd)?.downcast::<Inotify>().ok_or(EINVAL)?.remove_watch(descriptor)
+    task.files().get(fd)?.downcast::<Inotify>().or_errno(EINVAL)?.remove_watch(descriptor)
 }

@@ -28,10 +28,10 @@ fn prepare(
 ) -> SysResult<(Arc<File>, Option<UserBuffer<'_>>)> {
     let file = task.files().get(fd)?;
     if offset.is_some() && !file.is_seekable() {
-        return Err(ESPIPE);
+        return err(ESPIPE);
     }
     if !is_permitted(file.flags()) {
-        return Err(EBADF);
+        return err(EBADF);
     }
     let buffer = match memory {
         Plain(address, length) => Some(UserBuffer::new(task, address, length)?),
@@ -40,9 +40,9 @@ fn prepare(
         }
     };
     if !IoFlags::all().contains(flags) {
-        return Err(EOPNOTSUPP);
+        return err(EOPNOTSUPP);
     }
-    if flags.contains(IoFlags::APPEND | IoFlags::NOAPPEND) { Err(EINVAL) } else { Ok((file, buffer)) }
+    if flags.contains(IoFlags::APPEND | IoFlags::NOAPPEND) { err(EINVAL) } else { Ok((file, buffer)) }
 }
 
 async fn read_into(

@@ -12,7 +12,7 @@ pub async fn flock(task: &Task, fd: Fd, operation: u32) -> SysResult<()> {
         LOCK_SH => Some(LockKind::Shared),
         LOCK_EX => Some(LockKind::Exclusive),
         LOCK_UN => None,
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     };
     let file = task.files().get(fd)?;
     task.kernel.vfs.locks.set_whole(task, &file, kind, operation & LOCK_NB == 0).await
@@ -23,13 +23,13 @@ fn range_of(file: &File, request: &Flock) -> SysResult<Range<u64>> {
         SEEK_SET => 0,
         SEEK_CUR => file.position(),
         SEEK_END => vfs::attributes(&file.location)?.size,
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     };
-    let start = (base as i64).checked_add(request.start).ok_or(EOVERFLOW)?;
+    let start = (base as i64).checked_add(request.start).or_errno(EOVERFLOW)?;
     let start = super::non_negative(start)?;
-    match start.checked_add_signed(request.length).ok_or(EINVAL)? {
+    match start.checked_add_signed(request.length).or_errno(EINVAL)? {
         end if end < start => Ok(end..start),
-        end if end > MAX_OFFSET + 1 => Err(EOVERFLOW),
+        end if end > MAX_OFFSET + 1 => err(EOVERFLOW),
         end if end == start || end == MAX_OFFSET + 1 => Ok(start..u64::MAX),
         end => Ok(start..end),
     }
@@ -40,7 +40,7 @@ pub fn kind_of(kind: u32) -> SysResult<Option<LockKind>> {
         F_RDLCK => Ok(Some(LockKind::Shared)),
         F_WRLCK => Ok(Some(LockKind::Exclusive)),
         F_UNLCK => Ok(None),
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     }
 }
 
@@ -48,13 +48,13 @@ fn owner_of(task: &Task, file: &File, command: u32, request: &Flock) -> SysResul
     match command {
         F_GETLK | F_SETLK | F_SETLKW => Ok((Owner::table(&task.files()), task.process.pid)),
         _ if request.pid == 0 => Ok((Owner::file(file), -1)),
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     }
 }
 
 pub fn test(task: &Task, file: &File, command: u32, pointer: UserPtr<Flock>) -> SysResult<()> {
     let request = task.read(pointer)?;
-    let (kind, range) = (kind_of(request.kind as u32)?.ok_or(EINVAL)?, range_of(file, &request)?);
+    let (kind, range) = (kind_of(request.kind as u32)?.or_errno(EINVAL)?, range_of(file, &request)?);
     let (owner, pid) = owner_of(task, file, command, &request)?;
     let answer = match task.kernel.vfs.locks.conflict(file, &RangeLock { owner, pid, kind, range })? {
         None => Flock { kind: F_UNLCK as i16, ..request },
@@ -82,7 +82,7 @@ pub async fn set(
     if kind == Some(LockKind::Shared) && !file.flags().readable()
         || kind == Some(LockKind::Exclusive) && !file.flags().writable()
     {
-        return Err(EBADF);
+        return err(EBADF);
     }
     let (owner, pid) = owner_of(task, file, command, &request)?;
     let Some(kind) = kind else { return locks.unlock_range(file, owner, range) };
@@ -90,7 +90,7 @@ pub async fn set(
     locks.lock_range(task, file, RangeLock { owner, pid, kind, range }, wait).await?;
     // If another thread closed the descriptor meanwhile, nothing would ever release the lock.
     if matches!(owner, Owner::Table(_)) && !task.files().get(fd).is_ok_and(|now| Arc::ptr_eq(&now, file)) {
-        return locks.unlock_range(file, owner, 0..u64::MAX).and(Err(EBADF));
+        return locks.unlock_range(file, owner, 0..u64::MAX).and(err(EBADF));
     }
     Ok(())
 }

@@ -64,7 +64,7 @@ pub fn utimes(task: &Task, path: UserPath, times: UserPtr<[Timeval; 2]>) -> SysR
 pub fn futimesat(task: &Task, at: Fd, path: UserPath, times: UserPtr<[Timeval; 2]>) -> SysResult<()> {
     let times = task.read_optional(times)?;
     if times.iter().flatten().any(|time| !(0..1_000_000).contains(&time.micros)) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let precise = |time: Timeval| Timespec { seconds: time.seconds, nanos: time.micros * 1000 };
     change_times(task, at, path, times.map(|times| times.map(precise)), AtFlags::empty())
@@ -91,13 +91,13 @@ fn change_times(
         0..NANOS_PER_SECOND => Ok(Some(NewTime::At(time))),
         nanos if nanos == UTIME_NOW.into() => Ok(Some(NewTime::Now)),
         nanos if nanos == UTIME_OMIT.into() => Ok(None),
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     });
     if matches!((accessed, modified), (Ok(None), Ok(None))) {
         return Ok(());
     }
     let location = match path.0.is_null() && at != Fd::CWD {
-        true if !flags.is_empty() => return Err(EINVAL),
+        true if !flags.is_empty() => return err(EINVAL),
         true => task.files().get(at)?.location.clone(),
         false => find(task, at, path, flags)?,
     };

@@ -162,7 +162,7 @@ fn lookup_for(flags: AtFlags, allowed: AtFlags) -> SysResult<Lookup> {
     let mut lookup = Lookup::empty();
     lookup.set(Lookup::NO_FOLLOW, flags.contains(AtFlags::SYMLINK_NOFOLLOW));
     lookup.set(Lookup::EMPTY_PATH, flags.contains(AtFlags::EMPTY_PATH));
-    if allowed.contains(flags) { Ok(lookup) } else { Err(EINVAL) }
+    if allowed.contains(flags) { Ok(lookup) } else { err(EINVAL) }
 }
 
 fn locate_at(task: &Task, at: Fd, path: UserPath, lookup: Lookup) -> SysResult<VfsPath> {
@@ -175,5 +175,5 @@ fn locate(task: &Task, path: UserPath) -> SysResult<VfsPath> {
 }
 
 fn non_negative(value: i64) -> SysResult<u64> {
-    value.try_into().or(Err(EINVAL))
+    value.try_into().or_errno(EINVAL)
 }

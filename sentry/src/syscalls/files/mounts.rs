@@ -22,7 +22,7 @@ const UMOUNT_NOFOLLOW: u32 = 8;
 
 fn read_optional_text(task: &Task, text: UserAddr) -> SysResult<Option<Vec<u8>>> {
     match (!text.is_null()).then(|| task.read_c_string(text, PATH_MAX)).transpose() {
-        Err(ENAMETOOLONG) => Err(EINVAL),
+        Err(ENAMETOOLONG) => err(EINVAL),
         result => result,
     }
 }
@@ -57,12 +57,12 @@ pub fn mount(
     let flags =
         MountFlags::from_bits_retain(if flags & MAGIC_MASK == MAGIC { flags & !MAGIC_MASK } else { flags });
     if flags.contains(MountFlags::NOUSER) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     check_may_mount(task)?;
     let (namespace, recursive) = (task.fs().namespace(), flags.contains(MountFlags::REC));
     let find_source = || {
-        let path = source.as_ref().filter(|path| !path.is_empty()).ok_or(EINVAL)?;
+        let path = source.as_ref().filter(|path| !path.is_empty()).or_errno(EINVAL)?;
         crate::vfs::resolve(task, Fd::CWD, path, Lookup::empty())
     };
     if flags.contains(MountFlags::REMOUNT) {
@@ -75,13 +75,13 @@ pub fn mount(
             MountFlags::SLAVE => Propagation::Slave,
             MountFlags::PRIVATE => Propagation::Private,
             MountFlags::UNBINDABLE => Propagation::Unbindable,
-            _ => return Err(EINVAL),
+            _ => return err(EINVAL),
         };
         namespace.set_propagation(task, &target, kind, recursive)
     } else if flags.contains(MountFlags::MOVE) {
         namespace.move_mount(task, &find_source()?, target)
     } else {
-        let fs = new_file_system(task, &kind.ok_or(EINVAL)?, &options)?;
+        let fs = new_file_system(task, &kind.or_errno(EINVAL)?, &options)?;
         let mount = Mount::new(task, fs, source.as_deref().unwrap_or(b"none"), lasting(flags))?;
         if matches!(mount.fs().name(), "proc" | "sysfs") {
             namespace.check_reveals_nothing(task, &mount)?;
@@ -97,12 +97,12 @@ fn remount(task: &Task, target: &VfsPath, flags: MountFlags, options: &[u8]) -> 
     }
     let mut resize = None;
     let current = target.mount().fs().options();
-    for option in str::from_utf8(options).or(Err(EINVAL))?.split(',').filter(|_| whole) {
+    for option in str::from_utf8(options).or_errno(EINVAL)?.split(',').filter(|_| whole) {
         let tmpfs = (target.mount().fs() as &dyn std::any::Any).downcast_ref::<Tmpfs>();
         match (tmpfs, option.split_once('=')) {
             _ if option.is_empty() || current.split(',').any(|current| current == option) => {}
             (Some(tmpfs), Some(("size", size))) => {
-                resize = Some((tmpfs, parse_size(size, task.kernel.memory_bytes()).ok_or(EINVAL)?))
+                resize = Some((tmpfs, parse_size(size, task.kernel.memory_bytes()).or_errno(EINVAL)?))
             }
             // These are for a new root alone.
             (Some(_), Some(("mode" | "uid" | "gid", _))) => {}
@@ -119,7 +119,7 @@ fn remount(task: &Task, target: &VfsPath, flags: MountFlags, options: &[u8]) -> 
 
 fn new_file_system(task: &Task, kind: &[u8], options: &[u8]) -> SysResult<Arc<dyn FileSystem>> {
     match kind {
-        b"tmpfs" => Ok(new_tmpfs(task, str::from_utf8(options).or(Err(EINVAL))?)?),
+        b"tmpfs" => Ok(new_tmpfs(task, str::from_utf8(options).or_errno(EINVAL)?)?),
         b"proc" => task
             .require_over(&task.process.pids.ns, Caps::SYS_ADMIN)
             .map(|()| crate::pseudofs::proc::new(task)),
@@ -140,10 +140,10 @@ fn new_tmpfs(task: &Task, options: &str) -> SysResult<Arc<Tmpfs>> {
     let (mut root, mut size) = (Permissions { mode: 0o1777, uid: who.uid.fs, gid: who.gid.fs }, None);
     for option in options.split(',').filter(|option| !option.is_empty()) {
         match option.split_once('=').unwrap_or((option, "")) {
-            ("mode", value) => root.mode = u32::from_str_radix(value, 8).or(Err(EINVAL))? & mode::ALL,
-            ("uid", value) => root.uid = task.uid_from_user(value.parse().or(Err(EINVAL))?)?,
-            ("gid", value) => root.gid = task.gid_from_user(value.parse().or(Err(EINVAL))?)?,
-            ("size", value) => size = Some(parse_size(value, task.kernel.memory_bytes()).ok_or(EINVAL)?),
+            ("mode", value) => root.mode = u32::from_str_radix(value, 8).or_errno(EINVAL)? & mode::ALL,
+            ("uid", value) => root.uid = task.uid_from_user(value.parse().or_errno(EINVAL)?)?,
+            ("gid", value) => root.gid = task.gid_from_user(value.parse().or_errno(EINVAL)?)?,
+            ("size", value) => size = Some(parse_size(value, task.kernel.memory_bytes()).or_errno(EINVAL)?),
             ("inode64" | "noswap", "") => {}
             _ => return Err(unsupported("this option of tmpfs", EINVAL)),
         }
@@ -168,7 +168,7 @@ fn parse_size(text: &str, memory: u64) -> Option<u64> {
 
 pub fn umount(task: &Task, path: UserPath, flags: u32) -> SysResult<()> {
     if flags & !(MNT_FORCE | MNT_DETACH | MNT_EXPIRE | UMOUNT_NOFOLLOW) != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let lookup = if flags & UMOUNT_NOFOLLOW != 0 { Lookup::NO_FOLLOW } else { Lookup::empty() };
     let target = locate_at(task, Fd::CWD, path, lookup)?;
@@ -183,7 +183,7 @@ pub fn umount(task: &Task, path: UserPath, flags: u32) -> SysResult<()> {
 
 pub fn pivot_root(task: &Task, new_root: UserPath, put_old: UserPath) -> SysResult<()> {
     check_may_mount(task)?;
-    let directory = |path| Some(locate(task, path)?).filter(VfsPath::is_directory).ok_or(ENOTDIR);
+    let directory = |path| Some(locate(task, path)?).filter(VfsPath::is_directory).or_errno(ENOTDIR);
     let (new_root, put_old) = (directory(new_root)?, directory(put_old)?);
     let context = task.fs();
     let (namespace, root) = (context.namespace(), context.root());
@@ -197,13 +197,13 @@ pub fn sysfs(task: &Task, option: i32, first: u64, second: UserAddr) -> SysResul
     match option {
         1 => {
             let name = task.read_path(UserPath(UserAddr(first)))?;
-            fs::KINDS.iter().position(|kind| kind.as_bytes() == name).ok_or(EINVAL)
+            fs::KINDS.iter().position(|kind| kind.as_bytes() == name).or_errno(EINVAL)
         }
         2 => {
-            let name = fs::KINDS.get(first as u32 as usize).ok_or(EINVAL)?;
+            let name = fs::KINDS.get(first as u32 as usize).or_errno(EINVAL)?;
             task.write_bytes(second, &[name.as_bytes(), b"\0"].concat()).map(|()| 0)
         }
         3 => Ok(fs::KINDS.len()),
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     }
 }

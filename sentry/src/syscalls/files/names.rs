@@ -30,8 +30,8 @@ pub fn mknodat(task: &Task, at: Fd, path: UserPath, mode: u32, device: u32) -> S
         Some(kind @ (FileKind::CharDevice | FileKind::BlockDevice)) => {
             NewNode::Special(kind, DeviceId::decode(device.into()))
         }
-        Some(FileKind::Directory) => return Err(EPERM),
-        _ => return Err(EINVAL),
+        Some(FileKind::Directory) => return err(EPERM),
+        _ => return err(EINVAL),
     };
     create(task, at, path, node, mode)
 }
@@ -42,7 +42,7 @@ pub fn symlink(task: &Task, target: UserPath, path: UserPath) -> SysResult<()> {
 
 pub fn symlinkat(task: &Task, target: UserPath, at: Fd, path: UserPath) -> SysResult<()> {
     let target = task.read_path(target)?;
-    if target.is_empty() { Err(ENOENT) } else { create(task, at, path, NewNode::Symlink(&target), 0o777) }
+    if target.is_empty() { err(ENOENT) } else { create(task, at, path, NewNode::Symlink(&target), 0o777) }
 }
 
 pub fn link(task: &Task, old: UserPath, new: UserPath) -> SysResult<()> {
@@ -72,7 +72,7 @@ pub fn rmdir(task: &Task, path: UserPath) -> SysResult<()> {
 
 pub fn unlinkat(task: &Task, at: Fd, path: UserPath, flags: AtFlags) -> SysResult<()> {
     if !AtFlags::REMOVEDIR.contains(flags) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     names::remove(task, at, &task.read_path(path)?, !flags.is_empty())
 }
@@ -98,7 +98,7 @@ pub fn renameat2(
         RENAME_NOREPLACE => RenameMode::NoReplace,
         RENAME_EXCHANGE => RenameMode::Exchange,
         RENAME_WHITEOUT => return Err(unsupported("RENAME_WHITEOUT", EINVAL)),
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     };
     names::rename(task, (old_at, &task.read_path(old)?), (new_at, &task.read_path(new)?), mode)
 }

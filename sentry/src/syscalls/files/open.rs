@@ -26,26 +26,26 @@ pub async fn openat2(
     how: UserPtr<OpenHow>,
     size: usize,
 ) -> SysResult<Fd> {
-    let extension = size.checked_sub(size_of::<OpenHow>()).ok_or(EINVAL)?;
+    let extension = size.checked_sub(size_of::<OpenHow>()).or_errno(EINVAL)?;
     if size as u64 > PAGE_SIZE
         || task.read_array(how.at(1)?.addr().cast::<u8>(), extension)?.iter().any(|it| *it != 0)
     {
-        return Err(E2BIG);
+        return err(E2BIG);
     }
     let how = task.read(how)?;
-    let flags = u32::try_from(how.flags).ok().and_then(OpenFlags::from_bits).ok_or(EINVAL)?;
-    let resolve = ResolveFlags::from_bits(how.resolve).ok_or(EINVAL)?;
+    let flags = u32::try_from(how.flags).ok().and_then(OpenFlags::from_bits).or_errno(EINVAL)?;
+    let resolve = ResolveFlags::from_bits(how.resolve).or_errno(EINVAL)?;
     let creates = flags.intersects(OpenFlags::CREAT | OpenFlags::TMPFILE);
     let for_path = OpenFlags::PATH | OpenFlags::DIRECTORY | OpenFlags::NOFOLLOW | OpenFlags::CLOEXEC;
     if how.mode > if creates { mode::ALL.into() } else { 0 }
         || resolve.contains(ResolveFlags::BENEATH | ResolveFlags::IN_ROOT)
         || flags.contains(OpenFlags::PATH) && !for_path.contains(flags)
     {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     // No walk is known beforehand to need no I/O, and the caller must be ready to retry without the flag.
     if resolve.contains(ResolveFlags::CACHED) {
-        return Err(EAGAIN);
+        return err(EAGAIN);
     }
     open_at(task, at, path, flags, how.mode as u32, resolve).await
 }
@@ -71,10 +71,10 @@ pub fn memfd_create(task: &Task, name: UserAddr, flags: u32) -> SysResult<Fd> {
     }
     if flags & !(MFD_CLOEXEC | MFD_ALLOW_SEALING | EXEC_CHOICES) != 0 || flags & EXEC_CHOICES == EXEC_CHOICES
     {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let name = task.read_c_string(name, NAME_MAX - "memfd:".len() + 1);
-    let name = name.map_err(|error| if error == ENAMETOOLONG { EINVAL } else { error })?;
+    let name = name.map_err(|error| if error == ENAMETOOLONG { errno(EINVAL) } else { error })?;
     let seals = match flags {
         _ if flags & MFD_NOEXEC_SEAL != 0 => Seals::EXEC,
         _ if flags & MFD_ALLOW_SEALING != 0 => Seals::empty(),

@@ -26,7 +26,7 @@ pub fn set(task: &Task, file: &File, [kind, id]: [i32; 2]) -> SysResult<()> {
         Ok(Recipient { kind: kind as u32, target })
     });
     if kind as u32 > F_OWNER_PGRP {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     file.owner().set_recipient(task, (id != 0).then_some(found).transpose()?);
     Ok(())
@@ -40,5 +40,5 @@ pub fn get_number(task: &Task, file: &File) -> i32 {
 
 pub fn set_number(task: &Task, file: &File, number: i32) -> SysResult<()> {
     let kind = if number < 0 { F_OWNER_PGRP } else { F_OWNER_PID };
-    set(task, file, [kind as i32, number.checked_abs().ok_or(EINVAL)?])
+    set(task, file, [kind as i32, number.checked_abs().or_errno(EINVAL)?])
 }

@@ -65,7 +65,7 @@ pub fn statx(
     pointer: UserPtr<Statx>,
 ) -> SysResult<()> {
     if mask & STATX__RESERVED != 0 || flags.contains(SYNC_FLAGS) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let found = walk_for_stat(task, at, path, flags)?;
     let file = found.inode().attributes()?;
@@ -149,7 +149,7 @@ pub fn faccessat(task: &Task, at: Fd, path: UserPath, mode: u32) -> SysResult<()
 }
 
 pub fn faccessat2(task: &Task, at: Fd, path: UserPath, mode: u32, flags: AtFlags) -> SysResult<()> {
-    let access = Access::from_bits(mode).ok_or(EINVAL)?;
+    let access = Access::from_bits(mode).or_errno(EINVAL)?;
     let lookup = lookup_for(flags, LOOKUP_FLAGS | AtFlags::EACCESS)?;
     let who =
         if flags.contains(AtFlags::EACCESS) { task.credentials() } else { as_real_user(task.credentials()) };
@@ -162,12 +162,12 @@ pub fn readlink(task: &Task, path: UserPath, buffer: UserAddr, size: i32) -> Sys
 
 pub fn readlinkat(task: &Task, at: Fd, path: UserPath, buffer: UserAddr, size: i32) -> SysResult<usize> {
     if size <= 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let path = task.read_path(path)?;
     let found = Walk::to(task, at, &path, Lookup::NO_FOLLOW | Lookup::EMPTY_PATH)?;
     if found.inode().kind() != FileKind::Symlink {
-        return Err(if path.is_empty() { ENOENT } else { EINVAL });
+        return err(if path.is_empty() { ENOENT } else { EINVAL });
     }
     let mut target = match found.inode().link_target(task)? {
         LinkTarget::Path(target) => target,
@@ -179,6 +179,6 @@ pub fn readlinkat(task: &Task, at: Fd, path: UserPath, buffer: UserAddr, size: i
 
 pub fn ustat(task: &Task, device: u32, out: UserPtr<[u64; 4]>) -> SysResult<()> {
     let device = abi::file::DeviceId::new(device >> 8 & 0xfff, device & 0xff | device >> 12 & 0xf_ff00);
-    let statistics = task.fs().namespace().mount_of(device).ok_or(EINVAL)?.fs().statistics()?;
+    let statistics = task.fs().namespace().mount_of(device).or_errno(EINVAL)?.fs().statistics()?;
     task.write(out, &[statistics.free_blocks & u64::from(u32::MAX), statistics.free_files, 0, 0])
 }

@@ -26,7 +26,7 @@ pub fn ftruncate(task: &Task, fd: Fd, size: i64) -> SysResult<()> {
 pub fn fallocate(task: &Task, fd: Fd, mode: u32, offset: i64, length: i64) -> SysResult<()> {
     let file = task.files().get(fd)?;
     if offset < 0 || length <= 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     match (mode & !FALLOC_FL_KEEP_SIZE, mode & FALLOC_FL_KEEP_SIZE != 0) {
         (0 | FALLOC_FL_UNSHARE_RANGE | FALLOC_FL_ZERO_RANGE, _)
@@ -34,7 +34,7 @@ pub fn fallocate(task: &Task, fd: Fd, mode: u32, offset: i64, length: i64) -> Sy
         | (FALLOC_FL_COLLAPSE_RANGE | FALLOC_FL_INSERT_RANGE, false) => {
             file.allocate(task, mode, offset as u64, length as u64)
         }
-        _ => Err(EOPNOTSUPP),
+        _ => err(EOPNOTSUPP),
     }
 }
 
@@ -50,10 +50,10 @@ pub fn sync_file_range(task: &Task, fd: Fd, offset: i64, length: i64, flags: u32
     let file = task.files().get(fd)?;
     if flags & !SYNC_FILE_RANGE_FLAGS != 0 || offset < 0 || length < 0 || offset.checked_add(length).is_none()
     {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if !matches!(file.location.kind(), FileKind::Regular | FileKind::Directory) {
-        return Err(ESPIPE);
+        return err(ESPIPE);
     }
     // The host starts writing back by itself.
     if flags & SYNC_FILE_RANGE_WAIT_AFTER != 0 { file.sync(true) } else { Ok(()) }
@@ -79,15 +79,15 @@ pub fn syncfs(task: &Task, fd: Fd) -> SysResult<()> {
 /// Advice may be ignored, and the page cache is the host's.
 pub fn fadvise(task: &Task, fd: Fd, _offset: i64, length: i64, advice: u32) -> SysResult<()> {
     if task.files().get(fd)?.location.kind() == FileKind::Fifo {
-        return Err(ESPIPE);
+        return err(ESPIPE);
     }
-    if length < 0 || advice > POSIX_FADV_NOREUSE { Err(EINVAL) } else { Ok(()) }
+    if length < 0 || advice > POSIX_FADV_NOREUSE { err(EINVAL) } else { Ok(()) }
 }
 
 pub fn readahead(task: &Task, fd: Fd, _offset: i64, length: i64) -> SysResult<()> {
     let file = task.files().get(fd)?;
     if !file.flags().readable() {
-        return Err(EBADF);
+        return err(EBADF);
     }
-    if file.content().is_none() || length < 0 { Err(EINVAL) } else { Ok(()) }
+    if file.content().is_none() || length < 0 { err(EINVAL) } else { Ok(()) }
 }

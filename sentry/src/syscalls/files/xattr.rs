@@ -31,8 +31,8 @@ three_forms! {
 
 fn read_name(task: &Task, name: UserAddr) -> SysResult<Vec<u8>> {
     match task.read_c_string(name, XATTR_NAME_MAX as usize + 1) {
-        Err(ENAMETOOLONG) => Err(ERANGE),
-        Ok(name) if name.is_empty() => Err(ERANGE),
+        Err(ENAMETOOLONG) => err(ERANGE),
+        Ok(name) if name.is_empty() => err(ERANGE),
         result => result,
     }
 }
@@ -41,8 +41,8 @@ fn read_name(task: &Task, name: UserAddr) -> SysResult<Vec<u8>> {
 fn deliver(task: &Task, bytes: &[u8], buffer: UserAddr, size: usize) -> SysResult<usize> {
     match bytes.len() {
         length if size == 0 => Ok(length),
-        length if length.min(size + 1) > XATTR_SIZE_MAX as usize => Err(E2BIG),
-        length if length > size => Err(ERANGE),
+        length if length.min(size + 1) > XATTR_SIZE_MAX as usize => err(E2BIG),
+        length if length > size => err(ERANGE),
         length => task.write_bytes(buffer, bytes).map(|()| length),
     }
 }
@@ -67,11 +67,11 @@ fn set_value(
     flags: u32,
 ) -> SysResult<()> {
     if flags & !(XATTR_CREATE | XATTR_REPLACE) != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let name = read_name(task, name)?;
     if size > XATTR_SIZE_MAX as usize {
-        return Err(E2BIG);
+        return err(E2BIG);
     }
     let value = task.read_array(value.cast::<u8>(), size)?;
     xattr::set(task, &file?, &name, &value, flags)

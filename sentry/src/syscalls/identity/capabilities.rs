@@ -14,7 +14,7 @@ fn read_header(task: &Task, header: UserPtr<u32>) -> SysResult<(usize, Pid)> {
     let count = match task.read(header)? {
         _LINUX_CAPABILITY_VERSION_1 => 1,
         _LINUX_CAPABILITY_VERSION_2 | _LINUX_CAPABILITY_VERSION_3 => 2,
-        _ => return task.write(header, &_LINUX_CAPABILITY_VERSION_3).and(Err(EINVAL)),
+        _ => return task.write(header, &_LINUX_CAPABILITY_VERSION_3).and(err(EINVAL)),
     };
     Ok((count, task.read(header.at(1)?)? as Pid))
 }
@@ -23,7 +23,7 @@ pub fn capget(task: &Task, header: UserPtr<u32>, data: UserPtr<Halves>) -> SysRe
     let (count, tid) = match read_header(task, header) {
         // This is how a program asks for the version.
         Ok(_) | Err(EINVAL) if data.is_null() => return Ok(()),
-        Ok((_, ..0)) => return Err(EINVAL),
+        Ok((_, ..0)) => return err(EINVAL),
         result => result?,
     };
     let credentials = task.find_or_self(tid)?.credentials();
@@ -34,7 +34,7 @@ pub fn capget(task: &Task, header: UserPtr<u32>, data: UserPtr<Halves>) -> SysRe
 pub fn capset(task: &Task, header: UserPtr<u32>, data: UserPtr<Halves>) -> SysResult<()> {
     let (count, tid) = read_header(task, header)?;
     if tid != 0 && tid != task.own_tid() {
-        return Err(EPERM);
+        return err(EPERM);
     }
     let halves = task.read_array(data, count)?;
     let [effective, permitted, inheritable] = [0, 1, 2].map(|set| {
@@ -47,7 +47,7 @@ pub fn capset(task: &Task, header: UserPtr<u32>, data: UserPtr<Halves>) -> SysRe
         || !old.permitted.contains(permitted)
         || !permitted.contains(effective)
     {
-        return Err(EPERM);
+        return err(EPERM);
     }
     let ambient = old.ambient & permitted & inheritable;
     task.set_credentials(Credentials {

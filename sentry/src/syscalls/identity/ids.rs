@@ -32,7 +32,7 @@ fn choose(wanted: u32, old: u32, allowed: bool) -> SysResult<u32> {
     match wanted {
         UNCHANGED => Ok(old),
         _ if allowed => Ok(wanted),
-        _ => Err(EPERM),
+        _ => err(EPERM),
     }
 }
 
@@ -41,7 +41,7 @@ fn set_id(task: &Task, kind: Kind, id: u32) -> SysResult<()> {
     let rule = |old: Ids, privileged| match id {
         _ if privileged => Ok(Ids::all(id)),
         _ if id == old.real || id == old.saved => Ok(Ids { effective: id, fs: id, ..old }),
-        _ => Err(EPERM),
+        _ => err(EPERM),
     };
     change(task, kind, rule).map(drop)
 }
@@ -156,7 +156,7 @@ pub fn getgroups(task: &Task, room: i32, list: UserPtr<Gid>) -> SysResult<usize>
     match usize::try_from(room) {
         Ok(0) => {}
         Ok(room) if room >= groups.len() => task.write_array(list, &groups)?,
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     }
     Ok(groups.len())
 }
@@ -166,10 +166,10 @@ pub fn setgroups(task: &Task, count: u32, list: UserPtr<Gid>) -> SysResult<()> {
     credentials.require_locally(Caps::SETGID)?;
     // Dropping a group can grant access, so the namespace's maker must have been allowed to.
     if !credentials.namespace.allows_setgroups() || credentials.namespace.gids.extents().is_empty() {
-        return Err(EPERM);
+        return err(EPERM);
     }
     if count as usize > MAX_GROUPS {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let mut groups = task.read_array(list, count as usize)?;
     for gid in &mut groups {

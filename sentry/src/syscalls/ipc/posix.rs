@@ -14,7 +14,7 @@ use platform::runtime::Instant;
 const PRIORITIES: u32 = 32_768;
 
 fn queue_of(file: &File) -> SysResult<&Queue> {
-    Ok(&file.downcast::<OpenQueue>().ok_or(EBADF)?.0)
+    Ok(&file.downcast::<OpenQueue>().or_errno(EBADF)?.0)
 }
 
 fn read_deadline(task: &Task, time: UserPtr<Timespec>) -> SysResult<Option<Instant>> {
@@ -47,10 +47,10 @@ pub async fn send(
 ) -> SysResult<()> {
     let deadline = read_deadline(task, time)?;
     if priority >= PRIORITIES {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
-    let file = Some(task.files().get(fd)?).filter(|file| file.flags().writable()).ok_or(EBADF)?;
-    let queue = Some(queue_of(&file)?).filter(|queue| size <= queue.max_size).ok_or(EMSGSIZE)?;
+    let file = Some(task.files().get(fd)?).filter(|file| file.flags().writable()).or_errno(EBADF)?;
+    let queue = Some(queue_of(&file)?).filter(|queue| size <= queue.max_size).or_errno(EMSGSIZE)?;
     queue.send(task, &file, task.read_array(message, size as usize)?, priority, deadline).await
 }
 
@@ -63,8 +63,8 @@ pub async fn receive(
     time: UserPtr<Timespec>,
 ) -> SysResult<usize> {
     let deadline = read_deadline(task, time)?;
-    let file = Some(task.files().get(fd)?).filter(|file| file.flags().readable()).ok_or(EBADF)?;
-    let queue = Some(queue_of(&file)?).filter(|queue| room >= queue.max_size).ok_or(EMSGSIZE)?;
+    let file = Some(task.files().get(fd)?).filter(|file| file.flags().readable()).or_errno(EBADF)?;
+    let queue = Some(queue_of(&file)?).filter(|queue| room >= queue.max_size).or_errno(EMSGSIZE)?;
     let (message, priority) = queue.receive(task, &file, deadline).await?;
     task.write_optional(priority_out, &priority)?;
     task.write_bytes(buffer, &message).map(|()| message.len())
@@ -80,7 +80,7 @@ pub fn notify(task: &Task, fd: Fd, event: UserPtr<SigEvent>) -> SysResult<()> {
                 (task.read(UserAddr(event.value).cast())?, task.files().get(Fd(event.signal))?);
             crate::net::netlink::check_file(&socket).map(|()| Notice::Cookie(socket, cookie))
         }
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     };
     let notice = task.read_optional(event)?.map(decode).transpose()?;
     let file = task.files().get(fd)?;
@@ -95,7 +95,7 @@ pub fn exchange_attributes(
 ) -> SysResult<()> {
     let flags = task.read_optional(new)?.map(|new| new.flags);
     if flags.is_some_and(|flags| flags & !i64::from(OpenFlags::NONBLOCK.bits()) != 0) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let file = task.files().get(fd)?;
     let attributes = queue_of(&file)?.describe(&file);

@@ -14,7 +14,7 @@ fn naming(id: i32, command: i32, [by_index, by_any_index]: [i32; 2]) -> SysResul
         STAT => Ok(Naming::Id(id)),
         _ if command == by_index => Ok(Naming::Index(id)),
         _ if command == by_any_index => Ok(Naming::AnyIndex(id)),
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     }
 }
 
@@ -39,7 +39,7 @@ pub async fn msgrcv(
     flags: u32,
 ) -> SysResult<usize> {
     if room < 0 || flags & MSG_COPY != 0 && flags & (MSG_EXCEPT | NOWAIT) != NOWAIT {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let message = task.ipc().receive(task, id, room as u64, kind, flags).await?;
     task.write_bytes(out, &message).map(|()| message.len() - size_of::<i64>())
@@ -48,7 +48,7 @@ pub async fn msgrcv(
 pub fn msgctl(task: &Task, id: i32, command: i32, buffer: UserAddr) -> SysResult<i32> {
     let ipc = task.ipc();
     match command {
-        _ if id < 0 => Err(EINVAL),
+        _ if id < 0 => err(EINVAL),
         RMID => ipc.remove_queue(task, id).map(|()| 0),
         SET => ipc.change_queue(task, id, &task.read(buffer.cast())?).map(|()| 0),
         INFO | MSG_INFO => {
@@ -91,12 +91,12 @@ pub async fn semtimedop(
 ) -> SysResult<()> {
     let timeout = task.read_optional(timeout)?;
     if u64::from(count) > task.ipc().limits().semopm {
-        return Err(E2BIG);
+        return err(E2BIG);
     }
     let _charge =
-        task.kernel.budget.charge(u64::from(count) * size_of::<Operation>() as u64).ok_or(ENOMEM)?;
+        task.kernel.budget.charge(u64::from(count) * size_of::<Operation>() as u64).or_errno(ENOMEM)?;
     let operations =
-        Some(task.read_array(operations, count as usize)?).filter(|_| count > 0).ok_or(EINVAL)?;
+        Some(task.read_array(operations, count as usize)?).filter(|_| count > 0).or_errno(EINVAL)?;
     semaphores::operate(
         task,
         id,
@@ -109,7 +109,7 @@ pub async fn semtimedop(
 pub fn semctl(task: &Task, id: i32, index: i32, command: i32, argument: UserAddr) -> SysResult<i32> {
     let ipc = task.ipc();
     match command {
-        _ if id < 0 => Err(EINVAL),
+        _ if id < 0 => err(EINVAL),
         RMID => ipc.remove_set(task, id).map(|()| 0),
         SET => ipc.change_set(task, id, &task.read(argument.cast())?).map(|()| 0),
         GETVAL | GETPID | GETNCNT | GETZCNT => ipc.query_semaphore(task, id, index, command),
@@ -157,7 +157,7 @@ pub fn shmctl(task: &Task, id: i32, command: i32, buffer: UserAddr) -> SysResult
     let ipc = task.ipc();
     let highest_index = |()| ipc.segments.lock().highest_index();
     match command {
-        _ if id < 0 => Err(EINVAL),
+        _ if id < 0 => err(EINVAL),
         RMID => ipc.remove_segment(task, id).map(|()| 0),
         SET => ipc.change_segment(task, id, &task.read(buffer.cast())?).map(|()| 0),
         SHM_LOCK | SHM_UNLOCK => ipc.lock_segment(task, id, command == SHM_LOCK).map(|()| 0),

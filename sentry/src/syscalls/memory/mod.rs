@@ -42,25 +42,25 @@ async fn mmap(
     offset: u64,
 ) -> SysResult<UserAddr> {
     if !is_page_aligned(offset) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let file = if flags.contains(MapFlags::ANONYMOUS) { None } else { Some((task.files().get(fd)?, offset)) };
     if flags.contains(MapFlags::HUGETLB) {
-        return Err(if file.is_some() { EINVAL } else { unsupported("MAP_HUGETLB", ENOMEM) });
+        return err(if file.is_some() { EINVAL } else { unsupported("MAP_HUGETLB", ENOMEM) });
     }
     if length == 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
-    let size = page_up(length).filter(|size| *size <= platform::GUEST_TOP).ok_or(ENOMEM)?;
+    let size = page_up(length).filter(|size| *size <= platform::GUEST_TOP).or_errno(ENOMEM)?;
     match flags.bits() & raw::MAP_TYPE {
         raw::MAP_SHARED | raw::MAP_PRIVATE => {}
         raw::MAP_SHARED_VALIDATE if file.is_some() => {
-            _ = MapFlags::from_bits(flags.bits()).ok_or(EOPNOTSUPP)?
+            _ = MapFlags::from_bits(flags.bits()).or_errno(EOPNOTSUPP)?
         }
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     }
     if file.is_some() && offset.checked_add(size).is_none_or(|end| end > i64::MAX as u64) {
-        return Err(EOVERFLOW);
+        return err(EOVERFLOW);
     }
     if flags.contains(MapFlags::LOCKED) {
         check_may_lock(task)?;
@@ -74,14 +74,16 @@ async fn munmap(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {
     let range = page_range(address, length)
         .ok()
         .filter(|range| !range.is_empty() && range.end < crate::arch::USER_ADDRESS_END);
-    task.memory()?.unmap(task, range.ok_or(EINVAL)?).await
+    task.memory()?.unmap(task, range.or_errno(EINVAL)?).await
 }
 
 async fn mprotect(task: &Task, address: UserAddr, length: u64, protection: Protection) -> SysResult<()> {
     match page_range(address, length)? {
         range if range.is_empty() => Ok(()),
         range => {
-            task.memory()?.protect(task, range, Protection::from_bits(protection.bits()).ok_or(EINVAL)?).await
+            task.memory()?
+                .protect(task, range, Protection::from_bits(protection.bits()).or_errno(EINVAL)?)
+                .await
         }
     }
 }
@@ -94,13 +96,14 @@ async fn mremap(
     flags: RemapFlags,
     target: UserAddr,
 ) -> SysResult<UserAddr> {
-    let old = page_range(address, old_length).map_err(|_| EINVAL)?;
-    let size = page_up(new_length).filter(|size| (1..=platform::GUEST_TOP).contains(size)).ok_or(EINVAL)?;
+    let old = page_range(address, old_length).or_errno(EINVAL)?;
+    let size =
+        page_up(new_length).filter(|size| (1..=platform::GUEST_TOP).contains(size)).or_errno(EINVAL)?;
     let consistent = RemapFlags::all().contains(flags)
         && (flags.is_empty() || flags.contains(RemapFlags::MAYMOVE))
         && (!flags.contains(RemapFlags::DONTUNMAP) || size == old.end - old.start);
     if !consistent {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     task.memory()?.remap(task, old, size, flags, target.0).await.map(UserAddr)
 }
@@ -110,7 +113,7 @@ async fn brk(task: &Task, address: UserAddr) -> SysResult<UserAddr> {
 }
 
 async fn madvise(task: &Task, address: UserAddr, length: u64, advice: u32) -> SysResult<()> {
-    let range = page_range(address, length).map_err(|_| EINVAL)?;
+    let range = page_range(address, length).or_errno(EINVAL)?;
     match advice {
         raw::MADV_POPULATE_READ => Box::pin(crate::mm::populate(task, range, Protection::READ)).await,
         raw::MADV_POPULATE_WRITE => Box::pin(crate::mm::populate(task, range, Protection::WRITE)).await,
@@ -121,7 +124,7 @@ async fn madvise(task: &Task, address: UserAddr, length: u64, advice: u32) -> Sy
 fn msync(task: &Task, address: UserAddr, length: u64, flags: u32) -> SysResult<()> {
     let modes = raw::MS_SYNC | raw::MS_ASYNC;
     if flags & !(modes | raw::MS_INVALIDATE) != 0 || flags & modes == modes {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     task.memory()?.sync(
         page_range(address, length)?,
@@ -151,20 +154,20 @@ async fn remap_file_pages(
     _flags: u64,
 ) -> SysResult<()> {
     let (address, size, memory) = (page_down(address), page_down(size), task.memory()?);
-    let end = address.checked_add(size).filter(|_| size > 0 && unused == 0).ok_or(EINVAL)?;
+    let end = address.checked_add(size).filter(|_| size > 0 && unused == 0).or_errno(EINVAL)?;
     let offset =
         page.checked_mul(abi::memory::PAGE_SIZE).filter(|it| it.saturating_add(size) <= i64::MAX as u64);
     let look = |address| {
         let found = memory.with_vma(address, |vma| {
             Some((vma.file.as_ref().filter(|_| vma.is_shared())?.file.clone(), vma.protection))
         });
-        found.flatten().ok_or(EINVAL)
+        found.flatten().or_errno(EINVAL)
     };
     let ((file, protection), (last_file, _)) = (look(address)?, look(end - 1)?);
     if !Arc::ptr_eq(&file, &last_file) || !memory.is_mapped(address..end) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
-    let (flags, file) = (MapFlags::SHARED | MapFlags::FIXED, Some((file, offset.ok_or(EINVAL)?)));
+    let (flags, file) = (MapFlags::SHARED | MapFlags::FIXED, Some((file, offset.or_errno(EINVAL)?)));
     memory.map(task, MapRequest { address, size, protection, flags, file }).await.map(drop)
 }
 
@@ -177,7 +180,7 @@ fn check_may_lock(task: &Task) -> SysResult<()> {
 }
 
 fn set_locked(task: &Task, address: UserAddr, length: u64, locked: bool) -> SysResult<std::ops::Range<u64>> {
-    let range = page_down(address.0)..address.0.checked_add(length).and_then(page_up).ok_or(EINVAL)?;
+    let range = page_down(address.0)..address.0.checked_add(length).and_then(page_up).or_errno(EINVAL)?;
     task.memory()?.set_locked(task, range.clone(), locked).map(|()| range)
 }
 
@@ -187,7 +190,7 @@ async fn mlock(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {
 
 async fn mlock2(task: &Task, address: UserAddr, length: u64, flags: u32) -> SysResult<()> {
     if flags & !raw::MLOCK_ONFAULT != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     check_may_lock(task)?;
     let range = set_locked(task, address, length, true)?;
@@ -201,7 +204,7 @@ fn munlock(task: &Task, address: UserAddr, length: u64) -> SysResult<()> {
 fn mlockall(task: &Task, flags: u32) -> SysResult<()> {
     let scopes = raw::MCL_CURRENT | raw::MCL_FUTURE;
     if flags & scopes == 0 || flags & !(scopes | raw::MCL_ONFAULT) != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     check_may_lock(task)?;
     task.memory()?.set_all_locked(

@@ -25,7 +25,7 @@ fn read_mask(task: &Task, mask: UserPtr<u64>, size: u64) -> SysResult<(bool, boo
     if mask.is_null() || bits == 0 {
         return Ok((false, false));
     }
-    let count = Some(bits).filter(|bits| *bits <= MAX_MASK_BITS).ok_or(EINVAL)?.div_ceil(64);
+    let count = Some(bits).filter(|bits| *bits <= MAX_MASK_BITS).or_errno(EINVAL)?.div_ceil(64);
     let mut words = task.read_array(mask, count as usize)?;
     words[count as usize - 1] &= u64::MAX >> (count * 64 - bits);
     Ok((words[0] & 1 != 0, words[0] > 1 || words[1..].iter().any(|word| *word != 0)))
@@ -34,12 +34,12 @@ fn read_mask(task: &Task, mask: UserPtr<u64>, size: u64) -> SysResult<(bool, boo
 fn read_policy(task: &Task, mode: u32, mask: UserPtr<u64>, size: u64) -> SysResult<u16> {
     let (kind, numbering) = (mode & !NUMBERING, mode & NUMBERING);
     if kind > PREFERRED_MANY || numbering == NUMBERING {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     match (kind, read_mask(task, mask, size)?) {
         (DEFAULT, (false, false)) => Ok(DEFAULT as u16),
         (PREFERRED | LOCAL, (false, false)) if numbering == 0 => Ok(LOCAL as u16),
-        (DEFAULT | LOCAL, _) | (_, (false, _)) => Err(EINVAL),
+        (DEFAULT | LOCAL, _) | (_, (false, _)) => err(EINVAL),
         _ => Ok(mode as u16),
     }
 }
@@ -58,15 +58,15 @@ pub fn get_mempolicy(
 ) -> SysResult<()> {
     const INTERLEAVE: u32 = 3;
     if !mask.is_null() && !(1..=MAX_MASK_BITS + 1).contains(&size) || flags > WANTS_ALLOWED {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let policy = u32::from(match flags & BY_ADDRESS {
-        0 if address != 0 && flags != WANTS_ALLOWED => return Err(EINVAL),
+        0 if address != 0 && flags != WANTS_ALLOWED => return err(EINVAL),
         0 => task.scheduling.lock().memory_policy,
-        _ => task.memory()?.with_vma(address, |vma| vma.vm_flags.policy()).ok_or(EFAULT)?,
+        _ => task.memory()?.with_vma(address, |vma| vma.vm_flags.policy()).or_errno(EFAULT)?,
     });
     if flags == WANTS_NODE && policy & !NUMBERING != INTERLEAVE {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     task.write_optional(mode, &if flags & (WANTS_NODE | WANTS_ALLOWED) == 0 { policy } else { 0 })?;
     if mask.is_null() {
@@ -79,7 +79,7 @@ pub fn get_mempolicy(
 
 fn check_moving(task: &Task, flags: u32, allowed: u32) -> SysResult<()> {
     if flags & !allowed != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if flags & MOVE_ALL == 0 { Ok(()) } else { task.credentials().require(Caps::SYS_NICE) }
 }
@@ -96,12 +96,12 @@ pub async fn mbind(
     const STRICT: u32 = 1;
     let policy = read_policy(task, mode, mask, size)?;
     check_moving(task, flags, STRICT | MOVE | MOVE_ALL)?;
-    let range = page_range(address, length).or(Err(EINVAL))?;
-    task.memory()?.mark(task, range, |vm_flags| vm_flags.set_policy(policy)).await.or(Err(EFAULT))
+    let range = page_range(address, length).or_errno(EINVAL)?;
+    task.memory()?.mark(task, range, |vm_flags| vm_flags.set_policy(policy)).await.or_errno(EFAULT)
 }
 
 fn inspect(task: &Task, pid: Pid) -> SysResult<Arc<Task>> {
-    Some(task.find_or_self(pid)?).filter(|target| task.may_inspect(target, false)).ok_or(EPERM)
+    Some(task.find_or_self(pid)?).filter(|target| task.may_inspect(target, false)).or_errno(EPERM)
 }
 
 pub fn migrate_pages(
@@ -114,9 +114,9 @@ pub fn migrate_pages(
     let (_, to) = (read_mask(task, from, size)?, read_mask(task, to, size)?);
     inspect(task, pid)?;
     match to {
-        (true, true) if !task.credentials().has(Caps::SYS_NICE) => Err(EPERM),
+        (true, true) if !task.credentials().has(Caps::SYS_NICE) => err(EPERM),
         (true, _) => Ok(()),
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     }
 }
 
@@ -134,7 +134,7 @@ pub fn move_pages(
     for index in 0..count {
         let page = page_down(task.read(pages.at(index)?)?);
         if !nodes.is_null() && task.read(nodes.at(index)?)? != 0 {
-            return Err(ENODEV);
+            return err(ENODEV);
         }
         let node = match target.residence(page..page.saturating_add(PAGE_SIZE)).as_deref() {
             Ok([1]) => 0,

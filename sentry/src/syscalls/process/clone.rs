@@ -16,7 +16,7 @@ const FIRST_ARGUMENTS_SIZE: usize = 64;
 async fn start_child(task: &Task, arguments: CloneArguments) -> SysResult<Pid> {
     let flags = CloneFlags::from_bits_retain(arguments.flags);
     if flags.contains(CloneFlags::PIDFD) && flags.intersects(CloneFlags::THREAD | CloneFlags::DETACHED) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let request = CloneRequest {
         flags,
@@ -82,7 +82,7 @@ pub async fn clone(
 ) -> SysResult<Pid> {
     let (flags, exit_signal) = (u64::from(flags) & !EXIT_SIGNAL_MASK, u64::from(flags) & EXIT_SIGNAL_MASK);
     if CloneFlags::from_bits_retain(flags).contains(CloneFlags::PIDFD | CloneFlags::PARENT_SETTID) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     start_child(
         task,
@@ -102,25 +102,25 @@ pub async fn clone(
 
 pub async fn clone3(task: &Task, address: UserAddr, size: usize) -> SysResult<Pid> {
     if size > abi::memory::PAGE_SIZE as usize {
-        return Err(E2BIG);
+        return err(E2BIG);
     }
     if size < FIRST_ARGUMENTS_SIZE {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let mut bytes = vec![0; size.max(size_of::<CloneArguments>())];
     task.read_bytes(address, &mut bytes[..size])?;
-    let (arguments, unknown) = CloneArguments::read_from_prefix(&bytes).map_err(|_| EINVAL)?;
+    let (arguments, unknown) = CloneArguments::read_from_prefix(&bytes).or_errno(EINVAL)?;
     if unknown.iter().any(|byte| *byte != 0) {
-        return Err(E2BIG);
+        return err(E2BIG);
     }
-    let flags = CloneFlags::from_bits(arguments.flags).ok_or(EINVAL)?;
+    let flags = CloneFlags::from_bits(arguments.flags).or_errno(EINVAL)?;
     if flags.contains(CloneFlags::DETACHED)
         || arguments.exit_signal > EXIT_SIGNAL_MASK
         || arguments.exit_signal != 0 && flags.intersects(CloneFlags::THREAD | CloneFlags::PARENT)
         || (arguments.stack == 0) != (arguments.stack_size == 0)
         || (arguments.set_tid == 0) != (arguments.set_tid_size == 0)
     {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if arguments.set_tid != 0 && !flags.contains(CloneFlags::NEWUSER) {
         let require = |capability| task.require_over(&task.namespaces().pids_for_children.ns, capability);
@@ -138,7 +138,7 @@ pub fn unshare(task: &Task, flags: CloneFlags) -> SysResult<()> {
     if !(whole_process | resources | CloneFlags::NAMESPACES).contains(flags)
         || flags.intersects(whole_process) && task.process.state.lock().threads.len() > 1
     {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let mut ns_set = NsSet::of(task);
     if flags.intersects(CloneFlags::FS | CloneFlags::NEWUSER) {
@@ -160,20 +160,20 @@ pub fn setns(task: &Task, fd: Fd, flags: u32) -> SysResult<()> {
     let mut ns_set = NsSet::of(task);
     if let Some(NamespaceFile { namespace, .. }) = file.downcast() {
         if !flags.is_empty() && flags != namespace.kind().flag() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         ns_set.join(task, namespace.clone())?;
     } else {
-        let (process, _) = PidFd::resolve(task, fd).or(Err(EINVAL))?;
+        let (process, _) = PidFd::resolve(task, fd).or_errno(EINVAL)?;
         if flags.is_empty() || !(CloneFlags::NAMESPACES - CloneFlags::NEWTIME).contains(flags) {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
-        let target = process.leader().ok_or(ESRCH)?;
+        let target = process.leader().or_errno(ESRCH)?;
         let namespaces = NamespaceKind::ALL.map(|kind| target.namespace(kind));
         // Asked afterwards, since a task that exits falls back to the first namespaces.
         target.memory()?;
         if !task.may_inspect(&target, false) {
-            return Err(EPERM);
+            return err(EPERM);
         }
         for namespace in namespaces.into_iter().filter(|namespace| flags.contains(namespace.kind().flag())) {
             ns_set.join(task, namespace)?;

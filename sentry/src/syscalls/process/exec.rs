@@ -26,14 +26,14 @@ pub async fn execveat(
 ) -> SysResult<()> {
     let path = task.read_path(path)?;
     if flags & !(AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW) != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let mut lookup = Lookup::empty();
     lookup.set(Lookup::EMPTY_PATH, flags & AT_EMPTY_PATH != 0);
     lookup.set(Lookup::NO_FOLLOW, flags & AT_SYMLINK_NOFOLLOW != 0);
     let location = vfs::resolve(task, at, &path, lookup)?;
     if location.inode().kind() == FileKind::Symlink {
-        return Err(ELOOP);
+        return err(ELOOP);
     }
     let name = if path.is_empty() { exec::base_name(&location.path(task)) } else { exec::base_name(&path) };
     let path = if at == Fd::CWD || path.starts_with(b"/") {

@@ -24,7 +24,7 @@ pub fn getpgid(task: &Task, pid: Pid) -> SysResult<Pid> {
 
 pub fn setpgid(task: &Task, pid: Pid, group: Pid) -> SysResult<()> {
     if group < 0 || group == 0 && pid < 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let pid = if pid == 0 { task.process.pid } else { task.pid_from_user(pid)? };
     // No group has the id 0.

@@ -24,7 +24,7 @@ pub async fn futex(
         let clock = if is_realtime { Clock::REALTIME } else { Clock::monotonic(task.kernel) };
         timeout().map(|time| time.map(|time| clock.instant_of(time)))
     };
-    let bits = if last == 0 { Err(EINVAL) } else { Ok(last) };
+    let bits = if last == 0 { err(EINVAL) } else { Ok(last) };
     let (futexes, counts) = (&task.kernel.futexes, [value as i32, fourth.0 as i32]);
     // Linux wakes one waiter even when it is asked for none.
     let [first_limit, second_limit] = counts.map(|count| count.max(1) as usize);
@@ -39,7 +39,7 @@ pub async fn futex(
                 .await
                 .map(|()| 0)
         }
-        _ if operation & FUTEX_CLOCK_REALTIME != 0 && command != FUTEX_LOCK_PI2 => Err(ENOSYS),
+        _ if operation & FUTEX_CLOCK_REALTIME != 0 && command != FUTEX_LOCK_PI2 => err(ENOSYS),
         FUTEX_LOCK_PI | FUTEX_LOCK_PI2 => {
             let deadline = deadline()?;
             Box::pin(futexes.lock(task, word(address)?, deadline)).await.map(|()| 0)
@@ -47,7 +47,7 @@ pub async fn futex(
         FUTEX_TRYLOCK_PI => Box::pin(futexes.try_lock(task, word(address)?)).await.map(|()| 0),
         FUTEX_UNLOCK_PI => Box::pin(futexes.unlock(task, word(address)?)).await.map(|()| 0),
         FUTEX_CMP_REQUEUE_PI => {
-            let [Ok(1), Ok(to_move)] = counts.map(usize::try_from) else { return Err(EINVAL) };
+            let [Ok(1), Ok(to_move)] = counts.map(usize::try_from) else { return err(EINVAL) };
             futexes.requeue_to_lock(task, [word(address)?, word(other)?], last, 1 + to_move)
         }
         FUTEX_WAIT => {
@@ -62,7 +62,7 @@ pub async fn futex(
             }
         }
         FUTEX_REQUEUE | FUTEX_CMP_REQUEUE => {
-            let [Ok(to_wake), Ok(to_move)] = counts.map(usize::try_from) else { return Err(EINVAL) };
+            let [Ok(to_wake), Ok(to_move)] = counts.map(usize::try_from) else { return err(EINVAL) };
             futexes.requeue(
                 task,
                 [word(address)?, word(other)?],
@@ -90,20 +90,20 @@ pub async fn futex_waitv(
     clock: u32,
 ) -> SysResult<usize> {
     if flags != 0 || entries.is_null() || !(1..=FUTEX_WAITV_MAX).contains(&count) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let clock = match clock {
         CLOCK_REALTIME => Clock::REALTIME,
         _ if clock == CLOCK_MONOTONIC || timeout.is_null() => Clock::monotonic(task.kernel),
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     };
     let deadline =
         task.read_optional(timeout)?.map(Timespec::to_duration).transpose()?.map(|it| clock.instant_of(it));
     let decode = |[expected, address, flags]: [u64; 3]| {
         if flags & !u64::from(FUTEX2_PRIVATE) != FUTEX2_SIZE_U32.into() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
-        let expected = u32::try_from(expected).or(Err(EINVAL))?;
+        let expected = u32::try_from(expected).or_errno(EINVAL)?;
         Ok((Futex::new(task, UserAddr(address), flags & u64::from(FUTEX2_PRIVATE) != 0)?, expected))
     };
     let futexes =
@@ -125,7 +125,7 @@ async fn operate(task: &Task, futex: Futex, encoded: u32) -> SysResult<bool> {
         FUTEX_OP_OR => |old, operand| old | operand,
         FUTEX_OP_ANDN => |old, operand| old & !operand,
         FUTEX_OP_XOR => |old, operand| old ^ operand,
-        _ => return Err(ENOSYS),
+        _ => return err(ENOSYS),
     };
     let order = (update_word(task, futex.address, |old| Some(change(old, operand))).await? as i32)
         .cmp(&twelve_bits(0));
@@ -136,6 +136,6 @@ async fn operate(task: &Task, futex: Futex, encoded: u32) -> SysResult<bool> {
         FUTEX_OP_CMP_LE => order.is_le(),
         FUTEX_OP_CMP_GT => order.is_gt(),
         FUTEX_OP_CMP_GE => order.is_ge(),
-        _ => return Err(ENOSYS),
+        _ => return err(ENOSYS),
     })
 }

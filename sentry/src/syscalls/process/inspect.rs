@@ -16,22 +16,22 @@ fn transfer(
     copy: fn(&mut UserBuffer, &platform::Thread, u64, &mut [u8]) -> SysResult<usize>,
 ) -> SysResult<usize> {
     if flags != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let mut buffer = UserBuffer::vectored(task, local, local_count)?;
     if buffer.room() == 0 {
         return Ok(0);
     }
-    let count = Some(remote_count).filter(|count| *count <= MAX_SEGMENTS).ok_or(EINVAL)?;
+    let count = Some(remote_count).filter(|count| *count <= MAX_SEGMENTS).or_errno(EINVAL)?;
     let segments = task.read_array::<[u64; 2]>(remote.cast(), count)?;
     if segments.iter().any(|[_, length]| *length > i64::MAX as u64) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let target = task.kernel.tasks.lock().task(task.pid_from_user(pid)?)?;
     // In this order, the thread cannot belong to a later program than the one that is checked.
     let thread = target.thread()?;
     if !task.may_inspect(&target, false) {
-        return Err(EPERM);
+        return err(EPERM);
     }
     let mut done = 0;
     for [mut address, mut left] in segments {
@@ -41,7 +41,7 @@ fn transfer(
                 Ok(count @ 1..) => {
                     (done, address, left) = (done + count, address + count as u64, left - count as u64)
                 }
-                _ => return if done == 0 { Err(EFAULT) } else { Ok(done) },
+                _ => return if done == 0 { err(EFAULT) } else { Ok(done) },
             }
         }
     }
@@ -103,7 +103,7 @@ pub fn kcmp(task: &Task, first: Pid, second: Pid, kind: u32, first_fd: Fd, secon
     let find = |pid| task.kernel.tasks.lock().task(task.pid_from_user(pid)?);
     let (first, second) = (find(first)?, find(second)?);
     if !task.may_inspect(&first, false) || !task.may_inspect(&second, false) {
-        return Err(EPERM);
+        return err(EPERM);
     }
     let rank = |target: &Task, fd| {
         Ok(match kind {

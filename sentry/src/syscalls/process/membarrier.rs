@@ -17,16 +17,16 @@ pub async fn membarrier(task: &Task, command: u32, flags: u32) -> SysResult<u32>
     let has_registered =
         |memory: &crate::mm::MemoryManager| memory.barriers.load(Ordering::SeqCst) & command != 0;
     match command {
-        _ if flags != 0 => return Err(EINVAL),
+        _ if flags != 0 => return err(EINVAL),
         QUERY => return Ok(GLOBAL | EXPEDITED | EXPEDITED << 1),
         GLOBAL => stop_each(task, |_| true).await?,
         GLOBAL_EXPEDITED => stop_each(task, has_registered).await?,
-        PRIVATE | PRIVATE_SYNC_CORE if !has_registered(&memory) => return Err(EPERM),
+        PRIVATE | PRIVATE_SYNC_CORE if !has_registered(&memory) => return err(EPERM),
         PRIVATE | PRIVATE_SYNC_CORE => stop_each(task, |other| std::ptr::eq(other, &*memory)).await?,
         _ if command.is_power_of_two() && command >> 1 & EXPEDITED != 0 => {
             memory.barriers.fetch_or(command >> 1, Ordering::SeqCst);
         }
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     }
     Ok(0)
 }

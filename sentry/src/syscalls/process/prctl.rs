@@ -12,8 +12,7 @@ pub fn prctl(task: &Task, option: u32, second: u64, third: u64, fourth: u64, fif
     let (process, address) = (&task.process, UserAddr(second));
     match option {
         PR_SET_PDEATHSIG => {
-            process.family.lock().parent_death_signal =
-                Signal::or_none(second.try_into().map_err(|_| EINVAL)?)?
+            process.family.lock().parent_death_signal = Signal::or_none(second.try_into().or_errno(EINVAL)?)?
         }
         PR_GET_PDEATHSIG => {
             let signal = process.family.lock().parent_death_signal;
@@ -56,11 +55,16 @@ pub fn prctl(task: &Task, option: u32, second: u64, third: u64, fourth: u64, fif
 }
 
 fn boolean(value: u64) -> SysResult<bool> {
-    if value <= 1 { Ok(value == 1) } else { Err(EINVAL) }
+    if value <= 1 { Ok(value == 1) } else { err(EINVAL) }
 }
 
 fn capability(number: u64) -> SysResult<Caps> {
-    number.try_into().ok().and_then(|number| 1u64.checked_shl(number)).and_then(Caps::from_bits).ok_or(EINVAL)
+    number
+        .try_into()
+        .ok()
+        .and_then(|number| 1u64.checked_shl(number))
+        .and_then(Caps::from_bits)
+        .or_errno(EINVAL)
 }
 
 fn on_credentials(credentials: &mut Credentials, option: u32, arguments: [u64; 4]) -> SysResult<u64> {
@@ -74,7 +78,7 @@ fn on_credentials(credentials: &mut Credentials, option: u32, arguments: [u64; 4
             credentials.secure_bits = if bits & secure::KEEP_CAPS << 1 == 0 {
                 bits & !secure::KEEP_CAPS | keep
             } else {
-                return Err(EPERM);
+                return err(EPERM);
             };
         }
         (PR_GET_SECUREBITS, _) => return Ok(bits.into()),
@@ -82,7 +86,7 @@ fn on_credentials(credentials: &mut Credentials, option: u32, arguments: [u64; 4
             let locks = bits & secure::ALL << 1;
             let changeable = (secure::ALL | secure::ALL << 1) & !(locks | locks >> 1);
             if (new ^ u64::from(bits)) & !u64::from(changeable) != 0 {
-                return Err(EPERM);
+                return err(EPERM);
             }
             credentials.require_locally(Caps::SETPCAP)?;
             credentials.secure_bits = new as u32;
@@ -94,7 +98,7 @@ fn on_credentials(credentials: &mut Credentials, option: u32, arguments: [u64; 4
             credentials.require_locally(Caps::SETPCAP)?;
             credentials.bounding -= capability(number)?;
         }
-        (PR_CAP_AMBIENT, [action, number, 0, 0]) => match action.try_into().map_err(|_| EINVAL)? {
+        (PR_CAP_AMBIENT, [action, number, 0, 0]) => match action.try_into().or_errno(EINVAL)? {
             PR_CAP_AMBIENT_CLEAR_ALL if number == 0 => credentials.ambient = Caps::empty(),
             PR_CAP_AMBIENT_IS_SET => return Ok(credentials.ambient.contains(capability(number)?).into()),
             PR_CAP_AMBIENT_LOWER => credentials.ambient -= capability(number)?,
@@ -102,11 +106,11 @@ fn on_credentials(credentials: &mut Credentials, option: u32, arguments: [u64; 4
                 if !(credentials.permitted & credentials.inheritable).contains(capability(number)?)
                     || bits & secure::NO_AMBIENT_RAISE != 0
                 {
-                    return Err(EPERM);
+                    return err(EPERM);
                 }
                 credentials.ambient |= capability(number)?;
             }
-            _ => return Err(EINVAL),
+            _ => return err(EINVAL),
         },
         _ => return Err(unsupported("this prctl option", EINVAL)),
     }

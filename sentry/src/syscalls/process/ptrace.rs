@@ -20,12 +20,12 @@ pub async fn ptrace(task: &Task, request: u64, tid: Pid, address: u64, data: Use
     }
     match request {
         PTRACE_ATTACH => attach(task, &tracee, None).await,
-        PTRACE_SEIZE if address != 0 => Err(EIO),
-        PTRACE_SEIZE => attach(task, &tracee, Some(Options::new(data.0).or(Err(EIO))?)).await,
+        PTRACE_SEIZE if address != 0 => err(EIO),
+        PTRACE_SEIZE => attach(task, &tracee, Some(Options::new(data.0).or_errno(EIO)?)).await,
         PTRACE_KILL => tracee.try_send_signal(SigInfo::kernel(Signal::KILL)),
         PTRACE_INTERRUPT => {
             let _state = tracee.process.state.lock();
-            tracee.request_trap(WorkFlags::INTERRUPTED).then_some(()).ok_or(EIO)
+            tracee.request_trap(WorkFlags::INTERRUPTED).then_some(()).or_errno(EIO)
         }
         _ => return on_stopped(task, &tracee, request, address, data).await,
     }?;
@@ -48,7 +48,7 @@ async fn on_stopped(
     data: UserAddr,
 ) -> SysResult<usize> {
     let stop = tracee.current_stop()?;
-    let signal = || Signal::or_none(data.0.try_into().or(Err(EIO))?).or(Err(EIO));
+    let signal = || Signal::or_none(data.0.try_into().or_errno(EIO)?).or_errno(EIO);
     let resume = |steps, stops_at_syscalls, skips_syscalls| {
         signal().map(|signal| tracee.resume(ResumeMode { steps, stops_at_syscalls, skips_syscalls }, signal))
     };
@@ -87,10 +87,10 @@ async fn on_stopped(
             transfer_set(task, tracee, request, address, data.cast()).await
         }
 
-        PTRACE_GETSIGINFO => task.write(data.cast(), &stop.info.ok_or(EINVAL)?),
+        PTRACE_GETSIGINFO => task.write(data.cast(), &stop.info.or_errno(EINVAL)?),
         PTRACE_SETSIGINFO => tracee.set_stop_info(task.read(data.cast())?),
         PTRACE_PEEKSIGINFO => return peek_signals(task, tracee, UserAddr(address), data.cast()),
-        PTRACE_GETSIGMASK | PTRACE_SETSIGMASK if address != size_of::<SignalSet>() as u64 => Err(EINVAL),
+        PTRACE_GETSIGMASK | PTRACE_SETSIGMASK if address != size_of::<SignalSet>() as u64 => err(EINVAL),
         PTRACE_GETSIGMASK => task.write(data.cast(), &tracee.lasting_signal_mask()),
         PTRACE_SETSIGMASK => task.read(data.cast()).map(|mask| {
             tracee.restore_signal_mask();
@@ -111,12 +111,12 @@ fn transfer_base(task: &Task, tracee: &Task, code: u32, value: u64) -> SysResult
 /// A tracee may have executed a program that its tracer is not allowed to read.
 fn open_memory(tracee: &Task) -> SysResult<Arc<crate::mm::MemoryManager>> {
     let is_privileged = || tracee.is_tracer_privileged(&tracee.credentials().program_namespace);
-    tracee.memory().ok().filter(|memory| memory.dumpable.load(Relaxed) || is_privileged()).ok_or(EIO)
+    tracee.memory().ok().filter(|memory| memory.dumpable.load(Relaxed) || is_privileged()).or_errno(EIO)
 }
 
 fn peek(tracee: &Task, address: u64) -> SysResult<[u8; 8]> {
     let (_memory, mut word) = (open_memory(tracee)?, [0; 8]);
-    if tracee.read_remotely(UserAddr(address), &mut word) == word.len() { Ok(word) } else { Err(EIO) }
+    if tracee.read_remotely(UserAddr(address), &mut word) == word.len() { Ok(word) } else { err(EIO) }
 }
 
 async fn poke(task: &Task, tracee: &Arc<Task>, address: u64, word: &[u8]) -> SysResult<()> {
@@ -138,7 +138,7 @@ async fn transfer_set(
 ) -> SysResult<()> {
     let ([start, room], set) = (task.read(vector)?, RegisterSet::new(note)?);
     if !room.is_multiple_of(8) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let size = set.size().min(room as usize);
     if request == PTRACE_GETREGSET {
@@ -151,13 +151,13 @@ async fn transfer_set(
 
 fn peek_signals(task: &Task, tracee: &Task, arguments: UserAddr, out: UserPtr<SigInfo>) -> SysResult<usize> {
     let [skipped, rest] = task.read::<[u64; 2]>(arguments.cast())?;
-    let (skipped, count) = (skipped as usize, usize::try_from((rest >> 32) as i32).or(Err(EINVAL))?);
+    let (skipped, count) = (skipped as usize, usize::try_from((rest >> 32) as i32).or_errno(EINVAL)?);
     let found: Vec<_> = match rest as u32 {
         0 => tracee.signals.lock().pending.queued().skip(skipped).take(count).collect(),
         PTRACE_PEEKSIGINFO_SHARED => {
             tracee.process.state.lock().pending.queued().skip(skipped).take(count).collect()
         }
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     };
     task.write_array(out, &found).map(|()| found.len())
 }

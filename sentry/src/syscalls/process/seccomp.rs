@@ -13,9 +13,9 @@ pub fn seccomp(task: &Task, operation: u32, flags: u32, argument: UserAddr) -> S
                 Ok(0)
             }
             SECCOMP_RET_TRACE | SECCOMP_RET_LOG | SECCOMP_RET_ALLOW => Ok(0),
-            _ => Err(EOPNOTSUPP),
+            _ => err(EOPNOTSUPP),
         },
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     }
 }
 
@@ -24,7 +24,7 @@ pub fn set_mode(task: &Task, mode: u64, filter: UserAddr) -> SysResult<()> {
     match u32::try_from(mode) {
         Ok(SECCOMP_MODE_STRICT) => task.enter_strict_mode(),
         Ok(SECCOMP_MODE_FILTER) => add_filter(task, 0, filter).map(drop),
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     }
 }
 
@@ -38,18 +38,18 @@ fn add_filter(task: &Task, flags: u32, address: UserAddr) -> SysResult<Pid> {
         return Err(unsupported("seccomp user notification", EINVAL));
     }
     if flags & !known != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let [length, first] = task.read::<[u64; 2]>(address.cast())?;
     let (length, credentials) = (usize::from(length as u16), task.credentials());
     if !(1..=MAX_INSTRUCTIONS).contains(&length) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if !credentials.no_new_privileges {
-        credentials.require_locally(Caps::SYS_ADMIN).or(Err(EACCES))?;
+        credentials.require_locally(Caps::SYS_ADMIN).or_errno(EACCES)?;
     }
     if first == 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let program = Program::new(&task.read_array::<Instruction>(UserAddr(first).cast(), length)?)?;
     let how = Attachment {
@@ -58,7 +58,7 @@ fn add_filter(task: &Task, flags: u32, address: UserAddr) -> SysResult<Pid> {
     };
     match task.add_filter(program, how)? {
         None => Ok(0),
-        Some(_) if flags & SECCOMP_FILTER_FLAG_TSYNC_ESRCH != 0 => Err(ESRCH),
+        Some(_) if flags & SECCOMP_FILTER_FLAG_TSYNC_ESRCH != 0 => err(ESRCH),
         Some(rival) => Ok(task.pid_to_user(rival)),
     }
 }

@@ -23,7 +23,7 @@ pub fn set_tid_address(task: &Task, address: UserAddr) -> SysResult<Pid> {
 
 pub fn set_robust_list(task: &Task, head: UserAddr, size: usize) -> SysResult<()> {
     if size != ROBUST_HEAD_SIZE {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     task.set_robust_list(head);
     Ok(())
@@ -37,7 +37,7 @@ pub fn get_robust_list(
 ) -> SysResult<()> {
     let target = task.find_or_self(tid)?;
     if !task.may_inspect(&target, false) {
-        return Err(EPERM);
+        return err(EPERM);
     }
     task.write(size, &ROBUST_HEAD_SIZE)?;
     task.write(head, &target.robust_list())

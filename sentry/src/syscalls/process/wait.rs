@@ -35,14 +35,14 @@ pub async fn wait4(
     usage: UserPtr<Rusage>,
 ) -> SysResult<Pid> {
     if !(WaitFlags::all() - WaitFlags::EXITED - WaitFlags::NOWAIT).contains(flags) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let selector = match pid {
-        Pid::MIN => return Err(ESRCH),
-        -0x7fff_ffff..-1 => Selector::Group(task.pid_from_user(-pid).or(Err(ECHILD))?),
+        Pid::MIN => return err(ESRCH),
+        -0x7fff_ffff..-1 => Selector::Group(task.pid_from_user(-pid).or_errno(ECHILD)?),
         -1 => Selector::Any,
         0 => Selector::Group(task.process.group().id),
-        _ => Selector::Process(task.pid_from_user(pid).or(Err(ECHILD))?),
+        _ => Selector::Process(task.pid_from_user(pid).or_errno(ECHILD)?),
     };
     let Some(report) = wait(task, selector, flags | WaitFlags::EXITED, usage).await? else { return Ok(0) };
     task.write_optional(status, &report.status.encode())?;
@@ -61,20 +61,20 @@ pub async fn waitid(
     if !WaitFlags::all().contains(flags)
         || !flags.intersects(WaitFlags::EXITED | WaitFlags::STOPPED | WaitFlags::CONTINUED)
     {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let (selector, non_blocking) = match (kind, id) {
         (P_ALL, _) => (Selector::Any, false),
-        (P_PID, 1..) => (Selector::Process(task.pid_from_user(id).or(Err(ECHILD))?), false),
+        (P_PID, 1..) => (Selector::Process(task.pid_from_user(id).or_errno(ECHILD)?), false),
         (P_PGID, 0) => (Selector::Group(task.process.group().id), false),
-        (P_PGID, 1..) => (Selector::Group(task.pid_from_user(id).or(Err(ECHILD))?), false),
+        (P_PGID, 1..) => (Selector::Group(task.pid_from_user(id).or_errno(ECHILD)?), false),
         (P_PIDFD, 0..) => PidFd::resolve(task, Fd(id))
             .map(|(process, non_blocking)| (Selector::Process(process.pid), non_blocking))?,
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     };
     let mut filled = [0; INFO_SIZE];
     match wait(task, selector, if non_blocking { flags | WaitFlags::NOHANG } else { flags }, usage).await? {
-        None if !flags.contains(WaitFlags::NOHANG) => return Err(EAGAIN),
+        None if !flags.contains(WaitFlags::NOHANG) => return err(EAGAIN),
         None => {}
         Some(report) => {
             task.write_optional(usage, &report.usage.into())?;
@@ -86,19 +86,19 @@ pub async fn waitid(
 
 pub fn pidfd_open(task: &Task, pid: Pid, flags: OpenFlags) -> SysResult<Fd> {
     if pid <= 0 || !OpenFlags::NONBLOCK.contains(flags) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let process = task.find_or_self(pid)?.process.clone();
-    if task.pid_to_user(process.pid) == pid { PidFd::open(task, process, flags) } else { Err(EINVAL) }
+    if task.pid_to_user(process.pid) == pid { PidFd::open(task, process, flags) } else { err(EINVAL) }
 }
 
 pub fn pidfd_getfd(task: &Task, pidfd: Fd, theirs: Fd, flags: u32) -> SysResult<Fd> {
     if flags != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
-    let target = PidFd::resolve(task, pidfd)?.0.threads().into_iter().next().ok_or(ESRCH)?;
+    let target = PidFd::resolve(task, pidfd)?.0.threads().into_iter().next().or_errno(ESRCH)?;
     if !task.may_inspect(&target, false) {
-        return Err(EPERM);
+        return err(EPERM);
     }
     task.files().insert(task, target.settled_files().get_any(theirs)?, true)
 }

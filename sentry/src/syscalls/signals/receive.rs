@@ -11,7 +11,7 @@ use abi::time::Timespec;
 use zerocopy::IntoBytes;
 
 fn check_size(size: usize) -> SysResult<()> {
-    if size == size_of::<SignalSet>() { Ok(()) } else { Err(EINVAL) }
+    if size == size_of::<SignalSet>() { Ok(()) } else { err(EINVAL) }
 }
 
 pub fn rt_sigaction(
@@ -26,7 +26,7 @@ pub fn rt_sigaction(
     let previous = task.signal_action(signal);
     if let Some(new) = new {
         if SignalSet::UNBLOCKABLE.contains(signal) {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         task.set_signal_action(
             signal,
@@ -54,7 +54,7 @@ pub fn rt_sigprocmask(
             SIG_BLOCK => previous | signals,
             SIG_UNBLOCK => previous - signals,
             SIG_SETMASK => signals,
-            _ => return Err(EINVAL),
+            _ => return err(EINVAL),
         });
     }
     task.write_optional(old, &previous)
@@ -63,12 +63,12 @@ pub fn rt_sigprocmask(
 pub fn rt_sigpending(task: &Task, address: UserAddr, size: usize) -> SysResult<()> {
     task.write_bytes(
         address,
-        (task.pending_signals() & task.signal_mask()).as_bytes().get(..size).ok_or(EINVAL)?,
+        (task.pending_signals() & task.signal_mask()).as_bytes().get(..size).or_errno(EINVAL)?,
     )
 }
 
 pub async fn pause(task: &Task) -> SysResult<()> {
-    task.wait_until(None, || None).await.map_err(|_| ERESTARTNOHAND)
+    task.wait_until(None, || None).await.or_errno(ERESTARTNOHAND)
 }
 
 pub async fn rt_sigsuspend(task: &Task, mask: UserPtr<SignalSet>, size: usize) -> SysResult<()> {
@@ -94,7 +94,7 @@ pub async fn rt_sigtimedwait(
     let taken = task
         .await_signal(wanted, deadline)
         .await
-        .map_err(|error| if error == WaitError::TimedOut { EAGAIN } else { EINTR })?;
+        .map_err(|error| if error == WaitError::TimedOut { errno(EAGAIN) } else { errno(EINTR) })?;
     task.write_optional(info, &taken)?;
     Ok(taken.number)
 }
@@ -124,10 +124,10 @@ pub fn signalfd4(
     check_size(size)?;
     let mask = task.read(mask)?;
     if !(OpenFlags::CLOEXEC | OpenFlags::NONBLOCK).contains(flags) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if fd != Fd(-1) {
-        task.files().get(fd)?.downcast::<SignalFd>().ok_or(EINVAL)?.set_mask(task, mask);
+        task.files().get(fd)?.downcast::<SignalFd>().or_errno(EINVAL)?.set_mask(task, mask);
         return Ok(fd);
     }
     let signals = SignalFd::default();

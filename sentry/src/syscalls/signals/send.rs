@@ -21,7 +21,7 @@ fn supplied(task: &Task, signal: i32, info: UserPtr<SigInfo>, target: Pid) -> Sy
         info = info.with_sender(pid.unwrap_or(0), uid.unwrap_or(Uid::MAX));
     }
     if (info.code >= 0 || info.code == code::TKILL) && target != task.own_tid() {
-        return Err(EPERM);
+        return err(EPERM);
     }
     Ok(Signal::or_none(signal)?.map(|signal| SigInfo {
         errno: info.errno,
@@ -30,18 +30,18 @@ fn supplied(task: &Task, signal: i32, info: UserPtr<SigInfo>, target: Pid) -> Sy
 }
 
 fn to_process(task: &Task, process: &Process, info: Option<SigInfo>) -> SysResult<()> {
-    let leader = process.leader().filter(|_| !process.state.lock().is_reaped).ok_or(ESRCH)?;
+    let leader = process.leader().filter(|_| !process.state.lock().is_reaped).or_errno(ESRCH)?;
     task.may_signal(&leader, info.map(|info| info.signal()))?;
     info.map_or(Ok(()), |info| process.send_signal(info))
 }
 
 fn to_thread(task: &Task, pid: Option<Pid>, tid: Pid, info: SysResult<Option<SigInfo>>) -> SysResult<()> {
     if tid <= 0 || pid.is_some_and(|pid| pid <= 0) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let target = task.find_or_self(tid)?;
     if pid.is_some_and(|pid| pid != task.pid_to_user(target.process.pid)) {
-        return Err(ESRCH);
+        return err(ESRCH);
     }
     task.may_signal(&target, info?.map(|info| info.signal()))?;
     info?.map_or(Ok(()), |info| target.try_send_signal(info))
@@ -51,7 +51,7 @@ pub fn kill(task: &Task, pid: Pid, signal: i32) -> SysResult<()> {
     // Held throughout, so that no process can fork its way past the signal.
     let task_set = task.kernel.tasks.lock();
     let targets = match pid {
-        Pid::MIN => return Err(ESRCH),
+        Pid::MIN => return err(ESRCH),
         -0x7fff_ffff..-1 => task_set.group(task.pid_from_user(-pid)?)?.members(),
         -1 => task_set
             .processes()
@@ -66,7 +66,7 @@ pub fn kill(task: &Task, pid: Pid, signal: i32) -> SysResult<()> {
     results
         .map(|result| if pid == -1 && result == Err(EPERM) { Ok(()) } else { result })
         .reduce(Result::or)
-        .unwrap_or(Err(ESRCH))
+        .unwrap_or(err(ESRCH))
 }
 
 pub fn tkill(task: &Task, tid: Pid, signal: i32) -> SysResult<()> {
@@ -101,18 +101,18 @@ pub fn pidfd_send_signal(
     flags: u32,
 ) -> SysResult<()> {
     if flags != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let process = match PidFd::resolve(task, pidfd) {
         Ok((process, _)) => process,
         Err(_) => crate::pseudofs::proc::process_of(&*task.files().get(pidfd)?)?,
     };
     if !process.pids.is_within(&task.process.pids) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let info = match task.read_optional(info)? {
         None => from_task(task, signal, code::USER),
-        Some(given) if given.number != signal => Err(EINVAL),
+        Some(given) if given.number != signal => err(EINVAL),
         Some(_) => supplied(task, signal, info, task.pid_to_user(process.pid)),
     };
     to_process(task, &process, info?)

@@ -50,7 +50,7 @@ pub async fn recvfrom(
 }
 
 fn check_flags(flags: MessageFlags) -> SysResult<MessageFlags> {
-    if flags.contains(MessageFlags::CMSG_COMPAT) { Err(EINVAL) } else { Ok(flags) }
+    if flags.contains(MessageFlags::CMSG_COMPAT) { err(EINVAL) } else { Ok(flags) }
 }
 
 /// The header, with the length of its address made usable, and the data that it describes.
@@ -59,10 +59,10 @@ fn read_header(task: &Task, pointer: UserPtr<MessageHeader>) -> SysResult<(Messa
     header.address_length =
         if header.address.is_null() { 0 } else { header.address_length.min(MAX_ADDRESS as i32) };
     if header.address_length < 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if header.vector_count > MAX_PARTS as u64 {
-        return Err(EMSGSIZE);
+        return err(EMSGSIZE);
     }
     Ok((header, UserBuffer::vectored(task, header.vectors, header.vector_count as usize)?))
 }
@@ -77,7 +77,7 @@ async fn send_one(
     let (header, mut data) = read_header(task, header)?;
     let to = read_address(task, header.address, header.address_length)?;
     if header.control_length > MAX_CONTROL as u64 {
-        return Err(ENOBUFS);
+        return err(ENOBUFS);
     }
     let ancillary =
         Ancillary::parse(task, &task.read_array(header.control.cast(), header.control_length as usize)?)?;

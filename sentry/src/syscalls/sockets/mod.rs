@@ -36,7 +36,7 @@ super::table::syscalls! {
 }
 
 fn read_address(task: &Task, address: UserAddr, length: i32) -> SysResult<Address> {
-    let length = usize::try_from(length).ok().filter(|length| *length <= MAX_ADDRESS).ok_or(EINVAL)?;
+    let length = usize::try_from(length).ok().filter(|length| *length <= MAX_ADDRESS).or_errno(EINVAL)?;
     let mut bytes = Address::from_elem(0, length);
     task.read_bytes(address, &mut bytes)?;
     Ok(bytes)
@@ -44,7 +44,7 @@ fn read_address(task: &Task, address: UserAddr, length: i32) -> SysResult<Addres
 
 /// Stores as much of `address` as `room` allows, and returns its whole length.
 fn write_address(task: &Task, address: &[u8], to: UserAddr, room: i32) -> SysResult<i32> {
-    let room = usize::try_from(room).map_err(|_| EINVAL)?;
+    let room = usize::try_from(room).or_errno(EINVAL)?;
     task.write_bytes(to, &address[..address.len().min(room)])?;
     Ok(address.len() as i32)
 }

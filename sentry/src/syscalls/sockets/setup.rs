@@ -13,14 +13,14 @@ use zerocopy::IntoBytes;
 const MAX_OPTION: usize = 4096;
 
 fn check_flags(flags: OpenFlags) -> SysResult<OpenFlags> {
-    if (OpenFlags::CLOEXEC | OpenFlags::NONBLOCK).contains(flags) { Ok(flags) } else { Err(EINVAL) }
+    if (OpenFlags::CLOEXEC | OpenFlags::NONBLOCK).contains(flags) { Ok(flags) } else { err(EINVAL) }
 }
 
 fn decode(family: i32, kind_and_flags: u32) -> SysResult<(u16, Option<SocketKind>, OpenFlags)> {
     let flags = check_flags(OpenFlags::from_bits_retain(kind_and_flags & !SocketKind::MASK))?;
-    let family = u16::try_from(family).ok().filter(|family| *family < AF_MAX).ok_or(EAFNOSUPPORT)?;
+    let family = u16::try_from(family).ok().filter(|family| *family < AF_MAX).or_errno(EAFNOSUPPORT)?;
     match kind_and_flags & SocketKind::MASK {
-        kind if kind > SocketKind::Packet as u32 => Err(EINVAL),
+        kind if kind > SocketKind::Packet as u32 => err(EINVAL),
         kind => Ok((family, SocketKind::from_number(kind), flags)),
     }
 }
@@ -63,7 +63,7 @@ pub async fn connect(task: &Task, fd: Fd, address: UserAddr, length: i32) -> Sys
         Err(progress @ (EINPROGRESS | EALREADY)) if !flags.contains(MessageFlags::DONTWAIT) => progress,
         outcome => return outcome,
     };
-    let finish = || attempt().map_err(|error| if error == EALREADY { EAGAIN } else { error });
+    let finish = || attempt().map_err(|error| if error == EALREADY { errno(EAGAIN) } else { error });
     open.persist(task, Events::OUT, flags, finish)
         .await
         .map_err(|error| if error == EAGAIN { progress } else { error })
@@ -87,14 +87,16 @@ pub async fn accept4(
     let socket = listener.persist(task, Events::IN, waiting, || listener.socket.accept(waiting)).await?;
     let accepted = SocketFile::open(task, socket.clone(), flags);
     if !address.is_null() {
-        report_address(task, &socket.origin().map_err(|_| ECONNABORTED)?, address, length)?;
+        report_address(task, &socket.origin().or_errno(ECONNABORTED)?, address, length)?;
     }
     files.insert(task, accepted, flags.contains(OpenFlags::CLOEXEC))
 }
 
 pub fn shutdown(task: &Task, fd: Fd, how: u32) -> SysResult<()> {
     let file = task.files().get(fd)?;
-    SocketFile::of(&file)?.socket.shut_down(how.checked_add(1).and_then(Shutdown::from_bits).ok_or(EINVAL)?)
+    SocketFile::of(&file)?
+        .socket
+        .shut_down(how.checked_add(1).and_then(Shutdown::from_bits).or_errno(EINVAL)?)
 }
 
 pub fn getsockname(task: &Task, fd: Fd, address: UserAddr, length: UserPtr<i32>) -> SysResult<()> {
@@ -117,14 +119,14 @@ pub fn getsockopt(
 ) -> SysResult<()> {
     let file = task.files().get(fd)?;
     let open = SocketFile::of(&file)?;
-    let room = usize::try_from(task.read(length)?).map_err(|_| EINVAL)?;
+    let room = usize::try_from(task.read(length)?).or_errno(EINVAL)?;
     let mut bytes = match open.option(level, name, room)? {
         OptionValue::Bytes(bytes) => bytes,
         OptionValue::Peer(peer) => crate::net::control::credentials_to_user(task, peer).as_bytes().into(),
         OptionValue::Groups(groups) => {
             groups.iter().flat_map(|gid| task.gid_to_user(*gid).to_ne_bytes()).collect()
         }
-        OptionValue::Needs(size) => return task.write(length, &(size as i32)).and(Err(ERANGE)),
+        OptionValue::Needs(size) => return task.write(length, &(size as i32)).and(err(ERANGE)),
     };
     bytes.truncate(room);
     task.write_bytes(value, &bytes)?;
@@ -141,6 +143,6 @@ pub fn setsockopt(
 ) -> SysResult<()> {
     let file = task.files().get(fd)?;
     let open = SocketFile::of(&file)?;
-    let length = usize::try_from(length).map_err(|_| EINVAL)?;
+    let length = usize::try_from(length).or_errno(EINVAL)?;
     open.set_option(task, level, name, &task.read_array(value, length.min(MAX_OPTION))?)
 }

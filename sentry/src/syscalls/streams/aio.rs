@@ -19,7 +19,7 @@ const HAS_EVENT_FD: u32 = 1;
 
 pub async fn setup(task: &Task, events: u32, id: UserPtr<u64>) -> SysResult<()> {
     if task.read(id)? != 0 || !(1..=1 << 22).contains(&events) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let made = aio::create(task, &task.kernel.aio_events, events).await?;
     let Err(error) = task.write(id, &made) else { return Ok(()) };
@@ -27,7 +27,7 @@ pub async fn setup(task: &Task, events: u32, id: UserPtr<u64>) -> SysResult<()> 
 }
 
 pub async fn submit(task: &Task, id: u64, count: i64, requests: UserPtr<UserAddr>) -> SysResult<usize> {
-    let (count, ring) = (usize::try_from(count).or(Err(EINVAL))?, Ring::find(task, id)?);
+    let (count, ring) = (usize::try_from(count).or_errno(EINVAL)?, Ring::find(task, id)?);
     let count = count.min(ring.capacity());
     for index in 0..count {
         let started = async { start(task, &ring, task.read(requests.at(index)?)?).await };
@@ -41,13 +41,13 @@ pub async fn submit(task: &Task, id: u64, count: i64, requests: UserPtr<UserAddr
 async fn start(task: &Task, ring: &Arc<Ring>, address: UserAddr) -> SysResult<()> {
     let request: IoRequest = task.read(address.cast())?;
     if request.reserved != 0 || request.length > i64::MAX as u64 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let file = task.files().get(request.fd)?;
     let counter =
         (request.flags & HAS_EVENT_FD != 0).then(|| task.files().get(request.event_fd)).transpose()?;
     if !counter.as_deref().is_none_or(eventfd::is_one) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     task.write(address.offset(std::mem::offset_of!(IoRequest, key))?.cast(), &0u32)?;
     let admit = || ring.admit(address, request.data, counter);
@@ -62,15 +62,15 @@ async fn start(task: &Task, ring: &Arc<Ring>, address: UserAddr) -> SysResult<()
         }
         operation @ (READ | WRITE | READ_VECTORS | WRITE_VECTORS) => {
             let reads = matches!(operation, READ | READ_VECTORS);
-            let flags = IoFlags::from_bits(request.io_flags as _).ok_or(EOPNOTSUPP)?;
+            let flags = IoFlags::from_bits(request.io_flags as _).or_errno(EOPNOTSUPP)?;
             if !(if reads { file.flags().readable() } else { file.flags().writable() }) {
-                return Err(EBADF);
+                return err(EBADF);
             }
             let mut buffer = match operation {
                 READ | WRITE => UserBuffer::new(task, request.buffer, request.length as usize)?,
                 _ => UserBuffer::vectored(task, request.buffer, request.length as usize)?,
             };
-            let offset = Some(u64::try_from(request.offset).or(Err(EINVAL))?).filter(|_| file.is_seekable());
+            let offset = Some(u64::try_from(request.offset).or_errno(EINVAL)?).filter(|_| file.is_seekable());
             let ticket = admit()?;
             let result = match reads {
                 true => file.read(task, offset, &mut buffer, flags).await,
@@ -80,14 +80,14 @@ async fn start(task: &Task, ring: &Arc<Ring>, address: UserAddr) -> SysResult<()
             task.with_space(|thread, _| thread.flush());
             ticket.complete(result)
         }
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     }
     Ok(())
 }
 
 pub fn cancel(task: &Task, id: u64, request: UserAddr, _unused: UserAddr) -> SysResult<()> {
     if task.read(request.cast::<IoRequest>())?.key != 0 {
-        Err(EINVAL)
+        err(EINVAL)
     } else {
         Ring::find(task, id)?.cancel(request)
     }
@@ -102,7 +102,7 @@ pub async fn get_events(
     timeout: UserPtr<Timespec>,
 ) -> SysResult<usize> {
     let timeout = task.read_optional(timeout)?.map(|timeout| timeout.to_duration().unwrap_or_default());
-    let ring = Some(Ring::find(task, id)?).filter(|_| (0..=most).contains(&least)).ok_or(EINVAL)?;
+    let ring = Some(Ring::find(task, id)?).filter(|_| (0..=most).contains(&least)).or_errno(EINVAL)?;
     let (restart, deadline) = (task.restart_block(), timeout.map(|timeout| task.deadline_after(timeout)));
     let [least, most] = [least, most].map(|count| (count as usize).saturating_sub(restart.progress()));
     restart.add_progress(ring.collect(task, least..=most, out.at(restart.progress())?, deadline).await)
@@ -121,5 +121,5 @@ pub async fn get_events_with_mask(
     super::apply_mask(task, UserAddr(mask).cast(), size as usize)?;
     get_events(task, id, least, most, out, timeout)
         .await
-        .map_err(|it| if it == EINTR { ERESTARTNOHAND } else { it })
+        .map_err(|it| if it == EINTR { errno(ERESTARTNOHAND) } else { it })
 }

@@ -14,12 +14,12 @@ const ALLOWED_IF_EXCLUSIVE: u32 =
     Events::IN.union(Events::OUT).union(Events::ALWAYS).bits() | mode::WAKE_UP | mode::EDGE | mode::EXCLUSIVE;
 
 pub fn create(task: &Task, size: i32) -> SysResult<Fd> {
-    if size <= 0 { Err(EINVAL) } else { create1(task, OpenFlags::empty()) }
+    if size <= 0 { err(EINVAL) } else { create1(task, OpenFlags::empty()) }
 }
 
 pub fn create1(task: &Task, flags: OpenFlags) -> SysResult<Fd> {
     if !OpenFlags::CLOEXEC.contains(flags) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     task.files().insert(task, Epoll::create(task), flags.contains(OpenFlags::CLOEXEC))
 }
@@ -28,20 +28,20 @@ pub fn control(task: &Task, epoll: Fd, operation: u32, fd: Fd, event: UserPtr<Ep
     let event = if operation == EPOLL_CTL_DEL { None } else { Some(task.read(event)?) };
     let files = task.files();
     let (epoll, file) = (files.get(epoll)?, files.get(fd)?);
-    file.ops().as_pollable().ok_or(EPERM)?;
-    let epoll = epoll.downcast::<Epoll>().filter(|_| !Arc::ptr_eq(&epoll, &file)).ok_or(EINVAL)?;
+    file.ops().as_pollable().or_errno(EPERM)?;
+    let epoll = epoll.downcast::<Epoll>().filter(|_| !Arc::ptr_eq(&epoll, &file)).or_errno(EINVAL)?;
     let Some(event) = event else { return epoll.delete(fd, &file) };
     if event.events & mode::EXCLUSIVE != 0
         && (operation == EPOLL_CTL_MOD
             || file.downcast::<Epoll>().is_some()
             || event.events & !ALLOWED_IF_EXCLUSIVE != 0)
     {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     match operation {
         EPOLL_CTL_ADD => epoll.add(task, fd, &file, event),
         EPOLL_CTL_MOD => epoll.modify(task, fd, &file, event),
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     }
 }
 
@@ -90,7 +90,8 @@ async fn wait_for(
     timeout: Option<Duration>,
 ) -> SysResult<usize> {
     let file = task.files().get(fd)?;
-    let limit = usize::try_from(limit).ok().filter(|limit| (1..=MAX_EVENTS).contains(limit)).ok_or(EINVAL)?;
+    let limit =
+        usize::try_from(limit).ok().filter(|limit| (1..=MAX_EVENTS).contains(limit)).or_errno(EINVAL)?;
     UserBuffer::new(task, events.addr(), limit * size_of::<EpollEvent>())?;
-    file.downcast::<Epoll>().ok_or(EINVAL)?.wait(task, events, limit, Timeout::of(task, timeout)).await
+    file.downcast::<Epoll>().or_errno(EINVAL)?.wait(task, events, limit, Timeout::of(task, timeout)).await
 }

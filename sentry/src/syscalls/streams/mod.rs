@@ -45,7 +45,7 @@ fn eventfd(task: &Task, count: u32) -> SysResult<Fd> {
 fn eventfd2(task: &Task, count: u32, flags: OpenFlags) -> SysResult<Fd> {
     const SEMAPHORE: OpenFlags = OpenFlags::from_bits_retain(1);
     if !(SEMAPHORE | OpenFlags::NONBLOCK | OpenFlags::CLOEXEC).contains(flags) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let file =
         crate::fd::eventfd::new(task, count.into(), flags.contains(SEMAPHORE), flags & OpenFlags::NONBLOCK);
@@ -56,7 +56,7 @@ fn eventfd2(task: &Task, count: u32, flags: OpenFlags) -> SysResult<Fd> {
 fn apply_mask(task: &Task, mask: UserPtr<SignalSet>, size: usize) -> SysResult<()> {
     if !mask.is_null() {
         if size != size_of::<SignalSet>() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         task.set_temporary_mask(task.read(mask)?);
     }

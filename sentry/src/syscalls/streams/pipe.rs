@@ -11,7 +11,7 @@ pub fn pipe(task: &Task, fds: UserPtr<[Fd; 2]>) -> SysResult<()> {
 pub fn pipe2(task: &Task, fds: UserPtr<[Fd; 2]>, flags: OpenFlags) -> SysResult<()> {
     const NOTIFICATION_PIPE: OpenFlags = OpenFlags::EXCL;
     if !(OpenFlags::CLOEXEC | OpenFlags::NONBLOCK | OpenFlags::DIRECT | NOTIFICATION_PIPE).contains(flags) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if flags.contains(NOTIFICATION_PIPE) {
         return Err(unsupported("O_NOTIFICATION_PIPE", ENOPKG));

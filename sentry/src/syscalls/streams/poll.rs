@@ -15,7 +15,7 @@ pub async fn poll(task: &Task, list: UserPtr<PollFd>, count: u32, milliseconds: 
         Err(_) => Timeout::Forever,
     };
     match poll_list(task, list, count, wait).await {
-        Err(ERESTARTNOHAND) if milliseconds > 0 => Err(ERESTART_RESTARTBLOCK),
+        Err(ERESTARTNOHAND) if milliseconds > 0 => err(ERESTART_RESTARTBLOCK),
         result => result,
     }
 }
@@ -44,14 +44,14 @@ pub fn store_time_left<T: From<Duration> + IntoBytes + Immutable>(
     let Timeout::Until(deadline) = wait else { return result };
     let is_sticky = task.personality.load(std::sync::atomic::Ordering::Relaxed) & STICKY_TIMEOUTS != 0;
     match (!is_sticky && task.write(timeout, &deadline.remaining().into()).is_ok(), result) {
-        (false, Err(ERESTARTNOHAND)) => Err(EINTR),
+        (false, Err(ERESTARTNOHAND)) => err(EINTR),
         _ => result,
     }
 }
 
 async fn poll_list(task: &Task, list: UserPtr<PollFd>, count: u32, wait: Timeout) -> SysResult<usize> {
     if u64::from(count) > task.limit(Resource::OpenFiles).soft {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let _charge = poll::charge(task, count as usize)?;
     let mut entries = task.read_array(list, count as usize)?;

@@ -57,7 +57,7 @@ pub async fn pselect6(
 async fn select_sets(task: &Task, count: i32, pointers: [Set; 3], wait: Timeout) -> SysResult<usize> {
     let files = task.files();
     // Programs pass their limit on descriptors with sets of the usual size, and Linux stops at its table's end.
-    let count = usize::try_from(count).map_err(|_| EINVAL)?.min(files.table_size().max(USUAL_SET_SIZE));
+    let count = usize::try_from(count).or_errno(EINVAL)?.min(files.table_size().max(USUAL_SET_SIZE));
     let words = count.div_ceil(WORD_BITS);
     let mut sets = [const { Vec::new() }; 3];
     for (set, pointer) in sets.iter_mut().zip(pointers).filter(|(_, pointer)| !pointer.is_null()) {

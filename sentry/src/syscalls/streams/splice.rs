@@ -12,17 +12,17 @@ fn is_hurried(flags: u32) -> SysResult<bool> {
     match flags & !(SPLICE_F_MOVE | SPLICE_F_MORE | SPLICE_F_GIFT) {
         0 => Ok(false),
         SPLICE_F_NONBLOCK => Ok(true),
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     }
 }
 
 fn check_directions(from: &File, to: &File) -> SysResult<()> {
-    if from.flags().readable() && to.flags().writable() { Ok(()) } else { Err(EBADF) }
+    if from.flags().readable() && to.flags().writable() { Ok(()) } else { err(EBADF) }
 }
 
 fn end(file: &File, offset: Option<u64>) -> SysResult<End<'_>> {
     let has_bytes = !matches!(file.ops().io(), Io::None) && file.location.kind() != FileKind::Anonymous;
-    if has_bytes && (offset.is_none() || file.is_seekable()) { Ok(End { file, offset }) } else { Err(EINVAL) }
+    if has_bytes && (offset.is_none() || file.is_seekable()) { Ok(End { file, offset }) } else { err(EINVAL) }
 }
 
 pub async fn splice(
@@ -39,12 +39,12 @@ pub async fn splice(
     }
     let (hurry, from, to) = (is_hurried(flags)?, task.files().get(from)?, task.files().get(to)?);
     if is_pipe(&from) && !from_offset.is_null() || is_pipe(&to) && !to_offset.is_null() {
-        return Err(ESPIPE);
+        return err(ESPIPE);
     }
     let offsets = [task.read_optional(from_offset)?, task.read_optional(to_offset)?];
     check_directions(&from, &to)?;
     if !is_pipe(&to) && (!is_pipe(&from) || to.flags().contains(OpenFlags::APPEND)) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let count = splice::splice(task, end(&from, offsets[0])?, end(&to, offsets[1])?, limit, hurry).await?;
     for (pointer, offset) in [from_offset, to_offset].into_iter().zip(offsets) {

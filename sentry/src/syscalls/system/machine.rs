@@ -37,7 +37,7 @@ fn set_name(
     let uts = task.uts();
     task.require_over(&uts.ns, Caps::SYS_ADMIN)?;
     if length as usize > MAX_NAME {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     *field(&mut uts.lock()) = task.read_array(address, length as usize)?;
     Ok(())
@@ -76,7 +76,7 @@ pub fn vhangup(task: &Task) -> SysResult<()> {
 pub fn getrandom(task: &Task, address: UserAddr, length: usize, flags: u32) -> SysResult<usize> {
     let exclusive = GRND_RANDOM | GRND_INSECURE;
     if flags & !(exclusive | GRND_NONBLOCK) != 0 || flags & exclusive == exclusive {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let (mut buffer, mut done) = (UserBuffer::new(task, address, length.min(i32::MAX as usize))?, 0);
     while buffer.room() > 0 && (done == 0 || !task.is_interrupted()) {

@@ -6,7 +6,7 @@ use abi::raw::general::{RUSAGE_CHILDREN, RUSAGE_SELF, RUSAGE_THREAD};
 use abi::resource::{Resource, Rlimit, Rusage};
 
 fn resource(number: u32) -> SysResult<Resource> {
-    Resource::ALL.get(number as usize).copied().ok_or(EINVAL)
+    Resource::ALL.get(number as usize).copied().or_errno(EINVAL)
 }
 
 pub fn getrlimit(task: &Task, number: u32, out: UserPtr<Rlimit>) -> SysResult<()> {
@@ -14,7 +14,7 @@ pub fn getrlimit(task: &Task, number: u32, out: UserPtr<Rlimit>) -> SysResult<()
 }
 
 pub fn setrlimit(task: &Task, number: u32, new: UserPtr<Rlimit>) -> SysResult<()> {
-    if new.is_null() { Err(EFAULT) } else { prlimit64(task, 0, number, new, UserPtr::NULL) }
+    if new.is_null() { err(EFAULT) } else { prlimit64(task, 0, number, new, UserPtr::NULL) }
 }
 
 pub fn prlimit64(
@@ -49,7 +49,7 @@ pub fn getrusage(task: &Task, who: i32, out: UserPtr<Rusage>) -> SysResult<()> {
         }
         (_, RUSAGE_THREAD) => task.usage() + task.resident().into(),
         (RUSAGE_CHILDREN, _) => task.process.children_usage(),
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     };
     task.write(out, &usage.into())
 }

@@ -16,7 +16,7 @@ pub fn sched_yield(task: &Task) -> SysResult<()> {
 }
 
 fn target(task: &Task, tid: Pid) -> SysResult<Arc<Task>> {
-    if tid < 0 { Err(EINVAL) } else { task.find_or_self(tid) }
+    if tid < 0 { err(EINVAL) } else { task.find_or_self(tid) }
 }
 
 fn check_owner(task: &Task, target: &Task) -> SysResult<()> {
@@ -38,7 +38,7 @@ fn all_cores() -> Vec<u8> {
 
 pub fn sched_getaffinity(task: &Task, tid: Pid, size: u32, out: UserAddr) -> SysResult<usize> {
     if (size as usize) < cpu_count().div_ceil(8) || !size.is_multiple_of(8) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let mask = task.find_or_self(tid)?.scheduling.lock().affinity.clone().unwrap_or_else(all_cores);
     task.write_bytes(out, &mask).map(|()| mask.len())
@@ -51,7 +51,7 @@ pub fn sched_setaffinity(task: &Task, tid: Pid, size: u32, address: UserPtr<u8>)
     check_owner(task, &target)?;
     mask.iter_mut().enumerate().for_each(|(index, byte)| *byte &= wanted.get(index).unwrap_or(&0));
     if mask.iter().all(|byte| *byte == 0) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if mask != all_cores() {
         task.kernel.platform.intercept_getcpu();
@@ -64,7 +64,7 @@ fn priorities(policy: u32) -> SysResult<RangeInclusive<i32>> {
     match policy {
         SCHED_FIFO | SCHED_RR => Ok(1..=99),
         SCHED_NORMAL | SCHED_BATCH | SCHED_IDLE | SCHED_DEADLINE => Ok(0..=0),
-        _ => Err(EINVAL),
+        _ => err(EINVAL),
     }
 }
 
@@ -81,13 +81,13 @@ pub fn sched_getscheduler(task: &Task, tid: Pid) -> SysResult<u32> {
 }
 
 pub fn sched_setscheduler(task: &Task, tid: Pid, policy: u32, priority: UserPtr<i32>) -> SysResult<()> {
-    let (priority, base) = (task.read_optional(priority)?.ok_or(EINVAL)?, policy & !SCHED_RESET_ON_FORK);
+    let (priority, base) = (task.read_optional(priority)?.or_errno(EINVAL)?, policy & !SCHED_RESET_ON_FORK);
     let target = target(task, tid)?;
     if !priorities(base)?.contains(&priority) || base == SCHED_DEADLINE {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if priority != 0 {
-        return Err(EPERM);
+        return err(EPERM);
     }
     check_owner(task, &target)?;
     target.scheduling.lock().policy = policy;
@@ -95,7 +95,7 @@ pub fn sched_setscheduler(task: &Task, tid: Pid, policy: u32, priority: UserPtr<
 }
 
 pub fn sched_getparam(task: &Task, tid: Pid, priority: UserPtr<i32>) -> SysResult<()> {
-    if priority.is_null() { Err(EINVAL) } else { target(task, tid).and_then(|_| task.write(priority, &0)) }
+    if priority.is_null() { err(EINVAL) } else { target(task, tid).and_then(|_| task.write(priority, &0)) }
 }
 
 pub fn sched_setparam(task: &Task, tid: Pid, priority: UserPtr<i32>) -> SysResult<()> {
@@ -119,7 +119,7 @@ fn chosen(task: &Task, kind: u32, who: u32) -> SysResult<Vec<Arc<Task>>> {
             let uid = if who == 0 {
                 task.credentials().uid.real
             } else {
-                task.uid_from_user(who).or(Err(ESRCH))?
+                task.uid_from_user(who).or_errno(ESRCH)?
             };
             task.kernel
                 .tasks
@@ -129,9 +129,9 @@ fn chosen(task: &Task, kind: u32, who: u32) -> SysResult<Vec<Arc<Task>>> {
                 .cloned()
                 .collect()
         }
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     };
-    if tasks.is_empty() { Err(ESRCH) } else { Ok(tasks) }
+    if tasks.is_empty() { err(ESRCH) } else { Ok(tasks) }
 }
 
 pub fn getpriority(task: &Task, kind: u32, who: u32) -> SysResult<i32> {
@@ -144,7 +144,7 @@ pub fn setpriority(task: &Task, kind: u32, who: u32, nice: i32) -> SysResult<()>
         check_owner(task, target)?;
         let may_raise = privileged || (20 - nice) as u64 <= target.limit(Resource::Nice).soft;
         let mut scheduling = target.scheduling.lock();
-        scheduling.nice = if nice >= scheduling.nice || may_raise { nice } else { return Err(EACCES) };
+        scheduling.nice = if nice >= scheduling.nice || may_raise { nice } else { return err(EACCES) };
         Ok(())
     };
     // A refusal for one does not spare the rest.
@@ -157,7 +157,7 @@ const ATTRIBUTE_SIZES: RangeInclusive<u32> = 48..=56;
 
 pub fn sched_getattr(task: &Task, tid: Pid, out: UserPtr<u32>, size: u32, flags: u32) -> SysResult<()> {
     if out.is_null() || !(*ATTRIBUTE_SIZES.start()..=4096).contains(&size) || flags != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let Scheduling { policy, nice, .. } = *target(task, tid)?.scheduling.lock();
     let (size, mut words) = (size.min(*ATTRIBUTE_SIZES.end()), [0; 14]);
@@ -171,7 +171,7 @@ pub fn sched_setattr(task: &Task, tid: Pid, attributes: UserPtr<u32>, flags: u32
     const KEEP_POLICY: u32 = 8;
     const KEEP_PARAMETERS: u32 = 16;
     if attributes.is_null() || tid < 0 || flags != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let (first, last) = ATTRIBUTE_SIZES.into_inner();
     let size = Some(task.read(attributes)?).filter(|size| *size != 0).unwrap_or(first);
@@ -179,12 +179,12 @@ pub fn sched_setattr(task: &Task, tid: Pid, attributes: UserPtr<u32>, flags: u32
         (first..=4096).contains(&size).then(|| task.read_array(attributes, size as usize / 4)).transpose()?;
     let Some(words) = words.filter(|words| words.iter().skip(last as usize / 4).all(|word| *word == 0))
     else {
-        return task.write(attributes, &last).and(Err(E2BIG));
+        return task.write(attributes, &last).and(err(E2BIG));
     };
-    let [_, mut policy, flags, high_flags, nice, priority, ..] = words[..] else { return Err(EINVAL) };
+    let [_, mut policy, flags, high_flags, nice, priority, ..] = words[..] else { return err(EINVAL) };
     let target = target(task, tid)?;
     if flags > 0x7f || high_flags != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if flags > 0x1f {
         return Err(unsupported("utilisation clamps", EOPNOTSUPP));
@@ -193,14 +193,14 @@ pub fn sched_setattr(task: &Task, tid: Pid, attributes: UserPtr<u32>, flags: u32
         policy = target.scheduling.lock().policy & !SCHED_RESET_ON_FORK;
     }
     if !priorities(policy)?.contains(&(priority as i32)) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     if priority != 0 || policy == SCHED_DEADLINE {
-        return Err(EPERM);
+        return err(EPERM);
     }
     check_owner(task, &target)?;
     if flags & KEEP_PARAMETERS == 0 && policy != SCHED_IDLE {
-        setpriority(task, PRIO_PROCESS, tid as u32, nice as i32).or(Err(EPERM))?;
+        setpriority(task, PRIO_PROCESS, tid as u32, nice as i32).or_errno(EPERM)?;
     }
     target.scheduling.lock().policy =
         policy | if flags & RESET_ON_FORK == 0 { 0 } else { SCHED_RESET_ON_FORK };
@@ -223,15 +223,15 @@ pub fn ioprio_get(task: &Task, kind: u32, who: u32) -> SysResult<u32> {
         }
         Scheduling { io_priority, .. } => io_priority,
     };
-    chosen(task, kind.wrapping_sub(1), who)?.iter().map(priority).min().ok_or(ESRCH)
+    chosen(task, kind.wrapping_sub(1), who)?.iter().map(priority).min().or_errno(ESRCH)
 }
 
 pub fn ioprio_set(task: &Task, kind: u32, who: u32, priority: u32) -> SysResult<()> {
     let ours = task.credentials();
     match (priority >> IO_CLASS_SHIFT & 7, priority & ((1 << IO_CLASS_SHIFT) - 1)) {
-        (1, _) if !ours.has(Caps::SYS_NICE) && !ours.has(Caps::SYS_ADMIN) => return Err(EPERM),
+        (1, _) if !ours.has(Caps::SYS_NICE) && !ours.has(Caps::SYS_ADMIN) => return err(EPERM),
         (0, 0) | (1 | IO_BEST_EFFORT, 0..8) | (3, _) => {}
-        _ => return Err(EINVAL),
+        _ => return err(EINVAL),
     }
     chosen(task, kind.wrapping_sub(1), who)?.iter().try_for_each(|target| {
         if ![ours.uid.real, ours.uid.effective].contains(&target.credentials().uid.real) {

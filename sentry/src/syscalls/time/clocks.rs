@@ -33,14 +33,14 @@ pub fn clock_getres(task: &Task, id: i32, out: UserPtr<Timespec>) -> SysResult<(
 pub fn clock_settime(task: &Task, id: i32, time: UserPtr<Timespec>) -> SysResult<()> {
     Clock::from_id(task, id)?;
     if id > CLOCK_REALTIME as i32 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
-    task.read(time)?.to_duration().and(Err(EPERM))
+    task.read(time)?.to_duration().and(err(EPERM))
 }
 
 pub fn settimeofday(task: &Task, time: UserPtr<Timeval>, zone: UserPtr<[i32; 2]>) -> SysResult<()> {
     task.read_optional(time)?.map(Timeval::to_duration).transpose()?;
-    task.read_optional(zone).and(Err(EPERM))
+    task.read_optional(zone).and(err(EPERM))
 }
 
 /// `struct timex`, by words.
@@ -58,9 +58,9 @@ pub fn clock_adjtime(task: &Task, id: i32, buffer: UserPtr<Discipline>) -> SysRe
     let modes = task.read(buffer)?[0] as u32;
     Clock::from_id(task, id)?;
     match modes {
-        _ if id != CLOCK_REALTIME as i32 => return Err(EOPNOTSUPP),
+        _ if id != CLOCK_REALTIME as i32 => return err(EOPNOTSUPP),
         0 | READ_ADJTIME => {}
-        _ => return Err(if modes & (ADJTIME | 1) == ADJTIME { EINVAL } else { EPERM }),
+        _ => return err(if modes & (ADJTIME | 1) == ADJTIME { EINVAL } else { EPERM }),
     }
     let Timeval { seconds, micros } = Clock::REALTIME.now()?.into();
     let [most_error, constant, precision, tolerance, tick] = [16_000_000, 2, 1, 500 << 16, 10_000];
@@ -95,7 +95,7 @@ pub async fn clock_nanosleep(
 ) -> SysResult<()> {
     let clock = Clock::from_id(task, id)?;
     if !clock.supports_timers() || id == CLOCK_THREAD_CPUTIME_ID as i32 {
-        return Err(EOPNOTSUPP);
+        return err(EOPNOTSUPP);
     }
     let time = task.read(time)?.to_duration()?;
     if flags & TIMER_ABSTIME != 0 {
@@ -115,7 +115,7 @@ pub async fn clock_nanosleep(
             result => return result,
         }
     };
-    task.write_optional(remaining, &left.into()).and(Err(ERESTART_RESTARTBLOCK))
+    task.write_optional(remaining, &left.into()).and(err(ERESTART_RESTARTBLOCK))
 }
 
 pub fn times(task: &Task, out: UserPtr<[u64; 4]>) -> SysResult<u64> {

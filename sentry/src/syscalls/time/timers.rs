@@ -35,9 +35,9 @@ pub fn setitimer(task: &Task, which: u32, new: UserPtr<Itimerval>, old: UserPtr<
 fn timer_clock(task: &Task, id: i32) -> SysResult<Clock> {
     if matches!(id as u32, raw::CLOCK_REALTIME_ALARM | raw::CLOCK_BOOTTIME_ALARM) {
         // As on a machine without a real-time clock to wake it.
-        return Err(EOPNOTSUPP);
+        return err(EOPNOTSUPP);
     }
-    Some(Clock::from_id(task, id)?).filter(Clock::supports_timers).ok_or(EOPNOTSUPP)
+    Some(Clock::from_id(task, id)?).filter(Clock::supports_timers).or_errno(EOPNOTSUPP)
 }
 
 pub fn timer_create(task: &Task, clock: i32, event: UserPtr<SigEvent>, id: UserPtr<i32>) -> SysResult<()> {
@@ -49,10 +49,10 @@ pub fn timer_create(task: &Task, clock: i32, event: UserPtr<SigEvent>, id: UserP
             let thread = match event.notify {
                 raw::SIGEV_SIGNAL | raw::SIGEV_THREAD => None,
                 raw::SIGEV_THREAD_ID => {
-                    let tid = task.pid_from_user(event.thread).or(Err(EINVAL))?;
-                    Some(Arc::downgrade(task.process.state.lock().threads.get(&tid).ok_or(EINVAL)?))
+                    let tid = task.pid_from_user(event.thread).or_errno(EINVAL)?;
+                    Some(Arc::downgrade(task.process.state.lock().threads.get(&tid).or_errno(EINVAL)?))
                 }
-                _ => return Err(EINVAL),
+                _ => return err(EINVAL),
             };
             Some(Notification { signal: Signal::new(event.signal)?, value: Some(event.value), thread })
         }
@@ -68,7 +68,7 @@ pub fn timer_settime(
     new: UserPtr<Itimerspec>,
     old: UserPtr<Itimerspec>,
 ) -> SysResult<()> {
-    let new: Setting = task.read_optional(new)?.ok_or(EINVAL)?.try_into()?;
+    let new: Setting = task.read_optional(new)?.or_errno(EINVAL)?.try_into()?;
     let setting = if new.value.is_zero() { Setting::default() } else { new };
     task.write_optional(
         old,
@@ -97,7 +97,7 @@ pub fn timerfd_create(task: &Task, clock: u32, flags: OpenFlags) -> SysResult<Fd
         raw::CLOCK_BOOTTIME_ALARM,
     ];
     if !clocks.contains(&clock) || !(OpenFlags::CLOEXEC | OpenFlags::NONBLOCK).contains(flags) {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let timer = TimerFd::new(timer_clock(task, clock as i32)?);
     let file =
@@ -114,17 +114,17 @@ pub fn timerfd_settime(
 ) -> SysResult<()> {
     let setting = task.read(new)?.try_into()?;
     if flags & !(raw::TFD_TIMER_ABSTIME | raw::TFD_TIMER_CANCEL_ON_SET) != 0 {
-        return Err(EINVAL);
+        return err(EINVAL);
     }
     let previous = task
         .files()
         .get(fd)?
         .downcast::<TimerFd>()
-        .ok_or(EINVAL)?
+        .or_errno(EINVAL)?
         .set(setting, flags & raw::TFD_TIMER_ABSTIME != 0);
     task.write_optional(old, &previous.into())
 }
 
 pub fn timerfd_gettime(task: &Task, fd: Fd, out: UserPtr<Itimerspec>) -> SysResult<()> {
-    task.write(out, &task.files().get(fd)?.downcast::<TimerFd>().ok_or(EINVAL)?.timer.get().into())
+    task.write(out, &task.files().get(fd)?.downcast::<TimerFd>().or_errno(EINVAL)?.timer.get().into())
 }

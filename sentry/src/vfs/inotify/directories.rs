@@ -84,7 +84,7 @@ impl Watches {
             return Ok(());
         }
         if !file.location.is_directory() {
-            return Err(ENOTDIR);
+            return err(ENOTDIR);
         }
         let (inode, owner) = (file.location.inode(), file.owner());
         owner.prepare(task, fd);

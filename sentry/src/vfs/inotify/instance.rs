@@ -80,7 +80,7 @@ impl Inotify {
     pub fn new(task: &dyn VfsCaller) -> SysResult<Self> {
         let watches = &task.vfs().watches;
         let one_more = |count| (count < MAX_INSTANCES).then_some(count + 1);
-        watches.instances.try_update(Relaxed, Relaxed, one_more).or(Err(EMFILE))?;
+        watches.instances.try_update(Relaxed, Relaxed, one_more).or_errno(EMFILE)?;
         let state = State {
             events: VecDeque::new(),
             queued_bytes: 0,
@@ -105,14 +105,14 @@ impl Inotify {
             by_inode.get_mut(&id).and_then(|marks| marks.iter_mut().find(|mark| self.owns(mark)))
         {
             if mask.contains(Notice::MASK_CREATE) {
-                return Err(EEXIST);
+                return err(EEXIST);
             }
             mark.mask = if mask.contains(Notice::MASK_ADD) { mark.mask | mask } else { mask };
             return Ok(mark.descriptor);
         }
         let mut state = self.queue.state.lock();
         let descriptor =
-            state.last_descriptor.checked_add(1).filter(|_| state.reserve(WATCH_COST)).ok_or(ENOSPC)?;
+            state.last_descriptor.checked_add(1).filter(|_| state.reserve(WATCH_COST)).or_errno(ENOSPC)?;
         state.last_descriptor = descriptor;
         state.watched.insert(descriptor, inode.clone());
         by_inode.entry(id).or_default().push(Mark { queue: self.queue.clone(), descriptor, mask });
@@ -121,7 +121,7 @@ impl Inotify {
     }
 
     pub fn remove_watch(&self, descriptor: i32) -> SysResult<()> {
-        let id = self.queue.state.lock().watched.get(&descriptor).ok_or(EINVAL)?.id();
+        let id = self.queue.state.lock().watched.get(&descriptor).or_errno(EINVAL)?.id();
         self.watches.retain(id, |mark| !self.owns(mark));
         Ok(())
     }
@@ -148,7 +148,7 @@ impl FileOps for Inotify {
 
     fn ioctl(&self, task: &dyn VfsCaller, _: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
         if request != abi::raw::ioctl::FIONREAD {
-            return Err(ENOTTY);
+            return err(ENOTTY);
         }
         let queued = self.queue.state.lock().queued_bytes as i32;
         task.write(argument.cast(), &queued).map(|()| 0)
@@ -175,7 +175,7 @@ impl ByteStream for Inotify {
     fn read(&self, _: &dyn VfsCaller, _: &File, sink: &mut dyn Sink) -> SysResult<usize> {
         let mut state = self.queue.state.lock();
         if state.events.is_empty() {
-            return Err(EAGAIN);
+            return err(EAGAIN);
         }
         let mut bytes = Vec::new();
         while let Some(event) = state.events.pop_front_if(|event| bytes.len() + event.len() <= sink.room()) {
@@ -184,14 +184,14 @@ impl ByteStream for Inotify {
         state.queued_bytes -= bytes.len();
         state.reserve(0);
         match bytes.len() {
-            0 => Err(EINVAL),
+            0 => err(EINVAL),
             count if sink.put(&bytes)? == count => Ok(count),
-            _ => Err(EFAULT),
+            _ => err(EFAULT),
         }
     }
 
     fn write(&self, _: &dyn VfsCaller, _: &File, _: &mut dyn Source) -> SysResult<usize> {
-        Err(EINVAL)
+        err(EINVAL)
     }
 }
 

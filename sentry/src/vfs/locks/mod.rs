@@ -101,7 +101,7 @@ impl State {
 
     /// Makes room for a change, which adds at most two locks.
     fn reserve(&mut self) -> SysResult<()> {
-        if self.charge.resize((self.count() as u64 + 2) * LOCK_COST) { Ok(()) } else { Err(ENOLCK) }
+        if self.charge.resize((self.count() as u64 + 2) * LOCK_COST) { Ok(()) } else { err(ENOLCK) }
     }
 
     fn unlock_whole(&mut self, host: Option<&dyn HostLocks>, owner: Owner) -> SysResult<()> {
@@ -184,7 +184,7 @@ impl Locks {
         mut attempt: impl FnMut(&mut State, Option<&dyn HostLocks>) -> SysResult<Option<Obstacle>>,
     ) -> SysResult<()> {
         let handle = self.handle(task, file);
-        let entry = handle.entry.as_ref().ok_or(ENOLCK)?;
+        let entry = handle.entry.as_ref().or_errno(ENOLCK)?;
         let _watch = asker.map(|_| entry.waiters.watch(Events::all(), task.watcher()));
         let mut poll = FIRST_POLL;
         let result = loop {
@@ -193,11 +193,11 @@ impl Locks {
                 match (state.reserve().and_then(|()| attempt(&mut state, handle.host)), asker) {
                     (Err(error), _) => break Err(error),
                     (Ok(None), _) => break Ok(()),
-                    (Ok(Some(_)), None) => break Err(EAGAIN),
+                    (Ok(Some(_)), None) => break err(EAGAIN),
                     (Ok(Some(Obstacle::Guest(holder))), Some(asker))
                         if self.deadlocks(task, asker, holder) =>
                     {
-                        break Err(EDEADLK);
+                        break err(EDEADLK);
                     }
                     (Ok(Some(Obstacle::Guest(_))), _) => None,
                     (Ok(Some(Obstacle::Host)), _) => Some(Instant::after(poll)),
@@ -207,7 +207,7 @@ impl Locks {
             let mut has_slept = false;
             let woken = || std::mem::replace(&mut has_slept, true).then_some(());
             if task.wait_until(deadline, woken).await == Err(WaitError::Interrupted) {
-                break Err(ERESTARTSYS);
+                break err(ERESTARTSYS);
             }
         };
         if asker.is_some() {

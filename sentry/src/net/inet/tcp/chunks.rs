@@ -58,7 +58,7 @@ impl Chunks {
         if !self.chunks.back().is_some_and(is_worth_filling) {
             let size = if wanted <= SMALL { SMALL } else { LARGE };
             if !self.charge.resize(self.charge.bytes() + size as u64) {
-                return Err(ENOBUFS);
+                return err(ENOBUFS);
             }
             let spare = if size == LARGE { SPARES.lock().pop() } else { None };
             self.chunks.push_back(Chunk {
@@ -67,7 +67,7 @@ impl Chunks {
                 end: 0,
             });
         }
-        self.chunks.back_mut().ok_or(ENOBUFS)
+        self.chunks.back_mut().or_errno(ENOBUFS)
     }
 
     /// Appends at most `limit` bytes. An error counts only if nothing was appended.

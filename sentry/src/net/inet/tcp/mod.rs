@@ -152,15 +152,15 @@ impl TcpSocket {
     fn start_connecting(&self, state: &mut State, mut peer: SocketAddr) -> SysResult<()> {
         let network = &self.common.network;
         if peer.ip().is_multicast() || peer.is_ipv4() && self.common.setting(IPV6, IPV6_V6ONLY) != 0 {
-            return Err(ENETUNREACH);
+            return err(ENETUNREACH);
         }
         let path =
             network.route(state.binding.as_ref().map(|binding| binding.place.address.ip()), &mut peer)?;
-        let binding = self.binding(state, (path.source, 0).into()).map_err(|_| EADDRNOTAVAIL)?;
+        let binding = self.binding(state, (path.source, 0).into()).or_errno(EADDRNOTAVAIL)?;
         let local = SocketAddr::new(path.source, binding.place.address.port());
         let is_local = path.route.is_none();
         let listener = if is_local { network.inet.tcp.find(local, peer) } else { None };
-        let outside = || network.gofer().ok_or(ENETUNREACH)?.open(Request::Connect(peer));
+        let outside = || network.gofer().or_errno(ENETUNREACH)?.open(Request::Connect(peer));
         self.common.error.lock().take();
         let stream: Arc<dyn Stream> = if let Some(listener) = listener {
             let common = listener.offspring()?;
@@ -211,7 +211,8 @@ impl TcpSocket {
     }
 
     fn mtu(&self, state: &State) -> SysResult<u32> {
-        let (peer, interfaces) = (state.connection().ok_or(ENOTCONN)?.peer, self.common.network.interfaces());
+        let (peer, interfaces) =
+            (state.connection().or_errno(ENOTCONN)?.peer, self.common.network.interfaces());
         Ok(interfaces.link(interfaces.path_to(peer.ip())?.link)?.mtu.min(u16::MAX.into()))
     }
 
@@ -251,7 +252,7 @@ impl Socket for TcpSocket {
         let place = ports::requested_place(task, &self.common, address)?;
         let mut state = self.state.write();
         if state.binding.is_some() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         self.binding(&mut state, place.address).map(drop)
     }
@@ -268,12 +269,12 @@ impl Socket for TcpSocket {
                 let (peer, old) = (address::decode(self.common.family, address)?, state.binding.clone());
                 self.start_connecting(state, peer).inspect_err(|_| state.binding = old)?;
                 self.common.queue.notify(Events::WRITABLE);
-                Err(EINPROGRESS)
+                err(EINPROGRESS)
             }
             Phase::Connected(connection) if state.owes_outcome => match connection.stream.status() {
-                Status::Opening => Err(EALREADY),
+                Status::Opening => err(EALREADY),
                 Status::Failed => {
-                    let error = self.common.take_error().and(Err(ECONNABORTED));
+                    let error = self.common.take_error().and(err(ECONNABORTED));
                     self.disconnect(state, false);
                     error
                 }
@@ -282,7 +283,7 @@ impl Socket for TcpSocket {
                     Ok(())
                 }
             },
-            _ => Err(EISCONN),
+            _ => err(EISCONN),
         }
     }
 
@@ -294,7 +295,7 @@ impl Socket for TcpSocket {
                 listener.set_limit(limit);
                 return Ok(());
             }
-            Phase::Connected(_) => return Err(EINVAL),
+            Phase::Connected(_) => return err(EINVAL),
         }
         let binding = self.binding(&mut state, address::nowhere(self.common.family))?;
         let listener = Listener::new(self.stack, &self.common, limit);
@@ -316,8 +317,8 @@ impl Socket for TcpSocket {
 
     fn accept(&self, _flags: MessageFlags) -> SysResult<Arc<dyn Socket>> {
         let state = self.state.read();
-        let Phase::Listening(listener) = &state.phase else { return Err(EINVAL) };
-        let Incoming { common, connection } = listener.accept().ok_or(EAGAIN)?;
+        let Phase::Listening(listener) = &state.phase else { return err(EINVAL) };
+        let Incoming { common, connection } = listener.accept().or_errno(EAGAIN)?;
         let state = State {
             phase: Phase::Connected(connection),
             binding: state.binding.clone(),
@@ -330,7 +331,7 @@ impl Socket for TcpSocket {
         if message.flags.contains(MessageFlags::FASTOPEN) {
             return Err(unsupported("TCP Fast Open", EOPNOTSUPP));
         }
-        self.state.read().connection().ok_or(EPIPE)?.stream.send(message.data, message.flags)
+        self.state.read().connection().or_errno(EPIPE)?.stream.send(message.data, message.flags)
     }
 
     fn receive(
@@ -340,16 +341,16 @@ impl Socket for TcpSocket {
         flags: MessageFlags,
     ) -> SysResult<Received> {
         if flags.contains(MessageFlags::ERRQUEUE) {
-            return Err(EAGAIN);
+            return err(EAGAIN);
         }
-        let count = self.state.read().connection().ok_or(ENOTCONN)?.stream.receive(sink, flags)?;
+        let count = self.state.read().connection().or_errno(ENOTCONN)?.stream.receive(sink, flags)?;
         Ok(Received { count, flags: flags & MessageFlags::OOB, ..Default::default() })
     }
 
     fn shut_down(&self, directions: Shutdown) -> SysResult<()> {
         let state = &mut *self.state.write();
         match (&state.phase, state.connection().map(|connection| connection.stream.status())) {
-            (Phase::Idle, _) | (_, Some(Status::Closed | Status::Failed)) => return Err(ENOTCONN),
+            (Phase::Idle, _) | (_, Some(Status::Closed | Status::Failed)) => return err(ENOTCONN),
             (Phase::Listening(_), _) if !directions.contains(Shutdown::READ) => {}
             (Phase::Listening(_), _) | (_, Some(Status::Opening)) => {
                 self.disconnect(state, true);
@@ -367,13 +368,13 @@ impl Socket for TcpSocket {
     fn peer_address(&self) -> SysResult<Address> {
         let status = self.state.read().connection().map(|connection| connection.stream.status());
         match status {
-            None | Some(Status::Opening | Status::Closed | Status::Failed) => Err(ENOTCONN),
+            None | Some(Status::Opening | Status::Closed | Status::Failed) => err(ENOTCONN),
             _ => self.origin(),
         }
     }
 
     fn origin(&self) -> SysResult<Address> {
-        Ok(address::encode(self.common.family, self.state.read().connection().ok_or(ENOTCONN)?.peer))
+        Ok(address::encode(self.common.family, self.state.read().connection().or_errno(ENOTCONN)?.peer))
     }
 
     fn readiness(&self) -> Events {
@@ -399,7 +400,7 @@ impl Socket for TcpSocket {
     fn set_option(&self, _task: &dyn VfsCaller, level: i32, name: u32, value: &[u8]) -> SysResult<()> {
         match (level, name) {
             (TCP, TCP_CONGESTION) if value.len() >= 4 && CONGESTION_CONTROL.starts_with(value) => Ok(()),
-            (TCP, TCP_CONGESTION) => Err(if value.is_empty() { EINVAL } else { ENOENT }),
+            (TCP, TCP_CONGESTION) => err(if value.is_empty() { EINVAL } else { ENOENT }),
             _ => self.common.set_inet_option(level, name, value, self.state.read().binding.is_some()),
         }
     }
@@ -407,11 +408,11 @@ impl Socket for TcpSocket {
     fn ioctl(&self, task: &dyn VfsCaller, request: u32, argument: UserAddr) -> SysResult<u64> {
         let state = self.state.read();
         let count = match request {
-            FIONREAD | TIOCOUTQ if matches!(state.phase, Phase::Listening(_)) => return Err(EINVAL),
+            FIONREAD | TIOCOUTQ if matches!(state.phase, Phase::Listening(_)) => return err(EINVAL),
             FIONREAD => state.queued().0,
             TIOCOUTQ => state.queued().1,
             SIOCATMARK => state.connection().is_some_and(|connection| connection.stream.is_at_mark()).into(),
-            _ => return Err(ENOTTY),
+            _ => return err(ENOTTY),
         };
         report_count(task, argument, count)
     }

@@ -69,7 +69,7 @@ impl HostStream {
             Err(EAGAIN) => return state,
             Ok((Ok(_), Some(stream))) => Watched::new(stream, &self.common.queue, Events::empty()),
             Ok((Err(error), _)) => Err(Errno::from_raw(error)),
-            _ => Err(ENOBUFS),
+            _ => err(ENOBUFS),
         };
         let link = outcome
             .inspect_err(|error| self.common.set_error(*error))
@@ -110,8 +110,8 @@ impl Stream for HostStream {
         let state = self.state();
         self.common.take_error()?;
         let stream = match &state.link {
-            ConnectState::Opening(_) => return Err(EAGAIN),
-            ConnectState::Failed => return Err(EPIPE),
+            ConnectState::Opening(_) => return err(EAGAIN),
+            ConnectState::Failed => return err(EPIPE),
             ConnectState::Open(stream) => stream,
         };
         with_scratch(data.remaining(), |scratch| {
@@ -126,11 +126,11 @@ impl Stream for HostStream {
 
     fn receive(&self, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<usize> {
         if flags.contains(MessageFlags::OOB) {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let State { link, resets, held, is_done_receiving, .. } = &mut *self.state();
         let stream = match link {
-            ConnectState::Opening(_) => return Err(EAGAIN),
+            ConnectState::Opening(_) => return err(EAGAIN),
             ConnectState::Failed => return self.common.take_error().and(Ok(0)),
             ConnectState::Open(stream) => stream,
         };
@@ -155,7 +155,7 @@ impl Stream for HostStream {
                 // The gofer may have told of it too, and it is reported once.
                 Err(ECONNRESET) if held.is_empty() => {
                     *resets = None;
-                    return Err(ECONNRESET);
+                    return err(ECONNRESET);
                 }
                 Err(EAGAIN) if *is_done_receiving => return Ok(0),
                 Err(error) if !held.is_empty() && error != EFAULT => self.common.set_error(error),

@@ -109,7 +109,7 @@ impl End {
     fn receive_urgent(&mut self, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<usize> {
         let urgent =
             self.urgent.as_mut().filter(|urgent| !urgent.is_read && !self.common.is_on(SO_OOBINLINE));
-        let urgent = urgent.ok_or(EINVAL)?;
+        let urgent = urgent.or_errno(EINVAL)?;
         urgent.is_read = !flags.contains(MessageFlags::PEEK);
         sink.put(self.inbox.byte_at(urgent.offset).as_slice())
     }
@@ -154,10 +154,10 @@ impl Stream for Half {
     fn send(&self, data: &mut dyn Source, flags: MessageFlags) -> SysResult<usize> {
         self.with(|own, peer| {
             if own.shut.contains(Shutdown::WRITE) {
-                return own.common.take_error().and(Err(EPIPE));
+                return own.common.take_error().and(err(EPIPE));
             }
             if own.stage == Stage::Opening {
-                return Err(EAGAIN);
+                return err(EAGAIN);
             }
             if data.remaining() == 0 {
                 return Ok(0);
@@ -174,8 +174,8 @@ impl Stream for Half {
             let outcome = peer.inbox.fill(data, room);
             own.awaits_room |= data.remaining() > 0;
             let count = match outcome {
-                Ok(0) => return Err(EAGAIN),
-                Err(ENOBUFS) if !peer.inbox.is_empty() => return Err(EAGAIN),
+                Ok(0) => return err(EAGAIN),
+                Err(ENOBUFS) if !peer.inbox.is_empty() => return err(EAGAIN),
                 outcome => outcome?,
             };
             let mut news = Events::READABLE;
@@ -200,7 +200,7 @@ impl Stream for Half {
                 if !own.has_heard_end {
                     own.common.take_error()?;
                 }
-                return if own.shut.contains(Shutdown::READ) { Ok(0) } else { Err(EAGAIN) };
+                return if own.shut.contains(Shutdown::READ) { Ok(0) } else { err(EAGAIN) };
             }
             let count = match flags.contains(MessageFlags::TRUNC) {
                 true => length.min(sink.room()),

@@ -31,7 +31,7 @@ impl UdpSocket {
                 Ok(())
             }
             _ if self.common.kind == SocketKind::Raw => Err(unsupported("ICMP other than echoes", EPERM)),
-            _ => Err(EINVAL),
+            _ => err(EINVAL),
         }
     }
 

@@ -74,7 +74,7 @@ impl Inbox {
     ) -> SysResult<Received> {
         let wants_error = flags.contains(MessageFlags::ERRQUEUE);
         let queue = if wants_error { &mut self.errors } else { &mut self.datagrams };
-        let datagram = queue.front().ok_or(EAGAIN)?;
+        let datagram = queue.front().or_errno(EAGAIN)?;
         let length = datagram.bytes.len();
         let fitting = length.min(sink.room());
         let copied = sink.put(&datagram.bytes[..fitting]);
@@ -92,7 +92,7 @@ impl Inbox {
         if wants_error {
             *common.error.lock() = self.errors.front().and_then(|next| next.error);
         }
-        if copied == Ok(fitting) { Ok(received) } else { Err(EFAULT) }
+        if copied == Ok(fitting) { Ok(received) } else { err(EFAULT) }
     }
 }
 

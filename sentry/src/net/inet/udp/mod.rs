@@ -128,7 +128,7 @@ impl Socket for UdpSocket {
         let place = ports::requested_place(task, &self.common, address)?;
         let mut state = self.state.lock();
         if state.binding.is_some() {
-            return Err(EINVAL);
+            return err(EINVAL);
         }
         let binding = self.ports().bind(&self.common, place, Some(self.this.clone()))?;
         if self.transport == Transport::Udp && self.common.network.sharing_gofer().is_some() {
@@ -157,7 +157,7 @@ impl Socket for UdpSocket {
             peer.set_port(0);
         }
         let path = self.route(&state, &mut peer)?;
-        self.binding(&mut state).map_err(|_| EAGAIN)?.set_peer(Some(peer));
+        self.binding(&mut state).or_errno(EAGAIN)?.set_peer(Some(peer));
         state.connection = Some(Connection { source: path.source, link: path.link, peer });
         Ok(())
     }
@@ -189,7 +189,7 @@ impl Socket for UdpSocket {
         let mut state = self.state.lock();
         state.shut |= directions;
         self.common.queue.notify_all();
-        state.connection.map(drop).ok_or(ENOTCONN)
+        state.connection.map(drop).or_errno(ENOTCONN)
     }
 
     fn local_address(&self) -> Address {
@@ -198,7 +198,7 @@ impl Socket for UdpSocket {
 
     fn peer_address(&self) -> SysResult<Address> {
         let connection = self.state.lock().connection.filter(|connection| connection.peer.port() != 0);
-        Ok(address::encode(self.common.family, connection.ok_or(ENOTCONN)?.peer))
+        Ok(address::encode(self.common.family, connection.or_errno(ENOTCONN)?.peer))
     }
 
     fn readiness(&self) -> Events {
@@ -221,7 +221,7 @@ impl Socket for UdpSocket {
                 .multicast_option(level, name)
                 .map_or_else(|| self.common.inet_option(level, name, room), Ok);
         }
-        let link = self.state.lock().connection.ok_or(ENOTCONN)?.link;
+        let link = self.state.lock().connection.or_errno(ENOTCONN)?.link;
         Ok(OptionValue::of(&self.common.network.interfaces().link(link)?.mtu.min(u16::MAX.into())))
     }
 
@@ -243,7 +243,7 @@ impl Socket for UdpSocket {
         let count = match request {
             FIONREAD => state.inbox.datagrams.front().map_or(0, |datagram| datagram.bytes.len()),
             TIOCOUTQ => state.corked.as_ref().map_or(0, |(_, bytes)| bytes.len()),
-            _ => return Err(ENOTTY),
+            _ => return err(ENOTTY),
         };
         report_count(task, argument, count)
     }

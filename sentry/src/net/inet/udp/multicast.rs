@@ -50,7 +50,7 @@ impl UdpSocket {
         let interfaces = self.common.network.current_interfaces();
         match index {
             0 if own.is_unspecified() => Ok(None),
-            0 => Ok(Some(interfaces.owner_of(own.into()).ok_or(ENODEV)?.link)),
+            0 => Ok(Some(interfaces.owner_of(own.into()).or_errno(ENODEV)?.link)),
             _ => Ok(Some(interfaces.link(index)?.index)),
         }
     }
@@ -60,8 +60,8 @@ impl UdpSocket {
         let mut own = Ipv4Addr::UNSPECIFIED;
         let (group, index) = if matches!(name, MCAST_JOIN_GROUP | MCAST_LEAVE_GROUP) {
             let family = if level == IP { AF_INET } else { AF_INET6 };
-            let stored = value.get(8..GROUP_REQUEST_SIZE).ok_or(EINVAL)?;
-            (address::decode(family, stored).or(Err(EINVAL))?.ip(), parse(value)?)
+            let stored = value.get(8..GROUP_REQUEST_SIZE).or_errno(EINVAL)?;
+            (address::decode(family, stored).or_errno(EINVAL)?.ip(), parse(value)?)
         } else if level == IP {
             let [group, address] = parse::<[[u8; 4]; 2]>(value)?;
             own = address.into();
@@ -69,19 +69,19 @@ impl UdpSocket {
         } else {
             (Ipv6Addr::from(parse::<[u8; 16]>(value)?).into(), parse(&value[16..])?)
         };
-        if group.is_multicast() { Ok((group, self.named_link(index, own)?)) } else { Err(EINVAL) }
+        if group.is_multicast() { Ok((group, self.named_link(index, own)?)) } else { err(EINVAL) }
     }
 
     fn join(&self, multicast: &mut Multicast, (group, link): (IpAddr, Option<u32>)) -> SysResult<()> {
         let network = self.common.network.clone();
-        let routed = || network.interfaces().path_to(group).map(|path| path.link).or(Err(ENODEV));
+        let routed = || network.interfaces().path_to(group).map(|path| path.link).or_errno(ENODEV);
         let channel = (group, link.map_or_else(routed, Ok)?);
         if multicast.memberships.iter().any(|it| it.channel == channel) {
-            return Err(EADDRINUSE);
+            return err(EADDRINUSE);
         }
         let alike = multicast.memberships.iter().filter(|it| it.channel.0.is_ipv6() == group.is_ipv6());
         if alike.count() >= MAX_MEMBERSHIPS[usize::from(group.is_ipv6())] {
-            return Err(ENOBUFS);
+            return err(ENOBUFS);
         }
         *network.inet.channels.lock().entry(channel).or_default() += 1;
         multicast.memberships.push(Membership { network, channel });
@@ -104,7 +104,7 @@ impl UdpSocket {
             (IP, IP_DROP_MEMBERSHIP) | (IPV6, IPV6_DROP_MEMBERSHIP) | (IP | IPV6, MCAST_LEAVE_GROUP) => {
                 let (group, link) = self.read_membership(level, name, value)?;
                 let is_meant = |it: &Membership| it.channel == (group, link.unwrap_or(it.channel.1));
-                let index = multicast.memberships.iter().position(is_meant).ok_or(EADDRNOTAVAIL)?;
+                let index = multicast.memberships.iter().position(is_meant).or_errno(EADDRNOTAVAIL)?;
                 multicast.memberships.remove(index);
             }
             (IP, IP_MULTICAST_IF) => {
@@ -112,7 +112,7 @@ impl UdpSocket {
                 let own =
                     Ipv4Addr::from(parse::<[u8; 4]>(if value.len() < 8 { value } else { &value[4..] })?);
                 let index = parse::<[u32; 3]>(value).map_or(0, |words| words[2]);
-                multicast.links[0] = self.named_link(index, own).or(Err(EADDRNOTAVAIL))?.unwrap_or(0);
+                multicast.links[0] = self.named_link(index, own).or_errno(EADDRNOTAVAIL)?.unwrap_or(0);
                 multicast.source = Some(own).filter(|own| !own.is_unspecified());
             }
             (IPV6, IPV6_MULTICAST_IF) => {

@@ -26,9 +26,9 @@ impl UdpSocket {
         let to = address::decode_leniently(family, bytes)?;
         match to {
             _ if self.transport == Transport::Ping && to.is_ipv4() != (self.common.family == AF_INET) => {
-                Err(EINVAL)
+                err(EINVAL)
             }
-            _ if to.is_ipv4() && self.common.setting(IPV6, IPV6_V6ONLY) != 0 => Err(ENETUNREACH),
+            _ if to.is_ipv4() && self.common.setting(IPV6, IPV6_V6ONLY) != 0 => err(ENETUNREACH),
             _ => Ok(to),
         }
     }
@@ -43,7 +43,7 @@ impl UdpSocket {
         }
         let path = self.common.network.route(bound, to)?;
         let is_broadcast = self.common.network.interfaces().is_broadcast(to.ip());
-        if is_broadcast && !self.common.is_on(SO_BROADCAST) { Err(EACCES) } else { Ok(path) }
+        if is_broadcast && !self.common.is_on(SO_BROADCAST) { err(EACCES) } else { Ok(path) }
     }
 
     /// The hop limit and the traffic class: the socket's, unless the message has its own.
@@ -61,13 +61,13 @@ impl UdpSocket {
                 kind if kind == hop_kind => &mut hops,
                 kind if kind == class_kind => &mut class,
                 kind if kind == if level == IP { IP_PKTINFO } else { IPV6_PKTINFO } => continue,
-                _ => return Err(EINVAL),
+                _ => return err(EINVAL),
             };
             *mark = match (data.len(), parse(data)) {
                 (1, _) if level == IP => data[0].into(),
                 (4, Ok(-1)) if level == IPV6 => *mark,
                 (4, Ok(value @ 0..=255)) => value,
-                _ => return Err(EINVAL),
+                _ => return err(EINVAL),
             };
         }
         Ok((hops, class))
@@ -76,38 +76,38 @@ impl UdpSocket {
     pub(super) fn send_datagram(&self, message: &mut Outgoing<'_>) -> SysResult<usize> {
         let length = message.data.remaining();
         if length > u16::MAX.into() {
-            return Err(EMSGSIZE);
+            return err(EMSGSIZE);
         }
         if message.flags.contains(MessageFlags::OOB) {
-            return Err(EOPNOTSUPP);
+            return err(EOPNOTSUPP);
         }
         let mut state = self.state.lock();
-        let port = self.binding(&mut state).map_err(|_| EAGAIN)?.place.address.port();
+        let port = self.binding(&mut state).or_errno(EAGAIN)?.place.address.port();
         let given =
             message.to.filter(|to| self.common.family == AF_INET || address::family_of(to) != Ok(AF_UNSPEC));
         let mut to = match (&state.corked, given) {
             (Some((envelope, _)), _) => envelope.to,
             (None, Some(given)) => match self.destination(given)? {
                 to if self.transport == Transport::Ping => address::without_port(to),
-                to if to.port() == 0 => return Err(EINVAL),
+                to if to.port() == 0 => return err(EINVAL),
                 to => to,
             },
-            (None, None) => state.connection.ok_or(EDESTADDRREQ)?.peer,
+            (None, None) => state.connection.or_errno(EDESTADDRREQ)?.peer,
         };
         let (marks, path) = (self.marks(message, to)?, self.route(&state, &mut to)?);
         self.common.take_error()?;
         if state.shut.contains(Shutdown::WRITE) {
-            return Err(EPIPE);
+            return err(EPIPE);
         }
         let envelope = Envelope { from: (path.source, port).into(), to, link: path.link, marks: Some(marks) };
         let (envelope, mut bytes) = state.corked.take().unwrap_or((envelope, Vec::new()));
         let start = bytes.len();
         if start + length > MAX_PAYLOAD[usize::from(to.is_ipv6())] {
-            return Err(EMSGSIZE);
+            return err(EMSGSIZE);
         }
         bytes.resize(start + length, 0);
         if message.data.peek(&mut bytes[start..])? < length {
-            return Err(EFAULT);
+            return err(EFAULT);
         }
         let is_corked = message.flags.contains(MessageFlags::MORE) || self.common.setting(UDP, UDP_CORK) != 0;
         if is_corked && self.transport == Transport::Udp {
@@ -182,13 +182,17 @@ impl UdpSocket {
 
     /// Opens its channel to the gofer, which then takes anyone's packets at `place` if that is given.
     pub(super) fn open_channel(&self, place: Option<Place>) -> SysResult<Watched> {
-        let channel =
-            self.common.network.gofer().ok_or(ENETUNREACH)?.open(Request::Exchange(self.transport, place))?;
+        let channel = self
+            .common
+            .network
+            .gofer()
+            .or_errno(ENETUNREACH)?
+            .open(Request::Exchange(self.transport, place))?;
         Watched::new(channel, &self.common.queue, Events::empty())
     }
 
     fn send_outside(&self, to: SocketAddr, bytes: &[u8]) -> SysResult<()> {
-        let gofer = self.common.network.gofer().ok_or(ENETUNREACH)?;
+        let gofer = self.common.network.gofer().or_errno(ENETUNREACH)?;
         let state = &mut *self.state.lock();
         if state.permitted != Some(to) {
             gofer.ask(Request::Permit(self.transport, to))?;
