@@ -76,7 +76,7 @@ unsafe impl<L: RawMutex> RawMutex for Raw<L> {
     }
 
     unsafe fn unlock(&self) {
-        self.class.release(Mode::Exclusive);
+        self.class.release();
         // SAFETY: the caller holds the lock.
         unsafe { self.lock.unlock() }
     }
@@ -97,7 +97,7 @@ unsafe impl<L: RawRwLock> RawRwLock for Raw<L> {
     }
 
     unsafe fn unlock_shared(&self) {
-        self.class.release(Mode::Shared);
+        self.class.release();
         // SAFETY: the caller holds the lock.
         unsafe { self.lock.unlock_shared() }
     }
@@ -112,7 +112,7 @@ unsafe impl<L: RawRwLock> RawRwLock for Raw<L> {
     }
 
     unsafe fn unlock_exclusive(&self) {
-        self.class.release(Mode::Exclusive);
+        self.class.release();
         // SAFETY: the caller holds the lock.
         unsafe { self.lock.unlock_exclusive() }
     }

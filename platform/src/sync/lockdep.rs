@@ -2,7 +2,7 @@
 //!
 //! Locks that are made at one place in the source, around one type, are a *class*. Each time a thread takes a lock while it
 //! holds another, that adds an edge between their classes to a graph, which must have no cycle. Two locks of one class are
-//! not compared, so their order is up to their module.
+//! not compared, so their order is up to their module; but one lock may not be taken twice.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -23,10 +23,11 @@ type Name = (u32, u32, &'static str, &'static str);
 
 struct Held {
     count: Cell<usize>,
-    nodes: [Cell<usize>; MAX_HELD],
+    /// The node and the address of each lock.
+    locks: [Cell<(usize, *const Class)>; MAX_HELD],
 }
 
-thread_local!(static HELD: Held = const { Held { count: Cell::new(0), nodes: [const { Cell::new(0) }; _] } });
+thread_local!(static HELD: Held = const { Held { count: Cell::new(0), locks: [const { Cell::new((0, std::ptr::null())) }; _] } });
 
 #[derive(Clone, Copy)]
 pub enum Mode {
@@ -73,7 +74,13 @@ impl Class {
             let mut index = held.count.get();
             while index > 0 {
                 index -= 1;
-                let from = held.nodes[index].get();
+                let (from, lock) = held.locks[index].get();
+                let is_allowed_again = matches!(mode, Mode::SharedRecursive) && from == node;
+                assert!(
+                    !std::ptr::eq(lock, self) || is_allowed_again,
+                    "lock order: the lock of {} is taken twice",
+                    self.place
+                );
                 if from & !1 != exclusive {
                     add_edge(from, exclusive);
                     if !matches!(mode, Mode::SharedRecursive) {
@@ -81,36 +88,35 @@ impl Class {
                     }
                 }
             }
-            held.push(node);
+            held.push(node, self);
         });
     }
 
     /// For an attempt that does not wait, and so adds no edge.
     pub fn acquired_if(&self, is_acquired: bool, mode: Mode) -> bool {
         if is_acquired {
-            HELD.with(|held| held.push(self.node(mode)));
+            HELD.with(|held| held.push(self.node(mode), self));
         }
         is_acquired
     }
 
-    pub fn release(&self, mode: Mode) {
-        let node = self.node(mode);
+    pub fn release(&self) {
         HELD.with(|held| {
             let last = held.count.get() - 1;
             let mut index = last;
-            while held.nodes[index].get() != node {
+            while !std::ptr::eq(held.locks[index].get().1, self) {
                 index -= 1;
             }
-            held.nodes[index].set(held.nodes[last].get());
+            held.locks[index].set(held.locks[last].get());
             held.count.set(last);
         });
     }
 }
 
 impl Held {
-    fn push(&self, node: usize) {
+    fn push(&self, node: usize, lock: &Class) {
         let count = self.count.get();
-        self.nodes[count].set(node);
+        self.locks[count].set((node, lock));
         self.count.set(count + 1);
     }
 }
@@ -137,7 +143,7 @@ fn add_edge(from: usize, to: usize) {
         };
         let order: Vec<_> = path.iter().map(describe).collect();
         let (wanted, held) = (describe(&to), describe(&from));
-        log::error!(
+        panic!(
             "lock order: {wanted} is taken under {held}, but the order has been: {}",
             order.join(", then ")
         );
@@ -191,6 +197,13 @@ mod tests {
         let (a, b) = (RwLock::new(()), Mutex::new(()));
         drop((a.read(), b.lock()));
         drop((b.lock(), a.read()));
+    }
+
+    #[test]
+    #[should_panic(expected = "taken twice")]
+    fn a_second_read_can_deadlock_behind_a_writer() {
+        let lock = RwLock::new(());
+        let _held = (lock.read(), lock.read());
     }
 
     #[test]

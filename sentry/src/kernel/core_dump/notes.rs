@@ -63,12 +63,12 @@ pub fn of_process(
     vmas: &[(Range<u64>, Vma)],
 ) -> Vec<u8> {
     let (layout, who) = (memory.layout(), task.credentials());
-    let (mut name, mut command) = (task.name.lock().clone(), [0; 80]);
+    let (mut name, mut command) = (task.info.lock().name.clone(), [0; 80]);
     name.resize(16, 0);
     let length = layout.arguments.end.saturating_sub(layout.arguments.start).min(79) as usize;
     let length = task.read_remotely(UserAddr(layout.arguments.start), &mut command[..length]);
     command[..length].iter_mut().filter(|byte| **byte == 0).for_each(|byte| *byte = b' ');
-    let nice = task.scheduling.lock().nice as u8;
+    let nice = task.info.lock().scheduling.nice as u8;
     // `struct elf_prpsinfo`
     let summary = encode(
         note::PROCESS,

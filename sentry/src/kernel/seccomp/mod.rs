@@ -89,12 +89,12 @@ pub enum Verdict {
 
 impl Task {
     pub fn seccomp_mode(&self) -> Mode {
-        self.seccomp.lock().clone()
+        self.info.lock().seccomp.clone()
     }
 
     pub fn set_seccomp_mode(&self, mode: Mode) {
         self.set_work_flags(WorkFlags::FILTERED, !matches!(mode, Mode::Off));
-        *self.seccomp.lock() = mode;
+        self.info.lock().seccomp = mode;
     }
 
     pub fn enter_strict_mode(&self) -> SysResult<()> {

@@ -181,7 +181,7 @@ impl IpcCaller for Task {
     }
 
     fn undo_list(&self) -> Arc<UndoList> {
-        self.semaphore_undo.lock().get_or_insert_with(|| UndoList::new(self.kernel.new_id())).clone()
+        self.info.lock().semaphore_undo.get_or_insert_with(|| UndoList::new(self.kernel.new_id())).clone()
     }
 }
 

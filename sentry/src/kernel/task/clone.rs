@@ -214,10 +214,15 @@ impl Task {
                 child.forbid_new_privileges();
             }
         }
-        child.name.lock().clone_from(&self.name.lock());
-        *child.scheduling.lock() = self.scheduling.lock().for_child();
+        let (name, scheduling) = {
+            let info = self.info.lock();
+            (info.name.clone(), info.scheduling.for_child())
+        };
+        child.info.lock().name = name;
+        child.info.lock().scheduling = scheduling;
         child.personality.store(self.personality.load(Relaxed), Relaxed);
-        *child.semaphore_undo.lock() = request.flags.contains(CloneFlags::SYSVSEM).then(|| self.undo_list());
+        child.info.lock().semaphore_undo =
+            request.flags.contains(CloneFlags::SYSVSEM).then(|| self.undo_list());
         if request.flags.contains(CloneFlags::CHILD_CLEARTID) {
             child.set_clear_tid(request.child_tid.addr());
         }
@@ -231,7 +236,7 @@ impl NewTask {
             is_over: false.into(),
             parent: parent.notify.clone(),
         });
-        self.task.mm_release.lock().vfork_parent = Some(wait.clone());
+        self.task.info.lock().mm_release.vfork_parent = Some(wait.clone());
         wait
     }
 

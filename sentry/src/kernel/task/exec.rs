@@ -58,7 +58,7 @@ impl Task {
             program: executable.location.path(self),
             arguments: program.arguments,
         });
-        *self.name.lock() = program.name;
+        self.info.lock().name = program.name;
         *self.context.lock() = program.context;
         Ok(())
     }

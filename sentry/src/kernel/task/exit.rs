@@ -31,7 +31,7 @@ impl Task {
         }
         self.alert();
         if let Ok(thread) = self.thread().map(|thread| Arc::downgrade(&thread)) {
-            self.mm_release.lock().deadline = Some(Timer::new(Instant::after(GRACE), move || {
+            self.info.lock().mm_release.deadline = Some(Timer::new(Instant::after(GRACE), move || {
                 _ = thread.upgrade().map(|thread| thread.kill())
             }));
         }
@@ -39,7 +39,7 @@ impl Task {
 
     /// exit(2)
     pub fn exit_thread(&self, status: WaitStatus) {
-        *self.own_exit.lock() = Some(status);
+        self.info.lock().own_exit = Some(status);
         self.exiting.store(true, Relaxed);
         self.signal_pending.store(true, Relaxed);
     }
@@ -63,7 +63,7 @@ impl Task {
 
     /// What a task owes the others in an address space that it is about to leave.
     pub async fn release_mm(&self) {
-        let mm_release = std::mem::take(&mut *self.mm_release.lock());
+        let mm_release = std::mem::take(&mut self.info.lock().mm_release);
         futex::release_robust_list(self, mm_release.robust_list).await;
         self.kernel.futexes.abandon_locks(self);
         let is_shared = self.memory().is_ok_and(|memory| memory.is_shared());
@@ -81,11 +81,11 @@ impl Task {
     /// The first thing that an exiting task does: it takes part in a core dump, and tells its tracer.
     pub async fn begin_exit(&self) -> RunState {
         if self.process.state.lock().crash.is_some() {
-            self.mm_release.lock().deadline = None;
+            self.info.lock().mm_release.deadline = None;
             Box::pin(self.take_part_in_dump()).await;
         }
         if self.is_traced() {
-            self.mm_release.lock().deadline = None;
+            self.info.lock().mm_release.deadline = None;
             let status = self.process.state.lock().exit.unwrap_or(self.own_status());
             if self.begin_exit_stop(status).await {
                 return RunState::ExitStop;
@@ -116,7 +116,7 @@ impl Task {
     }
 
     fn own_status(&self) -> WaitStatus {
-        self.own_exit.lock().unwrap_or(WaitStatus::Exited(0))
+        self.info.lock().own_exit.unwrap_or(WaitStatus::Exited(0))
     }
 
     /// If this was the last thread, returns how the process has ended.

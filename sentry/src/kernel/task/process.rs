@@ -219,8 +219,9 @@ impl Process {
             let state = process.state.lock();
             state.is_stopped.then_some((process.pid, state.stop_count))
         };
-        let holds_us =
-            |child: &Self| child.threads().iter().any(|task| task.mm_release.lock().vfork_parent.is_some());
+        let holds_us = |child: &Self| {
+            child.threads().iter().any(|task| task.info.lock().mm_release.vfork_parent.is_some())
+        };
         own_stop(self).or_else(|| {
             let children: Vec<_> = self.family.lock().children.values().cloned().collect();
             children.iter().find_map(|child| own_stop(child).filter(|_| holds_us(child)))

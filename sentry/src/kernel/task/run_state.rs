@@ -60,7 +60,7 @@ pub struct Unwound;
 impl Task {
     /// Has the run loop do `work` once the current handler has returned.
     pub fn set_syscall_work(&self, work: SyscallWork) {
-        *self.syscall_work.lock() = Some(work);
+        self.info.lock().syscall_work = Some(work);
         self.set_work_flags(WorkFlags::SYSCALL_WORK, true);
     }
 
@@ -69,6 +69,6 @@ impl Task {
             return None;
         }
         self.set_work_flags(WorkFlags::SYSCALL_WORK, false);
-        self.syscall_work.lock().take()
+        self.info.lock().syscall_work.take()
     }
 }

@@ -33,31 +33,39 @@ pub struct Task {
     pub signal_pending: AtomicBool,
     work_flags: AtomicU8,
     pub(super) task_works: Mutex<super::task_work::TaskWorks>,
-    pub seccomp: Mutex<crate::kernel::seccomp::Mode>,
+    /// A leaf lock.
+    pub info: Mutex<TaskInfo>,
     pub tracing: Mutex<crate::kernel::ptrace::Tracing>,
     /// The `ProcessState::stop_count` of the last group stop that it joined.
     pub joined_stop: AtomicU64,
-    /// How it ended, if it did so alone.
-    pub(super) own_exit: Mutex<Option<abi::process::WaitStatus>>,
     /// It is to exit instead of returning to the guest.
     pub(super) exiting: AtomicBool,
     pub(super) task_state: AtomicU8,
     pub(super) sleeps: AtomicU64,
-    /// At most 15 bytes.
-    pub name: Mutex<Vec<u8>>,
-    pub scheduling: Mutex<Scheduling>,
     pub personality: AtomicU64,
     /// It has handed on its priority-inheriting locks, so that nobody may wait for it.
     pub has_left_futexes: AtomicBool,
-    pub semaphore_undo: Mutex<Option<Arc<crate::ipc::semaphores::UndoList>>>,
-    pub(super) mm_release: Mutex<MmRelease>,
     pub(super) restart_block: RestartBlock,
-    /// What the handler of the current syscall has left to do. Only while `WorkFlags::SYSCALL_WORK` is set.
-    pub(super) syscall_work: Mutex<Option<super::SyscallWork>>,
     /// What it used in address spaces that it has left.
     pub(super) earlier_time: Mutex<CpuTime>,
 }
 
+/// The parts of a task that few syscalls use.
+#[derive(Default)]
+pub struct TaskInfo {
+    /// At most 15 bytes.
+    pub name: Vec<u8>,
+    pub scheduling: Scheduling,
+    pub seccomp: crate::kernel::seccomp::Mode,
+    pub semaphore_undo: Option<Arc<crate::ipc::semaphores::UndoList>>,
+    /// How it ended, if it did so alone.
+    pub(super) own_exit: Option<abi::process::WaitStatus>,
+    pub(super) mm_release: MmRelease,
+    /// What the handler of the current syscall has left to do. Only while `WorkFlags::SYSCALL_WORK` is set.
+    pub(super) syscall_work: Option<super::SyscallWork>,
+}
+
+/// What a task may share with others, as the flags of clone(2) say.
 pub struct Resources {
     pub credentials: Arc<Credentials>,
     pub files: FdTableUser,
@@ -150,21 +158,15 @@ impl Task {
             signal_pending: true.into(),
             work_flags: 0.into(),
             task_works: Mutex::default(),
-            seccomp: Mutex::default(),
+            info: Mutex::default(),
             tracing: Mutex::default(),
             joined_stop: 0.into(),
-            own_exit: Mutex::default(),
             exiting: false.into(),
             task_state: (TaskState::Running as u8).into(),
             sleeps: 0.into(),
-            name: Mutex::default(),
-            scheduling: Mutex::default(),
             personality: 0.into(),
             has_left_futexes: false.into(),
-            semaphore_undo: Mutex::default(),
-            mm_release: Mutex::default(),
             restart_block: RestartBlock::default(),
-            syscall_work: Mutex::default(),
             earlier_time: Mutex::default(),
         }
     }
@@ -303,24 +305,24 @@ impl Task {
     }
 
     pub fn leave_undo_list(&self) {
-        let _list = self.semaphore_undo.lock().take();
+        let _list = self.info.lock().semaphore_undo.take();
     }
 
     /// set_tid_address(2)
     pub fn set_clear_tid(&self, address: UserAddr) {
-        self.mm_release.lock().clear_tid = address;
+        self.info.lock().mm_release.clear_tid = address;
     }
 
     pub fn clear_tid(&self) -> UserAddr {
-        self.mm_release.lock().clear_tid
+        self.info.lock().mm_release.clear_tid
     }
 
     pub fn set_robust_list(&self, head: UserAddr) {
-        self.mm_release.lock().robust_list = head;
+        self.info.lock().mm_release.robust_list = head;
     }
 
     pub fn robust_list(&self) -> UserAddr {
-        self.mm_release.lock().robust_list
+        self.info.lock().mm_release.robust_list
     }
 
     /// Whether this task may look into another, as ptrace(2) decides it. /proc goes by the file system ids.

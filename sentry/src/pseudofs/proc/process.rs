@@ -43,7 +43,7 @@ macro_rules! entries_with {
         ("stat", File(0o444, status::numbers)),
         ("statm", File(0o444, memory::pages)),
         ("status", File(0o444, status::text)),
-        ("timerslack_ns", File(0o444, |_, about| line(about.task()?.scheduling.lock().timer_slack()))),
+        ("timerslack_ns", File(0o444, |_, about| line(about.task()?.info.lock().scheduling.timer_slack()))),
         ("uid_map", Special(0o644, |opener, about| namespaces::open(opener, about, Some(IdKind::User)))),
         $($more),*
     ]};
@@ -87,13 +87,13 @@ fn mount_changes(about: &About) -> SysResult<Box<dyn crate::vfs::Pollable>> {
 }
 
 fn name(_: &Task, about: &About) -> SysResult<Vec<u8>> {
-    Ok([&about.task()?.name.lock()[..], b"\n"].concat())
+    Ok([&about.task()?.info.lock().name[..], b"\n"].concat())
 }
 
 fn set_name(writer: &Task, about: &About, name: &[u8]) -> SysResult<()> {
     let task =
         Some(about.task()?).filter(|task| Arc::ptr_eq(&task.process, &writer.process)).or_errno(EINVAL)?;
-    *task.name.lock() = name.iter().copied().take(MAX_NAME).take_while(|byte| *byte != 0).collect();
+    task.info.lock().name = name.iter().copied().take(MAX_NAME).take_while(|byte| *byte != 0).collect();
     Ok(())
 }
 

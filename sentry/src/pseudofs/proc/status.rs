@@ -65,7 +65,7 @@ pub fn numbers(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     let [user, system, children_user, children_system] =
         [own.user, own.system, children.user, children.system].map(to_ticks);
     let (nice, policy) = {
-        let scheduling = task.scheduling.lock();
+        let scheduling = &task.info.lock().scheduling;
         (scheduling.nice, scheduling.policy)
     };
     let (priority, threads, started) = (
@@ -87,14 +87,14 @@ pub fn numbers(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
          0 0 {pending} {blocked} {ignored} {caught} 0 0 0 {exit_signal} 0 0 {policy} 0 0 0 {data} {heap} {arguments} \
          {environment} {exit_code}\n"
     );
-    Ok([format!("{tid} (").as_bytes(), &task.name.lock(), rest.as_bytes()].concat())
+    Ok([format!("{tid} (").as_bytes(), &task.info.lock().name, rest.as_bytes()].concat())
 }
 
 pub fn text(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     let task = about.task()?;
     let (process, group, credentials) = (&task.process, task.process.group(), task.credentials());
     let mut text = b"Name:\t".to_vec();
-    for byte in task.name.lock().iter() {
+    for byte in task.info.lock().name.iter() {
         match byte {
             b'\n' | b'\\' => text.extend(byte.escape_ascii()),
             _ => text.push(*byte),
@@ -176,7 +176,7 @@ pub fn text(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     let seccomp = task.seccomp_mode();
     add("Seccomp", &seccomp.number());
     add("Seccomp_filters", &seccomp.filters().count());
-    let affinity = task.scheduling.lock().affinity.clone();
+    let affinity = task.info.lock().scheduling.affinity.clone();
     let is_allowed = |cpu: &u32| {
         affinity
             .as_ref()

@@ -45,7 +45,7 @@ fn read_policy(task: &Task, mode: u32, mask: UserPtr<u64>, size: u64) -> SysResu
 }
 
 pub fn set_mempolicy(task: &Task, mode: u32, mask: UserPtr<u64>, size: u64) -> SysResult<()> {
-    read_policy(task, mode, mask, size).map(|policy| task.scheduling.lock().memory_policy = policy)
+    read_policy(task, mode, mask, size).map(|policy| task.info.lock().scheduling.memory_policy = policy)
 }
 
 pub fn get_mempolicy(
@@ -62,7 +62,7 @@ pub fn get_mempolicy(
     }
     let policy = u32::from(match flags & BY_ADDRESS {
         0 if address != 0 && flags != WANTS_ALLOWED => return err(EINVAL),
-        0 => task.scheduling.lock().memory_policy,
+        0 => task.info.lock().scheduling.memory_policy,
         _ => task.memory()?.with_vma(address, |vma| vma.vm_flags.policy()).or_errno(EFAULT)?,
     });
     if flags == WANTS_NODE && policy & !NUMBERING != INTERLEAVE {

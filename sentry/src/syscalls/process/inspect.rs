@@ -114,7 +114,7 @@ pub fn kcmp(task: &Task, first: Pid, second: Pid, kind: u32, first_fd: Fd, secon
             SIGNAL_ACTIONS => Some(target.process.state.lock().actions.id),
             // No task has one, like those in Linux that have never needed one.
             IO_CONTEXT => None,
-            UNDO_LIST => target.semaphore_undo.lock().as_ref().map(|list| list.id),
+            UNDO_LIST => target.info.lock().semaphore_undo.as_ref().map(|list| list.id),
             _ => return Err(unsupported("this kind of kcmp", EINVAL)),
         })
     };

@@ -27,19 +27,19 @@ pub fn prctl(task: &Task, option: u32, second: u64, third: u64, fourth: u64, fif
         PR_GET_DUMPABLE => return Ok(task.memory()?.dumpable.load(Relaxed).into()),
         PR_SET_NAME => {
             let mut name = [0; NAME_SIZE - 1];
-            *task.name.lock() = match task.read_c_string(address, name.len()) {
+            task.info.lock().name = match task.read_c_string(address, name.len()) {
                 Err(ENAMETOOLONG) => task.read_bytes(address, &mut name).map(|()| name.to_vec()),
                 result => result,
             }?;
         }
         PR_GET_NAME => {
-            let mut name = task.name.lock().clone();
+            let mut name = task.info.lock().name.clone();
             name.resize(NAME_SIZE, 0);
             task.write_bytes(address, &name)?;
         }
         PR_GET_TID_ADDRESS => task.write(address.cast(), &task.clear_tid())?,
-        PR_SET_TIMERSLACK => task.scheduling.lock().timer_slack = second,
-        PR_GET_TIMERSLACK => return Ok(task.scheduling.lock().timer_slack()),
+        PR_SET_TIMERSLACK => task.info.lock().scheduling.timer_slack = second,
+        PR_GET_TIMERSLACK => return Ok(task.info.lock().scheduling.timer_slack()),
         PR_GET_SECCOMP => return Ok(task.seccomp_mode().number().into()),
         PR_SET_SECCOMP => super::seccomp::set_mode(task, second, UserAddr(third))?,
         PR_GET_TIMING => return Ok(PR_TIMING_STATISTICAL.into()),

@@ -95,7 +95,7 @@ pub fn getrandom(task: &Task, address: UserAddr, length: usize, flags: u32) -> S
 pub fn getcpu(task: &Task, cpu: UserPtr<u32>, node: UserPtr<u32>) -> SysResult<()> {
     // A thread that asked to be kept to some cores must not find itself on another.
     let actual = task.kernel.platform.cpu_number();
-    let allowed = task.scheduling.lock().affinity.as_ref().and_then(|mask| {
+    let allowed = task.info.lock().scheduling.affinity.as_ref().and_then(|mask| {
         let has = |core: &u32| mask.get(*core as usize / 8).is_some_and(|byte| byte >> (core % 8) & 1 != 0);
         [actual].into_iter().chain(0..mask.len() as u32 * 8).find(has)
     });

@@ -40,7 +40,7 @@ pub fn sched_getaffinity(task: &Task, tid: Pid, size: u32, out: UserAddr) -> Sys
     if (size as usize) < cpu_count().div_ceil(8) || !size.is_multiple_of(8) {
         return err(EINVAL);
     }
-    let mask = task.find_or_self(tid)?.scheduling.lock().affinity.clone().unwrap_or_else(all_cores);
+    let mask = task.find_or_self(tid)?.info.lock().scheduling.affinity.clone().unwrap_or_else(all_cores);
     task.write_bytes(out, &mask).map(|()| mask.len())
 }
 
@@ -56,7 +56,7 @@ pub fn sched_setaffinity(task: &Task, tid: Pid, size: u32, address: UserPtr<u8>)
     if mask != all_cores() {
         task.kernel.platform.intercept_getcpu();
     }
-    target.scheduling.lock().affinity = Some(mask);
+    target.info.lock().scheduling.affinity = Some(mask);
     Ok(())
 }
 
@@ -77,7 +77,7 @@ pub fn sched_get_priority_max(_task: &Task, policy: u32) -> SysResult<i32> {
 }
 
 pub fn sched_getscheduler(task: &Task, tid: Pid) -> SysResult<u32> {
-    Ok(target(task, tid)?.scheduling.lock().policy)
+    Ok(target(task, tid)?.info.lock().scheduling.policy)
 }
 
 pub fn sched_setscheduler(task: &Task, tid: Pid, policy: u32, priority: UserPtr<i32>) -> SysResult<()> {
@@ -90,7 +90,7 @@ pub fn sched_setscheduler(task: &Task, tid: Pid, policy: u32, priority: UserPtr<
         return err(EPERM);
     }
     check_owner(task, &target)?;
-    target.scheduling.lock().policy = policy;
+    target.info.lock().scheduling.policy = policy;
     Ok(())
 }
 
@@ -135,7 +135,11 @@ fn chosen(task: &Task, kind: u32, who: u32) -> SysResult<Vec<Arc<Task>>> {
 }
 
 pub fn getpriority(task: &Task, kind: u32, who: u32) -> SysResult<i32> {
-    Ok(chosen(task, kind, who)?.iter().map(|target| 20 - target.scheduling.lock().nice).max().unwrap_or(0))
+    Ok(chosen(task, kind, who)?
+        .iter()
+        .map(|target| 20 - target.info.lock().scheduling.nice)
+        .max()
+        .unwrap_or(0))
 }
 
 pub fn setpriority(task: &Task, kind: u32, who: u32, nice: i32) -> SysResult<()> {
@@ -143,7 +147,7 @@ pub fn setpriority(task: &Task, kind: u32, who: u32, nice: i32) -> SysResult<()>
     let set = |target: &Arc<Task>| {
         check_owner(task, target)?;
         let may_raise = privileged || (20 - nice) as u64 <= target.limit(Resource::Nice).soft;
-        let mut scheduling = target.scheduling.lock();
+        let scheduling = &mut target.info.lock().scheduling;
         scheduling.nice = if nice >= scheduling.nice || may_raise { nice } else { return err(EACCES) };
         Ok(())
     };
@@ -159,7 +163,7 @@ pub fn sched_getattr(task: &Task, tid: Pid, out: UserPtr<u32>, size: u32, flags:
     if out.is_null() || !(*ATTRIBUTE_SIZES.start()..=4096).contains(&size) || flags != 0 {
         return err(EINVAL);
     }
-    let Scheduling { policy, nice, .. } = *target(task, tid)?.scheduling.lock();
+    let Scheduling { policy, nice, .. } = target(task, tid)?.info.lock().scheduling;
     let (size, mut words) = (size.min(*ATTRIBUTE_SIZES.end()), [0; 14]);
     let flags = u32::from(policy & SCHED_RESET_ON_FORK != 0);
     words[..5].copy_from_slice(&[size, policy & !SCHED_RESET_ON_FORK, flags, 0, nice as u32]);
@@ -190,7 +194,7 @@ pub fn sched_setattr(task: &Task, tid: Pid, attributes: UserPtr<u32>, flags: u32
         return Err(unsupported("utilisation clamps", EOPNOTSUPP));
     }
     if flags & KEEP_POLICY != 0 {
-        policy = target.scheduling.lock().policy & !SCHED_RESET_ON_FORK;
+        policy = target.info.lock().scheduling.policy & !SCHED_RESET_ON_FORK;
     }
     if !priorities(policy)?.contains(&(priority as i32)) {
         return err(EINVAL);
@@ -202,7 +206,7 @@ pub fn sched_setattr(task: &Task, tid: Pid, attributes: UserPtr<u32>, flags: u32
     if flags & KEEP_PARAMETERS == 0 && policy != SCHED_IDLE {
         setpriority(task, PRIO_PROCESS, tid as u32, nice as i32).or_errno(EPERM)?;
     }
-    target.scheduling.lock().policy =
+    target.info.lock().scheduling.policy =
         policy | if flags & RESET_ON_FORK == 0 { 0 } else { SCHED_RESET_ON_FORK };
     Ok(())
 }
@@ -216,7 +220,7 @@ const IO_CLASS_SHIFT: u32 = 13;
 const IO_BEST_EFFORT: u32 = 2;
 
 pub fn ioprio_get(task: &Task, kind: u32, who: u32) -> SysResult<u32> {
-    let priority = |target: &Arc<Task>| match *target.scheduling.lock() {
+    let priority = |target: &Arc<Task>| match target.info.lock().scheduling {
         // Only of one process is it told that none was set.
         Scheduling { io_priority: 0, nice, .. } if kind != 1 => {
             IO_BEST_EFFORT << IO_CLASS_SHIFT | ((nice + 20) as u32 / 5)
@@ -237,7 +241,7 @@ pub fn ioprio_set(task: &Task, kind: u32, who: u32, priority: u32) -> SysResult<
         if ![ours.uid.real, ours.uid.effective].contains(&target.credentials().uid.real) {
             ours.require(Caps::SYS_NICE)?;
         }
-        target.scheduling.lock().io_priority = priority & 0xffff;
+        target.info.lock().scheduling.io_priority = priority & 0xffff;
         Ok(())
     })
 }
