@@ -207,8 +207,11 @@ impl MemoryManager {
         self.state.read().map.mapped_until(range.clone()) == range.end
     }
 
+    /// False also while the map is being changed. It must not wait: user copies are made under any lock, and a change
+    /// of the map can close a file, which takes others.
     pub fn is_privately_writable(&self, address: u64, length: usize) -> bool {
-        self.state.read().map.find(address).is_some_and(|(range, vma)| {
+        let Some(state) = self.state.try_read() else { return false };
+        state.map.find(address).is_some_and(|(range, vma)| {
             length as u64 <= range.end - address
                 && vma.protection.contains(Protection::WRITE)
                 && !vma.is_shared()

@@ -63,6 +63,11 @@ impl File {
     fn build(location: VfsPath, flags: OpenFlags, ops: Box<dyn FileOps>, claim: Option<Claim>) -> Arc<Self> {
         let flags = if ops.is_append_only() { flags | OpenFlags::APPEND } else { flags };
         location.mount.users.fetch_add(1, SeqCst);
+        // Two classes for lockdep: a splice takes that of a plain file under a pipe's lock, and listing or reading /proc
+        // can close a pipe under its own.
+        let is_plain =
+            !location.is_directory() && (location.is_detached() || location.mount.fs().is_stored());
+        let turn = if is_plain { Mutex::new(()) } else { Mutex::default() };
         Arc::new(Self {
             id: location.mount.vfs.ids.next(),
             location,
@@ -71,7 +76,7 @@ impl File {
             flags: AtomicU32::new(flags.bits()),
             close_listeners: Mutex::default(),
             position: AtomicU64::new(0),
-            turn: Mutex::new(()),
+            turn,
             loan: Mutex::new(None),
             vfs: OnceLock::new(),
             set_id_checked: AtomicU64::new(u64::MAX),

@@ -39,7 +39,7 @@ impl VfsPath {
         Self { mount: vfs.roots().anon_mount.clone(), dentry: Dentry::unlisted(None, label, inode) }
     }
 
-    fn is_detached(&self) -> bool {
+    pub(super) fn is_detached(&self) -> bool {
         Arc::ptr_eq(&self.mount, &self.mount.vfs.roots().anon_mount)
     }
 
