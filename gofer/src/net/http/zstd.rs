@@ -1,4 +1,4 @@
-//! Zstandard behind the traits of the other codecs. Their own needs a release of it whose licence deny.toml lacks.
+//! Zstandard behind the traits of the other codecs. Their own needs a release of it whose licence .deny.toml lacks.
 
 use compression_codecs::core::util::{PartialBuffer, WriteBuffer};
 use compression_codecs::{DecodeV2, EncodeV2};

@@ -1,6 +1,6 @@
 #![no_main]
 
-#[path = "../../tools/src/policy/properties.rs"]
+#[path = "../../../tools/src/policy/properties.rs"]
 mod properties;
 
 // That file names the module as the library's own tests do.
