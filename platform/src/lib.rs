@@ -8,8 +8,7 @@
 
 mod fp;
 pub mod host;
-mod nursery;
-mod order;
+mod injected;
 mod patch;
 mod process;
 mod ptrace;
@@ -20,16 +19,17 @@ mod stop;
 mod stub;
 pub mod sync;
 mod thread;
+mod zygote;
 
 pub use fp::FpState;
-pub use order::{Advice, Mapping, Order};
+pub use injected::{Advice, InjectedCall, Mapping};
 pub use patch::{PatchedText, TRAMPOLINES_SIZE};
 pub use seccomp::Prefetch;
-pub use seccomp::foresight::{Answer, Era, Forecast, Pattern};
-pub use seccomp::loan::{Loan, Window};
-pub use seccomp::ticket::CloseTicket;
+pub use seccomp::deferred_close::DeferredClose;
+pub use seccomp::delegation::{OffsetDelegation, ReadaheadBuffer};
+pub use seccomp::reply_cache::{CachedReplies, CachedReply, Generation, Pattern};
 pub use stop::{Context, Fault, Stop};
-pub use stub::layout::MAX_WINDOW;
+pub use stub::layout::MAX_READAHEAD;
 pub use thread::{CpuTime, Thread};
 
 use abi::errno::*;
@@ -94,7 +94,7 @@ pub struct Platform {
     backend: Backend,
     has_fast_paths: bool,
     globals: &'static layout::Globals,
-    nursery: nursery::Nursery,
+    zygote: zygote::Zygote,
     listener: Option<Listener>,
 }
 
@@ -112,7 +112,7 @@ impl Platform {
         let shared_file = host::memfd(c"cloison-slots", shared_size as u64, false)?;
         let shared = host::SharedMemory::map(&shared_file, shared_size)?.leak();
         let doorbells = (0..doorbell_count).map(|core| shared.view(core * layout::PAGE));
-        runtime::create(image.globals, doorbells, seccomp::slots::rang, options.cpu_quota)?;
+        runtime::create(image.globals, doorbells, seccomp::slots::wake_holder, options.cpu_quota)?;
         let (first, listener) = match backend {
             Backend::Seccomp => {
                 let first = seccomp::prepare_first(shared, &image)?;
@@ -121,9 +121,9 @@ impl Platform {
                 (first, Some(listener))
             }
             Backend::Ptrace => {
-                let courier = Box::leak(Box::new(ptrace::Courier::new()?));
-                let pid = stub::launch(&image, courier.receiver(), backend)?;
-                (ptrace::tracer::adopt_first(pid, &image, courier).map_err(StartError)?, None)
+                let fd_sender = Box::leak(Box::new(ptrace::FdSender::new()?));
+                let pid = stub::launch(&image, fd_sender.receiver(), backend)?;
+                (ptrace::tracer::adopt_first(pid, &image, fd_sender).map_err(StartError)?, None)
             }
         };
         stub::title::locate(first.pid());
@@ -131,8 +131,8 @@ impl Platform {
         if options.has_memory_limit {
             host::headroom::keep()?;
         }
-        let nursery = nursery::Nursery::new(Thread::first_in_space(first), listener.is_some());
-        Ok(Box::leak(Box::new(Self { backend, has_fast_paths, globals: image.globals, nursery, listener })))
+        let zygote = zygote::Zygote::new(Thread::first_in_space(first), listener.is_some());
+        Ok(Box::leak(Box::new(Self { backend, has_fast_paths, globals: image.globals, zygote, listener })))
     }
 
     /// The number that guests know the calling worker's core by.
@@ -179,18 +179,18 @@ impl Platform {
         }
     }
 
-    pub fn era(&self) -> Era {
-        Era::current(self.globals)
+    pub fn generation(&self) -> Generation {
+        Generation::current(self.globals)
     }
 
     /// Ends every forecast. Call it after a change, before any guest can know of that.
-    pub fn end_era(&self) {
-        Era::end(self.globals);
+    pub fn end_generation(&self) {
+        Generation::end(self.globals);
     }
 
     /// The first thread of a new address space, in which nothing is mapped and no guest code has run.
     pub async fn new_address_space(&'static self) -> SysResult<Thread> {
-        self.nursery.take().await
+        self.zygote.take().await
     }
 
     /// Runs `main` on the workers, with the calling thread as their monitor. It never returns: `main`

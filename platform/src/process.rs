@@ -12,7 +12,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 /// A guest can block our interrupts. One that runs on for this long after one is killed.
-const DEFIANCE_LIMIT: Duration = Duration::from_secs(1);
+const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The processes that have not been reaped.
 static LIVING: LazyLock<RwLock<HashMap<i32, Arc<HostProcess>>>> = LazyLock::new(RwLock::default);
@@ -22,23 +22,23 @@ pub struct HostProcess {
     pid: AtomicI32,
     /// The same for the processes of one address space.
     pub space: AtomicUsize,
-    life: Mutex<Life>,
-    pub link: Link,
+    life: Mutex<ProcessState>,
+    pub stub: Stub,
 }
 
 #[expect(
     clippy::large_enum_variant,
     reason = "it lies in an `Arc` already, and the large one is the usual one"
 )]
-pub enum Link {
-    Seccomp(seccomp::Link),
-    Ptrace(ptrace::Link),
+pub enum Stub {
+    Seccomp(seccomp::SeccompStub),
+    Ptrace(ptrace::PtraceStub),
 }
 
 #[derive(Default)]
-struct Life {
+struct ProcessState {
     death: Option<Death>,
-    doomed: bool,
+    killed: bool,
     /// Guest code has been resumed and its next stop has not been taken.
     running: bool,
     interrupted: bool,
@@ -47,28 +47,28 @@ struct Life {
 }
 
 /// The process is dead.
-pub struct Gone;
+pub struct Exited;
 
-impl From<Gone> for abi::errno::Errno {
-    fn from(_: Gone) -> Self {
+impl From<Exited> for abi::errno::Errno {
+    fn from(_: Exited) -> Self {
         abi::errno::ESRCH
     }
 }
 
 /// Says why a process is about to be killed. Guests choose how often that is, so there is an end to it.
-pub fn denounce(offence: std::fmt::Arguments<'_>) {
+pub fn log_kill(reason: std::fmt::Arguments<'_>) {
     const MAX_LINES: u64 = 100;
     static LINES: AtomicU64 = AtomicU64::new(0);
     match LINES.fetch_add(1, Relaxed) {
-        ..MAX_LINES => log::warn!("killing a guest process: {offence}"),
+        ..MAX_LINES => log::warn!("killing a guest process: {reason}"),
         MAX_LINES => log::warn!("killing a guest process: from now on, without a message"),
         _ => {}
     }
 }
 
 impl HostProcess {
-    pub fn new(link: Link) -> Arc<Self> {
-        Arc::new(Self { pid: 0.into(), space: 0.into(), life: Mutex::default(), link })
+    pub fn new(stub: Stub) -> Arc<Self> {
+        Arc::new(Self { pid: 0.into(), space: 0.into(), life: Mutex::default(), stub })
     }
 
     pub fn find(pid: i32) -> Option<Arc<Self>> {
@@ -78,11 +78,11 @@ impl HostProcess {
     /// Records which host process this is. False if it has been given up meanwhile.
     pub fn identify(self: &Arc<Self>, pid: i32) -> bool {
         let life = self.life.lock();
-        if !life.doomed {
+        if !life.killed {
             self.pid.store(pid, Relaxed);
             LIVING.write().insert(pid, self.clone());
         }
-        !life.doomed
+        !life.killed
     }
 
     /// False if the process is not one that we knew.
@@ -105,8 +105,8 @@ impl HostProcess {
     }
 
     /// Whether we have killed it.
-    pub fn is_doomed(&self) -> bool {
-        self.life.lock().doomed
+    pub fn was_killed(&self) -> bool {
+        self.life.lock().killed
     }
 
     /// The ids of the processes that share its memory and have not been reaped.
@@ -117,17 +117,17 @@ impl HostProcess {
     }
 
     /// Alive, and waiting for us.
-    pub fn is_at_rest(&self) -> bool {
+    pub fn is_stopped(&self) -> bool {
         let life = self.life.lock();
-        self.pid() != 0 && !life.doomed && !life.running
+        self.pid() != 0 && !life.killed && !life.running
     }
 
     pub fn kill(&self) {
         let mut life = self.life.lock();
-        life.doomed = true;
+        life.killed = true;
         if !process::kill(self.pid(), libc::SIGKILL) {
-            if let (None, Link::Seccomp(link)) = (life.death, &self.link) {
-                link.give_up_unknown();
+            if let (None, Stub::Seccomp(stub)) = (life.death, &self.stub) {
+                stub.abandon_clone();
             }
             life.death.get_or_insert(Death::Killed(libc::SIGKILL));
             drop(life);
@@ -136,11 +136,11 @@ impl HostProcess {
     }
 
     /// Kills a process that broke the protocol, and waits for its end.
-    pub async fn condemn(&self, offence: &str) -> Gone {
-        denounce(format_args!("{offence}"));
+    pub async fn kill_for(&self, reason: &str) -> Exited {
+        log_kill(format_args!("{reason}"));
         self.kill();
         let _ = self.wait_for(|| None::<()>).await;
-        Gone
+        Exited
     }
 
     pub fn wake(&self) {
@@ -151,13 +151,13 @@ impl HostProcess {
     }
 
     /// Calls `attempt` now and after each `wake`, until it gives a value or the process dies.
-    pub async fn wait_for<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> Result<T, Gone> {
+    pub async fn wait_for<T>(&self, mut attempt: impl FnMut() -> Option<T>) -> Result<T, Exited> {
         std::future::poll_fn(|context| {
             let mut life = self.life.lock();
             if life.death.is_some() {
-                return Poll::Ready(Err(Gone));
+                return Poll::Ready(Err(Exited));
             }
-            if let Some(value) = (!life.doomed).then(&mut attempt).flatten() {
+            if let Some(value) = (!life.killed).then(&mut attempt).flatten() {
                 return Poll::Ready(Ok(value));
             }
             life.waker = Some(context.waker().clone());
@@ -178,8 +178,8 @@ impl HostProcess {
         life.running = false;
         if std::mem::take(&mut life.interrupted) {
             life.deadline = None;
-            if let Link::Seccomp(link) = &self.link {
-                link.flag_interrupt(false);
+            if let Stub::Seccomp(stub) = &self.stub {
+                stub.flag_interrupt(false);
             }
         }
     }
@@ -189,25 +189,26 @@ impl HostProcess {
         if std::mem::replace(&mut life.interrupted, true) || !life.running {
             return;
         }
-        if let Link::Seccomp(link) = &self.link {
-            link.flag_interrupt(true);
+        if let Stub::Seccomp(stub) = &self.stub {
+            stub.flag_interrupt(true);
         }
         process::kill(self.pid(), INTERRUPT_SIGNAL);
-        life.deadline = Some(self.watch_for_defiance(None));
+        life.deadline = Some(self.start_interrupt_watchdog(None));
     }
 
     /// It goes by CPU time, since a thread that is frozen or waiting for a page is not to blame.
-    fn watch_for_defiance(self: &Arc<Self>, first_seen: Option<Duration>) -> Timer {
+    fn start_interrupt_watchdog(self: &Arc<Self>, first_seen: Option<Duration>) -> Timer {
         let process = self.clone();
-        Timer::new(Instant::after(DEFIANCE_LIMIT), move || {
+        Timer::new(Instant::after(INTERRUPT_TIMEOUT), move || {
             let Some(used) = process::cpu_time(process.pid(), CpuClock::Exact) else { return };
             let first_seen = first_seen.unwrap_or(used);
             let mut life = process.life.lock();
-            if used - first_seen < DEFIANCE_LIMIT {
-                life.deadline = life.deadline.take().map(|_| process.watch_for_defiance(Some(first_seen)));
+            if used - first_seen < INTERRUPT_TIMEOUT {
+                life.deadline =
+                    life.deadline.take().map(|_| process.start_interrupt_watchdog(Some(first_seen)));
             } else if life.deadline.take().is_some() {
                 drop(life);
-                denounce(format_args!("it ignores interrupts"));
+                log_kill(format_args!("it ignores interrupts"));
                 process.kill();
             }
         })

@@ -17,7 +17,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// For the monitor's thread.
 pub fn child_changed(pid: i32, change: Change) {
     let was_killed = matches!(change, Change::Died(Death::Killed(libc::SIGKILL)));
-    let victim = was_killed.then(|| HostProcess::find(pid)).flatten().filter(|it| !it.is_doomed());
+    let victim = was_killed.then(|| HostProcess::find(pid)).flatten().filter(|it| !it.was_killed());
     let others =
         victim.and_then(|victim| headroom::give_up_during(|| await_deaths(victim.others_in_space())));
     announce(pid, change);
@@ -43,7 +43,7 @@ fn announce(pid: i32, change: Change) {
         Change::Stopped { signal, event } => ptrace::tracer::stopped(pid, signal, event),
         Change::Died(death) => {
             if !HostProcess::reaped(pid, death) {
-                seccomp::approver::stillborn(pid);
+                seccomp::approver::child_died_early(pid);
                 ptrace::tracer::forget_early(pid);
             }
         }

@@ -22,7 +22,7 @@ pub enum Stop {
     Fault(Fault),
     Interrupted,
     /// An order that was deferred has failed, and no guest code has run.
-    OrderFailed(Errno),
+    InjectedCallFailed(Errno),
     /// The host process is dead, most likely of this signal from the host's out-of-memory killer.
     Died(Signal),
 }

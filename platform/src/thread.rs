@@ -1,10 +1,10 @@
 //! A guest thread, as the Sentry drives it on either back end.
 
 use crate::host::process::{self, CpuClock, Death};
-use crate::process::{Gone, HostProcess, Link};
-use crate::seccomp::foresight::{Forecast, Foresight};
+use crate::process::{Exited, HostProcess, Stub};
+use crate::seccomp::reply_cache::{CachedReplies, ReplyCache};
 use crate::stub::layout::Slot;
-use crate::{CloseTicket, Context, FpState, Loan, Order, Stop, Window};
+use crate::{Context, DeferredClose, FpState, InjectedCall, OffsetDelegation, ReadaheadBuffer, Stop};
 use abi::errno::*;
 use abi::signal::Signal;
 use parking_lot::Mutex;
@@ -51,18 +51,18 @@ impl Drop for Parked {
 pub struct Thread {
     process: Arc<HostProcess>,
     parked: Arc<Parked>,
-    settled: AtomicBool,
+    has_started: AtomicBool,
     /// What the host process had used before it was this thread.
     earlier_use: Duration,
     last_time: Mutex<CpuTime>,
 }
 
 /// Calls the same method on either back end.
-macro_rules! on_link {
+macro_rules! on_stub {
     ($thread:expr, $method:ident($($argument:expr),*)) => {
-        match &$thread.process.link {
-            Link::Seccomp(link) => link.$method(&$thread.process, $($argument),*).await,
-            Link::Ptrace(link) => link.$method(&$thread.process, $($argument),*).await,
+        match &$thread.process.stub {
+            Stub::Seccomp(stub) => stub.$method(&$thread.process, $($argument),*).await,
+            Stub::Ptrace(stub) => stub.$method(&$thread.process, $($argument),*).await,
         }
     };
 }
@@ -74,28 +74,28 @@ impl Thread {
 
     fn new(process: Arc<HostProcess>, parked: Arc<Parked>, earlier_use: Option<Duration>) -> Self {
         process.space.store(Arc::as_ptr(&parked).addr(), Relaxed);
-        let settled = AtomicBool::new(earlier_use.is_some());
+        let has_started = AtomicBool::new(earlier_use.is_some());
         Self {
             process,
             parked,
-            settled,
+            has_started,
             earlier_use: earlier_use.unwrap_or_default(),
             last_time: Mutex::default(),
         }
     }
 
     /// Waits until a new thread can be used. Call it before anything else.
-    pub async fn settle(&self) -> SysResult<()> {
-        if !self.settled.load(Relaxed) {
-            on_link!(self, settle())?;
-            self.settled.store(true, Relaxed);
+    pub async fn wait_for_start(&self) -> SysResult<()> {
+        if !self.has_started.load(Relaxed) {
+            on_stub!(self, wait_for_start())?;
+            self.has_started.store(true, Relaxed);
         }
         Ok(())
     }
 
     /// Runs guest code from `context` until it stops, and leaves the new state there.
     pub async fn run(&self, context: &mut Context) -> Stop {
-        on_link!(self, run(context)).unwrap_or_else(|Gone| Stop::Died(self.cause_of_death()))
+        on_stub!(self, run(context)).unwrap_or_else(|Exited| Stop::Died(self.cause_of_death()))
     }
 
     fn cause_of_death(&self) -> Signal {
@@ -122,115 +122,121 @@ impl Thread {
 
     /// Says that the thread will stay stopped for a while, so that it gives up its core.
     pub fn expect_long_wait(&self) {
-        if let Link::Seccomp(link) = &self.process.link {
-            link.expect_long_wait();
+        if let Stub::Seccomp(stub) = &self.process.stub {
+            stub.expect_long_wait();
         }
     }
 
     /// Has the thread give up its core before it runs again. A ptrace stop has done that already.
     pub fn yield_on_resume(&self) {
-        if let Link::Seccomp(link) = &self.process.link {
-            link.yield_on_resume();
+        if let Stub::Seccomp(stub) = &self.process.stub {
+            stub.yield_on_resume();
         }
     }
 
     /// Under ptrace every call stops the thread anyway.
-    fn with_foresight<T: Default>(&self, work: impl FnOnce(&mut Foresight, &Slot) -> T) -> T {
-        match &self.process.link {
-            Link::Seccomp(link) => link.with_foresight(work),
-            Link::Ptrace(_) => T::default(),
+    fn with_reply_cache<T: Default>(&self, work: impl FnOnce(&mut ReplyCache, &Slot) -> T) -> T {
+        match &self.process.stub {
+            Stub::Seccomp(stub) => stub.with_reply_cache(work),
+            Stub::Ptrace(_) => T::default(),
         }
     }
 
-    /// Lets the stub answer a call without arguments, until `withdraw_foresight`.
-    pub fn foresee_constant(&self, number: u32, result: i32) {
-        self.with_foresight(|foresight, slot| foresight.add_constant(slot, number, result));
+    /// Lets the stub answer a call without arguments, until `disable_fast_paths`.
+    pub fn cache_constant_reply(&self, number: u32, result: i32) {
+        self.with_reply_cache(|reply_cache, slot| reply_cache.add_constant(slot, number, result));
     }
 
-    pub fn foresee(&self, forecast: &Forecast<'_>) {
-        self.with_foresight(|foresight, slot| foresight.forecast(slot, forecast));
+    pub fn cache_replies(&self, replies: &CachedReplies<'_>) {
+        self.with_reply_cache(|reply_cache, slot| reply_cache.replies(slot, replies));
     }
 
-    /// The most that a `Window` can hold just now.
-    pub fn window_room(&self) -> usize {
-        if let Link::Seccomp(link) = &self.process.link { link.window_room() } else { 0 }
+    /// The most that a `ReadaheadBuffer` can hold just now.
+    pub fn readahead_room(&self) -> usize {
+        if let Stub::Seccomp(stub) = &self.process.stub { stub.readahead_room() } else { 0 }
     }
 
     /// Lets the stub move the position of `fd`, and read from the window. A thread can have one loan.
-    pub fn lend(&self, fd: u32, position: u64, window: Option<Window<'_>>) -> Option<Loan> {
-        matches!(self.process.link, Link::Seccomp(_)).then(|| Loan::new(&self.process, fd, position, window))
+    pub fn delegate_offset(
+        &self,
+        fd: u32,
+        position: u64,
+        window: Option<ReadaheadBuffer<'_>>,
+    ) -> Option<OffsetDelegation> {
+        matches!(self.process.stub, Stub::Seccomp(_))
+            .then(|| OffsetDelegation::new(&self.process, fd, position, window))
     }
 
     pub(crate) fn is(&self, process: &Arc<HostProcess>) -> bool {
         Arc::ptr_eq(&self.process, process)
     }
 
-    pub fn let_close(&self, fd: u32) -> Option<CloseTicket> {
-        matches!(self.process.link, Link::Seccomp(_)).then(|| CloseTicket::new(&self.process, fd))?
+    pub fn allow_deferred_close(&self, fd: u32) -> Option<DeferredClose> {
+        matches!(self.process.stub, Stub::Seccomp(_)).then(|| DeferredClose::new(&self.process, fd))?
     }
 
     /// Has every call come to the Sentry from now on. Any task may call it.
-    pub fn withdraw_foresight(&self) {
-        self.with_foresight(Foresight::withdraw);
+    pub fn disable_fast_paths(&self) {
+        self.with_reply_cache(ReplyCache::withdraw);
     }
 
     pub async fn fp_state(&self) -> SysResult<FpState> {
-        Ok(on_link!(self, fp_state())?)
+        Ok(on_stub!(self, fp_state())?)
     }
 
     pub async fn set_fp_state(&self, state: &FpState) -> SysResult<()> {
-        Ok(on_link!(self, set_fp_state(state))?)
+        Ok(on_stub!(self, set_fp_state(state))?)
     }
 
     /// Carries out orders until one fails.
-    pub async fn execute(&self, orders: &[Order]) -> SysResult<()> {
-        match &self.process.link {
-            Link::Seccomp(link) => link.execute(&self.process, orders).await.map(drop),
-            Link::Ptrace(link) => link.execute(&self.process, orders).await,
+    pub async fn execute(&self, calls: &[InjectedCall]) -> SysResult<()> {
+        match &self.process.stub {
+            Stub::Seccomp(stub) => stub.execute(&self.process, calls).await.map(drop),
+            Stub::Ptrace(stub) => stub.execute(&self.process, calls).await,
         }
     }
 
     /// Leaves orders for the next `run` or `execute`, which saves a round trip. False if it cannot, as when
     /// another thread could act on the address space before they are carried out.
-    pub fn defer(&self, orders: &[Order]) -> bool {
+    pub fn defer(&self, calls: &[InjectedCall]) -> bool {
         Arc::strong_count(&self.parked) == 1
-            && matches!(&self.process.link, Link::Seccomp(link) if link.defer(orders))
+            && matches!(&self.process.stub, Stub::Seccomp(stub) if stub.defer(calls))
     }
 
     /// Atomically replaces a word if it is `old`, and returns what it was.
     pub async fn compare_exchange(&self, address: u64, old: u32, new: u32) -> SysResult<u32> {
-        on_link!(self, compare_exchange(address, old, new))
+        on_stub!(self, compare_exchange(address, old, new))
     }
 
-    pub(crate) async fn restock(&self) {
-        if let Link::Seccomp(link) = &self.process.link {
-            link.restock(&self.process).await;
+    pub(crate) async fn update_inherited_fds(&self) {
+        if let Stub::Seccomp(stub) = &self.process.stub {
+            stub.update_inherited_fds(&self.process).await;
         }
     }
 
     /// A thread in a copy of this address space.
     pub async fn fork(&self) -> SysResult<Self> {
-        on_link!(self, spawn(false)).map(Self::first_in_space)
+        on_stub!(self, spawn(false)).map(Self::first_in_space)
     }
 
     /// Another thread in this address space.
     pub async fn sibling(&self) -> SysResult<Self> {
-        let parked = std::iter::from_fn(|| self.parked.0.lock().pop()).find(|process| process.is_at_rest());
+        let parked = std::iter::from_fn(|| self.parked.0.lock().pop()).find(|process| process.is_stopped());
         Ok(match parked {
             Some(process) => {
                 let used = process::cpu_time(process.pid(), CpuClock::Exact).unwrap_or_default();
                 Self::new(process, self.parked.clone(), Some(used))
             }
-            None => Self::new(on_link!(self, spawn(true))?, self.parked.clone(), None),
+            None => Self::new(on_stub!(self, spawn(true))?, self.parked.clone(), None),
         })
     }
 
     /// Copies the start of what the current syscall's arguments point to, if the stub sent it along.
     /// Returns how much that was. It must come before any other read by this thread's task.
     pub fn read_prefetched(&self, address: u64, bytes: &mut [u8]) -> usize {
-        match &self.process.link {
-            Link::Seccomp(link) => link.read_prefetched(&self.process, address, bytes),
-            Link::Ptrace(_) => 0,
+        match &self.process.stub {
+            Stub::Seccomp(stub) => stub.read_prefetched(&self.process, address, bytes),
+            Stub::Ptrace(_) => 0,
         }
     }
 
@@ -242,15 +248,15 @@ impl Thread {
 
     /// Copies as much as is writable, and returns how much that was. Any task may call it.
     pub fn write(&self, address: u64, bytes: &[u8]) -> usize {
-        if let Link::Seccomp(link) = &self.process.link {
-            link.before_write(&self.process, address, bytes.len());
+        if let Stub::Seccomp(stub) = &self.process.stub {
+            stub.before_write(&self.process, address, bytes.len());
         }
         process::write_memory(self.process.pid(), address, &bytes[..below_stub(address, bytes.len())])
     }
 
     /// Has the stub write to memory that is known to be writable, as it resumes. False if it cannot.
     pub fn defer_write(&self, address: u64, bytes: &[u8]) -> bool {
-        matches!(&self.process.link, Link::Seccomp(link) if link.defer_write(address, bytes))
+        matches!(&self.process.stub, Stub::Seccomp(stub) if stub.defer_write(address, bytes))
     }
 
     /// Has the host's `ps` show this address space with these arguments, each of which ends in a NUL.
@@ -264,8 +270,8 @@ impl Thread {
 
     /// Makes the deferred writes now, so that other threads see them.
     pub fn flush(&self) {
-        if let Link::Seccomp(link) = &self.process.link {
-            link.flush(&self.process);
+        if let Stub::Seccomp(stub) = &self.process.stub {
+            stub.flush(&self.process);
         }
     }
 
@@ -308,9 +314,9 @@ impl Drop for Thread {
         self.expect_long_wait();
         if Arc::strong_count(&self.parked) > 1 {
             self.flush();
-            self.withdraw_foresight();
+            self.disable_fast_paths();
             let mut parked = self.parked.0.lock();
-            if *self.settled.get_mut() && self.process.is_at_rest() && parked.len() < MAX_PARKED {
+            if *self.has_started.get_mut() && self.process.is_stopped() && parked.len() < MAX_PARKED {
                 return parked.push(self.process.clone());
             }
         }

@@ -2,32 +2,32 @@
 //!
 //! Every ptrace request must come from one thread, the monitor; `tracer` is the part that runs there.
 
-mod courier;
+mod fd_sender;
 pub mod tracer;
 
 use crate::host::{process, trace};
-use crate::process::{Gone, HostProcess};
+use crate::process::{Exited, HostProcess};
 use crate::stub::{address, layout};
-use crate::{Context, Fault, FpState, Order, Stop, runtime};
+use crate::{Context, Fault, FpState, InjectedCall, Stop, runtime};
 use abi::registers::{self, Registers};
 use abi::signal::{SigInfo, Signal};
 use abi::{errno::*, sysno};
-pub use courier::Courier;
+pub use fd_sender::FdSender;
 use parking_lot::Mutex;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 use trace::TracedRegisters;
 use zerocopy::IntoBytes;
 
-pub struct Link {
-    courier: &'static Courier,
+pub struct PtraceStub {
+    fd_sender: &'static FdSender,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     /// What the tracee was resumed to do.
-    errand: Errand,
+    running: Running,
     report: Option<Report>,
     /// The child that the current order has made.
     child: Option<Arc<HostProcess>>,
@@ -36,9 +36,9 @@ struct State {
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
-enum Errand {
+enum Running {
     #[default]
-    Birth,
+    Starting,
     GuestCode,
     StubCode,
 }
@@ -54,26 +54,31 @@ enum Cause {
     Signal(Box<SigInfo>),
 }
 
-impl Link {
-    fn new_process(courier: &'static Courier, held_file: Option<Weak<OwnedFd>>) -> Arc<HostProcess> {
+impl PtraceStub {
+    fn new_process(fd_sender: &'static FdSender, held_file: Option<Weak<OwnedFd>>) -> Arc<HostProcess> {
         let state = Mutex::new(State { held_file, ..State::default() });
-        HostProcess::new(crate::process::Link::Ptrace(Self { courier, state }))
+        HostProcess::new(crate::process::Stub::Ptrace(Self { fd_sender, state }))
     }
 
-    async fn report(&self, process: &HostProcess) -> Result<Report, Gone> {
+    async fn report(&self, process: &HostProcess) -> Result<Report, Exited> {
         process.wait_for(|| self.state.lock().report.take()).await
     }
 
-    pub async fn settle(&self, process: &HostProcess) -> Result<(), Gone> {
+    pub async fn wait_for_start(&self, process: &HostProcess) -> Result<(), Exited> {
         self.report(process).await.map(drop)
     }
 
-    async fn send(&self, process: &HostProcess, errand: Errand, context: &Context) -> Result<Report, Gone> {
-        self.state.lock().errand = errand;
+    async fn send(
+        &self,
+        process: &HostProcess,
+        running: Running,
+        context: &Context,
+    ) -> Result<Report, Exited> {
+        self.state.lock().running = running;
         let (pid, registers) = (process.pid(), to_traced(context));
         runtime::get().monitor.post(move || {
             if trace::set_registers(pid, &registers)
-                .and_then(|()| trace::resume(pid, errand == Errand::GuestCode))
+                .and_then(|()| trace::resume(pid, running == Running::GuestCode))
                 .is_err()
             {
                 process::kill(pid, libc::SIGKILL);
@@ -82,11 +87,11 @@ impl Link {
         self.report(process).await
     }
 
-    pub async fn run(&self, process: &HostProcess, context: &mut Context) -> Result<Stop, Gone> {
+    pub async fn run(&self, process: &HostProcess, context: &mut Context) -> Result<Stop, Exited> {
         if !process.begin_run() {
             return Ok(Stop::Interrupted);
         }
-        let report = self.send(process, Errand::GuestCode, context).await?;
+        let report = self.send(process, Running::GuestCode, context).await?;
         process.end_run();
         *context = from_traced(&report.registers);
         let info = match report.cause {
@@ -95,7 +100,7 @@ impl Link {
             Cause::Syscall { .. }
                 if (address::privileged()..=address::end()).contains(&context.registers.rip) =>
             {
-                return Err(process.condemn("it tried a host call that was not ordered").await);
+                return Err(process.kill_for("it tried a host call that was not ordered").await);
             }
             Cause::Syscall { architecture } => {
                 context.registers.rax = report.registers.orig_rax;
@@ -123,7 +128,7 @@ impl Link {
     /// Runs one of the stub's snippets, which end in `int3`, and returns its `rax`.
     async fn run_snippet(&self, process: &HostProcess, registers: Registers) -> SysResult<u64> {
         let report =
-            self.send(process, Errand::StubCode, &Context { registers, ..Context::default() }).await?;
+            self.send(process, Running::StubCode, &Context { registers, ..Context::default() }).await?;
         match report.cause {
             Cause::Signal(info) if info.signal() == Signal::TRAP => {
                 Errno::from_register(report.registers.rax)
@@ -146,29 +151,29 @@ impl Link {
         let held = self.state.lock().held_file.clone();
         match held {
             Some(held) if held.as_ptr() == Arc::as_ptr(file) => return Ok(()),
-            Some(_) => _ = self.call(process, sysno::close, Order::release_file().arguments).await,
+            Some(_) => _ = self.call(process, sysno::close, InjectedCall::release_file().arguments).await,
             None => {}
         }
-        let _delivery = self.courier.send(file).await?;
+        let _delivery = self.fd_sender.send(file).await?;
         // A `msghdr` with no data, whose control buffer follows it. The file takes the lowest free number.
         let header = [0, 0, 0, 0, layout::SCRATCH + 64, 24, 0u64];
         process::write_memory(process.pid(), layout::SCRATCH, header.as_bytes());
         self.call(
             process,
             sysno::recvmsg,
-            [layout::LINK_FD as u64, layout::SCRATCH, libc::MSG_DONTWAIT as u64, 0, 0, 0],
+            [layout::CHANNEL_FD as u64, layout::SCRATCH, libc::MSG_DONTWAIT as u64, 0, 0, 0],
         )
         .await?;
         self.state.lock().held_file = Some(Arc::downgrade(file));
         Ok(())
     }
 
-    pub async fn execute(&self, process: &HostProcess, orders: &[Order]) -> SysResult<()> {
-        for order in orders {
-            if let Some(file) = &order.file {
+    pub async fn execute(&self, process: &HostProcess, calls: &[InjectedCall]) -> SysResult<()> {
+        for injected in calls {
+            if let Some(file) = &injected.file {
                 self.give_file(process, file).await?;
             }
-            self.call(process, order.number, order.arguments).await?;
+            self.call(process, injected.number, injected.arguments).await?;
         }
         Ok(())
     }
@@ -191,7 +196,7 @@ impl Link {
     }
 
     pub async fn spawn(&self, process: &HostProcess, share_memory: bool) -> SysResult<Arc<HostProcess>> {
-        let result = self.execute(process, &[Order::clone_process(share_memory)]).await;
+        let result = self.execute(process, &[InjectedCall::clone_process(share_memory)]).await;
         let child = self.state.lock().child.take();
         match (result, child) {
             (Ok(()), Some(child)) => Ok(child),
@@ -202,12 +207,12 @@ impl Link {
         }
     }
 
-    pub async fn fp_state(&self, process: &Arc<HostProcess>) -> Result<FpState, Gone> {
+    pub async fn fp_state(&self, process: &Arc<HostProcess>) -> Result<FpState, Exited> {
         let area = tracer::ask(process, trace::xsave_area).await?;
         Ok(FpState::from_host(|bytes| bytes.iter_mut().zip(area).for_each(|(byte, value)| *byte = value)))
     }
 
-    pub async fn set_fp_state(&self, process: &Arc<HostProcess>, state: &FpState) -> Result<(), Gone> {
+    pub async fn set_fp_state(&self, process: &Arc<HostProcess>, state: &FpState) -> Result<(), Exited> {
         let state = state.clone();
         tracer::ask(process, move |pid| {
             // The host takes only an area of its own full size.

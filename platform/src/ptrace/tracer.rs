@@ -1,9 +1,9 @@
 //! What the monitor's thread does as the tracer.
 
-use super::{Cause, Courier, Errand, Link, Report};
+use super::{Cause, FdSender, PtraceStub, Report, Running};
 use crate::host::process::{self, Change};
 use crate::host::trace;
-use crate::process::{self as stubs, Gone, HostProcess};
+use crate::process::{self as stubs, Exited, HostProcess};
 use crate::stub::{self, Image};
 use crate::{Backend, runtime};
 use abi::errno::*;
@@ -17,7 +17,11 @@ const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
 static EARLY: Mutex<Vec<i32>> = Mutex::new(Vec::new());
 
 /// Takes the first stub through its boot script.
-pub fn adopt_first(pid: i32, image: &Image, courier: &'static Courier) -> Result<Arc<HostProcess>, String> {
+pub fn adopt_first(
+    pid: i32,
+    image: &Image,
+    fd_sender: &'static FdSender,
+) -> Result<Arc<HostProcess>, String> {
     let next_stop = || match process::wait(pid, true) {
         Some((_, Change::Died(death))) => Err(stub::explain_death(death, Backend::Ptrace)),
         _ => trace::registers(pid).map_err(crate::unreachable_guest),
@@ -26,7 +30,7 @@ pub fn adopt_first(pid: i32, image: &Image, courier: &'static Courier) -> Result
     trace::adopt(pid).and_then(|()| trace::resume(pid, false)).map_err(crate::unreachable_guest)?;
     let registers = next_stop()?;
     image.use_host_clocks(registers.r12)?;
-    let first = Link::new_process(courier, None);
+    let first = PtraceStub::new_process(fd_sender, None);
     first.identify(pid);
     stopped(pid, libc::SIGSTOP, 0);
     Ok(first)
@@ -36,7 +40,7 @@ pub fn adopt_first(pid: i32, image: &Image, courier: &'static Courier) -> Result
 pub async fn ask<T: Send + 'static>(
     process: &Arc<HostProcess>,
     request: impl FnOnce(i32) -> SysResult<T> + Send + 'static,
-) -> Result<T, Gone> {
+) -> Result<T, Exited> {
     let answer = Arc::new(Mutex::new(None));
     let (tracee, place) = (process.clone(), answer.clone());
     runtime::get().monitor.post(move || match request(tracee.pid()) {
@@ -51,11 +55,11 @@ pub async fn ask<T: Send + 'static>(
 
 pub fn stopped(pid: i32, signal: i32, event: i32) {
     let Some(process) = HostProcess::find(pid) else { return EARLY.lock().push(pid) };
-    let stubs::Link::Ptrace(link) = &process.link else { return };
-    match examine(link, pid, signal, event) {
+    let stubs::Stub::Ptrace(stub) = &process.stub else { return };
+    match examine(stub, pid, signal, event) {
         Ok(None) => {}
         Ok(report) => {
-            link.state.lock().report = report;
+            stub.state.lock().report = report;
             process.wake();
         }
         Err(_) => process.kill(),
@@ -63,19 +67,19 @@ pub fn stopped(pid: i32, signal: i32, event: i32) {
 }
 
 /// `None` if the stop was of no interest and the tracee is on its way again.
-fn examine(link: &Link, pid: i32, signal: i32, event: i32) -> SysResult<Option<Report>> {
-    let errand = link.state.lock().errand;
-    let cause = if errand == Errand::Birth {
+fn examine(stub: &PtraceStub, pid: i32, signal: i32, event: i32) -> SysResult<Option<Report>> {
+    let running = stub.state.lock().running;
+    let cause = if running == Running::Starting {
         Some(Cause::Born)
     } else if event != 0 {
-        adopt_child(link, trace::new_child(pid)?);
+        adopt_child(stub, trace::new_child(pid)?);
         None
     } else if signal == SYSCALL_STOP {
         Some(Cause::Syscall { architecture: trace::syscall_architecture(pid)? })
     } else {
         let info = trace::signal_info(pid)?;
         let is_fault = info.code > 0 && SignalSet::SYNCHRONOUS.contains(info.signal());
-        (is_fault || errand == Errand::GuestCode).then(|| Cause::Signal(Box::new(info)))
+        (is_fault || running == Running::GuestCode).then(|| Cause::Signal(Box::new(info)))
     };
     match cause {
         Some(cause) => Ok(Some(Report { registers: trace::registers(pid)?, cause })),
@@ -83,8 +87,8 @@ fn examine(link: &Link, pid: i32, signal: i32, event: i32) -> SysResult<Option<R
     }
 }
 
-fn adopt_child(parent: &Link, pid: i32) {
-    let child = Link::new_process(parent.courier, parent.state.lock().held_file.clone());
+fn adopt_child(parent: &PtraceStub, pid: i32) {
+    let child = PtraceStub::new_process(parent.fd_sender, parent.state.lock().held_file.clone());
     if process::kill(pid, 0) {
         child.identify(pid);
     } else {

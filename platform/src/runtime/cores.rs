@@ -22,7 +22,7 @@ pub struct Core {
     pub index: usize,
     pub cpu: usize,
     doorbell: &'static Doorbell,
-    slot_rang: fn(usize),
+    on_request: fn(usize),
     queue: Mutex<VecDeque<Runnable>>,
     queued: AtomicUsize,
     /// Which worker owns the core. It is 0 until there is one.
@@ -41,7 +41,7 @@ impl Cores {
     pub fn new(
         globals: &'static Globals,
         doorbells: impl Iterator<Item = &'static Doorbell>,
-        slot_rang: fn(usize),
+        on_request: fn(usize),
     ) -> SysResult<Self> {
         let allowed = rustix::thread::sched_getaffinity(None)?;
         let mut cpus: Vec<_> = (0..MAX_CPUS).filter(|cpu| allowed.is_set(*cpu)).collect();
@@ -56,7 +56,7 @@ impl Cores {
                 index,
                 cpu,
                 doorbell,
-                slot_rang,
+                on_request,
                 queue: Mutex::default(),
                 queued: AtomicUsize::new(0),
                 owner: AtomicU64::new(0),
@@ -130,7 +130,7 @@ impl Core {
         for group in take(&self.doorbell.summary) {
             let words = self.doorbell.words.iter().enumerate().skip(group * WORDS_PER_SUMMARY_BIT);
             for (index, word) in words.take(WORDS_PER_SUMMARY_BIT) {
-                take(word).for_each(|bit| (self.slot_rang)(index * 64 + bit));
+                take(word).for_each(|bit| (self.on_request)(index * 64 + bit));
             }
         }
     }

@@ -32,14 +32,14 @@ pub(crate) fn get() -> &'static Runtime {
     RUNTIME.get().expect("the platform is started first")
 }
 
-/// `slot_rang` is told of each slot that a doorbell names.
+/// `on_request` is told of each slot that a doorbell names.
 pub(crate) fn create(
     globals: &'static Globals,
     doorbells: impl Iterator<Item = &'static Doorbell>,
-    slot_rang: fn(usize),
+    on_request: fn(usize),
     cpu_quota: Option<f64>,
 ) -> SysResult<()> {
-    let cores = cores::Cores::new(globals, doorbells, slot_rang)?;
+    let cores = cores::Cores::new(globals, doorbells, on_request)?;
     let timers = timer::Timers::new()?;
     let runtime = Runtime {
         spin: spin::Spin::new(globals, cores.all().len(), cpu_quota),

@@ -5,7 +5,7 @@
 //! only while their calls come so fast that it saves more than it takes.
 
 use super::cores::Core;
-use super::worker::{self, Tenure};
+use super::worker::{self, Assignment};
 use crate::stub::layout::Globals;
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,7 +31,7 @@ const CONTENDED: u64 = 500 * MICROSECOND;
 const MIN_BACK_OFF: u64 = 1000 * MICROSECOND;
 const MAX_BACK_OFF: u64 = 256 * MIN_BACK_OFF;
 /// How long a guest spins on a request that is untaken, taken, or blocked. A core that goes idle is dear to wake.
-const PATIENCE: [u64; 3] = [15 * MICROSECOND, 200 * MICROSECOND, 30 * MICROSECOND];
+const SPIN_TICKS: [u64; 3] = [15 * MICROSECOND, 200 * MICROSECOND, 30 * MICROSECOND];
 
 pub fn ticks() -> u64 {
     // SAFETY: the instruction only reads a counter.
@@ -39,14 +39,14 @@ pub fn ticks() -> u64 {
 }
 
 #[derive(Clone, Copy)]
-struct Turn {
+struct SpinTurn {
     started: u64,
     requests: u64,
     /// A guest on the spinner's own core has made a request, and cannot go on while it spins.
     is_in_the_way: bool,
 }
 
-impl Turn {
+impl SpinTurn {
     fn begin() {
         TURN.set(Some(Self { started: ticks(), requests: 0, is_in_the_way: false }));
     }
@@ -56,7 +56,7 @@ impl Turn {
     }
 }
 
-thread_local!(static TURN: Cell<Option<Turn>> = const { Cell::new(None) });
+thread_local!(static TURN: Cell<Option<SpinTurn>> = const { Cell::new(None) });
 
 /// Counts a request that was made on this host CPU.
 pub fn note_request(cpu: u16) {
@@ -67,7 +67,7 @@ pub fn note_request(cpu: u16) {
     if let Some(turn) = TURN.get() {
         let is_beside = worker::own_core().is_some_and(|own| own.index == core.index);
         let is_in_the_way = turn.is_in_the_way || is_beside;
-        TURN.set(Some(Turn { requests: turn.requests + 1, is_in_the_way, ..turn }));
+        TURN.set(Some(SpinTurn { requests: turn.requests + 1, is_in_the_way, ..turn }));
     }
 }
 
@@ -125,7 +125,7 @@ pub struct Demand {
 
 impl Spin {
     pub fn new(globals: &'static Globals, cores: usize, cpu_quota: Option<f64>) -> Self {
-        for (place, ticks) in globals.patience.iter().zip(PATIENCE) {
+        for (place, ticks) in globals.spin_ticks.iter().zip(SPIN_TICKS) {
             place.store(ticks as u32, Relaxed);
         }
         globals.room.store(cores as u32 - 1, Relaxed);
@@ -207,16 +207,16 @@ impl Spin {
     }
 
     /// Serves every guest's requests for as long as that pays.
-    pub fn spin(&self, tenure: Tenure) {
-        Turn::begin();
-        let was_displaced = self.take_turns(tenure);
+    pub fn spin(&self, assignment: Assignment) {
+        SpinTurn::begin();
+        let was_displaced = self.take_turns(assignment);
         TURN.set(None);
         self.announce(None);
         if was_displaced {
-            tenure.core.has_guest.store(false, Relaxed);
-            tenure.run_ready_tasks();
+            assignment.core.has_guest.store(false, Relaxed);
+            assignment.run_ready_tasks();
             // A guest that keeps making calls is no reason to stay away.
-            if !tenure.core.has_guest.load(Relaxed) {
+            if !assignment.core.has_guest.load(Relaxed) {
                 self.back_off();
             }
         }
@@ -224,12 +224,12 @@ impl Spin {
     }
 
     /// True if it ends because a yield or a preemption has kept us from the core.
-    fn take_turns(&self, tenure: Tenure) -> bool {
+    fn take_turns(&self, assignment: Assignment) -> bool {
         let started = ticks();
         let (mut now, mut last_work, mut debt) = (started, started, 0u64);
-        while tenure.holds() && self.fits_quota() && now.wrapping_sub(last_work) < IDLE_LIMIT {
-            self.announce(Some(tenure.core));
-            for _ in (0..32).take_while(|_| !tenure.core.has_work()) {
+        while assignment.holds() && self.fits_quota() && now.wrapping_sub(last_work) < IDLE_LIMIT {
+            self.announce(Some(assignment.core));
+            for _ in (0..32).take_while(|_| !assignment.core.has_work()) {
                 std::hint::spin_loop();
             }
             if let Some(turn) = TURN.get().filter(|turn| turn.is_over()) {
@@ -240,12 +240,12 @@ impl Spin {
                     break;
                 }
                 std::thread::yield_now();
-                Turn::begin();
+                SpinTurn::begin();
             }
             if ticks().wrapping_sub(now) > CONTENDED {
                 return true;
             }
-            let worked = tenure.run_ready_tasks();
+            let worked = assignment.run_ready_tasks();
             now = ticks();
             if worked {
                 last_work = now;

@@ -15,12 +15,12 @@ const STACK_SIZE: usize = 4 << 20;
 
 /// A worker's title to a core. It lapses when the core is given to another.
 #[derive(Clone, Copy)]
-pub struct Tenure {
+pub struct Assignment {
     pub core: &'static Core,
     owner: u64,
 }
 
-thread_local!(static TENURE: Cell<Option<Tenure>> = const { Cell::new(None) });
+thread_local!(static ASSIGNMENT: Cell<Option<Assignment>> = const { Cell::new(None) });
 
 /// Workers without a core.
 #[derive(Default)]
@@ -33,11 +33,11 @@ pub struct Spares {
 struct SpareState {
     workers: usize,
     waiting: usize,
-    offers: Vec<Tenure>,
+    offers: Vec<Assignment>,
 }
 
 pub fn own_core() -> Option<&'static Core> {
-    TENURE.get().filter(Tenure::holds).map(|tenure| tenure.core)
+    ASSIGNMENT.get().filter(Assignment::holds).map(|assignment| assignment.core)
 }
 
 /// A task that is woken runs on the waker's core, whose caches hold what it needs and which is awake.
@@ -64,7 +64,7 @@ pub fn replace(core: &'static Core) -> bool {
         state.workers += 1;
         state.waiting += 1;
     }
-    state.offers.push(Tenure { core, owner: core.owner.fetch_add(1, SeqCst) + 1 });
+    state.offers.push(Assignment { core, owner: core.owner.fetch_add(1, SeqCst) + 1 });
     // Whatever task the old worker is in no longer holds up the core.
     let _ = core.progress.fetch_update(SeqCst, SeqCst, |progress| Some(progress.next_multiple_of(2)));
     spares.offered.notify_one();
@@ -79,14 +79,14 @@ fn work(spares: &Spares) {
     loop {
         spares.offered.wait_while_for(&mut state, |state| state.offers.is_empty(), SPARE_LIFETIME);
         state.waiting -= 1;
-        let Some(tenure) = state.offers.pop() else { break };
-        parking_lot::MutexGuard::unlocked(&mut state, || tenure.serve());
+        let Some(assignment) = state.offers.pop() else { break };
+        parking_lot::MutexGuard::unlocked(&mut state, || assignment.serve());
         state.waiting += 1;
     }
     state.workers -= 1;
 }
 
-impl Tenure {
+impl Assignment {
     pub fn holds(&self) -> bool {
         self.core.owner.load(Relaxed) == self.owner
     }
@@ -96,7 +96,7 @@ impl Tenure {
         cpus.set(self.core.cpu);
         // It fails if the cpuset has shrunk since, which costs only speed.
         let _ = rustix::thread::sched_setaffinity(None, &cpus);
-        TENURE.set(Some(self));
+        ASSIGNMENT.set(Some(self));
         let (spin, mut demand) = (&super::get().spin, Demand::default());
         while self.holds() {
             if self.run_ready_tasks() {

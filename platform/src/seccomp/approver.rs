@@ -1,10 +1,10 @@
 //! Lets a stub's host call run only if it is, register for register, the next one ordered.
 
-use super::shelf::{self, Shelf};
+use super::inherited_fds::{self, InheritedFds};
 use crate::host::notify::{Listener, Notification};
 use crate::host::process;
-use crate::order::Order;
-use crate::process::{HostProcess, Link};
+use crate::injected::InjectedCall;
+use crate::process::{HostProcess, Stub};
 use crate::stub::layout::FILE_FD;
 use abi::errno::*;
 use parking_lot::Mutex;
@@ -19,37 +19,39 @@ const MAX_REPEATS: u32 = 64;
 
 /// What one stub may do next.
 #[derive(Default)]
-pub struct Expected {
-    orders: SmallVec<[Order; 2]>,
+pub struct ExpectedCalls {
+    calls: SmallVec<[InjectedCall; 2]>,
     approved: usize,
     repeats: u32,
     /// What is on the stub's `FILE_FD`.
     pub held_file: Weak<OwnedFd>,
-    pub shelf: Arc<Shelf>,
+    pub inherited_fds: Arc<InheritedFds>,
 }
 
-impl Expected {
+impl ExpectedCalls {
     /// Returns how many of the old orders never came.
-    pub fn replace(&mut self, orders: &[Order]) -> usize {
-        let skipped = self.orders.len() - self.approved;
-        (self.orders, self.approved, self.repeats) = (orders.into(), 0, 0);
-        for order in self.orders.iter_mut().filter(|order| order.may_keep_file) {
-            if let Some(descriptor) = order.file.as_ref().and_then(|file| self.shelf.descriptor_of(file)) {
-                (order.arguments[4], order.file) = (descriptor as u64, None);
+    pub fn replace(&mut self, calls: &[InjectedCall]) -> usize {
+        let skipped = self.calls.len() - self.approved;
+        (self.calls, self.approved, self.repeats) = (calls.into(), 0, 0);
+        for injected in self.calls.iter_mut().filter(|injected| injected.may_keep_file) {
+            if let Some(descriptor) =
+                injected.file.as_ref().and_then(|file| self.inherited_fds.descriptor_of(file))
+            {
+                (injected.arguments[4], injected.file) = (descriptor as u64, None);
             }
         }
         skipped
     }
 
-    pub fn orders(&self) -> &[Order] {
-        &self.orders
+    pub fn calls(&self) -> &[InjectedCall] {
+        &self.calls
     }
 
-    fn admit(&mut self, call: &Notification) -> Option<&Order> {
+    fn admit(&mut self, call: &Notification) -> Option<&InjectedCall> {
         let matches = |index| {
-            self.orders
-                .get(index)
-                .is_some_and(|order: &Order| order.number == call.number && order.arguments == call.arguments)
+            self.calls.get(index).is_some_and(|injected: &InjectedCall| {
+                injected.number == call.number && injected.arguments == call.arguments
+            })
         };
         // From anywhere else, a child would not start by showing its cookie.
         let is_clone = call.number == abi::sysno::clone;
@@ -61,12 +63,12 @@ impl Expected {
         } else if self.repeats < MAX_REPEATS && matches(self.approved.checked_sub(1)?) {
             self.repeats += 1;
             if is_clone {
-                super::slots::suspect_stranger();
+                super::slots::note_untracked_process();
             }
         } else {
             return None;
         }
-        self.orders.get(self.approved - 1)
+        self.calls.get(self.approved - 1)
     }
 }
 
@@ -106,7 +108,7 @@ impl Drop for Cookie {
 }
 
 /// A process died before it showed a cookie.
-pub fn stillborn(pid: i32) {
+pub fn child_died_early(pid: i32) {
     let children: Vec<_> =
         UNBORN.lock().values().filter(|entry| entry.1 == pid).map(|entry| entry.0.clone()).collect();
     children.iter().filter_map(Weak::upgrade).for_each(|child| child.kill());
@@ -139,7 +141,7 @@ pub fn serve(listener: &Listener) -> ! {
             None => {
                 if caller.is_some() {
                     let name = abi::sysno::name(call.number).unwrap_or("call");
-                    crate::process::denounce(format_args!("it tried a host {name} that was not ordered"));
+                    crate::process::log_kill(format_args!("it tried a host {name} that was not ordered"));
                 }
                 process::kill(call.pid, libc::SIGKILL);
             }
@@ -148,15 +150,15 @@ pub fn serve(listener: &Listener) -> ! {
 }
 
 fn is_elsewhere(caller: &HostProcess) -> bool {
-    let Link::Seccomp(link) = &caller.link else { return false };
-    usize::from(link.slot().cpu.load(std::sync::atomic::Ordering::Relaxed)) != crate::runtime::current_cpu()
+    let Stub::Seccomp(stub) = &caller.stub else { return false };
+    usize::from(stub.slot().cpu.load(std::sync::atomic::Ordering::Relaxed)) != crate::runtime::current_cpu()
 }
 
 /// `None` if the call was not ordered.
 fn prepare(listener: &Listener, call: &Notification, caller: &HostProcess) -> Option<SysResult<()>> {
-    let Link::Seccomp(link) = &caller.link else { return None };
-    let mut expected = link.expected.lock();
-    let Order { file, may_keep_file, .. } = expected.admit(call)?.clone();
+    let Stub::Seccomp(stub) = &caller.stub else { return None };
+    let mut expected = stub.expected.lock();
+    let InjectedCall { file, may_keep_file, .. } = expected.admit(call)?.clone();
     let descriptor = call.arguments[4] as i32;
     if let Some(file) = file.as_ref().filter(|_| descriptor != FILE_FD) {
         drop(expected);
@@ -171,11 +173,11 @@ fn prepare(listener: &Listener, call: &Notification, caller: &HostProcess) -> Op
     expected.held_file = Weak::new();
     drop(expected);
     if may_keep_file {
-        shelf::note_given(&file);
+        inherited_fds::note_given(&file);
     }
     Some(
         listener
             .give_file(call, file.as_fd(), FILE_FD)
-            .map(|()| link.expected.lock().held_file = Arc::downgrade(&file)),
+            .map(|()| stub.expected.lock().held_file = Arc::downgrade(&file)),
     )
 }

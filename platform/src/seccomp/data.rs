@@ -1,9 +1,9 @@
 //! The bytes that ride in a slot: arguments that the stub copied in, and results for it to copy out.
 
-use super::{Known, Link};
+use super::{SeccompStub, StubState};
 use crate::host::{load_bytes, process, store_bytes};
 use crate::process::HostProcess;
-use crate::stub::layout::{DATA_SIZE, Globals, MAX_WINDOW, Slot};
+use crate::stub::layout::{DATA_SIZE, Globals, MAX_READAHEAD, Slot};
 use abi::registers::Registers;
 use smallvec::SmallVec;
 use std::mem::offset_of;
@@ -76,16 +76,16 @@ impl Span {
 
 /// Our own record of what the slot's data holds.
 #[derive(Default)]
-pub struct Cargo {
+pub struct SlotBuffer {
     arguments: [Span; 2],
     writes: SmallVec<[Span; 4]>,
     writes_start: usize,
     end: usize,
     /// How many bytes at the very end are a loan's window.
-    stowed: usize,
+    readahead_length: usize,
 }
 
-impl Cargo {
+impl SlotBuffer {
     pub fn note_arguments(&mut self, slot: &Slot, globals: &Globals, registers: &Registers) {
         let Some(rules) = globals.prefetch.get(registers.rax as usize) else { return };
         let mut offset = 0;
@@ -127,7 +127,7 @@ impl Cargo {
     /// False if there is no room.
     pub fn defer(&mut self, slot: &Slot, address: u64, bytes: &[u8]) -> bool {
         let offset = self.end + RECORD_HEADER;
-        let free = &slot.data[..DATA_SIZE - self.stowed];
+        let free = &slot.data[..DATA_SIZE - self.readahead_length];
         let Some(place) = free.get(offset..offset + bytes.len()) else { return false };
         store_bytes(&slot.data[self.end..], [address, bytes.len() as u64].as_bytes());
         store_bytes(place, bytes);
@@ -142,10 +142,10 @@ impl Cargo {
     }
 
     /// False if there is no room.
-    pub fn stow_at_end(&mut self, slot: &Slot, bytes: &[u8]) -> bool {
-        let fits = bytes.len() <= self.room().min(MAX_WINDOW);
+    pub fn put_at_end(&mut self, slot: &Slot, bytes: &[u8]) -> bool {
+        let fits = bytes.len() <= self.room().min(MAX_READAHEAD);
         if fits {
-            self.stowed = bytes.len();
+            self.readahead_length = bytes.len();
             store_bytes(&slot.data[DATA_SIZE - bytes.len()..], bytes);
         }
         fits
@@ -162,45 +162,45 @@ impl Cargo {
     }
 
     /// Leaves the deferred writes to the stub, which is about to resume the guest.
-    pub fn hand_over(&mut self, slot: &Slot) {
+    pub fn leave_to_stub(&mut self, slot: &Slot) {
         slot.writes_start.store(self.writes_start as u16, Relaxed);
         slot.writes_end.store(self.end as u16, Relaxed);
         *self = Self::default();
     }
 }
 
-impl Link {
-    pub(super) fn flush_cargo(&self, process: &HostProcess, known: &mut Known) {
+impl SeccompStub {
+    pub(super) fn flush_buffer(&self, process: &HostProcess, known: &mut StubState) {
         known
-            .cargo
+            .buffer
             .flush(self.slot(), |address, bytes| _ = process::write_memory(process.pid(), address, bytes));
     }
 
     /// For when others are about to read or change the guest's memory.
     pub fn flush(&self, process: &HostProcess) {
         let mut known = self.known.lock();
-        self.flush_cargo(process, &mut known);
-        known.cargo.forget(0, usize::MAX);
+        self.flush_buffer(process, &mut known);
+        known.buffer.forget(0, usize::MAX);
     }
 
     /// Copies the start of what is wanted, if the stub fetched it. Otherwise makes sure that memory is current.
     pub fn read_prefetched(&self, process: &HostProcess, address: u64, bytes: &mut [u8]) -> usize {
         let mut known = self.known.lock();
-        if known.cargo.will_write(address, bytes.len()) {
-            self.flush_cargo(process, &mut known);
+        if known.buffer.will_write(address, bytes.len()) {
+            self.flush_buffer(process, &mut known);
         }
-        known.cargo.read(self.slot(), address, bytes)
+        known.buffer.read(self.slot(), address, bytes)
     }
 
     pub fn before_write(&self, process: &HostProcess, address: u64, length: usize) {
         let mut known = self.known.lock();
-        known.cargo.forget(address, length);
-        if known.cargo.will_write(address, length) {
-            self.flush_cargo(process, &mut known);
+        known.buffer.forget(address, length);
+        if known.buffer.will_write(address, length) {
+            self.flush_buffer(process, &mut known);
         }
     }
 
     pub fn defer_write(&self, address: u64, bytes: &[u8]) -> bool {
-        self.known.lock().cargo.defer(self.slot(), address, bytes)
+        self.known.lock().buffer.defer(self.slot(), address, bytes)
     }
 }

@@ -1,7 +1,7 @@
 //! Bringing up the first stub, before there are workers.
 
-use super::Link;
-use super::slots::Bench;
+use super::SeccompStub;
+use super::slots::SlotSet;
 use crate::Backend;
 use crate::host::SharedMemory;
 use crate::host::notify::Listener;
@@ -16,20 +16,20 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 /// Sets up slot 0, which the boot script maps.
 pub fn prepare_first(shared: &'static SharedMemory, image: &Image) -> SysResult<Arc<HostProcess>> {
-    Ok(Link::new_process(Bench::new(shared).take_seat()?, image.globals))
+    Ok(SeccompStub::new_process(SlotSet::new(shared).take_slot()?, image.globals))
 }
 
 /// Waits for the stub to report, and takes the listener that it holds. It must then be ordered to close it.
 pub fn adopt_first(first: &HostProcess, image: &Image, shared: &SharedMemory) -> Result<Listener, String> {
-    let (slot, pid) = (Link::of(first).slot(), first.pid());
+    let (slot, pid) = (SeccompStub::of(first).slot(), first.pid());
     let doorbell: &layout::Doorbell = shared.view(0);
     loop {
         doorbell.asleep.store(1, std::sync::atomic::Ordering::SeqCst);
         if slot.state.load(Acquire) != layout::state::REPLY {
             break;
         }
-        let patience = futex::Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
-        let _ = futex::wait(&doorbell.asleep, futex::Flags::empty(), 1, Some(&patience));
+        let timeout = futex::Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
+        let _ = futex::wait(&doorbell.asleep, futex::Flags::empty(), 1, Some(&timeout));
         if let Some((_, Change::Died(death))) = process::wait(pid, false) {
             return Err(stub::explain_death(death, Backend::Seccomp));
         }

@@ -3,51 +3,51 @@
 //! Whatever is read from a slot is read once and is only the guest's word.
 
 pub mod approver;
+mod calls;
 mod data;
+pub mod deferred_close;
+pub mod delegation;
 mod first;
-pub mod foresight;
-pub mod loan;
-mod orders;
-mod shelf;
+mod inherited_fds;
+pub mod reply_cache;
 pub mod slots;
-pub mod ticket;
 
 pub use data::Prefetch;
 pub use first::{adopt_first, prepare_first};
 
 use crate::host::{load_bytes, store_bytes};
-use crate::process::{Gone, HostProcess};
+use crate::process::{Exited, HostProcess};
 use crate::runtime::spin;
 use crate::stub::layout::{self, Globals, Slot, command, event, state};
 use crate::{Context, Fault, FpState, Stop, runtime};
 use abi::errno::*;
 use abi::signal::{SigInfo, Signal};
-use approver::{Cookie, Expected};
+use approver::{Cookie, ExpectedCalls};
 use parking_lot::Mutex;
 use rustix::thread::futex;
-use slots::{Bench, Seat};
+use slots::{SlotHandle, SlotSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use zerocopy::{transmute_mut, transmute_ref};
 
-pub struct Link {
-    seat: Seat,
+pub struct SeccompStub {
+    slot_handle: SlotHandle,
     globals: &'static Globals,
-    birth: Mutex<Option<Birth>>,
-    expected: Mutex<Expected>,
-    known: Mutex<Known>,
+    pending_clone: Mutex<Option<PendingClone>>,
+    expected: Mutex<ExpectedCalls>,
+    known: Mutex<StubState>,
 }
 
 /// What is kept until a clone's child has reported.
-struct Birth {
+struct PendingClone {
     _cookie: Cookie,
     /// The slots that it has inherited.
-    _parent_bench: Arc<Bench>,
+    _parent_slots: Arc<SlotSet>,
 }
 
 /// What we know of the stub's state.
 #[derive(Default)]
-struct Known {
+struct StubState {
     /// The stub is in its signal handler, with every register in a frame. Otherwise it came from a patched
     /// site, and can return only to the address in `rcx`.
     has_frame: bool,
@@ -55,36 +55,36 @@ struct Known {
     counted: bool,
     /// As last read from the slot.
     context: Context,
-    cargo: data::Cargo,
-    foresight: foresight::Foresight,
+    buffer: data::SlotBuffer,
+    reply_cache: reply_cache::ReplyCache,
     /// How many orders are to be carried out as the guest resumes.
-    deferred_orders: usize,
+    deferred_calls: usize,
     yields: bool,
 }
 
-impl Link {
-    fn new_process(seat: Seat, globals: &'static Globals) -> Arc<HostProcess> {
-        let link = Self {
-            seat,
+impl SeccompStub {
+    fn new_process(slot_handle: SlotHandle, globals: &'static Globals) -> Arc<HostProcess> {
+        let stub = Self {
+            slot_handle,
             globals,
-            birth: Mutex::default(),
+            pending_clone: Mutex::default(),
             expected: Mutex::default(),
             known: Mutex::default(),
         };
-        let process = HostProcess::new(crate::process::Link::Seccomp(link));
-        Self::of(&process).seat.assign(&process);
+        let process = HostProcess::new(crate::process::Stub::Seccomp(stub));
+        Self::of(&process).slot_handle.assign(&process);
         process
     }
 
     fn of(process: &HostProcess) -> &Self {
-        match &process.link {
-            crate::process::Link::Seccomp(link) => link,
-            crate::process::Link::Ptrace(_) => unreachable!("a sandbox has one back end"),
+        match &process.stub {
+            crate::process::Stub::Seccomp(stub) => stub,
+            crate::process::Stub::Ptrace(_) => unreachable!("a sandbox has one back end"),
         }
     }
 
     fn slot(&self) -> &'static Slot {
-        self.seat.slot
+        self.slot_handle.slot
     }
 
     pub fn flag_interrupt(&self, raised: bool) {
@@ -100,7 +100,7 @@ impl Link {
     }
 
     /// Returns whether the spinner is to wait here for the next event.
-    fn reply(&self, known: &mut Known, command: u8) -> bool {
+    fn reply(&self, known: &mut StubState, command: u8) -> bool {
         if !std::mem::replace(&mut known.counted, true) {
             runtime::get().spin.guest_runs();
         }
@@ -121,7 +121,7 @@ impl Link {
         posted.is_some_and(|posted| posted & state::PENDING == state::TAKEN)
     }
 
-    async fn next_event(&self, process: &HostProcess, lingers: bool) -> Result<u8, Gone> {
+    async fn next_event(&self, process: &HostProcess, lingers: bool) -> Result<u8, Exited> {
         let slot = self.slot();
         if !(lingers && self.linger()) {
             process
@@ -133,27 +133,27 @@ impl Link {
         Ok(slot.kind.load(Relaxed))
     }
 
-    async fn expect_event(&self, process: &HostProcess, wanted: u8, lingers: bool) -> Result<(), Gone> {
+    async fn expect_event(&self, process: &HostProcess, wanted: u8, lingers: bool) -> Result<(), Exited> {
         match self.next_event(process, lingers).await? {
             event if event == wanted => Ok(()),
-            _ => Err(process.condemn("its stub is out of step").await),
+            _ => Err(process.kill_for("its stub is out of step").await),
         }
     }
 
     /// For a process that is given up. If it is a clone's child that never said who it is, it cannot be
     /// killed and may live on.
-    pub fn give_up_unknown(&self) {
-        let birth = self.birth.lock().take();
-        if birth.is_some() {
-            slots::suspect_stranger();
+    pub fn abandon_clone(&self) {
+        let pending_clone = self.pending_clone.lock().take();
+        if pending_clone.is_some() {
+            slots::note_untracked_process();
         }
     }
 
     /// Waits for a new process to report.
-    pub async fn settle(&self, process: &HostProcess) -> Result<(), Gone> {
+    pub async fn wait_for_start(&self, process: &HostProcess) -> Result<(), Exited> {
         self.expect_event(process, event::FRAME, false).await?;
-        self.close_orders(process).await?;
-        *self.birth.lock() = None;
+        self.check_calls_made(process).await?;
+        *self.pending_clone.lock() = None;
         let mut known = self.known.lock();
         known.has_frame = true;
         if !std::mem::replace(&mut known.counted, true) {
@@ -162,7 +162,7 @@ impl Link {
         Ok(())
     }
 
-    async fn ensure_frame(&self, process: &HostProcess) -> Result<(), Gone> {
+    async fn ensure_frame(&self, process: &HostProcess) -> Result<(), Exited> {
         let lingers = {
             let mut known = self.known.lock();
             if std::mem::replace(&mut known.has_frame, true) {
@@ -173,26 +173,26 @@ impl Link {
         self.expect_event(process, event::FRAME, lingers).await
     }
 
-    pub async fn run(&self, process: &HostProcess, context: &mut Context) -> Result<Stop, Gone> {
+    pub async fn run(&self, process: &HostProcess, context: &mut Context) -> Result<Stop, Exited> {
         if !self.can_resume(context) {
             self.ensure_frame(process).await?;
         }
         if !process.begin_run() {
             return Ok(Stop::Interrupted);
         }
-        let (had_orders, lingers) = self.resume(context);
+        let (had_calls, lingers) = self.resume(context);
         let event = self.next_event(process, lingers).await?;
         process.end_run();
-        if had_orders && event == event::DONE {
+        if had_calls && event == event::DONE {
             self.expected.lock().replace(&[]);
-            return Ok(Stop::OrderFailed(self.result().err().unwrap_or(EIO)));
+            return Ok(Stop::InjectedCallFailed(self.result().err().unwrap_or(EIO)));
         }
-        if had_orders {
-            self.close_orders(process).await?;
+        if had_calls {
+            self.check_calls_made(process).await?;
         }
         match self.take_stop(event, context) {
             Some(stop) => Ok(stop),
-            None => Err(process.condemn("its stub is out of step").await),
+            None => Err(process.kill_for("its stub is out of step").await),
         }
     }
 
@@ -220,27 +220,29 @@ impl Link {
         slot.result.store(context.registers.rax, Relaxed);
         if known.has_frame {
             slot.fs_base.store(context.fs_base, Relaxed);
-            slot.gs_base
-                .store(if context.gs_base == 0 { self.seat.address() } else { context.gs_base }, Relaxed);
+            slot.gs_base.store(
+                if context.gs_base == 0 { self.slot_handle.address() } else { context.gs_base },
+                Relaxed,
+            );
         }
         (known.context.fs_base, known.context.gs_base) = (context.fs_base, context.gs_base);
-        known.cargo.hand_over(slot);
-        let has_orders = std::mem::take(&mut known.deferred_orders) > 0;
+        known.buffer.leave_to_stub(slot);
+        let has_calls = std::mem::take(&mut known.deferred_calls) > 0;
         let command = match std::mem::take(&mut known.yields) {
-            _ if has_orders => command::RUN_ORDERS_AND_RESUME,
+            _ if has_calls => command::RUN_CALLS_AND_RESUME,
             true => command::YIELD_AND_RESUME,
             false => command::RESUME,
         };
-        (has_orders, self.reply(&mut known, command))
+        (has_calls, self.reply(&mut known, command))
     }
 
     fn take_stop(&self, event: u8, context: &mut Context) -> Option<Stop> {
         let (slot, mut known) = (self.slot(), self.known.lock());
         let gs_base = match event {
             event::CALL | event::NOT_RESUMED => 0,
-            event::SIGNAL => {
-                Some(slot.gs_base.load(Relaxed)).filter(|base| *base != self.seat.address()).unwrap_or(0)
-            }
+            event::SIGNAL => Some(slot.gs_base.load(Relaxed))
+                .filter(|base| *base != self.slot_handle.address())
+                .unwrap_or(0),
             _ => return None,
         };
         let own: &mut [u64; 18] = transmute_mut!(&mut known.context.registers);
@@ -258,7 +260,7 @@ impl Link {
         }
         let stop = if known.has_frame { self.signal_stop()? } else { Stop::Syscall { trapped: false } };
         if let Stop::Syscall { .. } = stop {
-            known.cargo.note_arguments(slot, self.globals, &context.registers);
+            known.buffer.note_arguments(slot, self.globals, &context.registers);
         }
         Some(stop)
     }
@@ -281,29 +283,29 @@ impl Link {
     async fn xsave_area(
         &self,
         process: &HostProcess,
-    ) -> Result<&'static [std::sync::atomic::AtomicU8], Gone> {
+    ) -> Result<&'static [std::sync::atomic::AtomicU8], Exited> {
         self.ensure_frame(process).await?;
-        let stack = self.seat.address() + std::mem::offset_of!(Slot, signal_stack) as u64;
+        let stack = self.slot_handle.address() + std::mem::offset_of!(Slot, signal_stack) as u64;
         let offset = self.slot().fault[4].load(Relaxed).wrapping_sub(stack) as usize;
         match self.slot().signal_stack.get(offset..).filter(|area| area.len() >= FpState::frame_size()) {
             Some(area) => Ok(area),
-            None => Err(process.condemn("its signal frame is not in its slot").await),
+            None => Err(process.kill_for("its signal frame is not in its slot").await),
         }
     }
 
-    pub async fn fp_state(&self, process: &HostProcess) -> Result<FpState, Gone> {
+    pub async fn fp_state(&self, process: &HostProcess) -> Result<FpState, Exited> {
         let area = self.xsave_area(process).await?;
         Ok(FpState::from_host(|bytes| load_bytes(area, bytes)))
     }
 
-    pub async fn set_fp_state(&self, process: &HostProcess, state: &FpState) -> Result<(), Gone> {
+    pub async fn set_fp_state(&self, process: &HostProcess, state: &FpState) -> Result<(), Exited> {
         let area = self.xsave_area(process).await?;
         state.parts().into_iter().for_each(|(offset, bytes)| store_bytes(&area[offset..], bytes));
         Ok(())
     }
 
-    pub fn with_foresight<T>(&self, work: impl FnOnce(&mut foresight::Foresight, &Slot) -> T) -> T {
-        work(&mut self.known.lock().foresight, self.slot())
+    pub fn with_reply_cache<T>(&self, work: impl FnOnce(&mut reply_cache::ReplyCache, &Slot) -> T) -> T {
+        work(&mut self.known.lock().reply_cache, self.slot())
     }
 
     pub fn yield_on_resume(&self) {

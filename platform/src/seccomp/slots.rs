@@ -69,11 +69,11 @@ pub fn keep_file(file: OwnedFd) {
 }
 
 /// To be called before the slots that the stranger would have inherited are freed.
-pub fn suspect_stranger() {
+pub fn note_untracked_process() {
     MAY_HAVE_STRANGER.store(true, SeqCst);
 }
 
-pub fn rang(number: usize) {
+pub fn wake_holder(number: usize) {
     let holder = HOLDERS.read().get(number).and_then(Weak::upgrade);
     if let Some(holder) = holder {
         holder.wake();
@@ -81,7 +81,7 @@ pub fn rang(number: usize) {
 }
 
 /// The slots that are mapped in one address space.
-pub struct Bench {
+pub struct SlotSet {
     pub memory: &'static SharedMemory,
     places: Mutex<Places>,
 }
@@ -94,14 +94,14 @@ struct Places {
 }
 
 /// One thread's use of a slot.
-pub struct Seat {
-    pub bench: Arc<Bench>,
+pub struct SlotHandle {
+    pub slot_set: Arc<SlotSet>,
     pub slot: &'static Slot,
     position: usize,
     place: Place,
 }
 
-impl Bench {
+impl SlotSet {
     pub fn new(memory: &'static SharedMemory) -> Arc<Self> {
         Arc::new(Self { memory, places: Mutex::default() })
     }
@@ -110,20 +110,25 @@ impl Bench {
         self.places.lock().slots.len() > 1
     }
 
-    pub fn take_seat(self: &Arc<Self>) -> SysResult<Seat> {
+    pub fn take_slot(self: &Arc<Self>) -> SysResult<SlotHandle> {
         let mut places = self.places.lock();
         let position = places.vacant.pop().unwrap_or(places.slots.len());
         if position == places.slots.len() {
             places.slots.push(allocate()?);
         }
         let place @ Place { number, .. } = places.slots[position];
-        let seat = Seat { bench: self.clone(), slot: self.memory.view(view_offset(number)), position, place };
+        let slot_handle = SlotHandle {
+            slot_set: self.clone(),
+            slot: self.memory.view(view_offset(number)),
+            position,
+            place,
+        };
         // The last holder's data is not for the next to see.
         self.memory.write(view_offset(number), &[0; SLOT_SIZE]);
-        seat.slot.number.store(number as u32, Relaxed);
-        seat.slot.address.store(seat.address(), Relaxed);
-        seat.slot.entry.store(crate::stub::address::entry(), Relaxed);
-        Ok(seat)
+        slot_handle.slot.number.store(number as u32, Relaxed);
+        slot_handle.slot.address.store(slot_handle.address(), Relaxed);
+        slot_handle.slot.entry.store(crate::stub::address::entry(), Relaxed);
+        Ok(slot_handle)
     }
 }
 
@@ -162,7 +167,7 @@ impl Place {
     }
 }
 
-impl Drop for Bench {
+impl Drop for SlotSet {
     fn drop(&mut self) {
         let must_move = MAY_HAVE_STRANGER.load(SeqCst);
         for &place in &self.places.get_mut().slots {
@@ -177,7 +182,7 @@ impl Drop for Bench {
     }
 }
 
-impl Seat {
+impl SlotHandle {
     /// In the guest.
     pub fn address(&self) -> u64 {
         SLOTS + (self.position * SLOT_SIZE) as u64
@@ -197,9 +202,9 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for SlotHandle {
     fn drop(&mut self) {
-        self.bench.places.lock().vacant.push(self.position);
+        self.slot_set.places.lock().vacant.push(self.position);
     }
 }
 
@@ -213,12 +218,12 @@ mod tests {
         let file = crate::host::memfd(c"slots", size as u64, false).unwrap();
         let [ours, strangers] = [(); 2].map(|()| SharedMemory::map(&file, size).unwrap().leak());
         keep_file(file);
-        let first = Bench::new(ours).take_seat().unwrap();
+        let first = SlotSet::new(ours).take_slot().unwrap();
         let (place, inherited) = (first.place, strangers.view::<Slot>(first.file_offset() as usize));
-        suspect_stranger();
+        note_untracked_process();
         drop(first);
 
-        let next = Bench::new(ours).take_seat().unwrap();
+        let next = SlotSet::new(ours).take_slot().unwrap();
         next.slot.result.store(7, Relaxed);
         assert_eq!((next.place.number, inherited.result.load(Relaxed)), (place.number, 0));
         let mut result = [0; 8];

@@ -2,7 +2,7 @@
 
 use super::address;
 use super::layout::*;
-use crate::{Backend, order};
+use crate::{Backend, injected};
 use abi::sysno;
 use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W};
 use libc::{SECCOMP_RET_ALLOW, SECCOMP_RET_KILL_PROCESS, SECCOMP_RET_TRAP, SECCOMP_RET_USER_NOTIF};
@@ -47,14 +47,14 @@ const ORDERS: &[Rule] = &[
     // These five keep the host's map equal to the Sentry's.
     Rule {
         number: sysno::mmap,
-        checks: &[Check::OnlyBits(2, order::PROTECTIONS), Check::OnlyBits(3, order::MAP_FLAGS)],
+        checks: &[Check::OnlyBits(2, injected::PROTECTIONS), Check::OnlyBits(3, injected::MAP_FLAGS)],
     },
     Rule { number: sysno::munmap, checks: &[] },
-    Rule { number: sysno::mprotect, checks: &[Check::OnlyBits(2, order::PROTECTIONS)] },
-    Rule { number: sysno::mremap, checks: &[Check::OnlyBits(3, order::REMAP_FLAGS)] },
-    Rule { number: sysno::madvise, checks: &[Check::OneOf(2, order::ADVICE)] },
+    Rule { number: sysno::mprotect, checks: &[Check::OnlyBits(2, injected::PROTECTIONS)] },
+    Rule { number: sysno::mremap, checks: &[Check::OnlyBits(3, injected::REMAP_FLAGS)] },
+    Rule { number: sysno::madvise, checks: &[Check::OneOf(2, injected::ADVICE)] },
     // Makes the host process of a new guest thread.
-    Rule { number: sysno::clone, checks: &[Check::OneOf(0, &[order::FORK, order::SHARE_MEMORY])] },
+    Rule { number: sysno::clone, checks: &[Check::OneOf(0, &[injected::FORK, injected::SHARE_MEMORY])] },
     // Lets go of the file that was last mapped.
     Rule { number: sysno::close, checks: &[Check::OneOf(0, &[FILE_FD])] },
 ];
@@ -63,7 +63,7 @@ const ORDERS: &[Rule] = &[
 const RESUMED_WAIT: Rule = Rule { number: sysno::restart_syscall, checks: &[] };
 
 /// Under ptrace the file to map arrives on a socket.
-const RECEIVE_FILE: Rule = Rule { number: sysno::recvmsg, checks: &[Check::OneOf(0, &[LINK_FD])] };
+const RECEIVE_FILE: Rule = Rule { number: sysno::recvmsg, checks: &[Check::OneOf(0, &[CHANNEL_FD])] };
 
 const NUMBER: u32 = 0;
 const ARCHITECTURE: u32 = 4;

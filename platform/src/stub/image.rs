@@ -76,7 +76,7 @@ fn signal_action() -> SigAction {
 fn boot_script(backend: Backend, doorbells_size: u64) -> Vec<[u64; 7]> {
     let mut script = Vec::new();
     let mut step = |number: u32, [a, b, c, d, e, f]: [u64; 6]| script.push([number.into(), a, b, c, d, e, f]);
-    let (read_write, link) = (SLOT_PROTECTION as u64, LINK_FD as u64);
+    let (read_write, link) = (SLOT_PROTECTION as u64, CHANNEL_FD as u64);
     let mut filter_flags = 0;
     match backend {
         Backend::Seccomp => {

@@ -1,7 +1,7 @@
 //! Starting the first stub, of which every other is a descendant.
 
 use super::Image;
-use super::layout::LINK_FD;
+use super::layout::CHANNEL_FD;
 use crate::Backend;
 use crate::host::process::Death;
 use abi::errno::*;
@@ -50,9 +50,9 @@ fn become_stub(image: &Image, link: BorrowedFd<'_>, backend: Backend) -> Errno {
             && libc::personality(libc::ADDR_NO_RANDOMIZE as _) >= 0
             && libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0
             && libc::sigprocmask(libc::SIG_SETMASK, &signals, std::ptr::null_mut()) == 0
-            && libc::dup2(link.as_raw_fd(), LINK_FD) >= 0
-            && libc::fcntl(LINK_FD, libc::F_SETFD, 0) == 0
-            && libc::syscall(libc::SYS_close_range, LINK_FD + 1, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) == 0
+            && libc::dup2(link.as_raw_fd(), CHANNEL_FD) >= 0
+            && libc::fcntl(CHANNEL_FD, libc::F_SETFD, 0) == 0
+            && libc::syscall(libc::SYS_close_range, CHANNEL_FD + 1, u32::MAX, libc::CLOSE_RANGE_CLOEXEC) == 0
             && (backend != Backend::Ptrace || libc::ptrace(libc::PTRACE_TRACEME, 0, 0, 0) == 0)
             && libc::syscall(
                 libc::SYS_execveat,

@@ -31,11 +31,11 @@ const DOORBELL_WORDS: usize = 504;
 pub const WORDS_PER_SUMMARY_BIT: usize = 8;
 
 /// The stub's descriptors. The first is the shared file, or under ptrace the socket that brings files.
-pub const LINK_FD: i32 = 0;
+pub const CHANNEL_FD: i32 = 0;
 /// The file that is being mapped.
 pub const FILE_FD: i32 = 1;
-/// How many follow those, for the `Shelf`. The host copies a table of 64 with no allocation of its own.
-pub const SHELF_SIZE: usize = 62;
+/// How many follow those, for the `InheritedFds`. The host copies a table of 64 with no allocation of its own.
+pub const MAX_INHERITED_FDS: usize = 62;
 
 /// The host signal that stops a running guest.
 pub const INTERRUPT_SIGNAL: i32 = libc::SIGUSR1;
@@ -46,7 +46,7 @@ pub struct Globals {
     /// One more than the core whose worker is spinning, or 0.
     pub spinner: AtomicU32,
     /// For how many TSC ticks a stub spins on a request to the spinner: untaken, taken, and blocked.
-    pub patience: [AtomicU32; 3],
+    pub spin_ticks: [AtomicU32; 3],
     /// How many guests can run beside a spinner, each on a core of its own.
     pub room: AtomicU32,
     /// Unless it is 0, the vDSO's `getcpu` makes the syscall.
@@ -65,8 +65,8 @@ pub struct Globals {
     pub prefetch: [[AtomicU32; 2]; abi::sysno::LIMIT],
     /// How many guests are not blocked. It changes often, so it lies far from what each call reads.
     pub running_guests: AtomicU32,
-    /// See `Era`. It too changes often.
-    pub era: AtomicU32,
+    /// See `Generation`. It too changes often.
+    pub generation: AtomicU32,
 }
 
 /// Which slots have a request for one core's worker. Any guest can write it, so it is only ever a hint.
@@ -78,11 +78,11 @@ pub struct Doorbell {
     pub words: [AtomicU64; DOORBELL_WORDS],
 }
 
-pub const MAX_ORDERS: usize = 10;
+pub const MAX_INJECTED_CALLS: usize = 10;
 pub const MAX_ANSWERS: usize = 10;
 /// For how many TSC ticks a forecast holds. It bounds how late a change on the host is seen.
-pub const FORECAST_LIFETIME: u32 = 150_000;
-pub const MAX_WINDOW: usize = PAGE;
+pub const CACHED_REPLY_TICKS: u32 = 150_000;
+pub const MAX_READAHEAD: usize = PAGE;
 pub const DATA_SIZE: usize = 4608;
 pub const SIGNAL_STACK_SIZE: usize = 10 * 1024;
 
@@ -107,10 +107,10 @@ pub struct Slot {
     pub writes_start: AtomicU16,
     pub writes_end: AtomicU16,
     /// How many orders there are, or how many succeeded.
-    pub order_count: AtomicU32,
+    pub call_count: AtomicU32,
     /// This slot's number on the doorbells.
     pub number: AtomicU32,
-    /// One bit for each `CloseTicket` that is unused.
+    /// One bit for each `DeferredClose` that is unused.
     pub closable: AtomicU64,
 
     /// Where patched code jumps to.
@@ -120,13 +120,13 @@ pub struct Slot {
     /// The head of the host's `siginfo_t`, and the `error_code` to `fp_state` of its `SigContext`.
     pub signal: [AtomicU64; 4],
     pub fault: [AtomicU64; 5],
-    /// What a clone's child needs before it has a slot: see `Birth::registers`.
-    pub birth: [AtomicU64; 5],
+    /// What a clone's child needs before it has a slot: see `PendingClone::registers`.
+    pub pending_clone: [AtomicU64; 5],
     pub gs_base: AtomicU64,
-    pub loan: Lent,
+    pub delegation: SlotDelegation,
     pub reserved: [AtomicU64; 4],
     /// A number, six arguments and padding.
-    pub orders: [[AtomicU64; 8]; MAX_ORDERS],
+    pub calls: [[AtomicU64; 8]; MAX_INJECTED_CALLS],
 
     /// Unless it is set, no ticket is to be used.
     pub may_close: AtomicU64,
@@ -134,20 +134,20 @@ pub struct Slot {
     pub answer_count: AtomicU8,
     pub constant_count: AtomicU8,
     pub answer_output_size: AtomicU8,
-    /// These five are the parts of a `Forecast`, and when it was made.
-    pub answer_era: AtomicU32,
+    /// These five are the parts of a `CachedReplies`, and when it was made.
+    pub answer_generation: AtomicU32,
     pub answer_time: AtomicU64,
     pub answer_set: AtomicU64,
-    pub answers: [Foreseen; MAX_ANSWERS],
+    pub answers: [SlotReply; MAX_ANSWERS],
     pub answer_output: [AtomicU8; 200],
 
     pub data: [AtomicU8; DATA_SIZE],
     pub signal_stack: [AtomicU8; SIGNAL_STACK_SIZE],
 }
 
-/// See `Loan`.
+/// See `OffsetDelegation`.
 #[repr(C)]
-pub struct Lent {
+pub struct SlotDelegation {
     pub position: AtomicU64,
     /// The offset in the file of the window, which is the end of the slot's `data`.
     pub window_start: AtomicU64,
@@ -159,7 +159,7 @@ pub struct Lent {
 
 /// A call and its result.
 #[repr(C)]
-pub struct Foreseen {
+pub struct SlotReply {
     pub number: AtomicU32,
     pub result: AtomicI32,
     /// One of `pattern` in each byte, for the first four arguments.
@@ -208,10 +208,10 @@ pub mod event {
 pub mod command {
     pub const RESUME: u8 = 1;
     pub const MAKE_FRAME: u8 = 2;
-    pub const RUN_ORDERS: u8 = 3;
+    pub const RUN_CALLS: u8 = 3;
     /// Compare and exchange the word that the first order names.
     pub const EXCHANGE: u8 = 4;
     /// If one fails, the guest is not resumed.
-    pub const RUN_ORDERS_AND_RESUME: u8 = 5;
+    pub const RUN_CALLS_AND_RESUME: u8 = 5;
     pub const YIELD_AND_RESUME: u8 = 6;
 }

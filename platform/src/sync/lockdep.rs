@@ -141,11 +141,11 @@ fn add_edge(from: usize, to: usize) {
                 classes.iter().find(|(_, first)| **first == node & !1).unwrap();
             format!("{type_name} ({file}:{line})")
         };
-        let order: Vec<_> = path.iter().map(describe).collect();
+        let injected: Vec<_> = path.iter().map(describe).collect();
         let (wanted, held) = (describe(&to), describe(&from));
         panic!(
             "lock order: {wanted} is taken under {held}, but the order has been: {}",
-            order.join(", then ")
+            injected.join(", then ")
         );
     }
     let (word, bit) = edge(from, to);

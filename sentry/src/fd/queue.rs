@@ -84,8 +84,8 @@ impl ByteQueue {
     }
 
     /// Its first `limit` bytes, for a write that says afterwards how many it took.
-    pub fn window(&self, limit: usize) -> Window<'_> {
-        Window { queue: self, start: 0, end: limit.min(self.len()) }
+    pub fn window(&self, limit: usize) -> ReadaheadBuffer<'_> {
+        ReadaheadBuffer { queue: self, start: 0, end: limit.min(self.len()) }
     }
 }
 
@@ -111,13 +111,13 @@ impl Copied {
     }
 }
 
-pub struct Window<'a> {
+pub struct ReadaheadBuffer<'a> {
     queue: &'a ByteQueue,
     start: usize,
     end: usize,
 }
 
-impl Source for Window<'_> {
+impl Source for ReadaheadBuffer<'_> {
     fn remaining(&self) -> usize {
         self.end - self.start
     }

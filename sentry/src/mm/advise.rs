@@ -7,7 +7,7 @@ use crate::prelude::*;
 use crate::vfs::Io;
 use abi::raw::general as raw;
 use abi::resource::Resource;
-use platform::{Advice, GUEST_TOP, Order};
+use platform::{Advice, GUEST_TOP, InjectedCall};
 use std::ops::Range;
 
 enum Effect {
@@ -87,7 +87,7 @@ impl MemoryManager {
             Effect::Mark(..) if self.state.read().is_full(task) => return err(EAGAIN),
             Effect::Host(_) if vmas.is_empty() => {}
             Effect::Host(advice) => {
-                task.execute(&[Order::advise(range.start..range.end.min(GUEST_TOP), advice)]).await?
+                task.execute(&[InjectedCall::advise(range.start..range.end.min(GUEST_TOP), advice)]).await?
             }
             Effect::Mark(vm_flags, value) => {
                 self.state.write().map.change(range.clone(), |vma| vma.vm_flags.set(vm_flags, value))

@@ -7,7 +7,7 @@ use super::{MappedFile, MemoryManager, Vma};
 use crate::mm::MmCaller;
 use crate::prelude::*;
 use crate::vfs::File;
-use platform::Order;
+use platform::InjectedCall;
 use std::any::Any;
 use std::ops::Range;
 
@@ -51,10 +51,10 @@ impl FormerVma {
 impl MemoryManager {
     /// Gives a syscall's last orders, which are about to be recorded as a change to `range`.
     /// For brk(2), `old_break` is what it returns if they fail.
-    pub(super) async fn order_last(
+    pub(super) async fn inject_on_resume(
         &self,
         task: &dyn MmCaller,
-        orders: &[Order],
+        calls: &[InjectedCall],
         range: Range<u64>,
         old_break: Option<u64>,
     ) -> SysResult<()> {
@@ -68,15 +68,15 @@ impl MemoryManager {
             let record = |(part, vma)| (!is_shared(vma)).then(|| (part, FormerVma::new(vma)));
             map.within(range.clone()).map(record).collect()
         };
-        let Some(vmas) = vmas.filter(|_| task.platform().has_fast_paths() && thread.defer(orders)) else {
-            return thread.execute(orders).await;
+        let Some(vmas) = vmas.filter(|_| task.platform().has_fast_paths() && thread.defer(calls)) else {
+            return thread.execute(calls).await;
         };
         self.state.write().undo = Some(Undo { range, vmas, old_break });
         Ok(())
     }
 
     /// Has deferred orders carried out now. If they fail, gives what their syscall must return instead.
-    pub async fn finish_orders(&self, task: &dyn MmCaller) -> Result<(), DeferredError> {
+    pub async fn finish_injected_calls(&self, task: &dyn MmCaller) -> Result<(), DeferredError> {
         task.execute(&[]).await.map_err(|error| self.undo(error))
     }
 

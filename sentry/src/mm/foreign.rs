@@ -4,7 +4,7 @@ use super::MemoryManager;
 use crate::mm::MmCaller;
 use crate::prelude::*;
 use abi::memory::{PAGE_SIZE, Protection};
-use platform::Order;
+use platform::InjectedCall;
 
 impl MemoryManager {
     /// Writes as much as lies in the first area, and says how much. It is work for `task`, which lives here.
@@ -22,9 +22,9 @@ impl MemoryManager {
         let pages = address - address % PAGE_SIZE..end.next_multiple_of(PAGE_SIZE);
         self.state.write().map.change(pages.clone(), |vma| vma.vm_flags -= super::VmFlags::UNWRITTEN);
         // Other threads may be running this very code.
-        task.execute(&[Order::protect(pages.clone(), protection | Protection::WRITE)]).await?;
+        task.execute(&[InjectedCall::protect(pages.clone(), protection | Protection::WRITE)]).await?;
         let count = task.thread()?.write(address, &bytes[..(end - address) as usize]);
-        task.execute(&[Order::protect(pages, protection)]).await?;
+        task.execute(&[InjectedCall::protect(pages, protection)]).await?;
         if count == 0 { err(EIO) } else { Ok(count) }
     }
 }

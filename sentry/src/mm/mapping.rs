@@ -10,7 +10,7 @@ use crate::vfs::File;
 use abi::memory::{MapFlags, PAGE_SIZE, Protection, is_page_aligned, page_down, page_up};
 use abi::raw::auxvec::AT_BASE;
 use abi::resource::{Resource, UNLIMITED};
-use platform::{GUEST_TOP, Mapping, Order};
+use platform::{GUEST_TOP, InjectedCall, Mapping};
 use std::ops::Range;
 
 /// `vm.max_map_count`, less what the stub needs.
@@ -200,14 +200,15 @@ impl MemoryManager {
             let will_run = vma.protection.contains(Protection::EXEC) && state.is_in_loader(caller);
             state.patches.consider(task, &state.map, &range, &vma, will_run)
         };
-        let mut orders = Patchable::orders(patchable.as_ref(), range.clone(), mapping);
-        orders.extend(
-            (release && !patchable.as_ref().is_some_and(Patchable::is_patched)).then(Order::release_file),
+        let mut calls = Patchable::calls(patchable.as_ref(), range.clone(), mapping);
+        calls.extend(
+            (release && !patchable.as_ref().is_some_and(Patchable::is_patched))
+                .then(InjectedCall::release_file),
         );
         if patchable.is_some() {
-            task.execute(&orders).await?;
+            task.execute(&calls).await?;
         } else {
-            self.order_last(task, &orders, range.clone(), None).await?;
+            self.inject_on_resume(task, &calls, range.clone(), None).await?;
         }
         let State { map, patches, .. } = &mut *self.state.write();
         map.insert(range.clone(), vma);
@@ -221,7 +222,7 @@ impl MemoryManager {
         self.unmap_locked(task, range.start..range.end.min(GUEST_TOP), None).await
     }
 
-    /// See `order_last`.
+    /// See `inject_on_resume`.
     pub(super) async fn unmap_locked(
         &self,
         task: &dyn MmCaller,
@@ -235,7 +236,8 @@ impl MemoryManager {
             state.map.within(range.clone()).next().is_some()
         };
         if is_mapped {
-            self.order_last(task, &[Order::unmap(range.clone())], range.clone(), old_break).await?;
+            self.inject_on_resume(task, &[InjectedCall::unmap(range.clone())], range.clone(), old_break)
+                .await?;
             let State { map, quota, .. } = &mut *self.state.write();
             map.remove(range);
             quota.get_mut().shrink(map.count());
@@ -279,7 +281,13 @@ impl MemoryManager {
             (outcome, needed)
         };
         if needed {
-            self.order_last(task, &[Order::protect(range.clone(), protection)], range.clone(), None).await?;
+            self.inject_on_resume(
+                task,
+                &[InjectedCall::protect(range.clone(), protection)],
+                range.clone(),
+                None,
+            )
+            .await?;
             self.state.write().map.change(range, |vma| {
                 vma.protection = protection;
                 if protection.contains(Protection::WRITE) {
@@ -328,7 +336,8 @@ impl MemoryManager {
         }
         let mapping =
             Mapping { reserve: !vma.vm_flags.contains(VmFlags::STACK), ..Mapping::anonymous(vma.protection) };
-        self.order_last(task, &[Order::map(range.clone(), mapping)], range.clone(), old_break).await?;
+        self.inject_on_resume(task, &[InjectedCall::map(range.clone(), mapping)], range.clone(), old_break)
+            .await?;
         self.state.write().map.insert(range, vma);
         Ok(())
     }
@@ -352,6 +361,6 @@ impl MemoryManager {
         let clearance = start.saturating_sub(STACK_GUARD)..stack.start;
         stack.start == address
             || self.extend(task, start..stack.start, clearance, vma, None).await.is_ok()
-                && self.finish_orders(task).await.is_ok()
+                && self.finish_injected_calls(task).await.is_ok()
     }
 }

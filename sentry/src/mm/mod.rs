@@ -26,7 +26,7 @@ pub use vma::{MappedFile, VmFlags, Vma};
 
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
-use platform::{Order, Platform, Thread};
+use platform::{InjectedCall, Platform, Thread};
 
 /// What changing an address space needs of the calling task.
 pub trait MmCaller: VfsCaller {
@@ -48,7 +48,7 @@ pub trait MmCaller: VfsCaller {
 
 impl dyn MmCaller {
     /// Has the task's own stub make these calls.
-    async fn execute(&self, orders: &[Order]) -> SysResult<()> {
-        self.thread()?.execute(orders).await
+    async fn execute(&self, calls: &[InjectedCall]) -> SysResult<()> {
+        self.thread()?.execute(calls).await
     }
 }

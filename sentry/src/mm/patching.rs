@@ -8,7 +8,7 @@ use crate::mm::MmCaller;
 use crate::prelude::*;
 use crate::vfs::Backing;
 use abi::memory::Protection;
-use platform::{Mapping, Order, TRAMPOLINES_SIZE};
+use platform::{InjectedCall, Mapping, TRAMPOLINES_SIZE};
 use std::ops::Range;
 
 const MAX_PATCHABLE: usize = 256;
@@ -93,13 +93,14 @@ impl Patchable {
     }
 
     /// What to order in place of `original`, which maps all of `range` from the file.
-    pub(super) fn orders(
+    pub(super) fn calls(
         this: Option<&Self>,
         range: Range<u64>,
         original: Mapping,
-    ) -> smallvec::SmallVec<[Order; 3]> {
+    ) -> smallvec::SmallVec<[InjectedCall; 3]> {
         let patched = this.filter(|this| this.is_patched);
-        let original = patched.is_none_or(|this| this.range != range).then(|| Order::map(range, original));
+        let original =
+            patched.is_none_or(|this| this.range != range).then(|| InjectedCall::map(range, original));
         original
             .into_iter()
             .chain(patched.into_iter().flat_map(|this| this.map_copy([this.range.clone()].into_iter())))
@@ -107,12 +108,12 @@ impl Patchable {
     }
 
     /// The trampolines first, since other threads may be running.
-    fn map_copy(&self, parts: impl Iterator<Item = Range<u64>>) -> Vec<Order> {
+    fn map_copy(&self, parts: impl Iterator<Item = Range<u64>>) -> Vec<InjectedCall> {
         let Some(copy) = self.text.copy() else { return Vec::new() };
         let parts = parts.map(|part| (TRAMPOLINES_SIZE + part.start - self.range.start, part));
         let map = |(offset, part)| {
             let mapping = Mapping::private(Protection::READ_EXEC, copy.file().clone(), offset);
-            Order::map(part, Mapping { may_keep_file: true, ..mapping })
+            InjectedCall::map(part, Mapping { may_keep_file: true, ..mapping })
         };
         [(0, self.trampolines.clone())].into_iter().chain(parts).map(map).collect()
     }
@@ -138,7 +139,7 @@ impl MemoryManager {
         copy.patch(offset);
         if !is_patched {
             let _changing = self.changing.lock().await;
-            let orders = {
+            let calls = {
                 let state = &mut *self.state.write();
                 let Some(found) = find(&state.patches).map(|index| &mut state.patches.all[index]) else {
                     return;
@@ -149,7 +150,7 @@ impl MemoryManager {
                 found.map_copy(found.parts(&state.map).into_iter())
             };
             // If it stops half-way, what is mapped is still consistent.
-            let _ = task.execute(&orders).await;
+            let _ = task.execute(&calls).await;
         }
     }
 
@@ -201,13 +202,13 @@ impl MemoryManager {
                     return err(ENODEV);
                 };
                 let restore = |part: &Range<u64>| {
-                    Order::map(
+                    InjectedCall::map(
                         part.clone(),
                         Mapping::private(Protection::READ_EXEC, fd.clone(), found.file.offset_of(part.start)),
                     )
                 };
                 // A thread may still be in a trampoline of text that stays, so those are left on the host.
-                let unmap = is_gone.then(|| Order::unmap(found.trampolines.clone()));
+                let unmap = is_gone.then(|| InjectedCall::unmap(found.trampolines.clone()));
                 task.execute(&parts.iter().map(restore).chain(unmap).collect::<Vec<_>>()).await?;
             }
             let state = &mut *self.state.write();

@@ -4,7 +4,7 @@ use super::{LOWEST_ADDRESS, MemoryManager};
 use crate::mm::MmCaller;
 use crate::prelude::*;
 use abi::memory::{MapFlags, RemapFlags, is_page_aligned};
-use platform::{GUEST_TOP, Mapping, Order};
+use platform::{GUEST_TOP, InjectedCall, Mapping};
 use std::ops::Range;
 
 impl MemoryManager {
@@ -44,7 +44,7 @@ impl MemoryManager {
         }
         if size < old.end - old.start {
             self.unmap_locked(task, old.start + size..old.end.min(GUEST_TOP), None).await?;
-            self.finish_orders(task).await?;
+            self.finish_injected_calls(task).await?;
             old.end = old.start + size;
         }
         let growth = size - (old.end - old.start);
@@ -70,9 +70,9 @@ impl MemoryManager {
                 return err(ENOMEM);
             }
         };
-        let mut orders = vec![Order::remap(old.clone(), start..start + size)];
-        orders.extend(keep_old.then(|| Order::map(old.clone(), Mapping::anonymous(vma.protection))));
-        task.execute(&orders).await?;
+        let mut calls = vec![InjectedCall::remap(old.clone(), start..start + size)];
+        calls.extend(keep_old.then(|| InjectedCall::map(old.clone(), Mapping::anonymous(vma.protection))));
+        task.execute(&calls).await?;
         let map = &mut self.state.write().map;
         if !keep_old {
             map.remove(old.clone());

@@ -6,7 +6,7 @@ use crate::prelude::*;
 use crate::vfs::Backing;
 use crate::vfs::InodeId;
 use abi::memory::Protection;
-use platform::{Mapping, Order};
+use platform::{InjectedCall, Mapping};
 
 /// Whether the area shows the file as it is, and has no page of its own.
 fn shows(vma: &Vma, id: InodeId) -> bool {
@@ -29,17 +29,17 @@ impl MemoryManager {
     /// Maps the file again from its present backing. `task` must be in this address space.
     pub async fn renew(&self, task: &dyn MmCaller, id: InodeId) -> SysResult<()> {
         let _changing = self.changing.lock().await;
-        let mut orders = Vec::new();
+        let mut calls = Vec::new();
         for (range, vma) in self.state.read().map.all().filter(|(_, vma)| shows(vma, id)) {
             let Some(mapped) = &vma.file else { continue };
             let Backing::Host { fd, .. } = mapped.file.ops().backing(false)? else { continue };
             let file = Some((fd, mapped.offset_of(range.start)));
-            orders.push(Order::map(
+            calls.push(InjectedCall::map(
                 range,
                 Mapping { shared: vma.is_shared(), file, ..Mapping::anonymous(vma.protection) },
             ));
         }
-        orders.push(Order::release_file());
-        task.execute(&orders).await
+        calls.push(InjectedCall::release_file());
+        task.execute(&calls).await
     }
 }

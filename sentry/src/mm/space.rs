@@ -8,7 +8,7 @@ use crate::mm::MmCaller;
 use crate::prelude::*;
 use crate::vfs::File;
 use abi::memory::Protection;
-use platform::{Mapping, Order, Thread};
+use platform::{InjectedCall, Mapping, Thread};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
 
@@ -85,7 +85,7 @@ pub struct MmLayout {
 #[derive(Default)]
 pub struct MmBuilder {
     pub(super) map: Map,
-    orders: Vec<Order>,
+    calls: Vec<InjectedCall>,
     patches: Patches,
     pub layout: MmLayout,
 }
@@ -94,7 +94,7 @@ impl MmBuilder {
     /// `range` must be whole pages within the guest's addresses.
     pub fn add(&mut self, task: &dyn MmCaller, range: Range<u64>, vma: Vma, mapping: Mapping) {
         let patchable = self.patches.consider(task, &self.map, &range, &vma, true);
-        self.orders.extend(Patchable::orders(patchable.as_ref(), range.clone(), mapping));
+        self.calls.extend(Patchable::calls(patchable.as_ref(), range.clone(), mapping));
         self.map.insert(range, vma);
         patchable.into_iter().for_each(|patchable| self.patches.add(&mut self.map, patchable));
     }
@@ -115,7 +115,7 @@ impl MmBuilder {
         thread: &Thread,
         executable: Arc<File>,
     ) -> SysResult<Arc<MemoryManager>> {
-        thread.execute(&self.orders).await?;
+        thread.execute(&self.calls).await?;
         Ok(MemoryManager::new(
             task,
             State {
@@ -166,7 +166,7 @@ impl MemoryManager {
     /// Drops what a child does not inherit.
     pub async fn finish_fork(&self, thread: &Thread) -> SysResult<()> {
         let special = VmFlags::DONT_FORK | VmFlags::WIPE_ON_FORK | VmFlags::LOCKED;
-        let mut orders = Vec::new();
+        let mut calls = Vec::new();
         {
             let map = &mut self.state.write().map;
             let vmas = map.all().filter(|(_, vma)| vma.vm_flags.intersects(special));
@@ -174,13 +174,13 @@ impl MemoryManager {
                 map.change(range.clone(), |vma| vma.vm_flags -= VmFlags::LOCKED);
                 if vm_flags.contains(VmFlags::DONT_FORK) {
                     map.remove(range.clone());
-                    orders.push(Order::unmap(range));
+                    calls.push(InjectedCall::unmap(range));
                 } else if vm_flags.contains(VmFlags::WIPE_ON_FORK) {
-                    orders.push(Order::advise(range, platform::Advice::Discard));
+                    calls.push(InjectedCall::advise(range, platform::Advice::Discard));
                 }
             }
         }
-        thread.execute(&orders).await
+        thread.execute(&calls).await
     }
 
     /// Whether more than one task runs in it.

@@ -110,7 +110,7 @@ impl Pollable for Master {
 pub struct Slave {
     pub terminal: Arc<Terminal>,
     /// How many hang-ups came before it was opened.
-    era: u64,
+    generation: u64,
 }
 
 /// The `VTIME` of a read that is waiting.
@@ -133,17 +133,17 @@ impl Slave {
         }
         state.open_slaves += 1;
         state.is_abandoned = false;
-        let era = state.hang_ups;
+        let generation = state.hang_ups;
         drop(state);
         if !flags.contains(OpenFlags::NOCTTY) && flags.readable() {
             // It becomes the controlling terminal only if that is possible.
             let _ = terminal.become_controlling(task, false);
         }
-        Ok(Self { terminal, era })
+        Ok(Self { terminal, generation })
     }
 
     fn is_hung_up(&self) -> bool {
-        self.terminal.state.lock().hang_ups != self.era
+        self.terminal.state.lock().hang_ups != self.generation
     }
 
     /// Whether a raw read of up to `room` bytes that may wait has waited enough, by `VMIN` and `VTIME`.
@@ -257,7 +257,7 @@ impl ByteStream for Slave {
 impl Pollable for Slave {
     fn readiness(&self, _task: &dyn VfsCaller) -> Events {
         let State { line, hang_ups, .. } = &*self.terminal.state.lock();
-        if *hang_ups != self.era {
+        if *hang_ups != self.generation {
             return Events::READABLE | Events::WRITABLE | Events::ALWAYS;
         }
         let termios = line.termios();

@@ -1,8 +1,8 @@
 //! The table of descriptors. They are closed when its last user goes.
 
 use super::File;
+use super::deferred_closes::DeferredCloses;
 use super::locks::Owner;
-use super::tickets::Tickets;
 use crate::base::{ObjectId, Quota};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
@@ -21,7 +21,7 @@ pub struct FdTable {
     pub id: ObjectId,
     slots: RwLock<Slots>,
     /// Its lock comes first.
-    tickets: Tickets,
+    deferred_closes: DeferredCloses,
     users: AtomicUsize,
 }
 
@@ -42,8 +42,12 @@ impl FdTableUser {
     }
 
     fn with_slots(vfs: &super::Vfs, slots: Slots) -> Self {
-        let table =
-            FdTable { id: vfs.ids.next(), slots: slots.into(), tickets: Tickets::default(), users: 0.into() };
+        let table = FdTable {
+            id: vfs.ids.next(),
+            slots: slots.into(),
+            deferred_closes: DeferredCloses::default(),
+            users: 0.into(),
+        };
         Arc::new(table).into()
     }
 
@@ -191,16 +195,16 @@ impl FdTable {
     }
 
     /// Lets the thread's stub close `fd`, which takes effect at `collect_closes`.
-    pub fn let_close(&self, thread: &platform::Thread, fd: Fd, file: &Arc<File>) {
-        self.tickets.issue(fd, file, || thread.let_close(fd.0 as u32));
+    pub fn allow_deferred_close(&self, thread: &platform::Thread, fd: Fd, file: &Arc<File>) {
+        self.deferred_closes.issue(fd, file, || thread.allow_deferred_close(fd.0 as u32));
     }
 
-    pub fn has_tickets(&self) -> bool {
-        self.tickets.exist()
+    pub fn has_deferred_closes(&self) -> bool {
+        self.deferred_closes.exist()
     }
 
     /// Closes what stubs have, and stops them from closing the descriptors that `keep_open` picks.
-    pub fn collect_closes(&self, keep_open: impl Fn(Fd, &platform::CloseTicket) -> bool) {
+    pub fn collect_closes(&self, keep_open: impl Fn(Fd, &platform::DeferredClose) -> bool) {
         let close = |fd: Fd, file: &Weak<File>| {
             let mut slots = self.slots.write();
             slots.entry(fd).ok().filter(|entry| Arc::as_ptr(&entry.file) == file.as_ptr())?;
@@ -210,12 +214,12 @@ impl FdTable {
             self.release(entry.clone());
             entry
         };
-        self.tickets.collect(keep_open, close);
+        self.deferred_closes.collect(keep_open, close);
     }
 
     /// Closes what stubs have. For a task other than its user, which is about to depend on that.
     pub fn settle(&self) {
-        if self.has_tickets() {
+        if self.has_deferred_closes() {
             self.collect_closes(|_, _| true);
         }
     }
@@ -288,7 +292,7 @@ impl FdTable {
 }
 
 /// Every task's table, each once, with no close left waiting in it.
-pub fn settled_tables(task: &dyn VfsCaller) -> Vec<Arc<FdTable>> {
+pub fn flush_deferred_closes(task: &dyn VfsCaller) -> Vec<Arc<FdTable>> {
     let mut tables = task.all_fd_tables();
     tables.sort_unstable_by_key(|table| table.id);
     tables.dedup_by_key(|table| table.id);

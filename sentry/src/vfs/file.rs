@@ -7,7 +7,7 @@ use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::file::Notice;
 use abi::{file::OpenFlags, poll::Events};
-use platform::Loan;
+use platform::OffsetDelegation;
 use std::any::Any;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
@@ -26,7 +26,7 @@ pub struct File {
     /// Held by whoever uses and moves the position.
     pub(super) turn: Mutex<()>,
     /// While there is one, a stub has the position. It is a leaf lock.
-    loan: Mutex<Option<Loan>>,
+    delegation: Mutex<Option<OffsetDelegation>>,
     /// Set if the file was opened by name or has been locked: closing it then concerns others.
     pub(super) vfs: OnceLock<&'static Vfs>,
     /// `Vfs::set_id_grants` when the file was last seen to have no set-id bit to lose.
@@ -77,7 +77,7 @@ impl File {
             close_listeners: Mutex::default(),
             position: AtomicU64::new(0),
             turn,
-            loan: Mutex::new(None),
+            delegation: Mutex::new(None),
             vfs: OnceLock::new(),
             set_id_checked: AtomicU64::new(u64::MAX),
             owner: OnceLock::new(),
@@ -128,17 +128,17 @@ impl File {
     }
 
     /// Has `grant` lend the position to a stub, unless somebody is using it.
-    pub fn lend(&self, grant: impl FnOnce(u64) -> Option<Loan>) {
+    pub fn delegate_offset(&self, grant: impl FnOnce(u64) -> Option<OffsetDelegation>) {
         if let (None, Some(_turn)) = (self.ops.as_cursor(), self.turn.try_lock()) {
-            let loan = grant(self.position());
-            *self.loan.lock() = loan;
+            let delegation = grant(self.position());
+            *self.delegation.lock() = delegation;
         }
     }
 
     pub(super) fn recall(&self) {
-        let mut loan = self.loan.lock();
-        if let Some(loan) = loan.take() {
-            self.position.store(loan.recall(), Relaxed);
+        let mut delegation = self.delegation.lock();
+        if let Some(delegation) = delegation.take() {
+            self.position.store(delegation.recall(), Relaxed);
         }
     }
 

@@ -43,7 +43,7 @@ fn is_contested(task: &dyn VfsCaller, file: &Arc<File>, kind: LockKind) -> bool 
     if kind == LockKind::Shared {
         return task.vfs().is_written(id);
     }
-    super::settled_tables(task).iter().flat_map(|table| table.list()).any(|(_, other, _)| {
+    super::flush_deferred_closes(task).iter().flat_map(|table| table.list()).any(|(_, other, _)| {
         !Arc::ptr_eq(&other, file)
             && other.location.inode().id() == id
             && !other.flags().contains(OpenFlags::PATH)

@@ -84,16 +84,16 @@
     bt [rbx + {S_ANSWER_SET}], rsi
     cmc
     ret
-// Sets the carry flag if the forecast and the window have lapsed.
+// Sets the carry flag if the replies and the window have lapsed.
 .Lcheck_forecast:
-    mov eax, [r15 + {G_ERA}]
-    cmp eax, [rbx + {S_ANSWER_ERA}]
+    mov eax, [r15 + {G_GENERATION}]
+    cmp eax, [rbx + {S_ANSWER_GENERATION}]
     jne .Lunforeseen
     rdtsc
     shl rdx, 32
     or rax, rdx
     sub rax, [rbx + {S_ANSWER_TIME}]
-    cmp rax, {FORECAST_LIFETIME}
+    cmp rax, {CACHED_REPLY_TICKS}
     cmc
     ret
 .Lunforeseen:

@@ -284,9 +284,9 @@ label entry
     jmp .Lcopy_out
 4:  cmp al, {COMMAND_EXCHANGE}
     jne .Lrun_orders
-    mov rdi, [rbx + {S_ORDERS} + 8]
-    mov eax, [rbx + {S_ORDERS} + 16]
-    mov edx, [rbx + {S_ORDERS} + 24]
+    mov rdi, [rbx + {S_CALLS} + 8]
+    mov eax, [rbx + {S_CALLS} + 16]
+    mov edx, [rbx + {S_CALLS} + 24]
     call .Lcompare_exchange
     jnc .Ldone
     mov rax, -{EFAULT}
@@ -295,13 +295,13 @@ label entry
     mov al, {EVENT_DONE}
     jmp .Lserve
 
-// Stops at the first order that fails.
+// Stops at the first injected that fails.
 .Lrun_orders:
     push rbp
     xor r12d, r12d
 1:  mov r13d, r12d
     shl r13d, 6
-    lea r13, [rbx + r13 + {S_ORDERS}]
+    lea r13, [rbx + r13 + {S_CALLS}]
     mov rax, [r13]
     mov rdi, [r13 + 8]
     mov rsi, [r13 + 16]
@@ -317,18 +317,18 @@ label entry
 2:  cmp rax, -4095
     jae 4f
     inc r12d
-    cmp r12d, [rbx + {S_ORDER_COUNT}]
+    cmp r12d, [rbx + {S_CALL_COUNT}]
     jb 1b
-    cmp byte ptr [rbx + {S_KIND}], {COMMAND_RUN_ORDERS_AND_RESUME}
+    cmp byte ptr [rbx + {S_KIND}], {COMMAND_RUN_CALLS_AND_RESUME}
     jne 4f
     pop rbp
     jmp .Lcopy_out
 3:  push r12
-    mov r12, [rbx + {S_BIRTH}]
-    mov r13, [rbx + {S_BIRTH} + 8]
-    mov r14, [rbx + {S_BIRTH} + 16]
-    mov r15, [rbx + {S_BIRTH} + 24]
-    mov rbp, [rbx + {S_BIRTH} + 32]
+    mov r12, [rbx + {S_PENDING_CLONE}]
+    mov r13, [rbx + {S_PENDING_CLONE} + 8]
+    mov r14, [rbx + {S_PENDING_CLONE} + 16]
+    mov r15, [rbx + {S_PENDING_CLONE} + 24]
+    mov rbp, [rbx + {S_PENDING_CLONE} + 32]
     syscall
 label cloned
     test rax, rax
@@ -336,6 +336,6 @@ label cloned
     pop r12
     globals r15
     jmp 2b
-4:  mov [rbx + {S_ORDER_COUNT}], r12d
+4:  mov [rbx + {S_CALL_COUNT}], r12d
     pop rbp
     jmp .Ldone

@@ -43,7 +43,7 @@
     jae .Lsleep
 3:  rdtsc
     sub eax, r14d
-    cmp eax, [r15 + {G_PATIENCE} + 4 * rcx - 4]
+    cmp eax, [r15 + {G_SPIN_TICKS} + 4 * rcx - 4]
     jae 2f
     cmp r13d, [r15 + {G_SPINNER}]
     je 1b

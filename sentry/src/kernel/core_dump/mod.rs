@@ -20,7 +20,7 @@ pub struct Crash {
     info: SigInfo,
     thread: Pid,
     /// The notes of each other thread that has stopped.
-    witnesses: Vec<Vec<u8>>,
+    other_threads: Vec<Vec<u8>>,
 }
 
 /// Whether the default action of a signal includes a dump, under this `RLIMIT_CORE`.
@@ -34,7 +34,7 @@ impl Task {
     pub fn die_by(&self, info: SigInfo) {
         let dumps = is_wanted(info.signal(), self.limit(Resource::Core).soft)
             && self.memory().is_ok_and(|memory| memory.dumpable.load(Relaxed));
-        let crash = dumps.then(|| Box::new(Crash { info, thread: self.tid(), witnesses: Vec::new() }));
+        let crash = dumps.then(|| Box::new(Crash { info, thread: self.tid(), other_threads: Vec::new() }));
         self.exit_process_with(WaitStatus::Killed(info.signal()), crash);
     }
 
@@ -46,24 +46,25 @@ impl Task {
         };
         let mut notes = notes::of_thread(self, &info).await;
         if crashed != self.tid() {
-            state().crash.iter_mut().for_each(|crash| crash.witnesses.push(std::mem::take(&mut notes)));
+            state().crash.iter_mut().for_each(|crash| crash.other_threads.push(std::mem::take(&mut notes)));
             state().threads.get(&crashed).inspect(|thread| thread.notify.wake());
             while state().crash.is_some() {
                 self.notify.notified().await;
             }
             return;
         }
-        let witnesses = loop {
+        let other_threads = loop {
             {
                 let state = &mut *state();
                 let others = state.threads.len() - 1;
-                if let Some(crash) = state.crash.as_mut().filter(|crash| crash.witnesses.len() >= others) {
-                    break std::mem::take(&mut crash.witnesses);
+                if let Some(crash) = state.crash.as_mut().filter(|crash| crash.other_threads.len() >= others)
+                {
+                    break std::mem::take(&mut crash.other_threads);
                 }
             }
             self.notify.notified().await;
         };
-        notes.extend(witnesses.concat());
+        notes.extend(other_threads.concat());
         let is_dumped = image::write(self, &info, notes).await.is_ok();
         let mut state = state();
         state.crash = None;

@@ -251,7 +251,7 @@ impl NewTask {
     /// The new task's first steps, which its parent need not wait for.
     pub async fn prepare(&self) -> SysResult<()> {
         let thread = self.task.thread()?;
-        thread.settle().await?;
+        thread.wait_for_start().await?;
         if self.has_copied_memory {
             self.task.memory()?.finish_fork(&thread).await?;
         }

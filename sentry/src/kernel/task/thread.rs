@@ -202,7 +202,7 @@ impl Task {
             false => self.work_flags.fetch_and(!work_flags.bits(), Relaxed),
         };
         if are_on && work_flags.intersects(WorkFlags::FILTERED | WorkFlags::TRACED) {
-            self.with_space(|thread, _| thread.withdraw_foresight());
+            self.with_space(|thread, _| thread.disable_fast_paths());
         }
     }
 
@@ -226,7 +226,7 @@ impl Task {
             credentials.no_new_privileges |= current.no_new_privileges;
             std::mem::replace(current, Arc::new(credentials))
         };
-        self.with_space(|thread, _| thread.withdraw_foresight());
+        self.with_space(|thread, _| thread.disable_fast_paths());
         if self.credentials().exposes_more_than(&old) {
             self.with_space(|_, memory| memory.dumpable.store(false, Relaxed));
             self.process.family.lock().parent_death_signal = None;
@@ -241,8 +241,10 @@ impl Task {
     }
 
     /// Its table, if a stub may have closed something in it.
-    pub fn files_with_tickets(&self) -> Option<Arc<FdTable>> {
-        Some(self.resources.read_recursive().files.table()).filter(|files| files.has_tickets()).cloned()
+    pub fn files_with_deferred_closes(&self) -> Option<Arc<FdTable>> {
+        Some(self.resources.read_recursive().files.table())
+            .filter(|files| files.has_deferred_closes())
+            .cloned()
     }
 
     pub fn set_files(&self, files: FdTableUser) {

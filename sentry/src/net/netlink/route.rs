@@ -16,7 +16,7 @@ const IPV4_ADDRESS_GROUP_BIT: u32 = 0x10;
 const IPV6_ADDRESS_GROUP_BIT: u32 = 0x100;
 const LINK_SCOPE: u8 = 253;
 
-pub enum Answer {
+pub enum CachedReply {
     Done,
     One(Message),
     Dump(Vec<Message>),
@@ -183,7 +183,7 @@ pub fn serve(
     network: &NetNamespace,
     request: Header,
     body: &[u8],
-) -> SysResult<Answer> {
+) -> SysResult<CachedReply> {
     // Kinds come in fours: new, delete, get and set.
     if request.kind % 4 != kind::GET_LINK % 4 {
         network.configure(task, |interfaces| match request.kind {
@@ -191,16 +191,16 @@ pub fn serve(
             kind::NEW_ADDRESS | kind::DELETE_ADDRESS => change_address(interfaces, request, body),
             _ => Err(unsupported("a kind of netlink request", EOPNOTSUPP)),
         })?;
-        return Ok(Answer::Done);
+        return Ok(CachedReply::Done);
     }
     let interfaces = network.current_interfaces();
     match (request.kind, body.first()) {
-        (_, None) => Ok(Answer::Done),
+        (_, None) => Ok(CachedReply::Done),
         (_, Some(family)) if request.flags & flag::DUMP != 0 => {
-            dump(&interfaces, request.kind, *family).map(Answer::Dump)
+            dump(&interfaces, request.kind, *family).map(CachedReply::Dump)
         }
-        (kind::GET_LINK, _) => Ok(Answer::One(link_message(find_link(&interfaces, body)?))),
-        (kind::GET_ROUTE, _) => find_route(&interfaces, body).map(Answer::One),
+        (kind::GET_LINK, _) => Ok(CachedReply::One(link_message(find_link(&interfaces, body)?))),
+        (kind::GET_ROUTE, _) => find_route(&interfaces, body).map(CachedReply::One),
         _ => Err(unsupported("a kind of netlink request", EOPNOTSUPP)),
     }
 }

@@ -1,15 +1,15 @@
 //! Running guest code, and what has stopped it.
 
-use super::{finish_orders, syscall};
+use super::{finish_injected_calls, syscall};
 use crate::events::Limit;
 use crate::kernel::prelude::*;
 use crate::kernel::task::{RunState, Syscall, WorkFlags};
-use crate::syscalls::fastpath::{self, Lender};
+use crate::syscalls::fastpath::{self, Readahead};
 use abi::process::WaitStatus;
 use abi::signal::{SigInfo, Signal, code};
 use platform::{Context, Fault, Stop, Thread};
 
-pub async fn run(task: &Task, lender: &mut Lender) -> RunState {
+pub async fn run(task: &Task, readahead: &mut Readahead) -> RunState {
     let steps = !task.work_flags().is_empty() && Box::pin(prepare_to_run(task)).await;
     let Some(thread) = task.thread().ok().filter(|_| !task.is_exiting()) else {
         return Box::pin(task.begin_exit()).await;
@@ -22,7 +22,7 @@ pub async fn run(task: &Task, lender: &mut Lender) -> RunState {
     }
     let stop =
         if steps { Box::pin(step(&thread, &mut context)).await } else { thread.run(&mut context).await };
-    lender.recall();
+    readahead.recall();
     let (number, arguments) = (context.syscall_number(), context.syscall_arguments());
     fastpath::catch_up(task, matches!(stop, Stop::Syscall { .. }).then_some((number as u32, arguments)));
     drop(thread);
@@ -51,7 +51,7 @@ pub async fn run(task: &Task, lender: &mut Lender) -> RunState {
         Stop::Fault(_) if was_in_trampoline && context.uses_gs_base() => {}
         Stop::Fault(fault) => serve_fault(task, &fault).await,
         Stop::Interrupted => {}
-        Stop::OrderFailed(error) => {
+        Stop::InjectedCallFailed(error) => {
             if let Ok(memory) = task.memory() {
                 let value = memory.undo(error).return_value();
                 task.context.lock().set_return_value(value);
@@ -70,7 +70,7 @@ pub async fn run(task: &Task, lender: &mut Lender) -> RunState {
 /// Returns whether the task is to run only one instruction.
 async fn prepare_to_run(task: &Task) -> bool {
     if task.work_flags().contains(WorkFlags::TASK_WORK) {
-        finish_orders(task).await;
+        finish_injected_calls(task).await;
         task.run_task_work().await;
     }
     task.is_traced() && task.resume_mode().steps

@@ -6,7 +6,7 @@
 mod guest;
 mod syscall;
 
-use super::fastpath::Lender;
+use super::fastpath::Readahead;
 use crate::kernel::prelude::*;
 use crate::kernel::signal;
 use crate::kernel::task::{NewTask, RunState, SyscallWork, Unwound};
@@ -36,7 +36,7 @@ pub fn start(new_task: NewTask) {
 
 /// Runs until the task exits, or until the freezer unwinds it. Then it returns the state to go on from.
 async fn run(task: &Task, mut state: RunState) -> Option<RunState> {
-    let mut lender = Lender::default();
+    let mut readahead = Readahead::default();
     loop {
         let is_unwound = match state {
             RunState::Guest => task.kernel.freezer.is_active() && !task.is_exiting(),
@@ -48,10 +48,10 @@ async fn run(task: &Task, mut state: RunState) -> Option<RunState> {
             return Some(state);
         }
         state = match state {
-            RunState::Guest => guest::run(task, &mut lender).await,
-            RunState::Syscall(call) => syscall::call_handler(task, call, &mut lender).await,
+            RunState::Guest => guest::run(task, &mut readahead).await,
+            RunState::Syscall(call) => syscall::call_handler(task, call, &mut readahead).await,
             RunState::Signals(interrupted) => {
-                finish_orders(task).await;
+                finish_injected_calls(task).await;
                 signal::handle_signals(task, interrupted).await
             }
             RunState::Exit => return None,
@@ -95,7 +95,7 @@ async fn after_wait(task: &Task, state: RunState) -> RunState {
 /// Leaves nothing of the task's state with its stub, and waits for the thaw.
 async fn park(task: &Arc<Task>, state: RunState) -> RunState {
     if let RunState::Guest = state {
-        finish_orders(task).await;
+        finish_injected_calls(task).await;
     }
     task.files().settle();
     task.with_space(|thread, _| {
@@ -108,10 +108,10 @@ async fn park(task: &Arc<Task>, state: RunState) -> RunState {
 }
 
 /// Makes the last syscall's effects and its result final.
-async fn finish_orders(task: &Task) {
+async fn finish_injected_calls(task: &Task) {
     if let Ok(memory) = task.memory() {
         memory
-            .finish_orders(task)
+            .finish_injected_calls(task)
             .await
             .unwrap_or_else(|deferred| task.context.lock().set_return_value(deferred.return_value()));
     }

@@ -1,14 +1,14 @@
 //! The states of a syscall, in order: the tracer's entry stop, seccomp, the handler, the work that the handler leaves, and
 //! the tracer's exit stop. A task that is neither traced nor filtered starts at the handler.
 
-use super::finish_orders;
+use super::finish_injected_calls;
 use crate::kernel::prelude::*;
 use crate::kernel::ptrace::Event;
 use crate::kernel::seccomp::Verdict;
 use crate::kernel::signal::Interrupted;
 use crate::kernel::task::{RunState, Syscall, SyscallWork, WorkFlags};
 use crate::syscalls::dispatch;
-use crate::syscalls::fastpath::{self, Lender};
+use crate::syscalls::fastpath::{self, Readahead};
 use abi::raw::general::TRAP_BRKPT;
 use abi::signal::{SigInfo, Signal};
 use std::sync::atomic::Ordering::Relaxed;
@@ -63,12 +63,12 @@ async fn skip(task: &Task) -> RunState {
     if task.is_traced() { exit_traced(task, false).await } else { end(task, None, false) }
 }
 
-pub async fn call_handler(task: &Task, call: Syscall, lender: &mut Lender) -> RunState {
+pub async fn call_handler(task: &Task, call: Syscall, readahead: &mut Readahead) -> RunState {
     let result = dispatch(task, call.number, call.arguments).await;
     let Some(result) = task.restart_block().end_call(result) else { return RunState::Syscall(call) };
     match task.take_syscall_work() {
         Some(work) => RunState::SyscallWork(call, result, work),
-        None => exit(task, call, result, call.is_patched.then_some(lender)).await,
+        None => exit(task, call, result, call.is_patched.then_some(readahead)).await,
     }
 }
 
@@ -100,10 +100,15 @@ pub async fn after_work(
 }
 
 /// Ends a call that was made.
-async fn exit(task: &Task, call: Syscall, result: SysResult<u64>, lender: Option<&mut Lender>) -> RunState {
+async fn exit(
+    task: &Task,
+    call: Syscall,
+    result: SysResult<u64>,
+    readahead: Option<&mut Readahead>,
+) -> RunState {
     let Syscall { number, arguments, .. } = call;
     if let Ok(thread) = task.thread() {
-        fastpath::look_ahead(task, &thread, lender, number as u32, &arguments, result);
+        fastpath::prepare_next_calls(task, &thread, readahead, number as u32, &arguments, result);
     }
     task.context.lock().set_return_value(result.unwrap_or_else(Errno::to_register));
     let keeps_mask = result == Err(EINTR);
@@ -120,7 +125,7 @@ async fn exit(task: &Task, call: Syscall, result: SysResult<u64>, lender: Option
 }
 
 async fn exit_traced(task: &Task, keeps_mask: bool) -> RunState {
-    finish_orders(task).await;
+    finish_injected_calls(task).await;
     match task.resume_mode() {
         mode if mode.skips_syscalls || task.is_exiting() => {}
         mode if mode.steps => {

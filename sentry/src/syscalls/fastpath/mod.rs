@@ -7,7 +7,7 @@
 
 mod readahead;
 
-pub use readahead::Lender;
+pub use readahead::Readahead;
 
 use super::files::stat_of;
 use crate::kernel::prelude::*;
@@ -18,7 +18,7 @@ use abi::raw::ioctl::TCGETS;
 use abi::signal::{SigAction, SignalSet};
 use abi::sysno::*;
 use platform::Pattern::{EmptyText, InSet, Is, Output};
-use platform::{Answer, Era, Forecast, Thread};
+use platform::{CachedReplies, CachedReply, Generation, Thread};
 use zerocopy::IntoBytes;
 
 /// Whether a call leaves every file, lock and existing descriptor as it was.
@@ -42,7 +42,7 @@ fn is_inert(number: u32, arguments: &[u64; 6]) -> bool {
 
 /// For each stop of a thread, before anything else. `call` is the number and arguments of its syscall.
 pub fn catch_up(task: &Task, call: Option<(u32, [u64; 6])>) {
-    let Some(files) = task.files_with_tickets() else { return };
+    let Some(files) = task.files_with_deferred_closes() else { return };
     match call {
         // A tracer can make it another call.
         Some((number, arguments)) if !is_inert(number, &arguments) || task.is_traced() => {
@@ -56,11 +56,11 @@ pub fn catch_up(task: &Task, call: Option<(u32, [u64; 6])>) {
 }
 
 /// For each call that the Sentry has served.
-/// Code that still traps could make no use of a loan, so it has no `lender`.
-pub fn look_ahead(
+/// Code that still traps could make no use of a loan, so it has no `read_ahead`.
+pub fn prepare_next_calls(
     task: &Task,
     thread: &Thread,
-    lender: Option<&mut Lender>,
+    read_ahead: Option<&mut Readahead>,
     number: u32,
     arguments: &[u64; 6],
     result: SysResult<u64>,
@@ -68,39 +68,41 @@ pub fn look_ahead(
     let is_inert = is_inert(number, arguments);
     // Another thread's forecast may be about the descriptor.
     if !is_inert || number == close && task.shares_files() {
-        task.kernel.platform.end_era();
+        task.kernel.platform.end_generation();
     }
     // A tracer or a filter must see every call.
     let is_observed = || !task.work_flags().is_empty() || task.kernel.config.strace;
     #[expect(non_upper_case_globals)]
     match (number, result) {
         _ if !task.kernel.platform.can_patch() || is_observed() => return,
-        (getpid | gettid, Ok(id)) => thread.foresee_constant(number, id as i32),
+        (getpid | gettid, Ok(id)) => thread.cache_constant_reply(number, id as i32),
         // A map of ids can be written from outside.
         (getuid | geteuid | getgid | getegid, Ok(id)) if !task.maps_ids() => {
-            i32::try_from(id).into_iter().for_each(|id| thread.foresee_constant(number, id));
+            i32::try_from(id).into_iter().for_each(|id| thread.cache_constant_reply(number, id));
         }
-        (rt_sigaction, Ok(_)) if arguments[1] == 0 => foresee_actions(task, thread),
+        (rt_sigaction, Ok(_)) if arguments[1] == 0 => cache_signal_actions(task, thread),
         (open | openat, Ok(fd)) if is_inert => {
-            let Some(lender) = lender else { return };
-            let era = task.kernel.platform.era();
+            let Some(read_ahead) = read_ahead else { return };
+            let generation = task.kernel.platform.generation();
             let Some(file) = stored_file(task, fd) else { return };
             let Ok(attributes) = file.location.inode().attributes() else { return };
-            lender.after_open(task, Fd(fd as i32), &file, era, &attributes);
-            foresee_questions(task, thread, fd as u32, era, attributes);
+            read_ahead.after_open(task, Fd(fd as i32), &file, generation, &attributes);
+            cache_file_replies(task, thread, fd as u32, generation, attributes);
             if task.kernel.vfs.watches.is_idle() && task.kernel.vfs.locks.is_idle() {
-                task.files().let_close(thread, Fd(fd as i32), &file);
+                task.files().allow_deferred_close(thread, Fd(fd as i32), &file);
             }
         }
         (read, Ok(count)) => {
-            let (Some(lender), Some(file)) = (lender, stored_file(task, arguments[0])) else { return };
-            lender.after_read(task, Fd(arguments[0] as i32), &file, arguments[2], count);
+            let (Some(read_ahead), Some(file)) = (read_ahead, stored_file(task, arguments[0])) else {
+                return;
+            };
+            read_ahead.after_read(task, Fd(arguments[0] as i32), &file, arguments[2], count);
         }
         _ => return,
     }
     std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
     if is_observed() {
-        thread.withdraw_foresight();
+        thread.disable_fast_paths();
     }
 }
 
@@ -111,18 +113,18 @@ fn stored_file(task: &Task, fd: u64) -> Option<Arc<File>> {
     (is_plain && file.location.mount().fs().is_stored()).then_some(file)
 }
 
-fn foresee_questions(task: &Task, thread: &Thread, fd: u32, era: Era, attributes: Attributes) {
+fn cache_file_replies(task: &Task, thread: &Thread, fd: u32, generation: Generation, attributes: Attributes) {
     let answers = [
-        Answer {
+        CachedReply {
             number: newfstatat,
             arguments: &[Is(fd), EmptyText, Output, Is(AtFlags::EMPTY_PATH.bits())],
             result: 0,
         },
-        Answer { number: fstat, arguments: &[Is(fd), Output], result: 0 },
-        Answer { number: ioctl, arguments: &[Is(fd), Is(TCGETS)], result: -ENOTTY.raw() },
+        CachedReply { number: fstat, arguments: &[Is(fd), Output], result: 0 },
+        CachedReply { number: ioctl, arguments: &[Is(fd), Is(TCGETS)], result: -ENOTTY.raw() },
     ];
-    thread.foresee(&Forecast {
-        era,
+    thread.cache_replies(&CachedReplies {
+        generation,
         answers: &answers,
         output: stat_of(task, attributes).as_bytes(),
         set: 0,
@@ -130,15 +132,15 @@ fn foresee_questions(task: &Task, thread: &Thread, fd: u32, era: Era, attributes
 }
 
 /// Before they execute a program, many libraries ask about every signal.
-fn foresee_actions(task: &Task, thread: &Thread) {
+fn cache_signal_actions(task: &Task, thread: &Thread) {
     let state = task.process.state.lock();
     if state.threads.len() > 1 || Arc::strong_count(&state.actions) > 1 {
         return;
     }
     let arguments = [InSet, Is(0), Output, Is(size_of::<SignalSet>() as u32)];
-    thread.foresee(&Forecast {
-        era: task.kernel.platform.era(),
-        answers: &[Answer { number: rt_sigaction, arguments: &arguments, result: 0 }],
+    thread.cache_replies(&CachedReplies {
+        generation: task.kernel.platform.generation(),
+        answers: &[CachedReply { number: rt_sigaction, arguments: &arguments, result: 0 }],
         output: SigAction::default().as_bytes(),
         set: state.actions.untouched().0,
     });

@@ -4,46 +4,53 @@
 use crate::kernel::prelude::*;
 use crate::vfs::{Attributes, File, ReadAhead};
 use abi::file::OpenFlags;
-use platform::{Era, MAX_WINDOW, Window};
+use platform::{Generation, MAX_READAHEAD, ReadaheadBuffer};
 
 /// After a read of at most this much, the next one is likely to fit in a window.
 const SMALL_READ: u64 = 2048;
 /// So many files may be opened and left unread before the start of the next is no longer fetched.
 const MAX_UNREAD_PREFETCHES: u8 = 2;
 /// Further on, a read can fail for its offset alone.
-const MAX_WINDOW_START: u64 = 1 << 62;
+const MAX_READAHEAD_START: u64 = 1 << 62;
 
 /// Each task has one.
-pub struct Lender {
-    lent: Weak<File>,
+pub struct Readahead {
+    delegated: Weak<File>,
     /// The lent file's start was fetched before anybody asked for it.
     is_guess: bool,
     guesses_left: u8,
 }
 
-impl Default for Lender {
+impl Default for Readahead {
     fn default() -> Self {
-        Self { lent: Weak::new(), is_guess: false, guesses_left: MAX_UNREAD_PREFETCHES }
+        Self { delegated: Weak::new(), is_guess: false, guesses_left: MAX_UNREAD_PREFETCHES }
     }
 }
 
-impl Drop for Lender {
+impl Drop for Readahead {
     fn drop(&mut self) {
         self.recall();
     }
 }
 
-impl Lender {
+impl Readahead {
     pub fn recall(&mut self) {
-        let Some(file) = std::mem::take(&mut self.lent).upgrade() else { return };
+        let Some(file) = std::mem::take(&mut self.delegated).upgrade() else { return };
         let position = file.position();
         if std::mem::take(&mut self.is_guess) && position > 0 {
             self.guesses_left = MAX_UNREAD_PREFETCHES;
         }
     }
 
-    /// `era` is from before `attributes` were read.
-    pub fn after_open(&mut self, task: &Task, fd: Fd, file: &Arc<File>, era: Era, attributes: &Attributes) {
+    /// `generation` is from before `attributes` were read.
+    pub fn after_open(
+        &mut self,
+        task: &Task,
+        fd: Fd,
+        file: &Arc<File>,
+        generation: Generation,
+        attributes: &Attributes,
+    ) {
         self.is_guess = self.guesses_left > 0
             && match read_ahead(task, file) {
                 ReadAhead::Wrong => false,
@@ -51,7 +58,7 @@ impl Lender {
                 ReadAhead::Unseen => true,
             };
         self.guesses_left -= u8::from(self.is_guess);
-        self.lend(task, fd, file, Some(era).filter(|_| self.is_guess));
+        self.delegate_offset(task, fd, file, Some(generation).filter(|_| self.is_guess));
     }
 
     pub fn after_read(&mut self, task: &Task, fd: Fd, file: &Arc<File>, wanted: u64, count: u64) {
@@ -64,27 +71,30 @@ impl Lender {
         self.is_guess = false;
         // Another thread's stub could close it behind the loan's back.
         if task.shares_files()
-            && let (Some(files), Ok(thread)) = (task.files_with_tickets(), task.thread())
+            && let (Some(files), Ok(thread)) = (task.files_with_deferred_closes(), task.thread())
         {
-            files.collect_closes(|other, ticket| other == fd && !ticket.is_held_by(&thread));
+            files.collect_closes(|other, deferred_close| other == fd && !deferred_close.is_held_by(&thread));
         }
         let fits = (count <= SMALL_READ || count < wanted) && read_ahead(task, file) != ReadAhead::Wrong;
-        self.lend(task, fd, file, fits.then(|| task.kernel.platform.era()));
+        self.delegate_offset(task, fd, file, fits.then(|| task.kernel.platform.generation()));
     }
 
     /// With an era, a window goes along.
-    fn lend(&mut self, task: &Task, fd: Fd, file: &Arc<File>, era: Option<Era>) {
+    fn delegate_offset(&mut self, task: &Task, fd: Fd, file: &Arc<File>, generation: Option<Generation>) {
         let (Ok(thread), Some(_)) = (task.thread(), file.content()) else { return };
-        self.lent = Arc::downgrade(file);
-        file.lend(|position| {
-            let Some(era) = era.filter(|_| position < MAX_WINDOW_START) else {
-                return thread.lend(fd.0 as u32, position, None);
+        self.delegated = Arc::downgrade(file);
+        file.delegate_offset(|position| {
+            let Some(generation) = generation.filter(|_| position < MAX_READAHEAD_START) else {
+                return thread.delegate_offset(fd.0 as u32, position, None);
             };
-            let buffer = &mut [0; MAX_WINDOW][..thread.window_room()];
+            let buffer = &mut [0; MAX_READAHEAD][..thread.readahead_room()];
             let count = file.read_at(task, position, buffer).ok();
-            let window =
-                count.map(|count| Window { era, bytes: &buffer[..count], ends_file: count < buffer.len() });
-            thread.lend(fd.0 as u32, position, window)
+            let window = count.map(|count| ReadaheadBuffer {
+                generation,
+                bytes: &buffer[..count],
+                ends_file: count < buffer.len(),
+            });
+            thread.delegate_offset(fd.0 as u32, position, window)
         });
         // Another thread may have closed it before there was a loan to recall.
         if !task.files().get(fd).is_ok_and(|current| Arc::ptr_eq(&current, file)) {

@@ -35,7 +35,7 @@ pub fn add_watch(task: &Task, fd: Fd, path: UserPath, mask: Notice) -> SysResult
     inode.prepare_for_watch()?;
     if task.kernel.vfs.watches.is_idle() {
         // From now on each close must be heard of when it happens.
-        crate::vfs::settled_tables(task);
+        crate::vfs::flush_deferred_closes(task);
     }
     inotify.add_watch(inode, mask).inspect(|_| inode.report_outside_changes(&task.kernel.vfs.watches))
 }

@@ -177,7 +177,7 @@ pub fn umount(task: &Task, path: UserPath, flags: u32) -> SysResult<()> {
         return Err(unsupported("MNT_EXPIRE", EINVAL));
     }
     // A file that a stub has closed must not keep the mount busy.
-    crate::vfs::settled_tables(task);
+    crate::vfs::flush_deferred_closes(task);
     task.fs().namespace().unmount(task, target, flags & MNT_DETACH != 0)
 }
 

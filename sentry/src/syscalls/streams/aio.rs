@@ -71,14 +71,14 @@ async fn start(task: &Task, ring: &Arc<Ring>, address: UserAddr) -> SysResult<()
                 _ => UserBuffer::vectored(task, request.buffer, request.length as usize)?,
             };
             let offset = Some(u64::try_from(request.offset).or_errno(EINVAL)?).filter(|_| file.is_seekable());
-            let ticket = admit()?;
+            let deferred_close = admit()?;
             let result = match reads {
                 true => file.read(task, offset, &mut buffer, flags).await,
                 false => file.write(task, offset, &mut buffer, flags).await,
             };
             // Another thread may collect the event before this one returns.
             task.with_space(|thread, _| thread.flush());
-            ticket.complete(result)
+            deferred_close.complete(result)
         }
         _ => return err(EINVAL),
     }

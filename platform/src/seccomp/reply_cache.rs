@@ -3,7 +3,7 @@
 //! None of this is authority: a guest that rewrites its answers only lies to itself.
 
 use crate::host::store_bytes;
-use crate::stub::layout::{Foreseen, Globals, MAX_ANSWERS, Slot, pattern};
+use crate::stub::layout::{Globals, MAX_ANSWERS, Slot, SlotReply, pattern};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// What an argument must be for an answer to apply.
@@ -13,58 +13,58 @@ pub enum Pattern {
     /// Where the output goes.
     Output,
     EmptyText,
-    /// One more than the position of a bit that is set in `Forecast::set`.
+    /// One more than the position of a bit that is set in `CachedReplies::set`.
     InSet,
 }
 
-pub struct Answer<'a> {
+pub struct CachedReply<'a> {
     pub number: u32,
     /// For the first arguments, up to four.
     pub arguments: &'a [Pattern],
     pub result: i32,
 }
 
-/// Answers that lapse at the thread's next real call, after some microseconds, and when an `Era` ends.
-pub struct Forecast<'a> {
-    pub era: Era,
-    pub answers: &'a [Answer<'a>],
+/// Answers that lapse at the thread's next real call, after some microseconds, and when an `Generation` ends.
+pub struct CachedReplies<'a> {
+    pub generation: Generation,
+    pub answers: &'a [CachedReply<'a>],
     pub output: &'a [u8],
     pub set: u64,
 }
 
 /// A stretch of time in which nothing changes that a forecast depends on. Take it before looking at those things.
 #[derive(Clone, Copy)]
-pub struct Era(u32);
+pub struct Generation(u32);
 
 /// The counter is odd while a forecast may depend on it, so that otherwise nobody writes to it.
-impl Era {
+impl Generation {
     pub(crate) fn current(globals: &Globals) -> Self {
-        let now = globals.era.load(SeqCst);
-        Self(if now % 2 == 1 { now } else { globals.era.fetch_or(1, SeqCst) | 1 })
+        let now = globals.generation.load(SeqCst);
+        Self(if now % 2 == 1 { now } else { globals.generation.fetch_or(1, SeqCst) | 1 })
     }
 
     pub(super) fn stamp(self, slot: &Slot) {
-        slot.answer_era.store(self.0, Relaxed);
+        slot.answer_generation.store(self.0, Relaxed);
         slot.answer_time.store(crate::runtime::spin::ticks(), Relaxed);
     }
 
     pub(crate) fn end(globals: &Globals) {
-        let now = globals.era.load(SeqCst);
+        let now = globals.generation.load(SeqCst);
         if now % 2 == 1 {
             // If it fails, another thread has ended this era.
-            let _ = globals.era.compare_exchange(now, now.wrapping_add(1), SeqCst, Relaxed);
+            let _ = globals.generation.compare_exchange(now, now.wrapping_add(1), SeqCst, Relaxed);
         }
     }
 }
 
 /// Our own record of what a slot holds.
 #[derive(Default)]
-pub struct Foresight {
+pub struct ReplyCache {
     /// How many of the answers are constants. They come first.
     constants: usize,
 }
 
-fn write(place: &Foreseen, answer: &Answer<'_>) {
+fn write(place: &SlotReply, answer: &CachedReply<'_>) {
     let mut patterns = [pattern::ANY; 4];
     for ((code, value), argument) in patterns.iter_mut().zip(&place.values).zip(answer.arguments) {
         *code = match *argument {
@@ -82,26 +82,26 @@ fn write(place: &Foreseen, answer: &Answer<'_>) {
     place.number.store(answer.number, Relaxed);
 }
 
-impl Foresight {
+impl ReplyCache {
     pub fn add_constant(&mut self, slot: &Slot, number: u32, result: i32) {
         let known = &slot.answers[..self.constants];
         if known.len() < MAX_ANSWERS && known.iter().all(|answer| answer.number.load(Relaxed) != number) {
-            write(&slot.answers[self.constants], &Answer { number, arguments: &[], result });
+            write(&slot.answers[self.constants], &CachedReply { number, arguments: &[], result });
             self.constants += 1;
             slot.constant_count.store(self.constants as u8, Relaxed);
             slot.answer_count.store(self.constants as u8, Relaxed);
         }
     }
 
-    pub fn forecast(&self, slot: &Slot, forecast: &Forecast<'_>) {
-        assert!(forecast.output.len() <= slot.answer_output.len());
-        let places = slot.answers[self.constants..].iter().zip(forecast.answers);
+    pub fn replies(&self, slot: &Slot, replies: &CachedReplies<'_>) {
+        assert!(replies.output.len() <= slot.answer_output.len());
+        let places = slot.answers[self.constants..].iter().zip(replies.answers);
         slot.answer_count.store((self.constants + places.len()) as u8, Relaxed);
         places.for_each(|(place, answer)| write(place, answer));
-        store_bytes(&slot.answer_output, forecast.output);
-        slot.answer_output_size.store(forecast.output.len() as u8, Relaxed);
-        slot.answer_set.store(forecast.set, Relaxed);
-        forecast.era.stamp(slot);
+        store_bytes(&slot.answer_output, replies.output);
+        slot.answer_output_size.store(replies.output.len() as u8, Relaxed);
+        slot.answer_set.store(replies.set, Relaxed);
+        replies.generation.stamp(slot);
     }
 
     /// The thread may be running.
@@ -110,6 +110,6 @@ impl Foresight {
         slot.constant_count.store(0, SeqCst);
         slot.answer_count.store(0, SeqCst);
         slot.may_close.store(0, SeqCst);
-        slot.loan.descriptor.store(0, SeqCst);
+        slot.delegation.descriptor.store(0, SeqCst);
     }
 }

@@ -3,8 +3,8 @@
 //! To give a stub a descriptor costs two task switches, often on different cores. A stub can do nothing with one
 //! but what it is ordered to, so it may as well have it from birth.
 
-use crate::Order;
-use crate::stub::layout::{FILE_FD, SHELF_SIZE};
+use crate::InjectedCall;
+use crate::stub::layout::{FILE_FD, MAX_INHERITED_FDS};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
@@ -18,7 +18,7 @@ const MAX_FILE_SIZE: i64 = 64 << 20;
 
 /// What a stub holds on the descriptors after `FILE_FD`.
 #[derive(Clone, Default)]
-pub struct Shelf {
+pub struct InheritedFds {
     files: Vec<Weak<OwnedFd>>,
     next_to_go: usize,
 }
@@ -38,7 +38,7 @@ pub fn note_given(file: &Arc<OwnedFd>) {
         demand.given.pop_front();
     }
     let earlier = demand.given.iter().filter(|other| other.ptr_eq(&file)).count();
-    if earlier + 1 == POPULAR && demand.popular.len() < SHELF_SIZE {
+    if earlier + 1 == POPULAR && demand.popular.len() < MAX_INHERITED_FDS {
         demand.popular.push(file.clone());
     }
     demand.given.push_back(file);
@@ -48,35 +48,35 @@ fn descriptor(place: usize) -> i32 {
     FILE_FD + 1 + place as i32
 }
 
-impl Shelf {
+impl InheritedFds {
     pub fn descriptor_of(&self, file: &Arc<OwnedFd>) -> Option<i32> {
         self.files.iter().position(|held| held.as_ptr() == Arc::as_ptr(file)).map(descriptor)
     }
 
     /// The shelf with the files that have become popular, and the orders that make it so. `None` if there are none.
-    pub fn restocked(&self) -> Option<(Self, Vec<Order>)> {
+    pub fn updated(&self) -> Option<(Self, Vec<InjectedCall>)> {
         let popular = Some(std::mem::take(&mut DEMAND.lock().popular)).filter(|files| !files.is_empty())?;
-        let (mut shelf, mut orders) = (self.clone(), Vec::new());
+        let (mut inherited_fds, mut calls) = (self.clone(), Vec::new());
         for file in popular.iter().filter_map(Weak::upgrade) {
             let is_small = rustix::fs::fstat(&file).is_ok_and(|status| status.st_size <= MAX_FILE_SIZE);
-            if is_small && shelf.descriptor_of(&file).is_none() {
-                let place = shelf.make_room();
-                shelf.files[place] = Arc::downgrade(&file);
-                orders.push(Order::hold(file, descriptor(place)));
+            if is_small && inherited_fds.descriptor_of(&file).is_none() {
+                let place = inherited_fds.make_room();
+                inherited_fds.files[place] = Arc::downgrade(&file);
+                calls.push(InjectedCall::hold(file, descriptor(place)));
             }
         }
-        Some((shelf, orders))
+        Some((inherited_fds, calls))
     }
 
     fn make_room(&mut self) -> usize {
         if let Some(place) = self.files.iter().position(|file| file.strong_count() == 0) {
             return place;
         }
-        if self.files.len() < SHELF_SIZE {
+        if self.files.len() < MAX_INHERITED_FDS {
             self.files.push(Weak::new());
             return self.files.len() - 1;
         }
-        self.next_to_go = (self.next_to_go + 1) % SHELF_SIZE;
+        self.next_to_go = (self.next_to_go + 1) % MAX_INHERITED_FDS;
         self.next_to_go
     }
 }

@@ -7,18 +7,18 @@ use rustix::net::{
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-pub struct Courier {
+pub struct FdSender {
     sender: async_lock::Mutex<OwnedFd>,
     receiver: OwnedFd,
 }
 
 /// Until it is dropped, nobody else can send.
-pub struct Delivery<'a> {
-    courier: &'a Courier,
+pub struct SentFd<'a> {
+    fd_sender: &'a FdSender,
     _turn: async_lock::MutexGuard<'a, OwnedFd>,
 }
 
-impl Courier {
+impl FdSender {
     pub fn new() -> SysResult<Self> {
         let (sender, receiver) =
             net::socketpair(AddressFamily::UNIX, net::SocketType::DGRAM, net::SocketFlags::CLOEXEC, None)?;
@@ -29,21 +29,21 @@ impl Courier {
         self.receiver.as_fd()
     }
 
-    pub(super) async fn send(&self, file: &OwnedFd) -> SysResult<Delivery<'_>> {
+    pub(super) async fn send(&self, file: &OwnedFd) -> SysResult<SentFd<'_>> {
         let sender = self.sender.lock().await;
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file.as_fd()]);
         control.push(SendAncillaryMessage::ScmRights(&files));
         net::sendmsg(&*sender, &[], &mut control, net::SendFlags::DONTWAIT | net::SendFlags::NOSIGNAL)?;
-        Ok(Delivery { courier: self, _turn: sender })
+        Ok(SentFd { fd_sender: self, _turn: sender })
     }
 }
 
-impl Drop for Delivery<'_> {
+impl Drop for SentFd<'_> {
     /// A file that its stub did not take must not reach the next one.
     fn drop(&mut self) {
         let _ = net::recvmsg(
-            &self.courier.receiver,
+            &self.fd_sender.receiver,
             &mut [],
             &mut RecvAncillaryBuffer::default(),
             RecvFlags::DONTWAIT,

@@ -2,15 +2,15 @@
 
 use super::File;
 use crate::prelude::*;
-use platform::CloseTicket;
+use platform::DeferredClose;
 use smallvec::SmallVec;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 /// Each call of each thread looks at all of them.
-const MAX_TICKETS: usize = 8;
+const MAX_DEFERRED_CLOSES: usize = 8;
 
 #[derive(Default)]
-pub(super) struct Tickets {
+pub(super) struct DeferredCloses {
     issued: Mutex<SmallVec<[Issued; 2]>>,
     has_any: AtomicBool,
 }
@@ -18,15 +18,19 @@ pub(super) struct Tickets {
 struct Issued {
     fd: Fd,
     file: Weak<File>,
-    ticket: CloseTicket,
+    deferred_close: DeferredClose,
 }
 
-impl Tickets {
-    pub fn issue(&self, fd: Fd, file: &Arc<File>, make: impl FnOnce() -> Option<CloseTicket>) {
+impl DeferredCloses {
+    pub fn issue(&self, fd: Fd, file: &Arc<File>, make: impl FnOnce() -> Option<DeferredClose>) {
         let mut issued = self.issued.lock();
-        if issued.len() < MAX_TICKETS && issued.iter().all(|other| other.fd != fd) {
+        if issued.len() < MAX_DEFERRED_CLOSES && issued.iter().all(|other| other.fd != fd) {
             self.has_any.store(true, SeqCst);
-            issued.extend(make().map(|ticket| Issued { fd, file: Arc::downgrade(file), ticket }));
+            issued.extend(make().map(|deferred_close| Issued {
+                fd,
+                file: Arc::downgrade(file),
+                deferred_close,
+            }));
         }
     }
 
@@ -38,14 +42,16 @@ impl Tickets {
     /// this meanwhile; so what `close` returns is dropped afterwards.
     pub fn collect<T>(
         &self,
-        unwanted: impl Fn(Fd, &CloseTicket) -> bool,
+        unwanted: impl Fn(Fd, &DeferredClose) -> bool,
         close: impl Fn(Fd, &Weak<File>) -> T,
     ) {
         let mut closed = SmallVec::<[T; 2]>::new();
         let mut issued = self.issued.lock();
-        while let Some(at) = issued.iter().position(|it| unwanted(it.fd, &it.ticket) || it.ticket.is_used()) {
-            let Issued { fd, file, ticket } = issued.swap_remove(at);
-            closed.extend(ticket.revoke().then(|| close(fd, &file)));
+        while let Some(at) =
+            issued.iter().position(|it| unwanted(it.fd, &it.deferred_close) || it.deferred_close.is_used())
+        {
+            let Issued { fd, file, deferred_close } = issued.swap_remove(at);
+            closed.extend(deferred_close.revoke().then(|| close(fd, &file)));
         }
         if issued.is_empty() {
             self.has_any.store(false, SeqCst);

@@ -1,28 +1,28 @@
 //! Leave for a stub to close one descriptor with no hand-off. A guest that lies about it only closes its own file.
 
-use super::Link;
+use super::SeccompStub;
 use crate::process::HostProcess;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// The stub uses it by clearing its bit. Any task may look at it or revoke it.
-pub struct CloseTicket {
+pub struct DeferredClose {
     process: Arc<HostProcess>,
     bit: u64,
 }
 
-impl CloseTicket {
+impl DeferredClose {
     /// `None` for a descriptor that has no bit.
     pub(crate) fn new(process: &Arc<HostProcess>, fd: u32) -> Option<Self> {
-        let ticket = Self { process: process.clone(), bit: 1u64.checked_shl(fd)? };
-        ticket.word().fetch_or(ticket.bit, Relaxed);
-        Link::of(process).slot().may_close.store(1, Relaxed);
-        Some(ticket)
+        let deferred_close = Self { process: process.clone(), bit: 1u64.checked_shl(fd)? };
+        deferred_close.word().fetch_or(deferred_close.bit, Relaxed);
+        SeccompStub::of(process).slot().may_close.store(1, Relaxed);
+        Some(deferred_close)
     }
 
     fn word(&self) -> &AtomicU64 {
-        &Link::of(&self.process).slot().closable
+        &SeccompStub::of(&self.process).slot().closable
     }
 
     pub fn is_held_by(&self, thread: &crate::Thread) -> bool {

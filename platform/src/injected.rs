@@ -56,7 +56,7 @@ impl Mapping {
 
 /// One host call, every argument of which the Sentry chose.
 #[derive(Clone)]
-pub struct Order {
+pub struct InjectedCall {
     pub(crate) number: u32,
     pub(crate) arguments: [u64; 6],
     /// What must be on the descriptor in the fifth argument when the call runs.
@@ -74,7 +74,7 @@ fn on_host(mut protection: Protection) -> u64 {
     protection.bits().into()
 }
 
-impl Order {
+impl InjectedCall {
     pub(crate) fn new(number: u32, arguments: [u64; 6]) -> Self {
         Self { number, arguments, file: None, may_keep_file: false }
     }

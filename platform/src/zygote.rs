@@ -1,15 +1,15 @@
 //! Empty address spaces for exec, forked ahead of need from the first stub, which never runs guest code.
 
-use crate::{Order, Thread, runtime};
+use crate::{InjectedCall, Thread, runtime};
 use abi::errno::*;
 use parking_lot::Mutex;
 
 /// How many are kept ready, once a sandbox has shown that it starts programs.
 const READY: usize = 2;
 
-pub struct Nursery {
+pub struct Zygote {
     first: async_lock::Mutex<First>,
-    stock: Mutex<Stock>,
+    pool: Mutex<Pool>,
 }
 
 struct First {
@@ -19,48 +19,48 @@ struct First {
 }
 
 #[derive(Default)]
-struct Stock {
+struct Pool {
     ready: Vec<Thread>,
-    ordered: usize,
+    requested: usize,
     taken: usize,
 }
 
 impl First {
     async fn fork(&mut self) -> SysResult<Thread> {
-        self.thread.settle().await?;
+        self.thread.wait_for_start().await?;
         if self.holds_listener {
-            self.thread.execute(&[Order::release_file()]).await?;
+            self.thread.execute(&[InjectedCall::release_file()]).await?;
             self.holds_listener = false;
         }
-        self.thread.restock().await;
+        self.thread.update_inherited_fds().await;
         let child = self.thread.fork().await;
         self.thread.expect_long_wait();
         child
     }
 }
 
-impl Nursery {
+impl Zygote {
     pub fn new(thread: Thread, holds_listener: bool) -> Self {
-        Self { first: First { thread, holds_listener }.into(), stock: Mutex::default() }
+        Self { first: First { thread, holds_listener }.into(), pool: Mutex::default() }
     }
 
     pub async fn take(&'static self) -> SysResult<Thread> {
-        let ready = self.stock.lock().ready.pop();
+        let ready = self.pool.lock().ready.pop();
         let thread = match ready {
             Some(thread) if thread.host_pid() != 0 => thread,
             _ => self.make().await?,
         };
-        let mut stock = self.stock.lock();
-        if stock.ready.len() + stock.ordered < stock.taken.min(READY) {
-            stock.ordered += 1;
+        let mut pool = self.pool.lock();
+        if pool.ready.len() + pool.requested < pool.taken.min(READY) {
+            pool.requested += 1;
             runtime::spawn(async {
                 let made = self.make().await;
-                let mut stock = self.stock.lock();
-                stock.ordered -= 1;
-                stock.ready.extend(made.inspect(Thread::expect_long_wait));
+                let mut pool = self.pool.lock();
+                pool.requested -= 1;
+                pool.ready.extend(made.inspect(Thread::expect_long_wait));
             });
         }
-        stock.taken += 1;
+        pool.taken += 1;
         Ok(thread)
     }
 
@@ -74,7 +74,7 @@ impl Nursery {
         }
         drop(first);
         let child = child?;
-        child.settle().await?;
+        child.wait_for_start().await?;
         Ok(child)
     }
 }

@@ -1,0 +1,161 @@
+//! Having a stub make host calls.
+
+use super::approver::Cookie;
+use super::slots::SlotSet;
+use super::{PendingClone, SeccompStub, slots};
+use crate::host::process;
+use crate::process::{Exited, HostProcess};
+use crate::stub::layout::{self, MAX_INJECTED_CALLS, command, event};
+use crate::{InjectedCall, stub};
+use abi::{errno::*, sysno};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+impl SeccompStub {
+    fn write_call(&self, index: usize, injected: &InjectedCall) {
+        let words = std::iter::once(injected.number.into()).chain(injected.arguments);
+        self.slot().calls[index].iter().zip(words).for_each(|(place, word)| place.store(word, Relaxed));
+    }
+
+    async fn run_command(&self, process: &HostProcess, command: u8) -> SysResult<u64> {
+        let lingers = {
+            let mut known = self.known.lock();
+            self.flush_buffer(process, &mut known);
+            known.buffer.forget(0, usize::MAX);
+            self.reply(&mut known, command)
+        };
+        self.expect_event(process, event::DONE, lingers).await?;
+        self.result()
+    }
+
+    pub(super) fn result(&self) -> SysResult<u64> {
+        Errno::from_register(self.slot().result.load(Relaxed)).map_err(|error| Errno::from_raw(error.raw()))
+    }
+
+    fn post_calls(&self, calls: &[InjectedCall]) {
+        let mut expected = self.expected.lock();
+        expected.replace(calls);
+        expected.calls().iter().enumerate().for_each(|(index, injected)| self.write_call(index, injected));
+        self.slot().call_count.store(calls.len() as u32, Relaxed);
+    }
+
+    /// For when the stub claims to have carried out every order.
+    pub(super) async fn check_calls_made(&self, process: &HostProcess) -> Result<(), Exited> {
+        let skipped = self.expected.lock().replace(&[]);
+        if skipped > 0 { Err(process.kill_for("it skipped an order").await) } else { Ok(()) }
+    }
+
+    async fn run_calls(&self, process: &HostProcess) -> SysResult<u64> {
+        let result = self
+            .run_command(process, command::RUN_CALLS)
+            .await
+            .inspect_err(|_| _ = self.expected.lock().replace(&[]))?;
+        self.check_calls_made(process).await?;
+        Ok(result)
+    }
+
+    pub fn defer(&self, calls: &[InjectedCall]) -> bool {
+        let mut known = self.known.lock();
+        let fits = known.deferred_calls == 0 && (1..=MAX_INJECTED_CALLS).contains(&calls.len());
+        if fits {
+            known.deferred_calls = calls.len();
+            self.post_calls(calls);
+        }
+        fits
+    }
+
+    /// Carries out the deferred orders, then these. Returns the last one's result.
+    pub async fn execute(&self, process: &HostProcess, calls: &[InjectedCall]) -> SysResult<u64> {
+        let mut result = 0;
+        if std::mem::take(&mut self.known.lock().deferred_calls) > 0 {
+            self.run_calls(process).await?;
+        }
+        for batch in calls.chunks(MAX_INJECTED_CALLS) {
+            self.post_calls(batch);
+            result = self.run_calls(process).await?;
+        }
+        Ok(result)
+    }
+
+    /// For the process that all programs start from.
+    pub async fn update_inherited_fds(&self, process: &HostProcess) {
+        let Some((inherited_fds, calls)) = self.expected.lock().inherited_fds.updated() else { return };
+        // If it stops half-way, nobody knows what is on the shelf.
+        let inherited_fds = self.execute(process, &calls).await.map(|_| inherited_fds);
+        self.expected.lock().inherited_fds = Arc::new(inherited_fds.unwrap_or_default());
+    }
+
+    pub async fn compare_exchange(
+        &self,
+        process: &HostProcess,
+        address: u64,
+        old: u32,
+        new: u32,
+    ) -> SysResult<u32> {
+        self.execute(process, &[]).await?;
+        self.write_call(0, &InjectedCall::new(0, [address, old.into(), new.into(), 0, 0, 0]));
+        Ok(self.run_command(process, command::EXCHANGE).await? as u32)
+    }
+
+    pub async fn spawn(&self, process: &HostProcess, share_memory: bool) -> SysResult<Arc<HostProcess>> {
+        // In its handler the stub has signals blocked, so none can restart the clone.
+        self.ensure_frame(process).await?;
+        let slot_set = if share_memory {
+            self.slot_handle.slot_set.clone()
+        } else {
+            SlotSet::new(self.slot_handle.slot_set.memory)
+        };
+        let child = Self::new_process(slot_set.take_slot()?, self.globals);
+        let (stub, cookie) = (Self::of(&child), Cookie::new()?);
+
+        // A forked child's slot replaces the first that it inherits, and it unmaps the rest.
+        let inherited = layout::SLOTS + layout::SLOT_SIZE as u64;
+        let sweep = if !share_memory && self.slot_handle.slot_set.has_several() {
+            layout::SLOTS_END - inherited
+        } else {
+            0
+        };
+        let (address, offset, fd) = (
+            stub.slot_handle.address(),
+            stub.slot_handle.file_offset(),
+            cookie.hidden_in(layout::CHANNEL_FD),
+        );
+        let (protection, flags) = (stub::SLOT_PROTECTION as u64, stub::SLOT_FLAGS as u64);
+        let first_calls = [
+            InjectedCall::new(sysno::munmap, [inherited, sweep, 0, 0, fd, 0]),
+            InjectedCall::new(
+                sysno::mmap,
+                [address, layout::SLOT_SIZE as u64, protection, flags, fd, offset],
+            ),
+        ];
+        stub.expected.lock().replace(&first_calls[usize::from(sweep == 0)..]);
+        stub.expected.lock().inherited_fds = self.expected.lock().inherited_fds.clone();
+        let pending_clone = [address, offset, inherited, sweep, fd];
+        self.slot()
+            .pending_clone
+            .iter()
+            .zip(pending_clone)
+            .for_each(|(place, word)| place.store(word, Relaxed));
+        cookie.assign(&child, 0);
+
+        let claimed_pid =
+            self.execute(process, &[InjectedCall::clone_process(share_memory)]).await.inspect_err(|_| {
+                // That the clone failed is only the guest's word.
+                slots::note_untracked_process();
+                child.kill();
+            })? as i32;
+        if child.pid() == 0 {
+            cookie.assign(&child, claimed_pid);
+            if !process::kill(claimed_pid, 0) {
+                child.kill();
+            }
+        }
+        *stub.pending_clone.lock() =
+            Some(PendingClone { _cookie: cookie, _parent_slots: self.slot_handle.slot_set.clone() });
+        // It may have been given up before there was a birth to find.
+        if child.death().is_some() {
+            stub.abandon_clone();
+        }
+        Ok(child)
+    }
+}
