@@ -9,8 +9,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use syn::visit::Visit;
 
-const ROOTS: &[&str] =
-    &["abi/src/lib.rs", "sentry/src/lib.rs", "tools/client/src/lib.rs", "tools/src/lib.rs"];
+const ROOTS: &[&str] = &[
+    "abi/src/lib.rs",
+    "gofer/protocol/src/lib.rs",
+    "gofer/src/lib.rs",
+    "platform/src/lib.rs",
+    "sentry/src/lib.rs",
+    "tools/client/src/lib.rs",
+    "tools/src/lib.rs",
+];
 
 /// What one source file says about other modules.
 #[derive(Default)]

@@ -1,22 +1,26 @@
-//! Brokers host files, and in `net` host sockets, for the Sentry: the protocol, its client, and the server with the policy it enforces.
+//! The gofers: the brokers of host files and of host sockets, with the policy that each enforces. They believe nothing
+//! that the Sentry says.
 //!
-//! The server keeps no handles. A request names its file by export, path and identity, so the server's
-//! descriptors do not grow with the files that a guest touches, and every rule is checked at each use.
+//! The file gofer keeps no handles. A request names its file by export, path and identity, so its descriptors do not grow
+//! with the files that a guest touches, and every rule is checked at each use.
+//!
+//! Modules are declared lowest first, and each uses only those before it.
 #![forbid(unsafe_code)]
 
-mod channel;
-mod client;
-mod files;
+use gofer_protocol::channel;
+pub use gofer_protocol::{Client, ExportId, files as protocol, wire};
+
+/// Git's formats, and which changes to them are safe. No I/O.
 pub mod git;
+
+/// The file gofer.
+mod files;
+
+/// The network gofer.
 pub mod net;
+
+/// What must hold of each parser, for the fuzzers.
 #[doc(hidden)]
 pub mod properties;
-pub mod protocol;
-pub mod wire;
 
-pub use client::Client;
 pub use files::{Act, Event, Export, Oversight, Owners, Server, Xattrs, guard_git, layer, rules};
-
-/// One of the host trees or files that the gofer serves.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub struct ExportId(pub u32);

@@ -141,7 +141,7 @@ fn the_sentry_cannot_read_a_hidden_name_from_the_events() {
     }
     let mut events = [0; 4096];
     assert!(gofer.client.holds_changes());
-    assert!(rustix::io::read(gofer.client.bell().unwrap(), &mut events).is_err());
+    assert!(rustix::io::read(gofer.client.wake_fd().unwrap(), &mut events).is_err());
     gofer.client.fetch_changes(0).unwrap();
     rustix::io::read(gofer.client.changes().unwrap(), &mut events).unwrap();
     let events = String::from_utf8_lossy(&events);

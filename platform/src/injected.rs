@@ -1,6 +1,6 @@
 //! The changes to an address space that the Sentry can order a stub to make.
 
-use crate::stub::layout::FILE_FD;
+use crate::layout::FILE_FD;
 use abi::memory::Protection;
 use abi::sysno;
 use std::os::fd::OwnedFd;

@@ -1,9 +1,9 @@
 //! A guest thread, as the Sentry drives it on either back end.
 
+use crate::backend::process::{Exited, HostProcess, Stub};
+use crate::backend::seccomp::reply_cache::{CachedReplies, ReplyCache};
 use crate::host::process::{self, CpuClock, Death};
-use crate::process::{Exited, HostProcess, Stub};
-use crate::seccomp::reply_cache::{CachedReplies, ReplyCache};
-use crate::stub::layout::Slot;
+use crate::layout::Slot;
 use crate::{Context, DeferredClose, FpState, InjectedCall, OffsetDelegation, ReadaheadBuffer, Stop};
 use abi::errno::*;
 use abi::signal::Signal;
@@ -167,8 +167,8 @@ impl Thread {
             .then(|| OffsetDelegation::new(&self.process, fd, position, window))
     }
 
-    pub(crate) fn is(&self, process: &Arc<HostProcess>) -> bool {
-        Arc::ptr_eq(&self.process, process)
+    pub fn holds(&self, close: &DeferredClose) -> bool {
+        close.is_of(&self.process)
     }
 
     pub fn allow_deferred_close(&self, fd: u32) -> Option<DeferredClose> {

@@ -117,7 +117,7 @@ pub enum MountSource {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HostMount {
-    pub export: gofer::ExportId,
+    pub export: gofer_protocol::ExportId,
     /// Only a hint: the gofer's mount is what forbids changes.
     pub is_writable: bool,
 }

@@ -25,7 +25,7 @@ pub enum Greeting {
 }
 
 impl Greeting {
-    pub async fn peek(client: &UnixStream, patience: Duration) -> Self {
+    pub async fn peek(client: &UnixStream, greeting_timeout: Duration) -> Self {
         let mut buffer = vec![0; MAX_GREETING];
         let look = || {
             let count = rustix::net::recv(client, &mut buffer[..], RecvFlags::PEEK)?.0;
@@ -36,7 +36,7 @@ impl Greeting {
             };
             known.or((count == MAX_GREETING).then_some(Self::Other)).ok_or(WouldBlock.into())
         };
-        let peeking = tokio::time::timeout(patience, client.async_io(Interest::READABLE, look));
+        let peeking = tokio::time::timeout(greeting_timeout, client.async_io(Interest::READABLE, look));
         peeking.await.ok().and_then(Result::ok).unwrap_or(Self::Other)
     }
 

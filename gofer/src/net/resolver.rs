@@ -11,7 +11,7 @@ const PORT: u16 = 53;
 /// The C library's `MAXNS`.
 const MAX_SERVERS: usize = 3;
 /// Short enough that the second server is tried before a guest's resolver gives up.
-const PATIENCE: Duration = Duration::from_secs(4);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(4);
 /// The most that UDP carries without extensions.
 pub const MAX_DATAGRAM: usize = 512;
 
@@ -76,7 +76,7 @@ impl Resolver {
             return (question.answer(&listed), listed);
         }
         for server in &self.servers {
-            if let Ok(Ok(response)) = tokio::time::timeout(PATIENCE, ask(*server, question)).await
+            if let Ok(Ok(response)) = tokio::time::timeout(QUERY_TIMEOUT, ask(*server, question)).await
                 && dns::is_conclusive(&response)
                 && let Some(addresses) = question.addresses_in(&response)
             {

@@ -4,8 +4,8 @@
 //! by that, and kills again. So copies start only while the Sentry has pages that the host may take back
 //! (`MADV_FREE`). Replacing those meets the limit instead, with nothing pinned.
 
-use crate::runtime::Instant;
-use crate::stub::layout::PAGE;
+use super::time::Instant;
+use crate::layout::PAGE;
 use abi::errno::*;
 use parking_lot::{RwLock, RwLockReadGuard};
 use rustix::mm::{Advice, MapFlags, ProtFlags};

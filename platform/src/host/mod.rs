@@ -5,6 +5,7 @@ pub mod lock;
 pub(crate) mod notify;
 pub(crate) mod process;
 mod shared;
+pub(crate) mod time;
 pub(crate) mod trace;
 
 pub use process::prefer_low_latency;

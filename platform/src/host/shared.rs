@@ -1,6 +1,6 @@
 //! Memory that guests can write while we read it.
 
-use crate::stub::layout::{Doorbell, Globals, Slot};
+use crate::layout::{Doorbell, Globals, Slot};
 use abi::errno::*;
 use rustix::fs::MemfdFlags;
 use rustix::mm::{MapFlags, ProtFlags};

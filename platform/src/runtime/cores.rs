@@ -1,6 +1,6 @@
 //! What each core has: a doorbell, a run queue, and a worker that owns it.
 
-use crate::stub::layout::{Doorbell, Globals, MAX_CPUS, WORDS_PER_SUMMARY_BIT};
+use crate::layout::{Doorbell, Globals, MAX_CPUS, WORDS_PER_SUMMARY_BIT};
 use abi::errno::*;
 use async_task::Runnable;
 use parking_lot::Mutex;
@@ -22,7 +22,7 @@ pub struct Core {
     pub index: usize,
     pub cpu: usize,
     doorbell: &'static Doorbell,
-    on_request: fn(usize),
+    on_request: &'static (dyn Fn(usize) + Sync),
     queue: Mutex<VecDeque<Runnable>>,
     queued: AtomicUsize,
     /// Which worker owns the core. It is 0 until there is one.
@@ -41,7 +41,7 @@ impl Cores {
     pub fn new(
         globals: &'static Globals,
         doorbells: impl Iterator<Item = &'static Doorbell>,
-        on_request: fn(usize),
+        on_request: &'static (dyn Fn(usize) + Sync),
     ) -> SysResult<Self> {
         let allowed = rustix::thread::sched_getaffinity(None)?;
         let mut cpus: Vec<_> = (0..MAX_CPUS).filter(|cpu| allowed.is_set(*cpu)).collect();

@@ -10,10 +10,11 @@ mod timer;
 mod watch;
 mod worker;
 
-pub use timer::{Instant, Timer};
+pub use crate::host::time::Instant;
+pub use timer::Timer;
 pub use watch::{HostWatch, ready};
 
-use crate::stub::layout::{Doorbell, Globals};
+use crate::layout::{Doorbell, Globals};
 use abi::errno::*;
 use std::sync::OnceLock;
 
@@ -36,7 +37,7 @@ pub(crate) fn get() -> &'static Runtime {
 pub(crate) fn create(
     globals: &'static Globals,
     doorbells: impl Iterator<Item = &'static Doorbell>,
-    on_request: fn(usize),
+    on_request: &'static (dyn Fn(usize) + Sync),
     cpu_quota: Option<f64>,
 ) -> SysResult<()> {
     let cores = cores::Cores::new(globals, doorbells, on_request)?;

@@ -6,7 +6,7 @@
 
 use super::cores::Core;
 use super::worker::{self, Assignment};
-use crate::stub::layout::Globals;
+use crate::layout::Globals;
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};

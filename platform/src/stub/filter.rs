@@ -1,7 +1,7 @@
 //! The seccomp filter of every guest process. It is the boundary between a guest and the host.
 
 use super::address;
-use super::layout::*;
+use crate::layout::*;
 use crate::{Backend, injected};
 use abi::sysno;
 use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W};

@@ -1,9 +1,9 @@
 //! The stub as an executable in a memfd, with the script of host calls that sets its process up.
 
-use super::layout::*;
 use super::{SLOT_FLAGS, SLOT_PROTECTION, address, filter, vdso};
 use crate::Backend;
 use crate::host::{SharedMemory, memfd, notify};
+use crate::layout::*;
 use abi::elf::{self, FileHeader, ProgramHeader};
 use abi::signal::{ActionFlags, SigAction, Signal, SignalSet};
 use abi::{errno::*, sysno};

@@ -1,9 +1,9 @@
 //! Starting the first stub, of which every other is a descendant.
 
 use super::Image;
-use super::layout::CHANNEL_FD;
 use crate::Backend;
 use crate::host::process::Death;
+use crate::layout::CHANNEL_FD;
 use abi::errno::*;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd};

@@ -3,16 +3,15 @@
 mod filter;
 mod image;
 mod launch;
-pub mod layout;
 pub mod title;
 mod vdso;
 
 pub use image::Image;
 pub use launch::{explain_death, launch};
 
+use crate::layout::*;
 use abi::registers::{Registers, UContext};
 use abi::sysno;
-use layout::*;
 use std::mem::offset_of;
 
 /// How a slot is mapped.

@@ -1,7 +1,7 @@
 //! The command line that the host's `ps` shows for a stub. It lies where the host put the first stub's only argument.
 
-use super::layout::{HOST_STACK_TOP, PAGE};
 use crate::host::process::{read_memory, write_memory};
+use crate::layout::{HOST_STACK_TOP, PAGE};
 use std::sync::OnceLock;
 
 const SIZE: usize = 256;

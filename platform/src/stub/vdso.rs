@@ -1,7 +1,7 @@
 //! The ELF tables of the vDSO that guests see. Its code is in code/vdso.s.
 
 use super::address;
-use super::layout::*;
+use crate::layout::*;
 use abi::elf::{self, FileHeader, ProgramHeader, Symbol};
 use object::{Object, ObjectSymbol, read::elf::ElfFile64};
 use zerocopy::{FromBytes, IntoBytes};

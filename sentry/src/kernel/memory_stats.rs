@@ -5,7 +5,7 @@ use crate::fs::tmpfs::MemoryFile;
 use crate::kernel::prelude::*;
 use crate::vfs::Io;
 use abi::memory::PAGE_SIZE;
-use gofer::wire;
+use gofer_protocol::wire;
 use hashbrown::HashMap;
 use platform::runtime::Instant;
 use std::os::fd::OwnedFd;

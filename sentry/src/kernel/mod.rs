@@ -64,7 +64,11 @@ pub struct Kernel {
 
 impl Kernel {
     /// A kernel with no drivers, mounts or tasks. It lasts as long as the Sentry.
-    pub fn new(platform: &'static Platform, config: KernelConfig, gofer: gofer::Client) -> &'static Self {
+    pub fn new(
+        platform: &'static Platform,
+        config: KernelConfig,
+        gofer: gofer_protocol::Client,
+    ) -> &'static Self {
         let (user_namespace, budget) = (UserNamespace::initial(), Budget::new(config.memory_bytes / 2));
         let vfs = Vfs::new(&user_namespace);
         let sockets = crate::net::Stack::new(&budget);

@@ -6,7 +6,7 @@ use crate::vfs::VfsCaller;
 use abi::netlink::{ARPHRD_LOOPBACK, IFF_LOOPBACK, IFF_LOWER_UP, IFF_RUNNING, IFF_UP};
 use abi::raw::ioctl::*;
 use abi::socket::{AF_INET, InterfaceList, InterfaceRequest};
-use gofer::net::{Assignment, Block, Link, Route, Topology};
+use gofer_protocol::net::{Assignment, Block, Link, Route, Topology};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use zerocopy::IntoBytes;
 

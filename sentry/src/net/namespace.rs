@@ -7,7 +7,7 @@ use crate::auth::{NamespaceKind, NsCommon, UserNamespace};
 use crate::base::{Budget, ObjectIds};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
-use gofer::net::Client;
+use gofer_protocol::net::Client;
 use platform::sync::RwLockReadGuard;
 use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed};
 
@@ -116,7 +116,7 @@ impl NetNamespace {
         &self.stack.unix
     }
 
-    pub fn links(&self) -> Vec<gofer::net::Link> {
+    pub fn links(&self) -> Vec<gofer_protocol::net::Link> {
         self.current_interfaces().links().cloned().collect()
     }
 

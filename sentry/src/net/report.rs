@@ -3,7 +3,7 @@
 use super::NetNamespace;
 use super::interfaces::scope_of;
 use abi::socket::AF_INET;
-use gofer::net::protocol::Transport;
+use gofer_protocol::net::protocol::Transport;
 use std::fmt::Write;
 use std::net::{IpAddr, SocketAddr};
 

@@ -5,9 +5,9 @@
 use super::NetNamespace;
 use crate::prelude::*;
 use abi::poll::Events;
-use gofer::net::dns::{self, Code, Question};
-use gofer::net::protocol::{Arrival, Description, Request, channel};
-use gofer::net::{Client, Refusal, Refusals};
+use gofer_protocol::net::dns::{self, Code, Question};
+use gofer_protocol::net::protocol::{Arrival, Description, Request, channel};
+use gofer_protocol::net::{Client, Refusal, Refusals};
 use platform::runtime::HostWatch;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use std::net::SocketAddr;

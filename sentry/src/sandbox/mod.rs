@@ -37,7 +37,7 @@ impl Sandbox {
     pub fn boot(
         platform: &'static Platform,
         config: KernelConfig,
-        gofer: gofer::Client,
+        gofer: gofer_protocol::Client,
     ) -> Result<Self, BootError> {
         syscalls::declare_prefetches(platform);
         let kernel = Kernel::new(platform, config, gofer);

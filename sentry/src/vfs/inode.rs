@@ -61,7 +61,7 @@ pub struct InodeId {
     pub device: DeviceId,
     pub number: u64,
     /// Of a host file. Two exports can show the same one, and each has its own inode for it.
-    pub export: Option<gofer::ExportId>,
+    pub export: Option<gofer_protocol::ExportId>,
 }
 
 impl InodeId {

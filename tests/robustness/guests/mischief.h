@@ -1,4 +1,4 @@
-// What a guest can do to the stub and to its own memory. The offsets are those of platform/src/stub/layout.rs.
+// What a guest can do to the stub and to its own memory. The offsets are those of platform/src/layout.rs.
 enum { CODE = 2 * PAGE, DOORBELLS = 0x10000, SLOTS = DOORBELLS + 112 * PAGE, SLOT_SIZE = 4 * PAGE };
 enum { STATE = 144, KIND = 148, RESULT = 152, ORDER_COUNT = 176, HEAD_SIZE = 1536 };
 enum { THREADS = 3 };

@@ -7,7 +7,7 @@ use crate::control::Report;
 use crate::plan::network::{self, NetworkNamespace, NetworkPlan};
 use crate::roles;
 use anyhow::{Context, Result};
-use gofer::{net::Order, wire};
+use gofer::{net::ControlMessage, wire};
 use rustix::event::{PollFd, PollFlags};
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -40,7 +40,7 @@ impl NetworkGofer {
         // The Sentry and the file gofer are forks of this process, so the secrets are read only now that they exist.
         let values = plan.vault.as_ref().map(network::read_secrets).transpose()?.unwrap_or_default();
         let proxies = is_callers.then(network::read_proxies).transpose()?.unwrap_or_default();
-        jailed.socket.send(&Order::Reveal(values, proxies.into()), Vec::new())?;
+        jailed.socket.send(&ControlMessage::Reveal(values, proxies.into()), Vec::new())?;
         if let Some(socket) = watcher_end {
             std::thread::Builder::new()
                 .spawn(|| super::resolver::serve(socket))
@@ -65,7 +65,7 @@ impl NetworkGofer {
 
     /// Has the gofer drop the secrets and close every connection that it relays.
     pub fn cut_off(&mut self) -> Result<()> {
-        self.jailed.socket.send(&Order::CutOff, Vec::new())
+        self.jailed.socket.send(&ControlMessage::CutOff, Vec::new())
     }
 
     /// Kills and reaps the gofer, which frees its published ports.

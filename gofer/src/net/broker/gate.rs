@@ -21,7 +21,7 @@ const MAX_RECENT: usize = 8192;
 /// The addresses that stand for names which only a proxy can resolve. They are reserved for benchmarks.
 const MADE_UP: (Ipv4Addr, u8) = (Ipv4Addr::new(198, 19, 0, 0), 17);
 /// How long the name servers have, where a proxy could be left to find the address.
-const PATIENCE_WITH_PROXY: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT_WITH_PROXY: Duration = Duration::from_secs(2);
 
 pub struct Gate {
     policy: Policy,
@@ -275,7 +275,8 @@ impl Gate {
             return resolver.resolve(question).await;
         }
         if !self.made_up.lock().addresses.contains_key(name)
-            && let Ok(found) = tokio::time::timeout(PATIENCE_WITH_PROXY, resolver.resolve(question)).await
+            && let Ok(found) =
+                tokio::time::timeout(LOOKUP_TIMEOUT_WITH_PROXY, resolver.resolve(question)).await
             && !found.1.is_empty()
         {
             return found;

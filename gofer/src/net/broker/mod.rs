@@ -35,13 +35,13 @@ pub struct Settings {
     pub published: Vec<Published>,
     pub vault: Option<Vault>,
     pub sentry: OwnedFd,
-    /// Where `Order`s come from.
+    /// Where `ControlMessage`s come from.
     pub supervisor: OwnedFd,
 }
 
 /// From the supervisor.
 #[derive(serde::Serialize, serde::Deserialize)]
-pub enum Order {
+pub enum ControlMessage {
     /// The values of the vault's secrets, none empty, and the caller's proxies. Nothing is served before it.
     Reveal(Vec<Vec<u8>>, Box<Proxies>),
     /// Revokes every secret, ends all that passes through the gofer, and refuses the Sentry from then on. A stream
@@ -224,11 +224,11 @@ impl Broker {
 
     async fn obey(&self) -> SysResult<()> {
         let values = match receive(&mut *self.supervisor.lock().await).await? {
-            Order::Reveal(values, proxies) => {
+            ControlMessage::Reveal(values, proxies) => {
                 self.gate.set_proxies(*proxies);
                 values
             }
-            Order::CutOff => {
+            ControlMessage::CutOff => {
                 self.is_cut_off.send_replace(true);
                 Vec::new()
             }

@@ -1,7 +1,7 @@
 //! Connections that go through the caller's proxy. The gate has admitted each, as it does any other.
 
 use super::gate::{Gate, Passage};
-use super::streams::{PATIENCE, dial};
+use super::streams::{IO_TIMEOUT, dial};
 use crate::net::greeting::Greeting;
 use crate::net::http::{Denial, Editor, MIN_SECRET, Request, Secrets};
 use crate::net::inspect::Violation;
@@ -68,8 +68,8 @@ impl Detour {
     }
 
     /// For the client's first words.
-    pub fn patience(&self) -> Duration {
-        if self.is_web() { PATIENCE } else { SILENCE }
+    pub fn greeting_timeout(&self) -> Duration {
+        if self.is_web() { IO_TIMEOUT } else { SILENCE }
     }
 
     /// The proxy resolves it again, so it is one that the gate has found this address for, whatever the client asks.
@@ -112,7 +112,7 @@ impl Detour {
                 _ => Way::Stream(proxy.tunnel(stream, &target).await?),
             })
         };
-        let way = timeout(PATIENCE, opening).await.unwrap_or(Err("it did not answer".into()));
+        let way = timeout(IO_TIMEOUT, opening).await.unwrap_or(Err("it did not answer".into()));
         way.map_err(|error| {
             self.gate.refuse(&Refusal::Proxy(target, proxy.variable.clone(), error.to_string()))
         })
@@ -122,7 +122,7 @@ impl Detour {
         let mut failure = format!("its name {} is unknown", proxy.host);
         for address in self.gate.resolver().await.addresses_of(&proxy.host).await {
             let address = SocketAddr::new(address, proxy.port);
-            match timeout(PATIENCE / 4, dial(address)).await.unwrap_or(Err(ETIMEDOUT)) {
+            match timeout(IO_TIMEOUT / 4, dial(address)).await.unwrap_or(Err(ETIMEDOUT)) {
                 Ok(stream) => return self.gate.proxies().greet(proxy, stream).await,
                 Err(error) => failure = format!("{address}: {error}"),
             }

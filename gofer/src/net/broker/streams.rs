@@ -26,7 +26,7 @@ use tokio::time::timeout;
 
 const BUFFER_SIZE: usize = 32 << 10;
 /// How long a client may pause in the middle of what names its host.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const IO_TIMEOUT: Duration = Duration::from_secs(60);
 /// How often a relay whose client has stopped sending looks whether it has gone altogether.
 const LINGER: Duration = Duration::from_secs(10);
 
@@ -110,7 +110,7 @@ impl Broker {
     }
 
     async fn answer_queries(&'static self, mut client: UnixStream) -> SysResult<()> {
-        while let Ok(query) = timeout(PATIENCE, read_message(&mut client)).await {
+        while let Ok(query) = timeout(IO_TIMEOUT, read_message(&mut client)).await {
             let response = self.gate.look_up(&query?, u16::MAX.into()).await.ok_or(EPROTO)?;
             write_message(&mut client, &response).await?;
         }
@@ -136,8 +136,8 @@ impl Connection<'_> {
         keeper: Option<&'static Keeper>,
     ) -> SysResult<()> {
         let detour = detour.filter(|_| server.is_none());
-        let greeting = match keeper.map(|_| PATIENCE).or(detour.map(|detour| detour.patience())) {
-            Some(patience) => Greeting::peek(client, patience).await,
+        let greeting = match keeper.map(|_| IO_TIMEOUT).or(detour.map(|detour| detour.greeting_timeout())) {
+            Some(greeting_timeout) => Greeting::peek(client, greeting_timeout).await,
             None => Greeting::Other,
         };
         let way = match detour {
@@ -205,7 +205,7 @@ impl Connection<'_> {
                 }
             };
             let count = if inspector.is_holding() {
-                timeout(PATIENCE, reading).await.unwrap_or(Ok(0))
+                timeout(IO_TIMEOUT, reading).await.unwrap_or(Ok(0))
             } else {
                 reading.await
             }?;

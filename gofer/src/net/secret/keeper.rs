@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 /// For each handshake.
-const PATIENCE: Duration = Duration::from_secs(60);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How much the values may add to one request.
 const MAX_GROWTH: usize = 128 << 10;
 const HTTP_2: &[u8] = b"h2";
@@ -108,12 +108,12 @@ impl Session {
         let (mut outward, mut inward) = (self.keeper.vault.client.clone(), self.entry.server.clone());
         outward.alpn_protocols = self.protocols.clone();
         let name = self.entry.secret.host.clone().try_into()?;
-        let server = timeout(PATIENCE, TlsConnector::from(Arc::new(outward)).connect(name, server))
+        let server = timeout(HANDSHAKE_TIMEOUT, TlsConnector::from(Arc::new(outward)).connect(name, server))
             .await?
             .inspect_err(|error| self.complain(&error.to_string()))?;
         inward.alpn_protocols = server.get_ref().1.alpn_protocol().map(Vec::from).into_iter().collect();
         let is_http2 = inward.alpn_protocols == [HTTP_2];
-        let client = timeout(PATIENCE, TlsAcceptor::from(Arc::new(inward)).accept(client)).await??;
+        let client = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(Arc::new(inward)).accept(client)).await??;
         if is_http2 {
             Ok(http2::relay(client, server, Arc::new(self)).await?)
         } else {
@@ -159,7 +159,7 @@ impl Editor for Session {
         event::report(|| {
             (room < MAX_GROWTH).then(|| Event {
                 rule: format!("--secret {}@{}", secret.name, secret.rule),
-                ..Event::allowed(Act::UseSecret, Some(&secret.host), Some(self.to), None)
+                ..Event::allowed(Act::UseSecret, Some(&secret.host), Some(self.to), None::<&crate::net::Rule>)
             })
         });
         forms.sort();

@@ -13,7 +13,7 @@ use crate::vfs::{
 };
 use abi::file::{FileKind, OpenFlags};
 use abi::time::Timespec;
-use gofer::protocol::Identity;
+use gofer_protocol::files::Identity;
 use rustix::fs::{FallocateFlags, SeekFrom, Stat};
 use std::os::fd::OwnedFd;
 

@@ -5,7 +5,7 @@ use super::directory::SMALL_DIRECTORY;
 use super::node::{Name, Node};
 use crate::prelude::*;
 use abi::file::FileKind;
-use gofer::protocol::{MAX_OPENS, Operation, Reply, Request};
+use gofer_protocol::files::{MAX_OPENS, Operation, Reply, Request};
 use platform::runtime::current_cpu;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 

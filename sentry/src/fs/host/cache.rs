@@ -4,7 +4,7 @@ use super::HostFiles;
 use super::node::{Entries, Entry, Name, Node};
 use super::trust::Trust;
 use crate::prelude::*;
-use gofer::protocol::{Found, WatchId};
+use gofer_protocol::files::{Found, WatchId};
 use hashbrown::{DefaultHashBuilder, HashMap};
 use platform::runtime::Instant;
 use platform::sync::MutexGuard;

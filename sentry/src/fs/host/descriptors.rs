@@ -8,7 +8,7 @@ use super::copies::Successor;
 use super::idle::Standing;
 use super::node::{Name, Node, State};
 use crate::prelude::*;
-use gofer::protocol::{Operation, Reply};
+use gofer_protocol::files::{Operation, Reply};
 use std::os::fd::OwnedFd;
 
 #[derive(Default)]

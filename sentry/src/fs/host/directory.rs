@@ -5,7 +5,7 @@ use super::trust::Trust;
 use crate::prelude::*;
 use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode, VfsCaller};
 use abi::file::FileKind;
-use gofer::protocol::{self, Access, Found, MAX_STEPS, NewFile, Operation, Reply};
+use gofer_protocol::files::{self, Access, Found, MAX_STEPS, NewFile, Operation, Reply};
 use platform::sync::MutexGuard;
 use std::any::Any;
 
@@ -271,9 +271,9 @@ impl Directory for Node {
     fn rename(&self, name: &[u8], to: &Arc<dyn Inode>, new_name: &[u8], mode: RenameMode) -> SysResult<()> {
         let (to, files) = (as_node(to)?, self.files());
         let mode = match mode {
-            RenameMode::Replace => protocol::RenameMode::Replace,
-            RenameMode::NoReplace => protocol::RenameMode::NoReplace,
-            RenameMode::Exchange => protocol::RenameMode::Exchange,
+            RenameMode::Replace => files::RenameMode::Replace,
+            RenameMode::NoReplace => files::RenameMode::NoReplace,
+            RenameMode::Exchange => files::RenameMode::Exchange,
         };
         let renaming = files.renaming.lock();
         files.apply_changes();
@@ -284,7 +284,7 @@ impl Directory for Node {
                 Ok(Operation::Rename { name: name.into(), to: to.place()?, new_name: new_name.into(), mode })
             })
             .map_err(|error| if error == ESTALE { errno(ENOENT) } else { error })?;
-        if mode == protocol::RenameMode::Exchange {
+        if mode == files::RenameMode::Exchange {
             // It is reported as two renames, which would swap the names back if they came afterwards.
             files.apply_changes();
         }
@@ -297,10 +297,10 @@ impl Directory for Node {
             learner.named(to, new_name, &moved, true)?;
             moved.state.lock().content_trust = Trust::NONE;
             match replaced {
-                Some(other) if mode == protocol::RenameMode::Exchange => {
+                Some(other) if mode == files::RenameMode::Exchange => {
                     learner.named(self, name, &other, false)?;
                 }
-                None if mode == protocol::RenameMode::Exchange => {}
+                None if mode == files::RenameMode::Exchange => {}
                 replaced => {
                     learner.absent(self, name);
                     replaced.inspect(|node| node.count_unlink());

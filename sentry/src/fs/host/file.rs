@@ -7,7 +7,7 @@ use crate::base::{SCRATCH_SIZE, Sink, Source, with_scratch, with_whole_buffer};
 use crate::prelude::*;
 use crate::vfs::{Backing, Content, FileOps, Io, ReadAhead, VfsCaller};
 use abi::file::OpenFlags;
-use gofer::protocol::{Change, Operation};
+use gofer_protocol::files::{Change, Operation};
 use platform::runtime::blocking;
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::{ReadWriteFlags, retry_on_intr};

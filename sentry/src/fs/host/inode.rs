@@ -10,7 +10,7 @@ use crate::vfs::{
 };
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use abi::time::Timespec;
-use gofer::protocol::{self, Change, Operation, Reply, Status, Time};
+use gofer_protocol::files::{self, Change, Operation, Reply, Status, Time};
 use platform::runtime::Instant;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
@@ -145,8 +145,8 @@ impl Inode for Node {
 
     fn change(&self, change: &AttributeChange) -> SysResult<()> {
         let time = |time| match time {
-            NewTime::Now => protocol::NewTime::Now,
-            NewTime::At(at) => protocol::NewTime::At(Time { seconds: at.seconds, nanos: at.nanos as u32 }),
+            NewTime::Now => files::NewTime::Now,
+            NewTime::At(at) => files::NewTime::At(Time { seconds: at.seconds, nanos: at.nanos as u32 }),
         };
         let AttributeChange { mode, uid, gid, size, accessed, modified } = *change;
         let change =

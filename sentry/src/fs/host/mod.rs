@@ -27,8 +27,8 @@ use crate::config::HostMount;
 use crate::prelude::*;
 use crate::vfs::{FileSystem, Inode, InodeId, Statistics, Vfs};
 use abi::file::DeviceId;
-use gofer::ExportId;
-use gofer::protocol::{Identity, Operation, Reply, WatchId};
+use gofer_protocol::ExportId;
+use gofer_protocol::files::{Identity, Operation, Reply, WatchId};
 use hashbrown::HashMap;
 use node::Node;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -39,7 +39,7 @@ const MAGIC: u64 = 0x0102_1997;
 /// What all host mounts share.
 pub struct HostFiles {
     vfs: &'static Vfs,
-    gofer: gofer::Client,
+    gofer: gofer_protocol::Client,
     has_fast_paths: bool,
     /// The number that guests know each of the host's devices by.
     devices: Mutex<HashMap<u64, DeviceId>>,
@@ -77,7 +77,7 @@ struct HostFs {
 }
 
 impl HostFiles {
-    pub fn new(vfs: &'static Vfs, gofer: gofer::Client, has_fast_paths: bool) -> Self {
+    pub fn new(vfs: &'static Vfs, gofer: gofer_protocol::Client, has_fast_paths: bool) -> Self {
         Self {
             vfs,
             gofer,

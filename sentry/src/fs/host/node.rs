@@ -7,7 +7,9 @@ use super::{HostFiles, Tree};
 use crate::prelude::*;
 use crate::vfs::{DirEntry, InodeId};
 use abi::file::FileKind;
-use gofer::protocol::{Found, Identity, MAX_PATH, Operation, Place, Reply, Request, Route, Status, WatchId};
+use gofer_protocol::files::{
+    Found, Identity, MAX_PATH, Operation, Place, Reply, Request, Route, Status, WatchId,
+};
 use hashbrown::HashMap;
 use platform::runtime::{Instant, current_cpu};
 use std::os::fd::{AsFd, OwnedFd};

@@ -9,7 +9,7 @@ use crate::prelude::*;
 use crate::vfs::inotify::Watches;
 use abi::file::{FileKind, Notice};
 use abi::poll::Events;
-use gofer::protocol::{Operation, Reply};
+use gofer_protocol::files::{Operation, Reply};
 use platform::runtime;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -21,7 +21,7 @@ impl HostFiles {
                 "guests will not hear of the host's changes to files: it had no inotify instance to spare"
             );
         }
-        let Some(queue) = self.gofer.bell().filter(|_| !self.is_listening.swap(true, SeqCst)) else {
+        let Some(queue) = self.gofer.wake_fd().filter(|_| !self.is_listening.swap(true, SeqCst)) else {
             return;
         };
         runtime::spawn(async move {

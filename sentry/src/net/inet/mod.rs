@@ -18,7 +18,7 @@ use crate::base::ObjectId;
 use crate::net::NetCaller;
 use crate::prelude::*;
 use abi::socket::{AF_INET, SocketKind};
-use gofer::net::protocol::Transport;
+use gofer_protocol::net::protocol::Transport;
 use hashbrown::HashMap;
 use ports::Ports;
 use std::net::SocketAddr;

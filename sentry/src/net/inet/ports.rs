@@ -7,7 +7,7 @@ use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::raw::net::{IP_FREEBIND, IPV6_FREEBIND, IPV6_V6ONLY, SO_REUSEADDR, SO_REUSEPORT};
 use abi::socket::{AF_INET6, AF_UNSPEC, SocketKind};
-use gofer::net::protocol::Place;
+use gofer_protocol::net::protocol::Place;
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};

@@ -7,7 +7,7 @@ use crate::vfs::VfsCaller;
 use abi::netlink::{attribute::*, *};
 use abi::raw::netlink::{IFA_F_PERMANENT, RTM_F_CLONED, RTPROT_BOOT, RTPROT_KERNEL};
 use abi::socket::{AF_INET, AF_INET6};
-use gofer::net::{Assignment, Block, Link, Route};
+use gofer_protocol::net::{Assignment, Block, Link, Route};
 use std::net::IpAddr;
 
 /// `RTMGRP_*`

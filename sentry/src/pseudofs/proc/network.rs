@@ -6,7 +6,7 @@ use crate::net::{self, EPHEMERAL_PORTS, TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER};
 use crate::pseudofs::synthetic::Item::{self, Directory, File, Setting};
 use crate::pseudofs::synthetic::line;
 use abi::socket::{AF_INET, AF_INET6};
-use gofer::net::protocol::Transport::{Ping, Tcp, Udp};
+use gofer_protocol::net::protocol::Transport::{Ping, Tcp, Udp};
 use std::sync::atomic::Ordering::Relaxed;
 
 macro_rules! table {

@@ -6,7 +6,7 @@ use crate::pseudofs::synthetic::Item::{self, Directory, File, Link, Named};
 use crate::pseudofs::synthetic::{Names, line};
 use crate::vfs::LinkTarget;
 use abi::netlink::{IFF_LOOPBACK, IFF_LOWER_UP, IFF_RUNNING, IFF_UP};
-use gofer::net::Link as Interface;
+use gofer_protocol::net::Link as Interface;
 
 /// /sys/class/net
 pub const CLASS: Item<Place> = Named(&Names {

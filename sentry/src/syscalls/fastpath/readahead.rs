@@ -73,7 +73,7 @@ impl Readahead {
         if task.shares_files()
             && let (Some(files), Ok(thread)) = (task.files_with_deferred_closes(), task.thread())
         {
-            files.collect_closes(|other, deferred_close| other == fd && !deferred_close.is_held_by(&thread));
+            files.collect_closes(|other, deferred_close| other == fd && !thread.holds(deferred_close));
         }
         let fits = (count <= SMALL_READ || count < wanted) && read_ahead(task, file) != ReadAhead::Wrong;
         self.delegate_offset(task, fd, file, fits.then(|| task.kernel.platform.generation()));

@@ -6,7 +6,7 @@ use crate::net::inet::address;
 use crate::net::{Common, MAX_BACKLOG, NetNamespace, Stack};
 use crate::prelude::*;
 use abi::poll::Events;
-use gofer::net::protocol::Arrival;
+use gofer_protocol::net::protocol::Arrival;
 use std::collections::VecDeque;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;

@@ -19,7 +19,7 @@ use abi::poll::Events;
 use abi::raw::ioctl::{FIONREAD, SIOCATMARK, TIOCOUTQ};
 use abi::raw::net::{IP_MTU, IPV6_MTU, IPV6_V6ONLY, TCP_CONGESTION, TCP_INFO, TCP_MAXSEG};
 use abi::socket::{AF_UNSPEC, MessageFlags, Shutdown, SocketKind, TcpInfo};
-use gofer::net::protocol::{Request, Transport};
+use gofer_protocol::net::protocol::{Request, Transport};
 use listener::Incoming;
 use std::net::SocketAddr;
 

@@ -8,7 +8,7 @@ use crate::net::{Common, Stack};
 use crate::prelude::*;
 use abi::poll::Events;
 use abi::socket::{MessageFlags, Shutdown};
-use gofer::net::protocol::{Carrier, Opened, channel};
+use gofer_protocol::net::protocol::{Carrier, Opened, channel};
 use std::os::fd::OwnedFd;
 
 /// The most that is taken from the host for a peek.

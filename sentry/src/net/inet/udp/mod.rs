@@ -20,7 +20,7 @@ use abi::poll::Events;
 use abi::raw::ioctl::{FIONREAD, TIOCOUTQ};
 use abi::raw::net::{IP_MTU, IPV6_MTU};
 use abi::socket::{AF_UNSPEC, MessageFlags, Shutdown, SocketKind};
-use gofer::net::protocol::Transport;
+use gofer_protocol::net::protocol::Transport;
 use inbox::{Envelope, Inbox};
 use std::net::{IpAddr, SocketAddr};
 

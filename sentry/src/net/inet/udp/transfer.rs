@@ -13,7 +13,7 @@ use crate::prelude::*;
 use abi::poll::Events;
 use abi::raw::net::*;
 use abi::socket::{AF_INET, AF_UNSPEC, MessageFlags, Shutdown};
-use gofer::net::protocol::{MAX_PACKET, NAME_SERVER, Packet, Place, Request, Transport, channel};
+use gofer_protocol::net::protocol::{MAX_PACKET, NAME_SERVER, Packet, Place, Request, Transport, channel};
 use std::net::SocketAddr;
 
 /// The most that a packet of IPv4 and of IPv6 has room for.

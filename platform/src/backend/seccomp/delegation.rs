@@ -4,8 +4,8 @@
 
 use super::SeccompStub;
 use super::reply_cache::Generation;
-use crate::process::HostProcess;
-use crate::stub::layout::MAX_READAHEAD;
+use crate::backend::process::HostProcess;
+use crate::layout::MAX_READAHEAD;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 

@@ -1,11 +1,12 @@
 //! Lets a stub's host call run only if it is, register for register, the next one ordered.
 
 use super::inherited_fds::{self, InheritedFds};
+use crate::backend::Stubs;
+use crate::backend::process::{HostProcess, Stub};
 use crate::host::notify::{Listener, Notification};
 use crate::host::process;
 use crate::injected::InjectedCall;
-use crate::process::{HostProcess, Stub};
-use crate::stub::layout::FILE_FD;
+use crate::layout::FILE_FD;
 use abi::errno::*;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -47,7 +48,7 @@ impl ExpectedCalls {
         &self.calls
     }
 
-    fn admit(&mut self, call: &Notification) -> Option<&InjectedCall> {
+    fn admit(&mut self, stubs: &Stubs, call: &Notification) -> Option<&InjectedCall> {
         let matches = |index| {
             self.calls.get(index).is_some_and(|injected: &InjectedCall| {
                 injected.number == call.number && injected.arguments == call.arguments
@@ -63,7 +64,7 @@ impl ExpectedCalls {
         } else if self.repeats < MAX_REPEATS && matches(self.approved.checked_sub(1)?) {
             self.repeats += 1;
             if is_clone {
-                super::slots::note_untracked_process();
+                stubs.slots.note_untracked_process();
             }
         } else {
             return None;
@@ -73,20 +74,22 @@ impl ExpectedCalls {
 }
 
 /// Children that have yet to show their cookies, each with the id that its parent claims it has.
-static UNBORN: Mutex<BTreeMap<u32, (Weak<HostProcess>, i32)>> = Mutex::new(BTreeMap::new());
+pub type PendingClones = Mutex<BTreeMap<u32, (Weak<HostProcess>, i32)>>;
 
 /// A one-time secret by which a new process says who it is.
-pub struct Cookie(u32);
+pub struct Cookie(u32, &'static PendingClones);
 
 impl Cookie {
-    pub fn new() -> SysResult<Self> {
+    pub fn new(stubs: &'static Stubs) -> SysResult<Self> {
         loop {
             let mut bytes = [0; 4];
             rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
             let value = u32::from_ne_bytes(bytes);
-            if let std::collections::btree_map::Entry::Vacant(entry) = UNBORN.lock().entry(value) {
+            if let std::collections::btree_map::Entry::Vacant(entry) =
+                stubs.pending_clones.lock().entry(value)
+            {
                 entry.insert((Weak::new(), 0));
-                return Ok(Self(value));
+                return Ok(Self(value, &stubs.pending_clones));
             }
         }
     }
@@ -97,33 +100,39 @@ impl Cookie {
     }
 
     pub fn assign(&self, child: &Arc<HostProcess>, claimed_pid: i32) {
-        UNBORN.lock().entry(self.0).and_modify(|entry| *entry = (Arc::downgrade(child), claimed_pid));
+        self.1.lock().entry(self.0).and_modify(|entry| *entry = (Arc::downgrade(child), claimed_pid));
     }
 }
 
 impl Drop for Cookie {
     fn drop(&mut self) {
-        UNBORN.lock().remove(&self.0);
+        self.1.lock().remove(&self.0);
     }
 }
 
 /// A process died before it showed a cookie.
-pub fn child_died_early(pid: i32) {
-    let children: Vec<_> =
-        UNBORN.lock().values().filter(|entry| entry.1 == pid).map(|entry| entry.0.clone()).collect();
+pub fn child_died_early(stubs: &Stubs, pid: i32) {
+    let children: Vec<_> = stubs
+        .pending_clones
+        .lock()
+        .values()
+        .filter(|entry| entry.1 == pid)
+        .map(|entry| entry.0.clone())
+        .collect();
     children.iter().filter_map(Weak::upgrade).for_each(|child| child.kill());
 }
 
-fn caller(call: &Notification) -> Option<Arc<HostProcess>> {
-    HostProcess::find(call.pid).or_else(|| {
-        let child =
-            std::mem::take(UNBORN.lock().get_mut(&((call.arguments[4] >> 32) as u32))?).0.upgrade()?;
+fn caller(stubs: &Stubs, call: &Notification) -> Option<Arc<HostProcess>> {
+    stubs.find(call.pid).or_else(|| {
+        let child = std::mem::take(stubs.pending_clones.lock().get_mut(&((call.arguments[4] >> 32) as u32))?)
+            .0
+            .upgrade()?;
         (child.pid() == 0 && child.identify(call.pid)).then_some(child)
     })
 }
 
 /// The approver's thread. The host runs it on the caller's core, so an approval wakes no other.
-pub fn serve(listener: &Listener) -> ! {
+pub fn serve(stubs: &Stubs, listener: &Listener) -> ! {
     process::prefer_low_latency();
     loop {
         let Ok(call) = listener.receive() else {
@@ -132,7 +141,7 @@ pub fn serve(listener: &Listener) -> ! {
             }
             continue;
         };
-        let caller = caller(&call);
+        let caller = caller(stubs, &call);
         match caller.as_deref().and_then(|caller| prepare(listener, &call, caller)) {
             Some(verdict) if caller.as_deref().is_some_and(is_elsewhere) => {
                 listener.answer_on_callers_core(&call, verdict)
@@ -141,7 +150,9 @@ pub fn serve(listener: &Listener) -> ! {
             None => {
                 if caller.is_some() {
                     let name = abi::sysno::name(call.number).unwrap_or("call");
-                    crate::process::log_kill(format_args!("it tried a host {name} that was not ordered"));
+                    crate::backend::process::log_kill(format_args!(
+                        "it tried a host {name} that was not ordered"
+                    ));
                 }
                 process::kill(call.pid, libc::SIGKILL);
             }
@@ -158,7 +169,7 @@ fn is_elsewhere(caller: &HostProcess) -> bool {
 fn prepare(listener: &Listener, call: &Notification, caller: &HostProcess) -> Option<SysResult<()>> {
     let Stub::Seccomp(stub) = &caller.stub else { return None };
     let mut expected = stub.expected.lock();
-    let InjectedCall { file, may_keep_file, .. } = expected.admit(call)?.clone();
+    let InjectedCall { file, may_keep_file, .. } = expected.admit(caller.stubs, call)?.clone();
     let descriptor = call.arguments[4] as i32;
     if let Some(file) = file.as_ref().filter(|_| descriptor != FILE_FD) {
         drop(expected);
@@ -173,7 +184,7 @@ fn prepare(listener: &Listener, call: &Notification, caller: &HostProcess) -> Op
     expected.held_file = Weak::new();
     drop(expected);
     if may_keep_file {
-        inherited_fds::note_given(&file);
+        inherited_fds::note_given(&caller.stubs.demand, &file);
     }
     Some(
         listener

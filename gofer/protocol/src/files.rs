@@ -1,6 +1,5 @@
 //! What the Sentry and the file gofer say to each other. Both are the same binary, so there is no version.
 
-use crate::ExportId;
 use abi::file::FileKind;
 use serde::{Deserialize, Serialize};
 
@@ -14,13 +13,13 @@ pub const MAX_PATH: usize = 1 << 16;
 /// The gofer's first message, which carries the inotify instance if the host gave one; or, where names are
 /// hidden, a pipe of events and an epoll instance that is readable when `PassChanges` would fill it.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Greeting {
+pub struct Greeting {
     pub roots: Vec<Found>,
 }
 
 /// Asks for a channel that is served on this core. The answer is a `bool`, with the channel if it is true.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Connect {
+pub struct Connect {
     pub cpu: usize,
 }
 
@@ -254,3 +253,7 @@ pub struct Space {
     pub files: u64,
     pub free_files: u64,
 }
+
+/// One of the host trees or files that the gofer serves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ExportId(pub u32);

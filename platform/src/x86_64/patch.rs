@@ -5,7 +5,7 @@
 //! branch into the middle, a restart and a signal frame all still find valid code, which merely traps.
 
 use crate::host::{SharedMemory, load_bytes, memfd};
-use crate::stub::layout::Slot;
+use crate::layout::Slot;
 use abi::errno::*;
 use iced_x86::{Code, Decoder, DecoderOptions, Encoder, FlowControl, Instruction};
 use parking_lot::Mutex;

@@ -49,7 +49,7 @@ pub fn body_length(header: [u8; HEADER]) -> SysResult<usize> {
     Some(u32::from_le_bytes(header) as usize).filter(|length| *length <= MAX_MESSAGE).ok_or(EPROTO)
 }
 
-pub(crate) fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> SysResult<()> {
+pub fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> SysResult<()> {
     while !bytes.is_empty() {
         bytes = &bytes[retry_on_intr(|| rustix::io::write(fd, bytes))?..];
     }
@@ -57,7 +57,7 @@ pub(crate) fn write_all(fd: BorrowedFd<'_>, mut bytes: &[u8]) -> SysResult<()> {
 }
 
 /// `EPIPE` if the other end has gone.
-pub(crate) fn read_exact(fd: BorrowedFd<'_>, mut bytes: &mut [u8]) -> SysResult<()> {
+pub fn read_exact(fd: BorrowedFd<'_>, mut bytes: &mut [u8]) -> SysResult<()> {
     while !bytes.is_empty() {
         match retry_on_intr(|| rustix::io::read(fd, &mut *bytes))? {
             0 => return Err(EPIPE),
@@ -95,7 +95,7 @@ pub fn receive_some(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> SysResult<(usiz
 }
 
 /// The same, but fills `bytes`.
-pub(crate) fn receive_bytes(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> SysResult<Vec<OwnedFd>> {
+pub fn receive_bytes(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> SysResult<Vec<OwnedFd>> {
     let (count, fds) = receive_some(socket, bytes)?;
     read_exact(socket, &mut bytes[count..])?;
     Ok(fds)

@@ -8,18 +8,18 @@ mod data;
 pub mod deferred_close;
 pub mod delegation;
 mod first;
-mod inherited_fds;
+pub mod inherited_fds;
 pub mod reply_cache;
 pub mod slots;
 
 pub use data::Prefetch;
 pub use first::{adopt_first, prepare_first};
 
+use crate::backend::process::{Exited, HostProcess};
 use crate::host::{load_bytes, store_bytes};
-use crate::process::{Exited, HostProcess};
-use crate::runtime::spin;
-use crate::stub::layout::{self, Globals, Slot, command, event, state};
-use crate::{Context, Fault, FpState, Stop, runtime};
+use crate::layout::{self, Globals, Slot, command, event, state};
+use crate::runtime::{self, spin};
+use crate::{Context, Fault, FpState, Stop};
 use abi::errno::*;
 use abi::signal::{SigInfo, Signal};
 use approver::{Cookie, ExpectedCalls};
@@ -63,7 +63,11 @@ struct StubState {
 }
 
 impl SeccompStub {
-    fn new_process(slot_handle: SlotHandle, globals: &'static Globals) -> Arc<HostProcess> {
+    fn new_process(
+        stubs: &'static super::Stubs,
+        slot_handle: SlotHandle,
+        globals: &'static Globals,
+    ) -> Arc<HostProcess> {
         let stub = Self {
             slot_handle,
             globals,
@@ -71,15 +75,15 @@ impl SeccompStub {
             expected: Mutex::default(),
             known: Mutex::default(),
         };
-        let process = HostProcess::new(crate::process::Stub::Seccomp(stub));
+        let process = HostProcess::new(stubs, crate::backend::process::Stub::Seccomp(stub));
         Self::of(&process).slot_handle.assign(&process);
         process
     }
 
     fn of(process: &HostProcess) -> &Self {
         match &process.stub {
-            crate::process::Stub::Seccomp(stub) => stub,
-            crate::process::Stub::Ptrace(_) => unreachable!("a sandbox has one back end"),
+            crate::backend::process::Stub::Seccomp(stub) => stub,
+            crate::backend::process::Stub::Ptrace(_) => unreachable!("a sandbox has one back end"),
         }
     }
 
@@ -145,7 +149,7 @@ impl SeccompStub {
     pub fn abandon_clone(&self) {
         let pending_clone = self.pending_clone.lock().take();
         if pending_clone.is_some() {
-            slots::note_untracked_process();
+            self.slot_handle.slot_set.file.note_untracked_process();
         }
     }
 

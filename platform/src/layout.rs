@@ -215,3 +215,14 @@ pub mod command {
     pub const RUN_CALLS_AND_RESUME: u8 = 5;
     pub const YIELD_AND_RESUME: u8 = 6;
 }
+
+/// The end of the addresses that a guest can use.
+pub const GUEST_TOP: u64 = BASE;
+
+/// The vDSO, which is in every address space.
+pub const VDSO: std::ops::Range<u64> = BASE + VDSO_OFFSET as u64..BASE + GLOBALS_OFFSET as u64;
+
+/// Whether guest code at this address is in the host's vDSO, which ours calls. Nothing else lies above the slots.
+pub fn is_in_host_vdso(address: u64) -> bool {
+    address >= SLOTS_END
+}

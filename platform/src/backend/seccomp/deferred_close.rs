@@ -1,7 +1,7 @@
 //! Leave for a stub to close one descriptor with no hand-off. A guest that lies about it only closes its own file.
 
 use super::SeccompStub;
-use crate::process::HostProcess;
+use crate::backend::process::HostProcess;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -25,8 +25,8 @@ impl DeferredClose {
         &SeccompStub::of(&self.process).slot().closable
     }
 
-    pub fn is_held_by(&self, thread: &crate::Thread) -> bool {
-        thread.is(&self.process)
+    pub(crate) fn is_of(&self, process: &Arc<HostProcess>) -> bool {
+        Arc::ptr_eq(&self.process, process)
     }
 
     pub fn is_used(&self) -> bool {

@@ -3,11 +3,12 @@
 //! Out of memory, the host kills every process of an address space, but waits only for the one that it chose before
 //! it may kill again. The memory comes back with the last. Until then nobody is told, since that would take pages.
 
+use super::Stubs;
+use crate::backend::process::HostProcess;
+use crate::backend::{ptrace, seccomp};
 use crate::host::headroom;
 use crate::host::process::{self, Change, Death};
-use crate::process::HostProcess;
 use crate::runtime::Instant;
-use crate::{ptrace, seccomp};
 use std::time::Duration;
 
 /// The others do not follow if it was a person who killed the one.
@@ -15,13 +16,13 @@ const WAIT_FOR_OTHERS: Duration = Duration::from_millis(250);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// For the monitor's thread.
-pub fn child_changed(pid: i32, change: Change) {
+pub fn child_changed(stubs: &Stubs, pid: i32, change: Change) {
     let was_killed = matches!(change, Change::Died(Death::Killed(libc::SIGKILL)));
-    let victim = was_killed.then(|| HostProcess::find(pid)).flatten().filter(|it| !it.was_killed());
+    let victim = was_killed.then(|| stubs.find(pid)).flatten().filter(|it| !it.was_killed());
     let others =
         victim.and_then(|victim| headroom::give_up_during(|| await_deaths(victim.others_in_space())));
-    announce(pid, change);
-    others.into_iter().flatten().for_each(|(pid, change)| announce(pid, change));
+    announce(stubs, pid, change);
+    others.into_iter().flatten().for_each(|(pid, change)| announce(stubs, pid, change));
 }
 
 fn await_deaths(mut living: Vec<i32>) -> Vec<(i32, Change)> {
@@ -38,13 +39,13 @@ fn await_deaths(mut living: Vec<i32>) -> Vec<(i32, Change)> {
     changes
 }
 
-fn announce(pid: i32, change: Change) {
+fn announce(stubs: &Stubs, pid: i32, change: Change) {
     match change {
-        Change::Stopped { signal, event } => ptrace::tracer::stopped(pid, signal, event),
+        Change::Stopped { signal, event } => ptrace::tracer::stopped(stubs, pid, signal, event),
         Change::Died(death) => {
-            if !HostProcess::reaped(pid, death) {
-                seccomp::approver::child_died_early(pid);
-                ptrace::tracer::forget_early(pid);
+            if !HostProcess::reaped(stubs, pid, death) {
+                seccomp::approver::child_died_early(stubs, pid);
+                ptrace::tracer::forget_early(stubs, pid);
             }
         }
     }

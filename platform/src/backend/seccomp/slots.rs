@@ -1,12 +1,12 @@
 //! The slots in the shared file, and which address space has which.
 //!
 //! A slot passes to another address space only when every process that could map it has been reaped. A guest
-//! that lies about a clone can make a *stranger*: a process with its slots, which we cannot name or reap. Once there
+//! that lies about a clone can make an untracked process, which has its slots and which we cannot name or reap. Once there
 //! may be one, a slot moves to pages of the file that were never used, each time that it is freed.
 
+use crate::backend::process::HostProcess;
 use crate::host::SharedMemory;
-use crate::process::HostProcess;
-use crate::stub::layout::*;
+use crate::layout::*;
 use abi::errno::*;
 use parking_lot::{Mutex, RwLock};
 use rustix::process::{Resource, getrlimit};
@@ -15,7 +15,7 @@ use std::collections::BinaryHeap;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, LazyLock, Once, OnceLock, Weak};
+use std::sync::{Arc, LazyLock, Once, Weak};
 
 /// Enough for a shell to run a program.
 const MIN_SLOTS: usize = 4;
@@ -26,19 +26,11 @@ const SHARE_OF_DOORBELLS: usize = 16;
 /// The memory of free slots is given back to the host, but for the lowest few.
 const WARM_SLOTS: usize = 32;
 
-/// Slots by number, the lowest first: those share a cache line with a doorbell's summary.
-static FREE: Mutex<(BinaryHeap<Reverse<Place>>, usize)> = Mutex::new((BinaryHeap::new(), 0));
-static HOLDERS: RwLock<Vec<Weak<HostProcess>>> = RwLock::new(Vec::new());
-
-static FILE: OnceLock<OwnedFd> = OnceLock::new();
 /// The host's limits on files and on addresses apply to the shared file. They are read before the Sentry is sealed.
 static ROOM: LazyLock<usize> = LazyLock::new(|| {
     let limit = |resource| getrlimit(resource).current.unwrap_or(u64::MAX);
     limit(Resource::Fsize).min(limit(Resource::As) / SHARE_OF_ADDRESSES) as usize
 });
-/// How many slots have moved beyond the file's first size.
-static MOVED: Mutex<usize> = Mutex::new(0);
-static MAY_HAVE_STRANGER: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
@@ -64,25 +56,44 @@ pub fn file_size() -> Result<usize, String> {
     }
 }
 
-pub fn keep_file(file: OwnedFd) {
-    FILE.get_or_init(|| file);
+/// The file of doorbells and slots, and which slots are in use.
+pub struct SlotFile {
+    pub file: OwnedFd,
+    pub memory: &'static SharedMemory,
+    /// The free slots, lowest first since those share a cache line with a doorbell's summary; and how many were ever used.
+    free: Mutex<(BinaryHeap<Reverse<Place>>, usize)>,
+    /// By slot number.
+    holders: RwLock<Vec<Weak<HostProcess>>>,
+    /// How many slots have moved beyond the file's first size.
+    moved: Mutex<usize>,
+    may_have_untracked: AtomicBool,
 }
 
-/// To be called before the slots that the stranger would have inherited are freed.
-pub fn note_untracked_process() {
-    MAY_HAVE_STRANGER.store(true, SeqCst);
-}
+impl SlotFile {
+    /// `size` is what `file_size` gave.
+    pub fn new(size: usize) -> SysResult<Self> {
+        let file = crate::host::memfd(c"cloison-slots", size as u64, false)?;
+        let memory = SharedMemory::map(&file, size)?.leak();
+        let (free, holders, moved, may_have_untracked) = Default::default();
+        Ok(Self { file, memory, free, holders, moved, may_have_untracked })
+    }
 
-pub fn wake_holder(number: usize) {
-    let holder = HOLDERS.read().get(number).and_then(Weak::upgrade);
-    if let Some(holder) = holder {
-        holder.wake();
+    /// Call it before the slots that the untracked process would have inherited are freed.
+    pub fn note_untracked_process(&self) {
+        self.may_have_untracked.store(true, SeqCst);
+    }
+
+    pub fn wake_holder(&self, number: usize) {
+        let holder = self.holders.read().get(number).and_then(Weak::upgrade);
+        if let Some(holder) = holder {
+            holder.wake();
+        }
     }
 }
 
 /// The slots that are mapped in one address space.
 pub struct SlotSet {
-    pub memory: &'static SharedMemory,
+    pub file: &'static SlotFile,
     places: Mutex<Places>,
 }
 
@@ -102,8 +113,8 @@ pub struct SlotHandle {
 }
 
 impl SlotSet {
-    pub fn new(memory: &'static SharedMemory) -> Arc<Self> {
-        Arc::new(Self { memory, places: Mutex::default() })
+    pub fn new(file: &'static SlotFile) -> Arc<Self> {
+        Arc::new(Self { file, places: Mutex::default() })
     }
 
     pub fn has_several(&self) -> bool {
@@ -114,17 +125,17 @@ impl SlotSet {
         let mut places = self.places.lock();
         let position = places.vacant.pop().unwrap_or(places.slots.len());
         if position == places.slots.len() {
-            places.slots.push(allocate()?);
+            places.slots.push(allocate(self.file)?);
         }
         let place @ Place { number, .. } = places.slots[position];
         let slot_handle = SlotHandle {
             slot_set: self.clone(),
-            slot: self.memory.view(view_offset(number)),
+            slot: self.file.memory.view(view_offset(number)),
             position,
             place,
         };
         // The last holder's data is not for the next to see.
-        self.memory.write(view_offset(number), &[0; SLOT_SIZE]);
+        self.file.memory.write(view_offset(number), &[0; SLOT_SIZE]);
         slot_handle.slot.number.store(number as u32, Relaxed);
         slot_handle.slot.address.store(slot_handle.address(), Relaxed);
         slot_handle.slot.entry.store(crate::stub::address::entry(), Relaxed);
@@ -137,8 +148,8 @@ fn view_offset(number: usize) -> usize {
     doorbell_count() * PAGE + number * SLOT_SIZE
 }
 
-fn allocate() -> SysResult<Place> {
-    let (free, ever_used) = &mut *FREE.lock();
+fn allocate(file: &SlotFile) -> SysResult<Place> {
+    let (free, ever_used) = &mut *file.free.lock();
     match free.pop() {
         Some(Reverse(place)) => Ok(place),
         None if *ever_used == MAX_SLOTS => Err(EAGAIN),
@@ -157,26 +168,26 @@ fn allocate() -> SysResult<Place> {
 }
 
 impl Place {
-    fn moved(self, memory: &SharedMemory) -> SysResult<Self> {
-        let (file, mut moved) = (FILE.get().ok_or(EBADF)?, MOVED.lock());
+    fn moved(self, slots: &SlotFile) -> SysResult<Self> {
+        let (file, mut moved) = (&slots.file, slots.moved.lock());
         let file_offset = view_offset(slot_count() + *moved) as u64;
         rustix::fs::ftruncate(file, file_offset + SLOT_SIZE as u64)?;
         *moved += 1;
-        memory.redirect(view_offset(self.number), SLOT_SIZE, file, file_offset)?;
+        slots.memory.redirect(view_offset(self.number), SLOT_SIZE, file, file_offset)?;
         Ok(Self { file_offset, ..self })
     }
 }
 
 impl Drop for SlotSet {
     fn drop(&mut self) {
-        let must_move = MAY_HAVE_STRANGER.load(SeqCst);
+        let must_move = self.file.may_have_untracked.load(SeqCst);
         for &place in &self.places.get_mut().slots {
             if must_move || place.number >= WARM_SLOTS {
-                self.memory.discard(view_offset(place.number), SLOT_SIZE);
+                self.file.memory.discard(view_offset(place.number), SLOT_SIZE);
             }
             // One that cannot move is never used again.
-            if let Ok(place) = if must_move { place.moved(self.memory) } else { Ok(place) } {
-                FREE.lock().0.push(Reverse(place));
+            if let Ok(place) = if must_move { place.moved(self.file) } else { Ok(place) } {
+                self.file.free.lock().0.push(Reverse(place));
             }
         }
     }
@@ -194,7 +205,7 @@ impl SlotHandle {
 
     /// Has this slot's rings wake `process`.
     pub fn assign(&self, process: &Arc<HostProcess>) {
-        let mut holders = HOLDERS.write();
+        let mut holders = self.slot_set.file.holders.write();
         if holders.len() <= self.place.number {
             holders.resize(self.place.number + 1, Weak::new());
         }
@@ -213,14 +224,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stranger_does_not_see_the_next_holder_of_its_slot() {
+    fn an_untracked_process_does_not_see_the_next_holder_of_its_slot() {
         let size = file_size().unwrap();
-        let file = crate::host::memfd(c"slots", size as u64, false).unwrap();
-        let [ours, strangers] = [(); 2].map(|()| SharedMemory::map(&file, size).unwrap().leak());
-        keep_file(file);
+        let ours = &*Box::leak(Box::new(SlotFile::new(size).unwrap()));
+        let untracked = SharedMemory::map(&ours.file, size).unwrap().leak();
         let first = SlotSet::new(ours).take_slot().unwrap();
-        let (place, inherited) = (first.place, strangers.view::<Slot>(first.file_offset() as usize));
-        note_untracked_process();
+        let (place, inherited) = (first.place, untracked.view::<Slot>(first.file_offset() as usize));
+        ours.note_untracked_process();
         drop(first);
 
         let next = SlotSet::new(ours).take_slot().unwrap();
@@ -228,7 +238,7 @@ mod tests {
         assert_eq!((next.place.number, inherited.result.load(Relaxed)), (place.number, 0));
         let mut result = [0; 8];
         let offset = next.file_offset() + std::mem::offset_of!(Slot, result) as u64;
-        rustix::io::pread(FILE.get().unwrap(), &mut result, offset).unwrap();
+        rustix::io::pread(&ours.file, &mut result, offset).unwrap();
         assert_eq!(u64::from_ne_bytes(result), 7);
     }
 }

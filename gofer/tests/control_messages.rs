@@ -2,7 +2,7 @@
 
 use abi::errno::*;
 use cloison_gofer::net::protocol::{NAME_SERVER, Opened, Request, channel};
-use cloison_gofer::net::{Broker, Client, Order, Policy, Reach, Resolver, Settings, Site};
+use cloison_gofer::net::{Broker, Client, ControlMessage, Policy, Reach, Resolver, Settings, Site};
 use cloison_gofer::wire;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::os::fd::OwnedFd;
@@ -29,14 +29,14 @@ fn cutting_off_ends_connections_and_refuses_new_ones() {
         supervisor,
     };
     std::thread::spawn(|| Broker::new(settings).unwrap().serve());
-    wire::send(&orders, &Order::Reveal(Vec::new(), Box::default()), &[]).unwrap();
+    wire::send(&orders, &ControlMessage::Reveal(Vec::new(), Box::default()), &[]).unwrap();
     // The gofer answers for the name server itself, so no host socket is made.
     let client = Client::new(link);
     let opening = client.open(Request::Connect(NAME_SERVER)).unwrap();
     await_input(&opening);
     let stream = channel::receive_stream::<Opened>(&opening).unwrap().1.unwrap();
 
-    wire::send(&orders, &Order::CutOff, &[]).unwrap();
+    wire::send(&orders, &ControlMessage::CutOff, &[]).unwrap();
     await_input(&stream);
     assert_eq!(rustix::io::read(&stream, &mut [0]), Ok(0));
     assert_eq!(client.open(Request::Connect(NAME_SERVER)).err(), Some(ENETDOWN));

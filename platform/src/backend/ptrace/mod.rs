@@ -5,10 +5,10 @@
 mod fd_sender;
 pub mod tracer;
 
+use crate::backend::process::{Exited, HostProcess};
 use crate::host::{process, trace};
-use crate::process::{Exited, HostProcess};
-use crate::stub::{address, layout};
-use crate::{Context, Fault, FpState, InjectedCall, Stop, runtime};
+use crate::stub::address;
+use crate::{Context, Fault, FpState, InjectedCall, Stop, layout, runtime};
 use abi::registers::{self, Registers};
 use abi::signal::{SigInfo, Signal};
 use abi::{errno::*, sysno};
@@ -55,9 +55,13 @@ enum Cause {
 }
 
 impl PtraceStub {
-    fn new_process(fd_sender: &'static FdSender, held_file: Option<Weak<OwnedFd>>) -> Arc<HostProcess> {
+    fn new_process(
+        stubs: &'static super::Stubs,
+        fd_sender: &'static FdSender,
+        held_file: Option<Weak<OwnedFd>>,
+    ) -> Arc<HostProcess> {
         let state = Mutex::new(State { held_file, ..State::default() });
-        HostProcess::new(crate::process::Stub::Ptrace(Self { fd_sender, state }))
+        HostProcess::new(stubs, crate::backend::process::Stub::Ptrace(Self { fd_sender, state }))
     }
 
     async fn report(&self, process: &HostProcess) -> Result<Report, Exited> {

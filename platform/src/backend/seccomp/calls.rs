@@ -2,10 +2,10 @@
 
 use super::approver::Cookie;
 use super::slots::SlotSet;
-use super::{PendingClone, SeccompStub, slots};
+use super::{PendingClone, SeccompStub};
+use crate::backend::process::{Exited, HostProcess};
 use crate::host::process;
-use crate::process::{Exited, HostProcess};
-use crate::stub::layout::{self, MAX_INJECTED_CALLS, command, event};
+use crate::layout::{self, MAX_INJECTED_CALLS, command, event};
 use crate::{InjectedCall, stub};
 use abi::{errno::*, sysno};
 use std::sync::Arc;
@@ -79,7 +79,10 @@ impl SeccompStub {
 
     /// For the process that all programs start from.
     pub async fn update_inherited_fds(&self, process: &HostProcess) {
-        let Some((inherited_fds, calls)) = self.expected.lock().inherited_fds.updated() else { return };
+        let Some((inherited_fds, calls)) = self.expected.lock().inherited_fds.updated(&process.stubs.demand)
+        else {
+            return;
+        };
         // If it stops half-way, nobody knows what is on the shelf.
         let inherited_fds = self.execute(process, &calls).await.map(|_| inherited_fds);
         self.expected.lock().inherited_fds = Arc::new(inherited_fds.unwrap_or_default());
@@ -100,13 +103,10 @@ impl SeccompStub {
     pub async fn spawn(&self, process: &HostProcess, share_memory: bool) -> SysResult<Arc<HostProcess>> {
         // In its handler the stub has signals blocked, so none can restart the clone.
         self.ensure_frame(process).await?;
-        let slot_set = if share_memory {
-            self.slot_handle.slot_set.clone()
-        } else {
-            SlotSet::new(self.slot_handle.slot_set.memory)
-        };
-        let child = Self::new_process(slot_set.take_slot()?, self.globals);
-        let (stub, cookie) = (Self::of(&child), Cookie::new()?);
+        let slot_set =
+            if share_memory { self.slot_handle.slot_set.clone() } else { SlotSet::new(&process.stubs.slots) };
+        let child = Self::new_process(process.stubs, slot_set.take_slot()?, self.globals);
+        let (stub, cookie) = (Self::of(&child), Cookie::new(process.stubs)?);
 
         // A forked child's slot replaces the first that it inherits, and it unmaps the rest.
         let inherited = layout::SLOTS + layout::SLOT_SIZE as u64;
@@ -141,7 +141,7 @@ impl SeccompStub {
         let claimed_pid =
             self.execute(process, &[InjectedCall::clone_process(share_memory)]).await.inspect_err(|_| {
                 // That the clone failed is only the guest's word.
-                slots::note_untracked_process();
+                process.stubs.slots.note_untracked_process();
                 child.kill();
             })? as i32;
         if child.pid() == 0 {

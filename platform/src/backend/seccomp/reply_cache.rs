@@ -3,7 +3,7 @@
 //! None of this is authority: a guest that rewrites its answers only lies to itself.
 
 use crate::host::store_bytes;
-use crate::stub::layout::{Globals, MAX_ANSWERS, Slot, SlotReply, pattern};
+use crate::layout::{Globals, MAX_ANSWERS, Slot, SlotReply, pattern};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// What an argument must be for an answer to apply.

@@ -1,23 +1,21 @@
 //! The host process that runs one guest thread: its life, its interrupts, and waiting for it.
 
+use super::Stubs;
+use crate::backend::{ptrace, seccomp};
 use crate::host::process::{self, CpuClock, Death};
+use crate::layout::INTERRUPT_SIGNAL;
 use crate::runtime::{Instant, Timer};
-use crate::stub::layout::INTERRUPT_SIGNAL;
-use crate::{ptrace, seccomp};
-use hashbrown::HashMap;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
 /// A guest can block our interrupts. One that runs on for this long after one is killed.
 const INTERRUPT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The processes that have not been reaped.
-static LIVING: LazyLock<RwLock<HashMap<i32, Arc<HostProcess>>>> = LazyLock::new(RwLock::default);
-
 pub struct HostProcess {
+    pub stubs: &'static Stubs,
     /// 0 before it is known, and once it is reaped.
     pid: AtomicI32,
     /// The same for the processes of one address space.
@@ -67,12 +65,8 @@ pub fn log_kill(reason: std::fmt::Arguments<'_>) {
 }
 
 impl HostProcess {
-    pub fn new(stub: Stub) -> Arc<Self> {
-        Arc::new(Self { pid: 0.into(), space: 0.into(), life: Mutex::default(), stub })
-    }
-
-    pub fn find(pid: i32) -> Option<Arc<Self>> {
-        LIVING.read().get(&pid).cloned()
+    pub fn new(stubs: &'static Stubs, stub: Stub) -> Arc<Self> {
+        Arc::new(Self { stubs, pid: 0.into(), space: 0.into(), life: Mutex::default(), stub })
     }
 
     /// Records which host process this is. False if it has been given up meanwhile.
@@ -80,14 +74,14 @@ impl HostProcess {
         let life = self.life.lock();
         if !life.killed {
             self.pid.store(pid, Relaxed);
-            LIVING.write().insert(pid, self.clone());
+            self.stubs.living.write().insert(pid, self.clone());
         }
         !life.killed
     }
 
     /// False if the process is not one that we knew.
-    pub fn reaped(pid: i32, death: Death) -> bool {
-        let Some(process) = LIVING.write().remove(&pid) else { return false };
+    pub fn reaped(stubs: &Stubs, pid: i32, death: Death) -> bool {
+        let Some(process) = stubs.living.write().remove(&pid) else { return false };
         let mut life = process.life.lock();
         process.pid.store(0, Relaxed);
         life.death = Some(death);
@@ -111,7 +105,7 @@ impl HostProcess {
 
     /// The ids of the processes that share its memory and have not been reaped.
     pub fn others_in_space(&self) -> Vec<i32> {
-        let (space, living) = (self.space.load(Relaxed), LIVING.read());
+        let (space, living) = (self.space.load(Relaxed), self.stubs.living.read());
         let sharers = living.iter().filter(|(_, other)| space != 0 && other.space.load(Relaxed) == space);
         sharers.map(|(pid, _)| *pid).filter(|pid| *pid != self.pid()).collect()
     }

@@ -4,7 +4,7 @@
 //! but what it is ordered to, so it may as well have it from birth.
 
 use crate::InjectedCall;
-use crate::stub::layout::{FILE_FD, MAX_INHERITED_FDS};
+use crate::layout::{FILE_FD, MAX_INHERITED_FDS};
 use parking_lot::Mutex;
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
@@ -24,16 +24,14 @@ pub struct InheritedFds {
 }
 
 #[derive(Default)]
-struct Demand {
+pub struct Demand {
     given: VecDeque<Weak<OwnedFd>>,
     popular: Vec<Weak<OwnedFd>>,
 }
 
-static DEMAND: Mutex<Demand> = Mutex::new(Demand { given: VecDeque::new(), popular: Vec::new() });
-
 /// Counts a file that a stub had to be given.
-pub fn note_given(file: &Arc<OwnedFd>) {
-    let (mut demand, file) = (DEMAND.lock(), Arc::downgrade(file));
+pub fn note_given(demand: &Mutex<Demand>, file: &Arc<OwnedFd>) {
+    let (mut demand, file) = (demand.lock(), Arc::downgrade(file));
     if demand.given.len() == RECENT {
         demand.given.pop_front();
     }
@@ -54,8 +52,8 @@ impl InheritedFds {
     }
 
     /// The shelf with the files that have become popular, and the orders that make it so. `None` if there are none.
-    pub fn updated(&self) -> Option<(Self, Vec<InjectedCall>)> {
-        let popular = Some(std::mem::take(&mut DEMAND.lock().popular)).filter(|files| !files.is_empty())?;
+    pub fn updated(&self, demand: &Mutex<Demand>) -> Option<(Self, Vec<InjectedCall>)> {
+        let popular = Some(std::mem::take(&mut demand.lock().popular)).filter(|files| !files.is_empty())?;
         let (mut inherited_fds, mut calls) = (self.clone(), Vec::new());
         for file in popular.iter().filter_map(Weak::upgrade) {
             let is_small = rustix::fs::fstat(&file).is_ok_and(|status| status.st_size <= MAX_FILE_SIZE);

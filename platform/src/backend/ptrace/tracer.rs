@@ -1,9 +1,10 @@
 //! What the monitor's thread does as the tracer.
 
 use super::{Cause, FdSender, PtraceStub, Report, Running};
+use crate::backend::Stubs;
+use crate::backend::process::{Exited, HostProcess, Stub};
 use crate::host::process::{self, Change};
 use crate::host::trace;
-use crate::process::{self as stubs, Exited, HostProcess};
 use crate::stub::{self, Image};
 use crate::{Backend, runtime};
 use abi::errno::*;
@@ -13,26 +14,24 @@ use std::sync::Arc;
 
 const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
 
-/// Children whose first stop came before their parent's word of them.
-static EARLY: Mutex<Vec<i32>> = Mutex::new(Vec::new());
-
 /// Takes the first stub through its boot script.
 pub fn adopt_first(
+    stubs: &'static Stubs,
     pid: i32,
     image: &Image,
     fd_sender: &'static FdSender,
 ) -> Result<Arc<HostProcess>, String> {
     let next_stop = || match process::wait(pid, true) {
         Some((_, Change::Died(death))) => Err(stub::explain_death(death, Backend::Ptrace)),
-        _ => trace::registers(pid).map_err(crate::unreachable_guest),
+        _ => trace::registers(pid).map_err(crate::options::unreachable_guest),
     };
     next_stop()?;
-    trace::adopt(pid).and_then(|()| trace::resume(pid, false)).map_err(crate::unreachable_guest)?;
+    trace::adopt(pid).and_then(|()| trace::resume(pid, false)).map_err(crate::options::unreachable_guest)?;
     let registers = next_stop()?;
     image.use_host_clocks(registers.r12)?;
-    let first = PtraceStub::new_process(fd_sender, None);
+    let first = PtraceStub::new_process(stubs, fd_sender, None);
     first.identify(pid);
-    stopped(pid, libc::SIGSTOP, 0);
+    stopped(stubs, pid, libc::SIGSTOP, 0);
     Ok(first)
 }
 
@@ -53,10 +52,10 @@ pub async fn ask<T: Send + 'static>(
     process.wait_for(|| answer.lock().take()).await
 }
 
-pub fn stopped(pid: i32, signal: i32, event: i32) {
-    let Some(process) = HostProcess::find(pid) else { return EARLY.lock().push(pid) };
-    let stubs::Stub::Ptrace(stub) = &process.stub else { return };
-    match examine(stub, pid, signal, event) {
+pub fn stopped(stubs: &Stubs, pid: i32, signal: i32, event: i32) {
+    let Some(process) = stubs.find(pid) else { return stubs.stopped_early.lock().push(pid) };
+    let Stub::Ptrace(stub) = &process.stub else { return };
+    match examine(process.stubs, stub, pid, signal, event) {
         Ok(None) => {}
         Ok(report) => {
             stub.state.lock().report = report;
@@ -67,12 +66,18 @@ pub fn stopped(pid: i32, signal: i32, event: i32) {
 }
 
 /// `None` if the stop was of no interest and the tracee is on its way again.
-fn examine(stub: &PtraceStub, pid: i32, signal: i32, event: i32) -> SysResult<Option<Report>> {
+fn examine(
+    stubs: &'static Stubs,
+    stub: &PtraceStub,
+    pid: i32,
+    signal: i32,
+    event: i32,
+) -> SysResult<Option<Report>> {
     let running = stub.state.lock().running;
     let cause = if running == Running::Starting {
         Some(Cause::Born)
     } else if event != 0 {
-        adopt_child(stub, trace::new_child(pid)?);
+        adopt_child(stubs, stub, trace::new_child(pid)?);
         None
     } else if signal == SYSCALL_STOP {
         Some(Cause::Syscall { architecture: trace::syscall_architecture(pid)? })
@@ -87,20 +92,20 @@ fn examine(stub: &PtraceStub, pid: i32, signal: i32, event: i32) -> SysResult<Op
     }
 }
 
-fn adopt_child(parent: &PtraceStub, pid: i32) {
-    let child = PtraceStub::new_process(parent.fd_sender, parent.state.lock().held_file.clone());
+fn adopt_child(stubs: &'static Stubs, parent: &PtraceStub, pid: i32) {
+    let child = PtraceStub::new_process(stubs, parent.fd_sender, parent.state.lock().held_file.clone());
     if process::kill(pid, 0) {
         child.identify(pid);
     } else {
         child.kill();
     }
     parent.state.lock().child = Some(child);
-    if forget_early(pid) {
-        stopped(pid, libc::SIGSTOP, 0);
+    if forget_early(stubs, pid) {
+        stopped(stubs, pid, libc::SIGSTOP, 0);
     }
 }
 
 /// Whether the process had stopped early.
-pub fn forget_early(pid: i32) -> bool {
-    EARLY.lock().extract_if(.., |early| *early == pid).count() > 0
+pub fn forget_early(stubs: &Stubs, pid: i32) -> bool {
+    stubs.stopped_early.lock().extract_if(.., |early| *early == pid).count() > 0
 }

@@ -2,12 +2,12 @@
 
 use super::SeccompStub;
 use super::slots::SlotSet;
-use crate::Backend;
+use crate::backend::process::HostProcess;
 use crate::host::SharedMemory;
 use crate::host::notify::Listener;
 use crate::host::process::{self, Change};
-use crate::process::HostProcess;
-use crate::stub::{self, Image, layout};
+use crate::stub::{self, Image};
+use crate::{Backend, layout};
 use abi::errno::*;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags};
 use rustix::thread::futex;
@@ -15,8 +15,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 /// Sets up slot 0, which the boot script maps.
-pub fn prepare_first(shared: &'static SharedMemory, image: &Image) -> SysResult<Arc<HostProcess>> {
-    Ok(SeccompStub::new_process(SlotSet::new(shared).take_slot()?, image.globals))
+pub fn prepare_first(stubs: &'static crate::backend::Stubs, image: &Image) -> SysResult<Arc<HostProcess>> {
+    Ok(SeccompStub::new_process(stubs, SlotSet::new(&stubs.slots).take_slot()?, image.globals))
 }
 
 /// Waits for the stub to report, and takes the listener that it holds. It must then be ordered to close it.
@@ -39,5 +39,5 @@ pub fn adopt_first(first: &HostProcess, image: &Image, shared: &SharedMemory) ->
         let handle = rustix::process::pidfd_open(Pid::from_raw(pid).ok_or(ESRCH)?, PidfdFlags::empty())?;
         Ok(rustix::process::pidfd_getfd(handle, layout::FILE_FD, PidfdGetfdFlags::empty())?)
     };
-    take_listener().map(Listener::new).map_err(crate::unreachable_guest)
+    take_listener().map(Listener::new).map_err(crate::options::unreachable_guest)
 }

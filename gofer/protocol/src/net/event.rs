@@ -1,7 +1,7 @@
 //! The network's verdicts, for the audit log. As with `log`, a process has one listener, or none.
 
+use super::Refusal;
 use super::protocol::Transport;
-use super::{Refusal, Rule};
 use serde::{Deserialize, Serialize};
 use std::net::SocketAddr;
 use std::sync::OnceLock;
@@ -33,7 +33,7 @@ pub fn listen(listener: impl Fn(Event) + Send + Sync + 'static) {
 }
 
 /// `event` is called only if there is a listener.
-pub(super) fn report(event: impl FnOnce() -> Option<Event>) {
+pub fn report(event: impl FnOnce() -> Option<Event>) {
     if let Some(listener) = LISTENER.get() {
         event().into_iter().for_each(listener);
     }
@@ -41,12 +41,17 @@ pub(super) fn report(event: impl FnOnce() -> Option<Event>) {
 
 impl Event {
     /// With no rule, it was allowed because the network is open.
-    pub(super) fn allowed(act: Act, name: Option<&str>, to: Option<SocketAddr>, rule: Option<&Rule>) -> Self {
+    pub fn allowed(
+        act: Act,
+        name: Option<&str>,
+        to: Option<SocketAddr>,
+        rule: Option<&impl std::fmt::Display>,
+    ) -> Self {
         let rule = rule.map_or("--network open".into(), |rule| format!("--allow-host {rule}"));
         Self { act, name: name.map(String::from), address: to, is_allowed: true, rule }
     }
 
-    pub(super) fn refused(refusal: &Refusal) -> Self {
+    pub fn refused(refusal: &Refusal) -> Self {
         let connect = Act::Connect(None);
         let (act, name, address, rule) = match refusal.clone() {
             Refusal::Lookup(name) => (Act::Lookup, Some(name), None, "no rule has this name".into()),

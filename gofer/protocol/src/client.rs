@@ -1,7 +1,7 @@
 //! The Sentry's end of the connection to the file gofer.
 
 use crate::channel::Channel;
-use crate::protocol::*;
+use crate::files::*;
 use crate::{ExportId, wire};
 use abi::errno::*;
 use parking_lot::{Condvar, Mutex};
@@ -18,7 +18,7 @@ pub struct Client {
     roots: Vec<Found>,
     changes: Option<OwnedFd>,
     /// Readable while the gofer holds changes that it has not yet passed.
-    bell: Option<OwnedFd>,
+    wake_fd: Option<OwnedFd>,
     pool: Mutex<Pool>,
     channel_returned: Condvar,
 }
@@ -52,7 +52,7 @@ impl Client {
             control: Mutex::new(control),
             roots,
             changes: fds.next(),
-            bell: fds.next(),
+            wake_fd: fds.next(),
             pool: Mutex::default(),
             channel_returned: Condvar::new(),
         })
@@ -69,15 +69,15 @@ impl Client {
     }
 
     /// What is readable when there are changes.
-    pub fn bell(&self) -> Option<BorrowedFd<'_>> {
-        self.bell.as_ref().map(AsFd::as_fd).or(self.changes())
+    pub fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
+        self.wake_fd.as_ref().map(AsFd::as_fd).or(self.changes())
     }
 
     /// Whether `fetch_changes` would put anything in `changes`. Never, unless names are hidden.
     pub fn holds_changes(&self) -> bool {
-        let is_rung =
-            |bell| poll(&mut [PollFd::new(bell, PollFlags::IN)], Some(&Timespec::default())) != Ok(0);
-        self.bell.as_ref().is_some_and(is_rung)
+        let is_readable =
+            |wake_fd| poll(&mut [PollFd::new(wake_fd, PollFlags::IN)], Some(&Timespec::default())) != Ok(0);
+        self.wake_fd.as_ref().is_some_and(is_readable)
     }
 
     pub fn fetch_changes(&self, cpu: usize) -> SysResult<()> {

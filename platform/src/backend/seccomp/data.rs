@@ -1,9 +1,9 @@
 //! The bytes that ride in a slot: arguments that the stub copied in, and results for it to copy out.
 
 use super::{SeccompStub, StubState};
+use crate::backend::process::HostProcess;
 use crate::host::{load_bytes, process, store_bytes};
-use crate::process::HostProcess;
-use crate::stub::layout::{DATA_SIZE, Globals, MAX_READAHEAD, Slot};
+use crate::layout::{DATA_SIZE, Globals, MAX_READAHEAD, Slot};
 use abi::registers::Registers;
 use smallvec::SmallVec;
 use std::mem::offset_of;
