@@ -120,3 +120,18 @@ TEST(an_area_cannot_be_split_when_there_are_too_many) {
   CHECK(errno == ENOMEM && made < most && made > most - 1000);
   OK(munmap(room, (most + 1) * 4 * PAGE));
 }
+
+TEST(a_reader_of_the_map_is_not_attached_to_a_segment) {
+  struct shmid_ds status;
+  char maps[32];
+  sprintf(maps, "/proc/%d/maps", getpid());
+  pid_t reader = CHILD(for (;;) text_of(maps));
+  int id = OK(shmget(IPC_PRIVATE, 3 * 4096, 0600));
+  char *segment = OK(shmat(id, 0, 0));
+  OK(shmctl(id, IPC_RMID, 0));
+  for (int round = 0; round < 500; round++) OK(shmctl(id, IPC_STAT, &status)), EQUAL(status.shm_nattch, 1);
+  kill(reader, SIGKILL), reap(reader);
+  // Linux counts the pieces.
+  OK(munmap(segment + 4096, 4096)), OK(shmctl(id, IPC_STAT, &status));
+  EQUAL(status.shm_nattch, 2);
+}

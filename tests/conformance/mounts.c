@@ -95,3 +95,19 @@ TEST(a_whole_tree_is_unmounted_from_its_peers) {
   OK(umount2("first/a", MNT_DETACH));
   CHECK(!strstr(text_of("/proc/self/mounts"), "/peer/a"));
 }
+
+TEST(a_mount_is_busy_while_anything_is_in_it) {
+  set_up();
+  mount_marker("used");
+  int ready[2], file = OK(open("used/marker", O_RDWR));
+  OK(ftruncate(file, 1));
+  void *mapping = OK(mmap(0, 1, PROT_READ, MAP_SHARED, file, 0));
+  close(file);
+  FAILS(umount("used"), EBUSY);
+  munmap(mapping, 1), OK(pipe(ready));
+  pid_t child = CHILD(OK(chdir("used")), OK(write(ready[1], "x", 1)), pause());
+  expect_read(ready[0], "x");
+  FAILS(umount("used"), EBUSY);
+  kill(child, SIGKILL), reap(child);
+  OK(umount("used"));
+}
