@@ -59,7 +59,7 @@ impl Log {
     /// It reads the values of secrets, so every process of the sandbox must have been forked.
     pub fn begin(plan: AuditPlan, first: &ProcessConfig) -> Result<Self> {
         let AuditPlan { path, limit, mut opening, confidential, workspace } = plan;
-        let file = LogFile::open(&path).with_context(|| complaint(&path))?;
+        let file = LogFile::open(&path).with_context(|| write_error(&path))?;
         opening["dropped_bytes"] = Some(file.dropped_bytes).filter(|count| *count > 0).into();
         let mut redactor = Redactor::default();
         confidential.iter().filter_map(std::env::var_os).for_each(|value| redactor.learn(value.as_bytes()));
@@ -87,7 +87,7 @@ impl Log {
     }
 
     fn fail(&mut self, error: anyhow::Error) {
-        self.failure.get_or_insert(error.context(complaint(&self.path)).into());
+        self.failure.get_or_insert(error.context(write_error(&self.path)).into());
     }
 
     /// False if it does not fit.
@@ -232,6 +232,6 @@ fn verdict(is_allowed: bool) -> &'static str {
     if is_allowed { "allowed" } else { "denied" }
 }
 
-fn complaint(path: &Path) -> String {
+fn write_error(path: &Path) -> String {
     format!("cannot write the audit log {}", path.display())
 }

@@ -40,7 +40,7 @@ impl LogFile {
         if streams.any(|stream| (stream.st_dev, stream.st_ino) == (status.dev(), status.ino())) {
             bail!("it is also one of the command's streams");
         }
-        let (length, last_hash) = mend(&file, status.len())?;
+        let (length, last_hash) = repair_tail(&file, status.len())?;
         file.set_permissions(Permissions::from_mode(MODE))?;
         Ok(Self {
             file,
@@ -87,7 +87,7 @@ impl LogFile {
 
 /// Makes the file end with a whole line, and returns its length and that line's hash. A supervisor that is killed
 /// can leave a part of a line, since the host gives up a write between two pages.
-fn mend(mut file: &File, length: u64) -> Result<(u64, String)> {
+fn repair_tail(mut file: &File, length: u64) -> Result<(u64, String)> {
     let opening = format!("{{\"version\":{},", super::VERSION);
     let starts_a_record = |bytes: &[u8]| bytes.iter().zip(opening.as_bytes()).all(|(a, b)| a == b);
     let read = |range: Range<u64>| {

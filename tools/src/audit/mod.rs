@@ -36,11 +36,11 @@ pub fn plan(
         _ => {
             let (directory, time) = (resolved(&given), crate::text::now().replace(':', ""));
             // With the logs of other runs, unless that would take a mount away.
-            let _ = exports.withhold(&directory, label);
+            let _ = exports.hide_path(&directory, label);
             directory.join(format!("{time}-{:.64}.jsonl", name.unwrap_or("cloison")))
         }
     };
-    exports.withhold(&path, label)?;
+    exports.hide_path(&path, label)?;
     exports.report_changes = true;
     let grants = Findings::of(policy)?.grants;
     let opening = json!({

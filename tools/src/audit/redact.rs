@@ -96,7 +96,7 @@ impl Redactor {
             for piece in Self::without(known, argument).split_inclusive(is_gap) {
                 let word = piece.trim_end_matches(is_gap);
                 if !word.is_empty() {
-                    expected = judge(word, expected, &mut shown);
+                    expected = redact_word(word, expected, &mut shown);
                 }
                 shown.push_str(&piece[word.len()..]);
             }
@@ -112,7 +112,7 @@ fn secrets_in<'a>(name: &str, value: &'a str) -> impl Iterator<Item = &'a str> {
 }
 
 /// Adds what may be shown of a word.
-fn judge(word: &str, expected: Expected, shown: &mut String) -> Expected {
+fn redact_word(word: &str, expected: Expected, shown: &mut String) -> Expected {
     let is_scheme = SCHEMES.iter().any(|scheme| word.eq_ignore_ascii_case(scheme));
     let names_secret = |name: &str| is_secret_name(name) || name.eq_ignore_ascii_case("authorization");
     let setting = word.match_indices(['=', ':']).map(|(at, _)| at).take(8).find(|at| {

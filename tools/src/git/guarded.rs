@@ -35,13 +35,13 @@ pub struct Paths(BTreeSet<Vec<u8>>);
 
 /// Why something is held back.
 #[derive(Clone)]
-pub struct Objection {
+pub struct HoldReason {
     /// Of the version that is not the user's. `None` if it could not be read.
     pub path: Option<Vec<u8>>,
     pub commit: Option<ObjectId>,
 }
 
-pub const UNREADABLE: Objection = Objection { path: None, commit: None };
+pub const UNREADABLE: HoldReason = HoldReason { path: None, commit: None };
 
 impl Paths {
     pub fn is_empty(&self) -> bool {
@@ -237,7 +237,7 @@ impl Check {
     }
 
     /// For the value of a ref, with all the commits that it brings.
-    pub fn commits(&mut self, tip: ObjectId) -> Result<(), Objection> {
+    pub fn commits(&mut self, tip: ObjectId) -> Result<(), HoldReason> {
         if self.passed.contains(&tip) {
             return Ok(());
         }
@@ -247,7 +247,7 @@ impl Check {
             (tree, Kind::Tree) => {
                 let versions = self.versions_in(b"", tree).ok_or(UNREADABLE)?;
                 let path = self.first_foreign(versions, &[]);
-                return path.map_or(Ok(()), |path| Err(Objection { path: Some(path), commit: None }));
+                return path.map_or(Ok(()), |path| Err(HoldReason { path: Some(path), commit: None }));
             }
             (commit, _) => commit,
         };
@@ -274,7 +274,7 @@ impl Check {
                 let bases = self.bases(&parents);
                 let path = self.first_foreign(changed, &bases);
                 if own.is_none() || path.is_some() {
-                    return Err(Objection { path, commit: Some(id) });
+                    return Err(HoldReason { path, commit: Some(id) });
                 }
             }
             pending.extend(parents.into_iter().filter(|parent| seen.insert(*parent)));
@@ -301,13 +301,13 @@ impl Check {
         &mut self,
         Entry { path, mode, id, .. }: &Entry,
         head: Option<ObjectId>,
-    ) -> Result<(), Objection> {
+    ) -> Result<(), HoldReason> {
         let id = ObjectId::from_hex(id.as_bytes()).map_err(|_| UNREADABLE)?;
         let versions = match path.ends_with(b"/") {
             true => self.versions_in(path, id).ok_or(UNREADABLE)?,
             false => [(path.clone(), *mode, id)].into(),
         };
         let path = self.first_foreign(versions, head.as_slice());
-        path.map_or(Ok(()), |path| Err(Objection { path: Some(path), commit: None }))
+        path.map_or(Ok(()), |path| Err(HoldReason { path: Some(path), commit: None }))
     }
 }

@@ -1,9 +1,9 @@
 //! Holding back the refs, stashes and staged files by which the host's git would put a guest's hook in place.
 
 use super::HostFiles;
-use super::guarded::{Check, Objection, UNREADABLE};
+use super::guarded::{Check, HoldReason, UNREADABLE};
 use super::kept::{MAX_LINES, describe, word};
-use super::past::Past;
+use super::past::PriorState;
 use super::refs::{Refs, STASH, Store, Target};
 use anyhow::{Context, Result};
 use gix_hash::ObjectId;
@@ -36,7 +36,7 @@ pub struct Hold<'a> {
 }
 
 /// Gives the user back the rights to the directories above a file, which a guest may have taken.
-pub fn open_up(file: &Path, top: &Path) {
+pub fn restore_access(file: &Path, top: &Path) {
     for directory in
         Vec::from_iter(file.ancestors().skip(1).take_while(|it| it.starts_with(top))).iter().rev()
     {
@@ -85,7 +85,7 @@ impl Store {
         let files =
             [self.file_of(name), self.common.join("packed-refs"), self.own.join("reftable/tables.list")];
         for file in &files {
-            open_up(file, &self.common);
+            restore_access(file, &self.common);
             break_lock(file);
         }
         self.set(name, target.clone(), message).or_else(|error| match &target {
@@ -100,12 +100,12 @@ impl Store {
     }
 
     fn replace(&self, file: &Path, contents: &[u8]) -> Result<()> {
-        let mut draft = tempfile::NamedTempFile::new_in(&self.own)?;
-        draft.write_all(contents)?;
-        draft
+        let mut temporary = tempfile::NamedTempFile::new_in(&self.own)?;
+        temporary.write_all(contents)?;
+        temporary
             .as_file()
             .set_permissions(PermissionsExt::from_mode(self.own.metadata()?.permissions().mode() & 0o666))?;
-        draft.persist(file).map(drop).with_context(|| format!("cannot write {}", file.display()))
+        temporary.persist(file).map(drop).with_context(|| format!("cannot write {}", file.display()))
     }
 }
 
@@ -123,7 +123,7 @@ impl Hold<'_> {
     }
 
     /// `remedy` is a command of the shell.
-    pub fn tell(&mut self, what: &str, Objection { path, .. }: &Objection, remedy: Option<String>) {
+    pub fn warn(&mut self, what: &str, HoldReason { path, .. }: &HoldReason, remedy: Option<String>) {
         let why = match path {
             Some(path) => format!(
                 "changes {}, which git runs or obeys",
@@ -138,7 +138,7 @@ impl Hold<'_> {
         }
     }
 
-    fn judge(&mut self, target: &Target) -> Result<(), Objection> {
+    fn check_target(&mut self, target: &Target) -> Result<(), HoldReason> {
         match target {
             Target::Id(id) => self.check.commits(*id),
             // Any other ref is checked by itself.
@@ -149,13 +149,13 @@ impl Hold<'_> {
         }
     }
 
-    /// The nearest commit before `objection`'s, by first parents, that can arrive.
-    fn before(&mut self, mut objection: Objection) -> Option<Target> {
+    /// The nearest commit before `reason`'s, by first parents, that can arrive.
+    fn before(&mut self, mut reason: HoldReason) -> Option<Target> {
         for _ in 0..MAX_LINES {
-            let parent = *self.check.objects.commit(objection.commit?)?.parents.first()?;
+            let parent = *self.check.objects.commit(reason.commit?)?.parents.first()?;
             match self.check.commits(parent) {
                 Ok(()) => return Some(Target::Id(parent)),
-                Err(earlier) => objection = earlier,
+                Err(earlier) => reason = earlier,
             }
         }
         None
@@ -165,17 +165,17 @@ impl Hold<'_> {
         let target = refs.targets.get(name);
         let verdict = match target {
             _ if target.is_some() && target == earlier.first().and_then(Option::as_ref) => Ok(()),
-            Some(target) => self.judge(target),
+            Some(target) => self.check_target(target),
             // Git reads some files that gitoxide does not.
             None if self.store.file_of(name).is_file() && gix_ref::FullName::try_from(name).is_ok() => {
                 Err(UNREADABLE)
             }
             None => Ok(()),
         };
-        let Err(objection) = verdict else { return Ok(()) };
+        let Err(reason) = verdict else { return Ok(()) };
         let is_current = name == refs.current() || name == "HEAD";
-        let harmless = earlier.iter().rev().flatten().find(|it| self.judge(it).is_ok()).cloned();
-        let harmless = harmless.or_else(|| is_current.then(|| self.before(objection.clone()))?);
+        let harmless = earlier.iter().rev().flatten().find(|it| self.check_target(it).is_ok()).cloned();
+        let harmless = harmless.or_else(|| is_current.then(|| self.before(reason.clone()))?);
         let harmless = harmless.or((name == "HEAD").then(|| Target::Symbolic(UNBORN.into())));
         let id = refs.id(name).filter(|id| self.check.objects.has(*id));
         id.iter().try_for_each(|id| self.keep(name, *id))?;
@@ -183,12 +183,12 @@ impl Hold<'_> {
         let git = self.git();
         let remedy = id.map(|id| id.to_hex_with_len(12).to_string()).map(|id| {
             let option = if name == "HEAD" { "--no-deref " } else { "" };
-            let checkout = objection.path.iter().filter(|_| is_current);
+            let checkout = reason.path.iter().filter(|_| is_current);
             let checkout = checkout
                 .map(|path| format!(" && {git} checkout {id} -- {}", word(&[b":/", &path[..]].concat())));
             format!("{git} update-ref {option}{} {id}{}", word(name), String::from_iter(checkout))
         });
-        self.tell(&format!("the sandbox's work on {}", describe(name)), &objection, remedy);
+        self.warn(&format!("the sandbox's work on {}", describe(name)), &reason, remedy);
         Ok(())
     }
 
@@ -203,13 +203,13 @@ impl Hold<'_> {
     fn hold_stashes(&mut self, refs: &Refs) -> Result<()> {
         let mut harmless = Vec::new();
         for stash @ (id, _) in &refs.stashes {
-            let Err(objection) = self.check.commits(*id) else {
+            let Err(reason) = self.check.commits(*id) else {
                 harmless.push(stash);
                 continue;
             };
             self.keep(STASH.as_bytes(), *id)?;
             let remedy = format!("{} stash store -m held {}", self.git(), id.to_hex_with_len(12));
-            self.tell("a stash of the sandbox's", &objection, Some(remedy));
+            self.warn("a stash of the sandbox's", &reason, Some(remedy));
         }
         let log =
             HostFiles.read(&self.store.file_of(&[b"logs/", STASH.as_bytes()].concat())).unwrap_or_default();
@@ -225,7 +225,7 @@ impl Hold<'_> {
         for (id, message) in harmless {
             self.store.set(STASH.into(), Some(Target::Id(*id)), Some(message.as_ref()))?;
         }
-        self.store.sort_out(&values, "the sandbox")
+        self.store.keep_unreachable(&values, "the sandbox")
     }
 
     fn hold_staged(&mut self, old: &[Entry]) -> Result<()> {
@@ -234,9 +234,8 @@ impl Hold<'_> {
         for entry in index.select(|path| self.check.paths.covers(path)) {
             let is_old =
                 old.iter().any(|it| (&it.path, it.mode, &it.id) == (&entry.path, entry.mode, &entry.id));
-            if let Some(Err(objection)) = (!is_old).then(|| self.check.entry(&entry, refs.id(refs.current())))
-            {
-                foreign.push((entry, objection));
+            if let Some(Err(reason)) = (!is_old).then(|| self.check.entry(&entry, refs.id(refs.current()))) {
+                foreign.push((entry, reason));
             }
         }
         if foreign.is_empty() {
@@ -245,21 +244,21 @@ impl Hold<'_> {
         let is_foreign = |path: &[u8]| foreign.iter().any(|(entry, _)| overlaps(&entry.path, path));
         index.replace(is_foreign, old.iter().filter(|it| is_foreign(&it.path)));
         self.store.replace_index(&index.into_bytes(bytes).context("cannot write the index")?)?;
-        for (Entry { path, mode, id, .. }, objection) in foreign {
+        for (Entry { path, mode, id, .. }, reason) in foreign {
             let id = ObjectId::from_hex(id.as_bytes())?;
             // The line about a commit tells of it already.
             if !self.held.iter().any(|commit| self.check.objects.entry_at(*commit, &path) == Some(id)) {
                 self.keep(b"index", id)?;
                 let entry = word(&[format!("{mode:o},{id},").as_bytes(), &path].concat());
                 let remedy = format!("{} update-index --add --cacheinfo {entry}", self.git());
-                self.tell("a file that the sandbox staged", &objection, Some(remedy));
+                self.warn("a file that the sandbox staged", &reason, Some(remedy));
             }
         }
         Ok(())
     }
 
     /// Goes on after an error, and returns the first.
-    fn hold_all(&mut self, past: &Past) -> Result<()> {
+    fn hold_all(&mut self, past: &PriorState) -> Result<()> {
         let refs = self.store.read()?;
         let mut outcomes: Vec<_> =
             past.refs.iter().map(|(name, old)| self.hold_ref(&refs, name.as_ref(), old)).collect();
@@ -273,8 +272,8 @@ impl Hold<'_> {
 }
 
 /// What the refs of a repository held before the command.
-fn tips(main: &Store, pasts: &[(Store, Past)]) -> Result<BTreeSet<ObjectId>> {
-    let (refs, none) = (main.read()?, Past::default());
+fn tips(main: &Store, pasts: &[(Store, PriorState)]) -> Result<BTreeSet<ObjectId>> {
+    let (refs, none) = (main.read()?, PriorState::default());
     let past_of = |own: &Path| pasts.iter().find(|(store, _)| store.own == own).map_or(&none, |it| &it.1);
     let past = past_of(&main.common);
     let is_unchanged =
@@ -295,7 +294,7 @@ fn tips(main: &Store, pasts: &[(Store, Past)]) -> Result<BTreeSet<ObjectId>> {
 }
 
 /// `pasts` are of the git directories in `common`, that one first. `others` is as for `Store::guarded_paths`.
-pub fn hold_back(common: &Path, pasts: &mut [(Store, Past)], others: &BTreeSet<PathBuf>) -> Result<()> {
+pub fn hold_back(common: &Path, pasts: &mut [(Store, PriorState)], others: &BTreeSet<PathBuf>) -> Result<()> {
     let main = Store::new(common, common);
     let paths = main.guarded_paths(others);
     if paths.is_empty() {
@@ -307,7 +306,7 @@ pub fn hold_back(common: &Path, pasts: &mut [(Store, Past)], others: &BTreeSet<P
                 store.read()?.targets.into_keys().filter(|name| store.own == common || name == "HEAD");
             names.for_each(|name| _ = past.refs.entry(name).or_default());
         }
-        past.refs.keys().for_each(|name| open_up(&store.file_of(name), common));
+        past.refs.keys().for_each(|name| restore_access(&store.file_of(name), common));
     }
     let (mut check, tops) = (Check::new(&main, paths, tips(&main, pasts)?)?, main.tops());
     let (mut held, mut lines, mut outcomes) = (BTreeSet::new(), 0, Vec::new());

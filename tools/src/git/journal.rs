@@ -45,10 +45,10 @@ fn open(path: impl AsRef<Path>) -> std::io::Result<File> {
 fn create_named() -> Result<(File, Option<PathBuf>)> {
     let directory = place()?;
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
-    let draft = tempfile::Builder::new().prefix("").rand_bytes(12).tempfile_in(directory)?;
-    rustix::fs::flock(&draft, FlockOperation::LockExclusive)?;
-    let path = draft.path().with_extension(EXTENSION);
-    Ok((draft.persist(&path)?, Some(path)))
+    let temporary = tempfile::Builder::new().prefix("").rand_bytes(12).tempfile_in(directory)?;
+    rustix::fs::flock(&temporary, FlockOperation::LockExclusive)?;
+    let path = temporary.path().with_extension(EXTENSION);
+    Ok((temporary.persist(&path)?, Some(path)))
 }
 
 impl Journal {

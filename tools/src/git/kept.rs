@@ -73,7 +73,7 @@ impl Store {
     }
 
     /// Keeps each value that is lost and tells of it, and lets go of the others.
-    pub fn sort_out(&self, values: &BTreeSet<Value>, culprit: &str) -> Result<()> {
+    pub fn keep_unreachable(&self, values: &BTreeSet<Value>, culprit: &str) -> Result<()> {
         let (refs, objects) = (self.read()?, Objects::open(&[self.common.join("objects")], self.hash)?);
         let git = self.git_command();
         let (directory, mut lost) = (self.common.join("refs").join(KEPT_REFS), 0);

@@ -12,7 +12,7 @@ use gofer::git::layout::{self, STATES};
 use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Default)]
-pub struct Past {
+pub struct PriorState {
     /// The guest made it.
     pub is_new: bool,
     /// The values of each ref that has changed, oldest first and without the present one.
@@ -35,7 +35,7 @@ fn id(text: &[u8]) -> Option<ObjectId> {
     ObjectId::from_hex(text).ok()
 }
 
-impl Past {
+impl PriorState {
     pub fn take(&mut self, change: Change) {
         match change {
             Change::All => {

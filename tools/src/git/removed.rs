@@ -60,7 +60,7 @@ fn store(directory: &Path, name: &std::ffi::OsStr) -> Result<PathBuf> {
 }
 
 /// For the git directory that was at `from`, and is at `to` now.
-pub fn tell_and_store(from: &Path, to: &Path) {
+pub fn store_and_warn(from: &Path, to: &Path) {
     let has_history = to.join("objects").exists();
     let name = from.parent().filter(|_| from.ends_with(".git")).and_then(Path::file_name);
     let name = name.map(|name| Path::new(name).with_added_extension("git").into_os_string());

@@ -1,7 +1,7 @@
 //! After a command: checking what a guest has done to repositories, as its journal tells it.
 
 use super::journal::Journal;
-use super::past::Past;
+use super::past::PriorState;
 use super::refs::Store;
 use super::{hold, packs, removed};
 use anyhow::Result;
@@ -59,7 +59,7 @@ fn stamp(index: &Path) -> Stamp {
 /// `pasts` is by the path of each git directory within `common`.
 fn settle_repository(
     common: &Path,
-    pasts: BTreeMap<PathBuf, Past>,
+    pasts: BTreeMap<PathBuf, PriorState>,
     guarded: &BTreeSet<PathBuf>,
 ) -> Result<()> {
     let store =
@@ -68,13 +68,13 @@ fn settle_repository(
     // One that fails must not stop the others.
     let mut outcomes: Vec<_> = pasts.iter_mut().map(|(store, past)| past.read_tables(store)).collect();
     outcomes.extend(
-        pasts.iter().flat_map(|(store, past)| past.shallow.iter().map(|old| store.mend_shallow(old))),
+        pasts.iter().flat_map(|(store, past)| past.shallow.iter().map(|old| store.repair_shallow(old))),
     );
     outcomes.push(hold::hold_back(common, &mut pasts, guarded));
     outcomes.extend(pasts.iter().filter_map(|(store, past)| Some(store.refresh(past.refreshed?))));
     for (store, past) in pasts.iter().filter(|(_, past)| !past.values.is_empty()) {
         let store = if store.own.exists() { store } else { &Store::new(common, common) };
-        outcomes.push(store.sort_out(&past.values, "the sandbox"));
+        outcomes.push(store.keep_unreachable(&past.values, "the sandbox"));
     }
     outcomes.into_iter().collect()
 }
@@ -90,7 +90,7 @@ impl Repositories {
     }
 
     fn settle(&mut self, records: &mut dyn Iterator<Item = Record>) {
-        let (mut pasts, mut removals) = (BTreeMap::<u64, BTreeMap<PathBuf, Past>>::new(), Vec::new());
+        let (mut pasts, mut removals) = (BTreeMap::<u64, BTreeMap<PathBuf, PriorState>>::new(), Vec::new());
         for record in records {
             match record {
                 Record::Place { repository, inode, path } => {
@@ -122,7 +122,7 @@ impl Repositories {
         removals
             .iter()
             .filter(|[_, to]| to.exists())
-            .for_each(|[from, to]| removed::tell_and_store(from, to));
+            .for_each(|[from, to]| removed::store_and_warn(from, to));
     }
 }
 

@@ -11,7 +11,7 @@ use std::io::Write;
 
 impl Store {
     /// Takes out the commits that came since `old` and whose parents are here, which git would otherwise prune.
-    pub fn mend_shallow(&self, old: &[u8]) -> Result<()> {
+    pub fn repair_shallow(&self, old: &[u8]) -> Result<()> {
         let (path, objects) =
             (self.common.join("shallow"), Objects::open(&[self.common.join("objects")], self.hash)?);
         let (text, known) =
@@ -26,10 +26,10 @@ impl Store {
         if mended.is_empty() && path.exists() {
             std::fs::remove_file(path)?;
         } else if mended != text {
-            let mut draft = tempfile::NamedTempFile::new_in(&self.common)?;
-            draft.write_all(&mended)?;
-            draft.as_file().set_permissions(path.metadata()?.permissions())?;
-            draft.persist(path)?;
+            let mut temporary = tempfile::NamedTempFile::new_in(&self.common)?;
+            temporary.write_all(&mended)?;
+            temporary.as_file().set_permissions(path.metadata()?.permissions())?;
+            temporary.persist(path)?;
         }
         Ok(())
     }

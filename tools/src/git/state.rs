@@ -1,7 +1,7 @@
 //! Holding back an unfinished command, or a file such as `ORIG_HEAD`, from which git would take a guest's hook.
 
-use super::guarded::{Objection, UNREADABLE};
-use super::hold::{Hold, open_up};
+use super::guarded::{HoldReason, UNREADABLE};
+use super::hold::{Hold, restore_access};
 use super::kept::word;
 use super::refs::Refs;
 use super::reftable;
@@ -48,12 +48,12 @@ fn is_ref_name(word: &[u8]) -> bool {
 
 impl Hold<'_> {
     /// The commits that these name, and the first objection to one.
-    fn judge_words<'w>(
+    fn check_words<'w>(
         &mut self,
         refs: &Refs,
         words: impl Iterator<Item = &'w [u8]>,
-    ) -> (Vec<ObjectId>, Option<Objection>) {
-        let (mut ids, mut objection) = (Vec::new(), None);
+    ) -> (Vec<ObjectId>, Option<HoldReason>) {
+        let (mut ids, mut reason) = (Vec::new(), None);
         for word in words {
             let is_known = ["refs/heads/", "refs/rewritten/"]
                 .iter()
@@ -66,13 +66,13 @@ impl Hold<'_> {
                 None if is_ref_name(word) || is_known && word.iter().all(u8::is_ascii_hexdigit) => Ok(()),
                 None => Err(UNREADABLE),
             };
-            objection = objection.or(verdict.err());
+            reason = reason.or(verdict.err());
         }
-        (ids, objection)
+        (ids, reason)
     }
 
     /// For the patches that `git am` has yet to apply.
-    fn judge_patches(&self, directory: &Path) -> Result<(), Objection> {
+    fn check_patches(&self, directory: &Path) -> Result<(), HoldReason> {
         for entry in directory.read_dir().map_err(|_| UNREADABLE)?.flatten() {
             if entry.file_name().as_bytes().iter().all(u8::is_ascii_digit) {
                 let text = contents(&entry.path()).ok_or(UNREADABLE)?.to_ascii_lowercase();
@@ -80,7 +80,7 @@ impl Hold<'_> {
                 let names = text.lines().filter(|line| headers.iter().any(|it| line.starts_with_str(it)));
                 let names = names.collect::<Vec<_>>().join(&b'\n');
                 if let Some(path) = self.check.paths.named_in(&names) {
-                    return Err(Objection { path: Some(path.into()), commit: None });
+                    return Err(HoldReason { path: Some(path.into()), commit: None });
                 }
                 let is_encoded =
                     |line: &[u8]| line.starts_with(b"content-transfer-encoding") && !line.contains_str("bit");
@@ -99,9 +99,9 @@ impl Hold<'_> {
         });
         let words = commits.iter().flatten().flat_map(|text| first_words(text));
         let words = words.chain(lists.iter().flatten().flat_map(|text| todo::revisions(text)));
-        let (ids, objection) = self.judge_words(refs, words);
-        let objection = objection.or((commits.is_none() || lists.is_none()).then_some(UNREADABLE));
-        let Some(objection) = objection.or_else(|| self.judge_patches(directory).err()) else {
+        let (ids, reason) = self.check_words(refs, words);
+        let reason = reason.or((commits.is_none() || lists.is_none()).then_some(UNREADABLE));
+        let Some(reason) = reason.or_else(|| self.check_patches(directory).err()) else {
             return Ok(());
         };
         for id in ids {
@@ -114,9 +114,9 @@ impl Hold<'_> {
         let aside = places.find(|place| place.symlink_metadata().is_err()).unwrap_or_default();
         std::fs::rename(directory, &aside)?;
         let [from, to] = [&*aside, directory].map(|it| word(it.as_os_str().as_bytes()));
-        self.tell(
+        self.warn(
             "the sandbox's unfinished rebase, am or cherry-pick",
-            &objection,
+            &reason,
             Some(format!("mv {from} {to}")),
         );
         Ok(())
@@ -125,14 +125,14 @@ impl Hold<'_> {
     /// `name` is one of `layout::STATES`.
     pub fn hold_state(&mut self, refs: &Refs, name: &str) -> Result<()> {
         let path = self.store.own.join(name);
-        open_up(&path.join("*"), &self.store.common);
+        restore_access(&path.join("*"), &self.store.common);
         if path.is_dir() {
             return self.hold_command(refs, name, &path);
         }
         let is_in_table = self.store.has_reftable() && reftable::STATES.contains(&name);
         let text = if is_in_table { Some(reftable::value(&self.store.own, name)) } else { contents(&path) };
-        let (ids, objection) = self.judge_words(refs, first_words(text.as_deref().unwrap_or_default()));
-        let Some(objection) = objection.or(text.is_none().then_some(UNREADABLE)) else { return Ok(()) };
+        let (ids, reason) = self.check_words(refs, first_words(text.as_deref().unwrap_or_default()));
+        let Some(reason) = reason.or(text.is_none().then_some(UNREADABLE)) else { return Ok(()) };
         let ids: Vec<_> = ids.into_iter().filter(|id| self.check.commits(*id).is_err()).collect();
         let news: Vec<_> = ids.iter().filter(|id| !self.held.contains(*id)).collect();
         news.iter().try_for_each(|id| self.keep(name.as_bytes(), **id))?;
@@ -150,7 +150,7 @@ impl Hold<'_> {
                 ),
                 false => format!("echo {id} >{}", word(path.as_os_str().as_bytes())),
             });
-            self.tell(&format!("the sandbox's {name}"), &objection, remedy);
+            self.warn(&format!("the sandbox's {name}"), &reason, remedy);
         }
         Ok(())
     }

@@ -155,7 +155,7 @@ impl Exports {
     }
 
     /// Hides a host path from the guest, if an export would show it. The path must have no symbolic links.
-    pub fn withhold(&mut self, path: &Path, label: &str) -> anyhow::Result<()> {
+    pub fn hide_path(&mut self, path: &Path, label: &str) -> anyhow::Result<()> {
         let mut sources = self.list.iter().map(|export| &export.source);
         if let Some(source) = sources.clone().find(|source| source.starts_with(path)) {
             anyhow::bail!("cannot share {}: {label}", source.display());

@@ -50,10 +50,10 @@ pub fn prepare(
     }));
     exports.guard_git(findings.surroundings, &findings.linked_hooks);
     if let Ok(place) = removed::place() {
-        exports.withhold(&rules::resolved(&place), "cloison keeps removed repositories there")?;
+        exports.hide_path(&rules::resolved(&place), "cloison keeps removed repositories there")?;
     }
     if let Ok(place) = journal::place() {
-        exports.withhold(&rules::resolved(&place), "cloison keeps its journals there")?;
+        exports.hide_path(&rules::resolved(&place), "cloison keeps its journals there")?;
     }
     let mut files: Vec<_> =
         findings.files.into_iter().map(|(path, text)| (user.home.join(path), text)).collect();

@@ -68,7 +68,7 @@ pub fn plan(
     let mut plan = base_plan(options, policy, &workspace, command)?;
     for root in root.candidates() {
         // A container's state file names hooks that the host runs, so no guest may write one.
-        plan.exports.withhold(&root, "cloison keeps the state of sandboxes there")?;
+        plan.exports.hide_path(&root, "cloison keeps the state of sandboxes there")?;
     }
     plan.audit = audit::plan(policy, name, Some(&workspace), &mut plan.exports)?;
     plan.exports.report_changes |= name.is_some();

@@ -6,7 +6,7 @@
 use super::changes::{Attributes, Change, Changes};
 use super::times::Time;
 use super::tree::{Entry, ancestors, read_xattrs, split};
-use super::{DRAFT_PREFIX, Review};
+use super::{Review, TEMPORARY_PREFIX};
 use abi::file::FileKind;
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{
@@ -57,13 +57,13 @@ fn set_xattrs(file: impl AsFd, wanted: &gofer::Xattrs) -> Result<()> {
 struct Writer<'a> {
     changes: &'a Changes,
     /// What a file is called until it is whole. It is always the same, so the next attempt clears it away.
-    draft: String,
+    temporary: String,
     /// For each file of the layer's that has several names, one under which the host has it.
     linked: BTreeMap<u64, Vec<u8>>,
 }
 
 impl Writer<'_> {
-    fn check_still(&self, Change { path, old, .. }: &Change) -> Result<()> {
+    fn check_untouched(&self, Change { path, old, .. }: &Change) -> Result<()> {
         // Replacing one link of a file changes the others' ctime.
         let state = |entry: &Option<Entry>| {
             entry.map(|it| (it.mode, it.stamp.inode, it.stamp.size, it.stamp.modified))
@@ -74,7 +74,7 @@ impl Writer<'_> {
 
     fn remove(&self, change: &Change) -> Result<()> {
         let (above, name) = split(&change.path);
-        self.check_still(change)?;
+        self.check_untouched(change)?;
         Ok(fs::unlinkat(self.changes.host.directory(above)?, name, AtFlags::empty())?)
     }
 
@@ -101,18 +101,23 @@ impl Writer<'_> {
     }
 
     /// Returns whether the draft could be made another name of a file that the host has.
-    fn link_draft(&self, directory: &OwnedFd, new: &Entry) -> Result<bool> {
+    fn link_temporary(&self, directory: &OwnedFd, new: &Entry) -> Result<bool> {
         let Some((above, name)) = self.linked.get(&new.stamp.inode).map(|path| split(path)) else {
             return Ok(false);
         };
-        match fs::linkat(self.changes.host.directory(above)?, name, directory, &self.draft, AtFlags::empty())
-        {
+        match fs::linkat(
+            self.changes.host.directory(above)?,
+            name,
+            directory,
+            &self.temporary,
+            AtFlags::empty(),
+        ) {
             Err(Errno::XDEV | Errno::PERM | Errno::MLINK) => Ok(false),
             linked => Ok(linked.and(Ok(true))?),
         }
     }
 
-    fn write_draft(
+    fn write_temporary(
         &self,
         directory: &OwnedFd,
         Change { path, old, .. }: &Change,
@@ -120,18 +125,23 @@ impl Writer<'_> {
         time: Time,
     ) -> Result<()> {
         let Changes { host, layer, .. } = self.changes;
-        allowing(&[Errno::NOENT], fs::unlinkat(directory, &self.draft, AtFlags::empty()))?;
-        if self.link_draft(directory, new)? {
+        allowing(&[Errno::NOENT], fs::unlinkat(directory, &self.temporary, AtFlags::empty()))?;
+        if self.link_temporary(directory, new)? {
             return Ok(());
         }
         if new.kind() == FileKind::Symlink {
             let mut target = Vec::new();
             layer.reader(path, new)?.read_to_end(&mut target)?;
-            fs::symlinkat(target, directory, &self.draft)?;
-            return Ok(fs::utimensat(directory, &self.draft, &modified_at(time), AtFlags::SYMLINK_NOFOLLOW)?);
+            fs::symlinkat(target, directory, &self.temporary)?;
+            return Ok(fs::utimensat(
+                directory,
+                &self.temporary,
+                &modified_at(time),
+                AtFlags::SYMLINK_NOFOLLOW,
+            )?);
         }
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = File::from(fs::openat(directory, &self.draft, flags, Mode::RUSR | Mode::WUSR)?);
+        let file = File::from(fs::openat(directory, &self.temporary, flags, Mode::RUSR | Mode::WUSR)?);
         copy_contents(&layer.file(path)?, &file)?;
         set_xattrs(&file, &self.changes.merged_xattrs(path, old.as_ref(), new)?)?;
         if let Some(old) =
@@ -152,13 +162,13 @@ impl Writer<'_> {
     fn write(&mut self, change: &Change, new: &Entry, time: Time) -> Result<()> {
         let (above, name) = split(&change.path);
         let directory = self.changes.host.directory(above)?;
-        let written = self.write_draft(&directory, change, new, time).and_then(|()| {
-            self.check_still(change)?;
-            Ok(fs::renameat_with(&directory, &self.draft, &directory, name, RenameFlags::empty())?)
+        let written = self.write_temporary(&directory, change, new, time).and_then(|()| {
+            self.check_untouched(change)?;
+            Ok(fs::renameat_with(&directory, &self.temporary, &directory, name, RenameFlags::empty())?)
         });
         // A rename onto another name of the same file leaves both.
         if written.is_err() || new.links > 1 {
-            let _ = fs::unlinkat(&directory, &self.draft, AtFlags::empty());
+            let _ = fs::unlinkat(&directory, &self.temporary, AtFlags::empty());
         }
         if written.is_ok() && new.links > 1 {
             self.linked.entry(new.stamp.inode).or_insert_with(|| change.path.clone());
@@ -170,14 +180,14 @@ impl Writer<'_> {
 impl Review {
     /// None of `changes` may be a conflict.
     pub fn apply(&self, changes: &Changes) -> Result<()> {
-        let draft = format!("{DRAFT_PREFIX}{}", self.name);
-        let mut writer = Writer { changes, draft, linked: changes.linked.clone() };
+        let temporary = format!("{TEMPORARY_PREFIX}{}", self.name);
+        let mut writer = Writer { changes, temporary, linked: changes.linked.clone() };
         let mut touched = BTreeSet::new();
         let mut at = |path: &[u8], outcome: Result<()>| {
             touched.insert(split(path).0.to_vec());
             outcome.with_context(|| format!("cannot apply {}", String::from_utf8_lossy(path)))
         };
-        let written = changes.files.iter().chain(&changes.retouched).filter_map(|it| Some((it, it.new?)));
+        let written = changes.files.iter().chain(&changes.metadata_only).filter_map(|it| Some((it, it.new?)));
         let mut written: Vec<_> = written.collect();
         let times = changes.new_times(&written);
         // Those with new times go last and in order, so that a second attempt's times still follow the first's.
@@ -221,7 +231,7 @@ impl Review {
 
     /// After an `apply` of some paths: has the next guest see the host's files there.
     pub fn forget(&self, applied: &Changes) -> Result<()> {
-        let files = applied.files.iter().chain(&applied.retouched).map(|it| &it.path);
+        let files = applied.files.iter().chain(&applied.metadata_only).map(|it| &it.path);
         let directories = applied.new_directories.iter().map(|it| &it.0);
         let paths = files.chain(directories).chain(applied.changed_directories.iter().map(|it| &it.path));
         self.settle(paths.map(|path| &path[..])).context("cannot write to the review")

@@ -5,7 +5,7 @@
 
 use super::Review;
 use super::times::Time;
-use super::tree::{Entry, Tree, ancestors, essence, kind_of};
+use super::tree::{Entry, Tree, ancestors, kind_of, significant_mode};
 use abi::file::FileKind;
 use anyhow::{Context, Result};
 use gofer::Xattrs;
@@ -41,7 +41,7 @@ pub struct Changes {
     /// In the order of their paths, as the other lists are.
     pub files: Vec<Change>,
     /// Files of which only the time or the extended attributes change.
-    pub retouched: Vec<Change>,
+    pub metadata_only: Vec<Change>,
     pub changed_directories: Vec<Attributes>,
     pub(super) directory_times: Vec<(Vec<u8>, Time)>,
     /// By inode number, the layer's files with several names that the host has already, each with such a name.
@@ -69,7 +69,7 @@ impl Review {
             layer: Tree::open(&self.upper())?,
             records: self.records()?.0,
             files: Vec::new(),
-            retouched: Vec::new(),
+            metadata_only: Vec::new(),
             changed_directories: Vec::new(),
             directory_times: Vec::new(),
             linked: BTreeMap::new(),
@@ -89,7 +89,7 @@ impl Review {
             let base = records.get(path).and_then(|record| record.base.as_ref());
             changes.compare(path, base, present.get(path)).with_context(context)?;
         }
-        changes.spare_directories()?;
+        changes.keep_nonempty_directories()?;
         changes.find_obstacles()?;
         Ok(changes)
     }
@@ -161,15 +161,15 @@ impl Changes {
         is_alike: bool,
     ) -> io::Result<()> {
         // What the host has done to it since comes after the guest's touch.
-        let is_still = base.is_some_and(|base| old.is_still(base));
-        if is_still && (old.stamp.modified != new.stamp.modified || self.changes_xattrs(path, &new)?) {
-            self.retouched.push(Change {
+        let is_untouched = base.is_some_and(|base| old.is_untouched_since(base));
+        if is_untouched && (old.stamp.modified != new.stamp.modified || self.changes_xattrs(path, &new)?) {
+            self.metadata_only.push(Change {
                 path: path.into(),
                 old: Some(old),
                 new: Some(new),
                 is_conflict: false,
             });
-        } else if new.links > 1 && (is_still || is_alike) {
+        } else if new.links > 1 && (is_untouched || is_alike) {
             self.linked.insert(new.stamp.inode, path.into());
         }
         Ok(())
@@ -181,7 +181,7 @@ impl Changes {
             (is_directory(base.map(|it| it.mode)), is_directory(new.map(|it| it.mode)));
         let (base_file, new_file) = (base.filter(|it| is_file(it.mode)), new.filter(|it| is_file(it.mode)));
         let is_unchanged = match (base_file, new_file) {
-            (Some(base), Some(new)) => self.layer.is_as_taken(path, new, base)?,
+            (Some(base), Some(new)) => self.layer.matches_base(path, new, base)?,
             _ => was_directory && will_be_directory || base.is_none() && new.is_none(),
         };
         let now = self.host.entry(path)?;
@@ -209,14 +209,16 @@ impl Changes {
         );
         let is_applied = match (&old, new_file) {
             (Some(old), Some(new)) => {
-                (essence(old.mode), old.stamp.size) == (essence(new.mode), new.stamp.size)
+                (significant_mode(old.mode), old.stamp.size) == (significant_mode(new.mode), new.stamp.size)
                     && self.host.digest(path, old)? == self.layer.digest(path, new)?
             }
             (old, new) => new.is_none() && (old.is_none() || base_file.is_none()),
         };
         if !is_applied {
             let is_conflict = match (base_file, &old) {
-                (Some(base), Some(old)) => !old.is_still(base) && !self.host.is_as_taken(path, old, base)?,
+                (Some(base), Some(old)) => {
+                    !old.is_untouched_since(base) && !self.host.matches_base(path, old, base)?
+                }
                 (base, old) => base.is_some() || old.is_some(),
             };
             self.files.push(Change { path: path.into(), old, new: new_file.copied(), is_conflict });
@@ -227,7 +229,7 @@ impl Changes {
     }
 
     /// A removed directory stays if it holds anything that stays.
-    fn spare_directories(&mut self) -> io::Result<()> {
+    fn keep_nonempty_directories(&mut self) -> io::Result<()> {
         let removals = self.files.iter().filter(|change| change.new.is_none());
         let mut going: BTreeSet<_> = removals.map(|change| &change.path[..]).collect();
         for path in self.removed_directories.iter().rev() {
@@ -283,7 +285,7 @@ impl Changes {
         self.files.retain(|it| is_chosen(&it.path) || it.new.is_none() && is_in_the_way(&it.path));
         self.new_directories.retain(|(path, _)| is_chosen(path) || is_in_the_way(path));
         self.removed_directories.retain(|path| is_chosen(path));
-        self.retouched.retain(|it| is_chosen(&it.path));
+        self.metadata_only.retain(|it| is_chosen(&it.path));
         self.changed_directories.retain(|it| is_chosen(&it.path));
         self.directory_times.retain(|(path, _)| is_chosen(path));
         Ok(())

@@ -7,7 +7,7 @@
 //! is cut short leaves a whole review, and the next goes on from there.
 
 use super::tree::{Entry, Tree, ancestors, split};
-use super::{Review, VERSION, describe, write_whole};
+use super::{Review, VERSION, describe, write_atomically};
 use abi::file::FileKind;
 use anyhow::Result;
 use gofer::layer::{Base, Record, Stamp, WORK};
@@ -57,7 +57,7 @@ fn translate(tree: &Tree, bases: &Bases) -> Result<Vec<u8>> {
         let is_unchanged = match bases.get(path).zip(entries.get(path)) {
             Some((base, entry)) if entry.kind() == FileKind::Directory => entry.mode == base.mode,
             Some((base, entry)) if entry.kind() == FileKind::Symlink => {
-                tree.is_as_taken(path, entry, base)?
+                tree.matches_base(path, entry, base)?
             }
             _ => false,
         };
@@ -87,7 +87,7 @@ impl Review {
         let (old_tree, old_journal) = (self.directory.join(OLD_TREE), self.directory.join(OLD_JOURNAL));
         let bases = decode(&fs::read(&old_journal)?);
         if self.description.version != VERSION {
-            write_whole(&self.journal(), &translate(&Tree::open(&old_tree)?, &bases)?)?;
+            write_atomically(&self.journal(), &translate(&Tree::open(&old_tree)?, &bases)?)?;
             self.description.version = VERSION;
             describe(&self.directory, &self.description)?;
         }

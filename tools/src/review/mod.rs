@@ -33,13 +33,13 @@ use tree::Tree;
 const VERSION: u32 = 2;
 const DESCRIPTION: &str = "review.json";
 /// How the name starts that a file has in the workspace until `apply` has written all of it.
-const DRAFT_PREFIX: &str = ".cloison-apply-";
+const TEMPORARY_PREFIX: &str = ".cloison-apply-";
 const LAYER: &str = "layer";
 /// A review within the review, of a git directory that lies outside the workspace.
 const GIT_LAYER: &str = "git";
 const JOURNAL: &str = "records";
 /// A sandbox counts as stopped a moment before its supervisor exits and lets go of the lock.
-const PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub struct Description {
@@ -82,7 +82,7 @@ pub fn store_within<'a>(mut shares: impl Iterator<Item = &'a Path>) -> Option<Pa
 }
 
 /// Lets this process past the modes of its user's own files, as the gofer is: a guest may have made a file unreadable.
-pub fn pass_own_modes() {
+pub fn bypass_own_modes() {
     let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
     if !uid.is_root() {
         // Without it, only such a file fails, and says why.
@@ -104,8 +104,8 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
         create(&directory, workspace, false)
             .with_context(|| format!("cannot make {}", directory.display()))?;
     }
-    if Review::open_as_it_is(name)?.needs_migration() {
-        // That takes `pass_own_modes`, which a supervisor cannot afford. If it fails, `open` says why.
+    if Review::open_unmigrated(name)?.needs_migration() {
+        // That takes `bypass_own_modes`, which a supervisor cannot afford. If it fails, `open` says why.
         let mut diff = std::process::Command::new("/proc/self/exe");
         let _ = diff.args(["diff", "--stat", &name.0]).output();
     }
@@ -119,10 +119,10 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
     review.prepare_for_run().with_context(|| format!("cannot write to the review {}", name.0))?;
     export.layer = Some(LayerPlan { directory: review.layer(), journal: review.journal() });
     // A mount cannot cover what the layer has yet to make.
-    for cover in std::mem::take(&mut export.overmounts) {
+    for overmount in std::mem::take(&mut export.overmounts) {
         exports.rules.0.extend(rules::exactly(
             Effect::Protect,
-            &workspace.join(cover.path),
+            &workspace.join(overmount.path),
             "it is shared by --ro",
         ));
     }
@@ -145,16 +145,16 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
     Ok(review)
 }
 
-fn write_whole(path: &Path, contents: &[u8]) -> Result<()> {
-    let draft = path.with_file_name("draft");
-    let mut file = File::create(&draft)?;
+fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
+    let temporary = path.with_file_name("draft");
+    let mut file = File::create(&temporary)?;
     file.write_all(contents)?;
     file.sync_all()?;
-    Ok(fs::rename(draft, path)?)
+    Ok(fs::rename(temporary, path)?)
 }
 
 fn describe(directory: &Path, description: &Description) -> Result<()> {
-    write_whole(&directory.join(DESCRIPTION), &serde_json::to_vec(description)?)
+    write_atomically(&directory.join(DESCRIPTION), &serde_json::to_vec(description)?)
 }
 
 /// What an applied review is called while it is being removed.
@@ -179,10 +179,10 @@ fn aside(directory: &Path) -> PathBuf {
 }
 
 fn create(directory: &Path, workspace: &Path, is_git_directory: bool) -> Result<()> {
-    let draft = aside(directory).with_added_extension(std::process::id().to_string());
+    let temporary = aside(directory).with_added_extension(std::process::id().to_string());
     let fill = || {
-        let upper = draft.join(LAYER).join(UPPER);
-        for path in [&upper, &draft.join(LAYER).join(WORK)] {
+        let upper = temporary.join(LAYER).join(UPPER);
+        for path in [&upper, &temporary.join(LAYER).join(WORK)] {
             fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         }
         // The upper tree starts as a copy of the workspace's root.
@@ -197,9 +197,9 @@ fn create(directory: &Path, workspace: &Path, is_git_directory: bool) -> Result<
         copy.set_permissions(fs::Permissions::from_mode(root.mode))?;
         copy.set_modified(workspace.metadata()?.modified()?)?;
         Record { base: Some(base), is_removed: false }.encode(b"", &mut journal)?;
-        fs::write(draft.join(JOURNAL), journal)?;
+        fs::write(temporary.join(JOURNAL), journal)?;
         describe(
-            &draft,
+            &temporary,
             &Description {
                 version: VERSION,
                 workspace: workspace.into(),
@@ -207,21 +207,21 @@ fn create(directory: &Path, workspace: &Path, is_git_directory: bool) -> Result<
                 is_git_directory,
             },
         )?;
-        anyhow::Ok(fs::rename(&draft, directory)?)
+        anyhow::Ok(fs::rename(&temporary, directory)?)
     };
-    fill().inspect_err(|_| _ = fs::remove_dir_all(&draft))
+    fill().inspect_err(|_| _ = fs::remove_dir_all(&temporary))
 }
 
 impl Review {
     /// One of an older format is brought to the present one.
     pub fn open(name: &Name) -> Result<Self> {
-        let review = Self::open_as_it_is(name)?;
+        let review = Self::open_unmigrated(name)?;
         if !review.needs_migration() {
             return Ok(review);
         }
         review.lock()?;
         // Another may have done it meanwhile.
-        let mut current = Self::open_as_it_is(name)?;
+        let mut current = Self::open_unmigrated(name)?;
         if current.needs_migration() {
             current
                 .migrate()
@@ -231,7 +231,7 @@ impl Review {
     }
 
     /// Only its description can be relied on.
-    pub fn open_as_it_is(Name(name): &Name) -> Result<Self> {
+    pub fn open_unmigrated(Name(name): &Name) -> Result<Self> {
         Self::open_at(name, store()?.join(name))
     }
 
@@ -271,7 +271,7 @@ impl Review {
         loop {
             match rustix::fs::flock(&self.handle, FlockOperation::NonBlockingLockExclusive) {
                 Err(rustix::io::Errno::WOULDBLOCK) => {
-                    ensure!(started.elapsed() < PATIENCE, "the review {} is in use", self.name);
+                    ensure!(started.elapsed() < LOCK_TIMEOUT, "the review {} is in use", self.name);
                     std::thread::sleep(Duration::from_millis(5));
                 }
                 outcome => return Ok(outcome?),
@@ -315,9 +315,9 @@ impl Review {
     fn prepare_for_run(&self) -> Result<()> {
         fs::create_dir_all(self.layer().join(ORIGINALS))?;
         // A gofer that was killed may have left a copy half made.
-        for draft in fs::read_dir(self.layer().join(WORK))? {
-            let draft = draft?.path();
-            fs::remove_file(&draft).or_else(|_| fs::remove_dir(&draft))?;
+        for temporary in fs::read_dir(self.layer().join(WORK))? {
+            let temporary = temporary?.path();
+            fs::remove_file(&temporary).or_else(|_| fs::remove_dir(&temporary))?;
         }
         File::open(self.directory.join(DESCRIPTION))?.set_modified(SystemTime::now())?;
         self.settle(std::iter::empty())

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 const CONTEXT_LINES: usize = 3;
 /// After this, a longer patch is taken for a shorter one.
-const PATIENCE: Duration = Duration::from_secs(2);
+const DIFF_TIMEOUT: Duration = Duration::from_secs(2);
 /// Both versions of a file are held in memory.
 const MAX_SIZE: u64 = 256 << 20;
 const BASE_85: &[u8; 85] =
@@ -80,8 +80,12 @@ fn write_without_contents(text: &mut Vec<u8>, [old, new]: &[String; 2]) -> Resul
 /// Returns how many lines are added and removed.
 fn write_hunks(text: &mut Vec<u8>, old: &[u8], new: &[u8]) -> Result<(usize, usize)> {
     let [old, new] = [old, new].map(|all| all.split_inclusive(|byte| *byte == b'\n').collect::<Vec<_>>());
-    let steps =
-        similar::capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + PATIENCE));
+    let steps = similar::capture_diff_slices_deadline(
+        Algorithm::Myers,
+        &old,
+        &new,
+        Some(Instant::now() + DIFF_TIMEOUT),
+    );
     let (mut added, mut removed, mut growth) = (0, 0, 0);
     for hunk in similar::group_diff_ops(steps, CONTEXT_LINES) {
         let start =

@@ -1,7 +1,7 @@
 //! Dropping from a layer what is no longer a change, so that the host's file shows again and guests see its later edits.
 
 use super::Review;
-use super::tree::{Tree, essence, split};
+use super::tree::{Tree, significant_mode, split};
 use abi::file::FileKind;
 use anyhow::Result;
 use gofer::layer::{ORIGINALS, Record, name_of_original};
@@ -9,7 +9,7 @@ use rustix::fs::AtFlags;
 use std::io::{self, Write};
 
 /// Whether the layer's entry, or its lack of one, says nothing that the host does not.
-fn is_spent(host: &Tree, layer: &Tree, path: &[u8], Record { base, .. }: &Record) -> io::Result<bool> {
+fn is_redundant(host: &Tree, layer: &Tree, path: &[u8], Record { base, .. }: &Record) -> io::Result<bool> {
     let now = host.entry(path)?;
     let Some(own) = layer.entry(path)? else { return Ok(now.is_none() || base.is_none()) };
     if !own.is_file() {
@@ -19,15 +19,15 @@ fn is_spent(host: &Tree, layer: &Tree, path: &[u8], Record { base, .. }: &Record
         && own.stamp.modified == base.stamp.modified
         // Another name may be a change, which must stay a link to this one.
         && own.links == 1
-        && layer.is_as_taken(path, &own, base)?
+        && layer.matches_base(path, &own, base)?
         && layer.xattrs(path, &own)? == base.xattrs
     {
         return Ok(true);
     }
-    let Some(now) = now.filter(|now| !base.as_ref().is_some_and(|base| now.is_still(base))) else {
+    let Some(now) = now.filter(|now| !base.as_ref().is_some_and(|base| now.is_untouched_since(base))) else {
         return Ok(false);
     };
-    Ok((essence(now.mode), now.stamp.size) == (essence(own.mode), own.stamp.size)
+    Ok((significant_mode(now.mode), now.stamp.size) == (significant_mode(own.mode), own.stamp.size)
         && host.digest(path, &now)? == layer.digest(path, &own)?)
 }
 
@@ -54,7 +54,7 @@ impl Review {
         }
         // What cannot be read or removed stays, and is still no change.
         for (path, record) in
-            records.iter().filter(|(path, it)| is_spent(&host, &layer, path, it).unwrap_or(false))
+            records.iter().filter(|(path, it)| is_redundant(&host, &layer, path, it).unwrap_or(false))
         {
             if record.is_removed {
                 append(path, Record { is_removed: false, ..record.clone() })?;

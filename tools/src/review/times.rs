@@ -74,8 +74,8 @@ fn latest_write(
                 let time = entry.stamp.modified;
                 let is_applied =
                     || layer.entry(&path).is_ok_and(|it| it.is_some_and(|it| it.stamp.modified == time));
-                let is_draft = split(&path).1.starts_with(super::DRAFT_PREFIX.as_bytes());
-                if latest < time && time <= now && !is_draft && !is_applied() {
+                let is_temporary = split(&path).1.starts_with(super::TEMPORARY_PREFIX.as_bytes());
+                if latest < time && time <= now && !is_temporary && !is_applied() {
                     latest = time;
                 }
             } else if split(&path).1 != b".git" && !directories.contains(&path[..]) {

@@ -25,7 +25,7 @@ pub struct Entry {
 }
 
 /// Kind and permissions, without the bits that a layer drops.
-pub fn essence(mode: u32) -> u32 {
+pub fn significant_mode(mode: u32) -> u32 {
     mode & !0o7000
 }
 
@@ -86,7 +86,7 @@ impl Entry {
     }
 
     /// Whether nothing has touched the host's file since the layer took it.
-    pub fn is_still(&self, base: &Base) -> bool {
+    pub fn is_untouched_since(&self, base: &Base) -> bool {
         // Making or removing another of its links changes its ctime.
         let changed = if base.links.max(self.links) > 1 { base.stamp.changed } else { self.stamp.changed };
         self.mode == base.mode && Stamp { changed, ..self.stamp } == base.stamp
@@ -189,8 +189,9 @@ impl Tree {
     }
 
     /// Whether the file has the mode and contents that the layer took.
-    pub fn is_as_taken(&self, path: &[u8], entry: &Entry, base: &Base) -> io::Result<bool> {
-        let is_alike = essence(entry.mode) == essence(base.mode) && entry.stamp.size == base.stamp.size;
+    pub fn matches_base(&self, path: &[u8], entry: &Entry, base: &Base) -> io::Result<bool> {
+        let is_alike = significant_mode(entry.mode) == significant_mode(base.mode)
+            && entry.stamp.size == base.stamp.size;
         Ok(is_alike && base.digest.is_some() && Some(self.digest(path, entry)?) == base.digest)
     }
 

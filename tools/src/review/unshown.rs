@@ -35,7 +35,7 @@ impl Changes {
             }
             directory.xattrs.iter().for_each(|_| add(&directory.path, true, "xattrs", XATTRS));
         }
-        for change in self.files.iter().chain(&self.retouched) {
+        for change in self.files.iter().chain(&self.metadata_only) {
             if let Some(new) = &change.new
                 && self.changes_xattrs(&change.path, new)?
             {
@@ -43,7 +43,7 @@ impl Changes {
             }
         }
         let modified = |entry: Option<super::tree::Entry>| entry.map(|it| it.stamp.modified);
-        for change in self.retouched.iter().filter(|it| modified(it.old) != modified(it.new)) {
+        for change in self.metadata_only.iter().filter(|it| modified(it.old) != modified(it.new)) {
             add(&change.path, false, "time", None);
         }
         all.sort_by_key(|it| it.path);

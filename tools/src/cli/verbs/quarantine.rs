@@ -71,7 +71,7 @@ fn save(name: &str, report: &QuarantineReport, directory: &Path) -> Result<()> {
         write("audit.jsonl", &|file| Ok(std::io::copy(&mut File::open(log.as_os_str())?, file).map(drop)?))?;
     }
     if report.has_review {
-        crate::review::pass_own_modes();
+        crate::review::bypass_own_modes();
         write("changes.patch", &|file| write_diff(DiffArguments::patch_of(name)?, file, false))?;
     }
     Ok(())

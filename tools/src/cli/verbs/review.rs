@@ -6,8 +6,8 @@ use crate::review::changes::{Change, Changes};
 use crate::review::flags::{Flag, Flagger};
 use crate::review::git::Import;
 use crate::review::patch::{Item, quote};
-use crate::review::tree::essence;
-use crate::review::{Review, finish_removal, pass_own_modes};
+use crate::review::tree::significant_mode;
+use crate::review::{Review, bypass_own_modes, finish_removal};
 use crate::text::{escape_json, is_unprintable};
 use abi::file::FileKind;
 use anyhow::{Context, Result, ensure};
@@ -88,7 +88,7 @@ fn warn_of_left_out(changes: &Changes) {
 }
 
 pub fn diff(arguments: DiffArguments) -> Result<u8> {
-    pass_own_modes();
+    bypass_own_modes();
     match write_diff(arguments, std::io::stdout().lock(), std::io::stdout().is_terminal()) {
         Err(error)
             if error.downcast_ref().is_some_and(|it: &std::io::Error| it.kind() == ErrorKind::BrokenPipe) =>
@@ -131,7 +131,7 @@ pub fn write_diff(
         let modes = change.old.zip(change.new).filter(|(old, new)| old.kind() == new.kind());
         let is_open_to_all =
             change.new.is_some_and(|new| new.kind() == FileKind::Regular && new.mode & 0o2 != 0);
-        if modes.map_or(is_open_to_all, |(old, new)| (essence(old.mode) ^ new.mode) & 0o666 != 0) {
+        if modes.map_or(is_open_to_all, |(old, new)| (significant_mode(old.mode) ^ new.mode) & 0o666 != 0) {
             flags.push(Flag { name: "permissions", words: "who may read or write it changes" });
         }
         flags.extend(patch.is_partial.then_some(Flag { name: "large", words: "too large for the patch" }));
@@ -141,7 +141,7 @@ pub fn write_diff(
             (quote("", &change.path), flags.iter().map(|it| it.words).collect::<Vec<_>>().join("; "));
         totals = patch.lines.map_or(totals, |(added, removed)| (totals.0 + added, totals.1 + removed));
         if json {
-            let mode = |mode: Option<u32>| mode.map(|mode| format!("{:o}", essence(mode)));
+            let mode = |mode: Option<u32>| mode.map(|mode| format!("{:o}", significant_mode(mode)));
             records.push(json!({
                 "path": text(&change.path),
                 "status": status(item),
@@ -198,7 +198,7 @@ fn within(workspace: &Path, path: &Path) -> Result<Vec<u8>> {
 }
 
 pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
-    pass_own_modes();
+    bypass_own_modes();
     if finish_removal(&name)? {
         return Ok(0);
     }
@@ -211,8 +211,8 @@ pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
         anyhow::Ok(changes)
     };
     let (mut changes, mut imports) = (chosen_changes()?, review.imports()?);
-    let count_news = |imports: &[Import]| imports.iter().map(Import::count_news).sum::<usize>();
-    let news = count_news(&imports);
+    let count_pending = |imports: &[Import]| imports.iter().map(Import::count_pending).sum::<usize>();
+    let news = count_pending(&imports);
     imports.iter_mut().filter(|_| !paths.is_empty()).for_each(|import| import.narrow(&paths));
     let conflicts: Vec<_> = changes.files.iter().filter(|change| change.is_conflict).collect();
     for conflict in &conflicts {
@@ -230,7 +230,7 @@ pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
         ensure!(!changes.files.iter().any(|change| change.is_conflict), "the workspace has just changed");
     }
     review.apply(&changes)?;
-    if count_news(&imports) < news {
+    if count_pending(&imports) < news {
         log::warn!(
             "commits, branches or stashes stay in the review: `cloison apply {} .git` takes them",
             review.name
@@ -250,8 +250,8 @@ pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
 }
 
 pub fn discard(DiscardArguments { name }: DiscardArguments) -> Result<u8> {
-    pass_own_modes();
-    let review = Review::open_as_it_is(&name)?;
+    bypass_own_modes();
+    let review = Review::open_unmigrated(&name)?;
     review.lock()?;
     review.remove(false).and(Ok(0))
 }

@@ -22,7 +22,7 @@ fn describe(name: &Name) -> Value {
     let warn = |error: anyhow::Error| {
         log::warn!("{}", Failure::from(error.context(format!("the review {}", name.0))))
     };
-    let review = Review::open_as_it_is(name).map_err(warn).ok();
+    let review = Review::open_unmigrated(name).map_err(warn).ok();
     let (is_in_use, time) =
         (review.as_ref().map(Review::is_in_use), review.as_ref().and_then(Review::last_run));
     let count = || anyhow::Ok(Review::open(name)?.changes()?.items()?.len());
@@ -36,7 +36,7 @@ fn describe(name: &Name) -> Value {
 }
 
 pub fn run(Arguments { json }: Arguments) -> Result<u8> {
-    review::pass_own_modes();
+    review::bypass_own_modes();
     let reviews: Vec<_> = review::names()?.iter().map(describe).collect();
     if json {
         return print(escape_json(&format!("{:#}", json!({"version": JSON_VERSION, "reviews": reviews}))));

@@ -63,12 +63,12 @@ impl Import {
             let (directory, name) = (self.changes.host.directory(split(path).0)?, split(path).1);
             let (lock, flags) =
                 ([name, b".lock"].concat(), OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC);
-            let (draft, entry) =
+            let (temporary, entry) =
                 (format!(".cloison-apply-{}", self.review.name), self.changes.host.entry(path)?);
             let mode = entry.or(self.changes.layer.entry(path)?).map_or(0o644, |entry| entry.mode & 0o775);
             let mut file = std::fs::File::from(fs::openat(
                 &directory,
-                &draft,
+                &temporary,
                 flags | OFlags::TRUNC | OFlags::NOFOLLOW,
                 Mode::from_raw_mode(mode),
             )?);
@@ -80,10 +80,10 @@ impl Import {
                             fs::statat(&directory, &lock[..], AtFlags::SYMLINK_NOFOLLOW).is_err(),
                             "git has locked it"
                         );
-                        Ok(fs::renameat(&directory, &draft, &directory, name)?)
+                        Ok(fs::renameat(&directory, &temporary, &directory, name)?)
                     },
                 );
-            finished.inspect_err(|_| _ = fs::unlinkat(&directory, &draft, AtFlags::empty()))
+            finished.inspect_err(|_| _ = fs::unlinkat(&directory, &temporary, AtFlags::empty()))
         };
         replace().with_context(|| format!("cannot write {}", self.host_path(path).display()))
     }
@@ -154,7 +154,7 @@ impl Import {
         for (id, message) in &stashes[if is_rebuilt { 0 } else { staying }..] {
             store.set(STASH.into(), Some(Target::Id(*id)), Some(message.as_ref()))?;
         }
-        store.sort_out(&values, "the review")
+        store.keep_unreachable(&values, "the review")
     }
 
     pub fn apply(&self) -> Result<()> {
@@ -196,7 +196,7 @@ impl Import {
                     (contents(&self.changes.host, &shallow)?, contents(&self.changes.layer, &shallow)?);
                 new.extend(old.iter().filter(|_| change.is_conflict));
                 self.replace(&shallow, &new)?;
-                self.store([own, common]).mend_shallow(&old)?;
+                self.store([own, common]).repair_shallow(&old)?;
             }
             let arrivals = self
                 .changes_below(own)
@@ -227,7 +227,7 @@ impl Import {
             }
         }
         for path in self.removed_repositories() {
-            removed::tell_and_store(&self.host_path(path), &self.host_path(path));
+            removed::store_and_warn(&self.host_path(path), &self.host_path(path));
         }
         Ok(())
     }

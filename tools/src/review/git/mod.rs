@@ -185,7 +185,7 @@ impl Import {
     }
 
     /// How many repositories are new or removed, or have refs or stashes that wait.
-    pub fn count_news(&self) -> usize {
+    pub fn count_pending(&self) -> usize {
         self.repositories.iter().filter(|it| it.is_new || !it.merge.is_empty()).count()
             + self.removed_repositories().count()
     }
