@@ -1,4 +1,4 @@
-//! A record as a line. It ends in the SHA-256 of the previous line's hash and of all that comes before its own.
+//! The hash chain. Each line ends in a SHA-256 over the previous line's hash and the line's own text before that.
 
 use crate::text::sha256;
 use serde_json::Value;
@@ -6,12 +6,12 @@ use serde_json::Value;
 const BEFORE_HASH: &str = ",\"hash\":\"";
 const AFTER_HASH: &str = "\"}\n";
 const HASH_LENGTH: usize = 64;
-/// Several times the longest that is written.
+/// The longest line that is read, which is several times the longest that is written.
 pub const MAX_LINE: u64 = 16 << 20;
 /// How much of a line's end `split` needs.
 pub const SEAL_LENGTH: usize = BEFORE_HASH.len() + HASH_LENGTH + AFTER_HASH.len();
 
-/// The line of an object, and its hash.
+/// Formats a record as a line that follows the hash `previous`. Also returns the line's hash.
 pub fn seal(previous: &str, record: &Value) -> (String, String) {
     let mut body = crate::text::escape_json(&record.to_string());
     body.pop();

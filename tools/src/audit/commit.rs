@@ -7,7 +7,8 @@ use std::path::Path;
 /// `None` outside a repository, before the first commit, and where references are in a reftable.
 pub fn checked_out(workspace: &Path) -> Option<String> {
     let top = workspace.ancestors().find(|above| above.join(".git").exists())?;
-    // The repository's settings say how long an id is. They hold credentials, and the Sentry will be a copy of this process.
+    // The repository's settings give the hash algorithm. They may hold credentials, and the Sentry will be a fork of
+    // this process, so a child reads them.
     let read = || {
         let survey = Survey::new(&HostFiles, None);
         let own = survey.git_directory(top)?;

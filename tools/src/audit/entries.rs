@@ -16,7 +16,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-/// Of the size limit and of the disk, this much is kept for the records that end a run.
+/// This many bytes, both under the size limit and on the disk, are reserved for the records that end a run.
 const RESERVE: u64 = 4096;
 /// The most that a record has of a command line, and of any other text.
 const MAX_TEXT: usize = 32 << 10;
@@ -25,7 +25,7 @@ const ENV_FILES: [&str; 7] =
     [".env", ".env.local", ".env.development", ".env.production", ".env.test", ".envrc", ".npmrc"];
 const MAX_ENV_FILE: u64 = 64 << 10;
 
-/// Who vouches for a record.
+/// The process that a record comes from. The Sentry's records are untrusted.
 #[derive(Clone, Copy, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Source {
@@ -51,19 +51,20 @@ pub struct Log {
     limit: u64,
     redactor: Redactor,
     limits_hit: Vec<&'static str>,
-    /// Why the run must stop. Nothing but its end is recorded after it.
+    /// Why a record could not be written. The run must then stop, and only its end is recorded.
     failure: Option<Failure>,
 }
 
 impl Log {
-    /// It reads the values of secrets, so every process of the sandbox must have been forked.
+    /// Opens the log and records the start. It reads the values of secrets, so every process of the sandbox must have
+    /// been forked already.
     pub fn begin(plan: AuditPlan, first: &ProcessConfig) -> Result<Self> {
         let AuditPlan { path, limit, mut opening, confidential, workspace } = plan;
         let file = LogFile::open(&path).with_context(|| write_error(&path))?;
         opening["dropped_bytes"] = Some(file.dropped_bytes).filter(|count| *count > 0).into();
         let mut redactor = Redactor::default();
         confidential.iter().filter_map(std::env::var_os).for_each(|value| redactor.learn(value.as_bytes()));
-        // The caller's shell may have put one of its own on the command line.
+        // The caller's shell may have expanded any of its variables into the command line.
         let entry = |(name, value): (OsString, OsString)| [name.as_bytes(), b"=", value.as_bytes()].concat();
         redactor.learn_environment(&std::env::vars_os().map(entry).collect::<Vec<_>>());
         workspace.iter().flat_map(|top| env_files(top)).for_each(|text| redactor.learn_file(&text));
@@ -90,7 +91,7 @@ impl Log {
         self.failure.get_or_insert(error.context(write_error(&self.path)).into());
     }
 
-    /// False if it does not fit.
+    /// Writes a record. Returns false if it would pass the size limit.
     fn write(&mut self, event: &str, source: Source, fields: Value, spare: u64) -> bool {
         let Some(file) = &mut self.file else { return true };
         let time = crate::text::now();
@@ -137,7 +138,7 @@ impl Log {
         self.describe_arguments(config.arguments.iter().map(Vec::as_slice), record);
     }
 
-    /// A process that `cloison exec` asks for.
+    /// Records a process that a client starts.
     pub fn enter(&mut self, config: &ProcessConfig) {
         let mut record = json!({"uid": config.uid});
         self.describe_process(config, &mut record);
@@ -187,7 +188,7 @@ impl Log {
         self.add(event, source, record);
     }
 
-    /// Each is recorded once. `key` is the policy's.
+    /// Records that a limit was reached, once for each limit. `key` is the limit's policy key.
     pub fn limit(&mut self, key: &'static str, source: Source) {
         if !self.limits_hit.contains(&key) {
             self.limits_hit.push(key);
@@ -202,7 +203,7 @@ impl Log {
         }
         let (reason, status) =
             if self.failure.is_some() { (Ending::Failed, Some(OWN_FAILURE)) } else { (reason, status) };
-        // That the run is over is a fact, but a program's status is the Sentry's word.
+        // The supervisor knows that the run has ended, but a program's exit status comes from the Sentry.
         let source = if matches!(reason, Ending::Exited) { Source::Sentry } else { Source::Supervisor };
         self.write("exit", source, json!({"reason": reason, "status": status}), 0);
         if let Some(Err(error)) = self.file.take().map(LogFile::close) {
@@ -217,7 +218,7 @@ impl Drop for Log {
     }
 }
 
-/// The contents of those that are regular files.
+/// The contents of those of `ENV_FILES` that are regular files in the workspace.
 fn env_files(workspace: &Path) -> impl Iterator<Item = Vec<u8>> {
     ENV_FILES.iter().map(|name| workspace.join(name)).filter_map(|path| {
         path.symlink_metadata().ok().filter(|it| it.is_file())?;

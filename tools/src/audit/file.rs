@@ -18,10 +18,10 @@ const MODE: u32 = 0o600;
 pub struct LogFile {
     file: File,
     length: u64,
-    /// The disk has space for it up to here.
+    /// Disk space has been allocated up to this offset.
     reserved: u64,
     last_hash: String,
-    /// The size of the part of a line that it ended in, which is gone.
+    /// The length of the incomplete last line that was cut off when the log was opened.
     pub dropped_bytes: u64,
 }
 
@@ -51,8 +51,8 @@ impl LogFile {
         })
     }
 
-    /// False, with nothing written, if the file would grow past `limit`. It fails unless `spare` more bytes could be
-    /// written afterwards, and keeps the disk's space for them.
+    /// Appends a record. Returns false, with nothing written, if the file would have less than `spare` bytes left under
+    /// `limit`. It also allocates disk space for those bytes.
     pub fn append(&mut self, record: &Value, limit: u64, spare: u64) -> Result<bool> {
         let (line, hash) = chain::seal(&self.last_hash, record);
         let length = self.length + line.len() as u64;
@@ -79,7 +79,7 @@ impl LogFile {
     }
 
     pub fn close(self) -> Result<()> {
-        // It gives back the space that was kept.
+        // Truncating frees the space that was allocated in advance.
         let _ = self.file.set_len(self.length);
         Ok(self.file.sync_data()?)
     }

@@ -1,16 +1,16 @@
-//! Telling a generated key from words, by its looks alone.
+//! Heuristics that tell a generated key from ordinary words.
 
 const MIN_LENGTH: usize = 20;
 const MIN_HEX_LENGTH: usize = 32;
-/// The ids of git have these lengths, and keep as many digits as git shows.
+/// The lengths of git's object ids. Such a word keeps as many leading digits as git shows.
 const ID_LENGTHS: [usize; 2] = [40, 64];
 const SHORT_ID: usize = 7;
 
-/// Whether it goes from one of capitals, small letters and digits to another more often than names do.
+/// Whether the text switches between capitals, small letters and digits more often than names do.
 fn is_random(text: &str, percent: usize) -> bool {
     let class = |byte: u8| (byte.is_ascii_uppercase(), byte.is_ascii_digit());
     let pairs = text.as_bytes().windows(2).filter(|pair| pair.iter().all(u8::is_ascii_alphanumeric));
-    // A capital starts many a word.
+    // A capital before a small letter is usually just the start of a word.
     let is_change = |pair: &&[u8]| {
         class(pair[0]) != class(pair[1]) && !(pair[0].is_ascii_uppercase() && pair[1].is_ascii_lowercase())
     };
@@ -32,7 +32,7 @@ fn map_runs(text: &str, others: &str, change: impl Fn(&str) -> String) -> String
     text.split_inclusive(is_gap).map(change).collect()
 }
 
-/// With `mark` in place of each.
+/// Replaces each word that looks like a key with `mark`.
 pub fn without_keys(text: &str, mark: &str) -> String {
     let word = |word: &str| match word.len() {
         length if is_hex(word) && ID_LENGTHS.contains(&length) => format!("{}{mark}", &word[..SHORT_ID]),

@@ -35,7 +35,7 @@ pub fn plan(
         }
         _ => {
             let (directory, time) = (resolved(&given), crate::text::now().replace(':', ""));
-            // With the logs of other runs, unless that would take a mount away.
+            // Hide the whole directory, with the logs of other runs, unless a share lies in it.
             let _ = exports.hide_path(&directory, label);
             directory.join(format!("{time}-{:.64}.jsonl", name.unwrap_or("cloison")))
         }

@@ -5,7 +5,7 @@ use crate::policy::secrets::{has_secret_prefix, is_secret_name, looks_secret};
 use std::collections::BTreeSet;
 
 const MARK: &str = "[redacted]";
-/// A shorter value would be found all over.
+/// A shorter value would match too much unrelated text.
 const MIN_LENGTH: usize = 6;
 const MAX_VALUES: usize = 1024;
 /// Words of HTTP that come before a credential.
@@ -13,13 +13,14 @@ const SCHEMES: [&str; 3] = ["bearer", "basic", "token"];
 
 #[derive(Default)]
 pub struct Redactor {
-    /// In lower case, as a name that is looked up would be.
+    /// The known secrets, in lower case, so that they also match within a DNS name.
     values: BTreeSet<String>,
-    /// The same from files, which a guest may have written. They must not blank what a gofer reports.
+    /// Secrets from files in the workspace. They are redacted only in arguments, since a guest could write such a file
+    /// to blank a gofer's reports.
     in_arguments: BTreeSet<String>,
 }
 
-/// What the words so far make of the next.
+/// What the previous words say the next one is.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Expected {
     #[default]
@@ -111,7 +112,7 @@ fn secrets_in<'a>(name: &str, value: &'a str) -> impl Iterator<Item = &'a str> {
     looks_secret(name, value).then_some(value).into_iter().chain(password())
 }
 
-/// Adds what may be shown of a word.
+/// Appends a word to `shown` with any secret redacted, and returns what the next word is expected to be.
 fn redact_word(word: &str, expected: Expected, shown: &mut String) -> Expected {
     let is_scheme = SCHEMES.iter().any(|scheme| word.eq_ignore_ascii_case(scheme));
     let names_secret = |name: &str| is_secret_name(name) || name.eq_ignore_ascii_case("authorization");

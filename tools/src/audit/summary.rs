@@ -137,7 +137,7 @@ impl Summary {
         Ok(summary)
     }
 
-    /// The hash of a line without its ending, if it follows from the last.
+    /// The hash of a line, given without its line feed, if it continues the chain.
     fn link(&self, line: &[u8]) -> Option<String> {
         let line = [line, b"\n"].concat();
         let (body, claimed) = chain::split(&line)?;
@@ -159,7 +159,7 @@ impl Summary {
         true
     }
 
-    /// They may quote a guest.
+    /// The lines to print. They may quote a guest, so escape them.
     pub fn lines(&self, is_whole: bool) -> Vec<String> {
         let mut lines = Vec::new();
         self.runs.iter().for_each(|run| run.describe(is_whole, &mut lines));

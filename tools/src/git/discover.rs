@@ -17,21 +17,21 @@ use std::path::{Path, PathBuf};
 const GITS_FILES: [&str; 6] =
     [".git", ".gitignore", ".gitattributes", ".gitmodules", ".mailmap", ".lfsconfig"];
 
-/// The repository that git finds from the workspace. No path has a link.
+/// The repository that git finds from the workspace. Its paths are canonical.
 #[derive(Clone)]
 pub struct Repository {
     pub top: PathBuf,
     pub own: PathBuf,
-    /// It holds `own`.
+    /// Git's common directory, which is `own` or contains it.
     pub common: PathBuf,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Findings {
     pub surroundings: Surroundings,
-    /// Hooks that have other names, which cannot be found from here.
+    /// Hooks that have other hard links, which only the gofer can find.
     pub linked_hooks: Vec<OsString>,
-    /// For the guest's home directory.
+    /// Git's configuration files for the guest, by their paths in its home directory.
     pub files: Vec<(OsString, Vec<u8>)>,
     /// A tracked file or directory that is hidden.
     pub hidden: Option<OsString>,
@@ -39,19 +39,20 @@ pub struct Findings {
     pub neighbours: Vec<(OsString, bool)>,
 }
 
-/// A guest that gets the user's settings.
+/// What the survey must know of a sandbox that gets the user's git settings.
 #[derive(Clone, Copy)]
 pub struct Guest<'a> {
     pub workspace: &'a Path,
-    /// That of the workspace.
+    /// The workspace's repository.
     pub repository: Option<&'a Repository>,
     pub rules: &'a PathRules,
-    /// Whether something else has, or lies at, a path of the sandbox.
+    /// Whether a mount of the sandbox covers a path, or lies below it.
     pub is_taken: &'a dyn Fn(&Path) -> bool,
 }
 
 impl Repository {
-    /// `None` unless it is the caller's to share with this workspace. A `.git` may have come from anywhere.
+    /// Finds the workspace's repository. `None` unless the caller owns it and it really belongs to this workspace,
+    /// since a `.git` file may point anywhere.
     pub fn of(workspace: &Path) -> Option<Self> {
         let top = workspace.ancestors().find(|above| above.join(".git").symlink_metadata().is_ok())?;
         let (survey, dot_git) = (Survey::new(&HostFiles, None), top.join(".git"));
@@ -86,7 +87,8 @@ impl Repository {
     }
 }
 
-/// Those below it, nearest first, and only so many: the start must not take longer in a larger workspace.
+/// The directories below `top`, breadth first. Their number is bounded, so that a larger workspace does not start more
+/// slowly.
 fn nearest_directories(top: &Path) -> Vec<PathBuf> {
     const MAX_ENTRIES: usize = 128;
     let (mut found, mut budget, mut next) = (vec![top.to_owned()], MAX_ENTRIES, 0);
@@ -110,7 +112,7 @@ fn survey(shares: &[&Path]) -> Result<Findings, Unreadable> {
     }
     let mut hook_directories = Vec::new();
     for share in shares {
-        // A guest can make it a repository.
+        // A guest could turn the share into a repository, so survey it as one.
         survey.worktree(share, None, &settings)?;
     }
     for top in shares.iter().flat_map(|share| share.ancestors()).collect::<BTreeSet<_>>() {
@@ -120,7 +122,8 @@ fn survey(shares: &[&Path]) -> Result<Findings, Unreadable> {
         }
     }
     let mut guarded = survey.found;
-    // The gofer finds these only once a guest enters them, which is too late for what they use outside themselves.
+    // The gofer finds a nested repository only when a guest enters it, which is too late to guard the files that it
+    // uses outside its own tree.
     for top in
         shares.iter().flat_map(|share| nearest_directories(share)).filter(|it| it.join(".git").exists())
     {
@@ -151,13 +154,14 @@ fn survey(shares: &[&Path]) -> Result<Findings, Unreadable> {
     Ok(Findings { surroundings, linked_hooks, ..Findings::default() })
 }
 
-/// What the user's settings and the repositories nearby have git run in these worktrees, as `Store::tops` gives them.
+/// The paths in these worktrees that git runs or obeys, because of the user's settings or of a repository nearby.
+/// `tops` is as `Store::tops` returns it.
 pub fn guarded_in(tops: &[[PathBuf; 2]]) -> BTreeSet<PathBuf> {
     let found = survey(&Vec::from_iter(tops.iter().map(|[_, top]| &**top))).unwrap_or_default();
     found.surroundings.guarded.into_iter().map(|(path, _)| path.into()).collect()
 }
 
-/// Fills in what the commit that is checked out says.
+/// Fills in `hidden` and `neighbours` from the commit that is checked out.
 fn look_at_head(findings: &mut Findings, guest: &Guest, repository: &Repository) {
     let (rules, is_below) = (guest.rules, repository.top != guest.workspace);
     let may_hide = rules.may_hide(&rules.locate(&repository.top, FileKind::Directory));
@@ -168,7 +172,7 @@ fn look_at_head(findings: &mut Findings, guest: &Guest, repository: &Repository)
     };
     findings.hidden = may_hide.then(|| tracked.first_hidden(rules)).flatten().map(Into::into);
     findings.surroundings.has_told_of_hidden = findings.hidden.is_some();
-    // In a sparse checkout git would take them for the files themselves.
+    // In a sparse checkout, git would take the placeholder links for the tracked files themselves.
     if !repository.own.join("info/sparse-checkout").exists() {
         // Git reads its own files, and complains of a link in their place.
         let is_gits =
@@ -179,13 +183,13 @@ fn look_at_head(findings: &mut Findings, guest: &Guest, repository: &Repository)
     }
 }
 
-/// `shares` are those to be guarded, without links.
+/// Surveys the shares in which git is to be guarded. Their paths must be canonical.
 pub fn findings(shares: &[&Path], guest: Option<Guest>) -> Result<Findings> {
     if !shares.is_empty() {
-        // A new guest would have the unchecked commits of an earlier one taken for the user's.
+        // Check an earlier guest's commits first, or this run would take them for the user's.
         journal::finish_abandoned();
     }
-    // Settings hold credentials, and the Sentry will be a copy of this process.
+    // Git's settings may hold credentials, and the Sentry will be a fork of this process, so a child reads them.
     let outcome = crate::jail::process::run_in_child(|| {
         let mut findings = if shares.is_empty() {
             Findings::default()

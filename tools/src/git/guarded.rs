@@ -16,13 +16,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-/// Of one ref.
+/// The most new commits that are checked for one ref.
 const MAX_NEW_COMMITS: usize = 2_000_000;
-/// So many commits are checked before it pays to ask whether the user has them.
+/// After this many commits, it pays to check whether the user's history has the next one already.
 const FEW_COMMITS: usize = 64;
 /// How far back a version is looked for.
 const MAX_ANCESTORS: usize = 10_000;
-/// The bytes of the guarded paths of one commit.
+/// The most bytes of guarded paths in one commit.
 const MAX_PATH_BYTES: usize = 1 << 20;
 const MAX_CACHED_COMMITS: usize = 16;
 
@@ -30,13 +30,13 @@ const MAX_CACHED_COMMITS: usize = 16;
 type Version = (Vec<u8>, u32, ObjectId);
 type Versions = BTreeSet<Version>;
 
-/// Paths from the top of a worktree.
+/// The guarded paths, relative to the top of a worktree.
 pub struct Paths(BTreeSet<Vec<u8>>);
 
-/// Why something is held back.
+/// Why a ref, a stash or a staged file is held back.
 #[derive(Clone)]
 pub struct HoldReason {
-    /// Of the version that is not the user's. `None` if it could not be read.
+    /// The path of the version that is not the user's. `None` if the objects could not be read.
     pub path: Option<Vec<u8>>,
     pub commit: Option<ObjectId>,
 }
@@ -48,12 +48,12 @@ impl Paths {
         self.0.is_empty()
     }
 
-    /// Whether it is one of them, lies in one, or is on the way to one.
+    /// Whether `path` is a guarded path, is below one, or is a directory above one.
     pub fn covers(&self, path: &[u8]) -> bool {
         self.0.iter().any(|guarded| overlaps(guarded, path))
     }
 
-    /// The first of which the text has the last name.
+    /// The first guarded path whose last component appears in `text`, in any case.
     pub fn named_in(&self, text: &[u8]) -> Option<&[u8]> {
         let text = text.to_ascii_lowercase();
         let is_named = |path: &&Vec<u8>| {
@@ -87,12 +87,13 @@ impl Store {
         main.map(|top| [self.common.clone(), top]).into_iter().chain(linked).collect()
     }
 
-    /// Those of all its worktrees. `others` are host paths that other repositories have git run or obey.
+    /// The guarded paths of all of the repository's worktrees. `others` are host paths that git runs or obeys for other
+    /// repositories.
     pub fn guarded_paths(&self, others: &BTreeSet<PathBuf>) -> Paths {
         let (home, settings, mut paths) = (std::env::home_dir(), user::settings(), BTreeSet::new());
         for [own, top] in self.tops() {
             let mut survey = Survey::new(&HostFiles, home.as_deref());
-            // Then it may be anything.
+            // If the settings cannot be read, any file of the worktree may be run.
             let is_unknown = survey.worktree(&top, Some(&own), &settings).is_err();
             let all = survey.found.keys().chain(others).chain(is_unknown.then_some(&top));
             let inner =
@@ -107,16 +108,16 @@ impl Store {
 pub struct Check {
     pub objects: Objects,
     pub paths: Paths,
-    /// The worktrees in which no guest can have written such a file.
+    /// The worktrees whose guarded files no guest can have written.
     tops: Vec<PathBuf>,
     shallow: BTreeSet<ObjectId>,
-    /// What the refs held before.
+    /// The values of the refs before the command.
     tips: BTreeSet<ObjectId>,
-    /// Their versions, once those are needed.
+    /// The versions of the guarded files at `tips`, computed on demand.
     tip_versions: Option<Versions>,
     /// The commits that are the user's or have passed, each with all its history.
     passed: BTreeSet<ObjectId>,
-    /// The user's commits that have been read, and of those the ones whose parents have not, by time.
+    /// The user's commits that have been read. `frontier` has their unread parents, by commit time.
     read: BTreeSet<ObjectId>,
     frontier: BinaryHeap<(i64, Vec<ObjectId>)>,
     cache: BTreeMap<ObjectId, Option<Rc<Versions>>>,
@@ -142,7 +143,7 @@ impl Check {
         })
     }
 
-    /// Those in a tree that has the path `above`. `None` if they cannot be read.
+    /// The versions of guarded files in the tree at the path `above`. `None` if the objects cannot be read.
     fn versions_in(&self, above: &[u8], tree: ObjectId) -> Option<Versions> {
         let (mut pending, mut versions) = (vec![(above.to_vec(), tree)], Versions::new());
         let mut budget = MAX_PATH_BYTES;
@@ -172,7 +173,7 @@ impl Check {
         self.cache.entry(commit).or_insert(versions).clone()
     }
 
-    /// Whether it is in the history of the tips. When in doubt, it is not.
+    /// Whether the commit is in the history of `tips`. False if that cannot be told.
     fn is_users(&mut self, commit: &Commit, skew: i64) -> bool {
         while !self.passed.contains(&commit.id)
             && self.frontier.peek().is_some_and(|(time, _)| time.saturating_add(skew) >= commit.time)
@@ -209,7 +210,7 @@ impl Check {
         self.tops.iter().filter(is_direct).any(|top| has(top) == Some(true))
     }
 
-    /// The path of the first that is neither in a worktree, nor at a tip, nor in the history of `bases`.
+    /// The path of the first version that is not in a worktree, at a tip, or in the history of `bases`.
     fn first_foreign(&mut self, mut versions: Versions, bases: &[ObjectId]) -> Option<Vec<u8>> {
         versions.retain(|version| !self.is_in_worktree(version));
         versions.first()?;
@@ -229,19 +230,19 @@ impl Check {
         versions.pop_first().map(|version| version.0)
     }
 
-    /// Without those that a shallow repository lacks.
+    /// A commit's parents, without those that a shallow repository lacks.
     fn parents(&self, id: ObjectId) -> Vec<ObjectId> {
         let mut parents = self.objects.commit(id).map(|commit| commit.parents).unwrap_or_default();
         parents.retain(|parent| !self.shallow.contains(&id) || self.objects.has(*parent));
         parents
     }
 
-    /// For the value of a ref, with all the commits that it brings.
+    /// Checks a ref's value, and every new commit in its history.
     pub fn commits(&mut self, tip: ObjectId) -> Result<(), HoldReason> {
         if self.passed.contains(&tip) {
             return Ok(());
         }
-        // What is missing now, a later guest could supply.
+        // A missing object is refused, since a later guest could supply it.
         let tip = match self.objects.peel(tip).ok_or(UNREADABLE)? {
             (_, Kind::Blob) => return Ok(()),
             (tree, Kind::Tree) => {
@@ -270,7 +271,8 @@ impl Check {
                 if self.is_users(&commit, CLOCK_SKEW) {
                     continue;
                 }
-                // Ids that are false can make a commit its own ancestor, so only the user's history counts for a version.
+                // A forged id can make a commit its own ancestor, so only versions in the user's history count as
+                // known.
                 let bases = self.bases(&parents);
                 let path = self.first_foreign(changed, &bases);
                 if own.is_none() || path.is_some() {
@@ -283,7 +285,7 @@ impl Check {
         Ok(())
     }
 
-    /// The nearest of the user's commits in the history of these.
+    /// The nearest of the user's own commits in the history of `commits`.
     fn bases(&mut self, commits: &[ObjectId]) -> Vec<ObjectId> {
         let (mut seen, mut pending) = (BTreeSet::from_iter(commits.iter().copied()), commits.to_vec());
         let mut bases = Vec::new();
@@ -296,7 +298,7 @@ impl Check {
         bases
     }
 
-    /// The path for which an entry of an index cannot stay. `head` is the commit that is checked out.
+    /// Checks an entry of the index. `head` is the commit that is checked out.
     pub fn entry(
         &mut self,
         Entry { path, mode, id, .. }: &Entry,

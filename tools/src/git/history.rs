@@ -8,9 +8,9 @@ use gofer::git::index::Index;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::path::PathBuf;
 
-/// Of one object.
+/// The most memory for reading one object.
 const MAX_ALLOCATION: usize = 64 << 20;
-/// How many commits one question may read.
+/// The most commits that one walk reads.
 const MAX_WALK: usize = 100_000;
 const MAX_TREES: usize = 1000;
 const MAX_PATH: usize = 4096;
@@ -35,7 +35,7 @@ fn first_line(text: &[u8]) -> BString {
 }
 
 impl Objects {
-    /// They are looked for in each of these directories in turn.
+    /// Opens object databases. An object is looked up in each of the directories in turn.
     pub fn open(directories: &[PathBuf], hash: gix_hash::Kind) -> Result<Self> {
         let open = |directory: &PathBuf| {
             let options = gix_odb::store::init::Options {
@@ -57,7 +57,7 @@ impl Objects {
         self.0.iter().find(|store| store.exists(&id))?.try_find(&id, buffer).ok()?
     }
 
-    /// Each with its mode and id.
+    /// A tree's entries by name, each with its mode and id.
     fn entries(&self, tree: Option<ObjectId>) -> BTreeMap<BString, (gix_object::tree::EntryMode, ObjectId)> {
         let mut buffer = Vec::new();
         let entries =
@@ -68,7 +68,7 @@ impl Objects {
             .collect()
     }
 
-    /// All its entries, even two of one name. `None` unless it is sound.
+    /// All of a tree's entries, even two of the same name. `None` if it is missing or malformed.
     pub fn tree(&self, id: ObjectId) -> Option<Vec<(Vec<u8>, EntryKind, ObjectId)>> {
         if id.is_empty_tree() {
             return Some(Vec::new());
@@ -78,7 +78,7 @@ impl Objects {
         entries.map(|it| it.ok().map(|it| (it.filename.to_vec(), it.mode.kind(), it.oid.into()))).collect()
     }
 
-    /// What it is, or is a tag of.
+    /// Follows tags, and returns the object that they lead to.
     pub fn peel(&self, mut id: ObjectId) -> Option<(ObjectId, Kind)> {
         let mut buffer = Vec::new();
         for _ in 0..MAX_TAG_DEPTH {
@@ -90,7 +90,7 @@ impl Objects {
         None
     }
 
-    /// The id that this is, or is the start of and of no other.
+    /// Expands an abbreviated id. `None` if it is unknown or ambiguous.
     pub fn complete(&self, digits: &[u8]) -> Option<ObjectId> {
         let prefix = gix_hash::Prefix::from_hex(digits.to_str().ok()?).ok()?;
         self.0.iter().find_map(|store| store.lookup_prefix(prefix, None).ok()??.ok())
@@ -153,7 +153,7 @@ impl Objects {
         paths
     }
 
-    /// A tag is followed.
+    /// Reads a commit, following tags.
     pub fn commit(&self, mut id: ObjectId) -> Option<Commit> {
         let mut buffer = Vec::new();
         for _ in 0..MAX_TAG_DEPTH {
@@ -174,7 +174,7 @@ impl Objects {
         None
     }
 
-    /// Whether `wanted` is in the history of one of the tips. When in doubt, it is not.
+    /// Whether `wanted` is in the history of one of the tips. False if that cannot be told.
     pub fn reaches(&self, tips: impl IntoIterator<Item = ObjectId>, wanted: ObjectId) -> bool {
         let mut seen = BTreeSet::from_iter(tips);
         if seen.contains(&wanted) {
@@ -209,7 +209,7 @@ impl Objects {
                     queue.push((commit.time, known, commit.id));
                 }
             }
-            // Of those made in one second, the known go first.
+            // Among commits of the same second, the known ones come first.
             let Some((_, known, id)) = queue.pop().filter(|_| unknown > 0) else { break };
             unknown -= usize::from(!known);
             let Some(commit) = self.commit(id).filter(|_| is_known[&id] == known) else { continue };

@@ -1,4 +1,4 @@
-//! Holding back the refs, stashes and staged files by which the host's git would put a guest's hook in place.
+//! Holds back a guest's refs, stashes and staged files if the host's git would install a guest's hook from them.
 
 use super::HostFiles;
 use super::guarded::{Check, HoldReason, UNREADABLE};
@@ -20,22 +20,22 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-/// How often a lock is looked at before it is taken for one that the guest has left.
+/// How many times a git lock file is polled before it counts as one that the guest left behind.
 const LOCK_ATTEMPTS: usize = 50;
 /// A branch with no commit, for a `HEAD` that has had no harmless value.
 const UNBORN: &str = "refs/heads/held-back";
 
-/// For one git directory.
+/// Holds back the changes to one git directory.
 pub struct Hold<'a> {
     pub store: &'a Store,
     pub check: &'a mut Check,
     top: PathBuf,
-    /// What has had its line.
+    /// The objects that the user has been told of.
     pub held: &'a mut BTreeSet<ObjectId>,
     lines: &'a mut usize,
 }
 
-/// Gives the user back the rights to the directories above a file, which a guest may have taken.
+/// Restores the owner's permissions on the directories above a file, which a guest may have removed.
 pub fn restore_access(file: &Path, top: &Path) {
     for directory in
         Vec::from_iter(file.ancestors().skip(1).take_while(|it| it.starts_with(top))).iter().rev()
@@ -43,7 +43,7 @@ pub fn restore_access(file: &Path, top: &Path) {
         let mode =
             directory.symlink_metadata().ok().filter(|it| it.is_dir()).map(|it| it.permissions().mode());
         if let Some(mode) = mode.filter(|mode| mode & 0o700 != 0o700) {
-            // If this fails, so does what needs it.
+            // If this fails, the operation that needs it reports the error.
             let _ = std::fs::set_permissions(directory, PermissionsExt::from_mode(mode | 0o700));
         }
     }
@@ -58,17 +58,17 @@ fn break_lock(file: &Path) {
 }
 
 impl Store {
-    /// With the bytes that it was read from.
+    /// Reads the index, and also returns the file's bytes.
     pub fn index(&self) -> Option<(Index, Vec<u8>)> {
         let (path, mut bytes) = (self.own.join("index"), Vec::new());
         path.is_file().then_some(())?;
         std::fs::File::open(&path).ok()?.take(index::MAX_SIZE).read_to_end(&mut bytes).ok()?;
         let index = Index::parse(&bytes, self.hash)?;
-        // Only the host's git writes a split one.
+        // Only the host's git writes a split index.
         Some((if index.shared_part().is_some() { Index::join(&path, self.hash)? } else { index }, bytes))
     }
 
-    /// It keeps its time, by which git knows the files that may have changed unnoticed.
+    /// Replaces the index and keeps its mtime, by which git finds the entries that are racily clean.
     pub fn replace_index(&self, contents: &[u8]) -> Result<()> {
         let file = self.own.join("index");
         let time = file.metadata()?.modified()?;
@@ -122,7 +122,7 @@ impl Hold<'_> {
         }
     }
 
-    /// `remedy` is a command of the shell.
+    /// Warns that something is held back. `remedy` is a shell command that takes it all the same.
     pub fn warn(&mut self, what: &str, HoldReason { path, .. }: &HoldReason, remedy: Option<String>) {
         let why = match path {
             Some(path) => format!(
@@ -141,7 +141,7 @@ impl Hold<'_> {
     fn check_target(&mut self, target: &Target) -> Result<(), HoldReason> {
         match target {
             Target::Id(id) => self.check.commits(*id),
-            // Any other ref is checked by itself.
+            // The ref that it points to is checked separately.
             Target::Symbolic(name) => {
                 let is_kept = name.to_ascii_lowercase().starts_with_str(format!("refs/{KEPT_REFS}/"));
                 if name.starts_with(b"refs/") && !is_kept { Ok(()) } else { Err(UNREADABLE) }
@@ -192,7 +192,7 @@ impl Hold<'_> {
         Ok(())
     }
 
-    /// The start of a command for this worktree.
+    /// How a git command for this worktree starts.
     fn git(&self) -> String {
         match self.store.own == self.store.common {
             true => self.store.git_command(),
@@ -218,7 +218,7 @@ impl Hold<'_> {
         if harmless.len() == refs.stashes.len() && is_read_whole {
             return Ok(());
         }
-        // They are on no ref for a moment.
+        // The stashes are on no ref while the list is rebuilt, so keep them first.
         let values = BTreeSet::from_iter(harmless.iter().map(|(id, _)| (BString::from(STASH), *id)));
         values.iter().try_for_each(|value| self.store.keep(value))?;
         self.store.force(STASH.into(), None, None)?;
@@ -246,7 +246,7 @@ impl Hold<'_> {
         self.store.replace_index(&index.into_bytes(bytes).context("cannot write the index")?)?;
         for (Entry { path, mode, id, .. }, reason) in foreign {
             let id = ObjectId::from_hex(id.as_bytes())?;
-            // The line about a commit tells of it already.
+            // A warning about a commit that has this file may have been given already.
             if !self.held.iter().any(|commit| self.check.objects.entry_at(*commit, &path) == Some(id)) {
                 self.keep(b"index", id)?;
                 let entry = word(&[format!("{mode:o},{id},").as_bytes(), &path].concat());
@@ -257,7 +257,8 @@ impl Hold<'_> {
         Ok(())
     }
 
-    /// Goes on after an error, and returns the first.
+    /// Checks the refs, the stashes, the unfinished commands and the index. It continues after an error, and returns
+    /// the first.
     fn hold_all(&mut self, past: &PriorState) -> Result<()> {
         let refs = self.store.read()?;
         let mut outcomes: Vec<_> =
@@ -293,7 +294,8 @@ fn tips(main: &Store, pasts: &[(Store, PriorState)]) -> Result<BTreeSet<ObjectId
     Ok(tips)
 }
 
-/// `pasts` are of the git directories in `common`, that one first. `others` is as for `Store::guarded_paths`.
+/// `pasts` has an entry for each changed git directory in `common`, with `common` itself first. `others` is as for
+/// `Store::guarded_paths`.
 pub fn hold_back(common: &Path, pasts: &mut [(Store, PriorState)], others: &BTreeSet<PathBuf>) -> Result<()> {
     let main = Store::new(common, common);
     let paths = main.guarded_paths(others);

@@ -14,14 +14,14 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-/// A journal has it from when it is locked.
+/// A journal gets this extension only once it is locked.
 const EXTENSION: &str = "journal";
 
 pub struct Journal {
     file: File,
     /// `None` where there is no state directory.
     path: Option<PathBuf>,
-    /// Up to here it has been settled.
+    /// The records before this offset have been checked.
     offset: u64,
     watcher: Option<Child>,
 }
@@ -30,10 +30,10 @@ pub fn place() -> Result<PathBuf> {
     Ok(crate::host::state_home()?.join("unsettled"))
 }
 
-/// `cloison settle`, for the journal that `file` is a description of.
+/// The command `cloison settle`, with the journal as its standard input.
 fn settler(file: File, path: Option<&Path>) -> Command {
     let mut command = Command::new("/proc/self/exe");
-    // What ends the caller's job must not end it.
+    // A process group of its own keeps it alive when the caller's job is killed.
     command.arg("settle").args(path).stdin(file).stdout(Stdio::null()).process_group(0);
     command
 }
@@ -71,13 +71,13 @@ impl Journal {
         rustix::io::retry_on_intr(|| rustix::fs::flock(&file, FlockOperation::LockShared))?;
         rustix::io::retry_on_intr(|| rustix::fs::fcntl_lock(&file, FlockOperation::LockExclusive))?;
         let mut header = [0; HEADER as usize];
-        // It is shorter until it has a record.
+        // A journal with no record may be shorter than its header.
         let _ = file.read_exact_at(&mut header, 0);
         let (offset, is_gone) = (u64::from_le_bytes(header).max(HEADER), file.metadata()?.nlink() == 0);
         Ok((path.is_none() || !is_gone).then(|| Self { file, path, offset, watcher: None }))
     }
 
-    /// For the gofer, which holds the lock by it.
+    /// A descriptor for the gofer, which shares the lock.
     pub fn share(&self) -> Result<OwnedFd> {
         Ok(self.file.try_clone()?.into())
     }
@@ -105,7 +105,7 @@ impl Journal {
         settle(&mut std::iter::from_fn(|| wire::take_frame(&mut frames)));
         if std::mem::replace(&mut self.offset, end) != end {
             self.file.write_all_at(&end.to_le_bytes(), 0)?;
-            // It only saves space.
+            // Punching a hole only saves space, so a failure does not matter.
             let _ = rustix::fs::fallocate(
                 &self.file,
                 FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
@@ -118,7 +118,7 @@ impl Journal {
 }
 
 impl Drop for Journal {
-    /// With records left, the watcher takes over.
+    /// If unchecked records remain, the watcher process checks them.
     fn drop(&mut self) {
         if self.length() == self.offset {
             self.path.iter().for_each(|path| _ = std::fs::remove_file(path));
@@ -127,7 +127,8 @@ impl Drop for Journal {
     }
 }
 
-/// Has each journal settled whose owner has gone. Another process does it, since that reads credentials.
+/// Checks each journal whose owner has died. Another process does it, since it reads git's settings, which may hold
+/// credentials.
 pub fn finish_abandoned() {
     let entries = place().ok().and_then(|it| it.read_dir().ok()).into_iter().flatten().flatten();
     for path in

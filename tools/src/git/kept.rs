@@ -1,4 +1,4 @@
-//! The values that refs have lost: keeping them, and telling the user how to get them back.
+//! Keeps the old values of refs that a guest has rewritten or deleted, and tells the user how to get them back.
 
 use super::history::Objects;
 use super::refs::{Refs, STASH, Store, Target};
@@ -10,19 +10,19 @@ use gofer::guard_git::kept_name;
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 
-/// For one repository.
+/// The most warnings for one repository.
 pub const MAX_LINES: usize = 10;
 
 /// A ref's name, and a value that it had.
 pub type Value = (BString, ObjectId);
 
-/// As one word of a shell's command.
+/// Quotes text for a shell.
 pub fn word(text: &[u8]) -> String {
     let (text, is_plain) = (text.to_str_lossy(), |it: char| it.is_alphanumeric() || "/._-@+:,".contains(it));
     if text.chars().all(is_plain) { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
-/// How a ref is called in a sentence.
+/// A ref's name as a message gives it.
 pub fn describe(name: &BStr) -> String {
     let kinds =
         [("refs/heads/", "the branch"), ("refs/tags/", "the tag"), ("refs/remotes/", "the remote branch")];
@@ -32,7 +32,7 @@ pub fn describe(name: &BStr) -> String {
     known.unwrap_or_else(|| name.to_string())
 }
 
-/// What has become of it, and git's arguments to get it back. `None` if it is not lost.
+/// Says what happened to a ref's old value, with git's arguments to restore it. `None` if the value is still reachable.
 fn loss((name, id): &Value, refs: &Refs, objects: &Objects) -> Option<(String, String)> {
     let short = id.to_hex_with_len(12);
     let new_branch = format!("branch rescued-{} {short}", id.to_hex_with_len(7));
@@ -54,7 +54,7 @@ fn loss((name, id): &Value, refs: &Refs, objects: &Objects) -> Option<(String, S
 }
 
 impl Store {
-    /// How the user starts a command for this repository.
+    /// How a git command for this repository starts.
     pub fn git_command(&self) -> String {
         let top = self.common.parent().filter(|_| self.common.ends_with(".git")).unwrap_or(&self.common);
         let here = std::env::current_dir().ok().and_then(|it| super::discover::Repository::of(&it));
@@ -72,7 +72,7 @@ impl Store {
         )
     }
 
-    /// Keeps each value that is lost and tells of it, and lets go of the others.
+    /// Keeps each value that is no longer reachable and tells the user of it. Drops the refs that kept the others.
     pub fn keep_unreachable(&self, values: &BTreeSet<Value>, culprit: &str) -> Result<()> {
         let (refs, objects) = (self.read()?, Objects::open(&[self.common.join("objects")], self.hash)?);
         let git = self.git_command();

@@ -1,5 +1,5 @@
-//! Git on the host, as the supervisor sees to it: what a sandbox needs of it before the start, and the check of
-//! what a guest has done after a command. The [gofer](gofer::guard_git) does the guarding in between.
+//! The supervisor's work on the host's git repositories: before the start it finds what a sandbox needs of them, and
+//! after each command it checks what the guest has done to them. In between, the [gofer](gofer::guard_git) guards them.
 
 pub mod discover;
 mod guarded;
@@ -25,7 +25,7 @@ use std::io::Read;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-/// All the files that the caller can read.
+/// Reads git's files straight from the host, with the caller's rights.
 pub struct HostFiles;
 
 impl Files for HostFiles {

@@ -1,7 +1,7 @@
 //! Checking the packs that guests add.
 //!
-//! Git believes a pack's index. A pack with other contents under the id of an object of the user's would stand before the
-//! true one, and the user's next `git gc` would drop that.
+//! Git trusts a pack's index. A pack could have other contents under the id of one of the user's objects. Git would
+//! then read those, and the next `git gc` would drop the real object.
 
 use super::refs::Store;
 use anyhow::{Result, ensure};
@@ -30,7 +30,7 @@ pub fn verify(index: PathBuf) -> Result<()> {
         let id = bundle.index.oid_at_index(*at);
         others.iter().any(|other| other.lookup(id).is_some()) || is_loose(id)
     });
-    // A delta is near its base.
+    // Read in pack order, since a delta is near its base.
     shared.sort_by_cached_key(|at| bundle.index.pack_offset_at_index(*at));
     let (mut buffer, mut inflate, mut cache) =
         (Vec::new(), Default::default(), MemoryCappedHashmap::new(CACHE_BYTES));
@@ -48,8 +48,8 @@ pub fn verify(index: PathBuf) -> Result<()> {
     Ok(())
 }
 
-/// Takes the pack out of use unless it is sound, and says whether it is. A process of its own reads it, since a guest's
-/// pack may crash the reader.
+/// Verifies a pack, and renames its index if that fails. Returns whether it is valid. Another process reads it, since a
+/// guest's pack may crash the reader.
 pub fn check(index: &Path) -> bool {
     let mut verifier = Command::new("/proc/self/exe");
     let status = verifier.arg("verify-pack").arg(index).stdin(Stdio::null()).stderr(Stdio::null()).status();

@@ -1,4 +1,4 @@
-//! What a git directory was before a command, as far as the command has changed it.
+//! The state of a git directory before a command, for the parts that the command changed.
 
 use super::kept::Value;
 use super::refs::{STASH, Store, Target};
@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Default)]
 pub struct PriorState {
-    /// The guest made it.
+    /// The guest created the git directory.
     pub is_new: bool,
     /// The values of each ref that has changed, oldest first and without the present one.
     pub refs: BTreeMap<BString, Vec<Option<Target>>>,
@@ -24,7 +24,7 @@ pub struct PriorState {
     pub staged: Option<Vec<Entry>>,
     /// When the command started, if the index has the status of a file that has changed since.
     pub refreshed: Option<u32>,
-    /// The user's, which may be lost now.
+    /// The user's old values of refs, which may be unreachable now.
     pub values: BTreeSet<Value>,
     pub shallow: Option<Vec<u8>>,
     /// Its `tables.list`, if it has a reftable.

@@ -1,7 +1,7 @@
-//! Making git look again at the files that a guest's index says are unchanged.
+//! Makes git re-read the files that a guest's index says are unchanged.
 //!
-//! Git believes the status that an entry has for its file, and the trees that an index caches. With a filter of its own
-//! a guest gets an entry with the status of an edited file and the id of the old contents.
+//! Git trusts the stat data of an index entry, and the index's cached trees. With a clean filter of its own, a guest
+//! can make an entry that has the stat data of an edited file and the id of the old contents.
 
 use super::history::Objects;
 use super::refs::Store;
@@ -15,7 +15,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
-/// Git reads a larger file itself, when it next looks.
+/// A larger file is not hashed here: git re-reads it on its next run.
 const MAX_FILE: u64 = 32 << 20;
 /// For more entries than this, all cached trees are dropped unread.
 const MAX_LOOKUPS: usize = 256;
@@ -39,7 +39,7 @@ fn may_mislead(file: &Path, id: ObjectId, size: u32) -> bool {
 }
 
 impl Store {
-    /// For the entries whose files have changed since `start`, in seconds.
+    /// Checks the entries whose files have changed since `start`, in seconds.
     pub fn refresh(&self, start: u32) -> Result<()> {
         let file = self.own.join("index");
         let top = self.tops().into_iter().find(|[own, _]| *own == self.own);
@@ -60,7 +60,7 @@ impl Store {
             index.forget_trees(|tree| recent.iter().any(|(path, _)| overlaps(tree, path)));
         }
         let new = index.into_bytes(bytes.clone()).context("cannot write the index")?;
-        // The host's git may have written one meanwhile.
+        // The host's git may have written a new index meanwhile.
         if new != bytes && file.metadata()?.ino() == before.ino() {
             self.replace_index(&new)?;
         }

@@ -15,10 +15,10 @@ use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
 pub const STASH: &str = "refs/stash";
-/// As in git.
+/// Git's own limit on a chain of symbolic refs.
 const MAX_SYMBOLIC_REFS: usize = 5;
 
-/// A git directory and its common one.
+/// A git directory (`own`), and the common directory that it shares with other worktrees.
 pub struct Store {
     pub own: PathBuf,
     pub common: PathBuf,
@@ -33,14 +33,14 @@ pub enum Target {
 
 #[derive(Default)]
 pub struct Refs {
-    /// With `HEAD`, and without the stash and those that keep lost values.
+    /// Every ref and `HEAD`, except the stash and the refs that keep lost values.
     pub targets: BTreeMap<BString, Target>,
     /// Oldest first, each with its message.
     pub stashes: Vec<(ObjectId, BString)>,
 }
 
 impl Refs {
-    /// `log` is the stash's.
+    /// `log` is the stash's reflog.
     pub(super) fn new(mut targets: BTreeMap<BString, Target>, mut log: Vec<(ObjectId, BString)>) -> Self {
         targets.retain(|name, _| !name.starts_with_str(format!("refs/{KEPT_REFS}/")));
         match targets.remove(BStr::new(STASH)) {
@@ -53,7 +53,7 @@ impl Refs {
         Self { targets, stashes: log }
     }
 
-    /// What it holds itself.
+    /// The id that a ref holds. `None` for a symbolic ref.
     pub fn id(&self, name: &[u8]) -> Option<ObjectId> {
         match self.targets.get(BStr::new(name))? {
             Target::Id(id) => Some(*id),
@@ -69,7 +69,7 @@ impl Refs {
         }
     }
 
-    /// Of all but the stash.
+    /// The ids of all refs but the stash.
     pub fn ids(&self) -> impl Iterator<Item = ObjectId> {
         self.targets.keys().filter_map(|name| self.id(name))
     }
@@ -101,7 +101,7 @@ impl Store {
                 gix_ref::file::Store::for_linked_worktree(self.own.clone(), self.common.clone(), self.hash)
             }
         };
-        // A guest could cut a mapped file short.
+        // Never map packed-refs: a guest could truncate it, which would raise SIGBUS.
         store.set_packed_buffer_mmap_threshold(u64::MAX);
         store
     }
@@ -141,7 +141,7 @@ impl Store {
         Ok(Refs::new(all.all()?.flatten().chain(head).map(entry).collect(), log.collect()))
     }
 
-    /// With no target, removes it. With a message, its log gets an entry.
+    /// Sets a ref, or deletes it if there is no target. With a message, its reflog gets an entry.
     pub fn set(&self, name: &BStr, target: Option<Target>, message: Option<&BStr>) -> Result<()> {
         let set = || {
             let full_name = gix_ref::FullName::try_from(name)?;

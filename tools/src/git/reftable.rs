@@ -45,7 +45,7 @@ pub fn read(directory: &Path) -> Result<Refs> {
         [name, id, other] => Some((BString::from(name), target(id, other)?)),
         _ => None,
     };
-    // Either fails where the other does not: on a detached HEAD, or on a branch with no commit.
+    // The first command fails on a branch with no commit, and the second on a detached HEAD.
     let [id, branch] = [&[&b"rev-parse"[..], b"--verify", b"HEAD"][..], &[b"symbolic-ref", b"HEAD"]]
         .map(|arguments| git(directory, arguments).unwrap_or_default());
     let head = target(id.trim(), branch.trim()).map(|target| ("HEAD".into(), target));
@@ -87,7 +87,7 @@ pub fn read_tables(list: &[u8], directories: &[&Path], hash: gix_hash::Kind) -> 
     read(top)
 }
 
-/// `name` has been checked.
+/// Sets or deletes a ref. The caller must have validated `name`.
 pub fn set(directory: &Path, name: &BStr, target: Option<Target>, message: Option<&BStr>) -> Result<()> {
     let message: &[u8] = message.filter(|it| !it.is_empty()).map_or(b"cloison", |it| it);
     let log = if name == STASH { b"--create-reflog" as &[u8] } else { b"--no-create-reflog" };

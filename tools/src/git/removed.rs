@@ -1,4 +1,4 @@
-//! Where the git directories go that guests have removed.
+//! Keeps the git directories that guests have removed.
 
 use anyhow::{Context, Result};
 use std::fs;
@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-/// As long as git keeps the log of a ref that was rewritten.
+/// How long they are kept. Git keeps unreachable reflog entries as long.
 const DAYS: u64 = 30;
 
 pub fn place() -> Result<PathBuf> {
@@ -33,7 +33,7 @@ fn copy(from: &Path, to: &Path) -> std::io::Result<()> {
     Ok(())
 }
 
-/// Moves it out of the shared directory, and returns its new place. `name` is what people know it by.
+/// Moves a git directory out of the shared directory, and returns its new path. `name` is that of its worktree.
 fn store(directory: &Path, name: &std::ffi::OsStr) -> Result<PathBuf> {
     let store = place()?;
     fs::DirBuilder::new().recursive(true).mode(0o700).create(&store)?;
@@ -59,7 +59,7 @@ fn store(directory: &Path, name: &std::ffi::OsStr) -> Result<PathBuf> {
     Ok(kept)
 }
 
-/// For the git directory that was at `from`, and is at `to` now.
+/// Stores a git directory that the gofer has moved from `from` to `to`, and tells the user where it is.
 pub fn store_and_warn(from: &Path, to: &Path) {
     let has_history = to.join("objects").exists();
     let name = from.parent().filter(|_| from.ends_with(".git")).and_then(Path::file_name);

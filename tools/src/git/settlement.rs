@@ -1,4 +1,5 @@
-//! After a command: checking what a guest has done to repositories, as its journal tells it.
+//! Settles a command's changes to git: reads the gofer's journal, checks new packs, holds back what would bring a
+//! guest's hook, and keeps the values that refs have lost.
 
 use super::journal::Journal;
 use super::past::PriorState;
@@ -14,17 +15,17 @@ use std::path::{Path, PathBuf};
 
 /// A repository's number in the journal, and a path within its common directory.
 type Key = (u64, PathBuf);
-/// The times at which some files last changed.
+/// The ctimes of a pack's index and of the pack.
 type Stamp = Vec<(i64, i64)>;
 
-/// Where a common directory may be. A move is recorded before it is tried.
+/// The paths at which a common directory may be now. The journal records a rename before it is tried.
 #[derive(Default)]
 struct Places {
     inode: Option<u64>,
     paths: Vec<PathBuf>,
 }
 
-/// What outlasts a command.
+/// What is remembered from one command to the next.
 #[derive(Default)]
 struct Repositories {
     places: BTreeMap<u64, Places>,
@@ -35,7 +36,7 @@ struct Repositories {
 
 #[derive(Default)]
 pub struct Settlement {
-    /// The gofer has something to settle.
+    /// The gofer has work on git pending.
     pub is_pending: bool,
     is_journal_wanted: bool,
     journal: Option<Journal>,
@@ -111,7 +112,7 @@ impl Repositories {
         }
         self.check_packs();
         for (repository, pasts) in pasts {
-            // One that was removed keeps all.
+            // A repository that was removed is stored whole, so it needs no check.
             let is_in_use = |common: &&PathBuf| !removals.iter().any(|[_, to]| common.starts_with(to));
             if let Some(common) = self.places.get(&repository).and_then(Places::find).filter(is_in_use)
                 && let Err(error) = settle_repository(common, pasts, &self.guarded)
@@ -143,7 +144,8 @@ impl Settlement {
         })
     }
 
-    /// The answer for a gofer that waits for its journal, which has no descriptor if there can be none.
+    /// If the gofer is waiting for its journal, the descriptors to reply with. There are none if no journal can be
+    /// made.
     pub fn wanted_journal(&mut self) -> Option<Vec<OwnedFd>> {
         std::mem::take(&mut self.is_journal_wanted).then(|| {
             let journal = self.journal().and_then(Journal::share);
@@ -153,7 +155,7 @@ impl Settlement {
         })
     }
 
-    /// For changes that this process is about to make to a git directory on a guest's behalf.
+    /// Journals the changes that this process is about to make to a git directory on a guest's behalf.
     pub fn expect(&mut self, store: &Store, changes: impl FnOnce() -> Result<Vec<Change>>) -> Result<()> {
         let others = super::discover::guarded_in(&store.tops());
         if store.guarded_paths(&others).is_empty() {
@@ -176,12 +178,12 @@ impl Settlement {
         self.journal()?.append(&records)
     }
 
-    /// For after a command that has changed nothing through the gofer.
+    /// Checks the new packs again, after a command that changed nothing through the gofer.
     pub fn check_packs(&mut self) {
         self.repositories.check_packs();
     }
 
-    /// Nothing may be adding to the journal.
+    /// Checks the journal's new records. Nothing may be appending to it.
     pub fn finish(&mut self) {
         let settle = |journal: &mut Journal| journal.settle(|records| self.repositories.settle(records));
         if let Some(Err(error)) = self.journal.as_mut().map(settle) {

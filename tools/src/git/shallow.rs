@@ -1,4 +1,4 @@
-//! The list of commits at which git takes history to start.
+//! Repairs `.git/shallow`, the list of commits at which git takes history to start.
 
 use super::history::Objects;
 use super::refs::Store;
@@ -10,7 +10,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 
 impl Store {
-    /// Takes out the commits that came since `old` and whose parents are here, which git would otherwise prune.
+    /// Removes each entry that is not in `old` and whose parents exist. Git would otherwise prune those parents.
     pub fn repair_shallow(&self, old: &[u8]) -> Result<()> {
         let (path, objects) =
             (self.common.join("shallow"), Objects::open(&[self.common.join("objects")], self.hash)?);

@@ -1,4 +1,4 @@
-//! Holding back an unfinished command, or a file such as `ORIG_HEAD`, from which git would take a guest's hook.
+//! Holds back an unfinished git command, or a file such as `ORIG_HEAD`, from which git would install a guest's hook.
 
 use super::guarded::{HoldReason, UNREADABLE};
 use super::hold::{Hold, restore_access};
@@ -19,7 +19,7 @@ const MAX_SIZE: u64 = 64 << 20;
 const COMMITS: [&str; 5] = ["onto", "orig-head", "autostash", "squash-onto", "head"];
 const LISTS: [&str; 2] = ["git-rebase-todo", "todo"];
 
-/// Nothing, if there is no such file. `None` if it cannot be read.
+/// Reads a file. A missing one is empty, and `None` means that it cannot be read.
 fn contents(path: &Path) -> Option<Vec<u8>> {
     let mut text = Vec::new();
     match path.symlink_metadata() {
@@ -35,7 +35,7 @@ fn first_words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
     text.lines().filter_map(|line| line.fields().next())
 }
 
-/// Whether git can only take it for the name of a ref, which is checked by itself.
+/// Whether git can only take the word for the name of a ref. Refs are checked separately.
 fn is_ref_name(word: &[u8]) -> bool {
     let is_hexadecimal = |it: &[u8]| it.len() >= 4 && it.iter().all(u8::is_ascii_hexdigit);
     gix_ref::PartialName::try_from(word.as_bstr().to_owned()).is_ok()
@@ -47,7 +47,7 @@ fn is_ref_name(word: &[u8]) -> bool {
 }
 
 impl Hold<'_> {
-    /// The commits that these name, and the first objection to one.
+    /// The commits that these words name, and the first objection to any of them.
     fn check_words<'w>(
         &mut self,
         refs: &Refs,
@@ -71,7 +71,7 @@ impl Hold<'_> {
         (ids, reason)
     }
 
-    /// For the patches that `git am` has yet to apply.
+    /// Checks the patches that `git am` has yet to apply.
     fn check_patches(&self, directory: &Path) -> Result<(), HoldReason> {
         for entry in directory.read_dir().map_err(|_| UNREADABLE)?.flatten() {
             if entry.file_name().as_bytes().iter().all(u8::is_ascii_digit) {
@@ -105,7 +105,7 @@ impl Hold<'_> {
             return Ok(());
         };
         for id in ids {
-            // Some are on no branch, as the changes are that a rebase has stashed.
+            // Some are on no branch, such as a rebase's autostash.
             if !self.check.objects.reaches(refs.ids(), id) {
                 self.keep(name.as_bytes(), id)?;
             }
@@ -141,7 +141,7 @@ impl Hold<'_> {
         } else {
             std::fs::remove_file(&path)?
         }
-        // The line about a ref may tell of it already.
+        // A warning about a ref with the same commit may have been given already.
         if ids.is_empty() || !news.is_empty() {
             let remedy = news.first().map(|id| match is_in_table {
                 true => format!(

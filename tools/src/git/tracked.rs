@@ -1,4 +1,4 @@
-//! What the start needs to know of the commit that is checked out. It reads only so much, whatever the size of that.
+//! What a sandbox's start needs to know of the commit that is checked out. It reads a bounded number of trees.
 
 use super::discover::Repository;
 use super::history::Objects;
@@ -28,7 +28,7 @@ impl<'a> Tracked<'a> {
         Some(Self { top, tree: objects.commit(store.head()?)?.tree, objects })
     }
 
-    /// A file among the nearest that the rules hide.
+    /// A tracked file that the rules hide, if the trees nearest the top have one.
     pub fn first_hidden(&self, rules: &PathRules) -> Option<PathBuf> {
         let start = rules.locate(self.top, FileKind::Directory);
         let mut pending = VecDeque::from([(self.top.to_owned(), self.tree, start)]);

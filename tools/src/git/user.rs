@@ -1,4 +1,4 @@
-//! The user's own settings, and those of them that a guest gets.
+//! The user's git settings, and the part of them that a guest gets.
 
 use super::HostFiles;
 use gix_config::file::{Metadata, includes, init};
@@ -10,7 +10,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 const SYSTEM_FILE: &str = "/etc/gitconfig";
-/// Those that decide what a commit holds, and who made it.
+/// The settings that a guest gets: those that decide what a commit holds and who made it.
 const PASSED: &str = "user.name user.email author.name author.email committer.name committer.email \
     core.autocrlf core.eol core.safecrlf init.defaultbranch pull.rebase pull.ff merge.ff \
     filter.*.clean filter.*.smudge filter.*.process filter.*.required";
@@ -20,7 +20,7 @@ const VARIABLES: [(&str, &str, &str); 4] = [
     ("GIT_COMMITTER_NAME", "committer", "name"),
     ("GIT_COMMITTER_EMAIL", "committer", "email"),
 ];
-/// Each setting names a file that has this place by default.
+/// The settings that name a list of patterns, each with that file's default path.
 const LISTS: [(&str, &str); 2] = [("excludesfile", "git/ignore"), ("attributesfile", "git/attributes")];
 
 fn variable(name: &str) -> Option<PathBuf> {
@@ -86,7 +86,7 @@ pub fn for_guest(
     let mut files = files_in_use();
     let own = repository.map(|[own, _]| own);
     let global = effective(&files, own).unwrap_or_default();
-    // It may include a file that the guest cannot see.
+    // The repository's config may include a file that the guest cannot see.
     files.extend(repository.map(|[_, common]| common.join("config")));
     let all = effective(&files, own).unwrap_or_else(|| global.clone());
 
@@ -96,7 +96,7 @@ pub fn for_guest(
     let from_environment =
         |(variable, section, name)| Some(setting(section, name, std::env::var_os(variable)?.into_vec()));
     let mut passed = Vec::from_iter(from_environment(("EMAIL", "user", "email")));
-    // The guest reads the system's file itself, and its home stays empty if that has all.
+    // The guest reads /etc/gitconfig itself. If that has every setting, its home directory stays empty.
     let system = effective(&[SYSTEM_FILE.into()], own).unwrap_or_default();
     let [all, system] =
         [all, system].map(|it| Vec::from_iter(it.into_iter().filter(|it| is_passed(&it.key))));
@@ -122,7 +122,7 @@ pub fn for_guest(
     files
 }
 
-/// The system's and the user's, with no include that has a condition.
+/// The system's and the user's settings, without conditional includes.
 pub fn settings() -> Vec<Setting> {
     effective(&files_in_use(), None).unwrap_or_default()
 }

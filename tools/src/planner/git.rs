@@ -9,17 +9,19 @@ use anyhow::Result;
 use sentry::config::{MountConfig, MountSource};
 use std::path::Path;
 
-/// What the links lead to that stand for tracked entries outside the workspace. Git must not get `ENOENT` for a path
-/// below the first.
+/// The targets of the symbolic links that take the place of tracked entries outside the workspace. Git must not get
+/// `ENOENT` for a path below a directory's link.
 const NO_DIRECTORY: &str = "/dev/null";
 const NO_FILE: &str = "/outside the sandbox: run cloison at the top of the repository";
 
 pub fn find(policy: &Policy, workspace: &Path) -> Option<Repository> {
-    // Only the guard keeps git from taking the files beside the workspace for deleted.
+    // A repository above the workspace is shared only if git is guarded: otherwise git would record the files outside
+    // the workspace as deleted.
     Repository::of(workspace).filter(|repository| repository.top == workspace || !policy.writable_git)
 }
 
-/// The workspace is a mount of its own, at whose top git would stop looking.
+/// The variable that lets git find a repository above the workspace, which is a mount point at which git would stop
+/// looking.
 pub fn variable(workspace: &Path, repository: Option<&Repository>) -> Option<(&'static str, &'static str)> {
     repository.filter(|it| it.top != workspace).and(Some(("GIT_DISCOVERY_ACROSS_FILESYSTEM", "1")))
 }

@@ -18,7 +18,8 @@ use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
 
-/// What a replaced file keeps beside its `user.*` attributes. Others, such as capabilities, vouch for the old contents.
+/// The one attribute that a replaced file keeps besides `user.*`. Others, such as file capabilities, were granted to
+/// the old contents.
 const ACCESS_CONTROL_LIST: &[u8] = b"system.posix_acl_access";
 
 fn allowing(expected: &[Errno], outcome: rustix::io::Result<()>) -> rustix::io::Result<()> {
@@ -30,7 +31,7 @@ fn modified_at((tv_sec, nanos): Time) -> Timestamps {
     Timestamps { last_access, last_modification: Timespec { tv_sec, tv_nsec: nanos.into() } }
 }
 
-/// Leaves the holes as they are.
+/// Copies a file and keeps its holes.
 fn copy_contents(from: &File, mut to: &File) -> Result<()> {
     let mut end = 0;
     loop {
@@ -44,7 +45,7 @@ fn copy_contents(from: &File, mut to: &File) -> Result<()> {
     }
 }
 
-/// A file system without them gets the files all the same.
+/// Sets a file's `user.*` attributes. A file system that has none is no error.
 fn set_xattrs(file: impl AsFd, wanted: &gofer::Xattrs) -> Result<()> {
     for name in read_xattrs(&file, b"user.")?.keys().filter(|name| !wanted.contains_key(*name)) {
         fs::fremovexattr(&file, &name[..])?;
@@ -56,9 +57,9 @@ fn set_xattrs(file: impl AsFd, wanted: &gofer::Xattrs) -> Result<()> {
 
 struct Writer<'a> {
     changes: &'a Changes,
-    /// What a file is called until it is whole. It is always the same, so the next attempt clears it away.
+    /// A file's name until it is complete. It is the same on each attempt, so the next one removes what a crash left.
     temporary: String,
-    /// For each file of the layer's that has several names, one under which the host has it.
+    /// By inode number, a name under which the host already has each of the layer's hard-linked files.
     linked: BTreeMap<u64, Vec<u8>>,
 }
 
@@ -78,7 +79,7 @@ impl Writer<'_> {
         Ok(fs::unlinkat(self.changes.host.directory(above)?, name, AtFlags::empty())?)
     }
 
-    /// It stays if the host has put something in it.
+    /// Removes a directory, unless the host has put something in it.
     fn remove_directory(&self, path: &[u8]) -> Result<()> {
         let (above, name) = split(path);
         Ok(allowing(
@@ -87,7 +88,7 @@ impl Writer<'_> {
         )?)
     }
 
-    /// No patch shows a directory's mode, so others do not get to write in it.
+    /// A patch does not show a directory's mode, so the new one never lets others write.
     fn make_directory(&self, path: &[u8], mode: u32) -> Result<()> {
         let (above, name) = split(path);
         let above = self.changes.host.directory(above)?;
@@ -100,7 +101,8 @@ impl Writer<'_> {
         Ok(mode.iter().try_for_each(|[_, new]| fs::fchmod(&directory, Mode::from_raw_mode(*new)))?)
     }
 
-    /// Returns whether the draft could be made another name of a file that the host has.
+    /// Makes the temporary file a hard link to a file that the host has already. Returns false if there is none, or the
+    /// link is refused.
     fn link_temporary(&self, directory: &OwnedFd, new: &Entry) -> Result<bool> {
         let Some((above, name)) = self.linked.get(&new.stamp.inode).map(|path| split(path)) else {
             return Ok(false);
@@ -147,7 +149,8 @@ impl Writer<'_> {
         if let Some(old) =
             old.filter(|old| old.kind() == FileKind::Regular).and_then(|_| host.file(path).ok())
         {
-            // Only root can keep another's file theirs, or an entry for a user whom this namespace does not map.
+            // Keeping another user's ownership needs root, and an ACL entry needs its user to be mapped, so failures
+            // are ignored.
             let status = fs::fstat(&old)?;
             let _ = fs::fchown(&file, Some(Uid::from_raw(status.st_uid)), Some(Gid::from_raw(status.st_gid)));
             for (name, value) in read_xattrs(&old, ACCESS_CONTROL_LIST)? {
@@ -190,7 +193,8 @@ impl Review {
         let written = changes.files.iter().chain(&changes.metadata_only).filter_map(|it| Some((it, it.new?)));
         let mut written: Vec<_> = written.collect();
         let times = changes.new_times(&written);
-        // Those with new times go last and in order, so that a second attempt's times still follow the first's.
+        // Files that get new times are written last and in order, so that a second attempt's times still follow the
+        // first's.
         written.sort_by_key(|(change, _)| times.get(&change.path[..]));
 
         rustix::process::umask(Mode::empty());
@@ -200,7 +204,7 @@ impl Review {
         for path in changes.removed_directories.iter().rev() {
             at(path, writer.remove_directory(path))?;
         }
-        // The host may have removed one that a new file needs.
+        // The host may have removed a directory that a new file needs.
         let needed = changes.files.iter().filter(|it| it.old.is_none()).map(|it| &it.path);
         let new = changes.new_directories.iter().map(|it| &it.0);
         let needed = needed.chain(new.clone()).flat_map(|path| ancestors(path));
@@ -217,7 +221,7 @@ impl Review {
             at(&attributes.path, writer.change_directory(attributes))?;
         }
         for (path, time) in &changes.directory_times {
-            // Only its owner can set it.
+            // Only a directory's owner can set its time, so a failure is ignored.
             let _ = changes
                 .host
                 .directory(path)
@@ -229,7 +233,7 @@ impl Review {
         Ok(())
     }
 
-    /// After an `apply` of some paths: has the next guest see the host's files there.
+    /// After an `apply` of some paths, drops them from the layer, so that the next guest sees the host's files there.
     pub fn forget(&self, applied: &Changes) -> Result<()> {
         let files = applied.files.iter().chain(&applied.metadata_only).map(|it| &it.path);
         let directories = applied.new_directories.iter().map(|it| &it.0);

@@ -13,23 +13,23 @@ use gofer::layer::{Base, Records};
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-/// Of a regular file or a symbolic link. A directory is there for the files in it.
+/// A change to a regular file or a symbolic link. Directories have lists of their own in `Changes`.
 #[derive(Clone)]
 pub struct Change {
     pub path: Vec<u8>,
-    /// On the host now.
+    /// The file as the host has it now.
     pub old: Option<Entry>,
     pub new: Option<Entry>,
     /// The host changed it too, or has something in its way.
     pub is_conflict: bool,
 }
 
-/// What changes of a directory itself.
+/// A change to a directory's own mode or extended attributes.
 pub struct Attributes {
     pub path: Vec<u8>,
     /// Before and after.
     pub mode: Option<[u32; 2]>,
-    /// All that it is to have.
+    /// All of the extended attributes that the directory is to have.
     pub xattrs: Option<Xattrs>,
 }
 
@@ -46,7 +46,7 @@ pub struct Changes {
     pub(super) directory_times: Vec<(Vec<u8>, Time)>,
     /// By inode number, the layer's files with several names that the host has already, each with such a name.
     pub(super) linked: BTreeMap<u64, Vec<u8>>,
-    /// Each with its mode.
+    /// The directories to create, each with its mode.
     pub new_directories: Vec<(Vec<u8>, u32)>,
     pub removed_directories: Vec<Vec<u8>>,
     /// What was changed but is never applied: FIFOs and sockets.
@@ -58,7 +58,7 @@ fn is_file(mode: u32) -> bool {
 }
 
 impl Review {
-    /// All but those in git directories, which are `imports`.
+    /// The review's changes, except those in git directories, which `imports` returns.
     pub fn changes(&self) -> Result<Changes> {
         self.changes_in(|path| super::git::dot_git_of(path).is_none())
     }
@@ -107,7 +107,7 @@ impl Changes {
         Ok(self.layer.xattrs(path, new)? != self.base_xattrs(path))
     }
 
-    /// The host's, with those changes that the guest made.
+    /// The host's extended attributes, with the guest's changes applied.
     pub(super) fn merged_xattrs(&self, path: &[u8], old: Option<&Entry>, new: &Entry) -> io::Result<Xattrs> {
         let (base, own) = (self.base_xattrs(path), self.layer.xattrs(path, new)?);
         let Some(old) = old else { return Ok(own) };
@@ -121,7 +121,7 @@ impl Changes {
         Ok(merged)
     }
 
-    /// `base` and `now` are directories too.
+    /// Compares a directory of the layer. `base` and `now` must be directories too, if they exist.
     fn compare_directory(
         &mut self,
         path: &[u8],
@@ -152,7 +152,8 @@ impl Changes {
         Ok(())
     }
 
-    /// For a file whose mode and contents need no writing. `is_alike` says that they are known to be the host's.
+    /// Compares the time, attributes and links of a file whose mode and contents need no writing. `is_alike` says that
+    /// those are known to equal the host's.
     fn compare_attributes(
         &mut self,
         path: &[u8],
@@ -160,7 +161,7 @@ impl Changes {
         [old, new]: [Entry; 2],
         is_alike: bool,
     ) -> io::Result<()> {
-        // What the host has done to it since comes after the guest's touch.
+        // If the host has changed the file since, that wins over the guest's change of its time or attributes.
         let is_untouched = base.is_some_and(|base| old.is_untouched_since(base));
         if is_untouched && (old.stamp.modified != new.stamp.modified || self.changes_xattrs(path, &new)?) {
             self.metadata_only.push(Change {
@@ -270,7 +271,7 @@ impl Changes {
         for top in paths {
             let mut all =
                 self.files.iter().map(|it| &it.path).chain(self.new_directories.iter().map(|it| &it.0));
-            // One that is applied already has no change either, and to ask again is no mistake.
+            // A path that has been applied already has no change either, and naming it again is no mistake.
             let is_known = all.any(|path| covers(top, path))
                 || self.removed_directories.contains(top)
                 || self.layer.entry(top)?.is_some()
@@ -280,7 +281,7 @@ impl Changes {
             }
         }
         let is_chosen = |path: &[u8]| paths.iter().any(|top| covers(top, path));
-        // A file that gives way to a directory goes with what is put in that.
+        // The removal of a file that a directory replaces is applied together with that directory's contents.
         let is_in_the_way = |path: &[u8]| paths.iter().any(|top| covers(path, top));
         self.files.retain(|it| is_chosen(&it.path) || it.new.is_none() && is_in_the_way(&it.path));
         self.new_directories.retain(|(path, _)| is_chosen(path) || is_in_the_way(path));

@@ -1,4 +1,4 @@
-//! The changes that deserve a second look.
+//! Flags the changes that the user should read with care.
 
 use super::Review;
 use super::changes::Change;

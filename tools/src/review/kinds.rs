@@ -1,6 +1,6 @@
 //! The files that something on the host runs or obeys without being told to, by their names.
 
-/// Each with its name in JSON, its words for a person, and its patterns.
+/// Each kind's name in JSON, its description for the user, and its patterns.
 pub const KINDS: [(&str, &str, &str); 7] = [
     ("ci", "CI workflow", CI),
     ("lockfile", "lockfile", LOCKFILES),

@@ -1,4 +1,4 @@
-//! From format 1 to format 2.
+//! Migrates a review from format 1 to format 2.
 //!
 //! A tree of format 1 had an entry for everything in each directory that a guest had entered: a *stub*, marked by a mode
 //! bit, if the guest had left it alone. So a path that was in the journal and not in the tree had been removed.
@@ -30,7 +30,8 @@ fn is_stub(entry: &Entry) -> bool {
     }
 }
 
-/// A mode of zero takes back a path's earlier records. Of two with different stamps, the first counts.
+/// Reads a journal of format 1. A mode of zero cancels a path's earlier records. Of two records with different stamps,
+/// the first counts.
 fn decode(mut journal: &[u8]) -> Bases {
     let mut bases = Bases::new();
     while let Some((path, mode, stamp, digest)) =

@@ -1,4 +1,4 @@
-//! Changes that wait for a person: where they are kept, what they are, and how they reach the workspace.
+//! Reviews: a guest's changes that wait in a layer until the user applies or discards them.
 //!
 //! A review is a directory with `review.json`, the gofer's `layer`, and that layer's journal, `records`. All of this runs
 //! outside the sandbox, and reads the layer as a guest's work: no link in it or in the workspace is followed.
@@ -29,22 +29,23 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 use tree::Tree;
 
-/// Of the description, the tree and the journal together.
+/// The format of the description, the layer and the journal together.
 const VERSION: u32 = 2;
 const DESCRIPTION: &str = "review.json";
-/// How the name starts that a file has in the workspace until `apply` has written all of it.
+/// The prefix of a file's temporary name in the workspace, until `apply` has written all of it.
 const TEMPORARY_PREFIX: &str = ".cloison-apply-";
 const LAYER: &str = "layer";
-/// A review within the review, of a git directory that lies outside the workspace.
+/// The directory of a nested review, for a git directory that lies outside the workspace.
 const GIT_LAYER: &str = "git";
 const JOURNAL: &str = "records";
-/// A sandbox counts as stopped a moment before its supervisor exits and lets go of the lock.
+/// How long to wait for a review's lock. A sandbox counts as stopped a moment before its supervisor exits and releases
+/// it.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Serialize, Deserialize)]
 pub struct Description {
     version: u32,
-    /// Its bytes, since it need not be UTF-8.
+    /// The workspace's path, which need not be UTF-8.
     workspace: std::ffi::OsString,
     pub scope: Vec<String>,
     #[serde(default)]
@@ -63,7 +64,7 @@ fn store() -> Result<PathBuf> {
     Ok(crate::host::state_home()?.join("reviews"))
 }
 
-/// Of every review, in order.
+/// The names of all reviews, sorted.
 pub fn names() -> Result<Vec<Name>> {
     let store = store()?;
     let entries = match fs::read_dir(&store) {
@@ -81,11 +82,12 @@ pub fn store_within<'a>(mut shares: impl Iterator<Item = &'a Path>) -> Option<Pa
     Some(rules::resolved(&store().ok()?)).filter(|store| shares.any(|share| store.starts_with(share)))
 }
 
-/// Lets this process past the modes of its user's own files, as the gofer is: a guest may have made a file unreadable.
+/// Lets this process ignore the modes of its user's own files, as the gofer does, since a guest may have made a file
+/// unreadable.
 pub fn bypass_own_modes() {
     let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
     if !uid.is_root() {
-        // Without it, only such a file fails, and says why.
+        // If this fails, only an unreadable file fails later, with an error that names it.
         let _ = crate::jail::enter_user_namespace(uid.as_raw(), gid.as_raw());
     }
 }
@@ -105,7 +107,8 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
             .with_context(|| format!("cannot make {}", directory.display()))?;
     }
     if Review::open_unmigrated(name)?.needs_migration() {
-        // That takes `bypass_own_modes`, which a supervisor cannot afford. If it fails, `open` says why.
+        // The migration needs a user namespace, which the supervisor must not enter, so another process does it. If
+        // that fails, `open` says why.
         let mut diff = std::process::Command::new("/proc/self/exe");
         let _ = diff.args(["diff", "--stat", &name.0]).output();
     }
@@ -118,7 +121,7 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
     }
     review.prepare_for_run().with_context(|| format!("cannot write to the review {}", name.0))?;
     export.layer = Some(LayerPlan { directory: review.layer(), journal: review.journal() });
-    // A mount cannot cover what the layer has yet to make.
+    // A mount cannot cover a path that is not in the layer yet, so overmounts become path rules.
     for overmount in std::mem::take(&mut export.overmounts) {
         exports.rules.0.extend(rules::exactly(
             Effect::Protect,
@@ -157,7 +160,7 @@ fn describe(directory: &Path, description: &Description) -> Result<()> {
     write_atomically(&directory.join(DESCRIPTION), &serde_json::to_vec(description)?)
 }
 
-/// What an applied review is called while it is being removed.
+/// The name of an applied review's directory while it is being removed.
 fn applied(directory: &Path) -> PathBuf {
     aside(directory).with_added_extension("+applied")
 }
@@ -166,14 +169,15 @@ fn clear(trash: &Path) -> Result<()> {
     fs::remove_dir_all(trash).with_context(|| format!("cannot remove {}", trash.display()))
 }
 
-/// Clears what is left of a review whose `apply` was killed at its very end, and says whether that is so.
+/// Removes what is left of a review whose `apply` was killed while removing it. Returns whether there was such a
+/// review.
 pub fn finish_removal(Name(name): &Name) -> Result<bool> {
     let directory = store()?.join(name);
     let is_left = !directory.exists() && applied(&directory).exists();
     is_left.then(|| clear(&applied(&directory))).transpose().map(|_| is_left)
 }
 
-/// No review has such a name.
+/// A hidden name beside a review's directory, which no review can have.
 fn aside(directory: &Path) -> PathBuf {
     directory.with_file_name(format!(".{}", directory.file_name().unwrap_or_default().display()))
 }
@@ -213,14 +217,14 @@ fn create(directory: &Path, workspace: &Path, is_git_directory: bool) -> Result<
 }
 
 impl Review {
-    /// One of an older format is brought to the present one.
+    /// Opens a review, and migrates it if it has an older format.
     pub fn open(name: &Name) -> Result<Self> {
         let review = Self::open_unmigrated(name)?;
         if !review.needs_migration() {
             return Ok(review);
         }
         review.lock()?;
-        // Another may have done it meanwhile.
+        // Another process may have migrated it before we got the lock.
         let mut current = Self::open_unmigrated(name)?;
         if current.needs_migration() {
             current
@@ -230,7 +234,7 @@ impl Review {
         Ok(current)
     }
 
-    /// Only its description can be relied on.
+    /// Opens a review without migrating it. Only its description can be relied on.
     pub fn open_unmigrated(Name(name): &Name) -> Result<Self> {
         Self::open_at(name, store()?.join(name))
     }
@@ -239,7 +243,7 @@ impl Review {
         Self::open_at(&self.name, self.directory.clone())
     }
 
-    /// The lock of this review covers it.
+    /// The nested review of a git directory outside the workspace. This review's lock covers it.
     fn git_layer(&self) -> Result<Option<Self>> {
         let directory = Some(self.directory.join(GIT_LAYER)).filter(|directory| directory.exists());
         directory.map(|directory| Self::open_at(&self.name, directory)).transpose()
@@ -305,7 +309,7 @@ impl Review {
         self.directory.join(JOURNAL)
     }
 
-    /// With the length of the journal's whole frames.
+    /// Reads the journal, and also returns the length of its complete frames.
     fn records(&self) -> Result<(Records, u64)> {
         let journal = fs::read(self.journal()).context("cannot read the review's journal")?;
         let mut rest = &journal[..];
@@ -336,7 +340,7 @@ impl Review {
         }
     }
 
-    /// It loses its name first, so that no crash leaves half a review.
+    /// Removes the review. Its directory is renamed first, so that no crash leaves half a review.
     pub fn remove(self, is_applied: bool) -> Result<()> {
         let (discarded, applied) = (aside(&self.directory), applied(&self.directory));
         [&discarded, &applied]

@@ -11,9 +11,9 @@ use std::io::{Read, Write};
 use std::time::{Duration, Instant};
 
 const CONTEXT_LINES: usize = 3;
-/// After this, a longer patch is taken for a shorter one.
+/// After this long, the diff settles for a patch that is not the shortest.
 const DIFF_TIMEOUT: Duration = Duration::from_secs(2);
-/// Both versions of a file are held in memory.
+/// The largest file whose contents go in a patch, since both versions are held in memory.
 const MAX_SIZE: u64 = 256 << 20;
 const BASE_85: &[u8; 85] =
     b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
@@ -177,7 +177,7 @@ impl Changes {
         };
         written.with_context(|| format!("cannot compare {}", quote("", path)))?;
         if item.change.is_conflict {
-            // It leads from the host's new version, so to apply it would undo the host's work.
+            // The patch starts from the host's new version, so applying it would undo the host's work.
             let (shown, names) = (std::mem::take(&mut patch.text), [quote("a/", path), quote("b/", path)]);
             writeln!(patch.text, "diff --git {} {}", names[0], names[1])?;
             write_without_contents(&mut patch.text, &names)?;

@@ -8,7 +8,7 @@ use gofer::layer::{ORIGINALS, Record, name_of_original};
 use rustix::fs::AtFlags;
 use std::io::{self, Write};
 
-/// Whether the layer's entry, or its lack of one, says nothing that the host does not.
+/// Whether the layer's entry for a path, or its removal, no longer differs from the host.
 fn is_redundant(host: &Tree, layer: &Tree, path: &[u8], Record { base, .. }: &Record) -> io::Result<bool> {
     let now = host.entry(path)?;
     let Some(own) = layer.entry(path)? else { return Ok(now.is_none() || base.is_none()) };
@@ -32,7 +32,8 @@ fn is_redundant(host: &Tree, layer: &Tree, path: &[u8], Record { base, .. }: &Re
 }
 
 impl Review {
-    /// Looks at the journal's paths, and at those that were just `applied`. The lock must be held.
+    /// Drops those of the journal's paths, and of the paths just `applied`, that are no longer changes. The lock must
+    /// be held.
     pub(super) fn settle<'a>(&self, applied: impl Iterator<Item = &'a [u8]>) -> Result<()> {
         let (host, layer) = (Tree::open(self.workspace())?, Tree::open(&self.upper())?);
         let (mut journal, mut records) = (self.prepare_to_append()?, self.records()?.0);
@@ -46,7 +47,7 @@ impl Review {
             if let Some(now) = host.entry(path)?.filter(|it| it.kind() == FileKind::Directory)
                 && let Some(own) = layer.entry(path)?.filter(|it| it.kind() == FileKind::Directory)
             {
-                // It may hold other changes, so it stays. From now on it is compared with this.
+                // The directory may hold other changes, so it stays, with the host's present state as its new base.
                 let base =
                     gofer::layer::Base { mode: own.mode, xattrs: layer.xattrs(path, &own)?, ..now.as_base() };
                 append(path, Record { base: Some(base), is_removed: false })?;
@@ -62,7 +63,7 @@ impl Review {
             let (above, name) = split(path);
             let removed =
                 layer.directory(above).and_then(|above| rustix::fs::unlinkat(above, name, AtFlags::empty()));
-            // That of a removed file stays, since the guest may have packed the ref.
+            // The original of a removed file is kept, since the guest may have packed that ref.
             if removed.is_ok() {
                 let _ = std::fs::remove_file(self.layer().join(ORIGINALS).join(name_of_original(path)));
             }

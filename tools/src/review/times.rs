@@ -90,7 +90,7 @@ fn latest_write(
 }
 
 impl Changes {
-    /// For the files of `written` that are not to keep the guest's.
+    /// The new times for those files of `written` that must not keep the guest's.
     pub(super) fn new_times<'a>(&self, written: &[(&'a Change, Entry)]) -> BTreeMap<&'a [u8], Time> {
         let mount = self.host.directory(b"").and_then(rustix::fs::fstatvfs);
         let hides_reads = !mount.is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::NOATIME));
@@ -129,13 +129,13 @@ impl Changes {
                 super::patch::quote("", &change.path)
             );
         }
-        // Had both built after an edit, their outputs would be in conflict.
+        // If host and guest had both built after an edit, their outputs would be in conflict.
         let built = || files.iter().rev().find(|it| is_output(it)).map(|(_, new)| new.stamp.modified);
         let guest_built = if is_sure { None } else { built() };
         let may_be_used =
             |new: &Entry| latest > new.stamp.changed || !is_sure && guest_built < Some(new.stamp.modified);
 
-        // Those that follow the first move too, so that they keep their order.
+        // Every source after the first that gets a new time gets one too, so that they keep their order.
         let (mut times, mut last) = (BTreeMap::new(), None);
         for (change, new) in sources.into_iter().skip_while(|(_, new)| !may_be_used(new)) {
             if last.replace(new.stamp.modified).is_some_and(|last| last != new.stamp.modified) {

@@ -17,7 +17,7 @@ pub struct Tree(OwnedFd);
 
 #[derive(Clone, Copy)]
 pub struct Entry {
-    /// With the kind of file.
+    /// As `st_mode`, with the kind of file.
     pub mode: u32,
     pub stamp: Stamp,
     pub links: u32,
@@ -29,7 +29,7 @@ pub fn significant_mode(mode: u32) -> u32 {
     mode & !0o7000
 }
 
-/// Those whose names start with `prefix`.
+/// Reads the extended attributes whose names start with `prefix`.
 pub fn read_xattrs(file: impl AsFd, prefix: &[u8]) -> io::Result<Xattrs> {
     // `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`
     let mut buffer = Vec::with_capacity(1 << 16);
@@ -50,7 +50,7 @@ pub fn kind_of(mode: u32) -> FileKind {
     FileKind::from_mode(mode).unwrap_or(FileKind::Anonymous)
 }
 
-/// Into directory and name.
+/// Splits a path into its directory and its last component.
 pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
     path.iter().rposition(|byte| *byte == b'/').map_or((b"", path), |at| (&path[..at], &path[at + 1..]))
 }
@@ -76,7 +76,7 @@ impl Entry {
         kind_of(self.mode)
     }
 
-    /// It is what a patch calls a file.
+    /// Whether it is a regular file or a symbolic link, which is what a patch can hold.
     pub fn is_file(&self) -> bool {
         matches!(self.kind(), FileKind::Regular | FileKind::Symlink)
     }
@@ -112,7 +112,7 @@ impl Tree {
         }
     }
 
-    /// `None` too if something that is not a directory is on the way.
+    /// `None` if the path does not exist, or passes through something that is not a directory.
     pub fn entry(&self, path: &[u8]) -> io::Result<Option<Entry>> {
         let (above, name) = split(path);
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
@@ -122,7 +122,7 @@ impl Tree {
         }
     }
 
-    /// Each entry with its whole path.
+    /// A directory's entries, each with its path from the tree's root.
     pub fn list(&self, path: &[u8]) -> io::Result<Vec<(Vec<u8>, Entry)>> {
         self.list_some(path, usize::MAX)
     }
@@ -171,7 +171,7 @@ impl Tree {
         Ok(Box::new(self.file(path)?))
     }
 
-    /// Reading it leaves its time of access, which says whether anything else has.
+    /// Opens a file without updating its atime, which shows whether anything else has read it.
     pub fn file(&self, path: &[u8]) -> io::Result<File> {
         let (directory, name) = (self.directory(split(path).0)?, split(path).1);
         let flags = OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
@@ -179,7 +179,7 @@ impl Tree {
         Ok(open(OFlags::NOATIME).or_else(|_| open(OFlags::empty()))?.into())
     }
 
-    /// The `user.*` ones, which are all that guests can see or set.
+    /// A file's `user.*` attributes, which are all that guests can see or set.
     pub fn xattrs(&self, path: &[u8], entry: &Entry) -> io::Result<Xattrs> {
         match entry.kind() {
             FileKind::Regular => read_xattrs(self.file(path)?, b"user."),

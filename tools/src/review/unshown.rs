@@ -1,4 +1,4 @@
-//! The changes for which a patch has no words.
+//! The changes that a patch cannot express.
 
 use super::changes::Changes;
 use super::tree::ancestors;
@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 pub struct Unshown<'a> {
     pub path: &'a [u8],
     pub is_directory: bool,
-    /// In JSON.
+    /// The change's name in JSON.
     pub name: &'static str,
-    /// For a person, if it is worth a line.
+    /// A description for the user, if the change is worth a line.
     pub words: Option<String>,
 }
 

@@ -24,7 +24,7 @@ impl Import {
         Some((self.repositories.iter().find(|it| it.own == own)?, below(own, path)?))
     }
 
-    /// Whether it is written or removed as any other file is.
+    /// Whether a change is applied like any file outside git, with no merge.
     fn is_plain_file(&self, change: &Change) -> bool {
         let is_regular = change.new.is_none_or(|new| new.kind() == FileKind::Regular) && !change.is_conflict;
         let Some((repository, path)) = self.locate(&change.path).filter(|it| !it.1.is_empty()) else {
@@ -75,7 +75,8 @@ impl Import {
             let finished =
                 file.write_all(text).and_then(|()| file.sync_all()).map_err(anyhow::Error::from).and_then(
                     |()| {
-                        // The lock is only looked at, since one left by a crash would stop the user's git, and the next `apply`.
+                        // The lock file is checked but not taken, since one left by a crash would block the user's git
+                        // and the next `apply`.
                         anyhow::ensure!(
                             fs::statat(&directory, &lock[..], AtFlags::SYMLINK_NOFOLLOW).is_err(),
                             "git has locked it"
@@ -94,7 +95,8 @@ impl Import {
         let (text, guest) = (contents(&self.changes.host, &path)?, contents(&self.changes.layer, &path)?);
         let Some((mut old, mut new)) = config::parse(&text).zip(config::parse(&guest)) else { return Ok(()) };
         if change.is_conflict {
-            // What the guest started from is gone, so only what the host lacks can be told for the guest's.
+            // The settings that the guest started from are not kept, so only keys that the host lacks can be known to
+            // be the guest's.
             new.retain(|setting| !old.iter().any(|known| known.key == setting.key));
             old.clear();
         }
@@ -104,7 +106,8 @@ impl Import {
         merged.filter(|merged| *merged != text).map_or(Ok(()), |merged| self.replace(&path, &merged))
     }
 
-    /// The guest's, with what the host has staged meanwhile in files that the guest left alone. `None` if it is unsound.
+    /// The guest's index, with what the host has staged meanwhile in files that the guest left alone. `None` if it is
+    /// malformed.
     fn merged_index(
         &self,
         Repository { common, merge, .. }: &Repository,
@@ -130,7 +133,7 @@ impl Import {
         let staying = stashes.iter().zip(&merge.host.stashes).take_while(|(new, old)| new.0 == old.0).count();
         let is_rebuilt = staying < merge.host.stashes.len();
         values.extend(merge.host.stashes.iter().filter(|_| is_rebuilt).map(|(id, _)| (STASH.into(), *id)));
-        // A value that only moves forward needs no keeping, and a crash would leave its ref behind.
+        // A fast-forward loses nothing, so its old value is not kept: a crash would leave the keeping ref behind.
         let objects = self.objects(common)?;
         let moves_forward = |(name, id): &Value| {
             let update = merge.updates.iter().find(|it| it.name == *name);
@@ -139,7 +142,7 @@ impl Import {
         values.retain(|value| !moves_forward(value));
         values.iter().filter(|_| !store.has_reftable()).try_for_each(|value| store.keep(value))?;
 
-        // A ref may give way to a directory of them.
+        // Removals go first, since a directory of refs may replace a ref.
         let (removals, others): (Vec<_>, Vec<_>) = merge.updates.iter().partition(|it| it.new.is_none());
         for Update { name, new, instead_of, .. } in removals.into_iter().chain(others) {
             store.set(name.as_ref(), new.clone(), Some(message.as_str().into()))?;
@@ -201,7 +204,8 @@ impl Import {
             let arrivals = self
                 .changes_below(own)
                 .filter(|(_, change)| change.new.is_some() && (*is_new || merge.takes_index));
-            // The index goes before the refs, since only their being old tells a second `apply` that it is wanted.
+            // The index is written before the refs, since a second `apply` knows that it is still needed only from the
+            // refs being old.
             for (inner, Change { path, is_conflict, .. }) in arrivals {
                 if Class::of_file(inner) == Class::Filtered(Filter::Todo) && !is_conflict {
                     let list = todo::without_programs(
@@ -220,7 +224,7 @@ impl Import {
                 }
             }
             match is_new {
-                // With this it is a repository, which a second `apply` would not copy.
+                // HEAD goes last: with it the directory is a repository, which a second `apply` would not copy.
                 true => self.replace(&join(own, b"HEAD"), &self.guest_contents(&join(own, b"HEAD"))?)?,
                 false if merge.is_empty() => {}
                 false => self.apply_refs(repository)?,
@@ -232,7 +236,7 @@ impl Import {
         Ok(())
     }
 
-    /// Those below the workspace that the guest has removed or moved elsewhere.
+    /// The repositories below the workspace that the guest has removed or moved.
     pub fn removed_repositories(&self) -> impl Iterator<Item = &[u8]> {
         let heads = self.changes.files.iter().filter(|change| change.new.is_none() && !change.is_conflict);
         let directories = heads.filter_map(|change| change.path.strip_suffix(b"/HEAD"));

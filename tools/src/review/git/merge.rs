@@ -1,4 +1,4 @@
-//! Which refs of the host's take the guest's values.
+//! Decides which of the host's refs take the guest's values.
 
 use super::{Import, TABLES, contents, join};
 use crate::git::refs::{Refs, STASH, Target};
@@ -11,7 +11,7 @@ pub struct Update {
     pub name: BString,
     pub old: Option<Target>,
     pub new: Option<Target>,
-    /// The guest's ref, which the host has changed too.
+    /// The guest's name for the ref, if its value goes under another name because the host has changed that ref too.
     pub instead_of: Option<BString>,
 }
 
@@ -19,7 +19,7 @@ pub struct Update {
 pub struct Merge {
     pub host: Refs,
     pub updates: Vec<Update>,
-    /// All that there are to be, if that is a change.
+    /// The whole new list of stashes, if it changes.
     pub stashes: Option<Vec<(ObjectId, BString)>>,
     /// The guest's index and the state of its commands are about the commit that the host will be on.
     pub takes_index: bool,
@@ -105,7 +105,7 @@ impl Import {
                 Some(base) => base.targets.get(&name) != old.as_ref(),
                 None => is_contested(common, &[&name, b"packed-refs", TABLES]),
             };
-            // To move on from there would bring back the commits that the host has dropped.
+            // Taking the guest's value would bring back the commits that the host has dropped.
             let ends = base.as_ref().and_then(|base| base.id(&name)).zip(old_id);
             let is_rewound = is_hosts_too && ends.is_some_and(|(base, old)| objects.reaches([base], old));
             let is_ahead = new_id.is_some_and(|new| old_id.is_none_or(|old| objects.reaches([new], old)));

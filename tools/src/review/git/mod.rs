@@ -1,7 +1,7 @@
 //! The changes of a review that lie in git directories: commits, refs, stashes, the index and a few settings.
 //!
-//! They are judged again here by their class, since a layer may be older than the gofer's rules. In a repository that
-//! the host has, refs are merged one by one, so what the host did meanwhile stays. No object is ever removed.
+//! Each is classified again here, since a layer may be older than the gofer's rules. In a repository that the host has,
+//! refs are merged one by one, so what the host did meanwhile stays. No object is ever removed.
 
 mod apply;
 mod merge;
@@ -23,7 +23,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-/// Of a file that is read whole.
+/// The largest file that is read into memory.
 const MAX_SIZE: u64 = 256 << 20;
 const TABLES: &[u8] = b"reftable/tables.list";
 
@@ -31,11 +31,11 @@ const TABLES: &[u8] = b"reftable/tables.list";
 pub struct Import {
     review: Review,
     changes: Changes,
-    /// A common directory comes before its worktrees' own.
+    /// A common directory comes before the git directories of its worktrees.
     repositories: Vec<Repository>,
 }
 
-/// Paths start at the top of the layer.
+/// A repository in the layer. Its paths are relative to the layer's root.
 struct Repository {
     own: Vec<u8>,
     common: Vec<u8>,
@@ -63,7 +63,7 @@ fn contents(tree: &Tree, path: &[u8]) -> Result<Vec<u8>> {
     Ok(contents)
 }
 
-/// The outermost `.git` that it is or lies in.
+/// The outermost `.git` among a path and its ancestors.
 pub(super) fn dot_git_of(path: &[u8]) -> Option<&[u8]> {
     [path]
         .into_iter()
@@ -73,7 +73,7 @@ pub(super) fn dot_git_of(path: &[u8]) -> Option<&[u8]> {
 }
 
 impl Review {
-    /// One for the workspace, and one for its git directory if that is elsewhere.
+    /// An `Import` for the workspace, and one for its git directory if that is elsewhere.
     pub fn imports(&self) -> Result<Vec<Import>> {
         [self.reopen()?].into_iter().chain(self.git_layer()?).map(Import::new).collect()
     }
@@ -91,7 +91,7 @@ impl Import {
         for [own, common] in places {
             let context = || format!("cannot read the repository {}", import.host_path(&own).display());
             let head = join(&own, b"HEAD");
-            // A layer of the first format may have lost it.
+            // A layer of format 1 may have lost the repository's HEAD.
             if import.change(&head).is_none_or(|change| change.new.is_some()) && import.has(&head) {
                 let is_new = import.changes.host.entry(&head)?.is_none();
                 let merge = import.merge([&own, &common], is_new).with_context(context)?;
@@ -105,7 +105,7 @@ impl Import {
         [&self.changes.layer, &self.changes.host].iter().any(|tree| matches!(tree.entry(path), Ok(Some(_))))
     }
 
-    /// The innermost git directory that it is or lies in, and the common one of that.
+    /// The innermost git directory among a path and its ancestors, and its common directory.
     fn place_of<'a>(&self, path: &'a [u8]) -> Option<[&'a [u8]; 2]> {
         let top = if self.review.description.is_git_directory { &path[..0] } else { dot_git_of(path)? };
         let mut place = [top; 2];

@@ -31,7 +31,7 @@ impl Import {
         Ok(paths)
     }
 
-    /// From the contents of these files, and the guest's `HEAD`.
+    /// Reads the refs from the contents of these files, and from the guest's `HEAD`.
     fn read_files(&self, [own, common]: [&[u8]; 2], files: &BTreeMap<Vec<u8>, Vec<u8>>) -> Result<Refs> {
         let (copy, head) = (tempfile::tempdir()?, self.guest_contents(&join(own, b"HEAD"))?);
         std::fs::create_dir(copy.path().join("refs"))?;
@@ -63,7 +63,7 @@ impl Import {
         self.read_files(place, &self.ref_files(common)?.into_iter().map(read).collect::<Result<_>>()?)
     }
 
-    /// The file as the layer took it, if it has.
+    /// A file's contents when the layer copied it up. `None` if the layer has not kept them.
     fn original(&self, originals: &Tree, path: &[u8]) -> Result<Option<Vec<u8>>> {
         let name = name_of_original(path).into_bytes();
         originals.entry(&name)?.map(|_| contents(originals, &name)).transpose()

@@ -12,9 +12,9 @@ use gix_hash::ObjectId;
 use gix_object::bstr::{BStr, ByteSlice};
 use serde::Serialize;
 
-/// For one ref.
+/// The most commits that are listed for one ref.
 const MAX_COMMITS: usize = 100;
-/// For one commit.
+/// The most paths that are listed for one commit.
 const MAX_PATHS: usize = 100;
 const MAX_PATHS_IN_A_LINE: usize = 8;
 
@@ -50,7 +50,7 @@ fn summarise(commit: &Commit, objects: &Objects) -> Summary {
 }
 
 impl RefChange {
-    /// None has a control character, so none can pass for a line of a patch.
+    /// The lines to print. None has a control character, so none can pass for a line of a patch.
     pub fn lines(&self) -> Vec<String> {
         let name = |name: &str| match name {
             STASH => "a stash".into(),
@@ -94,7 +94,8 @@ impl Import {
             Target::Id(id) => Some(id.to_string()),
             Target::Symbolic(name) => Some(name.to_string()),
         };
-        // What was fetched is not the guest's work, but it is the guest that says what was.
+        // Of a new repository only the branches are listed, since the rest was fetched. In an existing one every ref
+        // is, since a guest can forge a fetch.
         let is_told = |it: &&Update| !is_new || it.name.starts_with(b"refs/heads/");
         let mut changes = Vec::new();
         for Update { name, old, new, instead_of } in merge.updates.iter().filter(is_told) {
