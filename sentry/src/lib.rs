@@ -68,6 +68,6 @@ mod sandbox;
 #[doc(hidden)]
 pub mod properties;
 
-pub use sandbox::{BootError, Child, Exit, Sandbox, SpawnError};
+pub use sandbox::{BootError, Child, Exit, FileOperation, FileReply, FileStatus, Sandbox, SpawnError};
 #[doc(hidden)]
 pub use syscalls::syscall_reference;

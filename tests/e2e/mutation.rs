@@ -9,7 +9,8 @@ use std::cell::Cell;
 const CASES: u32 = 3000;
 
 pub fn samples(target: &str) -> Vec<Vec<u8>> {
-    let files = std::fs::read_dir(format!("{}/tests/fuzz/seeds/{target}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let files =
+        std::fs::read_dir(format!("{}/tests/fuzz/seeds/{target}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let mut samples: Vec<_> = files.map(|file| std::fs::read(file.unwrap().path()).unwrap()).collect();
     samples.sort();
     samples

@@ -28,6 +28,14 @@ pub struct Program {
     pub terminal: Option<Terminal>,
 }
 
+/// An operation on a guest's file, for the Sentry to perform as a process started with `user` would.
+#[derive(Serialize, Deserialize)]
+pub struct FileCommand {
+    pub user: ProcessConfig,
+    pub path: Vec<u8>,
+    pub operation: sentry::FileOperation,
+}
+
 /// What a `ProcessProxy` or a client can do to a running process.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum ProcessControl {
@@ -60,6 +68,8 @@ pub enum Command {
     ListProcesses,
     /// Freezes or thaws. `Report::Freezer` repeats the number.
     SetFrozen(u64, bool),
+    /// A read or a write comes with its descriptor. The number comes back in `Report::FileResult`.
+    File(u64, Box<FileCommand>),
 }
 
 /// A message to the supervisor from the Sentry or a gofer. The Sentry is untrusted, so its reports may be false.
@@ -84,4 +94,6 @@ pub enum Report {
     Processes(Vec<ProcessSummary>),
     Freezer(u64, Result<(), String>),
     Unsaved(Vec<WrittenFile>),
+    /// The outcome of a `Command::File`. The error is an errno.
+    FileResult(u64, Result<sentry::FileReply, i32>),
 }

@@ -1,10 +1,12 @@
 //! Booting a sandbox, and what the supervisor can ask of it.
 
 mod copy_up;
+mod files;
 mod mounts;
 mod processes;
 mod spawn;
 
+pub use files::{FileOperation, FileReply, FileStatus};
 pub use spawn::{Child, Exit, SpawnError};
 
 use crate::config::{KernelConfig, ResourceLimits, WrittenFile};

@@ -87,7 +87,7 @@ impl super::Sandbox {
     }
 }
 
-fn credentials(kernel: &Kernel, config: &ProcessConfig) -> Credentials {
+pub(super) fn credentials(kernel: &Kernel, config: &ProcessConfig) -> Credentials {
     let (sets, mut groups) = (config.capabilities, config.groups.clone());
     let [bounding, effective, permitted, inheritable, ambient] =
         [sets.bounding, sets.effective, sets.permitted, sets.inheritable, sets.ambient]

@@ -28,6 +28,7 @@ macro_rules! library_test {
     };
 }
 
+mod files;
 mod freezer;
 mod processes;
 mod protocol;

@@ -1,6 +1,6 @@
 //! The Sentry's process: it jails itself, boots the kernel, and carries out the supervisor's commands.
 
-use crate::control::{Command, ProcessControl, Program, Report, StartOptions};
+use crate::control::{Command, FileCommand, ProcessControl, Program, Report, StartOptions};
 use crate::failure::{Failure, NOT_EXECUTABLE, NOT_FOUND, OWN_FAILURE};
 use crate::jail::{self, allowed, process::exit};
 use abi::{poll::Events, signal::Signal};
@@ -257,6 +257,11 @@ async fn serve(
                 sandbox.thaw().await;
                 supervisor.report(Report::Freezer(number, Ok(())));
             }
+            (Command::File(id, command), mut fds) => runtime::spawn(async move {
+                let FileCommand { user, path, operation } = *command;
+                let reply = sandbox.access_file(&user, &path, operation, fds.pop()).await;
+                supervisor.report(Report::FileResult(id, reply.map_err(|error| error.raw())));
+            }),
             (Command::ListProcesses, _) => supervisor.report(Report::Processes(sandbox.list_processes())),
         }
     }

@@ -381,6 +381,8 @@ impl Sandbox {
                 self.is_idle |= id == ProcessId::FIRST;
                 self.settle_git();
             }
+            // While a process runs, git may be in the middle of a command. Its exit settles this request too.
+            Report::FileResult(..) if !self.processes.any_running() => self.settle_git(),
             Report::Limit(limit) => self.note_limit(limit)?,
             Report::Notice(ProcessId::FIRST, notice) => self.proxy.handle_notice(notice),
             Report::Spawned(ProcessId::FIRST, _) | Report::Processes(_)

@@ -40,6 +40,10 @@ impl ProcessTable {
         self.entries.get(&id).copied()
     }
 
+    pub fn any_running(&self) -> bool {
+        self.entries.len() > self.ended.len()
+    }
+
     pub fn set_running(&mut self, id: ProcessId, pid: i32) {
         if let Some(state @ State::Loading) = self.entries.get_mut(&id) {
             *state = State::Running { pid };

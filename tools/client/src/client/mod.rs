@@ -1,5 +1,9 @@
 //! A method for each request.
 
+mod files;
+
+pub use files::Files;
+
 use crate::connection::{Connection, Pending, incompatible};
 use crate::error::{Error, Result};
 use crate::protocol::*;

@@ -4,9 +4,11 @@
 //! The supervisor refuses a request or a field that it does not know, and a client ignores the fields and events that it
 //! does not know. So an addition needs only a new name in `FEATURES`. Any other change needs a new `VERSION`.
 
+mod files;
 mod process;
 mod stats;
 
+pub use files::*;
 pub use process::*;
 pub use stats::*;
 
@@ -18,7 +20,8 @@ use serde_json::Value;
 
 pub const VERSION: u32 = 1;
 /// The groups of requests that this release serves.
-pub const FEATURES: &[&str] = &["exec", "freeze", "messages", "pause", "quarantine", "stats", "update"];
+pub const FEATURES: &[&str] =
+    &["exec", "files", "freeze", "messages", "pause", "quarantine", "stats", "update"];
 
 /// The supervisor's socket, in the sandbox's state directory.
 pub const SOCKET_FILE: &str = "supervisor.sock";
@@ -119,6 +122,8 @@ pub enum Request {
         process: ProcessId,
         size: WindowSize,
     },
+    /// The result depends on the operation.
+    File(FileRequest),
     /// Gives up the reply to an earlier request. That request may still take effect.
     Cancel {
         id: RequestId,

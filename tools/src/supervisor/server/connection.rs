@@ -21,6 +21,8 @@ pub enum Awaited {
     Stats,
     /// The freeze or thaw with this number.
     Freezer(u64),
+    /// The result of the `Command::File` with this number.
+    File(u64),
 }
 
 /// A running process that a connection has started.

@@ -26,7 +26,7 @@ pub fn program(
 }
 
 /// The Sentry is assumed breakable, so it must get no directory, device or network socket. Nor may a write block it.
-fn check_descriptor(fd: &OwnedFd, is_terminal: bool) -> Result<()> {
+pub fn check_descriptor(fd: &OwnedFd, is_terminal: bool) -> Result<()> {
     let flags = rustix::fs::fcntl_getfl(fd)?;
     let may_block = match FileType::from_raw_mode(rustix::fs::fstat(fd)?.st_mode) {
         _ if flags.contains(OFlags::PATH) => return Err(invalid("a stream cannot be an O_PATH descriptor")),

@@ -2,6 +2,7 @@
 
 mod connection;
 mod exec;
+mod files;
 mod requests;
 
 use super::jailed::error_from_report;
@@ -37,6 +38,7 @@ pub struct ControlServer<'a> {
     observer: Observer<'a>,
     connections: Vec<Connection>,
     last_process_list: Vec<ProcessSummary>,
+    last_file_command: u64,
     /// `accept` failed with `EMFILE`, and would again until a connection has closed.
     is_full: bool,
     /// How many of the supervisor's messages have been sent as events.
@@ -58,6 +60,7 @@ impl<'a> ControlServer<'a> {
             observer,
             connections: Vec::new(),
             last_process_list: Vec::new(),
+            last_file_command: 0,
             is_full: false,
             messages_seen: 0,
             freezer_requests: 0,
@@ -175,6 +178,7 @@ impl<'a> ControlServer<'a> {
                 self.complete(Awaited::Spawn(process), Err::<(), _>(error.clone()));
                 self.complete_exit(process, Err(error));
             }
+            Report::FileResult(number, reply) => self.complete(Awaited::File(number), files::result(reply)),
             Report::Exited(process, _) => {
                 if let Some(State::Ended(exit)) = sandbox.processes.get(process) {
                     self.complete_exit(process, Ok(exit));
@@ -249,5 +253,6 @@ fn may_wait(request: &Request) -> bool {
             | Request::Stats
             | Request::Freeze
             | Request::Thaw
+            | Request::File(_)
     )
 }

@@ -1,7 +1,7 @@
 //! Carries out each request.
 
 use super::connection::{Awaited, OwnProcess};
-use super::{ControlServer, exec, invalid};
+use super::{ControlServer, exec, files, invalid};
 use crate::cgroup::Resources;
 use crate::control::{Command, ProcessControl};
 use crate::supervisor::processes::State;
@@ -111,6 +111,16 @@ impl ControlServer<'_> {
                 sandbox.control(process, ProcessControl::Signal { number: signal, whole_group: group })?
             }
             Request::Resize { process, size } => sandbox.control(process, ProcessControl::Resize(size))?,
+            Request::File(request) => {
+                ensure!(
+                    status != Status::Paused,
+                    wrong_state("cannot reach the files of a paused container")
+                );
+                let command = files::command(request, &fds, &sandbox.process_defaults)?;
+                self.last_file_command += 1;
+                sandbox.sentry.socket.send(&Command::File(self.last_file_command, command.into()), fds)?;
+                return Ok(Outcome::Waits(Awaited::File(self.last_file_command)));
+            }
             Request::Cancel { id } => self.connections[index].pending.retain(|(pending, _)| *pending != id),
         }
         // The state file says "stopped" only once the supervisor has gone.

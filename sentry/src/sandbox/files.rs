@@ -1,0 +1,263 @@
+//! File operations that the supervisor asks for. They go through the VFS with a guest user's credentials, so they see
+//! and may do just what that user's processes would.
+//!
+//! The task that performs one has no pid and is in no task set, so no guest can see it, signal it or trace it.
+
+use super::Sandbox;
+use crate::config::ProcessConfig;
+use crate::kernel::prelude::*;
+use crate::vfs::{self, File, LinkTarget, Lookup, NewNode, OpenDirectory, RenameMode, VfsPath};
+use abi::file::{FileKind, IoFlags, OpenFlags, mode};
+use abi::poll::Events;
+use platform::runtime;
+use serde::{Deserialize, Serialize};
+use std::collections::BinaryHeap;
+use std::os::fd::{AsFd, OwnedFd};
+
+/// What a pipe holds by default.
+const CHUNK_SIZE: usize = 64 << 10;
+/// The most entries in one reply to `List`.
+const MAX_ENTRIES: usize = 2048;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FileOperation {
+    /// Copies at most `limit` bytes of a regular file to the request's descriptor.
+    Read {
+        offset: u64,
+        limit: u64,
+    },
+    /// Copies the request's descriptor, up to its end, to a regular file. `mode` is for a new file.
+    Write {
+        mode: u32,
+        append: bool,
+    },
+    Stat {
+        follow: bool,
+    },
+    /// The first entries, in the order of their names, that come after this name.
+    List {
+        after: Vec<u8>,
+    },
+    MakeDirectory {
+        mode: u32,
+    },
+    /// Removes a file or an empty directory.
+    Remove,
+    Rename {
+        to: Vec<u8>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FileReply {
+    Done,
+    /// How many bytes were read or written.
+    Copied(u64),
+    Status(FileStatus),
+    /// A status is `None` if the directory can be read but not searched. `next` is the `after` of the next page.
+    Entries {
+        entries: Vec<(Vec<u8>, Option<FileStatus>)>,
+        next: Option<Vec<u8>>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FileStatus {
+    /// As `st_mode`, with the kind.
+    pub mode: u32,
+    pub uid: Uid,
+    pub gid: Gid,
+    pub size: u64,
+    /// In seconds and nanoseconds.
+    pub modified: (i64, u32),
+    /// Of a symbolic link. `List` leaves it out.
+    pub link_target: Option<Vec<u8>>,
+}
+
+impl Sandbox {
+    /// Acts as a process started with `user` would: with its credentials, working directory and umask. `data` is the
+    /// non-blocking descriptor of a read or a write.
+    pub async fn access_file(
+        self,
+        user: &ProcessConfig,
+        path: &[u8],
+        operation: FileOperation,
+        data: Option<OwnedFd>,
+    ) -> SysResult<FileReply> {
+        let task = &*Task::for_kernel(self.kernel);
+        task.set_credentials(super::spawn::credentials(self.kernel, user).after_exec(None, None));
+        task.fs().set_umask(user.umask);
+        if !path.starts_with(b"/")
+            || matches!(&operation, FileOperation::Rename { to } if !to.starts_with(b"/"))
+        {
+            task.fs()
+                .change_directory(task, vfs::resolve(task, Fd::CWD, &user.directory, Lookup::empty())?)?;
+        }
+        let changed = match operation {
+            FileOperation::Read { offset, limit } => {
+                return read(task, path, offset, limit, data.ok_or(EBADF)?).await;
+            }
+            FileOperation::Stat { follow } => return stat(task, path, follow).map(FileReply::Status),
+            FileOperation::List { after } => return list(task, path, &after).await,
+            FileOperation::Write { mode, append } => {
+                write(task, path, mode, append, data.ok_or(EBADF)?).await
+            }
+            FileOperation::MakeDirectory { mode } => {
+                vfs::names::create(task, Fd::CWD, path, NewNode::Directory, mode & (0o777 | mode::STICKY))
+                    .map(|_| FileReply::Done)
+            }
+            FileOperation::Remove => remove(task, path).map(|()| FileReply::Done),
+            FileOperation::Rename { to } => {
+                vfs::names::rename(task, (Fd::CWD, path), (Fd::CWD, &to), RenameMode::Replace)
+                    .map(|()| FileReply::Done)
+            }
+        };
+        note_change(task);
+        changed
+    }
+}
+
+/// Stubs answer some reads and stats from a cache. A syscall that changes a file invalidates that, and so must we.
+fn note_change(task: &Task) {
+    task.kernel.platform.end_generation();
+}
+
+/// A FIFO or a device could wait or go on for ever, and opening one has effects of its own.
+async fn open_regular(task: &Task, path: &[u8], flags: OpenFlags, mode: u32) -> SysResult<Arc<File>> {
+    let check = |location: &VfsPath| match location.kind() {
+        FileKind::Regular => Ok(()),
+        FileKind::Directory => Err(EISDIR),
+        _ => Err(EINVAL),
+    };
+    // If the path leads nowhere, the open creates the file or gives the error.
+    vfs::resolve(task, Fd::CWD, path, Lookup::empty()).iter().try_for_each(check)?;
+    // A guest may have replaced the file since.
+    let file = vfs::open(task, Fd::CWD, path, flags | OpenFlags::NONBLOCK | OpenFlags::NOCTTY, mode).await?;
+    check(&file.location).map(|()| file)
+}
+
+/// Retries a read or a write of a host descriptor until it does not fail with `EAGAIN`.
+async fn when_ready(
+    fd: &OwnedFd,
+    events: Events,
+    mut attempt: impl FnMut() -> rustix::io::Result<usize>,
+) -> SysResult<usize> {
+    loop {
+        match attempt().map_err(Errno::from) {
+            Err(EAGAIN | EINTR) => runtime::ready(fd.as_fd(), events).await?,
+            result => return result,
+        }
+    }
+}
+
+/// Lets guests' syscalls run between the chunks of a long copy.
+async fn yield_now() {
+    let mut has_yielded = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return std::task::Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        std::task::Poll::Pending
+    })
+    .await
+}
+
+async fn read(task: &Task, path: &[u8], offset: u64, limit: u64, sink: OwnedFd) -> SysResult<FileReply> {
+    let file = open_regular(task, path, OpenFlags::empty(), 0).await?;
+    let (mut buffer, mut total) = (vec![0; CHUNK_SIZE], 0);
+    while total < limit {
+        let room = &mut buffer[..(limit - total).min(CHUNK_SIZE as u64) as usize];
+        let count = file.try_read(task, Some(offset.saturating_add(total)), &mut &mut *room)?;
+        if count == 0 {
+            break;
+        }
+        let mut rest = &room[..count];
+        while !rest.is_empty() {
+            rest = &rest[when_ready(&sink, Events::OUT, || rustix::io::write(&sink, rest)).await?..];
+        }
+        total += count as u64;
+        yield_now().await;
+    }
+    Ok(FileReply::Copied(total))
+}
+
+async fn write(task: &Task, path: &[u8], mode: u32, append: bool, source: OwnedFd) -> SysResult<FileReply> {
+    let flags =
+        OpenFlags::WRONLY | OpenFlags::CREAT | if append { OpenFlags::APPEND } else { OpenFlags::TRUNC };
+    let file = open_regular(task, path, flags, mode & 0o7777).await?;
+    let (mut buffer, mut total) = (vec![0; CHUNK_SIZE], 0);
+    loop {
+        note_change(task);
+        let count = when_ready(&source, Events::IN, || rustix::io::read(&source, &mut buffer[..])).await?;
+        if count == 0 {
+            // As for close(2), this reports a write that NFS or FUSE has put off and then failed.
+            return file.ops().flush().map(|()| FileReply::Copied(total));
+        }
+        let mut rest = &buffer[..count];
+        while !rest.is_empty() {
+            if file.write(task, None, &mut rest, IoFlags::empty()).await? == 0 {
+                return Err(ENOSPC);
+            }
+        }
+        total += count as u64;
+        yield_now().await;
+    }
+}
+
+fn status_of(location: &VfsPath) -> SysResult<FileStatus> {
+    let vfs::Attributes { kind, permissions, size, modified, .. } = vfs::attributes(location)?;
+    let vfs::Permissions { mode, uid, gid } = permissions;
+    Ok(FileStatus {
+        mode: kind as u32 | mode,
+        uid,
+        gid,
+        size,
+        modified: (modified.seconds, modified.nanos as u32),
+        link_target: None,
+    })
+}
+
+fn stat(task: &Task, path: &[u8], follow: bool) -> SysResult<FileStatus> {
+    let location =
+        vfs::resolve(task, Fd::CWD, path, if follow { Lookup::empty() } else { Lookup::NO_FOLLOW })?;
+    let link_target = (location.kind() == FileKind::Symlink).then(|| location.inode().link_target(task));
+    let link_target = link_target.transpose()?.map(|target| match target {
+        LinkTarget::Path(target) => target,
+        LinkTarget::Jump(location) => location.path(task),
+    });
+    Ok(FileStatus { link_target, ..status_of(&location)? })
+}
+
+/// A page is chosen by name, so that a file that is added or removed between two requests moves no other entry.
+async fn list(task: &Task, path: &[u8], after: &[u8]) -> SysResult<FileReply> {
+    let file = vfs::open(task, Fd::CWD, path, OpenFlags::DIRECTORY, 0).await?;
+    let (mut first_names, mut has_more) = (BinaryHeap::new(), false);
+    file.downcast::<OpenDirectory>().ok_or(ENOTDIR)?.read(task, &file, |name, _, _, _| {
+        if name > after && name != b"." && name != b".." {
+            first_names.push(name.to_vec());
+            has_more |= first_names.len() > MAX_ENTRIES && first_names.pop().is_some();
+        }
+        true
+    })?;
+    let next = first_names.peek().filter(|_| has_more).cloned();
+    let directory = task.files().insert(task, file, false)?;
+    let entry = |name: Vec<u8>| match vfs::resolve(task, directory, &name, Lookup::NO_FOLLOW)
+        .and_then(|location| status_of(&location))
+    {
+        Err(ENOENT) => None,
+        status => Some((name, status.ok())),
+    };
+    Ok(FileReply::Entries {
+        entries: first_names.into_sorted_vec().into_iter().filter_map(entry).collect(),
+        next,
+    })
+}
+
+/// As remove(3).
+fn remove(task: &Task, path: &[u8]) -> SysResult<()> {
+    match vfs::names::remove(task, Fd::CWD, path, false) {
+        Err(EISDIR) => vfs::names::remove(task, Fd::CWD, path, true),
+        result => result,
+    }
+}

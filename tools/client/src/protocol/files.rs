@@ -1,0 +1,81 @@
+//! Operations on a sandbox's files.
+
+use crate::bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FileRequest {
+    /// In the sandbox. A relative path starts where a new process does.
+    pub path: Bytes,
+    pub operation: FileOperation,
+    /// The user and group ids to act as. By default they are those of a new process.
+    #[serde(default)]
+    pub user: Option<(u32, u32)>,
+}
+
+/// An operation has no result unless its comment names one.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum FileOperation {
+    /// Copies at most `limit` bytes of a regular file to the request's descriptor, which must be a non-blocking pipe or
+    /// Unix stream socket, and closes that. The result is the number of bytes.
+    Read { offset: u64, limit: u64 },
+    /// Copies such a descriptor, up to its end, to a regular file. A new file gets `mode`, less the umask. The result is
+    /// the number of bytes.
+    Write { mode: u32, append: bool },
+    /// The result is a `FileInfo`.
+    Stat { follow: bool },
+    /// The result is a `DirectoryPage`. `after` is empty for the first.
+    List { after: Bytes },
+    /// The directory gets `mode`, less the umask.
+    Mkdir { mode: u32 },
+    /// Removes a file or an empty directory.
+    Remove,
+    /// Replaces `to` if it exists.
+    Rename { to: Bytes },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileInfo {
+    pub kind: FileKind,
+    /// The permission bits, with the set-id and sticky bits.
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub size: u64,
+    /// In seconds and nanoseconds since 1970.
+    pub modified: (i64, u32),
+    /// Of a symbolic link. A listing leaves it out.
+    pub link_target: Option<Bytes>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FileKind {
+    File,
+    Directory,
+    Symlink,
+    Fifo,
+    Socket,
+    CharDevice,
+    BlockDevice,
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DirectoryPage {
+    /// In the order of their names' bytes, without `.` and `..`.
+    pub entries: Vec<DirEntry>,
+    /// The `after` of the next page, if there is one.
+    pub next: Option<Bytes>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DirEntry {
+    /// One component: the supervisor has checked that it has no slash, and is not `.` or `..`.
+    pub name: Bytes,
+    /// `None` if the directory can be read but not searched. A symbolic link is not followed.
+    pub info: Option<FileInfo>,
+}

@@ -1,0 +1,118 @@
+//! Translates a client's file requests for the Sentry, and checks and translates the Sentry's replies.
+
+use super::exec::check_descriptor;
+use super::invalid;
+use crate::control::FileCommand;
+use abi::errno::Errno;
+use client::protocol::{DirEntry, DirectoryPage, FileInfo, FileKind, FileOperation, FileRequest};
+use client::{Bytes, Error, ErrorKind, Result};
+use rustix::fs::{FileType, OFlags};
+use sentry::config::ProcessConfig;
+use sentry::{FileReply, FileStatus};
+use serde_json::{Value, json};
+use std::os::fd::OwnedFd;
+
+/// `PATH_MAX`, which counts the NUL.
+const MAX_PATH: usize = 4096;
+
+fn os_error(number: i32) -> Error {
+    // The number may come from the Sentry.
+    let number = if (1..4096).contains(&number) { number } else { libc::EIO };
+    Error { errno: Some(number), ..Error::new(ErrorKind::Io, Errno::from_raw(number).to_string()) }
+}
+
+fn check_path(Bytes(path): Bytes) -> Result<Vec<u8>> {
+    if path.contains(&0) {
+        return Err(invalid("a path has a NUL"));
+    }
+    if path.len() >= MAX_PATH { Err(os_error(libc::ENAMETOOLONG)) } else { Ok(path) }
+}
+
+/// `defaults` is how the sandbox's first process is configured.
+pub fn command(
+    FileRequest { path, operation, user }: FileRequest,
+    fds: &[OwnedFd],
+    defaults: &ProcessConfig,
+) -> Result<FileCommand> {
+    match (&operation, fds) {
+        (FileOperation::Read { .. } | FileOperation::Write { .. }, [fd]) => {
+            check_descriptor(fd, false)?;
+            // A regular file would do, but the Sentry could keep it and read or change it later.
+            let is_file = FileType::from_raw_mode(rustix::fs::fstat(fd)?.st_mode).is_file();
+            if is_file || !rustix::fs::fcntl_getfl(fd)?.contains(OFlags::NONBLOCK) {
+                return Err(invalid("the data needs a non-blocking pipe or Unix stream socket"));
+            }
+        }
+        (FileOperation::Read { .. } | FileOperation::Write { .. }, _) | (_, [_, ..]) => {
+            return Err(invalid("a read or a write takes one descriptor, and other operations none"));
+        }
+        _ => {}
+    }
+    let operation = match operation {
+        FileOperation::Write { mode: 0o10000.., .. } | FileOperation::Mkdir { mode: 0o10000.. } => {
+            return Err(invalid("a mode must be at most 07777"));
+        }
+        FileOperation::Read { offset, limit } => sentry::FileOperation::Read { offset, limit },
+        FileOperation::Write { mode, append } => sentry::FileOperation::Write { mode, append },
+        FileOperation::Stat { follow } => sentry::FileOperation::Stat { follow },
+        FileOperation::List { after } => sentry::FileOperation::List { after: check_path(after)? },
+        FileOperation::Mkdir { mode } => sentry::FileOperation::MakeDirectory { mode },
+        FileOperation::Remove => sentry::FileOperation::Remove,
+        FileOperation::Rename { to } => sentry::FileOperation::Rename { to: check_path(to)? },
+    };
+    let (uid, gid) = user.unwrap_or((defaults.uid, defaults.gid));
+    if uid == u32::MAX || gid == u32::MAX {
+        return Err(invalid("4294967295 is not a valid user or group id"));
+    }
+    let user = ProcessConfig { uid, gid, arguments: Vec::new(), environment: Vec::new(), ..defaults.clone() };
+    Ok(FileCommand { user, path: check_path(path)?, operation })
+}
+
+fn info(FileStatus { mode, uid, gid, size, modified, link_target }: FileStatus) -> FileInfo {
+    let kind = match FileType::from_raw_mode(mode) {
+        FileType::RegularFile => FileKind::File,
+        FileType::Directory => FileKind::Directory,
+        FileType::Symlink => FileKind::Symlink,
+        FileType::Fifo => FileKind::Fifo,
+        FileType::Socket => FileKind::Socket,
+        FileType::CharacterDevice => FileKind::CharDevice,
+        FileType::BlockDevice => FileKind::BlockDevice,
+        FileType::Unknown => FileKind::Other,
+    };
+    let modified = (modified.0, modified.1.min(999_999_999));
+    FileInfo { kind, mode: mode & 0o7777, uid, gid, size, modified, link_target: link_target.map(Bytes) }
+}
+
+/// A client may join an entry's name to a path of the host's, so the Sentry must not be able to name "../x".
+fn is_component(name: &[u8]) -> bool {
+    !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
+}
+
+pub fn result(reply: std::result::Result<FileReply, i32>) -> Result<Value> {
+    Ok(match reply.map_err(os_error)? {
+        FileReply::Done => Value::Null,
+        FileReply::Copied(count) => count.into(),
+        FileReply::Status(status) => json!(info(status)),
+        FileReply::Entries { entries, .. } if !entries.iter().all(|(name, _)| is_component(name)) => {
+            return Err(Error::new(ErrorKind::Failed, "the Sentry listed an invalid name"));
+        }
+        FileReply::Entries { entries, next } => {
+            let entry =
+                |(name, status): (_, Option<_>)| DirEntry { name: Bytes(name), info: status.map(info) };
+            json!(DirectoryPage { entries: entries.into_iter().map(entry).collect(), next: next.map(Bytes) })
+        }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listing_cannot_name_another_directory() {
+        let list =
+            |name: &str| result(Ok(FileReply::Entries { entries: vec![(name.into(), None)], next: None }));
+        assert!(list("...").is_ok());
+        assert!(["", ".", "..", "../x", "/x", "a\0b"].iter().all(|name| list(name).is_err()));
+    }
+}
