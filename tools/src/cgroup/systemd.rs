@@ -39,7 +39,7 @@ pub fn must_ask_for_nearby(hierarchies: &[Hierarchy]) -> bool {
 /// Whether systemd runs in this PID namespace. A container may have the host's bus, where our pids would name other
 /// processes.
 pub fn shares_pid_namespace() -> bool {
-    // With `hidepid` it cannot be read.
+    // With `hidepid` the file cannot be read, and systemd is assumed.
     matches!(&*read("/proc/1/comm".as_ref()), "systemd" | "")
 }
 

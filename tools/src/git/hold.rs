@@ -149,7 +149,7 @@ impl Hold<'_> {
         }
     }
 
-    /// The nearest commit before `reason`'s, by first parents, that can arrive.
+    /// The nearest first-parent ancestor of the refused commit that passes the check.
     fn before(&mut self, mut reason: HoldReason) -> Option<Target> {
         for _ in 0..MAX_LINES {
             let parent = *self.check.objects.commit(reason.commit?)?.parents.first()?;

@@ -66,7 +66,7 @@ fn settle_repository(
     let store =
         |own: PathBuf| Store::new(&common.components().chain(own.components()).collect::<PathBuf>(), common);
     let mut pasts: Vec<_> = pasts.into_iter().map(|(own, past)| (store(own), past)).collect();
-    // One that fails must not stop the others.
+    // A step that fails must not stop the others.
     let mut outcomes: Vec<_> = pasts.iter_mut().map(|(store, past)| past.read_tables(store)).collect();
     outcomes.extend(
         pasts.iter().flat_map(|(store, past)| past.shallow.iter().map(|old| store.repair_shallow(old))),

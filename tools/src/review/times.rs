@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 /// How many of the workspace's entries are looked at for a later write.
 const MAX_ENTRIES: usize = 2000;
 const MAX_IGNORE_FILE: u64 = 1 << 20;
-/// As far as git looks for a NUL.
+/// How many bytes git searches for a NUL to tell a binary file from text.
 const TEXT_SAMPLE: u64 = 8000;
 
 /// What make and Ninja read. Other tools keep their output where a `.gitignore` covers it, or go by contents.

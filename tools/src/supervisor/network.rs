@@ -71,7 +71,7 @@ impl NetworkGofer {
     /// Kills and reaps the gofer, which frees its published ports.
     pub fn stop(&mut self) {
         self.jailed.process.kill();
-        // It may have been reaped already.
+        // The gofer may have been reaped already.
         let _ = self.jailed.process.wait();
     }
 }

@@ -36,7 +36,7 @@ impl ControlSocket {
         Ok(Self { socket, unsent: VecDeque::new(), received: Vec::new(), descriptors: None })
     }
 
-    /// For a peer that is outside the sandbox.
+    /// A socket to a client, which unlike the Sentry or a gofer may send descriptors.
     pub fn accepting_descriptors(socket: OwnedFd) -> Result<Self> {
         Ok(Self { descriptors: Some(Vec::new()), ..Self::new(socket)? })
     }
@@ -78,8 +78,8 @@ impl ControlSocket {
     /// Sends what the socket has room for.
     pub fn flush(&mut self) {
         while let Some((bytes, fds)) = self.unsent.front_mut() {
-            let lent: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
-            match wire::send_bytes(self.socket.as_fd(), bytes, &lent) {
+            let borrowed: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+            match wire::send_bytes(self.socket.as_fd(), bytes, &borrowed) {
                 Ok(count) if count == bytes.len() => drop(self.unsent.pop_front()),
                 Ok(count) => {
                     bytes.drain(..count);
