@@ -1,12 +1,18 @@
 //! Large real programs under `cloison do`. `.ci/applications` installs them and runs these tests.
 
 #[macro_use]
-#[path = "e2e/harness.rs"]
-pub mod harness;
+#[path = "harness/mod.rs"]
+mod harness;
 
 use harness::Scene;
 
-test!(cargo_builds_a_crate_with_a_build_script, |scene| {
+/// Another user may be unable to reach the toolchain.
+#[test]
+fn cargo_builds_a_crate_with_a_build_script() {
+    ["seccomp", "ptrace"].into_iter().for_each(|platform| Scene::as_self(platform, build_a_crate));
+}
+
+fn build_a_crate(scene: &Scene) {
     scene.make_directory("src");
     scene.write(
         "Cargo.toml",
@@ -16,15 +22,12 @@ test!(cargo_builds_a_crate_with_a_build_script, |scene| {
     scene.write("src/main.rs", r#"fn main() { println!(env!("ANSWER")) }"#);
     let sysroot = std::process::Command::new("rustc").args(["--print", "sysroot"]).output().unwrap().stdout;
     let toolchain = format!("{}:/toolchain", String::from_utf8(sysroot).unwrap().trim());
-    if scene.uid != rustix::process::geteuid().as_raw() {
-        return println!("skipped: the toolchain is another user's");
-    }
     let path = "PATH=/toolchain/bin:/usr/bin";
     assert_eq!(
         scene.run(&["do", "--ro", &toolchain, "--env", path, "cargo", "run", "--offline"]).output(),
         "42"
     );
-});
+}
 
 test!(go_test, |scene| {
     scene.write("go.mod", "module example\ngo 1.19");

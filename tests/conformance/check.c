@@ -27,9 +27,11 @@ int file_with(const char *path, const char *text) {
 }
 
 const char *text_of(const char *path) {
-  static char text[16384];
+  static char text[1 << 20];
   int fd = OK(open(path, O_RDONLY));
-  text[OK(read(fd, text, sizeof text - 1))] = 0;
+  size_t size = 0;
+  for (ssize_t got; (got = OK(read(fd, text + size, sizeof text - 1 - size)));) size += got;
+  text[size] = 0;
   close(fd);
   return text;
 }

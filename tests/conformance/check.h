@@ -25,6 +25,7 @@ enum { PAGE = 4096, SKIPPED = 77 };
 #define READ_WRITE (PROT_READ | PROT_WRITE)
 #define ANONYMOUS (MAP_PRIVATE | MAP_ANONYMOUS)
 
+extern const char *test_name;
 void add_test(const char *file, const char *name, void (*run)(void));
 _Noreturn void fail(const char *file, int line, const char *format, ...);
 
@@ -33,7 +34,7 @@ _Noreturn void fail(const char *file, int line, const char *format, ...);
   __attribute__((constructor)) static void add_##name(void) { add_test(__FILE__, #name, name); } \
   static void name(void)
 
-#define SKIP(why) (printf("  %s\n", why), exit(SKIPPED))
+#define SKIP(why) (printf("SKIP %s: %s\n", test_name, why), exit(SKIPPED))
 #define CHECK(holds) ((holds) ? (void)0 : fail(__FILE__, __LINE__, "%s (errno %d)", #holds, errno))
 #define EQUAL(got, wanted) ({ \
   long got_ = (long)(got), wanted_ = (long)(wanted); \
@@ -56,7 +57,7 @@ _Noreturn void fail(const char *file, int line, const char *format, ...);
 int reap(pid_t child);
 // Creates a file, and returns it open for reading and writing, at its end.
 int file_with(const char *path, const char *text);
-// The start of a file. The next call overwrites it.
+// The first MiB of a file. The next call overwrites it.
 const char *text_of(const char *path);
 // Reads once, and checks what comes.
 void expect_read(int fd, const char *text);

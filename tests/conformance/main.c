@@ -1,5 +1,7 @@
-// Runs the tests in the current directory. Usage: conformance [--expected-failures FILE] [PREFIX]
+// Runs the tests in the current directory. Usage: conformance [--expected-failures FILE] [PREFIX] [-PREFIX...]
+// It runs the tests whose names have the first prefix, and none of those with a dash.
 // Each line of FILE is a test's name, a colon and a reason. Those tests still run, and must fail.
+// The exit status is 0 if all passed, 77 if none failed but some were skipped, and otherwise 1.
 #include "check.h"
 #include <ftw.h>
 
@@ -7,6 +9,7 @@ enum { MAX_TESTS = 1024, TIME_LIMIT_MS = 60000 };
 
 static struct { char *name; void (*run)(void); } tests[MAX_TESTS];
 static int test_count;
+const char *test_name;
 
 void add_test(const char *file, const char *name, void (*run)(void)) {
   const char *subsystem = basename(file);
@@ -34,17 +37,32 @@ static int run(void (*test)(void)) {
   return status;
 }
 
+static int is_chosen(const char *name, char **prefixes) {
+  for (; *prefixes; prefixes++) {
+    int excludes = **prefixes == '-';
+    int matches = !strncmp(name, *prefixes + excludes, strlen(*prefixes + excludes));
+    if (matches == excludes) return 0;
+  }
+  return 1;
+}
+
 int main(int argc, char **argv) {
   char *expected = "\n";
   int passed = 0, failed = 0, skipped = 0, known = 0;
+  // A limit of 1 keeps the tests' crashes even from a host that pipes cores to a program.
+  struct rlimit cores;
+  OK(getrlimit(RLIMIT_CORE, &cores));
+  cores.rlim_cur = !!cores.rlim_max;
+  OK(setrlimit(RLIMIT_CORE, &cores));
   setvbuf(stdout, 0, _IOLBF, 0);
   if (argc > 2 && !strcmp(argv[1], "--expected-failures")) OK(asprintf(&expected, "\n%s", text_of(argv[2]))), argv += 2;
   for (int i = 0; i < test_count; i++) {
     char entry[160];
-    if (argv[1] && strncmp(tests[i].name, argv[1], strlen(argv[1]))) continue;
+    if (!is_chosen(tests[i].name, argv + 1)) continue;
+    test_name = tests[i].name;
     sprintf(entry, "\n%s:", tests[i].name);
     int status = run(tests[i].run), is_expected = !!strstr(expected, entry);
-    if (status == W_EXITCODE(SKIPPED, 0)) printf("SKIP %s\n", tests[i].name), skipped++;
+    if (status == W_EXITCODE(SKIPPED, 0)) skipped++;
     else if (is_expected && status) printf("EXPECTED FAILURE %s\n", tests[i].name), known++;
     else if (is_expected) printf("FAIL %s: it passes, so take it off the list\n", tests[i].name), failed++;
     else if (status) printf("FAIL %s: wait status %#x\n", tests[i].name, status), failed++;
@@ -52,5 +70,5 @@ int main(int argc, char **argv) {
   }
   if (known) printf("%d expected failures\n", known);
   printf("%d passed, %d failed, %d skipped\n", passed, failed, skipped);
-  return failed || !passed;
+  return failed ? 1 : skipped ? SKIPPED : !passed;
 }

@@ -13,7 +13,7 @@ fn run_with(scene: &Scene, config: &Value, annotations: Value) -> Outcome {
     scene.run(&["--policy-dir", "../policies", "run", "one"])
 }
 
-test!(a_container_is_held_to_its_policy, |scene| {
+seccomp_test!(a_container_is_held_to_its_policy, ignore = "needs ip, curl and openssl", |scene| {
     let script =
         "ls -A; for file in fixed spelled .git/hooks/pre-commit free; do touch $file && echo $file; done
         bash -c ': </dev/tcp/10.9.0.1/80' || echo refused";

@@ -89,7 +89,7 @@ fn any_change_to_a_log_is_found() {
     });
 }
 
-test!(a_log_that_cannot_be_written_stops_the_run, |scene| {
+seccomp_test!(a_log_that_cannot_be_written_stops_the_run, |scene| {
     scene.host_shell("echo mine >notes; ln -s notes link; : >one; ln one two").output();
     for (path, cause) in [
         ("notes", "not a log"),
@@ -114,12 +114,15 @@ test!(a_log_that_cannot_be_written_stops_the_run, |scene| {
     scene.run(&["audit", "log"]).output();
 
     let full = "mkdir ../small; mount -t tmpfs -o size=64k none ../small
-        cloison do --audit ../small/log sh flood 2>&1 | grep -o 'no space left'
-        cloison audit ../small/log | grep -o 'log is whole'";
-    assert_eq!(in_world(scene, full).output(), "no space left\nlog is whole");
+        $0 do --audit ../small/log sh flood 2>&1 | grep -o 'no space left'
+        $0 audit ../small/log | grep -o 'log is whole'";
+    assert_eq!(
+        run(scene.host("unshare").args(["-Urm", "sh", "-ec", full]).arg(&scene.binary)).output(),
+        "no space left\nlog is whole"
+    );
 });
 
-test!(the_network_is_logged_and_no_secret_is, |scene| {
+seccomp_test!(the_network_is_logged_and_no_secret_is, ignore = "needs ip, curl and openssl", |scene| {
     let script = r#"export KEY=the-keys-value PASSED=the-passed-value; mkdir ../logs
         cloison do --audit ../logs --secret KEY@api.test -e PASSED -e A_TOKEN=the-tokens-value --allow-host files.test bash -c '
             : 3<>/dev/tcp/files.test/8443; : 3<>/dev/tcp/10.1.1.1/80; getent hosts $PASSED.test
@@ -142,7 +145,7 @@ test!(the_network_is_logged_and_no_secret_is, |scene| {
     assert!(!scene.read("log").contains("-value"), "{}", scene.read("log"));
 });
 
-test!(a_secret_with_no_sign_is_kept_out_of_the_arguments, |scene| {
+seccomp_test!(a_secret_with_no_sign_is_kept_out_of_the_arguments, |scene| {
     scene.write(
         ".env",
         "export DB_PASSWORD='filed-value' # note\nURL=postgres://me:joined-value@db/x\nPLAIN=ordinary\n",
@@ -159,14 +162,11 @@ test!(a_secret_with_no_sign_is_kept_out_of_the_arguments, |scene| {
 });
 
 #[test]
+#[ignore = "needs root"]
 fn limits_that_are_hit_are_logged() {
-    Scene::for_each_caller("seccomp", |scene| {
+    Scene::as_root("seccomp", |scene| {
         let script = "python3 -c 'bytearray(1 << 30)'; for n in $(seq 20); do sleep 9 & done";
-        let outcome =
-            scene.run(&["do", "--audit", "log", "--memory", "200M", "--pids", "9", "sh", "-c", script]);
-        if outcome.stderr.contains("cannot enforce the limits") {
-            return println!("skipped: this user cannot make a cgroup");
-        }
+        scene.run(&["do", "--audit", "log", "--memory", "200M", "--pids", "9", "sh", "-c", script]);
         assert_eq!(
             digest(&records(scene, "log"), &["limit"], &["limit", "source"]),
             "pids sentry\nmemory supervisor"

@@ -25,7 +25,7 @@ test!(programs_that_cannot_run, |scene| {
     }
 });
 
-test!(mounts_that_cannot_be_made, |scene| {
+seccomp_test!(mounts_that_cannot_be_made, |scene| {
     scene
         .run(&["do", "--ro", "missing:/data", "true"])
         .assert_refused(125, "missing: no such file or directory");
@@ -38,7 +38,7 @@ test!(mounts_that_cannot_be_made, |scene| {
     scene.host_shell("mkfifo fifo; cloison do --rw fifo true").assert_refused(125, "cannot be shared");
 });
 
-test!(the_home_directory_is_shared_only_when_asked_for, |scene| {
+seccomp_test!(the_home_directory_is_shared_only_when_asked_for, |scene| {
     let home = scene.outside.join("home");
     for directory in [home.as_path(), "/".as_ref()] {
         run(scene.cloison(&["do", "true"]).current_dir(directory)).assert_refused(125, "--workspace");
@@ -47,11 +47,11 @@ test!(the_home_directory_is_shared_only_when_asked_for, |scene| {
     assert!(home.join("made").exists());
 });
 
-test!(control_characters_are_escaped, |scene| {
+seccomp_test!(control_characters_are_escaped, |scene| {
     scene.run(&["do", "--ro", "\x1b[2J\n", "true"]).assert_refused(125, "\\u{1b}[2J\\n");
 });
 
-test!(a_wrong_option_is_our_failure, |scene| {
+seccomp_test!(a_wrong_option_is_our_failure, |scene| {
     let outcome = scene.run(&["do", "--user", "alice", "true"]);
     assert!(outcome.status == Some(125) && outcome.stderr.contains("expected numbers"), "{outcome:#?}");
 });

@@ -71,7 +71,7 @@ test!(delete_clears_what_a_killed_supervisor_left, |scene| {
     assert_eq!(containers(scene), 0);
 });
 
-test!(bad_bundles_are_refused_by_name, |scene| {
+seccomp_test!(bad_bundles_are_refused_by_name, |scene| {
     scene.run(&["run", "one"]).assert_refused(125, "config.json: no such file or directory");
     scene.write("config.json", "{\n\"ociVersion\": ");
     scene.run(&["run", "one"]).assert_refused(125, "line 2");
@@ -129,7 +129,7 @@ test!(bad_bundles_are_refused_by_name, |scene| {
     assert_eq!(containers(scene), 0);
 });
 
-test!(read_only_and_masked_paths_are_enforced_outside_the_sentry, |scene| {
+seccomp_test!(read_only_and_masked_paths_are_enforced_outside_the_sentry, |scene| {
     let mut config = bundle(scene, "echo ready $(ls hidden) $(cat secret); sleep 1000");
     config["linux"] = json!({"readonlyPaths": ["/data/keep", "/data/missing"], "maskedPaths": ["/data/hidden", "/data/secret"]});
     scene.write("config.json", config.to_string());
@@ -144,7 +144,7 @@ test!(read_only_and_masked_paths_are_enforced_outside_the_sentry, |scene| {
     assert!(std::fs::read(export.join("secret")).is_err());
 });
 
-test!(a_tmpfs_without_a_mode_takes_that_of_what_it_covers, |scene| {
+seccomp_test!(a_tmpfs_without_a_mode_takes_that_of_what_it_covers, |scene| {
     let mut config = bundle(scene, "echo $(stat -c %a /private /link/inner /missing /tmp)");
     scene
         .host_shell(
@@ -158,7 +158,7 @@ test!(a_tmpfs_without_a_mode_takes_that_of_what_it_covers, |scene| {
     assert_eq!(scene.run(&["run", "one"]).output(), "700 750 1777 1777");
 });
 
-test!(clocks_go_through_the_time_offsets, |scene| {
+seccomp_test!(clocks_go_through_the_time_offsets, |scene| {
     use rustix::time::{ClockId, clock_gettime};
     let mut config = bundle(scene, "./guest");
     scene.write("check.h", include_str!("../guests/check.h"));

@@ -1,27 +1,33 @@
 //! Runs the syscall tests of tests/conformance on the host's Linux and under cloison.
 
-use crate::harness::{Outcome, Scene};
-use std::path::{Path, PathBuf};
-use std::process::Command;
-use std::sync::LazyLock;
+use crate::harness::*;
+use std::path::Path;
 
-static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-    let program = Path::new(env!("CARGO_TARGET_TMPDIR")).join("conformance");
-    let mut build = Command::new("sh");
-    build.args(["-c", "gcc -static -Wall -Werror -o \"$0\" tests/conformance/*.c -lm"]).arg(&program);
-    assert!(build.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success());
-    program
-});
+/// The suite's exit status if no test failed and some were skipped.
+const SKIPPED: i32 = 77;
 
 pub fn install(scene: &Scene) {
-    // Another process copies it, so that no child of ours inherits it open for writing.
-    assert!(Command::new("cp").arg(&*PROGRAM).arg(&scene.workspace).status().unwrap().success());
+    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/conformance");
+    scene.build("conformance", "-static -Wall -Werror *.c -lm", &[&sources]);
     scene.write("expected", include_str!("../conformance/expected-failures.txt"));
 }
 
-fn report(outcome: Outcome) {
+/// The command for a further run, which leaves out the slow tests that `in_the_workspace` has settled: one that uses no
+/// file, and on ptrace those of the fast paths in patched code.
+pub fn further_run(scene: &Scene) -> String {
+    let (workspace, repeated) =
+        (scene.workspace.display(), if scene.platform == "ptrace" { "-repeated." } else { "" });
+    format!(
+        "{workspace}/conformance --expected-failures {workspace}/expected -memory.an_area_cannot_be_split {repeated}"
+    )
+}
+
+pub fn report(outcome: Outcome) {
     println!("{}{}", outcome.stdout, outcome.stderr);
-    assert_eq!(outcome.status, Some(0));
+    assert!(matches!(outcome.status, Some(0 | SKIPPED)));
+    for case in outcome.stdout.lines().filter_map(|line| line.strip_prefix("SKIP ")) {
+        if case.ends_with("it needs root") { expected_skip(case) } else { skip(case) }
+    }
 }
 
 #[test]
@@ -39,10 +45,5 @@ test!(in_the_workspace, |scene| {
 
 test!(in_memory, |scene| {
     install(scene);
-    report(scene.run(&[
-        "do",
-        "sh",
-        "-c",
-        "cd /tmp && $OLDPWD/conformance --expected-failures $OLDPWD/expected",
-    ]));
+    report(scene.run(&["do", "sh", "-c", &format!("cd /tmp && {}", further_run(scene))]));
 });

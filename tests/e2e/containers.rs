@@ -100,19 +100,14 @@ test!(kill_needs_no_reader_and_no_help_from_the_supervisor, |scene| {
     assert_eq!(output, "137\n137");
 });
 
-test!(a_cgroup_that_was_there_before_stays, |scene| {
-    let name = format!("borrowed-{}-{}", std::process::id(), scene.platform);
+root_test!(a_cgroup_that_was_there_before_stays, ignore = "needs root", |scene| {
     let mut config = bundle(scene, "true");
-    config["linux"]["cgroupsPath"] = format!("/{name}").into();
-    let count = format!(
-        "cd /sys/fs/cgroup; [ ! -d pids ] || cd pids; mkdir {name}; (cd -P {}; cloison run one); rmdir {name}
-        ls -d /sys/fs/cgroup/*/{name} 2>/dev/null | wc -l",
-        scene.workspace.display()
-    );
-    // Only root may make one there.
-    if scene.uid == 0 {
-        assert_eq!(script(scene, &config, &format!("({count})")), "0");
-    }
+    config["linux"]["cgroupsPath"] = "borrowed".into();
+    let all: Vec<_> = cgroup_parents().into_iter().map(|(_, parent)| parent.join("borrowed")).collect();
+    let borrowed = all.iter().find(|it| it.starts_with("/sys/fs/cgroup/pids")).unwrap_or(&all[0]);
+    std::fs::create_dir(borrowed).unwrap();
+    script(scene, &config, "cloison run one");
+    assert_eq!(all.iter().filter(|it| it.exists()).collect::<Vec<_>>(), [borrowed]);
 });
 
 test!(the_process_and_its_hook_see_what_the_bundle_says, |scene| {
@@ -123,7 +118,7 @@ test!(the_process_and_its_hook_see_what_the_bundle_says, |scene| {
     assert_eq!(script(scene, &config, "cloison run one"), "named 1\n300");
 });
 
-test!(hooks_run_in_order_and_a_failure_leaves_nothing, |scene| {
+seccomp_test!(hooks_run_in_order_and_a_failure_leaves_nothing, |scene| {
     let mut config = bundle(scene, "grep -q startContainer log");
     let hook = |name: &str, log: &str| {
         let record = format!(r#"echo {name} $(grep -oP '"status":"\K\w+') >>{log}; [ ! -e {log}.{name} ]"#);
@@ -171,7 +166,7 @@ for call in {numbers:?}:
     assert_eq!(output, "--x--\nxx-xx\nxx---\nxxx--\n---xx\n--xxx\n-x---");
 });
 
-test!(settings_copies_and_the_working_directory_are_made, |scene| {
+seccomp_test!(settings_copies_and_the_working_directory_are_made, |scene| {
     let mut config = bundle(
         scene,
         "cat /proc/sys/kernel/shmmax /proc/sys/kernel/domainname /data/a/b; pwd; touch /data/new",

@@ -11,16 +11,21 @@ bus = socket.create_server(sys.argv[1], family=socket.AF_UNIX); os.fork() or sig
     export DBUS_SYSTEM_BUS_ADDRESS=unix:path=$bus PATH=$PWD:$PATH
     "$0" --platform $1 --debug do echo started; true"#;
 
-test!(a_start_survives_the_bus_and_runs_no_busctl_of_the_workspaces, |scene| {
-    scene.write_program("busctl", "#!/bin/sh\ntouch ../ran");
-    std::os::unix::fs::symlink("/bin/sh", scene.path("../systemd")).unwrap();
-    for (init, reason) in [("../systemd", "systemd does not answer"), ("sh", "not in our PID namespace")] {
-        let mut command = scene.host("unshare");
-        command.args((scene.uid != 0).then_some("--map-root-user"));
-        command.args(["--cgroup", "--pid", "--mount-proc", "--kill-child", init, "-ec", SCRIPT]);
-        let outcome = run(command.arg(&scene.binary).arg(scene.platform));
-        assert!([reason, "cannot run busctl"].iter().any(|it| outcome.stderr.contains(it)), "{outcome:#?}");
-        assert_eq!(outcome.output(), "started");
+seccomp_test!(
+    a_start_survives_the_bus_and_runs_no_busctl_of_the_workspaces,
+    ignore = "needs busctl",
+    |scene| {
+        scene.write_program("busctl", "#!/bin/sh\ntouch ../ran");
+        std::os::unix::fs::symlink("/bin/sh", scene.path("../systemd")).unwrap();
+        for (init, reason) in [("../systemd", "systemd does not answer"), ("sh", "not in our PID namespace")]
+        {
+            let mut command = scene.host("unshare");
+            command.args((scene.uid != 0).then_some("--map-root-user"));
+            command.args(["--cgroup", "--pid", "--mount-proc", "--kill-child", init, "-ec", SCRIPT]);
+            let outcome = run(command.arg(&scene.binary).arg(scene.platform));
+            assert!(outcome.stderr.contains(reason), "{outcome:#?}");
+            assert_eq!(outcome.output(), "started");
+        }
+        assert!(!scene.path("../ran").exists());
     }
-    assert!(!scene.path("../ran").exists());
-});
+);

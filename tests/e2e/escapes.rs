@@ -6,7 +6,7 @@ use serde_json::json;
 use std::os::unix::fs::symlink;
 
 // CVE-2024-21626
-test!(no_descriptor_of_the_runtimes_can_be_the_working_directory, |scene| {
+seccomp_test!(no_descriptor_of_the_runtimes_can_be_the_working_directory, |scene| {
     scene.write("../decoy", "decoy");
     let decoy = format!("{}{}/decoy", "../".repeat(20), scene.outside.display());
     let mut config = bundle(scene, &format!("cat decoy {decoy} || echo nothing"));
@@ -38,7 +38,7 @@ test!(no_process_leads_to_the_runtimes_binary, |scene| {
 });
 
 // CVE-2021-30465
-test!(a_mount_does_not_follow_a_link_out_of_the_root, |scene| {
+seccomp_test!(a_mount_does_not_follow_a_link_out_of_the_root, |scene| {
     scene.make_directory("../decoy");
     scene.write("../decoy/file", "decoy");
     let base = bundle(scene, "cat /link/file /data/link/file || true");
@@ -105,7 +105,7 @@ test!(a_set_id_program_loses_its_bits_before_it_is_changed_through_a_mapping, |s
     assert_eq!(scene.host_shell("cat program; stat -c %a program").output(), "new\n755");
 });
 
-test!(a_shared_directory_cannot_be_moved_under_a_rule, |scene| {
+seccomp_test!(a_shared_directory_cannot_be_moved_under_a_rule, |scene| {
     scene.host_shell("mkdir -p .git above/shared").output();
     for (flags, attempt) in [
         (["--hide", "none"], "mv above/shared .git/hooks; echo run >/shared/pre-commit"),
@@ -120,7 +120,7 @@ test!(a_shared_directory_cannot_be_moved_under_a_rule, |scene| {
     }
 });
 
-test!(a_review_hides_nothing_that_apply_would_write, |scene| {
+seccomp_test!(a_review_hides_nothing_that_apply_would_write, |scene| {
     let mut shell = Running::start(&mut scene.cloison(&["do", "--review", "--name", "r", "sh"]));
     assert_eq!(shell.ask("umask 0; mkdir open; echo x >open/file"), "");
     let diff = scene.run(&["diff", "r"]);

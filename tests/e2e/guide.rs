@@ -14,7 +14,7 @@ fn blocks(language: &str) -> impl Iterator<Item = &'static str> {
     GUIDE.split("```").skip(1).step_by(2).filter_map(move |block| block.strip_prefix(language))
 }
 
-test!(the_guide_works, |scene| {
+seccomp_test!(the_guide_works, |scene| {
     scene.host_shell("mkdir -p ../tmp ../bin ~/.npm-global/bin ~/.local/bin").output();
     scene.write_program("../home/.npm-global/bin/claude", AGENT);
     scene.write_program("../home/.local/bin/mcp-server-git", SERVER);

@@ -6,7 +6,7 @@ use crate::review_fidelity::{READ_FILES, READERS};
 const STORE: &str = "cd ../store; stat -c '%n %a %Y %s' *; cat $(find . -type f | sort)
     python3 -c 'import os; print([os.listxattr(it, follow_symlinks=False) for it in os.listdir()])'";
 
-test!(each_change_goes_to_a_copy, |scene| {
+seccomp_test!(each_change_goes_to_a_copy, |scene| {
     scene.write("changes.py", r#"
 import mmap, os
 open("append", "a").write("new")
@@ -49,7 +49,7 @@ for name in sorted(set(os.listdir()) - {"changes.py", "e", "symlink", "unlink"})
     }
 });
 
-test!(a_file_that_has_lost_its_name_inside_cannot_be_changed, |scene| {
+seccomp_test!(a_file_that_has_lost_its_name_inside_cannot_be_changed, |scene| {
     scene.host_shell("mkdir ../store; echo old >f; ln f ../store").output();
     let before = scene.host_shell(STORE).output();
     let script = "exec 3<f; rm f; ! (echo new >/proc/self/fd/3) && ! chmod 700 /proc/self/fd/3 && cat <&3";
@@ -57,7 +57,7 @@ test!(a_file_that_has_lost_its_name_inside_cannot_be_changed, |scene| {
     assert_eq!(scene.host_shell(STORE).output(), before);
 });
 
-test!(links_that_are_all_inside_stay_links, |scene| {
+seccomp_test!(links_that_are_all_inside_stay_links, |scene| {
     scene.host_shell("mkdir d ro ../other; echo old | tee a b c; ln a d/a; ln b ../other; ln c ro").output();
     let inodes = scene.host_shell("stat -c %i a b").output();
     let script = "echo new | tee a b c >/dev/null; mv d e; ln a f; echo 1 >>f; echo own >g; ln g e/g; echo 2 >>g; cat e/a e/g";
@@ -71,7 +71,7 @@ test!(links_that_are_all_inside_stay_links, |scene| {
     assert!(alone.stderr.contains("it has a hard link outside") && scene.read("b") == "new\n", "{alone:#?}");
 });
 
-test!(a_link_that_the_host_makes_during_the_run_is_spared, |scene| {
+seccomp_test!(a_link_that_the_host_makes_during_the_run_is_spared, |scene| {
     scene.host_shell("echo old | tee a b; ln a a2; ln b ../b").output();
     let mut guest = scene.start_shell();
     assert_eq!(guest.ask("echo 1 | tee a b"), "1");

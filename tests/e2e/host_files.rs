@@ -4,7 +4,7 @@ use crate::harness::*;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-test!(host_changes_are_seen_at_once, |scene| {
+seccomp_test!(host_changes_are_seen_at_once, |scene| {
     let mut guest = scene.start_shell();
     let look = "{ find . -mindepth 1 -printf '%p:%y:%m:%s:%n:%l:%T@\\n' | sort; cat a d/b e/b link 2>&1; }";
     for change in [
@@ -27,7 +27,7 @@ test!(host_changes_are_seen_at_once, |scene| {
     }
 });
 
-test!(a_change_through_a_link_made_later_is_seen_in_the_end, |scene| {
+seccomp_test!(a_change_through_a_link_made_later_is_seen_in_the_end, |scene| {
     scene.write("file", "a");
     let mut guest = scene.start_shell();
     assert_eq!(guest.ask("stat -c %h:%s file"), "1:1");
@@ -44,7 +44,7 @@ fn overflow_the_event_queue(scene: &Scene, name: &str) {
     }
 }
 
-test!(changes_survive_an_overflow_of_the_event_queue, |scene| {
+seccomp_test!(changes_survive_an_overflow_of_the_event_queue, |scene| {
     scene.write("late", "old");
     let mut guest = scene.start_shell();
     assert_eq!(guest.ask("ls; cat late"), "late old");
@@ -53,7 +53,7 @@ test!(changes_survive_an_overflow_of_the_event_queue, |scene| {
     assert_eq!(guest.ask("ls; cat new"), "late new new");
 });
 
-test!(a_working_directory_follows_the_hosts_rename, |scene| {
+seccomp_test!(a_working_directory_follows_the_hosts_rename, |scene| {
     scene.make_directory("before");
     let mut guest = scene.start_shell();
     assert_eq!(guest.ask("cd before"), "");
@@ -146,7 +146,7 @@ print(sum(open(name).read() == '' for name in os.listdir()))";
     assert_eq!(scene.host_shell("ulimit -n 2048; cloison do python3 - <../script").output(), "3000");
 });
 
-test!(a_watch_follows_its_file_through_the_hosts_renames_and_an_overflow, |scene| {
+seccomp_test!(a_watch_follows_its_file_through_the_hosts_renames_and_an_overflow, |scene| {
     let watcher = "import ctypes, os, sys
 libc = ctypes.CDLL(None); fd = libc.inotify_init(); libc.inotify_add_watch(fd, b'first', 8); os.stat('second')
 print('ready', flush=True)

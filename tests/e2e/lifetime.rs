@@ -89,20 +89,21 @@ test!(a_detached_sandbox_has_a_deadline, |scene| {
     let output = script(
         scene,
         "cloison do -d --name box --audit ../log; grep -o 'run for 1h' ../log
-        kill -9 $(cloison state box | grep -oP '\"pid\": \\K\\d+'); await sh -c '../cloison --root ../state list | grep stopped'
+        pid=$(cloison state box | grep -oP '\"pid\": \\K[1-9]\\d*'); kill -9 $pid
+        await sh -c '../cloison --root ../state list | grep stopped'
         cloison do -d --name box --timeout 3s; status cloison exec box sh -c 'touch up; sleep 1000' &
         await test -e up; cloison pause box; wait; await gone",
     );
     assert_eq!(output, "run for 1h\ncloison: timed out after 3s\n124");
 });
 
-test!(the_state_of_sandboxes_is_out_of_reach, |scene| {
+seccomp_test!(the_state_of_sandboxes_is_out_of_reach, |scene| {
     let script = "ls -A state || mkdir state || echo hidden";
     let shown = scene.host_shell(&format!("cloison --root state do --name box sh -c '{script}'")).output();
     assert_eq!(shown, "hidden");
 });
 
-test!(quarantine_stops_and_saves, |scene| {
+seccomp_test!(quarantine_stops_and_saves, ignore = "needs ip, curl and openssl", |scene| {
     scene.write(
         "../server.py",
         "import socket

@@ -5,7 +5,8 @@ use crate::harness::*;
 fn passes_on_both(scene: &Scene, source: &str) {
     scene.write("check.h", include_str!("../guests/check.h"));
     scene.write("guest.c", source);
-    assert_eq!(scene.host_shell("gcc -pthread -o guest guest.c; ./guest").output(), "ok");
+    scene.build("guest", "-pthread guest.c", &[&scene.workspace]);
+    assert_eq!(scene.host_shell("./guest").output(), "ok");
     assert_eq!(scene.shell("./guest"), "ok");
 }
 

@@ -1,8 +1,9 @@
 //! End-to-end tests of the `cloison` binary.
 //!
-//! Each runs on both back ends. When the tests are run by root, each also runs as an ordinary user.
+//! When root runs them, each also runs as an ordinary user. Those that need root or more programs are ignored by default.
 
 #[macro_use]
+#[path = "../harness/mod.rs"]
 mod harness;
 
 mod annotation;

@@ -4,7 +4,7 @@ use crate::harness::*;
 
 const BUBBLEWRAP: &str = "bwrap --unshare-all --ro-bind / / --proc /proc --dev /dev --tmpfs /tmp";
 
-test!(bubblewrap_unshares_everything, |scene| {
+test!(bubblewrap_unshares_everything, ignore = "needs bubblewrap", |scene| {
     let script = format!(
         "echo outer >/tmp/file; readlink /proc/self/ns/* >outer
         {BUBBLEWRAP} --hostname inner --ro-bind outer /tmp/outer sh -ec '

@@ -41,12 +41,12 @@ pub fn refusals(outcome: &Outcome) -> Vec<&str> {
     outcome.stderr.lines().filter_map(|line| line.strip_prefix("cloison: ")).collect()
 }
 
-test!(loopback_behaves_as_on_linux, |scene| {
+test!(loopback_behaves_as_on_linux, ignore = "needs ip, curl and openssl", |scene| {
     scene.write("sockets.py", include_str!("../guests/sockets.py"));
     in_world(scene, "python3 sockets.py; cloison do python3 sockets.py").output();
 });
 
-test!(tools_see_interfaces_and_sockets, |scene| {
+test!(tools_see_interfaces_and_sockets, ignore = "needs ip, curl and openssl", |scene| {
     let shown = scene.shell(
         "PATH=$PATH:/usr/sbin; ip -brief address | xargs; ping -qc1 ::1 | grep -o '1 received'
          python3 -c 'import os, socket; s = socket.create_server((\"\", 8000)); os.system(\"ss -Htln | xargs\")'
@@ -62,7 +62,7 @@ test!(tools_see_interfaces_and_sockets, |scene| {
     assert_eq!(shown.lines().collect::<Vec<_>>(), expected);
 });
 
-test!(pip_and_git_work_by_allowed_name_alone, |scene| {
+seccomp_test!(pip_and_git_work_by_allowed_name_alone, ignore = "needs ip, curl and openssl", |scene| {
     let outcome = in_world(
         scene,
         r#"
@@ -87,7 +87,7 @@ test!(pip_and_git_work_by_allowed_name_alone, |scene| {
     assert_eq!(outcome.output(), "no pip\nno git\ninstalled\ncloned");
 });
 
-test!(a_rule_by_name_allows_no_other_name_or_port, |scene| {
+seccomp_test!(a_rule_by_name_allows_no_other_name_or_port, ignore = "needs ip, curl and openssl", |scene| {
     let outcome = in_world(
         scene,
         r#"
@@ -110,7 +110,7 @@ test!(a_rule_by_name_allows_no_other_name_or_port, |scene| {
     assert_eq!(outcome.output(), format!("{}{}{seen}", "hello\n".repeat(3), "failed\n".repeat(5)));
 });
 
-test!(an_internal_address_needs_a_rule_of_its_own, |scene| {
+seccomp_test!(an_internal_address_needs_a_rule_of_its_own, ignore = "needs ip, curl and openssl", |scene| {
     let outcome = in_world(
         scene,
         r#"
@@ -127,7 +127,7 @@ test!(an_internal_address_needs_a_rule_of_its_own, |scene| {
     assert_eq!(outcome.output(), "hello - - - -\nhello - - - -\nhello hello hello hello hello");
 });
 
-test!(localhost_means_the_hosts_loopback, |scene| {
+seccomp_test!(localhost_means_the_hosts_loopback, ignore = "needs ip, curl and openssl", |scene| {
     let outcome = in_world(
         scene,
         r#"python3 -m http.server -b ::1 81 >/dev/null 2>&1 & await curl -g '[::1]:81'
@@ -138,20 +138,24 @@ test!(localhost_means_the_hosts_loopback, |scene| {
     assert_eq!(outcome.output(), "hello - hello -\n- hello - hello\nhello hello hello hello");
 });
 
-test!(the_hosts_name_servers_and_hosts_file_are_read_again, |scene| {
-    let outcome = in_world(
-        scene,
-        r#"mkfifo ask told; echo nameserver 127.0.0.1 >../resolv.conf
+seccomp_test!(
+    the_hosts_name_servers_and_hosts_file_are_read_again,
+    ignore = "needs ip, curl and openssl",
+    |scene| {
+        let outcome = in_world(
+            scene,
+            r#"mkfifo ask told; echo nameserver 127.0.0.1 >../resolv.conf
         cloison do --allow-host files.test sh -c 'while read _; do echo "<$(getent ahostsv4 files.test | head -c10)>"; done' <ask >told &
         exec 3>ask 4<told; look() { echo >&3; read answer <&4; echo $answer; }
         look; echo nameserver 192.0.2.53 >../new; mount --bind ../new /etc/resolv.conf
         look; echo 192.0.2.11 files.test >../hosts
         look; echo 192.0.2.12 files.test >../hosts; look"#,
-    );
-    assert_eq!(outcome.output(), "<>\n<192.0.2.10>\n<192.0.2.11>\n<192.0.2.12>");
-});
+        );
+        assert_eq!(outcome.output(), "<>\n<192.0.2.10>\n<192.0.2.11>\n<192.0.2.12>");
+    }
+);
 
-test!(any_protocol_passes_and_bad_bytes_get_errors, |scene| {
+test!(any_protocol_passes_and_bad_bytes_get_errors, ignore = "needs ip, curl and openssl", |scene| {
     scene.write(
         "client.py",
         r#"
@@ -180,10 +184,13 @@ cut = socket.create_connection(("files.test", 10)); cut.send(b"\0"); print(outco
     assert_eq!(in_world(scene, "cloison do --allow-host files.test python3 client.py").output(), expected);
 });
 
-test!(what_hides_its_name_needs_a_rule_for_the_address, |scene| {
-    scene.write(
-        "client.py",
-        r#"
+seccomp_test!(
+    what_hides_its_name_needs_a_rule_for_the_address,
+    ignore = "needs ip, curl and openssl",
+    |scene| {
+        scene.write(
+            "client.py",
+            r#"
 import socket
 for name in "files.test", "inside.test":
     stream = socket.create_connection((name, 7))
@@ -195,16 +202,20 @@ for name, error in ("files.test", PermissionError), ("inside.test", ConnectionRe
     udp.connect((name, 443))
     try: udp.send(b"\xc0 any version"); udp.recv(9)
     except error: print(error.__name__)"#,
-    );
-    let outcome = in_world(scene, "cloison do --allow-host '*.test' --allow-host 10.1.1.1 python3 client.py");
-    let expected = [("HTTP/2 without TLS", 7), ("QUIC", 443)].map(|(what, port)| {
-        format!("refused {what} sent to 192.0.2.10:{port}; to allow it, add --allow-host 192.0.2.10:{port}")
-    });
-    assert_eq!(refusals(&outcome), expected, "{outcome:#?}");
-    assert_eq!(outcome.output(), "inside.test SM\nPermissionError\nConnectionRefusedError");
-});
+        );
+        let outcome =
+            in_world(scene, "cloison do --allow-host '*.test' --allow-host 10.1.1.1 python3 client.py");
+        let expected = [("HTTP/2 without TLS", 7), ("QUIC", 443)].map(|(what, port)| {
+            format!(
+                "refused {what} sent to 192.0.2.10:{port}; to allow it, add --allow-host 192.0.2.10:{port}"
+            )
+        });
+        assert_eq!(refusals(&outcome), expected, "{outcome:#?}");
+        assert_eq!(outcome.output(), "inside.test SM\nPermissionError\nConnectionRefusedError");
+    }
+);
 
-test!(a_peer_that_stops_reading_holds_nothing_up, |scene| {
+seccomp_test!(a_peer_that_stops_reading_holds_nothing_up, ignore = "needs ip, curl and openssl", |scene| {
     scene.write(
         "client.py",
         r#"
@@ -226,7 +237,7 @@ stream.close(); sys.stdin.read()"#,
     assert_eq!(outcome.output(), "stalled");
 });
 
-test!(a_guest_cannot_pose_as_the_name_server, |scene| {
+seccomp_test!(a_guest_cannot_pose_as_the_name_server, ignore = "needs ip, curl and openssl", |scene| {
     let script = "python3 -c 'import socket
 for port in 54, 53:
     try: socket.socket(type=socket.SOCK_DGRAM).bind((\"\", port)); print(port)
@@ -242,7 +253,7 @@ for port in 54, 53:
     assert_eq!(outcome.output(), "54\nAddress already in use");
 });
 
-test!(the_gofer_holds_only_so_many_sockets, |scene| {
+seccomp_test!(the_gofer_holds_only_so_many_sockets, ignore = "needs ip, curl and openssl", |scene| {
     scene.write(
         "client.py",
         r#"
@@ -256,23 +267,26 @@ except OSError: print(len(held))"#,
     assert_eq!(in_world(scene, "cloison do --allow-host files.test python3 client.py").output(), "2048");
 });
 
-test!(nginx_serves_a_thousand_clients_inside_and_on_a_published_port, |scene| {
-    // The run ends after so many responses, however long they take.
-    scene.write(
-        "enough.lua",
-        "local ffi, count = require 'ffi', 0
+test!(
+    nginx_serves_a_thousand_clients_inside_and_on_a_published_port,
+    ignore = "needs nginx and wrk",
+    |scene| {
+        // The run ends after so many responses, however long they take.
+        scene.write(
+            "enough.lua",
+            "local ffi, count = require 'ffi', 0
          ffi.cdef 'int getpid(); int kill(int, int);'
          function response() count = count + 1; if count == 2000 then ffi.C.kill(ffi.C.getpid(), 2) end end",
-    );
-    scene.write(
+        );
+        scene.write(
         "nginx.conf",
         "daemon off; pid /tmp/pid; worker_processes 2; worker_rlimit_nofile 4096; events { worker_connections 4000; }
          http { access_log off; sendfile on; client_body_temp_path /tmp/1; proxy_temp_path /tmp/2; fastcgi_temp_path /tmp/3;
                 uwsgi_temp_path /tmp/4; scgi_temp_path /tmp/5; server { listen 127.0.0.1:8000; root .; } }",
     );
-    let outcome = in_world(
-        scene,
-        r#"
+        let outcome = in_world(
+            scene,
+            r#"
         mkfifo ../go; load='ulimit -n 4096; wrk -t1 -c1000 -d80s --timeout 80s -s enough.lua'
         cloison do --user 1000 --publish 9000:8000 sh -c "
             nginx -p . -c nginx.conf -e stderr & read go; $load http://127.0.0.1:8000/page" <../go &
@@ -280,20 +294,21 @@ test!(nginx_serves_a_thousand_clients_inside_and_on_a_published_port, |scene| {
         await curl -f 127.0.0.1:9000/page; curl -s 127.0.0.1:9000/page
         curl -s 192.0.2.10:9000/page || echo private
         sh -c "$load http://127.0.0.1:9000/page"; echo >&3; wait $!"#,
-    );
-    assert_eq!(outcome.stderr, "");
-    let output = outcome.output();
-    assert!(
-        output.starts_with("hello\nprivate\n") && output.matches("Requests/sec").count() == 2,
-        "{output}"
-    );
-    assert!(
-        !["Socket errors", "Non-2xx", " 0 requests in"].iter().any(|trouble| output.contains(trouble)),
-        "{output}"
-    );
-});
+        );
+        assert_eq!(outcome.stderr, "");
+        let output = outcome.output();
+        assert!(
+            output.starts_with("hello\nprivate\n") && output.matches("Requests/sec").count() == 2,
+            "{output}"
+        );
+        assert!(
+            !["Socket errors", "Non-2xx", " 0 requests in"].iter().any(|trouble| output.contains(trouble)),
+            "{output}"
+        );
+    }
+);
 
-test!(bad_flags_are_refused_before_anything_starts, |scene| {
+seccomp_test!(bad_flags_are_refused_before_anything_starts, ignore = "needs ip, curl and openssl", |scene| {
     for (flag, value) in [("--allow-host", "a.*.test"), ("--allow-host", "10.0.0.1/8"), ("--publish", "80")] {
         let outcome = scene.run(&["do", flag, value, "touch", "ran"]);
         assert!(outcome.status == Some(125) && outcome.stderr.contains(value), "{outcome:#?}");
@@ -303,7 +318,7 @@ test!(bad_flags_are_refused_before_anything_starts, |scene| {
     assert!(!scene.path("ran").exists());
 });
 
-test!(a_container_lives_in_its_network_namespace, |scene| {
+test!(a_container_lives_in_its_network_namespace, ignore = "needs ip, curl and openssl", |scene| {
     let script = "read go; ip -4 -brief address show eth0 | xargs; ip -4 route show default | xargs
         curl -s files.test/page; ping -qc1 10.9.0.1 | grep -o '1 received'
         python3 -c 'import socket

@@ -1,5 +1,6 @@
 //! Each fallback for a host that lacks something, forced by a filter around cloison.
 
+use crate::conformance;
 use crate::harness::*;
 use rustix::process::{Pid, Signal, kill_process};
 use std::process::Command;
@@ -25,8 +26,8 @@ fn landlock_version() -> i64 {
 
 test!(syscalls_conform_without_what_came_after_linux_5_15, |scene| {
     prepare(scene);
-    crate::conformance::install(scene);
-    run(&mut without(scene, LINUX_5_15, "./conformance --expected-failures expected")).output();
+    conformance::install(scene);
+    conformance::report(run(&mut without(scene, LINUX_5_15, &conformance::further_run(scene))));
 });
 
 // Without a killable wait, a stop makes the host repeat a call that was being approved.
@@ -72,7 +73,10 @@ test!(files_move_under_older_versions_of_landlock, |scene| {
     let script =
         "mkdir a b; echo moved >a/file; ln a/file b/file; truncate -s2 b/file; cat a/file; rm -r a b";
     // The first cannot be used by the gofer, the second is the least that can, and the fifth lacks scopes.
-    for version in [1, 2, 5].into_iter().filter(|version| *version <= landlock_version()) {
+    for version in [1, 2, 5] {
+        if version > landlock_version() {
+            return skip(&format!("Landlock {version} and later, which this host lacks"));
+        }
         let outcome = run(&mut without(scene, &format!("landlock-{version}"), script));
         match scene.platform {
             "seccomp" => outcome.assert_refused(125, "use --platform ptrace"),
@@ -84,6 +88,9 @@ test!(files_move_under_older_versions_of_landlock, |scene| {
 test!(no_guest_runs_if_a_layer_of_the_jail_is_missing, |scene| {
     prepare(scene);
     let landlock = (landlock_version() > 0).then_some(("restrict_self", "Landlock"));
+    if landlock.is_none() {
+        skip("Landlock, which this host lacks");
+    }
     let layers = [
         ("unshare", "namespaces"),
         ("pivot_root", "empty root"),

@@ -16,7 +16,7 @@ fn all_fail(scene: &Scene, flags: &[&str], attempts: &str) -> String {
     said
 }
 
-test!(protected_files_stay_as_they_are, |scene| {
+seccomp_test!(protected_files_stay_as_they_are, |scene| {
     scene.host_shell("mkdir -p ci/jobs spare/jobs; echo a >ci/jobs/a.yml; echo b >spare/jobs/b.yml; echo f >free; echo r >real
          ln ci/jobs/a.yml twin; ln -s real linked").output();
     let before = scene.host_shell(SNAPSHOT).output();
@@ -70,7 +70,7 @@ test!(protected_files_stay_as_they_are, |scene| {
     assert_eq!(scene.run(&[&["do"], &flags[..], &["sh", "-ec", allowed]].concat()).output(), "a");
 });
 
-test!(hidden_files_are_not_there, |scene| {
+seccomp_test!(hidden_files_are_not_there, |scene| {
     scene.host_shell("mkdir -p app keys; echo s | tee .env app/.env keys/k; echo e >.env.example; ln .env twin; ln -s .env link").output();
     let before = scene.host_shell(SNAPSHOT).output();
     let flags = ["--hide", ".env*", "--hide", "!.env.example", "--hide", "/keys/", "--ro", ".:/again"];
@@ -83,7 +83,7 @@ test!(hidden_files_are_not_there, |scene| {
     scene.run(&["do", "--hide", ".env", "--ro", ".env:/x", "true"]).assert_refused(125, "hidden");
 });
 
-test!(events_carry_no_hidden_name, |scene| {
+seccomp_test!(events_carry_no_hidden_name, |scene| {
     let watcher = "import ctypes, os, re
 libc = ctypes.CDLL(None); fd = libc.inotify_init(); libc.inotify_add_watch(fd, b'.', 0xfff); os.listdir()
 print('ready', flush=True); seen = b''
@@ -99,7 +99,7 @@ print(*sorted({name.decode() for name in re.findall(rb'[a-z.]{4,}', seen)}), '|'
     assert_eq!(guest.line(), "first last | first last");
 });
 
-test!(changes_reach_the_supervisor, |scene| {
+seccomp_test!(changes_reach_the_supervisor, |scene| {
     let said = scene.run(&["--debug", "do", "sh", "-c", "echo >a; mv a b; rm b"]).stderr;
     let acts: Vec<_> = said.lines().filter_map(|line| line.strip_prefix("cloison: allowed to ")).collect();
     let acts = acts.join(",").replace(scene.workspace.to_str().unwrap(), "");

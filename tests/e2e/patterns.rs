@@ -5,7 +5,7 @@ use crate::harness::*;
 /// Prints which of the files it can read.
 const READ: &str = r#"sh -c 'for file; do cat "$file" >/dev/null 2>&1 && echo "$file"; done; :' sh"#;
 
-test!(a_path_holds_however_it_is_spelled, |scene| {
+seccomp_test!(a_path_holds_however_it_is_spelled, |scene| {
     let script = format!(
         r#"top=$(dirname $PWD); mkdir -p 'app[v2]*/real' 'app[v2]*/[id]' "$top/ho[m]e?/data"; ln -s 'app[v2]*' link
         export HOME="$top/ho[m]e?"; touch ~/data/one ~/data/two ~/data/three ~/data/kept
@@ -61,7 +61,7 @@ fn a_pattern_that_cannot_take_effect_is_refused() {
     });
 }
 
-test!(a_link_that_the_host_makes_later_is_held_to_the_rules, |scene| {
+seccomp_test!(a_link_that_the_host_makes_later_is_held_to_the_rules, |scene| {
     scene.host_shell("echo free >a; ln a b; echo secret >.env; echo old >fixed").output();
     let mut guest = Running::start(&mut scene.cloison(&["do", "--hide", ".env", "--protect", "fixed", "sh"]));
     assert_eq!(guest.ask("cat a"), "free");
@@ -72,7 +72,7 @@ test!(a_link_that_the_host_makes_later_is_held_to_the_rules, |scene| {
     );
 });
 
-test!(a_bind_mount_gives_no_way_round, |scene| {
+seccomp_test!(a_bind_mount_gives_no_way_round, |scene| {
     scene
         .host_shell("mkdir -p real/deep 'se cond' third ../outer; touch real/key real/deep/key real/free")
         .output();
@@ -85,11 +85,7 @@ test!(a_bind_mount_gives_no_way_round, |scene| {
     assert_eq!(scene.host_shell("unshare -Urm sh -e script").output(), "se cond/free\n/outer/real/free");
 });
 
-test!(another_case_gives_no_way_round, |scene| {
-    // Only root is sure to have /dev/fuse.
-    if scene.uid != 0 {
-        return;
-    }
+root_test!(another_case_gives_no_way_round, ignore = "needs root and fusepy", |scene| {
     scene.write(
         "folding.py",
         "import os, sys, fusepy
@@ -113,7 +109,7 @@ fusepy.FUSE(Folding(), 'mount', foreground=True, nothreads=True, allow_other=Tru
     assert_eq!(scene.host_shell("unshare -m sh -e script").output(), "FREE");
 });
 
-test!(a_containers_pattern_follows_links_and_enters_volumes, |scene| {
+seccomp_test!(a_containers_pattern_follows_links_and_enters_volumes, |scene| {
     let mut config = crate::bundles::bundle(scene, "ls /data /real");
     config["annotations"] = serde_json::json!({"dev.cloison.policy": "agent"});
     scene.write("config.json", config.to_string());

@@ -2,7 +2,7 @@
 
 use crate::harness::*;
 
-test!(a_file_and_flags_make_one_policy, |scene| {
+seccomp_test!(a_file_and_flags_make_one_policy, |scene| {
     scene
         .host_shell(
             "mkdir conf ../data ../home/notes; echo d >../data/d; echo n >../home/notes/n; echo s >.env",
@@ -121,7 +121,7 @@ fn a_check_fails_on_each_dangerous_grant() {
     });
 }
 
-test!(a_toolchain_is_lent_without_its_credentials, |scene| {
+seccomp_test!(a_toolchain_is_lent_without_its_credentials, |scene| {
     scene.host_shell(
         r#"cd; mkdir -p .cargo/bin .cargo/registry .nvm/versions/node/v1/etc tools
         printf '#!/bin/sh\necho lent\n' >.cargo/bin/lent-tool; chmod +x .cargo/bin/lent-tool; cp .cargo/bin/lent-tool tools/odd-tool

@@ -14,7 +14,9 @@ int main(void) { pthread_t thread; pthread_create(&thread, 0, work, 0); pthread_
 fn compile(scene: &Scene, source: &str, options: &str) {
     scene.write("check.h", include_str!("../guests/check.h"));
     scene.write("guest.c", source);
-    scene.host_shell(&format!("gcc -g -pthread {options} -o guest guest.c")).output();
+    // The program names its source by a relative path, which holds in each test's workspace.
+    let arguments = format!("-g -fdebug-prefix-map=\"$PWD\"=. -pthread {options} guest.c");
+    scene.build("guest", &arguments, &[&scene.workspace]);
 }
 
 /// For a program that checks its own expectations.
@@ -36,7 +38,7 @@ test!(ptrace_requests, |scene| passes(scene, include_str!("../guests/tracing.c")
 
 test!(inheriting_locks_and_barriers, |scene| passes(scene, include_str!("../guests/locks.c")));
 
-test!(strace_follows_children_and_threads, |scene| {
+test!(strace_follows_children_and_threads, ignore = "needs strace", |scene| {
     compile(scene, THREADED, "");
     for options in ["", "--seccomp-bpf"] {
         let strace = format!("strace -f {options} -e trace=execve,write -o log");
@@ -46,7 +48,7 @@ test!(strace_follows_children_and_threads, |scene| {
     }
 });
 
-test!(gdb_stops_at_a_breakpoint, |scene| {
+test!(gdb_stops_at_a_breakpoint, ignore = "needs gdb", |scene| {
     compile(scene, THREADED, "");
     scene.write(
         "commands",
@@ -67,7 +69,7 @@ test!(gdb_stops_at_a_breakpoint, |scene| {
     );
 });
 
-test!(gdb_reads_a_core_dump, |scene| {
+test!(gdb_reads_a_core_dump, ignore = "needs gdb", |scene| {
     let source =
         "int answer; void crash(int *nowhere) { answer = 42; *nowhere = 1; } int main() { crash(0); }";
     compile(scene, source, "");
@@ -78,13 +80,13 @@ test!(gdb_reads_a_core_dump, |scene| {
     );
 });
 
-test!(gdb_attaches_and_leaves_a_call_to_restart, |scene| {
+test!(gdb_attaches_and_leaves_a_call_to_restart, ignore = "needs gdb", |scene| {
     let script = "mkfifo /tmp/in /tmp/up; sh -c 'echo >/tmp/up; read line; echo read $line' <>/tmp/in &
         read _ </tmp/up; gdb -batch -p $! -ex 'print (int) getpid() == '$! | grep '^\\$'; echo on >/tmp/in; wait";
     assert_eq!(scene.shell(script), "$1 = 1\nread on");
 });
 
-test!(address_sanitizer_finds_an_overflow_and_a_leak, |scene| {
+test!(address_sanitizer_finds_an_overflow_and_a_leak, ignore = "needs libasan", |scene| {
     let source = "#include <stdlib.h>
         int main(int count, char **) { for (int i = 0; i < 9; i++) ((volatile char *)malloc(2))[count] = 0; }";
     compile(scene, source, "-fsanitize=address");

@@ -25,7 +25,7 @@ test!(gcc, |scene| {
     assert_eq!(scene.host_shell("./hello").output(), "hello");
 });
 
-test!(node, |scene| {
+test!(node, ignore = "needs Node.js", |scene| {
     scene.write("input", "41");
     let script = "require('fs').promises.readFile('input').then(text => console.log(Number(text) + 1))";
     assert_eq!(scene.run(&["do", "node", "-e", script]).output(), "42");
@@ -38,7 +38,7 @@ test!(runs_as_the_caller_with_a_name_and_a_home, |scene| {
     assert!(!scene.path("../home/mine").exists());
 });
 
-test!(only_chosen_variables_come_in, |scene| {
+seccomp_test!(only_chosen_variables_come_in, |scene| {
     let mut command = scene.cloison(&["do", "--env", "A=1=2", "--env", "B", "--env", "UNSET", "env"]);
     let output = run(command.envs([("B", "b"), ("TOKEN", "decoy"), ("LC_TIME", "C")])).output();
     let home = scene.outside.join("home");
@@ -67,7 +67,7 @@ test!(strace_shows_calls_with_results_and_the_line_that_made_each_error, |scene|
     }
 });
 
-test!(doctor_and_completions, |scene| {
+seccomp_test!(doctor_and_completions, |scene| {
     assert_eq!(scene.run(&["doctor"]).output().matches("a sandbox runs").count(), 2);
     assert!(scene.run(&["completions", "bash"]).output().contains("--workspace"));
 });

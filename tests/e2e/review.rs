@@ -23,7 +23,7 @@ pub fn changes(scene: &Scene) -> Vec<Value> {
     all["changes"].as_array().unwrap().clone()
 }
 
-test!(a_patch_and_apply_both_give_what_the_guest_saw, |scene| {
+seccomp_test!(a_patch_and_apply_both_give_what_the_guest_saw, |scene| {
     scene
         .host_shell(&format!(
             "umask 22; {FILES}; cp -a . ../direct; cp -a . ../patched; cd ../direct; {EDITS}"
@@ -49,7 +49,7 @@ test!(a_patch_and_apply_both_give_what_the_guest_saw, |scene| {
     scene.run(&["diff", "r"]).assert_refused(125, "no review named r");
 });
 
-test!(changes_that_matter_are_flagged, |scene| {
+seccomp_test!(changes_that_matter_are_flagged, |scene| {
     let script = "mkdir -p src .github/workflows; touch src/a b .github/workflows/ci.yml src/Cargo.lock src/setup.py src/AGENTS.md";
     review(scene, &["--scope", "src/"], script);
     let flags: Vec<_> =
@@ -73,7 +73,7 @@ test!(changes_that_matter_are_flagged, |scene| {
     assert_eq!(scene.host_shell("ls -A . ~/.local/state/cloison/reviews | wc -l").output(), "3");
 });
 
-test!(apply_refuses_what_the_host_changed, |scene| {
+seccomp_test!(apply_refuses_what_the_host_changed, |scene| {
     scene.host_shell("mkdir dir ../elsewhere; echo base | tee edited removed touched read fine").output();
     review(scene, &[], "cat read; echo guest | tee edited touched fine added dir/new; rm removed");
     scene
@@ -100,7 +100,7 @@ test!(apply_refuses_what_the_host_changed, |scene| {
     assert_eq!((scene.read("fine").as_str(), changes(scene).len()), ("again\n", 4));
 });
 
-test!(a_later_run_sees_what_the_host_did_in_between, |scene| {
+seccomp_test!(a_later_run_sees_what_the_host_did_in_between, |scene| {
     scene.host_shell("mkdir d; echo old | tee d/edited d/gone d/mine d/removed").output();
     review(scene, &[], "echo guest >d/mine; rm d/removed");
     scene.host_shell("echo much longer >d/edited; rm d/gone; mkdir new; echo n >new/n").output();
@@ -112,7 +112,7 @@ test!(a_later_run_sees_what_the_host_did_in_between, |scene| {
     assert_eq!(scene.host_shell("echo */*").output(), "d/mine new/n");
 });
 
-test!(a_host_edit_during_the_run_is_not_overwritten, |scene| {
+seccomp_test!(a_host_edit_during_the_run_is_not_overwritten, |scene| {
     scene.write("f", "old");
     let mut guest = Running::start(&mut scene.cloison(&["do", "--review", "--name", "r", "sh"]));
     assert_eq!(guest.ask("cat f"), "old");
@@ -122,7 +122,7 @@ test!(a_host_edit_during_the_run_is_not_overwritten, |scene| {
     assert_eq!((scene.run(&["apply", "r"]).status, scene.read("f")), (Some(1), "the host's".into()));
 });
 
-test!(apply_can_be_run_again_after_it_is_killed, |scene| {
+seccomp_test!(apply_can_be_run_again_after_it_is_killed, |scene| {
     scene.host_shell("echo old | tee a big z gone").output();
     review(scene, &[], "echo new | tee a z; seq 100000 >big; rm gone");
     // The limit on a file's size kills it in the middle of the large one.
@@ -132,7 +132,7 @@ test!(apply_can_be_run_again_after_it_is_killed, |scene| {
     assert_eq!(scene.host_shell("ls -A; cat z; wc -l <big").output(), "a\nbig\nz\nnew\n100000");
 });
 
-test!(rules_hold_under_review, |scene| {
+seccomp_test!(rules_hold_under_review, |scene| {
     scene.host_shell(&format!("{IDENTITY}mkdir d ro; echo s >d/.env; ln d/.env twin; echo p | tee p f; git init -q; git add f; git commit -qm one")).output();
     let script = format!("{IDENTITY}for attempt in 'cat d/.env' 'cat twin' 'mv d e' 'rm -r d' 'rm p' 'touch ro/x'
          do ! $attempt || exit 1; done; exec 3<f; echo more >>f; cat f; git config user.name me; git commit -qam two");
@@ -142,7 +142,7 @@ test!(rules_hold_under_review, |scene| {
     assert_eq!(scene.host_shell("git log --format=%s; git diff --name-only").output(), "two\none");
 });
 
-test!(a_review_is_kept_from_misuse, |scene| {
+seccomp_test!(a_review_is_kept_from_misuse, |scene| {
     scene.run(&["do", "--review", "true"]).assert_refused(125, "needs --name");
     scene
         .run(&["do", "--review", "--name", "r", "--rw", "..", "true"])
@@ -156,7 +156,7 @@ test!(a_review_is_kept_from_misuse, |scene| {
     scene.host_shell("sed -i 's/\"version\":2/\"version\":3/' ~/.local/state/cloison/reviews/r/review.json; cloison diff r").assert_refused(125, "format 3");
 });
 
-test!(a_patch_never_undoes_the_hosts_work, |scene| {
+seccomp_test!(a_patch_never_undoes_the_hosts_work, |scene| {
     for (guest, host) in [
         ("echo guest >>f", "echo host >>f"),
         ("echo guest >>f", "rm f"),

@@ -40,7 +40,7 @@ test!(descriptors_and_mappings_see_later_writes, |scene| {
     assert_eq!(scene.host_shell("cat a b c d f h i j | uniq").output(), "old text");
 });
 
-test!(watchers_hear_what_they_would_on_linux, |scene| {
+seccomp_test!(watchers_hear_what_they_would_on_linux, |scene| {
     scene.write(
         "watch.py",
         r#"
@@ -62,7 +62,7 @@ while seen:
     );
 });
 
-test!(a_second_layer_is_watched_too, |scene| {
+seccomp_test!(a_second_layer_is_watched_too, |scene| {
     let identity = crate::path_rules::IDENTITY;
     scene.host_shell(&format!("{identity}git init -q; git commit -qm one --allow-empty; mkdir app")).output();
     scene.write("app/watch.py", "import ctypes, os
@@ -71,7 +71,7 @@ os.system('git branch new'); print(os.read(fd, 4096)[16:].split(bytes(1))[0].dec
     assert_eq!(review(scene, &["--workspace", "app"], "python3 watch.py"), "new.lock");
 });
 
-test!(the_hosts_changes_show_during_the_run, |scene| {
+seccomp_test!(the_hosts_changes_show_during_the_run, |scene| {
     scene.host_shell("mkdir d; echo old | tee d/edited d/gone d/mine").output();
     let mut guest = Running::start(&mut scene.cloison(&["do", "--review", "--name", "r", "sh"]));
     assert_eq!(guest.ask("ls d; echo guest >d/mine; ls d"), "edited gone mine edited gone mine");
@@ -87,7 +87,7 @@ test!(the_hosts_changes_show_during_the_run, |scene| {
     assert_eq!(scene.host_shell("cat d/*").output(), "longer\nguest\nlonger\nmore");
 });
 
-test!(a_removed_directory_stays_for_what_the_host_has_in_it, |scene| {
+seccomp_test!(a_removed_directory_stays_for_what_the_host_has_in_it, |scene| {
     scene.host_shell("mkdir -p a/b c d; touch a/b/old c/old d/old; mkfifo c/fifo").output();
     review(scene, &[], "rm -r a c d");
     scene.write("a/b/new", "");
@@ -96,7 +96,7 @@ test!(a_removed_directory_stays_for_what_the_host_has_in_it, |scene| {
     assert_eq!(scene.host_shell("find . | sort | xargs").output(), ". ./a ./a/b ./a/b/new ./c ./c/fifo");
 });
 
-test!(a_large_directory_lists_each_name_once, |scene| {
+seccomp_test!(a_large_directory_lists_each_name_once, |scene| {
     // More than one reply takes.
     scene.host_shell("mkdir d; cd d; seq 8300 | xargs touch").output();
     let script = "cd d; rm 1 2; echo new | tee 2 3 new >/dev/null; mv 4 moved";
@@ -105,7 +105,7 @@ test!(a_large_directory_lists_each_name_once, |scene| {
     assert_eq!(listed, scene.host_shell(&format!("{script}; ls | cksum")).output());
 });
 
-test!(a_file_that_was_only_opened_follows_the_host, |scene| {
+seccomp_test!(a_file_that_was_only_opened_follows_the_host, |scene| {
     scene.write("f", "old");
     review(scene, &[], ": >>f");
     scene.write("f", "the host's");
@@ -114,7 +114,7 @@ test!(a_file_that_was_only_opened_follows_the_host, |scene| {
     assert_eq!(scene.read("f"), "the host's, and mine\n");
 });
 
-test!(links_attributes_modes_times_and_holes_arrive, |scene| {
+seccomp_test!(links_attributes_modes_times_and_holes_arrive, |scene| {
     let set = |path: &str, name: &str| {
         format!("python3 -c \"import os; os.setxattr('{path}', 'user.{name}', b'1')\"")
     };
@@ -151,7 +151,7 @@ test!(links_attributes_modes_times_and_holes_arrive, |scene| {
     assert_eq!(scene.host_shell(state).output(), linux);
 });
 
-test!(make_builds_what_is_stale_and_nothing_else, |scene| {
+seccomp_test!(make_builds_what_is_stale_and_nothing_else, ignore = "needs make", |scene| {
     // The clock of files is coarse, and `tick` waits for its next step.
     let tick = "tick() { t=$(mktemp); u=$(mktemp); until [ $u -nt $t ]; do touch $u; done; rm $t $u; }";
     for (case, guest, host, is_stale) in [
@@ -185,7 +185,7 @@ test!(make_builds_what_is_stale_and_nothing_else, |scene| {
     }
 });
 
-test!(what_tools_run_is_flagged, |scene| {
+seccomp_test!(what_tools_run_is_flagged, |scene| {
     let flagged = "tests/conftest.py Cargo.toml makefile GNUmakefile rules.mk justfile CMakeLists.txt meson.build tox.ini \
         noxfile.py jest.config.ts vite.config.mjs .eslintrc.cjs go.mod build.gradle.kts pom.xml Rakefile Gemfile mix.exs \
         a.csproj BUILD.bazel flake.nix composer.json rust-toolchain.toml sitecustomize.py mise.toml";
@@ -197,7 +197,7 @@ test!(what_tools_run_is_flagged, |scene| {
     }
 });
 
-test!(reviews_are_listed, |scene| {
+seccomp_test!(reviews_are_listed, |scene| {
     let list = || serde_json::from_str::<Value>(&scene.run(&["reviews", "--json"]).output()).unwrap();
     assert_eq!(list(), json!({"version": 1, "reviews": []}));
     review(scene, &[], "touch a b");

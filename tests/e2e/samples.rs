@@ -54,7 +54,7 @@ fn uncommented_patch(scene: &Scene) -> String {
     scene.host_shell("cloison diff files | sed '/^diff --git a.conflict/,+3d; s/^# //'").stdout
 }
 
-test!(a_review_shows_and_applies_what_it_did, |scene| {
+seccomp_test!(a_review_shows_and_applies_what_it_did, |scene| {
     unpack_review(scene, "files");
     assert_eq!(uncommented_patch(scene), sample!("files.patch"));
     let changes = |text: &str| serde_json::from_str::<Value>(text).unwrap()["changes"].take();
@@ -74,7 +74,7 @@ test!(a_review_shows_and_applies_what_it_did, |scene| {
     );
 });
 
-test!(a_review_can_be_continued, |scene| {
+seccomp_test!(a_review_can_be_continued, |scene| {
     unpack_review(scene, "files");
     let script = "cat untouched edited entered/deep/kept never-entered/kept; ls remade; test ! -e deleted; echo more >>replaced";
     let seen = scene.run(&["do", "--review", "--name", "files", "sh", "-ec", script]).output();
@@ -84,6 +84,7 @@ test!(a_review_can_be_continued, |scene| {
 });
 
 #[test]
+#[ignore = "needs strace"]
 fn a_migration_that_is_killed_at_any_point_loses_nothing() {
     Scene::for_each_caller("seccomp", |scene| {
         unpack_review(scene, "files");
@@ -101,7 +102,7 @@ fn a_migration_that_is_killed_at_any_point_loses_nothing() {
     });
 }
 
-test!(a_review_of_a_repository_opens, |scene| {
+seccomp_test!(a_review_of_a_repository_opens, |scene| {
     unpack_review(scene, "repository");
     let script =
         "git log --format=%s side; git stash list --format=%s | cut -c-11; git status --short; git fsck";
@@ -113,7 +114,7 @@ test!(a_review_of_a_repository_opens, |scene| {
     assert_eq!(scene.host_shell("git show stash:notes").output(), "one\nmine");
 });
 
-test!(an_audit_log_is_read_and_continued, |scene| {
+seccomp_test!(an_audit_log_is_read_and_continued, |scene| {
     scene.write("../audit.jsonl", sample!("audit.jsonl"));
     assert_eq!(scene.run(&["audit", "--all", "../audit.jsonl"]).output(), sample!("audit.txt").trim_end());
     scene.run(&["do", "--audit", "../audit.jsonl", "true"]).output();
@@ -121,7 +122,7 @@ test!(an_audit_log_is_read_and_continued, |scene| {
     assert!(scene.run(&["audit", "../audit.jsonl"]).output().contains("The log is whole"));
 });
 
-test!(a_policy_grants_what_it_did, |scene| {
+seccomp_test!(a_policy_grants_what_it_did, |scene| {
     scene.host_shell("mkdir -p workspaces/files bundle").output();
     scene.write("policy.toml", sample!("policy.toml"));
     let grants = scene.run(&["policy", "check", "policy.toml"]).output();
@@ -132,7 +133,7 @@ test!(a_policy_grants_what_it_did, |scene| {
     }
 });
 
-test!(a_container_is_shown_and_deleted, |scene| {
+seccomp_test!(a_container_is_shown_and_deleted, |scene| {
     let outside = scene.outside.display();
     let state = sample!("state.json").replace("/sys/fs/cgroup", &format!("{outside}/cgroup"));
     let state = state.replace("/srv/poststop.json", &format!("{outside}/poststop.json"));

@@ -66,6 +66,7 @@ for start in 0, 1:
 
 /// In a sandbox that has patched the C library already.
 #[test]
+#[ignore = "needs Valgrind"]
 fn valgrind_finds_a_bug() {
     Scene::for_each_caller("seccomp", |scene| {
         scene.compile(
@@ -79,6 +80,7 @@ fn valgrind_finds_a_bug() {
 }
 
 #[test]
+#[ignore = "needs strace"]
 fn sync_reaches_closed_files() {
     Scene::for_each_caller("seccomp", |scene| {
         // On a file system of its own, since a shared disk could take long.
@@ -92,10 +94,7 @@ fn sync_reaches_closed_files() {
     });
 }
 
-test!(files_on_fuse_are_opened_and_closed_as_on_linux, |scene| {
-    if scene.uid != 0 || fs::File::open("/dev/fuse").is_err() {
-        return println!("skipped: it needs root and /dev/fuse");
-    }
+root_test!(files_on_fuse_behave_as_on_linux, ignore = "needs root and fusepy", |scene| {
     scene.write("remote.py", include_str!("remote.py"));
     let guest = "import errno, os, sys
 def read(): return os.read(os.open('mount/file', os.O_RDONLY), 3).decode()

@@ -9,7 +9,7 @@ fn said(scene: &Scene, options: &[&str], script: &str) -> String {
     outcome.stderr.replace(scene.outside.to_str().unwrap(), "TOP")
 }
 
-test!(a_file_that_is_lost_is_named_with_the_flag_that_keeps_it, |scene| {
+seccomp_test!(a_file_that_is_lost_is_named_with_the_flag_that_keeps_it, |scene| {
     scene.host_shell("mkdir -p ~/.cargo/bin ~/.cargo/registry; echo old >~/.cargo/bin/old").output();
     let told = |script, names: &str, flags: &str| {
         let line = said(scene, &["--with", "rust", "-e", "HOME"], script);
@@ -31,7 +31,7 @@ test!(a_file_that_is_lost_is_named_with_the_flag_that_keeps_it, |scene| {
     assert_eq!(scene.read("../next/a"), "x\n");
 });
 
-test!(an_ordinary_run_is_silent, |scene| {
+seccomp_test!(an_ordinary_run_is_silent, |scene| {
     scene.host_shell("mkdir -p ~/.cargo/bin ~/.cargo/registry; echo old >~/.cargo/bin/old").output();
     let script = "echo x >here; mkdir -p /tmp/a/b; touch /tmp/a/b/c /var/tmp/d /run/e /dev/shm/f; cd
         mkdir -p .cache/pip .npm/_logs .config/go/telemetry .cargo/registry/src/crate /usr/lib/__pycache__ empty
@@ -40,7 +40,7 @@ test!(an_ordinary_run_is_silent, |scene| {
     assert_eq!(said(scene, &["--with", "rust", "-e", "HOME"], script), "");
 });
 
-test!(a_sandbox_that_is_kept_says_it_once, |scene| {
+seccomp_test!(a_sandbox_that_is_kept_says_it_once, |scene| {
     let outcome = scene.host_shell(
         "cloison do --detach --name box; trap 'cloison delete --force box' EXIT
         for script in 'touch ~/a' true 'touch ~/b'; do cloison exec box -- sh -c \"$script\" 2>&1 | sed 's|.*/||'; done",
@@ -58,7 +58,7 @@ fn a_deadline_does_not_silence_it() {
     });
 }
 
-test!(a_lockfile_of_dependencies_is_not_taken_for_a_lock, |scene| {
+seccomp_test!(a_lockfile_of_dependencies_is_not_taken_for_a_lock, |scene| {
     let told = scene.run(&["do", "sh", "-c", "echo >~/Cargo.lock; echo >~/index.lock"]).stderr;
     assert!(told.contains("Cargo.lock") && !told.contains("index.lock"), "{told}");
 });

@@ -1,4 +1,4 @@
-//! Network, mount and PID namespaces in which `machine.sh` has started an engine. Nothing in them outlives this.
+//! Namespaces in which `machine.sh` has started an engine. Nothing in them outlives this.
 
 use std::fs;
 use std::io::{BufRead, BufReader};
@@ -23,7 +23,7 @@ impl Machine {
         // Short, since sockets go in it.
         let scratch = tempfile::Builder::new().prefix("engine").tempdir_in("/var/tmp").unwrap();
         let mut command = Command::new("unshare");
-        command.args(["--net", "--pid", "--mount-proc", "--kill-child", "bash"]);
+        command.args(["--net", "--ipc", "--uts", "--pid", "--mount-proc", "--kill-child", "setsid", "bash"]);
         command.arg(Path::new(SCRIPTS).join("machine.sh")).args([
             engine,
             runtime,
@@ -44,9 +44,9 @@ impl Machine {
         let output = fs::File::create(&log).unwrap();
         let mut command = Command::new("/usr/bin/nsenter");
         command.args(
-            ["net", "mnt", "pid_for_children"]
+            ["net", "ipc", "uts", "mnt", "pid_for_children"]
                 .iter()
-                .zip(["net", "mount", "pid"])
+                .zip(["net", "ipc", "uts", "mount", "pid"])
                 .map(|(file, option)| format!("--{option}={namespaces}/{file}")),
         );
         command.args(["/usr/bin/timeout", "--signal=KILL", TIME_LIMIT, "/bin/bash", "-ec"]);

@@ -17,16 +17,16 @@ await() {
 isolate() {
   ip link set lo up
   mkdir sys work bin
-  echo 'nameserver 127.0.0.1' >resolv.conf
-  for private in /run /var/lib /dev/shm; do
+  for private in /run /var/{cache,lib,log} /dev/shm; do
     mkdir -p "private$private"
     chmod --reference="$private" "private$private"
     mount --bind "private$private" "$private"
   done
-  if [[ -L /etc/resolv.conf && ! -e /etc/resolv.conf ]]; then
-    install -D /dev/null "$(realpath -m /etc/resolv.conf)"
-  fi
-  mount --bind resolv.conf /etc/resolv.conf
+  # Docker and Podman write to /etc.
+  cp -a /etc private
+  rm -f private/etc/resolv.conf
+  echo 'nameserver 127.0.0.1' >private/etc/resolv.conf
+  mount --bind private/etc /etc
   mount -t sysfs sysfs sys
   mount --rbind /sys/fs/cgroup sys/fs/cgroup
   mount --move sys /sys
@@ -68,6 +68,8 @@ END
 }
 
 start_docker() {
+  # dockerd would raise the host's limits on keys.
+  mount --bind -o ro /proc/sys/kernel/keys /proc/sys/kernel/keys
   start_containerd
   echo '{}' >daemon.json
   cloison install docker --config daemon.json >/dev/null

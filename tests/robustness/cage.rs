@@ -5,11 +5,10 @@ use rustix::process::{Pid, Signal, kill_process};
 use std::fs;
 use std::io::Write;
 use std::os::unix::fs::chown;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-const ROOT: &str = "/sys/fs/cgroup";
 /// Version 2 allows processes only in leaves.
 const LEAF: &str = "leaf";
 
@@ -19,33 +18,16 @@ pub struct Cage<'a> {
     directories: Vec<PathBuf>,
 }
 
-/// Where this process's cgroup for a controller may have a neighbour or a child with limits.
 fn parent_for(controller: &str) -> PathBuf {
-    let memberships = fs::read_to_string("/proc/self/cgroup").unwrap();
-    let own = |wanted: &str| {
-        let mut lines = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
-        lines.find(|(names, _)| names.split(',').any(|name| name == wanted)).map(|(_, path)| Path::new(path))
-    };
-    match own(controller) {
-        Some(path) => {
-            let mount = Path::new(ROOT).join(controller);
-            Some(mount.join(path)).filter(|own| own.exists()).unwrap_or(mount)
-        }
-        None => Path::new(ROOT).join(own("").and_then(Path::parent).unwrap_or(Path::new(""))),
-    }
-}
-
-/// A cgroup and those below it, the deepest first.
-fn tree(directory: &Path) -> Vec<PathBuf> {
-    let children = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
-    children.filter(|path| path.is_dir()).flat_map(|path| tree(&path)).chain([directory.into()]).collect()
+    let serves = |names: &str| names.is_empty() || names.split(',').any(|name| name == controller);
+    cgroup_parents().into_iter().find(|(names, _)| serves(names)).expect("these tests need cgroups").1
 }
 
 impl<'a> Cage<'a> {
     /// It is delegated to the scene's caller, so that `--memory` and `--pids` work inside it.
     pub fn new(scene: &'a Scene, mebibytes: u64, tasks: u64) -> Self {
         static MADE: AtomicU32 = AtomicU32::new(0);
-        let name = format!("cage-{}-{}", std::process::id(), MADE.fetch_add(1, Relaxed));
+        let name = format!("cage-{}", MADE.fetch_add(1, Relaxed));
         let mut cage = Self { scene, directories: Vec::new() };
         let bytes = mebibytes << 20;
         for (controller, settings) in [
@@ -91,14 +73,14 @@ impl<'a> Cage<'a> {
 
     /// Every process that lives in it.
     pub fn processes(&self) -> Vec<u32> {
-        let lists = tree(&self.directories[0]).into_iter().map(|group| group.join("cgroup.procs"));
+        let lists = cgroup_tree(&self.directories[0]).into_iter().map(|group| group.join("cgroup.procs"));
         let lists: String = lists.filter_map(|list| fs::read_to_string(list).ok()).collect();
         lists.lines().map(|pid| pid.parse().unwrap()).collect()
     }
 
     /// The contents of this file in each cgroup that cloison has made in it.
     pub fn inner_settings(&self, file: &str) -> Vec<String> {
-        let inner = self.directories.iter().flat_map(|it| tree(it));
+        let inner = self.directories.iter().flat_map(|it| cgroup_tree(it));
         let inner = inner
             .filter(|it| it.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"cloison-")));
         inner.filter_map(|it| Some(fs::read_to_string(it.join(file)).ok()?.trim().into())).collect()
@@ -106,7 +88,7 @@ impl<'a> Cage<'a> {
 
     /// How many cgroups cloison has made in it, and not removed.
     pub fn inner_cgroups(&self) -> usize {
-        self.directories.iter().map(|directory| tree(directory).len() - 2).sum()
+        self.directories.iter().map(|directory| cgroup_tree(directory).len() - 2).sum()
     }
 }
 
@@ -121,10 +103,7 @@ impl Drop for Cage<'_> {
             for pid in self.processes().into_iter().filter_map(|pid| Pid::from_raw(pid as i32)) {
                 let _ = kill_process(pid, Signal::KILL);
             }
-            self.directories
-                .iter()
-                .flat_map(|it| tree(it))
-                .all(|it| fs::remove_dir(&it).is_ok() || !it.exists())
+            remove_cgroups(&self.directories)
         });
     }
 }

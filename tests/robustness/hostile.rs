@@ -3,8 +3,7 @@
 use crate::cage::{Cage, proceed};
 use crate::footprint::Footprint;
 use crate::harness::*;
-use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
-use rustix::thread::{UnshareFlags, unshare_unsafe};
+use rustix::mount::{MountFlags, mount};
 use std::ffi::CString;
 
 test!(wild_calls_harm_only_their_maker, |scene| {
@@ -28,15 +27,11 @@ test!(wild_calls_harm_only_their_maker, |scene| {
     }
     sandbox.finish().output();
     eventually(|| cage.processes().is_empty());
-    unmount(scene.path("decoy"), UnmountFlags::DETACH).unwrap();
 });
 
 /// The host directory that wild calls may change. On the host's own disk, one `fallocate` could fill that.
 fn mount_decoy(scene: &Scene) {
     scene.make_directory("decoy");
-    // SAFETY: this thread goes on sharing its descriptors.
-    unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.unwrap();
-    mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC).unwrap();
     let options = CString::new(format!("size=64m,uid={},gid={}", scene.uid, scene.gid)).unwrap();
     mount("none", scene.path("decoy"), "tmpfs", MountFlags::empty(), &*options).unwrap();
 }

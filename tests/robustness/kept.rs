@@ -30,10 +30,14 @@ const ROUNDS: &str = r#"
     done
     $CLOISON delete --force box"#;
 
-test!(many_commands_in_one_sandbox_leave_nothing_behind, |scene| {
-    if scene.uid == 0 {
-        return;
-    }
+#[test]
+fn many_commands_in_one_sandbox_leave_nothing_behind() {
+    ["seccomp", "ptrace"]
+        .into_iter()
+        .for_each(|platform| Scene::as_ordinary_user(platform, run_many_commands));
+}
+
+fn run_many_commands(scene: &Scene) {
     let (cage, rounds) = (Cage::new(scene, 512, 500), if crate::is_long() { [25, 475] } else { [2, 20] });
     let (mut script, started) =
         (cage.start_script(ROUNDS, &[&rounds[0].to_string(), &rounds[1].to_string()]), Instant::now());
@@ -57,14 +61,11 @@ test!(many_commands_in_one_sandbox_leave_nothing_behind, |scene| {
     assert!(after.descriptors <= before.descriptors + 12, "{before:?} grew to {after:?}");
     script.finish().output();
     assert_nothing_is_left(scene, &cage);
-});
+}
 
 #[test]
 fn many_sandboxes_of_one_user_work_and_leave_nothing_behind() {
-    Scene::for_each_caller("seccomp", |scene| {
-        if scene.uid == 0 {
-            return;
-        }
+    Scene::as_ordinary_user("seccomp", |scene| {
         let count = if crate::is_long() { 150 } else { 6 };
         let script = r#"each() { for n in $(seq $count); do eval "$1"; done; }; count=$1
             each '$CLOISON do --detach --name box$n'; echo started; read -r _
@@ -102,10 +103,7 @@ const UNTIL_FULL: &str = r#"
 
 #[test]
 fn a_limit_of_the_hosts_that_stops_a_sandbox_is_named() {
-    Scene::for_each_caller("seccomp", |scene| {
-        if scene.uid == 0 {
-            return;
-        }
+    Scene::as_ordinary_user("seccomp", |scene| {
         // Each sysctl is that of a user namespace of the test's own.
         let with = |name: &str, value| {
             format!(r#"exec unshare -r sh -ec 'echo {value} >/proc/sys/user/{name}; eval "$0"' "$1""#)

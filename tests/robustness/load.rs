@@ -24,7 +24,7 @@ fn stress(scene: &Scene) {
             format!("exec $CLOISON do --pids 1000 stress-ng --{name} 2 --verify --timeout 1 {sizes} 2>&1");
         let Outcome { status, stdout, .. } = cage.start_script(&script, &[]).finish();
         if stdout.contains("skipp") {
-            println!("{}: {name} skipped itself:\n{stdout}", scene.platform);
+            skip(&format!("the stressor {name}\n{stdout}"));
         }
         if status != Some(0) || stdout.contains("fail:") || stdout.contains("cloison: ") {
             failures.push(format!("{name}: {status:?}\n{stdout}"));
@@ -62,10 +62,6 @@ $(OUT)/%.o: %.c; $(CC) -c -o $@ $<
 ";
 
 fn build_in_a_loop(scene: &Scene) {
-    // One sandbox is enough: the ordinary user's, who comes last.
-    if scene.uid == 0 {
-        return;
-    }
     scene.make_directory("project");
     scene.write("project/Makefile", MAKEFILE);
     scene.write("project/main.c", "#include <stdio.h>\nint sum;\nint main(void) { printf(\"%d\", sum); }");
@@ -95,7 +91,7 @@ fn build_in_a_loop(scene: &Scene) {
 #[test]
 #[ignore = "long: .ci/endurance runs it"]
 fn twenty_minutes_of_builds_leave_nothing_behind() {
-    Scene::for_each_caller("seccomp", build_in_a_loop);
+    Scene::as_ordinary_user("seccomp", build_in_a_loop);
 }
 
 #[test]

@@ -3,8 +3,7 @@
 //! `ENDURANCE=1` makes the runs long, and `SEED` changes their random choices.
 
 #[macro_use]
-#[allow(dead_code, reason = "the end-to-end tests use the rest")]
-#[path = "../e2e/harness.rs"]
+#[path = "../harness/mod.rs"]
 mod harness;
 
 mod audit_log;
@@ -32,9 +31,8 @@ fn seed() -> u64 {
 /// Builds a program of `guests/` in the workspace. It is static, so that it runs in any root.
 fn build_guest(scene: &Scene, name: &str) {
     let tests = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests");
-    let mut gcc = std::process::Command::new("gcc");
-    gcc.args(["-O1", "-static", "-I"]).arg(tests.join("guests")).arg("-o").arg(scene.path(name));
-    assert!(gcc.arg(tests.join(format!("robustness/guests/{name}.c"))).status().unwrap().success());
+    let arguments = format!("-O1 -static -I ../../guests {name}.c");
+    scene.build(name, &arguments, &[&tests.join("robustness/guests"), &tests.join("guests")]);
 }
 
 /// Makes the workspace a bundle with an empty root, in which it is itself /data.

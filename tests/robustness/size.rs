@@ -23,11 +23,8 @@ const SLACK: u64 = 40;
 
 #[test]
 fn no_cost_grows_with_the_workspace() {
-    Scene::for_each_caller("seccomp", |scene| {
-        // The counts are the same for every caller.
-        if scene.uid != rustix::process::geteuid().as_raw() {
-            return;
-        }
+    // The counts are the same for every caller.
+    Scene::as_self("seccomp", |scene| {
         let sizes = if crate::is_long() { "5 10000 100000" } else { "0 2100 4200" };
         let table = drive(scene, &format!("count {sizes}"));
         for row in table.lines() {

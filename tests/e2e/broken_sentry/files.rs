@@ -143,7 +143,7 @@ impl Forger {
     }
 }
 
-test!(random_requests_gain_nothing_while_the_host_swaps_a_directory_for_a_link, |scene| {
+seccomp_test!(random_requests_gain_nothing_while_the_host_swaps_a_directory_for_a_link, |scene| {
     scene.host_shell(TREE).output();
     let flags = ["--hide", "hidden", "--protect", "fixed", "--ro", "kept", "--ro", "../data:/data"];
     let (shell, before) = (start(scene, &flags), scene.host_shell(GUARDED).output());
@@ -174,7 +174,7 @@ test!(random_requests_gain_nothing_while_the_host_swaps_a_directory_for_a_link, 
     assert_eq!(scene.host_shell(traps).output(), "");
 });
 
-test!(linking_a_directory_rewrites_nothing, |scene| {
+seccomp_test!(linking_a_directory_rewrites_nothing, |scene| {
     scene.host_shell("mkdir -p bare/objects bare/refs other; echo [core] >bare/config").output();
     let (shell, before) = (start(scene, &[]), identity(&scene.path("bare/config")));
     let mut forger = Forger::new(&shell, std::slice::from_ref(&scene.workspace));
@@ -183,7 +183,7 @@ test!(linking_a_directory_rewrites_nothing, |scene| {
     assert_eq!(identity(&scene.path("bare/config")), before);
 });
 
-test!(a_huge_request_ends_only_its_channel, |scene| {
+seccomp_test!(a_huge_request_ends_only_its_channel, |scene| {
     let mut shell = start(scene, &[]);
     let mut forger = Forger::new(&shell, &[]);
     let request = [&(8u32 << 20).to_le_bytes()[..], &vec![0; 8 << 20]].concat();
@@ -194,7 +194,7 @@ test!(a_huge_request_ends_only_its_channel, |scene| {
     assert_eq!(shell.ask("touch new && echo alive"), "alive");
 });
 
-test!(it_can_neither_rewrite_the_audit_log_nor_act_unrecorded, |scene| {
+seccomp_test!(it_can_neither_rewrite_the_audit_log_nor_act_unrecorded, |scene| {
     scene.write("file", "old");
     let open = |write| Operation::Open { write };
     let shell = start(scene, &["--writable-git", "--audit", "../log"]);

@@ -120,11 +120,6 @@ test!(no_descriptor_that_it_holds_changes_a_read_only_file, |scene| {
 });
 
 test!(it_reaches_no_server_but_the_allowed_one, |scene| {
-    if rustix::process::geteuid().is_root() {
-        // SAFETY: the descriptor table, whose unsharing is what needs care, stays as it is.
-        unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }.unwrap();
-        run(std::process::Command::new("ip").args(["link", "set", "lo", "up"])).output();
-    }
     let [allowed, decoy] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     let [address, decoy_address] = [&allowed, &decoy].map(|listener| listener.local_addr().unwrap());
     let mut shell = start(scene, &["--allow-host", &address.to_string()]);

@@ -101,7 +101,7 @@ git_test!(a_moved_repository_and_a_review_are_checked_too, |scene| {
 });
 
 #[test]
-#[ignore = "it needs git 2.45"]
+#[ignore = "needs git 2.45"]
 fn a_reftable_is_checked_too() {
     Scene::for_each_caller("seccomp", |scene| {
         let script = "guest 'git update-ref HEAD $(plant); git update-ref ORIG_HEAD HEAD; git stash store $(git commit-tree -p HEAD -p HEAD~ -m x HEAD^{tree})'; use_all";

@@ -2,11 +2,8 @@
 
 /// The gofer and the supervisor do all of this, so one back end is enough.
 macro_rules! git_test {
-    ($name:ident, $body:expr) => {
-        #[test]
-        fn $name() {
-            Scene::for_each_caller("seccomp", $body);
-        }
+    ($name:ident, $($rest:tt)*) => {
+        seccomp_test!($name, $($rest)*);
     };
 }
 

@@ -130,7 +130,7 @@ mod reftable {
     const NEW_FORMAT: &str = "export GIT_DEFAULT_REF_FORMAT=reftable GIT_DEFAULT_HASH=sha256\n";
 
     #[test]
-    #[ignore = "it needs git 2.45"]
+    #[ignore = "needs git 2.45"]
     fn what_was_only_packed_stays_as_the_host_left_it() {
         Scene::for_each_caller("seccomp", |scene| {
             assert_eq!(on_host(scene, &format!("{NEW_FORMAT}{TOOLS}{PACKING}")), AFTER_PACKING);
@@ -138,7 +138,7 @@ mod reftable {
     }
 
     #[test]
-    #[ignore = "it needs git 2.45"]
+    #[ignore = "needs git 2.45"]
     fn history_is_kept_and_applied() {
         Scene::for_each_caller("seccomp", |scene| {
             assert_eq!(on_host(scene, &format!("{NEW_FORMAT}{TOOLS}{WORK}")), AFTER_WORK);

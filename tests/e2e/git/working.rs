@@ -120,7 +120,7 @@ git_test!(credentials_cannot_be_read, |scene| {
     );
 });
 
-git_test!(husky_and_lfs_work, |scene| {
+git_test!(husky_and_lfs_work, ignore = "needs git-lfs", |scene| {
     let seen = on_host(
         scene,
         r#"git lfs install --skip-repo >/dev/null; mkdir .husky; echo 'echo hook ran' >.husky/pre-commit; echo '*.bin filter=lfs -text' >.gitattributes

@@ -30,6 +30,20 @@ macro_rules! library_test {
 
 mod files;
 mod freezer;
+/// Like `library_test!`, on the default back end alone.
+macro_rules! seccomp_library_test {
+    ($name:ident, $body:expr) => {
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn seccomp() {
+                in_each_caller("seccomp", |scene| run_again(scene, module_path!()), $body);
+            }
+        }
+    };
+}
+
 mod processes;
 mod protocol;
 mod sandboxes;
@@ -45,13 +59,8 @@ fn in_each_caller(platform: &'static str, run_again: fn(&Scene), body: fn(&Launc
 }
 
 fn run_again(scene: &Scene, module: &str) {
-    // Another user may be unable to reach the build directory.
-    let (built, copy) = (std::env::current_exe().unwrap(), scene.outside.join("tests"));
-    if std::fs::hard_link(&built, &copy).is_err() {
-        assert!(std::process::Command::new("cp").arg(built).arg(&copy).status().unwrap().success());
-    }
     let name = format!("{}::{}", module.split_once("::").unwrap().1, scene.platform);
-    let output = run(scene.host(copy).args(["--exact", &name]).env(BINARY, &scene.binary)).output();
+    let output = run(scene.host(TEST_PROGRAM).args(["--exact", &name]).env(BINARY, &scene.binary)).output();
     assert!(output.contains("1 passed"), "{output}");
 }
 

@@ -121,7 +121,7 @@ library_test!(threads_share_a_client_and_start_sandboxes_at_once, |launcher| {
     assert_error(shared.processes(), ErrorKind::NotRunning, "not running");
 });
 
-library_test!(waits_are_bounded_and_one_that_is_given_up_does_not_count, |launcher| {
+seccomp_library_test!(waits_are_bounded_and_one_that_is_given_up_does_not_count, |launcher| {
     let sandbox = start(launcher);
     let process = sandbox.exec(sleeper(), Streams::null()).unwrap();
     (0..2 * MAX_PENDING)
@@ -133,7 +133,7 @@ library_test!(waits_are_bounded_and_one_that_is_given_up_does_not_count, |launch
     assert!(waits[..MAX_PENDING - 2].iter().all(|it| it.wait(None).unwrap().unwrap().pid == process.pid));
 });
 
-library_test!(a_denial_is_an_event_and_stays_in_the_messages, |launcher| {
+seccomp_library_test!(a_denial_is_an_event_and_stays_in_the_messages, |launcher| {
     std::fs::write("fixed", "").unwrap();
     let sandbox =
         launcher.start(&Policy { protect: vec!["fixed".parse().unwrap()], ..Policy::default() }).unwrap();
@@ -146,7 +146,7 @@ library_test!(a_denial_is_an_event_and_stays_in_the_messages, |launcher| {
     assert!(sandbox.messages(usize::MAX).unwrap().lines.is_empty());
 });
 
-library_test!(a_bad_exec_is_refused_and_does_no_harm, |launcher| {
+seccomp_library_test!(a_bad_exec_is_refused_and_does_no_harm, |launcher| {
     let sandbox = start(launcher);
     let exec = |spec| sandbox.exec(spec, Streams::null());
     assert_error(exec(ProcessSpec::new(["missing"])), ErrorKind::CommandNotFound, "not found in $PATH");

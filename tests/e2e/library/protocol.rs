@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 
-library_test!(the_frames_are_as_documented, |launcher| {
+seccomp_library_test!(the_frames_are_as_documented, |launcher| {
     let sandbox =
         launcher.start(&Policy { name: Some("box".parse().unwrap()), ..Policy::default() }).unwrap();
     let connect = || {
@@ -56,7 +56,7 @@ library_test!(the_frames_are_as_documented, |launcher| {
     assert_eq!(shell(&sandbox, "echo fine"), "fine");
 });
 
-library_test!(a_client_that_reads_late_loses_no_reply_and_holds_up_no_other, |launcher| {
+seccomp_library_test!(a_client_that_reads_late_loses_no_reply_and_holds_up_no_other, |launcher| {
     const REQUESTS: u64 = 5000;
     let sandbox =
         launcher.start(&Policy { name: Some("box".parse().unwrap()), ..Policy::default() }).unwrap();
@@ -73,7 +73,7 @@ library_test!(a_client_that_reads_late_loses_no_reply_and_holds_up_no_other, |la
 });
 
 // From outside, a supervisor of release 0.1.0 differs only in the name of its socket.
-test!(a_sandbox_of_an_earlier_release_is_listed_killed_and_deleted, |scene| {
+seccomp_test!(a_sandbox_of_an_earlier_release_is_listed_killed_and_deleted, |scene| {
     let script = r#"
         start() { cloison do --detach --name old -- "$@"; mv ../state/old/supervisor.sock ../state/old/control; }
         status() { cloison state old | grep -oP '"status": "\K\w+'; }

@@ -13,7 +13,7 @@ fn resources(value: serde_json::Value) -> LinuxResources {
     serde_json::from_value(value).unwrap()
 }
 
-library_test!(the_policy_holds_whoever_filled_it, |launcher| {
+seccomp_library_test!(the_policy_holds_whoever_filled_it, |launcher| {
     std::fs::write(".env", "hidden").unwrap();
     std::fs::write("policy.toml", "version = 1\nhide = '.env'\nenv = 'PASSED'").unwrap();
     let launcher = Launcher { env: vec![("PASSED".into(), "in".into())], ..launcher.clone() };
@@ -53,7 +53,7 @@ library_test!(a_wait_tells_of_the_deadline, |launcher| {
     );
 });
 
-library_test!(a_start_that_fails_says_why, |launcher| {
+seccomp_library_test!(a_start_that_fails_says_why, |launcher| {
     let missing = Policy { workspace: Some("missing".into()), ..Policy::default() };
     assert_error(launcher.start(&missing), ErrorKind::Failed, "workspace missing: no such file");
     assert_error(
@@ -100,7 +100,10 @@ library_test!(stats_and_updates_follow_the_cgroup, |launcher| {
     let more = || resources(json!({"memory": {"limit": 128 << 20}, "pids": {"limit": 30}}));
     // A caller that can make no cgroup must be refused both the limit and the update.
     let sandbox = launcher.start(&limited).unwrap_or_else(|error| {
-        assert!(error.message.contains("cannot enforce the limits"), "{error}");
+        assert!(
+            !rustix::process::geteuid().is_root() && error.message.contains("cannot enforce the limits"),
+            "{error}"
+        );
         start(launcher)
     });
     sandbox.exec(ProcessSpec::new(["sleep", "1000"]), Streams::null()).unwrap();

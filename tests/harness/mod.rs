@@ -1,5 +1,14 @@
 //! A scratch directory, a caller and a back end to run `cloison` with.
 
+#![allow(dead_code, unused_imports, unused_macros, reason = "each test program uses only a part")]
+
+mod cgroup;
+mod compile;
+mod isolation;
+
+pub use cgroup::{cgroup_parents, cgroup_tree, remove_cgroups};
+pub use isolation::{TEST_PROGRAM, expected_skip, skip};
+
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -15,22 +24,50 @@ const TIME_LIMIT: Duration = Duration::from_secs(180);
 const NO_FAST_PATHS: &str = "CLOISON_NO_FAST_PATHS";
 /// An id that no account is likely to have.
 const ORDINARY_USER: u32 = 23456;
+/// If this is set, root's tests do not also run as an ordinary user.
+const ROOT_ONLY: &str = "CLOISON_TEST_ROOT_ONLY";
 
-/// Declares a test for each back end.
+/// Declares a test for each back end. One that needs more than the README's command does says so: `ignore = "needs gdb"`.
 macro_rules! test {
+    ($name:ident, ignore = $why:literal, $body:expr) => {
+        test!(@each $name, #[ignore = $why], for_each_caller, $body);
+    };
     ($name:ident, $body:expr) => {
+        test!(@each $name, , for_each_caller, $body);
+    };
+    (@each $name:ident, $(#[$attribute:meta])?, $callers:ident, $body:expr) => {
         mod $name {
             use super::*;
 
             #[test]
+            $(#[$attribute])?
             fn seccomp() {
-                Scene::for_each_caller("seccomp", $body);
+                Scene::$callers("seccomp", $body);
             }
 
             #[test]
+            $(#[$attribute])?
             fn ptrace() {
-                Scene::for_each_caller("ptrace", $body);
+                Scene::$callers("ptrace", $body);
             }
+        }
+    };
+}
+
+/// Like `test!`, for what only root can do.
+macro_rules! root_test {
+    ($name:ident, ignore = $why:literal, $body:expr) => {
+        test!(@each $name, #[ignore = $why], as_root, $body);
+    };
+}
+
+/// Like `test!`, on the default back end alone, for work of the gofers and the supervisor that no back end touches.
+macro_rules! seccomp_test {
+    ($name:ident, $(ignore = $why:literal,)? |$scene:ident| $body:expr) => {
+        #[test]
+        $(#[ignore = $why])?
+        fn $name() {
+            Scene::for_each_caller("seccomp", |$scene| $body);
         }
     };
 }
@@ -61,24 +98,46 @@ pub struct Running {
 }
 
 impl Scene {
+    /// Runs `body` as this user and, if that is root, again as an ordinary user.
     pub fn for_each_caller(platform: &'static str, body: fn(&Scene)) {
-        let own = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-        for (uid, gid) in [own].into_iter().chain((own.0 == 0).then_some((ORDINARY_USER, ORDINARY_USER))) {
+        Self::as_self(platform, body);
+        if rustix::process::geteuid().is_root() && std::env::var_os(ROOT_ONLY).is_none() {
+            Self::as_ordinary_user(platform, body);
+        }
+    }
+
+    pub fn as_self(platform: &'static str, body: fn(&Scene)) {
+        Self::as_caller(
+            rustix::process::geteuid().as_raw(),
+            rustix::process::getegid().as_raw(),
+            platform,
+            body,
+        );
+    }
+
+    pub fn as_root(platform: &'static str, body: fn(&Scene)) {
+        assert!(rustix::process::geteuid().is_root(), "this test needs root");
+        Self::as_self(platform, body);
+    }
+
+    pub fn as_ordinary_user(platform: &'static str, body: fn(&Scene)) {
+        match rustix::process::geteuid().is_root() {
+            true => Self::as_caller(ORDINARY_USER, ORDINARY_USER, platform, body),
+            false => Self::as_self(platform, body),
+        }
+    }
+
+    fn as_caller(uid: u32, gid: u32, platform: &'static str, body: fn(&Scene)) {
+        isolation::isolate(|outside| {
             println!("as user {uid}:");
-            let directory = tempfile::Builder::new().prefix("cloison-test-").tempdir().unwrap();
-            let outside = directory.path().canonicalize().unwrap();
-            // Another user may be unable to reach the build directory.
-            let (built, binary) = (env!("CARGO_BIN_EXE_cloison"), outside.join("cloison"));
-            if fs::hard_link(built, &binary).is_err() {
-                // In this process, other threads' children would inherit the copy open, and keep it from running.
-                assert!(Command::new("cp").arg(built).arg(&binary).status().unwrap().success());
-            }
+            let binary = PathBuf::from(isolation::BINARY);
+            std::os::unix::fs::symlink(&binary, outside.join("cloison")).unwrap();
             let scene = Scene { workspace: outside.join("workspace"), outside, binary, uid, gid, platform };
             scene.give(&scene.outside);
             scene.make_directory("");
             scene.make_directory("../home");
             body(&scene);
-        }
+        });
     }
 
     fn give(&self, path: &Path) {
@@ -107,12 +166,6 @@ impl Scene {
         fs::set_permissions(self.path(path), fs::Permissions::from_mode(0o755)).unwrap();
     }
 
-    /// Builds a C program as `./guest`, on the host.
-    pub fn compile(&self, source: &str) {
-        self.write("guest.c", source);
-        self.host_shell("gcc -O1 -o guest guest.c").output();
-    }
-
     pub fn read(&self, path: &str) -> String {
         fs::read_to_string(self.path(path)).unwrap()
     }
@@ -129,6 +182,8 @@ impl Scene {
             .current_dir(&self.workspace)
             .uid(self.uid)
             .gid(self.gid);
+        // Unlike /tmp, this is the test's own.
+        command.env("TMPDIR", "/dev/shm");
         command.envs(std::env::var_os(NO_FAST_PATHS).map(|value| (NO_FAST_PATHS, value)));
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
@@ -136,7 +191,6 @@ impl Scene {
 
     /// A host shell's script, in which `cloison` is a function.
     pub fn host_shell(&self, script: &str) -> Outcome {
-        // Root's default place for state is shared by every test.
         let (binary, platform, outside) = (self.binary.display(), self.platform, self.outside.display());
         let define = format!(
             r#"cloison() {{ [ "$1" = --root ] || set -- --root '{outside}/state' "$@"; '{binary}' --platform {platform} "$@"; }}"#
