@@ -67,6 +67,20 @@ test!(a_socket_is_relayed, |scene| {
     assert_eq!(std::io::read_to_string(own).unwrap(), "bbb");
 });
 
+test!(what_a_guest_does_not_read_of_a_socket_is_left, |scene| {
+    let (mut own, far) = UnixStream::pair().unwrap();
+    let input: Vec<_> = (0..60_000).map(|it| b'a' + (it % 23) as u8).collect();
+    own.write_all(&input).unwrap();
+    drop(own);
+    let mut seen = String::new();
+    for count in ["0", "1", "4096", "10000", "0"] {
+        let input = OwnedFd::from(far.try_clone().unwrap());
+        seen += &run(scene.cloison(&["do", "head", "-c", count]).stdin(input)).output();
+    }
+    assert_eq!(seen.len(), 14_097);
+    assert!((seen + &std::io::read_to_string(far).unwrap()).as_bytes() == input);
+});
+
 #[track_caller]
 fn expect(screen: &mut File, text: &str) {
     let mut seen = Vec::new();

@@ -2,6 +2,7 @@
 //! its signals, and stops when that stops. The supervisor does this for the first process, and `cloison exec` for its
 //! own.
 
+mod input;
 mod relay;
 mod streams;
 mod terminal;

@@ -48,7 +48,7 @@ fn write_all(to: BorrowedFd<'_>, mut bytes: &[u8]) -> rustix::io::Result<()> {
 }
 
 /// Polls and retries on EAGAIN. The caller's descriptors may be non-blocking, and we must not change that.
-fn when_ready(
+pub fn when_ready(
     fd: BorrowedFd<'_>,
     events: PollFlags,
     mut attempt: impl FnMut() -> rustix::io::Result<usize>,

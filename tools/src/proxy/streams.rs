@@ -4,6 +4,7 @@
 //! without affecting the caller, and so that input is consumed only when a guest reads. An input pipe that cannot be
 //! reopened is passed as it is. Anything else is relayed through a pipe by a thread.
 
+use super::input::PeekedInput;
 use super::relay;
 use super::terminal::{self, TerminalInput};
 use crate::plan::TerminalUse;
@@ -28,6 +29,7 @@ pub struct HostStreams {
     /// Kept open, since closing it would hang up the sandbox's terminal.
     terminal_relay: Option<OwnedFd>,
     pub keyboard: Option<TerminalInput>,
+    peeked_input: Option<PeekedInput>,
     output_relays: Vec<JoinHandle<bool>>,
 }
 
@@ -137,7 +139,10 @@ impl HostStreams {
             }
         }
         let (reader, writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
-        let guest = if is_input {
+        let guest = if is_input && matches!(file_type, FileType::Socket | FileType::BlockDevice) {
+            self.peeked_input = Some(PeekedInput::start(stream, file_type == FileType::Socket, writer)?);
+            reader
+        } else if is_input {
             relay::start(stream, writer)?;
             reader
         } else {
@@ -187,6 +192,7 @@ impl HostStreams {
 
     /// Waits for the last output to reach the caller. The process must have ended. False if it could not be written.
     pub fn finish(self, timeout: Option<Duration>) -> bool {
+        drop(self.peeked_input);
         if !self.keyboard.as_ref().is_some_and(TerminalInput::is_raw) {
             // The caller may never read the output, and no guest is left to forward signals to, so let them end this
             // process.
