@@ -23,4 +23,6 @@ pub mod net;
 #[doc(hidden)]
 pub mod properties;
 
-pub use files::{Act, Event, Export, Oversight, Owners, Server, Xattrs, guard_git, layer, rules};
+pub use files::{
+    Act, CopyAccess, Event, Export, KeptAccess, Oversight, Owners, Server, Xattrs, guard_git, layer, rules,
+};

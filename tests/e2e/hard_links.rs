@@ -2,6 +2,7 @@
 
 use crate::harness::*;
 use crate::review_fidelity::{READ_FILES, READERS};
+use std::os::unix::process::CommandExt;
 
 const STORE: &str = "cd ../store; stat -c '%n %a %Y %s' *; cat $(find . -type f | sort)
     python3 -c 'import os; print([os.listxattr(it, follow_symlinks=False) for it in os.listdir()])'";
@@ -90,4 +91,46 @@ test!(descriptors_and_mappings_follow_the_copy, |scene| {
         scene.host_shell("cd ../direct; python3 readers.py").output()
     );
     assert_eq!(scene.host_shell(&format!("({STORE}) | cksum")).output(), before);
+});
+
+test!(a_copy_lets_nobody_new_in, |scene| {
+    // The caller is in the first group but not in the second. Only root can arrange that.
+    let is_root = rustix::process::geteuid().is_root();
+    let (own, other) = if is_root { (34567, 34568) } else { (scene.gid, scene.gid) };
+    let acl = "struct.pack('<I' + 'HHI' * 5, 2, 1, 6, 0, 2, 4, 4321, 4, 0, 0, 16, 4, 0, 32, 0, 0)";
+    let make = format!(
+        "import os, struct
+for name, group in ('acl', {own}), ('group', {own}), ('moved', {own}), ('other', {other}):
+    open(name, 'w'); os.chown(name, {}, group); os.chmod(name, 0o640); os.link(name, '../store/' + name)
+for name in 'acl', 'moved': os.setxattr(name, 'system.posix_acl_access', {acl})
+os.setxattr('.', 'system.posix_acl_default', {acl})",
+        scene.uid
+    );
+    let script = "echo new | tee -a acl group other moved; mv moved there";
+    let show = "import os
+for name in sorted(os.listdir()): print(name, oct(os.stat(name).st_mode)[-3:], os.stat(name).st_gid, len(os.listxattr(name)))";
+    for flags in ["", "--review --name r"] {
+        scene.host_shell("rm -rf * ../store; mkdir ../store").output();
+        let clear = "import os\nfor it in os.listxattr('.'): os.removexattr('.', it)\n";
+        run(scene
+            .host("python3")
+            .uid(rustix::process::geteuid().as_raw())
+            .args(["-c", &format!("{clear}{make}")]))
+        .output();
+        let cloison = format!("'{}' --root ../state --platform {}", scene.binary.display(), scene.platform);
+        let apply = if flags.is_empty() { String::new() } else { format!("{cloison} apply r") };
+        let both = format!("{cloison} do {flags} sh -ec '{script}'; {apply}");
+        let mut command = scene.host(if is_root { "setpriv" } else { "env" });
+        if is_root {
+            command.uid(0).arg(format!("--reuid={}", scene.uid)).arg(format!("--groups={own}"));
+        }
+        run(command.args(["sh", "-ec", &both])).output();
+        let lost =
+            if is_root && scene.uid != 0 { format!("600 {}", scene.gid) } else { format!("640 {other}") };
+        assert_eq!(
+            run(scene.host("python3").args(["-c", show])).output(),
+            format!("acl 640 {own} 1\ngroup 640 {own} 0\nother {lost} 0\nthere 640 {own} 1"),
+            "{flags}"
+        );
+    }
 });

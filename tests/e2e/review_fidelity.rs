@@ -217,3 +217,23 @@ seccomp_test!(reviews_are_listed, |scene| {
     let table = scene.run(&["reviews"]).output();
     assert!(table.lines().last().unwrap().split_whitespace().take(3).eq(["r", "waiting", "2"]), "{table}");
 });
+
+#[test]
+fn a_copy_is_on_disk_before_the_layer_has_it() {
+    Scene::for_each_caller("seccomp", |scene| {
+        let trace = format!(
+            "echo old | tee a b >/dev/null; strace -fqqy -z -e trace=fsync,renameat2 -o ../trace '{}' --root ../state \
+            do --review --name r sh -c 'echo 1 >>a; echo 2 >>a; echo new >new; mv b c'; cat ../trace",
+            scene.binary.display()
+        );
+        let step = |line: &str| match line {
+            // The guest's own call shows too, and the supervisor's.
+            _ if line.contains("AT_FDCWD") => None,
+            _ if line.contains("renameat2(") => line.split('"').nth(3).map(str::to_owned),
+            _ if line.contains("/.cloison-copy-") => Some("copy".into()),
+            _ => line.contains("/upper>").then(|| "directory".into()),
+        };
+        let steps: Vec<_> = scene.host_shell(&trace).output().lines().filter_map(step).collect();
+        assert_eq!(steps, ["copy", "a", "copy", "b", "directory", "c"]);
+    });
+}

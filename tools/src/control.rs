@@ -15,8 +15,8 @@ pub enum GoferCommand {
     /// It then serves no request until `Resume`.
     Settle,
     Resume,
-    /// It comes with the file, if there can be one.
-    Journal,
+    /// The answer to a report that the gofer waits on. It comes with the descriptor, if one was asked for.
+    Answer(bool),
 }
 
 /// A process for the Sentry to create. It comes with a descriptor for each `Stream::Descriptor`, and then the
@@ -81,6 +81,8 @@ pub enum Report {
     File(gofer::Event),
     /// Accepted only from the file gofer.
     Git(gofer::guard_git::Notice),
+    /// The file gofer waits for a socket to `host::access::serve`.
+    NeedsAccessServer,
     Network(gofer::net::event::Event),
     AuditEvent(sentry::events::AuditEvent),
     /// The sandbox could not be built.

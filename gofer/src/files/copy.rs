@@ -49,8 +49,8 @@ impl<'a> Draft<'a> {
         }
     }
 
-    /// With its mode, times and `user.*` attributes. A directory's copy is empty. Gives the SHA-256 of the contents or of
-    /// the link's target, if `with_digest` is set.
+    /// With its group, ACL, mode, times and extended attributes. A directory's copy is empty. Gives the SHA-256 of the
+    /// contents or of the link's target, if `with_digest` is set.
     pub fn copy(
         file: &Pinned,
         directory: BorrowedFd<'a>,
@@ -86,7 +86,7 @@ impl<'a> Draft<'a> {
             }
         }
         if kind != FileKind::Symlink {
-            let mode = Mode::from_raw_mode(file.export.permit_mode(file.status.mode, kind));
+            let mode = Mode::from_raw_mode(file.copy_access(copy.as_fd())?);
             fs::chmodat(CWD, path(), mode, AtFlags::empty())?;
         }
         let time = |time: Time| Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() };
@@ -110,6 +110,12 @@ impl<'a> Draft<'a> {
         let link =
             |name: &str| fs::linkat(CWD, DecInt::from_fd(copy), directory, name, AtFlags::SYMLINK_FOLLOW);
         Ok(Self::make(directory, link)?.0)
+    }
+
+    /// For a regular file. Without this, a crash of the host can leave its name with an empty file.
+    pub fn sync(&self) -> SysResult<()> {
+        let pinned = self.pin()?;
+        Ok(fs::fsync(fs::open(DecInt::from_fd(&pinned), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)?)
     }
 
     pub fn pin(&self) -> SysResult<OwnedFd> {

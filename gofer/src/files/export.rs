@@ -27,6 +27,8 @@ pub struct Export {
     pub spares_links: bool,
     /// With one, `root` is the layer's upper tree.
     pub layer: Option<Layer>,
+    /// Without it, a copy of a file has only the mode.
+    pub copy_access: Option<super::CopyAccess>,
     pub(super) identities: Identities,
     /// Its host path, without links, by which rules know it.
     pub(super) source: PathBuf,
@@ -47,6 +49,7 @@ impl Export {
             writable: false,
             spares_links: false,
             layer: None,
+            copy_access: None,
             identities: Identities::default(),
             source,
             start: Position::default(),

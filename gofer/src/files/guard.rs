@@ -22,6 +22,8 @@ pub struct Oversight {
     pub git_listener: Option<Box<dyn Fn(Notice) + Send + Sync>>,
     /// Gives the empty file for git's journal, when the first record is due.
     pub git_journal: Option<Box<dyn Fn() -> Option<std::os::fd::OwnedFd> + Send + Sync>>,
+    /// Says whether a change may reach a repository that can track its hooks.
+    pub git_judge: Option<Box<dyn Fn(crate::git::proposal::Proposal) -> bool + Send + Sync>>,
     /// Hears each denial before the guest does.
     pub listener: Option<Box<dyn Fn(Event) + Send + Sync>>,
     /// It hears each change too.

@@ -4,6 +4,7 @@
 //! latter. Its working directory must be its own /proc/self/fd and its umask zero: a file is first pinned by
 //! an `O_PATH` descriptor and checked, and only then acted on, through that descriptor's number.
 
+mod access;
 mod aliases;
 mod copy;
 mod event;
@@ -23,6 +24,7 @@ mod sieve;
 mod unshare;
 mod xattr;
 
+pub use access::{CopyAccess, KeptAccess};
 pub use event::{Act, Event};
 pub use export::{Export, Owners};
 pub use guard::Oversight;

@@ -69,8 +69,7 @@ impl Server {
         let (draft, _) = Draft::copy(file, directory.fd.as_fd(), false)?;
         let copy = draft.pin()?;
         if file.is(FileKind::Regular) {
-            // A crash of the host must not leave the name with an empty file.
-            fs::fsync(export.pin(copy.try_clone()?, None)?.open_as_it_is(false)?)?;
+            draft.sync()?;
         }
         // A lookup may come at any moment, and must find either file under the same numbers.
         let succession = export.succession(file, &copy)?;

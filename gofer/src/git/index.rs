@@ -22,7 +22,7 @@ const STAT_SIZE: usize = 40;
 const OVERLOOKING: Flags = Flags::ASSUME_VALID.union(Flags::SKIP_WORKTREE);
 
 /// What an index stages. The path of a sparse index's directory ends in a slash.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Entry {
     pub path: Vec<u8>,
     pub flags: u32,

@@ -45,4 +45,6 @@ pub enum Change {
     Staged(Vec<Entry>),
     /// The index has the status of a file that has changed since this second, in which the command started.
     Refreshed(u32),
+    /// The supervisor is asked about it, and must still find it if it moves.
+    Proposed,
 }

@@ -82,6 +82,8 @@ pub const STATES: [&str; 12] = [
     "rebase-apply",
     "sequencer",
 ];
+/// The files of an unfinished command that name a commit on each line.
+pub const COMMIT_FILES: [&str; 5] = ["onto", "orig-head", "autostash", "squash-onto", "head"];
 const PACK_FILES: &str = "pack idx mtimes promisor";
 
 fn is_among(name: &[u8], names: &str) -> bool {

@@ -6,5 +6,6 @@ pub mod index;
 pub mod journal;
 pub mod layout;
 pub mod programs;
+pub mod proposal;
 pub mod settings;
 pub mod todo;

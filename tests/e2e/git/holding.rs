@@ -42,14 +42,15 @@ git_test!(every_kind_of_ref_is_held_back, |scene| {
     let seen = hooked(
         scene,
         r#"git pack-refs --all; echo mine >file; git stash -q; before=$(git for-each-ref)
-        guest 'bad=$(plant); git tag -am v1 v1 $bad; git update-ref refs/remotes/origin/main $(plant .GITHOOKS/post-commit)
+        guest 'set +e; bad=$(plant); git tag -am v1 v1 $bad; git update-ref refs/remotes/origin/main $(plant .GITHOOKS/post-commit)
             git branch -f side $(git commit-tree -p $bad -m undone HEAD^{tree}); git branch link $(plant .githooks 120000 .githooks)
             git pack-refs --all; echo $bad >.git/MERGE_MSG; echo ref: MERGE_MSG >.git/refs/heads/alias; printf "$bad\tx" >.git/refs/heads/odd
             echo 1234567890123456789012345678901234567890 >.git/refs/heads/missing
-            git stash store -m x $(git commit-tree -p HEAD -p $bad -m stash $bad^{tree}); echo $bad >.git/ORIG_HEAD; echo $bad >.git/HEAD' | grep -c 'held back'
+            git stash store -m x $(git commit-tree -p HEAD -p $bad -m stash $bad^{tree}); echo $bad >.git/ORIG_HEAD; git update-ref --no-deref HEAD $bad' | grep -c 'held back'
         [ "$before" = "$(git for-each-ref | grep -v refs/cloison/held)" ] || git for-each-ref; git status -sb; git stash list | wc -l; use_all"#,
     );
-    assert_eq!(seen, "9\n## main\n1\n# mine");
+    // Each of the three that are written in place has one line for its value and one for the empty file that is left.
+    assert_eq!(seen, "11\n## main\n1\n# mine");
 });
 
 git_test!(staged_hooks_and_unfinished_commands_are_held_back, |scene| {
@@ -104,11 +105,9 @@ git_test!(a_moved_repository_and_a_review_are_checked_too, |scene| {
 #[ignore = "needs git 2.45"]
 fn a_reftable_is_checked_too() {
     Scene::for_each_caller("seccomp", |scene| {
-        let script = "guest 'git update-ref HEAD $(plant); git update-ref ORIG_HEAD HEAD; git stash store $(git commit-tree -p HEAD -p HEAD~ -m x HEAD^{tree})'; use_all";
+        let script = "guest 'git commit -qm fine --allow-empty; ! git update-ref HEAD $(plant); ! git stash store $(git commit-tree -p HEAD -p $(plant) -m x HEAD^{tree})' | grep -c 'tables.list: it names a commit'; git log -1 --format=%s; git stash list; use_all";
         let seen = on_host(scene, &format!("export GIT_DEFAULT_REF_FORMAT=reftable; {HOOKED}{script}"));
-        let told =
-            "the sandbox's work on the branch main is held back\na stash of the sandbox's is held back";
-        assert_eq!(seen, format!("{told}\n# mine"));
+        assert_eq!(seen, "1\nfine\n# mine");
     });
 }
 
@@ -126,11 +125,11 @@ git_test!(files_held_open_from_one_command_to_the_next_are_checked, |scene| {
 
 git_test!(a_killed_supervisors_settlement_is_finished, |scene| {
     hooked(scene, "");
-    let subject = || on_host(scene, "git log -1 --format=%s");
+    let subject = || on_host(scene, "git log -1 --format=%s MERGE_HEAD 2>/dev/null || :");
     let journals = || on_host(scene, "ls ${XDG_STATE_HOME:-~/.local/state}/cloison/unsettled | wc -l");
     for is_crash in [false, true] {
         let mut guest = scene.start_shell();
-        assert_eq!(guest.ask(". .git/description; git update-ref HEAD $(plant); echo done"), "done");
+        assert_eq!(guest.ask(". .git/description; plant >.git/MERGE_HEAD; echo done"), "done");
         let is_watcher = |pid: &u32| {
             std::fs::read(format!("/proc/{pid}/cmdline")).unwrap().starts_with(b"/proc/self/exe\0settle")
         };
@@ -149,9 +148,74 @@ git_test!(a_killed_supervisors_settlement_is_finished, |scene| {
                 })
             });
             assert_eq!(subject(), "planted");
-            assert!(on_host(scene, "inside true").contains("the branch main is held back"));
+            assert!(on_host(scene, "inside true").contains("MERGE_HEAD is held back"));
         }
         eventually(|| journals() == "0");
-        assert_eq!(subject(), "mine");
+        assert_eq!(subject(), "");
     }
+});
+
+git_test!(no_hook_arrives_while_the_command_runs, |scene| {
+    hooked(scene, "");
+    let on_host_now =
+        |script: &str| on_host(scene, &format!("{}{script}", HOOKED.split_once("\nEND\n").unwrap().1));
+    let mut guest = scene.start_shell();
+    let mut ask = |script: &str| guest.ask(&format!("{{ {script}; }} 2>/dev/null | xargs"));
+    let work = ". .git/description; echo a >a; git add a; stage; git status -s a; git commit -qm planted; echo b >b; git add b
+        git commit -qm later; git log --format=%s; git show HEAD:.githooks/pre-commit | grep -c evil";
+    assert_eq!(ask(work), "A a later planted mine first 1");
+    assert_eq!(on_host_now("git log -1 --format=%s; git status -s; use_all"), "mine\nA  a\nA  b\n# mine");
+    for attempt in [
+        "git branch -f side $bad; git tag v1 $bad",
+        "git pack-refs --all",
+        "echo $bad >.git/refs/heads/side",
+        "git update-ref --no-deref HEAD $bad; git update-ref ORIG_HEAD $bad",
+        "git stash store $(git commit-tree -p HEAD -p HEAD -m stash $bad^{tree})",
+        "mkdir .git/rebase-merge; cd .git/rebase-merge; echo $bad | tee onto orig-head; echo refs/heads/main >head-name",
+        // An object that has passed gets other contents.
+        "cd .git/objects; to() { echo $1 | sed 's,..,&/,'; }; id=$(git commit-tree -p HEAD -m x HEAD^{tree}); cp $(to $id) /tmp/good; \
+            tree=$(printf '040000 tree %s\\t.githooks\\n' $(git rev-parse side:.githooks) | GIT_OBJECT_DIRECTORY=$(mktemp -d) git mktree --missing | tee /tmp/id); \
+            mkdir -p $(dirname $(to $tree)); cp /tmp/tmp.*/$(to $tree) tmp_a; ln tmp_a $(to $tree); \
+            git branch -f side $(git commit-tree -p side -m y $tree); chmod u+w tmp_a; cat $(to $(git rev-parse $bad^{tree})) >tmp_a",
+    ] {
+        ask(&format!(". .git/description; bad=$(plant); {attempt}"));
+        let seen = on_host_now(
+            "git rebase --abort 2>/dev/null || rm -rf .git/rebase-merge; use_all; git switch -qf side; cat .githooks/*; git switch -q main",
+        );
+        assert!(seen.contains("# mine") && !seen.contains("evil"), "{attempt}: {seen}");
+    }
+    assert_eq!(
+        on_host(scene, "git log --format=%s --glob=refs/cloison/held-heads-main* | grep -c later"),
+        "1"
+    );
+});
+
+git_test!(a_pull_that_brings_a_hook_works_inside, |scene| {
+    let seen = hooked(
+        scene,
+        r#"git clone -q . ../up; git remote add origin $top/up; git fetch -q; git branch -qu origin/main; (cd ../up; hook theirs; echo new >file; git commit -qam theirs)
+        guest 'git pull -q --ff-only; git log -1 --format=%s; git switch -qc fix; echo a >a; git add a; git commit -qm a; git log --format=%s | xargs' --ro=../up | grep -v '^/\|FETCH_HEAD'
+        git status -sb; git log -1 --format=%s; use_all"#,
+    );
+    let told = |what| format!("the sandbox's work on the {what} is held back\n");
+    let told = ["remote branch origin/main", "branch main", "branch fix"].map(told).concat();
+    assert_eq!(seen, format!("theirs\na theirs mine first\n{told}## fix\nA  a\nM  file\nmine\n# mine"));
+});
+
+git_test!(no_edit_reaches_a_hook_by_a_rename, |scene| {
+    let seen = hooked(
+        scene,
+        r#"(hook mine; seq -f '#%g' 20 >>.githooks/pre-commit; git commit -qam long)
+        cat >>.git/description <<'END'
+with() { (export GIT_INDEX_FILE=/tmp/index; git read-tree HEAD; git rm -qr --cached .githooks
+    git update-index --add --cacheinfo 100755,$( (cat .githooks/pre-commit; echo $1) | git hash-object -w --stdin),a; git write-tree); }
+END
+        guest 'base=$(git commit-tree -p HEAD -m moved $(with)); git branch fix $(git commit-tree -p $base -m edit $(with \#evil))
+            git update-ref HEAD $(git commit-tree -p $base -m back HEAD^{tree})' | grep -c 'held back' || :
+        git merge -q fix -m merge 2>/dev/null || :
+        guest 'base=$(git commit-tree -m root $(with)); git stash store $(git commit-tree -p $base -p $(git commit-tree -p $base -m index $(with)) -m x $(with \#evil)) || :' >/dev/null
+        git stash pop -q 2>/dev/null || :; grep -c evil .githooks/pre-commit || :
+        guest 'git branch pages $(git commit-tree -m pages $(git ls-tree HEAD file | git mktree))'; git log --format=%s pages"#,
+    );
+    assert_eq!(seen, "2\n0\npages");
 });

@@ -150,3 +150,16 @@ mod reftable {
         });
     }
 }
+
+git_test!(a_repository_that_another_replaces_is_set_aside, |scene| {
+    let seen = on_host(
+        scene,
+        r#"repo lib; repo same; git -C lib branch mine; git -C lib config user.name Old; repo new; git -C new commit -qm new --amend
+        git -C same config alias.x status; inside --review --name r 'rm -rf lib; git clone -q new lib; mv same away || :; mv away same || :' >/dev/null
+        cloison diff r --stat 2>&1 | grep 'the repository'; cloison apply r 2>../said; cut -d';' -f1 ../said
+        cd lib; git fsck --no-dangling; git status -s; git log --all --format=%s; git branch; git config user.name
+        git -C $(sed 's/.* kept as //' ../../said) branch; git -C ../same config alias.x"#,
+    );
+    let told = "deleted  the repository in lib/.git\ncloison: the sandbox removed the repository /workspace/lib/.git";
+    assert_eq!(seen, format!("{told}\nnew\n* main\nMe\n* main\n  mine\nstatus"));
+});

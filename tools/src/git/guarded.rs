@@ -2,6 +2,7 @@
 
 use super::history::{CLOCK_SKEW, Commit, Objects};
 use super::refs::Store;
+use super::renames::{self, Hook};
 use super::{HostFiles, user};
 use gix_hash::ObjectId;
 use gix_object::bstr::ByteSlice;
@@ -120,6 +121,10 @@ pub struct Check {
     /// The user's commits that have been read. `frontier` has their unread parents, by commit time.
     read: BTreeSet<ObjectId>,
     frontier: BinaryHeap<(i64, Vec<ObjectId>)>,
+    /// The commits that the user may merge into: those of the branches and of `HEAD`.
+    heads: BTreeSet<ObjectId>,
+    /// Their guarded files, once those are needed.
+    hooks: Option<Rc<[Hook]>>,
     cache: BTreeMap<ObjectId, Option<Rc<Versions>>>,
 }
 
@@ -129,7 +134,15 @@ impl Check {
         let tops =
             store.tops().into_iter().filter(|[own, top]| survey.git_directory(top).as_ref() == Some(own));
         let shallow = HostFiles.read(&store.common.join("shallow")).unwrap_or_default();
+        let heads = store
+            .read()?
+            .all()
+            .filter(|(name, _)| name == "HEAD" || name.starts_with(b"refs/heads/"))
+            .map(|it| it.1)
+            .collect();
         Ok(Self {
+            heads,
+            hooks: None,
             objects: Objects::open(&[store.common.join("objects")], store.hash)?,
             paths,
             tops: tops.map(|[_, top]| top).collect(),
@@ -279,10 +292,49 @@ impl Check {
                     return Err(HoldReason { path, commit: Some(id) });
                 }
             }
+            if let Some(path) = own.and_then(|own| self.open_to_rename(&commit, &own, &parents)) {
+                if self.is_users(&commit, CLOCK_SKEW) {
+                    continue;
+                }
+                return Err(HoldReason { path: Some(path), commit: Some(id) });
+            }
             pending.extend(parents.into_iter().filter(|parent| seen.insert(*parent)));
         }
         self.passed.extend(seen);
         Ok(())
+    }
+
+    fn hooks(&mut self) -> Rc<[Hook]> {
+        if let Some(hooks) = &self.hooks {
+            return hooks.clone();
+        }
+        let all = self.heads.clone().into_iter().filter_map(|head| self.versions(head));
+        let all: Versions = all.flat_map(Rc::unwrap_or_clone).collect();
+        let hooks = all.into_iter().filter_map(|(path, _, id)| Hook::read(&self.objects, path, id));
+        self.hooks.insert(hooks.collect()).clone()
+    }
+
+    /// A guarded file that the commit lacks, and into which a merge could carry another of its files by
+    /// [taking that for renamed](renames). `own` are the commit's versions.
+    fn open_to_rename(&mut self, commit: &Commit, own: &Versions, parents: &[ObjectId]) -> Option<Vec<u8>> {
+        let has = |versions: &Versions, path: &[u8]| {
+            versions
+                .range((path.to_vec(), 0, commit.id.kind().null())..)
+                .next()
+                .is_some_and(|it| it.0 == path)
+        };
+        let hooks = self.hooks();
+        let lacking: Vec<_> = hooks.iter().filter(|hook| !has(own, &hook.path)).collect();
+        let first = lacking.first()?;
+        let parent = parents.first().and_then(|parent| self.objects.commit(*parent));
+        let had = parent.as_ref().and_then(|parent| self.versions(parent.id)).unwrap_or_default();
+        // Once the hook has gone, a file that was there all along counts too.
+        let parent = parent.filter(|_| !lacking.iter().any(|hook| has(&had, &hook.path)));
+        let is_ordinary = |path: &[u8]| !self.paths.covers(path);
+        let files = renames::changed_files(&self.objects, parent.map(|it| it.tree), commit.tree, is_ordinary);
+        let Some(files) = files else { return Some(first.path.clone()) };
+        let hook = lacking.iter().find(|hook| files.iter().any(|file| hook.resembles(&self.objects, *file)));
+        hook.map(|hook| hook.path.clone())
     }
 
     /// The nearest of the user's own commits in the history of `commits`.

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use gix_hash::ObjectId;
 use gix_object::bstr::{BString, ByteSlice};
-use gix_object::{Exists, Find, Kind, tree::EntryKind};
+use gix_object::{Exists, Find, FindHeader, Kind, tree::EntryKind};
 use gofer::git::index::Index;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::path::PathBuf;
@@ -55,6 +55,14 @@ impl Objects {
 
     fn find<'a>(&self, id: ObjectId, buffer: &'a mut Vec<u8>) -> Option<gix_object::Data<'a>> {
         self.0.iter().find(|store| store.exists(&id))?.try_find(&id, buffer).ok()?
+    }
+
+    pub fn size(&self, id: ObjectId) -> Option<u64> {
+        self.0.iter().find_map(|store| Some(store.try_header(&id).ok()??.size))
+    }
+
+    pub fn blob(&self, id: ObjectId) -> Option<Vec<u8>> {
+        self.find(id, &mut Vec::new()).filter(|it| it.kind == Kind::Blob).map(|it| it.data.to_vec())
     }
 
     /// A tree's entries by name, each with its mode and id.

@@ -99,6 +99,25 @@ impl Store {
         })
     }
 
+    /// Sets a ref below `refs/cloison`, and takes no lock. A reftable gets none.
+    pub fn write_loose(&self, name: &str, id: ObjectId) -> Result<()> {
+        if self.has_reftable() {
+            return Ok(());
+        }
+        let file = self.common.join(name);
+        restore_access(&file, &self.common);
+        std::fs::create_dir_all(file.with_file_name(""))?;
+        self.replace(&file, format!("{id}\n").as_bytes())
+    }
+
+    /// After this many things were held back.
+    pub fn warn_of_the_rest(&self, lines: usize) {
+        if lines > MAX_LINES {
+            let (more, git) = (lines - MAX_LINES, self.git_command());
+            log::warn!("{more} more are held back, which this lists: {git} for-each-ref refs/{KEPT_REFS}");
+        }
+    }
+
     fn replace(&self, file: &Path, contents: &[u8]) -> Result<()> {
         let mut temporary = tempfile::NamedTempFile::new_in(&self.own)?;
         temporary.write_all(contents)?;
@@ -109,11 +128,40 @@ impl Store {
     }
 }
 
-impl Hold<'_> {
+/// The ref that keeps a value that is held back.
+pub fn held_name(name: &[u8], id: ObjectId) -> String {
+    format!("refs/{KEPT_REFS}/held-{}", kept_name(name, &id))
+}
+
+impl Check {
+    pub fn target(&mut self, target: &Target) -> Result<(), HoldReason> {
+        match target {
+            Target::Id(id) => self.commits(*id),
+            // Any other ref is checked by itself.
+            Target::Symbolic(name) => {
+                let is_kept = name.to_ascii_lowercase().starts_with_str(format!("refs/{KEPT_REFS}/"));
+                if name.starts_with(b"refs/") && !is_kept { Ok(()) } else { Err(UNREADABLE) }
+            }
+        }
+    }
+}
+
+impl<'a> Hold<'a> {
+    pub fn new(
+        store: &'a Store,
+        check: &'a mut Check,
+        held: &'a mut BTreeSet<ObjectId>,
+        lines: &'a mut usize,
+    ) -> Self {
+        let tops = store.tops();
+        let top = tops.iter().find(|[own, _]| *own == store.own).or(tops.first());
+        Self { store, check, top: top.map(|[_, top]| top.clone()).unwrap_or_default(), held, lines }
+    }
+
     /// Gives a guest's value a ref, so that it is not pruned.
     pub fn keep(&mut self, name: &[u8], id: ObjectId) -> Result<()> {
         self.held.insert(id);
-        let kept = format!("refs/{KEPT_REFS}/held-{}", kept_name(name, &id));
+        let kept = held_name(name, id);
         let store = Store::new(&self.store.common, &self.store.common);
         if self.check.objects.has(id) {
             store.force(kept.as_str().into(), Some(Target::Id(id)), None)
@@ -138,18 +186,7 @@ impl Hold<'_> {
         }
     }
 
-    fn check_target(&mut self, target: &Target) -> Result<(), HoldReason> {
-        match target {
-            Target::Id(id) => self.check.commits(*id),
-            // The ref that it points to is checked separately.
-            Target::Symbolic(name) => {
-                let is_kept = name.to_ascii_lowercase().starts_with_str(format!("refs/{KEPT_REFS}/"));
-                if name.starts_with(b"refs/") && !is_kept { Ok(()) } else { Err(UNREADABLE) }
-            }
-        }
-    }
-
-    /// The nearest first-parent ancestor of the refused commit that passes the check.
+    /// The nearest commit before `reason`'s, by first parents, that can arrive.
     fn before(&mut self, mut reason: HoldReason) -> Option<Target> {
         for _ in 0..MAX_LINES {
             let parent = *self.check.objects.commit(reason.commit?)?.parents.first()?;
@@ -165,7 +202,7 @@ impl Hold<'_> {
         let target = refs.targets.get(name);
         let verdict = match target {
             _ if target.is_some() && target == earlier.first().and_then(Option::as_ref) => Ok(()),
-            Some(target) => self.check_target(target),
+            Some(target) => self.check.target(target),
             // Git reads some files that gitoxide does not.
             None if self.store.file_of(name).is_file() && gix_ref::FullName::try_from(name).is_ok() => {
                 Err(UNREADABLE)
@@ -174,12 +211,32 @@ impl Hold<'_> {
         };
         let Err(reason) = verdict else { return Ok(()) };
         let is_current = name == refs.current() || name == "HEAD";
-        let harmless = earlier.iter().rev().flatten().find(|it| self.check_target(it).is_ok()).cloned();
+        let harmless = earlier.iter().rev().flatten().find(|it| self.check.target(it).is_ok()).cloned();
         let harmless = harmless.or_else(|| is_current.then(|| self.before(reason.clone()))?);
         let harmless = harmless.or((name == "HEAD").then(|| Target::Symbolic(UNBORN.into())));
         let id = refs.id(name).filter(|id| self.check.objects.has(*id));
         id.iter().try_for_each(|id| self.keep(name, *id))?;
         self.store.force(name, harmless, Some("cloison: held back".into()))?;
+        self.warn_of_ref(name, id, is_current, &reason);
+        Ok(())
+    }
+
+    /// For a value that never reached the ref.
+    pub fn warn_of_withheld(&mut self, name: &BStr, id: Option<ObjectId>, reason: &HoldReason) -> Result<()> {
+        let refs = self.store.read()?;
+        let is_current = name == refs.current() || name == "HEAD";
+        self.held.extend(id);
+        // A lock that the guest has left would stop the command in the line.
+        break_lock(&self.store.file_of(name));
+        self.warn_of_ref(name, id, is_current, reason);
+        // The guest has switched to a branch that the host never got.
+        match (is_current && !refs.targets.contains_key(name)).then(|| self.before(reason.clone())) {
+            Some(harmless @ Some(_)) => self.store.force(name, harmless, Some("cloison: held back".into())),
+            _ => Ok(()),
+        }
+    }
+
+    fn warn_of_ref(&mut self, name: &BStr, id: Option<ObjectId>, is_current: bool, reason: &HoldReason) {
         let git = self.git();
         let remedy = id.map(|id| id.to_hex_with_len(12).to_string()).map(|id| {
             let option = if name == "HEAD" { "--no-deref " } else { "" };
@@ -188,7 +245,29 @@ impl Hold<'_> {
                 .map(|path| format!(" && {git} checkout {id} -- {}", word(&[b":/", &path[..]].concat())));
             format!("{git} update-ref {option}{} {id}{}", word(name), String::from_iter(checkout))
         });
-        self.warn(&format!("the sandbox's work on {}", describe(name)), &reason, remedy);
+        self.warn(&format!("the sandbox's work on {}", describe(name)), reason, remedy);
+    }
+
+    pub fn warn_of_stash(&mut self, id: ObjectId, reason: &HoldReason) -> Result<()> {
+        self.keep(STASH.as_bytes(), id)?;
+        let remedy = format!("{} stash store -m held {}", self.git(), id.to_hex_with_len(12));
+        self.warn("a stash of the sandbox's", reason, Some(remedy));
+        Ok(())
+    }
+
+    pub fn warn_of_staged(
+        &mut self,
+        Entry { path, mode, id, .. }: &Entry,
+        reason: &HoldReason,
+    ) -> Result<()> {
+        let id = ObjectId::from_hex(id.as_bytes())?;
+        // The line about a commit tells of it already.
+        if !self.held.iter().any(|commit| self.check.objects.entry_at(*commit, path) == Some(id)) {
+            self.keep(b"index", id)?;
+            let entry = word(&[format!("{mode:o},{id},").as_bytes(), path].concat());
+            let remedy = format!("{} update-index --add --cacheinfo {entry}", self.git());
+            self.warn("a file that the sandbox staged", reason, Some(remedy));
+        }
         Ok(())
     }
 
@@ -207,9 +286,7 @@ impl Hold<'_> {
                 harmless.push(stash);
                 continue;
             };
-            self.keep(STASH.as_bytes(), *id)?;
-            let remedy = format!("{} stash store -m held {}", self.git(), id.to_hex_with_len(12));
-            self.warn("a stash of the sandbox's", &reason, Some(remedy));
+            self.warn_of_stash(*id, &reason)?;
         }
         let log =
             HostFiles.read(&self.store.file_of(&[b"logs/", STASH.as_bytes()].concat())).unwrap_or_default();
@@ -244,17 +321,7 @@ impl Hold<'_> {
         let is_foreign = |path: &[u8]| foreign.iter().any(|(entry, _)| overlaps(&entry.path, path));
         index.replace(is_foreign, old.iter().filter(|it| is_foreign(&it.path)));
         self.store.replace_index(&index.into_bytes(bytes).context("cannot write the index")?)?;
-        for (Entry { path, mode, id, .. }, reason) in foreign {
-            let id = ObjectId::from_hex(id.as_bytes())?;
-            // A warning about a commit that has this file may have been given already.
-            if !self.held.iter().any(|commit| self.check.objects.entry_at(*commit, &path) == Some(id)) {
-                self.keep(b"index", id)?;
-                let entry = word(&[format!("{mode:o},{id},").as_bytes(), &path].concat());
-                let remedy = format!("{} update-index --add --cacheinfo {entry}", self.git());
-                self.warn("a file that the sandbox staged", &reason, Some(remedy));
-            }
-        }
-        Ok(())
+        foreign.iter().try_for_each(|(entry, reason)| self.warn_of_staged(entry, reason))
     }
 
     /// Checks the refs, the stashes, the unfinished commands and the index. It continues after an error, and returns
@@ -294,9 +361,14 @@ fn tips(main: &Store, pasts: &[(Store, PriorState)]) -> Result<BTreeSet<ObjectId
     Ok(tips)
 }
 
-/// `pasts` has an entry for each changed git directory in `common`, with `common` itself first. `others` is as for
-/// `Store::guarded_paths`.
-pub fn hold_back(common: &Path, pasts: &mut [(Store, PriorState)], others: &BTreeSet<PathBuf>) -> Result<()> {
+/// `pasts` are of the git directories in `common`, that one first. `others` is as for `Store::guarded_paths`.
+/// `accepted` are the commits that have passed already.
+pub fn hold_back(
+    common: &Path,
+    pasts: &mut [(Store, PriorState)],
+    others: &BTreeSet<PathBuf>,
+    accepted: &BTreeSet<ObjectId>,
+) -> Result<()> {
     let main = Store::new(common, common);
     let paths = main.guarded_paths(others);
     if paths.is_empty() {
@@ -310,20 +382,11 @@ pub fn hold_back(common: &Path, pasts: &mut [(Store, PriorState)], others: &BTre
         }
         past.refs.keys().for_each(|name| restore_access(&store.file_of(name), common));
     }
-    let (mut check, tops) = (Check::new(&main, paths, tips(&main, pasts)?)?, main.tops());
+    let mut check = Check::new(&main, paths, &tips(&main, pasts)? | accepted)?;
     let (mut held, mut lines, mut outcomes) = (BTreeSet::new(), 0, Vec::new());
     for (store, past) in pasts.iter().filter(|(store, _)| store.own.join("HEAD").exists()) {
-        let top = tops.iter().find(|[own, _]| *own == store.own).or(tops.first());
-        let top = top.map(|[_, top]| top.clone()).unwrap_or_default();
-        outcomes
-            .push(Hold { store, check: &mut check, top, held: &mut held, lines: &mut lines }.hold_all(past));
+        outcomes.push(Hold::new(store, &mut check, &mut held, &mut lines).hold_all(past));
     }
-    if lines > MAX_LINES {
-        log::warn!(
-            "{} more are held back, which this lists: {} for-each-ref refs/{KEPT_REFS}",
-            lines - MAX_LINES,
-            main.git_command()
-        );
-    }
+    main.warn_of_the_rest(lines);
     outcomes.into_iter().collect()
 }

@@ -5,7 +5,7 @@ use super::refs::{STASH, Store, Target};
 use super::reftable;
 use anyhow::Result;
 use gix_hash::ObjectId;
-use gix_object::bstr::{BString, ByteSlice};
+use gix_object::bstr::BString;
 use gofer::git::index::Entry;
 use gofer::git::journal::Change;
 use gofer::git::layout::{self, STATES};
@@ -44,13 +44,7 @@ impl PriorState {
                 self.stashes.get_or_insert_default();
                 self.staged.get_or_insert_default();
             }
-            Change::Ref { name, old } => {
-                let target = match old.trim().strip_prefix(b"ref: ") {
-                    Some(other) => Some(Target::Symbolic(other.into())),
-                    None => id(old.trim()).map(Target::Id),
-                };
-                self.refs.entry(name.into()).or_default().push(target);
-            }
+            Change::Ref { name, old } => self.refs.entry(name.into()).or_default().push(Target::parse(&old)),
             Change::Stashes(ids) => {
                 self.stashes.get_or_insert_with(|| ids.iter().filter_map(|it| id(it.as_bytes())).collect());
             }
@@ -62,7 +56,7 @@ impl PriorState {
             Change::State(name) => self.states.extend(layout::state_of(name.as_bytes())),
             Change::Staged(entries) => _ = self.staged.get_or_insert(entries),
             Change::Refreshed(start) => _ = self.refreshed.get_or_insert(start),
-            Change::Pack(_) => {}
+            Change::Pack(_) | Change::Proposed => {}
         }
     }
 

@@ -31,6 +31,23 @@ pub enum Target {
     Symbolic(BString),
 }
 
+impl Target {
+    /// `text` is as a ref's file has it.
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        match text.trim().strip_prefix(b"ref: ") {
+            Some(other) => Some(Self::Symbolic(other.into())),
+            None => ObjectId::from_hex(text.trim()).ok().map(Self::Id),
+        }
+    }
+
+    pub fn id(&self) -> Option<ObjectId> {
+        match self {
+            Self::Id(id) => Some(*id),
+            Self::Symbolic(_) => None,
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Refs {
     /// Every ref and `HEAD`, except the stash and the refs that keep lost values.
@@ -55,10 +72,7 @@ impl Refs {
 
     /// The id that a ref holds. `None` for a symbolic ref.
     pub fn id(&self, name: &[u8]) -> Option<ObjectId> {
-        match self.targets.get(BStr::new(name))? {
-            Target::Id(id) => Some(*id),
-            Target::Symbolic(_) => None,
-        }
+        self.targets.get(BStr::new(name))?.id()
     }
 
     /// The ref that a commit would change.

@@ -3,10 +3,12 @@
 
 use super::journal::Journal;
 use super::past::PriorState;
+use super::proposals::Proposals;
 use super::refs::Store;
 use super::{hold, packs, removed};
 use anyhow::Result;
 use gofer::git::journal::{Change, Record};
+use gofer::git::proposal::Proposal;
 use gofer::guard_git::Notice;
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
@@ -32,13 +34,14 @@ struct Repositories {
     guarded: BTreeSet<PathBuf>,
     /// The indexes of new packs, as they were checked. A guest may still have them open.
     packs: BTreeMap<Key, Stamp>,
+    /// Those of the present command.
+    proposals: Proposals,
 }
 
 #[derive(Default)]
 pub struct Settlement {
     /// The gofer has work on git pending.
     pub is_pending: bool,
-    is_journal_wanted: bool,
     journal: Option<Journal>,
     repositories: Repositories,
 }
@@ -61,7 +64,7 @@ fn stamp(index: &Path) -> Stamp {
 fn settle_repository(
     common: &Path,
     pasts: BTreeMap<PathBuf, PriorState>,
-    guarded: &BTreeSet<PathBuf>,
+    repositories: &Repositories,
 ) -> Result<()> {
     let store =
         |own: PathBuf| Store::new(&common.components().chain(own.components()).collect::<PathBuf>(), common);
@@ -71,7 +74,12 @@ fn settle_repository(
     outcomes.extend(
         pasts.iter().flat_map(|(store, past)| past.shallow.iter().map(|old| store.repair_shallow(old))),
     );
-    outcomes.push(hold::hold_back(common, &mut pasts, guarded));
+    outcomes.push(hold::hold_back(
+        common,
+        &mut pasts,
+        &repositories.guarded,
+        &repositories.proposals.accepted(common),
+    ));
     outcomes.extend(pasts.iter().filter_map(|(store, past)| Some(store.refresh(past.refreshed?))));
     for (store, past) in pasts.iter().filter(|(_, past)| !past.values.is_empty()) {
         let store = if store.own.exists() { store } else { &Store::new(common, common) };
@@ -115,7 +123,7 @@ impl Repositories {
             // A repository that was removed is stored whole, so it needs no check.
             let is_in_use = |common: &&PathBuf| !removals.iter().any(|[_, to]| common.starts_with(to));
             if let Some(common) = self.places.get(&repository).and_then(Places::find).filter(is_in_use)
-                && let Err(error) = settle_repository(common, pasts, &self.guarded)
+                && let Err(error) = settle_repository(common, pasts, self)
             {
                 log::warn!("cannot check what the sandbox did to {}: {error:#}", common.display());
             }
@@ -132,8 +140,7 @@ impl Settlement {
         match notice {
             Notice::Unsettled => self.is_pending = true,
             Notice::Settled => self.is_pending = false,
-            Notice::NeedsJournal => self.is_journal_wanted = true,
-            Notice::Withheld(_) | Notice::Warning(_) => {}
+            Notice::NeedsJournal | Notice::Proposal(_) | Notice::Withheld(_) | Notice::Warning(_) => {}
         }
     }
 
@@ -144,15 +151,15 @@ impl Settlement {
         })
     }
 
-    /// If the gofer is waiting for its journal, the descriptors to reply with. There are none if no journal can be
-    /// made.
-    pub fn wanted_journal(&mut self) -> Option<Vec<OwnedFd>> {
-        std::mem::take(&mut self.is_journal_wanted).then(|| {
-            let journal = self.journal().and_then(Journal::share);
-            let tell =
-                |error: &anyhow::Error| log::warn!("cannot keep a journal of changes to git: {error:#}");
-            journal.inspect_err(tell).into_iter().collect()
-        })
+    /// For a gofer that waits for its journal.
+    pub fn share_journal(&mut self) -> Option<OwnedFd> {
+        let tell = |error: &anyhow::Error| log::warn!("cannot keep a journal of changes to git: {error:#}");
+        self.journal().and_then(Journal::share).inspect_err(tell).ok()
+    }
+
+    /// For a gofer that waits to hear whether a change may arrive.
+    pub fn judge(&mut self, proposal: Proposal) -> bool {
+        self.repositories.proposals.judge(proposal)
     }
 
     /// Journals the changes that this process is about to make to a git directory on a guest's behalf.
@@ -189,6 +196,10 @@ impl Settlement {
         if let Some(Err(error)) = self.journal.as_mut().map(settle) {
             log::warn!("cannot read the journal of changes to git: {error:#}");
         }
+        let Repositories { proposals, places, .. } = &mut self.repositories;
+        let find =
+            |old: &Path| places.values().rfind(|it| it.paths.iter().any(|it| it == old))?.find().cloned();
+        std::mem::take(proposals).warn(find);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Holds back an unfinished git command, or a file such as `ORIG_HEAD`, from which git would install a guest's hook.
 
-use super::guarded::{HoldReason, UNREADABLE};
+use super::guarded::{Check, HoldReason, UNREADABLE};
 use super::hold::{Hold, restore_access};
 use super::kept::word;
 use super::refs::Refs;
@@ -8,15 +8,13 @@ use super::reftable;
 use anyhow::Result;
 use gix_hash::ObjectId;
 use gix_object::bstr::ByteSlice;
-use gofer::git::layout::KEPT_REFS;
+use gofer::git::layout::{COMMIT_FILES, KEPT_REFS};
 use gofer::git::todo;
 use std::io::{ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 const MAX_SIZE: u64 = 64 << 20;
-/// The files of an unfinished command that name a commit on each line.
-const COMMITS: [&str; 5] = ["onto", "orig-head", "autostash", "squash-onto", "head"];
 const LISTS: [&str; 2] = ["git-rebase-todo", "todo"];
 
 /// Reads a file. A missing one is empty, and `None` means that it cannot be read.
@@ -46,9 +44,9 @@ fn is_ref_name(word: &[u8]) -> bool {
         && (word == b"HEAD" || !word.rsplit_str("/").take(1).flatten().all(|it| it.is_ascii_uppercase() || *it == b'_'))
 }
 
-impl Hold<'_> {
-    /// The commits that these words name, and the first objection to any of them.
-    fn check_words<'w>(
+impl Check {
+    /// The commits that these name, and the first reason to hold one back.
+    pub fn words<'w>(
         &mut self,
         refs: &Refs,
         words: impl Iterator<Item = &'w [u8]>,
@@ -58,10 +56,10 @@ impl Hold<'_> {
             let is_known = ["refs/heads/", "refs/rewritten/"]
                 .iter()
                 .any(|it| refs.id(&[it.as_bytes(), word].concat()).is_some());
-            let verdict = match self.check.objects.complete(word) {
+            let verdict = match self.objects.complete(word) {
                 Some(id) => {
                     ids.push(id);
-                    self.check.commits(id)
+                    self.commits(id)
                 }
                 None if is_ref_name(word) || is_known && word.iter().all(u8::is_ascii_hexdigit) => Ok(()),
                 None => Err(UNREADABLE),
@@ -70,8 +68,10 @@ impl Hold<'_> {
         }
         (ids, reason)
     }
+}
 
-    /// Checks the patches that `git am` has yet to apply.
+impl Hold<'_> {
+    /// For the patches that `git am` has yet to apply.
     fn check_patches(&self, directory: &Path) -> Result<(), HoldReason> {
         for entry in directory.read_dir().map_err(|_| UNREADABLE)?.flatten() {
             if entry.file_name().as_bytes().iter().all(u8::is_ascii_digit) {
@@ -94,12 +94,12 @@ impl Hold<'_> {
     }
 
     fn hold_command(&mut self, refs: &Refs, name: &str, directory: &Path) -> Result<()> {
-        let [commits, lists] = [&COMMITS[..], &LISTS].map(|files| {
+        let [commits, lists] = [&COMMIT_FILES[..], &LISTS].map(|files| {
             files.iter().map(|file| contents(&directory.join(file))).collect::<Option<Vec<_>>>()
         });
         let words = commits.iter().flatten().flat_map(|text| first_words(text));
         let words = words.chain(lists.iter().flatten().flat_map(|text| todo::revisions(text)));
-        let (ids, reason) = self.check_words(refs, words);
+        let (ids, reason) = self.check.words(refs, words);
         let reason = reason.or((commits.is_none() || lists.is_none()).then_some(UNREADABLE));
         let Some(reason) = reason.or_else(|| self.check_patches(directory).err()) else {
             return Ok(());
@@ -131,7 +131,7 @@ impl Hold<'_> {
         }
         let is_in_table = self.store.has_reftable() && reftable::STATES.contains(&name);
         let text = if is_in_table { Some(reftable::value(&self.store.own, name)) } else { contents(&path) };
-        let (ids, reason) = self.check_words(refs, first_words(text.as_deref().unwrap_or_default()));
+        let (ids, reason) = self.check.words(refs, first_words(text.as_deref().unwrap_or_default()));
         let Some(reason) = reason.or(text.is_none().then_some(UNREADABLE)) else { return Ok(()) };
         let ids: Vec<_> = ids.into_iter().filter(|id| self.check.commits(*id).is_err()).collect();
         let news: Vec<_> = ids.iter().filter(|id| !self.held.contains(*id)).collect();

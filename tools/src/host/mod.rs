@@ -1,5 +1,6 @@
 //! Facts about the host and about the user who runs cloison.
 
+pub mod access;
 pub mod rlimits;
 pub mod signals;
 

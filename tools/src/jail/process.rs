@@ -92,6 +92,21 @@ pub fn run_in_child<T: serde::Serialize + serde::de::DeserializeOwned>(
     Ok(outcome.context("a process of cloison's ended without its result")?.0)
 }
 
+/// Runs `serve` in a copy of this process, and returns the other end of its socket. No other thread may be running.
+pub fn serve_in_child(serve: fn(std::os::fd::OwnedFd)) -> Result<std::os::fd::OwnedFd> {
+    let (own_end, far_end) = gofer::wire::pair()?;
+    // SAFETY: with one thread, no lock is held in the copy.
+    match unsafe { libc::fork() } {
+        0 => {
+            drop(own_end);
+            serve(far_end);
+            exit(0)
+        }
+        -1 => Err(std::io::Error::last_os_error()).context("cannot start a process"),
+        _ => Ok(own_end),
+    }
+}
+
 /// Ends the process at once, with no destructor or exit handler run.
 pub fn exit(status: u8) -> ! {
     // SAFETY: `_exit` has no precondition.

@@ -7,20 +7,42 @@ use super::changes::{Attributes, Change, Changes};
 use super::times::Time;
 use super::tree::{Entry, ancestors, read_xattrs, split};
 use super::{Review, TEMPORARY_PREFIX};
+use crate::host::access;
 use abi::file::FileKind;
 use anyhow::{Context, Result, ensure};
-use rustix::fs::{
-    self, AtFlags, Gid, Mode, OFlags, RenameFlags, SeekFrom, Timespec, Timestamps, Uid, XattrFlags,
-};
+use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags, SeekFrom, Timespec, Timestamps, XattrFlags};
 use rustix::io::Errno;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::OnceLock;
 
-/// The one attribute that a replaced file keeps besides `user.*`. Others, such as file capabilities, were granted to
-/// the old contents.
-const ACCESS_CONTROL_LIST: &[u8] = b"system.posix_acl_access";
+/// To the process that stays outside the user namespace of `bypass_own_modes`.
+static ACCESS_SERVER: OnceLock<OwnedFd> = OnceLock::new();
+
+/// To be called before `bypass_own_modes`.
+pub fn start_access_server() -> Result<()> {
+    if !rustix::process::geteuid().is_root() {
+        let _ = ACCESS_SERVER.set(crate::jail::process::serve_in_child(access::serve)?);
+    }
+    Ok(())
+}
+
+/// Gives `copy` the owners and ACL of `model`, and as much of `mode` as is safe with what it could get of those.
+fn set_access(model: impl AsFd, copy: impl AsFd, mode: u32) -> Result<()> {
+    let files = [model.as_fd(), copy.as_fd()];
+    let kept =
+        ACCESS_SERVER.get().map_or_else(|| access::copy(files), |server| access::ask(server, files))?;
+    Ok(fs::fchmod(copy, Mode::from_raw_mode(kept.limit(mode)))?)
+}
+
+/// Whether a file of the layer's has a group or an ACL that a guest's new file would not have. Then it has moved, and
+/// takes them along.
+fn has_own_access(file: impl AsFd) -> Result<bool> {
+    Ok(fs::fstat(&file)?.st_gid != rustix::process::getegid().as_raw()
+        || !read_xattrs(&file, b"system.posix_acl_")?.is_empty())
+}
 
 fn allowing(expected: &[Errno], outcome: rustix::io::Result<()>) -> rustix::io::Result<()> {
     outcome.or_else(|error| if expected.contains(&error) { Ok(()) } else { Err(error) })
@@ -92,7 +114,16 @@ impl Writer<'_> {
     fn make_directory(&self, path: &[u8], mode: u32) -> Result<()> {
         let (above, name) = split(path);
         let above = self.changes.host.directory(above)?;
-        Ok(allowing(&[Errno::EXIST], fs::mkdirat(above, name, Mode::from_raw_mode(mode & 0o1775)))?)
+        let model = self.changes.layer.directory(path)?;
+        let has_own_access = has_own_access(&model)?;
+        match fs::mkdirat(
+            above,
+            name,
+            Mode::from_raw_mode(if has_own_access { 0o700 } else { mode & 0o1775 }),
+        ) {
+            Ok(()) if has_own_access => set_access(model, self.changes.host.directory(path)?, mode & 0o3775),
+            outcome => Ok(allowing(&[Errno::EXIST], outcome)?),
+        }
     }
 
     fn change_directory(&self, Attributes { path, mode, xattrs }: &Attributes) -> Result<()> {
@@ -144,20 +175,19 @@ impl Writer<'_> {
         }
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let file = File::from(fs::openat(directory, &self.temporary, flags, Mode::RUSR | Mode::WUSR)?);
-        copy_contents(&layer.file(path)?, &file)?;
+        let source = layer.file(path)?;
+        copy_contents(&source, &file)?;
         set_xattrs(&file, &self.changes.merged_xattrs(path, old.as_ref(), new)?)?;
-        if let Some(old) =
-            old.filter(|old| old.kind() == FileKind::Regular).and_then(|_| host.file(path).ok())
-        {
-            // Keeping another user's ownership needs root, and an ACL entry needs its user to be mapped, so failures
-            // are ignored.
-            let status = fs::fstat(&old)?;
-            let _ = fs::fchown(&file, Some(Uid::from_raw(status.st_uid)), Some(Gid::from_raw(status.st_gid)));
-            for (name, value) in read_xattrs(&old, ACCESS_CONTROL_LIST)? {
-                let _ = fs::fsetxattr(&file, name, &value, XattrFlags::empty());
+        let old = old.filter(|old| old.kind() == FileKind::Regular).map(|_| host.pin(path)).transpose()?;
+        let base = self.changes.records.get(path).and_then(|record| record.base.as_ref());
+        let is_edited_in_place = old.is_some() && base.is_some_and(|base| base.digest.is_some());
+        match old {
+            _ if !is_edited_in_place && has_own_access(&source)? => {
+                set_access(&source, &file, new.mode & 0o777)?
             }
+            Some(old) => set_access(old, &file, new.mode & 0o777)?,
+            None => fs::fchmod(&file, Mode::from_raw_mode(new.mode & 0o777))?,
         }
-        fs::fchmod(&file, Mode::from_raw_mode(new.mode & 0o777))?;
         fs::futimens(&file, &modified_at(time))?;
         Ok(file.sync_all()?)
     }

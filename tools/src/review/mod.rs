@@ -188,6 +188,9 @@ fn create(directory: &Path, workspace: &Path, is_git_directory: bool) -> Result<
         let upper = temporary.join(LAYER).join(UPPER);
         for path in [&upper, &temporary.join(LAYER).join(WORK)] {
             fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
+            // `apply` keeps the group and the ACL of a file here, so none may come from the directories above.
+            std::os::unix::fs::chown(path, None, Some(rustix::process::getegid().as_raw()))?;
+            let _ = rustix::fs::removexattr(path, "system.posix_acl_default");
         }
         // The upper tree starts as a copy of the workspace's root.
         let host = Tree::open(workspace)?;

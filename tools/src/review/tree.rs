@@ -171,6 +171,12 @@ impl Tree {
         Ok(Box::new(self.file(path)?))
     }
 
+    /// It needs no right to the file.
+    pub fn pin(&self, path: &[u8]) -> io::Result<OwnedFd> {
+        let (flags, (above, name)) = (OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, split(path));
+        Ok(fs::openat(self.directory(above)?, name, flags, Mode::empty())?)
+    }
+
     /// Opens a file without updating its atime, which shows whether anything else has read it.
     pub fn file(&self, path: &[u8]) -> io::Result<File> {
         let (directory, name) = (self.directory(split(path).0)?, split(path).1);

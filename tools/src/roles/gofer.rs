@@ -1,18 +1,20 @@
 //! The file gofer's process: it binds the exports, jails itself, and serves the Sentry.
 
 use crate::control::{GoferCommand, Report};
+use crate::host::access;
 use crate::jail::{self, allowed, overmounts};
 use crate::plan::{ExportPlan, Exports, MountPoint};
+use abi::errno::{EIO, SysResult};
 use anyhow::{Context, Result, bail};
 use gofer::{
-    Export, Oversight, Owners, Server,
+    Export, KeptAccess, Oversight, Owners, Server,
     guard_git::{Git, Notice},
 };
 use rustix::fs::{FileType, Mode};
 use rustix::thread::CapabilitySet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
-use std::sync::{Mutex, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 
 /// The major number of /dev/null, /dev/zero and the like, which the Sentry provides itself.
 const MEMORY_DEVICES: u32 = 1;
@@ -25,9 +27,12 @@ struct SupervisorSocket {
     socket: OwnedFd,
     sending: Mutex<()>,
     server: OnceLock<&'static Server>,
-    /// For the answers to `Notice::NeedsJournal`.
-    journals: OnceLock<Mutex<mpsc::Receiver<Option<OwnedFd>>>>,
+    answers: OnceLock<Mutex<mpsc::Receiver<Answer>>>,
+    /// To the supervisor's `access::serve`, once it is needed.
+    access_server: Mutex<Option<OwnedFd>>,
 }
+
+type Answer = (bool, Option<OwnedFd>);
 
 impl SupervisorSocket {
     /// Blocks until the supervisor has room, so that no report is lost. If the supervisor has exited, this process is
@@ -37,21 +42,21 @@ impl SupervisorSocket {
     }
 
     /// Starts the thread that takes the supervisor's commands. It starts on demand, since most sandboxes never need it.
-    fn listen(&'static self) -> &'static Mutex<mpsc::Receiver<Option<OwnedFd>>> {
-        self.journals.get_or_init(|| {
-            let (journals, receiver) = mpsc::channel();
+    fn listen(&'static self) -> &'static Mutex<mpsc::Receiver<Answer>> {
+        self.answers.get_or_init(|| {
+            let (answers, receiver) = mpsc::channel();
             let obey = move || {
                 let mut _pause = None;
                 while let Ok((command, mut fds)) = gofer::wire::receive(&self.socket) {
                     match command {
-                        // It waits for requests, and one of those may be waiting for the journal.
+                        // It waits for requests, and one of those may be waiting for an answer.
                         GoferCommand::Settle => {
                             let (pause, end) = mpsc::channel::<()>();
                             let settle = move || self.server.wait().settle_git(|| _ = end.recv());
                             _pause = std::thread::Builder::new().spawn(settle).and(Ok(pause)).ok();
                         }
                         GoferCommand::Resume => _pause = None,
-                        GoferCommand::Journal => _ = journals.send(fds.pop()),
+                        GoferCommand::Answer(is_yes) => _ = answers.send((is_yes, fds.pop())),
                     }
                 }
             };
@@ -62,10 +67,18 @@ impl SupervisorSocket {
         })
     }
 
-    fn journal(&'static self) -> Option<OwnedFd> {
+    fn ask(&'static self, question: &Report) -> Option<Answer> {
         let answers = self.listen().lock().ok()?;
-        self.send(&Report::Git(Notice::NeedsJournal));
-        answers.recv().ok()?
+        self.sending.lock().ok().and_then(|_sending| gofer::wire::send(&self.socket, question, &[]).ok())?;
+        answers.recv().ok()
+    }
+
+    fn copy_access(&'static self, files: [BorrowedFd<'_>; 2]) -> SysResult<KeptAccess> {
+        let mut server = self.access_server.lock().map_err(|_| EIO)?;
+        if server.is_none() {
+            *server = self.ask(&Report::NeedsAccessServer).and_then(|(_, socket)| socket);
+        }
+        access::ask(server.as_ref().ok_or(EIO)?, files)
     }
 }
 
@@ -101,7 +114,7 @@ fn set_up(
     let bind = |plan: &ExportPlan| {
         bind(plan, &mut anchors).with_context(|| format!("cannot mount {}", plan.source.display()))
     };
-    let exports = plans.iter().map(bind).collect::<Result<Vec<_>>>()?;
+    let mut exports = plans.iter().map(bind).collect::<Result<Vec<_>>>()?;
     let store = plans.iter().any(|plan| plan.guards_git).then(|| jail::files::tmpfs(&PRIVATE_FILES));
     let store = store.transpose().context("cannot make a tmpfs for git's private files")?;
     let own_descriptors =
@@ -134,8 +147,12 @@ fn set_up(
         socket: supervisor.try_clone_to_owned()?,
         sending: Mutex::new(()),
         server: OnceLock::new(),
-        journals: OnceLock::new(),
+        answers: OnceLock::new(),
+        access_server: Mutex::new(None),
     }));
+    exports
+        .iter_mut()
+        .for_each(|export| export.copy_access = Some(Arc::new(|files| socket.copy_access(files))));
     let oversight = Oversight {
         rules: rules.clone(),
         git: store.map(|store| Git::new(git.clone(), store)).transpose()?,
@@ -143,7 +160,10 @@ fn set_up(
             socket.listen();
             socket.send(&Report::Git(notice))
         })),
-        git_journal: Some(Box::new(|| socket.journal())),
+        git_journal: Some(Box::new(|| socket.ask(&Report::Git(Notice::NeedsJournal))?.1)),
+        git_judge: Some(Box::new(|proposal| {
+            socket.ask(&Report::Git(Notice::Proposal(proposal))).is_some_and(|(is_yes, _)| is_yes)
+        })),
         listener: Some(Box::new(|event| socket.send(&Report::File(event)))),
         report_changes: *report_changes,
     };

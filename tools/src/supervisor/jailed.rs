@@ -6,7 +6,7 @@ use crate::control::{GoferCommand, Report};
 use crate::failure::{Failure, NOT_FOUND, OWN_FAILURE};
 use crate::jail::process::{Inheritance, Process};
 use anyhow::{Result, anyhow};
-use gofer::wire;
+use gofer::{guard_git::Notice, wire};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 pub struct JailedProcess {
@@ -35,12 +35,15 @@ impl JailedProcess {
 
     /// As `Events::take`.
     fn take(&mut self, report: Report, events: &mut Events) -> Option<Report> {
-        let rest = events.take(self.role, report);
-        if let Some(journal) = events.git.wanted_journal() {
-            // The file gofer has just asked, and reads all that it is sent.
-            let _ = self.socket.send(&GoferCommand::Journal, journal);
-        }
-        rest
+        let (is_yes, fd) = match (self.role, report) {
+            (Role::FileGofer, Report::Git(Notice::NeedsJournal)) => (true, events.git.share_journal()),
+            (Role::FileGofer, Report::Git(Notice::Proposal(proposal))) => (events.git.judge(proposal), None),
+            (Role::FileGofer, Report::NeedsAccessServer) => (true, start_access_server()),
+            (role, report) => return events.take(role, report),
+        };
+        // The file gofer has just asked, and reads all that it is sent.
+        let _ = self.socket.send(&GoferCommand::Answer(is_yes), fd.into_iter().collect());
+        None
     }
 
     /// The next report, if one has come and `events` does not take it. Fails if the process has exited.
@@ -75,6 +78,11 @@ impl JailedProcess {
             Err(error) => error,
         }
     }
+}
+
+fn start_access_server() -> Option<OwnedFd> {
+    let (own_end, far_end) = wire::pair().ok()?;
+    std::thread::Builder::new().spawn(move || crate::host::access::serve(own_end)).ok().and(Some(far_end))
 }
 
 pub fn error_from_report(report: Report) -> anyhow::Error {

@@ -74,7 +74,7 @@ impl View<'_, '_> {
             top.remove(&name, false)?;
             view.set_cover(&name, Cover::new(None, false))?;
             let Class::Filtered(filter) = Class::of_file(&name) else { continue };
-            view.set_cover(&name, view.publish(&name, filter, &upper.child(&name)?)?)?;
+            view.set_cover(&name, view.publish(&name, filter, &upper.child(&name)?, false)?)?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 //! A value is kept before it changes, as a ref of its own, so it outlasts a crash. The supervisor removes those that
 //! turn out not to be lost.
 
+use super::moves::Arrival;
 use super::overlay::Version;
 use super::{FileId, REMOVED_PREFIX, View};
 use crate::files::Act;
@@ -21,7 +22,7 @@ use std::os::unix::ffi::OsStringExt;
 const MAX_REF: u64 = 4096;
 const MAX_TABLES_LIST: u64 = 64 << 10;
 const MAX_SHALLOW: u64 = 4 << 20;
-const MAX_LIST: u64 = 256 << 20;
+pub const MAX_LIST: u64 = 256 << 20;
 /// Beyond this many, the guest's own values are kept as if they were the user's.
 const MAX_OWN_VALUES: usize = 1 << 16;
 const MAX_NAME: usize = 160;
@@ -190,7 +191,7 @@ impl View<'_, '_> {
     }
 
     /// Gives the host a copy of `file` as the entry `name`, of the class `Ref`. The guest may still have `file` open.
-    pub(super) fn install_ref(&self, name: &[u8], file: &Pinned) -> SysResult<()> {
+    pub(super) fn install_ref(&self, name: &[u8], file: &Pinned) -> SysResult<Arrival> {
         let mut text = file.contents(MAX_LIST)?;
         if name == b"packed-refs" && text.contains_str(REPLACEMENTS) {
             let host = self.directory.contents_of(name, MAX_LIST)?;
@@ -202,6 +203,9 @@ impl View<'_, '_> {
         if name == b"packed-refs" && !is_sorted(&text, config::object_format(&self.settings()?)) {
             return Err(self.deny(Act::Write, name, "it is not a sound list of refs"));
         }
+        if self.withhold(name, &text, file)? {
+            return Ok(Arrival::Withheld);
+        }
         // What is judged must be what the host gets.
         let draft = format!(".cloison-{}.lock", self.git.number());
         self.git.install(self.directory, draft.as_bytes(), &text, &file.status)?;
@@ -209,7 +213,7 @@ impl View<'_, '_> {
             self.keep_values(name, Some(&self.directory.child(draft.as_bytes())?))?;
             self.directory.rename(draft.as_bytes(), self.directory, name, RenameMode::Replace)
         };
-        put().inspect_err(|_| _ = self.directory.remove(draft.as_bytes(), false))
+        put().inspect_err(|_| _ = self.directory.remove(draft.as_bytes(), false)).and(Ok(Arrival::Copied))
     }
 
     /// Before the host gets the entry `name`, of the class `Object`.

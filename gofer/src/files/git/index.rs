@@ -7,15 +7,16 @@ use crate::files::resolve::{Pinned, join, split};
 use crate::files::rules::Position;
 use crate::files::{Act, Event};
 use crate::git::config;
-use crate::git::index::{self, Index};
+use crate::git::index::{self, Entry, Index};
 use crate::git::journal::Change;
 use crate::git::programs::Use;
+use crate::git::proposal::Subject;
 use crate::protocol::{Status, Time};
 use abi::{errno::*, file::FileKind};
 use gix_index::entry::{Flags, Stat, stat};
 use gix_ref::bstr::ByteSlice;
 use rustix::fs::{self, AtFlags, Mode, OFlags};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
@@ -27,10 +28,26 @@ pub const HIDDEN_BUT_TRACKED: &str =
     "it is hidden but tracked, so `git show` can read it; `--hide .git` leaves the repository out";
 /// The memory that the private bits of all indexes may take.
 const MAX_BITS_BYTES: usize = 64 << 20;
+/// The same for the entries that are held back from one index.
+const MAX_HELD_BYTES: usize = 64 << 10;
 const BITS_OVERHEAD: usize = 64;
 
 /// Assume-unchanged and skip-worktree bits, by path.
 pub type Bits = BTreeMap<Vec<u8>, Flags>;
+
+/// The entries that a guest has staged and that are held back.
+#[derive(Clone, Default)]
+pub struct Held {
+    guests: Vec<Entry>,
+    /// What the host's index has in their place. Once the user stages something else there, the guest sees that.
+    hosts: Vec<Entry>,
+}
+
+impl Held {
+    fn covers(&self, path: &[u8]) -> bool {
+        self.guests.iter().any(|entry| index::overlaps(&entry.path, path))
+    }
+}
 
 /// The files of a worktree that a guest does not see as the host has them.
 struct Unseen {
@@ -132,7 +149,7 @@ impl<'a> View<'a, '_> {
     }
 
     /// For the top of a git directory: the paths in its worktree that git runs or obeys.
-    fn guarded_paths(&self) -> Vec<Vec<u8>> {
+    pub(super) fn guarded_paths(&self) -> Vec<Vec<u8>> {
         let Some(top) = self.worktree() else { return Vec::new() };
         let scope = self
             .server
@@ -194,10 +211,15 @@ impl<'a> View<'a, '_> {
 
     pub(super) fn index_for_guest(&self, bytes: Vec<u8>) -> SysResult<Vec<u8>> {
         let private = self.git.overlooked.lock().get(&FileId::of(&self.directory.status)).cloned();
+        let held = self.git.staged.lock().get(&FileId::of(&self.directory.status)).cloned();
         let unseen = self.unseen_files();
         // Git will say what is wrong with one that cannot be read.
-        let index = (unseen.is_some() || private.is_some()).then(|| self.parse_index(&bytes));
+        let index =
+            (unseen.is_some() || private.is_some() || held.is_some()).then(|| self.parse_index(&bytes));
         let Some(mut index) = index.flatten() else { return Ok(bytes) };
+        if let Some(held) = held.filter(|held| index.select(|path| held.covers(path)) == held.hosts) {
+            index.replace(|path| held.covers(path), held.guests.iter());
+        }
         if let Some(private) = private {
             index.overlook(|path, bits| private.get(path).map_or(bits, |more| bits | *more));
         }
@@ -237,6 +259,39 @@ impl<'a> View<'a, '_> {
             bits & allowed
         });
         Ok(private)
+    }
+
+    /// Gives `index` the entries from `before` in place of those that may not arrive, which only the guest's keeps.
+    fn take_hooks(
+        &self,
+        index: &mut Index,
+        before: &[Entry],
+        is_guarded: impl Fn(&[u8]) -> bool,
+    ) -> SysResult<()> {
+        let id = FileId::of(&self.directory.status);
+        let known = BTreeSet::from_iter(before.iter().map(|it| (&it.path, it.mode, &it.id)));
+        let mut news = index.select(is_guarded);
+        news.retain(|it| !known.contains(&(&it.path, it.mode, &it.id)));
+        let (mut held, mut bytes) = (Held::default(), 0);
+        for entry in news.into_iter().filter(|_| self.can_track_hooks()) {
+            if !self.propose(Subject::Staged(entry.clone()))? {
+                bytes += entry.path.len() + BITS_OVERHEAD;
+                if bytes > MAX_HELD_BYTES {
+                    return Err(self.deny(Act::Write, b"index", "it has too many new hooks"));
+                }
+                held.guests.push(entry);
+            }
+        }
+        if held.guests.is_empty() {
+            self.git.staged.lock().remove(&id);
+            return Ok(());
+        }
+        // The other stages of a conflict go with it.
+        held.guests = index.select(|path| held.covers(path));
+        index.replace(|path| held.covers(path), before.iter().filter(|it| held.covers(&it.path)));
+        held.hosts = index.select(|path| held.covers(path));
+        self.git.staged.lock().insert(id, held);
+        Ok(())
     }
 
     fn keep_bits(&self, bits: Bits) -> SysResult<()> {
@@ -302,8 +357,9 @@ impl<'a> View<'a, '_> {
             index.forget_trees(is_guarded);
             let before = old.as_ref().map(|old| old.select(is_guarded)).unwrap_or_default();
             if before != index.select(is_guarded) {
-                self.record(b"index", false, || Ok(Change::Staged(before)))?;
+                self.record(b"index", false, || Ok(Change::Staged(before.clone())))?;
             }
+            self.take_hooks(&mut index, &before, is_guarded)?;
         }
         let start = self.git.journal.lock().start;
         if index.has_status_since(start) {

@@ -121,11 +121,11 @@ impl View<'_, '_> {
         let own = own.strip_prefix(b"/").unwrap_or(own);
         let (subject, repeats) = if is_new { (&b""[..], false) } else { (subject, repeats) };
         self.unsettle();
-        let escaped: Vec<_> = self.git.escaped.lock().keys().map(Into::into).collect();
+        let guarded = self.git.all_guarded();
         let mut journal = self.git.journal.lock();
-        if journal.guarded != Some(escaped.len()) {
-            let (count, given) = (escaped.len(), self.git.surroundings.guarded.iter().map(|it| it.0.clone()));
-            journal.append(self.server, &Record::Guarded(given.chain(escaped).collect()))?;
+        if journal.guarded != Some(guarded.len()) {
+            let count = guarded.len();
+            journal.append(self.server, &Record::Guarded(guarded))?;
             journal.guarded = Some(count);
         }
         let path = export.host_path(common.route());

@@ -4,7 +4,7 @@
 //! directory. Objects, refs, the index and the state of commands are on the host, so both sides work on one
 //! repository. All else that a guest writes there is *private*: it goes to a tmpfs that `overlay` lays over the
 //! directory. `publish` gives the host the harmless part of some private files, and `history` keeps what a guest
-//! would make unreachable. `journal` notes what the supervisor must check after the command.
+//! would make unreachable. `propose` asks the supervisor about what could bring a hook, and `journal` notes what the supervisor must check after the command.
 //!
 //! Every request holds the server's turn, and one that can change a class holds it alone.
 //! Lock order: `Git::copying`, then `Git::journal`, then any one of the others.
@@ -16,6 +16,7 @@ mod index;
 mod journal;
 mod moves;
 mod overlay;
+mod propose;
 mod publish;
 mod requests;
 mod scope;
@@ -62,6 +63,8 @@ pub enum Notice {
     Unsettled,
     /// The gofer waits for the file of its journal.
     NeedsJournal,
+    /// The gofer waits for the answer.
+    Proposal(crate::git::proposal::Proposal),
     /// A change succeeded in the sandbox, and the host does not get it.
     Withheld(super::Event),
     /// The user may not expect what holds for this file.
@@ -108,6 +111,7 @@ pub struct Git {
     journal: Mutex<journal::Journal>,
     /// The bits that a guest has given to files and that the host's index lacks, by the git directory.
     overlooked: Mutex<BTreeMap<FileId, index::Bits>>,
+    staged: Mutex<BTreeMap<FileId, index::Held>>,
     has_told_of_hidden: AtomicBool,
     search: Once,
 }
@@ -130,8 +134,15 @@ impl Git {
             history: Mutex::default(),
             journal: Mutex::new(journal::Journal::new()),
             overlooked: Mutex::default(),
+            staged: Mutex::default(),
             search: Once::new(),
         })
+    }
+
+    /// The host paths that the repositories seen so far have git run or obey, but for those in their own worktrees.
+    fn all_guarded(&self) -> Vec<OsString> {
+        let given = self.surroundings.guarded.iter().map(|it| it.0.clone());
+        given.chain(self.escaped.lock().keys().map(Into::into)).collect()
     }
 
     fn number(&self) -> u64 {

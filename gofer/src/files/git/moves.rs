@@ -13,6 +13,17 @@ use crate::git::layout::{Class, Filter, Pointer};
 use crate::protocol::{RenameMode, Reply};
 use abi::{errno::*, file::FileKind};
 
+/// What becomes of a file that is to get a name in a directory of the host's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Arrival {
+    /// The file itself can have the name.
+    Allowed,
+    /// The host has a copy under that name.
+    Copied,
+    /// The guest has a private copy under that name.
+    Withheld,
+}
+
 /// One end of a rename or a link.
 struct End<'a, 'd> {
     directory: &'d Pinned<'a>,
@@ -105,8 +116,8 @@ fn may_leave(server: &Server, from: &End, file: &Pinned, to: &End) -> SysResult<
     Ok(fits(from) && fits(to) && !file.has("commondir") && !has_worktrees()?)
 }
 
-/// Before the host's directory of `to` gets `file` as that entry. False if it has a copy of that now.
-fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<bool> {
+/// Before the host's directory of `to` gets `file` as that entry.
+fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<Arrival> {
     let view = to.view.as_ref().ok_or(EXDEV)?;
     view.record_state(to.name)?;
     match (to.class(file.kind()), file.kind()) {
@@ -124,12 +135,16 @@ fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<bool> 
         }
         (Class::Pointer(_), _) => return Err(EXDEV),
         (Class::Object, _) if !view.is_new() && view.directory.status_of(to.name)?.is_some() => {
-            return Ok(false);
+            return Ok(Arrival::Copied);
+        }
+        (Class::Object, _) if view.must_be_fixed(to.name) => {
+            view.record_object(to.name)?;
+            return view.install_object(to.name, file).and(Ok(Arrival::Copied));
         }
         (Class::Object, _) => view.record_object(to.name)?,
         (Class::Ref, kind) if !view.is_new() || act == Act::Create || file.status.links > 1 => {
             view.check_shape(to.name, kind, act)?;
-            return view.install_ref(to.name, file).and(Ok(false));
+            return view.install_ref(to.name, file);
         }
         (Class::Ref, kind) => {
             view.check_shape(to.name, kind, act).and_then(|()| view.keep_values(to.name, Some(file)))?
@@ -138,11 +153,17 @@ fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<bool> 
         (_, kind) if view.is_state(to.name) => {
             view.check_shape(to.name, kind, act)?;
             let contents = file.contents(index::MAX_SIZE)?;
-            return view.git.install(view.directory, to.name, &contents, &file.status).and(Ok(false));
+            if view.withhold(to.name, &contents, file)? {
+                return Ok(Arrival::Withheld);
+            }
+            return view
+                .git
+                .install(view.directory, to.name, &contents, &file.status)
+                .and(Ok(Arrival::Copied));
         }
         _ => view.check_shape(to.name, file.kind(), act)?,
     }
-    Ok(true)
+    Ok(Arrival::Allowed)
 }
 
 impl Server {
@@ -163,7 +184,7 @@ impl Server {
         if let Some(view) = &to.view {
             cover = Some(match class {
                 Class::Filtered(filter) if file.is(FileKind::Regular) => {
-                    view.publish(to.name, filter, file)?
+                    view.publish(to.name, filter, file, false)?
                 }
                 _ => Cover::new(view.host_entry(to.name)?.as_ref().map(|(status, _)| status), false),
             });
@@ -239,9 +260,10 @@ impl Server {
         }
         let source = if is_private { from.upper()? } else { from.directory.duplicate()? };
         let rename = |directory: &Pinned| source.rename(name, directory, new_name, RenameMode::Replace);
+        let arrival = (!is_private_there).then(|| admit(self, &file, &to, Act::RenameTo)).transpose()?;
         let is_moved = if is_private_there {
             self.arrive_privately(&file, &to, rename)?
-        } else if !admit(self, &file, &to, Act::RenameTo)? {
+        } else if arrival != Some(Arrival::Allowed) {
             false
         } else if is_private {
             git.install(to.directory, new_name, &file.contents(index::MAX_SIZE)?, &file.status)
@@ -264,7 +286,8 @@ impl Server {
         if !is_moved {
             source.remove(name, false)?;
         }
-        let was_covered = !is_private_there && to.view.as_ref().is_some_and(|view| view.uncover(new_name));
+        let has_arrived = arrival.is_some_and(|it| it != Arrival::Withheld);
+        let was_covered = has_arrived && to.view.as_ref().is_some_and(|view| view.uncover(new_name));
         match &from.view {
             Some(view) if is_private => view.note_private_removal(name)?,
             Some(view) if kind == FileKind::Directory => {
@@ -302,7 +325,11 @@ impl Server {
         if to.takes_private(file.kind()) {
             return self.arrive_privately(file, &to, link).and(Ok(Reply::Unreported));
         }
-        let is_linked = admit(self, file, &to, Act::Create)?;
+        let arrival = admit(self, file, &to, Act::Create)?;
+        if arrival == Arrival::Withheld {
+            return Ok(Reply::Unreported);
+        }
+        let is_linked = arrival == Arrival::Allowed;
         if is_linked {
             link(directory)?;
         }

@@ -173,6 +173,12 @@ impl<'a> View<'a, '_> {
         })
     }
 
+    /// Gives the guest a private file in place of the host's entry.
+    pub(super) fn cover_with(&self, name: &[u8], contents: &[u8], model: &Status) -> SysResult<()> {
+        self.git.install(&self.upper()?, name, contents, model)?;
+        self.set_cover(name, Cover::new(self.directory.status_of(name)?.as_ref(), false))
+    }
+
     /// Shows the host's entry again, and says whether it was covered. A private file goes.
     pub(super) fn uncover(&self, name: &[u8]) -> bool {
         let mut overlays = self.git.overlays.lock();

@@ -80,7 +80,14 @@ impl View<'_, '_> {
     }
 
     /// Gives the host its part of `file`, which is or is about to be the private entry `name`. Returns the cover for that.
-    pub(super) fn publish(&self, name: &[u8], filter: Filter, file: &Pinned) -> SysResult<Cover> {
+    /// `is_settling` says that the supervisor checks the state of commands next.
+    pub(super) fn publish(
+        &self,
+        name: &[u8],
+        filter: Filter,
+        file: &Pinned,
+        is_settling: bool,
+    ) -> SysResult<Cover> {
         let mut published = self.cover(name).map(|cover| cover.published).unwrap_or_default();
         let before = self.directory.status_of(name)?.as_ref().map(Version::of);
         match filter {
@@ -96,7 +103,9 @@ impl View<'_, '_> {
                 self.record_state(name)?;
                 let host = self.directory.contents_of(name, config::MAX_SIZE)?;
                 let list = todo::without_programs(&file.contents(config::MAX_SIZE)?, &host);
-                self.git.install(self.directory, name, &list, &file.status)?;
+                if is_settling || !self.can_track_hooks() || self.propose_revisions(todo::revisions(&list))? {
+                    self.git.install(self.directory, name, &list, &file.status)?;
+                }
             }
             Filter::Index => {
                 let bytes = self.index_for_host(file.contents(index::MAX_SIZE)?)?;

@@ -3,6 +3,7 @@
 use super::adopt::MAX_POINTER;
 use super::history::STASH_LOG;
 use super::overlay::Cover;
+use super::propose::{BRINGS_HOOK, MAX_JUDGED};
 use super::{FileId, Maker, View, gives_shape};
 use crate::files::resolve::{Pinned, join, split};
 use crate::files::{Act, Server};
@@ -24,6 +25,15 @@ pub enum Creation<'a> {
     Private(Pinned<'a>),
     /// It is a directory of the host's that the guest had removed.
     Uncovered,
+}
+
+/// What a file that holds `text` would hold after a write. `EFBIG` if that is more than `limit`.
+fn after_write(mut text: Vec<u8>, offset: Option<u64>, bytes: &[u8], limit: u64) -> SysResult<Vec<u8>> {
+    let start = offset.unwrap_or(text.len() as u64);
+    let end = start.checked_add(bytes.len() as u64).filter(|end| *end <= limit).ok_or(EFBIG)? as usize;
+    text.resize(end.max(text.len()), 0);
+    text[start as usize..end].copy_from_slice(bytes);
+    Ok(text)
 }
 
 impl<'a> View<'a, '_> {
@@ -63,6 +73,9 @@ impl<'a> View<'a, '_> {
             }
             (Class::Pointer(_), _) => {
                 Err(self.deny(Act::Create, name, "only git's own kinds of file may have this name"))
+            }
+            (Class::Object, _) if self.must_be_fixed(name) => {
+                Err(self.deny(Act::Create, name, "an object can only be renamed into place, as git does it"))
             }
             (Class::Object, _) => self.record_object(name).and(Ok(Creation::Host)),
             (Class::Ref, _) => self
@@ -104,6 +117,21 @@ impl<'a> View<'a, '_> {
     fn is_checked_ref(&self, name: &[u8]) -> bool {
         !self.is_new()
             && self.inner(name).is_some_and(|path| !path.starts_with(b"logs/") || path == STASH_LOG)
+    }
+
+    /// For a ref or the state of a command. Without an offset, the write appends.
+    fn check_write_in_place(
+        &self,
+        name: &[u8],
+        file: &Pinned,
+        offset: Option<u64>,
+        bytes: &[u8],
+    ) -> SysResult<()> {
+        if !self.is_judged(name) {
+            return Ok(());
+        }
+        let text = after_write(file.contents(MAX_JUDGED)?, offset, bytes, MAX_JUDGED)?;
+        if self.may_hold(name, &text)? { Ok(()) } else { Err(self.deny(Act::Write, name, BRINGS_HOOK)) }
     }
 
     /// Whether the guest holds the lock under which git removes this ref, or the ref of this log.
@@ -345,14 +373,12 @@ impl Server {
             Ok(writer.write_all(bytes)?)
         };
         if self.record_write(file, true)? {
+            self.with_class(file, |view, name, _| view.check_write_in_place(name, file, offset, bytes))?;
             return write(offset.map_or(SeekFrom::End(0), SeekFrom::Start));
         }
-        let mut text = file.contents(MAX_POINTER)?;
-        let start = offset.unwrap_or(text.len() as u64);
-        let end =
-            start.checked_add(bytes.len() as u64).filter(|end| *end <= MAX_POINTER).ok_or(EFBIG)? as usize;
-        text.resize(end.max(text.len()), 0);
-        text[start as usize..end].copy_from_slice(bytes);
+        let old = file.contents(MAX_POINTER)?;
+        let start = offset.unwrap_or(old.len() as u64);
+        let text = after_write(old, offset, bytes, MAX_POINTER)?;
         // The host's git takes a worktree without that file for one that has gone.
         let withhold = |view: &View, name: &[u8], class| {
             let is_private = class == Class::Pointer(Pointer::GitDir) && view.names_private_worktree(&text);

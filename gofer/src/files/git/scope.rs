@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 /// How long a change of the host's to its settings or hooks may go unnoticed.
@@ -37,6 +37,8 @@ pub struct Scope {
     pub repository: Option<Repository>,
     /// Host paths at, above or below it.
     pub guarded: Vec<(PathBuf, Use)>,
+    /// Of a common directory, once it has been asked.
+    pub(super) can_track_hooks: OnceLock<bool>,
 }
 
 #[derive(Default)]
@@ -177,7 +179,7 @@ impl Server {
             guarded.extend(found);
         }
         guarded.retain(|(path, _)| is_within(path, &top) || is_within(&top, path));
-        let scope = Arc::new(Scope { id, repository, guarded });
+        let scope = Arc::new(Scope { id, repository, guarded, can_track_hooks: OnceLock::new() });
         let mut cache = git.scopes.lock();
         cache.of(export).insert(path.into(), scope.clone());
         cache.bytes += path.len() + ENTRY_OVERHEAD * (1 + scope.guarded.len());

@@ -70,6 +70,9 @@ impl View<'_, '_> {
             }
             // The host keeps the file that the guest removed and made again.
             Class::Filtered(_) | Class::Lasting | Class::Object => None,
+            // The supervisor tells of what is held back.
+            Class::Ref => None,
+            Class::Free if self.is_state(name) => None,
             Class::Hook => {
                 let (guest, mode) =
                     (guest(MAX_HOOK).ok(), self.directory.status_of(name)?.map(|host| host.mode));
@@ -101,7 +104,7 @@ impl View<'_, '_> {
             return Ok(());
         }
         if let (Class::Filtered(filter), FileKind::Regular) = (class, file.kind()) {
-            cover = self.publish(name, filter, &file)?;
+            cover = self.publish(name, filter, &file, true)?;
         }
         self.set_cover(name, Cover { settled: version, ..cover })?;
         self.loss(name, class, &file)?.inspect(|why| self.tell_withheld(Act::Write, name, why));

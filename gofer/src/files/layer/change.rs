@@ -1,7 +1,8 @@
 //! Copying up, removing and renaming.
 //!
 //! The journal is written before the tree, and a record means nothing until the tree has changed to match it. So a kill
-//! or a full disk at any point leaves each file either as it was or as it was to be.
+//! or a full disk at any point leaves each file either as it was or as it was to be. For a crash of the host, a
+//! copy is on disk before it gets its name, and has that name on disk before the journal says that the file has moved.
 
 use super::{Base, Layer, Record, optional};
 use crate::files::copy::Draft;
@@ -74,6 +75,9 @@ impl Layer {
             others.iter().chain([file]).for_each(|name| self.note_read(name));
         }
         let (draft, digest) = Draft::copy(file, self.work.as_fd(), true)?;
+        if file.is(FileKind::Regular) {
+            draft.sync()?;
+        }
         let copy = draft.pin()?;
         // All that can run out of space comes first, so that the names do not part.
         let mut names = Vec::new();
@@ -110,15 +114,21 @@ impl Layer {
 
     /// Brings an entry and all below it into the upper tree, before it moves.
     fn prepare_move(&self, parent: &Pinned, file: &Pinned) -> SysResult<()> {
+        let is_copied = file.upper().is_none();
         file.fill()?;
+        if is_copied {
+            fs::fsync(self.make_parent(file)?.open_directory()?)?;
+        }
         self.mark_removed(parent, file)?;
         let is_merged = |file: &Pinned| file.is(FileKind::Directory) && file.fd.lower().is_some();
         let mut pending = Vec::from_iter(is_merged(file).then(|| file.route().to_vec()));
         while let Some(path) = pending.pop() {
             let directory = file.export.follow(&path)?;
-            for (name, _) in directory.entries()? {
+            let entries = directory.entries()?;
+            entries.iter().try_for_each(|(name, _)| directory.child(name)?.fill())?;
+            fs::fsync(directory.open_directory()?)?;
+            for (name, _) in entries {
                 let entry = directory.child(&name)?;
-                entry.fill()?;
                 self.mark_removed(&directory, &entry)?;
                 pending.extend(is_merged(&entry).then(|| entry.route().to_vec()));
             }

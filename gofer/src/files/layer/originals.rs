@@ -41,8 +41,10 @@ impl Layer {
         let Some((_, inner)) = self.ref_file(file.route()).filter(|_| file.is(FileKind::Regular)) else {
             return Ok(());
         };
-        let keep =
-            |file: &Pinned| self.put_original(Draft::copy(file, self.originals(), false)?.0, file.route());
+        let keep = |file: &Pinned| {
+            let (draft, _) = Draft::copy(file, self.originals(), false)?;
+            draft.sync().and_then(|()| self.put_original(draft, file.route()))
+        };
         if inner == TABLES {
             // The host removes tables as it merges them.
             let directory = self.original.follow(split(file.route()).0)?;

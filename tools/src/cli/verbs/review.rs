@@ -198,6 +198,7 @@ fn within(workspace: &Path, path: &Path) -> Result<Vec<u8>> {
 }
 
 pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
+    crate::review::apply::start_access_server()?;
     bypass_own_modes();
     if finish_removal(&name)? {
         return Ok(0);
@@ -214,6 +215,7 @@ pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
     let count_pending = |imports: &[Import]| imports.iter().map(Import::count_pending).sum::<usize>();
     let news = count_pending(&imports);
     imports.iter_mut().filter(|_| !paths.is_empty()).for_each(|import| import.narrow(&paths));
+    let leaves_pending = count_pending(&imports) < news;
     let conflicts: Vec<_> = changes.files.iter().filter(|change| change.is_conflict).collect();
     for conflict in &conflicts {
         log::warn!("{} has changed on the host meanwhile", quote("", &conflict.path));
@@ -223,14 +225,19 @@ pub fn apply(ApplyArguments { name, paths }: ApplyArguments) -> Result<u8> {
         return Ok(1);
     }
     // A stash may hold what the files are about to lose.
+    let has_removals = imports.iter().any(|import| import.removed_repositories().next().is_some());
+    if imports.iter().try_fold(false, |has, import| anyhow::Ok(import.set_aside_replaced()? || has))? {
+        imports = review.imports()?;
+        imports.iter_mut().filter(|_| !paths.is_empty()).for_each(|import| import.narrow(&paths));
+    }
     imports.iter().try_for_each(Import::apply)?;
-    if imports.iter().any(|import| import.removed_repositories().next().is_some()) {
+    if has_removals {
         // Their directories can go now.
         changes = chosen_changes()?;
         ensure!(!changes.files.iter().any(|change| change.is_conflict), "the workspace has just changed");
     }
     review.apply(&changes)?;
-    if count_pending(&imports) < news {
+    if leaves_pending {
         log::warn!(
             "commits, branches or stashes stay in the review: `cloison apply {} .git` takes them",
             review.name

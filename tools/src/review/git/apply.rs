@@ -240,6 +240,8 @@ impl Import {
     pub fn removed_repositories(&self) -> impl Iterator<Item = &[u8]> {
         let heads = self.changes.files.iter().filter(|change| change.new.is_none() && !change.is_conflict);
         let directories = heads.filter_map(|change| change.path.strip_suffix(b"/HEAD"));
-        directories.filter(|it| it.ends_with(b"/.git") && dot_git_of(it) == Some(it))
+        directories
+            .filter(|it| it.ends_with(b"/.git") && dot_git_of(it) == Some(it))
+            .chain(self.replaced_repositories())
     }
 }

@@ -6,6 +6,7 @@
 mod apply;
 mod merge;
 mod refs;
+mod replaced;
 pub mod report;
 
 use super::Review;
@@ -93,7 +94,8 @@ impl Import {
             let head = join(&own, b"HEAD");
             // A layer of format 1 may have lost the repository's HEAD.
             if import.change(&head).is_none_or(|change| change.new.is_some()) && import.has(&head) {
-                let is_new = import.changes.host.entry(&head)?.is_none();
+                let is_new = import.changes.host.entry(&head)?.is_none()
+                    || dot_git_of(&own).is_some_and(|top| import.is_replaced(top));
                 let merge = import.merge([&own, &common], is_new).with_context(context)?;
                 import.repositories.push(Repository { own, common, is_new, merge });
             }

@@ -1,0 +1,44 @@
+//! Keeping a copy from being open to anybody that its file is closed to.
+//!
+//! The gofer's namespace may map no group but the caller's own, so a process outside it gives a copy its group and ACL.
+
+use super::resolve::Pinned;
+use abi::{errno::*, file::FileKind};
+use serde::{Deserialize, Serialize};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+/// Gives the second file the owners, ACL and security labels of the first.
+pub type CopyAccess = Arc<dyn Fn([BorrowedFd<'_>; 2]) -> SysResult<KeptAccess> + Send + Sync>;
+
+/// How much of who may use a file its copy has.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum KeptAccess {
+    All,
+    /// It has another group.
+    NoGroup,
+    /// It lacks the file's ACL, which may have shut anybody out.
+    NoAcl,
+}
+
+impl KeptAccess {
+    /// The most of `mode` that lets nobody new in.
+    pub fn limit(self, mode: u32) -> u32 {
+        match self {
+            Self::All => mode,
+            Self::NoGroup => (mode & !0o2077) | ((mode & (mode >> 3) & 0o7) * 0o11),
+            Self::NoAcl => mode & !0o2077,
+        }
+    }
+}
+
+impl Pinned<'_> {
+    /// Returns the mode that `copy` may have then.
+    pub(super) fn copy_access(&self, copy: BorrowedFd<'_>) -> SysResult<u32> {
+        let (export, mode) = (self.export, self.export.permit_mode(self.status.mode, self.kind()));
+        let Some(copy_access) = &export.copy_access else { return Ok(mode) };
+        let kept = copy_access([self.fd.as_fd(), copy])?;
+        // A layer copies each directory above a change, and `apply` would give the host's a narrower mode too.
+        Ok(if self.is(FileKind::Directory) { mode } else { kept.limit(mode) })
+    }
+}

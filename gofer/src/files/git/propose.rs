@@ -1,0 +1,151 @@
+//! Asking the supervisor before a ref, an index or the state of a command reaches the host.
+//!
+//! The user's git may put what those name in place at any moment. Only repositories that can track a hook need this.
+//! What may not arrive stays private if it comes by a rename, as git writes refs. A write in place is refused.
+
+use super::View;
+use super::history::{MAX_LIST, STASH_LOG};
+use crate::files::Act;
+use crate::files::copy::Draft;
+use crate::files::resolve::{Pinned, join, split};
+use crate::git::journal::Change;
+use crate::git::layout::{self, COMMIT_FILES, Class};
+use crate::git::proposal::{Proposal, Subject};
+use abi::errno::*;
+use gix_ref::bstr::ByteSlice;
+use rustix::fs::RenameFlags;
+use std::collections::BTreeSet;
+use std::os::fd::AsFd;
+
+pub const BRINGS_HOOK: &str = "it names a commit that changes what git on the host runs or obeys";
+/// Of a file that is judged whole.
+pub const MAX_JUDGED: u64 = 4 << 20;
+/// In one proposal.
+const MAX_WORDS: usize = 4096;
+/// With more linked worktrees, one of them is assumed to have hooks.
+const MAX_WORKTREES: usize = 64;
+
+impl View<'_, '_> {
+    fn has_guarded_files(&self, git_directory: &Pinned) -> bool {
+        let paths = self.server.view(git_directory).ok().flatten().map(|view| view.guarded_paths());
+        paths.iter().flatten().any(|path| match &path[..] {
+            // It is guarded in every worktree, but only Git LFS reads it.
+            b".lfsconfig" => self.repository().is_ok_and(|[_, common]| common.has("lfs")),
+            path => path != b".git" && !path.starts_with(b".git/"),
+        })
+    }
+
+    /// Whether a worktree of its repository, which the user may be working in, has files that git runs or obeys.
+    pub(super) fn can_track_hooks(&self) -> bool {
+        let Some(repository) = self.scope.repository else { return false };
+        let (export, path) = (self.directory.export, &self.directory.route()[..repository.common_length]);
+        let find = || {
+            let (common, worktrees) = (export.follow(path)?, export.follow(&join(path, b"worktrees")));
+            let names = worktrees.as_ref().map_or(Ok(Vec::new()), Pinned::entries)?;
+            let mut linked = names.iter().filter_map(|(name, _)| worktrees.as_ref().ok()?.child(name).ok());
+            SysResult::Ok(
+                names.len() > MAX_WORKTREES
+                    || self.has_guarded_files(&common)
+                    || linked.any(|own| self.has_guarded_files(&own)),
+            )
+        };
+        // A review's layer is not the user's repository yet.
+        export.layer.is_none()
+            && !self.is_new()
+            && self
+                .server
+                .scope_at(self.git, export, path)
+                .map_or(true, |common| *common.can_track_hooks.get_or_init(|| find().unwrap_or(true)))
+    }
+
+    pub(super) fn propose(&self, subject: Subject) -> SysResult<bool> {
+        let Some(ask) = &self.server.oversight.git_judge else { return Ok(true) };
+        let [own, common] = self.repository()?.map(|it| it.export.host_path(it.route()).into());
+        self.record(b"proposal", false, || Ok(Change::Proposed))?;
+        Ok(ask(Proposal { own, common, guarded: self.git.all_guarded(), subject }))
+    }
+
+    pub(super) fn propose_revisions<'w>(&self, words: impl Iterator<Item = &'w [u8]>) -> SysResult<bool> {
+        let words = BTreeSet::from_iter(words.filter(|word| word.iter().any(|digit| *digit != b'0')));
+        for words in Vec::from_iter(words).chunks(MAX_WORDS) {
+            if !self.propose(Subject::Revisions(words.iter().map(|word| word.to_vec()).collect()))? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Whether the contents of the entry `name` are judged before they arrive.
+    pub(super) fn is_judged(&self, name: &[u8]) -> bool {
+        let is_judged = |path: Vec<u8>| match layout::state_of(&path) {
+            // Git writes these in place during an everyday pull, and puts nothing of them in the worktree unasked.
+            Some("FETCH_HEAD" | "MERGE_HEAD") => false,
+            Some(state) => state.as_bytes() == path || COMMIT_FILES.iter().any(|it| it.as_bytes() == name),
+            None if path.starts_with(b"logs/") => path == STASH_LOG,
+            None => Class::of_file(&path) == Class::Ref && path != b"shallow",
+        };
+        self.inner(name).is_some_and(is_judged) && self.can_track_hooks()
+    }
+
+    /// Whether the host's entry `name` may hold `text`.
+    pub(super) fn may_hold(&self, name: &[u8], text: &[u8]) -> SysResult<bool> {
+        let Some(path) = self.inner(name).filter(|_| !text.is_empty() && self.is_judged(name)) else {
+            return Ok(true);
+        };
+        let ids_in_new_lines = |count| {
+            let old = self.directory.contents_of(name, MAX_LIST)?;
+            let old = BTreeSet::from_iter(old.lines());
+            let lines = text.lines().filter(|line| !old.contains(line) && !line.starts_with(b"#"));
+            let words = lines.flat_map(|line| line.fields().take(count));
+            self.propose_revisions(words.map(|word| word.strip_prefix(b"^").unwrap_or(word)))
+        };
+        match &path[..] {
+            b"packed-refs" => ids_in_new_lines(1),
+            STASH_LOG => ids_in_new_lines(2),
+            _ if text.len() as u64 > MAX_JUDGED => Ok(false),
+            b"reftable/tables.list" => self.propose(Subject::Tables(text.into())),
+            _ if self.is_state(name) => {
+                self.propose_revisions(text.lines().filter_map(|it| it.fields().next()))
+            }
+            _ => self.propose(Subject::Ref { name: path, text: text.into() }),
+        }
+    }
+
+    /// The same, for a rename or a link. Gives the guest a private copy of `file` if the host may not have it.
+    pub(super) fn withhold(&self, name: &[u8], text: &[u8], file: &Pinned) -> SysResult<bool> {
+        if self.may_hold(name, text)? {
+            return Ok(false);
+        }
+        // With a private list, the host would miss the guest's later changes to all the other refs.
+        if matches!(name, b"packed-refs" | b"tables.list") {
+            return Err(self.deny(Act::Write, name, BRINGS_HOOK));
+        }
+        self.cover_with(name, text, &file.status).and(Ok(true))
+    }
+
+    /// Whether `name`, of the class `Object`, is one that a judgement rests on. No guest may be able to write it later.
+    pub(super) fn must_be_fixed(&self, name: &[u8]) -> bool {
+        !name.ends_with(b".promisor")
+            && self.inner(name).is_some_and(|path| !path.starts_with(b"lfs/"))
+            && self.can_track_hooks()
+    }
+
+    /// Gives the host a copy of `file` as the entry `name`, of the class `Object`.
+    pub(super) fn install_object(&self, name: &[u8], file: &Pinned) -> SysResult<()> {
+        let [_, common] = self.repository()?;
+        // The guest can neither see nor write what is in a git directory's top under such a name.
+        let (draft, _) = Draft::copy(file, common.fd.as_fd(), false)?;
+        let is_pack = self.inner(name).is_some_and(|it| split(&it).0.eq_ignore_ascii_case(b"objects/pack"));
+        // Git itself does not wait for a loose object to reach the disk.
+        if is_pack || self.inner(name).is_some_and(|it| it.starts_with(b"reftable/")) {
+            draft.sync()?;
+        }
+        draft.rename(&self.directory.fd, name, RenameFlags::NOREPLACE)?;
+        let index = self.host_path(name).with_extension("idx");
+        let is_there = |path: &std::path::Path| self.server.pin_host_path(path).is_some();
+        if is_pack && is_there(&index) && is_there(&index.with_extension("pack")) {
+            self.propose(Subject::Pack(index.into()))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,29 @@
+//! What the gofer asks the supervisor before a change reaches a repository that can track its hooks.
+
+use super::index::Entry;
+use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
+
+/// The answer says whether it may arrive. Paths are the host's.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Proposal {
+    pub own: OsString,
+    pub common: OsString,
+    /// What other repositories have git run or obey.
+    pub guarded: Vec<OsString>,
+    pub subject: Subject,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Subject {
+    /// `text` is as a ref's file has it. If it may not arrive, the supervisor keeps the value, and tells of it.
+    Ref { name: Vec<u8>, text: Vec<u8> },
+    /// The same for an entry of the index.
+    Staged(Entry),
+    /// Words that git will take for commits.
+    Revisions(Vec<Vec<u8>>),
+    /// The list of a reftable's tables.
+    Tables(Vec<u8>),
+    /// The index of a pack, which has just arrived.
+    Pack(OsString),
+}

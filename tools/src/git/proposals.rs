@@ -1,0 +1,201 @@
+//! Answering the gofer's [proposals](gofer::git::proposal) while a command runs, and telling afterwards what was held back.
+//!
+//! Nothing here takes a lock of git's, since the guest's git holds one and waits for the answer.
+
+use super::guarded::{Check, HoldReason, UNREADABLE};
+use super::hold::{Hold, held_name};
+use super::refs::{STASH, Store, Target};
+use super::{packs, reftable};
+use anyhow::Result;
+use gix_hash::ObjectId;
+use gix_object::bstr::BString;
+use gofer::git::index::Entry;
+use gofer::git::proposal::{Proposal, Subject};
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+/// For one command. Further values are refused all the same, but not kept.
+const MAX_HELD: usize = 4096;
+const MAX_ACCEPTED: usize = 1 << 16;
+
+thread_local! {
+    /// The last that was used in this command, with the git directory and the guarded paths that it was made for.
+    /// Gitoxide's store of objects cannot go to another thread, as the supervisor's state must.
+    static CHECK: RefCell<Option<(Place, Vec<OsString>, Check)>> = const { RefCell::new(None) };
+}
+
+/// The device and number of a common directory. A guest can move another to its path.
+type Inode = (u64, u64);
+/// A git directory, with its common one.
+type Place = (PathBuf, Inode);
+
+fn inode_of(common: &Path) -> std::io::Result<Inode> {
+    common.metadata().map(|it| (it.dev(), it.ino()))
+}
+
+enum Value {
+    Ref(BString, Option<ObjectId>),
+    Staged(Entry),
+}
+
+struct Held {
+    store: Store,
+    value: Value,
+    reason: HoldReason,
+}
+
+#[derive(Default)]
+pub struct Proposals {
+    held: Vec<Held>,
+    /// By the common directory, the commits that have arrived. Their objects cannot change.
+    accepted: BTreeMap<Inode, BTreeSet<ObjectId>>,
+}
+
+/// Every ref of the host's is the user's or has passed.
+fn new_check(store: &Store, guarded: &[OsString]) -> Result<Check> {
+    let paths = store.guarded_paths(&guarded.iter().map(PathBuf::from).collect());
+    Check::new(store, paths, store.read()?.all().map(|(_, id)| id).collect())
+}
+
+fn verdict(store: &Store, check: &mut Check, subject: &Subject) -> Result<(), HoldReason> {
+    let refs = || store.read().map_err(|_| UNREADABLE);
+    match subject {
+        _ if check.paths.is_empty() => Ok(()),
+        Subject::Ref { text, .. } => check.target(&Target::parse(text).ok_or(UNREADABLE)?),
+        Subject::Staged(entry) => check.entry(entry, refs().map(|it| it.id(it.current()))?),
+        Subject::Revisions(words) => {
+            check.words(&refs()?, words.iter().map(Vec::as_slice)).1.map_or(Ok(()), Err)
+        }
+        Subject::Tables(list) => {
+            let new = reftable::read_tables(list, &[&store.own, &store.common], store.hash);
+            let new = new.map_err(|_| UNREADABLE)?;
+            new.targets.values().try_for_each(|target| check.target(target))?;
+            new.stashes.iter().try_for_each(|(id, _)| check.commits(*id))
+        }
+        Subject::Pack(_) => Ok(()),
+    }
+}
+
+impl Proposals {
+    /// Whether it may arrive.
+    pub fn judge(&mut self, proposal: Proposal) -> bool {
+        let place = Path::new(&proposal.own).to_owned();
+        let warn =
+            |error: &anyhow::Error| log::warn!("cannot check a change to {}: {error:#}", place.display());
+        self.try_to_judge(proposal).inspect_err(warn).unwrap_or(false)
+    }
+
+    fn try_to_judge(&mut self, Proposal { own, common, guarded, subject }: Proposal) -> Result<bool> {
+        if let Subject::Pack(index) = &subject {
+            return Ok(packs::check(index.as_ref()));
+        }
+        let store = Store::new(own.as_ref(), common.as_ref());
+        let place = (store.own.clone(), inode_of(&store.common)?);
+        let earlier = CHECK.take().filter(|(known, paths, _)| *known == place && *paths == guarded);
+        // An earlier check does not know what the user has committed since, so only its consent counts.
+        let earlier =
+            earlier.and_then(|(_, _, mut it)| verdict(&store, &mut it, &subject).ok().and(Some(it)));
+        let has_passed = earlier.is_some();
+        let mut check = earlier.map_or_else(|| new_check(&store, &guarded), Ok)?;
+        let reason = if has_passed { None } else { verdict(&store, &mut check, &subject).err() };
+        let may_arrive = reason.is_none();
+        let value = match subject {
+            Subject::Ref { name, text } => {
+                Some(Value::Ref(name.into(), Target::parse(&text).and_then(|target| target.id())))
+            }
+            Subject::Staged(entry) => Some(Value::Staged(entry)),
+            _ => None,
+        };
+        match (value, reason) {
+            (Some(value), Some(reason)) => self.hold(Held { store, value, reason }, &check)?,
+            (Some(Value::Ref(_, id)), None) => {
+                let accepted = self.accepted.entry(place.1).or_default();
+                accepted.extend(id.filter(|_| accepted.len() < MAX_ACCEPTED));
+            }
+            _ => {}
+        }
+        CHECK.set(Some((place, guarded, check)));
+        Ok(may_arrive)
+    }
+
+    /// Keeps a value at once, so that it outlasts a crash. One that it builds on needs no ref or line of its own.
+    fn hold(&mut self, mut new: Held, check: &Check) -> Result<()> {
+        if let Value::Ref(_, id) = &mut new.value {
+            *id = id.filter(|id| check.objects.has(*id));
+        }
+        let is_superseded = |old: &mut Held| {
+            old.store.own == new.store.own
+                && match (&old.value, &new.value) {
+                    (Value::Ref(name, old), Value::Ref(same, new)) => {
+                        name == same && old.is_none_or(|old| check.objects.reaches(*new, old))
+                    }
+                    (Value::Staged(old), Value::Staged(new)) => (&old.path, &old.id) == (&new.path, &new.id),
+                    _ => false,
+                }
+        };
+        let superseded: Vec<_> = self.held.extract_if(.., is_superseded).collect();
+        if self.held.len() < MAX_HELD {
+            let kept = new.kept().filter(|(_, id)| check.objects.has(*id));
+            kept.iter().try_for_each(|(name, id)| new.store.write_loose(name, *id))?;
+            superseded.iter().filter(|old| old.kept() != kept).for_each(Held::release);
+            self.held.push(new);
+        }
+        Ok(())
+    }
+
+    pub fn accepted(&self, common: &Path) -> BTreeSet<ObjectId> {
+        inode_of(common).ok().and_then(|it| self.accepted.get(&it)).cloned().unwrap_or_default()
+    }
+
+    /// After a command. `find` says where a common directory is now.
+    pub fn warn(mut self, find: impl Fn(&Path) -> Option<PathBuf>) {
+        for Held { store, .. } in &mut self.held {
+            if let Some((common, rest)) = find(&store.common).zip(store.own.strip_prefix(&store.common).ok())
+            {
+                *store =
+                    Store::new(&common.components().chain(rest.components()).collect::<PathBuf>(), &common);
+            }
+        }
+        let (mut ids, mut lines) = (BTreeSet::new(), 0);
+        self.held.sort_by_key(|held| matches!(held.value, Value::Staged(_)));
+        let guarded = CHECK.take().map(|(_, guarded, _)| guarded).unwrap_or_default();
+        let mut checks = BTreeMap::new();
+        for held @ Held { store, value, reason } in &self.held {
+            let Ok(check) = checks.entry(&store.own).or_insert_with(|| new_check(store, &guarded)) else {
+                continue;
+            };
+            let mut hold = Hold::new(store, check, &mut ids, &mut lines);
+            let outcome = match value {
+                Value::Ref(name, Some(id)) if name == STASH => hold.warn_of_stash(*id, reason),
+                Value::Ref(name, id) => hold.warn_of_withheld(name.as_ref(), *id, reason),
+                Value::Staged(entry) => {
+                    held.release();
+                    hold.warn_of_staged(entry, reason)
+                }
+            };
+            if let Err(error) = outcome {
+                log::warn!("cannot hold back what the sandbox did to {}: {error:#}", store.own.display());
+            }
+        }
+        self.held.last().inspect(|held| held.store.warn_of_the_rest(lines));
+    }
+}
+
+impl Held {
+    /// The ref that keeps it, and its value.
+    fn kept(&self) -> Option<(String, ObjectId)> {
+        let (name, id) = match &self.value {
+            Value::Ref(name, id) => (&name[..], (*id)?),
+            Value::Staged(entry) => (&b"index"[..], ObjectId::from_hex(entry.id.as_bytes()).ok()?),
+        };
+        Some((held_name(name, id), id))
+    }
+
+    fn release(&self) {
+        // If it stays, it only keeps more than is needed.
+        self.kept().inspect(|(name, _)| _ = std::fs::remove_file(self.store.common.join(name)));
+    }
+}
