@@ -97,7 +97,10 @@ test!(a_copy_lets_nobody_new_in, |scene| {
     // The caller is in the first group but not in the second. Only root can arrange that.
     let is_root = rustix::process::geteuid().is_root();
     let (own, other) = if is_root { (34567, 34568) } else { (scene.gid, scene.gid) };
-    let acl = "struct.pack('<I' + 'HHI' * 5, 2, 1, 6, 0, 2, 4, 4321, 4, 0, 0, 16, 4, 0, 32, 0, 0)";
+    // In an ordinary user's test, no other user has an id.
+    let reader = if is_root { 4321 } else { scene.uid };
+    let acl =
+        format!("struct.pack('<I' + 'HHI' * 5, 2, 1, 6, 0, 2, 4, {reader}, 4, 0, 0, 16, 4, 0, 32, 0, 0)");
     let make = format!(
         "import os, struct
 for name, group in ('acl', {own}), ('group', {own}), ('moved', {own}), ('other', {other}):

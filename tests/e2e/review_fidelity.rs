@@ -219,6 +219,7 @@ seccomp_test!(reviews_are_listed, |scene| {
 });
 
 #[test]
+#[ignore = "needs strace"]
 fn a_copy_is_on_disk_before_the_layer_has_it() {
     Scene::for_each_caller("seccomp", |scene| {
         let trace = format!(
