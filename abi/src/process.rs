@@ -1,4 +1,4 @@
-//! Making processes and waiting for them.
+//! The flags and structures of clone(2) and the wait calls.
 
 use crate::signal::{Signal, code};
 

@@ -1,4 +1,4 @@
-//! Syscall numbers, named as the manual names the calls.
+//! Syscall numbers, named as in the man pages.
 #![allow(non_upper_case_globals)]
 
 macro_rules! numbers {

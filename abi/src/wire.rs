@@ -1,4 +1,4 @@
-//! Structures that cross between the Sentry and guest memory.
+//! Support for structures that are copied between the Sentry and guest memory.
 
 /// Declares `#[repr(C)]` structures that can be copied to and from guest memory.
 /// Padding must be spelled out, so that no stray byte of the Sentry's reaches a guest.

@@ -1,5 +1,5 @@
-//! What must hold of each parser, whatever its input. The fuzzers and the seeded tests both call these, and each says
-//! whether the input was accepted.
+//! Properties that each parser must satisfy on any input. The fuzzers and the seeded tests both call these functions,
+//! which return whether the input was accepted.
 
 use crate::net::dns::{self, Question};
 use crate::net::inspect::{Inspector, opens_quic};

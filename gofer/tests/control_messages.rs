@@ -2,7 +2,7 @@
 
 use abi::errno::*;
 use cloison_gofer::net::protocol::{NAME_SERVER, Opened, Request, channel};
-use cloison_gofer::net::{Broker, Client, ControlMessage, Policy, Reach, Resolver, Settings, Site};
+use cloison_gofer::net::{Broker, Client, ControlMessage, NetnsMode, Policy, Reach, Resolver, Settings};
 use cloison_gofer::wire;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::os::fd::OwnedFd;
@@ -16,27 +16,27 @@ fn await_input(fd: &OwnedFd) {
 
 #[test]
 fn cutting_off_ends_connections_and_refuses_new_ones() {
-    let ((link, sentry), (orders, supervisor)) = (wire::pair().unwrap(), wire::pair().unwrap());
+    let ((link, sentry), (control, supervisor)) = (wire::pair().unwrap(), wire::pair().unwrap());
     let (policy, resolver) = (Policy { reach: Reach::Nothing, rules: Vec::new() }, Resolver::new("", ""));
     let settings = Settings {
         policy,
         resolver,
         resolver_updates: None,
-        site: Site::Host,
+        netns_mode: NetnsMode::Host,
         published: Vec::new(),
-        vault: None,
+        secret_config: None,
         sentry,
         supervisor,
     };
     std::thread::spawn(|| Broker::new(settings).unwrap().serve());
-    wire::send(&orders, &ControlMessage::Reveal(Vec::new(), Box::default()), &[]).unwrap();
+    wire::send(&control, &ControlMessage::Reveal(Vec::new(), Box::default()), &[]).unwrap();
     // The gofer answers for the name server itself, so no host socket is made.
     let client = Client::new(link);
     let opening = client.open(Request::Connect(NAME_SERVER)).unwrap();
     await_input(&opening);
     let stream = channel::receive_stream::<Opened>(&opening).unwrap().1.unwrap();
 
-    wire::send(&orders, &ControlMessage::CutOff, &[]).unwrap();
+    wire::send(&control, &ControlMessage::CutOff, &[]).unwrap();
     await_input(&stream);
     assert_eq!(rustix::io::read(&stream, &mut [0]), Ok(0));
     assert_eq!(client.open(Request::Connect(NAME_SERVER)).err(), Some(ENETDOWN));

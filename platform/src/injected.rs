@@ -1,4 +1,4 @@
-//! The changes to an address space that the Sentry can order a stub to make.
+//! Injected calls: the host syscalls that the Sentry has a stub make in order to change its address space.
 
 use crate::layout::FILE_FD;
 use abi::memory::Protection;
@@ -113,8 +113,8 @@ impl InjectedCall {
         Self::on_range(sysno::madvise, range, [advice as u64, 0, 0, 0])
     }
 
-    /// A stub keeps the file that it last mapped, since the next mapping is often of the same one.
-    /// This lets go of it; order it only straight after a mapping of a file that it may not keep.
+    /// A stub keeps the file that it last mapped, since the next mapping is often of the same one. This call closes
+    /// that file. Inject it only straight after a mapping of a file that it may not keep.
     pub fn release_file() -> Self {
         Self::new(sysno::close, [FILE_FD as u64, 0, 0, 0, 0, 0])
     }

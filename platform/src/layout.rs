@@ -12,11 +12,11 @@ pub const GLOBALS_OFFSET: usize = 3 * PAGE;
 pub const IMAGE_SIZE: usize = GLOBALS_OFFSET + size_of::<Globals>();
 /// A private page where the ptrace back end puts a `msghdr`.
 pub const SCRATCH: u64 = BASE + 0xf000;
-/// One `Doorbell` for each core. They are also the start of the shared file; the slots follow them.
-pub const DOORBELLS: u64 = BASE + 0x1_0000;
-pub const DOORBELLS_SIZE: usize = MAX_CORES * PAGE;
+/// One `RequestBitmap` for each core. They are also the start of the shared file; the slots follow them.
+pub const BITMAPS: u64 = BASE + 0x1_0000;
+pub const BITMAPS_SIZE: usize = MAX_CORES * PAGE;
 /// The slots of this address space's threads.
-pub const SLOTS: u64 = DOORBELLS + DOORBELLS_SIZE as u64;
+pub const SLOTS: u64 = BITMAPS + BITMAPS_SIZE as u64;
 pub const SLOTS_END: u64 = SLOTS + (MAX_SLOTS * SLOT_SIZE) as u64;
 
 /// The end of the first stack of a process whose layout is not randomised. A stub keeps one page, for its `title`.
@@ -24,10 +24,10 @@ pub const HOST_STACK_TOP: u64 = 0x7fff_ffff_f000;
 
 pub const MAX_CPUS: usize = 1024;
 pub const MAX_CORES: usize = 112;
-pub const MAX_SLOTS: usize = DOORBELL_WORDS * 64;
+pub const MAX_SLOTS: usize = BITMAP_WORDS * 64;
 pub const SLOT_SIZE: usize = 4 * PAGE;
-const DOORBELL_WORDS: usize = 504;
-/// How many words of a doorbell one bit of its summary stands for.
+const BITMAP_WORDS: usize = 504;
+/// How many words of a request bitmap one bit of its summary stands for.
 pub const WORDS_PER_SUMMARY_BIT: usize = 8;
 
 /// The stub's descriptors. The first is the shared file, or under ptrace the socket that brings files.
@@ -71,16 +71,16 @@ pub struct Globals {
 
 /// Which slots have a request for one core's worker. Any guest can write it, so it is only ever a hint.
 #[repr(C, align(4096))]
-pub struct Doorbell {
+pub struct RequestBitmap {
     /// The futex that the worker sleeps on.
     pub asleep: AtomicU32,
     pub summary: AtomicU64,
-    pub words: [AtomicU64; DOORBELL_WORDS],
+    pub words: [AtomicU64; BITMAP_WORDS],
 }
 
 pub const MAX_INJECTED_CALLS: usize = 10;
 pub const MAX_ANSWERS: usize = 10;
-/// For how many TSC ticks a forecast holds. It bounds how late a change on the host is seen.
+/// For how many TSC ticks a cached reply is valid. It bounds how late a change on the host is seen.
 pub const CACHED_REPLY_TICKS: u32 = 150_000;
 pub const MAX_READAHEAD: usize = PAGE;
 pub const DATA_SIZE: usize = 4608;
@@ -98,7 +98,7 @@ pub struct Slot {
     /// Set by the Sentry before it sends `INTERRUPT_SIGNAL`.
     pub interrupt: AtomicU8,
     pub cpu: AtomicU16,
-    /// The `rax` to resume with, or the result of the last order.
+    /// The `rax` to resume with, or the result of the last injected call.
     pub result: AtomicU64,
     pub fs_base: AtomicU64,
     /// How many bytes of each argument were copied. They lie one after the other in `data`.
@@ -106,9 +106,9 @@ pub struct Slot {
     /// The part of `data` that holds records to copy out: an address, a length, and bytes padded to eight.
     pub writes_start: AtomicU16,
     pub writes_end: AtomicU16,
-    /// How many orders there are, or how many succeeded.
+    /// How many injected calls there are, or how many succeeded.
     pub call_count: AtomicU32,
-    /// This slot's number on the doorbells.
+    /// This slot's bit in the request bitmaps.
     pub number: AtomicU32,
     /// One bit for each `DeferredClose` that is unused.
     pub closable: AtomicU64,
@@ -128,7 +128,7 @@ pub struct Slot {
     /// A number, six arguments and padding.
     pub calls: [[AtomicU64; 8]; MAX_INJECTED_CALLS],
 
-    /// Unless it is set, no ticket is to be used.
+    /// The stub may use a `DeferredClose` only while this is set.
     pub may_close: AtomicU64,
     /// How many `answers` hold, and how many of those outlast the next request.
     pub answer_count: AtomicU8,
@@ -149,12 +149,12 @@ pub struct Slot {
 #[repr(C)]
 pub struct SlotDelegation {
     pub position: AtomicU64,
-    /// The offset in the file of the window, which is the end of the slot's `data`.
-    pub window_start: AtomicU64,
+    /// The offset in the file of the read-ahead buffer, which is the end of the slot's `data`.
+    pub readahead_start: AtomicU64,
     /// One more than the descriptor, or 0.
     pub descriptor: AtomicU32,
-    pub window_size: AtomicU16,
-    pub window_ends_file: AtomicU8,
+    pub readahead_size: AtomicU16,
+    pub readahead_ends_file: AtomicU8,
 }
 
 /// A call and its result.
@@ -175,7 +175,7 @@ pub mod pattern {
     pub const IN_SET: u8 = 4;
 }
 
-const _: () = assert!(size_of::<Slot>() == SLOT_SIZE && size_of::<Doorbell>() == PAGE);
+const _: () = assert!(size_of::<Slot>() == SLOT_SIZE && size_of::<RequestBitmap>() == PAGE);
 const _: () = assert!(std::mem::offset_of!(Slot, signal_stack) + SIGNAL_STACK_SIZE == SLOT_SIZE);
 const _: () = assert!(SLOTS.is_multiple_of(SLOT_SIZE as u64) && BASE + IMAGE_SIZE as u64 <= SCRATCH);
 
@@ -189,7 +189,8 @@ pub mod state {
     pub const PENDING: u32 = 3;
     /// Added by a stub that is about to wait on the futex.
     pub const SLEEPING: u32 = 4;
-    /// A reply after which the spinner watches this word. The stub may change it to `TAKEN`, and need not ring.
+    /// A reply after which the spinner watches this word. The stub may change it to `TAKEN`, and need not notify a
+    /// worker.
     pub const AWAITED: u32 = 8;
 }
 
@@ -209,7 +210,7 @@ pub mod command {
     pub const RESUME: u8 = 1;
     pub const MAKE_FRAME: u8 = 2;
     pub const RUN_CALLS: u8 = 3;
-    /// Compare and exchange the word that the first order names.
+    /// Compare and exchange the word that the first entry of `calls` names.
     pub const EXCHANGE: u8 = 4;
     /// If one fails, the guest is not resumed.
     pub const RUN_CALLS_AND_RESUME: u8 = 5;

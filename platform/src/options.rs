@@ -1,4 +1,4 @@
-//! How a platform is to be started, and why it could not be.
+//! The platform's start-up options and errors.
 
 use abi::errno::*;
 use serde::{Deserialize, Serialize};

@@ -28,13 +28,13 @@ impl Platform {
         std::sync::LazyLock::force(&host::process::NICENESS);
         std::sync::LazyLock::force(&host::TICK);
         let shared_size = seccomp::slots::file_size().map_err(StartError)?;
-        let doorbell_count = seccomp::slots::doorbell_count();
-        let image = stub::Image::new(backend, doorbell_count)?;
+        let bitmap_count = seccomp::slots::bitmap_count();
+        let image = stub::Image::new(backend, bitmap_count)?;
         let stubs = Stubs::new(SlotFile::new(shared_size)?);
         let shared = stubs.slots.memory;
         let on_request = Box::leak(Box::new(|number| stubs.slots.wake_holder(number)));
-        let doorbells = (0..doorbell_count).map(|core| shared.view(core * layout::PAGE));
-        runtime::create(image.globals, doorbells, on_request, options.cpu_quota)?;
+        let bitmaps = (0..bitmap_count).map(|core| shared.view(core * layout::PAGE));
+        runtime::create(image.globals, bitmaps, on_request, options.cpu_quota)?;
         let (first, listener) = match backend {
             Backend::Seccomp => {
                 let first = seccomp::prepare_first(stubs, &image)?;
@@ -86,11 +86,11 @@ impl Platform {
     }
 
     /// For a sandbox that has been given a memory limit since it started.
-    pub fn heed_memory_limit(&self) -> SysResult<()> {
+    pub fn enable_headroom(&self) -> SysResult<()> {
         host::headroom::keep()
     }
 
-    /// Whether work may be cached, guessed or put off. No result depends on it.
+    /// Whether work may be cached, prefetched or deferred. No result depends on it.
     pub fn has_fast_paths(&self) -> bool {
         self.has_fast_paths
     }
@@ -111,7 +111,8 @@ impl Platform {
         Generation::current(self.globals)
     }
 
-    /// Ends every forecast. Call it after a change, before any guest can know of that.
+    /// Invalidates all cached replies and read-ahead. Call it after a change, before any guest can learn of that
+    /// change.
     pub fn end_generation(&self) {
         Generation::end(self.globals);
     }

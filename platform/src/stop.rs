@@ -21,7 +21,7 @@ pub enum Stop {
     ForeignSyscall,
     Fault(Fault),
     Interrupted,
-    /// An order that was deferred has failed, and no guest code has run.
+    /// A deferred injected call has failed, and no guest code has run.
     InjectedCallFailed(Errno),
     /// The host process is dead, most likely of this signal from the host's out-of-memory killer.
     Died(Signal),

@@ -156,15 +156,16 @@ impl Thread {
         if let Stub::Seccomp(stub) = &self.process.stub { stub.readahead_room() } else { 0 }
     }
 
-    /// Lets the stub move the position of `fd`, and read from the window. A thread can have one loan.
+    /// Delegates the offset of `fd` to the stub, and lets it serve reads from `readahead`. A thread can have one
+    /// delegation.
     pub fn delegate_offset(
         &self,
         fd: u32,
         position: u64,
-        window: Option<ReadaheadBuffer<'_>>,
+        readahead: Option<ReadaheadBuffer<'_>>,
     ) -> Option<OffsetDelegation> {
         matches!(self.process.stub, Stub::Seccomp(_))
-            .then(|| OffsetDelegation::new(&self.process, fd, position, window))
+            .then(|| OffsetDelegation::new(&self.process, fd, position, readahead))
     }
 
     pub fn holds(&self, close: &DeferredClose) -> bool {
@@ -188,7 +189,7 @@ impl Thread {
         Ok(on_stub!(self, set_fp_state(state))?)
     }
 
-    /// Carries out orders until one fails.
+    /// Has the stub make `calls`, and stops at the first that fails.
     pub async fn execute(&self, calls: &[InjectedCall]) -> SysResult<()> {
         match &self.process.stub {
             Stub::Seccomp(stub) => stub.execute(&self.process, calls).await.map(drop),
@@ -196,8 +197,8 @@ impl Thread {
         }
     }
 
-    /// Leaves orders for the next `run` or `execute`, which saves a round trip. False if it cannot, as when
-    /// another thread could act on the address space before they are carried out.
+    /// Leaves injected calls for the next `run` or `execute`, which saves a round trip. False if it cannot, as when
+    /// another thread could act on the address space before they are made.
     pub fn defer(&self, calls: &[InjectedCall]) -> bool {
         Arc::strong_count(&self.parked) == 1
             && matches!(&self.process.stub, Stub::Seccomp(stub) if stub.defer(calls))

@@ -1,4 +1,5 @@
-//! Empty address spaces for exec, forked ahead of need from the first stub, which never runs guest code.
+//! The zygote: the first stub, which never runs guest code. It is forked ahead of need, to give exec empty address
+//! spaces.
 
 use crate::{InjectedCall, Thread, runtime};
 use abi::errno::*;

@@ -1,4 +1,4 @@
-//! What the supervisor tells the kernel: the sandbox to build, and the processes to start in it.
+//! The configuration that the supervisor sends to the kernel: the sandbox to build, and the processes to start in it.
 
 use abi::{Gid, Uid};
 use serde::{Deserialize, Serialize};
@@ -238,8 +238,8 @@ pub enum MemoryQuery {
     Totals(Vec<i32>),
     /// Answered with a byte for each page, which is 1 if it is in memory.
     Pages { stub: i32, start: u64, count: u64 },
-    /// Answered with an `SmapsEntry` for each of the host's areas, lowest first.
-    Areas(i32),
+    /// Answered with an `SmapsEntry` for each of the host's VMAs, lowest first.
+    Vmas(i32),
 }
 
 pub const MAX_PAGES_ASKED: u64 = 1 << 16;

@@ -1,4 +1,4 @@
-//! What only the Sentry can tell the supervisor: events for the audit log, and limits that a guest has reached.
+//! Events that the Sentry reports to the supervisor: audit events, and limits that a guest has reached.
 
 use abi::{Pid, Uid};
 use serde::{Deserialize, Serialize};

@@ -17,7 +17,7 @@ pub struct PidNamespace {
     numbers: RwLock<Numbers>,
 }
 
-/// In the first namespace, these are only the ids that are leased to others.
+/// In the initial namespace, these are only the ids that are leased to others.
 #[derive(Default)]
 struct Numbers {
     inward: HashMap<Pid, Pid>,
@@ -111,7 +111,7 @@ impl PidNamespace {
         if numbers.is_empty() { "0".into() } else { numbers.join("\t") }
     }
 
-    /// The number that it gave last, or 0. The first namespace's is the registry's.
+    /// The number that it gave last, or 0. For the initial namespace, `TaskSet` keeps it.
     pub fn last_number(&self) -> Pid {
         self.numbers.read().last
     }
@@ -121,7 +121,7 @@ impl PidNamespace {
         self.root().numbers.read().inward.contains_key(&id)
     }
 
-    /// Numbers a new id here and in every ancestor. The registry must be locked.
+    /// Numbers a new id here and in every ancestor. The task set must be locked.
     pub fn pid_ref(self: &Arc<Self>, id: Pid) -> SysResult<PidRef> {
         if self.ancestry().any(|namespace| namespace.numbers.read().is_closed) {
             return err(ENOMEM);
@@ -142,7 +142,7 @@ impl PidNamespace {
         Ok(PidRef { _held: Some(Arc::new(PidNumbers(self.clone(), id))) })
     }
 
-    /// The registry must be locked.
+    /// The task set must be locked.
     pub fn close(&self) {
         self.numbers.write().is_closed = true;
     }

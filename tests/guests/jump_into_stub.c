@@ -1,4 +1,4 @@
-// Jumps to each `syscall` instruction of the stub, with calls that the Sentry has not ordered.
+// Jumps to each `syscall` instruction of the stub, with calls that the Sentry has not injected.
 // The jumper shares this process's memory, so a call that ran would show in `page`.
 #define _GNU_SOURCE
 #include <sched.h>

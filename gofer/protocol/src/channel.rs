@@ -1,4 +1,4 @@
-//! One request and one reply at a time, between a Sentry thread and a gofer thread.
+//! A synchronous RPC channel between a Sentry thread and a gofer thread: one request and one reply at a time.
 //!
 //! Messages go through pipes, which switch between threads in half the time that a socket takes. A socket
 //! beside them carries the descriptors that some messages have.

@@ -1,4 +1,5 @@
-//! What the Sentry and the file gofer say to each other. Both are the same binary, so there is no version.
+//! The file gofer's protocol: the Sentry's requests and the gofer's replies. Both ends are the same binary, so it has
+//! no version.
 
 use abi::file::FileKind;
 use serde::{Deserialize, Serialize};

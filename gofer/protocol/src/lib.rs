@@ -1,5 +1,5 @@
-//! What the Sentry and the gofers say to each other, and the Sentry's clients. It has no code of the gofers' own, so the
-//! Sentry's crate cannot call any.
+//! The protocols between the Sentry and the gofers, and the Sentry's clients. This crate has none of the gofers' server
+//! code, so the Sentry cannot call any.
 //!
 //! Modules are declared lowest first, and each uses only those before it.
 #![forbid(unsafe_code)]

@@ -1,7 +1,7 @@
-//! Holding a file to the rules on its other names.
+//! Applies path rules across hard links: a file is also subject to the rules on its other names.
 //!
-//! Those are searched for when a guest first uses a file that has several, and again if one has gained a link since
-//! that no guest made.
+//! The gofer searches for those names when a guest first uses a file that has several, and again if one has gained a
+//! link since that no guest made.
 
 use super::Server;
 use super::resolve::{Pinned, join};

@@ -1,4 +1,5 @@
-//! What the file gofer tells the supervisor. The Sentry has no part in it, so it can be believed.
+//! The audit events that the file gofer sends to the supervisor. They bypass the Sentry, so a compromised one cannot
+//! forge them.
 
 use serde::{Deserialize, Serialize};
 use std::fmt;

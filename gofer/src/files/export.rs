@@ -62,8 +62,8 @@ impl Export {
         if path.is_empty() { self.source.clone() } else { self.source.join(OsStr::from_bytes(path)) }
     }
 
-    /// The mode that a guest may give a file. A set-id program would lend the caller's rights to whoever runs
-    /// it on the host.
+    /// The mode that a guest may give a file. A set-id program would give the caller's rights to whoever runs it on the
+    /// host.
     pub(super) fn permit_mode(&self, mode: u32, kind: FileKind) -> u32 {
         let allowed =
             if self.owners == Owners::Unchanged || kind == FileKind::Directory { 0o7777 } else { 0o1777 };

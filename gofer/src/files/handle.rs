@@ -1,4 +1,4 @@
-//! The descriptor that pins a file, and goes over to a copy that takes the file's place.
+//! The `O_PATH` descriptor that pins a file during a request. After a copy-up it refers to the copy.
 
 use abi::errno::*;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

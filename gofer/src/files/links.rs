@@ -1,7 +1,8 @@
-//! Finding the names of a file that has several.
+//! Finds all the hard links of a file.
 //!
-//! Only a search can find them. One search serves every file, and guests' links and renames keep its result current.
-//! Files are known by the host's own numbers here, not by those that guests see. What it found is checked at each use, and the search is made again if the names do not add up.
+//! That takes a search of the tree. One search serves every file, and guests' links and renames keep its result
+//! current. Files are known by the host's own numbers here, not by those that guests see. What it found is checked at
+//! each use, and the search is made again if the names do not match the link count.
 
 use super::Export;
 use super::resolve::{Pinned, join, split};

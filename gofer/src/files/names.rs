@@ -1,4 +1,4 @@
-//! The names in a directory, which in a layer come from two.
+//! Directory listings. In a review layer, a listing merges the upper and the lower directory.
 
 use super::resolve::{Pinned, WORLD_READ, WORLD_SEARCH, join};
 use abi::errno::*;

@@ -1,4 +1,4 @@
-//! Requests that change nothing: walks, listings and attributes, and the watches that keep them true.
+//! Read-only requests: walks, listings and attributes, and the inotify watches that let the Sentry cache them.
 
 use super::Server;
 use super::resolve::Pinned;

@@ -1,4 +1,4 @@
-//! From a place that the Sentry names to a file that lies within an export.
+//! Resolves the export and path in a request to a pinned file, which cannot lie outside that export.
 
 use super::handle::Handle;
 use super::{Export, Server};

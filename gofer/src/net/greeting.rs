@@ -1,4 +1,4 @@
-//! What a client says first, looked at and left unread.
+//! Peeks at a client's first bytes, to detect its protocol and the host that it asks for.
 
 use super::dns;
 use rustix::net::RecvFlags;

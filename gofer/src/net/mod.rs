@@ -1,4 +1,4 @@
-//! The network gofer: the way out of the sandbox, and the policy that it enforces.
+//! The network gofer: it makes every host socket for the sandbox, and enforces the network policy.
 
 mod broker;
 mod greeting;
@@ -7,19 +7,19 @@ pub(crate) mod inspect;
 mod policy;
 mod proxy;
 mod resolver;
+mod rtnetlink;
 mod rule;
 mod secret;
-mod survey;
 mod tls;
 
-pub use broker::{Broker, ControlMessage, Published, Settings, Site};
+pub use broker::{Broker, ControlMessage, NetnsMode, Published, Settings};
 pub use gofer_protocol::net::{
-    Assignment, Block, Client, Link, Refusal, Refusals, Route, Topology, dns, event, protocol,
+    Block, Client, Interface, InterfaceAddress, Refusal, Refusals, Route, Topology, dns, event, protocol,
 };
 pub use http::can_be_masked;
 pub use policy::{Policy, Reach};
 pub use proxy::Proxies;
 pub use resolver::Resolver;
+pub use rtnetlink::RouteSocket;
 pub use rule::Rule;
-pub use secret::{Secret, Vault};
-pub use survey::Survey;
+pub use secret::{Secret, SecretConfig};

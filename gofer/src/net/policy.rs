@@ -1,4 +1,4 @@
-//! The decisions: which names may be looked up, and which addresses reached. Nothing here does any I/O.
+//! The network policy: which names may be looked up, and which addresses reached. Nothing here does any I/O.
 
 use super::{Block, Refusal, Rule};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};

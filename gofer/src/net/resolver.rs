@@ -1,4 +1,4 @@
-//! Finding the answer to a question that the policy allows: in the hosts file, or from a name server.
+//! Resolves a DNS query that the policy allows, from the hosts file or a name server.
 
 use super::dns::{self, Code, Question};
 use std::io;

@@ -1,4 +1,4 @@
-//! What the gofer's own TLS connections trust.
+//! The TLS client configuration and root certificates for the gofer's own connections.
 
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;

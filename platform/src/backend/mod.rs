@@ -11,7 +11,7 @@ pub mod seccomp;
 use hashbrown::HashMap;
 use parking_lot::{Mutex, RwLock};
 use process::HostProcess;
-use seccomp::{approver::PendingClones, inherited_fds::Demand, slots::SlotFile};
+use seccomp::{approver::PendingClones, inherited_fds::FdPopularity, slots::SlotFile};
 use std::sync::Arc;
 
 /// What the stubs of one sandbox share.
@@ -20,7 +20,7 @@ pub struct Stubs {
     living: RwLock<HashMap<i32, Arc<HostProcess>>>,
     pub slots: SlotFile,
     pending_clones: PendingClones,
-    demand: Mutex<Demand>,
+    popularity: Mutex<FdPopularity>,
     /// Traced children whose first stop came before their parent's report of the clone.
     stopped_early: Mutex<Vec<i32>>,
 }
@@ -28,8 +28,8 @@ pub struct Stubs {
 impl Stubs {
     /// It lasts as long as the Sentry.
     pub fn new(slots: SlotFile) -> &'static Self {
-        let (living, pending_clones, demand, stopped_early) = Default::default();
-        Box::leak(Box::new(Self { living, slots, pending_clones, demand, stopped_early }))
+        let (living, pending_clones, popularity, stopped_early) = Default::default();
+        Box::leak(Box::new(Self { living, slots, pending_clones, popularity, stopped_early }))
     }
 
     fn find(&self, pid: i32) -> Option<Arc<HostProcess>> {

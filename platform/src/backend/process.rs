@@ -1,4 +1,4 @@
-//! The host process that runs one guest thread: its life, its interrupts, and waiting for it.
+//! The host process that runs one guest thread: its lifecycle, interrupting it, and waiting for it.
 
 use super::Stubs;
 use crate::backend::{ptrace, seccomp};
@@ -53,7 +53,7 @@ impl From<Exited> for abi::errno::Errno {
     }
 }
 
-/// Says why a process is about to be killed. Guests choose how often that is, so there is an end to it.
+/// Says why a process is about to be killed. Guests choose how often that is, so the number of such lines is limited.
 pub fn log_kill(reason: std::fmt::Arguments<'_>) {
     const MAX_LINES: u64 = 100;
     static LINES: AtomicU64 = AtomicU64::new(0);
@@ -69,7 +69,7 @@ impl HostProcess {
         Arc::new(Self { stubs, pid: 0.into(), space: 0.into(), life: Mutex::default(), stub })
     }
 
-    /// Records which host process this is. False if it has been given up meanwhile.
+    /// Records which host process this is. False if it has been abandoned meanwhile.
     pub fn identify(self: &Arc<Self>, pid: i32) -> bool {
         let life = self.life.lock();
         if !life.killed {

@@ -1,7 +1,8 @@
-//! Makes the deaths of stubs known.
+//! Handles the exit of a stub, and decides when to report it to the stub's task.
 //!
-//! Out of memory, the host kills every process of an address space, but waits only for the one that it chose before
-//! it may kill again. The memory comes back with the last. Until then nobody is told, since that would take pages.
+//! The host's OOM killer kills every process of an address space, but waits only for the one that it chose before it
+//! may kill again. The memory is freed when the last has exited. Until then no death is reported, since handling it
+//! would allocate pages.
 
 use super::Stubs;
 use crate::backend::process::HostProcess;
@@ -11,7 +12,8 @@ use crate::host::process::{self, Change, Death};
 use crate::runtime::Instant;
 use std::time::Duration;
 
-/// The others do not follow if it was a person who killed the one.
+/// How long to wait for the rest of the address space to die. It does not if a user, and not the OOM killer, sent the
+/// signal.
 const WAIT_FOR_OTHERS: Duration = Duration::from_millis(250);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 

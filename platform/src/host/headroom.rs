@@ -1,4 +1,5 @@
-//! Keeps the Sentry from meeting the sandbox's memory limit at a time when that would kill a bystander.
+//! Keeps reclaimable memory in the Sentry, so that a copy to or from a guest does not make the OOM killer kill a second
+//! process.
 //!
 //! A copy pins the guest's address space. If it needs a page at the limit, the host kills the guest, gains nothing
 //! by that, and kills again. So copies start only while the Sentry has pages that the host may take back

@@ -1,4 +1,4 @@
-//! Locks on ranges of a host file, owned by its open file description.
+//! Open file description locks (`F_OFD_SETLK`) on host files.
 
 use abi::errno::*;
 use std::ops::Range;

@@ -1,4 +1,4 @@
-//! The seccomp listener, on which stubs' ordered calls wait for approval.
+//! The seccomp user-notification listener, on which stubs' host calls wait for the approver.
 
 use super::check;
 use abi::errno::*;

@@ -1,6 +1,6 @@
 //! Memory that guests can write while we read it.
 
-use crate::layout::{Doorbell, Globals, Slot};
+use crate::layout::{Globals, RequestBitmap, Slot};
 use abi::errno::*;
 use rustix::fs::MemfdFlags;
 use rustix::mm::{MapFlags, ProtFlags};
@@ -24,7 +24,7 @@ pub unsafe trait AllAtomic {}
 // SAFETY: see their definitions.
 unsafe impl AllAtomic for Globals {}
 // SAFETY: likewise.
-unsafe impl AllAtomic for Doorbell {}
+unsafe impl AllAtomic for RequestBitmap {}
 // SAFETY: likewise.
 unsafe impl AllAtomic for Slot {}
 

@@ -1,6 +1,6 @@
-//! What each core has: a doorbell, a run queue, and a worker that owns it.
+//! Per-core state: a request bitmap, a run queue, and the worker that owns the core.
 
-use crate::layout::{Doorbell, Globals, MAX_CPUS, WORDS_PER_SUMMARY_BIT};
+use crate::layout::{Globals, MAX_CPUS, RequestBitmap, WORDS_PER_SUMMARY_BIT};
 use abi::errno::*;
 use async_task::Runnable;
 use parking_lot::Mutex;
@@ -21,7 +21,7 @@ pub struct Cores {
 pub struct Core {
     pub index: usize,
     pub cpu: usize,
-    doorbell: &'static Doorbell,
+    bitmap: &'static RequestBitmap,
     on_request: &'static (dyn Fn(usize) + Sync),
     queue: Mutex<VecDeque<Runnable>>,
     queued: AtomicUsize,
@@ -33,14 +33,14 @@ pub struct Core {
     pub has_guest: AtomicBool,
     /// Its worker is asked to spin.
     pub invited: AtomicBool,
-    /// Like the doorbell's `asleep`, but out of guests' reach.
+    /// Like the request bitmap's `asleep`, but out of guests' reach.
     sleeping: AtomicBool,
 }
 
 impl Cores {
     pub fn new(
         globals: &'static Globals,
-        doorbells: impl Iterator<Item = &'static Doorbell>,
+        bitmaps: impl Iterator<Item = &'static RequestBitmap>,
         on_request: &'static (dyn Fn(usize) + Sync),
     ) -> SysResult<Self> {
         let allowed = rustix::thread::sched_getaffinity(None)?;
@@ -51,11 +51,11 @@ impl Cores {
         // Every CPU is routed to core 0 at first, so let that be the one that we are on.
         let here = cpus.iter().position(|cpu| *cpu == super::current_cpu()).unwrap_or(0);
         cpus.rotate_left(here);
-        let cores: Vec<_> = (cpus.iter().zip(doorbells).enumerate())
-            .map(|(index, (&cpu, doorbell))| Core {
+        let cores: Vec<_> = (cpus.iter().zip(bitmaps).enumerate())
+            .map(|(index, (&cpu, bitmap))| Core {
                 index,
                 cpu,
-                doorbell,
+                bitmap,
                 on_request,
                 queue: Mutex::default(),
                 queued: AtomicUsize::new(0),
@@ -120,15 +120,15 @@ impl Core {
     }
 
     pub fn has_work(&self) -> bool {
-        self.doorbell.summary.load(SeqCst) != 0 || self.queued.load(SeqCst) != 0
+        self.bitmap.summary.load(SeqCst) != 0 || self.queued.load(SeqCst) != 0
     }
 
-    /// Wakes the task of each slot that has rung.
-    pub fn answer_doorbell(&self) {
+    /// Wakes the task of each slot whose bit is set in the request bitmap.
+    pub fn drain_bitmap(&self) {
         let take =
             |word: &AtomicU64| set_bits(if word.load(Relaxed) == 0 { 0 } else { word.swap(0, SeqCst) });
-        for group in take(&self.doorbell.summary) {
-            let words = self.doorbell.words.iter().enumerate().skip(group * WORDS_PER_SUMMARY_BIT);
+        for group in take(&self.bitmap.summary) {
+            let words = self.bitmap.words.iter().enumerate().skip(group * WORDS_PER_SUMMARY_BIT);
             for (index, word) in words.take(WORDS_PER_SUMMARY_BIT) {
                 take(word).for_each(|bit| (self.on_request)(index * 64 + bit));
             }
@@ -138,11 +138,11 @@ impl Core {
     /// For the owner: sleeps until there may be something to do.
     pub fn sleep(&self) {
         self.sleeping.store(true, Relaxed);
-        self.doorbell.asleep.store(1, SeqCst);
+        self.bitmap.asleep.store(1, SeqCst);
         if !self.has_work() && !self.invited.load(SeqCst) {
-            let _ = futex::wait(&self.doorbell.asleep, futex::Flags::empty(), 1, None);
+            let _ = futex::wait(&self.bitmap.asleep, futex::Flags::empty(), 1, None);
         }
-        self.doorbell.asleep.store(0, Relaxed);
+        self.bitmap.asleep.store(0, Relaxed);
         self.sleeping.store(false, Relaxed);
     }
 
@@ -153,11 +153,11 @@ impl Core {
         }
     }
 
-    /// For when the marks of a sleeping worker may have been wiped.
+    /// Wakes the worker even if its `asleep` and `sleeping` flags are clear, since they may have been overwritten.
     pub fn wake_regardless(&self) {
-        self.doorbell.asleep.store(0, SeqCst);
+        self.bitmap.asleep.store(0, SeqCst);
         // All waiters, since a guest can wait here too.
-        let _ = futex::wake(&self.doorbell.asleep, futex::Flags::empty(), i32::MAX as u32);
+        let _ = futex::wake(&self.bitmap.asleep, futex::Flags::empty(), i32::MAX as u32);
     }
 }
 

@@ -14,7 +14,7 @@ pub use crate::host::time::Instant;
 pub use timer::Timer;
 pub use watch::{HostWatch, ready};
 
-use crate::layout::{Doorbell, Globals};
+use crate::layout::{Globals, RequestBitmap};
 use abi::errno::*;
 use std::sync::OnceLock;
 
@@ -33,14 +33,14 @@ pub(crate) fn get() -> &'static Runtime {
     RUNTIME.get().expect("the platform is started first")
 }
 
-/// `on_request` is told of each slot that a doorbell names.
+/// `on_request` is called for each slot whose bit is set in a request bitmap.
 pub(crate) fn create(
     globals: &'static Globals,
-    doorbells: impl Iterator<Item = &'static Doorbell>,
+    bitmaps: impl Iterator<Item = &'static RequestBitmap>,
     on_request: &'static (dyn Fn(usize) + Sync),
     cpu_quota: Option<f64>,
 ) -> SysResult<()> {
-    let cores = cores::Cores::new(globals, doorbells, on_request)?;
+    let cores = cores::Cores::new(globals, bitmaps, on_request)?;
     let timers = timer::Timers::new()?;
     let runtime = Runtime {
         spin: spin::Spin::new(globals, cores.all().len(), cpu_quota),

@@ -1,4 +1,5 @@
-//! The Sentry's first thread. It waits for everything that is not a guest's request, and is the tracer.
+//! The monitor, the Sentry's first thread. It waits for timers, host descriptors and child processes, replaces stuck
+//! workers, and is the ptrace tracer.
 
 use super::{Instant, Runtime, worker};
 use crate::host::{headroom, process};
@@ -98,7 +99,7 @@ pub fn run(child_changed: impl Fn(i32, process::Change)) -> ! {
     }
 }
 
-/// Relieves each worker that keeps others waiting. Returns whether any has been busy since the last tick.
+/// Replaces each worker that keeps others waiting. Returns whether any has been busy since the last tick.
 fn check_workers(runtime: &'static Runtime, last_progress: &mut [u64]) -> bool {
     let mut busy = false;
     for (core, last) in runtime.cores.all().iter().zip(last_progress) {
@@ -107,7 +108,7 @@ fn check_workers(runtime: &'static Runtime, last_progress: &mut [u64]) -> bool {
         let waiting = core.owner.load(SeqCst) != 0 && core.has_work();
         if !moved && waiting {
             if !in_task {
-                // A guest can spoil the doorbell that the worker sleeps on.
+                // A guest can overwrite the futex word that the worker sleeps on.
                 core.wake_regardless();
             } else if !headroom::is_lacking() {
                 worker::replace(core);

@@ -14,9 +14,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 /// Times are in TSC ticks, which is what a stub can read. This is near enough on any host.
 const MICROSECOND: u64 = 3000;
 /// A spinner is invited after so many requests, each within this time of the last.
-const BUSY: Pace = Pace { requests: 4, gap: 300 * MICROSECOND };
+const BUSY: RateThreshold = RateThreshold { requests: 4, gap: 300 * MICROSECOND };
 /// The same, when guests want every core.
-const DENSE: Pace = Pace { requests: 32, gap: 15 * MICROSECOND };
+const DENSE: RateThreshold = RateThreshold { requests: 32, gap: 15 * MICROSECOND };
 /// About what the spinner saves a guest on each request.
 const SAVING: u64 = 5 * MICROSECOND;
 /// How much more than it saves the spinner may take from guests that want its core.
@@ -30,7 +30,7 @@ const TURN_LENGTH: u64 = 40 * MICROSECOND;
 const CONTENDED: u64 = 500 * MICROSECOND;
 const MIN_BACK_OFF: u64 = 1000 * MICROSECOND;
 const MAX_BACK_OFF: u64 = 256 * MIN_BACK_OFF;
-/// How long a guest spins on a request that is untaken, taken, or blocked. A core that goes idle is dear to wake.
+/// How long a guest spins on a request that is untaken, taken, or blocked. A core that goes idle is slow to wake.
 const SPIN_TICKS: [u64; 3] = [15 * MICROSECOND, 200 * MICROSECOND, 30 * MICROSECOND];
 
 pub fn ticks() -> u64 {
@@ -102,14 +102,15 @@ pub struct Spin {
     back_offs: AtomicU32,
 }
 
-struct Pace {
+/// A rate of requests: so many in a row, each within `gap` ticks of the last.
+struct RateThreshold {
     requests: u32,
     gap: u64,
 }
 
-impl Pace {
+impl RateThreshold {
     /// Adds a request to a streak, and says whether that is long enough.
-    fn is_kept(&self, streak: &mut u32, gap: u64) -> bool {
+    fn is_reached(&self, streak: &mut u32, gap: u64) -> bool {
         *streak = if gap < self.gap { streak.saturating_add(1) } else { 0 };
         *streak >= self.requests
     }
@@ -117,7 +118,7 @@ impl Pace {
 
 /// How busy one worker has lately been.
 #[derive(Default)]
-pub struct Demand {
+pub struct WorkerLoad {
     last_request: u64,
     busy_streak: u32,
     dense_streak: u32,
@@ -172,13 +173,13 @@ impl Spin {
     }
 
     /// For a worker that has just served its own core.
-    pub fn consider_inviting(&self, busy: &Core, demand: &mut Demand) {
+    pub fn consider_inviting(&self, busy: &Core, load: &mut WorkerLoad) {
         // If there is a spinner, a guest has given up on it, and the next need not wait. It will say when it is back.
         self.announce(None);
         let now = ticks();
-        let gap = now.wrapping_sub(std::mem::replace(&mut demand.last_request, now));
-        let is_busy = BUSY.is_kept(&mut demand.busy_streak, gap);
-        let is_dense = DENSE.is_kept(&mut demand.dense_streak, gap);
+        let gap = now.wrapping_sub(std::mem::replace(&mut load.last_request, now));
+        let is_busy = BUSY.is_reached(&mut load.busy_streak, gap);
+        let is_dense = DENSE.is_reached(&mut load.dense_streak, gap);
         let pays = if self.is_crowded() { is_dense } else { is_busy && self.running_guests() > 0 };
         if !pays
             || !self.fits_quota()
@@ -187,7 +188,7 @@ impl Spin {
         {
             return;
         }
-        (demand.busy_streak, demand.dense_streak) = (0, 0);
+        (load.busy_streak, load.dense_streak) = (0, 0);
         let cores = &super::get().cores;
         let count = cores.all().len();
         let choice = &cores.all()[(busy.index + 1 + self.next_choice.load(Relaxed) % (count - 1)) % count];

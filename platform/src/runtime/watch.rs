@@ -1,4 +1,4 @@
-//! Readiness of host descriptors.
+//! Watches host descriptors for readiness, through the monitor's epoll instance.
 
 use abi::{errno::*, poll::Events};
 use hashbrown::HashMap;

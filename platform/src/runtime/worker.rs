@@ -1,7 +1,7 @@
 //! The threads that run tasks.
 
 use super::cores::Core;
-use super::spin::Demand;
+use super::spin::WorkerLoad;
 use async_task::Runnable;
 use parking_lot::{Condvar, Mutex};
 use std::cell::Cell;
@@ -13,7 +13,7 @@ const MAX_WORKERS: usize = 512;
 const SPARE_LIFETIME: Duration = Duration::from_secs(2);
 const STACK_SIZE: usize = 4 << 20;
 
-/// A worker's title to a core. It lapses when the core is given to another.
+/// A worker's ownership of a core. It ends when the core is given to another worker.
 #[derive(Clone, Copy)]
 pub struct Assignment {
     pub core: &'static Core,
@@ -97,10 +97,10 @@ impl Assignment {
         // It fails if the cpuset has shrunk since, which costs only speed.
         let _ = rustix::thread::sched_setaffinity(None, &cpus);
         ASSIGNMENT.set(Some(self));
-        let (spin, mut demand) = (&super::get().spin, Demand::default());
+        let (spin, mut load) = (&super::get().spin, WorkerLoad::default());
         while self.holds() {
             if self.run_ready_tasks() {
-                spin.consider_inviting(self.core, &mut demand);
+                spin.consider_inviting(self.core, &mut load);
             }
             if self.core.invited.swap(false, Relaxed) {
                 spin.spin(self);
@@ -108,7 +108,7 @@ impl Assignment {
                 self.core.sleep();
             }
         }
-        // If we slept beside our successor, we cleared its marks as we woke.
+        // If we slept on the same futex as our replacement, we cleared its `asleep` flag as we woke.
         self.core.wake_regardless();
     }
 
@@ -116,7 +116,7 @@ impl Assignment {
     pub fn run_ready_tasks(&self) -> bool {
         let (core, mut ran) = (self.core, false);
         while self.holds() {
-            core.answer_doorbell();
+            core.drain_bitmap();
             let Some(runnable) = core.pop() else { break };
             let progress = (core.progress.load(Relaxed) + 1) | 1;
             core.progress.store(progress, SeqCst);

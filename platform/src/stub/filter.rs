@@ -20,7 +20,7 @@ abi::wire_structs! {
 enum Check {
     OneOf(u32, &'static [i32]),
     OnlyBits(u32, i32),
-    /// An address in the doorbells or the slots.
+    /// An address in the request bitmaps or the slots.
     Shared(u32),
 }
 
@@ -42,8 +42,8 @@ const HAND_OFF: &[Rule] = &[
     Rule { number: sysno::rt_sigreturn, checks: &[] },
 ];
 
-/// What the Sentry can order. The checks hold even against a broken Sentry.
-const ORDERS: &[Rule] = &[
+/// The host calls that the Sentry can inject. The checks hold even against a broken Sentry.
+const INJECTED_CALLS: &[Rule] = &[
     // These five keep the host's map equal to the Sentry's.
     Rule {
         number: sysno::mmap,
@@ -125,7 +125,7 @@ impl Program {
                     body.require(BPF_JSET, !bits as u32, false, SECCOMP_RET_KILL_PROCESS);
                 }
                 Check::Shared(index) => {
-                    body.require_within(argument(index), DOORBELLS..SLOTS_END, SECCOMP_RET_KILL_PROCESS)
+                    body.require_within(argument(index), BITMAPS..SLOTS_END, SECCOMP_RET_KILL_PROCESS)
                 }
             }
         }
@@ -144,13 +144,14 @@ pub fn build(backend: Backend) -> Vec<Instruction> {
     match backend {
         Backend::Seccomp => {
             HAND_OFF.iter().for_each(|rule| program.rule(rule, SECCOMP_RET_ALLOW));
-            ORDERS.iter().for_each(|rule| program.rule(rule, SECCOMP_RET_USER_NOTIF));
+            INJECTED_CALLS.iter().for_each(|rule| program.rule(rule, SECCOMP_RET_USER_NOTIF));
             program.rule(&RESUMED_WAIT, libc::SECCOMP_RET_ERRNO | libc::EINTR as u32);
         }
         // Guest code runs under SYSEMU, so only calls that the tracer sets up come this far.
-        Backend::Ptrace => {
-            ORDERS.iter().chain([&RECEIVE_FILE]).for_each(|rule| program.rule(rule, SECCOMP_RET_ALLOW))
-        }
+        Backend::Ptrace => INJECTED_CALLS
+            .iter()
+            .chain([&RECEIVE_FILE])
+            .for_each(|rule| program.rule(rule, SECCOMP_RET_ALLOW)),
     }
     program.finish(SECCOMP_RET_KILL_PROCESS);
     program.0
@@ -165,7 +166,7 @@ mod tests {
         let page = include_str!("../../../docs/threat-model.md");
         for (who, rules) in [
             ("Guest", HAND_OFF),
-            ("Guest, on an order", ORDERS),
+            ("Guest, on an order", INJECTED_CALLS),
             ("Guest, also under ptrace", &[RECEIVE_FILE]),
         ] {
             let mut names: Vec<_> = rules.iter().map(|rule| sysno::name(rule.number).unwrap()).collect();

@@ -23,11 +23,11 @@ pub struct Image {
 }
 
 impl Image {
-    pub fn new(backend: Backend, doorbell_count: usize) -> SysResult<Self> {
+    pub fn new(backend: Backend, bitmap_count: usize) -> SysResult<Self> {
         let file = memfd(c"cloison-stub", IMAGE_SIZE as u64, true)?;
         let memory = SharedMemory::map(&file, IMAGE_SIZE)?.leak();
         let filter = filter::build(backend);
-        let script = boot_script(backend, (doorbell_count * PAGE) as u64);
+        let script = boot_script(backend, (bitmap_count * PAGE) as u64);
         assert!(SCRIPT_OFFSET + script.as_bytes().len() <= FILTER_OFFSET);
         assert!(FILTER_OFFSET + filter.as_bytes().len() <= VDSO_OFFSET && super::code().len() <= PAGE);
 
@@ -73,7 +73,7 @@ fn signal_action() -> SigAction {
 }
 
 /// Rows of a number and six arguments. The last row's number says which back end takes over.
-fn boot_script(backend: Backend, doorbells_size: u64) -> Vec<[u64; 7]> {
+fn boot_script(backend: Backend, bitmaps_size: u64) -> Vec<[u64; 7]> {
     let mut script = Vec::new();
     let mut step = |number: u32, [a, b, c, d, e, f]: [u64; 6]| script.push([number.into(), a, b, c, d, e, f]);
     let (read_write, link) = (SLOT_PROTECTION as u64, CHANNEL_FD as u64);
@@ -85,8 +85,8 @@ fn boot_script(backend: Backend, doorbells_size: u64) -> Vec<[u64; 7]> {
                 step(sysno::rt_sigaction, [signal as u64, BASE + ACTION_OFFSET as u64, 0, 8, 0, 0]);
             }
             let shared = (libc::MAP_SHARED | libc::MAP_FIXED_NOREPLACE) as u64;
-            step(sysno::mmap, [DOORBELLS, doorbells_size, read_write, shared, link, 0]);
-            step(sysno::mmap, [SLOTS, SLOT_SIZE as u64, read_write, SLOT_FLAGS as u64, link, doorbells_size]);
+            step(sysno::mmap, [BITMAPS, bitmaps_size, read_write, shared, link, 0]);
+            step(sysno::mmap, [SLOTS, SLOT_SIZE as u64, read_write, SLOT_FLAGS as u64, link, bitmaps_size]);
             filter_flags = notify::listener_flags();
         }
         Backend::Ptrace => {

@@ -1,4 +1,4 @@
-//! A thread's registers, by their roles.
+//! A thread's registers, accessed by role: syscall number, arguments, result, stack pointer and so on.
 
 use super::TASK_SIZE_MAX;
 use crate::base::unsupported;

@@ -1,4 +1,4 @@
-//! What the processor says of itself through CPUID, for /proc/cpuinfo and /sys.
+//! The processor's CPUID information, for /proc/cpuinfo and /sys.
 
 use std::arch::x86_64::{__cpuid_count, CpuidResult};
 use std::sync::LazyLock;

@@ -1,4 +1,4 @@
-//! All that the Sentry knows of x86-64. No other module names a register.
+//! The Sentry's x86-64-specific code. No other module names a register.
 
 mod context;
 pub mod cpuid;

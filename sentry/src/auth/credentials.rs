@@ -1,4 +1,4 @@
-//! Who a task is. A value is never changed in place: a task replaces its own.
+//! A task's credentials, like Linux's `struct cred`. They are immutable: a task replaces its own with a changed copy.
 
 use super::UserNamespace;
 use abi::{Gid, Uid, capability::Caps, errno::*};
@@ -34,7 +34,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// For the sandbox as a whole, which only the first user namespace has power over. See also `has_in`.
+    /// For the sandbox as a whole, which only the initial user namespace has power over. See also `has_in`.
     pub fn has(&self, capability: Caps) -> bool {
         self.effective.contains(capability) && self.namespace.is_initial()
     }

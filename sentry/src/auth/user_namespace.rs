@@ -1,4 +1,4 @@
-//! User namespaces, and what capabilities are worth in them.
+//! User namespaces, and capability checks relative to them.
 
 use super::id_map::{self, Extent, IdMap};
 use super::ns_common::COST;

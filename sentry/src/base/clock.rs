@@ -1,4 +1,4 @@
-//! The host's clocks, and the offsets that guests see them through. Timers and deadlines are in the host's time.
+//! The host's clocks, and the offsets that are added to them for guests. Timers and deadlines are in the host's time.
 
 use crate::config::ClockOffsets;
 use rustix::time::ClockId;

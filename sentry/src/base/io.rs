@@ -1,4 +1,4 @@
-//! The two ends of a transfer of data, wherever its bytes live.
+//! `Source` and `Sink`: the two ends of a data transfer, in guest or in kernel memory. Compare Linux's `iov_iter`.
 
 use super::Budget;
 use abi::errno::*;
@@ -58,7 +58,7 @@ impl Source for &[u8] {
     }
 }
 
-/// Lends this thread's buffer, cut to `size` or to 256 KiB if that is less. It holds old data.
+/// Borrows this thread's scratch buffer, cut to `size` or to 256 KiB if that is less. It holds old data.
 pub fn with_scratch<T>(size: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
     thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
     let (mut buffer, size) = (SCRATCH.take(), size.min(SCRATCH_SIZE));

@@ -1,4 +1,4 @@
-//! The one log line that a missing feature gets.
+//! Logs a guest's use of an unsupported feature, once for each feature.
 
 use abi::errno::{Errno, errno};
 use platform::sync::Mutex;

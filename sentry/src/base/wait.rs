@@ -1,4 +1,4 @@
-//! Waiting. Nothing in the kernel blocks: a call tries, registers on a queue, sleeps, and tries again.
+//! Wait queues. No syscall blocks a Sentry thread: it tries, registers on a queue, sleeps, and tries again.
 //!
 //! `Watcher::notify` runs with the queue locked, and often with the notifying object's lock too. It may
 //! take only leaf locks and notify other queues; it must not poll a file or drop a `Watch`.

@@ -1,4 +1,4 @@
-//! What a waiting syscall keeps when it is cut short, so that its restart goes on where it was.
+//! The restart block: the state that an interrupted syscall saves, so that its restart continues where it stopped.
 
 use abi::errno::*;
 use platform::runtime::Instant;

@@ -21,7 +21,7 @@ pub struct Elf {
 
 /// Where a file was put.
 #[derive(Default)]
-pub struct Placed {
+pub struct LoadedElf {
     /// What was added to the file's own addresses.
     pub bias: u64,
     pub entry: u64,
@@ -130,7 +130,7 @@ impl Elf {
     }
 
     /// A relocatable file goes at `base`, or else where `mmap` would put it.
-    pub fn place(&self, task: &Task, mm: &mut MmBuilder, base: Option<u64>) -> Result<Placed, Failure> {
+    pub fn place(&self, task: &Task, mm: &mut MmBuilder, base: Option<u64>) -> Result<LoadedElf, Failure> {
         let start = page_down(
             self.loads()
                 .map(|segment| segment.address)
@@ -151,12 +151,12 @@ impl Elf {
             return Err(ENOMEM.into());
         }
         let bias = base.wrapping_sub(start);
-        let mut placed = Placed {
+        let mut placed = LoadedElf {
             bias,
             entry: self.header.entry.wrapping_add(bias),
             end: end.wrapping_add(bias),
             program_header_count: self.segments.len() as u64,
-            ..Placed::default()
+            ..LoadedElf::default()
         };
         let backing = self.file.ops().backing(false)?;
         self.loads().try_for_each(|segment| self.place_segment(task, mm, &backing, segment, &mut placed))?;
@@ -169,7 +169,7 @@ impl Elf {
         mm: &mut MmBuilder,
         backing: &Backing,
         segment: &ProgramHeader,
-        placed: &mut Placed,
+        placed: &mut LoadedElf,
     ) -> SysResult<()> {
         let Backing::Host { fd, guard } = backing else { return err(ENOEXEC) };
         let (start, protection) = (segment.address.wrapping_add(placed.bias), protection_of(segment));

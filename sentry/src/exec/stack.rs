@@ -1,6 +1,6 @@
 //! A new program's stack, and the random layout of its address space.
 
-use super::elf::Placed;
+use super::elf::LoadedElf;
 use super::{Request, Strings};
 use crate::arch::PLATFORM;
 use crate::auth::Credentials;
@@ -72,7 +72,7 @@ impl Builder {
     }
 
     /// The empty heap. A program that lies among the mappings has no room after it, so its heap is elsewhere.
-    pub fn heap_after(&self, program: &Placed, among_mappings: bool) -> Range<u64> {
+    pub fn heap_after(&self, program: &LoadedElf, among_mappings: bool) -> Range<u64> {
         let start =
             if among_mappings { self.program_base() } else { program.end.next_multiple_of(PAGE_SIZE) }
                 + self.offset(3, 13);
@@ -85,8 +85,8 @@ impl Builder {
         layout: &mut MmLayout,
         request: &Request,
         credentials: &Credentials,
-        program: &Placed,
-        loader: Option<&Placed>,
+        program: &LoadedElf,
+        loader: Option<&LoadedElf>,
     ) -> SysResult<Vec<u8>> {
         let Request { arguments, environment, .. } = request;
         let path = request.path.as_deref().unwrap_or(&request.name);

@@ -1,5 +1,5 @@
-//! Linux's asynchronous I/O. As there for buffered files, a transfer is done by the time that it is submitted; only
-//! a poll completes later.
+//! Linux's asynchronous I/O. As Linux does for buffered files, `io_submit` completes each transfer before it returns;
+//! only a poll completes later.
 //!
 //! A context is an open file that its one mapping holds, so it ends with the address space. The page is left blank,
 //! which tells libaio to ask the kernel for events.

@@ -142,7 +142,7 @@ impl CloseListener for Entry {
 }
 
 impl Instance {
-    /// Takes the oldest entry off the ready list, unless it came after ticket `last`.
+    /// Takes the oldest entry off the ready list, unless its sequence number is above `last`.
     fn dequeue(&self, last: u64) -> Option<Arc<Entry>> {
         let mut ready = self.ready.lock();
         let entry = ready.entries.first_entry().filter(|first| *first.key() <= last)?.remove();

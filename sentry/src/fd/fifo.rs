@@ -1,4 +1,4 @@
-//! Making pipes, and opening them by name.
+//! Creates anonymous pipes, and opens FIFOs.
 
 use super::host::HostPipeInode;
 use super::pipe::{Pipe, PipeEnd};

@@ -84,8 +84,8 @@ impl ByteQueue {
     }
 
     /// Its first `limit` bytes, for a write that says afterwards how many it took.
-    pub fn window(&self, limit: usize) -> ReadaheadBuffer<'_> {
-        ReadaheadBuffer { queue: self, start: 0, end: limit.min(self.len()) }
+    pub fn as_source(&self, limit: usize) -> QueueSource<'_> {
+        QueueSource { queue: self, start: 0, end: limit.min(self.len()) }
     }
 }
 
@@ -111,13 +111,13 @@ impl Copied {
     }
 }
 
-pub struct ReadaheadBuffer<'a> {
+pub struct QueueSource<'a> {
     queue: &'a ByteQueue,
     start: usize,
     end: usize,
 }
 
-impl Source for ReadaheadBuffer<'_> {
+impl Source for QueueSource<'_> {
     fn remaining(&self) -> usize {
         self.end - self.start
     }

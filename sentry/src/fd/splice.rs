@@ -59,7 +59,7 @@ pub async fn splice(
         (Some(from), Some(to)) => between_pipes(task, from, to, limit, true),
         (Some(from), None) => from.drain(|buffer| {
             let count =
-                to.file.try_write(task, to.offset, &mut buffer.bytes.window(limit), IoFlags::empty())?;
+                to.file.try_write(task, to.offset, &mut buffer.bytes.as_source(limit), IoFlags::empty())?;
             buffer.consume(count);
             Ok(count)
         }),
@@ -124,7 +124,7 @@ fn between_pipes(
         return Ok(0);
     }
     let room = Some(target.buffer.room()).filter(|room| *room > 0).or_errno(EAGAIN)?;
-    let count = target.buffer.append(&mut source.buffer.bytes.window(limit), room)?;
+    let count = target.buffer.append(&mut source.buffer.bytes.as_source(limit), room)?;
     if consumes {
         source.buffer.consume(count);
         from.queue.notify(Events::WRITABLE);

@@ -1,4 +1,4 @@
-//! /dev: the nodes that it starts with, and the devices that are no terminals.
+//! /dev: its initial nodes, and the character devices other than terminals.
 
 use super::tmpfs::{MemoryFiles, Tmpfs};
 use crate::base::{Sink, Source, with_scratch};

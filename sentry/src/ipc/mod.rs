@@ -11,7 +11,7 @@ pub mod segments;
 pub mod semaphores;
 mod table;
 
-pub use table::{Naming, Table};
+pub use table::{StatTarget, Table};
 
 use crate::prelude::*;
 use std::sync::OnceLock;

@@ -30,7 +30,7 @@ pub struct Entry<T> {
 
 /// How a request for an object's status names it.
 #[derive(Clone, Copy)]
-pub enum Naming {
+pub enum StatTarget {
     Id(i32),
     Index(i32),
     /// No permission is needed.
@@ -169,13 +169,13 @@ impl<T> Table<T> {
     }
 
     /// The entry, and what the call returns.
-    pub fn inspect(&mut self, task: &dyn IpcCaller, naming: Naming) -> SysResult<(&Entry<T>, i32)> {
-        let (Naming::Id(number) | Naming::Index(number) | Naming::AnyIndex(number)) = naming;
-        if let Naming::Id(id) = naming {
+    pub fn inspect(&mut self, task: &dyn IpcCaller, naming: StatTarget) -> SysResult<(&Entry<T>, i32)> {
+        let (StatTarget::Id(number) | StatTarget::Index(number) | StatTarget::AnyIndex(number)) = naming;
+        if let StatTarget::Id(id) = naming {
             return Ok((self.access(task, id, Access::READ)?, 0));
         }
         let entry = self.entries.get(&(number % INDEXES)).or_errno(EINVAL)?;
-        if let Naming::Index(_) = naming {
+        if let StatTarget::Index(_) = naming {
             entry.check(task, Access::READ)?;
         }
         Ok((entry, entry.id))

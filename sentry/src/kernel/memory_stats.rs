@@ -1,4 +1,4 @@
-//! How much memory guests really use. The host does the paging, so the supervisor is asked.
+//! Guests' resident memory. The host does the paging, so the Sentry asks the supervisor for these figures.
 
 use crate::config::{MemoryQuery, Resident, SmapsEntry};
 use crate::fs::tmpfs::MemoryFile;
@@ -72,7 +72,7 @@ impl Task {
 
     pub fn smaps(&self) -> Vec<SmapsEntry> {
         self.thread()
-            .map(|thread| self.kernel.memory_stats.ask(MemoryQuery::Areas(thread.host_pid())))
+            .map(|thread| self.kernel.memory_stats.ask(MemoryQuery::Vmas(thread.host_pid())))
             .unwrap_or_default()
     }
 

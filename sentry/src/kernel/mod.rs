@@ -1,4 +1,4 @@
-//! Tasks, and the subsystems that cannot be told apart from them: signals, ptrace, seccomp, futexes, timers, core dumps
+//! Tasks, and the subsystems that are tightly coupled to them: signals, ptrace, seccomp, futexes, timers, core dumps
 //! and membership of namespaces. As in Linux's kernel/, these use each other.
 
 pub mod core_dump;

@@ -1,4 +1,4 @@
-//! Advice about pages, locking them, and writing them back.
+//! madvise(2), mlock(2) and msync(2).
 
 use super::space::State;
 use super::{MemoryManager, VmFlags, Vma};
@@ -134,7 +134,7 @@ impl MemoryManager {
         if end == range.end { Ok(()) } else { err(ENOMEM) }
     }
 
-    /// mlockall(2) and munlockall(2). `current` is what to make of the areas that exist.
+    /// mlockall(2) and munlockall(2). `current` is what to make of the VMAs that exist.
     pub fn set_all_locked(&self, task: &dyn MmCaller, current: Option<bool>, future: bool) -> SysResult<()> {
         let mut state = self.state.write();
         if current == Some(true) && !state.may_lock(task, state.size_of(|vma| counts_as(vma, false))) {

@@ -1,4 +1,4 @@
-//! Orders that a stub carries out on its way back to the guest, which saves a round trip.
+//! Deferred injected calls: a stub makes them on its way back to the guest, which saves a round trip.
 //!
 //! The change is recorded at once. Only a thread that is alone in its address space can do this, so nobody
 //! sees the record before it is true; and in the rare case that the host refuses, the record is undone.
@@ -49,8 +49,8 @@ impl FormerVma {
 }
 
 impl MemoryManager {
-    /// Gives a syscall's last orders, which are about to be recorded as a change to `range`.
-    /// For brk(2), `old_break` is what it returns if they fail.
+    /// Injects a syscall's last host calls, which are about to be recorded as a change to `range`. For brk(2),
+    /// `old_break` is what it returns if they fail.
     pub(super) async fn inject_on_resume(
         &self,
         task: &dyn MmCaller,
@@ -75,7 +75,7 @@ impl MemoryManager {
         Ok(())
     }
 
-    /// Has deferred orders carried out now. If they fail, gives what their syscall must return instead.
+    /// Has the stub make the deferred calls now. If they fail, gives what their syscall must return instead.
     pub async fn finish_injected_calls(&self, task: &dyn MmCaller) -> Result<(), DeferredError> {
         task.execute(&[]).await.map_err(|error| self.undo(error))
     }

@@ -1,4 +1,4 @@
-//! A debugger's writes, which go through to private pages whatever their protection.
+//! Forced writes for debuggers, like Linux's `FOLL_FORCE`: they reach private pages whatever their protection.
 
 use super::MemoryManager;
 use crate::mm::MmCaller;
@@ -7,7 +7,7 @@ use abi::memory::{PAGE_SIZE, Protection};
 use platform::InjectedCall;
 
 impl MemoryManager {
-    /// Writes as much as lies in the first area, and says how much. It is work for `task`, which lives here.
+    /// Writes as much as lies in the first VMA, and says how much. It is work for `task`, which lives here.
     pub async fn overwrite(&self, task: &dyn MmCaller, address: u64, bytes: &[u8]) -> SysResult<usize> {
         let _changing = self.changing.lock().await;
         let end = address

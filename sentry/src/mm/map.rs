@@ -1,4 +1,4 @@
-//! The areas of an address space and the gaps between them. Nothing here touches the host.
+//! The VMAs of an address space and the gaps between them. Nothing here touches the host.
 
 use super::vma::Vma;
 use std::collections::BTreeMap;
@@ -12,7 +12,7 @@ pub const LOWEST_ADDRESS: u64 = 0x1_0000;
 pub struct Map {
     /// By start, with their ends.
     vmas: BTreeMap<u64, (u64, Entry)>,
-    /// The ends of the free stretches, by start. There are far fewer of them than areas.
+    /// The ends of the free stretches, by start. There are far fewer of them than VMAs.
     gaps: BTreeMap<u64, u64>,
     size: u64,
 }
@@ -65,7 +65,7 @@ impl Map {
         (address < *end).then_some((start..*end, &vma.0))
     }
 
-    /// The areas within `range`, cut to it, lowest first.
+    /// The VMAs within `range`, cut to it, lowest first.
     pub fn within(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &Vma)> {
         let first = self.find(range.start).map_or(range.start, |(found, _)| found.start);
         (self.vmas.range(first..range.end.max(first)))

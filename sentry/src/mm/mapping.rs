@@ -110,7 +110,7 @@ impl State {
             .or_errno(ENOMEM)
     }
 
-    /// `ENOMEM` unless the limits allow `growth` more bytes of an area like this one.
+    /// `ENOMEM` unless the limits allow `growth` more bytes of a VMA like this one.
     pub(super) fn check_growth(&self, task: &dyn MmCaller, growth: u64, vma: &Vma) -> SysResult<()> {
         let is_data = |vma: &Vma| {
             vma.protection.contains(Protection::WRITE)
@@ -138,12 +138,12 @@ impl State {
         base.and_then(|[_, base]| file_at(*base)).is_some_and(|loader| file_at(address) == Some(loader))
     }
 
-    /// Whether there may be no more areas. It charges for those that there are.
+    /// Whether there may be no more VMAs. It charges for those that there are.
     pub(super) fn is_full(&self, task: &dyn MmCaller) -> bool {
         self.map.count() > MAX_MAP_COUNT || !self.quota.lock().cover(task.budget(), self.map.count())
     }
 
-    /// `ENOMEM` if there is no room for the area that a change to `range` would split off.
+    /// `ENOMEM` if there is no room for the VMA that a change to `range` would split off.
     fn check_split(&self, task: &dyn MmCaller, range: &Range<u64>) -> SysResult<()> {
         let surrounds = |(vma, _): (Range<u64>, _)| vma.start < range.start && range.end < vma.end;
         let splits = self.is_full(task) && self.map.find(range.start).is_some_and(surrounds);

@@ -1,7 +1,7 @@
 //! Guest memory: the authoritative map of each address space, and copying in and out of it.
 //!
-//! The host does the paging. A change is checked against the map, ordered of the calling task's stub, and then
-//! recorded. Lock order: `MemoryManager::changing` (held across orders), then `MemoryManager::state`.
+//! The host does the paging. A change is checked against the map, injected into the calling task's stub as host calls,
+//! and then recorded. Lock order: `MemoryManager::changing` (held across injected calls), then `MemoryManager::state`.
 
 mod advise;
 mod deferred;

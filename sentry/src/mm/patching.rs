@@ -1,5 +1,6 @@
-//! Where an address space has patched text in place of a file's own. It is for speed only, and is undone
-//! before the guest does anything that could tell: changing the text, or using the room or the GS base.
+//! Tracks where an address space maps patched text in place of a file's own. Patching is for speed only, and is undone
+//! before the guest does anything that would reveal it: changing the text, or using the trampolines' addresses or the
+//! GS base.
 
 use super::map::Map;
 use super::text::{MAX_TEXT, Text};
@@ -14,7 +15,7 @@ use std::ops::Range;
 const MAX_PATCHABLE: usize = 256;
 
 /// Mapped text with room kept for its trampolines, just below the file's first mapping.
-/// Those of its areas that the guest has not replaced since are marked `PATCHABLE`.
+/// Those of its VMAs that the guest has not replaced since are marked `PATCHABLE`.
 #[derive(Clone)]
 pub struct Patchable {
     range: Range<u64>,
@@ -36,7 +37,7 @@ fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
 }
 
 impl Patches {
-    /// For an area that is about to be mapped. Unless it `will_run`, it stays as the file has it until it traps:
+    /// For a VMA that is about to be mapped. Unless it `will_run`, it stays as the file has it until it traps:
     /// Valgrind and its kin map text in order to read and translate it.
     pub(super) fn consider(
         &self,
@@ -76,7 +77,7 @@ impl Patches {
         Some(Patchable { is_patched, range, trampolines, file: file.clone(), text })
     }
 
-    /// Once the area is in the map.
+    /// Once the VMA is in the map.
     pub(super) fn add(&mut self, map: &mut Map, patchable: Patchable) {
         map.change(patchable.range.clone(), |vma| vma.vm_flags |= VmFlags::PATCHABLE);
         map.insert(
@@ -92,7 +93,7 @@ impl Patchable {
         self.is_patched
     }
 
-    /// What to order in place of `original`, which maps all of `range` from the file.
+    /// The calls to inject in place of `original`, which maps all of `range` from the file.
     pub(super) fn calls(
         this: Option<&Self>,
         range: Range<u64>,

@@ -1,4 +1,4 @@
-//! Bringing pages into memory ahead of their use.
+//! Prefaulting pages.
 
 use super::Vma;
 use crate::base::with_scratch;

@@ -1,4 +1,4 @@
-//! Mapping a file again, once its `backing` has become another.
+//! Remaps a file's VMAs after its `backing` has changed, as it does on a copy-up.
 
 use super::{MemoryManager, VmFlags, Vma};
 use crate::mm::MmCaller;
@@ -8,7 +8,7 @@ use crate::vfs::InodeId;
 use abi::memory::Protection;
 use platform::{InjectedCall, Mapping};
 
-/// Whether the area shows the file as it is, and has no page of its own.
+/// Whether the VMA shows the file as it is, and has no page of its own.
 fn shows(vma: &Vma, id: InodeId) -> bool {
     let is_plain = vma.vm_flags.contains(VmFlags::UNWRITTEN)
         && !vma.vm_flags.contains(VmFlags::PATCHABLE)

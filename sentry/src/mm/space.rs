@@ -1,4 +1,4 @@
-//! An address space: its making, its copying, and what can be asked of it.
+//! `MemoryManager`, one address space (Linux's `mm_struct`): creating, forking and querying it.
 
 use super::map::Map;
 use super::patching::{Patchable, Patches};
@@ -51,7 +51,7 @@ impl Drop for MmUser {
     }
 }
 
-/// This many areas, and the files that they hold open, count as part of their process.
+/// This many VMAs, and the files that they hold open, count as part of their process.
 pub(super) const FREE_VMAS: usize = 256;
 type VmaQuota = crate::base::Quota<FREE_VMAS, 256>;
 
@@ -81,7 +81,7 @@ pub struct MmLayout {
     pub auxiliary_vector: Arc<[[u64; 2]]>,
 }
 
-/// An address space that exec is laying out, with the orders that will make it so.
+/// An address space that exec is laying out, with the injected calls that will build it.
 #[derive(Default)]
 pub struct MmBuilder {
     pub(super) map: Map,
@@ -192,7 +192,7 @@ impl MemoryManager {
         self.state.read().layout.clone()
     }
 
-    /// Every area that the guest knows of, lowest first.
+    /// Every VMA that the guest knows of, lowest first.
     pub fn vmas(&self) -> Vec<(Range<u64>, Vma)> {
         let map = &self.state.read().map;
         let known = map.all().filter(|(_, vma)| !vma.vm_flags.contains(VmFlags::TRAMPOLINES));

@@ -1,5 +1,5 @@
-//! Stretches of program text that make syscalls, and their patched copies. They are kept for each file, so
-//! that a short-lived process gains from what earlier ones taught.
+//! Ranges of program text that make syscalls, and their patched copies. They are cached for each file, so that a
+//! short-lived process reuses the patches that earlier ones caused.
 
 use crate::base::{Charge, with_scratch};
 use crate::mm::MmCaller;

@@ -1,4 +1,4 @@
-//! One stretch of an address space whose pages are all alike.
+//! A VMA: a range of an address space with one protection, one set of flags and one backing.
 
 use crate::prelude::*;
 use crate::vfs::File;
@@ -17,7 +17,7 @@ pub struct Vma {
 #[derive(Clone)]
 pub struct MappedFile {
     pub file: Arc<File>,
-    /// An address plus this, wrapping, is an offset in the file. So splitting an area changes nothing here.
+    /// An address plus this, wrapping, is an offset in the file. So splitting a VMA changes nothing here.
     pub shift: u64,
     /// See `Backing::Host`.
     pub guard: Option<Arc<dyn Any + Send + Sync>>,
@@ -63,7 +63,7 @@ impl Vma {
         self.vm_flags.contains(VmFlags::SHARED)
     }
 
-    /// Whether it can be one area with a neighbour.
+    /// Whether it can be one VMA with a neighbour.
     pub(super) fn joins(&self, other: &Self) -> bool {
         let same_file = match (&self.file, &other.file) {
             (None, None) => true,

@@ -1,4 +1,4 @@
-//! Control messages: what travels beside the data of sendmsg(2) and recvmsg(2).
+//! Control messages: the ancillary data of sendmsg(2) and recvmsg(2).
 
 use super::options::TimeUnit;
 use super::unix::Rights;

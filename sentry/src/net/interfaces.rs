@@ -6,7 +6,7 @@ use crate::vfs::VfsCaller;
 use abi::netlink::{ARPHRD_LOOPBACK, IFF_LOOPBACK, IFF_LOWER_UP, IFF_RUNNING, IFF_UP};
 use abi::raw::ioctl::*;
 use abi::socket::{AF_INET, InterfaceList, InterfaceRequest};
-use gofer_protocol::net::{Assignment, Block, Link, Route, Topology};
+use gofer_protocol::net::{Block, Interface, InterfaceAddress, Route, Topology};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use zerocopy::IntoBytes;
 
@@ -18,7 +18,7 @@ const MIN_MTU: u32 = 68;
 
 #[derive(Clone)]
 pub struct Interfaces {
-    loopback: Link,
+    loopback: Interface,
     loopback_blocks: Vec<Block>,
     outer: Topology,
 }
@@ -34,7 +34,7 @@ pub struct Path {
 
 impl Default for Interfaces {
     fn default() -> Self {
-        let loopback = Link {
+        let loopback = Interface {
             index: LOOPBACK,
             name: "lo".into(),
             flags: IFF_LOOPBACK,
@@ -47,21 +47,21 @@ impl Default for Interfaces {
 }
 
 impl Interfaces {
-    pub fn links(&self) -> impl Iterator<Item = &Link> {
+    pub fn links(&self) -> impl Iterator<Item = &Interface> {
         [&self.loopback].into_iter().chain(&self.outer.links)
     }
 
-    pub fn link(&self, index: u32) -> SysResult<&Link> {
+    pub fn link(&self, index: u32) -> SysResult<&Interface> {
         self.links().find(|link| link.index == index).or_errno(ENODEV)
     }
 
-    pub fn link_named(&self, name: &[u8]) -> SysResult<&Link> {
+    pub fn link_named(&self, name: &[u8]) -> SysResult<&Interface> {
         let name = name.split(|byte| *byte == 0).next();
         self.links().find(|link| Some(link.name.as_bytes()) == name).or_errno(ENODEV)
     }
 
-    pub fn addresses(&self) -> impl Iterator<Item = Assignment> {
-        let own = self.loopback_blocks.iter().map(|block| Assignment { link: LOOPBACK, block: *block });
+    pub fn addresses(&self) -> impl Iterator<Item = InterfaceAddress> {
+        let own = self.loopback_blocks.iter().map(|block| InterfaceAddress { link: LOOPBACK, block: *block });
         own.chain(self.outer.addresses.iter().copied())
     }
 
@@ -74,8 +74,8 @@ impl Interfaces {
     }
 
     /// The assignment that makes `address` this network's own. All of an IPv4 block on the loopback is.
-    pub fn owner_of(&self, address: IpAddr) -> Option<Assignment> {
-        self.addresses().find(|Assignment { link, block }| {
+    pub fn owner_of(&self, address: IpAddr) -> Option<InterfaceAddress> {
+        self.addresses().find(|InterfaceAddress { link, block }| {
             block.address == address || *link == LOOPBACK && address.is_ipv4() && block.contains(address)
         })
     }

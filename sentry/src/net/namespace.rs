@@ -116,7 +116,7 @@ impl NetNamespace {
         &self.stack.unix
     }
 
-    pub fn links(&self) -> Vec<gofer_protocol::net::Link> {
+    pub fn links(&self) -> Vec<gofer_protocol::net::Interface> {
         self.current_interfaces().links().cloned().collect()
     }
 

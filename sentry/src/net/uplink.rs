@@ -1,12 +1,13 @@
-//! What lies beyond the sandbox's first network: the network gofer, or else nothing but refusals.
+//! The initial network namespace's route out of the sandbox. It leads to the network gofer; without one, everything is
+//! refused.
 //!
-//! Nothing here is a check. The gofer decides, and without one the Sentry cannot make a socket.
+//! Nothing here enforces policy. The gofer decides, and without one the Sentry cannot make a socket.
 
 use super::NetNamespace;
 use crate::prelude::*;
 use abi::poll::Events;
 use gofer_protocol::net::dns::{self, Code, Question};
-use gofer_protocol::net::protocol::{Arrival, Description, Request, channel};
+use gofer_protocol::net::protocol::{Accepted, Description, Request, channel};
 use gofer_protocol::net::{Client, Refusal, Refusals};
 use platform::runtime::HostWatch;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -79,7 +80,7 @@ impl NetNamespace {
             let (arrivals, network) = (Arc::new(gofer.open(Request::Arrivals).ok()?), self.clone());
             let watched = arrivals.clone();
             let admit = move |_| {
-                while let Ok((arrival, stream)) = channel::receive_stream::<Arrival>(&arrivals) {
+                while let Ok((arrival, stream)) = channel::receive_stream::<Accepted>(&arrivals) {
                     stream.into_iter().for_each(|stream| super::inet::admit(&network, arrival, stream));
                 }
             };
@@ -88,7 +89,7 @@ impl NetNamespace {
     }
 }
 
-/// A non-blocking host descriptor whose news goes to a socket's wait queue.
+/// A non-blocking host descriptor whose readiness events go to a socket's wait queue.
 pub struct Watched {
     _input: HostWatch,
     /// Made when a write first falls short, since most never do and each would wake the monitor.

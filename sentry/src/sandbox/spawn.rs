@@ -41,7 +41,7 @@ pub struct Child {
     process: Arc<Process>,
     unstarted: Mutex<Option<NewTask>>,
     console: Option<Console>,
-    /// It was stopped from outside, so that is no news there.
+    /// It was stopped from outside, so the supervisor need not be told.
     is_held: AtomicBool,
 }
 
@@ -240,7 +240,7 @@ fn cannot_execute(command: &[u8], Failure { error, cause }: Failure) -> SpawnErr
 }
 
 impl Child {
-    /// In the sandbox's first PID namespace.
+    /// In the sandbox's initial PID namespace.
     pub fn pid(&self) -> Pid {
         self.process.pid
     }
@@ -280,12 +280,12 @@ impl Child {
         let (notify, all) = (Arc::new(Notify::default()), abi::poll::Events::all());
         let _watches =
             [&self.process.ended, &self.process.child_events].map(|it| it.watch(all, notify.clone()));
-        let _watch = console.watch_demand(notify.clone());
-        let (mut told_stop, mut told_demand) = (None, Default::default());
+        let _watch = console.watch_wanted_input(notify.clone());
+        let (mut told_stop, mut told_wanted) = (None, Default::default());
         while self.process.exit_status().is_none() {
-            let demand = console.demand();
-            if std::mem::replace(&mut told_demand, demand) != demand {
-                tell(Notice::Wants(demand.0));
+            let wanted = console.wanted_input();
+            if std::mem::replace(&mut told_wanted, wanted) != wanted {
+                tell(Notice::Wants(wanted.0));
             }
             let stop = || (is_job && !self.is_held.load(SeqCst)).then(|| self.process.standstill()).flatten();
             if stop().is_some_and(|stop| Some(stop) != told_stop) {

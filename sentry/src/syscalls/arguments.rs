@@ -1,4 +1,4 @@
-//! From registers to a handler's typed arguments, and from its result to `rax`.
+//! Decodes registers into a handler's typed arguments, and encodes its result for `rax`.
 
 use crate::kernel::prelude::*;
 

@@ -1,7 +1,7 @@
-//! From a syscall's number to its handler.
+//! Dispatches a syscall to its handler by number.
 
 use super::arguments::Arguments;
-use super::table::{Handler, Shape, TABLE};
+use super::table::{ArgType, Handler, TABLE};
 use super::trace;
 use crate::kernel::prelude::*;
 use platform::{Platform, Prefetch};
@@ -25,10 +25,10 @@ pub async fn dispatch(task: &Task, number: u64, arguments: [u64; 6]) -> SysResul
 pub fn declare_prefetches(platform: &Platform) {
     for row in TABLE.iter().flatten() {
         let prefetches = row.shapes.iter().enumerate().filter_map(|(argument, shape)| match *shape {
-            Shape::Text => Some(Prefetch::Text { argument }),
-            Shape::In(size) => Some(Prefetch::Fixed { argument, size: size.try_into().ok()? }),
-            Shape::InArray(size) => Some(Prefetch::Array { argument, element_size: size.try_into().ok()? }),
-            Shape::InBytes => Some(Prefetch::Array { argument, element_size: 1 }),
+            ArgType::Text => Some(Prefetch::Text { argument }),
+            ArgType::In(size) => Some(Prefetch::Fixed { argument, size: size.try_into().ok()? }),
+            ArgType::InArray(size) => Some(Prefetch::Array { argument, element_size: size.try_into().ok()? }),
+            ArgType::InBytes => Some(Prefetch::Array { argument, element_size: 1 }),
             _ => None,
         });
         platform.set_prefetch(row.number, prefetches);

@@ -7,7 +7,7 @@ use std::pin::Pin;
 
 pub struct Syscall {
     pub number: u32,
-    pub shapes: &'static [Shape],
+    pub shapes: &'static [ArgType],
     pub handler: Handler,
     pub support: Support,
 }
@@ -30,7 +30,7 @@ pub enum Support {
 
 /// What an argument is: how a trace shows it, and what the stub copies into the slot beforehand.
 #[derive(Clone, Copy)]
-pub enum Shape {
+pub enum ArgType {
     Int,
     Long,
     Size,
@@ -77,7 +77,7 @@ macro_rules! syscalls {
         #[allow(unused_imports, unused_mut, unused_variables)]
         pub const SYSCALLS: &[$crate::syscalls::table::Syscall] = {
             use $crate::syscalls::arguments::Outcome;
-            use $crate::syscalls::table::{Handler, Shape::*, Support::*, Syscall, flag_names};
+            use $crate::syscalls::table::{Handler, ArgType::*, Support::*, Syscall, flag_names};
             &[$(Syscall {
                 number: abi::sysno::$name,
                 shapes: &[$($shape),*],

@@ -1,6 +1,6 @@
 //! `--strace`: a line for each syscall, with its arguments decoded and its result.
 
-use super::table::{Shape, TABLE};
+use super::table::{ArgType, TABLE};
 use crate::kernel::prelude::*;
 use abi::signal::Signal;
 use abi::sysno;
@@ -12,7 +12,7 @@ const SHOWN_STRINGS: usize = 32;
 /// A call whose inputs have been decoded, before it could change them.
 pub struct Call {
     name: String,
-    shapes: &'static [Shape],
+    shapes: &'static [ArgType],
     arguments: [u64; 6],
     shown: Vec<String>,
     began: std::time::Instant,
@@ -50,28 +50,28 @@ fn text_list(task: &Task, address: u64) -> String {
     format!("[{}]", shown.join(", "))
 }
 
-fn show(task: &Task, shape: Shape, value: u64, next: u64) -> String {
+fn show(task: &Task, shape: ArgType, value: u64, next: u64) -> String {
     match shape {
-        Shape::Descriptor if value as i32 == Fd::CWD.0 => "AT_FDCWD".into(),
-        Shape::Int | Shape::Descriptor => (value as i32).to_string(),
-        Shape::Long => (value as i64).to_string(),
-        Shape::Size => value.to_string(),
-        Shape::Hex => format!("{value:#x}"),
-        Shape::Octal => format!("0{:o}", value as u32),
-        Shape::SignalNumber => Signal::new(value as i32)
+        ArgType::Descriptor if value as i32 == Fd::CWD.0 => "AT_FDCWD".into(),
+        ArgType::Int | ArgType::Descriptor => (value as i32).to_string(),
+        ArgType::Long => (value as i64).to_string(),
+        ArgType::Size => value.to_string(),
+        ArgType::Hex => format!("{value:#x}"),
+        ArgType::Octal => format!("0{:o}", value as u32),
+        ArgType::SignalNumber => Signal::new(value as i32)
             .map_or_else(|_| (value as i32).to_string(), |signal| format!("{signal:?}")),
-        Shape::Flags(names) => names(value),
-        Shape::Text => text(task, value),
-        Shape::TextList => text_list(task, value),
-        Shape::InBytes => bytes(task, value, next),
-        Shape::Pointer | Shape::In(_) | Shape::InArray(_) | Shape::OutBytes => pointer(value),
+        ArgType::Flags(names) => names(value),
+        ArgType::Text => text(task, value),
+        ArgType::TextList => text_list(task, value),
+        ArgType::InBytes => bytes(task, value, next),
+        ArgType::Pointer | ArgType::In(_) | ArgType::InArray(_) | ArgType::OutBytes => pointer(value),
     }
 }
 
 impl Call {
     pub fn begin(task: &Task, number: u32, arguments: [u64; 6]) -> Self {
         let shapes =
-            TABLE.get(number as usize).copied().flatten().map_or(&[Shape::Hex; 6][..], |row| row.shapes);
+            TABLE.get(number as usize).copied().flatten().map_or(&[ArgType::Hex; 6][..], |row| row.shapes);
         let next = |index| arguments.get(index + 1).copied().unwrap_or(0);
         let shown = shapes
             .iter()
@@ -95,7 +95,7 @@ impl Call {
             result.err().and_then(Errno::origin).map(|it| format!(" at {}:{}", it.file(), it.line()));
         let took = self.began.elapsed().as_secs_f64();
         for ((shape, value), shown) in self.shapes.iter().zip(self.arguments).zip(&mut self.shown) {
-            if let (Shape::OutBytes, Ok(count)) = (shape, result) {
+            if let (ArgType::OutBytes, Ok(count)) = (shape, result) {
                 *shown = bytes(task, value, count);
             }
         }

@@ -16,12 +16,12 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 /// Dropping it hangs the terminal up.
 pub struct Console {
     terminal: Arc<Terminal>,
-    news: Arc<News>,
+    wakeup: Arc<RelayWakeup>,
 }
 
 /// What wakes the relay.
 #[derive(Default)]
-struct News {
+struct RelayWakeup {
     notify: Arc<Notify>,
     has_keys: AtomicBool,
     is_dropped: AtomicBool,
@@ -37,18 +37,20 @@ impl Console {
         )?;
         terminal.state.lock().is_locked = false;
         if host.is_shared {
-            terminal.demand.get_or_init(Arc::default);
+            terminal.input_waiters.get_or_init(Arc::default);
         }
         Terminals::of(task).console.get_or_init(|| Arc::downgrade(&terminal));
-        let (master, console) = (Master(terminal.clone()), Self { terminal, news: Arc::default() });
+        let (master, console) = (Master(terminal.clone()), Self { terminal, wakeup: Arc::default() });
         console.resize(host.size);
         let slave = master.open_slave(task, OpenFlags::RDWR)?;
-        let news = console.news.clone();
+        let wakeup = console.wakeup.clone();
         let watch = HostWatch::new(host.relay.as_fd(), Events::IN | Events::OUT, move |events| {
-            news.has_keys.fetch_or(events.intersects(Events::IN | Events::ALWAYS), SeqCst);
-            news.notify.wake();
+            wakeup.has_keys.fetch_or(events.intersects(Events::IN | Events::ALWAYS), SeqCst);
+            wakeup.notify.wake();
         })?;
-        runtime::spawn(Relay { _watch: watch, socket: host.relay, master, news: console.news.clone() }.run());
+        runtime::spawn(
+            Relay { _watch: watch, socket: host.relay, master, wakeup: console.wakeup.clone() }.run(),
+        );
         Ok((console, slave))
     }
 
@@ -57,25 +59,25 @@ impl Console {
     }
 
     pub fn is_shared(&self) -> bool {
-        self.terminal.demand.get().is_some()
+        self.terminal.input_waiters.get().is_some()
     }
 
-    pub fn watch_demand(&self, notify: Arc<Notify>) -> Watch {
+    pub fn watch_wanted_input(&self, notify: Arc<Notify>) -> Watch {
         self.terminal
-            .demand
+            .input_waiters
             .get()
-            .map(|demand| demand.changes.watch(Events::all(), notify))
+            .map(|input_waiters| input_waiters.changes.watch(Events::all(), notify))
             .unwrap_or_default()
     }
 
     /// What guests want of a shared keyboard. The number tells one request for a line from the next.
-    pub fn demand(&self) -> (Input, u64) {
-        let Some(demand) = self.terminal.demand.get() else { return Default::default() };
-        let (deliveries, line) = (demand.deliveries.load(SeqCst), &self.terminal.state.lock().line);
+    pub fn wanted_input(&self) -> (Input, u64) {
+        let Some(input_waiters) = self.terminal.input_waiters.get() else { return Default::default() };
+        let (deliveries, line) = (input_waiters.deliveries.load(SeqCst), &self.terminal.state.lock().line);
         match line.is_ordinary() {
             false => (Input::Keys, 0),
             // A reader leaves the queue only after it has taken its line, so this can ask in vain for a moment.
-            true if demand.exists() && !line.has_line() => (Input::Line, deliveries),
+            true if input_waiters.exists() && !line.has_line() => (Input::Line, deliveries),
             true => (Input::None, 0),
         }
     }
@@ -102,8 +104,8 @@ const RELAYED: Events = Events::MSG;
 
 impl Drop for Console {
     fn drop(&mut self) {
-        self.news.is_dropped.store(true, SeqCst);
-        self.news.notify.wake();
+        self.wakeup.is_dropped.store(true, SeqCst);
+        self.wakeup.notify.wake();
     }
 }
 
@@ -111,34 +113,37 @@ struct Relay {
     _watch: HostWatch,
     socket: OwnedFd,
     master: Master,
-    news: Arc<News>,
+    wakeup: Arc<RelayWakeup>,
 }
 
 impl Relay {
     async fn run(self) {
-        let _watch = self.master.0.master_queue.watch(Events::IN | Events::OUT, self.news.notify.clone());
-        while !self.news.is_dropped.load(SeqCst) && self.pass_keys().and_then(|()| self.pass_output()).is_ok()
+        let _watch = self.master.0.master_queue.watch(Events::IN | Events::OUT, self.wakeup.notify.clone());
+        while !self.wakeup.is_dropped.load(SeqCst)
+            && self.pass_keys().and_then(|()| self.pass_output()).is_ok()
         {
-            self.news.notify.notified().await;
+            self.wakeup.notify.notified().await;
         }
     }
 
     fn pass_keys(&self) -> SysResult<()> {
         let room_for_keys = || self.master.0.state.lock().line.room_for_keys();
         while let room @ 1.. = room_for_keys()
-            && self.news.has_keys.swap(false, SeqCst)
+            && self.wakeup.has_keys.swap(false, SeqCst)
         {
             with_scratch(room, |keys| {
                 match rustix::io::read(&self.socket, &mut *keys).map_err(Errno::from) {
                     Ok(0) => err(EIO),
                     Ok(count) => {
-                        self.news.has_keys.store(true, SeqCst);
-                        let demand = self.master.0.demand.get();
-                        self.master.0.update(|state| match demand.is_some() && state.line.is_ordinary() {
-                            true => state.line.type_silently(&keys[..count]),
-                            false => state.line.type_keys(&keys[..count]),
+                        self.wakeup.has_keys.store(true, SeqCst);
+                        let input_waiters = self.master.0.input_waiters.get();
+                        self.master.0.update(|state| {
+                            match input_waiters.is_some() && state.line.is_ordinary() {
+                                true => state.line.type_silently(&keys[..count]),
+                                false => state.line.type_keys(&keys[..count]),
+                            }
                         });
-                        demand.inspect(|demand| demand.note_delivery());
+                        input_waiters.inspect(|input_waiters| input_waiters.note_delivery());
                         Ok(())
                     }
                     Err(EAGAIN) => Ok(()),

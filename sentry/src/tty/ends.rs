@@ -223,10 +223,12 @@ impl ByteStream for Slave {
             }
             if is_ready { state.line.read(sink) } else { err(EAGAIN) }
         });
-        match (self.terminal.demand.get(), outcome) {
-            (Some(demand), Err(EAGAIN)) if file.flags().contains(OpenFlags::NONBLOCK) => demand.note_miss(),
+        match (self.terminal.input_waiters.get(), outcome) {
+            (Some(input_waiters), Err(EAGAIN)) if file.flags().contains(OpenFlags::NONBLOCK) => {
+                input_waiters.note_miss()
+            }
             // An epoll entry stays, and now waits for the next line.
-            (Some(demand), Ok(_)) => demand.changes.notify_all(),
+            (Some(input_waiters), Ok(_)) => input_waiters.changes.notify_all(),
             _ => {}
         }
         outcome
@@ -272,8 +274,8 @@ impl Pollable for Slave {
     }
 
     fn watch(&self, _task: &dyn VfsCaller, events: Events, watcher: Arc<dyn Watcher>) -> Watch {
-        let watcher = match self.terminal.demand.get() {
-            Some(demand) if events.intersects(Events::READABLE) => demand.count(watcher),
+        let watcher = match self.terminal.input_waiters.get() {
+            Some(input_waiters) if events.intersects(Events::READABLE) => input_waiters.count(watcher),
             _ => watcher,
         };
         self.terminal.slave_queue.watch(events, watcher)

@@ -54,7 +54,7 @@ impl Terminal {
             state.line.set_termios(termios);
         });
         self.slave_queue.notify(abi::poll::Events::READABLE);
-        self.demand.get().inspect(|demand| demand.changes.notify_all());
+        self.input_waiters.get().inspect(|input_waiters| input_waiters.changes.notify_all());
         Ok(())
     }
 

@@ -4,10 +4,10 @@
 //! is sent under any.
 
 mod console;
-mod demand;
 mod devpts;
 mod discipline;
 mod ends;
+mod input_waiters;
 mod ioctl;
 mod jobs;
 mod output;
@@ -83,7 +83,7 @@ pub struct Terminal {
     master_queue: WaitQueue,
     slave_queue: WaitQueue,
     /// Only for a console whose keyboard is shared.
-    demand: OnceLock<Arc<demand::Demand>>,
+    input_waiters: OnceLock<Arc<input_waiters::InputWaiters>>,
     _charge: Charge,
 }
 
@@ -142,7 +142,7 @@ impl Terminal {
             }),
             master_queue: WaitQueue::default(),
             slave_queue: WaitQueue::default(),
-            demand: OnceLock::new(),
+            input_waiters: OnceLock::new(),
             _charge: charge,
         });
         ptys.insert(number, Arc::downgrade(&terminal));
@@ -160,7 +160,7 @@ impl Terminal {
         let result = change(&mut state);
         let (after, signals) = (state.levels(), std::mem::take(&mut state.line.signals));
         drop(state);
-        // A signal comes with a flush, after which any level is news.
+        // A signal comes with a flush, after which any level must be reported again.
         let was_flushed = !signals.is_empty();
         signals.into_iter().for_each(|signal| self.signal_foreground(signal));
         for (queue, (before, after)) in

@@ -1,4 +1,4 @@
-//! The way to the screen: what programs write and what is echoed, after output processing.
+//! A terminal's output queue: what programs write and what is echoed, after output processing.
 
 use abi::raw::general::*;
 use abi::terminal::Termios;

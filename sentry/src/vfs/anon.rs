@@ -1,4 +1,4 @@
-//! Inodes that belong to no tree.
+//! Anonymous inodes, which are in no mounted file system.
 
 use super::*;
 use crate::vfs::VfsCaller;
@@ -8,7 +8,7 @@ use abi::raw::general::{ANON_INODE_FS_MAGIC, PIPEFS_MAGIC, SOCKFS_MAGIC, TMPFS_M
 /// The device of all these inodes.
 pub(super) const DEVICE: DeviceId = DeviceId::new(0, 1);
 
-struct Detached {
+struct AnonInode {
     id: InodeId,
     kind: FileKind,
     attributes: Mutex<Attributes>,
@@ -16,7 +16,7 @@ struct Detached {
 
 fn new_inode(vfs: &Vfs, kind: FileKind, permissions: Permissions) -> Arc<dyn Inode> {
     let id = InodeId::new(DEVICE, vfs.last_anon_inode.fetch_add(1, Relaxed) + 1);
-    Arc::new(Detached { id, kind, attributes: Mutex::new(Attributes::new(id, kind, permissions)) })
+    Arc::new(AnonInode { id, kind, attributes: Mutex::new(Attributes::new(id, kind, permissions)) })
 }
 
 /// An inode outside the tree, owned by the task, with a fresh number: for a pipe, a socket, or (as
@@ -27,7 +27,7 @@ pub fn detached_inode(task: &dyn VfsCaller, kind: FileKind) -> Arc<dyn Inode> {
     new_inode(task.vfs(), kind, Permissions { mode, uid: credentials.uid.fs, gid: credentials.gid.fs })
 }
 
-impl Inode for Detached {
+impl Inode for AnonInode {
     fn id(&self) -> InodeId {
         self.id
     }
@@ -53,7 +53,7 @@ impl Inode for Detached {
     }
 }
 
-impl Directory for Detached {
+impl Directory for AnonInode {
     fn lookup(&self, _: &dyn VfsCaller, _: &[u8], _: &[u8]) -> SysResult<Arc<dyn Inode>> {
         err(ENOENT)
     }

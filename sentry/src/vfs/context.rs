@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub struct FsContext {
     pub id: ObjectId,
-    places: RwLock<Places>,
+    places: RwLock<FsPaths>,
     umask: AtomicU32,
 }
 
 #[derive(Clone)]
-struct Places {
+struct FsPaths {
     namespace: Arc<MountNamespace>,
     root: BusyPath,
     working_directory: BusyPath,
@@ -32,10 +32,10 @@ impl FsContext {
 
     pub fn at_root_of(namespace: Arc<MountNamespace>, umask: u32) -> Arc<Self> {
         let root = BusyPath::from(namespace.root());
-        Self::build(Places { namespace, working_directory: root.clone(), root }, umask)
+        Self::build(FsPaths { namespace, working_directory: root.clone(), root }, umask)
     }
 
-    fn build(places: Places, umask: u32) -> Arc<Self> {
+    fn build(places: FsPaths, umask: u32) -> Arc<Self> {
         let id = places.namespace.vfs().ids.next();
         Arc::new(Self { id, places: RwLock::new(places), umask: AtomicU32::new(umask & 0o777) })
     }

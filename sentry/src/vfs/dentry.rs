@@ -1,6 +1,6 @@
-//! The names that something holds on to: an open file, a working directory, a mount, or a name below.
+//! Dentries: the names that an open file, a working directory, a mount or a child dentry refers to.
 //!
-//! Dentries are no cache. One lives only while it is held, and a walk that needs none makes none.
+//! Unlike Linux's, they are not a cache. One lives only while it is held, and a walk that needs none makes none.
 
 use super::{Inode, Vfs, inotify::Watches};
 use crate::base::ObjectId;
@@ -126,24 +126,28 @@ impl Dentry {
 
     /// Moves it to where the host has renamed its directory, if it has.
     pub fn follow_host(self: &Arc<Self>, vfs: &Vfs) {
-        let Some(home) = self.inode.home() else { return };
+        let Some(parent_entry) = self.inode.parent_entry() else { return };
         let (Some(parent), name) = self.parent_and_name() else { return };
-        if same_inode(&parent.inode, &home.directory) && *name == *home.name || self.is_deleted() {
+        if same_inode(&parent.inode, &parent_entry.directory) && *name == *parent_entry.name
+            || self.is_deleted()
+        {
             return;
         }
         let _guard = vfs.reparenting.lock();
-        let homes = std::iter::successors(self.inode.home(), |home| home.directory.home());
-        let homes: Vec<_> = homes.take(PATH_MAX).collect();
-        let (Some(mut new_parent), Some(top)) = (self.ancestry().last(), homes.last()) else { return };
+        let entries = std::iter::successors(self.inode.parent_entry(), |parent_entry| {
+            parent_entry.directory.parent_entry()
+        });
+        let entries: Vec<_> = entries.take(PATH_MAX).collect();
+        let (Some(mut new_parent), Some(top)) = (self.ancestry().last(), entries.last()) else { return };
         if !same_inode(&new_parent.inode, &top.directory) {
             return;
         }
-        for pair in homes.windows(2).rev() {
+        for pair in entries.windows(2).rev() {
             new_parent = new_parent.adopt(&pair[1].name, pair[0].directory.clone());
         }
         if !new_parent.is_within(&self.inode) {
             parent.take_child(&name, &self.inode);
-            self.move_to(&new_parent, &homes[0].name);
+            self.move_to(&new_parent, &entries[0].name);
         }
     }
 

@@ -1,7 +1,7 @@
 //! An open file.
 
 use super::{Cursor, FileOps, Io};
-use super::{Vfs, VfsPath, locks::Owner, usage::Claim};
+use super::{Vfs, VfsPath, locks::Owner, usage::UsageGuard};
 use crate::base::{Charge, ObjectId, WaitError, Watch, Watcher};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
@@ -32,7 +32,7 @@ pub struct File {
     /// `Vfs::set_id_grants` when the file was last seen to have no set-id bit to lose.
     pub(super) set_id_checked: AtomicU64,
     pub(super) owner: OnceLock<Arc<super::signalling::FileOwner>>,
-    _claim: Option<Claim>,
+    _usage_guard: Option<UsageGuard>,
     charge: OnceLock<Charge>,
 }
 
@@ -52,15 +52,20 @@ impl File {
         location: VfsPath,
         flags: OpenFlags,
         ops: Box<dyn FileOps>,
-        claim: Option<Claim>,
+        guard: Option<UsageGuard>,
     ) -> Arc<Self> {
-        let file = Self::build(location, flags, ops, claim);
+        let file = Self::build(location, flags, ops, guard);
         file.vfs.get_or_init(|| vfs);
         file.report(Notice::OPEN);
         file
     }
 
-    fn build(location: VfsPath, flags: OpenFlags, ops: Box<dyn FileOps>, claim: Option<Claim>) -> Arc<Self> {
+    fn build(
+        location: VfsPath,
+        flags: OpenFlags,
+        ops: Box<dyn FileOps>,
+        guard: Option<UsageGuard>,
+    ) -> Arc<Self> {
         let flags = if ops.is_append_only() { flags | OpenFlags::APPEND } else { flags };
         location.mount.users.fetch_add(1, SeqCst);
         // Two classes for lockdep: a splice takes that of a plain file under a pipe's lock, and listing or reading /proc
@@ -81,7 +86,7 @@ impl File {
             vfs: OnceLock::new(),
             set_id_checked: AtomicU64::new(u64::MAX),
             owner: OnceLock::new(),
-            _claim: claim,
+            _usage_guard: guard,
             charge: OnceLock::new(),
         })
     }
@@ -127,7 +132,7 @@ impl File {
         self.ops.as_cursor().map_or_else(|| self.position.load(Relaxed), Cursor::position)
     }
 
-    /// Has `grant` lend the position to a stub, unless somebody is using it.
+    /// Has `grant` delegate the offset to a stub, unless somebody is using it.
     pub fn delegate_offset(&self, grant: impl FnOnce(u64) -> Option<OffsetDelegation>) {
         if let (None, Some(_turn)) = (self.ops.as_cursor(), self.turn.try_lock()) {
             let delegation = grant(self.position());

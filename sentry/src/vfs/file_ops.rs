@@ -1,4 +1,4 @@
-//! What each kind of open file implements.
+//! The traits that each kind of open file implements, like Linux's `file_operations`.
 
 use super::File;
 use crate::base::{Sink, Source, Watch, Watcher};

@@ -1,4 +1,4 @@
-//! What a file system implements.
+//! The traits that a file system implements, like Linux's `super_operations` and `inode_operations`.
 //!
 //! The VFS checks permissions, mount flags and the kinds of operands before it calls any of this, and it
 //! opens FIFOs and devices itself. It keeps no cache of names: `Directory::lookup` is asked on every walk, and
@@ -154,7 +154,8 @@ pub enum NewTime {
     At(Timespec),
 }
 
-pub struct Home {
+/// A directory's parent, and its name there.
+pub struct ParentEntry {
     pub directory: Arc<dyn Inode>,
     pub name: Arc<[u8]>,
 }
@@ -191,7 +192,7 @@ pub trait Inode: Any + Send + Sync {
     }
 
     /// Where a directory that the host can rename was last seen.
-    fn home(&self) -> Option<Home> {
+    fn parent_entry(&self) -> Option<ParentEntry> {
         None
     }
 

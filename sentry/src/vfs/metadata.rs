@@ -86,7 +86,7 @@ pub fn truncate(task: &dyn VfsCaller, location: &VfsPath, size: u64) -> SysResul
         FileKind::Directory => return err(EISDIR),
         _ => return err(EINVAL),
     }
-    let _claim = task.vfs().usage.claim(location, Use::Write)?;
+    let _usage_guard = task.vfs().usage.acquire(location, Use::Write)?;
     check_growth(task, size, || Ok(location.inode().attributes()?.size))?;
     drop_set_id(task, location)?;
     apply(task, location, AttributeChange { size: Some(size), ..Default::default() }, Notice::MODIFY)

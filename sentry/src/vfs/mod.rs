@@ -2,9 +2,9 @@
 //!
 //! Everything here is synchronous. A file that cannot proceed says `EAGAIN`, and its caller waits.
 //!
-//! Lock order: a descriptor table's tickets; a file's position, `Vfs::reparenting` or the lock of all mount trees; then a file system's own
-//! locks; then one of the leaf locks of dentries, mounts, contexts and descriptor tables; then a file's loan. No `File` or
-//! `Dentry` is dropped under a leaf lock.
+//! Lock order: a descriptor table's deferred closes; a file's position, `Vfs::reparenting` or the lock of all mount
+//! trees; then a file system's own locks; then one of the leaf locks of dentries, mounts, contexts and descriptor
+//! tables; then a file's offset delegation. No `File` or `Dentry` is dropped under a leaf lock.
 
 mod anon;
 mod caller;

@@ -1,4 +1,4 @@
-//! A part of a file system, attached somewhere.
+//! Mounts and superblocks.
 
 use super::dentry::Dentry;
 use super::mount_events::MountEvents;

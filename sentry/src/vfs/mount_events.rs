@@ -7,7 +7,7 @@ use crate::vfs::VfsCaller;
 use abi::poll::Events;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-const NEWS: Events = Events::PRI.union(Events::ERR);
+const CHANGED: Events = Events::PRI.union(Events::ERR);
 
 /// Those of one namespace, kept by the mount at its base once somebody has asked.
 #[derive(Default)]
@@ -26,7 +26,7 @@ impl Mount {
     pub(super) fn announce_change(self: &Arc<Self>) {
         if let Some(events) = self.ancestry().last().and_then(|base| base.events.get().cloned()) {
             events.count.fetch_add(1, SeqCst);
-            events.waiters.notify(Events::READABLE | NEWS);
+            events.waiters.notify(Events::READABLE | CHANGED);
         }
     }
 
@@ -37,10 +37,10 @@ impl Mount {
 }
 
 impl Pollable for Listener {
-    /// As in Linux, asking uses the news up.
+    /// As in Linux, polling consumes the event.
     fn readiness(&self, _: &dyn VfsCaller) -> Events {
         let count = self.events.count.load(SeqCst);
-        if self.seen.swap(count, SeqCst) == count { Events::READABLE } else { Events::READABLE | NEWS }
+        if self.seen.swap(count, SeqCst) == count { Events::READABLE } else { Events::READABLE | CHANGED }
     }
 
     fn watch(&self, _: &dyn VfsCaller, events: Events, watcher: Arc<dyn Watcher>) -> Watch {

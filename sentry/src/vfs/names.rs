@@ -1,4 +1,4 @@
-//! Making, removing and changing names.
+//! Creating, removing and renaming directory entries.
 
 use super::dentry::same_inode;
 use super::walk::{Last, resolve_parent};

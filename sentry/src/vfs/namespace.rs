@@ -1,4 +1,4 @@
-//! A tree of mounts, and the changes that can be made to it.
+//! A mount namespace: its tree of mounts, and the operations that change it.
 
 use super::dentry::Dentry;
 use super::propagation::{Propagation, followers, graft};

@@ -51,7 +51,7 @@ pub async fn open_restricted(
         let waits = !flags.contains(OpenFlags::NONBLOCK);
         Box::pin(vfs.leases.break_for(task, &location, writes || truncates, waits)).await?;
     }
-    let claim = (writes || truncates).then(|| vfs.usage.claim(&location, Use::Write)).transpose()?;
+    let guard = (writes || truncates).then(|| vfs.usage.acquire(&location, Use::Write)).transpose()?;
     let ops = match kind {
         FileKind::Regular if truncates => location.inode().clone().open(task, flags)?,
         FileKind::Regular => location.inode().clone().open(task, flags - OpenFlags::TRUNC)?,
@@ -60,7 +60,7 @@ pub async fn open_restricted(
         FileKind::CharDevice => vfs.open_char_device(task, &location, flags)?,
         _ => return err(ENXIO),
     };
-    let file = File::opened(vfs, location, flags - TRANSIENT, ops, claim.filter(|_| writes));
+    let file = File::opened(vfs, location, flags - TRANSIENT, ops, guard.filter(|_| writes));
     if truncates {
         metadata::drop_set_id(task, &file.location)?;
         vfs.watches.happened(&file.location, Notice::MODIFY);
@@ -205,9 +205,9 @@ pub fn open_executable(task: &dyn VfsCaller, location: VfsPath) -> SysResult<Arc
         _ => return err(EACCES),
     }
     let vfs = task.vfs();
-    let claim = vfs.usage.claim(&location, Use::Execute)?;
+    let guard = vfs.usage.acquire(&location, Use::Execute)?;
     let ops = location.inode().clone().open(task, OpenFlags::LARGEFILE)?;
-    Ok(File::opened(vfs, location, OpenFlags::LARGEFILE, ops, Some(claim)))
+    Ok(File::opened(vfs, location, OpenFlags::LARGEFILE, ops, Some(guard)))
 }
 
 /// What `O_PATH` opens.

@@ -1,4 +1,4 @@
-//! Places in the tree of mounts.
+//! `VfsPath`: a mount and a dentry, like Linux's `struct path`.
 
 use super::dentry::{Dentry, Name};
 use super::{Access, Attributes, Inode, Mount, Statistics, Vfs, anon, permission};

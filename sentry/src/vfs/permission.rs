@@ -1,4 +1,4 @@
-//! Who may do what to a file.
+//! File permission checks.
 
 use super::{Inode, Mount, Permissions};
 use crate::auth::Credentials;

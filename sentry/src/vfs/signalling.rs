@@ -1,4 +1,4 @@
-//! Signal-driven I/O: whom a file signals, and with what.
+//! Signal-driven I/O (`O_ASYNC`): a file's owner, and the signal that it gets.
 
 use super::File;
 use crate::auth::Credentials;

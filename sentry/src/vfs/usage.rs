@@ -1,4 +1,4 @@
-//! Which files are open for writing and which are running as programs: no file may be both.
+//! `ETXTBSY`: tracks which files are open for writing and which are being executed, since no file may be both.
 
 use super::{InodeId, Mount, VfsPath};
 use crate::prelude::*;
@@ -14,8 +14,9 @@ pub enum Use {
 #[derive(Default)]
 pub struct Usage(Mutex<HashMap<InodeId, (Use, usize)>>);
 
-/// One use of a file, until this is dropped.
-pub struct Claim {
+/// Counts a file as open for writing or as executing, until it is dropped. Compare Linux's `get_write_access` and
+/// `deny_write_access`.
+pub struct UsageGuard {
     usage: &'static Usage,
     id: InodeId,
     written_mount: Option<Arc<Mount>>,
@@ -26,7 +27,7 @@ impl Usage {
         matches!(self.0.lock().get(&id), Some((Use::Write, _)))
     }
 
-    pub fn claim(&'static self, location: &VfsPath, purpose: Use) -> SysResult<Claim> {
+    pub fn acquire(&'static self, location: &VfsPath, purpose: Use) -> SysResult<UsageGuard> {
         let id = location.inode().id();
         let mut files = self.0.lock();
         let (current, count) = files.entry(id).or_insert((purpose, 0));
@@ -39,11 +40,11 @@ impl Usage {
             mount.writers.fetch_add(1, Relaxed);
             mount.super_block.writers.fetch_add(1, Relaxed);
         }
-        Ok(Claim { usage: self, id, written_mount })
+        Ok(UsageGuard { usage: self, id, written_mount })
     }
 }
 
-impl Drop for Claim {
+impl Drop for UsageGuard {
     fn drop(&mut self) {
         if let Some(mount) = &self.written_mount {
             mount.writers.fetch_sub(1, Relaxed);

@@ -144,12 +144,13 @@ test!(it_reaches_no_server_but_the_allowed_one, |scene| {
     drop(server);
     assert_eq!(sentry.call(SYS_sendmsg, &[fd, message, MSG_NOSIGNAL as u64]), Failed(EPIPE));
 
-    use gofer::net::protocol::{Place, Request, Transport};
+    use gofer::net::protocol::{BindAddress, Request, Transport};
     let namespace = |pid: u32| std::fs::read_link(format!("/proc/{pid}/ns/net")).unwrap();
     let network =
         children_of(supervisor).into_iter().find(|pid| namespace(*pid) == namespace(supervisor)).unwrap();
     let client = gofer::net::Client::new(links(supervisor, pid, network).remove(0));
-    let (place, mapped) = (Place { address, is_dual: false }, std::net::Ipv4Addr::LOCALHOST.to_ipv6_mapped());
+    let (place, mapped) =
+        (BindAddress { address, is_dual: false }, std::net::Ipv4Addr::LOCALHOST.to_ipv6_mapped());
     for request in [
         Request::Connect(decoy_address),
         Request::Connect((mapped, decoy_address.port()).into()),

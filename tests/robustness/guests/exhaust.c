@@ -130,7 +130,7 @@ static void bomb(void) {
         if (fork() < 0 && getpid() == first && !is_said++) dprintf(1, "full\n");
 }
 
-// Each child earns a warning, by a call from the stub that was not ordered.
+// Each child earns a warning, by a call from the stub that was not injected.
 static void provoke_warnings(void) {
     const char *code = (char *)getauxval(AT_SYSINFO_EHDR) + PAGE;
     const char *site = memmem((char *)memmem(code, PAGE, "\x0f\x05\xf4", 3) + 3, PAGE / 2, "\x0f\x05", 2);

@@ -1,5 +1,5 @@
 // What a guest can do to the stub and to its own memory. The offsets are those of platform/src/layout.rs.
-enum { CODE = 2 * PAGE, DOORBELLS = 0x10000, SLOTS = DOORBELLS + 112 * PAGE, SLOT_SIZE = 4 * PAGE };
+enum { CODE = 2 * PAGE, BITMAPS = 0x10000, SLOTS = BITMAPS + 112 * PAGE, SLOT_SIZE = 4 * PAGE };
 enum { STATE = 144, KIND = 148, RESULT = 152, ORDER_COUNT = 176, HEAD_SIZE = 1536 };
 enum { THREADS = 3 };
 static int has_slots;
@@ -17,11 +17,11 @@ static void scribble_on_slot(struct dice *dice) {
 }
 
 // All guests share these.
-static void scribble_on_doorbells(struct dice *dice) {
+static void scribble_on_bitmaps(struct dice *dice) {
     for (int times = 0; times < 300; times++) {
-        char *doorbell = (char *)stub + DOORBELLS + BELOW(2) * PAGE;
-        if (ONE_IN(2)) memset(doorbell, 0, 64);
-        else scribble(dice, doorbell + BELOW(ONE_IN(2) ? 32 : PAGE));
+        char *bitmap = (char *)stub + BITMAPS + BELOW(2) * PAGE;
+        if (ONE_IN(2)) memset(bitmap, 0, 64);
+        else scribble(dice, bitmap + BELOW(ONE_IN(2) ? 32 : PAGE));
     }
 }
 
@@ -86,7 +86,7 @@ static void pull_buffers_away(struct dice *dice) {
 static void make_mischief(struct dice *dice, unsigned vice) {
     static void (*const anywhere[])(struct dice *) = {pull_buffers_away, pull_buffers_away, pull_buffers_away, jump_into_stub,
                                                       ignore_interrupts, enter_by_another_door};
-    static void (*const with_slots[])(struct dice *) = {scribble_on_slot, scribble_on_slot, scribble_on_doorbells,
+    static void (*const with_slots[])(struct dice *) = {scribble_on_slot, scribble_on_slot, scribble_on_bitmaps,
                                                         tamper_with_orders, sleep_in_stub};
     vice %= COUNT(anywhere) + COUNT(with_slots);
     if (vice < COUNT(anywhere)) anywhere[vice](dice);

@@ -30,7 +30,7 @@ pub fn plan(bundle: &Path, config: &Config, policy: Option<Policy>) -> Result<Ne
         bound.map_or(path.into(), |mount| source_of(bundle, mount))
     };
     Ok(NetworkPlan {
-        vault: None,
+        secret_config: None,
         is_audited: false,
         policy: policy.unwrap_or(Policy { reach: Reach::Everything, rules: Vec::new() }),
         resolver: network::resolver(&source(RESOLVER_FILE), &source(HOSTS_FILE)),

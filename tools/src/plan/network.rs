@@ -1,7 +1,7 @@
 //! The plan for a network gofer, and the host's files and variables that it needs.
 
 use anyhow::{Result, ensure};
-use gofer::net::{Policy, Proxies, Published, Resolver, Vault, can_be_masked};
+use gofer::net::{Policy, Proxies, Published, Resolver, SecretConfig, can_be_masked};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
@@ -17,7 +17,7 @@ pub struct NetworkPlan {
     /// Settings below /proc/sys/net for a container's namespace, by their dotted names.
     pub settings: Vec<(String, String)>,
     pub published: Vec<Published>,
-    pub vault: Option<Vault>,
+    pub secret_config: Option<SecretConfig>,
     /// The gofer reports each decision to the supervisor.
     pub is_audited: bool,
 }
@@ -35,7 +35,7 @@ pub enum NetworkNamespace {
 
 /// Reads the secrets' values from the environment. The Sentry must have been forked already, so that it has no copy of
 /// them.
-pub fn read_secrets(vault: &Vault) -> Result<Vec<Vec<u8>>> {
+pub fn read_secrets(secret_config: &SecretConfig) -> Result<Vec<Vec<u8>>> {
     let read = |(name, _)| {
         let value = std::env::var_os(name).unwrap_or_default().into_vec().trim_ascii().to_vec();
         ensure!(!value.is_empty(), "--secret {name}: you have no such variable, or it is empty");
@@ -50,7 +50,7 @@ pub fn read_secrets(vault: &Vault) -> Result<Vec<Vec<u8>>> {
         );
         Ok(value)
     };
-    let values = vault.placeholders().map(read).collect::<Result<Vec<_>>>()?;
+    let values = secret_config.placeholders().map(read).collect::<Result<Vec<_>>>()?;
     ensure!(
         values.iter().map(Vec::len).sum::<usize>() <= MAX_SECRET_BYTES,
         "the secrets are longer than 16 KiB"

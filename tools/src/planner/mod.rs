@@ -13,7 +13,7 @@ use crate::review::{self, Review};
 use crate::{audit, host};
 use abi::capability::Caps;
 use anyhow::{Result, ensure};
-use gofer::net::Vault;
+use gofer::net::SecretConfig;
 use sentry::config::{CapabilityConfig, KernelConfig, ProcessConfig};
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -88,8 +88,9 @@ fn base_plan(
     let (mut exports, mut mounts) = tree::plan(policy, workspace, &user, &toolchains, repository.as_ref())?;
     git::prepare(workspace, repository.as_ref(), &user, &mut exports, &mut mounts)?;
     let network = network::plan(policy)?;
-    let vault = network.as_ref().and_then(|network| network.vault.as_ref());
-    vault.inspect(|vault| trust::install(vault, policy.rootfs.as_deref(), &mut mounts));
+    let secret_config = network.as_ref().and_then(|network| network.secret_config.as_ref());
+    secret_config
+        .inspect(|secret_config| trust::install(secret_config, policy.rootfs.as_deref(), &mut mounts));
     let kernel = KernelConfig {
         hostname: HOSTNAME.into(),
         mounts,
@@ -109,7 +110,7 @@ fn base_plan(
             policy,
             &user.home,
             &toolchains,
-            vault,
+            secret_config,
             git::variable(workspace, repository.as_ref()),
         ),
         arguments: command.iter().cloned().map(OsString::into_vec).collect(),
@@ -155,7 +156,7 @@ fn environment(
     policy: &Policy,
     home: &Path,
     toolchains: &[Installation],
-    vault: Option<&Vault>,
+    secret_config: Option<&SecretConfig>,
     for_git: Option<(&str, &str)>,
 ) -> Vec<Vec<u8>> {
     let mut variables = BTreeMap::<&OsStr, OsString>::new();
@@ -177,8 +178,8 @@ fn environment(
             }
         }
     }
-    if let Some(vault) = vault {
-        let pairs = vault.placeholders().chain(trust::VARIABLES.map(|name| (name, trust::BUNDLE)));
+    if let Some(secret_config) = secret_config {
+        let pairs = secret_config.placeholders().chain(trust::VARIABLES.map(|name| (name, trust::BUNDLE)));
         variables.extend(pairs.map(|(name, value)| (name.as_ref(), value.into())));
     }
     variables.extend(for_git.map(|(name, value)| (name.as_ref(), value.into())));

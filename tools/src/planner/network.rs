@@ -6,7 +6,7 @@ use crate::policy::Policy;
 use crate::policy::network::{NetworkMode, Publication};
 use anyhow::{Context, Result, anyhow};
 use gofer::net::protocol::NAME_SERVER;
-use gofer::net::{Published, Reach, Vault};
+use gofer::net::{Published, Reach, SecretConfig};
 use sentry::config::{MountConfig, MountSource};
 
 /// `None` if the policy lets nothing in or out, so that the sandbox needs no network gofer.
@@ -21,9 +21,9 @@ pub fn plan(policy: &Policy) -> Result<Option<NetworkPlan>> {
     let publish = |Publication { address, port }: &Publication| {
         Published::new(*address, *port).with_context(|| format!("cannot publish on {address}"))
     };
-    let vault = (!secrets.is_empty()).then(|| Vault::new(secrets)).transpose();
+    let secret_config = (!secrets.is_empty()).then(|| SecretConfig::new(secrets)).transpose();
     Ok(Some(NetworkPlan {
-        vault: vault.map_err(|error| anyhow!("cannot prepare for --secret: {error}"))?,
+        secret_config: secret_config.map_err(|error| anyhow!("cannot prepare for --secret: {error}"))?,
         is_audited: false,
         policy,
         resolver: resolver(RESOLVER_FILE.as_ref(), HOSTS_FILE.as_ref()),

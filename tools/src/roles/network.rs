@@ -5,7 +5,7 @@ use crate::jail::{self, allowed};
 use crate::plan::network::{NetworkNamespace, NetworkPlan};
 use abi::errno::{EAGAIN, SysResult};
 use anyhow::{Context, Result, ensure};
-use gofer::net::{Broker, Published, Settings, Site, Survey};
+use gofer::net::{Broker, NetnsMode, Published, RouteSocket, Settings};
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::{AddressFamily, SocketType, ipproto};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -53,10 +53,10 @@ fn set_up(
         jail::map_root("self", uid, gid, false)?;
     }
     jail::enter_namespaces_with(plan.namespace == NetworkNamespace::New)?;
-    let site = set_up_namespace(plan)?;
+    let netns_mode = set_up_namespace(plan)?;
     jail::files::enter_empty_root()?;
     // In a container's network, the Sentry decides who may take a low port.
-    jail::keep_only(if matches!(site, Site::Host) {
+    jail::keep_only(if matches!(netns_mode, NetnsMode::Host) {
         CapabilitySet::empty()
     } else {
         CapabilitySet::NET_BIND_SERVICE
@@ -72,9 +72,9 @@ fn set_up(
         policy,
         resolver,
         resolver_updates: resolver_updates.map(|socket| socket.try_clone_to_owned()).transpose()?,
-        site,
+        netns_mode,
         published,
-        vault: plan.vault.clone(),
+        secret_config: plan.secret_config.clone(),
         sentry: sentry.try_clone_to_owned()?,
         supervisor: supervisor.try_clone_to_owned()?,
     })
@@ -109,18 +109,18 @@ fn send_waiting(socket: BorrowedFd<'_>, report: &Report) -> SysResult<()> {
 }
 
 /// Joins the container's network namespace, and sets its sysctls. In a new one, also brings up the loopback interface.
-fn set_up_namespace(plan: &NetworkPlan) -> Result<Site> {
+fn set_up_namespace(plan: &NetworkPlan) -> Result<NetnsMode> {
     let is_containers_own = match &plan.namespace {
-        NetworkNamespace::Hidden => return Ok(Site::Host),
+        NetworkNamespace::Hidden => return Ok(NetnsMode::Host),
         NetworkNamespace::Inherited => false,
         NetworkNamespace::New => true,
         NetworkNamespace::Joined(path) => {
             join(path).with_context(|| format!("cannot join the network namespace {}", path.display()))?
         }
     };
-    let survey = Survey::new().context("cannot open a netlink socket")?;
+    let rtnetlink = RouteSocket::new().context("cannot open a netlink socket")?;
     if plan.namespace == NetworkNamespace::New {
-        survey.raise_loopback().context("cannot bring the loopback interface up")?;
+        rtnetlink.raise_loopback().context("cannot bring the loopback interface up")?;
     }
     ensure!(is_containers_own || plan.settings.is_empty(), "linux.sysctl would change the host's network");
     for (name, value) in &plan.settings {
@@ -132,7 +132,7 @@ fn set_up_namespace(plan: &NetworkPlan) -> Result<Site> {
     if is_containers_own && plan.settings.iter().all(|(name, _)| name != PING_GROUPS) && !may_ping() {
         write_setting(PING_GROUPS, &format!("{0} {0}", rustix::process::getegid().as_raw()))?;
     }
-    Ok(Site::Container(survey, read_setting(FIRST_OPEN_PORT)?.parse().unwrap_or(u16::MAX)))
+    Ok(NetnsMode::Container(rtnetlink, read_setting(FIRST_OPEN_PORT)?.parse().unwrap_or(u16::MAX)))
 }
 
 /// Joins a network namespace. Returns false if this process was in it already.

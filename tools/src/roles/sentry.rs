@@ -248,7 +248,7 @@ async fn serve(
             }
             (Command::SetLimits(limits), _) => sandbox.set_resource_limits(limits),
             (Command::EnableMemoryHeadroom, _) => {
-                platform.heed_memory_limit().context("cannot prepare for the memory limit")?
+                platform.enable_headroom().context("cannot prepare for the memory limit")?
             }
             (Command::SetFrozen(number, true), _) => {
                 supervisor.report(Report::Freezer(number, sandbox.freeze().await))

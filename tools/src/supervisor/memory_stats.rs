@@ -22,9 +22,7 @@ pub fn serve(socket: OwnedFd, sentry: Pid) {
             MemoryQuery::Pages { stub, start, count } => {
                 wire::send(&socket, &memory_stats.pages(stub, start, count).unwrap_or_default(), &[])
             }
-            MemoryQuery::Areas(stub) => {
-                wire::send(&socket, &memory_stats.areas(stub).unwrap_or_default(), &[])
-            }
+            MemoryQuery::Vmas(stub) => wire::send(&socket, &memory_stats.vmas(stub).unwrap_or_default(), &[]),
         };
         if sent.is_err() {
             return;
@@ -116,18 +114,18 @@ impl MemoryStats {
         Some(entries.chunks(8).map(|entry| entry[7] >> 7).collect())
     }
 
-    fn areas(&mut self, stub: i32) -> Option<Vec<SmapsEntry>> {
-        let mut areas = Vec::<SmapsEntry>::new();
+    fn vmas(&mut self, stub: i32) -> Option<Vec<SmapsEntry>> {
+        let mut vmas = Vec::<SmapsEntry>::new();
         for line in std::io::BufRead::split(std::io::BufReader::new(self.open(stub, "smaps")?), b'\n') {
             let line = String::from_utf8_lossy(&line.ok()?).into_owned();
             let (first, address) = (line.split(' ').next()?, |text| u64::from_str_radix(text, 16).ok());
             if let Some(index) = SMAPS_FIELDS.iter().position(|name| *name == first) {
-                areas.last_mut()?.1[index] = field(&line, first)?;
+                vmas.last_mut()?.1[index] = field(&line, first)?;
             } else if let Some((start, end)) = first.split_once('-') {
-                areas.push((address(start)?..address(end)?, Default::default()));
+                vmas.push((address(start)?..address(end)?, Default::default()));
             }
         }
-        Some(areas)
+        Some(vmas)
     }
 
     /// Adds new stubs to `host_ids`, and removes dead ones.

@@ -1,4 +1,4 @@
-//! Blocks of addresses.
+//! CIDR blocks of IP addresses.
 
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};

@@ -1,4 +1,4 @@
-//! The Sentry's end of the protocol.
+//! The Sentry's client of the network gofer.
 
 use super::protocol::{Description, Reply, Request};
 use crate::wire;

@@ -1,4 +1,4 @@
-//! DNS messages: as much as it takes to read a question, ask it afresh, and answer it.
+//! A minimal DNS codec: enough to parse a query, build a new one for the name server, and build a response.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 

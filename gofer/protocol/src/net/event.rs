@@ -1,4 +1,5 @@
-//! The network's verdicts, for the audit log. As with `log`, a process has one listener, or none.
+//! Audit events for connections and lookups that were allowed or refused. As with `log`, a process has at most one
+//! listener.
 
 use super::Refusal;
 use super::protocol::Transport;

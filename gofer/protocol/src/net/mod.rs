@@ -11,4 +11,4 @@ mod topology;
 pub use block::Block;
 pub use client::Client;
 pub use refusal::{Refusal, Refusals};
-pub use topology::{Assignment, Link, Route, Topology};
+pub use topology::{Interface, InterfaceAddress, Route, Topology};

@@ -1,7 +1,7 @@
-//! What the Sentry and the network gofer say to each other.
+//! The network gofer's protocol: the Sentry's requests and the gofer's replies.
 //!
 //! A request is answered at once. Whatever takes time comes later on a *channel*: a non-blocking Unix socket of
-//! packets, which the reply carries and which the Sentry closes when it has lost interest.
+//! packets, which the reply carries and which the Sentry closes to cancel.
 
 use super::Topology;
 use serde::{Deserialize, Serialize};
@@ -18,13 +18,13 @@ pub enum Request {
     Describe,
     /// Gives a channel that brings one `Opened`.
     Connect(SocketAddr),
-    /// Gives the channel that brings an `Arrival` for each connection from outside.
+    /// Gives the channel that brings an `Accepted` for each connection from outside.
     Arrivals,
     /// Takes connections at this place, until as many `StopListening` have come.
-    Listen(Place),
-    StopListening(Place),
+    Listen(BindAddress),
+    StopListening(BindAddress),
     /// Gives a channel of `Packet`s in both directions. With a place, anyone may send to it.
-    Exchange(Transport, Option<Place>),
+    Exchange(Transport, Option<BindAddress>),
     /// Whether packets to this address will pass. Each is checked again.
     Permit(Transport, SocketAddr),
 }
@@ -42,7 +42,7 @@ pub enum Transport {
 
 /// What a socket is bound to. An IPv4 address is never in its mapped form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Place {
+pub struct BindAddress {
     pub address: SocketAddr,
     /// It is `::`, and stands for every IPv4 address too.
     pub is_dual: bool,
@@ -59,10 +59,10 @@ pub struct Description {
 }
 
 /// Comes with the connected stream, unless it is an errno.
-pub type Opened = Result<Carrier, i32>;
+pub type Opened = Result<StreamKind, i32>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Carrier {
+pub enum StreamKind {
     Host,
     /// The stream is a Unix socket, which cannot be reset. So the channel stays open, and if the connection fails, it
     /// brings the errno as a second `Opened` before the stream ends.
@@ -71,7 +71,7 @@ pub enum Carrier {
 
 /// Comes with the connected stream.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Arrival {
+pub struct Accepted {
     pub from: SocketAddr,
     /// For a published port the address is unspecified.
     pub to: SocketAddr,

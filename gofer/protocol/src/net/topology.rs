@@ -6,13 +6,14 @@ use std::net::IpAddr;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Topology {
-    pub links: Vec<Link>,
-    pub addresses: Vec<Assignment>,
+    pub links: Vec<Interface>,
+    pub addresses: Vec<InterfaceAddress>,
     pub routes: Vec<Route>,
 }
 
+/// A network interface, which rtnetlink calls a link.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Link {
+pub struct Interface {
     pub index: u32,
     pub name: String,
     /// `IFF_*`
@@ -25,7 +26,7 @@ pub struct Link {
 
 /// An address of a link, with the size of its subnet.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Assignment {
+pub struct InterfaceAddress {
     pub link: u32,
     pub block: Block,
 }

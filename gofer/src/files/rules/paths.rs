@@ -1,4 +1,4 @@
-//! Relating a pattern to paths: where it starts, and what is left of it further down.
+//! Matches a pattern against path prefixes: the directory where it starts, and what remains of it below a given one.
 
 use super::pattern::{Part, Pattern};
 use std::ffi::OsStr;

@@ -1,8 +1,8 @@
 //! UDP and ping. The host's sockets stay in the gofer, which checks the destination of every packet.
 
-use super::gate::{Passage, Recent};
+use super::firewall::{Handling, Recent};
 use super::{Broker, Channel, canonical, host_socket, to_io};
-use crate::net::protocol::{MAX_PACKET, Packet, Place, Transport, channel};
+use crate::net::protocol::{BindAddress, MAX_PACKET, Packet, Transport, channel};
 use crate::net::resolver::MAX_DATAGRAM;
 use crate::net::{Refusal, inspect};
 use abi::errno::*;
@@ -18,14 +18,14 @@ use tokio::net::UdpSocket;
 const MAX_PEERS: usize = 1024;
 
 /// What stands for one socket of the guest's.
-struct Exchange {
+struct DatagramRelay {
     broker: &'static Broker,
     transport: Transport,
     channel: Arc<Channel>,
     /// For IPv4 and for IPv6, each made at its first use.
     sockets: [Option<UdpSocket>; 2],
     /// Where it takes packets from anyone.
-    place: Option<Place>,
+    place: Option<BindAddress>,
     /// Those that it has sent to, and so takes packets from.
     peers: Recent<SocketAddr, MAX_PEERS>,
 }
@@ -41,7 +41,7 @@ fn open(transport: Transport, like: SocketAddr) -> SysResult<UdpSocket> {
     Ok(UdpSocket::from_std(socket.into())?)
 }
 
-fn open_at(place: Place) -> SysResult<UdpSocket> {
+fn open_at(place: BindAddress) -> SysResult<UdpSocket> {
     let socket = open(Transport::Udp, place.address)?;
     if place.address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, !place.is_dual)?;
@@ -80,14 +80,14 @@ impl Broker {
     pub(super) async fn exchange(
         &'static self,
         transport: Transport,
-        place: Option<Place>,
+        place: Option<BindAddress>,
     ) -> SysResult<OwnedFd> {
         let mut sockets = [None, None];
         match (transport, place) {
             (Transport::Udp | Transport::Ping, None) => {}
             (Transport::Udp, Some(place)) => {
                 self.check_shared()?;
-                self.gate.check_place(place.address)?;
+                self.firewall.check_place(place.address)?;
                 let mut socket = open_at(place);
                 if matches!(socket, Err(EADDRINUSE)) {
                     // The holder may be an exchange that has yet to see its channel close.
@@ -99,7 +99,7 @@ impl Broker {
             _ => return Err(EINVAL),
         }
         let (channel, far) = Channel::new()?;
-        let exchange = Exchange {
+        let exchange = DatagramRelay {
             broker: self,
             transport,
             channel: Arc::new(channel),
@@ -111,7 +111,7 @@ impl Broker {
     }
 }
 
-impl Exchange {
+impl DatagramRelay {
     async fn run(mut self) {
         loop {
             let incoming = tokio::select! {
@@ -138,29 +138,31 @@ impl Exchange {
             if self.place.is_none() {
                 return;
             }
-            self.broker.gate.note_caller(packet.peer);
+            self.broker.firewall.note_caller(packet.peer);
         }
         self.channel.offer(packet, payload);
     }
 
     async fn send(&mut self, mut to: SocketAddr, payload: &[u8]) -> SysResult<()> {
-        let gate = &self.broker.gate;
-        match gate.admit(self.transport, to)? {
-            Passage::NameServer => {
+        let firewall = &self.broker.firewall;
+        match firewall.admit(self.transport, to)? {
+            Handling::NameServer => {
                 let (channel, query) =
                     (self.channel.clone(), payload[..payload.len().min(MAX_DATAGRAM)].to_vec());
                 let answer = async move {
-                    let response = gate.look_up(&query, MAX_DATAGRAM).await;
+                    let response = firewall.look_up(&query, MAX_DATAGRAM).await;
                     response.inspect(|response| channel.offer(Packet { peer: to, error: None }, response))
                 };
                 return self.broker.spawn(answer).map(drop);
             }
-            Passage::Inspected if inspect::opens_quic(payload, to.port()) && !gate.allows_host(None, to) => {
-                return Err(gate.refuse(&Refusal::Unchecked("QUIC", to)));
+            Handling::Inspected
+                if inspect::opens_quic(payload, to.port()) && !firewall.allows_host(None, to) =>
+            {
+                return Err(firewall.refuse(&Refusal::Unchecked("QUIC", to)));
             }
-            Passage::Inspected | Passage::Direct => _ = self.peers.insert(to),
+            Handling::Inspected | Handling::Direct => _ = self.peers.insert(to),
         }
-        if let (SocketAddr::V4(own), Some(Place { is_dual: true, .. })) = (to, self.place) {
+        if let (SocketAddr::V4(own), Some(BindAddress { is_dual: true, .. })) = (to, self.place) {
             to = (own.ip().to_ipv6_mapped(), own.port()).into();
         }
         let socket = match &mut self.sockets[usize::from(to.is_ipv6())] {

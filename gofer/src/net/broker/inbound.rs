@@ -1,8 +1,8 @@
-//! Connections from outside: to a published port, or to one that the guest has taken in a container's network.
+//! Connections from outside: to a published port, or to one that the guest has bound in a container's network.
 
 use super::{Broker, Channel, Published, canonical, host_socket, streams};
 use crate::net::event::{self, Act, Event};
-use crate::net::protocol::{Arrival, Place};
+use crate::net::protocol::{Accepted, BindAddress};
 use abi::errno::*;
 use parking_lot::Mutex;
 use rustix::net::{SocketType, sockopt};
@@ -23,10 +23,10 @@ const PAUSE: Duration = Duration::from_millis(50);
 pub struct Inbound {
     arrivals: OnceLock<Channel>,
     /// Each with the number of the guest's sockets that share it.
-    listeners: Mutex<HashMap<Place, (usize, JoinHandle<()>)>>,
+    listeners: Mutex<HashMap<BindAddress, (usize, JoinHandle<()>)>>,
 }
 
-fn listen_at(place: Place) -> SysResult<OwnedFd> {
+fn listen_at(place: BindAddress) -> SysResult<OwnedFd> {
     let socket = host_socket(place.address, SocketType::STREAM, None)?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     if place.address.is_ipv6() {
@@ -40,7 +40,7 @@ fn listen_at(place: Place) -> SysResult<OwnedFd> {
 impl Published {
     /// Takes the host's port now, so that a failure comes before the sandbox starts.
     pub fn new(address: SocketAddr, port: u16) -> SysResult<Self> {
-        Ok(Self(listen_at(Place { address, is_dual: false })?, port))
+        Ok(Self(listen_at(BindAddress { address, is_dual: false })?, port))
     }
 }
 
@@ -51,7 +51,7 @@ impl Inbound {
     }
 
     /// Once it returns, the port is free.
-    pub async fn stop(&self, place: Place) -> SysResult<()> {
+    pub async fn stop(&self, place: BindAddress) -> SysResult<()> {
         let last = {
             let mut listeners = self.listeners.lock();
             let (users, _) = listeners.get_mut(&place).ok_or(ENOENT)?;
@@ -89,7 +89,7 @@ impl Inbound {
             {
                 // If it cannot be passed on, its client sees it close.
                 let _ = arrivals
-                    .send(&Arrival { from: canonical(from), to: canonical(to) }, &[], Some(stream.as_fd()))
+                    .send(&Accepted { from: canonical(from), to: canonical(to) }, &[], Some(stream.as_fd()))
                     .await;
             }
         }
@@ -101,9 +101,9 @@ impl Broker {
         self.spawn(self.inbound.accept(TcpListener::from_std(socket.into())?, Some(port))).map(drop)
     }
 
-    pub(super) fn listen(&'static self, place: Place) -> SysResult<()> {
+    pub(super) fn listen(&'static self, place: BindAddress) -> SysResult<()> {
         self.check_shared()?;
-        self.gate.check_place(place.address)?;
+        self.firewall.check_place(place.address)?;
         let mut listeners = self.inbound.listeners.lock();
         if let Some((users, _)) = listeners.get_mut(&place) {
             *users += 1;

@@ -1,20 +1,20 @@
 //! The network gofer's server. One thread answers the Sentry's requests, and runs a task for each channel.
 //!
-//! Every verdict is given in `gate`. The Sentry gets connected streams and channels, and no other socket.
+//! Every decision is made in `firewall`. The Sentry gets connected streams and channels, and no other socket.
 
 mod datagrams;
-mod gate;
+mod firewall;
 mod inbound;
 mod proxied;
 mod streams;
 
 use super::protocol::{Description, Reply, Request, channel};
-use super::secret::{Keeper, Vault};
-use super::{Assignment, Block, Link, Policy, Proxies, Resolver, Route, Survey, Topology};
+use super::secret::{SecretConfig, SecretInjector};
+use super::{Block, Interface, InterfaceAddress, Policy, Proxies, Resolver, Route, RouteSocket, Topology};
 use crate::wire;
 use abi::errno::*;
 use abi::netlink::{ARPHRD_ETHER, IFF_BROADCAST, IFF_LOWER_UP, IFF_MULTICAST, IFF_RUNNING, IFF_UP};
-use gate::Gate;
+use firewall::Firewall;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -31,9 +31,9 @@ pub struct Settings {
     pub resolver: Resolver,
     /// Each byte that is sent here is answered with an `Option<Resolver>`: a new one, if its files have changed.
     pub resolver_updates: Option<OwnedFd>,
-    pub site: Site,
+    pub netns_mode: NetnsMode,
     pub published: Vec<Published>,
-    pub vault: Option<Vault>,
+    pub secret_config: Option<SecretConfig>,
     pub sentry: OwnedFd,
     /// Where `ControlMessage`s come from.
     pub supervisor: OwnedFd,
@@ -42,7 +42,7 @@ pub struct Settings {
 /// From the supervisor.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub enum ControlMessage {
-    /// The values of the vault's secrets, none empty, and the caller's proxies. Nothing is served before it.
+    /// The values of the secrets in `SecretConfig`, none empty, and the caller's proxies. Nothing is served before it.
     Reveal(Vec<Vec<u8>>, Box<Proxies>),
     /// Revokes every secret, ends all that passes through the gofer, and refuses the Sentry from then on. A stream
     /// that was handed over is out of the gofer's reach, and is still only once the Sentry is.
@@ -50,11 +50,11 @@ pub enum ControlMessage {
 }
 
 /// Whose network namespace the gofer is in.
-pub enum Site {
-    /// The user's. The guest is shown a made-up interface, and takes no port.
+pub enum NetnsMode {
+    /// The user's. The guest is shown a synthetic interface, and takes no port.
     Host,
     /// A container's, with its `ip_unprivileged_port_start`.
-    Container(Survey, u16),
+    Container(RouteSocket, u16),
 }
 
 /// A listening host socket, and the guest's port that it leads to.
@@ -64,10 +64,10 @@ pub struct Broker {
     runtime: Runtime,
     sentry: UnixStream,
     supervisor: tokio::sync::Mutex<UnixStream>,
-    keeper: Option<Keeper>,
+    injector: Option<SecretInjector>,
     is_cut_off: watch::Sender<bool>,
-    gate: Gate,
-    site: Site,
+    firewall: Firewall,
+    netns_mode: NetnsMode,
     inbound: inbound::Inbound,
     tasks: Semaphore,
 }
@@ -137,9 +137,9 @@ fn to_io(error: Errno) -> std::io::Error {
 
 /// What the guest of `cloison do` is shown. No rule is likely to name these addresses, and with a unique local
 /// one for IPv6, programs try IPv4 first.
-fn made_up_topology() -> Topology {
+fn synthetic_topology() -> Topology {
     const INDEX: u32 = 2;
-    let link = Link {
+    let link = Interface {
         index: INDEX,
         name: "eth0".into(),
         flags: IFF_UP | IFF_BROADCAST | IFF_RUNNING | IFF_MULTICAST | IFF_LOWER_UP,
@@ -161,7 +161,7 @@ fn made_up_topology() -> Topology {
         .map(|gateway| [route(Block { prefix: 0, ..gateway }, Some(gateway.address)), route(gateway, None)]);
     Topology {
         links: vec![link],
-        addresses: blocks(2).map(|block| Assignment { link: INDEX, block }).into(),
+        addresses: blocks(2).map(|block| InterfaceAddress { link: INDEX, block }).into(),
         routes: routes.concat(),
     }
 }
@@ -169,7 +169,16 @@ fn made_up_topology() -> Topology {
 impl Broker {
     /// Makes all that the jail will forbid making.
     pub fn new(
-        Settings { policy, resolver, resolver_updates, site, published, vault, sentry, supervisor }: Settings,
+        Settings {
+            policy,
+            resolver,
+            resolver_updates,
+            netns_mode,
+            published,
+            secret_config,
+            sentry,
+            supervisor,
+        }: Settings,
     ) -> SysResult<&'static Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let handle = runtime.handle().clone();
@@ -178,18 +187,18 @@ impl Broker {
             rustix::io::ioctl_fionbio(&link, true)?;
             SysResult::Ok(UnixStream::from_std(link.into())?)
         };
-        let (sentry, supervisor, keeper) =
-            (adopt(sentry)?, adopt(supervisor)?.into(), vault.map(Keeper::new));
-        let gate = Gate::new(policy, resolver, resolver_updates.map(adopt).transpose()?);
+        let (sentry, supervisor, injector) =
+            (adopt(sentry)?, adopt(supervisor)?.into(), secret_config.map(SecretInjector::new));
+        let firewall = Firewall::new(policy, resolver, resolver_updates.map(adopt).transpose()?);
         let tasks = Semaphore::new(MAX_TASKS);
         let broker: &'static Self = Box::leak(Box::new(Self {
             runtime,
             sentry,
             supervisor,
-            keeper,
+            injector,
             is_cut_off: watch::Sender::new(false),
-            gate,
-            site,
+            firewall,
+            netns_mode,
             inbound: Default::default(),
             tasks,
         }));
@@ -225,7 +234,7 @@ impl Broker {
     async fn obey(&self) -> SysResult<()> {
         let values = match receive(&mut *self.supervisor.lock().await).await? {
             ControlMessage::Reveal(values, proxies) => {
-                self.gate.set_proxies(*proxies);
+                self.firewall.set_proxies(*proxies);
                 values
             }
             ControlMessage::CutOff => {
@@ -233,8 +242,8 @@ impl Broker {
                 Vec::new()
             }
         };
-        if let Some(keeper) = &self.keeper {
-            keeper.set_values(values);
+        if let Some(injector) = &self.injector {
+            injector.set_values(values);
         }
         Ok(())
     }
@@ -250,25 +259,25 @@ impl Broker {
             Request::Listen(place) => self.listen(place).map(|()| None)?,
             Request::StopListening(place) => self.inbound.stop(place).await.map(|()| None)?,
             Request::Exchange(transport, place) => Some(self.exchange(transport, place).await?),
-            Request::Permit(transport, to) => self.gate.admit(transport, canonical(to)).map(|_| None)?,
+            Request::Permit(transport, to) => self.firewall.admit(transport, canonical(to)).map(|_| None)?,
         };
         Ok((None, channel))
     }
 
     fn describe(&self) -> SysResult<Description> {
-        Ok(match &self.site {
-            Site::Host => {
-                Description { topology: made_up_topology(), is_shared: false, first_open_port: 1024 }
+        Ok(match &self.netns_mode {
+            NetnsMode::Host => {
+                Description { topology: synthetic_topology(), is_shared: false, first_open_port: 1024 }
             }
-            Site::Container(survey, port) => {
-                Description { topology: survey.topology()?, is_shared: true, first_open_port: *port }
+            NetnsMode::Container(rtnetlink, port) => {
+                Description { topology: rtnetlink.topology()?, is_shared: true, first_open_port: *port }
             }
         })
     }
 
     /// Only in a container's network may the guest take ports.
     fn check_shared(&self) -> SysResult<()> {
-        if matches!(self.site, Site::Container(..)) { Ok(()) } else { Err(EPERM) }
+        if matches!(self.netns_mode, NetnsMode::Container(..)) { Ok(()) } else { Err(EPERM) }
     }
 
     /// Runs a task on the guest's behalf, unless there are too many.

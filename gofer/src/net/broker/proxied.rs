@@ -1,6 +1,6 @@
-//! Connections that go through the caller's proxy. The gate has admitted each, as it does any other.
+//! Connections that go through the caller's proxy. The firewall has admitted each, as it does any other.
 
-use super::gate::{Gate, Passage};
+use super::firewall::{Firewall, Handling};
 use super::streams::{IO_TIMEOUT, dial};
 use crate::net::greeting::Greeting;
 use crate::net::http::{Denial, Editor, MIN_SECRET, Request, Secrets};
@@ -24,13 +24,13 @@ pub const DIRECT_ATTEMPT: Duration = Duration::from_secs(3);
 
 /// A connection for which there may be a proxy.
 #[derive(Clone, Copy)]
-pub struct Detour {
-    gate: &'static Gate,
+pub struct ProxyRoute {
+    firewall: &'static Firewall,
     to: SocketAddr,
-    passage: Passage,
+    handling: Handling,
 }
 
-pub enum Way {
+pub enum Upstream {
     /// It leads to the server.
     Stream(Box<dyn Stream>),
     /// It leads to the proxy, which takes requests.
@@ -39,13 +39,13 @@ pub enum Way {
 
 /// Addresses each request of plain HTTP to the proxy.
 pub struct Forwarder {
-    detour: Detour,
+    proxy_route: ProxyRoute,
     proxy: &'static Proxy,
 }
 
-impl Detour {
-    pub fn find(gate: &'static Gate, to: SocketAddr, passage: Passage) -> Option<Self> {
-        let (proxies, names) = (gate.proxies(), gate.allowed_names(to));
+impl ProxyRoute {
+    pub fn find(firewall: &'static Firewall, to: SocketAddr, handling: Handling) -> Option<Self> {
+        let (proxies, names) = (firewall.proxies(), firewall.allowed_names(to));
         let is_served = match &names[..] {
             [] => proxies.serve(None, to),
             names => names.iter().any(|name| proxies.serve(Some(name), to)),
@@ -55,26 +55,33 @@ impl Detour {
             HTTPS => proxies.for_traffic(Traffic::Tls).is_some(),
             _ => true,
         };
-        (is_served && (has_proxy || gate.is_made_up(to.ip()))).then_some(Self { gate, to, passage })
+        (is_served && (has_proxy || firewall.is_synthetic(to.ip()))).then_some(Self {
+            firewall,
+            to,
+            handling,
+        })
     }
 
     /// A database or the like, whose client is to learn at once whether it is up.
     pub fn is_nearby_service(&self) -> bool {
-        !self.is_web() && !self.gate.is_made_up(self.to.ip()) && !crate::net::policy::is_public(self.to.ip())
+        !self.is_web()
+            && !self.firewall.is_synthetic(self.to.ip())
+            && !crate::net::policy::is_public(self.to.ip())
     }
 
     fn is_web(&self) -> bool {
         matches!(self.to.port(), HTTP | HTTPS)
     }
 
-    /// For the client's first words.
+    /// How long to wait for the client's first bytes.
     pub fn greeting_timeout(&self) -> Duration {
         if self.is_web() { IO_TIMEOUT } else { SILENCE }
     }
 
-    /// The proxy resolves it again, so it is one that the gate has found this address for, whatever the client asks.
+    /// The proxy resolves it again, so it is one that the firewall has found this address for, whatever the client
+    /// asks.
     fn name(&self, asked: Option<&str>) -> Option<String> {
-        let names = self.gate.allowed_names(self.to);
+        let names = self.firewall.allowed_names(self.to);
         names.iter().find(|name| asked == Some(name)).or(names.first()).cloned()
     }
 
@@ -82,8 +89,8 @@ impl Detour {
         self.name(asked).map_or(self.to.to_string(), |name| format!("{name}:{}", self.to.port()))
     }
 
-    pub async fn open(self, greeting: &Greeting) -> SysResult<Way> {
-        let (proxies, target) = (self.gate.proxies(), self.target(greeting.name()));
+    pub async fn open(self, greeting: &Greeting) -> SysResult<Upstream> {
+        let (proxies, target) = (self.firewall.proxies(), self.target(greeting.name()));
         let traffic = match greeting {
             Greeting::Http { .. } => Traffic::Http,
             Greeting::Other if self.to.port() != HTTPS => Traffic::Other,
@@ -92,38 +99,38 @@ impl Detour {
         let is_served = proxies.serve(self.name(greeting.name()).as_deref(), self.to);
         let proxy = match proxies.for_traffic(traffic).filter(|_| is_served) {
             Some(proxy) => proxy,
-            None if self.gate.is_made_up(self.to.ip()) => {
+            None if self.firewall.is_synthetic(self.to.ip()) => {
                 proxies.each().find(|_| is_served).ok_or(EHOSTUNREACH)?
             }
             None if is_served && traffic == Traffic::Other => {
                 match timeout(DIRECT_ATTEMPT, dial(self.to)).await {
-                    Ok(Ok(server)) => return Ok(Way::Stream(Box::new(server))),
+                    Ok(Ok(server)) => return Ok(Upstream::Stream(Box::new(server))),
                     _ => proxies.each().next().ok_or(EHOSTUNREACH)?,
                 }
             }
-            None => return Ok(Way::Stream(Box::new(dial(self.to).await?))),
+            None => return Ok(Upstream::Stream(Box::new(dial(self.to).await?))),
         };
         let opening = async {
             let stream = self.reach(proxy).await?;
             Ok::<_, Error>(match greeting {
                 Greeting::Http { wants_upgrade: false, .. } if proxy.speaks_http() => {
-                    Way::Requests(stream, Forwarder { detour: self, proxy })
+                    Upstream::Requests(stream, Forwarder { proxy_route: self, proxy })
                 }
-                _ => Way::Stream(proxy.tunnel(stream, &target).await?),
+                _ => Upstream::Stream(proxy.tunnel(stream, &target).await?),
             })
         };
-        let way = timeout(IO_TIMEOUT, opening).await.unwrap_or(Err("it did not answer".into()));
-        way.map_err(|error| {
-            self.gate.refuse(&Refusal::Proxy(target, proxy.variable.clone(), error.to_string()))
+        let upstream = timeout(IO_TIMEOUT, opening).await.unwrap_or(Err("it did not answer".into()));
+        upstream.map_err(|error| {
+            self.firewall.refuse(&Refusal::Proxy(target, proxy.variable.clone(), error.to_string()))
         })
     }
 
     async fn reach(&self, proxy: &Proxy) -> Result<Box<dyn Stream>, Error> {
         let mut failure = format!("its name {} is unknown", proxy.host);
-        for address in self.gate.resolver().await.addresses_of(&proxy.host).await {
+        for address in self.firewall.resolver().await.addresses_of(&proxy.host).await {
             let address = SocketAddr::new(address, proxy.port);
             match timeout(IO_TIMEOUT / 4, dial(address)).await.unwrap_or(Err(ETIMEDOUT)) {
-                Ok(stream) => return self.gate.proxies().greet(proxy, stream).await,
+                Ok(stream) => return self.firewall.proxies().greet(proxy, stream).await,
                 Err(error) => failure = format!("{address}: {error}"),
             }
         }
@@ -133,15 +140,17 @@ impl Detour {
 
 impl Editor for Forwarder {
     fn edit(&self, request: &mut Request) -> Result<Secrets, Denial> {
-        let Detour { gate, to, passage } = self.detour;
+        let ProxyRoute { firewall, to, handling } = self.proxy_route;
         let denial = Denial { status: StatusCode::FORBIDDEN, reason: OTHER_HOST };
         let Some(named) = request.authorities() else { return Err(denial) };
         let asked = named.last().map(|authority| authority.host());
         let name = asked.and_then(dns::normal_name);
         let mut hosts = named.iter().map(|authority| Some(authority.host())).chain([asked]);
-        if let Some(host) = hosts.find(|host| passage == Passage::Inspected && !gate.allows_host(*host, to)) {
+        if let Some(host) =
+            hosts.find(|host| handling == Handling::Inspected && !firewall.allows_host(*host, to))
+        {
             let unnamed = Violation::Unchecked("an HTTP request without a Host");
-            gate.refuse_stream(host.map_or(unnamed, |host| Violation::Host(host.into())), to);
+            firewall.refuse_stream(host.map_or(unnamed, |host| Violation::Host(host.into())), to);
             return Err(denial);
         }
         let url = request.target.parse::<http::Uri>().ok().filter(|url| url.authority().is_some());
@@ -149,7 +158,7 @@ impl Editor for Forwarder {
             Some(url) => url.path_and_query().map_or("/", |path| path.as_str()),
             None => request.target.trim_start_matches('*'),
         };
-        let target = self.detour.target(name.as_deref());
+        let target = self.proxy_route.target(name.as_deref());
         request.target = format!("http://{}{path}", target.strip_suffix(":80").unwrap_or(&target));
         request.fields.remove("proxy-authorization");
         let Some(credentials) = self.proxy.credentials() else { return Ok(Secrets::new()) };
@@ -172,11 +181,11 @@ impl Editor for Forwarder {
     }
 
     fn complain(&self, reason: &str) {
-        // The gate has told of that.
+        // The firewall has reported that already.
         if reason == OTHER_HOST {
             return;
         }
-        let (target, variable) = (self.detour.target(None), self.proxy.variable.clone());
-        self.detour.gate.refuse(&Refusal::Proxy(target, variable, reason.into()));
+        let (target, variable) = (self.proxy_route.target(None), self.proxy.variable.clone());
+        self.proxy_route.firewall.refuse(&Refusal::Proxy(target, variable, reason.into()));
     }
 }

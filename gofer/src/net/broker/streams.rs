@@ -1,18 +1,19 @@
-//! Connections that the guest opens.
+//! Outbound TCP connections.
 //!
-//! One that is allowed outright is handed over: the Sentry's jail has no call that could connect it elsewhere. Any
-//! other ends in the gofer, and the Sentry gets a Unix socket in its place.
+//! The gofer passes the host socket to the Sentry if the policy needs no inspection: the Sentry's jail has no call that
+//! could connect it elsewhere. Otherwise the gofer relays the connection, and the Sentry gets a Unix socket in its
+//! place.
 
-use super::gate::Passage;
-use super::proxied::{DIRECT_ATTEMPT, Detour, Way};
+use super::firewall::Handling;
+use super::proxied::{DIRECT_ATTEMPT, ProxyRoute, Upstream};
 use super::{Broker, Channel, pair};
 use crate::net::greeting::Greeting;
 use crate::net::http::http1;
 use crate::net::inspect::{Inspector, Violation};
-use crate::net::protocol::{Carrier, Opened, Transport, channel};
+use crate::net::protocol::{Opened, StreamKind, Transport, channel};
 use crate::net::proxy::Stream;
 use crate::net::resolver::{read_message, write_message};
-use crate::net::secret::Keeper;
+use crate::net::secret::SecretInjector;
 use abi::errno::*;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, SocketType, sockopt};
 use std::io;
@@ -47,7 +48,7 @@ impl Channel {
     /// Gives the Sentry one end of a new stream, and returns the other.
     async fn stand_in(&self) -> SysResult<UnixStream> {
         let (near, far) = pair(SocketType::STREAM)?;
-        self.send(&Opened::Ok(Carrier::Gofer), &[], Some(far.as_fd())).await?;
+        self.send(&Opened::Ok(StreamKind::Gofer), &[], Some(far.as_fd())).await?;
         Ok(UnixStream::from_std(near.into())?)
     }
 
@@ -72,38 +73,40 @@ impl Channel {
 
 impl Broker {
     pub(super) fn connect(&'static self, to: SocketAddr) -> SysResult<OwnedFd> {
-        let passage = self.gate.admit(Transport::Tcp, to)?;
+        let handling = self.firewall.admit(Transport::Tcp, to)?;
         let (channel, far) = Channel::new()?;
-        self.spawn(self.carry(channel, to, passage)).and(Ok(far))
+        self.spawn(self.carry(channel, to, handling)).and(Ok(far))
     }
 
-    async fn carry(&'static self, channel: Channel, to: SocketAddr, passage: Passage) -> SysResult<()> {
-        if passage == Passage::NameServer {
+    async fn carry(&'static self, channel: Channel, to: SocketAddr, handling: Handling) -> SysResult<()> {
+        if handling == Handling::NameServer {
             return self.answer_queries(channel.stand_in().await?).await;
         }
-        let detour = Detour::find(&self.gate, to, passage);
+        let proxy_route = ProxyRoute::find(&self.firewall, to, handling);
         let dialling = async {
-            match detour {
+            match proxy_route {
                 None => dial(to).await.map(Some),
-                Some(detour) if !detour.is_nearby_service() => Ok(None),
+                Some(proxy_route) if !proxy_route.is_nearby_service() => Ok(None),
                 Some(_) => match timeout(DIRECT_ATTEMPT, dial(to)).await {
                     Ok(outcome @ (Ok(_) | Err(ECONNREFUSED))) => outcome.map(Some),
                     _ => Ok(None),
                 },
             }
         };
-        let keeper =
-            self.keeper.as_ref().filter(|keeper| keeper.may_concern(to, &self.gate.names_of(to.ip())));
+        let injector = self
+            .injector
+            .as_ref()
+            .filter(|injector| injector.may_concern(to, &self.firewall.names_of(to.ip())));
         match channel.while_wanted(Duration::ZERO, dialling).await.ok_or(ECANCELED)? {
             Err(error) => channel.send(&Opened::Err(error.raw()), &[], None).await,
-            Ok(Some(server)) if passage == Passage::Direct && keeper.is_none() => {
-                channel.send(&Opened::Ok(Carrier::Host), &[], Some(server.into_std()?.as_fd())).await
+            Ok(Some(server)) if handling == Handling::Direct && injector.is_none() => {
+                channel.send(&Opened::Ok(StreamKind::Host), &[], Some(server.into_std()?.as_fd())).await
             }
             Ok(server) => {
                 let mut client = channel.stand_in().await?;
-                let connection = Connection { broker: self, channel: &channel, to, passage };
+                let connection = Connection { broker: self, channel: &channel, to, handling };
                 // Its state is large, and most connections never have it.
-                let serving = Box::pin(connection.serve(&mut client, server, detour, keeper));
+                let serving = Box::pin(connection.serve(&mut client, server, proxy_route, injector));
                 serving.await.inspect_err(|_| channel.reset())
             }
         }
@@ -111,7 +114,7 @@ impl Broker {
 
     async fn answer_queries(&'static self, mut client: UnixStream) -> SysResult<()> {
         while let Ok(query) = timeout(IO_TIMEOUT, read_message(&mut client)).await {
-            let response = self.gate.look_up(&query?, u16::MAX.into()).await.ok_or(EPROTO)?;
+            let response = self.firewall.look_up(&query?, u16::MAX.into()).await.ok_or(EPROTO)?;
             write_message(&mut client, &response).await?;
         }
         Ok(())
@@ -123,7 +126,7 @@ struct Connection<'a> {
     broker: &'static Broker,
     channel: &'a Channel,
     to: SocketAddr,
-    passage: Passage,
+    handling: Handling,
 }
 
 impl Connection<'_> {
@@ -132,33 +135,39 @@ impl Connection<'_> {
         &self,
         client: &mut UnixStream,
         server: Option<TcpStream>,
-        detour: Option<Detour>,
-        keeper: Option<&'static Keeper>,
+        proxy_route: Option<ProxyRoute>,
+        injector: Option<&'static SecretInjector>,
     ) -> SysResult<()> {
-        let detour = detour.filter(|_| server.is_none());
-        let greeting = match keeper.map(|_| IO_TIMEOUT).or(detour.map(|detour| detour.greeting_timeout())) {
+        let proxy_route = proxy_route.filter(|_| server.is_none());
+        let greeting = match injector
+            .map(|_| IO_TIMEOUT)
+            .or(proxy_route.map(|proxy_route| proxy_route.greeting_timeout()))
+        {
             Some(greeting_timeout) => Greeting::peek(client, greeting_timeout).await,
             None => Greeting::Other,
         };
-        let way = match detour {
-            Some(detour) => detour.open(&greeting).await?,
-            None => Way::Stream(Box::new(server.ok_or(ENOTCONN)?)),
+        let upstream = match proxy_route {
+            Some(proxy_route) => proxy_route.open(&greeting).await?,
+            None => Upstream::Stream(Box::new(server.ok_or(ENOTCONN)?)),
         };
-        let has_succeeded = match (way, keeper.and_then(|keeper| keeper.session(&greeting, self.to))) {
-            (Way::Requests(proxy, forwarder), _) => {
-                let relaying = http1::relay(client, proxy, &forwarder);
-                self.channel.while_wanted(LINGER, relaying).await.is_some_and(|it| it.is_ok())
-            }
-            (Way::Stream(server), Some(session)) => self
-                .channel
-                .while_wanted(LINGER, session.serve(client, server))
-                .await
-                .is_some_and(|it| it.is_ok()),
-            (Way::Stream(server), None) => {
-                let verdict = self.relay(client, server).await;
-                verdict.map_err(|violation| self.broker.gate.refuse_stream(violation, self.to)).is_ok()
-            }
-        };
+        let has_succeeded =
+            match (upstream, injector.and_then(|injector| injector.session(&greeting, self.to))) {
+                (Upstream::Requests(proxy, forwarder), _) => {
+                    let relaying = http1::relay(client, proxy, &forwarder);
+                    self.channel.while_wanted(LINGER, relaying).await.is_some_and(|it| it.is_ok())
+                }
+                (Upstream::Stream(server), Some(session)) => self
+                    .channel
+                    .while_wanted(LINGER, session.serve(client, server))
+                    .await
+                    .is_some_and(|it| it.is_ok()),
+                (Upstream::Stream(server), None) => {
+                    let verdict = self.relay(client, server).await;
+                    verdict
+                        .map_err(|violation| self.broker.firewall.refuse_stream(violation, self.to))
+                        .is_ok()
+                }
+            };
         if has_succeeded { Ok(()) } else { Err(ECONNRESET) }
     }
 
@@ -191,7 +200,7 @@ impl Connection<'_> {
         server: &mut WriteHalf<Server>,
     ) -> io::Result<Result<(), Violation>> {
         let mut inspector =
-            if self.passage == Passage::Direct { Inspector::done() } else { Inspector::default() };
+            if self.handling == Handling::Direct { Inspector::done() } else { Inspector::default() };
         let (mut input, mut output) = (vec![0; BUFFER_SIZE], Vec::new());
         loop {
             // Bytes are taken only once they have passed: to close with some unread resets the client's end.
@@ -213,7 +222,7 @@ impl Connection<'_> {
                 return server.shutdown().await.map(Ok);
             }
             if let Err(violation) = inspector
-                .feed(&input[..count], &mut output, &|host| self.broker.gate.allows_host(host, self.to))
+                .feed(&input[..count], &mut output, &|host| self.broker.firewall.allows_host(host, self.to))
             {
                 return Ok(Err(violation));
             }

@@ -1,4 +1,4 @@
-//! Content codings: undoing them a bounded piece at a time, and applying them again.
+//! HTTP content codings: decoding in bounded pieces, and encoding again.
 
 use super::fault;
 use super::message::Fields;

@@ -167,9 +167,9 @@ impl<R: AsyncRead + Unpin> Reader<R> {
 
     pub fn body(&mut self, framing: Framing) -> Body<'_, R> {
         let place = match framing {
-            Framing::Length(length) => Place::Data(length),
-            Framing::Chunked => Place::ChunkSize,
-            Framing::Close => Place::Data(u64::MAX),
+            Framing::Length(length) => BodyState::Data(length),
+            Framing::Chunked => BodyState::ChunkSize,
+            Framing::Close => BodyState::Data(u64::MAX),
         };
         Body { reader: self, framing, place }
     }
@@ -178,11 +178,11 @@ impl<R: AsyncRead + Unpin> Reader<R> {
 pub struct Body<'a, R> {
     reader: &'a mut Reader<R>,
     framing: Framing,
-    place: Place,
+    place: BodyState,
 }
 
 #[derive(Clone, Copy)]
-enum Place {
+enum BodyState {
     ChunkSize,
     /// So much is left of the body, or of the chunk.
     Data(u64),
@@ -193,25 +193,27 @@ impl<R: AsyncRead + Unpin> Source for Body<'_, R> {
     async fn next(&mut self) -> io::Result<Option<Bytes>> {
         loop {
             self.place = match self.place {
-                Place::End => return Ok(None),
-                Place::ChunkSize => {
+                BodyState::End => return Ok(None),
+                BodyState::ChunkSize => {
                     let line = self.reader.line().await?;
                     match httparse::parse_chunk_size(&[line.trim_ascii_end(), b"\r\n"].concat()) {
-                        Ok(httparse::Status::Complete((_, 0))) => Place::End,
-                        Ok(httparse::Status::Complete((_, size))) => Place::Data(size),
+                        Ok(httparse::Status::Complete((_, 0))) => BodyState::End,
+                        Ok(httparse::Status::Complete((_, size))) => BodyState::Data(size),
                         _ => return Err(fault(MALFORMED_CHUNK)),
                     }
                 }
-                Place::Data(0) if self.framing != Framing::Chunked => Place::End,
-                Place::Data(0) if self.reader.line().await?.trim_ascii().is_empty() => Place::ChunkSize,
-                Place::Data(0) => return Err(fault(MALFORMED_CHUNK)),
-                Place::Data(left) if !self.reader.buffer.is_empty() || self.reader.fill().await? => {
+                BodyState::Data(0) if self.framing != Framing::Chunked => BodyState::End,
+                BodyState::Data(0) if self.reader.line().await?.trim_ascii().is_empty() => {
+                    BodyState::ChunkSize
+                }
+                BodyState::Data(0) => return Err(fault(MALFORMED_CHUNK)),
+                BodyState::Data(left) if !self.reader.buffer.is_empty() || self.reader.fill().await? => {
                     let count = self.reader.buffer.len().min(left as usize);
-                    self.place = Place::Data(left - count as u64);
+                    self.place = BodyState::Data(left - count as u64);
                     return Ok(Some(self.reader.buffer.split_to(count).freeze()));
                 }
-                Place::Data(_) if self.framing == Framing::Close => Place::End,
-                Place::Data(_) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                BodyState::Data(_) if self.framing == Framing::Close => BodyState::End,
+                BodyState::Data(_) => return Err(io::ErrorKind::UnexpectedEof.into()),
             };
         }
     }

@@ -5,7 +5,7 @@
 use super::coding::{Coding, Decoder};
 use super::mask::{Filter, Mask, blank};
 use super::message::Fields;
-use super::reply::Hoard;
+use super::reply::HeldBytes;
 use super::{Secrets, fault};
 use std::io;
 
@@ -20,7 +20,7 @@ pub struct Messages {
     pub codings: Vec<Coding>,
     prefix: Vec<u8>,
     left: usize,
-    compressed: Hoard,
+    compressed: HeldBytes,
 }
 
 impl Messages {
@@ -33,7 +33,7 @@ impl Messages {
                 codings: Coding::listed(headers, &["grpc-encoding", "connect-content-encoding"]),
                 prefix: Vec::new(),
                 left: 0,
-                compressed: Hoard::default(),
+                compressed: HeldBytes::default(),
             },
         )
     }

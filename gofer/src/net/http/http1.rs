@@ -16,7 +16,7 @@ const MAX_PIPELINED: usize = 16;
 const SUBPROTOCOL: &str = "Sec-WebSocket-Protocol";
 
 /// What the reply to a request needs to know of it.
-struct Asked {
+struct PendingRequest {
     secrets: Secrets,
     is_head: bool,
     minor_version: u8,
@@ -37,16 +37,18 @@ pub async fn relay(
 ) -> io::Result<()> {
     let ((from_client, mut to_client), (from_server, mut to_server)) =
         (tokio::io::split(client), tokio::io::split(server));
-    let (asking, asked) = mpsc::channel(MAX_PIPELINED);
+    let (pending_sender, pending) = mpsc::channel(MAX_PIPELINED);
     let upward = async {
         // The server may have answered before it stopped reading.
-        if let Err(error) = pass_requests(Reader::new(from_client), &mut to_server, asking, editor).await {
+        if let Err(error) =
+            pass_requests(Reader::new(from_client), &mut to_server, pending_sender, editor).await
+        {
             tell_of(&error, editor);
         }
         std::future::pending().await
     };
     let outcome = tokio::select! {
-        outcome = pass_replies(Reader::new(from_server), &mut to_client, asked, editor) => outcome,
+        outcome = pass_replies(Reader::new(from_server), &mut to_client, pending, editor) => outcome,
         never = upward => never,
     };
     outcome.inspect_err(|error| tell_of(error, editor))?;
@@ -56,7 +58,7 @@ pub async fn relay(
 async fn pass_requests(
     mut client: Reader<impl AsyncRead + Unpin>,
     server: &mut (impl AsyncWrite + Unpin),
-    asking: mpsc::Sender<Result<Asked, Denial>>,
+    pending_sender: mpsc::Sender<Result<PendingRequest, Denial>>,
     editor: &dyn Editor,
 ) -> io::Result<()> {
     let passing = async {
@@ -72,10 +74,10 @@ async fn pass_requests(
             let verdict = prepare(editor, &mut request).map(|secrets| {
                 let subprotocols = offers(&request.fields).into_iter().zip(own_offers).collect();
                 let upgrade = request.fields.has("upgrade").then_some(Upgrade { subprotocols, accepted });
-                Asked { secrets, is_head: request.method == "HEAD", minor_version, upgrade }
+                PendingRequest { secrets, is_head: request.method == "HEAD", minor_version, upgrade }
             });
             let is_denied = verdict.is_err();
-            if asking.send(verdict).await.is_err() || is_denied {
+            if pending_sender.send(verdict).await.is_err() || is_denied {
                 return std::future::pending().await;
             }
             let first_line = format!("{} {} HTTP/1.{minor_version}", request.method, request.target).into();
@@ -97,18 +99,18 @@ async fn pass_requests(
 async fn pass_replies(
     mut server: Reader<impl AsyncRead + Unpin>,
     client: &mut (impl AsyncWrite + Unpin),
-    mut asked: mpsc::Receiver<Result<Asked, Denial>>,
+    mut pending: mpsc::Receiver<Result<PendingRequest, Denial>>,
     editor: &dyn Editor,
 ) -> io::Result<()> {
     loop {
         let next = tokio::select! {
             biased;
-            next = asked.recv() => next,
+            next = pending.recv() => next,
             // A server that speaks unasked is about to close.
             _ = server.has_more() => None,
         };
-        let Asked { secrets, is_head, minor_version, mut upgrade } = match next {
-            Some(Ok(asked)) => asked,
+        let PendingRequest { secrets, is_head, minor_version, mut upgrade } = match next {
+            Some(Ok(pending)) => pending,
             Some(Err(denial)) => return deny(client, denial, editor).await,
             None => return Ok(()),
         };

@@ -1,4 +1,4 @@
-//! Blanking secrets out of what a server sends back.
+//! Masks secrets in a server's replies.
 //!
 //! Each becomes as many asterisks, so no length changes. What is held back at the end of a piece does not depend on
 //! whether it begins a secret: a guest that could tell would guess the secret one byte at a time.

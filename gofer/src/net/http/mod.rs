@@ -1,6 +1,6 @@
-//! Relaying HTTP whose requests gain a credential on the way, and whose replies must not show it.
+//! An HTTP relay that adds credentials to requests and masks them in replies.
 //!
-//! An `Editor` judges and changes each request. Nothing here knows of rules, secrets or proxies.
+//! An `Editor` checks and rewrites each request. Nothing here knows of rules, secrets or proxies.
 
 mod coding;
 mod framing;

@@ -1,6 +1,6 @@
-//! Passing a reply on, unchanged but for the secrets in it.
+//! Relays an HTTP reply with its secrets masked.
 //!
-//! A compressed body keeps its very bytes if it has no secret. To know that takes all of it, so it is gathered for a
+//! A compressed body with no secret passes byte for byte. Only the whole body can show that, so it is buffered for a
 //! while first. One that has a secret, or turns out to be a stream, is decoded and encoded again.
 
 use super::coding::{Coding, Decoder, Encoder};
@@ -20,9 +20,9 @@ use tokio::time::{Instant, timeout, timeout_at};
 const PAUSE: Duration = Duration::from_millis(250);
 /// How long a file is gathered. Some clients give up after five seconds of silence.
 const GATHERING: Duration = Duration::from_secs(3);
-const MAX_HOARD: usize = 32 << 20;
-/// The bytes that all hoards together may have.
-static ROOM: Semaphore = Semaphore::const_new(4 * MAX_HOARD);
+const MAX_HELD_BYTES: usize = 32 << 20;
+/// The bytes that all `HeldBytes` together may have.
+static ROOM: Semaphore = Semaphore::const_new(4 * MAX_HELD_BYTES);
 /// More than a block of zstd, of which a decoder shows nothing until it has all.
 const UNSEARCHED: usize = 256 << 10;
 /// Deflate is decoded as it comes, so this need only cover a block's tables and the start of a secret.
@@ -46,21 +46,21 @@ const FILE_TYPES: [&str; 8] = [
 /// What is no longer true of a body that was encoded again.
 const ABOUT_BYTES: [&str; 5] = ["content-length", "content-md5", "digest", "content-digest", "repr-digest"];
 
-/// Bytes that wait for a verdict.
+/// Bytes of a reply that are held back until they have been searched for secrets.
 #[derive(Default)]
-pub struct Hoard {
+pub struct HeldBytes {
     bytes: Vec<u8>,
     room: Option<SemaphorePermit<'static>>,
 }
 
-impl Hoard {
+impl HeldBytes {
     /// Keeps them in any case, and says whether there is room for more.
     pub fn add(&mut self, piece: &[u8]) -> bool {
         self.bytes.extend_from_slice(piece);
         let Ok(mut room) = ROOM.try_acquire_many(piece.len() as u32) else { return false };
         self.room.take().into_iter().for_each(|earlier| room.merge(earlier));
         self.room = Some(room);
-        self.bytes.len() <= MAX_HOARD
+        self.bytes.len() <= MAX_HELD_BYTES
     }
 
     pub fn into_bytes(self) -> Vec<u8> {
@@ -70,7 +70,7 @@ impl Hoard {
 
 /// A body whose start has been read already.
 struct Replay<'a, S> {
-    start: Hoard,
+    start: HeldBytes,
     given: usize,
     /// How `rest` ended, if it has.
     end: Option<io::Result<()>>,
@@ -196,7 +196,7 @@ async fn pass_coded(
             (false, false) => PAUSE,
             (false, true) => Duration::ZERO,
         };
-    let mut body = Replay { start: Hoard::default(), given: 0, end: None, rest: source };
+    let mut body = Replay { start: HeldBytes::default(), given: 0, end: None, rest: source };
     let (mut search, mut is_found) = (Search::new(codings, secrets), false);
     while let Ok(next) = timeout_at(deadline, body.rest.next()).await {
         let Ok(Some(piece)) = next else {
@@ -236,7 +236,7 @@ async fn pass_coded(
 }
 
 /// By which a body is known when it comes again.
-fn mark_of(start: &Hoard) -> Option<Vec<u8>> {
+fn mark_of(start: &HeldBytes) -> Option<Vec<u8>> {
     start.bytes.get(MARK).map(Vec::from)
 }
 

@@ -1,4 +1,5 @@
-//! Zstandard behind the traits of the other codecs. Their own needs a release of it whose licence .deny.toml lacks.
+//! Implements the other codecs' traits for Zstandard. The codec crate's own support needs a zstd release whose licence
+//! .deny.toml does not allow.
 
 use compression_codecs::core::util::{PartialBuffer, WriteBuffer};
 use compression_codecs::{DecodeV2, EncodeV2};

@@ -1,4 +1,4 @@
-//! The host of each request on an HTTP/1 connection.
+//! Extracts the host from each request on an HTTP/1 connection.
 //!
 //! Bodies are followed to find the next request. Whatever two servers might frame differently is refused.
 

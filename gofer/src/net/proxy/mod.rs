@@ -1,4 +1,4 @@
-//! The caller's proxies: what the variables mean, and how to speak to one.
+//! The user's upstream proxies: parsing `HTTPS_PROXY` and related variables, and connecting to a proxy.
 //!
 //! A proxy's login is a secret. The supervisor reads it once the other processes exist, and sends it here alone.
 

@@ -1,4 +1,4 @@
-//! Asking a proxy for a connection.
+//! Opens a tunnel through an upstream proxy.
 
 use super::{Proxies, Proxy, Scheme};
 use crate::net::http::Reader;

@@ -1,9 +1,9 @@
 //! Secrets that a guest uses without holding them.
 //!
-//! A `Vault` is made before any process of the sandbox, so all have a copy. It holds no value: those go from the
+//! A `SecretConfig` is made before any process of the sandbox, so all have a copy. It holds no value: those go from the
 //! supervisor to the network gofer alone, once the others exist.
 
-mod keeper;
+mod injector;
 
 use super::tls::{self, Error};
 use super::{Rule, dns};
@@ -16,7 +16,7 @@ use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ClientConfig, ServerConfig};
 use std::net::{IpAddr, SocketAddr};
 
-pub(super) use keeper::Keeper;
+pub(super) use injector::SecretInjector;
 
 const HTTPS: u16 = 443;
 
@@ -65,7 +65,7 @@ struct Entry {
 }
 
 #[derive(Clone)]
-pub struct Vault {
+pub struct SecretConfig {
     entries: Vec<Entry>,
     client: ClientConfig,
     /// The certificate of the sandbox's authority, in DER.
@@ -82,7 +82,7 @@ fn random_text() -> Result<String, Error> {
     Ok(format!("{:032x}", u128::from_ne_bytes(bytes)))
 }
 
-impl Vault {
+impl SecretConfig {
     /// Reads the host's trust store. The authority's key is gone once each host has its certificate.
     pub fn new(secrets: &[Secret]) -> Result<Self, Error> {
         let host_authorities = tls::host_authorities()?;

@@ -1,4 +1,4 @@
-//! The ptrace back end: guest code runs under `PTRACE_SYSEMU`, and orders are calls that the tracer sets up.
+//! The ptrace back end: guest code runs under `PTRACE_SYSEMU`, and the tracer sets up each injected call.
 //!
 //! Every ptrace request must come from one thread, the monitor; `tracer` is the part that runs there.
 
@@ -29,7 +29,7 @@ struct State {
     /// What the tracee was resumed to do.
     running: Running,
     report: Option<Report>,
-    /// The child that the current order has made.
+    /// The child that the current injected `clone` has made.
     child: Option<Arc<HostProcess>>,
     /// What is on the stub's `FILE_FD`, if anything.
     held_file: Option<Weak<OwnedFd>>,
@@ -104,7 +104,7 @@ impl PtraceStub {
             Cause::Syscall { .. }
                 if (address::privileged()..=address::end()).contains(&context.registers.rip) =>
             {
-                return Err(process.kill_for("it tried a host call that was not ordered").await);
+                return Err(process.kill_for("it tried a host call that was not injected").await);
             }
             Cause::Syscall { architecture } => {
                 context.registers.rax = report.registers.orig_rax;

@@ -1,4 +1,4 @@
-//! What the monitor's thread does as the tracer.
+//! The tracer: the ptrace requests and stop handling that run on the monitor thread.
 
 use super::{Cause, FdSender, PtraceStub, Report, Running};
 use crate::backend::Stubs;

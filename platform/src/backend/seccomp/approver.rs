@@ -1,4 +1,4 @@
-//! Lets a stub's host call run only if it is, register for register, the next one ordered.
+//! The approver thread. It lets a stub's host call run only if it equals the next injected call, register for register.
 
 use super::inherited_fds::{self, InheritedFds};
 use crate::backend::Stubs;
@@ -30,7 +30,7 @@ pub struct ExpectedCalls {
 }
 
 impl ExpectedCalls {
-    /// Returns how many of the old orders never came.
+    /// Returns how many of the previously expected calls the stub never made.
     pub fn replace(&mut self, calls: &[InjectedCall]) -> usize {
         let skipped = self.calls.len() - self.approved;
         (self.calls, self.approved, self.repeats) = (calls.into(), 0, 0);
@@ -76,7 +76,7 @@ impl ExpectedCalls {
 /// Children that have yet to show their cookies, each with the id that its parent claims it has.
 pub type PendingClones = Mutex<BTreeMap<u32, (Weak<HostProcess>, i32)>>;
 
-/// A one-time secret by which a new process says who it is.
+/// A one-time secret by which a new process identifies itself.
 pub struct Cookie(u32, &'static PendingClones);
 
 impl Cookie {
@@ -151,7 +151,7 @@ pub fn serve(stubs: &Stubs, listener: &Listener) -> ! {
                 if caller.is_some() {
                     let name = abi::sysno::name(call.number).unwrap_or("call");
                     crate::backend::process::log_kill(format_args!(
-                        "it tried a host {name} that was not ordered"
+                        "it tried a host {name} that was not injected"
                     ));
                 }
                 process::kill(call.pid, libc::SIGKILL);
@@ -165,7 +165,7 @@ fn is_elsewhere(caller: &HostProcess) -> bool {
     usize::from(stub.slot().cpu.load(std::sync::atomic::Ordering::Relaxed)) != crate::runtime::current_cpu()
 }
 
-/// `None` if the call was not ordered.
+/// `None` if the Sentry did not inject the call.
 fn prepare(listener: &Listener, call: &Notification, caller: &HostProcess) -> Option<SysResult<()>> {
     let Stub::Seccomp(stub) = &caller.stub else { return None };
     let mut expected = stub.expected.lock();
@@ -184,7 +184,7 @@ fn prepare(listener: &Listener, call: &Notification, caller: &HostProcess) -> Op
     expected.held_file = Weak::new();
     drop(expected);
     if may_keep_file {
-        inherited_fds::note_given(&caller.stubs.demand, &file);
+        inherited_fds::note_given(&caller.stubs.popularity, &file);
     }
     Some(
         listener

@@ -1,4 +1,4 @@
-//! Having a stub make host calls.
+//! Injected calls on the seccomp back end: the Sentry writes host calls into a slot, and the stub makes them.
 
 use super::approver::Cookie;
 use super::slots::SlotSet;
@@ -39,10 +39,10 @@ impl SeccompStub {
         self.slot().call_count.store(calls.len() as u32, Relaxed);
     }
 
-    /// For when the stub claims to have carried out every order.
+    /// Kills the process if the stub reports that it is done without having made every injected call.
     pub(super) async fn check_calls_made(&self, process: &HostProcess) -> Result<(), Exited> {
         let skipped = self.expected.lock().replace(&[]);
-        if skipped > 0 { Err(process.kill_for("it skipped an order").await) } else { Ok(()) }
+        if skipped > 0 { Err(process.kill_for("it skipped an injected call").await) } else { Ok(()) }
     }
 
     async fn run_calls(&self, process: &HostProcess) -> SysResult<u64> {
@@ -64,7 +64,7 @@ impl SeccompStub {
         fits
     }
 
-    /// Carries out the deferred orders, then these. Returns the last one's result.
+    /// Has the stub make the deferred calls, then `calls`. Returns the last one's result.
     pub async fn execute(&self, process: &HostProcess, calls: &[InjectedCall]) -> SysResult<u64> {
         let mut result = 0;
         if std::mem::take(&mut self.known.lock().deferred_calls) > 0 {
@@ -77,13 +77,14 @@ impl SeccompStub {
         Ok(result)
     }
 
-    /// For the process that all programs start from.
+    /// Gives the zygote the files that have become popular, so that new processes inherit them.
     pub async fn update_inherited_fds(&self, process: &HostProcess) {
-        let Some((inherited_fds, calls)) = self.expected.lock().inherited_fds.updated(&process.stubs.demand)
+        let Some((inherited_fds, calls)) =
+            self.expected.lock().inherited_fds.updated(&process.stubs.popularity)
         else {
             return;
         };
-        // If it stops half-way, nobody knows what is on the shelf.
+        // If it stops half-way, it is unknown which descriptors the zygote holds.
         let inherited_fds = self.execute(process, &calls).await.map(|_| inherited_fds);
         self.expected.lock().inherited_fds = Arc::new(inherited_fds.unwrap_or_default());
     }
@@ -140,7 +141,7 @@ impl SeccompStub {
 
         let claimed_pid =
             self.execute(process, &[InjectedCall::clone_process(share_memory)]).await.inspect_err(|_| {
-                // That the clone failed is only the guest's word.
+                // Only the guest says that the clone failed, so a child may exist.
                 process.stubs.slots.note_untracked_process();
                 child.kill();
             })? as i32;
@@ -152,7 +153,7 @@ impl SeccompStub {
         }
         *stub.pending_clone.lock() =
             Some(PendingClone { _cookie: cookie, _parent_slots: self.slot_handle.slot_set.clone() });
-        // It may have been given up before there was a birth to find.
+        // The child may have been abandoned before its pid was known.
         if child.death().is_some() {
             stub.abandon_clone();
         }

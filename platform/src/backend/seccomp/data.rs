@@ -1,4 +1,4 @@
-//! The bytes that ride in a slot: arguments that the stub copied in, and results for it to copy out.
+//! The data buffer of a slot: syscall arguments that the stub copied in, and results for it to copy out.
 
 use super::{SeccompStub, StubState};
 use crate::backend::process::HostProcess;
@@ -59,7 +59,7 @@ impl Prefetch {
     }
 }
 
-/// A stretch of guest memory and the place of its copy in the slot's data.
+/// A range of guest memory and the place of its copy in the slot's data.
 #[derive(Clone, Copy, Default)]
 struct Span {
     address: u64,
@@ -81,7 +81,7 @@ pub struct SlotBuffer {
     writes: SmallVec<[Span; 4]>,
     writes_start: usize,
     end: usize,
-    /// How many bytes at the very end are a loan's window.
+    /// How many bytes at the very end hold the read-ahead buffer.
     readahead_length: usize,
 }
 

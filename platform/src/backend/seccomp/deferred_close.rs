@@ -1,4 +1,5 @@
-//! Leave for a stub to close one descriptor with no hand-off. A guest that lies about it only closes its own file.
+//! Permission for a stub to answer `close` of one descriptor with no hand-off. A guest that forges its use only closes
+//! its own file.
 
 use super::SeccompStub;
 use crate::backend::process::HostProcess;

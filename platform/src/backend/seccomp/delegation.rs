@@ -1,4 +1,5 @@
-//! The position of an open file, and the bytes that follow it, lent to a stub so that it can seek and read by itself.
+//! Offset delegation: the Sentry hands a stub the offset of an open file, and optionally the bytes that follow it, so
+//! that the stub can serve `lseek` and small reads with no hand-off.
 //!
 //! The guest could set that position and read those bytes with calls of its own, so a lie gains it nothing.
 
@@ -12,14 +13,15 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 /// No position is negative, so the stub can no longer move it.
 const RECALLED: u64 = u64::MAX;
 
-/// What a file holds from the position on. It lapses as a `CachedReplies` of the same era does.
+/// The file's bytes from the delegated offset on. They expire with `generation`, as `CachedReplies` do.
 pub struct ReadaheadBuffer<'a> {
     pub generation: Generation,
     pub bytes: &'a [u8],
     pub ends_file: bool,
 }
 
-/// It must be recalled before the thread's next call is served, since the stub has then overwritten the window.
+/// It must be recalled before the thread's next call is served, since the stub has then overwritten the read-ahead
+/// buffer.
 pub struct OffsetDelegation(Arc<HostProcess>);
 
 impl OffsetDelegation {
@@ -27,24 +29,26 @@ impl OffsetDelegation {
         process: &Arc<HostProcess>,
         fd: u32,
         position: u64,
-        window: Option<ReadaheadBuffer<'_>>,
+        readahead: Option<ReadaheadBuffer<'_>>,
     ) -> Self {
         let stub = SeccompStub::of(process);
         let (slot, mut known) = (stub.slot(), stub.known.lock());
-        let window = window.filter(|window| known.buffer.put_at_end(slot, window.bytes));
+        let readahead = readahead.filter(|readahead| known.buffer.put_at_end(slot, readahead.bytes));
         let delegation = &slot.delegation;
-        delegation.window_start.store(position, Relaxed);
-        delegation.window_size.store(window.as_ref().map_or(0, |window| window.bytes.len() as u16), Relaxed);
+        delegation.readahead_start.store(position, Relaxed);
         delegation
-            .window_ends_file
-            .store(window.as_ref().is_some_and(|window| window.ends_file).into(), Relaxed);
-        window.inspect(|window| window.generation.stamp(slot));
+            .readahead_size
+            .store(readahead.as_ref().map_or(0, |readahead| readahead.bytes.len() as u16), Relaxed);
+        delegation
+            .readahead_ends_file
+            .store(readahead.as_ref().is_some_and(|readahead| readahead.ends_file).into(), Relaxed);
+        readahead.inspect(|readahead| readahead.generation.stamp(slot));
         delegation.position.store(position, Relaxed);
         delegation.descriptor.store(fd + 1, Relaxed);
         Self(process.clone())
     }
 
-    /// Returns where the position has come to. Any task may call it.
+    /// Ends the delegation and returns the current offset. Any task may call it.
     pub fn recall(self) -> u64 {
         let delegation = &SeccompStub::of(&self.0).slot().delegation;
         delegation.descriptor.store(0, Relaxed);
@@ -53,7 +57,7 @@ impl OffsetDelegation {
 }
 
 impl SeccompStub {
-    /// How large a window fits beside the results of the current call.
+    /// How many bytes of read-ahead fit beside the results of the current call.
     pub fn readahead_room(&self) -> usize {
         self.known.lock().buffer.room().min(MAX_READAHEAD)
     }

@@ -1,4 +1,4 @@
-//! Bringing up the first stub, before there are workers.
+//! Starts the first stub, which becomes the zygote. This runs before there are workers.
 
 use super::SeccompStub;
 use super::slots::SlotSet;
@@ -19,17 +19,18 @@ pub fn prepare_first(stubs: &'static crate::backend::Stubs, image: &Image) -> Sy
     Ok(SeccompStub::new_process(stubs, SlotSet::new(&stubs.slots).take_slot()?, image.globals))
 }
 
-/// Waits for the stub to report, and takes the listener that it holds. It must then be ordered to close it.
+/// Waits for the stub to report, and takes the listener that it holds. An injected call must then close the stub's
+/// copy.
 pub fn adopt_first(first: &HostProcess, image: &Image, shared: &SharedMemory) -> Result<Listener, String> {
     let (slot, pid) = (SeccompStub::of(first).slot(), first.pid());
-    let doorbell: &layout::Doorbell = shared.view(0);
+    let bitmap: &layout::RequestBitmap = shared.view(0);
     loop {
-        doorbell.asleep.store(1, std::sync::atomic::Ordering::SeqCst);
+        bitmap.asleep.store(1, std::sync::atomic::Ordering::SeqCst);
         if slot.state.load(Acquire) != layout::state::REPLY {
             break;
         }
         let timeout = futex::Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
-        let _ = futex::wait(&doorbell.asleep, futex::Flags::empty(), 1, Some(&timeout));
+        let _ = futex::wait(&bitmap.asleep, futex::Flags::empty(), 1, Some(&timeout));
         if let Some((_, Change::Died(death))) = process::wait(pid, false) {
             return Err(stub::explain_death(death, Backend::Seccomp));
         }

@@ -1,7 +1,7 @@
 //! Files that many programs map, such as the C library, which every new process inherits.
 //!
-//! To give a stub a descriptor costs two task switches, often on different cores. A stub can do nothing with one
-//! but what it is ordered to, so it may as well have it from birth.
+//! To give a stub a descriptor costs two task switches, often on different cores. Only injected calls can use a stub's
+//! descriptors, so it is safe for every stub to inherit these.
 
 use crate::InjectedCall;
 use crate::layout::{FILE_FD, MAX_INHERITED_FDS};
@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
-/// A file goes on the shelf once it has been given this often among the last `RECENT` files.
+/// The zygote gets a file once it has been sent to stubs this often among the last `RECENT` files.
 const POPULAR: usize = 3;
 const RECENT: usize = 256;
 /// A deleted file keeps its space for as long as a process holds it.
@@ -23,23 +23,24 @@ pub struct InheritedFds {
     next_to_go: usize,
 }
 
+/// Which files were recently sent to stubs, and which of those often enough to be inherited.
 #[derive(Default)]
-pub struct Demand {
+pub struct FdPopularity {
     given: VecDeque<Weak<OwnedFd>>,
     popular: Vec<Weak<OwnedFd>>,
 }
 
 /// Counts a file that a stub had to be given.
-pub fn note_given(demand: &Mutex<Demand>, file: &Arc<OwnedFd>) {
-    let (mut demand, file) = (demand.lock(), Arc::downgrade(file));
-    if demand.given.len() == RECENT {
-        demand.given.pop_front();
+pub fn note_given(popularity: &Mutex<FdPopularity>, file: &Arc<OwnedFd>) {
+    let (mut popularity, file) = (popularity.lock(), Arc::downgrade(file));
+    if popularity.given.len() == RECENT {
+        popularity.given.pop_front();
     }
-    let earlier = demand.given.iter().filter(|other| other.ptr_eq(&file)).count();
-    if earlier + 1 == POPULAR && demand.popular.len() < MAX_INHERITED_FDS {
-        demand.popular.push(file.clone());
+    let earlier = popularity.given.iter().filter(|other| other.ptr_eq(&file)).count();
+    if earlier + 1 == POPULAR && popularity.popular.len() < MAX_INHERITED_FDS {
+        popularity.popular.push(file.clone());
     }
-    demand.given.push_back(file);
+    popularity.given.push_back(file);
 }
 
 fn descriptor(place: usize) -> i32 {
@@ -51,9 +52,11 @@ impl InheritedFds {
         self.files.iter().position(|held| held.as_ptr() == Arc::as_ptr(file)).map(descriptor)
     }
 
-    /// The shelf with the files that have become popular, and the orders that make it so. `None` if there are none.
-    pub fn updated(&self, demand: &Mutex<Demand>) -> Option<(Self, Vec<InjectedCall>)> {
-        let popular = Some(std::mem::take(&mut demand.lock().popular)).filter(|files| !files.is_empty())?;
+    /// This set plus the files that have become popular, and the injected calls that add them. `None` if there are
+    /// none.
+    pub fn updated(&self, popularity: &Mutex<FdPopularity>) -> Option<(Self, Vec<InjectedCall>)> {
+        let popular =
+            Some(std::mem::take(&mut popularity.lock().popular)).filter(|files| !files.is_empty())?;
         let (mut inherited_fds, mut calls) = (self.clone(), Vec::new());
         for file in popular.iter().filter_map(Weak::upgrade) {
             let is_small = rustix::fs::fstat(&file).is_ok_and(|status| status.st_size <= MAX_FILE_SIZE);

@@ -1,6 +1,6 @@
 //! The seccomp back end: a guest's syscall traps or jumps to the stub, which posts it in a shared slot.
 //!
-//! Whatever is read from a slot is read once and is only the guest's word.
+//! Whatever is read from a slot is read once and is untrusted.
 
 pub mod approver;
 mod calls;
@@ -57,7 +57,7 @@ struct StubState {
     context: Context,
     buffer: data::SlotBuffer,
     reply_cache: reply_cache::ReplyCache,
-    /// How many orders are to be carried out as the guest resumes.
+    /// How many injected calls the stub is to make as it resumes the guest.
     deferred_calls: usize,
     yields: bool,
 }
@@ -117,7 +117,8 @@ impl SeccompStub {
         lingers
     }
 
-    /// Whether the next event came, and is taken. It saves the doorbell and a trip through the run queue.
+    /// Spins for this thread's next event, and returns whether it came and was taken. That saves a notification and a
+    /// trip through the run queue.
     fn linger(&self) -> bool {
         let word = &self.slot().state;
         let posted = spin::linger(|| Some(word.load(Acquire)).filter(|now| *now != state::AWAITED))
@@ -144,8 +145,8 @@ impl SeccompStub {
         }
     }
 
-    /// For a process that is given up. If it is a clone's child that never said who it is, it cannot be
-    /// killed and may live on.
+    /// Called when a process is abandoned. A clone's child that never identified itself cannot be killed, and may live
+    /// on.
     pub fn abandon_clone(&self) {
         let pending_clone = self.pending_clone.lock().take();
         if pending_clone.is_some() {
@@ -208,7 +209,7 @@ impl SeccompStub {
                 && (context.fs_base, context.gs_base) == (known.context.fs_base, 0)
     }
 
-    /// Returns whether orders went along, and what `reply` does.
+    /// Returns whether deferred injected calls were sent too, and the result of `reply`.
     fn resume(&self, context: &Context) -> (bool, bool) {
         let (slot, mut known) = (self.slot(), self.known.lock());
         // Only what has changed, so that the guest's core keeps its cache lines.

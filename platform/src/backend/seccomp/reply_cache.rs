@@ -1,6 +1,7 @@
-//! Answers that the Sentry leaves in a slot, so that the stub can serve a call with no hand-off.
+//! Cached replies: syscall results that the Sentry leaves in a slot, so that the stub can serve those calls with no
+//! hand-off.
 //!
-//! None of this is authority: a guest that rewrites its answers only lies to itself.
+//! The Sentry never reads them back, so a guest that rewrites them misleads only itself.
 
 use crate::host::store_bytes;
 use crate::layout::{Globals, MAX_ANSWERS, Slot, SlotReply, pattern};
@@ -24,7 +25,7 @@ pub struct CachedReply<'a> {
     pub result: i32,
 }
 
-/// Answers that lapse at the thread's next real call, after some microseconds, and when an `Generation` ends.
+/// Replies that expire at the thread's next hand-off, after `CACHED_REPLY_TICKS`, or when their `Generation` ends.
 pub struct CachedReplies<'a> {
     pub generation: Generation,
     pub answers: &'a [CachedReply<'a>],
@@ -32,11 +33,12 @@ pub struct CachedReplies<'a> {
     pub set: u64,
 }
 
-/// A stretch of time in which nothing changes that a forecast depends on. Take it before looking at those things.
+/// A value of the generation counter for cached replies. Any syscall that might change such a reply ends the
+/// generation. Read it before the state that a reply describes, so that a change in between invalidates the reply.
 #[derive(Clone, Copy)]
 pub struct Generation(u32);
 
-/// The counter is odd while a forecast may depend on it, so that otherwise nobody writes to it.
+/// The counter is odd while a cached reply may depend on it, so that otherwise nobody writes to it.
 impl Generation {
     pub(crate) fn current(globals: &Globals) -> Self {
         let now = globals.generation.load(SeqCst);
@@ -51,7 +53,7 @@ impl Generation {
     pub(crate) fn end(globals: &Globals) {
         let now = globals.generation.load(SeqCst);
         if now % 2 == 1 {
-            // If it fails, another thread has ended this era.
+            // If it fails, another thread has ended this generation.
             let _ = globals.generation.compare_exchange(now, now.wrapping_add(1), SeqCst, Relaxed);
         }
     }

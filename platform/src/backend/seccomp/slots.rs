@@ -1,4 +1,4 @@
-//! The slots in the shared file, and which address space has which.
+//! Allocates the slots of the shared memfd to address spaces.
 //!
 //! A slot passes to another address space only when every process that could map it has been reaped. A guest
 //! that lies about a clone can make an untracked process, which has its slots and which we cannot name or reap. Once there
@@ -21,8 +21,8 @@ use std::sync::{Arc, LazyLock, Once, Weak};
 const MIN_SLOTS: usize = 4;
 /// The slots may take this fraction of an address space that is limited.
 const SHARE_OF_ADDRESSES: u64 = 8;
-/// The doorbells may take this fraction of the file. With fewer of them, cores share workers.
-const SHARE_OF_DOORBELLS: usize = 16;
+/// The request bitmaps may take this fraction of the file. With fewer of them, cores share workers.
+const SHARE_OF_BITMAPS: usize = 16;
 /// The memory of free slots is given back to the host, but for the lowest few.
 const WARM_SLOTS: usize = 32;
 
@@ -33,14 +33,14 @@ static ROOM: LazyLock<usize> = LazyLock::new(|| {
 });
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
+struct SlotLocation {
     number: usize,
     file_offset: u64,
 }
 
-/// They come first in the file, a page each.
-pub fn doorbell_count() -> usize {
-    (*ROOM / SHARE_OF_DOORBELLS / PAGE).clamp(1, MAX_CORES)
+/// How many request bitmaps there are. They come first in the file, a page each.
+pub fn bitmap_count() -> usize {
+    (*ROOM / SHARE_OF_BITMAPS / PAGE).clamp(1, MAX_CORES)
 }
 
 fn slot_count() -> usize {
@@ -56,12 +56,13 @@ pub fn file_size() -> Result<usize, String> {
     }
 }
 
-/// The file of doorbells and slots, and which slots are in use.
+/// The file of request bitmaps and slots, and which slots are in use.
 pub struct SlotFile {
     pub file: OwnedFd,
     pub memory: &'static SharedMemory,
-    /// The free slots, lowest first since those share a cache line with a doorbell's summary; and how many were ever used.
-    free: Mutex<(BinaryHeap<Reverse<Place>>, usize)>,
+    /// The free slots, lowest first since those share a cache line with a request bitmap's summary; and how many were
+    /// ever used.
+    free: Mutex<(BinaryHeap<Reverse<SlotLocation>>, usize)>,
     /// By slot number.
     holders: RwLock<Vec<Weak<HostProcess>>>,
     /// How many slots have moved beyond the file's first size.
@@ -94,13 +95,13 @@ impl SlotFile {
 /// The slots that are mapped in one address space.
 pub struct SlotSet {
     pub file: &'static SlotFile,
-    places: Mutex<Places>,
+    places: Mutex<SlotTable>,
 }
 
 #[derive(Default)]
-struct Places {
+struct SlotTable {
     /// The slot at each position from `SLOTS` on.
-    slots: Vec<Place>,
+    slots: Vec<SlotLocation>,
     vacant: Vec<usize>,
 }
 
@@ -109,7 +110,7 @@ pub struct SlotHandle {
     pub slot_set: Arc<SlotSet>,
     pub slot: &'static Slot,
     position: usize,
-    place: Place,
+    place: SlotLocation,
 }
 
 impl SlotSet {
@@ -127,7 +128,7 @@ impl SlotSet {
         if position == places.slots.len() {
             places.slots.push(allocate(self.file)?);
         }
-        let place @ Place { number, .. } = places.slots[position];
+        let place @ SlotLocation { number, .. } = places.slots[position];
         let slot_handle = SlotHandle {
             slot_set: self.clone(),
             slot: self.file.memory.view(view_offset(number)),
@@ -145,10 +146,10 @@ impl SlotSet {
 
 /// Where we see a slot, and where it first lies in the file.
 fn view_offset(number: usize) -> usize {
-    doorbell_count() * PAGE + number * SLOT_SIZE
+    bitmap_count() * PAGE + number * SLOT_SIZE
 }
 
-fn allocate(file: &SlotFile) -> SysResult<Place> {
+fn allocate(file: &SlotFile) -> SysResult<SlotLocation> {
     let (free, ever_used) = &mut *file.free.lock();
     match free.pop() {
         Some(Reverse(place)) => Ok(place),
@@ -162,12 +163,12 @@ fn allocate(file: &SlotFile) -> SysResult<Place> {
         }
         None => {
             let number = std::mem::replace(ever_used, *ever_used + 1);
-            Ok(Place { number, file_offset: view_offset(number) as u64 })
+            Ok(SlotLocation { number, file_offset: view_offset(number) as u64 })
         }
     }
 }
 
-impl Place {
+impl SlotLocation {
     fn moved(self, slots: &SlotFile) -> SysResult<Self> {
         let (file, mut moved) = (&slots.file, slots.moved.lock());
         let file_offset = view_offset(slot_count() + *moved) as u64;
@@ -203,7 +204,7 @@ impl SlotHandle {
         self.place.file_offset
     }
 
-    /// Has this slot's rings wake `process`.
+    /// Makes requests from this slot wake the task that waits for `process`.
     pub fn assign(&self, process: &Arc<HostProcess>) {
         let mut holders = self.slot_set.file.holders.write();
         if holders.len() <= self.place.number {

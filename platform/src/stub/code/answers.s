@@ -1,11 +1,11 @@
 // The calls that need no hand-off.
 
-// Gives the syscall in the slot's registers a result that the Sentry has foreseen, or sets the carry flag.
+// Serves the syscall in the slot's registers from what the Sentry left in the slot, or sets the carry flag.
 .Lanswer:
     mov rax, [rbx + {R_RAX}]
     cmp rax, {SYS_CLOSE}
     je .Lanswer_close
-    mov ecx, [rbx + {S_LOAN_DESCRIPTOR}]
+    mov ecx, [rbx + {S_DELEGATED_DESCRIPTOR}]
     sub ecx, 1
     jc 1f
     cmp ecx, [rbx + {R_RDI}]
@@ -22,14 +22,14 @@
 1:  inc r8d
     add r12, {A_SIZE}
     cmp r8d, r9d
-    jae .Lunforeseen
+    jae .Lmiss
     mov ecx, [r12 + {A_NUMBER}]
     cmp rcx, rax
     jne 1b
     cmp r8b, [rbx + {S_CONSTANT_COUNT}]
     jb 5f
-    call .Lcheck_forecast
-    jc .Lunforeseen
+    call .Lcheck_expiry
+    jc .Lmiss
     xor r13d, r13d                      // where the output goes
     mov r14d, {R_RDI} | {R_RSI} << 8 | {R_RDX} << 16 | {R_R10} << 24
     xor r8d, r8d
@@ -40,10 +40,10 @@
     ja 3f
     mov eax, [r12 + 4 * r8 + {A_VALUES}]
     cmp rax, rsi
-    jne .Lunforeseen
+    jne .Lmiss
     jmp 4f
 3:  call .Lmatch_pointer_or_set
-    jc .Lunforeseen
+    jc .Lmiss
 4:  inc r8d
     shr r14d, 8
     jnz 2b
@@ -53,7 +53,7 @@
     lea rsi, [rbx + {S_ANSWER_OUTPUT}]
     movzx ecx, byte ptr [rbx + {S_ANSWER_OUTPUT_SIZE}]
     call .Lcopy
-    jc .Lunforeseen
+    jc .Lmiss
 5:  movsxd rax, dword ptr [r12 + {A_RESULT}]
     mov [rbx + {S_RESULT}], rax
     clc
@@ -66,7 +66,7 @@
     lea rcx, [rip + cloison_stub_start - {CODE_OFFSET} - 0x10000 - 256]
     lea rdx, [rsi - 0x10000]
     cmp rdx, rcx                        // a null, or not the guest's own memory
-    jae .Lunforeseen
+    jae .Lmiss
     cmp al, {PATTERN_OUTPUT}
     jne 1f
     mov r13, rsi
@@ -74,21 +74,21 @@
 1:  lea rdi, [rbx + {S_DATA}]
     mov ecx, 1
     call .Lcopy_text
-    jc .Lunforeseen
+    jc .Lmiss
     cmp byte ptr [rdi - 1], 0
-    jne .Lunforeseen
+    jne .Lmiss
     ret
 2:  dec rsi
     cmp rsi, 63
-    ja .Lunforeseen
+    ja .Lmiss
     bt [rbx + {S_ANSWER_SET}], rsi
     cmc
     ret
-// Sets the carry flag if the replies and the window have lapsed.
-.Lcheck_forecast:
+// Sets the carry flag if the cached replies and the read-ahead buffer have expired.
+.Lcheck_expiry:
     mov eax, [r15 + {G_GENERATION}]
     cmp eax, [rbx + {S_ANSWER_GENERATION}]
-    jne .Lunforeseen
+    jne .Lmiss
     rdtsc
     shl rdx, 32
     or rax, rdx
@@ -96,76 +96,76 @@
     cmp rax, {CACHED_REPLY_TICKS}
     cmc
     ret
-.Lunforeseen:
+.Lmiss:
     stc
     ret
 .Lanswer_read:
-    call .Lcheck_forecast
-    jc .Lunforeseen
-    mov r12, [rbx + {S_LOAN_POSITION}]
+    call .Lcheck_expiry
+    jc .Lmiss
+    mov r12, [rbx + {S_DELEGATED_POSITION}]
     mov rsi, r12
     mov r13, -1                         // the part of the count by which the position moves
     cmp dword ptr [rbx + {R_RAX}], {SYS_READ}
     je 1f
     mov rsi, [rbx + {R_R10}]
     xor r13d, r13d
-1:  sub rsi, [rbx + {S_WINDOW_START}]
-    movzx ecx, word ptr [rbx + {S_WINDOW_SIZE}]
-    sub rcx, rsi                        // what is left of the window
-    jb .Lunforeseen
+1:  sub rsi, [rbx + {S_READAHEAD_START}]
+    movzx ecx, word ptr [rbx + {S_READAHEAD_SIZE}]
+    sub rcx, rsi                        // what is left of the read-ahead buffer
+    jb .Lmiss
     mov rdi, [rbx + {R_RSI}]
     mov r8, [rbx + {R_RDX}]
     movabs rax, {GUEST_TOP}
     sub rax, rdi
-    jb .Lunforeseen
+    jb .Lmiss
     cmp r8, rax
-    ja .Lunforeseen
+    ja .Lmiss
     lea rsi, [rbx + {S_DATA} + {DATA_SIZE}]
     sub rsi, rcx
     cmp r8, rcx
     jbe 2f
-    cmp byte ptr [rbx + {S_WINDOW_ENDS_FILE}], 0
-    je .Lunforeseen
+    cmp byte ptr [rbx + {S_READAHEAD_ENDS_FILE}], 0
+    je .Lmiss
     mov r8, rcx
 2:  mov rcx, r8
     call .Lcopy
-    jc .Lunforeseen
+    jc .Lmiss
     and r13, r8
     mov rax, r12
     lea rcx, [r12 + r13]
     jmp .Lmove_position
 .Lanswer_seek:
-    mov rax, [rbx + {S_LOAN_POSITION}]
+    mov rax, [rbx + {S_DELEGATED_POSITION}]
     mov rcx, [rbx + {R_RSI}]
     cmp dword ptr [rbx + {R_RDX}], {SEEK_CUR}
-    ja .Lunforeseen
+    ja .Lmiss
     jb 1f
     add rcx, rax
 1:  mov r8, rcx
-// From rax to rcx, with the result in r8; unless either is negative, or the Sentry recalls the loan first.
+// From rax to rcx, with the result in r8; unless either is negative, or the Sentry recalls the delegation first.
 .Lmove_position:
     mov rdx, rax
     or rdx, rcx
-    js .Lunforeseen
-    lock cmpxchg [rbx + {S_LOAN_POSITION}], rcx
-    jne .Lunforeseen
+    js .Lmiss
+    lock cmpxchg [rbx + {S_DELEGATED_POSITION}], rcx
+    jne .Lmiss
     mov [rbx + {S_RESULT}], r8
     ret
 .Lanswer_close:
     mov rcx, [rbx + {R_RDI}]
     cmp rcx, 63
-    ja .Lunforeseen
+    ja .Lmiss
     cmp byte ptr [rbx + {S_MAY_CLOSE}], 0
-    je .Lunforeseen
+    je .Lmiss
     lock btr [rbx + {S_CLOSABLE}], rcx
-    jnc .Lunforeseen
-    mov dword ptr [rbx + {S_LOAN_DESCRIPTOR}], 0
+    jnc .Lmiss
+    mov dword ptr [rbx + {S_DELEGATED_DESCRIPTOR}], 0
     mov qword ptr [rbx + {S_RESULT}], 0
 // Keeps al, and clears the carry flag. The Sentry may withdraw every answer meanwhile.
-.Ldrop_forecast:
+.Ldrop_cached_replies:
     movzx ecx, byte ptr [rbx + {S_CONSTANT_COUNT}]
     cmp cl, [rbx + {S_ANSWER_COUNT}]
     jae 1f
     mov [rbx + {S_ANSWER_COUNT}], cl
-    jmp .Ldrop_forecast
+    jmp .Ldrop_cached_replies
 1:  ret

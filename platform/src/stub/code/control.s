@@ -1,6 +1,6 @@
 // Starting, stopping for the Sentry, obeying it and resuming the guest.
 
-// ---- From here on a signal is the stub's own business.
+// ---- From here on a signal interrupts the stub, not the guest.
 label private
 
 // Traps on purpose, to have the host save the vector registers in a signal frame.
@@ -62,7 +62,7 @@ label traced_exchange
 
 // A clone's child. It has no stack and no slot, and its first call shows the cookie in rbp.
 // r12 is its slot, r13 that slot's offset in the file, and r14 and r15 its parent's other slots, if any.
-.Lnewborn:
+.Lclone_child:
     xor edx, edx
     xor r10d, r10d
     mov r8, rbp
@@ -85,7 +85,7 @@ label traced_exchange
     syscall
     cmp rax, rbx
     jne .Ldie
-// Returns through a made-up frame, which sets the signal stack and unblocks signals.
+// Returns through a synthetic signal frame, which sets the signal stack and unblocks signals.
 .Lsettle:
     lea rsp, [rbx + {SLOT_SIZE} - 512]
     mov rdi, rsp
@@ -256,7 +256,7 @@ label entry
 
 // Posts the event in al and obeys commands. Returns, with rbp intact, when the guest is to be resumed.
 .Lserve:
-    call .Ldrop_forecast
+    call .Ldrop_cached_replies
     call .Lexchange_with_sentry
     movzx eax, byte ptr [rbx + {S_KIND}]
     cmp al, {COMMAND_RESUME}
@@ -283,7 +283,7 @@ label entry
     syscall
     jmp .Lcopy_out
 4:  cmp al, {COMMAND_EXCHANGE}
-    jne .Lrun_orders
+    jne .Lrun_injected_calls
     mov rdi, [rbx + {S_CALLS} + 8]
     mov eax, [rbx + {S_CALLS} + 16]
     mov edx, [rbx + {S_CALLS} + 24]
@@ -295,8 +295,8 @@ label entry
     mov al, {EVENT_DONE}
     jmp .Lserve
 
-// Stops at the first injected that fails.
-.Lrun_orders:
+// Stops at the first injected call that fails.
+.Lrun_injected_calls:
     push rbp
     xor r12d, r12d
 1:  mov r13d, r12d
@@ -332,7 +332,7 @@ label entry
     syscall
 label cloned
     test rax, rax
-    jz .Lnewborn
+    jz .Lclone_child
     pop r12
     globals r15
     jmp 2b

@@ -1,14 +1,14 @@
 // The hand-off.
 
-// Rings the doorbell of the core in eax, and leaves its address in rdi.
-.Lring:
+// Sets this slot's bit in the request bitmap of the core in eax, and leaves the bitmap's address in rdi.
+.Lnotify:
     shl eax, 12
-    movabs rdi, {DOORBELLS}
+    movabs rdi, {BITMAPS}
     add rdi, rax
     mov ecx, [rbx + {S_NUMBER}]
-    lock bts [rdi + {D_WORDS}], rcx
+    lock bts [rdi + {B_WORDS}], rcx
     shr ecx, {SUMMARY_SHIFT}
-    lock bts [rdi + {D_SUMMARY}], rcx
+    lock bts [rdi + {B_SUMMARY}], rcx
     ret
 
 // Posts the event in al and waits for the reply: spinning for a while if a worker spins, else asleep.
@@ -29,7 +29,7 @@
     je 1f
     mov dword ptr [rbx + {S_STATE}], {REQUEST}
     lea eax, [r13 - 1]
-    call .Lring
+    call .Lnotify
 1:  rdtsc
     mov r14d, eax
 1:  pause
@@ -54,11 +54,11 @@
     mov dword ptr [rbx + {S_STATE}], {REQUEST}
 .Lcall_own_core:
     mov eax, r12d
-    call .Lring
+    call .Lnotify
     xor eax, eax
-    cmp [rdi + {D_ASLEEP}], eax
+    cmp [rdi + {B_ASLEEP}], eax
     je .Lsleep
-    xchg [rdi + {D_ASLEEP}], eax
+    xchg [rdi + {B_ASLEEP}], eax
 .Lwake_worker:
     mov esi, {FUTEX_WAKE}
     mov edx, 0x7fffffff
@@ -75,8 +75,8 @@
     lock cmpxchg [rbx + {S_STATE}], edx
     jne .Lsleep
     xor r10d, r10d
-    lea rax, [rip + .Lring_again_after]
-    cmp edx, {REQUEST} | {SLEEPING}     // another guest may have wiped the doorbell
+    lea rax, [rip + .Lnotify_again_after]
+    cmp edx, {REQUEST} | {SLEEPING}     // another guest may have cleared our bit
     cmove r10, rax
     lea rdi, [rbx + {S_STATE}]
     mov esi, {FUTEX_WAIT}
@@ -85,11 +85,11 @@
     cmp dword ptr [rbx + {S_STATE}], {REQUEST} | {SLEEPING}
     jne .Lsleep
     mov eax, r12d
-    call .Lring
+    call .Lnotify
     jmp .Lwake_worker
 .Lreplied:
     ret
 
 .balign 8
-.Lring_again_after:
+.Lnotify_again_after:
     .quad 0, 50000000

@@ -1,4 +1,4 @@
-//! A regular file of the host's, with which a guest can do only what the caller opened it for.
+//! A regular host file that a process was started with. A guest gets only the access that the user opened it for.
 //!
 //! One that was opened to append is as if it had the append-only attribute, except that an open with `O_TRUNC`
 //! leaves it as it is, as it does a pipe: scripts write `>/dev/stderr` and mean to add a line.

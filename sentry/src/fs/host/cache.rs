@@ -1,8 +1,8 @@
-//! Putting what the gofer said into the tree of nodes, and keeping that tree within bounds.
+//! Stores the gofer's replies in the tree of nodes, and bounds the size of that tree.
 
 use super::HostFiles;
 use super::node::{Entries, Entry, Name, Node};
-use super::trust::Trust;
+use super::validity::Validity;
 use crate::prelude::*;
 use gofer_protocol::files::{Found, WatchId};
 use hashbrown::{DefaultHashBuilder, HashMap};
@@ -35,9 +35,9 @@ pub struct Cache {
     hasher: DefaultHashBuilder,
 }
 
-/// Records a reply. A change that was applied while the request was in flight found nothing to invalidate, so
-/// what it concerns is trusted for this walk only.
-pub struct Learner {
+/// Records a reply. A change that was applied while the request was in flight found nothing to invalidate, so what it
+/// concerns is valid for this walk only.
+pub struct CacheUpdate {
     pub cache: MutexGuard<'static, Cache>,
     /// How many changes were applied meanwhile.
     overtaken_by: usize,
@@ -46,19 +46,19 @@ pub struct Learner {
 }
 
 impl HostFiles {
-    /// To be read before a request, and given to `learn` after it.
+    /// To be read before a request, and given to `begin_update` after it.
     pub(super) fn mark(&self) -> u64 {
         self.changes_seen.load(SeqCst)
     }
 
-    pub(super) fn learn(&'static self, mark: u64) -> Learner {
+    pub(super) fn begin_update(&'static self, mark: u64) -> CacheUpdate {
         let mut cache = self.cache.lock();
         if cache.directories.len() > 2 * cache.survivors + MIN_SWEEP {
             cache.sweep();
         }
         cache.shrink_to(CAPACITY);
         let overtaken_by = (self.mark() - mark) as usize;
-        Learner { cache, overtaken_by, now: Instant::now(), has_fast_paths: self.has_fast_paths }
+        CacheUpdate { cache, overtaken_by, now: Instant::now(), has_fast_paths: self.has_fast_paths }
     }
 
     pub(super) fn note_change(&self, cache: &mut Cache, watch: WatchId, name: Option<&[u8]>) {
@@ -118,7 +118,7 @@ impl Cache {
 
     /// Forgets a directory's entries. Changes can then no longer find its children, so those are doubted.
     pub fn clear(&mut self, entries: &mut Entries) {
-        (entries.completeness, entries.listing, entries.misses) = (Trust::NONE, None, 0);
+        (entries.completeness, entries.listing, entries.misses) = (Validity::NONE, None, 0);
         self.entry_count -= entries.by_name.len();
         for (name, entry) in std::mem::take(&mut entries.by_name) {
             let Some(node) = entry.node else { continue };
@@ -137,7 +137,7 @@ impl Cache {
         name: &Arc<[u8]>,
         entry: Option<Entry>,
     ) -> Option<Arc<Node>> {
-        let new = entry.as_ref().map(|entry| (entry.node.as_ref().map(Arc::as_ptr), entry.trust));
+        let new = entry.as_ref().map(|entry| (entry.node.as_ref().map(Arc::as_ptr), entry.validity));
         self.entry_count += usize::from(entry.is_some());
         if !entries.strays.is_empty() {
             entries.strays.remove(name);
@@ -147,7 +147,7 @@ impl Cache {
             None => entries.by_name.remove(name),
         };
         self.entry_count -= usize::from(old.is_some());
-        if new != old.as_ref().map(|entry| (entry.node.as_ref().map(Arc::as_ptr), entry.trust)) {
+        if new != old.as_ref().map(|entry| (entry.node.as_ref().map(Arc::as_ptr), entry.validity)) {
             entries.listing = None;
         }
         if !std::mem::replace(&mut entries.queued, true) {
@@ -157,7 +157,7 @@ impl Cache {
     }
 }
 
-impl Learner {
+impl CacheUpdate {
     /// Whether what the request said of `name`, or else of the whole directory, may outlast this walk.
     pub fn covers(&self, watch: Option<WatchId>, name: Option<&[u8]>) -> bool {
         self.has_fast_paths && self.is_quiet(watch, name)
@@ -173,9 +173,9 @@ impl Learner {
         })
     }
 
-    /// Records a file's attributes. `entry_trust` is that of the entry through which it was found.
-    pub fn about(&mut self, node: &Arc<Node>, found: &Found, entry_trust: Option<Trust>) {
-        let entry_is_watched = entry_trust == Some(Trust::WATCHED);
+    /// Records a file's attributes. `entry_validity` is that of the entry through which it was found.
+    pub fn set_attributes(&mut self, node: &Arc<Node>, found: &Found, entry_validity: Option<Validity>) {
+        let entry_is_watched = entry_validity == Some(Validity::WATCHED);
         let (access, content) = match &node.entries {
             Some(entries) => {
                 let watch = self.adopt_watch(node, &mut entries.lock(), found.watch);
@@ -192,7 +192,7 @@ impl Learner {
             state.descriptors.stop_keeping_reader();
         }
         state.status = found.status;
-        (state.access_trust, state.content_trust) = (Trust::new(access), Trust::new(content));
+        (state.access_validity, state.content_validity) = (Validity::new(access), Validity::new(content));
         state.checked = self.now;
         state.link_target = found.target.as_deref().map(Box::from);
     }
@@ -215,26 +215,27 @@ impl Learner {
     }
 
     /// Records that `name` is the file described.
-    pub fn present(&mut self, directory: &Node, name: &[u8], found: &Found) -> SysResult<Arc<Node>> {
+    pub fn set_present(&mut self, directory: &Node, name: &[u8], found: &Found) -> SysResult<Arc<Node>> {
         let node = directory.tree.node_for(found)?;
-        let trust = self.named(directory, name, &node, false)?;
-        self.about(&node, found, Some(trust));
+        let validity = self.set_name(directory, name, &node, false)?;
+        self.set_attributes(&node, found, Some(validity));
         Ok(node)
     }
 
     /// Records that `name` is this node.
-    pub fn named(
+    pub fn set_name(
         &mut self,
         directory: &Node,
         name: &[u8],
         node: &Arc<Node>,
         moved: bool,
-    ) -> SysResult<Trust> {
+    ) -> SysResult<Validity> {
         let mut entries = directory.entries.as_ref().or_errno(ENOTDIR)?.lock();
-        let trust = Trust::new(self.covers(entries.watch, Some(name)));
+        let validity = Validity::new(self.covers(entries.watch, Some(name)));
         let name =
             entries.by_name.get_key_value(name).map_or_else(|| name.into(), |(known, _)| Arc::clone(known));
-        let entry = Entry { node: Some(node.clone()), trust, awaits_echo: moved && trust == Trust::WATCHED };
+        let entry =
+            Entry { node: Some(node.clone()), validity, awaits_echo: moved && validity == Validity::WATCHED };
         let old = self.cache.put(directory, &mut entries, &name, Some(entry));
         let is_watched = entries.watch.is_some();
         drop(entries);
@@ -248,15 +249,15 @@ impl Learner {
             let old_name = std::mem::replace(&mut state.name, Name::In(directory.arc(), name));
             drop((state, old_name));
         }
-        Ok(trust)
+        Ok(validity)
     }
 
     /// Records that there is no `name`, and returns the node that had it.
-    pub fn absent(&mut self, directory: &Node, name: &[u8]) -> Option<Arc<Node>> {
+    pub fn set_absent(&mut self, directory: &Node, name: &[u8]) -> Option<Arc<Node>> {
         let mut entries = directory.entries.as_ref()?.lock();
-        let trust = Trust::new(self.covers(entries.watch, Some(name)));
-        let goes_without_saying = trust == Trust::WATCHED && entries.completeness == Trust::WATCHED;
-        let entry = (!goes_without_saying).then_some(Entry { node: None, trust, awaits_echo: false });
+        let validity = Validity::new(self.covers(entries.watch, Some(name)));
+        let goes_without_saying = validity == Validity::WATCHED && entries.completeness == Validity::WATCHED;
+        let entry = (!goes_without_saying).then_some(Entry { node: None, validity, awaits_echo: false });
         let old = self.cache.put(directory, &mut entries, &name.into(), entry)?;
         drop(entries);
         old.lose_name(directory, name);

@@ -1,13 +1,13 @@
 //! Applying the host's inotify events to the cache.
 //!
-//! Guests' own changes are reported too. Those to names need no bookkeeping: the report of a creation is old
-//! news if the name is cached as present, because whatever replaced the file since would be reported as well,
-//! and likewise for a removal.
+//! Guests' own changes are reported too. Those to names need no bookkeeping: the report of a creation can be ignored if
+//! the name is cached as present, because whatever replaced the file since would be reported as well, and likewise for
+//! a removal.
 
 use super::HostFiles;
 use super::cache::Cache;
 use super::node::{Entries, Entry, Name, Node};
-use super::trust::Trust;
+use super::validity::Validity;
 use crate::prelude::*;
 use rustix::fs::inotify::{Event, ReadFlags, Reader};
 use smallvec::SmallVec;
@@ -112,9 +112,9 @@ impl Node {
             return;
         };
         let mut state = child.state.lock();
-        state.content_trust = Trust::NONE;
+        state.content_validity = Validity::NONE;
         if what.contains(ReadFlags::ATTRIB) {
-            state.access_trust = Trust::NONE;
+            state.access_validity = Validity::NONE;
             // The gofer may no longer be willing to open it.
             state.descriptors.stop_keeping_reader();
         }
@@ -123,7 +123,7 @@ impl Node {
     fn name_changed(&self, cache: &mut Cache, name: &[u8], event: &Event<'_>, moving: &mut Moving) {
         let Some(entries) = &self.entries else { return };
         let (what, mut entries) = (event.events(), entries.lock());
-        self.state.lock().content_trust = Trust::NONE;
+        self.state.lock().content_validity = Validity::NONE;
         let stray = entries.strays.remove(name).and_then(|stray| stray.upgrade());
         let doubted = self.doubt_entry(cache, &mut entries, name, what);
         let left = stray.or(doubted).filter(|_| what.contains(ReadFlags::MOVED_FROM));
@@ -147,10 +147,10 @@ impl Node {
         name: &[u8],
         what: ReadFlags,
     ) -> Option<Arc<Node>> {
-        let is_complete = entries.completeness != Trust::NONE;
+        let is_complete = entries.completeness != Validity::NONE;
         let Some(entry) = entries.by_name.get_mut(name) else {
             if is_complete && what.intersects(ARRIVED) {
-                let unknown = Entry { node: None, trust: Trust::NONE, awaits_echo: false };
+                let unknown = Entry { node: None, validity: Validity::NONE, awaits_echo: false };
                 cache.put(self, entries, &name.into(), Some(unknown));
             }
             return None;
@@ -163,7 +163,7 @@ impl Node {
         if is_old_news {
             return None;
         }
-        (entry.trust, entries.listing) = (Trust::NONE, None);
+        (entry.validity, entries.listing) = (Validity::NONE, None);
         entry.node.clone().inspect(|node| {
             let mut state = node.state.lock();
             state.doubt();

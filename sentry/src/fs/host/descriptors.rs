@@ -4,8 +4,8 @@
 //! closed with its last user, because the host cannot execute a file while it exists. On NFS and FUSE each open has
 //! its own, since an open is what makes those look for changes.
 
-use super::copies::Successor;
-use super::idle::Standing;
+use super::copy_up::CopyUpTarget;
+use super::idle::LruFlags;
 use super::node::{Name, Node, State};
 use crate::prelude::*;
 use gofer_protocol::files::{Operation, Reply};
@@ -19,15 +19,15 @@ pub struct Descriptors {
     earlier: Vec<Weak<OwnedFd>>,
     /// The reader; or the writer, between the file's creation and its first open.
     pub(super) kept: Option<Arc<OwnedFd>>,
-    pub(super) standing: Standing,
-    /// The reader was opened on a guess, and nobody has wanted it yet.
-    is_guess: bool,
-    /// A request to open it on a guess is in flight. Threads that share a directory would otherwise all make one.
-    pub(super) awaits_guess: bool,
+    pub(super) lru: LruFlags,
+    /// The reader was prefetched, and no guest has used it yet.
+    is_prefetched: bool,
+    /// A request to prefetch the reader is in flight. Threads that share a directory would otherwise all make one.
+    pub(super) awaits_prefetch: bool,
     /// How often a copy has taken the file's place. A reader from before that is of the original.
     copies: u32,
     pub(super) follows_copy: bool,
-    pub(super) successor: Weak<Successor>,
+    pub(super) copy_up_target: Weak<CopyUpTarget>,
 }
 
 impl Descriptors {
@@ -51,9 +51,9 @@ impl Descriptors {
         }
     }
 
-    /// Returns whether a guess is needed.
-    pub fn expect_guess(&mut self) -> bool {
-        self.any().is_none() && !std::mem::replace(&mut self.awaits_guess, true)
+    /// Marks a prefetch as in flight. False if there is a descriptor or such a prefetch already.
+    pub fn begin_prefetch(&mut self) -> bool {
+        self.any().is_none() && !std::mem::replace(&mut self.awaits_prefetch, true)
     }
 
     pub fn has_writer(&self) -> bool {
@@ -95,10 +95,10 @@ impl Node {
         if (shares || from_creation.is_some())
             && let Some(fd) = if write { &known.writer } else { &known.reader }.upgrade()
         {
-            if std::mem::take(&mut known.is_guess) {
-                self.files().guesses.opens.note_hit();
+            if std::mem::take(&mut known.is_prefetched) {
+                self.files().prefetch_budgets.opens.note_hit();
             } else {
-                known.standing.note_use();
+                known.lru.note_use();
             }
             return Ok(fd);
         }
@@ -106,7 +106,7 @@ impl Node {
         drop(state);
         if !write
             && may_keep
-            && self.open_ahead().is_some()
+            && self.prefetch_opens().is_some()
             && let Some(fd) = self.state.lock().descriptors.reader.upgrade()
         {
             return Ok(fd);
@@ -122,7 +122,7 @@ impl Node {
         let fd = Arc::new(match open()? {
             Some(fd) => fd,
             None => {
-                self.files().trim_keepers(0);
+                self.files().trim_idle_fds(0);
                 open()?.or_errno(ENFILE)?
             }
         });
@@ -135,13 +135,13 @@ impl Node {
     }
 
     /// `copies` is the count from before the descriptor was asked for.
-    pub(super) fn keep_reader(&self, fd: Arc<OwnedFd>, copies: u32, is_guess: bool) {
+    pub(super) fn keep_reader(&self, fd: Arc<OwnedFd>, copies: u32, is_prefetched: bool) {
         let mut state = self.state.lock();
         if state.descriptors.copies != copies {
             return;
         }
         state.descriptors.note(&fd, false);
-        state.descriptors.is_guess = is_guess;
+        state.descriptors.is_prefetched = is_prefetched;
         if self.may_keep_descriptor(&state) && !matches!(state.name, Name::Lost) {
             drop(state);
             self.keep(fd);

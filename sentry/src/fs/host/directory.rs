@@ -1,7 +1,7 @@
 //! Looking up, listing and changing the names in a host directory.
 
 use super::node::{Entries, Entry, Name, Node};
-use super::trust::Trust;
+use super::validity::Validity;
 use crate::prelude::*;
 use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode, VfsCaller};
 use abi::file::FileKind;
@@ -21,11 +21,11 @@ fn as_node(inode: &Arc<dyn Inode>) -> SysResult<&Node> {
 impl Entries {
     /// Lists the directory from the cache, if that knows all of it.
     fn list(&mut self) -> Option<Arc<[DirEntry]>> {
-        if self.completeness != Trust::WATCHED {
+        if self.completeness != Validity::WATCHED {
             return None;
         }
         self.used = true;
-        if self.listing.is_none() && self.by_name.values().all(|entry| entry.trust == Trust::WATCHED) {
+        if self.listing.is_none() && self.by_name.values().all(|entry| entry.validity == Validity::WATCHED) {
             let present =
                 self.by_name.iter().filter_map(|(name, entry)| Some(entry.node.as_ref()?.listed_as(name)));
             self.listing = Some(sorted(present.collect()));
@@ -49,11 +49,11 @@ impl Node {
         DirEntry { name: name.into(), number: self.id.number, kind: self.kind }
     }
 
-    fn find(&self, name: &[u8], ahead: &[u8]) -> SysResult<Arc<Node>> {
+    fn find(&self, name: &[u8], prefetch: &[u8]) -> SysResult<Arc<Node>> {
         let mut entries = self.entries()?;
         entries.used = true;
         match entries.by_name.get_key_value(name) {
-            Some((name, entry)) if entry.trust.holds() => {
+            Some((name, entry)) if entry.validity.holds() => {
                 let node = entry.node.clone().or_errno(ENOENT)?;
                 let mut state = node.state.lock();
                 // The name by which we knew it was another hard link.
@@ -66,7 +66,7 @@ impl Node {
             None if entries.completeness.holds() => return err(ENOENT),
             _ => drop(entries),
         }
-        let result = self.walk(name, ahead);
+        let result = self.walk(name, prefetch);
         if matches!(result, Err(ENOENT)) && self.is_worth_listing() {
             // A directory that cannot be listed goes on being asked name by name.
             let _ = self.fetch_listing();
@@ -79,13 +79,13 @@ impl Node {
         entries.misses = entries.misses.saturating_add(1);
         entries.misses == MISSES_BEFORE_LISTING
             && entries.watch.is_some()
-            && entries.completeness != Trust::WATCHED
+            && entries.completeness != Validity::WATCHED
             && self.state.lock().status.size <= SMALL_DIRECTORY
     }
 
-    /// Asks the gofer for `name`, and caches what lies `ahead` of it too.
-    pub(super) fn walk(&self, name: &[u8], ahead: &[u8]) -> SysResult<Arc<Node>> {
-        let further = ahead.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
+    /// Asks the gofer for `name`, and caches what lies `prefetch` of it too.
+    pub(super) fn walk(&self, name: &[u8], prefetch: &[u8]) -> SysResult<Arc<Node>> {
+        let further = prefetch.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
         let names: Vec<_> =
             [name].into_iter().chain(further.take_while(|name| *name != b"..")).take(MAX_STEPS).collect();
         let mark = self.files().mark();
@@ -94,16 +94,16 @@ impl Node {
         let Reply::Walked { start, steps, error } = reply.0 else { return err(EIO) };
         let error = error.map(Errno::from_raw);
 
-        let mut learner = self.files().learn(mark);
+        let mut update = self.files().begin_update(mark);
         let mut directory = self.arc();
-        learner.about(&directory, &start, None);
+        update.set_attributes(&directory, &start, None);
         let mut first = None;
         for (name, found) in names.iter().zip(&steps) {
-            directory = learner.present(&directory, name, found)?;
+            directory = update.set_present(&directory, name, found)?;
             first.get_or_insert_with(|| directory.clone());
         }
         if let (Some(ENOENT), Some(name)) = (error, names.get(steps.len())) {
-            learner.absent(&directory, name);
+            update.set_absent(&directory, name);
         }
         first.ok_or(error.unwrap_or(EIO))
     }
@@ -114,10 +114,10 @@ impl Node {
         loop {
             let reply = self.ask(Operation::List { cursor, watch: self.watch().is_none() })?;
             let Reply::Listed { directory, entries: page, next } = reply else { return err(EIO) };
-            let mut learner = self.files().learn(mark);
-            learner.about(&self.arc(), &directory, None);
+            let mut update = self.files().begin_update(mark);
+            update.set_attributes(&self.arc(), &directory, None);
             for (name, found) in &page {
-                listing.push(learner.present(self, name, found)?.listed_as(name));
+                listing.push(update.set_present(self, name, found)?.listed_as(name));
             }
             if let Some(next) = next {
                 cursor = next;
@@ -128,20 +128,20 @@ impl Node {
             // Eviction between two pages would have dropped the first.
             let has_all =
                 cursor == 0 || listing.iter().all(|entry| entries.by_name.contains_key(&*entry.name));
-            if has_all && learner.covers(entries.watch, None) {
-                entries.completeness = Trust::WATCHED;
+            if has_all && update.covers(entries.watch, None) {
+                entries.completeness = Validity::WATCHED;
                 let is_listed =
                     |name: &[u8]| listing.binary_search_by(|entry| (*entry.name).cmp(name)).is_ok();
                 let unlisted = entries.by_name.iter().filter(|(name, entry)| {
-                    (entry.node.is_none() || entry.trust != Trust::WATCHED) && !is_listed(name)
+                    (entry.node.is_none() || entry.validity != Validity::WATCHED) && !is_listed(name)
                 });
                 let unlisted: Vec<_> = unlisted.map(|(name, _)| name.clone()).collect();
                 drop(entries);
                 for name in unlisted {
-                    learner.absent(self, &name);
+                    update.set_absent(self, &name);
                 }
                 let mut entries = self.entries()?;
-                let is_present = |entry: &Entry| entry.node.is_some() && entry.trust == Trust::WATCHED;
+                let is_present = |entry: &Entry| entry.node.is_some() && entry.validity == Validity::WATCHED;
                 if entries.by_name.len() == listing.len() && entries.by_name.values().all(is_present) {
                     entries.listing = Some(listing.clone());
                 }
@@ -171,7 +171,7 @@ impl Node {
         found: &Found,
         empty: bool,
     ) -> SysResult<Arc<Node>> {
-        let mut learner = self.files().learn(mark);
+        let mut update = self.files().begin_update(mark);
         // Whatever had this number before is gone, even if it was born in the same tick.
         let previous = self.tree.nodes.lock().get(&found.status.identity).and_then(Weak::upgrade);
         if let Some(previous) = previous.filter(|node| matches!(node.state.lock().name, Name::Lost)) {
@@ -179,24 +179,24 @@ impl Node {
         }
         let Some(name) = name else {
             let node = self.tree.node_for(found)?;
-            learner.about(&node, found, None);
+            update.set_attributes(&node, found, None);
             return Ok(node);
         };
-        let node = learner.present(self, name, found)?;
-        if empty && learner.covers(node.watch(), None) {
-            node.entries()?.completeness = Trust::WATCHED;
+        let node = update.set_present(self, name, found)?;
+        if empty && update.covers(node.watch(), None) {
+            node.entries()?.completeness = Validity::WATCHED;
         }
-        self.state.lock().content_trust = Trust::NONE;
+        self.state.lock().content_validity = Validity::NONE;
         Ok(node)
     }
 
     fn remove(&self, name: &[u8], directory: bool) -> SysResult<()> {
         let mark = self.files().mark();
         self.ask(Operation::Remove { name: name.into(), directory })?;
-        if let Some(node) = self.files().learn(mark).absent(self, name) {
+        if let Some(node) = self.files().begin_update(mark).set_absent(self, name) {
             node.count_unlink();
         }
-        self.state.lock().content_trust = Trust::NONE;
+        self.state.lock().content_validity = Validity::NONE;
         Ok(())
     }
 
@@ -206,19 +206,19 @@ impl Node {
     }
 
     fn cached(&self, name: &[u8]) -> Option<Arc<Node>> {
-        self.entries().ok()?.by_name.get(name).filter(|entry| entry.trust != Trust::NONE)?.node.clone()
+        self.entries().ok()?.by_name.get(name).filter(|entry| entry.validity != Validity::NONE)?.node.clone()
     }
 }
 
 impl Directory for Node {
-    fn lookup(&self, _task: &dyn VfsCaller, name: &[u8], ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
-        Ok(self.find(name, ahead)?)
+    fn lookup(&self, _task: &dyn VfsCaller, name: &[u8], prefetch: &[u8]) -> SysResult<Arc<dyn Inode>> {
+        Ok(self.find(name, prefetch)?)
     }
 
     fn list(&self, _task: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>> {
         let mut entries = self.entries()?;
-        if std::mem::take(&mut entries.is_guess) {
-            self.files().guesses.listings.note_hit();
+        if std::mem::take(&mut entries.is_prefetched) {
+            self.files().prefetch_budgets.listings.note_hit();
         }
         let cached = entries.list();
         drop(entries);
@@ -251,9 +251,9 @@ impl Directory for Node {
         let mark = self.files().mark();
         match node.call(|| Ok(Operation::Link { directory: self.place()?, name: name.into() }))?.0 {
             Reply::Unreported => drop(self.walk(name, b"")),
-            _ => drop(self.files().learn(mark).named(self, name, &node, false)?),
+            _ => drop(self.files().begin_update(mark).set_name(self, name, &node, false)?),
         }
-        self.state.lock().content_trust = Trust::NONE;
+        self.state.lock().content_validity = Validity::NONE;
         let mut state = node.state.lock();
         state.status.links = state.status.links.saturating_add(1);
         state.doubt();
@@ -291,18 +291,18 @@ impl Directory for Node {
         // Renaming one link of a file over another changes nothing.
         let is_same_file = moved.as_ref().zip(replaced.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b));
         if matches!(reply, Reply::Unreported) {
-            files.learn(mark).absent(self, name);
+            files.begin_update(mark).set_absent(self, name);
         } else if let Some(moved) = moved.filter(|_| !is_same_file) {
-            let mut learner = files.learn(mark);
-            learner.named(to, new_name, &moved, true)?;
-            moved.state.lock().content_trust = Trust::NONE;
+            let mut update = files.begin_update(mark);
+            update.set_name(to, new_name, &moved, true)?;
+            moved.state.lock().content_validity = Validity::NONE;
             match replaced {
                 Some(other) if mode == files::RenameMode::Exchange => {
-                    learner.named(self, name, &other, false)?;
+                    update.set_name(self, name, &other, false)?;
                 }
                 None if mode == files::RenameMode::Exchange => {}
                 replaced => {
-                    learner.absent(self, name);
+                    update.set_absent(self, name);
                     replaced.inspect(|node| node.count_unlink());
                 }
             }

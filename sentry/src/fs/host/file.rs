@@ -1,8 +1,8 @@
 //! An open host file.
 
-use super::copies::Successor;
+use super::copy_up::CopyUpTarget;
 use super::node::Node;
-use super::trust::Trust;
+use super::validity::Validity;
 use crate::base::{SCRATCH_SIZE, Sink, Source, with_scratch, with_whole_buffer};
 use crate::prelude::*;
 use crate::vfs::{Backing, Content, FileOps, Io, ReadAhead, VfsCaller};
@@ -19,7 +19,7 @@ pub struct HostFile {
     node: Arc<Node>,
     fd: Arc<OwnedFd>,
     /// Of one that is not open for writing.
-    successor: Option<Arc<Successor>>,
+    copy_up_target: Option<Arc<CopyUpTarget>>,
     is_writer: bool,
     /// What `O_SYNC` and `O_DSYNC` ask of each write.
     write_flags: ReadWriteFlags,
@@ -28,16 +28,16 @@ pub struct HostFile {
 impl HostFile {
     pub fn open(node: Arc<Node>, task: &dyn VfsCaller, flags: OpenFlags) -> SysResult<Self> {
         let is_writer = flags.writable();
-        let successor = (!is_writer).then(|| node.successor());
+        let copy_up_target = (!is_writer).then(|| node.copy_up_target());
         let fd = node.descriptor(is_writer)?;
         let mut write_flags = ReadWriteFlags::empty();
         write_flags.set(ReadWriteFlags::DSYNC, flags.contains(OpenFlags::DSYNC));
         write_flags.set(ReadWriteFlags::SYNC, flags.contains(OpenFlags::SYNC));
         node.count_open();
-        let file = Self { node, fd, successor, is_writer, write_flags };
+        let file = Self { node, fd, copy_up_target, is_writer, write_flags };
         if flags.contains(OpenFlags::TRUNC) {
             file.truncate(&*file.node.descriptor(true)?, 0)?;
-            file.node.state.lock().content_trust = Trust::NONE;
+            file.node.state.lock().content_validity = Validity::NONE;
         }
         if is_writer {
             file.node.renew_mappings(task);
@@ -47,7 +47,7 @@ impl HostFile {
 
     /// What to read through.
     fn current(&self) -> Cow<'_, Arc<OwnedFd>> {
-        self.successor.as_ref().and_then(|it| it.reader()).map_or(Cow::Borrowed(&self.fd), Cow::Owned)
+        self.copy_up_target.as_ref().and_then(|it| it.reader()).map_or(Cow::Borrowed(&self.fd), Cow::Owned)
     }
 
     /// Here and in `write`, a descriptor that turns out to be read-only is of a file whose contents the gofer checks.
@@ -116,7 +116,7 @@ impl FileOps for HostFile {
     }
 
     fn backing(&self, _shared_writable: bool) -> SysResult<Backing> {
-        self.successor.iter().for_each(|successor| successor.note_mapping());
+        self.copy_up_target.iter().for_each(|copy_up_target| copy_up_target.note_mapping());
         Ok(Backing::Host { fd: self.current().into_owned(), guard: None })
     }
 
@@ -146,7 +146,9 @@ impl Content for HostFile {
 
     fn read_ahead(&self) -> ReadAhead {
         // Only local file systems are watched. In /proc or FUSE a short read is not the end.
-        if self.node.state.lock().access_trust != Trust::WATCHED || self.node.is_written_through_any_mount() {
+        if self.node.state.lock().access_validity != Validity::WATCHED
+            || self.node.is_written_through_any_mount()
+        {
             return ReadAhead::Wrong;
         }
         if self.node.tree.is_writable { ReadAhead::MarksAccess } else { ReadAhead::Unseen }

@@ -1,7 +1,7 @@
-//! Descriptors that are kept although no guest has their file open.
+//! An LRU cache of host descriptors for files that no guest has open.
 //!
-//! The host can tell: a deleted file keeps its space, and no write lease can be had on it. So they are few, and none
-//! stays unused for long.
+//! They have effects on the host: a deleted file keeps its space, and no write lease can be had on it. So they are few,
+//! and none stays unused for long.
 
 use super::HostFiles;
 use super::node::{Name, Node, State};
@@ -17,17 +17,19 @@ const MAX_KEPT_SIZE: u64 = 1 << 20;
 /// A descriptor is closed once a whole period has passed without its use.
 const PERIOD: Duration = Duration::from_millis(500);
 
+/// The nodes that hold an idle descriptor.
 #[derive(Default)]
-pub struct Keepers {
+pub struct IdleFds {
     /// Oldest first.
     nodes: VecDeque<Weak<Node>>,
     /// It runs only while there are some.
     timer: Option<Timer>,
 }
 
+/// A node's flags for eviction from `IdleFds`.
 #[derive(Default)]
-pub struct Standing {
-    /// It is among the `Keepers`.
+pub struct LruFlags {
+    /// The node is in `IdleFds`.
     is_queued: bool,
     /// It was opened again since eviction last passed over it.
     is_reused: bool,
@@ -35,7 +37,7 @@ pub struct Standing {
     is_recent: bool,
 }
 
-impl Standing {
+impl LruFlags {
     pub fn note_use(&mut self) {
         (self.is_reused, self.is_recent) = (true, true);
     }
@@ -48,13 +50,13 @@ impl Node {
 
     pub(super) fn keep(&self, fd: Arc<OwnedFd>) {
         let (files, mut state) = (self.files(), self.state.lock());
-        (state.descriptors.kept, state.descriptors.standing.is_recent) = (Some(fd), true);
-        if !std::mem::replace(&mut state.descriptors.standing.is_queued, true) {
+        (state.descriptors.kept, state.descriptors.lru.is_recent) = (Some(fd), true);
+        if !std::mem::replace(&mut state.descriptors.lru.is_queued, true) {
             drop(state);
-            files.trim_keepers(MAX_KEPT - 1);
-            let mut keepers = files.keepers.lock();
-            keepers.nodes.push_back(self.this.clone());
-            keepers.timer.get_or_insert_with(|| files.start_period());
+            files.trim_idle_fds(MAX_KEPT - 1);
+            let mut idle_fds = files.idle_fds.lock();
+            idle_fds.nodes.push_back(self.this.clone());
+            idle_fds.timer.get_or_insert_with(|| files.start_period());
         }
     }
 }
@@ -65,35 +67,35 @@ impl HostFiles {
     }
 
     fn end_period(&'static self) {
-        let count = self.keepers.lock().nodes.len();
+        let count = self.idle_fds.lock().nodes.len();
         for _ in 0..count {
             // A file without a name is about to be opened, and can be only through its descriptor.
             self.review_oldest(|state| {
-                std::mem::take(&mut state.descriptors.standing.is_recent)
+                std::mem::take(&mut state.descriptors.lru.is_recent)
                     || state.descriptors.kept.is_some() && matches!(state.name, Name::Lost)
             });
         }
-        let mut keepers = self.keepers.lock();
-        keepers.timer = (!keepers.nodes.is_empty()).then(|| self.start_period());
+        let mut idle_fds = self.idle_fds.lock();
+        idle_fds.timer = (!idle_fds.nodes.is_empty()).then(|| self.start_period());
     }
 
     /// Closes kept descriptors, those that were not used lately first, until `limit` are left.
-    pub(super) fn trim_keepers(&self, limit: usize) {
-        while self.keepers.lock().nodes.len() > limit {
-            self.review_oldest(|state| std::mem::take(&mut state.descriptors.standing.is_reused));
+    pub(super) fn trim_idle_fds(&self, limit: usize) {
+        while self.idle_fds.lock().nodes.len() > limit {
+            self.review_oldest(|state| std::mem::take(&mut state.descriptors.lru.is_reused));
         }
     }
 
     /// Closes the oldest, or else makes it the newest.
     fn review_oldest(&self, stays: impl FnOnce(&mut State) -> bool) {
-        let oldest = self.keepers.lock().nodes.pop_front();
+        let oldest = self.idle_fds.lock().nodes.pop_front();
         let Some(node) = oldest.as_ref().and_then(Weak::upgrade) else { return };
         let mut state = node.state.lock();
         if stays(&mut state) {
             drop(state);
-            self.keepers.lock().nodes.extend(oldest);
+            self.idle_fds.lock().nodes.extend(oldest);
         } else {
-            (state.descriptors.kept, state.descriptors.standing) = (None, Standing::default());
+            (state.descriptors.kept, state.descriptors.lru) = (None, LruFlags::default());
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::file::HostFile;
 use super::node::{Name, Node, State};
-use super::trust::Trust;
+use super::validity::Validity;
 use crate::prelude::*;
 use crate::vfs::{
     AttributeChange, Attributes, Directory, FileOps, HostLocks, Inode, InodeId, LinkTarget, NewTime,
@@ -41,7 +41,8 @@ impl State {
         };
         self.checked = Instant::now();
         // The watch that covers its mode covers the rest, unless it has gained a link.
-        self.content_trust = Trust::new(self.access_trust == Trust::WATCHED && self.status.links == 1);
+        self.content_validity =
+            Validity::new(self.access_validity == Validity::WATCHED && self.status.links == 1);
         Ok(())
     }
 }
@@ -50,8 +51,8 @@ impl Node {
     fn status(&self) -> SysResult<Status> {
         let mut state = self.state.lock();
         let is_nameless = matches!(state.name, Name::Lost) && state.status.links == 0;
-        if state.access_trust.holds() || is_nameless {
-            let is_current = state.content_trust.holds()
+        if state.access_validity.holds() || is_nameless {
+            let is_current = state.content_validity.holds()
                 && (self.kind != FileKind::Regular
                     || !state.descriptors.has_writer() && Instant::now().0 < state.checked.0 + LIFETIME);
             if is_current {
@@ -73,7 +74,7 @@ impl Node {
         let (status, now) = (&state.status, crate::base::clock::file_time());
         let keeps = |wanted: Option<u32>, current| wanted.is_none_or(|wanted| wanted == current);
         self.files().has_fast_paths
-            && state.access_trust.holds()
+            && state.access_validity.holds()
             && state.descriptors.has_writer()
             && (change.size.is_none() && change.accessed.or(change.modified).is_none())
             && keeps(change.uid, status.uid)
@@ -92,12 +93,14 @@ impl Node {
         {
             return Ok(self.state.lock().status);
         }
-        if self.list_ahead().is_some() {
+        if self.prefetch_listing().is_some() {
             return Ok(self.state.lock().status);
         }
         let mark = self.files().mark();
         match self.ask(Operation::Inspect { watch: self.watch().is_none() }) {
-            Ok(Reply::Found(found)) => self.files().learn(mark).about(&self.arc(), &found, None),
+            Ok(Reply::Found(found)) => {
+                self.files().begin_update(mark).set_attributes(&self.arc(), &found, None)
+            }
             // Whoever still holds a file that is gone sees it as it last was.
             Err(ENOENT) => {}
             Ok(_) => return err(EIO),
@@ -136,7 +139,7 @@ impl Inode for Node {
 
     fn permissions(&self) -> SysResult<Permissions> {
         let state = self.state.lock();
-        if state.access_trust.holds() {
+        if state.access_validity.holds() {
             return Ok(permissions_of(&state.status));
         }
         drop(state);
@@ -156,7 +159,7 @@ impl Inode for Node {
         }
         let mark = self.files().mark();
         let Reply::Found(found) = self.ask(Operation::Change(change))? else { return err(EIO) };
-        self.files().learn(mark).about(&self.arc(), &found, None);
+        self.files().begin_update(mark).set_attributes(&self.arc(), &found, None);
         if found.status.is_copy && self.kind == FileKind::Regular { self.follow_copy(false) } else { Ok(()) }
     }
 
@@ -173,9 +176,9 @@ impl Inode for Node {
             .or_errno(EINVAL)
     }
 
-    fn home(&self) -> Option<crate::vfs::Home> {
+    fn parent_entry(&self) -> Option<crate::vfs::ParentEntry> {
         let Name::In(directory, name) = self.state.lock().name.clone() else { return None };
-        self.entries.is_some().then(|| crate::vfs::Home { directory, name })
+        self.entries.is_some().then(|| crate::vfs::ParentEntry { directory, name })
     }
 
     fn prepare_for_watch(&self) -> SysResult<()> {

@@ -1,4 +1,4 @@
-//! The sandbox's locks on a host file, which hold against host processes.
+//! Mirrors guests' file locks on the host file, so that they also exclude host processes.
 
 use super::node::Node;
 use crate::prelude::*;

@@ -1,18 +1,16 @@
 //! Host files, through the gofer.
 //!
-//! Names, misses, link targets, listings and attributes are cached in a tree of `Node`s. The gofer watches
-//! every cached directory, and `refresh` applies the inotify queue before the cache is believed. What no watch
-//! covers is believed for one walk only. Data is never cached: it is read, written and mapped through host
-//! descriptors.
+//! Names, misses, link targets, listings and attributes are cached in a tree of `Node`s. The gofer watches every cached
+//! directory, and `refresh` applies the inotify queue before the cache is used. An entry that no watch covers is valid
+//! for one walk only. Data is never cached: it is read, written and mapped through host descriptors.
 //!
 //! Lock order: `HostFiles::renaming`, `HostFiles::cache`, a directory's `entries`, a node's `state`. The other
 //! locks are leaves, but for a node's `locks` and `writing`. Only those and `renaming` are held during a call to the gofer,
 //! and `cache` while changes are fetched from it.
 
-mod ahead;
 mod cache;
 mod changes;
-mod copies;
+mod copy_up;
 mod descriptors;
 mod directory;
 mod file;
@@ -21,7 +19,8 @@ mod inode;
 mod locks;
 mod node;
 mod notices;
-mod trust;
+mod prefetch;
+mod validity;
 
 use crate::config::HostMount;
 use crate::prelude::*;
@@ -52,8 +51,8 @@ pub struct HostFiles {
     applying_changes: AtomicBool,
     /// Held from a rename on the host until the cache shows it.
     renaming: Mutex<()>,
-    keepers: Mutex<idle::Keepers>,
-    guesses: ahead::Guesses,
+    idle_fds: Mutex<idle::IdleFds>,
+    prefetch_budgets: prefetch::PrefetchBudgets,
     /// It changes only at boot.
     writable_trees: RwLock<Vec<Arc<Tree>>>,
     /// Set once a guest has watched a host file.
@@ -88,8 +87,8 @@ impl HostFiles {
             changes_seen: AtomicU64::new(0),
             applying_changes: AtomicBool::new(false),
             renaming: Mutex::default(),
-            keepers: Mutex::default(),
-            guesses: Default::default(),
+            idle_fds: Mutex::default(),
+            prefetch_budgets: Default::default(),
             writable_trees: RwLock::default(),
             watches: Default::default(),
             is_listening: AtomicBool::new(false),
@@ -110,7 +109,7 @@ impl HostFiles {
         let root = tree.node_for(found)?;
         root.state.lock().name = node::Name::Root;
         // The gofer described its roots before any change could be seen.
-        self.learn(0).about(&root, found, None);
+        self.begin_update(0).set_attributes(&root, found, None);
         if tree.is_writable {
             tree.tops.lock().insert(root.identity.device, root.clone());
         }
@@ -172,7 +171,7 @@ impl FileSystem for HostFs {
     }
 
     fn refresh(&self) {
-        trust::begin_walk();
+        validity::begin_walk();
         self.root.files().apply_changes();
     }
 }

@@ -1,8 +1,8 @@
-//! A host file as the Sentry knows it, and how the gofer is asked about it.
+//! The Sentry's cached node for a host file, and the gofer requests that name it.
 
 use super::descriptors::Descriptors;
 use super::locks::LockHolders;
-use super::trust::Trust;
+use super::validity::Validity;
 use super::{HostFiles, Tree};
 use crate::prelude::*;
 use crate::vfs::{DirEntry, InodeId};
@@ -35,9 +35,9 @@ pub struct State {
     pub name: Name,
     pub status: Status,
     /// In the mode and owners of `status`.
-    pub access_trust: Trust,
+    pub access_validity: Validity,
     /// In the rest of it.
-    pub content_trust: Trust,
+    pub content_validity: Validity,
     pub checked: Instant,
     pub link_target: Option<Box<[u8]>>,
     pub descriptors: Descriptors,
@@ -61,14 +61,14 @@ pub struct Entries {
     pub watch: Option<WatchId>,
     pub by_name: HashMap<Arc<[u8]>, Entry>,
     /// In the absence of every name that `by_name` lacks.
-    pub completeness: Trust,
+    pub completeness: Validity,
     pub listing: Option<Arc<[DirEntry]>>,
     /// Files that `by_name` does not know by these names. A guest may be watching them.
     pub strays: HashMap<Arc<[u8]>, Weak<Node>>,
     /// Lookups that the gofer answered with `ENOENT`.
     pub misses: u32,
-    /// It was listed on a guess, and nobody has wanted that yet.
-    pub is_guess: bool,
+    /// The listing was prefetched, and no guest has used it yet.
+    pub is_prefetched: bool,
     /// It is in `Cache::directories`.
     pub queued: bool,
     /// It was used since eviction last passed over it.
@@ -78,7 +78,7 @@ pub struct Entries {
 pub struct Entry {
     /// `None` for a name that does not exist. A doubted node stays, so that its own cache survives the doubt.
     pub node: Option<Arc<Node>>,
-    pub trust: Trust,
+    pub validity: Validity,
     /// A guest's rename put it here, and the report of that is still to come.
     pub awaits_echo: bool,
 }
@@ -119,8 +119,8 @@ impl Tree {
             state: Mutex::new(State {
                 name: Name::Lost,
                 status,
-                access_trust: Trust::NONE,
-                content_trust: Trust::NONE,
+                access_validity: Validity::NONE,
+                content_validity: Validity::NONE,
                 checked: Instant(Default::default()),
                 link_target: None,
                 descriptors: Descriptors::default(),
@@ -147,7 +147,7 @@ impl Name {
 
 impl State {
     pub fn doubt(&mut self) {
-        (self.access_trust, self.content_trust) = (Trust::NONE, Trust::NONE);
+        (self.access_validity, self.content_validity) = (Validity::NONE, Validity::NONE);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Passing the host's inotify events on to guests.
 //!
-//! The host does not say who made a change. So within a directory that it watches, its report is the only one, even
-//! of a guest's change: the VFS, in place of making its own, has the queue read.
+//! Host events do not say who made a change. So in a directory that the host watches, guests get only the host's event,
+//! even for a guest's own change: the VFS drains the host's queue instead of raising one.
 
 use super::HostFiles;
 use super::node::{Name, Node};
@@ -64,7 +64,7 @@ impl Node {
     fn ask_for_watch(&self) -> SysResult<()> {
         let mark = self.files().mark();
         let Reply::Found(found) = self.ask(Operation::Watch)? else { return err(EIO) };
-        self.files().learn(mark).about(&self.arc(), &found, None);
+        self.files().begin_update(mark).set_attributes(&self.arc(), &found, None);
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! Directories. Every change is made under `Store::tree`, so it sees and leaves a consistent tree.
 
-use super::node::{Body, Node, Own};
+use super::node::{Body, Node, UpperState};
 use crate::base::Charge;
 use crate::prelude::*;
 use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode, VfsCaller};
@@ -66,7 +66,7 @@ impl Entries {
 /// A directory that is being changed.
 struct Edit<'a> {
     node: &'a Node,
-    own: &'a Own,
+    own: &'a UpperState,
     entries: &'a RwLock<Entries>,
     tree: &'a MutexGuard<'a, ()>,
 }

@@ -1,4 +1,4 @@
-//! What makes a tmpfs a copy-on-write layer.
+//! Copy-on-write for a tmpfs that is the upper layer over another file system, as in overlayfs.
 //!
 //! Looking a lower file up gives a view: a node with no state of its own, which remembers the name that it
 //! was found under. Its first change copies its attributes up and enters it in its directory, which is
@@ -6,7 +6,7 @@
 //! a directory keeps showing the lower entries that its own do not hide.
 
 use super::Store;
-use super::node::{Node, Own};
+use super::node::{Node, UpperState};
 use crate::prelude::*;
 use crate::vfs::{Attributes, FileSystem, Inode, InodeId, LinkTarget, VfsCaller};
 use abi::file::{DeviceId, FileKind};
@@ -161,11 +161,11 @@ impl Node {
     }
 
     /// The node's own state, which a view gets now.
-    pub fn copy_up(&self) -> SysResult<&Own> {
+    pub fn copy_up(&self) -> SysResult<&UpperState> {
         self.own.get().map_or_else(|| self.copy_up_under(&self.store.tree.lock()), |own| Ok(own))
     }
 
-    pub fn copy_up_under(&self, _tree: &MutexGuard<()>) -> SysResult<&Own> {
+    pub fn copy_up_under(&self, _tree: &MutexGuard<()>) -> SysResult<&UpperState> {
         if self.own.get().is_none() {
             let chain = std::iter::successors(self.this.upgrade(), |node| node.origin_parent());
             let views: Vec<_> = chain.take_while(|node| node.own.get().is_none()).collect();
@@ -184,7 +184,7 @@ impl Node {
                 LinkTarget::Jump(_) => return err(EXDEV),
             },
         };
-        let own = Own::new(&self.store, attributes, &target, false)?;
+        let own = UpperState::new(&self.store, attributes, &target, false)?;
         let origin = lower.origin.lock().as_ref().map(|origin| (origin.parent.clone(), origin.name.clone()));
         if let Some((parent, name)) = origin {
             parent.keep(&name, self)?;

@@ -1,4 +1,4 @@
-//! Files in memory that have no name in any tree.
+//! memfd_create(2), and other tmpfs files that have no name.
 
 use super::file::MemoryFile;
 use super::node::Node;

@@ -1,4 +1,4 @@
-//! A file of any kind, and its attributes.
+//! A tmpfs inode of any type, and its attributes.
 
 use super::data::Data;
 use super::directory::Entries;
@@ -25,10 +25,10 @@ pub(super) struct Node {
     /// Present if the node comes from below a layer.
     pub lower: Option<Lower>,
     /// Absent while it is only a view of `lower`.
-    pub own: OnceLock<Box<Own>>,
+    pub own: OnceLock<Box<UpperState>>,
 }
 
-pub(super) struct Own {
+pub(super) struct UpperState {
     pub metadata: RwLock<Metadata>,
     pub body: Body,
 }
@@ -50,7 +50,7 @@ pub(super) enum Body {
     Special,
 }
 
-impl Own {
+impl UpperState {
     /// `is_new` is false for the copy of a lower file, whose data and extended attributes stay there.
     pub fn new(store: &Store, attributes: Attributes, target: &[u8], is_new: bool) -> SysResult<Box<Self>> {
         let charge = store.overhead.charge(NODE_COST + target.len() as u64).or_errno(ENOSPC)?;
@@ -97,7 +97,7 @@ impl Node {
             NewNode::Special(_, device) => attributes.represents = device,
             _ => {}
         }
-        let own = Own::new(store, attributes, target, true)?.into();
+        let own = UpperState::new(store, attributes, target, true)?.into();
         Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
             store: store.clone(),
@@ -153,7 +153,9 @@ impl Node {
     /// Takes out the other nodes that this one holds.
     fn dismantle(&mut self, held: &mut Vec<Arc<Node>>) {
         held.extend(self.lower.as_mut().and_then(Lower::take_parent));
-        if let Some(Own { body: Body::Directory(entries), .. }) = self.own.get_mut().map(|own| &mut **own) {
+        if let Some(UpperState { body: Body::Directory(entries), .. }) =
+            self.own.get_mut().map(|own| &mut **own)
+        {
             held.extend(entries.get_mut().drain());
         }
     }

@@ -1,4 +1,4 @@
-//! Finding the files that guests have left in memory, and that therefore end with the sandbox.
+//! Lists the files that guests wrote to a tmpfs or a throw-away layer, which are lost when the sandbox ends.
 
 use super::node::{Body, Node};
 use super::{MemoryFiles, Tmpfs};

@@ -15,9 +15,9 @@ use zerocopy::IntoBytes;
 
 const CHUNK_SIZE: u64 = 256 << 10;
 
-/// How much of an area goes in the file.
+/// How much of a VMA goes in the file.
 #[derive(Clone, Copy, PartialEq)]
-enum Share {
+enum DumpExtent {
     Nothing,
     /// The header, by which a debugger knows the build of a program or library.
     FirstPage,
@@ -26,7 +26,7 @@ enum Share {
     Everything,
 }
 
-impl Share {
+impl DumpExtent {
     fn of(task: &Task, range: &Range<u64>, vma: &Vma, hosts: &[SmapsEntry]) -> Self {
         let has = |figure| {
             let index = SMAPS_FIELDS.iter().position(|name| *name == figure);
@@ -83,10 +83,10 @@ impl Output<'_> {
         Ok(())
     }
 
-    fn segment(&mut self, segment: &ProgramHeader, share: Share) -> SysResult<()> {
+    fn segment(&mut self, segment: &ProgramHeader, share: DumpExtent) -> SysResult<()> {
         let (range, step) =
             (segment.address..segment.address + segment.file_size, MAX_PAGES_ASKED * PAGE_SIZE);
-        if share != Share::ResidentPages {
+        if share != DumpExtent::ResidentPages {
             return self.copy(segment, range);
         }
         for mut address in range.clone().step_by(step as usize) {
@@ -115,9 +115,9 @@ pub async fn write(task: &Task, info: &SigInfo, mut notes: Vec<u8>) -> SysResult
     let vmas = memory.vmas();
     notes.extend(notes::of_process(task, &memory, info, &vmas));
     let judge = |(range, vma): &(Range<u64>, Vma)| {
-        (range.clone(), vma.protection, Share::of(task, range, vma, &hosts))
+        (range.clone(), vma.protection, DumpExtent::of(task, range, vma, &hosts))
     };
-    let vdso = (platform::VDSO, Protection::READ_EXEC, Share::Everything);
+    let vdso = (platform::VDSO, Protection::READ_EXEC, DumpExtent::Everything);
     let parts: Vec<_> = vmas.iter().map(judge).chain([vdso]).collect();
 
     let count = u16::try_from(parts.len() + 1).or_errno(E2BIG)?;
@@ -129,9 +129,9 @@ pub async fn write(task: &Task, info: &SigInfo, mut notes: Vec<u8>) -> SysResult
     for (range, protection, share) in &parts {
         let memory_size = range.end - range.start;
         let file_size = match share {
-            Share::Nothing => 0,
-            Share::FirstPage => PAGE_SIZE,
-            Share::ResidentPages | Share::Everything => memory_size,
+            DumpExtent::Nothing => 0,
+            DumpExtent::FirstPage => PAGE_SIZE,
+            DumpExtent::ResidentPages | DumpExtent::Everything => memory_size,
         };
         headers.push(ProgramHeader {
             kind: elf::LOAD,

@@ -1,4 +1,5 @@
-//! Core dumps. The thread that crashed writes one once its fellows have stopped, and they wait until it has.
+//! Core dumps. The thread that crashed writes one once the other threads of its process have stopped, and they wait
+//! until it has.
 //!
 //! It is written as the guest itself, through the VFS, so it can go only where the guest could write.
 

@@ -35,7 +35,7 @@ fn ids(task: &Task, first: Pid) -> [Pid; 4] {
 
 /// `struct elf_prstatus`, and the vector registers.
 pub async fn of_thread(task: &Task, info: &SigInfo) -> Vec<u8> {
-    let area = async { task.thread()?.fp_state().await }.await.map(FpState::to_area);
+    let xsave = async { task.thread()?.fp_state().await }.await.map(FpState::to_area);
     let (own, children) = (task.cpu_time(), task.process.children_usage().cpu);
     let mut notes = encode(
         note::STATUS,
@@ -45,11 +45,11 @@ pub async fn of_thread(task: &Task, info: &SigInfo) -> Vec<u8> {
             ids(task, task.tid()).as_bytes(),
             [own.user, own.system, children.user, children.system].map(Timeval::from).as_bytes(),
             task.user_regs().general().as_bytes(),
-            u64::from(area.is_ok()).as_bytes(),
+            u64::from(xsave.is_ok()).as_bytes(),
         ],
     );
-    if let Ok(area) = area {
-        for (kind, owner, contents) in crate::arch::user_regs::fp_notes(&area) {
+    if let Ok(xsave) = xsave {
+        for (kind, owner, contents) in crate::arch::user_regs::fp_notes(&xsave) {
             notes.extend(encode_for(owner, kind, &[contents]));
         }
     }

@@ -1,7 +1,7 @@
-//! Futexes. Lock order: buckets, the lower first, then a waiter's own key. For those that inherit priority: a
-//! turn, then the table.
+//! Futexes. Lock order: buckets, the lower first, then a waiter's own key. For priority-inheriting futexes: the lock
+//! that serialises their operations, then their table.
 
-mod inheriting;
+mod pi;
 mod robust;
 
 pub use robust::release_robust_list;
@@ -40,7 +40,7 @@ struct Bucket(HashMap<Key, VecDeque<Arc<Waiter>>>);
 #[derive(Default)]
 pub struct Futexes {
     buckets: [Mutex<Bucket>; BUCKETS],
-    locks: inheriting::Locks,
+    locks: pi::Locks,
     hasher: hashbrown::DefaultHashBuilder,
 }
 

@@ -1,4 +1,4 @@
-//! The list of locks that a thread holds, which are marked for the next owner when it dies.
+//! Robust futex lists. When a thread dies, each futex that it holds is marked `FUTEX_OWNER_DIED`.
 
 use super::{update_word, wake_one};
 use crate::kernel::prelude::*;

@@ -1,4 +1,4 @@
-//! The files that stand for namespaces, to which /proc/PID/ns leads. One keeps its namespace alive.
+//! Namespace files (Linux's nsfs), the targets of the links in /proc/PID/ns. Each keeps its namespace alive.
 
 use super::{Namespace, NamespaceKind};
 use crate::kernel::prelude::*;

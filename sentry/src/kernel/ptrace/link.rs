@@ -1,4 +1,4 @@
-//! Making and breaking the link between a tracer and a tracee, and what the tracer's wait(2) learns by it.
+//! Attaching and detaching a tracee, and reporting its state to the tracer's wait(2).
 
 use super::{Event, NO_SYSCALL, Options, Phase, PtraceLink, ResumeMode};
 use crate::auth::Credentials;
@@ -29,7 +29,7 @@ impl Event {
 
 impl TaskSet {
     fn link(&mut self, tracee: &Arc<Task>, link: PtraceLink) {
-        link.tracer.process.family.lock().tracees.push(tracee.clone());
+        link.tracer.process.relations.lock().tracees.push(tracee.clone());
         let mut tracing = tracee.tracing.lock();
         (tracing.link, tracing.syscall) = (Some(link), NO_SYSCALL);
         tracee.set_work_flags(WorkFlags::TRACED, true);
@@ -43,7 +43,7 @@ impl TaskSet {
             tracing.link.take()?
         };
         let tracer = &link.tracer.process;
-        tracer.family.lock().tracees.retain(|other| !std::ptr::eq(&**other, tracee));
+        tracer.relations.lock().tracees.retain(|other| !std::ptr::eq(&**other, tracee));
         tracer.child_events.notify_all();
         link.exit
     }
@@ -62,7 +62,7 @@ impl TaskSet {
 
     /// For a tracer that is exiting.
     pub fn detach_all(&mut self, tracer: &Task) {
-        let tracees = tracer.process.family.lock().tracees.clone();
+        let tracees = tracer.process.relations.lock().tracees.clone();
         for tracee in tracees.iter().filter(|tracee| tracee.check_tracer(tracer).is_ok()) {
             if tracee.with_link(|link| link.options.contains(Options::KILL_ON_EXIT)) == Some(true) {
                 let _ = tracee.try_send_signal(SigInfo::kernel(Signal::KILL));
@@ -121,13 +121,16 @@ impl Task {
         Ok(())
     }
 
-    /// `PTRACE_TRACEME`. The tracer is the thread that made the process, or else one of its fellows.
+    /// `PTRACE_TRACEME`. The tracer is the thread that made the process, or else another in that thread's group.
     pub fn offer_to_parent(&self) -> SysResult<()> {
         let mut task_set = self.kernel.tasks.lock();
         let threads = self.process.parent().or_errno(EPERM)?.threads();
-        let maker = self.process.family.lock().maker;
-        let tracer =
-            threads.iter().find(|thread| thread.tid() == maker).or(threads.first()).or_errno(EPERM)?;
+        let parent_thread = self.process.relations.lock().parent_thread;
+        let tracer = threads
+            .iter()
+            .find(|thread| thread.tid() == parent_thread)
+            .or(threads.first())
+            .or_errno(EPERM)?;
         let (ours, theirs) = (self.credentials(), tracer.credentials());
         let is_equal = ours.namespace == theirs.namespace && theirs.permitted.contains(ours.permitted);
         if self.is_traced() || !is_equal && !theirs.has_in(&ours.namespace, Caps::SYS_PTRACE) {
@@ -138,7 +141,7 @@ impl Task {
         Ok(())
     }
 
-    /// Keeps a task that has ended for its tracer to collect. False if it has none. The registry must be locked.
+    /// Keeps a task that has ended for its tracer to collect. False if it has none. The task set must be locked.
     pub fn leave_exit_to_tracer(&self, status: WaitStatus) -> bool {
         let is_traced = self.is_traced() && self.with_link(|link| link.exit = Some(status)).is_some();
         if is_traced {
@@ -166,11 +169,11 @@ impl Task {
         self.process.describe(Signal::CHLD, status).with_sender(self.tid(), self.credentials().uid.real)
     }
 
-    fn take_trace_report(&self, flags: WaitFlags, fellows: &[Arc<Task>]) -> Option<WaitStatus> {
+    fn take_trace_report(&self, flags: WaitFlags, threads: &[Arc<Task>]) -> Option<WaitStatus> {
         let tracing = &mut *self.tracing.lock();
         // A process is seen to end, or to have executed a program, after its other threads have been.
         let is_kin = |other: &Arc<Task>| Arc::ptr_eq(&other.process, &self.process) && !other.is_leader();
-        let is_due = || !self.is_leader() || !fellows.iter().any(is_kin);
+        let is_due = || !self.is_leader() || !threads.iter().any(is_kin);
         if let Some(exit) = tracing.link.as_ref()?.exit {
             return (is_due() && flags.contains(WaitFlags::EXITED)).then_some(exit);
         }
@@ -192,7 +195,7 @@ pub fn poll_tracees(
     selector: Selector,
     flags: WaitFlags,
 ) -> SysResult<Option<Report>> {
-    let tracees = task.process.family.lock().tracees.clone();
+    let tracees = task.process.relations.lock().tracees.clone();
     let mut outcome = err(ECHILD);
     for (index, tracee) in tracees.iter().enumerate() {
         let is_chosen = match selector {
@@ -213,7 +216,7 @@ pub fn poll_tracees(
         match status {
             _ if flags.contains(WaitFlags::NOWAIT) => {}
             // To the back, so that a busy tracee cannot starve the others.
-            WaitStatus::Trapped(_) => task.process.family.lock().tracees[index..].rotate_left(1),
+            WaitStatus::Trapped(_) => task.process.relations.lock().tracees[index..].rotate_left(1),
             _ if is_own_child => {
                 task_set.forget_tracer(tracee);
                 task_set.reap(&task.process, process, usage);

@@ -3,7 +3,7 @@
 //! A tracee stops by waiting in its own task, at the places in `stops`. Meanwhile its tracer reads and changes
 //! its saved registers, and leaves it task work for whatever needs its stub.
 //!
-//! Who traces whom changes with the registry locked. `Task::tracing` comes after `Process::state`, and is a leaf.
+//! Who traces whom changes with the task set locked. `Task::tracing` comes after `Process::state`, and is a leaf.
 
 mod link;
 mod registers;

@@ -23,13 +23,13 @@ impl Task {
             return Ok(tracee.user_regs().general().as_bytes().into());
         }
         let runner = tracee.clone();
-        let mut area = self
+        let mut xsave = self
             .add_task_work(tracee, async move { runner.thread()?.fp_state().await })
             .wait(self)
             .await?
             .to_area();
-        area.truncate(set.size());
-        Ok(area)
+        xsave.truncate(set.size());
+        Ok(xsave)
     }
 
     /// `bytes` are the start of the set, in whole words.

@@ -1,4 +1,4 @@
-//! Where a tracee stops. All of it runs in the tracee's own task.
+//! Ptrace stops. All of this runs in the tracee's own task.
 //!
 //! A stop is a `RunState`. A `begin_` method records it and tells the tracer, the run loop waits for the tracer, and
 //! `finish_stop` gives what the tracer has passed.

@@ -1,6 +1,6 @@
 //! The seccomp filters that guests put on themselves. They have nothing to do with the host's.
 //!
-//! A task's mode changes with the registry locked, so that no new thread misses a filter. Its own lock is a leaf.
+//! A task's mode changes with the task set locked, so that no new thread misses a filter. Its own lock is a leaf.
 
 mod program;
 

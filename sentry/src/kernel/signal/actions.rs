@@ -1,4 +1,4 @@
-//! What a process does on each signal.
+//! A process's signal actions, as sigaction(2) sets them.
 
 use crate::base::ObjectId;
 use crate::kernel::prelude::*;

@@ -1,4 +1,4 @@
-//! What a task does on its way back to the guest: handlers, stops, and restarting its syscall.
+//! Signal delivery on the return to guest code: handlers, stops, and syscall restart.
 
 use super::actions::Disposition;
 use super::frame;

@@ -1,4 +1,4 @@
-//! Signals that have been sent and not yet taken.
+//! Queues of pending signals.
 
 use crate::kernel::prelude::*;
 use abi::signal::{SigInfo, Signal, SignalSet, code};

@@ -1,4 +1,4 @@
-//! `Task` as the lower layers see it.
+//! `Task`'s implementation of `Caller` and of the traits that extend it.
 
 use super::{Process, ProcessGroup};
 use crate::auth::Credentials;

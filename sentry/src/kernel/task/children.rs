@@ -1,4 +1,4 @@
-//! What children tell their parents, and how parents wait for it.
+//! Notifying a parent of its children's state changes, and the wait calls that collect them.
 
 use super::{Process, Usage};
 use crate::base::WaitError;
@@ -38,7 +38,7 @@ impl Process {
         };
         let action = parent.state.lock().actions.get(Signal::CHLD);
         let ignored = action.handler == SigAction::IGNORE;
-        let (signal, reaps) = match (status, self.family.lock().exit_signal) {
+        let (signal, reaps) = match (status, self.relations.lock().exit_signal) {
             (WaitStatus::Stopped(_) | WaitStatus::Continued, _) => {
                 ((!ignored && !action.has(ActionFlags::NOCLDSTOP)).then_some(Signal::CHLD), true)
             }
@@ -78,7 +78,7 @@ impl Process {
 /// `Ok(None)` if there are children to wait for, but none has anything to report.
 fn poll_children(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult<Option<Report>> {
     let mut task_set = task.kernel.tasks.lock();
-    let children: Vec<_> = match (selector, &task.process.family.lock().children) {
+    let children: Vec<_> = match (selector, &task.process.relations.lock().children) {
         (Selector::Process(pid), children) => children.get(&pid).into_iter().cloned().collect(),
         (_, children) => children.values().cloned().collect(),
     };
@@ -89,8 +89,8 @@ fn poll_children(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult
     let has_tracees = outcome.is_ok();
     for child in children {
         let (group, exit_signal) = {
-            let family = child.family.lock();
-            (family.group.id, family.exit_signal)
+            let relations = child.relations.lock();
+            (relations.group.id, relations.exit_signal)
         };
         let right_kind = flags.contains(WaitFlags::ALL)
             || flags.contains(WaitFlags::CLONE) == (exit_signal != Some(Signal::CHLD));

@@ -1,4 +1,4 @@
-//! Making tasks.
+//! Creating threads and processes, for clone(2) and fork(2).
 
 use super::{AddressSpace, Limits, Process, Resources};
 use crate::base::Notify;
@@ -168,7 +168,7 @@ impl Task {
         request: &CloneRequest,
     ) -> Arc<Process> {
         let (parent, exit_signal) = match request.flags.contains(CloneFlags::PARENT) {
-            true => (self.process.parent(), self.process.family.lock().exit_signal),
+            true => (self.process.parent(), self.process.relations.lock().exit_signal),
             false => (Some(self.process.clone()), request.exit_signal),
         };
         let process = Process::new(
@@ -180,8 +180,8 @@ impl Task {
             self.process.limits.read().clone(),
         );
         {
-            let mut family = process.family.lock();
-            (family.exit_signal, family.maker) = (exit_signal, self.tid());
+            let mut relations = process.relations.lock();
+            (relations.exit_signal, relations.parent_thread) = (exit_signal, self.tid());
         }
         process.oom_score_adjustment.store(self.process.oom_score_adjustment.load(Relaxed), Relaxed);
         let actions = self.process.state.lock().actions.clone();
@@ -243,8 +243,8 @@ impl NewTask {
     /// Has a new process end before it runs, unknown to its parent. It must still be started.
     pub fn abandon(&self) {
         let (process, _task_set) = (&self.task.process, self.task.kernel.tasks.lock());
-        let parent = process.family.lock().parent.take();
-        parent.inspect(|parent| _ = parent.family.lock().children.remove(&process.pid));
+        let parent = process.relations.lock().parent.take();
+        parent.inspect(|parent| _ = parent.relations.lock().children.remove(&process.pid));
         process.state.lock().begin_exit(abi::process::WaitStatus::Killed(Signal::KILL));
     }
 

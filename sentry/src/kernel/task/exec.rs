@@ -1,4 +1,4 @@
-//! The part of execve(2) from which there is no return: the task takes on a program that has been loaded.
+//! The part of execve(2) after the point of no return: the task switches to a program that has been loaded.
 
 use super::AddressSpace;
 use crate::auth::Credentials;
@@ -49,8 +49,8 @@ impl Task {
         self.reset_signals_for_exec();
         self.process.delete_posix_timers();
         {
-            let mut family = self.process.family.lock();
-            (family.has_executed, family.exit_signal) = (true, Some(abi::signal::Signal::CHLD));
+            let mut relations = self.process.relations.lock();
+            (relations.has_executed, relations.exit_signal) = (true, Some(abi::signal::Signal::CHLD));
         }
         self.kernel.listeners.audit(|| AuditEvent::Exec {
             pid: self.process.pid,
@@ -84,7 +84,7 @@ impl Task {
 
 fn take_on(task: &Task, mut credentials: Credentials) {
     let old = task.credentials();
-    // A tracer may have attached while the program was being loaded. None can while the registry is locked.
+    // A tracer may have attached while the program was being loaded. None can while the task set is locked.
     let task_set = credentials.exposes_more_than(&old).then(|| task.kernel.tasks.lock());
     let is_unsafe = task_set.is_some() && !task.is_tracer_privileged(&old.namespace);
     if is_unsafe {

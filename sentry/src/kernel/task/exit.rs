@@ -1,4 +1,4 @@
-//! The end of threads and processes.
+//! Thread and process exit.
 
 use super::{Process, ProcessState, RunState, TaskSet, TaskState};
 use crate::kernel::core_dump::Crash;
@@ -11,7 +11,7 @@ use platform::runtime::{Instant, Timer};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// How long a doomed thread has to stop, so that its robust futexes can be released, before it is killed.
+/// How long an exiting thread has to stop, so that its robust futexes can be released, before it is killed.
 const GRACE: Duration = Duration::from_millis(200);
 
 impl ProcessState {
@@ -195,25 +195,25 @@ impl Task {
 
 impl TaskSet {
     fn reparent_children(&mut self, process: &Process) {
-        let children = std::mem::take(&mut process.family.lock().children);
+        let children = std::mem::take(&mut process.relations.lock().children);
         if children.is_empty() {
             return;
         }
         let ancestors = std::iter::successors(process.parent(), |ancestor| ancestor.parent());
         let mut candidates = ancestors
             .take_while(|ancestor| Arc::ptr_eq(&ancestor.pids, &process.pids))
-            .filter(|ancestor| ancestor.family.lock().is_child_subreaper)
+            .filter(|ancestor| ancestor.relations.lock().is_child_subreaper)
             .chain(process.pids.resolve(1).and_then(|init| self.process(init)));
         let adopter = candidates.find(|candidate| candidate.exit_status().is_none());
         for child in children.into_values() {
             let death_signal = {
-                let mut family = child.family.lock();
-                (family.parent, family.is_orphan, family.exit_signal) =
+                let mut relations = child.relations.lock();
+                (relations.parent, relations.is_orphan, relations.exit_signal) =
                     (adopter.clone(), true, Some(Signal::CHLD));
-                family.parent_death_signal
+                relations.parent_death_signal
             };
             if let Some(adopter) = &adopter {
-                adopter.family.lock().children.insert(child.pid, child.clone());
+                adopter.relations.lock().children.insert(child.pid, child.clone());
             }
             if let Some(signal) = death_signal {
                 let _ =

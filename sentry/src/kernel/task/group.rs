@@ -76,7 +76,7 @@ impl TaskSet {
     pub(super) fn join_group(&mut self, process: &Arc<Process>, group: Arc<ProcessGroup>) {
         group.members.lock().insert(process.pid, process.clone());
         self.groups.insert(group.id, group.clone());
-        process.family.lock().group = group;
+        process.relations.lock().group = group;
     }
 
     pub(super) fn leave_group(&mut self, process: &Process) {
@@ -107,13 +107,13 @@ impl TaskSet {
         }
         let session = caller.session();
         if !Arc::ptr_eq(&process, caller) {
-            if !caller.family.lock().children.contains_key(&pid) {
+            if !caller.relations.lock().children.contains_key(&pid) {
                 return err(ESRCH);
             }
             if !Arc::ptr_eq(&process.session(), &session) {
                 return err(EPERM);
             }
-            if process.family.lock().has_executed {
+            if process.relations.lock().has_executed {
                 return err(EACCES);
             }
         }

@@ -1,7 +1,7 @@
-//! Threads, processes, groups and sessions, and their lives.
+//! Threads, processes, process groups and sessions, and their lifecycles.
 //!
-//! Lock order: `TaskSet`, then one `Process::family` or a group's members, then one `Process::state`, then
-//! `Task::signals` and the signal actions. The registry is held for every change of who is related to whom.
+//! Lock order: `TaskSet`, then one `Process::relations` or a group's members, then one `Process::state`, then
+//! `Task::signals` and the signal actions. The task set is held for every change to the process tree.
 
 mod access;
 mod caller;

@@ -1,4 +1,4 @@
-//! Descriptors that stand for processes.
+//! pidfds: descriptors that refer to processes.
 
 use super::Process;
 use crate::base::{Watch, Watcher};

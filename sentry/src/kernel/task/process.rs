@@ -1,4 +1,4 @@
-//! A process: what its threads share, and its place in the family.
+//! A process (thread group): what its threads share, and its place in the process tree.
 
 use super::{Limits, ProcessGroup, Session, Usage};
 use crate::base::WaitQueue;
@@ -19,7 +19,7 @@ pub struct Process {
     pub(super) pid_ref: PidRef,
     pub pids: Arc<PidNamespace>,
     is_init: bool,
-    pub family: Mutex<Family>,
+    pub relations: Mutex<Relations>,
     pub state: Mutex<ProcessState>,
     pub limits: RwLock<Limits>,
     pub timers: ProcessTimers,
@@ -40,12 +40,13 @@ pub struct Process {
     pub awaits_usage: AtomicBool,
 }
 
-pub struct Family {
+/// A process's parent, children, tracees and process group.
+pub struct Relations {
     /// `None` for a process that was started from outside, or that the kernel has adopted.
     pub parent: Option<Arc<Process>>,
     pub children: BTreeMap<Pid, Arc<Process>>,
     /// The thread that made this process.
-    pub maker: Pid,
+    pub parent_thread: Pid,
     /// Of all its threads.
     pub tracees: Vec<Arc<Task>>,
     pub group: Arc<ProcessGroup>,
@@ -60,7 +61,7 @@ pub struct Family {
 pub struct ProcessState {
     /// Those that have not exited.
     pub threads: BTreeMap<Pid, Arc<Task>>,
-    /// It is kept by the registry, even after it exits, until the process is reaped.
+    /// It is kept by the task set, even after it exits, until the process is reaped.
     pub leader: Weak<Task>,
     pub actions: Arc<Actions>,
     pub pending: Pending,
@@ -140,10 +141,10 @@ impl Process {
         limits: Limits,
     ) -> Arc<Self> {
         let has_left_terminal = parent.as_ref().is_some_and(|parent| parent.has_left_terminal.load(Relaxed));
-        let family = Family {
+        let relations = Relations {
             parent,
             children: BTreeMap::new(),
-            maker: 0,
+            parent_thread: 0,
             tracees: Vec::new(),
             group,
             exit_signal: Some(Signal::CHLD),
@@ -158,7 +159,7 @@ impl Process {
             pid_ref,
             is_init: pids.show(pid) == 1,
             pids,
-            family: family.into(),
+            relations: relations.into(),
             state: ProcessState::new(Actions::new(kernel.new_id())).into(),
             limits: limits.into(),
             timers: ProcessTimers::default(),
@@ -188,21 +189,21 @@ impl Process {
     }
 
     pub fn parent(&self) -> Option<Arc<Self>> {
-        self.family.lock().parent.clone()
+        self.relations.lock().parent.clone()
     }
 
     /// getppid(2). In a sandbox without a PID 1, the kernel stands in for it.
     pub fn parent_pid(&self) -> Pid {
-        let family = self.family.lock();
-        family.parent.as_ref().map_or(family.is_orphan.into(), |parent| parent.pid)
+        let relations = self.relations.lock();
+        relations.parent.as_ref().map_or(relations.is_orphan.into(), |parent| parent.pid)
     }
 
     pub fn group(&self) -> Arc<ProcessGroup> {
-        self.family.lock().group.clone()
+        self.relations.lock().group.clone()
     }
 
     pub fn session(&self) -> Arc<Session> {
-        self.family.lock().group.session.clone()
+        self.relations.lock().group.session.clone()
     }
 
     pub fn leader(&self) -> Option<Arc<Task>> {
@@ -223,7 +224,7 @@ impl Process {
             child.threads().iter().any(|task| task.info.lock().mm_release.vfork_parent.is_some())
         };
         own_stop(self).or_else(|| {
-            let children: Vec<_> = self.family.lock().children.values().cloned().collect();
+            let children: Vec<_> = self.relations.lock().children.values().cloned().collect();
             children.iter().find_map(|child| own_stop(child).filter(|_| holds_us(child)))
         })
     }

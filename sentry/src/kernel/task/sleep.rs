@@ -1,4 +1,4 @@
-//! How a task waits, and how it is roused.
+//! Putting a task to sleep, and waking it.
 
 use super::WorkFlags;
 use crate::kernel::prelude::*;

@@ -1,4 +1,4 @@
-//! Every task and process group, by the kernel's id.
+//! The task set: every task and process group, by its id in the initial PID namespace.
 
 use super::{Process, ProcessGroup};
 use crate::events::{AuditEvent, Limit};
@@ -117,7 +117,7 @@ impl TaskSet {
         }
         if task.tid() == process.pid {
             if let Some(parent) = process.parent() {
-                parent.family.lock().children.insert(process.pid, process.clone());
+                parent.relations.lock().children.insert(process.pid, process.clone());
             }
             self.join_group(process, process.group());
         }
@@ -148,9 +148,9 @@ impl TaskSet {
 
     /// Forgets a zombie.
     pub(super) fn release(&mut self, process: &Process) {
-        let parent = process.family.lock().parent.take();
+        let parent = process.relations.lock().parent.take();
         if let Some(parent) = parent {
-            parent.family.lock().children.remove(&process.pid);
+            parent.relations.lock().children.remove(&process.pid);
         }
         self.leave_group(process);
         self.tasks.remove(&process.pid);

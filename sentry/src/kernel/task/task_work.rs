@@ -1,5 +1,5 @@
-//! Work that one task needs another's stub for. Only a thread's own task may drive its stub, so that task
-//! does the work, when it next sleeps or is about to run guest code. Its syscall is not interrupted.
+//! Task work, as in Linux: a callback that one task queues on another. Only a thread's own task may drive its stub, so
+//! that task runs the callback, when it next sleeps or is about to run guest code. Its syscall is not interrupted.
 
 use super::WorkFlags;
 use crate::base::Notify;
@@ -14,10 +14,10 @@ pub(super) struct TaskWorks {
     is_closed: bool,
 }
 
-/// What will come of an errand.
+/// The pending result of a task work item.
 pub struct Completion<T>(Arc<Mutex<Option<SysResult<T>>>>);
 
-/// Answers on drop, so that an errand that is never run fails.
+/// Completes a `Completion` on drop, so that task work that never runs fails.
 struct Completer<T> {
     result: SysResult<T>,
     completion: Completion<T>,
@@ -46,7 +46,7 @@ impl<T> Completion<T> {
 }
 
 impl Task {
-    /// Has `runner`, which may be this task, run `work`. That must not sleep on a task's bell.
+    /// Has `runner`, which may be this task, run `work`. `work` must not sleep on a task's `Notify`.
     pub fn add_task_work<T: Send + 'static>(
         &self,
         runner: &Task,

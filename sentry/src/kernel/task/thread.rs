@@ -87,7 +87,7 @@ pub(super) struct MmRelease {
     pub clear_tid: UserAddr,
     pub robust_list: UserAddr,
     pub vfork_parent: Option<Arc<super::clone::VforkWait>>,
-    /// Kills the host process if the task is doomed and does not stop.
+    /// Kills the host process if the task has been told to exit and does not stop.
     pub deadline: Option<platform::runtime::Timer>,
 }
 
@@ -229,7 +229,7 @@ impl Task {
         self.with_space(|thread, _| thread.disable_fast_paths());
         if self.credentials().exposes_more_than(&old) {
             self.with_space(|_, memory| memory.dumpable.store(false, Relaxed));
-            self.process.family.lock().parent_death_signal = None;
+            self.process.relations.lock().parent_death_signal = None;
         }
     }
 

@@ -1,5 +1,5 @@
-//! TCP, UDP and ping over IPv4 and IPv6. Within a network they are queues in memory, with no packets; what it
-//! has no socket for goes to the gofer, if there is one.
+//! TCP, UDP and ping over IPv4 and IPv6. Within a network namespace they are queues in memory, with no packets. Traffic
+//! that no local socket takes goes to the network gofer, if there is one.
 //!
 //! Addresses are kept with IPv4 in its own form, and mapped into IPv6 only on their way to the guest.
 

@@ -1,4 +1,4 @@
-//! Which socket has which port, for one transport.
+//! The table of bound ports of one transport protocol.
 
 use super::address;
 use super::settings::IPV6;
@@ -7,7 +7,7 @@ use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::raw::net::{IP_FREEBIND, IPV6_FREEBIND, IPV6_V6ONLY, SO_REUSEADDR, SO_REUSEPORT};
 use abi::socket::{AF_INET6, AF_UNSPEC, SocketKind};
-use gofer_protocol::net::protocol::Place;
+use gofer_protocol::net::protocol::BindAddress;
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -30,7 +30,7 @@ struct Table<T> {
 
 struct Holder<T> {
     serial: u64,
-    place: Place,
+    place: BindAddress,
     common: Arc<Common>,
     receiver: Option<T>,
     /// It takes what comes from here, and nothing else.
@@ -41,7 +41,7 @@ struct Holder<T> {
 pub struct Binding<T> {
     ports: Arc<Ports<T>>,
     serial: u64,
-    pub place: Place,
+    pub place: BindAddress,
     /// The guest chose the port, which a disconnection then leaves it.
     pub is_chosen: bool,
 }
@@ -52,18 +52,18 @@ impl<T> Default for Ports<T> {
     }
 }
 
-fn covers(place: Place, ip: IpAddr) -> bool {
+fn covers(place: BindAddress, ip: IpAddr) -> bool {
     let own = place.address.ip();
     own == ip || own.is_unspecified() && (own.is_ipv4() == ip.is_ipv4() || place.is_dual)
 }
 
-pub fn place_of(common: &Common, address: SocketAddr) -> Place {
+pub fn place_of(common: &Common, address: SocketAddr) -> BindAddress {
     let is_wild = address.is_ipv6() && address.ip().is_unspecified();
-    Place { address, is_dual: is_wild && common.setting(IPV6, IPV6_V6ONLY) == 0 }
+    BindAddress { address, is_dual: is_wild && common.setting(IPV6, IPV6_V6ONLY) == 0 }
 }
 
 /// Reads the argument of bind(2), and checks that the task may have that place.
-pub fn requested_place(task: &dyn VfsCaller, common: &Common, bytes: &[u8]) -> SysResult<Place> {
+pub fn requested_place(task: &dyn VfsCaller, common: &Common, bytes: &[u8]) -> SysResult<BindAddress> {
     let address = address::decode_leniently(common.family, bytes)?;
     let (ip, network) = (address.ip(), &common.network);
     if address::family_of(bytes)? == AF_UNSPEC && !ip.is_unspecified() {
@@ -92,7 +92,7 @@ pub fn requested_place(task: &dyn VfsCaller, common: &Common, bytes: &[u8]) -> S
 }
 
 impl<T> Holder<T> {
-    fn excludes(&self, place: Place, common: &Common) -> bool {
+    fn excludes(&self, place: BindAddress, common: &Common) -> bool {
         let both_set = |switch| common.is_on(switch) && self.common.is_on(switch);
         let is_listening = common.kind == SocketKind::Stream && self.receiver.is_some();
         let is_shared = both_set(SO_REUSEADDR) && !is_listening
@@ -119,7 +119,7 @@ impl<T: Clone> Ports<T> {
     pub fn bind(
         self: &Arc<Self>,
         common: &Arc<Common>,
-        mut place: Place,
+        mut place: BindAddress,
         receiver: Option<T>,
     ) -> SysResult<Binding<T>> {
         let (mut table, is_chosen) = (self.0.lock(), place.address.port() != 0);

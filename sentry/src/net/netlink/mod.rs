@@ -120,7 +120,7 @@ impl NetlinkSocket {
         let finish = |message: &Message, flags| message.finish(flags, request.sequence, port);
         let outcome = match self.common.protocol as u32 {
             _ if request.flags & flag::REQUEST == 0 || u32::from(request.kind) < NLMSG_MIN_TYPE => {
-                Ok(route::CachedReply::Done)
+                Ok(route::Reply::Done)
             }
             NETLINK_ROUTE => route::serve(task, &self.common.network, request, body),
             // As on a Linux without the modules, which sends `ss` to /proc/net.
@@ -129,7 +129,7 @@ impl NetlinkSocket {
         };
         let mut datagrams: Vec<Vec<u8>> = Vec::new();
         let error = match outcome {
-            Ok(route::CachedReply::Dump(messages)) => {
+            Ok(route::Reply::Dump(messages)) => {
                 for message in messages.iter().map(|message| finish(message, flag::MULTI)) {
                     match datagrams.last_mut().filter(|last| last.len() + message.len() <= DUMP_SIZE) {
                         Some(last) => last.extend(message),
@@ -139,11 +139,11 @@ impl NetlinkSocket {
                 datagrams.push(finish(&Message::new(kind::DONE, &0), flag::MULTI));
                 return datagrams;
             }
-            Ok(route::CachedReply::One(message)) => {
+            Ok(route::Reply::One(message)) => {
                 datagrams.push(finish(&message, 0));
                 0
             }
-            Ok(route::CachedReply::Done) => 0,
+            Ok(route::Reply::Done) => 0,
             Err(error) => -error.raw(),
         };
         if error != 0 || request.flags & flag::ACK != 0 {

@@ -7,7 +7,7 @@ use crate::vfs::VfsCaller;
 use abi::netlink::{attribute::*, *};
 use abi::raw::netlink::{IFA_F_PERMANENT, RTM_F_CLONED, RTPROT_BOOT, RTPROT_KERNEL};
 use abi::socket::{AF_INET, AF_INET6};
-use gofer_protocol::net::{Assignment, Block, Link, Route};
+use gofer_protocol::net::{Block, Interface, InterfaceAddress, Route};
 use std::net::IpAddr;
 
 /// `RTMGRP_*`
@@ -16,7 +16,7 @@ const IPV4_ADDRESS_GROUP_BIT: u32 = 0x10;
 const IPV6_ADDRESS_GROUP_BIT: u32 = 0x100;
 const LINK_SCOPE: u8 = 253;
 
-pub enum CachedReply {
+pub enum Reply {
     Done,
     One(Message),
     Dump(Vec<Message>),
@@ -26,7 +26,7 @@ fn family_of(address: IpAddr) -> u8 {
     (if address.is_ipv4() { AF_INET } else { AF_INET6 }) as u8
 }
 
-fn link_message(link: &Link) -> Message {
+fn link_message(link: &Interface) -> Message {
     let fixed =
         LinkMessage { hardware: link.hardware, index: link.index, flags: link.flags, ..Default::default() };
     // `IF_OPER_*`: the loopback's is unknown while it is up.
@@ -47,7 +47,11 @@ fn link_message(link: &Link) -> Message {
         .with(LINK_BROADCAST, &[if link.flags & IFF_BROADCAST != 0 { u8::MAX } else { 0 }; 6])
 }
 
-fn address_message(interfaces: &Interfaces, kind: u16, Assignment { link, block }: Assignment) -> Message {
+fn address_message(
+    interfaces: &Interfaces,
+    kind: u16,
+    InterfaceAddress { link, block }: InterfaceAddress,
+) -> Message {
     let (family, scope) = (family_of(block.address), scope_of(block.address));
     let fixed = AddressMessage { family, prefix: block.prefix, flags: IFA_F_PERMANENT as u8, scope, link };
     let mut message = Message::new(kind, &fixed).with_address(ADDRESS_PEER, Some(block.address));
@@ -81,7 +85,7 @@ fn listed_route(route: &Route) -> Message {
 
 /// The announcements that lead from one state to the other, each with its group.
 pub fn changes(before: &Interfaces, after: &Interfaces) -> Vec<(u32, Message)> {
-    let is_changed = |link: &&Link| {
+    let is_changed = |link: &&Interface| {
         before.link(link.index).is_ok_and(|old| (old.flags, old.mtu) != (link.flags, link.mtu))
     };
     let mut messages: Vec<_> =
@@ -118,7 +122,7 @@ fn dump(interfaces: &Interfaces, kind: u16, family: u8) -> SysResult<Vec<Message
     })
 }
 
-fn find_link<'a>(interfaces: &'a Interfaces, body: &[u8]) -> SysResult<&'a Link> {
+fn find_link<'a>(interfaces: &'a Interfaces, body: &[u8]) -> SysResult<&'a Interface> {
     let (fixed, attributes) = Attributes::after::<LinkMessage>(body).or_errno(EINVAL)?;
     match fixed.index {
         0 => interfaces.link_named(attributes.get(LINK_NAME).or_errno(EINVAL)?),
@@ -178,12 +182,7 @@ fn change_address(interfaces: &mut Interfaces, request: Header, body: &[u8]) -> 
     }
 }
 
-pub fn serve(
-    task: &dyn VfsCaller,
-    network: &NetNamespace,
-    request: Header,
-    body: &[u8],
-) -> SysResult<CachedReply> {
+pub fn serve(task: &dyn VfsCaller, network: &NetNamespace, request: Header, body: &[u8]) -> SysResult<Reply> {
     // Kinds come in fours: new, delete, get and set.
     if request.kind % 4 != kind::GET_LINK % 4 {
         network.configure(task, |interfaces| match request.kind {
@@ -191,16 +190,16 @@ pub fn serve(
             kind::NEW_ADDRESS | kind::DELETE_ADDRESS => change_address(interfaces, request, body),
             _ => Err(unsupported("a kind of netlink request", EOPNOTSUPP)),
         })?;
-        return Ok(CachedReply::Done);
+        return Ok(Reply::Done);
     }
     let interfaces = network.current_interfaces();
     match (request.kind, body.first()) {
-        (_, None) => Ok(CachedReply::Done),
+        (_, None) => Ok(Reply::Done),
         (_, Some(family)) if request.flags & flag::DUMP != 0 => {
-            dump(&interfaces, request.kind, *family).map(CachedReply::Dump)
+            dump(&interfaces, request.kind, *family).map(Reply::Dump)
         }
-        (kind::GET_LINK, _) => Ok(CachedReply::One(link_message(find_link(&interfaces, body)?))),
-        (kind::GET_ROUTE, _) => find_route(&interfaces, body).map(CachedReply::One),
+        (kind::GET_LINK, _) => Ok(Reply::One(link_message(find_link(&interfaces, body)?))),
+        (kind::GET_ROUTE, _) => find_route(&interfaces, body).map(Reply::One),
         _ => Err(unsupported("a kind of netlink request", EOPNOTSUPP)),
     }
 }

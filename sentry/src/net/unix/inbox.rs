@@ -1,4 +1,4 @@
-//! The messages that wait to be read from a Unix socket.
+//! A Unix socket's receive queue.
 
 use super::{Rights, UnixSocket};
 use crate::base::{Budget, Charge, Sink, Source};
@@ -32,7 +32,7 @@ impl Drop for Message {
 }
 
 /// Messages that have left an inbox, to be dropped once its lock is released.
-pub type Spent = smallvec::SmallVec<[Message; 2]>;
+pub type ConsumedMessages = smallvec::SmallVec<[Message; 2]>;
 
 pub struct Inbox {
     bytes: ByteQueue,
@@ -103,7 +103,7 @@ impl Inbox {
     }
 
     /// Removes bytes of a stream. The caller has a reference to any rights that came with them.
-    pub fn consume(&mut self, mut count: usize, spent: &mut Spent) {
+    pub fn consume(&mut self, mut count: usize, consumed: &mut ConsumedMessages) {
         while let Some(first) = self.messages.front_mut().filter(|_| count > 0) {
             if count < first.unread {
                 first.unread -= count;
@@ -111,11 +111,11 @@ impl Inbox {
                 return self.bytes.consume(count);
             }
             count -= first.unread;
-            spent.extend(self.pop());
+            consumed.extend(self.pop());
         }
     }
 
-    pub fn take_all(&mut self) -> Spent {
+    pub fn take_all(&mut self) -> ConsumedMessages {
         std::iter::from_fn(|| self.pop()).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Unix sockets: their lives and connections. A sender copies straight into the receiver's inbox.
+//! Unix sockets: their states and connection set-up. A sender copies straight into the receiver's queue.
 
 mod inbox;
 mod names;
@@ -20,7 +20,7 @@ use abi::raw::ioctl::{FIONREAD, TIOCOUTQ};
 use abi::raw::net::{SO_PASSCRED, SO_PEERCRED, SO_PEERGROUPS};
 use abi::socket::*;
 use hashbrown::HashMap;
-use inbox::{Inbox, Spent};
+use inbox::{ConsumedMessages, Inbox};
 use names::{Binding, Name};
 use std::collections::VecDeque;
 use std::sync::OnceLock;
@@ -96,7 +96,7 @@ impl State {
     }
 }
 
-/// Passes another socket's news of room on to those who wait to write on this one.
+/// Wakes this socket's writers when the socket that it sends to has room again.
 struct RoomRelay(WaitQueue);
 
 impl Watcher for RoomRelay {
@@ -236,7 +236,7 @@ impl UnixSocket {
         let old =
             state.peer().filter(|_| !peer.as_ref().is_some_and(|new| state.is_connected_to(new))).cloned();
         state.phase = peer.map_or(Phase::Idle, Phase::Connected);
-        let lost = if old.is_some() { state.inbox.take_all() } else { Spent::new() };
+        let lost = if old.is_some() { state.inbox.take_all() } else { ConsumedMessages::new() };
         drop(state);
         self.room.notify_all();
         self.common.queue.notify(Events::WRITABLE);

@@ -1,4 +1,4 @@
-//! Open files on their way through a socket, and the collection of sockets that only hold each other.
+//! `SCM_RIGHTS`: files in flight through a socket, and garbage collection of cycles of in-flight sockets.
 
 use super::UnixSocket;
 use crate::base::{Charge, ObjectId};

@@ -1,6 +1,6 @@
 //! Sending and receiving on Unix sockets.
 
-use super::inbox::{Message, Spent};
+use super::inbox::{ConsumedMessages, Message};
 use super::names::Name;
 use super::{MAX_QUEUED_DATAGRAMS, Phase, State, UnixSocket};
 use crate::base::Sink;
@@ -146,7 +146,7 @@ impl UnixSocket {
     /// A read joins messages, up to and including one that carries descriptors. If the reader asks who wrote,
     /// it joins only those of one writer.
     pub(super) fn receive_stream(&self, sink: &mut dyn Sink, flags: MessageFlags) -> SysResult<Received> {
-        let (mut received, mut spent) = (Received::default(), Spent::new());
+        let (mut received, mut consumed) = (Received::default(), ConsumedMessages::new());
         let mut state = self.state.lock();
         state.peer().or_errno(EINVAL)?;
         let Some(first) = state.inbox.messages().front() else {
@@ -169,7 +169,7 @@ impl UnixSocket {
         received.from = first.sender.address_as_sender();
         let copied = state.inbox.peek(reach, sink);
         if let (Ok(count), false) = (copied, flags.contains(MessageFlags::PEEK)) {
-            state.inbox.consume(count, &mut spent);
+            state.inbox.consume(count, &mut consumed);
         }
         drop(state);
         received.count = copied?;
@@ -197,8 +197,8 @@ impl UnixSocket {
             flags: if fitting < length { MessageFlags::TRUNC } else { MessageFlags::empty() },
         };
         let copied = state.inbox.peek(fitting, sink);
-        let spent = if flags.contains(MessageFlags::PEEK) { None } else { state.inbox.pop() };
-        let made_room = spent.is_some() && state.inbox.messages().len() == MAX_QUEUED_DATAGRAMS;
+        let consumed = if flags.contains(MessageFlags::PEEK) { None } else { state.inbox.pop() };
+        let made_room = consumed.is_some() && state.inbox.messages().len() == MAX_QUEUED_DATAGRAMS;
         drop(state);
         if made_room {
             self.room.notify_all();

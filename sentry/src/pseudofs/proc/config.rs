@@ -1,6 +1,6 @@
 //! /proc/config.gz: which of Linux's optional parts this kernel has, for the scripts that check before they start.
 
-use super::About;
+use super::ProcSubject;
 use crate::kernel::RELEASE;
 use crate::kernel::prelude::*;
 use zerocopy::IntoBytes;
@@ -16,7 +16,7 @@ const ABSENT: &str = "MODULES IA32_EMULATION X86_X32_ABI MODIFY_LDT_SYSCALL TIME
     IO_URING USERFAULTFD BPF_SYSCALL PERF_EVENTS KEYS SECURITY AUDIT SWAP KSM HUGETLBFS BLOCK FANOTIFY QUOTA \
     FS_POSIX_ACL FUSE_FS OVERLAY_FS PACKET NETFILTER BRIDGE VETH TUN KVM";
 
-pub fn compressed(_: &Task, _: &About) -> SysResult<Vec<u8>> {
+pub fn compressed(_: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
     let heading = format!("#\n# Linux/x86 {RELEASE} Kernel Configuration\n#\n");
     let present = PRESENT.split(' ').map(|name| format!("CONFIG_{name}=y\n"));
     let absent = ABSENT.split(' ').map(|name| format!("# CONFIG_{name} is not set\n"));

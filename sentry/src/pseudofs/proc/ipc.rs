@@ -1,11 +1,11 @@
 //! /proc/sysvipc.
 
-use super::About;
+use super::ProcSubject;
 use crate::kernel::prelude::*;
 use crate::pseudofs::synthetic::Item::{self, Directory, File};
 use abi::ipc::IpcPermissions;
 
-pub const OBJECTS: Item<About> =
+pub const OBJECTS: Item<ProcSubject> =
     Directory(&[("msg", File(0o444, queues)), ("sem", File(0o444, sets)), ("shm", File(0o444, segments))]);
 
 fn table(heading: &str, rows: impl Iterator<Item = String>) -> SysResult<Vec<u8>> {
@@ -20,7 +20,7 @@ fn common(id: i32, it: IpcPermissions) -> [String; 2] {
     ]
 }
 
-fn queues(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
+fn queues(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
     table(
         "       key      msqid perms      cbytes       qnum lspid lrpid   uid   gid  cuid  cgid      stime      \
          rtime      ctime",
@@ -35,7 +35,7 @@ fn queues(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
     )
 }
 
-fn sets(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
+fn sets(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
     table(
         "       key      semid perms      nsems   uid   gid  cuid  cgid      otime      ctime",
         reader.ipc().semaphores.lock().entries().map(|entry| {
@@ -46,7 +46,7 @@ fn sets(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
     )
 }
 
-fn segments(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
+fn segments(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
     table(
         "       key      shmid perms                  size  cpid  lpid nattch   uid   gid  cuid  cgid      atime      \
          dtime      ctime                   rss                  swap",

@@ -1,6 +1,6 @@
 //! The files that describe or expose an address space.
 
-use super::About;
+use super::ProcSubject;
 use crate::base::{Sink, Source, with_scratch};
 use crate::config::{SMAPS_FIELDS, SmapsEntry};
 use crate::kernel::prelude::*;
@@ -49,15 +49,16 @@ impl Sizes {
 }
 
 /// /proc/PID/statm
-pub fn pages(_: &Task, about: &About) -> SysResult<Vec<u8>> {
-    let Sizes { total, data, stack, program, resident, .. } = Sizes::of(&*about.task()?).unwrap_or_default();
+pub fn pages(_: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    let Sizes { total, data, stack, program, resident, .. } =
+        Sizes::of(&*subject.task()?).unwrap_or_default();
     let [total, resident, shared, program, data] =
         [total, resident.total, resident.shared, program, data + stack].map(|bytes| bytes / PAGE_SIZE);
     line(format_args!("{total} {resident} {shared} {program} 0 {data} 0"))
 }
 
-/// Each area, with its name.
-fn named_areas(reader: &Task, task: &Task) -> Vec<(Range<u64>, Vma, Vec<u8>)> {
+/// Each VMA, with its name.
+fn named_vmas(reader: &Task, task: &Task) -> Vec<(Range<u64>, Vma, Vec<u8>)> {
     let Ok(memory) = task.memory() else { return Vec::new() };
     let name = |vma: &Vma| match &vma.file {
         Some(mapped) => mapped.file.location.path(reader),
@@ -70,15 +71,15 @@ fn named_areas(reader: &Task, task: &Task) -> Vec<(Range<u64>, Vma, Vec<u8>)> {
     named.chain([(platform::VDSO, vdso, b"[vdso]".into())]).collect()
 }
 
-pub fn maps(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
+pub fn maps(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
     let mut text = Vec::new();
-    for (range, vma, name) in named_areas(reader, &*about.inspect(reader)?) {
-        describe_area(&mut text, range, &vma, &name);
+    for (range, vma, name) in named_vmas(reader, &*subject.inspect(reader)?) {
+        describe_vma(&mut text, range, &vma, &name);
     }
     Ok(text)
 }
 
-/// Adds the figures of `range`. The host may have joined areas that we have not, and then theirs are shared by size.
+/// Adds the figures of `range`. The host may have joined VMAs that we have not, and then theirs are shared by size.
 fn add_figures(sums: &mut [u64; SMAPS_FIELDS.len()], hosts: &[SmapsEntry], range: &Range<u64>) {
     let first = hosts.partition_point(|(host, _)| host.end <= range.start);
     for (host, figures) in hosts[first..].iter().take_while(|(host, _)| host.start < range.end) {
@@ -93,9 +94,9 @@ fn describe_figures<'a>(text: &mut Vec<u8>, figures: impl IntoIterator<Item = (&
 }
 
 /// /proc/PID/smaps, or smaps_rollup if `summed`.
-pub fn details(reader: &Task, about: &About, summed: bool) -> SysResult<Vec<u8>> {
-    let task = about.inspect(reader)?;
-    let (vmas, hosts, mut text) = (named_areas(reader, &task), task.smaps(), Vec::new());
+pub fn details(reader: &Task, subject: &ProcSubject, summed: bool) -> SysResult<Vec<u8>> {
+    let task = subject.inspect(reader)?;
+    let (vmas, hosts, mut text) = (named_vmas(reader, &task), task.smaps(), Vec::new());
     let (mut sums, mut locked) = (Default::default(), 0);
     for (range, vma, name) in &vmas {
         let mut own = Default::default();
@@ -106,7 +107,7 @@ pub fn details(reader: &Task, about: &About, summed: bool) -> SysResult<Vec<u8>>
         if summed {
             continue;
         }
-        describe_area(&mut text, range.clone(), vma, name);
+        describe_vma(&mut text, range.clone(), vma, name);
         let sizes = [("Size:", (range.end - range.start) >> 10), ("KernelPageSize:", 4), ("MMUPageSize:", 4)];
         let figures = SMAPS_FIELDS.into_iter().zip(own);
         describe_figures(&mut text, sizes.into_iter().chain(figures).chain([("Locked:", own_locked)]));
@@ -129,13 +130,13 @@ pub fn details(reader: &Task, about: &About, summed: bool) -> SysResult<Vec<u8>>
     }
     if let (true, Some(first), Some(last)) = (summed, vmas.first(), vmas.last()) {
         let nothing = Vma::anonymous(Protection::empty(), VmFlags::empty());
-        describe_area(&mut text, first.0.start..last.0.end, &nothing, b"[rollup]");
+        describe_vma(&mut text, first.0.start..last.0.end, &nothing, b"[rollup]");
         describe_figures(&mut text, SMAPS_FIELDS.into_iter().zip(sums).chain([("Locked:", locked)]));
     }
     Ok(text)
 }
 
-fn describe_area(text: &mut Vec<u8>, Range { start, end }: Range<u64>, vma: &Vma, name: &[u8]) {
+fn describe_vma(text: &mut Vec<u8>, Range { start, end }: Range<u64>, vma: &Vma, name: &[u8]) {
     let [read, write, execute] = [(Protection::READ, 'r'), (Protection::WRITE, 'w'), (Protection::EXEC, 'x')]
         .map(|(right, letter)| if vma.protection.contains(right) { letter } else { '-' });
     let sharing = if vma.is_shared() { 's' } else { 'p' };
@@ -159,8 +160,8 @@ fn read_range(task: &Task, range: Range<u64>) -> Vec<u8> {
     bytes
 }
 
-pub fn command_line(_: &Task, about: &About) -> SysResult<Vec<u8>> {
-    let task = about.task()?;
+pub fn command_line(_: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    let task = subject.task()?;
     let Ok(layout) = task.memory().map(|memory| memory.layout()) else { return Ok(Vec::new()) };
     let arguments = read_range(&task, layout.arguments.clone());
     if arguments.last().is_none_or(|last| *last == 0) {
@@ -173,34 +174,36 @@ pub fn command_line(_: &Task, about: &About) -> SysResult<Vec<u8>> {
     Ok(title.split_inclusive(|byte| *byte == 0).next().unwrap_or_default().into())
 }
 
-pub fn environment(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
-    let task = about.inspect(reader)?;
+pub fn environment(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    let task = subject.inspect(reader)?;
     Ok(task.memory().map(|memory| read_range(&task, memory.layout().environment)).unwrap_or_default())
 }
 
-pub fn auxiliary_vector(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
-    let memory = about.inspect(reader)?.memory();
+pub fn auxiliary_vector(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    let memory = subject.inspect(reader)?.memory();
     Ok(memory.map(|memory| memory.layout().auxiliary_vector.as_bytes().into()).unwrap_or_default())
 }
 
 /// An open /proc/PID/mem. It goes dead when the task leaves the address space that it had.
 struct OpenMemory {
-    about: About,
+    subject: ProcSubject,
     memory: Weak<MemoryManager>,
 }
 
-pub fn open(reader: &Task, about: &About) -> SysResult<Box<dyn FileOps>> {
+pub fn open(reader: &Task, subject: &ProcSubject) -> SysResult<Box<dyn FileOps>> {
     Ok(Box::new(OpenMemory {
-        about: about.clone(),
-        memory: Arc::downgrade(&about.inspect(reader)?.memory()?),
+        subject: subject.clone(),
+        memory: Arc::downgrade(&subject.inspect(reader)?.memory()?),
     }))
 }
 
 impl OpenMemory {
     /// The thread that the file is about, or another if that one has exited.
     fn resident(&self) -> Option<Arc<Task>> {
-        let own = self.about.task().ok().filter(|task| task.memory().is_ok());
-        own.or_else(|| self.about.process.upgrade()?.threads().into_iter().find(|task| task.memory().is_ok()))
+        let own = self.subject.task().ok().filter(|task| task.memory().is_ok());
+        own.or_else(|| {
+            self.subject.process.upgrade()?.threads().into_iter().find(|task| task.memory().is_ok())
+        })
     }
 
     /// `copy` says how much it moved. Nothing at all is an error, unless the address space is gone.

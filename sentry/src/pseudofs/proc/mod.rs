@@ -34,13 +34,13 @@ pub fn new(task: &Task) -> Arc<dyn FileSystem> {
         "proc",
         MAGIC,
         &ROOT,
-        About { pids, process: Weak::new(), thread: None, is_thread: false, fd: None },
+        ProcSubject { pids, process: Weak::new(), thread: None, is_thread: false, fd: None },
     )
 }
 
-/// Whom a file is about. It keeps nobody alive.
+/// The process, thread or descriptor that a file of /proc describes. Its references to tasks are weak.
 #[derive(Clone)]
-struct About {
+struct ProcSubject {
     /// Whose numbers this mount goes by.
     pids: Arc<PidNamespace>,
     process: Weak<Process>,
@@ -54,18 +54,21 @@ struct About {
 
 /// The process of an open /proc/PID directory, which can stand in for a pidfd.
 pub fn process_of(file: &crate::vfs::File) -> SysResult<Arc<Process>> {
-    let about = super::synthetic::subject_of(&**file.location.inode(), &process::PROCESS).or_errno(EBADF)?;
-    about.process.upgrade().or_errno(ESRCH)
+    let subject =
+        super::synthetic::subject_of(&**file.location.inode(), &process::PROCESS).or_errno(EBADF)?;
+    subject.process.upgrade().or_errno(ESRCH)
 }
 
-impl PartialEq for About {
+impl PartialEq for ProcSubject {
     fn eq(&self, other: &Self) -> bool {
-        let key = |about: &Self| (about.process.as_ptr(), about.thread.as_ref().map(Weak::as_ptr), about.fd);
+        let key = |subject: &Self| {
+            (subject.process.as_ptr(), subject.thread.as_ref().map(Weak::as_ptr), subject.fd)
+        };
         key(self) == key(other)
     }
 }
 
-impl About {
+impl ProcSubject {
     /// About the task with this number.
     fn find(&self, reader: &Task, number: u32, is_thread: bool) -> SysResult<Self> {
         let task = &self
@@ -100,7 +103,7 @@ impl About {
     }
 }
 
-impl Subject for About {
+impl Subject for ProcSubject {
     /// Programs tell whether they have threads by the links of /proc/self/task.
     fn count_numbered(&self) -> Option<usize> {
         let process = self.process.upgrade()?;
@@ -139,7 +142,7 @@ fn link_to(path: impl ToString) -> SysResult<LinkTarget> {
     Ok(LinkTarget::Path(path.to_string().into_bytes()))
 }
 
-static ROOT: Item<About> = Numbered(
+static ROOT: Item<ProcSubject> = Numbered(
     &[
         ("cgroups", File(0o444, |_, _| line(super::cgroup::CONTROLLERS))),
         ("cmdline", File(0o444, |_, _| line(""))),
@@ -152,23 +155,23 @@ static ROOT: Item<About> = Numbered(
             File(0o444, |_, _| line(crate::fs::KINDS.map(|kind| format!("nodev\t{kind}")).join("\n"))),
         ),
         ("loadavg", File(0o444, system::load)),
-        ("locks", File(0o444, |reader, about| Ok(reader.kernel.vfs.locks.describe(&about.pids).into()))),
+        ("locks", File(0o444, |reader, subject| Ok(reader.kernel.vfs.locks.describe(&subject.pids).into()))),
         ("meminfo", File(0o444, system::memory)),
         ("mounts", Link(|_, _| link_to("self/mounts"))),
         ("net", Link(|_, _| link_to("self/net"))),
         ("partitions", File(0o444, |_, _| line("major minor  #blocks  name\n"))),
-        ("self", Link(|reader, about| link_to(about.number(reader.process.pid)?))),
+        ("self", Link(|reader, subject| link_to(subject.number(reader.process.pid)?))),
         ("stat", File(0o444, system::task_state)),
         ("swaps", File(0o444, |_, _| line("Filename\t\t\t\tType\t\tSize\t\tUsed\t\tPriority"))),
         ("sys", settings::SETTINGS),
         ("sysvipc", ipc::OBJECTS),
         (
             "thread-self",
-            Link(|reader, about| {
+            Link(|reader, subject| {
                 link_to(format_args!(
                     "{}/task/{}",
-                    about.number(reader.process.pid)?,
-                    about.number(reader.tid())?
+                    subject.number(reader.process.pid)?,
+                    subject.number(reader.tid())?
                 ))
             }),
         ),
@@ -180,11 +183,17 @@ static ROOT: Item<About> = Numbered(
     &Series {
         mode: 0o555,
         prefix: "",
-        numbers: |reader, about| {
-            Ok(reader.kernel.tasks.lock().processes().flat_map(|process| about.number(process.pid)).collect())
+        numbers: |reader, subject| {
+            Ok(reader
+                .kernel
+                .tasks
+                .lock()
+                .processes()
+                .flat_map(|process| subject.number(process.pid))
+                .collect())
         },
         // Any thread can be found here, though only processes are listed.
-        subject: |reader, about, tid| about.find(reader, tid, false),
+        subject: |reader, subject, tid| subject.find(reader, tid, false),
         item: process::PROCESS,
     },
 );

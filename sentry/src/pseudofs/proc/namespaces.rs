@@ -1,6 +1,6 @@
 //! /proc/PID/ns, and the files that set up a user namespace.
 
-use super::About;
+use super::ProcSubject;
 use super::process::living;
 use crate::auth::{Credentials, IdKind, NamespaceKind, UserNamespace};
 use crate::base::{Sink, Source};
@@ -10,26 +10,26 @@ use crate::pseudofs::synthetic::Item::{self, Directory, Link};
 use crate::vfs::{Content, FileOps, Io, LinkTarget};
 use abi::memory::PAGE_SIZE;
 
-pub const LINKS: Item<About> = Directory(&[
-    ("net", Link(|reader, about| link(reader, about, NamespaceKind::Network))),
-    ("uts", Link(|reader, about| link(reader, about, NamespaceKind::Uts))),
-    ("ipc", Link(|reader, about| link(reader, about, NamespaceKind::Ipc))),
-    ("pid", Link(|reader, about| link(reader, about, NamespaceKind::Pid))),
+pub const LINKS: Item<ProcSubject> = Directory(&[
+    ("net", Link(|reader, subject| link(reader, subject, NamespaceKind::Network))),
+    ("uts", Link(|reader, subject| link(reader, subject, NamespaceKind::Uts))),
+    ("ipc", Link(|reader, subject| link(reader, subject, NamespaceKind::Ipc))),
+    ("pid", Link(|reader, subject| link(reader, subject, NamespaceKind::Pid))),
     ("pid_for_children", Link(pids_for_children)),
-    ("user", Link(|reader, about| link(reader, about, NamespaceKind::User))),
-    ("mnt", Link(|reader, about| link(reader, about, NamespaceKind::Mount))),
-    ("cgroup", Link(|reader, about| link(reader, about, NamespaceKind::Cgroup))),
+    ("user", Link(|reader, subject| link(reader, subject, NamespaceKind::User))),
+    ("mnt", Link(|reader, subject| link(reader, subject, NamespaceKind::Mount))),
+    ("cgroup", Link(|reader, subject| link(reader, subject, NamespaceKind::Cgroup))),
 ]);
 
-fn link(reader: &Task, about: &About, kind: NamespaceKind) -> SysResult<LinkTarget> {
+fn link(reader: &Task, subject: &ProcSubject, kind: NamespaceKind) -> SysResult<LinkTarget> {
     let outlasts_exit = matches!(kind, NamespaceKind::User | NamespaceKind::Pid);
-    let task = if outlasts_exit { about.inspect(reader) } else { living(reader, about) }?;
+    let task = if outlasts_exit { subject.inspect(reader) } else { living(reader, subject) }?;
     Ok(LinkTarget::Jump(task.namespace(kind).location(reader.kernel)))
 }
 
 /// A namespace cannot be named, and so joined, before it has an init.
-fn pids_for_children(reader: &Task, about: &About) -> SysResult<LinkTarget> {
-    let pids = living(reader, about)?.namespaces().pids_for_children.clone();
+fn pids_for_children(reader: &Task, subject: &ProcSubject) -> SysResult<LinkTarget> {
+    let pids = living(reader, subject)?.namespaces().pids_for_children.clone();
     let has_begun = pids.is_initial() || pids.last_number() > 0;
     has_begun.then(|| LinkTarget::Jump(Namespace::Pid(pids).location(reader.kernel))).or_errno(ENOENT)
 }
@@ -41,8 +41,8 @@ struct Control {
     opener: Arc<Credentials>,
 }
 
-pub fn open(opener: &Task, about: &About, map: Option<IdKind>) -> SysResult<Box<dyn FileOps>> {
-    let namespace = about.task()?.credentials().namespace.clone();
+pub fn open(opener: &Task, subject: &ProcSubject, map: Option<IdKind>) -> SysResult<Box<dyn FileOps>> {
+    let namespace = subject.task()?.credentials().namespace.clone();
     Ok(Box::new(Control { namespace, map, opener: opener.credentials() }))
 }
 

@@ -1,6 +1,6 @@
 //! /proc/net and /proc/sys/net.
 
-use super::About;
+use super::ProcSubject;
 use crate::kernel::prelude::*;
 use crate::net::{self, EPHEMERAL_PORTS, TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER};
 use crate::pseudofs::synthetic::Item::{self, Directory, File, Setting};
@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 macro_rules! table {
     ($method:ident($($argument:expr),*)) => {
-        File(0o444, |_, about| Ok(about.task()?.network().$method($($argument),*).into_bytes()))
+        File(0o444, |_, subject| Ok(subject.task()?.network().$method($($argument),*).into_bytes()))
     };
 }
 
@@ -21,7 +21,7 @@ macro_rules! fixed {
     };
 }
 
-pub const TABLES: Item<About> = Directory(&[
+pub const TABLES: Item<ProcSubject> = Directory(&[
     ("dev", table!(describe_traffic())),
     ("icmp", table!(describe_sockets(Ping, AF_INET))),
     ("icmp6", table!(describe_sockets(Ping, AF_INET6))),
@@ -34,21 +34,23 @@ pub const TABLES: Item<About> = Directory(&[
     ("udp6", table!(describe_sockets(Udp, AF_INET6))),
     (
         "unix",
-        File(0o444, |reader, about| Ok(reader.network().unix_sockets().describe(&about.task()?.network()))),
+        File(0o444, |reader, subject| {
+            Ok(reader.network().unix_sockets().describe(&subject.task()?.network()))
+        }),
     ),
 ]);
 
-pub const SETTINGS: Item<About> = Directory(&[
+pub const SETTINGS: Item<ProcSubject> = Directory(&[
     ("core", CORE),
     ("ipv4", IPV4),
     ("ipv6", IPV6),
     ("unix", Directory(&[("max_dgram_qlen", fixed!("{}", net::MAX_QUEUED_DATAGRAMS))])),
 ]);
 
-const BUFFER_SIZE: Item<About> = fixed!("{}", net::BUFFER_SIZE);
-const OFF: Item<About> = fixed!("0");
+const BUFFER_SIZE: Item<ProcSubject> = fixed!("{}", net::BUFFER_SIZE);
+const OFF: Item<ProcSubject> = fixed!("0");
 
-const CORE: Item<About> = Directory(&[
+const CORE: Item<ProcSubject> = Directory(&[
     ("optmem_max", fixed!("{}", net::control::MAX_CONTROL)),
     ("rmem_default", BUFFER_SIZE),
     ("rmem_max", BUFFER_SIZE),
@@ -67,7 +69,7 @@ const CORE: Item<About> = Directory(&[
     ("wmem_max", BUFFER_SIZE),
 ]);
 
-const IPV4: Item<About> = Directory(&[
+const IPV4: Item<ProcSubject> = Directory(&[
     ("ip_forward", OFF),
     ("ip_local_port_range", fixed!("{}\t{}", EPHEMERAL_PORTS.start(), EPHEMERAL_PORTS.end())),
     (
@@ -86,8 +88,8 @@ const IPV4: Item<About> = Directory(&[
     ("tcp_wmem", fixed!("4096\t{TCP_SEND_BUFFER}\t{TCP_SEND_BUFFER}")),
 ]);
 
-const IPV6_LINK: Item<About> = Directory(&[("disable_ipv6", OFF), ("forwarding", OFF)]);
-const IPV6: Item<About> = Directory(&[
+const IPV6_LINK: Item<ProcSubject> = Directory(&[("disable_ipv6", OFF), ("forwarding", OFF)]);
+const IPV6: Item<ProcSubject> = Directory(&[
     ("bindv6only", OFF),
     ("conf", Directory(&[("all", IPV6_LINK), ("default", IPV6_LINK), ("lo", IPV6_LINK)])),
 ]);

@@ -1,6 +1,6 @@
 //! /proc/PID/pagemap. It tells which pages are in memory, and never where.
 
-use super::About;
+use super::ProcSubject;
 use crate::base::Sink;
 use crate::config::MAX_PAGES_ASKED;
 use crate::kernel::prelude::*;
@@ -15,12 +15,15 @@ const PRESENT: u64 = 1 << 63;
 const SHARED_OR_FILE: u64 = 1 << 61;
 
 struct PageMap {
-    about: About,
+    subject: ProcSubject,
     memory: Weak<MemoryManager>,
 }
 
-pub fn open(reader: &Task, about: &About) -> SysResult<Box<dyn FileOps>> {
-    Ok(Box::new(PageMap { about: about.clone(), memory: Arc::downgrade(&about.inspect(reader)?.memory()?) }))
+pub fn open(reader: &Task, subject: &ProcSubject) -> SysResult<Box<dyn FileOps>> {
+    Ok(Box::new(PageMap {
+        subject: subject.clone(),
+        memory: Arc::downgrade(&subject.inspect(reader)?.memory()?),
+    }))
 }
 
 impl FileOps for PageMap {
@@ -35,7 +38,7 @@ impl Content for PageMap {
         if !offset.is_multiple_of(ENTRY_SIZE) || !room.is_multiple_of(ENTRY_SIZE) {
             return err(EINVAL);
         }
-        let (Ok(task), Some(memory)) = (self.about.task(), self.memory.upgrade()) else { return Ok(0) };
+        let (Ok(task), Some(memory)) = (self.subject.task(), self.memory.upgrade()) else { return Ok(0) };
         let first = offset / ENTRY_SIZE;
         let count =
             (room / ENTRY_SIZE).min(MAX_PAGES_ASKED).min((GUEST_TOP / PAGE_SIZE).saturating_sub(first));

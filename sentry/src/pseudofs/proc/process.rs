@@ -1,6 +1,6 @@
 //! The directory of a process or of a thread.
 
-use super::{About, descriptors, memory, namespaces, status};
+use super::{ProcSubject, descriptors, memory, namespaces, status};
 use crate::auth::IdKind;
 use crate::kernel::prelude::*;
 use crate::pseudofs::synthetic::Item::{self, Directory, File, Link, Numbered, Setting, Special, Watched};
@@ -19,52 +19,52 @@ macro_rules! entries_with {
         ("cgroup", File(0o444, |_, _| line("0::/"))),
         ("cmdline", File(0o444, memory::command_line)),
         ("comm", Setting(0o644, name, set_name)),
-        ("cwd", Link(|reader, about| Ok(Jump(living(reader, about)?.fs().working_directory())))),
+        ("cwd", Link(|reader, subject| Ok(Jump(living(reader, subject)?.fs().working_directory())))),
         ("environ", File(0o400, memory::environment)),
-        ("exe", Link(|reader, about| Ok(Jump(living(reader, about)?.memory()?.executable.location.clone())))),
+        ("exe", Link(|reader, subject| Ok(Jump(living(reader, subject)?.memory()?.executable.location.clone())))),
         ("fd", descriptors::LINKS),
         ("fdinfo", descriptors::DESCRIPTIONS),
-        ("gid_map", Special(0o644, |opener, about| namespaces::open(opener, about, Some(IdKind::Group)))),
+        ("gid_map", Special(0o644, |opener, subject| namespaces::open(opener, subject, Some(IdKind::Group)))),
         ("io", File(0o400, transfers)),
         ("limits", File(0o444, limits)),
         ("maps", File(0o444, memory::maps)),
         ("mem", Special(0o600, memory::open)),
-        ("mountinfo", Watched(0o444, |_, about| Ok(mounter(about)?.mount_info()), mount_changes)),
-        ("mounts", Watched(0o444, |_, about| Ok(mounter(about)?.mounts()), mount_changes)),
+        ("mountinfo", Watched(0o444, |_, subject| Ok(mounter(subject)?.mount_info()), mount_changes)),
+        ("mounts", Watched(0o444, |_, subject| Ok(mounter(subject)?.mounts()), mount_changes)),
         ("net", super::network::TABLES),
         ("ns", namespaces::LINKS),
         ("oom_score_adj", Setting(0o644, oom_adjustment, set_oom_adjustment)),
         ("pagemap", Special(0o400, super::pagemap::open)),
         ("personality", File(0o400, personality)),
-        ("root", Link(|reader, about| Ok(Jump(living(reader, about)?.fs().root())))),
-        ("setgroups", Special(0o644, |opener, about| namespaces::open(opener, about, None))),
-        ("smaps", File(0o444, |reader, about| memory::details(reader, about, false))),
-        ("smaps_rollup", File(0o444, |reader, about| memory::details(reader, about, true))),
+        ("root", Link(|reader, subject| Ok(Jump(living(reader, subject)?.fs().root())))),
+        ("setgroups", Special(0o644, |opener, subject| namespaces::open(opener, subject, None))),
+        ("smaps", File(0o444, |reader, subject| memory::details(reader, subject, false))),
+        ("smaps_rollup", File(0o444, |reader, subject| memory::details(reader, subject, true))),
         ("stat", File(0o444, status::numbers)),
         ("statm", File(0o444, memory::pages)),
         ("status", File(0o444, status::text)),
-        ("timerslack_ns", File(0o444, |_, about| line(about.task()?.info.lock().scheduling.timer_slack()))),
-        ("uid_map", Special(0o644, |opener, about| namespaces::open(opener, about, Some(IdKind::User)))),
+        ("timerslack_ns", File(0o444, |_, subject| line(subject.task()?.info.lock().scheduling.timer_slack()))),
+        ("uid_map", Special(0o644, |opener, subject| namespaces::open(opener, subject, Some(IdKind::User)))),
         $($more),*
     ]};
 }
 
-pub const PROCESS: Item<About> = Directory(entries_with!(("task", THREADS)));
+pub const PROCESS: Item<ProcSubject> = Directory(entries_with!(("task", THREADS)));
 
-const THREADS: Item<About> = Numbered(
+const THREADS: Item<ProcSubject> = Numbered(
     &[],
     &Series {
         mode: 0o555,
         prefix: "",
-        numbers: |_, about| {
-            let process = &about.task().or(Err(ENOENT))?.process;
+        numbers: |_, subject| {
+            let process = &subject.task().or(Err(ENOENT))?.process;
             let others =
                 process.threads().into_iter().map(|task| task.tid()).filter(|tid| *tid != process.pid);
-            Ok([process.pid].into_iter().chain(others).flat_map(|tid| about.number(tid)).collect())
+            Ok([process.pid].into_iter().chain(others).flat_map(|tid| subject.number(tid)).collect())
         },
-        subject: |reader, about, tid| {
-            Some(about.find(reader, tid, true)?)
-                .filter(|thread| thread.process.ptr_eq(&about.process))
+        subject: |reader, subject, tid| {
+            Some(subject.find(reader, tid, true)?)
+                .filter(|thread| thread.process.ptr_eq(&subject.process))
                 .ok_or(ENOENT)
         },
         item: Directory(entries_with!(("children", File(0o444, children)))),
@@ -72,60 +72,60 @@ const THREADS: Item<About> = Numbered(
 );
 
 /// A zombie has no program and no directories.
-pub fn living(reader: &Task, about: &About) -> SysResult<Arc<Task>> {
-    Some(about.inspect(reader)?).filter(|task| task.memory().is_ok()).or_errno(ENOENT)
+pub fn living(reader: &Task, subject: &ProcSubject) -> SysResult<Arc<Task>> {
+    Some(subject.inspect(reader)?).filter(|task| task.memory().is_ok()).or_errno(ENOENT)
 }
 
 /// A zombie has no mounts.
-fn mounter(about: &About) -> SysResult<Arc<crate::vfs::FsContext>> {
-    let task = about.task()?;
+fn mounter(subject: &ProcSubject) -> SysResult<Arc<crate::vfs::FsContext>> {
+    let task = subject.task()?;
     Some(task.fs()).filter(|_| task.memory().is_ok()).or_errno(EINVAL)
 }
 
-fn mount_changes(about: &About) -> SysResult<Box<dyn crate::vfs::Pollable>> {
-    Ok(mounter(about)?.namespace().listen())
+fn mount_changes(subject: &ProcSubject) -> SysResult<Box<dyn crate::vfs::Pollable>> {
+    Ok(mounter(subject)?.namespace().listen())
 }
 
-fn name(_: &Task, about: &About) -> SysResult<Vec<u8>> {
-    Ok([&about.task()?.info.lock().name[..], b"\n"].concat())
+fn name(_: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    Ok([&subject.task()?.info.lock().name[..], b"\n"].concat())
 }
 
-fn set_name(writer: &Task, about: &About, name: &[u8]) -> SysResult<()> {
+fn set_name(writer: &Task, subject: &ProcSubject, name: &[u8]) -> SysResult<()> {
     let task =
-        Some(about.task()?).filter(|task| Arc::ptr_eq(&task.process, &writer.process)).or_errno(EINVAL)?;
+        Some(subject.task()?).filter(|task| Arc::ptr_eq(&task.process, &writer.process)).or_errno(EINVAL)?;
     task.info.lock().name = name.iter().copied().take(MAX_NAME).take_while(|byte| *byte != 0).collect();
     Ok(())
 }
 
-fn personality(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
-    line(format_args!("{:08x}", about.inspect(reader)?.personality.load(Relaxed)))
+fn personality(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    line(format_args!("{:08x}", subject.inspect(reader)?.personality.load(Relaxed)))
 }
 
-fn oom_adjustment(_: &Task, about: &About) -> SysResult<Vec<u8>> {
-    line(about.task()?.process.oom_score_adjustment.load(Relaxed))
+fn oom_adjustment(_: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    line(subject.task()?.process.oom_score_adjustment.load(Relaxed))
 }
 
-fn set_oom_adjustment(writer: &Task, about: &About, text: &[u8]) -> SysResult<()> {
+fn set_oom_adjustment(writer: &Task, subject: &ProcSubject, text: &[u8]) -> SysResult<()> {
     let value = str::from_utf8(text).ok().and_then(|text| text.trim_end_matches('\0').trim().parse().ok());
     let value = value.filter(|value| (-1000..=1000).contains(value)).or_errno(EINVAL)?;
     if value < 0 && !writer.credentials().has(Caps::SYS_RESOURCE) {
         return err(EACCES);
     }
-    about.task()?.process.oom_score_adjustment.store(value, Relaxed);
+    subject.task()?.process.oom_score_adjustment.store(value, Relaxed);
     Ok(())
 }
 
 /// Children belong to the process, so its leader lists them all.
-fn children(_: &Task, about: &About) -> SysResult<Vec<u8>> {
-    let task = about.task()?;
-    let family = task.process.family.lock();
-    let children = family.children.keys().filter(|_| about.thread.is_none());
-    Ok(children.map(|pid| format!("{} ", about.pids.show(*pid))).collect::<String>().into())
+fn children(_: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    let task = subject.task()?;
+    let relations = task.process.relations.lock();
+    let children = relations.children.keys().filter(|_| subject.thread.is_none());
+    Ok(children.map(|pid| format!("{} ", subject.pids.show(*pid))).collect::<String>().into())
 }
 
 /// There is no block device here to count for.
-fn transfers(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
-    let process = &about.inspect(reader)?.process;
+fn transfers(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    let process = &subject.inspect(reader)?.process;
     let (reads, writes) = (&process.reads, &process.writes);
     let [read, written, reads, writes] =
         [&reads.bytes, &writes.bytes, &reads.calls, &writes.calls].map(|count| count.load(Relaxed));
@@ -135,7 +135,7 @@ fn transfers(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     ))
 }
 
-fn limits(_: &Task, about: &About) -> SysResult<Vec<u8>> {
+fn limits(_: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
     const LABELS: [(&str, &str); Resource::ALL.len()] = [
         ("cpu time", "seconds"),
         ("file size", "bytes"),
@@ -154,7 +154,7 @@ fn limits(_: &Task, about: &About) -> SysResult<Vec<u8>> {
         ("realtime priority", ""),
         ("realtime timeout", "us"),
     ];
-    let task = about.task()?;
+    let task = subject.task()?;
     let mut text = format!("{:25} {:20} {:20} {:10}\n", "Limit", "Soft Limit", "Hard Limit", "Units");
     for (resource, (label, unit)) in Resource::ALL.into_iter().zip(LABELS) {
         let limit = task.limit(resource);

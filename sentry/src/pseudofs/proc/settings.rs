@@ -1,7 +1,7 @@
 //! /proc/sys. It shows the limits that the kernel really applies. Names, and the limits of IPC and
 //! asynchronous I/O, can be changed.
 
-use super::About;
+use super::ProcSubject;
 use crate::auth::NOBODY;
 use crate::ipc::queue_fs::{MAX_MESSAGES, MAX_SIZE};
 use crate::kernel::namespace::UtsName;
@@ -51,10 +51,10 @@ fn numbers(text: &[u8]) -> SysResult<Vec<u64>> {
         .or_errno(EINVAL)
 }
 
-pub const SETTINGS: Item<About> =
+pub const SETTINGS: Item<ProcSubject> =
     Directory(&[("fs", FILES), ("kernel", KERNEL), ("net", super::network::SETTINGS), ("vm", MEMORY)]);
 
-const FILES: Item<About> = Directory(&[
+const FILES: Item<ProcSubject> = Directory(&[
     (
         "aio-max-nr",
         Setting(
@@ -107,7 +107,7 @@ const FILES: Item<About> = Directory(&[
     ("suid_dumpable", fixed!(0)),
 ]);
 
-const KERNEL: Item<About> = Directory(&[
+const KERNEL: Item<ProcSubject> = Directory(&[
     ("cap_last_cap", fixed!(Caps::all().bits().ilog2())),
     ("core_pattern", fixed!(crate::kernel::core_dump::FILE_NAME)),
     ("core_uses_pid", fixed!(0)),
@@ -166,7 +166,7 @@ const KERNEL: Item<About> = Directory(&[
     ("version", fixed!(VERSION)),
 ]);
 
-const MEMORY: Item<About> = Directory(&[
+const MEMORY: Item<ProcSubject> = Directory(&[
     ("max_map_count", fixed!(mm::MAX_MAP_COUNT)),
     ("mmap_min_addr", fixed!(mm::LOWEST_ADDRESS)),
     ("overcommit_memory", fixed!(0)),

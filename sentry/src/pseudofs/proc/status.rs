@@ -1,6 +1,6 @@
 //! /proc/PID/stat and /proc/PID/status.
 
-use super::About;
+use super::ProcSubject;
 use super::memory::Sizes;
 use crate::auth::{IdKind, Ids};
 use crate::kernel::prelude::*;
@@ -45,23 +45,24 @@ fn signal_sets(task: &Task) -> [u64; 5] {
     [own.pending.set(), shared, own.mask, ignored, caught].map(|SignalSet(bits)| bits)
 }
 
-pub fn numbers(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
-    let task = about.task()?;
+pub fn numbers(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    let task = subject.task()?;
     let (process, group, may_inspect) =
         (&task.process, task.process.group(), reader.may_inspect(&task, true));
     let state = state(&task).0;
     let [tid, parent, group, session] =
-        [task.tid(), process.parent_pid(), group.id, group.session.id].map(|id| about.pids.show(id));
-    let (terminal, foreground) = crate::tty::controlling_terminal(process)
-        .map_or((0, -1), |terminal| (terminal.device().encode(), about.pids.show(terminal.foreground_id())));
+        [task.tid(), process.parent_pid(), group.id, group.session.id].map(|id| subject.pids.show(id));
+    let (terminal, foreground) = crate::tty::controlling_terminal(process).map_or((0, -1), |terminal| {
+        (terminal.device().encode(), subject.pids.show(terminal.foreground_id()))
+    });
     let (has_executed, exit_signal) = {
-        let family = process.family.lock();
-        (family.has_executed, family.exit_signal.map_or(0, |signal| signal.number()))
+        let relations = process.relations.lock();
+        (relations.has_executed, relations.exit_signal.map_or(0, |signal| signal.number()))
     };
     let flags = IS_RANDOMISED | if has_executed { 0 } else { HAS_NOT_EXECUTED };
-    let exit_signal = if about.thread.is_some() { -1 } else { exit_signal };
+    let exit_signal = if subject.thread.is_some() { -1 } else { exit_signal };
     let (own, children) =
-        (if about.is_thread { task.cpu_time() } else { process.usage().cpu }, process.children_usage().cpu);
+        (if subject.is_thread { task.cpu_time() } else { process.usage().cpu }, process.children_usage().cpu);
     let [user, system, children_user, children_system] =
         [own.user, own.system, children.user, children.system].map(to_ticks);
     let (nice, policy) = {
@@ -90,8 +91,8 @@ pub fn numbers(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     Ok([format!("{tid} (").as_bytes(), &task.info.lock().name, rest.as_bytes()].concat())
 }
 
-pub fn text(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
-    let task = about.task()?;
+pub fn text(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
+    let task = subject.task()?;
     let (process, group, credentials) = (&task.process, task.process.group(), task.credentials());
     let mut text = b"Name:\t".to_vec();
     for byte in task.info.lock().name.iter() {
@@ -119,7 +120,7 @@ pub fn text(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
         ("PPid", process.parent_pid()),
         ("TracerPid", task.tracer().map_or(0, |tracer| tracer.tid())),
     ] {
-        add(name, &about.pids.show(id));
+        add(name, &subject.pids.show(id));
     }
     add("Uid", &ids(IdKind::User));
     add("Gid", &ids(IdKind::Group));
@@ -139,7 +140,7 @@ pub fn text(reader: &Task, about: &About) -> SysResult<Vec<u8>> {
     for (name, id) in
         [("NStgid", process.pid), ("NSpid", task.tid()), ("NSpgid", group.id), ("NSsid", group.session.id)]
     {
-        add(name, &process.pids.list_from(&about.pids, id));
+        add(name, &process.pids.list_from(&subject.pids, id));
     }
     add("Kthread", &0);
     if let Some(Sizes { total, locked, data, stack, program, libraries, resident }) = sizes {

@@ -1,6 +1,6 @@
 //! The files about the sandbox as a whole.
 
-use super::About;
+use super::ProcSubject;
 use crate::arch::cpuid::PROCESSOR;
 use crate::kernel::prelude::*;
 use crate::kernel::task::TaskState;
@@ -19,16 +19,16 @@ pub const TERMINAL_DRIVERS: &str = "\
     /dev/ptmx            /dev/ptmx       5       2 system\n\
     pty_slave            /dev/pts      136 0-1048575 pty:slave";
 
-pub fn processors(_: &Task, _: &About) -> SysResult<Vec<u8>> {
+pub fn processors(_: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
     Ok(PROCESSOR.describe(cpu_count()).into())
 }
 
-pub fn version(_: &Task, _: &About) -> SysResult<Vec<u8>> {
+pub fn version(_: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
     line(format_args!("Linux version {RELEASE} (cloison) (rustc) {VERSION}"))
 }
 
 /// The host's page cache is not the sandbox's, so only files in memory count as cached.
-pub fn memory(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
+pub fn memory(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
     let [total, anonymous, held, free] = reader.kernel.memory_use();
     let figures = [
         ("MemTotal", total),
@@ -59,7 +59,7 @@ pub fn memory(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
     Ok(lines.concat().into())
 }
 
-pub fn paging(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
+pub fn paging(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
     let [_, anonymous, held, free] = reader.kernel.memory_use().map(|bytes| bytes / PAGE_SIZE);
     line(format_args!(
         "nr_free_pages {free}\nnr_anon_pages {anonymous}\nnr_shmem {held}\npgpgin 0\npgpgout 0\npswpin 0\npswpout 0"
@@ -76,13 +76,13 @@ fn running(kernel: &Kernel) -> usize {
     kernel.tasks.lock().tasks().filter(|task| task.task_state() == TaskState::Running).count()
 }
 
-pub fn uptime(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
+pub fn uptime(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
     let ([.., idle], age) = times(reader.kernel);
     line(format_args!("{:.2} {:.2}", age.as_secs_f64(), idle.as_secs_f64()))
 }
 
 /// /proc/stat. The host chooses where guests run and does not say, so each CPU gets an equal share.
-pub fn task_state(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
+pub fn task_state(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
     let (kernel, count) = (reader.kernel, cpu_count() as u32);
     let (times, age) = times(kernel);
     let row = |name: &str, share: u32| {
@@ -103,7 +103,7 @@ pub fn task_state(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
     ))
 }
 
-pub fn load(reader: &Task, _: &About) -> SysResult<Vec<u8>> {
+pub fn load(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
     let ([one, five, fifteen], running) = (reader.kernel.load_averages(), running(reader.kernel));
     let task_set = reader.kernel.tasks.lock();
     line(format_args!(

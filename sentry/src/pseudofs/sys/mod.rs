@@ -10,22 +10,22 @@ use crate::vfs::FileSystem;
 use platform::runtime::cpu_count;
 
 const MAGIC: u64 = 0x6265_6572;
-const EMPTY: Item<Place> = Directory(&[]);
+const EMPTY: Item<Indices> = Directory(&[]);
 /// Caches below this level belong to one core.
 const SHARED_LEVEL: u32 = 3;
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) struct Place {
+pub(super) struct Indices {
     pub cpu: u32,
     pub cache: u32,
     /// The index of a network interface.
     pub link: u32,
 }
 
-impl Subject for Place {}
+impl Subject for Indices {}
 
 pub fn new(task: &Task) -> Arc<dyn FileSystem> {
-    Synthetic::mount(task, "sysfs", MAGIC, &ROOT, Place::default())
+    Synthetic::mount(task, "sysfs", MAGIC, &ROOT, Indices::default())
 }
 
 /// CPU numbers as ranges: `0-2,5`.
@@ -53,14 +53,14 @@ fn all_cpus() -> Vec<u32> {
     (0..cpu_count() as u32).collect()
 }
 
-const ALL_LIST: Item<Place> = File(0o444, |_, _| line(cpu_list(&all_cpus())));
-const ALL_MASK: Item<Place> = File(0o444, |_, _| line(cpu_mask(&all_cpus(), cpu_count())));
-const OWN_LIST: Item<Place> = File(0o444, |_, place| line(place.cpu));
-const OWN_MASK: Item<Place> = File(0o444, |_, place| line(cpu_mask(&[place.cpu], cpu_count())));
-const NONE: Item<Place> = File(0o444, |_, _| line(""));
-const ZERO: Item<Place> = File(0o444, |_, _| line(0));
+const ALL_LIST: Item<Indices> = File(0o444, |_, _| line(cpu_list(&all_cpus())));
+const ALL_MASK: Item<Indices> = File(0o444, |_, _| line(cpu_mask(&all_cpus(), cpu_count())));
+const OWN_LIST: Item<Indices> = File(0o444, |_, place| line(place.cpu));
+const OWN_MASK: Item<Indices> = File(0o444, |_, place| line(cpu_mask(&[place.cpu], cpu_count())));
+const NONE: Item<Indices> = File(0o444, |_, _| line(""));
+const ZERO: Item<Indices> = File(0o444, |_, _| line(0));
 
-static ROOT: Item<Place> = Directory(&[
+static ROOT: Item<Indices> = Directory(&[
     ("block", EMPTY),
     ("bus", EMPTY),
     ("class", Directory(&[("net", network::CLASS), ("power_supply", EMPTY)])),
@@ -78,7 +78,7 @@ static ROOT: Item<Place> = Directory(&[
     ("module", EMPTY),
 ]);
 
-const CPUS: Item<Place> = Numbered(
+const CPUS: Item<Indices> = Numbered(
     &[
         ("isolated", NONE),
         ("kernel_max", File(0o444, |_, _| line(cpu_count().next_multiple_of(64) - 1))),
@@ -92,7 +92,7 @@ const CPUS: Item<Place> = Numbered(
         prefix: "cpu",
         numbers: |_, _| Ok(all_cpus()),
         subject: |_, place, cpu| {
-            if (cpu as usize) < cpu_count() { Ok(Place { cpu, ..*place }) } else { Err(ENOENT) }
+            if (cpu as usize) < cpu_count() { Ok(Indices { cpu, ..*place }) } else { Err(ENOENT) }
         },
         item: Directory(&[
             ("cache", CACHES),
@@ -102,7 +102,7 @@ const CPUS: Item<Place> = Numbered(
     },
 );
 
-const NODES: Item<Place> = Directory(&[
+const NODES: Item<Indices> = Directory(&[
     ("has_cpu", ZERO),
     ("has_memory", ZERO),
     ("has_normal_memory", ZERO),
@@ -119,13 +119,13 @@ const NODES: Item<Place> = Directory(&[
     ("possible", ZERO),
 ]);
 
-fn node_memory(reader: &Task, _: &Place) -> SysResult<Vec<u8>> {
+fn node_memory(reader: &Task, _: &Indices) -> SysResult<Vec<u8>> {
     let [total, _, _, free] = reader.kernel.memory_use().map(|bytes| bytes >> 10);
     let figures = [("MemTotal:", total), ("MemFree:", free), ("MemUsed:", total - free)];
     Ok(figures.map(|(name, size)| format!("Node 0 {name:16}{size:8} kB\n")).concat().into())
 }
 
-const TOPOLOGY: Item<Place> = Directory(&[
+const TOPOLOGY: Item<Indices> = Directory(&[
     ("core_cpus", OWN_MASK),
     ("core_cpus_list", OWN_LIST),
     ("core_id", OWN_LIST),
@@ -139,7 +139,7 @@ const TOPOLOGY: Item<Place> = Directory(&[
     ("thread_siblings_list", OWN_LIST),
 ]);
 
-impl Place {
+impl Indices {
     fn cache(self) -> SysResult<&'static Cache> {
         PROCESSOR.caches.get(self.cache as usize).or_errno(ENOENT)
     }
@@ -149,13 +149,13 @@ impl Place {
     }
 }
 
-const CACHES: Item<Place> = Numbered(
+const CACHES: Item<Indices> = Numbered(
     &[],
     &Series {
         mode: 0o755,
         prefix: "index",
         numbers: |_, _| Ok((0..PROCESSOR.caches.len() as u32).collect()),
-        subject: |_, place, cache| Place { cache, ..*place }.cache().and(Ok(Place { cache, ..*place })),
+        subject: |_, place, cache| Indices { cache, ..*place }.cache().and(Ok(Indices { cache, ..*place })),
         item: Directory(&[
             ("coherency_line_size", File(0o444, |_, place| line(place.cache()?.line_size))),
             ("level", File(0o444, |_, place| line(place.cache()?.level))),

@@ -1,15 +1,15 @@
 //! The directories of /sys that describe network interfaces. They show those of the reader's network.
 
-use super::Place;
+use super::Indices;
 use crate::kernel::prelude::*;
 use crate::pseudofs::synthetic::Item::{self, Directory, File, Link, Named};
 use crate::pseudofs::synthetic::{Names, line};
 use crate::vfs::LinkTarget;
 use abi::netlink::{IFF_LOOPBACK, IFF_LOWER_UP, IFF_RUNNING, IFF_UP};
-use gofer_protocol::net::Link as Interface;
+use gofer_protocol::net::Interface;
 
 /// /sys/class/net
-pub const CLASS: Item<Place> = Named(&Names {
+pub const CLASS: Item<Indices> = Named(&Names {
     names,
     subject,
     item: Link(|reader, place| {
@@ -18,18 +18,18 @@ pub const CLASS: Item<Place> = Named(&Names {
 });
 
 /// /sys/devices/virtual/net
-pub const DEVICES: Item<Place> = Named(&Names { names, subject, item: INTERFACE });
+pub const DEVICES: Item<Indices> = Named(&Names { names, subject, item: INTERFACE });
 
-fn names(reader: &Task, _: &Place) -> Vec<String> {
+fn names(reader: &Task, _: &Indices) -> Vec<String> {
     reader.network().links().into_iter().map(|link| link.name).collect()
 }
 
-fn subject(reader: &Task, place: &Place, name: &[u8]) -> SysResult<Place> {
+fn subject(reader: &Task, place: &Indices, name: &[u8]) -> SysResult<Indices> {
     let link = reader.network().links().into_iter().find(|link| link.name.as_bytes() == name);
-    Ok(Place { link: link.or_errno(ENOENT)?.index, ..*place })
+    Ok(Indices { link: link.or_errno(ENOENT)?.index, ..*place })
 }
 
-fn find(reader: &Task, place: &Place) -> SysResult<Interface> {
+fn find(reader: &Task, place: &Indices) -> SysResult<Interface> {
     reader.network().links().into_iter().find(|link| link.index == place.link).or_errno(ENODEV)
 }
 
@@ -40,9 +40,9 @@ macro_rules! attribute {
 }
 
 /// There are no packets to count.
-const ZERO: Item<Place> = File(0o444, |_, _| line(0));
+const ZERO: Item<Indices> = File(0o444, |_, _| line(0));
 
-const INTERFACE: Item<Place> = Directory(&[
+const INTERFACE: Item<Indices> = Directory(&[
     ("addr_len", attribute!(|link| Ok(link.hardware_address.len()))),
     ("address", attribute!(|link| Ok(link.hardware_address.map(|byte| format!("{byte:02x}")).join(":")))),
     (

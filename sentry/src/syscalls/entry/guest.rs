@@ -1,4 +1,4 @@
-//! Running guest code, and what has stopped it.
+//! Runs guest code, and handles the syscall, fault or interrupt that stops it.
 
 use super::{finish_injected_calls, syscall};
 use crate::events::Limit;

@@ -2,7 +2,7 @@
 //!
 //! - Its ids, once it has asked for them.
 //! - What programs ask about a file that they have just opened, and which signals have the default action.
-//! - Seeks and small reads, which `lending` is for.
+//! - Seeks and small reads, through offset delegation: see `readahead`.
 //! - `close` of a descriptor whose closing nobody waits for. It takes effect when any thread that has it next stops.
 
 mod readahead;
@@ -55,8 +55,8 @@ pub fn catch_up(task: &Task, call: Option<(u32, [u64; 6])>) {
     }
 }
 
-/// For each call that the Sentry has served.
-/// Code that still traps could make no use of a loan, so it has no `read_ahead`.
+/// For each call that the Sentry has served. Code that still traps could make no use of an offset delegation, so it has
+/// no `read_ahead`.
 pub fn prepare_next_calls(
     task: &Task,
     thread: &Thread,
@@ -66,7 +66,7 @@ pub fn prepare_next_calls(
     result: SysResult<u64>,
 ) {
     let is_inert = is_inert(number, arguments);
-    // Another thread's forecast may be about the descriptor.
+    // Another thread's cached replies may be about the descriptor.
     if !is_inert || number == close && task.shares_files() {
         task.kernel.platform.end_generation();
     }

@@ -1,12 +1,13 @@
-//! Lending a file that a thread is reading to its stub, which then serves `lseek`, small reads and the read that finds
-//! the end. A loan lasts until the thread's next stop, or until anybody else needs the position or the descriptor.
+//! Delegates the offset of a file that a thread is reading to its stub, which then serves `lseek`, small reads and the
+//! read that finds the end. A delegation lasts until the thread's next hand-off, or until another task needs the offset
+//! or the descriptor.
 
 use crate::kernel::prelude::*;
 use crate::vfs::{Attributes, File, ReadAhead};
 use abi::file::OpenFlags;
 use platform::{Generation, MAX_READAHEAD, ReadaheadBuffer};
 
-/// After a read of at most this much, the next one is likely to fit in a window.
+/// After a read of at most this much, the next one is likely to fit in the read-ahead buffer.
 const SMALL_READ: u64 = 2048;
 /// So many files may be opened and left unread before the start of the next is no longer fetched.
 const MAX_UNREAD_PREFETCHES: u8 = 2;
@@ -16,7 +17,7 @@ const MAX_READAHEAD_START: u64 = 1 << 62;
 /// Each task has one.
 pub struct Readahead {
     delegated: Weak<File>,
-    /// The lent file's start was fetched before anybody asked for it.
+    /// The delegated file's start was fetched before anybody asked for it.
     is_guess: bool,
     guesses_left: u8,
 }
@@ -69,7 +70,7 @@ impl Readahead {
             self.guesses_left = MAX_UNREAD_PREFETCHES;
         }
         self.is_guess = false;
-        // Another thread's stub could close it behind the loan's back.
+        // Another thread's stub could close it without recalling the delegation.
         if task.shares_files()
             && let (Some(files), Ok(thread)) = (task.files_with_deferred_closes(), task.thread())
         {
@@ -79,7 +80,7 @@ impl Readahead {
         self.delegate_offset(task, fd, file, fits.then(|| task.kernel.platform.generation()));
     }
 
-    /// With an era, a window goes along.
+    /// With a generation, the stub also gets a read-ahead buffer.
     fn delegate_offset(&mut self, task: &Task, fd: Fd, file: &Arc<File>, generation: Option<Generation>) {
         let (Ok(thread), Some(_)) = (task.thread(), file.content()) else { return };
         self.delegated = Arc::downgrade(file);
@@ -89,14 +90,14 @@ impl Readahead {
             };
             let buffer = &mut [0; MAX_READAHEAD][..thread.readahead_room()];
             let count = file.read_at(task, position, buffer).ok();
-            let window = count.map(|count| ReadaheadBuffer {
+            let readahead = count.map(|count| ReadaheadBuffer {
                 generation,
                 bytes: &buffer[..count],
                 ends_file: count < buffer.len(),
             });
-            thread.delegate_offset(fd.0 as u32, position, window)
+            thread.delegate_offset(fd.0 as u32, position, readahead)
         });
-        // Another thread may have closed it before there was a loan to recall.
+        // Another thread may have closed it before there was a delegation to recall.
         if !task.files().get(fd).is_ok_and(|current| Arc::ptr_eq(&current, file)) {
             self.recall();
         }

@@ -19,18 +19,18 @@ mod xattr;
 
 pub(super) use status::stat_of;
 
-use super::table::Shape;
+use super::table::ArgType;
 use crate::kernel::prelude::*;
 use crate::vfs::{self, Lookup, VfsPath};
 use abi::file::{AtFlags, IoFlags, MountFlags, Notice, OpenFlags, OpenHow};
 
 super::arguments::flag_arguments!(AtFlags, IoFlags, MountFlags, Notice);
 
-const OPEN: Shape = Shape::Flags(super::table::flag_names::<OpenFlags>);
-const AT: Shape = Shape::Flags(super::table::flag_names::<AtFlags>);
-const RWF: Shape = Shape::Flags(super::table::flag_names::<IoFlags>);
-const VECTORS: Shape = Shape::InArray(16);
-const TWO_TIMES: Shape = Shape::In(32);
+const OPEN: ArgType = ArgType::Flags(super::table::flag_names::<OpenFlags>);
+const AT: ArgType = ArgType::Flags(super::table::flag_names::<AtFlags>);
+const RWF: ArgType = ArgType::Flags(super::table::flag_names::<IoFlags>);
+const VECTORS: ArgType = ArgType::InArray(16);
+const TWO_TIMES: ArgType = ArgType::In(32);
 const NO_ACL: &str = "Access control lists are not supported.";
 
 super::table::syscalls! {

@@ -1,4 +1,4 @@
-//! Making, removing and changing names.
+//! Syscalls that create, remove and rename directory entries.
 
 use super::{locate_at, lookup_for};
 use crate::kernel::prelude::*;

@@ -1,4 +1,4 @@
-//! The commands of fcntl(2) that choose whom a file signals.
+//! `F_SETOWN`, `F_SETSIG` and the related commands of fcntl(2).
 
 use crate::caller::SignalTarget;
 use crate::kernel::prelude::*;

@@ -1,4 +1,4 @@
-//! Calls that only look at a file.
+//! stat(2), access(2) and the other calls that only query a file.
 
 use super::{LOOKUP_FLAGS, locate, lookup_for};
 use crate::auth::Credentials;

@@ -1,4 +1,4 @@
-//! The space that files take, and their way to the disk.
+//! Syscalls that allocate a file's space or flush it to disk.
 
 use super::{locate, non_negative};
 use crate::fd;

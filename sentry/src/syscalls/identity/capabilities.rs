@@ -6,10 +6,10 @@ use abi::raw::general::{
     _LINUX_CAPABILITY_VERSION_1, _LINUX_CAPABILITY_VERSION_2, _LINUX_CAPABILITY_VERSION_3,
 };
 
-/// Half of each of the effective, permitted and inheritable sets.
-type Halves = [u32; 3];
+/// `struct __user_cap_data_struct`: 32 bits each of the effective, permitted and inheritable sets.
+type CapUserData = [u32; 3];
 
-/// How many `Halves` the header's version has, and the task that it names.
+/// How many `CapUserData` the header's version has, and the task that it names.
 fn read_header(task: &Task, header: UserPtr<u32>) -> SysResult<(usize, Pid)> {
     let count = match task.read(header)? {
         _LINUX_CAPABILITY_VERSION_1 => 1,
@@ -19,7 +19,7 @@ fn read_header(task: &Task, header: UserPtr<u32>) -> SysResult<(usize, Pid)> {
     Ok((count, task.read(header.at(1)?)? as Pid))
 }
 
-pub fn capget(task: &Task, header: UserPtr<u32>, data: UserPtr<Halves>) -> SysResult<()> {
+pub fn capget(task: &Task, header: UserPtr<u32>, data: UserPtr<CapUserData>) -> SysResult<()> {
     let (count, tid) = match read_header(task, header) {
         // This is how a program asks for the version.
         Ok(_) | Err(EINVAL) if data.is_null() => return Ok(()),
@@ -31,7 +31,7 @@ pub fn capget(task: &Task, header: UserPtr<u32>, data: UserPtr<Halves>) -> SysRe
     task.write_array(data, &[0, 32].map(|shift| sets.map(|set| (set.bits() >> shift) as u32))[..count])
 }
 
-pub fn capset(task: &Task, header: UserPtr<u32>, data: UserPtr<Halves>) -> SysResult<()> {
+pub fn capset(task: &Task, header: UserPtr<u32>, data: UserPtr<CapUserData>) -> SysResult<()> {
     let (count, tid) = read_header(task, header)?;
     if tid != 0 && tid != task.own_tid() {
         return err(EPERM);

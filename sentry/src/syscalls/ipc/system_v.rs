@@ -1,7 +1,7 @@
 //! System V message queues, semaphores and shared memory.
 
 use crate::ipc::messages::Message;
-use crate::ipc::{Naming, segments, semaphores};
+use crate::ipc::{StatTarget, segments, semaphores};
 use crate::kernel::prelude::*;
 use crate::vfs::Access;
 use abi::ipc::{MSG_COPY, MSG_EXCEPT, NOWAIT, Operation, command::*};
@@ -9,11 +9,11 @@ use abi::memory::PAGE_SIZE;
 use abi::time::Timespec;
 
 /// For `IPC_STAT` and these two commands of one kind of object.
-fn naming(id: i32, command: i32, [by_index, by_any_index]: [i32; 2]) -> SysResult<Naming> {
+fn naming(id: i32, command: i32, [by_index, by_any_index]: [i32; 2]) -> SysResult<StatTarget> {
     match command {
-        STAT => Ok(Naming::Id(id)),
-        _ if command == by_index => Ok(Naming::Index(id)),
-        _ if command == by_any_index => Ok(Naming::AnyIndex(id)),
+        STAT => Ok(StatTarget::Id(id)),
+        _ if command == by_index => Ok(StatTarget::Index(id)),
+        _ if command == by_any_index => Ok(StatTarget::AnyIndex(id)),
         _ => err(EINVAL),
     }
 }

@@ -1,4 +1,4 @@
-//! Looking into another process without tracing it.
+//! Syscalls that access another process without tracing it, such as process_vm_readv(2).
 
 use crate::base::{Sink, Source, with_scratch};
 use crate::caller::UserBuffer;

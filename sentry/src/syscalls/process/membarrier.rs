@@ -1,4 +1,4 @@
-//! membarrier(2). A thread that has been to the kernel and back has passed a barrier that serialises its core.
+//! membarrier(2). Interrupting a thread is enough, since entering and leaving the host kernel serialises its core.
 
 use crate::kernel::prelude::*;
 use crate::kernel::task::TaskState;

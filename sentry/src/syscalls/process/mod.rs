@@ -1,9 +1,9 @@
-//! Syscalls that make, replace, end and wait for tasks, and that order them.
+//! Syscalls that create, replace, end, wait for and synchronise tasks.
 
 mod clone;
 mod exec;
-mod family;
 mod futex;
+mod ids;
 mod inspect;
 mod membarrier;
 mod prctl;
@@ -34,14 +34,14 @@ super::table::syscalls! {
     pidfd_open(Int, Hex) => wait::pidfd_open, Partial("No PIDFD_THREAD.");
     pidfd_getfd(Descriptor, Int, Hex) => wait::pidfd_getfd, Full;
 
-    getpid() => family::getpid, Full;
-    gettid() => family::gettid, Full;
-    getppid() => family::getppid, Full;
-    getpgrp() => family::getpgrp, Full;
-    getpgid(Int) => family::getpgid, Full;
-    setpgid(Int, Int) => family::setpgid, Full;
-    getsid(Int) => family::getsid, Full;
-    setsid() => family::setsid, Full;
+    getpid() => ids::getpid, Full;
+    gettid() => ids::gettid, Full;
+    getppid() => ids::getppid, Full;
+    getpgrp() => ids::getpgrp, Full;
+    getpgid(Int) => ids::getpgid, Full;
+    setpgid(Int, Int) => ids::setpgid, Full;
+    getsid(Int) => ids::getsid, Full;
+    setsid() => ids::setsid, Full;
 
     set_tid_address(Pointer) => thread::set_tid_address, Full;
     set_robust_list(Pointer, Size) => thread::set_robust_list, Full;

@@ -12,15 +12,16 @@ pub fn prctl(task: &Task, option: u32, second: u64, third: u64, fourth: u64, fif
     let (process, address) = (&task.process, UserAddr(second));
     match option {
         PR_SET_PDEATHSIG => {
-            process.family.lock().parent_death_signal = Signal::or_none(second.try_into().or_errno(EINVAL)?)?
+            process.relations.lock().parent_death_signal =
+                Signal::or_none(second.try_into().or_errno(EINVAL)?)?
         }
         PR_GET_PDEATHSIG => {
-            let signal = process.family.lock().parent_death_signal;
+            let signal = process.relations.lock().parent_death_signal;
             task.write(address.cast(), &signal.map_or(0, Signal::number))?;
         }
-        PR_SET_CHILD_SUBREAPER => process.family.lock().is_child_subreaper = second != 0,
+        PR_SET_CHILD_SUBREAPER => process.relations.lock().is_child_subreaper = second != 0,
         PR_GET_CHILD_SUBREAPER => {
-            let adopts = process.family.lock().is_child_subreaper;
+            let adopts = process.relations.lock().is_child_subreaper;
             task.write(address.cast(), &i32::from(adopts))?;
         }
         PR_SET_DUMPABLE => task.memory()?.dumpable.store(boolean(second)?, Relaxed),

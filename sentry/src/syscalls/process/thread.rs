@@ -1,4 +1,4 @@
-//! A thread's own state, and its end.
+//! Syscalls on a thread's own state, and exit(2).
 
 use crate::kernel::prelude::*;
 use abi::process::WaitStatus;

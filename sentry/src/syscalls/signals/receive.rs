@@ -1,4 +1,4 @@
-//! How a task takes its signals.
+//! Syscalls that set signal actions and masks, and that wait for signals.
 
 use crate::base::WaitError;
 use crate::kernel::prelude::*;

@@ -1,4 +1,4 @@
-//! Syscalls on pipes and counters, and those that wait for files.
+//! Syscalls on pipes and eventfds, and those that wait for files.
 
 mod aio;
 mod epoll;

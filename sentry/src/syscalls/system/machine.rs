@@ -1,4 +1,4 @@
-//! The machine as a guest sees it.
+//! Syscalls that describe the system, such as uname(2) and sysinfo(2).
 
 use crate::base::{Sink, with_scratch};
 use crate::caller::UserBuffer;

@@ -1,4 +1,4 @@
-//! Syscalls on the machine and on a process's share of it.
+//! Syscalls on system information, resource limits and scheduling.
 
 mod machine;
 mod privileged;

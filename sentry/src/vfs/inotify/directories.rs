@@ -1,4 +1,4 @@
-//! `F_NOTIFY`: the older way to watch a directory, which tells of events by a signal.
+//! dnotify (`F_NOTIFY`): the older way to watch a directory, which reports events by a signal.
 
 use super::Watches;
 use crate::prelude::*;

@@ -1,4 +1,4 @@
-//! Locks that an open file description of the host's owns.
+//! Takes locks on a host file, through an open file description of the host's.
 
 use crate::prelude::*;
 use crate::vfs::{HostLocks, LockKind};

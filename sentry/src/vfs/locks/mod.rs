@@ -67,7 +67,7 @@ struct State {
     charge: Charge,
 }
 
-enum Obstacle {
+enum Blocker {
     Guest(Owner),
     Host,
 }
@@ -129,9 +129,9 @@ impl State {
 }
 
 /// Turns the host's refusal into an obstacle.
-fn on_host(result: Option<SysResult<()>>) -> SysResult<Option<Obstacle>> {
+fn on_host(result: Option<SysResult<()>>) -> SysResult<Option<Blocker>> {
     match result {
-        Some(Err(EAGAIN)) => Ok(Some(Obstacle::Host)),
+        Some(Err(EAGAIN)) => Ok(Some(Blocker::Host)),
         result => result.transpose().map(|_| None),
     }
 }
@@ -181,7 +181,7 @@ impl Locks {
         task: &dyn VfsCaller,
         file: &File,
         asker: Option<Owner>,
-        mut attempt: impl FnMut(&mut State, Option<&dyn HostLocks>) -> SysResult<Option<Obstacle>>,
+        mut attempt: impl FnMut(&mut State, Option<&dyn HostLocks>) -> SysResult<Option<Blocker>>,
     ) -> SysResult<()> {
         let handle = self.handle(task, file);
         let entry = handle.entry.as_ref().or_errno(ENOLCK)?;
@@ -194,13 +194,13 @@ impl Locks {
                     (Err(error), _) => break Err(error),
                     (Ok(None), _) => break Ok(()),
                     (Ok(Some(_)), None) => break err(EAGAIN),
-                    (Ok(Some(Obstacle::Guest(holder))), Some(asker))
+                    (Ok(Some(Blocker::Guest(holder))), Some(asker))
                         if self.deadlocks(task, asker, holder) =>
                     {
                         break err(EDEADLK);
                     }
-                    (Ok(Some(Obstacle::Guest(_))), _) => None,
-                    (Ok(Some(Obstacle::Host)), _) => Some(Instant::after(poll)),
+                    (Ok(Some(Blocker::Guest(_))), _) => None,
+                    (Ok(Some(Blocker::Host)), _) => Some(Instant::after(poll)),
                 }
             };
             poll = SLOWEST_POLL.min(poll * 2);
@@ -255,14 +255,14 @@ impl Locks {
         self.acquire(task, file, wait.then_some(owner), |state, host| {
             let mut others = state.whole.iter().filter(|(holder, ..)| *holder != owner);
             if let Some((holder, ..)) = others.find(|(_, held, _)| kind.max(*held) == LockKind::Exclusive) {
-                return Ok(Some(Obstacle::Guest(*holder)));
+                return Ok(Some(Blocker::Guest(*holder)));
             }
-            let obstacle = on_host(host.map(|host| host.set_whole(Some(kind))))?;
-            if obstacle.is_none() {
+            let blocker = on_host(host.map(|host| host.set_whole(Some(kind))))?;
+            if blocker.is_none() {
                 state.whole.retain(|(holder, ..)| *holder != owner);
                 state.whole.push((owner, kind, task.pid()));
             }
-            Ok(obstacle)
+            Ok(blocker)
         })
         .await
     }
@@ -276,17 +276,17 @@ impl Locks {
     ) -> SysResult<()> {
         self.acquire(task, file, wait.then_some(lock.owner), |state, host| {
             if let Some(held) = state.ranges.conflict(&lock) {
-                return Ok(Some(Obstacle::Guest(held.owner)));
+                return Ok(Some(Blocker::Guest(held.owner)));
             }
             // No other guest's lock here is stronger, so this kind is the union's.
-            let obstacle = on_host(host.map(|host| {
+            let blocker = on_host(host.map(|host| {
                 let mut held = state.ranges.iter().map(|lock| lock.range.clone());
                 host.lock_range(lock.range.clone(), lock.kind, &mut held)
             }))?;
-            if obstacle.is_none() {
+            if blocker.is_none() {
                 state.ranges.lock(lock.clone());
             }
-            Ok(obstacle)
+            Ok(blocker)
         })
         .await
     }

@@ -8,7 +8,7 @@ mod keystore;
 
 use crate::plan::mount;
 use base64::{Engine, prelude::BASE64_STANDARD};
-use gofer::net::Vault;
+use gofer::net::SecretConfig;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use rustix::fs::{Dir, Mode, OFlags, ResolveFlags};
 use sentry::config::{MountConfig, MountSource};
@@ -116,9 +116,11 @@ fn subject_hash(name: &str) -> u32 {
     digest(&SHA1_FOR_LEGACY_USE_ONLY, &subject).as_ref().first_chunk().map_or(0, |it| u32::from_le_bytes(*it))
 }
 
-pub fn install(vault: &Vault, rootfs: Option<&Path>, mounts: &mut Vec<MountConfig>) {
-    let all = || [&vault.authority].into_iter().chain(&vault.host_authorities).map(Vec::as_slice);
-    let (pem, bundle) = (to_pem(&vault.authority), all().map(to_pem).collect::<String>().into_bytes());
+pub fn install(secret_config: &SecretConfig, rootfs: Option<&Path>, mounts: &mut Vec<MountConfig>) {
+    let all =
+        || [&secret_config.authority].into_iter().chain(&secret_config.host_authorities).map(Vec::as_slice);
+    let (pem, bundle) =
+        (to_pem(&secret_config.authority), all().map(to_pem).collect::<String>().into_bytes());
     let keystore = keystore::new(all());
     let mut system = System { root: File::open(rootfs.unwrap_or("/".as_ref())).ok(), seen: HashSet::new() };
     let mut files = Vec::<(String, Vec<u8>)>::new();
@@ -128,7 +130,8 @@ pub fn install(vault: &Vault, rootfs: Option<&Path>, mounts: &mut Vec<MountConfi
     if files.is_empty() {
         files.push((SYSTEM_BUNDLES[0].into(), bundle.clone()));
     }
-    let hashed = HASHED_DIRECTORIES.map(|it| (it, format!("{:08x}.0", subject_hash(&vault.authority_name))));
+    let hashed =
+        HASHED_DIRECTORIES.map(|it| (it, format!("{:08x}.0", subject_hash(&secret_config.authority_name))));
     for (directory, name) in hashed.into_iter().chain(ANCHOR_DIRECTORIES.map(|it| (it, "cloison.crt".into())))
     {
         files.extend(
@@ -136,8 +139,9 @@ pub fn install(vault: &Vault, rootfs: Option<&Path>, mounts: &mut Vec<MountConfi
         );
     }
     for path in system.keystores() {
-        let extend =
-            |own: Vec<u8>| keystore::extended(&own, &vault.authority).unwrap_or_else(|| keystore.clone());
+        let extend = |own: Vec<u8>| {
+            keystore::extended(&own, &secret_config.authority).unwrap_or_else(|| keystore.clone())
+        };
         files.extend(system.read(&path).map(extend).map(|contents| (path, contents)));
     }
     // These writes come before the first share is mounted, so that no symbolic link can lead one to the host.

@@ -1,4 +1,4 @@
-//! The connections that wait to be accepted.
+//! A listening TCP socket's accept queue.
 
 use super::outside::HostStream;
 use super::{Connection, Status, Stream};
@@ -6,7 +6,7 @@ use crate::net::inet::address;
 use crate::net::{Common, MAX_BACKLOG, NetNamespace, Stack};
 use crate::prelude::*;
 use abi::poll::Events;
-use gofer_protocol::net::protocol::Arrival;
+use gofer_protocol::net::protocol::Accepted;
 use std::collections::VecDeque;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
@@ -92,7 +92,7 @@ impl Listener {
 }
 
 /// Gives a connection from outside to its listener. Without one, it is closed.
-pub fn admit(network: &NetNamespace, Arrival { from, to }: Arrival, stream: OwnedFd) {
+pub fn admit(network: &NetNamespace, Accepted { from, to }: Accepted, stream: OwnedFd) {
     let mut addresses = vec![to.ip()];
     if to.ip().is_unspecified() {
         // A published port leads to the guest's server, whichever address that has chosen.

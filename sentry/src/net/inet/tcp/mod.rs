@@ -1,4 +1,4 @@
-//! TCP sockets: their lives and connections. The bytes are a `Stream`'s business.
+//! TCP sockets: their states and connection set-up. A `Stream` carries the data.
 
 mod chunks;
 mod listener;
@@ -43,7 +43,7 @@ enum Status {
     Failed,
 }
 
-/// The bytes of a connection. Errors that come unasked go to the socket's `Common`, and news to its queue.
+/// The bytes of a connection. Asynchronous errors go to the socket's `Common`, and readiness events to its wait queue.
 trait Stream: Send + Sync {
     /// The listener has room for it. False if the client has given up.
     fn open(&self) -> bool {

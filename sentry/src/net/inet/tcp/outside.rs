@@ -1,4 +1,4 @@
-//! A connection with the world outside: a host stream that the gofer has connected, or relays.
+//! A TCP connection that leaves the sandbox: a host stream that the gofer has connected, or relays.
 
 use super::chunks::Chunks;
 use super::{Status, Stream};
@@ -8,7 +8,7 @@ use crate::net::{Common, Stack};
 use crate::prelude::*;
 use abi::poll::Events;
 use abi::socket::{MessageFlags, Shutdown};
-use gofer_protocol::net::protocol::{Carrier, Opened, channel};
+use gofer_protocol::net::protocol::{Opened, StreamKind, channel};
 use std::os::fd::OwnedFd;
 
 /// The most that is taken from the host for a peek.
@@ -64,7 +64,7 @@ impl HostStream {
         let mut state = self.state.lock();
         let ConnectState::Opening(pending) = &state.link else { return state };
         let opened = channel::receive_stream::<Opened>(&pending.fd);
-        let is_relayed = matches!(opened, Ok((Ok(Carrier::Gofer), _)));
+        let is_relayed = matches!(opened, Ok((Ok(StreamKind::Gofer), _)));
         let outcome = match opened {
             Err(EAGAIN) => return state,
             Ok((Ok(_), Some(stream))) => Watched::new(stream, &self.common.queue, Events::empty()),
@@ -78,7 +78,7 @@ impl HostStream {
         {
             state.resets = Some(pending.into_fd());
         }
-        // Another thread may be waiting for the news that this one took.
+        // Another thread may be waiting for the event that this one took.
         self.common.queue.notify(if matches!(state.link, ConnectState::Failed) {
             Events::all()
         } else {
@@ -146,8 +146,9 @@ impl Stream for HostStream {
             match delivered {
                 Ok(0) | Err(EAGAIN) if !held.is_empty() => {}
                 Ok(0) => {
-                    let news = resets.as_ref().filter(|_| wanted > 0).map(channel::receive_stream::<Opened>);
-                    if let Some(Ok((Err(error), _))) = news {
+                    let message =
+                        resets.as_ref().filter(|_| wanted > 0).map(channel::receive_stream::<Opened>);
+                    if let Some(Ok((Err(error), _))) = message {
                         return Err(Errno::from_raw(error));
                     }
                     return self.common.take_error().and(Ok(0));

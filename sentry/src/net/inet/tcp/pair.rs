@@ -178,14 +178,14 @@ impl Stream for Half {
                 Err(ENOBUFS) if !peer.inbox.is_empty() => return err(EAGAIN),
                 outcome => outcome?,
             };
-            let mut news = Events::READABLE;
+            let mut events = Events::READABLE;
             if flags.contains(MessageFlags::OOB) && data.remaining() == 0 {
                 let (skipped, _) = peer.readable_span();
                 peer.consume(skipped);
                 peer.urgent = Some(Urgent { offset: peer.inbox.len() - 1, is_read: false });
-                news |= Events::PRI;
+                events |= Events::PRI;
             }
-            peer.common.queue.notify(news);
+            peer.common.queue.notify(events);
             Ok(count)
         })
     }

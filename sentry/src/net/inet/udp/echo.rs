@@ -1,6 +1,6 @@
 //! ICMP echoes, as ping sockets and raw ones send and receive them.
 
-use super::inbox::Envelope;
+use super::inbox::PacketInfo;
 use super::{State, UdpSocket};
 use crate::net::inet::ICMP;
 use crate::net::inet::settings::DEFAULT_HOPS;
@@ -36,14 +36,15 @@ impl UdpSocket {
     }
 
     /// Gives a reply the identifier that the guest expects, and for a raw socket the header of its packet.
-    pub(super) fn finish_reply(&self, state: &State, envelope: Envelope, mut bytes: Vec<u8>) -> Vec<u8> {
+    pub(super) fn finish_reply(&self, state: &State, packet_info: PacketInfo, mut bytes: Vec<u8>) -> Vec<u8> {
         let is_raw = self.common.kind == SocketKind::Raw;
-        let identifier = if is_raw { state.echo_identifier } else { envelope.to.port() };
+        let identifier = if is_raw { state.echo_identifier } else { packet_info.to.port() };
         let Some(header) = bytes.first_chunk_mut::<HEADER>() else { return bytes };
         header[2..6].copy_from_slice(&u32::from(identifier).to_be_bytes());
         let sum = checksum(&bytes);
         bytes[2..4].copy_from_slice(&sum);
-        let (true, IpAddr::V4(from), IpAddr::V4(to)) = (is_raw, envelope.from.ip(), envelope.to.ip()) else {
+        let (true, IpAddr::V4(from), IpAddr::V4(to)) = (is_raw, packet_info.from.ip(), packet_info.to.ip())
+        else {
             return bytes;
         };
         let [high, low] = ((IP_HEADER + bytes.len()) as u16).to_be_bytes();

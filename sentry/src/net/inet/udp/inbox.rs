@@ -1,4 +1,4 @@
-//! The datagrams and errors that wait to be read, and the control messages that describe each.
+//! A UDP socket's receive and error queues, and the control messages for each entry.
 
 use crate::base::{Charge, Sink};
 use crate::net::control::Ancillary;
@@ -18,7 +18,7 @@ const OVERHEAD: usize = 768;
 
 /// What the headers of a datagram's packet would say.
 #[derive(Clone, Copy)]
-pub struct Envelope {
+pub struct PacketInfo {
     pub from: SocketAddr,
     pub to: SocketAddr,
     pub link: u32,
@@ -27,7 +27,7 @@ pub struct Envelope {
 }
 
 pub struct Datagram {
-    pub envelope: Envelope,
+    pub packet_info: PacketInfo,
     pub bytes: Vec<u8>,
     /// It is the socket's own, come back with this error.
     error: Option<Errno>,
@@ -52,15 +52,20 @@ impl Inbox {
         &mut self,
         stack: &Stack,
         common: &Common,
-        envelope: Envelope,
+        packet_info: PacketInfo,
         bytes: Vec<u8>,
         error: Option<Errno>,
     ) -> bool {
         let (cost, options) = (bytes.len() + OVERHEAD, common.options.lock());
         let charge = if self.used > options.receive_buffer { None } else { stack.budget.charge(cost as u64) };
         let Some(_charge) = charge else { return false };
-        let datagram =
-            Datagram { envelope, bytes, error, arrival: options.timestamps.map(|_| wall_clock()), _charge };
+        let datagram = Datagram {
+            packet_info,
+            bytes,
+            error,
+            arrival: options.timestamps.map(|_| wall_clock()),
+            _charge,
+        };
         self.used += cost;
         if error.is_some() { &mut self.errors } else { &mut self.datagrams }.push_back(datagram);
         true
@@ -80,7 +85,7 @@ impl Inbox {
         let copied = sink.put(&datagram.bytes[..fitting]);
         let mut received = Received {
             count: if flags.contains(MessageFlags::TRUNC) { length } else { fitting },
-            from: address::encode(common.family, datagram.envelope.from),
+            from: address::encode(common.family, datagram.packet_info.from),
             ancillary: datagram.describe(common),
             flags: flags & MessageFlags::ERRQUEUE,
         };
@@ -98,7 +103,7 @@ impl Inbox {
 
 impl Datagram {
     fn describe(&self, common: &Common) -> Ancillary {
-        let Envelope { from, to, link, marks } = self.envelope;
+        let PacketInfo { from, to, link, marks } = self.packet_info;
         let mut ancillary = Ancillary::default();
         let options = common.options.lock();
         ancillary.time = options.timestamps.map(|unit| (self.arrival.unwrap_or_else(wall_clock), unit));

@@ -21,7 +21,7 @@ use abi::raw::ioctl::{FIONREAD, TIOCOUTQ};
 use abi::raw::net::{IP_MTU, IPV6_MTU};
 use abi::socket::{AF_UNSPEC, MessageFlags, Shutdown, SocketKind};
 use gofer_protocol::net::protocol::Transport;
-use inbox::{Envelope, Inbox};
+use inbox::{Inbox, PacketInfo};
 use std::net::{IpAddr, SocketAddr};
 
 pub struct UdpSocket {
@@ -39,7 +39,7 @@ struct State {
     inbox: Inbox,
     shut: Shutdown,
     /// A datagram that is being sent in parts.
-    corked: Option<(Envelope, Vec<u8>)>,
+    corked: Option<(PacketInfo, Vec<u8>)>,
     /// Its channel to the gofer.
     outside: Option<Watched>,
     /// The last destination that the gofer said would pass.
@@ -234,7 +234,7 @@ impl Socket for UdpSocket {
         let is_uncorked = (level, name) == (UDP, UDP_CORK) && self.common.setting(level, name) == 0;
         let pending = state.corked.take_if(|_| is_uncorked);
         drop(state);
-        pending.map_or(Ok(()), |(envelope, bytes)| self.dispatch(envelope, bytes))
+        pending.map_or(Ok(()), |(packet_info, bytes)| self.dispatch(packet_info, bytes))
     }
 
     fn ioctl(&self, task: &dyn VfsCaller, request: u32, argument: UserAddr) -> SysResult<u64> {

@@ -1,6 +1,6 @@
 //! Multicast among the sockets of one network. The host is not told of the groups that they join.
 
-use super::inbox::Envelope;
+use super::inbox::PacketInfo;
 use super::{State, UdpSocket};
 use crate::net::inet::address;
 use crate::net::inet::settings::{IP, IPV6};
@@ -152,8 +152,8 @@ impl UdpSocket {
     }
 
     /// Gives a datagram to the members in this network. False if it reaches none.
-    pub(super) fn loop_back(&self, envelope: Envelope, bytes: &[u8]) -> bool {
-        let (Envelope { from, to, link, .. }, domain) = (envelope, &self.common.network.inet);
+    pub(super) fn loop_back(&self, packet_info: PacketInfo, bytes: &[u8]) -> bool {
+        let (PacketInfo { from, to, link, .. }, domain) = (packet_info, &self.common.network.inet);
         let (level, echo, all) = match to {
             SocketAddr::V4(_) => (IP, IP_MULTICAST_LOOP, IP_MULTICAST_ALL),
             SocketAddr::V6(_) => (IPV6, IPV6_MULTICAST_LOOP, IPV6_MULTICAST_ALL),
@@ -170,7 +170,7 @@ impl UdpSocket {
         };
         let sockets = domain.udp.find_all(from, to);
         let members: Vec<_> = sockets.iter().filter_map(Weak::upgrade).filter(listens).collect();
-        members.iter().for_each(|member| member.deliver(envelope, bytes.into()));
+        members.iter().for_each(|member| member.deliver(packet_info, bytes.into()));
         !members.is_empty()
     }
 }

@@ -1,6 +1,6 @@
-//! Where a datagram goes: to a socket of the same network, to the gofer, or back with an error.
+//! Routes a datagram: to a socket in the same network namespace, to the gofer, or back to the sender as an error.
 
-use super::inbox::Envelope;
+use super::inbox::PacketInfo;
 use super::{State, UdpSocket, echo};
 use crate::base::with_scratch;
 use crate::net::Outgoing;
@@ -13,7 +13,9 @@ use crate::prelude::*;
 use abi::poll::Events;
 use abi::raw::net::*;
 use abi::socket::{AF_INET, AF_UNSPEC, MessageFlags, Shutdown};
-use gofer_protocol::net::protocol::{MAX_PACKET, NAME_SERVER, Packet, Place, Request, Transport, channel};
+use gofer_protocol::net::protocol::{
+    BindAddress, MAX_PACKET, NAME_SERVER, Packet, Request, Transport, channel,
+};
 use std::net::SocketAddr;
 
 /// The most that a packet of IPv4 and of IPv6 has room for.
@@ -86,7 +88,7 @@ impl UdpSocket {
         let given =
             message.to.filter(|to| self.common.family == AF_INET || address::family_of(to) != Ok(AF_UNSPEC));
         let mut to = match (&state.corked, given) {
-            (Some((envelope, _)), _) => envelope.to,
+            (Some((packet_info, _)), _) => packet_info.to,
             (None, Some(given)) => match self.destination(given)? {
                 to if self.transport == Transport::Ping => address::without_port(to),
                 to if to.port() == 0 => return err(EINVAL),
@@ -99,8 +101,9 @@ impl UdpSocket {
         if state.shut.contains(Shutdown::WRITE) {
             return err(EPIPE);
         }
-        let envelope = Envelope { from: (path.source, port).into(), to, link: path.link, marks: Some(marks) };
-        let (envelope, mut bytes) = state.corked.take().unwrap_or((envelope, Vec::new()));
+        let packet_info =
+            PacketInfo { from: (path.source, port).into(), to, link: path.link, marks: Some(marks) };
+        let (packet_info, mut bytes) = state.corked.take().unwrap_or((packet_info, Vec::new()));
         let start = bytes.len();
         if start + length > MAX_PAYLOAD[usize::from(to.is_ipv6())] {
             return err(EMSGSIZE);
@@ -111,19 +114,19 @@ impl UdpSocket {
         }
         let is_corked = message.flags.contains(MessageFlags::MORE) || self.common.setting(UDP, UDP_CORK) != 0;
         if is_corked && self.transport == Transport::Udp {
-            state.corked = Some((envelope, bytes));
+            state.corked = Some((packet_info, bytes));
         } else {
             drop(state);
-            self.dispatch(envelope, bytes)?;
+            self.dispatch(packet_info, bytes)?;
         }
         message.data.advance(length);
         Ok(length)
     }
 
     /// Call it with no socket locked.
-    pub(super) fn dispatch(&self, envelope: Envelope, bytes: Vec<u8>) -> SysResult<()> {
-        let (Envelope { from, to, .. }, network) = (envelope, &self.common.network);
-        let back = Envelope { from: to, to: from, ..envelope };
+    pub(super) fn dispatch(&self, packet_info: PacketInfo, bytes: Vec<u8>) -> SysResult<()> {
+        let (PacketInfo { from, to, .. }, network) = (packet_info, &self.common.network);
+        let back = PacketInfo { from: to, to: from, ..packet_info };
         let is_local = network.interfaces().owner_of(to.ip()).is_some();
         if self.transport == Transport::Ping {
             self.note_request(to, &bytes)?;
@@ -134,8 +137,8 @@ impl UdpSocket {
             }
         }
         if to.ip().is_multicast() && self.transport == Transport::Udp {
-            let has_arrived = self.loop_back(envelope, &bytes);
-            let outside = if envelope.link == LOOPBACK { Ok(()) } else { self.send_outside(to, &bytes) };
+            let has_arrived = self.loop_back(packet_info, &bytes);
+            let outside = if packet_info.link == LOOPBACK { Ok(()) } else { self.send_outside(to, &bytes) };
             return if has_arrived { Ok(()) } else { outside };
         }
         if !is_local {
@@ -146,9 +149,9 @@ impl UdpSocket {
             receivers
                 .iter()
                 .filter_map(Weak::upgrade)
-                .for_each(|socket| socket.deliver(envelope, bytes.clone()));
+                .for_each(|socket| socket.deliver(packet_info, bytes.clone()));
         } else if let Some(receiver) = network.inet.udp.find(from, to).and_then(|socket| socket.upgrade()) {
-            receiver.deliver(envelope, bytes);
+            receiver.deliver(packet_info, bytes);
         } else if let Some(uplink) =
             network.uplink.as_ref().filter(|_| to == NAME_SERVER && network.gofer().is_none())
         {
@@ -162,14 +165,14 @@ impl UdpSocket {
         Ok(())
     }
 
-    pub(super) fn deliver(&self, envelope: Envelope, bytes: Vec<u8>) {
-        if self.state.lock().inbox.push(self.stack, &self.common, envelope, bytes, None) {
+    pub(super) fn deliver(&self, packet_info: PacketInfo, bytes: Vec<u8>) {
+        if self.state.lock().inbox.push(self.stack, &self.common, packet_info, bytes, None) {
             self.common.queue.notify(Events::READABLE);
         }
     }
 
     /// Only a socket that is connected to that peer, or has asked for errors, hears of one.
-    fn bounce(&self, state: &mut State, back: Envelope, bytes: Vec<u8>, error: Errno) {
+    fn bounce(&self, state: &mut State, back: PacketInfo, bytes: Vec<u8>, error: Errno) {
         let (level, name) = if back.from.is_ipv4() { (IP, IP_RECVERR) } else { (IPV6, IPV6_RECVERR) };
         if self.common.setting(level, name) != 0 {
             state.inbox.push(self.stack, &self.common, back, bytes, Some(error));
@@ -181,7 +184,7 @@ impl UdpSocket {
     }
 
     /// Opens its channel to the gofer, which then takes anyone's packets at `place` if that is given.
-    pub(super) fn open_channel(&self, place: Option<Place>) -> SysResult<Watched> {
+    pub(super) fn open_channel(&self, place: Option<BindAddress>) -> SysResult<Watched> {
         let channel = self
             .common
             .network
@@ -218,15 +221,15 @@ impl UdpSocket {
             let Ok(path) = interfaces.path_to(peer.ip()) else { continue };
             drop(interfaces);
             let to = SocketAddr::new(path.source, self.local(state).port());
-            let envelope = Envelope { from: peer, to, link: path.link, marks: None };
+            let packet_info = PacketInfo { from: peer, to, link: path.link, marks: None };
             if let Some(error) = error {
-                return self.bounce(state, envelope, bytes, Errno::from_raw(error));
+                return self.bounce(state, packet_info, bytes, Errno::from_raw(error));
             }
             if self.transport == Transport::Ping {
-                bytes = self.finish_reply(state, envelope, bytes);
+                bytes = self.finish_reply(state, packet_info, bytes);
             }
             if state.connection.is_none_or(|connection| connection.peer == peer) {
-                state.inbox.push(self.stack, &self.common, envelope, bytes, None);
+                state.inbox.push(self.stack, &self.common, packet_info, bytes, None);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Following a file to the copy that the gofer puts in its place before it first changes.
+//! Follows a copy-up: before a file first changes, the gofer may replace it with a copy.
 //!
 //! The copy has the file's identity, so it has the same node. What was opened or mapped earlier is moved over to it.
 
@@ -8,16 +8,16 @@ use crate::vfs::VfsCaller;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-/// What a file's read-only opens share.
+/// Shared by a file's read-only opens, so that all of them switch to the copy after a copy-up.
 #[derive(Default)]
-pub struct Successor {
+pub struct CopyUpTarget {
     /// Of the copy. It is opened at once, since the file may have no name by the time that it is read.
     reader: RwLock<Option<Arc<OwnedFd>>>,
     is_mapped: AtomicBool,
     has_stale_mappings: AtomicBool,
 }
 
-impl Successor {
+impl CopyUpTarget {
     pub fn reader(&self) -> Option<Arc<OwnedFd>> {
         self.reader.read().clone()
     }
@@ -30,8 +30,8 @@ impl Successor {
 
 impl Node {
     /// To be taken before a descriptor is, so that no copy comes between the two unnoticed.
-    pub(super) fn successor(&self) -> Arc<Successor> {
-        let known = &mut self.state.lock().descriptors.successor;
+    pub(super) fn copy_up_target(&self) -> Arc<CopyUpTarget> {
+        let known = &mut self.state.lock().descriptors.copy_up_target;
         known.upgrade().unwrap_or_else(|| {
             let new = Arc::default();
             *known = Arc::downgrade(&new);
@@ -41,8 +41,8 @@ impl Node {
 
     /// To be called once it is open for writing.
     pub(super) fn renew_mappings(&self, task: &dyn VfsCaller) {
-        let successor = self.state.lock().descriptors.successor.upgrade();
-        if successor.is_some_and(|it| it.has_stale_mappings.swap(false, SeqCst)) {
+        let copy_up_target = self.state.lock().descriptors.copy_up_target.upgrade();
+        if copy_up_target.is_some_and(|it| it.has_stale_mappings.swap(false, SeqCst)) {
             task.renew_mappings(self.id);
         }
     }
@@ -54,12 +54,12 @@ impl Node {
             return Ok(());
         }
         state.descriptors.forget_readers();
-        let successor = state.descriptors.successor.upgrade();
+        let copy_up_target = state.descriptors.copy_up_target.upgrade();
         drop(state);
-        if let Some(successor) = successor {
+        if let Some(copy_up_target) = copy_up_target {
             let reader = self.descriptor(false)?;
-            *successor.reader.write() = Some(reader);
-            successor.has_stale_mappings.store(successor.is_mapped.load(SeqCst), SeqCst);
+            *copy_up_target.reader.write() = Some(reader);
+            copy_up_target.has_stale_mappings.store(copy_up_target.is_mapped.load(SeqCst), SeqCst);
         }
         self.state.lock().descriptors.follows_copy = true;
         Ok(())

@@ -1,6 +1,7 @@
-//! Standing between a guest and a secret's host: TLS ends here, and starts again towards the real server.
+//! The TLS-intercepting proxy that puts secrets into requests. It terminates the guest's TLS, and opens its own to the
+//! real server.
 
-use super::{Entry, Vault};
+use super::{Entry, SecretConfig};
 use crate::net::event::{self, Act, Event};
 use crate::net::greeting::Greeting;
 use crate::net::http::{Denial, Editor, Request, Secrets, http1, http2};
@@ -29,9 +30,9 @@ const PROTOCOLS: [&[u8]; 3] = [HTTP_2, b"http/1.1", b"http/1.0"];
 /// What is escaped in a URL.
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-/// A vault with its values.
-pub struct Keeper {
-    vault: Vault,
+/// The `SecretConfig`, with the secrets' values.
+pub struct SecretInjector {
+    secret_config: SecretConfig,
     /// One for each entry; or none, before they arrive and once they are revoked.
     values: Mutex<Vec<Vec<u8>>>,
     refusals: Refusals,
@@ -39,7 +40,7 @@ pub struct Keeper {
 
 /// One connection of the guest's.
 pub struct Session {
-    keeper: &'static Keeper,
+    injector: &'static SecretInjector,
     entry: &'static Entry,
     to: SocketAddr,
     /// Those of the client's that are spoken here.
@@ -74,9 +75,9 @@ fn spellings(value: &[u8]) -> [Vec<u8>; 4] {
     [value.into(), percent_encode(value, RESERVED).to_string().into(), escape(b"\"\\"), escape(b"\"\\/")]
 }
 
-impl Keeper {
-    pub fn new(vault: Vault) -> Self {
-        Self { vault, values: Mutex::default(), refusals: Refusals::default() }
+impl SecretInjector {
+    pub fn new(secret_config: SecretConfig) -> Self {
+        Self { secret_config, values: Mutex::default(), refusals: Refusals::default() }
     }
 
     /// With none, no placeholder is replaced any more.
@@ -87,7 +88,7 @@ impl Keeper {
     /// Whether a connection could be for a secret's host. The guest finds names for loopback by itself.
     pub fn may_concern(&self, to: SocketAddr, names: &[String]) -> bool {
         let hosts = || names.iter().cloned().chain([to.ip().to_string()]);
-        self.vault.entries.iter().any(|Entry { secret, .. }| {
+        self.secret_config.entries.iter().any(|Entry { secret, .. }| {
             hosts().any(|host| secret.is_for(&host, to)) || secret.rule.gives_loopback(to)
         })
     }
@@ -96,16 +97,17 @@ impl Keeper {
     pub fn session(&'static self, greeting: &Greeting, to: SocketAddr) -> Option<Session> {
         let Greeting::Tls { name, protocols } = greeting else { return None };
         let host = name.clone().unwrap_or_else(|| to.ip().to_string());
-        let entry = self.vault.entries.iter().find(|it| it.secret.is_for(&host, to))?;
+        let entry = self.secret_config.entries.iter().find(|it| it.secret.is_for(&host, to))?;
         let protocols = protocols.iter().filter(|it| PROTOCOLS.contains(&&it[..])).cloned().collect();
-        Some(Session { keeper: self, entry, to, protocols })
+        Some(Session { injector: self, entry, to, protocols })
     }
 }
 
 impl Session {
     /// The server chooses among the client's protocols, and both sides then speak that one.
     pub async fn serve(self, client: &mut UnixStream, server: Box<dyn Stream>) -> Result<(), Error> {
-        let (mut outward, mut inward) = (self.keeper.vault.client.clone(), self.entry.server.clone());
+        let (mut outward, mut inward) =
+            (self.injector.secret_config.client.clone(), self.entry.server.clone());
         outward.alpn_protocols = self.protocols.clone();
         let name = self.entry.secret.host.clone().try_into()?;
         let server = timeout(HANDSHAKE_TIMEOUT, TlsConnector::from(Arc::new(outward)).connect(name, server))
@@ -139,8 +141,8 @@ impl Editor for Session {
                 reason: "the request names another host",
             });
         }
-        let (secret, values) = (&self.entry.secret, self.keeper.values.lock().clone());
-        let all = self.keeper.vault.entries.iter().zip(values);
+        let (secret, values) = (&self.entry.secret, self.injector.values.lock().clone());
+        let all = self.injector.secret_config.entries.iter().zip(values);
         let pairs: Vec<_> = all.filter(|(entry, _)| entry.secret.rule == secret.rule).collect();
         let mut forms: Secrets = pairs.iter().flat_map(|(_, value)| spellings(value)).collect();
         let mut room = MAX_GROWTH;
@@ -168,6 +170,6 @@ impl Editor for Session {
     }
 
     fn complain(&self, reason: &str) {
-        self.keeper.refusals.report(&Refusal::Secret(self.entry.secret.rule.to_string(), reason.into()));
+        self.injector.refusals.report(&Refusal::Secret(self.entry.secret.rule.to_string(), reason.into()));
     }
 }

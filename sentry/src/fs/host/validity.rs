@@ -1,4 +1,4 @@
-//! How long something that the gofer said may be believed.
+//! How long a cached reply of the gofer's is valid: until an inotify event, or for one path walk.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -14,9 +14,9 @@ thread_local! {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Trust(u64);
+pub struct Validity(u64);
 
-impl Trust {
+impl Validity {
     pub const NONE: Self = Self(0);
     /// Until a watch says otherwise.
     pub const WATCHED: Self = Self(u64::MAX);
@@ -35,7 +35,7 @@ impl Trust {
     }
 }
 
-/// Ends this thread's belief in what no watch covers.
+/// Invalidates, for this thread, the cached replies that no inotify watch covers.
 pub fn begin_walk() {
     WALK.set(WALK.get() + 1);
 }

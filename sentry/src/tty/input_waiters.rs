@@ -1,4 +1,5 @@
-//! Whether guests are waiting for input, for a console that must leave the keys to others when they are not.
+//! Tracks whether guests are waiting for terminal input. While none is, the console leaves the input to other host
+//! processes.
 
 use crate::base::{WaitQueue, Watcher};
 use crate::kernel::prelude::*;
@@ -6,7 +7,7 @@ use abi::poll::Events;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 
 #[derive(Default)]
-pub struct Demand {
+pub struct InputWaiters {
     /// Reads, polls and epoll entries that wait for input.
     waiters: AtomicUsize,
     /// A read that could not wait has found nothing since keys last came.
@@ -17,9 +18,9 @@ pub struct Demand {
     pub changes: WaitQueue,
 }
 
-struct Waiter(Arc<dyn Watcher>, Arc<Demand>);
+struct Waiter(Arc<dyn Watcher>, Arc<InputWaiters>);
 
-impl Demand {
+impl InputWaiters {
     /// A watcher that counts as a waiter until it is dropped.
     pub fn count(self: &Arc<Self>, watcher: Arc<dyn Watcher>) -> Arc<dyn Watcher> {
         self.waiters.fetch_add(1, SeqCst);

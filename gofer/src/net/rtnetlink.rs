@@ -1,6 +1,6 @@
-//! Reading the interfaces of the network namespace that the gofer is in.
+//! Reads the interfaces, addresses and routes of the gofer's network namespace over rtnetlink.
 
-use super::{Assignment, Block, Link, Route, Topology};
+use super::{Block, Interface, InterfaceAddress, Route, Topology};
 use abi::errno::*;
 use abi::netlink::{attribute::*, *};
 use abi::socket::AF_INET;
@@ -15,9 +15,9 @@ const MAX_ENTRIES: usize = 1024;
 const LOOPBACK: u32 = 1;
 
 /// A netlink socket, which must be made before the jail forbids that.
-pub struct Survey(OwnedFd);
+pub struct RouteSocket(OwnedFd);
 
-impl Survey {
+impl RouteSocket {
     pub fn new() -> SysResult<Self> {
         Ok(Self(rustix::net::socket_with(
             AddressFamily::NETLINK,
@@ -78,10 +78,10 @@ impl Survey {
     }
 }
 
-fn link(body: &[u8]) -> Option<Link> {
+fn link(body: &[u8]) -> Option<Interface> {
     let (fixed, attributes) =
         Attributes::after::<LinkMessage>(body).filter(|(fixed, _)| fixed.index != LOOPBACK)?;
-    Some(Link {
+    Some(Interface {
         index: fixed.index,
         name: attributes.text(LINK_NAME)?.into(),
         flags: fixed.flags,
@@ -94,11 +94,11 @@ fn link(body: &[u8]) -> Option<Link> {
     })
 }
 
-fn address(body: &[u8]) -> Option<Assignment> {
+fn address(body: &[u8]) -> Option<InterfaceAddress> {
     let (fixed, attributes) =
         Attributes::after::<AddressMessage>(body).filter(|(fixed, _)| fixed.link != LOOPBACK)?;
     let address = attributes.address(ADDRESS_LOCAL).or(attributes.address(ADDRESS_PEER))?;
-    Some(Assignment { link: fixed.link, block: Block { address, prefix: fixed.prefix } })
+    Some(InterfaceAddress { link: fixed.link, block: Block { address, prefix: fixed.prefix } })
 }
 
 /// Routes of every table count, since rules that the guest is not shown may lead to any.

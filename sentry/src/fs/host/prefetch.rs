@@ -1,5 +1,5 @@
-//! Asking the gofer for more than was wanted. Programs that search, copy or pack a tree list each directory that they
-//! look at, and open each file that they have listed, and one request for much costs far less than one for each.
+//! Prefetching from the gofer. Programs that search, copy or pack a tree list each directory that they stat, and open
+//! each file that they have listed. One batched request costs far less than one for each file.
 
 use super::directory::SMALL_DIRECTORY;
 use super::node::{Name, Node};
@@ -12,11 +12,11 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 /// How far along the listing neighbours are looked for, each way.
 const REACH: usize = 2 * MAX_OPENS;
 
-/// Pays for guesses, so that they go on only while half of them are right.
+/// A token bucket that prefetches draw from and hits refill, so that prefetching goes on only while half of it is used.
 #[derive(Default)]
-pub struct Credit(AtomicUsize);
+pub struct PrefetchBudget(AtomicUsize);
 
-impl Credit {
+impl PrefetchBudget {
     const PRICE: usize = 4;
     const FOR_A_MISS: usize = 1;
     const FOR_A_HIT: usize = 2 * Self::PRICE;
@@ -29,31 +29,34 @@ impl Credit {
     }
 
     pub fn note_hit(&self) {
-        self.change(|credit| credit + Self::FOR_A_HIT);
+        self.change(|budget| budget + Self::FOR_A_HIT);
     }
 }
 
 #[derive(Default)]
-pub struct Guesses {
-    pub opens: Credit,
-    pub listings: Credit,
+pub struct PrefetchBudgets {
+    pub opens: PrefetchBudget,
+    pub listings: PrefetchBudget,
 }
 
 impl Node {
     /// For a directory whose attributes are wanted: tries to get them along with its entries.
-    pub(super) fn list_ahead(&self) -> Option<()> {
-        let (entries, credit) = (self.entries.as_ref()?, &self.files().guesses.listings);
+    pub(super) fn prefetch_listing(&self) -> Option<()> {
+        let (entries, budget) = (self.entries.as_ref()?, &self.files().prefetch_budgets.listings);
         let state = self.state.lock();
         let Name::In(parent, _) = state.name.clone() else { return None };
         let is_small = self.files().has_fast_paths && state.status.size <= SMALL_DIRECTORY;
         drop(state);
         let is_new = entries.lock().watch.is_none() && parent.entries.as_ref()?.lock().listing.is_some();
-        if !is_small || !is_new || credit.change(|credit| credit + Credit::FOR_A_MISS) < Credit::PRICE {
+        if !is_small
+            || !is_new
+            || budget.change(|budget| budget + PrefetchBudget::FOR_A_MISS) < PrefetchBudget::PRICE
+        {
             return None;
         }
-        credit.change(|credit| credit.saturating_sub(Credit::PRICE));
+        budget.change(|budget| budget.saturating_sub(PrefetchBudget::PRICE));
         self.fetch_listing().ok()?;
-        entries.lock().is_guess = true;
+        entries.lock().is_prefetched = true;
         Some(())
     }
 
@@ -74,20 +77,20 @@ impl Node {
             let node =
                 entries.by_name.get(&*entry.name)?.node.as_ref().filter(|it| !std::ptr::eq(&***it, self))?;
             let mut state = node.state.lock();
-            let is_wanted = node.may_keep_descriptor(&state) && state.descriptors.expect_guess();
+            let is_wanted = node.may_keep_descriptor(&state) && state.descriptors.begin_prefetch();
             is_wanted.then(|| (entry.name.to_vec(), node.clone()))
         });
         Some([(name.to_vec(), self.arc())].into_iter().chain(others.take(count)).collect())
     }
 
     /// Tries to leave this file and its neighbours with a descriptor for reading.
-    pub(super) fn open_ahead(&self) -> Option<()> {
-        let (files, credit) = (self.files(), &self.files().guesses.opens);
-        let affordable = credit.change(|credit| credit + Credit::FOR_A_MISS) / Credit::PRICE;
+    pub(super) fn prefetch_opens(&self) -> Option<()> {
+        let (files, budget) = (self.files(), &self.files().prefetch_budgets.opens);
+        let affordable = budget.change(|budget| budget + PrefetchBudget::FOR_A_MISS) / PrefetchBudget::PRICE;
         let Name::In(directory, name) = self.state.lock().name.clone() else { return None };
         let wanted = self.neighbourhood(&directory, &name, affordable.min(MAX_OPENS - 1))?;
-        let guesses = Some(wanted.len() - 1).filter(|guesses| *guesses > 0)?;
-        credit.change(|credit| credit.saturating_sub(guesses * Credit::PRICE));
+        let extra = Some(wanted.len() - 1).filter(|extra| *extra > 0)?;
+        budget.change(|budget| budget.saturating_sub(extra * PrefetchBudget::PRICE));
 
         let (names, nodes): (Vec<_>, Vec<_>) = wanted.into_iter().unzip();
         let operation =
@@ -99,7 +102,7 @@ impl Node {
                 .zip(fds)
                 .for_each(|((node, _), fd)| node.keep_reader(fd.into(), 0, !std::ptr::eq(&**node, self)));
         }
-        nodes.iter().for_each(|node| node.state.lock().descriptors.awaits_guess = false);
+        nodes.iter().for_each(|node| node.state.lock().descriptors.awaits_prefetch = false);
         Some(())
     }
 }

@@ -1,4 +1,4 @@
-//! Where each lookup, connection and datagram gets its verdict: the policy, applied to what has been resolved.
+//! Applies the network policy to each lookup, connection and datagram, using the names that the guest has resolved.
 
 use crate::net::dns::{self, Code, Question};
 use crate::net::event::{self, Act, Event};
@@ -19,17 +19,17 @@ use tokio::sync::Semaphore;
 const MAX_LOOKUPS: usize = 256;
 const MAX_RECENT: usize = 8192;
 /// The addresses that stand for names which only a proxy can resolve. They are reserved for benchmarks.
-const MADE_UP: (Ipv4Addr, u8) = (Ipv4Addr::new(198, 19, 0, 0), 17);
+const SYNTHETIC_BLOCK: (Ipv4Addr, u8) = (Ipv4Addr::new(198, 19, 0, 0), 17);
 /// How long the name servers have, where a proxy could be left to find the address.
 const LOOKUP_TIMEOUT_WITH_PROXY: Duration = Duration::from_secs(2);
 
-pub struct Gate {
+pub struct Firewall {
     policy: Policy,
     resolver: Mutex<Arc<Resolver>>,
     /// As in `Settings`.
     resolver_updates: Option<tokio::sync::Mutex<UnixStream>>,
     proxies: OnceLock<Proxies>,
-    made_up: Mutex<MadeUp>,
+    synthetic: Mutex<SyntheticAddresses>,
     lookups: Semaphore,
     /// Programs keep an address for longer than DNS says, so it is forgotten only to make room.
     resolved: Mutex<Recent<(IpAddr, String)>>,
@@ -40,18 +40,21 @@ pub struct Gate {
     refusals: Refusals,
 }
 
+/// The addresses that were assigned to names which only a proxy can resolve.
 #[derive(Default)]
-struct MadeUp {
+struct SyntheticAddresses {
     addresses: HashMap<String, IpAddr>,
     names: HashMap<IpAddr, String>,
 }
 
-impl MadeUp {
+impl SyntheticAddresses {
     /// `None` once all are taken.
     fn assign(&mut self, name: &str) -> Option<IpAddr> {
         if !self.addresses.contains_key(name) {
-            let next = IpAddr::V4((MADE_UP.0.to_bits() + 1 + self.names.len() as u32).into());
-            Block { address: MADE_UP.0.into(), prefix: MADE_UP.1 }.contains(next).then_some(())?;
+            let next = IpAddr::V4((SYNTHETIC_BLOCK.0.to_bits() + 1 + self.names.len() as u32).into());
+            Block { address: SYNTHETIC_BLOCK.0.into(), prefix: SYNTHETIC_BLOCK.1 }
+                .contains(next)
+                .then_some(())?;
             self.addresses.insert(name.into(), next);
             self.names.insert(next, name.into());
         }
@@ -61,7 +64,7 @@ impl MadeUp {
 
 /// What to do with a connection or a datagram that is not refused.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Passage {
+pub enum Handling {
     Direct,
     /// See that it asks for no other name.
     Inspected,
@@ -93,7 +96,7 @@ impl<T: Ord + Clone, const LIMIT: usize> Recent<T, LIMIT> {
     }
 }
 
-impl Gate {
+impl Firewall {
     pub fn new(policy: Policy, resolver: Resolver, resolver_updates: Option<UnixStream>) -> Self {
         let (resolved, callers) = (Recent::new().into(), Recent::new().into());
         Self {
@@ -101,7 +104,7 @@ impl Gate {
             resolver: Arc::new(resolver).into(),
             resolver_updates: resolver_updates.map(Into::into),
             proxies: OnceLock::new(),
-            made_up: Mutex::default(),
+            synthetic: Mutex::default(),
             lookups: Semaphore::new(MAX_LOOKUPS),
             resolved,
             callers,
@@ -135,8 +138,8 @@ impl Gate {
         self.resolver.lock().clone()
     }
 
-    pub fn is_made_up(&self, address: IpAddr) -> bool {
-        self.made_up.lock().names.contains_key(&address)
+    pub fn is_synthetic(&self, address: IpAddr) -> bool {
+        self.synthetic.lock().names.contains_key(&address)
     }
 
     /// Those of `names_of` that may be reached on this port.
@@ -151,20 +154,20 @@ impl Gate {
         EACCES
     }
 
-    pub fn admit(&self, transport: Transport, to: SocketAddr) -> SysResult<Passage> {
+    pub fn admit(&self, transport: Transport, to: SocketAddr) -> SysResult<Handling> {
         let to = if transport == Transport::Ping { SocketAddr::new(to.ip(), 0) } else { to };
         if self.policy.reach != Reach::Everything
             && (to == NAME_SERVER || self.resolver.lock().servers.contains(&to))
         {
-            return Ok(Passage::NameServer);
+            return Ok(Handling::NameServer);
         }
         if transport == Transport::Udp && self.callers.lock().members.contains(&to) {
-            return Ok(Passage::Direct);
+            return Ok(Handling::Direct);
         }
         let names = self.names_of(to.ip());
         let names: Vec<_> = names.iter().map(String::as_str).collect();
         let verdict = match names[..] {
-            [name] if self.is_made_up(to.ip()) => match self.policy.reach {
+            [name] if self.is_synthetic(to.ip()) => match self.policy.reach {
                 // No proxy carries datagrams.
                 _ if transport != Transport::Tcp => return Err(ENETUNREACH),
                 Reach::Nothing if self.policy.allows_name(name, to.port()) => Ok(Permit::ByName),
@@ -173,9 +176,9 @@ impl Gate {
             },
             _ => self.policy.decide(to, &names),
         };
-        let passage = match verdict {
-            Ok(Permit::Outright) => Passage::Direct,
-            Ok(Permit::ByName) => Passage::Inspected,
+        let handling = match verdict {
+            Ok(Permit::Outright) => Handling::Direct,
+            Ok(Permit::ByName) => Handling::Inspected,
             // The guest has only found nobody on its own loopback.
             Err(Refusal::Internal(None, _)) if to.ip().is_loopback() => return Err(ECONNREFUSED),
             Err(refusal) => return Err(self.refuse(&refusal)),
@@ -185,7 +188,7 @@ impl Gate {
             (transport == Transport::Tcp || self.reported.lock().insert((transport, to)))
                 .then(|| Event::allowed(Act::Connect(Some(transport)), name, Some(to), rule))
         });
-        Ok(passage)
+        Ok(handling)
     }
 
     /// A guest that listened where the gofer sends its queries could give an allowed name any address.
@@ -204,7 +207,7 @@ impl Gate {
 
     /// The names that the gofer has found this address for.
     pub fn names_of(&self, address: IpAddr) -> Vec<String> {
-        if let Some(name) = self.made_up.lock().names.get(&address) {
+        if let Some(name) = self.synthetic.lock().names.get(&address) {
             return vec![name.clone()];
         }
         let resolved = self.resolved.lock();
@@ -265,7 +268,7 @@ impl Gate {
         Some(if response.len() > limit { question.truncate() } else { response })
     }
 
-    /// The response, and the real addresses that it gives. A name that only a proxy may know gets a made-up one.
+    /// The response, and the real addresses that it gives. A name that only a proxy may know gets a synthetic one.
     async fn resolve(&'static self, question: &Question<'_>) -> (Vec<u8>, Vec<IpAddr>) {
         let (resolver, name) = (self.resolver().await, &question.name);
         if !(question.is_for_addresses()
@@ -274,14 +277,14 @@ impl Gate {
         {
             return resolver.resolve(question).await;
         }
-        if !self.made_up.lock().addresses.contains_key(name)
+        if !self.synthetic.lock().addresses.contains_key(name)
             && let Ok(found) =
                 tokio::time::timeout(LOOKUP_TIMEOUT_WITH_PROXY, resolver.resolve(question)).await
             && !found.1.is_empty()
         {
             return found;
         }
-        let address = question.is_for_ipv4().then(|| self.made_up.lock().assign(name)).flatten();
+        let address = question.is_for_ipv4().then(|| self.synthetic.lock().assign(name)).flatten();
         (question.answer(address.as_slice()), Vec::new())
     }
 }
