@@ -24,5 +24,6 @@ pub mod net;
 pub mod properties;
 
 pub use files::{
-    Act, CopyAccess, Event, Export, KeptAccess, Oversight, Owners, Server, Xattrs, guard_git, layer, rules,
+    Action, CopyAccess, Event, Export, KeptAccess, Owners, Server, ServerPolicy, Xattrs, guard_git, layer,
+    rules,
 };

@@ -3,7 +3,7 @@
 use abi::errno::*;
 use cloison_gofer::protocol::*;
 use cloison_gofer::rules::{Effect, PathRule, PathRules, Pattern};
-use cloison_gofer::{Client, Export, ExportId, Oversight, Owners, Server, wire};
+use cloison_gofer::{Client, Export, ExportId, Owners, Server, ServerPolicy, wire};
 use std::fs::{self, File, Permissions};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
@@ -43,9 +43,9 @@ impl Fixture {
             pattern: Pattern::exactly(&root.join(name)),
             label: name.into(),
         };
-        let oversight =
-            Oversight { rules: PathRules(rules.iter().map(rule).collect()), ..Oversight::default() };
-        let server: &'static _ = Box::leak(Box::new(Server::new(vec![export], oversight).unwrap()));
+        let policy =
+            ServerPolicy { rules: PathRules(rules.iter().map(rule).collect()), ..ServerPolicy::default() };
+        let server: &'static _ = Box::leak(Box::new(Server::new(vec![export], policy).unwrap()));
         let (near, far) = wire::pair().unwrap();
         std::thread::spawn(move || server.serve(far.as_fd()));
         Self { client: Client::connect(near).unwrap(), root, _directory: directory }

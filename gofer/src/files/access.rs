@@ -1,4 +1,4 @@
-//! Keeping a copy from being open to anybody that its file is closed to.
+//! Copies a file's owners and ACL, so that its copy grants nobody access that the file denies.
 //!
 //! The gofer's namespace may map no group but the caller's own, so a process outside it gives a copy its group and ACL.
 

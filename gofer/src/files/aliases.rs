@@ -56,7 +56,7 @@ impl Server {
     /// What the rules say of the file's other names.
     pub(super) fn alias(&self, file: &Pinned) -> Option<Position> {
         let status = &file.status;
-        if self.oversight.rules.0.is_empty() || !file.is(FileKind::Regular) || status.links < 2 {
+        if self.policy.rules.0.is_empty() || !file.is(FileKind::Regular) || status.links < 2 {
             return None;
         }
         let mut aliases = self.aliases.lock();
@@ -79,7 +79,7 @@ impl Server {
                 let Ok(directory) = export.follow(&path) else { continue };
                 // What the gofer cannot list, it cannot search.
                 for (name, _) in directory.names(0).into_iter().flatten().map_while(Result::ok) {
-                    let step = |kind| self.oversight.rules.step(&position, &name, kind);
+                    let step = |kind| self.policy.rules.step(&position, &name, kind);
                     if [FileKind::Directory, FileKind::Regular].into_iter().all(|kind| step(kind).is_free()) {
                         continue;
                     }

@@ -1,4 +1,4 @@
-//! Making a copy of a file, which gets its name only once it is whole.
+//! Copies a file under a temporary name, and renames the copy once it is complete.
 
 use super::resolve::{PIN, Pinned};
 use crate::protocol::Time;
@@ -13,8 +13,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const CHUNK: usize = 128 << 10;
 
-/// It is removed if it is dropped.
-pub struct Draft<'a> {
+/// A file under a temporary name. It is removed if it is dropped.
+pub struct TempFile<'a> {
     directory: BorrowedFd<'a>,
     name: Option<String>,
 }
@@ -34,7 +34,7 @@ fn copy_contents(mut from: File, mut to: File, mut digest: Option<&mut Context>)
     Ok(fs::ftruncate(&to, size)?)
 }
 
-impl<'a> Draft<'a> {
+impl<'a> TempFile<'a> {
     fn make<T>(
         directory: BorrowedFd<'a>,
         make: impl Fn(&str) -> rustix::io::Result<T>,
@@ -59,13 +59,13 @@ impl<'a> Draft<'a> {
         let (kind, own) = (file.kind(), Mode::RWXU);
         let mut digest = (with_digest && kind != FileKind::Directory).then(|| Context::new(&SHA256));
         let special = |kind| Self::make(directory, |name| fs::mknodat(directory, name, kind, own, 0));
-        let draft = match kind {
+        let temp = match kind {
             FileKind::Regular => {
                 let (from, flags) =
                     (file.open_as_it_is(false)?, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL);
-                let (draft, to) =
+                let (temp, to) =
                     Self::make(directory, |name| fs::openat(directory, name, flags | OFlags::CLOEXEC, own))?;
-                copy_contents(from.into(), to.into(), digest.as_mut()).and(Ok(draft))?
+                copy_contents(from.into(), to.into(), digest.as_mut()).and(Ok(temp))?
             }
             FileKind::Symlink => {
                 let target = fs::readlinkat(&file.fd, c"", Vec::new())?;
@@ -77,7 +77,7 @@ impl<'a> Draft<'a> {
             FileKind::Socket => special(FileType::Socket)?.0,
             _ => return Err(EPERM),
         };
-        let copy = draft.pin()?;
+        let copy = temp.pin()?;
         let path = || DecInt::from_fd(&copy);
         for (name, value) in file.xattrs() {
             match fs::setxattr(path(), name, &value, XattrFlags::empty()) {
@@ -95,14 +95,14 @@ impl<'a> Draft<'a> {
             last_modification: time(file.status.modified),
         };
         fs::utimensat(CWD, path(), &times, AtFlags::empty())?;
-        Ok((draft, digest.map(|digest| digest.finish().as_ref().into())))
+        Ok((temp, digest.map(|digest| digest.finish().as_ref().into())))
     }
 
     pub fn with_contents(contents: &[u8], directory: BorrowedFd<'a>) -> SysResult<Self> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let (draft, file) = Self::make(directory, |name| fs::openat(directory, name, flags, Mode::RUSR))?;
+        let (temp, file) = Self::make(directory, |name| fs::openat(directory, name, flags, Mode::RUSR))?;
         File::from(file).write_all(contents)?;
-        Ok(draft)
+        Ok(temp)
     }
 
     /// Another name for a copy.
@@ -129,7 +129,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-impl Drop for Draft<'_> {
+impl Drop for TempFile<'_> {
     fn drop(&mut self) {
         if let Some(name) = &self.name {
             let remove = |flags| fs::unlinkat(self.directory, name, flags);

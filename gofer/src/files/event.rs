@@ -11,7 +11,7 @@ const MAX_PATH: usize = 16 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Event {
-    pub act: Act,
+    pub act: Action,
     /// On the host. The guest chose its bytes.
     pub path: Vec<u8>,
     /// The rule that refused it. Without one, it was done.
@@ -19,7 +19,7 @@ pub struct Event {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Act {
+pub enum Action {
     Read,
     /// To open for writing, or to truncate.
     Write,
@@ -32,7 +32,7 @@ pub enum Act {
     SetAttributes,
 }
 
-impl Act {
+impl Action {
     /// As the audit log has it.
     pub fn name(self) -> &'static str {
         match self {
@@ -49,7 +49,7 @@ impl Act {
 }
 
 impl Event {
-    pub(super) fn new(act: Act, path: &Path, denied_by: Option<String>) -> Self {
+    pub(super) fn new(act: Action, path: &Path, denied_by: Option<String>) -> Self {
         Self { act, path: path.as_os_str().as_bytes().iter().copied().take(MAX_PATH).collect(), denied_by }
     }
 }
@@ -57,14 +57,14 @@ impl Event {
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = match self.act {
-            Act::Read => "read",
-            Act::Write => "write",
-            Act::Create => "create",
-            Act::Remove => "remove",
-            Act::RenameFrom => "rename",
-            Act::RenameTo => "rename to",
-            Act::Link => "link to",
-            Act::SetAttributes => "change the attributes of",
+            Action::Read => "read",
+            Action::Write => "write",
+            Action::Create => "create",
+            Action::Remove => "remove",
+            Action::RenameFrom => "rename",
+            Action::RenameTo => "rename to",
+            Action::Link => "link to",
+            Action::SetAttributes => "change the attributes of",
         };
         let path = String::from_utf8_lossy(&self.path);
         match &self.denied_by {

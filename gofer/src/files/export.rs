@@ -1,4 +1,4 @@
-//! What the gofer serves, and on what terms.
+//! Exports: the host directories that the gofer serves, and their options.
 
 use super::identity::Identities;
 use super::layer::Layer;

@@ -1,4 +1,4 @@
-//! Holding requests to the path rules.
+//! Enforces the path rules on each request.
 //!
 //! A file under a rule gets no other name, and neither it nor a directory above it ever moves. So the path by which a
 //! request reaches it is its true one, however requests race.
@@ -6,7 +6,7 @@
 use super::git::{Git, Notice};
 use super::resolve::{Pinned, join};
 use super::rules::{PathRules, Position};
-use super::{Act, Event, Export, Server};
+use super::{Action, Event, Export, Server};
 use abi::{errno::*, file::FileKind};
 use rustix::fs::OFlags;
 use std::ffi::OsStr;
@@ -15,7 +15,7 @@ use std::path::PathBuf;
 
 /// The rules that the gofer enforces, and to whom it reports.
 #[derive(Default)]
-pub struct Oversight {
+pub struct ServerPolicy {
     pub rules: PathRules,
     /// `None` if no export guards git.
     pub git: Option<Git>,
@@ -24,23 +24,23 @@ pub struct Oversight {
     pub git_journal: Option<Box<dyn Fn() -> Option<std::os::fd::OwnedFd> + Send + Sync>>,
     /// Says whether a change may reach a repository that can track its hooks.
     pub git_judge: Option<Box<dyn Fn(crate::git::proposal::Proposal) -> bool + Send + Sync>>,
-    /// Hears each denial before the guest does.
+    /// Called with each denial before the guest gets its error.
     pub listener: Option<Box<dyn Fn(Event) + Send + Sync>>,
-    /// It hears each change too.
+    /// `listener` is also called with each change.
     pub report_changes: bool,
 }
 
 impl Server {
-    pub(super) fn deny(&self, act: Act, export: &Export, path: &[u8], rule: &str) -> Errno {
-        if let Some(listener) = &self.oversight.listener {
+    pub(super) fn deny(&self, act: Action, export: &Export, path: &[u8], rule: &str) -> Errno {
+        if let Some(listener) = &self.policy.listener {
             listener(Event::new(act, &export.host_path(path), Some(rule.into())));
         }
         EACCES
     }
 
     /// Reports a change to `file`, or to its entry `name`.
-    pub(super) fn note(&self, act: Act, file: &Pinned, name: &[u8]) {
-        if let Some(listener) = self.oversight.listener.as_ref().filter(|_| self.oversight.report_changes)
+    pub(super) fn note(&self, act: Action, file: &Pinned, name: &[u8]) {
+        if let Some(listener) = self.policy.listener.as_ref().filter(|_| self.policy.report_changes)
             && let Some(route) = &file.route
             && !self.is_private_entry(file, name)
         {
@@ -48,30 +48,35 @@ impl Server {
         }
     }
 
-    fn enforce(&self, rule: Option<usize>, act: Act, file: &Pinned, name: &[u8]) -> SysResult<()> {
+    fn enforce(&self, rule: Option<usize>, act: Action, file: &Pinned, name: &[u8]) -> SysResult<()> {
         let Some(rule) = rule else { return Ok(()) };
-        Err(self.deny(act, file.export, &join(file.route(), name), &self.oversight.rules.0[rule].label))
+        Err(self.deny(act, file.export, &join(file.route(), name), &self.policy.rules.0[rule].label))
     }
 
     fn position(&self, file: &Pinned) -> Position {
-        self.oversight.rules.descend(&file.export.start, file.route(), file.kind())
+        self.policy.rules.descend(&file.export.start, file.route(), file.kind())
     }
 
-    /// The position of a file at or below which something could be hidden.
-    pub(super) fn screen(&self, file: &Pinned) -> Option<Position> {
-        let rules = &self.oversight.rules;
+    /// The file's position in the rules, if they could hide anything at or below it.
+    pub(super) fn hiding_position(&self, file: &Pinned) -> Option<Position> {
+        let rules = &self.policy.rules;
         file.export.may_hide.then(|| self.position(file)).filter(|position| rules.may_hide(position))
     }
 
-    /// The rule that hides an entry of a screened directory.
-    pub(super) fn hides(&self, screen: Option<&Position>, name: &[u8], kind: FileKind) -> Option<usize> {
-        self.oversight.rules.step(screen?, name, kind).hidden
+    /// The rule that hides an entry of the directory at this position.
+    pub(super) fn hides(
+        &self,
+        hiding_position: Option<&Position>,
+        name: &[u8],
+        kind: FileKind,
+    ) -> Option<usize> {
+        self.policy.rules.step(hiding_position?, name, kind).hidden
     }
 
     /// `ENOENT` if the entry is hidden.
     pub(super) fn check_lookup(&self, directory: &Pinned, name: &[u8], kind: FileKind) -> SysResult<()> {
-        let rule = self.hides(self.screen(directory).as_ref(), name, kind);
-        self.enforce(rule, Act::Read, directory, name).map_err(|_| ENOENT)
+        let rule = self.hides(self.hiding_position(directory).as_ref(), name, kind);
+        self.enforce(rule, Action::Read, directory, name).map_err(|_| ENOENT)
     }
 
     pub(super) fn is_alias_of_hidden(&self, file: &Pinned) -> bool {
@@ -83,17 +88,17 @@ impl Server {
         if !self.hides_anything || file.export.public && !file.export.may_hide {
             return Ok(());
         }
-        self.enforce(self.alias(file).and_then(|alias| alias.hidden), Act::Read, file, b"")
+        self.enforce(self.alias(file).and_then(|alias| alias.hidden), Action::Read, file, b"")
     }
 
     /// For a change to the file itself.
-    pub(super) fn check_change(&self, file: &Pinned, act: Act) -> SysResult<()> {
+    pub(super) fn check_change(&self, file: &Pinned, act: Action) -> SysResult<()> {
         if file.route.is_some() {
             self.enforce(self.position(file).fixed(), act, file, b"")?;
             return self.enforce(self.alias(file).and_then(|alias| alias.fixed()), act, file, b"");
         }
         // With no path to judge or report it by, it must have no name left or be open for writing already.
-        let Oversight { rules, report_changes, .. } = &self.oversight;
+        let ServerPolicy { rules, report_changes, .. } = &self.policy;
         let is_unruled = rules.0.is_empty() && !report_changes && !file.export.guards_git;
         let is_writer = || rustix::fs::fcntl_getfl(&file.fd).map(|it| it.intersects(OFlags::ACCMODE));
         if is_unruled || file.status.links == 0 || is_writer()? { Ok(()) } else { Err(EACCES) }
@@ -105,12 +110,12 @@ impl Server {
         directory: &Pinned,
         name: &[u8],
         kind: FileKind,
-        act: Act,
+        act: Action,
     ) -> SysResult<()> {
         if directory.export.start.is_free() {
             return Ok(());
         }
-        let position = self.oversight.rules.step(&self.position(directory), name, kind);
+        let position = self.policy.rules.step(&self.position(directory), name, kind);
         let diverted = position.on_the_way.filter(|_| kind == FileKind::Symlink);
         self.enforce(position.fixed().or(diverted), act, directory, name)
     }
@@ -126,7 +131,7 @@ impl Server {
         if export.inner_exports.iter().any(holds)
             && directory.kind_of_entry(name)? == Some(FileKind::Directory)
         {
-            return Err(self.deny(Act::RenameFrom, export, &path, "it is or holds a shared directory"));
+            return Err(self.deny(Action::RenameFrom, export, &path, "it is or holds a shared directory"));
         }
         Ok(())
     }
@@ -137,7 +142,7 @@ impl Server {
             Vec::from_iter((self.hides_anything && file.fd.lower().is_some()).then(|| file.route().to_vec()));
         while let Some(path) = pending.pop() {
             let file = file.export.follow(&path)?;
-            self.enforce(self.alias(&file).and_then(|alias| alias.hidden), Act::RenameFrom, &file, b"")?;
+            self.enforce(self.alias(&file).and_then(|alias| alias.hidden), Action::RenameFrom, &file, b"")?;
             if file.is(FileKind::Directory) && file.fd.lower().is_some() {
                 pending.extend(file.entries()?.iter().map(|(name, _)| join(&path, name)));
             }
@@ -147,11 +152,12 @@ impl Server {
 
     /// Nothing that is under a rule may move, and nothing may move under one.
     pub(super) fn check_move(&self, file: &Pinned, to: &Pinned, new_name: &[u8]) -> SysResult<()> {
-        let (rules, export) = (&self.oversight.rules, file.export);
+        let (rules, export) = (&self.policy.rules, file.export);
         if export.start.is_free() {
             return Ok(());
         }
-        let paths = [(Act::RenameFrom, file.route().to_vec()), (Act::RenameTo, join(to.route(), new_name))];
+        let paths =
+            [(Action::RenameFrom, file.route().to_vec()), (Action::RenameTo, join(to.route(), new_name))];
         let positions = paths.each_ref().map(|(_, path)| rules.descend(&export.start, path, file.kind()));
         let mut pending = vec![(file.route().to_vec(), file.kind(), positions)];
         while let Some((path, kind, positions)) = pending.pop() {

@@ -19,18 +19,19 @@ pub struct Identities {
     /// A device whose files appear to be on another. Programs that stay on one file system would stop between them.
     joined: Option<(u64, u64)>,
     /// By the host's numbers. No two files are ever shown alike, even once the host has given a number out again.
-    shown: RwLock<BTreeMap<(u64, u64), Shown>>,
+    shown: RwLock<BTreeMap<(u64, u64), GuestIdentity>>,
 }
 
+/// The device and inode numbers that guests see for a file, in place of the host's.
 #[derive(Clone, Copy)]
-struct Shown {
+struct GuestIdentity {
     identity: Identity,
     /// Of a copy: when it was born, and when the file that it stands for was.
     births: Option<[Option<Time>; 2]>,
 }
 
-/// A file and its copy, by the host's numbers, and how the copy is to be shown.
-pub struct Succession([Identity; 2], Shown);
+/// A file and the copy that replaces it, by the host's numbers, and the numbers that guests are to see for the copy.
+pub struct Replacement([Identity; 2], GuestIdentity);
 
 impl Identities {
     pub fn joining(device: u64, to: u64) -> Self {
@@ -50,28 +51,29 @@ impl Identities {
     }
 
     /// From now on, the copy is shown as the file is.
-    pub fn prepare(&self, Succession([_, copy], shown): &Succession) {
+    pub fn prepare(&self, Replacement([_, copy], shown): &Replacement) {
         self.shown.write().insert((copy.device, copy.inode), *shown);
     }
 
-    pub fn abandon(&self, Succession([_, copy], _): &Succession) {
+    pub fn abandon(&self, Replacement([_, copy], _): &Replacement) {
         self.shown.write().remove(&(copy.device, copy.inode));
     }
 
-    /// From now on, only the copy is.
-    pub fn pass_on(&self, Succession([old, copy], shown): Succession) {
+    /// Completes the replacement: only the copy has the file's numbers, and the old file gets new ones.
+    pub fn commit(&self, Replacement([old, copy], shown): Replacement) {
         static NEXT: AtomicU64 = AtomicU64::new(DISPLACED);
         // The host may yet give the old file another name in sight.
         let inode = NEXT.fetch_add(1, Relaxed);
-        let displaced = Shown { identity: Identity { inode, ..shown.identity }, births: None };
+        let displaced = GuestIdentity { identity: Identity { inode, ..shown.identity }, births: None };
         self.shown.write().extend([((copy.device, copy.inode), shown), ((old.device, old.inode), displaced)]);
     }
 }
 
 impl Export {
-    pub(super) fn succession(&self, file: &Pinned, copy: &OwnedFd) -> SysResult<Succession> {
+    pub(super) fn replacement(&self, file: &Pinned, copy: &OwnedFd) -> SysResult<Replacement> {
         let (old, copy) = (self.host_status(&file.fd, b"")?, self.host_status(copy, b"")?);
-        let shown = Shown { identity: file.status.identity, births: Some([copy.born, file.status.born]) };
-        Ok(Succession([old.identity, copy.identity], shown))
+        let shown =
+            GuestIdentity { identity: file.status.identity, births: Some([copy.born, file.status.born]) };
+        Ok(Replacement([old.identity, copy.identity], shown))
     }
 }

@@ -25,12 +25,12 @@ pub struct Links(Mutex<Index>);
 #[derive(Default)]
 struct Index {
     by_name: BTreeMap<Name, File>,
-    files: BTreeMap<File, Known>,
+    files: BTreeMap<File, FileNames>,
     bytes: usize,
 }
 
 #[derive(Default)]
-struct Known {
+struct FileNames {
     names: BTreeSet<Name>,
     /// How many more it has, out of the search's reach.
     elsewhere: u32,

@@ -13,6 +13,7 @@ mod git;
 mod guard;
 mod handle;
 mod identity;
+mod inotify_filter;
 pub mod layer;
 mod links;
 mod modify;
@@ -20,19 +21,18 @@ mod names;
 mod read;
 mod resolve;
 pub mod rules;
-mod sieve;
 mod unshare;
 mod xattr;
 
 pub use access::{CopyAccess, KeptAccess};
-pub use event::{Act, Event};
+pub use event::{Action, Event};
 pub use export::{Export, Owners};
-pub use guard::Oversight;
+pub use guard::ServerPolicy;
 pub use xattr::Xattrs;
 
 /// What the supervisor needs of the guard on git.
 pub mod guard_git {
-    pub use super::git::{Git, HIDDEN_BUT_TRACKED, Notice, Surroundings, kept_name};
+    pub use super::git::{Git, HIDDEN_BUT_TRACKED, HostGitConfig, Notice, kept_name};
 }
 
 use crate::channel::Channel;
@@ -57,21 +57,21 @@ pub struct Server {
     /// `None` if the user has no inotify instance left. The Sentry then trusts nothing that it has cached.
     changes: Option<OwnedFd>,
     /// Stands between `changes` and the Sentry, if anything is hidden or there is a layer.
-    sieve: Option<Arc<sieve::Sieve>>,
+    inotify_filter: Option<Arc<inotify_filter::InotifyFilter>>,
     channels: AtomicUsize,
-    oversight: Oversight,
+    policy: ServerPolicy,
     hides_anything: bool,
     aliases: parking_lot::Mutex<aliases::Aliases>,
     links: links::Links,
-    /// Shared by requests, from the check to the act. One that could alter what another's check
-    /// found has it alone.
-    turn: RwLock<()>,
+    /// Each request holds it from its checks until it is done: shared, or exclusively if it could invalidate another's
+    /// checks.
+    request_lock: RwLock<()>,
 }
 
 impl Server {
     /// An export's position is its `ExportId`.
-    pub fn new(mut exports: Vec<Export>, oversight: Oversight) -> SysResult<Self> {
-        let rules = &oversight.rules;
+    pub fn new(mut exports: Vec<Export>, policy: ServerPolicy) -> SysResult<Self> {
+        let rules = &policy.rules;
         let is_judged = |export: &&Export| export.guards_git || !rules.0.is_empty();
         let judged: Vec<_> = exports.iter().filter(is_judged).map(|export| export.source.clone()).collect();
         for export in &mut exports {
@@ -86,21 +86,23 @@ impl Server {
         let hides_anything = exports.iter().any(|export| export.may_hide);
         let changes = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK).ok();
         let layers: Vec<_> = exports.iter().filter_map(|export| export.layer.as_ref()).collect();
-        let sifted = changes.as_ref().filter(|_| hides_anything || !layers.is_empty());
-        let sieve = sifted.map(|changes| sieve::Sieve::new(changes, &layers).map(Arc::new)).transpose()?;
-        for (layer, sieve) in layers.iter().zip(sieve.iter().cycle()) {
-            layer.sieve.get_or_init(|| sieve.clone());
+        let filtered = changes.as_ref().filter(|_| hides_anything || !layers.is_empty());
+        let inotify_filter = filtered
+            .map(|changes| inotify_filter::InotifyFilter::new(changes, &layers).map(Arc::new))
+            .transpose()?;
+        for (layer, inotify_filter) in layers.iter().zip(inotify_filter.iter().cycle()) {
+            layer.inotify_filter.get_or_init(|| inotify_filter.clone());
         }
         Ok(Self {
-            sieve,
+            inotify_filter,
             exports,
             changes,
             channels: AtomicUsize::new(0),
-            oversight,
+            policy,
             hides_anything,
             aliases: Default::default(),
             links: links::Links::default(),
-            turn: RwLock::new(()),
+            request_lock: RwLock::new(()),
         })
     }
 
@@ -108,7 +110,10 @@ impl Server {
     pub fn serve(&'static self, control: BorrowedFd<'_>) -> SysResult<()> {
         let roots = self.exports.iter().map(|export| self.describe(&export.open_root()?, true));
         let greeting = Greeting { roots: roots.collect::<SysResult<_>>()? };
-        let changes = self.sieve.as_ref().map_or(self.changes.as_slice(), |sieve| &sieve.sentry_ends);
+        let changes = self
+            .inotify_filter
+            .as_ref()
+            .map_or(self.changes.as_slice(), |inotify_filter| &inotify_filter.sentry_ends);
         let mut connection =
             wire::send(control, &greeting, &changes.iter().map(AsFd::as_fd).collect::<Vec<_>>());
         while connection.is_ok() {
@@ -142,8 +147,8 @@ impl Server {
         let ((unwanted_watches, request), mut fds) = channel.receive::<(Vec<WatchId>, Request)>()?;
         if let Some(changes) = &self.changes {
             for watch in unwanted_watches {
-                match &self.sieve {
-                    Some(sieve) => sieve.release(watch),
+                match &self.inotify_filter {
+                    Some(inotify_filter) => inotify_filter.release(watch),
                     // The host removes the watch of a deleted directory by itself.
                     None => _ = inotify::remove_watch(changes, watch),
                 }
@@ -176,7 +181,8 @@ impl Server {
             Open { .. } | Walk { .. } | List { .. } | GetXattr { .. } if guards_git => false,
             _ => return self.carry_out(request, fd),
         };
-        let _turn = if is_alone { Ok(self.turn.write()) } else { Err(self.turn.read()) };
+        let _request_lock =
+            if is_alone { Ok(self.request_lock.write()) } else { Err(self.request_lock.read()) };
         self.carry_out(request, fd)
     }
 
@@ -189,7 +195,7 @@ impl Server {
     }
 
     fn carry_out(&self, Request { place, operation }: Request, fd: Option<OwnedFd>) -> Outcome {
-        let _layer_turn = self.layer_at(&place).map(|layer| layer.take_turn(&operation));
+        let _layer_turn = self.layer_at(&place).map(|layer| layer.lock_request(&operation));
         let file = self.resolve(&place, fd)?;
         self.search_before(&file, &operation);
         let done = |()| Reply::Done;
@@ -204,8 +210,8 @@ impl Server {
                 return Ok((Reply::Done, Some(file.open(false)?)));
             }
             Operation::Write { offset, bytes } => {
-                self.check_change(&file, Act::Write)?;
-                self.unshare(&file, Act::Write)?;
+                self.check_change(&file, Action::Write)?;
+                self.unshare(&file, Action::Write)?;
                 self.write_pointer(&file, offset, &bytes).map(done)
             }
             Operation::PassChanges | Operation::OpenMany(_) => Err(EINVAL),
@@ -222,7 +228,7 @@ impl Server {
                 self.rename([&file, &other_directory(to)?], [name, new_name], mode)
             }
             Operation::Change(change) => {
-                self.permit(&file, change.size.map_or(Act::SetAttributes, |_| Act::Write), &change)?;
+                self.permit(&file, change.size.map_or(Action::SetAttributes, |_| Action::Write), &change)?;
                 self.describe(&file.change(&change)?, false).map(Reply::Found)
             }
             Operation::SyncDirectory => file.sync_directory().map(done),
@@ -233,12 +239,12 @@ impl Server {
                 file.get_xattr(&name).map(Reply::Bytes)
             }
             Operation::SetXattr { name, value, flags } => {
-                self.permit(&file, Act::SetAttributes, &Change::default())?;
+                self.permit(&file, Action::SetAttributes, &Change::default())?;
                 file.set_xattr(&name, &value, flags).map(done)
             }
             Operation::ListXattrs => file.list_xattrs().map(Reply::Bytes),
             Operation::RemoveXattr { name } => {
-                self.permit(&file, Act::SetAttributes, &Change::default())?;
+                self.permit(&file, Action::SetAttributes, &Change::default())?;
                 file.remove_xattr(&name).map(done)
             }
         };

@@ -2,7 +2,7 @@
 
 use super::git::Creation;
 use super::resolve::{Pinned, join};
-use super::{Act, Outcome, Owners, Server};
+use super::{Action, Outcome, Owners, Server};
 use crate::protocol::*;
 use abi::{errno::*, file::FileKind};
 use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, RenameFlags, Timespec, Timestamps, Uid};
@@ -20,10 +20,10 @@ impl Server {
             NewFile::Socket => FileKind::Socket,
         };
         let (name, route, view) = if matches!(new, NewFile::Unnamed) {
-            self.check_change(directory, Act::Create)?;
+            self.check_change(directory, Action::Create)?;
             (&b"."[..], None, None)
         } else {
-            self.check_entry(directory, directory.entry(name)?, kind, Act::Create)?;
+            self.check_entry(directory, directory.entry(name)?, kind, Action::Create)?;
             (name, Some(join(directory.route(), name)), self.view(directory)?)
         };
         let creation = view.as_ref().map_or(Ok(Creation::Host), |view| view.prepare_creation(name, kind))?;
@@ -66,7 +66,7 @@ impl Server {
         }
         let found = self.describe(&file, true)?;
         let empty = found.watch.is_some() && file.is_empty_directory();
-        self.note(Act::Create, &file, b"");
+        self.note(Action::Create, &file, b"");
         let fd = if is_checked {
             Some(file.open(false)?)
         } else {
@@ -76,7 +76,7 @@ impl Server {
     }
 
     /// Checks and reports a change to the file itself.
-    pub(super) fn permit(&self, file: &Pinned, act: Act, change: &Change) -> SysResult<()> {
+    pub(super) fn permit(&self, file: &Pinned, act: Action, change: &Change) -> SysResult<()> {
         self.check_change(file, act)?;
         self.check_git_change(file, change)?;
         self.note(act, file, b"");
@@ -85,9 +85,9 @@ impl Server {
     }
 
     pub(super) fn open_writer(&self, file: &Pinned) -> Outcome {
-        self.check_change(file, Act::Write)?;
+        self.check_change(file, Action::Write)?;
         let is_checked = self.check_git_write(file)?;
-        self.unshare(file, Act::Write)?;
+        self.unshare(file, Action::Write)?;
         file.fill()?;
         let fd = file.open_as_it_is(!is_checked)?;
         // The host takes set-id bits away at a write, but not at one through a mapping.
@@ -95,7 +95,7 @@ impl Server {
         if file.status.mode & SET_ID & !mode != 0 {
             fs::chmodat(CWD, file.path(), Mode::from_raw_mode(mode), AtFlags::empty())?;
         }
-        self.note(Act::Write, file, b"");
+        self.note(Action::Write, file, b"");
         let reply = match (file.fd.is_replaced(), file.status.is_copy) {
             (true, _) => Reply::Copied,
             (false, true) => Reply::Found(self.describe(file, false)?),
@@ -111,18 +111,18 @@ impl Server {
         if !std::ptr::eq(file.export, directory.export) {
             return Err(EXDEV);
         }
-        self.check_entry(directory, directory.entry(name)?, file.kind(), Act::Create)?;
+        self.check_entry(directory, directory.entry(name)?, file.kind(), Action::Create)?;
         self.check_git_link(file)?;
-        self.permit(file, Act::Link, &Change::default())?;
+        self.permit(file, Action::Link, &Change::default())?;
         let reply = self.link_for_git(file, directory, name)?;
         self.note_link(file, directory, name);
         self.aliases.lock().note_link(&file.status);
-        self.note(Act::Create, directory, name);
+        self.note(Action::Create, directory, name);
         Ok(reply)
     }
 
     /// For an entry, if there is one, that is about to be removed or replaced.
-    fn check_removal(&self, directory: &Pinned, name: &[u8], act: Act) -> SysResult<()> {
+    fn check_removal(&self, directory: &Pinned, name: &[u8], act: Action) -> SysResult<()> {
         if directory.export.start.is_free() {
             return Ok(());
         }
@@ -133,13 +133,13 @@ impl Server {
     }
 
     pub(super) fn remove(&self, directory: &Pinned, name: &[u8], is_directory: bool) -> SysResult<()> {
-        self.check_removal(directory, directory.entry(name)?, Act::Remove)?;
+        self.check_removal(directory, directory.entry(name)?, Action::Remove)?;
         let has_changed = match self.view(directory)? {
             Some(view) => view.remove(name, is_directory)?,
             None => directory.remove(name, is_directory).and(Ok(true))?,
         };
         if has_changed {
-            self.note(Act::Remove, directory, name);
+            self.note(Action::Remove, directory, name);
         }
         Ok(())
     }
@@ -161,14 +161,14 @@ impl Server {
             for (from, name, to, new_name) in &moves[..if mode == RenameMode::Exchange { 2 } else { 1 }] {
                 let file = self.child(from, name)?;
                 self.check_move(&file, to, new_name)?;
-                self.check_removal(to, new_name, Act::RenameTo)?;
+                self.check_removal(to, new_name, Action::RenameTo)?;
                 self.check_copies(&file)?;
             }
         }
         let reply = self.rename_for_git([from, to], [name, new_name], mode)?;
         self.note_rename([from, to], [name, new_name], mode);
-        self.note(Act::RenameFrom, from, name);
-        self.note(Act::RenameTo, to, new_name);
+        self.note(Action::RenameFrom, from, name);
+        self.note(Action::RenameTo, to, new_name);
         Ok(reply)
     }
 }

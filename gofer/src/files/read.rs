@@ -50,8 +50,8 @@ impl Server {
                 return Err(EOPNOTSUPP);
             }
         }
-        match (&self.sieve, &self.changes) {
-            (Some(sieve), _) => sieve.watch(directory, self.screen(directory)),
+        match (&self.inotify_filter, &self.changes) {
+            (Some(inotify_filter), _) => inotify_filter.watch(directory, self.hiding_position(directory)),
             (None, Some(changes)) => Ok(inotify::add_watch(changes, directory.path(), WATCHED_EVENTS)?),
             (None, None) => Err(EOPNOTSUPP),
         }
@@ -88,16 +88,16 @@ impl Server {
         Ok(Reply::Walked { start, steps, error: outcome.err().flatten().map(Errno::raw) })
     }
 
-    /// Where anything is hidden it opens nothing, since a mere guess must not be reported as a denial.
+    /// Where anything is hidden it opens nothing, since a prefetch must not be reported as a denial.
     pub(super) fn open_many(
         &self,
         place: &Place,
         entries: &[(Vec<u8>, Identity)],
     ) -> SysResult<(Reply, Vec<OwnedFd>)> {
         // No rename or link may put a host's FIFO in a file's place between the look and the open.
-        let _turn = self.turn.try_read().ok_or(EAGAIN)?;
+        let _request_lock = self.request_lock.try_read().ok_or(EAGAIN)?;
         let _layer_turn =
-            self.layer_at(place).map(|layer| layer.take_turn(&Operation::Open { write: false }));
+            self.layer_at(place).map(|layer| layer.lock_request(&Operation::Open { write: false }));
         let directory = self.resolve(place, None)?;
         let view = self.view(&directory)?;
         let open = |(name, identity): &(Vec<u8>, Identity)| {
@@ -112,10 +112,10 @@ impl Server {
     pub(super) fn list(&self, directory: &Pinned, cursor: u64, watch: bool) -> SysResult<Reply> {
         directory.require_public(super::resolve::WORLD_READ | super::resolve::WORLD_SEARCH)?;
         let found = self.describe(directory, watch)?;
-        let (screen, view) = (self.screen(directory), self.view(directory)?);
+        let (hiding_position, view) = (self.hiding_position(directory), self.view(directory)?);
         let inspect = |name: &[u8], holder: SysResult<Option<Pinned>>| {
             let child = holder?.as_ref().unwrap_or(directory).inspect_entry(name)?;
-            self.hides(screen.as_ref(), name, child.status.kind()).map_or(Ok(child), |_| Err(ENOENT))
+            self.hides(hiding_position.as_ref(), name, child.status.kind()).map_or(Ok(child), |_| Err(ENOENT))
         };
         let (mut entries, mut bytes, mut next) = (Vec::new(), 0, None);
         for entry in directory.names(cursor)? {

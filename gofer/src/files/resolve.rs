@@ -144,7 +144,9 @@ impl Server {
             Route::Descriptor => export.recognize(fd.ok_or(EBADF)?),
         };
         match file {
-            Ok(file) if self.screen(&file).is_some_and(|position| position.hidden.is_some()) => Err(ESTALE),
+            Ok(file) if self.hiding_position(&file).is_some_and(|position| position.hidden.is_some()) => {
+                Err(ESTALE)
+            }
             Ok(file) if file.status.identity == place.identity => Ok(file),
             Ok(_) | Err(ENOENT | ENOTDIR | ELOOP) => Err(ESTALE),
             Err(EMFILE) => Err(ENFILE),

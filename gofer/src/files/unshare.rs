@@ -1,13 +1,13 @@
-//! Keeping changes from going through a hard link to a file outside the writable exports.
+//! Breaks hard links before a write, so that the write does not change a file outside the writable exports.
 //!
 //! Package managers link a project's files to a store that every project shares. Before such a file changes, a copy
-//! takes its place under each name that it has inside. Every request that can come here holds the turn alone, so no guest
-//! changes the number of links meanwhile.
+//! takes its place under each name that it has inside. Every request that can come here holds `request_lock`
+//! exclusively, so no guest changes the number of links meanwhile.
 
-use super::copy::Draft;
+use super::copy::TempFile;
 use super::links::Name;
 use super::resolve::{Pinned, join, split};
-use super::{Act, Export, Server};
+use super::{Action, Export, Server};
 use crate::protocol::{Operation, RenameMode};
 use abi::{errno::*, file::FileKind};
 use rustix::fs::{self, OFlags, RenameFlags, StatVfsMountFlags};
@@ -23,7 +23,7 @@ fn is_inside(file: &Pinned) -> bool {
 }
 
 impl Export {
-    /// Whether this request must have the turn alone.
+    /// Whether this request must hold `request_lock` exclusively.
     pub(super) fn may_unshare(&self, operation: &Operation) -> bool {
         use Operation::*;
         self.spares_links
@@ -38,9 +38,9 @@ impl Server {
     }
 
     /// To be called before the file itself changes.
-    pub(super) fn unshare(&self, file: &Pinned, act: Act) -> SysResult<()> {
+    pub(super) fn unshare(&self, file: &Pinned, act: Action) -> SysResult<()> {
         let export = file.export;
-        if !export.spares_links || file.is(FileKind::Directory) || act == Act::Link {
+        if !export.spares_links || file.is(FileKind::Directory) || act == Action::Link {
             return Ok(());
         }
         if file.route.is_none() {
@@ -66,16 +66,16 @@ impl Server {
     fn replace_by_copy(&self, file: &Pinned, names: &[Name]) -> SysResult<()> {
         let (export, (above, name)) = (file.export, split(file.route()));
         let directory = export.follow(above)?;
-        let (draft, _) = Draft::copy(file, directory.fd.as_fd(), false)?;
-        let copy = draft.pin()?;
+        let (temp, _) = TempFile::copy(file, directory.fd.as_fd(), false)?;
+        let copy = temp.pin()?;
         if file.is(FileKind::Regular) {
-            draft.sync()?;
+            temp.sync()?;
         }
         // A lookup may come at any moment, and must find either file under the same numbers.
-        let succession = export.succession(file, &copy)?;
-        export.identities.prepare(&succession);
-        let renamed = draft.rename(&directory.fd, name, RenameFlags::empty());
-        renamed.inspect_err(|_| export.identities.abandon(&succession))?;
+        let replacement = export.replacement(file, &copy)?;
+        export.identities.prepare(&replacement);
+        let renamed = temp.rename(&directory.fd, name, RenameFlags::empty());
+        renamed.inspect_err(|_| export.identities.abandon(&replacement))?;
         // No link can be made into another export. A name there keeps the old file, and is copied in its turn.
         let in_export = |(other, path): &Name| {
             Some(
@@ -91,13 +91,13 @@ impl Server {
         let paths: Vec<_> = names.iter().filter_map(in_export).collect();
         let outcome = paths.iter().filter(|path| *path != file.route()).try_for_each(|path| {
             let directory = export.follow(split(path).0)?;
-            Draft::link(&copy, directory.fd.as_fd())?.rename(
+            TempFile::link(&copy, directory.fd.as_fd())?.rename(
                 &directory.fd,
                 split(path).1,
                 RenameFlags::empty(),
             )
         });
-        export.identities.pass_on(succession);
+        export.identities.commit(replacement);
         file.fd.replace(copy);
         let own = self.name_of(file, b"").ok_or(EIO)?.0;
         self.links.note_names(

@@ -1,4 +1,5 @@
-//! What is written down before each change to a repository that must be checked after the command.
+//! The format of the git journal, which gets a record before each change to a repository that must be checked after the
+//! command.
 //!
 //! A journal is the offset up to which it has been settled, and then records as [frames](crate::wire). It is the
 //! only source of a settlement, so another process can do that if the supervisor is killed.

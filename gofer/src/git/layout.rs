@@ -1,4 +1,5 @@
-//! What each path of a git directory is, as gitrepository-layout(5) has it. What is not named here stays private.
+//! Classifies each path of a git directory, following gitrepository-layout(5). A path that is not listed here stays
+//! private.
 
 use gix_ref::bstr::ByteSlice;
 

@@ -1,4 +1,5 @@
-//! What git keeps where, and which of it may pass between the host and a guest. Nothing here opens a file.
+//! Git's on-disk formats, and the rules on which of their contents may pass between the host and a guest. Nothing here
+//! opens a file.
 
 pub mod config;
 pub mod credentials;

@@ -75,7 +75,8 @@ pub enum Use {
 #[derive(Debug)]
 pub struct Unreadable(pub PathBuf);
 
-pub struct Survey<'a> {
+/// Scans settings and scripts for the files that git runs or obeys.
+pub struct ProgramScanner<'a> {
     files: &'a dyn Files,
     home: Option<&'a Path>,
     /// By paths without links.
@@ -166,7 +167,7 @@ fn may_be_command(Setting { key, .. }: &Setting) -> bool {
         && !key.is_among("core.hookspath init.templatedir safe.directory maintenance.repo")
 }
 
-impl<'a> Survey<'a> {
+impl<'a> ProgramScanner<'a> {
     pub fn new(files: &'a dyn Files, home: Option<&'a Path>) -> Self {
         Self { files, home, found: BTreeMap::new(), scanned: BTreeSet::new() }
     }

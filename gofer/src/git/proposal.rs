@@ -1,4 +1,5 @@
-//! What the gofer asks the supervisor before a change reaches a repository that can track its hooks.
+//! The requests for approval that the gofer sends to the supervisor before a change reaches a repository that can track
+//! its hooks.
 
 use super::index::Entry;
 use serde::{Deserialize, Serialize};

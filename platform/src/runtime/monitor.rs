@@ -27,7 +27,7 @@ pub struct Monitor {
     kick: OwnedFd,
     child_signals: OwnedFd,
     /// The monitor is not ticking.
-    dozing: AtomicBool,
+    is_idle: AtomicBool,
     jobs: Mutex<Vec<Job>>,
 }
 
@@ -39,7 +39,7 @@ impl Monitor {
         for (fd, token) in [(kick.as_fd(), KICK), (timers, TIMERS), (child_signals.as_fd(), CHILDREN)] {
             epoll::add(&epoll, fd, EventData::new_u64(token), EventFlags::IN | EventFlags::ET)?;
         }
-        Ok(Self { epoll, kick, child_signals, dozing: AtomicBool::new(false), jobs: Mutex::default() })
+        Ok(Self { epoll, kick, child_signals, is_idle: AtomicBool::new(false), jobs: Mutex::default() })
     }
 
     fn kick(&self) {
@@ -47,7 +47,7 @@ impl Monitor {
     }
 
     pub(super) fn note_activity(&self) {
-        if self.dozing.load(SeqCst) && self.dozing.swap(false, SeqCst) {
+        if self.is_idle.load(SeqCst) && self.is_idle.swap(false, SeqCst) {
             self.kick();
         }
     }
@@ -68,7 +68,7 @@ pub fn run(child_changed: impl Fn(i32, process::Change)) -> ! {
     let mut events = [const { MaybeUninit::uninit() }; 64];
     loop {
         let tick = Timespec { tv_sec: 0, tv_nsec: TICK.subsec_nanos().into() };
-        let timeout = (!monitor.dozing.load(SeqCst)).then_some(&tick);
+        let timeout = (!monitor.is_idle.load(SeqCst)).then_some(&tick);
         let ready = epoll::wait(&monitor.epoll, &mut events, timeout).map_or(&mut [][..], |(ready, _)| ready);
         for event in ready {
             match event.data.u64() {
@@ -91,9 +91,9 @@ pub fn run(child_changed: impl Fn(i32, process::Change)) -> ! {
         } else if Instant::now() >= next_tick {
             next_tick = Instant::after(TICK);
             // Set first, so that a worker which starts meanwhile is either seen or sees it.
-            monitor.dozing.store(true, SeqCst);
+            monitor.is_idle.store(true, SeqCst);
             if check_workers(runtime, &mut progress) {
-                monitor.dozing.store(false, SeqCst);
+                monitor.is_idle.store(false, SeqCst);
             }
         }
     }

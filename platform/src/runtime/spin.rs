@@ -43,16 +43,16 @@ struct SpinTurn {
     started: u64,
     requests: u64,
     /// A guest on the spinner's own core has made a request, and cannot go on while it spins.
-    is_in_the_way: bool,
+    blocks_guest: bool,
 }
 
 impl SpinTurn {
     fn begin() {
-        TURN.set(Some(Self { started: ticks(), requests: 0, is_in_the_way: false }));
+        TURN.set(Some(Self { started: ticks(), requests: 0, blocks_guest: false }));
     }
 
     fn is_over(self) -> bool {
-        self.is_in_the_way || ticks().wrapping_sub(self.started) > TURN_LENGTH
+        self.blocks_guest || ticks().wrapping_sub(self.started) > TURN_LENGTH
     }
 }
 
@@ -66,14 +66,14 @@ pub fn note_request(cpu: u16) {
     }
     if let Some(turn) = TURN.get() {
         let is_beside = worker::own_core().is_some_and(|own| own.index == core.index);
-        let is_in_the_way = turn.is_in_the_way || is_beside;
-        TURN.set(Some(SpinTurn { requests: turn.requests + 1, is_in_the_way, ..turn }));
+        let blocks_guest = turn.blocks_guest || is_beside;
+        TURN.set(Some(SpinTurn { requests: turn.requests + 1, blocks_guest, ..turn }));
     }
 }
 
 /// Whether this thread is the spinner, and has nothing better to do than to watch the guest that it serves.
 pub fn may_linger() -> bool {
-    TURN.get().is_some_and(|turn| !turn.is_in_the_way)
+    TURN.get().is_some_and(|turn| !turn.blocks_guest)
         && worker::own_core().is_some_and(|core| !core.has_work())
 }
 
@@ -237,7 +237,7 @@ impl Spin {
                 let owed = debt.saturating_add(ticks().wrapping_sub(turn.started));
                 debt = if self.is_crowded() { owed.saturating_sub(turn.requests * SAVING) } else { 0 };
                 // Unless guests want every core, another one is spare.
-                if debt > MAX_DEBT || turn.is_in_the_way && !self.is_crowded() {
+                if debt > MAX_DEBT || turn.blocks_guest && !self.is_crowded() {
                     break;
                 }
                 std::thread::yield_now();

@@ -20,7 +20,7 @@ pub trait Watcher: Send + Sync {
     }
 }
 
-/// Those who want to hear of changes to one object. Clones share the queue.
+/// The watchers of one object. Clones share the queue.
 #[derive(Clone, Default)]
 pub struct WaitQueue(Arc<Mutex<Watchers>>);
 
@@ -62,7 +62,7 @@ impl WaitQueue {
     }
 }
 
-/// A place on some queues, given up on drop. The default is a place on none.
+/// A registration on some wait queues, removed on drop. The default is on none.
 #[derive(Default)]
 #[must_use]
 pub struct Watch(SmallVec<[(WaitQueue, u64); 2]>);

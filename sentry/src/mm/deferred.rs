@@ -59,7 +59,7 @@ impl MemoryManager {
         old_break: Option<u64>,
     ) -> SysResult<()> {
         let thread = task.thread()?;
-        // Others can tell when the host has let go of these.
+        // Unmapping these has effects that other processes can see, so it cannot be deferred.
         let is_shared = |vma: &Vma| {
             vma.is_shared() || vma.file.as_ref().is_some_and(|mapped| mapped.file.flags().writable())
         };

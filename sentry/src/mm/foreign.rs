@@ -7,7 +7,8 @@ use abi::memory::{PAGE_SIZE, Protection};
 use platform::InjectedCall;
 
 impl MemoryManager {
-    /// Writes as much as lies in the first VMA, and says how much. It is work for `task`, which lives here.
+    /// Writes as much as lies in the first VMA, and says how much. It runs as task work on `task`, which must be in
+    /// this address space.
     pub async fn overwrite(&self, task: &dyn MmCaller, address: u64, bytes: &[u8]) -> SysResult<usize> {
         let _changing = self.changing.lock().await;
         let end = address

@@ -12,7 +12,7 @@ pub const LOWEST_ADDRESS: u64 = 0x1_0000;
 pub struct Map {
     /// By start, with their ends.
     vmas: BTreeMap<u64, (u64, Entry)>,
-    /// The ends of the free stretches, by start. There are far fewer of them than VMAs.
+    /// The ends of the free ranges, by start. There are far fewer of them than VMAs.
     gaps: BTreeMap<u64, u64>,
     size: u64,
 }

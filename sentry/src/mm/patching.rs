@@ -37,8 +37,8 @@ fn overlap(a: &Range<u64>, b: &Range<u64>) -> bool {
 }
 
 impl Patches {
-    /// For a VMA that is about to be mapped. Unless it `will_run`, it stays as the file has it until it traps:
-    /// Valgrind and its kin map text in order to read and translate it.
+    /// For a VMA that is about to be mapped. Unless it `will_run`, it stays as the file has it until it traps: Tools
+    /// such as Valgrind map text in order to read and translate it.
     pub(super) fn consider(
         &self,
         task: &dyn MmCaller,

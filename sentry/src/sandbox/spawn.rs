@@ -287,7 +287,8 @@ impl Child {
             if std::mem::replace(&mut told_wanted, wanted) != wanted {
                 tell(Notice::Wants(wanted.0));
             }
-            let stop = || (is_job && !self.is_held.load(SeqCst)).then(|| self.process.standstill()).flatten();
+            let stop =
+                || (is_job && !self.is_held.load(SeqCst)).then(|| self.process.blocking_stop()).flatten();
             if stop().is_some_and(|stop| Some(stop) != told_stop) {
                 console.drain().await;
                 told_stop = stop();

@@ -1,7 +1,7 @@
 //! The commit that a workspace is at. Git is not run, since it would obey the workspace's settings.
 
 use crate::git::{HostFiles, refs::Store};
-use gofer::git::programs::Survey;
+use gofer::git::programs::ProgramScanner;
 use std::path::Path;
 
 /// `None` outside a repository, before the first commit, and where references are in a reftable.
@@ -10,9 +10,9 @@ pub fn checked_out(workspace: &Path) -> Option<String> {
     // The repository's settings give the hash algorithm. They may hold credentials, and the Sentry will be a fork of
     // this process, so a child reads them.
     let read = || {
-        let survey = Survey::new(&HostFiles, None);
-        let own = survey.git_directory(top)?;
-        Some(Store::new(&own, &survey.common_directory(&own)).head()?.to_string())
+        let scanner = ProgramScanner::new(&HostFiles, None);
+        let own = scanner.git_directory(top)?;
+        Some(Store::new(&own, &scanner.common_directory(&own)).head()?.to_string())
     };
     crate::jail::process::run_in_child(read).ok()?
 }

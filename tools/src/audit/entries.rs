@@ -5,7 +5,7 @@ use super::redact::Redactor;
 use super::{AuditPlan, VERSION};
 use crate::failure::{Failure, OWN_FAILURE};
 use anyhow::{Context, Result, anyhow};
-use gofer::net::event::{Act as NetworkAct, Event as NetworkEvent};
+use gofer::net::event::{Action as NetworkAction, Event as NetworkEvent};
 use gofer::net::protocol::Transport;
 use sentry::config::ProcessConfig;
 use sentry::events::AuditEvent;
@@ -168,10 +168,10 @@ impl Log {
         source: Source,
     ) {
         let (event, transport) = match act {
-            NetworkAct::Lookup => ("lookup", None),
-            NetworkAct::Connect(transport) => ("connect", transport),
-            NetworkAct::Accept => ("accept", None),
-            NetworkAct::UseSecret => ("secret", None),
+            NetworkAction::Lookup => ("lookup", None),
+            NetworkAction::Connect(transport) => ("connect", transport),
+            NetworkAction::Accept => ("accept", None),
+            NetworkAction::UseSecret => ("secret", None),
         };
         let transport = transport.map(|transport| match transport {
             Transport::Tcp => "tcp",

@@ -5,8 +5,8 @@ use super::{HostFiles, journal, user};
 use abi::file::FileKind;
 use anyhow::{Result, anyhow};
 use gofer::git::credentials::without_credentials;
-use gofer::git::programs::{Files, Survey, Unreadable, Use};
-use gofer::guard_git::Surroundings;
+use gofer::git::programs::{Files, ProgramScanner, Unreadable, Use};
+use gofer::guard_git::HostGitConfig;
 use gofer::rules::PathRules;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -28,7 +28,7 @@ pub struct Repository {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Findings {
-    pub surroundings: Surroundings,
+    pub host_config: HostGitConfig,
     /// Hooks that have other hard links, which only the gofer can find.
     pub linked_hooks: Vec<OsString>,
     /// Git's configuration files for the guest, by their paths in its home directory.
@@ -39,7 +39,7 @@ pub struct Findings {
     pub neighbours: Vec<(OsString, bool)>,
 }
 
-/// What the survey must know of a sandbox that gets the user's git settings.
+/// What the scan must know of a sandbox that gets the user's git settings.
 #[derive(Clone, Copy)]
 pub struct Guest<'a> {
     pub workspace: &'a Path,
@@ -55,12 +55,12 @@ impl Repository {
     /// since a `.git` file may point anywhere.
     pub fn of(workspace: &Path) -> Option<Self> {
         let top = workspace.ancestors().find(|above| above.join(".git").symlink_metadata().is_ok())?;
-        let (survey, dot_git) = (Survey::new(&HostFiles, None), top.join(".git"));
-        let own = survey.pointer(&dot_git, "gitdir: ").unwrap_or(dot_git.clone());
-        let common = survey.common_directory(&own);
+        let (scanner, dot_git) = (ProgramScanner::new(&HostFiles, None), top.join(".git"));
+        let own = scanner.pointer(&dot_git, "gitdir: ").unwrap_or(dot_git.clone());
+        let common = scanner.common_directory(&own);
         let is_submodule = || {
             top.ancestors().skip(1).any(|above| {
-                let outer = survey.git_directory(above).map(|it| it.join("modules"));
+                let outer = scanner.git_directory(above).map(|it| it.join("modules"));
                 outer.is_some_and(|modules| own.starts_with(modules))
             })
         };
@@ -68,7 +68,7 @@ impl Repository {
             true => own == dot_git && !dot_git.is_symlink() || is_submodule(),
             false => {
                 own.parent() == Some(&common.join("worktrees"))
-                    && survey.pointer(&own.join("gitdir"), "") == Some(dot_git)
+                    && scanner.pointer(&own.join("gitdir"), "") == Some(dot_git)
             }
         };
         // A repository of dotfiles, or of /etc, is not the project's.
@@ -103,33 +103,33 @@ fn nearest_directories(top: &Path) -> Vec<PathBuf> {
     found.split_off(1)
 }
 
-fn survey(shares: &[&Path]) -> Result<Findings, Unreadable> {
+fn scan_shares(shares: &[&Path]) -> Result<Findings, Unreadable> {
     let home = std::env::home_dir();
-    let mut survey = Survey::new(&HostFiles, home.as_deref());
+    let mut scanner = ProgramScanner::new(&HostFiles, home.as_deref());
     let mut settings = Vec::new();
     for (file, _) in user::files() {
-        settings.extend(survey.load(&file, false)?);
+        settings.extend(scanner.load(&file, false)?);
     }
     let mut hook_directories = Vec::new();
     for share in shares {
-        // A guest could turn the share into a repository, so survey it as one.
-        survey.worktree(share, None, &settings)?;
+        // A guest could turn the share into a repository, so scan it as one.
+        scanner.worktree(share, None, &settings)?;
     }
     for top in shares.iter().flat_map(|share| share.ancestors()).collect::<BTreeSet<_>>() {
-        if let Some(own) = top.join(".git").exists().then(|| survey.git_directory(top)).flatten() {
-            survey.worktree(top, Some(&own), &settings)?;
-            hook_directories.push(survey.common_directory(&own).join("hooks"));
+        if let Some(own) = top.join(".git").exists().then(|| scanner.git_directory(top)).flatten() {
+            scanner.worktree(top, Some(&own), &settings)?;
+            hook_directories.push(scanner.common_directory(&own).join("hooks"));
         }
     }
-    let mut guarded = survey.found;
+    let mut guarded = scanner.found;
     // The gofer finds a nested repository only when a guest enters it, which is too late to guard the files that it
     // uses outside its own tree.
     for top in
         shares.iter().flat_map(|share| nearest_directories(share)).filter(|it| it.join(".git").exists())
     {
-        let mut survey = Survey::new(&HostFiles, home.as_deref());
-        if survey.worktree(&top, survey.git_directory(&top).as_deref(), &settings).is_ok() {
-            survey
+        let mut scanner = ProgramScanner::new(&HostFiles, home.as_deref());
+        if scanner.worktree(&top, scanner.git_directory(&top).as_deref(), &settings).is_ok() {
+            scanner
                 .found
                 .into_iter()
                 .filter(|(path, _)| !path.starts_with(&top))
@@ -145,20 +145,20 @@ fn survey(shares: &[&Path]) -> Result<Findings, Unreadable> {
     let linked_hooks = hooks.filter(is_linked).map(PathBuf::into_os_string).collect();
     guarded.retain(|path, _| shares.iter().any(|share| path.starts_with(share)));
     let guarded = guarded.into_iter().map(|(path, kind)| (path.into(), kind)).collect();
-    let surroundings = Surroundings {
+    let host_config = HostGitConfig {
         home: home.map(Into::into),
         settings: without_credentials(&settings),
         guarded,
         has_told_of_hidden: false,
     };
-    Ok(Findings { surroundings, linked_hooks, ..Findings::default() })
+    Ok(Findings { host_config, linked_hooks, ..Findings::default() })
 }
 
 /// The paths in these worktrees that git runs or obeys, because of the user's settings or of a repository nearby.
 /// `tops` is as `Store::tops` returns it.
 pub fn guarded_in(tops: &[[PathBuf; 2]]) -> BTreeSet<PathBuf> {
-    let found = survey(&Vec::from_iter(tops.iter().map(|[_, top]| &**top))).unwrap_or_default();
-    found.surroundings.guarded.into_iter().map(|(path, _)| path.into()).collect()
+    let found = scan_shares(&Vec::from_iter(tops.iter().map(|[_, top]| &**top))).unwrap_or_default();
+    found.host_config.guarded.into_iter().map(|(path, _)| path.into()).collect()
 }
 
 /// Fills in `hidden` and `neighbours` from the commit that is checked out.
@@ -171,7 +171,7 @@ fn look_at_head(findings: &mut Findings, guest: &Guest, repository: &Repository)
         return;
     };
     findings.hidden = may_hide.then(|| tracked.first_hidden(rules)).flatten().map(Into::into);
-    findings.surroundings.has_told_of_hidden = findings.hidden.is_some();
+    findings.host_config.has_told_of_hidden = findings.hidden.is_some();
     // In a sparse checkout, git would take the placeholder links for the tracked files themselves.
     if !repository.own.join("info/sparse-checkout").exists() {
         // Git reads its own files, and complains of a link in their place.
@@ -194,13 +194,13 @@ pub fn findings(shares: &[&Path], guest: Option<Guest>) -> Result<Findings> {
         let mut findings = if shares.is_empty() {
             Findings::default()
         } else {
-            survey(shares).map_err(|Unreadable(file)| file.into_os_string())?
+            scan_shares(shares).map_err(|Unreadable(file)| file.into_os_string())?
         };
         if let Some(guest @ Guest { workspace, repository, .. }) = guest {
             repository.inspect(|repository| look_at_head(&mut findings, &guest, repository));
             let trusted = repository.map(|it| &*it.top).filter(|top| *top != workspace);
             let top = repository.map_or(workspace, |it| &it.top);
-            let hooks = findings.surroundings.guarded.iter().filter(|(_, kind)| *kind == Use::Hooks);
+            let hooks = findings.host_config.guarded.iter().filter(|(_, kind)| *kind == Use::Hooks);
             let directories = findings.neighbours.iter().filter(|(_, is_directory)| *is_directory);
             let ignored = hooks.map(|it| &it.0).chain(directories.map(|it| &it.0));
             let ignored: Vec<_> = ignored.filter_map(|path| Path::new(path).strip_prefix(top).ok()).collect();

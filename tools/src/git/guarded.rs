@@ -9,7 +9,7 @@ use gix_object::bstr::ByteSlice;
 use gix_object::{Kind, tree::EntryKind};
 use gofer::git::config;
 use gofer::git::index::{Entry, overlaps};
-use gofer::git::programs::{Files, Survey};
+use gofer::git::programs::{Files, ProgramScanner};
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::ffi::OsStr;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -72,17 +72,17 @@ impl Store {
 
     /// The git directory and the top of each worktree, the main one first.
     pub fn tops(&self) -> Vec<[PathBuf; 2]> {
-        let survey = Survey::new(&HostFiles, None);
+        let scanner = ProgramScanner::new(&HostFiles, None);
         let settings = HostFiles.read(&self.common.join("config")).and_then(|text| config::parse(&text));
         let settings = settings.unwrap_or_default();
         let is_bare =
             config::last(&settings, "core", "bare") == Some(b"true") && !self.common.ends_with(".git");
         let main = match config::last(&settings, "core", "worktree") {
-            Some(path) => Some(survey.trace(&self.common.join(OsStr::from_bytes(path))).0),
+            Some(path) => Some(scanner.trace(&self.common.join(OsStr::from_bytes(path))).0),
             None => self.common.parent().filter(|_| !is_bare).map(Into::into),
         };
         let linked = self.linked().filter_map(|own| {
-            let top = survey.pointer(&own.join("gitdir"), "")?.parent()?.into();
+            let top = scanner.pointer(&own.join("gitdir"), "")?.parent()?.into();
             Some([own, top])
         });
         main.map(|top| [self.common.clone(), top]).into_iter().chain(linked).collect()
@@ -93,10 +93,10 @@ impl Store {
     pub fn guarded_paths(&self, others: &BTreeSet<PathBuf>) -> Paths {
         let (home, settings, mut paths) = (std::env::home_dir(), user::settings(), BTreeSet::new());
         for [own, top] in self.tops() {
-            let mut survey = Survey::new(&HostFiles, home.as_deref());
+            let mut scanner = ProgramScanner::new(&HostFiles, home.as_deref());
             // If the settings cannot be read, any file of the worktree may be run.
-            let is_unknown = survey.worktree(&top, Some(&own), &settings).is_err();
-            let all = survey.found.keys().chain(others).chain(is_unknown.then_some(&top));
+            let is_unknown = scanner.worktree(&top, Some(&own), &settings).is_err();
+            let all = scanner.found.keys().chain(others).chain(is_unknown.then_some(&top));
             let inner =
                 all.filter_map(|path| path.strip_prefix(&top).ok()).filter(|it| !it.starts_with(".git"));
             paths.extend(inner.map(|path| path.as_os_str().as_bytes().to_vec()));
@@ -130,9 +130,9 @@ pub struct Check {
 
 impl Check {
     pub fn new(store: &Store, paths: Paths, tips: BTreeSet<ObjectId>) -> anyhow::Result<Self> {
-        let survey = Survey::new(&HostFiles, None);
+        let scanner = ProgramScanner::new(&HostFiles, None);
         let tops =
-            store.tops().into_iter().filter(|[own, top]| survey.git_directory(top).as_ref() == Some(own));
+            store.tops().into_iter().filter(|[own, top]| scanner.git_directory(top).as_ref() == Some(own));
         let shallow = HostFiles.read(&store.common.join("shallow")).unwrap_or_default();
         let heads = store
             .read()?
@@ -218,7 +218,7 @@ impl Check {
         // A guest can put a link on the way to a path that only another worktree guards.
         let is_direct = |top: &&PathBuf| {
             let above = top.join(Path::new(OsStr::from_bytes(path)).parent().unwrap_or("".as_ref()));
-            Survey::new(&HostFiles, None).trace(&above).1.is_empty()
+            ProgramScanner::new(&HostFiles, None).trace(&above).1.is_empty()
         };
         self.tops.iter().filter(is_direct).any(|top| has(top) == Some(true))
     }

@@ -142,7 +142,7 @@ pub struct Exports {
     /// The workspace's git directory, if it is outside the workspace and was exported for that reason alone.
     pub git_directory: Option<PathBuf>,
     /// What the gofer must know of the host's git settings, for the exports that have `guards_git`.
-    pub git: gofer::guard_git::Surroundings,
+    pub git: gofer::guard_git::HostGitConfig,
     /// The gofer reports each change to a file to the supervisor. It always reports denials.
     pub report_changes: bool,
 }
@@ -173,10 +173,10 @@ impl Exports {
 
     pub fn guard_git(
         &mut self,
-        surroundings: gofer::guard_git::Surroundings,
+        host_config: gofer::guard_git::HostGitConfig,
         linked_hooks: &[std::ffi::OsString],
     ) {
-        self.git = surroundings;
+        self.git = host_config;
         // With a rule for the hook, the gofer also protects its other hard links.
         let protect = |hook: &std::ffi::OsString| {
             crate::policy::rules::exactly(

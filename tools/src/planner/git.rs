@@ -50,7 +50,7 @@ pub fn prepare(
     mounts.extend(findings.neighbours.into_iter().map(|(path, is_directory)| {
         mount(path, MountSource::Symlink(if is_directory { NO_DIRECTORY } else { NO_FILE }.into()))
     }));
-    exports.guard_git(findings.surroundings, &findings.linked_hooks);
+    exports.guard_git(findings.host_config, &findings.linked_hooks);
     if let Ok(place) = removed::place() {
         exports.hide_path(&rules::resolved(&place), "cloison keeps removed repositories there")?;
     }

@@ -7,7 +7,7 @@ use crate::plan::{ExportPlan, Exports, MountPoint};
 use abi::errno::{EIO, SysResult};
 use anyhow::{Context, Result, bail};
 use gofer::{
-    Export, KeptAccess, Oversight, Owners, Server,
+    Export, KeptAccess, Owners, Server, ServerPolicy,
     guard_git::{Git, Notice},
 };
 use rustix::fs::{FileType, Mode};
@@ -153,7 +153,7 @@ fn set_up(
     exports
         .iter_mut()
         .for_each(|export| export.copy_access = Some(Arc::new(|files| socket.copy_access(files))));
-    let oversight = Oversight {
+    let policy = ServerPolicy {
         rules: rules.clone(),
         git: store.map(|store| Git::new(git.clone(), store)).transpose()?,
         git_listener: Some(Box::new(|notice| {
@@ -167,7 +167,7 @@ fn set_up(
         listener: Some(Box::new(|event| socket.send(&Report::File(event)))),
         report_changes: *report_changes,
     };
-    let server = Box::leak(Box::new(Server::new(exports, oversight)?));
+    let server = Box::leak(Box::new(Server::new(exports, policy)?));
     let server = *socket.server.get_or_init(|| server);
     // With a longer time slice than the Sentry's workers, the gofer would be preempted at each reply, which costs two
     // more context switches.

@@ -2,7 +2,7 @@
 
 use crate::audit::{Log, Source};
 use crate::control::Report;
-use gofer::{Act, Event, guard_git::Notice};
+use gofer::{Action, Event, guard_git::Notice};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The most denials that are printed, so that a guest cannot flood the terminal.
@@ -37,7 +37,7 @@ pub struct Events {
     /// The paths and rules of the denials that have been printed.
     printed: BTreeSet<(Vec<u8>, String)>,
     /// The last act on each path, and whether the same file is still there. `None` if changes are not reported.
-    changed: Option<BTreeMap<Vec<u8>, (Act, bool)>>,
+    changed: Option<BTreeMap<Vec<u8>, (Action, bool)>>,
     changed_bytes: usize,
 }
 
@@ -95,13 +95,14 @@ impl Events {
     /// Records a change. Returns false if it only repeats the last change to the same file.
     fn note_change(&mut self, Event { act, path, .. }: &Event) -> bool {
         let Some(changed) = &mut self.changed else { return true };
-        if matches!(act, Act::RenameFrom | Act::RenameTo) {
+        if matches!(act, Action::RenameFrom | Action::RenameTo) {
             let [first, end] = [b"/", b"0"].map(|suffix| [&path[..], suffix].concat());
             changed.range_mut(first..end).for_each(|(_, (_, is_same_file))| *is_same_file = false);
         }
         let now = (*act, true);
         if let Some(last) = changed.get_mut(path) {
-            return std::mem::replace(last, now) != now || !matches!(act, Act::Write | Act::SetAttributes);
+            return std::mem::replace(last, now) != now
+                || !matches!(act, Action::Write | Action::SetAttributes);
         }
         self.changed_bytes = self.changed_bytes.saturating_add(path.len() + OVERHEAD);
         if self.changed_bytes <= MAX_BYTES {
@@ -117,7 +118,7 @@ impl Events {
 
     /// A line for each changed path. `None` if changes are not tracked.
     pub fn changes(&self) -> Option<Vec<String>> {
-        let line = |(path, (act, _)): (&Vec<u8>, &(Act, bool))| {
+        let line = |(path, (act, _)): (&Vec<u8>, &(Action, bool))| {
             format!("{} {}", act.name(), String::from_utf8_lossy(path))
         };
         let rest = (self.changed_bytes > MAX_BYTES).then(|| "and more, for which there was no room".into());
@@ -132,7 +133,12 @@ mod tests {
     #[test]
     fn a_write_is_a_repeat_only_while_its_directory_stays() {
         let mut events = Events::new(None, true);
-        let steps = [(Act::Write, "/a/x"), (Act::Write, "/a/x"), (Act::RenameTo, "/a"), (Act::Write, "/a/x")];
+        let steps = [
+            (Action::Write, "/a/x"),
+            (Action::Write, "/a/x"),
+            (Action::RenameTo, "/a"),
+            (Action::Write, "/a/x"),
+        ];
         let are_new =
             steps.map(|(act, path)| events.note_change(&Event { act, path: path.into(), denied_by: None }));
         assert_eq!(are_new, [true, false, true, true]);

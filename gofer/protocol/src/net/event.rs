@@ -11,7 +11,7 @@ static LISTENER: OnceLock<Box<dyn Fn(Event) + Send + Sync>> = OnceLock::new();
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Event {
-    pub act: Act,
+    pub act: Action,
     pub name: Option<String>,
     pub address: Option<SocketAddr>,
     pub is_allowed: bool,
@@ -20,7 +20,7 @@ pub struct Event {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Act {
+pub enum Action {
     Lookup,
     /// The transport is not known of what is refused.
     Connect(Option<Transport>),
@@ -43,7 +43,7 @@ pub fn report(event: impl FnOnce() -> Option<Event>) {
 impl Event {
     /// With no rule, it was allowed because the network is open.
     pub fn allowed(
-        act: Act,
+        act: Action,
         name: Option<&str>,
         to: Option<SocketAddr>,
         rule: Option<&impl std::fmt::Display>,
@@ -53,15 +53,15 @@ impl Event {
     }
 
     pub fn refused(refusal: &Refusal) -> Self {
-        let connect = Act::Connect(None);
+        let connect = Action::Connect(None);
         let (act, name, address, rule) = match refusal.clone() {
-            Refusal::Lookup(name) => (Act::Lookup, Some(name), None, "no rule has this name".into()),
+            Refusal::Lookup(name) => (Action::Lookup, Some(name), None, "no rule has this name".into()),
             Refusal::Address(to) => (connect, None, Some(to), "no rule has this address".into()),
             Refusal::Port(name, port) => (connect, Some(name), None, format!("no rule has its port {port}")),
             Refusal::Internal(name, to) => (connect, name, Some(to), "it is not a public address".into()),
             Refusal::OtherName(name, to) => (connect, Some(name), Some(to), "no rule has this name".into()),
             Refusal::Unchecked(what, to) => (connect, None, Some(to), format!("{what} cannot be checked")),
-            Refusal::Secret(host, reason) => (Act::UseSecret, Some(host), None, reason),
+            Refusal::Secret(host, reason) => (Action::UseSecret, Some(host), None, reason),
             Refusal::Proxy(host, variable, reason) => {
                 (connect, Some(host), None, format!("{variable}: {reason}"))
             }

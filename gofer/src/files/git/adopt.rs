@@ -1,14 +1,14 @@
-//! The moments at which a directory becomes a repository or a worktree. Until then a guest could put anything in it.
+//! Checks a directory when it becomes a repository or a worktree, since until then a guest could put anything in it.
 
-use super::overlay::Cover;
+use super::overlay::OverlayEntry;
 use super::scope::{has_shape, is_within};
-use super::{FileId, Maker, View, gives_shape, is};
-use crate::files::Act;
+use super::{Creator, FileId, View, gives_shape, is};
+use crate::files::Action;
 use crate::files::resolve::{Pinned, join, split};
 use crate::git::config;
 use crate::git::journal::Change;
 use crate::git::layout::{Class, Filter, Pointer};
-use crate::git::programs::Survey;
+use crate::git::programs::ProgramScanner;
 use abi::{errno::*, file::FileKind};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -19,7 +19,7 @@ const LEADS_ELSEWHERE: &str = "it may only join a repository and a worktree that
 
 impl View<'_, '_> {
     /// Checks that a directory holds only what a guest may put in a git directory.
-    fn vet(&self, top: &Pinned, act: Act, name: &[u8]) -> SysResult<()> {
+    fn vet(&self, top: &Pinned, act: Action, name: &[u8]) -> SysResult<()> {
         let mut pending = vec![Vec::new()];
         while let Some(above) = pending.pop() {
             for (entry, status) in top.export.follow(&join(top.route(), &above))?.entries()? {
@@ -53,18 +53,18 @@ impl View<'_, '_> {
     }
 
     /// Makes a directory a repository of the guest's, whose settings are private from now on.
-    pub(super) fn adopt(&self, top: &Pinned, act: Act, name: &[u8]) -> SysResult<()> {
+    pub(super) fn adopt(&self, top: &Pinned, act: Action, name: &[u8]) -> SysResult<()> {
         self.vet(top, act, name)?;
         let mut taken = Vec::new();
         for file in
             [&b"config"[..], b"config.worktree", b"index"].into_iter().filter_map(|name| top.child(name).ok())
         {
             self.server.check_read(&file)?;
-            self.server.check_change(&file, Act::Write)?;
+            self.server.check_change(&file, Action::Write)?;
             taken.push((split(file.route()).1.to_vec(), file.contents(config::MAX_SIZE)?, file.status));
         }
         self.unsettle();
-        self.git.repositories.lock().insert(FileId::of(&top.status), Maker::ThisCommand);
+        self.git.repositories.lock().insert(FileId::of(&top.status), Creator::ThisCommand);
         self.git.forget_scopes(top.export, top.route());
         let view = self.server.view(top)?.ok_or(ESTALE)?;
         view.record(b"", false, || Ok(Change::All))?;
@@ -72,15 +72,15 @@ impl View<'_, '_> {
             let upper = view.upper()?;
             self.git.install(&upper, &name, &text, &status)?;
             top.remove(&name, false)?;
-            view.set_cover(&name, Cover::new(None, false))?;
+            view.set_overlay_entry(&name, OverlayEntry::new(None, false))?;
             let Class::Filtered(filter) = Class::of_file(&name) else { continue };
-            view.set_cover(&name, view.publish(&name, filter, &upper.child(&name)?, false)?)?;
+            view.set_overlay_entry(&name, view.publish(&name, filter, &upper.child(&name)?, false)?)?;
         }
         Ok(())
     }
 
     /// Before this directory gains an entry of this name on the host.
-    pub(super) fn check_shape(&self, name: &[u8], kind: FileKind, act: Act) -> SysResult<()> {
+    pub(super) fn check_shape(&self, name: &[u8], kind: FileKind, act: Action) -> SysResult<()> {
         let inner = self.inner(b"");
         let is_top = inner.as_ref().is_some_and(Vec::is_empty);
         if !gives_shape(name) || is_top || !has_shape(|it| is(name, it) || self.directory.has(it)) {
@@ -94,7 +94,7 @@ impl View<'_, '_> {
             return Err(self.deny(act, name, "that would make a repository whose files are elsewhere"));
         }
         // What it holds has not been judged.
-        if kind == FileKind::Directory && act == Act::RenameTo {
+        if kind == FileKind::Directory && act == Action::RenameTo {
             return Err(EXDEV);
         }
         self.adopt(self.directory, act, name)
@@ -105,10 +105,10 @@ impl View<'_, '_> {
         &self,
         name: &[u8],
         git_directory: Option<PathBuf>,
-        act: Act,
+        act: Action,
     ) -> SysResult<()> {
         let top = self.host_path(b"");
-        for path in self.server.survey(self.git, &top, |_| git_directory).into_keys() {
+        for path in self.server.scan_programs(self.git, &top, |_| git_directory).into_keys() {
             let is_guarded_already = self.scope.use_of(&path).is_some();
             let is_planted = |file: Pinned| !file.is(FileKind::Directory) || !file.is_empty_directory();
             if is_within(&path, &top)
@@ -140,14 +140,14 @@ impl View<'_, '_> {
 
     /// Whether the worktree of this git directory is, or was, in the sandbox.
     pub(super) fn worktree_in_sandbox(&self) -> Option<PathBuf> {
-        let dot_git = Survey::new(self.server, None).pointer(&self.host_path(b"gitdir"), "")?;
+        let dot_git = ProgramScanner::new(self.server, None).pointer(&self.host_path(b"gitdir"), "")?;
         self.server.export_of(&dot_git).filter(|(export, path)| export.writable && path.contains(&b'/'))?;
         Some(dot_git)
     }
 
     /// Whether `text`, as the file `gitdir` here, is of a new worktree that will go with the sandbox.
     pub(super) fn names_private_worktree(&self, text: &[u8]) -> bool {
-        let target = Survey::new(self.server, None)
+        let target = ProgramScanner::new(self.server, None)
             .trace(&self.host_path(b"").join(OsStr::from_bytes(text.trim_ascii_end())))
             .0;
         self.is_new()
@@ -161,11 +161,12 @@ impl View<'_, '_> {
         name: &[u8],
         pointer: Pointer,
         text: &[u8],
-        act: Act,
+        act: Action,
     ) -> SysResult<()> {
         let line = text.strip_suffix(b"\n").unwrap_or(text);
-        let target =
-            |line| Survey::new(self.server, None).trace(&self.host_path(b"").join(OsStr::from_bytes(line))).0;
+        let target = |line| {
+            ProgramScanner::new(self.server, None).trace(&self.host_path(b"").join(OsStr::from_bytes(line))).0
+        };
         let is_linked = self.scope.repository.is_some_and(|it| it.length != it.common_length);
         let is_allowed = match pointer {
             _ if line.iter().any(u8::is_ascii_control) => false,
@@ -196,7 +197,7 @@ impl View<'_, '_> {
     pub(super) fn is_own_dot_git(&self, name: &[u8]) -> bool {
         let is_shared = || self.server.exports.iter().any(|export| export.source == self.host_path(b""));
         let is_new =
-            |status| self.git.repositories.lock().get(&FileId::of(&status)) == Some(&Maker::ThisCommand);
+            |status| self.git.repositories.lock().get(&FileId::of(&status)) == Some(&Creator::ThisCommand);
         is(name, ".git")
             && is_shared()
             && self

@@ -1,4 +1,4 @@
-//! The small files that the gofer reads and writes by itself.
+//! Reads and atomically writes the small files of a git directory, for the gofer's own use.
 
 use crate::files::resolve::Pinned;
 use crate::files::{Export, Owners, Server};
@@ -57,12 +57,12 @@ impl<'a> Pinned<'a> {
         }
     }
 
-    /// Makes a file that no descriptor of a guest's reaches. `EEXIST` if `draft` is taken, which makes it a lock.
-    pub(super) fn draft<'d>(&'d self, draft: &'d [u8]) -> SysResult<Draft<'a, 'd>> {
+    /// Makes a file that no descriptor of a guest's reaches. `EEXIST` if `temp` exists, which makes it a lock.
+    pub(super) fn create_temp<'d>(&'d self, temp: &'d [u8]) -> SysResult<TempFile<'a, 'd>> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        self.fill_for_new(draft)?;
-        let file = fs::openat(&self.fd, draft, flags, Mode::RUSR | Mode::WUSR)?.into();
-        Ok(Draft { directory: self, name: Some(draft), file })
+        self.fill_for_new(temp)?;
+        let file = fs::openat(&self.fd, temp, flags, Mode::RUSR | Mode::WUSR)?.into();
+        Ok(TempFile { directory: self, name: Some(temp), file })
     }
 
     pub(super) fn ensure_directory(&self, name: &[u8]) -> SysResult<Self> {
@@ -76,31 +76,31 @@ impl<'a> Pinned<'a> {
     }
 }
 
-/// It is removed unless it is finished.
-pub(super) struct Draft<'a, 'd> {
+/// A file under a temporary name, which serves as git's lock files do. It is removed unless it is finished.
+pub(super) struct TempFile<'a, 'd> {
     directory: &'d Pinned<'a>,
     name: Option<&'d [u8]>,
     file: std::fs::File,
 }
 
-impl Draft<'_, '_> {
+impl TempFile<'_, '_> {
     /// Gives it its name, with the mode, owners and times of `model`.
     pub fn finish(mut self, name: &[u8], contents: &[u8], model: &Status) -> SysResult<()> {
-        let (directory, draft) = (self.directory, self.name.ok_or(EINVAL)?);
+        let (directory, temp) = (self.directory, self.name.ok_or(EINVAL)?);
         self.file.write_all(contents)?;
         let time = |time: Time| Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() };
         let times = Timestamps { last_access: time(model.accessed), last_modification: time(model.modified) };
         let own = rustix::path::DecInt::from_fd(&self.file);
         fs::utimensat(fs::CWD, own.as_c_str(), &times, AtFlags::empty())?;
         fs::chmodat(fs::CWD, own, Mode::from_raw_mode(model.mode & 0o775), AtFlags::empty())?;
-        directory.hand_to_owner_of(draft, model);
-        directory.rename(draft, directory, name, RenameMode::Replace)?;
+        directory.hand_to_owner_of(temp, model);
+        directory.rename(temp, directory, name, RenameMode::Replace)?;
         self.name = None;
         Ok(())
     }
 }
 
-impl Drop for Draft<'_, '_> {
+impl Drop for TempFile<'_, '_> {
     fn drop(&mut self) {
         self.name.inspect(|name| _ = self.directory.remove(name, false));
     }
@@ -117,10 +117,10 @@ impl super::Git {
     ) -> SysResult<()> {
         loop {
             // Git passes over a name that ends so, wherever it is.
-            let draft = format!(".cloison-{}.lock", self.number());
-            match directory.draft(draft.as_bytes()) {
+            let temp = format!(".cloison-{}.lock", self.number());
+            match directory.create_temp(temp.as_bytes()) {
                 Err(EEXIST) => {}
-                draft => return draft?.finish(name, contents, model),
+                temp => return temp?.finish(name, contents, model),
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Keeping what a guest would make unreachable: the old values of refs, stashes, and whole repositories.
+//! Preserves what a guest would make unreachable: the old values of refs, stashes, and whole repositories.
 //!
 //! A value is kept before it changes, as a ref of its own, so it outlasts a crash. The supervisor removes those that
 //! turn out not to be lost.
@@ -6,7 +6,7 @@
 use super::moves::Arrival;
 use super::overlay::Version;
 use super::{FileId, REMOVED_PREFIX, View};
-use crate::files::Act;
+use crate::files::Action;
 use crate::files::resolve::{Pinned, join};
 use crate::git::config;
 use crate::git::journal::{Change, Record};
@@ -33,7 +33,7 @@ const REPLACEMENTS: &str = " refs/replace/";
 const PASSING_REFS: [&str; 3] = ["refs/bisect/", "refs/rewritten/", "refs/prefetch/"];
 
 #[derive(Default)]
-pub struct Known {
+pub struct RefValues {
     /// The values that a guest gave to refs, by the common directory.
     own: BTreeSet<(FileId, ObjectId, Vec<u8>)>,
     /// The last `packed-refs` that was read. A fetch asks it about each new ref.
@@ -201,19 +201,19 @@ impl View<'_, '_> {
             text = text.lines_with_terminator().filter(is_wanted).flatten().copied().collect();
         }
         if name == b"packed-refs" && !is_sorted(&text, config::object_format(&self.settings()?)) {
-            return Err(self.deny(Act::Write, name, "it is not a sound list of refs"));
+            return Err(self.deny(Action::Write, name, "it is not a sound list of refs"));
         }
         if self.withhold(name, &text, file)? {
             return Ok(Arrival::Withheld);
         }
         // What is judged must be what the host gets.
-        let draft = format!(".cloison-{}.lock", self.git.number());
-        self.git.install(self.directory, draft.as_bytes(), &text, &file.status)?;
+        let temp = format!(".cloison-{}.lock", self.git.number());
+        self.git.install(self.directory, temp.as_bytes(), &text, &file.status)?;
         let put = || {
-            self.keep_values(name, Some(&self.directory.child(draft.as_bytes())?))?;
-            self.directory.rename(draft.as_bytes(), self.directory, name, RenameMode::Replace)
+            self.keep_values(name, Some(&self.directory.child(temp.as_bytes())?))?;
+            self.directory.rename(temp.as_bytes(), self.directory, name, RenameMode::Replace)
         };
-        put().inspect_err(|_| _ = self.directory.remove(draft.as_bytes(), false)).and(Ok(Arrival::Copied))
+        put().inspect_err(|_| _ = self.directory.remove(temp.as_bytes(), false)).and(Ok(Arrival::Copied))
     }
 
     /// Before the host gets the entry `name`, of the class `Object`.

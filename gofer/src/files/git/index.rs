@@ -1,11 +1,11 @@
-//! The guest's index and the host's, which differ where the guest does not see the host's files.
+//! Translates between the guest's git index and the host's, which differ where the guest does not see the host's files.
 
 use super::publish::MAX_HOOK;
 use super::scope::{Scope, is_within};
 use super::{FileId, Notice, View};
 use crate::files::resolve::{Pinned, join, split};
 use crate::files::rules::Position;
-use crate::files::{Act, Event};
+use crate::files::{Action, Event};
 use crate::git::config;
 use crate::git::index::{self, Entry, Index};
 use crate::git::journal::Change;
@@ -60,7 +60,7 @@ struct Unseen {
 impl<'a> View<'a, '_> {
     /// For the top of a git directory. `None` if there can be no such file.
     fn unseen_files(&self) -> Option<Unseen> {
-        let (top, rules) = (self.worktree()?, &self.server.oversight.rules);
+        let (top, rules) = (self.worktree()?, &self.server.policy.rules);
         let scope = match self.server.export_of(&top) {
             Some((export, path)) => Some(self.server.scope_at(self.git, export, path).ok()?),
             None => None,
@@ -80,7 +80,7 @@ impl<'a> View<'a, '_> {
             Some(scope) => scope.use_of(&file).is_some_and(|kind| kind > Use::Obeyed),
             None => self
                 .git
-                .surroundings
+                .host_config
                 .guarded
                 .iter()
                 .any(|(top, kind)| *kind > Use::Obeyed && file.starts_with(top)),
@@ -90,7 +90,7 @@ impl<'a> View<'a, '_> {
     fn is_unseen(&self, unseen: &Unseen, path: &[u8]) -> bool {
         let file = unseen.top.join(OsStr::from_bytes(path));
         // It may be a submodule, which a pattern for directories hides.
-        let hidden = |kind| self.server.oversight.rules.descend(&unseen.rules, path, kind).hidden.is_some();
+        let hidden = |kind| self.server.policy.rules.descend(&unseen.rules, path, kind).hidden.is_some();
         self.is_hook(unseen, path)
             || unseen.scope.is_none() && self.server.export_of(&file).is_none()
             || hidden(FileKind::Regular)
@@ -155,7 +155,7 @@ impl<'a> View<'a, '_> {
             .server
             .export_of(&top)
             .and_then(|(export, path)| self.server.scope_at(self.git, export, path).ok());
-        let given = self.git.surroundings.guarded.iter().map(|(path, _)| Path::new(path));
+        let given = self.git.host_config.guarded.iter().map(|(path, _)| Path::new(path));
         let all = scope.iter().flat_map(|scope| &scope.guarded).map(|(path, _)| &**path).chain(given);
         let inner = |path: &Path| match path.strip_prefix(&top) {
             Ok(rest) => Some(rest.as_os_str().as_bytes().to_vec()),
@@ -197,7 +197,7 @@ impl<'a> View<'a, '_> {
 
     fn tell_of_hidden(&self, unseen: &Unseen, index: &Index) {
         let is_hidden = |path: &&[u8]| {
-            self.server.oversight.rules.descend(&unseen.rules, path, FileKind::Regular).hidden.is_some()
+            self.server.policy.rules.descend(&unseen.rules, path, FileKind::Regular).hidden.is_some()
         };
         if !self.git.has_told_of_hidden.load(Relaxed)
             && !self.is_guests()
@@ -205,7 +205,11 @@ impl<'a> View<'a, '_> {
         {
             self.git.has_told_of_hidden.store(true, Relaxed);
             let file = unseen.top.join(OsStr::from_bytes(path));
-            self.server.tell(Notice::Warning(Event::new(Act::Read, &file, Some(HIDDEN_BUT_TRACKED.into()))));
+            self.server.tell(Notice::Warning(Event::new(
+                Action::Read,
+                &file,
+                Some(HIDDEN_BUT_TRACKED.into()),
+            )));
         }
     }
 
@@ -240,7 +244,7 @@ impl<'a> View<'a, '_> {
         let (known, is_sparse) = (old.map(Index::overlooked).unwrap_or_default(), self.is_sparse(None));
         // Git takes all that lies in a directory of a sparse index for skipped.
         if !is_sparse && index.entries().any(|(path, _)| path.ends_with(b"/") && !known.contains_key(path)) {
-            return Err(self.deny(Act::Write, b"index", "it is sparse, and the checkout is not"));
+            return Err(self.deny(Action::Write, b"index", "it is sparse, and the checkout is not"));
         }
         let (top, mut private) = (self.worktree().unwrap_or_default(), Bits::new());
         let is_absent = |path: &[u8]| self.server.pin_host_path(&top.join(OsStr::from_bytes(path))).is_none();
@@ -277,7 +281,7 @@ impl<'a> View<'a, '_> {
             if !self.propose(Subject::Staged(entry.clone()))? {
                 bytes += entry.path.len() + BITS_OVERHEAD;
                 if bytes > MAX_HELD_BYTES {
-                    return Err(self.deny(Act::Write, b"index", "it has too many new hooks"));
+                    return Err(self.deny(Action::Write, b"index", "it has too many new hooks"));
                 }
                 held.guests.push(entry);
             }
@@ -323,7 +327,7 @@ impl<'a> View<'a, '_> {
             None => format!("which is outside the sandbox: run cloison in {}", unseen.top.display()),
         };
         Err(self.deny(
-            Act::Write,
+            Action::Write,
             b"index",
             &format!("git would have to change {}, {advice}", file.display()),
         ))
@@ -332,7 +336,7 @@ impl<'a> View<'a, '_> {
     /// The bits that are there for the guest's sake become what they were. `None` if the host needs nothing of it.
     pub(super) fn index_for_host(&self, bytes: Vec<u8>) -> SysResult<Option<Vec<u8>>> {
         let Some(mut index) = self.parse_index(&bytes).filter(Index::is_sound) else {
-            return Err(self.deny(Act::Write, b"index", "it is not a sound index of git's"));
+            return Err(self.deny(Action::Write, b"index", "it is not a sound index of git's"));
         };
         let (unseen, guarded) = (self.unseen_files(), self.guarded_paths());
         let (is_in_layer, mut private) = (self.directory.export.layer.is_some(), Bits::new());
@@ -342,7 +346,7 @@ impl<'a> View<'a, '_> {
         let old = old.and_then(|old| self.parse_index(&old));
         if let Some((unseen, old)) = unseen.as_ref().zip(old.as_ref()) {
             // The guest has started afresh, from the files that it sees.
-            if self.cover(b"index").is_some_and(|it| it.is_whiteout) {
+            if self.overlay_entry(b"index").is_some_and(|it| it.is_whiteout) {
                 index.complete(old, |path| self.is_unseen(unseen, path));
             }
             if !self.is_new() {

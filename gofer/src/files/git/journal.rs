@@ -1,6 +1,6 @@
 //! Writing the [journal](crate::git::journal). A change that cannot be written down is not made.
 
-use super::{FileId, Git, Maker, View};
+use super::{Creator, FileId, Git, View};
 use crate::files::Server;
 use crate::git::journal::{Change, HEADER, Record};
 use crate::git::layout;
@@ -46,7 +46,7 @@ impl Journal {
     }
 
     fn append(&mut self, server: &Server, record: &Record) -> SysResult<()> {
-        let Some(open) = &server.oversight.git_journal else { return Ok(()) };
+        let Some(open) = &server.policy.git_journal else { return Ok(()) };
         let (file, length) = match &mut self.file {
             Some(file) => file,
             none => none.insert((open().ok_or(EIO)?.into(), HEADER)),
@@ -116,7 +116,7 @@ impl View<'_, '_> {
         }
         let [own, common] = self.repository()?;
         let (export, id) = (common.export, FileId::of(&common.status));
-        let is_new = self.git.repositories.lock().get(&id) == Some(&Maker::ThisCommand);
+        let is_new = self.git.repositories.lock().get(&id) == Some(&Creator::ThisCommand);
         let own = &own.route()[common.route().len()..];
         let own = own.strip_prefix(b"/").unwrap_or(own);
         let (subject, repeats) = if is_new { (&b""[..], false) } else { (subject, repeats) };

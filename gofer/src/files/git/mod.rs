@@ -1,4 +1,4 @@
-//! Keeping the host's git from running, obeying or losing anything through a guest.
+//! The git guard: stops a guest from making the host's git run a program, apply a setting or lose history.
 //!
 //! Each entry has a [`Class`](crate::git::layout::Class), which `scope` finds from the repositories at and above its
 //! directory. Objects, refs, the index and the state of commands are on the host, so both sides work on one
@@ -6,8 +6,8 @@
 //! directory. `publish` gives the host the harmless part of some private files, and `history` keeps what a guest
 //! would make unreachable. `propose` asks the supervisor about what could bring a hook, and `journal` notes what the supervisor must check after the command.
 //!
-//! Every request holds the server's turn, and one that can change a class holds it alone.
-//! Lock order: `Git::copying`, then `Git::journal`, then any one of the others.
+//! Every request holds the server's `request_lock`, and one that can change a class holds it exclusively. Lock order:
+//! `Git::copying`, then `Git::journal`, then any one of the others.
 
 mod adopt;
 mod files;
@@ -29,7 +29,7 @@ pub(super) use overlay::View;
 pub(super) use requests::Creation;
 
 use super::resolve::Pinned;
-use super::{Act, Server};
+use super::{Action, Server};
 use crate::git::config::Setting;
 use crate::git::programs::Use;
 use crate::protocol::Status;
@@ -44,9 +44,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 /// How the name starts under which a removed repository waits for the supervisor, at the top of its export.
 pub const REMOVED_PREFIX: &str = ".cloison-removed-";
 
-/// What the gofer cannot find out from within its jail. It holds no credential.
+/// The host's git configuration, which the gofer cannot read from within its jail. It holds no credential.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Surroundings {
+pub struct HostGitConfig {
     pub home: Option<OsString>,
     /// The system's and the user's.
     pub settings: Vec<Setting>,
@@ -83,9 +83,9 @@ impl FileId {
     }
 }
 
-/// Of a git directory.
+/// Who created a git directory.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Maker {
+enum Creator {
     User,
     /// The user may have committed to it since.
     EarlierCommand,
@@ -93,21 +93,21 @@ enum Maker {
 }
 
 pub struct Git {
-    surroundings: Surroundings,
+    host_config: HostGitConfig,
     /// The root of the tmpfs.
     store: OwnedFd,
     store_device: u64,
-    /// For the names of drafts, and of directories in the tmpfs.
+    /// For the names of temporary files, and of directories in the tmpfs.
     next_number: AtomicU64,
     is_unsettled: AtomicBool,
     scopes: Mutex<scope::Cache>,
     /// What the repositories that were seen have git run outside their own worktrees.
     escaped: Mutex<BTreeMap<std::path::PathBuf, Use>>,
-    /// Each git directory that was seen. It stays one if it loses its shape.
-    repositories: Mutex<BTreeMap<FileId, Maker>>,
+    /// Each git directory that was seen. It stays one if it stops looking like one.
+    repositories: Mutex<BTreeMap<FileId, Creator>>,
     copying: ReentrantMutex<()>,
     overlays: Mutex<overlay::Overlays>,
-    history: Mutex<history::Known>,
+    history: Mutex<history::RefValues>,
     journal: Mutex<journal::Journal>,
     /// The bits that a guest has given to files and that the host's index lacks, by the git directory.
     overlooked: Mutex<BTreeMap<FileId, index::Bits>>,
@@ -118,10 +118,10 @@ pub struct Git {
 
 impl Git {
     /// `store` is an empty tmpfs.
-    pub fn new(surroundings: Surroundings, store: OwnedFd) -> SysResult<Self> {
+    pub fn new(host_config: HostGitConfig, store: OwnedFd) -> SysResult<Self> {
         Ok(Self {
-            has_told_of_hidden: surroundings.has_told_of_hidden.into(),
-            surroundings,
+            has_told_of_hidden: host_config.has_told_of_hidden.into(),
+            host_config,
             store_device: rustix::fs::fstat(&store)?.st_dev,
             store,
             next_number: AtomicU64::new(0),
@@ -141,7 +141,7 @@ impl Git {
 
     /// The host paths that the repositories seen so far have git run or obey, but for those in their own worktrees.
     fn all_guarded(&self) -> Vec<OsString> {
-        let given = self.surroundings.guarded.iter().map(|it| it.0.clone());
+        let given = self.host_config.guarded.iter().map(|it| it.0.clone());
         given.chain(self.escaped.lock().keys().map(Into::into)).collect()
     }
 
@@ -162,7 +162,7 @@ fn is(name: &[u8], wanted: &str) -> bool {
 
 impl Server {
     pub(super) fn is_private(&self, device: u64) -> bool {
-        self.oversight.git.as_ref().is_some_and(|git| git.store_device == device)
+        self.policy.git.as_ref().is_some_and(|git| git.store_device == device)
     }
 
     /// Whether a change to `file`, or to its entry `name`, stays in the sandbox.
@@ -180,7 +180,7 @@ impl Server {
     }
 
     fn tell(&self, notice: Notice) {
-        self.oversight.git_listener.iter().for_each(|listener| listener(notice.clone()));
+        self.policy.git_listener.iter().for_each(|listener| listener(notice.clone()));
     }
 }
 
@@ -189,7 +189,7 @@ impl View<'_, '_> {
         self.server.unsettle(self.git);
     }
 
-    fn deny(&self, act: Act, name: &[u8], reason: &str) -> Errno {
+    fn deny(&self, act: Action, name: &[u8], reason: &str) -> Errno {
         self.server.deny(
             act,
             self.directory.export,

@@ -1,13 +1,13 @@
-//! Renames and links, where either end is something to git.
+//! Renames and links whose source or target is a file that git uses.
 //!
-//! What cannot keep its file fails with `EXDEV`, as between two file systems. `mv` then copies and removes, and each
-//! of those is judged alone.
+//! One that cannot keep the same inode fails with `EXDEV`, as between two file systems. `mv` then copies and removes,
+//! and each of those is judged alone.
 
-use super::overlay::Cover;
+use super::overlay::OverlayEntry;
 use super::requests::OBEYED;
 use super::{View, gives_shape, is};
 use crate::files::resolve::{Pinned, join};
-use crate::files::{Act, Server};
+use crate::files::{Action, Server};
 use crate::git::index;
 use crate::git::layout::{Class, Filter, Pointer};
 use crate::protocol::{RenameMode, Reply};
@@ -51,7 +51,7 @@ impl<'a, 'd> End<'a, 'd> {
 
     /// Whether the entry is like any other of the user's.
     fn is_plain(&self, kind: FileKind) -> bool {
-        let is_plain = |view: &View| view.cover(self.name).is_none() && !gives_shape(self.name);
+        let is_plain = |view: &View| view.overlay_entry(self.name).is_none() && !gives_shape(self.name);
         self.view.as_ref().is_some_and(is_plain)
             && !self.is_in_repository()
             && self.class(kind) == Class::Free
@@ -85,10 +85,10 @@ fn may_leave(server: &Server, from: &End, file: &Pinned, to: &End) -> SysResult<
     let Some(view) = &from.view else { return Ok(true) };
     let class = from.class(file.kind());
     if class == Class::Protected {
-        return Err(view.deny(Act::RenameFrom, from.name, OBEYED));
+        return Err(view.deny(Action::RenameFrom, from.name, OBEYED));
     }
     if view.is_own_dot_git(from.name) {
-        return Err(view.deny(Act::RenameFrom, from.name, "it is the repository of a shared directory"));
+        return Err(view.deny(Action::RenameFrom, from.name, "it is the repository of a shared directory"));
     }
     if !file.is(FileKind::Directory) {
         let is_log = |end: &End| {
@@ -117,7 +117,7 @@ fn may_leave(server: &Server, from: &End, file: &Pinned, to: &End) -> SysResult<
 }
 
 /// Before the host's directory of `to` gets `file` as that entry.
-fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<Arrival> {
+fn admit(server: &Server, file: &Pinned, to: &End, act: Action) -> SysResult<Arrival> {
     let view = to.view.as_ref().ok_or(EXDEV)?;
     view.record_state(to.name)?;
     match (to.class(file.kind()), file.kind()) {
@@ -142,7 +142,7 @@ fn admit(server: &Server, file: &Pinned, to: &End, act: Act) -> SysResult<Arriva
             return view.install_object(to.name, file).and(Ok(Arrival::Copied));
         }
         (Class::Object, _) => view.record_object(to.name)?,
-        (Class::Ref, kind) if !view.is_new() || act == Act::Create || file.status.links > 1 => {
+        (Class::Ref, kind) if !view.is_new() || act == Action::Create || file.status.links > 1 => {
             view.check_shape(to.name, kind, act)?;
             return view.install_ref(to.name, file);
         }
@@ -174,19 +174,19 @@ impl Server {
         to: &End,
         put: impl FnOnce(&Pinned) -> SysResult<()>,
     ) -> SysResult<bool> {
-        let (git, upper) = (self.oversight.git.as_ref().ok_or(EXDEV)?, to.upper()?);
+        let (git, upper) = (self.policy.git.as_ref().ok_or(EXDEV)?, to.upper()?);
         let is_moved = self.is_private(file.status.identity.device);
         if !is_moved && !file.is(FileKind::Regular) {
             return Err(EXDEV);
         }
         self.unsettle(git);
-        let (class, mut cover) = (to.class(file.kind()), None);
+        let (class, mut overlay_entry) = (to.class(file.kind()), None);
         if let Some(view) = &to.view {
-            cover = Some(match class {
+            overlay_entry = Some(match class {
                 Class::Filtered(filter) if file.is(FileKind::Regular) => {
                     view.publish(to.name, filter, file, false)?
                 }
-                _ => Cover::new(view.host_entry(to.name)?.as_ref().map(|(status, _)| status), false),
+                _ => OverlayEntry::new(view.host_entry(to.name)?.as_ref().map(|(status, _)| status), false),
             });
         }
         // The next lookup makes the guest's copy of an index from the host's.
@@ -203,8 +203,8 @@ impl Server {
         }
         to.view
             .iter()
-            .zip(cover)
-            .try_for_each(|(view, cover)| view.set_cover(to.name, cover))
+            .zip(overlay_entry)
+            .try_for_each(|(view, overlay_entry)| view.set_overlay_entry(to.name, overlay_entry))
             .and(Ok(is_moved))
     }
 
@@ -215,7 +215,7 @@ impl Server {
         [name, new_name]: [&[u8]; 2],
         mode: RenameMode,
     ) -> SysResult<Reply> {
-        let Some(git) = self.oversight.git.as_ref().filter(|_| from.export.guards_git) else {
+        let Some(git) = self.policy.git.as_ref().filter(|_| from.export.guards_git) else {
             return from.rename(name, to, new_name, mode).and(Ok(Reply::Done));
         };
         let (from, to) = (End::new(self, from, name)?, End::new(self, to, new_name)?);
@@ -260,7 +260,7 @@ impl Server {
         }
         let source = if is_private { from.upper()? } else { from.directory.duplicate()? };
         let rename = |directory: &Pinned| source.rename(name, directory, new_name, RenameMode::Replace);
-        let arrival = (!is_private_there).then(|| admit(self, &file, &to, Act::RenameTo)).transpose()?;
+        let arrival = (!is_private_there).then(|| admit(self, &file, &to, Action::RenameTo)).transpose()?;
         let is_moved = if is_private_there {
             self.arrive_privately(&file, &to, rename)?
         } else if arrival != Some(Arrival::Allowed) {
@@ -309,7 +309,7 @@ impl Server {
         name: &[u8],
     ) -> SysResult<Reply> {
         let link = |directory: &Pinned| file.link(directory, name);
-        let Some(git) = self.oversight.git.as_ref().filter(|_| directory.export.guards_git) else {
+        let Some(git) = self.policy.git.as_ref().filter(|_| directory.export.guards_git) else {
             return link(directory).and(Ok(Reply::Done));
         };
         let to = End::new(self, directory, name)?;
@@ -325,7 +325,7 @@ impl Server {
         if to.takes_private(file.kind()) {
             return self.arrive_privately(file, &to, link).and(Ok(Reply::Unreported));
         }
-        let arrival = admit(self, file, &to, Act::Create)?;
+        let arrival = admit(self, file, &to, Action::Create)?;
         if arrival == Arrival::Withheld {
             return Ok(Reply::Unreported);
         }

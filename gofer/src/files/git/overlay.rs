@@ -1,6 +1,6 @@
-//! A host directory as a guest sees it: with private entries in place of some, and others removed.
+//! An overlay on a host directory: private entries replace some of the host's, and whiteouts hide others.
 //!
-//! Where the host changes an entry that is covered, the guest sees the host's again.
+//! If the host changes an entry that is overlaid, the guest sees the host's again.
 
 use super::scope::Scope;
 use super::{FileId, Git};
@@ -13,9 +13,9 @@ use rustix::fs::{self, Mode, OFlags};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// The memory that all covers may take.
+/// The memory that all overlay entries may take.
 const MAX_BYTES: usize = 128 << 20;
-const COVER_OVERHEAD: usize = 160;
+const ENTRY_OVERHEAD: usize = 160;
 
 /// What differs once a file has been written or replaced.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,8 +27,9 @@ impl Version {
     }
 }
 
+/// A private entry or a whiteout, which the guest sees in place of the host's entry.
 #[derive(Clone)]
-pub struct Cover {
+pub struct OverlayEntry {
     /// Of the host's entry, if there is one.
     pub host: Option<Version>,
     /// Otherwise the guest has a private entry.
@@ -39,13 +40,13 @@ pub struct Cover {
     pub settled: Option<Version>,
 }
 
-impl Cover {
+impl OverlayEntry {
     pub fn new(host: Option<&Status>, is_whiteout: bool) -> Self {
         Self { host: host.map(Version::of), is_whiteout, published: Arc::default(), settled: None }
     }
 
     fn cost(&self, name: &[u8]) -> usize {
-        COVER_OVERHEAD + name.len() + self.published.len()
+        ENTRY_OVERHEAD + name.len() + self.published.len()
     }
 }
 
@@ -54,7 +55,7 @@ pub struct Overlay {
     number: u64,
     /// Where the host's directory was last seen.
     pub path: Vec<u8>,
-    pub covers: BTreeMap<Vec<u8>, Cover>,
+    pub entries: BTreeMap<Vec<u8>, OverlayEntry>,
 }
 
 #[derive(Default)]
@@ -83,7 +84,7 @@ impl Server {
         directory: &'d Pinned<'a>,
     ) -> SysResult<Option<View<'a, 'd>>> {
         let is_guarded = directory.export.guards_git && directory.is(FileKind::Directory);
-        match &self.oversight.git {
+        match &self.policy.git {
             Some(git) if is_guarded && !self.is_private(directory.status.identity.device) => {
                 Ok(Some(View { server: self, git, directory, scope: self.scope_of(git, directory)? }))
             }
@@ -135,8 +136,8 @@ impl<'a> View<'a, '_> {
             return Err(ENOSPC);
         }
         let overlay = all.entry(self.key()).or_insert_with(|| {
-            *bytes += COVER_OVERHEAD + path.len();
-            Overlay { number: self.git.number(), path: Vec::new(), covers: BTreeMap::new() }
+            *bytes += ENTRY_OVERHEAD + path.len();
+            Overlay { number: self.git.number(), path: Vec::new(), entries: BTreeMap::new() }
         });
         *bytes = (*bytes + path.len()).saturating_sub(overlay.path.len());
         overlay.path = path.into();
@@ -154,21 +155,21 @@ impl<'a> View<'a, '_> {
         self.directory.export.pin(fd?, Some(self.directory.route().into()))
     }
 
-    pub(super) fn cover(&self, name: &[u8]) -> Option<Cover> {
-        self.git.overlays.lock().all.get(&self.key())?.covers.get(name).cloned()
+    pub(super) fn overlay_entry(&self, name: &[u8]) -> Option<OverlayEntry> {
+        self.git.overlays.lock().all.get(&self.key())?.entries.get(name).cloned()
     }
 
     pub(super) fn has_covers(&self) -> bool {
-        self.git.overlays.lock().all.get(&self.key()).is_some_and(|overlay| !overlay.covers.is_empty())
+        self.git.overlays.lock().all.get(&self.key()).is_some_and(|overlay| !overlay.entries.is_empty())
     }
 
-    pub(super) fn set_cover(&self, name: &[u8], cover: Cover) -> SysResult<()> {
+    pub(super) fn set_overlay_entry(&self, name: &[u8], overlay_entry: OverlayEntry) -> SysResult<()> {
         self.with_overlay(|overlay, bytes| {
             if *bytes > MAX_BYTES {
                 return Err(ENOSPC);
             }
-            *bytes += cover.cost(name);
-            *bytes -= overlay.covers.insert(name.into(), cover).map_or(0, |old| old.cost(name));
+            *bytes += overlay_entry.cost(name);
+            *bytes -= overlay.entries.insert(name.into(), overlay_entry).map_or(0, |old| old.cost(name));
             Ok(())
         })
     }
@@ -176,13 +177,13 @@ impl<'a> View<'a, '_> {
     /// Gives the guest a private file in place of the host's entry.
     pub(super) fn cover_with(&self, name: &[u8], contents: &[u8], model: &Status) -> SysResult<()> {
         self.git.install(&self.upper()?, name, contents, model)?;
-        self.set_cover(name, Cover::new(self.directory.status_of(name)?.as_ref(), false))
+        self.set_overlay_entry(name, OverlayEntry::new(self.directory.status_of(name)?.as_ref(), false))
     }
 
     /// Shows the host's entry again, and says whether it was covered. A private file goes.
     pub(super) fn uncover(&self, name: &[u8]) -> bool {
         let mut overlays = self.git.overlays.lock();
-        let Some(old) = overlays.all.get_mut(&self.key()).and_then(|it| it.covers.remove(name)) else {
+        let Some(old) = overlays.all.get_mut(&self.key()).and_then(|it| it.entries.remove(name)) else {
             return false;
         };
         overlays.bytes -= old.cost(name);
@@ -199,8 +200,9 @@ impl<'a> View<'a, '_> {
     pub(super) fn drop_overlay(&self) {
         let mut overlays = self.git.overlays.lock();
         if let Some(overlay) = overlays.all.remove(&self.key()) {
-            let covers: usize = overlay.covers.iter().map(|(name, cover)| cover.cost(name)).sum();
-            overlays.bytes = overlays.bytes.saturating_sub(covers + COVER_OVERHEAD + overlay.path.len());
+            let bytes: usize =
+                overlay.entries.iter().map(|(name, overlay_entry)| overlay_entry.cost(name)).sum();
+            overlays.bytes = overlays.bytes.saturating_sub(bytes + ENTRY_OVERHEAD + overlay.path.len());
             let _ = fs::unlinkat(&self.git.store, overlay.number.to_string(), fs::AtFlags::REMOVEDIR);
         }
     }
@@ -237,11 +239,11 @@ impl<'a> View<'a, '_> {
         // Two lookups of one file must not each make a copy.
         let _copying = self.git.copying.lock();
         let host = self.host_entry(name)?;
-        match self.cover(name) {
-            Some(cover) if cover.host != host.map(|(status, _)| Version::of(&status)) => {
+        match self.overlay_entry(name) {
+            Some(overlay_entry) if overlay_entry.host != host.map(|(status, _)| Version::of(&status)) => {
                 _ = self.uncover(name)
             }
-            Some(Cover { is_whiteout: true, .. }) => return Err(ENOENT),
+            Some(OverlayEntry { is_whiteout: true, .. }) => return Err(ENOENT),
             Some(_) => return self.upper().map(Some),
             None => {}
         }
@@ -256,9 +258,9 @@ impl<'a> View<'a, '_> {
     /// The names of the private entries that cover none of the host's.
     pub(in crate::files) fn private_names(&self) -> Vec<Vec<u8>> {
         let overlays = self.git.overlays.lock();
-        let covers = overlays.all.get(&self.key()).into_iter().flat_map(|overlay| &overlay.covers);
-        covers
-            .filter(|(_, cover)| cover.host.is_none() && !cover.is_whiteout)
+        let entries = overlays.all.get(&self.key()).into_iter().flat_map(|overlay| &overlay.entries);
+        entries
+            .filter(|(_, overlay_entry)| overlay_entry.host.is_none() && !overlay_entry.is_whiteout)
             .map(|it| it.0.clone())
             .collect()
     }
@@ -266,7 +268,9 @@ impl<'a> View<'a, '_> {
     /// Whether the guest has an entry, and the host one of that name that the guest may know of.
     pub(in crate::files) fn listed_holder(&self, name: &[u8]) -> SysResult<Option<Pinned<'a>>> {
         let holder = self.holder(name)?;
-        if holder.is_some() && self.cover(name).is_some_and(|cover| cover.host.is_none()) {
+        if holder.is_some()
+            && self.overlay_entry(name).is_some_and(|overlay_entry| overlay_entry.host.is_none())
+        {
             Err(ENOENT)
         } else {
             Ok(holder)

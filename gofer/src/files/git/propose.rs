@@ -1,12 +1,12 @@
-//! Asking the supervisor before a ref, an index or the state of a command reaches the host.
+//! Asks the supervisor for approval before a ref, an index or the state of a git command reaches the host.
 //!
 //! The user's git may put what those name in place at any moment. Only repositories that can track a hook need this.
 //! What may not arrive stays private if it comes by a rename, as git writes refs. A write in place is refused.
 
 use super::View;
 use super::history::{MAX_LIST, STASH_LOG};
-use crate::files::Act;
-use crate::files::copy::Draft;
+use crate::files::Action;
+use crate::files::copy::TempFile;
 use crate::files::resolve::{Pinned, join, split};
 use crate::git::journal::Change;
 use crate::git::layout::{self, COMMIT_FILES, Class};
@@ -59,7 +59,7 @@ impl View<'_, '_> {
     }
 
     pub(super) fn propose(&self, subject: Subject) -> SysResult<bool> {
-        let Some(ask) = &self.server.oversight.git_judge else { return Ok(true) };
+        let Some(ask) = &self.server.policy.git_judge else { return Ok(true) };
         let [own, common] = self.repository()?.map(|it| it.export.host_path(it.route()).into());
         self.record(b"proposal", false, || Ok(Change::Proposed))?;
         Ok(ask(Proposal { own, common, guarded: self.git.all_guarded(), subject }))
@@ -118,7 +118,7 @@ impl View<'_, '_> {
         }
         // With a private list, the host would miss the guest's later changes to all the other refs.
         if matches!(name, b"packed-refs" | b"tables.list") {
-            return Err(self.deny(Act::Write, name, BRINGS_HOOK));
+            return Err(self.deny(Action::Write, name, BRINGS_HOOK));
         }
         self.cover_with(name, text, &file.status).and(Ok(true))
     }
@@ -134,13 +134,13 @@ impl View<'_, '_> {
     pub(super) fn install_object(&self, name: &[u8], file: &Pinned) -> SysResult<()> {
         let [_, common] = self.repository()?;
         // The guest can neither see nor write what is in a git directory's top under such a name.
-        let (draft, _) = Draft::copy(file, common.fd.as_fd(), false)?;
+        let (temp, _) = TempFile::copy(file, common.fd.as_fd(), false)?;
         let is_pack = self.inner(name).is_some_and(|it| split(&it).0.eq_ignore_ascii_case(b"objects/pack"));
         // Git itself does not wait for a loose object to reach the disk.
         if is_pack || self.inner(name).is_some_and(|it| it.starts_with(b"reftable/")) {
-            draft.sync()?;
+            temp.sync()?;
         }
-        draft.rename(&self.directory.fd, name, RenameFlags::NOREPLACE)?;
+        temp.rename(&self.directory.fd, name, RenameFlags::NOREPLACE)?;
         let index = self.host_path(name).with_extension("idx");
         let is_there = |path: &std::path::Path| self.server.pin_host_path(path).is_some();
         if is_pack && is_there(&index) && is_there(&index.with_extension("pack")) {

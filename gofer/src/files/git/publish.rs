@@ -1,8 +1,9 @@
-//! The files of which a guest has a copy: what it gets of the host's, and what the host gets of its changes.
+//! Git files of which a guest has a private copy: filters the host's contents into the copy, and the guest's changes
+//! back to the host.
 
 use super::View;
-use super::overlay::{Cover, Version};
-use crate::files::Act;
+use super::overlay::{OverlayEntry, Version};
+use crate::files::Action;
 use crate::files::resolve::Pinned;
 use crate::git::layout::{Class, Filter};
 use crate::git::settings::{self, Destination};
@@ -43,14 +44,17 @@ impl View<'_, '_> {
         let upper = self.upper()?;
         self.git.install(&upper, name, &contents, &file.status)?;
         let settled = upper.status_of(name)?.as_ref().map(Version::of);
-        self.set_cover(name, Cover { published, settled, ..Cover::new(Some(&file.status), false) })
-            .and(Ok(true))
+        self.set_overlay_entry(
+            name,
+            OverlayEntry { published, settled, ..OverlayEntry::new(Some(&file.status), false) },
+        )
+        .and(Ok(true))
     }
 
     fn publish_config(&self, name: &[u8], old: &[u8], new: &[u8], model: &Pinned) -> SysResult<()> {
         // Git could not have read it either, and the next sound one is compared with `old`.
         let (old, new) = config::parse(old).zip(config::parse(new)).ok_or(EINVAL)?;
-        let mut inherited = self.git.surroundings.settings.clone();
+        let mut inherited = self.git.host_config.settings.clone();
         if name != b"config" {
             inherited.extend(self.settings()?);
         }
@@ -67,28 +71,29 @@ impl View<'_, '_> {
         }
         let lock = [name, b".lock"].concat();
         for _ in 0..LOCK_ATTEMPTS {
-            match self.directory.draft(&lock) {
+            match self.directory.create_temp(&lock) {
                 Err(EEXIST) => std::thread::park_timeout(Duration::from_millis(10)),
-                draft => {
-                    let (draft, mut status) = (draft?, model.status);
+                temp => {
+                    let (temp, mut status) = (temp?, model.status);
                     status.mode = self.directory.status_of(name)?.map_or(status.mode, |host| host.mode);
-                    return merge()?.map_or(Ok(()), |merged| draft.finish(name, &merged, &status));
+                    return merge()?.map_or(Ok(()), |merged| temp.finish(name, &merged, &status));
                 }
             }
         }
         Err(EBUSY)
     }
 
-    /// Gives the host its part of `file`, which is or is about to be the private entry `name`. Returns the cover for that.
-    /// `is_settling` says that the supervisor checks the state of commands next.
+    /// Gives the host its part of `file`, which is or is about to be the private entry `name`. Returns its overlay
+    /// entry. `is_settling` says that the supervisor checks the state of commands next.
     pub(super) fn publish(
         &self,
         name: &[u8],
         filter: Filter,
         file: &Pinned,
         is_settling: bool,
-    ) -> SysResult<Cover> {
-        let mut published = self.cover(name).map(|cover| cover.published).unwrap_or_default();
+    ) -> SysResult<OverlayEntry> {
+        let mut published =
+            self.overlay_entry(name).map(|overlay_entry| overlay_entry.published).unwrap_or_default();
         let before = self.directory.status_of(name)?.as_ref().map(Version::of);
         match filter {
             Filter::Config => {
@@ -116,8 +121,8 @@ impl View<'_, '_> {
         }
         let host = self.directory.status_of(name)?;
         if host.as_ref().map(Version::of) != before {
-            self.server.note(Act::Write, &self.directory.child(name)?, b"");
+            self.server.note(Action::Write, &self.directory.child(name)?, b"");
         }
-        Ok(Cover { published, ..Cover::new(host.as_ref(), false) })
+        Ok(OverlayEntry { published, ..OverlayEntry::new(host.as_ref(), false) })
     }
 }

@@ -1,12 +1,12 @@
-//! What a guest's requests to make, remove, read and write a file mean for each class.
+//! Handles a guest's requests to create, remove, read and write a file, according to the file's `Class`.
 
 use super::adopt::MAX_POINTER;
 use super::history::STASH_LOG;
-use super::overlay::Cover;
+use super::overlay::OverlayEntry;
 use super::propose::{BRINGS_HOOK, MAX_JUDGED};
-use super::{FileId, Maker, View, gives_shape};
+use super::{Creator, FileId, View, gives_shape};
 use crate::files::resolve::{Pinned, join, split};
-use crate::files::{Act, Server};
+use crate::files::{Action, Server};
 use crate::git::layout::{Class, Filter, Pointer};
 use crate::protocol::{Change, Status};
 use abi::{errno::*, file::FileKind};
@@ -63,43 +63,46 @@ impl<'a> View<'a, '_> {
         self.record_state(name)?;
         match (class, kind) {
             (Class::Protected, _) | (Class::Above, FileKind::Symlink) => {
-                Err(self.deny(Act::Create, name, OBEYED))
+                Err(self.deny(Action::Create, name, OBEYED))
             }
             (Class::Pointer(Pointer::DotGit), FileKind::Directory) => {
-                self.check_new_worktree(name, None, Act::Create).and(Ok(Creation::Host))
+                self.check_new_worktree(name, None, Action::Create).and(Ok(Creation::Host))
             }
             (Class::Pointer(pointer), FileKind::Regular) => {
-                self.check_pointer(name, pointer, b"", Act::Create).and(Ok(Creation::Checked))
+                self.check_pointer(name, pointer, b"", Action::Create).and(Ok(Creation::Checked))
             }
             (Class::Pointer(_), _) => {
-                Err(self.deny(Act::Create, name, "only git's own kinds of file may have this name"))
+                Err(self.deny(Action::Create, name, "only git's own kinds of file may have this name"))
             }
-            (Class::Object, _) if self.must_be_fixed(name) => {
-                Err(self.deny(Act::Create, name, "an object can only be renamed into place, as git does it"))
-            }
+            (Class::Object, _) if self.must_be_fixed(name) => Err(self.deny(
+                Action::Create,
+                name,
+                "an object can only be renamed into place, as git does it",
+            )),
             (Class::Object, _) => self.record_object(name).and(Ok(Creation::Host)),
             (Class::Ref, _) => self
-                .check_shape(name, kind, Act::Create)
+                .check_shape(name, kind, Action::Create)
                 .and_then(|()| self.keep_values(name, None))
                 .and(Ok(if self.is_checked_ref(name) { Creation::Checked } else { Creation::Host })),
             (_, FileKind::Regular) if self.is_state(name) => {
-                self.check_shape(name, kind, Act::Create).and(Ok(Creation::Checked))
+                self.check_shape(name, kind, Action::Create).and(Ok(Creation::Checked))
             }
-            _ => self.check_shape(name, kind, Act::Create).and(Ok(Creation::Host)),
+            _ => self.check_shape(name, kind, Action::Create).and(Ok(Creation::Host)),
         }
     }
 
     pub(in crate::files) fn finish_creation(&self, name: &[u8], file: &Pinned) -> SysResult<()> {
         if self.is_private(file) {
             let host = self.host_entry(name)?;
-            let covered = self.set_cover(name, Cover::new(host.as_ref().map(|(status, _)| status), false));
+            let covered = self
+                .set_overlay_entry(name, OverlayEntry::new(host.as_ref().map(|(status, _)| status), false));
             return covered.inspect_err(|_| {
                 _ = self.upper().and_then(|it| it.remove(name, file.is(FileKind::Directory)))
             });
         }
         let class = self.class(name, file.kind());
         if file.is(FileKind::Directory) && matches!(class, Class::Pointer(_) | Class::Worktree) {
-            self.git.repositories.lock().insert(FileId::of(&file.status), Maker::ThisCommand);
+            self.git.repositories.lock().insert(FileId::of(&file.status), Creator::ThisCommand);
             self.unsettle();
         }
         if gives_shape(name) {
@@ -110,7 +113,7 @@ impl<'a> View<'a, '_> {
 
     fn whiteout(&self, name: &[u8], host: &Status) -> SysResult<()> {
         self.unsettle();
-        self.set_cover(name, Cover::new(Some(host), true))
+        self.set_overlay_entry(name, OverlayEntry::new(Some(host), true))
     }
 
     /// Whether the gofer does the writing of this entry, of the class `Ref`, so that no write escapes the journal.
@@ -131,7 +134,7 @@ impl<'a> View<'a, '_> {
             return Ok(());
         }
         let text = after_write(file.contents(MAX_JUDGED)?, offset, bytes, MAX_JUDGED)?;
-        if self.may_hold(name, &text)? { Ok(()) } else { Err(self.deny(Act::Write, name, BRINGS_HOOK)) }
+        if self.may_hold(name, &text)? { Ok(()) } else { Err(self.deny(Action::Write, name, BRINGS_HOOK)) }
     }
 
     /// Whether the guest holds the lock under which git removes this ref, or the ref of this log.
@@ -141,11 +144,11 @@ impl<'a> View<'a, '_> {
         Ok(path != b"HEAD" && own.export.follow(&[&join(own.route(), locked)[..], b".lock"].concat()).is_ok())
     }
 
-    /// Removes the host's file, or covers it.
+    /// Removes the host's file, or hides it with a whiteout.
     pub(super) fn remove_host_file(&self, name: &[u8]) -> SysResult<()> {
         let Some((status, class)) = self.host_entry(name)? else { return Ok(()) };
         let is_real = match class {
-            Class::Protected => return Err(self.deny(Act::Remove, name, OBEYED)),
+            Class::Protected => return Err(self.deny(Action::Remove, name, OBEYED)),
             Class::Pointer(Pointer::DotGit) => !self.is_own_dot_git(name),
             Class::Free | Class::Above | Class::Transient | Class::Filtered(Filter::Todo) => true,
             Class::Hook => false,
@@ -164,7 +167,7 @@ impl<'a> View<'a, '_> {
 
     /// After the private entry `name` has gone.
     pub(super) fn note_private_removal(&self, name: &[u8]) -> SysResult<()> {
-        let host = self.cover(name).and_then(|cover| cover.host);
+        let host = self.overlay_entry(name).and_then(|overlay_entry| overlay_entry.host);
         self.uncover(name);
         match self.directory.status_of(name)?.filter(|_| host.is_some()) {
             Some(status) if status.kind() == FileKind::Directory => self.whiteout(name, &status),
@@ -185,7 +188,7 @@ impl<'a> View<'a, '_> {
         }
         let is_repository = view.inner(b"").is_some_and(|inner| inner.is_empty());
         let outcome = match class {
-            Class::Protected => return Err(self.deny(Act::Remove, name, OBEYED)),
+            Class::Protected => return Err(self.deny(Action::Remove, name, OBEYED)),
             Class::Hook => Err(ENOTEMPTY),
             _ if is_repository && !view.is_new() => {
                 let is_unused = match class {
@@ -239,7 +242,7 @@ impl<'a> View<'a, '_> {
         if gives_shape(name) {
             self.git.forget_scopes(self.directory.export, self.directory.route());
         }
-        Ok(self.cover(name).is_none())
+        Ok(self.overlay_entry(name).is_none())
     }
 }
 
@@ -250,7 +253,7 @@ impl Server {
         file: &Pinned,
         work: impl FnOnce(&View, &[u8], Class) -> SysResult<T>,
     ) -> SysResult<Option<T>> {
-        let (Some(git), Some(path @ [_, ..])) = (&self.oversight.git, file.route.as_deref()) else {
+        let (Some(git), Some(path @ [_, ..])) = (&self.policy.git, file.route.as_deref()) else {
             return Ok(None);
         };
         if !file.export.guards_git || self.is_private(file.status.identity.device) {
@@ -280,12 +283,12 @@ impl Server {
         let check = |view: &View, name: &[u8], class| match class {
             Class::Pointer(_) => Ok(true),
             Class::Ref => view.keep_values(name, None).and(Ok(view.is_checked_ref(name))),
-            Class::Object if !view.is_new() => Err(view.deny(Act::Write, name, HISTORY)),
+            Class::Object if !view.is_new() => Err(view.deny(Action::Write, name, HISTORY)),
             Class::Free | Class::Above | Class::Lasting | Class::Object => {
                 view.record_state(name).and(Ok(view.is_state(name)))
             }
-            Class::Protected | Class::Hook => Err(view.deny(Act::Write, name, OBEYED)),
-            _ => Err(view.deny(Act::Write, name, READ_ONLY)),
+            Class::Protected | Class::Hook => Err(view.deny(Action::Write, name, OBEYED)),
+            _ => Err(view.deny(Action::Write, name, READ_ONLY)),
         };
         Ok(self.with_class(file, check)?.unwrap_or(false))
     }
@@ -309,9 +312,9 @@ impl Server {
             let is_the_users = !view.is_new() && (class != Class::Free || view.scope.repository.is_some());
             match class {
                 _ if changed_bits == 0 && !changes_owner && file.is(FileKind::Directory) => Ok(()),
-                Class::Protected | Class::Hook => Err(view.deny(Act::SetAttributes, name, OBEYED)),
+                Class::Protected | Class::Hook => Err(view.deny(Action::SetAttributes, name, OBEYED)),
                 _ if class.is_private() || opens_to_all && is_the_users => {
-                    Err(view.deny(Act::SetAttributes, name, READ_ONLY))
+                    Err(view.deny(Action::SetAttributes, name, READ_ONLY))
                 }
                 _ => Ok(()),
             }
@@ -330,9 +333,7 @@ impl Server {
     }
 
     fn note_private_change(&self, file: &Pinned) {
-        if let Some(git) =
-            self.oversight.git.as_ref().filter(|_| self.is_private(file.status.identity.device))
-        {
+        if let Some(git) = self.policy.git.as_ref().filter(|_| self.is_private(file.status.identity.device)) {
             self.unsettle(git);
         }
     }
@@ -341,7 +342,7 @@ impl Server {
     fn record_write(&self, file: &Pinned, has_contents: bool) -> SysResult<bool> {
         let record = |view: &View, name: &[u8], class| match class {
             Class::Ref if name == b"packed-refs" && has_contents => {
-                Err(view.deny(Act::Write, name, "it can only be replaced whole, as git does it"))
+                Err(view.deny(Action::Write, name, "it can only be replaced whole, as git does it"))
             }
             Class::Ref => view.keep_values(name, None).and(Ok(true)),
             Class::Free if view.is_state(name) => view.record_state(name).and(Ok(true)),
@@ -353,7 +354,7 @@ impl Server {
     fn check_pointer_write(&self, file: &Pinned, text: &[u8]) -> SysResult<()> {
         let check = |view: &View, name: &[u8], class| {
             let Class::Pointer(pointer) = class else { return Err(EBADF) };
-            view.check_pointer(name, pointer, text, Act::Write)?;
+            view.check_pointer(name, pointer, text, Action::Write)?;
             view.git.forget_scopes(file.export, view.directory.route());
             Ok(())
         };
@@ -384,7 +385,7 @@ impl Server {
             let is_private = class == Class::Pointer(Pointer::GitDir) && view.names_private_worktree(&text);
             if is_private {
                 view.git.install(&view.upper()?, name, &text, &file.status)?;
-                view.set_cover(name, Cover::new(None, false))?;
+                view.set_overlay_entry(name, OverlayEntry::new(None, false))?;
                 view.directory.remove(name, false)?;
             }
             Ok(is_private)

@@ -1,11 +1,12 @@
-//! What a directory is to git, found from the top of its export down. Nothing is searched for in advance.
+//! Works out which repository a directory belongs to and which guarded paths concern it, from the top of its export
+//! down. Nothing is searched for in advance.
 
-use super::{FileId, Git, Maker, REMOVED_PREFIX, View, is};
+use super::{Creator, FileId, Git, REMOVED_PREFIX, View, is};
 use crate::files::resolve::{Pinned, join, split};
 use crate::files::{Export, Server};
 use crate::git::config::{self, Setting};
 use crate::git::layout::{Class, Filter, Pointer};
-use crate::git::programs::{Survey, Use};
+use crate::git::programs::{ProgramScanner, Use};
 use abi::{errno::*, file::FileKind};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -26,7 +27,7 @@ pub struct Repository {
     pub length: usize,
     /// Of the one that has the objects and refs, which for a linked worktree is another.
     pub common_length: usize,
-    pub(super) maker: Maker,
+    pub(super) creator: Creator,
     /// It is of a linked worktree that lies outside the sandbox.
     is_elsewhere: bool,
 }
@@ -153,19 +154,19 @@ impl Server {
             common_length: outer
                 .filter(|_| place == Some(Class::Worktree))
                 .map_or(path.len(), |it| it.length),
-            maker: *git.repositories.lock().entry(id).or_insert(Maker::User),
+            creator: *git.repositories.lock().entry(id).or_insert(Creator::User),
             is_elsewhere: place == Some(Class::Worktree) && self.is_elsewhere(&top),
         });
         let repository = repository.or(outer);
         let mut guarded = match above {
             Some(above) => above.guarded.clone(),
             None => {
-                let given = git.surroundings.guarded.iter().map(|(path, kind)| (path.into(), *kind));
+                let given = git.host_config.guarded.iter().map(|(path, kind)| (path.into(), *kind));
                 given.chain(git.escaped.lock().clone()).collect()
             }
         };
         if repository.is_none() && directory.has(".git") {
-            let found = self.survey(git, &top, |survey| survey.git_directory(&top));
+            let found = self.scan_programs(git, &top, |scanner| scanner.git_directory(&top));
             let is_escaped = |path: &PathBuf| !is_within(path, &top) && self.export_of(path).is_some();
             for (path, kind) in found.iter().filter(|(path, _)| is_escaped(path)) {
                 let is_news = {
@@ -188,7 +189,7 @@ impl Server {
 
     /// Whether the sandbox has no part of the worktree of this git directory.
     fn is_elsewhere(&self, git_directory: &Path) -> bool {
-        let dot_git = Survey::new(self, None).pointer(&git_directory.join("gitdir"), "");
+        let dot_git = ProgramScanner::new(self, None).pointer(&git_directory.join("gitdir"), "");
         let is_shown = |top: &Path| {
             self.exports
                 .iter()
@@ -198,15 +199,15 @@ impl Server {
     }
 
     /// What git runs in a worktree. If that cannot be told, it may be anything.
-    pub(super) fn survey(
+    pub(super) fn scan_programs(
         &self,
         git: &Git,
         top: &Path,
-        git_directory: impl FnOnce(&Survey) -> Option<PathBuf>,
+        git_directory: impl FnOnce(&ProgramScanner) -> Option<PathBuf>,
     ) -> BTreeMap<PathBuf, Use> {
-        let mut survey = Survey::new(self, git.surroundings.home.as_deref().map(Path::new));
-        match survey.worktree(top, git_directory(&survey).as_deref(), &git.surroundings.settings) {
-            Ok(()) => survey.found,
+        let mut scanner = ProgramScanner::new(self, git.host_config.home.as_deref().map(Path::new));
+        match scanner.worktree(top, git_directory(&scanner).as_deref(), &git.host_config.settings) {
+            Ok(()) => scanner.found,
             Err(_) => BTreeMap::from([(top.into(), Use::Obeyed)]),
         }
     }
@@ -219,11 +220,11 @@ impl<'a> View<'a, '_> {
 
     /// Whether nothing in its repository can be the user's.
     pub(super) fn is_new(&self) -> bool {
-        self.scope.repository.is_some_and(|repository| repository.maker == Maker::ThisCommand)
+        self.scope.repository.is_some_and(|repository| repository.creator == Creator::ThisCommand)
     }
 
     pub(super) fn is_guests(&self) -> bool {
-        self.scope.repository.is_some_and(|repository| repository.maker != Maker::User)
+        self.scope.repository.is_some_and(|repository| repository.creator != Creator::User)
     }
 
     /// The path of an entry within its git directory.
@@ -245,13 +246,13 @@ impl<'a> View<'a, '_> {
 
     /// For the top of a git directory: where its files are checked out.
     pub(super) fn worktree(&self) -> Option<PathBuf> {
-        let (own, survey) = (self.host_path(b""), Survey::new(self.server, None));
-        if let Some(dot_git) = survey.pointer(&own.join("gitdir"), "") {
+        let (own, scanner) = (self.host_path(b""), ProgramScanner::new(self.server, None));
+        if let Some(dot_git) = scanner.pointer(&own.join("gitdir"), "") {
             return dot_git.parent().map(Into::into);
         }
         match self.settings().ok().as_deref().and_then(|settings| config::last(settings, "core", "worktree"))
         {
-            Some(path) => Some(survey.trace(&own.join(OsStr::from_bytes(path))).0),
+            Some(path) => Some(scanner.trace(&own.join(OsStr::from_bytes(path))).0),
             None => own.parent().filter(|_| own.ends_with(".git")).map(Into::into),
         }
     }

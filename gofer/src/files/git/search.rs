@@ -1,6 +1,7 @@
-//! Finding every repository in the shared directories, for what they have git run outside their own worktrees.
+//! Finds every repository in the shared directories, to learn which files outside their own worktrees they make git
+//! run.
 //!
-//! That takes a look at each directory, so it waits for the first change that could make or alter such a file.
+//! That reads every directory, so it waits for the first change that could make or alter such a file.
 
 use super::{Git, is};
 use crate::files::resolve::{Pinned, join, split};
@@ -95,8 +96,7 @@ impl Server {
 
     /// Before a request about `file` is carried out.
     pub(in crate::files) fn search_before(&self, file: &Pinned, operation: &Operation) {
-        let Some(git) =
-            self.oversight.git.as_ref().filter(|_| file.export.guards_git && file.export.writable)
+        let Some(git) = self.policy.git.as_ref().filter(|_| file.export.guards_git && file.export.writable)
         else {
             return;
         };

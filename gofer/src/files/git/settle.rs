@@ -1,11 +1,11 @@
-//! After a command: giving the host its part of the private files that were written in place, and saying what it
-//! does not get.
+//! Runs after a command: publishes the allowed changes to private files that were written in place, and reports the
+//! changes that the host does not get.
 
-use super::overlay::{Cover, Version};
+use super::overlay::{OverlayEntry, Version};
 use super::publish::MAX_HOOK;
-use super::{FileId, Maker, Notice, View};
+use super::{Creator, FileId, Notice, View};
 use crate::files::resolve::{Pinned, join};
-use crate::files::{Act, Event, Server};
+use crate::files::{Action, Event, Server};
 use crate::git::layout::{Class, Filter};
 use crate::git::{config, settings, todo};
 use abi::{errno::*, file::FileKind};
@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 const STAYS: &str = "so the change stayed in the sandbox";
 const MAX_NAMED_SETTINGS: usize = 8;
 /// What git leaves beside its files, and can do without.
-const DROPPINGS: [&str; 11] = [
+const SCRATCH_FILES: [&str; 11] = [
     "objects/",
     "rebase-",
     "sequencer/",
@@ -31,7 +31,7 @@ const DROPPINGS: [&str; 11] = [
 ];
 
 impl View<'_, '_> {
-    fn tell_withheld(&self, act: Act, name: &[u8], why: &str) {
+    fn tell_withheld(&self, act: Action, name: &[u8], why: &str) {
         self.server.tell(Notice::Withheld(Event::new(act, &self.host_path(name), Some(why.into()))));
     }
 
@@ -88,7 +88,7 @@ impl View<'_, '_> {
             _ => {
                 let path = self.inner(name).unwrap_or_default();
                 let is_dropping =
-                    name.ends_with(b".lock") || DROPPINGS.iter().any(|it| path.starts_with_str(it));
+                    name.ends_with(b".lock") || SCRATCH_FILES.iter().any(|it| path.starts_with_str(it));
                 let is_empty = file.is_empty_directory()
                     || !matches!(file.kind(), FileKind::Directory | FileKind::Regular);
                 (!is_dropping && !is_empty)
@@ -97,22 +97,29 @@ impl View<'_, '_> {
         })
     }
 
-    fn settle_private(&self, name: &[u8], mut cover: Cover) -> SysResult<()> {
+    fn settle_private(&self, name: &[u8], mut overlay_entry: OverlayEntry) -> SysResult<()> {
         let file = self.holder(name)?.ok_or(ESTALE)?.child(name)?;
         let (class, version) = (self.class(name, file.kind()), Some(Version::of(&file.status)));
-        if cover.settled == version || self.cover(name).is_none_or(|now| now.host != cover.host) {
+        if overlay_entry.settled == version
+            || self.overlay_entry(name).is_none_or(|now| now.host != overlay_entry.host)
+        {
             return Ok(());
         }
         if let (Class::Filtered(filter), FileKind::Regular) = (class, file.kind()) {
-            cover = self.publish(name, filter, &file, true)?;
+            overlay_entry = self.publish(name, filter, &file, true)?;
         }
-        self.set_cover(name, Cover { settled: version, ..cover })?;
-        self.loss(name, class, &file)?.inspect(|why| self.tell_withheld(Act::Write, name, why));
+        self.set_overlay_entry(name, OverlayEntry { settled: version, ..overlay_entry })?;
+        self.loss(name, class, &file)?.inspect(|why| self.tell_withheld(Action::Write, name, why));
         Ok(())
     }
 
     /// Says whether it was told of, with all below it. `told` has the repositories that have had their line.
-    fn settle_whiteout(&self, name: &[u8], cover: Cover, told: &mut BTreeSet<Vec<u8>>) -> SysResult<bool> {
+    fn settle_whiteout(
+        &self,
+        name: &[u8],
+        overlay_entry: OverlayEntry,
+        told: &mut BTreeSet<Vec<u8>>,
+    ) -> SysResult<bool> {
         let Some((status, class)) = self.host_entry(name)? else { return Ok(false) };
         let is_repository = self.git.repositories.lock().contains_key(&FileId::of(&status));
         let path = self.inner(name).unwrap_or_default();
@@ -125,20 +132,24 @@ impl View<'_, '_> {
                 "it holds files of git's that are kept"
             }
             Class::Pointer(_) | Class::Lasting | Class::Ref | Class::Filtered(Filter::Config)
-                if !DROPPINGS.iter().any(|it| path.starts_with_str(it)) =>
+                if !SCRATCH_FILES.iter().any(|it| path.starts_with_str(it)) =>
             {
                 "it belongs to your repository"
             }
             _ => return Ok(false),
         };
-        if cover.settled.is_none() {
+        if overlay_entry.settled.is_none() {
             // After `rm -rf .git; git init` there are many.
             let repository =
                 self.scope.repository.map(|it| self.directory.route()[..it.common_length].to_vec());
             if repository.is_none_or(|repository| told.insert(repository)) {
-                self.tell_withheld(Act::Remove, name, &format!("{why}, so it is gone in the sandbox only"));
+                self.tell_withheld(
+                    Action::Remove,
+                    name,
+                    &format!("{why}, so it is gone in the sandbox only"),
+                );
             }
-            self.set_cover(name, Cover { settled: cover.host, ..cover })?;
+            self.set_overlay_entry(name, OverlayEntry { settled: overlay_entry.host, ..overlay_entry })?;
         }
         Ok(true)
     }
@@ -147,16 +158,19 @@ impl View<'_, '_> {
 impl Server {
     /// `wait` returns once the supervisor has done its part.
     pub fn settle_git(&self, wait: impl FnOnce()) {
-        let Some(git) = &self.oversight.git else { return };
-        let _turn = self.turn.write();
+        let Some(git) = &self.policy.git else { return };
+        let _request_lock = self.request_lock.write();
         let overlays = git.overlays.lock();
-        let mut places: Vec<_> =
-            overlays.all.iter().map(|(key, it)| (key.0, it.path.clone(), key.1, it.covers.clone())).collect();
+        let mut places: Vec<_> = overlays
+            .all
+            .iter()
+            .map(|(key, it)| (key.0, it.path.clone(), key.1, it.entries.clone()))
+            .collect();
         drop(overlays);
         places.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
         let mut repositories = BTreeSet::new();
         let mut told = Vec::<(usize, Vec<u8>)>::new();
-        for (export, path, id, covers) in places {
+        for (export, path, id, entries) in places {
             let is_below =
                 |top: &[u8]| path.strip_prefix(top).is_some_and(|rest| matches!(rest, [] | [b'/', ..]));
             let directory = self.exports[export].follow(&path).ok().filter(|it| FileId::of(&it.status) == id);
@@ -165,20 +179,22 @@ impl Server {
             else {
                 continue;
             };
-            for (name, cover) in covers {
-                let outcome = match cover.is_whiteout {
+            for (name, overlay_entry) in entries {
+                let outcome = match overlay_entry.is_whiteout {
                     true => view
-                        .settle_whiteout(&name, cover, &mut repositories)
+                        .settle_whiteout(&name, overlay_entry, &mut repositories)
                         .map(|is_told| told.extend(is_told.then(|| (export, join(&path, &name))))),
-                    false => view.settle_private(&name, cover),
+                    false => view.settle_private(&name, overlay_entry),
                 };
                 if let Err(error @ (ENOSPC | EBUSY | EIO | EDQUOT)) = outcome {
-                    view.deny(Act::Write, &name, &error.to_string());
+                    view.deny(Action::Write, &name, &error.to_string());
                 }
             }
         }
-        for maker in git.repositories.lock().values_mut().filter(|maker| **maker == Maker::ThisCommand) {
-            *maker = Maker::EarlierCommand;
+        for creator in
+            git.repositories.lock().values_mut().filter(|creator| **creator == Creator::ThisCommand)
+        {
+            *creator = Creator::EarlierCommand;
         }
         *git.scopes.lock() = Default::default();
         git.journal.lock().end_command();

@@ -5,7 +5,7 @@
 //! copy is on disk before it gets its name, and has that name on disk before the journal says that the file has moved.
 
 use super::{Base, Layer, Record, optional};
-use crate::files::copy::Draft;
+use crate::files::copy::TempFile;
 use crate::files::resolve::{Pinned, join, split};
 use crate::protocol::*;
 use abi::{errno::*, file::FileKind};
@@ -48,9 +48,9 @@ impl Layer {
         })
     }
 
-    fn put(&self, draft: Draft, parent: &Pinned, file: &Pinned) -> SysResult<()> {
+    fn put(&self, temp: TempFile, parent: &Pinned, file: &Pinned) -> SysResult<()> {
         let Time { seconds, nanos } = parent.current_status()?.modified;
-        draft.rename(&parent.fd, split(file.route()).1, RenameFlags::NOREPLACE)?;
+        temp.rename(&parent.fd, split(file.route()).1, RenameFlags::NOREPLACE)?;
         self.copies.fetch_add(1, Relaxed);
         // To the guest, no entry was made.
         set_modified(parent, Timespec { tv_sec: seconds, tv_nsec: nanos.into() })
@@ -74,25 +74,25 @@ impl Layer {
             // What the host writes while the copy is made may not be in it, and so must count as a conflict.
             others.iter().chain([file]).for_each(|name| self.note_read(name));
         }
-        let (draft, digest) = Draft::copy(file, self.work.as_fd(), true)?;
+        let (temp, digest) = TempFile::copy(file, self.work.as_fd(), true)?;
         if file.is(FileKind::Regular) {
-            draft.sync()?;
+            temp.sync()?;
         }
-        let copy = draft.pin()?;
+        let copy = temp.pin()?;
         // All that can run out of space comes first, so that the names do not part.
         let mut names = Vec::new();
         for other in others {
             self.take(&other, digest.clone(), false)?;
-            names.push((Draft::link(&copy, self.work.as_fd())?, self.make_parent(&other)?, other));
+            names.push((TempFile::link(&copy, self.work.as_fd())?, self.make_parent(&other)?, other));
         }
         self.take(file, digest, false)?;
-        if let Some(sieve) = self.sieve.get().filter(|_| file.is(FileKind::Directory)) {
-            sieve.watch_copy(file, &copy)?;
+        if let Some(inotify_filter) = self.inotify_filter.get().filter(|_| file.is(FileKind::Directory)) {
+            inotify_filter.watch_copy(file, &copy)?;
         }
-        let succession = file.export.succession(file, &copy)?;
-        let put = self.put(draft, parent, file);
+        let replacement = file.export.replacement(file, &copy)?;
+        let put = self.put(temp, parent, file);
         if put.is_ok() || parent.export.host_status(&parent.fd, split(file.route()).1).is_ok() {
-            file.export.identities.pass_on(succession);
+            file.export.identities.commit(replacement);
             file.fd.replace(copy);
         }
         put.and_then(|()| {
@@ -160,7 +160,7 @@ impl Layer {
                 if is_directory { AtFlags::REMOVEDIR } else { AtFlags::empty() },
             )?);
         }
-        self.sieve.get().inspect(|sieve| sieve.report_removal(parent, name));
+        self.inotify_filter.get().inspect(|inotify_filter| inotify_filter.report_removal(parent, name));
         set_modified(parent, Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW })
     }
 

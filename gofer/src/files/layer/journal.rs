@@ -1,4 +1,4 @@
-//! What a layer knows beside its upper tree: which lower files it took, in what state, and which were removed.
+//! A layer's journal: which lower files were copied up, their state at that time, and which were removed.
 //!
 //! The journal is a sequence of frames, each a path and its `Record`. A path's last frame counts.
 

@@ -14,9 +14,9 @@ pub use originals::{ORIGINALS, name_of_original};
 
 use super::Export;
 use super::handle::{Handle, Side};
+use super::inotify_filter::InotifyFilter;
 use super::links::Links;
 use super::resolve::{PIN, Pinned, join};
-use super::sieve::Sieve;
 use crate::protocol::*;
 use abi::{errno::*, file::FileKind};
 use journal::Journal;
@@ -45,9 +45,9 @@ pub struct Layer {
     links: Links,
     /// How many copies have reached the upper tree.
     copies: AtomicU64,
-    pub(super) sieve: OnceLock<Arc<Sieve>>,
-    /// A request that changes anything has it alone, since it takes several steps to copy a file.
-    turn: RwLock<()>,
+    pub(super) inotify_filter: OnceLock<Arc<InotifyFilter>>,
+    /// A request that changes anything holds it exclusively, since it takes several steps to copy a file.
+    request_lock: RwLock<()>,
 }
 
 /// `None` for a name that is not there.
@@ -79,8 +79,8 @@ impl Export {
             first_reads: Mutex::default(),
             links: Links::default(),
             copies: AtomicU64::new(0),
-            sieve: OnceLock::new(),
-            turn: RwLock::new(()),
+            inotify_filter: OnceLock::new(),
+            request_lock: RwLock::new(()),
         });
         Ok(export)
     }
@@ -100,17 +100,17 @@ impl Layer {
     }
 
     /// To be held for the whole of a request.
-    pub(super) fn take_turn(&self, operation: &Operation) -> Option<impl Sized + '_> {
+    pub(super) fn lock_request(&self, operation: &Operation) -> Option<impl Sized + '_> {
         use Operation::*;
         match operation {
             Inspect { .. } | Watch | Walk { .. } | List { .. } | Open { write: false } | OpenMany(_) => {
-                Some(Ok(self.turn.read()))
+                Some(Ok(self.request_lock.read()))
             }
-            GetXattr { .. } | ListXattrs => Some(Ok(self.turn.read())),
+            GetXattr { .. } | ListXattrs => Some(Ok(self.request_lock.read())),
             Open { .. } | Write { .. } | Create { .. } | Link { .. } | Remove { .. } | Rename { .. } => {
-                Some(Err(self.turn.write()))
+                Some(Err(self.request_lock.write()))
             }
-            Change(_) | SetXattr { .. } | RemoveXattr { .. } => Some(Err(self.turn.write())),
+            Change(_) | SetXattr { .. } | RemoveXattr { .. } => Some(Err(self.request_lock.write())),
             // These may take long, and any directory of the layer serves them.
             _ => None,
         }

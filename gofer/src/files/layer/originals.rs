@@ -1,10 +1,10 @@
-//! The files that hold git's refs, as they were when the layer took them.
+//! Saved copies of the files that hold git's refs, as they were when the layer copied them up.
 //!
 //! `git gc` moves every ref from one file to another. Only these copies tell a ref that the guest has changed from one
 //! that it has just moved, and that the host has changed since.
 
 use super::{Layer, optional};
-use crate::files::copy::Draft;
+use crate::files::copy::TempFile;
 use crate::files::resolve::{Pinned, join, split};
 use abi::{errno::*, file::FileKind};
 use ring::digest::{SHA256, digest};
@@ -32,8 +32,8 @@ impl Layer {
         })
     }
 
-    fn put_original(&self, draft: Draft, path: &[u8]) -> SysResult<()> {
-        draft.rename(&self.originals, name_of_original(path).as_bytes(), RenameFlags::empty())
+    fn put_original(&self, temp: TempFile, path: &[u8]) -> SysResult<()> {
+        temp.rename(&self.originals, name_of_original(path).as_bytes(), RenameFlags::empty())
     }
 
     /// For a lower file that is about to be copied, replaced or removed.
@@ -42,8 +42,8 @@ impl Layer {
             return Ok(());
         };
         let keep = |file: &Pinned| {
-            let (draft, _) = Draft::copy(file, self.originals(), false)?;
-            draft.sync().and_then(|()| self.put_original(draft, file.route()))
+            let (temp, _) = TempFile::copy(file, self.originals(), false)?;
+            temp.sync().and_then(|()| self.put_original(temp, file.route()))
         };
         if inner == TABLES {
             // The host removes tables as it merges them.
@@ -77,6 +77,6 @@ impl Layer {
             }
         }
         let value = line.strip_suffix(&end[..]).unwrap_or_default();
-        self.put_original(Draft::with_contents(value, self.originals())?, &path)
+        self.put_original(TempFile::with_contents(value, self.originals())?, &path)
     }
 }

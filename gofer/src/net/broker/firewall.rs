@@ -1,7 +1,7 @@
 //! Applies the network policy to each lookup, connection and datagram, using the names that the guest has resolved.
 
 use crate::net::dns::{self, Code, Question};
-use crate::net::event::{self, Act, Event};
+use crate::net::event::{self, Action, Event};
 use crate::net::inspect::Violation;
 use crate::net::policy::Permit;
 use crate::net::protocol::{NAME_SERVER, Transport};
@@ -186,7 +186,7 @@ impl Firewall {
         event::report(|| {
             let (rule, name) = self.policy.ground(to, &names);
             (transport == Transport::Tcp || self.reported.lock().insert((transport, to)))
-                .then(|| Event::allowed(Act::Connect(Some(transport)), name, Some(to), rule))
+                .then(|| Event::allowed(Action::Connect(Some(transport)), name, Some(to), rule))
         });
         Ok(handling)
     }
@@ -257,7 +257,7 @@ impl Firewall {
         }
         event::report(|| {
             let rule = self.policy.rules.iter().find(|rule| rule.has_name(&question.name));
-            Some(Event::allowed(Act::Lookup, Some(&question.name), None, rule))
+            Some(Event::allowed(Action::Lookup, Some(&question.name), None, rule))
         });
         let Ok(_place) = self.lookups.try_acquire() else { return Some(question.fail(Code::Failure)) };
         let (response, addresses) = self.resolve(&question).await;

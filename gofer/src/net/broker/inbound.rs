@@ -1,7 +1,7 @@
 //! Connections from outside: to a published port, or to one that the guest has bound in a container's network.
 
 use super::{Broker, Channel, Published, canonical, host_socket, streams};
-use crate::net::event::{self, Act, Event};
+use crate::net::event::{self, Action, Event};
 use crate::net::protocol::{Accepted, BindAddress};
 use abi::errno::*;
 use parking_lot::Mutex;
@@ -76,7 +76,7 @@ impl Inbound {
                 let rule =
                     published.map_or("the container's network".into(), |port| format!("--publish {port}"));
                 Some(Event {
-                    act: Act::Accept,
+                    act: Action::Accept,
                     name: None,
                     address: Some(canonical(from)),
                     is_allowed: true,

@@ -2,7 +2,7 @@
 //! real server.
 
 use super::{Entry, SecretConfig};
-use crate::net::event::{self, Act, Event};
+use crate::net::event::{self, Action, Event};
 use crate::net::greeting::Greeting;
 use crate::net::http::{Denial, Editor, Request, Secrets, http1, http2};
 use crate::net::proxy::Stream;
@@ -161,7 +161,12 @@ impl Editor for Session {
         event::report(|| {
             (room < MAX_GROWTH).then(|| Event {
                 rule: format!("--secret {}@{}", secret.name, secret.rule),
-                ..Event::allowed(Act::UseSecret, Some(&secret.host), Some(self.to), None::<&crate::net::Rule>)
+                ..Event::allowed(
+                    Action::UseSecret,
+                    Some(&secret.host),
+                    Some(self.to),
+                    None::<&crate::net::Rule>,
+                )
             })
         });
         forms.sort();

@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 /// Names and directories that stay cached, at about 400 bytes each.
 const CAPACITY: usize = 150_000;
-/// How many new directories make a sweep worth its while.
+/// How many new directories make a sweep worthwhile.
 const MIN_SWEEP: usize = 64;
 /// How many changes are remembered for the sake of requests in flight.
 const RECENT_CHANGES: usize = 256;
@@ -24,8 +24,8 @@ const RECENT_CHANGES: usize = 256;
 pub struct Cache {
     /// The host gives one watch for a directory, however many mounts show it.
     pub watched: HashMap<WatchId, SmallVec<[Weak<Node>; 1]>>,
-    /// Every directory that has entries, oldest first. A directory and its children own each other, and
-    /// eviction from here is what parts them.
+    /// Every directory that has entries, oldest first. A directory and its children own each other, and eviction from
+    /// here is what breaks that cycle.
     directories: VecDeque<Arc<Node>>,
     /// How many of those the last sweep left.
     survivors: usize,
@@ -40,7 +40,7 @@ pub struct Cache {
 pub struct CacheUpdate {
     pub cache: MutexGuard<'static, Cache>,
     /// How many changes were applied meanwhile.
-    overtaken_by: usize,
+    concurrent_changes: usize,
     now: Instant,
     has_fast_paths: bool,
 }
@@ -57,8 +57,8 @@ impl HostFiles {
             cache.sweep();
         }
         cache.shrink_to(CAPACITY);
-        let overtaken_by = (self.mark() - mark) as usize;
-        CacheUpdate { cache, overtaken_by, now: Instant::now(), has_fast_paths: self.has_fast_paths }
+        let concurrent_changes = (self.mark() - mark) as usize;
+        CacheUpdate { cache, concurrent_changes, now: Instant::now(), has_fast_paths: self.has_fast_paths }
     }
 
     pub(super) fn note_change(&self, cache: &mut Cache, watch: WatchId, name: Option<&[u8]>) {
@@ -70,7 +70,7 @@ impl HostFiles {
     }
 
     /// The host's watch goes with the last node that uses it.
-    pub(super) fn let_go_of_watch(&self, watch: WatchId) {
+    pub(super) fn release_watch(&self, watch: WatchId) {
         let mut users = self.watch_users.lock();
         let Some(count) = users.get_mut(&watch) else { return };
         *count -= 1;
@@ -80,7 +80,7 @@ impl HostFiles {
         }
     }
 
-    /// Makes every request in flight count as overtaken.
+    /// Makes the reply to every request in flight count as stale.
     pub(super) fn note_lost_changes(&self) {
         self.changes_seen.fetch_add(RECENT_CHANGES as u64 + 1, SeqCst);
     }
@@ -116,13 +116,13 @@ impl Cache {
         }
     }
 
-    /// Forgets a directory's entries. Changes can then no longer find its children, so those are doubted.
+    /// Forgets a directory's entries. Changes can then no longer find its children, so those are invalidated.
     pub fn clear(&mut self, entries: &mut Entries) {
         (entries.completeness, entries.listing, entries.misses) = (Validity::NONE, None, 0);
         self.entry_count -= entries.by_name.len();
         for (name, entry) in std::mem::take(&mut entries.by_name) {
             let Some(node) = entry.node else { continue };
-            node.state.lock().doubt();
+            node.state.lock().invalidate();
             if Arc::strong_count(&node) > 1 && !entries.strays.contains_key(&name) {
                 entries.note_stray(name, &node);
             }
@@ -166,7 +166,7 @@ impl CacheUpdate {
     /// Whether the watch has said nothing since the request: about `name`, or else about anything.
     fn is_quiet(&self, watch: Option<WatchId>, name: Option<&[u8]>) -> bool {
         let Some(watch) = watch else { return false };
-        let Some(first) = self.cache.recent.len().checked_sub(self.overtaken_by) else { return false };
+        let Some(first) = self.cache.recent.len().checked_sub(self.concurrent_changes) else { return false };
         !self.cache.recent.range(first..).any(|&(changed, hash)| {
             changed == watch
                 && hash.zip(name).is_none_or(|(hash, name)| hash == self.cache.hasher.hash_one(name))
@@ -204,12 +204,12 @@ impl CacheUpdate {
         watch: Option<WatchId>,
     ) -> Option<WatchId> {
         let Some(id) = watch.filter(|_| watch != entries.watch) else { return entries.watch };
-        // Its removal may be among the changes that overtook this reply.
+        // Its removal may be among the changes that were applied while the request was in flight.
         if self.is_quiet(watch, Some(b"")) {
             self.cache.clear(entries);
             self.cache.watched.entry(id).or_default().push(Arc::downgrade(node));
             *node.files().watch_users.lock().entry(id).or_default() += 1;
-            std::mem::replace(&mut entries.watch, watch).inspect(|old| node.files().let_go_of_watch(*old));
+            std::mem::replace(&mut entries.watch, watch).inspect(|old| node.files().release_watch(*old));
         }
         entries.watch.filter(|current| *current == id)
     }
@@ -268,7 +268,7 @@ impl CacheUpdate {
 impl Node {
     fn lose_name(&self, directory: &Node, name: &[u8]) {
         let mut state = self.state.lock();
-        state.doubt();
+        state.invalidate();
         // A deleted file's space is not freed while a descriptor is kept.
         state.descriptors.stop_keeping();
         if state.name.is(directory, name) {

@@ -37,7 +37,7 @@ impl HostFiles {
         let mut buffer = [MaybeUninit::uninit(); 8192];
         let mut reader = Reader::new(queue, &mut buffer);
         let mut moving = Moving::new();
-        // A host that never stops changing files must not keep us here.
+        // A host that never stops changing files must not keep us in this loop.
         let mut fetches = 0..MAX_FETCHES;
         loop {
             if remaining == 0 && reader.is_buffer_empty() {
@@ -60,8 +60,8 @@ impl HostFiles {
         let what = event.events();
         if what.contains(ReadFlags::QUEUE_OVERFLOW) {
             self.note_lost_changes();
-            self.audience().inspect(|watches| watches.overflowed());
-            // The gofer's sieve can say it of one watch.
+            self.guest_watches().inspect(|watches| watches.overflowed());
+            // The gofer's `InotifyFilter` can report it for a single watch.
             let watchers = cache.watched.iter().filter(|(watch, _)| event.wd() < 0 || **watch == event.wd());
             let all: Vec<_> = watchers.flat_map(|(_, nodes)| nodes).filter_map(Weak::upgrade).collect();
             return all.iter().for_each(|directory| directory.forget_entries(cache, None));
@@ -69,9 +69,11 @@ impl HostFiles {
         let name = event.file_name().map(|name| name.to_bytes());
         let watchers = cache.watched.get(&event.wd()).into_iter().flatten();
         let directories: SmallVec<[Arc<Node>; 1]> = watchers.filter_map(Weak::upgrade).collect();
-        if let Some(watches) = self.audience() {
+        if let Some(watches) = self.guest_watches() {
             let notice = abi::file::Notice::from_bits_retain(what.bits());
-            directories.iter().for_each(|directory| directory.pass_on(watches, notice, event.cookie(), name));
+            directories
+                .iter()
+                .for_each(|directory| directory.forward_event(watches, notice, event.cookie(), name));
         }
         if what.contains(ReadFlags::CLOSE_WRITE) {
             return;
@@ -91,7 +93,7 @@ impl HostFiles {
                 None if what.contains(ReadFlags::IGNORED) => {
                     directory.forget_entries(cache, Some(event.wd()))
                 }
-                None => directory.state.lock().doubt(),
+                None => directory.state.lock().invalidate(),
             }
         }
     }
@@ -103,7 +105,7 @@ impl Node {
         let mut entries = entries.lock();
         entries.watch = entries.watch.filter(|watch| Some(*watch) != removed_watch);
         cache.clear(&mut entries);
-        self.state.lock().doubt();
+        self.state.lock().invalidate();
     }
 
     fn child_changed(&self, name: &[u8], what: ReadFlags) {
@@ -125,8 +127,8 @@ impl Node {
         let (what, mut entries) = (event.events(), entries.lock());
         self.state.lock().content_validity = Validity::NONE;
         let stray = entries.strays.remove(name).and_then(|stray| stray.upgrade());
-        let doubted = self.doubt_entry(cache, &mut entries, name, what);
-        let left = stray.or(doubted).filter(|_| what.contains(ReadFlags::MOVED_FROM));
+        let invalidated = self.invalidate_entry(cache, &mut entries, name, what);
+        let left = stray.or(invalidated).filter(|_| what.contains(ReadFlags::MOVED_FROM));
         moving.extend(
             left.filter(|node| node.state.lock().name.is(self, name)).map(|node| (event.cookie(), node)),
         );
@@ -140,7 +142,7 @@ impl Node {
     }
 
     /// Returns the node that had the name, unless the cache shows the change already.
-    fn doubt_entry(
+    fn invalidate_entry(
         &self,
         cache: &mut Cache,
         entries: &mut Entries,
@@ -166,7 +168,7 @@ impl Node {
         (entry.validity, entries.listing) = (Validity::NONE, None);
         entry.node.clone().inspect(|node| {
             let mut state = node.state.lock();
-            state.doubt();
+            state.invalidate();
             state.descriptors.stop_keeping_reader();
         })
     }

@@ -53,7 +53,7 @@ impl Node {
         let mut entries = self.entries()?;
         entries.used = true;
         match entries.by_name.get_key_value(name) {
-            Some((name, entry)) if entry.validity.holds() => {
+            Some((name, entry)) if entry.validity.is_valid() => {
                 let node = entry.node.clone().or_errno(ENOENT)?;
                 let mut state = node.state.lock();
                 // The name by which we knew it was another hard link.
@@ -63,7 +63,7 @@ impl Node {
                 drop(state);
                 return Ok(node);
             }
-            None if entries.completeness.holds() => return err(ENOENT),
+            None if entries.completeness.is_valid() => return err(ENOENT),
             _ => drop(entries),
         }
         let result = self.walk(name, prefetch);
@@ -256,7 +256,7 @@ impl Directory for Node {
         self.state.lock().content_validity = Validity::NONE;
         let mut state = node.state.lock();
         state.status.links = state.status.links.saturating_add(1);
-        state.doubt();
+        state.invalidate();
         Ok(())
     }
 

@@ -125,7 +125,7 @@ impl FileOps for HostFile {
     }
 
     fn flush(&self) -> SysResult<()> {
-        // A local file system has said all that it will at the write.
+        // A local file system reports every error at the write.
         let may_fail = self.is_writer && !self.node.shares_descriptors(&self.node.state.lock());
         if may_fail { platform::host::flush(&self.fd) } else { Ok(()) }
     }
@@ -206,7 +206,7 @@ impl Drop for HostFile {
             self.node.files().apply_changes();
             let mut state = self.node.state.lock();
             let _ = state.read_status(&self.fd);
-            state.awaits_close_echo = self.node.files().audience().is_some();
+            state.awaits_close_echo = self.node.files().guest_watches().is_some();
         }
     }
 }

@@ -51,8 +51,8 @@ impl Node {
     fn status(&self) -> SysResult<Status> {
         let mut state = self.state.lock();
         let is_nameless = matches!(state.name, Name::Lost) && state.status.links == 0;
-        if state.access_validity.holds() || is_nameless {
-            let is_current = state.content_validity.holds()
+        if state.access_validity.is_valid() || is_nameless {
+            let is_current = state.content_validity.is_valid()
                 && (self.kind != FileKind::Regular
                     || !state.descriptors.has_writer() && Instant::now().0 < state.checked.0 + LIFETIME);
             if is_current {
@@ -74,7 +74,7 @@ impl Node {
         let (status, now) = (&state.status, crate::base::clock::file_time());
         let keeps = |wanted: Option<u32>, current| wanted.is_none_or(|wanted| wanted == current);
         self.files().has_fast_paths
-            && state.access_validity.holds()
+            && state.access_validity.is_valid()
             && state.descriptors.has_writer()
             && (change.size.is_none() && change.accessed.or(change.modified).is_none())
             && keeps(change.uid, status.uid)
@@ -82,7 +82,7 @@ impl Node {
             && keeps(change.mode, status.mode & 0o7777)
             && status.mode & 0o6000 == 0
             && (status.changed.seconds, i64::from(status.changed.nanos)) >= (now.seconds, now.nanos)
-            && self.files().audience().is_none()
+            && self.files().guest_watches().is_none()
     }
 
     fn fetch_status(&self) -> SysResult<Status> {
@@ -139,7 +139,7 @@ impl Inode for Node {
 
     fn permissions(&self) -> SysResult<Permissions> {
         let state = self.state.lock();
-        if state.access_validity.holds() {
+        if state.access_validity.is_valid() {
             return Ok(permissions_of(&state.status));
         }
         drop(state);
@@ -190,7 +190,7 @@ impl Inode for Node {
     }
 
     fn reports_own_changes(&self) -> bool {
-        let is_reported = self.watch().is_some() && self.files().audience().is_some();
+        let is_reported = self.watch().is_some() && self.files().guest_watches().is_some();
         if is_reported {
             self.files().apply_changes();
         }

@@ -7,7 +7,8 @@ use crate::vfs::{HostLocks, LockKind};
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-/// The descriptors that own the locks. Each kind needs a single owner, or the sandbox would be in its own way.
+/// The descriptors that own the locks. Each kind needs a single owner, or the sandbox would conflict with its own
+/// locks.
 #[derive(Default)]
 pub struct LockHolders {
     opens: usize,

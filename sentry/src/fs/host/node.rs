@@ -34,9 +34,9 @@ pub struct Node {
 pub struct State {
     pub name: Name,
     pub status: Status,
-    /// In the mode and owners of `status`.
+    /// The validity of the mode and owners in `status`.
     pub access_validity: Validity,
-    /// In the rest of it.
+    /// The validity of the rest of `status`.
     pub content_validity: Validity,
     pub checked: Instant,
     pub link_target: Option<Box<[u8]>>,
@@ -60,7 +60,7 @@ pub enum Name {
 pub struct Entries {
     pub watch: Option<WatchId>,
     pub by_name: HashMap<Arc<[u8]>, Entry>,
-    /// In the absence of every name that `by_name` lacks.
+    /// For how long a name that `by_name` lacks is known not to exist.
     pub completeness: Validity,
     pub listing: Option<Arc<[DirEntry]>>,
     /// Files that `by_name` does not know by these names. A guest may be watching them.
@@ -76,7 +76,8 @@ pub struct Entries {
 }
 
 pub struct Entry {
-    /// `None` for a name that does not exist. A doubted node stays, so that its own cache survives the doubt.
+    /// `None` for a name that does not exist. An invalidated entry keeps its node, so that the node's own cache
+    /// survives revalidation.
     pub node: Option<Arc<Node>>,
     pub validity: Validity,
     /// A guest's rename put it here, and the report of that is still to come.
@@ -84,7 +85,7 @@ pub struct Entry {
 }
 
 impl Entries {
-    /// The file that last had this name, whether or not that is still believed.
+    /// The file that last had this name, whether or not that entry is still valid.
     pub fn last_seen(&self, name: &[u8]) -> Option<Arc<Node>> {
         self.strays.get(name).and_then(Weak::upgrade).or_else(|| self.by_name.get(name)?.node.clone())
     }
@@ -146,7 +147,7 @@ impl Name {
 }
 
 impl State {
-    pub fn doubt(&mut self) {
+    pub fn invalidate(&mut self) {
         (self.access_validity, self.content_validity) = (Validity::NONE, Validity::NONE);
     }
 }
@@ -230,7 +231,7 @@ impl Drop for Node {
     fn drop(&mut self) {
         self.retire();
         if let Some(watch) = self.entries.as_mut().and_then(|entries| entries.get_mut().watch) {
-            self.files().let_go_of_watch(watch);
+            self.files().release_watch(watch);
         }
         // A loop, because a guest chooses how deep its directories go.
         let mut name = std::mem::take(&mut self.state.get_mut().name);

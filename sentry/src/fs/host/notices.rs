@@ -36,7 +36,7 @@ impl HostFiles {
     }
 
     /// `None` while no guest watches anything.
-    pub(super) fn audience(&self) -> Option<&'static Watches> {
+    pub(super) fn guest_watches(&self) -> Option<&'static Watches> {
         self.watches.get().copied().filter(|watches| !watches.is_idle())
     }
 }
@@ -50,13 +50,13 @@ impl Node {
             _ => return Ok(()),
         };
         if directory.watch().is_none() && directory.ask_for_watch() == Err(ENOSPC) {
-            // The cache may be what has taken them all.
+            // The cache may have used up the host's inotify watches.
             self.files().cache.lock().shrink_to(0);
             if directory.ask_for_watch() == Err(ENOSPC) {
                 return err(ENOSPC);
             }
         }
-        // What happened before the guest asked is not for it to hear.
+        // The guest must not get events from before it added its watch.
         self.files().apply_changes();
         Ok(())
     }
@@ -73,7 +73,7 @@ impl Node {
     }
 
     /// For an event of this directory's watch, before the cache is changed to match.
-    pub(super) fn pass_on(&self, watches: &Watches, what: Notice, cookie: u32, name: Option<&[u8]>) {
+    pub(super) fn forward_event(&self, watches: &Watches, what: Notice, cookie: u32, name: Option<&[u8]>) {
         let Some(name) = name else {
             if what.contains(Notice::IGNORED) {
                 return watches.deleted(self.id);

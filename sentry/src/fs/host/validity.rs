@@ -18,7 +18,7 @@ pub struct Validity(u64);
 
 impl Validity {
     pub const NONE: Self = Self(0);
-    /// Until a watch says otherwise.
+    /// Valid until an inotify event invalidates it.
     pub const WATCHED: Self = Self(u64::MAX);
 
     /// What no watch covers still serves the walk that fetched it, so that a walk needs one request.
@@ -26,7 +26,7 @@ impl Validity {
         if watched { Self::WATCHED } else { Self(WALK.get()) }
     }
 
-    pub fn holds(self) -> bool {
+    pub fn is_valid(self) -> bool {
         self == Self::WATCHED || self.is_of_this_walk()
     }
 

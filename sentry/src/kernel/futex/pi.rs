@@ -16,7 +16,7 @@ const MAX_CHAIN: usize = 1024;
 #[derive(Default)]
 pub(super) struct Locks {
     /// Held from reading a word until the table agrees with it. Writing it takes a trip to a stub.
-    turns: [async_lock::Mutex<()>; BUCKETS],
+    serializers: [async_lock::Mutex<()>; BUCKETS],
     table: Mutex<Table>,
 }
 
@@ -28,8 +28,8 @@ struct Table {
 
 struct Contended {
     owner: Pid,
-    /// The owner has yet to wake.
-    is_changing_hands: bool,
+    /// The lock was handed to a waiter that has yet to wake.
+    is_handing_off: bool,
     waiters: VecDeque<Waiter>,
 }
 
@@ -50,7 +50,7 @@ impl Table {
     fn hand_on(&mut self, key: Key) {
         let Some(lock) = self.contended.get_mut(&key) else { return };
         let Some(next) = lock.waiters.pop_front() else { return drop(self.contended.remove(&key)) };
-        (lock.owner, lock.is_changing_hands) = (next.tid, true);
+        (lock.owner, lock.is_handing_off) = (next.tid, true);
         self.awaited_by.remove(&next.tid);
         next.notify.wake();
     }
@@ -60,9 +60,9 @@ impl Table {
         let is_owner = self.awaited_by.remove(&tid).is_none();
         if let Some(lock) = self.contended.get_mut(&key) {
             lock.waiters.retain(|waiter| waiter.tid != tid);
-            lock.is_changing_hands &= !is_owner;
-            // An heir keeps the lock in the table until it has put its name in the word.
-            if lock.waiters.is_empty() && !lock.is_changing_hands {
+            lock.is_handing_off &= !is_owner;
+            // A new owner keeps the lock in the table until it has written its thread id to the word.
+            if lock.waiters.is_empty() && !lock.is_handing_off {
                 self.contended.remove(&key);
             }
         }
@@ -74,7 +74,7 @@ impl Futexes {
     /// Takes the lock if it is free, and otherwise gets in line for it if `waits`. Returns whether it took it.
     async fn take_or_queue(&self, task: &Task, futex: Futex, waits: bool) -> SysResult<bool> {
         let (own_tid, table) = (task.own_tid() as u32, &self.locks.table);
-        let _turn = self.locks.turns[self.index(futex.key)].lock().await;
+        let _guard = self.locks.serializers[self.index(futex.key)].lock().await;
         loop {
             let is_contended = table.lock().contended.contains_key(&futex.key);
             let claim = |word: u32| match word & FUTEX_TID_MASK {
@@ -105,7 +105,7 @@ impl Futexes {
             table.awaited_by.insert(task.tid(), futex.key);
             let lock = table.contended.entry(futex.key).or_insert(Contended {
                 owner,
-                is_changing_hands: false,
+                is_handing_off: false,
                 waiters: VecDeque::new(),
             });
             lock.waiters.push_back(Waiter { tid: task.tid(), own_tid, notify: task.notify.clone() });
@@ -126,11 +126,11 @@ impl Futexes {
         let (own_tid, table) = (task.own_tid() as u32, &self.locks.table);
         let is_ours = || (!table.lock().awaited_by.contains_key(&task.tid())).then_some(());
         let outcome = task.wait_until(deadline, is_ours).await;
-        let _turn = self.locks.turns[self.index(futex.key)].lock().await;
+        let _guard = self.locks.serializers[self.index(futex.key)].lock().await;
         if !table.lock().leave(futex.key, task.tid()) {
             return err(if outcome == Err(WaitError::TimedOut) { ETIMEDOUT } else { ERESTARTNOINTR });
         }
-        // An owner that died has left the word to its heir.
+        // An owner that died has left the word for the next owner to update.
         let inherit =
             |word| (word & FUTEX_TID_MASK != own_tid).then_some(own_tid | FUTEX_WAITERS | FUTEX_OWNER_DIED);
         update_word(task, futex.address, inherit).await.map(drop)
@@ -139,7 +139,7 @@ impl Futexes {
     /// `FUTEX_UNLOCK_PI`
     pub async fn unlock(&self, task: &Task, futex: Futex) -> SysResult<()> {
         let is_ours = |word: u32| word & FUTEX_TID_MASK == task.own_tid() as u32;
-        let _turn = self.locks.turns[self.index(futex.key)].lock().await;
+        let _guard = self.locks.serializers[self.index(futex.key)].lock().await;
         let heir = match self.locks.table.lock().contended.get(&futex.key) {
             Some(lock) if lock.owner == task.tid() => Ok(lock.waiters.front().map(|next| next.own_tid)),
             Some(_) => err(EINVAL),

@@ -77,7 +77,7 @@ impl TaskSet {
         }
     }
 
-    /// Puts a new task under its maker's tracer, if that is asked for. It stops before it runs.
+    /// Puts a new task under its parent's tracer, if that is asked for. It stops before it runs.
     pub fn inherit_tracer(
         &mut self,
         parent: &Task,

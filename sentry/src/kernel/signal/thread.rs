@@ -166,7 +166,7 @@ impl Task {
         needed
     }
 
-    /// Whether there really is something to attend to: another thread may have taken the signal.
+    /// Whether a signal, stop or exit is still pending: another thread may have taken the signal.
     pub fn recheck_signal_pending(&self) -> bool {
         self.recalc_signal_pending(&self.process.state.lock())
     }

@@ -111,7 +111,7 @@ impl Task {
         let NsSet { credentials, fs, namespaces } = ns_set;
         let pids = namespaces.pids_for_children.clone();
         let (memory, thread) = (self.memory()?, self.thread()?);
-        // A bomb at its limit must not have the host make processes in vain.
+        // Checked first, so that a fork bomb at its limit does not make the host create processes.
         self.kernel.tasks.lock().make_room(self.kernel)?;
         let fp_state = thread.fp_state().await?;
         let note_refusal = |error: &Errno| {

@@ -51,7 +51,7 @@ impl Task {
 
     pub fn exit_process_with(&self, status: WaitStatus, crash: Option<Box<Crash>>) {
         let mut state = self.process.state.lock();
-        // A thread that another has ended, to execute a program, no longer speaks for the process.
+        // A thread that another's execve(2) has ended must not set the process's exit status.
         if !self.exiting.swap(true, Relaxed) {
             if state.exit.is_none() {
                 state.crash = crash;
@@ -61,7 +61,8 @@ impl Task {
         self.signal_pending.store(true, Relaxed);
     }
 
-    /// What a task owes the others in an address space that it is about to leave.
+    /// Linux's `mm_release`. On exit and exec: releases robust futexes, clears and wakes `clear_child_tid`, and wakes a
+    /// vfork parent.
     pub async fn release_mm(&self) {
         let mm_release = std::mem::take(&mut self.info.lock().mm_release);
         futex::release_robust_list(self, mm_release.robust_list).await;
@@ -152,7 +153,8 @@ impl Task {
         None
     }
 
-    /// An init takes its namespace's processes with it. A nested one is not seen to end before they have.
+    /// When an init exits, every process of its PID namespace is killed. A nested one is not seen to end before they
+    /// have.
     async fn end_namespace(&self) {
         let pids = &self.process.pids;
         let others: Vec<_> = {

@@ -214,8 +214,9 @@ impl Process {
         self.state.lock().threads.values().cloned().collect()
     }
 
-    /// Names the stop that holds it up: its own, or that of a vfork child, for which it waits and so cannot stop.
-    pub fn standstill(&self) -> Option<(Pid, u64)> {
+    /// Identifies the group stop that blocks it: its own, or that of a vfork child, for which it waits and so cannot
+    /// stop.
+    pub fn blocking_stop(&self) -> Option<(Pid, u64)> {
         let own_stop = |process: &Self| {
             let state = process.state.lock();
             state.is_stopped.then_some((process.pid, state.stop_count))

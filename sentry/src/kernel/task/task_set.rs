@@ -102,7 +102,7 @@ impl TaskSet {
         }
     }
 
-    /// Makes a new task known. The first of a process brings the process into its family and group.
+    /// Makes a new task known. The first of a process adds the process to its parent's children and to its group.
     pub(super) fn add(&mut self, task: &Arc<Task>) -> SysResult<()> {
         let process = &task.process;
         {

@@ -21,7 +21,7 @@ pub struct Task {
     /// It changes only when a thread other than the leader executes a program.
     pub(super) tid: AtomicI32,
     _pid_ref: PidRef,
-    /// It is in a user namespace other than the first.
+    /// It is in a user namespace other than the initial one.
     pub(super) maps_ids: AtomicBool,
     pub started: Instant,
     pub(crate) notify: Arc<Notify>,

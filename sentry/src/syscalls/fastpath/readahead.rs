@@ -17,14 +17,14 @@ const MAX_READAHEAD_START: u64 = 1 << 62;
 /// Each task has one.
 pub struct Readahead {
     delegated: Weak<File>,
-    /// The delegated file's start was fetched before anybody asked for it.
-    is_guess: bool,
+    /// The delegated file's start was fetched before the guest read it.
+    is_prefetched: bool,
     guesses_left: u8,
 }
 
 impl Default for Readahead {
     fn default() -> Self {
-        Self { delegated: Weak::new(), is_guess: false, guesses_left: MAX_UNREAD_PREFETCHES }
+        Self { delegated: Weak::new(), is_prefetched: false, guesses_left: MAX_UNREAD_PREFETCHES }
     }
 }
 
@@ -38,7 +38,7 @@ impl Readahead {
     pub fn recall(&mut self) {
         let Some(file) = std::mem::take(&mut self.delegated).upgrade() else { return };
         let position = file.position();
-        if std::mem::take(&mut self.is_guess) && position > 0 {
+        if std::mem::take(&mut self.is_prefetched) && position > 0 {
             self.guesses_left = MAX_UNREAD_PREFETCHES;
         }
     }
@@ -52,14 +52,14 @@ impl Readahead {
         generation: Generation,
         attributes: &Attributes,
     ) {
-        self.is_guess = self.guesses_left > 0
+        self.is_prefetched = self.guesses_left > 0
             && match read_ahead(task, file) {
                 ReadAhead::Wrong => false,
                 ReadAhead::MarksAccess => !attributes.is_access_time_due(crate::base::clock::file_time()),
                 ReadAhead::Unseen => true,
             };
-        self.guesses_left -= u8::from(self.is_guess);
-        self.delegate_offset(task, fd, file, Some(generation).filter(|_| self.is_guess));
+        self.guesses_left -= u8::from(self.is_prefetched);
+        self.delegate_offset(task, fd, file, Some(generation).filter(|_| self.is_prefetched));
     }
 
     pub fn after_read(&mut self, task: &Task, fd: Fd, file: &Arc<File>, wanted: u64, count: u64) {
@@ -69,7 +69,7 @@ impl Readahead {
         if count <= SMALL_READ && file.position() == count {
             self.guesses_left = MAX_UNREAD_PREFETCHES;
         }
-        self.is_guess = false;
+        self.is_prefetched = false;
         // Another thread's stub could close it without recalling the delegation.
         if task.shares_files()
             && let (Some(files), Ok(thread)) = (task.files_with_deferred_closes(), task.thread())

@@ -40,8 +40,9 @@ async fn stop_each(task: &Task, is_chosen: impl Fn(&crate::mm::MemoryManager) ->
             && other.with_space(|_, memory| is_chosen(memory)) == Some(true)
     };
     let running: Vec<_> = task.kernel.tasks.lock().tasks().filter(may_run).cloned().collect();
-    let receipts: Vec<_> = running.iter().map(|other| task.add_task_work(other, async { Ok(()) })).collect();
-    for completion in receipts {
+    let completions: Vec<_> =
+        running.iter().map(|other| task.add_task_work(other, async { Ok(()) })).collect();
+    for completion in completions {
         // One that has exited will do too.
         completion.wait(task).await.or_else(|error| if error == ESRCH { Ok(()) } else { Err(error) })?;
     }

@@ -1,5 +1,5 @@
-//! Standing between inotify and the Sentry: to keep hidden names out of its events, and to make one watch of the two
-//! that a layer's directory needs.
+//! Filters inotify events before the Sentry gets them. It drops those about hidden names, and merges the watches on a
+//! layer's upper and lower directory into one.
 //!
 //! The Sentry then does not get the inotify instance. It gets an epoll instance that says when events are waiting, asks
 //! for them, and reads those that pass from a pipe. So it still never misses a change.
@@ -28,7 +28,7 @@ const EVENT_HEADER: usize = 16;
 /// As many events as the host queues by default.
 const MAX_REMOVALS: usize = 16 << 10;
 
-pub struct Sieve {
+pub struct InotifyFilter {
     /// The pipe and the epoll instance.
     pub sentry_ends: [OwnedFd; 2],
     passed: OwnedFd,
@@ -45,7 +45,7 @@ struct Watch {
     /// The host's.
     parts: Vec<WatchId>,
     /// A directory has a position for each path by which it was watched.
-    screens: Vec<Position>,
+    positions: Vec<Position>,
 }
 
 #[derive(Default)]
@@ -91,7 +91,7 @@ impl Table {
             return Ok(id);
         }
         self.last_id = self.last_id.checked_add(1).ok_or(ENOSPC)?;
-        self.watches.insert(self.last_id, Watch { key, parts: Vec::new(), screens: Vec::new() });
+        self.watches.insert(self.last_id, Watch { key, parts: Vec::new(), positions: Vec::new() });
         self.by_key.insert(key, self.last_id);
         Ok(self.last_id)
     }
@@ -116,11 +116,11 @@ impl Table {
     }
 }
 
-impl Sieve {
+impl InotifyFilter {
     pub fn new(changes: &OwnedFd, layers: &[&Layer]) -> SysResult<Self> {
         let (queue, passed) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK | PipeFlags::DIRECT)?;
-        let bell = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&bell, changes, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
+        let readiness = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(&readiness, changes, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
         // The host merges like events that follow each other, so closes are there to part the opens.
         let events = WatchFlags::MOVED_FROM | WatchFlags::OPEN | WatchFlags::CLOSE_NOWRITE;
         let watch = |layer: &&Layer| {
@@ -131,15 +131,20 @@ impl Sieve {
             work: layers.iter().map(watch).collect::<Option<_>>().unwrap_or_default(),
             ..Table::default()
         };
-        Ok(Self { sentry_ends: [queue, bell], passed, changes: changes.try_clone()?, table: table.into() })
+        Ok(Self {
+            sentry_ends: [queue, readiness],
+            passed,
+            changes: changes.try_clone()?,
+            table: table.into(),
+        })
     }
 
     fn add(&self, directory: BorrowedFd<'_>) -> SysResult<WatchId> {
         Ok(inotify::add_watch(&self.changes, DecInt::from_fd(directory), WATCHED_EVENTS)?)
     }
 
-    pub fn watch(&self, directory: &Pinned, screen: Option<Position>) -> SysResult<WatchId> {
-        // Locked first, so that no event is passed before its screen is known.
+    pub fn watch(&self, directory: &Pinned, hiding_position: Option<Position>) -> SysResult<WatchId> {
+        // Locked first, so that no event is passed before its position in the rules is known.
         let mut table = self.table.lock();
         if directory.layer().is_some() && table.work.is_empty() {
             return Err(ENOSPC);
@@ -150,8 +155,8 @@ impl Sieve {
         let id = added.and_then(|()| table.find_or_make(key_of(directory), &parts));
         let id = id.inspect_err(|_| parts.iter().for_each(|part| table.let_go(&self.changes, *part)))?;
         parts.into_iter().for_each(|part| table.join(id, part));
-        let known = &mut table.watches.get_mut(&id).ok_or(EIO)?.screens;
-        known.extend(screen.filter(|screen| !known.contains(screen)));
+        let known = &mut table.watches.get_mut(&id).ok_or(EIO)?.positions;
+        known.extend(hiding_position.filter(|hiding_position| !known.contains(hiding_position)));
         Ok(id)
     }
 
@@ -198,12 +203,12 @@ impl Sieve {
 
 impl Server {
     pub(super) fn pass_changes(&self) -> SysResult<Reply> {
-        let sieve = self.sieve.as_ref().ok_or(EINVAL)?;
-        let table = &mut *sieve.table.lock();
+        let inotify_filter = self.inotify_filter.as_ref().ok_or(EINVAL)?;
+        let table = &mut *inotify_filter.table.lock();
         let (mut buffer, mut passed) = ([0; BATCH], Vec::new());
         // An open of the work directory becomes an event with a name, of up to 17 times its size.
         let size = if table.removals.is_empty() { BATCH } else { BATCH / 8 };
-        let count = rustix::io::read(&sieve.changes, &mut buffer[..size])?;
+        let count = rustix::io::read(&inotify_filter.changes, &mut buffer[..size])?;
         let mut rest = &buffer[..count];
         while let Some(header) = rest.first_chunk::<EVENT_HEADER>() {
             let word = |index: usize| u32::from_ne_bytes(header.as_chunks().0[index]);
@@ -231,13 +236,13 @@ impl Server {
                 None if is_of_copy => {}
                 None => {
                     for id in table.users.get(&part).cloned().unwrap_or_default() {
-                        match self.passes(&table.watches[&id].screens, what, name) {
+                        match self.passes(&table.watches[&id].positions, what, name) {
                             Some(true) => push_event(&mut passed, id, what, cookie, name),
                             Some(false) => {}
                             None => push_event(&mut passed, id, ReadFlags::QUEUE_OVERFLOW, 0, b""),
                         }
                         if what.contains(ReadFlags::IGNORED) {
-                            table.remove(&sieve.changes, id);
+                            table.remove(&inotify_filter.changes, id);
                         }
                     }
                 }
@@ -247,14 +252,17 @@ impl Server {
             passed.clear();
             push_event(&mut passed, -1, ReadFlags::QUEUE_OVERFLOW, 0, b"");
         }
-        passed.iter().try_for_each(|batch| rustix::io::write(&sieve.passed, batch).map(drop))?;
+        passed.iter().try_for_each(|batch| rustix::io::write(&inotify_filter.passed, batch).map(drop))?;
         Ok(Reply::Done)
     }
 
     /// `None` if that depends on whether the entry is a link, which no event tells.
-    fn passes(&self, screens: &[Position], what: ReadFlags, name: &[u8]) -> Option<bool> {
+    fn passes(&self, positions: &[Position], what: ReadFlags, name: &[u8]) -> Option<bool> {
         let shows = |kind| {
-            name.is_empty() || screens.iter().all(|screen| self.hides(Some(screen), name, kind).is_none())
+            name.is_empty()
+                || positions
+                    .iter()
+                    .all(|hiding_position| self.hides(Some(hiding_position), name, kind).is_none())
         };
         let kinds = match what.contains(ReadFlags::ISDIR) {
             true => [FileKind::Directory; 2],
