@@ -224,7 +224,7 @@ impl Index {
     }
 
     /// Takes the status from each such entry that `is_false`, by its path, id and size, so that git reads the file.
-    pub fn doubt(&mut self, start: u32, mut is_false: impl FnMut(&[u8], ObjectId, u32) -> bool) {
+    pub fn invalidate_stat(&mut self, start: u32, mut is_false: impl FnMut(&[u8], ObjectId, u32) -> bool) {
         for (entry, path) in self.state.entries_mut_with_paths() {
             if entry.stat.ctime.secs.max(entry.stat.mtime.secs) >= start
                 && is_false(path, entry.id, entry.stat.size)
@@ -234,11 +234,11 @@ impl Index {
         }
     }
 
-    /// Has git make anew the trees whose paths are `doubted`. It commits a cached one whatever the entries are.
-    pub fn forget_trees(&mut self, doubted: impl Fn(&[u8]) -> bool) {
+    /// Has git make anew the trees whose paths are `is_stale`. It commits a cached one whatever the entries are.
+    pub fn forget_trees(&mut self, is_stale: impl Fn(&[u8]) -> bool) {
         let mut pending = Vec::from_iter(self.state.tree_mut().map(|top| (Vec::new(), top)));
         while let Some((path, tree)) = pending.pop() {
-            if doubted(&path) {
+            if is_stale(&path) {
                 self.is_changed |= tree.num_entries.take().is_some();
                 pending.extend(tree.children.iter_mut().map(|it| ([&path[..], &it.name, b"/"].concat(), it)));
             }

@@ -1,4 +1,4 @@
-//! Waiting for any of a list of descriptors: the heart of poll(2) and select(2).
+//! Waiting for any of a list of descriptors: the common part of poll(2) and select(2).
 
 use crate::base::{WaitError, Watch};
 use crate::prelude::*;

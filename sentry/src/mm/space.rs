@@ -26,8 +26,8 @@ pub struct MemoryManager {
     pub executable: Arc<File>,
 }
 
-/// A task's hold on its address space, as Linux's `mm_users` counts them. One who only looks, as a reader of /proc does,
-/// has a plain `Arc`.
+/// A task's counted reference to its address space, as in Linux's `mm_users`. An observer, such as a reader of /proc,
+/// has a plain `Arc` and is not counted.
 pub struct MmUser(Arc<MemoryManager>);
 
 impl From<Arc<MemoryManager>> for MmUser {

@@ -38,7 +38,8 @@ fn split(mut bytes: &[u8]) -> SysResult<Vec<(i32, i32, &[u8])>> {
     Ok(messages)
 }
 
-/// A task may speak only for itself, unless it could become the other. Returns the claim in the kernel's ids.
+/// Checks `SCM_CREDENTIALS`: a task may send only its own ids, unless it is privileged. Returns them in the kernel's
+/// ids.
 fn check_claim(task: &dyn VfsCaller, claim: PeerCredentials) -> SysResult<PeerCredentials> {
     let (uid, gid) = (task.uid_from_user(claim.uid)?, task.gid_from_user(claim.gid)?);
     let (credentials, pid) = (task.credentials(), task.pid_from_user(claim.pid));

@@ -33,7 +33,7 @@ fn bits(address: Option<IpAddr>) -> u128 {
 }
 
 impl NetNamespace {
-    /// /proc/net/tcp and its kin.
+    /// /proc/net/tcp and the tables like it.
     pub fn describe_sockets(&self, transport: Transport, family: u16) -> String {
         let addresses = match family {
             AF_INET => "local_address rem_address  ",

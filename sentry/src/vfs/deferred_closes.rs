@@ -6,7 +6,7 @@ use platform::DeferredClose;
 use smallvec::SmallVec;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-/// Each call of each thread looks at all of them.
+/// Kept small, since every syscall of every thread scans them all.
 const MAX_DEFERRED_CLOSES: usize = 8;
 
 #[derive(Default)]
@@ -38,8 +38,8 @@ impl DeferredCloses {
         self.has_any.load(SeqCst)
     }
 
-    /// Takes back those that are used or `unwanted`, and has `close` carry out the used ones. Nobody else gets past
-    /// this meanwhile; so what `close` returns is dropped afterwards.
+    /// Removes the deferred closes that are used or `unwanted`, and has `close` carry out the used ones. The lock is
+    /// held meanwhile, so what `close` returns is dropped afterwards.
     pub fn collect<T>(
         &self,
         unwanted: impl Fn(Fd, &DeferredClose) -> bool,

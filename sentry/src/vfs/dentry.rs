@@ -20,7 +20,7 @@ pub struct Dentry {
     pub mounts: AtomicU32,
     /// Set on an `O_TMPFILE` file that may yet be linked.
     pub awaits_name: AtomicBool,
-    /// Those to tell, once this is let go, that its file is gone.
+    /// The inotify watches to notify of the file's deletion when this dentry is dropped.
     pub deletion_watches: OnceLock<&'static Watches>,
     /// Few dentries need one, so it is given when the first mount covers it.
     id: OnceLock<ObjectId>,

@@ -25,7 +25,8 @@ pub struct FdTable {
     users: AtomicUsize,
 }
 
-/// A task's hold on its table. One who only looks, as a reader of /proc does, has a plain `Arc`, which changes nothing.
+/// A task's counted reference to its table. An observer, such as a reader of /proc, has a plain `Arc` and is not
+/// counted.
 pub struct FdTableUser(Arc<FdTable>);
 
 impl From<Arc<FdTable>> for FdTableUser {
@@ -203,7 +204,8 @@ impl FdTable {
         self.deferred_closes.exist()
     }
 
-    /// Closes what stubs have, and stops them from closing the descriptors that `keep_open` picks.
+    /// Carries out the closes that stubs have answered, and revokes their permission to close the descriptors that
+    /// `keep_open` picks.
     pub fn collect_closes(&self, keep_open: impl Fn(Fd, &platform::DeferredClose) -> bool) {
         let close = |fd: Fd, file: &Weak<File>| {
             let mut slots = self.slots.write();
@@ -217,7 +219,8 @@ impl FdTable {
         self.deferred_closes.collect(keep_open, close);
     }
 
-    /// Closes what stubs have. For a task other than its user, which is about to depend on that.
+    /// Carries out the closes that stubs have answered. It is for a task that does not use this table, but is about to
+    /// depend on it.
     pub fn settle(&self) {
         if self.has_deferred_closes() {
             self.collect_closes(|_, _| true);

@@ -30,7 +30,7 @@ impl OpenDirectory {
         file: &File,
         mut accept: impl FnMut(&[u8], u64, FileKind, u64) -> bool,
     ) -> SysResult<()> {
-        let _turn = file.turn.lock();
+        let _guard = file.position_lock.lock();
         let (location, start) = (&file.location, file.position());
         if location.dentry.is_deleted() {
             return err(ENOENT);

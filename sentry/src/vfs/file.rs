@@ -23,8 +23,8 @@ pub struct File {
     flags: AtomicU32,
     close_listeners: Mutex<Vec<Weak<dyn CloseListener>>>,
     pub(super) position: AtomicU64,
-    /// Held by whoever uses and moves the position.
-    pub(super) turn: Mutex<()>,
+    /// Held while the position is used and moved, like Linux's `f_pos_lock`.
+    pub(super) position_lock: Mutex<()>,
     /// While there is one, a stub has the position. It is a leaf lock.
     delegation: Mutex<Option<OffsetDelegation>>,
     /// Set if the file was opened by name or has been locked: closing it then concerns others.
@@ -36,7 +36,7 @@ pub struct File {
     charge: OnceLock<Charge>,
 }
 
-/// Something that must hear when a file is closed, without keeping it open: an epoll entry.
+/// An object that is notified when a file is closed, without keeping it open: an epoll entry.
 pub trait CloseListener: Send + Sync {
     fn file_closed(&self);
 }
@@ -72,7 +72,7 @@ impl File {
         // can close a pipe under its own.
         let is_plain =
             !location.is_directory() && (location.is_detached() || location.mount.fs().is_stored());
-        let turn = if is_plain { Mutex::new(()) } else { Mutex::default() };
+        let position_lock = if is_plain { Mutex::new(()) } else { Mutex::default() };
         Arc::new(Self {
             id: location.mount.vfs.ids.next(),
             location,
@@ -81,7 +81,7 @@ impl File {
             flags: AtomicU32::new(flags.bits()),
             close_listeners: Mutex::default(),
             position: AtomicU64::new(0),
-            turn,
+            position_lock,
             delegation: Mutex::new(None),
             vfs: OnceLock::new(),
             set_id_checked: AtomicU64::new(u64::MAX),
@@ -134,7 +134,7 @@ impl File {
 
     /// Has `grant` delegate the offset to a stub, unless somebody is using it.
     pub fn delegate_offset(&self, grant: impl FnOnce(u64) -> Option<OffsetDelegation>) {
-        if let (None, Some(_turn)) = (self.ops.as_cursor(), self.turn.try_lock()) {
+        if let (None, Some(_guard)) = (self.ops.as_cursor(), self.position_lock.try_lock()) {
             let delegation = grant(self.position());
             *self.delegation.lock() = delegation;
         }
@@ -150,7 +150,7 @@ impl File {
     /// Tells inotify.
     pub(super) fn report(&self, what: Notice) {
         if let Some(vfs) = self.vfs.get() {
-            vfs.watches.happened(&self.location, what);
+            vfs.watches.notify_with_parent(&self.location, what);
         }
     }
 

@@ -70,7 +70,7 @@ pub enum Io<'a> {
 
 pub type SlowWrite<'a> = std::pin::Pin<Box<dyn Future<Output = SysResult<usize>> + Send + 'a>>;
 
-/// What comes of reading bytes before a guest asks for them.
+/// Whether it is correct and worthwhile to read this file before a guest asks.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ReadAhead {
     /// They may be made on demand, or change with no call.
@@ -162,7 +162,7 @@ pub trait ByteStream: Send + Sync {
 }
 
 pub trait Pollable: Send + Sync {
-    /// What holds now. `task` is whoever asks.
+    /// The events that are ready now. `task` is the one that polls.
     fn readiness(&self, task: &dyn VfsCaller) -> Events;
 
     fn watch(&self, task: &dyn VfsCaller, events: Events, watcher: Arc<dyn Watcher>) -> Watch;

@@ -66,11 +66,11 @@ impl File {
                 cursor.read(sink)?
             }
             Io::Content(content) => {
-                let turn = offset.is_none().then(|| self.turn.lock());
+                let guard = offset.is_none().then(|| self.position_lock.lock());
                 let start = offset.unwrap_or_else(|| self.position());
                 check_span(start, sink.room())?;
                 let count = content.read_at(task, start, sink)?;
-                if turn.is_some() {
+                if guard.is_some() {
                     self.position.store(start + count as u64, Relaxed);
                 }
                 count
@@ -176,7 +176,7 @@ impl File {
         let open_flags = self.flags();
         let appends = flags.contains(IoFlags::APPEND)
             || open_flags.contains(OpenFlags::APPEND) && !flags.contains(IoFlags::NOAPPEND);
-        let turn = offset.is_none().then(|| self.turn.lock());
+        let guard = offset.is_none().then(|| self.position_lock.lock());
         let start = offset.unwrap_or_else(|| self.position());
         check_span(start, source.remaining())?;
         let mut source = Capped { source, left: usize::MAX };
@@ -195,10 +195,10 @@ impl File {
         } else {
             content.write_at(task, start, &mut source).map(|count| (count, start + count as u64))?
         };
-        if turn.is_some() {
+        if guard.is_some() {
             self.position.store(end, Relaxed);
         }
-        drop(turn);
+        drop(guard);
         // `O_SYNC` is up to the file system, which saw it at open.
         if flags.intersects(IoFlags::DSYNC | IoFlags::SYNC) {
             content.sync(!flags.contains(IoFlags::SYNC))?;
@@ -227,7 +227,7 @@ impl File {
             _ if self.is_seekable() || self.location.kind() == FileKind::Anonymous => return Ok(0),
             _ => return err(ESPIPE),
         };
-        let _turn = self.turn.lock();
+        let _guard = self.position_lock.lock();
         self.recall();
         let position = match (whence, content) {
             (SEEK_SET, _) => u64::try_from(offset).ok(),

@@ -115,7 +115,8 @@ impl Leases {
         self.count.load(SeqCst) > 0
     }
 
-    /// Tells the holders of the leases that are in the way of an open, and waits until they give way or must.
+    /// Signals the holders of the leases that conflict with an open, and waits until they release them or the break
+    /// time has passed.
     pub async fn break_for(
         &self,
         task: &dyn VfsCaller,

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 fn apply(task: &dyn VfsCaller, location: &VfsPath, change: AttributeChange, notice: Notice) -> SysResult<()> {
     location.inode().change(&change)?;
-    task.vfs().watches.happened(location, notice);
+    task.vfs().watches.notify_with_parent(location, notice);
     Ok(())
 }
 

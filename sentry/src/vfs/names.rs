@@ -135,7 +135,7 @@ pub fn link(task: &dyn VfsCaller, source: &VfsPath, at: Fd, path: &[u8]) -> SysR
     }
     as_directory(&entry.parent)?.link(entry.last.name, inode)?;
     dentry.awaits_name.store(false, Relaxed);
-    task.vfs().watches.happened_to(&**inode, Notice::ATTRIB);
+    task.vfs().watches.notify_inode(&**inode, Notice::ATTRIB);
     entry.report(task, Notice::CREATE, inode, 0);
     Ok(())
 }
@@ -192,7 +192,7 @@ pub fn rename(task: &dyn VfsCaller, from: (Fd, &[u8]), to: (Fd, &[u8]), mode: Re
         let cookie = vfs.watches.new_cookie();
         from.report(task, Notice::MOVED_FROM, inode, cookie);
         to.report(task, Notice::MOVED_TO, inode, cookie);
-        vfs.watches.happened_to(&**inode, Notice::MOVE_SELF);
+        vfs.watches.notify_inode(&**inode, Notice::MOVE_SELF);
     };
     let moved_dentry = from.parent.dentry.take_child(from.last.name, &moved);
     announce(&from, &to, &moved);

@@ -63,7 +63,7 @@ pub async fn open_restricted(
     let file = File::opened(vfs, location, flags - TRANSIENT, ops, guard.filter(|_| writes));
     if truncates {
         metadata::drop_set_id(task, &file.location)?;
-        vfs.watches.happened(&file.location, Notice::MODIFY);
+        vfs.watches.notify_with_parent(&file.location, Notice::MODIFY);
     }
     Ok(file)
 }

@@ -48,7 +48,7 @@ impl Store {
             return Ok(());
         };
         let mut recent = Vec::new();
-        index.doubt(start, |path, id, size| {
+        index.invalidate_stat(start, |path, id, size| {
             recent.push((path.to_vec(), id));
             may_mislead(&top.join(OsStr::from_bytes(path)), id, size)
         });

@@ -223,7 +223,7 @@ label entry
     call .Lprefetch
     mov al, {EVENT_CALL}
 1:  call .Lserve
-// This stretch can be started again from the top at any point.
+// This sequence can be restarted from the top at any point.
 .Lleave:
     mov rbx, gs:[{S_ADDRESS}]
     lea rsp, [rbx + {SLOT_SIZE}]

@@ -89,8 +89,8 @@ impl FileOps for HostPipe {
 
 impl ByteStream for HostPipe {
     fn read(&self, task: &dyn VfsCaller, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
-        let turn = self.0.reading.as_ref().map(|lock| lock.lock());
-        read_all(sink, |bytes, _| match turn.is_some() && self.readiness(task).is_empty() {
+        let guard = self.0.reading.as_ref().map(|lock| lock.lock());
+        read_all(sink, |bytes, _| match guard.is_some() && self.readiness(task).is_empty() {
             true => Err(rustix::io::Errno::AGAIN),
             false => rustix::io::read(&self.0.fd, bytes),
         })

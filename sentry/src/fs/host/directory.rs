@@ -49,7 +49,7 @@ impl Node {
         DirEntry { name: name.into(), number: self.id.number, kind: self.kind }
     }
 
-    fn find(&self, name: &[u8], prefetch: &[u8]) -> SysResult<Arc<Node>> {
+    fn find(&self, name: &[u8], ahead: &[u8]) -> SysResult<Arc<Node>> {
         let mut entries = self.entries()?;
         entries.used = true;
         match entries.by_name.get_key_value(name) {
@@ -66,7 +66,7 @@ impl Node {
             None if entries.completeness.is_valid() => return err(ENOENT),
             _ => drop(entries),
         }
-        let result = self.walk(name, prefetch);
+        let result = self.walk(name, ahead);
         if matches!(result, Err(ENOENT)) && self.is_worth_listing() {
             // A directory that cannot be listed goes on being asked name by name.
             let _ = self.fetch_listing();
@@ -83,9 +83,9 @@ impl Node {
             && self.state.lock().status.size <= SMALL_DIRECTORY
     }
 
-    /// Asks the gofer for `name`, and caches what lies `prefetch` of it too.
-    pub(super) fn walk(&self, name: &[u8], prefetch: &[u8]) -> SysResult<Arc<Node>> {
-        let further = prefetch.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
+    /// Asks the gofer for `name`, and also caches the rest of the path, which is `ahead`.
+    pub(super) fn walk(&self, name: &[u8], ahead: &[u8]) -> SysResult<Arc<Node>> {
+        let further = ahead.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
         let names: Vec<_> =
             [name].into_iter().chain(further.take_while(|name| *name != b"..")).take(MAX_STEPS).collect();
         let mark = self.files().mark();
@@ -211,8 +211,8 @@ impl Node {
 }
 
 impl Directory for Node {
-    fn lookup(&self, _task: &dyn VfsCaller, name: &[u8], prefetch: &[u8]) -> SysResult<Arc<dyn Inode>> {
-        Ok(self.find(name, prefetch)?)
+    fn lookup(&self, _task: &dyn VfsCaller, name: &[u8], ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
+        Ok(self.find(name, ahead)?)
     }
 
     fn list(&self, _task: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>> {

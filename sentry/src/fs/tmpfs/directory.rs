@@ -21,7 +21,7 @@ pub(super) struct Entries {
 }
 
 struct Entry {
-    /// Orders a listing.
+    /// The entry's sort key in a listing.
     serial: u64,
     /// `None` for a whiteout, which hides the lower directory's entry.
     node: Option<Arc<Node>>,

@@ -123,7 +123,7 @@ fn poll_children(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult
     outcome
 }
 
-/// The heart of wait4(2) and waitid(2). `None` only with `NOHANG`.
+/// The common part of wait4(2) and waitid(2). `None` only with `NOHANG`.
 pub async fn reap_child(task: &Task, selector: Selector, flags: WaitFlags) -> SysResult<Option<Report>> {
     let attempt = || match poll_children(task, selector, flags) {
         Ok(None) if !flags.contains(WaitFlags::NOHANG) => None,

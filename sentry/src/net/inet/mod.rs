@@ -43,7 +43,7 @@ pub struct Domain {
     sockets: Mutex<HashMap<ObjectId, Weak<dyn Listed>>>,
 }
 
-/// A line of /proc/net/tcp or its kin.
+/// A line of /proc/net/tcp or a table like it.
 pub struct Summary {
     pub local: SocketAddr,
     pub peer: SocketAddr,

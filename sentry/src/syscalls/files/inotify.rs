@@ -34,7 +34,7 @@ pub fn add_watch(task: &Task, fd: Fd, path: UserPath, mask: Notice) -> SysResult
     let inode = location.inode();
     inode.prepare_for_watch()?;
     if task.kernel.vfs.watches.is_idle() {
-        // From now on each close must be heard of when it happens.
+        // From now on each close must raise its event at once, so none may stay deferred.
         crate::vfs::flush_deferred_closes(task);
     }
     inotify.add_watch(inode, mask).inspect(|_| inode.report_outside_changes(&task.kernel.vfs.watches))

@@ -1,4 +1,4 @@
-//! io_setup(2) and its kin.
+//! io_setup(2) and the other syscalls of asynchronous I/O.
 
 use crate::caller::UserBuffer;
 use crate::fd::aio::{self, Ring};

@@ -90,13 +90,13 @@ impl Watches {
             .for_each(|mark| mark.queue.push(-1, Notice::Q_OVERFLOW, 0, b""));
     }
 
-    /// What ties the two halves of a rename together.
+    /// A new cookie, which pairs a rename's `IN_MOVED_FROM` with its `IN_MOVED_TO`.
     pub fn new_cookie(&self) -> u32 {
         self.cookies.fetch_add(1, Relaxed).wrapping_add(1)
     }
 
-    /// An event on a file, which its directory hears of too.
-    pub(super) fn happened(&self, location: &VfsPath, what: Notice) {
+    /// Raises an event for the watchers of a file and of its directory.
+    pub(super) fn notify_with_parent(&self, location: &VfsPath, what: Notice) {
         if self.is_idle() {
             return;
         }
@@ -114,8 +114,8 @@ impl Watches {
         self.report_unless(excluded, dentry.inode.id(), what, 0, b"");
     }
 
-    /// An event that only the file's own watchers hear of.
-    pub(super) fn happened_to(&self, inode: &dyn Inode, what: Notice) {
+    /// Raises an event for the file's own watchers only.
+    pub(super) fn notify_inode(&self, inode: &dyn Inode, what: Notice) {
         if !self.is_idle() {
             self.report(inode.id(), what, 0, b"");
         }
@@ -140,7 +140,7 @@ impl Watches {
             return;
         }
         if inode.kind() != FileKind::Directory {
-            self.happened_to(inode, Notice::ATTRIB);
+            self.notify_inode(inode, Notice::ATTRIB);
             if inode.attributes().is_ok_and(|attributes| attributes.links > 0) {
                 return;
             }

@@ -52,7 +52,7 @@ pub struct Locks {
     files: Mutex<HashMap<InodeId, Arc<FileLocks>>>,
     /// The length of `files`, so that closing is free while nothing is locked.
     locked_files: AtomicUsize,
-    /// For each task that waits for a record lock: who asks, and who is in the way.
+    /// For each task that waits for a record lock: the owner that waits, and the owner that blocks it.
     waits: Mutex<HashMap<Pid, (Owner, Owner)>>,
 }
 
@@ -128,7 +128,7 @@ impl State {
     }
 }
 
-/// Turns the host's refusal into an obstacle.
+/// Turns the host's refusal into a `Blocker`.
 fn on_host(result: Option<SysResult<()>>) -> SysResult<Option<Blocker>> {
     match result {
         Some(Err(EAGAIN)) => Ok(Some(Blocker::Host)),
@@ -175,7 +175,7 @@ impl Locks {
         Handle { locks: self, id, host, entry }
     }
 
-    /// Repeats `attempt` until it meets no obstacle. `asker` is `None` if it must not wait.
+    /// Repeats `attempt` until it meets no conflicting lock. `asker` is `None` if it must not wait.
     async fn acquire(
         &self,
         task: &dyn VfsCaller,

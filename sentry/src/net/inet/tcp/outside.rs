@@ -21,7 +21,7 @@ pub struct HostStream {
 
 struct State {
     link: ConnectState,
-    /// The channel on which a gofer that relays tells of a reset.
+    /// The channel on which the gofer reports a reset, if it relays the connection.
     resets: Option<OwnedFd>,
     /// What the host gave and the guest has not yet taken.
     held: Chunks,
