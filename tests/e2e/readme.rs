@@ -8,9 +8,13 @@ const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 /// It answers cargo's questions, and stops at the first file that it is to compile.
 const COMPILER: &str = "#!/bin/sh\ncase $* in *--emit=*) echo would compile >&2; exit 1;; esac\nexec \"$@\"";
 
+fn blocks(language: &str) -> impl Iterator<Item = &'static str> {
+    let blocks = README.split("```").skip(1).step_by(2);
+    blocks.filter_map(move |block| block.strip_prefix(language)?.strip_prefix('\n'))
+}
+
 fn commands() -> impl Iterator<Item = &'static str> {
-    let blocks = README.split("```").skip(1).step_by(2).filter_map(|block| block.strip_prefix("sh\n"));
-    blocks.flat_map(str::lines)
+    blocks("sh").flat_map(str::lines)
 }
 
 /// A release build takes too long here. `.ci/endurance` runs the first command to its end.
@@ -51,9 +55,18 @@ seccomp_test!(the_commands_work, ignore = "needs pytest", |scene| {
     scene.host_shell("mkdir bundle; mv config.json root data bundle").output();
     scene.write("test_it.py", "def test_it(): pass");
     scene.write_program("agent", "#!/bin/sh\necho from the agent >work");
-    let script = commands().filter(|command| command.starts_with("cloison ")).collect::<Vec<_>>().join("\n");
+    let script = blocks("sh").nth(2).unwrap();
     let output = scene.host_shell(&script.replace("# then:", ";")).output();
     for expected in ["1 passed", "+from the agent", "from the bundle"] {
         assert!(output.contains(expected), "{output}");
     }
+});
+
+seccomp_test!(the_example_prints_what_is_shown, |scene| {
+    let example = blocks("sh").nth(1).unwrap();
+    let output = scene.host_shell(&format!("exec 2>&1; git init -q; echo A=1 >.env\n{example}")).output();
+    let shown = blocks("text").next().unwrap().replace("/home/me/project", scene.workspace.to_str().unwrap());
+    // The guest and the supervisor write side by side.
+    let sorted = |text: &str| text.lines().map(str::to_owned).collect::<std::collections::BTreeSet<_>>();
+    assert_eq!(sorted(&output), sorted(&shown));
 });
