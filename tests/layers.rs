@@ -16,6 +16,7 @@ const ROOTS: &[&str] = &[
     "platform/src/lib.rs",
     "sentry/src/lib.rs",
     "tools/client/src/lib.rs",
+    "tools/shim/src/main.rs",
     "tools/src/lib.rs",
 ];
 

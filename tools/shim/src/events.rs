@@ -1,6 +1,6 @@
 //! Publishes events to containerd, in order.
 
-use crate::lock;
+use crate::util::lock;
 use containerd_shim::event::Event;
 use containerd_shim::protos::ttrpc::context;
 use containerd_shim::publisher::RemotePublisher;

@@ -1,18 +1,36 @@
 //! containerd's shim for the runtime `io.containerd.cloison.v1`. There is one for each container.
 //!
 //! It mounts the root, connects the streams, reaps, and publishes events. The rest is up to the container's supervisor.
+//!
+//! The modules are declared in layer order, lowest first. Each may use only those before it.
 #![forbid(unsafe_code)]
 
-mod events;
-mod metrics;
-mod oom;
-mod process;
-mod runtime;
-mod service;
+/// Small helpers for locks and errors.
+mod util;
+
+/// A process's FIFOs and log file.
 mod streams;
 
+/// Events for containerd.
+mod events;
+
+/// OOM kills.
+mod oom;
+
+/// Statistics.
+mod metrics;
+
+/// A process of the container.
+mod process;
+
+/// Acting on the container.
+mod runtime;
+
+/// containerd's task API.
+mod service;
+
 use containerd_shim::publisher::RemotePublisher;
-use containerd_shim::{Config, DeleteResponse, ExitSignal, Flags, Result, StartOpts, util};
+use containerd_shim::{Config, DeleteResponse, ExitSignal, Flags, Result, StartOpts};
 use runtime::Runtime;
 use std::sync::Arc;
 
@@ -33,7 +51,7 @@ impl containerd_shim::Shim for Shim {
     fn start_shim(&mut self, options: StartOpts) -> Result<String> {
         let id = options.id.clone();
         let (pid, address) = containerd_shim::spawn(options, &id, Vec::new())?;
-        util::write_address(&address)?;
+        containerd_shim::util::write_address(&address)?;
         containerd_shim::cgroup::adjust_oom_score(pid)?;
         Ok(address)
     }
@@ -43,7 +61,7 @@ impl containerd_shim::Shim for Shim {
         let address = std::fs::read_to_string(self.runtime.bundle.join("address")).unwrap_or_default();
         address.strip_prefix("unix://").map(std::fs::remove_file);
         self.runtime.delete()?;
-        let exited_at = Some(util::timestamp()?).into();
+        let exited_at = Some(containerd_shim::util::timestamp()?).into();
         Ok(DeleteResponse { exit_status: process::KILLED, exited_at, ..Default::default() })
     }
 
@@ -55,16 +73,6 @@ impl containerd_shim::Shim for Shim {
         let events = events::Events::new(publisher, &self.runtime.namespace);
         service::Service::new(self.runtime.clone(), events, self.exit.clone())
     }
-}
-
-/// A panic ends the process, so no lock is ever poisoned.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-/// Says what was being done when a host call failed.
-fn failed<E: Into<std::io::Error>>(action: impl ToString) -> impl FnOnce(E) -> containerd_shim::Error {
-    move |error| containerd_shim::Error::IoError { context: action.to_string(), err: error.into() }
 }
 
 fn main() {

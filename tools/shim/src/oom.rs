@@ -46,7 +46,7 @@ impl OomWatcher {
 
     /// Calls `report` if there has been a kill since the last check. Returns `None` once the cgroup has gone.
     pub fn check(&self, report: impl Fn()) -> Option<()> {
-        let (mut kills, mut text) = (crate::lock(&self.kills), [0; 512]);
+        let (mut kills, mut text) = (crate::util::lock(&self.kills), [0; 512]);
         let length = self.counters.read_at(&mut text, 0).ok()?;
         let mut lines = str::from_utf8(&text[..length]).ok()?.lines();
         let count = lines.find_map(|line| line.strip_prefix("oom_kill "))?.parse().ok()?;

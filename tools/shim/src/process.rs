@@ -42,7 +42,7 @@ impl Process {
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
-        crate::lock(&self.state)
+        crate::util::lock(&self.state)
     }
 
     pub fn end(&self, state: &mut State, exit_status: u32) {

@@ -1,7 +1,7 @@
 //! Acts on the container, through its supervisor's socket or by running `cloison`.
 
-use crate::failed;
 use crate::streams::ChildStreams;
+use crate::util::failed;
 use client::Client;
 use containerd_shim::monitor::{Topic, monitor_subscribe, wait_pid};
 use containerd_shim::protos::types::mount::Mount;

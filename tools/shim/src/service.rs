@@ -3,7 +3,8 @@
 use crate::events::Events;
 use crate::process::{KILLED, Process, State};
 use crate::runtime::Runtime;
-use crate::{failed, lock, metrics, oom};
+use crate::util::{failed, lock};
+use crate::{metrics, oom};
 use client::Client;
 use containerd_shim::api::*;
 use containerd_shim::monitor::{Topic, monitor_subscribe, wait_pid};

@@ -1,6 +1,6 @@
 //! Connecting a process to the FIFOs or the file that containerd names.
 
-use crate::failed;
+use crate::util::failed;
 use containerd_shim::protos::events::task::TaskIO;
 use containerd_shim::{Error, Result};
 use rustix::fs::{Mode, OFlags};
