@@ -71,6 +71,9 @@ mod launcher;
 pub mod cli;
 
 pub use client;
+/// For the tests that forge a broken Sentry's reports.
+#[doc(hidden)]
+pub use control::Report;
 pub use launcher::Launcher;
 pub use platform::Backend;
 pub use policy::Policy;

@@ -9,6 +9,7 @@ mod hijack;
 
 use crate::harness::{signal, *};
 use abi::errno::{EACCES, EBADF, ECONNREFUSED, EINTR, EINVAL, ENOSYS, EPERM, EPIPE, ESRCH};
+use cloison::client::protocol::{ExitStatus, ProcessId};
 use hijack::{Hijacked, Verdict::*, descriptors, links};
 use libc::*;
 use std::io::{Read, Write};
@@ -233,7 +234,8 @@ test!(it_cannot_keep_the_supervisor_waiting_for_output_after_its_end, |scene| {
     eventually(|| status_field(supervisor, "State").unwrap() == "T");
     for link in links(supervisor, sentry, supervisor) {
         // The report that the first process has exited with 3, and behind it every pipe.
-        gofer::wire::send(&link, &(8u32, 0u64, 0u32, 3u8), &[]).unwrap();
+        let exited = cloison::Report::Exited(ProcessId::FIRST, ExitStatus::Exited(3));
+        gofer::wire::send(&link, &exited, &[]).unwrap();
         for (.., pipe) in descriptors(sentry).iter().filter(|it| it.1.to_string_lossy().starts_with("pipe:"))
         {
             gofer::wire::send(&link, &0u8, &[std::os::fd::AsFd::as_fd(pipe)]).unwrap();
