@@ -166,7 +166,7 @@ mod tests {
         let page = include_str!("../../../docs/threat-model.md");
         for (who, rules) in [
             ("Guest", HAND_OFF),
-            ("Guest, on an order", INJECTED_CALLS),
+            ("Guest, as an injected call", INJECTED_CALLS),
             ("Guest, also under ptrace", &[RECEIVE_FILE]),
         ] {
             let mut names: Vec<_> = rules.iter().map(|rule| sysno::name(rule.number).unwrap()).collect();
