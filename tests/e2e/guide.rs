@@ -1,9 +1,9 @@
-//! The commands of docs/guide.md, as they stand there.
+//! The commands of docs/use/guide.md, as they stand there.
 
 use crate::harness::*;
 use serde_json::Value;
 
-const GUIDE: &str = include_str!("../../docs/guide.md");
+const GUIDE: &str = include_str!("../../docs/use/guide.md");
 /// It uses no network.
 const AGENT: &str =
     "#!/bin/sh\necho $ANTHROPIC_API_KEY | cut -c-14 >src/test.sh\ngit add src; git commit -qm Test";

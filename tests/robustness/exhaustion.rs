@@ -1,4 +1,4 @@
-//! Guests that take all that they can of one thing. docs/limits.md says what stops them.
+//! Guests that take all that they can of one thing. docs/reference/limits.md says what stops them.
 
 use crate::cage::Cage;
 use crate::harness::*;

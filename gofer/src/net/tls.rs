@@ -8,7 +8,7 @@ use std::sync::Arc;
 pub type Error = Box<dyn std::error::Error + Send + Sync>;
 
 pub fn provider() -> Arc<CryptoProvider> {
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, as docs/secrets.md says")]
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, as docs/use/secrets.md says")]
     Arc::new(rustls::crypto::ring::default_provider())
 }
 

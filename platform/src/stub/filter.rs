@@ -163,7 +163,7 @@ mod tests {
 
     #[test]
     fn the_threat_model_has_the_exact_lists() {
-        let page = include_str!("../../../docs/threat-model.md");
+        let page = include_str!("../../../docs/reference/threat-model.md");
         for (who, rules) in [
             ("Guest", HAND_OFF),
             ("Guest, as an injected call", INJECTED_CALLS),
@@ -172,7 +172,7 @@ mod tests {
             let mut names: Vec<_> = rules.iter().map(|rule| sysno::name(rule.number).unwrap()).collect();
             names.sort_unstable();
             let row = format!("\n| {who} | {} | `{}` |\n", names.len(), names.join(" "));
-            assert!(page.contains(&row), "docs/threat-model.md lacks:{row}");
+            assert!(page.contains(&row), "docs/reference/threat-model.md lacks:{row}");
         }
     }
 }

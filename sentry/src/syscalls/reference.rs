@@ -3,7 +3,7 @@
 use super::table::{Support, TABLE};
 use abi::sysno;
 
-/// The text of docs/syscalls.md.
+/// The text of docs/reference/syscalls.md.
 pub fn syscall_reference() -> String {
     let mut calls: Vec<_> = (0..)
         .zip(TABLE)
@@ -41,7 +41,7 @@ pub fn syscall_reference() -> String {
 
 #[test]
 fn the_reference_page_is_current() {
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/syscalls.md");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reference/syscalls.md");
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(path, syscall_reference()).unwrap();
     }

@@ -34,7 +34,7 @@ fn sentry_of(shell: &Running) -> u32 {
 }
 
 test!(it_has_no_host_syscall_but_those_of_the_threat_model, |scene| {
-    let rows = include_str!("../../../docs/threat-model.md").lines();
+    let rows = include_str!("../../../docs/reference/threat-model.md").lines();
     let own = |row: &&str| {
         row.starts_with("| Sentry |") || scene.platform == "ptrace" && row.starts_with("| Sentry,")
     };

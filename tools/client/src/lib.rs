@@ -1,4 +1,4 @@
-//! The protocol of a sandbox's supervisor, and a blocking client for it. docs/library.md describes both.
+//! The protocol of a sandbox's supervisor, and a blocking client for it. docs/use/library.md describes both.
 //!
 //! The modules are declared in layer order, lowest first. Each may use only those before it.
 #![forbid(unsafe_code)]

@@ -306,7 +306,7 @@ mod tests {
 
     #[test]
     fn the_threat_model_has_the_exact_lists() {
-        let page = include_str!("../../../docs/threat-model.md");
+        let page = include_str!("../../../docs/reference/threat-model.md");
         for (who, lists) in [
             ("Sentry", SENTRY),
             ("Sentry, also under ptrace", &SENTRY_WITH_PTRACE[SENTRY.len()..]),
@@ -315,7 +315,7 @@ mod tests {
         ] {
             let names = names(lists);
             let row = format!("\n| {who} | {} | `{}` |\n", names.len(), names.join(" "));
-            assert!(page.contains(&row), "docs/threat-model.md lacks:{row}");
+            assert!(page.contains(&row), "docs/reference/threat-model.md lacks:{row}");
         }
         assert!(names(SENTRY_WITH_PTRACE).len() <= 45);
     }
