@@ -68,6 +68,8 @@ mod sandbox;
 #[doc(hidden)]
 pub mod properties;
 
-pub use sandbox::{BootError, Child, Exit, FileOperation, FileReply, FileStatus, Sandbox, SpawnError};
+pub use sandbox::{
+    BootError, Child, Exit, FileOperation, FileReply, FileStatus, MAX_ENTRIES, Sandbox, SpawnError,
+};
 #[doc(hidden)]
 pub use syscalls::syscall_reference;

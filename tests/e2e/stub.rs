@@ -3,7 +3,7 @@
 use crate::harness::*;
 use rustix::process::Signal;
 
-test!(a_call_that_was_not_ordered_kills_before_it_runs, |scene| {
+test!(a_call_that_was_not_injected_kills_before_it_runs, |scene| {
     scene.compile(include_str!("../guests/jump_into_stub.c"));
     assert_eq!(scene.shell("./guest"), "every site tried, 0 survivors");
 });

@@ -72,7 +72,7 @@ impl RestartBlock {
         if earlier > 0 { Ok(total) } else { result }
     }
 
-    /// How many messages sendmmsg(2) or recvmmsg(2) had transferred when it was unwound.
+    /// How many messages sendmmsg(2) or recvmmsg(2) had transferred when it was unwound, or requests io_submit(2).
     pub fn messages(&self) -> usize {
         self.messages.load(Relaxed)
     }

@@ -168,6 +168,12 @@ impl Ring {
 }
 
 impl Request {
+    /// Frees its place in the ring with no event, for a request that will be submitted again.
+    pub fn withdraw(self) {
+        self.ring.state.lock().outstanding -= 1;
+        self.ring.completions.notify_all();
+    }
+
     pub fn complete(self, result: SysResult<usize>) {
         let result = match result {
             Ok(count) => count as i64,

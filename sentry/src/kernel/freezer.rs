@@ -15,6 +15,9 @@ use platform::runtime::{Instant, Timer};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
+/// How long unwound calls get to wait again after a freeze has failed. The busy handler may use all of it.
+const RESUME_AFTER_FAILURE: std::time::Duration = std::time::Duration::from_secs(1);
+
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Phase {
     #[default]
@@ -100,6 +103,7 @@ impl Freezer {
 
     /// Keeps `state` until the task is to go on, and then gives it back.
     pub async fn park(&self, task: &Arc<Task>, state: RunState) -> RunState {
+        task.suspend_exit_deadline();
         {
             let mut all = self.state.lock();
             all.running -= 1;
@@ -108,6 +112,7 @@ impl Freezer {
         self.progress.wake();
         loop {
             if let Some(state) = self.unpark(task) {
+                task.resume_exit_deadline();
                 return state;
             }
             task.notify().notified().await;
@@ -202,7 +207,7 @@ impl Kernel {
             let is_parked = freezer.state.lock().parked.contains_key(&task.tid());
             !(is_parked || is_stopping && task.notify().has_sleeper()) && task.memory().is_ok()
         });
-        freezer.resume(self, deadline).await;
+        freezer.resume(self, Instant::after(RESUME_AFTER_FAILURE)).await;
         Err(busy.iter().map(|task| task.tid()).collect())
     }
 

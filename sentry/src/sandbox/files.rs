@@ -17,7 +17,7 @@ use std::os::fd::{AsFd, OwnedFd};
 /// What a pipe holds by default.
 const CHUNK_SIZE: usize = 64 << 10;
 /// The most entries in one reply to `List`.
-const MAX_ENTRIES: usize = 2048;
+pub const MAX_ENTRIES: usize = 2048;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FileOperation {

@@ -6,7 +6,7 @@ mod mounts;
 mod processes;
 mod spawn;
 
-pub use files::{FileOperation, FileReply, FileStatus};
+pub use files::{FileOperation, FileReply, FileStatus, MAX_ENTRIES};
 pub use spawn::{Child, Exit, SpawnError};
 
 use crate::config::{KernelConfig, ResourceLimits, WrittenFile};

@@ -218,7 +218,11 @@ seccomp_test!(it_can_neither_rewrite_the_audit_log_nor_act_unrecorded, |scene| {
         assert_eq!(forger.ask("", operation).err(), Some(EACCES));
     }
     // The report that the file gofer makes of an act.
-    let report = cloison::Report::File(gofer::Event { act: gofer::Action::Write, path: b"forged".into(), denied_by: None });
+    let report = cloison::Report::File(gofer::Event {
+        act: gofer::Action::Write,
+        path: b"forged".into(),
+        denied_by: None,
+    });
     links(supervisor, jailed[0], supervisor)
         .iter()
         .for_each(|link| gofer::wire::send(link, &report, &[]).unwrap());

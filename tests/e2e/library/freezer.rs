@@ -6,11 +6,11 @@ use std::process::Command;
 
 const FREEZES: usize = 1000;
 
-fn build_workload() {
+fn build(name: &str, source: &str) {
     std::fs::write("check.h", include_str!("../../guests/check.h")).unwrap();
-    std::fs::write("busy.c", include_str!("../../guests/busy.c")).unwrap();
+    std::fs::write("main.c", source).unwrap();
     assert!(
-        Command::new("gcc").args(["-static", "-pthread", "-o", "busy", "busy.c"]).status().unwrap().success()
+        Command::new("gcc").args(["-static", "-pthread", "-o", name, "main.c"]).status().unwrap().success()
     );
 }
 
@@ -27,7 +27,7 @@ fn the_workload_passes_on_linux() {
 }
 
 library_test!(a_thousand_freezes_change_no_result, |launcher| {
-    build_workload();
+    build("busy", include_str!("../../guests/busy.c"));
     let sandbox = start(launcher);
     let (streams, mut pipes) = Streams::pipes().unwrap();
     let process = sandbox.exec(ProcessSpec::new(["./busy"]), streams).unwrap();
@@ -69,4 +69,32 @@ library_test!(what_comes_while_frozen_takes_effect_at_the_thaw, |launcher| {
     assert_eq!(sleeper.wait().unwrap().status, ExitStatus::KILLED);
     assert_eq!(late.wait().unwrap().status, ExitStatus::Exited(0));
     assert!(std::fs::exists("ran").unwrap());
+});
+
+library_test!(a_process_that_is_killed_while_frozen_releases_its_robust_mutex, |launcher| {
+    build("frozen", include_str!("../../guests/frozen.c"));
+    let sandbox = start(launcher);
+    let (streams, mut pipes) = Streams::pipes().unwrap();
+    let holder = sandbox.exec(ProcessSpec::new(["./frozen", "robust"]), streams).unwrap();
+    pipes.stdout.read_exact(&mut [0]).unwrap();
+    sandbox.freeze().unwrap();
+    sandbox.signal(holder.id, libc::SIGKILL).unwrap();
+    // Longer than the stub of an exiting task is given.
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    sandbox.thaw().unwrap();
+    assert_eq!(read_to_string(pipes.stdout).unwrap(), "ok");
+});
+
+library_test!(a_freeze_does_not_cut_an_io_submit_short, |launcher| {
+    build("frozen", include_str!("../../guests/frozen.c"));
+    let sandbox = start(launcher);
+    let (streams, mut pipes) = Streams::pipes().unwrap();
+    let _submitter = sandbox.exec(ProcessSpec::new(["./frozen", "aio"]), streams).unwrap();
+    pipes.stdout.read_exact(&mut [0]).unwrap();
+    for _ in 0..20 {
+        sandbox.freeze().unwrap();
+        sandbox.thaw().unwrap();
+    }
+    pipes.stdin.write_all(b"x").unwrap();
+    assert_eq!(read_to_string(pipes.stdout).unwrap(), "ok");
 });

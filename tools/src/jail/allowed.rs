@@ -92,7 +92,7 @@ const NOTIFY_ADD_DESCRIPTOR: u32 = 0x4018_2103;
 const NOTIFY_SET_FLAGS: u32 = 0x4008_2104;
 
 const KERNEL: &[Rule] = &[
-    // Approving the stubs' ordered calls, and asking whether inotify or a pipe holds anything.
+    // Approving the stubs' injected calls, and asking whether inotify or a pipe holds anything.
     allow_if(
         sysno::ioctl,
         &[one_of(

@@ -30,10 +30,29 @@ impl Task {
             return self.notify.wake();
         }
         self.alert();
-        if let Ok(thread) = self.thread().map(|thread| Arc::downgrade(&thread)) {
-            self.info.lock().mm_release.deadline = Some(Timer::new(Instant::after(GRACE), move || {
-                _ = thread.upgrade().map(|thread| thread.kill())
-            }));
+        self.start_exit_deadline();
+    }
+
+    fn start_exit_deadline(&self) {
+        let Ok(thread) = self.thread().map(|thread| Arc::downgrade(&thread)) else { return };
+        let kill = move || _ = thread.upgrade().map(|thread| thread.kill());
+        let mm_release = &mut self.info.lock().mm_release;
+        match &mut mm_release.deadline_after_thaw {
+            Some(is_due) => *is_due = true,
+            None => mm_release.deadline = Some(Timer::new(Instant::after(GRACE), kill)),
+        }
+    }
+
+    /// A parked task cannot release its robust futexes, so its stub must last until the thaw.
+    pub(in crate::kernel) fn suspend_exit_deadline(&self) {
+        let mm_release = &mut self.info.lock().mm_release;
+        mm_release.deadline_after_thaw = Some(mm_release.deadline.take().is_some());
+    }
+
+    pub(in crate::kernel) fn resume_exit_deadline(&self) {
+        let is_due = self.info.lock().mm_release.deadline_after_thaw.take();
+        if is_due == Some(true) {
+            self.start_exit_deadline();
         }
     }
 

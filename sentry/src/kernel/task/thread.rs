@@ -89,6 +89,8 @@ pub(super) struct MmRelease {
     pub vfork_parent: Option<Arc<super::clone::VforkWait>>,
     /// Kills the host process if the task has been told to exit and does not stop.
     pub deadline: Option<platform::runtime::Timer>,
+    /// While the task is parked: whether `deadline` is to start when it goes on.
+    pub deadline_after_thaw: Option<bool>,
 }
 
 bitflags::bitflags! {

@@ -104,7 +104,12 @@ async fn park(task: &Arc<Task>, state: RunState) -> RunState {
     });
     let state = task.kernel.freezer.park(task, state).await;
     task.run_task_work().await;
-    if let RunState::Guest = state { RunState::Signals(None) } else { state }
+    match state {
+        RunState::Guest => RunState::Signals(None),
+        // A task that was killed meanwhile must not take a connection or a message.
+        RunState::Syscall(_) if task.is_exiting() => RunState::Signals(None),
+        state => state,
+    }
 }
 
 /// Makes the last syscall's effects and its result final.

@@ -1,5 +1,6 @@
 //! io_setup(2) and the other syscalls of asynchronous I/O.
 
+use crate::base::Source;
 use crate::caller::UserBuffer;
 use crate::fd::aio::{self, Ring};
 use crate::fd::eventfd;
@@ -29,10 +30,12 @@ pub async fn setup(task: &Task, events: u32, id: UserPtr<u64>) -> SysResult<()> 
 pub async fn submit(task: &Task, id: u64, count: i64, requests: UserPtr<UserAddr>) -> SysResult<usize> {
     let (count, ring) = (usize::try_from(count).or_errno(EINVAL)?, Ring::find(task, id)?);
     let count = count.min(ring.capacity());
-    for index in 0..count {
+    let restart = task.restart_block();
+    for index in restart.messages()..count {
         let started = async { start(task, &ring, task.read(requests.at(index)?)?).await };
         if let Err(error) = started.await {
-            return if index == 0 { Err(error) } else { Ok(index) };
+            restart.set_messages(index);
+            return if index == 0 || error == ERESTARTSYS { Err(error) } else { Ok(index) };
         }
     }
     Ok(count)
@@ -71,14 +74,21 @@ async fn start(task: &Task, ring: &Arc<Ring>, address: UserAddr) -> SysResult<()
                 _ => UserBuffer::vectored(task, request.buffer, request.length as usize)?,
             };
             let offset = Some(u64::try_from(request.offset).or_errno(EINVAL)?).filter(|_| file.is_seekable());
-            let deferred_close = admit()?;
+            let (admitted, restart) = (admit()?, task.restart_block());
             let result = match reads {
                 true => file.read(task, offset, &mut buffer, flags).await,
-                false => file.write(task, offset, &mut buffer, flags).await,
+                false => {
+                    buffer.advance(restart.progress());
+                    restart.add_progress(file.write(task, offset, &mut buffer, flags).await)
+                }
             };
+            if restart.is_unwound() && result.is_err_and(|error| error == EINTR || error.is_restart()) {
+                admitted.withdraw();
+                return err(ERESTARTSYS);
+            }
             // Another thread may collect the event before this one returns.
             task.with_space(|thread, _| thread.flush());
-            deferred_close.complete(result)
+            admitted.complete(result)
         }
         _ => return err(EINVAL),
     }

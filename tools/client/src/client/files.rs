@@ -12,6 +12,9 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
+/// A page is empty if all its entries were just removed. Endless ones would keep an iterator from ever returning.
+const MAX_EMPTY_PAGES: usize = 16;
+
 const CHUNK_SIZE: usize = 64 << 10;
 
 /// A sandbox's files, as one of its users sees them. A failure has the kind `Io`, and the error number that a process
@@ -129,9 +132,16 @@ impl Files<'_> {
     /// guest chooses how many there are.
     pub fn list(&self, path: impl Into<Bytes>) -> impl Iterator<Item = Result<DirEntry>> {
         let (path, mut after) = (path.into(), Some(Bytes::default()));
+        let mut empty_pages = 0;
         let next_page = move || {
             Some(match self.call(path.clone(), FileOperation::List { after: after.take()? }) {
+                Ok(DirectoryPage { entries, next: Some(_) })
+                    if entries.is_empty() && empty_pages == MAX_EMPTY_PAGES =>
+                {
+                    vec![Err(Error::new(ErrorKind::Failed, "the listing makes no progress"))]
+                }
                 Ok(DirectoryPage { entries, next }) => {
+                    empty_pages = if entries.is_empty() { empty_pages + 1 } else { 0 };
                     after = next;
                     entries.into_iter().map(Ok).collect()
                 }

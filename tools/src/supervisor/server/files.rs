@@ -88,8 +88,23 @@ fn is_component(name: &[u8]) -> bool {
     !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
 }
 
+/// As JSON a reply takes many times its size, so a broken Sentry's must be no larger than a true one.
+fn is_too_large(reply: &FileReply) -> bool {
+    let is_long = |bytes: &Vec<u8>| bytes.len() >= MAX_PATH;
+    match reply {
+        FileReply::Done | FileReply::Copied(_) => false,
+        FileReply::Status(status) => status.link_target.iter().any(is_long),
+        FileReply::Entries { entries, next } => {
+            let targets = entries.iter().filter_map(|(_, status)| status.as_ref()?.link_target.as_ref());
+            entries.len() > sentry::MAX_ENTRIES
+                || entries.iter().map(|(name, _)| name).chain(targets).chain(next).any(is_long)
+        }
+    }
+}
+
 pub fn result(reply: std::result::Result<FileReply, i32>) -> Result<Value> {
     Ok(match reply.map_err(os_error)? {
+        reply if is_too_large(&reply) => return Err(os_error(libc::EOVERFLOW)),
         FileReply::Done => Value::Null,
         FileReply::Copied(count) => count.into(),
         FileReply::Status(status) => json!(info(status)),
@@ -114,5 +129,15 @@ mod tests {
             |name: &str| result(Ok(FileReply::Entries { entries: vec![(name.into(), None)], next: None }));
         assert!(list("...").is_ok());
         assert!(["", ".", "..", "../x", "/x", "a\0b"].iter().all(|name| list(name).is_err()));
+    }
+
+    #[test]
+    fn a_listing_is_bounded() {
+        let list = |count, length| {
+            let entries = (0..count).map(|_| (vec![b'x'; length], None)).collect();
+            result(Ok(FileReply::Entries { entries, next: None }))
+        };
+        assert!(list(sentry::MAX_ENTRIES, 255).is_ok());
+        assert!(list(sentry::MAX_ENTRIES + 1, 1).is_err() && list(1, MAX_PATH).is_err());
     }
 }
