@@ -34,16 +34,27 @@ test!(the_deadline_ends_every_process, |scene| {
 });
 
 test!(the_deadline_needs_no_help, |scene| {
-    let start = || {
-        let running = Running::start(&mut scene.cloison(&["do", "--timeout", "2", "sleep", "1000"]));
-        // The deadline has the supervisor's third thread.
-        let threads = || status_field(running.child.id(), "Threads").unwrap().parse::<u32>().unwrap();
-        eventually(|| threads() >= 3);
+    let has_ended = |pid| status_field(pid, "State").is_none_or(|state| state == "Z");
+    let start = |name: &str| {
+        let script = format!(": >{name}; exec sleep 1000");
+        let running = Running::start(&mut scene.cloison(&["do", "--timeout", "2", "sh", "-c", &script]));
+        // On a busy host the deadline may come first.
+        eventually(|| scene.path(name).exists() || has_ended(running.child.id()));
         running
     };
-    let (with_stopped_sentry, stopped) = (start(), start());
-    children_of(with_stopped_sentry.child.id()).into_iter().for_each(|child| signal(child, Signal::STOP));
+    let with_stopped_sentry = start("first");
+    for child in children_of(with_stopped_sentry.child.id()) {
+        let _ = rustix::process::kill_process(
+            rustix::process::Pid::from_raw(child as i32).unwrap(),
+            Signal::STOP,
+        );
+    }
+    let stopped = start("second");
+    let children = children_of(stopped.child.id());
     signal(stopped.child.id(), Signal::STOP);
+    eventually(|| children.is_empty() || children.iter().any(|child| has_ended(*child)));
+    // It stays stopped if the signal came after the deadline.
+    signal(stopped.child.id(), Signal::CONT);
     assert_eq!([with_stopped_sentry.finish().status, stopped.finish().status], [Some(124); 2]);
 });
 

@@ -53,6 +53,7 @@ pub struct Sandbox {
     /// The pipe that is the standard error of the Sentry and the gofers.
     log: File,
     memory_stats: Option<OwnedFd>,
+    deadline: Option<Deadline>,
     proxy: ProcessProxy,
     /// How the first process is configured, and so how others are by default.
     process_defaults: ProcessConfig,
@@ -202,6 +203,7 @@ impl Sandbox {
             network,
             log: log.into(),
             memory_stats: Some(memory_stats),
+            deadline: None,
             proxy,
             process_defaults: plan.process,
             processes: ProcessTable::new(!is_idle),
@@ -242,8 +244,17 @@ impl Sandbox {
     }
 
     pub fn start(&mut self) -> Result<()> {
+        // Before any guest runs, since this process could be stopped in between.
+        self.start_deadline()?;
         self.status = Status::Running;
         self.send(Command::Start)
+    }
+
+    fn start_deadline(&mut self) -> Result<()> {
+        if let (None, Some(timeout)) = (&self.deadline, self.supervision.timeout) {
+            self.deadline = Some(Deadline::start(self.sentry.process.pid(), timeout)?);
+        }
+        Ok(())
     }
 
     /// Kills the Sentry, and so ends the sandbox in any state.
@@ -265,14 +276,14 @@ impl Sandbox {
             let serve = move || memory_stats::serve(socket, sentry);
             std::thread::Builder::new().spawn(serve).context("cannot start a thread")?;
         }
-        let deadline =
-            self.supervision.timeout.map(|timeout| Deadline::start(sentry, timeout)).transpose()?;
+        self.start_deadline()?;
         let outcome = loop {
             if let Some(outcome) = self.poll_once(server.as_mut()).transpose() {
                 break outcome;
             }
         };
-        self.end(outcome, deadline.is_some_and(|deadline| deadline.has_passed()), server)
+        let has_timed_out = self.deadline.as_ref().is_some_and(Deadline::has_passed);
+        self.end(outcome, has_timed_out, server)
     }
 
     /// SIGTERM, SIGINT and SIGQUIT end a sandbox that outlives its first process, once that has exited.
