@@ -175,9 +175,9 @@ bitflags::bitflags! {
         const NOUSER = 1 << 31;
     }
 
-    /// inotify's `IN_*`.
+    /// inotify's event mask: the `IN_*` bits.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Notice: u32 {
+    pub struct InotifyMask: u32 {
         const ACCESS = 0x1;
         const MODIFY = 0x2;
         const ATTRIB = 0x4;

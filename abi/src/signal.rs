@@ -128,7 +128,7 @@ impl SignalSet {
     pub const EMPTY: Self = Self(0);
     pub const UNBLOCKABLE: Self = Self::of(&[Signal::KILL, Signal::STOP]);
     pub const STOPS: Self = Self::of(&[Signal::STOP, Signal::TSTP, Signal::TTIN, Signal::TTOU]);
-    /// Those that an instruction raises.
+    /// The signals that an instruction raises.
     pub const SYNCHRONOUS: Self =
         Self::of(&[Signal::SEGV, Signal::BUS, Signal::ILL, Signal::TRAP, Signal::FPE, Signal::SYS]);
 

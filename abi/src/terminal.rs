@@ -52,7 +52,7 @@ impl Termios {
     }
 
     /// Makes the speeds agree with their codes in `control`.
-    pub fn settle_speeds(&mut self) {
+    pub fn sync_speeds_with_cflag(&mut self) {
         const LOW: [u32; 16] =
             [0, 50, 75, 110, 134, 150, 200, 300, 600, 1200, 1800, 2400, 4800, 9600, 19_200, 38_400];
         const HIGH_IN_HUNDREDS: [u32; 16] = [

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicI32, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 pub const PAGE: usize = 4096;
 
-/// The stub's image: headers and boot script, the vDSO's tables, code, then `Globals`. It is read-only.
+/// The stub's image: headers and the table of the zygote's startup host calls, the vDSO's tables, code, then `Globals`.
+/// It is read-only.
 pub const BASE: u64 = 0x7fff_d010_0000;
 pub const VDSO_OFFSET: usize = PAGE;
 pub const CODE_OFFSET: usize = 2 * PAGE;
@@ -48,7 +49,7 @@ pub struct Globals {
     /// For how many TSC ticks a stub spins on a request to the spinner: untaken, taken, and blocked.
     pub spin_ticks: [AtomicU32; 3],
     /// How many guests can run beside a spinner, each on a core of its own.
-    pub room: AtomicU32,
+    pub max_guests_beside_spinner: AtomicU32,
     /// Unless it is 0, the vDSO's `getcpu` makes the syscall.
     pub asks_for_cpu: AtomicU8,
     /// The host vDSO's `clock_gettime`, `gettimeofday` and `time`, or 0.
@@ -171,7 +172,7 @@ pub mod pattern {
     pub const ANY: u8 = 0;
     pub const IS: u8 = 1;
     pub const OUTPUT: u8 = 2;
-    pub const EMPTY_TEXT: u8 = 3;
+    pub const EMPTY_PATH: u8 = 3;
     pub const IN_SET: u8 = 4;
 }
 

@@ -41,7 +41,7 @@ mod thread;
 /// Empty address spaces for exec.
 mod zygote;
 
-/// Starting it all.
+/// Starts the platform.
 mod platform;
 
 pub use backend::seccomp::Prefetch;

@@ -122,7 +122,7 @@ impl Platform {
         self.zygote.take().await
     }
 
-    /// Runs `main` on the workers, with the calling thread as their monitor. It never returns: `main`
+    /// Runs `main` on the workers, with the calling thread as their monitor. This never returns: `main`
     /// ends the process, whose PID namespace takes every stub with it.
     pub fn run(&'static self, main: impl Future<Output = ()> + Send + 'static) -> ! {
         let cores = &runtime::get().cores;

@@ -152,8 +152,8 @@ impl Thread {
     }
 
     /// The most that a `ReadaheadBuffer` can hold just now.
-    pub fn readahead_room(&self) -> usize {
-        if let Stub::Seccomp(stub) = &self.process.stub { stub.readahead_room() } else { 0 }
+    pub fn readahead_capacity(&self) -> usize {
+        if let Stub::Seccomp(stub) = &self.process.stub { stub.readahead_capacity() } else { 0 }
     }
 
     /// Delegates the offset of `fd` to the stub, and lets it serve reads from `readahead`. A thread can have one

@@ -20,8 +20,8 @@ pub struct PidNamespace {
 /// In the initial namespace, these are only the ids that are leased to others.
 #[derive(Default)]
 struct Numbers {
-    inward: HashMap<Pid, Pid>,
-    outward: HashMap<Pid, Pid>,
+    to_namespace_id: HashMap<Pid, Pid>,
+    to_kernel_id: HashMap<Pid, Pid>,
     last: Pid,
     /// Its init has exited, so nothing new may start.
     is_closed: bool,
@@ -39,8 +39,8 @@ impl Drop for PidNumbers {
     fn drop(&mut self) {
         for namespace in self.0.ancestry() {
             let mut numbers = namespace.numbers.write();
-            if let Some(number) = numbers.inward.remove(&self.1) {
-                numbers.outward.remove(&number);
+            if let Some(number) = numbers.to_namespace_id.remove(&self.1) {
+                numbers.to_kernel_id.remove(&number);
             }
         }
     }
@@ -51,7 +51,7 @@ impl Numbers {
     fn next_free(&mut self) -> Pid {
         loop {
             self.last = if self.last + 1 < PID_LIMIT { self.last + 1 } else { FIRST_REUSED_PID };
-            if !self.outward.contains_key(&self.last) {
+            if !self.to_kernel_id.contains_key(&self.last) {
                 return self.last;
             }
         }
@@ -91,7 +91,11 @@ impl PidNamespace {
 
     /// This namespace's number for one of the kernel's ids, or 0.
     pub fn show(&self, id: Pid) -> Pid {
-        if self.is_initial() { id } else { self.numbers.read().inward.get(&id).copied().unwrap_or(0) }
+        if self.is_initial() {
+            id
+        } else {
+            self.numbers.read().to_namespace_id.get(&id).copied().unwrap_or(0)
+        }
     }
 
     /// The kernel's id for one of this namespace's numbers.
@@ -99,7 +103,7 @@ impl PidNamespace {
         if self.is_initial() {
             Ok(number)
         } else {
-            self.numbers.read().outward.get(&number).copied().or_errno(ESRCH)
+            self.numbers.read().to_kernel_id.get(&number).copied().or_errno(ESRCH)
         }
     }
 
@@ -118,7 +122,7 @@ impl PidNamespace {
 
     /// Whether a nested namespace still has a number for this id.
     pub fn is_numbered(&self, id: Pid) -> bool {
-        self.root().numbers.read().inward.contains_key(&id)
+        self.root().numbers.read().to_namespace_id.contains_key(&id)
     }
 
     /// Numbers a new id here and in every ancestor. The task set must be locked.
@@ -130,14 +134,14 @@ impl PidNamespace {
             return Ok(PidRef::default());
         }
         // A pidfd keeps a number, so the limit on tasks does not bound them.
-        if self.root().numbers.read().inward.len() >= PID_LIMIT as usize / 2 {
+        if self.root().numbers.read().to_namespace_id.len() >= PID_LIMIT as usize / 2 {
             return err(EAGAIN);
         }
         for namespace in self.ancestry() {
             let mut numbers = namespace.numbers.write();
             let number = if namespace.is_initial() { id } else { numbers.next_free() };
-            numbers.inward.insert(id, number);
-            numbers.outward.insert(number, id);
+            numbers.to_namespace_id.insert(id, number);
+            numbers.to_kernel_id.insert(number, id);
         }
         Ok(PidRef { _held: Some(Arc::new(PidNumbers(self.clone(), id))) })
     }

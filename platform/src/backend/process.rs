@@ -18,7 +18,7 @@ pub struct HostProcess {
     pub stubs: &'static Stubs,
     /// 0 before it is known, and once it is reaped.
     pid: AtomicI32,
-    /// The same for the processes of one address space.
+    /// An id that the processes of one address space share.
     pub space: AtomicUsize,
     life: Mutex<ProcessState>,
     pub stub: Stub,
@@ -110,7 +110,7 @@ impl HostProcess {
         sharers.map(|(pid, _)| *pid).filter(|pid| *pid != self.pid()).collect()
     }
 
-    /// Alive, and waiting for us.
+    /// Whether the process is alive and waiting for the Sentry.
     pub fn is_stopped(&self) -> bool {
         let life = self.life.lock();
         self.pid() != 0 && !life.killed && !life.running
@@ -190,7 +190,7 @@ impl HostProcess {
         life.deadline = Some(self.start_interrupt_watchdog(None));
     }
 
-    /// It goes by CPU time, since a thread that is frozen or waiting for a page is not to blame.
+    /// The watchdog counts CPU time, so that it does not kill a thread that is frozen or waiting for a page.
     fn start_interrupt_watchdog(self: &Arc<Self>, first_seen: Option<Duration>) -> Timer {
         let process = self.clone();
         Timer::new(Instant::after(INTERRUPT_TIMEOUT), move || {

@@ -14,9 +14,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-/// What the host may take. It is enough for a few copies at once, and for what guests touch meanwhile.
+/// The memory that the host may reclaim. It is enough for a few copies at once, and for what guests touch meanwhile.
 const OFFERED: usize = 1 << 20;
-/// What only `give_up_during` frees.
+/// The memory that only `give_up_during` frees.
 const WITHHELD: usize = 512 << 10;
 const MAX_COPY: usize = OFFERED / 4;
 /// Guests cannot use up much in this time.
@@ -31,12 +31,12 @@ struct Headroom {
     pages: &'static [AtomicU8],
     /// In nanoseconds of the monotonic clock.
     trusted_until: AtomicU64,
-    /// Shared by copies. Replacing pages takes away the room that they count on.
+    /// Held shared during each copy, since replacing pages uses up the free memory that copies rely on.
     copying: RwLock<()>,
     is_given_up: AtomicBool,
 }
 
-/// For a sandbox that has a memory limit.
+/// Enables the headroom, for a sandbox that has a memory limit.
 pub fn keep() -> SysResult<()> {
     if HEADROOM.get().is_none() {
         let _ = HEADROOM.set(Headroom::new()?);
@@ -60,7 +60,7 @@ pub fn copy_within(length: usize, mut copy: impl FnMut(std::ops::Range<usize>) -
 }
 
 /// Whether memory is so short that copies are held up. Another worker would only wait too, and take pages.
-pub fn is_lacking() -> bool {
+pub fn is_exhausted() -> bool {
     HEADROOM.get().is_some_and(|headroom| headroom.copying.is_locked_exclusive())
 }
 

@@ -40,7 +40,7 @@ impl Listener {
         unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, flags) };
     }
 
-    /// Like `answer`, which would pull the caller to this core. Guests would soon all be on one.
+    /// Like `answer`, but wakes the caller on its own core. `answer` would migrate it here, and in time every guest.
     pub fn answer_on_callers_core(&self, call: &Notification, verdict: SysResult<()>) {
         self.set_flags(0);
         self.answer(call, verdict);
@@ -66,7 +66,7 @@ impl Listener {
     }
 
     /// Whether every process that had the filter has gone. `receive` then no longer blocks.
-    pub fn is_deserted(&self) -> bool {
+    pub fn has_no_filter_users(&self) -> bool {
         let mut polled = [PollFd::new(&self.0, PollFlags::IN)];
         rustix::event::poll(&mut polled, Some(&Default::default())).is_ok()
             && polled[0].revents().contains(PollFlags::HUP)

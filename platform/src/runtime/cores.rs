@@ -32,7 +32,7 @@ pub struct Core {
     /// Set by each request that was made on this core.
     pub has_guest: AtomicBool,
     /// Its worker is asked to spin.
-    pub invited: AtomicBool,
+    pub should_spin: AtomicBool,
     /// Like the request bitmap's `asleep`, but out of guests' reach.
     sleeping: AtomicBool,
 }
@@ -62,7 +62,7 @@ impl Cores {
                 owner: AtomicU64::new(0),
                 progress: AtomicU64::new(0),
                 has_guest: AtomicBool::new(false),
-                invited: AtomicBool::new(false),
+                should_spin: AtomicBool::new(false),
                 sleeping: AtomicBool::new(false),
             })
             .collect();
@@ -139,7 +139,7 @@ impl Core {
     pub fn sleep(&self) {
         self.sleeping.store(true, Relaxed);
         self.bitmap.asleep.store(1, SeqCst);
-        if !self.has_work() && !self.invited.load(SeqCst) {
+        if !self.has_work() && !self.should_spin.load(SeqCst) {
             let _ = futex::wait(&self.bitmap.asleep, futex::Flags::empty(), 1, None);
         }
         self.bitmap.asleep.store(0, Relaxed);
@@ -149,12 +149,12 @@ impl Core {
     pub fn wake(&self) {
         std::sync::atomic::fence(SeqCst);
         if self.sleeping.load(SeqCst) {
-            self.wake_regardless();
+            self.force_wake();
         }
     }
 
     /// Wakes the worker even if its `asleep` and `sleeping` flags are clear, since they may have been overwritten.
-    pub fn wake_regardless(&self) {
+    pub fn force_wake(&self) {
         self.bitmap.asleep.store(0, SeqCst);
         // All waiters, since a guest can wait here too.
         let _ = futex::wake(&self.bitmap.asleep, futex::Flags::empty(), i32::MAX as u32);

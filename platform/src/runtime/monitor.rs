@@ -109,8 +109,8 @@ fn check_workers(runtime: &'static Runtime, last_progress: &mut [u64]) -> bool {
         if !moved && waiting {
             if !in_task {
                 // A guest can overwrite the futex word that the worker sleeps on.
-                core.wake_regardless();
-            } else if !headroom::is_lacking() {
+                core.force_wake();
+            } else if !headroom::is_exhausted() {
                 worker::replace(core);
             }
         }

@@ -1,6 +1,6 @@
 //! Spinning on a spare core, which makes a hand-off several times cheaper than one within a core.
 //!
-//! A core is spare if the CPU quota has room and nothing else wants it for long. The spinner learns of other
+//! A core is spare if the CPU quota allows its use and nothing else wants it for long. The spinner learns of other
 //! programs by yielding now and then, and seeing how long that takes. When guests want every core, it keeps one
 //! only while their calls come so fast that it saves more than it takes.
 
@@ -72,13 +72,13 @@ pub fn note_request(cpu: u16) {
 }
 
 /// Whether this thread is the spinner, and has nothing better to do than to watch the guest that it serves.
-pub fn may_linger() -> bool {
+pub fn may_spin_for_event() -> bool {
     TURN.get().is_some_and(|turn| !turn.blocks_guest)
         && worker::own_core().is_some_and(|core| !core.has_work())
 }
 
 /// Spins until `attempt` gives a value, other work comes or the turn is over.
-pub fn linger<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
+pub fn spin_for_event<T>(attempt: impl Fn() -> Option<T>) -> Option<T> {
     let (core, turn) = (worker::own_core()?, TURN.get()?);
     while !core.has_work() && !turn.is_over() {
         for _ in 0..8 {
@@ -129,7 +129,7 @@ impl Spin {
         for (place, ticks) in globals.spin_ticks.iter().zip(SPIN_TICKS) {
             place.store(ticks as u32, Relaxed);
         }
-        globals.room.store(cores as u32 - 1, Relaxed);
+        globals.max_guests_beside_spinner.store(cores as u32 - 1, Relaxed);
         Self {
             globals,
             guest_limit: match cpu_quota.map(|quota| quota as u32) {
@@ -160,8 +160,8 @@ impl Spin {
         self.guest_limit == u32::MAX || self.running_guests().max(1) <= self.guest_limit
     }
 
-    fn is_crowded(&self) -> bool {
-        self.running_guests() > self.globals.room.load(Relaxed)
+    fn guests_need_every_core(&self) -> bool {
+        self.running_guests() > self.globals.max_guests_beside_spinner.load(Relaxed)
     }
 
     /// Tells the stubs which core spins. Each of their calls reads this, so it is written only if it changes.
@@ -172,16 +172,18 @@ impl Spin {
         }
     }
 
-    /// For a worker that has just served its own core.
-    pub fn consider_inviting(&self, busy: &Core, load: &mut WorkerLoad) {
-        // If there is a spinner, a guest has given up on it, and the next need not wait. It will say when it is back.
+    /// Asks another core's worker to spin if requests come fast enough. A worker calls this after serving its own core.
+    pub fn maybe_start_spinner(&self, busy: &Core, load: &mut WorkerLoad) {
+        // If there is a spinner, a guest has timed out on it, so the next should not wait. The spinner announces itself
+        // again when it runs.
         self.announce(None);
         let now = ticks();
         let gap = now.wrapping_sub(std::mem::replace(&mut load.last_request, now));
         let is_busy = BUSY.is_reached(&mut load.busy_streak, gap);
         let is_dense = DENSE.is_reached(&mut load.dense_streak, gap);
-        let pays = if self.is_crowded() { is_dense } else { is_busy && self.running_guests() > 0 };
-        if !pays
+        let is_worthwhile =
+            if self.guests_need_every_core() { is_dense } else { is_busy && self.running_guests() > 0 };
+        if !is_worthwhile
             || !self.fits_quota()
             || now < self.not_before.load(Relaxed)
             || self.taken.swap(true, Relaxed)
@@ -193,7 +195,7 @@ impl Spin {
         let count = cores.all().len();
         let choice = &cores.all()[(busy.index + 1 + self.next_choice.load(Relaxed) % (count - 1)) % count];
         if cores.ensure_worker(choice) {
-            choice.invited.store(true, Relaxed);
+            choice.should_spin.store(true, Relaxed);
             choice.wake();
         } else {
             self.back_off();
@@ -207,16 +209,16 @@ impl Spin {
         self.next_choice.fetch_add(1, Relaxed);
     }
 
-    /// Serves every guest's requests for as long as that pays.
+    /// Serves every guest's requests while spinning saves more time than it costs.
     pub fn spin(&self, assignment: Assignment) {
         SpinTurn::begin();
-        let was_displaced = self.take_turns(assignment);
+        let was_displaced = self.spin_loop_until_idle(assignment);
         TURN.set(None);
         self.announce(None);
         if was_displaced {
             assignment.core.has_guest.store(false, Relaxed);
             assignment.run_ready_tasks();
-            // A guest that keeps making calls is no reason to stay away.
+            // Back off only if the core was taken by something other than a guest that makes calls.
             if !assignment.core.has_guest.load(Relaxed) {
                 self.back_off();
             }
@@ -225,7 +227,7 @@ impl Spin {
     }
 
     /// True if it ends because a yield or a preemption has kept us from the core.
-    fn take_turns(&self, assignment: Assignment) -> bool {
+    fn spin_loop_until_idle(&self, assignment: Assignment) -> bool {
         let started = ticks();
         let (mut now, mut last_work, mut debt) = (started, started, 0u64);
         while assignment.holds() && self.fits_quota() && now.wrapping_sub(last_work) < IDLE_LIMIT {
@@ -235,9 +237,13 @@ impl Spin {
             }
             if let Some(turn) = TURN.get().filter(|turn| turn.is_over()) {
                 let owed = debt.saturating_add(ticks().wrapping_sub(turn.started));
-                debt = if self.is_crowded() { owed.saturating_sub(turn.requests * SAVING) } else { 0 };
+                debt = if self.guests_need_every_core() {
+                    owed.saturating_sub(turn.requests * SAVING)
+                } else {
+                    0
+                };
                 // Unless guests want every core, another one is spare.
-                if debt > MAX_DEBT || turn.blocks_guest && !self.is_crowded() {
+                if debt > MAX_DEBT || turn.blocks_guest && !self.guests_need_every_core() {
                     break;
                 }
                 std::thread::yield_now();

@@ -100,19 +100,19 @@ impl Assignment {
         let (spin, mut load) = (&super::get().spin, WorkerLoad::default());
         while self.holds() {
             if self.run_ready_tasks() {
-                spin.consider_inviting(self.core, &mut load);
+                spin.maybe_start_spinner(self.core, &mut load);
             }
-            if self.core.invited.swap(false, Relaxed) {
+            if self.core.should_spin.swap(false, Relaxed) {
                 spin.spin(self);
             } else if self.holds() {
                 self.core.sleep();
             }
         }
         // If we slept on the same futex as our replacement, we cleared its `asleep` flag as we woke.
-        self.core.wake_regardless();
+        self.core.force_wake();
     }
 
-    /// Whether there were any.
+    /// Returns whether any task ran.
     pub fn run_ready_tasks(&self) -> bool {
         let (core, mut ran) = (self.core, false);
         while self.holds() {

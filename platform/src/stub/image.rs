@@ -1,4 +1,4 @@
-//! The stub as an executable in a memfd, with the script of host calls that sets its process up.
+//! The stub as an executable in a memfd, with the table of host calls that the zygote makes at startup.
 
 use super::{SLOT_FLAGS, SLOT_PROTECTION, address, filter, vdso};
 use crate::Backend;
@@ -13,7 +13,7 @@ use zerocopy::IntoBytes;
 
 const ACTION_OFFSET: usize = 0x100;
 const PROGRAM_OFFSET: usize = 0x140;
-pub const SCRIPT_OFFSET: usize = 0x180;
+pub const STARTUP_CALLS_OFFSET: usize = 0x180;
 const FILTER_OFFSET: usize = 0x600;
 const UNUSED_STACK: std::ops::Range<u64> = 0x7fff_ff00_0000..HOST_STACK_TOP - PAGE as u64;
 
@@ -27,8 +27,8 @@ impl Image {
         let file = memfd(c"cloison-stub", IMAGE_SIZE as u64, true)?;
         let memory = SharedMemory::map(&file, IMAGE_SIZE)?.leak();
         let filter = filter::build(backend);
-        let script = boot_script(backend, (bitmap_count * PAGE) as u64);
-        assert!(SCRIPT_OFFSET + script.as_bytes().len() <= FILTER_OFFSET);
+        let calls = startup_calls(backend, (bitmap_count * PAGE) as u64);
+        assert!(STARTUP_CALLS_OFFSET + calls.as_bytes().len() <= FILTER_OFFSET);
         assert!(FILTER_OFFSET + filter.as_bytes().len() <= VDSO_OFFSET && super::code().len() <= PAGE);
 
         let header = FileHeader::new(elf::EXECUTABLE, address::boot(), 2);
@@ -39,7 +39,7 @@ impl Image {
             .write(size_of::<FileHeader>(), [ProgramHeader::code(BASE, IMAGE_SIZE as u64), stack].as_bytes());
         memory.write(ACTION_OFFSET, signal_action().as_bytes());
         memory.write(PROGRAM_OFFSET, [filter.len() as u64, BASE + FILTER_OFFSET as u64].as_bytes());
-        memory.write(SCRIPT_OFFSET, script.as_bytes());
+        memory.write(STARTUP_CALLS_OFFSET, calls.as_bytes());
         memory.write(FILTER_OFFSET, filter.as_bytes());
         memory.write(VDSO_OFFSET, &vdso::tables());
         memory.write(CODE_OFFSET, super::code());
@@ -72,10 +72,11 @@ fn signal_action() -> SigAction {
     }
 }
 
-/// Rows of a number and six arguments. The last row's number says which back end takes over.
-fn boot_script(backend: Backend, bitmaps_size: u64) -> Vec<[u64; 7]> {
-    let mut script = Vec::new();
-    let mut step = |number: u32, [a, b, c, d, e, f]: [u64; 6]| script.push([number.into(), a, b, c, d, e, f]);
+/// The host calls that the zygote makes at startup, as rows of a number and six arguments. The last row's number says
+/// which back end takes over.
+fn startup_calls(backend: Backend, bitmaps_size: u64) -> Vec<[u64; 7]> {
+    let mut calls = Vec::new();
+    let mut step = |number: u32, [a, b, c, d, e, f]: [u64; 6]| calls.push([number.into(), a, b, c, d, e, f]);
     let (read_write, link) = (SLOT_PROTECTION as u64, CHANNEL_FD as u64);
     let mut filter_flags = 0;
     match backend {
@@ -97,6 +98,6 @@ fn boot_script(backend: Backend, bitmaps_size: u64) -> Vec<[u64; 7]> {
     step(sysno::munmap, [UNUSED_STACK.start, UNUSED_STACK.end - UNUSED_STACK.start, 0, 0, 0, 0]);
     let install = libc::SECCOMP_SET_MODE_FILTER.into();
     step(sysno::seccomp, [install, filter_flags, BASE + PROGRAM_OFFSET as u64, 0, 0, 0]);
-    script.push([if backend == Backend::Ptrace { -1i64 } else { -2 } as u64; 7]);
-    script
+    calls.push([if backend == Backend::Ptrace { -1i64 } else { -2 } as u64; 7]);
+    calls
 }

@@ -80,7 +80,7 @@ impl PatchedText {
     }
 
     fn try_patch(&self, state: &mut State, end: u64) -> Option<()> {
-        let mut run = self.lead_up(state, end)?;
+        let mut run = self.preceding_instructions(state, end)?;
         let fits = |instruction: &Instruction| {
             instruction.len() >= JUMP_SIZE && instruction.ip() as usize % CACHE_LINE + JUMP_SIZE <= CACHE_LINE
         };
@@ -99,7 +99,7 @@ impl PatchedText {
     }
 
     /// The instructions that lead straight to the `syscall`, found by decoding from a known boundary.
-    fn lead_up(&self, state: &mut State, end: u64) -> Option<VecDeque<Instruction>> {
+    fn preceding_instructions(&self, state: &mut State, end: u64) -> Option<VecDeque<Instruction>> {
         let start = *state.boundaries.range(..end).next_back()?;
         let text = self
             .memory

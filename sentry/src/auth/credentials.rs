@@ -103,7 +103,7 @@ impl Credentials {
         let acting = |who: &Self| [who.uid.effective, who.uid.fs, who.gid.effective, who.gid.fs];
         let gains_nothing = match self.namespace == old.namespace {
             true => old.permitted.contains(self.permitted),
-            false => self.namespace.is_ruled_by(&old.namespace, old.uid.effective),
+            false => self.namespace.is_owned_by_user_in(&old.namespace, old.uid.effective),
         };
         acting(self) != acting(old) || !gains_nothing
     }
@@ -114,7 +114,7 @@ impl Credentials {
         if self.secure_bits & secure::NO_SETUID_FIXUP != 0 {
             return;
         }
-        let Some(root) = self.namespace.uids.outward(0) else { return };
+        let Some(root) = self.namespace.uids.to_kernel_id(0) else { return };
         if old.includes(root) && !new.includes(root) {
             self.ambient = Caps::empty();
             if self.secure_bits & secure::KEEP_CAPS == 0 {

@@ -32,21 +32,21 @@ impl IdMap {
         self.0.get().map_or(&[], |extents| extents)
     }
 
-    /// The kernel's id for one of this namespace's.
-    pub fn outward(&self, id: u32) -> Option<u32> {
-        self.range_outward(id, 1)
+    /// Maps an id in this namespace to the kernel's, like Linux's `make_kuid`.
+    pub fn to_kernel_id(&self, id: u32) -> Option<u32> {
+        self.range_to_kernel_id(id, 1)
     }
 
-    /// The same for the first of some ids, if they all lie in one extent.
-    pub(super) fn range_outward(&self, first: u32, count: u32) -> Option<u32> {
+    /// Maps the first id of a range to the kernel's, if the whole range lies in one extent.
+    pub(super) fn range_to_kernel_id(&self, first: u32, count: u32) -> Option<u32> {
         self.extents().iter().find_map(|extent| {
             let offset = first.checked_sub(extent.inside)?;
             (offset.checked_add(count)? <= extent.count).then(|| extent.outside + offset)
         })
     }
 
-    /// This namespace's id for one of the kernel's.
-    pub fn inward(&self, id: u32) -> Option<u32> {
+    /// Maps a kernel id into this namespace, like Linux's `from_kuid`.
+    pub fn to_namespace_id(&self, id: u32) -> Option<u32> {
         self.extents().iter().find_map(|extent| {
             id.checked_sub(extent.outside)
                 .filter(|offset| *offset < extent.count)
@@ -55,7 +55,7 @@ impl IdMap {
     }
 
     pub fn show(&self, id: u32) -> u32 {
-        self.inward(id).unwrap_or(NOBODY)
+        self.to_namespace_id(id).unwrap_or(NOBODY)
     }
 }
 
@@ -86,10 +86,10 @@ mod tests {
     #[test]
     fn a_map_translates_both_ways_and_only_within_its_extents() {
         let map = IdMap(parse(b"0 1000 1\n 1 100000 10\n").unwrap().into_boxed_slice().into());
-        assert_eq!([0, 10, 11].map(|id| map.outward(id)), [Some(1000), Some(100_009), None]);
+        assert_eq!([0, 10, 11].map(|id| map.to_kernel_id(id)), [Some(1000), Some(100_009), None]);
         assert_eq!([1000, 100_000, 0].map(|id| map.show(id)), [0, 1, NOBODY]);
-        assert_eq!(map.range_outward(0, 2), None);
-        assert_eq!(IdMap::identity().outward(u32::MAX), None);
+        assert_eq!(map.range_to_kernel_id(0, 2), None);
+        assert_eq!(IdMap::identity().to_kernel_id(u32::MAX), None);
     }
 
     #[test]

@@ -87,7 +87,7 @@ impl UserNamespace {
     }
 
     /// Whether this lies in a child of `parent` that `user` made.
-    pub fn is_ruled_by(&self, parent: &Self, user: Uid) -> bool {
+    pub fn is_owned_by_user_in(&self, parent: &Self, user: Uid) -> bool {
         self.ancestry().any(|it| it.creator == user && it.parent().is_some_and(|it| **it == *parent))
     }
 
@@ -96,11 +96,11 @@ impl UserNamespace {
     }
 
     pub fn maps(&self, uid: Uid, gid: Gid) -> bool {
-        self.is_initial() || self.uids.inward(uid).and(self.gids.inward(gid)).is_some()
+        self.is_initial() || self.uids.to_namespace_id(uid).and(self.gids.to_namespace_id(gid)).is_some()
     }
 
     pub fn is_root(&self, uid: Uid) -> bool {
-        self.uids.outward(0) == Some(uid)
+        self.uids.to_kernel_id(0) == Some(uid)
     }
 
     pub fn allows_setgroups(&self) -> bool {
@@ -119,7 +119,10 @@ impl UserNamespace {
     pub fn describe_map(&self, kind: IdKind, viewer: &Self) -> String {
         let viewer = self.parent().filter(|_| viewer == self).map_or(viewer, |parent| parent);
         let line = |&Extent { inside, outside, count }| {
-            format!("{inside:10} {:10} {count:10}\n", viewer.map(kind).inward(outside).unwrap_or(u32::MAX))
+            format!(
+                "{inside:10} {:10} {count:10}\n",
+                viewer.map(kind).to_namespace_id(outside).unwrap_or(u32::MAX)
+            )
         };
         self.map(kind).extents().iter().map(line).collect()
     }
@@ -148,7 +151,8 @@ impl UserNamespace {
             return err(EPERM);
         }
         for extent in &mut extents {
-            extent.outside = parent.map(kind).range_outward(extent.outside, extent.count).or_errno(EPERM)?;
+            extent.outside =
+                parent.map(kind).range_to_kernel_id(extent.outside, extent.count).or_errno(EPERM)?;
         }
         let maps_only_creator = opener.uid.effective == self.creator
             && (kind == IdKind::User || !*allows_setgroups)
@@ -175,7 +179,7 @@ impl Credentials {
     /// For what belongs to `namespace`.
     pub fn has_in(&self, namespace: &UserNamespace, capability: Caps) -> bool {
         self.effective.contains(capability) && namespace.is_within(&self.namespace)
-            || namespace.is_ruled_by(&self.namespace, self.uid.effective)
+            || namespace.is_owned_by_user_in(&self.namespace, self.uid.effective)
     }
 
     pub fn require_in(&self, namespace: &UserNamespace, capability: Caps) -> SysResult<()> {

@@ -32,9 +32,9 @@ impl Budget {
     }
 
     /// How much more could be charged now.
-    pub fn room(&self) -> u64 {
+    pub fn free_space(&self) -> u64 {
         let own = self.limit().saturating_sub(self.used());
-        self.parent.as_ref().map_or(own, |parent| own.min(parent.room()))
+        self.parent.as_ref().map_or(own, |parent| own.min(parent.free_space()))
     }
 
     /// A charge of nothing, to be resized.

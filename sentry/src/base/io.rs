@@ -9,7 +9,7 @@ pub const SCRATCH_SIZE: usize = 256 << 10;
 
 /// Where a read puts its bytes.
 pub trait Sink: Send {
-    fn room(&self) -> usize;
+    fn free_space(&self) -> usize;
 
     /// Takes what fits, and says how much. It takes less only on a fault, and fails if it can take nothing.
     fn put(&mut self, bytes: &[u8]) -> SysResult<usize>;
@@ -33,7 +33,7 @@ pub trait Source: Send {
 }
 
 impl Sink for &mut [u8] {
-    fn room(&self) -> usize {
+    fn free_space(&self) -> usize {
         self.len()
     }
 

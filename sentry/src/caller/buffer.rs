@@ -74,7 +74,7 @@ impl<'a> UserBuffer<'a> {
 }
 
 impl Sink for UserBuffer<'_> {
-    fn room(&self) -> usize {
+    fn free_space(&self) -> usize {
         self.remaining
     }
 

@@ -157,7 +157,7 @@ pub trait CallerExt: Caller {
 
     /// The kernel's id for one that this task gave. `EINVAL` if there is none.
     fn id_from_user(&self, kind: IdKind, id: u32) -> SysResult<u32> {
-        self.credentials().namespace.map(kind).outward(id).or_errno(EINVAL)
+        self.credentials().namespace.map(kind).to_kernel_id(id).or_errno(EINVAL)
     }
 
     fn uid_to_user(&self, uid: Uid) -> Uid {

@@ -145,7 +145,7 @@ impl Elf {
         let base = match base {
             _ if !self.is_relocatable() => start,
             Some(base) => base & !(alignment - 1),
-            None => mm.find_room(size, alignment)?,
+            None => mm.get_unmapped_area(size, alignment)?,
         };
         if base < LOWEST_ADDRESS || !mm.is_free(base..base + size) {
             return Err(ENOMEM.into());

@@ -128,7 +128,7 @@ impl Watcher for Entry {
     }
 
     fn is_exclusive(&self) -> bool {
-        // One that is already queued has a waiter on its way, and another should take this event.
+        // An entry that is already queued has woken a waiter, and another should take this event.
         self.interest.load(Relaxed) & mode::EXCLUSIVE != 0
             && self.sequence.load(Relaxed) == NOT_QUEUED
             && self.instance.queue.is_watched()
@@ -240,7 +240,12 @@ impl Epoll {
     }
 
     /// Stores at most `limit` events, and says how many. Those that cannot be stored are not lost.
-    fn harvest(&self, task: &dyn VfsCaller, events: UserPtr<EpollEvent>, limit: usize) -> SysResult<usize> {
+    fn send_events(
+        &self,
+        task: &dyn VfsCaller,
+        events: UserPtr<EpollEvent>,
+        limit: usize,
+    ) -> SysResult<usize> {
         let _scan = self.0.scan.lock();
         let last = self.0.ready.lock().last_sequence;
         let mut found = SmallVec::<[EpollEvent; 16]>::new();
@@ -278,10 +283,10 @@ impl Epoll {
         wait: Timeout,
     ) -> SysResult<usize> {
         if let Timeout::None = wait {
-            return self.harvest(task, events, limit);
+            return self.send_events(task, events, limit);
         }
-        let harvest = || Some(self.harvest(task, events, limit)).filter(|count| *count != Ok(0));
-        match task.wait_on(&self.0.queue, wait.deadline(), harvest).await {
+        let send_events = || Some(self.send_events(task, events, limit)).filter(|count| *count != Ok(0));
+        match task.wait_on(&self.0.queue, wait.deadline(), send_events).await {
             Ok(count) => count,
             Err(WaitError::TimedOut) => Ok(0),
             Err(WaitError::Interrupted) => err(EINTR),

@@ -46,7 +46,7 @@ impl FileOps for EventFd {
 
 impl ByteStream for EventFd {
     fn read(&self, _task: &dyn VfsCaller, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
-        if sink.room() < size_of::<u64>() {
+        if sink.free_space() < size_of::<u64>() {
             return err(EINVAL);
         }
         let taken = {

@@ -35,7 +35,7 @@ impl Buffer {
     }
 
     /// The bytes that its free pages can hold.
-    pub fn room(&self) -> usize {
+    pub fn free_space(&self) -> usize {
         self.page_limit.saturating_sub(self.pages.len()) * PAGE
     }
 
@@ -44,7 +44,7 @@ impl Buffer {
     fn write(&mut self, source: &mut dyn Source, as_packets: bool) -> SysResult<usize> {
         let odd = source.remaining() % PAGE;
         let joining = if self.pages.back().is_some_and(|last| odd <= last.spare.into()) { odd } else { 0 };
-        let limit = joining + self.room();
+        let limit = joining + self.free_space();
         if limit == 0 {
             return err(EAGAIN);
         }
@@ -77,12 +77,12 @@ impl Buffer {
         let (mut reach, mut ends_in_packet) = (0, false);
         for page in &self.pages {
             (reach, ends_in_packet) = (reach + usize::from(page.unread), page.is_packet);
-            if ends_in_packet || reach >= sink.room() {
+            if ends_in_packet || reach >= sink.free_space() {
                 break;
             }
         }
         let count = self.bytes.peek(0, reach, sink)?;
-        self.consume(if ends_in_packet && sink.room() == 0 { reach } else { count });
+        self.consume(if ends_in_packet && sink.free_space() == 0 { reach } else { count });
         Ok(count)
     }
 
@@ -147,9 +147,9 @@ impl Pipe {
         if !state.has_data()? {
             return Ok(0);
         }
-        let was_full = state.buffer.room() == 0;
+        let was_full = state.buffer.free_space() == 0;
         let count = take(&mut state.buffer)?;
-        let made_room = was_full && state.buffer.room() > 0;
+        let made_room = was_full && state.buffer.free_space() > 0;
         drop(state);
         if made_room {
             self.queue.notify(Events::WRITABLE);
@@ -224,7 +224,7 @@ impl FileOps for PipeEnd {
 
 impl ByteStream for PipeEnd {
     fn read(&self, _task: &dyn VfsCaller, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
-        if sink.room() == 0 { Ok(0) } else { self.pipe.drain(|buffer| buffer.read(sink)) }
+        if sink.free_space() == 0 { Ok(0) } else { self.pipe.drain(|buffer| buffer.read(sink)) }
     }
 
     fn write(&self, task: &dyn VfsCaller, file: &File, source: &mut dyn Source) -> SysResult<usize> {
@@ -244,7 +244,7 @@ impl Pollable for PipeEnd {
             events.set(Events::HUP, writers.open == 0 && self.awaited_writer != Some(writers.ever_opened));
         }
         if self.writes {
-            events.set(Events::WRITABLE, buffer.room() > 0);
+            events.set(Events::WRITABLE, buffer.free_space() > 0);
             events.set(Events::ERR, readers.open == 0);
         }
         events

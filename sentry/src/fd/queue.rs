@@ -4,7 +4,7 @@ use crate::base::{Budget, Charge, Sink, Source};
 use crate::prelude::*;
 use std::collections::VecDeque;
 
-/// An empty queue keeps this much, so that a conversation of small messages allocates nothing.
+/// An empty queue keeps this much, so that an exchange of small messages allocates nothing.
 const KEPT_WHEN_EMPTY: usize = 4096;
 const SMALLEST: usize = 256;
 
@@ -53,7 +53,7 @@ impl ByteQueue {
 
     /// Copies out at most `limit` bytes from `offset` on, and keeps them.
     pub fn peek(&self, offset: usize, limit: usize, sink: &mut dyn Sink) -> SysResult<usize> {
-        let limit = limit.min(sink.room());
+        let limit = limit.min(sink.free_space());
         let (front, back) = self.bytes.as_slices();
         let mut copied = Copied::default();
         for part in

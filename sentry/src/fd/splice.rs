@@ -25,26 +25,27 @@ fn pipe_of(file: &File) -> Option<&Pipe> {
 }
 
 /// Repeats `attempt` until it gives something other than `EAGAIN`, or until the end that is not ready is one
-/// that may not be waited for. `hurry` forbids waiting for a pipe.
-async fn persist(
+/// that may not be waited for. `nonblocking` forbids waiting for a pipe.
+async fn retry_while_eagain(
     task: &dyn VfsCaller,
     ends: &[(&File, Events)],
-    hurry: bool,
+    nonblocking: bool,
     mut attempt: impl FnMut() -> SysResult<usize> + Send,
 ) -> SysResult<usize> {
     let is_nonblocking = |file: &File| file.flags().contains(OpenFlags::NONBLOCK);
-    let hurry = hurry || ends.iter().any(|(file, _)| is_pipe(file) && is_nonblocking(file));
+    let nonblocking = nonblocking || ends.iter().any(|(file, _)| is_pipe(file) && is_nonblocking(file));
     let must_fail = |&(file, events): &(&File, Events)| {
-        (if is_pipe(file) { hurry } else { is_nonblocking(file) })
+        (if is_pipe(file) { nonblocking } else { is_nonblocking(file) })
             && !file.readiness(task).intersects(events | Events::ALWAYS)
     };
-    let mut settle = || Some(attempt()).filter(|result| *result != Err(EAGAIN) || ends.iter().any(must_fail));
-    if let Some(result) = settle() {
+    let mut try_once =
+        || Some(attempt()).filter(|result| *result != Err(EAGAIN) || ends.iter().any(must_fail));
+    if let Some(result) = try_once() {
         return result;
     }
     let _watches: Vec<_> =
         ends.iter().map(|(file, events)| file.watch(task, *events, task.watcher())).collect();
-    task.wait_until(None, settle).await?
+    task.wait_until(None, try_once).await?
 }
 
 /// splice(2). At least one end is a pipe.
@@ -53,7 +54,7 @@ pub async fn splice(
     from: End<'_>,
     to: End<'_>,
     limit: usize,
-    hurry: bool,
+    nonblocking: bool,
 ) -> SysResult<usize> {
     let attempt = || match (pipe_of(from.file), pipe_of(to.file)) {
         (Some(from), Some(to)) => between_pipes(task, from, to, limit, true),
@@ -66,7 +67,7 @@ pub async fn splice(
         (None, Some(to)) => into_pipe(task, from, to, limit),
         (None, None) => Err(unsupported("splice with no pipe but the host's", EINVAL)),
     };
-    persist(task, &[(from.file, Events::IN), (to.file, Events::OUT)], hurry, attempt).await
+    retry_while_eagain(task, &[(from.file, Events::IN), (to.file, Events::OUT)], nonblocking, attempt).await
 }
 
 /// tee(2)
@@ -75,11 +76,11 @@ pub async fn tee(
     from: &File,
     to: &File,
     limit: usize,
-    hurry: bool,
+    nonblocking: bool,
 ) -> SysResult<usize> {
     let (source, target) = pipe_of(from).zip(pipe_of(to)).or_errno(EINVAL)?;
     let attempt = || between_pipes(task, source, target, limit, false);
-    persist(task, &[(from, Events::IN), (to, Events::OUT)], hurry, attempt).await
+    retry_while_eagain(task, &[(from, Events::IN), (to, Events::OUT)], nonblocking, attempt).await
 }
 
 /// vmsplice(2)
@@ -87,9 +88,9 @@ pub async fn vmsplice(
     task: &dyn VfsCaller,
     file: &File,
     mut memory: UserBuffer<'_>,
-    hurry: bool,
+    nonblocking: bool,
 ) -> SysResult<usize> {
-    if memory.room() == 0 {
+    if memory.free_space() == 0 {
         return Ok(0);
     }
     if !is_pipe(file) {
@@ -97,9 +98,12 @@ pub async fn vmsplice(
     }
     if file.flags().writable() {
         let attempt = || file.try_write(task, None, &mut memory, IoFlags::empty());
-        persist(task, &[(file, Events::OUT)], hurry, attempt).await
+        retry_while_eagain(task, &[(file, Events::OUT)], nonblocking, attempt).await
     } else {
-        persist(task, &[(file, Events::IN)], hurry, || file.try_read(task, None, &mut memory)).await
+        retry_while_eagain(task, &[(file, Events::IN)], nonblocking, || {
+            file.try_read(task, None, &mut memory)
+        })
+        .await
     }
 }
 
@@ -123,7 +127,7 @@ fn between_pipes(
     if !has_data {
         return Ok(0);
     }
-    let room = Some(target.buffer.room()).filter(|room| *room > 0).or_errno(EAGAIN)?;
+    let room = Some(target.buffer.free_space()).filter(|room| *room > 0).or_errno(EAGAIN)?;
     let count = target.buffer.append(&mut source.buffer.bytes.as_source(limit), room)?;
     if consumes {
         source.buffer.consume(count);
@@ -139,7 +143,7 @@ fn into_pipe(task: &dyn VfsCaller, from: End<'_>, to: &Pipe, limit: usize) -> Sy
     let room = {
         let state = to.state.lock();
         state.require_reader(task)?;
-        Some(state.buffer.room()).filter(|room| *room > 0).or_errno(EAGAIN)?
+        Some(state.buffer.free_space()).filter(|room| *room > 0).or_errno(EAGAIN)?
     };
     with_scratch(room.min(limit), |scratch| {
         match from.file.try_read(task, from.offset, &mut &mut *scratch)? {

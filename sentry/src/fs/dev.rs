@@ -64,7 +64,7 @@ pub fn add_console(task: &dyn VfsCaller) {
 }
 
 /// A file system that is only a null device, to mount over a file.
-pub fn lone_null(files: &MemoryFiles) -> SysResult<Arc<Tmpfs>> {
+pub fn null_device_fs(files: &MemoryFiles) -> SysResult<Arc<Tmpfs>> {
     Tmpfs::with_root(files, device_node(NULL), root_owned(0o666), None)
 }
 
@@ -73,7 +73,7 @@ pub fn open_null(files: &MemoryFiles, task: &dyn VfsCaller) -> Arc<File> {
     let is_null = |found: &VfsPath| found.inode().attributes().is_ok_and(|node| node.represents == NULL);
     let mounted = vfs::resolve(task, Fd::CWD, b"/dev/null", vfs::Lookup::empty()).ok().filter(is_null);
     let location = mounted.unwrap_or_else(|| {
-        let made = lone_null(files).map(|fs| fs.root());
+        let made = null_device_fs(files).map(|fs| fs.root());
         let inode = made.unwrap_or_else(|_| vfs::detached_inode(task, FileKind::CharDevice));
         VfsPath::detached(task.vfs(), inode, "/dev/null".into())
     });
@@ -132,11 +132,11 @@ impl ByteStream for Device {
         if *self == Self::Null {
             return Ok(0);
         }
-        with_scratch(sink.room(), |buffer| {
+        with_scratch(sink.free_space(), |buffer| {
             buffer.fill(0);
             let mut done = 0;
-            while sink.room() > 0 && (done == 0 || !task.is_interrupted()) {
-                let mut count = sink.room().min(buffer.len());
+            while sink.free_space() > 0 && (done == 0 || !task.is_interrupted()) {
+                let mut count = sink.free_space().min(buffer.len());
                 if *self == Self::Random {
                     count = getrandom(&mut buffer[..count], GetRandomFlags::empty())?;
                 }

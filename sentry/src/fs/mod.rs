@@ -4,5 +4,5 @@ pub mod dev;
 pub mod host;
 pub mod tmpfs;
 
-/// Those that a guest can mount.
+/// The file system types that a guest can mount.
 pub const KINDS: [&str; 5] = ["sysfs", "tmpfs", "proc", "devpts", "mqueue"];

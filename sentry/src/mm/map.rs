@@ -159,7 +159,7 @@ impl Map {
         let mut neighbours = self.vmas.range_mut(..=address);
         if let (Some((&start, upper)), Some((_, lower))) = (neighbours.next_back(), neighbours.next_back())
             && (start, lower.0) == (address, address)
-            && lower.1.0.joins(&upper.1.0)
+            && lower.1.0.can_merge_with(&upper.1.0)
         {
             lower.0 = upper.0;
             self.vmas.remove(&address);

@@ -192,7 +192,7 @@ impl MemoryManager {
         if let Some(file) = &mut vma.file {
             file.shift = file.shift.wrapping_sub(range.start);
         }
-        // A descriptor that lingered would keep the file busy on the host, or its memory in use.
+        // A descriptor left open in the stub would keep the file busy on the host, or its memory in use.
         let release = mapping.file.is_some() && !mapping.may_keep_file && (must_close || mapping.shared);
         let patchable = {
             let caller = task.instruction_pointer();

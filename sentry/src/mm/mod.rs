@@ -4,15 +4,15 @@
 //! and then recorded. Lock order: `MemoryManager::changing` (held across injected calls), then `MemoryManager::state`.
 
 mod advise;
+mod copy_up;
 mod deferred;
-mod foreign;
+mod forced_write;
 mod map;
 mod mapping;
 mod patching;
 mod policy;
 mod populate;
 mod remap;
-mod renew;
 mod space;
 mod text;
 mod vma;

@@ -128,7 +128,7 @@ impl Patchable {
 }
 
 impl MemoryManager {
-    /// Learns from a trapped `syscall` instruction that ends at `end`.
+    /// Records a trap at the `syscall` instruction that ends at `end`.
     pub async fn note_trap(&self, task: &dyn MmCaller, end: u64) {
         let find = |patches: &Patches| patches.all.iter().position(|each| each.range.contains(&end));
         let (text, file, offset, is_patched) = {

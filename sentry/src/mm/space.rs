@@ -104,7 +104,7 @@ impl MmBuilder {
     }
 
     /// Where `mmap` would put `size` bytes.
-    pub fn find_room(&self, size: u64, alignment: u64) -> SysResult<u64> {
+    pub fn get_unmapped_area(&self, size: u64, alignment: u64) -> SysResult<u64> {
         self.map.highest_gap(size, alignment, super::LOWEST_ADDRESS..self.layout.mapping_top).or_errno(ENOMEM)
     }
 

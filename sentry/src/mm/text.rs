@@ -87,7 +87,7 @@ impl Text {
 
     fn make_copy(&self, task: &dyn MmCaller, file: &File, size: u64) -> Option<(PatchedText, Charge)> {
         let budget = task.budget();
-        // Speed is not worth memory that the guest may need.
+        // Patching is only an optimisation, so it must not use memory that the guest may need.
         let charge = budget.charge(TRAMPOLINES_SIZE + size).filter(|_| budget.used() < budget.limit() / 8)?;
         let Range { start, end } = self.key.offsets;
         let boundaries = boundaries(task, file)?

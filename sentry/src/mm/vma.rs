@@ -35,7 +35,7 @@ bitflags::bitflags! {
         const LOCKED = 1 << 6;
         /// See `Patchable`.
         const PATCHABLE = 1 << 7;
-        /// Room that the guest is not told of.
+        /// Reserved addresses that are hidden from the guest.
         const TRAMPOLINES = 1 << 8;
         const DONT_DUMP = 1 << 14;
         /// A private mapping of a file that has never been writable.
@@ -63,8 +63,8 @@ impl Vma {
         self.vm_flags.contains(VmFlags::SHARED)
     }
 
-    /// Whether it can be one VMA with a neighbour.
-    pub(super) fn joins(&self, other: &Self) -> bool {
+    /// Whether this VMA can merge with an adjacent one.
+    pub(super) fn can_merge_with(&self, other: &Self) -> bool {
         let same_file = match (&self.file, &other.file) {
             (None, None) => true,
             (Some(ours), Some(theirs)) => Arc::ptr_eq(&ours.file, &theirs.file) && ours.shift == theirs.shift,

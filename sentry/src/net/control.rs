@@ -23,7 +23,7 @@ pub struct Ancillary {
     pub credentials: Option<PeerCredentials>,
     /// When it arrived, by the wall clock.
     pub(super) time: Option<(Duration, TimeUnit)>,
-    /// Those of other levels than `SOL_SOCKET`, each with its level and kind.
+    /// Control messages of levels other than `SOL_SOCKET`, each with its level and kind.
     pub(super) others: Vec<(i32, i32, Vec<u8>)>,
 }
 
@@ -40,7 +40,7 @@ fn split(mut bytes: &[u8]) -> SysResult<Vec<(i32, i32, &[u8])>> {
 
 /// Checks `SCM_CREDENTIALS`: a task may send only its own ids, unless it is privileged. Returns them in the kernel's
 /// ids.
-fn check_claim(task: &dyn VfsCaller, claim: PeerCredentials) -> SysResult<PeerCredentials> {
+fn check_credentials(task: &dyn VfsCaller, claim: PeerCredentials) -> SysResult<PeerCredentials> {
     let (uid, gid) = (task.uid_from_user(claim.uid)?, task.gid_from_user(claim.gid)?);
     let (credentials, pid) = (task.credentials(), task.pid_from_user(claim.pid));
     for (is_own, namespace, capability) in [
@@ -56,7 +56,7 @@ fn check_claim(task: &dyn VfsCaller, claim: PeerCredentials) -> SysResult<PeerCr
     Ok(PeerCredentials { pid, uid, gid })
 }
 
-/// As `task` is to see them.
+/// Translates the credentials into `task`'s namespaces.
 pub fn credentials_to_user(
     task: &dyn VfsCaller,
     PeerCredentials { pid, uid, gid }: PeerCredentials,
@@ -80,7 +80,7 @@ impl Ancillary {
                 }
                 (SOL_SOCKET, SCM_CREDENTIALS, data) => {
                     let claim = PeerCredentials::read_from_bytes(data).or_errno(EINVAL)?;
-                    credentials = Some(check_claim(task, claim)?);
+                    credentials = Some(check_credentials(task, claim)?);
                 }
                 (SOL_SOCKET, ..) => return err(EINVAL),
                 (level, kind, data) => others.push((level, kind, data.to_vec())),

@@ -36,7 +36,7 @@ impl SocketFile {
     }
 
     /// Repeats `attempt` while it says `EAGAIN`, for as long as the flags and the socket's timeout allow.
-    pub async fn persist<T>(
+    pub async fn retry_while_eagain<T>(
         &self,
         task: &dyn VfsCaller,
         direction: Events,
@@ -73,7 +73,7 @@ impl SocketFile {
     }
 
     /// An error counts only if nothing was sent.
-    fn conclude_send(
+    fn finish_send(
         &self,
         task: &dyn VfsCaller,
         flags: MessageFlags,
@@ -93,11 +93,12 @@ impl SocketFile {
             message.data.advance(restart.progress());
             message.ancillary = Default::default();
         }
-        let outcome =
-            self.persist(task, Events::OUT, flags, || self.send_rest(task, &mut message, &mut sent)).await;
+        let outcome = self
+            .retry_while_eagain(task, Events::OUT, flags, || self.send_rest(task, &mut message, &mut sent))
+            .await;
         // As in one call, no `SIGPIPE` comes once some bytes are sent.
         let flags = if restart.progress() > 0 { flags | MessageFlags::NOSIGNAL } else { flags };
-        restart.add_progress(self.conclude_send(task, flags, sent, outcome))
+        restart.add_progress(self.finish_send(task, flags, sent, outcome))
     }
 
     pub async fn receive(
@@ -111,8 +112,8 @@ impl SocketFile {
         let flags = if is_immediate { flags | MessageFlags::DONTWAIT } else { flags };
         let enough = match flags {
             _ if !self.is_stream() || flags.intersects(MessageFlags::PEEK | MessageFlags::OOB) => 0,
-            _ if flags.contains(MessageFlags::WAITALL) => sink.room(),
-            _ => sink.room().min(self.socket.common().options.lock().low_water),
+            _ if flags.contains(MessageFlags::WAITALL) => sink.free_space(),
+            _ => sink.free_space().min(self.socket.common().options.lock().low_water),
         };
         let earlier = task.restart_block().progress();
         sink.advance(earlier);
@@ -127,7 +128,7 @@ impl SocketFile {
                 return Ok(());
             }
         };
-        match self.persist(task, Events::IN, flags, gather).await {
+        match self.retry_while_eagain(task, Events::IN, flags, gather).await {
             Err(error) if earlier + whole.count == 0 => return Err(error),
             // The next call reports it.
             Err(ECONNRESET) => self.socket.common().set_error(ECONNRESET),
@@ -162,7 +163,7 @@ impl FileOps for SocketFile {
 
 impl ByteStream for SocketFile {
     fn read(&self, task: &dyn VfsCaller, file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
-        if sink.room() == 0 {
+        if sink.free_space() == 0 {
             return Ok(0);
         }
         Ok(self.socket.receive(task, sink, Self::flags_for(file, MessageFlags::empty()))?.count)
@@ -173,7 +174,7 @@ impl ByteStream for SocketFile {
         let mut message = Outgoing { data, to: None, ancillary: Default::default(), flags };
         let mut sent = 0;
         let outcome = self.send_rest(task, &mut message, &mut sent);
-        self.conclude_send(task, flags, sent, outcome)
+        self.finish_send(task, flags, sent, outcome)
     }
 
     fn timeout(&self, direction: Events) -> Option<Duration> {

@@ -175,7 +175,7 @@ impl NetNamespace {
             SIOCGIFCONF => self.list_addresses(task, argument.cast())?,
             SIOCGIFNAME | SIOCGIFINDEX | SIOCGIFFLAGS | SIOCGIFMTU | SIOCGIFMETRIC | SIOCGIFTXQLEN
             | SIOCGIFMAP | SIOCGIFHWADDR | SIOCGIFADDR | SIOCGIFDSTADDR | SIOCGIFNETMASK | SIOCGIFBRDADDR => {
-                let answer = self.inquire(request, task.read(argument.cast())?)?;
+                let answer = self.query_interface(request, task.read(argument.cast())?)?;
                 task.write(argument.cast(), &answer)?
             }
             SIOCSIFFLAGS | SIOCSIFMTU | SIOCSIFADDR | SIOCSIFNETMASK => {
@@ -203,7 +203,7 @@ impl NetNamespace {
         task.write(pointer, &InterfaceList { length: size_of_val(&entries[..]) as i32, ..list })
     }
 
-    fn inquire(&self, request: u32, given: InterfaceRequest) -> SysResult<InterfaceRequest> {
+    fn query_interface(&self, request: u32, given: InterfaceRequest) -> SysResult<InterfaceRequest> {
         let interfaces = self.current_interfaces();
         if request == SIOCGIFNAME {
             let link = interfaces.link(u32::from_ne_bytes(padded(&given.value)))?;

@@ -98,7 +98,7 @@ pub trait Socket: Any + Send + Sync {
 
     fn readiness(&self) -> Events;
 
-    /// An option that `Common` does not keep. `room` is the size of the guest's buffer.
+    /// Gets an option that `Common` does not store. `room` is the size of the guest's buffer.
     fn option(&self, level: i32, name: u32, room: usize) -> SysResult<OptionValue>;
 
     /// Likewise.
@@ -118,12 +118,12 @@ pub struct Common {
     pub protocol: i32,
     pub queue: WaitQueue,
     pub network: Arc<NetNamespace>,
-    /// Who made it.
+    /// The socket's creator.
     owner: Uid,
     options: Mutex<Options>,
     /// `SO_ERROR`
     error: Mutex<Option<Errno>>,
-    /// Of its file, once it has one.
+    /// The inode number of the socket's file, once it has one.
     inode_number: std::sync::OnceLock<u64>,
     _charge: Charge,
 }
@@ -134,7 +134,7 @@ impl Common {
     }
 
     /// For a socket that this one will accept, which starts with the same options.
-    fn offspring(&self) -> SysResult<Self> {
+    fn clone_for_accept(&self) -> SysResult<Self> {
         let common = Self::within(self.network.clone(), self.owner, (self.family, self.kind, self.protocol))?;
         Ok(Self { options: self.options.lock().clone().into(), ..common })
     }

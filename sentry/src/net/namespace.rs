@@ -74,7 +74,7 @@ impl NetNamespace {
         network
     }
 
-    /// Gives the sandbox a way out, through the network gofer at the other end of `link`.
+    /// Gives the sandbox network access, through the network gofer at the other end of `link`.
     pub fn attach_gofer(&self, link: std::os::fd::OwnedFd) {
         self.uplink.as_ref().inspect(|uplink| uplink.attach(Client::new(link)));
     }
@@ -86,14 +86,14 @@ impl NetNamespace {
 
     /// `ip_unprivileged_port_start`
     pub fn first_open_port(&self) -> &AtomicU16 {
-        self.learn(false);
+        self.fetch_configuration(false);
         &self.first_open_port
     }
 
     /// The gofer is asked at the first use, which is after an engine has set the container's network up.
-    fn learn(&self, again: bool) {
+    fn fetch_configuration(&self, refresh: bool) {
         let Some(uplink) = &self.uplink else { return };
-        uplink.describe(again, |description, is_first| {
+        uplink.describe(refresh, |description, is_first| {
             if is_first {
                 self.first_open_port.store(description.first_open_port, Relaxed);
             }
@@ -102,13 +102,13 @@ impl NetNamespace {
     }
 
     pub(super) fn interfaces(&self) -> RwLockReadGuard<'_, Interfaces> {
-        self.learn(false);
+        self.fetch_configuration(false);
         self.interfaces.read()
     }
 
-    /// The same, after a look for what an engine has changed since.
+    /// Like `interfaces`, but first fetches any changes that the container engine has made.
     pub(super) fn current_interfaces(&self) -> RwLockReadGuard<'_, Interfaces> {
-        self.learn(true);
+        self.fetch_configuration(true);
         self.interfaces.read()
     }
 
@@ -120,7 +120,7 @@ impl NetNamespace {
         self.current_interfaces().links().cloned().collect()
     }
 
-    /// Applies an administrator's change, and tells those who listen for such.
+    /// Applies an administrator's change, and notifies netlink subscribers.
     pub(super) fn configure(
         &self,
         task: &dyn VfsCaller,
@@ -129,7 +129,7 @@ impl NetNamespace {
         if !self.grants(task, Caps::NET_ADMIN) {
             return err(EPERM);
         }
-        self.learn(false);
+        self.fetch_configuration(false);
         let mut interfaces = self.interfaces.write();
         let before = interfaces.clone();
         let outcome = change(&mut interfaces);

@@ -50,7 +50,7 @@ pub struct Options {
     linger: [i32; 2],
     priority: i32,
     mark: i32,
-    /// Those of other levels that have been set, by level and name.
+    /// The options of other levels that have been set, by level and name.
     pub settings: Vec<((i32, u32), i32)>,
 }
 

@@ -28,8 +28,9 @@ impl Uplink {
         self.gofer.get_or_init(|| gofer);
     }
 
-    /// Gives `apply` the gofer's description and whether it is the first: once, or `again` if it can change.
-    pub fn describe(&self, again: bool, apply: impl Fn(Description, bool)) {
+    /// Fetches the gofer's description of the network and passes it to `apply`, with true on the first fetch. Later
+    /// calls fetch only if `refresh` is set and the gofer is in a container's network namespace, which can change.
+    pub fn describe(&self, refresh: bool, apply: impl Fn(Description, bool)) {
         let Some(gofer) = self.gofer.get() else { return };
         let fetch = |is_first| {
             let Ok(description) = gofer.describe() else { return false };
@@ -39,12 +40,12 @@ impl Uplink {
         };
         match self.is_shared.get() {
             None => drop(self.is_shared.get_or_init(|| fetch(true))),
-            Some(true) if again => drop(fetch(false)),
+            Some(true) if refresh => drop(fetch(false)),
             Some(_) => {}
         }
     }
 
-    /// The answer of a name server that knows no name.
+    /// Answers a DNS query with NXDOMAIN, or with an error if it is malformed.
     pub fn refuse_lookup(&self, query: &[u8]) -> Option<Vec<u8>> {
         let Some(question) = Question::parse(query) else { return dns::complaint(query) };
         if !question.is_reverse() {
@@ -65,7 +66,7 @@ impl NetNamespace {
         self.gofer().filter(|_| self.uplink.as_ref().and_then(|uplink| uplink.is_shared.get()) == Some(&true))
     }
 
-    /// Tells the user, if it is for want of a way out that `to` has no route.
+    /// Tells the user if `to` has no route because the sandbox has no network access.
     pub(super) fn note_unreachable(&self, to: SocketAddr) {
         let is_elsewhere = !to.ip().is_loopback() && !to.ip().is_multicast();
         if let Some(uplink) = self.uplink.as_ref().filter(|_| self.gofer().is_none() && is_elsewhere) {
@@ -73,8 +74,8 @@ impl NetNamespace {
         }
     }
 
-    /// Has connections from outside brought to this network's listeners from now on.
-    pub(super) fn expect_arrivals(self: &Arc<Self>) {
+    /// Starts delivering inbound connections from the gofer to this namespace's listeners.
+    pub(super) fn start_accepting_inbound(self: &Arc<Self>) {
         let (Some(uplink), Some(gofer)) = (&self.uplink, self.gofer()) else { return };
         uplink.arrivals.get_or_init(|| {
             let (arrivals, network) = (Arc::new(gofer.open(Request::Arrivals).ok()?), self.clone());
@@ -99,7 +100,7 @@ pub struct Watched {
 }
 
 impl Watched {
-    /// `also` is added to each event that the queue is told.
+    /// `also` is added to each event that is sent to the wait queue.
     pub fn new(fd: OwnedFd, queue: &crate::base::WaitQueue, also: Events) -> SysResult<Self> {
         let told = queue.clone();
         let wanted = Events::READABLE | Events::RDHUP;
@@ -112,7 +113,7 @@ impl Watched {
         self.fd
     }
 
-    pub fn await_room(&self) {
+    pub fn watch_writable(&self) {
         self.output.get_or_init(|| {
             let queue = self.queue.clone();
             HostWatch::new(self.fd.as_fd(), Events::OUT, move |_| queue.notify(Events::WRITABLE)).ok()
@@ -125,7 +126,7 @@ impl Watched {
         let _ = rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, Some(&Timespec::default())));
         let events = Events::from_bits_retain(polled[0].revents().bits().into());
         if !events.contains(Events::OUT) {
-            self.await_room();
+            self.watch_writable();
         }
         events
     }

@@ -77,7 +77,7 @@ impl Sandbox {
         self.kernel.attach_memory_stats(link);
     }
 
-    /// Gives the sandbox a way out, through the network gofer at the other end of `link`.
+    /// Gives the sandbox network access, through the network gofer at the other end of `link`.
     pub fn attach_network(self, link: OwnedFd) {
         self.kernel.initial_namespaces.network.attach_gofer(link);
     }

@@ -198,7 +198,7 @@ fn mask(task: &Task, place: VfsPath) -> SysResult<()> {
     let (fs, flags) = if place.is_directory() {
         (Tmpfs::new(&task.kernel.memory_files, ROOT_OWNED, None)?, MountFlags::RDONLY)
     } else {
-        (dev::lone_null(&task.kernel.memory_files)?, MountFlags::NOSUID)
+        (dev::null_device_fs(&task.kernel.memory_files)?, MountFlags::NOSUID)
     };
     attach(task, fs, flags, place).map(drop)
 }

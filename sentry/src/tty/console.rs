@@ -74,7 +74,7 @@ impl Console {
     pub fn wanted_input(&self) -> (Input, u64) {
         let Some(input_waiters) = self.terminal.input_waiters.get() else { return Default::default() };
         let (deliveries, line) = (input_waiters.deliveries.load(SeqCst), &self.terminal.state.lock().line);
-        match line.is_ordinary() {
+        match line.is_cooked() {
             false => (Input::Keys, 0),
             // A reader leaves the queue only after it has taken its line, so this can ask in vain for a moment.
             true if input_waiters.exists() && !line.has_line() => (Input::Line, deliveries),
@@ -120,15 +120,15 @@ impl Relay {
     async fn run(self) {
         let _watch = self.master.0.master_queue.watch(Events::IN | Events::OUT, self.wakeup.notify.clone());
         while !self.wakeup.is_dropped.load(SeqCst)
-            && self.pass_keys().and_then(|()| self.pass_output()).is_ok()
+            && self.relay_input().and_then(|()| self.relay_output()).is_ok()
         {
             self.wakeup.notify.notified().await;
         }
     }
 
-    fn pass_keys(&self) -> SysResult<()> {
-        let room_for_keys = || self.master.0.state.lock().line.room_for_keys();
-        while let room @ 1.. = room_for_keys()
+    fn relay_input(&self) -> SysResult<()> {
+        let receive_room = || self.master.0.state.lock().line.receive_room();
+        while let room @ 1.. = receive_room()
             && self.wakeup.has_keys.swap(false, SeqCst)
         {
             with_scratch(room, |keys| {
@@ -138,9 +138,9 @@ impl Relay {
                         self.wakeup.has_keys.store(true, SeqCst);
                         let input_waiters = self.master.0.input_waiters.get();
                         self.master.0.update(|state| {
-                            match input_waiters.is_some() && state.line.is_ordinary() {
-                                true => state.line.type_silently(&keys[..count]),
-                                false => state.line.type_keys(&keys[..count]),
+                            match input_waiters.is_some() && state.line.is_cooked() {
+                                true => state.line.receive_without_echo(&keys[..count]),
+                                false => state.line.receive_input(&keys[..count]),
                             }
                         });
                         input_waiters.inspect(|input_waiters| input_waiters.note_delivery());
@@ -154,7 +154,7 @@ impl Relay {
         Ok(())
     }
 
-    fn pass_output(&self) -> SysResult<()> {
+    fn relay_output(&self) -> SysResult<()> {
         let outcome = self.master.0.update(|state| {
             let output = &mut state.line.output;
             while output.available() > 0 {

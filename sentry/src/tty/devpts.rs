@@ -15,7 +15,7 @@ const ROOT_NUMBER: u64 = 1;
 const MULTIPLEXER_NUMBER: u64 = 2;
 const FIRST_PTY_NUMBER: u64 = 3;
 
-/// The attributes of a file here.
+/// The attributes of a file in devpts.
 pub struct Node {
     pub id: InodeId,
     attributes: Mutex<Attributes>,
@@ -40,7 +40,7 @@ impl Node {
     }
 }
 
-/// Something that is a file here.
+/// A file in devpts.
 trait Entry: Send + Sync + 'static {
     fn node(&self) -> &Node;
 

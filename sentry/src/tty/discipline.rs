@@ -34,9 +34,9 @@ pub struct Discipline {
     next_is_literal: bool,
     /// Between the `\` and the `/` of `ECHOPRT`.
     is_printing_erasures: bool,
-    /// For the foreground group. The owner takes them.
+    /// Signals for the foreground group, which the `Terminal` takes and sends.
     pub signals: Vec<Signal>,
-    /// For a master in packet mode. The owner takes it.
+    /// The status for a master in packet mode, which the `Terminal` takes.
     pub status: PacketStatus,
 }
 
@@ -156,26 +156,26 @@ impl Discipline {
         Ok(count)
     }
 
-    pub fn room_for_keys(&self) -> usize {
+    pub fn receive_room(&self) -> usize {
         BACKLOG_CAPACITY.saturating_sub(self.backlog.len())
     }
 
-    /// The caller keeps within `room_for_keys`.
-    pub fn type_keys(&mut self, keys: &[u8]) {
+    /// The caller keeps within `receive_room`.
+    pub fn receive_input(&mut self, keys: &[u8]) {
         self.backlog.extend(keys);
         self.process_backlog();
     }
 
     /// Whether it edits and echoes lines, as a terminal does that no program has changed.
-    pub fn is_ordinary(&self) -> bool {
+    pub fn is_cooked(&self) -> bool {
         self.is_canonical() && self.local(ECHO)
     }
 
     /// For keys that another terminal has echoed.
-    pub fn type_silently(&mut self, keys: &[u8]) {
+    pub fn receive_without_echo(&mut self, keys: &[u8]) {
         let local = self.termios.local;
         self.termios.local &= !(ECHO | ECHONL);
-        self.type_keys(keys);
+        self.receive_input(keys);
         self.termios.local = local;
     }
 
@@ -417,9 +417,9 @@ mod tests {
     #[test]
     fn a_line_is_edited_before_it_can_be_read() {
         let mut line = with(|_| {});
-        line.type_keys(b"junk\x15one two \x17thrx\x7f");
+        line.receive_input(b"junk\x15one two \x17thrx\x7f");
         assert!(!line.has_line());
-        line.type_keys(b"ee\rnext\r");
+        line.receive_input(b"ee\rnext\r");
         assert_eq!(screen(&mut line), format!("junk{0}one two {0}thrx{RUB}ee\r\nnext\r\n", RUB.repeat(4)));
         assert_eq!([3, 99, 99].map(|room| read(&mut line, room)), ["one", " three\n", "next\n"]);
     }
@@ -427,7 +427,7 @@ mod tests {
     #[test]
     fn end_of_file_ends_a_line_and_alone_reads_as_nothing() {
         let mut line = with(|_| {});
-        line.type_keys(b"ab\x04\x04");
+        line.receive_input(b"ab\x04\x04");
         assert_eq!(read(&mut line, 2), "ab");
         assert!(line.has_line());
         assert_eq!(read(&mut line, 2), "");
@@ -438,7 +438,7 @@ mod tests {
     fn erasing_takes_back_the_columns_that_a_character_took() {
         let mut line = with(|termios| termios.input |= IUTF8);
         line.write(b"$ ");
-        line.type_keys("é\x01\t\x7f\x7f\x7f\x7f\n".as_bytes());
+        line.receive_input("é\x01\t\x7f\x7f\x7f\x7f\n".as_bytes());
         assert_eq!(screen(&mut line), format!("$ é^A\t\x08\x08\x08{}\r\n", RUB.repeat(3)));
         assert_eq!(read(&mut line, 9), "\n");
     }
@@ -446,38 +446,38 @@ mod tests {
     #[test]
     fn an_interrupt_discards_input_unless_it_is_quoted_or_turned_off() {
         let mut line = with(|_| {});
-        line.type_keys(b"lost\n\x03\x16\x03\n");
+        line.receive_input(b"lost\n\x03\x16\x03\n");
         assert_eq!(line.signals, [Signal::INT]);
         assert_eq!(screen(&mut line), "^C^\x08^C\r\n");
         assert_eq!(read(&mut line, 9), "\x03\n");
         let mut raw = with(|termios| termios.local = 0);
-        raw.type_keys(b"\x03");
+        raw.receive_input(b"\x03");
         assert_eq!((read(&mut raw, 9).as_str(), raw.signals.len()), ("\x03", 0));
     }
 
     #[test]
     fn stopped_output_refuses_writes_and_holds_echoes() {
         let mut line = with(|_| {});
-        line.type_keys(b"a\x13b");
+        line.receive_input(b"a\x13b");
         assert_eq!((line.write(b"x"), screen(&mut line).as_str()), (0, "a"));
-        line.type_keys(b"\x11");
+        line.receive_input(b"\x11");
         assert_eq!((line.write(b"x"), screen(&mut line).as_str()), (1, "bx"));
     }
 
     #[test]
     fn an_overlong_line_is_cut_but_raw_input_only_waits() {
         let mut line = with(|_| {});
-        line.type_keys(&[&[b'a'; 5000][..], b"\n"].concat());
+        line.receive_input(&[&[b'a'; 5000][..], b"\n"].concat());
         assert_eq!(read(&mut line, 9000), "a".repeat(4095) + "\n");
         let mut raw = with(|termios| termios.local = 0);
-        raw.type_keys(&[b'a'; 5000]);
+        raw.receive_input(&[b'a'; 5000]);
         assert_eq!([(); 2].map(|()| read(&mut raw, 9000).len()), [4095, 905]);
     }
 
     #[test]
     fn typed_input_survives_a_change_of_mode() {
         let mut line = with(|_| {});
-        line.type_keys(b"a\nb");
+        line.receive_input(b"a\nb");
         line.set_termios(Termios { local: 0, ..Termios::STANDARD });
         assert_eq!(line.available(), 3);
         line.set_termios(Termios::STANDARD);

@@ -12,16 +12,16 @@ use std::time::Duration;
 /// The unit of `VTIME`.
 const DECISECOND: Duration = Duration::from_millis(100);
 
-/// The side that plays the keyboard and the screen.
+/// The master side of a pty.
 pub struct Master(pub Arc<Terminal>);
 
 impl Master {
-    pub fn type_keys(&self, source: &mut dyn Source) -> SysResult<usize> {
-        self.0.update(|state| match source.remaining().min(state.line.room_for_keys()) {
+    pub fn receive_input(&self, source: &mut dyn Source) -> SysResult<usize> {
+        self.0.update(|state| match source.remaining().min(state.line.receive_room()) {
             0 if source.remaining() > 0 => err(EAGAIN),
             room => with_scratch(room, |keys| {
                 let count = source.take(keys)?;
-                state.line.type_keys(&keys[..count]);
+                state.line.receive_input(&keys[..count]);
                 Ok(count)
             }),
         })
@@ -67,7 +67,7 @@ impl FileOps for Master {
 
 impl ByteStream for Master {
     fn read(&self, _task: &dyn VfsCaller, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
-        if sink.room() == 0 {
+        if sink.free_space() == 0 {
             return Ok(0);
         }
         self.0.update(|state| {
@@ -85,7 +85,7 @@ impl ByteStream for Master {
     }
 
     fn write(&self, _task: &dyn VfsCaller, _file: &File, source: &mut dyn Source) -> SysResult<usize> {
-        self.type_keys(source)
+        self.receive_input(source)
     }
 }
 
@@ -106,7 +106,7 @@ impl Pollable for Master {
     }
 }
 
-/// The side that programs take for a terminal.
+/// The slave side of a pty.
 pub struct Slave {
     pub terminal: Arc<Terminal>,
     /// How many hang-ups came before it was opened.
@@ -206,7 +206,7 @@ impl ByteStream for Slave {
             return Ok(0);
         }
         self.terminal.check_foreground(task, Signal::TTIN)?;
-        if sink.room() == 0 {
+        if sink.free_space() == 0 {
             return Ok(0);
         }
         let may_wait = !file.flags().contains(OpenFlags::NONBLOCK) && !task.is_interrupted();
@@ -215,7 +215,7 @@ impl ByteStream for Slave {
             let is_ready = match state.line.is_canonical() {
                 true => state.line.has_line(),
                 false if termios.character(VMIN) == 0 && termios.character(VTIME) == 0 => true,
-                false if may_wait => self.has_waited_enough(state, sink.room()),
+                false if may_wait => self.has_waited_enough(state, sink.free_space()),
                 false => state.line.available() > 0,
             };
             if is_ready || !may_wait {

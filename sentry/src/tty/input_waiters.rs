@@ -14,7 +14,7 @@ pub struct InputWaiters {
     has_missed: AtomicBool,
     /// How often keys have come. Each time uses up the request for a line.
     pub deliveries: AtomicU64,
-    /// Told of each change, and of each to the terminal's mode.
+    /// Notified when this state or the terminal's mode changes.
     pub changes: WaitQueue,
 }
 

@@ -23,8 +23,8 @@ fn settings_size(request: u32) -> usize {
     }
 }
 
-/// Whether a background process is stopped for trying it.
-fn is_a_change(request: u32) -> bool {
+/// Whether this request stops a background process with `SIGTTOU`.
+fn needs_foreground(request: u32) -> bool {
     matches!(request, TCSETS | TCSETSW | TCSETSF | TCSETS2 | TCSETSW2 | TCSETSF2 | TCSETA | TCSETAW | TCSETAF)
         || matches!(request, TCFLSH | TCXONC | TCSBRK | TCSBRKP | TIOCSBRK | TIOCCBRK | TIOCSETD)
 }
@@ -46,7 +46,7 @@ impl Terminal {
             _ => task.read_bytes(argument, &mut termios.as_mut_bytes()[..settings_size(request)])?,
         }
         termios.control = termios.control & !(CSIZE | PARENB) | CS8 | CREAD;
-        termios.settle_speeds();
+        termios.sync_speeds_with_cflag();
         self.update(|state| {
             if matches!(request, TCSETSF | TCSETSF2 | TCSETAF) {
                 state.line.flush_input();
@@ -132,7 +132,7 @@ impl Slave {
     pub fn control(&self, task: &Task, file: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
         let terminal = &self.terminal;
         let report = |number: i32| task.write(argument.cast(), &number);
-        if is_a_change(request) {
+        if needs_foreground(request) {
             terminal.check_foreground(task, Signal::TTOU)?;
         }
         match request {
@@ -168,7 +168,7 @@ impl Slave {
                 // As with `dev.tty.legacy_tiocsti` off.
                 task.credentials().require(Caps::SYS_ADMIN).or_errno(EIO)?;
                 let key: u8 = task.read(argument.cast())?;
-                terminal.update(|state| state.line.type_keys(&[key][..state.line.room_for_keys().min(1)]));
+                terminal.update(|state| state.line.receive_input(&[key][..state.line.receive_room().min(1)]));
             }
             TIOCGPGRP if terminal.controls(&task.process) => {
                 report(task.pid_to_user(terminal.foreground_id()))?

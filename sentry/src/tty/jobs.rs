@@ -143,7 +143,7 @@ impl Terminal {
         }
     }
 
-    /// Only the leader hears of it now. The foreground group does when the leader exits.
+    /// Only the session leader gets `SIGHUP` now. The foreground group gets it when the leader exits.
     pub(super) fn hang_up_session(&self) {
         let Some(session) = self.foreground().map(|group| group.session.clone()) else { return };
         if let Some(control) = &mut *self.control.lock() {

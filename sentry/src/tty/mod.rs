@@ -41,7 +41,7 @@ const PTY_COST: u64 = 2 * (output::CAPACITY + discipline::BACKLOG_CAPACITY) as u
 pub struct Terminals {
     /// A number is free again once nothing refers to its terminal.
     ptys: Mutex<BTreeMap<u32, Weak<Terminal>>>,
-    /// Of /dev/pts.
+    /// The device number of /dev/pts.
     device: DeviceId,
     /// What /dev/console stands for: the terminal of the first process that was given one.
     console: OnceLock<Weak<Terminal>>,
@@ -56,7 +56,7 @@ impl Terminals {
         task.vfs().char_driver()
     }
 
-    /// Those whose master is open.
+    /// The ptys whose master is open.
     fn all(&self) -> Vec<Arc<Terminal>> {
         let mut all: Vec<_> = self.ptys.lock().values().filter_map(Weak::upgrade).collect();
         all.retain(|terminal| terminal.state.lock().has_master);
@@ -111,7 +111,7 @@ impl State {
     fn levels(&self) -> [(usize, bool); 2] {
         let line = &self.line;
         [
-            (line.output.available() + usize::from(self.packet_status().bits()), line.room_for_keys() > 0),
+            (line.output.available() + usize::from(self.packet_status().bits()), line.receive_room() > 0),
             (line.available() + usize::from(line.has_line()), line.output.has_room()),
         ]
     }

@@ -10,7 +10,7 @@ pub const CAPACITY: usize = 32 << 10;
 const ECHO_ALLOWANCE: usize = 4096;
 pub const TAB_WIDTH: usize = 8;
 
-/// Who stopped the output. Only the same means starts it again.
+/// What stopped the output. Only the same mechanism restarts it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stop {
     ByKey,
@@ -61,14 +61,14 @@ impl Output {
         self.stop = self.stop.map(|(by, _)| (by, 0));
     }
 
-    /// Whether it was running.
+    /// Returns whether output was running.
     pub fn stop(&mut self, by: Stop) -> bool {
         let old = self.stop;
         self.stop = Some(old.map_or((by, self.bytes.len()), |(old, before)| (old.max(by), before)));
         old.is_none()
     }
 
-    /// Whether that started it.
+    /// Returns whether output was restarted.
     pub fn start(&mut self, by: Stop) -> bool {
         self.stop.take_if(|(stopped_by, _)| *stopped_by == by).is_some()
     }

@@ -14,5 +14,5 @@ pub trait VfsCaller: Caller {
     fn all_fd_tables(&self) -> Vec<Arc<FdTable>>;
 
     /// Has every thread that maps this file map it again, from its present backing, before it runs any more guest code.
-    fn renew_mappings(&self, id: InodeId);
+    fn remap_copied_up_file(&self, id: InodeId);
 }

@@ -219,9 +219,9 @@ impl FdTable {
         self.deferred_closes.collect(keep_open, close);
     }
 
-    /// Carries out the closes that stubs have answered. It is for a task that does not use this table, but is about to
+    /// Applies the closes that stubs have answered. This is for a task that does not use this table, but is about to
     /// depend on it.
-    pub fn settle(&self) {
+    pub fn apply_all_deferred_closes(&self) {
         if self.has_deferred_closes() {
             self.collect_closes(|_, _| true);
         }
@@ -299,6 +299,6 @@ pub fn flush_deferred_closes(task: &dyn VfsCaller) -> Vec<Arc<FdTable>> {
     let mut tables = task.all_fd_tables();
     tables.sort_unstable_by_key(|table| table.id);
     tables.dedup_by_key(|table| table.id);
-    tables.iter().for_each(|table| table.settle());
+    tables.iter().for_each(|table| table.apply_all_deferred_closes());
     tables
 }

@@ -3,7 +3,7 @@
 use super::*;
 use crate::base::Charge;
 use crate::vfs::VfsCaller;
-use abi::file::{FileKind, Notice};
+use abi::file::{FileKind, InotifyMask};
 use std::sync::atomic::Ordering::Relaxed;
 
 /// What an entry of a kept list is charged, with a name of the usual length.
@@ -55,7 +55,7 @@ impl OpenDirectory {
         };
         let count = (start..).take_while(|position| offer(*position)).count();
         file.position.store(start + count as u64, Relaxed);
-        file.report(Notice::ACCESS);
+        file.report(InotifyMask::ACCESS);
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use super::{Vfs, VfsPath, locks::Owner, usage::UsageGuard};
 use crate::base::{Charge, ObjectId, WaitError, Watch, Watcher};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
-use abi::file::Notice;
+use abi::file::InotifyMask;
 use abi::{file::OpenFlags, poll::Events};
 use platform::OffsetDelegation;
 use std::any::Any;
@@ -56,7 +56,7 @@ impl File {
     ) -> Arc<Self> {
         let file = Self::build(location, flags, ops, guard);
         file.vfs.get_or_init(|| vfs);
-        file.report(Notice::OPEN);
+        file.report(InotifyMask::OPEN);
         file
     }
 
@@ -148,7 +148,7 @@ impl File {
     }
 
     /// Tells inotify.
-    pub(super) fn report(&self, what: Notice) {
+    pub(super) fn report(&self, what: InotifyMask) {
         if let Some(vfs) = self.vfs.get() {
             vfs.watches.notify_with_parent(&self.location, what);
         }
@@ -209,6 +209,10 @@ impl Drop for File {
         }
         self.stop_signalling();
         self.location.mount.users.fetch_sub(1, SeqCst);
-        self.report(if self.flags().writable() { Notice::CLOSE_WRITE } else { Notice::CLOSE_NOWRITE });
+        self.report(if self.flags().writable() {
+            InotifyMask::CLOSE_WRITE
+        } else {
+            InotifyMask::CLOSE_NOWRITE
+        });
     }
 }

@@ -5,7 +5,7 @@
 use super::*;
 use crate::base::{Sink, Source};
 use crate::vfs::VfsCaller;
-use abi::file::{FileKind, IoFlags, MAX_OFFSET, Notice, OpenFlags};
+use abi::file::{FileKind, InotifyMask, IoFlags, MAX_OFFSET, OpenFlags};
 use abi::raw::general::{FALLOC_FL_KEEP_SIZE, SEEK_CUR, SEEK_DATA, SEEK_END, SEEK_HOLE, SEEK_SET};
 use abi::{poll::Events, resource::Resource};
 use std::sync::atomic::Ordering::Relaxed;
@@ -68,7 +68,7 @@ impl File {
             Io::Content(content) => {
                 let guard = offset.is_none().then(|| self.position_lock.lock());
                 let start = offset.unwrap_or_else(|| self.position());
-                check_span(start, sink.room())?;
+                check_span(start, sink.free_space())?;
                 let count = content.read_at(task, start, sink)?;
                 if guard.is_some() {
                     self.position.store(start + count as u64, Relaxed);
@@ -77,7 +77,7 @@ impl File {
             }
         };
         if count > 0 {
-            self.report(Notice::ACCESS);
+            self.report(InotifyMask::ACCESS);
         }
         Ok(count)
     }
@@ -120,7 +120,7 @@ impl File {
             Io::Content(content) => self.write_content(task, content, offset, source, flags)?,
         };
         if count > 0 {
-            self.report(Notice::MODIFY);
+            self.report(InotifyMask::MODIFY);
         }
         Ok(count)
     }
@@ -260,7 +260,7 @@ impl File {
         metadata::check_growth(task, size, || content.size())?;
         self.drop_set_id(task)?;
         content.set_size(size)?;
-        self.report(Notice::MODIFY);
+        self.report(InotifyMask::MODIFY);
         Ok(())
     }
 
@@ -277,7 +277,7 @@ impl File {
         }
         self.drop_set_id(task)?;
         content.allocate(mode, offset, length)?;
-        self.report(Notice::MODIFY);
+        self.report(InotifyMask::MODIFY);
         Ok(())
     }
 

@@ -3,13 +3,18 @@
 use super::usage::Use;
 use super::*;
 use crate::vfs::VfsCaller;
-use abi::file::{FileKind, Notice, mode};
+use abi::file::{FileKind, InotifyMask, mode};
 use abi::{resource::Resource, signal::Signal};
 use std::sync::atomic::Ordering::Relaxed;
 
-fn apply(task: &dyn VfsCaller, location: &VfsPath, change: AttributeChange, notice: Notice) -> SysResult<()> {
+fn apply(
+    task: &dyn VfsCaller,
+    location: &VfsPath,
+    change: AttributeChange,
+    mask: InotifyMask,
+) -> SysResult<()> {
     location.inode().change(&change)?;
-    task.vfs().watches.notify_with_parent(location, notice);
+    task.vfs().watches.notify_with_parent(location, mask);
     Ok(())
 }
 
@@ -27,7 +32,7 @@ pub fn change_mode(task: &dyn VfsCaller, location: &VfsPath, mut mode: u32) -> S
         task,
         location,
         AttributeChange { mode: Some(mode & mode::ALL), ..Default::default() },
-        Notice::ATTRIB,
+        InotifyMask::ATTRIB,
     )?;
     if mode & (mode::SET_UID | mode::SET_GID) != 0 {
         task.vfs().set_id_grants.fetch_add(1, Relaxed);
@@ -54,7 +59,7 @@ pub fn change_owner(
     if mode.is_some() {
         current.require_owner(&who)?;
     }
-    apply(task, location, AttributeChange { uid, gid, mode, ..Default::default() }, Notice::ATTRIB)
+    apply(task, location, AttributeChange { uid, gid, mode, ..Default::default() }, InotifyMask::ATTRIB)
 }
 
 pub fn change_times(
@@ -71,12 +76,12 @@ pub fn change_times(
         }
         _ => ownership?,
     }
-    let notice = match (accessed, modified) {
-        (Some(_), None) => Notice::ACCESS,
-        (None, Some(_)) => Notice::MODIFY,
-        _ => Notice::ATTRIB,
+    let mask = match (accessed, modified) {
+        (Some(_), None) => InotifyMask::ACCESS,
+        (None, Some(_)) => InotifyMask::MODIFY,
+        _ => InotifyMask::ATTRIB,
     };
-    apply(task, location, AttributeChange { accessed, modified, ..Default::default() }, notice)
+    apply(task, location, AttributeChange { accessed, modified, ..Default::default() }, mask)
 }
 
 /// truncate(2)
@@ -89,7 +94,7 @@ pub fn truncate(task: &dyn VfsCaller, location: &VfsPath, size: u64) -> SysResul
     let _usage_guard = task.vfs().usage.acquire(location, Use::Write)?;
     check_growth(task, size, || Ok(location.inode().attributes()?.size))?;
     drop_set_id(task, location)?;
-    apply(task, location, AttributeChange { size: Some(size), ..Default::default() }, Notice::MODIFY)
+    apply(task, location, AttributeChange { size: Some(size), ..Default::default() }, InotifyMask::MODIFY)
 }
 
 /// Applies `RLIMIT_FSIZE` to a file that is to have this size.
@@ -121,5 +126,5 @@ pub(super) fn drop_set_id(task: &dyn VfsCaller, location: &VfsPath) -> SysResult
     if mode == current.mode {
         return Ok(());
     }
-    apply(task, location, AttributeChange { mode: Some(mode), ..Default::default() }, Notice::ATTRIB)
+    apply(task, location, AttributeChange { mode: Some(mode), ..Default::default() }, InotifyMask::ATTRIB)
 }

@@ -4,7 +4,7 @@ use super::dentry::same_inode;
 use super::walk::{Last, resolve_parent};
 use super::*;
 use crate::vfs::VfsCaller;
-use abi::file::{DeviceId, FileKind, NAME_MAX, Notice};
+use abi::file::{DeviceId, FileKind, InotifyMask, NAME_MAX};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 /// A name in a directory, which may or may not be taken.
@@ -70,7 +70,7 @@ impl<'a> Entry<'a> {
         }
     }
 
-    fn report(&self, task: &dyn VfsCaller, what: Notice, inode: &Arc<dyn Inode>, cookie: u32) {
+    fn report(&self, task: &dyn VfsCaller, what: InotifyMask, inode: &Arc<dyn Inode>, cookie: u32) {
         task.vfs().watches.entry_changed(&**self.parent.inode(), self.last.name, what, &**inode, cookie);
     }
 
@@ -104,7 +104,7 @@ pub(super) fn create_in(
         task.credentials().require(Caps::MKNOD)?;
     }
     let inode = as_directory(parent)?.create(name, node, permissions)?;
-    task.vfs().watches.entry_changed(&**parent.inode(), name, Notice::CREATE, &*inode, 0);
+    task.vfs().watches.entry_changed(&**parent.inode(), name, InotifyMask::CREATE, &*inode, 0);
     Ok(parent.child(name, inode))
 }
 
@@ -135,8 +135,8 @@ pub fn link(task: &dyn VfsCaller, source: &VfsPath, at: Fd, path: &[u8]) -> SysR
     }
     as_directory(&entry.parent)?.link(entry.last.name, inode)?;
     dentry.awaits_name.store(false, Relaxed);
-    task.vfs().watches.notify_inode(&**inode, Notice::ATTRIB);
-    entry.report(task, Notice::CREATE, inode, 0);
+    task.vfs().watches.notify_inode(&**inode, InotifyMask::ATTRIB);
+    entry.report(task, InotifyMask::CREATE, inode, 0);
     Ok(())
 }
 
@@ -159,7 +159,7 @@ pub fn remove(task: &dyn VfsCaller, at: Fd, path: &[u8], directory: bool) -> Sys
     let parent = as_directory(&entry.parent)?;
     if directory { parent.remove_directory(entry.last.name) } else { parent.unlink(entry.last.name) }?;
     entry.forget(task, &victim);
-    entry.report(task, Notice::DELETE, &victim, 0);
+    entry.report(task, InotifyMask::DELETE, &victim, 0);
     Ok(())
 }
 
@@ -190,9 +190,9 @@ pub fn rename(task: &dyn VfsCaller, from: (Fd, &[u8]), to: (Fd, &[u8]), mode: Re
     let _guard = guard.or_else(|| (exchange || is_directory(&moved)).then(|| vfs.reparenting.lock()));
     let announce = |from: &Entry, to: &Entry, inode: &Arc<dyn Inode>| {
         let cookie = vfs.watches.new_cookie();
-        from.report(task, Notice::MOVED_FROM, inode, cookie);
-        to.report(task, Notice::MOVED_TO, inode, cookie);
-        vfs.watches.notify_inode(&**inode, Notice::MOVE_SELF);
+        from.report(task, InotifyMask::MOVED_FROM, inode, cookie);
+        to.report(task, InotifyMask::MOVED_TO, inode, cookie);
+        vfs.watches.notify_inode(&**inode, InotifyMask::MOVE_SELF);
     };
     let moved_dentry = from.parent.dentry.take_child(from.last.name, &moved);
     announce(&from, &to, &moved);

@@ -2,10 +2,10 @@
 
 use super::dentry::Dentry;
 use super::usage::Use;
-use super::walk::settled;
+use super::walk::retry_on_rename;
 use super::*;
 use crate::vfs::VfsCaller;
-use abi::file::{FileKind, MountFlags, Notice, OpenFlags, ResolveFlags};
+use abi::file::{FileKind, InotifyMask, MountFlags, OpenFlags, ResolveFlags};
 
 /// Flags that say how to find or make the file, and that it does not keep.
 const TRANSIENT: OpenFlags = OpenFlags::CREAT
@@ -63,7 +63,7 @@ pub async fn open_restricted(
     let file = File::opened(vfs, location, flags - TRANSIENT, ops, guard.filter(|_| writes));
     if truncates {
         metadata::drop_set_id(task, &file.location)?;
-        vfs.watches.notify_with_parent(&file.location, Notice::MODIFY);
+        vfs.watches.notify_with_parent(&file.location, InotifyMask::MODIFY);
     }
     Ok(file)
 }
@@ -101,7 +101,7 @@ fn locate(
     if flags.contains(OpenFlags::CREAT) {
         return find_or_create(task, start()?, path, flags, mode);
     }
-    let location = settled(task, || {
+    let location = retry_on_rename(task, || {
         let mut walk = start()?;
         walk.go(path, !flags.contains(OpenFlags::NOFOLLOW))?;
         Ok(walk.into_location())

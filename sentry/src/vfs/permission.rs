@@ -46,7 +46,7 @@ impl Permissions {
     /// `EPERM` unless `who` owns the file or may act as if they did.
     pub fn require_owner(&self, who: &Credentials) -> SysResult<()> {
         let may_override =
-            || who.effective.contains(Caps::FOWNER) && who.namespace.uids.inward(self.uid).is_some();
+            || who.effective.contains(Caps::FOWNER) && who.namespace.uids.to_namespace_id(self.uid).is_some();
         if who.uid.fs == self.uid || may_override() { Ok(()) } else { err(EPERM) }
     }
 

@@ -282,7 +282,10 @@ impl<'a> Walk<'a> {
 }
 
 /// Repeats a walk that makes dentries if a rename overlapped it: they might carry the old names.
-pub(super) fn settled<T>(task: &dyn VfsCaller, mut walk: impl FnMut() -> SysResult<T>) -> SysResult<T> {
+pub(super) fn retry_on_rename<T>(
+    task: &dyn VfsCaller,
+    mut walk: impl FnMut() -> SysResult<T>,
+) -> SysResult<T> {
     let renames = &task.vfs().renames;
     for _ in 0..MAX_RETRIES {
         let before = renames.load(SeqCst);
@@ -296,7 +299,7 @@ pub(super) fn settled<T>(task: &dyn VfsCaller, mut walk: impl FnMut() -> SysResu
 
 /// Finds `path`, starting from the directory `at` if it is relative.
 pub fn resolve(task: &dyn VfsCaller, at: Fd, path: &[u8], lookup: Lookup) -> SysResult<VfsPath> {
-    settled(task, || Walk::to(task, at, path, lookup).map(Walk::into_location))
+    retry_on_rename(task, || Walk::to(task, at, path, lookup).map(Walk::into_location))
 }
 
 /// Finds the directory that holds the last component of `path`.
@@ -308,7 +311,7 @@ pub(super) fn resolve_parent<'p>(
     if path.is_empty() {
         return err(ENOENT);
     }
-    settled(task, || {
+    retry_on_rename(task, || {
         let mut walk = Walk::start(task, task.credentials(), at, path, ResolveFlags::empty())?;
         let last = walk.go_to_parent(path)?;
         Ok((walk.into_location(), last))

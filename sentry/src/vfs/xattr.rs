@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::vfs::VfsCaller;
-use abi::file::{FileKind, Notice, mode};
+use abi::file::{FileKind, InotifyMask, mode};
 
 fn attributes_of<'a>(
     task: &dyn VfsCaller,
@@ -44,13 +44,13 @@ pub fn get(task: &dyn VfsCaller, location: &VfsPath, name: &[u8]) -> SysResult<V
 
 pub fn set(task: &dyn VfsCaller, location: &VfsPath, name: &[u8], value: &[u8], flags: u32) -> SysResult<()> {
     attributes_of(task, location, name, Access::WRITE)?.set(name, value, flags)?;
-    task.vfs().watches.notify_with_parent(location, Notice::ATTRIB);
+    task.vfs().watches.notify_with_parent(location, InotifyMask::ATTRIB);
     Ok(())
 }
 
 pub fn remove(task: &dyn VfsCaller, location: &VfsPath, name: &[u8]) -> SysResult<()> {
     attributes_of(task, location, name, Access::WRITE)?.remove(name)?;
-    task.vfs().watches.notify_with_parent(location, Notice::ATTRIB);
+    task.vfs().watches.notify_with_parent(location, InotifyMask::ATTRIB);
     Ok(())
 }
 

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
 
-/// Takes the first stub through its boot script.
+/// Traces the first stub (the zygote) through the host calls that it makes at startup.
 pub fn adopt_first(
     stubs: &'static Stubs,
     pid: i32,
@@ -35,7 +35,7 @@ pub fn adopt_first(
     Ok(first)
 }
 
-/// Has the tracer make a request about a stopped tracee.
+/// Runs a ptrace request for a stopped tracee on the tracer's thread.
 pub async fn ask<T: Send + 'static>(
     process: &Arc<HostProcess>,
     request: impl FnOnce(i32) -> SysResult<T> + Send + 'static,

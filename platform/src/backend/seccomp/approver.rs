@@ -136,7 +136,7 @@ pub fn serve(stubs: &Stubs, listener: &Listener) -> ! {
     process::prefer_low_latency();
     loop {
         let Ok(call) = listener.receive() else {
-            if listener.is_deserted() {
+            if listener.has_no_filter_users() {
                 std::thread::park();
             }
             continue;

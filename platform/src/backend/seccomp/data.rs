@@ -137,13 +137,13 @@ impl SlotBuffer {
         true
     }
 
-    pub fn room(&self) -> usize {
+    pub fn free_space(&self) -> usize {
         DATA_SIZE - self.end
     }
 
     /// False if there is no room.
     pub fn put_at_end(&mut self, slot: &Slot, bytes: &[u8]) -> bool {
-        let fits = bytes.len() <= self.room().min(MAX_READAHEAD);
+        let fits = bytes.len() <= self.free_space().min(MAX_READAHEAD);
         if fits {
             self.readahead_length = bytes.len();
             store_bytes(&slot.data[DATA_SIZE - bytes.len()..], bytes);
@@ -176,7 +176,7 @@ impl SeccompStub {
             .flush(self.slot(), |address, bytes| _ = process::write_memory(process.pid(), address, bytes));
     }
 
-    /// For when others are about to read or change the guest's memory.
+    /// Makes the deferred writes before another task reads or changes the guest's memory.
     pub fn flush(&self, process: &HostProcess) {
         let mut known = self.known.lock();
         self.flush_buffer(process, &mut known);

@@ -1,7 +1,7 @@
 //! Offset delegation: the Sentry hands a stub the offset of an open file, and optionally the bytes that follow it, so
 //! that the stub can serve `lseek` and small reads with no hand-off.
 //!
-//! The guest could set that position and read those bytes with calls of its own, so a lie gains it nothing.
+//! The guest could set that position and read those bytes with calls of its own, so forging them gains it nothing.
 
 use super::SeccompStub;
 use super::reply_cache::Generation;
@@ -58,7 +58,7 @@ impl OffsetDelegation {
 
 impl SeccompStub {
     /// How many bytes of read-ahead fit beside the results of the current call.
-    pub fn readahead_room(&self) -> usize {
-        self.known.lock().buffer.room().min(MAX_READAHEAD)
+    pub fn readahead_capacity(&self) -> usize {
+        self.known.lock().buffer.free_space().min(MAX_READAHEAD)
     }
 }

@@ -14,7 +14,7 @@ use rustix::thread::futex;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-/// Sets up slot 0, which the boot script maps.
+/// Sets up slot 0, which the zygote maps at startup.
 pub fn prepare_first(stubs: &'static crate::backend::Stubs, image: &Image) -> SysResult<Arc<HostProcess>> {
     Ok(SeccompStub::new_process(stubs, SlotSet::new(&stubs.slots).take_slot()?, image.globals))
 }

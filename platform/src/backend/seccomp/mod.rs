@@ -51,7 +51,7 @@ struct StubState {
     /// The stub is in its signal handler, with every register in a frame. Otherwise it came from a patched
     /// site, and can return only to the address in `rcx`.
     has_frame: bool,
-    /// It counts as a guest that wants a core.
+    /// This thread is counted in `Globals::running_guests`.
     counted: bool,
     /// As last read from the slot.
     context: Context,
@@ -108,7 +108,7 @@ impl SeccompStub {
         if !std::mem::replace(&mut known.counted, true) {
             runtime::get().spin.guest_runs();
         }
-        let (slot, lingers) = (self.slot(), spin::may_linger());
+        let (slot, lingers) = (self.slot(), spin::may_spin_for_event());
         slot.kind.store(command, Relaxed);
         if slot.state.swap(if lingers { state::AWAITED } else { state::REPLY }, AcqRel) & state::SLEEPING != 0
         {
@@ -119,16 +119,16 @@ impl SeccompStub {
 
     /// Spins for this thread's next event, and returns whether it came and was taken. That saves a notification and a
     /// trip through the run queue.
-    fn linger(&self) -> bool {
+    fn spin_for_event(&self) -> bool {
         let word = &self.slot().state;
-        let posted = spin::linger(|| Some(word.load(Acquire)).filter(|now| *now != state::AWAITED))
+        let posted = spin::spin_for_event(|| Some(word.load(Acquire)).filter(|now| *now != state::AWAITED))
             .or_else(|| word.compare_exchange(state::AWAITED, state::REPLY, Acquire, Acquire).err());
         posted.is_some_and(|posted| posted & state::PENDING == state::TAKEN)
     }
 
     async fn next_event(&self, process: &HostProcess, lingers: bool) -> Result<u8, Exited> {
         let slot = self.slot();
-        if !(lingers && self.linger()) {
+        if !(lingers && self.spin_for_event()) {
             process
                 .wait_for(|| (slot.state.load(Acquire) & !state::SLEEPING == state::REQUEST).then_some(()))
                 .await?;

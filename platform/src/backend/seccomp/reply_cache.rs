@@ -13,7 +13,7 @@ pub enum Pattern {
     Is(u32),
     /// Where the output goes.
     Output,
-    EmptyText,
+    EmptyPath,
     /// One more than the position of a bit that is set in `CachedReplies::set`.
     InSet,
 }
@@ -75,7 +75,7 @@ fn write(place: &SlotReply, answer: &CachedReply<'_>) {
                 pattern::IS
             }
             Pattern::Output => pattern::OUTPUT,
-            Pattern::EmptyText => pattern::EMPTY_TEXT,
+            Pattern::EmptyPath => pattern::EMPTY_PATH,
             Pattern::InSet => pattern::IN_SET,
         };
     }

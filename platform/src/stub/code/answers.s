@@ -61,7 +61,7 @@
 // The argument is in rsi, and its position in r8.
 .Lmatch_pointer_or_set:
     movzx eax, byte ptr [r12 + r8 + {A_PATTERNS}]
-    cmp al, {PATTERN_EMPTY_TEXT}
+    cmp al, {PATTERN_EMPTY_PATH}
     ja 2f
     lea rcx, [rip + cloison_stub_start - {CODE_OFFSET} - 0x10000 - 256]
     lea rdx, [rsi - 0x10000]

@@ -13,7 +13,7 @@ label private
 // ---- The filter lets host calls through only from here on.
 label privileged
 
-// The process's entry point. It runs the boot script, whose last step installs the filter.
+// The process's entry point. It makes the host calls in the startup table; the last installs the filter.
 label boot
     mov rsi, rsp
     lodsq
@@ -27,7 +27,7 @@ label boot
     jrcxz 2f
     jmp 1b
 2:  mov r12, r9
-    lea r13, [rip + cloison_stub_start + {SCRIPT_FROM_CODE}]
+    lea r13, [rip + cloison_stub_start + {STARTUP_FROM_CODE}]
 3:  mov rax, [r13]
     test rax, rax
     js 4f
@@ -47,10 +47,10 @@ label boot
     syscall
 4:  inc rax
     jnz 5f
-    int3                                // a script that ends in -1 hands over to the tracer
+    int3                                // a table that ends in -1 hands over to the tracer
 5:  movabs rbx, {SLOTS}
     mov [rbx + {S_RESULT}], r12         // where the host's vDSO is
-    jmp .Lsettle
+    jmp .Linit_signals
 
 // The two things that a tracer has a stub do.
 label traced_call
@@ -86,7 +86,7 @@ label traced_exchange
     cmp rax, rbx
     jne .Ldie
 // Returns through a synthetic signal frame, which sets the signal stack and unblocks signals.
-.Lsettle:
+.Linit_signals:
     lea rsp, [rbx + {SLOT_SIZE} - 512]
     mov rdi, rsp
     xor eax, eax

@@ -39,7 +39,7 @@
     cmp ecx, {BLOCKED}
     jne 3f
     mov eax, [r15 + {G_RUNNING_GUESTS}]
-    cmp eax, [r15 + {G_ROOM}]           // another guest may want this core
+    cmp eax, [r15 + {G_MAX_GUESTS}]           // another guest may want this core
     jae .Lsleep
 3:  rdtsc
     sub eax, r14d

@@ -108,7 +108,7 @@ impl Inode for FileInode {
         Ok(self.permissions)
     }
 
-    /// Its mode, owners and times are the caller's to change.
+    /// A guest may not change the file's mode, owners or times.
     fn change(&self, change: &AttributeChange) -> SysResult<()> {
         self.set_size(change.size.or_errno(EPERM)?)
     }

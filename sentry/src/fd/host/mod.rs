@@ -39,10 +39,10 @@ fn read_all(
     sink: &mut dyn Sink,
     read: impl Fn(&mut [u8], u64) -> rustix::io::Result<usize>,
 ) -> SysResult<usize> {
-    with_scratch(sink.room(), |scratch| {
+    with_scratch(sink.free_space(), |scratch| {
         let mut total = 0;
-        while sink.room() > 0 {
-            let wanted = sink.room().min(scratch.len());
+        while sink.free_space() > 0 {
+            let wanted = sink.free_space().min(scratch.len());
             let count = read(&mut scratch[..wanted], total as u64).map_err(Errno::from);
             match count.and_then(|count| sink.put(&scratch[..count])) {
                 Ok(count) if count < wanted => return Ok(total + count),

@@ -27,8 +27,8 @@ pub struct Cache {
     /// Every directory that has entries, oldest first. A directory and its children own each other, and eviction from
     /// here is what breaks that cycle.
     directories: VecDeque<Arc<Node>>,
-    /// How many of those the last sweep left.
-    survivors: usize,
+    /// The length of `directories` after the last sweep.
+    len_after_sweep: usize,
     entry_count: usize,
     /// The latest changes, each with the hash of its name unless it concerns the whole directory.
     recent: VecDeque<(WatchId, Option<u64>)>,
@@ -46,18 +46,18 @@ pub struct CacheUpdate {
 }
 
 impl HostFiles {
-    /// To be read before a request, and given to `begin_update` after it.
-    pub(super) fn mark(&self) -> u64 {
+    /// The sequence number of the latest inotify event. Read it before a request, and pass it to `begin_update` after.
+    pub(super) fn event_sequence(&self) -> u64 {
         self.changes_seen.load(SeqCst)
     }
 
-    pub(super) fn begin_update(&'static self, mark: u64) -> CacheUpdate {
+    pub(super) fn begin_update(&'static self, sequence: u64) -> CacheUpdate {
         let mut cache = self.cache.lock();
-        if cache.directories.len() > 2 * cache.survivors + MIN_SWEEP {
+        if cache.directories.len() > 2 * cache.len_after_sweep + MIN_SWEEP {
             cache.sweep();
         }
         cache.shrink_to(CAPACITY);
-        let concurrent_changes = (self.mark() - mark) as usize;
+        let concurrent_changes = (self.event_sequence() - sequence) as usize;
         CacheUpdate { cache, concurrent_changes, now: Instant::now(), has_fast_paths: self.has_fast_paths }
     }
 
@@ -69,7 +69,7 @@ impl HostFiles {
         self.changes_seen.fetch_add(1, SeqCst);
     }
 
-    /// The host's watch goes with the last node that uses it.
+    /// Removes the host's inotify watch when the last node that uses it is gone.
     pub(super) fn release_watch(&self, watch: WatchId) {
         let mut users = self.watch_users.lock();
         let Some(count) = users.get_mut(&watch) else { return };
@@ -87,7 +87,7 @@ impl HostFiles {
 }
 
 impl Cache {
-    /// Lets go of directories that were removed. Otherwise a loop of builds would fill the cache with them.
+    /// Evicts directories that were removed. Otherwise a loop of builds would fill the cache with them.
     fn sweep(&mut self) {
         for directory in std::mem::take(&mut self.directories) {
             let Some(mut entries) = directory.entries.as_ref().map(|entries| entries.lock()) else {
@@ -99,7 +99,7 @@ impl Cache {
             entries.queued = !entries.by_name.is_empty();
             self.directories.extend(entries.queued.then(|| directory.clone()));
         }
-        self.survivors = self.directories.len();
+        self.len_after_sweep = self.directories.len();
     }
 
     pub fn shrink_to(&mut self, capacity: usize) {
@@ -123,8 +123,8 @@ impl Cache {
         for (name, entry) in std::mem::take(&mut entries.by_name) {
             let Some(node) = entry.node else { continue };
             node.state.lock().invalidate();
-            if Arc::strong_count(&node) > 1 && !entries.strays.contains_key(&name) {
-                entries.note_stray(name, &node);
+            if Arc::strong_count(&node) > 1 && !entries.uncached_children.contains_key(&name) {
+                entries.add_uncached_child(name, &node);
             }
         }
     }
@@ -139,8 +139,8 @@ impl Cache {
     ) -> Option<Arc<Node>> {
         let new = entry.as_ref().map(|entry| (entry.node.as_ref().map(Arc::as_ptr), entry.validity));
         self.entry_count += usize::from(entry.is_some());
-        if !entries.strays.is_empty() {
-            entries.strays.remove(name);
+        if !entries.uncached_children.is_empty() {
+            entries.uncached_children.remove(name);
         }
         let old = match entry {
             Some(entry) => entries.by_name.insert(name.clone(), entry),
@@ -158,13 +158,13 @@ impl Cache {
 }
 
 impl CacheUpdate {
-    /// Whether what the request said of `name`, or else of the whole directory, may outlast this walk.
+    /// Whether the reply about `name`, or else about the whole directory, stays valid after this path walk.
     pub fn covers(&self, watch: Option<WatchId>, name: Option<&[u8]>) -> bool {
-        self.has_fast_paths && self.is_quiet(watch, name)
+        self.has_fast_paths && self.has_no_events(watch, name)
     }
 
-    /// Whether the watch has said nothing since the request: about `name`, or else about anything.
-    fn is_quiet(&self, watch: Option<WatchId>, name: Option<&[u8]>) -> bool {
+    /// Whether no inotify event has arrived since the request: for `name`, or else for the whole directory.
+    fn has_no_events(&self, watch: Option<WatchId>, name: Option<&[u8]>) -> bool {
         let Some(watch) = watch else { return false };
         let Some(first) = self.cache.recent.len().checked_sub(self.concurrent_changes) else { return false };
         !self.cache.recent.range(first..).any(|&(changed, hash)| {
@@ -205,7 +205,7 @@ impl CacheUpdate {
     ) -> Option<WatchId> {
         let Some(id) = watch.filter(|_| watch != entries.watch) else { return entries.watch };
         // Its removal may be among the changes that were applied while the request was in flight.
-        if self.is_quiet(watch, Some(b"")) {
+        if self.has_no_events(watch, Some(b"")) {
             self.cache.clear(entries);
             self.cache.watched.entry(id).or_default().push(Arc::downgrade(node));
             *node.files().watch_users.lock().entry(id).or_default() += 1;
@@ -234,13 +234,16 @@ impl CacheUpdate {
         let validity = Validity::new(self.covers(entries.watch, Some(name)));
         let name =
             entries.by_name.get_key_value(name).map_or_else(|| name.into(), |(known, _)| Arc::clone(known));
-        let entry =
-            Entry { node: Some(node.clone()), validity, awaits_echo: moved && validity == Validity::WATCHED };
+        let entry = Entry {
+            node: Some(node.clone()),
+            validity,
+            expects_rename_event: moved && validity == Validity::WATCHED,
+        };
         let old = self.cache.put(directory, &mut entries, &name, Some(entry));
         let is_watched = entries.watch.is_some();
         drop(entries);
         if let Some(old) = old.filter(|old| !Arc::ptr_eq(old, node)) {
-            old.lose_name(directory, &name);
+            old.drop_link(directory, &name);
         }
         let mut state = node.state.lock();
         state.is_local |= is_watched;
@@ -257,16 +260,17 @@ impl CacheUpdate {
         let mut entries = directory.entries.as_ref()?.lock();
         let validity = Validity::new(self.covers(entries.watch, Some(name)));
         let goes_without_saying = validity == Validity::WATCHED && entries.completeness == Validity::WATCHED;
-        let entry = (!goes_without_saying).then_some(Entry { node: None, validity, awaits_echo: false });
+        let entry =
+            (!goes_without_saying).then_some(Entry { node: None, validity, expects_rename_event: false });
         let old = self.cache.put(directory, &mut entries, &name.into(), entry)?;
         drop(entries);
-        old.lose_name(directory, name);
+        old.drop_link(directory, name);
         Some(old)
     }
 }
 
 impl Node {
-    fn lose_name(&self, directory: &Node, name: &[u8]) {
+    fn drop_link(&self, directory: &Node, name: &[u8]) {
         let mut state = self.state.lock();
         state.invalidate();
         // A deleted file's space is not freed while a descriptor is kept.

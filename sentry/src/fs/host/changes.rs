@@ -70,10 +70,10 @@ impl HostFiles {
         let watchers = cache.watched.get(&event.wd()).into_iter().flatten();
         let directories: SmallVec<[Arc<Node>; 1]> = watchers.filter_map(Weak::upgrade).collect();
         if let Some(watches) = self.guest_watches() {
-            let notice = abi::file::Notice::from_bits_retain(what.bits());
+            let mask = abi::file::InotifyMask::from_bits_retain(what.bits());
             directories
                 .iter()
-                .for_each(|directory| directory.forward_event(watches, notice, event.cookie(), name));
+                .for_each(|directory| directory.forward_event(watches, mask, event.cookie(), name));
         }
         if what.contains(ReadFlags::CLOSE_WRITE) {
             return;
@@ -126,7 +126,7 @@ impl Node {
         let Some(entries) = &self.entries else { return };
         let (what, mut entries) = (event.events(), entries.lock());
         self.state.lock().content_validity = Validity::NONE;
-        let stray = entries.strays.remove(name).and_then(|stray| stray.upgrade());
+        let stray = entries.uncached_children.remove(name).and_then(|stray| stray.upgrade());
         let invalidated = self.invalidate_entry(cache, &mut entries, name, what);
         let left = stray.or(invalidated).filter(|_| what.contains(ReadFlags::MOVED_FROM));
         moving.extend(
@@ -137,7 +137,7 @@ impl Node {
             .filter(|(cookie, node)| *cookie == event.cookie() && Arc::ptr_eq(&node.tree, &self.tree))
         {
             let _old_name = std::mem::replace(&mut node.state.lock().name, Name::In(self.arc(), name.into()));
-            entries.note_stray(name.into(), node);
+            entries.add_uncached_child(name.into(), node);
         }
     }
 
@@ -152,14 +152,14 @@ impl Node {
         let is_complete = entries.completeness != Validity::NONE;
         let Some(entry) = entries.by_name.get_mut(name) else {
             if is_complete && what.intersects(ARRIVED) {
-                let unknown = Entry { node: None, validity: Validity::NONE, awaits_echo: false };
+                let unknown = Entry { node: None, validity: Validity::NONE, expects_rename_event: false };
                 cache.put(self, entries, &name.into(), Some(unknown));
             }
             return None;
         };
         let is_old_news = match &entry.node {
             None => what.intersects(LEFT),
-            Some(_) if what.contains(ReadFlags::MOVED_TO) => std::mem::take(&mut entry.awaits_echo),
+            Some(_) if what.contains(ReadFlags::MOVED_TO) => std::mem::take(&mut entry.expects_rename_event),
             Some(_) => what.contains(ReadFlags::CREATE),
         };
         if is_old_news {

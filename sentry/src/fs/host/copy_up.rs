@@ -11,7 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 /// Shared by a file's read-only opens, so that all of them switch to the copy after a copy-up.
 #[derive(Default)]
 pub struct CopyUpTarget {
-    /// Of the copy. It is opened at once, since the file may have no name by the time that it is read.
+    /// A read-only descriptor of the copy. It is opened at once, since the file may have no name by the time that it is
+    /// read.
     reader: RwLock<Option<Arc<OwnedFd>>>,
     is_mapped: AtomicBool,
     has_stale_mappings: AtomicBool,
@@ -29,7 +30,7 @@ impl CopyUpTarget {
 }
 
 impl Node {
-    /// To be taken before a descriptor is, so that no copy comes between the two unnoticed.
+    /// Call this before getting a descriptor, so that a copy-up between the two is noticed.
     pub(super) fn copy_up_target(&self) -> Arc<CopyUpTarget> {
         let known = &mut self.state.lock().descriptors.copy_up_target;
         known.upgrade().unwrap_or_else(|| {
@@ -39,11 +40,11 @@ impl Node {
         })
     }
 
-    /// To be called once it is open for writing.
-    pub(super) fn renew_mappings(&self, task: &dyn VfsCaller) {
+    /// Remaps the file's mappings to the copy. Call this once the file is open for writing.
+    pub(super) fn remap_copied_up_file(&self, task: &dyn VfsCaller) {
         let copy_up_target = self.state.lock().descriptors.copy_up_target.upgrade();
         if copy_up_target.is_some_and(|it| it.has_stale_mappings.swap(false, SeqCst)) {
-            task.renew_mappings(self.id);
+            task.remap_copied_up_file(self.id);
         }
     }
 

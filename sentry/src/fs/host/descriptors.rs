@@ -15,7 +15,7 @@ use std::os::fd::OwnedFd;
 pub struct Descriptors {
     reader: Weak<OwnedFd>,
     writer: Weak<OwnedFd>,
-    /// Those that a later open has displaced, where they are not shared.
+    /// The descriptors of earlier opens, on file systems where opens do not share one.
     earlier: Vec<Weak<OwnedFd>>,
     /// The reader; or the writer, between the file's creation and its first open.
     pub(super) kept: Option<Arc<OwnedFd>>,
@@ -90,7 +90,7 @@ impl Node {
         let mut state = self.state.lock();
         let (shares, may_keep) = (self.shares_descriptors(&state), self.may_keep_descriptor(&state));
         let known = &mut state.descriptors;
-        // It lives until the end, since a file without a name can be opened only through it.
+        // The descriptor is held until the function returns, since a file without a name can be opened only through it.
         let from_creation = known.kept.take_if(|kept| Arc::as_ptr(kept) == known.writer.as_ptr());
         if (shares || from_creation.is_some())
             && let Some(fd) = if write { &known.writer } else { &known.reader }.upgrade()

@@ -56,7 +56,7 @@ impl Node {
             Some((name, entry)) if entry.validity.is_valid() => {
                 let node = entry.node.clone().or_errno(ENOENT)?;
                 let mut state = node.state.lock();
-                // The name by which we knew it was another hard link.
+                // The node's cached name belongs to another hard link.
                 if matches!(state.name, Name::Lost) {
                     state.name = Name::In(self.arc(), name.clone());
                 }
@@ -88,13 +88,13 @@ impl Node {
         let further = ahead.split(|byte| *byte == b'/').filter(|name| !matches!(*name, b"" | b"."));
         let names: Vec<_> =
             [name].into_iter().chain(further.take_while(|name| *name != b"..")).take(MAX_STEPS).collect();
-        let mark = self.files().mark();
+        let sequence = self.files().event_sequence();
         let reply =
             self.call(|| Ok(Operation::Walk { names: names.join(&b'/'), watch: self.watch().is_none() }))?;
         let Reply::Walked { start, steps, error } = reply.0 else { return err(EIO) };
         let error = error.map(Errno::from_raw);
 
-        let mut update = self.files().begin_update(mark);
+        let mut update = self.files().begin_update(sequence);
         let mut directory = self.arc();
         update.set_attributes(&directory, &start, None);
         let mut first = None;
@@ -109,12 +109,12 @@ impl Node {
     }
 
     pub(super) fn fetch_listing(&self) -> SysResult<Arc<[DirEntry]>> {
-        let mark = self.files().mark();
+        let sequence = self.files().event_sequence();
         let (mut listing, mut cursor) = (Vec::new(), 0);
         loop {
             let reply = self.ask(Operation::List { cursor, watch: self.watch().is_none() })?;
             let Reply::Listed { directory, entries: page, next } = reply else { return err(EIO) };
-            let mut update = self.files().begin_update(mark);
+            let mut update = self.files().begin_update(sequence);
             update.set_attributes(&self.arc(), &directory, None);
             for (name, found) in &page {
                 listing.push(update.set_present(self, name, found)?.listed_as(name));
@@ -153,11 +153,11 @@ impl Node {
     fn make(&self, name: &[u8], file: NewFile, permissions: Permissions) -> SysResult<Arc<dyn Inode>> {
         let access = Access { mode: permissions.mode, uid: permissions.uid, gid: permissions.gid };
         let is_named = !matches!(file, NewFile::Unnamed);
-        let mark = self.files().mark();
+        let sequence = self.files().event_sequence();
         let (reply, fd) =
             self.call(|| Ok(Operation::Create { name: name.into(), file: file.clone(), access }))?;
         let Reply::Created { file: found, empty } = reply else { return err(EIO) };
-        let node = self.record_creation(mark, is_named.then_some(name), &found, empty)?;
+        let node = self.record_creation(sequence, is_named.then_some(name), &found, empty)?;
         if let Some(fd) = fd {
             node.keep_for_first_open(fd);
         }
@@ -166,12 +166,12 @@ impl Node {
 
     fn record_creation(
         &self,
-        mark: u64,
+        sequence: u64,
         name: Option<&[u8]>,
         found: &Found,
         empty: bool,
     ) -> SysResult<Arc<Node>> {
-        let mut update = self.files().begin_update(mark);
+        let mut update = self.files().begin_update(sequence);
         // Whatever had this number before is gone, even if it was born in the same tick.
         let previous = self.tree.nodes.lock().get(&found.status.identity).and_then(Weak::upgrade);
         if let Some(previous) = previous.filter(|node| matches!(node.state.lock().name, Name::Lost)) {
@@ -191,9 +191,9 @@ impl Node {
     }
 
     fn remove(&self, name: &[u8], directory: bool) -> SysResult<()> {
-        let mark = self.files().mark();
+        let sequence = self.files().event_sequence();
         self.ask(Operation::Remove { name: name.into(), directory })?;
-        if let Some(node) = self.files().begin_update(mark).set_absent(self, name) {
+        if let Some(node) = self.files().begin_update(sequence).set_absent(self, name) {
             node.count_unlink();
         }
         self.state.lock().content_validity = Validity::NONE;
@@ -236,7 +236,7 @@ impl Directory for Node {
         };
         let result = self.make(name, file, permissions);
         if matches!(result, Err(EEXIST)) {
-            // The host was quicker, and the caller will look the name up again.
+            // A host process created the name first, and the caller will look the name up again.
             self.files().apply_changes();
         }
         result
@@ -248,10 +248,10 @@ impl Directory for Node {
 
     fn link(&self, name: &[u8], inode: &Arc<dyn Inode>) -> SysResult<()> {
         let node = as_node(inode)?.arc();
-        let mark = self.files().mark();
+        let sequence = self.files().event_sequence();
         match node.call(|| Ok(Operation::Link { directory: self.place()?, name: name.into() }))?.0 {
             Reply::Unreported => drop(self.walk(name, b"")),
-            _ => drop(self.files().begin_update(mark).set_name(self, name, &node, false)?),
+            _ => drop(self.files().begin_update(sequence).set_name(self, name, &node, false)?),
         }
         self.state.lock().content_validity = Validity::NONE;
         let mut state = node.state.lock();
@@ -277,7 +277,7 @@ impl Directory for Node {
         };
         let renaming = files.renaming.lock();
         files.apply_changes();
-        let mark = files.mark();
+        let sequence = files.event_sequence();
         let (moved, replaced) = (self.cached(name), to.cached(new_name));
         let (reply, _) = self
             .call_once(|| {
@@ -291,9 +291,9 @@ impl Directory for Node {
         // Renaming one link of a file over another changes nothing.
         let is_same_file = moved.as_ref().zip(replaced.as_ref()).is_some_and(|(a, b)| Arc::ptr_eq(a, b));
         if matches!(reply, Reply::Unreported) {
-            files.begin_update(mark).set_absent(self, name);
+            files.begin_update(sequence).set_absent(self, name);
         } else if let Some(moved) = moved.filter(|_| !is_same_file) {
-            let mut update = files.begin_update(mark);
+            let mut update = files.begin_update(sequence);
             update.set_name(to, new_name, &moved, true)?;
             moved.state.lock().content_validity = Validity::NONE;
             match replaced {
@@ -307,7 +307,7 @@ impl Directory for Node {
                 }
             }
         }
-        // At once, lest the host merge the report of this rename with that of a later one.
+        // Read the events now, or inotify could merge this rename's with those of a later one.
         files.apply_changes();
         // A request that fails waits for this lock.
         drop(renaming);

@@ -18,7 +18,7 @@ use std::os::fd::OwnedFd;
 pub struct HostFile {
     node: Arc<Node>,
     fd: Arc<OwnedFd>,
-    /// Of one that is not open for writing.
+    /// Set only if the file is not open for writing.
     copy_up_target: Option<Arc<CopyUpTarget>>,
     is_writer: bool,
     /// What `O_SYNC` and `O_DSYNC` ask of each write.
@@ -40,12 +40,12 @@ impl HostFile {
             file.node.state.lock().content_validity = Validity::NONE;
         }
         if is_writer {
-            file.node.renew_mappings(task);
+            file.node.remap_copied_up_file(task);
         }
         Ok(file)
     }
 
-    /// What to read through.
+    /// The host descriptor to read from.
     fn current(&self) -> Cow<'_, Arc<OwnedFd>> {
         self.copy_up_target.as_ref().and_then(|it| it.reader()).map_or(Cow::Borrowed(&self.fd), Cow::Owned)
     }
@@ -133,8 +133,8 @@ impl FileOps for HostFile {
 
 impl Content for HostFile {
     fn read_at(&self, _task: &dyn VfsCaller, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
-        with_scratch(sink.room(), |scratch| {
-            in_chunks(scratch, sink.room(), |buffer, done| {
+        with_scratch(sink.free_space(), |scratch| {
+            in_chunks(scratch, sink.free_space(), |buffer, done| {
                 let offset = position(offset, done)?;
                 match retry_on_intr(|| rustix::io::pread(&*self.current(), &mut *buffer, offset))? {
                     0 => Ok(0),
@@ -201,12 +201,12 @@ impl Drop for HostFile {
     fn drop(&mut self) {
         self.node.count_close();
         if self.is_writer {
-            // Our writes are reported as changes. To take those in, and then the attributes while there is a
-            // descriptor, saves the next stat a request.
+            // Our writes are reported as changes. Applying those events now, and reading the attributes while the
+            // descriptor is open, saves the next stat a request.
             self.node.files().apply_changes();
             let mut state = self.node.state.lock();
             let _ = state.read_status(&self.fd);
-            state.awaits_close_echo = self.node.files().guest_watches().is_some();
+            state.expects_close_event = self.node.files().guest_watches().is_some();
         }
     }
 }

@@ -22,7 +22,7 @@ const PERIOD: Duration = Duration::from_millis(500);
 pub struct IdleFds {
     /// Oldest first.
     nodes: VecDeque<Weak<Node>>,
-    /// It runs only while there are some.
+    /// Runs only while `nodes` is not empty.
     timer: Option<Timer>,
 }
 
@@ -70,7 +70,7 @@ impl HostFiles {
         let count = self.idle_fds.lock().nodes.len();
         for _ in 0..count {
             // A file without a name is about to be opened, and can be only through its descriptor.
-            self.review_oldest(|state| {
+            self.evict_or_requeue_oldest(|state| {
                 std::mem::take(&mut state.descriptors.lru.is_recent)
                     || state.descriptors.kept.is_some() && matches!(state.name, Name::Lost)
             });
@@ -82,12 +82,12 @@ impl HostFiles {
     /// Closes kept descriptors, those that were not used lately first, until `limit` are left.
     pub(super) fn trim_idle_fds(&self, limit: usize) {
         while self.idle_fds.lock().nodes.len() > limit {
-            self.review_oldest(|state| std::mem::take(&mut state.descriptors.lru.is_reused));
+            self.evict_or_requeue_oldest(|state| std::mem::take(&mut state.descriptors.lru.is_reused));
         }
     }
 
-    /// Closes the oldest, or else makes it the newest.
-    fn review_oldest(&self, stays: impl FnOnce(&mut State) -> bool) {
+    /// Closes the oldest descriptor, or moves it to the back of the queue if it was reused.
+    fn evict_or_requeue_oldest(&self, stays: impl FnOnce(&mut State) -> bool) {
         let oldest = self.idle_fds.lock().nodes.pop_front();
         let Some(node) = oldest.as_ref().and_then(Weak::upgrade) else { return };
         let mut state = node.state.lock();

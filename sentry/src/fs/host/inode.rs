@@ -69,7 +69,7 @@ impl Node {
 
     /// Programs often give a file that they have just made the owners and the mode that it has. Within one tick of the
     /// clock, that does not even alter its time of change.
-    fn would_stay_the_same(&self, change: &Change) -> bool {
+    fn is_noop_change(&self, change: &Change) -> bool {
         let state = self.state.lock();
         let (status, now) = (&state.status, crate::base::clock::file_time());
         let keeps = |wanted: Option<u32>, current| wanted.is_none_or(|wanted| wanted == current);
@@ -96,12 +96,12 @@ impl Node {
         if self.prefetch_listing().is_some() {
             return Ok(self.state.lock().status);
         }
-        let mark = self.files().mark();
+        let sequence = self.files().event_sequence();
         match self.ask(Operation::Inspect { watch: self.watch().is_none() }) {
             Ok(Reply::Found(found)) => {
-                self.files().begin_update(mark).set_attributes(&self.arc(), &found, None)
+                self.files().begin_update(sequence).set_attributes(&self.arc(), &found, None)
             }
-            // Whoever still holds a file that is gone sees it as it last was.
+            // A deleted file that is still open keeps its last known attributes.
             Err(ENOENT) => {}
             Ok(_) => return err(EIO),
             Err(error) => return Err(error),
@@ -154,12 +154,12 @@ impl Inode for Node {
         let AttributeChange { mode, uid, gid, size, accessed, modified } = *change;
         let change =
             Change { mode, uid, gid, size, accessed: accessed.map(time), modified: modified.map(time) };
-        if self.would_stay_the_same(&change) {
+        if self.is_noop_change(&change) {
             return Ok(());
         }
-        let mark = self.files().mark();
+        let sequence = self.files().event_sequence();
         let Reply::Found(found) = self.ask(Operation::Change(change))? else { return err(EIO) };
-        self.files().begin_update(mark).set_attributes(&self.arc(), &found, None);
+        self.files().begin_update(sequence).set_attributes(&self.arc(), &found, None);
         if found.status.is_copy && self.kind == FileKind::Regular { self.follow_copy(false) } else { Ok(()) }
     }
 

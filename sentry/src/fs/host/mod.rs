@@ -16,9 +16,9 @@ mod directory;
 mod file;
 mod idle;
 mod inode;
+mod inotify_events;
 mod locks;
 mod node;
-mod notices;
 mod prefetch;
 mod validity;
 
@@ -57,7 +57,7 @@ pub struct HostFiles {
     writable_trees: RwLock<Vec<Arc<Tree>>>,
     /// Set once a guest has watched a host file.
     watches: std::sync::OnceLock<&'static crate::vfs::inotify::Watches>,
-    /// A task waits for the inotify queue on their behalf.
+    /// An async task is reading the host's inotify queue for guests' watches.
     is_listening: AtomicBool,
 }
 

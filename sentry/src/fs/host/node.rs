@@ -43,8 +43,8 @@ pub struct State {
     pub descriptors: Descriptors,
     /// It has been seen in a watched directory, so it is not on NFS or FUSE.
     pub is_local: bool,
-    /// The VFS has reported that a guest closed it, and the host is about to.
-    pub awaits_close_echo: bool,
+    /// The VFS has raised `IN_CLOSE_WRITE` for a guest's close, so the host's event for it must be dropped.
+    pub expects_close_event: bool,
 }
 
 /// Where a file was last seen.
@@ -64,7 +64,7 @@ pub struct Entries {
     pub completeness: Validity,
     pub listing: Option<Arc<[DirEntry]>>,
     /// Files that `by_name` does not know by these names. A guest may be watching them.
-    pub strays: HashMap<Arc<[u8]>, Weak<Node>>,
+    pub uncached_children: HashMap<Arc<[u8]>, Weak<Node>>,
     /// Lookups that the gofer answered with `ENOENT`.
     pub misses: u32,
     /// The listing was prefetched, and no guest has used it yet.
@@ -80,22 +80,25 @@ pub struct Entry {
     /// survives revalidation.
     pub node: Option<Arc<Node>>,
     pub validity: Validity,
-    /// A guest's rename put it here, and the report of that is still to come.
-    pub awaits_echo: bool,
+    /// A guest's rename made this entry, and the host's inotify event for it has not arrived yet.
+    pub expects_rename_event: bool,
 }
 
 impl Entries {
     /// The file that last had this name, whether or not that entry is still valid.
     pub fn last_seen(&self, name: &[u8]) -> Option<Arc<Node>> {
-        self.strays.get(name).and_then(Weak::upgrade).or_else(|| self.by_name.get(name)?.node.clone())
+        self.uncached_children
+            .get(name)
+            .and_then(Weak::upgrade)
+            .or_else(|| self.by_name.get(name)?.node.clone())
     }
 
-    pub fn note_stray(&mut self, name: Arc<[u8]>, node: &Arc<Node>) {
-        if self.strays.len() == self.strays.capacity() {
-            self.strays.retain(|_, node| node.strong_count() > 0);
-            self.strays.reserve(self.strays.len());
+    pub fn add_uncached_child(&mut self, name: Arc<[u8]>, node: &Arc<Node>) {
+        if self.uncached_children.len() == self.uncached_children.capacity() {
+            self.uncached_children.retain(|_, node| node.strong_count() > 0);
+            self.uncached_children.reserve(self.uncached_children.len());
         }
-        self.strays.insert(name, Arc::downgrade(node));
+        self.uncached_children.insert(name, Arc::downgrade(node));
     }
 }
 
@@ -126,7 +129,7 @@ impl Tree {
                 link_target: None,
                 descriptors: Descriptors::default(),
                 is_local: false,
-                awaits_close_echo: false,
+                expects_close_event: false,
             }),
             entries: (kind == FileKind::Directory).then(Box::default),
             locks: Mutex::default(),
@@ -165,7 +168,7 @@ impl Node {
         self.entries.as_ref()?.lock().watch
     }
 
-    /// Takes it out of the tree's index, because its number is free for another file.
+    /// Removes the node from the tree's index, because its inode number is free for another file.
     pub(super) fn retire(&self) {
         let mut nodes = self.tree.nodes.lock();
         if nodes.get(&self.identity).is_some_and(|known| known.ptr_eq(&self.this)) {
@@ -173,7 +176,7 @@ impl Node {
         }
     }
 
-    /// `ESTALE` if it has no name that we know.
+    /// `ESTALE` if the node has no cached name.
     pub(super) fn place(&self) -> SysResult<Place> {
         let mut reversed = Vec::with_capacity(128);
         let mut next = self.state.lock().name.clone();

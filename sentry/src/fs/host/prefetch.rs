@@ -61,7 +61,7 @@ impl Node {
     }
 
     /// This file and up to `count` others of its directory that have no descriptor and expect none, the nearest by name first.
-    fn neighbourhood(
+    fn prefetch_candidates(
         &self,
         directory: &Node,
         name: &[u8],
@@ -88,7 +88,7 @@ impl Node {
         let (files, budget) = (self.files(), &self.files().prefetch_budgets.opens);
         let affordable = budget.change(|budget| budget + PrefetchBudget::FOR_A_MISS) / PrefetchBudget::PRICE;
         let Name::In(directory, name) = self.state.lock().name.clone() else { return None };
-        let wanted = self.neighbourhood(&directory, &name, affordable.min(MAX_OPENS - 1))?;
+        let wanted = self.prefetch_candidates(&directory, &name, affordable.min(MAX_OPENS - 1))?;
         let extra = Some(wanted.len() - 1).filter(|extra| *extra > 0)?;
         budget.change(|budget| budget.saturating_sub(extra * PrefetchBudget::PRICE));
 

@@ -21,7 +21,7 @@ impl Validity {
     /// Valid until an inotify event invalidates it.
     pub const WATCHED: Self = Self(u64::MAX);
 
-    /// What no watch covers still serves the walk that fetched it, so that a walk needs one request.
+    /// A reply that no watch covers is still valid for the walk that fetched it, so that a walk needs one request.
     pub fn new(watched: bool) -> Self {
         if watched { Self::WATCHED } else { Self(WALK.get()) }
     }

@@ -61,7 +61,7 @@ impl Data {
     }
 
     pub fn read(&self, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
-        let length = sink.room().min(self.size.saturating_sub(offset) as usize);
+        let length = sink.free_space().min(self.size.saturating_sub(offset) as usize);
         match &self.storage {
             Storage::Heap(extents) => extents.read(offset, length, sink),
             Storage::Memfd(memfd) => in_steps(length, |done| {

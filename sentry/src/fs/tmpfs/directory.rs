@@ -138,7 +138,7 @@ impl<'a> Edit<'a> {
         let child = self.hold(name)?.or_errno(ENOENT)?;
         child.check_replaceable(directory)?;
         self.take(name, &child)?;
-        child.lose_name()
+        child.drop_link()
     }
 }
 
@@ -187,7 +187,7 @@ impl Node {
         if entries.names.contains_key(name) { Ok(()) } else { entries.set(name, Some(child.clone())) }
     }
 
-    /// Whether it may give way to a directory, or to another kind of file.
+    /// Checks that this node may be replaced by a directory, or by another kind of file.
     fn check_replaceable(&self, by_directory: bool) -> SysResult<()> {
         let Some(entries) = self.entries() else { return if by_directory { err(ENOTDIR) } else { Ok(()) } };
         if !by_directory {
@@ -200,7 +200,7 @@ impl Node {
         if is_empty { Ok(()) } else { err(ENOTEMPTY) }
     }
 
-    fn lose_name(&self) -> SysResult<()> {
+    fn drop_link(&self) -> SysResult<()> {
         let (own, is_directory) = (self.own.get().or_errno(EIO)?, self.kind == FileKind::Directory);
         own.update_links(|links| if is_directory { 0 } else { links.saturating_sub(1) });
         if let Some(lower) = self.lower.as_ref().filter(|_| own.metadata.read().attributes.links == 0) {
@@ -250,7 +250,7 @@ impl Directory for Node {
 
     fn create_unnamed(&self, permissions: Permissions) -> SysResult<Arc<dyn Inode>> {
         let file = Node::new(&self.store, NewNode::Regular, permissions)?;
-        file.lose_name()?;
+        file.drop_link()?;
         Ok(file)
     }
 
@@ -292,7 +292,7 @@ impl Directory for Node {
                 from.account(Some(&target), Some(&moved));
                 from.entries.write().set(name, Some(target))
             }
-            target => from.take(name, &moved).and(target.map_or(Ok(()), |target| target.lose_name())),
+            target => from.take(name, &moved).and(target.map_or(Ok(()), |target| target.drop_link())),
         }
     }
 }

@@ -64,7 +64,7 @@ impl Layer {
         Self { lower, reader, table: RwLock::new(table) }
     }
 
-    /// Who reads the lower file system when no guest's task is at hand.
+    /// The caller that reads the lower file system outside a guest's syscall.
     pub fn task(&self) -> &dyn VfsCaller {
         &*self.reader
     }
@@ -115,8 +115,8 @@ impl Layer {
         let _node = self.table.write().linked.remove(&key(inode));
     }
 
-    /// Drops the nodes that the layer holds, since they hold it.
-    pub fn let_go(&self) {
+    /// Drops the layer's references to its nodes, to break the reference cycle.
+    pub fn release_nodes(&self) {
         let mut table = self.table.write();
         let held = (std::mem::take(&mut table.recent), std::mem::take(&mut table.linked));
         drop(table);

@@ -85,7 +85,7 @@ pub struct Tmpfs {
 }
 
 impl Tmpfs {
-    /// An empty one, whose files may take `size` bytes.
+    /// An empty tmpfs, whose files may take `size` bytes.
     pub fn new(files: &MemoryFiles, root: Permissions, size: Option<u64>) -> SysResult<Arc<Self>> {
         Self::with_root(files, NewNode::Directory, root, size)
     }
@@ -110,7 +110,7 @@ impl Tmpfs {
         Ok(())
     }
 
-    /// One that starts as `lower`, and never writes to it. `reader` reads `lower` when no guest's task is at hand.
+    /// A tmpfs that starts as `lower`, and never writes to it. `reader` reads `lower` outside a guest's syscall.
     pub fn over(files: &MemoryFiles, reader: Arc<dyn VfsCaller>, lower: Arc<dyn FileSystem>) -> Arc<Self> {
         let root = lower.root();
         let store = Store::new(files, None, Some(Layer::new(reader, lower)));
@@ -140,15 +140,15 @@ impl FileSystem for Tmpfs {
 
     fn statistics(&self) -> SysResult<Statistics> {
         let Store { space, overhead, layer, .. } = &*self.root.store;
-        let free_blocks = space.room() / PAGE_SIZE;
+        let free_blocks = space.free_space() / PAGE_SIZE;
         Ok(Statistics {
             magic: if layer.is_some() { OVERLAYFS_SUPER_MAGIC } else { TMPFS_MAGIC }.into(),
             block_size: PAGE_SIZE,
             blocks: space.used() / PAGE_SIZE + free_blocks,
             free_blocks,
             available_blocks: free_blocks,
-            files: (overhead.used() + overhead.room()) / NODE_COST,
-            free_files: overhead.room() / NODE_COST,
+            files: (overhead.used() + overhead.free_space()) / NODE_COST,
+            free_files: overhead.free_space() / NODE_COST,
         })
     }
 
@@ -166,7 +166,7 @@ impl FileSystem for Tmpfs {
 impl Drop for Tmpfs {
     fn drop(&mut self) {
         if let Some(layer) = &self.root.store.layer {
-            layer.let_go();
+            layer.release_nodes();
         }
     }
 }

@@ -151,7 +151,7 @@ impl Node {
     }
 
     /// Takes out the other nodes that this one holds.
-    fn dismantle(&mut self, held: &mut Vec<Arc<Node>>) {
+    fn take_references(&mut self, held: &mut Vec<Arc<Node>>) {
         held.extend(self.lower.as_mut().and_then(Lower::take_parent));
         if let Some(UpperState { body: Body::Directory(entries), .. }) =
             self.own.get_mut().map(|own| &mut **own)
@@ -168,10 +168,10 @@ impl Drop for Node {
             layer.forget(&lower.inode);
         }
         let mut held = Vec::new();
-        self.dismantle(&mut held);
+        self.take_references(&mut held);
         while let Some(node) = held.pop() {
             if let Some(mut node) = Arc::into_inner(node) {
-                node.dismantle(&mut held);
+                node.take_references(&mut held);
             }
         }
     }

@@ -13,7 +13,7 @@ const MAX_FILES_PER_NEW_DIRECTORY: usize = 4;
 /// A directory with a longer path counts as a file.
 const MAX_PATH: usize = 4096;
 
-/// Is given a path, and whether a guest made what is there. False leaves it out, with all below it.
+/// A filter that takes a path and whether a guest created the file. False skips the path and everything below it.
 pub type Filter<'a> = &'a dyn Fn(&[u8], bool) -> bool;
 
 /// A file system that the sandbox started with.

@@ -60,7 +60,7 @@ impl FileOps for SignalFd {
 impl ByteStream for SignalFd {
     fn read(&self, task: &dyn VfsCaller, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
         let task = Task::of(task);
-        let (room, mut count) = (sink.room() / size_of::<SignalFdInfo>(), 0);
+        let (room, mut count) = (sink.free_space() / size_of::<SignalFdInfo>(), 0);
         for info in std::iter::from_fn(|| task.take_signal(self.mask())).take(room) {
             count += sink.put(convert(&info).as_bytes())?;
         }

@@ -134,11 +134,13 @@ impl VfsCaller for Task {
         self.kernel.tasks.lock().tasks().map(|task| task.files()).collect()
     }
 
-    fn renew_mappings(&self, id: InodeId) {
+    fn remap_copied_up_file(&self, id: InodeId) {
         let tasks: Vec<_> = self.kernel.tasks.lock().tasks().cloned().collect();
-        for runner in tasks.iter().filter(|task| task.memory().is_ok_and(|memory| memory.can_renew(id))) {
+        for runner in
+            tasks.iter().filter(|task| task.memory().is_ok_and(|memory| memory.needs_remap_after_copy_up(id)))
+        {
             let own = runner.clone();
-            self.add_task_work(runner, async move { own.memory()?.renew(&*own, id).await });
+            self.add_task_work(runner, async move { own.memory()?.remap_after_copy_up(&*own, id).await });
         }
     }
 }

@@ -235,10 +235,10 @@ impl Task {
         }
     }
 
-    /// Its table as another task must see it.
-    pub fn settled_files(&self) -> Arc<FdTable> {
+    /// The task's descriptor table with all deferred closes applied, for use by another task.
+    pub fn files_after_deferred_closes(&self) -> Arc<FdTable> {
         let files = self.files();
-        files.settle();
+        files.apply_all_deferred_closes();
         files
     }
 

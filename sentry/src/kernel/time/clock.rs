@@ -108,7 +108,7 @@ impl Clock {
     }
 
     /// When to look at the clock next, if it has `remaining` to go.
-    pub(super) fn next_look(&self, remaining: Duration) -> Instant {
+    pub(super) fn next_check(&self, remaining: Duration) -> Instant {
         Instant::after(match self {
             Self::Host(ClockId::Monotonic, _) => remaining,
             Self::Host(..) => remaining.min(WALL_POLL),
@@ -128,7 +128,7 @@ impl Clock {
     /// Sleeps until the clock shows `time`. `ERESTARTNOHAND` if a signal comes first.
     pub async fn sleep_until(&self, task: &Task, time: Duration) -> SysResult<()> {
         while let Some(remaining) = time.checked_sub(self.now()?).filter(|remaining| !remaining.is_zero()) {
-            if task.wait_until(Some(self.next_look(remaining)), || None::<()>).await
+            if task.wait_until(Some(self.next_check(remaining)), || None::<()>).await
                 == Err(WaitError::Interrupted)
             {
                 return err(ERESTARTNOHAND);

@@ -49,7 +49,7 @@ impl IntervalTimer {
     }
 
     pub fn get(self: &Arc<Self>) -> Setting {
-        let (now, state) = (self.catch_up(), self.state.lock());
+        let (now, state) = (self.process_expirations(), self.state.lock());
         let remaining = state.due.map(|due| due.saturating_sub(now).max(Duration::from_nanos(1)));
         Setting { value: remaining.unwrap_or_default(), interval: state.interval }
     }
@@ -60,12 +60,12 @@ impl IntervalTimer {
         let start = if absolute { Duration::ZERO } else { self.clock.now().unwrap_or_default() };
         let due = (!setting.value.is_zero()).then(|| start.saturating_add(setting.value));
         *self.state.lock() = State { due, interval: setting.interval, wake_up: None };
-        self.catch_up();
+        self.process_expirations();
         old
     }
 
     /// Reports what has expired and arranges to be woken for the rest. Returns the clock's time.
-    pub fn catch_up(self: &Arc<Self>) -> Duration {
+    pub fn process_expirations(self: &Arc<Self>) -> Duration {
         let Ok(now) = self.clock.now() else { return Duration::ZERO };
         let mut state = self.state.lock();
         let mut expiries = 0;
@@ -81,10 +81,10 @@ impl IntervalTimer {
             let (timer, shortest) =
                 (Arc::downgrade(self), if expiries > 0 { SHORTEST_WAKE_UP } else { Duration::ZERO });
             state.wake_up =
-                Some(Timer::new(self.clock.next_look(due.saturating_sub(now).max(shortest)), move || {
+                Some(Timer::new(self.clock.next_check(due.saturating_sub(now).max(shortest)), move || {
                     if let Some(timer) = timer.upgrade() {
                         timer.state.lock().wake_up = None;
-                        timer.catch_up();
+                        timer.process_expirations();
                     }
                 }));
         }

@@ -44,10 +44,10 @@ impl FileOps for TimerFd {
 
 impl ByteStream for TimerFd {
     fn read(&self, _task: &dyn VfsCaller, _file: &File, sink: &mut dyn Sink) -> SysResult<usize> {
-        if sink.room() < size_of::<u64>() {
+        if sink.free_space() < size_of::<u64>() {
             return err(EINVAL);
         }
-        self.timer.catch_up();
+        self.timer.process_expirations();
         match self.unread.swap(0, Relaxed) {
             0 => err(EAGAIN),
             count => sink.put(&count.to_ne_bytes()),

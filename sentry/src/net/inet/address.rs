@@ -6,7 +6,7 @@ use abi::socket::{AF_INET, AF_INET6, AF_UNSPEC};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 const IPV4_SIZE: usize = 16;
-/// Without the scope, which came later.
+/// The size without `sin6_scope_id`, as in RFC 2133.
 const IPV6_SIZE: usize = 24;
 
 pub fn family_of(address: &[u8]) -> SysResult<u16> {
@@ -55,8 +55,8 @@ pub fn encode(family: u16, address: SocketAddr) -> Address {
     bytes
 }
 
-/// The address of a socket that has none.
-pub fn nowhere(family: u16) -> SocketAddr {
+/// The unspecified address, which an unbound socket reports.
+pub fn unspecified_address(family: u16) -> SocketAddr {
     if family == AF_INET6 { (Ipv6Addr::UNSPECIFIED, 0).into() } else { (Ipv4Addr::UNSPECIFIED, 0).into() }
 }
 

@@ -5,7 +5,7 @@
 
 mod address;
 mod ports;
-mod settings;
+mod sockopts;
 mod tcp;
 mod udp;
 
@@ -96,7 +96,7 @@ pub fn create(
         (Some(SocketKind::Stream | SocketKind::Datagram), _) | (Some(SocketKind::Raw), 0) => {
             err(EPROTONOSUPPORT)
         }
-        // BusyBox's ping knows no other way. It carries echoes alone, as a ping socket does.
+        // BusyBox's ping needs a raw socket. This one carries only ICMP echoes, as a ping socket does.
         (Some(SocketKind::Raw), ICMP) if family == AF_INET && task.network().grants(task, Caps::NET_RAW) => {
             Ok(udp::UdpSocket::create(task, family, SocketKind::Raw, ICMP)?)
         }

@@ -1,7 +1,7 @@
 //! The table of bound ports of one transport protocol.
 
 use super::address;
-use super::settings::IPV6;
+use super::sockopts::IPV6;
 use crate::net::Common;
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 /// `ip_local_port_range`
 pub const EPHEMERAL_PORTS: RangeInclusive<u16> = 32_768..=60_999;
 
-/// `T` is how what comes to a port reaches its socket.
+/// `T` is the handle through which a port's traffic reaches its socket.
 pub struct Ports<T>(Mutex<Table<T>>);
 
 struct Table<T> {
@@ -33,16 +33,16 @@ struct Holder<T> {
     place: BindAddress,
     common: Arc<Common>,
     receiver: Option<T>,
-    /// It takes what comes from here, and nothing else.
+    /// If set, the socket receives only from this address.
     peer: Option<SocketAddr>,
 }
 
-/// A hold on a port.
+/// A socket's binding to a port.
 pub struct Binding<T> {
     ports: Arc<Ports<T>>,
     serial: u64,
     pub place: BindAddress,
-    /// The guest chose the port, which a disconnection then leaves it.
+    /// The guest chose the port, so it stays bound after a disconnect (`SOCK_BINDPORT_LOCK`).
     pub is_chosen: bool,
 }
 
@@ -62,8 +62,8 @@ pub fn place_of(common: &Common, address: SocketAddr) -> BindAddress {
     BindAddress { address, is_dual: is_wild && common.setting(IPV6, IPV6_V6ONLY) == 0 }
 }
 
-/// Reads the argument of bind(2), and checks that the task may have that place.
-pub fn requested_place(task: &dyn VfsCaller, common: &Common, bytes: &[u8]) -> SysResult<BindAddress> {
+/// Reads the argument of bind(2), and checks that the task may bind that address and port.
+pub fn parse_bind_address(task: &dyn VfsCaller, common: &Common, bytes: &[u8]) -> SysResult<BindAddress> {
     let address = address::decode_leniently(common.family, bytes)?;
     let (ip, network) = (address.ip(), &common.network);
     if address::family_of(bytes)? == AF_UNSPEC && !ip.is_unspecified() {
@@ -135,7 +135,8 @@ impl<T: Clone> Ports<T> {
         Ok(Binding { ports: self.clone(), serial, place, is_chosen })
     }
 
-    /// Who gets what `from` sends to `to`: the closest match, and among equals the one that `from` always gets.
+    /// The socket that receives traffic from `from` to `to`: the most specific match. Among equal matches, one source
+    /// always gets the same socket.
     pub fn find(&self, from: SocketAddr, to: SocketAddr) -> Option<T> {
         let table = self.0.lock();
         let holders = table.holders.get(&to.port())?;
@@ -148,7 +149,7 @@ impl<T: Clone> Ports<T> {
         best?.receiver.clone()
     }
 
-    /// Everyone who gets a broadcast.
+    /// Every socket that receives a broadcast.
     pub fn find_all(&self, from: SocketAddr, to: SocketAddr) -> Vec<T> {
         let table = self.0.lock();
         let holders = table.holders.get(&to.port()).into_iter().flatten();

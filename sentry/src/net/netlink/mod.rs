@@ -29,7 +29,7 @@ const SWITCHES: [u32; 4] = [NETLINK_BROADCAST_ERROR, NETLINK_NO_ENOBUFS, NETLINK
 pub struct Domain(Mutex<HashMap<(i32, u32), Weak<NetlinkSocket>>>);
 
 impl Domain {
-    /// Tells those who listen what has changed.
+    /// Sends change notifications to the sockets that subscribe to their groups.
     pub fn announce(&self, before: &Interfaces, after: &Interfaces) {
         let sockets: Vec<_> = self.0.lock().values().filter_map(Weak::upgrade).collect();
         for (group, message) in route::changes(before, after) {
@@ -209,7 +209,7 @@ impl Socket for NetlinkSocket {
         self.common.take_error()?;
         let mut state = self.state.lock();
         let (groups, datagram) = state.inbox.front().or_errno(EAGAIN)?;
-        let (length, fitting) = (datagram.len(), datagram.len().min(sink.room()));
+        let (length, fitting) = (datagram.len(), datagram.len().min(sink.free_space()));
         let copied = sink.put(&datagram[..fitting]);
         let count = if flags.contains(MessageFlags::TRUNC) { length } else { fitting };
         let mut received = Received { count, from: encode(0, *groups), ..Default::default() };

@@ -15,7 +15,7 @@ pub const MESSAGE_OVERHEAD: usize = 768;
 /// A message's place in a queue that has grown by doubling.
 const MESSAGE_COST: usize = 2 * size_of::<Message>();
 
-/// All of a message but its bytes. Dropping it gives its sender the room back.
+/// All of a message but its bytes. Dropping it frees its space in the sender's buffer.
 pub struct Message {
     pub sender: Arc<UnixSocket>,
     pub credentials: PeerCredentials,

@@ -32,9 +32,9 @@ pub const MAX_QUEUED_DATAGRAMS: usize = 512;
 /// What all Unix sockets share.
 #[derive(Default)]
 pub struct Domain {
-    /// Those bound to a path. Abstract names belong to a network.
+    /// The sockets that are bound to a path. Abstract names belong to a network.
     names: Mutex<Names>,
-    /// Every one that is not closed.
+    /// Every Unix socket that is not closed.
     sockets: Mutex<HashMap<ObjectId, Weak<UnixSocket>>>,
     in_flight: rights::InFlight,
 }
@@ -97,9 +97,9 @@ impl State {
 }
 
 /// Wakes this socket's writers when the socket that it sends to has room again.
-struct RoomRelay(WaitQueue);
+struct PeerWakeRelay(WaitQueue);
 
-impl Watcher for RoomRelay {
+impl Watcher for PeerWakeRelay {
     fn notify(&self, _: Events) {
         self.0.notify(Events::WRITABLE);
     }
@@ -168,17 +168,17 @@ impl UnixSocket {
 
     /// Arranges to be woken when `other` has room, and gives the error that says to wait. Call it with
     /// `other` locked.
-    fn wait_for_room_in(&self, other: &Arc<Self>) -> Errno {
+    fn wait_for_peer_space(&self, other: &Arc<Self>) -> Errno {
         let mut awaited = self.awaited.lock();
         awaited.retain(|(socket, _)| socket.strong_count() > 0);
         if !awaited.iter().any(|(socket, _)| socket.ptr_eq(&other.this)) {
-            let relay = Arc::new(RoomRelay(self.common.queue.clone()));
+            let relay = Arc::new(PeerWakeRelay(self.common.queue.clone()));
             awaited.push((other.this.clone(), other.room.watch(Events::OUT, relay)));
         }
         EAGAIN
     }
 
-    fn take_name(&self, task: &dyn VfsCaller, name: Option<Name>) -> SysResult<()> {
+    fn bind_name(&self, task: &dyn VfsCaller, name: Option<Name>) -> SysResult<()> {
         let mut binding = self.setup.lock();
         if self.name.get().is_some() {
             return if name.is_some() { err(EINVAL) } else { Ok(()) };
@@ -191,7 +191,7 @@ impl UnixSocket {
 
     fn name_if_passing_credentials(&self, task: &dyn VfsCaller) -> SysResult<()> {
         let needs_name = self.name.get().is_none() && self.common.options.lock().is_on(SO_PASSCRED);
-        if needs_name { self.take_name(task, None) } else { Ok(()) }
+        if needs_name { self.bind_name(task, None) } else { Ok(()) }
     }
 
     fn connect_to_listener(&self, task: &dyn VfsCaller, listener: &Arc<Self>) -> SysResult<()> {
@@ -210,7 +210,7 @@ impl UnixSocket {
             return err(ECONNREFUSED);
         }
         if backlog.sockets.len() > backlog.limit {
-            return Err(self.wait_for_room_in(listener));
+            return Err(self.wait_for_peer_space(listener));
         }
         own_error?;
         let server = Self::with_common(Common::within(
@@ -230,7 +230,7 @@ impl UnixSocket {
         Ok(())
     }
 
-    /// What the old peer sent is dropped, and it hears of the loss if it is connected in return.
+    /// What the old peer sent is dropped, and that peer gets an error if it is connected to this socket.
     fn set_datagram_peer(&self, peer: Option<Arc<Self>>) {
         let mut state = self.state.lock();
         let old =
@@ -294,7 +294,7 @@ impl Socket for UnixSocket {
     }
 
     fn bind(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
-        self.take_name(task, Name::parse(address)?)
+        self.bind_name(task, Name::parse(address)?)
     }
 
     fn connect(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
@@ -394,7 +394,7 @@ impl Socket for UnixSocket {
         let mut events = Events::empty();
         let (has_input, mut is_writable) = match &state.phase {
             Phase::Listening(backlog) => (!backlog.sockets.is_empty(), false),
-            _ => (!state.inbox.messages().is_empty(), self.has_room_to_send()),
+            _ => (!state.inbox.messages().is_empty(), self.has_send_space()),
         };
         events.set(Events::RDHUP, state.shut.contains(Shutdown::READ));
         events.set(Events::READABLE, has_input || state.shut.contains(Shutdown::READ));
@@ -406,9 +406,9 @@ impl Socket for UnixSocket {
         drop(state);
         if let Some(peer) = datagram_peer
             && let target = peer.state.lock()
-            && self.is_held_back_by(&target)
+            && self.is_receiver_full(&target)
         {
-            self.wait_for_room_in(&peer);
+            self.wait_for_peer_space(&peer);
             is_writable = false;
         }
         events.set(Events::WRITABLE | Events::WRBAND, is_writable);

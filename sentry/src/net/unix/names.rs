@@ -54,7 +54,7 @@ pub struct Names {
     next_automatic: u32,
 }
 
-/// A socket's hold on its name.
+/// A socket's binding to its name.
 pub struct Binding {
     domain: &'static Domain,
     network: Arc<NetNamespace>,

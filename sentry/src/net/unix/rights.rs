@@ -88,7 +88,7 @@ impl Rights {
     }
 
     pub fn files(&self) -> Vec<Arc<File>> {
-        // No socket may come back to life in the middle of a collection.
+        // No socket may become reachable again during garbage collection.
         let _sockets = self.in_flight.sockets.lock();
         self.files.clone()
     }
@@ -117,7 +117,7 @@ struct Candidate<K> {
     holds: Vec<K>,
 }
 
-/// Those suspects that cannot be reached from a message outside them all.
+/// The candidates that cannot be reached from a message outside them all.
 fn unreachable<K: Copy + Eq + std::hash::Hash>(mut candidates: HashMap<K, Candidate<K>>) -> Vec<K> {
     let held: Vec<K> = candidates.values().flat_map(|candidate| &candidate.holds).copied().collect();
     for key in held {

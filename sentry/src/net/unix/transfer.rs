@@ -28,7 +28,7 @@ impl UnixSocket {
         self.common.options.lock().send_buffer
     }
 
-    pub(super) fn has_room_to_send(&self) -> bool {
+    pub(super) fn has_send_space(&self) -> bool {
         self.unread_by_peers.load(SeqCst) <= self.send_buffer() / 4
     }
 
@@ -38,13 +38,13 @@ impl UnixSocket {
 
     pub(super) fn release(&self, cost: usize) {
         self.unread_by_peers.fetch_sub(cost, SeqCst);
-        if self.has_room_to_send() {
+        if self.has_send_space() {
             self.common.queue.notify(Events::WRITABLE | Events::WRBAND);
         }
     }
 
     /// Whether a socket in this state has too many datagrams to take one from `self`.
-    pub(super) fn is_held_back_by(&self, target: &State) -> bool {
+    pub(super) fn is_receiver_full(&self, target: &State) -> bool {
         target.inbox.messages().len() > MAX_QUEUED_DATAGRAMS && !target.is_connected_to(self)
     }
 
@@ -114,7 +114,7 @@ impl UnixSocket {
             Phase::Connected(_) if !target.is_connected_to(self) => return err(EPERM),
             _ if target.shut.contains(Shutdown::READ) => return err(EPIPE),
             _ if self.unread_by_peers.load(SeqCst) >= buffer => return err(EAGAIN),
-            _ if self.is_held_back_by(&target) => return Err(self.wait_for_room_in(&peer)),
+            _ if self.is_receiver_full(&target) => return Err(self.wait_for_peer_space(&peer)),
             _ => {}
         }
         let count = target.inbox.push(task, &this, message.data, length, &mut message.ancillary, arrival)?;
@@ -160,7 +160,7 @@ impl UnixSocket {
                 break;
             }
             (reach, last) = (reach + message.unread, message);
-            if reach >= sink.room() || message.rights.is_some() {
+            if reach >= sink.free_space() || message.rights.is_some() {
                 break;
             }
         }
@@ -189,7 +189,7 @@ impl UnixSocket {
                 && (is_sequenced || !flags.contains(MessageFlags::DONTWAIT));
             return if has_ended { Ok(Received::default()) } else { err(EAGAIN) };
         };
-        let (length, fitting) = (message.unread, message.unread.min(sink.room()));
+        let (length, fitting) = (message.unread, message.unread.min(sink.free_space()));
         let received = Received {
             count: if flags.contains(MessageFlags::TRUNC) { length } else { fitting },
             from: message.sender.address_as_sender(),

@@ -22,7 +22,13 @@ const fn each_descriptor(item: Item<ProcSubject>) -> Series<ProcSubject> {
         mode: 0o555,
         prefix: "",
         numbers: |reader, subject| {
-            Ok(subject.inspect(reader)?.settled_files().list().iter().map(|(fd, ..)| fd.0 as u32).collect())
+            Ok(subject
+                .inspect(reader)?
+                .files_after_deferred_closes()
+                .list()
+                .iter()
+                .map(|(fd, ..)| fd.0 as u32)
+                .collect())
         },
         subject: |reader, subject, fd| {
             let subject = ProcSubject { fd: Some(Fd(fd as i32)), ..subject.clone() };
@@ -34,7 +40,7 @@ const fn each_descriptor(item: Item<ProcSubject>) -> Series<ProcSubject> {
 
 /// With whether it is closed on exec.
 fn file(reader: &Task, subject: &ProcSubject) -> SysResult<(Arc<File>, bool)> {
-    let files = subject.inspect(reader)?.settled_files();
+    let files = subject.inspect(reader)?.files_after_deferred_closes();
     subject.fd.and_then(|fd| files.get_any(fd).ok().zip(files.closes_on_exec(fd).ok())).or_errno(ENOENT)
 }
 

@@ -184,7 +184,7 @@ pub fn auxiliary_vector(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u
     Ok(memory.map(|memory| memory.layout().auxiliary_vector.as_bytes().into()).unwrap_or_default())
 }
 
-/// An open /proc/PID/mem. It goes dead when the task leaves the address space that it had.
+/// An open /proc/PID/mem. It stops working when the task leaves the address space that it had.
 struct OpenMemory {
     subject: ProcSubject,
     memory: Weak<MemoryManager>,
@@ -245,7 +245,7 @@ impl Content for OpenMemory {
     }
 
     fn read_at(&self, _task: &dyn VfsCaller, address: u64, sink: &mut dyn Sink) -> SysResult<usize> {
-        self.transfer(sink.room(), |thread, scratch| {
+        self.transfer(sink.free_space(), |thread, scratch| {
             let count = thread.read(address, scratch);
             sink.put(&scratch[..count])
         })

@@ -1,5 +1,5 @@
 //! /proc. Each file is a small function of the kernel's state; the tables here and in `process` and
-//! `settings` give them their names.
+//! `sysctl` give them their names.
 //!
 //! A generator takes one lock at a time, and nothing calls into here with a lock held.
 
@@ -11,8 +11,8 @@ mod namespaces;
 mod network;
 mod pagemap;
 mod process;
-mod settings;
 mod status;
+mod sysctl;
 mod system;
 
 use super::synthetic::Item::{self, File, Link, Numbered};
@@ -41,7 +41,7 @@ pub fn new(task: &Task) -> Arc<dyn FileSystem> {
 /// The process, thread or descriptor that a file of /proc describes. Its references to tasks are weak.
 #[derive(Clone)]
 struct ProcSubject {
-    /// Whose numbers this mount goes by.
+    /// The PID namespace whose ids this mount shows.
     pids: Arc<PidNamespace>,
     process: Weak<Process>,
     /// `None` for whichever thread leads the process.
@@ -97,7 +97,7 @@ impl ProcSubject {
         self.thread.as_ref().map_or_else(|| process.leader(), Weak::upgrade).or_errno(ESRCH)
     }
 
-    /// The same, for what only one who could trace the task may see.
+    /// Like `task`, with a ptrace access check.
     fn inspect(&self, reader: &Task) -> SysResult<Arc<Task>> {
         Some(self.task().or_errno(ENOENT)?).filter(|task| reader.may_inspect(task, true)).or_errno(EACCES)
     }
@@ -120,7 +120,7 @@ impl Subject for ProcSubject {
         let credentials = task.credentials();
         if kind != FileKind::Directory && !task.memory().is_ok_and(|memory| memory.dumpable.load(Relaxed)) {
             let owner = &credentials.program_namespace;
-            let [uid, gid] = [&owner.uids, &owner.gids].map(|map| map.outward(0).unwrap_or(0));
+            let [uid, gid] = [&owner.uids, &owner.gids].map(|map| map.to_kernel_id(0).unwrap_or(0));
             return Permissions { mode, uid, gid };
         }
         Permissions { mode, uid: credentials.uid.effective, gid: credentials.gid.effective }
@@ -161,9 +161,9 @@ static ROOT: Item<ProcSubject> = Numbered(
         ("net", Link(|_, _| link_to("self/net"))),
         ("partitions", File(0o444, |_, _| line("major minor  #blocks  name\n"))),
         ("self", Link(|reader, subject| link_to(subject.number(reader.process.pid)?))),
-        ("stat", File(0o444, system::task_state)),
+        ("stat", File(0o444, system::stat)),
         ("swaps", File(0o444, |_, _| line("Filename\t\t\t\tType\t\tSize\t\tUsed\t\tPriority"))),
-        ("sys", settings::SETTINGS),
+        ("sys", sysctl::SYSCTLS),
         ("sysvipc", ipc::OBJECTS),
         (
             "thread-self",

@@ -40,7 +40,7 @@ pub const TABLES: Item<ProcSubject> = Directory(&[
     ),
 ]);
 
-pub const SETTINGS: Item<ProcSubject> = Directory(&[
+pub const SYSCTLS: Item<ProcSubject> = Directory(&[
     ("core", CORE),
     ("ipv4", IPV4),
     ("ipv6", IPV6),

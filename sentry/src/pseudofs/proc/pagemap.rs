@@ -34,7 +34,7 @@ impl FileOps for PageMap {
 
 impl Content for PageMap {
     fn read_at(&self, _: &dyn VfsCaller, offset: u64, sink: &mut dyn Sink) -> SysResult<usize> {
-        let room = sink.room() as u64;
+        let room = sink.free_space() as u64;
         if !offset.is_multiple_of(ENTRY_SIZE) || !room.is_multiple_of(ENTRY_SIZE) {
             return err(EINVAL);
         }

@@ -19,9 +19,9 @@ macro_rules! entries_with {
         ("cgroup", File(0o444, |_, _| line("0::/"))),
         ("cmdline", File(0o444, memory::command_line)),
         ("comm", Setting(0o644, name, set_name)),
-        ("cwd", Link(|reader, subject| Ok(Jump(living(reader, subject)?.fs().working_directory())))),
+        ("cwd", Link(|reader, subject| Ok(Jump(live_task(reader, subject)?.fs().working_directory())))),
         ("environ", File(0o400, memory::environment)),
-        ("exe", Link(|reader, subject| Ok(Jump(living(reader, subject)?.memory()?.executable.location.clone())))),
+        ("exe", Link(|reader, subject| Ok(Jump(live_task(reader, subject)?.memory()?.executable.location.clone())))),
         ("fd", descriptors::LINKS),
         ("fdinfo", descriptors::DESCRIPTIONS),
         ("gid_map", Special(0o644, |opener, subject| namespaces::open(opener, subject, Some(IdKind::Group)))),
@@ -29,14 +29,14 @@ macro_rules! entries_with {
         ("limits", File(0o444, limits)),
         ("maps", File(0o444, memory::maps)),
         ("mem", Special(0o600, memory::open)),
-        ("mountinfo", Watched(0o444, |_, subject| Ok(mounter(subject)?.mount_info()), mount_changes)),
-        ("mounts", Watched(0o444, |_, subject| Ok(mounter(subject)?.mounts()), mount_changes)),
+        ("mountinfo", Watched(0o444, |_, subject| Ok(task_with_mounts(subject)?.mount_info()), mount_changes)),
+        ("mounts", Watched(0o444, |_, subject| Ok(task_with_mounts(subject)?.mounts()), mount_changes)),
         ("net", super::network::TABLES),
         ("ns", namespaces::LINKS),
         ("oom_score_adj", Setting(0o644, oom_adjustment, set_oom_adjustment)),
         ("pagemap", Special(0o400, super::pagemap::open)),
         ("personality", File(0o400, personality)),
-        ("root", Link(|reader, subject| Ok(Jump(living(reader, subject)?.fs().root())))),
+        ("root", Link(|reader, subject| Ok(Jump(live_task(reader, subject)?.fs().root())))),
         ("setgroups", Special(0o644, |opener, subject| namespaces::open(opener, subject, None))),
         ("smaps", File(0o444, |reader, subject| memory::details(reader, subject, false))),
         ("smaps_rollup", File(0o444, |reader, subject| memory::details(reader, subject, true))),
@@ -72,18 +72,18 @@ const THREADS: Item<ProcSubject> = Numbered(
 );
 
 /// A zombie has no program and no directories.
-pub fn living(reader: &Task, subject: &ProcSubject) -> SysResult<Arc<Task>> {
+pub fn live_task(reader: &Task, subject: &ProcSubject) -> SysResult<Arc<Task>> {
     Some(subject.inspect(reader)?).filter(|task| task.memory().is_ok()).or_errno(ENOENT)
 }
 
 /// A zombie has no mounts.
-fn mounter(subject: &ProcSubject) -> SysResult<Arc<crate::vfs::FsContext>> {
+fn task_with_mounts(subject: &ProcSubject) -> SysResult<Arc<crate::vfs::FsContext>> {
     let task = subject.task()?;
     Some(task.fs()).filter(|_| task.memory().is_ok()).or_errno(EINVAL)
 }
 
 fn mount_changes(subject: &ProcSubject) -> SysResult<Box<dyn crate::vfs::Pollable>> {
-    Ok(mounter(subject)?.namespace().listen())
+    Ok(task_with_mounts(subject)?.namespace().listen())
 }
 
 fn name(_: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {

@@ -82,7 +82,7 @@ pub fn uptime(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
 }
 
 /// /proc/stat. The host chooses where guests run and does not say, so each CPU gets an equal share.
-pub fn task_state(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
+pub fn stat(reader: &Task, _: &ProcSubject) -> SysResult<Vec<u8>> {
     let (kernel, count) = (reader.kernel, cpu_count() as u32);
     let (times, age) = times(kernel);
     let row = |name: &str, share: u32| {

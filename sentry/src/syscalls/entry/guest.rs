@@ -24,7 +24,10 @@ pub async fn run(task: &Task, readahead: &mut Readahead) -> RunState {
         if steps { Box::pin(step(&thread, &mut context)).await } else { thread.run(&mut context).await };
     readahead.recall();
     let (number, arguments) = (context.syscall_number(), context.syscall_arguments());
-    fastpath::catch_up(task, matches!(stop, Stop::Syscall { .. }).then_some((number as u32, arguments)));
+    fastpath::apply_deferred_closes(
+        task,
+        matches!(stop, Stop::Syscall { .. }).then_some((number as u32, arguments)),
+    );
     drop(thread);
     let was_in_trampoline = !matches!(stop, Stop::Syscall { .. }) && leave_trampoline(task, &mut context);
     *task.context.lock() = context;

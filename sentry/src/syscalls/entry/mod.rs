@@ -97,7 +97,7 @@ async fn park(task: &Arc<Task>, state: RunState) -> RunState {
     if let RunState::Guest = state {
         finish_injected_calls(task).await;
     }
-    task.files().settle();
+    task.files().apply_all_deferred_closes();
     task.with_space(|thread, _| {
         thread.flush();
         thread.expect_long_wait();

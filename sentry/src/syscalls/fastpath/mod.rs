@@ -17,12 +17,12 @@ use abi::raw::general::{F_DUPFD_CLOEXEC, F_GETFD, F_GETFL, F_SETFD};
 use abi::raw::ioctl::TCGETS;
 use abi::signal::{SigAction, SignalSet};
 use abi::sysno::*;
-use platform::Pattern::{EmptyText, InSet, Is, Output};
+use platform::Pattern::{EmptyPath, InSet, Is, Output};
 use platform::{CachedReplies, CachedReply, Generation, Thread};
 use zerocopy::IntoBytes;
 
 /// Whether a call leaves every file, lock and existing descriptor as it was.
-fn is_inert(number: u32, arguments: &[u64; 6]) -> bool {
+fn leaves_files_unchanged(number: u32, arguments: &[u64; 6]) -> bool {
     let only_reads = |flags: u64| {
         !OpenFlags::from_bits_retain(flags as u32)
             .intersects(OpenFlags::ACCESS_MODE | OpenFlags::CREAT | OpenFlags::TRUNC)
@@ -40,12 +40,13 @@ fn is_inert(number: u32, arguments: &[u64; 6]) -> bool {
     }
 }
 
-/// For each stop of a thread, before anything else. `call` is the number and arguments of its syscall.
-pub fn catch_up(task: &Task, call: Option<(u32, [u64; 6])>) {
+/// Applies the closes that stubs have answered and that this stop could depend on. Call it first at each stop of a
+/// thread. `call` is the number and arguments of its syscall.
+pub fn apply_deferred_closes(task: &Task, call: Option<(u32, [u64; 6])>) {
     let Some(files) = task.files_with_deferred_closes() else { return };
     match call {
-        // A tracer can make it another call.
-        Some((number, arguments)) if !is_inert(number, &arguments) || task.is_traced() => {
+        // A tracer can change the syscall number.
+        Some((number, arguments)) if !leaves_files_unchanged(number, &arguments) || task.is_traced() => {
             files.collect_closes(|_, _| true)
         }
         Some((number, [closed, ..])) if number == close => {
@@ -55,8 +56,8 @@ pub fn catch_up(task: &Task, call: Option<(u32, [u64; 6])>) {
     }
 }
 
-/// For each call that the Sentry has served. Code that still traps could make no use of an offset delegation, so it has
-/// no `read_ahead`.
+/// Sets up the stub's fast paths after each call that the Sentry has served. Code that still traps could make no use of
+/// an offset delegation, so it has no `read_ahead`.
 pub fn prepare_next_calls(
     task: &Task,
     thread: &Thread,
@@ -65,9 +66,9 @@ pub fn prepare_next_calls(
     arguments: &[u64; 6],
     result: SysResult<u64>,
 ) {
-    let is_inert = is_inert(number, arguments);
+    let leaves_files_unchanged = leaves_files_unchanged(number, arguments);
     // Another thread's cached replies may be about the descriptor.
-    if !is_inert || number == close && task.shares_files() {
+    if !leaves_files_unchanged || number == close && task.shares_files() {
         task.kernel.platform.end_generation();
     }
     // A tracer or a filter must see every call.
@@ -81,7 +82,7 @@ pub fn prepare_next_calls(
             i32::try_from(id).into_iter().for_each(|id| thread.cache_constant_reply(number, id));
         }
         (rt_sigaction, Ok(_)) if arguments[1] == 0 => cache_signal_actions(task, thread),
-        (open | openat, Ok(fd)) if is_inert => {
+        (open | openat, Ok(fd)) if leaves_files_unchanged => {
             let Some(read_ahead) = read_ahead else { return };
             let generation = task.kernel.platform.generation();
             let Some(file) = stored_file(task, fd) else { return };
@@ -117,7 +118,7 @@ fn cache_file_replies(task: &Task, thread: &Thread, fd: u32, generation: Generat
     let answers = [
         CachedReply {
             number: newfstatat,
-            arguments: &[Is(fd), EmptyText, Output, Is(AtFlags::EMPTY_PATH.bits())],
+            arguments: &[Is(fd), EmptyPath, Output, Is(AtFlags::EMPTY_PATH.bits())],
             result: 0,
         },
         CachedReply { number: fstat, arguments: &[Is(fd), Output], result: 0 },

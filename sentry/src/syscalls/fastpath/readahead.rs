@@ -88,7 +88,7 @@ impl Readahead {
             let Some(generation) = generation.filter(|_| position < MAX_READAHEAD_START) else {
                 return thread.delegate_offset(fd.0 as u32, position, None);
             };
-            let buffer = &mut [0; MAX_READAHEAD][..thread.readahead_room()];
+            let buffer = &mut [0; MAX_READAHEAD][..thread.readahead_capacity()];
             let count = file.read_at(task, position, buffer).ok();
             let readahead = count.map(|count| ReadaheadBuffer {
                 generation,

@@ -4,7 +4,7 @@ use super::locate_at;
 use crate::kernel::prelude::*;
 use crate::vfs::inotify::Inotify;
 use crate::vfs::{Access, File, Lookup};
-use abi::file::{Notice, OpenFlags};
+use abi::file::{InotifyMask, OpenFlags};
 
 pub fn init(task: &Task) -> SysResult<Fd> {
     init1(task, OpenFlags::empty())
@@ -18,16 +18,16 @@ pub fn init1(task: &Task, flags: OpenFlags) -> SysResult<Fd> {
     task.files().insert(task, file, flags.contains(OpenFlags::CLOEXEC))
 }
 
-pub fn add_watch(task: &Task, fd: Fd, path: UserPath, mask: Notice) -> SysResult<i32> {
-    if mask.is_empty() || !Notice::all().contains(mask) {
+pub fn add_watch(task: &Task, fd: Fd, path: UserPath, mask: InotifyMask) -> SysResult<i32> {
+    if mask.is_empty() || !InotifyMask::all().contains(mask) {
         return err(EINVAL);
     }
     let file = task.files().get(fd)?;
-    let is_contradictory = mask.contains(Notice::MASK_ADD | Notice::MASK_CREATE);
+    let is_contradictory = mask.contains(InotifyMask::MASK_ADD | InotifyMask::MASK_CREATE);
     let inotify = file.downcast::<Inotify>().filter(|_| !is_contradictory).or_errno(EINVAL)?;
-    let lookup = if mask.contains(Notice::DONT_FOLLOW) { Lookup::NO_FOLLOW } else { Lookup::empty() };
+    let lookup = if mask.contains(InotifyMask::DONT_FOLLOW) { Lookup::NO_FOLLOW } else { Lookup::empty() };
     let location = locate_at(task, Fd::CWD, path, lookup)?;
-    if mask.contains(Notice::ONLYDIR) && !location.is_directory() {
+    if mask.contains(InotifyMask::ONLYDIR) && !location.is_directory() {
         return err(ENOTDIR);
     }
     location.check_access(task, Access::READ)?;

@@ -36,7 +36,7 @@ fn prepare(
     let buffer = match memory {
         Plain(address, length) => Some(UserBuffer::new(task, address, length)?),
         Vectors(address, count) => {
-            Some(UserBuffer::vectored(task, address, count)?).filter(|it| it.room() > 0)
+            Some(UserBuffer::vectored(task, address, count)?).filter(|it| it.free_space() > 0)
         }
     };
     if !IoFlags::all().contains(flags) {

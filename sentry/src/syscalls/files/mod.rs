@@ -22,9 +22,9 @@ pub(super) use status::stat_of;
 use super::table::ArgType;
 use crate::kernel::prelude::*;
 use crate::vfs::{self, Lookup, VfsPath};
-use abi::file::{AtFlags, IoFlags, MountFlags, Notice, OpenFlags, OpenHow};
+use abi::file::{AtFlags, InotifyMask, IoFlags, MountFlags, OpenFlags, OpenHow};
 
-super::arguments::flag_arguments!(AtFlags, IoFlags, MountFlags, Notice);
+super::arguments::flag_arguments!(AtFlags, IoFlags, MountFlags, InotifyMask);
 
 const OPEN: ArgType = ArgType::Flags(super::table::flag_names::<OpenFlags>);
 const AT: ArgType = ArgType::Flags(super::table::flag_names::<AtFlags>);
@@ -144,7 +144,7 @@ super::table::syscalls! {
 
     inotify_init() => inotify::init, Full;
     inotify_init1(OPEN) => inotify::init1, Full;
-    inotify_add_watch(Descriptor, Text, Flags(flag_names::<Notice>)) => inotify::add_watch,
+    inotify_add_watch(Descriptor, Text, Flags(flag_names::<InotifyMask>)) => inotify::add_watch,
         Partial("Of what host processes do, changes are reported, but not opens and reads.");
     inotify_rm_watch(Descriptor, Int) => inotify::rm_watch, Full;
 

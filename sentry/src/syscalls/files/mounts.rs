@@ -32,15 +32,20 @@ fn check_may_mount(task: &Task) -> SysResult<()> {
 }
 
 /// The flags that a mount keeps.
-fn lasting(flags: MountFlags) -> MountFlags {
+fn per_mount_flags(flags: MountFlags) -> MountFlags {
     let restrictions = MountFlags::RDONLY
         | MountFlags::NOSUID
         | MountFlags::NODEV
         | MountFlags::NOEXEC
         | MountFlags::NOSYMFOLLOW;
-    let mut lasting = flags & (restrictions | ACCESS_TIMES);
-    lasting.set(MountFlags::RELATIME, !flags.intersects(MountFlags::NOATIME | MountFlags::STRICTATIME));
-    if flags.contains(MountFlags::STRICTATIME) { lasting - MountFlags::NOATIME } else { lasting }
+    let mut per_mount_flags = flags & (restrictions | ACCESS_TIMES);
+    per_mount_flags
+        .set(MountFlags::RELATIME, !flags.intersects(MountFlags::NOATIME | MountFlags::STRICTATIME));
+    if flags.contains(MountFlags::STRICTATIME) {
+        per_mount_flags - MountFlags::NOATIME
+    } else {
+        per_mount_flags
+    }
 }
 
 pub fn mount(
@@ -82,7 +87,7 @@ pub fn mount(
         namespace.move_mount(task, &find_source()?, target)
     } else {
         let fs = new_file_system(task, &kind.or_errno(EINVAL)?, &options)?;
-        let mount = Mount::new(task, fs, source.as_deref().unwrap_or(b"none"), lasting(flags))?;
+        let mount = Mount::new(task, fs, source.as_deref().unwrap_or(b"none"), per_mount_flags(flags))?;
         if matches!(mount.fs().name(), "proc" | "sysfs") {
             namespace.check_reveals_nothing(task, &mount)?;
         }
@@ -109,7 +114,7 @@ fn remount(task: &Task, target: &VfsPath, flags: MountFlags, options: &[u8]) -> 
             _ => return Err(unsupported("changing this option of a file system", EINVAL)),
         }
     }
-    let mut new = lasting(flags);
+    let mut new = per_mount_flags(flags);
     if !flags.intersects(ACCESS_TIMES | MountFlags::STRICTATIME) {
         new = (new - ACCESS_TIMES) | (target.mount().flags() & ACCESS_TIMES);
     }

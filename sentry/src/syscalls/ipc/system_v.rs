@@ -9,7 +9,7 @@ use abi::memory::PAGE_SIZE;
 use abi::time::Timespec;
 
 /// For `IPC_STAT` and these two commands of one kind of object.
-fn naming(id: i32, command: i32, [by_index, by_any_index]: [i32; 2]) -> SysResult<StatTarget> {
+fn stat_target(id: i32, command: i32, [by_index, by_any_index]: [i32; 2]) -> SysResult<StatTarget> {
     match command {
         STAT => Ok(StatTarget::Id(id)),
         _ if command == by_index => Ok(StatTarget::Index(id)),
@@ -66,9 +66,9 @@ pub fn msgctl(task: &Task, id: i32, command: i32, buffer: UserAddr) -> SysResult
             task.write(buffer.cast(), &to_ints(info)).map(|()| table.highest_index())
         }
         _ => {
-            let naming = naming(id, command, [MSG_STAT, MSG_STAT_ANY])?;
+            let stat_target = stat_target(id, command, [MSG_STAT, MSG_STAT_ANY])?;
             let found =
-                ipc.messages.lock().inspect(task, naming).map(|(it, result)| (it.status(task), result));
+                ipc.messages.lock().inspect(task, stat_target).map(|(it, result)| (it.status(task), result));
             found.and_then(|(status, result)| task.write(buffer.cast(), &status).map(|()| result))
         }
     }
@@ -133,9 +133,12 @@ pub fn semctl(task: &Task, id: i32, index: i32, command: i32, argument: UserAddr
             task.write(argument.cast(), &to_ints(info)).map(|()| table.highest_index())
         }
         _ => {
-            let naming = naming(id, command, [SEM_STAT, SEM_STAT_ANY])?;
-            let found =
-                ipc.semaphores.lock().inspect(task, naming).map(|(it, result)| (it.status(task), result));
+            let stat_target = stat_target(id, command, [SEM_STAT, SEM_STAT_ANY])?;
+            let found = ipc
+                .semaphores
+                .lock()
+                .inspect(task, stat_target)
+                .map(|(it, result)| (it.status(task), result));
             found.and_then(|(status, result)| task.write(argument.cast(), &status).map(|()| result))
         }
     }
@@ -174,9 +177,9 @@ pub fn shmctl(task: &Task, id: i32, command: i32, buffer: UserAddr) -> SysResult
             task.write(buffer.cast(), &[totals, [0; 3]]).map(highest_index)
         }
         _ => {
-            let naming = naming(id, command, [SHM_STAT, SHM_STAT_ANY])?;
+            let stat_target = stat_target(id, command, [SHM_STAT, SHM_STAT_ANY])?;
             let found =
-                ipc.segments.lock().inspect(task, naming).map(|(it, result)| (it.status(task), result));
+                ipc.segments.lock().inspect(task, stat_target).map(|(it, result)| (it.status(task), result));
             found.and_then(|(status, result)| task.write(buffer.cast(), &status).map(|()| result))
         }
     }

@@ -19,7 +19,7 @@ fn transfer(
         return err(EINVAL);
     }
     let mut buffer = UserBuffer::vectored(task, local, local_count)?;
-    if buffer.room() == 0 {
+    if buffer.free_space() == 0 {
         return Ok(0);
     }
     let count = Some(remote_count).filter(|count| *count <= MAX_SEGMENTS).or_errno(EINVAL)?;
@@ -35,8 +35,8 @@ fn transfer(
     }
     let mut done = 0;
     for [mut address, mut left] in segments {
-        while left > 0 && buffer.room() > 0 {
-            let wanted = buffer.room().min(left as usize);
+        while left > 0 && buffer.free_space() > 0 {
+            let wanted = buffer.free_space().min(left as usize);
             match with_scratch(wanted, |scratch| copy(&mut buffer, &thread, address, scratch)) {
                 Ok(count @ 1..) => {
                     (done, address, left) = (done + count, address + count as u64, left - count as u64)
@@ -107,7 +107,7 @@ pub fn kcmp(task: &Task, first: Pid, second: Pid, kind: u32, first_fd: Fd, secon
     }
     let rank = |target: &Task, fd| {
         Ok(match kind {
-            FILE => Some(target.settled_files().get_any(fd)?.id),
+            FILE => Some(target.files_after_deferred_closes().get_any(fd)?.id),
             MEMORY => target.memory().ok().map(|memory| memory.id),
             FILES => Some(target.files().id),
             FS => Some(target.fs().id),

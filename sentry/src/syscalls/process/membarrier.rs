@@ -43,7 +43,7 @@ async fn stop_each(task: &Task, is_chosen: impl Fn(&crate::mm::MemoryManager) ->
     let completions: Vec<_> =
         running.iter().map(|other| task.add_task_work(other, async { Ok(()) })).collect();
     for completion in completions {
-        // One that has exited will do too.
+        // A task that has exited is also out of guest code.
         completion.wait(task).await.or_else(|error| if error == ESRCH { Ok(()) } else { Err(error) })?;
     }
     Ok(())

@@ -100,5 +100,5 @@ pub fn pidfd_getfd(task: &Task, pidfd: Fd, theirs: Fd, flags: u32) -> SysResult<
     if !task.may_inspect(&target, false) {
         return err(EPERM);
     }
-    task.files().insert(task, target.settled_files().get_any(theirs)?, true)
+    task.files().insert(task, target.files_after_deferred_closes().get_any(theirs)?, true)
 }

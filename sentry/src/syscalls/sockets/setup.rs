@@ -59,12 +59,12 @@ pub async fn connect(task: &Task, fd: Fd, address: UserAddr, length: i32) -> Sys
     let address = read_address(task, address, length)?;
     let (open, flags) = (SocketFile::of(&file)?, SocketFile::flags_for(&file, MessageFlags::empty()));
     let attempt = || open.socket.connect(task, &address);
-    let progress = match open.persist(task, Events::OUT, flags, attempt).await {
+    let progress = match open.retry_while_eagain(task, Events::OUT, flags, attempt).await {
         Err(progress @ (EINPROGRESS | EALREADY)) if !flags.contains(MessageFlags::DONTWAIT) => progress,
         outcome => return outcome,
     };
     let finish = || attempt().map_err(|error| if error == EALREADY { errno(EAGAIN) } else { error });
-    open.persist(task, Events::OUT, flags, finish)
+    open.retry_while_eagain(task, Events::OUT, flags, finish)
         .await
         .map_err(|error| if error == EAGAIN { progress } else { error })
 }
@@ -84,7 +84,8 @@ pub async fn accept4(
     let (file, flags) = (files.get(fd)?, check_flags(flags)?);
     files.check_room(task)?;
     let (listener, waiting) = (SocketFile::of(&file)?, SocketFile::flags_for(&file, MessageFlags::empty()));
-    let socket = listener.persist(task, Events::IN, waiting, || listener.socket.accept(waiting)).await?;
+    let socket =
+        listener.retry_while_eagain(task, Events::IN, waiting, || listener.socket.accept(waiting)).await?;
     let accepted = SocketFile::open(task, socket.clone(), flags);
     if !address.is_null() {
         report_address(task, &socket.origin().or_errno(ECONNABORTED)?, address, length)?;

@@ -8,7 +8,7 @@ use abi::file::{FileKind, OpenFlags};
 use abi::raw::general::{SPLICE_F_GIFT, SPLICE_F_MORE, SPLICE_F_MOVE, SPLICE_F_NONBLOCK};
 
 /// Whether the flags forbid waiting for a pipe. The others are hints.
-fn is_hurried(flags: u32) -> SysResult<bool> {
+fn is_nonblocking(flags: u32) -> SysResult<bool> {
     match flags & !(SPLICE_F_MOVE | SPLICE_F_MORE | SPLICE_F_GIFT) {
         0 => Ok(false),
         SPLICE_F_NONBLOCK => Ok(true),
@@ -37,7 +37,7 @@ pub async fn splice(
     if limit == 0 {
         return Ok(0);
     }
-    let (hurry, from, to) = (is_hurried(flags)?, task.files().get(from)?, task.files().get(to)?);
+    let (nonblocking, from, to) = (is_nonblocking(flags)?, task.files().get(from)?, task.files().get(to)?);
     if is_pipe(&from) && !from_offset.is_null() || is_pipe(&to) && !to_offset.is_null() {
         return err(ESPIPE);
     }
@@ -46,7 +46,8 @@ pub async fn splice(
     if !is_pipe(&to) && (!is_pipe(&from) || to.flags().contains(OpenFlags::APPEND)) {
         return err(EINVAL);
     }
-    let count = splice::splice(task, end(&from, offsets[0])?, end(&to, offsets[1])?, limit, hurry).await?;
+    let count =
+        splice::splice(task, end(&from, offsets[0])?, end(&to, offsets[1])?, limit, nonblocking).await?;
     for (pointer, offset) in [from_offset, to_offset].into_iter().zip(offsets) {
         if let Some(offset) = offset {
             task.write(pointer, &offset.wrapping_add(count as u64))?;
@@ -56,16 +57,16 @@ pub async fn splice(
 }
 
 pub async fn tee(task: &Task, from: Fd, to: Fd, limit: usize, flags: u32) -> SysResult<usize> {
-    let hurry = is_hurried(flags)?;
+    let nonblocking = is_nonblocking(flags)?;
     if limit == 0 {
         return Ok(0);
     }
     let (from, to) = (task.files().get(from)?, task.files().get(to)?);
     check_directions(&from, &to)?;
-    splice::tee(task, &from, &to, limit, hurry).await
+    splice::tee(task, &from, &to, limit, nonblocking).await
 }
 
 pub async fn vmsplice(task: &Task, fd: Fd, vectors: UserAddr, count: usize, flags: u32) -> SysResult<usize> {
-    let (hurry, file) = (is_hurried(flags)?, task.files().get(fd)?);
-    splice::vmsplice(task, &file, UserBuffer::vectored(task, vectors, count)?, hurry).await
+    let (nonblocking, file) = (is_nonblocking(flags)?, task.files().get(fd)?);
+    splice::vmsplice(task, &file, UserBuffer::vectored(task, vectors, count)?, nonblocking).await
 }

@@ -79,8 +79,8 @@ pub fn getrandom(task: &Task, address: UserAddr, length: usize, flags: u32) -> S
         return err(EINVAL);
     }
     let (mut buffer, mut done) = (UserBuffer::new(task, address, length.min(i32::MAX as usize))?, 0);
-    while buffer.room() > 0 && (done == 0 || !task.is_interrupted()) {
-        let step = with_scratch(buffer.room(), |bytes| {
+    while buffer.free_space() > 0 && (done == 0 || !task.is_interrupted()) {
+        let step = with_scratch(buffer.free_space(), |bytes| {
             let count = rustix::rand::getrandom(&mut *bytes, rustix::rand::GetRandomFlags::empty())?;
             buffer.put(&bytes[..count])
         });

@@ -151,7 +151,7 @@ pub fn setpriority(task: &Task, kind: u32, who: u32, nice: i32) -> SysResult<()>
         scheduling.nice = if nice >= scheduling.nice || may_raise { nice } else { return err(EACCES) };
         Ok(())
     };
-    // A refusal for one does not spare the rest.
+    // An error for one task does not stop the change to the others.
     let results: Vec<_> = chosen(task, kind, who)?.iter().map(set).collect();
     results.into_iter().collect()
 }
@@ -221,7 +221,7 @@ const IO_BEST_EFFORT: u32 = 2;
 
 pub fn ioprio_get(task: &Task, kind: u32, who: u32) -> SysResult<u32> {
     let priority = |target: &Arc<Task>| match target.info.lock().scheduling {
-        // Only of one process is it told that none was set.
+        // Only a query for a single process reports that no priority was set.
         Scheduling { io_priority: 0, nice, .. } if kind != 1 => {
             IO_BEST_EFFORT << IO_CLASS_SHIFT | ((nice + 20) as u32 / 5)
         }

@@ -4,7 +4,7 @@ use super::Watches;
 use crate::prelude::*;
 use crate::vfs::signalling::FileOwner;
 use crate::vfs::{File, InodeId, VfsCaller};
-use abi::file::Notice;
+use abi::file::InotifyMask;
 use abi::raw::general::{DN_ACCESS, DN_ATTRIB, DN_CREATE, DN_DELETE, DN_MODIFY, DN_MULTISHOT, DN_RENAME};
 use hashbrown::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -24,19 +24,19 @@ struct Request {
 }
 
 impl Request {
-    fn wants(&mut self, what: Notice, cookie: u32) -> bool {
-        let events = match what - Notice::ISDIR {
-            Notice::ACCESS => DN_ACCESS,
-            Notice::MODIFY => DN_MODIFY,
-            Notice::ATTRIB => DN_ATTRIB,
-            Notice::CREATE => DN_CREATE,
-            Notice::DELETE => DN_DELETE,
-            Notice::MOVED_FROM => {
+    fn wants(&mut self, event_mask: InotifyMask, cookie: u32) -> bool {
+        let events = match event_mask - InotifyMask::ISDIR {
+            InotifyMask::ACCESS => DN_ACCESS,
+            InotifyMask::MODIFY => DN_MODIFY,
+            InotifyMask::ATTRIB => DN_ATTRIB,
+            InotifyMask::CREATE => DN_CREATE,
+            InotifyMask::DELETE => DN_DELETE,
+            InotifyMask::MOVED_FROM => {
                 self.cookie = cookie;
                 DN_DELETE
             }
-            Notice::MOVED_TO if cookie == self.cookie => DN_CREATE | DN_RENAME,
-            Notice::MOVED_TO => DN_CREATE,
+            InotifyMask::MOVED_TO if cookie == self.cookie => DN_CREATE | DN_RENAME,
+            InotifyMask::MOVED_TO => DN_CREATE,
             _ => 0,
         };
         self.mask & events != 0
@@ -54,14 +54,14 @@ impl Directories {
         self.are_watched.store(!by_inode.is_empty(), SeqCst);
     }
 
-    pub fn report(&self, id: InodeId, what: Notice, cookie: u32) {
+    pub fn report(&self, id: InodeId, event_mask: InotifyMask, cookie: u32) {
         if !self.are_watched.load(SeqCst) {
             return;
         }
         let mut told = Vec::new();
         self.change(id, |requests| {
             requests.retain_mut(|request| {
-                let is_wanted = request.wants(what, cookie);
+                let is_wanted = request.wants(event_mask, cookie);
                 told.extend(is_wanted.then(|| request.owner.clone()));
                 !is_wanted || request.mask & DN_MULTISHOT != 0
             })

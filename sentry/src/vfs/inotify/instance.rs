@@ -4,7 +4,7 @@ use super::{Mark, Watches};
 use crate::base::{Charge, Sink, Source, WaitQueue, Watch, Watcher};
 use crate::prelude::*;
 use crate::vfs::{ByteStream, File, FileOps, Inode, Io, Pollable, VfsCaller};
-use abi::{file::Notice, poll::Events};
+use abi::{file::InotifyMask, poll::Events};
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Write;
 use std::sync::atomic::Ordering::Relaxed;
@@ -18,7 +18,7 @@ pub const WATCH_COST: u64 = 256;
 /// The size of `struct inotify_event`, to a multiple of which names are padded.
 const HEADER_SIZE: usize = 16;
 /// The part of a mask that fdinfo shows.
-const SHOWN: u32 = 0xfff | Notice::ONESHOT.bits() | Notice::EXCL_UNLINK.bits();
+const SHOWN: u32 = 0xfff | InotifyMask::ONESHOT.bits() | InotifyMask::EXCL_UNLINK.bits();
 
 pub struct Inotify {
     watches: &'static Watches,
@@ -40,9 +40,9 @@ struct State {
     charge: Charge,
 }
 
-fn encode(descriptor: i32, what: Notice, cookie: u32, name: &[u8]) -> Vec<u8> {
+fn encode(descriptor: i32, event_mask: InotifyMask, cookie: u32, name: &[u8]) -> Vec<u8> {
     let padded = if name.is_empty() { 0 } else { (name.len() + 1).next_multiple_of(HEADER_SIZE) };
-    let mut event = [[descriptor as u32, what.bits(), cookie, padded as u32].as_bytes(), name].concat();
+    let mut event = [[descriptor as u32, event_mask.bits(), cookie, padded as u32].as_bytes(), name].concat();
     event.resize(HEADER_SIZE + padded, 0);
     event
 }
@@ -55,11 +55,11 @@ impl State {
 }
 
 impl Queue {
-    pub(super) fn push(&self, descriptor: i32, what: Notice, cookie: u32, name: &[u8]) {
-        let mut event = encode(descriptor, what, cookie, name);
+    pub(super) fn push(&self, descriptor: i32, event_mask: InotifyMask, cookie: u32, name: &[u8]) {
+        let mut event = encode(descriptor, event_mask, cookie, name);
         let mut state = self.state.lock();
         if state.events.len() >= MAX_EVENTS || !state.reserve(event.len() as u64) {
-            event = encode(-1, Notice::Q_OVERFLOW, 0, b"");
+            event = encode(-1, InotifyMask::Q_OVERFLOW, 0, b"");
         }
         if state.events.back() != Some(&event) {
             state.queued_bytes += event.len();
@@ -71,7 +71,7 @@ impl Queue {
 
     /// Returns the inode, to be dropped with no lock held.
     pub(super) fn end_watch(&self, descriptor: i32) -> Option<Arc<dyn Inode>> {
-        self.push(descriptor, Notice::IGNORED, 0, b"");
+        self.push(descriptor, InotifyMask::IGNORED, 0, b"");
         self.state.lock().watched.remove(&descriptor)
     }
 }
@@ -98,16 +98,16 @@ impl Inotify {
         Arc::ptr_eq(&mark.queue, &self.queue)
     }
 
-    pub fn add_watch(&self, inode: &Arc<dyn Inode>, mask: Notice) -> SysResult<i32> {
+    pub fn add_watch(&self, inode: &Arc<dyn Inode>, mask: InotifyMask) -> SysResult<i32> {
         let id = inode.id();
         let mut by_inode = self.watches.by_inode.lock();
         if let Some(mark) =
             by_inode.get_mut(&id).and_then(|marks| marks.iter_mut().find(|mark| self.owns(mark)))
         {
-            if mask.contains(Notice::MASK_CREATE) {
+            if mask.contains(InotifyMask::MASK_CREATE) {
                 return err(EEXIST);
             }
-            mark.mask = if mask.contains(Notice::MASK_ADD) { mark.mask | mask } else { mask };
+            mark.mask = if mask.contains(InotifyMask::MASK_ADD) { mark.mask | mask } else { mask };
             return Ok(mark.descriptor);
         }
         let mut state = self.queue.state.lock();
@@ -178,7 +178,9 @@ impl ByteStream for Inotify {
             return err(EAGAIN);
         }
         let mut bytes = Vec::new();
-        while let Some(event) = state.events.pop_front_if(|event| bytes.len() + event.len() <= sink.room()) {
+        while let Some(event) =
+            state.events.pop_front_if(|event| bytes.len() + event.len() <= sink.free_space())
+        {
             bytes.extend(event);
         }
         state.queued_bytes -= bytes.len();

@@ -10,7 +10,7 @@ pub use instance::{Inotify, MAX_EVENTS, MAX_INSTANCES, WATCH_COST};
 use super::dentry::Dentry;
 use super::{Inode, InodeId, VfsPath};
 use crate::prelude::*;
-use abi::file::{DeviceId, FileKind, Notice};
+use abi::file::{DeviceId, FileKind, InotifyMask};
 use hashbrown::HashMap;
 use instance::Queue;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
@@ -29,11 +29,11 @@ pub struct Watches {
 struct Mark {
     queue: Arc<Queue>,
     descriptor: i32,
-    mask: Notice,
+    mask: InotifyMask,
 }
 
-fn with_kind(what: Notice, inode: &dyn Inode) -> Notice {
-    if inode.kind() == FileKind::Directory { what | Notice::ISDIR } else { what }
+fn with_kind(event_mask: InotifyMask, inode: &dyn Inode) -> InotifyMask {
+    if inode.kind() == FileKind::Directory { event_mask | InotifyMask::ISDIR } else { event_mask }
 }
 
 impl Watches {
@@ -59,25 +59,33 @@ impl Watches {
 
     /// Tells the watchers of an inode of an event on it, or on its entry `name`. A file system calls this
     /// for changes that were made outside the sandbox.
-    pub fn report(&self, id: InodeId, what: Notice, cookie: u32, name: &[u8]) {
-        self.report_unless(Notice::empty(), id, what, cookie, name);
+    pub fn report(&self, id: InodeId, event_mask: InotifyMask, cookie: u32, name: &[u8]) {
+        self.report_unless(InotifyMask::empty(), id, event_mask, cookie, name);
     }
 
     /// Like `report`, but passes over watches that have a flag of `excluded`.
-    fn report_unless(&self, excluded: Notice, id: InodeId, what: Notice, cookie: u32, name: &[u8]) {
-        self.directories.report(id, what, cookie);
+    fn report_unless(
+        &self,
+        excluded: InotifyMask,
+        id: InodeId,
+        event_mask: InotifyMask,
+        cookie: u32,
+        name: &[u8],
+    ) {
+        self.directories.report(id, event_mask, cookie);
         self.retain(id, |mark| {
-            let wanted = mark.mask.intersects(what - Notice::ISDIR) && !mark.mask.intersects(excluded);
+            let wanted =
+                mark.mask.intersects(event_mask - InotifyMask::ISDIR) && !mark.mask.intersects(excluded);
             if wanted {
-                mark.queue.push(mark.descriptor, what, cookie, name);
+                mark.queue.push(mark.descriptor, event_mask, cookie, name);
             }
-            !(wanted && mark.mask.contains(Notice::ONESHOT))
+            !(wanted && mark.mask.contains(InotifyMask::ONESHOT))
         });
     }
 
     /// The inode is gone, and its watches end.
     pub fn deleted(&self, id: InodeId) {
-        self.report(id, Notice::DELETE_SELF, 0, b"");
+        self.report(id, InotifyMask::DELETE_SELF, 0, b"");
         self.retain(id, |_| false);
     }
 
@@ -87,7 +95,7 @@ impl Watches {
             .lock()
             .values()
             .flatten()
-            .for_each(|mark| mark.queue.push(-1, Notice::Q_OVERFLOW, 0, b""));
+            .for_each(|mark| mark.queue.push(-1, InotifyMask::Q_OVERFLOW, 0, b""));
     }
 
     /// A new cookie, which pairs a rename's `IN_MOVED_FROM` with its `IN_MOVED_TO`.
@@ -96,28 +104,29 @@ impl Watches {
     }
 
     /// Raises an event for the watchers of a file and of its directory.
-    pub(super) fn notify_with_parent(&self, location: &VfsPath, what: Notice) {
+    pub(super) fn notify_with_parent(&self, location: &VfsPath, event_mask: InotifyMask) {
         if self.is_idle() {
             return;
         }
         let dentry = &location.dentry;
-        let unlinked = dentry.is_deleted() && what != Notice::ATTRIB;
-        let excluded = if unlinked { Notice::EXCL_UNLINK } else { Notice::empty() };
-        let is_change = matches!(what, Notice::MODIFY | Notice::ATTRIB) && !dentry.is_deleted();
-        let what = with_kind(what, &*dentry.inode);
+        let unlinked = dentry.is_deleted() && event_mask != InotifyMask::ATTRIB;
+        let excluded = if unlinked { InotifyMask::EXCL_UNLINK } else { InotifyMask::empty() };
+        let is_change =
+            matches!(event_mask, InotifyMask::MODIFY | InotifyMask::ATTRIB) && !dentry.is_deleted();
+        let event_mask = with_kind(event_mask, &*dentry.inode);
         if let (Some(parent), name) = dentry.parent_and_name() {
             if is_change && parent.inode.reports_own_changes() {
                 return;
             }
-            self.report_unless(excluded, parent.inode.id(), what, 0, &name);
+            self.report_unless(excluded, parent.inode.id(), event_mask, 0, &name);
         }
-        self.report_unless(excluded, dentry.inode.id(), what, 0, b"");
+        self.report_unless(excluded, dentry.inode.id(), event_mask, 0, b"");
     }
 
     /// Raises an event for the file's own watchers only.
-    pub(super) fn notify_inode(&self, inode: &dyn Inode, what: Notice) {
+    pub(super) fn notify_inode(&self, inode: &dyn Inode, event_mask: InotifyMask) {
         if !self.is_idle() {
-            self.report(inode.id(), what, 0, b"");
+            self.report(inode.id(), event_mask, 0, b"");
         }
     }
 
@@ -125,12 +134,12 @@ impl Watches {
         &self,
         directory: &dyn Inode,
         name: &[u8],
-        what: Notice,
+        event_mask: InotifyMask,
         child: &dyn Inode,
         cookie: u32,
     ) {
         if !self.is_idle() && !directory.reports_own_changes() {
-            self.report(directory.id(), with_kind(what, child), cookie, name);
+            self.report(directory.id(), with_kind(event_mask, child), cookie, name);
         }
     }
 
@@ -140,7 +149,7 @@ impl Watches {
             return;
         }
         if inode.kind() != FileKind::Directory {
-            self.notify_inode(inode, Notice::ATTRIB);
+            self.notify_inode(inode, InotifyMask::ATTRIB);
             if inode.attributes().is_ok_and(|attributes| attributes.links > 0) {
                 return;
             }
@@ -156,7 +165,7 @@ impl Watches {
         let ids: Vec<_> = self.by_inode.lock().keys().filter(|id| id.device == device).copied().collect();
         for id in ids {
             self.retain(id, |mark| {
-                mark.queue.push(mark.descriptor, Notice::UNMOUNT, 0, b"");
+                mark.queue.push(mark.descriptor, InotifyMask::UNMOUNT, 0, b"");
                 false
             });
         }

@@ -8,7 +8,7 @@ const SMALL: usize = 4 << 10;
 const LARGE: usize = 64 << 10;
 const MAX_SPARES: usize = 64;
 
-/// Large chunks between uses, so that a steady stream neither allocates nor clears memory.
+/// A pool of free large chunks, so that a steady stream neither allocates nor clears memory.
 static SPARES: Mutex<Vec<Box<[u8]>>> = Mutex::new(Vec::new());
 
 struct Chunk {
@@ -89,7 +89,7 @@ impl Chunks {
 
     /// Copies out at most `limit` bytes from `offset` on, and keeps them.
     pub fn peek(&self, mut offset: usize, limit: usize, sink: &mut dyn Sink) -> SysResult<usize> {
-        let (limit, mut done) = (limit.min(sink.room()), 0);
+        let (limit, mut done) = (limit.min(sink.free_space()), 0);
         for chunk in &self.chunks {
             let whole = &chunk.bytes[chunk.start..chunk.end];
             let part = whole.get(offset..).unwrap_or_default();
@@ -105,7 +105,7 @@ impl Chunks {
         Ok(done)
     }
 
-    /// Discards from the front. One small chunk is kept, so that a conversation allocates nothing.
+    /// Discards from the front. One small chunk is kept, so that an exchange of small messages allocates nothing.
     pub fn consume(&mut self, count: usize) {
         let mut count = count.min(self.length);
         self.length -= count;

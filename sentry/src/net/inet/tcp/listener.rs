@@ -39,8 +39,8 @@ impl Listener {
     }
 
     /// The state of a socket that it will accept, which starts with the listener's options.
-    pub fn offspring(&self) -> SysResult<Arc<Common>> {
-        self.common.offspring().map(Arc::new)
+    pub fn clone_for_accept(&self) -> SysResult<Arc<Common>> {
+        self.common.clone_for_accept().map(Arc::new)
     }
 
     pub fn offer(&self, incoming: Incoming) {
@@ -55,7 +55,7 @@ impl Listener {
         self.advance(&mut backlog);
     }
 
-    /// Opens as many of those that wait as there is room for. As in Linux, that is one more than the limit.
+    /// Establishes as many waiting connections as fit in the backlog. As in Linux, that is one more than the limit.
     fn advance(&self, backlog: &mut Backlog) {
         while backlog.open.len() <= backlog.limit
             && let Some(incoming) = backlog.waiting.pop_front()
@@ -108,7 +108,7 @@ pub fn admit(network: &NetNamespace, Accepted { from, to }: Accepted, stream: Ow
     } else {
         (address::loopback(local.ip()), from.port()).into()
     };
-    if let Ok(common) = listener.offspring()
+    if let Ok(common) = listener.clone_for_accept()
         && let Ok(stream) = HostStream::connected(listener.stack, &common, stream)
     {
         let stream: Arc<dyn Stream> = stream;

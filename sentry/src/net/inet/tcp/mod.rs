@@ -8,7 +8,7 @@ mod pair;
 pub use listener::{Listener, admit};
 
 use super::ports::{self, Binding};
-use super::settings::{IP, IPV6};
+use super::sockopts::{IP, IPV6};
 use super::{Listed, Summary, TCP, address};
 use crate::base::{Sink, Source};
 use crate::fd::report_count;
@@ -26,7 +26,7 @@ use std::net::SocketAddr;
 /// What Linux's buffers grow to on the loopback.
 pub const TCP_SEND_BUFFER: usize = 2_626_560;
 pub const TCP_RECEIVE_BUFFER: usize = 131_072;
-/// Of IP and TCP, with time stamps.
+/// The size of the IP and TCP headers, with timestamps.
 const HEADERS: u32 = 52;
 /// The algorithm that every Linux has, padded to `TCP_CA_NAME_MAX`.
 const CONGESTION_CONTROL: &[u8; 16] = b"reno\0\0\0\0\0\0\0\0\0\0\0\0";
@@ -39,13 +39,13 @@ enum Status {
     DoneSending,
     DoneReceiving,
     Closed,
-    /// It never opened.
+    /// The connection was never established.
     Failed,
 }
 
 /// The bytes of a connection. Asynchronous errors go to the socket's `Common`, and readiness events to its wait queue.
 trait Stream: Send + Sync {
-    /// The listener has room for it. False if the client has given up.
+    /// Establishes the connection once it fits in the listener's backlog. False if the client has given up.
     fn open(&self) -> bool {
         true
     }
@@ -88,7 +88,7 @@ struct State {
     /// An accepted socket shares its listener's.
     binding: Option<Arc<Binding<Arc<Listener>>>>,
     /// connect(2) has yet to report how the connection went.
-    owes_outcome: bool,
+    has_unreported_connect: bool,
 }
 
 #[derive(Default)]
@@ -104,7 +104,7 @@ impl State {
         if let Phase::Connected(connection) = &self.phase { Some(connection) } else { None }
     }
 
-    /// Linux's number for it.
+    /// Linux's number for this TCP state.
     fn code(&self) -> u8 {
         match (&self.phase, self.connection().map(|connection| connection.stream.status())) {
             (Phase::Listening(_), _) => 10,
@@ -139,7 +139,7 @@ impl TcpSocket {
         Ok(Self::new(task.network().stack, Arc::new(common), State::default()))
     }
 
-    /// Its hold on a port, which it takes at `address` if it has none.
+    /// The socket's port binding. An unbound socket is first bound at `address`.
     fn binding(&self, state: &mut State, address: SocketAddr) -> SysResult<Arc<Binding<Arc<Listener>>>> {
         if let Some(binding) = &state.binding {
             return Ok(binding.clone());
@@ -163,7 +163,7 @@ impl TcpSocket {
         let outside = || network.gofer().or_errno(ENETUNREACH)?.open(Request::Connect(peer));
         self.common.error.lock().take();
         let stream: Arc<dyn Stream> = if let Some(listener) = listener {
-            let common = listener.offspring()?;
+            let common = listener.clone_for_accept()?;
             let [client, stream] = pair::Half::pair(self.stack, [self.common.clone(), common.clone()]);
             listener.offer(Incoming { common, connection: Connection { stream, local: peer, peer: local } });
             client
@@ -179,11 +179,12 @@ impl TcpSocket {
                 Err(error) => return Err(error),
             }
         };
-        (state.phase, state.owes_outcome) = (Phase::Connected(Connection { stream, local, peer }), true);
+        (state.phase, state.has_unreported_connect) =
+            (Phase::Connected(Connection { stream, local, peer }), true);
         Ok(())
     }
 
-    /// Makes it idle again.
+    /// Returns the socket to the unconnected state.
     fn disconnect(&self, state: &mut State, is_abrupt: bool) {
         match (std::mem::take(&mut state.phase), &state.binding) {
             (Phase::Connected(connection), _) => connection.stream.close(is_abrupt),
@@ -198,7 +199,7 @@ impl TcpSocket {
             _ => {}
         }
         state.binding.take_if(|binding| !binding.is_chosen);
-        state.owes_outcome = false;
+        state.has_unreported_connect = false;
     }
 
     fn local(&self, state: &State) -> SocketAddr {
@@ -207,7 +208,7 @@ impl TcpSocket {
             .connection()
             .map(|connection| connection.local)
             .or(bound)
-            .unwrap_or(address::nowhere(self.common.family))
+            .unwrap_or(address::unspecified_address(self.common.family))
     }
 
     fn mtu(&self, state: &State) -> SysResult<u32> {
@@ -234,8 +235,9 @@ impl Listed for TcpSocket {
     fn summary(&self, transport: Transport) -> Option<Summary> {
         let state = self.state.read();
         let (code, (unread, unsent)) = (state.code(), state.queued());
-        let peer =
-            state.connection().map_or(address::nowhere(self.common.family), |connection| connection.peer);
+        let peer = state
+            .connection()
+            .map_or(address::unspecified_address(self.common.family), |connection| connection.peer);
         let (uid, inode) = (self.common.owner, *self.common.inode_number.get()?);
         let unsent = if state.connection().is_some() { unsent } else { 0 };
         let summary = Summary { local: self.local(&state), peer, state: code, unsent, unread, uid, inode };
@@ -249,7 +251,7 @@ impl Socket for TcpSocket {
     }
 
     fn bind(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
-        let place = ports::requested_place(task, &self.common, address)?;
+        let place = ports::parse_bind_address(task, &self.common, address)?;
         let mut state = self.state.write();
         if state.binding.is_some() {
             return err(EINVAL);
@@ -271,18 +273,20 @@ impl Socket for TcpSocket {
                 self.common.queue.notify(Events::WRITABLE);
                 err(EINPROGRESS)
             }
-            Phase::Connected(connection) if state.owes_outcome => match connection.stream.status() {
-                Status::Opening => err(EALREADY),
-                Status::Failed => {
-                    let error = self.common.take_error().and(err(ECONNABORTED));
-                    self.disconnect(state, false);
-                    error
+            Phase::Connected(connection) if state.has_unreported_connect => {
+                match connection.stream.status() {
+                    Status::Opening => err(EALREADY),
+                    Status::Failed => {
+                        let error = self.common.take_error().and(err(ECONNABORTED));
+                        self.disconnect(state, false);
+                        error
+                    }
+                    _ => {
+                        state.has_unreported_connect = false;
+                        Ok(())
+                    }
                 }
-                _ => {
-                    state.owes_outcome = false;
-                    Ok(())
-                }
-            },
+            }
             _ => err(EISCONN),
         }
     }
@@ -297,11 +301,11 @@ impl Socket for TcpSocket {
             }
             Phase::Connected(_) => return err(EINVAL),
         }
-        let binding = self.binding(&mut state, address::nowhere(self.common.family))?;
+        let binding = self.binding(&mut state, address::unspecified_address(self.common.family))?;
         let listener = Listener::new(self.stack, &self.common, limit);
         binding.start_receiving(listener.clone())?;
         let gofer = network.sharing_gofer();
-        network.expect_arrivals();
+        network.start_accepting_inbound();
         if let Some(Err(error)) = gofer.map(|gofer| gofer.ask(Request::Listen(binding.place))) {
             binding.stop_receiving();
             listener.close();
@@ -322,7 +326,7 @@ impl Socket for TcpSocket {
         let state = State {
             phase: Phase::Connected(connection),
             binding: state.binding.clone(),
-            owes_outcome: false,
+            has_unreported_connect: false,
         };
         Ok(Self::new(self.stack, common, state))
     }

@@ -118,7 +118,7 @@ impl Stream for HostStream {
             let count = data.peek(scratch)?;
             let written = rustix::io::write(&stream.fd, &scratch[..count]).map_err(Errno::from);
             if written == Err(EAGAIN) {
-                stream.await_room();
+                stream.watch_writable();
             }
             written.inspect(|count| data.advance(*count))
         })
@@ -134,7 +134,7 @@ impl Stream for HostStream {
             ConnectState::Failed => return self.common.take_error().and(Ok(0)),
             ConnectState::Open(stream) => stream,
         };
-        let (is_peek, wanted) = (flags.contains(MessageFlags::PEEK), sink.room().min(MAX_HELD));
+        let (is_peek, wanted) = (flags.contains(MessageFlags::PEEK), sink.free_space().min(MAX_HELD));
         if held.is_empty() || is_peek && held.len() < wanted {
             let is_direct = !flags.intersects(MessageFlags::PEEK | MessageFlags::TRUNC);
             let delivered = with_scratch(wanted - held.len(), |scratch| {
@@ -164,7 +164,7 @@ impl Stream for HostStream {
             }
         }
         let count = match flags.contains(MessageFlags::TRUNC) {
-            true => held.len().min(sink.room()),
+            true => held.len().min(sink.free_space()),
             false => held.peek(0, usize::MAX, sink)?,
         };
         held.consume(if is_peek { 0 } else { count });

@@ -21,10 +21,10 @@ struct End {
     urgent: Option<Urgent>,
     stage: Stage,
     shut: Shutdown,
-    /// The peer has ended its stream in good order.
-    has_heard_end: bool,
-    /// It found no room to send, and is owed a wake-up.
-    awaits_room: bool,
+    /// The peer has shut down its sending side, as with a FIN.
+    has_received_fin: bool,
+    /// A send found the buffer full, so the writer needs a wake-up (`SOCK_NOSPACE`).
+    awaits_write_space: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,7 +49,7 @@ impl End {
         let (stage, error) = match self.stage {
             Stage::Opening => (Stage::Refused, ECONNREFUSED),
             Stage::Open if self.status() == Status::Closed => return,
-            Stage::Open => (Stage::Reset, if self.has_heard_end { EPIPE } else { ECONNRESET }),
+            Stage::Open => (Stage::Reset, if self.has_received_fin { EPIPE } else { ECONNRESET }),
             Stage::Reset | Stage::Refused => return,
         };
         (self.stage, self.shut) = (stage, Shutdown::all());
@@ -57,8 +57,8 @@ impl End {
         self.common.queue.notify_all();
     }
 
-    fn hear_end(&mut self) {
-        if self.stage == Stage::Open && !std::mem::replace(&mut self.has_heard_end, true) {
+    fn receive_fin(&mut self) {
+        if self.stage == Stage::Open && !std::mem::replace(&mut self.has_received_fin, true) {
             self.shut |= Shutdown::READ;
             let hang_up = if self.shut.is_all() { Events::HUP } else { Events::empty() };
             self.common.queue.notify(Events::READABLE | Events::RDHUP | hang_up);
@@ -66,7 +66,7 @@ impl End {
     }
 
     fn status(&self) -> Status {
-        match (self.stage, self.shut.contains(Shutdown::WRITE), self.has_heard_end) {
+        match (self.stage, self.shut.contains(Shutdown::WRITE), self.has_received_fin) {
             (Stage::Opening, ..) => Status::Opening,
             (Stage::Refused, ..) => Status::Failed,
             (Stage::Reset, ..) | (_, true, true) => Status::Closed,
@@ -82,7 +82,7 @@ impl End {
         own + peer.common.options.lock().receive_buffer
     }
 
-    /// A writer is woken only for room that is worth its while.
+    /// A writer is woken only when enough of the buffer is free.
     fn is_writable(&self, peer: &Self) -> bool {
         peer.inbox.is_empty() || peer.inbox.len() <= self.capacity(peer) / 3 * 2
     }
@@ -124,8 +124,8 @@ impl Half {
             urgent: None,
             stage: Stage::Opening,
             shut: Shutdown::empty(),
-            has_heard_end: false,
-            awaits_room: false,
+            has_received_fin: false,
+            awaits_write_space: false,
         })));
         [0, 1].map(|side| Arc::new(Self { ends: ends.clone(), side }))
     }
@@ -164,7 +164,7 @@ impl Stream for Half {
             }
             let room = own.capacity(peer).saturating_sub(peer.inbox.len());
             if peer.shut.is_all() {
-                // The bytes leave, and a reset comes back.
+                // As in TCP, the send succeeds and the peer answers with a reset.
                 let count = data.remaining().min(room.max(1));
                 data.advance(count);
                 own.reset();
@@ -172,7 +172,7 @@ impl Stream for Half {
                 return Ok(count);
             }
             let outcome = peer.inbox.fill(data, room);
-            own.awaits_room |= data.remaining() > 0;
+            own.awaits_write_space |= data.remaining() > 0;
             let count = match outcome {
                 Ok(0) => return err(EAGAIN),
                 Err(ENOBUFS) if !peer.inbox.is_empty() => return err(EAGAIN),
@@ -197,19 +197,19 @@ impl Stream for Half {
             }
             let (start, length) = own.readable_span();
             if length == 0 {
-                if !own.has_heard_end {
+                if !own.has_received_fin {
                     own.common.take_error()?;
                 }
                 return if own.shut.contains(Shutdown::READ) { Ok(0) } else { err(EAGAIN) };
             }
             let count = match flags.contains(MessageFlags::TRUNC) {
-                true => length.min(sink.room()),
+                true => length.min(sink.free_space()),
                 false => own.inbox.peek(start, length, sink)?,
             };
             if !flags.contains(MessageFlags::PEEK) {
                 own.consume(start + count);
-                if peer.awaits_room && peer.is_writable(own) {
-                    peer.awaits_room = false;
+                if peer.awaits_write_space && peer.is_writable(own) {
+                    peer.awaits_write_space = false;
                     peer.common.queue.notify(Events::WRITABLE);
                 }
             }
@@ -221,7 +221,7 @@ impl Stream for Half {
         self.with(|own, peer| {
             own.shut |= directions;
             if directions.contains(Shutdown::WRITE) {
-                peer.hear_end();
+                peer.receive_fin();
             }
             own.common.queue.notify_all();
         })
@@ -237,7 +237,7 @@ impl Stream for Half {
             let has_input =
                 unread > 0 && unread >= own.common.options.lock().low_water.min(super::TCP_RECEIVE_BUFFER);
             let is_writable = own.shut.contains(Shutdown::WRITE) || own.is_writable(peer);
-            own.awaits_room |= !is_writable;
+            own.awaits_write_space |= !is_writable;
             events.set(Events::READABLE, has_input || own.shut.contains(Shutdown::READ));
             events.set(Events::RDHUP, own.shut.contains(Shutdown::READ));
             events.set(Events::HUP, own.shut.is_all());
@@ -264,7 +264,7 @@ impl Stream for Half {
                 peer.reset();
                 own.stage = if own.stage == Stage::Opening { Stage::Refused } else { Stage::Reset };
             } else {
-                peer.hear_end();
+                peer.receive_fin();
             }
             own.shut = Shutdown::all();
             own.consume(usize::MAX);

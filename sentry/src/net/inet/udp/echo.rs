@@ -3,7 +3,7 @@
 use super::inbox::PacketInfo;
 use super::{State, UdpSocket};
 use crate::net::inet::ICMP;
-use crate::net::inet::settings::DEFAULT_HOPS;
+use crate::net::inet::sockopts::DEFAULT_HOPS;
 use crate::prelude::*;
 use abi::socket::SocketKind;
 use std::net::{IpAddr, SocketAddr};

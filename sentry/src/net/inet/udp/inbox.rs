@@ -3,7 +3,7 @@
 use crate::base::{Charge, Sink};
 use crate::net::control::Ancillary;
 use crate::net::inet::address;
-use crate::net::inet::settings::{IP, IPV6};
+use crate::net::inet::sockopts::{IP, IPV6};
 use crate::net::{Common, Received, Stack};
 use crate::prelude::*;
 use abi::raw::net::*;
@@ -29,7 +29,7 @@ pub struct PacketInfo {
 pub struct Datagram {
     pub packet_info: PacketInfo,
     pub bytes: Vec<u8>,
-    /// It is the socket's own, come back with this error.
+    /// Set if the socket itself sent this datagram, and it failed with this error.
     error: Option<Errno>,
     arrival: Option<Duration>,
     _charge: Charge,
@@ -47,7 +47,7 @@ fn wall_clock() -> Duration {
 }
 
 impl Inbox {
-    /// False if it was dropped for want of room.
+    /// False if the datagram was dropped because the buffer is full.
     pub fn push(
         &mut self,
         stack: &Stack,
@@ -81,7 +81,7 @@ impl Inbox {
         let queue = if wants_error { &mut self.errors } else { &mut self.datagrams };
         let datagram = queue.front().or_errno(EAGAIN)?;
         let length = datagram.bytes.len();
-        let fitting = length.min(sink.room());
+        let fitting = length.min(sink.free_space());
         let copied = sink.put(&datagram.bytes[..fitting]);
         let mut received = Received {
             count: if flags.contains(MessageFlags::TRUNC) { length } else { fitting },

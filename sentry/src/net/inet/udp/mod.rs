@@ -8,7 +8,7 @@ mod transfer;
 pub use multicast::Channel;
 
 use super::ports::{self, Binding, Ports};
-use super::settings::{IP, IPV6, UDP_CORK};
+use super::sockopts::{IP, IPV6, UDP_CORK};
 use super::{Listed, Summary, UDP, address};
 use crate::base::Sink;
 use crate::fd::report_count;
@@ -42,10 +42,10 @@ struct State {
     corked: Option<(PacketInfo, Vec<u8>)>,
     /// Its channel to the gofer.
     outside: Option<Watched>,
-    /// The last destination that the gofer said would pass.
+    /// The last destination that the gofer allowed.
     permitted: Option<SocketAddr>,
     multicast: multicast::Multicast,
-    /// That of the last echo request, which on a raw socket is the guest's choice.
+    /// The identifier of the last echo request, which on a raw socket is the guest's choice.
     echo_identifier: u16,
 }
 
@@ -82,12 +82,12 @@ impl UdpSocket {
         if self.transport == Transport::Udp { &domain.udp } else { &domain.ping }
     }
 
-    /// Its hold on a port. It takes any if it has none.
+    /// The socket's port binding. An unbound socket first gets an ephemeral port.
     fn binding<'a>(&self, state: &'a mut State) -> SysResult<&'a Binding<Weak<Self>>> {
         match &mut state.binding {
             Some(binding) => Ok(binding),
             vacant => {
-                let place = ports::place_of(&self.common, address::nowhere(self.common.family));
+                let place = ports::place_of(&self.common, address::unspecified_address(self.common.family));
                 Ok(vacant.insert(self.ports().bind(&self.common, place, Some(self.this.clone()))?))
             }
         }
@@ -97,7 +97,7 @@ impl UdpSocket {
         let bound = state
             .binding
             .as_ref()
-            .map_or(address::nowhere(self.common.family), |binding| binding.place.address);
+            .map_or(address::unspecified_address(self.common.family), |binding| binding.place.address);
         state.connection.map_or(bound, |connection| (connection.source, bound.port()).into())
     }
 }
@@ -108,7 +108,9 @@ impl Listed for UdpSocket {
         state.binding.as_ref().filter(|_| transport == self.transport)?;
         Some(Summary {
             local: self.local(&state),
-            peer: state.connection.map_or(address::nowhere(self.common.family), |connection| connection.peer),
+            peer: state
+                .connection
+                .map_or(address::unspecified_address(self.common.family), |connection| connection.peer),
             // `TCP_ESTABLISHED` and `TCP_CLOSE`
             state: if state.connection.is_some() { 1 } else { 7 },
             unsent: 0,
@@ -125,7 +127,7 @@ impl Socket for UdpSocket {
     }
 
     fn bind(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
-        let place = ports::requested_place(task, &self.common, address)?;
+        let place = ports::parse_bind_address(task, &self.common, address)?;
         let mut state = self.state.lock();
         if state.binding.is_some() {
             return err(EINVAL);
@@ -184,7 +186,7 @@ impl Socket for UdpSocket {
         }
     }
 
-    /// It takes effect even where it fails.
+    /// The shutdown takes effect even when the call returns an error.
     fn shut_down(&self, directions: Shutdown) -> SysResult<()> {
         let mut state = self.state.lock();
         state.shut |= directions;

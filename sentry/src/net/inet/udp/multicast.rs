@@ -3,7 +3,7 @@
 use super::inbox::PacketInfo;
 use super::{State, UdpSocket};
 use crate::net::inet::address;
-use crate::net::inet::settings::{IP, IPV6};
+use crate::net::inet::sockopts::{IP, IPV6};
 use crate::net::interfaces::{LOOPBACK, Path};
 use crate::net::options::parse;
 use crate::net::{NetNamespace, OptionValue};
@@ -136,7 +136,7 @@ impl UdpSocket {
         }
     }
 
-    /// The way to a group, if the socket has chosen a link or is bound to an address on one.
+    /// The route to a group, if the socket has chosen a link or is bound to an address on one.
     pub(super) fn chosen_path(&self, state: &State, to: IpAddr, bound: Option<IpAddr>) -> Option<Path> {
         let interfaces = self.common.network.interfaces();
         let bound = bound.filter(|bound| !bound.is_unspecified() && bound.is_ipv4() == to.is_ipv4());

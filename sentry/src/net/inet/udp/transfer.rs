@@ -4,7 +4,7 @@ use super::inbox::PacketInfo;
 use super::{State, UdpSocket, echo};
 use crate::base::with_scratch;
 use crate::net::Outgoing;
-use crate::net::inet::settings::{IP, IPV6, UDP_CORK};
+use crate::net::inet::sockopts::{IP, IPV6, UDP_CORK};
 use crate::net::inet::{UDP, address};
 use crate::net::interfaces::{LOOPBACK, Path};
 use crate::net::options::parse;
@@ -159,7 +159,7 @@ impl UdpSocket {
         } else {
             match self.send_outside(to, &bytes) {
                 outcome @ (Ok(()) | Err(EAGAIN)) => return outcome,
-                Err(_) => self.bounce(&mut self.state.lock(), back, bytes, ECONNREFUSED),
+                Err(_) => self.report_send_error(&mut self.state.lock(), back, bytes, ECONNREFUSED),
             }
         }
         Ok(())
@@ -172,7 +172,7 @@ impl UdpSocket {
     }
 
     /// Only a socket that is connected to that peer, or has asked for errors, hears of one.
-    fn bounce(&self, state: &mut State, back: PacketInfo, bytes: Vec<u8>, error: Errno) {
+    fn report_send_error(&self, state: &mut State, back: PacketInfo, bytes: Vec<u8>, error: Errno) {
         let (level, name) = if back.from.is_ipv4() { (IP, IP_RECVERR) } else { (IPV6, IPV6_RECVERR) };
         if self.common.setting(level, name) != 0 {
             state.inbox.push(self.stack, &self.common, back, bytes, Some(error));
@@ -183,7 +183,7 @@ impl UdpSocket {
         self.common.queue.notify(Events::ERR);
     }
 
-    /// Opens its channel to the gofer, which then takes anyone's packets at `place` if that is given.
+    /// Opens its channel to the gofer, which then accepts packets from any sender at `place` if that is given.
     pub(super) fn open_channel(&self, place: Option<BindAddress>) -> SysResult<Watched> {
         let channel = self
             .common
@@ -206,7 +206,7 @@ impl UdpSocket {
             vacant => vacant.insert(self.open_channel(None)?),
         };
         channel::send(&outside.fd, &Packet { peer: to, error: None }, bytes, None)
-            .inspect_err(|_| outside.await_room())
+            .inspect_err(|_| outside.watch_writable())
     }
 
     /// Takes what has come from outside until there is something to read. The rest waits in the channel.
@@ -223,7 +223,7 @@ impl UdpSocket {
             let to = SocketAddr::new(path.source, self.local(state).port());
             let packet_info = PacketInfo { from: peer, to, link: path.link, marks: None };
             if let Some(error) = error {
-                return self.bounce(state, packet_info, bytes, Errno::from_raw(error));
+                return self.report_send_error(state, packet_info, bytes, Errno::from_raw(error));
             }
             if self.transport == Transport::Ping {
                 bytes = self.finish_reply(state, packet_info, bytes);

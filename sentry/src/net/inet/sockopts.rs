@@ -18,7 +18,7 @@ pub const DEFAULT_HOPS: i32 = 64;
 enum Values {
     Switch,
     Within(RangeInclusive<i32>),
-    /// And -1 for the default.
+    /// Also accepts -1, which means the default.
     Optional(RangeInclusive<i32>),
     Byte,
 }
@@ -105,7 +105,7 @@ impl Common {
         };
         let number = match values {
             Values::Switch => (given != 0).into(),
-            // The low bits of a stream's are for congestion notices.
+            // On a stream socket the low bits are reserved for ECN.
             Values::Byte => given & if self.kind == SocketKind::Stream { 0xfc } else { 0xff },
             Values::Optional(_) if given == -1 => default,
             Values::Within(range) | Values::Optional(range) if range.contains(&given) => given,

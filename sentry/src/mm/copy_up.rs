@@ -8,8 +8,8 @@ use crate::vfs::InodeId;
 use abi::memory::Protection;
 use platform::{InjectedCall, Mapping};
 
-/// Whether the VMA shows the file as it is, and has no page of its own.
-fn shows(vma: &Vma, id: InodeId) -> bool {
+/// Whether the VMA maps this file and has no private copy of any page.
+fn maps_unmodified(vma: &Vma, id: InodeId) -> bool {
     let is_plain = vma.vm_flags.contains(VmFlags::UNWRITTEN)
         && !vma.vm_flags.contains(VmFlags::PATCHABLE)
         && !vma.protection.contains(Protection::EXEC);
@@ -21,16 +21,16 @@ fn shows(vma: &Vma, id: InodeId) -> bool {
 }
 
 impl MemoryManager {
-    /// Whether `renew` has anything to do.
-    pub fn can_renew(&self, id: InodeId) -> bool {
-        self.state.read().map.all().any(|(_, vma)| shows(vma, id))
+    /// Whether `remap_after_copy_up` has anything to do.
+    pub fn needs_remap_after_copy_up(&self, id: InodeId) -> bool {
+        self.state.read().map.all().any(|(_, vma)| maps_unmodified(vma, id))
     }
 
     /// Maps the file again from its present backing. `task` must be in this address space.
-    pub async fn renew(&self, task: &dyn MmCaller, id: InodeId) -> SysResult<()> {
+    pub async fn remap_after_copy_up(&self, task: &dyn MmCaller, id: InodeId) -> SysResult<()> {
         let _changing = self.changing.lock().await;
         let mut calls = Vec::new();
-        for (range, vma) in self.state.read().map.all().filter(|(_, vma)| shows(vma, id)) {
+        for (range, vma) in self.state.read().map.all().filter(|(_, vma)| maps_unmodified(vma, id)) {
             let Some(mapped) = &vma.file else { continue };
             let Backing::Host { fd, .. } = mapped.file.ops().backing(false)? else { continue };
             let file = Some((fd, mapped.offset_of(range.start)));

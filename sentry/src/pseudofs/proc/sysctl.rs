@@ -51,8 +51,8 @@ fn numbers(text: &[u8]) -> SysResult<Vec<u64>> {
         .or_errno(EINVAL)
 }
 
-pub const SETTINGS: Item<ProcSubject> =
-    Directory(&[("fs", FILES), ("kernel", KERNEL), ("net", super::network::SETTINGS), ("vm", MEMORY)]);
+pub const SYSCTLS: Item<ProcSubject> =
+    Directory(&[("fs", FILES), ("kernel", KERNEL), ("net", super::network::SYSCTLS), ("vm", MEMORY)]);
 
 const FILES: Item<ProcSubject> = Directory(&[
     (

@@ -7,7 +7,7 @@ use super::HostFiles;
 use super::node::{Name, Node};
 use crate::prelude::*;
 use crate::vfs::inotify::Watches;
-use abi::file::{FileKind, Notice};
+use abi::file::{FileKind, InotifyMask};
 use abi::poll::Events;
 use gofer_protocol::files::{Operation, Reply};
 use platform::runtime;
@@ -49,10 +49,10 @@ impl Node {
             Name::In(parent, _) => parent,
             _ => return Ok(()),
         };
-        if directory.watch().is_none() && directory.ask_for_watch() == Err(ENOSPC) {
+        if directory.watch().is_none() && directory.request_watch() == Err(ENOSPC) {
             // The cache may have used up the host's inotify watches.
             self.files().cache.lock().shrink_to(0);
-            if directory.ask_for_watch() == Err(ENOSPC) {
+            if directory.request_watch() == Err(ENOSPC) {
                 return err(ENOSPC);
             }
         }
@@ -61,10 +61,10 @@ impl Node {
         Ok(())
     }
 
-    fn ask_for_watch(&self) -> SysResult<()> {
-        let mark = self.files().mark();
+    fn request_watch(&self) -> SysResult<()> {
+        let sequence = self.files().event_sequence();
         let Reply::Found(found) = self.ask(Operation::Watch)? else { return err(EIO) };
-        self.files().begin_update(mark).set_attributes(&self.arc(), &found, None);
+        self.files().begin_update(sequence).set_attributes(&self.arc(), &found, None);
         Ok(())
     }
 
@@ -72,39 +72,51 @@ impl Node {
         self.files().start_listening(watches);
     }
 
-    /// For an event of this directory's watch, before the cache is changed to match.
-    pub(super) fn forward_event(&self, watches: &Watches, what: Notice, cookie: u32, name: Option<&[u8]>) {
+    /// Passes an event of this directory's host watch to guests. Call it before the event is applied to the cache.
+    pub(super) fn forward_event(
+        &self,
+        watches: &Watches,
+        event_mask: InotifyMask,
+        cookie: u32,
+        name: Option<&[u8]>,
+    ) {
         let Some(name) = name else {
-            if what.contains(Notice::IGNORED) {
+            if event_mask.contains(InotifyMask::IGNORED) {
                 return watches.deleted(self.id);
             }
-            return watches.report(self.id, what, 0, b"");
+            return watches.report(self.id, event_mask, 0, b"");
         };
         let child = self.entries.as_ref().map(|entries| entries.lock()).and_then(|entries| {
             // After a guest's own rename or removal the cache is ahead, and the VFS tells the file's watchers.
-            let awaits_echo = entries.by_name.get(name).is_some_and(|entry| entry.awaits_echo);
-            entries.last_seen(name).filter(|_| !(awaits_echo && what.contains(Notice::MOVED_TO)))
+            let expects_rename_event =
+                entries.by_name.get(name).is_some_and(|entry| entry.expects_rename_event);
+            entries
+                .last_seen(name)
+                .filter(|_| !(expects_rename_event && event_mask.contains(InotifyMask::MOVED_TO)))
         });
-        let closed_here = |child: &Arc<Node>| std::mem::take(&mut child.state.lock().awaits_close_echo);
-        if what.contains(Notice::CLOSE_WRITE) && child.as_ref().is_some_and(closed_here) {
+        let closed_here = |child: &Arc<Node>| std::mem::take(&mut child.state.lock().expects_close_event);
+        if event_mask.contains(InotifyMask::CLOSE_WRITE) && child.as_ref().is_some_and(closed_here) {
             return;
         }
         let child = child.filter(|child| child.state.lock().name.is(self, name));
         if let Some(file) = child.as_ref().filter(|child| child.kind != FileKind::Directory)
-            && what.intersects(Notice::DELETE | Notice::MOVED_TO)
+            && event_mask.intersects(InotifyMask::DELETE | InotifyMask::MOVED_TO)
         {
-            watches.report(file.id, Notice::ATTRIB, 0, b"");
+            watches.report(file.id, InotifyMask::ATTRIB, 0, b"");
             if file.state.lock().status.links <= 1 {
                 watches.deleted(file.id);
             }
         }
-        watches.report(self.id, what, cookie, name);
+        watches.report(self.id, event_mask, cookie, name);
         match child {
-            Some(child) if what.contains(Notice::MOVED_FROM) => {
-                watches.report(child.id, Notice::MOVE_SELF, 0, b"")
+            Some(child) if event_mask.contains(InotifyMask::MOVED_FROM) => {
+                watches.report(child.id, InotifyMask::MOVE_SELF, 0, b"")
             }
-            Some(child) if [Notice::MODIFY, Notice::ATTRIB, Notice::CLOSE_WRITE].contains(&what) => {
-                watches.report(child.id, what, 0, b"")
+            Some(child)
+                if [InotifyMask::MODIFY, InotifyMask::ATTRIB, InotifyMask::CLOSE_WRITE]
+                    .contains(&event_mask) =>
+            {
+                watches.report(child.id, event_mask, 0, b"")
             }
             _ => {}
         }
