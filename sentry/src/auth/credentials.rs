@@ -59,7 +59,7 @@ pub mod secure {
     pub const ALL: u32 = NO_ROOT | NO_SETUID_FIXUP | KEEP_CAPS | NO_AMBIENT_RAISE;
 }
 
-/// Those that come and go with a file system user id of 0.
+/// The capabilities that follow a file system user id of 0 (`CAP_FS_MASK`).
 const FILE_CAPS: Caps = Caps::CHOWN
     .union(Caps::DAC_OVERRIDE)
     .union(Caps::DAC_READ_SEARCH)
@@ -133,7 +133,7 @@ impl Credentials {
         };
     }
 
-    /// Those that a program starts with, given the ids of its set-user-ID and set-group-ID bits.
+    /// The credentials that a program starts with, given the ids of its set-user-ID and set-group-ID bits.
     pub fn after_exec(&self, set_uid: Option<Uid>, set_gid: Option<Gid>) -> Self {
         let take_on = |ids: Ids, id: Option<u32>| Ids {
             real: ids.real,

@@ -196,7 +196,7 @@ impl Credentials {
         self.effective.contains(capability) && self.namespace.maps(uid, gid)
     }
 
-    /// Those of a task that has just entered `namespace`.
+    /// The credentials of a task that has just entered `namespace`.
     pub fn entering(&self, namespace: Arc<UserNamespace>) -> Self {
         let (all, none) = (Caps::all(), Caps::empty());
         Self {

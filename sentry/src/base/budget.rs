@@ -37,7 +37,7 @@ impl Budget {
         self.parent.as_ref().map_or(own, |parent| own.min(parent.free_space()))
     }
 
-    /// A charge of nothing, to be resized.
+    /// An empty charge, to be resized.
     pub fn open(self: &Arc<Self>) -> Charge {
         Charge { budget: self.clone(), bytes: 0 }
     }

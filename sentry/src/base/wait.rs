@@ -124,7 +124,7 @@ impl Watcher for Notify {
     }
 }
 
-/// Why a wait ended without its result.
+/// Why a wait ended early.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WaitError {
     Interrupted,

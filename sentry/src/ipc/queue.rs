@@ -112,7 +112,7 @@ impl Queue {
             let mut state = Some(self.state.lock()).filter(|state| state.count < self.max_messages)?;
             state.by_priority.entry(priority).or_default().push_back(std::mem::take(&mut message));
             state.count += 1;
-            // A message that a receiver waits for is as good as taken.
+            // No notification is sent if a receiver is already waiting.
             let is_first = state.count == state.waiting_receivers + 1;
             Some(state.subscriber.take_if(|_| is_first))
         };

@@ -14,7 +14,7 @@ use std::time::Duration;
 #[derive(Default)]
 pub struct MemoryStats {
     link: Mutex<Option<OwnedFd>>,
-    /// `Kernel::memory_use`, and until when it will do.
+    /// The cached `Kernel::memory_use`, and when it expires.
     recent_use: Mutex<Option<([u64; 4], Instant)>>,
 }
 
@@ -102,7 +102,7 @@ impl Kernel {
         [total, anonymous, held, total - anonymous - held]
     }
 
-    /// The same, up to a second old. For sysinfo(2), which the C library calls in any process that sorts.
+    /// Like `memory_use`, but up to a second old. For sysinfo(2), which the C library calls in any process that sorts.
     pub(crate) fn recent_memory_use(&self) -> [u64; 4] {
         let recent = self.memory_stats.recent_use.lock().filter(|(_, expiry)| Instant::now() < *expiry);
         let recent = recent.unwrap_or_else(|| (self.memory_use(), Instant::after(Duration::from_secs(1))));

@@ -45,7 +45,7 @@ pub struct Kernel {
     posix_timers: Arc<Budget>,
     queued_signals: signal::QueueCount,
     pub initial_user_namespace: Arc<UserNamespace>,
-    /// Those that processes from outside start in.
+    /// The namespaces that processes from outside start in.
     pub initial_namespaces: Arc<NsProxy>,
     nsfs_device: DeviceId,
     /// Made when it is first read.

@@ -84,7 +84,7 @@ pub(super) fn empty_mount(vfs: &'static Vfs, owner: &Arc<UserNamespace>) -> Arc<
     Mount::whole(vfs, Arc::new(EmptyFs(root)), b"rootfs", MountFlags::empty(), None, owner.clone())
 }
 
-/// Those of the internal file system that Linux keeps this kind in.
+/// The statfs(2) values of the internal file system that Linux keeps this kind of inode in.
 pub(super) fn statistics(kind: FileKind) -> Statistics {
     let magic = match kind {
         FileKind::Fifo => PIPEFS_MAGIC,

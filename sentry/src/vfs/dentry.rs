@@ -39,7 +39,7 @@ pub fn same_inode(a: &Arc<dyn Inode>, b: &Arc<dyn Inode>) -> bool {
 }
 
 impl Dentry {
-    /// One that no walk finds: the root of a file system, or an object without a name.
+    /// A dentry that no walk finds: the root of a file system, or an object without a name.
     pub fn unlisted(parent: Option<Arc<Self>>, name: &[u8], inode: Arc<dyn Inode>) -> Arc<Self> {
         Arc::new(Self {
             kind: inode.kind(),
@@ -125,7 +125,7 @@ impl Dentry {
     }
 
     /// Moves it to where the host has renamed its directory, if it has.
-    pub fn follow_host(self: &Arc<Self>, vfs: &Vfs) {
+    pub fn follow_host_rename(self: &Arc<Self>, vfs: &Vfs) {
         let Some(parent_entry) = self.inode.parent_entry() else { return };
         let (Some(parent), name) = self.parent_and_name() else { return };
         if same_inode(&parent.inode, &parent_entry.directory) && *name == *parent_entry.name

@@ -132,7 +132,7 @@ impl FdTable {
     }
 
     /// `EMFILE` if `insert` would say so: to be asked before a file is made or truncated.
-    pub fn check_room(&self, task: &dyn VfsCaller) -> SysResult<()> {
+    pub fn check_free_slot(&self, task: &dyn VfsCaller) -> SysResult<()> {
         if limit(task) > self.slots.read().lowest_free(0) { Ok(()) } else { err(EMFILE) }
     }
 
@@ -212,7 +212,7 @@ impl FdTable {
             slots.entry(fd).ok().filter(|entry| Arc::as_ptr(&entry.file) == file.as_ptr())?;
             let entry = slots.take(fd.0 as usize);
             drop(slots);
-            // Any later, it could undo a lock that the closing thread has taken since.
+            // If this were done later, it could undo a lock that the closing thread has taken since.
             self.release(entry.clone());
             entry
         };

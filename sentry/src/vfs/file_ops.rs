@@ -73,7 +73,7 @@ pub type SlowWrite<'a> = std::pin::Pin<Box<dyn Future<Output = SysResult<usize>>
 /// Whether it is correct and worthwhile to read this file before a guest asks.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ReadAhead {
-    /// They may be made on demand, or change with no call.
+    /// The contents may be generated on demand, or change without a syscall.
     Wrong,
     MarksAccess,
     Unseen,

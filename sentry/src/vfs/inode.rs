@@ -19,11 +19,11 @@ pub trait FileSystem: Any + Send + Sync {
 
     fn statistics(&self) -> SysResult<Statistics>;
 
-    /// Catches up with changes made outside the sandbox. Called once when a walk starts in or enters this
+    /// Applies changes made outside the sandbox. Called once when a walk starts in or enters this
     /// file system, and before the attributes or entries of an open file are read.
     fn refresh(&self) {}
 
-    /// Whether its files are kept, and so change only when somebody changes them.
+    /// Whether the files are stored rather than generated, and so change only when written.
     fn is_stored(&self) -> bool {
         false
     }
@@ -83,7 +83,7 @@ pub struct Attributes {
     /// For a device node.
     pub represents: DeviceId,
     pub size: u64,
-    /// Of 512 bytes.
+    /// In units of 512 bytes.
     pub blocks: u64,
     pub accessed: Timespec,
     pub modified: Timespec,
@@ -92,7 +92,7 @@ pub struct Attributes {
 }
 
 impl Attributes {
-    /// Those of an empty file with one name, made just now.
+    /// The attributes of an empty file with one name, made just now.
     pub fn new(id: InodeId, kind: FileKind, permissions: Permissions) -> Self {
         let now = crate::base::clock::file_time();
         Self {

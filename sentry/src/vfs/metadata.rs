@@ -52,7 +52,7 @@ pub fn change_owner(
     if uid.is_some_and(|uid| !owns || uid != current.uid)
         || gid.is_some_and(|gid| !owns || gid != current.gid && !who.in_group(gid))
     {
-        current.yields_to(&who, Caps::CHOWN).then_some(()).or_errno(EPERM)?;
+        current.is_overridden_by_capability(&who, Caps::CHOWN).then_some(()).or_errno(EPERM)?;
     }
     let mode =
         Some(current.without_set_id(&who)).filter(|mode| *mode != current.mode && !location.is_directory());

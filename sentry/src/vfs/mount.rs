@@ -21,7 +21,7 @@ pub(super) struct SuperBlock {
     pub fs: Arc<dyn FileSystem>,
     /// What /proc/mounts shows as the device.
     pub source: Vec<u8>,
-    /// Of whoever mounted it first.
+    /// The user namespace of the task that first mounted the file system.
     owner: Arc<UserNamespace>,
     pub read_only: AtomicBool,
     /// Files that are open for writing.

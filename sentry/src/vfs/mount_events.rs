@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 const CHANGED: Events = Events::PRI.union(Events::ERR);
 
-/// Those of one namespace, kept by the mount at its base once somebody has asked.
+/// The mount events of one namespace. Its base mount holds them, from the first use on.
 #[derive(Default)]
 pub(super) struct MountEvents {
     count: AtomicU64,

@@ -35,7 +35,7 @@ impl<'a> Entry<'a> {
         if entry.last.trailing_slash && !for_directory { err(ENOENT) } else { Ok(entry) }
     }
 
-    /// What has the name, underneath any mount.
+    /// The inode that has this name, underneath any mount.
     fn occupant(&self, task: &dyn VfsCaller) -> SysResult<Option<Arc<dyn Inode>>> {
         if self.last.name.len() > NAME_MAX {
             return err(ENAMETOOLONG);
@@ -186,7 +186,7 @@ pub fn rename(task: &dyn VfsCaller, from: (Fd, &[u8]), to: (Fd, &[u8]), mode: Re
     as_directory(&from.parent)?.rename(from.last.name, to.parent.inode(), to.last.name, mode)?;
 
     vfs.renames.fetch_add(1, SeqCst);
-    // `Dentry::follow_host` may be moving the same directory.
+    // `Dentry::follow_host_rename` may be moving the same directory.
     let _guard = guard.or_else(|| (exchange || is_directory(&moved)).then(|| vfs.reparenting.lock()));
     let announce = |from: &Entry, to: &Entry, inode: &Arc<dyn Inode>| {
         let cookie = vfs.watches.new_cookie();

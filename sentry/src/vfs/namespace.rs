@@ -117,7 +117,7 @@ impl MountNamespace {
 
     /// A less privileged namespace may have a new /proc or /sys only if it can see all of one already, and may
     /// write to it only if it can write to that one.
-    pub fn check_reveals_nothing(&self, task: &dyn VfsCaller, new: &Mount) -> SysResult<()> {
+    pub fn check_mount_too_revealing(&self, task: &dyn VfsCaller, new: &Mount) -> SysResult<()> {
         let is_shown = |read_only| {
             let is_like =
                 |old: &Arc<Mount>| old.fs().name() == new.fs().name() && old.shows_all(task, read_only);

@@ -111,7 +111,7 @@ impl VfsPath {
         self.mount.fs().refresh();
         let mut next = Some(self.dentry.clone());
         while let Some(dentry) = next {
-            dentry.follow_host(task.vfs());
+            dentry.follow_host_rename(task.vfs());
             next = dentry.parent();
         }
         self.path_from(&task.fs().root())
@@ -122,7 +122,7 @@ impl VfsPath {
         join(&links.filter_map(|(parent, name)| parent.and(Some(name))).collect::<Vec<_>>())
     }
 
-    /// As `task` would spell it, with ` (deleted)` where that applies.
+    /// The path from `task`'s root, with ` (deleted)` where that applies.
     pub fn path(&self, task: &dyn VfsCaller) -> Vec<u8> {
         if self.is_detached() {
             return self.dentry.parent_and_name().1.into_vec();

@@ -17,12 +17,12 @@ bitflags::bitflags! {
 
 impl Permissions {
     /// Whether `who` has a capability that counts for this file.
-    pub(super) fn yields_to(&self, who: &Credentials, capability: Caps) -> bool {
+    pub(super) fn is_overridden_by_capability(&self, who: &Credentials, capability: Caps) -> bool {
         who.has_over(self.uid, self.gid, capability)
     }
 
     pub(super) fn allows_set_gid(&self, who: &Credentials) -> bool {
-        who.in_group(self.gid) || self.yields_to(who, Caps::FSETID)
+        who.in_group(self.gid) || self.is_overridden_by_capability(who, Caps::FSETID)
     }
 
     fn allow(&self, who: &Credentials, is_directory: bool, access: Access) -> bool {
@@ -39,8 +39,8 @@ impl Permissions {
         let only_looks = if is_directory { !access.contains(Access::WRITE) } else { access == Access::READ };
         let can_override =
             is_directory || !access.contains(Access::EXECUTE) || self.mode & mode::ANY_EXECUTE != 0;
-        only_looks && self.yields_to(who, Caps::DAC_READ_SEARCH)
-            || can_override && self.yields_to(who, Caps::DAC_OVERRIDE)
+        only_looks && self.is_overridden_by_capability(who, Caps::DAC_READ_SEARCH)
+            || can_override && self.is_overridden_by_capability(who, Caps::DAC_OVERRIDE)
     }
 
     /// `EPERM` unless `who` owns the file or may act as if they did.
@@ -86,7 +86,11 @@ pub fn check_removal(who: &Credentials, directory: &dyn Inode, victim: &dyn Inod
         return Ok(());
     }
     let victim = victim.permissions()?;
-    if victim.uid == who.uid.fs || victim.yields_to(who, Caps::FOWNER) { Ok(()) } else { err(EPERM) }
+    if victim.uid == who.uid.fs || victim.is_overridden_by_capability(who, Caps::FOWNER) {
+        Ok(())
+    } else {
+        err(EPERM)
+    }
 }
 
 /// Checks that the task may make a file in `directory`, and gives that file's owner and mode.

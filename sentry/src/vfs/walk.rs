@@ -266,7 +266,7 @@ impl<'a> Walk<'a> {
             here = point;
         }
         if here != root {
-            here.dentry.follow_host(self.task.vfs());
+            here.dentry.follow_host_rename(self.task.vfs());
             // A directory that was moved out from under a bind mount must not lead out of it.
             let top = &here.mount.root;
             let parent = here.dentry.parent().filter(|it| top.parent().is_none() || it.is_within(&top.inode));

@@ -21,7 +21,7 @@ pub struct UtsName {
 
 pub type UtsNamespace = SimpleNamespace<Mutex<UtsName>>;
 
-/// Those of a task, but for the user namespace, which is in its credentials, the mount namespace, which goes
+/// A task's namespaces, except for the user namespace, which is in its credentials, the mount namespace, which goes
 /// with its root, and its own PID namespace, which is its process's for life.
 #[derive(Clone)]
 pub struct NsProxy {
@@ -46,7 +46,7 @@ impl NsProxy {
     }
 }
 
-/// One of any kind.
+/// A namespace of any kind.
 #[derive(Clone)]
 pub enum Namespace {
     User(Arc<UserNamespace>),

@@ -68,7 +68,7 @@ impl NsSet {
         let new = Arc::make_mut(&mut self.namespaces);
         match namespace {
             Namespace::User(user) => {
-                // Entering its own again would give a task back the capabilities that it has dropped.
+                // Re-entering its own user namespace would give a task back the capabilities that it has dropped.
                 if user == self.credentials.namespace || task.process.threads().len() > 1 || task.shares_fs()
                 {
                     return err(EINVAL);

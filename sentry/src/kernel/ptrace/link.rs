@@ -16,7 +16,7 @@ impl PtraceLink {
 }
 
 impl Event {
-    /// The one that a clone(2) with these flags is.
+    /// The ptrace event for a clone(2) with these flags.
     pub fn of_clone(flags: CloneFlags, exit_signal: Option<Signal>) -> Option<Self> {
         match exit_signal {
             _ if flags.contains(CloneFlags::UNTRACED) => None,
@@ -35,7 +35,7 @@ impl TaskSet {
         tracee.set_work_flags(WorkFlags::TRACED, true);
     }
 
-    /// Breaks the link, and no more.
+    /// Removes the ptrace link, without resuming or reaping the tracee.
     pub fn forget_tracer(&mut self, tracee: &Task) -> Option<WaitStatus> {
         let link = {
             let mut tracing = tracee.tracing.lock();
@@ -122,7 +122,7 @@ impl Task {
     }
 
     /// `PTRACE_TRACEME`. The tracer is the thread that made the process, or else another in that thread's group.
-    pub fn offer_to_parent(&self) -> SysResult<()> {
+    pub fn trace_me(&self) -> SysResult<()> {
         let mut task_set = self.kernel.tasks.lock();
         let threads = self.process.parent().or_errno(EPERM)?.threads();
         let parent_thread = self.process.relations.lock().parent_thread;
@@ -145,12 +145,12 @@ impl Task {
     pub fn leave_exit_to_tracer(&self, status: WaitStatus) -> bool {
         let is_traced = self.is_traced() && self.with_link(|link| link.exit = Some(status)).is_some();
         if is_traced {
-            self.tell_tracer(status);
+            self.notify_tracer(status);
         }
         is_traced
     }
 
-    pub(super) fn tell_tracer(&self, status: WaitStatus) {
+    pub(super) fn notify_tracer(&self, status: WaitStatus) {
         let Some(tracer) = self.tracer() else { return };
         let action = tracer.signal_action(Signal::CHLD);
         let is_unwanted = action.handler == SigAction::IGNORE || action.has(ActionFlags::NOCLDSTOP);
@@ -215,7 +215,7 @@ pub fn poll_tracees(
             tracee.is_leader() && process.parent().is_some_and(|it| Arc::ptr_eq(&it, &task.process));
         match status {
             _ if flags.contains(WaitFlags::NOWAIT) => {}
-            // To the back, so that a busy tracee cannot starve the others.
+            // Move it to the back of the list, so that a busy tracee cannot starve the others.
             WaitStatus::Trapped(_) => task.process.relations.lock().tracees[index..].rotate_left(1),
             _ if is_own_child => {
                 task_set.forget_tracer(tracee);

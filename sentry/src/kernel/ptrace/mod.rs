@@ -60,7 +60,7 @@ pub enum Cause {
     Event(Event, Signal),
 }
 
-/// A task's side of being traced.
+/// A task's state as a tracee.
 #[derive(Default)]
 pub struct Tracing {
     link: Option<PtraceLink>,
@@ -74,7 +74,7 @@ pub struct Tracing {
 #[derive(Clone)]
 struct PtraceLink {
     tracer: Arc<Task>,
-    /// Of whoever asked for the link, at that time.
+    /// The credentials of the task that asked for tracing, at that time (Linux's `ptracer_cred`).
     credentials: Arc<Credentials>,
     is_seized: bool,
     options: Options,

@@ -40,13 +40,13 @@ impl Task {
             Cause::Event(event, signal) => (Some(signal), signal.number() | (event as i32) << 8),
         };
         let info = signal.map(|signal| SigInfo::from_sender(signal, code, tid, uid)).or(delivered);
-        // Any stop answers an interrupt.
+        // Any stop satisfies a pending `PTRACE_INTERRUPT`.
         self.set_work_flags(WorkFlags::INTERRUPTED, false);
         tracing.stop = Some(Stop { cause, info, message, code, tracer, phase: Phase::Unreported });
         drop(tracing);
         self.set_task_state(TaskState::Traced);
-        self.process.state.lock().pass_on_signals();
-        self.tell_tracer(WaitStatus::Trapped(code));
+        self.process.state.lock().retarget_shared_pending();
+        self.notify_tracer(WaitStatus::Trapped(code));
     }
 
     pub async fn wait_for_tracer(&self) -> Result<(), Unwound> {
@@ -87,7 +87,7 @@ impl Task {
     }
 
     /// A stop on the way back to the guest. Afterwards `interrupted_call` says whether a call is to be restarted.
-    async fn begin_stop_amid(&self, cause: Cause, info: Option<SigInfo>, call: Option<Interrupted>) {
+    async fn begin_stop_on_return(&self, cause: Cause, info: Option<SigInfo>, call: Option<Interrupted>) {
         if let Some(call) = call {
             self.tracing.lock().syscall = call.number;
         }
@@ -104,7 +104,7 @@ impl Task {
 
     /// Lets the tracer see, change or suppress a signal.
     pub async fn begin_signal_delivery_stop(&self, info: SigInfo, call: Option<Interrupted>) {
-        self.begin_stop_amid(Cause::Signal(info.signal()), Some(info), call).await;
+        self.begin_stop_on_return(Cause::Signal(info.signal()), Some(info), call).await;
     }
 
     /// For a group stop, or for one of `WorkFlags::TRAPS`.
@@ -117,7 +117,7 @@ impl Task {
         };
         let is_seized = self.with_link(|link| link.is_seized) == Some(true);
         let cause = if is_seized { Cause::Event(Event::Stop, signal) } else { Cause::Signal(signal) };
-        self.begin_stop_amid(cause, None, call).await;
+        self.begin_stop_on_return(cause, None, call).await;
     }
 
     /// A single step that has led into a signal handler ends at its first instruction.

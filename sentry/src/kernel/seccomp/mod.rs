@@ -14,7 +14,7 @@ use abi::raw::ptrace::*;
 use abi::signal::{SigInfo, Signal};
 use abi::sysno;
 
-/// Of all of a task's filters together, each counting for four more than it has.
+/// The limit on the instructions of all a task's filters. As in Linux, each filter counts four extra.
 const MAX_TOTAL_INSTRUCTIONS: usize = 32_768;
 const MAX_ERRNO: u32 = 4095;
 /// `SYS_SECCOMP`
@@ -78,7 +78,7 @@ impl Mode {
     }
 }
 
-/// What is to become of a syscall.
+/// The filters' decision on a syscall.
 pub enum Verdict {
     Allow,
     /// It is not made, and leaves this in `rax`.
@@ -157,7 +157,7 @@ impl Task {
             SECCOMP_RET_ALLOW | SECCOMP_RET_LOG => Verdict::Allow,
             SECCOMP_RET_ERRNO => Verdict::Skip(u64::from(data.min(MAX_ERRNO)).wrapping_neg()),
             SECCOMP_RET_TRACE => Verdict::Trace(data),
-            // As when nobody listens.
+            // As in Linux when there is no notification listener.
             SECCOMP_RET_USER_NOTIF => Verdict::Skip(ENOSYS.to_register()),
             SECCOMP_RET_TRAP => {
                 let info = SigInfo::new(Signal::SYS, SIGNAL_CODE, &[context.instruction_pointer(), call]);

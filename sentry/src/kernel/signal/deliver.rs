@@ -134,7 +134,7 @@ pub async fn wait_in_group_stop(task: &Task) -> Result<(), Unwound> {
             state.complete_stop()
         };
         task.set_task_state(TaskState::Stopped);
-        completed.into_iter().for_each(|status| _ = process.tell_parent(status));
+        completed.into_iter().for_each(|status| _ = process.notify_parent(status));
         if task.is_traced() {
             return Ok(());
         }

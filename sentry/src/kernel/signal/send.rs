@@ -22,7 +22,7 @@ impl ProcessState {
     }
 
     /// Alerts threads that can take what is pending for the process.
-    pub fn pass_on_signals(&self) {
+    pub fn retarget_shared_pending(&self) {
         let mut unclaimed = self.pending.set();
         for task in
             self.threads.values().filter(|task| !task.is_exiting() && task.task_state() != TaskState::Traced)
@@ -88,7 +88,7 @@ impl Process {
         let queued = self.queue(&mut state, target, info, limits);
         drop(state);
         if continued {
-            self.tell_parent(WaitStatus::Continued);
+            self.notify_parent(WaitStatus::Continued);
         }
         if queued? {
             self.signalled.notify(Events::READABLE);
@@ -121,9 +121,9 @@ impl Process {
             _ if is_blocked || is_traced && signal != Signal::KILL => {}
             Disposition::Ignore => return Ok(false),
             _ if shielded => return Ok(false),
-            // A thread has to take it, to write the dump.
+            // A thread must dequeue the signal, to write the core dump.
             _ if crate::kernel::core_dump::is_wanted(signal, core_limit) => {}
-            // At once, so that it also ends the waits that only death can end.
+            // Exit at once, so that killable waits end too.
             Disposition::Terminate
                 if signal == Signal::KILL
                     || state.stop.is_none() && !target.is_some_and(Task::is_exiting) =>
@@ -135,7 +135,7 @@ impl Process {
         }
         let Some(task) = target else {
             state.pending.push(info, &self.kernel.queued_signals, limit)?;
-            state.pass_on_signals();
+            state.retarget_shared_pending();
             return Ok(true);
         };
         let mut signals = task.signals.lock();
@@ -163,7 +163,7 @@ impl Task {
         self.process.send(Some(self), info)
     }
 
-    /// Sends a signal that this task cannot go on without taking: if it is blocked or ignored, it kills.
+    /// Like Linux's `force_sig_info`: if the signal is blocked or ignored, it kills the task.
     pub fn force_signal(&self, info: SigInfo) {
         let signal = info.signal();
         if self.signal_action(signal).handler <= SigAction::IGNORE || self.signal_mask().contains(signal) {

@@ -12,7 +12,7 @@ pub struct ThreadSignals {
     pub mask: SignalSet,
     /// The mask to go back to, while a syscall has a temporary one.
     pub(super) saved_mask: Option<SignalSet>,
-    /// Those that `sigtimedwait` is waiting for, blocked or not.
+    /// The signals that `sigtimedwait` is waiting for, blocked or not.
     pub(super) awaited: SignalSet,
     pub pending: Pending,
     /// Its size is 0 if there is none.
@@ -69,7 +69,7 @@ impl Task {
     }
 
     /// The mask without the temporary one of a syscall.
-    pub fn lasting_signal_mask(&self) -> SignalSet {
+    pub fn saved_or_current_signal_mask(&self) -> SignalSet {
         let signals = self.signals.lock();
         signals.saved_mask.unwrap_or(signals.mask)
     }
@@ -80,7 +80,7 @@ impl Task {
         let mask = mask - SignalSet::UNBLOCKABLE;
         let old = std::mem::replace(&mut self.signals.lock().mask, mask);
         if !(state.pending.set() & (mask - old)).is_empty() {
-            state.pass_on_signals();
+            state.retarget_shared_pending();
         }
         self.recalc_signal_pending(&state);
     }
@@ -97,7 +97,7 @@ impl Task {
         saved.into_iter().for_each(|mask| self.set_signal_mask(mask));
     }
 
-    /// Those that are pending for this thread or its process.
+    /// The signals that are pending for this thread or its process.
     pub fn pending_signals(&self) -> SignalSet {
         let state = self.process.state.lock();
         state.pending.set() | self.signals.lock().pending.set()
@@ -142,7 +142,7 @@ impl Task {
         self.signals.lock().awaited = wanted;
         let result = self.wait_until(deadline, || self.take_signal(wanted)).await;
         self.signals.lock().awaited = SignalSet::EMPTY;
-        self.process.state.lock().pass_on_signals();
+        self.process.state.lock().retarget_shared_pending();
         result
     }
 

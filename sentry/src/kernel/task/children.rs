@@ -29,7 +29,7 @@ impl Process {
     }
 
     /// Returns whether the parent will want to reap this process.
-    pub fn tell_parent(&self, status: WaitStatus) -> bool {
+    pub fn notify_parent(&self, status: WaitStatus) -> bool {
         let Some(parent) = self.parent() else {
             if matches!(status, WaitStatus::Stopped(_)) {
                 self.child_events.notify_all();

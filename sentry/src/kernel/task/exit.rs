@@ -165,10 +165,10 @@ impl Task {
         if state.crash.is_some() {
             state.threads.values().for_each(|thread| thread.notify.wake());
         }
-        state.pass_on_signals();
+        state.retarget_shared_pending();
         let stopped = state.complete_stop();
         drop((state, task_set));
-        stopped.into_iter().for_each(|status| _ = process.tell_parent(status));
+        stopped.into_iter().for_each(|status| _ = process.notify_parent(status));
         None
     }
 
@@ -242,7 +242,7 @@ impl TaskSet {
             }
             let group = child.group();
             let is_announced = child.state.lock().is_announced;
-            if child.exit_status().is_some_and(|status| is_announced && !child.tell_parent(status)) {
+            if child.exit_status().is_some_and(|status| is_announced && !child.notify_parent(status)) {
                 self.release(&child);
             } else if group.is_tended_by(process) {
                 group.hang_up_if_orphaned();

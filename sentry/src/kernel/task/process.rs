@@ -23,11 +23,11 @@ pub struct Process {
     pub state: Mutex<ProcessState>,
     pub limits: RwLock<Limits>,
     pub timers: ProcessTimers,
-    /// Told when a child has something to report, or the process itself if it has no parent.
+    /// Notified when a child has something to report, or the process itself if it has no parent.
     pub child_events: WaitQueue,
-    /// Told when the process becomes a zombie, and when it is reaped.
+    /// Notified when the process becomes a zombie, and when it is reaped.
     pub ended: WaitQueue,
-    /// Told when a signal is queued for the process or one of its threads.
+    /// Notified when a signal is queued for the process or one of its threads.
     pub signalled: WaitQueue,
     pub reads: IoCounters,
     pub writes: IoCounters,
@@ -47,7 +47,7 @@ pub struct Relations {
     pub children: BTreeMap<Pid, Arc<Process>>,
     /// The thread that made this process.
     pub parent_thread: Pid,
-    /// Of all its threads.
+    /// The tracees of all the process's threads.
     pub tracees: Vec<Arc<Task>>,
     pub group: Arc<ProcessGroup>,
     /// What the parent gets when this process ends.
@@ -59,7 +59,7 @@ pub struct Relations {
 }
 
 pub struct ProcessState {
-    /// Those that have not exited.
+    /// The threads that have not exited.
     pub threads: BTreeMap<Pid, Arc<Task>>,
     /// It is kept by the task set, even after it exits, until the process is reaped.
     pub leader: Weak<Task>,
@@ -78,7 +78,7 @@ pub struct ProcessState {
     pub report: Option<WaitStatus>,
     /// Set once the process as a whole is exiting.
     pub exit: Option<WaitStatus>,
-    /// By `SIGKILL`, for which no tracer can hold it up.
+    /// The process was killed by `SIGKILL`, so no tracer can delay its exit.
     pub is_killed: bool,
     /// The thread that is ending the others, to execute a program.
     pub executing: Option<Pid>,
@@ -175,7 +175,7 @@ impl Process {
         })
     }
 
-    /// One without a parent, in a session of its own.
+    /// A process without a parent, in a session of its own.
     pub(super) fn alone(kernel: &'static Kernel, pid: Pid, limits: Limits) -> Arc<Self> {
         let id = || (pid, PidRef::default());
         Self::new(

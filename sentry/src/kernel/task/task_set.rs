@@ -22,7 +22,7 @@ pub struct TaskSet {
     has_wrapped: bool,
     /// How many tasks there have ever been.
     pub created: u64,
-    /// The CPU time of those that have exited, and how often they slept.
+    /// The CPU time of the tasks that have exited, and how often they slept.
     pub(super) departed: (CpuTime, u64),
 }
 
@@ -57,7 +57,7 @@ impl TaskSet {
         self.tasks().filter(|task| task.process.state.lock().threads.contains_key(&task.tid()))
     }
 
-    /// Of every task that there has been.
+    /// The CPU time of all tasks, running or exited.
     pub fn cpu_time(&self) -> CpuTime {
         self.living().fold(self.departed.0, |sum, task| sum + task.cpu_time())
     }
@@ -129,7 +129,7 @@ impl TaskSet {
     /// Hands a zombie to its parent.
     pub fn announce_exit(&mut self, process: &Process, status: abi::process::WaitStatus) {
         process.state.lock().is_announced = true;
-        if !process.tell_parent(status) {
+        if !process.notify_parent(status) {
             self.release(process);
         }
     }

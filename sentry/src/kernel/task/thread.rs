@@ -94,7 +94,7 @@ pub(super) struct MmRelease {
 }
 
 bitflags::bitflags! {
-    /// What takes a task off the common path, all in one word.
+    /// The conditions that take a task off the fast path, like Linux's `TIF_*` flags.
     #[derive(Clone, Copy)]
     pub struct WorkFlags: u8 {
         const FILTERED = 1;

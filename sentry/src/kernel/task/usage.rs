@@ -8,7 +8,7 @@ use platform::runtime::Instant;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// Asking the supervisor about memory takes a fraction of a millisecond, which is nothing to a process this old.
+/// Asking the supervisor about memory takes a fraction of a millisecond, which is negligible for a process this old.
 const MEASURED_AGE: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Default)]

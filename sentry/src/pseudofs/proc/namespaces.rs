@@ -1,7 +1,7 @@
 //! /proc/PID/ns, and the files that set up a user namespace.
 
 use super::ProcSubject;
-use super::process::living;
+use super::process::live_task;
 use crate::auth::{Credentials, IdKind, NamespaceKind, UserNamespace};
 use crate::base::{Sink, Source};
 use crate::kernel::namespace::Namespace;
@@ -23,13 +23,13 @@ pub const LINKS: Item<ProcSubject> = Directory(&[
 
 fn link(reader: &Task, subject: &ProcSubject, kind: NamespaceKind) -> SysResult<LinkTarget> {
     let outlasts_exit = matches!(kind, NamespaceKind::User | NamespaceKind::Pid);
-    let task = if outlasts_exit { subject.inspect(reader) } else { living(reader, subject) }?;
+    let task = if outlasts_exit { subject.inspect(reader) } else { live_task(reader, subject) }?;
     Ok(LinkTarget::Jump(task.namespace(kind).location(reader.kernel)))
 }
 
 /// A namespace cannot be named, and so joined, before it has an init.
 fn pids_for_children(reader: &Task, subject: &ProcSubject) -> SysResult<LinkTarget> {
-    let pids = living(reader, subject)?.namespaces().pids_for_children.clone();
+    let pids = live_task(reader, subject)?.namespaces().pids_for_children.clone();
     let has_begun = pids.is_initial() || pids.last_number() > 0;
     has_begun.then(|| LinkTarget::Jump(Namespace::Pid(pids).location(reader.kernel))).or_errno(ENOENT)
 }

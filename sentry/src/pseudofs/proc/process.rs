@@ -29,8 +29,8 @@ macro_rules! entries_with {
         ("limits", File(0o444, limits)),
         ("maps", File(0o444, memory::maps)),
         ("mem", Special(0o600, memory::open)),
-        ("mountinfo", Watched(0o444, |_, subject| Ok(task_with_mounts(subject)?.mount_info()), mount_changes)),
-        ("mounts", Watched(0o444, |_, subject| Ok(task_with_mounts(subject)?.mounts()), mount_changes)),
+        ("mountinfo", Watched(0o444, |_, subject| Ok(fs_context(subject)?.mount_info()), mount_changes)),
+        ("mounts", Watched(0o444, |_, subject| Ok(fs_context(subject)?.mounts()), mount_changes)),
         ("net", super::network::TABLES),
         ("ns", namespaces::LINKS),
         ("oom_score_adj", Setting(0o644, oom_adjustment, set_oom_adjustment)),
@@ -77,13 +77,13 @@ pub fn live_task(reader: &Task, subject: &ProcSubject) -> SysResult<Arc<Task>> {
 }
 
 /// A zombie has no mounts.
-fn task_with_mounts(subject: &ProcSubject) -> SysResult<Arc<crate::vfs::FsContext>> {
+fn fs_context(subject: &ProcSubject) -> SysResult<Arc<crate::vfs::FsContext>> {
     let task = subject.task()?;
     Some(task.fs()).filter(|_| task.memory().is_ok()).or_errno(EINVAL)
 }
 
 fn mount_changes(subject: &ProcSubject) -> SysResult<Box<dyn crate::vfs::Pollable>> {
-    Ok(task_with_mounts(subject)?.namespace().listen())
+    Ok(fs_context(subject)?.namespace().listen())
 }
 
 fn name(_: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {

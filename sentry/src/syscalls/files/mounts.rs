@@ -89,7 +89,7 @@ pub fn mount(
         let fs = new_file_system(task, &kind.or_errno(EINVAL)?, &options)?;
         let mount = Mount::new(task, fs, source.as_deref().unwrap_or(b"none"), per_mount_flags(flags))?;
         if matches!(mount.fs().name(), "proc" | "sysfs") {
-            namespace.check_reveals_nothing(task, &mount)?;
+            namespace.check_mount_too_revealing(task, &mount)?;
         }
         namespace.attach(task, &mount, target)
     }

@@ -59,7 +59,7 @@ async fn open_at(
     resolve: ResolveFlags,
 ) -> SysResult<Fd> {
     let (path, files) = (task.read_path(path)?, task.files());
-    files.check_room(task)?;
+    files.check_free_slot(task)?;
     let file = vfs::open_restricted(task, at, &path, flags, mode, resolve).await?;
     files.insert(task, file, flags.contains(OpenFlags::CLOEXEC))
 }

@@ -29,7 +29,7 @@ pub fn open(
     shape: UserPtr<QueueAttributes>,
 ) -> SysResult<Fd> {
     let (shape, name, files) = (task.read_optional(shape)?, task.read_path(name)?, task.files());
-    files.check_room(task)?;
+    files.check_free_slot(task)?;
     files.insert(task, task.ipc().open_queue(task, &name, flags, mode, shape)?, true)
 }
 

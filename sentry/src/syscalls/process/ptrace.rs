@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 pub async fn ptrace(task: &Task, request: u64, tid: Pid, address: u64, data: UserAddr) -> SysResult<usize> {
     let request = u32::try_from(request).unwrap_or(u32::MAX);
     if request == PTRACE_TRACEME {
-        return task.offer_to_parent().map(|()| 0);
+        return task.trace_me().map(|()| 0);
     }
     let tracee = task.kernel.tasks.lock().task(task.pid_from_user(tid)?)?;
     if !matches!(request, PTRACE_ATTACH | PTRACE_SEIZE) {
@@ -91,7 +91,7 @@ async fn on_stopped(
         PTRACE_SETSIGINFO => tracee.set_stop_info(task.read(data.cast())?),
         PTRACE_PEEKSIGINFO => return peek_signals(task, tracee, UserAddr(address), data.cast()),
         PTRACE_GETSIGMASK | PTRACE_SETSIGMASK if address != size_of::<SignalSet>() as u64 => err(EINVAL),
-        PTRACE_GETSIGMASK => task.write(data.cast(), &tracee.lasting_signal_mask()),
+        PTRACE_GETSIGMASK => task.write(data.cast(), &tracee.saved_or_current_signal_mask()),
         PTRACE_SETSIGMASK => task.read(data.cast()).map(|mask| {
             tracee.restore_signal_mask();
             tracee.set_signal_mask(mask);

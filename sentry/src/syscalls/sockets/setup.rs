@@ -82,7 +82,7 @@ pub async fn accept4(
 ) -> SysResult<Fd> {
     let files = task.files();
     let (file, flags) = (files.get(fd)?, check_flags(flags)?);
-    files.check_room(task)?;
+    files.check_free_slot(task)?;
     let (listener, waiting) = (SocketFile::of(&file)?, SocketFile::flags_for(&file, MessageFlags::empty()));
     let socket =
         listener.retry_while_eagain(task, Events::IN, waiting, || listener.socket.accept(waiting)).await?;

@@ -19,7 +19,7 @@ pub(super) struct Directories {
 struct Request {
     owner: Arc<FileOwner>,
     mask: u32,
-    /// Of the last name that was moved away: the same on an arrival means a rename within the directory.
+    /// The cookie of the last `IN_MOVED_FROM`. The same cookie on an `IN_MOVED_TO` means a rename within the directory.
     cookie: u32,
 }
 

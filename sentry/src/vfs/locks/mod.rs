@@ -28,7 +28,7 @@ const SLOWEST_POLL: Duration = Duration::from_millis(100);
 /// How long a cycle of waiters may be and still be noticed.
 const MAX_CYCLE: usize = 64;
 
-/// Whose a lock is, by its id.
+/// The owner of a lock, by its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Owner {
     Table(ObjectId),
@@ -84,7 +84,7 @@ struct Handle<'a> {
 impl Drop for Handle<'_> {
     fn drop(&mut self) {
         let mut files = self.locks.files.lock();
-        // Let go under the lock, so that exactly one of two last holders sees the other gone.
+        // Drop the reference under the lock, so that exactly one of two last holders sees the other gone.
         self.entry = None;
         let unshared = files.get_mut(&self.id).and_then(Arc::get_mut);
         if unshared.is_some_and(|entry| entry.state.get_mut().count() == 0) {
