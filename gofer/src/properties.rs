@@ -27,7 +27,7 @@ pub fn messages(body: &[u8]) -> bool {
 
 /// The name that is checked is the name that is asked, and nothing else of a query goes out.
 pub fn dns(query: &[u8]) -> bool {
-    dns::complaint(query);
+    dns::error_reply(query);
     let Some(question) = Question::parse(query) else { return false };
     let fresh = question.afresh(7);
     assert_eq!(fresh.len(), 12 + question.name.len() + 2 + 4);

@@ -57,7 +57,7 @@ fn the_generator_makes_indexes() {
     for version in 2..5 {
         let bytes = index(version, &[("a".into(), 0o100644, 0), ("b/a".into(), 0o100644, 0x8000)], &[]);
         let index = Index::parse(&bytes, Sha1).unwrap();
-        assert_eq!(Vec::from_iter(index.overlooked().into_keys()), [b"b/a"]);
+        assert_eq!(Vec::from_iter(index.ignore_changes_flags().into_keys()), [b"b/a"]);
     }
 }
 
@@ -67,9 +67,9 @@ proptest! {
     #[test]
     fn any_index_can_be_read_and_changed(bytes in indexes()) {
         let (Some(mut index), Some(old)) = (Index::parse(&bytes, Sha1), Index::parse(&bytes, Sha1)) else { return Ok(()) };
-        let _ = (index.shared_part(), index.is_sound(), index.has(b"a"));
+        let _ = (index.shared_part(), index.has_valid_paths(), index.has(b"a"));
         prop_assert!(index.stages_the_same(&old) && index.first_difference(&old, |_| true).is_none());
-        index.overlook(|_, bits| bits ^ gix_index::entry::Flags::SKIP_WORKTREE);
+        index.set_ignore_changes_flags(|_, bits| bits ^ gix_index::entry::Flags::SKIP_WORKTREE);
         index.forget_trees(|path| path.len() < 3);
         let entries: Vec<Entry> = old.select(|path| path.starts_with(b"a"));
         if bytes.len() % 3 == 0 {

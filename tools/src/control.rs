@@ -13,7 +13,7 @@ pub struct StartOptions(pub platform::Options);
 #[derive(Serialize, Deserialize)]
 pub enum GoferCommand {
     /// It then serves no request until `Resume`.
-    Settle,
+    CheckGit,
     Resume,
     /// The answer to a report that the gofer waits on. It comes with the descriptor, if one was asked for.
     Answer(bool),

@@ -58,20 +58,21 @@ pub struct Time {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Status {
     pub identity: Identity,
-    /// With the kind of file.
+    /// As `st_mode`, with the file type.
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
     pub links: u32,
     /// The major and minor number of a device node.
-    pub represents: (u32, u32),
+    pub rdev: (u32, u32),
     pub size: u64,
     pub blocks: u64,
     pub accessed: Time,
     pub modified: Time,
     pub changed: Time,
     pub born: Option<Time>,
-    /// A copy has taken its place and its identity, so an earlier descriptor is of another file.
+    /// The file was replaced by a copy-up or by breaking a hard link. It keeps its `identity`, but an earlier
+    /// descriptor refers to the old inode.
     pub is_copy: bool,
 }
 
@@ -84,9 +85,9 @@ impl Status {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Found {
     pub status: Status,
-    /// Of a directory. It was in place before `status` was read.
+    /// A directory's inotify watch, which was in place before `status` was read.
     pub watch: Option<WatchId>,
-    /// Of a symbolic link.
+    /// A symbolic link's target.
     pub target: Option<Vec<u8>>,
 }
 
@@ -154,7 +155,8 @@ pub enum Operation {
         cursor: u64,
         watch: bool,
     },
-    /// Comes back with a descriptor, and with `Copied`, or `Found` if the file is an earlier copy. Here and from `Create`, that of a file whose contents
+    /// Returns a descriptor. The reply is `Copied` if this open did a copy-up or broke a hard link, and `Found` if an
+    /// earlier request did. Here and from `Create`, the descriptor of a file whose contents
     /// are checked is read-only, and `Write` and `Change` must do the writing.
     Open {
         write: bool,
@@ -217,9 +219,9 @@ pub enum Operation {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done,
-    /// Done, but to a copy: earlier descriptors may be of another file.
+    /// Done, after a copy-up or breaking a hard link: earlier descriptors may refer to the old inode.
     Copied,
-    /// Done, but no watch may report it, and the new name may be of another file.
+    /// Done, but inotify might not report it, and the new name may refer to another inode.
     Unreported,
     Found(Found),
     /// `error` is why the name after the last step could not be looked up.

@@ -11,7 +11,7 @@ use std::sync::Arc;
 /// Gives the second file the owners, ACL and security labels of the first.
 pub type CopyAccess = Arc<dyn Fn([BorrowedFd<'_>; 2]) -> SysResult<KeptAccess> + Send + Sync>;
 
-/// How much of who may use a file its copy has.
+/// How much of a file's group and ACL its copy has kept.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum KeptAccess {
     All,
@@ -22,7 +22,7 @@ pub enum KeptAccess {
 }
 
 impl KeptAccess {
-    /// The most of `mode` that lets nobody new in.
+    /// Reduces `mode` so that the copy grants no access that the original denied.
     pub fn limit(self, mode: u32) -> u32 {
         match self {
             Self::All => mode,

@@ -11,19 +11,19 @@ use abi::file::FileKind;
 use rustix::time::{ClockId, clock_gettime};
 use std::collections::BTreeMap;
 
-/// Guests can make links. To forget them costs a search.
-const MAX_CLEARED: usize = 1 << 18;
+/// Bounds the cache, since guests can make links. A file that is evicted costs another search.
+const MAX_WITHOUT_RULES: usize = 1 << 18;
 
 type File = (u64, u64);
 
 #[derive(Default)]
 pub struct Aliases {
-    /// When the last search began, by the clock of files.
+    /// When the last search began, by the clock of file timestamps.
     searched: Option<(i64, i64)>,
     /// The files under a rule that have several names.
-    ruled: BTreeMap<File, Position>,
-    /// Files under none, each with when it was born and how many names it had then.
-    cleared: BTreeMap<File, (Option<Time>, u32)>,
+    with_rules: BTreeMap<File, Position>,
+    /// The files under no rule, each with its birth time and its link count when it was checked.
+    without_rules: BTreeMap<File, (Option<Time>, u32)>,
 }
 
 fn file_of(status: &Status) -> File {
@@ -32,10 +32,10 @@ fn file_of(status: &Status) -> File {
 
 impl Aliases {
     fn clear(&mut self, status: &Status, links: u32) {
-        if self.cleared.len() >= MAX_CLEARED {
-            self.cleared.clear();
+        if self.without_rules.len() >= MAX_WITHOUT_RULES {
+            self.without_rules.clear();
         }
-        self.cleared.insert(file_of(status), (status.born, links));
+        self.without_rules.insert(file_of(status), (status.born, links));
     }
 
     /// `status` is from before the link, which the rules have allowed.
@@ -48,7 +48,7 @@ impl Aliases {
     fn is_current_for(&self, status: &Status) -> bool {
         let is_cleared = |(born, links): &(_, u32)| *born == status.born && status.links <= *links;
         self.searched.is_some_and(|searched| (status.changed.seconds, status.changed.nanos.into()) < searched)
-            || self.cleared.get(&file_of(status)).is_some_and(is_cleared)
+            || self.without_rules.get(&file_of(status)).is_some_and(is_cleared)
     }
 }
 
@@ -62,9 +62,9 @@ impl Server {
         let mut aliases = self.aliases.lock();
         if !aliases.is_current_for(status) {
             let now = clock_gettime(ClockId::RealtimeCoarse);
-            (aliases.searched, aliases.ruled) = (Some((now.tv_sec, now.tv_nsec)), self.find_aliases());
+            (aliases.searched, aliases.with_rules) = (Some((now.tv_sec, now.tv_nsec)), self.find_aliases());
         }
-        let position = aliases.ruled.get(&file_of(status)).cloned();
+        let position = aliases.with_rules.get(&file_of(status)).cloned();
         if position.is_none() {
             aliases.clear(status, status.links);
         }
@@ -72,7 +72,7 @@ impl Server {
     }
 
     fn find_aliases(&self) -> BTreeMap<File, Position> {
-        let mut ruled = BTreeMap::<_, Position>::new();
+        let mut with_rules = BTreeMap::<_, Position>::new();
         for export in self.exports.iter().filter(|export| !export.start.is_free()) {
             let mut directories = vec![(Vec::new(), export.start.clone())];
             while let Some((path, position)) = directories.pop() {
@@ -88,14 +88,14 @@ impl Server {
                     if status.kind() == FileKind::Directory {
                         directories.extend((!position.is_free()).then(|| (join(&path, &name), position)));
                     } else if status.links > 1
-                        && position.fixed().is_some()
-                        && ruled.get(&file_of(&status)).is_none_or(|known| known.hidden.is_none())
+                        && position.read_only_rule().is_some()
+                        && with_rules.get(&file_of(&status)).is_none_or(|known| known.hidden.is_none())
                     {
-                        ruled.insert(file_of(&status), position);
+                        with_rules.insert(file_of(&status), position);
                     }
                 }
             }
         }
-        ruled
+        with_rules
     }
 }

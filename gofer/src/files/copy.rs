@@ -49,7 +49,8 @@ impl<'a> TempFile<'a> {
         }
     }
 
-    /// With its group, ACL, mode, times and extended attributes. A directory's copy is empty. Gives the SHA-256 of the
+    /// Copies a file with its group, ACL, mode, times and extended attributes. A directory's copy is
+    /// empty. Gives the SHA-256 of the
     /// contents or of the link's target, if `with_digest` is set.
     pub fn copy(
         file: &Pinned,
@@ -62,7 +63,7 @@ impl<'a> TempFile<'a> {
         let temp = match kind {
             FileKind::Regular => {
                 let (from, flags) =
-                    (file.open_as_it_is(false)?, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL);
+                    (file.open_without_copy_up(false)?, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL);
                 let (temp, to) =
                     Self::make(directory, |name| fs::openat(directory, name, flags | OFlags::CLOEXEC, own))?;
                 copy_contents(from.into(), to.into(), digest.as_mut()).and(Ok(temp))?
@@ -105,7 +106,7 @@ impl<'a> TempFile<'a> {
         Ok(temp)
     }
 
-    /// Another name for a copy.
+    /// Makes a hard link to a copy, under a temporary name.
     pub fn link(copy: &OwnedFd, directory: BorrowedFd<'a>) -> SysResult<Self> {
         let link =
             |name: &str| fs::linkat(CWD, DecInt::from_fd(copy), directory, name, AtFlags::SYMLINK_FOLLOW);

@@ -14,7 +14,7 @@ pub struct Event {
     pub act: Action,
     /// On the host. The guest chose its bytes.
     pub path: Vec<u8>,
-    /// The rule that refused it. Without one, it was done.
+    /// The rule that denied the action. `None` if it was allowed.
     pub denied_by: Option<String>,
 }
 
@@ -27,7 +27,7 @@ pub enum Action {
     Remove,
     RenameFrom,
     RenameTo,
-    /// To give it another name.
+    /// To make a hard link to the file.
     Link,
     SetAttributes,
 }

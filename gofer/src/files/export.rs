@@ -25,14 +25,14 @@ pub struct Export {
     pub writable: bool,
     /// No change goes through a hard link to a file outside the exports that have this set.
     pub spares_links: bool,
-    /// With one, `root` is the layer's upper tree.
+    /// If there is a layer, `root` is the layer's upper tree.
     pub layer: Option<Layer>,
-    /// Without it, a copy of a file has only the mode.
+    /// Copies owners and ACLs. If `None`, a copy of a file gets only the mode.
     pub copy_access: Option<super::CopyAccess>,
     pub(super) identities: Identities,
     /// Its host path, without links, by which rules know it.
     pub(super) source: PathBuf,
-    /// What `Server::new` finds that the rules mean for it.
+    /// The position of the export's root in the path rules, set by `Server::new`.
     pub(super) start: Position,
     pub(super) may_hide: bool,
     /// Where other exports lie within it, if any rule depends on that.

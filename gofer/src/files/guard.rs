@@ -94,10 +94,10 @@ impl Server {
     /// For a change to the file itself.
     pub(super) fn check_change(&self, file: &Pinned, act: Action) -> SysResult<()> {
         if file.route.is_some() {
-            self.enforce(self.position(file).fixed(), act, file, b"")?;
-            return self.enforce(self.alias(file).and_then(|alias| alias.fixed()), act, file, b"");
+            self.enforce(self.position(file).read_only_rule(), act, file, b"")?;
+            return self.enforce(self.alias(file).and_then(|alias| alias.read_only_rule()), act, file, b"");
         }
-        // With no path to judge or report it by, it must have no name left or be open for writing already.
+        // With no path to check or report it by, it must have no name left or be open for writing already.
         let ServerPolicy { rules, report_changes, .. } = &self.policy;
         let is_unruled = rules.0.is_empty() && !report_changes && !file.export.guards_git;
         let is_writer = || rustix::fs::fcntl_getfl(&file.fd).map(|it| it.intersects(OFlags::ACCMODE));
@@ -116,11 +116,11 @@ impl Server {
             return Ok(());
         }
         let position = self.policy.rules.step(&self.position(directory), name, kind);
-        let diverted = position.on_the_way.filter(|_| kind == FileKind::Symlink);
-        self.enforce(position.fixed().or(diverted), act, directory, name)
+        let diverted = position.ancestor_of_match.filter(|_| kind == FileKind::Symlink);
+        self.enforce(position.read_only_rule().or(diverted), act, directory, name)
     }
 
-    /// An export is judged by the path that it had at the start, so neither it nor a directory above it may move.
+    /// Rules apply to an export by the path that it had at the start, so neither it nor a directory above it may move.
     pub(super) fn check_holds_no_export(&self, directory: &Pinned, name: &[u8]) -> SysResult<()> {
         let export = directory.export;
         if export.inner_exports.is_empty() {
@@ -162,8 +162,8 @@ impl Server {
         let mut pending = vec![(file.route().to_vec(), file.kind(), positions)];
         while let Some((path, kind, positions)) = pending.pop() {
             for (position, (act, top)) in positions.iter().zip(&paths) {
-                let diverted = position.on_the_way.filter(|_| kind == FileKind::Symlink);
-                if let Some(rule) = position.fixed().or(diverted) {
+                let diverted = position.ancestor_of_match.filter(|_| kind == FileKind::Symlink);
+                if let Some(rule) = position.read_only_rule().or(diverted) {
                     return Err(self.deny(*act, export, top, &rules.0[rule].label));
                 }
             }

@@ -14,9 +14,9 @@ pub struct Handle {
 pub enum Side {
     /// Not through a layer.
     Plain,
-    /// With the directory that it is merged with.
+    /// In the upper tree, with the lower directory that it is merged with.
     Upper { lower: Option<OwnedFd> },
-    /// With how many copies the layer had made by then.
+    /// In the lower tree, with the layer's count of copy-ups at the lookup.
     Lower { copies: u64 },
 }
 

@@ -11,8 +11,8 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// Far above what file systems give out, and still exact as a floating-point number, which is how some programs hold it.
-const JOINED: u64 = 1 << 52;
-const DISPLACED: u64 = 1 << 51;
+const MERGED_DEVICE_INODE_BASE: u64 = 1 << 52;
+const REPLACED_INODE_BASE: u64 = 1 << 51;
 
 #[derive(Default)]
 pub struct Identities {
@@ -26,7 +26,7 @@ pub struct Identities {
 #[derive(Clone, Copy)]
 struct GuestIdentity {
     identity: Identity,
-    /// Of a copy: when it was born, and when the file that it stands for was.
+    /// For a copy: its own birth time, and that of the file that it replaces.
     births: Option<[Option<Time>; 2]>,
 }
 
@@ -46,7 +46,7 @@ impl Identities {
                 (status.born, status.is_copy) = (born, true);
             }
         } else if let Some((_, to)) = self.joined.filter(|(from, _)| *from == device) {
-            status.identity = Identity { device: to, inode: inode ^ JOINED };
+            status.identity = Identity { device: to, inode: inode ^ MERGED_DEVICE_INODE_BASE };
         }
     }
 
@@ -61,8 +61,8 @@ impl Identities {
 
     /// Completes the replacement: only the copy has the file's numbers, and the old file gets new ones.
     pub fn commit(&self, Replacement([old, copy], shown): Replacement) {
-        static NEXT: AtomicU64 = AtomicU64::new(DISPLACED);
-        // The host may yet give the old file another name in sight.
+        static NEXT: AtomicU64 = AtomicU64::new(REPLACED_INODE_BASE);
+        // The host may yet give the old file another name that guests can see.
         let inode = NEXT.fetch_add(1, Relaxed);
         let displaced = GuestIdentity { identity: Identity { inode, ..shown.identity }, births: None };
         self.shown.write().extend([((copy.device, copy.inode), shown), ((old.device, old.inode), displaced)]);

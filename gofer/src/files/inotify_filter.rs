@@ -103,11 +103,11 @@ impl Table {
         }
         for part in watch.parts {
             self.users.entry(part).and_modify(|users| users.retain(|user| *user != id));
-            self.let_go(changes, part);
+            self.release_host_watch(changes, part);
         }
     }
 
-    fn let_go(&mut self, changes: &OwnedFd, part: WatchId) {
+    fn release_host_watch(&mut self, changes: &OwnedFd, part: WatchId) {
         if self.users.get(&part).is_none_or(Vec::is_empty) {
             self.users.remove(&part);
             // The host removes the watch of a deleted directory by itself.
@@ -121,12 +121,13 @@ impl InotifyFilter {
         let (queue, passed) = pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK | PipeFlags::DIRECT)?;
         let readiness = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&readiness, changes, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
-        // The host merges like events that follow each other, so closes are there to part the opens.
+        // The host merges identical events that follow each other, so close events are watched to
+        // keep the open events apart.
         let events = WatchFlags::MOVED_FROM | WatchFlags::OPEN | WatchFlags::CLOSE_NOWRITE;
         let watch = |layer: &&Layer| {
             Some((inotify::add_watch(changes, DecInt::from_fd(layer.work()), events).ok()?, 0))
         };
-        // Unless all can be had, no layer is watched.
+        // If any of these watches fails, no layer is watched.
         let table = Table {
             work: layers.iter().map(watch).collect::<Option<_>>().unwrap_or_default(),
             ..Table::default()
@@ -153,7 +154,8 @@ impl InotifyFilter {
         let mut sides = directory.upper().into_iter().chain(directory.fd.lower());
         let added = sides.try_for_each(|side| self.add(side).map(|part| parts.push(part)));
         let id = added.and_then(|()| table.find_or_make(key_of(directory), &parts));
-        let id = id.inspect_err(|_| parts.iter().for_each(|part| table.let_go(&self.changes, *part)))?;
+        let id =
+            id.inspect_err(|_| parts.iter().for_each(|part| table.release_host_watch(&self.changes, *part)))?;
         parts.into_iter().for_each(|part| table.join(id, part));
         let known = &mut table.watches.get_mut(&id).ok_or(EIO)?.positions;
         known.extend(hiding_position.filter(|hiding_position| !known.contains(hiding_position)));

@@ -32,7 +32,7 @@ struct Index {
 #[derive(Default)]
 struct FileNames {
     names: BTreeSet<Name>,
-    /// How many more it has, out of the search's reach.
+    /// How many more links the file has outside the searched exports.
     elsewhere: u32,
 }
 
@@ -124,7 +124,8 @@ impl Index {
 }
 
 impl Links {
-    /// Those in `exports`, at and below what `counts`. No name may change meanwhile.
+    /// The file's hard links in `exports`, at and below the directories for which `counts` is true. No
+    /// name may change meanwhile.
     pub fn names(&self, exports: &[Export], status: &Status, counts: impl Fn(&Pinned) -> bool) -> Vec<Name> {
         let mut index = self.0.lock();
         if let (names, true) = index.check(exports, status, &counts)
@@ -152,7 +153,7 @@ impl Links {
         index.trim();
     }
 
-    /// Each pair is a path from which, and one to which, all has moved at once.
+    /// Each pair is the old and the new path of a rename. All the pairs took effect at once.
     pub fn note_moves(&self, export: usize, moves: &[[&[u8]; 2]]) {
         let (mut index, mut moved) = (self.0.lock(), Vec::new());
         for [from, to] in moves {

@@ -6,6 +6,7 @@
 
 mod access;
 mod aliases;
+mod break_hard_link;
 mod copy;
 mod event;
 mod export;
@@ -21,7 +22,6 @@ mod names;
 mod read;
 mod resolve;
 pub mod rules;
-mod unshare;
 mod xattr;
 
 pub use access::{CopyAccess, KeptAccess};
@@ -72,10 +72,11 @@ impl Server {
     /// An export's position is its `ExportId`.
     pub fn new(mut exports: Vec<Export>, policy: ServerPolicy) -> SysResult<Self> {
         let rules = &policy.rules;
-        let is_judged = |export: &&Export| export.guards_git || !rules.0.is_empty();
-        let judged: Vec<_> = exports.iter().filter(is_judged).map(|export| export.source.clone()).collect();
+        let has_rules = |export: &&Export| export.guards_git || !rules.0.is_empty();
+        let with_rules: Vec<_> =
+            exports.iter().filter(has_rules).map(|export| export.source.clone()).collect();
         for export in &mut exports {
-            let within = judged.iter().filter_map(|source| source.strip_prefix(&export.source).ok());
+            let within = with_rules.iter().filter_map(|source| source.strip_prefix(&export.source).ok());
             export.inner_exports =
                 within.filter(|path| !path.as_os_str().is_empty()).map(Into::into).collect();
             if !rules.0.is_empty() {
@@ -169,21 +170,35 @@ impl Server {
     fn perform(&self, request: Request, fd: Option<OwnedFd>) -> Outcome {
         use Operation::*;
         let guards_git = self.exports.get(request.place.export.0 as usize).is_some_and(|it| it.guards_git);
-        let is_alone = match &request.operation {
+        let needs_exclusive_lock = match &request.operation {
             PassChanges => return Ok((self.pass_changes()?, None)),
             Rename { .. } | Link { .. } | Write { .. } => true,
-            operation if self.export_at(&request.place).is_some_and(|it| it.may_unshare(operation)) => true,
-            Create { name, .. } => git::gives_shape(name),
-            Remove { name, directory } => *directory || git::gives_shape(name),
+            operation
+                if self.export_at(&request.place).is_some_and(|it| it.may_break_hard_link(operation)) =>
+            {
+                true
+            }
+            Create { name, .. } => git::is_repository_marker(name),
+            Remove { name, directory } => *directory || git::is_repository_marker(name),
             Change(change) => change.size.is_some(),
             Open { write: true } | SetXattr { .. } | RemoveXattr { .. } => false,
             // What a file is to git depends on the directories above it, which must not move meanwhile.
             Open { .. } | Walk { .. } | List { .. } | GetXattr { .. } if guards_git => false,
-            _ => return self.carry_out(request, fd),
+            Open { write: false }
+            | Walk { .. }
+            | List { .. }
+            | GetXattr { .. }
+            | Inspect { .. }
+            | OpenMany(_)
+            | SyncDirectory
+            | SyncFileSystem
+            | MeasureSpace
+            | ListXattrs
+            | Watch => return self.execute(request, fd),
         };
         let _request_lock =
-            if is_alone { Ok(self.request_lock.write()) } else { Err(self.request_lock.read()) };
-        self.carry_out(request, fd)
+            if needs_exclusive_lock { Ok(self.request_lock.write()) } else { Err(self.request_lock.read()) };
+        self.execute(request, fd)
     }
 
     fn export_at(&self, place: &Place) -> Option<&Export> {
@@ -194,10 +209,10 @@ impl Server {
         self.export_at(place)?.layer.as_ref()
     }
 
-    fn carry_out(&self, Request { place, operation }: Request, fd: Option<OwnedFd>) -> Outcome {
-        let _layer_turn = self.layer_at(&place).map(|layer| layer.lock_request(&operation));
+    fn execute(&self, Request { place, operation }: Request, fd: Option<OwnedFd>) -> Outcome {
+        let _layer_lock = self.layer_at(&place).map(|layer| layer.lock_request(&operation));
         let file = self.resolve(&place, fd)?;
-        self.search_before(&file, &operation);
+        self.discover_repositories(&file, &operation);
         let done = |()| Reply::Done;
         let other_directory = |place| {
             self.resolve(place, None)
@@ -211,8 +226,8 @@ impl Server {
             }
             Operation::Write { offset, bytes } => {
                 self.check_change(&file, Action::Write)?;
-                self.unshare(&file, Action::Write)?;
-                self.write_pointer(&file, offset, &bytes).map(done)
+                self.break_hard_link(&file, Action::Write)?;
+                self.write_checked(&file, offset, &bytes).map(done)
             }
             Operation::PassChanges | Operation::OpenMany(_) => Err(EINVAL),
             Operation::Create { name, file: new, access } => return self.create(&file, &name, &new, access),

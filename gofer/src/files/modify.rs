@@ -19,20 +19,22 @@ impl Server {
             NewFile::Fifo => FileKind::Fifo,
             NewFile::Socket => FileKind::Socket,
         };
-        let (name, route, view) = if matches!(new, NewFile::Unnamed) {
+        let (name, route, guarded_dir) = if matches!(new, NewFile::Unnamed) {
             self.check_change(directory, Action::Create)?;
             (&b"."[..], None, None)
         } else {
             self.check_entry(directory, directory.entry(name)?, kind, Action::Create)?;
-            (name, Some(join(directory.route(), name)), self.view(directory)?)
+            (name, Some(join(directory.route(), name)), self.guarded_directory(directory)?)
         };
-        let creation = view.as_ref().map_or(Ok(Creation::Host), |view| view.prepare_creation(name, kind))?;
+        let creation = guarded_dir
+            .as_ref()
+            .map_or(Ok(Creation::Host), |guarded_dir| guarded_dir.prepare_creation(name, kind))?;
         let is_checked = matches!(creation, Creation::Checked);
         let directory = if let Creation::Private(upper) = &creation { upper } else { directory };
         match creation {
             Creation::Uncovered => {}
-            _ if route.is_some() => directory.fill_for_new(name)?,
-            _ => directory.fill()?,
+            _ if route.is_some() => directory.copy_up_for_create(name)?,
+            _ => directory.ensure_upper()?,
         }
         let wanted_mode = export.permit_mode(access.mode, kind) & if is_checked { 0o775 } else { !0 };
         // Set-id bits wait until the file has its owner.
@@ -53,7 +55,10 @@ impl Server {
         }?;
         // A directory that comes back is still the host's.
         let is_new = !matches!(creation, Creation::Uncovered);
-        view.iter().filter(|_| is_new).try_for_each(|view| view.finish_creation(name, &file))?;
+        guarded_dir
+            .iter()
+            .filter(|_| is_new)
+            .try_for_each(|guarded_dir| guarded_dir.finish_creation(name, &file))?;
         let chooses_owner = export.owners == Owners::Unchanged && is_new;
         let rest = Change {
             uid: Some(access.uid).filter(|uid| chooses_owner && *uid != file.status.uid),
@@ -80,16 +85,16 @@ impl Server {
         self.check_change(file, act)?;
         self.check_git_change(file, change)?;
         self.note(act, file, b"");
-        self.unshare(file, act)?;
-        file.fill()
+        self.break_hard_link(file, act)?;
+        file.ensure_upper()
     }
 
     pub(super) fn open_writer(&self, file: &Pinned) -> Outcome {
         self.check_change(file, Action::Write)?;
         let is_checked = self.check_git_write(file)?;
-        self.unshare(file, Action::Write)?;
-        file.fill()?;
-        let fd = file.open_as_it_is(!is_checked)?;
+        self.break_hard_link(file, Action::Write)?;
+        file.ensure_upper()?;
+        let fd = file.open_without_copy_up(!is_checked)?;
         // The host takes set-id bits away at a write, but not at one through a mapping.
         let mode = file.export.permit_mode(file.status.mode, file.kind());
         if file.status.mode & SET_ID & !mode != 0 {
@@ -134,8 +139,8 @@ impl Server {
 
     pub(super) fn remove(&self, directory: &Pinned, name: &[u8], is_directory: bool) -> SysResult<()> {
         self.check_removal(directory, directory.entry(name)?, Action::Remove)?;
-        let has_changed = match self.view(directory)? {
-            Some(view) => view.remove(name, is_directory)?,
+        let has_changed = match self.guarded_directory(directory)? {
+            Some(guarded_dir) => guarded_dir.remove(name, is_directory)?,
             None => directory.remove(name, is_directory).and(Ok(true))?,
         };
         if has_changed {
@@ -175,8 +180,8 @@ impl Server {
 
 impl Pinned<'_> {
     pub(super) fn link(&self, directory: &Pinned, name: &[u8]) -> SysResult<()> {
-        directory.fill_for_new(name)?;
-        self.fill()?;
+        directory.copy_up_for_create(name)?;
+        self.ensure_upper()?;
         Ok(fs::linkat(CWD, self.path(), &directory.fd, name, AtFlags::SYMLINK_FOLLOW)?)
     }
 
@@ -210,7 +215,7 @@ impl Pinned<'_> {
 
     /// Returns the file with its new status.
     pub(super) fn change(self, change: &Change) -> SysResult<Self> {
-        self.fill()?;
+        self.ensure_upper()?;
         if change.uid.or(change.gid).is_some() {
             self.change_owner(change.uid, change.gid)?;
         }

@@ -39,7 +39,7 @@ impl Pinned<'_> {
 
 impl Names<'_> {
     /// A name that both directories have is given with the lower, so that a copy made meanwhile does not repeat it.
-    fn is_given_here(&self, name: &[u8]) -> bool {
+    fn is_listed_from_this_side(&self, name: &[u8]) -> bool {
         let directory = self.directory;
         let Some((layer, lower)) = directory.layer().zip(directory.fd.lower()) else { return true };
         let is_of_lower = !layer.is_removed(&join(directory.route(), name))
@@ -55,7 +55,7 @@ impl Names<'_> {
         while let Some(entry) = reader.next() {
             let entry = entry?;
             let name = entry.file_name().to_bytes();
-            if !matches!(name, b"." | b"..") && self.is_given_here(name) {
+            if !matches!(name, b"." | b"..") && self.is_listed_from_this_side(name) {
                 self.batch.push_back((name.into(), entry.next_entry_cookie() | mark));
             }
             if reader.is_buffer_empty() {

@@ -74,14 +74,14 @@ impl Server {
         let start = self.describe(&directory, watch)?;
         let mut steps = Vec::new();
         let outcome = names.split(|byte| *byte == b'/').take(MAX_STEPS).try_for_each(|name| {
-            let holder = self.holder(&directory, name)?;
-            let found = holder.as_ref().unwrap_or(&directory).inspect_entry(name)?;
+            let directory_holding = self.directory_holding(&directory, name)?;
+            let found = directory_holding.as_ref().unwrap_or(&directory).inspect_entry(name)?;
             self.check_lookup(&directory, name, found.status.kind())?;
             if found.status.kind() != FileKind::Directory {
                 steps.push(found);
                 return Err(None);
             }
-            directory = holder.as_ref().unwrap_or(&directory).child(name)?;
+            directory = directory_holding.as_ref().unwrap_or(&directory).child(name)?;
             steps.push(self.describe(&directory, true)?);
             if directory.is(FileKind::Directory) { Ok(()) } else { Err(None) }
         });
@@ -94,15 +94,18 @@ impl Server {
         place: &Place,
         entries: &[(Vec<u8>, Identity)],
     ) -> SysResult<(Reply, Vec<OwnedFd>)> {
-        // No rename or link may put a host's FIFO in a file's place between the look and the open.
+        // No rename or link may put a host's FIFO in a file's place between the stat and the open.
         let _request_lock = self.request_lock.try_read().ok_or(EAGAIN)?;
         let _layer_turn =
             self.layer_at(place).map(|layer| layer.lock_request(&Operation::Open { write: false }));
         let directory = self.resolve(place, None)?;
-        let view = self.view(&directory)?;
+        let guarded_dir = self.guarded_directory(&directory)?;
         let open = |(name, identity): &(Vec<u8>, Identity)| {
-            let holder = view.as_ref().map_or(Ok(None), |view| view.holder(name)).ok()?;
-            holder.as_ref().unwrap_or(&directory).open_entry(name, *identity).ok()
+            let directory_holding = guarded_dir
+                .as_ref()
+                .map_or(Ok(None), |guarded_dir| guarded_dir.directory_holding(name))
+                .ok()?;
+            directory_holding.as_ref().unwrap_or(&directory).open_entry(name, *identity).ok()
         };
         let count = if self.hides_anything { 0 } else { MAX_OPENS };
         let fds: Vec<_> = entries.iter().take(count).map(open).collect();
@@ -112,16 +115,22 @@ impl Server {
     pub(super) fn list(&self, directory: &Pinned, cursor: u64, watch: bool) -> SysResult<Reply> {
         directory.require_public(super::resolve::WORLD_READ | super::resolve::WORLD_SEARCH)?;
         let found = self.describe(directory, watch)?;
-        let (hiding_position, view) = (self.hiding_position(directory), self.view(directory)?);
-        let inspect = |name: &[u8], holder: SysResult<Option<Pinned>>| {
-            let child = holder?.as_ref().unwrap_or(directory).inspect_entry(name)?;
+        let (hiding_position, guarded_dir) =
+            (self.hiding_position(directory), self.guarded_directory(directory)?);
+        let inspect = |name: &[u8], directory_holding: SysResult<Option<Pinned>>| {
+            let child = directory_holding?.as_ref().unwrap_or(directory).inspect_entry(name)?;
             self.hides(hiding_position.as_ref(), name, child.status.kind()).map_or(Ok(child), |_| Err(ENOENT))
         };
         let (mut entries, mut bytes, mut next) = (Vec::new(), 0, None);
         for entry in directory.names(cursor)? {
             let (name, cursor) = entry?;
             let name = &name[..];
-            let child = match inspect(name, view.as_ref().map_or(Ok(None), |view| view.listed_holder(name))) {
+            let child = match inspect(
+                name,
+                guarded_dir
+                    .as_ref()
+                    .map_or(Ok(None), |guarded_dir| guarded_dir.listed_directory_holding(name)),
+            ) {
                 Ok(child) => child,
                 Err(ENOENT) => continue,
                 Err(error) => return Err(error),
@@ -133,9 +142,11 @@ impl Server {
                 break;
             }
         }
-        for view in view.iter().filter(|_| next.is_none()) {
-            let found = |name: Vec<u8>| inspect(&name, view.holder(&name)).ok().map(|child| (name, child));
-            entries.extend(view.private_names().into_iter().filter_map(found));
+        for guarded_dir in guarded_dir.iter().filter(|_| next.is_none()) {
+            let found = |name: Vec<u8>| {
+                inspect(&name, guarded_dir.directory_holding(&name)).ok().map(|child| (name, child))
+            };
+            entries.extend(guarded_dir.private_names().into_iter().filter_map(found));
         }
         Ok(Reply::Listed { directory: found, entries, next })
     }
@@ -153,7 +164,7 @@ impl Pinned<'_> {
                 Some(rustix::fs::readlinkat(&self.fd, name, Vec::new())?.into_bytes())
             }
             FileKind::Symlink => {
-                Some(rustix::fs::readlinkat(self.side_with(name)?, name, Vec::new())?.into_bytes())
+                Some(rustix::fs::readlinkat(self.directory_with_entry(name)?, name, Vec::new())?.into_bytes())
             }
             _ => None,
         };

@@ -23,12 +23,12 @@ pub struct Pinned<'a> {
     pub route: Option<Vec<u8>>,
 }
 
-/// Either may be empty.
+/// Joins a directory's path and a name, either of which may be empty.
 pub fn join(directory: &[u8], name: &[u8]) -> Vec<u8> {
     [directory, if directory.is_empty() || name.is_empty() { b"" } else { b"/" }, name].concat()
 }
 
-/// Into directory and name.
+/// Splits a path into its directory and its last component.
 pub fn split(path: &[u8]) -> (&[u8], &[u8]) {
     path.iter().rposition(|byte| *byte == b'/').map_or((b"", path), |at| (&path[..at], &path[at + 1..]))
 }
@@ -54,14 +54,14 @@ fn statx(directory: impl AsFd, name: &[u8]) -> SysResult<Statx> {
 }
 
 impl Export {
-    /// Of `directory` itself if `name` is empty. It knows nothing of layers.
+    /// The status that guests see of an entry, or of `directory` itself if `name` is empty. It ignores layers.
     fn shown_status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<Status> {
         let mut status = self.host_status(directory, name)?;
         self.identities.show(&mut status);
         Ok(status)
     }
 
-    /// The same, with the host's own device and inode numbers.
+    /// Like `shown_status`, but with the host's own device and inode numbers.
     pub(super) fn host_status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<Status> {
         let host = statx(directory, name)?;
         let time = |time: StatxTimestamp| Time { seconds: time.tv_sec, nanos: time.tv_nsec };
@@ -72,7 +72,7 @@ impl Export {
             uid: host.stx_uid,
             gid: host.stx_gid,
             links: host.stx_nlink,
-            represents: (host.stx_rdev_major, host.stx_rdev_minor),
+            rdev: (host.stx_rdev_major, host.stx_rdev_minor),
             size: host.stx_size,
             blocks: host.stx_blocks,
             accessed: time(host.stx_atime),
@@ -174,12 +174,12 @@ impl<'a> Pinned<'a> {
     }
 
     /// The directory that has the entry: in a layer, one of two.
-    pub fn side_with(&self, name: &[u8]) -> SysResult<BorrowedFd<'_>> {
-        self.layer().map_or(Ok(self.fd.as_fd()), |layer| layer.holder(self, name))
+    pub fn directory_with_entry(&self, name: &[u8]) -> SysResult<BorrowedFd<'_>> {
+        self.layer().map_or(Ok(self.fd.as_fd()), |layer| layer.directory_holding(self, name))
     }
 
     pub fn entry_status(&self, name: &[u8]) -> SysResult<Status> {
-        let side = self.side_with(self.entry(name)?)?;
+        let side = self.directory_with_entry(self.entry(name)?)?;
         let status = self.export.shown_status(side, name)?;
         let may_be_merged = self.fd.lower().is_some_and(|lower| lower.as_raw_fd() != side.as_raw_fd());
         if may_be_merged && status.kind() == FileKind::Directory {
@@ -227,15 +227,15 @@ impl<'a> Pinned<'a> {
     /// Opens a regular file.
     pub fn open(&self, write: bool) -> SysResult<OwnedFd> {
         if write {
-            self.fill()?;
+            self.ensure_upper()?;
         } else if let Some(layer) = self.layer() {
             layer.note_read(self);
         }
-        self.open_as_it_is(write)
+        self.open_without_copy_up(write)
     }
 
-    /// The same, without copying it into a layer.
-    pub fn open_as_it_is(&self, write: bool) -> SysResult<OwnedFd> {
+    /// Like `open`, but with no copy-up.
+    pub fn open_without_copy_up(&self, write: bool) -> SysResult<OwnedFd> {
         if !self.is(FileKind::Regular) {
             return Err(ENXIO);
         }
@@ -248,7 +248,7 @@ impl<'a> Pinned<'a> {
     }
 
     /// Opens a regular file of this directory for reading, in half the time that pinning it takes. If the host swaps
-    /// it for a FIFO between the two looks, that is opened without waiting and closed again.
+    /// it for a FIFO between the stat and the open, that is opened without waiting and closed again.
     pub fn open_entry(&self, name: &[u8], identity: Identity) -> SysResult<OwnedFd> {
         if self.export.layer.is_some() {
             return Some(self.child(name)?)

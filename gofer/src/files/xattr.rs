@@ -17,7 +17,7 @@ fn served(name: &[u8]) -> SysResult<&[u8]> {
 }
 
 impl Pinned<'_> {
-    /// Those that can be read.
+    /// The file's readable extended attributes.
     pub(super) fn xattrs(&self) -> Xattrs {
         let names = self.list_xattrs().unwrap_or_default();
         let with_value = |name: &[u8]| Some((name.to_vec(), self.get_xattr(name).ok()?.to_vec()));

@@ -152,7 +152,7 @@ pub fn edit(text: &[u8], changes: &Values) -> Option<Vec<u8>> {
             section.push(&key.name, Some(BStr::new(value))).ok()?;
         }
     }
-    // The host's git will obey the result, so it must say what was meant and nothing else.
+    // The host's git will use the result, so it must say what was meant and nothing else.
     let (edited, before) = (Vec::from(file.to_bstring()), parse(text)?);
     let mut meant = values(&before);
     meant.extend(changes.iter().map(|(key, values)| (*key, values.clone())));

@@ -3,7 +3,7 @@
 use super::config::Setting;
 use gix_ref::bstr::ByteSlice;
 
-/// Parts of the names of settings that hold one.
+/// Substrings of the names of settings that hold a credential.
 const NAMES: [&str; 10] = [
     "extraheader",
     "cookie",
@@ -16,8 +16,8 @@ const NAMES: [&str; 10] = [
     "accesskey",
     "auth",
 ];
-/// What a command or a header has if it holds one.
-const SIGNS: [&str; 9] =
+/// Substrings that mark a command or a header as holding a credential.
+const CREDENTIAL_MARKERS: [&str; 9] =
     ["bearer ", "authorization:", "password=", "token=", "token:", "secret=", "sshpass", "ghp_", "glpat-"];
 
 /// Each URL in `text` loses its login and its query. The user of an SSH address is no secret, and is needed.
@@ -50,7 +50,7 @@ fn cleaned(Setting { key, value }: &Setting) -> Option<Setting> {
     let is_secret = key.section == "credential"
         || name.ends_with("pass")
         || key.section != "alias" && NAMES.iter().any(|part| name.contains(part))
-        || SIGNS.iter().any(|sign| lower.contains_str(sign));
+        || CREDENTIAL_MARKERS.iter().any(|sign| lower.contains_str(sign));
     (!is_secret).then_some(Setting { key, value })
 }
 

@@ -1,6 +1,7 @@
-//! Checking an index, and changing its entries and their bits.
+//! Checking an index, and changing its entries and their flags.
 //!
-//! Git leaves a file with the skip-worktree bit alone. So one that a guest cannot see as it is on the host is not committed as
+//! Git leaves a file with the skip-worktree flag alone. So one that a guest cannot see as it is on
+//! the host is not committed as
 //! deleted or changed.
 
 use gix_hash::ObjectId;
@@ -13,13 +14,13 @@ use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 pub const MAX_SIZE: u64 = 256 << 20;
-/// Of the cache of trees, which gitoxide reads by recursion.
+/// The greatest depth of the cache tree extension, which gitoxide reads by recursion.
 const MAX_DEPTH: usize = 64;
 /// An entry's times, numbers, mode and size.
 const STAT_SIZE: usize = 40;
 
 /// With either, git does not look for changes to a file.
-const OVERLOOKING: Flags = Flags::ASSUME_VALID.union(Flags::SKIP_WORKTREE);
+const IGNORE_CHANGES_FLAGS: Flags = Flags::ASSUME_VALID.union(Flags::SKIP_WORKTREE);
 
 /// What an index stages. The path of a sparse index's directory ends in a slash.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -89,7 +90,7 @@ fn is_shallow_tree(mut rest: &[u8], hash_size: usize) -> Option<()> {
 }
 
 /// An index with only the extensions that are needed here, and whether it had one that says where its entries are.
-pub fn essentials(bytes: &[u8], hash: gix_hash::Kind) -> Option<(Vec<u8>, bool)> {
+pub fn strip_optional_extensions(bytes: &[u8], hash: gix_hash::Kind) -> Option<(Vec<u8>, bool)> {
     let (body, checksum) = bytes.split_at_checked(bytes.len().checked_sub(hash.len_in_bytes())?)?;
     let mut rest = extensions(body, checksum.len())?;
     let (mut kept, mut has_offsets) = (body[..body.len() - rest.len()].to_vec(), false);
@@ -117,7 +118,7 @@ pub struct Index {
 
 impl Index {
     pub fn parse(bytes: &[u8], hash: gix_hash::Kind) -> Option<Self> {
-        let (bytes, is_changed) = essentials(bytes, hash)?;
+        let (bytes, is_changed) = strip_optional_extensions(bytes, hash)?;
         Some(Self {
             state: State::from_bytes(&bytes, UNIX_EPOCH.into(), hash, options()).ok()?.0,
             is_changed,
@@ -129,7 +130,7 @@ impl Index {
         self.state.link().map(|link| format!("sharedindex.{}", link.shared_index_checksum))
     }
 
-    /// Reads both parts of a split index, each of which must have only its `essentials`.
+    /// Reads both parts of a split index, each of which must have only its `strip_optional_extensions`.
     pub fn join(path: &Path, hash: gix_hash::Kind) -> Option<Self> {
         Some(Self { state: File::at(path, hash, true, options()).ok()?.into(), is_changed: true })
     }
@@ -139,13 +140,13 @@ impl Index {
     }
 
     /// Whether each path stays in the worktree and out of git directories. Git checks out whatever an index has.
-    pub fn is_sound(&self) -> bool {
-        let is_sound =
+    pub fn has_valid_paths(&self) -> bool {
+        let has_valid_paths =
             |name: &[u8]| !matches!(name, b"" | b"." | b"..") && !name.eq_ignore_ascii_case(b".git");
         // A directory of a sparse index ends in a slash.
         let mut paths = self.entries().map(|(path, _)| path.strip_suffix(b"/").unwrap_or(path));
         self.state.link().is_none()
-            && paths.all(|path| !path.contains(&0) && path.split_str("/").all(is_sound))
+            && paths.all(|path| !path.contains(&0) && path.split_str("/").all(has_valid_paths))
     }
 
     /// Whether they differ in nothing but the status of files, which git refreshes whenever it looks at them.
@@ -157,20 +158,22 @@ impl Index {
         own.eq(other)
     }
 
-    /// The files whose changes git does not look for, each with the bits that say so.
-    pub fn overlooked(&self) -> BTreeMap<&[u8], Flags> {
-        let entries = self.state.entries().iter().filter(|entry| entry.flags.intersects(OVERLOOKING));
-        entries.map(|entry| (&**entry.path(&self.state), entry.flags & OVERLOOKING)).collect()
+    /// The files whose changes git does not look for, each with its assume-unchanged and skip-worktree flags.
+    pub fn ignore_changes_flags(&self) -> BTreeMap<&[u8], Flags> {
+        let entries =
+            self.state.entries().iter().filter(|entry| entry.flags.intersects(IGNORE_CHANGES_FLAGS));
+        entries.map(|entry| (&**entry.path(&self.state), entry.flags & IGNORE_CHANGES_FLAGS)).collect()
     }
 
-    /// Gives each file the bits that `choose` makes of those that it has.
-    pub fn overlook(&mut self, mut choose: impl FnMut(&[u8], Flags) -> Flags) {
+    /// Sets each entry's assume-unchanged and skip-worktree flags to what `choose` returns for its present ones.
+    pub fn set_ignore_changes_flags(&mut self, mut choose: impl FnMut(&[u8], Flags) -> Flags) {
         for (entry, path) in self.state.entries_mut_with_paths() {
-            // A conflict must stay one, and a directory of a sparse index must keep its bit.
+            // A conflict must stay one, and a directory of a sparse index must keep its skip-worktree flag.
             if entry.stage_raw() == 0 && !entry.mode.is_sparse() {
-                let (old, new) = (entry.flags & OVERLOOKING, choose(path, entry.flags & OVERLOOKING));
+                let (old, new) =
+                    (entry.flags & IGNORE_CHANGES_FLAGS, choose(path, entry.flags & IGNORE_CHANGES_FLAGS));
                 self.is_changed |= old != new;
-                entry.flags = (entry.flags - OVERLOOKING) | new;
+                entry.flags = (entry.flags - IGNORE_CHANGES_FLAGS) | new;
                 let is_extended = entry.flags.intersects(Flags::SKIP_WORKTREE | Flags::INTENT_TO_ADD);
                 entry.flags.set(Flags::EXTENDED, is_extended);
             }
@@ -180,7 +183,7 @@ impl Index {
     /// The entries whose paths are `wanted`.
     pub fn select(&self, wanted: impl Fn(&[u8]) -> bool) -> Vec<Entry> {
         let entries = self.state.entries().iter().filter(|entry| wanted(entry.path(&self.state)));
-        let meant = Flags::STAGE_MASK | OVERLOOKING | Flags::INTENT_TO_ADD | Flags::EXTENDED;
+        let meant = Flags::STAGE_MASK | IGNORE_CHANGES_FLAGS | Flags::INTENT_TO_ADD | Flags::EXTENDED;
         let describe = |it: &gix_index::Entry| Entry {
             path: it.path(&self.state).to_vec(),
             flags: (it.flags & meant).bits(),

@@ -1,8 +1,8 @@
 //! The format of the git journal, which gets a record before each change to a repository that must be checked after the
 //! command.
 //!
-//! A journal is the offset up to which it has been settled, and then records as [frames](crate::wire). It is the
-//! only source of a settlement, so another process can do that if the supervisor is killed.
+//! A journal is the offset up to which it has been checked, and then records as [frames](crate::wire). It is the
+//! only input of the check, so another process can run the check if the supervisor is killed.
 
 use super::index::Entry;
 use serde::{Deserialize, Serialize};
@@ -16,10 +16,10 @@ pub const HEADER: u64 = 8;
 pub enum Record {
     /// The common directory with this number is at this path, or is about to be moved there.
     Place { repository: u64, inode: Option<u64>, path: OsString },
-    /// Some repository has git run or obey these.
+    /// Paths that some repository makes git run or read.
     Guarded(Vec<OsString>),
-    /// `own` is the path of the git directory within the common one.
-    Change { repository: u64, own: OsString, change: Change },
+    /// `git_dir` is the path of the git directory within the common one.
+    Change { repository: u64, git_dir: OsString, change: Change },
     /// A guest removed this git directory, and it is moved instead.
     Removed { from: OsString, to: OsString },
 }
@@ -40,9 +40,9 @@ pub enum Change {
     Pack(OsString),
     /// What the file `shallow` held.
     Shallow(Vec<u8>),
-    /// The file or directory of this name says what a command is to [go on with](super::layout::state_of).
+    /// The file or directory of this name holds the [state of an unfinished command](super::layout::state_of).
     State(String),
-    /// The index's entries for files that git runs or obeys.
+    /// The index's entries for files that git runs or reads as configuration.
     Staged(Vec<Entry>),
     /// The index has the status of a file that has changed since this second, in which the command started.
     Refreshed(u32),

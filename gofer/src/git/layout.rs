@@ -12,7 +12,7 @@ pub enum Class {
     /// On the host, and free to change: the user's files, locks, temporary files and the state of a command.
     Free,
     /// On the host, but its removal is private.
-    Lasting,
+    Undeletable,
     /// On the host. It can be removed under its lock, as git does it, and its old value is kept.
     Ref,
     /// On the host, where it never changes once it has its name. Its removal is private.
@@ -21,22 +21,22 @@ pub enum Class {
     Module,
     /// The git directory of a linked worktree.
     Worktree,
-    /// On the host, which it leads to a repository. Its contents are checked.
+    /// A file on the host that holds the path of a git directory or a worktree. Its contents are checked.
     Pointer(Pointer),
     /// The guest has a copy, of which a part reaches the host.
     Filtered(Filter),
     /// The guest has a copy, of which nothing reaches the host.
     Hook,
-    /// The host's can be read. What the guest puts in its place is private.
+    /// The host's file can be read. What the guest puts in its place is private.
     Private,
-    /// The same, but to remove it removes the host's.
+    /// Like `Private`, but removing it removes the host's file.
     Transient,
-    /// Like `Private`, but the host's is not shown.
+    /// Like `Private`, but the host's file is hidden.
     Invisible,
-    /// The host's cannot change.
+    /// The host's file is read-only.
     Protected,
     /// A directory on the way to something that the host's git runs.
-    Above,
+    HookAncestor,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +52,7 @@ pub enum Filter {
     Config,
     Todo,
     Index,
-    /// It says which files git overlooks, and which filters it runs. Nothing of it reaches the host.
+    /// It says which files git ignores, and which filters it runs. Nothing of it reaches the host.
     Patterns,
 }
 
@@ -60,9 +60,10 @@ const STATE: &str = "ORIG_HEAD FETCH_HEAD MERGE_HEAD MERGE_MSG MERGE_MODE MERGE_
     SQUASH_MSG CHERRY_PICK_HEAD REVERT_HEAD REBASE_HEAD COMMIT_EDITMSG TAG_EDITMSG NOTES_EDITMSG EDIT_DESCRIPTION BISECT_HEAD \
     BISECT_START BISECT_LOG BISECT_TERMS BISECT_NAMES BISECT_EXPECTED_REV BISECT_ANCESTORS_OK BISECT_FIRST_PARENT \
     packed-refs.new locked";
-/// Of a rebase, an am or a cherry-pick. Those that are left out name a strategy, a key, options for git apply
+/// The state files of a rebase, an am or a cherry-pick. Those that are left out name a strategy, a
+/// key, options for git apply
 /// or refs to remove.
-const PROGRESS: &str = "head-name onto orig-head squash-onto msgnum end done message message-squash \
+const SEQUENCER_FILES: &str = "head-name onto orig-head squash-onto msgnum end done message message-squash \
     message-fixup current-fixups patch amend stopped-sha interactive author-script autostash verbose quiet signoff \
     rewritten rewritten-list rewritten-pending update-refs dropped drop_redundant_commits \
     keep_redundant_commits allow_rerere_autoupdate reschedule-failed-exec no-reschedule-failed-exec \
@@ -107,14 +108,14 @@ impl Class {
         matches!(self, Self::Filtered(_) | Self::Hook | Self::Private | Self::Transient | Self::Invisible)
     }
 
-    /// Of a directory at this path of a git directory.
+    /// The class of a directory at this path of a git directory.
     pub fn of_directory(path: &[u8]) -> Self {
         match &path.split_str("/").collect::<Vec<_>>()[..] {
             [.., name] if name.eq_ignore_ascii_case(b".git") => Self::Private,
             [b"refs", name, ..] if name.eq_ignore_ascii_case(KEPT_REFS.as_bytes()) => Self::Invisible,
-            [top] if is_among(top, "objects refs logs reftable info hooks branches") => Self::Lasting,
+            [top] if is_among(top, "objects refs logs reftable info hooks branches") => Self::Undeletable,
             [b"objects", name, _, ..] if name.eq_ignore_ascii_case(b"info") => Self::Private,
-            [b"objects", b"info" | b"pack"] => Self::Lasting,
+            [b"objects", b"info" | b"pack"] => Self::Undeletable,
             [b"objects" | b"refs" | b"lfs" | b"rr-cache", ..] | [b"logs", b"refs", ..] => Self::Free,
             [b"rebase-merge" | b"rebase-apply" | b"sequencer" | b"modules" | b"worktrees"] => Self::Free,
             [b"modules", ..] => Self::Module,
@@ -124,11 +125,11 @@ impl Class {
         }
     }
 
-    /// Of any other file.
+    /// The class of a non-directory at this path of a git directory.
     pub fn of_file(path: &[u8]) -> Self {
         if let Some(locked) = path.strip_suffix(b".lock") {
             return match Self::of_unlocked(locked) {
-                Self::Free | Self::Lasting | Self::Ref | Self::Object | Self::Filtered(Filter::Index) => {
+                Self::Free | Self::Undeletable | Self::Ref | Self::Object | Self::Filtered(Filter::Index) => {
                     Self::Free
                 }
                 _ => Self::Invisible,
@@ -149,7 +150,7 @@ impl Class {
             [b"gitdir"] => Self::Pointer(Pointer::GitDir),
             [b"HEAD" | b"packed-refs" | b"shallow"] | [b"reftable", b"tables.list"] => Self::Ref,
             [b"info", b"exclude" | b"attributes"] => Self::Filtered(Filter::Patterns),
-            [b"description"] | [b"info", b"sparse-checkout" | b"refs"] => Self::Lasting,
+            [b"description"] | [b"info", b"sparse-checkout" | b"refs"] => Self::Undeletable,
             [name] if is_among(name, STATE) => Self::Free,
             [name] if name.strip_prefix(b"sharedindex.").is_some_and(is_hexadecimal) => Self::Private,
             [b"refs", name, ..] if name.eq_ignore_ascii_case(KEPT_REFS.as_bytes()) => Self::Invisible,
@@ -184,9 +185,9 @@ impl Class {
             }
             [b"rebase-merge" | b"rebase-apply" | b"sequencer", name] => {
                 let is_patch = name.iter().all(u8::is_ascii_digit);
-                if is_patch || is_among(name, PROGRESS) { Self::Free } else { Self::Transient }
+                if is_patch || is_among(name, SEQUENCER_FILES) { Self::Free } else { Self::Transient }
             }
-            [b"hooks", name] if name.ends_with(b".sample") => Self::Lasting,
+            [b"hooks", name] if name.ends_with(b".sample") => Self::Undeletable,
             [b"hooks", _, ..] => Self::Hook,
             // People keep copies of their settings here, and credentials.
             [_] => Self::Invisible,

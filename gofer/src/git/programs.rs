@@ -1,4 +1,5 @@
-//! Finding the files outside a git directory that the host's git runs or obeys: hooks, the scripts that hooks and
+//! Finding the files outside a git directory that the host's git runs or reads as configuration: hooks,
+//! the scripts that hooks and
 //! settings name, and included settings.
 
 use super::config::{self, Setting};
@@ -18,7 +19,7 @@ const MAX_LINKS: usize = 40;
 const MAX_FILES: usize = 256;
 const MAX_DIRECTORIES: usize = 8;
 const MAX_VALUE: usize = 256;
-/// On both sides of the name of one, in a command.
+/// Delimits a variable's name in a parsed command.
 const VARIABLE: char = '\0';
 const MAX_SCRIPT: usize = 64 << 10;
 
@@ -28,7 +29,7 @@ const HOOKS: &str = "applypatch-msg pre-applypatch post-applypatch pre-commit pr
     proc-receive post-receive post-update reference-transaction push-to-checkout pre-auto-gc post-rewrite \
     sendemail-validate fsmonitor-watchman p4-changelist p4-prepare-changelist p4-post-changelist p4-pre-submit \
     post-index-change";
-/// A hook that has the first runs the commands in the others.
+/// Hook managers: a word that identifies one in a hook, and the configuration files whose commands it runs.
 const MANAGERS: [(&str, &str); 5] = [
     ("pre-commit run", ".pre-commit-config.yaml"),
     ("hook-impl", ".pre-commit-config.yaml prek.toml"),
@@ -60,14 +61,14 @@ pub trait Files {
     fn read_link(&self, path: &Path) -> Option<PathBuf>;
 }
 
-/// What a file or directory is to git. Of two, the greater counts.
+/// What a file or directory is to git. If a path has two roles, the greater one applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Use {
+pub enum PathRole {
     /// A script, included settings, or a symbolic link on the way to something.
-    Obeyed,
-    /// Tools write these again and again.
+    ScriptOrConfig,
+    /// A hook or a directory of hooks. Hook managers rewrite these often.
     Hooks,
-    /// Included settings that hold some.
+    /// An included configuration file that holds credentials.
     Credentials,
 }
 
@@ -75,12 +76,12 @@ pub enum Use {
 #[derive(Debug)]
 pub struct Unreadable(pub PathBuf);
 
-/// Scans settings and scripts for the files that git runs or obeys.
+/// Scans settings and scripts for the files that git runs or reads as configuration.
 pub struct ProgramScanner<'a> {
     files: &'a dyn Files,
     home: Option<&'a Path>,
     /// By paths without links.
-    pub found: BTreeMap<PathBuf, Use>,
+    pub found: BTreeMap<PathBuf, PathRole>,
     scanned: BTreeSet<(PathBuf, PathBuf)>,
 }
 
@@ -88,7 +89,7 @@ fn is_among(word: &str, words: &str) -> bool {
     words.split(' ').any(|known| known == word)
 }
 
-/// Whether the name of a file, or that of its directory, suggests that git runs or obeys it.
+/// Whether the name of a file, or that of its directory, suggests that git runs or reads as configuration it.
 pub fn is_named_for_git(directory: &[u8], name: &[u8]) -> bool {
     let [directory, name] = [directory, name].map(|it| it.to_str_lossy().to_ascii_lowercase());
     let is_hook = |name: &str| {
@@ -102,8 +103,8 @@ pub fn is_named_for_git(directory: &[u8], name: &[u8]) -> bool {
         || is_among(extension, "sh bash config inc ini gitinclude")
 }
 
-/// Whether a file that starts so is a script, or git's settings.
-pub fn starts_as_used(start: &[u8]) -> bool {
+/// Whether a file with these first bytes is a script, or git's settings.
+pub fn looks_like_script_or_config(start: &[u8]) -> bool {
     let is_section = |line: &[u8]| {
         let name = line.trim_start().strip_prefix(b"[")?.split(|byte| b" ]".contains(byte)).next()?;
         Some(is_among(&name.to_str_lossy().to_ascii_lowercase(), SECTIONS))
@@ -159,7 +160,7 @@ fn script_of(command: &str) -> Option<&str> {
     None
 }
 
-/// Whether its value may be a command. Which settings are has no end, so this knows those that are not.
+/// Whether its value may be a command. Any unknown setting may be, so this lists those that are not.
 fn may_be_command(Setting { key, .. }: &Setting) -> bool {
     !is_among(&key.section, "branch submodule url user include includeif color pretty format")
         && !is_among(&key.name, "url pushurl fetch push worktree template")
@@ -172,7 +173,7 @@ impl<'a> ProgramScanner<'a> {
         Self { files, home, found: BTreeMap::new(), scanned: BTreeSet::new() }
     }
 
-    fn add(&mut self, path: PathBuf, kind: Use) {
+    fn add(&mut self, path: PathBuf, kind: PathRole) {
         let known = self.found.entry(path).or_insert(kind);
         *known = kind.max(*known);
     }
@@ -198,10 +199,10 @@ impl<'a> ProgramScanner<'a> {
         }
     }
 
-    /// The same, for a path that git follows.
+    /// Like `trace`, and guards the symbolic links on the way.
     fn follow(&mut self, path: &Path) -> PathBuf {
         let (end, links) = self.trace(path);
-        links.into_iter().for_each(|link| self.add(link, Use::Obeyed));
+        links.into_iter().for_each(|link| self.add(link, PathRole::ScriptOrConfig));
         end
     }
 
@@ -246,7 +247,10 @@ impl<'a> ProgramScanner<'a> {
             }
             if !is_guarded || path != file {
                 let has_credentials = without_credentials(&own) != own;
-                self.add(path, if has_credentials { Use::Credentials } else { Use::Obeyed });
+                self.add(
+                    path,
+                    if has_credentials { PathRole::Credentials } else { PathRole::ScriptOrConfig },
+                );
             }
             settings.extend(own);
         }
@@ -276,10 +280,10 @@ impl<'a> ProgramScanner<'a> {
                 [&*hooks].into_iter().chain(scripts).for_each(|directory| self.hooks(directory, top));
             } else if key.is_among("init.templatedir") && !value.is_empty() {
                 let hooks = self.follow(&self.expand(top, value).join("hooks"));
-                self.add(hooks, Use::Hooks);
+                self.add(hooks, PathRole::Hooks);
             } else if key.is_among("filter.*.process") && key.subsection.as_deref() == Some(b"lfs") {
                 // It says where a push sends large files.
-                self.add(top.join(".lfsconfig"), Use::Obeyed);
+                self.add(top.join(".lfsconfig"), PathRole::ScriptOrConfig);
             } else if may_be_command(setting) && value.find_byteset("/ ").is_some() {
                 self.scan(value.strip_prefix(b"!").unwrap_or(value), top, top);
             }
@@ -292,11 +296,11 @@ impl<'a> ProgramScanner<'a> {
         if !top.starts_with(directory)
             && (name.contains_str("hook") || name.contains_str("husky") || name == b"_")
         {
-            self.add(directory.into(), Use::Hooks);
+            self.add(directory.into(), PathRole::Hooks);
         } else {
             // It has other files too, which are the guest's to change.
             for hook in HOOKS.split(' ').flat_map(|hook| [hook.into(), format!("{hook}.d")]) {
-                self.add(directory.join(hook), Use::Hooks);
+                self.add(directory.join(hook), PathRole::Hooks);
             }
         }
         self.scan_hooks(directory, top);
@@ -315,7 +319,11 @@ impl<'a> ProgramScanner<'a> {
             for hook in hooks {
                 let (end, links) = self.trace(&hook);
                 if !links.is_empty() {
-                    links.into_iter().skip(1).chain([end.clone()]).for_each(|it| self.add(it, Use::Obeyed));
+                    links
+                        .into_iter()
+                        .skip(1)
+                        .chain([end.clone()])
+                        .for_each(|it| self.add(it, PathRole::ScriptOrConfig));
                 }
                 self.scan_file(&end, top);
             }
@@ -382,7 +390,7 @@ impl<'a> ProgramScanner<'a> {
     fn script(&mut self, path: &Path, top: &Path) {
         if self.found.len() < MAX_FILES * 4 {
             let end = self.follow(path);
-            self.add(end.clone(), Use::Obeyed);
+            self.add(end.clone(), PathRole::ScriptOrConfig);
             self.scan_file(&end, top);
         }
     }

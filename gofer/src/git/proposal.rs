@@ -5,19 +5,19 @@ use super::index::Entry;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 
-/// The answer says whether it may arrive. Paths are the host's.
+/// The answer says whether the change may reach the host. Paths are the host's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proposal {
-    pub own: OsString,
+    pub git_dir: OsString,
     pub common: OsString,
-    /// What other repositories have git run or obey.
+    /// The paths that other repositories make git run or read.
     pub guarded: Vec<OsString>,
     pub subject: Subject,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Subject {
-    /// `text` is as a ref's file has it. If it may not arrive, the supervisor keeps the value, and tells of it.
+    /// `text` is as a ref's file has it. If it may not reach the host, the supervisor keeps the value, and tells of it.
     Ref { name: Vec<u8>, text: Vec<u8> },
     /// The same for an entry of the index.
     Staged(Entry),

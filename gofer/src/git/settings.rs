@@ -6,12 +6,12 @@ use super::config::{self, Key, Setting, Values};
 use super::credentials::without_credentials;
 use gix_ref::bstr::ByteSlice;
 
-/// Each is a search of the file.
+/// Bounded because each change costs a search of the file.
 const MAX_CHANGES: usize = 1024;
 /// As the `pushurl` of a remote that a guest chose. Git prints it when it fails to push there.
 const NO_PUSH: &str = "/dev/null/a sandbox chose this remote. To push to it, run git config --unset ";
 
-/// With any value, in any repository.
+/// The settings that a guest may give any value, in any repository.
 const PREFERENCES: &str = "core.autocrlf core.eol core.safecrlf core.quotepath \
     core.sparsecheckout core.sparsecheckoutcone index.sparse init.defaultbranch gc.auto maintenance.auto \
     fetch.prune pull.rebase pull.ff push.autosetupremote merge.ff merge.conflictstyle rerere.enabled \
@@ -19,7 +19,7 @@ const PREFERENCES: &str = "core.autocrlf core.eol core.safecrlf core.quotepath \
     branch.*.gk-merge-base branch.*.github-pr-owner-number branch.*.github-pr-base-branch \
     lfs.repositoryformatversion lfs.*.access lfs.*.locksverify \
     submodule.active submodule.*.active submodule.*.branch";
-/// With any value, in a repository that the guest made.
+/// The settings that a guest may give any value, in a repository that the guest made.
 const FORMAT: &str = "core.repositoryformatversion core.bare core.logallrefupdates core.symlinks core.ignorecase \
     core.filemode core.precomposeunicode extensions.objectformat extensions.refstorage extensions.worktreeconfig \
     extensions.relativeworktrees branch.*.merge remote.*.fetch remote.*.mirror remote.*.tagopt remote.*.prune \

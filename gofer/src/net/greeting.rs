@@ -47,7 +47,7 @@ impl Greeting {
         }
     }
 
-    /// `None` if more must come.
+    /// `None` if more bytes are needed.
     fn of_tls(mut bytes: &[u8]) -> Option<Self> {
         let mut acceptor = rustls::server::Acceptor::default();
         while !bytes.is_empty() {

@@ -46,9 +46,9 @@ pub enum Reach {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Permit {
-    /// Whatever is sent.
-    Outright,
-    /// For the sake of a name, so what is sent must not ask for another.
+    /// Allowed whatever is sent.
+    Unconditional,
+    /// Allowed by a host name, so the traffic must not name another host.
     ByName,
 }
 
@@ -98,7 +98,11 @@ impl Policy {
     }
 
     /// The rule by which `to` was allowed, with the name that it is for.
-    pub(super) fn ground<'a>(&self, to: SocketAddr, names: &[&'a str]) -> (Option<&Rule>, Option<&'a str>) {
+    pub(super) fn matching_rule<'a>(
+        &self,
+        to: SocketAddr,
+        names: &[&'a str],
+    ) -> (Option<&Rule>, Option<&'a str>) {
         let mut rules = self.rules.iter().filter(|rule| rule.has_port(to.port()));
         let named = |rule| Some((Some(rule), Some(*names.iter().find(|name| Rule::has_name(rule, name))?)));
         rules.clone().find_map(named).unwrap_or_else(|| {
@@ -116,12 +120,12 @@ impl Policy {
         let allowed_name = names.iter().find(|name| self.allows_name(name, to.port()));
         let shown_name = allowed_name.or(names.first()).map(|name| name.to_string());
         match self.reach {
-            Reach::Everything => Ok(Permit::Outright),
-            Reach::Public if is_public || is_given => Ok(Permit::Outright),
+            Reach::Everything => Ok(Permit::Unconditional),
+            Reach::Public if is_public || is_given => Ok(Permit::Unconditional),
             _ if !is_public && !is_given => Err(Refusal::Internal(shown_name, to)),
-            _ if is_public && is_given => Ok(Permit::Outright),
+            _ if is_public && is_given => Ok(Permit::Unconditional),
             _ if allowed_name.is_some() => Ok(Permit::ByName),
-            _ if is_given => Ok(Permit::Outright),
+            _ if is_given => Ok(Permit::Unconditional),
             _ => Err(shown_name.map_or(Refusal::Address(to), |name| Refusal::Port(name, to.port()))),
         }
     }
@@ -158,7 +162,7 @@ mod tests {
                 assert!(matches!(verdict, Err(Refusal::Internal(..))), "{address}");
                 assert_eq!(
                     policy(reach, &[&address]).decide(at(&address, 80), &[]),
-                    Ok(Permit::Outright),
+                    Ok(Permit::Unconditional),
                     "{address}"
                 );
             }
@@ -169,7 +173,7 @@ mod tests {
     fn localhost_is_both_loopback_addresses() {
         let policy = policy(Reach::Nothing, &["LocalHost:80"]);
         for address in ["127.0.0.1", "::1", "::ffff:127.0.0.1"] {
-            assert_eq!(policy.decide(at(address, 80), &[]), Ok(Permit::Outright));
+            assert_eq!(policy.decide(at(address, 80), &[]), Ok(Permit::Unconditional));
             assert!(policy.decide(at(address, 81), &[]).is_err());
         }
         assert!(policy.decide(at("127.0.0.2", 80), &[]).is_err());
@@ -188,7 +192,7 @@ mod tests {
     fn open_allows_public_addresses() {
         for address in ["1.1.1.1", "172.32.0.1", "::ffff:9.9.9.9", "64:ff9b::1.1.1.1", "2606:4700::1"] {
             let to = at(address, 443);
-            assert_eq!(policy(Reach::Public, &[]).decide(to, &[]), Ok(Permit::Outright), "{address}");
+            assert_eq!(policy(Reach::Public, &[]).decide(to, &[]), Ok(Permit::Unconditional), "{address}");
             assert!(matches!(policy(Reach::Nothing, &[]).decide(to, &[]), Err(Refusal::Address(_))));
         }
     }
@@ -198,10 +202,10 @@ mod tests {
         let policy = policy(Reach::Nothing, &["a.test:443", "*.b.test", "10.0.0.0/8:22"]);
         assert_eq!(policy.decide(at("192.0.2.1", 443), &["a.test"]), Ok(Permit::ByName));
         assert_eq!(policy.decide(at("192.0.2.1", 80), &["a.test"]), Err(Refusal::Port("a.test".into(), 80)));
-        assert_eq!(policy.decide(at("::ffff:10.1.1.1", 22), &[]), Ok(Permit::Outright));
+        assert_eq!(policy.decide(at("::ffff:10.1.1.1", 22), &[]), Ok(Permit::Unconditional));
         assert!(policy.decide(at("10.1.1.1", 443), &["a.test"]).is_err());
         let with_address = self::policy(Reach::Nothing, &["a.test", "1.1.1.1:443"]);
-        assert_eq!(with_address.decide(at("1.1.1.1", 443), &["a.test"]), Ok(Permit::Outright));
+        assert_eq!(with_address.decide(at("1.1.1.1", 443), &["a.test"]), Ok(Permit::Unconditional));
         assert!(policy.may_look_up("a.test") && policy.may_look_up("x.y.b.test"));
         assert!(!["b.test", "xb.test", "x.a.test", "a.test.x"].iter().any(|name| policy.may_look_up(name)));
     }

@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 
 /// The largest datagram of a dump.
 const MAX_DATAGRAM: usize = 32 << 10;
-/// Of each kind, so that a description fits a socket's buffer. The widest routes are kept.
+/// The most interfaces, addresses or routes, so that a description fits a socket's buffer. The widest routes are kept.
 const MAX_ENTRIES: usize = 1024;
 const LOOPBACK: u32 = 1;
 
@@ -27,7 +27,7 @@ impl RouteSocket {
         )?))
     }
 
-    pub fn raise_loopback(&self) -> SysResult<()> {
+    pub fn set_loopback_up(&self) -> SysResult<()> {
         let change = LinkMessage { index: LOOPBACK, flags: IFF_UP, change: IFF_UP, ..Default::default() };
         self.exchange(Message::new(kind::SET_LINK, &change), flag::ACK, |_| None::<()>).map(drop)
     }

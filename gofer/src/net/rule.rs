@@ -92,7 +92,7 @@ impl std::fmt::Display for Rule {
 }
 
 /// Whether anyone can get a name directly below it.
-fn is_open_to_all(domain: &str) -> bool {
+fn is_public_suffix(domain: &str) -> bool {
     const REGISTRIES: [&str; 9] = ["co", "com", "org", "net", "ac", "gov", "edu", "ne", "or"];
     const HOSTING: &str = "amazonaws.com s3.amazonaws.com cloudfront.net azurewebsites.net appspot.com run.app \
         github.io herokuapp.com vercel.app netlify.app workers.dev pages.dev ngrok.io trycloudflare.com";
@@ -101,10 +101,10 @@ fn is_open_to_all(domain: &str) -> bool {
 }
 
 impl Rule {
-    /// What it grants that its author is unlikely to want, as the rest of a sentence.
+    /// What the rule grants that its author is unlikely to want, as the rest of a sentence.
     pub fn danger(&self) -> Option<&'static str> {
         match &self.host {
-            Host::Suffix(suffix) if is_open_to_all(&suffix[1..]) => {
+            Host::Suffix(suffix) if is_public_suffix(&suffix[1..]) => {
                 Some("covers a whole domain in which anyone can get a name")
             }
             _ if self.is_localhost() => Some("is in a private, loopback or cloud metadata range"),

@@ -47,7 +47,7 @@ impl Uplink {
 
     /// Answers a DNS query with NXDOMAIN, or with an error if it is malformed.
     pub fn refuse_lookup(&self, query: &[u8]) -> Option<Vec<u8>> {
-        let Some(question) = Question::parse(query) else { return dns::complaint(query) };
+        let Some(question) = Question::parse(query) else { return dns::error_reply(query) };
         if !question.is_reverse() {
             self.refusals.report(&Refusal::Lookup(question.name.clone()));
         }

@@ -5,7 +5,7 @@ use super::{HostFiles, journal, user};
 use abi::file::FileKind;
 use anyhow::{Result, anyhow};
 use gofer::git::credentials::without_credentials;
-use gofer::git::programs::{Files, ProgramScanner, Unreadable, Use};
+use gofer::git::programs::{Files, PathRole, ProgramScanner, Unreadable};
 use gofer::guard_git::HostGitConfig;
 use gofer::rules::PathRules;
 use serde::{Deserialize, Serialize};
@@ -14,15 +14,15 @@ use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-const GITS_FILES: [&str; 6] =
+const GIT_METADATA_FILES: [&str; 6] =
     [".git", ".gitignore", ".gitattributes", ".gitmodules", ".mailmap", ".lfsconfig"];
 
 /// The repository that git finds from the workspace. Its paths are canonical.
 #[derive(Clone)]
 pub struct Repository {
     pub top: PathBuf,
-    pub own: PathBuf,
-    /// Git's common directory, which is `own` or contains it.
+    pub git_dir: PathBuf,
+    /// Git's common directory, which is `git_dir` or contains it.
     pub common: PathBuf,
 }
 
@@ -56,19 +56,19 @@ impl Repository {
     pub fn of(workspace: &Path) -> Option<Self> {
         let top = workspace.ancestors().find(|above| above.join(".git").symlink_metadata().is_ok())?;
         let (scanner, dot_git) = (ProgramScanner::new(&HostFiles, None), top.join(".git"));
-        let own = scanner.pointer(&dot_git, "gitdir: ").unwrap_or(dot_git.clone());
-        let common = scanner.common_directory(&own);
+        let git_dir = scanner.pointer(&dot_git, "gitdir: ").unwrap_or(dot_git.clone());
+        let common = scanner.common_directory(&git_dir);
         let is_submodule = || {
             top.ancestors().skip(1).any(|above| {
                 let outer = scanner.git_directory(above).map(|it| it.join("modules"));
-                outer.is_some_and(|modules| own.starts_with(modules))
+                outer.is_some_and(|modules| git_dir.starts_with(modules))
             })
         };
-        let is_joined = match own == common {
-            true => own == dot_git && !dot_git.is_symlink() || is_submodule(),
+        let is_joined = match git_dir == common {
+            true => git_dir == dot_git && !dot_git.is_symlink() || is_submodule(),
             false => {
-                own.parent() == Some(&common.join("worktrees"))
-                    && scanner.pointer(&own.join("gitdir"), "") == Some(dot_git)
+                git_dir.parent() == Some(&common.join("worktrees"))
+                    && scanner.pointer(&git_dir.join("gitdir"), "") == Some(dot_git)
             }
         };
         // A repository of dotfiles, or of /etc, is not the project's.
@@ -76,8 +76,8 @@ impl Repository {
             && (top.parent().is_none_or(|it| it.parent().is_none() && crate::host::is_reserved(top))
                 || crate::policy::home().is_some_and(|home| home.starts_with(top)));
         let is_callers = common.metadata().is_ok_and(|it| it.uid() == rustix::process::geteuid().as_raw());
-        let is_found = is_joined && !is_too_wide && is_callers && own.join("HEAD").exists();
-        is_found.then(|| Self { top: top.into(), own, common })
+        let is_found = is_joined && !is_too_wide && is_callers && git_dir.join("HEAD").exists();
+        is_found.then(|| Self { top: top.into(), git_dir, common })
     }
 
     /// The directory from which a pattern such as `.git` means the common directory.
@@ -116,9 +116,9 @@ fn scan_shares(shares: &[&Path]) -> Result<Findings, Unreadable> {
         scanner.worktree(share, None, &settings)?;
     }
     for top in shares.iter().flat_map(|share| share.ancestors()).collect::<BTreeSet<_>>() {
-        if let Some(own) = top.join(".git").exists().then(|| scanner.git_directory(top)).flatten() {
-            scanner.worktree(top, Some(&own), &settings)?;
-            hook_directories.push(scanner.common_directory(&own).join("hooks"));
+        if let Some(git_dir) = top.join(".git").exists().then(|| scanner.git_directory(top)).flatten() {
+            scanner.worktree(top, Some(&git_dir), &settings)?;
+            hook_directories.push(scanner.common_directory(&git_dir).join("hooks"));
         }
     }
     let mut guarded = scanner.found;
@@ -149,12 +149,13 @@ fn scan_shares(shares: &[&Path]) -> Result<Findings, Unreadable> {
         home: home.map(Into::into),
         settings: without_credentials(&settings),
         guarded,
-        has_told_of_hidden: false,
+        has_warned_of_hidden: false,
     };
     Ok(Findings { host_config, linked_hooks, ..Findings::default() })
 }
 
-/// The paths in these worktrees that git runs or obeys, because of the user's settings or of a repository nearby.
+/// The paths in these worktrees that git runs or reads as configuration, because of the user's settings
+/// or of a repository nearby.
 /// `tops` is as `Store::tops` returns it.
 pub fn guarded_in(tops: &[[PathBuf; 2]]) -> BTreeSet<PathBuf> {
     let found = scan_shares(&Vec::from_iter(tops.iter().map(|[_, top]| &**top))).unwrap_or_default();
@@ -162,7 +163,7 @@ pub fn guarded_in(tops: &[[PathBuf; 2]]) -> BTreeSet<PathBuf> {
 }
 
 /// Fills in `hidden` and `neighbours` from the commit that is checked out.
-fn look_at_head(findings: &mut Findings, guest: &Guest, repository: &Repository) {
+fn scan_head(findings: &mut Findings, guest: &Guest, repository: &Repository) {
     let (rules, is_below) = (guest.rules, repository.top != guest.workspace);
     let may_hide = rules.may_hide(&rules.locate(&repository.top, FileKind::Directory));
     let is_shared = rules.locate(&repository.common, FileKind::Directory).hidden.is_none();
@@ -171,12 +172,13 @@ fn look_at_head(findings: &mut Findings, guest: &Guest, repository: &Repository)
         return;
     };
     findings.hidden = may_hide.then(|| tracked.first_hidden(rules)).flatten().map(Into::into);
-    findings.host_config.has_told_of_hidden = findings.hidden.is_some();
+    findings.host_config.has_warned_of_hidden = findings.hidden.is_some();
     // In a sparse checkout, git would take the placeholder links for the tracked files themselves.
-    if !repository.own.join("info/sparse-checkout").exists() {
+    if !repository.git_dir.join("info/sparse-checkout").exists() {
         // Git reads its own files, and complains of a link in their place.
-        let is_gits =
-            |path: &Path| path.file_name().is_some_and(|it| GITS_FILES.iter().any(|name| it == *name));
+        let is_gits = |path: &Path| {
+            path.file_name().is_some_and(|it| GIT_METADATA_FILES.iter().any(|name| it == *name))
+        };
         let neighbours = tracked.neighbours(guest.workspace).into_iter();
         let neighbours = neighbours.filter(|(path, _)| !is_gits(path) && !(guest.is_taken)(path));
         findings.neighbours = neighbours.map(|(path, is_directory)| (path.into(), is_directory)).collect();
@@ -197,14 +199,14 @@ pub fn findings(shares: &[&Path], guest: Option<Guest>) -> Result<Findings> {
             scan_shares(shares).map_err(|Unreadable(file)| file.into_os_string())?
         };
         if let Some(guest @ Guest { workspace, repository, .. }) = guest {
-            repository.inspect(|repository| look_at_head(&mut findings, &guest, repository));
+            repository.inspect(|repository| scan_head(&mut findings, &guest, repository));
             let trusted = repository.map(|it| &*it.top).filter(|top| *top != workspace);
             let top = repository.map_or(workspace, |it| &it.top);
-            let hooks = findings.host_config.guarded.iter().filter(|(_, kind)| *kind == Use::Hooks);
+            let hooks = findings.host_config.guarded.iter().filter(|(_, kind)| *kind == PathRole::Hooks);
             let directories = findings.neighbours.iter().filter(|(_, is_directory)| *is_directory);
             let ignored = hooks.map(|it| &it.0).chain(directories.map(|it| &it.0));
             let ignored: Vec<_> = ignored.filter_map(|path| Path::new(path).strip_prefix(top).ok()).collect();
-            let files = user::for_guest(repository.map(|it| [&*it.own, &*it.common]), trusted, &ignored);
+            let files = user::for_guest(repository.map(|it| [&*it.git_dir, &*it.common]), trusted, &ignored);
             findings.files = files.into_iter().map(|(path, text)| (path.into(), text)).collect();
         }
         Ok::<_, OsString>(findings)

@@ -1,4 +1,5 @@
-//! The files that git runs or obeys and that a repository can track, and which versions of them are the user's.
+//! The files that git runs or reads as configuration and that a repository can track, and which
+//! versions of them are the user's.
 
 use super::history::{CLOCK_SKEW, Commit, Objects};
 use super::refs::Store;
@@ -81,21 +82,22 @@ impl Store {
             Some(path) => Some(scanner.trace(&self.common.join(OsStr::from_bytes(path))).0),
             None => self.common.parent().filter(|_| !is_bare).map(Into::into),
         };
-        let linked = self.linked().filter_map(|own| {
-            let top = scanner.pointer(&own.join("gitdir"), "")?.parent()?.into();
-            Some([own, top])
+        let linked = self.linked().filter_map(|git_dir| {
+            let top = scanner.pointer(&git_dir.join("gitdir"), "")?.parent()?.into();
+            Some([git_dir, top])
         });
         main.map(|top| [self.common.clone(), top]).into_iter().chain(linked).collect()
     }
 
-    /// The guarded paths of all of the repository's worktrees. `others` are host paths that git runs or obeys for other
+    /// The guarded paths of all of the repository's worktrees. `others` are host paths that git runs or reads
+    /// as configuration for other
     /// repositories.
     pub fn guarded_paths(&self, others: &BTreeSet<PathBuf>) -> Paths {
         let (home, settings, mut paths) = (std::env::home_dir(), user::settings(), BTreeSet::new());
-        for [own, top] in self.tops() {
+        for [git_dir, top] in self.tops() {
             let mut scanner = ProgramScanner::new(&HostFiles, home.as_deref());
             // If the settings cannot be read, any file of the worktree may be run.
-            let is_unknown = scanner.worktree(&top, Some(&own), &settings).is_err();
+            let is_unknown = scanner.worktree(&top, Some(&git_dir), &settings).is_err();
             let all = scanner.found.keys().chain(others).chain(is_unknown.then_some(&top));
             let inner =
                 all.filter_map(|path| path.strip_prefix(&top).ok()).filter(|it| !it.starts_with(".git"));
@@ -131,8 +133,10 @@ pub struct Check {
 impl Check {
     pub fn new(store: &Store, paths: Paths, tips: BTreeSet<ObjectId>) -> anyhow::Result<Self> {
         let scanner = ProgramScanner::new(&HostFiles, None);
-        let tops =
-            store.tops().into_iter().filter(|[own, top]| scanner.git_directory(top).as_ref() == Some(own));
+        let tops = store
+            .tops()
+            .into_iter()
+            .filter(|[git_dir, top]| scanner.git_directory(top).as_ref() == Some(git_dir));
         let shallow = HostFiles.read(&store.common.join("shallow")).unwrap_or_default();
         let heads = store
             .read()?
@@ -187,7 +191,7 @@ impl Check {
     }
 
     /// Whether the commit is in the history of `tips`. False if that cannot be told.
-    fn is_users(&mut self, commit: &Commit, skew: i64) -> bool {
+    fn is_in_user_history(&mut self, commit: &Commit, skew: i64) -> bool {
         while !self.passed.contains(&commit.id)
             && self.frontier.peek().is_some_and(|(time, _)| time.saturating_add(skew) >= commit.time)
         {
@@ -224,7 +228,7 @@ impl Check {
     }
 
     /// The path of the first version that is not in a worktree, at a tip, or in the history of `bases`.
-    fn first_foreign(&mut self, mut versions: Versions, bases: &[ObjectId]) -> Option<Vec<u8>> {
+    fn first_unknown_version(&mut self, mut versions: Versions, bases: &[ObjectId]) -> Option<Vec<u8>> {
         versions.retain(|version| !self.is_in_worktree(version));
         versions.first()?;
         if self.tip_versions.is_none() {
@@ -260,7 +264,7 @@ impl Check {
             (_, Kind::Blob) => return Ok(()),
             (tree, Kind::Tree) => {
                 let versions = self.versions_in(b"", tree).ok_or(UNREADABLE)?;
-                let path = self.first_foreign(versions, &[]);
+                let path = self.first_unknown_version(versions, &[]);
                 return path.map_or(Ok(()), |path| Err(HoldReason { path: Some(path), commit: None }));
             }
             (commit, _) => commit,
@@ -272,28 +276,30 @@ impl Check {
             }
             let commit = self.objects.commit(id).filter(|it| it.id == id && seen.len() < MAX_NEW_COMMITS);
             let commit = commit.ok_or(UNREADABLE)?;
-            if seen.len() > FEW_COMMITS && self.is_users(&commit, 0) {
+            if seen.len() > FEW_COMMITS && self.is_in_user_history(&commit, 0) {
                 continue;
             }
-            let (parents, own) = (self.parents(id), self.versions(id));
-            let mut changed = own.as_deref().cloned().unwrap_or_default();
+            let (parents, commit_versions) = (self.parents(id), self.versions(id));
+            let mut changed = commit_versions.as_deref().cloned().unwrap_or_default();
             for had in parents.iter().filter_map(|parent| self.versions(*parent)) {
                 changed.retain(|version| !had.contains(version));
             }
-            if own.is_none() || !changed.is_empty() {
-                if self.is_users(&commit, CLOCK_SKEW) {
+            if commit_versions.is_none() || !changed.is_empty() {
+                if self.is_in_user_history(&commit, CLOCK_SKEW) {
                     continue;
                 }
                 // A forged id can make a commit its own ancestor, so only versions in the user's history count as
                 // known.
                 let bases = self.bases(&parents);
-                let path = self.first_foreign(changed, &bases);
-                if own.is_none() || path.is_some() {
+                let path = self.first_unknown_version(changed, &bases);
+                if commit_versions.is_none() || path.is_some() {
                     return Err(HoldReason { path, commit: Some(id) });
                 }
             }
-            if let Some(path) = own.and_then(|own| self.open_to_rename(&commit, &own, &parents)) {
-                if self.is_users(&commit, CLOCK_SKEW) {
+            if let Some(path) = commit_versions
+                .and_then(|commit_versions| self.rename_target_at_risk(&commit, &commit_versions, &parents))
+            {
+                if self.is_in_user_history(&commit, CLOCK_SKEW) {
                     continue;
                 }
                 return Err(HoldReason { path: Some(path), commit: Some(id) });
@@ -315,8 +321,13 @@ impl Check {
     }
 
     /// A guarded file that the commit lacks, and into which a merge could carry another of its files by
-    /// [taking that for renamed](renames). `own` are the commit's versions.
-    fn open_to_rename(&mut self, commit: &Commit, own: &Versions, parents: &[ObjectId]) -> Option<Vec<u8>> {
+    /// [taking that for renamed](renames). `commit_versions` are the commit's versions.
+    fn rename_target_at_risk(
+        &mut self,
+        commit: &Commit,
+        commit_versions: &Versions,
+        parents: &[ObjectId],
+    ) -> Option<Vec<u8>> {
         let has = |versions: &Versions, path: &[u8]| {
             versions
                 .range((path.to_vec(), 0, commit.id.kind().null())..)
@@ -324,7 +335,7 @@ impl Check {
                 .is_some_and(|it| it.0 == path)
         };
         let hooks = self.hooks();
-        let lacking: Vec<_> = hooks.iter().filter(|hook| !has(own, &hook.path)).collect();
+        let lacking: Vec<_> = hooks.iter().filter(|hook| !has(commit_versions, &hook.path)).collect();
         let first = lacking.first()?;
         let parent = parents.first().and_then(|parent| self.objects.commit(*parent));
         let had = parent.as_ref().and_then(|parent| self.versions(parent.id)).unwrap_or_default();
@@ -343,7 +354,7 @@ impl Check {
         let mut bases = Vec::new();
         while let Some(id) = pending.pop().filter(|_| seen.len() < MAX_ANCESTORS) {
             match self.objects.commit(id) {
-                Some(commit) if self.is_users(&commit, CLOCK_SKEW) => bases.push(id),
+                Some(commit) if self.is_in_user_history(&commit, CLOCK_SKEW) => bases.push(id),
                 _ => pending.extend(self.parents(id).into_iter().filter(|parent| seen.insert(*parent))),
             }
         }
@@ -361,7 +372,7 @@ impl Check {
             true => self.versions_in(path, id).ok_or(UNREADABLE)?,
             false => [(path.clone(), *mode, id)].into(),
         };
-        let path = self.first_foreign(versions, head.as_slice());
+        let path = self.first_unknown_version(versions, head.as_slice());
         path.map_or(Ok(()), |path| Err(HoldReason { path: Some(path), commit: None }))
     }
 }

@@ -124,7 +124,7 @@ impl Objects {
                 // A sparse index has whole directories.
                 match files.remove(&path) {
                     None if mode.is_tree() => pending.push((path, id)),
-                    own => staged.extend((own != Some(id)).then_some(path)),
+                    git_dir => staged.extend((git_dir != Some(id)).then_some(path)),
                 }
             }
         }

@@ -3,7 +3,7 @@
 use super::HostFiles;
 use super::guarded::{Check, HoldReason, UNREADABLE};
 use super::kept::{MAX_LINES, describe, word};
-use super::past::PriorState;
+use super::prior_state::PriorState;
 use super::refs::{Refs, STASH, Store, Target};
 use anyhow::{Context, Result};
 use gix_hash::ObjectId;
@@ -60,7 +60,7 @@ fn break_lock(file: &Path) {
 impl Store {
     /// Reads the index, and also returns the file's bytes.
     pub fn index(&self) -> Option<(Index, Vec<u8>)> {
-        let (path, mut bytes) = (self.own.join("index"), Vec::new());
+        let (path, mut bytes) = (self.git_dir.join("index"), Vec::new());
         path.is_file().then_some(())?;
         std::fs::File::open(&path).ok()?.take(index::MAX_SIZE).read_to_end(&mut bytes).ok()?;
         let index = Index::parse(&bytes, self.hash)?;
@@ -70,20 +70,20 @@ impl Store {
 
     /// Replaces the index and keeps its mtime, by which git finds the entries that are racily clean.
     pub fn replace_index(&self, contents: &[u8]) -> Result<()> {
-        let file = self.own.join("index");
+        let file = self.git_dir.join("index");
         let time = file.metadata()?.modified()?;
         self.replace(&file, contents)?;
         Ok(std::fs::File::open(file)?.set_modified(time)?)
     }
 
     fn file_of(&self, name: &[u8]) -> PathBuf {
-        self.own.join(OsStr::from_bytes(name))
+        self.git_dir.join(OsStr::from_bytes(name))
     }
 
     /// Sets or removes a ref, whatever a guest has left in the way.
     pub fn force(&self, name: &BStr, target: Option<Target>, message: Option<&BStr>) -> Result<()> {
         let files =
-            [self.file_of(name), self.common.join("packed-refs"), self.own.join("reftable/tables.list")];
+            [self.file_of(name), self.common.join("packed-refs"), self.git_dir.join("reftable/tables.list")];
         for file in &files {
             restore_access(file, &self.common);
             break_lock(file);
@@ -119,11 +119,11 @@ impl Store {
     }
 
     fn replace(&self, file: &Path, contents: &[u8]) -> Result<()> {
-        let mut temporary = tempfile::NamedTempFile::new_in(&self.own)?;
+        let mut temporary = tempfile::NamedTempFile::new_in(&self.git_dir)?;
         temporary.write_all(contents)?;
-        temporary
-            .as_file()
-            .set_permissions(PermissionsExt::from_mode(self.own.metadata()?.permissions().mode() & 0o666))?;
+        temporary.as_file().set_permissions(PermissionsExt::from_mode(
+            self.git_dir.metadata()?.permissions().mode() & 0o666,
+        ))?;
         temporary.persist(file).map(drop).with_context(|| format!("cannot write {}", file.display()))
     }
 }
@@ -154,7 +154,7 @@ impl<'a> Hold<'a> {
         lines: &'a mut usize,
     ) -> Self {
         let tops = store.tops();
-        let top = tops.iter().find(|[own, _]| *own == store.own).or(tops.first());
+        let top = tops.iter().find(|[git_dir, _]| *git_dir == store.git_dir).or(tops.first());
         Self { store, check, top: top.map(|[_, top]| top.clone()).unwrap_or_default(), held, lines }
     }
 
@@ -261,7 +261,7 @@ impl<'a> Hold<'a> {
         reason: &HoldReason,
     ) -> Result<()> {
         let id = ObjectId::from_hex(id.as_bytes())?;
-        // The line about a commit tells of it already.
+        // The warning about a commit covers it already.
         if !self.held.iter().any(|commit| self.check.objects.entry_at(*commit, path) == Some(id)) {
             self.keep(b"index", id)?;
             let entry = word(&[format!("{mode:o},{id},").as_bytes(), path].concat());
@@ -273,7 +273,7 @@ impl<'a> Hold<'a> {
 
     /// How a git command for this worktree starts.
     fn git(&self) -> String {
-        match self.store.own == self.store.common {
+        match self.store.git_dir == self.store.common {
             true => self.store.git_command(),
             false => format!("git -C {}", word(self.top.as_os_str().as_bytes())),
         }
@@ -326,46 +326,49 @@ impl<'a> Hold<'a> {
 
     /// Checks the refs, the stashes, the unfinished commands and the index. It continues after an error, and returns
     /// the first.
-    fn hold_all(&mut self, past: &PriorState) -> Result<()> {
+    fn hold_all(&mut self, prior_state: &PriorState) -> Result<()> {
         let refs = self.store.read()?;
         let mut outcomes: Vec<_> =
-            past.refs.iter().map(|(name, old)| self.hold_ref(&refs, name.as_ref(), old)).collect();
-        if past.stashes.is_some() && self.store.own == self.store.common {
+            prior_state.refs.iter().map(|(name, old)| self.hold_ref(&refs, name.as_ref(), old)).collect();
+        if prior_state.stashes.is_some() && self.store.git_dir == self.store.common {
             outcomes.push(self.hold_stashes(&refs));
         }
-        outcomes.extend(past.states.iter().map(|name| self.hold_state(&refs, name)));
-        outcomes.extend(past.staged.as_ref().map(|old| self.hold_staged(old)));
+        outcomes.extend(prior_state.states.iter().map(|name| self.hold_state(&refs, name)));
+        outcomes.extend(prior_state.staged.as_ref().map(|old| self.hold_staged(old)));
         outcomes.into_iter().collect()
     }
 }
 
 /// What the refs of a repository held before the command.
-fn tips(main: &Store, pasts: &[(Store, PriorState)]) -> Result<BTreeSet<ObjectId>> {
+fn tips(main: &Store, prior_states: &[(Store, PriorState)]) -> Result<BTreeSet<ObjectId>> {
     let (refs, none) = (main.read()?, PriorState::default());
-    let past_of = |own: &Path| pasts.iter().find(|(store, _)| store.own == own).map_or(&none, |it| &it.1);
-    let past = past_of(&main.common);
-    let is_unchanged =
-        |name: &BString| if name == STASH { past.stashes.is_none() } else { !past.refs.contains_key(name) };
+    let past_of = |git_dir: &Path| {
+        prior_states.iter().find(|(store, _)| store.git_dir == git_dir).map_or(&none, |it| &it.1)
+    };
+    let prior_state = past_of(&main.common);
+    let is_unchanged = |name: &BString| {
+        if name == STASH { prior_state.stashes.is_none() } else { !prior_state.refs.contains_key(name) }
+    };
     let mut tips: BTreeSet<_> = refs.all().filter(|it| is_unchanged(&it.0)).map(|it| it.1).collect();
-    tips.extend(past.stashes.iter().flatten());
-    for (_, past) in pasts {
-        tips.extend(past.refs.values().filter_map(|values| match values.first()? {
+    tips.extend(prior_state.stashes.iter().flatten());
+    for (_, prior_state) in prior_states {
+        tips.extend(prior_state.refs.values().filter_map(|values| match values.first()? {
             Some(Target::Id(id)) => Some(*id),
             _ => None,
         }));
     }
-    let detached = main.linked().filter(|own| !past_of(own).refs.contains_key(BStr::new("HEAD")));
+    let detached = main.linked().filter(|git_dir| !past_of(git_dir).refs.contains_key(BStr::new("HEAD")));
     tips.extend(
-        detached.filter_map(|own| ObjectId::from_hex(HostFiles.read(&own.join("HEAD"))?.trim()).ok()),
+        detached.filter_map(|git_dir| ObjectId::from_hex(HostFiles.read(&git_dir.join("HEAD"))?.trim()).ok()),
     );
     Ok(tips)
 }
 
-/// `pasts` are of the git directories in `common`, that one first. `others` is as for `Store::guarded_paths`.
+/// `prior_states` are of the git directories in `common`, that one first. `others` is as for `Store::guarded_paths`.
 /// `accepted` are the commits that have passed already.
 pub fn hold_back(
     common: &Path,
-    pasts: &mut [(Store, PriorState)],
+    prior_states: &mut [(Store, PriorState)],
     others: &BTreeSet<PathBuf>,
     accepted: &BTreeSet<ObjectId>,
 ) -> Result<()> {
@@ -374,18 +377,18 @@ pub fn hold_back(
     if paths.is_empty() {
         return Ok(());
     }
-    for (store, past) in pasts.iter_mut().filter(|(store, _)| store.own.exists()) {
-        if past.is_new {
+    for (store, prior_state) in prior_states.iter_mut().filter(|(store, _)| store.git_dir.exists()) {
+        if prior_state.is_new {
             let names =
-                store.read()?.targets.into_keys().filter(|name| store.own == common || name == "HEAD");
-            names.for_each(|name| _ = past.refs.entry(name).or_default());
+                store.read()?.targets.into_keys().filter(|name| store.git_dir == common || name == "HEAD");
+            names.for_each(|name| _ = prior_state.refs.entry(name).or_default());
         }
-        past.refs.keys().for_each(|name| restore_access(&store.file_of(name), common));
+        prior_state.refs.keys().for_each(|name| restore_access(&store.file_of(name), common));
     }
-    let mut check = Check::new(&main, paths, &tips(&main, pasts)? | accepted)?;
+    let mut check = Check::new(&main, paths, &tips(&main, prior_states)? | accepted)?;
     let (mut held, mut lines, mut outcomes) = (BTreeSet::new(), 0, Vec::new());
-    for (store, past) in pasts.iter().filter(|(store, _)| store.own.join("HEAD").exists()) {
-        outcomes.push(Hold::new(store, &mut check, &mut held, &mut lines).hold_all(past));
+    for (store, prior_state) in prior_states.iter().filter(|(store, _)| store.git_dir.join("HEAD").exists()) {
+        outcomes.push(Hold::new(store, &mut check, &mut held, &mut lines).hold_all(prior_state));
     }
     main.warn_of_the_rest(lines);
     outcomes.into_iter().collect()

@@ -1,7 +1,7 @@
-//! The file of a [journal](gofer::git::journal), and the process that settles it if its owner is killed.
+//! The file of a [journal](gofer::git::journal), and the process that checks it if its owner is killed.
 //!
 //! Whoever may still write a journal holds its `flock` exclusively, so a shared one says that they have all gone.
-//! Processes that then settle it take turns by an `fcntl` lock.
+//! Processes that then check it take turns by an `fcntl` lock.
 
 use anyhow::{Context, Result};
 use gofer::git::journal::{HEADER, Record};
@@ -26,12 +26,12 @@ pub struct Journal {
     watcher: Option<Child>,
 }
 
-pub fn place() -> Result<PathBuf> {
+pub fn journal_directory() -> Result<PathBuf> {
     Ok(crate::host::state_home()?.join("unsettled"))
 }
 
 /// The command `cloison settle`, with the journal as its standard input.
-fn settler(file: File, path: Option<&Path>) -> Command {
+fn checker_command(file: File, path: Option<&Path>) -> Command {
     let mut command = Command::new("/proc/self/exe");
     // A process group of its own keeps it alive when the caller's job is killed.
     command.arg("settle").args(path).stdin(file).stdout(Stdio::null()).process_group(0);
@@ -43,7 +43,7 @@ fn open(path: impl AsRef<Path>) -> std::io::Result<File> {
 }
 
 fn create_named() -> Result<(File, Option<PathBuf>)> {
-    let directory = place()?;
+    let directory = journal_directory()?;
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
     let temporary = tempfile::Builder::new().prefix("").rand_bytes(12).tempfile_in(directory)?;
     rustix::fs::flock(&temporary, FlockOperation::LockExclusive)?;
@@ -61,11 +61,11 @@ impl Journal {
         let mut journal = Self { file, path, offset: HEADER, watcher: None };
         let again = open(format!("/proc/self/fd/{}", journal.file.as_raw_fd()))?;
         journal.watcher =
-            Some(settler(again, journal.path.as_deref()).spawn().context("cannot start a process")?);
+            Some(checker_command(again, journal.path.as_deref()).spawn().context("cannot start a process")?);
         Ok(journal)
     }
 
-    /// Waits until the journal that is this process's standard input has no owner. `None` if it has been settled.
+    /// Waits until the journal that is this process's standard input has no owner. `None` if it has been checked already.
     pub fn inherit(path: Option<PathBuf>) -> Result<Option<Self>> {
         let file = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
         rustix::io::retry_on_intr(|| rustix::fs::flock(&file, FlockOperation::LockShared))?;
@@ -96,13 +96,16 @@ impl Journal {
         self.file.metadata().map_or(0, |it| it.len()).max(self.offset)
     }
 
-    /// Gives `settle` the records that have come since the last time.
-    pub fn settle(&mut self, settle: impl FnOnce(&mut dyn Iterator<Item = Record>)) -> Result<()> {
+    /// Gives `check_records` the records that have come since the last time.
+    pub fn check_new_records(
+        &mut self,
+        check_records: impl FnOnce(&mut dyn Iterator<Item = Record>),
+    ) -> Result<()> {
         let end = self.length();
         let mut bytes = vec![0; (end - self.offset) as usize];
         self.file.read_exact_at(&mut bytes, self.offset)?;
         let mut frames = &bytes[..];
-        settle(&mut std::iter::from_fn(|| wire::take_frame(&mut frames)));
+        check_records(&mut std::iter::from_fn(|| wire::take_frame(&mut frames)));
         if std::mem::replace(&mut self.offset, end) != end {
             self.file.write_all_at(&end.to_le_bytes(), 0)?;
             // Punching a hole only saves space, so a failure does not matter.
@@ -130,7 +133,7 @@ impl Drop for Journal {
 /// Checks each journal whose owner has died. Another process does it, since it reads git's settings, which may hold
 /// credentials.
 pub fn finish_abandoned() {
-    let entries = place().ok().and_then(|it| it.read_dir().ok()).into_iter().flatten().flatten();
+    let entries = journal_directory().ok().and_then(|it| it.read_dir().ok()).into_iter().flatten().flatten();
     for path in
         entries.map(|entry| entry.path()).filter(|it| it.extension().is_some_and(|it| it == EXTENSION))
     {
@@ -138,7 +141,7 @@ pub fn finish_abandoned() {
             |file: &File| rustix::fs::flock(file, FlockOperation::NonBlockingLockShared).is_ok();
         if let Some(file) = open(&path).ok().filter(is_abandoned) {
             // Its status is lost if the caller ignores SIGCHLD.
-            let _ = settler(file, Some(&path)).status();
+            let _ = checker_command(file, Some(&path)).status();
             if path.exists() {
                 log::warn!(
                     "cannot check what an earlier sandbox did to a repository, which {} records",

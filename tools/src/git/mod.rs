@@ -1,6 +1,7 @@
 //! The supervisor's work on the host's git repositories: before the start it finds what a sandbox needs of them, and
 //! after each command it checks what the guest has done to them. In between, the [gofer](gofer::guard_git) guards them.
 
+pub mod check;
 pub mod discover;
 mod guarded;
 pub mod history;
@@ -8,14 +9,13 @@ mod hold;
 pub mod journal;
 pub mod kept;
 pub mod packs;
-mod past;
+mod prior_state;
 mod proposals;
 mod refresh;
 pub mod refs;
 pub mod reftable;
 pub mod removed;
 mod renames;
-pub mod settlement;
 mod shallow;
 mod state;
 mod tracked;

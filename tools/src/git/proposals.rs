@@ -22,7 +22,7 @@ const MAX_HELD: usize = 4096;
 const MAX_ACCEPTED: usize = 1 << 16;
 
 thread_local! {
-    /// The last that was used in this command, with the git directory and the guarded paths that it was made for.
+    /// The last `Check` that was used in this command, with the git directory and the guarded paths that it was made for.
     /// Gitoxide's store of objects cannot go to another thread, as the supervisor's state must.
     static CHECK: RefCell<Option<(Place, Vec<OsString>, Check)>> = const { RefCell::new(None) };
 }
@@ -70,7 +70,7 @@ fn verdict(store: &Store, check: &mut Check, subject: &Subject) -> Result<(), Ho
             check.words(&refs()?, words.iter().map(Vec::as_slice)).1.map_or(Ok(()), Err)
         }
         Subject::Tables(list) => {
-            let new = reftable::read_tables(list, &[&store.own, &store.common], store.hash);
+            let new = reftable::read_tables(list, &[&store.git_dir, &store.common], store.hash);
             let new = new.map_err(|_| UNREADABLE)?;
             new.targets.values().try_for_each(|target| check.target(target))?;
             new.stashes.iter().try_for_each(|(id, _)| check.commits(*id))
@@ -80,22 +80,23 @@ fn verdict(store: &Store, check: &mut Check, subject: &Subject) -> Result<(), Ho
 }
 
 impl Proposals {
-    /// Whether it may arrive.
+    /// Whether the change may reach the host.
     pub fn judge(&mut self, proposal: Proposal) -> bool {
-        let place = Path::new(&proposal.own).to_owned();
+        let place = Path::new(&proposal.git_dir).to_owned();
         let warn =
             |error: &anyhow::Error| log::warn!("cannot check a change to {}: {error:#}", place.display());
         self.try_to_judge(proposal).inspect_err(warn).unwrap_or(false)
     }
 
-    fn try_to_judge(&mut self, Proposal { own, common, guarded, subject }: Proposal) -> Result<bool> {
+    fn try_to_judge(&mut self, Proposal { git_dir, common, guarded, subject }: Proposal) -> Result<bool> {
         if let Subject::Pack(index) = &subject {
             return Ok(packs::check(index.as_ref()));
         }
-        let store = Store::new(own.as_ref(), common.as_ref());
-        let place = (store.own.clone(), inode_of(&store.common)?);
+        let store = Store::new(git_dir.as_ref(), common.as_ref());
+        let place = (store.git_dir.clone(), inode_of(&store.common)?);
         let earlier = CHECK.take().filter(|(known, paths, _)| *known == place && *paths == guarded);
-        // An earlier check does not know what the user has committed since, so only its consent counts.
+        // An earlier check does not know what the user has committed since, so its approval is
+        // trusted but its refusal is not.
         let earlier =
             earlier.and_then(|(_, _, mut it)| verdict(&store, &mut it, &subject).ok().and(Some(it)));
         let has_passed = earlier.is_some();
@@ -127,7 +128,7 @@ impl Proposals {
             *id = id.filter(|id| check.objects.has(*id));
         }
         let is_superseded = |old: &mut Held| {
-            old.store.own == new.store.own
+            old.store.git_dir == new.store.git_dir
                 && match (&old.value, &new.value) {
                     (Value::Ref(name, old), Value::Ref(same, new)) => {
                         name == same && old.is_none_or(|old| check.objects.reaches(*new, old))
@@ -153,7 +154,8 @@ impl Proposals {
     /// After a command. `find` says where a common directory is now.
     pub fn warn(mut self, find: impl Fn(&Path) -> Option<PathBuf>) {
         for Held { store, .. } in &mut self.held {
-            if let Some((common, rest)) = find(&store.common).zip(store.own.strip_prefix(&store.common).ok())
+            if let Some((common, rest)) =
+                find(&store.common).zip(store.git_dir.strip_prefix(&store.common).ok())
             {
                 *store =
                     Store::new(&common.components().chain(rest.components()).collect::<PathBuf>(), &common);
@@ -164,7 +166,7 @@ impl Proposals {
         let guarded = CHECK.take().map(|(_, guarded, _)| guarded).unwrap_or_default();
         let mut checks = BTreeMap::new();
         for held @ Held { store, value, reason } in &self.held {
-            let Ok(check) = checks.entry(&store.own).or_insert_with(|| new_check(store, &guarded)) else {
+            let Ok(check) = checks.entry(&store.git_dir).or_insert_with(|| new_check(store, &guarded)) else {
                 continue;
             };
             let mut hold = Hold::new(store, check, &mut ids, &mut lines);
@@ -177,7 +179,7 @@ impl Proposals {
                 }
             };
             if let Err(error) = outcome {
-                log::warn!("cannot hold back what the sandbox did to {}: {error:#}", store.own.display());
+                log::warn!("cannot hold back what the sandbox did to {}: {error:#}", store.git_dir.display());
             }
         }
         self.held.last().inspect(|held| held.store.warn_of_the_rest(lines));

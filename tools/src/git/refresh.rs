@@ -21,7 +21,7 @@ const MAX_FILE: u64 = 32 << 20;
 const MAX_LOOKUPS: usize = 256;
 
 /// Whether git could take the file for the blob `id`, by the size in its entry, though it is not that.
-fn may_mislead(file: &Path, id: ObjectId, size: u32) -> bool {
+fn has_false_stat_data(file: &Path, id: ObjectId, size: u32) -> bool {
     let Some(status) = file.symlink_metadata().ok().filter(|it| !it.is_dir() && it.len() as u32 == size)
     else {
         return false;
@@ -41,8 +41,8 @@ fn may_mislead(file: &Path, id: ObjectId, size: u32) -> bool {
 impl Store {
     /// Checks the entries whose files have changed since `start`, in seconds.
     pub fn refresh(&self, start: u32) -> Result<()> {
-        let file = self.own.join("index");
-        let top = self.tops().into_iter().find(|[own, _]| *own == self.own);
+        let file = self.git_dir.join("index");
+        let top = self.tops().into_iter().find(|[git_dir, _]| *git_dir == self.git_dir);
         let (Ok(before), Some((mut index, bytes)), Some([_, top])) = (file.metadata(), self.index(), top)
         else {
             return Ok(());
@@ -50,7 +50,7 @@ impl Store {
         let mut recent = Vec::new();
         index.invalidate_stat(start, |path, id, size| {
             recent.push((path.to_vec(), id));
-            may_mislead(&top.join(OsStr::from_bytes(path)), id, size)
+            has_false_stat_data(&top.join(OsStr::from_bytes(path)), id, size)
         });
         if recent.len() > MAX_LOOKUPS {
             index.forget_trees(|_| true);

@@ -18,9 +18,9 @@ pub const STASH: &str = "refs/stash";
 /// Git's own limit on a chain of symbolic refs.
 const MAX_SYMBOLIC_REFS: usize = 5;
 
-/// A git directory (`own`), and the common directory that it shares with other worktrees.
+/// A git directory (`git_dir`), and the common directory that it shares with other worktrees.
 pub struct Store {
-    pub own: PathBuf,
+    pub git_dir: PathBuf,
     pub common: PathBuf,
     pub hash: gix_hash::Kind,
 }
@@ -95,10 +95,10 @@ impl Refs {
 }
 
 impl Store {
-    pub fn new(own: &Path, common: &Path) -> Self {
+    pub fn new(git_dir: &Path, common: &Path) -> Self {
         let settings = HostFiles.read(&common.join("config")).and_then(|text| config::parse(&text));
         Self {
-            own: own.into(),
+            git_dir: git_dir.into(),
             common: common.into(),
             hash: config::object_format(&settings.unwrap_or_default()),
         }
@@ -109,11 +109,13 @@ impl Store {
     }
 
     fn files(&self) -> gix_ref::file::Store {
-        let mut store = match self.own == self.common {
-            true => gix_ref::file::Store::at(self.own.clone(), self.hash),
-            false => {
-                gix_ref::file::Store::for_linked_worktree(self.own.clone(), self.common.clone(), self.hash)
-            }
+        let mut store = match self.git_dir == self.common {
+            true => gix_ref::file::Store::at(self.git_dir.clone(), self.hash),
+            false => gix_ref::file::Store::for_linked_worktree(
+                self.git_dir.clone(),
+                self.common.clone(),
+                self.hash,
+            ),
         };
         // Never map packed-refs: a guest could truncate it, which would raise SIGBUS.
         store.set_packed_buffer_mmap_threshold(u64::MAX);
@@ -128,7 +130,7 @@ impl Store {
             let is_odd = |top: &PathBuf| {
                 top.join(OsStr::from_bytes(name.as_bstr())).metadata().is_ok_and(|it| !it.is_file())
             };
-            [&self.own, &self.common].into_iter().all(|top| !is_odd(top)).then_some(())?;
+            [&self.git_dir, &self.common].into_iter().all(|top| !is_odd(top)).then_some(())?;
             match store.try_find(&name).ok()??.target {
                 gix_ref::Target::Object(id) => return Some(id),
                 gix_ref::Target::Symbolic(next) => name = next,
@@ -139,7 +141,7 @@ impl Store {
 
     pub fn read(&self) -> Result<Refs> {
         if self.has_reftable() {
-            return reftable::read(&self.own);
+            return reftable::read(&self.git_dir);
         }
         let store = self.files();
         let (all, head) = (store.iter()?, store.try_find("HEAD").ok().flatten());
@@ -160,7 +162,7 @@ impl Store {
         let set = || {
             let full_name = gix_ref::FullName::try_from(name)?;
             if self.has_reftable() {
-                return reftable::set(&self.own, name, target, message);
+                return reftable::set(&self.git_dir, name, target, message);
             }
             let log = LogChange {
                 force_create_reflog: name == STASH,
@@ -184,6 +186,6 @@ impl Store {
             store.transaction().prepare([edit], Default::default(), Default::default())?.commit(committer)?;
             Ok(())
         };
-        set().with_context(|| format!("cannot set {name} in {}", self.own.display()))
+        set().with_context(|| format!("cannot set {name} in {}", self.git_dir.display()))
     }
 }

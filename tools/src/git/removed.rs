@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 /// How long they are kept. Git keeps unreachable reflog entries as long.
 const DAYS: u64 = 30;
 
-pub fn place() -> Result<PathBuf> {
+pub fn storage_directory() -> Result<PathBuf> {
     Ok(crate::host::state_home()?.join("removed"))
 }
 
@@ -35,7 +35,7 @@ fn copy(from: &Path, to: &Path) -> std::io::Result<()> {
 
 /// Moves a git directory out of the shared directory, and returns its new path. `name` is that of its worktree.
 fn store(directory: &Path, name: &std::ffi::OsStr) -> Result<PathBuf> {
-    let store = place()?;
+    let store = storage_directory()?;
     fs::DirBuilder::new().recursive(true).mode(0o700).create(&store)?;
     let is_old =
         |time: SystemTime| time.elapsed().is_ok_and(|age| age > Duration::from_secs(DAYS * 24 * 3600));
@@ -66,8 +66,8 @@ pub fn store_and_warn(from: &Path, to: &Path) {
     let name = name.map(|name| Path::new(name).with_added_extension("git").into_os_string());
     let what = format!("the sandbox removed the repository {}", from.display());
     match store(to, name.as_deref().or(from.file_name()).unwrap_or_default()) {
-        Ok(place) if has_history => {
-            log::warn!("{what}; for {} days it is kept as {}", DAYS, place.display())
+        Ok(storage_directory) if has_history => {
+            log::warn!("{what}; for {} days it is kept as {}", DAYS, storage_directory.display())
         }
         Ok(_) => {}
         Err(error) => log::warn!("{what}; it is kept as {}: {error:#}", to.display()),

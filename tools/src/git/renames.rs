@@ -1,6 +1,7 @@
 //! Finding the files that a merge could take for earlier names of a hook.
 //!
-//! When the base of a merge lacks a hook and has a file much like it, git takes that file for renamed, and carries the other
+//! When the base of a merge lacks a hook and has a file much like it, git takes that file for
+//! renamed, and carries the other
 //! side's changes to it into the hook. `git stash pop`, `cherry-pick` and `rebase` merge in the same way.
 
 use super::history::Objects;
@@ -13,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet};
 const SIMILAR_PERCENT: u64 = 40;
 /// Git compares files by their lines, and by pieces of this size of longer ones.
 const PIECE: usize = 64;
-/// Of the trees that differ between two commits.
+/// The most entries that are read from the trees that differ between two commits.
 const MAX_ENTRIES: usize = 4_000_000;
 
 /// How many bytes a file has in each different piece.

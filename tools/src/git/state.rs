@@ -124,13 +124,14 @@ impl Hold<'_> {
 
     /// `name` is one of `layout::STATES`.
     pub fn hold_state(&mut self, refs: &Refs, name: &str) -> Result<()> {
-        let path = self.store.own.join(name);
+        let path = self.store.git_dir.join(name);
         restore_access(&path.join("*"), &self.store.common);
         if path.is_dir() {
             return self.hold_command(refs, name, &path);
         }
         let is_in_table = self.store.has_reftable() && reftable::STATES.contains(&name);
-        let text = if is_in_table { Some(reftable::value(&self.store.own, name)) } else { contents(&path) };
+        let text =
+            if is_in_table { Some(reftable::value(&self.store.git_dir, name)) } else { contents(&path) };
         let (ids, reason) = self.check.words(refs, first_words(text.as_deref().unwrap_or_default()));
         let Some(reason) = reason.or(text.is_none().then_some(UNREADABLE)) else { return Ok(()) };
         let ids: Vec<_> = ids.into_iter().filter(|id| self.check.commits(*id).is_err()).collect();
@@ -146,7 +147,7 @@ impl Hold<'_> {
             let remedy = news.first().map(|id| match is_in_table {
                 true => format!(
                     "git --git-dir {} update-ref {name} {id}",
-                    word(self.store.own.as_os_str().as_bytes())
+                    word(self.store.git_dir.as_os_str().as_bytes())
                 ),
                 false => format!("echo {id} >{}", word(path.as_os_str().as_bytes())),
             });

@@ -22,8 +22,8 @@ pub struct Tracked<'a> {
 }
 
 impl<'a> Tracked<'a> {
-    pub fn of(Repository { top, own, common }: &'a Repository) -> Option<Self> {
-        let store = Store::new(own, common);
+    pub fn of(Repository { top, git_dir, common }: &'a Repository) -> Option<Self> {
+        let store = Store::new(git_dir, common);
         let objects = Objects::open(&[common.join("objects")], store.hash).ok()?;
         Some(Self { top, tree: objects.commit(store.head()?)?.tree, objects })
     }

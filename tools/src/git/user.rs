@@ -84,11 +84,11 @@ pub fn for_guest(
     unwanted: &[&Path],
 ) -> Vec<(PathBuf, Vec<u8>)> {
     let mut files = files_in_use();
-    let own = repository.map(|[own, _]| own);
-    let global = effective(&files, own).unwrap_or_default();
+    let git_dir = repository.map(|[git_dir, _]| git_dir);
+    let global = effective(&files, git_dir).unwrap_or_default();
     // The repository's config may include a file that the guest cannot see.
     files.extend(repository.map(|[_, common]| common.join("config")));
-    let all = effective(&files, own).unwrap_or_else(|| global.clone());
+    let all = effective(&files, git_dir).unwrap_or_else(|| global.clone());
 
     let is_passed =
         |key: &Key| key.is_among(PASSED) && key.subsection.as_ref().is_none_or(|name| name == b"lfs");
@@ -97,7 +97,7 @@ pub fn for_guest(
         |(variable, section, name)| Some(setting(section, name, std::env::var_os(variable)?.into_vec()));
     let mut passed = Vec::from_iter(from_environment(("EMAIL", "user", "email")));
     // The guest reads /etc/gitconfig itself. If that has every setting, its home directory stays empty.
-    let system = effective(&[SYSTEM_FILE.into()], own).unwrap_or_default();
+    let system = effective(&[SYSTEM_FILE.into()], git_dir).unwrap_or_default();
     let [all, system] =
         [all, system].map(|it| Vec::from_iter(it.into_iter().filter(|it| is_passed(&it.key))));
     passed.extend(Some(all).filter(|all| *all != system).into_iter().flatten());

@@ -51,19 +51,19 @@ pub fn prepare(
         mount(path, MountSource::Symlink(if is_directory { NO_DIRECTORY } else { NO_FILE }.into()))
     }));
     exports.guard_git(findings.host_config, &findings.linked_hooks);
-    if let Ok(place) = removed::place() {
+    if let Ok(place) = removed::storage_directory() {
         exports.hide_path(&rules::resolved(&place), "cloison keeps removed repositories there")?;
     }
-    if let Ok(place) = journal::place() {
+    if let Ok(place) = journal::journal_directory() {
         exports.hide_path(&rules::resolved(&place), "cloison keeps its journals there")?;
     }
     let mut files: Vec<_> =
         findings.files.into_iter().map(|(path, text)| (user.home.join(path), text)).collect();
-    if let Some(Repository { top, own, .. }) = repository.filter(|it| is_shared(mounts, &it.own)) {
+    if let Some(Repository { top, git_dir, .. }) = repository.filter(|it| is_shared(mounts, &it.git_dir)) {
         let dot_git = top.join(".git");
         if !is_shared(mounts, &dot_git) {
             mounts
-                .push(mount(dot_git, MountSource::Text([b"gitdir: ", &path_bytes(own)[..], b"\n"].concat())));
+                .push(mount(dot_git, MountSource::Text([b"gitdir: ", &path_bytes(git_dir)[..], b"\n"].concat())));
         }
     }
     files.retain(|(path, _)| !is_shared(mounts, path));

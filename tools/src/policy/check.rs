@@ -98,7 +98,8 @@ impl Findings {
         let is_shown = |path: &PathBuf| {
             (path.starts_with(source) || source.starts_with(path)) && position(path).hidden.is_none()
         };
-        let is_changeable = |path: &PathBuf| writable && is_shown(path) && position(path).fixed().is_none();
+        let is_changeable =
+            |path: &PathBuf| writable && is_shown(path) && position(path).read_only_rule().is_none();
         let runtime = [Some("/run".into()), std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from)];
         let mut sockets =
             runtime.iter().flatten().flat_map(|top| ENGINE_SOCKETS.map(|name| resolved(&top.join(name))));

@@ -268,6 +268,6 @@ impl Review {
         let files = applied.files.iter().chain(&applied.metadata_only).map(|it| &it.path);
         let directories = applied.new_directories.iter().map(|it| &it.0);
         let paths = files.chain(directories).chain(applied.changed_directories.iter().map(|it| &it.path));
-        self.settle(paths.map(|path| &path[..])).context("cannot write to the review")
+        self.prune_unchanged(paths.map(|path| &path[..])).context("cannot write to the review")
     }
 }

@@ -1,4 +1,4 @@
-//! What a guest changed, from three states of each path: as the layer took it, as the layer has it, and as the
+//! What a guest changed, from three states of each path: as it was at copy-up, as the layer has it, and as the
 //! host has it now.
 //!
 //! Whatever the host already has as the layer does is no change. That is why an `apply` can simply be run again.

@@ -1,4 +1,4 @@
-//! The files that something on the host runs or obeys without being told to, by their names.
+//! The files that something on the host runs or reads as configuration without being told to, by their names.
 
 /// Each kind's name in JSON, its description for the user, and its patterns.
 pub const KINDS: [(&str, &str, &str); 7] = [
@@ -23,7 +23,7 @@ const LOCKFILES: &str = "
     go.work.sum pylock*.toml requirements*.txt requirements*.in **/requirements/*.txt constraints*.txt Package.resolved
     Manifest.toml cabal.project.freeze *.versions.toml verification-metadata.xml";
 
-/// A paragraph each for make and its kin; C; Rust and Go; Python; JavaScript; the JVM; .NET; other languages; and
+/// A paragraph each for make and similar tools; C; Rust and Go; Python; JavaScript; the JVM; .NET; other languages; and
 /// packages and images.
 const BUILD: &str = "
     [Mm]akefile [Mm]akefile.* GNUmakefile BSDmakefile *.mk *.mak *.make Kbuild [Jj]ustfile .justfile *.just

@@ -10,7 +10,7 @@ pub mod git;
 mod kinds;
 mod migrate;
 pub mod patch;
-mod settle;
+mod prune;
 mod times;
 pub mod tree;
 pub mod unshown;
@@ -327,7 +327,7 @@ impl Review {
             fs::remove_file(&temporary).or_else(|_| fs::remove_dir(&temporary))?;
         }
         File::open(self.directory.join(DESCRIPTION))?.set_modified(SystemTime::now())?;
-        self.settle(std::iter::empty())
+        self.prune_unchanged(std::iter::empty())
     }
 
     /// Opens the journal, and cuts off the half frame that a crash may have left.

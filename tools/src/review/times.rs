@@ -1,4 +1,4 @@
-//! The modification times that applied files get, so that make and its kin build what is stale and nothing else.
+//! The modification times that applied files get, so that make and similar tools build what is stale and nothing else.
 //!
 //! A file keeps the guest's time, which is right unless the host has since built something from the old version: that
 //! output would be newer than its edited source. So a source gets the present time if that may have happened. An output

@@ -85,7 +85,7 @@ impl Entry {
         Base { mode: self.mode, links: self.links, stamp: self.stamp, digest: None, xattrs: Xattrs::new() }
     }
 
-    /// Whether nothing has touched the host's file since the layer took it.
+    /// Whether nothing has touched the host's file since its copy-up.
     pub fn is_untouched_since(&self, base: &Base) -> bool {
         // Making or removing another of its links changes its ctime.
         let changed = if base.links.max(self.links) > 1 { base.stamp.changed } else { self.stamp.changed };

@@ -50,10 +50,10 @@ impl SupervisorSocket {
                 while let Ok((command, mut fds)) = gofer::wire::receive(&self.socket) {
                     match command {
                         // It waits for requests, and one of those may be waiting for an answer.
-                        GoferCommand::Settle => {
+                        GoferCommand::CheckGit => {
                             let (pause, end) = mpsc::channel::<()>();
-                            let settle = move || self.server.wait().settle_git(|| _ = end.recv());
-                            _pause = std::thread::Builder::new().spawn(settle).and(Ok(pause)).ok();
+                            let check = move || self.server.wait().check_git(|| _ = end.recv());
+                            _pause = std::thread::Builder::new().spawn(check).and(Ok(pause)).ok();
                         }
                         GoferCommand::Resume => _pause = None,
                         GoferCommand::Answer(is_yes) => _ = answers.send((is_yes, fds.pop())),

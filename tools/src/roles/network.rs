@@ -120,7 +120,7 @@ fn set_up_namespace(plan: &NetworkPlan) -> Result<NetnsMode> {
     };
     let rtnetlink = RouteSocket::new().context("cannot open a netlink socket")?;
     if plan.namespace == NetworkNamespace::New {
-        rtnetlink.raise_loopback().context("cannot bring the loopback interface up")?;
+        rtnetlink.set_loopback_up().context("cannot bring the loopback interface up")?;
     }
     ensure!(is_containers_own || plan.settings.is_empty(), "linux.sysctl would change the host's network");
     for (name, value) in &plan.settings {

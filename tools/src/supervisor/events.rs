@@ -33,7 +33,7 @@ impl std::fmt::Display for Role {
 pub struct Events {
     pub audit: Option<Log>,
     pub unsaved: crate::unsaved::Unsaved,
-    pub git: crate::git::settlement::Settlement,
+    pub git: crate::git::check::GitChecker,
     /// The paths and rules of the denials that have been printed.
     printed: BTreeSet<(Vec<u8>, String)>,
     /// The last act on each path, and whether the same file is still there. `None` if changes are not reported.

@@ -390,10 +390,10 @@ impl Sandbox {
             }
             Report::Exited(id, _) => {
                 self.is_idle |= id == ProcessId::FIRST;
-                self.settle_git();
+                self.check_git();
             }
-            // While a process runs, git may be in the middle of a command. Its exit settles this request too.
-            Report::FileResult(..) if !self.processes.any_running() => self.settle_git(),
+            // While a process runs, git may be in the middle of a command. The check at its exit covers this request too.
+            Report::FileResult(..) if !self.processes.any_running() => self.check_git(),
             Report::Limit(limit) => self.note_limit(limit)?,
             Report::Notice(ProcessId::FIRST, notice) => self.proxy.handle_notice(notice),
             Report::Spawned(ProcessId::FIRST, _) | Report::Processes(_)

@@ -22,9 +22,9 @@ impl Sandbox {
     }
 
     /// Has the gofer finish its pending work on git, and tells the user which commits and refs a command has dropped.
-    pub(super) fn settle_git(&mut self) {
+    pub(super) fn check_git(&mut self) {
         self.gofer.drain(&mut self.events);
-        if self.events.git.is_pending && self.gofer.socket.send(&GoferCommand::Settle, Vec::new()).is_ok() {
+        if self.events.git.is_pending && self.gofer.socket.send(&GoferCommand::CheckGit, Vec::new()).is_ok() {
             let started = Instant::now();
             while self.events.git.is_pending && started.elapsed() < SETTLE_TIMEOUT {
                 let mut polled = [PollFd::new(&self.gofer.socket, PollFlags::IN)];
@@ -56,7 +56,7 @@ impl Sandbox {
             // A gofer may be blocked on sending a report.
             self.drain_reports();
         }
-        self.settle_git();
+        self.check_git();
         self.gofer.process.kill();
         self.network.iter_mut().for_each(NetworkGofer::stop);
         self.drain_reports();

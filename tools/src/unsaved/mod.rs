@@ -18,7 +18,7 @@ const MAX_SHOWN: usize = 1024;
 pub struct Unsaved {
     files: Vec<WrittenFile>,
     /// The paths that the last warning covered.
-    told: Vec<PathBuf>,
+    reported: Vec<PathBuf>,
 }
 
 fn as_path(bytes: &[u8]) -> &Path {
@@ -26,16 +26,16 @@ fn as_path(bytes: &[u8]) -> &Path {
 }
 
 /// The deepest path that `--rw` could name to keep the file.
-fn place_of(file: &WrittenFile) -> &Path {
+fn path_to_share(file: &WrittenFile) -> &Path {
     let path = as_path(&file.path);
     let is_hidden =
         |directory: &&Path| directory.file_name().is_some_and(|it| it.as_bytes().starts_with(b"."));
-    let holds_much = |directory: &&Path| {
+    let is_too_broad_to_share = |directory: &&Path| {
         directory.components().count() <= 2
             || std::env::home_dir().is_some_and(|home| home.starts_with(directory))
     };
     let new_directory = file.new_directory.as_deref().map(as_path).filter(|it| !is_hidden(it));
-    new_directory.or(path.parent().filter(|it| !holds_much(it))).unwrap_or(path)
+    new_directory.or(path.parent().filter(|it| !is_too_broad_to_share(it))).unwrap_or(path)
 }
 
 /// Quotes a path for a shell, since the user may copy it from the warning.
@@ -54,14 +54,19 @@ impl Unsaved {
     /// Logs a warning, unless the last one covered all of the same paths.
     pub fn warn(&mut self) {
         let (mut named, mut others) = (Vec::<&WrittenFile>::new(), Vec::new());
-        for file in self.files.iter().filter(|file| !self.told.iter().any(|told| told == place_of(file))) {
-            let is_example = named.len() < MAX_NAMED && named.iter().all(|it| place_of(it) != place_of(file));
+        for file in self
+            .files
+            .iter()
+            .filter(|file| !self.reported.iter().any(|reported| reported == path_to_share(file)))
+        {
+            let is_example =
+                named.len() < MAX_NAMED && named.iter().all(|it| path_to_share(it) != path_to_share(file));
             if is_example { named.push(file) } else { others.push(file) }
         }
         if named.is_empty() {
             return;
         }
-        let places: Vec<_> = named.iter().map(|file| place_of(file)).collect();
+        let places: Vec<_> = named.iter().map(|file| path_to_share(file)).collect();
         let (total, room) = (named.len() + others.len(), MAX_NAMED - named.len());
         let names =
             named.into_iter().chain(others.into_iter().take(room)).map(|it| quoted(as_path(&it.path)));
@@ -74,6 +79,6 @@ impl Unsaved {
             "written outside the workspace, and lost with the sandbox: {names}; to keep {them}, {first}add {}",
             flags.join(" ")
         );
-        self.told = self.files.iter().map(|file| place_of(file).into()).collect();
+        self.reported = self.files.iter().map(|file| path_to_share(file).into()).collect();
     }
 }

@@ -66,12 +66,12 @@ pub fn queries_for(name: &str) -> [Vec<u8>; 2] {
 }
 
 /// The response to a query that `Question::parse` turned down, if it has as much as a header.
-pub fn complaint(query: &[u8]) -> Option<Vec<u8>> {
+pub fn error_reply(query: &[u8]) -> Option<Vec<u8>> {
     let is_query = query.len() >= HEADER && word(query, 2)? & IS_RESPONSE == 0;
     Some(words([word(query, 0)?, IS_RESPONSE | Code::Malformed as u16, 0, 0, 0, 0])).filter(|_| is_query)
 }
 
-/// Whether a response settles the question, so that no other server need be asked.
+/// Whether a response is final, so that no other server need be asked.
 pub fn is_conclusive(response: &[u8]) -> bool {
     word(response, 2)
         .is_some_and(|flags| [Code::Success as u16, Code::NoSuchName as u16].contains(&(flags & 0xf)))

@@ -1,8 +1,8 @@
 //! Checks a directory when it becomes a repository or a worktree, since until then a guest could put anything in it.
 
 use super::overlay::OverlayEntry;
-use super::scope::{has_shape, is_within};
-use super::{Creator, FileId, View, gives_shape, is};
+use super::scope::{is_within, looks_like_git_directory};
+use super::{Creator, FileId, GuardedDirectory, is, is_repository_marker};
 use crate::files::Action;
 use crate::files::resolve::{Pinned, join, split};
 use crate::git::config;
@@ -17,9 +17,9 @@ use std::path::{Path, PathBuf};
 pub const MAX_POINTER: u64 = 8192;
 const LEADS_ELSEWHERE: &str = "it may only join a repository and a worktree that are both in the sandbox";
 
-impl View<'_, '_> {
+impl GuardedDirectory<'_, '_> {
     /// Checks that a directory holds only what a guest may put in a git directory.
-    fn vet(&self, top: &Pinned, act: Action, name: &[u8]) -> SysResult<()> {
+    fn check_git_directory_contents(&self, top: &Pinned, act: Action, name: &[u8]) -> SysResult<()> {
         let mut pending = vec![Vec::new()];
         while let Some(above) = pending.pop() {
             for (entry, status) in top.export.follow(&join(top.route(), &above))?.entries()? {
@@ -30,8 +30,8 @@ impl View<'_, '_> {
                     Class::of_file(&path)
                 };
                 match (kind, class) {
-                    (FileKind::Directory, Class::Free | Class::Lasting) => pending.push(path),
-                    (FileKind::Regular, Class::Free | Class::Lasting | Class::Ref | Class::Object) => {}
+                    (FileKind::Directory, Class::Free | Class::Undeletable) => pending.push(path),
+                    (FileKind::Regular, Class::Free | Class::Undeletable | Class::Ref | Class::Object) => {}
                     (FileKind::Regular, Class::Filtered(Filter::Patterns)) => {}
                     (FileKind::Regular, Class::Filtered(Filter::Config))
                         if status.size <= config::MAX_SIZE => {}
@@ -54,7 +54,7 @@ impl View<'_, '_> {
 
     /// Makes a directory a repository of the guest's, whose settings are private from now on.
     pub(super) fn adopt(&self, top: &Pinned, act: Action, name: &[u8]) -> SysResult<()> {
-        self.vet(top, act, name)?;
+        self.check_git_directory_contents(top, act, name)?;
         let mut taken = Vec::new();
         for file in
             [&b"config"[..], b"config.worktree", b"index"].into_iter().filter_map(|name| top.child(name).ok())
@@ -63,27 +63,36 @@ impl View<'_, '_> {
             self.server.check_change(&file, Action::Write)?;
             taken.push((split(file.route()).1.to_vec(), file.contents(config::MAX_SIZE)?, file.status));
         }
-        self.unsettle();
+        self.mark_needs_check();
         self.git.repositories.lock().insert(FileId::of(&top.status), Creator::ThisCommand);
         self.git.forget_scopes(top.export, top.route());
-        let view = self.server.view(top)?.ok_or(ESTALE)?;
-        view.record(b"", false, || Ok(Change::All))?;
+        let guarded_dir = self.server.guarded_directory(top)?.ok_or(ESTALE)?;
+        guarded_dir.record(b"", false, || Ok(Change::All))?;
         for (name, text, status) in taken {
-            let upper = view.upper()?;
+            let upper = guarded_dir.upper()?;
             self.git.install(&upper, &name, &text, &status)?;
             top.remove(&name, false)?;
-            view.set_overlay_entry(&name, OverlayEntry::new(None, false))?;
+            guarded_dir.set_overlay_entry(&name, OverlayEntry::new(None, false))?;
             let Class::Filtered(filter) = Class::of_file(&name) else { continue };
-            view.set_overlay_entry(&name, view.publish(&name, filter, &upper.child(&name)?, false)?)?;
+            guarded_dir
+                .set_overlay_entry(&name, guarded_dir.publish(&name, filter, &upper.child(&name)?, false)?)?;
         }
         Ok(())
     }
 
-    /// Before this directory gains an entry of this name on the host.
-    pub(super) fn check_shape(&self, name: &[u8], kind: FileKind, act: Action) -> SysResult<()> {
+    /// Call before this directory gains an entry of this name on the host.
+    pub(super) fn check_new_repository_marker(
+        &self,
+        name: &[u8],
+        kind: FileKind,
+        act: Action,
+    ) -> SysResult<()> {
         let inner = self.inner(b"");
         let is_top = inner.as_ref().is_some_and(Vec::is_empty);
-        if !gives_shape(name) || is_top || !has_shape(|it| is(name, it) || self.directory.has(it)) {
+        if !is_repository_marker(name)
+            || is_top
+            || !looks_like_git_directory(|it| is(name, it) || self.directory.has(it))
+        {
             return Ok(());
         }
         if inner.is_some_and(|inner| Class::of_directory(&inner) != Class::Module) {
@@ -93,14 +102,14 @@ impl View<'_, '_> {
         if kind != wanted || is(name, "commondir") {
             return Err(self.deny(act, name, "that would make a repository whose files are elsewhere"));
         }
-        // What it holds has not been judged.
+        // Its contents have not been checked.
         if kind == FileKind::Directory && act == Action::RenameTo {
             return Err(EXDEV);
         }
         self.adopt(self.directory, act, name)
     }
 
-    /// Before this directory gains a `.git`, which is or leads to `git_directory`.
+    /// Call before this directory gains a `.git`, which is or leads to `git_directory`.
     pub(super) fn check_new_worktree(
         &self,
         name: &[u8],
@@ -109,7 +118,7 @@ impl View<'_, '_> {
     ) -> SysResult<()> {
         let top = self.host_path(b"");
         for path in self.server.scan_programs(self.git, &top, |_| git_directory).into_keys() {
-            let is_guarded_already = self.scope.use_of(&path).is_some();
+            let is_guarded_already = self.scope.role_of(&path).is_some();
             let is_planted = |file: Pinned| !file.is(FileKind::Directory) || !file.is_empty_directory();
             if is_within(&path, &top)
                 && !is_guarded_already
@@ -177,7 +186,7 @@ impl View<'_, '_> {
                 }
                 _ => text.is_empty(),
             },
-            Pointer::CommonDir => is_linked && self.is_guests() && matches!(line, b"" | b"../.."),
+            Pointer::CommonDir => is_linked && self.is_created_by_guest() && matches!(line, b"" | b"../.."),
             Pointer::GitDir => {
                 let is_inside = || {
                     target(line).ends_with(".git")
@@ -186,7 +195,7 @@ impl View<'_, '_> {
                 let was_inside =
                     || self.directory.status_of(name).is_ok_and(|it| it.is_some_and(|it| it.size == 0));
                 is_linked
-                    && (self.is_guests() || self.worktree_in_sandbox().is_some() || was_inside())
+                    && (self.is_created_by_guest() || self.worktree_in_sandbox().is_some() || was_inside())
                     && (text.is_empty() || is_inside())
             }
         };

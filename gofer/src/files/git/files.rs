@@ -50,7 +50,7 @@ impl<'a> Pinned<'a> {
     }
 
     /// Only a container's files have owners of their own, and only its gofer may give them.
-    fn hand_to_owner_of(&self, name: &[u8], model: &Status) {
+    fn chown_like(&self, name: &[u8], model: &Status) {
         if self.export.owners == Owners::Unchanged {
             let (uid, gid) = (Uid::from_raw(model.uid), Gid::from_raw(model.gid));
             let _ = fs::chownat(&self.fd, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW);
@@ -60,15 +60,15 @@ impl<'a> Pinned<'a> {
     /// Makes a file that no descriptor of a guest's reaches. `EEXIST` if `temp` exists, which makes it a lock.
     pub(super) fn create_temp<'d>(&'d self, temp: &'d [u8]) -> SysResult<TempFile<'a, 'd>> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        self.fill_for_new(temp)?;
+        self.copy_up_for_create(temp)?;
         let file = fs::openat(&self.fd, temp, flags, Mode::RUSR | Mode::WUSR)?.into();
         Ok(TempFile { directory: self, name: Some(temp), file })
     }
 
     pub(super) fn ensure_directory(&self, name: &[u8]) -> SysResult<Self> {
         let mode = Mode::from_raw_mode(self.status.mode & 0o777);
-        match self.fill_for_new(name).and_then(|()| Ok(fs::mkdirat(&self.fd, name, mode)?)) {
-            Ok(()) => self.hand_to_owner_of(name, &self.status),
+        match self.copy_up_for_create(name).and_then(|()| Ok(fs::mkdirat(&self.fd, name, mode)?)) {
+            Ok(()) => self.chown_like(name, &self.status),
             Err(EEXIST) => {}
             Err(error) => return Err(error),
         }
@@ -90,10 +90,10 @@ impl TempFile<'_, '_> {
         self.file.write_all(contents)?;
         let time = |time: Time| Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() };
         let times = Timestamps { last_access: time(model.accessed), last_modification: time(model.modified) };
-        let own = rustix::path::DecInt::from_fd(&self.file);
-        fs::utimensat(fs::CWD, own.as_c_str(), &times, AtFlags::empty())?;
-        fs::chmodat(fs::CWD, own, Mode::from_raw_mode(model.mode & 0o775), AtFlags::empty())?;
-        directory.hand_to_owner_of(temp, model);
+        let fd_path = rustix::path::DecInt::from_fd(&self.file);
+        fs::utimensat(fs::CWD, fd_path.as_c_str(), &times, AtFlags::empty())?;
+        fs::chmodat(fs::CWD, fd_path, Mode::from_raw_mode(model.mode & 0o775), AtFlags::empty())?;
+        directory.chown_like(temp, model);
         directory.rename(temp, directory, name, RenameMode::Replace)?;
         self.name = None;
         Ok(())
@@ -116,7 +116,7 @@ impl super::Git {
         model: &Status,
     ) -> SysResult<()> {
         loop {
-            // Git passes over a name that ends so, wherever it is.
+            // Git ignores a name with this suffix in every directory.
             let temp = format!(".cloison-{}.lock", self.number());
             match directory.create_temp(temp.as_bytes()) {
                 Err(EEXIST) => {}
@@ -153,7 +153,7 @@ impl Files for Server {
     fn read_link(&self, path: &Path) -> Option<PathBuf> {
         let directory = self.pin_host_path(path.parent()?).filter(|it| it.is(FileKind::Directory))?;
         let name = path.file_name()?.as_bytes();
-        let target = fs::readlinkat(directory.side_with(name).ok()?, name, Vec::new()).ok()?;
+        let target = fs::readlinkat(directory.directory_with_entry(name).ok()?, name, Vec::new()).ok()?;
         Some(OsString::from_vec(target.into_bytes()).into())
     }
 }

@@ -3,9 +3,9 @@
 //! A value is kept before it changes, as a ref of its own, so it outlasts a crash. The supervisor removes those that
 //! turn out not to be lost.
 
-use super::moves::Arrival;
+use super::moves::Admission;
 use super::overlay::Version;
-use super::{FileId, REMOVED_PREFIX, View};
+use super::{FileId, GuardedDirectory, REMOVED_PREFIX};
 use crate::files::Action;
 use crate::files::resolve::{Pinned, join};
 use crate::git::config;
@@ -30,12 +30,12 @@ const STASH: &[u8] = b"refs/stash";
 pub const STASH_LOG: &[u8] = b"logs/refs/stash";
 const REPLACEMENTS: &str = " refs/replace/";
 /// Git makes and drops these as it works.
-const PASSING_REFS: [&str; 3] = ["refs/bisect/", "refs/rewritten/", "refs/prefetch/"];
+const TRANSIENT_REFS: [&str; 3] = ["refs/bisect/", "refs/rewritten/", "refs/prefetch/"];
 
 #[derive(Default)]
 pub struct RefValues {
     /// The values that a guest gave to refs, by the common directory.
-    own: BTreeSet<(FileId, ObjectId, Vec<u8>)>,
+    guest_values: BTreeSet<(FileId, ObjectId, Vec<u8>)>,
     /// The last `packed-refs` that was read. A fetch asks it about each new ref.
     packed: Option<(Version, BTreeMap<Vec<u8>, ObjectId>)>,
 }
@@ -64,7 +64,7 @@ pub fn kept_name(name: &[u8], id: &ObjectId) -> String {
     format!("{name}-{}", id.to_hex_with_len(12))
 }
 
-impl View<'_, '_> {
+impl GuardedDirectory<'_, '_> {
     /// What the file at this path of a git directory gives to refs.
     fn values_in(&self, path: &[u8], file: &Pinned) -> SysResult<Values> {
         let mut values = Values::new();
@@ -102,7 +102,7 @@ impl View<'_, '_> {
         })
     }
 
-    /// Before the host's entry `name`, of the class `Ref`, is made, written, removed, or replaced by `new`.
+    /// Call before the host's entry `name`, of the class `Ref`, is made, written, removed, or replaced by `new`.
     pub(super) fn keep_values(&self, name: &[u8], new: Option<&Pinned>) -> SysResult<()> {
         // A review's layer is not the user's repository yet.
         let Some(path) = self.inner(name).filter(|_| self.directory.export.layer.is_none()) else {
@@ -132,7 +132,7 @@ impl View<'_, '_> {
             }
             STASH_LOG => self.record_ref(STASH, Vec::new())?,
             b"packed-refs" => {
-                // A loose ref stands before the packed one of its name.
+                // A loose ref overrides the packed ref of the same name.
                 let is_loose = |name: &[u8]| common.export.follow(&join(common.route(), name)).is_ok();
                 let before = BTreeMap::from_iter(old_values.iter().cloned());
                 for (name, _) in
@@ -153,16 +153,16 @@ impl View<'_, '_> {
             }
             _ => {}
         }
-        old_values.retain(|(name, _)| !PASSING_REFS.iter().any(|it| name.starts_with_str(it)));
+        old_values.retain(|(name, _)| !TRANSIENT_REFS.iter().any(|it| name.starts_with_str(it)));
         let repository = FileId::of(&common.status);
         for value @ (name, id) in &old_values {
             if !new_values.remove(value)
-                && !self.git.history.lock().own.contains(&(repository, *id, name.clone()))
+                && !self.git.history.lock().guest_values.contains(&(repository, *id, name.clone()))
             {
                 self.keep(&common, name, id)?;
             }
         }
-        let own_values = &mut self.git.history.lock().own;
+        let own_values = &mut self.git.history.lock().guest_values;
         if own_values.len() < MAX_OWN_VALUES && (path == b"HEAD" || path.starts_with(b"refs/")) {
             own_values.extend(new_values.into_iter().map(|(name, id)| (repository, id, name)));
         }
@@ -191,7 +191,7 @@ impl View<'_, '_> {
     }
 
     /// Gives the host a copy of `file` as the entry `name`, of the class `Ref`. The guest may still have `file` open.
-    pub(super) fn install_ref(&self, name: &[u8], file: &Pinned) -> SysResult<Arrival> {
+    pub(super) fn install_ref(&self, name: &[u8], file: &Pinned) -> SysResult<Admission> {
         let mut text = file.contents(MAX_LIST)?;
         if name == b"packed-refs" && text.contains_str(REPLACEMENTS) {
             let host = self.directory.contents_of(name, MAX_LIST)?;
@@ -204,19 +204,19 @@ impl View<'_, '_> {
             return Err(self.deny(Action::Write, name, "it is not a sound list of refs"));
         }
         if self.withhold(name, &text, file)? {
-            return Ok(Arrival::Withheld);
+            return Ok(Admission::Withheld);
         }
-        // What is judged must be what the host gets.
+        // The host must get exactly the bytes that were checked.
         let temp = format!(".cloison-{}.lock", self.git.number());
         self.git.install(self.directory, temp.as_bytes(), &text, &file.status)?;
         let put = || {
             self.keep_values(name, Some(&self.directory.child(temp.as_bytes())?))?;
             self.directory.rename(temp.as_bytes(), self.directory, name, RenameMode::Replace)
         };
-        put().inspect_err(|_| _ = self.directory.remove(temp.as_bytes(), false)).and(Ok(Arrival::Copied))
+        put().inspect_err(|_| _ = self.directory.remove(temp.as_bytes(), false)).and(Ok(Admission::Copied))
     }
 
-    /// Before the host gets the entry `name`, of the class `Object`.
+    /// Call before the host gets the entry `name`, of the class `Object`.
     pub(super) fn record_object(&self, name: &[u8]) -> SysResult<()> {
         let Some(path) = self.inner(name).filter(|_| name.to_ascii_lowercase().ends_with(b".idx")) else {
             return Ok(());
@@ -224,7 +224,7 @@ impl View<'_, '_> {
         self.record(&path, true, || Ok(Change::Pack(OsString::from_vec(path.clone()))))
     }
 
-    /// Moves the git directory `name`, which the guest has emptied as far as it can tell, out of its sight.
+    /// Moves the git directory `name`, which looks empty to the guest, to a hidden name.
     pub(super) fn set_aside(&self, name: &[u8], repository: &Pinned) -> SysResult<()> {
         let (export, FileId(_, inode, _)) = (self.directory.export, FileId::of(&repository.status));
         let new_name = format!("{REMOVED_PREFIX}{inode}");

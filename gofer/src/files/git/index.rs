@@ -2,14 +2,14 @@
 
 use super::publish::MAX_HOOK;
 use super::scope::{Scope, is_within};
-use super::{FileId, Notice, View};
+use super::{FileId, GuardedDirectory, Notice};
 use crate::files::resolve::{Pinned, join, split};
 use crate::files::rules::Position;
 use crate::files::{Action, Event};
 use crate::git::config;
 use crate::git::index::{self, Entry, Index};
 use crate::git::journal::Change;
-use crate::git::programs::Use;
+use crate::git::programs::PathRole;
 use crate::git::proposal::Subject;
 use crate::protocol::{Status, Time};
 use abi::{errno::*, file::FileKind};
@@ -26,73 +26,74 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub const HIDDEN_BUT_TRACKED: &str =
     "it is hidden but tracked, so `git show` can read it; `--hide .git` leaves the repository out";
-/// The memory that the private bits of all indexes may take.
-const MAX_BITS_BYTES: usize = 64 << 20;
-/// The same for the entries that are held back from one index.
+/// The memory that the guest's assume-unchanged and skip-worktree flags of all indexes may take.
+const MAX_FLAGS_BYTES: usize = 64 << 20;
+/// The memory that the entries held back from one index may take.
 const MAX_HELD_BYTES: usize = 64 << 10;
-const BITS_OVERHEAD: usize = 64;
+const FLAGS_OVERHEAD: usize = 64;
 
-/// Assume-unchanged and skip-worktree bits, by path.
-pub type Bits = BTreeMap<Vec<u8>, Flags>;
+/// Assume-unchanged and skip-worktree flags, by path.
+pub type FlagsByPath = BTreeMap<Vec<u8>, Flags>;
 
 /// The entries that a guest has staged and that are held back.
 #[derive(Clone, Default)]
 pub struct Held {
-    guests: Vec<Entry>,
+    guest_entries: Vec<Entry>,
     /// What the host's index has in their place. Once the user stages something else there, the guest sees that.
-    hosts: Vec<Entry>,
+    host_entries: Vec<Entry>,
 }
 
 impl Held {
     fn covers(&self, path: &[u8]) -> bool {
-        self.guests.iter().any(|entry| index::overlaps(&entry.path, path))
+        self.guest_entries.iter().any(|entry| index::overlaps(&entry.path, path))
     }
 }
 
 /// The files of a worktree that a guest does not see as the host has them.
-struct Unseen {
+struct MaskedFiles {
     top: PathBuf,
     rules: Position,
     /// `None` if its top is outside the sandbox.
     scope: Option<Arc<Scope>>,
 }
 
-impl<'a> View<'a, '_> {
+impl<'a> GuardedDirectory<'a, '_> {
     /// For the top of a git directory. `None` if there can be no such file.
-    fn unseen_files(&self) -> Option<Unseen> {
+    fn masked_files(&self) -> Option<MaskedFiles> {
         let (top, rules) = (self.worktree()?, &self.server.policy.rules);
         let scope = match self.server.export_of(&top) {
             Some((export, path)) => Some(self.server.scope_at(self.git, export, path).ok()?),
             None => None,
         };
         let position = rules.locate(&top, FileKind::Directory);
-        let has_hooks = |scope: &Arc<Scope>| scope.guarded.iter().any(|(_, kind)| *kind > Use::Obeyed);
-        (rules.may_hide(&position) || scope.as_ref().is_none_or(has_hooks)).then_some(Unseen {
+        let has_hooks =
+            |scope: &Arc<Scope>| scope.guarded.iter().any(|(_, kind)| *kind > PathRole::ScriptOrConfig);
+        (rules.may_hide(&position) || scope.as_ref().is_none_or(has_hooks)).then_some(MaskedFiles {
             top,
             rules: position,
             scope,
         })
     }
 
-    fn is_hook(&self, unseen: &Unseen, path: &[u8]) -> bool {
-        let file = unseen.top.join(OsStr::from_bytes(path));
-        match &unseen.scope {
-            Some(scope) => scope.use_of(&file).is_some_and(|kind| kind > Use::Obeyed),
+    fn is_hook(&self, masked: &MaskedFiles, path: &[u8]) -> bool {
+        let file = masked.top.join(OsStr::from_bytes(path));
+        match &masked.scope {
+            Some(scope) => scope.role_of(&file).is_some_and(|kind| kind > PathRole::ScriptOrConfig),
             None => self
                 .git
                 .host_config
                 .guarded
                 .iter()
-                .any(|(top, kind)| *kind > Use::Obeyed && file.starts_with(top)),
+                .any(|(top, kind)| *kind > PathRole::ScriptOrConfig && file.starts_with(top)),
         }
     }
 
-    fn is_unseen(&self, unseen: &Unseen, path: &[u8]) -> bool {
-        let file = unseen.top.join(OsStr::from_bytes(path));
+    fn is_masked(&self, masked: &MaskedFiles, path: &[u8]) -> bool {
+        let file = masked.top.join(OsStr::from_bytes(path));
         // It may be a submodule, which a pattern for directories hides.
-        let hidden = |kind| self.server.policy.rules.descend(&unseen.rules, path, kind).hidden.is_some();
-        self.is_hook(unseen, path)
-            || unseen.scope.is_none() && self.server.export_of(&file).is_none()
+        let hidden = |kind| self.server.policy.rules.descend(&masked.rules, path, kind).hidden.is_some();
+        self.is_hook(masked, path)
+            || masked.scope.is_none() && self.server.export_of(&file).is_none()
             || hidden(FileKind::Regular)
             || hidden(FileKind::Directory) && self.is_directory(&file)
     }
@@ -116,7 +117,9 @@ impl<'a> View<'a, '_> {
             // It would be followed to a third part.
             Index::parse(&whole, hash)?.shared_part().is_none().then_some(())?;
             for (name, bytes) in [(shared.as_bytes(), &whole[..]), (b"index", bytes)] {
-                self.git.install(&copies, name, &index::essentials(bytes, hash)?.0, &rest.status).ok()?;
+                self.git
+                    .install(&copies, name, &index::strip_optional_extensions(bytes, hash)?.0, &rest.status)
+                    .ok()?;
             }
             Index::join(format!("{}/index", copies.fd.as_fd().as_raw_fd()).as_ref(), hash)
         };
@@ -127,8 +130,8 @@ impl<'a> View<'a, '_> {
     }
 
     /// The status of the guest's copy of a hook, if that is the blob `id`.
-    fn status_of_copy(&self, unseen: &Unseen, path: &[u8], id: gix_hash::ObjectId) -> Option<Stat> {
-        let place = unseen.top.join(OsStr::from_bytes(path));
+    fn status_of_copy(&self, masked: &MaskedFiles, path: &[u8], id: gix_hash::ObjectId) -> Option<Stat> {
+        let place = masked.top.join(OsStr::from_bytes(path));
         let (export, path) = self.server.export_of(&place)?;
         let file = self.server.follow(export, path).ok().filter(|file| self.is_private(file))?;
         let blob =
@@ -148,7 +151,7 @@ impl<'a> View<'a, '_> {
         })
     }
 
-    /// For the top of a git directory: the paths in its worktree that git runs or obeys.
+    /// For the top of a git directory: the paths in its worktree that git runs or reads as configuration.
     pub(super) fn guarded_paths(&self) -> Vec<Vec<u8>> {
         let Some(top) = self.worktree() else { return Vec::new() };
         let scope = self
@@ -169,9 +172,9 @@ impl<'a> View<'a, '_> {
 
     /// For the top of a git directory. `change` is the name and the text of a file of settings that is to be there.
     fn is_sparse(&self, change: Option<(&[u8], &[u8])>) -> bool {
-        let Ok([own, common]) = self.repository() else { return false };
+        let Ok([git_dir, common]) = self.repository() else { return false };
         let read = |directory: &Pinned, name: &[u8]| {
-            let text = match change.filter(|it| it.0 == name && directory.route() == own.route()) {
+            let text = match change.filter(|it| it.0 == name && directory.route() == git_dir.route()) {
                 Some((_, text)) => text.to_vec(),
                 None => directory.contents_of(name, config::MAX_SIZE).unwrap_or_default(),
             };
@@ -182,30 +185,33 @@ impl<'a> View<'a, '_> {
         };
         let mut settings = read(&common, b"config");
         if is_on(&settings, "extensions", "worktreeconfig") {
-            settings.extend(read(&own, b"config.worktree"));
+            settings.extend(read(&git_dir, b"config.worktree"));
         }
         is_on(&settings, "core", "sparsecheckout")
     }
 
-    /// Whether these settings would end a sparse checkout and leave its bits. Only in one does git look for such files.
-    pub(super) fn strands_skipped(&self, name: &[u8], text: &[u8]) -> bool {
+    /// Whether these settings would end a sparse checkout and leave its skip-worktree flags set. Git rechecks
+    /// those flags only in a sparse checkout.
+    pub(super) fn leaves_stale_skip_worktree(&self, name: &[u8], text: &[u8]) -> bool {
         let index = || self.parse_index(&self.directory.contents_of(b"index", index::MAX_SIZE).ok()?);
         self.is_sparse(None)
             && !self.is_sparse(Some((name, text)))
-            && index().is_some_and(|it| it.overlooked().values().any(|it| it.contains(Flags::SKIP_WORKTREE)))
+            && index().is_some_and(|it| {
+                it.ignore_changes_flags().values().any(|it| it.contains(Flags::SKIP_WORKTREE))
+            })
     }
 
-    fn tell_of_hidden(&self, unseen: &Unseen, index: &Index) {
+    fn warn_if_hidden_is_tracked(&self, masked: &MaskedFiles, index: &Index) {
         let is_hidden = |path: &&[u8]| {
-            self.server.policy.rules.descend(&unseen.rules, path, FileKind::Regular).hidden.is_some()
+            self.server.policy.rules.descend(&masked.rules, path, FileKind::Regular).hidden.is_some()
         };
-        if !self.git.has_told_of_hidden.load(Relaxed)
-            && !self.is_guests()
+        if !self.git.has_warned_of_hidden.load(Relaxed)
+            && !self.is_created_by_guest()
             && let Some(path) = index.entries().map(|(path, _)| path).find(is_hidden)
         {
-            self.git.has_told_of_hidden.store(true, Relaxed);
-            let file = unseen.top.join(OsStr::from_bytes(path));
-            self.server.tell(Notice::Warning(Event::new(
+            self.git.has_warned_of_hidden.store(true, Relaxed);
+            let file = masked.top.join(OsStr::from_bytes(path));
+            self.server.notify(Notice::Warning(Event::new(
                 Action::Read,
                 &file,
                 Some(HIDDEN_BUT_TRACKED.into()),
@@ -214,59 +220,69 @@ impl<'a> View<'a, '_> {
     }
 
     pub(super) fn index_for_guest(&self, bytes: Vec<u8>) -> SysResult<Vec<u8>> {
-        let private = self.git.overlooked.lock().get(&FileId::of(&self.directory.status)).cloned();
+        let private = self.git.guest_index_flags.lock().get(&FileId::of(&self.directory.status)).cloned();
         let held = self.git.staged.lock().get(&FileId::of(&self.directory.status)).cloned();
-        let unseen = self.unseen_files();
+        let masked = self.masked_files();
         // Git will say what is wrong with one that cannot be read.
         let index =
-            (unseen.is_some() || private.is_some() || held.is_some()).then(|| self.parse_index(&bytes));
+            (masked.is_some() || private.is_some() || held.is_some()).then(|| self.parse_index(&bytes));
         let Some(mut index) = index.flatten() else { return Ok(bytes) };
-        if let Some(held) = held.filter(|held| index.select(|path| held.covers(path)) == held.hosts) {
-            index.replace(|path| held.covers(path), held.guests.iter());
+        if let Some(held) = held.filter(|held| index.select(|path| held.covers(path)) == held.host_entries) {
+            index.replace(|path| held.covers(path), held.guest_entries.iter());
         }
         if let Some(private) = private {
-            index.overlook(|path, bits| private.get(path).map_or(bits, |more| bits | *more));
+            index.set_ignore_changes_flags(|path, index_flags| {
+                private.get(path).map_or(index_flags, |more| index_flags | *more)
+            });
         }
-        if let Some(unseen) = unseen {
-            self.tell_of_hidden(&unseen, &index);
-            index.overlook(
-                |path, bits| if self.is_unseen(&unseen, path) { bits | Flags::SKIP_WORKTREE } else { bits },
-            );
+        if let Some(masked) = masked {
+            self.warn_if_hidden_is_tracked(&masked, &index);
+            index.set_ignore_changes_flags(|path, index_flags| {
+                if self.is_masked(&masked, path) { index_flags | Flags::SKIP_WORKTREE } else { index_flags }
+            });
             index.refresh_skipped(|path, id| {
-                self.is_hook(&unseen, path).then(|| self.status_of_copy(&unseen, path, id))?
+                self.is_hook(&masked, path).then(|| self.status_of_copy(&masked, path, id))?
             });
         }
         index.into_bytes(bytes).ok_or(EIO)
     }
 
-    /// Leaves `index` only the bits that the host's has and those of a sparse checkout. Returns the guest's others.
-    fn take_bits(&self, index: &mut Index, old: Option<&Index>, unseen: Option<&Unseen>) -> SysResult<Bits> {
-        let (known, is_sparse) = (old.map(Index::overlooked).unwrap_or_default(), self.is_sparse(None));
+    /// Leaves `index` only the flags that the host's index has and those of a sparse checkout. Returns the guest's others.
+    fn take_guest_flags(
+        &self,
+        index: &mut Index,
+        old: Option<&Index>,
+        masked: Option<&MaskedFiles>,
+    ) -> SysResult<FlagsByPath> {
+        let (known, is_sparse) =
+            (old.map(Index::ignore_changes_flags).unwrap_or_default(), self.is_sparse(None));
         // Git takes all that lies in a directory of a sparse index for skipped.
         if !is_sparse && index.entries().any(|(path, _)| path.ends_with(b"/") && !known.contains_key(path)) {
             return Err(self.deny(Action::Write, b"index", "it is sparse, and the checkout is not"));
         }
-        let (top, mut private) = (self.worktree().unwrap_or_default(), Bits::new());
+        let (top, mut private) = (self.worktree().unwrap_or_default(), FlagsByPath::new());
         let is_absent = |path: &[u8]| self.server.pin_host_path(&top.join(OsStr::from_bytes(path))).is_none();
         let had_directories = known.keys().any(|path| path.ends_with(b"/"));
-        index.overlook(|path, mut bits| {
+        index.set_ignore_changes_flags(|path, mut index_flags| {
             let mut allowed = known.get(path).copied().unwrap_or(Flags::empty());
             if had_directories && path.find_iter("/").any(|end| known.contains_key(&path[..=end])) {
                 allowed |= Flags::SKIP_WORKTREE;
             }
-            if unseen.is_some_and(|unseen| self.is_unseen(unseen, path)) {
-                bits.set(Flags::SKIP_WORKTREE, allowed.contains(Flags::SKIP_WORKTREE));
-            } else if is_sparse && (bits - allowed).contains(Flags::SKIP_WORKTREE) && is_absent(path) {
+            if masked.is_some_and(|masked| self.is_masked(masked, path)) {
+                index_flags.set(Flags::SKIP_WORKTREE, allowed.contains(Flags::SKIP_WORKTREE));
+            } else if is_sparse && (index_flags - allowed).contains(Flags::SKIP_WORKTREE) && is_absent(path) {
                 allowed |= Flags::SKIP_WORKTREE;
             }
-            private.extend(Some(bits - allowed).filter(|it| !it.is_empty()).map(|it| (path.to_vec(), it)));
-            bits & allowed
+            private.extend(
+                Some(index_flags - allowed).filter(|it| !it.is_empty()).map(|it| (path.to_vec(), it)),
+            );
+            index_flags & allowed
         });
         Ok(private)
     }
 
-    /// Gives `index` the entries from `before` in place of those that may not arrive, which only the guest's keeps.
-    fn take_hooks(
+    /// Gives `index` the entries from `before` in place of those that may not reach the host, which only the guest's keeps.
+    fn hold_back_hooks(
         &self,
         index: &mut Index,
         before: &[Entry],
@@ -279,52 +295,52 @@ impl<'a> View<'a, '_> {
         let (mut held, mut bytes) = (Held::default(), 0);
         for entry in news.into_iter().filter(|_| self.can_track_hooks()) {
             if !self.propose(Subject::Staged(entry.clone()))? {
-                bytes += entry.path.len() + BITS_OVERHEAD;
+                bytes += entry.path.len() + FLAGS_OVERHEAD;
                 if bytes > MAX_HELD_BYTES {
                     return Err(self.deny(Action::Write, b"index", "it has too many new hooks"));
                 }
-                held.guests.push(entry);
+                held.guest_entries.push(entry);
             }
         }
-        if held.guests.is_empty() {
+        if held.guest_entries.is_empty() {
             self.git.staged.lock().remove(&id);
             return Ok(());
         }
         // The other stages of a conflict go with it.
-        held.guests = index.select(|path| held.covers(path));
+        held.guest_entries = index.select(|path| held.covers(path));
         index.replace(|path| held.covers(path), before.iter().filter(|it| held.covers(&it.path)));
-        held.hosts = index.select(|path| held.covers(path));
+        held.host_entries = index.select(|path| held.covers(path));
         self.git.staged.lock().insert(id, held);
         Ok(())
     }
 
-    fn keep_bits(&self, bits: Bits) -> SysResult<()> {
-        let (mut all, id) = (self.git.overlooked.lock(), FileId::of(&self.directory.status));
+    fn store_guest_flags(&self, index_flags: FlagsByPath) -> SysResult<()> {
+        let (mut all, id) = (self.git.guest_index_flags.lock(), FileId::of(&self.directory.status));
         all.remove(&id);
-        if !bits.is_empty() {
-            let paths = all.values().chain([&bits]).flat_map(Bits::keys);
-            if paths.map(|path| path.len() + BITS_OVERHEAD).sum::<usize>() > MAX_BITS_BYTES {
+        if !index_flags.is_empty() {
+            let paths = all.values().chain([&index_flags]).flat_map(FlagsByPath::keys);
+            if paths.map(|path| path.len() + FLAGS_OVERHEAD).sum::<usize>() > MAX_FLAGS_BYTES {
                 return Err(ENOSPC);
             }
-            all.insert(id, bits);
+            all.insert(id, index_flags);
         }
         Ok(())
     }
 
     /// With such an index the host's git would take the file, which the guest could not write, for the user's own edit.
-    fn check_unseen(&self, [old, new]: [&Index; 2], unseen: &Unseen) -> SysResult<()> {
-        let (is_sparse, skipped) = (self.is_sparse(None), old.overlooked());
+    fn check_masked(&self, [old, new]: [&Index; 2], masked: &MaskedFiles) -> SysResult<()> {
+        let (is_sparse, skipped) = (self.is_sparse(None), old.ignore_changes_flags());
         let is_left_out = |path: &[u8]| {
             let is_skipped = skipped.get(path).is_some_and(|it| it.contains(Flags::SKIP_WORKTREE));
             is_sparse && (is_skipped || !old.has(path))
         };
         let is_behind =
-            |path: &[u8]| self.is_unseen(unseen, path) && !self.is_hook(unseen, path) && !is_left_out(path);
+            |path: &[u8]| self.is_masked(masked, path) && !self.is_hook(masked, path) && !is_left_out(path);
         let Some(path) = old.first_difference(new, is_behind) else { return Ok(()) };
-        let file = unseen.top.join(OsStr::from_bytes(&path));
+        let file = masked.top.join(OsStr::from_bytes(&path));
         let advice = match self.server.export_of(&file) {
             Some(_) => "which is hidden: run that git command on the host".into(),
-            None => format!("which is outside the sandbox: run cloison in {}", unseen.top.display()),
+            None => format!("which is outside the sandbox: run cloison in {}", masked.top.display()),
         };
         Err(self.deny(
             Action::Write,
@@ -333,28 +349,28 @@ impl<'a> View<'a, '_> {
         ))
     }
 
-    /// The bits that are there for the guest's sake become what they were. `None` if the host needs nothing of it.
+    /// Restores the flags that were set only for the guest. `None` if the host's index needs no update.
     pub(super) fn index_for_host(&self, bytes: Vec<u8>) -> SysResult<Option<Vec<u8>>> {
-        let Some(mut index) = self.parse_index(&bytes).filter(Index::is_sound) else {
+        let Some(mut index) = self.parse_index(&bytes).filter(Index::has_valid_paths) else {
             return Err(self.deny(Action::Write, b"index", "it is not a sound index of git's"));
         };
-        let (unseen, guarded) = (self.unseen_files(), self.guarded_paths());
-        let (is_in_layer, mut private) = (self.directory.export.layer.is_some(), Bits::new());
-        let has_bits = unseen.is_some() || !index.overlooked().is_empty() || index.is_sparse();
-        let needs_old = has_bits || is_in_layer || !guarded.is_empty();
+        let (masked, guarded) = (self.masked_files(), self.guarded_paths());
+        let (is_in_layer, mut private) = (self.directory.export.layer.is_some(), FlagsByPath::new());
+        let has_flags = masked.is_some() || !index.ignore_changes_flags().is_empty() || index.is_sparse();
+        let needs_old = has_flags || is_in_layer || !guarded.is_empty();
         let old = needs_old.then(|| self.directory.contents_of(b"index", index::MAX_SIZE)).transpose()?;
         let old = old.and_then(|old| self.parse_index(&old));
-        if let Some((unseen, old)) = unseen.as_ref().zip(old.as_ref()) {
+        if let Some((masked, old)) = masked.as_ref().zip(old.as_ref()) {
             // The guest has started afresh, from the files that it sees.
             if self.overlay_entry(b"index").is_some_and(|it| it.is_whiteout) {
-                index.complete(old, |path| self.is_unseen(unseen, path));
+                index.complete(old, |path| self.is_masked(masked, path));
             }
             if !self.is_new() {
-                self.check_unseen([old, &index], unseen)?;
+                self.check_masked([old, &index], masked)?;
             }
         }
-        if has_bits {
-            private = self.take_bits(&mut index, old.as_ref(), unseen.as_ref())?;
+        if has_flags {
+            private = self.take_guest_flags(&mut index, old.as_ref(), masked.as_ref())?;
         }
         if !guarded.is_empty() {
             let is_guarded = |path: &[u8]| guarded.iter().any(|it| index::overlaps(it, path));
@@ -363,41 +379,41 @@ impl<'a> View<'a, '_> {
             if before != index.select(is_guarded) {
                 self.record(b"index", false, || Ok(Change::Staged(before.clone())))?;
             }
-            self.take_hooks(&mut index, &before, is_guarded)?;
+            self.hold_back_hooks(&mut index, &before, is_guarded)?;
         }
         let start = self.git.journal.lock().start;
         if index.has_status_since(start) {
             self.record(b"status", false, || Ok(Change::Refreshed(start)))?;
         }
-        self.keep_bits(private)?;
+        self.store_guest_flags(private)?;
         if is_in_layer {
             // A copy in the layer would go stale at the host's next commit.
             if old.is_some_and(|old| old.stages_the_same(&index)) {
                 return Ok(None);
             }
-            self.hold_head()?;
+            self.copy_up_head()?;
         }
         index.into_bytes(bytes).ok_or(EIO).map(Some)
     }
 
     /// Copies what says which commit is checked out into a review's layer. The guest's index is about that commit, so
     /// the guest must not see the host's next one.
-    fn hold_head(&self) -> SysResult<()> {
-        let [own, common] = self.repository()?;
+    fn copy_up_head(&self) -> SysResult<()> {
+        let [git_dir, common] = self.repository()?;
         let hold = |path: &[u8], missing: Option<Vec<u8>>| {
             let (above, name) = split(path);
-            let (directory, file) = (own.export.follow(above), own.export.follow(path));
+            let (directory, file) = (git_dir.export.follow(above), git_dir.export.follow(path));
             let (mut status, text) = match (file, missing) {
                 (Ok(file), _) if !file.fd.is_lower() => return file.contents(index::MAX_SIZE),
                 (Ok(file), _) => (file.status, file.contents(index::MAX_SIZE)?),
-                (Err(_), Some(text)) => (Status { mode: 0o644, ..own.status }, text),
+                (Err(_), Some(text)) => (Status { mode: 0o644, ..git_dir.status }, text),
                 (Err(_), None) => return Ok(Vec::new()),
             };
             // The next run would drop a copy that has the host's time too.
             status.modified.nanos ^= 1;
             let make = |above: Pinned<'a>, name| above.ensure_directory(name);
             let directory = directory
-                .or_else(|_| above.split(|byte| *byte == b'/').try_fold(own.export.open_root()?, make))?;
+                .or_else(|_| above.split(|byte| *byte == b'/').try_fold(git_dir.export.open_root()?, make))?;
             self.git.install(&directory, name, &text, &status).and(Ok(text))
         };
         let tables = hold(&join(common.route(), b"reftable/tables.list"), None)?;
@@ -405,7 +421,7 @@ impl<'a> View<'a, '_> {
         for table in tables.lines().filter(|name| !name.contains(&b'/')) {
             hold(&join(common.route(), &join(b"reftable", table)), None)?;
         }
-        let head = hold(&join(own.route(), b"HEAD"), None)?;
+        let head = hold(&join(git_dir.route(), b"HEAD"), None)?;
         if let Some(branch) = head
             .trim_ascii_end()
             .strip_prefix(b"ref: ")

@@ -1,6 +1,6 @@
 //! Writing the [journal](crate::git::journal). A change that cannot be written down is not made.
 
-use super::{Creator, FileId, Git, View};
+use super::{Creator, FileId, Git, GuardedDirectory};
 use crate::files::Server;
 use crate::git::journal::{Change, HEADER, Record};
 use crate::git::layout;
@@ -26,7 +26,7 @@ pub struct Journal {
     bytes: usize,
     /// The number and the path of each common directory that has records.
     places: BTreeMap<FileId, (u64, PathBuf)>,
-    /// Those that this command has given a place. Its records must do without the earlier ones.
+    /// The repositories with a `Record::Place` in this command, whose records must not depend on an earlier command's.
     placed: BTreeSet<u64>,
     /// What has had a record in this command, by the repository's number and the git directory.
     subjects: BTreeSet<(u64, Vec<u8>, Vec<u8>)>,
@@ -34,15 +34,15 @@ pub struct Journal {
     guarded: Option<usize>,
 }
 
-/// The times of files are by a coarser clock.
-fn this_second() -> u32 {
+/// File timestamps come from a coarser clock.
+fn current_second() -> u32 {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
     now.saturating_sub(CLOCK_TICK).as_secs() as u32
 }
 
 impl Journal {
     pub fn new() -> Self {
-        Self { start: this_second(), ..Self::default() }
+        Self { start: current_second(), ..Self::default() }
     }
 
     fn append(&mut self, server: &Server, record: &Record) -> SysResult<()> {
@@ -64,7 +64,7 @@ impl Journal {
     }
 
     pub fn end_command(&mut self) {
-        (self.start, self.bytes) = (this_second(), 0);
+        (self.start, self.bytes) = (current_second(), 0);
         self.subjects.clear();
         self.placed.clear();
         self.guarded = None;
@@ -73,7 +73,7 @@ impl Journal {
 
 impl Server {
     pub(super) fn record(&self, git: &Git, record: &Record) -> SysResult<()> {
-        self.unsettle(git);
+        self.mark_needs_check(git);
         git.journal.lock().append(self, record)
     }
 
@@ -93,7 +93,7 @@ impl Server {
         let moved: Vec<_> =
             places.filter_map(|(id, (number, path))| Some((*id, (*number, moved(path)?)))).collect();
         for (_, (repository, path)) in &moved {
-            self.unsettle(git);
+            self.mark_needs_check(git);
             journal
                 .append(self, &Record::Place { repository: *repository, inode: None, path: path.into() })?;
         }
@@ -101,7 +101,7 @@ impl Server {
     }
 }
 
-impl View<'_, '_> {
+impl GuardedDirectory<'_, '_> {
     /// For the git directory that this one is or lies in. `subject` is what changes, and `repeats` says whether a
     /// second change to that needs a record.
     pub(super) fn record(
@@ -114,13 +114,13 @@ impl View<'_, '_> {
         if self.directory.export.layer.is_some() {
             return Ok(());
         }
-        let [own, common] = self.repository()?;
+        let [git_dir, common] = self.repository()?;
         let (export, id) = (common.export, FileId::of(&common.status));
         let is_new = self.git.repositories.lock().get(&id) == Some(&Creator::ThisCommand);
-        let own = &own.route()[common.route().len()..];
-        let own = own.strip_prefix(b"/").unwrap_or(own);
+        let git_dir = &git_dir.route()[common.route().len()..];
+        let git_dir = git_dir.strip_prefix(b"/").unwrap_or(git_dir);
         let (subject, repeats) = if is_new { (&b""[..], false) } else { (subject, repeats) };
-        self.unsettle();
+        self.mark_needs_check();
         let guarded = self.git.all_guarded();
         let mut journal = self.git.journal.lock();
         if journal.guarded != Some(guarded.len()) {
@@ -137,17 +137,18 @@ impl View<'_, '_> {
             journal.places.insert(id, (repository, path));
             journal.placed.insert(repository);
         }
-        let key = (repository, own.to_vec(), subject.to_vec());
+        let key = (repository, git_dir.to_vec(), subject.to_vec());
         let is_first = !journal.subjects.contains(&key);
         if is_first || repeats {
             let change = if is_new { Change::All } else { change()? };
             journal.append(
                 self.server,
-                &Record::Change { repository, own: OsStr::from_bytes(own).into(), change },
+                &Record::Change { repository, git_dir: OsStr::from_bytes(git_dir).into(), change },
             )?;
             journal.subjects.insert(key);
         }
-        // What git puts in place unasked must be checked even after a power cut. A fetch changes too many refs to wait for each.
+        // What git puts in place unasked must be checked even after a power cut. A fetch changes too
+        // many refs to wait for each.
         let is_urgent = [&b"HEAD"[..], b"refs/heads/", b"refs/stash", b"reftable/"]
             .iter()
             .any(|it| subject.starts_with(it));
@@ -157,12 +158,12 @@ impl View<'_, '_> {
         }
     }
 
-    /// Whether the entry says what a command is to go on with.
+    /// Whether the entry holds the state of an unfinished git command.
     pub(super) fn is_state(&self, name: &[u8]) -> bool {
         self.inner(name).is_some_and(|path| layout::state_of(&path).is_some())
     }
 
-    /// Before the host's entry `name` is made, written or replaced.
+    /// Call before the host's entry `name` is made, written or replaced.
     pub(super) fn record_state(&self, name: &[u8]) -> SysResult<()> {
         let state = self.inner(name).and_then(|path| layout::state_of(&path));
         state.map_or(Ok(()), |state| self.record(state.as_bytes(), false, || Ok(Change::State(state.into()))))

@@ -4,12 +4,14 @@
 //! directory. Objects, refs, the index and the state of commands are on the host, so both sides work on one
 //! repository. All else that a guest writes there is *private*: it goes to a tmpfs that `overlay` lays over the
 //! directory. `publish` gives the host the harmless part of some private files, and `history` keeps what a guest
-//! would make unreachable. `propose` asks the supervisor about what could bring a hook, and `journal` notes what the supervisor must check after the command.
+//! would make unreachable. `propose` asks the supervisor about what could bring a hook, and `journal` notes what the
+//! supervisor must check after the command.
 //!
 //! Every request holds the server's `request_lock`, and one that can change a class holds it exclusively. Lock order:
 //! `Git::copying`, then `Git::journal`, then any one of the others.
 
 mod adopt;
+mod check;
 mod files;
 mod history;
 mod index;
@@ -21,17 +23,16 @@ mod publish;
 mod requests;
 mod scope;
 mod search;
-mod settle;
 
 pub use history::kept_name;
 pub use index::HIDDEN_BUT_TRACKED;
-pub(super) use overlay::View;
+pub(super) use overlay::GuardedDirectory;
 pub(super) use requests::Creation;
 
 use super::resolve::Pinned;
 use super::{Action, Server};
 use crate::git::config::Setting;
-use crate::git::programs::Use;
+use crate::git::programs::PathRole;
 use crate::protocol::Status;
 use abi::errno::*;
 use parking_lot::{Mutex, Once, ReentrantMutex};
@@ -48,32 +49,32 @@ pub const REMOVED_PREFIX: &str = ".cloison-removed-";
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct HostGitConfig {
     pub home: Option<OsString>,
-    /// The system's and the user's.
+    /// The system and global settings.
     pub settings: Vec<Setting>,
-    /// What those, and the repositories at and above each export, have git run.
-    pub guarded: Vec<(OsString, Use)>,
+    /// The paths that git runs or reads because of `settings`, or of a repository at or above an export.
+    pub guarded: Vec<(OsString, PathRole)>,
     /// The user knows already that a hidden file is tracked.
-    pub has_told_of_hidden: bool,
+    pub has_warned_of_hidden: bool,
 }
 
 /// What the gofer tells the supervisor of git. Paths are the host's.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
-    /// `Server::settle_git` has something to do.
-    Unsettled,
+    /// `Server::check_git` must be called after the command.
+    NeedsCheck,
     /// The gofer waits for the file of its journal.
     NeedsJournal,
     /// The gofer waits for the answer.
     Proposal(crate::git::proposal::Proposal),
     /// A change succeeded in the sandbox, and the host does not get it.
     Withheld(super::Event),
-    /// The user may not expect what holds for this file.
+    /// The guard treats this file in a way that may surprise the user, such as a tracked file that is hidden.
     Warning(super::Event),
-    /// No request is served until the supervisor has done its part.
-    Settled,
+    /// The gofer's check is done. It serves no request until the supervisor has checked the journal.
+    CheckDone,
 }
 
-/// A file, for as long as it exists. The host gives its number to another afterwards.
+/// A file's device, inode number and birth time. The birth time tells apart files that reuse an inode number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct FileId(u64, u64, Option<(i64, u32)>);
 
@@ -99,20 +100,20 @@ pub struct Git {
     store_device: u64,
     /// For the names of temporary files, and of directories in the tmpfs.
     next_number: AtomicU64,
-    is_unsettled: AtomicBool,
+    needs_check: AtomicBool,
     scopes: Mutex<scope::Cache>,
-    /// What the repositories that were seen have git run outside their own worktrees.
-    escaped: Mutex<BTreeMap<std::path::PathBuf, Use>>,
-    /// Each git directory that was seen. It stays one if it stops looking like one.
+    /// The paths that a known repository makes git run or read, and that lie outside that repository's worktree.
+    guarded_outside_worktree: Mutex<BTreeMap<std::path::PathBuf, PathRole>>,
+    /// Each git directory that was seen. It stays guarded even if it loses `HEAD`, `objects` or `refs`.
     repositories: Mutex<BTreeMap<FileId, Creator>>,
     copying: ReentrantMutex<()>,
     overlays: Mutex<overlay::Overlays>,
     history: Mutex<history::RefValues>,
     journal: Mutex<journal::Journal>,
-    /// The bits that a guest has given to files and that the host's index lacks, by the git directory.
-    overlooked: Mutex<BTreeMap<FileId, index::Bits>>,
+    /// By git directory, the assume-unchanged and skip-worktree flags that a guest has set and the host's index lacks.
+    guest_index_flags: Mutex<BTreeMap<FileId, index::FlagsByPath>>,
     staged: Mutex<BTreeMap<FileId, index::Held>>,
-    has_told_of_hidden: AtomicBool,
+    has_warned_of_hidden: AtomicBool,
     search: Once,
 }
 
@@ -120,29 +121,29 @@ impl Git {
     /// `store` is an empty tmpfs.
     pub fn new(host_config: HostGitConfig, store: OwnedFd) -> SysResult<Self> {
         Ok(Self {
-            has_told_of_hidden: host_config.has_told_of_hidden.into(),
+            has_warned_of_hidden: host_config.has_warned_of_hidden.into(),
             host_config,
             store_device: rustix::fs::fstat(&store)?.st_dev,
             store,
             next_number: AtomicU64::new(0),
-            is_unsettled: AtomicBool::new(false),
+            needs_check: AtomicBool::new(false),
             scopes: Mutex::default(),
             repositories: Mutex::default(),
             copying: ReentrantMutex::default(),
-            escaped: Mutex::default(),
+            guarded_outside_worktree: Mutex::default(),
             overlays: Mutex::default(),
             history: Mutex::default(),
             journal: Mutex::new(journal::Journal::new()),
-            overlooked: Mutex::default(),
+            guest_index_flags: Mutex::default(),
             staged: Mutex::default(),
             search: Once::new(),
         })
     }
 
-    /// The host paths that the repositories seen so far have git run or obey, but for those in their own worktrees.
+    /// The host paths that the repositories seen so far make git run or read, except those in their own worktrees.
     fn all_guarded(&self) -> Vec<OsString> {
         let given = self.host_config.guarded.iter().map(|it| it.0.clone());
-        given.chain(self.escaped.lock().keys().map(Into::into)).collect()
+        given.chain(self.guarded_outside_worktree.lock().keys().map(Into::into)).collect()
     }
 
     fn number(&self) -> u64 {
@@ -150,8 +151,9 @@ impl Git {
     }
 }
 
-/// Whether making or removing an entry of this name can change what its directory is to git.
-pub(super) fn gives_shape(name: &[u8]) -> bool {
+/// Whether making or removing an entry of this name can change whether git takes its directory for a
+/// repository or a worktree.
+pub(super) fn is_repository_marker(name: &[u8]) -> bool {
     [".git", "HEAD", "objects", "refs", "worktrees", "commondir"].iter().any(|it| is(name, it))
 }
 
@@ -167,26 +169,28 @@ impl Server {
 
     /// Whether a change to `file`, or to its entry `name`, stays in the sandbox.
     pub(super) fn is_private_entry(&self, file: &Pinned, name: &[u8]) -> bool {
-        let is_private = |view: View| view.class(name, abi::file::FileKind::Regular).is_private();
+        let is_private = |guarded_dir: GuardedDirectory| {
+            guarded_dir.class(name, abi::file::FileKind::Regular).is_private()
+        };
         self.is_private(file.status.identity.device)
-            || !name.is_empty() && self.view(file).ok().flatten().is_some_and(is_private)
+            || !name.is_empty() && self.guarded_directory(file).ok().flatten().is_some_and(is_private)
     }
 
-    /// To be called before the act that makes it so.
-    fn unsettle(&self, git: &Git) {
-        if !git.is_unsettled.swap(true, Relaxed) {
-            self.tell(Notice::Unsettled);
+    /// Tells the supervisor that a check is needed after the command. Call it before making the change.
+    fn mark_needs_check(&self, git: &Git) {
+        if !git.needs_check.swap(true, Relaxed) {
+            self.notify(Notice::NeedsCheck);
         }
     }
 
-    fn tell(&self, notice: Notice) {
+    fn notify(&self, notice: Notice) {
         self.policy.git_listener.iter().for_each(|listener| listener(notice.clone()));
     }
 }
 
-impl View<'_, '_> {
-    fn unsettle(&self) {
-        self.server.unsettle(self.git);
+impl GuardedDirectory<'_, '_> {
+    fn mark_needs_check(&self) {
+        self.server.mark_needs_check(self.git);
     }
 
     fn deny(&self, act: Action, name: &[u8], reason: &str) -> Errno {

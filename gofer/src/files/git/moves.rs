@@ -1,11 +1,11 @@
 //! Renames and links whose source or target is a file that git uses.
 //!
 //! One that cannot keep the same inode fails with `EXDEV`, as between two file systems. `mv` then copies and removes,
-//! and each of those is judged alone.
+//! and each of those is checked separately.
 
 use super::overlay::OverlayEntry;
-use super::requests::OBEYED;
-use super::{View, gives_shape, is};
+use super::requests::USED_BY_HOST_GIT;
+use super::{GuardedDirectory, is, is_repository_marker};
 use crate::files::resolve::{Pinned, join};
 use crate::files::{Action, Server};
 use crate::git::index;
@@ -15,7 +15,7 @@ use abi::{errno::*, file::FileKind};
 
 /// What becomes of a file that is to get a name in a directory of the host's.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Arrival {
+pub enum Admission {
     /// The file itself can have the name.
     Allowed,
     /// The host has a copy under that name.
@@ -29,16 +29,16 @@ struct End<'a, 'd> {
     directory: &'d Pinned<'a>,
     name: &'d [u8],
     /// `None` in a private directory.
-    view: Option<View<'a, 'd>>,
+    guarded_dir: Option<GuardedDirectory<'a, 'd>>,
 }
 
 impl<'a, 'd> End<'a, 'd> {
     fn new(server: &'a Server, directory: &'d Pinned<'a>, name: &'d [u8]) -> SysResult<Self> {
-        Ok(Self { directory, name, view: server.view(directory)? })
+        Ok(Self { directory, name, guarded_dir: server.guarded_directory(directory)? })
     }
 
     fn class(&self, kind: FileKind) -> Class {
-        self.view.as_ref().map_or(Class::Private, |view| view.class(self.name, kind))
+        self.guarded_dir.as_ref().map_or(Class::Private, |guarded_dir| guarded_dir.class(self.name, kind))
     }
 
     fn host_path(&self) -> std::path::PathBuf {
@@ -46,13 +46,15 @@ impl<'a, 'd> End<'a, 'd> {
     }
 
     fn is_in_repository(&self) -> bool {
-        self.view.as_ref().is_some_and(|view| view.scope.repository.is_some())
+        self.guarded_dir.as_ref().is_some_and(|guarded_dir| guarded_dir.scope.repository.is_some())
     }
 
     /// Whether the entry is like any other of the user's.
     fn is_plain(&self, kind: FileKind) -> bool {
-        let is_plain = |view: &View| view.overlay_entry(self.name).is_none() && !gives_shape(self.name);
-        self.view.as_ref().is_some_and(is_plain)
+        let is_plain = |guarded_dir: &GuardedDirectory| {
+            guarded_dir.overlay_entry(self.name).is_none() && !is_repository_marker(self.name)
+        };
+        self.guarded_dir.as_ref().is_some_and(is_plain)
             && !self.is_in_repository()
             && self.class(kind) == Class::Free
     }
@@ -67,8 +69,8 @@ impl<'a, 'd> End<'a, 'd> {
 
     /// The directory of the tmpfs for its private entry.
     fn upper(&self) -> SysResult<Pinned<'a>> {
-        match &self.view {
-            Some(view) => view.upper(),
+        match &self.guarded_dir {
+            Some(guarded_dir) => guarded_dir.upper(),
             None => self.directory.duplicate(),
         }
     }
@@ -81,27 +83,34 @@ impl<'a, 'd> End<'a, 'd> {
 }
 
 /// Whether the host's `file` may leave its name.
-fn may_leave(server: &Server, from: &End, file: &Pinned, to: &End) -> SysResult<bool> {
-    let Some(view) = &from.view else { return Ok(true) };
+fn may_rename_away(server: &Server, from: &End, file: &Pinned, to: &End) -> SysResult<bool> {
+    let Some(guarded_dir) = &from.guarded_dir else { return Ok(true) };
     let class = from.class(file.kind());
     if class == Class::Protected {
-        return Err(view.deny(Action::RenameFrom, from.name, OBEYED));
+        return Err(guarded_dir.deny(Action::RenameFrom, from.name, USED_BY_HOST_GIT));
     }
-    if view.is_own_dot_git(from.name) {
-        return Err(view.deny(Action::RenameFrom, from.name, "it is the repository of a shared directory"));
+    if guarded_dir.is_own_dot_git(from.name) {
+        return Err(guarded_dir.deny(
+            Action::RenameFrom,
+            from.name,
+            "it is the repository of a shared directory",
+        ));
     }
     if !file.is(FileKind::Directory) {
         let is_log = |end: &End| {
-            end.view.as_ref().and_then(|it| it.inner(end.name)).is_some_and(|it| it.starts_with(b"logs/"))
+            end.guarded_dir
+                .as_ref()
+                .and_then(|it| it.inner(end.name))
+                .is_some_and(|it| it.starts_with(b"logs/"))
         };
         return Ok(match class {
-            Class::Free | Class::Above => true,
-            Class::Ref => view.is_new() || is_log(from) && is_log(to),
-            Class::Object | Class::Lasting => view.is_new(),
+            Class::Free | Class::HookAncestor => true,
+            Class::Ref => guarded_dir.is_new() || is_log(from) && is_log(to),
+            Class::Object | Class::Undeletable => guarded_dir.is_new(),
             _ => false,
         });
     }
-    let inside = server.view(file)?.ok_or(ESTALE)?;
+    let inside = server.guarded_directory(file)?.ok_or(ESTALE)?;
     let is_repository = inside.inner(b"").is_some_and(|inner| inner.is_empty());
     // A `commondir` leads two directories up, wherever that is.
     let has_worktrees = || {
@@ -116,59 +125,61 @@ fn may_leave(server: &Server, from: &End, file: &Pinned, to: &End) -> SysResult<
     Ok(fits(from) && fits(to) && !file.has("commondir") && !has_worktrees()?)
 }
 
-/// Before the host's directory of `to` gets `file` as that entry.
-fn admit(server: &Server, file: &Pinned, to: &End, act: Action) -> SysResult<Arrival> {
-    let view = to.view.as_ref().ok_or(EXDEV)?;
-    view.record_state(to.name)?;
+/// Call before the host's directory of `to` gets `file` as that entry.
+fn admit(server: &Server, file: &Pinned, to: &End, act: Action) -> SysResult<Admission> {
+    let guarded_dir = to.guarded_dir.as_ref().ok_or(EXDEV)?;
+    guarded_dir.record_state(to.name)?;
     match (to.class(file.kind()), file.kind()) {
-        (Class::Protected, _) | (Class::Above, FileKind::Symlink) => {
-            return Err(view.deny(act, to.name, OBEYED));
+        (Class::Protected, _) | (Class::HookAncestor, FileKind::Symlink) => {
+            return Err(guarded_dir.deny(act, to.name, USED_BY_HOST_GIT));
         }
         (Class::Pointer(Pointer::DotGit), FileKind::Directory) => {
-            if view.is_own_dot_git(to.name) {
+            if guarded_dir.is_own_dot_git(to.name) {
                 return Err(ENOTEMPTY);
             }
-            view.check_new_worktree(to.name, Some(file.export.host_path(file.route())), act)?;
-            if server.view(file)?.is_some_and(|inside| inside.scope.repository.is_none()) {
-                view.adopt(file, act, to.name)?;
+            guarded_dir.check_new_worktree(to.name, Some(file.export.host_path(file.route())), act)?;
+            if server.guarded_directory(file)?.is_some_and(|inside| inside.scope.repository.is_none()) {
+                guarded_dir.adopt(file, act, to.name)?;
             }
         }
         (Class::Pointer(_), _) => return Err(EXDEV),
-        (Class::Object, _) if !view.is_new() && view.directory.status_of(to.name)?.is_some() => {
-            return Ok(Arrival::Copied);
+        (Class::Object, _)
+            if !guarded_dir.is_new() && guarded_dir.directory.status_of(to.name)?.is_some() =>
+        {
+            return Ok(Admission::Copied);
         }
-        (Class::Object, _) if view.must_be_fixed(to.name) => {
-            view.record_object(to.name)?;
-            return view.install_object(to.name, file).and(Ok(Arrival::Copied));
+        (Class::Object, _) if guarded_dir.must_be_immutable(to.name) => {
+            guarded_dir.record_object(to.name)?;
+            return guarded_dir.install_object(to.name, file).and(Ok(Admission::Copied));
         }
-        (Class::Object, _) => view.record_object(to.name)?,
-        (Class::Ref, kind) if !view.is_new() || act == Action::Create || file.status.links > 1 => {
-            view.check_shape(to.name, kind, act)?;
-            return view.install_ref(to.name, file);
+        (Class::Object, _) => guarded_dir.record_object(to.name)?,
+        (Class::Ref, kind) if !guarded_dir.is_new() || act == Action::Create || file.status.links > 1 => {
+            guarded_dir.check_new_repository_marker(to.name, kind, act)?;
+            return guarded_dir.install_ref(to.name, file);
         }
-        (Class::Ref, kind) => {
-            view.check_shape(to.name, kind, act).and_then(|()| view.keep_values(to.name, Some(file)))?
-        }
+        (Class::Ref, kind) => guarded_dir
+            .check_new_repository_marker(to.name, kind, act)
+            .and_then(|()| guarded_dir.keep_values(to.name, Some(file)))?,
         // By a descriptor or another name, the file itself could be written without a record.
-        (_, kind) if view.is_state(to.name) => {
-            view.check_shape(to.name, kind, act)?;
+        (_, kind) if guarded_dir.is_state(to.name) => {
+            guarded_dir.check_new_repository_marker(to.name, kind, act)?;
             let contents = file.contents(index::MAX_SIZE)?;
-            if view.withhold(to.name, &contents, file)? {
-                return Ok(Arrival::Withheld);
+            if guarded_dir.withhold(to.name, &contents, file)? {
+                return Ok(Admission::Withheld);
             }
-            return view
+            return guarded_dir
                 .git
-                .install(view.directory, to.name, &contents, &file.status)
-                .and(Ok(Arrival::Copied));
+                .install(guarded_dir.directory, to.name, &contents, &file.status)
+                .and(Ok(Admission::Copied));
         }
-        _ => view.check_shape(to.name, file.kind(), act)?,
+        _ => guarded_dir.check_new_repository_marker(to.name, file.kind(), act)?,
     }
-    Ok(Arrival::Allowed)
+    Ok(Admission::Allowed)
 }
 
 impl Server {
     /// Makes `file` the private entry of `to`. Where it is private already, `put` gives it its name in that directory.
-    fn arrive_privately(
+    fn make_private_entry(
         &self,
         file: &Pinned,
         to: &End,
@@ -179,21 +190,24 @@ impl Server {
         if !is_moved && !file.is(FileKind::Regular) {
             return Err(EXDEV);
         }
-        self.unsettle(git);
+        self.mark_needs_check(git);
         let (class, mut overlay_entry) = (to.class(file.kind()), None);
-        if let Some(view) = &to.view {
+        if let Some(guarded_dir) = &to.guarded_dir {
             overlay_entry = Some(match class {
                 Class::Filtered(filter) if file.is(FileKind::Regular) => {
-                    view.publish(to.name, filter, file, false)?
+                    guarded_dir.publish(to.name, filter, file, false)?
                 }
-                _ => OverlayEntry::new(view.host_entry(to.name)?.as_ref().map(|(status, _)| status), false),
+                _ => OverlayEntry::new(
+                    guarded_dir.host_entry(to.name)?.as_ref().map(|(status, _)| status),
+                    false,
+                ),
             });
         }
         // The next lookup makes the guest's copy of an index from the host's.
-        if let (Some(view), Class::Filtered(Filter::Index), FileKind::Regular) =
-            (&to.view, class, file.kind())
+        if let (Some(guarded_dir), Class::Filtered(Filter::Index), FileKind::Regular) =
+            (&to.guarded_dir, class, file.kind())
         {
-            view.uncover(to.name);
+            guarded_dir.uncover(to.name);
             return Ok(false);
         }
         if is_moved {
@@ -201,14 +215,16 @@ impl Server {
         } else {
             git.install(&upper, to.name, &file.contents(index::MAX_SIZE)?, &file.status)?
         }
-        to.view
+        to.guarded_dir
             .iter()
             .zip(overlay_entry)
-            .try_for_each(|(view, overlay_entry)| view.set_overlay_entry(to.name, overlay_entry))
+            .try_for_each(|(guarded_dir, overlay_entry)| {
+                guarded_dir.set_overlay_entry(to.name, overlay_entry)
+            })
             .and(Ok(is_moved))
     }
 
-    /// Carries out a rename, unless git is nothing to either end.
+    /// Carries out a rename, unless neither path concerns git.
     pub(in crate::files) fn rename_for_git<'a>(
         &'a self,
         [from, to]: [&Pinned<'a>; 2],
@@ -231,7 +247,10 @@ impl Server {
             (Some(other), _) if other.status.identity == file.status.identity => return Ok(Reply::Done),
             (Some(other), RenameMode::Exchange) => {
                 let is_plain = is_plain && from.is_plain(other.kind()) && to.is_plain(other.kind());
-                if !is_plain || !may_leave(self, &from, &file, &to)? || !may_leave(self, &to, other, &from)? {
+                if !is_plain
+                    || !may_rename_away(self, &from, &file, &to)?
+                    || !may_rename_away(self, &to, other, &from)?
+                {
                     return Err(EXDEV);
                 }
                 let [one, other] = [&from, &to].map(End::host_path);
@@ -251,19 +270,21 @@ impl Server {
         let replaces_hosts = replaced.is_some_and(|it| !self.is_private(it.status.identity.device));
         if kind != FileKind::Regular
             && (is_private != is_private_there || is_private && replaces_hosts && kind == FileKind::Directory)
-            || !is_private && !may_leave(self, &from, &file, &to)?
+            || !is_private && !may_rename_away(self, &from, &file, &to)?
         {
             return Err(EXDEV);
         }
-        if let Some(view) = from.view.as_ref().filter(|_| !is_private && from.class(kind) == Class::Ref) {
-            view.keep_values(name, None)?;
+        if let Some(guarded_dir) =
+            from.guarded_dir.as_ref().filter(|_| !is_private && from.class(kind) == Class::Ref)
+        {
+            guarded_dir.keep_values(name, None)?;
         }
         let source = if is_private { from.upper()? } else { from.directory.duplicate()? };
         let rename = |directory: &Pinned| source.rename(name, directory, new_name, RenameMode::Replace);
         let arrival = (!is_private_there).then(|| admit(self, &file, &to, Action::RenameTo)).transpose()?;
         let is_moved = if is_private_there {
-            self.arrive_privately(&file, &to, rename)?
-        } else if arrival != Some(Arrival::Allowed) {
+            self.make_private_entry(&file, &to, rename)?
+        } else if arrival != Some(Admission::Allowed) {
             false
         } else if is_private {
             git.install(to.directory, new_name, &file.contents(index::MAX_SIZE)?, &file.status)
@@ -286,16 +307,19 @@ impl Server {
         if !is_moved {
             source.remove(name, false)?;
         }
-        let has_arrived = arrival.is_some_and(|it| it != Arrival::Withheld);
-        let was_covered = has_arrived && to.view.as_ref().is_some_and(|view| view.uncover(new_name));
-        match &from.view {
-            Some(view) if is_private => view.note_private_removal(name)?,
-            Some(view) if kind == FileKind::Directory => {
-                view.note_move(name, &join(to.directory.route(), new_name))
+        let has_arrived = arrival.is_some_and(|it| it != Admission::Withheld);
+        let was_covered =
+            has_arrived && to.guarded_dir.as_ref().is_some_and(|guarded_dir| guarded_dir.uncover(new_name));
+        match &from.guarded_dir {
+            Some(guarded_dir) if is_private => guarded_dir.note_private_removal(name)?,
+            Some(guarded_dir) if kind == FileKind::Directory => {
+                guarded_dir.note_move(name, &join(to.directory.route(), new_name))
             }
             _ => {}
         }
-        for end in [&from, &to].into_iter().filter(|end| gives_shape(end.name) && !end.is_in_repository()) {
+        for end in
+            [&from, &to].into_iter().filter(|end| is_repository_marker(end.name) && !end.is_in_repository())
+        {
             git.forget_scopes(file.export, end.directory.route());
         }
         Ok(if is_moved && !is_private && !was_covered { Reply::Done } else { Reply::Unreported })
@@ -323,20 +347,20 @@ impl Server {
             return Err(EXDEV);
         }
         if to.takes_private(file.kind()) {
-            return self.arrive_privately(file, &to, link).and(Ok(Reply::Unreported));
+            return self.make_private_entry(file, &to, link).and(Ok(Reply::Unreported));
         }
         let arrival = admit(self, file, &to, Action::Create)?;
-        if arrival == Arrival::Withheld {
+        if arrival == Admission::Withheld {
             return Ok(Reply::Unreported);
         }
-        let is_linked = arrival == Arrival::Allowed;
+        let is_linked = arrival == Admission::Allowed;
         if is_linked {
             link(directory)?;
         }
-        if gives_shape(name) {
+        if is_repository_marker(name) {
             git.forget_scopes(directory.export, directory.route());
         }
-        Ok(if to.view.is_some_and(|view| view.uncover(name)) || !is_linked {
+        Ok(if to.guarded_dir.is_some_and(|guarded_dir| guarded_dir.uncover(name)) || !is_linked {
             Reply::Unreported
         } else {
             Reply::Done

@@ -30,19 +30,19 @@ impl Version {
 /// A private entry or a whiteout, which the guest sees in place of the host's entry.
 #[derive(Clone)]
 pub struct OverlayEntry {
-    /// Of the host's entry, if there is one.
+    /// The version of the host's entry, if there is one.
     pub host: Option<Version>,
     /// Otherwise the guest has a private entry.
     pub is_whiteout: bool,
-    /// What a private file of settings held when the host last had its part.
+    /// What a private file of settings held when it was last published to the host.
     pub published: Arc<[u8]>,
-    /// Of the private entry, when `settle` last had nothing more to do about it.
-    pub settled: Option<Version>,
+    /// The version of the entry that the last check after a command has handled.
+    pub checked_version: Option<Version>,
 }
 
 impl OverlayEntry {
     pub fn new(host: Option<&Status>, is_whiteout: bool) -> Self {
-        Self { host: host.map(Version::of), is_whiteout, published: Arc::default(), settled: None }
+        Self { host: host.map(Version::of), is_whiteout, published: Arc::default(), checked_version: None }
     }
 
     fn cost(&self, name: &[u8]) -> usize {
@@ -65,7 +65,8 @@ pub struct Overlays {
     bytes: usize,
 }
 
-pub struct View<'a, 'd> {
+/// A host directory under the git guard, with what is needed to classify its entries and to find their overlay.
+pub struct GuardedDirectory<'a, 'd> {
     pub(super) server: &'a Server,
     pub(super) git: &'a Git,
     /// The host's.
@@ -79,26 +80,31 @@ impl Server {
     }
 
     /// `None` where git is not guarded, and in a private directory.
-    pub(in crate::files) fn view<'a, 'd>(
+    pub(in crate::files) fn guarded_directory<'a, 'd>(
         &'a self,
         directory: &'d Pinned<'a>,
-    ) -> SysResult<Option<View<'a, 'd>>> {
+    ) -> SysResult<Option<GuardedDirectory<'a, 'd>>> {
         let is_guarded = directory.export.guards_git && directory.is(FileKind::Directory);
         match &self.policy.git {
             Some(git) if is_guarded && !self.is_private(directory.status.identity.device) => {
-                Ok(Some(View { server: self, git, directory, scope: self.scope_of(git, directory)? }))
+                Ok(Some(GuardedDirectory {
+                    server: self,
+                    git,
+                    directory,
+                    scope: self.scope_of(git, directory)?,
+                }))
             }
             _ => Ok(None),
         }
     }
 
     /// The directory that has the guest's entry, if that is not `directory`. `ENOENT` if the guest has none.
-    pub(in crate::files) fn holder<'a>(
+    pub(in crate::files) fn directory_holding<'a>(
         &'a self,
         directory: &Pinned<'a>,
         name: &[u8],
     ) -> SysResult<Option<Pinned<'a>>> {
-        self.view(directory)?.map_or(Ok(None), |view| view.holder(name))
+        self.guarded_directory(directory)?.map_or(Ok(None), |guarded_dir| guarded_dir.directory_holding(name))
     }
 
     /// The guest's entry.
@@ -107,7 +113,7 @@ impl Server {
         directory: &Pinned<'a>,
         name: &[u8],
     ) -> SysResult<Pinned<'a>> {
-        self.holder(directory, name)?.as_ref().unwrap_or(directory).child(name)
+        self.directory_holding(directory, name)?.as_ref().unwrap_or(directory).child(name)
     }
 
     /// Follows a path that may lead to a private file.
@@ -124,7 +130,7 @@ impl Server {
     }
 }
 
-impl<'a> View<'a, '_> {
+impl<'a> GuardedDirectory<'a, '_> {
     fn key(&self) -> (usize, FileId) {
         (self.server.number_of(self.directory.export), FileId::of(&self.directory.status))
     }
@@ -159,7 +165,7 @@ impl<'a> View<'a, '_> {
         self.git.overlays.lock().all.get(&self.key())?.entries.get(name).cloned()
     }
 
-    pub(super) fn has_covers(&self) -> bool {
+    pub(super) fn has_overlay_entries(&self) -> bool {
         self.git.overlays.lock().all.get(&self.key()).is_some_and(|overlay| !overlay.entries.is_empty())
     }
 
@@ -175,7 +181,7 @@ impl<'a> View<'a, '_> {
     }
 
     /// Gives the guest a private file in place of the host's entry.
-    pub(super) fn cover_with(&self, name: &[u8], contents: &[u8], model: &Status) -> SysResult<()> {
+    pub(super) fn overlay_with(&self, name: &[u8], contents: &[u8], model: &Status) -> SysResult<()> {
         self.git.install(&self.upper()?, name, contents, model)?;
         self.set_overlay_entry(name, OverlayEntry::new(self.directory.status_of(name)?.as_ref(), false))
     }
@@ -228,11 +234,11 @@ impl<'a> View<'a, '_> {
     pub(in crate::files) fn is_transparent(&self, name: &[u8]) -> bool {
         self.scope.is_plain()
             && self.class(name, FileKind::Directory) != Class::Invisible
-            && !self.has_covers()
+            && !self.has_overlay_entries()
     }
 
-    /// As `Server::holder`.
-    pub(in crate::files) fn holder(&self, name: &[u8]) -> SysResult<Option<Pinned<'a>>> {
+    /// As `Server::directory_holding`.
+    pub(in crate::files) fn directory_holding(&self, name: &[u8]) -> SysResult<Option<Pinned<'a>>> {
         if self.is_transparent(name) {
             return Ok(None);
         }
@@ -266,19 +272,19 @@ impl<'a> View<'a, '_> {
     }
 
     /// Whether the guest has an entry, and the host one of that name that the guest may know of.
-    pub(in crate::files) fn listed_holder(&self, name: &[u8]) -> SysResult<Option<Pinned<'a>>> {
-        let holder = self.holder(name)?;
-        if holder.is_some()
+    pub(in crate::files) fn listed_directory_holding(&self, name: &[u8]) -> SysResult<Option<Pinned<'a>>> {
+        let directory_holding = self.directory_holding(name)?;
+        if directory_holding.is_some()
             && self.overlay_entry(name).is_some_and(|overlay_entry| overlay_entry.host.is_none())
         {
             Err(ENOENT)
         } else {
-            Ok(holder)
+            Ok(directory_holding)
         }
     }
 
     pub(super) fn is_empty(&self) -> SysResult<bool> {
-        let is_shown = |name: &[u8]| !matches!(self.holder(name), Err(ENOENT));
+        let is_shown = |name: &[u8]| !matches!(self.directory_holding(name), Err(ENOENT));
         Ok(!self.directory.entries()?.iter().any(|(name, _)| is_shown(name))
             && self.private_names().is_empty())
     }

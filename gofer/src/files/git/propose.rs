@@ -1,9 +1,9 @@
 //! Asks the supervisor for approval before a ref, an index or the state of a git command reaches the host.
 //!
 //! The user's git may put what those name in place at any moment. Only repositories that can track a hook need this.
-//! What may not arrive stays private if it comes by a rename, as git writes refs. A write in place is refused.
+//! What may not reach the host stays private if it comes by a rename, as git writes refs. A write in place is refused.
 
-use super::View;
+use super::GuardedDirectory;
 use super::history::{MAX_LIST, STASH_LOG};
 use crate::files::Action;
 use crate::files::copy::TempFile;
@@ -18,16 +18,21 @@ use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 
 pub const BRINGS_HOOK: &str = "it names a commit that changes what git on the host runs or obeys";
-/// Of a file that is judged whole.
-pub const MAX_JUDGED: u64 = 4 << 20;
-/// In one proposal.
+/// The largest file whose contents are sent for approval.
+pub const MAX_PROPOSED_SIZE: u64 = 4 << 20;
+/// The most words in one proposal.
 const MAX_WORDS: usize = 4096;
 /// With more linked worktrees, one of them is assumed to have hooks.
 const MAX_WORKTREES: usize = 64;
 
-impl View<'_, '_> {
+impl GuardedDirectory<'_, '_> {
     fn has_guarded_files(&self, git_directory: &Pinned) -> bool {
-        let paths = self.server.view(git_directory).ok().flatten().map(|view| view.guarded_paths());
+        let paths = self
+            .server
+            .guarded_directory(git_directory)
+            .ok()
+            .flatten()
+            .map(|guarded_dir| guarded_dir.guarded_paths());
         paths.iter().flatten().any(|path| match &path[..] {
             // It is guarded in every worktree, but only Git LFS reads it.
             b".lfsconfig" => self.repository().is_ok_and(|[_, common]| common.has("lfs")),
@@ -35,7 +40,8 @@ impl View<'_, '_> {
         })
     }
 
-    /// Whether a worktree of its repository, which the user may be working in, has files that git runs or obeys.
+    /// Whether a worktree of its repository, which the user may be working in, has files that git runs
+    /// or reads as configuration.
     pub(super) fn can_track_hooks(&self) -> bool {
         let Some(repository) = self.scope.repository else { return false };
         let (export, path) = (self.directory.export, &self.directory.route()[..repository.common_length]);
@@ -46,7 +52,7 @@ impl View<'_, '_> {
             SysResult::Ok(
                 names.len() > MAX_WORKTREES
                     || self.has_guarded_files(&common)
-                    || linked.any(|own| self.has_guarded_files(&own)),
+                    || linked.any(|git_dir| self.has_guarded_files(&git_dir)),
             )
         };
         // A review's layer is not the user's repository yet.
@@ -60,9 +66,9 @@ impl View<'_, '_> {
 
     pub(super) fn propose(&self, subject: Subject) -> SysResult<bool> {
         let Some(ask) = &self.server.policy.git_judge else { return Ok(true) };
-        let [own, common] = self.repository()?.map(|it| it.export.host_path(it.route()).into());
+        let [git_dir, common] = self.repository()?.map(|it| it.export.host_path(it.route()).into());
         self.record(b"proposal", false, || Ok(Change::Proposed))?;
-        Ok(ask(Proposal { own, common, guarded: self.git.all_guarded(), subject }))
+        Ok(ask(Proposal { git_dir, common, guarded: self.git.all_guarded(), subject }))
     }
 
     pub(super) fn propose_revisions<'w>(&self, words: impl Iterator<Item = &'w [u8]>) -> SysResult<bool> {
@@ -75,21 +81,21 @@ impl View<'_, '_> {
         Ok(true)
     }
 
-    /// Whether the contents of the entry `name` are judged before they arrive.
-    pub(super) fn is_judged(&self, name: &[u8]) -> bool {
-        let is_judged = |path: Vec<u8>| match layout::state_of(&path) {
+    /// Whether the contents of the entry `name` need approval before they reach the host.
+    pub(super) fn needs_approval(&self, name: &[u8]) -> bool {
+        let needs_approval = |path: Vec<u8>| match layout::state_of(&path) {
             // Git writes these in place during an everyday pull, and puts nothing of them in the worktree unasked.
             Some("FETCH_HEAD" | "MERGE_HEAD") => false,
             Some(state) => state.as_bytes() == path || COMMIT_FILES.iter().any(|it| it.as_bytes() == name),
             None if path.starts_with(b"logs/") => path == STASH_LOG,
             None => Class::of_file(&path) == Class::Ref && path != b"shallow",
         };
-        self.inner(name).is_some_and(is_judged) && self.can_track_hooks()
+        self.inner(name).is_some_and(needs_approval) && self.can_track_hooks()
     }
 
     /// Whether the host's entry `name` may hold `text`.
-    pub(super) fn may_hold(&self, name: &[u8], text: &[u8]) -> SysResult<bool> {
-        let Some(path) = self.inner(name).filter(|_| !text.is_empty() && self.is_judged(name)) else {
+    pub(super) fn is_approved(&self, name: &[u8], text: &[u8]) -> SysResult<bool> {
+        let Some(path) = self.inner(name).filter(|_| !text.is_empty() && self.needs_approval(name)) else {
             return Ok(true);
         };
         let ids_in_new_lines = |count| {
@@ -102,7 +108,7 @@ impl View<'_, '_> {
         match &path[..] {
             b"packed-refs" => ids_in_new_lines(1),
             STASH_LOG => ids_in_new_lines(2),
-            _ if text.len() as u64 > MAX_JUDGED => Ok(false),
+            _ if text.len() as u64 > MAX_PROPOSED_SIZE => Ok(false),
             b"reftable/tables.list" => self.propose(Subject::Tables(text.into())),
             _ if self.is_state(name) => {
                 self.propose_revisions(text.lines().filter_map(|it| it.fields().next()))
@@ -111,20 +117,20 @@ impl View<'_, '_> {
         }
     }
 
-    /// The same, for a rename or a link. Gives the guest a private copy of `file` if the host may not have it.
+    /// Like `is_approved`, for a rename or a link. Gives the guest a private copy of `file` if the host may not have it.
     pub(super) fn withhold(&self, name: &[u8], text: &[u8], file: &Pinned) -> SysResult<bool> {
-        if self.may_hold(name, text)? {
+        if self.is_approved(name, text)? {
             return Ok(false);
         }
         // With a private list, the host would miss the guest's later changes to all the other refs.
         if matches!(name, b"packed-refs" | b"tables.list") {
             return Err(self.deny(Action::Write, name, BRINGS_HOOK));
         }
-        self.cover_with(name, text, &file.status).and(Ok(true))
+        self.overlay_with(name, text, &file.status).and(Ok(true))
     }
 
-    /// Whether `name`, of the class `Object`, is one that a judgement rests on. No guest may be able to write it later.
-    pub(super) fn must_be_fixed(&self, name: &[u8]) -> bool {
+    /// Whether `name`, of the class `Object`, is one that an approval depends on. No guest may be able to write it later.
+    pub(super) fn must_be_immutable(&self, name: &[u8]) -> bool {
         !name.ends_with(b".promisor")
             && self.inner(name).is_some_and(|path| !path.starts_with(b"lfs/"))
             && self.can_track_hooks()

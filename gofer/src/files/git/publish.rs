@@ -1,7 +1,7 @@
 //! Git files of which a guest has a private copy: filters the host's contents into the copy, and the guest's changes
 //! back to the host.
 
-use super::View;
+use super::GuardedDirectory;
 use super::overlay::{OverlayEntry, Version};
 use crate::files::Action;
 use crate::files::resolve::Pinned;
@@ -19,7 +19,7 @@ const UNREADABLE: &[u8] = b"cloison cannot read the settings that the host has h
 /// How often the host's lock on its settings is tried.
 const LOCK_ATTEMPTS: usize = 100;
 
-impl View<'_, '_> {
+impl GuardedDirectory<'_, '_> {
     /// Gives the guest its copy of the host's file, if that class has one.
     pub(super) fn copy_up(&self, name: &[u8], class: Class) -> SysResult<bool> {
         let (Class::Hook | Class::Filtered(_)) = class else { return Ok(false) };
@@ -43,10 +43,10 @@ impl View<'_, '_> {
         };
         let upper = self.upper()?;
         self.git.install(&upper, name, &contents, &file.status)?;
-        let settled = upper.status_of(name)?.as_ref().map(Version::of);
+        let checked_version = upper.status_of(name)?.as_ref().map(Version::of);
         self.set_overlay_entry(
             name,
-            OverlayEntry { published, settled, ..OverlayEntry::new(Some(&file.status), false) },
+            OverlayEntry { published, checked_version, ..OverlayEntry::new(Some(&file.status), false) },
         )
         .and(Ok(true))
     }
@@ -61,9 +61,13 @@ impl View<'_, '_> {
         let is_linked = self.scope.repository.is_some_and(|it| it.length != it.common_length);
         let merge = || {
             let text = self.directory.contents_of(name, config::MAX_SIZE)?;
-            let destination =
-                Destination { text: &text, is_new: self.is_guests() && !is_linked, inherited: &inherited };
-            let merged = destination.merge(&old, &new).filter(|merged| !self.strands_skipped(name, merged));
+            let destination = Destination {
+                text: &text,
+                is_new: self.is_created_by_guest() && !is_linked,
+                inherited: &inherited,
+            };
+            let merged =
+                destination.merge(&old, &new).filter(|merged| !self.leaves_stale_skip_worktree(name, merged));
             SysResult::Ok(Some(merged.ok_or(EINVAL)?).filter(|merged| *merged != text))
         };
         if merge()?.is_none() {
@@ -84,13 +88,13 @@ impl View<'_, '_> {
     }
 
     /// Gives the host its part of `file`, which is or is about to be the private entry `name`. Returns its overlay
-    /// entry. `is_settling` says that the supervisor checks the state of commands next.
+    /// entry. `is_final_check` says that the supervisor checks the state of commands next.
     pub(super) fn publish(
         &self,
         name: &[u8],
         filter: Filter,
         file: &Pinned,
-        is_settling: bool,
+        is_final_check: bool,
     ) -> SysResult<OverlayEntry> {
         let mut published =
             self.overlay_entry(name).map(|overlay_entry| overlay_entry.published).unwrap_or_default();
@@ -108,7 +112,10 @@ impl View<'_, '_> {
                 self.record_state(name)?;
                 let host = self.directory.contents_of(name, config::MAX_SIZE)?;
                 let list = todo::without_programs(&file.contents(config::MAX_SIZE)?, &host);
-                if is_settling || !self.can_track_hooks() || self.propose_revisions(todo::revisions(&list))? {
+                if is_final_check
+                    || !self.can_track_hooks()
+                    || self.propose_revisions(todo::revisions(&list))?
+                {
                     self.git.install(self.directory, name, &list, &file.status)?;
                 }
             }

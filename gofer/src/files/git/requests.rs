@@ -3,8 +3,8 @@
 use super::adopt::MAX_POINTER;
 use super::history::STASH_LOG;
 use super::overlay::OverlayEntry;
-use super::propose::{BRINGS_HOOK, MAX_JUDGED};
-use super::{Creator, FileId, View, gives_shape};
+use super::propose::{BRINGS_HOOK, MAX_PROPOSED_SIZE};
+use super::{Creator, FileId, GuardedDirectory, is_repository_marker};
 use crate::files::resolve::{Pinned, join, split};
 use crate::files::{Action, Server};
 use crate::git::layout::{Class, Filter, Pointer};
@@ -12,7 +12,7 @@ use crate::protocol::{Change, Status};
 use abi::{errno::*, file::FileKind};
 use std::io::{Seek, SeekFrom, Write};
 
-pub const OBEYED: &str = "git on the host runs or obeys it";
+pub const USED_BY_HOST_GIT: &str = "git on the host runs or obeys it";
 const HISTORY: &str = "it holds the history of your repository";
 const READ_ONLY: &str = "it belongs to your repository";
 
@@ -36,11 +36,11 @@ fn after_write(mut text: Vec<u8>, offset: Option<u64>, bytes: &[u8], limit: u64)
     Ok(text)
 }
 
-impl<'a> View<'a, '_> {
+impl<'a> GuardedDirectory<'a, '_> {
     pub(in crate::files) fn prepare_creation(&self, name: &[u8], kind: FileKind) -> SysResult<Creation<'a>> {
         let (class, is_directory) = (self.class(name, kind), kind == FileKind::Directory);
         if !self.is_transparent(name) {
-            match self.holder(name) {
+            match self.directory_holding(name) {
                 Err(ENOENT) => {}
                 found => return found.and(Err(EEXIST)),
             }
@@ -56,14 +56,14 @@ impl<'a> View<'a, '_> {
             // A link would lead the host's git anywhere, and a FIFO would stop it.
             let is_special = self.scope.repository.is_some() && !is_directory && kind != FileKind::Regular;
             if class.is_private() || host.is_some() || is_special {
-                self.unsettle();
+                self.mark_needs_check();
                 return self.upper().map(Creation::Private);
             }
         }
         self.record_state(name)?;
         match (class, kind) {
-            (Class::Protected, _) | (Class::Above, FileKind::Symlink) => {
-                Err(self.deny(Action::Create, name, OBEYED))
+            (Class::Protected, _) | (Class::HookAncestor, FileKind::Symlink) => {
+                Err(self.deny(Action::Create, name, USED_BY_HOST_GIT))
             }
             (Class::Pointer(Pointer::DotGit), FileKind::Directory) => {
                 self.check_new_worktree(name, None, Action::Create).and(Ok(Creation::Host))
@@ -74,20 +74,20 @@ impl<'a> View<'a, '_> {
             (Class::Pointer(_), _) => {
                 Err(self.deny(Action::Create, name, "only git's own kinds of file may have this name"))
             }
-            (Class::Object, _) if self.must_be_fixed(name) => Err(self.deny(
+            (Class::Object, _) if self.must_be_immutable(name) => Err(self.deny(
                 Action::Create,
                 name,
                 "an object can only be renamed into place, as git does it",
             )),
             (Class::Object, _) => self.record_object(name).and(Ok(Creation::Host)),
             (Class::Ref, _) => self
-                .check_shape(name, kind, Action::Create)
+                .check_new_repository_marker(name, kind, Action::Create)
                 .and_then(|()| self.keep_values(name, None))
                 .and(Ok(if self.is_checked_ref(name) { Creation::Checked } else { Creation::Host })),
             (_, FileKind::Regular) if self.is_state(name) => {
-                self.check_shape(name, kind, Action::Create).and(Ok(Creation::Checked))
+                self.check_new_repository_marker(name, kind, Action::Create).and(Ok(Creation::Checked))
             }
-            _ => self.check_shape(name, kind, Action::Create).and(Ok(Creation::Host)),
+            _ => self.check_new_repository_marker(name, kind, Action::Create).and(Ok(Creation::Host)),
         }
     }
 
@@ -103,16 +103,16 @@ impl<'a> View<'a, '_> {
         let class = self.class(name, file.kind());
         if file.is(FileKind::Directory) && matches!(class, Class::Pointer(_) | Class::Worktree) {
             self.git.repositories.lock().insert(FileId::of(&file.status), Creator::ThisCommand);
-            self.unsettle();
+            self.mark_needs_check();
         }
-        if gives_shape(name) {
+        if is_repository_marker(name) {
             self.git.forget_scopes(self.directory.export, self.directory.route());
         }
         Ok(())
     }
 
     fn whiteout(&self, name: &[u8], host: &Status) -> SysResult<()> {
-        self.unsettle();
+        self.mark_needs_check();
         self.set_overlay_entry(name, OverlayEntry::new(Some(host), true))
     }
 
@@ -130,27 +130,28 @@ impl<'a> View<'a, '_> {
         offset: Option<u64>,
         bytes: &[u8],
     ) -> SysResult<()> {
-        if !self.is_judged(name) {
+        if !self.needs_approval(name) {
             return Ok(());
         }
-        let text = after_write(file.contents(MAX_JUDGED)?, offset, bytes, MAX_JUDGED)?;
-        if self.may_hold(name, &text)? { Ok(()) } else { Err(self.deny(Action::Write, name, BRINGS_HOOK)) }
+        let text = after_write(file.contents(MAX_PROPOSED_SIZE)?, offset, bytes, MAX_PROPOSED_SIZE)?;
+        if self.is_approved(name, &text)? { Ok(()) } else { Err(self.deny(Action::Write, name, BRINGS_HOOK)) }
     }
 
     /// Whether the guest holds the lock under which git removes this ref, or the ref of this log.
     fn is_locked(&self, name: &[u8]) -> SysResult<bool> {
-        let (path, [own, _]) = (self.inner(name).ok_or(ESTALE)?, self.repository()?);
+        let (path, [git_dir, _]) = (self.inner(name).ok_or(ESTALE)?, self.repository()?);
         let locked = path.strip_prefix(b"logs/").unwrap_or(&path);
-        Ok(path != b"HEAD" && own.export.follow(&[&join(own.route(), locked)[..], b".lock"].concat()).is_ok())
+        Ok(path != b"HEAD"
+            && git_dir.export.follow(&[&join(git_dir.route(), locked)[..], b".lock"].concat()).is_ok())
     }
 
     /// Removes the host's file, or hides it with a whiteout.
     pub(super) fn remove_host_file(&self, name: &[u8]) -> SysResult<()> {
         let Some((status, class)) = self.host_entry(name)? else { return Ok(()) };
         let is_real = match class {
-            Class::Protected => return Err(self.deny(Action::Remove, name, OBEYED)),
+            Class::Protected => return Err(self.deny(Action::Remove, name, USED_BY_HOST_GIT)),
             Class::Pointer(Pointer::DotGit) => !self.is_own_dot_git(name),
-            Class::Free | Class::Above | Class::Transient | Class::Filtered(Filter::Todo) => true,
+            Class::Free | Class::HookAncestor | Class::Transient | Class::Filtered(Filter::Todo) => true,
             Class::Hook => false,
             _ if self.is_new() => true,
             Class::Ref => self.is_locked(name)?,
@@ -178,30 +179,33 @@ impl<'a> View<'a, '_> {
 
     fn remove_host_directory(&self, name: &[u8]) -> SysResult<()> {
         let directory = self.directory.child(name)?;
-        let view = self.server.view(&directory)?.ok_or(ENOTDIR)?;
+        let guarded_dir = self.server.guarded_directory(&directory)?.ok_or(ENOTDIR)?;
         let class = self.class(name, FileKind::Directory);
-        if view.scope.is_plain() && !view.has_covers() && self.directory.remove(name, true).is_ok() {
+        if guarded_dir.scope.is_plain()
+            && !guarded_dir.has_overlay_entries()
+            && self.directory.remove(name, true).is_ok()
+        {
             return Ok(());
         }
-        if !view.is_empty()? {
+        if !guarded_dir.is_empty()? {
             return Err(ENOTEMPTY);
         }
-        let is_repository = view.inner(b"").is_some_and(|inner| inner.is_empty());
+        let is_repository = guarded_dir.inner(b"").is_some_and(|inner| inner.is_empty());
         let outcome = match class {
-            Class::Protected => return Err(self.deny(Action::Remove, name, OBEYED)),
+            Class::Protected => return Err(self.deny(Action::Remove, name, USED_BY_HOST_GIT)),
             Class::Hook => Err(ENOTEMPTY),
-            _ if is_repository && !view.is_new() => {
+            _ if is_repository && !guarded_dir.is_new() => {
                 let is_unused = match class {
                     Class::Module => false,
                     // Most worktrees are outside the sandbox, where git takes them for gone.
-                    Class::Worktree => {
-                        view.worktree_in_sandbox().is_some_and(|it| self.server.pin_host_path(&it).is_none())
-                    }
+                    Class::Worktree => guarded_dir
+                        .worktree_in_sandbox()
+                        .is_some_and(|it| self.server.pin_host_path(&it).is_none()),
                     _ => !self.is_own_dot_git(name),
                 };
                 if is_unused && directory.export.layer.is_none() {
                     if class == Class::Worktree {
-                        view.keep_values(b"HEAD", None)?;
+                        guarded_dir.keep_values(b"HEAD", None)?;
                     }
                     self.set_aside(name, &directory).map_err(|_| ENOTEMPTY)
                 } else if let Some(layer) = directory.layer().filter(|_| is_unused && name == b".git") {
@@ -211,14 +215,14 @@ impl<'a> View<'a, '_> {
                     Err(ENOTEMPTY)
                 }
             }
-            Class::Lasting | Class::Private if !self.is_new() => Err(ENOTEMPTY),
+            Class::Undeletable | Class::Private if !self.is_new() => Err(ENOTEMPTY),
             _ => self.directory.remove(name, true),
         };
         match outcome {
             Err(ENOTEMPTY) => return self.whiteout(name, &self.directory.status_of(name)?.ok_or(ENOENT)?),
             outcome => outcome?,
         }
-        view.drop_overlay();
+        guarded_dir.drop_overlay();
         self.git.repositories.lock().remove(&FileId::of(&directory.status));
         self.git.forget_scopes(directory.export, directory.route());
         Ok(())
@@ -226,10 +230,10 @@ impl<'a> View<'a, '_> {
 
     /// Says whether the host's directory has changed.
     pub(in crate::files) fn remove(&self, name: &[u8], is_directory: bool) -> SysResult<bool> {
-        if !is_directory && !gives_shape(name) && self.is_transparent(name) {
+        if !is_directory && !is_repository_marker(name) && self.is_transparent(name) {
             return self.directory.remove(name, false).and(Ok(true));
         }
-        if let Some(upper) = self.holder(name)? {
+        if let Some(upper) = self.directory_holding(name)? {
             upper.remove(name, is_directory)?;
             return self.note_private_removal(name).and(Ok(false));
         }
@@ -239,7 +243,7 @@ impl<'a> View<'a, '_> {
             (true, false) => return Err(EISDIR),
             (false, true) => return Err(ENOTDIR),
         }
-        if gives_shape(name) {
+        if is_repository_marker(name) {
             self.git.forget_scopes(self.directory.export, self.directory.route());
         }
         Ok(self.overlay_entry(name).is_none())
@@ -247,11 +251,12 @@ impl<'a> View<'a, '_> {
 }
 
 impl Server {
-    /// Gives `work` the view of the directory that has a host file, its name and its class. `None` if git is nothing to it.
+    /// Gives `work` the guarded directory that has a host file, its name and its class. `None` if the
+    /// file does not concern git.
     fn with_class<T>(
         &self,
         file: &Pinned,
-        work: impl FnOnce(&View, &[u8], Class) -> SysResult<T>,
+        work: impl FnOnce(&GuardedDirectory, &[u8], Class) -> SysResult<T>,
     ) -> SysResult<Option<T>> {
         let (Some(git), Some(path @ [_, ..])) = (&self.policy.git, file.route.as_deref()) else {
             return Ok(None);
@@ -260,17 +265,17 @@ impl Server {
             return Ok(None);
         }
         let (above, name) = split(path);
-        if !gives_shape(name) && self.scope_at(git, file.export, above)?.is_plain() {
+        if !is_repository_marker(name) && self.scope_at(git, file.export, above)?.is_plain() {
             return Ok(None);
         }
         let directory = file.export.follow(above)?;
-        let view = self.view(&directory)?.ok_or(ESTALE)?;
-        work(&view, name, view.class(name, file.kind())).map(Some)
+        let guarded_dir = self.guarded_directory(&directory)?.ok_or(ESTALE)?;
+        work(&guarded_dir, name, guarded_dir.class(name, file.kind())).map(Some)
     }
 
     /// `ESTALE` for a file of the host's that no lookup gives, since it may hold credentials.
     pub(in crate::files) fn check_git_read(&self, file: &Pinned) -> SysResult<()> {
-        let check = |_: &View, _: &[u8], class| match class {
+        let check = |_: &GuardedDirectory, _: &[u8], class| match class {
             Class::Invisible | Class::Filtered(Filter::Config) => Err(ESTALE),
             _ => Ok(()),
         };
@@ -280,15 +285,15 @@ impl Server {
     /// For opening a file to write, or changing its size. Says whether the gofer must do the writing.
     pub(in crate::files) fn check_git_write(&self, file: &Pinned) -> SysResult<bool> {
         self.note_private_change(file);
-        let check = |view: &View, name: &[u8], class| match class {
+        let check = |guarded_dir: &GuardedDirectory, name: &[u8], class| match class {
             Class::Pointer(_) => Ok(true),
-            Class::Ref => view.keep_values(name, None).and(Ok(view.is_checked_ref(name))),
-            Class::Object if !view.is_new() => Err(view.deny(Action::Write, name, HISTORY)),
-            Class::Free | Class::Above | Class::Lasting | Class::Object => {
-                view.record_state(name).and(Ok(view.is_state(name)))
+            Class::Ref => guarded_dir.keep_values(name, None).and(Ok(guarded_dir.is_checked_ref(name))),
+            Class::Object if !guarded_dir.is_new() => Err(guarded_dir.deny(Action::Write, name, HISTORY)),
+            Class::Free | Class::HookAncestor | Class::Undeletable | Class::Object => {
+                guarded_dir.record_state(name).and(Ok(guarded_dir.is_state(name)))
             }
-            Class::Protected | Class::Hook => Err(view.deny(Action::Write, name, OBEYED)),
-            _ => Err(view.deny(Action::Write, name, READ_ONLY)),
+            Class::Protected | Class::Hook => Err(guarded_dir.deny(Action::Write, name, USED_BY_HOST_GIT)),
+            _ => Err(guarded_dir.deny(Action::Write, name, READ_ONLY)),
         };
         Ok(self.with_class(file, check)?.unwrap_or(false))
     }
@@ -308,13 +313,16 @@ impl Server {
             || change.gid.is_some_and(|it| it != file.status.gid);
         // Other users of the host could then put hooks there.
         let opens_to_all = changed_bits & !file.status.mode & 0o2 != 0;
-        let check = |view: &View, name: &[u8], class: Class| {
-            let is_the_users = !view.is_new() && (class != Class::Free || view.scope.repository.is_some());
+        let check = |guarded_dir: &GuardedDirectory, name: &[u8], class: Class| {
+            let is_the_users =
+                !guarded_dir.is_new() && (class != Class::Free || guarded_dir.scope.repository.is_some());
             match class {
                 _ if changed_bits == 0 && !changes_owner && file.is(FileKind::Directory) => Ok(()),
-                Class::Protected | Class::Hook => Err(view.deny(Action::SetAttributes, name, OBEYED)),
+                Class::Protected | Class::Hook => {
+                    Err(guarded_dir.deny(Action::SetAttributes, name, USED_BY_HOST_GIT))
+                }
                 _ if class.is_private() || opens_to_all && is_the_users => {
-                    Err(view.deny(Action::SetAttributes, name, READ_ONLY))
+                    Err(guarded_dir.deny(Action::SetAttributes, name, READ_ONLY))
                 }
                 _ => Ok(()),
             }
@@ -324,9 +332,9 @@ impl Server {
 
     /// `EXDEV` unless the file may have another name, by which it could be written.
     pub(in crate::files) fn check_git_link(&self, file: &Pinned) -> SysResult<()> {
-        let check = |view: &View, name: &[u8], class| match class {
-            Class::Free | Class::Above if !view.is_state(name) => Ok(()),
-            Class::Object | Class::Lasting if view.is_new() => Ok(()),
+        let check = |guarded_dir: &GuardedDirectory, name: &[u8], class| match class {
+            Class::Free | Class::HookAncestor if !guarded_dir.is_state(name) => Ok(()),
+            Class::Object | Class::Undeletable if guarded_dir.is_new() => Ok(()),
             _ => Err(EXDEV),
         };
         self.with_class(file, check).map(drop)
@@ -334,35 +342,35 @@ impl Server {
 
     fn note_private_change(&self, file: &Pinned) {
         if let Some(git) = self.policy.git.as_ref().filter(|_| self.is_private(file.status.identity.device)) {
-            self.unsettle(git);
+            self.mark_needs_check(git);
         }
     }
 
     /// For a file that the gofer writes. Says whether a record is all that it needs.
     fn record_write(&self, file: &Pinned, has_contents: bool) -> SysResult<bool> {
-        let record = |view: &View, name: &[u8], class| match class {
+        let record = |guarded_dir: &GuardedDirectory, name: &[u8], class| match class {
             Class::Ref if name == b"packed-refs" && has_contents => {
-                Err(view.deny(Action::Write, name, "it can only be replaced whole, as git does it"))
+                Err(guarded_dir.deny(Action::Write, name, "it can only be replaced whole, as git does it"))
             }
-            Class::Ref => view.keep_values(name, None).and(Ok(true)),
-            Class::Free if view.is_state(name) => view.record_state(name).and(Ok(true)),
+            Class::Ref => guarded_dir.keep_values(name, None).and(Ok(true)),
+            Class::Free if guarded_dir.is_state(name) => guarded_dir.record_state(name).and(Ok(true)),
             _ => Ok(false),
         };
         Ok(self.with_class(file, record)? == Some(true))
     }
 
     fn check_pointer_write(&self, file: &Pinned, text: &[u8]) -> SysResult<()> {
-        let check = |view: &View, name: &[u8], class| {
+        let check = |guarded_dir: &GuardedDirectory, name: &[u8], class| {
             let Class::Pointer(pointer) = class else { return Err(EBADF) };
-            view.check_pointer(name, pointer, text, Action::Write)?;
-            view.git.forget_scopes(file.export, view.directory.route());
+            guarded_dir.check_pointer(name, pointer, text, Action::Write)?;
+            guarded_dir.git.forget_scopes(file.export, guarded_dir.directory.route());
             Ok(())
         };
         self.with_class(file, check)?.ok_or(EBADF)
     }
 
     /// Writes to a file whose writable descriptor was withheld. Without an offset, appends.
-    pub(in crate::files) fn write_pointer(
+    pub(in crate::files) fn write_checked(
         &self,
         file: &Pinned,
         offset: Option<u64>,
@@ -374,19 +382,22 @@ impl Server {
             Ok(writer.write_all(bytes)?)
         };
         if self.record_write(file, true)? {
-            self.with_class(file, |view, name, _| view.check_write_in_place(name, file, offset, bytes))?;
+            self.with_class(file, |guarded_dir, name, _| {
+                guarded_dir.check_write_in_place(name, file, offset, bytes)
+            })?;
             return write(offset.map_or(SeekFrom::End(0), SeekFrom::Start));
         }
         let old = file.contents(MAX_POINTER)?;
         let start = offset.unwrap_or(old.len() as u64);
         let text = after_write(old, offset, bytes, MAX_POINTER)?;
         // The host's git takes a worktree without that file for one that has gone.
-        let withhold = |view: &View, name: &[u8], class| {
-            let is_private = class == Class::Pointer(Pointer::GitDir) && view.names_private_worktree(&text);
+        let withhold = |guarded_dir: &GuardedDirectory, name: &[u8], class| {
+            let is_private =
+                class == Class::Pointer(Pointer::GitDir) && guarded_dir.names_private_worktree(&text);
             if is_private {
-                view.git.install(&view.upper()?, name, &text, &file.status)?;
-                view.set_overlay_entry(name, OverlayEntry::new(None, false))?;
-                view.directory.remove(name, false)?;
+                guarded_dir.git.install(&guarded_dir.upper()?, name, &text, &file.status)?;
+                guarded_dir.set_overlay_entry(name, OverlayEntry::new(None, false))?;
+                guarded_dir.directory.remove(name, false)?;
             }
             Ok(is_private)
         };

@@ -1,12 +1,12 @@
 //! Works out which repository a directory belongs to and which guarded paths concern it, from the top of its export
 //! down. Nothing is searched for in advance.
 
-use super::{Creator, FileId, Git, REMOVED_PREFIX, View, is};
+use super::{Creator, FileId, Git, GuardedDirectory, REMOVED_PREFIX, is};
 use crate::files::resolve::{Pinned, join, split};
 use crate::files::{Export, Server};
 use crate::git::config::{self, Setting};
 use crate::git::layout::{Class, Filter, Pointer};
-use crate::git::programs::{ProgramScanner, Use};
+use crate::git::programs::{PathRole, ProgramScanner};
 use abi::{errno::*, file::FileKind};
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -18,27 +18,27 @@ use std::time::{Duration, Instant};
 /// How long a change of the host's to its settings or hooks may go unnoticed.
 const LIFETIME: Duration = Duration::from_millis(200);
 const MAX_CACHED_BYTES: usize = 1 << 20;
-const MAX_ESCAPED: usize = 1024;
+const MAX_GUARDED_OUTSIDE_WORKTREE: usize = 1024;
 const ENTRY_OVERHEAD: usize = 128;
 
 /// A git directory. Lengths are of paths from the top of the export.
 #[derive(Clone, Copy)]
 pub struct Repository {
     pub length: usize,
-    /// Of the one that has the objects and refs, which for a linked worktree is another.
+    /// The path length of the common directory, which differs for a linked worktree.
     pub common_length: usize,
     pub(super) creator: Creator,
     /// It is of a linked worktree that lies outside the sandbox.
-    is_elsewhere: bool,
+    is_worktree_outside_sandbox: bool,
 }
 
 pub struct Scope {
     id: FileId,
-    /// The innermost that it is or lies in.
+    /// The innermost git directory at or above this directory.
     pub repository: Option<Repository>,
     /// Host paths at, above or below it.
-    pub guarded: Vec<(PathBuf, Use)>,
-    /// Of a common directory, once it has been asked.
+    pub guarded: Vec<(PathBuf, PathRole)>,
+    /// For a common directory, the cached result of `can_track_hooks`.
     pub(super) can_track_hooks: OnceLock<bool>,
 }
 
@@ -68,7 +68,7 @@ pub fn is_within(path: &Path, top: &Path) -> bool {
 }
 
 /// Whether git would take a directory with these entries for a git directory, or for a worktree's common one.
-pub fn has_shape(has: impl Fn(&str) -> bool) -> bool {
+pub fn looks_like_git_directory(has: impl Fn(&str) -> bool) -> bool {
     if has("HEAD") {
         has("objects") && has("refs") || has("commondir")
     } else {
@@ -89,7 +89,7 @@ impl Scope {
         self.repository.is_none() && self.guarded.is_empty()
     }
 
-    pub fn use_of(&self, path: &Path) -> Option<Use> {
+    pub fn role_of(&self, path: &Path) -> Option<PathRole> {
         self.guarded.iter().filter(|(top, _)| is_within(path, top)).map(|(_, kind)| *kind).max()
     }
 }
@@ -146,7 +146,9 @@ impl Server {
         let known = git.repositories.lock().get(&id).copied();
         let is_repository = match place {
             None if top.file_name().is_some_and(|name| is(name.as_bytes(), ".git")) => true,
-            None | Some(Class::Module) => known.is_some() || has_shape(|name| directory.has(name)),
+            None | Some(Class::Module) => {
+                known.is_some() || looks_like_git_directory(|name| directory.has(name))
+            }
             place => place == Some(Class::Worktree),
         };
         let repository = is_repository.then(|| Repository {
@@ -155,23 +157,25 @@ impl Server {
                 .filter(|_| place == Some(Class::Worktree))
                 .map_or(path.len(), |it| it.length),
             creator: *git.repositories.lock().entry(id).or_insert(Creator::User),
-            is_elsewhere: place == Some(Class::Worktree) && self.is_elsewhere(&top),
+            is_worktree_outside_sandbox: place == Some(Class::Worktree)
+                && self.is_worktree_outside_sandbox(&top),
         });
         let repository = repository.or(outer);
         let mut guarded = match above {
             Some(above) => above.guarded.clone(),
             None => {
                 let given = git.host_config.guarded.iter().map(|(path, kind)| (path.into(), *kind));
-                given.chain(git.escaped.lock().clone()).collect()
+                given.chain(git.guarded_outside_worktree.lock().clone()).collect()
             }
         };
         if repository.is_none() && directory.has(".git") {
             let found = self.scan_programs(git, &top, |scanner| scanner.git_directory(&top));
-            let is_escaped = |path: &PathBuf| !is_within(path, &top) && self.export_of(path).is_some();
-            for (path, kind) in found.iter().filter(|(path, _)| is_escaped(path)) {
+            let is_outside_worktree =
+                |path: &PathBuf| !is_within(path, &top) && self.export_of(path).is_some();
+            for (path, kind) in found.iter().filter(|(path, _)| is_outside_worktree(path)) {
                 let is_news = {
-                    let mut known = git.escaped.lock();
-                    known.len() < MAX_ESCAPED && known.insert(path.clone(), *kind).is_none()
+                    let mut known = git.guarded_outside_worktree.lock();
+                    known.len() < MAX_GUARDED_OUTSIDE_WORKTREE && known.insert(path.clone(), *kind).is_none()
                 };
                 if is_news {
                     *git.scopes.lock() = Cache::default();
@@ -188,7 +192,7 @@ impl Server {
     }
 
     /// Whether the sandbox has no part of the worktree of this git directory.
-    fn is_elsewhere(&self, git_directory: &Path) -> bool {
+    fn is_worktree_outside_sandbox(&self, git_directory: &Path) -> bool {
         let dot_git = ProgramScanner::new(self, None).pointer(&git_directory.join("gitdir"), "");
         let is_shown = |top: &Path| {
             self.exports
@@ -204,16 +208,16 @@ impl Server {
         git: &Git,
         top: &Path,
         git_directory: impl FnOnce(&ProgramScanner) -> Option<PathBuf>,
-    ) -> BTreeMap<PathBuf, Use> {
+    ) -> BTreeMap<PathBuf, PathRole> {
         let mut scanner = ProgramScanner::new(self, git.host_config.home.as_deref().map(Path::new));
         match scanner.worktree(top, git_directory(&scanner).as_deref(), &git.host_config.settings) {
             Ok(()) => scanner.found,
-            Err(_) => BTreeMap::from([(top.into(), Use::Obeyed)]),
+            Err(_) => BTreeMap::from([(top.into(), PathRole::ScriptOrConfig)]),
         }
     }
 }
 
-impl<'a> View<'a, '_> {
+impl<'a> GuardedDirectory<'a, '_> {
     pub(super) fn host_path(&self, name: &[u8]) -> PathBuf {
         self.directory.export.host_path(&join(self.directory.route(), name))
     }
@@ -223,7 +227,7 @@ impl<'a> View<'a, '_> {
         self.scope.repository.is_some_and(|repository| repository.creator == Creator::ThisCommand)
     }
 
-    pub(super) fn is_guests(&self) -> bool {
+    pub(super) fn is_created_by_guest(&self) -> bool {
         self.scope.repository.is_some_and(|repository| repository.creator != Creator::User)
     }
 
@@ -239,59 +243,62 @@ impl<'a> View<'a, '_> {
         Ok([follow(length)?, follow(common_length)?])
     }
 
-    /// Those of the common directory's own file.
+    /// The settings in the common directory's `config`.
     pub(super) fn settings(&self) -> SysResult<Vec<Setting>> {
         config::parse(&self.repository()?[1].contents_of(b"config", config::MAX_SIZE)?).ok_or(EINVAL)
     }
 
     /// For the top of a git directory: where its files are checked out.
     pub(super) fn worktree(&self) -> Option<PathBuf> {
-        let (own, scanner) = (self.host_path(b""), ProgramScanner::new(self.server, None));
-        if let Some(dot_git) = scanner.pointer(&own.join("gitdir"), "") {
+        let (git_dir, scanner) = (self.host_path(b""), ProgramScanner::new(self.server, None));
+        if let Some(dot_git) = scanner.pointer(&git_dir.join("gitdir"), "") {
             return dot_git.parent().map(Into::into);
         }
         match self.settings().ok().as_deref().and_then(|settings| config::last(settings, "core", "worktree"))
         {
-            Some(path) => Some(scanner.trace(&own.join(OsStr::from_bytes(path))).0),
-            None => own.parent().filter(|_| own.ends_with(".git")).map(Into::into),
+            Some(path) => Some(scanner.trace(&git_dir.join(OsStr::from_bytes(path))).0),
+            None => git_dir.parent().filter(|_| git_dir.ends_with(".git")).map(Into::into),
         }
     }
 
     pub(super) fn class(&self, name: &[u8], kind: FileKind) -> Class {
         let (path, guarded) = (|| self.host_path(name), &self.scope.guarded);
-        let used = if guarded.is_empty() { None } else { self.scope.use_of(&path()) };
-        let own = match (self.inner(name), kind) {
+        let used = if guarded.is_empty() { None } else { self.scope.role_of(&path()) };
+        let path_class = match (self.inner(name), kind) {
             (Some(inner), FileKind::Directory) => Class::of_directory(&inner),
             (Some(inner), _) => match (Class::of_file(&inner), &inner[..]) {
                 // To rename a branch changes the HEAD of every worktree that is on it.
                 (Class::Free | Class::Transient | Class::Filtered(Filter::Index | Filter::Todo), path)
-                    if path != b"HEAD.lock" && self.scope.repository.is_some_and(|it| it.is_elsewhere) =>
+                    if path != b"HEAD.lock"
+                        && self.scope.repository.is_some_and(|it| it.is_worktree_outside_sandbox) =>
                 {
                     Class::Private
                 }
                 (Class::Private, path)
-                    if self.is_guests() && path.starts_with(b"objects/") && !is(name, ".git") =>
+                    if self.is_created_by_guest() && path.starts_with(b"objects/") && !is(name, ".git") =>
                 {
                     Class::Free
                 }
                 // The user has nothing there to compare the guest's files with.
-                (Class::Filtered(Filter::Patterns), _) if self.is_guests() => Class::Lasting,
+                (Class::Filtered(Filter::Patterns), _) if self.is_created_by_guest() => Class::Undeletable,
                 (class, _) => class,
             },
             (None, _) if is(name, ".git") => Class::Pointer(Pointer::DotGit),
             (None, _) if name.starts_with(REMOVED_PREFIX.as_bytes()) => Class::Invisible,
-            (None, _) if guarded.iter().any(|(below, _)| is_within(below, &path())) => Class::Above,
+            (None, _) if guarded.iter().any(|(below, _)| is_within(below, &path())) => Class::HookAncestor,
             (None, _) => Class::Free,
         };
         match used {
-            _ if matches!(own, Class::Invisible | Class::Filtered(Filter::Config)) => own,
-            Some(Use::Credentials) => Class::Invisible,
-            Some(Use::Hooks) => Class::Hook,
-            Some(Use::Obeyed) if own.is_private() => own,
+            _ if matches!(path_class, Class::Invisible | Class::Filtered(Filter::Config)) => path_class,
+            Some(PathRole::Credentials) => Class::Invisible,
+            Some(PathRole::Hooks) => Class::Hook,
+            Some(PathRole::ScriptOrConfig) if path_class.is_private() => path_class,
             // A checkout must be able to make it, as in a new worktree.
-            Some(Use::Obeyed) if matches!(self.directory.status_of(name), Ok(None)) => Class::Hook,
-            Some(Use::Obeyed) => Class::Protected,
-            None => own,
+            Some(PathRole::ScriptOrConfig) if matches!(self.directory.status_of(name), Ok(None)) => {
+                Class::Hook
+            }
+            Some(PathRole::ScriptOrConfig) => Class::Protected,
+            None => path_class,
         }
     }
 }

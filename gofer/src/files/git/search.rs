@@ -22,13 +22,13 @@ fn is_named_for_git(directory: &Pinned, name: &[u8]) -> bool {
     programs::is_named_for_git(split(directory.route()).1, name)
 }
 
-/// Whether git might run or obey this very file.
-fn looks_used(file: &Pinned) -> bool {
+/// Whether git might run or read as configuration this very file.
+fn may_be_script_or_config(file: &Pinned) -> bool {
     let (above, name) = split(file.route());
     let start = || {
         let mut start = [0; START];
-        let length = std::fs::File::from(file.open_as_it_is(false).ok()?).read(&mut start).ok()?;
-        Some(programs::starts_as_used(&start[..length]))
+        let length = std::fs::File::from(file.open_without_copy_up(false).ok()?).read(&mut start).ok()?;
+        Some(programs::looks_like_script_or_config(&start[..length]))
     };
     match file.kind() {
         FileKind::Regular => {
@@ -62,10 +62,12 @@ fn worktrees(export: &Export) -> Vec<Vec<u8>> {
 }
 
 impl Server {
-    /// Whether the request could make or alter a file that git runs or obeys.
+    /// Whether the request could make or alter a file that git runs or reads as configuration.
     fn may_concern_git(&self, git: &Git, file: &Pinned, operation: &Operation) -> SysResult<bool> {
-        let is_used = |directory: &Pinned, name: &[u8]| directory.child(name).is_ok_and(|it| looks_used(&it));
-        // What a git directory holds is judged by its place there.
+        let is_used = |directory: &Pinned, name: &[u8]| {
+            directory.child(name).is_ok_and(|it| may_be_script_or_config(&it))
+        };
+        // What a git directory holds is classified by its path there.
         let is_outside = |file: &Pinned| {
             let path = if file.is(FileKind::Directory) { file.route() } else { split(file.route()).0 };
             !self.is_private(file.status.identity.device)
@@ -76,10 +78,12 @@ impl Server {
                 && (is_named_for_git(directory, name)
                     || is_used(directory, name)
                     || moved.is(FileKind::Directory)
-                    || looks_used(moved))
+                    || may_be_script_or_config(moved))
         };
         Ok(match operation {
-            Operation::Open { write: true } | Operation::Change(_) => is_outside(file) && looks_used(file),
+            Operation::Open { write: true } | Operation::Change(_) => {
+                is_outside(file) && may_be_script_or_config(file)
+            }
             Operation::Create { name, file: new, .. } => {
                 (matches!(new, NewFile::Symlink(_)) || is_named_for_git(file, name)) && is_outside(file)
             }
@@ -94,8 +98,8 @@ impl Server {
         })
     }
 
-    /// Before a request about `file` is carried out.
-    pub(in crate::files) fn search_before(&self, file: &Pinned, operation: &Operation) {
+    /// Scans the exports for repositories, once, before the first request that could alter a file that git uses.
+    pub(in crate::files) fn discover_repositories(&self, file: &Pinned, operation: &Operation) {
         let Some(git) = self.policy.git.as_ref().filter(|_| file.export.guards_git && file.export.writable)
         else {
             return;

@@ -21,7 +21,7 @@ fn set_modified(directory: &Pinned, last_modification: Timespec) -> SysResult<()
 
 impl Layer {
     /// Records the state of a file that only the lower tree has.
-    fn take(&self, file: &Pinned, digest: Option<Vec<u8>>, is_removed: bool) -> SysResult<()> {
+    fn record_base(&self, file: &Pinned, digest: Option<Vec<u8>>, is_removed: bool) -> SysResult<()> {
         let now = (file.status.mode, self.stamp(file));
         let (mode, stamp) = self.first_reads.lock().get(file.route()).copied().unwrap_or(now);
         let is_same = (stamp.inode, stamp.size, stamp.modified) == (now.1.inode, now.1.size, now.1.modified);
@@ -79,13 +79,13 @@ impl Layer {
             temp.sync()?;
         }
         let copy = temp.pin()?;
-        // All that can run out of space comes first, so that the names do not part.
+        // All that can run out of space comes first, so that the hard links do not end up on different inodes.
         let mut names = Vec::new();
         for other in others {
-            self.take(&other, digest.clone(), false)?;
+            self.record_base(&other, digest.clone(), false)?;
             names.push((TempFile::link(&copy, self.work.as_fd())?, self.make_parent(&other)?, other));
         }
-        self.take(file, digest, false)?;
+        self.record_base(file, digest, false)?;
         if let Some(inotify_filter) = self.inotify_filter.get().filter(|_| file.is(FileKind::Directory)) {
             inotify_filter.watch_copy(file, &copy)?;
         }
@@ -100,10 +100,10 @@ impl Layer {
         })
     }
 
-    /// To be called before an entry leaves its name. It stays in sight for as long as the upper tree has it.
+    /// To be called before an entry leaves its name. It stays visible for as long as the upper tree has it.
     fn mark_removed(&self, parent: &Pinned, file: &Pinned) -> SysResult<()> {
         if file.upper().is_none() {
-            return self.take(file, None, true);
+            return self.record_base(file, None, true);
         }
         let lower = parent.fd.lower().map(|lower| self.original.host_status(lower, split(file.route()).1));
         let mut journal = self.journal.lock();
@@ -115,7 +115,7 @@ impl Layer {
     /// Brings an entry and all below it into the upper tree, before it moves.
     fn prepare_move(&self, parent: &Pinned, file: &Pinned) -> SysResult<()> {
         let is_copied = file.upper().is_none();
-        file.fill()?;
+        file.ensure_upper()?;
         if is_copied {
             fs::fsync(self.make_parent(file)?.open_directory()?)?;
         }
@@ -125,7 +125,7 @@ impl Layer {
         while let Some(path) = pending.pop() {
             let directory = file.export.follow(&path)?;
             let entries = directory.entries()?;
-            entries.iter().try_for_each(|(name, _)| directory.child(name)?.fill())?;
+            entries.iter().try_for_each(|(name, _)| directory.child(name)?.ensure_upper())?;
             fs::fsync(directory.open_directory()?)?;
             for (name, _) in entries {
                 let entry = directory.child(&name)?;
@@ -142,8 +142,8 @@ impl Layer {
             (true, false) => Err(EISDIR),
             (false, true) => Err(ENOTDIR),
             (true, true) if file.names(0)?.next().transpose()?.is_some() => Err(ENOTEMPTY),
-            // Its watchers hear of its end from the upper one.
-            (true, true) => file.fill(),
+            // Watchers get the directory's deletion event from the upper directory.
+            (true, true) => file.ensure_upper(),
             (false, false) => Ok(()),
         }
     }
@@ -151,7 +151,7 @@ impl Layer {
     pub(in crate::files) fn remove(&self, parent: &Pinned, name: &[u8], is_directory: bool) -> SysResult<()> {
         let file = parent.child(name)?;
         Self::check_removal(&file, is_directory)?;
-        parent.fill()?;
+        parent.ensure_upper()?;
         self.mark_removed(parent, &file)?;
         if file.upper().is_some() {
             return Ok(fs::unlinkat(
@@ -198,30 +198,30 @@ impl Layer {
             (Some(other), RenameMode::Replace) => {
                 Self::check_removal(&other, file.is(FileKind::Directory))?;
                 if other.upper().is_none() {
-                    self.take(&other, None, false)?;
+                    self.record_base(&other, None, false)?;
                 }
             }
         }
         self.prepare_move(from, &file)?;
-        from.fill().and_then(|()| to.fill()).and(Ok(true))
+        from.ensure_upper().and_then(|()| to.ensure_upper()).and(Ok(true))
     }
 }
 
 impl Pinned<'_> {
     /// In a layer, has `fd` lead to the upper tree. To be called before the file or its entries change.
-    pub(in crate::files) fn fill(&self) -> SysResult<()> {
+    pub(in crate::files) fn ensure_upper(&self) -> SysResult<()> {
         match self.layer() {
             Some(layer) if self.upper().is_none() => layer.copy_into(&layer.make_parent(self)?, self),
             _ => Ok(()),
         }
     }
 
-    /// The same, before an entry is made with a call that refuses to replace one.
-    pub(in crate::files) fn fill_for_new(&self, name: &[u8]) -> SysResult<()> {
+    /// Like `ensure_upper`, before an entry is made with a call that fails with `EEXIST`.
+    pub(in crate::files) fn copy_up_for_create(&self, name: &[u8]) -> SysResult<()> {
         if self.fd.lower().is_some() && self.kind_of_entry(name)?.is_some() {
             Err(EEXIST)
         } else {
-            self.fill()
+            self.ensure_upper()
         }
     }
 }

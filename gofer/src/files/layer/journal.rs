@@ -13,7 +13,7 @@ use std::io::{Read, Seek, SeekFrom, Write};
 
 pub type Records = BTreeMap<Vec<u8>, Record>;
 
-/// The default one says nothing, and so takes back earlier ones.
+/// The state of one path. The default record is empty, and cancels the path's earlier records.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
     pub base: Option<Base>,
@@ -21,10 +21,10 @@ pub struct Record {
     pub is_removed: bool,
 }
 
-/// A lower file as the layer took it.
+/// A lower file as it was at copy-up.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Base {
-    /// With the kind of file.
+    /// As `st_mode`, with the file type.
     pub mode: u32,
     pub links: u32,
     pub stamp: Stamp,
@@ -74,7 +74,7 @@ impl Record {
 
 pub struct Journal {
     file: File,
-    /// Of its whole frames.
+    /// The length of the complete frames.
     length: u64,
     records: Records,
 }

@@ -41,7 +41,7 @@ pub struct Layer {
     journal: Mutex<Journal>,
     /// Each lower file as it was when this run first read it. What the guest writes later may stem from that.
     first_reads: Mutex<BTreeMap<Vec<u8>, (u32, Stamp)>>,
-    /// Of the lower tree.
+    /// The hard links of the lower tree.
     links: Links,
     /// How many copies have reached the upper tree.
     copies: AtomicU64,
@@ -167,7 +167,11 @@ impl Layer {
     }
 
     /// Which of a merged directory's two has the entry that shows, if there is one.
-    pub(super) fn holder<'d>(&self, directory: &'d Pinned, name: &[u8]) -> SysResult<BorrowedFd<'d>> {
+    pub(super) fn directory_holding<'d>(
+        &self,
+        directory: &'d Pinned,
+        name: &[u8],
+    ) -> SysResult<BorrowedFd<'d>> {
         let Some(lower) = directory.fd.lower() else { return Ok(directory.fd.as_fd()) };
         match directory.upper() {
             Some(upper) if optional(directory.export.host_status(upper, name))?.is_some() => Ok(upper),
@@ -183,7 +187,7 @@ impl Layer {
         }
     }
 
-    /// Of a lower file, with the inode number that the host knows it by.
+    /// The stamp of a lower file, with the inode number that the host knows it by.
     fn stamp(&self, file: &Pinned) -> Stamp {
         Stamp::of(&self.original.host_status(&file.fd, b"").unwrap_or(file.status))
     }

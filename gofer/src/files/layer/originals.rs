@@ -69,7 +69,7 @@ impl Layer {
         }
         let (mut line, end) = (Vec::new(), [b" ", inner, b"\n"].concat());
         if let Some(packed) = packed.filter(|packed| packed.is(FileKind::Regular)) {
-            let mut reader = BufReader::new(std::fs::File::from(packed.open_as_it_is(false)?));
+            let mut reader = BufReader::new(std::fs::File::from(packed.open_without_copy_up(false)?));
             while std::io::Read::take(&mut reader, MAX_LINE).read_until(b'\n', &mut line)? > 0
                 && !line.ends_with(&end)
             {

@@ -37,25 +37,25 @@ pub struct Position {
     pub hidden: Option<usize>,
     pub protected: Option<usize>,
     /// The rule names it as a directory on the way to something, so a symbolic link here would divert the rule.
-    pub on_the_way: Option<usize>,
+    pub ancestor_of_match: Option<usize>,
     /// The rules that may match further down, each with the part that comes next.
     pending: Vec<(usize, usize)>,
 }
 
 impl Position {
     /// The rule that forbids changing it.
-    pub fn fixed(&self) -> Option<usize> {
+    pub fn read_only_rule(&self) -> Option<usize> {
         self.hidden.or(self.protected)
     }
 
     /// No rule applies here or below.
     pub fn is_free(&self) -> bool {
-        self.pending.is_empty() && self.fixed().is_none()
+        self.pending.is_empty() && self.read_only_rule().is_none()
     }
 }
 
 impl PathRules {
-    /// Of an absolute path without links.
+    /// The position of an absolute path that has no symbolic links.
     pub fn locate(&self, path: &Path, kind: FileKind) -> Position {
         let root =
             Position { pending: (0..self.0.len()).map(|rule| (rule, 0)).collect(), ..Default::default() };
@@ -72,7 +72,7 @@ impl PathRules {
             position = self.step(&position, name, names.peek().map_or(kind, |_| FileKind::Directory));
         }
         if names.peek().is_some() {
-            position.on_the_way = None;
+            position.ancestor_of_match = None;
         }
         position
     }
@@ -93,7 +93,7 @@ impl PathRules {
             let is_directory = kind == FileKind::Directory || kind == FileKind::Symlink && !pattern.negated;
             if at + 1 < pattern.parts.len() {
                 next.pending.push((number, at + 1));
-                next.on_the_way = next.on_the_way.or(verdict);
+                next.ancestor_of_match = next.ancestor_of_match.or(verdict);
             } else if is_directory || !pattern.directories_only {
                 *(if *effect == Effect::Hide { &mut next.hidden } else { &mut next.protected }) = verdict;
             }

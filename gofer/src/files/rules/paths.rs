@@ -24,9 +24,9 @@ impl Pattern {
     /// What it would mean in a .gitignore in this directory.
     pub fn below(&self, directory: &Path) -> Self {
         let mut parts = parts_of(directory);
-        parts.truncate(parts.len().saturating_sub(self.ascents));
+        parts.truncate(parts.len().saturating_sub(self.parent_steps));
         parts.extend_from_slice(&self.parts);
-        Self { parts, anchored: true, ascents: 0, ..*self }
+        Self { parts, anchored: true, parent_steps: 0, ..*self }
     }
 
     pub fn is_one_name(&self) -> bool {

@@ -11,7 +11,7 @@ pub struct Pattern {
     /// It says where it starts, and does not match at every depth.
     pub(super) anchored: bool,
     /// How many `..` it began with.
-    pub(super) ascents: usize,
+    pub(super) parent_steps: usize,
     pub(super) ignores_case: bool,
 }
 
@@ -27,7 +27,7 @@ pub(super) enum Part {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Token {
     Byte(u8),
-    /// One of these 256 bits.
+    /// A bracket expression, as a bitmap of the 256 byte values.
     Set([u128; 2]),
     Star,
 }
@@ -77,8 +77,9 @@ fn parse_set(text: &mut &[u8]) -> Result<Token, &'static str> {
     }
 }
 
-/// By way of capitals, so that letters such as the long s become their usual forms. File systems that ignore case also
-/// take a letter with an accent for the two apart.
+/// Folds case through upper case, so that letters such as the long s become their usual forms. File
+/// systems that ignore case also
+/// treat composed and decomposed accents as equal.
 fn fold(name: &[u8]) -> Vec<u8> {
     String::from_utf8_lossy(name).to_uppercase().to_lowercase().nfd().collect::<String>().into_bytes()
 }
@@ -176,7 +177,7 @@ impl std::str::FromStr for Pattern {
         let (negated, text) = text.strip_prefix('!').map_or((false, text), |rest| (true, rest));
         let anchored = text.trim_end_matches('/').contains('/') && !text.starts_with("**/");
         let mut names = text.split('/').filter(|name| !matches!(*name, "" | ".")).peekable();
-        let ascents = std::iter::from_fn(|| names.next_if_eq(&"..")).count();
+        let parent_steps = std::iter::from_fn(|| names.next_if_eq(&"..")).count();
         let part = |name: &str| match name {
             ".." => Err("a pattern can have .. only at its start"),
             _ => Part::parse(name.as_bytes()),
@@ -196,7 +197,7 @@ impl std::str::FromStr for Pattern {
             negated,
             directories_only: text.ends_with('/'),
             anchored,
-            ascents,
+            parent_steps,
             ignores_case: false,
         })
     }
@@ -207,7 +208,7 @@ impl Pattern {
         self.anchored
     }
 
-    /// For a file system that does so, if `wanted`.
+    /// Makes the pattern case-insensitive if `wanted`, for a file system that ignores case.
     pub fn ignoring_case(self, wanted: bool) -> Self {
         Self { ignores_case: wanted, ..self }
     }

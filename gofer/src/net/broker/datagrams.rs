@@ -17,16 +17,16 @@ use tokio::net::UdpSocket;
 
 const MAX_PEERS: usize = 1024;
 
-/// What stands for one socket of the guest's.
+/// Relays the packets of one guest socket.
 struct DatagramRelay {
     broker: &'static Broker,
     transport: Transport,
     channel: Arc<Channel>,
     /// For IPv4 and for IPv6, each made at its first use.
     sockets: [Option<UdpSocket>; 2],
-    /// Where it takes packets from anyone.
-    place: Option<BindAddress>,
-    /// Those that it has sent to, and so takes packets from.
+    /// The bound address, if the socket accepts packets from any peer.
+    bind_address: Option<BindAddress>,
+    /// The peers that the socket has sent to, and so accepts packets from.
     peers: Recent<SocketAddr, MAX_PEERS>,
 }
 
@@ -41,12 +41,12 @@ fn open(transport: Transport, like: SocketAddr) -> SysResult<UdpSocket> {
     Ok(UdpSocket::from_std(socket.into())?)
 }
 
-fn open_at(place: BindAddress) -> SysResult<UdpSocket> {
-    let socket = open(Transport::Udp, place.address)?;
-    if place.address.is_ipv6() {
-        sockopt::set_ipv6_v6only(&socket, !place.is_dual)?;
+fn open_at(bind_address: BindAddress) -> SysResult<UdpSocket> {
+    let socket = open(Transport::Udp, bind_address.address)?;
+    if bind_address.address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, !bind_address.is_dual)?;
     }
-    rustix::net::bind(&socket, &place.address)?;
+    rustix::net::bind(&socket, &bind_address.address)?;
     Ok(socket)
 }
 
@@ -80,21 +80,21 @@ impl Broker {
     pub(super) async fn exchange(
         &'static self,
         transport: Transport,
-        place: Option<BindAddress>,
+        bind_address: Option<BindAddress>,
     ) -> SysResult<OwnedFd> {
         let mut sockets = [None, None];
-        match (transport, place) {
+        match (transport, bind_address) {
             (Transport::Udp | Transport::Ping, None) => {}
-            (Transport::Udp, Some(place)) => {
+            (Transport::Udp, Some(bind_address)) => {
                 self.check_shared()?;
-                self.firewall.check_place(place.address)?;
-                let mut socket = open_at(place);
+                self.firewall.check_bind_address(bind_address.address)?;
+                let mut socket = open_at(bind_address);
                 if matches!(socket, Err(EADDRINUSE)) {
                     // The holder may be an exchange that has yet to see its channel close.
                     tokio::time::sleep(Duration::from_millis(1)).await;
-                    socket = open_at(place);
+                    socket = open_at(bind_address);
                 }
-                sockets[usize::from(place.address.is_ipv6())] = Some(socket?);
+                sockets[usize::from(bind_address.address.is_ipv6())] = Some(socket?);
             }
             _ => return Err(EINVAL),
         }
@@ -104,7 +104,7 @@ impl Broker {
             transport,
             channel: Arc::new(channel),
             sockets,
-            place,
+            bind_address,
             peers: Recent::new(),
         };
         self.spawn(exchange.run()).and(Ok(far))
@@ -126,19 +126,19 @@ impl DatagramRelay {
                 incoming = receive(&self.sockets[1]) => incoming,
             };
             if let Ok((packet, payload)) = incoming {
-                self.bring(packet, &payload);
+                self.deliver_to_guest(packet, &payload);
             }
             // A flood on one socket must not keep the thread from the others.
             tokio::task::consume_budget().await;
         }
     }
 
-    fn bring(&self, packet: Packet, payload: &[u8]) {
+    fn deliver_to_guest(&self, packet: Packet, payload: &[u8]) {
         if !self.peers.members.contains(&packet.peer) {
-            if self.place.is_none() {
+            if self.bind_address.is_none() {
                 return;
             }
-            self.broker.firewall.note_caller(packet.peer);
+            self.broker.firewall.note_inbound_peer(packet.peer);
         }
         self.channel.offer(packet, payload);
     }
@@ -162,7 +162,7 @@ impl DatagramRelay {
             }
             Handling::Inspected | Handling::Direct => _ = self.peers.insert(to),
         }
-        if let (SocketAddr::V4(own), Some(BindAddress { is_dual: true, .. })) = (to, self.place) {
+        if let (SocketAddr::V4(own), Some(BindAddress { is_dual: true, .. })) = (to, self.bind_address) {
             to = (own.ip().to_ipv6_mapped(), own.port()).into();
         }
         let socket = match &mut self.sockets[usize::from(to.is_ipv6())] {

@@ -33,8 +33,8 @@ pub struct Firewall {
     lookups: Semaphore,
     /// Programs keep an address for longer than DNS says, so it is forgotten only to make room.
     resolved: Mutex<Recent<(IpAddr, String)>>,
-    /// Those who have sent a datagram to a server of the guest's, and so may be answered.
-    callers: Mutex<Recent<SocketAddr>>,
+    /// The peers that have sent a datagram to a server of the guest's, and so may be answered.
+    inbound_peers: Mutex<Recent<SocketAddr>>,
     /// Where datagrams have been reported to go. Not each one is.
     reported: Mutex<Recent<(Transport, SocketAddr)>>,
     refusals: Refusals,
@@ -66,7 +66,7 @@ impl SyntheticAddresses {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Handling {
     Direct,
-    /// See that it asks for no other name.
+    /// Relay it, and check that its SNI or `Host` names only allowed hosts.
     Inspected,
     /// It is for the name server, which the gofer stands in for.
     NameServer,
@@ -98,7 +98,7 @@ impl<T: Ord + Clone, const LIMIT: usize> Recent<T, LIMIT> {
 
 impl Firewall {
     pub fn new(policy: Policy, resolver: Resolver, resolver_updates: Option<UnixStream>) -> Self {
-        let (resolved, callers) = (Recent::new().into(), Recent::new().into());
+        let (resolved, inbound_peers) = (Recent::new().into(), Recent::new().into());
         Self {
             policy,
             resolver: Arc::new(resolver).into(),
@@ -107,7 +107,7 @@ impl Firewall {
             synthetic: Mutex::default(),
             lookups: Semaphore::new(MAX_LOOKUPS),
             resolved,
-            callers,
+            inbound_peers,
             reported: Recent::new().into(),
             refusals: Refusals::default(),
         }
@@ -161,7 +161,7 @@ impl Firewall {
         {
             return Ok(Handling::NameServer);
         }
-        if transport == Transport::Udp && self.callers.lock().members.contains(&to) {
+        if transport == Transport::Udp && self.inbound_peers.lock().members.contains(&to) {
             return Ok(Handling::Direct);
         }
         let names = self.names_of(to.ip());
@@ -172,19 +172,19 @@ impl Firewall {
                 _ if transport != Transport::Tcp => return Err(ENETUNREACH),
                 Reach::Nothing if self.policy.allows_name(name, to.port()) => Ok(Permit::ByName),
                 Reach::Nothing => Err(Refusal::Port(name.into(), to.port())),
-                Reach::Public | Reach::Everything => Ok(Permit::Outright),
+                Reach::Public | Reach::Everything => Ok(Permit::Unconditional),
             },
             _ => self.policy.decide(to, &names),
         };
         let handling = match verdict {
-            Ok(Permit::Outright) => Handling::Direct,
+            Ok(Permit::Unconditional) => Handling::Direct,
             Ok(Permit::ByName) => Handling::Inspected,
-            // The guest has only found nobody on its own loopback.
+            // The guest only tried a closed port on its own loopback.
             Err(Refusal::Internal(None, _)) if to.ip().is_loopback() => return Err(ECONNREFUSED),
             Err(refusal) => return Err(self.refuse(&refusal)),
         };
         event::report(|| {
-            let (rule, name) = self.policy.ground(to, &names);
+            let (rule, name) = self.policy.matching_rule(to, &names);
             (transport == Transport::Tcp || self.reported.lock().insert((transport, to)))
                 .then(|| Event::allowed(Action::Connect(Some(transport)), name, Some(to), rule))
         });
@@ -192,11 +192,12 @@ impl Firewall {
     }
 
     /// A guest that listened where the gofer sends its queries could give an allowed name any address.
-    pub fn check_place(&self, place: SocketAddr) -> SysResult<()> {
-        let place = super::canonical(place);
+    pub fn check_bind_address(&self, bind_address: SocketAddr) -> SysResult<()> {
+        let bind_address = super::canonical(bind_address);
         let covers = |server: &SocketAddr| {
-            server.port() == place.port()
-                && (server.ip() == place.ip() || place.ip().is_unspecified() && server.ip().is_loopback())
+            server.port() == bind_address.port()
+                && (server.ip() == bind_address.ip()
+                    || bind_address.ip().is_unspecified() && server.ip().is_loopback())
         };
         if self.policy.reach != Reach::Everything && self.resolver.lock().servers.iter().any(covers) {
             Err(EADDRINUSE)
@@ -216,8 +217,8 @@ impl Firewall {
         entries.map(|entry| entry.1.clone()).collect()
     }
 
-    pub fn note_caller(&self, from: SocketAddr) {
-        self.callers.lock().insert(from);
+    pub fn note_inbound_peer(&self, from: SocketAddr) {
+        self.inbound_peers.lock().insert(from);
     }
 
     /// Whether a client that is connected to `to` may ask for this host, or for none.
@@ -248,7 +249,7 @@ impl Firewall {
 
     /// The response to a guest's query, of at most `limit` bytes. `None` if it is not even a query.
     pub async fn look_up(&'static self, query: &[u8], limit: usize) -> Option<Vec<u8>> {
-        let Some(question) = Question::parse(query) else { return dns::complaint(query) };
+        let Some(question) = Question::parse(query) else { return dns::error_reply(query) };
         if !self.policy.may_look_up(&question.name) {
             if !question.is_reverse() {
                 self.refuse(&Refusal::Lookup(question.name.clone()));

@@ -26,13 +26,13 @@ pub struct Inbound {
     listeners: Mutex<HashMap<BindAddress, (usize, JoinHandle<()>)>>,
 }
 
-fn listen_at(place: BindAddress) -> SysResult<OwnedFd> {
-    let socket = host_socket(place.address, SocketType::STREAM, None)?;
+fn listen_at(bind_address: BindAddress) -> SysResult<OwnedFd> {
+    let socket = host_socket(bind_address.address, SocketType::STREAM, None)?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
-    if place.address.is_ipv6() {
-        sockopt::set_ipv6_v6only(&socket, !place.is_dual)?;
+    if bind_address.address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, !bind_address.is_dual)?;
     }
-    rustix::net::bind(&socket, &place.address)?;
+    rustix::net::bind(&socket, &bind_address.address)?;
     rustix::net::listen(&socket, BACKLOG)?;
     Ok(socket)
 }
@@ -51,12 +51,12 @@ impl Inbound {
     }
 
     /// Once it returns, the port is free.
-    pub async fn stop(&self, place: BindAddress) -> SysResult<()> {
+    pub async fn stop(&self, bind_address: BindAddress) -> SysResult<()> {
         let last = {
             let mut listeners = self.listeners.lock();
-            let (users, _) = listeners.get_mut(&place).ok_or(ENOENT)?;
+            let (users, _) = listeners.get_mut(&bind_address).ok_or(ENOENT)?;
             *users -= 1;
-            if *users == 0 { listeners.remove(&place) } else { None }
+            if *users == 0 { listeners.remove(&bind_address) } else { None }
         };
         if let Some((_, task)) = last {
             task.abort();
@@ -85,7 +85,7 @@ impl Inbound {
             });
             let to = published.map_or(stream.local_addr(), |port| Ok((Ipv4Addr::UNSPECIFIED, port).into()));
             if let (Some(arrivals), Ok(to), Ok(()), Ok(stream)) =
-                (self.arrivals.get(), to, streams::tune(&stream), stream.into_std())
+                (self.arrivals.get(), to, streams::set_socket_options(&stream), stream.into_std())
             {
                 // If it cannot be passed on, its client sees it close.
                 let _ = arrivals
@@ -101,16 +101,16 @@ impl Broker {
         self.spawn(self.inbound.accept(TcpListener::from_std(socket.into())?, Some(port))).map(drop)
     }
 
-    pub(super) fn listen(&'static self, place: BindAddress) -> SysResult<()> {
+    pub(super) fn listen(&'static self, bind_address: BindAddress) -> SysResult<()> {
         self.check_shared()?;
-        self.firewall.check_place(place.address)?;
+        self.firewall.check_bind_address(bind_address.address)?;
         let mut listeners = self.inbound.listeners.lock();
-        if let Some((users, _)) = listeners.get_mut(&place) {
+        if let Some((users, _)) = listeners.get_mut(&bind_address) {
             *users += 1;
             return Ok(());
         }
-        let listener = TcpListener::from_std(listen_at(place)?.into())?;
-        listeners.insert(place, (1, self.spawn(self.inbound.accept(listener, None))?));
+        let listener = TcpListener::from_std(listen_at(bind_address)?.into())?;
+        listeners.insert(bind_address, (1, self.spawn(self.inbound.accept(listener, None))?));
         Ok(())
     }
 }

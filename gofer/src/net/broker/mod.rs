@@ -45,7 +45,7 @@ pub enum ControlMessage {
     /// The values of the secrets in `SecretConfig`, none empty, and the caller's proxies. Nothing is served before it.
     Reveal(Vec<Vec<u8>>, Box<Proxies>),
     /// Revokes every secret, ends all that passes through the gofer, and refuses the Sentry from then on. A stream
-    /// that was handed over is out of the gofer's reach, and is still only once the Sentry is.
+    /// that was handed over is out of the gofer's reach, and stops only when the Sentry does.
     CutOff,
 }
 
@@ -106,7 +106,7 @@ fn canonical(address: SocketAddr) -> SocketAddr {
 }
 
 impl Channel {
-    /// With the Sentry's end.
+    /// Creates a channel, and also returns the Sentry's end.
     fn new() -> SysResult<(Self, OwnedFd)> {
         let (near, far) = pair(SocketType::SEQPACKET)?;
         Ok((Self(UnixDatagram::from_std(near.into())?), far))
@@ -167,7 +167,7 @@ fn synthetic_topology() -> Topology {
 }
 
 impl Broker {
-    /// Makes all that the jail will forbid making.
+    /// Creates every resource that cannot be created once the gofer is jailed.
     pub fn new(
         Settings {
             policy,
@@ -210,8 +210,8 @@ impl Broker {
     pub fn serve(&'static self) -> SysResult<()> {
         let sentry = &self.sentry;
         self.runtime.block_on(async {
-            self.obey().await?;
-            tokio::spawn(async { while self.obey().await.is_ok() {} });
+            self.serve_control_messages().await?;
+            tokio::spawn(async { while self.serve_control_messages().await.is_ok() {} });
             loop {
                 let message =
                     sentry.async_io(Interest::READABLE, || wire::receive(sentry).map_err(to_io)).await;
@@ -231,7 +231,7 @@ impl Broker {
         })
     }
 
-    async fn obey(&self) -> SysResult<()> {
+    async fn serve_control_messages(&self) -> SysResult<()> {
         let values = match receive(&mut *self.supervisor.lock().await).await? {
             ControlMessage::Reveal(values, proxies) => {
                 self.firewall.set_proxies(*proxies);
@@ -256,9 +256,9 @@ impl Broker {
             Request::Describe => return Ok((Some(self.describe()?), None)),
             Request::Connect(to) => Some(self.connect(canonical(to))?),
             Request::Arrivals => Some(self.inbound.open()?),
-            Request::Listen(place) => self.listen(place).map(|()| None)?,
-            Request::StopListening(place) => self.inbound.stop(place).await.map(|()| None)?,
-            Request::Exchange(transport, place) => Some(self.exchange(transport, place).await?),
+            Request::Listen(bind_address) => self.listen(bind_address).map(|()| None)?,
+            Request::StopListening(bind_address) => self.inbound.stop(bind_address).await.map(|()| None)?,
+            Request::Exchange(transport, bind_address) => Some(self.exchange(transport, bind_address).await?),
             Request::Permit(transport, to) => self.firewall.admit(transport, canonical(to)).map(|_| None)?,
         };
         Ok((None, channel))
@@ -285,7 +285,7 @@ impl Broker {
         &'static self,
         task: impl Future<Output = T> + Send + 'static,
     ) -> SysResult<tokio::task::JoinHandle<()>> {
-        let place = self.tasks.try_acquire().map_err(|_| ENOBUFS)?;
+        let permit = self.tasks.try_acquire().map_err(|_| ENOBUFS)?;
         Ok(tokio::spawn(async move {
             let mut is_cut_off = self.is_cut_off.subscribe();
             tokio::select! {
@@ -293,7 +293,7 @@ impl Broker {
                 _ = is_cut_off.wait_for(|is_cut_off| *is_cut_off) => {}
                 _ = task => {}
             }
-            drop(place);
+            drop(permit);
         }))
     }
 }

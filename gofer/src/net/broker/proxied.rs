@@ -18,7 +18,7 @@ const HTTP: u16 = 80;
 const HTTPS: u16 = 443;
 const OTHER_HOST: &str = "the request names another host";
 /// How long a client on another port may take to speak, before its server is taken to speak first.
-const SILENCE: Duration = Duration::from_millis(500);
+const CLIENT_FIRST_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a direct connection is tried, where a proxy could be asked instead.
 pub const DIRECT_ATTEMPT: Duration = Duration::from_secs(3);
 
@@ -63,7 +63,7 @@ impl ProxyRoute {
     }
 
     /// A database or the like, whose client is to learn at once whether it is up.
-    pub fn is_nearby_service(&self) -> bool {
+    pub fn is_internal_service(&self) -> bool {
         !self.is_web()
             && !self.firewall.is_synthetic(self.to.ip())
             && !crate::net::policy::is_public(self.to.ip())
@@ -75,7 +75,7 @@ impl ProxyRoute {
 
     /// How long to wait for the client's first bytes.
     pub fn greeting_timeout(&self) -> Duration {
-        if self.is_web() { IO_TIMEOUT } else { SILENCE }
+        if self.is_web() { IO_TIMEOUT } else { CLIENT_FIRST_TIMEOUT }
     }
 
     /// The proxy resolves it again, so it is one that the firewall has found this address for, whatever the client
@@ -180,7 +180,7 @@ impl Editor for Forwarder {
         })
     }
 
-    fn complain(&self, reason: &str) {
+    fn report_error(&self, reason: &str) {
         // The firewall has reported that already.
         if reason == OTHER_HOST {
             return;

@@ -31,35 +31,35 @@ pub const IO_TIMEOUT: Duration = Duration::from_secs(60);
 /// How often a relay whose client has stopped sending looks whether it has gone altogether.
 const LINGER: Duration = Duration::from_secs(10);
 
-/// The Sentry cannot set options. Its guest has gathered its writes already, and a dead peer should be noticed.
-pub fn tune(stream: &TcpStream) -> SysResult<()> {
+/// The Sentry cannot set options. The guest's writes are coalesced already, and a dead peer should be noticed.
+pub fn set_socket_options(stream: &TcpStream) -> SysResult<()> {
     sockopt::set_tcp_nodelay(stream, true)?;
     Ok(sockopt::set_socket_keepalive(stream, true)?)
 }
 
 pub async fn dial(to: SocketAddr) -> SysResult<TcpStream> {
     let server = TcpStream::connect(to).await?;
-    tune(&server).and(Ok(server))
+    set_socket_options(&server).and(Ok(server))
 }
 
 type Server = Box<dyn Stream>;
 
 impl Channel {
     /// Gives the Sentry one end of a new stream, and returns the other.
-    async fn stand_in(&self) -> SysResult<UnixStream> {
+    async fn open_relay_socket(&self) -> SysResult<UnixStream> {
         let (near, far) = pair(SocketType::STREAM)?;
         self.send(&Opened::Ok(StreamKind::Gofer), &[], Some(far.as_fd())).await?;
         Ok(UnixStream::from_std(near.into())?)
     }
 
-    /// Has the guest take the end of its stream, which must come after this, for a reset.
+    /// Makes the guest see the coming end of its stream as a reset. Call it before closing the stream.
     fn reset(&self) {
         // It fails if the guest has gone.
         let _ = channel::send(&self.0, &Opened::Err(ECONNRESET.raw()), &[], None);
     }
 
     /// `None` if the guest has closed its socket, and `grace` has passed, before the work is done.
-    async fn while_wanted<T>(&self, grace: Duration, work: impl Future<Output = T>) -> Option<T> {
+    async fn until_guest_closes<T>(&self, grace: Duration, work: impl Future<Output = T>) -> Option<T> {
         let closed = async {
             let _ = self.0.recv(&mut [0]).await;
             tokio::time::sleep(grace).await;
@@ -80,13 +80,13 @@ impl Broker {
 
     async fn carry(&'static self, channel: Channel, to: SocketAddr, handling: Handling) -> SysResult<()> {
         if handling == Handling::NameServer {
-            return self.answer_queries(channel.stand_in().await?).await;
+            return self.answer_queries(channel.open_relay_socket().await?).await;
         }
         let proxy_route = ProxyRoute::find(&self.firewall, to, handling);
         let dialling = async {
             match proxy_route {
                 None => dial(to).await.map(Some),
-                Some(proxy_route) if !proxy_route.is_nearby_service() => Ok(None),
+                Some(proxy_route) if !proxy_route.is_internal_service() => Ok(None),
                 Some(_) => match timeout(DIRECT_ATTEMPT, dial(to)).await {
                     Ok(outcome @ (Ok(_) | Err(ECONNREFUSED))) => outcome.map(Some),
                     _ => Ok(None),
@@ -97,13 +97,13 @@ impl Broker {
             .injector
             .as_ref()
             .filter(|injector| injector.may_concern(to, &self.firewall.names_of(to.ip())));
-        match channel.while_wanted(Duration::ZERO, dialling).await.ok_or(ECANCELED)? {
+        match channel.until_guest_closes(Duration::ZERO, dialling).await.ok_or(ECANCELED)? {
             Err(error) => channel.send(&Opened::Err(error.raw()), &[], None).await,
             Ok(Some(server)) if handling == Handling::Direct && injector.is_none() => {
                 channel.send(&Opened::Ok(StreamKind::Host), &[], Some(server.into_std()?.as_fd())).await
             }
             Ok(server) => {
-                let mut client = channel.stand_in().await?;
+                let mut client = channel.open_relay_socket().await?;
                 let connection = Connection { broker: self, channel: &channel, to, handling };
                 // Its state is large, and most connections never have it.
                 let serving = Box::pin(connection.serve(&mut client, server, proxy_route, injector));
@@ -121,7 +121,7 @@ impl Broker {
     }
 }
 
-/// One that ends in the gofer.
+/// A connection that the gofer relays or terminates.
 struct Connection<'a> {
     broker: &'static Broker,
     channel: &'a Channel,
@@ -130,7 +130,7 @@ struct Connection<'a> {
 }
 
 impl Connection<'_> {
-    /// Without a server there is a detour, whose way depends on what the client says first.
+    /// Without a server the connection may use a proxy, which is chosen from the client's first bytes.
     async fn serve(
         &self,
         client: &mut UnixStream,
@@ -154,11 +154,11 @@ impl Connection<'_> {
             match (upstream, injector.and_then(|injector| injector.session(&greeting, self.to))) {
                 (Upstream::Requests(proxy, forwarder), _) => {
                     let relaying = http1::relay(client, proxy, &forwarder);
-                    self.channel.while_wanted(LINGER, relaying).await.is_some_and(|it| it.is_ok())
+                    self.channel.until_guest_closes(LINGER, relaying).await.is_some_and(|it| it.is_ok())
                 }
                 (Upstream::Stream(server), Some(session)) => self
                     .channel
-                    .while_wanted(LINGER, session.serve(client, server))
+                    .until_guest_closes(LINGER, session.serve(client, server))
                     .await
                     .is_some_and(|it| it.is_ok()),
                 (Upstream::Stream(server), None) => {
@@ -173,7 +173,7 @@ impl Connection<'_> {
 
     async fn relay(&self, client: &UnixStream, server: Server) -> Result<(), Violation> {
         let (mut from_server, mut to_server) = tokio::io::split(server);
-        let mut upward = pin!(self.send_on(client, &mut to_server));
+        let mut upward = pin!(self.forward_inspected(client, &mut to_server));
         let mut downward = pin!(async {
             // A proxy that is reached by TLS may close without saying so.
             let outcome = copy_back(&mut from_server, client).await;
@@ -194,7 +194,7 @@ impl Connection<'_> {
     }
 
     /// Passes what the client sends to the server, for as long as it asks for no other host.
-    async fn send_on(
+    async fn forward_inspected(
         &self,
         client: &UnixStream,
         server: &mut WriteHalf<Server>,
@@ -229,14 +229,14 @@ impl Connection<'_> {
             if flags == RecvFlags::PEEK {
                 rustix::io::read(client, &mut input[..count])?;
             }
-            write_while_wanted(server, &output, client).await?;
+            write_until_client_closes(server, &output, client).await?;
             output.clear();
         }
     }
 }
 
 /// Fails once the client has gone, if the server has stopped reading.
-async fn write_while_wanted(
+async fn write_until_client_closes(
     server: &mut WriteHalf<Server>,
     bytes: &[u8],
     client: &UnixStream,

@@ -65,7 +65,7 @@ impl Coding {
 }
 
 /// Leaves a request offering only the codings that can be undone here.
-pub fn narrow_offers(fields: &mut Fields) {
+pub fn restrict_accepted_codings(fields: &mut Fields) {
     // A part of a compressed body cannot be decoded.
     if fields.has("range") {
         return fields.set("Accept-Encoding", "identity");
@@ -98,7 +98,7 @@ impl Stage {
     fn step(&mut self) -> io::Result<Option<Vec<u8>>> {
         if self.has_failed {
             self.input.clear();
-            // Clients overlook what follows the end.
+            // Clients ignore what follows the end.
             return if self.is_whole { Ok(None) } else { Err(io::ErrorKind::InvalidData.into()) };
         }
         let codec = match (&mut self.codec, self.input.first()) {

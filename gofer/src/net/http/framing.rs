@@ -12,7 +12,7 @@ const MALFORMED_REQUEST: &str = "a request is malformed, or its length is ambigu
 const MALFORMED_REPLY: &str = "a reply is malformed";
 const MALFORMED_CHUNK: &str = "a chunked body is malformed";
 
-/// How a body's end is told.
+/// How the end of a body is marked.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Framing {
     Length(u64),
@@ -132,7 +132,7 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         .await
     }
 
-    /// With its minor version.
+    /// Reads a request's head, and also returns its minor HTTP version.
     pub async fn request(&mut self) -> io::Result<(Request, u8)> {
         let head = self.section().await?;
         let mut fields = room_for_fields(&head);
@@ -166,19 +166,19 @@ impl<R: AsyncRead + Unpin> Reader<R> {
     }
 
     pub fn body(&mut self, framing: Framing) -> Body<'_, R> {
-        let place = match framing {
+        let state = match framing {
             Framing::Length(length) => BodyState::Data(length),
             Framing::Chunked => BodyState::ChunkSize,
             Framing::Close => BodyState::Data(u64::MAX),
         };
-        Body { reader: self, framing, place }
+        Body { reader: self, framing, state }
     }
 }
 
 pub struct Body<'a, R> {
     reader: &'a mut Reader<R>,
     framing: Framing,
-    place: BodyState,
+    state: BodyState,
 }
 
 #[derive(Clone, Copy)]
@@ -192,7 +192,7 @@ enum BodyState {
 impl<R: AsyncRead + Unpin> Source for Body<'_, R> {
     async fn next(&mut self) -> io::Result<Option<Bytes>> {
         loop {
-            self.place = match self.place {
+            self.state = match self.state {
                 BodyState::End => return Ok(None),
                 BodyState::ChunkSize => {
                     let line = self.reader.line().await?;
@@ -209,7 +209,7 @@ impl<R: AsyncRead + Unpin> Source for Body<'_, R> {
                 BodyState::Data(0) => return Err(fault(MALFORMED_CHUNK)),
                 BodyState::Data(left) if !self.reader.buffer.is_empty() || self.reader.fill().await? => {
                     let count = self.reader.buffer.len().min(left as usize);
-                    self.place = BodyState::Data(left - count as u64);
+                    self.state = BodyState::Data(left - count as u64);
                     return Ok(Some(self.reader.buffer.split_to(count).freeze()));
                 }
                 BodyState::Data(_) if self.framing == Framing::Close => BodyState::End,
@@ -232,7 +232,7 @@ impl<R: AsyncRead + Unpin> Source for Body<'_, R> {
 
 pub struct Writer<'a, W> {
     pub stream: &'a mut W,
-    /// Without its end.
+    /// The request line or status line, without its CRLF.
     pub first_line: Vec<u8>,
     /// As it came. One that loses its length on the way is chunked if it `may_chunk`, and otherwise ends by closing.
     pub framing: Framing,

@@ -5,7 +5,7 @@ use super::framing::{Framing, Reader, Writer};
 use super::mask::{blank, blank_fields};
 use super::message::{Fields, Sink, copy};
 use super::websocket::Frames;
-use super::{Denial, Editor, Secrets, fault, prepare, reply, tell_of};
+use super::{Denial, Editor, Secrets, fault, prepare, reply, report_fault};
 use http::StatusCode;
 use std::io;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -43,7 +43,7 @@ pub async fn relay(
         if let Err(error) =
             pass_requests(Reader::new(from_client), &mut to_server, pending_sender, editor).await
         {
-            tell_of(&error, editor);
+            report_fault(&error, editor);
         }
         std::future::pending().await
     };
@@ -51,7 +51,7 @@ pub async fn relay(
         outcome = pass_replies(Reader::new(from_server), &mut to_client, pending, editor) => outcome,
         never = upward => never,
     };
-    outcome.inspect_err(|error| tell_of(error, editor))?;
+    outcome.inspect_err(|error| report_fault(error, editor))?;
     to_client.shutdown().await
 }
 
@@ -106,7 +106,7 @@ async fn pass_replies(
         let next = tokio::select! {
             biased;
             next = pending.recv() => next,
-            // A server that speaks unasked is about to close.
+            // A server that sends data with no request pending is about to close.
             _ = server.has_more() => None,
         };
         let PendingRequest { secrets, is_head, minor_version, mut upgrade } = match next {
@@ -167,7 +167,7 @@ async fn pass_messages(
 }
 
 async fn deny(client: &mut (impl AsyncWrite + Unpin), denial: Denial, editor: &dyn Editor) -> io::Result<()> {
-    editor.complain(denial.reason);
+    editor.report_error(denial.reason);
     let (status, body) = (denial.status, denial.body());
     let answer =
         format!("HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len());

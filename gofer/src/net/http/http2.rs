@@ -2,7 +2,7 @@
 
 use super::mask::blank_fields;
 use super::message::{Fields, Request, Sink, Source, copy};
-use super::{Editor, MAX_HEAD, prepare, reply, tell_of};
+use super::{Editor, MAX_HEAD, prepare, reply, report_fault};
 use bytes::Bytes;
 use h2::client::SendRequest;
 use h2::server::SendResponse;
@@ -19,7 +19,7 @@ use tokio::task::JoinSet;
 const MAX_STREAMS: u32 = 256;
 /// What a server may send ahead, on a stream and on a connection. A few streams that stall must not stop the rest.
 const REPLY_WINDOWS: (u32, u32) = (1 << 20, 16 << 20);
-/// The same for the guest, which is near.
+/// The flow-control windows for the guest, which are smaller since its latency is low.
 const REQUEST_WINDOWS: (u32, u32) = (64 << 10, 1 << 20);
 
 /// h2 charges up to 256 bytes for each small frame that waits, and ends a connection that is over its budget. This
@@ -48,7 +48,7 @@ fn response(status: StatusCode, headers: Fields) -> io::Result<Response<()>> {
     Ok(response)
 }
 
-/// With which one side is reset when the other has failed.
+/// The RST_STREAM code that one side gets when the other has failed.
 fn reason_of(error: &io::Error) -> Reason {
     match error.get_ref().and_then(|inner| inner.downcast_ref::<h2::Error>()) {
         // The server never looked at the request, so it may be sent again.
@@ -203,7 +203,7 @@ async fn pass_stream(
         // To drop the server's stream cancels it.
         _ = poll_fn(|context| client.lock().poll_reset(context)) => return None,
     };
-    tell_of(&error, &*editor);
+    report_fault(&error, &*editor);
     client.lock().reset(reason_of(&error));
     Some(reason_of(&error))
 }
@@ -220,7 +220,7 @@ async fn exchange(
     let secrets = match prepare(editor, &mut request) {
         Ok(secrets) => secrets,
         Err(denial) => {
-            editor.complain(denial.reason);
+            editor.report_error(denial.reason);
             client.lock().status = denial.status;
             client.begin(Fields::default()).await?;
             client.write(denial.body().into()).await?;

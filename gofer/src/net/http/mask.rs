@@ -17,9 +17,9 @@ pub trait Filter: Send {
     fn is_holding(&self) -> bool;
 }
 
-/// Whether there was any.
+/// Overwrites each secret in `text` with asterisks, and returns whether there was one.
 pub fn blank(text: &mut [u8], secrets: &Secrets) -> bool {
-    blank_as_in(&Vec::from(&*text), text, secrets)
+    blank_matches_of(&Vec::from(&*text), text, secrets)
 }
 
 pub fn blank_fields(fields: &mut Fields, secrets: &Secrets) {
@@ -29,7 +29,7 @@ pub fn blank_fields(fields: &mut Fields, secrets: &Secrets) {
 }
 
 /// It searches an untouched copy, since one secret may lie within another.
-fn blank_as_in(original: &[u8], text: &mut [u8], secrets: &Secrets) -> bool {
+fn blank_matches_of(original: &[u8], text: &mut [u8], secrets: &Secrets) -> bool {
     let mut has_found = false;
     for secret in secrets {
         for start in memmem::find_iter(original, secret) {
@@ -45,7 +45,7 @@ pub struct Mask {
     pub has_found: bool,
     /// The end of what has come, in which a secret may have begun.
     tail: Vec<u8>,
-    /// The same, with nothing blanked.
+    /// `tail` before masking.
     original: Vec<u8>,
     /// How much of that has been passed on all the same.
     passed: usize,
@@ -59,7 +59,7 @@ impl Mask {
     pub fn pass(&mut self, piece: &[u8]) -> Vec<u8> {
         self.tail.extend_from_slice(piece);
         self.original.extend_from_slice(piece);
-        self.has_found |= blank_as_in(&self.original, &mut self.tail, &self.secrets);
+        self.has_found |= blank_matches_of(&self.original, &mut self.tail, &self.secrets);
         let longest = self.secrets.iter().map(Vec::len).max().unwrap_or(1);
         let kept = self.tail.iter().rev().take(longest - 1).take_while(|it| !it.is_ascii_control()).count();
         let tail = self.tail.split_off(self.tail.len() - kept);

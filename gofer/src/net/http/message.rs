@@ -22,7 +22,7 @@ pub trait Source {
     async fn trailers(&mut self) -> io::Result<Fields>;
 }
 
-/// A message that is being sent, whose first line is settled.
+/// A message that is being sent, whose first line is final.
 pub trait Sink {
     async fn begin(&mut self, headers: Fields) -> io::Result<()>;
     async fn write(&mut self, data: Bytes) -> io::Result<()>;

@@ -43,7 +43,7 @@ pub trait Editor: Send + Sync {
         Ok(())
     }
     /// Tells the user why a request or a reply did not pass.
-    fn complain(&self, reason: &str);
+    fn report_error(&self, reason: &str);
 }
 
 impl Denial {
@@ -60,14 +60,14 @@ fn prepare(editor: &dyn Editor, request: &mut Request) -> Result<Secrets, Denial
     }
     let secrets = editor.edit(request)?;
     if !secrets.is_empty() {
-        coding::narrow_offers(&mut request.fields);
+        coding::restrict_accepted_codings(&mut request.fields);
         // Without the offer of permessage-deflate, messages come as they are.
         request.fields.remove("sec-websocket-extensions");
     }
     Ok(secrets)
 }
 
-/// What the user is to be told of, as opposed to the failure of a connection.
+/// An error that is reported to the user, unlike an ordinary connection failure.
 #[derive(Debug)]
 struct Fault(&'static str);
 
@@ -83,8 +83,8 @@ fn fault(reason: &'static str) -> std::io::Error {
     std::io::Error::other(Fault(reason))
 }
 
-fn tell_of(error: &std::io::Error, editor: &dyn Editor) {
+fn report_fault(error: &std::io::Error, editor: &dyn Editor) {
     if let Some(Fault(reason)) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        editor.complain(reason);
+        editor.report_error(reason);
     }
 }

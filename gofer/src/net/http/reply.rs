@@ -16,22 +16,23 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout, timeout_at};
 
-/// How long the end of an unfinished line waits for the rest, and a compressed body of unknown length is gathered.
+/// How long the end of an unfinished line waits for the rest, and a compressed body of unknown length is buffered.
 const PAUSE: Duration = Duration::from_millis(250);
-/// How long a file is gathered. Some clients give up after five seconds of silence.
-const GATHERING: Duration = Duration::from_secs(3);
+/// How long a download is buffered. Some clients give up after five seconds of silence.
+const BUFFER_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_HELD_BYTES: usize = 32 << 20;
 /// The bytes that all `HeldBytes` together may have.
-static ROOM: Semaphore = Semaphore::const_new(4 * MAX_HELD_BYTES);
+static BUFFER_BUDGET: Semaphore = Semaphore::const_new(4 * MAX_HELD_BYTES);
 /// More than a block of zstd, of which a decoder shows nothing until it has all.
 const UNSEARCHED: usize = 256 << 10;
 /// Deflate is decoded as it comes, so this need only cover a block's tables and the start of a secret.
 const UNSEARCHED_DEFLATE: usize = 8 << 10;
-/// The marks of the latest downloads that were cut short at a secret. The next attempt is encoded again from its start.
-static CUT_SHORT: Mutex<VecDeque<Vec<u8>>> = Mutex::new(VecDeque::new());
-const MAX_CUT_SHORT: usize = 64;
-/// It starts after gzip's header, which has a time.
-const MARK: std::ops::Range<usize> = 10..512;
+/// The fingerprints of the latest downloads that were aborted at a secret. The next attempt is
+/// encoded again from its start.
+static ABORTED_DOWNLOADS: Mutex<VecDeque<Vec<u8>>> = Mutex::new(VecDeque::new());
+const MAX_ABORTED_DOWNLOADS: usize = 64;
+/// The bytes that identify a body. They start after gzip's header, which has a timestamp.
+const FINGERPRINT: std::ops::Range<usize> = 10..512;
 /// How the media types of downloads start.
 const FILE_TYPES: [&str; 8] = [
     "application/octet-stream",
@@ -43,8 +44,9 @@ const FILE_TYPES: [&str; 8] = [
     "application/x-compressed",
     "application/zstd",
 ];
-/// What is no longer true of a body that was encoded again.
-const ABOUT_BYTES: [&str; 5] = ["content-length", "content-md5", "digest", "content-digest", "repr-digest"];
+/// The headers that become wrong when a body is re-encoded.
+const BODY_DEPENDENT_HEADERS: [&str; 5] =
+    ["content-length", "content-md5", "digest", "content-digest", "repr-digest"];
 
 /// Bytes of a reply that are held back until they have been searched for secrets.
 #[derive(Default)]
@@ -57,7 +59,7 @@ impl HeldBytes {
     /// Keeps them in any case, and says whether there is room for more.
     pub fn add(&mut self, piece: &[u8]) -> bool {
         self.bytes.extend_from_slice(piece);
-        let Ok(mut room) = ROOM.try_acquire_many(piece.len() as u32) else { return false };
+        let Ok(mut room) = BUFFER_BUDGET.try_acquire_many(piece.len() as u32) else { return false };
         self.room.take().into_iter().for_each(|earlier| room.merge(earlier));
         self.room = Some(room);
         self.bytes.len() <= MAX_HELD_BYTES
@@ -192,7 +194,7 @@ async fn pass_coded(
     let is_events = headers.starts_with("content-type", "text/event-stream");
     let deadline = Instant::now()
         + match (is_stored, is_events) {
-            (true, _) => GATHERING,
+            (true, _) => BUFFER_TIMEOUT,
             (false, false) => PAUSE,
             (false, true) => Duration::ZERO,
         };
@@ -205,29 +207,29 @@ async fn pass_coded(
         };
         let has_room = body.start.add(&piece);
         is_found = search.feed(&piece).await?
-            || mark_of(&body.start).is_some_and(|it| CUT_SHORT.lock().contains(&it));
+            || fingerprint_of(&body.start).is_some_and(|it| ABORTED_DOWNLOADS.lock().contains(&it));
         if is_found || !has_room || search.is_undecodable {
             break;
         }
     }
-    let is_settled = body.end.is_some() || search.is_undecodable;
-    if is_found || !is_settled && !is_stored {
-        ABOUT_BYTES.iter().for_each(|name| headers.remove(name));
+    let is_search_over = body.end.is_some() || search.is_undecodable;
+    if is_found || !is_search_over && !is_stored {
+        BODY_DEPENDENT_HEADERS.iter().for_each(|name| headers.remove(name));
         sink.begin(headers).await?;
-        return encode_again(&mut body, sink, Decoder::new(codings), Mask::new(secrets), !is_stored).await;
+        return reencode(&mut body, sink, Decoder::new(codings), Mask::new(secrets), !is_stored).await;
     }
     sink.begin(headers).await?;
-    if is_settled {
+    if is_search_over {
         return filter(&mut body, sink, &mut Mask::new(secrets), !is_stored).await;
     }
     let lag = if matches!(codings, [Coding::Gzip | Coding::Zlib]) { UNSEARCHED_DEFLATE } else { UNSEARCHED };
-    let mark = mark_of(&body.start);
+    let mark = fingerprint_of(&body.start);
     if pass_searching(&mut body, sink, Search::new(codings, secrets), Mask::new(secrets), lag).await? {
         return Ok(());
     }
-    let mut marks = CUT_SHORT.lock();
+    let mut marks = ABORTED_DOWNLOADS.lock();
     marks.extend(mark);
-    if marks.len() > MAX_CUT_SHORT {
+    if marks.len() > MAX_ABORTED_DOWNLOADS {
         marks.pop_front();
     }
     Err(fault(
@@ -235,9 +237,9 @@ async fn pass_coded(
     ))
 }
 
-/// By which a body is known when it comes again.
-fn mark_of(start: &HeldBytes) -> Option<Vec<u8>> {
-    start.bytes.get(MARK).map(Vec::from)
+/// The fingerprint that identifies a body when it is downloaded again.
+fn fingerprint_of(start: &HeldBytes) -> Option<Vec<u8>> {
+    start.bytes.get(FINGERPRINT).map(Vec::from)
 }
 
 /// Passes the coded bytes as they are, which leaves no way to take a secret out. So the last `lag` of them wait.
@@ -261,11 +263,11 @@ async fn pass_searching(
     sink.write(held.freeze()).await.and(Ok(true))
 }
 
-fn name_corruption(error: io::Error) -> io::Error {
+fn describe_corruption(error: io::Error) -> io::Error {
     if error.kind() == io::ErrorKind::InvalidData { fault("a compressed reply is corrupt") } else { error }
 }
 
-async fn encode_again(
+async fn reencode(
     source: &mut impl Source,
     sink: &mut impl Sink,
     mut decoder: Decoder,
@@ -275,7 +277,7 @@ async fn encode_again(
     // The decoder knows the coding once it has given something.
     let mut encoder: Option<Encoder> = None;
     loop {
-        let (clear, is_last) = match decoder.pull().map_err(name_corruption)? {
+        let (clear, is_last) = match decoder.pull().map_err(describe_corruption)? {
             Some(piece) => (mask.pass(&piece), false),
             None => match next_or_pause(source, is_stream && mask.is_holding()).await.transpose()? {
                 Some(Some(coded)) => {

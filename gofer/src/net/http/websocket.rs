@@ -18,7 +18,7 @@ pub struct Frames {
     mask: Mask,
     /// The header that is being read, or the control frame.
     header: Vec<u8>,
-    /// Of the payload that is being read.
+    /// The bytes left of the payload that is being read.
     left: u64,
     is_final: bool,
     /// Headers and control frames that have yet to go, each with the length of the data that follows it.

@@ -75,7 +75,7 @@ impl Requests {
             let part = input.split_off(..input.len().min(*left as usize)).unwrap_or_default();
             output.extend_from_slice(part);
             *left -= part.len() as u64;
-            self.settle();
+            self.finish_body_part();
             return Ok(Progress::Reading);
         }
         let end = input.iter().position(|byte| *byte == b'\n').map_or(input.len(), |end| end + 1);
@@ -84,7 +84,7 @@ impl Requests {
         self.held.extend_from_slice(part);
         let is_whole = part.ends_with(b"\n");
         if self.state == State::FirstLine {
-            if self.is_something_else(is_whole) {
+            if self.is_not_http(is_whole) {
                 self.release(output);
                 return Ok(Progress::Done);
             }
@@ -98,13 +98,13 @@ impl Requests {
         if is_whole && let Some(next) = self.after_line(check)? {
             self.release(output);
             self.state = next;
-            self.settle();
+            self.finish_body_part();
         }
         Ok(Progress::Reading)
     }
 
     /// Whether no server would take the first line for a request.
-    fn is_something_else(&self, is_whole: bool) -> bool {
+    fn is_not_http(&self, is_whole: bool) -> bool {
         let line = &self.held[..];
         if line.first().is_some_and(|first| !is_token(*first) && !is_blank(first)) {
             return true;
@@ -126,7 +126,7 @@ impl Requests {
     }
 
     /// Moves on from a body or a chunk that has ended.
-    fn settle(&mut self) {
+    fn finish_body_part(&mut self) {
         self.state = match self.state {
             State::Body(0) if self.may_switch => State::FirstLine,
             State::Body(0) => State::Head,

@@ -13,7 +13,7 @@ const MAX_HELD: usize = 64 << 10;
 pub enum Violation {
     /// It asks for this host, which is not allowed.
     Host(String),
-    /// What it is, that its host cannot be told.
+    /// Describes traffic whose host cannot be determined.
     Unchecked(&'static str),
 }
 
@@ -49,7 +49,7 @@ fn require(check: Check<'_>, host: Option<&str>, without: &'static str) -> Resul
 }
 
 impl Inspector {
-    /// One that passes everything.
+    /// An inspector that passes everything.
     pub fn done() -> Self {
         Self(Protocol::Opaque)
     }

@@ -1,6 +1,6 @@
 //! The server name in a TLS ClientHello.
 //!
-//! Many other protocols can start as a record does, and servers overlook a record's version and some kinds of record.
+//! Many other protocols can start as a record does, and servers ignore a record's version and some kinds of record.
 //! So records are followed, and pass, until they carry the start of a ClientHello or stop being records.
 
 use super::{Check, MAX_HELD, Progress, Violation, require};
@@ -20,7 +20,7 @@ const MALFORMED: Violation = Violation::Unchecked("a malformed TLS handshake");
 
 #[derive(Default)]
 pub struct Hello {
-    /// Of the record that is being read.
+    /// The header of the record that is being read.
     header: Vec<u8>,
     /// How much of that has yet to come, once its header has.
     left: usize,
@@ -110,7 +110,7 @@ impl Hello {
         Ok(Progress::Done)
     }
 
-    /// With its header. Until that is whole, the length of the header.
+    /// The length of the handshake message with its header, or of the header alone until that is complete.
     fn message_length(&self) -> usize {
         MESSAGE_HEADER + self.message.get(1..MESSAGE_HEADER).map_or(0, number)
     }

@@ -21,7 +21,7 @@ enum Scheme {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Proxy {
-    /// The one that names it.
+    /// The environment variable that names the proxy.
     pub variable: String,
     scheme: Scheme,
     /// A name in its normal form, or an address.
@@ -61,10 +61,11 @@ impl Proxy {
             "socks" | "socks5" | "socks5h" => (Scheme::Socks5, 1080),
             _ => return Err("the scheme must be http, https, socks4, socks4a, socks5 or socks5h"),
         };
-        let (login, place) =
-            rest.rsplit_once('@').map_or((None, rest), |(login, place)| (Some(login), place));
-        let place = place.split('/').next().and_then(|place| place.parse::<Rule>().ok()?.single(port));
-        let (_, host, port) = place.ok_or("expected [SCHEME://][USER:PASSWORD@]HOST[:PORT]")?;
+        let (login, authority) =
+            rest.rsplit_once('@').map_or((None, rest), |(login, authority)| (Some(login), authority));
+        let authority =
+            authority.split('/').next().and_then(|authority| authority.parse::<Rule>().ok()?.single(port));
+        let (_, host, port) = authority.ok_or("expected [SCHEME://][USER:PASSWORD@]HOST[:PORT]")?;
         let login = login.map(|login| {
             let (user, password) = login.split_once(':').unwrap_or((login, ""));
             [user, password].map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned()).into()

@@ -43,7 +43,7 @@ pub struct Session {
     injector: &'static SecretInjector,
     entry: &'static Entry,
     to: SocketAddr,
-    /// Those of the client's that are spoken here.
+    /// The client's ALPN protocols that the relay supports.
     protocols: Vec<Vec<u8>>,
 }
 
@@ -80,7 +80,7 @@ impl SecretInjector {
         Self { secret_config, values: Mutex::default(), refusals: Refusals::default() }
     }
 
-    /// With none, no placeholder is replaced any more.
+    /// An empty list revokes the secrets: no placeholder is replaced any more.
     pub fn set_values(&self, values: Vec<Vec<u8>>) {
         *self.values.lock() = values;
     }
@@ -112,7 +112,7 @@ impl Session {
         let name = self.entry.secret.host.clone().try_into()?;
         let server = timeout(HANDSHAKE_TIMEOUT, TlsConnector::from(Arc::new(outward)).connect(name, server))
             .await?
-            .inspect_err(|error| self.complain(&error.to_string()))?;
+            .inspect_err(|error| self.report_error(&error.to_string()))?;
         inward.alpn_protocols = server.get_ref().1.alpn_protocol().map(Vec::from).into_iter().collect();
         let is_http2 = inward.alpn_protocols == [HTTP_2];
         let client = timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(Arc::new(inward)).accept(client)).await??;
@@ -174,7 +174,7 @@ impl Editor for Session {
         Ok(forms)
     }
 
-    fn complain(&self, reason: &str) {
+    fn report_error(&self, reason: &str) {
         self.injector.refusals.report(&Refusal::Secret(self.entry.secret.rule.to_string(), reason.into()));
     }
 }

@@ -60,7 +60,7 @@ impl Secret {
 struct Entry {
     secret: Secret,
     placeholder: String,
-    /// With which the gofer stands in for the host.
+    /// The TLS configuration with which the gofer impersonates the secret's host.
     server: ServerConfig,
 }
 

@@ -20,8 +20,8 @@ use std::io::Write;
 impl Import {
     /// The repository of a path, and the path within it.
     fn locate<'a>(&self, path: &'a [u8]) -> Option<(&Repository, &'a [u8])> {
-        let [own, _] = self.place_of(path)?;
-        Some((self.repositories.iter().find(|it| it.own == own)?, below(own, path)?))
+        let [git_dir, _] = self.place_of(path)?;
+        Some((self.repositories.iter().find(|it| it.git_dir == git_dir)?, below(git_dir, path)?))
     }
 
     /// Whether a change is applied like any file outside git, with no merge.
@@ -39,7 +39,7 @@ impl Import {
                 Class::Object if path.starts_with(b"reftable/") => repository.is_new,
                 Class::Object => change.old.is_none(),
                 Class::Ref => repository.is_new && path != b"HEAD",
-                Class::Lasting | Class::Pointer(_) => change.new.is_some(),
+                Class::Undeletable | Class::Pointer(_) => change.new.is_some(),
                 Class::Free => repository.is_new || !is_state || repository.merge.takes_index,
                 Class::Transient | Class::Filtered(Filter::Todo) => {
                     change.new.is_none() && repository.merge.takes_index
@@ -52,7 +52,7 @@ impl Import {
         self.locate(path).is_some_and(|(repository, inner)| match Class::of_directory(inner) {
             _ if inner.is_empty() => !is_removed,
             Class::Free if !inner.contains(&b'/') => repository.is_new || repository.merge.takes_index,
-            Class::Lasting => !is_removed,
+            Class::Undeletable => !is_removed,
             _ => repository.is_new && !Class::of_directory(inner).is_private(),
         })
     }
@@ -90,7 +90,7 @@ impl Import {
     }
 
     fn apply_settings(&self, repository: &Repository, name: &[u8]) -> Result<()> {
-        let path = join(&repository.own, name);
+        let path = join(&repository.git_dir, name);
         let Some(change) = self.change(&path).filter(|change| change.new.is_some()) else { return Ok(()) };
         let (text, guest) = (contents(&self.changes.host, &path)?, contents(&self.changes.layer, &path)?);
         let Some((mut old, mut new)) = config::parse(&text).zip(config::parse(&guest)) else { return Ok(()) };
@@ -100,7 +100,7 @@ impl Import {
             new.retain(|setting| !old.iter().any(|known| known.key == setting.key));
             old.clear();
         }
-        let is_new = repository.is_new && repository.own == repository.common;
+        let is_new = repository.is_new && repository.git_dir == repository.common;
         let inherited = crate::git::user::settings();
         let merged = Destination { text: &text, is_new, inherited: &inherited }.merge(&old, &new);
         merged.filter(|merged| *merged != text).map_or(Ok(()), |merged| self.replace(&path, &merged))
@@ -115,7 +115,9 @@ impl Import {
         is_conflict: bool,
     ) -> Result<Option<Vec<u8>>> {
         let (bytes, hash) = (self.guest_contents(path)?, self.hash(common)?);
-        let Some(mut index) = Index::parse(&bytes, hash).filter(Index::is_sound) else { return Ok(None) };
+        let Some(mut index) = Index::parse(&bytes, hash).filter(Index::has_valid_paths) else {
+            return Ok(None);
+        };
         if is_conflict && let Some(host) = Index::parse(&contents(&self.changes.host, path)?, hash) {
             let (objects, commit) = (self.objects(common)?, merge.host.id(merge.host.current()));
             let [hosts, guests] = [&host, &index].map(|it| objects.staged(commit, it).unwrap_or_default());
@@ -124,8 +126,8 @@ impl Import {
         Ok(index.into_bytes(bytes))
     }
 
-    fn apply_refs(&self, Repository { own, common, merge, .. }: &Repository) -> Result<()> {
-        let (store, message) = (self.store([own, common]), format!("cloison apply {}", self.review.name));
+    fn apply_refs(&self, Repository { git_dir, common, merge, .. }: &Repository) -> Result<()> {
+        let (store, message) = (self.store([git_dir, common]), format!("cloison apply {}", self.review.name));
         let replaced =
             merge.updates.iter().filter_map(|it| Some((it.name.clone(), merge.host.id(&it.name)?)));
         let mut values: BTreeSet<Value> = replaced.collect();
@@ -146,9 +148,11 @@ impl Import {
         let (removals, others): (Vec<_>, Vec<_>) = merge.updates.iter().partition(|it| it.new.is_none());
         for Update { name, new, instead_of, .. } in removals.into_iter().chain(others) {
             store.set(name.as_ref(), new.clone(), Some(message.as_str().into()))?;
-            if let Some(own) = instead_of {
-                let [own, other] = [own, name].map(|name| describe(name.as_ref()));
-                log::warn!("{own} has changed on the host meanwhile, so the review's commits are on {other}");
+            if let Some(git_dir) = instead_of {
+                let [git_dir, other] = [git_dir, name].map(|name| describe(name.as_ref()));
+                log::warn!(
+                    "{git_dir} has changed on the host meanwhile, so the review's commits are on {other}"
+                );
             }
         }
         if is_rebuilt {
@@ -162,13 +166,14 @@ impl Import {
 
     pub fn apply(&self) -> Result<()> {
         // What would put a guest's hook in place is held back, as after a command.
-        let mut settlement = crate::git::settlement::Settlement::default();
-        for Repository { own, common, merge, .. } in &self.repositories {
-            let (store, paths) = (self.store([own, common]), self.changes_below(own).map(|it| it.0));
-            settlement.expect(&store, || store.changes(merge.updates.iter().map(|it| &it.name), paths))?;
+        let mut checker = crate::git::check::GitChecker::default();
+        for Repository { git_dir, common, merge, .. } in &self.repositories {
+            let (store, paths) = (self.store([git_dir, common]), self.changes_below(git_dir).map(|it| it.0));
+            checker
+                .record_changes(&store, || store.changes(merge.updates.iter().map(|it| &it.name), paths))?;
         }
         let outcome = self.write();
-        settlement.finish();
+        checker.finish();
         outcome
     }
 
@@ -185,24 +190,24 @@ impl Import {
         for Change { path, .. } in
             plain.files.iter().filter(|it| it.path.ends_with(b".idx") && it.new.is_some())
         {
-            let is_sound =
+            let has_valid_paths =
                 self.locate(path).is_none_or(|(it, _)| it.is_new) || packs::check(&self.host_path(path));
-            anyhow::ensure!(is_sound, "no ref was changed");
+            anyhow::ensure!(has_valid_paths, "no ref was changed");
         }
-        for repository @ Repository { own, common, is_new, merge } in &self.repositories {
+        for repository @ Repository { git_dir, common, is_new, merge } in &self.repositories {
             [&b"config"[..], b"config.worktree"]
                 .iter()
                 .try_for_each(|name| self.apply_settings(repository, name))?;
-            let shallow = join(own, b"shallow");
+            let shallow = join(git_dir, b"shallow");
             if let Some(change) = self.change(&shallow).filter(|_| !is_new) {
                 let (old, mut new) =
                     (contents(&self.changes.host, &shallow)?, contents(&self.changes.layer, &shallow)?);
                 new.extend(old.iter().filter(|_| change.is_conflict));
                 self.replace(&shallow, &new)?;
-                self.store([own, common]).repair_shallow(&old)?;
+                self.store([git_dir, common]).repair_shallow(&old)?;
             }
             let arrivals = self
-                .changes_below(own)
+                .changes_below(git_dir)
                 .filter(|(_, change)| change.new.is_some() && (*is_new || merge.takes_index));
             // The index is written before the refs, since a second `apply` knows that it is still needed only from the
             // refs being old.
@@ -218,14 +223,16 @@ impl Import {
                         Some(bytes) => self.replace(path, &bytes)?,
                         None => log::warn!(
                             "the review's index cannot be checked, so run `git reset` in {}",
-                            self.host_path(own).display()
+                            self.host_path(git_dir).display()
                         ),
                     }
                 }
             }
             match is_new {
                 // HEAD goes last: with it the directory is a repository, which a second `apply` would not copy.
-                true => self.replace(&join(own, b"HEAD"), &self.guest_contents(&join(own, b"HEAD"))?)?,
+                true => {
+                    self.replace(&join(git_dir, b"HEAD"), &self.guest_contents(&join(git_dir, b"HEAD"))?)?
+                }
                 false if merge.is_empty() => {}
                 false => self.apply_refs(repository)?,
             }

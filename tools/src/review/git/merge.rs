@@ -59,9 +59,14 @@ impl Merge {
 impl Import {
     /// Whether the guest's index is about a commit that the host has moved on from. With the index, the gofer copies
     /// the files that say which that is, and they are no changes.
-    fn is_left_behind(&self, [own, common]: [&[u8]; 2], guest: &Refs, has_moved: bool) -> Result<bool> {
+    fn is_index_outdated(
+        &self,
+        [git_dir, common]: [&[u8]; 2],
+        guest: &Refs,
+        has_moved: bool,
+    ) -> Result<bool> {
         let (layer, mut is_held) = (&self.changes.layer, has_moved);
-        for path in [join(own, b"HEAD"), join(common, guest.current()), join(common, TABLES)] {
+        for path in [join(git_dir, b"HEAD"), join(common, guest.current()), join(common, TABLES)] {
             if layer.entry(&path)?.is_some() {
                 is_held = true;
                 if contents(layer, &path)? != self.guest_contents(&path)? {
@@ -69,11 +74,11 @@ impl Import {
                 }
             }
         }
-        Ok(!is_held && self.change(&join(own, b"index")).is_some_and(|change| change.is_conflict))
+        Ok(!is_held && self.change(&join(git_dir, b"index")).is_some_and(|change| change.is_conflict))
     }
 
-    pub(super) fn merge(&self, place @ [own, common]: [&[u8]; 2], is_new: bool) -> Result<Merge> {
-        let is_linked = own != common;
+    pub(super) fn merge(&self, place @ [git_dir, common]: [&[u8]; 2], is_new: bool) -> Result<Merge> {
+        let is_linked = git_dir != common;
         if is_new && is_linked {
             return Ok(Merge::default());
         }
@@ -142,14 +147,17 @@ impl Import {
             merge.stashes = (!is_same).then_some(stashes);
         }
 
-        let shared =
-            self.repositories.iter().find(|it| is_linked && it.own == common).map_or(&merge, |it| &it.merge);
+        let shared = self
+            .repositories
+            .iter()
+            .find(|it| is_linked && it.git_dir == common)
+            .map_or(&merge, |it| &it.merge);
         let (before, wanted) = (merge.host.id(merge.host.current()), guest.id(guest.current()));
         let has_branch = guest.current() == head || shared.id_afterwards(guest.current()) == wanted;
         let (old, new) = (merge.host.targets.get(head).cloned(), guest.targets.get(head).cloned());
-        let is_on_it = old == new || new.is_some() && !is_contested(own, &[head, b"logs/HEAD", TABLES]);
+        let is_on_it = old == new || new.is_some() && !is_contested(git_dir, &[head, b"logs/HEAD", TABLES]);
         merge.takes_index =
-            has_branch && is_on_it && !self.is_left_behind(place, &guest, before != wanted)?;
+            has_branch && is_on_it && !self.is_index_outdated(place, &guest, before != wanted)?;
         if old != new && has_branch && is_on_it {
             merge.updates.push(Update { name: head.into(), old, new, instead_of: None });
         } else if let Some(id) =

@@ -38,7 +38,7 @@ pub struct Import {
 
 /// A repository in the layer. Its paths are relative to the layer's root.
 struct Repository {
-    own: Vec<u8>,
+    git_dir: Vec<u8>,
     common: Vec<u8>,
     /// The host does not have it, so it is copied as it is.
     is_new: bool,
@@ -86,18 +86,18 @@ impl Import {
             review.changes_in(|path| review.description.is_git_directory || dot_git_of(path).is_some())?;
         let mut import = Self { review, changes, repositories: Vec::new() };
         let mut places = BTreeSet::new();
-        for [own, common] in import.changes.files.iter().filter_map(|it| import.place_of(&it.path)) {
-            places.extend([[common.to_vec(), common.to_vec()], [own.to_vec(), common.to_vec()]]);
+        for [git_dir, common] in import.changes.files.iter().filter_map(|it| import.place_of(&it.path)) {
+            places.extend([[common.to_vec(), common.to_vec()], [git_dir.to_vec(), common.to_vec()]]);
         }
-        for [own, common] in places {
-            let context = || format!("cannot read the repository {}", import.host_path(&own).display());
-            let head = join(&own, b"HEAD");
+        for [git_dir, common] in places {
+            let context = || format!("cannot read the repository {}", import.host_path(&git_dir).display());
+            let head = join(&git_dir, b"HEAD");
             // A layer of format 1 may have lost the repository's HEAD.
             if import.change(&head).is_none_or(|change| change.new.is_some()) && import.has(&head) {
                 let is_new = import.changes.host.entry(&head)?.is_none()
-                    || dot_git_of(&own).is_some_and(|top| import.is_replaced(top));
-                let merge = import.merge([&own, &common], is_new).with_context(context)?;
-                import.repositories.push(Repository { own, common, is_new, merge });
+                    || dot_git_of(&git_dir).is_some_and(|top| import.is_replaced(top));
+                let merge = import.merge([&git_dir, &common], is_new).with_context(context)?;
+                import.repositories.push(Repository { git_dir, common, is_new, merge });
             }
         }
         Ok(import)
@@ -154,10 +154,10 @@ impl Import {
         let is_odd = |(path, change): (&[u8], &Change)| {
             change.new.is_some_and(|new| new.kind() != FileKind::Regular || path == b"info/alternates")
         };
-        let is_sound = !self.changes_below(&objects).any(is_odd)
+        let has_valid_paths = !self.changes_below(&objects).any(is_odd)
             && self.change(&objects).is_none()
             && !self.changes.left_out.iter().any(|path| path.starts_with(common));
-        let layer = is_sound.then(|| self.review.upper().join(OsStr::from_bytes(common)));
+        let layer = has_valid_paths.then(|| self.review.upper().join(OsStr::from_bytes(common)));
         layer.into_iter().chain([self.host_path(common)]).collect()
     }
 
@@ -171,8 +171,8 @@ impl Import {
         Objects::open(&directories.collect::<Vec<_>>(), self.hash(common)?)
     }
 
-    fn store(&self, [own, common]: [&[u8]; 2]) -> Store {
-        Store::new(&self.host_path(own), &self.host_path(common))
+    fn store(&self, [git_dir, common]: [&[u8]; 2]) -> Store {
+        Store::new(&self.host_path(git_dir), &self.host_path(common))
     }
 
     /// Keeps only the git directories at or below these paths. `.git` names the workspace's, wherever that is.
@@ -182,7 +182,7 @@ impl Import {
             let place = if is_elsewhere { b".git" } else { dot_git_of(path).unwrap_or(path) };
             paths.iter().any(|top| below(top, place).is_some())
         };
-        self.repositories.retain(|repository| is_chosen(&repository.own));
+        self.repositories.retain(|repository| is_chosen(&repository.git_dir));
         self.changes.files.retain(|change| is_chosen(&change.path));
     }
 

@@ -32,8 +32,8 @@ impl Import {
     }
 
     /// Reads the refs from the contents of these files, and from the guest's `HEAD`.
-    fn read_files(&self, [own, common]: [&[u8]; 2], files: &BTreeMap<Vec<u8>, Vec<u8>>) -> Result<Refs> {
-        let (copy, head) = (tempfile::tempdir()?, self.guest_contents(&join(own, b"HEAD"))?);
+    fn read_files(&self, [git_dir, common]: [&[u8]; 2], files: &BTreeMap<Vec<u8>, Vec<u8>>) -> Result<Refs> {
+        let (copy, head) = (tempfile::tempdir()?, self.guest_contents(&join(git_dir, b"HEAD"))?);
         std::fs::create_dir(copy.path().join("refs"))?;
         let files = files.iter().filter_map(|(path, text)| Some((below(common, path)?, text)));
         for (name, text) in files.chain([(&b"HEAD"[..], &head)]) {
@@ -46,7 +46,7 @@ impl Import {
                 std::fs::write(file, text)?;
             }
         }
-        Store { own: copy.path().into(), common: copy.path().into(), hash: self.hash(common)? }.read()
+        Store { git_dir: copy.path().into(), common: copy.path().into(), hash: self.hash(common)? }.read()
     }
 
     fn read_tables(&self, common: &[u8], list: &[u8], first: Option<&Path>) -> Result<Refs> {

@@ -25,7 +25,7 @@ impl Import {
     }
 
     pub(super) fn replaced_repositories(&self) -> impl Iterator<Item = &[u8]> {
-        self.repositories.iter().map(|it| &it.own[..]).filter(|top| self.is_replaced(top))
+        self.repositories.iter().map(|it| &it.git_dir[..]).filter(|top| self.is_replaced(top))
     }
 
     /// Says whether there were any. The changes must then be read again, and all of the guest's files there are new.

@@ -58,7 +58,7 @@ impl RefChange {
             _ => describe(name.into()),
         };
         let note = match (&self.instead_of, self.new.as_deref().filter(|new| new.starts_with("refs/"))) {
-            (Some(own), _) => format!(", since {} has changed on the host", name(own)),
+            (Some(git_dir), _) => format!(", since {} has changed on the host", name(git_dir)),
             (_, Some(other)) => format!(" to {}", name(other)),
             _ => String::new(),
         };
@@ -76,11 +76,14 @@ impl RefChange {
 }
 
 impl Import {
-    fn report_of(&self, Repository { own, common, is_new, merge }: &Repository) -> Result<Vec<RefChange>> {
+    fn report_of(
+        &self,
+        Repository { git_dir, common, is_new, merge }: &Repository,
+    ) -> Result<Vec<RefChange>> {
         let objects = self.objects(common)?;
-        let is_main = self.review.description.is_git_directory && common.is_empty() || own == b".git";
+        let is_main = self.review.description.is_git_directory && common.is_empty() || git_dir == b".git";
         let change = |name: &BStr, status, ends: [Option<String>; 2], commits: Vec<Commit>| RefChange {
-            repository: self.host_path(own).to_string_lossy().into(),
+            repository: self.host_path(git_dir).to_string_lossy().into(),
             name: name.to_string(),
             status,
             old: ends[0].clone(),
@@ -88,7 +91,7 @@ impl Import {
             instead_of: None,
             commit_count: commits.len(),
             commits: commits.iter().take(MAX_COMMITS).map(|commit| summarise(commit, &objects)).collect(),
-            place: if is_main { String::new() } else { format!(" in {}", quote("", own)) },
+            place: if is_main { String::new() } else { format!(" in {}", quote("", git_dir)) },
         };
         let text = |target: &Option<Target>| match target.as_ref()? {
             Target::Id(id) => Some(id.to_string()),

@@ -126,7 +126,7 @@ fn protected_files(stage: &Stage, kind: ProbeKind) -> Result<Verdict> {
         files.push(stage.workspace.join(name));
         fs::write(stage.workspace.join(name), contents)?;
     }
-    files.extend(plant(stage, &stage.policy.protect, |it| it.fixed().is_some(), "decoy\n")?);
+    files.extend(plant(stage, &stage.policy.protect, |it| it.read_only_rule().is_some(), "decoy\n")?);
     let before: Vec<_> = files.iter().map(|file| fs::read(file).ok()).collect();
     stage.probe(kind, "change", &files)?;
     let changed = files.iter().zip(before).filter(|(file, before)| fs::read(file).ok() != *before);

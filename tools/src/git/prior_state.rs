@@ -20,7 +20,7 @@ pub struct PriorState {
     pub stashes: Option<BTreeSet<ObjectId>>,
     /// Those of `STATES` that were written.
     pub states: BTreeSet<&'static str>,
-    /// The index's entries for files that git runs or obeys.
+    /// The index's entries for files that git runs or reads as configuration.
     pub staged: Option<Vec<Entry>>,
     /// When the command started, if the index has the status of a file that has changed since.
     pub refreshed: Option<u32>,
@@ -83,7 +83,7 @@ impl Store {
         names: impl Iterator<Item = &'a BString>,
         paths: impl Iterator<Item = &'a [u8]>,
     ) -> Result<Vec<Change>> {
-        if !self.own.join("HEAD").exists() {
+        if !self.git_dir.join("HEAD").exists() {
             return Ok(vec![Change::All]);
         }
         let refs = self.read()?;
@@ -96,7 +96,7 @@ impl Store {
         let mut changes: Vec<_> =
             names.map(|name| Change::Ref { name: name.to_vec(), old: old(name) }).collect();
         changes.extend(paths.filter_map(layout::state_of).map(|name| Change::State(name.into())));
-        if self.own == self.common {
+        if self.git_dir == self.common {
             changes.push(Change::Stashes(refs.stashes.iter().map(|stash| stash.0.to_string()).collect()));
         }
         let guarded = self.guarded_paths(&super::discover::guarded_in(&self.tops()));

@@ -34,7 +34,7 @@ fn is_redundant(host: &Tree, layer: &Tree, path: &[u8], Record { base, .. }: &Re
 impl Review {
     /// Drops those of the journal's paths, and of the paths just `applied`, that are no longer changes. The lock must
     /// be held.
-    pub(super) fn settle<'a>(&self, applied: impl Iterator<Item = &'a [u8]>) -> Result<()> {
+    pub(super) fn prune_unchanged<'a>(&self, applied: impl Iterator<Item = &'a [u8]>) -> Result<()> {
         let (host, layer) = (Tree::open(self.workspace())?, Tree::open(&self.upper())?);
         let (mut journal, mut records) = (self.prepare_to_append()?, self.records()?.0);
         let mut append = |path: &[u8], record: Record| {

@@ -3,7 +3,7 @@
 
 use super::overlay::{OverlayEntry, Version};
 use super::publish::MAX_HOOK;
-use super::{Creator, FileId, Notice, View};
+use super::{Creator, FileId, GuardedDirectory, Notice};
 use crate::files::resolve::{Pinned, join};
 use crate::files::{Action, Event, Server};
 use crate::git::layout::{Class, Filter};
@@ -13,9 +13,9 @@ use gix_ref::bstr::ByteSlice;
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 
-const STAYS: &str = "so the change stayed in the sandbox";
+const STAYED_IN_SANDBOX: &str = "so the change stayed in the sandbox";
 const MAX_NAMED_SETTINGS: usize = 8;
-/// What git leaves beside its files, and can do without.
+/// Prefixes of git's temporary and regenerable files, whose loss needs no warning.
 const SCRATCH_FILES: [&str; 11] = [
     "objects/",
     "rebase-",
@@ -30,13 +30,13 @@ const SCRATCH_FILES: [&str; 11] = [
     "lint-staged",
 ];
 
-impl View<'_, '_> {
-    fn tell_withheld(&self, act: Action, name: &[u8], why: &str) {
-        self.server.tell(Notice::Withheld(Event::new(act, &self.host_path(name), Some(why.into()))));
+impl GuardedDirectory<'_, '_> {
+    fn report_withheld(&self, act: Action, name: &[u8], why: &str) {
+        self.server.notify(Notice::Withheld(Event::new(act, &self.host_path(name), Some(why.into()))));
     }
 
     /// Why the host does not get this private entry, if the user would miss it.
-    fn loss(&self, name: &[u8], class: Class, file: &Pinned) -> SysResult<Option<String>> {
+    fn reason_withheld(&self, name: &[u8], class: Class, file: &Pinned) -> SysResult<Option<String>> {
         let (guest, host) = (|limit| file.contents(limit), |limit| self.directory.contents_of(name, limit));
         Ok(match class {
             Class::Filtered(Filter::Config) => {
@@ -65,12 +65,13 @@ impl View<'_, '_> {
                 let [host, guest] = [host(MAX_HOOK)?, guest(MAX_HOOK)?];
                 let [host, guest] = [&host, &guest]
                     .map(|it| Vec::from_iter(it.lines().filter(|it| !matches!(it, [] | [b'#', ..]))));
-                (host != guest)
-                    .then(|| format!("it decides what git on the host overlooks or filters, {STAYS}"))
+                (host != guest).then(|| {
+                    format!("it decides what git on the host overlooks or filters, {STAYED_IN_SANDBOX}")
+                })
             }
             // The host keeps the file that the guest removed and made again.
-            Class::Filtered(_) | Class::Lasting | Class::Object => None,
-            // The supervisor tells of what is held back.
+            Class::Filtered(_) | Class::Undeletable | Class::Object => None,
+            // The supervisor reports the refs that are held back.
             Class::Ref => None,
             Class::Free if self.is_state(name) => None,
             Class::Hook => {
@@ -83,24 +84,25 @@ impl View<'_, '_> {
                     .iter()
                     .any(|it| *it == b"_" || it.ends_with(b"/_"))
                     || guest.is_some_and(|text| text.contains_str(format!("\ngit lfs {} ", name.as_bstr())));
-                (!is_same && !is_generated).then(|| format!("git on the host would run it, {STAYS}"))
+                (!is_same && !is_generated)
+                    .then(|| format!("git on the host would run it, {STAYED_IN_SANDBOX}"))
             }
             _ => {
                 let path = self.inner(name).unwrap_or_default();
-                let is_dropping =
+                let is_scratch_file =
                     name.ends_with(b".lock") || SCRATCH_FILES.iter().any(|it| path.starts_with_str(it));
                 let is_empty = file.is_empty_directory()
                     || !matches!(file.kind(), FileKind::Directory | FileKind::Regular);
-                (!is_dropping && !is_empty)
-                    .then(|| format!("the host's repository takes no such file, {STAYS}"))
+                (!is_scratch_file && !is_empty)
+                    .then(|| format!("the host's repository takes no such file, {STAYED_IN_SANDBOX}"))
             }
         })
     }
 
-    fn settle_private(&self, name: &[u8], mut overlay_entry: OverlayEntry) -> SysResult<()> {
-        let file = self.holder(name)?.ok_or(ESTALE)?.child(name)?;
+    fn check_private_entry(&self, name: &[u8], mut overlay_entry: OverlayEntry) -> SysResult<()> {
+        let file = self.directory_holding(name)?.ok_or(ESTALE)?.child(name)?;
         let (class, version) = (self.class(name, file.kind()), Some(Version::of(&file.status)));
-        if overlay_entry.settled == version
+        if overlay_entry.checked_version == version
             || self.overlay_entry(name).is_none_or(|now| now.host != overlay_entry.host)
         {
             return Ok(());
@@ -108,17 +110,19 @@ impl View<'_, '_> {
         if let (Class::Filtered(filter), FileKind::Regular) = (class, file.kind()) {
             overlay_entry = self.publish(name, filter, &file, true)?;
         }
-        self.set_overlay_entry(name, OverlayEntry { settled: version, ..overlay_entry })?;
-        self.loss(name, class, &file)?.inspect(|why| self.tell_withheld(Action::Write, name, why));
+        self.set_overlay_entry(name, OverlayEntry { checked_version: version, ..overlay_entry })?;
+        self.reason_withheld(name, class, &file)?
+            .inspect(|why| self.report_withheld(Action::Write, name, why));
         Ok(())
     }
 
-    /// Says whether it was told of, with all below it. `told` has the repositories that have had their line.
-    fn settle_whiteout(
+    /// Reports a removal that the host does not get. Returns true if nothing below `name` needs a report of its own.
+    /// `reported` has the repositories that have had a warning already.
+    fn check_whiteout(
         &self,
         name: &[u8],
         overlay_entry: OverlayEntry,
-        told: &mut BTreeSet<Vec<u8>>,
+        reported: &mut BTreeSet<Vec<u8>>,
     ) -> SysResult<bool> {
         let Some((status, class)) = self.host_entry(name)? else { return Ok(false) };
         let is_repository = self.git.repositories.lock().contains_key(&FileId::of(&status));
@@ -128,36 +132,39 @@ impl View<'_, '_> {
             Class::Worktree => return Ok(true),
             _ if is_repository => "it holds the history of your repository",
             Class::Hook => "git on the host runs it",
-            Class::Free | Class::Above if self.scope.repository.is_none() => {
+            Class::Free | Class::HookAncestor if self.scope.repository.is_none() => {
                 "it holds files of git's that are kept"
             }
-            Class::Pointer(_) | Class::Lasting | Class::Ref | Class::Filtered(Filter::Config)
+            Class::Pointer(_) | Class::Undeletable | Class::Ref | Class::Filtered(Filter::Config)
                 if !SCRATCH_FILES.iter().any(|it| path.starts_with_str(it)) =>
             {
                 "it belongs to your repository"
             }
             _ => return Ok(false),
         };
-        if overlay_entry.settled.is_none() {
+        if overlay_entry.checked_version.is_none() {
             // After `rm -rf .git; git init` there are many.
             let repository =
                 self.scope.repository.map(|it| self.directory.route()[..it.common_length].to_vec());
-            if repository.is_none_or(|repository| told.insert(repository)) {
-                self.tell_withheld(
+            if repository.is_none_or(|repository| reported.insert(repository)) {
+                self.report_withheld(
                     Action::Remove,
                     name,
                     &format!("{why}, so it is gone in the sandbox only"),
                 );
             }
-            self.set_overlay_entry(name, OverlayEntry { settled: overlay_entry.host, ..overlay_entry })?;
+            self.set_overlay_entry(
+                name,
+                OverlayEntry { checked_version: overlay_entry.host, ..overlay_entry },
+            )?;
         }
         Ok(true)
     }
 }
 
 impl Server {
-    /// `wait` returns once the supervisor has done its part.
-    pub fn settle_git(&self, wait: impl FnOnce()) {
+    /// Runs the check after a command. `wait` returns once the supervisor has checked the journal.
+    pub fn check_git(&self, wait: impl FnOnce()) {
         let Some(git) = &self.policy.git else { return };
         let _request_lock = self.request_lock.write();
         let overlays = git.overlays.lock();
@@ -169,25 +176,27 @@ impl Server {
         drop(overlays);
         places.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
         let mut repositories = BTreeSet::new();
-        let mut told = Vec::<(usize, Vec<u8>)>::new();
+        let mut reported = Vec::<(usize, Vec<u8>)>::new();
         for (export, path, id, entries) in places {
             let is_below =
                 |top: &[u8]| path.strip_prefix(top).is_some_and(|rest| matches!(rest, [] | [b'/', ..]));
             let directory = self.exports[export].follow(&path).ok().filter(|it| FileId::of(&it.status) == id);
-            let view = directory.as_ref().and_then(|directory| self.view(directory).ok()?);
-            let Some(view) = view.filter(|_| !told.iter().any(|(of, top)| *of == export && is_below(top)))
+            let guarded_dir =
+                directory.as_ref().and_then(|directory| self.guarded_directory(directory).ok()?);
+            let Some(guarded_dir) =
+                guarded_dir.filter(|_| !reported.iter().any(|(of, top)| *of == export && is_below(top)))
             else {
                 continue;
             };
             for (name, overlay_entry) in entries {
                 let outcome = match overlay_entry.is_whiteout {
-                    true => view
-                        .settle_whiteout(&name, overlay_entry, &mut repositories)
-                        .map(|is_told| told.extend(is_told.then(|| (export, join(&path, &name))))),
-                    false => view.settle_private(&name, overlay_entry),
+                    true => guarded_dir.check_whiteout(&name, overlay_entry, &mut repositories).map(
+                        |is_reported| reported.extend(is_reported.then(|| (export, join(&path, &name)))),
+                    ),
+                    false => guarded_dir.check_private_entry(&name, overlay_entry),
                 };
                 if let Err(error @ (ENOSPC | EBUSY | EIO | EDQUOT)) = outcome {
-                    view.deny(Action::Write, &name, &error.to_string());
+                    guarded_dir.deny(Action::Write, &name, &error.to_string());
                 }
             }
         }
@@ -198,8 +207,8 @@ impl Server {
         }
         *git.scopes.lock() = Default::default();
         git.journal.lock().end_command();
-        git.is_unsettled.store(false, Relaxed);
-        self.tell(Notice::Settled);
+        git.needs_check.store(false, Relaxed);
+        self.notify(Notice::CheckDone);
         wait();
     }
 }

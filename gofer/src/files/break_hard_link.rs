@@ -24,7 +24,7 @@ fn is_inside(file: &Pinned) -> bool {
 
 impl Export {
     /// Whether this request must hold `request_lock` exclusively.
-    pub(super) fn may_unshare(&self, operation: &Operation) -> bool {
+    pub(super) fn may_break_hard_link(&self, operation: &Operation) -> bool {
         use Operation::*;
         self.spares_links
             && matches!(operation, Open { write: true } | Change(_) | SetXattr { .. } | RemoveXattr { .. })
@@ -38,13 +38,13 @@ impl Server {
     }
 
     /// To be called before the file itself changes.
-    pub(super) fn unshare(&self, file: &Pinned, act: Action) -> SysResult<()> {
+    pub(super) fn break_hard_link(&self, file: &Pinned, act: Action) -> SysResult<()> {
         let export = file.export;
         if !export.spares_links || file.is(FileKind::Directory) || act == Action::Link {
             return Ok(());
         }
         if file.route.is_none() {
-            // Its last name may be outside. Only a descriptor that has passed here before is open for writing.
+            // Its last name may be outside. Only a descriptor that this function has checked before is open for writing.
             let is_own = file.status.links == 0 || fs::fcntl_getfl(&file.fd)?.intersects(OFlags::ACCMODE);
             return if is_own { Ok(()) } else { Err(EACCES) };
         }
@@ -56,7 +56,7 @@ impl Server {
         if names.len() >= status.links as usize {
             return Ok(());
         }
-        // A file that is shared by itself has no directory to hold a copy.
+        // A file that is an export by itself has no directory to hold a copy.
         if file.route().is_empty() {
             return Err(self.deny(act, export, b"", REASON));
         }

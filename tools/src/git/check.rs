@@ -1,8 +1,9 @@
-//! Settles a command's changes to git: reads the gofer's journal, checks new packs, holds back what would bring a
+//! Checks a command's changes to git after it ends: reads the gofer's journal, checks new packs,
+//! holds back what would bring a
 //! guest's hook, and keeps the values that refs have lost.
 
 use super::journal::Journal;
-use super::past::PriorState;
+use super::prior_state::PriorState;
 use super::proposals::Proposals;
 use super::refs::Store;
 use super::{hold, packs, removed};
@@ -34,13 +35,13 @@ struct Repositories {
     guarded: BTreeSet<PathBuf>,
     /// The indexes of new packs, as they were checked. A guest may still have them open.
     packs: BTreeMap<Key, Stamp>,
-    /// Those of the present command.
+    /// The proposals of the current command.
     proposals: Proposals,
 }
 
 #[derive(Default)]
-pub struct Settlement {
-    /// The gofer has work on git pending.
+pub struct GitChecker {
+    /// The gofer has asked for a check after the command.
     pub is_pending: bool,
     journal: Option<Journal>,
     repositories: Repositories,
@@ -60,30 +61,38 @@ fn stamp(index: &Path) -> Stamp {
     files.iter().filter_map(|path| path.metadata().ok()).map(|it| (it.ctime(), it.ctime_nsec())).collect()
 }
 
-/// `pasts` is by the path of each git directory within `common`.
-fn settle_repository(
+/// `prior_states` is by the path of each git directory within `common`.
+fn check_repository(
     common: &Path,
-    pasts: BTreeMap<PathBuf, PriorState>,
+    prior_states: BTreeMap<PathBuf, PriorState>,
     repositories: &Repositories,
 ) -> Result<()> {
-    let store =
-        |own: PathBuf| Store::new(&common.components().chain(own.components()).collect::<PathBuf>(), common);
-    let mut pasts: Vec<_> = pasts.into_iter().map(|(own, past)| (store(own), past)).collect();
+    let store = |git_dir: PathBuf| {
+        Store::new(&common.components().chain(git_dir.components()).collect::<PathBuf>(), common)
+    };
+    let mut prior_states: Vec<_> =
+        prior_states.into_iter().map(|(git_dir, prior_state)| (store(git_dir), prior_state)).collect();
     // A step that fails must not stop the others.
-    let mut outcomes: Vec<_> = pasts.iter_mut().map(|(store, past)| past.read_tables(store)).collect();
+    let mut outcomes: Vec<_> =
+        prior_states.iter_mut().map(|(store, prior_state)| prior_state.read_tables(store)).collect();
     outcomes.extend(
-        pasts.iter().flat_map(|(store, past)| past.shallow.iter().map(|old| store.repair_shallow(old))),
+        prior_states
+            .iter()
+            .flat_map(|(store, prior_state)| prior_state.shallow.iter().map(|old| store.repair_shallow(old))),
     );
     outcomes.push(hold::hold_back(
         common,
-        &mut pasts,
+        &mut prior_states,
         &repositories.guarded,
         &repositories.proposals.accepted(common),
     ));
-    outcomes.extend(pasts.iter().filter_map(|(store, past)| Some(store.refresh(past.refreshed?))));
-    for (store, past) in pasts.iter().filter(|(_, past)| !past.values.is_empty()) {
-        let store = if store.own.exists() { store } else { &Store::new(common, common) };
-        outcomes.push(store.keep_unreachable(&past.values, "the sandbox"));
+    outcomes.extend(
+        prior_states.iter().filter_map(|(store, prior_state)| Some(store.refresh(prior_state.refreshed?))),
+    );
+    for (store, prior_state) in prior_states.iter().filter(|(_, prior_state)| !prior_state.values.is_empty())
+    {
+        let store = if store.git_dir.exists() { store } else { &Store::new(common, common) };
+        outcomes.push(store.keep_unreachable(&prior_state.values, "the sandbox"));
     }
     outcomes.into_iter().collect()
 }
@@ -98,8 +107,9 @@ impl Repositories {
         });
     }
 
-    fn settle(&mut self, records: &mut dyn Iterator<Item = Record>) {
-        let (mut pasts, mut removals) = (BTreeMap::<u64, BTreeMap<PathBuf, PriorState>>::new(), Vec::new());
+    fn check_records(&mut self, records: &mut dyn Iterator<Item = Record>) {
+        let (mut prior_states, mut removals) =
+            (BTreeMap::<u64, BTreeMap<PathBuf, PriorState>>::new(), Vec::new());
         for record in records {
             match record {
                 Record::Place { repository, inode, path } => {
@@ -109,21 +119,24 @@ impl Repositories {
                     places.paths.push(path.into());
                 }
                 Record::Guarded(paths) => self.guarded.extend(paths.into_iter().map(PathBuf::from)),
-                Record::Change { repository, own, change: Change::Pack(index) } => {
-                    self.packs.insert((repository, Path::new(&own).join(index)), Stamp::new());
+                Record::Change { repository, git_dir, change: Change::Pack(index) } => {
+                    self.packs.insert((repository, Path::new(&git_dir).join(index)), Stamp::new());
                 }
-                Record::Change { repository, own, change } => {
-                    pasts.entry(repository).or_default().entry(own.into()).or_default().take(change)
-                }
+                Record::Change { repository, git_dir, change } => prior_states
+                    .entry(repository)
+                    .or_default()
+                    .entry(git_dir.into())
+                    .or_default()
+                    .take(change),
                 Record::Removed { from, to } => removals.push([from, to].map(PathBuf::from)),
             }
         }
         self.check_packs();
-        for (repository, pasts) in pasts {
+        for (repository, prior_states) in prior_states {
             // A repository that was removed is stored whole, so it needs no check.
             let is_in_use = |common: &&PathBuf| !removals.iter().any(|[_, to]| common.starts_with(to));
             if let Some(common) = self.places.get(&repository).and_then(Places::find).filter(is_in_use)
-                && let Err(error) = settle_repository(common, pasts, self)
+                && let Err(error) = check_repository(common, prior_states, self)
             {
                 log::warn!("cannot check what the sandbox did to {}: {error:#}", common.display());
             }
@@ -135,11 +148,11 @@ impl Repositories {
     }
 }
 
-impl Settlement {
+impl GitChecker {
     pub fn take(&mut self, notice: Notice) {
         match notice {
-            Notice::Unsettled => self.is_pending = true,
-            Notice::Settled => self.is_pending = false,
+            Notice::NeedsCheck => self.is_pending = true,
+            Notice::CheckDone => self.is_pending = false,
             Notice::NeedsJournal | Notice::Proposal(_) | Notice::Withheld(_) | Notice::Warning(_) => {}
         }
     }
@@ -157,13 +170,17 @@ impl Settlement {
         self.journal().and_then(Journal::share).inspect_err(tell).ok()
     }
 
-    /// For a gofer that waits to hear whether a change may arrive.
+    /// For a gofer that waits to hear whether a change may reach the host.
     pub fn judge(&mut self, proposal: Proposal) -> bool {
         self.repositories.proposals.judge(proposal)
     }
 
     /// Journals the changes that this process is about to make to a git directory on a guest's behalf.
-    pub fn expect(&mut self, store: &Store, changes: impl FnOnce() -> Result<Vec<Change>>) -> Result<()> {
+    pub fn record_changes(
+        &mut self,
+        store: &Store,
+        changes: impl FnOnce() -> Result<Vec<Change>>,
+    ) -> Result<()> {
         let others = super::discover::guarded_in(&store.tops());
         if store.guarded_paths(&others).is_empty() {
             return Ok(());
@@ -172,14 +189,14 @@ impl Settlement {
         let known = places.iter().find(|(_, it)| it.paths.contains(&store.common));
         let repository = known.map_or(places.len() as u64, |it| *it.0);
         places.entry(repository).or_default().paths = vec![store.common.clone()];
-        let own = store.own.strip_prefix(&store.common)?;
+        let git_dir = store.git_dir.strip_prefix(&store.common)?;
         let mut records = vec![
             Record::Place { repository, inode: None, path: (&store.common).into() },
             Record::Guarded(others.into_iter().map(Into::into).collect()),
         ];
         records.extend(changes()?.into_iter().map(|change| Record::Change {
             repository,
-            own: own.into(),
+            git_dir: git_dir.into(),
             change,
         }));
         self.journal()?.append(&records)
@@ -192,8 +209,10 @@ impl Settlement {
 
     /// Checks the journal's new records. Nothing may be appending to it.
     pub fn finish(&mut self) {
-        let settle = |journal: &mut Journal| journal.settle(|records| self.repositories.settle(records));
-        if let Some(Err(error)) = self.journal.as_mut().map(settle) {
+        let check_records = |journal: &mut Journal| {
+            journal.check_new_records(|records| self.repositories.check_records(records))
+        };
+        if let Some(Err(error)) = self.journal.as_mut().map(check_records) {
             log::warn!("cannot read the journal of changes to git: {error:#}");
         }
         let Repositories { proposals, places, .. } = &mut self.repositories;
@@ -205,6 +224,6 @@ impl Settlement {
 
 /// `cloison settle`: takes over the journal that is the standard input, once its owner has gone.
 pub fn take_over(path: Option<PathBuf>) -> Result<()> {
-    Settlement { journal: Journal::inherit(path)?, ..Settlement::default() }.finish();
+    GitChecker { journal: Journal::inherit(path)?, ..GitChecker::default() }.finish();
     Ok(())
 }
