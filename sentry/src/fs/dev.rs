@@ -70,7 +70,7 @@ pub fn null_device_fs(files: &MemoryFiles) -> SysResult<Arc<Tmpfs>> {
 
 /// /dev/null, whether or not it is mounted.
 pub fn open_null(files: &MemoryFiles, task: &dyn VfsCaller) -> Arc<File> {
-    let is_null = |found: &VfsPath| found.inode().attributes().is_ok_and(|node| node.represents == NULL);
+    let is_null = |found: &VfsPath| found.inode().attributes().is_ok_and(|node| node.rdev == NULL);
     let mounted = vfs::resolve(task, Fd::CWD, b"/dev/null", vfs::Lookup::empty()).ok().filter(is_null);
     let location = mounted.unwrap_or_else(|| {
         let made = null_device_fs(files).map(|fs| fs.root());

@@ -201,7 +201,7 @@ impl<S: Subject> Inode for Node<S> {
                 Item::Directory(_) => 2 + directories.count() as u32,
                 _ => 1,
             },
-            represents: DeviceId::default(),
+            rdev: DeviceId::default(),
             size: 0,
             blocks: 0,
             accessed: self.made,

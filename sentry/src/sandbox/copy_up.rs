@@ -19,7 +19,7 @@ pub fn copy_directory(task: &Task, from: Arc<dyn Inode>, to: Arc<dyn Inode>) -> 
                 (FileKind::Directory, _) => NewNode::Directory,
                 (FileKind::Symlink, Ok(LinkTarget::Path(target))) => NewNode::Symlink(target),
                 (FileKind::Symlink, _) => return err(EINVAL),
-                (kind, _) => NewNode::Special(kind, attributes.represents),
+                (kind, _) => NewNode::Special(kind, attributes.rdev),
             };
             let copy = to.create(&entry.name, node, attributes.permissions)?;
             match attributes.kind {

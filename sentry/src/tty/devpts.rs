@@ -22,13 +22,11 @@ pub struct Node {
 }
 
 impl Node {
-    fn with(device: DeviceId, number: u64, represents: Option<DeviceId>, permissions: Permissions) -> Self {
+    fn with(device: DeviceId, number: u64, rdev: Option<DeviceId>, permissions: Permissions) -> Self {
         let id = InodeId::new(device, number);
-        let kind = if represents.is_some() { FileKind::CharDevice } else { FileKind::Directory };
-        let attributes = Attributes {
-            represents: represents.unwrap_or_default(),
-            ..Attributes::new(id, kind, permissions)
-        };
+        let kind = if rdev.is_some() { FileKind::CharDevice } else { FileKind::Directory };
+        let attributes =
+            Attributes { rdev: rdev.unwrap_or_default(), ..Attributes::new(id, kind, permissions) };
         Self { id, attributes: Mutex::new(attributes) }
     }
 

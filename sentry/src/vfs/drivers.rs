@@ -61,7 +61,7 @@ impl Vfs {
         location: &VfsPath,
         flags: OpenFlags,
     ) -> SysResult<Box<dyn FileOps>> {
-        let device = location.inode().attributes()?.represents;
+        let device = location.inode().attributes()?.rdev;
         let mut drivers = self.drivers().char_devices.iter();
         drivers.find_map(|driver| driver.open(task, location, device, flags).transpose()).or_errno(ENXIO)?
     }

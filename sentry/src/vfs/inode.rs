@@ -81,7 +81,7 @@ pub struct Attributes {
     pub permissions: Permissions,
     pub links: u32,
     /// For a device node.
-    pub represents: DeviceId,
+    pub rdev: DeviceId,
     pub size: u64,
     /// In units of 512 bytes.
     pub blocks: u64,
@@ -100,7 +100,7 @@ impl Attributes {
             kind,
             permissions,
             links: if kind == FileKind::Directory { 2 } else { 1 },
-            represents: DeviceId::default(),
+            rdev: DeviceId::default(),
             size: 0,
             blocks: 0,
             accessed: now,

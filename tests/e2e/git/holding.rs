@@ -126,7 +126,7 @@ git_test!(files_held_open_from_one_command_to_the_next_are_checked, |scene| {
 git_test!(a_killed_supervisors_settlement_is_finished, |scene| {
     hooked(scene, "");
     let subject = || on_host(scene, "git log -1 --format=%s MERGE_HEAD 2>/dev/null || :");
-    let journals = || on_host(scene, "ls ${XDG_STATE_HOME:-~/.local/state}/cloison/unsettled | wc -l");
+    let journals = || on_host(scene, "ls ${XDG_STATE_HOME:-~/.local/state}/cloison/git-journals | wc -l");
     for is_crash in [false, true] {
         let mut guest = scene.start_shell();
         assert_eq!(guest.ask(". .git/description; plant >.git/MERGE_HEAD; echo done"), "done");

@@ -131,7 +131,7 @@ enum Verb {
     #[command(hide = true)]
     Supervise,
     #[command(hide = true)]
-    Settle {
+    CheckGit {
         /// The path of the journal that is the standard input
         journal: Option<PathBuf>,
     },
@@ -252,7 +252,7 @@ fn run() -> u8 {
         Verb::VerifyProbe(arguments) => verbs::verify::probe::run(arguments),
         Verb::VerifyPack { index } => crate::git::packs::verify(index).map(|()| 0),
         Verb::Supervise => verbs::supervise::run(&global),
-        Verb::Settle { journal } => crate::git::check::take_over(journal).map(|()| 0),
+        Verb::CheckGit { journal } => crate::git::check::take_over(journal).map(|()| 0),
         Verb::Policy(arguments) => verbs::policy::run(arguments),
         Verb::Create(arguments) => verbs::create::run(&global, arguments),
         Verb::Start(target) => verbs::start::run(&global, target),

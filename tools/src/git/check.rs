@@ -222,7 +222,7 @@ impl GitChecker {
     }
 }
 
-/// `cloison settle`: takes over the journal that is the standard input, once its owner has gone.
+/// `cloison check-git`: takes over the journal that is the standard input, once its owner has gone.
 pub fn take_over(path: Option<PathBuf>) -> Result<()> {
     GitChecker { journal: Journal::inherit(path)?, ..GitChecker::default() }.finish();
     Ok(())

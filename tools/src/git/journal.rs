@@ -27,14 +27,14 @@ pub struct Journal {
 }
 
 pub fn journal_directory() -> Result<PathBuf> {
-    Ok(crate::host::state_home()?.join("unsettled"))
+    Ok(crate::host::state_home()?.join("git-journals"))
 }
 
-/// The command `cloison settle`, with the journal as its standard input.
+/// The command `cloison check-git`, with the journal as its standard input.
 fn checker_command(file: File, path: Option<&Path>) -> Command {
     let mut command = Command::new("/proc/self/exe");
     // A process group of its own keeps it alive when the caller's job is killed.
-    command.arg("settle").args(path).stdin(file).stdout(Stdio::null()).process_group(0);
+    command.arg("check-git").args(path).stdin(file).stdout(Stdio::null()).process_group(0);
     command
 }
 

@@ -62,8 +62,10 @@ pub fn prepare(
     if let Some(Repository { top, git_dir, .. }) = repository.filter(|it| is_shared(mounts, &it.git_dir)) {
         let dot_git = top.join(".git");
         if !is_shared(mounts, &dot_git) {
-            mounts
-                .push(mount(dot_git, MountSource::Text([b"gitdir: ", &path_bytes(git_dir)[..], b"\n"].concat())));
+            mounts.push(mount(
+                dot_git,
+                MountSource::Text([b"gitdir: ", &path_bytes(git_dir)[..], b"\n"].concat()),
+            ));
         }
     }
     files.retain(|(path, _)| !is_shared(mounts, path));

@@ -45,7 +45,7 @@ impl SupervisorSocket {
     fn listen(&'static self) -> &'static Mutex<mpsc::Receiver<Answer>> {
         self.answers.get_or_init(|| {
             let (answers, receiver) = mpsc::channel();
-            let obey = move || {
+            let serve_commands = move || {
                 let mut _pause = None;
                 while let Ok((command, mut fds)) = gofer::wire::receive(&self.socket) {
                     match command {
@@ -62,7 +62,7 @@ impl SupervisorSocket {
             };
             // If the thread cannot start, the supervisor's wait times out, and the host misses only the git files that
             // were written in place.
-            let _ = std::thread::Builder::new().spawn(obey);
+            let _ = std::thread::Builder::new().spawn(serve_commands);
             Mutex::new(receiver)
         })
     }

@@ -11,7 +11,7 @@ use sentry::events::Limit;
 use std::time::{Duration, Instant};
 
 /// How long the gofer may take to finish its work on git. It may be stuck on a file system, or frozen.
-const SETTLE_TIMEOUT: Duration = Duration::from_secs(30);
+const GIT_CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Sandbox {
     /// Handles the gofers' pending reports, and relays what any jailed process has printed.
@@ -26,7 +26,7 @@ impl Sandbox {
         self.gofer.drain(&mut self.events);
         if self.events.git.is_pending && self.gofer.socket.send(&GoferCommand::CheckGit, Vec::new()).is_ok() {
             let started = Instant::now();
-            while self.events.git.is_pending && started.elapsed() < SETTLE_TIMEOUT {
+            while self.events.git.is_pending && started.elapsed() < GIT_CHECK_TIMEOUT {
                 let mut polled = [PollFd::new(&self.gofer.socket, PollFlags::IN)];
                 let _ = rustix::event::poll(&mut polled, Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
                 if polled[0].revents().contains(PollFlags::HUP) {

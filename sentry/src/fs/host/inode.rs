@@ -127,7 +127,7 @@ impl Inode for Node {
             kind: self.kind,
             permissions: permissions_of(&status),
             links: status.links,
-            represents: DeviceId::new(status.rdev.0, status.rdev.1),
+            rdev: DeviceId::new(status.rdev.0, status.rdev.1),
             size: status.size,
             blocks: status.blocks,
             accessed: time(status.accessed),

@@ -94,7 +94,7 @@ impl Node {
         attributes.size = target.len() as u64;
         match node {
             NewNode::Directory => attributes.size = 2 * super::directory::ENTRY_SIZE,
-            NewNode::Special(_, device) => attributes.represents = device,
+            NewNode::Special(_, device) => attributes.rdev = device,
             _ => {}
         }
         let own = UpperState::new(store, attributes, target, true)?.into();

@@ -22,7 +22,7 @@ pub fn stat_of(task: &Task, file: Attributes) -> Stat {
         mode: file.kind as u32 | file.permissions.mode,
         uid: task.uid_to_user(file.permissions.uid),
         gid: task.gid_to_user(file.permissions.gid),
-        represents: file.represents.encode(),
+        rdev: file.rdev.encode(),
         size: file.size,
         block_size: PAGE_SIZE,
         blocks: file.blocks,
@@ -85,7 +85,7 @@ pub fn statx(
         born: file.born.unwrap_or_default(),
         changed: file.changed,
         modified: file.modified,
-        represents: [file.represents.major, file.represents.minor],
+        rdev: [file.rdev.major, file.rdev.minor],
         device: [file.id.device.major, file.id.device.minor],
         mount_id: found.mount().id.into(),
         ..Statx::default()
