@@ -29,7 +29,7 @@ fn cutting_off_ends_connections_and_refuses_new_ones() {
         supervisor,
     };
     std::thread::spawn(|| Broker::new(settings).unwrap().serve());
-    wire::send(&control, &ControlMessage::Reveal(Vec::new(), Box::default()), &[]).unwrap();
+    wire::send(&control, &ControlMessage::SetSecretsAndProxies(Vec::new(), Box::default()), &[]).unwrap();
     // The gofer answers for the name server itself, so no host socket is made.
     let client = Client::new(link);
     let opening = client.open(Request::Connect(NAME_SERVER)).unwrap();

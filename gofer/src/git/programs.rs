@@ -1,6 +1,5 @@
-//! Finding the files outside a git directory that the host's git runs or reads as configuration: hooks,
-//! the scripts that hooks and
-//! settings name, and included settings.
+//! Finding the files outside a git directory that the host's git runs or reads as configuration: hooks, the scripts
+//! that hooks and settings name, and included settings.
 
 use super::config::{self, Setting};
 use super::credentials::without_credentials;
@@ -38,6 +37,7 @@ const MANAGERS: [(&str, &str); 5] = [
         "lefthook.yml lefthook.yaml lefthook.toml lefthook.json lefthook-local.yml .lefthook.yml .lefthook.yaml \
         .lefthook.toml .lefthook.json .lefthook-local.yml .lefthook .lefthook-local",
     ),
+    // Its hooks spell it both Overcommit and overcommit.
     ("vercommit", ".overcommit.yml .git-hooks"),
     ("lint-staged", ".lintstagedrc .lintstagedrc.json .lintstagedrc.js lint-staged.config.js"),
 ];

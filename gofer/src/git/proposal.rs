@@ -1,5 +1,5 @@
-//! The requests for approval that the gofer sends to the supervisor before a change reaches a repository that can track
-//! its hooks.
+//! The requests for approval that the gofer sends to the supervisor before a change reaches a repository whose hooks
+//! or included settings lie in its worktree, where a commit can change them.
 
 use super::index::Entry;
 use serde::{Deserialize, Serialize};

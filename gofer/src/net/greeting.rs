@@ -11,7 +11,7 @@ const MAX_GREETING: usize = 64 << 10;
 const TLS_HANDSHAKE: u8 = 22;
 
 /// Names are in their normal form.
-pub enum Greeting {
+pub enum SniffedProtocol {
     Tls {
         name: Option<String>,
         protocols: Vec<Vec<u8>>,
@@ -24,7 +24,7 @@ pub enum Greeting {
     Other,
 }
 
-impl Greeting {
+impl SniffedProtocol {
     pub async fn peek(client: &UnixStream, greeting_timeout: Duration) -> Self {
         let mut buffer = vec![0; MAX_GREETING];
         let look = || {

@@ -13,7 +13,7 @@ pub(crate) use shared::{SharedMemory, load_bytes, memfd, store_bytes};
 
 use abi::errno::*;
 
-/// The resolution of the host's coarse clocks. It is read before the Sentry is sealed.
+/// The resolution of the host's coarse clocks. It is read before the Sentry's seccomp filter is installed.
 pub static TICK: std::sync::LazyLock<std::time::Duration> = std::sync::LazyLock::new(|| {
     std::time::Duration::from_nanos(
         rustix::time::clock_getres(rustix::time::ClockId::MonotonicCoarse).tv_nsec as u64,

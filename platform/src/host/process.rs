@@ -106,6 +106,6 @@ pub fn prefer_low_latency() {
     }
 }
 
-/// What the Sentry was started with. It must be forced before the Sentry is sealed.
+/// What the Sentry was started with. It must be forced before the Sentry's seccomp filter is installed.
 pub static NICENESS: std::sync::LazyLock<i32> =
     std::sync::LazyLock::new(|| rustix::process::getpriority_process(None).unwrap_or(0));

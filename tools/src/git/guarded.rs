@@ -1,5 +1,5 @@
-//! The files that git runs or reads as configuration and that a repository can track, and which
-//! versions of them are the user's.
+//! Guarded files: those in a worktree that git runs or reads as configuration, so that a commit can change them. This
+//! finds which versions of them are the user's.
 
 use super::history::{CLOCK_SKEW, Commit, Objects};
 use super::refs::Store;

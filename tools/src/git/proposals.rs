@@ -24,13 +24,13 @@ const MAX_ACCEPTED: usize = 1 << 16;
 thread_local! {
     /// The last `Check` that was used in this command, with the git directory and the guarded paths that it was made for.
     /// Gitoxide's store of objects cannot go to another thread, as the supervisor's state must.
-    static CHECK: RefCell<Option<(Place, Vec<OsString>, Check)>> = const { RefCell::new(None) };
+    static CHECK: RefCell<Option<(GitDirKey, Vec<OsString>, Check)>> = const { RefCell::new(None) };
 }
 
 /// The device and number of a common directory. A guest can move another to its path.
 type Inode = (u64, u64);
 /// A git directory, with its common one.
-type Place = (PathBuf, Inode);
+type GitDirKey = (PathBuf, Inode);
 
 fn inode_of(common: &Path) -> std::io::Result<Inode> {
     common.metadata().map(|it| (it.dev(), it.ino()))
@@ -50,11 +50,11 @@ struct Held {
 #[derive(Default)]
 pub struct Proposals {
     held: Vec<Held>,
-    /// By the common directory, the commits that have arrived. Their objects cannot change.
+    /// By the common directory, the commits that were approved and have reached the host. Their objects cannot change.
     accepted: BTreeMap<Inode, BTreeSet<ObjectId>>,
 }
 
-/// Every ref of the host's is the user's or has passed.
+/// Every ref of the host's is the user's, or was found to change no guarded file.
 fn new_check(store: &Store, guarded: &[OsString]) -> Result<Check> {
     let paths = store.guarded_paths(&guarded.iter().map(PathBuf::from).collect());
     Check::new(store, paths, store.read()?.all().map(|(_, id)| id).collect())

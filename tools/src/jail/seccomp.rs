@@ -128,7 +128,7 @@ extern "C" fn report_refusal(_signal: i32, info: *mut libc::siginfo_t, _context:
 
 /// Installs the filter. Any call that is not listed then ends the process, with a message that names it. A call may
 /// have only one rule.
-pub fn seal(lists: &[&[Rule]]) -> Result<()> {
+pub fn install_filter(lists: &[&[Rule]]) -> Result<()> {
     let mut rules = lists.concat();
     rules.sort_by_key(|rule| rule.number);
     debug_assert!(rules.windows(2).all(|pair| pair[0].number != pair[1].number));
@@ -162,7 +162,7 @@ mod tests {
     fn call_as_sentry(number: i64, arguments: [usize; 3]) -> Output {
         let attempt = move || {
             rustix::thread::set_no_new_privs(true)?;
-            super::seal(SENTRY_WITH_PTRACE).map_err(std::io::Error::other)?;
+            super::install_filter(SENTRY_WITH_PTRACE).map_err(std::io::Error::other)?;
             // SAFETY: each test passes arguments that are valid for its call.
             let result = unsafe { libc::syscall(number, arguments[0], arguments[1], arguments[2]) };
             let error = std::io::Error::last_os_error().raw_os_error().filter(|_| result < 0);

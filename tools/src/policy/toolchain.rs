@@ -16,7 +16,7 @@ pub enum Toolchain {
 
 /// The variable that overrides a directory's location, its default location in the home directory, and the entries to
 /// share.
-type Place = (Option<&'static str>, &'static str, &'static [&'static str]);
+type ToolchainDir = (Option<&'static str>, &'static str, &'static [&'static str]);
 
 const WHOLE: &[&str] = &[""];
 /// Files within those parts that may hold a token.
@@ -52,7 +52,7 @@ impl Toolchain {
         }
     }
 
-    fn places(self) -> &'static [Place] {
+    fn places(self) -> &'static [ToolchainDir] {
         match self {
             Self::Rust => &[
                 (Some("RUSTUP_HOME"), ".rustup", WHOLE),

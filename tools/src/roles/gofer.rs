@@ -172,7 +172,7 @@ fn set_up(
     // With a longer time slice than the Sentry's workers, the gofer would be preempted at each reply, which costs two
     // more context switches.
     platform::host::prefer_low_latency();
-    jail::seccomp::seal(allowed::GOFER)?;
+    jail::seccomp::install_filter(allowed::GOFER)?;
     Ok(server)
 }
 

@@ -84,7 +84,7 @@ fn set_up(
         // This fails only if the supervisor has exited, and then this process is about to be killed.
         gofer::net::event::listen(move |event| _ = send_waiting(socket.as_fd(), &Report::Network(event)));
     }
-    jail::seccomp::seal(allowed::NETWORK_GOFER)?;
+    jail::seccomp::install_filter(allowed::NETWORK_GOFER)?;
     Ok(broker)
 }
 

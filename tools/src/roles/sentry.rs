@@ -95,12 +95,12 @@ fn set_up(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<&'st
     oom_score.write_at(&own_score[..length], 0).context("cannot restore oom_score_adj")?;
     drop(oom_score);
 
-    seal(options.backend)?;
+    install_filter(options.backend)?;
     Ok(platform)
 }
 
-pub fn seal(backend: Backend) -> Result<()> {
-    jail::seccomp::seal(if backend == Backend::Ptrace {
+pub fn install_filter(backend: Backend) -> Result<()> {
+    jail::seccomp::install_filter(if backend == Backend::Ptrace {
         allowed::SENTRY_WITH_PTRACE
     } else {
         allowed::SENTRY

@@ -40,7 +40,7 @@ impl NetworkGofer {
         // The Sentry and the file gofer are forks of this process, so the secrets are read only now that they exist.
         let values = plan.secret_config.as_ref().map(network::read_secrets).transpose()?.unwrap_or_default();
         let proxies = is_callers.then(network::read_proxies).transpose()?.unwrap_or_default();
-        jailed.socket.send(&ControlMessage::Reveal(values, proxies.into()), Vec::new())?;
+        jailed.socket.send(&ControlMessage::SetSecretsAndProxies(values, proxies.into()), Vec::new())?;
         if let Some(socket) = watcher_end {
             std::thread::Builder::new()
                 .spawn(|| super::resolver::serve(socket))

@@ -1,6 +1,7 @@
 //! Asks the supervisor for approval before a ref, an index or the state of a git command reaches the host.
 //!
-//! The user's git may put what those name in place at any moment. Only repositories that can track a hook need this.
+//! The user's git may put what those name in place at any moment. Only repositories with a hook or
+//! included settings in the worktree need this.
 //! What may not reach the host stays private if it comes by a rename, as git writes refs. A write in place is refused.
 
 use super::GuardedDirectory;

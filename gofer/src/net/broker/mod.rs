@@ -43,7 +43,7 @@ pub struct Settings {
 #[derive(serde::Serialize, serde::Deserialize)]
 pub enum ControlMessage {
     /// The values of the secrets in `SecretConfig`, none empty, and the caller's proxies. Nothing is served before it.
-    Reveal(Vec<Vec<u8>>, Box<Proxies>),
+    SetSecretsAndProxies(Vec<Vec<u8>>, Box<Proxies>),
     /// Revokes every secret, ends all that passes through the gofer, and refuses the Sentry from then on. A stream
     /// that was handed over is out of the gofer's reach, and stops only when the Sentry does.
     CutOff,
@@ -233,7 +233,7 @@ impl Broker {
 
     async fn serve_control_messages(&self) -> SysResult<()> {
         let values = match receive(&mut *self.supervisor.lock().await).await? {
-            ControlMessage::Reveal(values, proxies) => {
+            ControlMessage::SetSecretsAndProxies(values, proxies) => {
                 self.firewall.set_proxies(*proxies);
                 values
             }

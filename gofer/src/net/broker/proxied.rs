@@ -2,7 +2,7 @@
 
 use super::firewall::{Firewall, Handling};
 use super::streams::{IO_TIMEOUT, dial};
-use crate::net::greeting::Greeting;
+use crate::net::greeting::SniffedProtocol;
 use crate::net::http::{Denial, Editor, MIN_SECRET, Request, Secrets};
 use crate::net::inspect::Violation;
 use crate::net::proxy::{Proxy, Stream, Traffic};
@@ -89,12 +89,12 @@ impl ProxyRoute {
         self.name(asked).map_or(self.to.to_string(), |name| format!("{name}:{}", self.to.port()))
     }
 
-    pub async fn open(self, greeting: &Greeting) -> SysResult<Upstream> {
+    pub async fn open(self, greeting: &SniffedProtocol) -> SysResult<Upstream> {
         let (proxies, target) = (self.firewall.proxies(), self.target(greeting.name()));
         let traffic = match greeting {
-            Greeting::Http { .. } => Traffic::Http,
-            Greeting::Other if self.to.port() != HTTPS => Traffic::Other,
-            Greeting::Tls { .. } | Greeting::Other => Traffic::Tls,
+            SniffedProtocol::Http { .. } => Traffic::Http,
+            SniffedProtocol::Other if self.to.port() != HTTPS => Traffic::Other,
+            SniffedProtocol::Tls { .. } | SniffedProtocol::Other => Traffic::Tls,
         };
         let is_served = proxies.serve(self.name(greeting.name()).as_deref(), self.to);
         let proxy = match proxies.for_traffic(traffic).filter(|_| is_served) {
@@ -113,7 +113,7 @@ impl ProxyRoute {
         let opening = async {
             let stream = self.reach(proxy).await?;
             Ok::<_, Error>(match greeting {
-                Greeting::Http { wants_upgrade: false, .. } if proxy.speaks_http() => {
+                SniffedProtocol::Http { wants_upgrade: false, .. } if proxy.speaks_http() => {
                     Upstream::Requests(stream, Forwarder { proxy_route: self, proxy })
                 }
                 _ => Upstream::Stream(proxy.tunnel(stream, &target).await?),

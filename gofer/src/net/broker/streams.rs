@@ -7,7 +7,7 @@
 use super::firewall::Handling;
 use super::proxied::{DIRECT_ATTEMPT, ProxyRoute, Upstream};
 use super::{Broker, Channel, pair};
-use crate::net::greeting::Greeting;
+use crate::net::greeting::SniffedProtocol;
 use crate::net::http::http1;
 use crate::net::inspect::{Inspector, Violation};
 use crate::net::protocol::{Opened, StreamKind, Transport, channel};
@@ -143,8 +143,8 @@ impl Connection<'_> {
             .map(|_| IO_TIMEOUT)
             .or(proxy_route.map(|proxy_route| proxy_route.greeting_timeout()))
         {
-            Some(greeting_timeout) => Greeting::peek(client, greeting_timeout).await,
-            None => Greeting::Other,
+            Some(greeting_timeout) => SniffedProtocol::peek(client, greeting_timeout).await,
+            None => SniffedProtocol::Other,
         };
         let upstream = match proxy_route {
             Some(proxy_route) => proxy_route.open(&greeting).await?,

@@ -3,7 +3,7 @@
 
 use super::{Entry, SecretConfig};
 use crate::net::event::{self, Action, Event};
-use crate::net::greeting::Greeting;
+use crate::net::greeting::SniffedProtocol;
 use crate::net::http::{Denial, Editor, Request, Secrets, http1, http2};
 use crate::net::proxy::Stream;
 use crate::net::tls::Error;
@@ -94,8 +94,8 @@ impl SecretInjector {
     }
 
     /// `None` unless the connection is TLS for a secret's host.
-    pub fn session(&'static self, greeting: &Greeting, to: SocketAddr) -> Option<Session> {
-        let Greeting::Tls { name, protocols } = greeting else { return None };
+    pub fn session(&'static self, greeting: &SniffedProtocol, to: SocketAddr) -> Option<Session> {
+        let SniffedProtocol::Tls { name, protocols } = greeting else { return None };
         let host = name.clone().unwrap_or_else(|| to.ip().to_string());
         let entry = self.secret_config.entries.iter().find(|it| it.secret.is_for(&host, to))?;
         let protocols = protocols.iter().filter(|it| PROTOCOLS.contains(&&it[..])).cloned().collect();

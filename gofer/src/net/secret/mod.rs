@@ -116,7 +116,7 @@ impl SecretConfig {
         Ok(Self { entries, client, authority, authority_name, host_authorities })
     }
 
-    /// Each variable with its placeholder, in the order in which `ControlMessage::Reveal` gives the values.
+    /// Each variable with its placeholder, in the order in which `ControlMessage::SetSecretsAndProxies` gives the values.
     pub fn placeholders(&self) -> impl Iterator<Item = (&str, &str)> {
         self.entries.iter().map(|entry| (&*entry.secret.name, &*entry.placeholder))
     }

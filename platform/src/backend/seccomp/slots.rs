@@ -26,8 +26,8 @@ const SHARE_OF_BITMAPS: usize = 16;
 /// The memory of free slots is given back to the host, but for the lowest few.
 const WARM_SLOTS: usize = 32;
 
-/// The host's limits on files and on addresses apply to the shared file. They are read before the Sentry is sealed.
-static ROOM: LazyLock<usize> = LazyLock::new(|| {
+/// The host's limits on files and on addresses apply to the shared file. They are read before the Sentry's seccomp filter is installed.
+static MAX_FILE_SIZE: LazyLock<usize> = LazyLock::new(|| {
     let limit = |resource| getrlimit(resource).current.unwrap_or(u64::MAX);
     limit(Resource::Fsize).min(limit(Resource::As) / SHARE_OF_ADDRESSES) as usize
 });
@@ -40,11 +40,11 @@ struct SlotLocation {
 
 /// How many request bitmaps there are. They come first in the file, a page each.
 pub fn bitmap_count() -> usize {
-    (*ROOM / SHARE_OF_BITMAPS / PAGE).clamp(1, MAX_CORES)
+    (*MAX_FILE_SIZE / SHARE_OF_BITMAPS / PAGE).clamp(1, MAX_CORES)
 }
 
 fn slot_count() -> usize {
-    MAX_SLOTS.min(ROOM.saturating_sub(view_offset(0)) / SLOT_SIZE)
+    MAX_SLOTS.min(MAX_FILE_SIZE.saturating_sub(view_offset(0)) / SLOT_SIZE)
 }
 
 pub fn file_size() -> Result<usize, String> {
