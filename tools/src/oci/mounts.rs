@@ -43,7 +43,7 @@ pub const WITHOUT_EFFECT: [&str; 24] = [
 ];
 
 pub fn plan(bundle: &Path, config: &Config) -> Result<(Exports, Vec<MountConfig>)> {
-    let user = config.process.user();
+    let user = &config.process.user;
     let owners =
         if host::is_privileged() { Owners::Unchanged } else { host::caller_as(user.uid(), user.gid()) };
     let mut exports = Exports::default();
@@ -61,7 +61,7 @@ pub fn plan(bundle: &Path, config: &Config) -> Result<(Exports, Vec<MountConfig>
         reserve_mount_point(&mounts, &mut exports, &target, is_directory);
         mounts.push(planned);
     }
-    let directory = config.process.cwd();
+    let directory = &config.process.cwd;
     if directory.parent().is_some()
         && !mounts[1..].iter().any(|it| directory.starts_with(plan::target_of(it)))
     {

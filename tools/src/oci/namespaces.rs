@@ -54,7 +54,7 @@ pub fn check(config: &Config) -> Result<()> {
         }
         Some(_) => false,
     };
-    let (user, uid, gid) = (config.process.user(), rustix::process::geteuid(), rustix::process::getegid());
+    let (user, uid, gid) = (&config.process.user, rustix::process::geteuid(), rustix::process::getegid());
     ensure!(
         is_implied(config.linux.uid_mappings(), user.uid(), uid.as_raw()),
         "linux.uidMappings is not supported"
@@ -68,7 +68,7 @@ pub fn check(config: &Config) -> Result<()> {
 
 /// The bundle's host name, or else that of the UTS namespace that it joins or starts from.
 pub fn hostname(config: &Config) -> Result<String> {
-    let given = config.spec.hostname().as_deref().unwrap_or_default();
+    let given = config.spec.hostname.as_deref().unwrap_or_default();
     let current = || match given {
         "" => rustix::system::uname().nodename().to_string_lossy().into_owned(),
         given => given.into(),

@@ -1,12 +1,12 @@
 //! A process object, of config.json or of `exec --process`.
 
-use super::spec;
+use super::spec::{self, Process};
 use crate::plan::{TerminalUse, last_of_each_name, path_bytes};
 use abi::capability::Caps;
 use anyhow::{Context, Result, ensure};
 use client::Bytes;
 use client::protocol::{Capabilities, ProcessSpec, Rlimit, WindowSize};
-use oci_spec::runtime::{LinuxCapabilities, PosixRlimit, PosixRlimitType, Process};
+use oci_spec::runtime::{LinuxCapabilities, PosixRlimit, PosixRlimitType};
 use sentry::config::{CapabilityConfig, LimitConfig, ProcessConfig};
 use std::path::Path;
 
@@ -18,7 +18,7 @@ const DEFAULT_APPARMOR_PROFILES: [&str; 5] =
 /// Reads the file of `exec --process`. What it leaves out of capabilities and limits is as for the first process.
 pub fn load_process(path: &Path) -> Result<(ProcessSpec, (TerminalUse, WindowSize))> {
     let process = spec::load_process(path)?;
-    let (terminal, has_capabilities) = (terminal(&process), process.capabilities().is_some());
+    let (terminal, has_capabilities) = (terminal(&process), process.capabilities.is_some());
     let config = translate(&process).with_context(|| path.display().to_string())?;
     let CapabilityConfig { bounding, effective, permitted, inheritable, ambient } = config.capabilities;
     let rlimits =
@@ -48,10 +48,10 @@ pub fn load_process(path: &Path) -> Result<(ProcessSpec, (TerminalUse, WindowSiz
 }
 
 pub fn terminal(process: &Process) -> (TerminalUse, WindowSize) {
-    let size = process.console_size().unwrap_or_default();
+    let size = process.console_size.unwrap_or_default();
     let [rows, columns] = [size.height(), size.width()].map(|length| length.try_into().unwrap_or(u16::MAX));
     (
-        if process.terminal() == Some(true) { TerminalUse::Always } else { TerminalUse::Never },
+        if process.terminal == Some(true) { TerminalUse::Always } else { TerminalUse::Never },
         WindowSize { rows, columns },
     )
 }
@@ -61,14 +61,14 @@ pub fn bytes(strings: &Option<Vec<String>>) -> Vec<Vec<u8>> {
 }
 
 pub fn translate(process: &Process) -> Result<ProcessConfig> {
-    let (arguments, environment) = (bytes(process.args()), bytes(process.env()));
+    let (arguments, environment) = (bytes(&process.args), bytes(&process.env));
     ensure!(!arguments.is_empty(), "process.args is empty");
-    ensure!(process.cwd().is_absolute(), "process.cwd must be an absolute path");
+    ensure!(process.cwd.is_absolute(), "process.cwd must be an absolute path");
     ensure!(
         !arguments.iter().chain(&environment).any(|text| text.contains(&0)),
         "process.args or env has a NUL"
     );
-    let rlimits = process.rlimits().as_deref().unwrap_or_default();
+    let rlimits = process.rlimits.as_deref().unwrap_or_default();
     for (index, limit) in rlimits.iter().enumerate() {
         ensure!(
             rlimits[..index].iter().all(|other| other.typ() != limit.typ()),
@@ -76,24 +76,24 @@ pub fn translate(process: &Process) -> Result<ProcessConfig> {
             limit.typ()
         );
     }
-    let oom_score_adjustment = process.oom_score_adj().unwrap_or(0);
+    let oom_score_adjustment = process.oom_score_adj.unwrap_or(0);
     ensure!((-1000..=1000).contains(&oom_score_adjustment), "process.oomScoreAdj must be from -1000 to 1000");
-    let profile = process.apparmor_profile().as_deref().unwrap_or_default();
+    let profile = process.apparmor_profile.as_deref().unwrap_or_default();
     ensure!(
         profile.is_empty() || DEFAULT_APPARMOR_PROFILES.iter().any(|name| profile.starts_with(name)),
         "process.apparmorProfile {profile} is not supported"
     );
-    let user = process.user();
+    let user = &process.user;
     Ok(ProcessConfig {
-        capabilities: process.capabilities().as_ref().map(capabilities).unwrap_or_default(),
+        capabilities: process.capabilities.as_ref().map(capabilities).unwrap_or_default(),
         program: None,
         arguments,
         environment: last_of_each_name(environment),
-        directory: path_bytes(process.cwd()),
+        directory: path_bytes(&process.cwd),
         uid: user.uid(),
         gid: user.gid(),
         groups: user.additional_gids().clone().unwrap_or_default(),
-        no_new_privileges: process.no_new_privileges().unwrap_or(false),
+        no_new_privileges: process.no_new_privileges.unwrap_or(false),
         umask: user.umask().unwrap_or(0o022) & 0o777,
         limits: rlimits.iter().map(limit).collect::<Result<_>>()?,
         oom_score_adjustment,

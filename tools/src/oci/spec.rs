@@ -6,12 +6,14 @@
 use abi::capability::Caps;
 use anyhow::{Context, Result, bail};
 use oci_spec::runtime::{
-    Linux, LinuxNamespace, LinuxNamespaceType, LinuxResources, Mount, Process, Root, Spec,
+    self, Hooks, Linux, LinuxCapabilities, LinuxNamespace, LinuxNamespaceType, LinuxResources, Mount,
+    PosixRlimit, Root, User,
 };
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Properties that we do not implement. `cgroup::Resources` checks those of `linux.resources`.
 const REFUSED: [&str; 8] = [
@@ -26,16 +28,45 @@ const REFUSED: [&str; 8] = [
 ];
 
 /// Properties that have no effect here, so that a value which oci-spec does not know must not be an error.
-const IGNORED: [&str; 8] = [
-    "/solaris",
-    "/vm",
-    "/windows",
-    "/zos",
+const IGNORED: [&str; 4] = [
     "/linux/seccomp/architectures",
     "/linux/seccomp/flags",
     "/linux/resources/devices",
     "/linux/resources/hugepageLimits",
 ];
+
+/// Not oci-spec's, which holds its `Process`.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spec {
+    #[serde(default)]
+    pub oci_version: String,
+    pub hostname: Option<String>,
+    pub domainname: Option<String>,
+    pub hooks: Option<Hooks>,
+    root: Option<Root>,
+    mounts: Option<Vec<Mount>>,
+    process: Option<Process>,
+    annotations: Option<BTreeMap<String, String>>,
+    linux: Option<Linux>,
+}
+
+/// Not oci-spec's, which links a regex engine whose relocated tables take 0.3 MiB in every sandbox.
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Process {
+    pub terminal: Option<bool>,
+    pub console_size: Option<runtime::Box>,
+    pub user: User,
+    pub args: Option<Vec<String>>,
+    pub env: Option<Vec<String>>,
+    pub cwd: PathBuf,
+    pub capabilities: Option<LinuxCapabilities>,
+    pub rlimits: Option<Vec<PosixRlimit>>,
+    pub no_new_privileges: Option<bool>,
+    pub apparmor_profile: Option<String>,
+    pub oom_score_adj: Option<i32>,
+}
 
 /// A config.json that has the parts that every container needs.
 pub struct Config {
@@ -51,22 +82,22 @@ impl Config {
         let missing = |name| format!("{}: missing field `{name}`", path.display());
         Ok(Self {
             root: spec
-                .root_mut()
+                .root
                 .take()
                 .filter(|root| *root.path() != *"")
                 .with_context(|| missing("root.path"))?,
-            process: spec.process_mut().take().with_context(|| missing("process"))?,
-            linux: spec.linux_mut().take().with_context(|| missing("linux"))?,
+            process: spec.process.take().with_context(|| missing("process"))?,
+            linux: spec.linux.take().with_context(|| missing("linux"))?,
             spec,
         })
     }
 
     pub fn annotations(&self) -> BTreeMap<String, String> {
-        self.spec.annotations().clone().into_iter().flatten().collect()
+        self.spec.annotations.clone().unwrap_or_default()
     }
 
     pub fn mounts(&self) -> &[Mount] {
-        self.spec.mounts().as_deref().unwrap_or_default()
+        self.spec.mounts.as_deref().unwrap_or_default()
     }
 
     pub fn namespaces(&self) -> &[LinuxNamespace] {
@@ -89,7 +120,7 @@ pub fn joined_path(namespace: &LinuxNamespace) -> Option<&Path> {
 }
 
 /// A mount's source on the host.
-pub fn source_of(bundle: &Path, mount: &Mount) -> std::path::PathBuf {
+pub fn source_of(bundle: &Path, mount: &Mount) -> PathBuf {
     bundle.join(mount.source().as_deref().unwrap_or("".as_ref()))
 }
 
@@ -228,10 +259,10 @@ mod tests {
             },
         });
         let spec: Spec = parse(config.to_string().as_bytes(), "").unwrap();
-        assert_eq!(json!(spec.process())["capabilities"], json!({"bounding": ["CAP_KILL"]}));
-        assert_eq!(json!(spec.linux())["seccomp"]["syscalls"][0]["args"][0]["value"], 0);
+        assert_eq!(json!(spec.process.unwrap().capabilities), json!({"bounding": ["CAP_KILL"]}));
+        assert_eq!(json!(spec.linux)["seccomp"]["syscalls"][0]["args"][0]["value"], 0);
         // oci-spec's own default has namespaces and masked paths.
-        assert_eq!(json!(parse::<Spec>(b"{}", "").unwrap().linux()), json!({}));
+        assert_eq!(json!(parse::<Spec>(b"{}", "").unwrap().linux), json!({}));
     }
 
     #[test]

@@ -47,7 +47,7 @@ pub fn load_bundle(
 }
 
 fn check(config: &Config) -> Result<()> {
-    let (version, linux) = (config.spec.version(), &config.linux);
+    let (version, linux) = (&config.spec.oci_version, &config.linux);
     ensure!(version.starts_with("1."), "ociVersion {version:?} is not supported");
     for device in linux.devices().iter().flatten() {
         let numbers = (device.major(), device.minor());
@@ -80,10 +80,10 @@ fn translate(options: &Options, bundle: &Path, config: &Config, policy: Option<P
     let (exports, mounts) = mounts::plan(bundle, config)?;
     let mut settings: Vec<_> =
         config.sysctls().into_iter().filter(|(name, _)| network::is_sentrys(name)).collect();
-    let domain_name = spec.domainname().clone().filter(|name| !name.is_empty());
+    let domain_name = spec.domainname.clone().filter(|name| !name.is_empty());
     settings.extend(domain_name.map(|name| ("kernel.domainname".into(), name)));
     let ((terminal, console_size), oom_score) =
-        (process::terminal(&config.process), config.process.oom_score_adj());
+        (process::terminal(&config.process), config.process.oom_score_adj);
     let mut process = process::translate(&config.process)?;
     process.limits.insert(0, process::inherited_file_limit());
     let filter = linux.seccomp().as_ref().map(seccomp::compile).transpose().context("linux.seccomp")?;
@@ -107,7 +107,7 @@ fn translate(options: &Options, bundle: &Path, config: &Config, policy: Option<P
         path => path.map(Placement::Path),
     };
     // The state file keeps hooks in a form of its own, which has the same keys.
-    let hooks = spec.hooks().as_ref().map(|hooks| serde_json::from_value(serde_json::json!(hooks)));
+    let hooks = spec.hooks.as_ref().map(|hooks| serde_json::from_value(serde_json::json!(hooks)));
     let origin = Origin {
         bundle: bundle.to_string_lossy().into(),
         rootfs: bundle.join(config.root.path()).to_string_lossy().into(),
