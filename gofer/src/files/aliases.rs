@@ -5,7 +5,7 @@
 
 use super::Server;
 use super::resolve::{Pinned, join};
-use super::rules::Position;
+use super::rules::RuleMatches;
 use crate::protocol::{Status, Time};
 use abi::file::FileKind;
 use rustix::time::{ClockId, clock_gettime};
@@ -21,7 +21,7 @@ pub struct Aliases {
     /// When the last search began, by the clock of file timestamps.
     searched: Option<(i64, i64)>,
     /// The files under a rule that have several names.
-    with_rules: BTreeMap<File, Position>,
+    with_rules: BTreeMap<File, RuleMatches>,
     /// The files under no rule, each with its birth time and its link count when it was checked.
     without_rules: BTreeMap<File, (Option<Time>, u32)>,
 }
@@ -54,7 +54,7 @@ impl Aliases {
 
 impl Server {
     /// What the rules say of the file's other names.
-    pub(super) fn alias(&self, file: &Pinned) -> Option<Position> {
+    pub(super) fn alias(&self, file: &Pinned) -> Option<RuleMatches> {
         let status = &file.status;
         if self.policy.rules.0.is_empty() || !file.is(FileKind::Regular) || status.links < 2 {
             return None;
@@ -71,8 +71,8 @@ impl Server {
         position
     }
 
-    fn find_aliases(&self) -> BTreeMap<File, Position> {
-        let mut with_rules = BTreeMap::<_, Position>::new();
+    fn find_aliases(&self) -> BTreeMap<File, RuleMatches> {
+        let mut with_rules = BTreeMap::<_, RuleMatches>::new();
         for export in self.exports.iter().filter(|export| !export.start.is_free()) {
             let mut directories = vec![(Vec::new(), export.start.clone())];
             while let Some((path, position)) = directories.pop() {

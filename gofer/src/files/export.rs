@@ -2,7 +2,7 @@
 
 use super::identity::Identities;
 use super::layer::Layer;
-use super::rules::Position;
+use super::rules::RuleMatches;
 use crate::protocol::Status;
 use abi::file::FileKind;
 use std::ffi::OsStr;
@@ -33,7 +33,7 @@ pub struct Export {
     /// Its host path, without links, by which rules know it.
     pub(super) source: PathBuf,
     /// The position of the export's root in the path rules, set by `Server::new`.
-    pub(super) start: Position,
+    pub(super) start: RuleMatches,
     pub(super) may_hide: bool,
     /// Where other exports lie within it, if any rule depends on that.
     pub(super) inner_exports: Vec<PathBuf>,
@@ -52,7 +52,7 @@ impl Export {
             copy_access: None,
             identities: Identities::default(),
             source,
-            start: Position::default(),
+            start: RuleMatches::default(),
             may_hide: false,
             inner_exports: Vec::new(),
         }

@@ -5,7 +5,7 @@
 
 use super::git::{Git, Notice};
 use super::resolve::{Pinned, join};
-use super::rules::{PathRules, Position};
+use super::rules::{PathRules, RuleMatches};
 use super::{Action, Event, Export, Server};
 use abi::{errno::*, file::FileKind};
 use rustix::fs::OFlags;
@@ -53,12 +53,12 @@ impl Server {
         Err(self.deny(act, file.export, &join(file.route(), name), &self.policy.rules.0[rule].label))
     }
 
-    fn position(&self, file: &Pinned) -> Position {
+    fn position(&self, file: &Pinned) -> RuleMatches {
         self.policy.rules.descend(&file.export.start, file.route(), file.kind())
     }
 
     /// The file's position in the rules, if they could hide anything at or below it.
-    pub(super) fn hiding_position(&self, file: &Pinned) -> Option<Position> {
+    pub(super) fn hiding_position(&self, file: &Pinned) -> Option<RuleMatches> {
         let rules = &self.policy.rules;
         file.export.may_hide.then(|| self.position(file)).filter(|position| rules.may_hide(position))
     }
@@ -66,7 +66,7 @@ impl Server {
     /// The rule that hides an entry of the directory at this position.
     pub(super) fn hides(
         &self,
-        hiding_position: Option<&Position>,
+        hiding_position: Option<&RuleMatches>,
         name: &[u8],
         kind: FileKind,
     ) -> Option<usize> {
@@ -167,7 +167,7 @@ impl Server {
                     return Err(self.deny(*act, export, top, &rules.0[rule].label));
                 }
             }
-            if kind == FileKind::Directory && !positions.iter().all(Position::is_free) {
+            if kind == FileKind::Directory && !positions.iter().all(RuleMatches::is_free) {
                 for (name, status) in self.follow(export, &path)?.entries()? {
                     let below = positions.each_ref().map(|above| rules.step(above, &name, status.kind()));
                     pending.push((join(&path, &name), status.kind(), below));

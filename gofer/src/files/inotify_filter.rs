@@ -8,7 +8,7 @@ use super::Server;
 use super::layer::Layer;
 use super::read::WATCHED_EVENTS;
 use super::resolve::Pinned;
-use super::rules::Position;
+use super::rules::RuleMatches;
 use crate::protocol::{Reply, WatchId};
 use abi::{errno::*, file::FileKind};
 use parking_lot::Mutex;
@@ -45,7 +45,7 @@ struct Watch {
     /// The host's.
     parts: Vec<WatchId>,
     /// A directory has a position for each path by which it was watched.
-    positions: Vec<Position>,
+    positions: Vec<RuleMatches>,
 }
 
 #[derive(Default)]
@@ -144,7 +144,7 @@ impl InotifyFilter {
         Ok(inotify::add_watch(&self.changes, DecInt::from_fd(directory), WATCHED_EVENTS)?)
     }
 
-    pub fn watch(&self, directory: &Pinned, hiding_position: Option<Position>) -> SysResult<WatchId> {
+    pub fn watch(&self, directory: &Pinned, hiding_position: Option<RuleMatches>) -> SysResult<WatchId> {
         // Locked first, so that no event is passed before its position in the rules is known.
         let mut table = self.table.lock();
         if directory.layer().is_some() && table.work.is_empty() {
@@ -259,7 +259,7 @@ impl Server {
     }
 
     /// `None` if that depends on whether the entry is a link, which no event tells.
-    fn passes(&self, positions: &[Position], what: ReadFlags, name: &[u8]) -> Option<bool> {
+    fn passes(&self, positions: &[RuleMatches], what: ReadFlags, name: &[u8]) -> Option<bool> {
         let shows = |kind| {
             name.is_empty()
                 || positions

@@ -17,7 +17,7 @@ pub enum Class {
     Ref,
     /// On the host, where it never changes once it has its name. Its removal is private.
     Object,
-    /// A place for the repository of a submodule.
+    /// A path below `.git/modules`: the git directory of a submodule, or a directory above one.
     Module,
     /// The git directory of a linked worktree.
     Worktree,

@@ -14,7 +14,7 @@ mod tls;
 
 pub use broker::{Broker, ControlMessage, NetnsMode, Published, Settings};
 pub use gofer_protocol::net::{
-    Block, Client, Interface, InterfaceAddress, Refusal, Refusals, Route, Topology, dns, event, protocol,
+    Cidr, Client, Interface, InterfaceAddress, Refusal, Refusals, Route, Topology, dns, event, protocol,
 };
 pub use http::can_be_masked;
 pub use policy::{Policy, Reach};

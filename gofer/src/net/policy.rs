@@ -1,34 +1,34 @@
 //! The network policy: which names may be looked up, and which addresses reached. Nothing here does any I/O.
 
-use super::{Block, Refusal, Rule};
+use super::{Cidr, Refusal, Rule};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 /// What is not the public internet, in IPv4.
-const INTERNAL: [Block; 12] = [
-    Block::v4([0, 0, 0, 0], 8),
-    Block::v4([10, 0, 0, 0], 8),
+const INTERNAL: [Cidr; 12] = [
+    Cidr::v4([0, 0, 0, 0], 8),
+    Cidr::v4([10, 0, 0, 0], 8),
     // Carriers' own networks, and Alibaba Cloud's metadata.
-    Block::v4([100, 64, 0, 0], 10),
-    Block::v4([127, 0, 0, 0], 8),
+    Cidr::v4([100, 64, 0, 0], 10),
+    Cidr::v4([127, 0, 0, 0], 8),
     // Azure's host agent.
-    Block::v4([168, 63, 129, 16], 32),
+    Cidr::v4([168, 63, 129, 16], 32),
     // Link-local, and most clouds' metadata.
-    Block::v4([169, 254, 0, 0], 16),
-    Block::v4([172, 16, 0, 0], 12),
+    Cidr::v4([169, 254, 0, 0], 16),
+    Cidr::v4([172, 16, 0, 0], 12),
     // Protocol assignments, and Oracle Cloud's metadata.
-    Block::v4([192, 0, 0, 0], 24),
-    Block::v4([192, 168, 0, 0], 16),
-    Block::v4([198, 18, 0, 0], 15),
-    Block::v4([224, 0, 0, 0], 4),
-    Block::v4([240, 0, 0, 0], 4),
+    Cidr::v4([192, 0, 0, 0], 24),
+    Cidr::v4([192, 168, 0, 0], 16),
+    Cidr::v4([198, 18, 0, 0], 15),
+    Cidr::v4([224, 0, 0, 0], 4),
+    Cidr::v4([240, 0, 0, 0], 4),
 ];
-const GLOBAL_UNICAST: Block = Block::v6([0x2000, 0, 0, 0, 0, 0, 0, 0], 3);
+const GLOBAL_UNICAST: Cidr = Cidr::v6([0x2000, 0, 0, 0, 0, 0, 0, 0], 3);
 /// The widest of IPv6's internal blocks, that of unique local addresses.
 const WIDEST_INTERNAL_PREFIX: u8 = 7;
 /// Addresses that a gateway turns into IPv4 ones.
-const NAT64: Block = Block::v6([0x64, 0xff9b, 0, 0, 0, 0, 0, 0], 96);
-const SIX_TO_FOUR: Block = Block::v6([0x2002, 0, 0, 0, 0, 0, 0, 0], 16);
-const TEREDO: Block = Block::v6([0x2001, 0, 0, 0, 0, 0, 0, 0], 32);
+const NAT64: Cidr = Cidr::v6([0x64, 0xff9b, 0, 0, 0, 0, 0, 0], 96);
+const SIX_TO_FOUR: Cidr = Cidr::v6([0x2002, 0, 0, 0, 0, 0, 0, 0], 16);
+const TEREDO: Cidr = Cidr::v6([0x2001, 0, 0, 0, 0, 0, 0, 0], 32);
 
 #[derive(Clone, Debug)]
 pub struct Policy {

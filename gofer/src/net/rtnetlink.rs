@@ -1,6 +1,6 @@
 //! Reads the interfaces, addresses and routes of the gofer's network namespace over rtnetlink.
 
-use super::{Block, Interface, InterfaceAddress, Route, Topology};
+use super::{Cidr, Interface, InterfaceAddress, Route, Topology};
 use abi::errno::*;
 use abi::netlink::{attribute::*, *};
 use abi::socket::AF_INET;
@@ -98,7 +98,7 @@ fn address(body: &[u8]) -> Option<InterfaceAddress> {
     let (fixed, attributes) =
         Attributes::after::<AddressMessage>(body).filter(|(fixed, _)| fixed.link != LOOPBACK)?;
     let address = attributes.address(ADDRESS_LOCAL).or(attributes.address(ADDRESS_PEER))?;
-    Some(InterfaceAddress { link: fixed.link, block: Block { address, prefix: fixed.prefix } })
+    Some(InterfaceAddress { link: fixed.link, block: Cidr { address, prefix: fixed.prefix } })
 }
 
 /// Routes of every table count, since rules that the guest is not shown may lead to any.
@@ -113,7 +113,7 @@ fn route(body: &[u8]) -> Option<Route> {
     // Of a route with several next hops, `struct rtnexthop` gives the first one's link.
     let first_hop = || Some(Attributes::after::<[u32; 2]>(attributes.get(ROUTE_HOPS)?)?.0[1]);
     Some(Route {
-        destination: Block {
+        destination: Cidr {
             address: attributes.address(ROUTE_DESTINATION).unwrap_or(any),
             prefix: fixed.prefix,
         },

@@ -1,6 +1,6 @@
 //! The rules of `--allow-host`.
 
-use super::{Block, dns};
+use super::{Cidr, dns};
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
@@ -17,7 +17,7 @@ enum Host {
     Name(String),
     /// Every name that ends so. It starts with the dot.
     Suffix(String),
-    Block(Block),
+    Cidr(Cidr),
 }
 
 /// Unlike `str::parse`, it takes no sign.
@@ -25,27 +25,27 @@ fn number<T: FromStr>(text: &str) -> Option<T> {
     text.parse().ok().filter(|_| !text.starts_with('+'))
 }
 
-fn parse_block(text: &str) -> Result<Option<Block>, &'static str> {
+fn parse_block(text: &str) -> Result<Option<Cidr>, &'static str> {
     let (address, prefix) =
         text.split_once('/').map_or((text, None), |(address, prefix)| (address, Some(prefix)));
     let Ok(address) = address.parse::<IpAddr>() else { return Ok(None) };
-    let width = Block::single(address).prefix;
+    let width = Cidr::single(address).prefix;
     let prefix = prefix.map_or(Some(width), number).filter(|prefix| *prefix <= width);
-    let block = Block { address, prefix: prefix.ok_or("the length of the prefix is out of range")? };
+    let block = Cidr { address, prefix: prefix.ok_or("the length of the prefix is out of range")? };
     if block != block.network() {
         return Err("the address has bits set beyond its prefix");
     }
     let address = address.to_canonical();
-    Ok(Some(Block { address, prefix: block.prefix - (width - Block::single(address).prefix) }))
+    Ok(Some(Cidr { address, prefix: block.prefix - (width - Cidr::single(address).prefix) }))
 }
 
 fn parse_host(text: &str) -> Result<Host, &'static str> {
     if let Some(inner) = text.strip_prefix('[') {
         let block = parse_block(&inner.replacen(']', "", 1))?.filter(|_| inner.contains(']'));
-        return block.map(Host::Block).ok_or("brackets must hold an IPv6 address or block");
+        return block.map(Host::Cidr).ok_or("brackets must hold an IPv6 address or block");
     }
     if let Some(block) = parse_block(text)? {
-        return Ok(Host::Block(block));
+        return Ok(Host::Cidr(block));
     }
     let parent = text.strip_prefix("*.");
     // A name that ends in a number is an address in some other spelling, such as 127.1 or 0x7f000001.
@@ -81,11 +81,11 @@ impl std::fmt::Display for Rule {
         match &self.host {
             Host::Name(name) => write!(f, "{name}"),
             Host::Suffix(suffix) => write!(f, "*{suffix}"),
-            Host::Block(block) if *block != Block::single(block.address) => {
+            Host::Cidr(block) if *block != Cidr::single(block.address) => {
                 write!(f, "{}/{}", block.address, block.prefix)
             }
-            Host::Block(Block { address: IpAddr::V6(address), .. }) => write!(f, "[{address}]"),
-            Host::Block(block) => write!(f, "{}", block.address),
+            Host::Cidr(Cidr { address: IpAddr::V6(address), .. }) => write!(f, "[{address}]"),
+            Host::Cidr(block) => write!(f, "{}", block.address),
         }?;
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
     }
@@ -109,11 +109,11 @@ impl Rule {
             }
             _ if self.is_localhost() => Some("is in a private, loopback or cloud metadata range"),
             Host::Name(name) if name.starts_with("metadata.") => Some("is a cloud's metadata service"),
-            Host::Block(block) if block.prefix < 7 => Some("covers much of the internet"),
-            Host::Block(block) if super::policy::internal_prefix(block.address).is_some() => {
+            Host::Cidr(block) if block.prefix < 7 => Some("covers much of the internet"),
+            Host::Cidr(block) if super::policy::internal_prefix(block.address).is_some() => {
                 Some("is in a private, loopback or cloud metadata range")
             }
-            Host::Block(block) if block.prefix <= 8 => Some("covers much of the internet"),
+            Host::Cidr(block) if block.prefix <= 8 => Some("covers much of the internet"),
             _ => None,
         }
     }
@@ -122,7 +122,7 @@ impl Rule {
     pub(super) fn single(self, default_port: u16) -> Option<(Self, String, u16)> {
         let host = match &self.host {
             Host::Name(name) => name.clone(),
-            Host::Block(block) if *block == Block::single(block.address) => block.address.to_string(),
+            Host::Cidr(block) if *block == Cidr::single(block.address) => block.address.to_string(),
             _ => return None,
         };
         let port = self.port.unwrap_or(default_port);
@@ -147,12 +147,12 @@ impl Rule {
         match &self.host {
             Host::Name(own) => own == name,
             Host::Suffix(suffix) => name.ends_with(suffix),
-            Host::Block(_) => false,
+            Host::Cidr(_) => false,
         }
     }
 
-    pub(super) fn block(&self) -> Option<Block> {
-        if let Host::Block(block) = self.host { Some(block) } else { None }
+    pub(super) fn block(&self) -> Option<Cidr> {
+        if let Host::Cidr(block) = self.host { Some(block) } else { None }
     }
 }
 
@@ -162,14 +162,14 @@ mod tests {
 
     #[test]
     fn every_form_is_understood() {
-        let unique_local = || Host::Block(Block::v6([0xfd00, 0, 0, 0, 0, 0, 0, 0], 8));
+        let unique_local = || Host::Cidr(Cidr::v6([0xfd00, 0, 0, 0, 0, 0, 0, 0], 8));
         for (text, host, port) in [
             ("PyPI.org.", Host::Name("pypi.org".into()), None),
             ("*.Example.com:443", Host::Suffix(".example.com".into()), Some(443)),
-            ("10.0.0.0/8:22", Host::Block(Block::v4([10, 0, 0, 0], 8)), Some(22)),
-            ("::ffff:10.0.0.0/104", Host::Block(Block::v4([10, 0, 0, 0], 8)), None),
-            ("::1", Host::Block(Block::v6([0, 0, 0, 0, 0, 0, 0, 1], 128)), None),
-            ("[::1]:80", Host::Block(Block::v6([0, 0, 0, 0, 0, 0, 0, 1], 128)), Some(80)),
+            ("10.0.0.0/8:22", Host::Cidr(Cidr::v4([10, 0, 0, 0], 8)), Some(22)),
+            ("::ffff:10.0.0.0/104", Host::Cidr(Cidr::v4([10, 0, 0, 0], 8)), None),
+            ("::1", Host::Cidr(Cidr::v6([0, 0, 0, 0, 0, 0, 0, 1], 128)), None),
+            ("[::1]:80", Host::Cidr(Cidr::v6([0, 0, 0, 0, 0, 0, 0, 1], 128)), Some(80)),
             ("fd00::/8:80", unique_local(), Some(80)),
             ("[fd00::/8]:80", unique_local(), Some(80)),
             ("[fd00::]/8", unique_local(), None),

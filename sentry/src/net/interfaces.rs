@@ -6,20 +6,20 @@ use crate::vfs::VfsCaller;
 use abi::netlink::{ARPHRD_LOOPBACK, IFF_LOOPBACK, IFF_LOWER_UP, IFF_RUNNING, IFF_UP};
 use abi::raw::ioctl::*;
 use abi::socket::{AF_INET, InterfaceList, InterfaceRequest};
-use gofer_protocol::net::{Block, Interface, InterfaceAddress, Route, Topology};
+use gofer_protocol::net::{Cidr, Interface, InterfaceAddress, Route, Topology};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use zerocopy::IntoBytes;
 
 pub const LOOPBACK: u32 = 1;
 pub const QUEUE_LENGTH: u32 = 1000;
-const LOOPBACK_BLOCKS: [Block; 2] = [Block::v4([127, 0, 0, 1], 8), Block::v6([0, 0, 0, 0, 0, 0, 0, 1], 128)];
+const LOOPBACK_BLOCKS: [Cidr; 2] = [Cidr::v4([127, 0, 0, 1], 8), Cidr::v6([0, 0, 0, 0, 0, 0, 0, 1], 128)];
 const MAX_ADDRESSES: usize = 1024;
 const MIN_MTU: u32 = 68;
 
 #[derive(Clone)]
 pub struct Interfaces {
     loopback: Interface,
-    loopback_blocks: Vec<Block>,
+    loopback_blocks: Vec<Cidr>,
     outer: Topology,
 }
 
@@ -125,8 +125,8 @@ impl Interfaces {
         Ok(())
     }
 
-    pub fn add_loopback_address(&mut self, block: Block) -> SysResult<()> {
-        if block.prefix > Block::single(block.address).prefix || block.address.is_multicast() {
+    pub fn add_loopback_address(&mut self, block: Cidr) -> SysResult<()> {
+        if block.prefix > Cidr::single(block.address).prefix || block.address.is_multicast() {
             return err(EINVAL);
         }
         if self.loopback_blocks.contains(&block) {
@@ -145,7 +145,7 @@ impl Interfaces {
         Ok(())
     }
 
-    fn first_ipv4(&self, link: u32) -> SysResult<Block> {
+    fn first_ipv4(&self, link: u32) -> SysResult<Cidr> {
         let own = self.addresses().find(|own| own.link == link && own.block.address.is_ipv4());
         Ok(own.or_errno(EADDRNOTAVAIL)?.block)
     }
@@ -241,10 +241,10 @@ fn change(interfaces: &mut Interfaces, request: u32, given: InterfaceRequest) ->
         SIOCSIFMTU => return interfaces.set_loopback_mtu(number),
         _ if number as u16 != AF_INET => return err(EINVAL),
         // Without a mask, an address has that of its class.
-        SIOCSIFADDR if address[0] < 224 => Block::v4(address, 8 + 8 * address[0].leading_ones() as u8),
+        SIOCSIFADDR if address[0] < 224 => Cidr::v4(address, 8 + 8 * address[0].leading_ones() as u8),
         SIOCSIFADDR => return err(EINVAL),
         _ => {
-            let block = Block { prefix: u32::from_be_bytes(address).leading_ones() as u8, ..old? };
+            let block = Cidr { prefix: u32::from_be_bytes(address).leading_ones() as u8, ..old? };
             Some(block).filter(|block| block.netmask().octets() == address).or_errno(EINVAL)?
         }
     };

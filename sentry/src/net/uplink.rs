@@ -78,7 +78,7 @@ impl NetNamespace {
     pub(super) fn start_accepting_inbound(self: &Arc<Self>) {
         let (Some(uplink), Some(gofer)) = (&self.uplink, self.gofer()) else { return };
         uplink.arrivals.get_or_init(|| {
-            let (arrivals, network) = (Arc::new(gofer.open(Request::Arrivals).ok()?), self.clone());
+            let (arrivals, network) = (Arc::new(gofer.open(Request::OpenAcceptChannel).ok()?), self.clone());
             let watched = arrivals.clone();
             let admit = move |_| {
                 while let Ok((arrival, stream)) = channel::receive_stream::<Accepted>(&arrivals) {

@@ -155,11 +155,11 @@ test!(it_reaches_no_server_but_the_allowed_one, |scene| {
     for request in [
         Request::Connect(decoy_address),
         Request::Connect((mapped, decoy_address.port()).into()),
-        Request::Permit(Transport::Udp, decoy_address),
+        Request::CheckDestination(Transport::Udp, decoy_address),
     ] {
         assert_eq!(client.ask(request), Err(ECONNREFUSED), "{request:?}");
     }
-    for request in [Request::Listen(place), Request::Exchange(Transport::Udp, Some(place))] {
+    for request in [Request::Listen(place), Request::OpenDatagram(Transport::Udp, Some(place))] {
         assert_eq!(client.ask(request), Err(EPERM), "{request:?}");
     }
     decoy.set_nonblocking(true).unwrap();

@@ -1,6 +1,5 @@
-//! Checks a command's changes to git after it ends: reads the gofer's journal, checks new packs,
-//! holds back what would bring a
-//! guest's hook, and keeps the values that refs have lost.
+//! Checks a command's changes to git after it ends: reads the gofer's journal, checks new packs, holds back refs whose
+//! checkout would install a guest's hook, and keeps the values that refs have lost.
 
 use super::journal::Journal;
 use super::prior_state::PriorState;

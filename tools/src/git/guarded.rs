@@ -107,8 +107,8 @@ impl Store {
     }
 }
 
-/// Tells whether commits bring a version of a guarded file that the repository did not have.
-pub struct Check {
+/// Tells whether commits contain a version of a guarded file that the repository did not have.
+pub struct GuardedFileChecker {
     pub objects: Objects,
     pub paths: Paths,
     /// The worktrees whose guarded files no guest can have written.
@@ -130,7 +130,7 @@ pub struct Check {
     cache: BTreeMap<ObjectId, Option<Rc<Versions>>>,
 }
 
-impl Check {
+impl GuardedFileChecker {
     pub fn new(store: &Store, paths: Paths, tips: BTreeSet<ObjectId>) -> anyhow::Result<Self> {
         let scanner = ProgramScanner::new(&HostFiles, None);
         let tops = store

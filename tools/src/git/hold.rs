@@ -1,7 +1,7 @@
 //! Holds back a guest's refs, stashes and staged files if the host's git would install a guest's hook from them.
 
 use super::HostFiles;
-use super::guarded::{Check, HoldReason, UNREADABLE};
+use super::guarded::{GuardedFileChecker, HoldReason, UNREADABLE};
 use super::kept::{MAX_LINES, describe, word};
 use super::prior_state::PriorState;
 use super::refs::{Refs, STASH, Store, Target};
@@ -28,7 +28,7 @@ const UNBORN: &str = "refs/heads/held-back";
 /// Holds back the changes to one git directory.
 pub struct Hold<'a> {
     pub store: &'a Store,
-    pub check: &'a mut Check,
+    pub check: &'a mut GuardedFileChecker,
     top: PathBuf,
     /// The objects that the user has been told of.
     pub held: &'a mut BTreeSet<ObjectId>,
@@ -133,7 +133,7 @@ pub fn held_name(name: &[u8], id: ObjectId) -> String {
     format!("refs/{KEPT_REFS}/held-{}", kept_name(name, &id))
 }
 
-impl Check {
+impl GuardedFileChecker {
     pub fn target(&mut self, target: &Target) -> Result<(), HoldReason> {
         match target {
             Target::Id(id) => self.commits(*id),
@@ -149,7 +149,7 @@ impl Check {
 impl<'a> Hold<'a> {
     pub fn new(
         store: &'a Store,
-        check: &'a mut Check,
+        check: &'a mut GuardedFileChecker,
         held: &'a mut BTreeSet<ObjectId>,
         lines: &'a mut usize,
     ) -> Self {
@@ -385,7 +385,7 @@ pub fn hold_back(
         }
         prior_state.refs.keys().for_each(|name| restore_access(&store.file_of(name), common));
     }
-    let mut check = Check::new(&main, paths, &tips(&main, prior_states)? | accepted)?;
+    let mut check = GuardedFileChecker::new(&main, paths, &tips(&main, prior_states)? | accepted)?;
     let (mut held, mut lines, mut outcomes) = (BTreeSet::new(), 0, Vec::new());
     for (store, prior_state) in prior_states.iter().filter(|(store, _)| store.git_dir.join("HEAD").exists()) {
         outcomes.push(Hold::new(store, &mut check, &mut held, &mut lines).hold_all(prior_state));

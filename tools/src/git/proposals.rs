@@ -2,7 +2,7 @@
 //!
 //! Nothing here takes a lock of git's, since the guest's git holds one and waits for the answer.
 
-use super::guarded::{Check, HoldReason, UNREADABLE};
+use super::guarded::{GuardedFileChecker, HoldReason, UNREADABLE};
 use super::hold::{Hold, held_name};
 use super::refs::{STASH, Store, Target};
 use super::{packs, reftable};
@@ -24,7 +24,7 @@ const MAX_ACCEPTED: usize = 1 << 16;
 thread_local! {
     /// The last `Check` that was used in this command, with the git directory and the guarded paths that it was made for.
     /// Gitoxide's store of objects cannot go to another thread, as the supervisor's state must.
-    static CHECK: RefCell<Option<(GitDirKey, Vec<OsString>, Check)>> = const { RefCell::new(None) };
+    static CHECK: RefCell<Option<(GitDirKey, Vec<OsString>, GuardedFileChecker)>> = const { RefCell::new(None) };
 }
 
 /// The device and number of a common directory. A guest can move another to its path.
@@ -55,12 +55,12 @@ pub struct Proposals {
 }
 
 /// Every ref of the host's is the user's, or was found to change no guarded file.
-fn new_check(store: &Store, guarded: &[OsString]) -> Result<Check> {
+fn new_check(store: &Store, guarded: &[OsString]) -> Result<GuardedFileChecker> {
     let paths = store.guarded_paths(&guarded.iter().map(PathBuf::from).collect());
-    Check::new(store, paths, store.read()?.all().map(|(_, id)| id).collect())
+    GuardedFileChecker::new(store, paths, store.read()?.all().map(|(_, id)| id).collect())
 }
 
-fn verdict(store: &Store, check: &mut Check, subject: &Subject) -> Result<(), HoldReason> {
+fn verdict(store: &Store, check: &mut GuardedFileChecker, subject: &Subject) -> Result<(), HoldReason> {
     let refs = || store.read().map_err(|_| UNREADABLE);
     match subject {
         _ if check.paths.is_empty() => Ok(()),
@@ -123,7 +123,7 @@ impl Proposals {
     }
 
     /// Keeps a value at once, so that it outlasts a crash. One that it builds on needs no ref or line of its own.
-    fn hold(&mut self, mut new: Held, check: &Check) -> Result<()> {
+    fn hold(&mut self, mut new: Held, check: &GuardedFileChecker) -> Result<()> {
         if let Value::Ref(_, id) = &mut new.value {
             *id = id.filter(|id| check.objects.has(*id));
         }

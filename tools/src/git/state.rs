@@ -1,6 +1,6 @@
 //! Holds back an unfinished git command, or a file such as `ORIG_HEAD`, from which git would install a guest's hook.
 
-use super::guarded::{Check, HoldReason, UNREADABLE};
+use super::guarded::{GuardedFileChecker, HoldReason, UNREADABLE};
 use super::hold::{Hold, restore_access};
 use super::kept::word;
 use super::refs::Refs;
@@ -44,7 +44,7 @@ fn is_ref_name(word: &[u8]) -> bool {
         && (word == b"HEAD" || !word.rsplit_str("/").take(1).flatten().all(|it| it.is_ascii_uppercase() || *it == b'_'))
 }
 
-impl Check {
+impl GuardedFileChecker {
     /// The commits that these name, and the first reason to hold one back.
     pub fn words<'w>(
         &mut self,

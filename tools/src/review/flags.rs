@@ -6,7 +6,7 @@ use super::kinds::KINDS;
 use crate::policy::patterns::SharedPaths;
 use abi::file::FileKind;
 use anyhow::{Result, anyhow};
-use gofer::rules::{Effect, PathRule, PathRules, Position};
+use gofer::rules::{Effect, PathRule, PathRules, RuleMatches};
 use std::path::Path;
 
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ pub struct Flag {
 }
 
 /// Patterns, with the workspace's position among them.
-struct Matcher(PathRules, Position);
+struct Matcher(PathRules, RuleMatches);
 
 pub struct Flagger {
     scope: Option<Matcher>,

@@ -4,7 +4,7 @@ use super::changes::Changes;
 use super::tree::ancestors;
 use std::collections::BTreeSet;
 
-pub struct Unshown<'a> {
+pub struct NonPatchChange<'a> {
     pub path: &'a [u8],
     pub is_directory: bool,
     /// The change's name in JSON.
@@ -15,13 +15,13 @@ pub struct Unshown<'a> {
 
 impl Changes {
     /// In the order of their paths.
-    pub fn unshown(&self) -> std::io::Result<Vec<Unshown<'_>>> {
+    pub fn unshown(&self) -> std::io::Result<Vec<NonPatchChange<'_>>> {
         let new = self.new_directories.iter().map(|it| &it.0);
         let paths = self.files.iter().map(|it| &it.path).chain(new.clone()).chain(&self.removed_directories);
         let implied: BTreeSet<_> = paths.flat_map(|path| ancestors(path)).collect();
         let mut all = Vec::new();
         let mut add = |path, is_directory, name, words: Option<&str>| {
-            all.push(Unshown { path, is_directory, name, words: words.map(String::from) })
+            all.push(NonPatchChange { path, is_directory, name, words: words.map(String::from) })
         };
         let is_empty = |path: &&Vec<u8>| !implied.contains(&path[..]);
         new.filter(is_empty).for_each(|path| add(path, true, "added", Some("new empty directory")));

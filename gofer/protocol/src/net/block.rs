@@ -5,12 +5,12 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 /// The addresses that share their first `prefix` bits with `address`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Block {
+pub struct Cidr {
     pub address: IpAddr,
     pub prefix: u8,
 }
 
-impl Block {
+impl Cidr {
     pub const fn v4(octets: [u8; 4], prefix: u8) -> Self {
         Self { address: IpAddr::V4(Ipv4Addr::from_octets(octets)), prefix }
     }

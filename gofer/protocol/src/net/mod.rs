@@ -8,7 +8,7 @@ pub mod protocol;
 mod refusal;
 mod topology;
 
-pub use block::Block;
+pub use block::Cidr;
 pub use client::Client;
 pub use refusal::{Refusal, Refusals};
 pub use topology::{Interface, InterfaceAddress, Route, Topology};

@@ -14,19 +14,19 @@ pub const MAX_PACKET: usize = (64 << 10) + 64;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Gives a `Description`.
+    /// Returns a `Description`.
     Describe,
-    /// Gives a channel that brings one `Opened`.
+    /// Returns a channel that delivers one `Opened`.
     Connect(SocketAddr),
-    /// Gives the channel that brings an `Accepted` for each connection from outside.
-    Arrivals,
-    /// Takes connections at this place, until as many `StopListening` have come.
+    /// Returns the channel that delivers an `Accepted` for each connection from outside.
+    OpenAcceptChannel,
+    /// Accepts connections at this address, until as many `StopListening` have come.
     Listen(BindAddress),
     StopListening(BindAddress),
-    /// Gives a channel of `Packet`s in both directions. With a place, anyone may send to it.
-    Exchange(Transport, Option<BindAddress>),
+    /// Returns a channel of `Packet`s in both directions. With a bind address, any peer may send to it.
+    OpenDatagram(Transport, Option<BindAddress>),
     /// Whether packets to this address will pass. Each is checked again.
-    Permit(Transport, SocketAddr),
+    CheckDestination(Transport, SocketAddr),
 }
 
 /// The error is an errno.
@@ -65,7 +65,7 @@ pub type Opened = Result<StreamKind, i32>;
 pub enum StreamKind {
     Host,
     /// The stream is a Unix socket, which cannot be reset. So the channel stays open, and if the connection fails, it
-    /// brings the errno as a second `Opened` before the stream ends.
+    /// delivers the errno as a second `Opened` before the stream ends.
     Gofer,
 }
 

@@ -1,6 +1,6 @@
 //! The interfaces, addresses and routes of a network.
 
-use super::Block;
+use super::Cidr;
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 
@@ -28,12 +28,12 @@ pub struct Interface {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct InterfaceAddress {
     pub link: u32,
-    pub block: Block,
+    pub block: Cidr,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Route {
-    pub destination: Block,
+    pub destination: Cidr,
     pub link: u32,
     pub gateway: Option<IpAddr>,
     pub source: Option<IpAddr>,

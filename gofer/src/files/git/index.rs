@@ -4,7 +4,7 @@ use super::publish::MAX_HOOK;
 use super::scope::{Scope, is_within};
 use super::{FileId, GuardedDirectory, Notice};
 use crate::files::resolve::{Pinned, join, split};
-use crate::files::rules::Position;
+use crate::files::rules::RuleMatches;
 use crate::files::{Action, Event};
 use crate::git::config;
 use crate::git::index::{self, Entry, Index};
@@ -52,7 +52,7 @@ impl Held {
 /// The files of a worktree that a guest does not see as the host has them.
 struct MaskedFiles {
     top: PathBuf,
-    rules: Position,
+    rules: RuleMatches,
     /// `None` if its top is outside the sandbox.
     scope: Option<Arc<Scope>>,
 }

@@ -4,8 +4,8 @@
 //! directory. Objects, refs, the index and the state of commands are on the host, so both sides work on one
 //! repository. All else that a guest writes there is *private*: it goes to a tmpfs that `overlay` lays over the
 //! directory. `publish` gives the host the harmless part of some private files, and `history` keeps what a guest
-//! would make unreachable. `propose` asks the supervisor about what could bring a hook, and `journal` notes what the
-//! supervisor must check after the command.
+//! would make unreachable. `propose` asks the supervisor about refs and index entries whose checkout could add
+//! or change a hook, and `journal` notes what the supervisor must check after the command.
 //!
 //! Every request holds the server's `request_lock`, and one that can change a class holds it exclusively. Lock order:
 //! `Git::copying`, then `Git::journal`, then any one of the others.

@@ -33,7 +33,7 @@ pub struct PathRules(pub Vec<PathRule>);
 
 /// What the rules say of a path, each verdict by the number of its rule.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Position {
+pub struct RuleMatches {
     pub hidden: Option<usize>,
     pub protected: Option<usize>,
     /// The rule names it as a directory on the way to something, so a symbolic link here would divert the rule.
@@ -42,7 +42,7 @@ pub struct Position {
     pending: Vec<(usize, usize)>,
 }
 
-impl Position {
+impl RuleMatches {
     /// The rule that forbids changing it.
     pub fn read_only_rule(&self) -> Option<usize> {
         self.hidden.or(self.protected)
@@ -56,14 +56,14 @@ impl Position {
 
 impl PathRules {
     /// The position of an absolute path that has no symbolic links.
-    pub fn locate(&self, path: &Path, kind: FileKind) -> Position {
+    pub fn locate(&self, path: &Path, kind: FileKind) -> RuleMatches {
         let root =
-            Position { pending: (0..self.0.len()).map(|rule| (rule, 0)).collect(), ..Default::default() };
+            RuleMatches { pending: (0..self.0.len()).map(|rule| (rule, 0)).collect(), ..Default::default() };
         self.descend(&root, path.as_os_str().as_bytes(), kind)
     }
 
     /// `path` is names joined by slashes, and `kind` is that of the last.
-    pub fn descend(&self, from: &Position, path: &[u8], kind: FileKind) -> Position {
+    pub fn descend(&self, from: &RuleMatches, path: &[u8], kind: FileKind) -> RuleMatches {
         let mut position = from.clone();
         let mut names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty()).peekable();
         while !position.is_free()
@@ -77,8 +77,8 @@ impl PathRules {
         position
     }
 
-    pub fn step(&self, from: &Position, name: &[u8], kind: FileKind) -> Position {
-        let mut next = Position::default();
+    pub fn step(&self, from: &RuleMatches, name: &[u8], kind: FileKind) -> RuleMatches {
+        let mut next = RuleMatches::default();
         for &(number, mut at) in &from.pending {
             let PathRule { effect, pattern, .. } = &self.0[number];
             if pattern.parts.get(at) == Some(&Part::AnyDepth) {
@@ -105,7 +105,7 @@ impl PathRules {
     }
 
     /// Whether anything here or below could be hidden.
-    pub fn may_hide(&self, position: &Position) -> bool {
+    pub fn may_hide(&self, position: &RuleMatches) -> bool {
         position.hidden.is_some()
             || position.pending.iter().any(|(number, _)| self.0[*number].effect == Effect::Hide)
     }

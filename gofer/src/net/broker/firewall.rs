@@ -5,7 +5,7 @@ use crate::net::event::{self, Action, Event};
 use crate::net::inspect::Violation;
 use crate::net::policy::Permit;
 use crate::net::protocol::{NAME_SERVER, Transport};
-use crate::net::{Block, Policy, Proxies, Reach, Refusal, Refusals, Resolver};
+use crate::net::{Cidr, Policy, Proxies, Reach, Refusal, Refusals, Resolver};
 use abi::errno::*;
 use parking_lot::Mutex;
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -52,7 +52,7 @@ impl SyntheticAddresses {
     fn assign(&mut self, name: &str) -> Option<IpAddr> {
         if !self.addresses.contains_key(name) {
             let next = IpAddr::V4((SYNTHETIC_BLOCK.0.to_bits() + 1 + self.names.len() as u32).into());
-            Block { address: SYNTHETIC_BLOCK.0.into(), prefix: SYNTHETIC_BLOCK.1 }
+            Cidr { address: SYNTHETIC_BLOCK.0.into(), prefix: SYNTHETIC_BLOCK.1 }
                 .contains(next)
                 .then_some(())?;
             self.addresses.insert(name.into(), next);

@@ -10,7 +10,7 @@ mod streams;
 
 use super::protocol::{Description, Reply, Request, channel};
 use super::secret::{SecretConfig, SecretInjector};
-use super::{Block, Interface, InterfaceAddress, Policy, Proxies, Resolver, Route, RouteSocket, Topology};
+use super::{Cidr, Interface, InterfaceAddress, Policy, Proxies, Resolver, Route, RouteSocket, Topology};
 use crate::wire;
 use abi::errno::*;
 use abi::netlink::{ARPHRD_ETHER, IFF_BROADCAST, IFF_LOWER_UP, IFF_MULTICAST, IFF_RUNNING, IFF_UP};
@@ -148,9 +148,9 @@ fn synthetic_topology() -> Topology {
         mtu: 1500,
     };
     let blocks = |last: u8| {
-        [Block::v4([192, 0, 0, last], 29), Block::v6([0xfdc1, 0x150, 0, 0, 0, 0, 0, last.into()], 64)]
+        [Cidr::v4([192, 0, 0, last], 29), Cidr::v6([0xfdc1, 0x150, 0, 0, 0, 0, 0, last.into()], 64)]
     };
-    let route = |destination: Block, gateway: Option<IpAddr>| Route {
+    let route = |destination: Cidr, gateway: Option<IpAddr>| Route {
         destination: destination.network(),
         link: INDEX,
         gateway,
@@ -158,7 +158,7 @@ fn synthetic_topology() -> Topology {
         metric: 0,
     };
     let routes = blocks(1)
-        .map(|gateway| [route(Block { prefix: 0, ..gateway }, Some(gateway.address)), route(gateway, None)]);
+        .map(|gateway| [route(Cidr { prefix: 0, ..gateway }, Some(gateway.address)), route(gateway, None)]);
     Topology {
         links: vec![link],
         addresses: blocks(2).map(|block| InterfaceAddress { link: INDEX, block }).into(),
@@ -255,11 +255,15 @@ impl Broker {
         let channel = match request {
             Request::Describe => return Ok((Some(self.describe()?), None)),
             Request::Connect(to) => Some(self.connect(canonical(to))?),
-            Request::Arrivals => Some(self.inbound.open()?),
+            Request::OpenAcceptChannel => Some(self.inbound.open()?),
             Request::Listen(bind_address) => self.listen(bind_address).map(|()| None)?,
             Request::StopListening(bind_address) => self.inbound.stop(bind_address).await.map(|()| None)?,
-            Request::Exchange(transport, bind_address) => Some(self.exchange(transport, bind_address).await?),
-            Request::Permit(transport, to) => self.firewall.admit(transport, canonical(to)).map(|_| None)?,
+            Request::OpenDatagram(transport, bind_address) => {
+                Some(self.exchange(transport, bind_address).await?)
+            }
+            Request::CheckDestination(transport, to) => {
+                self.firewall.admit(transport, canonical(to)).map(|_| None)?
+            }
         };
         Ok((None, channel))
     }

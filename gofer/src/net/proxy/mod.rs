@@ -4,7 +4,7 @@
 
 mod tunnel;
 
-use super::{Block, Rule, tls};
+use super::{Cidr, Rule, tls};
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, SocketAddr};
@@ -82,8 +82,8 @@ impl Proxy {
 /// A name stands for itself and all below it. As other programs do, this skips what it cannot read.
 fn exemptions(entry: &str) -> Vec<Rule> {
     let block = entry.split_once('/').and_then(|(address, prefix)| {
-        let Block { address, prefix } =
-            Block { address: address.parse().ok()?, prefix: prefix.parse().ok()? }.network();
+        let Cidr { address, prefix } =
+            Cidr { address: address.parse().ok()?, prefix: prefix.parse().ok()? }.network();
         Some(format!("{address}/{prefix}"))
     });
     let entry = block.as_deref().unwrap_or(entry.trim_start_matches(['*', '.']));

@@ -30,7 +30,7 @@ struct Table<T> {
 
 struct Holder<T> {
     serial: u64,
-    place: BindAddress,
+    bind_address: BindAddress,
     common: Arc<Common>,
     receiver: Option<T>,
     /// If set, the socket receives only from this address.
@@ -41,7 +41,7 @@ struct Holder<T> {
 pub struct Binding<T> {
     ports: Arc<Ports<T>>,
     serial: u64,
-    pub place: BindAddress,
+    pub bind_address: BindAddress,
     /// The guest chose the port, so it stays bound after a disconnect (`SOCK_BINDPORT_LOCK`).
     pub is_chosen: bool,
 }
@@ -52,12 +52,12 @@ impl<T> Default for Ports<T> {
     }
 }
 
-fn covers(place: BindAddress, ip: IpAddr) -> bool {
-    let own = place.address.ip();
-    own == ip || own.is_unspecified() && (own.is_ipv4() == ip.is_ipv4() || place.is_dual)
+fn covers(bind_address: BindAddress, ip: IpAddr) -> bool {
+    let own = bind_address.address.ip();
+    own == ip || own.is_unspecified() && (own.is_ipv4() == ip.is_ipv4() || bind_address.is_dual)
 }
 
-pub fn place_of(common: &Common, address: SocketAddr) -> BindAddress {
+pub fn bind_address_of(common: &Common, address: SocketAddr) -> BindAddress {
     let is_wild = address.is_ipv6() && address.ip().is_unspecified();
     BindAddress { address, is_dual: is_wild && common.setting(IPV6, IPV6_V6ONLY) == 0 }
 }
@@ -88,16 +88,18 @@ pub fn parse_bind_address(task: &dyn VfsCaller, common: &Common, bytes: &[u8]) -
     if is_reserved && !network.grants(task, Caps::NET_BIND_SERVICE) {
         return err(EACCES);
     }
-    Ok(place_of(common, address))
+    Ok(bind_address_of(common, address))
 }
 
 impl<T> Holder<T> {
-    fn excludes(&self, place: BindAddress, common: &Common) -> bool {
+    fn excludes(&self, bind_address: BindAddress, common: &Common) -> bool {
         let both_set = |switch| common.is_on(switch) && self.common.is_on(switch);
         let is_listening = common.kind == SocketKind::Stream && self.receiver.is_some();
         let is_shared = both_set(SO_REUSEADDR) && !is_listening
             || both_set(SO_REUSEPORT) && common.owner == self.common.owner;
-        (covers(self.place, place.address.ip()) || covers(place, self.place.address.ip())) && !is_shared
+        (covers(self.bind_address, bind_address.address.ip())
+            || covers(bind_address, self.bind_address.address.ip()))
+            && !is_shared
     }
 }
 
@@ -119,20 +121,20 @@ impl<T: Clone> Ports<T> {
     pub fn bind(
         self: &Arc<Self>,
         common: &Arc<Common>,
-        mut place: BindAddress,
+        mut bind_address: BindAddress,
         receiver: Option<T>,
     ) -> SysResult<Binding<T>> {
-        let (mut table, is_chosen) = (self.0.lock(), place.address.port() != 0);
+        let (mut table, is_chosen) = (self.0.lock(), bind_address.address.port() != 0);
         if !is_chosen {
-            place.address.set_port(table.free_port().or_errno(EADDRINUSE)?);
+            bind_address.address.set_port(table.free_port().or_errno(EADDRINUSE)?);
         }
         table.serial += 1;
-        let (serial, holders) = (table.serial, table.holders.entry(place.address.port()).or_default());
-        if holders.iter().any(|holder| holder.excludes(place, common)) {
+        let (serial, holders) = (table.serial, table.holders.entry(bind_address.address.port()).or_default());
+        if holders.iter().any(|holder| holder.excludes(bind_address, common)) {
             return err(EADDRINUSE);
         }
-        holders.push(Holder { serial, place, common: common.clone(), receiver, peer: None });
-        Ok(Binding { ports: self.clone(), serial, place, is_chosen })
+        holders.push(Holder { serial, bind_address, common: common.clone(), receiver, peer: None });
+        Ok(Binding { ports: self.clone(), serial, bind_address, is_chosen })
     }
 
     /// The socket that receives traffic from `from` to `to`: the most specific match. Among equal matches, one source
@@ -144,7 +146,12 @@ impl<T: Clone> Ports<T> {
             let is_balanced = holders.len() > 1 && holder.common.is_on(SO_REUSEPORT);
             let lot = is_balanced
                 .then(|| BuildHasherDefault::<DefaultHasher>::new().hash_one((from, holder.serial)));
-            (holder.peer.is_some(), holder.place.address.ip() == to.ip(), !holder.place.is_dual, lot)
+            (
+                holder.peer.is_some(),
+                holder.bind_address.address.ip() == to.ip(),
+                !holder.bind_address.is_dual,
+                lot,
+            )
         });
         best?.receiver.clone()
     }
@@ -159,13 +166,15 @@ impl<T: Clone> Ports<T> {
 
 impl<T> Holder<T> {
     fn takes(&self, from: SocketAddr, to: SocketAddr) -> bool {
-        self.receiver.is_some() && covers(self.place, to.ip()) && self.peer.is_none_or(|peer| peer == from)
+        self.receiver.is_some()
+            && covers(self.bind_address, to.ip())
+            && self.peer.is_none_or(|peer| peer == from)
     }
 }
 
 impl<T> Binding<T> {
     fn change<R>(&self, change: impl FnOnce(&mut SmallVec<[Holder<T>; 1]>, usize) -> R) -> Option<R> {
-        let (mut table, port) = (self.ports.0.lock(), self.place.address.port());
+        let (mut table, port) = (self.ports.0.lock(), self.bind_address.address.port());
         let holders = table.holders.get_mut(&port)?;
         let index = holders.iter().position(|holder| holder.serial == self.serial)?;
         let result = change(holders, index);
@@ -181,7 +190,7 @@ impl<T> Binding<T> {
             let own = &holders[index];
             if holders
                 .iter()
-                .any(|other| other.serial != own.serial && other.excludes(own.place, &own.common))
+                .any(|other| other.serial != own.serial && other.excludes(own.bind_address, &own.common))
             {
                 return err(EADDRINUSE);
             }

@@ -7,7 +7,7 @@ use crate::vfs::VfsCaller;
 use abi::netlink::{attribute::*, *};
 use abi::raw::netlink::{IFA_F_PERMANENT, RTM_F_CLONED, RTPROT_BOOT, RTPROT_KERNEL};
 use abi::socket::{AF_INET, AF_INET6};
-use gofer_protocol::net::{Block, Interface, InterfaceAddress, Route};
+use gofer_protocol::net::{Cidr, Interface, InterfaceAddress, Route};
 use std::net::IpAddr;
 
 /// `RTMGRP_*`
@@ -65,7 +65,7 @@ fn address_message(
 }
 
 fn route_message(route: &Route, fixed: RouteMessage) -> Message {
-    let Block { address, prefix } = route.destination;
+    let Cidr { address, prefix } = route.destination;
     let fixed = RouteMessage { family: family_of(address), prefix, table: MAIN_TABLE, ..fixed };
     let message = Message::new(kind::NEW_ROUTE, &fixed)
         .with(ROUTE_TABLE, &u32::from(MAIN_TABLE))
@@ -136,7 +136,7 @@ fn find_route(interfaces: &Interfaces, body: &[u8]) -> SysResult<Message> {
     let path = interfaces.path_to(to)?;
     let gateway = path.route.and_then(|route| route.gateway);
     let route = Route {
-        destination: Block::single(to),
+        destination: Cidr::single(to),
         link: path.link,
         gateway,
         source: Some(path.source),
@@ -176,7 +176,7 @@ fn change_address(interfaces: &mut Interfaces, request: Header, body: &[u8]) -> 
     if request.kind == kind::DELETE_ADDRESS {
         return interfaces.remove_loopback_address(address);
     }
-    match interfaces.add_loopback_address(Block { address, prefix: fixed.prefix }) {
+    match interfaces.add_loopback_address(Cidr { address, prefix: fixed.prefix }) {
         Err(EEXIST) if request.flags & (flag::REPLACE | flag::EXCLUSIVE) == flag::REPLACE => Ok(()),
         outcome => outcome,
     }

@@ -144,8 +144,11 @@ impl TcpSocket {
         if let Some(binding) = &state.binding {
             return Ok(binding.clone());
         }
-        let binding =
-            self.common.network.inet.tcp.bind(&self.common, ports::place_of(&self.common, address), None)?;
+        let binding = self.common.network.inet.tcp.bind(
+            &self.common,
+            ports::bind_address_of(&self.common, address),
+            None,
+        )?;
         Ok(state.binding.insert(Arc::new(binding)).clone())
     }
 
@@ -154,10 +157,10 @@ impl TcpSocket {
         if peer.ip().is_multicast() || peer.is_ipv4() && self.common.setting(IPV6, IPV6_V6ONLY) != 0 {
             return err(ENETUNREACH);
         }
-        let path =
-            network.route(state.binding.as_ref().map(|binding| binding.place.address.ip()), &mut peer)?;
+        let path = network
+            .route(state.binding.as_ref().map(|binding| binding.bind_address.address.ip()), &mut peer)?;
         let binding = self.binding(state, (path.source, 0).into()).or_errno(EADDRNOTAVAIL)?;
-        let local = SocketAddr::new(path.source, binding.place.address.port());
+        let local = SocketAddr::new(path.source, binding.bind_address.address.port());
         let is_local = path.route.is_none();
         let listener = if is_local { network.inet.tcp.find(local, peer) } else { None };
         let outside = || network.gofer().or_errno(ENETUNREACH)?.open(Request::Connect(peer));
@@ -192,7 +195,7 @@ impl TcpSocket {
                 binding.stop_receiving();
                 if let Some(gofer) = self.common.network.sharing_gofer() {
                     // It fails only if the gofer has gone, and its sockets with it.
-                    let _ = gofer.ask(Request::StopListening(binding.place));
+                    let _ = gofer.ask(Request::StopListening(binding.bind_address));
                 }
                 listener.close();
             }
@@ -203,7 +206,7 @@ impl TcpSocket {
     }
 
     fn local(&self, state: &State) -> SocketAddr {
-        let bound = state.binding.as_ref().map(|binding| binding.place.address);
+        let bound = state.binding.as_ref().map(|binding| binding.bind_address.address);
         state
             .connection()
             .map(|connection| connection.local)
@@ -251,12 +254,12 @@ impl Socket for TcpSocket {
     }
 
     fn bind(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
-        let place = ports::parse_bind_address(task, &self.common, address)?;
+        let bind_address = ports::parse_bind_address(task, &self.common, address)?;
         let mut state = self.state.write();
         if state.binding.is_some() {
             return err(EINVAL);
         }
-        self.binding(&mut state, place.address).map(drop)
+        self.binding(&mut state, bind_address.address).map(drop)
     }
 
     fn connect(&self, _task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
@@ -306,7 +309,7 @@ impl Socket for TcpSocket {
         binding.start_receiving(listener.clone())?;
         let gofer = network.sharing_gofer();
         network.start_accepting_inbound();
-        if let Some(Err(error)) = gofer.map(|gofer| gofer.ask(Request::Listen(binding.place))) {
+        if let Some(Err(error)) = gofer.map(|gofer| gofer.ask(Request::Listen(binding.bind_address))) {
             binding.stop_receiving();
             listener.close();
             return Err(error);

@@ -87,8 +87,9 @@ impl UdpSocket {
         match &mut state.binding {
             Some(binding) => Ok(binding),
             vacant => {
-                let place = ports::place_of(&self.common, address::unspecified_address(self.common.family));
-                Ok(vacant.insert(self.ports().bind(&self.common, place, Some(self.this.clone()))?))
+                let bind_address =
+                    ports::bind_address_of(&self.common, address::unspecified_address(self.common.family));
+                Ok(vacant.insert(self.ports().bind(&self.common, bind_address, Some(self.this.clone()))?))
             }
         }
     }
@@ -97,7 +98,7 @@ impl UdpSocket {
         let bound = state
             .binding
             .as_ref()
-            .map_or(address::unspecified_address(self.common.family), |binding| binding.place.address);
+            .map_or(address::unspecified_address(self.common.family), |binding| binding.bind_address.address);
         state.connection.map_or(bound, |connection| (connection.source, bound.port()).into())
     }
 }
@@ -127,14 +128,14 @@ impl Socket for UdpSocket {
     }
 
     fn bind(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()> {
-        let place = ports::parse_bind_address(task, &self.common, address)?;
+        let bind_address = ports::parse_bind_address(task, &self.common, address)?;
         let mut state = self.state.lock();
         if state.binding.is_some() {
             return err(EINVAL);
         }
-        let binding = self.ports().bind(&self.common, place, Some(self.this.clone()))?;
+        let binding = self.ports().bind(&self.common, bind_address, Some(self.this.clone()))?;
         if self.transport == Transport::Udp && self.common.network.sharing_gofer().is_some() {
-            state.outside = match self.open_channel(Some(binding.place)) {
+            state.outside = match self.open_channel(Some(binding.bind_address)) {
                 // The port is taken outside, but either any would do or the guest's sockets share it.
                 Err(EADDRINUSE) if !binding.is_chosen || binding.is_shared() => None,
                 channel => Some(channel?),
@@ -150,7 +151,7 @@ impl Socket for UdpSocket {
             state.connection = None;
             state
                 .binding
-                .take_if(|binding| !binding.is_chosen && binding.place.address.ip().is_unspecified());
+                .take_if(|binding| !binding.is_chosen && binding.bind_address.address.ip().is_unspecified());
             state.binding.as_ref().inspect(|binding| binding.set_peer(None));
             return Ok(());
         }

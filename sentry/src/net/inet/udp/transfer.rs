@@ -36,7 +36,7 @@ impl UdpSocket {
     }
 
     pub(super) fn route(&self, state: &State, to: &mut SocketAddr) -> SysResult<Path> {
-        let bound = state.binding.as_ref().map(|binding| binding.place.address.ip());
+        let bound = state.binding.as_ref().map(|binding| binding.bind_address.address.ip());
         let bound = bound.filter(|bound| !bound.is_multicast());
         if to.ip().is_multicast()
             && let Some(path) = self.chosen_path(state, to.ip(), bound)
@@ -84,7 +84,7 @@ impl UdpSocket {
             return err(EOPNOTSUPP);
         }
         let mut state = self.state.lock();
-        let port = self.binding(&mut state).or_errno(EAGAIN)?.place.address.port();
+        let port = self.binding(&mut state).or_errno(EAGAIN)?.bind_address.address.port();
         let given =
             message.to.filter(|to| self.common.family == AF_INET || address::family_of(to) != Ok(AF_UNSPEC));
         let mut to = match (&state.corked, given) {
@@ -183,14 +183,14 @@ impl UdpSocket {
         self.common.queue.notify(Events::ERR);
     }
 
-    /// Opens its channel to the gofer, which then accepts packets from any sender at `place` if that is given.
-    pub(super) fn open_channel(&self, place: Option<BindAddress>) -> SysResult<Watched> {
+    /// Opens its channel to the gofer, which then accepts packets from any sender at `bind_address` if that is given.
+    pub(super) fn open_channel(&self, bind_address: Option<BindAddress>) -> SysResult<Watched> {
         let channel = self
             .common
             .network
             .gofer()
             .or_errno(ENETUNREACH)?
-            .open(Request::Exchange(self.transport, place))?;
+            .open(Request::OpenDatagram(self.transport, bind_address))?;
         Watched::new(channel, &self.common.queue, Events::empty())
     }
 
@@ -198,7 +198,7 @@ impl UdpSocket {
         let gofer = self.common.network.gofer().or_errno(ENETUNREACH)?;
         let state = &mut *self.state.lock();
         if state.permitted != Some(to) {
-            gofer.ask(Request::Permit(self.transport, to))?;
+            gofer.ask(Request::CheckDestination(self.transport, to))?;
             state.permitted = Some(to);
         }
         let outside = match &mut state.outside {

@@ -6,7 +6,7 @@ use crate::policy::values::{Glob, goes_up};
 use crate::policy::{self, rules::resolved};
 use abi::file::FileKind;
 use anyhow::Result;
-use gofer::rules::Position;
+use gofer::rules::RuleMatches;
 use rustix::process::WaitOptions;
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
@@ -58,7 +58,7 @@ fn guest_paths(stage: &Stage, path: &Path) -> Vec<PathBuf> {
 fn plant(
     stage: &Stage,
     globs: &[Glob],
-    is_ruled: fn(&Position) -> bool,
+    is_ruled: fn(&RuleMatches) -> bool,
     contents: &str,
 ) -> Result<Vec<PathBuf>> {
     let rules = stage.policy.path_rules(&stage.workspace, &[])?;
