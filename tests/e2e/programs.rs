@@ -65,6 +65,10 @@ test!(strace_shows_calls_with_results_and_the_line_that_made_each_error, |scene|
             "{line:?}"
         );
     }
+    // An error that the gofer found has the line that received it.
+    let trace = scene.run(&["--strace", "do", "cat", "not-on-the-host"]).stderr;
+    let line = trace.lines().find(|line| line.contains("not-on-the-host") && line.contains("ENOENT"));
+    assert!(line.unwrap().contains(" at sentry/src/fs/host/"), "{trace}");
 });
 
 seccomp_test!(doctor_and_completions, |scene| {

@@ -66,7 +66,7 @@ seccomp_test!(the_example_prints_what_is_shown, |scene| {
     let example = blocks("sh").nth(1).unwrap();
     let output = scene.host_shell(&format!("exec 2>&1; git init -q; echo A=1 >.env\n{example}")).output();
     let shown = blocks("text").next().unwrap().replace("/home/me/project", scene.workspace.to_str().unwrap());
-    // The guest and the supervisor write side by side.
+    // The two gofers report side by side.
     let sorted = |text: &str| text.lines().map(str::to_owned).collect::<std::collections::BTreeSet<_>>();
     assert_eq!(sorted(&output), sorted(&shown));
 });

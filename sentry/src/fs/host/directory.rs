@@ -105,7 +105,7 @@ impl Node {
         if let (Some(ENOENT), Some(name)) = (error, names.get(steps.len())) {
             update.set_absent(&directory, name);
         }
-        first.ok_or(error.unwrap_or(EIO))
+        first.or_errno(error.unwrap_or(EIO))
     }
 
     pub(super) fn fetch_listing(&self) -> SysResult<Arc<[DirEntry]>> {

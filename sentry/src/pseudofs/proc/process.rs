@@ -65,7 +65,7 @@ const THREADS: Item<ProcSubject> = Numbered(
         subject: |reader, subject, tid| {
             Some(subject.find(reader, tid, true)?)
                 .filter(|thread| thread.process.ptr_eq(&subject.process))
-                .ok_or(ENOENT)
+                .or_errno(ENOENT)
         },
         item: Directory(entries_with!(("children", File(0o444, children)))),
     },

@@ -29,7 +29,7 @@ macro_rules! ipc_limits {
                 let (ipc, mut given) = (writer.ipc(), numbers(text)?.into_iter());
                 let mut new = ipc.limits();
                 $(if let Some(number) = given.next() {
-                    new.$field = Some(number).filter(|number| ($range).contains(number)).ok_or(EINVAL)?;
+                    new.$field = Some(number).filter(|number| ($range).contains(number)).or_errno(EINVAL)?;
                 })+
                 *ipc.limits.write() = new;
                 Ok(())
@@ -62,7 +62,7 @@ const FILES: Item<ProcSubject> = Directory(&[
             |reader, _| line(reader.kernel.aio_events.limit()),
             |writer, _, text| {
                 let most = writer.kernel.budget.limit() / 1024;
-                let limit = Some(numbers(text)?[0]).filter(|limit| *limit <= most).ok_or(EINVAL)?;
+                let limit = Some(numbers(text)?[0]).filter(|limit| *limit <= most).or_errno(EINVAL)?;
                 writer.kernel.aio_events.set_limit(limit);
                 Ok(())
             },

@@ -89,6 +89,11 @@ fn warn_of_left_out(changes: &Changes) {
 
 pub fn diff(arguments: DiffArguments) -> Result<u8> {
     bypass_own_modes();
+    let review = Review::open(&arguments.name)?;
+    if review.lock().is_err() {
+        log::warn!("the review {} is in use, so `apply` may write more than this shows", review.name);
+    }
+    drop(review);
     match write_diff(arguments, std::io::stdout().lock(), std::io::stdout().is_terminal()) {
         Err(error)
             if error.downcast_ref().is_some_and(|it: &std::io::Error| it.kind() == ErrorKind::BrokenPipe) =>
@@ -105,9 +110,6 @@ pub fn write_diff(
     is_terminal: bool,
 ) -> Result<()> {
     let mut review = Review::open(&name)?;
-    if Review::open(&name)?.lock().is_err() {
-        log::warn!("the review {} is in use, so `apply` may write more than this shows", review.name);
-    }
     if !scope.is_empty() {
         SharedPaths::of_workspace(review.workspace()).check("scope", &scope)?;
         review.description.scope = scope.into_iter().map(|glob| glob.text).collect();
