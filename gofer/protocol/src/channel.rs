@@ -9,7 +9,7 @@ use rustix::pipe::{PipeFlags, pipe_with};
 use serde::{Serialize, de::DeserializeOwned};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-/// What one read asks for. Nearly every message fits.
+/// The size of one read. Nearly every message fits.
 const USUAL_SIZE: usize = 4096;
 /// A buffer that has grown past this is not kept.
 const LARGE_SIZE: usize = 128 << 10;
@@ -21,12 +21,12 @@ pub struct Channel {
     outgoing: OwnedFd,
     descriptors: OwnedFd,
     buffer: Vec<u8>,
-    /// Of a message that comes in.
+    /// The size limit for an incoming message.
     max_size: usize,
 }
 
 impl Channel {
-    /// The gofer's end of a channel, and the parts of the other.
+    /// Returns the gofer's end of a channel, and the three descriptors of the Sentry's end.
     pub fn new() -> SysResult<(Self, [OwnedFd; 3])> {
         let (incoming, far_outgoing) = pipe_with(PipeFlags::CLOEXEC)?;
         let (far_incoming, outgoing) = pipe_with(PipeFlags::CLOEXEC)?;

@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-/// Of watches, with one request.
+/// The most watches that one request removes.
 const MAX_REMOVALS: usize = 1 << 16;
 
 /// Calls block, and any number of threads may make them. Each call takes a channel whose gofer thread is
@@ -17,7 +17,7 @@ pub struct Client {
     control: Mutex<OwnedFd>,
     roots: Vec<Found>,
     changes: Option<OwnedFd>,
-    /// Readable while the gofer holds changes that it has not yet passed.
+    /// Readable while the gofer has inotify events that it has not yet forwarded.
     wake_fd: Option<OwnedFd>,
     pool: Mutex<Pool>,
     channel_returned: Condvar,
@@ -25,7 +25,7 @@ pub struct Client {
 
 #[derive(Default)]
 struct Pool {
-    /// Each with its core.
+    /// The unused channels, each with the core that serves it.
     idle: Vec<(usize, Channel)>,
     /// How many channels calls are using.
     busy: usize,
@@ -68,7 +68,7 @@ impl Client {
         self.changes.as_ref().map(AsFd::as_fd)
     }
 
-    /// What is readable when there are changes.
+    /// The descriptor to poll for inotify events.
     pub fn wake_fd(&self) -> Option<BorrowedFd<'_>> {
         self.wake_fd.as_ref().map(AsFd::as_fd).or(self.changes())
     }
@@ -100,7 +100,7 @@ impl Client {
         self.call_for_many(cpu, request, fd).map(|(reply, mut fds)| (reply, fds.pop()))
     }
 
-    /// The same, for a reply with any number of descriptors.
+    /// Like `call`, for a reply with any number of descriptors.
     pub fn call_for_many(
         &self,
         cpu: usize,
@@ -129,7 +129,7 @@ impl Client {
             entry =
                 parking_lot::MutexGuard::unlocked(&mut pool, || self.new_channel(cpu)).map(|new| (cpu, new));
         }
-        // No more channels can be had, so one of another core must do.
+        // No more channels can be opened, so use one that is served on another core.
         let entry = loop {
             match entry.take().or_else(|| pool.idle.pop()) {
                 Some(entry) => break entry,

@@ -138,7 +138,7 @@ pub struct Request {
     pub operation: Operation,
 }
 
-/// What to do at a place. Unless another reply is named, it is `Done`.
+/// What to do to the request's file. Unless another reply is named, the reply is `Done`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Operation {
     /// `Found`. A directory is watched if `watch` is set, here and below.
@@ -156,8 +156,8 @@ pub enum Operation {
         watch: bool,
     },
     /// Returns a descriptor. The reply is `Copied` if this open did a copy-up or broke a hard link, and `Found` if an
-    /// earlier request did. Here and from `Create`, the descriptor of a file whose contents
-    /// are checked is read-only, and `Write` and `Change` must do the writing.
+    /// earlier request did. Here and from `Create`, the descriptor of a file whose contents are checked is read-only,
+    /// and `Write` and `Change` must do the writing.
     Open {
         write: bool,
     },
@@ -166,7 +166,7 @@ pub enum Operation {
         offset: Option<u64>,
         bytes: Vec<u8>,
     },
-    /// Moves some waiting inotify events to the pipe. The place is ignored.
+    /// Moves some waiting inotify events to the pipe. The request's `place` is ignored.
     PassChanges,
     /// `Opened`: opens entries of this directory for reading, on a guess that they will be wanted.
     OpenMany(Vec<(Vec<u8>, Identity)>),
@@ -176,7 +176,7 @@ pub enum Operation {
         file: NewFile,
         access: Access,
     },
-    /// Gives the file at this place another name. Perhaps `Unreported`.
+    /// Makes a hard link to the file. The reply may be `Unreported`.
     Link {
         directory: Place,
         name: Vec<u8>,
@@ -185,7 +185,7 @@ pub enum Operation {
         name: Vec<u8>,
         directory: bool,
     },
-    /// Perhaps `Unreported`.
+    /// The reply may be `Unreported`.
     Rename {
         name: Vec<u8>,
         to: Place,

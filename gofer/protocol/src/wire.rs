@@ -94,7 +94,7 @@ pub fn receive_some(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> SysResult<(usiz
     Ok((received.bytes, fds))
 }
 
-/// The same, but fills `bytes`.
+/// Like `receive_some`, but fills `bytes`.
 pub fn receive_bytes(socket: BorrowedFd<'_>, bytes: &mut [u8]) -> SysResult<Vec<OwnedFd>> {
     let (count, fds) = receive_some(socket, bytes)?;
     read_exact(socket, &mut bytes[count..])?;

@@ -15,9 +15,9 @@ pub type CopyAccess = Arc<dyn Fn([BorrowedFd<'_>; 2]) -> SysResult<KeptAccess> +
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum KeptAccess {
     All,
-    /// It has another group.
+    /// The copy has another group.
     NoGroup,
-    /// It lacks the file's ACL, which may have shut anybody out.
+    /// The copy lacks the file's ACL, which may have denied access to any user.
     NoAcl,
 }
 
@@ -33,7 +33,7 @@ impl KeptAccess {
 }
 
 impl Pinned<'_> {
-    /// Returns the mode that `copy` may have then.
+    /// Gives `copy` this file's owners and ACL, and returns the mode that is then safe for `copy`.
     pub(super) fn copy_access(&self, copy: BorrowedFd<'_>) -> SysResult<u32> {
         let (export, mode) = (self.export, self.export.permit_mode(self.status.mode, self.kind()));
         let Some(copy_access) = &export.copy_access else { return Ok(mode) };

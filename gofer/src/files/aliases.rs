@@ -77,7 +77,7 @@ impl Server {
             let mut directories = vec![(Vec::new(), export.start.clone())];
             while let Some((path, position)) = directories.pop() {
                 let Ok(directory) = export.follow(&path) else { continue };
-                // What the gofer cannot list, it cannot search.
+                // A directory that the gofer cannot list is skipped.
                 for (name, _) in directory.names(0).into_iter().flatten().map_while(Result::ok) {
                     let step = |kind| self.policy.rules.step(&position, &name, kind);
                     if [FileKind::Directory, FileKind::Regular].into_iter().all(|kind| step(kind).is_free()) {

@@ -76,7 +76,7 @@ impl Server {
         export.identities.prepare(&replacement);
         let renamed = temp.rename(&directory.fd, name, RenameFlags::empty());
         renamed.inspect_err(|_| export.identities.abandon(&replacement))?;
-        // No link can be made into another export. A name there keeps the old file, and is copied in its turn.
+        // A hard link cannot cross exports. A name in another export keeps the old file, until a write copies that too.
         let in_export = |(other, path): &Name| {
             Some(
                 self.exports[*other]

@@ -49,9 +49,8 @@ impl<'a> TempFile<'a> {
         }
     }
 
-    /// Copies a file with its group, ACL, mode, times and extended attributes. A directory's copy is
-    /// empty. Gives the SHA-256 of the
-    /// contents or of the link's target, if `with_digest` is set.
+    /// Copies a file with its group, ACL, mode, times and extended attributes. A directory's copy is empty. Also
+    /// returns the SHA-256 of the contents or of the link's target, if `with_digest` is set.
     pub fn copy(
         file: &Pinned,
         directory: BorrowedFd<'a>,
@@ -113,7 +112,7 @@ impl<'a> TempFile<'a> {
         Ok(Self::make(directory, link)?.0)
     }
 
-    /// For a regular file. Without this, a crash of the host can leave its name with an empty file.
+    /// Syncs a regular file. Without this, a crash of the host can leave an empty file under the final name.
     pub fn sync(&self) -> SysResult<()> {
         let pinned = self.pin()?;
         Ok(fs::fsync(fs::open(DecInt::from_fd(&pinned), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?)?)

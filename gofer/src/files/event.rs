@@ -12,7 +12,7 @@ const MAX_PATH: usize = 16 << 10;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Event {
     pub act: Action,
-    /// On the host. The guest chose its bytes.
+    /// The host path. The guest chose its bytes.
     pub path: Vec<u8>,
     /// The rule that denied the action. `None` if it was allowed.
     pub denied_by: Option<String>,
@@ -33,7 +33,7 @@ pub enum Action {
 }
 
 impl Action {
-    /// As the audit log has it.
+    /// The action's name in the audit log.
     pub fn name(self) -> &'static str {
         match self {
             Self::Read => "read",

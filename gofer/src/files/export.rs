@@ -19,18 +19,18 @@ pub struct Export {
     /// Only what every user of the host may read can be read, whoever the gofer runs as.
     pub public: bool,
     pub owners: Owners,
-    /// The host's git is guarded in it.
+    /// The git guard applies to this export.
     pub guards_git: bool,
-    /// Its mount, or its layer, takes changes.
+    /// The export's mount, or its layer, is writable.
     pub writable: bool,
-    /// No change goes through a hard link to a file outside the exports that have this set.
+    /// Hard links are broken before a write, if the file also has a name outside the exports that have this set.
     pub spares_links: bool,
     /// If there is a layer, `root` is the layer's upper tree.
     pub layer: Option<Layer>,
     /// Copies owners and ACLs. If `None`, a copy of a file gets only the mode.
     pub copy_access: Option<super::CopyAccess>,
     pub(super) identities: Identities,
-    /// Its host path, without links, by which rules know it.
+    /// The export's canonical host path, which path rules are matched against.
     pub(super) source: PathBuf,
     /// The position of the export's root in the path rules, set by `Server::new`.
     pub(super) start: RuleMatches,
@@ -74,7 +74,7 @@ impl Export {
 /// How the owners of host files appear to guests.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owners {
-    /// As they are. Guests choose the owners of their files.
+    /// Owners appear as on the host, and guests choose the owners of their files.
     Unchanged,
     /// The caller, who is root in the gofer's namespace, appears as this user. Guests' files are the caller's.
     Caller {

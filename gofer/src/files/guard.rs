@@ -22,7 +22,7 @@ pub struct ServerPolicy {
     pub git_listener: Option<Box<dyn Fn(Notice) + Send + Sync>>,
     /// Gives the empty file for git's journal, when the first record is due.
     pub git_journal: Option<Box<dyn Fn() -> Option<std::os::fd::OwnedFd> + Send + Sync>>,
-    /// Says whether a change may reach a repository whose hooks or included settings lie in its worktree.
+    /// Asks whether a change may reach a repository whose hooks or included settings lie in its worktree.
     pub git_judge: Option<Box<dyn Fn(crate::git::proposal::Proposal) -> bool + Send + Sync>>,
     /// Called with each denial before the guest gets its error.
     pub listener: Option<Box<dyn Fn(Event) + Send + Sync>>,

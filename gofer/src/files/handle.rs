@@ -25,7 +25,7 @@ impl Handle {
         Self { found, copy: OnceLock::new(), side }
     }
 
-    /// It leads to the host's file below a layer, and so is read-only.
+    /// Whether the descriptor refers to the host's file below a layer, and so is read-only.
     pub fn is_lower(&self) -> bool {
         matches!(self.side, Side::Lower { .. }) && self.copy.get().is_none()
     }

@@ -18,7 +18,7 @@ const REPLACED_INODE_BASE: u64 = 1 << 51;
 pub struct Identities {
     /// A device whose files appear to be on another. Programs that stay on one file system would stop between them.
     joined: Option<(u64, u64)>,
-    /// By the host's numbers. No two files are ever shown alike, even once the host has given a number out again.
+    /// Keyed by the host's numbers. No two files ever get the same guest numbers, even if the host reuses an inode number.
     shown: RwLock<BTreeMap<(u64, u64), GuestIdentity>>,
 }
 

@@ -42,7 +42,7 @@ type Key = (bool, u64, u64);
 /// A watch as the Sentry knows it.
 struct Watch {
     key: Key,
-    /// The host's.
+    /// The host's watches that this one merges.
     parts: Vec<WatchId>,
     /// A directory has a position for each path by which it was watched.
     positions: Vec<RuleMatches>,
@@ -52,13 +52,13 @@ struct Watch {
 struct Table {
     watches: BTreeMap<WatchId, Watch>,
     by_key: BTreeMap<Key, WatchId>,
-    /// For each of the host's watches, those that it is part of.
+    /// For each of the host's watches, the merged watches that include it.
     users: BTreeMap<WatchId, Vec<WatchId>>,
     last_id: WatchId,
     /// The host's watch on each layer's work directory, and the cookie of the last copy to leave that.
     work: BTreeMap<WatchId, u32>,
-    /// Lower entries that were removed, of which the host knows nothing. Each waits for an open of the work directory,
-    /// which gives it its place among the host's events.
+    /// Removals of lower entries, for which the host sends no event. Each waits for the event of an open of the work
+    /// directory, which orders it among the host's events.
     removals: VecDeque<(WatchId, Vec<u8>)>,
 }
 
@@ -168,7 +168,7 @@ impl InotifyFilter {
         let Some(id) = table.by_key.get(&key_of(directory)).copied() else { return Ok(()) };
         match self.add(copy.as_fd()) {
             Ok(part) => table.join(id, part),
-            // With no watch to spare, the Sentry must hear that it has lost this one.
+            // If the host has no watch left, the Sentry must be told that it has lost this one.
             Err(_) => table.watches[&id]
                 .parts
                 .iter()
@@ -177,7 +177,8 @@ impl InotifyFilter {
         Ok(())
     }
 
-    /// It ends with the host's `IN_IGNORED`, which the Sentry must hear if it has asked for the watch again meanwhile.
+    /// Removes a watch. The host then sends `IN_IGNORED`, which the Sentry must get if it has asked for the watch again
+    /// meanwhile.
     pub fn release(&self, id: WatchId) {
         let Table { watches, by_key, users, .. } = &mut *self.table.lock();
         let Some(watch) = watches.get(&id) else { return };
@@ -234,7 +235,7 @@ impl Server {
                         push_event(&mut passed, id, ReadFlags::DELETE, 0, &name);
                     }
                 }
-                // A copy has arrived, or its directory has got its time back.
+                // The event comes from a copy-up: the copy was renamed into place, or its directory's mtime was restored.
                 None if is_of_copy => {}
                 None => {
                     for id in table.users.get(&part).cloned().unwrap_or_default() {
@@ -258,7 +259,7 @@ impl Server {
         Ok(Reply::Done)
     }
 
-    /// `None` if that depends on whether the entry is a link, which no event tells.
+    /// Whether the event may be forwarded. `None` if that depends on whether the entry is a link, which no event tells.
     fn passes(&self, positions: &[RuleMatches], what: ReadFlags, name: &[u8]) -> Option<bool> {
         let shows = |kind| {
             name.is_empty()

@@ -74,7 +74,7 @@ impl Index {
         let (mut index, mut links, mut visited) = (Self::default(), BTreeMap::new(), BTreeSet::new());
         let mut pending: Vec<Name> = (0..exports.len()).map(|export| (export, Vec::new())).collect();
         while let Some((export, path)) = pending.pop() {
-            // What the gofer cannot list, it cannot search. Two exports may show one directory.
+            // A directory that the gofer cannot list is skipped. Two exports may show one directory.
             let Ok(directory) = exports[export].follow(&path) else { continue };
             if !directory.is(FileKind::Directory)
                 || !counts(&directory)

@@ -63,8 +63,8 @@ pub struct Server {
     hides_anything: bool,
     aliases: parking_lot::Mutex<aliases::Aliases>,
     links: links::Links,
-    /// Each request holds it from its checks until it is done: shared, or exclusively if it could invalidate another's
-    /// checks.
+    /// Each request holds this lock from its checks until it is done: shared, or exclusively if the request could
+    /// invalidate another's checks.
     request_lock: RwLock<()>,
 }
 

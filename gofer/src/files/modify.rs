@@ -53,7 +53,7 @@ impl Server {
             NewFile::Fifo => made(fs::mknodat(&directory.fd, name, FileType::Fifo, mode, 0)),
             NewFile::Socket => made(fs::mknodat(&directory.fd, name, FileType::Socket, mode, 0)),
         }?;
-        // A directory that comes back is still the host's.
+        // A directory that was only hidden by a whiteout is still the host's.
         let is_new = !matches!(creation, Creation::Uncovered);
         guarded_dir
             .iter()

@@ -24,7 +24,7 @@ fn open(directory: BorrowedFd<'_>) -> SysResult<OwnedFd> {
 }
 
 impl Pinned<'_> {
-    /// All of them, hidden or not, from a cursor that is zero at first.
+    /// Lists every name, hidden or not, from `cursor`, which is zero at first.
     pub(super) fn names(&self, cursor: u64) -> SysResult<Names<'_>> {
         self.require_public(WORLD_READ | WORLD_SEARCH)?;
         let lower = self.fd.lower().filter(|_| cursor & IN_UPPER == 0);

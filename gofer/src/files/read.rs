@@ -171,7 +171,7 @@ impl Pinned<'_> {
         Ok(Found { status, watch: None, target })
     }
 
-    /// All of a directory, hidden or not.
+    /// Every entry of a directory, hidden or not.
     pub(super) fn entries(&self) -> SysResult<Vec<(Vec<u8>, Status)>> {
         let mut entries = Vec::new();
         for entry in self.names(0)? {

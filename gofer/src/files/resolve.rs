@@ -19,7 +19,7 @@ pub struct Pinned<'a> {
     pub export: &'a Export,
     pub fd: Handle,
     pub status: Status,
-    /// From the export's root. `None` if it came as a descriptor.
+    /// The path from the export's root. `None` if the request named the file by a descriptor.
     pub route: Option<Vec<u8>>,
 }
 
@@ -168,7 +168,7 @@ impl<'a> Pinned<'a> {
         self.route.as_deref().unwrap_or_default()
     }
 
-    /// `status` is from when it was pinned.
+    /// The file's status now. The field `status` is from when the file was pinned.
     pub fn current_status(&self) -> SysResult<Status> {
         self.export.status(&self.fd)
     }

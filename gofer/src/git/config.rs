@@ -44,7 +44,7 @@ impl Key {
         format!("{}.{}{}", self.section, if self.subsection.is_some() { "*." } else { "" }, self.name)
     }
 
-    /// Whether it is one of these patterns, which have spaces between them.
+    /// Whether the key matches one of these space-separated patterns.
     pub fn is_among(&self, patterns: &str) -> bool {
         let own = self.pattern();
         patterns.split(' ').any(|pattern| pattern == own)
@@ -64,7 +64,7 @@ fn open(text: &[u8]) -> Option<File> {
     File::from_bytes_no_includes(text, Metadata::api(), Default::default()).ok()
 }
 
-/// Includes are not followed. `None` if it is malformed or too large.
+/// Parses a config file without following includes. `None` if it is malformed or too large.
 pub fn parse(text: &[u8]) -> Option<Vec<Setting>> {
     let (file, events) = (open(text)?, Events::from_bytes(text, None).ok()?);
     let mut settings = Vec::new();

@@ -1,8 +1,7 @@
 //! Checking an index, and changing its entries and their flags.
 //!
-//! Git leaves a file with the skip-worktree flag alone. So one that a guest cannot see as it is on
-//! the host is not committed as
-//! deleted or changed.
+//! Git leaves a file with the skip-worktree flag alone. So a file that a guest cannot see as it is on the host is not
+//! committed as deleted or changed.
 
 use gix_hash::ObjectId;
 use gix_index::entry::{Flags, Mode, Stat};
@@ -98,7 +97,7 @@ pub fn strip_optional_extensions(bytes: &[u8], hash: gix_hash::Kind) -> Option<(
         let (whole, name) = (rest, rest.split_off(..4)?);
         let size = take_number(&mut rest)?;
         let contents = rest.split_off(..size)?;
-        // One whose name starts with a small letter cannot be left out.
+        // An extension whose name starts with a lower-case letter is mandatory.
         if name[0].is_ascii_lowercase()
             || name == b"TREE" && is_shallow_tree(contents, checksum.len()).is_some()
         {
@@ -112,7 +111,7 @@ pub fn strip_optional_extensions(bytes: &[u8], hash: gix_hash::Kind) -> Option<(
 
 pub struct Index {
     state: State,
-    /// The bytes that it was read from will not do, or git could find other entries in them.
+    /// The index must be serialized again: it was edited, or git could find other entries in the original bytes.
     is_changed: bool,
 }
 
@@ -130,7 +129,7 @@ impl Index {
         self.state.link().map(|link| format!("sharedindex.{}", link.shared_index_checksum))
     }
 
-    /// Reads both parts of a split index, each of which must have only its `strip_optional_extensions`.
+    /// Reads both parts of a split index. Each must be the output of `strip_optional_extensions`.
     pub fn join(path: &Path, hash: gix_hash::Kind) -> Option<Self> {
         Some(Self { state: File::at(path, hash, true, options()).ok()?.into(), is_changed: true })
     }
@@ -149,7 +148,7 @@ impl Index {
             && paths.all(|path| !path.contains(&0) && path.split_str("/").all(has_valid_paths))
     }
 
-    /// Whether they differ in nothing but the status of files, which git refreshes whenever it looks at them.
+    /// Whether two indexes differ only in stat data, which git refreshes whenever it looks at the files.
     pub fn stages_the_same(&self, other: &Self) -> bool {
         let [own, other] = [&self.state, &other.state].map(|state| {
             let meant = Flags::STAGE_MASK | Flags::ASSUME_VALID | Flags::SKIP_WORKTREE | Flags::INTENT_TO_ADD;
@@ -221,12 +220,13 @@ impl Index {
         own.symmetric_difference(&other).map(|it| it.0).find(|path| wanted(path)).map(|path| path.to_vec())
     }
 
-    /// Whether an entry has the status of a file that has changed since this second.
+    /// Whether an entry's stat data is of a file that has changed since the second `start`.
     pub fn has_status_since(&self, start: u32) -> bool {
         self.state.entries().iter().any(|it| it.stat.ctime.secs.max(it.stat.mtime.secs) >= start)
     }
 
-    /// Takes the status from each such entry that `is_false`, by its path, id and size, so that git reads the file.
+    /// Clears the stat data of each entry that has changed since `start` and for whose path, id and size `is_false`
+    /// holds, so that git reads the file.
     pub fn invalidate_stat(&mut self, start: u32, mut is_false: impl FnMut(&[u8], ObjectId, u32) -> bool) {
         for (entry, path) in self.state.entries_mut_with_paths() {
             if entry.stat.ctime.secs.max(entry.stat.mtime.secs) >= start
@@ -237,7 +237,7 @@ impl Index {
         }
     }
 
-    /// Has git make anew the trees whose paths are `is_stale`. It commits a cached one whatever the entries are.
+    /// Invalidates the cached trees for whose paths `is_stale` holds. Git commits a cached tree whatever the entries are.
     pub fn forget_trees(&mut self, is_stale: impl Fn(&[u8]) -> bool) {
         let mut pending = Vec::from_iter(self.state.tree_mut().map(|top| (Vec::new(), top)));
         while let Some((path, tree)) = pending.pop() {
@@ -265,7 +265,7 @@ impl Index {
         self.is_changed = true;
     }
 
-    /// Gives skipped entries the status that `find` has for their path and id. Git does not refresh those itself.
+    /// Gives skip-worktree entries the stat data that `find` returns for their path and id. Git does not refresh those.
     pub fn refresh_skipped(&mut self, mut find: impl FnMut(&[u8], ObjectId) -> Option<Stat>) {
         for (entry, path) in self.state.entries_mut_with_paths() {
             if let Some(stat) =
@@ -276,7 +276,7 @@ impl Index {
         }
     }
 
-    /// Adds the entries of `other` that it lacks, if they are `wanted`.
+    /// Adds the entries of `other` that this index lacks, if they are `wanted`.
     pub fn complete(&mut self, other: &Self, wanted: impl Fn(&[u8]) -> bool) {
         let is_missing = |path| wanted(path) && self.state.entry_range(path.as_bstr()).is_none();
         let entries = other.state.entries().iter().map(|entry| (entry, entry.path(&other.state)));
@@ -288,7 +288,7 @@ impl Index {
         self.state.sort_entries();
     }
 
-    /// `original` is what it was read from.
+    /// Serializes the index. `original` is the bytes that it was parsed from.
     pub fn into_bytes(self, original: Vec<u8>) -> Option<Vec<u8>> {
         if !self.is_changed {
             return Some(original);

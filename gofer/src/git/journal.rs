@@ -26,9 +26,9 @@ pub enum Record {
 
 #[derive(Serialize, Deserialize)]
 pub enum Change {
-    /// Anything in it may change, and a ref without a record of its own is new.
+    /// Anything in the git directory may change, and a ref without a record of its own is new.
     All,
-    /// `old` is as a ref's file has it.
+    /// `old` is in the format of a loose ref file.
     Ref { name: Vec<u8>, old: Vec<u8> },
     /// The ids of the stashes that there were.
     Stashes(Vec<String>),
@@ -44,8 +44,8 @@ pub enum Change {
     State(String),
     /// The index's entries for files that git runs or reads as configuration.
     Staged(Vec<Entry>),
-    /// The index has the status of a file that has changed since this second, in which the command started.
+    /// The index has the stat data of a file that has changed since this second, in which the command started.
     Refreshed(u32),
-    /// The supervisor is asked about it, and must still find it if it moves.
+    /// The supervisor got a proposal about this git directory, and must still find the directory if it moves.
     Proposed,
 }

@@ -52,7 +52,7 @@ pub enum Filter {
     Config,
     Todo,
     Index,
-    /// It says which files git ignores, and which filters it runs. Nothing of it reaches the host.
+    /// A file that says which files git ignores, or which filters it runs. No change to it reaches the host.
     Patterns,
 }
 
@@ -60,9 +60,8 @@ const STATE: &str = "ORIG_HEAD FETCH_HEAD MERGE_HEAD MERGE_MSG MERGE_MODE MERGE_
     SQUASH_MSG CHERRY_PICK_HEAD REVERT_HEAD REBASE_HEAD COMMIT_EDITMSG TAG_EDITMSG NOTES_EDITMSG EDIT_DESCRIPTION BISECT_HEAD \
     BISECT_START BISECT_LOG BISECT_TERMS BISECT_NAMES BISECT_EXPECTED_REV BISECT_ANCESTORS_OK BISECT_FIRST_PARENT \
     packed-refs.new locked";
-/// The state files of a rebase, an am or a cherry-pick. Those that are left out name a strategy, a
-/// key, options for git apply
-/// or refs to remove.
+/// The state files of a rebase, an am or a cherry-pick. Those that are left out name a strategy, a key, options for git
+/// apply or refs to remove.
 const SEQUENCER_FILES: &str = "head-name onto orig-head squash-onto msgnum end done message message-squash \
     message-fixup current-fixups patch amend stopped-sha interactive author-script autostash verbose quiet signoff \
     rewritten rewritten-list rewritten-pending update-refs dropped drop_redundant_commits \
@@ -103,7 +102,7 @@ pub fn state_of(path: &[u8]) -> Option<&'static str> {
 }
 
 impl Class {
-    /// What a guest makes at such a name is in the sandbox's memory.
+    /// Whether a file that a guest creates in this class stays in the sandbox's memory.
     pub fn is_private(self) -> bool {
         matches!(self, Self::Filtered(_) | Self::Hook | Self::Private | Self::Transient | Self::Invisible)
     }
@@ -144,7 +143,7 @@ impl Class {
             [.., name] if name.eq_ignore_ascii_case(b".git") => Self::Private,
             [b"config" | b"config.worktree"] => Self::Filtered(Filter::Config),
             [b"index"] => Self::Filtered(Filter::Index),
-            // It names files for git to read and write, anywhere.
+            // `MERGE_RR` names files for git to read and write, anywhere.
             [b"MERGE_RR"] => Self::Transient,
             [b"commondir"] => Self::Pointer(Pointer::CommonDir),
             [b"gitdir"] => Self::Pointer(Pointer::GitDir),
@@ -154,14 +153,14 @@ impl Class {
             [name] if is_among(name, STATE) => Self::Free,
             [name] if name.strip_prefix(b"sharedindex.").is_some_and(is_hexadecimal) => Self::Private,
             [b"refs", name, ..] if name.eq_ignore_ascii_case(KEPT_REFS.as_bytes()) => Self::Invisible,
-            // Git would show and check out other objects than those that it names.
+            // Replace refs would make git show and check out other objects than those that it names.
             [b"refs", name, ..] if name.eq_ignore_ascii_case(b"replace") => Self::Private,
             // A branch's log has this name while the branch is renamed.
             [b"logs", b"refs", b".tmp-renamed-log"] => Self::Free,
             [b"refs", _, ..] | [b"logs", b"HEAD"] | [b"logs", b"refs", _, ..] => Self::Ref,
             [b"reftable", name] if is_among(&extension(name), "ref log") => Self::Object,
             [b"objects", b"info", b"packs"] => Self::Free,
-            // They say where else to find objects, and what those hold.
+            // The files in `objects/info` say where else to find objects, and what those hold.
             [b"objects", name, ..] if name.eq_ignore_ascii_case(b"info") => Self::Private,
             [b"objects", _, name] if name.to_ascii_lowercase().starts_with(b"multi-pack-index") => {
                 Self::Private
@@ -169,7 +168,7 @@ impl Class {
             [b"objects", first, rest] if first.len() == 2 && is_hexadecimal(rest) => Self::Object,
             [b"objects", pack, name] if pack.eq_ignore_ascii_case(b"pack") => match &extension(name)[..] {
                 _ if name.starts_with(b".tmp-") || name.starts_with(b"tmp_") => Self::Free,
-                // Git would believe them about the user's packs.
+                // Git would trust a guest's bitmap or reverse index for the user's packs.
                 b"bitmap" | b"rev" => Self::Private,
                 extension if is_among(extension, PACK_FILES) => Self::Object,
                 _ => Self::Free,

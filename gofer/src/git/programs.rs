@@ -14,7 +14,7 @@ use std::path::{Component, Path, PathBuf};
 const MAX_INCLUDE_DEPTH: usize = 10;
 /// As in Linux.
 const MAX_LINKS: usize = 40;
-/// Of settings and of scripts, for one repository.
+/// The most config files and scripts that are read for one repository.
 const MAX_FILES: usize = 256;
 const MAX_DIRECTORIES: usize = 8;
 const MAX_VALUE: usize = 256;
@@ -41,18 +41,18 @@ const MANAGERS: [(&str, &str); 5] = [
     ("vercommit", ".overcommit.yml .git-hooks"),
     ("lint-staged", ".lintstagedrc .lintstagedrc.json .lintstagedrc.js lint-staged.config.js"),
 ];
-/// The next word is the command.
+/// Words that are followed by a command.
 const PREFIXES: &str = "if then elif else do while until ! { exec env command time nice xargs - entry: run:";
-/// The next word that is no option is a script.
+/// Interpreters: the next word that is not an option is a script.
 const INTERPRETERS: &str = ". source sh bash dash zsh node python python3 ruby perl php";
-/// Package managers must be able to replace what is there.
+/// Directories of dependencies, whose contents package managers must be able to replace.
 const DEPENDENCIES: [&str; 4] = ["node_modules", ".venv", "venv", "vendor"];
 
-/// Sections that hardly any file has but one of git's settings.
+/// Section names that are rarely found outside a git config file.
 const SECTIONS: &str = "core alias user include includeif credential diff merge filter commit push pull fetch remote \
     branch url http gpg init pager rebase color sequence difftool mergetool";
 
-/// The host's files, as far as they can be reached. No path but the last name of `read_link`'s has a link.
+/// Access to the host's files. No path may contain a symbolic link, except as the last component for `read_link`.
 pub trait Files {
     /// `None` for all but a regular file. It may stop after `config::MAX_SIZE` and one byte.
     fn read(&self, path: &Path) -> Option<Vec<u8>>;
@@ -89,7 +89,7 @@ fn is_among(word: &str, words: &str) -> bool {
     words.split(' ').any(|known| known == word)
 }
 
-/// Whether the name of a file, or that of its directory, suggests that git runs or reads as configuration it.
+/// Whether the name of a file, or that of its directory, suggests that git runs the file or reads it as configuration.
 pub fn is_named_for_git(directory: &[u8], name: &[u8]) -> bool {
     let [directory, name] = [directory, name].map(|it| it.to_str_lossy().to_ascii_lowercase());
     let is_hook = |name: &str| {
@@ -160,7 +160,7 @@ fn script_of(command: &str) -> Option<&str> {
     None
 }
 
-/// Whether its value may be a command. Any unknown setting may be, so this lists those that are not.
+/// Whether a setting's value may be a command. That of any unknown setting may be, so this lists those that are not.
 fn may_be_command(Setting { key, .. }: &Setting) -> bool {
     !is_among(&key.section, "branch submodule url user include includeif color pretty format")
         && !is_among(&key.name, "url pushurl fetch push worktree template")
@@ -275,14 +275,14 @@ impl<'a> ProgramScanner<'a> {
         for setting @ Setting { key, value } in &settings {
             if key.is_among("core.hookspath") {
                 let hooks = self.follow(&self.expand(top, value));
-                // Husky's stubs, in `_`, run the scripts beside that.
+                // Husky's wrappers, in `_`, run the scripts in the parent of `_`.
                 let scripts = hooks.parent().filter(|_| hooks.ends_with("_"));
                 [&*hooks].into_iter().chain(scripts).for_each(|directory| self.hooks(directory, top));
             } else if key.is_among("init.templatedir") && !value.is_empty() {
                 let hooks = self.follow(&self.expand(top, value).join("hooks"));
                 self.add(hooks, PathRole::Hooks);
             } else if key.is_among("filter.*.process") && key.subsection.as_deref() == Some(b"lfs") {
-                // It says where a push sends large files.
+                // `.lfsconfig` says where a push sends large files.
                 self.add(top.join(".lfsconfig"), PathRole::ScriptOrConfig);
             } else if may_be_command(setting) && value.find_byteset("/ ").is_some() {
                 self.scan(value.strip_prefix(b"!").unwrap_or(value), top, top);
@@ -298,7 +298,7 @@ impl<'a> ProgramScanner<'a> {
         {
             self.add(directory.into(), PathRole::Hooks);
         } else {
-            // It has other files too, which are the guest's to change.
+            // The directory has other files too, which the guest may change.
             for hook in HOOKS.split(' ').flat_map(|hook| [hook.into(), format!("{hook}.d")]) {
                 self.add(directory.join(hook), PathRole::Hooks);
             }

@@ -17,14 +17,14 @@ pub struct Proposal {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Subject {
-    /// `text` is as a ref's file has it. If it may not reach the host, the supervisor keeps the value, and tells of it.
+    /// `text` is in the format of a loose ref file. If it is refused, the supervisor keeps the value and warns the user.
     Ref { name: Vec<u8>, text: Vec<u8> },
-    /// The same for an entry of the index.
+    /// An entry of the index. A refused one is kept and reported, as for `Ref`.
     Staged(Entry),
-    /// Words that git will take for commits.
+    /// Words that git will resolve to commits.
     Revisions(Vec<Vec<u8>>),
     /// The list of a reftable's tables.
     Tables(Vec<u8>),
-    /// The index of a pack, which has just arrived.
+    /// The index of a pack that the guest has just added.
     Pack(OsString),
 }

@@ -25,16 +25,16 @@ const FORMAT: &str = "core.repositoryformatversion core.bare core.logallrefupdat
     extensions.relativeworktrees branch.*.merge remote.*.fetch remote.*.mirror remote.*.tagopt remote.*.prune \
     remote.*.promisor remote.*.partialclonefilter";
 
-/// A file of settings on the host.
+/// A config file on the host.
 pub struct Destination<'a> {
     pub text: &'a [u8],
-    /// The guest made its repository.
+    /// The guest created the file's repository.
     pub is_new: bool,
     /// The other settings that count in that repository.
     pub inherited: &'a [Setting],
 }
 
-/// Whether git would reach it without a helper program of the URL's choosing.
+/// Whether git would reach the URL without a helper program of the URL's choosing.
 fn is_plain_url(url: &[u8]) -> bool {
     let Ok(url) = str::from_utf8(url) else { return false };
     let (scheme, rest) = url.split_once("://").unwrap_or(("file", url));
@@ -44,7 +44,7 @@ fn is_plain_url(url: &[u8]) -> bool {
         && !rest.starts_with('-')
 }
 
-/// A remote can also be named like the URL that it then stands for.
+/// Whether a remote's name cannot be a URL. Git uses a remote that is named like a URL in place of that URL.
 fn is_plain_name(name: &[u8]) -> bool {
     name.first().is_some_and(u8::is_ascii_alphanumeric)
         && name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(byte))
@@ -80,7 +80,7 @@ fn may_set(key: &Key, value: &[u8], is_new: bool, current: &Values, wanted: &Val
             is_same_remote
                 && (!is_pushed_to || is_unset && value.strip_prefix(b"refs/heads/") == Some(subsection))
         }
-        // Your later commits must not be the guest's.
+        // The user's later commits must not carry an identity that the guest chose.
         "user.name" | "user.email" => is_unset,
         "remote.*.gh-resolved" => value == b"base",
         "submodule.*.url" => (is_new || is_unset) && is_plain_url(value),
@@ -108,7 +108,7 @@ pub fn shown(host: &[Setting]) -> Vec<Setting> {
 }
 
 impl Destination<'_> {
-    /// Its text, with those changes from `old` to `new` that may reach it. `None` if it cannot be edited.
+    /// The file's text, with the allowed changes from `old` to `new`. `None` if the file cannot be edited.
     pub fn merge(&self, old: &[Setting], new: &[Setting]) -> Option<Vec<u8>> {
         let all = [self.inherited, &config::parse(self.text)?].concat();
         let (current, old, new) = (config::values(&all), config::values(old), config::values(new));

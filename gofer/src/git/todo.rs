@@ -3,7 +3,7 @@
 use gix_ref::bstr::ByteSlice;
 use std::collections::BTreeSet;
 
-/// All but `exec`.
+/// Every todo command but `exec`.
 const COMMANDS: &str =
     "pick p reword r edit e squash s fixup f break b drop d label l reset t merge m update-ref u revert noop";
 

@@ -10,7 +10,7 @@ use tokio::net::UnixStream;
 const MAX_GREETING: usize = 64 << 10;
 const TLS_HANDSHAKE: u8 = 22;
 
-/// Names are in their normal form.
+/// Host names are in lower case, without the last dot.
 pub enum SniffedProtocol {
     Tls {
         name: Option<String>,

@@ -52,7 +52,7 @@ pub enum Permit {
     ByName,
 }
 
-/// `None` for a public address. Otherwise the shortest prefix that a rule may have and still give it.
+/// `None` for a public address. Otherwise the shortest prefix that a rule may have and still allow the address.
 pub(super) fn internal_prefix(address: IpAddr) -> Option<u8> {
     let within = |bits: u128, start: u8| {
         internal_prefix(Ipv4Addr::from_bits(bits as u32).into()).map(|prefix| start + prefix)

@@ -50,7 +50,7 @@ impl Resolver {
         Self { servers, domains, hosts: hosts.collect() }
     }
 
-    /// For the gofer's own use. `host` is an address, or a name in its normal form.
+    /// Resolves a host for the gofer's own use. `host` is an address, or a name as `normal_name` returns it.
     pub(super) async fn addresses_of(&self, host: &str) -> Vec<IpAddr> {
         let (mut addresses, listed) = (Vec::from_iter(host.parse()), self.listed(host));
         addresses.extend(listed);

@@ -15,7 +15,7 @@ pub struct Rule {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Host {
     Name(String),
-    /// Every name that ends so. It starts with the dot.
+    /// Every name with this suffix, which starts with a dot.
     Suffix(String),
     Cidr(Cidr),
 }
@@ -91,7 +91,7 @@ impl std::fmt::Display for Rule {
     }
 }
 
-/// Whether anyone can get a name directly below it.
+/// Whether anyone can register a name directly below `domain`.
 fn is_public_suffix(domain: &str) -> bool {
     const REGISTRIES: [&str; 9] = ["co", "com", "org", "net", "ac", "gov", "edu", "ne", "or"];
     const HOSTING: &str = "amazonaws.com s3.amazonaws.com cloudfront.net azurewebsites.net appspot.com run.app \
@@ -118,7 +118,7 @@ impl Rule {
         }
     }
 
-    /// If it names one host: itself with a port, that host, and the port.
+    /// If the rule names one host: the rule with a port, that host, and the port.
     pub(super) fn single(self, default_port: u16) -> Option<(Self, String, u16)> {
         let host = match &self.host {
             Host::Name(name) => name.clone(),
@@ -133,7 +133,7 @@ impl Rule {
         matches!(&self.host, Host::Name(name) | Host::Suffix(name) if dns::is_localhost(name))
     }
 
-    /// Whether it gives this address by the name `localhost`, which programs resolve without asking.
+    /// Whether the rule allows this address by the name `localhost`, which programs resolve without a DNS query.
     pub(super) fn gives_loopback(&self, to: SocketAddr) -> bool {
         self.is_localhost() && self.has_port(to.port()) && dns::LOCALHOST.contains(&to.ip().to_canonical())
     }
@@ -142,7 +142,7 @@ impl Rule {
         self.port.is_none_or(|own| own == port)
     }
 
-    /// `name` is in its normal form.
+    /// `name` is as `normal_name` returns it.
     pub(super) fn has_name(&self, name: &str) -> bool {
         match &self.host {
             Host::Name(own) => own == name,

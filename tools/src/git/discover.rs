@@ -154,9 +154,8 @@ fn scan_shares(shares: &[&Path]) -> Result<Findings, Unreadable> {
     Ok(Findings { host_config, linked_hooks, ..Findings::default() })
 }
 
-/// The paths in these worktrees that git runs or reads as configuration, because of the user's settings
-/// or of a repository nearby.
-/// `tops` is as `Store::tops` returns it.
+/// The paths in these worktrees that git runs or reads as configuration, because of the user's settings or of a
+/// repository nearby. `tops` is as `Store::tops` returns it.
 pub fn guarded_in(tops: &[[PathBuf; 2]]) -> BTreeSet<PathBuf> {
     let found = scan_shares(&Vec::from_iter(tops.iter().map(|[_, top]| &**top))).unwrap_or_default();
     found.host_config.guarded.into_iter().map(|(path, _)| path.into()).collect()

@@ -89,9 +89,8 @@ impl Store {
         main.map(|top| [self.common.clone(), top]).into_iter().chain(linked).collect()
     }
 
-    /// The guarded paths of all of the repository's worktrees. `others` are host paths that git runs or reads
-    /// as configuration for other
-    /// repositories.
+    /// The guarded paths of all of the repository's worktrees. `others` are host paths that git runs or reads as
+    /// configuration for other repositories.
     pub fn guarded_paths(&self, others: &BTreeSet<PathBuf>) -> Paths {
         let (home, settings, mut paths) = (std::env::home_dir(), user::settings(), BTreeSet::new());
         for [git_dir, top] in self.tops() {
@@ -118,14 +117,14 @@ pub struct GuardedFileChecker {
     tips: BTreeSet<ObjectId>,
     /// The versions of the guarded files at `tips`, computed on demand.
     tip_versions: Option<Versions>,
-    /// The commits that are the user's or have passed, each with all its history.
+    /// The commits that are the user's or were found to have no new version of a guarded file, each with all its history.
     passed: BTreeSet<ObjectId>,
     /// The user's commits that have been read. `frontier` has their unread parents, by commit time.
     read: BTreeSet<ObjectId>,
     frontier: BinaryHeap<(i64, Vec<ObjectId>)>,
     /// The commits that the user may merge into: those of the branches and of `HEAD`.
     heads: BTreeSet<ObjectId>,
-    /// Their guarded files, once those are needed.
+    /// The guarded files of `heads`, computed on demand.
     hooks: Option<Rc<[Hook]>>,
     cache: BTreeMap<ObjectId, Option<Rc<Versions>>>,
 }
@@ -288,8 +287,7 @@ impl GuardedFileChecker {
                 if self.is_in_user_history(&commit, CLOCK_SKEW) {
                     continue;
                 }
-                // A forged id can make a commit its own ancestor, so only versions in the user's history count as
-                // known.
+                // A forged id can make a commit its own ancestor, so only versions in the user's history count as known.
                 let bases = self.bases(&parents);
                 let path = self.first_unknown_version(changed, &bases);
                 if commit_versions.is_none() || path.is_some() {

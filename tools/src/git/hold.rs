@@ -110,7 +110,7 @@ impl Store {
         self.replace(&file, format!("{id}\n").as_bytes())
     }
 
-    /// After this many things were held back.
+    /// Reports how many held-back values got no warning of their own, out of `lines` in all.
     pub fn warn_of_the_rest(&self, lines: usize) {
         if lines > MAX_LINES {
             let (more, git) = (lines - MAX_LINES, self.git_command());
@@ -186,7 +186,7 @@ impl<'a> Hold<'a> {
         }
     }
 
-    /// The nearest commit before `reason`'s, by first parents, that can arrive.
+    /// The nearest first-parent ancestor of `reason`'s commit that need not be held back.
     fn before(&mut self, mut reason: HoldReason) -> Option<Target> {
         for _ in 0..MAX_LINES {
             let parent = *self.check.objects.commit(reason.commit?)?.parents.first()?;
@@ -221,12 +221,12 @@ impl<'a> Hold<'a> {
         Ok(())
     }
 
-    /// For a value that never reached the ref.
+    /// Warns about a value that was refused before it was written to the ref.
     pub fn warn_of_withheld(&mut self, name: &BStr, id: Option<ObjectId>, reason: &HoldReason) -> Result<()> {
         let refs = self.store.read()?;
         let is_current = name == refs.current() || name == "HEAD";
         self.held.extend(id);
-        // A lock that the guest has left would stop the command in the line.
+        // A lock that the guest has left would block the command that the warning suggests.
         break_lock(&self.store.file_of(name));
         self.warn_of_ref(name, id, is_current, reason);
         // The guest has switched to a branch that the host never got.
@@ -271,7 +271,7 @@ impl<'a> Hold<'a> {
         Ok(())
     }
 
-    /// How a git command for this worktree starts.
+    /// The start of a git command line for this worktree.
     fn git(&self) -> String {
         match self.store.git_dir == self.store.common {
             true => self.store.git_command(),
@@ -365,7 +365,7 @@ fn tips(main: &Store, prior_states: &[(Store, PriorState)]) -> Result<BTreeSet<O
 }
 
 /// `prior_states` are of the git directories in `common`, that one first. `others` is as for `Store::guarded_paths`.
-/// `accepted` are the commits that have passed already.
+/// `accepted` are the commits that the supervisor approved while the command ran.
 pub fn hold_back(
     common: &Path,
     prior_states: &mut [(Store, PriorState)],

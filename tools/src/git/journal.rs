@@ -96,7 +96,7 @@ impl Journal {
         self.file.metadata().map_or(0, |it| it.len()).max(self.offset)
     }
 
-    /// Gives `check_records` the records that have come since the last time.
+    /// Calls `check_records` with the records that were appended since the last call.
     pub fn check_new_records(
         &mut self,
         check_records: impl FnOnce(&mut dyn Iterator<Item = Record>),
@@ -140,7 +140,7 @@ pub fn finish_abandoned() {
         let is_abandoned =
             |file: &File| rustix::fs::flock(file, FlockOperation::NonBlockingLockShared).is_ok();
         if let Some(file) = open(&path).ok().filter(is_abandoned) {
-            // Its status is lost if the caller ignores SIGCHLD.
+            // The checker's exit status is lost if the caller ignores SIGCHLD.
             let _ = checker_command(file, Some(&path)).status();
             if path.exists() {
                 log::warn!(

@@ -54,7 +54,7 @@ fn loss((name, id): &Value, refs: &Refs, objects: &Objects) -> Option<(String, S
 }
 
 impl Store {
-    /// How a git command for this repository starts.
+    /// The start of a git command line for this repository.
     pub fn git_command(&self) -> String {
         let top = self.common.parent().filter(|_| self.common.ends_with(".git")).unwrap_or(&self.common);
         let here = std::env::current_dir().ok().and_then(|it| super::discover::Repository::of(&it));

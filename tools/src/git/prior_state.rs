@@ -22,12 +22,12 @@ pub struct PriorState {
     pub states: BTreeSet<&'static str>,
     /// The index's entries for files that git runs or reads as configuration.
     pub staged: Option<Vec<Entry>>,
-    /// When the command started, if the index has the status of a file that has changed since.
+    /// When the command started, if the index has the stat data of a file that has changed since.
     pub refreshed: Option<u32>,
     /// The user's old values of refs, which may be unreachable now.
     pub values: BTreeSet<Value>,
     pub shallow: Option<Vec<u8>>,
-    /// Its `tables.list`, if it has a reftable.
+    /// The directory's `tables.list`, if it has a reftable.
     tables: Option<Vec<u8>>,
 }
 

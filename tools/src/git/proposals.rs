@@ -27,7 +27,7 @@ thread_local! {
     static CHECK: RefCell<Option<(GitDirKey, Vec<OsString>, GuardedFileChecker)>> = const { RefCell::new(None) };
 }
 
-/// The device and number of a common directory. A guest can move another to its path.
+/// The device and inode number of a common directory. A guest can move another directory to its path.
 type Inode = (u64, u64);
 /// A git directory, with its common one.
 type GitDirKey = (PathBuf, Inode);
@@ -122,7 +122,8 @@ impl Proposals {
         Ok(may_arrive)
     }
 
-    /// Keeps a value at once, so that it outlasts a crash. One that it builds on needs no ref or line of its own.
+    /// Gives a refused value a ref at once, so that it outlasts a crash. An earlier value of the same ref in its
+    /// history then needs no ref or warning of its own.
     fn hold(&mut self, mut new: Held, check: &GuardedFileChecker) -> Result<()> {
         if let Value::Ref(_, id) = &mut new.value {
             *id = id.filter(|id| check.objects.has(*id));
@@ -151,7 +152,7 @@ impl Proposals {
         inode_of(common).ok().and_then(|it| self.accepted.get(&it)).cloned().unwrap_or_default()
     }
 
-    /// After a command. `find` says where a common directory is now.
+    /// Warns about what was held back, after a command. `find` says where a common directory is now.
     pub fn warn(mut self, find: impl Fn(&Path) -> Option<PathBuf>) {
         for Held { store, .. } in &mut self.held {
             if let Some((common, rest)) =
@@ -187,7 +188,7 @@ impl Proposals {
 }
 
 impl Held {
-    /// The ref that keeps it, and its value.
+    /// The ref that keeps this value, and its id.
     fn kept(&self) -> Option<(String, ObjectId)> {
         let (name, id) = match &self.value {
             Value::Ref(name, id) => (&name[..], (*id)?),
@@ -197,7 +198,7 @@ impl Held {
     }
 
     fn release(&self) {
-        // If it stays, it only keeps more than is needed.
+        // If the removal fails, the ref only keeps more objects than are needed.
         self.kept().inspect(|(name, _)| _ = std::fs::remove_file(self.store.common.join(name)));
     }
 }

@@ -32,7 +32,7 @@ pub enum Target {
 }
 
 impl Target {
-    /// `text` is as a ref's file has it.
+    /// `text` is in the format of a loose ref file.
     pub fn parse(text: &[u8]) -> Option<Self> {
         match text.trim().strip_prefix(b"ref: ") {
             Some(other) => Some(Self::Symbolic(other.into())),

@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-/// How long they are kept. Git keeps unreachable reflog entries as long.
+/// How long removed git directories are kept. Git keeps unreachable reflog entries as long.
 const DAYS: u64 = 30;
 
 pub fn storage_directory() -> Result<PathBuf> {

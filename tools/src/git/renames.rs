@@ -1,8 +1,7 @@
 //! Finding the files that a merge could take for earlier names of a hook.
 //!
-//! When the base of a merge lacks a hook and has a file much like it, git takes that file for
-//! renamed, and carries the other
-//! side's changes to it into the hook. `git stash pop`, `cherry-pick` and `rebase` merge in the same way.
+//! When the base of a merge lacks a hook and has a file much like it, git treats that file as renamed, and carries the
+//! other side's changes to it into the hook. `git stash pop`, `cherry-pick` and `rebase` merge in the same way.
 
 use super::history::Objects;
 use gix_hash::ObjectId;

@@ -45,7 +45,7 @@ fn is_ref_name(word: &[u8]) -> bool {
 }
 
 impl GuardedFileChecker {
-    /// The commits that these name, and the first reason to hold one back.
+    /// The commits that `words` name, and the first reason to hold one back.
     pub fn words<'w>(
         &mut self,
         refs: &Refs,

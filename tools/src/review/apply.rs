@@ -18,7 +18,7 @@ use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::OnceLock;
 
-/// To the process that stays outside the user namespace of `bypass_own_modes`.
+/// The socket to the process that stays outside the user namespace of `bypass_own_modes`.
 static ACCESS_SERVER: OnceLock<OwnedFd> = OnceLock::new();
 
 /// To be called before `bypass_own_modes`.
@@ -37,8 +37,8 @@ fn set_access(model: impl AsFd, copy: impl AsFd, mode: u32) -> Result<()> {
     Ok(fs::fchmod(copy, Mode::from_raw_mode(kept.limit(mode)))?)
 }
 
-/// Whether a file of the layer's has a group or an ACL that a guest's new file would not have. Then it has moved, and
-/// takes them along.
+/// Whether a file in the layer has a group or an ACL that a guest's new file would not have. Such a file was renamed,
+/// and keeps them.
 fn has_own_access(file: impl AsFd) -> Result<bool> {
     Ok(fs::fstat(&file)?.st_gid != rustix::process::getegid().as_raw()
         || !read_xattrs(&file, b"system.posix_acl_")?.is_empty())

@@ -20,7 +20,7 @@ pub struct Change {
     /// The file as the host has it now.
     pub old: Option<Entry>,
     pub new: Option<Entry>,
-    /// The host changed it too, or has something in its way.
+    /// The host changed the file too, or has another entry that blocks its path.
     pub is_conflict: bool,
 }
 
@@ -112,7 +112,7 @@ impl Changes {
         let (base, own) = (self.base_xattrs(path), self.layer.xattrs(path, new)?);
         let Some(old) = old else { return Ok(own) };
         let mut merged = match self.host.xattrs(path, old) {
-            // A file can be replaced by one who cannot read it.
+            // A user can replace a file without the right to read it.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Xattrs::new(),
             merged => merged?,
         };
@@ -243,7 +243,7 @@ impl Changes {
         Ok(())
     }
 
-    /// Marks the new files for which the host has no room, even once the removals are done.
+    /// Marks as conflicts the new files whose paths a host entry blocks, even once the removals are done.
     fn find_obstacles(&mut self) -> io::Result<()> {
         let removals = self.files.iter().filter(|change| change.new.is_none()).map(|change| &change.path);
         let removed: BTreeSet<_> = removals.chain(&self.removed_directories).cloned().collect();

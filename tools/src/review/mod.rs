@@ -291,7 +291,7 @@ impl Review {
         !is_free || rustix::fs::flock(&self.handle, FlockOperation::Unlock).is_err()
     }
 
-    /// When a sandbox last started on it.
+    /// When a sandbox last started on this review.
     pub fn last_run(&self) -> Option<SystemTime> {
         self.directory.join(DESCRIPTION).metadata().ok()?.modified().ok()
     }

@@ -76,7 +76,7 @@ impl Entry {
         kind_of(self.mode)
     }
 
-    /// Whether it is a regular file or a symbolic link, which is what a patch can hold.
+    /// Whether the entry is a regular file or a symbolic link, which is what a patch can hold.
     pub fn is_file(&self) -> bool {
         matches!(self.kind(), FileKind::Regular | FileKind::Symlink)
     }
@@ -171,7 +171,7 @@ impl Tree {
         Ok(Box::new(self.file(path)?))
     }
 
-    /// It needs no right to the file.
+    /// Opens a file with `O_PATH`, which needs no permission on the file.
     pub fn pin(&self, path: &[u8]) -> io::Result<OwnedFd> {
         let (flags, (above, name)) = (OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, split(path));
         Ok(fs::openat(self.directory(above)?, name, flags, Mode::empty())?)
@@ -194,7 +194,7 @@ impl Tree {
         }
     }
 
-    /// Whether the file has the mode and contents that the layer took.
+    /// Whether the file has the mode and contents that it had at copy-up.
     pub fn matches_base(&self, path: &[u8], entry: &Entry, base: &Base) -> io::Result<bool> {
         let is_alike = significant_mode(entry.mode) == significant_mode(base.mode)
             && entry.stamp.size == base.stamp.size;

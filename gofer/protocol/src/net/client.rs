@@ -24,12 +24,12 @@ impl Client {
         self.call(Request::Describe)?.0.ok_or(EPROTO)
     }
 
-    /// For a request that gives nothing.
+    /// Sends a request whose reply carries nothing.
     pub fn ask(&self, request: Request) -> SysResult<()> {
         self.call(request).map(drop)
     }
 
-    /// For a request that gives a channel.
+    /// Sends a request whose reply carries a channel.
     pub fn open(&self, request: Request) -> SysResult<OwnedFd> {
         self.call(request)?.1.ok_or(ENOBUFS)
     }

@@ -16,7 +16,7 @@ const WANTS_RECURSION: u16 = 0x100;
 const OFFERS_RECURSION: u16 = 0x80;
 /// A compressed name that points at the question's.
 const SAME_NAME: u16 = 0xc000 | HEADER as u16;
-/// Of the answers that are made here, in seconds.
+/// The TTL of the answers that are built here, in seconds.
 const LIFETIME: u32 = 60;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,19 +53,19 @@ pub fn normal_name(text: &str) -> Option<String> {
     (name.len() <= MAX_NAME && name.split('.').all(is_label)).then(|| name.to_ascii_lowercase())
 }
 
-/// Whether a name in its normal form is one of those that always mean the loopback addresses.
+/// Whether a name, as `normal_name` returns it, always means the loopback addresses.
 pub fn is_localhost(name: &str) -> bool {
     name.rsplit('.').next() == Some("localhost")
 }
 
-/// The queries for a name's IPv4 and IPv6 addresses. It is in its normal form.
+/// The A and AAAA queries for a name, as `normal_name` returns it.
 pub fn queries_for(name: &str) -> [Vec<u8>; 2] {
     let labels = name.split('.').flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes()));
     let start = words([0, WANTS_RECURSION, 1, 0, 0, 0]).into_iter().chain(labels).chain([0]);
     [A, AAAA].map(|kind| start.clone().chain(words([kind, INTERNET])).collect())
 }
 
-/// The response to a query that `Question::parse` turned down, if it has as much as a header.
+/// The response to a query that `Question::parse` rejected. `None` if the query lacks a whole header.
 pub fn error_reply(query: &[u8]) -> Option<Vec<u8>> {
     let is_query = query.len() >= HEADER && word(query, 2)? & IS_RESPONSE == 0;
     Some(words([word(query, 0)?, IS_RESPONSE | Code::Malformed as u16, 0, 0, 0, 0])).filter(|_| is_query)
@@ -82,7 +82,7 @@ pub fn is_truncated(response: &[u8]) -> bool {
 }
 
 impl<'a> Question<'a> {
-    /// `None` unless it is an ordinary query with one question about a host name.
+    /// `None` unless `query` is a standard query with one question about a host name.
     pub fn parse(query: &'a [u8]) -> Option<Self> {
         if word(query, 2)? & (IS_RESPONSE | OPERATION) != 0 || word(query, 4)? != 1 {
             return None;
@@ -97,7 +97,7 @@ impl<'a> Question<'a> {
         (class == INTERNET).then_some(Self { query: &query[..offset + 5], name: normal_name(&name)?, kind })
     }
 
-    /// Whether it asks for the name of an address, which programs do in passing.
+    /// Whether this is a reverse lookup, which programs make as a side effect.
     pub fn is_reverse(&self) -> bool {
         self.name.ends_with(".in-addr.arpa") || self.name.ends_with(".ip6.arpa")
     }
@@ -148,7 +148,7 @@ impl<'a> Question<'a> {
         response
     }
 
-    /// Turns a server's response to `afresh(id)` into one to the original query. `None` if it is no such thing.
+    /// Turns a server's response to `afresh(id)` into a response to the original query. `None` if it does not match.
     pub fn adopt(&self, id: u16, mut response: Vec<u8>) -> Option<Vec<u8>> {
         let question = response.get(HEADER..self.query.len())?;
         let is_ours = word(&response, 0)? == id

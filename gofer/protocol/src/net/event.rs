@@ -15,14 +15,14 @@ pub struct Event {
     pub name: Option<String>,
     pub address: Option<SocketAddr>,
     pub is_allowed: bool,
-    /// What allowed it, or why it was refused.
+    /// The rule that allowed the action, or why the action was refused.
     pub rule: String,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Action {
     Lookup,
-    /// The transport is not known of what is refused.
+    /// The transport is unknown for a refused connection.
     Connect(Option<Transport>),
     /// A connection from outside.
     Accept,
@@ -41,7 +41,7 @@ pub fn report(event: impl FnOnce() -> Option<Event>) {
 }
 
 impl Event {
-    /// With no rule, it was allowed because the network is open.
+    /// An event for an allowed action. No rule means that the network is open.
     pub fn allowed(
         act: Action,
         name: Option<&str>,

@@ -25,7 +25,7 @@ pub enum Request {
     StopListening(BindAddress),
     /// Returns a channel of `Packet`s in both directions. With a bind address, any peer may send to it.
     OpenDatagram(Transport, Option<BindAddress>),
-    /// Whether packets to this address will pass. Each is checked again.
+    /// Asks whether packets to this address are allowed. Each packet is still checked.
     CheckDestination(Transport, SocketAddr),
 }
 
@@ -44,7 +44,7 @@ pub enum Transport {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct BindAddress {
     pub address: SocketAddr,
-    /// It is `::`, and stands for every IPv4 address too.
+    /// The address is `::`, and the socket accepts IPv4 too.
     pub is_dual: bool,
 }
 
@@ -52,7 +52,7 @@ pub struct BindAddress {
 pub struct Description {
     /// Without the loopback interface.
     pub topology: Topology,
-    /// The gofer is in a container's network namespace, whose ports the guest's servers take.
+    /// The gofer is in a container's network namespace, in which the guest's servers bind their ports.
     pub is_shared: bool,
     /// `ip_unprivileged_port_start`
     pub first_open_port: u16,
@@ -77,7 +77,7 @@ pub struct Accepted {
     pub to: SocketAddr,
 }
 
-/// Is followed by the payload.
+/// The header of a datagram. The payload follows it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Packet {
     pub peer: SocketAddr,
@@ -116,7 +116,7 @@ pub mod channel {
         Ok((decode(&buffer[..count])?.0, fds.pop()))
     }
 
-    /// Linux looks for a packet, and then for the end. So it can report the end while the last packet is waiting.
+    /// Linux checks for a packet, and then for end-of-file. So it can report end-of-file while the last packet is queued.
     fn confirming_end<T>(mut receive: impl FnMut() -> SysResult<(usize, T)>) -> SysResult<(usize, T)> {
         match receive()? {
             (0, _) => receive(),

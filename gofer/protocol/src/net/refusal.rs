@@ -11,17 +11,17 @@ const MAX_LINES: usize = 1000;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Refusal {
     Lookup(String),
-    /// No rule gives this address.
+    /// No rule allows this address.
     Address(SocketAddr),
     /// The address is that of an allowed name, but the rule is for another port.
     Port(String, u16),
-    /// The address is not a public one, and only a name or `--network open` leads to it.
+    /// The address is not public, and only a rule for a name or `--network open` would allow it.
     Internal(Option<String>, SocketAddr),
-    /// A connection that a name allowed asked for this other one.
+    /// A connection that was allowed by one host name asked for this other name.
     OtherName(String, SocketAddr),
-    /// A connection that a name allowed is one whose name cannot be checked, for this reason.
+    /// A connection was allowed by a host name, but the host that it asks for cannot be checked, for this reason.
     Unchecked(&'static str, SocketAddr),
-    /// A connection or a request to this host of a secret's, and why.
+    /// A connection or a request to this host, which has a secret, failed for this reason.
     Secret(String, String),
     /// A connection or a request to this host failed at the proxy that this variable names, and why.
     Proxy(String, String, String),

@@ -52,7 +52,7 @@ impl GuardedDirectory<'_, '_> {
         Ok(())
     }
 
-    /// Makes a directory a repository of the guest's, whose settings are private from now on.
+    /// Registers a directory as a repository that the guest created. Its settings are private from now on.
     pub(super) fn adopt(&self, top: &Pinned, act: Action, name: &[u8]) -> SysResult<()> {
         self.check_git_directory_contents(top, act, name)?;
         let mut taken = Vec::new();
@@ -102,7 +102,7 @@ impl GuardedDirectory<'_, '_> {
         if kind != wanted || is(name, "commondir") {
             return Err(self.deny(act, name, "that would make a repository whose files are elsewhere"));
         }
-        // Its contents have not been checked.
+        // The directory's contents have not been checked.
         if kind == FileKind::Directory && act == Action::RenameTo {
             return Err(EXDEV);
         }
@@ -134,7 +134,7 @@ impl GuardedDirectory<'_, '_> {
         Ok(())
     }
 
-    /// Whether a guest may keep a submodule's or a worktree's git directory there.
+    /// Whether `path` is writable, and is where a repository keeps the git directory of a submodule or a linked worktree.
     fn is_place_for_git_directory(&self, path: &Path) -> bool {
         let Some((export, path)) = self.server.export_of(path).filter(|it| it.0.writable) else {
             return false;
@@ -147,14 +147,14 @@ impl GuardedDirectory<'_, '_> {
         matches!(class, Some(Class::Module | Class::Worktree))
     }
 
-    /// Whether the worktree of this git directory is, or was, in the sandbox.
+    /// The path of the `.git` file of this linked worktree, if that path is in a writable export. The file may be gone.
     pub(super) fn worktree_in_sandbox(&self) -> Option<PathBuf> {
         let dot_git = ProgramScanner::new(self.server, None).pointer(&self.host_path(b"gitdir"), "")?;
         self.server.export_of(&dot_git).filter(|(export, path)| export.writable && path.contains(&b'/'))?;
         Some(dot_git)
     }
 
-    /// Whether `text`, as the file `gitdir` here, is of a new worktree that will go with the sandbox.
+    /// Whether `text`, as the file `gitdir` here, names a new worktree that will be lost when the sandbox ends.
     pub(super) fn names_private_worktree(&self, text: &[u8]) -> bool {
         let target = ProgramScanner::new(self.server, None)
             .trace(&self.host_path(b"").join(OsStr::from_bytes(text.trim_ascii_end())))
@@ -164,7 +164,7 @@ impl GuardedDirectory<'_, '_> {
             && self.server.export_of(&target).is_none_or(|it| !it.0.writable)
     }
 
-    /// Checks that the pointer `name` may come to hold `text`.
+    /// Checks that `name`, of the class `Pointer`, may be given the contents `text`.
     pub(super) fn check_pointer(
         &self,
         name: &[u8],
@@ -202,7 +202,7 @@ impl GuardedDirectory<'_, '_> {
         if is_allowed { Ok(()) } else { Err(self.deny(act, name, LEADS_ELSEWHERE)) }
     }
 
-    /// Whether it is the `.git` that a shared directory had from the start.
+    /// Whether `name` is the `.git` that a shared directory had from the start.
     pub(super) fn is_own_dot_git(&self, name: &[u8]) -> bool {
         let is_shared = || self.server.exports.iter().any(|export| export.source == self.host_path(b""));
         let is_new =

@@ -128,7 +128,7 @@ impl GuardedDirectory<'_, '_> {
         let is_repository = self.git.repositories.lock().contains_key(&FileId::of(&status));
         let path = self.inner(name).unwrap_or_default();
         let why = match class {
-            // Git prunes those whose files it cannot see.
+            // Git prunes a linked worktree whose files it cannot see.
             Class::Worktree => return Ok(true),
             _ if is_repository => "it holds the history of your repository",
             Class::Hook => "git on the host runs it",
@@ -143,7 +143,7 @@ impl GuardedDirectory<'_, '_> {
             _ => return Ok(false),
         };
         if overlay_entry.checked_version.is_none() {
-            // After `rm -rf .git; git init` there are many.
+            // `rm -rf .git; git init` leaves many whiteouts in one repository.
             let repository =
                 self.scope.repository.map(|it| self.directory.route()[..it.common_length].to_vec());
             if repository.is_none_or(|repository| reported.insert(repository)) {

@@ -41,7 +41,7 @@ impl<'a> Pinned<'a> {
         Some(self.first_bytes(limit + 1)?).filter(|contents| contents.len() as u64 <= limit).ok_or(EFBIG)
     }
 
-    /// Nothing, if there is no such entry.
+    /// Returns no bytes if there is no such entry.
     pub(super) fn contents_of(&self, name: &[u8], limit: u64) -> SysResult<Vec<u8>> {
         match self.child(name) {
             Err(ENOENT) => Ok(Vec::new()),
@@ -57,7 +57,7 @@ impl<'a> Pinned<'a> {
         }
     }
 
-    /// Makes a file that no descriptor of a guest's reaches. `EEXIST` if `temp` exists, which makes it a lock.
+    /// Creates a file for which no guest has a descriptor. `EEXIST` if `temp` exists, so the file also serves as a lock.
     pub(super) fn create_temp<'d>(&'d self, temp: &'d [u8]) -> SysResult<TempFile<'a, 'd>> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         self.copy_up_for_create(temp)?;
@@ -84,7 +84,7 @@ pub(super) struct TempFile<'a, 'd> {
 }
 
 impl TempFile<'_, '_> {
-    /// Gives it its name, with the mode, owners and times of `model`.
+    /// Writes `contents` and renames the file to `name`, with the mode, owners and times of `model`.
     pub fn finish(mut self, name: &[u8], contents: &[u8], model: &Status) -> SysResult<()> {
         let (directory, temp) = (self.directory, self.name.ok_or(EINVAL)?);
         self.file.write_all(contents)?;
@@ -107,7 +107,7 @@ impl Drop for TempFile<'_, '_> {
 }
 
 impl super::Git {
-    /// Gives `name` to a new file.
+    /// Atomically creates or replaces the file `name`.
     pub(super) fn install(
         &self,
         directory: &Pinned,

@@ -36,7 +36,7 @@ const TRANSIENT_REFS: [&str; 3] = ["refs/bisect/", "refs/rewritten/", "refs/pref
 pub struct RefValues {
     /// The values that a guest gave to refs, by the common directory.
     guest_values: BTreeSet<(FileId, ObjectId, Vec<u8>)>,
-    /// The last `packed-refs` that was read. A fetch asks it about each new ref.
+    /// The last `packed-refs` that was read, cached because each new ref of a fetch is looked up in it.
     packed: Option<(Version, BTreeMap<Vec<u8>, ObjectId>)>,
 }
 
@@ -56,7 +56,7 @@ fn is_sorted(text: &[u8], hash: gix_hash::Kind) -> bool {
     })
 }
 
-/// A name for the ref that keeps it. It is the same each time, and git accepts it whatever `name` is.
+/// The name of the ref that keeps the old value `id` of `name`. It is deterministic, and valid whatever `name` is.
 pub fn kept_name(name: &[u8], id: &ObjectId) -> String {
     let name = name.strip_prefix(b"refs/").unwrap_or(name).iter().take(MAX_NAME);
     let name: String =
@@ -65,7 +65,7 @@ pub fn kept_name(name: &[u8], id: &ObjectId) -> String {
 }
 
 impl GuardedDirectory<'_, '_> {
-    /// What the file at this path of a git directory gives to refs.
+    /// The ref values that the file at this path of a git directory holds.
     fn values_in(&self, path: &[u8], file: &Pinned) -> SysResult<Values> {
         let mut values = Values::new();
         if path == b"packed-refs" {
@@ -85,7 +85,7 @@ impl GuardedDirectory<'_, '_> {
         Ok(values)
     }
 
-    /// `old` is as a ref's file has it.
+    /// Journals a change to a ref. `old` is in the format of a loose ref file.
     fn record_ref(&self, name: &[u8], old: Vec<u8>) -> SysResult<()> {
         if name != STASH {
             return self.record(name, true, || Ok(Change::Ref { name: name.into(), old }));

@@ -39,7 +39,7 @@ pub type FlagsByPath = BTreeMap<Vec<u8>, Flags>;
 #[derive(Clone, Default)]
 pub struct Held {
     guest_entries: Vec<Entry>,
-    /// What the host's index has in their place. Once the user stages something else there, the guest sees that.
+    /// The host index's entries for those paths. Once the user stages something else there, the guest sees that.
     host_entries: Vec<Entry>,
 }
 
@@ -53,7 +53,7 @@ impl Held {
 struct MaskedFiles {
     top: PathBuf,
     rules: RuleMatches,
-    /// `None` if its top is outside the sandbox.
+    /// `None` if the worktree's root is outside the sandbox.
     scope: Option<Arc<Scope>>,
 }
 
@@ -90,7 +90,7 @@ impl<'a> GuardedDirectory<'a, '_> {
 
     fn is_masked(&self, masked: &MaskedFiles, path: &[u8]) -> bool {
         let file = masked.top.join(OsStr::from_bytes(path));
-        // It may be a submodule, which a pattern for directories hides.
+        // The entry may be a submodule, which a pattern for directories hides.
         let hidden = |kind| self.server.policy.rules.descend(&masked.rules, path, kind).hidden.is_some();
         self.is_hook(masked, path)
             || masked.scope.is_none() && self.server.export_of(&file).is_none()
@@ -106,7 +106,7 @@ impl<'a> GuardedDirectory<'a, '_> {
         let hash = config::object_format(&self.settings().ok()?);
         let index = Index::parse(bytes, hash)?;
         let Some(shared) = index.shared_part() else { return Some(index) };
-        // The reader maps both parts, so it gets copies that no guest can cut short.
+        // Gitoxide maps both parts of a split index, so it gets copies that no guest can truncate.
         let (store, name) = (&self.git.store, self.git.number().to_string());
         fs::mkdirat(store, &name, Mode::RWXU).ok()?;
         let copies = fs::openat(store, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
@@ -114,7 +114,7 @@ impl<'a> GuardedDirectory<'a, '_> {
         let join = || {
             let rest = self.server.child(self.directory, shared.as_bytes()).ok()?;
             let whole = rest.contents(index::MAX_SIZE).ok()?;
-            // It would be followed to a third part.
+            // If the shared part were itself split, the reader would open a third file.
             Index::parse(&whole, hash)?.shared_part().is_none().then_some(())?;
             for (name, bytes) in [(shared.as_bytes(), &whole[..]), (b"index", bytes)] {
                 self.git
@@ -170,7 +170,8 @@ impl<'a> GuardedDirectory<'a, '_> {
         paths
     }
 
-    /// For the top of a git directory. `change` is the name and the text of a file of settings that is to be there.
+    /// Whether this git directory has a sparse checkout. `change` is the name and text of a config file about to be
+    /// written.
     fn is_sparse(&self, change: Option<(&[u8], &[u8])>) -> bool {
         let Ok([git_dir, common]) = self.repository() else { return false };
         let read = |directory: &Pinned, name: &[u8]| {
@@ -223,7 +224,7 @@ impl<'a> GuardedDirectory<'a, '_> {
         let private = self.git.guest_index_flags.lock().get(&FileId::of(&self.directory.status)).cloned();
         let held = self.git.staged.lock().get(&FileId::of(&self.directory.status)).cloned();
         let masked = self.masked_files();
-        // Git will say what is wrong with one that cannot be read.
+        // If the index cannot be read, git itself will report that.
         let index =
             (masked.is_some() || private.is_some() || held.is_some()).then(|| self.parse_index(&bytes));
         let Some(mut index) = index.flatten() else { return Ok(bytes) };
@@ -256,7 +257,7 @@ impl<'a> GuardedDirectory<'a, '_> {
     ) -> SysResult<FlagsByPath> {
         let (known, is_sparse) =
             (old.map(Index::ignore_changes_flags).unwrap_or_default(), self.is_sparse(None));
-        // Git takes all that lies in a directory of a sparse index for skipped.
+        // Git treats every file below a directory entry of a sparse index as skip-worktree.
         if !is_sparse && index.entries().any(|(path, _)| path.ends_with(b"/") && !known.contains_key(path)) {
             return Err(self.deny(Action::Write, b"index", "it is sparse, and the checkout is not"));
         }
@@ -281,7 +282,8 @@ impl<'a> GuardedDirectory<'a, '_> {
         Ok(private)
     }
 
-    /// Gives `index` the entries from `before` in place of those that may not reach the host, which only the guest's keeps.
+    /// Replaces the entries of `index` that the supervisor refuses with those of `before`. Only the guest's index keeps
+    /// the refused ones.
     fn hold_back_hooks(
         &self,
         index: &mut Index,
@@ -306,7 +308,7 @@ impl<'a> GuardedDirectory<'a, '_> {
             self.git.staged.lock().remove(&id);
             return Ok(());
         }
-        // The other stages of a conflict go with it.
+        // The other stages of a conflicted path are held back too.
         held.guest_entries = index.select(|path| held.covers(path));
         index.replace(|path| held.covers(path), before.iter().filter(|it| held.covers(&it.path)));
         held.host_entries = index.select(|path| held.covers(path));
@@ -396,8 +398,8 @@ impl<'a> GuardedDirectory<'a, '_> {
         index.into_bytes(bytes).ok_or(EIO).map(Some)
     }
 
-    /// Copies what says which commit is checked out into a review's layer. The guest's index is about that commit, so
-    /// the guest must not see the host's next one.
+    /// Copies the files that determine `HEAD` into a review's layer. The guest's index is based on that commit, so the
+    /// guest must not see the host's next one.
     fn copy_up_head(&self) -> SysResult<()> {
         let [git_dir, common] = self.repository()?;
         let hold = |path: &[u8], missing: Option<Vec<u8>>| {

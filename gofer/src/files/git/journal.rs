@@ -21,7 +21,7 @@ const MAX_BYTES: usize = 128 << 20;
 pub struct Journal {
     /// The second in which the command started, or an earlier one.
     pub start: u32,
-    /// With its length.
+    /// The journal file and its length.
     file: Option<(File, u64)>,
     bytes: usize,
     /// The number and the path of each common directory that has records.
@@ -77,7 +77,8 @@ impl Server {
         git.journal.lock().append(self, record)
     }
 
-    /// Has `rename` take each first directory of `moves` to the second, and notes where that takes repositories.
+    /// Calls `rename`, which moves the first directory of each pair to the second, and journals the repositories' new
+    /// paths.
     pub(super) fn record_moves(
         &self,
         git: &Git,
@@ -147,8 +148,8 @@ impl GuardedDirectory<'_, '_> {
             )?;
             journal.subjects.insert(key);
         }
-        // What git puts in place unasked must be checked even after a power cut. A fetch changes too
-        // many refs to wait for each.
+        // Sync the records of refs that git may check out by itself, so that they are checked even after a power cut. A
+        // fetch changes too many other refs to sync each.
         let is_urgent = [&b"HEAD"[..], b"refs/heads/", b"refs/stash", b"reftable/"]
             .iter()
             .any(|it| subject.starts_with(it));

@@ -42,7 +42,7 @@ use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-/// How the name starts under which a removed repository waits for the supervisor, at the top of its export.
+/// The prefix of a removed repository's temporary name at the top of its export, until the supervisor stores it.
 pub const REMOVED_PREFIX: &str = ".cloison-removed-";
 
 /// The host's git configuration, which the gofer cannot read from within its jail. It holds no credential.

@@ -49,7 +49,7 @@ impl<'a, 'd> End<'a, 'd> {
         self.guarded_dir.as_ref().is_some_and(|guarded_dir| guarded_dir.scope.repository.is_some())
     }
 
-    /// Whether the entry is like any other of the user's.
+    /// Whether the entry is an ordinary file or directory, to which the git guard does not apply.
     fn is_plain(&self, kind: FileKind) -> bool {
         let is_plain = |guarded_dir: &GuardedDirectory| {
             guarded_dir.overlay_entry(self.name).is_none() && !is_repository_marker(self.name)
@@ -82,7 +82,7 @@ impl<'a, 'd> End<'a, 'd> {
     }
 }
 
-/// Whether the host's `file` may leave its name.
+/// Whether the host's `file` may be renamed.
 fn may_rename_away(server: &Server, from: &End, file: &Pinned, to: &End) -> SysResult<bool> {
     let Some(guarded_dir) = &from.guarded_dir else { return Ok(true) };
     let class = from.class(file.kind());
@@ -178,7 +178,8 @@ fn admit(server: &Server, file: &Pinned, to: &End, act: Action) -> SysResult<Adm
 }
 
 impl Server {
-    /// Makes `file` the private entry of `to`. Where it is private already, `put` gives it its name in that directory.
+    /// Makes `file` the private entry of `to`. If `file` is private already, `put` renames or links it into the tmpfs
+    /// directory that it is passed.
     fn make_private_entry(
         &self,
         file: &Pinned,

@@ -17,7 +17,7 @@ use std::sync::Arc;
 const MAX_BYTES: usize = 128 << 20;
 const ENTRY_OVERHEAD: usize = 160;
 
-/// What differs once a file has been written or replaced.
+/// The attributes that change when a file is written or replaced.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Version(u64, u32, u64, Time);
 
@@ -51,7 +51,7 @@ impl OverlayEntry {
 }
 
 pub struct Overlay {
-    /// The name of its directory in the tmpfs.
+    /// The name of this overlay's directory in the tmpfs.
     number: u64,
     /// Where the host's directory was last seen.
     pub path: Vec<u8>,
@@ -69,7 +69,7 @@ pub struct Overlays {
 pub struct GuardedDirectory<'a, 'd> {
     pub(super) server: &'a Server,
     pub(super) git: &'a Git,
-    /// The host's.
+    /// The host's directory.
     pub(super) directory: &'d Pinned<'a>,
     pub(super) scope: Arc<Scope>,
 }
@@ -150,7 +150,7 @@ impl<'a> GuardedDirectory<'a, '_> {
         work(overlay, bytes)
     }
 
-    /// The directory of its private entries.
+    /// The tmpfs directory that holds this directory's private entries.
     pub(super) fn upper(&self) -> SysResult<Pinned<'a>> {
         let name = self.with_overlay(|overlay, _| Ok(overlay.number.to_string()))?;
         let open = || fs::openat(&self.git.store, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
@@ -186,7 +186,7 @@ impl<'a> GuardedDirectory<'a, '_> {
         self.set_overlay_entry(name, OverlayEntry::new(self.directory.status_of(name)?.as_ref(), false))
     }
 
-    /// Shows the host's entry again, and says whether it was covered. A private file goes.
+    /// Shows the host's entry again, and returns whether it was covered. Any private file is deleted.
     pub(super) fn uncover(&self, name: &[u8]) -> bool {
         let mut overlays = self.git.overlays.lock();
         let Some(old) = overlays.all.get_mut(&self.key()).and_then(|it| it.entries.remove(name)) else {
@@ -202,7 +202,7 @@ impl<'a> GuardedDirectory<'a, '_> {
         true
     }
 
-    /// For a directory that has gone from the host.
+    /// Drops the overlay of a directory that was removed from the host.
     pub(super) fn drop_overlay(&self) {
         let mut overlays = self.git.overlays.lock();
         if let Some(overlay) = overlays.all.remove(&self.key()) {

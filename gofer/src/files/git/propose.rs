@@ -1,8 +1,8 @@
 //! Asks the supervisor for approval before a ref, an index or the state of a git command reaches the host.
 //!
-//! The user's git may put what those name in place at any moment. Only repositories with a hook or
-//! included settings in the worktree need this.
-//! What may not reach the host stays private if it comes by a rename, as git writes refs. A write in place is refused.
+//! The user's git may check out the commits and blobs that those name at any moment. Only repositories with a hook or
+//! included settings in the worktree need approval. A refused change stays private if it comes by a rename, as git
+//! writes refs. A refused write in place fails.
 
 use super::GuardedDirectory;
 use super::history::{MAX_LIST, STASH_LOG};
@@ -35,14 +35,14 @@ impl GuardedDirectory<'_, '_> {
             .flatten()
             .map(|guarded_dir| guarded_dir.guarded_paths());
         paths.iter().flatten().any(|path| match &path[..] {
-            // It is guarded in every worktree, but only Git LFS reads it.
+            // `.lfsconfig` is guarded in every worktree, but only Git LFS reads it.
             b".lfsconfig" => self.repository().is_ok_and(|[_, common]| common.has("lfs")),
             path => path != b".git" && !path.starts_with(b".git/"),
         })
     }
 
-    /// Whether a worktree of its repository, which the user may be working in, has files that git runs
-    /// or reads as configuration.
+    /// Whether a commit could change a file that the host's git runs or reads as configuration, because a worktree of
+    /// this repository has one. False for a new repository, and in a review's layer.
     pub(super) fn can_track_hooks(&self) -> bool {
         let Some(repository) = self.scope.repository else { return false };
         let (export, path) = (self.directory.export, &self.directory.route()[..repository.common_length]);
@@ -85,7 +85,7 @@ impl GuardedDirectory<'_, '_> {
     /// Whether the contents of the entry `name` need approval before they reach the host.
     pub(super) fn needs_approval(&self, name: &[u8]) -> bool {
         let needs_approval = |path: Vec<u8>| match layout::state_of(&path) {
-            // Git writes these in place during an everyday pull, and puts nothing of them in the worktree unasked.
+            // Git writes these in place during an everyday pull, and never checks them out by itself.
             Some("FETCH_HEAD" | "MERGE_HEAD") => false,
             Some(state) => state.as_bytes() == path || COMMIT_FILES.iter().any(|it| it.as_bytes() == name),
             None if path.starts_with(b"logs/") => path == STASH_LOG,

@@ -14,9 +14,9 @@ use std::time::Duration;
 
 /// A larger hook is shown as it is, and can only be replaced.
 pub const MAX_HOOK: u64 = 1 << 20;
-/// Git stops at it, as it would have at the host's file.
+/// The guest's config if the host's is unreadable. Git fails on this text, as it would have on the host's file.
 const UNREADABLE: &[u8] = b"cloison cannot read the settings that the host has here\n";
-/// How often the host's lock on its settings is tried.
+/// How many times the gofer tries to take the lock on the host's config file.
 const LOCK_ATTEMPTS: usize = 100;
 
 impl GuardedDirectory<'_, '_> {
@@ -24,7 +24,7 @@ impl GuardedDirectory<'_, '_> {
     pub(super) fn copy_up(&self, name: &[u8], class: Class) -> SysResult<bool> {
         let (Class::Hook | Class::Filtered(_)) = class else { return Ok(false) };
         let (file, mut published) = (self.directory.child(name)?, Arc::default());
-        // A copy would not be known for another name of a hidden file.
+        // The path rules would not recognize a copy as a hard link to a hidden file.
         if self.server.is_alias_of_hidden(&file) {
             return Ok(false);
         }
@@ -52,7 +52,7 @@ impl GuardedDirectory<'_, '_> {
     }
 
     fn publish_config(&self, name: &[u8], old: &[u8], new: &[u8], model: &Pinned) -> SysResult<()> {
-        // Git could not have read it either, and the next sound one is compared with `old`.
+        // Git could not parse a malformed file either. The next valid one is compared with `old`.
         let (old, new) = config::parse(old).zip(config::parse(new)).ok_or(EINVAL)?;
         let mut inherited = self.git.host_config.settings.clone();
         if name != b"config" {
@@ -87,8 +87,8 @@ impl GuardedDirectory<'_, '_> {
         Err(EBUSY)
     }
 
-    /// Gives the host its part of `file`, which is or is about to be the private entry `name`. Returns its overlay
-    /// entry. `is_final_check` says that the supervisor checks the state of commands next.
+    /// Writes to the host the allowed part of `file`, which is or is about to be the private entry `name`. Returns its
+    /// overlay entry. `is_final_check` says that the supervisor checks the state of commands next.
     pub(super) fn publish(
         &self,
         name: &[u8],

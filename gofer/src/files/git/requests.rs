@@ -19,11 +19,11 @@ const READ_ONLY: &str = "it belongs to your repository";
 /// Where a new entry goes.
 pub enum Creation<'a> {
     Host,
-    /// On the host, where the gofer must do its writing.
+    /// On the host, and every write to the file must go through the gofer.
     Checked,
     /// In this directory of the tmpfs.
     Private(Pinned<'a>),
-    /// It is a directory of the host's that the guest had removed.
+    /// The entry is a host directory that the guest had removed, and that becomes visible again.
     Uncovered,
 }
 
@@ -46,14 +46,14 @@ impl<'a> GuardedDirectory<'a, '_> {
             }
             let host = self.host_entry(name)?;
             if is_directory && host.is_some_and(|(status, _)| status.kind() == kind) {
-                // It is still that of a worktree of the user's, so git must choose another name.
+                // The name still belongs to one of the user's worktrees, so git must choose another.
                 if class == Class::Worktree {
                     return Err(EEXIST);
                 }
                 self.uncover(name);
                 return Ok(Creation::Uncovered);
             }
-            // A link would lead the host's git anywhere, and a FIFO would stop it.
+            // A symbolic link could lead the host's git anywhere, and a FIFO would block it.
             let is_special = self.scope.repository.is_some() && !is_directory && kind != FileKind::Regular;
             if class.is_private() || host.is_some() || is_special {
                 self.mark_needs_check();
@@ -166,7 +166,7 @@ impl<'a> GuardedDirectory<'a, '_> {
         self.directory.remove(name, false)
     }
 
-    /// After the private entry `name` has gone.
+    /// Call after the private entry `name` has been removed.
     pub(super) fn note_private_removal(&self, name: &[u8]) -> SysResult<()> {
         let host = self.overlay_entry(name).and_then(|overlay_entry| overlay_entry.host);
         self.uncover(name);
@@ -197,7 +197,7 @@ impl<'a> GuardedDirectory<'a, '_> {
             _ if is_repository && !guarded_dir.is_new() => {
                 let is_unused = match class {
                     Class::Module => false,
-                    // Most worktrees are outside the sandbox, where git takes them for gone.
+                    // Most worktrees are outside the sandbox, so the guest's git thinks that they were deleted.
                     Class::Worktree => guarded_dir
                         .worktree_in_sandbox()
                         .is_some_and(|it| self.server.pin_host_path(&it).is_none()),
@@ -209,7 +209,7 @@ impl<'a> GuardedDirectory<'a, '_> {
                     }
                     self.set_aside(name, &directory).map_err(|_| ENOTEMPTY)
                 } else if let Some(layer) = directory.layer().filter(|_| is_unused && name == b".git") {
-                    // The host still has all of it, and `apply` sets that aside.
+                    // The host still has the whole repository, which `apply` sets aside.
                     layer.remove_all(&directory)
                 } else {
                     Err(ENOTEMPTY)
@@ -251,8 +251,7 @@ impl<'a> GuardedDirectory<'a, '_> {
 }
 
 impl Server {
-    /// Gives `work` the guarded directory that has a host file, its name and its class. `None` if the
-    /// file does not concern git.
+    /// Calls `work` with a host file's guarded directory, name and class. `None` if the file does not concern git.
     fn with_class<T>(
         &self,
         file: &Pinned,
@@ -390,7 +389,7 @@ impl Server {
         let old = file.contents(MAX_POINTER)?;
         let start = offset.unwrap_or(old.len() as u64);
         let text = after_write(old, offset, bytes, MAX_POINTER)?;
-        // The host's git takes a worktree without that file for one that has gone.
+        // The host's git treats a worktree without that file as deleted.
         let withhold = |guarded_dir: &GuardedDirectory, name: &[u8], class| {
             let is_private =
                 class == Class::Pointer(Pointer::GitDir) && guarded_dir.names_private_worktree(&text);

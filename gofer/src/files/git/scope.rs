@@ -28,7 +28,7 @@ pub struct Repository {
     /// The path length of the common directory, which differs for a linked worktree.
     pub common_length: usize,
     pub(super) creator: Creator,
-    /// It is of a linked worktree that lies outside the sandbox.
+    /// The git directory belongs to a linked worktree that lies outside the sandbox.
     is_worktree_outside_sandbox: bool,
 }
 
@@ -36,7 +36,7 @@ pub struct Scope {
     id: FileId,
     /// The innermost git directory at or above this directory.
     pub repository: Option<Repository>,
-    /// Host paths at, above or below it.
+    /// The guarded host paths at, above or below this directory.
     pub guarded: Vec<(PathBuf, PathRole)>,
     /// For a common directory, the cached result of `can_track_hooks`.
     pub(super) can_track_hooks: OnceLock<bool>,
@@ -77,7 +77,7 @@ pub fn looks_like_git_directory(has: impl Fn(&str) -> bool) -> bool {
 }
 
 impl Repository {
-    /// The part of a path that lies within it.
+    /// The part of `path` that lies within this git directory.
     pub fn inner<'p>(&self, path: &'p [u8]) -> &'p [u8] {
         let rest = path.get(self.length..).unwrap_or_default();
         rest.strip_prefix(b"/").unwrap_or(rest)
@@ -95,7 +95,7 @@ impl Scope {
 }
 
 impl Git {
-    /// After a change to what this directory, or any below it, is to git.
+    /// Drops cached scopes. Call it after a change that could reclassify this directory or any below it.
     pub(super) fn forget_scopes(&self, export: &Export, path: &[u8]) {
         let mut cache = self.scopes.lock();
         // Another export may show the same directory.
@@ -202,7 +202,7 @@ impl Server {
         dot_git.is_some_and(|it| it.ends_with(".git") && !it.parent().is_some_and(is_shown))
     }
 
-    /// What git runs in a worktree. If that cannot be told, it may be anything.
+    /// The files that git runs in a worktree. If they cannot be determined, any file may be one.
     pub(super) fn scan_programs(
         &self,
         git: &Git,

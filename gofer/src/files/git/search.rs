@@ -15,7 +15,7 @@ use std::mem::MaybeUninit;
 
 /// How much of a file says whether it is a script or settings.
 const START: usize = 512;
-/// The link count of a directory with none in it, on file systems that count them.
+/// The link count of a directory without subdirectories, on file systems that count them.
 const LEAF: u32 = 2;
 
 fn is_named_for_git(directory: &Pinned, name: &[u8]) -> bool {
@@ -111,7 +111,7 @@ impl Server {
             for export in self.exports.iter().filter(|export| export.guards_git) {
                 // A repository that only a layer has was made with none of the user's settings.
                 for path in worktrees(export.layer.as_ref().map_or(export, |layer| layer.original())) {
-                    // This reads its settings, as when a guest enters it.
+                    // This reads the repository's settings, as when a guest enters it.
                     let _ = self.scope_at(git, export, &path);
                 }
             }

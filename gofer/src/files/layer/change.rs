@@ -100,7 +100,7 @@ impl Layer {
         })
     }
 
-    /// To be called before an entry leaves its name. It stays visible for as long as the upper tree has it.
+    /// Call before an entry is removed or renamed. The entry stays visible for as long as the upper tree has it.
     fn mark_removed(&self, parent: &Pinned, file: &Pinned) -> SysResult<()> {
         if file.upper().is_none() {
             return self.record_base(file, None, true);
@@ -136,7 +136,7 @@ impl Layer {
         Ok(())
     }
 
-    /// The host cannot tell what is wrong with removing or replacing an entry that only the lower tree has.
+    /// Returns the error of removing or replacing an entry that only the lower tree has, since no host call will.
     fn check_removal(file: &Pinned, is_directory: bool) -> SysResult<()> {
         match (file.is(FileKind::Directory), is_directory) {
             (true, false) => Err(EISDIR),

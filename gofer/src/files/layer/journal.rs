@@ -33,7 +33,7 @@ pub struct Base {
     pub xattrs: Xattrs,
 }
 
-/// What differs once a file has been written or replaced.
+/// The attributes that change when a file is written or replaced.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub inode: u64,

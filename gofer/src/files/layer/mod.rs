@@ -34,7 +34,7 @@ pub const WORK: &str = "work";
 
 pub struct Layer {
     original: Box<Export>,
-    /// It holds the upper tree and `work`, so that a rename can go from one to the other.
+    /// The mount that holds the upper tree and `work`, so that a rename can go from one to the other.
     _mount: OwnedFd,
     work: OwnedFd,
     originals: OwnedFd,
@@ -46,7 +46,7 @@ pub struct Layer {
     /// How many copies have reached the upper tree.
     copies: AtomicU64,
     pub(super) inotify_filter: OnceLock<Arc<InotifyFilter>>,
-    /// A request that changes anything holds it exclusively, since it takes several steps to copy a file.
+    /// A request that changes anything holds this lock exclusively, since it takes several steps to copy a file.
     request_lock: RwLock<()>,
 }
 
@@ -210,7 +210,7 @@ pub(super) fn merge_status(upper: &mut Status, lower: &Status) {
 }
 
 impl<'a> Pinned<'a> {
-    /// The layer through which it was found.
+    /// The layer through which this file was found.
     pub(super) fn layer(&self) -> Option<&'a Layer> {
         self.export.layer.as_ref().filter(|_| !matches!(self.fd.side, Side::Plain))
     }
@@ -224,7 +224,7 @@ impl<'a> Pinned<'a> {
             && !now.fd.is_lower()
             && now.kind() == self.kind()
         {
-            // The request has copied it by another handle.
+            // The request has already copied the file up through another handle.
             self.fd.replace(now.fd.into());
         }
         (!self.fd.is_lower()).then(|| self.fd.as_fd())

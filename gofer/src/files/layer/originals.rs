@@ -16,7 +16,7 @@ pub const ORIGINALS: &str = "originals";
 const TABLES: &[u8] = b"reftable/tables.list";
 const MAX_LINE: u64 = 8192;
 
-/// What the copy of a path is called there.
+/// The file name in `ORIGINALS` of the saved copy of `path`.
 pub fn name_of_original(path: &[u8]) -> String {
     digest(&SHA256, path).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }

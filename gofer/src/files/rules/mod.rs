@@ -22,7 +22,7 @@ pub enum Effect {
 pub struct PathRule {
     pub effect: Effect,
     pub pattern: Pattern,
-    /// How a denial names it.
+    /// The rule's name in a denial.
     pub label: String,
 }
 
@@ -36,14 +36,14 @@ pub struct PathRules(pub Vec<PathRule>);
 pub struct RuleMatches {
     pub hidden: Option<usize>,
     pub protected: Option<usize>,
-    /// The rule names it as a directory on the way to something, so a symbolic link here would divert the rule.
+    /// The rule names this path as a directory above its match, so a symbolic link here would divert the rule.
     pub ancestor_of_match: Option<usize>,
     /// The rules that may match further down, each with the part that comes next.
     pending: Vec<(usize, usize)>,
 }
 
 impl RuleMatches {
-    /// The rule that forbids changing it.
+    /// The rule that forbids changing the file.
     pub fn read_only_rule(&self) -> Option<usize> {
         self.hidden.or(self.protected)
     }

@@ -21,7 +21,7 @@ impl Pattern {
         Self { parts: parts_of(path), anchored: true, ..Self::default() }
     }
 
-    /// What it would mean in a .gitignore in this directory.
+    /// The pattern as it would apply in a .gitignore in this directory.
     pub fn below(&self, directory: &Path) -> Self {
         let mut parts = parts_of(directory);
         parts.truncate(parts.len().saturating_sub(self.parent_steps));
@@ -33,7 +33,7 @@ impl Pattern {
         self.parts.len() == 1
     }
 
-    /// The one path that it matches, or the topmost if only its depth is free.
+    /// The one path that the pattern matches, or the topmost if only its depth is free.
     pub fn plain_path(&self) -> Option<PathBuf> {
         let names = self.parts.iter().filter(|part| **part != Part::AnyDepth);
         let names =
@@ -41,7 +41,7 @@ impl Pattern {
         [Some(PathBuf::from("/"))].into_iter().chain(names).collect()
     }
 
-    /// The deepest directory that holds all that it matches.
+    /// The deepest directory that holds every match.
     pub fn directory(&self) -> PathBuf {
         let above = self.parts.split_last().map_or(&[][..], |(_, above)| above);
         let names = above.iter().map_while(Part::plain).map(|name| PathBuf::from(OsStr::from_bytes(&name)));
@@ -62,7 +62,7 @@ impl Pattern {
         path
     }
 
-    /// What it is once the directories that it starts with are resolved, if that differs.
+    /// The pattern with the symbolic links in its leading directories resolved, if that differs.
     pub fn through_links(&self, resolve: impl Fn(&Path) -> Option<PathBuf>) -> Option<Self> {
         let above = Self { parts: self.parts.split_last()?.1.into(), ..*self };
         let spelled = above.leading_path("/".as_ref(), |path| resolve(path).is_some());

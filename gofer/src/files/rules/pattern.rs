@@ -5,12 +5,12 @@ use unicode_normalization::UnicodeNormalization;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pattern {
     pub(super) parts: Vec<Part>,
-    /// It began with `!`, and takes back what earlier patterns gave.
+    /// The pattern began with `!`, and cancels the matches of earlier patterns.
     pub(super) negated: bool,
     pub(super) directories_only: bool,
-    /// It says where it starts, and does not match at every depth.
+    /// The pattern starts at a fixed directory, and does not match at every depth.
     pub(super) anchored: bool,
-    /// How many `..` it began with.
+    /// How many `..` the pattern began with.
     pub(super) parent_steps: usize,
     pub(super) ignores_case: bool,
 }
@@ -77,9 +77,8 @@ fn parse_set(text: &mut &[u8]) -> Result<Token, &'static str> {
     }
 }
 
-/// Folds case through upper case, so that letters such as the long s become their usual forms. File
-/// systems that ignore case also
-/// treat composed and decomposed accents as equal.
+/// Folds case through upper case, so that letters such as the long s become their usual forms. File systems that ignore
+/// case also treat composed and decomposed accents as equal.
 fn fold(name: &[u8]) -> Vec<u8> {
     String::from_utf8_lossy(name).to_uppercase().to_lowercase().nfd().collect::<String>().into_bytes()
 }

@@ -58,7 +58,7 @@ async fn receive(socket: &Option<UdpSocket>) -> std::io::Result<(Packet, Vec<u8>
         let mut take = |flags| rustix::net::recvfrom(socket, &mut buffer, flags);
         let (error, (count, _, from)) = match take(RecvFlags::empty()) {
             Ok(packet) => (None, packet),
-            // The error's own place in the queue says whom it is about.
+            // The entry in the socket's error queue says which peer the error is about.
             Err(error) => (
                 Some(if error == rustix::io::Errno::AGAIN { EHOSTUNREACH } else { error.into() }.raw()),
                 take(RecvFlags::ERRQUEUE)?,
@@ -90,7 +90,7 @@ impl Broker {
                 self.firewall.check_bind_address(bind_address.address)?;
                 let mut socket = open_at(bind_address);
                 if matches!(socket, Err(EADDRINUSE)) {
-                    // The holder may be an exchange that has yet to see its channel close.
+                    // The port may be held by a relay that has not yet seen its channel close.
                     tokio::time::sleep(Duration::from_millis(1)).await;
                     socket = open_at(bind_address);
                 }

@@ -20,7 +20,7 @@ const MAX_LOOKUPS: usize = 256;
 const MAX_RECENT: usize = 8192;
 /// The addresses that stand for names which only a proxy can resolve. They are reserved for benchmarks.
 const SYNTHETIC_BLOCK: (Ipv4Addr, u8) = (Ipv4Addr::new(198, 19, 0, 0), 17);
-/// How long the name servers have, where a proxy could be left to find the address.
+/// The timeout of a DNS lookup, when a proxy could resolve the name instead.
 const LOOKUP_TIMEOUT_WITH_PROXY: Duration = Duration::from_secs(2);
 
 pub struct Firewall {
@@ -35,7 +35,7 @@ pub struct Firewall {
     resolved: Mutex<Recent<(IpAddr, String)>>,
     /// The peers that have sent a datagram to a server of the guest's, and so may be answered.
     inbound_peers: Mutex<Recent<SocketAddr>>,
-    /// Where datagrams have been reported to go. Not each one is.
+    /// The datagram destinations that have been reported, so that not every datagram is.
     reported: Mutex<Recent<(Transport, SocketAddr)>>,
     refusals: Refusals,
 }
@@ -68,7 +68,7 @@ pub enum Handling {
     Direct,
     /// Relay it, and check that its SNI or `Host` names only allowed hosts.
     Inspected,
-    /// It is for the name server, which the gofer stands in for.
+    /// The destination is the guest's name server, for which the gofer answers.
     NameServer,
 }
 
@@ -83,7 +83,7 @@ impl<T: Ord + Clone, const LIMIT: usize> Recent<T, LIMIT> {
         Self { members: BTreeSet::new(), order: VecDeque::new() }
     }
 
-    /// Whether it is new.
+    /// Returns whether the member is new.
     pub fn insert(&mut self, member: T) -> bool {
         let is_new = self.members.insert(member.clone());
         if is_new {
@@ -121,7 +121,7 @@ impl Firewall {
         self.proxies.get_or_init(Proxies::default)
     }
 
-    /// For the host's files as they are now.
+    /// The resolver, updated if the host's files have changed.
     pub async fn resolver(&'static self) -> Arc<Resolver> {
         if let Some(link) = &self.resolver_updates {
             let update = async {
@@ -132,7 +132,7 @@ impl Firewall {
                 }
                 SysResult::Ok(())
             };
-            // In a task of its own, it cannot be cancelled halfway. It fails only if the supervisor has gone.
+            // In a task of its own, the update cannot be cancelled halfway. It fails only if the supervisor has gone.
             let _ = tokio::spawn(update).await;
         }
         self.resolver.lock().clone()

@@ -14,9 +14,9 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 use tokio::task::JoinHandle;
 
-/// The host cuts it to its own limit.
+/// The host caps the backlog at its own limit.
 const BACKLOG: i32 = i32::MAX;
-/// Before accepting again, when descriptors or memory have run out.
+/// The wait before accepting again, when descriptors or memory have run out.
 const PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
@@ -38,7 +38,7 @@ fn listen_at(bind_address: BindAddress) -> SysResult<OwnedFd> {
 }
 
 impl Published {
-    /// Takes the host's port now, so that a failure comes before the sandbox starts.
+    /// Binds the host's port now, so that a failure comes before the sandbox starts.
     pub fn new(address: SocketAddr, port: u16) -> SysResult<Self> {
         Ok(Self(listen_at(BindAddress { address, is_dual: false })?, port))
     }
@@ -87,7 +87,7 @@ impl Inbound {
             if let (Some(arrivals), Ok(to), Ok(()), Ok(stream)) =
                 (self.arrivals.get(), to, streams::set_socket_options(&stream), stream.into_std())
             {
-                // If it cannot be passed on, its client sees it close.
+                // If the connection cannot be sent to the Sentry, its client sees it close.
                 let _ = arrivals
                     .send(&Accepted { from: canonical(from), to: canonical(to) }, &[], Some(stream.as_fd()))
                     .await;

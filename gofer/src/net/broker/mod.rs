@@ -42,7 +42,8 @@ pub struct Settings {
 /// From the supervisor.
 #[derive(serde::Serialize, serde::Deserialize)]
 pub enum ControlMessage {
-    /// The values of the secrets in `SecretConfig`, none empty, and the caller's proxies. Nothing is served before it.
+    /// The values of the secrets in `SecretConfig`, none empty, and the caller's proxies. No request is served before
+    /// this message.
     SetSecretsAndProxies(Vec<Vec<u8>>, Box<Proxies>),
     /// Revokes every secret, ends all that passes through the gofer, and refuses the Sentry from then on. A stream
     /// that was handed over is out of the gofer's reach, and stops only when the Sentry does.
@@ -51,7 +52,7 @@ pub enum ControlMessage {
 
 /// Whose network namespace the gofer is in.
 pub enum NetnsMode {
-    /// The user's. The guest is shown a synthetic interface, and takes no port.
+    /// The user's. The guest is shown a synthetic interface, and binds no host port.
     Host,
     /// A container's, with its `ip_unprivileged_port_start`.
     Container(RouteSocket, u16),
@@ -94,7 +95,7 @@ fn host_socket(
     Ok(rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, protocol)?)
 }
 
-/// IPv4 in its own form, and no flow label.
+/// The address with IPv4-mapped addresses converted to IPv4, and no flow label.
 fn canonical(address: SocketAddr) -> SocketAddr {
     match address {
         SocketAddr::V6(mut address) if address.ip().is_unicast_link_local() => {
@@ -206,7 +207,7 @@ impl Broker {
         Ok(broker)
     }
 
-    /// Serves until the Sentry has gone. It sends each request in one piece, and reads each reply before the next.
+    /// Serves until the Sentry has gone. The Sentry sends each request in one piece, and reads each reply before the next.
     pub fn serve(&'static self) -> SysResult<()> {
         let sentry = &self.sentry;
         self.runtime.block_on(async {
@@ -279,7 +280,7 @@ impl Broker {
         })
     }
 
-    /// Only in a container's network may the guest take ports.
+    /// Only in a container's network namespace may the guest bind the gofer's ports.
     fn check_shared(&self) -> SysResult<()> {
         if matches!(self.netns_mode, NetnsMode::Container(..)) { Ok(()) } else { Err(EPERM) }
     }

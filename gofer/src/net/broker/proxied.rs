@@ -17,7 +17,8 @@ use tokio::time::timeout;
 const HTTP: u16 = 80;
 const HTTPS: u16 = 443;
 const OTHER_HOST: &str = "the request names another host";
-/// How long a client on another port may take to speak, before its server is taken to speak first.
+/// How long to wait for a client's first bytes on a port other than 80 and 443, before assuming that the server speaks
+/// first.
 const CLIENT_FIRST_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a direct connection is tried, where a proxy could be asked instead.
 pub const DIRECT_ATTEMPT: Duration = Duration::from_secs(3);
@@ -31,9 +32,9 @@ pub struct ProxyRoute {
 }
 
 pub enum Upstream {
-    /// It leads to the server.
+    /// A stream to the server.
     Stream(Box<dyn Stream>),
-    /// It leads to the proxy, which takes requests.
+    /// A stream to the proxy, which takes HTTP requests.
     Requests(Box<dyn Stream>, Forwarder),
 }
 
@@ -62,7 +63,8 @@ impl ProxyRoute {
         })
     }
 
-    /// A database or the like, whose client is to learn at once whether it is up.
+    /// Whether the destination is a private address on a non-web port, such as a database. Its client should learn at
+    /// once whether it is up.
     pub fn is_internal_service(&self) -> bool {
         !self.is_web()
             && !self.firewall.is_synthetic(self.to.ip())
@@ -78,8 +80,8 @@ impl ProxyRoute {
         if self.is_web() { IO_TIMEOUT } else { CLIENT_FIRST_TIMEOUT }
     }
 
-    /// The proxy resolves it again, so it is one that the firewall has found this address for, whatever the client
-    /// asks.
+    /// The host name to give the proxy. The proxy resolves it again, so it must be a name that the firewall has
+    /// resolved to this address, whatever the client asks for.
     fn name(&self, asked: Option<&str>) -> Option<String> {
         let names = self.firewall.allowed_names(self.to);
         names.iter().find(|name| asked == Some(name)).or(names.first()).cloned()

@@ -26,7 +26,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tokio::time::timeout;
 
 const BUFFER_SIZE: usize = 32 << 10;
-/// How long a client may pause in the middle of what names its host.
+/// How long a client may pause in the middle of a ClientHello or a request's head.
 pub const IO_TIMEOUT: Duration = Duration::from_secs(60);
 /// How often a relay whose client has stopped sending looks whether it has gone altogether.
 const LINGER: Duration = Duration::from_secs(10);
@@ -54,7 +54,7 @@ impl Channel {
 
     /// Makes the guest see the coming end of its stream as a reset. Call it before closing the stream.
     fn reset(&self) {
-        // It fails if the guest has gone.
+        // The send fails if the guest has gone.
         let _ = channel::send(&self.0, &Opened::Err(ECONNRESET.raw()), &[], None);
     }
 
@@ -105,7 +105,7 @@ impl Broker {
             Ok(server) => {
                 let mut client = channel.open_relay_socket().await?;
                 let connection = Connection { broker: self, channel: &channel, to, handling };
-                // Its state is large, and most connections never have it.
+                // This future is large, and most connections never need it.
                 let serving = Box::pin(connection.serve(&mut client, server, proxy_route, injector));
                 serving.await.inspect_err(|_| channel.reset())
             }
@@ -203,10 +203,11 @@ impl Connection<'_> {
             if self.handling == Handling::Direct { Inspector::done() } else { Inspector::default() };
         let (mut input, mut output) = (vec![0; BUFFER_SIZE], Vec::new());
         loop {
-            // Bytes are taken only once they have passed: to close with some unread resets the client's end.
+            // Peek, and consume bytes only once the inspector accepts them: closing with unread bytes resets the
+            // client's end.
             let flags = if inspector.is_done() { RecvFlags::empty() } else { RecvFlags::PEEK };
             let mut read = || Ok(rustix::net::recv(client, &mut input[..], flags)?.0);
-            // A peek that waited in vain has left bytes of which no event will tell.
+            // Read before waiting: bytes that were peeked at and left in the socket raise no new readiness event.
             let reading = async {
                 match read() {
                     Ok(count) => tokio::task::coop::cooperative(async { Ok(count) }).await,

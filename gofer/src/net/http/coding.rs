@@ -36,7 +36,7 @@ impl Coding {
         }
     }
 
-    /// Those that these fields list, in the order of their application. Any other name is taken to change nothing.
+    /// The codings that these fields list, in the order of their application. Any other name is taken to change nothing.
     pub fn listed(fields: &Fields, names: &[&str]) -> Vec<Self> {
         names.iter().flat_map(|name| fields.list(name)).filter_map(Self::named).take(MAX_STACKED).collect()
     }
@@ -94,7 +94,7 @@ struct Stage {
 }
 
 impl Stage {
-    /// `None` if it needs more input.
+    /// Decodes one piece. `None` if more input is needed.
     fn step(&mut self) -> io::Result<Option<Vec<u8>>> {
         if self.has_failed {
             self.input.clear();
@@ -120,7 +120,7 @@ impl Stage {
             outcome => outcome,
         };
         let (taken, made) = (input.written_len(), output.written_len());
-        // Some decoders call it an error to be given nothing. What came out before a real one is still given.
+        // Some decoders report empty input as an error. The output from before a real error is still returned.
         self.has_failed = !self.input.is_empty() && (outcome.is_err() || taken + made == 0);
         self.is_between_streams = matches!(outcome, Ok(true));
         self.is_whole = self.is_between_streams || self.is_whole && made == 0;
@@ -166,7 +166,7 @@ impl Decoder {
         self.0.iter().all(|stage| stage.is_whole)
     }
 
-    /// One that applies the codings that this has found.
+    /// An encoder for the codings that this decoder has found.
     pub fn encoder(&self) -> io::Result<Encoder> {
         self.0.iter().map(|stage| stage.coding.encoder()).collect::<Result<_, _>>().map(Encoder)
     }

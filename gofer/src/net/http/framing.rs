@@ -79,12 +79,12 @@ impl<R: AsyncRead + Unpin> Reader<R> {
         Self { stream, buffer: BytesMut::new() }
     }
 
-    /// With what has been read from it and not used.
+    /// Returns the stream, and the bytes that were read from it and not used.
     pub fn into_parts(self) -> (R, BytesMut) {
         (self.stream, self.buffer)
     }
 
-    /// False at the end.
+    /// Reads more input. Returns false at the end of the stream.
     async fn fill(&mut self) -> io::Result<bool> {
         self.buffer.reserve(PIECE);
         match self.stream.read_buf(&mut self.buffer).await {
@@ -184,7 +184,7 @@ pub struct Body<'a, R> {
 #[derive(Clone, Copy)]
 enum BodyState {
     ChunkSize,
-    /// So much is left of the body, or of the chunk.
+    /// This many bytes are left of the body, or of the chunk.
     Data(u64),
     End,
 }
@@ -234,7 +234,8 @@ pub struct Writer<'a, W> {
     pub stream: &'a mut W,
     /// The request line or status line, without its CRLF.
     pub first_line: Vec<u8>,
-    /// As it came. One that loses its length on the way is chunked if it `may_chunk`, and otherwise ends by closing.
+    /// The framing as received. A body whose length changes is chunked if `may_chunk` is set, and otherwise ends by
+    /// closing.
     pub framing: Framing,
     pub may_chunk: bool,
 }

@@ -169,7 +169,7 @@ pub async fn relay(
         .max_header_list_size(MAX_HEAD as u32)
         .handshake(client)
         .await?;
-    // Dropping them ends them.
+    // Dropping the set aborts the streams' tasks.
     let mut streams = JoinSet::new();
     let (mut upstream, mut is_server_gone) = (pin!(upstream), false);
     loop {
@@ -228,7 +228,7 @@ async fn exchange(
         }
     };
     head.headers = headers_of(request.fields)?;
-    // In a table that the guest's own values share, a secret would show in the size of a request.
+    // In an HPACK table that the guest's own values share, a secret would show in the size of a request.
     let has_secret = |value: &HeaderValue| super::mask::blank(&mut value.as_bytes().to_vec(), &secrets);
     head.headers.values_mut().for_each(|value| value.set_sensitive(has_secret(value)));
     let is_whole = upload.is_end_stream();

@@ -11,9 +11,9 @@ use std::io;
 /// Changes a stream piece by piece, and may hold back the end of a piece.
 pub trait Filter: Send {
     fn feed(&mut self, piece: &[u8]) -> io::Result<Vec<u8>>;
-    /// Gives up what was held back in case a secret had begun in it.
+    /// Returns what was held back in case a secret had begun in it.
     fn flush(&mut self) -> Vec<u8>;
-    /// Whether a pause should bring a flush.
+    /// Whether bytes are held back, which should be flushed if the stream pauses.
     fn is_holding(&self) -> bool;
 }
 
@@ -28,7 +28,7 @@ pub fn blank_fields(fields: &mut Fields, secrets: &Secrets) {
     fields.0.iter_mut().for_each(|(_, value)| _ = blank(value, secrets));
 }
 
-/// It searches an untouched copy, since one secret may lie within another.
+/// Searches the unmasked `original`, since one secret may lie within another.
 fn blank_matches_of(original: &[u8], text: &mut [u8], secrets: &Secrets) -> bool {
     let mut has_found = false;
     for secret in secrets {
@@ -43,11 +43,11 @@ fn blank_matches_of(original: &[u8], text: &mut [u8], secrets: &Secrets) -> bool
 pub struct Mask {
     pub secrets: Secrets,
     pub has_found: bool,
-    /// The end of what has come, in which a secret may have begun.
+    /// The last bytes received, in which a secret may have begun.
     tail: Vec<u8>,
     /// `tail` before masking.
     original: Vec<u8>,
-    /// How much of that has been passed on all the same.
+    /// How much of `tail` has been sent already.
     passed: usize,
 }
 

@@ -17,7 +17,7 @@ pub struct Request {
 
 /// A body that is being received.
 pub trait Source {
-    /// `None` at the end. Nothing is lost if it is cancelled.
+    /// The next piece, or `None` at the end. Nothing is lost if the future is cancelled.
     async fn next(&mut self) -> io::Result<Option<Bytes>>;
     async fn trailers(&mut self) -> io::Result<Fields>;
 }
@@ -67,7 +67,7 @@ impl Fields {
 }
 
 impl Request {
-    /// Each host that it names, by `Host` or in a URL. `None` if a server could read one in another way.
+    /// Each host that the request names, by `Host` or in a URL. `None` if a server could read one in another way.
     pub fn authorities(&self) -> Option<Vec<Authority>> {
         let mut named: Vec<_> =
             self.fields.all("host").map(|host| Authority::try_from(host).ok()).collect::<Option<_>>()?;

@@ -24,7 +24,7 @@ const MAX_HEAD: usize = 128 << 10;
 /// Each form of a credential that a reply must not show. None is empty or has a control character.
 pub type Secrets = Vec<Vec<u8>>;
 
-/// Whether blanking it is sure to leave ordinary data alone. A word or a number needs to be longer.
+/// Whether masking `value` is sure to leave ordinary data alone. A word or a number needs to be longer.
 pub fn can_be_masked(value: &[u8]) -> bool {
     let is_plain = value.iter().all(u8::is_ascii_alphabetic) || value.iter().all(u8::is_ascii_digit);
     value.len() >= if is_plain { 16 } else { MIN_SECRET } && !value.iter().any(u8::is_ascii_control)
@@ -42,7 +42,7 @@ pub trait Editor: Send + Sync {
     fn admit(&self, _status: u16) -> Result<(), Denial> {
         Ok(())
     }
-    /// Tells the user why a request or a reply did not pass.
+    /// Tells the user why a request or a reply was not relayed.
     fn report_error(&self, reason: &str);
 }
 

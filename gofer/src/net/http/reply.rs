@@ -56,7 +56,7 @@ pub struct HeldBytes {
 }
 
 impl HeldBytes {
-    /// Keeps them in any case, and says whether there is room for more.
+    /// Appends `piece` even if that exceeds the limit, and returns whether there is room for more.
     pub fn add(&mut self, piece: &[u8]) -> bool {
         self.bytes.extend_from_slice(piece);
         let Ok(mut room) = BUFFER_BUDGET.try_acquire_many(piece.len() as u32) else { return false };
@@ -97,11 +97,11 @@ impl<S: Source> Source for Replay<'_, S> {
     }
 }
 
-/// Looks for secrets in what a coded body says.
+/// Searches the decoded contents of a compressed body for secrets.
 struct Search {
     decoder: Decoder,
     mask: Mask,
-    /// It is not what its label says, or only a range of it.
+    /// The body does not match its declared coding, or is only a range of the coded data.
     is_undecodable: bool,
 }
 
@@ -110,7 +110,7 @@ impl Search {
         Self { decoder: Decoder::new(codings), mask: Mask::new(secrets), is_undecodable: false }
     }
 
-    /// Whether it has found one.
+    /// Returns whether a secret has been found.
     async fn feed(&mut self, coded: &[u8]) -> io::Result<bool> {
         if !self.is_undecodable {
             self.decoder.push(coded);

@@ -23,7 +23,7 @@ pub struct Frames {
     is_final: bool,
     /// Headers and control frames that have yet to go, each with the length of the data that follows it.
     waiting: VecDeque<(Vec<u8>, u64)>,
-    /// Data that has passed the mask.
+    /// Payload data that has been searched and masked.
     clear: VecDeque<u8>,
 }
 

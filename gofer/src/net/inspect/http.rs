@@ -13,7 +13,7 @@ pub struct Requests {
     state: State,
     /// The line or the head that is being read.
     held: Vec<u8>,
-    /// How much of `held` the server has had.
+    /// How much of `held` has been sent to the server.
     sent: usize,
     /// The last request asked for another protocol, which may be what follows it.
     may_switch: bool,
@@ -115,7 +115,7 @@ impl Requests {
         let text = line.split(|byte| *byte == 0).next().unwrap_or_default();
         let has_target =
             words(text).nth(1).is_some_and(|word| word.starts_with(b"/") || contains(word, b"://"));
-        // A binary protocol may carry any text, so only the place of a version counts there.
+        // A binary protocol may carry any text, so there only the last word can count as a version.
         let versioned = if text.len() == line.len() { line } else { words(line).last().unwrap_or_default() };
         // A line without a version, or with another protocol's, is a request to some servers.
         !(line.iter().all(is_blank) || has_target || is_whole && contains(versioned, b"HTTP/"))
@@ -135,7 +135,7 @@ impl Requests {
         };
     }
 
-    /// A line has ended. The next state, if what is held may now pass.
+    /// Call when a line has ended. Returns the next state, if the held bytes may now be sent.
     fn after_line(&mut self, check: Check<'_>) -> Result<Option<State>, Violation> {
         let line = self
             .held

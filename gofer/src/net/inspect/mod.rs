@@ -11,7 +11,7 @@ const MAX_HELD: usize = 64 << 10;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Violation {
-    /// It asks for this host, which is not allowed.
+    /// The client asks for this host, which is not allowed.
     Host(String),
     /// Describes traffic whose host cannot be determined.
     Unchecked(&'static str),

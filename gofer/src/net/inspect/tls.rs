@@ -22,14 +22,14 @@ const MALFORMED: Violation = Violation::Unchecked("a malformed TLS handshake");
 pub struct Hello {
     /// The header of the record that is being read.
     header: Vec<u8>,
-    /// How much of that has yet to come, once its header has.
+    /// How many bytes of the record are still to be read, once its header is complete.
     left: usize,
     /// What the handshake records so far carry.
     message: Vec<u8>,
     /// The message has turned out to be a ClientHello.
     is_known: bool,
     held: Vec<u8>,
-    /// How much of `held` had come by then.
+    /// The length of `held` when `is_known` was set.
     early: usize,
 }
 
@@ -120,7 +120,7 @@ impl Hello {
         self.held.len() - self.early > MAX_HELD
     }
 
-    /// Whether it can be that of a record here.
+    /// Appends to the record's header, and returns whether that can still be a valid one.
     fn read_header(&mut self, part: &[u8]) -> bool {
         self.header.extend_from_slice(part);
         self.left = self.header.get(3..RECORD_HEADER).map_or(0, number);
@@ -128,7 +128,7 @@ impl Hello {
         self.left <= MAX_RECORD && (kind == HANDSHAKE || !self.is_known && RECORD_KINDS.contains(&kind))
     }
 
-    /// Whether it can be a ClientHello.
+    /// Appends to the handshake message, and returns whether that can still be a ClientHello.
     fn read_message(&mut self, part: &[u8]) -> bool {
         self.message.extend_from_slice(part);
         self.left -= part.len();

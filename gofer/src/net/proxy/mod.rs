@@ -24,7 +24,7 @@ pub(super) struct Proxy {
     /// The environment variable that names the proxy.
     pub variable: String,
     scheme: Scheme,
-    /// A name in its normal form, or an address.
+    /// A host name in lower case without the last dot, or an address.
     pub host: String,
     pub port: u16,
     login: Option<(String, String)>,
@@ -36,7 +36,7 @@ pub struct Proxies {
     http: Option<Proxy>,
     all: Option<Proxy>,
     exempt: Vec<Rule>,
-    /// For a proxy that is reached by TLS.
+    /// The root certificates, for a proxy that is reached by TLS.
     authorities: Vec<Vec<u8>>,
     #[serde(skip)]
     client: std::sync::OnceLock<Result<std::sync::Arc<rustls::ClientConfig>, rustls::Error>>,
@@ -73,7 +73,7 @@ impl Proxy {
         Ok(Self { variable: variable.into(), scheme, host, port, login })
     }
 
-    /// Whether it takes requests of plain HTTP as they are. Many such allow tunnels only to port 443.
+    /// Whether the proxy takes plain HTTP requests without a tunnel. Many such proxies allow tunnels only to port 443.
     pub fn speaks_http(&self) -> bool {
         matches!(self.scheme, Scheme::Http | Scheme::Https)
     }

@@ -33,7 +33,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b
 /// The `SecretConfig`, with the secrets' values.
 pub struct SecretInjector {
     secret_config: SecretConfig,
-    /// One for each entry; or none, before they arrive and once they are revoked.
+    /// The value of each secret. Empty until the supervisor sends the values, and once they are revoked.
     values: Mutex<Vec<Vec<u8>>>,
     refusals: Refusals,
 }
@@ -47,7 +47,7 @@ pub struct Session {
     protocols: Vec<Vec<u8>>,
 }
 
-/// `None` if it has no placeholder. `room` is used up by the values.
+/// Replaces the placeholders in `text`. `None` if it has none. The values use up `room`.
 fn replace(text: &[u8], pairs: &[(&Entry, Vec<u8>)], room: &mut usize) -> Option<Vec<u8>> {
     let (mut result, mut rest) = (Vec::new(), text);
     let next = |rest| {
@@ -64,7 +64,7 @@ fn replace(text: &[u8], pairs: &[(&Entry, Vec<u8>)], room: &mut usize) -> Option
     (rest.len() < text.len()).then(|| [&result, rest].concat())
 }
 
-/// As a server is likely to quote it: bare, in a URL, or in JSON.
+/// The forms in which a server is likely to quote `value`: bare, in a URL, or in JSON.
 fn spellings(value: &[u8]) -> [Vec<u8>; 4] {
     let escape = |special: &[u8]| {
         value

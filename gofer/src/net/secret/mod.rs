@@ -24,10 +24,10 @@ const HTTPS: u16 = 443;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Secret {
     pub name: String,
-    /// A name in its normal form, or an address.
+    /// A host name in lower case without the last dot, or an address.
     host: String,
     port: u16,
-    /// It allows that host and port.
+    /// The rule that allows that host and port.
     pub rule: Rule,
 }
 
@@ -48,7 +48,7 @@ impl std::str::FromStr for Secret {
 }
 
 impl Secret {
-    /// Whether a client that is connected to `to` asks for its host.
+    /// Whether a client that is connected to `to` asks for this secret's host.
     fn is_for(&self, host: &str, to: SocketAddr) -> bool {
         let address = host.trim_matches(['[', ']']).parse::<IpAddr>().map(|address| address.to_string());
         self.port == to.port()
@@ -70,7 +70,7 @@ pub struct SecretConfig {
     client: ClientConfig,
     /// The certificate of the sandbox's authority, in DER.
     pub authority: Vec<u8>,
-    /// The common name that is all of its subject, in lower case.
+    /// The authority's common name, which is its whole subject, in lower case.
     pub authority_name: String,
     /// The certificates that the host trusts.
     pub host_authorities: Vec<Vec<u8>>,

@@ -165,7 +165,7 @@ impl Import {
     }
 
     pub fn apply(&self) -> Result<()> {
-        // What would put a guest's hook in place is held back, as after a command.
+        // A change whose checkout would install a guest's hook is held back, as after a command.
         let mut checker = crate::git::check::GitChecker::default();
         for Repository { git_dir, common, merge, .. } in &self.repositories {
             let (store, paths) = (self.store([git_dir, common]), self.changes_below(git_dir).map(|it| it.0));

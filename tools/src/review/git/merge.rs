@@ -21,7 +21,7 @@ pub struct Merge {
     pub updates: Vec<Update>,
     /// The whole new list of stashes, if it changes.
     pub stashes: Option<Vec<(ObjectId, BString)>>,
-    /// The guest's index and the state of its commands are about the commit that the host will be on.
+    /// The guest's index and the state of its commands are based on the commit that the host will be on.
     pub takes_index: bool,
 }
 
@@ -57,8 +57,8 @@ impl Merge {
 }
 
 impl Import {
-    /// Whether the guest's index is about a commit that the host has moved on from. With the index, the gofer copies
-    /// the files that say which that is, and they are no changes.
+    /// Whether the guest's index is based on a commit that the host has moved on from. With the index, the gofer copies
+    /// the files that determine `HEAD`, and those copies do not count as changes.
     fn is_index_outdated(
         &self,
         [git_dir, common]: [&[u8]; 2],

@@ -40,7 +40,7 @@ pub struct Import {
 struct Repository {
     git_dir: Vec<u8>,
     common: Vec<u8>,
-    /// The host does not have it, so it is copied as it is.
+    /// The host does not have this repository, so it is copied as it is.
     is_new: bool,
     merge: Merge,
 }
@@ -147,8 +147,8 @@ impl Import {
         self.review.workspace().join(OsStr::from_bytes(path)).components().collect()
     }
 
-    /// The layer's and the host's directories at this path. A layer's is left out if its objects could lead the reader
-    /// elsewhere, or stop it.
+    /// The layer's and the host's directories at this path. The layer's is left out if it has alternates, symbolic
+    /// links or special files that could redirect or block the reader of objects.
     fn both(&self, common: &[u8]) -> Vec<PathBuf> {
         let objects = join(common, b"objects");
         let is_odd = |(path, change): (&[u8], &Change)| {
@@ -186,7 +186,7 @@ impl Import {
         self.changes.files.retain(|change| is_chosen(&change.path));
     }
 
-    /// How many repositories are new or removed, or have refs or stashes that wait.
+    /// How many repositories are new or removed, or have refs or stashes that are not yet applied.
     pub fn count_pending(&self) -> usize {
         self.repositories.iter().filter(|it| it.is_new || !it.merge.is_empty()).count()
             + self.removed_repositories().count()

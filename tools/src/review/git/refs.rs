@@ -88,7 +88,7 @@ impl Import {
                     std::fs::write(copy.path().join(OsStr::from_bytes(&name)), table)?;
                 }
             }
-            // The host may have been merging its tables as the layer took them.
+            // The host may have been merging its tables while the layer copied them.
             return Ok(self.read_tables(common, &list, Some(copy.path())).ok());
         }
         // A ref that the guest has packed may have no file left on either side.

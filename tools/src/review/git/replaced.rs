@@ -28,7 +28,8 @@ impl Import {
         self.repositories.iter().map(|it| &it.git_dir[..]).filter(|top| self.is_replaced(top))
     }
 
-    /// Says whether there were any. The changes must then be read again, and all of the guest's files there are new.
+    /// Moves the replaced git directories aside, and returns whether there were any. The changes must then be read
+    /// again, and all of the guest's files there are new.
     pub fn set_aside_replaced(&self) -> Result<bool> {
         let tops: Vec<_> = self.replaced_repositories().collect();
         for top in &tops {
