@@ -12,7 +12,7 @@ pub struct StartOptions(pub platform::Options);
 /// Sent to the file gofer after it has reported that it has work on git pending.
 #[derive(Serialize, Deserialize)]
 pub enum GoferCommand {
-    /// It then serves no request until `Resume`.
+    /// After the check, the gofer serves no request until `Resume`.
     CheckGit,
     Resume,
     /// The answer to a report that the gofer waits on. It comes with the descriptor, if one was asked for.
@@ -49,9 +49,9 @@ pub enum Command {
     Create(Box<Program>),
     /// Loads another process and starts it.
     Exec(ProcessId, Box<Program>),
-    /// It comes with the socket for `Sandbox::attach_memory_stats`.
+    /// Carries the socket for `Sandbox::attach_memory_stats`.
     AttachMemoryStats,
-    /// It comes with the Sentry's socket to the network gofer.
+    /// Carries the Sentry's socket to the network gofer.
     AttachNetwork,
     /// Report the events that the audit log records.
     EnableAudit,
@@ -87,7 +87,7 @@ pub enum Report {
     AuditEvent(sentry::events::AuditEvent),
     /// The sandbox could not be built.
     Failed(Failure),
-    /// With its pid in the sandbox.
+    /// A process has started, with this pid in the sandbox.
     Spawned(ProcessId, i32),
     NotSpawned(ProcessId, Failure),
     Exited(ProcessId, ExitStatus),

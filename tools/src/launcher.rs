@@ -43,7 +43,7 @@ pub struct Launcher {
     pub env: Vec<(OsString, OsString)>,
     /// As `--log`: a file to which the supervisor appends its messages.
     pub log: Option<PathBuf>,
-    /// For a start, and for each request of the clients that this makes.
+    /// The timeout for a start, and for each request of the clients that this launcher makes.
     pub timeout: Duration,
 }
 
@@ -78,7 +78,7 @@ impl Launcher {
             .as_ref()
             .is_err_and(|error| matches!(error.kind, ErrorKind::TimedOut | ErrorKind::InvalidRequest))
         {
-            // It may have exited already.
+            // The child may have exited already.
             let _ = child.kill();
         }
         // The child forks the supervisor and exits. The wait fails only if the caller ignores SIGCHLD.

@@ -19,7 +19,7 @@ pub fn seal(previous: &str, record: &Value) -> (String, String) {
     ([&body, BEFORE_HASH, &hash, AFTER_HASH].concat(), hash)
 }
 
-/// What was hashed of a line, and the hash that it claims.
+/// Splits a line into the text that was hashed and the hash that it claims.
 pub fn split(line: &[u8]) -> Option<(&[u8], &str)> {
     let (body, seal) = line.split_at(line.len().checked_sub(SEAL_LENGTH)?);
     Some((body, str::from_utf8(seal).ok()?.strip_prefix(BEFORE_HASH)?.strip_suffix(AFTER_HASH)?))

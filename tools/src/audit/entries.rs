@@ -56,7 +56,7 @@ pub struct Log {
 }
 
 impl Log {
-    /// Opens the log and records the start. It reads the values of secrets, so every process of the sandbox must have
+    /// Opens the log and records the start. This reads the values of secrets, so every process of the sandbox must have
     /// been forked already.
     pub fn begin(plan: AuditPlan, first: &ProcessConfig) -> Result<Self> {
         let AuditPlan { path, limit, mut opening, confidential, workspace } = plan;
@@ -91,7 +91,7 @@ impl Log {
         self.failure.get_or_insert(error.context(write_error(&self.path)).into());
     }
 
-    /// Writes a record. Returns false if it would pass the size limit.
+    /// Writes a record. Returns false if that would exceed the size limit.
     fn write(&mut self, event: &str, source: Source, fields: Value, spare: u64) -> bool {
         let Some(file) = &mut self.file else { return true };
         let time = crate::text::now();

@@ -42,7 +42,7 @@ impl Redactor {
         add(&mut self.values, value);
     }
 
-    /// From a file such as `.env`.
+    /// Collects the secrets in a file such as `.env`.
     pub fn learn_file(&mut self, text: &[u8]) {
         for (name, value) in String::from_utf8_lossy(text).lines().filter_map(|line| line.split_once('=')) {
             let (name, value) = (name.split_whitespace().last().unwrap_or_default(), value.trim());
@@ -56,7 +56,7 @@ impl Redactor {
         }
     }
 
-    /// From `NAME=value` entries.
+    /// Collects the secrets in `NAME=value` entries.
     pub fn learn_environment(&mut self, environment: &[Vec<u8>]) {
         for entry in environment.iter().map(|entry| String::from_utf8_lossy(entry)) {
             for secret in entry.split_once('=').into_iter().flat_map(|(name, value)| secrets_in(name, value))

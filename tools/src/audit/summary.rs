@@ -12,7 +12,7 @@ const USUAL_WIDTH: usize = 200;
 const SECTIONS: [&str; 6] =
     ["Commands from outside", "Programs run", "Files changed", "Network", "Denied", "Limits hit"];
 
-/// Lines in the order in which they first came, each with how often it did.
+/// Distinct lines in the order of their first occurrence, each with its count.
 #[derive(Default)]
 struct Tally(HashMap<String, (usize, u64)>);
 

@@ -22,7 +22,7 @@ pub struct Scope {
     unit: String,
     /// Empty for the manager's default.
     slice: String,
-    /// It belongs to the user's manager, not the system's.
+    /// The scope belongs to the user's manager, not the system's.
     is_users: bool,
 }
 

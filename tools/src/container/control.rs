@@ -8,9 +8,9 @@ use anyhow::{Result, ensure};
 use client::{Client, Error, ErrorKind};
 use std::time::{Duration, Instant};
 
-/// For the supervisor to exit after it has been told to, or killed.
+/// How long to wait for the supervisor to exit after it has been told to, or killed.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(30);
-/// For the supervisor to act on `SIGKILL`, before it is killed itself.
+/// How long the supervisor has to act on `SIGKILL`, before it is killed itself.
 const KILL_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -91,7 +91,7 @@ impl Container {
         Err(error.into())
     }
 
-    /// Kills it if it is alive, and removes all that is left of it.
+    /// Kills the container if it is alive, and removes all that is left of it.
     pub fn destroy(&self) -> Result<()> {
         let started = Instant::now();
         let is_ending = self.record()?.status != Status::Creating && self.request_end().is_ok();

@@ -21,7 +21,7 @@ pub struct Launch {
     /// With `None`, the container gets a cgroup near the caller's if it has limits, or if it is detached and the host
     /// allows one.
     pub placement: Option<Placement>,
-    /// The plan's limits replace those of these that are less strict.
+    /// The cgroup's limits. Where the plan has a stricter limit, that one applies.
     pub resources: Resources,
     pub oom_score: Option<i32>,
     pub console_size: WindowSize,
@@ -41,7 +41,7 @@ pub enum Mode {
     Foreground { keep: bool },
     /// A child is the supervisor. The container waits for `start`, and stays until `delete`.
     Detached,
-    /// A child is the supervisor. It starts at once, and removes the container when it ends.
+    /// A child is the supervisor. The container starts at once, and is removed when it ends.
     Background,
 }
 

@@ -12,7 +12,7 @@ use std::os::fd::AsRawFd;
 
 /// The version of the OCI runtime specification that `Record::describe` follows.
 pub const OCI_VERSION: &str = "1.2.1";
-/// Of the record. The supervisor's protocol has a version of its own.
+/// The version of the state file's format. The supervisor's protocol has a version of its own.
 const VERSION: u32 = 1;
 
 /// The contents of the state file. Only the supervisor writes it.

@@ -30,7 +30,7 @@ pub struct Container {
 pub struct StateRoot(pub Option<PathBuf>);
 
 impl StateRoot {
-    /// Its path. The directory is made if it is missing.
+    /// Returns the directory's path, and creates the directory if it is missing.
     pub fn path(&self) -> Result<PathBuf> {
         let uid = rustix::process::geteuid().as_raw();
         let runtime = std::env::var_os("XDG_RUNTIME_DIR").filter(|runtime| !runtime.is_empty());
@@ -54,7 +54,7 @@ impl StateRoot {
         Ok(root)
     }
 
-    /// Every place where this user may keep containers, whether or not it exists.
+    /// Every directory in which this user may keep containers, whether or not it exists.
     pub fn candidates(&self) -> impl Iterator<Item = PathBuf> {
         let given = self.0.as_deref().and_then(|root| std::path::absolute(root).ok());
         let runtime = std::env::var_os("XDG_RUNTIME_DIR").map(|runtime| Path::new(&runtime).join("cloison"));
@@ -152,7 +152,7 @@ impl Container {
             .with_context(|| format!("cannot write to {}", self.path.display()))
     }
 
-    /// Whether its supervisor holds the lock.
+    /// Whether the container's supervisor holds the lock.
     pub fn is_alive(&self) -> bool {
         File::open(self.directory_path()).is_ok_and(|directory| directory.try_lock_shared().is_err())
     }

@@ -13,7 +13,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 /// `XATTR_SIZE_MAX` and `XATTR_LIST_MAX`
 const MAX_SIZE: usize = 1 << 16;
 const ACLS: [&[u8]; 3] = [b"system.posix_acl_access", b"system.posix_acl_default", b"system.nfs4_acl"];
-/// These vouch for the old contents.
+/// These attributes apply only to the old contents.
 const NOT_COPIED: [&[u8]; 3] = [b"security.capability", b"security.ima", b"security.evm"];
 
 /// Either descriptor may be an `O_PATH` one.
@@ -27,7 +27,7 @@ pub fn copy(files @ [from, to]: [BorrowedFd<'_>; 2]) -> SysResult<KeptAccess> {
         Ok(_) | Err(Errno::OPNOTSUPP) => {}
         Err(error) => return Err(error.into()),
     }
-    // The copy may have inherited one from its directory.
+    // The copy may have inherited an ACL from its directory.
     for acl in &ACLS[..2] {
         match fs::removexattr(&to, *acl) {
             Ok(()) | Err(Errno::NODATA | Errno::OPNOTSUPP) => {}
@@ -49,7 +49,7 @@ pub fn copy(files @ [from, to]: [BorrowedFd<'_>; 2]) -> SysResult<KeptAccess> {
             kept = KeptAccess::NoAcl;
         }
     }
-    // Only root can leave another user's file theirs.
+    // Only root can give the copy to another user.
     let _ = old.st_uid == new.st_uid || chown(Some(Uid::from_raw(old.st_uid)), None);
     Ok(kept)
 }

@@ -10,7 +10,7 @@ const STACK_SIZE: u64 = 2 << 20;
 
 struct Kind {
     resource: Resource,
-    /// The `ulimit` option that sets it, and that option's unit.
+    /// The `ulimit` option that sets this limit, and that option's unit.
     option: (char, u64),
     /// cloison's own processes raise the limit to this, if they are allowed to.
     wanted_minimum: u64,

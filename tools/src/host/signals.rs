@@ -22,7 +22,7 @@ pub struct Signals(OwnedFd);
 
 pub struct Received {
     pub number: i32,
-    /// The terminal sent it to the whole process group, for a key or a hang-up.
+    /// The terminal sent the signal to the whole process group, for a key or a hang-up.
     pub from_terminal: bool,
 }
 

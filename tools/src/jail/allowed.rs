@@ -8,7 +8,7 @@ const fn flags(bits: i32) -> u32 {
     bits as u32
 }
 
-/// How the C library makes a thread. Nothing else passes: no process and no namespace.
+/// The `clone` flags with which the C library makes a thread. No others are allowed, so no process and no namespace.
 const THREAD: u32 = flags(
     libc::CLONE_VM
         | libc::CLONE_FS

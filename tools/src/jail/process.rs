@@ -87,7 +87,7 @@ pub fn run_in_child<T: serde::Serialize + serde::de::DeserializeOwned>(
     };
     drop(far_end);
     let outcome = gofer::wire::receive(&own_end);
-    // It fails only if the caller ignores SIGCHLD, and then the host has reaped it.
+    // The wait fails only if the caller ignores SIGCHLD, and then the host has reaped the child.
     let _ = rustix::io::retry_on_intr(|| rustix::process::waitpid(child, WaitOptions::empty()));
     Ok(outcome.context("a process of cloison's ended without its result")?.0)
 }

@@ -35,7 +35,7 @@ const IGNORED: [&str; 4] = [
     "/linux/resources/hugepageLimits",
 ];
 
-/// Not oci-spec's, which holds its `Process`.
+/// Replaces oci-spec's type, which contains oci-spec's `Process`.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
@@ -51,7 +51,7 @@ pub struct Spec {
     linux: Option<Linux>,
 }
 
-/// Not oci-spec's, which links a regex engine whose relocated tables take 0.3 MiB in every sandbox.
+/// Replaces oci-spec's type, which links a regex engine whose relocated tables take 0.3 MiB in every sandbox.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Process {

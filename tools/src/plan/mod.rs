@@ -28,9 +28,9 @@ pub struct Plan {
 #[derive(Clone, Copy)]
 pub struct SentryOptions {
     pub backend: platform::Backend,
-    /// It patches syscall sites, caches replies and defers work.
+    /// The Sentry patches syscall sites, caches replies and defers work.
     pub has_fast_paths: bool,
-    /// It logs each syscall.
+    /// The Sentry logs each syscall.
     pub strace: bool,
 }
 
@@ -49,7 +49,7 @@ pub struct AuditPlan {
     pub opening: serde_json::Value,
     /// The caller's variables whose values must not be written.
     pub confidential: Vec<std::ffi::OsString>,
-    /// Nor must the secrets in the `.env` files here.
+    /// The directory whose `.env` files hold further secrets that must not be written.
     pub workspace: Option<PathBuf>,
 }
 
@@ -78,7 +78,7 @@ pub struct Limits {
 }
 
 impl Plan {
-    /// Whether it cannot start without a cgroup. The Sentry counts processes itself.
+    /// Whether these limits need a cgroup. The Sentry counts processes itself.
     pub fn needs_cgroup(&self) -> bool {
         let Limits { memory, cpus, pids } = self.limits;
         memory.is_some() || cpus.is_some() || pids.is_some() && !self.has_default_limits

@@ -25,7 +25,7 @@ use std::time::Duration;
 use toolchain::Toolchain;
 use values::{Glob, Name, Share, Variable};
 
-/// How long a detached sandbox lives, unless it is told.
+/// How long a detached sandbox lives, unless the policy sets a timeout.
 const DETACHED_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// The fields are named as the flags of `cloison do` and the keys of a policy file are.

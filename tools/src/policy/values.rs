@@ -80,7 +80,7 @@ impl Glob {
         self.text.starts_with('!')
     }
 
-    /// Whether it starts with a slash. It may then be relative to the workspace or to the host's root.
+    /// Whether the pattern starts with a slash. It may then be relative to the workspace or to the host's root.
     pub fn is_absolute(&self) -> bool {
         self.text.strip_prefix('!').unwrap_or(&self.text).starts_with('/')
     }

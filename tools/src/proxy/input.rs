@@ -40,7 +40,7 @@ impl Source {
         })
     }
 
-    /// It fails only if another process has taken the bytes.
+    /// Takes `count` bytes from the source. That fails only if another process has taken them.
     fn consume(self, count: usize) {
         let _ = match self.is_socket {
             _ if count == 0 => Ok(()),
@@ -96,7 +96,7 @@ fn relay(state: &Mutex<State>, source: Source, pipe: &OwnedFd) -> Option<()> {
 }
 
 impl PeekedInput {
-    /// `pipe` is the writing end of the guest's.
+    /// `pipe` is the write end of the guest's standard input.
     pub fn start(fd: BorrowedFd<'static>, is_socket: bool, pipe: OwnedFd) -> Result<Self> {
         rustix::pipe::fcntl_setpipe_size(&pipe, PIPE_SIZE)?;
         rustix::fs::fcntl_setfl(&pipe, OFlags::NONBLOCK)?;

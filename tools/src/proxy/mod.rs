@@ -129,7 +129,7 @@ impl ProcessProxy {
     }
 }
 
-/// It is readable when there is a signal to forward.
+/// The descriptor is readable when there is a signal to forward.
 impl AsFd for ProcessProxy {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.signals.as_fd()

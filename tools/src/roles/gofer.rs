@@ -28,7 +28,7 @@ struct SupervisorSocket {
     sending: Mutex<()>,
     server: OnceLock<&'static Server>,
     answers: OnceLock<Mutex<mpsc::Receiver<Answer>>>,
-    /// To the supervisor's `access::serve`, once it is needed.
+    /// The socket to the supervisor's `access::serve`, once it is needed.
     access_server: Mutex<Option<OwnedFd>>,
 }
 
@@ -49,7 +49,7 @@ impl SupervisorSocket {
                 let mut _pause = None;
                 while let Ok((command, mut fds)) = gofer::wire::receive(&self.socket) {
                     match command {
-                        // It waits for requests, and one of those may be waiting for an answer.
+                        // The check waits for running requests, and one of those may be waiting for an answer.
                         GoferCommand::CheckGit => {
                             let (pause, end) = mpsc::channel::<()>();
                             let check = move || self.server.wait().check_git(|| _ = end.recv());

@@ -55,7 +55,7 @@ fn set_up(
     jail::enter_namespaces_with(plan.namespace == NetworkNamespace::New)?;
     let netns_mode = set_up_namespace(plan)?;
     jail::files::enter_empty_root()?;
-    // In a container's network, the Sentry decides who may take a low port.
+    // In a container's network, the Sentry decides who may bind a privileged port.
     jail::keep_only(if matches!(netns_mode, NetnsMode::Host) {
         CapabilitySet::empty()
     } else {

@@ -70,7 +70,8 @@ fn confine(caller: Option<(u32, u32)>, supervisor: BorrowedFd<'_>) -> Result<pla
         rustix::thread::set_thread_groups(&[])?;
         rustix::thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
         rustix::thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
-        // A change of user clears this, and stubs would inherit that and be out of reach.
+        // A change of user clears the dumpable flag. Stubs would inherit that, and the Sentry could not access their
+        // memory.
         rustix::process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
     }
     jail::process::die_with_parent(supervisor)?;

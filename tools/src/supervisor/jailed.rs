@@ -46,7 +46,7 @@ impl JailedProcess {
         None
     }
 
-    /// The next report, if one has come and `events` does not take it. Fails if the process has exited.
+    /// The next report, if one is waiting and `events` does not handle it. Fails if the process has exited.
     pub fn report(&mut self, events: &mut Events) -> Result<Option<Report>> {
         match self.socket.receive() {
             Received::Message(report) => Ok(self.take(report, events)),

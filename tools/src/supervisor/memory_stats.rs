@@ -12,7 +12,7 @@ use std::os::unix::fs::FileExt;
 /// the query.
 const MAX_STUBS: usize = 1 << 16;
 
-/// Answers each question until the Sentry goes.
+/// Answers each query until the Sentry exits.
 pub fn serve(socket: OwnedFd, sentry: Pid) {
     let mut memory_stats = MemoryStats { sentry, host_ids: HashMap::new() };
     while let Ok((question, _)) = wire::receive(&socket) {

@@ -26,7 +26,7 @@ use serde_json::Value;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 
-/// More wait in the listener's queue.
+/// Further connections wait in the listener's queue.
 const MAX_CONNECTIONS: usize = 4096;
 
 /// Is called with each new status, before the client that asked for the change gets its reply.
@@ -99,7 +99,7 @@ impl<'a> ControlServer<'a> {
         }
         if ready[0] {
             match self.listener.accept() {
-                // If it fails, the client sees its connection close.
+                // If this fails, the client sees its connection close.
                 Ok((socket, _)) => _ = self.add_connection(socket.into(), false),
                 Err(error) => self.is_full = error.raw_os_error() == Some(libc::EMFILE),
             }
@@ -114,7 +114,7 @@ impl<'a> ControlServer<'a> {
     ) {
         let connection = &mut self.connections[index];
         let fds = connection.socket.take_descriptors();
-        // An exec adds two. A connection that is full must still be able to end its processes.
+        // An exec adds two entries to `pending`. A connection that is full must still be able to end its processes.
         let is_full = connection.pending.len() + 2 > MAX_PENDING;
         let outcome = match serde_json::from_value(request) {
             Err(error) => Err(invalid(format!("invalid request: {error}"))),
@@ -139,7 +139,7 @@ impl<'a> ControlServer<'a> {
         }
         for process in connection.processes.iter().filter(|process| !process.is_detached) {
             let kill = ProcessControl::Signal { number: libc::SIGKILL, whole_group: false };
-            // It fails only if the Sentry has stopped reading its commands.
+            // The send fails only if the Sentry has stopped reading its commands.
             let _ = sandbox.send(Command::Control(process.id, kill));
         }
     }
