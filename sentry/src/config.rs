@@ -23,20 +23,20 @@ pub struct KernelConfig {
     pub settings: Vec<(String, String)>,
     /// A seccomp filter for each process that is started from outside, as `struct sock_filter`s. Empty for none.
     pub filter: Vec<u64>,
-    /// The caller's, which such a process has unless it is given others.
+    /// The rlimits that cloison was started with. A process started from outside has them unless it is given others.
     pub limits: Vec<LimitConfig>,
     pub clock_offsets: ClockOffsets,
 }
 
-/// What guests' clocks show more than the host's, in nanoseconds, as in a time namespace. The wall clock has no offset.
+/// How far guests' clocks are ahead of the host's, in nanoseconds, as in a time namespace. The wall clock has no offset.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClockOffsets {
-    /// Also of `CLOCK_MONOTONIC_RAW` and `CLOCK_MONOTONIC_COARSE`.
+    /// Also applies to `CLOCK_MONOTONIC_RAW` and `CLOCK_MONOTONIC_COARSE`.
     pub monotonic: i64,
     pub boottime: i64,
 }
 
-/// What the sandbox may use. The host enforces the first two, and the kernel the third.
+/// What the sandbox may use. The host enforces `memory_bytes` and `cpu`, and the Sentry enforces `tasks`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResourceLimits {
     pub memory_bytes: Option<u64>,
@@ -50,7 +50,7 @@ pub struct ResourceLimits {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WrittenFile {
     pub path: Vec<u8>,
-    /// The topmost directory above it that a guest made.
+    /// The topmost directory above the file that a guest made.
     pub new_directory: Option<Vec<u8>>,
 }
 
@@ -61,7 +61,7 @@ pub struct ProcessSummary {
     pub parent: i32,
     pub uid: Uid,
     pub threads: u32,
-    /// The host process of one of its threads, by its id in the Sentry's namespace.
+    /// The host process that runs one of its threads, by its pid in the Sentry's PID namespace.
     pub stub: i32,
     /// The start of its command line.
     pub command: String,
@@ -69,8 +69,8 @@ pub struct ProcessSummary {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MountConfig {
-    /// An absolute guest path. It is made if it is missing and what holds it can be written; a read-only
-    /// flag takes effect only once every mount is in place.
+    /// An absolute guest path. It is created if it is missing and its parent directory is writable; a read-only flag
+    /// takes effect only once every mount has been made.
     pub target: Vec<u8>,
     pub source: MountSource,
     pub read_only: bool,
@@ -83,7 +83,7 @@ pub struct MountConfig {
 pub enum MountSource {
     /// A directory or a single file that the gofer serves.
     Host(HostMount),
-    /// The same, under a copy-on-write layer in memory.
+    /// Like `Host`, under a copy-on-write layer in memory.
     ThrowAway(HostMount),
     Tmpfs {
         mode: u32,
@@ -91,7 +91,7 @@ pub enum MountSource {
         gid: Gid,
         size: Option<u64>,
     },
-    /// That source, filled with a copy of what it covers.
+    /// The inner source, filled with a copy of the directory that it is mounted over.
     CopiedUp(Box<MountSource>),
     /// A tmpfs that starts with the standard devices and links.
     Dev,
@@ -99,7 +99,7 @@ pub enum MountSource {
     MessageQueues,
     Proc,
     Sys,
-    /// A cgroup2 file system that shows the `ResourceLimits` and its use.
+    /// A cgroup2 file system that shows the sandbox's `ResourceLimits` and usage.
     Cgroup,
     /// No mount: a symbolic link at `target`, such as /bin to usr/bin.
     Symlink(Vec<u8>),
@@ -137,7 +137,7 @@ pub struct ProcessConfig {
     pub no_new_privileges: bool,
     pub umask: u32,
     pub limits: Vec<LimitConfig>,
-    /// What /proc shows.
+    /// The value that /proc/PID/oom_score_adj shows.
     pub oom_score_adjustment: i32,
     /// Be PID 1: adopt orphans and ignore signals that have no handler. Otherwise the process is an
     /// ordinary one, and in a sandbox without a PID 1 the kernel reaps orphans itself.
@@ -182,23 +182,25 @@ pub enum Stream {
     Terminal,
 }
 
-/// The far side of a pty inside the sandbox. The supervisor relays it to the user's terminal.
+/// The master side of a pty inside the sandbox. The supervisor relays it to the user's terminal.
 #[derive(Debug)]
 pub struct HostTerminal {
-    /// A non-blocking stream socket: keys in, screen out. Its end of file hangs the terminal up.
+    /// A non-blocking stream socket that carries the terminal's input and output. End of file on it hangs the terminal
+    /// up.
     pub relay: OwnedFd,
     pub size: WindowSize,
-    /// Other commands may be reading the user's terminal, so keys come only as `Notice::Wants` asks.
+    /// Other commands may be reading the user's terminal, so input is relayed only when `Notice::Wants` asks for it.
     pub is_shared: bool,
     /// The user's shell can resume the process, so ^Z stops it.
     pub is_job: bool,
 }
 
-/// What the host process that stands in for a guest's must know, to treat the user's terminal as that would.
+/// Job-control and input events of a guest process. The host process that represents it to the user's shell needs them to
+/// treat the user's terminal as the guest process would.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Notice {
     Stopped,
-    /// Its group has had SIGCONT, which would have undone a ^Z that came before.
+    /// The process's group has had SIGCONT, which would have undone an earlier ^Z.
     Continued,
     Wants(Input),
 }
@@ -207,9 +209,9 @@ pub enum Notice {
 pub enum Input {
     #[default]
     None,
-    /// One, which the user's terminal echoes and edits.
+    /// One line, which the user's terminal echoes and edits.
     Line,
-    /// Each as it is typed, until further notice.
+    /// Each key as it is typed, until the next `Notice::Wants`.
     Keys,
 }
 
@@ -223,18 +225,18 @@ pub struct WindowSize {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Resident {
     pub total: u64,
-    /// Those of files and of shared memory.
+    /// The resident bytes of files and of shared memory.
     pub shared: u64,
     pub peak: u64,
-    /// Of the one thread.
+    /// The faults of the queried thread only, not of the whole address space.
     pub minor_faults: u64,
     pub major_faults: u64,
 }
 
-/// What the Sentry asks the supervisor about stubs, which it names by their ids in its own namespace.
+/// What the Sentry asks the supervisor about guests' host processes (stubs), by their pids in the Sentry's PID namespace.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum MemoryQuery {
-    /// Answered with a `Resident` for each.
+    /// Answered with a `Resident` for each pid.
     Totals(Vec<i32>),
     /// Answered with a byte for each page, which is 1 if it is in memory.
     Pages { stub: i32, start: u64, count: u64 },

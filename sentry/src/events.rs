@@ -12,7 +12,7 @@ pub enum AuditEvent {
         pid: Pid,
         uid: Uid,
         program: Vec<u8>,
-        /// End to end, each with its NUL.
+        /// The arguments, concatenated, each ending in a NUL.
         arguments: Vec<u8>,
     },
     /// A process or a thread was refused, since there are too many.

@@ -64,7 +64,7 @@ mod syscalls;
 /// Booting a sandbox, and what the supervisor can ask of it.
 mod sandbox;
 
-/// What must hold of each parser, for the fuzzers.
+/// The properties that each parser must satisfy, for the fuzzers.
 #[doc(hidden)]
 pub mod properties;
 

@@ -1,5 +1,5 @@
-//! PID namespaces. The kernel keeps every id as the initial namespace numbers it, and each other namespace has a table
-//! between its own numbers and those. The locks here are leaves.
+//! PID namespaces. An *id* is a pid in the initial namespace, which is what the kernel stores. A *number* is the pid that
+//! one namespace shows for it, and each nested namespace has a table between the two. The locks here are leaves.
 
 use crate::auth::{MAX_DEPTH, NamespaceKind, NsCommon, UserNamespace};
 use abi::{Pid, errno::*};
@@ -17,17 +17,17 @@ pub struct PidNamespace {
     numbers: RwLock<Numbers>,
 }
 
-/// In the initial namespace, these are only the ids that are leased to others.
+/// The table between ids and numbers. The initial namespace's lists only ids that have a number in a nested namespace.
 #[derive(Default)]
 struct Numbers {
     to_namespace_id: HashMap<Pid, Pid>,
     to_kernel_id: HashMap<Pid, Pid>,
     last: Pid,
-    /// Its init has exited, so nothing new may start.
+    /// The namespace's init has exited, so no new task may start in it.
     is_closed: bool,
 }
 
-/// Keeps an id's numbers in nested namespaces, for a task, process, group or session that goes by it.
+/// Keeps an id's numbers in nested namespaces allocated, for the task, process, group or session that has the id.
 #[derive(Clone, Default)]
 pub struct PidRef {
     _held: Option<Arc<PidNumbers>>,
@@ -47,7 +47,7 @@ impl Drop for PidNumbers {
 }
 
 impl Numbers {
-    /// `pid_ref` sees to it that there is one.
+    /// Allocates the next unused number. `pid_ref` ensures that there is one.
     fn next_free(&mut self) -> Pid {
         loop {
             self.last = if self.last + 1 < PID_LIMIT { self.last + 1 } else { FIRST_REUSED_PID };
@@ -80,7 +80,7 @@ impl PidNamespace {
         self.parent.is_none()
     }
 
-    /// Itself, its parent, and so on.
+    /// This namespace, its parent, and so on.
     pub fn ancestry(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |it| it.parent.as_deref())
     }
@@ -115,7 +115,7 @@ impl PidNamespace {
         if numbers.is_empty() { "0".into() } else { numbers.join("\t") }
     }
 
-    /// The number that it gave last, or 0. For the initial namespace, `TaskSet` keeps it.
+    /// The number that this namespace allocated last, or 0. For the initial namespace, `TaskSet` keeps it.
     pub fn last_number(&self) -> Pid {
         self.numbers.read().last
     }
@@ -133,7 +133,7 @@ impl PidNamespace {
         if self.is_initial() {
             return Ok(PidRef::default());
         }
-        // A pidfd keeps a number, so the limit on tasks does not bound them.
+        // A pidfd keeps a number allocated, so the limit on tasks does not bound how many are in use.
         if self.root().numbers.read().to_namespace_id.len() >= PID_LIMIT as usize / 2 {
             return err(EAGAIN);
         }
@@ -146,7 +146,7 @@ impl PidNamespace {
         Ok(PidRef { _held: Some(Arc::new(PidNumbers(self.clone(), id))) })
     }
 
-    /// The task set must be locked.
+    /// Refuses new tasks in this namespace and its descendants. The task set must be locked.
     pub fn close(&self) {
         self.numbers.write().is_closed = true;
     }

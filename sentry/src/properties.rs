@@ -19,7 +19,7 @@ fn head_of(file: &[u8]) -> [u8; HEAD_SIZE] {
     head
 }
 
-/// Placing a segment relies on these.
+/// The segments of an accepted ELF file have the bounds and alignment that the loader relies on.
 pub fn elf(file: &[u8]) -> bool {
     let read_at = |offset, bytes: &mut [u8]| Ok(read(&file[offset as usize..], bytes));
     let Ok((_, segments)) = exec::elf::read_headers(&head_of(file), file.len() as u64, read_at) else {
@@ -36,7 +36,7 @@ pub fn elf(file: &[u8]) -> bool {
     true
 }
 
-/// What becomes arguments holds no NUL, and comes from the first line.
+/// The interpreter and option of an accepted `#!` line are not empty, and hold no NUL or newline.
 pub fn script(file: &[u8]) -> bool {
     let head = head_of(file);
     let Ok(Some((interpreter, option))) = exec::script::parse(&head) else { return false };
@@ -45,7 +45,7 @@ pub fn script(file: &[u8]) -> bool {
     true
 }
 
-/// A guest's BPF program that was accepted runs to an end.
+/// A guest's BPF program that was accepted terminates.
 pub fn filter(code: &[u8]) -> bool {
     let rows = code.chunks(size_of::<Instruction>()).flat_map(|row| Instruction::read_from_bytes(row).ok());
     let Ok(program) = Program::new(&rows.collect::<Vec<_>>()) else { return false };

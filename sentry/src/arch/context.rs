@@ -23,7 +23,7 @@ pub trait ArchContext {
 
     fn set_tls(&mut self, address: u64);
 
-    /// Only until the return value is set, which has the same register.
+    /// Valid only until the return value is set, since both are in `rax`.
     fn syscall_number(&self) -> u64;
 
     fn syscall_arguments(&self) -> [u64; 6];
@@ -35,7 +35,7 @@ pub trait ArchContext {
     /// Has the thread make the syscall again, as its next instruction.
     fn restart_syscall(&mut self, number: u64);
 
-    /// Patched syscall sites need the GS base for themselves.
+    /// Whether the guest has set the GS base. Patched syscall sites need that register to find the thread's slot.
     fn uses_gs_base(&self) -> bool;
 
     /// Makes the thread trap after one instruction. False if the guest has asked for that itself.
@@ -105,7 +105,7 @@ impl ArchContext for Context {
 
     fn disable_single_step(&mut self, is_in_syscall: bool) {
         self.registers.rflags &= !flags::TRAP;
-        // `syscall` copies the flags there.
+        // The `syscall` instruction copies the flags to r11.
         if is_in_syscall {
             self.registers.r11 &= !flags::TRAP;
         }

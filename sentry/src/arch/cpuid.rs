@@ -4,7 +4,7 @@ use std::arch::x86_64::{__cpuid_count, CpuidResult};
 use std::sync::LazyLock;
 use zerocopy::IntoBytes;
 
-/// In a virtual machine each CPUID is a trip to the hypervisor, so they are made once, and only if needed.
+/// In a virtual machine each CPUID instruction exits to the hypervisor, so the results are read once, on first use.
 pub static PROCESSOR: LazyLock<Processor> = LazyLock::new(Processor::identify);
 
 const EXTENDED: u32 = 0x8000_0000;

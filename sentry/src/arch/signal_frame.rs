@@ -16,7 +16,7 @@ pub fn min_stack_size() -> u64 {
     (FpState::frame_size() + size_of::<SignalFrame>()) as u64 + RED_ZONE
 }
 
-/// The top of the part of the thread's stack that the running function does not own.
+/// The address below which the thread's stack is free: the stack pointer less the red zone.
 pub fn free_stack(context: &Context) -> u64 {
     context.registers.rsp.wrapping_sub(RED_ZONE)
 }
@@ -35,7 +35,7 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// A frame below `top`. The vector registers go between the two.
+    /// Lays out a frame below `top`. The vector registers are saved between the frame and `top`.
     pub fn new(top: u64, context: &Context, info: &SigInfo, action: &SigAction, saved: Saved) -> Self {
         let Saved { mask, stack, last_fault } = saved;
         let fp_state = top.wrapping_sub(FpState::frame_size() as u64) & !63;

@@ -9,9 +9,9 @@ use platform::{Context, FpState};
 use std::ops::Range;
 
 const GENERAL_COUNT: usize = 27;
-/// Of `struct user_regs_struct`.
+/// The size of `struct user_regs_struct`.
 pub const GENERAL_SIZE: usize = GENERAL_COUNT * 8;
-/// Where `u_debugreg` lies in `struct user`, and that one's size.
+/// The offsets of `u_debugreg` in `struct user`.
 const DEBUG_REGISTERS: Range<usize> = 848..912;
 const USER_SIZE: usize = 912;
 const ADDRESS_REGISTERS: Range<usize> = 848..880;
@@ -26,7 +26,7 @@ pub enum RegisterSet {
 }
 
 impl RegisterSet {
-    /// By the type of its ELF note.
+    /// The register set that has this ELF note type (`NT_*`).
     pub fn new(kind: u64) -> SysResult<Self> {
         match kind as u32 {
             note::STATUS => Ok(Self::General),
@@ -56,7 +56,7 @@ pub struct UserRegs {
     segments: [u64; 6],
 }
 
-/// The first four. They do nothing, since the one that enables them cannot be set.
+/// DR0 to DR3. They have no effect, since DR7, which enables them, cannot be set.
 #[derive(Clone, Copy, Default)]
 pub struct DebugRegisters([u64; 4]);
 
@@ -85,7 +85,7 @@ impl UserRegs {
         self.fields().map(|field| *field)
     }
 
-    /// With other general registers, from the one at `first` on.
+    /// Replaces the general registers from index `first` on with `words`.
     pub fn with_general(self, first: usize, words: impl Iterator<Item = u64>) -> SysResult<Self> {
         let mut new = self;
         new.fields().into_iter().skip(first).zip(words).for_each(|(field, word)| *field = word);

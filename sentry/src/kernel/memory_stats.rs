@@ -19,7 +19,7 @@ pub struct MemoryStats {
 }
 
 impl MemoryStats {
-    /// The default if there is no answer.
+    /// Sends a query to the supervisor. Returns `T::default()` if there is no answer.
     fn ask<T: serde::de::DeserializeOwned + Default>(&self, query: MemoryQuery) -> T {
         let link = self.link.lock();
         let ask = |link| wire::send(link, &query, &[]).and_then(|()| wire::receive(link)).ok();
@@ -43,7 +43,7 @@ impl Task {
             .into_iter()
             .filter_map(|(part, vma)| Some((part, vma.file?)))
             .collect();
-        // What a file in memory holds is there whether or not this process has touched it.
+        // The pages of an in-memory file are resident whether or not this process has touched them.
         for (part, mapped) in files {
             let Io::Content(content) = mapped.file.ops().io() else { continue };
             if mapped.file.downcast::<MemoryFile>().is_none() {

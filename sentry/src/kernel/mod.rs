@@ -63,7 +63,7 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// A kernel with no drivers, mounts or tasks. It lasts as long as the Sentry.
+    /// A kernel with no drivers, mounts or tasks, which lives as long as the Sentry.
     pub fn new(
         platform: &'static Platform,
         config: KernelConfig,

@@ -7,7 +7,7 @@ use abi::file::{FileKind, OpenFlags};
 const PIECE: usize = 64 << 10;
 
 pub fn copy_directory(task: &Task, from: Arc<dyn Inode>, to: Arc<dyn Inode>) -> SysResult<()> {
-    // No recursion, because an image chooses the depth.
+    // No recursion, because the copied tree may be arbitrarily deep.
     let mut pending = vec![(from, to)];
     while let Some((from, to)) = pending.pop() {
         let (from, to) = from.as_directory().zip(to.as_directory()).or_errno(ENOTDIR)?;

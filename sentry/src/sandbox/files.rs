@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BinaryHeap;
 use std::os::fd::{AsFd, OwnedFd};
 
-/// What a pipe holds by default.
+/// The default capacity of a pipe.
 const CHUNK_SIZE: usize = 64 << 10;
 /// The most entries in one reply to `List`.
 pub const MAX_ENTRIES: usize = 2048;
@@ -63,14 +63,14 @@ pub enum FileReply {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct FileStatus {
-    /// As `st_mode`, with the kind.
+    /// As `st_mode`, including the file type.
     pub mode: u32,
     pub uid: Uid,
     pub gid: Gid,
     pub size: u64,
     /// In seconds and nanoseconds.
     pub modified: (i64, u32),
-    /// Of a symbolic link. `List` leaves it out.
+    /// The target, if the file is a symbolic link. `List` leaves it out.
     pub link_target: Option<Vec<u8>>,
 }
 
@@ -117,19 +117,19 @@ impl Sandbox {
     }
 }
 
-/// Stubs answer some reads and stats from a cache. A syscall that changes a file invalidates that, and so must we.
+/// Stubs answer some reads and stats from a cache. Invalidates it, as a syscall that changes a file does.
 fn note_change(task: &Task) {
     task.kernel.platform.end_generation();
 }
 
-/// A FIFO or a device could wait or go on for ever, and opening one has effects of its own.
+/// Opens only a regular file: a FIFO or a device could block or never end, and opening one has side effects.
 async fn open_regular(task: &Task, path: &[u8], flags: OpenFlags, mode: u32) -> SysResult<Arc<File>> {
     let check = |location: &VfsPath| match location.kind() {
         FileKind::Regular => Ok(()),
         FileKind::Directory => Err(EISDIR),
         _ => Err(EINVAL),
     };
-    // If the path leads nowhere, the open creates the file or gives the error.
+    // If the path does not resolve, the open creates the file or gives the error.
     vfs::resolve(task, Fd::CWD, path, Lookup::empty()).iter().try_for_each(check)?;
     // A guest may have replaced the file since.
     let file = vfs::open(task, Fd::CWD, path, flags | OpenFlags::NONBLOCK | OpenFlags::NOCTTY, mode).await?;
@@ -229,7 +229,8 @@ fn stat(task: &Task, path: &[u8], follow: bool) -> SysResult<FileStatus> {
     Ok(FileStatus { link_target, ..status_of(&location)? })
 }
 
-/// A page is chosen by name, so that a file that is added or removed between two requests moves no other entry.
+/// Lists one page of entries. Pages start after a name, not at an index, so adding or removing a file between two
+/// requests does not skip or repeat another entry.
 async fn list(task: &Task, path: &[u8], after: &[u8]) -> SysResult<FileReply> {
     let file = vfs::open(task, Fd::CWD, path, OpenFlags::DIRECTORY, 0).await?;
     let (mut first_names, mut has_more) = (BinaryHeap::new(), false);

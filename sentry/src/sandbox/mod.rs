@@ -21,10 +21,10 @@ use crate::vfs::Drivers;
 use platform::Platform;
 use std::os::fd::OwnedFd;
 
-/// Linux's freezer waits as long.
+/// The same timeout as Linux's freezer.
 const FREEZE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(20);
 
-/// The kernel, as seen from outside.
+/// The supervisor's handle to the kernel.
 #[derive(Clone, Copy)]
 pub struct Sandbox {
     kernel: &'static Kernel,
@@ -35,7 +35,7 @@ pub struct Sandbox {
 pub struct BootError(pub String);
 
 impl Sandbox {
-    /// Call it from within `Platform::run`.
+    /// Must be called from within `Platform::run`.
     pub fn boot(
         platform: &'static Platform,
         config: KernelConfig,

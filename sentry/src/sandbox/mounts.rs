@@ -1,4 +1,4 @@
-//! Builds a sandbox's tree from its configuration.
+//! Builds a sandbox's mount tree from its configuration.
 
 use super::copy_up;
 use crate::config::{MountConfig, MountSource};
@@ -101,7 +101,7 @@ fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
 
 fn fill(task: &Task, path: &[u8], mut contents: &[u8]) -> SysResult<()> {
     let file = find_or_make(task, path, false, MAX_LINKS)?.inode().clone();
-    // With its old time, it does not count as a guest's work.
+    // Keep the modification time, so that the file is not reported as one that a guest changed.
     let modified = Some(NewTime::At(file.attributes()?.modified));
     let (opened, length) = (file.clone().open(task, OpenFlags::WRONLY)?, contents.len());
     let Io::Content(content) = opened.io() else { return err(EINVAL) };
@@ -114,12 +114,12 @@ fn attach(task: &Task, fs: Arc<dyn FileSystem>, flags: MountFlags, point: VfsPat
     let (context, source) = (task.fs(), fs.name());
     let mount = Mount::new(task, fs, source.as_bytes(), flags)?;
     context.namespace().attach(task, &mount, point.clone())?;
-    // Later paths must start in a new root.
+    // If this mount covers the root, later paths must resolve from the new root.
     context.relocate(&point, &mount.root());
     Ok(mount)
 }
 
-/// What holds the last component of an absolute path.
+/// The parent directory of an absolute path.
 fn parent_of(path: &[u8]) -> &[u8] {
     let end = path.iter().rposition(|byte| *byte != b'/').unwrap_or(0);
     &path[..path[..end].iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1)]
@@ -160,7 +160,7 @@ fn make(task: &Task, path: &[u8], node: NewNode, mode: u32, links_left: u32) -> 
     }
 }
 
-/// Makes a file of this user's, and so are the directories above it that are missing.
+/// Creates a file and any missing directories above it, all owned by `uid` and `gid`.
 fn write_file(task: &Task, path: &[u8], contents: &[u8], (uid, gid): (u32, u32)) -> SysResult<()> {
     let ends = (1..path.len()).filter(|end| path[*end] == b'/').chain([path.len()]);
     for end in

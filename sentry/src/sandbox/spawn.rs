@@ -1,4 +1,4 @@
-//! Starting a process from outside the sandbox, and following it.
+//! Starting a process from outside the sandbox, signalling it and waiting for it.
 
 use crate::auth::{Credentials, Ids};
 use crate::base::Notify;
@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 const DEFAULT_PATH: &[u8] = b"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const MAX_PASSWD: usize = 1 << 20;
 
-/// Each has one line that names the cause.
+/// Each variant holds a one-line message that names the cause.
 #[derive(Debug)]
 pub enum SpawnError {
     /// A shell would exit with 127.
@@ -41,7 +41,7 @@ pub struct Child {
     process: Arc<Process>,
     unstarted: Mutex<Option<NewTask>>,
     console: Option<Console>,
-    /// It was stopped from outside, so the supervisor need not be told.
+    /// The supervisor itself sent `SIGSTOP`, so it needs no `Notice::Stopped`.
     is_held: AtomicBool,
 }
 
@@ -49,7 +49,7 @@ fn failed(what: impl std::fmt::Display) -> impl FnOnce(Errno) -> SpawnError {
     move |error| SpawnError::Other(format!("{what}: {error}"))
 }
 
-/// A guest's name for something, safe to print.
+/// Formats a name from the guest so that it is safe to print.
 fn quoted(name: &[u8]) -> String {
     format!("{:?}", String::from_utf8_lossy(name))
 }
@@ -198,13 +198,13 @@ async fn home_directory(task: &Task) -> Option<Vec<u8>> {
     })
 }
 
-/// As a shell does it: the first match that can be executed, or else the first that exists.
+/// Searches `search_path` as a shell does: the first match that can be executed, or else the first that exists.
 fn find_program(task: &Task, command: &[u8], search_path: &[u8]) -> Result<(Vec<u8>, VfsPath), SpawnError> {
     let resolve =
         |path: Vec<u8>| vfs::resolve(task, Fd::CWD, &path, Lookup::empty()).map(|location| (path, location));
     if command.contains(&b'/') {
         return match resolve(command.to_vec()) {
-            // Engines take their exit status from the words of the error, and not all know `EISDIR`'s.
+            // Container engines derive their exit status from the error text, and not all recognise that of `EISDIR`.
             Ok((_, location)) if location.is_directory() => {
                 Err(cannot_execute(command, Failure { error: EACCES, cause: Some(EISDIR.to_string()) }))
             }
@@ -254,7 +254,7 @@ impl Child {
         self.noting_hold(signal, || {
             _ = self.process.send_signal(SigInfo::from_sender(signal, code::USER, 0, 0))
         });
-        // Only a task that runs can exit.
+        // A killed process that was never started must be started, since only a running task can exit.
         if self.process.state.lock().exit.is_some() {
             self.start();
         }
@@ -271,7 +271,7 @@ impl Child {
         self.is_held.fetch_and(signal != Signal::CONT, SeqCst);
     }
 
-    /// Until the process ends.
+    /// Calls `tell` when the process stops or wants different terminal input, until the process ends.
     pub async fn tell_notices(&self, tell: impl Fn(Notice)) {
         let is_job = self.process.is_job.load(SeqCst);
         let Some(console) = self.console.as_ref().filter(|console| is_job || console.is_shared()) else {

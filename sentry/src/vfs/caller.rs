@@ -10,7 +10,7 @@ pub trait VfsCaller: Caller {
 
     fn files(&self) -> Arc<FdTable>;
 
-    /// The table of each task in the sandbox.
+    /// The descriptor table of each task in the sandbox.
     fn all_fd_tables(&self) -> Vec<Arc<FdTable>>;
 
     /// Has every thread that maps this file map it again, from its present backing, before it runs any more guest code.

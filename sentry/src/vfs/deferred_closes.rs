@@ -1,4 +1,4 @@
-//! The descriptors of a table that stubs may close by themselves.
+//! Deferred closes: descriptors whose close(2) a stub may answer by itself. The Sentry closes the file later.
 
 use super::File;
 use crate::prelude::*;

@@ -1,6 +1,7 @@
 //! Dentries: the names that an open file, a working directory, a mount or a child dentry refers to.
 //!
-//! Unlike Linux's, they are not a cache. One lives only while it is held, and a walk that needs none makes none.
+//! Unlike Linux's, they are not a cache. A dentry lives only while it is referenced, and a path walk creates one only if
+//! its caller needs it.
 
 use super::{Inode, Vfs, inotify::Watches};
 use crate::base::ObjectId;
@@ -16,13 +17,13 @@ pub type Name = SmallVec<[u8; 32]>;
 pub struct Dentry {
     pub inode: Arc<dyn Inode>,
     pub kind: FileKind,
-    /// How many mounts cover it, in all namespaces.
+    /// How many mounts cover this dentry, in all namespaces.
     pub mounts: AtomicU32,
     /// Set on an `O_TMPFILE` file that may yet be linked.
     pub awaits_name: AtomicBool,
     /// The inotify watches to notify of the file's deletion when this dentry is dropped.
     pub deletion_watches: OnceLock<&'static Watches>,
-    /// Few dentries need one, so it is given when the first mount covers it.
+    /// Assigned when the first mount covers this dentry, since no other dentry needs an id.
     id: OnceLock<ObjectId>,
     link: RwLock<ParentLink>,
     children: RwLock<HashMap<Name, Weak<Dentry>>>,
@@ -39,7 +40,7 @@ pub fn same_inode(a: &Arc<dyn Inode>, b: &Arc<dyn Inode>) -> bool {
 }
 
 impl Dentry {
-    /// A dentry that no walk finds: the root of a file system, or an object without a name.
+    /// A dentry that is not among any parent's children: the root of a file system, or an object without a name.
     pub fn unlisted(parent: Option<Arc<Self>>, name: &[u8], inode: Arc<dyn Inode>) -> Arc<Self> {
         Arc::new(Self {
             kind: inode.kind(),
@@ -80,7 +81,7 @@ impl Dentry {
         (link.parent.clone(), link.name.clone())
     }
 
-    /// Itself, then its parent, and so on up to the root of the file system.
+    /// This dentry, then its parent, and so on up to the root of the file system.
     pub fn ancestry(self: &Arc<Self>) -> impl Iterator<Item = Arc<Self>> + use<> {
         std::iter::successors(Some(self.clone()), |dentry| dentry.parent())
     }
@@ -105,7 +106,7 @@ impl Dentry {
         self.deleted.store(true, Relaxed);
     }
 
-    /// Takes `name` out of this directory, and gives its dentry if that is held and stands for `inode`.
+    /// Removes `name` from this directory's children, and returns its dentry if that is alive and refers to `inode`.
     pub fn take_child(&self, name: &[u8], inode: &Arc<dyn Inode>) -> Option<Arc<Self>> {
         let mut children = self.children.write();
         let child = children.get(name)?.upgrade()?;
@@ -124,7 +125,7 @@ impl Dentry {
         parent.children.write().insert(Name::from_slice(name), Arc::downgrade(self));
     }
 
-    /// Moves it to where the host has renamed its directory, if it has.
+    /// If the host has renamed this directory, moves the dentry to the new parent and name.
     pub fn follow_host_rename(self: &Arc<Self>, vfs: &Vfs) {
         let Some(parent_entry) = self.inode.parent_entry() else { return };
         let (Some(parent), name) = self.parent_and_name() else { return };
@@ -167,7 +168,7 @@ impl Dentry {
 }
 
 impl Drop for Dentry {
-    /// A loop, because a guest chooses the depth.
+    /// Iterative, because a guest can nest directories deeply enough to overflow the stack.
     fn drop(&mut self) {
         let mut next = self.leave_parent();
         while let Some(mut ancestor) = next.and_then(Arc::into_inner) {

@@ -1,4 +1,4 @@
-//! The table of descriptors. They are closed when its last user goes.
+//! The file descriptor table. Its descriptors are closed when its last `FdTableUser` is dropped.
 
 use super::File;
 use super::deferred_closes::DeferredCloses;
@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 /// `fs.nr_open`: no limit lets a descriptor reach this.
 pub const MAX_DESCRIPTORS: u64 = 1 << 20;
-/// The files in the first slots count as part of their task.
+/// Files at descriptors below this number are not charged to the memory budget separately from their task.
 const FREE_FILES: usize = 64;
 
 type SlotQuota = Quota<1024, { size_of::<Option<Entry>>() as u64 }>;
@@ -20,7 +20,7 @@ type SlotQuota = Quota<1024, { size_of::<Option<Entry>>() as u64 }>;
 pub struct FdTable {
     pub id: ObjectId,
     slots: RwLock<Slots>,
-    /// Its lock comes first.
+    /// Locked before `slots`.
     deferred_closes: DeferredCloses,
     users: AtomicUsize,
 }
@@ -37,7 +37,7 @@ impl From<Arc<FdTable>> for FdTableUser {
 }
 
 impl FdTableUser {
-    /// Of a new, empty table.
+    /// The first user of a new, empty table.
     pub fn new(vfs: &super::Vfs) -> Self {
         Self::with_slots(vfs, Slots::default())
     }
@@ -73,7 +73,7 @@ impl Drop for FdTableUser {
 #[derive(Default)]
 struct Slots {
     entries: Vec<Option<Entry>>,
-    /// No slot below this is free.
+    /// No descriptor number below this is free.
     first_free: usize,
     quota: SlotQuota,
 }
@@ -98,7 +98,7 @@ impl Slots {
         from + self.entries.iter().skip(from).take_while(|slot| slot.is_some()).count()
     }
 
-    /// Returns what was there.
+    /// Returns the entry that was at `index`.
     fn put(&mut self, task: &dyn VfsCaller, index: usize, entry: &Entry) -> SysResult<Option<Entry>> {
         if index >= FREE_FILES {
             entry.file.charge(task)?;
@@ -121,7 +121,7 @@ impl Slots {
 }
 
 impl FdTable {
-    /// `EBADF` if it is not open, or is open with `O_PATH`.
+    /// `EBADF` if `fd` is not open, or is open with `O_PATH`.
     pub fn get(&self, fd: Fd) -> SysResult<Arc<File>> {
         Some(self.get_any(fd)?).filter(|file| !file.flags().contains(OpenFlags::PATH)).or_errno(EBADF)
     }
@@ -131,7 +131,7 @@ impl FdTable {
         Ok(self.slots.read().entry(fd)?.file.clone())
     }
 
-    /// `EMFILE` if `insert` would say so: to be asked before a file is made or truncated.
+    /// `EMFILE` if `insert` would fail with it. Call this before creating or truncating a file.
     pub fn check_free_slot(&self, task: &dyn VfsCaller) -> SysResult<()> {
         if limit(task) > self.slots.read().lowest_free(0) { Ok(()) } else { err(EMFILE) }
     }
@@ -162,7 +162,7 @@ impl FdTable {
         Ok(Fd(index as i32))
     }
 
-    /// Gives a file this number, and closes what had it.
+    /// Installs a file at this descriptor number, and closes the file that was there.
     pub fn replace(
         &self,
         task: &dyn VfsCaller,
@@ -240,7 +240,7 @@ impl FdTable {
         }
     }
 
-    /// Closes those marked close-on-exec.
+    /// Closes the descriptors marked close-on-exec.
     pub fn close_for_exec(&self) {
         self.close_where(|_, entry| entry.close_on_exec);
     }
@@ -294,7 +294,7 @@ impl FdTable {
     }
 }
 
-/// Every task's table, each once, with no close left waiting in it.
+/// Applies the deferred closes of every task's descriptor table, and returns each table once.
 pub fn flush_deferred_closes(task: &dyn VfsCaller) -> Vec<Arc<FdTable>> {
     let mut tables = task.all_fd_tables();
     tables.sort_unstable_by_key(|table| table.id);

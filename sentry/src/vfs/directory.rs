@@ -6,7 +6,7 @@ use crate::vfs::VfsCaller;
 use abi::file::{FileKind, InotifyMask};
 use std::sync::atomic::Ordering::Relaxed;
 
-/// What an entry of a kept list is charged, with a name of the usual length.
+/// The bytes charged for each entry of a cached listing, assuming a name of typical length.
 const ENTRY_COST: u64 = 64;
 
 #[derive(Default)]
@@ -22,8 +22,8 @@ impl FileOps for OpenDirectory {
 }
 
 impl OpenDirectory {
-    /// Offers entries from the file's position on, until `accept` refuses one. It is given the name, the
-    /// inode number, the kind and the position after the entry.
+    /// Passes entries from the file's position on to `accept`, until it refuses one. `accept` is given the name, the
+    /// inode number, the file type and the position after the entry.
     pub fn read(
         &self,
         task: &dyn VfsCaller,

@@ -13,7 +13,7 @@ pub struct Drivers {
 }
 
 pub trait FifoDriver: Send + Sync {
-    /// Opens a FIFO, or a pipe again through /proc. It waits for the other end as open(2) does.
+    /// Opens a FIFO, or reopens a pipe through /proc. Waits for the other end as open(2) does.
     fn open<'a>(
         &'a self,
         task: &'a dyn VfsCaller,

@@ -12,7 +12,7 @@ use std::any::Any;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
-/// About what an open file takes, with its name and the object behind it.
+/// Roughly the bytes of memory that an open file uses, with its name and the object behind it.
 const COST: u64 = 1024;
 
 /// An open file description. Dropping the last reference closes it.
@@ -25,11 +25,11 @@ pub struct File {
     pub(super) position: AtomicU64,
     /// Held while the position is used and moved, like Linux's `f_pos_lock`.
     pub(super) position_lock: Mutex<()>,
-    /// While there is one, a stub has the position. It is a leaf lock.
+    /// `Some` while a stub keeps the file position in its slot, to answer `lseek` and small reads. A leaf lock.
     delegation: Mutex<Option<OffsetDelegation>>,
-    /// Set if the file was opened by name or has been locked: closing it then concerns others.
+    /// Set if the file was opened by name or has been locked, since closing it must then update shared VFS state.
     pub(super) vfs: OnceLock<&'static Vfs>,
-    /// `Vfs::set_id_grants` when the file was last seen to have no set-id bit to lose.
+    /// The value of `Vfs::set_id_grants` when the file was last seen to have no setuid or setgid bit to clear.
     pub(super) set_id_checked: AtomicU64,
     pub(super) owner: OnceLock<Arc<super::signalling::FileOwner>>,
     _usage_guard: Option<UsageGuard>,
@@ -68,8 +68,8 @@ impl File {
     ) -> Arc<Self> {
         let flags = if ops.is_append_only() { flags | OpenFlags::APPEND } else { flags };
         location.mount.users.fetch_add(1, SeqCst);
-        // Two classes for lockdep: a splice takes that of a plain file under a pipe's lock, and listing or reading /proc
-        // can close a pipe under its own.
+        // Two lock classes for lockdep: splice takes a plain file's position lock under a pipe's lock, while listing a
+        // directory or reading /proc can close a pipe under the position lock.
         let is_plain =
             !location.is_directory() && (location.is_detached() || location.mount.fs().is_stored());
         let position_lock = if is_plain { Mutex::new(()) } else { Mutex::default() };
@@ -102,7 +102,7 @@ impl File {
         Self::new(VfsPath::detached(task.vfs(), inode, label.into()), flags, Box::new(ops))
     }
 
-    /// Counts it against the budget until it is closed. That is for holders of more than a few files.
+    /// Charges the file to the memory budget until it is closed. Called for mapped files and high descriptor numbers.
     pub fn charge(&self, task: &dyn VfsCaller) -> SysResult<()> {
         if self.charge.get().is_none() {
             let _ = self.charge.set(task.budget().charge(COST).or_errno(ENOMEM)?);
@@ -132,7 +132,7 @@ impl File {
         self.ops.as_cursor().map_or_else(|| self.position.load(Relaxed), Cursor::position)
     }
 
-    /// Has `grant` delegate the offset to a stub, unless somebody is using it.
+    /// Calls `grant` to hand the file position to a stub, unless the position is locked or kept by the host.
     pub fn delegate_offset(&self, grant: impl FnOnce(u64) -> Option<OffsetDelegation>) {
         if let (None, Some(_guard)) = (self.ops.as_cursor(), self.position_lock.try_lock()) {
             let delegation = grant(self.position());
@@ -147,7 +147,7 @@ impl File {
         }
     }
 
-    /// Tells inotify.
+    /// Raises an inotify event for this file.
     pub(super) fn report(&self, what: InotifyMask) {
         if let Some(vfs) = self.vfs.get() {
             vfs.watches.notify_with_parent(&self.location, what);
@@ -168,8 +168,8 @@ impl File {
         self.ops.as_pollable().map(|file| file.watch(task, events, watcher)).unwrap_or_default()
     }
 
-    /// Repeats `attempt` for as long as it says `EAGAIN`, waiting for `events` in between, unless the file
-    /// is non-blocking. With a timeout, as in Linux, its end is `EAGAIN` and a signal is `EINTR`.
+    /// Repeats `attempt` for as long as it gives `EAGAIN`, waiting for `events` in between, unless the file is
+    /// non-blocking. With a timeout, as in Linux, expiry gives `EAGAIN` and a signal gives `EINTR`.
     pub async fn when_ready<T>(
         &self,
         task: &dyn VfsCaller,

@@ -42,22 +42,22 @@ pub trait FileOps: Any + Send + Sync {
         None
     }
 
-    /// Whether a stub may hold its `backing` open after the guest has let go of it.
+    /// Whether a stub may keep the `backing` descriptor open after the guest has closed and unmapped the file.
     fn may_stay_open(&self) -> bool {
         true
     }
 
-    /// Called at each close(2), whose result this is.
+    /// Called at each close(2), which returns this result.
     fn flush(&self) -> SysResult<()> {
         Ok(())
     }
 
-    /// As with the attribute of that name, it has `O_APPEND` and cannot lose it.
+    /// Whether the file always has `O_APPEND`, as with `chattr +a`.
     fn is_append_only(&self) -> bool {
         false
     }
 
-    /// Appends this kind's own lines of /proc/PID/fdinfo.
+    /// Appends the lines of /proc/PID/fdinfo that are specific to this kind of file.
     fn describe(&self, _text: &mut String) {}
 }
 
@@ -91,7 +91,7 @@ pub trait Content: Send + Sync {
         ReadAhead::Wrong
     }
 
-    /// Another way to make a write that has failed with `EIO`, for one that has to wait.
+    /// An asynchronous fallback for a write that has failed with `EIO`. /proc/PID/mem uses it.
     fn retry_write<'a>(
         &'a self,
         _task: &'a dyn VfsCaller,
@@ -132,7 +132,7 @@ pub trait Content: Send + Sync {
     }
 }
 
-/// A position that host processes share. A transfer moves it atomically.
+/// A file position that is shared with host processes. A read or write moves it atomically.
 pub trait Cursor: Send + Sync {
     fn position(&self) -> u64;
 
@@ -143,8 +143,8 @@ pub trait Cursor: Send + Sync {
     fn write(&self, task: &dyn VfsCaller, source: &mut dyn Source, appends: bool) -> SysResult<usize>;
 }
 
-/// Bytes without a position. Neither method waits: `EAGAIN` says that the caller must. A blocking write is
-/// repeated with the same source until it is empty. The implementation raises `SIGPIPE` itself.
+/// A file without a position. Neither `read` nor `write` blocks: on `EAGAIN` the caller waits. A blocking write is
+/// repeated with the same source until that is empty. The implementation raises `SIGPIPE` itself.
 pub trait ByteStream: Send + Sync {
     fn read(&self, task: &dyn VfsCaller, file: &File, sink: &mut dyn Sink) -> SysResult<usize>;
 
@@ -176,7 +176,7 @@ pub enum Backing {
     Host {
         /// A host file or memfd with the same contents at the same offsets.
         fd: Arc<OwnedFd>,
-        /// Dropped when the last mapping made from this request goes.
+        /// Dropped when the last mapping made from this `Backing` is removed.
         guard: Option<Arc<dyn Any + Send + Sync>>,
     },
 }

@@ -28,7 +28,7 @@ pub trait FileSystem: Any + Send + Sync {
         false
     }
 
-    /// Asked before a bind mount is made of an inode's `own_file_system`.
+    /// Called before an inode's `own_file_system` is bind-mounted.
     fn check_bindable(&self) -> SysResult<()> {
         Ok(())
     }
@@ -38,7 +38,7 @@ pub trait FileSystem: Any + Send + Sync {
         Ok(())
     }
 
-    /// Its own options in /proc/mounts, each after a comma.
+    /// The file system's own options in /proc/mounts, each after a comma.
     fn options(&self) -> String {
         String::new()
     }
@@ -60,7 +60,7 @@ pub struct Statistics {
 pub struct InodeId {
     pub device: DeviceId,
     pub number: u64,
-    /// Of a host file. Two exports can show the same one, and each has its own inode for it.
+    /// Set for a host file. Two gofer exports can show the same file, and each has its own inode for it.
     pub export: Option<gofer_protocol::ExportId>,
 }
 
@@ -110,7 +110,7 @@ impl Attributes {
         }
     }
 
-    /// Applies all of a change but its size.
+    /// Applies every field of `change` except the size.
     pub fn apply(&mut self, change: &AttributeChange) {
         let now = crate::base::clock::file_time();
         let time = |new, old| match new {
@@ -132,7 +132,7 @@ impl Attributes {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Permissions {
-    /// The low twelve bits.
+    /// The permission, set-id and sticky bits: the low twelve bits of `st_mode`.
     pub mode: u32,
     pub uid: Uid,
     pub gid: Gid,
@@ -162,7 +162,7 @@ pub struct ParentEntry {
 
 pub enum LinkTarget {
     Path(Vec<u8>),
-    /// A link of /proc, which leads straight to its object.
+    /// A magic link of /proc, which leads straight to its object.
     Jump(VfsPath),
 }
 
@@ -173,7 +173,7 @@ pub trait Inode: Any + Send + Sync {
 
     fn attributes(&self) -> SysResult<Attributes>;
 
-    /// Asked of every directory on a walk, so worth making cheaper than `attributes`.
+    /// Called for every directory on a path walk, so worth making cheaper than `attributes`.
     fn permissions(&self) -> SysResult<Permissions> {
         Ok(self.attributes()?.permissions)
     }
@@ -191,17 +191,17 @@ pub trait Inode: Any + Send + Sync {
         err(EINVAL)
     }
 
-    /// Where a directory that the host can rename was last seen.
+    /// For a directory that the host can rename: its last known parent and name.
     fn parent_entry(&self) -> Option<ParentEntry> {
         None
     }
 
-    /// A guest is about to watch it.
+    /// Called before a guest adds a watch on this inode.
     fn prepare_for_watch(&self) -> SysResult<()> {
         Ok(())
     }
 
-    /// A guest now watches it, and should hear of changes that are made outside the sandbox.
+    /// Called once a guest watches this inode, to have changes made outside the sandbox reported too.
     fn report_outside_changes(&self, _watches: &'static super::inotify::Watches) {}
 
     /// Whether this directory has reported a change that was just made in it, so that the VFS must not.
@@ -326,9 +326,9 @@ pub enum LockKind {
     Exclusive,
 }
 
-/// The sandbox's locks on a host file, held as by one owner. The VFS arbitrates among guests and sets the
-/// union here. Nothing waits: a conflict with a host process is `EAGAIN`. A range ends before `end`, and
-/// `u64::MAX` there means no end.
+/// The sandbox's locks on a host file, which the host sees as having one owner. The VFS arbitrates among guests and sets
+/// the union of their locks here. No method blocks: a conflict with a host process is `EAGAIN`. A range excludes `end`,
+/// and `u64::MAX` there means no end.
 pub trait HostLocks: Send + Sync {
     fn set_whole(&self, kind: Option<LockKind>) -> SysResult<()>;
     /// `held` is the ranges that were locked before.
@@ -339,7 +339,7 @@ pub trait HostLocks: Send + Sync {
         held: &mut dyn Iterator<Item = std::ops::Range<u64>>,
     ) -> SysResult<()>;
     fn unlock_range(&self, range: std::ops::Range<u64>) -> SysResult<()>;
-    /// A host process's lock that is in the way of this one.
+    /// A host process's lock that conflicts with this one.
     fn conflict(
         &self,
         range: std::ops::Range<u64>,

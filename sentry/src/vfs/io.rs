@@ -37,7 +37,7 @@ fn check_span(offset: u64, length: usize) -> SysResult<()> {
 }
 
 impl File {
-    /// Whether offsets may be given for it.
+    /// Whether the file can be read or written at an explicit offset.
     pub fn is_seekable(&self) -> bool {
         match self.ops().io() {
             Io::Content(_) => true,
@@ -125,7 +125,7 @@ impl File {
         Ok(count)
     }
 
-    /// Writes as write(2) does: a blocking stream takes everything, unless something goes wrong first.
+    /// Writes as write(2) does: a blocking write to a stream continues until all is written or an error occurs.
     pub async fn write(
         &self,
         task: &dyn VfsCaller,
@@ -206,7 +206,8 @@ impl File {
         Ok(count)
     }
 
-    /// Looks at the mode only if some file was given a set-id bit since this one was found without.
+    /// Clears the setuid and setgid bits for a write. Skips the check if no file has gained such a bit since the last
+    /// one.
     fn drop_set_id(&self, task: &dyn VfsCaller) -> SysResult<()> {
         let grants = task.vfs().set_id_grants.load(Relaxed);
         if self.set_id_checked.load(Relaxed) != grants && !task.credentials().has(Caps::FSETID) {

@@ -1,4 +1,5 @@
-//! Leases: their holders are told before another guest opens the file. The host's opens break none.
+//! File leases (`F_SETLEASE`): a holder is signalled before another guest opens the file. Opens on the host break no
+//! lease.
 
 use super::signalling::FileOwner;
 use super::{File, InodeId, LockKind, VfsPath};
@@ -17,17 +18,17 @@ pub const BREAK_TIME: Duration = Duration::from_secs(45);
 pub struct Leases {
     /// At most one for each open file.
     all: Mutex<Vec<Lease>>,
-    /// Its length, so that opening and closing are free while there is none.
+    /// The length of `all`, so that open and close take no lock while there is no lease.
     count: AtomicUsize,
     changes: WaitQueue,
 }
 
 struct Lease {
     inode: InodeId,
-    /// It stands for the open file too.
+    /// Who is signalled. Also identifies the open file that holds the lease.
     owner: Arc<FileOwner>,
     kind: LockKind,
-    /// What it must become, and by when.
+    /// While the lease is being broken: the kind that it must be downgraded to (`None` to release it), and the deadline.
     breaking: Option<(Option<LockKind>, Instant)>,
 }
 

@@ -69,7 +69,7 @@ pub struct Vfs {
     pub watches: inotify::Watches,
     /// Held while one epoll instance is added to another, so that two additions cannot make a loop between them.
     pub epoll_nesting: Mutex<()>,
-    /// Set by `new`. It refers back to the VFS.
+    /// Set by `new`, after the `Vfs` is allocated, since `Roots` refers back to it.
     roots: OnceLock<Roots>,
     drivers: OnceLock<Drivers>,
     usage: usage::Usage,
@@ -95,7 +95,7 @@ struct Roots {
 }
 
 impl Vfs {
-    /// It lasts as long as the Sentry.
+    /// The result lives as long as the Sentry.
     pub fn new(owner: &Arc<UserNamespace>) -> &'static Self {
         let vfs = Box::leak(Box::new(Self { last_device: anon::DEVICE.minor.into(), ..Self::default() }));
         let initial_namespace = MountNamespace::initial(vfs, owner);

@@ -26,24 +26,25 @@ pub(super) struct SuperBlock {
     pub read_only: AtomicBool,
     /// Files that are open for writing.
     pub writers: AtomicU32,
-    /// How many mounts it has, attached or not.
+    /// How many mounts the file system has, attached or not.
     pub mounts: AtomicU32,
 }
 
 pub struct Mount {
     pub id: u32,
     pub(super) vfs: &'static Vfs,
-    /// How many open files and `BusyPath`s lie in it.
+    /// How many open files and `BusyPath`s refer to this mount.
     pub(super) users: AtomicU32,
     pub(super) super_block: Arc<SuperBlock>,
     pub(super) root: Arc<Dentry>,
     pub(super) writers: AtomicU32,
     flags: AtomicU64,
-    /// The flags that it had when it came into a less privileged namespace, which may not loosen them.
+    /// The mount's flags when it came into a less privileged namespace, which may not loosen them.
     inherited_flags: Mutex<Option<MountFlags>>,
-    /// It came with its parent into a less privileged namespace, which may not uncover what lies beneath.
+    /// Like Linux's `MNT_LOCKED`: the mount came with its parent into a less privileged namespace, which may not uncover
+    /// what lies beneath it.
     pub(super) is_pinned: AtomicBool,
-    /// `None` if it is private.
+    /// The propagation group. `None` for a private mount.
     pub(super) group: Mutex<Option<Arc<Group>>>,
     pub(super) events: OnceLock<Arc<MountEvents>>,
     place: RwLock<Option<(Weak<Mount>, Arc<Dentry>)>>,
@@ -119,17 +120,17 @@ impl Mount {
         &*self.super_block.fs
     }
 
-    /// The user namespace that its file system belongs to.
+    /// The user namespace that the mount's file system belongs to.
     pub fn owner(&self) -> &UserNamespace {
         &self.super_block.owner
     }
 
-    /// Keeps the limits that it has now from being lifted.
+    /// Keeps the mount's current `ro`, `nosuid`, `nodev`, `noexec` and atime flags from being cleared.
     pub(super) fn lock_flags(&self) {
         *self.inherited_flags.lock() = Some(self.flags());
     }
 
-    /// For a mount that comes into a less privileged namespace.
+    /// Locks the flags and sets `is_pinned`, for a mount that comes into a less privileged namespace.
     pub(super) fn lock_down(&self) {
         self.lock_flags();
         self.is_pinned.store(true, Relaxed);
@@ -139,7 +140,8 @@ impl Mount {
         self.is_pinned.load(Relaxed)
     }
 
-    /// Whether it is all of its file system, and nothing in it is hidden for good or closed to writes.
+    /// Whether the mount exposes its whole file system: it is a mount of the root, pinned children cover only empty
+    /// directories, and, unless `read_only`, it is not locked read-only.
     pub(super) fn shows_all(&self, task: &dyn VfsCaller, read_only: bool) -> bool {
         let is_empty = |point: &Dentry| {
             point.inode.as_directory().is_some_and(|it| it.list(task).is_ok_and(|all| all.is_empty()))
@@ -175,14 +177,14 @@ impl Mount {
         VfsPath { mount: self.clone(), dentry: self.root.clone() }
     }
 
-    /// What it covers.
+    /// The path that this mount covers.
     pub(super) fn mount_point(&self) -> Option<VfsPath> {
         let place = self.place.read();
         let (parent, dentry) = place.as_ref()?;
         Some(VfsPath { mount: parent.upgrade()?, dentry: dentry.clone() })
     }
 
-    /// Itself, then the mount that it is attached to, and so on.
+    /// This mount, then its parent mount, and so on.
     pub(super) fn ancestry(self: &Arc<Self>) -> impl Iterator<Item = Arc<Self>> + use<> {
         std::iter::successors(Some(self.clone()), |mount| Some(mount.mount_point()?.mount))
     }
@@ -195,14 +197,14 @@ impl Mount {
         }
     }
 
-    /// The mounts attached to it, oldest first, each with the dentry that it covers.
+    /// The child mounts, oldest first, each with the dentry that it covers.
     pub(super) fn children(&self) -> Vec<(Arc<Self>, Arc<Dentry>)> {
         let mut children: Vec<_> = self.children.read().values().cloned().collect();
         children.sort_by_key(|child| child.id);
         children.into_iter().filter_map(|child| Some((child.clone(), child.mount_point()?.dentry))).collect()
     }
 
-    /// Itself and all that is attached below, parents first.
+    /// This mount and all its descendants, parents first.
     pub(super) fn subtree(self: &Arc<Self>) -> Vec<Arc<Self>> {
         let (mut found, mut pending) = (Vec::new(), vec![self.clone()]);
         while let Some(mount) = pending.pop() {
@@ -230,7 +232,7 @@ impl Mount {
 }
 
 impl Drop for Mount {
-    /// A loop, because a guest chooses the depth.
+    /// Iterative, because a guest can nest mounts deeply enough to overflow the stack.
     fn drop(&mut self) {
         self.super_block.mounts.fetch_sub(1, SeqCst);
         self.leave_group();

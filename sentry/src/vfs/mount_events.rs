@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 const CHANGED: Events = Events::PRI.union(Events::ERR);
 
-/// The mount events of one namespace. Its base mount holds them, from the first use on.
+/// The mount events of one namespace. They are created on first use, and stored in the namespace's base mount.
 #[derive(Default)]
 pub(super) struct MountEvents {
     count: AtomicU64,
@@ -22,7 +22,7 @@ struct Listener {
 }
 
 impl Mount {
-    /// Tells the namespace that this mount is in.
+    /// Wakes the pollers of the namespace that this mount is in.
     pub(super) fn announce_change(self: &Arc<Self>) {
         if let Some(events) = self.ancestry().last().and_then(|base| base.events.get().cloned()) {
             events.count.fetch_add(1, SeqCst);

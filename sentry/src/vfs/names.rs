@@ -46,7 +46,7 @@ impl<'a> Entry<'a> {
         }
     }
 
-    /// Whether the task may take the name from `victim`, which must be of the expected kind.
+    /// Checks that the task may remove this entry of `victim`, which must be of the expected file type.
     fn check_removal(&self, task: &dyn VfsCaller, victim: &Arc<dyn Inode>, directory: bool) -> SysResult<()> {
         permission::check_removal(&task.credentials(), &**self.parent.inode(), &**victim)?;
         match (directory, is_directory(victim)) {
@@ -97,7 +97,7 @@ pub(super) fn create_in(
         return err(ENOENT);
     }
     let permissions = permission::for_new_file(task, &**parent.inode(), node.kind(), mode)?;
-    // Anyone may make the device that marks a whiteout.
+    // Anyone may create an overlayfs whiteout device.
     if let NewNode::Special(kind @ (FileKind::CharDevice | FileKind::BlockDevice), device) = node
         && (kind, device) != (FileKind::CharDevice, DeviceId::default())
     {
@@ -261,7 +261,7 @@ fn check_rename_rights(
     to.check_uncovered(task)
 }
 
-/// A decimal number in its one spelling: no sign and no leading zero.
+/// Parses a decimal number in canonical form: no sign and no leading zero.
 pub fn parse_number(name: &[u8]) -> Option<u32> {
     match name {
         b"0" | [b'1'..=b'9', ..] => str::from_utf8(name).ok()?.parse().ok(),

@@ -83,7 +83,7 @@ impl MountNamespace {
         self.base.listen()
     }
 
-    /// Keeps guests from removing or loosening the mounts that it has now.
+    /// Keeps guests from unmounting the namespace's current mounts or loosening their flags.
     pub fn lock_down(&self) {
         self.base.subtree().iter().for_each(|mount| mount.lock_down());
     }
@@ -92,7 +92,7 @@ impl MountNamespace {
         self.base.subtree().into_iter().find(|mount| mount.root.inode.id().device == device)
     }
 
-    /// Locks the tree. `EINVAL` unless it holds all these places.
+    /// Locks the mount tree. `EINVAL` unless all of `places` are in this namespace.
     fn lock_for(&self, places: &[&VfsPath]) -> SysResult<MutexGuard<'_, ()>> {
         let guard = self.vfs().mount_lock.lock();
         let held = |place: &&VfsPath| place.mount.ancestry().any(|mount| Arc::ptr_eq(&mount, &self.base));
@@ -259,7 +259,7 @@ impl MountNamespace {
         Ok(())
     }
 
-    /// Puts `new_root` where `root` is mounted, and that on `put_old`.
+    /// pivot_root(2): mounts `new_root` where `root` is mounted, and moves `root` to `put_old`.
     pub fn pivot(&self, root: &VfsPath, new_root: &VfsPath, put_old: VfsPath) -> SysResult<()> {
         let put_old = put_old.topmost();
         let _guard = self.lock_for(&[root, new_root, &put_old])?;

@@ -7,7 +7,7 @@ use super::*;
 use crate::vfs::VfsCaller;
 use abi::file::{FileKind, InotifyMask, MountFlags, OpenFlags, ResolveFlags};
 
-/// Flags that say how to find or make the file, and that it does not keep.
+/// Flags that say how to find or create the file, and that the open file does not keep.
 const TRANSIENT: OpenFlags = OpenFlags::CREAT
     .union(OpenFlags::EXCL)
     .union(OpenFlags::NOCTTY)
@@ -16,7 +16,7 @@ const TRANSIENT: OpenFlags = OpenFlags::CREAT
 /// How often a name may appear and vanish between looking for it and making it.
 const MAX_RACES: u32 = 16;
 
-/// openat(2), but for the descriptor. Only a FIFO or a terminal makes it wait.
+/// openat(2), without allocating a descriptor. Blocks only where the open must wait for another process or a terminal.
 pub async fn open(
     task: &dyn VfsCaller,
     at: Fd,

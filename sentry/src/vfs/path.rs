@@ -67,7 +67,7 @@ impl VfsPath {
         if self.is_mount_root() { Ok(&self.mount) } else { err(EINVAL) }
     }
 
-    /// The root of the last mount that is stacked here, or else itself.
+    /// The root of the topmost mount on this path, or the path itself if nothing is mounted on it.
     pub(super) fn topmost(mut self) -> Self {
         while let Some(mount) = self.mount.child_at(&self.dentry) {
             self = Self { dentry: mount.root.clone(), mount };
@@ -79,7 +79,7 @@ impl VfsPath {
         Self { mount: self.mount.clone(), dentry: self.dentry.adopt(name, inode) }
     }
 
-    /// The names from here up to `root`, and whether they lead there and not to the top of the tree.
+    /// The names from here up to `root`, and whether `root` was reached before the top of the mount tree.
     fn climb(&self, root: &Self) -> (Vec<Name>, bool) {
         let (mut names, mut here) = (Vec::new(), self.clone());
         while here != *root {
@@ -169,7 +169,7 @@ impl VfsPath {
     }
 }
 
-/// The present attributes of what may have been found some time ago.
+/// The current attributes of a file, which may have changed since it was looked up.
 pub fn attributes(location: &VfsPath) -> SysResult<Attributes> {
     location.mount.fs().refresh();
     location.inode().attributes()

@@ -76,7 +76,7 @@ pub(super) fn check_mounted(
     check(who, inode, access)
 }
 
-/// Whether `who` may take a name of `victim` out of `directory`.
+/// Checks that `who` may unlink `victim` from `directory`.
 pub fn check_removal(who: &Credentials, directory: &dyn Inode, victim: &dyn Inode) -> SysResult<()> {
     let permissions = directory.permissions()?;
     if !permissions.allow(who, true, Access::WRITE | Access::EXECUTE) {

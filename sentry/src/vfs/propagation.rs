@@ -25,10 +25,11 @@ pub enum Propagation {
 
 pub(super) struct Group {
     id: u64,
-    /// Otherwise its members are only slaves of the same master.
+    /// If false, the members are not peers, only slaves of the same master.
     is_shared: bool,
     master: Option<Arc<Group>>,
-    /// How often privilege is lost on the way down to it. Limits on a mount from above that must not be lifted.
+    /// How many times propagation to this group crosses into a less privileged namespace. A mount that propagates across
+    /// such a boundary has its flags locked.
     confinement: u32,
     members: Mutex<BTreeMap<u32, Weak<Mount>>>,
     slaves: Mutex<BTreeMap<u64, Weak<Group>>>,
@@ -65,7 +66,7 @@ impl Group {
         self.slaves.lock().values().filter_map(Weak::upgrade).collect()
     }
 
-    /// Itself and every group that it passes events to, masters first, each with the index of its master.
+    /// This group and every group that it propagates to, masters first, each with the index of its master.
     fn receivers(self: Arc<Self>) -> Vec<(Arc<Self>, Option<usize>)> {
         let (mut found, mut next) = (vec![(self, None)], 0);
         while let Some((group, _)) = found.get(next) {
@@ -81,7 +82,7 @@ impl Group {
 }
 
 impl Drop for Group {
-    /// A loop, because a guest chooses the depth.
+    /// Iterative, because a guest can chain masters deeply enough to overflow the stack.
     fn drop(&mut self) {
         let mut next = self.leave_master();
         while let Some(mut master) = next.and_then(Arc::into_inner) {
@@ -135,7 +136,7 @@ impl Mount {
         Ok(())
     }
 
-    /// Its optional fields in mountinfo, each after a space.
+    /// The mount's optional fields in mountinfo, each after a space.
     pub(super) fn describe_propagation(&self) -> String {
         let Some(group) = self.group() else { return String::new() };
         let mut masters = std::iter::successors(group.master.as_ref(), |master| master.master.as_ref());
@@ -144,7 +145,7 @@ impl Mount {
         shared.into_iter().chain(master.map(|master| format!(" master:{}", master.id))).collect()
     }
 
-    /// The mounts in its place on those that its parent passes events to.
+    /// The mounts at the same mount point on each mount that this mount's parent propagates to.
     fn counterparts(&self) -> Vec<Arc<Self>> {
         let Some(point) = self.mount_point() else { return Vec::new() };
         let groups = point.mount.shared_group().map(Group::receivers).unwrap_or_default();
@@ -154,7 +155,7 @@ impl Mount {
     }
 }
 
-/// The other mounts that go when `top` is unmounted with all that is below it.
+/// The other mounts that are unmounted by propagation when `top` and its descendants are.
 pub(super) fn followers(top: &Arc<Mount>) -> Vec<Arc<Mount>> {
     let tree = top.subtree();
     let leaders: BTreeSet<_> = top.counterparts().iter().map(|mount| mount.id).collect();

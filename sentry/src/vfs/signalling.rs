@@ -22,9 +22,9 @@ pub struct Recipient {
 pub struct FileOwner {
     own: Weak<Self>,
     settings: Mutex<Settings>,
-    /// The events for which a signal is on its way.
+    /// The events for which a signal has yet to be sent.
     unsent: Mutex<Events>,
-    /// While the file has `O_ASYNC`.
+    /// `Some` while the file has `O_ASYNC`.
     watch: Mutex<Option<Watch>>,
 }
 
@@ -64,7 +64,7 @@ impl FileOwner {
         ));
     }
 
-    /// Says that a lease is being broken, or that a directory has changed.
+    /// Sends the signal for a lease that is being broken, or for a directory that has changed.
     pub(super) fn send_message(&self) {
         /// `POLLMSG`
         const MESSAGE: u32 = 0x400;
@@ -91,7 +91,7 @@ impl FileOwner {
 }
 
 impl Watcher for FileOwner {
-    /// The locks that a signal needs may not be taken here, so a task of its own sends it.
+    /// The locks that sending a signal needs may not be taken here, so a spawned future sends it.
     fn notify(&self, events: Events) {
         let mut unsent = self.unsent.lock();
         let is_first = unsent.is_empty();
@@ -126,12 +126,12 @@ impl File {
         })
     }
 
-    /// Turns `O_ASYNC` on or off. False if this kind of file has no such thing.
+    /// Turns `O_ASYNC` on or off. False if this kind of file does not support it.
     pub fn set_signalling(&self, task: &dyn VfsCaller, fd: Fd, on: bool) -> bool {
         if self.ops().as_pollable().is_none() {
             return false;
         }
-        // A terminal or a pipe that can be read is not reported each time that it takes output.
+        // A terminal or a pipe that is open for reading does not signal when it becomes writable.
         let tells_of_room = !self.flags().readable() || self.location.kind() == FileKind::Socket;
         let events =
             Events::READABLE | Events::PRI | if tells_of_room { Events::WRITABLE } else { Events::empty() };
@@ -143,7 +143,7 @@ impl File {
         true
     }
 
-    /// The watch and the signaller hold each other.
+    /// Breaks the reference cycle between the `Watch` and the `FileOwner`.
     pub(super) fn stop_signalling(&self) {
         let _watch = self.owner.get().and_then(|owner| owner.watch.lock().take());
     }

@@ -1,7 +1,7 @@
 //! Path resolution.
 //!
-//! A walk follows dentries while they exist, and beyond them keeps a trail of inodes on its stack: nothing
-//! can be mounted there, since a mount holds the dentries above it. Only `Walk::location` makes new ones.
+//! A walk follows dentries while they exist, and beyond them keeps only a list of inodes, the `trail`. Nothing can be
+//! mounted on those, since a mount keeps the dentries above it alive. Only `Walk::location` creates dentries.
 
 use super::dentry::same_inode;
 use super::{Access, Inode, LinkTarget, Mount, VfsPath, permission};
@@ -31,9 +31,9 @@ pub struct Walk<'a> {
     task: &'a dyn VfsCaller,
     who: Arc<Credentials>,
     restrictions: ResolveFlags,
-    /// The last place on the way that has a dentry.
+    /// The last component walked that has a dentry.
     base: VfsPath,
-    /// The inodes after it, each with where its name starts in `names`.
+    /// The inodes walked after `base`, each with the offset of its name in `names`.
     trail: SmallVec<[(Arc<dyn Inode>, usize); 8]>,
     names: SmallVec<[u8; 160]>,
     /// The starting directory, if the walk may not leave it.
@@ -49,7 +49,7 @@ pub(super) struct Last<'a> {
 }
 
 impl Last<'_> {
-    /// Whether it is a name that a directory could store.
+    /// Whether the component is an ordinary name: not empty, `.` or `..`.
     pub fn is_plain(&self) -> bool {
         !matches!(self.name, b"" | b"." | b"..")
     }
@@ -66,7 +66,7 @@ fn skip_slashes(path: &[u8]) -> &[u8] {
 }
 
 impl<'a> Walk<'a> {
-    /// Stands where `path` starts.
+    /// A walk positioned at the directory where `path` starts.
     pub(super) fn start(
         task: &'a dyn VfsCaller,
         who: Arc<Credentials>,
@@ -98,7 +98,7 @@ impl<'a> Walk<'a> {
         })
     }
 
-    /// Walks to `path`, for a look at what is there. It is cheaper than `resolve`.
+    /// Walks to `path`, for a caller that only inspects the file. Cheaper than `resolve`, as it creates no dentries.
     pub fn to(task: &'a dyn VfsCaller, at: Fd, path: &[u8], lookup: Lookup) -> SysResult<Self> {
         Self::to_as(task, task.credentials(), at, path, lookup)
     }
@@ -187,7 +187,7 @@ impl<'a> Walk<'a> {
         self.step(name, ahead, follow)?.map_or(Ok(()), |target| self.go(&target, true))
     }
 
-    /// Moves by one component. For a symlink to follow, stands where its target starts and returns that.
+    /// Moves by one component. For a symlink to follow, moves to where its target starts and returns the target.
     pub(super) fn step(&mut self, name: &[u8], ahead: &[u8], follow: bool) -> SysResult<Option<Vec<u8>>> {
         match name {
             b"" | b"." => return Ok(None),

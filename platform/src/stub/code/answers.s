@@ -1,4 +1,4 @@
-// The calls that need no hand-off.
+// The syscalls that the stub answers by itself, with no hand-off to the Sentry.
 
 // Serves the syscall in the slot's registers from what the Sentry left in the slot, or sets the carry flag.
 .Lanswer:
@@ -58,7 +58,8 @@
     mov [rbx + {S_RESULT}], rax
     clc
     ret
-// The argument is in rsi, and its position in r8.
+// Matches an argument against a cached reply's pattern, or sets the carry flag. The argument is in rsi, and its index in
+// r8.
 .Lmatch_pointer_or_set:
     movzx eax, byte ptr [r12 + r8 + {A_PATTERNS}]
     cmp al, {PATTERN_EMPTY_PATH}
@@ -104,7 +105,7 @@
     jc .Lmiss
     mov r12, [rbx + {S_DELEGATED_POSITION}]
     mov rsi, r12
-    mov r13, -1                         // the part of the count by which the position moves
+    mov r13, -1                         // a mask for the count: read moves the position, pread does not
     cmp dword ptr [rbx + {R_RAX}], {SYS_READ}
     je 1f
     mov rsi, [rbx + {R_R10}]
@@ -142,7 +143,8 @@
     jb 1f
     add rcx, rax
 1:  mov r8, rcx
-// From rax to rcx, with the result in r8; unless either is negative, or the Sentry recalls the delegation first.
+// Moves the file position from rax to rcx, and sets the syscall's result to r8. Sets the carry flag instead if either
+// position is negative, or if the Sentry has taken the position back.
 .Lmove_position:
     mov rdx, rax
     or rdx, rcx
@@ -161,7 +163,8 @@
     jnc .Lmiss
     mov dword ptr [rbx + {S_DELEGATED_DESCRIPTOR}], 0
     mov qword ptr [rbx + {S_RESULT}], 0
-// Keeps al, and clears the carry flag. The Sentry may withdraw every answer meanwhile.
+// Drops all cached replies but the constant ones. Keeps al, and clears the carry flag. The Sentry may zero the count
+// meanwhile, hence the loop.
 .Ldrop_cached_replies:
     movzx ecx, byte ptr [rbx + {S_CONSTANT_COUNT}]
     cmp cl, [rbx + {S_ANSWER_COUNT}]

@@ -1,4 +1,4 @@
-// Starting, stopping for the Sentry, obeying it and resuming the guest.
+// Startup, entry from the guest, running the Sentry's commands, and resuming the guest.
 
 // ---- From here on a signal interrupts the stub, not the guest.
 label private
@@ -52,7 +52,7 @@ label boot
     mov [rbx + {S_RESULT}], r12         // where the host's vDSO is
     jmp .Linit_signals
 
-// The two things that a tracer has a stub do.
+// For the ptrace back end: a host syscall and a compare-and-exchange, each of which then traps to the tracer.
 label traced_call
     syscall
     int3
@@ -60,8 +60,9 @@ label traced_exchange
     lock cmpxchg [rdi], edx
     int3
 
-// A clone's child. It has no stack and no slot, and its first call shows the cookie in rbp.
-// r12 is its slot, r13 that slot's offset in the file, and r14 and r15 its parent's other slots, if any.
+// The child of a clone starts here. It has no stack and no slot, and its first host call passes the cookie in rbp to
+// prove who it is. r12 is its slot's address and r13 that slot's offset in the slots' memfd. r14 and r15 are the address
+// and length of its parent's other slots, to unmap, if any.
 .Lclone_child:
     xor edx, edx
     xor r10d, r10d
@@ -122,7 +123,7 @@ label handler
     jne 1f
     cmp byte ptr [rbx + {S_INTERRUPT}], 0
     jne 1f
-    ret                                 // late: the thread has stopped for another reason since
+    ret                                 // a stale interrupt: the thread has stopped for another reason since
 1:  mov r12d, edi
     mov rbp, rdx
     lea rdi, [rbx + {S_SIGNAL}]
@@ -181,7 +182,7 @@ label handler
     lea rax, [rip + .Lfaulted]
     mov [rdx + {UC_REGISTERS} + {R_RIP}], rax
     ret
-// An interrupt can be ignored, since its flag is checked on the way out; unless that check is past.
+// An interrupt can be ignored, since .Lleave checks the slot's interrupt flag. If it hit .Lleave itself, restart that.
 2:  lea rcx, [rip + .Lleave]
     sub rax, rcx
     cmp rax, offset .Lleave_size
@@ -223,7 +224,7 @@ label entry
     call .Lprefetch
     mov al, {EVENT_CALL}
 1:  call .Lserve
-// This sequence can be restarted from the top at any point.
+// Returns to the guest from a patched site. This sequence can be restarted from the top at any point.
 .Lleave:
     mov rbx, gs:[{S_ADDRESS}]
     lea rsp, [rbx + {SLOT_SIZE}]
@@ -254,7 +255,7 @@ label entry
     mov al, {EVENT_NOT_RESUMED}
     jmp 1b
 
-// Posts the event in al and obeys commands. Returns, with rbp intact, when the guest is to be resumed.
+// Sends the event in al to the Sentry and runs its commands. Returns, with rbp intact, when the guest is to be resumed.
 .Lserve:
     call .Ldrop_cached_replies
     call .Lexchange_with_sentry
@@ -295,7 +296,7 @@ label entry
     mov al, {EVENT_DONE}
     jmp .Lserve
 
-// Stops at the first injected call that fails.
+// Makes the injected calls in the slot, and stops at the first that fails.
 .Lrun_injected_calls:
     push rbp
     xor r12d, r12d

@@ -1,4 +1,4 @@
-// Touching the guest's memory.
+// Copies to and from the guest's memory.
 
 // Copies the small arguments of the syscall in the slot's registers to the slot's data.
 .Lprefetch:
@@ -43,7 +43,7 @@
     jmp 1b
 5:  ret
 
-// These three touch the guest's memory, and return with the carry flag set if that faults.
+// These three routines access the guest's memory, and return with the carry flag set if that faults.
 .Lmay_fault:
 .Lcopy:
     rep movsb

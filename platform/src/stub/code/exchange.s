@@ -1,4 +1,4 @@
-// The hand-off.
+// The hand-off: passing an event to a Sentry worker and waiting for its reply.
 
 // Sets this slot's bit in the request bitmap of the core in eax, and leaves the bitmap's address in rdi.
 .Lnotify:
@@ -11,7 +11,7 @@
     lock bts [rdi + {B_SUMMARY}], rcx
     ret
 
-// Posts the event in al and waits for the reply: spinning for a while if a worker spins, else asleep.
+// Posts the event in al and waits for the reply. Spins for a while if a worker is spinning, then sleeps on a futex.
 .Lexchange_with_sentry:
     mov [rbx + {S_KIND}], al
     host_cpu r12d
@@ -64,8 +64,8 @@
     mov edx, 0x7fffffff
     mov eax, {SYS_FUTEX}
     syscall
-// Mostly the worker has preempted us and replied by now. A yield would be cheaper than sleeping, but the
-// scheduler then makes us forfeit a whole time slice.
+// Usually the worker has preempted this thread and replied by now. A yield would be cheaper than sleeping, but the
+// scheduler then makes the thread forfeit a whole time slice.
 .Lsleep:
     mov eax, [rbx + {S_STATE}]
     test eax, {PENDING}
@@ -76,7 +76,7 @@
     jne .Lsleep
     xor r10d, r10d
     lea rax, [rip + .Lnotify_again_after]
-    cmp edx, {REQUEST} | {SLEEPING}     // another guest may have cleared our bit
+    cmp edx, {REQUEST} | {SLEEPING}     // another guest may have cleared this slot's request bit, so use a timeout
     cmove r10, rax
     lea rdi, [rbx + {S_STATE}]
     mov esi, {FUTEX_WAIT}

@@ -25,11 +25,11 @@ pub enum Key {
 }
 
 struct Waiter {
-    /// Where it is queued; `None` once it is woken.
+    /// The futex on which the waiter is queued; `None` once it is woken.
     key: Mutex<Option<Key>>,
-    /// 0 if it has a `lock`, so that no plain wake-up matches.
+    /// The wait's bitset. 0 if the waiter has a `lock`, so that no plain wake-up matches.
     bits: u32,
-    /// The priority-inheriting futex that it is to be requeued to.
+    /// The priority-inheriting futex that the waiter is to be requeued to.
     lock: Option<Key>,
     notify: Arc<Notify>,
 }
@@ -168,7 +168,7 @@ impl Futexes {
         }
     }
 
-    /// futex_waitv(2). Returns the place of one that was woken.
+    /// futex_waitv(2). Returns the index of a futex that was woken.
     pub async fn wait_for_any(
         &self,
         task: &Task,
@@ -199,7 +199,7 @@ impl Futexes {
         if futex.key == lock.key {
             return err(EINVAL);
         }
-        // Its progress is 1 once the first wait is over.
+        // The restart block's progress is 1 once the first wait is over.
         let restart = task.restart_block();
         if restart.progress() == 0 {
             let waiter = self.enqueue(task, futex, expected, 0, Some(lock.key))?;
@@ -252,7 +252,7 @@ impl Futexes {
         loop {
             let Some(key) = *waiter.key.lock() else { return false };
             let mut bucket = self.bucket(key);
-            // It may have been requeued before the bucket was ours.
+            // The waiter may have been requeued before the bucket was locked.
             if *waiter.key.lock() == Some(key) {
                 bucket.0.entry(key).and_replace_entry_with(|_, mut queue| {
                     queue.retain(|other| !Arc::ptr_eq(other, waiter));

@@ -15,7 +15,8 @@ const MAX_CHAIN: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Locks {
-    /// Held from reading a word until the table agrees with it. Writing it takes a trip to a stub.
+    /// Held from reading a futex word until the table agrees with it. Async, because a stub performs the write to the
+    /// word.
     serializers: [async_lock::Mutex<()>; BUCKETS],
     table: Mutex<Table>,
 }
@@ -35,7 +36,7 @@ struct Contended {
 
 struct Waiter {
     tid: Pid,
-    /// What it writes in a word.
+    /// The thread id that this waiter writes to the futex word.
     own_tid: u32,
     notify: Arc<Notify>,
 }
@@ -71,7 +72,7 @@ impl Table {
 }
 
 impl Futexes {
-    /// Takes the lock if it is free, and otherwise gets in line for it if `waits`. Returns whether it took it.
+    /// Takes the lock if it is free, and otherwise queues for it if `waits`. Returns whether the lock was taken.
     async fn take_or_queue(&self, task: &Task, futex: Futex, waits: bool) -> SysResult<bool> {
         let (own_tid, table) = (task.own_tid() as u32, &self.locks.table);
         let _guard = self.locks.serializers[self.index(futex.key)].lock().await;

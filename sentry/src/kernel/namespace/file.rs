@@ -11,7 +11,7 @@ const GET_PARENT: u32 = 0xb702;
 const GET_KIND: u32 = 0xb703;
 const GET_CREATOR: u32 = 0xb704;
 
-/// It is the inode, the open file, and the file system of a mount of it.
+/// One type serves as the inode, the open file, and the file system of a bind mount of the namespace.
 #[derive(Clone)]
 pub struct NamespaceFile {
     pub namespace: Namespace,
@@ -27,7 +27,7 @@ impl Namespace {
 }
 
 impl NamespaceFile {
-    /// Its owner or its parent, unless that lies outside the task's own.
+    /// The namespace's owner or parent, unless that lies outside the task's own namespace.
     fn relative(&self, task: &Task, request: u32) -> SysResult<Namespace> {
         let found = match (&self.namespace, request) {
             (Namespace::Pid(pids), GET_PARENT) => {

@@ -8,7 +8,7 @@ use abi::process::{CloneFlags, WaitFlags, WaitStatus};
 use abi::signal::{ActionFlags, SigAction, SigInfo, Signal};
 
 impl PtraceLink {
-    /// `options` only if it seizes.
+    /// `options` is `Some` only for `PTRACE_SEIZE`.
     fn new(tracer: Arc<Task>, credentials: Arc<Credentials>, options: Option<Options>) -> Self {
         let (is_seized, options) = (options.is_some(), options.unwrap_or(Options::empty()));
         Self { tracer, credentials, is_seized, options, resume_mode: ResumeMode::default(), exit: None }

@@ -17,7 +17,7 @@ use crate::kernel::task::WorkFlags;
 use abi::raw::ptrace::*;
 use abi::signal::{SigInfo, Signal};
 
-/// `Tracing::syscall` of a task that did not stop in one.
+/// `Tracing::syscall` of a task that did not stop in a syscall.
 const NO_SYSCALL: u64 = u64::MAX;
 
 bitflags::bitflags! {
@@ -29,7 +29,7 @@ bitflags::bitflags! {
     }
 }
 
-/// Each is asked for by the option with its number as the bit, but for `Stop`.
+/// The `PTRACE_EVENT_*` numbers. Each but `Stop` is enabled by the option bit `1 << number`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Event {
     Fork = 1,
@@ -47,7 +47,7 @@ pub enum Event {
 pub struct ResumeMode {
     pub steps: bool,
     pub stops_at_syscalls: bool,
-    /// It stops as it enters a syscall, which is then not made.
+    /// The tracee stops as it enters a syscall, which is then not made.
     pub skips_syscalls: bool,
 }
 
@@ -64,9 +64,9 @@ pub enum Cause {
 #[derive(Default)]
 pub struct Tracing {
     link: Option<PtraceLink>,
-    /// It outlasts the link, so that a tracer can leave a signal behind as it detaches.
+    /// Outlasts the attachment, so that a tracer can pass a signal as it detaches.
     stop: Option<Stop>,
-    /// The number of the syscall that it has stopped in.
+    /// The number of the syscall that the task has stopped in.
     syscall: u64,
     debug_registers: crate::arch::user_regs::DebugRegisters,
 }
@@ -92,7 +92,7 @@ pub struct Stop {
     pub message: u64,
     /// What wait(2) gives, less its low byte.
     code: i32,
-    /// Its thread id and real user id, as the sender of a signal that it passes.
+    /// The tracer's thread id and real user id, which become the sender of a signal that it passes.
     tracer: (Pid, Uid),
     phase: Phase,
 }
@@ -101,7 +101,7 @@ pub struct Stop {
 enum Phase {
     Unreported,
     Reported,
-    /// After `PTRACE_LISTEN`: it stays stopped, but not for the tracer.
+    /// After `PTRACE_LISTEN`: the task stays stopped, but does not count as stopped for the tracer.
     Listening,
     /// With the signal that the task is to take.
     Over(Option<Signal>),

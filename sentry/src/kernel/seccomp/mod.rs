@@ -43,7 +43,7 @@ pub struct Attachment {
 }
 
 impl Drop for Filter {
-    /// A loop, because a guest chooses the depth.
+    /// Iterative, because a guest can stack filters deeply enough to overflow the stack.
     fn drop(&mut self) {
         let mut next = self.earlier.take();
         while let Some(mut filter) = next.and_then(Arc::into_inner) {
@@ -81,7 +81,7 @@ impl Mode {
 /// The filters' decision on a syscall.
 pub enum Verdict {
     Allow,
-    /// It is not made, and leaves this in `rax`.
+    /// The syscall is not made, and this value is left in `rax`.
     Skip(u64),
     /// The tracer is to decide, and is given this.
     Trace(u32),

@@ -115,7 +115,7 @@ fn decode(
     }
 }
 
-/// Whether every cell is written before it is read, on every path.
+/// Whether every word of BPF scratch memory is written before it is read, on every path.
 fn sets_cells_first(steps: &[Step]) -> bool {
     let mut written = vec![u16::MAX; steps.len() + 1];
     written[0] = 0;

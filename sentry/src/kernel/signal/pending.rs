@@ -5,14 +5,14 @@ use abi::signal::{SigInfo, Signal, SignalSet, code};
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// A queue keeps room for this many once it has drained.
+/// The capacity that a queue keeps once it has drained.
 const KEPT_ROOM: usize = 16;
 
 /// How many signals are queued in the whole sandbox.
 #[derive(Default)]
 pub struct QueueCount {
     queued: AtomicU64,
-    /// It holds whatever `RLIMIT_SIGPENDING` is raised to.
+    /// This limit applies however high `RLIMIT_SIGPENDING` is raised.
     max: AtomicU64,
 }
 
@@ -95,7 +95,7 @@ impl Pending {
         true
     }
 
-    /// The first of the lowest signal in `wanted`, faults first.
+    /// Dequeues the oldest instance of the lowest-numbered signal in `wanted`. Fault signals come first.
     pub(super) fn take(&mut self, wanted: SignalSet) -> Option<SigInfo> {
         let ready = self.set & wanted;
         let signal = (ready & SignalSet::SYNCHRONOUS).lowest().or(ready.lowest())?;

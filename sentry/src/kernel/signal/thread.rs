@@ -15,7 +15,7 @@ pub struct ThreadSignals {
     /// The signals that `sigtimedwait` is waiting for, blocked or not.
     pub(super) awaited: SignalSet,
     pub pending: Pending,
-    /// Its size is 0 if there is none.
+    /// The alternate stack. Its size is 0 if there is none.
     pub(super) stack: SignalStack,
     pub(super) last_fault: Option<platform::Fault>,
 }

@@ -102,7 +102,7 @@ impl Task {
         Ok(NewTask { task, fp_state: None, has_copied_memory: false, tid_address: UserPtr::NULL })
     }
 
-    /// clone(2), but for what it writes to the parent and the wait of a vfork.
+    /// clone(2), except for the writes to the parent's memory and the wait of a vfork.
     pub async fn clone_task(&self, request: &CloneRequest) -> SysResult<NewTask> {
         request.check(self)?;
         let has = |flags| request.flags.contains(flags);

@@ -14,7 +14,7 @@ pub struct Binprm {
     pub context: Context,
     /// What the task is to be called.
     pub name: Vec<u8>,
-    /// End to end, each with its NUL.
+    /// The arguments, concatenated, each ending in a NUL.
     pub arguments: Vec<u8>,
 }
 

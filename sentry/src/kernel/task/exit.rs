@@ -119,7 +119,7 @@ impl Task {
         self.close_task_work();
         self.release_mm().await;
         self.record_memory_use();
-        // Its slot may go to a task with another table.
+        // This thread's slot may be reused by a task with another descriptor table.
         self.files().collect_closes(|_, _| true);
         self.set_space(None);
         self.leave_undo_list();
@@ -172,8 +172,8 @@ impl Task {
         None
     }
 
-    /// When an init exits, every process of its PID namespace is killed. A nested one is not seen to end before they
-    /// have.
+    /// When an init exits, every process of its PID namespace is killed. The exit of a nested namespace's init is
+    /// reported only after they have ended.
     async fn end_namespace(&self) {
         let pids = &self.process.pids;
         let others: Vec<_> = {

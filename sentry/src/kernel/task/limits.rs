@@ -29,7 +29,8 @@ impl Default for Limits {
 }
 
 impl Limits {
-    /// The caller's, but for a limit on descriptors that is above ours: some programs close every number below it.
+    /// The limits that cloison was started with, except a descriptor limit above the Sentry's default: some programs
+    /// close every number below that limit.
     pub fn inherited(callers: &[LimitConfig]) -> Self {
         let mut limits = Self::default();
         for &LimitConfig { resource, soft, hard } in callers {

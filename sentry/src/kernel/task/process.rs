@@ -32,11 +32,11 @@ pub struct Process {
     pub reads: IoCounters,
     pub writes: IoCounters,
     pub oom_score_adjustment: AtomicI32,
-    /// It has given up its session's terminal, with `TIOCNOTTY`.
+    /// The process has given up its session's terminal, with `TIOCNOTTY`.
     pub has_left_terminal: AtomicBool,
-    /// It has no parent, but a shell outside the sandbox can resume it.
+    /// The process has no parent, but a shell outside the sandbox can resume it.
     pub is_job: AtomicBool,
-    /// One of its threads is waiting for a child, and has asked what that used.
+    /// One of the process's threads is waiting for a child, and has asked for the child's resource usage.
     pub awaits_usage: AtomicBool,
 }
 
@@ -61,7 +61,7 @@ pub struct Relations {
 pub struct ProcessState {
     /// The threads that have not exited.
     pub threads: BTreeMap<Pid, Arc<Task>>,
-    /// It is kept by the task set, even after it exits, until the process is reaped.
+    /// The task set keeps the leader alive, even after it exits, until the process is reaped.
     pub leader: Weak<Task>,
     pub actions: Arc<Actions>,
     pub pending: Pending,
@@ -84,7 +84,7 @@ pub struct ProcessState {
     pub executing: Option<Pid>,
     pub crash: Option<Box<crate::kernel::core_dump::Crash>>,
     pub is_zombie: bool,
-    /// Its parent may reap it: no tracer has yet to see it end.
+    /// The parent may reap the process: no tracer is still to be told of its exit.
     pub is_announced: bool,
     pub is_reaped: bool,
     pub exited_threads: Usage,

@@ -41,7 +41,7 @@ pub enum RunState {
 pub struct Syscall {
     pub number: u64,
     pub arguments: [u64; 6],
-    /// It came from a patched site, and not by a trap.
+    /// The syscall came from a patched site, and not by a trap.
     pub is_patched: bool,
 }
 

@@ -25,7 +25,7 @@ impl Task {
         self.task_state.store(task_state as u8, Relaxed);
     }
 
-    /// How often it has waited.
+    /// How many times the task has slept.
     pub fn sleeps(&self) -> u64 {
         self.sleeps.load(Relaxed)
     }

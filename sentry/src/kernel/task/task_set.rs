@@ -62,7 +62,7 @@ impl TaskSet {
         self.living().fold(self.departed.0, |sum, task| sum + task.cpu_time())
     }
 
-    /// Likewise.
+    /// How many times all tasks, running or exited, have slept.
     pub fn sleeps(&self) -> u64 {
         self.living().fold(self.departed.1, |sum, task| sum + task.sleeps())
     }

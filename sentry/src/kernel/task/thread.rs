@@ -18,10 +18,10 @@ use std::time::Duration;
 pub struct Task {
     pub kernel: &'static Kernel,
     pub process: Arc<Process>,
-    /// It changes only when a thread other than the leader executes a program.
+    /// Changes only when a thread other than the leader executes a program.
     pub(super) tid: AtomicI32,
     _pid_ref: PidRef,
-    /// It is in a user namespace other than the initial one.
+    /// The task is in a user namespace other than the initial one.
     pub(super) maps_ids: AtomicBool,
     pub started: Instant,
     pub(crate) notify: Arc<Notify>,
@@ -38,15 +38,15 @@ pub struct Task {
     pub tracing: Mutex<crate::kernel::ptrace::Tracing>,
     /// The `ProcessState::stop_count` of the last group stop that it joined.
     pub joined_stop: AtomicU64,
-    /// It is to exit instead of returning to the guest.
+    /// The task is to exit instead of returning to the guest.
     pub(super) exiting: AtomicBool,
     pub(super) task_state: AtomicU8,
     pub(super) sleeps: AtomicU64,
     pub personality: AtomicU64,
-    /// It has handed on its priority-inheriting locks, so that nobody may wait for it.
+    /// The task has handed on its priority-inheriting locks, so that nobody may wait for it.
     pub has_left_futexes: AtomicBool,
     pub(super) restart_block: RestartBlock,
-    /// What it used in address spaces that it has left.
+    /// The CPU time that the task used in address spaces that it has left.
     pub(super) earlier_time: Mutex<CpuTime>,
 }
 
@@ -58,7 +58,7 @@ pub struct TaskInfo {
     pub scheduling: Scheduling,
     pub seccomp: crate::kernel::seccomp::Mode,
     pub semaphore_undo: Option<Arc<crate::ipc::semaphores::UndoList>>,
-    /// How it ended, if it did so alone.
+    /// The thread's exit status, if it exited without the rest of its process.
     pub(super) own_exit: Option<abi::process::WaitStatus>,
     pub(super) mm_release: MmRelease,
     /// What the handler of the current syscall has left to do. Only while `WorkFlags::SYSCALL_WORK` is set.
@@ -75,7 +75,7 @@ pub struct Resources {
     pub space: Option<AddressSpace>,
 }
 
-/// An address space and this task's place in it.
+/// An address space, and the host thread that runs this task in it.
 pub struct AddressSpace {
     pub memory: crate::mm::MmUser,
     pub thread: Arc<Thread>,
@@ -99,9 +99,9 @@ bitflags::bitflags! {
     pub struct WorkFlags: u8 {
         const FILTERED = 1;
         const TRACED = 1 << 1;
-        /// Its tracer wants it to stop.
+        /// The tracer wants the task to stop.
         const INTERRUPTED = 1 << 2;
-        /// Its tracer has yet to hear that job control has continued it.
+        /// The tracer has yet to be told that job control has continued the task.
         const CONTINUED = 1 << 3;
         const TRAPS = Self::INTERRUPTED.bits() | Self::CONTINUED.bits();
         const TASK_WORK = 1 << 4;
@@ -242,7 +242,7 @@ impl Task {
         files
     }
 
-    /// Its table, if a stub may have closed something in it.
+    /// The task's descriptor table, if a stub may have closed something in it.
     pub fn files_with_deferred_closes(&self) -> Option<Arc<FdTable>> {
         Some(self.resources.read_recursive().files.table())
             .filter(|files| files.has_deferred_closes())

@@ -15,7 +15,7 @@ const MEASURED_AGE: Duration = Duration::from_millis(200);
 pub struct Usage {
     pub cpu: CpuTime,
     sleeps: u64,
-    /// In bytes. In a sum it is the largest.
+    /// The peak resident size, in bytes. Adding two usages keeps the larger.
     peak: u64,
     minor_faults: u64,
     major_faults: u64,

@@ -11,12 +11,12 @@ use std::time::Duration;
 
 /// CPU clocks are polled, and no more often than this.
 const CPU_POLL: Duration = Duration::from_millis(1);
-/// The wall clock can be set, so a long wait on it looks again this often.
+/// The wall clock can be set, so a long wait on it rereads the clock this often.
 const WALL_POLL: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub enum Clock {
-    /// One of the host's, and its offset in nanoseconds.
+    /// A host clock, and the sandbox's offset from it in nanoseconds.
     Host(ClockId, i64),
     Process {
         process: Weak<Process>,
@@ -56,7 +56,8 @@ impl Clock {
                 raw::CLOCK_TAI => ClockId::Tai,
                 raw::CLOCK_PROCESS_CPUTIME_ID => return Self::of_cpu(task, 0, false, false),
                 raw::CLOCK_THREAD_CPUTIME_ID => return Self::of_cpu(task, 0, true, false),
-                // The complement of a pid, a bit for threads, and two bits for what is counted.
+                // A CPU clock id holds the complement of a pid, a bit that marks a thread, and two bits for the kind of
+                // CPU time.
                 _ if id < 0 && id & 3 != 3 => {
                     return Self::of_cpu(task, !(id >> 3), id & 4 != 0, id & 3 == 1);
                 }
@@ -107,7 +108,7 @@ impl Clock {
         )
     }
 
-    /// When to look at the clock next, if it has `remaining` to go.
+    /// When to read the clock next, if the deadline is `remaining` away on this clock.
     pub(super) fn next_check(&self, remaining: Duration) -> Instant {
         Instant::after(match self {
             Self::Host(ClockId::Monotonic, _) => remaining,

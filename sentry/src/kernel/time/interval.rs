@@ -32,7 +32,7 @@ impl From<Setting> for Itimerspec {
 pub struct IntervalTimer {
     clock: Clock,
     state: Mutex<State>,
-    /// Told how many times the timer has expired since it was last told.
+    /// Called with the number of expiries since its last call.
     on_expiry: Box<dyn Fn(u64) + Send + Sync>,
 }
 
@@ -54,7 +54,7 @@ impl IntervalTimer {
         Setting { value: remaining.unwrap_or_default(), interval: state.interval }
     }
 
-    /// Returns the setting that it had.
+    /// Returns the previous setting.
     pub fn set(self: &Arc<Self>, setting: Setting, absolute: bool) -> Setting {
         let old = self.get();
         let start = if absolute { Duration::ZERO } else { self.clock.now().unwrap_or_default() };
@@ -64,7 +64,7 @@ impl IntervalTimer {
         old
     }
 
-    /// Reports what has expired and arranges to be woken for the rest. Returns the clock's time.
+    /// Calls `on_expiry` for the expiries that are due, and schedules a wake-up for the next. Returns the clock's time.
     pub fn process_expirations(self: &Arc<Self>) -> Duration {
         let Ok(now) = self.clock.now() else { return Duration::ZERO };
         let mut state = self.state.lock();

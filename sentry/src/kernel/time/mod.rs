@@ -1,6 +1,6 @@
 //! Clocks and timers. The wall and monotonic clocks are the host's, plus `config::ClockOffsets`.
 //!
-//! A timer's callback runs on the monitor, with no lock of the timer's held.
+//! A timer's callback runs on the monitor thread, with none of the timer's locks held.
 
 mod clock;
 mod interval;
@@ -22,7 +22,7 @@ impl Kernel {
         Clock::of_host(self, ClockId::Boottime).now().unwrap_or_default()
     }
 
-    /// Tells the vDSO of the offsets.
+    /// Gives the clock offsets to the vDSO.
     pub(super) fn publish_clock_offsets(&self) {
         for id in [ClockId::Monotonic, ClockId::MonotonicRaw, ClockId::MonotonicCoarse, ClockId::Boottime] {
             self.platform.set_clock_offset(id, crate::base::clock::offset_of(self.config.clock_offsets, id));

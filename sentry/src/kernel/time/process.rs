@@ -22,16 +22,16 @@ struct Timers {
 
 struct PosixTimer {
     timer: Arc<IntervalTimer>,
-    /// Those of the signal that was last taken.
+    /// The overrun count of this timer's last dequeued signal, for timer_getoverrun(2).
     overruns: i32,
-    /// Against the sandbox's count of timers.
+    /// Counts this timer against the sandbox's limit on timers.
     _charge: Charge,
 }
 
 /// The signal that a POSIX timer sends.
 pub struct Notification {
     pub signal: Signal,
-    /// `None` for the timer's id.
+    /// The signal's `si_value`. `None` means the timer's id.
     pub value: Option<u64>,
     pub thread: Option<Weak<Task>>,
 }
@@ -49,7 +49,7 @@ impl ProcessTimers {
         self.0.lock().posix.get(&id).map(|entry| entry.overruns).or_errno(EINVAL)
     }
 
-    /// For every signal that is taken off a queue.
+    /// Called for every dequeued signal. Records the overrun count if a POSIX timer sent it.
     pub fn note_taken(&self, info: &SigInfo) {
         if let Some(id) = info.timer_id() {
             self.0.lock().posix.entry(id).and_modify(|entry| entry.overruns = info.overruns());
@@ -126,7 +126,7 @@ impl Process {
         Ok(())
     }
 
-    /// For exec, which keeps the others.
+    /// For execve(2), which keeps the process's other timers.
     pub fn delete_posix_timers(&self) {
         if !std::mem::take(&mut self.timers.0.lock().posix).is_empty() {
             self.state.lock().discard_timer_signals(None);

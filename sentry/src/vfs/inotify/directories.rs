@@ -71,7 +71,7 @@ impl Directories {
 }
 
 impl Watches {
-    /// Adds to the events that a file signals. A mask without any ends them all.
+    /// Adds to the events for which a file gets a signal. A mask with no events cancels the request.
     pub fn notify_by_signal(
         &'static self,
         task: &dyn VfsCaller,

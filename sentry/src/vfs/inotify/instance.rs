@@ -31,7 +31,7 @@ pub(super) struct Queue {
 }
 
 struct State {
-    /// Each as a guest reads it.
+    /// Each event is encoded as read(2) returns it.
     events: VecDeque<Vec<u8>>,
     queued_bytes: usize,
     /// Holding an inode keeps its number from being reused.
@@ -48,7 +48,7 @@ fn encode(descriptor: i32, event_mask: InotifyMask, cookie: u32, name: &[u8]) ->
 }
 
 impl State {
-    /// Charges for what is held, and `more`.
+    /// Resizes the memory charge to cover the queued events, the watches and `more` bytes. False if the budget refuses.
     fn reserve(&mut self, more: u64) -> bool {
         self.charge.resize(self.queued_bytes as u64 + self.watched.len() as u64 * WATCH_COST + more)
     }

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed, Ordering::Seq
 #[derive(Default)]
 pub struct Watches {
     by_inode: Mutex<HashMap<InodeId, Vec<Mark>>>,
-    /// The length of `by_inode`, so that events are free while nothing is watched.
+    /// The length of `by_inode`, so that raising an event takes no lock while nothing is watched.
     watched: AtomicUsize,
     directories: directories::Directories,
     cookies: AtomicU32,
@@ -41,7 +41,7 @@ impl Watches {
         self.watched.load(SeqCst) == 0 && !self.directories.are_watched.load(SeqCst)
     }
 
-    /// Runs `keep` on the watches of an inode, and ends those that it refuses.
+    /// Runs `keep` on the watches of an inode, and removes those for which it returns false.
     fn retain(&self, id: InodeId, mut keep: impl FnMut(&Mark) -> bool) {
         let mut by_inode = self.by_inode.lock();
         let Some(marks) = by_inode.get_mut(&id) else { return };
@@ -89,7 +89,7 @@ impl Watches {
         self.retain(id, |_| false);
     }
 
-    /// Events from outside have been lost.
+    /// Reports that events for changes made outside the sandbox have been lost.
     pub fn overflowed(&self) {
         self.by_inode
             .lock()
@@ -143,7 +143,7 @@ impl Watches {
         }
     }
 
-    /// A file has lost a name. If that was its last, it is gone once `dentry` is let go.
+    /// Reports that a file was unlinked. If that was its last link, its deletion is reported when `dentry` is dropped.
     pub(super) fn unlinked(&'static self, inode: &dyn Inode, dentry: Option<&Dentry>) {
         if self.is_idle() || !self.by_inode.lock().contains_key(&inode.id()) {
             return;

@@ -22,10 +22,10 @@ use std::time::Duration;
 
 pub const WHOLE_FILE: Range<u64> = 0..u64::MAX;
 const LOCK_COST: u64 = 64;
-/// The host does not say when its lock is given up, so a waiter asks again, ever less often.
+/// The host does not report when a lock is released, so a waiter polls, at growing intervals.
 const FIRST_POLL: Duration = Duration::from_millis(1);
 const SLOWEST_POLL: Duration = Duration::from_millis(100);
-/// How long a cycle of waiters may be and still be noticed.
+/// The longest cycle of waiters that deadlock detection finds.
 const MAX_CYCLE: usize = 64;
 
 /// The owner of a lock, by its id.
@@ -50,7 +50,7 @@ impl Owner {
 #[derive(Default)]
 pub struct Locks {
     files: Mutex<HashMap<InodeId, Arc<FileLocks>>>,
-    /// The length of `files`, so that closing is free while nothing is locked.
+    /// The length of `files`, so that close takes no lock while no file is locked.
     locked_files: AtomicUsize,
     /// For each task that waits for a record lock: the owner that waits, and the owner that blocks it.
     waits: Mutex<HashMap<Pid, (Owner, Owner)>>,
@@ -99,7 +99,7 @@ impl State {
         self.whole.len() + self.ranges.count()
     }
 
-    /// Makes room for a change, which adds at most two locks.
+    /// Charges memory for a change, which adds at most two locks.
     fn reserve(&mut self) -> SysResult<()> {
         if self.charge.resize((self.count() as u64 + 2) * LOCK_COST) { Ok(()) } else { err(ENOLCK) }
     }
@@ -232,7 +232,7 @@ impl Locks {
         std::iter::successors(Some(holder), awaited_by).take(MAX_CYCLE).any(|owner| owner == asker)
     }
 
-    /// Forgets that anyone waits for `holder`, whose locks have changed. They will say so again if they do.
+    /// Removes the records of waits for `holder`, whose locks have changed. Waiters that still conflict add theirs again.
     fn forget_waits_for(&self, holder: Owner) {
         self.waits.lock().retain(|_, (_, awaited)| *awaited != holder);
     }
@@ -278,7 +278,7 @@ impl Locks {
             if let Some(held) = state.ranges.conflict(&lock) {
                 return Ok(Some(Blocker::Guest(held.owner)));
             }
-            // No other guest's lock here is stronger, so this kind is the union's.
+            // No other guest holds a stronger lock on this range, so the host's lock can be of this kind.
             let blocker = on_host(host.map(|host| {
                 let mut held = state.ranges.iter().map(|lock| lock.range.clone());
                 host.lock_range(lock.range.clone(), lock.kind, &mut held)
@@ -299,7 +299,7 @@ impl Locks {
         self.with_existing(file, unlock).unwrap_or(Ok(()))
     }
 
-    /// A lock that is in the way of this one. A host process's has no pid here.
+    /// A lock that conflicts with `wanted`. A host process's lock is reported without a pid.
     pub fn conflict(&self, file: &File, wanted: &RangeLock) -> SysResult<Option<RangeLock>> {
         let held = self.with_existing(file, |state, _| state.ranges.conflict(wanted).cloned()).flatten();
         let (None, Some(host)) = (&held, file.location.inode().as_host_locks()) else { return Ok(held) };

@@ -11,7 +11,7 @@ pub struct RangeLock {
     /// What `F_GETLK` reports.
     pub pid: Pid,
     pub kind: LockKind,
-    /// An end of `u64::MAX` means none.
+    /// An end of `u64::MAX` means that the range is unbounded.
     pub range: Range<u64>,
 }
 
