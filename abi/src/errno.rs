@@ -47,11 +47,11 @@ errors! {
 
     // A signal interrupted the call. It restarts, unless a handler runs that lacks SA_RESTART.
     ERESTARTSYS = 512,
-    // It always restarts.
+    // The call always restarts.
     ERESTARTNOINTR = 513,
-    // It restarts unless a handler runs.
+    // The call restarts unless a handler runs.
     ERESTARTNOHAND = 514,
-    // Likewise, and keeps the deadline that it had.
+    // Like ERESTARTNOHAND, and the call keeps the deadline that it had.
     ERESTART_RESTARTBLOCK = 516,
 }
 

@@ -48,7 +48,7 @@ impl Signal {
         self.0 as i32
     }
 
-    /// Its place in a table of `COUNT` entries.
+    /// The signal's index in a table of `COUNT` entries.
     pub const fn index(self) -> usize {
         self.0 as usize - 1
     }

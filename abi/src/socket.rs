@@ -91,7 +91,7 @@ crate::wire_structs! {
 
     /// `struct cmsghdr`
     pub struct ControlHeader {
-        /// Of the header and the data, without the padding after them.
+        /// The length of the header and the data, without the padding after them.
         pub length: u64,
         pub level: i32,
         pub kind: i32,

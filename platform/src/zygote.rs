@@ -15,7 +15,7 @@ pub struct Zygote {
 
 struct First {
     thread: Thread,
-    /// Its seccomp listener, which no child may inherit.
+    /// The zygote still holds its seccomp listener, which no child may inherit.
     holds_listener: bool,
 }
 

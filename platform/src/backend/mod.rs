@@ -26,7 +26,7 @@ pub struct Stubs {
 }
 
 impl Stubs {
-    /// It lasts as long as the Sentry.
+    /// The result lives as long as the Sentry.
     pub fn new(slots: SlotFile) -> &'static Self {
         let (living, pending_clones, popularity, stopped_early) = Default::default();
         Box::leak(Box::new(Self { living, slots, pending_clones, popularity, stopped_early }))

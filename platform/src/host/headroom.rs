@@ -27,7 +27,7 @@ const WAIT_FOR_COPIES: Duration = Duration::from_millis(50);
 static HEADROOM: OnceLock<Headroom> = OnceLock::new();
 
 struct Headroom {
-    /// Those that are withheld, then those that are offered.
+    /// The pages that are withheld, then those that are offered.
     pages: &'static [AtomicU8],
     /// In nanoseconds of the monotonic clock.
     trusted_until: AtomicU64,

@@ -31,7 +31,7 @@ pub struct Core {
     pub progress: AtomicU64,
     /// Set by each request that was made on this core.
     pub has_guest: AtomicBool,
-    /// Its worker is asked to spin.
+    /// The core's worker is asked to spin.
     pub should_spin: AtomicBool,
     /// Like the request bitmap's `asleep`, but out of guests' reach.
     sleeping: AtomicBool,

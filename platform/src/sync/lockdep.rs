@@ -32,9 +32,9 @@ thread_local!(static HELD: Held = const { Held { count: Cell::new(0), locks: [co
 #[derive(Clone, Copy)]
 pub enum Mode {
     Exclusive,
-    /// It waits behind a waiting writer, and so for the readers that hold that up.
+    /// A reader that waits behind a waiting writer, and so for the readers that hold that up.
     Shared,
-    /// It waits only for a writer that holds the lock.
+    /// A reader that waits only for a writer that holds the lock.
     SharedRecursive,
 }
 

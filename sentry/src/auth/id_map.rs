@@ -19,7 +19,7 @@ pub struct Extent {
     pub count: u32,
 }
 
-/// It is written once. What is kept as `outside` is the initial namespace's id, whatever the depth.
+/// A uid or gid map, which is written once. `outside` holds the initial namespace's id, whatever the nesting depth.
 #[derive(Default)]
 pub struct IdMap(pub(super) OnceLock<Box<[Extent]>>);
 

@@ -26,7 +26,7 @@ impl NamespaceKind {
     pub const ALL: [Self; 7] =
         [Self::User, Self::Mount, Self::Uts, Self::Ipc, Self::Pid, Self::Cgroup, Self::Network];
 
-    /// Its flag, its name in /proc, and the inode number that Linux gives the initial one.
+    /// The kind's clone flag, its name in /proc, and the inode number that Linux gives the initial namespace.
     const fn facts(self) -> (CloneFlags, &'static str, u64) {
         match self {
             Self::User => (CloneFlags::NEWUSER, "user", 0xefff_fffd),
@@ -55,7 +55,7 @@ impl NamespaceKind {
 
 /// Part of every namespace but a user namespace.
 pub struct NsCommon {
-    /// Of its inode.
+    /// The namespace's inode number.
     pub number: u64,
     /// Capabilities over the namespace count here.
     owner: Arc<UserNamespace>,

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 const FIRST_NEW_NUMBER: u64 = 0xf000_0000;
 
 pub struct UserNamespace {
-    /// Of its inode.
+    /// The namespace's inode number.
     pub number: u64,
     parent: Option<Arc<Self>>,
     /// For a new namespace of any kind. All user namespaces of a sandbox share it.
@@ -77,7 +77,7 @@ impl UserNamespace {
         self.parent().is_none()
     }
 
-    /// Itself, its parent, and so on.
+    /// This namespace, its parent, and so on.
     fn ancestry(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |it| it.parent().map(|parent| &**parent))
     }
@@ -107,7 +107,7 @@ impl UserNamespace {
         *self.allows_setgroups.lock()
     }
 
-    /// A denial is for good, and must come before the map of groups.
+    /// A denial is permanent, and must come before the gid map is written.
     pub fn allow_setgroups(&self, allow: bool) -> SysResult<()> {
         let mut allowed = self.allows_setgroups.lock();
         let possible = if allow { *allowed } else { self.gids.extents().is_empty() };

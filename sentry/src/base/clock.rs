@@ -23,7 +23,7 @@ pub fn offset_of(offsets: ClockOffsets, id: ClockId) -> i64 {
     }
 }
 
-/// It stops at zero.
+/// Adds a signed offset to `time`, saturating at zero.
 pub fn shift(time: Duration, nanoseconds: i64) -> Duration {
     let distance = Duration::from_nanos(nanoseconds.unsigned_abs());
     if nanoseconds < 0 { time.saturating_sub(distance) } else { time.saturating_add(distance) }

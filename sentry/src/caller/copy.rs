@@ -64,7 +64,7 @@ pub trait UserCopy: Caller {
         err(ENAMETOOLONG)
     }
 
-    /// It may be empty.
+    /// The path may be empty.
     fn read_path(&self, path: UserPath) -> SysResult<Vec<u8>> {
         self.read_c_string(path.0, PATH_MAX)
     }

@@ -89,7 +89,7 @@ fn credentials_for(task: &Task, program: &VfsPath) -> SysResult<Credentials> {
     ))
 }
 
-/// It changes nothing of the task: `Task::commit_exec` does that.
+/// Loads a program without changing the task: `Task::commit_exec` does that.
 pub async fn load(task: &Task, mut request: Request) -> Result<Binprm, Failure> {
     if request.arguments.count() == 0 {
         request.arguments.push(b"");

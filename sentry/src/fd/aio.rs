@@ -41,7 +41,7 @@ struct Poll {
     notify: Arc<Notify>,
 }
 
-/// A request that has a place for its event.
+/// A request for whose completion event the ring has room reserved.
 pub struct Request {
     ring: Arc<Ring>,
     event: IoEvent,
@@ -168,7 +168,7 @@ impl Ring {
 }
 
 impl Request {
-    /// Frees its place in the ring with no event, for a request that will be submitted again.
+    /// Frees the room reserved in the ring without posting an event, for a request that will be submitted again.
     pub fn withdraw(self) {
         self.ring.state.lock().outstanding -= 1;
         self.ring.completions.notify_all();

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 /// How many instances may be nested, each in the next.
 const MAX_DEPTH: usize = 5;
-/// About what an entry takes, with its places in the maps and queues.
+/// Roughly the bytes that an entry uses, including its share of the maps and queues.
 const ENTRY_COST: u64 = 512;
 
 /// A descriptor, and the file that it then stood for.
@@ -53,7 +53,7 @@ struct Entry {
     /// Events and modes. A one-shot entry that has fired keeps only its modes.
     interest: AtomicU32,
     data: AtomicU64,
-    /// Its key in the ready list, whose lock guards it.
+    /// The entry's key in the ready list, whose lock guards this field.
     sequence: AtomicU64,
     watch: Mutex<Watch>,
     _charge: Charge,
@@ -334,7 +334,7 @@ impl Pollable for Epoll {
         let _scan = self.0.scan.lock();
         let last = self.0.ready.lock().last_sequence;
         loop {
-            // A ready entry keeps its place. Any other is dequeued before the look that drops it.
+            // A ready entry keeps its position in the list. Any other is dequeued before the check that drops it.
             let first = self.0.ready.lock().entries.first_key_value().map(|(_, entry)| entry.clone());
             if first.is_some_and(|entry| !entry.found(task).is_empty()) {
                 return Events::READABLE;

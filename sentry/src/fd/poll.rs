@@ -40,7 +40,7 @@ impl Timeout {
     }
 }
 
-/// For a list of interests, which is kept while the call waits, with a place on each file's queue.
+/// Charges the budget for `count` polled descriptors, each of which is on a wait queue while the call waits.
 pub fn charge(task: &dyn VfsCaller, count: usize) -> SysResult<impl Sized + use<>> {
     let mut quota = crate::base::Quota::<256, 128>::default();
     if quota.cover(task.budget(), count) { Ok(quota) } else { err(ENOMEM) }

@@ -83,7 +83,7 @@ impl ByteQueue {
         }
     }
 
-    /// Its first `limit` bytes, for a write that says afterwards how many it took.
+    /// The queue's first `limit` bytes, for a write that says afterwards how many it took.
     pub fn as_source(&self, limit: usize) -> QueueSource<'_> {
         QueueSource { queue: self, start: 0, end: limit.min(self.len()) }
     }

@@ -15,7 +15,7 @@ const MESSAGE_COST: u64 = 96;
 #[derive(Default)]
 pub struct Queue {
     messages: VecDeque<Message>,
-    /// Its count of messages, its permissions and its time of change are kept elsewhere.
+    /// The message count, the permissions and the change time are kept elsewhere, not in this field.
     status: QueueStatus,
     waiters: WaitQueue,
 }

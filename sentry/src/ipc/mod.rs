@@ -22,7 +22,7 @@ pub type IpcNamespace = crate::auth::SimpleNamespace<Ipc>;
 pub trait IpcCaller: crate::mm::MmCaller {
     fn ipc(&self) -> Arc<IpcNamespace>;
 
-    /// It is made at the first use.
+    /// The task's `SEM_UNDO` list, created on first use.
     fn undo_list(&self) -> Arc<semaphores::UndoList>;
 }
 

@@ -19,7 +19,7 @@ pub struct Segment {
     open_files: usize,
     /// `shm_nattch`: how many VMAs map it.
     mappings: Arc<AtomicU32>,
-    /// Its count of attachments, its permissions and its time of change are kept elsewhere.
+    /// The attachment count, the permissions and the change time are kept elsewhere, not in this field.
     status: SegmentStatus,
 }
 

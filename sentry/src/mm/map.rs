@@ -92,7 +92,7 @@ impl Map {
         self.gaps.range(..=range.start).next_back().is_some_and(|(_, &end)| range.end <= end)
     }
 
-    /// The highest aligned place for `size` bytes within `bounds`.
+    /// The highest aligned address at which `size` bytes are free within `bounds`.
     pub fn highest_gap(&self, size: u64, alignment: u64, bounds: Range<u64>) -> Option<u64> {
         self.gaps.range(..bounds.end).rev().find_map(|(&start, &end)| {
             let place = end.min(bounds.end).checked_sub(size)? & !(alignment - 1);

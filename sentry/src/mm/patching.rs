@@ -155,14 +155,14 @@ impl MemoryManager {
         }
     }
 
-    /// The guest's own address for one in a trampoline. It is as good a place to resume at.
+    /// Translates an address in a trampoline to the guest's original one, at which the thread can equally resume.
     pub fn original_address(&self, address: u64) -> Option<u64> {
         let state = self.state.read();
         let found = state.patches.all.iter().find(|each| each.trampolines.contains(&address))?;
         Some(found.range.start + found.text.copy()?.original_of(address - found.trampolines.start)?)
     }
 
-    /// Undoes every patch for good.
+    /// Undoes every patch, and forbids new ones.
     pub async fn forbid_patches(&self, task: &dyn MmCaller) {
         if !self.state.read().patches.forbidden {
             let _changing = self.changing.lock().await;

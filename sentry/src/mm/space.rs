@@ -70,7 +70,7 @@ pub(super) struct State {
 pub struct MmLayout {
     pub code: Range<u64>,
     pub data: Range<u64>,
-    /// Its end is the program break.
+    /// `heap.end` is the program break.
     pub heap: Range<u64>,
     /// New mappings go below this.
     pub mapping_top: u64,

@@ -106,7 +106,7 @@ pub trait Socket: Any + Send + Sync {
 
     fn ioctl(&self, task: &dyn VfsCaller, request: u32, argument: UserAddr) -> SysResult<u64>;
 
-    /// Its open file is gone.
+    /// Called when the socket's open file is dropped.
     fn close(&self);
 }
 

@@ -33,7 +33,7 @@ pub struct Stack {
 }
 
 impl Stack {
-    /// It lasts as long as the Sentry.
+    /// The result lives as long as the Sentry.
     pub fn new(budget: &Arc<Budget>) -> &'static Self {
         Box::leak(Box::new(Self {
             budget: budget.clone(),

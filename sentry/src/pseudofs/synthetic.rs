@@ -55,7 +55,7 @@ pub struct Names<S: 'static> {
 
 /// Entries that are named by a prefix and a number, and are all alike.
 pub struct Series<S: 'static> {
-    /// Of the directory that holds them.
+    /// The mode of the directory that holds the entries.
     pub mode: u32,
     pub prefix: &'static str,
     pub numbers: fn(&Task, &S) -> SysResult<Vec<u32>>,
@@ -143,7 +143,7 @@ struct Node<S: 'static> {
     item: &'static Item<S>,
     subject: S,
     made: Timespec,
-    /// Those that may still be held, by inode number.
+    /// The child nodes that may still be referenced, by inode number.
     children: Mutex<HashMap<u64, Weak<Self>>>,
 }
 

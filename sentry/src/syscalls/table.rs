@@ -24,7 +24,7 @@ pub enum Support {
     Full,
     /// With what is missing, as a sentence for users.
     Partial(&'static str),
-    /// It always fails, as on a Linux that is built without it or forbids it. With the reason.
+    /// The syscall always fails, as on a Linux that is built without it or forbids it. Holds the reason.
     Refused(&'static str),
 }
 

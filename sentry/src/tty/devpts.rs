@@ -159,7 +159,7 @@ impl Terminals {
     }
 }
 
-/// It shows the ptys of one instance. All instances draw on one pool of numbers.
+/// A devpts that shows the ptys of one instance. All instances draw on one pool of numbers.
 pub fn new_devpts(instance: DeviceId) -> Arc<dyn FileSystem> {
     let node =
         |number, device, mode| Node::with(instance, number, device, Permissions { mode, uid: 0, gid: 0 });

@@ -115,7 +115,7 @@ pub struct Slave {
 
 /// The `VTIME` of a read that is waiting.
 pub struct ReadTimer {
-    /// It starts again when more arrives.
+    /// How much input was available when the timer started. The timer restarts when more arrives.
     available: usize,
     due: Instant,
     _timer: Timer,
@@ -136,7 +136,7 @@ impl Slave {
         let generation = state.hang_ups;
         drop(state);
         if !flags.contains(OpenFlags::NOCTTY) && flags.readable() {
-            // It becomes the controlling terminal only if that is possible.
+            // The open succeeds even if the terminal cannot become the controlling one.
             let _ = terminal.become_controlling(task, false);
         }
         Ok(Self { terminal, generation })

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// The session that a terminal controls.
 pub struct Control {
-    /// It keeps its place even when its last member has gone.
+    /// The group remains the foreground group even when its last member has gone.
     foreground: Arc<ProcessGroup>,
     /// The terminal has hung up. The session keeps it only so that the leader's exit reaches the foreground.
     has_hung_up: bool,

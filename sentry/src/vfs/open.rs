@@ -16,7 +16,7 @@ const TRANSIENT: OpenFlags = OpenFlags::CREAT
 /// How often a name may appear and vanish between looking for it and making it.
 const MAX_RACES: u32 = 16;
 
-/// openat(2), without allocating a descriptor. Blocks only where the open must wait for another process or a terminal.
+/// openat(2), without allocating a descriptor. Waits only for a FIFO's other end, or for a lease to be broken.
 pub async fn open(
     task: &dyn VfsCaller,
     at: Fd,

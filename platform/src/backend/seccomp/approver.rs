@@ -94,7 +94,7 @@ impl Cookie {
         }
     }
 
-    /// It travels in the half of a descriptor argument that the host ignores.
+    /// Puts the cookie in the upper half of a descriptor argument, which the host ignores.
     pub fn hidden_in(&self, fd: i32) -> u64 {
         u64::from(self.0) << 32 | fd as u64
     }

@@ -59,7 +59,7 @@ impl Prefetch {
     }
 }
 
-/// A range of guest memory and the place of its copy in the slot's data.
+/// A range of guest memory and the offset of its copy in the slot's data.
 #[derive(Clone, Copy, Default)]
 struct Span {
     address: u64,

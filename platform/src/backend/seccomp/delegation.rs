@@ -20,8 +20,8 @@ pub struct ReadaheadBuffer<'a> {
     pub ends_file: bool,
 }
 
-/// It must be recalled before the thread's next call is served, since the stub has then overwritten the read-ahead
-/// buffer.
+/// A file offset that a stub keeps in its slot. The delegation must be recalled before the thread's next call is served,
+/// since the stub has then overwritten the read-ahead buffer.
 pub struct OffsetDelegation(Arc<HostProcess>);
 
 impl OffsetDelegation {

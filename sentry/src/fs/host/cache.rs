@@ -204,7 +204,7 @@ impl CacheUpdate {
         watch: Option<WatchId>,
     ) -> Option<WatchId> {
         let Some(id) = watch.filter(|_| watch != entries.watch) else { return entries.watch };
-        // Its removal may be among the changes that were applied while the request was in flight.
+        // The watch's removal may be among the changes that were applied while the request was in flight.
         if self.has_no_events(watch, Some(b"")) {
             self.cache.clear(entries);
             self.cache.watched.entry(id).or_default().push(Arc::downgrade(node));

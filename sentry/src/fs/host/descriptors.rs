@@ -24,7 +24,7 @@ pub struct Descriptors {
     is_prefetched: bool,
     /// A request to prefetch the reader is in flight. Threads that share a directory would otherwise all make one.
     pub(super) awaits_prefetch: bool,
-    /// How often a copy has taken the file's place. A reader from before that is of the original.
+    /// How many times a copy has replaced the file. A reader opened before that refers to the original.
     copies: u32,
     pub(super) follows_copy: bool,
     pub(super) copy_up_target: Weak<CopyUpTarget>,

@@ -285,7 +285,7 @@ impl Directory for Node {
             })
             .map_err(|error| if error == ESTALE { errno(ENOENT) } else { error })?;
         if mode == files::RenameMode::Exchange {
-            // It is reported as two renames, which would swap the names back if they came afterwards.
+            // An exchange is reported as two renames, which would swap the names back if they were applied later.
             files.apply_changes();
         }
         // Renaming one link of a file over another changes nothing.

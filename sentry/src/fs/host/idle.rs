@@ -1,7 +1,7 @@
 //! An LRU cache of host descriptors for files that no guest has open.
 //!
-//! They have effects on the host: a deleted file keeps its space, and no write lease can be had on it. So they are few,
-//! and none stays unused for long.
+//! Open descriptors have effects on the host: a deleted file keeps its space, and no write lease can be had on it. So few
+//! are kept, and none stays unused for long.
 
 use super::HostFiles;
 use super::node::{Name, Node, State};
@@ -31,9 +31,9 @@ pub struct IdleFds {
 pub struct LruFlags {
     /// The node is in `IdleFds`.
     is_queued: bool,
-    /// It was opened again since eviction last passed over it.
+    /// The file was opened again since eviction last passed over it.
     is_reused: bool,
-    /// It was opened in this period.
+    /// The file was opened in this period.
     is_recent: bool,
 }
 

@@ -53,7 +53,7 @@ pub struct HostFiles {
     renaming: Mutex<()>,
     idle_fds: Mutex<idle::IdleFds>,
     prefetch_budgets: prefetch::PrefetchBudgets,
-    /// It changes only at boot.
+    /// Changes only while the sandbox boots.
     writable_trees: RwLock<Vec<Arc<Tree>>>,
     /// Set once a guest has watched a host file.
     watches: std::sync::OnceLock<&'static crate::vfs::inotify::Watches>,

@@ -24,7 +24,7 @@ pub struct Node {
     pub(super) id: InodeId,
     pub(super) kind: FileKind,
     pub(super) state: Mutex<State>,
-    /// Of a directory.
+    /// `Some` for a directory.
     pub(super) entries: Option<Box<Mutex<Entries>>>,
     pub(super) locks: Mutex<LockHolders>,
     /// Held for a write that must not be mixed with another.
@@ -41,7 +41,7 @@ pub struct State {
     pub checked: Instant,
     pub link_target: Option<Box<[u8]>>,
     pub descriptors: Descriptors,
-    /// It has been seen in a watched directory, so it is not on NFS or FUSE.
+    /// The file has been seen in a watched directory, so it is not on NFS or FUSE.
     pub is_local: bool,
     /// The VFS has raised `IN_CLOSE_WRITE` for a guest's close, so the host's event for it must be dropped.
     pub expects_close_event: bool,
@@ -69,9 +69,9 @@ pub struct Entries {
     pub misses: u32,
     /// The listing was prefetched, and no guest has used it yet.
     pub is_prefetched: bool,
-    /// It is in `Cache::directories`.
+    /// The directory is in `Cache::directories`.
     pub queued: bool,
-    /// It was used since eviction last passed over it.
+    /// The directory was used since eviction last passed over it.
     pub used: bool,
 }
 

@@ -147,7 +147,7 @@ impl Node {
         if let Body::Directory(entries) = &self.own.get()?.body { Some(entries) } else { None }
     }
 
-    /// Those that are not only the lower directory's, by name.
+    /// The entries that do not exist only in the lower directory, sorted by name.
     pub fn own_entries(&self) -> Vec<(Box<[u8]>, Arc<Node>)> {
         let Some(entries) = self.entries().map(|lock| lock.read()) else { return Vec::new() };
         let present =

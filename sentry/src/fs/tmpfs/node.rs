@@ -162,7 +162,7 @@ impl Node {
 }
 
 impl Drop for Node {
-    /// A loop, because a guest chooses the depth.
+    /// Iterative, because a guest can nest directories deeply enough to overflow the stack.
     fn drop(&mut self) {
         if let (Some(layer), Some(lower)) = (&self.store.layer, &self.lower) {
             layer.forget(&lower.inode);

@@ -25,7 +25,7 @@ pub(super) struct Mounted {
 }
 
 impl MemoryFiles {
-    /// Call it once every mount is in place.
+    /// Must be called after all of the sandbox's mounts have been made.
     pub fn note_mount(&self, target: &[u8], fs: &Tmpfs) {
         let first_guest_number = fs.root.store.next_number.load(Relaxed);
         let target = target.strip_suffix(b"/").unwrap_or(target).into();
@@ -46,7 +46,7 @@ impl MemoryFiles {
 }
 
 impl Mounted {
-    /// A loop, because a guest chooses the depth.
+    /// Iterative, because a guest can nest directories deeply enough to overflow the stack.
     fn search(&self, filter: Filter<'_>, found: &mut Vec<WrittenFile>) {
         let mut path = self.target.clone();
         let entries_of = |directory: &Node, path: &[u8]| {

@@ -55,7 +55,7 @@ pub struct Summary {
 }
 
 trait Listed: Socket {
-    /// `None` if it has no place in that transport's table.
+    /// `None` if the socket is not listed in that transport's table.
     fn summary(&self, transport: Transport) -> Option<Summary>;
 }
 

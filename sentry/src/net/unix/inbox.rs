@@ -12,7 +12,7 @@ use std::time::Duration;
 
 /// What Linux counts against the sender's buffer for each message, beside its data.
 pub const MESSAGE_OVERHEAD: usize = 768;
-/// A message's place in a queue that has grown by doubling.
+/// The bytes that a message may use in a queue that grows by doubling.
 const MESSAGE_COST: usize = 2 * size_of::<Message>();
 
 /// All of a message but its bytes. Dropping it frees its space in the sender's buffer.

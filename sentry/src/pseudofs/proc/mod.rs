@@ -26,7 +26,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 const MAGIC: u64 = 0x9fa0;
 
-/// It shows the PID namespace of the task that mounts it.
+/// A procfs that shows the PID namespace of the task that mounts it.
 pub fn new(task: &Task) -> Arc<dyn FileSystem> {
     let pids = task.process.pids.clone();
     Synthetic::mount(

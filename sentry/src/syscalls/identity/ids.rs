@@ -68,7 +68,7 @@ fn set_three(task: &Task, kind: Kind, ids: [u32; 3]) -> SysResult<()> {
     change(task, kind, rule).map(drop)
 }
 
-/// It cannot fail: a refusal only leaves the id as it was.
+/// setfsuid(2) and setfsgid(2), which cannot fail: a refusal only leaves the id as it was.
 fn set_fs(task: &Task, kind: Kind, id: u32) -> SysResult<u32> {
     let id = task.id_from_user(kind, id).unwrap_or(UNCHANGED);
     let rule = |old: Ids, privileged| {

@@ -87,7 +87,7 @@ impl End {
         peer.inbox.is_empty() || peer.inbox.len() <= self.capacity(peer) / 3 * 2
     }
 
-    /// Where the next read starts in the inbox, and how far it may go: no read passes the urgent byte's place.
+    /// Where the next read starts in the inbox, and how far it may go: no read passes the urgent mark.
     fn readable_span(&self) -> (usize, usize) {
         match self.urgent {
             None => (0, self.inbox.len()),

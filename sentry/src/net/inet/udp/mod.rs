@@ -40,7 +40,7 @@ struct State {
     shut: Shutdown,
     /// A datagram that is being sent in parts.
     corked: Option<(PacketInfo, Vec<u8>)>,
-    /// Its channel to the gofer.
+    /// The socket's channel to the network gofer.
     outside: Option<Watched>,
     /// The last destination that the gofer allowed.
     permitted: Option<SocketAddr>,
