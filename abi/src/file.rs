@@ -239,7 +239,7 @@ crate::wire_structs! {
         pub blocks: u64,
         pub attributes_mask: u64,
         pub accessed: Timespec,
-        pub born: Timespec,
+        pub btime: Timespec,
         pub changed: Timespec,
         pub modified: Timespec,
         pub rdev: [u32; 2],

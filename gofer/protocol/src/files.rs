@@ -70,7 +70,7 @@ pub struct Status {
     pub accessed: Time,
     pub modified: Time,
     pub changed: Time,
-    pub born: Option<Time>,
+    pub btime: Option<Time>,
     /// The file was replaced by a copy-up or by breaking a hard link. It keeps its `identity`, but an earlier
     /// descriptor refers to the old inode.
     pub is_copy: bool,

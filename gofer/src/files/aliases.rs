@@ -35,7 +35,7 @@ impl Aliases {
         if self.without_rules.len() >= MAX_WITHOUT_RULES {
             self.without_rules.clear();
         }
-        self.without_rules.insert(file_of(status), (status.born, links));
+        self.without_rules.insert(file_of(status), (status.btime, links));
     }
 
     /// `status` is from before the link, which the rules have allowed.
@@ -46,7 +46,7 @@ impl Aliases {
     }
 
     fn is_current_for(&self, status: &Status) -> bool {
-        let is_cleared = |(born, links): &(_, u32)| *born == status.born && status.links <= *links;
+        let is_cleared = |(btime, links): &(_, u32)| *btime == status.btime && status.links <= *links;
         self.searched.is_some_and(|searched| (status.changed.seconds, status.changed.nanos.into()) < searched)
             || self.without_rules.get(&file_of(status)).is_some_and(is_cleared)
     }
@@ -64,34 +64,35 @@ impl Server {
             let now = clock_gettime(ClockId::RealtimeCoarse);
             (aliases.searched, aliases.with_rules) = (Some((now.tv_sec, now.tv_nsec)), self.find_aliases());
         }
-        let position = aliases.with_rules.get(&file_of(status)).cloned();
-        if position.is_none() {
+        let match_state = aliases.with_rules.get(&file_of(status)).cloned();
+        if match_state.is_none() {
             aliases.clear(status, status.links);
         }
-        position
+        match_state
     }
 
     fn find_aliases(&self) -> BTreeMap<File, RuleMatches> {
         let mut with_rules = BTreeMap::<_, RuleMatches>::new();
         for export in self.exports.iter().filter(|export| !export.start.is_free()) {
             let mut directories = vec![(Vec::new(), export.start.clone())];
-            while let Some((path, position)) = directories.pop() {
+            while let Some((path, match_state)) = directories.pop() {
                 let Ok(directory) = export.follow(&path) else { continue };
                 // A directory that the gofer cannot list is skipped.
                 for (name, _) in directory.names(0).into_iter().flatten().map_while(Result::ok) {
-                    let step = |kind| self.policy.rules.step(&position, &name, kind);
+                    let step = |kind| self.policy.rules.step(&match_state, &name, kind);
                     if [FileKind::Directory, FileKind::Regular].into_iter().all(|kind| step(kind).is_free()) {
                         continue;
                     }
                     let Ok(status) = directory.entry_status(&name) else { continue };
-                    let position = step(status.kind());
+                    let match_state = step(status.kind());
                     if status.kind() == FileKind::Directory {
-                        directories.extend((!position.is_free()).then(|| (join(&path, &name), position)));
+                        directories
+                            .extend((!match_state.is_free()).then(|| (join(&path, &name), match_state)));
                     } else if status.links > 1
-                        && position.read_only_rule().is_some()
+                        && match_state.read_only_rule().is_some()
                         && with_rules.get(&file_of(&status)).is_none_or(|known| known.hidden.is_none())
                     {
-                        with_rules.insert(file_of(&status), position);
+                        with_rules.insert(file_of(&status), match_state);
                     }
                 }
             }

@@ -32,7 +32,7 @@ pub struct Export {
     pub(super) identities: Identities,
     /// The export's canonical host path, which path rules are matched against.
     pub(super) source: PathBuf,
-    /// The position of the export's root in the path rules, set by `Server::new`.
+    /// How the export's root matches the path rules, set by `Server::new`.
     pub(super) start: RuleMatches,
     pub(super) may_hide: bool,
     /// Where other exports lie within it, if any rule depends on that.

@@ -23,7 +23,7 @@ pub struct ServerPolicy {
     /// Gives the empty file for git's journal, when the first record is due.
     pub git_journal: Option<Box<dyn Fn() -> Option<std::os::fd::OwnedFd> + Send + Sync>>,
     /// Asks whether a change may reach a repository whose hooks or included settings lie in its worktree.
-    pub git_judge: Option<Box<dyn Fn(crate::git::proposal::Proposal) -> bool + Send + Sync>>,
+    pub approve_git_change: Option<Box<dyn Fn(crate::git::proposal::Proposal) -> bool + Send + Sync>>,
     /// Called with each denial before the guest gets its error.
     pub listener: Option<Box<dyn Fn(Event) + Send + Sync>>,
     /// `listener` is also called with each change.
@@ -53,29 +53,29 @@ impl Server {
         Err(self.deny(act, file.export, &join(file.route(), name), &self.policy.rules.0[rule].label))
     }
 
-    fn position(&self, file: &Pinned) -> RuleMatches {
+    fn match_state(&self, file: &Pinned) -> RuleMatches {
         self.policy.rules.descend(&file.export.start, file.route(), file.kind())
     }
 
-    /// The file's position in the rules, if they could hide anything at or below it.
-    pub(super) fn hiding_position(&self, file: &Pinned) -> Option<RuleMatches> {
+    /// How the file's path matches the rules, if they could hide anything at or below it.
+    pub(super) fn hide_match_state(&self, file: &Pinned) -> Option<RuleMatches> {
         let rules = &self.policy.rules;
-        file.export.may_hide.then(|| self.position(file)).filter(|position| rules.may_hide(position))
+        file.export.may_hide.then(|| self.match_state(file)).filter(|match_state| rules.may_hide(match_state))
     }
 
-    /// The rule that hides an entry of the directory at this position.
+    /// The rule that hides an entry of the directory that has this match state.
     pub(super) fn hides(
         &self,
-        hiding_position: Option<&RuleMatches>,
+        hide_match_state: Option<&RuleMatches>,
         name: &[u8],
         kind: FileKind,
     ) -> Option<usize> {
-        self.policy.rules.step(hiding_position?, name, kind).hidden
+        self.policy.rules.step(hide_match_state?, name, kind).hidden
     }
 
     /// `ENOENT` if the entry is hidden.
     pub(super) fn check_lookup(&self, directory: &Pinned, name: &[u8], kind: FileKind) -> SysResult<()> {
-        let rule = self.hides(self.hiding_position(directory).as_ref(), name, kind);
+        let rule = self.hides(self.hide_match_state(directory).as_ref(), name, kind);
         self.enforce(rule, Action::Read, directory, name).map_err(|_| ENOENT)
     }
 
@@ -94,7 +94,7 @@ impl Server {
     /// For a change to the file itself.
     pub(super) fn check_change(&self, file: &Pinned, act: Action) -> SysResult<()> {
         if file.route.is_some() {
-            self.enforce(self.position(file).read_only_rule(), act, file, b"")?;
+            self.enforce(self.match_state(file).read_only_rule(), act, file, b"")?;
             return self.enforce(self.alias(file).and_then(|alias| alias.read_only_rule()), act, file, b"");
         }
         // With no path to check or report it by, it must have no name left or be open for writing already.
@@ -115,9 +115,9 @@ impl Server {
         if directory.export.start.is_free() {
             return Ok(());
         }
-        let position = self.policy.rules.step(&self.position(directory), name, kind);
-        let diverted = position.ancestor_of_match.filter(|_| kind == FileKind::Symlink);
-        self.enforce(position.read_only_rule().or(diverted), act, directory, name)
+        let match_state = self.policy.rules.step(&self.match_state(directory), name, kind);
+        let diverted = match_state.ancestor_of_match.filter(|_| kind == FileKind::Symlink);
+        self.enforce(match_state.read_only_rule().or(diverted), act, directory, name)
     }
 
     /// Rules apply to an export by the path that it had at the start, so neither it nor a directory above it may move.
@@ -158,18 +158,18 @@ impl Server {
         }
         let paths =
             [(Action::RenameFrom, file.route().to_vec()), (Action::RenameTo, join(to.route(), new_name))];
-        let positions = paths.each_ref().map(|(_, path)| rules.descend(&export.start, path, file.kind()));
-        let mut pending = vec![(file.route().to_vec(), file.kind(), positions)];
-        while let Some((path, kind, positions)) = pending.pop() {
-            for (position, (act, top)) in positions.iter().zip(&paths) {
-                let diverted = position.ancestor_of_match.filter(|_| kind == FileKind::Symlink);
-                if let Some(rule) = position.read_only_rule().or(diverted) {
+        let match_states = paths.each_ref().map(|(_, path)| rules.descend(&export.start, path, file.kind()));
+        let mut pending = vec![(file.route().to_vec(), file.kind(), match_states)];
+        while let Some((path, kind, match_states)) = pending.pop() {
+            for (match_state, (act, top)) in match_states.iter().zip(&paths) {
+                let diverted = match_state.ancestor_of_match.filter(|_| kind == FileKind::Symlink);
+                if let Some(rule) = match_state.read_only_rule().or(diverted) {
                     return Err(self.deny(*act, export, top, &rules.0[rule].label));
                 }
             }
-            if kind == FileKind::Directory && !positions.iter().all(RuleMatches::is_free) {
+            if kind == FileKind::Directory && !match_states.iter().all(RuleMatches::is_free) {
                 for (name, status) in self.follow(export, &path)?.entries()? {
-                    let below = positions.each_ref().map(|above| rules.step(above, &name, status.kind()));
+                    let below = match_states.each_ref().map(|above| rules.step(above, &name, status.kind()));
                     pending.push((join(&path, &name), status.kind(), below));
                 }
             }

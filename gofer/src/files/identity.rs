@@ -42,8 +42,8 @@ impl Identities {
         let Identity { device, inode } = status.identity;
         if let Some(shown) = self.shown.read().get(&(device, inode)) {
             status.identity = shown.identity;
-            if let Some([_, born]) = shown.births.filter(|[own, _]| *own == status.born) {
-                (status.born, status.is_copy) = (born, true);
+            if let Some([_, btime]) = shown.births.filter(|[own, _]| *own == status.btime) {
+                (status.btime, status.is_copy) = (btime, true);
             }
         } else if let Some((_, to)) = self.joined.filter(|(from, _)| *from == device) {
             status.identity = Identity { device: to, inode: inode ^ MERGED_DEVICE_INODE_BASE };
@@ -73,7 +73,7 @@ impl Export {
     pub(super) fn replacement(&self, file: &Pinned, copy: &OwnedFd) -> SysResult<Replacement> {
         let (old, copy) = (self.host_status(&file.fd, b"")?, self.host_status(copy, b"")?);
         let shown =
-            GuestIdentity { identity: file.status.identity, births: Some([copy.born, file.status.born]) };
+            GuestIdentity { identity: file.status.identity, births: Some([copy.btime, file.status.btime]) };
         Ok(Replacement([old.identity, copy.identity], shown))
     }
 }

@@ -44,8 +44,8 @@ struct Watch {
     key: Key,
     /// The host's watches that this one merges.
     parts: Vec<WatchId>,
-    /// A directory has a position for each path by which it was watched.
-    positions: Vec<RuleMatches>,
+    /// A directory has a match state for each path by which it was watched.
+    match_states: Vec<RuleMatches>,
 }
 
 #[derive(Default)]
@@ -91,7 +91,7 @@ impl Table {
             return Ok(id);
         }
         self.last_id = self.last_id.checked_add(1).ok_or(ENOSPC)?;
-        self.watches.insert(self.last_id, Watch { key, parts: Vec::new(), positions: Vec::new() });
+        self.watches.insert(self.last_id, Watch { key, parts: Vec::new(), match_states: Vec::new() });
         self.by_key.insert(key, self.last_id);
         Ok(self.last_id)
     }
@@ -144,8 +144,8 @@ impl InotifyFilter {
         Ok(inotify::add_watch(&self.changes, DecInt::from_fd(directory), WATCHED_EVENTS)?)
     }
 
-    pub fn watch(&self, directory: &Pinned, hiding_position: Option<RuleMatches>) -> SysResult<WatchId> {
-        // Locked first, so that no event is passed before its position in the rules is known.
+    pub fn watch(&self, directory: &Pinned, hide_match_state: Option<RuleMatches>) -> SysResult<WatchId> {
+        // Locked first, so that no event is passed before its match state is known.
         let mut table = self.table.lock();
         if directory.layer().is_some() && table.work.is_empty() {
             return Err(ENOSPC);
@@ -157,8 +157,8 @@ impl InotifyFilter {
         let id =
             id.inspect_err(|_| parts.iter().for_each(|part| table.release_host_watch(&self.changes, *part)))?;
         parts.into_iter().for_each(|part| table.join(id, part));
-        let known = &mut table.watches.get_mut(&id).ok_or(EIO)?.positions;
-        known.extend(hiding_position.filter(|hiding_position| !known.contains(hiding_position)));
+        let known = &mut table.watches.get_mut(&id).ok_or(EIO)?.match_states;
+        known.extend(hide_match_state.filter(|hide_match_state| !known.contains(hide_match_state)));
         Ok(id)
     }
 
@@ -239,7 +239,7 @@ impl Server {
                 None if is_of_copy => {}
                 None => {
                     for id in table.users.get(&part).cloned().unwrap_or_default() {
-                        match self.passes(&table.watches[&id].positions, what, name) {
+                        match self.passes(&table.watches[&id].match_states, what, name) {
                             Some(true) => push_event(&mut passed, id, what, cookie, name),
                             Some(false) => {}
                             None => push_event(&mut passed, id, ReadFlags::QUEUE_OVERFLOW, 0, b""),
@@ -260,12 +260,12 @@ impl Server {
     }
 
     /// Whether the event may be forwarded. `None` if that depends on whether the entry is a link, which no event tells.
-    fn passes(&self, positions: &[RuleMatches], what: ReadFlags, name: &[u8]) -> Option<bool> {
+    fn passes(&self, match_states: &[RuleMatches], what: ReadFlags, name: &[u8]) -> Option<bool> {
         let shows = |kind| {
             name.is_empty()
-                || positions
+                || match_states
                     .iter()
-                    .all(|hiding_position| self.hides(Some(hiding_position), name, kind).is_none())
+                    .all(|hide_match_state| self.hides(Some(hide_match_state), name, kind).is_none())
         };
         let kinds = match what.contains(ReadFlags::ISDIR) {
             true => [FileKind::Directory; 2],

@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 const MAX_BYTES: usize = 64 << 20;
 const BYTES_PER_NAME: usize = 160;
 
-/// An export's position, and a path in it.
+/// An export's index, and a path in it.
 pub type Name = (usize, Vec<u8>);
 type File = (u64, u64);
 

@@ -69,7 +69,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// An export's position is its `ExportId`.
+    /// An export's index is its `ExportId`.
     pub fn new(mut exports: Vec<Export>, policy: ServerPolicy) -> SysResult<Self> {
         let rules = &policy.rules;
         let has_rules = |export: &&Export| export.guards_git || !rules.0.is_empty();

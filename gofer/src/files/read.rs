@@ -51,7 +51,7 @@ impl Server {
             }
         }
         match (&self.inotify_filter, &self.changes) {
-            (Some(inotify_filter), _) => inotify_filter.watch(directory, self.hiding_position(directory)),
+            (Some(inotify_filter), _) => inotify_filter.watch(directory, self.hide_match_state(directory)),
             (None, Some(changes)) => Ok(inotify::add_watch(changes, directory.path(), WATCHED_EVENTS)?),
             (None, None) => Err(EOPNOTSUPP),
         }
@@ -115,11 +115,12 @@ impl Server {
     pub(super) fn list(&self, directory: &Pinned, cursor: u64, watch: bool) -> SysResult<Reply> {
         directory.require_public(super::resolve::WORLD_READ | super::resolve::WORLD_SEARCH)?;
         let found = self.describe(directory, watch)?;
-        let (hiding_position, guarded_dir) =
-            (self.hiding_position(directory), self.guarded_directory(directory)?);
+        let (hide_match_state, guarded_dir) =
+            (self.hide_match_state(directory), self.guarded_directory(directory)?);
         let inspect = |name: &[u8], directory_holding: SysResult<Option<Pinned>>| {
             let child = directory_holding?.as_ref().unwrap_or(directory).inspect_entry(name)?;
-            self.hides(hiding_position.as_ref(), name, child.status.kind()).map_or(Ok(child), |_| Err(ENOENT))
+            self.hides(hide_match_state.as_ref(), name, child.status.kind())
+                .map_or(Ok(child), |_| Err(ENOENT))
         };
         let (mut entries, mut bytes, mut next) = (Vec::new(), 0, None);
         for entry in directory.names(cursor)? {

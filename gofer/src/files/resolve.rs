@@ -78,7 +78,7 @@ impl Export {
             accessed: time(host.stx_atime),
             modified: time(host.stx_mtime),
             changed: time(host.stx_ctime),
-            born: (host.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(host.stx_btime)),
+            btime: (host.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(host.stx_btime)),
             is_copy: false,
         };
         self.owners.show(&mut status);
@@ -144,7 +144,9 @@ impl Server {
             Route::Descriptor => export.recognize(fd.ok_or(EBADF)?),
         };
         match file {
-            Ok(file) if self.hiding_position(&file).is_some_and(|position| position.hidden.is_some()) => {
+            Ok(file)
+                if self.hide_match_state(&file).is_some_and(|match_state| match_state.hidden.is_some()) =>
+            {
                 Err(ESTALE)
             }
             Ok(file) if file.status.identity == place.identity => Ok(file),

@@ -9,7 +9,7 @@ pub const KEPT_REFS: &str = "cloison";
 /// How a guest's changes to an entry are treated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
-    /// On the host, and free to change: the user's files, locks, temporary files and the state of a command.
+    /// On the host, and free to change: the user's files, locks, temporary files and the state of a merge or rebase.
     Free,
     /// On the host, but its removal is private.
     Undeletable,

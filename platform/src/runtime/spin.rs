@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 /// Times are in TSC ticks, which is what a stub can read. This is near enough on any host.
 const MICROSECOND: u64 = 3000;
-/// A spinner is invited after so many requests, each within this time of the last.
+/// A worker starts to spin after so many requests, each within this time of the last.
 const BUSY: RateThreshold = RateThreshold { requests: 4, gap: 300 * MICROSECOND };
 /// The same, when guests want every core.
 const DENSE: RateThreshold = RateThreshold { requests: 32, gap: 15 * MICROSECOND };
@@ -95,7 +95,7 @@ pub struct Spin {
     globals: &'static Globals,
     /// How many guests the CPU quota lets run beside a spinner.
     guest_limit: u32,
-    /// A worker is spinning or has been invited to.
+    /// A worker is spinning or has been asked to.
     taken: AtomicBool,
     next_choice: AtomicUsize,
     not_before: AtomicU64,

@@ -207,7 +207,7 @@ impl<S: Subject> Inode for Node<S> {
             accessed: self.made,
             modified: self.made,
             changed: self.made,
-            born: None,
+            btime: None,
         })
     }
 

@@ -88,7 +88,7 @@ pub struct Attributes {
     pub accessed: Timespec,
     pub modified: Timespec,
     pub changed: Timespec,
-    pub born: Option<Timespec>,
+    pub btime: Option<Timespec>,
 }
 
 impl Attributes {
@@ -106,7 +106,7 @@ impl Attributes {
             accessed: now,
             modified: now,
             changed: now,
-            born: Some(now),
+            btime: Some(now),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::HostFiles;
 use super::guarded::{GuardedFileChecker, HoldReason, UNREADABLE};
-use super::kept::{MAX_LINES, describe, word};
+use super::kept::{MAX_LINES, describe, shell_quote};
 use super::prior_state::PriorState;
 use super::refs::{Refs, STASH, Store, Target};
 use anyhow::{Context, Result};
@@ -241,9 +241,10 @@ impl<'a> Hold<'a> {
         let remedy = id.map(|id| id.to_hex_with_len(12).to_string()).map(|id| {
             let option = if name == "HEAD" { "--no-deref " } else { "" };
             let checkout = reason.path.iter().filter(|_| is_current);
-            let checkout = checkout
-                .map(|path| format!(" && {git} checkout {id} -- {}", word(&[b":/", &path[..]].concat())));
-            format!("{git} update-ref {option}{} {id}{}", word(name), String::from_iter(checkout))
+            let checkout = checkout.map(|path| {
+                format!(" && {git} checkout {id} -- {}", shell_quote(&[b":/", &path[..]].concat()))
+            });
+            format!("{git} update-ref {option}{} {id}{}", shell_quote(name), String::from_iter(checkout))
         });
         self.warn(&format!("the sandbox's work on {}", describe(name)), reason, remedy);
     }
@@ -264,7 +265,7 @@ impl<'a> Hold<'a> {
         // The warning about a commit covers it already.
         if !self.held.iter().any(|commit| self.check.objects.entry_at(*commit, path) == Some(id)) {
             self.keep(b"index", id)?;
-            let entry = word(&[format!("{mode:o},{id},").as_bytes(), path].concat());
+            let entry = shell_quote(&[format!("{mode:o},{id},").as_bytes(), path].concat());
             let remedy = format!("{} update-index --add --cacheinfo {entry}", self.git());
             self.warn("a file that the sandbox staged", reason, Some(remedy));
         }
@@ -275,7 +276,7 @@ impl<'a> Hold<'a> {
     fn git(&self) -> String {
         match self.store.git_dir == self.store.common {
             true => self.store.git_command(),
-            false => format!("git -C {}", word(self.top.as_os_str().as_bytes())),
+            false => format!("git -C {}", shell_quote(self.top.as_os_str().as_bytes())),
         }
     }
 

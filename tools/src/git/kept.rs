@@ -17,7 +17,7 @@ pub const MAX_LINES: usize = 10;
 pub type Value = (BString, ObjectId);
 
 /// Quotes text for a shell.
-pub fn word(text: &[u8]) -> String {
+pub fn shell_quote(text: &[u8]) -> String {
     let (text, is_plain) = (text.to_str_lossy(), |it: char| it.is_alphanumeric() || "/._-@+:,".contains(it));
     if text.chars().all(is_plain) { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
@@ -44,7 +44,7 @@ fn loss((name, id): &Value, refs: &Refs, objects: &Objects) -> Option<(String, S
         let is_there = objects.reaches(refs.ids(), *id);
         return (!is_there).then(|| ("left commits that are on no branch".into(), new_branch));
     }
-    let (what, restore) = (describe(name.as_ref()), format!("update-ref {} {short}", word(name)));
+    let (what, restore) = (describe(name.as_ref()), format!("update-ref {} {short}", shell_quote(name)));
     match refs.id(name) {
         Some(now) if now == *id || !name.starts_with(b"refs/tags/") && objects.reaches([now], *id) => None,
         Some(_) if name.starts_with(b"refs/heads/") => Some((format!("rewrote {what}"), new_branch)),
@@ -60,7 +60,7 @@ impl Store {
         let here = std::env::current_dir().ok().and_then(|it| super::discover::Repository::of(&it));
         match here.filter(|here| here.common == self.common) {
             Some(_) => "git".into(),
-            None => format!("git -C {}", word(top.as_os_str().as_bytes())),
+            None => format!("git -C {}", shell_quote(top.as_os_str().as_bytes())),
         }
     }
 

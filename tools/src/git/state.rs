@@ -2,7 +2,7 @@
 
 use super::guarded::{GuardedFileChecker, HoldReason, UNREADABLE};
 use super::hold::{Hold, restore_access};
-use super::kept::word;
+use super::kept::shell_quote;
 use super::refs::Refs;
 use super::reftable;
 use anyhow::Result;
@@ -34,14 +34,14 @@ fn first_words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// Whether git can only take the word for the name of a ref. Refs are checked separately.
-fn is_ref_name(word: &[u8]) -> bool {
+fn is_ref_name(shell_quote: &[u8]) -> bool {
     let is_hexadecimal = |it: &[u8]| it.len() >= 4 && it.iter().all(u8::is_ascii_hexdigit);
-    gix_ref::PartialName::try_from(word.as_bstr().to_owned()).is_ok()
-        && !is_hexadecimal(word)
-        && !word.rsplit_once_str("-g").is_some_and(|(_, id)| is_hexadecimal(id))
-        && !word.to_ascii_lowercase().contains_str(format!("{KEPT_REFS}/"))
+    gix_ref::PartialName::try_from(shell_quote.as_bstr().to_owned()).is_ok()
+        && !is_hexadecimal(shell_quote)
+        && !shell_quote.rsplit_once_str("-g").is_some_and(|(_, id)| is_hexadecimal(id))
+        && !shell_quote.to_ascii_lowercase().contains_str(format!("{KEPT_REFS}/"))
         // A file such as `MERGE_MSG` can serve as a ref.
-        && (word == b"HEAD" || !word.rsplit_str("/").take(1).flatten().all(|it| it.is_ascii_uppercase() || *it == b'_'))
+        && (shell_quote == b"HEAD" || !shell_quote.rsplit_str("/").take(1).flatten().all(|it| it.is_ascii_uppercase() || *it == b'_'))
 }
 
 impl GuardedFileChecker {
@@ -52,16 +52,20 @@ impl GuardedFileChecker {
         words: impl Iterator<Item = &'w [u8]>,
     ) -> (Vec<ObjectId>, Option<HoldReason>) {
         let (mut ids, mut reason) = (Vec::new(), None);
-        for word in words {
+        for shell_quote in words {
             let is_known = ["refs/heads/", "refs/rewritten/"]
                 .iter()
-                .any(|it| refs.id(&[it.as_bytes(), word].concat()).is_some());
-            let verdict = match self.objects.complete(word) {
+                .any(|it| refs.id(&[it.as_bytes(), shell_quote].concat()).is_some());
+            let verdict = match self.objects.complete(shell_quote) {
                 Some(id) => {
                     ids.push(id);
                     self.commits(id)
                 }
-                None if is_ref_name(word) || is_known && word.iter().all(u8::is_ascii_hexdigit) => Ok(()),
+                None if is_ref_name(shell_quote)
+                    || is_known && shell_quote.iter().all(u8::is_ascii_hexdigit) =>
+                {
+                    Ok(())
+                }
                 None => Err(UNREADABLE),
             };
             reason = reason.or(verdict.err());
@@ -113,7 +117,7 @@ impl Hold<'_> {
         let mut places = (1..).map(|number| directory.with_file_name(format!("{name}.held-{number}")));
         let aside = places.find(|place| place.symlink_metadata().is_err()).unwrap_or_default();
         std::fs::rename(directory, &aside)?;
-        let [from, to] = [&*aside, directory].map(|it| word(it.as_os_str().as_bytes()));
+        let [from, to] = [&*aside, directory].map(|it| shell_quote(it.as_os_str().as_bytes()));
         self.warn(
             "the sandbox's unfinished rebase, am or cherry-pick",
             &reason,
@@ -147,9 +151,9 @@ impl Hold<'_> {
             let remedy = news.first().map(|id| match is_in_table {
                 true => format!(
                     "git --git-dir {} update-ref {name} {id}",
-                    word(self.store.git_dir.as_os_str().as_bytes())
+                    shell_quote(self.store.git_dir.as_os_str().as_bytes())
                 ),
-                false => format!("echo {id} >{}", word(path.as_os_str().as_bytes())),
+                false => format!("echo {id} >{}", shell_quote(path.as_os_str().as_bytes())),
             });
             self.warn(&format!("the sandbox's {name}"), &reason, remedy);
         }

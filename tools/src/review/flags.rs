@@ -15,7 +15,7 @@ pub struct Flag {
     pub words: &'static str,
 }
 
-/// Patterns, with the workspace's position among them.
+/// Patterns, and how the workspace's path matches them.
 struct Matcher(PathRules, RuleMatches);
 
 pub struct Flagger {

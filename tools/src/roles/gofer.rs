@@ -161,7 +161,7 @@ fn set_up(
             socket.send(&Report::Git(notice))
         })),
         git_journal: Some(Box::new(|| socket.ask(&Report::Git(Notice::NeedsJournal))?.1)),
-        git_judge: Some(Box::new(|proposal| {
+        approve_git_change: Some(Box::new(|proposal| {
             socket.ask(&Report::Git(Notice::Proposal(proposal))).is_some_and(|(is_yes, _)| is_yes)
         })),
         listener: Some(Box::new(|event| socket.send(&Report::File(event)))),

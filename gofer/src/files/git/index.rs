@@ -65,12 +65,12 @@ impl<'a> GuardedDirectory<'a, '_> {
             Some((export, path)) => Some(self.server.scope_at(self.git, export, path).ok()?),
             None => None,
         };
-        let position = rules.locate(&top, FileKind::Directory);
+        let match_state = rules.locate(&top, FileKind::Directory);
         let has_hooks =
             |scope: &Arc<Scope>| scope.guarded.iter().any(|(_, kind)| *kind > PathRole::ScriptOrConfig);
-        (rules.may_hide(&position) || scope.as_ref().is_none_or(has_hooks)).then_some(MaskedFiles {
+        (rules.may_hide(&match_state) || scope.as_ref().is_none_or(has_hooks)).then_some(MaskedFiles {
             top,
-            rules: position,
+            rules: match_state,
             scope,
         })
     }

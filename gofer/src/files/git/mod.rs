@@ -1,7 +1,7 @@
 //! The git guard: stops a guest from making the host's git run a program, apply a setting or lose history.
 //!
 //! Each entry has a [`Class`](crate::git::layout::Class), which `scope` finds from the repositories at and above its
-//! directory. Objects, refs, the index and the state of commands are on the host, so both sides work on one
+//! directory. Objects, refs, the index and the state of a merge, rebase or bisect are on the host, so both sides work on one
 //! repository. All else that a guest writes there is *private*: it goes to a tmpfs that `overlay` lays over the
 //! directory. `publish` gives the host the harmless part of some private files, and `history` keeps what a guest
 //! would make unreachable. `propose` asks the supervisor about refs and index entries whose checkout could add
@@ -80,7 +80,7 @@ struct FileId(u64, u64, Option<(i64, u32)>);
 
 impl FileId {
     fn of(status: &Status) -> Self {
-        Self(status.identity.device, status.identity.inode, status.born.map(|it| (it.seconds, it.nanos)))
+        Self(status.identity.device, status.identity.inode, status.btime.map(|it| (it.seconds, it.nanos)))
     }
 }
 

@@ -66,7 +66,7 @@ impl GuardedDirectory<'_, '_> {
     }
 
     pub(super) fn propose(&self, subject: Subject) -> SysResult<bool> {
-        let Some(ask) = &self.server.policy.git_judge else { return Ok(true) };
+        let Some(ask) = &self.server.policy.approve_git_change else { return Ok(true) };
         let [git_dir, common] = self.repository()?.map(|it| it.export.host_path(it.route()).into());
         self.record(b"proposal", false, || Ok(Change::Proposed))?;
         Ok(ask(Proposal { git_dir, common, guarded: self.git.all_guarded(), subject }))

@@ -88,7 +88,7 @@ impl GuardedDirectory<'_, '_> {
     }
 
     /// Writes to the host the allowed part of `file`, which is or is about to be the private entry `name`. Returns its
-    /// overlay entry. `is_final_check` says that the supervisor checks the state of commands next.
+    /// overlay entry. `is_final_check` says that the supervisor checks the state of merges and rebases next.
     pub(super) fn publish(
         &self,
         name: &[u8],

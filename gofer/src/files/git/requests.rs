@@ -122,7 +122,7 @@ impl<'a> GuardedDirectory<'a, '_> {
             && self.inner(name).is_some_and(|path| !path.starts_with(b"logs/") || path == STASH_LOG)
     }
 
-    /// For a ref or the state of a command. Without an offset, the write appends.
+    /// For a ref or the state of a merge or rebase. Without an offset, the write appends.
     fn check_write_in_place(
         &self,
         name: &[u8],

@@ -55,7 +55,7 @@ impl RuleMatches {
 }
 
 impl PathRules {
-    /// The position of an absolute path that has no symbolic links.
+    /// The match state of an absolute path that has no symbolic links.
     pub fn locate(&self, path: &Path, kind: FileKind) -> RuleMatches {
         let root =
             RuleMatches { pending: (0..self.0.len()).map(|rule| (rule, 0)).collect(), ..Default::default() };
@@ -64,17 +64,17 @@ impl PathRules {
 
     /// `path` is names joined by slashes, and `kind` is that of the last.
     pub fn descend(&self, from: &RuleMatches, path: &[u8], kind: FileKind) -> RuleMatches {
-        let mut position = from.clone();
+        let mut match_state = from.clone();
         let mut names = path.split(|byte| *byte == b'/').filter(|name| !name.is_empty()).peekable();
-        while !position.is_free()
+        while !match_state.is_free()
             && let Some(name) = names.next()
         {
-            position = self.step(&position, name, names.peek().map_or(kind, |_| FileKind::Directory));
+            match_state = self.step(&match_state, name, names.peek().map_or(kind, |_| FileKind::Directory));
         }
         if names.peek().is_some() {
-            position.ancestor_of_match = None;
+            match_state.ancestor_of_match = None;
         }
-        position
+        match_state
     }
 
     pub fn step(&self, from: &RuleMatches, name: &[u8], kind: FileKind) -> RuleMatches {
@@ -105,9 +105,9 @@ impl PathRules {
     }
 
     /// Whether anything here or below could be hidden.
-    pub fn may_hide(&self, position: &RuleMatches) -> bool {
-        position.hidden.is_some()
-            || position.pending.iter().any(|(number, _)| self.0[*number].effect == Effect::Hide)
+    pub fn may_hide(&self, match_state: &RuleMatches) -> bool {
+        match_state.hidden.is_some()
+            || match_state.pending.iter().any(|(number, _)| self.0[*number].effect == Effect::Hide)
     }
 }
 

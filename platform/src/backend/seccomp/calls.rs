@@ -19,10 +19,10 @@ impl SeccompStub {
 
     async fn run_command(&self, process: &HostProcess, command: u8) -> SysResult<u64> {
         let lingers = {
-            let mut known = self.known.lock();
-            self.flush_buffer(process, &mut known);
-            known.buffer.forget(0, usize::MAX);
-            self.reply(&mut known, command)
+            let mut stub_state = self.stub_state.lock();
+            self.flush_buffer(process, &mut stub_state);
+            stub_state.buffer.forget(0, usize::MAX);
+            self.reply(&mut stub_state, command)
         };
         self.expect_event(process, event::DONE, lingers).await?;
         self.result()
@@ -55,10 +55,10 @@ impl SeccompStub {
     }
 
     pub fn defer(&self, calls: &[InjectedCall]) -> bool {
-        let mut known = self.known.lock();
-        let fits = known.deferred_calls == 0 && (1..=MAX_INJECTED_CALLS).contains(&calls.len());
+        let mut stub_state = self.stub_state.lock();
+        let fits = stub_state.deferred_calls == 0 && (1..=MAX_INJECTED_CALLS).contains(&calls.len());
         if fits {
-            known.deferred_calls = calls.len();
+            stub_state.deferred_calls = calls.len();
             self.post_calls(calls);
         }
         fits
@@ -67,7 +67,7 @@ impl SeccompStub {
     /// Has the stub make the deferred calls, then `calls`. Returns the last one's result.
     pub async fn execute(&self, process: &HostProcess, calls: &[InjectedCall]) -> SysResult<u64> {
         let mut result = 0;
-        if std::mem::take(&mut self.known.lock().deferred_calls) > 0 {
+        if std::mem::take(&mut self.stub_state.lock().deferred_calls) > 0 {
             self.run_calls(process).await?;
         }
         for batch in calls.chunks(MAX_INJECTED_CALLS) {

@@ -92,7 +92,7 @@ impl SlotBuffer {
         for ((span, rule), length) in self.arguments.iter_mut().zip(rules).zip(&slot.prefetched) {
             let register = rule.load(Relaxed) as usize & 0xff;
             let Some(argument) =
-                ARGUMENT_OFFSETS.iter().position(|known| *known == register && rule.load(Relaxed) != 0)
+                ARGUMENT_OFFSETS.iter().position(|offset| *offset == register && rule.load(Relaxed) != 0)
             else {
                 break;
             };
@@ -170,37 +170,37 @@ impl SlotBuffer {
 }
 
 impl SeccompStub {
-    pub(super) fn flush_buffer(&self, process: &HostProcess, known: &mut StubState) {
-        known
+    pub(super) fn flush_buffer(&self, process: &HostProcess, stub_state: &mut StubState) {
+        stub_state
             .buffer
             .flush(self.slot(), |address, bytes| _ = process::write_memory(process.pid(), address, bytes));
     }
 
     /// Makes the deferred writes before another task reads or changes the guest's memory.
     pub fn flush(&self, process: &HostProcess) {
-        let mut known = self.known.lock();
-        self.flush_buffer(process, &mut known);
-        known.buffer.forget(0, usize::MAX);
+        let mut stub_state = self.stub_state.lock();
+        self.flush_buffer(process, &mut stub_state);
+        stub_state.buffer.forget(0, usize::MAX);
     }
 
     /// Copies the start of what is wanted, if the stub fetched it. Otherwise makes sure that memory is current.
     pub fn read_prefetched(&self, process: &HostProcess, address: u64, bytes: &mut [u8]) -> usize {
-        let mut known = self.known.lock();
-        if known.buffer.will_write(address, bytes.len()) {
-            self.flush_buffer(process, &mut known);
+        let mut stub_state = self.stub_state.lock();
+        if stub_state.buffer.will_write(address, bytes.len()) {
+            self.flush_buffer(process, &mut stub_state);
         }
-        known.buffer.read(self.slot(), address, bytes)
+        stub_state.buffer.read(self.slot(), address, bytes)
     }
 
     pub fn before_write(&self, process: &HostProcess, address: u64, length: usize) {
-        let mut known = self.known.lock();
-        known.buffer.forget(address, length);
-        if known.buffer.will_write(address, length) {
-            self.flush_buffer(process, &mut known);
+        let mut stub_state = self.stub_state.lock();
+        stub_state.buffer.forget(address, length);
+        if stub_state.buffer.will_write(address, length) {
+            self.flush_buffer(process, &mut stub_state);
         }
     }
 
     pub fn defer_write(&self, address: u64, bytes: &[u8]) -> bool {
-        self.known.lock().buffer.defer(self.slot(), address, bytes)
+        self.stub_state.lock().buffer.defer(self.slot(), address, bytes)
     }
 }

@@ -32,8 +32,8 @@ impl OffsetDelegation {
         readahead: Option<ReadaheadBuffer<'_>>,
     ) -> Self {
         let stub = SeccompStub::of(process);
-        let (slot, mut known) = (stub.slot(), stub.known.lock());
-        let readahead = readahead.filter(|readahead| known.buffer.put_at_end(slot, readahead.bytes));
+        let (slot, mut stub_state) = (stub.slot(), stub.stub_state.lock());
+        let readahead = readahead.filter(|readahead| stub_state.buffer.put_at_end(slot, readahead.bytes));
         let delegation = &slot.delegation;
         delegation.readahead_start.store(position, Relaxed);
         delegation
@@ -59,6 +59,6 @@ impl OffsetDelegation {
 impl SeccompStub {
     /// How many bytes of read-ahead fit beside the results of the current call.
     pub fn readahead_capacity(&self) -> usize {
-        self.known.lock().buffer.free_space().min(MAX_READAHEAD)
+        self.stub_state.lock().buffer.free_space().min(MAX_READAHEAD)
     }
 }

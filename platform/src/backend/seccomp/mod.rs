@@ -35,7 +35,7 @@ pub struct SeccompStub {
     globals: &'static Globals,
     pending_clone: Mutex<Option<PendingClone>>,
     expected: Mutex<ExpectedCalls>,
-    known: Mutex<StubState>,
+    stub_state: Mutex<StubState>,
 }
 
 /// What is kept until a clone's child has reported.
@@ -73,7 +73,7 @@ impl SeccompStub {
             globals,
             pending_clone: Mutex::default(),
             expected: Mutex::default(),
-            known: Mutex::default(),
+            stub_state: Mutex::default(),
         };
         let process = HostProcess::new(stubs, crate::backend::process::Stub::Seccomp(stub));
         Self::of(&process).slot_handle.assign(&process);
@@ -97,15 +97,15 @@ impl SeccompStub {
 
     /// Tells the stub to sleep rather than spin.
     pub fn expect_long_wait(&self) {
-        if std::mem::take(&mut self.known.lock().counted) {
+        if std::mem::take(&mut self.stub_state.lock().counted) {
             self.slot().state.fetch_or(state::BLOCKED, Relaxed);
             runtime::get().spin.guest_blocks();
         }
     }
 
     /// Returns whether the spinner is to wait here for the next event.
-    fn reply(&self, known: &mut StubState, command: u8) -> bool {
-        if !std::mem::replace(&mut known.counted, true) {
+    fn reply(&self, stub_state: &mut StubState, command: u8) -> bool {
+        if !std::mem::replace(&mut stub_state.counted, true) {
             runtime::get().spin.guest_runs();
         }
         let (slot, lingers) = (self.slot(), spin::may_spin_for_event());
@@ -159,9 +159,9 @@ impl SeccompStub {
         self.expect_event(process, event::FRAME, false).await?;
         self.check_calls_made(process).await?;
         *self.pending_clone.lock() = None;
-        let mut known = self.known.lock();
-        known.has_frame = true;
-        if !std::mem::replace(&mut known.counted, true) {
+        let mut stub_state = self.stub_state.lock();
+        stub_state.has_frame = true;
+        if !std::mem::replace(&mut stub_state.counted, true) {
             runtime::get().spin.guest_runs();
         }
         Ok(())
@@ -169,11 +169,11 @@ impl SeccompStub {
 
     async fn ensure_frame(&self, process: &HostProcess) -> Result<(), Exited> {
         let lingers = {
-            let mut known = self.known.lock();
-            if std::mem::replace(&mut known.has_frame, true) {
+            let mut stub_state = self.stub_state.lock();
+            if std::mem::replace(&mut stub_state.has_frame, true) {
                 return Ok(());
             }
-            self.reply(&mut known, command::MAKE_FRAME)
+            self.reply(&mut stub_state, command::MAKE_FRAME)
         };
         self.expect_event(process, event::FRAME, lingers).await
     }
@@ -202,19 +202,19 @@ impl SeccompStub {
     }
 
     fn can_resume(&self, context: &Context) -> bool {
-        let (known, registers) = (self.known.lock(), &context.registers);
-        known.has_frame
+        let (stub_state, registers) = (self.stub_state.lock(), &context.registers);
+        stub_state.has_frame
             || registers.rip == registers.rcx
-                && registers.rflags == known.context.registers.rflags
-                && (context.fs_base, context.gs_base) == (known.context.fs_base, 0)
+                && registers.rflags == stub_state.context.registers.rflags
+                && (context.fs_base, context.gs_base) == (stub_state.context.fs_base, 0)
     }
 
     /// Returns whether deferred injected calls were sent too, and the result of `reply`.
     fn resume(&self, context: &Context) -> (bool, bool) {
-        let (slot, mut known) = (self.slot(), self.known.lock());
+        let (slot, mut stub_state) = (self.slot(), self.stub_state.lock());
         // Only what has changed, so that the guest's core keeps its cache lines.
-        known.context.registers.rax = context.registers.rax;
-        let old: &mut [u64; 18] = transmute_mut!(&mut known.context.registers);
+        stub_state.context.registers.rax = context.registers.rax;
+        let old: &mut [u64; 18] = transmute_mut!(&mut stub_state.context.registers);
         let new: &[u64; 18] = transmute_ref!(&context.registers);
         for ((register, old), new) in slot.registers.iter().zip(old).zip(new) {
             if old != new {
@@ -223,26 +223,26 @@ impl SeccompStub {
             }
         }
         slot.result.store(context.registers.rax, Relaxed);
-        if known.has_frame {
+        if stub_state.has_frame {
             slot.fs_base.store(context.fs_base, Relaxed);
             slot.gs_base.store(
                 if context.gs_base == 0 { self.slot_handle.address() } else { context.gs_base },
                 Relaxed,
             );
         }
-        (known.context.fs_base, known.context.gs_base) = (context.fs_base, context.gs_base);
-        known.buffer.leave_to_stub(slot);
-        let has_calls = std::mem::take(&mut known.deferred_calls) > 0;
-        let command = match std::mem::take(&mut known.yields) {
+        (stub_state.context.fs_base, stub_state.context.gs_base) = (context.fs_base, context.gs_base);
+        stub_state.buffer.leave_to_stub(slot);
+        let has_calls = std::mem::take(&mut stub_state.deferred_calls) > 0;
+        let command = match std::mem::take(&mut stub_state.yields) {
             _ if has_calls => command::RUN_CALLS_AND_RESUME,
             true => command::YIELD_AND_RESUME,
             false => command::RESUME,
         };
-        (has_calls, self.reply(&mut known, command))
+        (has_calls, self.reply(&mut stub_state, command))
     }
 
     fn take_stop(&self, event: u8, context: &mut Context) -> Option<Stop> {
-        let (slot, mut known) = (self.slot(), self.known.lock());
+        let (slot, mut stub_state) = (self.slot(), self.stub_state.lock());
         let gs_base = match event {
             event::CALL | event::NOT_RESUMED => 0,
             event::SIGNAL => Some(slot.gs_base.load(Relaxed))
@@ -250,22 +250,22 @@ impl SeccompStub {
                 .unwrap_or(0),
             _ => return None,
         };
-        let own: &mut [u64; 18] = transmute_mut!(&mut known.context.registers);
+        let own: &mut [u64; 18] = transmute_mut!(&mut stub_state.context.registers);
         let given: &mut [u64; 18] = transmute_mut!(&mut context.registers);
         for ((register, own), given) in slot.registers.iter().zip(own).zip(given) {
             *own = register.load(Relaxed);
             *given = *own;
         }
         (context.fs_base, context.gs_base) = (slot.fs_base.load(Relaxed), gs_base);
-        (known.context.fs_base, known.context.gs_base) = (context.fs_base, gs_base);
-        known.has_frame = event == event::SIGNAL;
+        (stub_state.context.fs_base, stub_state.context.gs_base) = (context.fs_base, gs_base);
+        stub_state.has_frame = event == event::SIGNAL;
         if event == event::NOT_RESUMED {
             context.registers.rax = slot.result.load(Relaxed);
             return Some(Stop::Interrupted);
         }
-        let stop = if known.has_frame { self.signal_stop()? } else { Stop::Syscall { trapped: false } };
+        let stop = if stub_state.has_frame { self.signal_stop()? } else { Stop::Syscall { trapped: false } };
         if let Stop::Syscall { .. } = stop {
-            known.buffer.note_arguments(slot, self.globals, &context.registers);
+            stub_state.buffer.note_arguments(slot, self.globals, &context.registers);
         }
         Some(stop)
     }
@@ -310,10 +310,10 @@ impl SeccompStub {
     }
 
     pub fn with_reply_cache<T>(&self, work: impl FnOnce(&mut reply_cache::ReplyCache, &Slot) -> T) -> T {
-        work(&mut self.known.lock().reply_cache, self.slot())
+        work(&mut self.stub_state.lock().reply_cache, self.slot())
     }
 
     pub fn yield_on_resume(&self) {
-        self.known.lock().yields = true;
+        self.stub_state.lock().yields = true;
     }
 }

@@ -86,8 +86,10 @@ fn write(place: &SlotReply, answer: &CachedReply<'_>) {
 
 impl ReplyCache {
     pub fn add_constant(&mut self, slot: &Slot, number: u32, result: i32) {
-        let known = &slot.answers[..self.constants];
-        if known.len() < MAX_ANSWERS && known.iter().all(|answer| answer.number.load(Relaxed) != number) {
+        let stub_state = &slot.answers[..self.constants];
+        if stub_state.len() < MAX_ANSWERS
+            && stub_state.iter().all(|answer| answer.number.load(Relaxed) != number)
+        {
             write(&slot.answers[self.constants], &CachedReply { number, arguments: &[], result });
             self.constants += 1;
             slot.constant_count.store(self.constants as u8, Relaxed);

@@ -99,7 +99,7 @@ impl Inode for FileInode {
             accessed: time(status.st_atime, status.st_atime_nsec),
             modified: time(status.st_mtime, status.st_mtime_nsec),
             changed: time(status.st_ctime, status.st_ctime_nsec),
-            born: None,
+            btime: None,
             ..Attributes::new(self.id, FileKind::Regular, permissions)
         })
     }

@@ -133,7 +133,7 @@ impl Inode for Node {
             accessed: time(status.accessed),
             modified: time(status.modified),
             changed: time(status.changed),
-            born: status.born.map(time),
+            btime: status.btime.map(time),
         })
     }
 

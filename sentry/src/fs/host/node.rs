@@ -110,7 +110,7 @@ impl Tree {
         let known = self.nodes.lock().get(&status.identity).and_then(Weak::upgrade);
         // The host gives the number of a deleted file to the next new one.
         if let Some(node) =
-            known.filter(|node| node.kind == kind && node.state.lock().status.born == status.born)
+            known.filter(|node| node.kind == kind && node.state.lock().status.btime == status.btime)
         {
             return Ok(node);
         }

@@ -44,7 +44,7 @@ pub fn name_to_handle_at(
     }
     let attributes = location.inode().attributes()?;
     let (number, generation) =
-        (attributes.id.number, attributes.born.map_or(0, |born| born.nanos ^ born.seconds));
+        (attributes.id.number, attributes.btime.map_or(0, |btime| btime.nanos ^ btime.seconds));
     task.write_array(handle, &[SIZE, KIND, number as u32, (number >> 32) as u32, generation as u32])
 }
 

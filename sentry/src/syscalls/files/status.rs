@@ -70,7 +70,7 @@ pub fn statx(
     let found = walk_for_stat(task, at, path, flags)?;
     let file = found.inode().attributes()?;
     let statx = Statx {
-        mask: STATX_BASIC_STATS | STATX_MNT_ID | file.born.map_or(0, |_| STATX_BTIME),
+        mask: STATX_BASIC_STATS | STATX_MNT_ID | file.btime.map_or(0, |_| STATX_BTIME),
         block_size: PAGE_SIZE as u32,
         attributes: if found.is_mount_root() { STATX_ATTR_MOUNT_ROOT.into() } else { 0 },
         attributes_mask: STATX_ATTR_MOUNT_ROOT.into(),
@@ -82,7 +82,7 @@ pub fn statx(
         size: file.size,
         blocks: file.blocks,
         accessed: file.accessed,
-        born: file.born.unwrap_or_default(),
+        btime: file.btime.unwrap_or_default(),
         changed: file.changed,
         modified: file.modified,
         rdev: [file.rdev.major, file.rdev.minor],
