@@ -81,7 +81,7 @@ pub struct RequestBitmap {
 
 pub const MAX_INJECTED_CALLS: usize = 10;
 pub const MAX_ANSWERS: usize = 10;
-/// For how many TSC ticks a cached reply is valid. It bounds how late a change on the host is seen.
+/// For how many TSC ticks a cached reply is valid: 50 µs at 3 GHz. It bounds how late a change on the host is seen.
 pub const CACHED_REPLY_TICKS: u32 = 150_000;
 pub const MAX_READAHEAD: usize = PAGE;
 pub const DATA_SIZE: usize = 4608;

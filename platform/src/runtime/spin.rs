@@ -30,7 +30,8 @@ const TURN_LENGTH: u64 = 40 * MICROSECOND;
 const CONTENDED: u64 = 500 * MICROSECOND;
 const MIN_BACK_OFF: u64 = 1000 * MICROSECOND;
 const MAX_BACK_OFF: u64 = 256 * MIN_BACK_OFF;
-/// How long a guest spins on a request that is untaken, taken, or blocked. A core that goes idle is slow to wake.
+/// How long a guest spins on a request that no worker has picked up, that is being served, or that is blocked. A
+/// core that goes idle is slow to wake.
 const SPIN_TICKS: [u64; 3] = [15 * MICROSECOND, 200 * MICROSECOND, 30 * MICROSECOND];
 
 pub fn ticks() -> u64 {

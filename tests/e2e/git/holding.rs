@@ -123,7 +123,7 @@ git_test!(files_held_open_from_one_command_to_the_next_are_checked, |scene| {
     assert_eq!(seen, "WIP on\n# mine");
 });
 
-git_test!(a_killed_supervisors_settlement_is_finished, |scene| {
+git_test!(a_killed_supervisors_check_is_finished, |scene| {
     hooked(scene, "");
     let subject = || on_host(scene, "git log -1 --format=%s MERGE_HEAD 2>/dev/null || :");
     let journals = || on_host(scene, "ls ${XDG_STATE_HOME:-~/.local/state}/cloison/git-journals | wc -l");
@@ -131,7 +131,7 @@ git_test!(a_killed_supervisors_settlement_is_finished, |scene| {
         let mut guest = scene.start_shell();
         assert_eq!(guest.ask(". .git/description; plant >.git/MERGE_HEAD; echo done"), "done");
         let is_watcher = |pid: &u32| {
-            std::fs::read(format!("/proc/{pid}/cmdline")).unwrap().starts_with(b"/proc/self/exe\0settle")
+            std::fs::read(format!("/proc/{pid}/cmdline")).unwrap().starts_with(b"/proc/self/exe\0check-git")
         };
         let (watchers, jailed): (Vec<_>, Vec<_>) =
             children_of(guest.child.id()).into_iter().partition(is_watcher);

@@ -34,14 +34,14 @@ fn first_words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// Whether git can only take the word for the name of a ref. Refs are checked separately.
-fn is_ref_name(shell_quote: &[u8]) -> bool {
+fn is_ref_name(word: &[u8]) -> bool {
     let is_hexadecimal = |it: &[u8]| it.len() >= 4 && it.iter().all(u8::is_ascii_hexdigit);
-    gix_ref::PartialName::try_from(shell_quote.as_bstr().to_owned()).is_ok()
-        && !is_hexadecimal(shell_quote)
-        && !shell_quote.rsplit_once_str("-g").is_some_and(|(_, id)| is_hexadecimal(id))
-        && !shell_quote.to_ascii_lowercase().contains_str(format!("{KEPT_REFS}/"))
+    gix_ref::PartialName::try_from(word.as_bstr().to_owned()).is_ok()
+        && !is_hexadecimal(word)
+        && !word.rsplit_once_str("-g").is_some_and(|(_, id)| is_hexadecimal(id))
+        && !word.to_ascii_lowercase().contains_str(format!("{KEPT_REFS}/"))
         // A file such as `MERGE_MSG` can serve as a ref.
-        && (shell_quote == b"HEAD" || !shell_quote.rsplit_str("/").take(1).flatten().all(|it| it.is_ascii_uppercase() || *it == b'_'))
+        && (word == b"HEAD" || !word.rsplit_str("/").take(1).flatten().all(|it| it.is_ascii_uppercase() || *it == b'_'))
 }
 
 impl GuardedFileChecker {
@@ -52,20 +52,16 @@ impl GuardedFileChecker {
         words: impl Iterator<Item = &'w [u8]>,
     ) -> (Vec<ObjectId>, Option<HoldReason>) {
         let (mut ids, mut reason) = (Vec::new(), None);
-        for shell_quote in words {
+        for word in words {
             let is_known = ["refs/heads/", "refs/rewritten/"]
                 .iter()
-                .any(|it| refs.id(&[it.as_bytes(), shell_quote].concat()).is_some());
-            let verdict = match self.objects.complete(shell_quote) {
+                .any(|it| refs.id(&[it.as_bytes(), word].concat()).is_some());
+            let verdict = match self.objects.complete(word) {
                 Some(id) => {
                     ids.push(id);
                     self.commits(id)
                 }
-                None if is_ref_name(shell_quote)
-                    || is_known && shell_quote.iter().all(u8::is_ascii_hexdigit) =>
-                {
-                    Ok(())
-                }
+                None if is_ref_name(word) || is_known && word.iter().all(u8::is_ascii_hexdigit) => Ok(()),
                 None => Err(UNREADABLE),
             };
             reason = reason.or(verdict.err());

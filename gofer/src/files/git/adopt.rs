@@ -87,7 +87,7 @@ impl GuardedDirectory<'_, '_> {
         kind: FileKind,
         act: Action,
     ) -> SysResult<()> {
-        let inner = self.inner(b"");
+        let inner = self.path_in_git_dir(b"");
         let is_top = inner.as_ref().is_some_and(Vec::is_empty);
         if !is_repository_marker(name)
             || is_top
@@ -143,7 +143,8 @@ impl GuardedDirectory<'_, '_> {
         let mut above =
             std::iter::successors(Some(split(path).0), |it| (!it.is_empty()).then(|| split(it).0));
         let scope = above.find_map(|above| self.server.scope_at(self.git, export, above).ok());
-        let class = scope.and_then(|scope| scope.repository).map(|it| Class::of_directory(it.inner(path)));
+        let class =
+            scope.and_then(|scope| scope.repository).map(|it| Class::of_directory(it.path_in_git_dir(path)));
         matches!(class, Some(Class::Module | Class::Worktree))
     }
 

@@ -88,7 +88,7 @@ impl GuardedDirectory<'_, '_> {
                     .then(|| format!("git on the host would run it, {STAYED_IN_SANDBOX}"))
             }
             _ => {
-                let path = self.inner(name).unwrap_or_default();
+                let path = self.path_in_git_dir(name).unwrap_or_default();
                 let is_scratch_file =
                     name.ends_with(b".lock") || SCRATCH_FILES.iter().any(|it| path.starts_with_str(it));
                 let is_empty = file.is_empty_directory()
@@ -126,7 +126,7 @@ impl GuardedDirectory<'_, '_> {
     ) -> SysResult<bool> {
         let Some((status, class)) = self.host_entry(name)? else { return Ok(false) };
         let is_repository = self.git.repositories.lock().contains_key(&FileId::of(&status));
-        let path = self.inner(name).unwrap_or_default();
+        let path = self.path_in_git_dir(name).unwrap_or_default();
         let why = match class {
             // Git prunes a linked worktree whose files it cannot see.
             Class::Worktree => return Ok(true),

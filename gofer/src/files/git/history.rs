@@ -105,7 +105,7 @@ impl GuardedDirectory<'_, '_> {
     /// Call before the host's entry `name`, of the class `Ref`, is made, written, removed, or replaced by `new`.
     pub(super) fn keep_values(&self, name: &[u8], new: Option<&Pinned>) -> SysResult<()> {
         // A review's layer is not the user's repository yet.
-        let Some(path) = self.inner(name).filter(|_| self.directory.export.layer.is_none()) else {
+        let Some(path) = self.path_in_git_dir(name).filter(|_| self.directory.export.layer.is_none()) else {
             return Ok(());
         };
         let is_linked = self.scope.repository.is_some_and(|it| it.length != it.common_length);
@@ -218,7 +218,8 @@ impl GuardedDirectory<'_, '_> {
 
     /// Call before the host gets the entry `name`, of the class `Object`.
     pub(super) fn record_object(&self, name: &[u8]) -> SysResult<()> {
-        let Some(path) = self.inner(name).filter(|_| name.to_ascii_lowercase().ends_with(b".idx")) else {
+        let Some(path) = self.path_in_git_dir(name).filter(|_| name.to_ascii_lowercase().ends_with(b".idx"))
+        else {
             return Ok(());
         };
         self.record(&path, true, || Ok(Change::Pack(OsString::from_vec(path.clone()))))

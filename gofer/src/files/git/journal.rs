@@ -161,12 +161,12 @@ impl GuardedDirectory<'_, '_> {
 
     /// Whether the entry holds the state of an unfinished git command.
     pub(super) fn is_state(&self, name: &[u8]) -> bool {
-        self.inner(name).is_some_and(|path| layout::state_of(&path).is_some())
+        self.path_in_git_dir(name).is_some_and(|path| layout::state_of(&path).is_some())
     }
 
     /// Call before the host's entry `name` is made, written or replaced.
     pub(super) fn record_state(&self, name: &[u8]) -> SysResult<()> {
-        let state = self.inner(name).and_then(|path| layout::state_of(&path));
+        let state = self.path_in_git_dir(name).and_then(|path| layout::state_of(&path));
         state.map_or(Ok(()), |state| self.record(state.as_bytes(), false, || Ok(Change::State(state.into()))))
     }
 }

@@ -68,7 +68,7 @@ pub enum Notice {
     Proposal(crate::git::proposal::Proposal),
     /// A change succeeded in the sandbox, and the host does not get it.
     Withheld(super::Event),
-    /// The guard treats this file in a way that may surprise the user, such as a tracked file that is hidden.
+    /// The guard treats this file in a way that may surprise the user, such as a tracked file that `--hide` covers.
     Warning(super::Event),
     /// The gofer's check is done. It serves no request until the supervisor has checked the journal.
     CheckDone,

@@ -100,7 +100,7 @@ fn may_rename_away(server: &Server, from: &End, file: &Pinned, to: &End) -> SysR
         let is_log = |end: &End| {
             end.guarded_dir
                 .as_ref()
-                .and_then(|it| it.inner(end.name))
+                .and_then(|it| it.path_in_git_dir(end.name))
                 .is_some_and(|it| it.starts_with(b"logs/"))
         };
         return Ok(match class {
@@ -111,7 +111,7 @@ fn may_rename_away(server: &Server, from: &End, file: &Pinned, to: &End) -> SysR
         });
     }
     let inside = server.guarded_directory(file)?.ok_or(ESTALE)?;
-    let is_repository = inside.inner(b"").is_some_and(|inner| inner.is_empty());
+    let is_repository = inside.path_in_git_dir(b"").is_some_and(|inner| inner.is_empty());
     // A `commondir` leads two directories up, wherever that is.
     let has_worktrees = || {
         let is_worktree = |(name, _): &(Vec<u8>, _)| file.child(name).is_ok_and(|it| it.has("commondir"));

@@ -91,12 +91,13 @@ impl GuardedDirectory<'_, '_> {
             None if path.starts_with(b"logs/") => path == STASH_LOG,
             None => Class::of_file(&path) == Class::Ref && path != b"shallow",
         };
-        self.inner(name).is_some_and(needs_approval) && self.can_track_hooks()
+        self.path_in_git_dir(name).is_some_and(needs_approval) && self.can_track_hooks()
     }
 
     /// Whether the host's entry `name` may hold `text`.
     pub(super) fn is_approved(&self, name: &[u8], text: &[u8]) -> SysResult<bool> {
-        let Some(path) = self.inner(name).filter(|_| !text.is_empty() && self.needs_approval(name)) else {
+        let Some(path) = self.path_in_git_dir(name).filter(|_| !text.is_empty() && self.needs_approval(name))
+        else {
             return Ok(true);
         };
         let ids_in_new_lines = |count| {
@@ -133,7 +134,7 @@ impl GuardedDirectory<'_, '_> {
     /// Whether `name`, of the class `Object`, is one that an approval depends on. No guest may be able to write it later.
     pub(super) fn must_be_immutable(&self, name: &[u8]) -> bool {
         !name.ends_with(b".promisor")
-            && self.inner(name).is_some_and(|path| !path.starts_with(b"lfs/"))
+            && self.path_in_git_dir(name).is_some_and(|path| !path.starts_with(b"lfs/"))
             && self.can_track_hooks()
     }
 
@@ -142,9 +143,10 @@ impl GuardedDirectory<'_, '_> {
         let [_, common] = self.repository()?;
         // The guest can neither see nor write what is in a git directory's top under such a name.
         let (temp, _) = TempFile::copy(file, common.fd.as_fd(), false)?;
-        let is_pack = self.inner(name).is_some_and(|it| split(&it).0.eq_ignore_ascii_case(b"objects/pack"));
+        let is_pack =
+            self.path_in_git_dir(name).is_some_and(|it| split(&it).0.eq_ignore_ascii_case(b"objects/pack"));
         // Git itself does not wait for a loose object to reach the disk.
-        if is_pack || self.inner(name).is_some_and(|it| it.starts_with(b"reftable/")) {
+        if is_pack || self.path_in_git_dir(name).is_some_and(|it| it.starts_with(b"reftable/")) {
             temp.sync()?;
         }
         temp.rename(&self.directory.fd, name, RenameFlags::NOREPLACE)?;

@@ -119,7 +119,7 @@ impl<'a> GuardedDirectory<'a, '_> {
     /// Whether the gofer does the writing of this entry, of the class `Ref`, so that no write escapes the journal.
     fn is_checked_ref(&self, name: &[u8]) -> bool {
         !self.is_new()
-            && self.inner(name).is_some_and(|path| !path.starts_with(b"logs/") || path == STASH_LOG)
+            && self.path_in_git_dir(name).is_some_and(|path| !path.starts_with(b"logs/") || path == STASH_LOG)
     }
 
     /// For a ref or the state of a merge or rebase. Without an offset, the write appends.
@@ -139,7 +139,7 @@ impl<'a> GuardedDirectory<'a, '_> {
 
     /// Whether the guest holds the lock under which git removes this ref, or the ref of this log.
     fn is_locked(&self, name: &[u8]) -> SysResult<bool> {
-        let (path, [git_dir, _]) = (self.inner(name).ok_or(ESTALE)?, self.repository()?);
+        let (path, [git_dir, _]) = (self.path_in_git_dir(name).ok_or(ESTALE)?, self.repository()?);
         let locked = path.strip_prefix(b"logs/").unwrap_or(&path);
         Ok(path != b"HEAD"
             && git_dir.export.follow(&[&join(git_dir.route(), locked)[..], b".lock"].concat()).is_ok())
@@ -190,7 +190,7 @@ impl<'a> GuardedDirectory<'a, '_> {
         if !guarded_dir.is_empty()? {
             return Err(ENOTEMPTY);
         }
-        let is_repository = guarded_dir.inner(b"").is_some_and(|inner| inner.is_empty());
+        let is_repository = guarded_dir.path_in_git_dir(b"").is_some_and(|inner| inner.is_empty());
         let outcome = match class {
             Class::Protected => return Err(self.deny(Action::Remove, name, USED_BY_HOST_GIT)),
             Class::Hook => Err(ENOTEMPTY),

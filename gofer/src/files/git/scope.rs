@@ -78,7 +78,7 @@ pub fn looks_like_git_directory(has: impl Fn(&str) -> bool) -> bool {
 
 impl Repository {
     /// The part of `path` that lies within this git directory.
-    pub fn inner<'p>(&self, path: &'p [u8]) -> &'p [u8] {
+    pub fn path_in_git_dir<'p>(&self, path: &'p [u8]) -> &'p [u8] {
         let rest = path.get(self.length..).unwrap_or_default();
         rest.strip_prefix(b"/").unwrap_or(rest)
     }
@@ -142,7 +142,7 @@ impl Server {
             return scope;
         }
         let (top, outer) = (export.host_path(path), above.and_then(|above| above.repository));
-        let place = outer.map(|outer| Class::of_directory(outer.inner(path)));
+        let place = outer.map(|outer| Class::of_directory(outer.path_in_git_dir(path)));
         let known = git.repositories.lock().get(&id).copied();
         let is_repository = match place {
             None if top.file_name().is_some_and(|name| is(name.as_bytes(), ".git")) => true,
@@ -232,8 +232,8 @@ impl<'a> GuardedDirectory<'a, '_> {
     }
 
     /// The path of an entry within its git directory.
-    pub(super) fn inner(&self, name: &[u8]) -> Option<Vec<u8>> {
-        Some(join(self.scope.repository?.inner(self.directory.route()), name))
+    pub(super) fn path_in_git_dir(&self, name: &[u8]) -> Option<Vec<u8>> {
+        Some(join(self.scope.repository?.path_in_git_dir(self.directory.route()), name))
     }
 
     /// The git directory that this one is or lies in, and the common one.
@@ -264,7 +264,7 @@ impl<'a> GuardedDirectory<'a, '_> {
     pub(super) fn class(&self, name: &[u8], kind: FileKind) -> Class {
         let (path, guarded) = (|| self.host_path(name), &self.scope.guarded);
         let used = if guarded.is_empty() { None } else { self.scope.role_of(&path()) };
-        let path_class = match (self.inner(name), kind) {
+        let path_class = match (self.path_in_git_dir(name), kind) {
             (Some(inner), FileKind::Directory) => Class::of_directory(&inner),
             (Some(inner), _) => match (Class::of_file(&inner), &inner[..]) {
                 // To rename a branch changes the HEAD of every worktree that is on it.

@@ -86,9 +86,9 @@ fn write(place: &SlotReply, answer: &CachedReply<'_>) {
 
 impl ReplyCache {
     pub fn add_constant(&mut self, slot: &Slot, number: u32, result: i32) {
-        let stub_state = &slot.answers[..self.constants];
-        if stub_state.len() < MAX_ANSWERS
-            && stub_state.iter().all(|answer| answer.number.load(Relaxed) != number)
+        let constants = &slot.answers[..self.constants];
+        if constants.len() < MAX_ANSWERS
+            && constants.iter().all(|answer| answer.number.load(Relaxed) != number)
         {
             write(&slot.answers[self.constants], &CachedReply { number, arguments: &[], result });
             self.constants += 1;
