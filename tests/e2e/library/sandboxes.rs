@@ -83,7 +83,11 @@ library_test!(pause_resume_and_quarantine, |launcher| {
     sandbox.pause().unwrap();
     let listed = sandbox.processes().unwrap();
     assert_eq!(listed.iter().map(|it| it.pid).collect::<Vec<_>>(), [process.pid]);
-    eventually(|| status_field(listed[0].host_pid as u32, "State").unwrap().to_uppercase() == "T");
+    // A stub whose injected call waits for the stopped approver takes only SIGKILL, so its SIGSTOP stays pending.
+    let field = |name| status_field(listed[0].host_pid as u32, name).unwrap();
+    let is_stop_pending =
+        || u64::from_str_radix(&field("ShdPnd"), 16).unwrap() & 1 << (libc::SIGSTOP - 1) != 0;
+    eventually(|| field("State").to_uppercase() == "T" || is_stop_pending());
     assert_error(sandbox.exec(shell_spec(":"), Streams::null()), ErrorKind::WrongState, "paused");
     sandbox.resume().unwrap();
     shell(&sandbox, "touch changed");
