@@ -23,6 +23,7 @@ pub mod terminal;
 pub mod time;
 
 pub mod elf;
+pub mod erofs;
 pub mod file;
 pub mod ipc;
 pub mod process;
