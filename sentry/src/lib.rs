@@ -10,6 +10,9 @@ pub mod config;
 /// What the Sentry tells the supervisor: audit events, and limits that were reached.
 pub mod events;
 
+/// The entries of a tar stream, with no I/O.
+pub mod archive;
+
 /// Wait queues, memory budgets, host clocks and ids.
 mod base;
 
@@ -69,7 +72,8 @@ mod sandbox;
 pub mod properties;
 
 pub use sandbox::{
-    BootError, Child, Exit, FileOperation, FileReply, FileStatus, MAX_ENTRIES, Sandbox, SpawnError,
+    BootError, Child, Exit, Extraction, FileAccess, FileOperation, FileReply, FileRoot, FileStatus,
+    MAX_ENTRIES, ModeChange, NewMount, Sandbox, SpawnError,
 };
 #[doc(hidden)]
 pub use syscalls::syscall_reference;

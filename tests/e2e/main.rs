@@ -14,6 +14,7 @@ mod broken_sentry;
 mod bundles;
 mod conformance;
 mod containers;
+mod cp;
 mod default_cgroup;
 mod escapes;
 mod git;

@@ -28,10 +28,10 @@ pub struct Program {
     pub terminal: Option<Terminal>,
 }
 
-/// An operation on a guest's file, for the Sentry to perform as a process started with `user` would.
+/// An operation on a guest's file, for the Sentry to perform.
 #[derive(Serialize, Deserialize)]
 pub struct FileCommand {
-    pub user: ProcessConfig,
+    pub access: sentry::FileAccess,
     pub path: Vec<u8>,
     pub operation: sentry::FileOperation,
 }
@@ -68,7 +68,7 @@ pub enum Command {
     ListProcesses,
     /// Freezes or thaws. `Report::Freezer` repeats the number.
     SetFrozen(u64, bool),
-    /// A read or a write comes with its descriptor. The number comes back in `Report::FileResult`.
+    /// A read, a write or a tar stream comes with its descriptor. The number comes back in `Report::FileResult`.
     File(u64, Box<FileCommand>),
 }
 

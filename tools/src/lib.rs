@@ -19,6 +19,9 @@ mod messages;
 /// Facts about the host and this process: limits, privileges, directories and signals.
 mod host;
 
+/// Tar streams of the host's files.
+mod archive;
+
 /// What a sandbox is granted, as plain data.
 pub mod policy;
 

@@ -4,10 +4,14 @@
 //! The task that performs one has no pid and is in no task set, so no guest can see it, signal it or trace it.
 
 use super::Sandbox;
+use super::tar::{self, Extraction, NewMount};
 use crate::config::ProcessConfig;
+use crate::fs::tmpfs::Tmpfs;
 use crate::kernel::prelude::*;
-use crate::vfs::{self, File, LinkTarget, Lookup, NewNode, OpenDirectory, RenameMode, VfsPath};
-use abi::file::{FileKind, IoFlags, OpenFlags, mode};
+use crate::vfs::{
+    self, File, FileSystem, LinkTarget, Lookup, Mount, NewNode, OpenDirectory, RenameMode, VfsPath,
+};
+use abi::file::{FileKind, IoFlags, MountFlags, OpenFlags, mode};
 use abi::poll::Events;
 use platform::runtime;
 use serde::{Deserialize, Serialize};
@@ -15,9 +19,29 @@ use std::collections::BinaryHeap;
 use std::os::fd::{AsFd, OwnedFd};
 
 /// The default capacity of a pipe.
-const CHUNK_SIZE: usize = 64 << 10;
+pub(super) const CHUNK_SIZE: usize = 64 << 10;
 /// The most entries in one reply to `List`.
 pub const MAX_ENTRIES: usize = 2048;
+
+/// Who performs an operation, and in which tree.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FileAccess {
+    /// The operation has the credentials, working directory and umask of a process started with this.
+    pub user: ProcessConfig,
+    /// It has every capability besides.
+    pub is_privileged: bool,
+    pub root: FileRoot,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum FileRoot {
+    /// The tree that processes see.
+    Sandbox,
+    /// The root's copy-on-write layer, with nothing mounted on it.
+    Layer,
+    /// What is below that layer, read-only.
+    Lower,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FileOperation {
@@ -46,6 +70,18 @@ pub enum FileOperation {
     Rename {
         to: Vec<u8>,
     },
+    /// Writes a file or a tree to the descriptor as a tar stream, under `name`. An empty name stands for a directory's
+    /// contents alone.
+    Archive {
+        name: Vec<u8>,
+        follow: bool,
+    },
+    /// Extracts the descriptor's tar stream in a directory.
+    Extract(Extraction),
+    /// Writes the changes in the copy-on-write layer that is mounted at the path to the descriptor, as an OCI layer.
+    Changes,
+    /// Mounts the tree that the descriptor's tar stream holds.
+    Mount(NewMount),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -54,6 +90,11 @@ pub enum FileReply {
     /// How many bytes were read or written.
     Copied(u64),
     Status(FileStatus),
+    /// An operation on a tar stream has failed. The message names the file.
+    Failed {
+        errno: i32,
+        message: String,
+    },
     /// A status is `None` if the directory can be read but not searched. `next` is the `after` of the next page.
     Entries {
         entries: Vec<(Vec<u8>, Option<FileStatus>)>,
@@ -75,17 +116,27 @@ pub struct FileStatus {
 }
 
 impl Sandbox {
-    /// Acts as a process started with `user` would: with its credentials, working directory and umask. `data` is the
-    /// non-blocking descriptor of a read or a write.
+    /// `data` is the non-blocking descriptor of a read, a write or a tar stream.
     pub async fn access_file(
         self,
-        user: &ProcessConfig,
+        FileAccess { user, is_privileged, root }: &FileAccess,
         path: &[u8],
         operation: FileOperation,
         data: Option<OwnedFd>,
     ) -> SysResult<FileReply> {
         let task = &*Task::for_kernel(self.kernel);
-        task.set_credentials(super::spawn::credentials(self.kernel, user).after_exec(None, None));
+        if !matches!(root, FileRoot::Sandbox) {
+            let layer = Tmpfs::layer_at(&task.fs().root())?;
+            match root {
+                FileRoot::Lower => enter(task, layer.lower()?, MountFlags::RDONLY)?,
+                _ => enter(task, layer.part(layer.root())?, MountFlags::empty())?,
+            }
+        }
+        let mut credentials = super::spawn::credentials(self.kernel, user).after_exec(None, None);
+        if *is_privileged {
+            (credentials.permitted, credentials.effective) = (Caps::all(), Caps::all());
+        }
+        task.set_credentials(credentials);
         task.fs().set_umask(user.umask);
         if !path.starts_with(b"/")
             || matches!(&operation, FileOperation::Rename { to } if !to.starts_with(b"/"))
@@ -99,6 +150,18 @@ impl Sandbox {
             }
             FileOperation::Stat { follow } => return stat(task, path, follow).map(FileReply::Status),
             FileOperation::List { after } => return list(task, path, &after).await,
+            FileOperation::Archive { name, follow } => {
+                return Ok(tar::reply(tar::archive(task, path, &name, follow, data.ok_or(EBADF)?).await));
+            }
+            FileOperation::Changes => {
+                return Ok(tar::reply(tar::changes(task, path, data.ok_or(EBADF)?).await));
+            }
+            FileOperation::Extract(how) => {
+                Ok(tar::reply(tar::extract(task, path, &how, data.ok_or(EBADF)?).await))
+            }
+            FileOperation::Mount(how) => {
+                Ok(tar::reply(tar::mount(task, path, &how, data.ok_or(EBADF)?).await))
+            }
             FileOperation::Write { mode, append } => {
                 write(task, path, mode, append, data.ok_or(EBADF)?).await
             }
@@ -117,13 +180,25 @@ impl Sandbox {
     }
 }
 
+/// Makes a file system the task's root and working directory, through a mount that no process can reach.
+pub(super) fn enter(task: &Task, fs: Arc<dyn FileSystem>, flags: MountFlags) -> SysResult<()> {
+    let root = Mount::new(task, fs, b"none", flags)?.root();
+    task.fs().change_root(task, root.clone())?;
+    task.fs().change_directory(task, root)
+}
+
 /// Stubs answer some reads and stats from a cache. Invalidates it, as a syscall that changes a file does.
-fn note_change(task: &Task) {
+pub(super) fn note_change(task: &Task) {
     task.kernel.platform.end_generation();
 }
 
 /// Opens only a regular file: a FIFO or a device could block or never end, and opening one has side effects.
-async fn open_regular(task: &Task, path: &[u8], flags: OpenFlags, mode: u32) -> SysResult<Arc<File>> {
+pub(super) async fn open_regular(
+    task: &Task,
+    path: &[u8],
+    flags: OpenFlags,
+    mode: u32,
+) -> SysResult<Arc<File>> {
     let check = |location: &VfsPath| match location.kind() {
         FileKind::Regular => Ok(()),
         FileKind::Directory => Err(EISDIR),
@@ -137,7 +212,7 @@ async fn open_regular(task: &Task, path: &[u8], flags: OpenFlags, mode: u32) -> 
 }
 
 /// Retries a read or a write of a host descriptor until it does not fail with `EAGAIN`.
-async fn when_ready(
+pub(super) async fn when_ready(
     fd: &OwnedFd,
     events: Events,
     mut attempt: impl FnMut() -> rustix::io::Result<usize>,
@@ -151,7 +226,7 @@ async fn when_ready(
 }
 
 /// Lets guests' syscalls run between the chunks of a long copy.
-async fn yield_now() {
+pub(super) async fn yield_now() {
     let mut has_yielded = false;
     std::future::poll_fn(|context| {
         if std::mem::replace(&mut has_yielded, true) {

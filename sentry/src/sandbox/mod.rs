@@ -5,15 +5,17 @@ mod files;
 mod mounts;
 mod processes;
 mod spawn;
+mod tar;
 
-pub use files::{FileOperation, FileReply, FileStatus, MAX_ENTRIES};
+pub use files::{FileAccess, FileOperation, FileReply, FileRoot, FileStatus, MAX_ENTRIES};
 pub use spawn::{Child, Exit, SpawnError};
+pub use tar::{Extraction, ModeChange, NewMount};
 
 use crate::config::{KernelConfig, ResourceLimits, WrittenFile};
 use crate::events::Listeners;
 use crate::fd::Fifos;
 use crate::fs::dev::MemDevices;
-use crate::fs::tmpfs::Filter;
+use crate::fs::tmpfs::{Filter, Tmpfs};
 use crate::kernel::prelude::*;
 use crate::syscalls;
 use crate::tty::Terminals;
@@ -48,7 +50,11 @@ impl Sandbox {
             char_devices: vec![Box::new(MemDevices), Box::new(Terminals::new(kernel.vfs))],
             shared_memory: &kernel.memory_files,
         });
-        mounts::mount_all(&Task::for_kernel(kernel)).map_err(BootError)?;
+        let task = Task::for_kernel(kernel);
+        mounts::mount_all(&task).map_err(BootError)?;
+        if let Ok(layer) = Tmpfs::layer_at(&task.fs().root()) {
+            layer.exclude_changes(&Default::default());
+        }
         Ok(Self { kernel })
     }
 

@@ -14,8 +14,8 @@ use abi::file::{FileKind, MountFlags, OpenFlags};
 use std::any::Any;
 
 /// How many dangling symlinks may lead to a mount point that has to be made.
-const MAX_LINKS: u32 = 8;
-const ROOT_OWNED: Permissions = Permissions { mode: 0o755, uid: 0, gid: 0 };
+pub const MAX_LINKS: u32 = 8;
+pub const ROOT_OWNED: Permissions = Permissions { mode: 0o755, uid: 0, gid: 0 };
 
 /// Mounts what `task.kernel.config` lists. The error is one line that names the mount and the cause.
 pub fn mount_all(task: &Task) -> Result<(), String> {
@@ -110,7 +110,12 @@ fn fill(task: &Task, path: &[u8], mut contents: &[u8]) -> SysResult<()> {
     file.change(&AttributeChange { modified, ..Default::default() })
 }
 
-fn attach(task: &Task, fs: Arc<dyn FileSystem>, flags: MountFlags, point: VfsPath) -> SysResult<Arc<Mount>> {
+pub fn attach(
+    task: &Task,
+    fs: Arc<dyn FileSystem>,
+    flags: MountFlags,
+    point: VfsPath,
+) -> SysResult<Arc<Mount>> {
     let (context, source) = (task.fs(), fs.name());
     let mount = Mount::new(task, fs, source.as_bytes(), flags)?;
     context.namespace().attach(task, &mount, point.clone())?;
@@ -125,7 +130,7 @@ fn parent_of(path: &[u8]) -> &[u8] {
     &path[..path[..end].iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1)]
 }
 
-fn find_or_make(task: &Task, path: &[u8], directory: bool, links_left: u32) -> SysResult<VfsPath> {
+pub fn find_or_make(task: &Task, path: &[u8], directory: bool, links_left: u32) -> SysResult<VfsPath> {
     match vfs::resolve(task, Fd::CWD, path, Lookup::empty()) {
         Err(ENOENT) if !path.is_empty() => {}
         result => return result,

@@ -120,6 +120,10 @@ impl Mount {
         &*self.super_block.fs
     }
 
+    pub fn shared_fs(&self) -> Arc<dyn FileSystem> {
+        self.super_block.fs.clone()
+    }
+
     /// The user namespace that the mount's file system belongs to.
     pub fn owner(&self) -> &UserNamespace {
         &self.super_block.owner

@@ -129,7 +129,13 @@ library_test!(a_bad_request_is_refused_and_does_no_harm, |launcher| {
     assert_error(files.stat("a\0b"), ErrorKind::InvalidRequest, "NUL");
     assert_error(files.mkdir("/tmp/new", 0o40777), ErrorKind::InvalidRequest, "mode");
     let operation = FileOperation::Read { offset: 0, limit: 1 };
-    let request = Request::File(FileRequest { path: "/tmp/file".into(), operation, user: None });
+    let request = Request::File(FileRequest {
+        path: "/tmp/file".into(),
+        operation,
+        user: None,
+        privileged: false,
+        root: None,
+    });
     let (file, pipe) = (std::fs::File::open("/etc/passwd").unwrap(), std::io::pipe().unwrap());
     for (fds, cause) in
         [(&[][..], "one descriptor"), (&[file.as_fd()], "pipe"), (&[pipe.1.as_fd()], "non-blocking")]

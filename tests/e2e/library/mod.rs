@@ -44,6 +44,7 @@ macro_rules! seccomp_library_test {
     };
 }
 
+mod changes;
 mod processes;
 mod protocol;
 mod sandboxes;

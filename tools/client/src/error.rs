@@ -66,7 +66,11 @@ impl std::error::Error for Error {}
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Self { errno: error.raw_os_error(), ..Self::new(ErrorKind::Io, error.to_string()) }
+        // A `Download` or an `Upload` wraps the sandbox's own error.
+        error.downcast().unwrap_or_else(|error| Self {
+            errno: error.raw_os_error(),
+            ..Self::new(ErrorKind::Io, error.to_string())
+        })
     }
 }
 

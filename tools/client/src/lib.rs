@@ -22,7 +22,7 @@ mod streams;
 mod client;
 
 pub use bytes::Bytes;
-pub use client::{Client, Files, Process};
+pub use client::{Client, Download, Files, Process, Upload};
 pub use connection::{Pending, receive_frame, send_frame};
 pub use error::{Error, ErrorKind, Result};
 pub use oci_spec::runtime::LinuxResources;

@@ -145,6 +145,8 @@ enum Verb {
     Start(verbs::Target),
     /// Run another process in a named sandbox or a container
     Exec(verbs::exec::Arguments),
+    /// Copy files between the host and a named sandbox or a container
+    Cp(verbs::cp::Arguments),
     /// Send a signal to a container
     Kill(verbs::kill::Arguments),
     /// Remove a container
@@ -257,6 +259,7 @@ fn run() -> u8 {
         Verb::Create(arguments) => verbs::create::run(&global, arguments),
         Verb::Start(target) => verbs::start::run(&global, target),
         Verb::Exec(arguments) => verbs::exec::run(&global, arguments),
+        Verb::Cp(arguments) => verbs::cp::run(&global, arguments),
         Verb::Kill(arguments) => verbs::kill::run(&global, arguments),
         Verb::State(target) => verbs::list::state(&global, target),
         Verb::List(arguments) => verbs::list::run(&global, arguments),

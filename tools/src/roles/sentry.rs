@@ -259,8 +259,8 @@ async fn serve(
                 supervisor.report(Report::Freezer(number, Ok(())));
             }
             (Command::File(id, command), mut fds) => runtime::spawn(async move {
-                let FileCommand { user, path, operation } = *command;
-                let reply = sandbox.access_file(&user, &path, operation, fds.pop()).await;
+                let FileCommand { access, path, operation } = *command;
+                let reply = sandbox.access_file(&access, &path, operation, fds.pop()).await;
                 supervisor.report(Report::FileResult(id, reply.map_err(|error| error.raw())));
             }),
             (Command::ListProcesses, _) => supervisor.report(Report::Processes(sandbox.list_processes())),

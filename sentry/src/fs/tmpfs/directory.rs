@@ -157,6 +157,11 @@ impl Node {
         present
     }
 
+    /// The names of those entries, and of the whiteouts.
+    pub fn own_names(&self) -> Vec<Box<[u8]>> {
+        self.entries().map_or(Vec::new(), |entries| entries.read().names.keys().cloned().collect())
+    }
+
     fn lower_directory(&self) -> Option<&dyn Directory> {
         self.lower.as_ref()?.inode.as_directory()
     }
@@ -171,7 +176,7 @@ impl Node {
         lower.lookup(task.unwrap_or_else(|| layer.task()), name, ahead)
     }
 
-    fn child(&self, task: Option<&dyn VfsCaller>, name: &[u8], ahead: &[u8]) -> SysResult<Arc<Node>> {
+    pub fn child(&self, task: Option<&dyn VfsCaller>, name: &[u8], ahead: &[u8]) -> SysResult<Arc<Node>> {
         if let Some(entries) = self.entries()
             && let Some(entry) = entries.read().names.get(name)
         {

@@ -24,6 +24,8 @@ pub(super) struct Layer {
     pub lower: Arc<dyn FileSystem>,
     reader: Arc<dyn VfsCaller>,
     table: RwLock<Table>,
+    /// The nodes that cloison itself made or changed, by number, with the change times that it left.
+    pub excluded: Mutex<HashMap<u64, abi::time::Timespec>>,
 }
 
 #[derive(Default)]
@@ -61,7 +63,7 @@ fn key(inode: &Arc<dyn Inode>) -> usize {
 impl Layer {
     pub fn new(reader: Arc<dyn VfsCaller>, lower: Arc<dyn FileSystem>) -> Self {
         let table = Table { devices: vec![lower.root().id().device], ..Table::default() };
-        Self { lower, reader, table: RwLock::new(table) }
+        Self { lower, reader, table: RwLock::new(table), excluded: Mutex::default() }
     }
 
     /// The caller that reads the lower file system outside a guest's syscall.
@@ -113,6 +115,11 @@ impl Layer {
     /// The file made from this inode has lost its last name.
     pub fn unlinked(&self, inode: &Arc<dyn Inode>) {
         let _node = self.table.write().linked.remove(&key(inode));
+    }
+
+    /// The changed files that may have names which no directory of the layer holds.
+    pub fn linked(&self) -> Vec<Arc<Node>> {
+        self.table.read().linked.values().cloned().collect()
     }
 
     /// Drops the layer's references to its nodes, to break the reference cycle.

@@ -6,6 +6,7 @@
 //! Lock order: `MemoryFiles::mounted`; `Store::tree`; a directory's entries or a file's contents; a node's metadata
 //! or origin; the layer's table.
 
+mod changes;
 mod data;
 mod directory;
 mod extents;
@@ -15,6 +16,7 @@ mod memfd;
 mod node;
 mod written;
 
+pub use changes::Change;
 pub use file::MemoryFile;
 pub use memfd::new_memfd;
 pub use written::Filter;

@@ -1,21 +1,20 @@
 //! Operations on a sandbox's files.
 
 use super::Client;
+use super::transfer::{Download, Transfer, Upload};
 use crate::bytes::Bytes;
 use crate::connection::Pending;
 use crate::error::{Error, ErrorKind, Result};
-use crate::protocol::{DirEntry, DirectoryPage, FileInfo, FileOperation, FileRequest, Request};
-use crate::streams::for_sandbox;
+use crate::protocol::{
+    DirEntry, DirectoryPage, Extraction, FileInfo, FileOperation, FileRequest, FileRoot, NewMount, Request,
+};
 use serde::de::DeserializeOwned;
 use std::io::{self, Read, Write};
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::BorrowedFd;
 
 /// A page is empty if all its entries were just removed. Endless ones would keep an iterator from ever returning.
 const MAX_EMPTY_PAGES: usize = 16;
-
-const CHUNK_SIZE: usize = 64 << 10;
 
 /// A sandbox's files, as one of its users sees them. A failure has the kind `Io`, and the error number that a process
 /// would have got.
@@ -23,67 +22,53 @@ const CHUNK_SIZE: usize = 64 << 10;
 pub struct Files<'a> {
     client: &'a Client,
     user: Option<(u32, u32)>,
+    privileged: bool,
+    root: Option<FileRoot>,
 }
 
 impl Client {
     /// As the user that a new process runs as.
     pub fn files(&self) -> Files<'_> {
-        Files { client: self, user: None }
+        Files { client: self, user: None, privileged: false, root: None }
     }
 
     pub fn files_as(&self, uid: u32, gid: u32) -> Files<'_> {
-        Files { client: self, user: Some((uid, gid)) }
+        Files { user: Some((uid, gid)), ..self.files() }
     }
 }
 
 impl Files<'_> {
+    /// The same user, with every capability of the guest's kernel.
+    pub fn privileged(self) -> Self {
+        Self { privileged: true, ..self }
+    }
+
+    /// Resolves paths in another tree than the one that processes see.
+    pub fn in_root(self, root: FileRoot) -> Self {
+        Self { root: Some(root), ..self }
+    }
+
     fn send<T>(&self, path: Bytes, operation: FileOperation, fds: &[BorrowedFd<'_>]) -> Result<Pending<T>> {
-        self.client.send(&Request::File(FileRequest { path, operation, user: self.user }), fds)
+        let Self { client, user, privileged, root } = *self;
+        client.send(&Request::File(FileRequest { path, operation, user, privileged, root }), fds)
     }
 
     fn call<T: DeserializeOwned>(&self, path: Bytes, operation: FileOperation) -> Result<T> {
         self.send(path, operation, &[])?.finish(Some(self.client.timeout))
     }
 
-    /// Starts a read or a write, and returns our end of its data. A socket, unlike a pipe, can time out and raises no
-    /// SIGPIPE.
-    fn transfer(&self, path: Bytes, operation: FileOperation) -> Result<(UnixStream, Pending<u64>)> {
-        let (own, far) = UnixStream::pair()?;
-        own.set_read_timeout(Some(self.client.timeout))?;
-        own.set_write_timeout(Some(self.client.timeout))?;
-        Ok((own, self.send(path, operation, &[for_sandbox(far)?.as_fd()])?))
-    }
-
-    /// Checks that the sandbox has copied as many bytes as we have.
-    fn finish(&self, reply: Pending<u64>, copied: u64) -> Result<u64> {
-        let count = reply.finish(Some(self.client.timeout))?;
-        let mismatch = || {
-            Error::new(
-                ErrorKind::Failed,
-                format!("{copied} bytes were passed, but the sandbox counted {count}"),
-            )
-        };
-        (count == copied).then_some(count).ok_or_else(mismatch)
+    fn transfer(&self, path: Bytes, operation: FileOperation) -> Result<Transfer> {
+        Transfer::start(self.client.timeout, |data| self.send(path, operation, &[data]))
     }
 
     /// Copies the bytes of a regular file that lie in `range` to `sink`, and returns how many there were. A guest chooses
     /// a file's size, so give the range an end that `sink` can bear.
     pub fn read(&self, path: impl Into<Bytes>, range: Range<u64>, mut sink: impl Write) -> Result<u64> {
         let limit = range.end.saturating_sub(range.start);
-        let (data, reply) = self.transfer(path.into(), FileOperation::Read { offset: range.start, limit })?;
-        let (mut data, mut buffer, mut copied) = (data.take(limit), vec![0; CHUNK_SIZE], 0);
-        loop {
-            match data.read(&mut buffer) {
-                Ok(0) => return self.finish(reply, copied),
-                Ok(count) => {
-                    sink.write_all(&buffer[..count])?;
-                    copied += count as u64;
-                }
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(Error::timed_out()),
-                Err(error) => return Err(error.into()),
-            }
-        }
+        let mut data =
+            Download(self.transfer(path.into(), FileOperation::Read { offset: range.start, limit })?);
+        io::copy(&mut (&mut data).take(limit), &mut sink)?;
+        data.0.finish()
     }
 
     /// Replaces the contents of a regular file with `source`. A new file gets `mode`, less the umask. If this fails, the
@@ -98,25 +83,33 @@ impl Files<'_> {
     }
 
     fn upload(&self, path: Bytes, operation: FileOperation, mut source: impl Read) -> Result<u64> {
-        let (mut data, reply) = self.transfer(path, operation)?;
-        let (mut buffer, mut copied) = (vec![0; CHUNK_SIZE], 0);
-        loop {
-            let count = match source.read(&mut buffer) {
-                Ok(0) => break,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                count => count?,
-            };
-            copied += count as u64;
-            match data.write_all(&buffer[..count]) {
-                Ok(()) => {}
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(Error::timed_out()),
-                // The sandbox has stopped reading, and its reply says why.
-                Err(_) => break,
-            }
-        }
-        // A close would not do: a child that another thread is forking may hold a copy of the socket.
-        let _ = data.shutdown(std::net::Shutdown::Write);
-        self.finish(reply, copied)
+        let mut data = Upload(self.transfer(path, operation)?);
+        io::copy(&mut source, &mut data)?;
+        data.finish()
+    }
+
+    /// A file or a tree as a tar stream, in which it is called `name`. With an empty name, the stream has a directory's
+    /// contents alone. `follow` is for a link at `path` itself. A guest chooses all that is in the stream.
+    pub fn archive(&self, path: impl Into<Bytes>, name: impl Into<Bytes>, follow: bool) -> Result<Download> {
+        self.transfer(path.into(), FileOperation::Archive { name: name.into(), follow }).map(Download)
+    }
+
+    /// Extracts in a directory the tar stream that is written to the result. If this fails, some files may be in place.
+    pub fn extract(&self, directory: impl Into<Bytes>, how: Extraction) -> Result<Upload> {
+        self.transfer(directory.into(), FileOperation::Extract(how)).map(Upload)
+    }
+
+    /// What has changed in the copy-on-write layer that is mounted at `path`, as an uncompressed OCI layer. It needs
+    /// `CAP_DAC_READ_SEARCH`. Freeze the sandbox first if processes still run.
+    pub fn changes(&self, path: impl Into<Bytes>) -> Result<Download> {
+        self.transfer(path.into(), FileOperation::Changes).map(Download)
+    }
+
+    /// Mounts the one file or directory at the top of the tar stream that is written to the result. It needs
+    /// `CAP_SYS_ADMIN`. The mount point is made if need be, and is not among the `changes`. Mount before processes run: what
+    /// they change meanwhile would be left out too.
+    pub fn mount(&self, path: impl Into<Bytes>, how: NewMount) -> Result<Upload> {
+        self.transfer(path.into(), FileOperation::Mount(how)).map(Upload)
     }
 
     /// Follows a symbolic link.

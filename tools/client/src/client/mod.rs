@@ -1,8 +1,10 @@
 //! A method for each request.
 
 mod files;
+mod transfer;
 
 pub use files::Files;
+pub use transfer::{Download, Upload};
 
 use crate::connection::{Connection, Pending, incompatible};
 use crate::error::{Error, Result};

@@ -12,6 +12,22 @@ pub struct FileRequest {
     /// The user and group ids to act as. By default they are those of a new process.
     #[serde(default)]
     pub user: Option<(u32, u32)>,
+    /// Act with every capability of the guest's kernel. Read-only mounts and path rules still hold.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub privileged: bool,
+    /// By default paths resolve in the tree that processes see.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub root: Option<FileRoot>,
+}
+
+/// A tree with nothing mounted in it, for a sandbox whose root is a copy-on-write layer.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FileRoot {
+    /// The layer.
+    Layer,
+    /// What is below the layer, such as an image. It is read-only.
+    Lower,
 }
 
 /// An operation has no result unless its comment names one.
@@ -34,6 +50,45 @@ pub enum FileOperation {
     Remove,
     /// Replaces `to` if it exists.
     Rename { to: Bytes },
+    /// Writes a file or a tree to a descriptor, as `Read` does, as a tar stream in which it is called `name`. With an empty
+    /// name, the stream has a directory's contents alone. `follow` is for a link at the path itself.
+    Archive { name: Bytes, follow: bool },
+    /// Extracts a tar stream, which comes as for `Write`, in a directory.
+    Extract(Extraction),
+    /// Writes what has changed in the copy-on-write layer at the path, as `Read` does, as an uncompressed OCI layer.
+    Changes,
+    /// Mounts at an absolute path the one file or directory at the top of a tar stream, which comes as for `Write`.
+    Mount(NewMount),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Extraction {
+    /// Otherwise each file belongs to the request's user.
+    pub keep_owners: bool,
+    /// Applied in order to each entry's mode.
+    pub modes: Vec<ModeChange>,
+    /// Make the directory, and those above it, if they are missing.
+    pub make_parents: bool,
+}
+
+/// One clause of chmod(1).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ModeChange {
+    pub clear: u32,
+    pub set: u32,
+    /// Set only for a directory, or for a file that someone may execute.
+    pub set_if_executable: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NewMount {
+    pub read_only: bool,
+    /// Keep the files in a tmpfs of this size, or of the default size if it is 0. Otherwise they take their space from the
+    /// root's layer.
+    pub tmpfs_size: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -21,7 +21,7 @@ use serde_json::Value;
 pub const VERSION: u32 = 1;
 /// The groups of requests that this release serves.
 pub const FEATURES: &[&str] =
-    &["exec", "files", "freeze", "messages", "pause", "quarantine", "stats", "update"];
+    &["archive", "exec", "files", "freeze", "messages", "pause", "quarantine", "stats", "update"];
 
 /// The supervisor's socket, in the sandbox's state directory.
 pub const SOCKET_FILE: &str = "supervisor.sock";

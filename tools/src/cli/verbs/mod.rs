@@ -2,6 +2,7 @@
 
 pub mod audit;
 pub mod completions;
+pub mod cp;
 pub mod create;
 pub mod delete;
 pub mod do_command;

@@ -4,16 +4,20 @@ use super::exec::check_descriptor;
 use super::invalid;
 use crate::control::FileCommand;
 use abi::errno::Errno;
-use client::protocol::{DirEntry, DirectoryPage, FileInfo, FileKind, FileOperation, FileRequest};
+use client::protocol::{
+    DirEntry, DirectoryPage, Extraction, FileInfo, FileKind, FileOperation, FileRequest, FileRoot,
+    ModeChange, NewMount,
+};
 use client::{Bytes, Error, ErrorKind, Result};
 use rustix::fs::{FileType, OFlags};
 use sentry::config::ProcessConfig;
-use sentry::{FileReply, FileStatus};
+use sentry::{FileAccess, FileReply, FileStatus};
 use serde_json::{Value, json};
 use std::os::fd::OwnedFd;
 
 /// `PATH_MAX`, which counts the NUL.
 const MAX_PATH: usize = 4096;
+const MAX_MODE_CHANGES: usize = 64;
 
 fn os_error(number: i32) -> Error {
     // The number may come from the Sentry.
@@ -30,12 +34,21 @@ fn check_path(Bytes(path): Bytes) -> Result<Vec<u8>> {
 
 /// `defaults` is how the sandbox's first process is configured.
 pub fn command(
-    FileRequest { path, operation, user }: FileRequest,
+    FileRequest { path, operation, user, privileged, root }: FileRequest,
     fds: &[OwnedFd],
     defaults: &ProcessConfig,
 ) -> Result<FileCommand> {
-    match (&operation, fds) {
-        (FileOperation::Read { .. } | FileOperation::Write { .. }, [fd]) => {
+    let has_data = matches!(
+        operation,
+        FileOperation::Read { .. }
+            | FileOperation::Write { .. }
+            | FileOperation::Archive { .. }
+            | FileOperation::Extract(_)
+            | FileOperation::Changes
+            | FileOperation::Mount(_)
+    );
+    match (has_data, fds) {
+        (true, [fd]) => {
             check_descriptor(fd, false)?;
             // A regular file would do, but the Sentry could keep it and read or change it later.
             let is_file = FileType::from_raw_mode(rustix::fs::fstat(fd)?.st_mode).is_file();
@@ -43,8 +56,10 @@ pub fn command(
                 return Err(invalid("the data needs a non-blocking pipe or Unix stream socket"));
             }
         }
-        (FileOperation::Read { .. } | FileOperation::Write { .. }, _) | (_, [_, ..]) => {
-            return Err(invalid("a read or a write takes one descriptor, and other operations none"));
+        (true, _) | (_, [_, ..]) => {
+            return Err(invalid(
+                "a read, a write or a tar stream takes one descriptor, and other operations none",
+            ));
         }
         _ => {}
     }
@@ -59,13 +74,47 @@ pub fn command(
         FileOperation::Mkdir { mode } => sentry::FileOperation::MakeDirectory { mode },
         FileOperation::Remove => sentry::FileOperation::Remove,
         FileOperation::Rename { to } => sentry::FileOperation::Rename { to: check_path(to)? },
+        FileOperation::Archive { name, follow } => {
+            sentry::FileOperation::Archive { name: check_path(name)?, follow }
+        }
+        FileOperation::Extract(how) => sentry::FileOperation::Extract(extraction(how)?),
+        FileOperation::Changes => sentry::FileOperation::Changes,
+        FileOperation::Mount(NewMount { read_only, tmpfs_size }) => {
+            sentry::FileOperation::Mount(sentry::NewMount { is_read_only: read_only, tmpfs_size })
+        }
     };
     let (uid, gid) = user.unwrap_or((defaults.uid, defaults.gid));
     if uid == u32::MAX || gid == u32::MAX {
         return Err(invalid("4294967295 is not a valid user or group id"));
     }
     let user = ProcessConfig { uid, gid, arguments: Vec::new(), environment: Vec::new(), ..defaults.clone() };
-    Ok(FileCommand { user, path: check_path(path)?, operation })
+    let root = match root {
+        None => sentry::FileRoot::Sandbox,
+        Some(FileRoot::Layer) => sentry::FileRoot::Layer,
+        Some(FileRoot::Lower) => sentry::FileRoot::Lower,
+    };
+    Ok(FileCommand {
+        access: FileAccess { user, is_privileged: privileged, root },
+        path: check_path(path)?,
+        operation,
+    })
+}
+
+fn extraction(Extraction { keep_owners, modes, make_parents }: Extraction) -> Result<sentry::Extraction> {
+    if modes.len() > MAX_MODE_CHANGES
+        || modes.iter().any(|it| it.clear | it.set | it.set_if_executable > 0o7777)
+    {
+        return Err(invalid(format!(
+            "a mode must be at most 07777, and have at most {MAX_MODE_CHANGES} changes"
+        )));
+    }
+    let change =
+        |ModeChange { clear, set, set_if_executable }| sentry::ModeChange { clear, set, set_if_executable };
+    Ok(sentry::Extraction {
+        keeps_owners: keep_owners,
+        modes: modes.into_iter().map(change).collect(),
+        makes_parents: make_parents,
+    })
 }
 
 fn info(FileStatus { mode, uid, gid, size, modified, link_target }: FileStatus) -> FileInfo {
@@ -93,6 +142,8 @@ fn is_too_large(reply: &FileReply) -> bool {
     let is_long = |bytes: &Vec<u8>| bytes.len() >= MAX_PATH;
     match reply {
         FileReply::Done | FileReply::Copied(_) => false,
+        // Two paths, with three bytes for each one that is not UTF-8.
+        FileReply::Failed { message, .. } => message.len() > 8 * MAX_PATH,
         FileReply::Status(status) => status.link_target.iter().any(is_long),
         FileReply::Entries { entries, next } => {
             let targets = entries.iter().filter_map(|(_, status)| status.as_ref()?.link_target.as_ref());
@@ -105,6 +156,7 @@ fn is_too_large(reply: &FileReply) -> bool {
 pub fn result(reply: std::result::Result<FileReply, i32>) -> Result<Value> {
     Ok(match reply.map_err(os_error)? {
         reply if is_too_large(&reply) => return Err(os_error(libc::EOVERFLOW)),
+        FileReply::Failed { errno, message } => return Err(Error { message, ..os_error(errno) }),
         FileReply::Done => Value::Null,
         FileReply::Copied(count) => count.into(),
         FileReply::Status(status) => json!(info(status)),
