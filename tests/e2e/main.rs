@@ -21,6 +21,7 @@ mod git;
 mod guide;
 mod hard_links;
 mod host_files;
+mod images;
 mod install;
 mod jobs;
 mod library;

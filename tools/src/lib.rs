@@ -31,6 +31,9 @@ mod plan;
 /// Namespaces, mounts, capabilities, Landlock and seccomp for the Sentry and the gofers.
 mod jail;
 
+/// OCI images: the store, registries and archives.
+mod image;
+
 /// A sandbox's cgroup on the host.
 mod cgroup;
 

@@ -135,6 +135,10 @@ enum Verb {
         /// The path of the journal that is the standard input
         journal: Option<PathBuf>,
     },
+    #[command(hide = true)]
+    ImageJob,
+    /// Pull, list and remove images
+    Image(verbs::image::Arguments),
     /// Work with policy files
     Policy(verbs::policy::Arguments),
     /// Run an OCI bundle
@@ -255,6 +259,8 @@ fn run() -> u8 {
         Verb::VerifyPack { index } => crate::git::packs::verify(index).map(|()| 0),
         Verb::Supervise => verbs::supervise::run(&global),
         Verb::CheckGit { journal } => crate::git::check::take_over(journal).map(|()| 0),
+        Verb::ImageJob => crate::image::jailed::main(),
+        Verb::Image(arguments) => verbs::image::run(arguments),
         Verb::Policy(arguments) => verbs::policy::run(arguments),
         Verb::Create(arguments) => verbs::create::run(&global, arguments),
         Verb::Start(target) => verbs::start::run(&global, target),

@@ -35,6 +35,7 @@ pub const SENTRY: &[&[Rule]] = &[COMMON, THREADS, KERNEL];
 pub const SENTRY_WITH_PTRACE: &[&[Rule]] = &[COMMON, THREADS, KERNEL, TRACING];
 pub const GOFER: &[&[Rule]] = &[COMMON, GOFER_HEAP, THREADS, FILES];
 pub const NETWORK_GOFER: &[&[Rule]] = &[COMMON, GOFER_HEAP, SOCKETS];
+pub const IMAGE_JOB: &[&[Rule]] = &[COMMON, GOFER_HEAP, LAYERS];
 
 /// What any Rust program needs, and the channels between gofer and Sentry.
 const COMMON: &[Rule] = &[
@@ -294,6 +295,18 @@ const SOCKETS: &[Rule] = &[
     fail(sysno::openat, EACCES),
 ];
 
+const LAYERS: &[Rule] = &[
+    // Reading and writing a blob, and skipping through an archive.
+    allow(sysno::pread64),
+    allow(sysno::pwrite64),
+    allow(sysno::ftruncate),
+    allow(sysno::lseek),
+    // Debug builds check that a descriptor is open.
+    allow_if(sysno::fcntl, &[one_of(1, &[flags(libc::F_GETFD)])]),
+    // malloc looks for its settings in /proc and /sys.
+    fail(sysno::openat, EACCES),
+];
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -312,6 +325,7 @@ mod tests {
             ("Sentry, also under ptrace", &SENTRY_WITH_PTRACE[SENTRY.len()..]),
             ("File gofer", GOFER),
             ("Network gofer", NETWORK_GOFER),
+            ("A process that unpacks an image", IMAGE_JOB),
         ] {
             let names = names(lists);
             let row = format!("\n| {who} | {} | `{}` |\n", names.len(), names.join(" "));

@@ -10,6 +10,7 @@ pub mod doctor;
 pub mod events;
 pub mod exec;
 pub mod features;
+pub mod image;
 pub mod install;
 pub mod kill;
 pub mod list;

@@ -1,0 +1,4 @@
+//! Images: the store, its sources and `cloison image`.
+
+pub mod layout;
+mod store;

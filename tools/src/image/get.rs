@@ -1,0 +1,110 @@
+//! Finds the image that a user names, and imports it if need be.
+
+use super::digest::Digest;
+use super::import::Importer;
+use super::progress::Progress;
+use super::reference::Reference;
+use super::source::archive::{self, Archive};
+use super::source::{layout::Layout, split_name};
+use super::store::{Image, Store, Table};
+use crate::failure::Failure;
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::Signal;
+use std::fs::File;
+
+/// When a registry is asked. An image in a file is always imported if it is new.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pull {
+    Missing,
+    Always,
+    Never,
+}
+
+impl Store {
+    /// `source` is a reference, an id or the start of one, `oci:DIR[:TAG]` or `docker-archive:FILE[:NAME]`.
+    ///
+    /// An import runs in a child process, so this one gains no thread and no credential. A download shows its progress.
+    pub fn get(&self, source: &str, pull: Pull) -> Result<Image> {
+        let context = || format!("cannot import {source}");
+        if let Some(rest) = source.strip_prefix("oci:") {
+            self.get_from_layout(rest).with_context(context)
+        } else if let Some(rest) =
+            ["docker-archive:", "oci-archive:"].iter().find_map(|it| source.strip_prefix(it))
+        {
+            self.get_from_archive(rest).with_context(context)
+        } else {
+            self.get_by_name(source, pull)
+        }
+    }
+
+    fn get_by_name(&self, name: &str, pull: Pull) -> Result<Image> {
+        let reference = Reference::parse(name);
+        let named = reference.as_ref().ok().map(|it| self.named(it)).transpose()?.flatten();
+        match named {
+            Some(image) if pull != Pull::Always => return Ok(image),
+            Some(_) => {}
+            None => {
+                if let Some(image) = self.complete_id(name)?.map(|id| self.image(&id)).transpose()?.flatten()
+                {
+                    return Ok(image);
+                }
+                let is_id = name.starts_with("sha256:") || Digest::from_hex(name).is_ok();
+                ensure!(!is_id, "there is no image {name}");
+            }
+        }
+        let reference = reference?;
+        ensure!(pull != Pull::Never, "there is no image {name}");
+        bail!("cannot pull {reference}: registries are not supported yet")
+    }
+
+    fn get_from_layout(&self, text: &str) -> Result<Image> {
+        let (directory, name) = split_name(text);
+        let layout = Layout(directory);
+        let top = layout.find(name)?;
+        match self.look_up(Table::Sources, top.digest.as_str())? {
+            Some(image) => Ok(image),
+            None => self.import_in_child(false, |importer| importer.import(&layout, &top)),
+        }
+    }
+
+    fn get_from_archive(&self, text: &str) -> Result<Image> {
+        let (path, name) = split_name(text);
+        let file = File::open(path)?;
+        let key_of = |file: &File| {
+            Some(format!("{} {}", archive::identity(&file.metadata().ok()?)?, name.unwrap_or("")))
+        };
+        let key = key_of(&file);
+        if let Some(image) = key.as_ref().map(|key| self.look_up(Table::Sources, key)).transpose()?.flatten()
+        {
+            return Ok(image);
+        }
+        self.import_in_child(false, |importer| {
+            let image = Archive::open(file.try_clone()?, importer.store)?.import_one(importer, name)?;
+            if let Some(key) = key.filter(|key| key_of(&file).as_ref() == Some(key)) {
+                importer.store.set(Table::Sources, &key, &image)?;
+            }
+            Ok(image)
+        })
+    }
+
+    fn import_in_child(
+        &self,
+        is_shown: bool,
+        work: impl FnOnce(&Importer<'_>) -> Result<Image>,
+    ) -> Result<Image> {
+        // The child shares this lease, which holds the image until this process has locked it.
+        let store = self.reopen();
+        store.lease()?;
+        let parent = rustix::process::getpid();
+        let import = || {
+            rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            ensure!(rustix::process::getppid() == Some(parent), "the parent has gone");
+            let image = work(&Importer { store: &store, progress: &Progress::new(is_shown) })?;
+            store.hold_image(&image)?;
+            Ok((image.id, image.digest))
+        };
+        let (id, digest) = crate::jail::process::run_in_child(|| import().map_err(Failure::from))?
+            .map_err(|failure| anyhow::anyhow!(failure.message))?;
+        Ok(store.image(&id)?.context("the image has been removed")?.with_digest(digest))
+    }
+}

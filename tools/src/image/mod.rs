@@ -1,0 +1,39 @@
+//! OCI images: the store, and the ways in and out of it.
+//!
+//! A layer is stored as a blob of its files' contents and the rest of its tar. An image adds an index: an EROFS file system
+//! that merges its layers and points into their blobs. Only jailed processes decompress or parse a layer.
+//!
+//! The modules are declared lowest first.
+
+#![allow(dead_code, unused_imports, reason = "the verbs that use the rest come next")]
+
+mod digest;
+mod limits;
+mod reference;
+
+mod manifest;
+
+mod config;
+
+mod layer;
+
+mod index;
+
+pub mod jailed;
+
+mod store;
+
+mod parallel;
+pub mod progress;
+
+mod import;
+
+mod source;
+
+mod get;
+
+pub use digest::Digest;
+pub use get::Pull;
+pub use import::decompress;
+pub use reference::{Reference, Version};
+pub use store::{Image, Listed, Prune, Removed, Store};
