@@ -13,3 +13,4 @@ macro_rules! properties {
 
 properties!(sentry: elf, script, filter, signal_frame);
 properties!(gofer: messages, dns, inspection, git_settings);
+properties!(cloison: layer);

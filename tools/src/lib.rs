@@ -80,6 +80,9 @@ pub use client;
 /// For the tests that forge a broken Sentry's reports.
 #[doc(hidden)]
 pub use control::Report;
+/// For the fuzzer.
+#[doc(hidden)]
+pub use image::properties;
 pub use launcher::Launcher;
 pub use platform::Backend;
 pub use policy::Policy;

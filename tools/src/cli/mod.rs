@@ -137,7 +137,7 @@ enum Verb {
     },
     #[command(hide = true)]
     ImageJob,
-    /// Pull, list and remove images
+    /// Pull, push, list and remove images
     Image(verbs::image::Arguments),
     /// Work with policy files
     Policy(verbs::policy::Arguments),

@@ -4,11 +4,12 @@ use super::digest::Digest;
 use super::import::Importer;
 use super::progress::Progress;
 use super::reference::Reference;
+use super::registry;
 use super::source::archive::{self, Archive};
 use super::source::{layout::Layout, split_name};
 use super::store::{Image, Store, Table};
 use crate::failure::Failure;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use std::fs::File;
 
@@ -25,6 +26,10 @@ impl Store {
     ///
     /// An import runs in a child process, so this one gains no thread and no credential. A download shows its progress.
     pub fn get(&self, source: &str, pull: Pull) -> Result<Image> {
+        self.get_showing(source, pull, true)
+    }
+
+    pub fn get_showing(&self, source: &str, pull: Pull, shows_progress: bool) -> Result<Image> {
         let context = || format!("cannot import {source}");
         if let Some(rest) = source.strip_prefix("oci:") {
             self.get_from_layout(rest).with_context(context)
@@ -33,11 +38,11 @@ impl Store {
         {
             self.get_from_archive(rest).with_context(context)
         } else {
-            self.get_by_name(source, pull)
+            self.get_by_name(source, pull, shows_progress)
         }
     }
 
-    fn get_by_name(&self, name: &str, pull: Pull) -> Result<Image> {
+    fn get_by_name(&self, name: &str, pull: Pull, shows_progress: bool) -> Result<Image> {
         let reference = Reference::parse(name);
         let named = reference.as_ref().ok().map(|it| self.named(it)).transpose()?.flatten();
         match named {
@@ -54,7 +59,8 @@ impl Store {
         }
         let reference = reference?;
         ensure!(pull != Pull::Never, "there is no image {name}");
-        bail!("cannot pull {reference}: registries are not supported yet")
+        self.import_in_child(shows_progress, |importer| registry::pull(importer, &reference))
+            .with_context(|| format!("cannot pull {}", reference.familiar()))
     }
 
     fn get_from_layout(&self, text: &str) -> Result<Image> {
@@ -84,6 +90,19 @@ impl Store {
                 importer.store.set(Table::Sources, &key, &image)?;
             }
             Ok(image)
+        })
+    }
+
+    /// Imports each image of an archive, and gives it the names that it has there.
+    pub fn load(
+        &self,
+        archive: File,
+        mut loaded: impl FnMut(&Image, &[Reference]) -> Result<()>,
+    ) -> Result<()> {
+        let importer = Importer { store: self, progress: &Progress::new(false) };
+        Archive::open(archive, self)?.import_all(&importer, |image, names| {
+            names.iter().try_for_each(|name| self.set(Table::Names, &name.to_string(), &image))?;
+            loaded(&image, &names)
         })
     }
 

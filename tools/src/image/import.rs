@@ -6,7 +6,8 @@ use super::layer::BUFFER_SIZE;
 use super::layer::compression::{Compression, MAGIC_SIZE};
 use super::manifest::{self, Descriptor, Document};
 use super::progress::{self, Progress};
-use super::store::{Image, Store, Table};
+use super::reference::Reference;
+use super::store::{Image, Origin, Store, Table};
 use super::{config, limits, parallel};
 use anyhow::{Context, Result, bail, ensure};
 use std::io::{ErrorKind, PipeWriter, Read, Write};
@@ -21,12 +22,18 @@ pub trait Source: Sync {
     fn open_manifest(&self, descriptor: &Descriptor) -> Result<Stream<'_>> {
         self.open_blob(descriptor)
     }
+
+    /// Where the blobs are, if in a registry.
+    fn repository(&self) -> Option<&Reference> {
+        None
+    }
 }
 
 /// A layer as its source has it, compressed or not.
 pub struct Layer<'a> {
     /// Docker's own archives give none.
     pub digest: Option<&'a Digest>,
+    pub repository: Option<&'a Reference>,
     pub size: u64,
     pub open: Box<dyn Fn() -> Result<Stream<'a>> + Sync + 'a>,
 }
@@ -58,6 +65,7 @@ impl Importer<'_> {
         let config = read_verified(source.open_blob(&config), &config, "configuration")?;
         let layers = layers.iter().map(|layer| Layer {
             digest: Some(&layer.digest),
+            repository: source.repository(),
             size: layer.size,
             open: Box::new(move || source.open_blob(layer)),
         });
@@ -152,7 +160,12 @@ impl Importer<'_> {
         diff_id
             .check(&written.summary.diff_id)
             .context("it is not the layer that the configuration names")?;
-        self.store.publish_layer(written).map(drop)
+        self.store.publish_layer(written)?;
+        let origin = layer
+            .repository
+            .zip(layer.digest)
+            .map(|(at, digest)| Origin::new(at, digest.clone(), layer.size, format));
+        origin.map_or(Ok(()), |origin| self.store.add_origin(diff_id, origin))
     }
 }
 

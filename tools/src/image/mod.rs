@@ -19,6 +19,8 @@ mod layer;
 
 mod index;
 
+pub mod properties;
+
 pub mod jailed;
 
 mod store;
@@ -30,10 +32,15 @@ mod import;
 
 mod source;
 
+mod registry;
+mod save;
+
 mod get;
 
 pub use digest::Digest;
 pub use get::Pull;
 pub use import::decompress;
 pub use reference::{Reference, Version};
+pub use registry::push;
+pub use save::save;
 pub use store::{Image, Listed, Prune, Removed, Store};

@@ -61,10 +61,6 @@ impl Reference {
         Ok(Self { host: host.into(), repository: format!("{library}{path}"), version })
     }
 
-    pub fn with_digest(&self, digest: &Digest) -> Self {
-        Self { version: Version::Digest(digest.clone()), ..self.clone() }
-    }
-
     /// The host and the repository, without what Docker leaves out.
     pub fn familiar_repository(&self) -> String {
         let short = self.repository.strip_prefix("library/").filter(|rest| !rest.contains('/'));

@@ -135,6 +135,15 @@ impl Proxies {
         own.or(self.all.as_ref())
     }
 
+    /// The variable that names the proxy for a TLS connection to a name or an address, unless that is exempt.
+    pub fn variable_for_tls(&self, host: &str, port: u16) -> Option<&str> {
+        let is_served = match host.parse() {
+            Ok(address) => self.serve(None, SocketAddr::new(address, port)),
+            Err(_) => self.serve(Some(host), SocketAddr::new(IpAddr::from([0; 4]), port)),
+        };
+        self.for_traffic(Traffic::Tls).filter(|_| is_served).map(|proxy| proxy.variable.as_str())
+    }
+
     /// Whether there is a proxy, and the name is not exempt on every port.
     pub(super) fn may_serve(&self, name: &str) -> bool {
         self.serve(Some(name), SocketAddr::new(IpAddr::from([0; 4]), 0))

@@ -2,11 +2,15 @@
 
 use super::output::{print, print_table};
 use crate::failure::{Failure, OWN_FAILURE};
-use crate::image::progress::size;
-use crate::image::{Image, Listed, Prune, Pull, Reference, Removed, Store, Version};
+use crate::image::progress::{Progress, size};
+use crate::image::{self, Image, Listed, Prune, Pull, Reference, Removed, Store, Version};
 use crate::text::escape_json;
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use std::fs::File;
+use std::io::IsTerminal;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
 
 const JSON_VERSION: u32 = 1;
 
@@ -22,6 +26,37 @@ enum Verb {
     Pull {
         /// A name in a registry, oci:DIR[:TAG] or docker-archive:FILE[:NAME]
         source: String,
+        /// Show no progress
+        #[arg(short, long)]
+        quiet: bool,
+    },
+    /// Send an image to a registry, and print its name with its digest
+    Push {
+        /// A name, an id or a source
+        image: String,
+        /// The name that it gets in the registry [default: IMAGE]
+        destination: Option<String>,
+        /// Show no progress
+        #[arg(short, long)]
+        quiet: bool,
+    },
+    /// Read images from an archive of Docker's or an OCI archive
+    Load {
+        /// Read this file, instead of standard input
+        #[arg(short, long, value_name = "FILE")]
+        input: Option<PathBuf>,
+        /// As for Docker. No progress is ever shown.
+        #[arg(short = 'q', long = "quiet", hide = true)]
+        _quiet: bool,
+    },
+    /// Write images as an archive that Docker, Podman and skopeo read
+    Save {
+        /// Write this file, instead of standard output
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+        /// Names, ids or sources
+        #[arg(required = true)]
+        images: Vec<String>,
     },
     /// List the images
     #[command(alias = "ls")]
@@ -75,7 +110,10 @@ enum Verb {
 pub fn run(Arguments { verb }: Arguments) -> Result<u8> {
     let store = Store::open()?;
     match verb {
-        Verb::Pull { source } => print(store.get(&source, Pull::Always)?.id),
+        Verb::Pull { source, quiet } => print(store.get_showing(&source, Pull::Always, !quiet)?.id),
+        Verb::Push { image, destination, quiet } => push(&store, &image, destination.as_deref(), quiet),
+        Verb::Load { input, .. } => load(&store, input.as_deref()),
+        Verb::Save { output, images } => save(&store, &images, output.as_deref()),
         Verb::List { all, quiet, json } => list(&store, all, quiet, json),
         Verb::Inspect { image } => inspect(&store, &store.get(&image, Pull::Never)?),
         Verb::Tag { image, name } => store.tag(&name, &store.get(&image, Pull::Never)?).map(|()| 0),
@@ -95,6 +133,72 @@ pub fn run(Arguments { verb }: Arguments) -> Result<u8> {
             print(format_args!("Freed {}", size(removed.bytes)))
         }
     }
+}
+
+/// The tag that `text` is, if the image has it. An id or a source is none.
+fn tag_of(store: &Store, text: &str, image: &Image) -> Result<Option<Reference>> {
+    let Ok(name) = Reference::parse_tag(text) else { return Ok(None) };
+    Ok(store.named(&name)?.filter(|named| named.id == image.id).map(|_| name))
+}
+
+fn push(store: &Store, source: &str, destination: Option<&str>, quiet: bool) -> Result<u8> {
+    let image = store.get(source, Pull::Never)?;
+    let name = match destination {
+        Some(name) => Reference::parse_tag(name)?,
+        None => tag_of(store, source, &image)?
+            .with_context(|| format!("{source} is no tag, so add a destination"))?,
+    };
+    let digest = image::push(store, &image, &name, &Progress::new(!quiet))
+        .with_context(|| format!("cannot push {}", name.familiar()))?;
+    print(format_args!("{}@{digest}", name.familiar_repository()))
+}
+
+fn load(store: &Store, input: Option<&Path>) -> Result<u8> {
+    let archive = match input {
+        Some(path) => File::open(path).with_context(|| format!("cannot open {}", path.display()))?,
+        None => std::io::stdin().as_fd().try_clone_to_owned()?.into(),
+    };
+    ensure!(!archive.is_terminal(), "the input is a terminal: redirect it, or use --input");
+    let report = |image: &Image, names: &[Reference]| match names {
+        [] => print(format_args!("Loaded image ID: {}", image.id)),
+        _ => names.iter().try_fold(0, |_, name| print(format_args!("Loaded image: {}", name.familiar()))),
+    };
+    store
+        .load(archive, |image, names| report(image, names).map(drop))
+        .context("cannot load the archive")
+        .map(|()| 0)
+}
+
+fn save(store: &Store, sources: &[String], output: Option<&Path>) -> Result<u8> {
+    let mut images: Vec<(Image, Option<Reference>)> = Vec::new();
+    for source in sources {
+        let image = store.get(source, Pull::Never)?;
+        let name = tag_of(store, source, &image)?;
+        if !images.iter().any(|other| other.0.id == image.id && other.1 == name) {
+            images.push((image, name));
+        }
+    }
+    let write = |file: &File| {
+        ensure!(!file.is_terminal(), "the output is a terminal: redirect it, or use --output");
+        image::save(store, &images, file)
+    };
+    match output {
+        Some(path) => replace(path, write).with_context(|| format!("cannot write {}", path.display()))?,
+        None => write(&std::io::stdout().as_fd().try_clone_to_owned()?.into()).context("cannot save")?,
+    }
+    Ok(0)
+}
+
+/// Writes a file whole or not at all. A device or a FIFO, such as /dev/stdout, is written in place.
+fn replace(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    if path.starts_with("/dev/fd") || path == "/dev/stdout" || path.metadata().is_ok_and(|it| !it.is_file()) {
+        return write(&File::options().append(true).open(path)?);
+    }
+    let directory = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
+    let new = tempfile::Builder::new().prefix(".cloison-save-").tempfile_in(directory)?;
+    write(new.as_file())?;
+    new.as_file().sync_all()?;
+    Ok(new.persist(path).map(drop).map_err(|failure| failure.error)?)
 }
 
 fn familiar(name: &str) -> String {

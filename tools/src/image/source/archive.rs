@@ -102,7 +102,7 @@ impl Archive {
         let layers = image.layers.iter().flatten().map(|path| {
             // A layer that the store has may be left out of the archive.
             let size = self.place(path).map_or(0, |(_, size)| size);
-            Layer { digest: None, size, open: Box::new(move || self.member(path)) }
+            Layer { digest: None, repository: None, size, open: Box::new(move || self.member(path)) }
         });
         importer.import_layers(&config, layers.collect(), None)
     }
@@ -152,6 +152,6 @@ impl Archive {
 
 impl Source for Archive {
     fn open_blob(&self, descriptor: &Descriptor) -> Result<Stream<'_>> {
-        self.member(&layout::blob_path(descriptor))
+        self.member(&layout::blob_path(&descriptor.digest))
     }
 }

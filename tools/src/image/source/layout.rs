@@ -1,6 +1,7 @@
 //! An OCI image layout: `index.json`, and blobs by their digests.
 
 use super::open_regular;
+use crate::image::digest::Digest;
 use crate::image::import::{Source, Stream};
 use crate::image::manifest::{self, Descriptor, Document, IMAGE_NAME, REF_NAME};
 use crate::image::reference::Reference;
@@ -18,12 +19,12 @@ impl Layout<'_> {
 
 impl Source for Layout<'_> {
     fn open_blob(&self, descriptor: &Descriptor) -> Result<Stream<'_>> {
-        Ok(Box::new(open_regular(&self.0.join(blob_path(descriptor)))?))
+        Ok(Box::new(open_regular(&self.0.join(blob_path(&descriptor.digest)))?))
     }
 }
 
-pub fn blob_path(descriptor: &Descriptor) -> String {
-    format!("blobs/sha256/{}", descriptor.digest.hex())
+pub fn blob_path(digest: &Digest) -> String {
+    format!("blobs/sha256/{}", digest.hex())
 }
 
 pub fn read_index(file: impl Read) -> Result<Vec<Descriptor>> {

@@ -7,15 +7,17 @@ mod collect;
 mod images;
 mod layers;
 mod lease;
+mod origins;
 mod records;
 
 pub use collect::{Prune, Removed};
 pub use images::{Image, Listed};
-pub use lease::Lease;
-pub use records::{Record, Table};
+pub use origins::Origin;
+pub use records::Table;
 
 use super::digest::Digest;
 use anyhow::{Context, Result, bail, ensure};
+use lease::Lease;
 use std::fs::{self, DirBuilder, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};

@@ -1,0 +1,128 @@
+//! Uploads an image. A layer that the registry has already, in any repository that is known, is not sent again.
+
+use super::http::{Body, Request};
+use super::repository::Repository;
+use super::url::Url;
+use crate::image::digest::{Digest, Hashing};
+use crate::image::layer::BUFFER_SIZE;
+use crate::image::layer::compression::Compression;
+use crate::image::manifest::{self, Descriptor};
+use crate::image::parallel;
+use crate::image::progress::{self, Progress};
+use crate::image::reference::{Reference, Version};
+use crate::image::store::{Image, Origin, Store, Table};
+use anyhow::{Context, Result, ensure};
+use std::io::{BufWriter, Write};
+use std::sync::OnceLock;
+use ureq::http::Method;
+
+struct Pusher<'a> {
+    store: &'a Store,
+    reference: &'a Reference,
+    repository: Repository<'a>,
+}
+
+/// Returns the digest of the manifest. No other thread may be running.
+pub fn push(store: &Store, image: &Image, reference: &Reference, progress: &Progress) -> Result<Digest> {
+    ensure!(matches!(reference.version, Version::Tag(_)), "a push needs a tag, not a digest");
+    progress.say(format!("pushing {reference}"));
+    let pusher =
+        Pusher { store, reference, repository: Repository::open(reference, None, "pull,push", progress)? };
+    // The configuration goes first, so that a refusal comes before any layer is compressed.
+    let config = image.raw_config()?;
+    let descriptor = Descriptor::of(manifest::CONFIG, &config);
+    pusher.upload(&descriptor.digest, Body::Bytes(&config))?;
+
+    let mut distinct: Vec<(&Digest, OnceLock<Descriptor>)> = Vec::new();
+    for diff_id in image.layers() {
+        if distinct.iter().all(|(other, _)| *other != diff_id) {
+            distinct.push((diff_id, OnceLock::new()));
+        }
+    }
+    progress.expect(distinct.iter().map(|(diff_id, _)| store.tar_size(diff_id).unwrap_or(0)));
+    parallel::for_each(&distinct, |(diff_id, pushed), _| {
+        let (origin, how) =
+            pusher.push_layer(diff_id).with_context(|| format!("the layer {}", diff_id.short()))?;
+        progress.advance(store.tar_size(diff_id)?);
+        progress.finish_layer(&origin.digest, &how);
+        pushed.get_or_init(|| describe(&origin));
+        store.add_origin(diff_id, origin)
+    })?;
+    let pushed = |diff_id| distinct.iter().find(|(other, _)| *other == diff_id)?.1.get().cloned();
+    let bytes = manifest::write(&descriptor, &image.layers().iter().filter_map(pushed).collect::<Vec<_>>());
+    let url = pusher.repository.url(&format!("manifests/{}", reference.version.as_str()))?;
+    pusher
+        .repository
+        .send(&Request::new(Method::PUT, url).body(manifest::MANIFEST, Body::Bytes(&bytes)))?
+        .success()?;
+    let digest = Digest::of(&bytes);
+    store.set(
+        Table::Sources,
+        digest.as_str(),
+        &store.image(&image.id)?.context("the image has gone")?.with_digest(digest.clone()),
+    )?;
+    Ok(digest)
+}
+
+fn describe(origin: &Origin) -> Descriptor {
+    let suffix = origin.compression.map_or("", |it| if it == Compression::Gzip { "+gzip" } else { "+zstd" });
+    Descriptor::new(&format!("{}{suffix}", manifest::LAYER), origin.digest.clone(), origin.size)
+}
+
+impl Pusher<'_> {
+    /// Also says how the layer got there.
+    fn push_layer(&self, diff_id: &Digest) -> Result<(Origin, String)> {
+        let here = |it: Origin| Origin::new(self.reference, it.digest, it.size, it.compression);
+        for origin in self.store.origins(diff_id) {
+            if self.has(&origin.digest)? {
+                return Ok((here(origin), "already there".into()));
+            } else if origin.host == self.reference.host && self.mount(&origin) {
+                let how = format!("mounted from {}", origin.repository);
+                return Ok((here(origin), how));
+            }
+        }
+        let file = self.store.lease()?.new_file()?;
+        let output = Hashing::new(BufWriter::with_capacity(BUFFER_SIZE, &file));
+        let mut encoder = flate2::write::GzEncoder::new(output, flate2::Compression::default());
+        self.store.write_tar(diff_id, &mut encoder)?;
+        let mut output = encoder.finish()?;
+        output.flush()?;
+        let origin = Origin::new(self.reference, output.digest(), output.size, Some(Compression::Gzip));
+        let was_sent = self.upload(&origin.digest, Body::File(&file))?;
+        Ok((
+            origin,
+            if was_sent { format!("{} sent", progress::size(output.size)) } else { "already there".into() },
+        ))
+    }
+
+    fn has(&self, digest: &Digest) -> Result<bool> {
+        let request = Request::new(Method::HEAD, self.repository.url(&format!("blobs/{digest}"))?);
+        Ok(self.repository.send(&request)?.status() == 200)
+    }
+
+    fn post(url: Url) -> Request<'static> {
+        Request::new(Method::POST, url).body("application/octet-stream", Body::Bytes(&[]))
+    }
+
+    /// A failure only means that the layer is sent.
+    fn mount(&self, Origin { digest, repository, .. }: &Origin) -> bool {
+        let url = self.repository.url("blobs/uploads/");
+        let url = url.and_then(|url| url.with_query(&[("mount", digest.as_str()), ("from", repository)]));
+        let scope = format!("repository:{repository}:pull");
+        url.and_then(|url| self.repository.send_with_scope(&Self::post(url), Some(scope)))
+            .is_ok_and(|response| response.status() == 201)
+    }
+
+    /// Returns false if the registry has the blob already.
+    fn upload(&self, digest: &Digest, body: Body<'_>) -> Result<bool> {
+        if self.has(digest)? {
+            return Ok(false);
+        }
+        let session = self.repository.send(&Self::post(self.repository.url("blobs/uploads/")?))?.success()?;
+        let url = session.location()?.with_query(&[("digest", digest.as_str())])?;
+        self.repository
+            .send(&Request::new(Method::PUT, url).body("application/octet-stream", body))?
+            .success()?;
+        Ok(true)
+    }
+}
