@@ -15,6 +15,8 @@ pub struct KernelConfig {
     pub read_only_paths: Vec<Vec<u8>>,
     /// The memory that the sandbox may use: its limit, or else all of the host's.
     pub memory_bytes: u64,
+    /// The host may write guests' pages to swap, so none can be locked.
+    pub host_has_swap: bool,
     /// Log every syscall, with the target `strace`.
     pub strace: bool,
     /// Directories to make, if they are missing, once the mounts are in place.

@@ -98,8 +98,10 @@ TEST(pages_are_populated_on_request) {
   char *pages = OK(mmap(0, 4 * PAGE, READ_WRITE, ANONYMOUS, -1, 0));
   char *shared = OK(mmap(0, 2 * PAGE, READ_WRITE, MAP_SHARED, file_with("file", "abc"), 0));
   *pages = 7;
-  OK(madvise(pages, 2 * PAGE, MADV_POPULATE_WRITE)), OK(mlock(pages + 2 * PAGE, 1));
-  CHECK(resident_pages(pages, 4) == 3 && *pages == 7);
+  OK(madvise(pages, 2 * PAGE, MADV_POPULATE_WRITE));
+  int is_locked = mlock(pages + 2 * PAGE, 1) == 0;
+  CHECK(is_locked || errno == EPERM);
+  CHECK(resident_pages(pages, 4) == 2 + is_locked && *pages == 7);
   OK(madvise(shared, PAGE, MADV_POPULATE_WRITE));
   FAILS(madvise(shared, 2 * PAGE, MADV_POPULATE_READ), EFAULT);
   OK(mprotect(pages, PAGE, PROT_READ)), OK(munmap(pages + PAGE, PAGE));

@@ -182,3 +182,12 @@ seccomp_test!(clocks_go_through_the_time_offsets, |scene| {
     config["linux"]["timeOffsets"]["boottime"]["secs"] = json!(i64::MIN);
     run(&config).assert_refused(125, "the offset of boottime is out of range");
 });
+
+test!(a_terminal_passes_on_the_end_of_piped_input, |scene| {
+    let mut config = bundle(scene, "cat >got; cat; stty raw; cat; echo end");
+    config["process"]["terminal"] = true.into();
+    scene.write("config.json", config.to_string());
+    let shown = scene.host_shell("printf 'one\\ntwo' | cloison run one").output();
+    assert!(shown.ends_with("twoend"), "{shown}");
+    assert_eq!(scene.read("data/got"), "one\ntwo");
+});

@@ -36,3 +36,12 @@ test!(a_limit_that_stops_the_start_is_named, |scene| {
         assert!(outcome.status == Some(0) || is_named, "{limit}: {outcome:#?}");
     }
 });
+
+seccomp_test!(memory_is_locked_only_where_the_host_cannot_swap, |scene| {
+    scene
+        .write("lock.py", "import ctypes\nprint(ctypes.CDLL(None).mlock(ctypes.create_string_buffer(1), 1))");
+    let script = r#"echo Filename >swaps; mount --bind swaps /proc/swaps
+        for _ in 1 2; do $0 do python3 lock.py; echo /swapfile >>swaps; done"#;
+    let mut shell = scene.host("unshare");
+    assert_eq!(run(shell.args(["-Urm", "sh", "-ec", script]).arg(&scene.binary)).output(), "0\n-1");
+});

@@ -219,3 +219,17 @@ test!(output_that_is_lost_is_no_success, |scene| {
         .host_shell("cloison do echo text >/dev/full")
         .assert_refused(125, "cannot write the command's output");
 });
+
+seccomp_test!(no_device_is_read_ahead_if_that_could_lose_input, |scene| {
+    assert_eq!(scene.host_shell("cloison do head -c3 </dev/zero | wc -c").output(), "3");
+    let script = "import os, subprocess, sys
+(keys, other), (_, screen) = os.openpty(), os.openpty()
+os.write(keys, b'kept\\n')
+done = subprocess.run(sys.argv[1:], stdin=other, stdout=screen, stderr=subprocess.PIPE)
+print(done.returncode, b'is a device' in done.stderr, os.read(other, 9))";
+    scene.write("device.py", script);
+    assert_eq!(
+        run(scene.host("python3").arg("device.py").arg(&scene.binary).args(["do", "true"])).output(),
+        "125 True b'kept\\n'"
+    );
+});

@@ -133,7 +133,13 @@ impl Relay {
         {
             with_scratch(room, |keys| {
                 match rustix::io::read(&self.socket, &mut *keys).map_err(Errno::from) {
-                    Ok(0) => err(EIO),
+                    // Only the input has ended if the other end still takes output.
+                    Ok(0) => {
+                        rustix::io::write(&self.socket, &[])?;
+                        self.master.0.update(|state| state.line.end_input());
+                        self.master.0.slave_queue.notify(Events::READABLE);
+                        Ok(())
+                    }
                     Ok(count) => {
                         self.wakeup.has_keys.store(true, SeqCst);
                         let input_waiters = self.master.0.input_waiters.get();

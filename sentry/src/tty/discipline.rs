@@ -25,6 +25,8 @@ pub struct Discipline {
     termios: Termios,
     pub output: Output,
     backlog: VecDeque<u8>,
+    /// No key will come any more, so a read that would wait gives the end of the file.
+    has_input_ended: bool,
     /// What a program may read.
     input: VecDeque<u8>,
     /// In canonical mode, the lengths of the lines in `input`. An empty one is an end of file.
@@ -46,6 +48,7 @@ impl Discipline {
             termios,
             output: Output::default(),
             backlog: VecDeque::new(),
+            has_input_ended: false,
             input: VecDeque::new(),
             lines: VecDeque::new(),
             editing: Vec::new(),
@@ -141,11 +144,22 @@ impl Discipline {
 
     /// Whether a canonical read would return.
     pub fn has_line(&self) -> bool {
-        !self.lines.is_empty()
+        !self.lines.is_empty() || self.has_input_ended
+    }
+
+    pub fn has_input_ended(&self) -> bool {
+        self.has_input_ended
+    }
+
+    pub fn end_input(&mut self) {
+        self.has_input_ended = true;
     }
 
     /// Gives what there is, but at most one line in canonical mode.
     pub fn read(&mut self, sink: &mut dyn Sink) -> SysResult<usize> {
+        if self.has_input_ended && self.lines.is_empty() && !self.editing.is_empty() {
+            self.end_line(None);
+        }
         let limit = self.lines.front().copied().unwrap_or(self.input.len());
         let count = sink.put(&self.input.make_contiguous()[..limit])?;
         self.input.drain(..count);
@@ -183,7 +197,7 @@ impl Discipline {
     /// ended, and loses what else is typed.
     fn process_backlog(&mut self) {
         while (self.input.len() + self.lines.len() + self.editing.len() < INPUT_CAPACITY
-            || self.is_canonical() && !self.has_line())
+            || self.is_canonical() && self.lines.is_empty())
             && let Some(key) = self.backlog.pop_front()
         {
             self.process(key);

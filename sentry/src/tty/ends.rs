@@ -214,6 +214,7 @@ impl ByteStream for Slave {
             let termios = state.line.termios();
             let is_ready = match state.line.is_canonical() {
                 true => state.line.has_line(),
+                false if state.line.has_input_ended() => true,
                 false if termios.character(VMIN) == 0 && termios.character(VTIME) == 0 => true,
                 false if may_wait => self.has_waited_enough(state, sink.free_space()),
                 false => state.line.available() > 0,
@@ -267,7 +268,11 @@ impl Pollable for Slave {
         let mut events = Events::empty();
         events.set(
             Events::READABLE,
-            if line.is_canonical() { line.has_line() } else { line.available() >= enough.into() },
+            if line.is_canonical() || line.has_input_ended() {
+                line.has_line()
+            } else {
+                line.available() >= enough.into()
+            },
         );
         events.set(Events::WRITABLE, line.output.has_room());
         events

@@ -82,8 +82,7 @@ library_test!(a_terminal_is_resized_and_a_group_is_signalled, |launcher| {
     sandbox.processes().unwrap();
     (&terminal).write_all(b"\n").unwrap();
     assert_eq!([lines.next().unwrap(), lines.next().unwrap()], ["30 40", "ready"]);
-    // A child is listed once its stub has started, which may be after fork(2) has returned.
-    eventually(|| sandbox.processes().unwrap().len() >= 2);
+    assert!(sandbox.processes().unwrap().len() >= 2);
     sandbox.signal_group(process.id, libc::SIGKILL).unwrap();
     assert_eq!(process.wait().unwrap().status, ExitStatus::KILLED);
     eventually(|| sandbox.processes().unwrap().is_empty());

@@ -78,6 +78,11 @@ pub fn total_swap() -> u64 {
     host.totalswap.saturating_mul(host.mem_unit.into())
 }
 
+/// Whether a swap area is in use. A kernel that cannot swap lacks the file.
+pub fn has_swap() -> bool {
+    std::fs::read_to_string("/proc/swaps").is_ok_and(|table| table.lines().count() > 1)
+}
+
 /// Reads a numeric sysctl.
 pub fn sysctl(name: &str) -> Option<u64> {
     std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?.trim().parse().ok()

@@ -95,6 +95,7 @@ fn translate(options: &Options, bundle: &Path, config: &Config, policy: Option<P
         masked_paths: process::bytes(linux.masked_paths()),
         read_only_paths: process::bytes(linux.readonly_paths()),
         memory_bytes: host::memory_bytes(),
+        host_has_swap: host::has_swap(),
         strace: options.sentry.strace,
         directories: vec![process.directory.clone()],
         settings,

@@ -97,6 +97,7 @@ fn base_plan(
         masked_paths: Vec::new(),
         read_only_paths: Vec::new(),
         memory_bytes: host::memory_bytes(),
+        host_has_swap: host::has_swap(),
         strace: options.strace,
         ..Default::default()
     };

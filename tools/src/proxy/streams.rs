@@ -7,6 +7,7 @@
 use super::input::PeekedInput;
 use super::relay;
 use super::terminal::{self, TerminalInput};
+use crate::host::signals::group_and_session;
 use crate::plan::TerminalUse;
 use anyhow::{Context, Result, bail};
 use client::Streams;
@@ -15,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::fs::{FileType, Mode, OFlags, Stat};
 use rustix::stdio::{stderr, stdin, stdout};
 use rustix::termios::isatty;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -33,12 +34,38 @@ pub struct HostStreams {
     output_relays: Vec<JoinHandle<bool>>,
 }
 
+/// The socket of the sandbox's terminal, for input that is no terminal. Dropping it ends the guest's input.
+struct TerminalWriter(OwnedFd);
+
+impl AsFd for TerminalWriter {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Drop for TerminalWriter {
+    fn drop(&mut self) {
+        // This fails only if the terminal has gone.
+        let _ = rustix::net::shutdown(&self.0, rustix::net::Shutdown::Write);
+    }
+}
+
 fn is_same_file(a: &Stat, b: &Stat) -> bool {
     (a.st_dev, a.st_ino) == (b.st_dev, b.st_ino)
 }
 
 fn is_null(status: &Stat) -> bool {
     FileType::from_raw_mode(status.st_mode).is_char_device() && status.st_rdev == rustix::fs::makedev(1, 3)
+}
+
+/// Whether this is /dev/zero, /dev/full, /dev/random or /dev/urandom, from which no reader misses what another took.
+fn is_endless(status: &Stat) -> bool {
+    [5, 7, 8, 9].iter().any(|minor| status.st_rdev == rustix::fs::makedev(1, *minor))
+}
+
+/// Whether this is the controlling terminal, which /dev/tty is under another inode.
+fn is_controlling(stream: BorrowedFd<'_>) -> bool {
+    rustix::termios::tcgetsid(stream).is_ok_and(|it| it.as_raw_pid() == group_and_session().1)
 }
 
 fn has_hung_up(pipe: BorrowedFd<'_>) -> Result<bool> {
@@ -56,7 +83,11 @@ impl HostStreams {
             TerminalUse::Always => (Some(1), [true; 3]),
             TerminalUse::AsCaller => {
                 let screen = [1, 2, 0].into_iter().find(|index| isatty(streams[*index]));
-                (screen, status.map(|own| screen.is_some_and(|at| is_same_file(&own, &status[at]))))
+                let is_same = |one: usize, other: usize| {
+                    is_same_file(&status[one], &status[other])
+                        || is_controlling(streams[one]) && is_controlling(streams[other])
+                };
+                (screen, [0, 1, 2].map(|index| screen.is_some_and(|at| is_same(index, at))))
             }
         };
         // In a pipeline, the terminal's mode and keys may be another command's, such as a pager's.
@@ -71,6 +102,17 @@ impl HostStreams {
                 _ if on_terminal[index] => Stream::Terminal,
                 _ if is_null(&status[index]) => Stream::Null,
                 FileType::Directory => bail!("{} is a directory", NAMES[index]),
+                // A container without a terminal takes its caller's keys as they come, as under runc.
+                FileType::CharacterDevice
+                    if index == 0
+                        && !is_endless(&status[0])
+                        && (terminal_use == TerminalUse::AsCaller || !isatty(stream)) =>
+                {
+                    bail!(
+                        "standard input is a device, of which what the command leaves unread would be lost: \
+                        to accept that, write `cat | cloison ...`"
+                    )
+                }
                 // One open file description keeps output and errors in order. A regular file's descriptors share theirs
                 // already.
                 _ if index == 2
@@ -165,7 +207,7 @@ impl HostStreams {
         if let Some(keys) = keys {
             self.keyboard = Some(TerminalInput::start(keys, own.try_clone()?, is_shared)?);
         } else if is_input {
-            relay::start(stdin(), own.try_clone()?)?;
+            relay::start(stdin(), TerminalWriter(own.try_clone()?))?;
         }
         self.output_relays.push(relay::start(own.try_clone()?, screen)?);
         (self.screen, self.terminal_relay) = (Some(screen), Some(own));

@@ -263,7 +263,9 @@ async fn serve(
                 let reply = sandbox.access_file(&access, &path, operation, fds.pop()).await;
                 supervisor.report(Report::FileResult(id, reply.map_err(|error| error.raw())));
             }),
-            (Command::ListProcesses, _) => supervisor.report(Report::Processes(sandbox.list_processes())),
+            (Command::ListProcesses, _) => {
+                supervisor.report(Report::Processes(sandbox.list_processes().await))
+            }
         }
     }
 }

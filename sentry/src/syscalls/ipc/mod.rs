@@ -15,7 +15,7 @@ super::table::syscalls! {
     shmget(Hex, Size, Octal) => system_v::shmget, Partial("No huge pages.");
     shmat(Int, Pointer, Octal) => system_v::shmat.await, Partial("A fork does not count as an attachment in the segment's times.");
     shmdt(Pointer) => system_v::shmdt.await, Full;
-    shmctl(Int, Int, Pointer) => system_v::shmctl, Partial("The host may swap a locked segment.");
+    shmctl(Int, Int, Pointer) => system_v::shmctl, Partial("SHM_LOCK fails with EPERM if the host has swap.");
 
     mq_open(Text, Flags(flag_names::<abi::file::OpenFlags>), Octal, In(64)) => posix::open, Full;
     mq_unlink(Text) => posix::unlink, Full;

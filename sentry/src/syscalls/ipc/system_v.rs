@@ -3,6 +3,7 @@
 use crate::ipc::messages::Message;
 use crate::ipc::{StatTarget, segments, semaphores};
 use crate::kernel::prelude::*;
+use crate::syscalls::memory::check_host_keeps_pages;
 use crate::vfs::Access;
 use abi::ipc::{MSG_COPY, MSG_EXCEPT, NOWAIT, Operation, command::*};
 use abi::memory::PAGE_SIZE;
@@ -163,7 +164,8 @@ pub fn shmctl(task: &Task, id: i32, command: i32, buffer: UserAddr) -> SysResult
         _ if id < 0 => err(EINVAL),
         RMID => ipc.remove_segment(task, id).map(|()| 0),
         SET => ipc.change_segment(task, id, &task.read(buffer.cast())?).map(|()| 0),
-        SHM_LOCK | SHM_UNLOCK => ipc.lock_segment(task, id, command == SHM_LOCK).map(|()| 0),
+        SHM_LOCK => check_host_keeps_pages(task).and_then(|()| ipc.lock_segment(task, id, true)).map(|()| 0),
+        SHM_UNLOCK => ipc.lock_segment(task, id, false).map(|()| 0),
         INFO => {
             let it = ipc.limits();
             task.write(buffer.cast(), &[it.shmmax, 1, it.shmmni, it.shmmni, it.shmall, 0, 0, 0, 0])

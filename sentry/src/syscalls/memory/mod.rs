@@ -30,7 +30,7 @@ super::table::syscalls! {
     munlockall() => munlockall, Full;
 }
 
-const SWAPPABLE: &str = "Locked pages are counted and limited, but the host may still swap them.";
+const SWAPPABLE: &str = "It fails with EPERM if the host has swap, since the host is not told.";
 
 async fn mmap(
     task: &Task,
@@ -171,7 +171,17 @@ async fn remap_file_pages(
     memory.map(task, MapRequest { address, size, protection, flags, file }).await.map(drop)
 }
 
+/// The host is not told of a lock, so a lock holds only where the host cannot swap.
+pub(super) fn check_host_keeps_pages(task: &Task) -> SysResult<()> {
+    if task.kernel.config.host_has_swap {
+        Err(unsupported("locking memory on a host with swap", EPERM))
+    } else {
+        Ok(())
+    }
+}
+
 fn check_may_lock(task: &Task) -> SysResult<()> {
+    check_host_keeps_pages(task)?;
     if task.limit(Resource::LockedMemory).soft > 0 {
         Ok(())
     } else {
