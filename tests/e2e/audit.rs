@@ -173,3 +173,18 @@ fn limits_that_are_hit_are_logged() {
         );
     });
 }
+
+seccomp_test!(no_change_is_missing_from_a_log_that_has_failed, |scene| {
+    let script = "long=$(printf %0200d 0); mkdir -p $long/$long/$long; cd $long/$long/$long
+        for job in a b c d; do (for n in $(seq 9000); do : >$job$n; done) 2>/dev/null & done; wait";
+    scene
+        .run(&["do", "--audit", "../log", "--audit-limit", "1M", "sh", "-c", script])
+        .assert_refused(125, "limit of");
+    let acts = digest(&records(scene, "../log"), &["file"], &["path"]);
+    let logged =
+        std::collections::BTreeSet::from_iter(acts.lines().map(|path| path.rsplit('/').next().unwrap()));
+    assert_eq!(
+        Vec::from_iter(logged).join("\n"),
+        scene.host_shell("find . -mindepth 1 -printf '%f\\n' | LC_ALL=C sort -u").output()
+    );
+});

@@ -105,13 +105,14 @@ test!(a_copy_lets_nobody_new_in, |scene| {
         "import os, struct
 for name, group in ('acl', {own}), ('group', {own}), ('moved', {own}), ('other', {other}):
     open(name, 'w'); os.chown(name, {}, group); os.chmod(name, 0o640); os.link(name, '../store/' + name)
+for name in 'z', 'z/tree', 'z/tree/in': os.mkdir(name); os.chown(name, os.stat('acl').st_uid, {other}); os.chmod(name, 0o750)
 for name in 'acl', 'moved': os.setxattr(name, 'system.posix_acl_access', {acl})
 os.setxattr('.', 'system.posix_acl_default', {acl})",
         scene.uid
     );
-    let script = "echo new | tee -a acl group other moved; mv moved there";
+    let script = "echo new | tee -a acl group other moved; mv moved there; mv z/tree z/wood";
     let show = "import os
-for name in sorted(os.listdir()): print(name, oct(os.stat(name).st_mode)[-3:], os.stat(name).st_gid, len(os.listxattr(name)))";
+for name in sorted(os.listdir()) + ['z/wood', 'z/wood/in']: print(name, oct(os.stat(name).st_mode)[-3:], os.stat(name).st_gid, len(os.listxattr(name)))";
     for flags in ["", "--review --name r"] {
         scene.host_shell("rm -rf * ../store; mkdir ../store").output();
         let clear = "import os\nfor it in os.listxattr('.'): os.removexattr('.', it)\n";
@@ -130,9 +131,13 @@ for name in sorted(os.listdir()): print(name, oct(os.stat(name).st_mode)[-3:], o
         run(command.args(["sh", "-ec", &both])).output();
         let lost =
             if is_root && scene.uid != 0 { format!("600 {}", scene.gid) } else { format!("640 {other}") };
+        let is_narrowed = is_root && scene.uid != 0 && !flags.is_empty();
+        let moved = if is_narrowed { format!("700 {}", scene.gid) } else { format!("750 {other}") };
         assert_eq!(
             run(scene.host("python3").args(["-c", show])).output(),
-            format!("acl 640 {own} 1\ngroup 640 {own} 0\nother {lost} 0\nthere 640 {own} 1"),
+            format!(
+                "acl 640 {own} 1\ngroup 640 {own} 0\nother {lost} 0\nthere 640 {own} 1\nz 750 {other} 0\nz/wood {moved} 0\nz/wood/in {moved} 0"
+            ),
             "{flags}"
         );
     }

@@ -238,3 +238,13 @@ fn a_copy_is_on_disk_before_the_layer_has_it() {
         assert_eq!(steps, ["copy", "a", "copy", "b", "directory", "c"]);
     });
 }
+
+seccomp_test!(a_removed_name_lowers_the_count_of_links, |scene| {
+    let script = "exec 3<a 4<single; rm b single; stat -c %h a; echo new >x; mv x c; stat -Lc %h a /dev/fd/3 /dev/fd/4";
+    let make = "rm -f *; echo old | tee single >a; ln a b; ln a c; ln a d";
+    let linux = scene.host_shell(&format!("{make}; {script}; stat -c %h d")).output();
+    let review = "cloison do --review --name r";
+    let seen =
+        scene.host_shell(&format!("{make}; {review} sh -ec '{script}'; {review} stat -c %h d")).output();
+    assert_eq!((seen.as_str(), linux.as_str()), ("3\n2\n2\n0\n2", "3\n2\n2\n0\n2"));
+});

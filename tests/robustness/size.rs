@@ -20,17 +20,21 @@ fn stride(scene: &Scene, short: u64) -> String {
 
 /// Calls that depend on which thread comes first.
 const SLACK: u64 = 40;
+const CALLS_PER_DIRECTORY: u64 = 5;
 
 #[test]
-fn no_cost_grows_with_the_workspace() {
+fn only_the_search_for_repositories_grows_with_the_workspace() {
     // The counts are the same for every caller.
     Scene::as_self("seccomp", |scene| {
-        let sizes = if crate::is_long() { "5 10000 100000" } else { "0 2100 4200" };
+        let (sizes, added) =
+            if crate::is_long() { ("5 10000 100000", 90_000) } else { ("0 2100 4200", 2100) };
         let table = drive(scene, &format!("count {sizes}"));
         for row in table.lines() {
             let counts: Vec<u64> =
                 row.split('|').nth(1).unwrap().split_whitespace().map(|it| it.parse().unwrap()).collect();
-            assert!(counts[0] > 0 && counts[1] <= counts[0] + SLACK, "{row}");
+            // The first change looks for repositories in each directory, of which a deep tree has one for nine files.
+            let search = if row.contains("an edit") { added / 9 * CALLS_PER_DIRECTORY } else { 0 };
+            assert!(counts[0] > 0 && counts[1] <= counts[0] + SLACK + search, "{row}");
         }
         assert_eq!(table.lines().count(), 2 * 8);
     });

@@ -9,12 +9,14 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 pub struct StartOptions(pub platform::Options);
 
-/// Sent to the file gofer after it has reported that it has work on git pending.
+/// Sent to the file gofer if it has an audit log, or after it has reported that it has work on git pending.
 #[derive(Serialize, Deserialize)]
 pub enum GoferCommand {
     /// After the check, the gofer serves no request until `Resume`.
     CheckGit,
     Resume,
+    /// The gofer finishes its current change, reports `ChangesStopped`, and makes no other.
+    StopChanges,
     /// The answer to a report that the gofer waits on. It comes with the descriptor, if one was asked for.
     Answer(bool),
 }
@@ -83,6 +85,9 @@ pub enum Report {
     Git(gofer::guard_git::Notice),
     /// The file gofer waits for a socket to `host::access::serve`.
     NeedsAccessServer,
+    /// The file gofer waits to hear whether the audit log has all its reports, and can take more.
+    NeedsAuditLog,
+    ChangesStopped,
     Network(gofer::net::event::Event),
     AuditEvent(sentry::events::AuditEvent),
     /// The sandbox could not be built.

@@ -41,3 +41,10 @@ pub fn escape_json(json: &str) -> String {
     }
     text
 }
+
+/// Quotes text for a shell, since the user may copy it from a message.
+pub fn shell_quote(text: &[u8]) -> String {
+    let (text, is_plain) =
+        (String::from_utf8_lossy(text), |it: char| it.is_alphanumeric() || "/._-@+:,".contains(it));
+    if text.chars().all(is_plain) { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}

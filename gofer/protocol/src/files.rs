@@ -62,7 +62,10 @@ pub struct Status {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
+    /// The host's count.
     pub links: u32,
+    /// How many of `links` are names that a layer has removed or replaced.
+    pub removed_links: u32,
     /// The major and minor number of a device node.
     pub rdev: (u32, u32),
     pub size: u64,
@@ -161,7 +164,7 @@ pub enum Operation {
     Open {
         write: bool,
     },
-    /// Without an offset, appends.
+    /// Without an offset, appends. The reply may be `Unreported`.
     Write {
         offset: Option<u64>,
         bytes: Vec<u8>,
@@ -216,12 +219,21 @@ pub enum Operation {
     Watch,
 }
 
+impl Operation {
+    /// Whether it may change a file or a directory.
+    pub fn is_change(&self) -> bool {
+        use Operation::*;
+        matches!(self, Open { write: true } | Write { .. } | Create { .. } | Link { .. } | Remove { .. })
+            || matches!(self, Rename { .. } | Change(_) | SetXattr { .. } | RemoveXattr { .. })
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done,
     /// Done, after a copy-up or breaking a hard link: earlier descriptors may refer to the old inode.
     Copied,
-    /// Done, but inotify might not report it, and the new name may refer to another inode.
+    /// Done, but inotify might not report it, and the name may now refer to another inode.
     Unreported,
     Found(Found),
     /// `error` is why the name after the last step could not be looked up.

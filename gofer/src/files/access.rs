@@ -4,6 +4,7 @@
 
 use super::resolve::Pinned;
 use abi::{errno::*, file::FileKind};
+use rustix::fs;
 use serde::{Deserialize, Serialize};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -38,7 +39,18 @@ impl Pinned<'_> {
         let (export, mode) = (self.export, self.export.permit_mode(self.status.mode, self.kind()));
         let Some(copy_access) = &export.copy_access else { return Ok(mode) };
         let kept = copy_access([self.fd.as_fd(), copy])?;
-        // A layer copies each directory above a change, and `apply` would give the host's a narrower mode too.
+        // A layer copies each directory above a change, and `apply` would give the host's a narrower mode too. So a
+        // directory's is narrowed only when it moves.
         Ok(if self.is(FileKind::Directory) { mode } else { kept.limit(mode) })
+    }
+
+    /// For a layer's copy of a directory that is about to move, and so to reach the host as a new one.
+    pub(super) fn narrow_moved_directory(&self) -> SysResult<()> {
+        let Some((copy_access, lower)) = self.export.copy_access.as_ref().zip(self.fd.lower()) else {
+            return Ok(());
+        };
+        let mode = self.current_status()?.mode & 0o7777;
+        let mode = copy_access([lower, self.fd.as_fd()])?.limit(mode);
+        Ok(fs::chmodat(fs::CWD, self.path(), fs::Mode::from_raw_mode(mode), fs::AtFlags::empty())?)
     }
 }

@@ -28,6 +28,8 @@ pub struct ServerPolicy {
     pub listener: Option<Box<dyn Fn(Event) + Send + Sync>>,
     /// `listener` is also called with each change.
     pub report_changes: bool,
+    /// Waits until the reports so far are in the audit log, and says whether that can take more. `None` without a log.
+    pub wait_for_audit_log: Option<Box<dyn Fn() -> bool + Send + Sync>>,
 }
 
 impl Server {

@@ -66,6 +66,8 @@ pub struct Server {
     /// Each request holds this lock from its checks until it is done: shared, or exclusively if the request could
     /// invalidate another's checks.
     request_lock: RwLock<()>,
+    /// Taken before `request_lock`, by each change under an audit log.
+    may_change: parking_lot::Mutex<bool>,
 }
 
 impl Server {
@@ -104,6 +106,7 @@ impl Server {
             aliases: Default::default(),
             links: links::Links::default(),
             request_lock: RwLock::new(()),
+            may_change: true.into(),
         })
     }
 
@@ -157,7 +160,9 @@ impl Server {
         }
         let outcome = match &request.operation {
             Operation::OpenMany(entries) => self.open_many(&request.place, entries),
-            _ => self.perform(request, fds.pop()).map(|(reply, fd)| (reply, fd.into_iter().collect())),
+            _ => {
+                self.perform_audited(request, fds.pop()).map(|(reply, fd)| (reply, fd.into_iter().collect()))
+            }
         };
         match outcome {
             Ok((reply, fds)) => {
@@ -165,6 +170,24 @@ impl Server {
             }
             Err(error) => channel.send(&Err::<Reply, _>(error.raw()), &[]),
         }
+    }
+
+    /// Under an audit log, changes take turns, and none starts before the last is recorded. So only one can follow a
+    /// failure of the log, and the log has room set aside for that.
+    fn perform_audited(&self, request: Request, fd: Option<OwnedFd>) -> Outcome {
+        let Some(wait) = self.policy.wait_for_audit_log.as_ref().filter(|_| request.operation.is_change())
+        else {
+            return self.perform(request, fd);
+        };
+        let mut may_change = self.may_change.lock();
+        let outcome = if *may_change { self.perform(request, fd) } else { return Err(EIO) };
+        *may_change = wait();
+        outcome
+    }
+
+    /// Waits for the change that is under way, if there is an audit log, and refuses all later ones.
+    pub fn stop_changes(&self) {
+        *self.may_change.lock() = false;
     }
 
     fn perform(&self, request: Request, fd: Option<OwnedFd>) -> Outcome {
@@ -212,7 +235,9 @@ impl Server {
     fn execute(&self, Request { place, operation }: Request, fd: Option<OwnedFd>) -> Outcome {
         let _layer_lock = self.layer_at(&place).map(|layer| layer.lock_request(&operation));
         let file = self.resolve(&place, fd)?;
-        self.discover_repositories(&file, &operation);
+        if operation.is_change() && file.export.writable {
+            self.discover_repositories(&file)?;
+        }
         let done = |()| Reply::Done;
         let other_directory = |place| {
             self.resolve(place, None)
@@ -221,13 +246,20 @@ impl Server {
         let reply = match operation {
             Operation::Open { write: true } => return self.open_writer(&file),
             Operation::Open { write: false } => {
+                let is_searched = self.is_searched(file.export);
                 self.check_read(&file)?;
-                return Ok((Reply::Done, Some(file.open(false)?)));
+                let opened = file.open(false)?.into();
+                if !is_searched && git::may_have_credentials(&opened) {
+                    self.discover_repositories(&file)?;
+                    self.check_git_read(&file)?;
+                }
+                return Ok((Reply::Done, Some(opened.into())));
             }
             Operation::Write { offset, bytes } => {
+                let file = self.diverted_to(&file).unwrap_or(file);
                 self.check_change(&file, Action::Write)?;
                 self.break_hard_link(&file, Action::Write)?;
-                self.write_checked(&file, offset, &bytes).map(done)
+                self.write_checked(&file, offset, &bytes)
             }
             Operation::PassChanges | Operation::OpenMany(_) => Err(EINVAL),
             Operation::Create { name, file: new, access } => return self.create(&file, &name, &new, access),

@@ -99,13 +99,16 @@ impl Server {
         let _layer_turn =
             self.layer_at(place).map(|layer| layer.lock_request(&Operation::Open { write: false }));
         let directory = self.resolve(place, None)?;
+        let is_searched = self.is_searched(directory.export);
         let guarded_dir = self.guarded_directory(&directory)?;
         let open = |(name, identity): &(Vec<u8>, Identity)| {
             let directory_holding = guarded_dir
                 .as_ref()
                 .map_or(Ok(None), |guarded_dir| guarded_dir.directory_holding(name))
                 .ok()?;
-            directory_holding.as_ref().unwrap_or(&directory).open_entry(name, *identity).ok()
+            let file =
+                directory_holding.as_ref().unwrap_or(&directory).open_entry(name, *identity).ok()?.into();
+            (is_searched || !super::git::may_have_credentials(&file)).then(|| OwnedFd::from(file))
         };
         let count = if self.hides_anything { 0 } else { MAX_OPENS };
         let fds: Vec<_> = entries.iter().take(count).map(open).collect();

@@ -54,9 +54,10 @@ fn statx(directory: impl AsFd, name: &[u8]) -> SysResult<Statx> {
 }
 
 impl Export {
-    /// The status that guests see of an entry, or of `directory` itself if `name` is empty. It ignores layers.
+    /// The status that guests see of an entry, or of `directory` itself if `name` is empty. It merges no directories.
     fn shown_status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<Status> {
         let mut status = self.host_status(directory, name)?;
+        status.removed_links = self.layer.as_ref().map_or(0, |layer| layer.removed_links(&status));
         self.identities.show(&mut status);
         Ok(status)
     }
@@ -72,6 +73,7 @@ impl Export {
             uid: host.stx_uid,
             gid: host.stx_gid,
             links: host.stx_nlink,
+            removed_links: 0,
             rdev: (host.stx_rdev_major, host.stx_rdev_minor),
             size: host.stx_size,
             blocks: host.stx_blocks,

@@ -26,7 +26,8 @@ pub enum Record {
 
 #[derive(Serialize, Deserialize)]
 pub enum Change {
-    /// Anything in the git directory may change, and a ref without a record of its own is new.
+    /// Anything in the git directory may change, and a ref without a record of its own is new. The directory may have
+    /// the gofer's [`index.lock`](super::layout::INDEX_LOCK).
     All,
     /// `old` is in the format of a loose ref file.
     Ref { name: Vec<u8>, old: Vec<u8> },

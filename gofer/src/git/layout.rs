@@ -85,6 +85,10 @@ pub const STATES: [&str; 12] = [
 ];
 /// The files of an unfinished command that name a commit on each line.
 pub const COMMIT_FILES: [&str; 5] = ["onto", "orig-head", "autostash", "squash-onto", "head"];
+/// Ends the name under which a refused file of one of `STATES` reaches the host, where git does not read it.
+pub const REFUSED_SUFFIX: &str = ".refused";
+/// The contents of the `index.lock` that keeps the host's git from checking out files in a new repository or worktree.
+pub const INDEX_LOCK: &[u8] = b"cloison removes this lock when the sandbox's command has ended\n";
 const PACK_FILES: &str = "pack idx mtimes promisor";
 
 fn is_among(name: &[u8], names: &str) -> bool {
@@ -99,6 +103,18 @@ fn is_hexadecimal(name: &[u8]) -> bool {
 pub fn state_of(path: &[u8]) -> Option<&'static str> {
     let top = path.split_str("/").next()?;
     STATES.into_iter().find(|state| state.as_bytes() == top)
+}
+
+/// Whether this path of a git directory is a mail or a patch that `git am` may apply.
+pub fn is_patch(path: &[u8]) -> bool {
+    path.strip_prefix(b"rebase-apply/").is_some_and(|it| it == b"patch" || it.iter().all(u8::is_ascii_digit))
+}
+
+/// The revisions that a line of a reflog names: the old and new values, and where `git checkout -` would go.
+pub fn reflog_revisions(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let checkouts = line.split_str("checkout: moving from ").skip(1);
+    let previous = checkouts.filter_map(|rest| Some(rest.split_once_str(" to ")?.0));
+    line.fields().take(2).chain(previous).filter(|word| word.iter().any(|digit| *digit != b'0'))
 }
 
 impl Class {
@@ -155,8 +171,6 @@ impl Class {
             [b"refs", name, ..] if name.eq_ignore_ascii_case(KEPT_REFS.as_bytes()) => Self::Invisible,
             // Replace refs would make git show and check out other objects than those that it names.
             [b"refs", name, ..] if name.eq_ignore_ascii_case(b"replace") => Self::Private,
-            // A branch's log has this name while the branch is renamed.
-            [b"logs", b"refs", b".tmp-renamed-log"] => Self::Free,
             [b"refs", _, ..] | [b"logs", b"HEAD"] | [b"logs", b"refs", _, ..] => Self::Ref,
             [b"reftable", name] if is_among(&extension(name), "ref log") => Self::Object,
             [b"objects", b"info", b"packs"] => Self::Free,

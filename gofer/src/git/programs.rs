@@ -48,10 +48,6 @@ const INTERPRETERS: &str = ". source sh bash dash zsh node python python3 ruby p
 /// Directories of dependencies, whose contents package managers must be able to replace.
 const DEPENDENCIES: [&str; 4] = ["node_modules", ".venv", "venv", "vendor"];
 
-/// Section names that are rarely found outside a git config file.
-const SECTIONS: &str = "core alias user include includeif credential diff merge filter commit push pull fetch remote \
-    branch url http gpg init pager rebase color sequence difftool mergetool";
-
 /// Access to the host's files. No path may contain a symbolic link, except as the last component for `read_link`.
 pub trait Files {
     /// `None` for all but a regular file. It may stop after `config::MAX_SIZE` and one byte.
@@ -89,27 +85,10 @@ fn is_among(word: &str, words: &str) -> bool {
     words.split(' ').any(|known| known == word)
 }
 
-/// Whether the name of a file, or that of its directory, suggests that git runs the file or reads it as configuration.
-pub fn is_named_for_git(directory: &[u8], name: &[u8]) -> bool {
-    let [directory, name] = [directory, name].map(|it| it.to_str_lossy().to_ascii_lowercase());
-    let is_hook = |name: &str| {
-        is_among(name.strip_suffix(".d").or(name.strip_suffix(".legacy")).unwrap_or(name), HOOKS)
-    };
-    let extension = name.rsplit('.').next().unwrap_or_default();
-    is_hook(&name)
-        || directory.ends_with(".d") && is_hook(&directory)
-        || MANAGERS.iter().any(|(_, files)| is_among(&name, files) || is_among(&directory, files))
-        || name.contains("gitconfig")
-        || is_among(extension, "sh bash config inc ini gitinclude")
-}
-
-/// Whether a file with these first bytes is a script, or git's settings.
-pub fn looks_like_script_or_config(start: &[u8]) -> bool {
-    let is_section = |line: &[u8]| {
-        let name = line.trim_start().strip_prefix(b"[")?.split(|byte| b" ]".contains(byte)).next()?;
-        Some(is_among(&name.to_str_lossy().to_ascii_lowercase(), SECTIONS))
-    };
-    start.starts_with(b"#!") || start.lines().find_map(is_section) == Some(true)
+/// Whether this is the name of a hook, or of a directory of one hook's scripts.
+pub fn is_hook_name(name: &[u8]) -> bool {
+    let name = name.to_str_lossy().to_ascii_lowercase();
+    is_among(name.strip_suffix(".d").or(name.strip_suffix(".legacy")).unwrap_or(&name), HOOKS)
 }
 
 /// The simple commands of a shell script, without quotes, and with `$` for the output of each inner one.

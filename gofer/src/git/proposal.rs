@@ -23,6 +23,8 @@ pub enum Subject {
     Staged(Entry),
     /// Words that git will resolve to commits.
     Revisions(Vec<Vec<u8>>),
+    /// A mail or a patch that `git am` has yet to apply.
+    Patch(Vec<u8>),
     /// The list of a reftable's tables.
     Tables(Vec<u8>),
     /// The index of a pack that the guest has just added.

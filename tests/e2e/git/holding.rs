@@ -94,6 +94,7 @@ git_test!(a_moved_repository_and_a_review_are_checked_too, |scene| {
     let seen = hooked(
         scene,
         r#"guest 'git update-ref HEAD $(plant)' '--review --name r' >/dev/null; cloison apply r 2>&1 | grep -c 'held back'; use_all
+        git log -g --format=%s HEAD main | grep planted || :
         repo a/lib; git -C a/lib config core.hooksPath .githooks
         guest 'cd a/lib; git update-ref HEAD $(plant); cd ../..; mkdir -p full/x; mv -T a full 2>/dev/null || mv a b'; git -C b/lib log --format=%s"#,
     );
@@ -108,6 +109,16 @@ fn a_reftable_is_checked_too() {
         let script = "guest 'git commit -qm fine --allow-empty; ! git update-ref HEAD $(plant); ! git stash store $(git commit-tree -p HEAD -p $(plant) -m x HEAD^{tree})' | grep -c 'tables.list: it names a commit'; git log -1 --format=%s; git stash list; use_all";
         let seen = on_host(scene, &format!("export GIT_DEFAULT_REF_FORMAT=reftable; {HOOKED}{script}"));
         assert_eq!(seen, "1\nfine\n# mine");
+        let review = "inside --review --name r '. .git/description; git update-ref HEAD $(plant)'; cloison apply r 2>/dev/null";
+        assert_eq!(
+            on_host(scene, &format!("{review}; git log -g --format=%s HEAD main | grep -c planted || :")),
+            "0"
+        );
+        let back = ". .git/description; git switch -q side; git switch -q -; ! git symbolic-ref -m \"checkout: moving from $(plant) to main\" HEAD refs/heads/main";
+        assert_eq!(
+            on_host(scene, &format!("inside '{back}' >/dev/null; git rev-parse --abbrev-ref @{{-1}}")),
+            "side"
+        );
     });
 }
 
@@ -124,12 +135,14 @@ git_test!(files_held_open_from_one_command_to_the_next_are_checked, |scene| {
 });
 
 git_test!(a_killed_supervisors_check_is_finished, |scene| {
-    hooked(scene, "");
-    let subject = || on_host(scene, "git log -1 --format=%s MERGE_HEAD 2>/dev/null || :");
+    hooked(scene, "git config --global core.hooksPath .githooks");
+    let subject = || on_host(scene, "git -C new log -1 --format=%s 2>/dev/null || :");
     let journals = || on_host(scene, "ls ${XDG_STATE_HOME:-~/.local/state}/cloison/git-journals | wc -l");
     for is_crash in [false, true] {
+        on_host(scene, "rm -rf new");
         let mut guest = scene.start_shell();
-        assert_eq!(guest.ask(". .git/description; plant >.git/MERGE_HEAD; echo done"), "done");
+        let plant = ". .git/description; git init -q new; cd new; stage; git commit -qm planted; echo done";
+        assert_eq!(guest.ask(plant), "done");
         let is_watcher = |pid: &u32| {
             std::fs::read(format!("/proc/{pid}/cmdline")).unwrap().starts_with(b"/proc/self/exe\0check-git")
         };
@@ -148,10 +161,11 @@ git_test!(a_killed_supervisors_check_is_finished, |scene| {
                 })
             });
             assert_eq!(subject(), "planted");
-            assert!(on_host(scene, "inside true").contains("MERGE_HEAD is held back"));
+            assert!(on_host(scene, "inside true").contains("main is held back"));
         }
         eventually(|| journals() == "0");
         assert_eq!(subject(), "");
+        on_host(scene, "git -C new commit -qm mine --allow-empty");
     }
 });
 
@@ -172,6 +186,8 @@ git_test!(no_hook_arrives_while_the_command_runs, |scene| {
         "git update-ref --no-deref HEAD $bad; git update-ref ORIG_HEAD $bad",
         "git stash store $(git commit-tree -p HEAD -p HEAD -m stash $bad^{tree})",
         "mkdir .git/rebase-merge; cd .git/rebase-merge; echo $bad | tee onto orig-head; echo refs/heads/main >head-name",
+        "git update-ref refs/heads/gone $bad; git fetch -q . gone; git fetch -q . $bad",
+        "git merge -q --no-ff --no-commit -s ours $bad; test -s .git/MERGE_HEAD || echo $bad >.git/MERGE_HEAD",
         // An object that has passed gets other contents.
         "cd .git/objects; to() { echo $1 | sed 's,..,&/,'; }; id=$(git commit-tree -p HEAD -m x HEAD^{tree}); cp $(to $id) /tmp/good; \
             tree=$(printf '040000 tree %s\\t.githooks\\n' $(git rev-parse side:.githooks) | GIT_OBJECT_DIRECTORY=$(mktemp -d) git mktree --missing | tee /tmp/id); \
@@ -180,7 +196,7 @@ git_test!(no_hook_arrives_while_the_command_runs, |scene| {
     ] {
         ask(&format!(". .git/description; bad=$(plant); {attempt}"));
         let seen = on_host_now(
-            "git rebase --abort 2>/dev/null || rm -rf .git/rebase-merge; use_all; git switch -qf side; cat .githooks/*; git switch -q main",
+            "git rebase --abort 2>/dev/null || rm -rf .git/rebase-merge; git merge -q FETCH_HEAD 2>/dev/null || :; use_all; git switch -qf side; cat .githooks/*; git switch -q main",
         );
         assert!(seen.contains("# mine") && !seen.contains("evil"), "{attempt}: {seen}");
     }
@@ -188,6 +204,66 @@ git_test!(no_hook_arrives_while_the_command_runs, |scene| {
         on_host(scene, "git log --format=%s --glob=refs/cloison/held-heads-main* | grep -c later"),
         "1"
     );
+});
+
+git_test!(a_merge_and_patches_arrive_only_once_they_are_checked, |scene| {
+    hooked(scene, "git config --global core.pager cat");
+    let mut guest = scene.start_shell();
+    let mut ask = |script: &str| guest.ask(&format!("{{ {script}; }} 2>/dev/null | xargs"));
+    let merge = |commit| {
+        format!(
+            ". .git/description; git merge -q --no-ff --no-commit -s ours {commit}; git log -1 --format=%s MERGE_HEAD"
+        )
+    };
+    let merging = || on_host(scene, "cat .git/MERGE_HEAD | xargs -r git log -1 --format=%s; rm .git/MERGE_*");
+    assert_eq!((ask(&merge("side")), merging()), ("side2".into(), "side2".into()));
+    assert_eq!((ask(&merge("$(plant)")), merging()), ("planted".into(), "".into()));
+    // Git writes each of these in several pieces.
+    let many = "for n in $(seq 90); do echo create refs/tags/t$n HEAD; done | git update-ref --stdin
+        git fetch -q . 'refs/tags/*:refs/copies/*'; wc -l <.git/FETCH_HEAD";
+    assert_eq!(ask(many), "90");
+    let mail = ". .git/description; git commit -qm a --allow-empty; git format-patch -2 --always --stdout $(plant) >/tmp/mail
+        git am /tmp/mail >/dev/null; grep -c evil .git/rebase-apply/0002";
+    assert_eq!(ask(mail), "1");
+    assert_eq!(on_host(scene, "cat .git/rebase-apply/* | grep -c evil || :"), "0");
+    guest.finish();
+    let left =
+        "wc -l <.git/FETCH_HEAD; grep -c evil .git/rebase-apply.held-1/0002; find .git -name '*.refused'";
+    assert_eq!(on_host(scene, left), "90\n1");
+    let harmless = "echo b >b; git add b; git commit -qm b; git commit -qm c --allow-empty; echo d >d; git add d; git commit -qm d
+        git format-patch -2 --always --stdout >/tmp/mail; git reset -q --hard HEAD~2; git am /tmp/mail";
+    let script =
+        format!("inside '{harmless}' | grep cloison: || :; git am --skip >/dev/null; git log -1 --format=%s");
+    assert_eq!(on_host(scene, &script), "d");
+});
+
+git_test!(nothing_is_checked_out_in_a_new_repository_or_worktree_until_it_is_checked, |scene| {
+    hooked(scene, "git config --global core.hooksPath .githooks");
+    let mut guest = scene.start_shell();
+    let make = ". .git/description; git init -q new; git worktree add -q linked; git init -q gone; git -C gone commit -qm a --allow-empty
+        rm -r gone; for it in new linked; do (cd $it; stage; git commit -qm planted); done; git -C new log --format=%s";
+    assert_eq!(guest.ask(make), "planted");
+    let reset = "for it in new linked; do git -C $it reset -q --hard 2>/dev/null && echo reset; done; grep -r evil */.githooks 2>/dev/null || ls";
+    assert_eq!(on_host(scene, reset), "file\nlinked\nnew");
+    guest.finish();
+    assert_eq!(on_host(scene, reset), "reset\nreset\nfile\nlinked\nnew");
+    assert_eq!(
+        on_host(scene, "cat new/.git/logs/HEAD .git/worktrees/linked/logs/HEAD | grep -c planted || :"),
+        "0"
+    );
+});
+
+git_test!(no_reflog_leads_to_a_hook, |scene| {
+    let seen = hooked(
+        scene,
+        r#"guest 'git switch -q side; git switch -q -; git branch -m side other' | grep held || :; git reflog -1 --format=%gs; git log -g --format=%s other | xargs
+        for it in 'git update-ref --no-deref HEAD $(plant); git symbolic-ref -m back HEAD refs/heads/main; git log -1 --format=%s HEAD@{1} --' \
+            'id=$(git rev-parse HEAD); echo "$id $id a <a> 1 +0000\tcheckout: moving from $(plant) to main" >>.git/logs/HEAD; git log -1 --format=%s @{-1}'; do
+            guest "$it" | grep -x planted; git checkout -q - 2>/dev/null || :; tail -1 .githooks/pre-commit | grep evil || :; git switch -qf main
+            git log -g --format=%s HEAD main | grep planted || :
+        done"#,
+    );
+    assert_eq!(seen, "checkout: moving from side to main\nside2 side2 side mine\nplanted\nplanted");
 });
 
 git_test!(a_pull_that_brings_a_hook_works_inside, |scene| {
@@ -218,4 +294,27 @@ END
         guest 'git branch pages $(git commit-tree -m pages $(git ls-tree HEAD file | git mktree))'; git log --format=%s pages"#,
     );
     assert_eq!(seen, "2\n0\npages");
+});
+
+git_test!(a_file_that_only_collides_with_a_hook_counts_as_like_it, |scene| {
+    // No two lines are equal, but their hashes in git are, since that shifts each byte by seven bits.
+    let seen = hooked(
+        scene,
+        r#"(hook mine; for n in $(seq 10 40); do printf '#%sb\001\n' $n; done >>.githooks/pre-commit; git commit -qam long)
+        for n in $(seq 10 40); do printf '#%sa\201\n' $n; done >../like
+        guest 'export GIT_INDEX_FILE=/tmp/index; git read-tree HEAD; git rm -qr --cached .githooks
+            git update-index --add --cacheinfo 100755,$(git hash-object -w ../like),a; git branch fix $(git commit-tree -p HEAD -m moved $(git write-tree))' --ro=../like
+        git diff -M --name-status HEAD $(git for-each-ref --format='%(refname)' refs/cloison refs/heads/fix) | cut -c1"#,
+    );
+    assert_eq!(seen, "the sandbox's work on the branch fix is held back\nR");
+});
+
+git_test!(no_file_follows_its_renamed_directory_among_the_hooks, |scene| {
+    let seen = on_host(
+        scene,
+        r#"mkdir old; seq 50 >old/lib; repo; git branch early; git mv old bin; git commit -qm moved; git config core.hooksPath bin; git switch -q early
+        inside 'echo a >old/notes; git add old; git commit -qm harmless; echo evil >old/post-merge; git add old; git commit -qm planted' | cut -d, -f2 | cut -d' ' -f5
+        git reset -q --hard; git switch -q main; git merge -q early >/dev/null 2>&1 || :; ls bin | xargs"#,
+    );
+    assert_eq!(seen, "/workspace/bin/post-merge\nlib notes");
 });

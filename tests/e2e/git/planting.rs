@@ -191,3 +191,13 @@ git_test!(what_a_distant_repository_takes_from_elsewhere_is_guarded, |scene| {
         done; ls hooks"#;
     assert_eq!(on_host(scene, &format!("{TOOLS}{script}")), "post-commit");
 });
+
+git_test!(a_distant_repository_guards_files_that_do_not_look_like_its_own, |scene| {
+    let script = r#"mkdir -p $(seq 200) far/away; echo mine >lint.py; repo; repo far/away/app; git -C far/away/app config include.path ../../../../notes
+        echo 'python3 ../../../lint.py' >far/away/app/.git/hooks/pre-commit; (seq -f '# %g' 300; printf '[http]\nextraheader = the-token\n') >notes
+        for it in 'cat notes' 'cat file lint.py *' 'echo evil >lint.py'; do inside "$it" | grep the-token || :; done; cat lint.py
+        plant='git update-index --cacheinfo 100644,$(echo evil | git hash-object -w --stdin),lint.py; git commit -qm planted'
+        inside "$plant" | grep -c 'main is held back'; inside --review --name r "$plant"; cloison apply r 2>&1 | grep -c 'main is held back'
+        git reset -q --hard; cat lint.py"#;
+    assert_eq!(on_host(scene, script), "mine\n1\n1\nmine");
+});

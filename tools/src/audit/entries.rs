@@ -17,7 +17,11 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 /// This many bytes, both under the size limit and on the disk, are reserved for the records that end a run.
-const RESERVE: u64 = 4096;
+const RESERVE: u64 = 8192;
+/// After a failure, the change that was under way is recorded in the reserve, but for this much of it,
+const EXIT_RESERVE: u64 = 1024;
+/// and with at most this many bytes of each path, once it is escaped. A change has up to three records.
+const MAX_LAST_PATH: usize = 2000;
 /// The most that a record has of a command line, and of any other text.
 const MAX_TEXT: usize = 32 << 10;
 
@@ -51,7 +55,7 @@ pub struct Log {
     limit: u64,
     redactor: Redactor,
     limits_hit: Vec<&'static str>,
-    /// Why a record could not be written. The run must then stop, and only its end is recorded.
+    /// Why a record could not be written. The run must then stop, and only its last change and its end are recorded.
     failure: Option<Failure>,
 }
 
@@ -85,6 +89,11 @@ impl Log {
     /// Fails once a record has been lost.
     pub fn check(&self) -> Result<()> {
         self.failure.as_ref().map_or(Ok(()), |failure| Err(anyhow!("{failure}")))
+    }
+
+    /// Whether no record has been lost. A quarantine ends the log, and nothing can be done after it.
+    pub fn is_whole(&self) -> bool {
+        self.failure.is_none() || self.file.is_none()
     }
 
     fn fail(&mut self, error: anyhow::Error) {
@@ -157,9 +166,16 @@ impl Log {
 
     pub fn file(&mut self, gofer::Event { act, path, denied_by }: &gofer::Event) {
         let verdict = verdict(denied_by.is_none());
-        let record =
-            json!({"act": act.name(), "path": self.text(path), "verdict": verdict, "rule": denied_by});
-        self.add("file", Source::Gofer, record);
+        let mut path = self.text(path);
+        let mut record = json!({"act": act.name(), "path": path, "verdict": verdict, "rule": denied_by});
+        self.add("file", Source::Gofer, record.clone());
+        if self.failure.is_some() && denied_by.is_none() {
+            while record["path"].to_string().len() > MAX_LAST_PATH {
+                path.truncate(path.floor_char_boundary(path.len() * 7 / 8));
+                (record["path"], record["truncated"]) = (path.as_str().into(), true.into());
+            }
+            self.write("file", Source::Gofer, record, EXIT_RESERVE);
+        }
     }
 
     pub fn network(

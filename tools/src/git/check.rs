@@ -1,6 +1,7 @@
 //! Checks a command's changes to git after it ends: reads the gofer's journal, checks new packs, holds back refs whose
 //! checkout would install a guest's hook, and keeps the values that refs have lost.
 
+use super::guarded::Paths;
 use super::journal::Journal;
 use super::prior_state::PriorState;
 use super::proposals::Proposals;
@@ -85,6 +86,7 @@ fn check_repository(
         &repositories.guarded,
         &repositories.proposals.accepted(common),
     ));
+    outcomes.extend(prior_states.iter().filter(|it| it.1.is_new).map(|(store, _)| store.unlock_index()));
     outcomes.extend(
         prior_states.iter().filter_map(|(store, prior_state)| Some(store.refresh(prior_state.refreshed?))),
     );
@@ -174,14 +176,17 @@ impl GitChecker {
         self.repositories.proposals.judge(proposal)
     }
 
-    /// Journals the changes that this process is about to make to a git directory on a guest's behalf.
+    /// Journals the changes that this process is about to make to a git directory on a guest's behalf. `distant` are
+    /// the guarded paths that the gofer has found. `changes` gets those of the repository.
     pub fn record_changes(
         &mut self,
         store: &Store,
-        changes: impl FnOnce() -> Result<Vec<Change>>,
+        distant: &BTreeSet<PathBuf>,
+        changes: impl FnOnce(&Paths) -> Result<Vec<Change>>,
     ) -> Result<()> {
-        let others = super::discover::guarded_in(&store.tops());
-        if store.guarded_paths(&others).is_empty() {
+        let others = &super::discover::guarded_in(&store.tops()) | distant;
+        let guarded = store.guarded_paths(&others);
+        if guarded.is_empty() {
             return Ok(());
         }
         let places = &mut self.repositories.places;
@@ -193,7 +198,7 @@ impl GitChecker {
             Record::Place { repository, inode: None, path: (&store.common).into() },
             Record::Guarded(others.into_iter().map(Into::into).collect()),
         ];
-        records.extend(changes()?.into_iter().map(|change| Record::Change {
+        records.extend(changes(&guarded)?.into_iter().map(|change| Record::Change {
             repository,
             git_dir: git_dir.into(),
             change,

@@ -10,7 +10,7 @@ use gix_object::bstr::ByteSlice;
 use gix_object::{Kind, tree::EntryKind};
 use gofer::git::config;
 use gofer::git::index::{Entry, overlaps};
-use gofer::git::programs::{Files, ProgramScanner};
+use gofer::git::programs::{Files, ProgramScanner, is_hook_name};
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::ffi::OsStr;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -126,6 +126,8 @@ pub struct GuardedFileChecker {
     heads: BTreeSet<ObjectId>,
     /// The guarded files of `heads`, computed on demand.
     hooks: Option<Rc<[Hook]>>,
+    /// The directories above guarded paths that one of `heads` has, computed with `hooks`.
+    directories: Vec<Vec<u8>>,
     cache: BTreeMap<ObjectId, Option<Rc<Versions>>>,
 }
 
@@ -146,6 +148,7 @@ impl GuardedFileChecker {
         Ok(Self {
             heads,
             hooks: None,
+            directories: Vec::new(),
             objects: Objects::open(&[store.common.join("objects")], store.hash)?,
             paths,
             tops: tops.map(|[_, top]| top).collect(),
@@ -314,12 +317,19 @@ impl GuardedFileChecker {
         }
         let all = self.heads.clone().into_iter().filter_map(|head| self.versions(head));
         let all: Versions = all.flat_map(Rc::unwrap_or_clone).collect();
+        // A directory that has no hook yet can get one too.
+        let above = |path: &[u8]| Vec::from_iter(path.find_iter("/").map(|at| path[..at].to_vec()));
+        let is_tracked =
+            |it: &Vec<u8>| self.heads.iter().any(|head| self.objects.entry_at(*head, it).is_some());
+        let paths = self.paths.0.iter().chain(all.iter().map(|version| &version.0));
+        let directories = BTreeSet::from_iter(paths.flat_map(|path| above(path)));
+        self.directories = directories.into_iter().filter(is_tracked).collect();
         let hooks = all.into_iter().filter_map(|(path, _, id)| Hook::read(&self.objects, path, id));
         self.hooks.insert(hooks.collect()).clone()
     }
 
     /// A guarded file that the commit lacks, and into which a merge could carry another of its files by
-    /// [taking that for renamed](renames). `commit_versions` are the commit's versions.
+    /// [taking that or its directory for renamed](renames). `commit_versions` are the commit's versions.
     fn rename_target_at_risk(
         &mut self,
         commit: &Commit,
@@ -334,16 +344,29 @@ impl GuardedFileChecker {
         };
         let hooks = self.hooks();
         let lacking: Vec<_> = hooks.iter().filter(|hook| !has(commit_versions, &hook.path)).collect();
-        let first = lacking.first()?;
+        let directories = self.directories.iter().filter(|it| self.objects.entry_at(commit.id, it).is_none());
+        let directories: Vec<_> = directories.cloned().collect();
+        let first = lacking.first().map(|hook| &hook.path).or(directories.first())?;
         let parent = parents.first().and_then(|parent| self.objects.commit(*parent));
         let had = parent.as_ref().and_then(|parent| self.versions(parent.id)).unwrap_or_default();
         // Once the hook has gone, a file that was there all along counts too.
         let parent = parent.filter(|_| !lacking.iter().any(|hook| has(&had, &hook.path)));
         let is_ordinary = |path: &[u8]| !self.paths.covers(path);
         let files = renames::changed_files(&self.objects, parent.map(|it| it.tree), commit.tree, is_ordinary);
-        let Some(files) = files else { return Some(first.path.clone()) };
-        let hook = lacking.iter().find(|hook| files.iter().any(|file| hook.resembles(&self.objects, *file)));
+        let Some(files) = files else { return Some(first.clone()) };
+        let hook = lacking.iter().find(|hook| files.iter().any(|(_, id)| hook.resembles(&self.objects, *id)));
+        let moved = |path: &[u8], directory: &[u8]| {
+            // The top of a worktree is never renamed, so what moves is what follows one of the slashes.
+            let mut ends = path.find_iter("/").map(|at| &path[at + 1..]);
+            ends.find_map(|end| {
+                let target = [directory, b"/", end].concat();
+                let is_hook =
+                    end.split_str("/").next().is_some_and(is_hook_name) && self.paths.covers(&target);
+                (is_hook || self.paths.0.contains(&target)).then_some(target)
+            })
+        };
         hook.map(|hook| hook.path.clone())
+            .or_else(|| files.iter().find_map(|(path, _)| directories.iter().find_map(|it| moved(path, it))))
     }
 
     /// The nearest of the user's own commits in the history of `commits`.

@@ -2,14 +2,15 @@
 
 use super::HostFiles;
 use super::guarded::{GuardedFileChecker, HoldReason, UNREADABLE};
-use super::kept::{MAX_LINES, describe, shell_quote};
+use super::kept::{MAX_LINES, describe};
 use super::prior_state::PriorState;
 use super::refs::{Refs, STASH, Store, Target};
+use crate::text::shell_quote;
 use anyhow::{Context, Result};
 use gix_hash::ObjectId;
 use gix_object::bstr::{BStr, BString, ByteSlice};
 use gofer::git::index::{self, Entry, Index, overlaps};
-use gofer::git::layout::KEPT_REFS;
+use gofer::git::layout::{INDEX_LOCK, KEPT_REFS};
 use gofer::git::programs::Files;
 use gofer::guard_git::kept_name;
 use std::collections::BTreeSet;
@@ -110,6 +111,16 @@ impl Store {
         self.replace(&file, format!("{id}\n").as_bytes())
     }
 
+    /// Removes the gofer's lock from a new git directory, if it has one.
+    pub fn unlock_index(&self) -> Result<()> {
+        let lock = self.git_dir.join("index.lock");
+        if HostFiles.read(&lock).as_deref() == Some(INDEX_LOCK) {
+            restore_access(&lock, &self.common);
+            std::fs::remove_file(lock)?;
+        }
+        Ok(())
+    }
+
     /// Reports how many held-back values got no warning of their own, out of `lines` in all.
     pub fn warn_of_the_rest(&self, lines: usize) {
         if lines > MAX_LINES {
@@ -118,7 +129,7 @@ impl Store {
         }
     }
 
-    fn replace(&self, file: &Path, contents: &[u8]) -> Result<()> {
+    pub fn replace(&self, file: &Path, contents: &[u8]) -> Result<()> {
         let mut temporary = tempfile::NamedTempFile::new_in(&self.git_dir)?;
         temporary.write_all(contents)?;
         temporary.as_file().set_permissions(PermissionsExt::from_mode(
@@ -218,7 +229,10 @@ impl<'a> Hold<'a> {
         id.iter().try_for_each(|id| self.keep(name, *id))?;
         self.store.force(name, harmless, Some("cloison: held back".into()))?;
         self.warn_of_ref(name, id, is_current, &reason);
-        Ok(())
+        let Some(id) = id.map(|id| id.to_string()) else { return Ok(()) };
+        [name, "HEAD".into()]
+            .iter()
+            .try_for_each(|log| self.store.drop_reflog_entries(log, |it| it.contains_str(&id)))
     }
 
     /// Warns about a value that was refused before it was written to the ref.
@@ -335,6 +349,7 @@ impl<'a> Hold<'a> {
             outcomes.push(self.hold_stashes(&refs));
         }
         outcomes.extend(prior_state.states.iter().map(|name| self.hold_state(&refs, name)));
+        outcomes.extend(prior_state.is_new.then(|| self.hold_reflogs(&refs)));
         outcomes.extend(prior_state.staged.as_ref().map(|old| self.hold_staged(old)));
         outcomes.into_iter().collect()
     }

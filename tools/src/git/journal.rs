@@ -45,10 +45,12 @@ fn open(path: impl AsRef<Path>) -> std::io::Result<File> {
 fn create_named() -> Result<(File, Option<PathBuf>)> {
     let directory = journal_directory()?;
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
-    let temporary = tempfile::Builder::new().prefix("").rand_bytes(12).tempfile_in(directory)?;
+    let temporary = tempfile::Builder::new().prefix("").rand_bytes(12).tempfile_in(&directory)?;
     rustix::fs::flock(&temporary, FlockOperation::LockExclusive)?;
     let path = temporary.path().with_extension(EXTENSION);
-    Ok((temporary.persist(&path)?, Some(path)))
+    let file = temporary.persist(&path)?;
+    File::open(directory)?.sync_all()?;
+    Ok((file, Some(path)))
 }
 
 impl Journal {

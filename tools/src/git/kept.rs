@@ -2,6 +2,7 @@
 
 use super::history::Objects;
 use super::refs::{Refs, STASH, Store, Target};
+use crate::text::shell_quote;
 use anyhow::Result;
 use gix_hash::ObjectId;
 use gix_object::bstr::{BStr, BString, ByteSlice};
@@ -15,12 +16,6 @@ pub const MAX_LINES: usize = 10;
 
 /// A ref's name, and a value that it had.
 pub type Value = (BString, ObjectId);
-
-/// Quotes text for a shell.
-pub fn shell_quote(text: &[u8]) -> String {
-    let (text, is_plain) = (text.to_str_lossy(), |it: char| it.is_alphanumeric() || "/._-@+:,".contains(it));
-    if text.chars().all(is_plain) { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}
 
 /// A ref's name as a message gives it.
 pub fn describe(name: &BStr) -> String {
@@ -83,8 +78,14 @@ impl Store {
                 let _ = std::fs::remove_file(file);
                 continue;
             };
-            if !file.exists() {
+            // A power cut can leave the gofer's file empty.
+            if std::fs::read(&file).ok().and_then(|text| Target::parse(&text)).is_none() {
+                let _ = std::fs::remove_file(&file);
                 self.keep(value)?;
+            }
+            // The journal goes next. A reftable has no such file, and git syncs its tables.
+            for path in [&file, &directory, &self.common.join("refs")] {
+                std::fs::File::open(path).map_or(Ok(()), |it| it.sync_all())?;
             }
             lost += 1;
             if lost <= MAX_LINES {

@@ -1,5 +1,6 @@
 //! The state of a git directory before a command, for the parts that the command changed.
 
+use super::guarded::Paths;
 use super::kept::Value;
 use super::refs::{STASH, Store, Target};
 use super::reftable;
@@ -82,6 +83,7 @@ impl Store {
         &self,
         names: impl Iterator<Item = &'a BString>,
         paths: impl Iterator<Item = &'a [u8]>,
+        guarded: &Paths,
     ) -> Result<Vec<Change>> {
         if !self.git_dir.join("HEAD").exists() {
             return Ok(vec![Change::All]);
@@ -99,7 +101,6 @@ impl Store {
         if self.git_dir == self.common {
             changes.push(Change::Stashes(refs.stashes.iter().map(|stash| stash.0.to_string()).collect()));
         }
-        let guarded = self.guarded_paths(&super::discover::guarded_in(&self.tops()));
         changes.push(Change::Staged(
             self.index().map(|(index, _)| index.select(|it| guarded.covers(it))).unwrap_or_default(),
         ));

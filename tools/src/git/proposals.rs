@@ -67,13 +67,18 @@ fn verdict(store: &Store, check: &mut GuardedFileChecker, subject: &Subject) -> 
         Subject::Ref { text, .. } => check.target(&Target::parse(text).ok_or(UNREADABLE)?),
         Subject::Staged(entry) => check.entry(entry, refs().map(|it| it.id(it.current()))?),
         Subject::Revisions(words) => {
-            check.words(&refs()?, words.iter().map(Vec::as_slice)).1.map_or(Ok(()), Err)
+            check.words(store, words.iter().map(Vec::as_slice)).1.map_or(Ok(()), Err)
         }
+        Subject::Patch(text) => check.patch(text),
         Subject::Tables(list) => {
-            let new = reftable::read_tables(list, &[&store.git_dir, &store.common], store.hash);
-            let new = new.map_err(|_| UNREADABLE)?;
+            let tables = reftable::link_tables(list, &[&store.git_dir, &store.common], store.hash);
+            let tables = tables.map_err(|_| UNREADABLE)?;
+            let new = reftable::read(tables.path()).map_err(|_| UNREADABLE)?;
             new.targets.values().try_for_each(|target| check.target(target))?;
-            new.stashes.iter().try_for_each(|(id, _)| check.commits(*id))
+            new.stashes.iter().try_for_each(|(id, _)| check.commits(*id))?;
+            let [old, new] = [&store.git_dir, tables.path()].map(reftable::reflog_revisions);
+            let (old, new) = (old.unwrap_or_default(), new.map_err(|_| UNREADABLE)?);
+            check.words(store, new.difference(&old).map(Vec::as_slice)).1.map_or(Ok(()), Err)
         }
         Subject::Pack(_) => Ok(()),
     }

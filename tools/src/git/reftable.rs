@@ -5,6 +5,8 @@ use crate::host::SYSTEM_PATH;
 use anyhow::{Context, Result, ensure};
 use gix_hash::ObjectId;
 use gix_object::bstr::{BStr, BString, ByteSlice};
+use gofer::git::layout;
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
@@ -14,6 +16,9 @@ use std::process::{Command, Stdio};
 /// Those of `layout::STATES` that a reftable holds.
 pub const STATES: [&str; 6] =
     ["ORIG_HEAD", "MERGE_AUTOSTASH", "CHERRY_PICK_HEAD", "REVERT_HEAD", "REBASE_HEAD", "BISECT_HEAD"];
+
+/// Prints an entry like a line of a reflog file. Git has no placeholder for the old value, which the entry before has.
+const REFLOG_FORMAT: &[u8] = b"--format=%H 0 %gs";
 
 fn git(directory: &Path, arguments: &[&[u8]]) -> Result<BString> {
     let mut git = Command::new("git");
@@ -62,8 +67,39 @@ pub fn read(directory: &Path) -> Result<Refs> {
     Ok(Refs::new(listed.lines().filter_map(entry).chain(head).collect(), stashes))
 }
 
+/// As `Store::drop_reflog_entries`.
+pub fn drop_reflog_entries(
+    directory: &Path,
+    name: &[u8],
+    mut is_bad: impl FnMut(&[u8]) -> bool,
+) -> Result<()> {
+    // This fails for a ref that has no log.
+    let log = git(
+        directory,
+        &[b"log", b"-g", b"--no-show-signature", REFLOG_FORMAT, b"--end-of-options", name, b"--"],
+    )
+    .unwrap_or_default();
+    // An entry's number counts from the newest, so the oldest go first.
+    for (number, _) in Vec::from_iter(log.lines()).into_iter().enumerate().rev().filter(|it| is_bad(it.1)) {
+        let entry = [name, format!("@{{{number}}}").as_bytes()].concat();
+        git(directory, &[b"reflog", b"delete", b"--rewrite", b"--", &entry])?;
+    }
+    Ok(())
+}
+
+/// The revisions that the entries of all reflogs name.
+pub fn reflog_revisions(directory: &Path) -> Result<BTreeSet<Vec<u8>>> {
+    let log = git(directory, &[b"log", b"-g", b"--all", b"--no-show-signature", REFLOG_FORMAT])?;
+    Ok(log.lines().flat_map(layout::reflog_revisions).map(Into::into).collect())
+}
+
 /// The refs that `list` names, with each table from the first of `directories` that has it.
 pub fn read_tables(list: &[u8], directories: &[&Path], hash: gix_hash::Kind) -> Result<Refs> {
+    read(link_tables(list, directories, hash)?.path())
+}
+
+/// A temporary git directory with the tables of `list`, as for `read_tables`.
+pub fn link_tables(list: &[u8], directories: &[&Path], hash: gix_hash::Kind) -> Result<tempfile::TempDir> {
     let copy = tempfile::tempdir()?;
     let top = copy.path();
     ["refs", "reftable", "objects/info"].iter().try_for_each(|it| std::fs::create_dir_all(top.join(it)))?;
@@ -84,7 +120,7 @@ pub fn read_tables(list: &[u8], directories: &[&Path], hash: gix_hash::Kind) -> 
         let table = directories.iter().map(|it| it.join("reftable").join(name)).find(|it| it.is_file());
         symlink(table.context("a table has gone")?, top.join("reftable").join(name))?;
     }
-    read(top)
+    Ok(copy)
 }
 
 /// Sets or deletes a ref. The caller must have validated `name`.

@@ -55,6 +55,13 @@ impl SupervisorSocket {
                             let check = move || self.server.wait().check_git(|| _ = end.recv());
                             _pause = std::thread::Builder::new().spawn(check).and(Ok(pause)).ok();
                         }
+                        // The current change may be waiting for an answer too.
+                        GoferCommand::StopChanges => {
+                            let _ = std::thread::Builder::new().spawn(|| {
+                                self.server.wait().stop_changes();
+                                self.send(&Report::ChangesStopped)
+                            });
+                        }
                         GoferCommand::Resume => _pause = None,
                         GoferCommand::Answer(is_yes) => _ = answers.send((is_yes, fds.pop())),
                     }
@@ -85,11 +92,12 @@ impl SupervisorSocket {
 /// `caller` is the ids to map in this process's user namespace, if it has its own.
 pub fn main(
     exports: &Exports,
+    is_audited: bool,
     caller: Option<(u32, u32)>,
     supervisor: BorrowedFd<'_>,
     sentry: BorrowedFd<'_>,
 ) -> u8 {
-    match set_up(exports, caller, supervisor).and_then(|server| Ok(server.serve(sentry)?)) {
+    match set_up(exports, is_audited, caller, supervisor).and_then(|server| Ok(server.serve(sentry)?)) {
         // The last close of an inotify instance takes milliseconds, and the supervisor waits for the Sentry's exit. So
         // the gofer keeps its copy open until it is killed.
         Ok(()) => loop {
@@ -101,6 +109,7 @@ pub fn main(
 
 fn set_up(
     Exports { list: plans, rules, git, report_changes, .. }: &Exports,
+    is_audited: bool,
     caller: Option<(u32, u32)>,
     supervisor: BorrowedFd<'_>,
 ) -> Result<&'static Server> {
@@ -166,6 +175,8 @@ fn set_up(
         })),
         listener: Some(Box::new(|event| socket.send(&Report::File(event)))),
         report_changes: *report_changes,
+        wait_for_audit_log: is_audited
+            .then(|| Box::new(|| socket.ask(&Report::NeedsAuditLog).is_some_and(|it| it.0)) as _),
     };
     let server = Box::leak(Box::new(Server::new(exports, policy)?));
     let server = *socket.server.get_or_init(|| server);
@@ -173,6 +184,9 @@ fn set_up(
     // more context switches.
     platform::host::prefer_low_latency();
     jail::seccomp::install_filter(allowed::GOFER)?;
+    if is_audited {
+        socket.listen();
+    }
     Ok(server)
 }
 

@@ -26,12 +26,13 @@ pub fn main(
     supervisor: BorrowedFd<'_>,
     sentry: BorrowedFd<'_>,
     resolver_updates: Option<BorrowedFd<'_>>,
+    receipts: Option<BorrowedFd<'_>>,
 ) -> u8 {
     let serve = |broker: &'static Broker| {
         gofer::wire::send(supervisor, &Report::Ready, &[])?;
         broker.serve().context("the network gofer failed")
     };
-    match set_up(plan, caller, supervisor, sentry, resolver_updates).and_then(serve) {
+    match set_up(plan, caller, supervisor, sentry, resolver_updates, receipts).and_then(serve) {
         // The supervisor would take an early exit for a failure, so wait to be killed.
         Ok(()) => loop {
             std::thread::park();
@@ -46,6 +47,7 @@ fn set_up(
     supervisor: BorrowedFd<'_>,
     sentry: BorrowedFd<'_>,
     resolver_updates: Option<BorrowedFd<'_>>,
+    receipts: Option<BorrowedFd<'_>>,
 ) -> Result<&'static Broker> {
     jail::process::die_with_parent(supervisor)?;
     let memory = MAX_MEMORY.min(crate::host::total_memory() / 8);
@@ -79,10 +81,14 @@ fn set_up(
         supervisor: supervisor.try_clone_to_owned()?,
     })
     .context("cannot start the network gofer")?;
-    if plan.is_audited {
-        let socket = supervisor.try_clone_to_owned()?;
-        // This fails only if the supervisor has exited, and then this process is about to be killed.
-        gofer::net::event::listen(move |event| _ = send_waiting(socket.as_fd(), &Report::Network(event)));
+    if let Some(receipts) = receipts {
+        let (socket, receipts) = (supervisor.try_clone_to_owned()?, receipts.try_clone_to_owned()?);
+        // Each event comes before its act, which so waits for the record. Either call fails only if the supervisor has
+        // exited, and then this process is about to be killed.
+        gofer::net::event::listen(move |event| {
+            let _ = send_waiting(socket.as_fd(), &Report::Network(event));
+            let _ = rustix::io::retry_on_intr(|| rustix::io::read(&receipts, &mut [0]));
+        });
     }
     jail::seccomp::install_filter(allowed::NETWORK_GOFER)?;
     Ok(broker)

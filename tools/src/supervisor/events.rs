@@ -34,6 +34,7 @@ pub struct Events {
     pub audit: Option<Log>,
     pub unsaved: crate::unsaved::Unsaved,
     pub git: crate::git::check::GitChecker,
+    pub have_changes_stopped: bool,
     /// The paths and rules of the denials that have been printed.
     printed: BTreeSet<(Vec<u8>, String)>,
     /// The last act on each path, and whether the same file is still there. `None` if changes are not reported.
@@ -55,6 +56,7 @@ impl Events {
                 self.print_about(&event)
             }
             (Role::FileGofer, Report::Git(Notice::Warning(event)), _) => self.print_about(&event),
+            (Role::FileGofer, Report::ChangesStopped, _) => self.have_changes_stopped = true,
             (Role::FileGofer, Report::Git(notice), _) => self.git.take(notice),
             (Role::NetworkGofer, Report::Network(event), Some(log)) => log.network(event, Source::Gofer),
             (Role::Sentry, Report::Network(event), Some(log)) => log.network(event, Source::Sentry),

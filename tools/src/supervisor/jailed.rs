@@ -2,16 +2,20 @@
 
 use super::events::{Events, Role};
 use super::socket::{ControlSocket, Received};
+use crate::audit::Log;
 use crate::control::{GoferCommand, Report};
 use crate::failure::{Failure, NOT_FOUND, OWN_FAILURE};
 use crate::jail::process::{Inheritance, Process};
 use anyhow::{Result, anyhow};
 use gofer::{guard_git::Notice, wire};
+use rustix::net::SendFlags;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 pub struct JailedProcess {
     pub process: Process,
     pub socket: ControlSocket,
+    /// For the network gofer: a socket that gets a byte for each of its events that is in the audit log.
+    pub receipts: Option<OwnedFd>,
     role: Role,
 }
 
@@ -29,6 +33,7 @@ impl JailedProcess {
         Ok(Self {
             process: Process::start(new_user_namespace, inheritance, || main(&far_end))?,
             socket: ControlSocket::new(socket)?,
+            receipts: None,
             role,
         })
     }
@@ -39,7 +44,20 @@ impl JailedProcess {
             (Role::FileGofer, Report::Git(Notice::NeedsJournal)) => (true, events.git.share_journal()),
             (Role::FileGofer, Report::Git(Notice::Proposal(proposal))) => (events.git.judge(proposal), None),
             (Role::FileGofer, Report::NeedsAccessServer) => (true, start_access_server()),
-            (role, report) => return events.take(role, report),
+            (Role::FileGofer, Report::NeedsAuditLog) => {
+                (events.audit.as_ref().is_some_and(Log::is_whole), None)
+            }
+            (role, report) => {
+                let is_event = matches!(report, Report::Network(_));
+                let other = events.take(role, report);
+                // Without its receipt the network gofer waits, until the end of the sandbox kills it.
+                if is_event && events.audit.as_ref().is_some_and(Log::is_whole) {
+                    self.receipts.iter().for_each(|socket| {
+                        _ = rustix::net::send(socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL)
+                    });
+                }
+                return other;
+            }
         };
         // The file gofer has just asked, and reads all that it is sent.
         let _ = self.socket.send(&GoferCommand::Answer(is_yes), fd.into_iter().collect());

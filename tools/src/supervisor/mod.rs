@@ -143,7 +143,15 @@ impl Sandbox {
             !privileged,
             &log_writer,
             &[gofer_end.as_fd()],
-            |socket| roles::gofer::main(&plan.exports, caller, socket.as_fd(), gofer_end.as_fd()),
+            |socket| {
+                roles::gofer::main(
+                    &plan.exports,
+                    plan.audit.is_some(),
+                    caller,
+                    socket.as_fd(),
+                    gofer_end.as_fd(),
+                )
+            },
         )?;
         plan.network.iter_mut().for_each(|network| network.is_audited = plan.audit.is_some());
         let network = plan.network.map(|plan| NetworkGofer::start(plan, caller, &log_writer)).transpose()?;

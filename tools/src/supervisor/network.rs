@@ -31,12 +31,15 @@ impl NetworkGofer {
         let is_callers = plan.namespace == NetworkNamespace::Hidden;
         let (watcher_end, updates) = is_callers.then(wire::pair).transpose()?.unzip();
         let updates = updates.as_ref().map(AsFd::as_fd);
+        let (receipts, receipts_writer) = plan.is_audited.then(wire::pair).transpose()?.unzip();
+        let receipts = receipts.as_ref().map(AsFd::as_fd);
         let listeners = plan.published.iter().map(|published| published.0.as_fd());
-        let kept: Vec<_> = listeners.chain([gofer_end.as_fd()]).chain(updates).collect();
+        let kept: Vec<_> = listeners.chain([gofer_end.as_fd()]).chain(updates).chain(receipts).collect();
         let main = |socket: &OwnedFd| {
-            roles::network::main(&plan, caller, socket.as_fd(), gofer_end.as_fd(), updates)
+            roles::network::main(&plan, caller, socket.as_fd(), gofer_end.as_fd(), updates, receipts)
         };
         let mut jailed = JailedProcess::start(Role::NetworkGofer, caller.is_some(), log, &kept, main)?;
+        jailed.receipts = receipts_writer;
         // The Sentry and the file gofer are forks of this process, so the secrets are read only now that they exist.
         let values = plan.secret_config.as_ref().map(network::read_secrets).transpose()?.unwrap_or_default();
         let proxies = is_callers.then(network::read_proxies).transpose()?.unwrap_or_default();

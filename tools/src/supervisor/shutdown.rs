@@ -1,5 +1,6 @@
 //! Ends a sandbox: kills its processes, and then records their last reports.
 
+use super::events::Events;
 use super::{ControlServer, NetworkGofer, Sandbox, Status};
 use crate::audit::{Ending, Log, Source};
 use crate::control::GoferCommand;
@@ -10,8 +11,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use sentry::events::Limit;
 use std::time::{Duration, Instant};
 
-/// How long the gofer may take to finish its work on git. It may be stuck on a file system, or frozen.
-const GIT_CHECK_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the gofer may take to finish its work. It may be stuck on a file system, or frozen.
+const GOFER_TIMEOUT: Duration = Duration::from_secs(30);
 
 impl Sandbox {
     /// Handles the gofers' pending reports, and relays what any jailed process has printed.
@@ -21,19 +22,23 @@ impl Sandbox {
         messages::relay(&self.log);
     }
 
+    fn wait_for_gofer(&mut self, is_done: impl Fn(&Events) -> bool) {
+        let started = Instant::now();
+        while !is_done(&self.events) && started.elapsed() < GOFER_TIMEOUT {
+            let mut polled = [PollFd::new(&self.gofer.socket, PollFlags::IN)];
+            let _ = rustix::event::poll(&mut polled, Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
+            if polled[0].revents().contains(PollFlags::HUP) {
+                break;
+            }
+            self.gofer.drain(&mut self.events);
+        }
+    }
+
     /// Has the gofer finish its pending work on git, and tells the user which commits and refs a command has dropped.
     pub(super) fn check_git(&mut self) {
         self.gofer.drain(&mut self.events);
         if self.events.git.is_pending && self.gofer.socket.send(&GoferCommand::CheckGit, Vec::new()).is_ok() {
-            let started = Instant::now();
-            while self.events.git.is_pending && started.elapsed() < GIT_CHECK_TIMEOUT {
-                let mut polled = [PollFd::new(&self.gofer.socket, PollFlags::IN)];
-                let _ = rustix::event::poll(&mut polled, Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
-                if polled[0].revents().contains(PollFlags::HUP) {
-                    break;
-                }
-                self.gofer.drain(&mut self.events);
-            }
+            self.wait_for_gofer(|events| !events.git.is_pending);
             self.events.git.finish();
             // If the gofer has gone, that is noticed elsewhere.
             let _ = self.gofer.socket.send(&GoferCommand::Resume, Vec::new());
@@ -53,6 +58,9 @@ impl Sandbox {
         let _ = self.sentry.process.wait();
         if self.events.audit.is_some() {
             self.sentry.drain(&mut self.events);
+            if self.gofer.socket.send(&GoferCommand::StopChanges, Vec::new()).is_ok() {
+                self.wait_for_gofer(|events| events.have_changes_stopped);
+            }
             // A gofer may be blocked on sending a report.
             self.drain_reports();
         }

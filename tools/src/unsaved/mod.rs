@@ -38,12 +38,10 @@ fn path_to_share(file: &WrittenFile) -> &Path {
     new_directory.or(path.parent().filter(|it| !is_too_broad_to_share(it))).unwrap_or(path)
 }
 
-/// Quotes a path for a shell, since the user may copy it from the warning.
-fn quoted(path: &Path) -> String {
+/// A path as the warning shows it.
+fn shown(path: &Path) -> String {
     let text = path.to_string_lossy();
-    let text = &text[..text.floor_char_boundary(MAX_SHOWN)];
-    let is_plain = text.chars().all(|it| it.is_alphanumeric() || "/._-+@,".contains(it));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    crate::text::shell_quote(text[..text.floor_char_boundary(MAX_SHOWN)].as_bytes())
 }
 
 impl Unsaved {
@@ -68,10 +66,9 @@ impl Unsaved {
         }
         let places: Vec<_> = named.iter().map(|file| path_to_share(file)).collect();
         let (total, room) = (named.len() + others.len(), MAX_NAMED - named.len());
-        let names =
-            named.into_iter().chain(others.into_iter().take(room)).map(|it| quoted(as_path(&it.path)));
+        let names = named.into_iter().chain(others.into_iter().take(room)).map(|it| shown(as_path(&it.path)));
         let names = names.collect::<Vec<_>>().join(", ") + if total > MAX_NAMED { " and more" } else { "" };
-        let flags: Vec<_> = places.iter().map(|place| format!("--rw {}", quoted(place))).collect();
+        let flags: Vec<_> = places.iter().map(|place| format!("--rw {}", shown(place))).collect();
         let them = if total == 1 { "it" } else { "them" };
         let first =
             if places.iter().all(|place| place.exists()) { "" } else { "make the path on the host and " };

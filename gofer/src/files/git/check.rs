@@ -1,12 +1,13 @@
 //! Runs after a command: publishes the allowed changes to private files that were written in place, and reports the
 //! changes that the host does not get.
 
+use super::history::MAX_LIST;
 use super::overlay::{OverlayEntry, Version};
 use super::publish::MAX_HOOK;
 use super::{Creator, FileId, GuardedDirectory, Notice};
 use crate::files::resolve::{Pinned, join};
 use crate::files::{Action, Event, Server};
-use crate::git::layout::{Class, Filter};
+use crate::git::layout::{self, Class, Filter};
 use crate::git::{config, settings, todo};
 use abi::{errno::*, file::FileKind};
 use gix_ref::bstr::ByteSlice;
@@ -99,6 +100,12 @@ impl GuardedDirectory<'_, '_> {
         })
     }
 
+    /// Whether a write in place can have made this state file private.
+    fn is_diverted_state(&self, name: &[u8]) -> bool {
+        let path = self.path_in_git_dir(name).unwrap_or_default();
+        matches!(&path[..], b"FETCH_HEAD" | b"MERGE_HEAD") || layout::is_patch(&path)
+    }
+
     fn check_private_entry(&self, name: &[u8], mut overlay_entry: OverlayEntry) -> SysResult<()> {
         let file = self.directory_holding(name)?.ok_or(ESTALE)?.child(name)?;
         let (class, version) = (self.class(name, file.kind()), Some(Version::of(&file.status)));
@@ -109,6 +116,10 @@ impl GuardedDirectory<'_, '_> {
         }
         if let (Class::Filtered(filter), FileKind::Regular) = (class, file.kind()) {
             overlay_entry = self.publish(name, filter, &file, true)?;
+        } else if class == Class::Free && file.is(FileKind::Regular) && self.is_diverted_state(name) {
+            let text = file.contents(MAX_LIST)?;
+            self.publish_state(name, &text, &file, self.is_approved(name, &text)?)?;
+            overlay_entry = OverlayEntry::new(self.directory.status_of(name)?.as_ref(), false);
         }
         self.set_overlay_entry(name, OverlayEntry { checked_version: version, ..overlay_entry })?;
         self.reason_withheld(name, class, &file)?
@@ -206,6 +217,7 @@ impl Server {
             *creator = Creator::EarlierCommand;
         }
         *git.scopes.lock() = Default::default();
+        git.index_locked.lock().clear();
         git.journal.lock().end_command();
         git.needs_check.store(false, Relaxed);
         self.notify(Notice::CheckDone);

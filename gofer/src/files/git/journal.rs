@@ -1,4 +1,4 @@
-//! Writing the [journal](crate::git::journal). A change that cannot be written down is not made.
+//! Writing the [journal](crate::git::journal). A change is made only once its record is on disk.
 
 use super::{Creator, FileId, Git, GuardedDirectory};
 use crate::files::Server;
@@ -63,6 +63,10 @@ impl Journal {
         Ok(())
     }
 
+    fn sync(&self) -> SysResult<()> {
+        self.file.as_ref().map_or(Ok(()), |(file, _)| Ok(file.sync_all()?))
+    }
+
     pub fn end_command(&mut self) {
         (self.start, self.bytes) = (current_second(), 0);
         self.subjects.clear();
@@ -74,7 +78,8 @@ impl Journal {
 impl Server {
     pub(super) fn record(&self, git: &Git, record: &Record) -> SysResult<()> {
         self.mark_needs_check(git);
-        git.journal.lock().append(self, record)
+        let mut journal = git.journal.lock();
+        journal.append(self, record).and_then(|()| journal.sync())
     }
 
     /// Calls `rename`, which moves the first directory of each pair to the second, and journals the repositories' new
@@ -98,6 +103,9 @@ impl Server {
             journal
                 .append(self, &Record::Place { repository: *repository, inode: None, path: path.into() })?;
         }
+        if !moved.is_empty() {
+            journal.sync()?;
+        }
         rename().inspect(|()| journal.places.extend(moved))
     }
 }
@@ -106,6 +114,16 @@ impl GuardedDirectory<'_, '_> {
     /// For the git directory that this one is or lies in. `subject` is what changes, and `repeats` says whether a
     /// second change to that needs a record.
     pub(super) fn record(
+        &self,
+        subject: &[u8],
+        repeats: bool,
+        change: impl FnOnce() -> SysResult<Change>,
+    ) -> SysResult<()> {
+        self.append_change(subject, repeats, change)?;
+        if self.is_new() { self.lock_index_if_needed(&self.repository()?[0]) } else { Ok(()) }
+    }
+
+    pub(super) fn append_change(
         &self,
         subject: &[u8],
         repeats: bool,
@@ -140,23 +158,22 @@ impl GuardedDirectory<'_, '_> {
         }
         let key = (repository, git_dir.to_vec(), subject.to_vec());
         let is_first = !journal.subjects.contains(&key);
-        if is_first || repeats {
-            let change = if is_new { Change::All } else { change()? };
-            journal.append(
-                self.server,
-                &Record::Change { repository, git_dir: OsStr::from_bytes(git_dir).into(), change },
-            )?;
-            journal.subjects.insert(key);
+        if !is_first && !repeats {
+            return Ok(());
         }
-        // Sync the records of refs that git may check out by itself, so that they are checked even after a power cut. A
-        // fetch changes too many other refs to sync each.
-        let is_urgent = [&b"HEAD"[..], b"refs/heads/", b"refs/stash", b"reftable/"]
-            .iter()
-            .any(|it| subject.starts_with(it));
-        match &journal.file {
-            Some((file, _)) if is_first && is_urgent => Ok(file.sync_all()?),
-            _ => Ok(()),
+        let change = if is_new { Change::All } else { change()? };
+        // A ref's value is approved before it arrives, and one that it loses has a `Change::Kept`. So these records only
+        // serve a second check, and a fetch of many new refs need not wait for each.
+        let must_sync = !matches!(change, Change::Ref { .. } | Change::Proposed);
+        journal.append(
+            self.server,
+            &Record::Change { repository, git_dir: OsStr::from_bytes(git_dir).into(), change },
+        )?;
+        if must_sync {
+            journal.sync()?;
         }
+        journal.subjects.insert(key);
+        Ok(())
     }
 
     /// Whether the entry holds the state of an unfinished git command.

@@ -28,6 +28,7 @@ pub use history::kept_name;
 pub use index::HIDDEN_BUT_TRACKED;
 pub(super) use overlay::GuardedDirectory;
 pub(super) use requests::Creation;
+pub(super) use search::may_have_credentials;
 
 use super::resolve::Pinned;
 use super::{Action, Server};
@@ -37,10 +38,10 @@ use crate::protocol::Status;
 use abi::errno::*;
 use parking_lot::{Mutex, Once, ReentrantMutex};
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 /// The prefix of a removed repository's temporary name at the top of its export, until the supervisor stores it.
 pub const REMOVED_PREFIX: &str = ".cloison-removed-";
@@ -104,8 +105,14 @@ pub struct Git {
     scopes: Mutex<scope::Cache>,
     /// The paths that a known repository makes git run or read, and that lie outside that repository's worktree.
     guarded_outside_worktree: Mutex<BTreeMap<std::path::PathBuf, PathRole>>,
+    /// How many of those a review's layer has been given.
+    saved_guarded_count: AtomicUsize,
     /// Each git directory that was seen. It stays guarded even if it loses `HEAD`, `objects` or `refs`.
     repositories: Mutex<BTreeMap<FileId, Creator>>,
+    /// The new git directories whose `index.lock` on the host is the gofer's.
+    index_locked: Mutex<BTreeSet<FileId>>,
+    /// The path of each host file that got a private copy at a write, for the later writes of the same descriptor.
+    diverted: Mutex<BTreeMap<FileId, Vec<u8>>>,
     copying: ReentrantMutex<()>,
     overlays: Mutex<overlay::Overlays>,
     history: Mutex<history::RefValues>,
@@ -129,8 +136,11 @@ impl Git {
             needs_check: AtomicBool::new(false),
             scopes: Mutex::default(),
             repositories: Mutex::default(),
+            index_locked: Mutex::default(),
+            diverted: Mutex::default(),
             copying: ReentrantMutex::default(),
             guarded_outside_worktree: Mutex::default(),
+            saved_guarded_count: AtomicUsize::new(0),
             overlays: Mutex::default(),
             history: Mutex::default(),
             journal: Mutex::new(journal::Journal::new()),

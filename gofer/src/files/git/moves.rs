@@ -3,6 +3,7 @@
 //! One that cannot keep the same inode fails with `EXDEV`, as between two file systems. `mv` then copies and removes,
 //! and each of those is checked separately.
 
+use super::history::STASH_LOG;
 use super::overlay::OverlayEntry;
 use super::requests::USED_BY_HOST_GIT;
 use super::{GuardedDirectory, is, is_repository_marker};
@@ -47,6 +48,14 @@ impl<'a, 'd> End<'a, 'd> {
 
     fn is_in_repository(&self) -> bool {
         self.guarded_dir.as_ref().is_some_and(|guarded_dir| guarded_dir.scope.repository.is_some())
+    }
+
+    fn path_in_git_dir(&self) -> Vec<u8> {
+        self.guarded_dir.as_ref().and_then(|it| it.path_in_git_dir(self.name)).unwrap_or_default()
+    }
+
+    fn is_reflog(&self) -> bool {
+        self.path_in_git_dir().starts_with(b"logs/")
     }
 
     /// Whether the entry is an ordinary file or directory, to which the git guard does not apply.
@@ -97,15 +106,9 @@ fn may_rename_away(server: &Server, from: &End, file: &Pinned, to: &End) -> SysR
         ));
     }
     if !file.is(FileKind::Directory) {
-        let is_log = |end: &End| {
-            end.guarded_dir
-                .as_ref()
-                .and_then(|it| it.path_in_git_dir(end.name))
-                .is_some_and(|it| it.starts_with(b"logs/"))
-        };
         return Ok(match class {
             Class::Free | Class::HookAncestor => true,
-            Class::Ref => guarded_dir.is_new() || is_log(from) && is_log(to),
+            Class::Ref => guarded_dir.is_new() || from.is_reflog() && to.is_reflog(),
             Class::Object | Class::Undeletable => guarded_dir.is_new(),
             _ => false,
         });
@@ -141,6 +144,10 @@ fn admit(server: &Server, file: &Pinned, to: &End, act: Action) -> SysResult<Adm
             if server.guarded_directory(file)?.is_some_and(|inside| inside.scope.repository.is_none()) {
                 guarded_dir.adopt(file, act, to.name)?;
             }
+            // Its refs arrived while it had another worktree, or none.
+            let inside =
+                server.guarded_directory(file)?.filter(|it| it.is_new() && !guarded_dir.scope.is_plain());
+            inside.map_or(Ok(()), |inside| inside.lock_index(file))?;
         }
         (Class::Pointer(_), _) => return Err(EXDEV),
         (Class::Object, _)
@@ -282,7 +289,22 @@ impl Server {
         }
         let source = if is_private { from.upper()? } else { from.directory.duplicate()? };
         let rename = |directory: &Pinned| source.rename(name, directory, new_name, RenameMode::Replace);
-        let arrival = (!is_private_there).then(|| admit(self, &file, &to, Action::RenameTo)).transpose()?;
+        // The log of a branch that is renamed has only entries that the host had already.
+        let is_hosts_log = |end: &End| {
+            end.is_reflog() && end.class(kind) == Class::Ref && end.path_in_git_dir() != STASH_LOG
+        };
+        let arrival = match is_private_there {
+            true => None,
+            false
+                if !is_private
+                    && is_hosts_log(&from)
+                    && is_hosts_log(&to)
+                    && !is_repository_marker(new_name) =>
+            {
+                Some(Admission::Allowed)
+            }
+            false => Some(admit(self, &file, &to, Action::RenameTo)?),
+        };
         let is_moved = if is_private_there {
             self.make_private_entry(&file, &to, rename)?
         } else if arrival != Some(Admission::Allowed) {

@@ -2,16 +2,20 @@
 //!
 //! The user's git may check out the commits and blobs that those name at any moment. Only repositories with a hook or
 //! included settings in the worktree need approval. A refused change stays private if it comes by a rename, as git
-//! writes refs. A refused write in place fails.
+//! writes refs, or is to one of the files that git writes in place as it pulls. Any other refused write fails.
+//!
+//! A new repository or worktree cannot be judged while it is half made, so the host's index is locked there instead.
 
-use super::GuardedDirectory;
-use super::history::{MAX_LIST, STASH_LOG};
+use super::history::MAX_LIST;
+use super::scope::is_within;
+use super::{FileId, GuardedDirectory};
 use crate::files::Action;
 use crate::files::copy::TempFile;
 use crate::files::resolve::{Pinned, join, split};
 use crate::git::journal::Change;
-use crate::git::layout::{self, COMMIT_FILES, Class};
+use crate::git::layout::{self, COMMIT_FILES, Class, INDEX_LOCK};
 use crate::git::proposal::{Proposal, Subject};
+use crate::protocol::Status;
 use abi::errno::*;
 use gix_ref::bstr::ByteSlice;
 use rustix::fs::RenameFlags;
@@ -44,6 +48,10 @@ impl GuardedDirectory<'_, '_> {
     /// Whether a commit could change a file that the host's git runs or reads as configuration, because a worktree of
     /// this repository has one. False for a new repository, and in a review's layer.
     pub(super) fn can_track_hooks(&self) -> bool {
+        !self.is_new() && self.has_worktree_with_hooks()
+    }
+
+    fn has_worktree_with_hooks(&self) -> bool {
         let Some(repository) = self.scope.repository else { return false };
         let (export, path) = (self.directory.export, &self.directory.route()[..repository.common_length]);
         let find = || {
@@ -58,11 +66,46 @@ impl GuardedDirectory<'_, '_> {
         };
         // A review's layer is not the user's repository yet.
         export.layer.is_none()
-            && !self.is_new()
             && self
                 .server
                 .scope_at(self.git, export, path)
                 .map_or(true, |common| *common.can_track_hooks.get_or_init(|| find().unwrap_or(true)))
+    }
+
+    /// Call before a change to a git directory. If that is new and may get hooks from a checkout, locks its index.
+    pub(super) fn lock_index_if_needed(&self, git_dir: &Pinned) -> SysResult<()> {
+        if !self.is_new() || self.is_index_locked(git_dir) {
+            return Ok(());
+        }
+        // The directory may have no worktree yet, so it stands in for one.
+        let top = git_dir.export.host_path(git_dir.route());
+        let by_settings = self.server.scan_programs(self.git, &top, |_| None);
+        // `.lfsconfig` runs nothing, and a new repository cannot be pushed.
+        let is_hook = |path: &[u8]| !path.ends_with(b".lfsconfig");
+        let is_linked = self.scope.repository.is_some_and(|it| it.length != it.common_length);
+        let guarded =
+            self.server.guarded_directory(git_dir)?.map(|it| it.guarded_paths()).unwrap_or_default();
+        let may_get_hooks = is_linked && self.has_worktree_with_hooks()
+            || by_settings.keys().any(|it| is_within(it, &top) && is_hook(it.as_os_str().as_encoded_bytes()))
+            || guarded.iter().any(|it| is_hook(it) && it != b".git" && !it.starts_with(b".git/"));
+        if may_get_hooks { self.lock_index(git_dir) } else { Ok(()) }
+    }
+
+    pub(super) fn is_index_locked(&self, git_dir: &Pinned) -> bool {
+        self.git.index_locked.lock().contains(&FileId::of(&git_dir.status))
+    }
+
+    /// Makes each command of the host's git that would check out files fail, until the supervisor has checked the
+    /// git directory. Guests do not see the lock.
+    pub(super) fn lock_index(&self, git_dir: &Pinned) -> SysResult<()> {
+        if git_dir.export.layer.is_some() {
+            return Ok(());
+        }
+        self.append_change(b"index.lock", false, || Ok(Change::All))?;
+        let model = Status { mode: git_dir.status.mode & 0o666, ..git_dir.status };
+        self.git.install(git_dir, b"index.lock", INDEX_LOCK, &model)?;
+        self.git.index_locked.lock().insert(FileId::of(&git_dir.status));
+        Ok(())
     }
 
     pub(super) fn propose(&self, subject: Subject) -> SysResult<bool> {
@@ -85,10 +128,8 @@ impl GuardedDirectory<'_, '_> {
     /// Whether the contents of the entry `name` need approval before they reach the host.
     pub(super) fn needs_approval(&self, name: &[u8]) -> bool {
         let needs_approval = |path: Vec<u8>| match layout::state_of(&path) {
-            // Git writes these in place during an everyday pull, and never checks them out by itself.
-            Some("FETCH_HEAD" | "MERGE_HEAD") => false,
+            Some(_) if layout::is_patch(&path) => true,
             Some(state) => state.as_bytes() == path || COMMIT_FILES.iter().any(|it| it.as_bytes() == name),
-            None if path.starts_with(b"logs/") => path == STASH_LOG,
             None => Class::of_file(&path) == Class::Ref && path != b"shallow",
         };
         self.path_in_git_dir(name).is_some_and(needs_approval) && self.can_track_hooks()
@@ -100,21 +141,27 @@ impl GuardedDirectory<'_, '_> {
         else {
             return Ok(true);
         };
-        let ids_in_new_lines = |count| {
+        let is_log = path.starts_with(b"logs/");
+        if is_log || path == b"packed-refs" {
             let old = self.directory.contents_of(name, MAX_LIST)?;
-            let old = BTreeSet::from_iter(old.lines());
-            let lines = text.lines().filter(|line| !old.contains(line) && !line.starts_with(b"#"));
-            let words = lines.flat_map(|line| line.fields().take(count));
-            self.propose_revisions(words.map(|word| word.strip_prefix(b"^").unwrap_or(word)))
-        };
+            let (old, new) = match text.strip_prefix(&old[..]).filter(|_| old.ends_with(b"\n")) {
+                Some(appended) => (BTreeSet::new(), appended),
+                None => (old.lines().collect(), text),
+            };
+            let lines = new.lines().filter(|line| !old.contains(line) && !line.starts_with(b"#"));
+            if is_log {
+                return self.propose_revisions(lines.flat_map(layout::reflog_revisions));
+            }
+            let words = lines.filter_map(|line| line.fields().next());
+            return self.propose_revisions(words.map(|word| word.strip_prefix(b"^").unwrap_or(word)));
+        }
         match &path[..] {
-            b"packed-refs" => ids_in_new_lines(1),
-            STASH_LOG => ids_in_new_lines(2),
-            _ if text.len() as u64 > MAX_PROPOSED_SIZE => Ok(false),
-            b"reftable/tables.list" => self.propose(Subject::Tables(text.into())),
-            _ if self.is_state(name) => {
+            _ if self.is_state(name) && !layout::is_patch(&path) => {
                 self.propose_revisions(text.lines().filter_map(|it| it.fields().next()))
             }
+            _ if text.len() as u64 > MAX_PROPOSED_SIZE => Ok(false),
+            b"reftable/tables.list" => self.propose(Subject::Tables(text.into())),
+            _ if layout::is_patch(&path) => self.propose(Subject::Patch(text.into())),
             _ => self.propose(Subject::Ref { name: path, text: text.into() }),
         }
     }

@@ -5,7 +5,7 @@ use super::GuardedDirectory;
 use super::overlay::{OverlayEntry, Version};
 use crate::files::Action;
 use crate::files::resolve::Pinned;
-use crate::git::layout::{Class, Filter};
+use crate::git::layout::{Class, Filter, REFUSED_SUFFIX};
 use crate::git::settings::{self, Destination};
 use crate::git::{config, index, todo};
 use abi::errno::*;
@@ -87,6 +87,20 @@ impl GuardedDirectory<'_, '_> {
         Err(EBUSY)
     }
 
+    /// Gives the host a state file. One that was refused gets a name that git does not read, and the supervisor holds
+    /// it back.
+    pub(super) fn publish_state(
+        &self,
+        name: &[u8],
+        text: &[u8],
+        model: &Pinned,
+        is_approved: bool,
+    ) -> SysResult<()> {
+        self.record_state(name)?;
+        let suffix = if is_approved { "" } else { REFUSED_SUFFIX };
+        self.git.install(self.directory, &[name, suffix.as_bytes()].concat(), text, &model.status)
+    }
+
     /// Writes to the host the allowed part of `file`, which is or is about to be the private entry `name`. Returns its
     /// overlay entry. `is_final_check` says that the supervisor checks the state of merges and rebases next.
     pub(super) fn publish(
@@ -109,14 +123,12 @@ impl GuardedDirectory<'_, '_> {
             }
             Filter::Patterns => {}
             Filter::Todo => {
-                self.record_state(name)?;
                 let host = self.directory.contents_of(name, config::MAX_SIZE)?;
                 let list = todo::without_programs(&file.contents(config::MAX_SIZE)?, &host);
-                if is_final_check
-                    || !self.can_track_hooks()
-                    || self.propose_revisions(todo::revisions(&list))?
-                {
-                    self.git.install(self.directory, name, &list, &file.status)?;
+                let is_approved =
+                    !self.can_track_hooks() || self.propose_revisions(todo::revisions(&list))?;
+                if is_approved || is_final_check {
+                    self.publish_state(name, &list, file, is_approved)?;
                 }
             }
             Filter::Index => {

@@ -1,20 +1,23 @@
 //! Handles a guest's requests to create, remove, read and write a file, according to the file's `Class`.
 
 use super::adopt::MAX_POINTER;
-use super::history::STASH_LOG;
+use super::history::{MAX_LIST, STASH_LOG};
 use super::overlay::OverlayEntry;
-use super::propose::{BRINGS_HOOK, MAX_PROPOSED_SIZE};
+use super::propose::BRINGS_HOOK;
 use super::{Creator, FileId, GuardedDirectory, is_repository_marker};
 use crate::files::resolve::{Pinned, join, split};
 use crate::files::{Action, Server};
-use crate::git::layout::{Class, Filter, Pointer};
-use crate::protocol::{Change, Status};
+use crate::git::layout::{self, Class, Filter, Pointer};
+use crate::protocol::{Change, Reply, Status};
 use abi::{errno::*, file::FileKind};
 use std::io::{Seek, SeekFrom, Write};
 
 pub const USED_BY_HOST_GIT: &str = "git on the host runs or obeys it";
 const HISTORY: &str = "it holds the history of your repository";
 const READ_ONLY: &str = "it belongs to your repository";
+
+/// Beyond this many, a descriptor cannot go on writing to a file that has become private.
+const MAX_DIVERTED: usize = 4096;
 
 /// Where a new entry goes.
 pub enum Creation<'a> {
@@ -118,23 +121,38 @@ impl<'a> GuardedDirectory<'a, '_> {
 
     /// Whether the gofer does the writing of this entry, of the class `Ref`, so that no write escapes the journal.
     fn is_checked_ref(&self, name: &[u8]) -> bool {
-        !self.is_new()
-            && self.path_in_git_dir(name).is_some_and(|path| !path.starts_with(b"logs/") || path == STASH_LOG)
+        let is_checked = |path: Vec<u8>| !path.starts_with(b"logs/") || path == STASH_LOG;
+        !self.is_new() && (self.path_in_git_dir(name).is_some_and(is_checked) || self.can_track_hooks())
     }
 
-    /// For a ref or the state of a merge or rebase. Without an offset, the write appends.
+    /// For a ref, a reflog or the state of a merge or rebase. Without an offset, the write appends. Returns true if it
+    /// has gone to a private copy instead.
     fn check_write_in_place(
         &self,
         name: &[u8],
         file: &Pinned,
         offset: Option<u64>,
         bytes: &[u8],
-    ) -> SysResult<()> {
-        if !self.needs_approval(name) {
-            return Ok(());
+    ) -> SysResult<bool> {
+        let Some(path) = self.path_in_git_dir(name).filter(|_| self.needs_approval(name)) else {
+            return Ok(false);
+        };
+        let text = after_write(file.contents(MAX_LIST)?, offset, bytes, MAX_LIST)?;
+        // These come in many writes, so they are judged once, when the command ends.
+        let is_deferred = path == b"FETCH_HEAD" || layout::is_patch(&path);
+        if !is_deferred && self.is_approved(name, &text)? {
+            return Ok(false);
         }
-        let text = after_write(file.contents(MAX_PROPOSED_SIZE)?, offset, bytes, MAX_PROPOSED_SIZE)?;
-        if self.is_approved(name, &text)? { Ok(()) } else { Err(self.deny(Action::Write, name, BRINGS_HOOK)) }
+        if !is_deferred && path != b"MERGE_HEAD" && (!path.starts_with(b"logs/") || path == STASH_LOG) {
+            return Err(self.deny(Action::Write, name, BRINGS_HOOK));
+        }
+        self.overlay_with(name, &text, &file.status)?;
+        let mut diverted = self.git.diverted.lock();
+        if diverted.len() == MAX_DIVERTED {
+            diverted.pop_first();
+        }
+        diverted.insert(FileId::of(&file.status), file.route().into());
+        Ok(true)
     }
 
     /// Whether the guest holds the lock under which git removes this ref, or the ref of this log.
@@ -216,7 +234,12 @@ impl<'a> GuardedDirectory<'a, '_> {
                 }
             }
             Class::Undeletable | Class::Private if !self.is_new() => Err(ENOTEMPTY),
-            _ => self.directory.remove(name, true),
+            _ => {
+                if self.git.index_locked.lock().remove(&FileId::of(&directory.status)) {
+                    let _ = directory.remove(b"index.lock", false);
+                }
+                self.directory.remove(name, true)
+            }
         };
         match outcome {
             Err(ENOTEMPTY) => return self.whiteout(name, &self.directory.status_of(name)?.ok_or(ENOENT)?),
@@ -368,23 +391,34 @@ impl Server {
         self.with_class(file, check)?.ok_or(EBADF)
     }
 
+    /// The private copy that takes the writes to a host file.
+    pub(in crate::files) fn diverted_to<'a>(&'a self, file: &Pinned<'a>) -> Option<Pinned<'a>> {
+        let path = self.policy.git.as_ref()?.diverted.lock().get(&FileId::of(&file.status))?.clone();
+        self.follow(file.export, &path).ok().filter(|copy| self.is_private(copy.status.identity.device))
+    }
+
     /// Writes to a file whose writable descriptor was withheld. Without an offset, appends.
     pub(in crate::files) fn write_checked(
         &self,
         file: &Pinned,
         offset: Option<u64>,
         bytes: &[u8],
-    ) -> SysResult<()> {
+    ) -> SysResult<Reply> {
         let write = |start| {
             let mut writer = std::fs::File::from(file.open(true)?);
             writer.seek(start)?;
-            Ok(writer.write_all(bytes)?)
+            writer.write_all(bytes)?;
+            Ok(Reply::Done)
         };
-        if self.record_write(file, true)? {
-            self.with_class(file, |guarded_dir, name, _| {
+        self.note_private_change(file);
+        if self.is_private(file.status.identity.device) || self.record_write(file, true)? {
+            let is_diverted = self.with_class(file, |guarded_dir, name, _| {
                 guarded_dir.check_write_in_place(name, file, offset, bytes)
             })?;
-            return write(offset.map_or(SeekFrom::End(0), SeekFrom::Start));
+            return match is_diverted {
+                Some(true) => Ok(Reply::Unreported),
+                _ => write(offset.map_or(SeekFrom::End(0), SeekFrom::Start)),
+            };
         }
         let old = file.contents(MAX_POINTER)?;
         let start = offset.unwrap_or(old.len() as u64);
@@ -401,7 +435,7 @@ impl Server {
             Ok(is_private)
         };
         if self.with_class(file, withhold)? == Some(true) {
-            return Ok(());
+            return Ok(Reply::Done);
         }
         self.check_pointer_write(file, &text)?;
         write(SeekFrom::Start(start))

@@ -267,6 +267,7 @@ impl<'a> GuardedDirectory<'a, '_> {
         let path_class = match (self.path_in_git_dir(name), kind) {
             (Some(inner), FileKind::Directory) => Class::of_directory(&inner),
             (Some(inner), _) => match (Class::of_file(&inner), &inner[..]) {
+                (_, b"index.lock") if self.is_index_locked(self.directory) => Class::Invisible,
                 // To rename a branch changes the HEAD of every worktree that is on it.
                 (Class::Free | Class::Transient | Class::Filtered(Filter::Index | Filter::Todo), path)
                     if path != b"HEAD.lock"

@@ -1,43 +1,46 @@
 //! Finds every repository in the shared directories, to learn which files outside their own worktrees they make git
 //! run.
 //!
-//! That reads every directory, so it waits for the first change that could make or alter such a file.
+//! That reads every directory, so it waits for the first change, or the first read of settings that hold credentials.
 
-use super::{Git, is};
-use crate::files::resolve::{Pinned, join, split};
+use super::is;
+use crate::files::resolve::{Pinned, join};
 use crate::files::{Export, Server};
-use crate::git::programs;
-use crate::protocol::{NewFile, Operation};
-use abi::{errno::*, file::FileKind};
+use crate::git::{config, credentials::without_credentials};
+use abi::{errno::SysResult, file::FileKind};
+use gix_ref::bstr::ByteSlice;
 use rustix::fs::{FileType, RawDir};
-use std::io::Read;
+use std::io::{Read, Seek};
 use std::mem::MaybeUninit;
+use std::sync::atomic::Ordering::Relaxed;
 
-/// How much of a file says whether it is a script or settings.
-const START: usize = 512;
+/// Most files show within this many bytes that they are not git's settings.
+const START: usize = 1024;
 /// The link count of a directory without subdirectories, on file systems that count them.
 const LEAF: u32 = 2;
 
-fn is_named_for_git(directory: &Pinned, name: &[u8]) -> bool {
-    programs::is_named_for_git(split(directory.route()).1, name)
+/// Whether git could read these first bytes of a file as settings.
+fn may_be_config(start: &[u8]) -> bool {
+    let mut lines = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).lines();
+    let first = lines.find_map(|line| line.trim_ascii_start().first().filter(|it| !b"#;".contains(it)));
+    first.is_none_or(|it| *it == b'[')
 }
 
-/// Whether git might run or read as configuration this very file.
-fn may_be_script_or_config(file: &Pinned) -> bool {
-    let (above, name) = split(file.route());
-    let start = || {
-        let mut start = [0; START];
-        let length = std::fs::File::from(file.open_without_copy_up(false).ok()?).read(&mut start).ok()?;
-        Some(programs::looks_like_script_or_config(&start[..length]))
-    };
-    match file.kind() {
-        FileKind::Regular => {
-            programs::is_named_for_git(split(above).1, name)
-                || file.status.mode & 0o111 != 0
-                || file.status.size > 0 && start() == Some(true)
-        }
-        kind => kind == FileKind::Symlink,
+/// Whether the file is git's settings with credentials. It is left at its start.
+fn has_credentials(mut file: &std::fs::File) -> std::io::Result<bool> {
+    let mut start = [0; START];
+    let length = file.read(&mut start)?;
+    let mut text = Vec::new();
+    if may_be_config(&start[..length]) {
+        start[..length].chain(file).take(config::MAX_SIZE).read_to_end(&mut text)?;
     }
+    file.rewind()?;
+    Ok(may_be_config(&text) && config::parse(&text).is_some_and(|it| without_credentials(&it) != it))
+}
+
+/// Whether a repository that includes this file would have it hidden.
+pub fn may_have_credentials(file: &std::fs::File) -> bool {
+    has_credentials(file).unwrap_or(true)
 }
 
 /// The directories of an export that have a `.git`.
@@ -62,51 +65,14 @@ fn worktrees(export: &Export) -> Vec<Vec<u8>> {
 }
 
 impl Server {
-    /// Whether the request could make or alter a file that git runs or reads as configuration.
-    fn may_concern_git(&self, git: &Git, file: &Pinned, operation: &Operation) -> SysResult<bool> {
-        let is_used = |directory: &Pinned, name: &[u8]| {
-            directory.child(name).is_ok_and(|it| may_be_script_or_config(&it))
-        };
-        // What a git directory holds is classified by its path there.
-        let is_outside = |file: &Pinned| {
-            let path = if file.is(FileKind::Directory) { file.route() } else { split(file.route()).0 };
-            !self.is_private(file.status.identity.device)
-                && self.scope_at(git, file.export, path).is_ok_and(|scope| scope.repository.is_none())
-        };
-        let arrives = |directory: &Pinned, name: &[u8], moved: &Pinned| {
-            is_outside(directory)
-                && (is_named_for_git(directory, name)
-                    || is_used(directory, name)
-                    || moved.is(FileKind::Directory)
-                    || may_be_script_or_config(moved))
-        };
-        Ok(match operation {
-            Operation::Open { write: true } | Operation::Change(_) => {
-                is_outside(file) && may_be_script_or_config(file)
-            }
-            Operation::Create { name, file: new, .. } => {
-                (matches!(new, NewFile::Symlink(_)) || is_named_for_git(file, name)) && is_outside(file)
-            }
-            Operation::Remove { name, directory: false } => is_outside(file) && is_used(file, name),
-            Operation::Link { directory, name } => arrives(&self.resolve(directory, None)?, name, file),
-            Operation::Rename { name, to, new_name, .. } => {
-                let to = self.resolve(to, None)?;
-                arrives(&to, new_name, &self.child(file, name)?)
-                    || is_outside(file) && to.kind_of_entry(new_name)? == Some(FileKind::Directory)
-            }
-            _ => false,
-        })
+    /// Whether every repository that could hide or protect a file of `export` has been found.
+    pub(in crate::files) fn is_searched(&self, export: &Export) -> bool {
+        self.policy.git.as_ref().is_none_or(|git| !export.guards_git || git.search.state().done())
     }
 
-    /// Scans the exports for repositories, once, before the first request that could alter a file that git uses.
-    pub(in crate::files) fn discover_repositories(&self, file: &Pinned, operation: &Operation) {
-        let Some(git) = self.policy.git.as_ref().filter(|_| file.export.guards_git && file.export.writable)
-        else {
-            return;
-        };
-        if git.search.state().done() || self.may_concern_git(git, file, operation) != Ok(true) {
-            return;
-        }
+    /// Scans the exports for repositories, once. Call it before a change to `file`.
+    pub(in crate::files) fn discover_repositories(&self, file: &Pinned) -> SysResult<()> {
+        let Some(git) = self.policy.git.as_ref().filter(|_| file.export.guards_git) else { return Ok(()) };
         git.search.call_once(|| {
             for export in self.exports.iter().filter(|export| export.guards_git) {
                 // A repository that only a layer has was made with none of the user's settings.
@@ -116,5 +82,13 @@ impl Server {
                 }
             }
         });
+        let Some(layer) = &file.export.layer else { return Ok(()) };
+        let paths = git.guarded_outside_worktree.lock();
+        if paths.len() != git.saved_guarded_count.load(Relaxed) {
+            let list = paths.keys().flat_map(|path| [path.as_os_str().as_encoded_bytes(), b"\0"]);
+            layer.keep_guarded_paths(&Vec::from_iter(list).concat())?;
+            git.saved_guarded_count.store(paths.len(), Relaxed);
+        }
+        Ok(())
     }
 }

@@ -119,8 +119,15 @@ impl Layer {
         if is_copied {
             fs::fsync(self.make_parent(file)?.open_directory()?)?;
         }
-        self.mark_removed(parent, file)?;
         let is_merged = |file: &Pinned| file.is(FileKind::Directory) && file.fd.lower().is_some();
+        let mark_moved = |parent: &Pinned, file: &Pinned| {
+            // A directory that was made where another was removed is no copy of that.
+            if is_merged(file) && !self.is_removed(file.route()) {
+                file.narrow_moved_directory()?;
+            }
+            self.mark_removed(parent, file)
+        };
+        mark_moved(parent, &file.export.follow(file.route())?)?;
         let mut pending = Vec::from_iter(is_merged(file).then(|| file.route().to_vec()));
         while let Some(path) = pending.pop() {
             let directory = file.export.follow(&path)?;
@@ -129,7 +136,7 @@ impl Layer {
             fs::fsync(directory.open_directory()?)?;
             for (name, _) in entries {
                 let entry = directory.child(&name)?;
-                self.mark_removed(&directory, &entry)?;
+                mark_moved(&directory, &entry)?;
                 pending.extend(is_merged(&entry).then(|| entry.route().to_vec()));
             }
         }

@@ -7,7 +7,7 @@ use crate::protocol::Status;
 use crate::wire;
 use abi::errno::*;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
 
@@ -50,6 +50,10 @@ impl Stamp {
 }
 
 impl Record {
+    fn inode_and(&self, path: &[u8]) -> Option<(u64, Vec<u8>)> {
+        self.base.as_ref().filter(|base| base.links > 1).map(|base| (base.stamp.inode, path.into()))
+    }
+
     /// Adds its frame to `journal`.
     pub fn encode(&self, path: &[u8], journal: &mut Vec<u8>) -> SysResult<()> {
         let mut frame = Vec::new();
@@ -77,6 +81,8 @@ pub struct Journal {
     /// The length of the complete frames.
     length: u64,
     records: Records,
+    /// The paths whose base has several links, each after its inode number.
+    by_inode: BTreeSet<(u64, Vec<u8>)>,
 }
 
 impl Journal {
@@ -85,7 +91,14 @@ impl Journal {
         file.read_to_end(&mut frames)?;
         let mut rest = &frames[..];
         let records = Record::decode_all(&mut rest);
-        Ok(Self { length: (frames.len() - rest.len()) as u64, file, records })
+        let by_inode = records.iter().filter_map(|(path, record)| record.inode_and(path)).collect();
+        Ok(Self { length: (frames.len() - rest.len()) as u64, file, records, by_inode })
+    }
+
+    /// The paths at which the layer covers a lower file with this inode number.
+    pub fn paths_of(&self, inode: u64) -> Vec<Vec<u8>> {
+        let all = self.by_inode.range((inode, Vec::new())..).take_while(|it| it.0 == inode);
+        all.map(|it| it.1.clone()).collect()
     }
 
     pub fn is_removed(&self, path: &[u8]) -> bool {
@@ -106,6 +119,7 @@ impl Journal {
         // Half a frame would make all later ones unreadable.
         self.file.write_all(&frame).inspect_err(|_| _ = rustix::fs::ftruncate(&self.file, self.length))?;
         self.length += frame.len() as u64;
+        self.by_inode.extend(record.inode_and(path));
         self.records.insert(path.into(), record);
         Ok(())
     }

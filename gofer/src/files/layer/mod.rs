@@ -10,7 +10,7 @@ mod journal;
 mod originals;
 
 pub use journal::{Base, Record, Records, Stamp};
-pub use originals::{ORIGINALS, name_of_original};
+pub use originals::{GUARDED_PATHS, ORIGINALS, name_of_original};
 
 use super::Export;
 use super::handle::{Handle, Side};
@@ -118,6 +118,18 @@ impl Layer {
 
     pub(super) fn is_removed(&self, path: &[u8]) -> bool {
         self.journal.lock().is_removed(path)
+    }
+
+    /// How many names of a lower file no longer lead to it. `status` has the host's numbers.
+    pub(super) fn removed_links(&self, status: &Status) -> u32 {
+        if status.links < 2 || status.kind() == FileKind::Directory {
+            return 0;
+        }
+        let paths = self.journal.lock().paths_of(status.identity.inode);
+        let is_link = |path: &&Vec<u8>| {
+            self.original.follow(path).is_ok_and(|it| it.status.identity == status.identity)
+        };
+        paths.iter().filter(is_link).count() as u32
     }
 
     /// `lower` is asked for only if it can show.

@@ -13,6 +13,8 @@ use std::io::{BufRead, BufReader};
 
 /// In a layer's directory. An empty file there says that the host had no such ref.
 pub const ORIGINALS: &str = "originals";
+/// In `ORIGINALS`: the host paths that repositories make git run or read outside their own worktrees, each before a NUL.
+pub const GUARDED_PATHS: &str = "guarded-paths";
 const TABLES: &[u8] = b"reftable/tables.list";
 const MAX_LINE: u64 = 8192;
 
@@ -34,6 +36,13 @@ impl Layer {
 
     fn put_original(&self, temp: TempFile, path: &[u8]) -> SysResult<()> {
         temp.rename(&self.originals, name_of_original(path).as_bytes(), RenameFlags::empty())
+    }
+
+    /// Saves what the search for repositories has found, so that `apply` need not search.
+    pub(in crate::files) fn keep_guarded_paths(&self, list: &[u8]) -> SysResult<()> {
+        let temp = TempFile::with_contents(list, self.originals())?;
+        temp.sync()
+            .and_then(|()| temp.rename(&self.originals, GUARDED_PATHS.as_bytes(), RenameFlags::empty()))
     }
 
     /// For a lower file that is about to be copied, replaced or removed.

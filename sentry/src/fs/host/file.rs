@@ -1,13 +1,13 @@
 //! An open host file.
 
 use super::copy_up::CopyUpTarget;
-use super::node::Node;
+use super::node::{Name, Node};
 use super::validity::Validity;
 use crate::base::{SCRATCH_SIZE, Sink, Source, with_scratch, with_whole_buffer};
 use crate::prelude::*;
 use crate::vfs::{Backing, Content, FileOps, Io, ReadAhead, VfsCaller};
 use abi::file::OpenFlags;
-use gofer_protocol::files::{Change, Operation};
+use gofer_protocol::files::{Change, Operation, Reply};
 use platform::runtime::blocking;
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::{ReadWriteFlags, retry_on_intr};
@@ -74,9 +74,12 @@ impl HostFile {
                 Err(rustix::io::Errno::BADF) => {
                     let offset = Some(offset).filter(|_| !flags.contains(ReadWriteFlags::APPEND));
                     let count = count.min(SCRATCH_SIZE);
-                    self.node
-                        .ask(Operation::Write { offset, bytes: buffer[..count].into() })
-                        .and(Ok(count))?
+                    let reply = self.node.ask(Operation::Write { offset, bytes: buffer[..count].into() })?;
+                    let name = self.node.state.lock().name.clone();
+                    if let (Reply::Unreported, Name::In(directory, name)) = (reply, name) {
+                        let _ = directory.walk(&name, b"");
+                    }
+                    count
                 }
                 written => written?,
             };

@@ -29,9 +29,11 @@ impl State {
     pub(super) fn read_status(&mut self, fd: &OwnedFd) -> SysResult<()> {
         let host = rustix::fs::fstat(fd)?;
         let time = |seconds, nanos| Time { seconds, nanos: nanos as u32 };
+        // Under a review, the host's file keeps the name that a guest has removed.
+        let is_nameless = matches!(self.name, Name::Lost) && self.status.links == 0;
         self.status = Status {
             mode: host.st_mode,
-            links: host.st_nlink as u32,
+            links: if is_nameless { 0 } else { host.st_nlink as u32 },
             size: host.st_size as u64,
             blocks: host.st_blocks as u64,
             accessed: time(host.st_atime, host.st_atime_nsec),
@@ -126,7 +128,7 @@ impl Inode for Node {
             id: self.id,
             kind: self.kind,
             permissions: permissions_of(&status),
-            links: status.links,
+            links: status.links.saturating_sub(status.removed_links),
             rdev: DeviceId::new(status.rdev.0, status.rdev.1),
             size: status.size,
             blocks: status.blocks,

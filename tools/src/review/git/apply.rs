@@ -13,9 +13,12 @@ use gofer::git::index::Index;
 use gofer::git::layout::{Class, Filter};
 use gofer::git::settings::Destination;
 use gofer::git::{config, todo};
+use gofer::layer::{GUARDED_PATHS, ORIGINALS};
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
 
 impl Import {
     /// The repository of a path, and the path within it.
@@ -167,10 +170,15 @@ impl Import {
     pub fn apply(&self) -> Result<()> {
         // A change whose checkout would install a guest's hook is held back, as after a command.
         let mut checker = crate::git::check::GitChecker::default();
+        let list = match std::fs::read(self.review.layer().join(ORIGINALS).join(GUARDED_PATHS)) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
+            list => list.context("cannot read the review")?,
+        };
+        let distant = list.split(|byte| *byte == 0).map(|path| OsStr::from_bytes(path).into()).collect();
         for Repository { git_dir, common, merge, .. } in &self.repositories {
             let (store, paths) = (self.store([git_dir, common]), self.changes_below(git_dir).map(|it| it.0));
-            checker
-                .record_changes(&store, || store.changes(merge.updates.iter().map(|it| &it.name), paths))?;
+            let names = merge.updates.iter().map(|it| &it.name);
+            checker.record_changes(&store, &distant, |guarded| store.changes(names, paths, guarded))?;
         }
         let outcome = self.write();
         checker.finish();
