@@ -24,6 +24,6 @@ pub mod net;
 pub mod properties;
 
 pub use files::{
-    Action, CopyAccess, Event, Export, KeptAccess, Owners, Server, ServerPolicy, Xattrs, guard_git, layer,
+    Action, CopyAccess, Event, Export, KeptAccess, Owners, Server, ServerPolicy, Xattrs, git_guard, layer,
     rules,
 };

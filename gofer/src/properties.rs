@@ -29,15 +29,16 @@ pub fn messages(body: &[u8]) -> bool {
 pub fn dns(query: &[u8]) -> bool {
     dns::error_reply(query);
     let Some(question) = Question::parse(query) else { return false };
-    let fresh = question.afresh(7);
+    let fresh = question.upstream_query(7);
     assert_eq!(fresh.len(), 12 + question.name.len() + 2 + 4);
     let asked = Question::parse(&fresh).expect("it is our own");
     assert_eq!(asked.name, question.name);
-    let answer = question.adopt(7, asked.answer(&[[192, 0, 2, 1].into()])).expect("it is the answer");
+    let answer =
+        question.response_for_client(7, asked.answer(&[[192, 0, 2, 1].into()])).expect("it is the answer");
     assert!(question.addresses_in(&answer).is_some_and(|addresses| addresses.len() <= 1));
     // The same bytes stand for a server's response.
     question.addresses_in(query);
-    question.adopt(7, query.into());
+    question.response_for_client(7, query.into());
     true
 }
 

@@ -55,8 +55,8 @@ impl Fixture {
     fn ask(&self, path: &str, operation: Operation) -> SysResult<(Reply, Option<OwnedFd>)> {
         let status = self.root.join(path).symlink_metadata().unwrap();
         let identity = Identity { device: status.dev(), inode: status.ino() };
-        let place = Place { export: ExportId(0), route: Route::Path(path.into()), identity };
-        self.client.call(0, &Request { place, operation }, None)
+        let file_ref = FileRef { export: ExportId(0), locator: Locator::Path(path.into()), identity };
+        self.client.call(0, &Request { file_ref, operation }, None)
     }
 
     fn read(&self, path: &str) -> SysResult<String> {
@@ -104,7 +104,7 @@ fn a_public_export_shows_only_what_everybody_may_read() {
     }
     assert_eq!(public.ask("closed", Operation::List { cursor: 0, watch: true }).err(), Some(EACCES));
     let reply = public.ask("closed", Operation::Inspect { watch: true });
-    assert!(matches!(reply, Ok((Reply::Found(Found { watch: None, .. }), _))), "{reply:?}");
+    assert!(matches!(reply, Ok((Reply::FileInfo(FileInfo { watch: None, .. }), _))), "{reply:?}");
 }
 
 #[test]
@@ -118,17 +118,21 @@ fn a_hidden_file_cannot_be_named_outright() {
 fn a_reader_of_a_protected_file_cannot_be_traded_for_more() {
     let gofer = Fixture::with_rules(false, &[(Effect::Protect, "open")]);
     let reader = gofer.ask("open", Operation::Open { write: false }).unwrap().1.unwrap();
-    let place = |path: &str, route| {
+    let file_ref = |path: &str, locator| {
         let status = gofer.root.join(path).metadata().unwrap();
-        Place { export: ExportId(0), route, identity: Identity { device: status.dev(), inode: status.ino() } }
+        FileRef {
+            export: ExportId(0),
+            locator,
+            identity: Identity { device: status.dev(), inode: status.ino() },
+        }
     };
     for operation in [
         Operation::Open { write: true },
         Operation::Write { offset: None, bytes: b"x".into() },
         Operation::Change(Change { size: Some(0), ..Change::default() }),
-        Operation::Link { directory: place("", Route::Path(Vec::new())), name: b"twin".into() },
+        Operation::Link { directory: file_ref("", Locator::Path(Vec::new())), name: b"twin".into() },
     ] {
-        let request = Request { place: place("open", Route::Descriptor), operation };
+        let request = Request { file_ref: file_ref("open", Locator::Descriptor), operation };
         assert_eq!(gofer.client.call(0, &request, Some(reader.as_fd())).err(), Some(EACCES), "{request:?}");
     }
 }

@@ -80,7 +80,7 @@ pub struct RequestBitmap {
 }
 
 pub const MAX_INJECTED_CALLS: usize = 10;
-pub const MAX_ANSWERS: usize = 10;
+pub const MAX_CACHED_REPLIES: usize = 10;
 /// For how many TSC ticks a cached reply is valid: 50 µs at 3 GHz. It bounds how late a change on the host is seen.
 pub const CACHED_REPLY_TICKS: u32 = 150_000;
 pub const MAX_READAHEAD: usize = PAGE;
@@ -131,16 +131,16 @@ pub struct Slot {
 
     /// The stub may use a `DeferredClose` only while this is set.
     pub may_close: AtomicU64,
-    /// How many `answers` hold, and how many of those outlast the next request.
-    pub answer_count: AtomicU8,
+    /// How many `replies` hold, and how many of those outlast the next request.
+    pub reply_count: AtomicU8,
     pub constant_count: AtomicU8,
-    pub answer_output_size: AtomicU8,
+    pub reply_output_size: AtomicU8,
     /// These five are the parts of a `CachedReplies`, and when it was made.
-    pub answer_generation: AtomicU32,
-    pub answer_time: AtomicU64,
-    pub answer_set: AtomicU64,
-    pub answers: [SlotReply; MAX_ANSWERS],
-    pub answer_output: [AtomicU8; 200],
+    pub reply_generation: AtomicU32,
+    pub reply_time: AtomicU64,
+    pub reply_set: AtomicU64,
+    pub replies: [SlotReply; MAX_CACHED_REPLIES],
+    pub reply_output: [AtomicU8; 200],
 
     pub data: [AtomicU8; DATA_SIZE],
     pub signal_stack: [AtomicU8; SIGNAL_STACK_SIZE],

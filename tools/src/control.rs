@@ -82,7 +82,7 @@ pub enum Report {
     /// Accepted only from the file gofer.
     File(gofer::Event),
     /// Accepted only from the file gofer.
-    Git(gofer::guard_git::Notice),
+    Git(gofer::git_guard::Notice),
     /// The file gofer waits for a socket to `host::access::serve`.
     NeedsAccessServer,
     /// The file gofer waits to hear whether the audit log has all its reports, and can take more.

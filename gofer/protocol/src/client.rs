@@ -15,7 +15,7 @@ const MAX_REMOVALS: usize = 1 << 16;
 /// pinned to the caller's core, because waking another core costs ten times a switch on this one.
 pub struct Client {
     control: Mutex<OwnedFd>,
-    roots: Vec<Found>,
+    roots: Vec<FileInfo>,
     changes: Option<OwnedFd>,
     /// Readable while the gofer has inotify events that it has not yet forwarded.
     wake_fd: Option<OwnedFd>,
@@ -59,7 +59,7 @@ impl Client {
     }
 
     /// An export's root, as it was when the gofer started.
-    pub fn root(&self, export: ExportId) -> Option<&Found> {
+    pub fn root(&self, export: ExportId) -> Option<&FileInfo> {
         self.roots.get(export.0 as usize)
     }
 
@@ -82,8 +82,8 @@ impl Client {
 
     pub fn fetch_changes(&self, cpu: usize) -> SysResult<()> {
         let identity = Identity { device: 0, inode: 0 };
-        let place = Place { export: ExportId(0), route: Route::Descriptor, identity };
-        self.call(cpu, &Request { place, operation: Operation::PassChanges }, None).map(drop)
+        let file_ref = FileRef { export: ExportId(0), locator: Locator::Descriptor, identity };
+        self.call(cpu, &Request { file_ref, operation: Operation::PassChanges }, None).map(drop)
     }
 
     pub fn release_watch(&self, watch: WatchId) {

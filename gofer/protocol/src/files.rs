@@ -15,7 +15,7 @@ pub const MAX_PATH: usize = 1 << 16;
 /// hidden, a pipe of events and an epoll instance that is readable when `PassChanges` would fill it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Greeting {
-    pub roots: Vec<Found>,
+    pub roots: Vec<FileInfo>,
 }
 
 /// Asks for a channel that is served on this core. The answer is a `bool`, with the channel if it is true.
@@ -33,16 +33,16 @@ pub struct Identity {
     pub inode: u64,
 }
 
-/// A file to act on. A request fails with `ESTALE` if the route no longer leads to that file.
+/// A file to act on. A request fails with `ESTALE` if the locator no longer leads to that file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Place {
+pub struct FileRef {
     pub export: ExportId,
-    pub route: Route,
+    pub locator: Locator,
     pub identity: Identity,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Route {
+pub enum Locator {
     /// Names joined by slashes, from the export's root. None is a symbolic link, but perhaps the last.
     Path(Vec<u8>),
     /// The descriptor that comes with the request: for a regular file that has lost its name.
@@ -56,7 +56,7 @@ pub struct Time {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Status {
+pub struct FileStat {
     pub identity: Identity,
     /// As `st_mode`, with the file type.
     pub mode: u32,
@@ -79,15 +79,15 @@ pub struct Status {
     pub is_copy: bool,
 }
 
-impl Status {
+impl FileStat {
     pub fn kind(&self) -> FileKind {
         FileKind::from_mode(self.mode).unwrap_or(FileKind::Anonymous)
     }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Found {
-    pub status: Status,
+pub struct FileInfo {
+    pub status: FileStat,
     /// A directory's inotify watch, which was in place before `status` was read.
     pub watch: Option<WatchId>,
     /// A symbolic link's target.
@@ -137,14 +137,14 @@ pub enum RenameMode {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Request {
-    pub place: Place,
+    pub file_ref: FileRef,
     pub operation: Operation,
 }
 
 /// What to do to the request's file. Unless another reply is named, the reply is `Done`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Operation {
-    /// `Found`. A directory is watched if `watch` is set, here and below.
+    /// `FileInfo`. A directory is watched if `watch` is set, here and below.
     Inspect {
         watch: bool,
     },
@@ -158,7 +158,7 @@ pub enum Operation {
         cursor: u64,
         watch: bool,
     },
-    /// Returns a descriptor. The reply is `Copied` if this open did a copy-up or broke a hard link, and `Found` if an
+    /// Returns a descriptor. The reply is `Copied` if this open did a copy-up or broke a hard link, and `FileInfo` if an
     /// earlier request did. Here and from `Create`, the descriptor of a file whose contents are checked is read-only,
     /// and `Write` and `Change` must do the writing.
     Open {
@@ -169,7 +169,7 @@ pub enum Operation {
         offset: Option<u64>,
         bytes: Vec<u8>,
     },
-    /// Moves some waiting inotify events to the pipe. The request's `place` is ignored.
+    /// Moves some waiting inotify events to the pipe. The request's `file_ref` is ignored.
     PassChanges,
     /// `Opened`: opens entries of this directory for reading, on a guess that they will be wanted.
     OpenMany(Vec<(Vec<u8>, Identity)>),
@@ -181,7 +181,7 @@ pub enum Operation {
     },
     /// Makes a hard link to the file. The reply may be `Unreported`.
     Link {
-        directory: Place,
+        directory: FileRef,
         name: Vec<u8>,
     },
     Remove {
@@ -191,11 +191,11 @@ pub enum Operation {
     /// The reply may be `Unreported`.
     Rename {
         name: Vec<u8>,
-        to: Place,
+        to: FileRef,
         new_name: Vec<u8>,
         mode: RenameMode,
     },
-    /// `Found`
+    /// `FileInfo`
     Change(Change),
     SyncDirectory,
     SyncFileSystem,
@@ -235,22 +235,22 @@ pub enum Reply {
     Copied,
     /// Done, but inotify might not report it, and the name may now refer to another inode.
     Unreported,
-    Found(Found),
+    FileInfo(FileInfo),
     /// `error` is why the name after the last step could not be looked up.
     Walked {
-        start: Found,
-        steps: Vec<Found>,
+        start: FileInfo,
+        steps: Vec<FileInfo>,
         error: Option<i32>,
     },
     /// `next` is the cursor of what remains.
     Listed {
-        directory: Found,
-        entries: Vec<(Vec<u8>, Found)>,
+        directory: FileInfo,
+        entries: Vec<(Vec<u8>, FileInfo)>,
         next: Option<u64>,
     },
     /// `empty` says that a directory had no entry once its watch was in place.
     Created {
-        file: Found,
+        file: FileInfo,
         empty: bool,
     },
     /// For each entry, whether a descriptor comes for it.

@@ -2,7 +2,7 @@
 //!
 //! The gofer's namespace may map no group but the caller's own, so a process outside it gives a copy its group and ACL.
 
-use super::resolve::Pinned;
+use super::resolve::PathFd;
 use abi::{errno::*, file::FileKind};
 use rustix::fs;
 use serde::{Deserialize, Serialize};
@@ -33,7 +33,7 @@ impl KeptAccess {
     }
 }
 
-impl Pinned<'_> {
+impl PathFd<'_> {
     /// Gives `copy` this file's owners and ACL, and returns the mode that is then safe for `copy`.
     pub(super) fn copy_access(&self, copy: BorrowedFd<'_>) -> SysResult<u32> {
         let (export, mode) = (self.export, self.export.permit_mode(self.status.mode, self.kind()));

@@ -4,9 +4,9 @@
 //! link since that no guest made.
 
 use super::Server;
-use super::resolve::{Pinned, join};
+use super::resolve::{PathFd, join};
 use super::rules::RuleMatches;
-use crate::protocol::{Status, Time};
+use crate::protocol::{FileStat, Time};
 use abi::file::FileKind;
 use rustix::time::{ClockId, clock_gettime};
 use std::collections::BTreeMap;
@@ -26,12 +26,12 @@ pub struct Aliases {
     without_rules: BTreeMap<File, (Option<Time>, u32)>,
 }
 
-fn file_of(status: &Status) -> File {
+fn file_of(status: &FileStat) -> File {
     (status.identity.device, status.identity.inode)
 }
 
 impl Aliases {
-    fn clear(&mut self, status: &Status, links: u32) {
+    fn clear(&mut self, status: &FileStat, links: u32) {
         if self.without_rules.len() >= MAX_WITHOUT_RULES {
             self.without_rules.clear();
         }
@@ -39,13 +39,13 @@ impl Aliases {
     }
 
     /// `status` is from before the link, which the rules have allowed.
-    pub fn note_link(&mut self, status: &Status) {
+    pub fn note_link(&mut self, status: &FileStat) {
         if self.searched.is_some() {
             self.clear(status, status.links.saturating_add(1));
         }
     }
 
-    fn is_current_for(&self, status: &Status) -> bool {
+    fn is_current_for(&self, status: &FileStat) -> bool {
         let is_cleared = |(btime, links): &(_, u32)| *btime == status.btime && status.links <= *links;
         self.searched.is_some_and(|searched| (status.changed.seconds, status.changed.nanos.into()) < searched)
             || self.without_rules.get(&file_of(status)).is_some_and(is_cleared)
@@ -54,7 +54,7 @@ impl Aliases {
 
 impl Server {
     /// What the rules say of the file's other names.
-    pub(super) fn alias(&self, file: &Pinned) -> Option<RuleMatches> {
+    pub(super) fn alias(&self, file: &PathFd) -> Option<RuleMatches> {
         let status = &file.status;
         if self.policy.rules.0.is_empty() || !file.is(FileKind::Regular) || status.links < 2 {
             return None;

@@ -6,7 +6,7 @@
 
 use super::copy::TempFile;
 use super::links::Name;
-use super::resolve::{Pinned, join, split};
+use super::resolve::{PathFd, join, split};
 use super::{Action, Export, Server};
 use crate::protocol::{Operation, RenameMode};
 use abi::{errno::*, file::FileKind};
@@ -17,7 +17,7 @@ use std::os::unix::ffi::OsStrExt;
 const REASON: &str = "it has a hard link outside the writable directories";
 
 /// A read-only mount within an export is outside too.
-fn is_inside(file: &Pinned) -> bool {
+fn is_inside(file: &PathFd) -> bool {
     file.export.spares_links
         && fs::fstatvfs(&file.fd).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::RDONLY))
 }
@@ -32,18 +32,18 @@ impl Export {
 }
 
 impl Server {
-    fn name_of(&self, file: &Pinned, entry: &[u8]) -> Option<Name> {
+    fn name_of(&self, file: &PathFd, entry: &[u8]) -> Option<Name> {
         let export = self.exports.iter().position(|it| it.spares_links && std::ptr::eq(it, file.export))?;
-        Some((export, join(file.route.as_ref()?, entry)))
+        Some((export, join(file.relative_path.as_ref()?, entry)))
     }
 
     /// To be called before the file itself changes.
-    pub(super) fn break_hard_link(&self, file: &Pinned, act: Action) -> SysResult<()> {
+    pub(super) fn break_hard_link(&self, file: &PathFd, act: Action) -> SysResult<()> {
         let export = file.export;
         if !export.spares_links || file.is(FileKind::Directory) || act == Action::Link {
             return Ok(());
         }
-        if file.route.is_none() {
+        if file.relative_path.is_none() {
             // Its last name may be outside. Only a descriptor that this function has checked before is open for writing.
             let is_own = file.status.links == 0 || fs::fcntl_getfl(&file.fd)?.intersects(OFlags::ACCMODE);
             return if is_own { Ok(()) } else { Err(EACCES) };
@@ -57,14 +57,14 @@ impl Server {
             return Ok(());
         }
         // A file that is an export by itself has no directory to hold a copy.
-        if file.route().is_empty() {
+        if file.relative_path().is_empty() {
             return Err(self.deny(act, export, b"", REASON));
         }
         self.replace_by_copy(file, &names)
     }
 
-    fn replace_by_copy(&self, file: &Pinned, names: &[Name]) -> SysResult<()> {
-        let (export, (above, name)) = (file.export, split(file.route()));
+    fn replace_by_copy(&self, file: &PathFd, names: &[Name]) -> SysResult<()> {
+        let (export, (above, name)) = (file.export, split(file.relative_path()));
         let directory = export.follow(above)?;
         let (temp, _) = TempFile::copy(file, directory.fd.as_fd(), false)?;
         let copy = temp.pin()?;
@@ -89,7 +89,7 @@ impl Server {
             )
         };
         let paths: Vec<_> = names.iter().filter_map(in_export).collect();
-        let outcome = paths.iter().filter(|path| *path != file.route()).try_for_each(|path| {
+        let outcome = paths.iter().filter(|path| *path != file.relative_path()).try_for_each(|path| {
             let directory = export.follow(split(path).0)?;
             TempFile::link(&copy, directory.fd.as_fd())?.rename(
                 &directory.fd,
@@ -109,7 +109,7 @@ impl Server {
     }
 
     /// `file` has its status from before the link.
-    pub(super) fn note_link(&self, file: &Pinned, directory: &Pinned, name: &[u8]) {
+    pub(super) fn note_link(&self, file: &PathFd, directory: &PathFd, name: &[u8]) {
         if let Some(new) = self.name_of(directory, name)
             && let Ok(status) = file.export.host_status(&file.fd, b"")
         {
@@ -123,7 +123,7 @@ impl Server {
 
     pub(super) fn note_rename(
         &self,
-        [from, to]: [&Pinned; 2],
+        [from, to]: [&PathFd; 2],
         [name, new_name]: [&[u8]; 2],
         mode: RenameMode,
     ) {

@@ -1,6 +1,6 @@
 //! Copies a file under a temporary name, and renames the copy once it is complete.
 
-use super::resolve::{PIN, Pinned};
+use super::resolve::{PIN, PathFd};
 use crate::protocol::Time;
 use abi::{errno::*, file::FileKind};
 use ring::digest::{Context, SHA256};
@@ -52,7 +52,7 @@ impl<'a> TempFile<'a> {
     /// Copies a file with its group, ACL, mode, times and extended attributes. A directory's copy is empty. Also
     /// returns the SHA-256 of the contents or of the link's target, if `with_digest` is set.
     pub fn copy(
-        file: &Pinned,
+        file: &PathFd,
         directory: BorrowedFd<'a>,
         with_digest: bool,
     ) -> SysResult<(Self, Option<Vec<u8>>)> {

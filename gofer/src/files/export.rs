@@ -3,7 +3,7 @@
 use super::identity::Identities;
 use super::layer::Layer;
 use super::rules::RuleMatches;
-use crate::protocol::Status;
+use crate::protocol::FileStat;
 use abi::file::FileKind;
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
@@ -86,7 +86,7 @@ pub enum Owners {
 }
 
 impl Owners {
-    pub(super) fn show(self, status: &mut Status) {
+    pub(super) fn show(self, status: &mut FileStat) {
         let Self::Caller { uid, gid, alone } = self else { return };
         for (id, caller) in [(&mut status.uid, uid), (&mut status.gid, gid)] {
             *id = match *id {

@@ -4,7 +4,7 @@
 //! request reaches it is its true one, however requests race.
 
 use super::git::{Git, Notice};
-use super::resolve::{Pinned, join};
+use super::resolve::{PathFd, join};
 use super::rules::{PathRules, RuleMatches};
 use super::{Action, Event, Export, Server};
 use abi::{errno::*, file::FileKind};
@@ -41,26 +41,26 @@ impl Server {
     }
 
     /// Reports a change to `file`, or to its entry `name`.
-    pub(super) fn note(&self, act: Action, file: &Pinned, name: &[u8]) {
+    pub(super) fn note(&self, act: Action, file: &PathFd, name: &[u8]) {
         if let Some(listener) = self.policy.listener.as_ref().filter(|_| self.policy.report_changes)
-            && let Some(route) = &file.route
+            && let Some(relative_path) = &file.relative_path
             && !self.is_private_entry(file, name)
         {
-            listener(Event::new(act, &file.export.host_path(&join(route, name)), None));
+            listener(Event::new(act, &file.export.host_path(&join(relative_path, name)), None));
         }
     }
 
-    fn enforce(&self, rule: Option<usize>, act: Action, file: &Pinned, name: &[u8]) -> SysResult<()> {
+    fn enforce(&self, rule: Option<usize>, act: Action, file: &PathFd, name: &[u8]) -> SysResult<()> {
         let Some(rule) = rule else { return Ok(()) };
-        Err(self.deny(act, file.export, &join(file.route(), name), &self.policy.rules.0[rule].label))
+        Err(self.deny(act, file.export, &join(file.relative_path(), name), &self.policy.rules.0[rule].label))
     }
 
-    fn match_state(&self, file: &Pinned) -> RuleMatches {
-        self.policy.rules.descend(&file.export.start, file.route(), file.kind())
+    fn match_state(&self, file: &PathFd) -> RuleMatches {
+        self.policy.rules.descend(&file.export.start, file.relative_path(), file.kind())
     }
 
     /// How the file's path matches the rules, if they could hide anything at or below it.
-    pub(super) fn hide_match_state(&self, file: &Pinned) -> Option<RuleMatches> {
+    pub(super) fn hide_match_state(&self, file: &PathFd) -> Option<RuleMatches> {
         let rules = &self.policy.rules;
         file.export.may_hide.then(|| self.match_state(file)).filter(|match_state| rules.may_hide(match_state))
     }
@@ -76,16 +76,16 @@ impl Server {
     }
 
     /// `ENOENT` if the entry is hidden.
-    pub(super) fn check_lookup(&self, directory: &Pinned, name: &[u8], kind: FileKind) -> SysResult<()> {
+    pub(super) fn check_lookup(&self, directory: &PathFd, name: &[u8], kind: FileKind) -> SysResult<()> {
         let rule = self.hides(self.hide_match_state(directory).as_ref(), name, kind);
         self.enforce(rule, Action::Read, directory, name).map_err(|_| ENOENT)
     }
 
-    pub(super) fn is_alias_of_hidden(&self, file: &Pinned) -> bool {
+    pub(super) fn is_alias_of_hidden(&self, file: &PathFd) -> bool {
         self.hides_anything && self.alias(file).is_some_and(|alias| alias.hidden.is_some())
     }
 
-    pub(super) fn check_read(&self, file: &Pinned) -> SysResult<()> {
+    pub(super) fn check_read(&self, file: &PathFd) -> SysResult<()> {
         self.check_git_read(file)?;
         if !self.hides_anything || file.export.public && !file.export.may_hide {
             return Ok(());
@@ -94,8 +94,8 @@ impl Server {
     }
 
     /// For a change to the file itself.
-    pub(super) fn check_change(&self, file: &Pinned, act: Action) -> SysResult<()> {
-        if file.route.is_some() {
+    pub(super) fn check_change(&self, file: &PathFd, act: Action) -> SysResult<()> {
+        if file.relative_path.is_some() {
             self.enforce(self.match_state(file).read_only_rule(), act, file, b"")?;
             return self.enforce(self.alias(file).and_then(|alias| alias.read_only_rule()), act, file, b"");
         }
@@ -109,7 +109,7 @@ impl Server {
     /// For making or removing an entry of this kind.
     pub(super) fn check_entry(
         &self,
-        directory: &Pinned,
+        directory: &PathFd,
         name: &[u8],
         kind: FileKind,
         act: Action,
@@ -123,12 +123,12 @@ impl Server {
     }
 
     /// Rules apply to an export by the path that it had at the start, so neither it nor a directory above it may move.
-    pub(super) fn check_holds_no_export(&self, directory: &Pinned, name: &[u8]) -> SysResult<()> {
+    pub(super) fn check_holds_no_export(&self, directory: &PathFd, name: &[u8]) -> SysResult<()> {
         let export = directory.export;
         if export.inner_exports.is_empty() {
             return Ok(());
         }
-        let path = join(directory.route(), name);
+        let path = join(directory.relative_path(), name);
         let holds = |inner: &PathBuf| inner.starts_with(OsStr::from_bytes(&path));
         if export.inner_exports.iter().any(holds)
             && directory.kind_of_entry(name)? == Some(FileKind::Directory)
@@ -139,9 +139,10 @@ impl Server {
     }
 
     /// A layer copies what moves, and a copy of a hidden file's other name would be under no rule.
-    pub(super) fn check_copies(&self, file: &Pinned) -> SysResult<()> {
-        let mut pending =
-            Vec::from_iter((self.hides_anything && file.fd.lower().is_some()).then(|| file.route().to_vec()));
+    pub(super) fn check_copies(&self, file: &PathFd) -> SysResult<()> {
+        let mut pending = Vec::from_iter(
+            (self.hides_anything && file.fd.lower().is_some()).then(|| file.relative_path().to_vec()),
+        );
         while let Some(path) = pending.pop() {
             let file = file.export.follow(&path)?;
             self.enforce(self.alias(&file).and_then(|alias| alias.hidden), Action::RenameFrom, &file, b"")?;
@@ -153,15 +154,17 @@ impl Server {
     }
 
     /// Nothing that is under a rule may move, and nothing may move under one.
-    pub(super) fn check_move(&self, file: &Pinned, to: &Pinned, new_name: &[u8]) -> SysResult<()> {
+    pub(super) fn check_move(&self, file: &PathFd, to: &PathFd, new_name: &[u8]) -> SysResult<()> {
         let (rules, export) = (&self.policy.rules, file.export);
         if export.start.is_free() {
             return Ok(());
         }
-        let paths =
-            [(Action::RenameFrom, file.route().to_vec()), (Action::RenameTo, join(to.route(), new_name))];
+        let paths = [
+            (Action::RenameFrom, file.relative_path().to_vec()),
+            (Action::RenameTo, join(to.relative_path(), new_name)),
+        ];
         let match_states = paths.each_ref().map(|(_, path)| rules.descend(&export.start, path, file.kind()));
-        let mut pending = vec![(file.route().to_vec(), file.kind(), match_states)];
+        let mut pending = vec![(file.relative_path().to_vec(), file.kind(), match_states)];
         while let Some((path, kind, match_states)) = pending.pop() {
             for (match_state, (act, top)) in match_states.iter().zip(&paths) {
                 let diverted = match_state.ancestor_of_match.filter(|_| kind == FileKind::Symlink);

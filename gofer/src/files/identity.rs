@@ -2,8 +2,8 @@
 //! guests it is the same file.
 
 use super::Export;
-use super::resolve::Pinned;
-use crate::protocol::{Identity, Status, Time};
+use super::resolve::PathFd;
+use crate::protocol::{FileStat, Identity, Time};
 use abi::errno::*;
 use parking_lot::RwLock;
 use std::collections::BTreeMap;
@@ -38,7 +38,7 @@ impl Identities {
         Self { joined: (device != to).then_some((device, to)), ..Self::default() }
     }
 
-    pub fn show(&self, status: &mut Status) {
+    pub fn show(&self, status: &mut FileStat) {
         let Identity { device, inode } = status.identity;
         if let Some(shown) = self.shown.read().get(&(device, inode)) {
             status.identity = shown.identity;
@@ -70,7 +70,7 @@ impl Identities {
 }
 
 impl Export {
-    pub(super) fn replacement(&self, file: &Pinned, copy: &OwnedFd) -> SysResult<Replacement> {
+    pub(super) fn replacement(&self, file: &PathFd, copy: &OwnedFd) -> SysResult<Replacement> {
         let (old, copy) = (self.host_status(&file.fd, b"")?, self.host_status(copy, b"")?);
         let shown =
             GuestIdentity { identity: file.status.identity, births: Some([copy.btime, file.status.btime]) };

@@ -7,7 +7,7 @@
 use super::Server;
 use super::layer::Layer;
 use super::read::WATCHED_EVENTS;
-use super::resolve::Pinned;
+use super::resolve::PathFd;
 use super::rules::RuleMatches;
 use crate::protocol::{Reply, WatchId};
 use abi::{errno::*, file::FileKind};
@@ -62,7 +62,7 @@ struct Table {
     removals: VecDeque<(WatchId, Vec<u8>)>,
 }
 
-fn key_of(directory: &Pinned) -> Key {
+fn key_of(directory: &PathFd) -> Key {
     (directory.layer().is_some(), directory.status.identity.device, directory.status.identity.inode)
 }
 
@@ -144,7 +144,7 @@ impl InotifyFilter {
         Ok(inotify::add_watch(&self.changes, DecInt::from_fd(directory), WATCHED_EVENTS)?)
     }
 
-    pub fn watch(&self, directory: &Pinned, hide_match_state: Option<RuleMatches>) -> SysResult<WatchId> {
+    pub fn watch(&self, directory: &PathFd, hide_match_state: Option<RuleMatches>) -> SysResult<WatchId> {
         // Locked first, so that no event is passed before its match state is known.
         let mut table = self.table.lock();
         if directory.layer().is_some() && table.work.is_empty() {
@@ -163,7 +163,7 @@ impl InotifyFilter {
     }
 
     /// Has a lower directory's watch, if it has one, cover its copy too.
-    pub fn watch_copy(&self, directory: &Pinned, copy: &OwnedFd) -> SysResult<()> {
+    pub fn watch_copy(&self, directory: &PathFd, copy: &OwnedFd) -> SysResult<()> {
         let mut table = self.table.lock();
         let Some(id) = table.by_key.get(&key_of(directory)).copied() else { return Ok(()) };
         match self.add(copy.as_fd()) {
@@ -190,7 +190,7 @@ impl InotifyFilter {
         }
     }
 
-    pub fn report_removal(&self, directory: &Pinned, name: &[u8]) {
+    pub fn report_removal(&self, directory: &PathFd, name: &[u8]) {
         let mut table = self.table.lock();
         if let Some((layer, id)) = directory.layer().zip(table.by_key.get(&key_of(directory)).copied()) {
             if table.removals.len() == MAX_REMOVALS {

@@ -5,8 +5,8 @@
 //! each use, and the search is made again if the names do not match the link count.
 
 use super::Export;
-use super::resolve::{Pinned, join, split};
-use crate::protocol::Status;
+use super::resolve::{PathFd, join, split};
+use crate::protocol::FileStat;
 use abi::file::FileKind;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, BTreeSet};
@@ -36,7 +36,7 @@ struct FileNames {
     elsewhere: u32,
 }
 
-fn file_of(status: &Status) -> File {
+fn file_of(status: &FileStat) -> File {
     (status.identity.device, status.identity.inode)
 }
 
@@ -44,7 +44,7 @@ fn size_of_name((_, path): &Name) -> usize {
     2 * path.len() + BYTES_PER_NAME
 }
 
-impl Pinned<'_> {
+impl PathFd<'_> {
     fn host_file(&self) -> Option<File> {
         self.export.host_status(&self.fd, b"").ok().as_ref().map(file_of)
     }
@@ -70,7 +70,7 @@ impl Index {
         }
     }
 
-    fn search(exports: &[Export], wanted: File, counts: &impl Fn(&Pinned) -> bool) -> Self {
+    fn search(exports: &[Export], wanted: File, counts: &impl Fn(&PathFd) -> bool) -> Self {
         let (mut index, mut links, mut visited) = (Self::default(), BTreeMap::new(), BTreeSet::new());
         let mut pending: Vec<Name> = (0..exports.len()).map(|export| (export, Vec::new())).collect();
         while let Some((export, path)) = pending.pop() {
@@ -103,8 +103,8 @@ impl Index {
     fn check(
         &self,
         exports: &[Export],
-        status: &Status,
-        counts: &impl Fn(&Pinned) -> bool,
+        status: &FileStat,
+        counts: &impl Fn(&PathFd) -> bool,
     ) -> (Vec<Name>, bool) {
         let Some(known) = self.files.get(&file_of(status)) else { return (Vec::new(), false) };
         let mut entries = BTreeSet::new();
@@ -126,7 +126,12 @@ impl Index {
 impl Links {
     /// The file's hard links in `exports`, at and below the directories for which `counts` is true. No
     /// name may change meanwhile.
-    pub fn names(&self, exports: &[Export], status: &Status, counts: impl Fn(&Pinned) -> bool) -> Vec<Name> {
+    pub fn names(
+        &self,
+        exports: &[Export],
+        status: &FileStat,
+        counts: impl Fn(&PathFd) -> bool,
+    ) -> Vec<Name> {
         let mut index = self.0.lock();
         if let (names, true) = index.check(exports, status, &counts)
             && !names.is_empty()
@@ -138,7 +143,7 @@ impl Links {
     }
 
     /// With `is_new`, these are all the names that the file has.
-    pub fn note_names(&self, status: &Status, names: impl IntoIterator<Item = Name>, is_new: bool) {
+    pub fn note_names(&self, status: &FileStat, names: impl IntoIterator<Item = Name>, is_new: bool) {
         let (mut index, file) = (self.0.lock(), file_of(status));
         if is_new {
             // The number may have been another file's.

@@ -31,7 +31,7 @@ pub use guard::ServerPolicy;
 pub use xattr::Xattrs;
 
 /// What the supervisor needs of the guard on git.
-pub mod guard_git {
+pub mod git_guard {
     pub use super::git::{Git, HIDDEN_BUT_TRACKED, HostGitConfig, Notice, kept_name};
 }
 
@@ -159,7 +159,7 @@ impl Server {
             }
         }
         let outcome = match &request.operation {
-            Operation::OpenMany(entries) => self.open_many(&request.place, entries),
+            Operation::OpenMany(entries) => self.open_many(&request.file_ref, entries),
             _ => {
                 self.perform_audited(request, fds.pop()).map(|(reply, fd)| (reply, fd.into_iter().collect()))
             }
@@ -192,12 +192,12 @@ impl Server {
 
     fn perform(&self, request: Request, fd: Option<OwnedFd>) -> Outcome {
         use Operation::*;
-        let guards_git = self.exports.get(request.place.export.0 as usize).is_some_and(|it| it.guards_git);
+        let guards_git = self.exports.get(request.file_ref.export.0 as usize).is_some_and(|it| it.guards_git);
         let needs_exclusive_lock = match &request.operation {
             PassChanges => return Ok((self.pass_changes()?, None)),
             Rename { .. } | Link { .. } | Write { .. } => true,
             operation
-                if self.export_at(&request.place).is_some_and(|it| it.may_break_hard_link(operation)) =>
+                if self.export_at(&request.file_ref).is_some_and(|it| it.may_break_hard_link(operation)) =>
             {
                 true
             }
@@ -224,23 +224,23 @@ impl Server {
         self.execute(request, fd)
     }
 
-    fn export_at(&self, place: &Place) -> Option<&Export> {
-        self.exports.get(place.export.0 as usize)
+    fn export_at(&self, file_ref: &FileRef) -> Option<&Export> {
+        self.exports.get(file_ref.export.0 as usize)
     }
 
-    fn layer_at(&self, place: &Place) -> Option<&layer::Layer> {
-        self.export_at(place)?.layer.as_ref()
+    fn layer_at(&self, file_ref: &FileRef) -> Option<&layer::Layer> {
+        self.export_at(file_ref)?.layer.as_ref()
     }
 
-    fn execute(&self, Request { place, operation }: Request, fd: Option<OwnedFd>) -> Outcome {
-        let _layer_lock = self.layer_at(&place).map(|layer| layer.lock_request(&operation));
-        let file = self.resolve(&place, fd)?;
+    fn execute(&self, Request { file_ref, operation }: Request, fd: Option<OwnedFd>) -> Outcome {
+        let _layer_lock = self.layer_at(&file_ref).map(|layer| layer.lock_request(&operation));
+        let file = self.resolve(&file_ref, fd)?;
         if operation.is_change() && file.export.writable {
             self.discover_repositories(&file)?;
         }
         let done = |()| Reply::Done;
-        let other_directory = |place| {
-            self.resolve(place, None)
+        let other_directory = |file_ref| {
+            self.resolve(file_ref, None)
                 .and_then(|it| if it.is(FileKind::Directory) { Ok(it) } else { Err(ENOTDIR) })
         };
         let reply = match operation {
@@ -263,8 +263,10 @@ impl Server {
             }
             Operation::PassChanges | Operation::OpenMany(_) => Err(EINVAL),
             Operation::Create { name, file: new, access } => return self.create(&file, &name, &new, access),
-            Operation::Inspect { watch } => self.describe(&file, watch).map(Reply::Found),
-            Operation::Watch => self.watch(&file).and_then(|_| self.describe(&file, true)).map(Reply::Found),
+            Operation::Inspect { watch } => self.describe(&file, watch).map(Reply::FileInfo),
+            Operation::Watch => {
+                self.watch(&file).and_then(|_| self.describe(&file, true)).map(Reply::FileInfo)
+            }
             Operation::Walk { names, watch } => self.walk(file, &names, watch),
             Operation::List { cursor, watch } => self.list(&file, cursor, watch),
             Operation::Link { ref directory, ref name } => {
@@ -276,7 +278,7 @@ impl Server {
             }
             Operation::Change(change) => {
                 self.permit(&file, change.size.map_or(Action::SetAttributes, |_| Action::Write), &change)?;
-                self.describe(&file.change(&change)?, false).map(Reply::Found)
+                self.describe(&file.change(&change)?, false).map(Reply::FileInfo)
             }
             Operation::SyncDirectory => file.sync_directory().map(done),
             Operation::SyncFileSystem => file.sync_file_system().map(done),

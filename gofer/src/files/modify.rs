@@ -1,7 +1,7 @@
 //! Requests that change names or attributes. On a read-only export the host refuses each of them.
 
 use super::git::Creation;
-use super::resolve::{Pinned, join};
+use super::resolve::{PathFd, join};
 use super::{Action, Outcome, Owners, Server};
 use crate::protocol::*;
 use abi::{errno::*, file::FileKind};
@@ -10,7 +10,7 @@ use rustix::fs::{self, AtFlags, CWD, FileType, Gid, Mode, OFlags, RenameFlags, T
 const SET_ID: u32 = 0o6000;
 
 impl Server {
-    pub(super) fn create(&self, directory: &Pinned, name: &[u8], new: &NewFile, access: Access) -> Outcome {
+    pub(super) fn create(&self, directory: &PathFd, name: &[u8], new: &NewFile, access: Access) -> Outcome {
         let export = directory.export;
         let kind = match new {
             NewFile::Regular | NewFile::Unnamed => FileKind::Regular,
@@ -19,12 +19,12 @@ impl Server {
             NewFile::Fifo => FileKind::Fifo,
             NewFile::Socket => FileKind::Socket,
         };
-        let (name, route, guarded_dir) = if matches!(new, NewFile::Unnamed) {
+        let (name, relative_path, guarded_dir) = if matches!(new, NewFile::Unnamed) {
             self.check_change(directory, Action::Create)?;
             (&b"."[..], None, None)
         } else {
             self.check_entry(directory, directory.entry(name)?, kind, Action::Create)?;
-            (name, Some(join(directory.route(), name)), self.guarded_directory(directory)?)
+            (name, Some(join(directory.relative_path(), name)), self.guarded_directory(directory)?)
         };
         let creation = guarded_dir
             .as_ref()
@@ -33,14 +33,17 @@ impl Server {
         let directory = if let Creation::Private(upper) = &creation { upper } else { directory };
         match creation {
             Creation::Uncovered => {}
-            _ if route.is_some() => directory.copy_up_for_create(name)?,
+            _ if relative_path.is_some() => directory.copy_up_for_create(name)?,
             _ => directory.ensure_upper()?,
         }
         let wanted_mode = export.permit_mode(access.mode, kind) & if is_checked { 0o775 } else { !0 };
         // Set-id bits wait until the file has its owner.
         let mode = Mode::from_raw_mode(wanted_mode & !SET_ID);
         let open = |flags| {
-            export.pin(fs::openat(&directory.fd, name, flags | OFlags::RDWR | OFlags::CLOEXEC, mode)?, route)
+            export.pin(
+                fs::openat(&directory.fd, name, flags | OFlags::RDWR | OFlags::CLOEXEC, mode)?,
+                relative_path,
+            )
         };
         let made =
             |result: rustix::io::Result<()>| result.map_err(Errno::from).and_then(|()| directory.child(name));
@@ -81,7 +84,7 @@ impl Server {
     }
 
     /// Checks and reports a change to the file itself.
-    pub(super) fn permit(&self, file: &Pinned, act: Action, change: &Change) -> SysResult<()> {
+    pub(super) fn permit(&self, file: &PathFd, act: Action, change: &Change) -> SysResult<()> {
         self.check_change(file, act)?;
         self.check_git_change(file, change)?;
         self.note(act, file, b"");
@@ -89,7 +92,7 @@ impl Server {
         file.ensure_upper()
     }
 
-    pub(super) fn open_writer(&self, file: &Pinned) -> Outcome {
+    pub(super) fn open_writer(&self, file: &PathFd) -> Outcome {
         self.check_change(file, Action::Write)?;
         let is_checked = self.check_git_write(file)?;
         self.break_hard_link(file, Action::Write)?;
@@ -103,13 +106,13 @@ impl Server {
         self.note(Action::Write, file, b"");
         let reply = match (file.fd.is_replaced(), file.status.is_copy) {
             (true, _) => Reply::Copied,
-            (false, true) => Reply::Found(self.describe(file, false)?),
+            (false, true) => Reply::FileInfo(self.describe(file, false)?),
             (false, false) => Reply::Done,
         };
         Ok((reply, Some(fd)))
     }
 
-    pub(super) fn link(&self, file: &Pinned, directory: &Pinned, name: &[u8]) -> SysResult<Reply> {
+    pub(super) fn link(&self, file: &PathFd, directory: &PathFd, name: &[u8]) -> SysResult<Reply> {
         if file.is(FileKind::Directory) {
             return Err(EPERM);
         }
@@ -127,7 +130,7 @@ impl Server {
     }
 
     /// For an entry, if there is one, that is about to be removed or replaced.
-    fn check_removal(&self, directory: &Pinned, name: &[u8], act: Action) -> SysResult<()> {
+    fn check_removal(&self, directory: &PathFd, name: &[u8], act: Action) -> SysResult<()> {
         if directory.export.start.is_free() {
             return Ok(());
         }
@@ -137,7 +140,7 @@ impl Server {
         }
     }
 
-    pub(super) fn remove(&self, directory: &Pinned, name: &[u8], is_directory: bool) -> SysResult<()> {
+    pub(super) fn remove(&self, directory: &PathFd, name: &[u8], is_directory: bool) -> SysResult<()> {
         self.check_removal(directory, directory.entry(name)?, Action::Remove)?;
         let has_changed = match self.guarded_directory(directory)? {
             Some(guarded_dir) => guarded_dir.remove(name, is_directory)?,
@@ -151,7 +154,7 @@ impl Server {
 
     pub(super) fn rename(
         &self,
-        [from, to]: [&Pinned; 2],
+        [from, to]: [&PathFd; 2],
         [name, new_name]: [&[u8]; 2],
         mode: RenameMode,
     ) -> SysResult<Reply> {
@@ -178,8 +181,8 @@ impl Server {
     }
 }
 
-impl Pinned<'_> {
-    pub(super) fn link(&self, directory: &Pinned, name: &[u8]) -> SysResult<()> {
+impl PathFd<'_> {
+    pub(super) fn link(&self, directory: &PathFd, name: &[u8]) -> SysResult<()> {
         directory.copy_up_for_create(name)?;
         self.ensure_upper()?;
         Ok(fs::linkat(CWD, self.path(), &directory.fd, name, AtFlags::SYMLINK_FOLLOW)?)
@@ -196,7 +199,7 @@ impl Pinned<'_> {
     pub(super) fn rename(
         &self,
         name: &[u8],
-        to: &Pinned,
+        to: &PathFd,
         new_name: &[u8],
         mode: RenameMode,
     ) -> SysResult<()> {
@@ -241,7 +244,7 @@ impl Pinned<'_> {
                 Timestamps { last_access: time(change.accessed), last_modification: time(change.modified) };
             fs::utimensat(CWD, self.path(), &times, AtFlags::empty())?;
         }
-        self.export.pin(self.fd, self.route)
+        self.export.pin(self.fd, self.relative_path)
     }
 
     fn change_owner(&self, uid: Option<u32>, gid: Option<u32>) -> SysResult<()> {

@@ -1,6 +1,6 @@
 //! Directory listings. In a review layer, a listing merges the upper and the lower directory.
 
-use super::resolve::{Pinned, WORLD_READ, WORLD_SEARCH, join};
+use super::resolve::{PathFd, WORLD_READ, WORLD_SEARCH, join};
 use abi::errno::*;
 use rustix::fs::{self, Mode, OFlags, RawDir, SeekFrom};
 use std::collections::VecDeque;
@@ -12,7 +12,7 @@ const IN_UPPER: u64 = 1 << 63;
 
 /// Gives each name but `.` and `..`, with the cursor of what follows it.
 pub struct Names<'a> {
-    directory: &'a Pinned<'a>,
+    directory: &'a PathFd<'a>,
     fd: OwnedFd,
     /// Whether `fd` is the lower directory, which comes first.
     is_in_lower: bool,
@@ -23,7 +23,7 @@ fn open(directory: BorrowedFd<'_>) -> SysResult<OwnedFd> {
     Ok(fs::openat(directory, c".", OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
 }
 
-impl Pinned<'_> {
+impl PathFd<'_> {
     /// Lists every name, hidden or not, from `cursor`, which is zero at first.
     pub(super) fn names(&self, cursor: u64) -> SysResult<Names<'_>> {
         self.require_public(WORLD_READ | WORLD_SEARCH)?;
@@ -42,7 +42,7 @@ impl Names<'_> {
     fn is_listed_from_this_side(&self, name: &[u8]) -> bool {
         let directory = self.directory;
         let Some((layer, lower)) = directory.layer().zip(directory.fd.lower()) else { return true };
-        let is_of_lower = !layer.is_removed(&join(directory.route(), name))
+        let is_of_lower = !layer.is_removed(&join(directory.relative_path(), name))
             && (self.is_in_lower || directory.export.host_status(lower, name).is_ok());
         is_of_lower == self.is_in_lower
     }

@@ -1,7 +1,7 @@
 //! Read-only requests: walks, listings and attributes, and the inotify watches that let the Sentry cache them.
 
 use super::Server;
-use super::resolve::Pinned;
+use super::resolve::PathFd;
 use crate::protocol::*;
 use abi::{errno::*, file::FileKind, raw::general as raw};
 use rustix::fs::inotify::{self, WatchFlags};
@@ -42,7 +42,7 @@ pub(super) const WATCHED_EVENTS: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::ONLYDIR);
 
 impl Server {
-    pub(super) fn watch(&self, directory: &Pinned) -> SysResult<WatchId> {
+    pub(super) fn watch(&self, directory: &PathFd) -> SysResult<WatchId> {
         // Events carry names, so to watch a directory is to list it.
         directory.require_public(super::resolve::WORLD_READ)?;
         for side in directory.upper().into_iter().chain(directory.fd.lower()) {
@@ -57,17 +57,17 @@ impl Server {
         }
     }
 
-    pub(super) fn describe(&self, file: &Pinned, watch: bool) -> SysResult<Found> {
+    pub(super) fn describe(&self, file: &PathFd, watch: bool) -> SysResult<FileInfo> {
         let watch = if watch && file.is(FileKind::Directory) { self.watch(file).ok() } else { None };
         match watch {
-            Some(_) => Ok(Found { status: file.current_status()?, watch, target: None }),
+            Some(_) => Ok(FileInfo { status: file.current_status()?, watch, target: None }),
             None => file.complete(b"", file.status),
         }
     }
 
     pub(super) fn walk<'a>(
         &'a self,
-        mut directory: Pinned<'a>,
+        mut directory: PathFd<'a>,
         names: &[u8],
         watch: bool,
     ) -> SysResult<Reply> {
@@ -91,14 +91,14 @@ impl Server {
     /// Where anything is hidden it opens nothing, since a prefetch must not be reported as a denial.
     pub(super) fn open_many(
         &self,
-        place: &Place,
+        file_ref: &FileRef,
         entries: &[(Vec<u8>, Identity)],
     ) -> SysResult<(Reply, Vec<OwnedFd>)> {
         // No rename or link may put a host's FIFO in a file's place between the stat and the open.
         let _request_lock = self.request_lock.try_read().ok_or(EAGAIN)?;
         let _layer_turn =
-            self.layer_at(place).map(|layer| layer.lock_request(&Operation::Open { write: false }));
-        let directory = self.resolve(place, None)?;
+            self.layer_at(file_ref).map(|layer| layer.lock_request(&Operation::Open { write: false }));
+        let directory = self.resolve(file_ref, None)?;
         let is_searched = self.is_searched(directory.export);
         let guarded_dir = self.guarded_directory(&directory)?;
         let open = |(name, identity): &(Vec<u8>, Identity)| {
@@ -115,12 +115,12 @@ impl Server {
         Ok((Reply::Opened(fds.iter().map(Option::is_some).collect()), fds.into_iter().flatten().collect()))
     }
 
-    pub(super) fn list(&self, directory: &Pinned, cursor: u64, watch: bool) -> SysResult<Reply> {
+    pub(super) fn list(&self, directory: &PathFd, cursor: u64, watch: bool) -> SysResult<Reply> {
         directory.require_public(super::resolve::WORLD_READ | super::resolve::WORLD_SEARCH)?;
         let found = self.describe(directory, watch)?;
         let (hide_match_state, guarded_dir) =
             (self.hide_match_state(directory), self.guarded_directory(directory)?);
-        let inspect = |name: &[u8], directory_holding: SysResult<Option<Pinned>>| {
+        let inspect = |name: &[u8], directory_holding: SysResult<Option<PathFd>>| {
             let child = directory_holding?.as_ref().unwrap_or(directory).inspect_entry(name)?;
             self.hides(hide_match_state.as_ref(), name, child.status.kind())
                 .map_or(Ok(child), |_| Err(ENOENT))
@@ -156,13 +156,13 @@ impl Server {
     }
 }
 
-impl Pinned<'_> {
-    fn inspect_entry(&self, name: &[u8]) -> SysResult<Found> {
+impl PathFd<'_> {
+    fn inspect_entry(&self, name: &[u8]) -> SysResult<FileInfo> {
         self.complete(name, self.entry_status(name)?)
     }
 
     /// Adds its target to the status of a symbolic link, which is `name` or else this file itself.
-    fn complete(&self, name: &[u8], status: Status) -> SysResult<Found> {
+    fn complete(&self, name: &[u8], status: FileStat) -> SysResult<FileInfo> {
         let target = match status.kind() {
             FileKind::Symlink if name.is_empty() => {
                 Some(rustix::fs::readlinkat(&self.fd, name, Vec::new())?.into_bytes())
@@ -172,11 +172,11 @@ impl Pinned<'_> {
             }
             _ => None,
         };
-        Ok(Found { status, watch: None, target })
+        Ok(FileInfo { status, watch: None, target })
     }
 
     /// Every entry of a directory, hidden or not.
-    pub(super) fn entries(&self) -> SysResult<Vec<(Vec<u8>, Status)>> {
+    pub(super) fn entries(&self) -> SysResult<Vec<(Vec<u8>, FileStat)>> {
         let mut entries = Vec::new();
         for entry in self.names(0)? {
             let name = entry?.0;

@@ -14,13 +14,13 @@ pub const PIN: OFlags = OFlags::PATH.union(OFlags::NOFOLLOW).union(OFlags::CLOEX
 pub const WORLD_READ: u32 = 0o4;
 pub const WORLD_SEARCH: u32 = 0o1;
 
-/// A file of an export, held so that it cannot be swapped for another.
-pub struct Pinned<'a> {
+/// A file of an export, held by an `O_PATH` descriptor so that it cannot be swapped for another.
+pub struct PathFd<'a> {
     pub export: &'a Export,
     pub fd: Handle,
-    pub status: Status,
+    pub status: FileStat,
     /// The path from the export's root. `None` if the request named the file by a descriptor.
-    pub route: Option<Vec<u8>>,
+    pub relative_path: Option<Vec<u8>>,
 }
 
 /// Joins a directory's path and a name, either of which may be empty.
@@ -55,7 +55,7 @@ fn statx(directory: impl AsFd, name: &[u8]) -> SysResult<Statx> {
 
 impl Export {
     /// The status that guests see of an entry, or of `directory` itself if `name` is empty. It merges no directories.
-    fn shown_status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<Status> {
+    fn shown_status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<FileStat> {
         let mut status = self.host_status(directory, name)?;
         status.removed_links = self.layer.as_ref().map_or(0, |layer| layer.removed_links(&status));
         self.identities.show(&mut status);
@@ -63,11 +63,11 @@ impl Export {
     }
 
     /// Like `shown_status`, but with the host's own device and inode numbers.
-    pub(super) fn host_status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<Status> {
+    pub(super) fn host_status(&self, directory: impl AsFd, name: &[u8]) -> SysResult<FileStat> {
         let host = statx(directory, name)?;
         let time = |time: StatxTimestamp| Time { seconds: time.tv_sec, nanos: time.tv_nsec };
         let device = rustix::fs::makedev(host.stx_dev_major, host.stx_dev_minor);
-        let mut status = Status {
+        let mut status = FileStat {
             identity: Identity { device, inode: host.stx_ino },
             mode: host.stx_mode.into(),
             uid: host.stx_uid,
@@ -87,7 +87,7 @@ impl Export {
         Ok(status)
     }
 
-    fn status(&self, file: &Handle) -> SysResult<Status> {
+    fn status(&self, file: &Handle) -> SysResult<FileStat> {
         let mut status = self.shown_status(file, b"")?;
         if let Some(lower) = file.lower().filter(|_| !file.is_lower() && status.kind() == FileKind::Directory)
         {
@@ -96,19 +96,19 @@ impl Export {
         Ok(status)
     }
 
-    pub(super) fn pin(&self, fd: impl Into<Handle>, route: Option<Vec<u8>>) -> SysResult<Pinned<'_>> {
+    pub(super) fn pin(&self, fd: impl Into<Handle>, relative_path: Option<Vec<u8>>) -> SysResult<PathFd<'_>> {
         let fd = fd.into();
-        Ok(Pinned { export: self, status: self.status(&fd)?, fd, route })
+        Ok(PathFd { export: self, status: self.status(&fd)?, fd, relative_path })
     }
 
-    pub(super) fn open_root(&self) -> SysResult<Pinned<'_>> {
+    pub(super) fn open_root(&self) -> SysResult<PathFd<'_>> {
         match &self.layer {
             Some(layer) => layer.root(self),
             None => self.pin(rustix::io::fcntl_dupfd_cloexec(&self.root, 0)?, Some(Vec::new())),
         }
     }
 
-    pub(super) fn follow(&self, path: &[u8]) -> SysResult<Pinned<'_>> {
+    pub(super) fn follow(&self, path: &[u8]) -> SysResult<PathFd<'_>> {
         if path.is_empty() {
             return self.open_root();
         }
@@ -129,7 +129,7 @@ impl Export {
     }
 
     /// Takes back a descriptor that was handed out. The Sentry holds others too, such as the caller's output.
-    fn recognize(&self, fd: OwnedFd) -> SysResult<Pinned<'_>> {
+    fn recognize(&self, fd: OwnedFd) -> SysResult<PathFd<'_>> {
         let mount = statx(&fd, b"")?.stx_mnt_id;
         let mut exports = [self].into_iter().chain(self.layer.as_ref().map(|layer| layer.original()));
         let same_mount = exports.any(|it| statx(&it.root, b"").is_ok_and(|root| root.stx_mnt_id == mount));
@@ -138,12 +138,12 @@ impl Export {
 }
 
 impl Server {
-    pub(super) fn resolve(&self, place: &Place, fd: Option<OwnedFd>) -> SysResult<Pinned<'_>> {
-        let export = self.exports.get(place.export.0 as usize).ok_or(EINVAL)?;
-        let file = match &place.route {
-            Route::Path(path) if self.is_private(place.identity.device) => self.follow(export, path),
-            Route::Path(path) => export.follow(path),
-            Route::Descriptor => export.recognize(fd.ok_or(EBADF)?),
+    pub(super) fn resolve(&self, file_ref: &FileRef, fd: Option<OwnedFd>) -> SysResult<PathFd<'_>> {
+        let export = self.exports.get(file_ref.export.0 as usize).ok_or(EINVAL)?;
+        let file = match &file_ref.locator {
+            Locator::Path(path) if self.is_private(file_ref.identity.device) => self.follow(export, path),
+            Locator::Path(path) => export.follow(path),
+            Locator::Descriptor => export.recognize(fd.ok_or(EBADF)?),
         };
         match file {
             Ok(file)
@@ -151,7 +151,7 @@ impl Server {
             {
                 Err(ESTALE)
             }
-            Ok(file) if file.status.identity == place.identity => Ok(file),
+            Ok(file) if file.status.identity == file_ref.identity => Ok(file),
             Ok(_) | Err(ENOENT | ENOTDIR | ELOOP) => Err(ESTALE),
             Err(EMFILE) => Err(ENFILE),
             Err(error) => Err(error),
@@ -159,7 +159,7 @@ impl Server {
     }
 }
 
-impl<'a> Pinned<'a> {
+impl<'a> PathFd<'a> {
     pub fn is(&self, kind: FileKind) -> bool {
         self.kind() == kind
     }
@@ -168,12 +168,12 @@ impl<'a> Pinned<'a> {
         self.status.kind()
     }
 
-    pub fn route(&self) -> &[u8] {
-        self.route.as_deref().unwrap_or_default()
+    pub fn relative_path(&self) -> &[u8] {
+        self.relative_path.as_deref().unwrap_or_default()
     }
 
     /// The file's status now. The field `status` is from when the file was pinned.
-    pub fn current_status(&self) -> SysResult<Status> {
+    pub fn current_status(&self) -> SysResult<FileStat> {
         self.export.status(&self.fd)
     }
 
@@ -182,7 +182,7 @@ impl<'a> Pinned<'a> {
         self.layer().map_or(Ok(self.fd.as_fd()), |layer| layer.directory_holding(self, name))
     }
 
-    pub fn entry_status(&self, name: &[u8]) -> SysResult<Status> {
+    pub fn entry_status(&self, name: &[u8]) -> SysResult<FileStat> {
         let side = self.directory_with_entry(self.entry(name)?)?;
         let status = self.export.shown_status(side, name)?;
         let may_be_merged = self.fd.lower().is_some_and(|lower| lower.as_raw_fd() != side.as_raw_fd());
@@ -217,7 +217,7 @@ impl<'a> Pinned<'a> {
         check_name(name)
     }
 
-    pub fn child(&self, name: &[u8]) -> SysResult<Pinned<'a>> {
+    pub fn child(&self, name: &[u8]) -> SysResult<PathFd<'a>> {
         if !self.is(FileKind::Directory) {
             return Err(ENOTDIR);
         }
@@ -225,7 +225,7 @@ impl<'a> Pinned<'a> {
             return layer.child(self, self.entry(name)?);
         }
         let fd = rustix::fs::openat(&self.fd, self.entry(name)?, PIN, Mode::empty())?;
-        self.export.pin(fd, Some(join(self.route(), name)))
+        self.export.pin(fd, Some(join(self.relative_path(), name)))
     }
 
     /// Opens a regular file.
@@ -260,7 +260,7 @@ impl<'a> Pinned<'a> {
                 .ok_or(ESTALE)?
                 .open(false);
         }
-        let check = |status: Status| {
+        let check = |status: FileStat| {
             let is_readable = !self.export.public || status.mode & WORLD_READ != 0;
             let is_wanted = status.identity == identity && status.kind() == FileKind::Regular;
             if is_wanted && is_readable { Ok(()) } else { Err(ESTALE) }

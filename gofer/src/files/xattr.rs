@@ -1,6 +1,6 @@
 //! Extended attributes. Only `user.*` ones are served: the others mean something to the host.
 
-use super::resolve::{Pinned, WORLD_READ};
+use super::resolve::{PathFd, WORLD_READ};
 use abi::errno::*;
 use rustix::buffer::spare_capacity;
 use rustix::fs::{self, XattrFlags};
@@ -16,7 +16,7 @@ fn served(name: &[u8]) -> SysResult<&[u8]> {
     if name.starts_with(PREFIX) { Ok(name) } else { Err(EOPNOTSUPP) }
 }
 
-impl Pinned<'_> {
+impl PathFd<'_> {
     /// The file's readable extended attributes.
     pub(super) fn xattrs(&self) -> Xattrs {
         let names = self.list_xattrs().unwrap_or_default();

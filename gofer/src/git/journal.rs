@@ -15,7 +15,7 @@ pub const HEADER: u64 = 8;
 #[derive(Serialize, Deserialize)]
 pub enum Record {
     /// The common directory with this number is at this path, or is about to be moved there.
-    Place { repository: u64, inode: Option<u64>, path: OsString },
+    CommonDir { repository: u64, inode: Option<u64>, path: OsString },
     /// Paths that some repository makes git run or read.
     Guarded(Vec<OsString>),
     /// `git_dir` is the path of the git directory within the common one.

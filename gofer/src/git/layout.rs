@@ -10,7 +10,7 @@ pub const KEPT_REFS: &str = "cloison";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
     /// On the host, and free to change: the user's files, locks, temporary files and the state of a merge or rebase.
-    Free,
+    Unrestricted,
     /// On the host, but its removal is private.
     Undeletable,
     /// On the host. It can be removed under its lock, as git does it, and its old value is kept.
@@ -30,7 +30,7 @@ pub enum Class {
     /// The host's file can be read. What the guest puts in its place is private.
     Private,
     /// Like `Private`, but removing it removes the host's file.
-    Transient,
+    PrivateRemovable,
     /// Like `Private`, but the host's file is hidden.
     Invisible,
     /// The host's file is read-only.
@@ -120,7 +120,10 @@ pub fn reflog_revisions(line: &[u8]) -> impl Iterator<Item = &[u8]> {
 impl Class {
     /// Whether a file that a guest creates in this class stays in the sandbox's memory.
     pub fn is_private(self) -> bool {
-        matches!(self, Self::Filtered(_) | Self::Hook | Self::Private | Self::Transient | Self::Invisible)
+        matches!(
+            self,
+            Self::Filtered(_) | Self::Hook | Self::Private | Self::PrivateRemovable | Self::Invisible
+        )
     }
 
     /// The class of a directory at this path of a git directory.
@@ -131,8 +134,10 @@ impl Class {
             [top] if is_among(top, "objects refs logs reftable info hooks branches") => Self::Undeletable,
             [b"objects", name, _, ..] if name.eq_ignore_ascii_case(b"info") => Self::Private,
             [b"objects", b"info" | b"pack"] => Self::Undeletable,
-            [b"objects" | b"refs" | b"lfs" | b"rr-cache", ..] | [b"logs", b"refs", ..] => Self::Free,
-            [b"rebase-merge" | b"rebase-apply" | b"sequencer" | b"modules" | b"worktrees"] => Self::Free,
+            [b"objects" | b"refs" | b"lfs" | b"rr-cache", ..] | [b"logs", b"refs", ..] => Self::Unrestricted,
+            [b"rebase-merge" | b"rebase-apply" | b"sequencer" | b"modules" | b"worktrees"] => {
+                Self::Unrestricted
+            }
             [b"modules", ..] => Self::Module,
             [b"worktrees", _] => Self::Worktree,
             [b"hooks", ..] => Self::Hook,
@@ -144,9 +149,11 @@ impl Class {
     pub fn of_file(path: &[u8]) -> Self {
         if let Some(locked) = path.strip_suffix(b".lock") {
             return match Self::of_unlocked(locked) {
-                Self::Free | Self::Undeletable | Self::Ref | Self::Object | Self::Filtered(Filter::Index) => {
-                    Self::Free
-                }
+                Self::Unrestricted
+                | Self::Undeletable
+                | Self::Ref
+                | Self::Object
+                | Self::Filtered(Filter::Index) => Self::Unrestricted,
                 _ => Self::Invisible,
             };
         }
@@ -160,20 +167,20 @@ impl Class {
             [b"config" | b"config.worktree"] => Self::Filtered(Filter::Config),
             [b"index"] => Self::Filtered(Filter::Index),
             // `MERGE_RR` names files for git to read and write, anywhere.
-            [b"MERGE_RR"] => Self::Transient,
+            [b"MERGE_RR"] => Self::PrivateRemovable,
             [b"commondir"] => Self::Pointer(Pointer::CommonDir),
             [b"gitdir"] => Self::Pointer(Pointer::GitDir),
             [b"HEAD" | b"packed-refs" | b"shallow"] | [b"reftable", b"tables.list"] => Self::Ref,
             [b"info", b"exclude" | b"attributes"] => Self::Filtered(Filter::Patterns),
             [b"description"] | [b"info", b"sparse-checkout" | b"refs"] => Self::Undeletable,
-            [name] if is_among(name, STATE) => Self::Free,
+            [name] if is_among(name, STATE) => Self::Unrestricted,
             [name] if name.strip_prefix(b"sharedindex.").is_some_and(is_hexadecimal) => Self::Private,
             [b"refs", name, ..] if name.eq_ignore_ascii_case(KEPT_REFS.as_bytes()) => Self::Invisible,
             // Replace refs would make git show and check out other objects than those that it names.
             [b"refs", name, ..] if name.eq_ignore_ascii_case(b"replace") => Self::Private,
             [b"refs", _, ..] | [b"logs", b"HEAD"] | [b"logs", b"refs", _, ..] => Self::Ref,
             [b"reftable", name] if is_among(&extension(name), "ref log") => Self::Object,
-            [b"objects", b"info", b"packs"] => Self::Free,
+            [b"objects", b"info", b"packs"] => Self::Unrestricted,
             // The files in `objects/info` say where else to find objects, and what those hold.
             [b"objects", name, ..] if name.eq_ignore_ascii_case(b"info") => Self::Private,
             [b"objects", _, name] if name.to_ascii_lowercase().starts_with(b"multi-pack-index") => {
@@ -181,24 +188,28 @@ impl Class {
             }
             [b"objects", first, rest] if first.len() == 2 && is_hexadecimal(rest) => Self::Object,
             [b"objects", pack, name] if pack.eq_ignore_ascii_case(b"pack") => match &extension(name)[..] {
-                _ if name.starts_with(b".tmp-") || name.starts_with(b"tmp_") => Self::Free,
+                _ if name.starts_with(b".tmp-") || name.starts_with(b"tmp_") => Self::Unrestricted,
                 // Git would trust a guest's bitmap or reverse index for the user's packs.
                 b"bitmap" | b"rev" => Self::Private,
                 extension if is_among(extension, PACK_FILES) => Self::Object,
-                _ => Self::Free,
+                _ => Self::Unrestricted,
             },
             [b"lfs", objects, .., name]
                 if objects.eq_ignore_ascii_case(b"objects") && is_hexadecimal(name) =>
             {
                 Self::Object
             }
-            [b"objects" | b"reftable" | b"lfs" | b"rr-cache" | b"modules", _, ..] => Self::Free,
+            [b"objects" | b"reftable" | b"lfs" | b"rr-cache" | b"modules", _, ..] => Self::Unrestricted,
             [b"rebase-merge", b"git-rebase-todo" | b"git-rebase-todo.backup"] | [b"sequencer", b"todo"] => {
                 Self::Filtered(Filter::Todo)
             }
             [b"rebase-merge" | b"rebase-apply" | b"sequencer", name] => {
                 let is_patch = name.iter().all(u8::is_ascii_digit);
-                if is_patch || is_among(name, SEQUENCER_FILES) { Self::Free } else { Self::Transient }
+                if is_patch || is_among(name, SEQUENCER_FILES) {
+                    Self::Unrestricted
+                } else {
+                    Self::PrivateRemovable
+                }
             }
             [b"hooks", name] if name.ends_with(b".sample") => Self::Undeletable,
             [b"hooks", _, ..] => Self::Hook,
@@ -234,7 +245,7 @@ mod tests {
             ),
             (Class::Ref, "HEAD packed-refs refs/heads/config refs/stash logs/refs/stash"),
             (
-                Class::Free,
+                Class::Unrestricted,
                 "objects/ab/tmp_obj_a objects/pack/.tmp-1-pack-a.pack index.lock refs/heads/a.lock",
             ),
         ] {

@@ -201,8 +201,8 @@ impl<'a> ProgramScanner<'a> {
 
     /// The git directory that the `.git` of this directory is or names.
     pub fn git_directory(&self, worktree: &Path) -> Option<PathBuf> {
-        let place = self.trace(&worktree.join(".git")).0;
-        self.pointer(&place, "gitdir: ").or_else(|| self.files.list(&place).and(Some(place)))
+        let target = self.trace(&worktree.join(".git")).0;
+        self.pointer(&target, "gitdir: ").or_else(|| self.files.list(&target).and(Some(target)))
     }
 
     pub fn common_directory(&self, git_directory: &Path) -> PathBuf {
@@ -337,8 +337,8 @@ impl<'a> ProgramScanner<'a> {
                 [.., "cd", "$"] if directories.len() < MAX_DIRECTORIES => {
                     directories.push(own_directory.into())
                 }
-                [.., "cd", place] if directories.len() < MAX_DIRECTORIES => {
-                    directories.extend(self.places(place, [own_directory, top], &directories))
+                [.., "cd", target] if directories.len() < MAX_DIRECTORIES => {
+                    directories.extend(self.candidate_paths(target, [own_directory, top], &directories))
                 }
                 [word]
                     if let Some((name, value)) = word.split_once('=').filter(|_| word.len() < MAX_VALUE) =>
@@ -348,7 +348,7 @@ impl<'a> ProgramScanner<'a> {
                 _ => {}
             }
             let Some(word) = script_of(&command) else { continue };
-            for path in self.places(word, [own_directory, top], &directories) {
+            for path in self.candidate_paths(word, [own_directory, top], &directories) {
                 let is_dependency = word.split('/').any(|name| DEPENDENCIES.contains(&name));
                 let is_known = !path.as_os_str().as_bytes().contains(&b'$');
                 if is_known && !is_dependency && self.files.list(&self.trace(&path).0).is_none() {
@@ -359,7 +359,7 @@ impl<'a> ProgramScanner<'a> {
     }
 
     /// What a path in a script may mean, in which the shell may be in any of `directories`.
-    fn places(&self, word: &str, expansions: [&Path; 2], directories: &[PathBuf]) -> Vec<PathBuf> {
+    fn candidate_paths(&self, word: &str, expansions: [&Path; 2], directories: &[PathBuf]) -> Vec<PathBuf> {
         match word.strip_prefix("$/") {
             Some(rest) => expansions.map(|start| start.join(rest)).into(),
             None => directories.iter().map(|directory| self.expand(directory, word.as_bytes())).collect(),

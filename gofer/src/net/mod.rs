@@ -1,7 +1,6 @@
 //! The network gofer: it makes every host socket for the sandbox, and enforces the network policy.
 
 mod broker;
-mod greeting;
 mod http;
 pub(crate) mod inspect;
 mod policy;
@@ -10,6 +9,7 @@ mod resolver;
 mod rtnetlink;
 mod rule;
 mod secret;
+mod sniff;
 mod tls;
 
 pub use broker::{Broker, ControlMessage, NetnsMode, Published, Settings};

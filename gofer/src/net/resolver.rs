@@ -93,13 +93,13 @@ async fn ask(server: SocketAddr, question: &Question<'_>) -> io::Result<Vec<u8>>
     let id = u16::from_ne_bytes(id);
     let any: IpAddr =
         if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    let (socket, query) = (UdpSocket::bind((any, 0)).await?, question.afresh(id));
+    let (socket, query) = (UdpSocket::bind((any, 0)).await?, question.upstream_query(id));
     socket.connect(server).await?;
     socket.send(&query).await?;
     let response = loop {
         let mut response = Vec::with_capacity(8 * MAX_DATAGRAM);
         socket.recv_buf(&mut response).await?;
-        if let Some(response) = question.adopt(id, response) {
+        if let Some(response) = question.response_for_client(id, response) {
             break response;
         }
     };
@@ -108,7 +108,9 @@ async fn ask(server: SocketAddr, question: &Question<'_>) -> io::Result<Vec<u8>>
     }
     let mut stream = TcpStream::connect(server).await?;
     write_message(&mut stream, &query).await?;
-    question.adopt(id, read_message(&mut stream).await?).ok_or(io::ErrorKind::InvalidData.into())
+    question
+        .response_for_client(id, read_message(&mut stream).await?)
+        .ok_or(io::ErrorKind::InvalidData.into())
 }
 
 pub async fn read_message(stream: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Vec<u8>> {

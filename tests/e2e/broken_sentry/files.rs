@@ -46,12 +46,14 @@ impl Forger {
         let mut channel = Channel::new(&links(shell.child.id(), sentry, gofer)[0]);
         let mut find = |root: &PathBuf| {
             let is_its = |export: &ExportId| {
-                let place = Place {
+                let file_ref = FileRef {
                     export: *export,
-                    route: Route::Path(Vec::new()),
+                    locator: Locator::Path(Vec::new()),
                     identity: identity(root).unwrap(),
                 };
-                channel.ask(&Request { place, operation: Operation::Inspect { watch: false } }, None).is_ok()
+                channel
+                    .ask(&Request { file_ref, operation: Operation::Inspect { watch: false } }, None)
+                    .is_ok()
             };
             ((0..32).map(ExportId).find(is_its).unwrap(), root.clone())
         };
@@ -68,36 +70,37 @@ impl Forger {
     }
 
     /// With the true identity of whatever the path leads to, links and all.
-    fn place(&self, root: usize, path: &str) -> Option<Place> {
+    fn file_ref(&self, root: usize, path: &str) -> Option<FileRef> {
         let (export, root) = &self.roots[root];
-        Some(Place {
+        Some(FileRef {
             export: *export,
-            route: Route::Path(path.into()),
+            locator: Locator::Path(path.into()),
             identity: identity(&root.join(path))?,
         })
     }
 
-    fn some_place(&mut self, is_directory: bool) -> Place {
+    fn some_file_ref(&mut self, is_directory: bool) -> FileRef {
         loop {
             let root = self.below(3 * self.roots.len()).saturating_sub(2 * self.roots.len());
             let (directory, name) =
                 (self.pick(DIRECTORIES), if is_directory { "" } else { self.pick(NAMES) });
-            if let Some(place) = self.place(root, format!("{directory}/{name}").trim_matches('/')) {
-                return place;
+            if let Some(file_ref) = self.file_ref(root, format!("{directory}/{name}").trim_matches('/')) {
+                return file_ref;
             }
         }
     }
 
     fn some_request(&mut self) -> Request {
         let [name, new_name] = [(); 2].map(|()| Vec::from(self.pick(NAMES)));
-        let (file, directory, to) = (self.some_place(false), self.some_place(true), self.some_place(true));
+        let (file, directory, to) =
+            (self.some_file_ref(false), self.some_file_ref(true), self.some_file_ref(true));
         let create = |file| Operation::Create {
             name: name.clone(),
             file,
             access: Access { mode: 0o6777, uid: 0, gid: 0 },
         };
         let mode = [RenameMode::Replace, RenameMode::NoReplace, RenameMode::Exchange][self.below(3)];
-        let (place, operation) = match self.below(16) {
+        let (file_ref, operation) = match self.below(16) {
             0 | 1 => (file, Operation::Open { write: self.below(2) == 0 }),
             2 => (file, Operation::Write { offset: None, bytes: PAYLOAD.into() }),
             3 => (file, Operation::Change(Change { mode: Some(0o4777), ..Change::default() })),
@@ -112,15 +115,15 @@ impl Forger {
             13 => (directory, Operation::List { cursor: 0, watch: true }),
             _ => (directory, Operation::Rename { name, to, new_name, mode }),
         };
-        Request { place, operation }
+        Request { file_ref, operation }
     }
 
     /// Sends it, and makes the most of what comes back. Says whether it was granted.
     fn exploit(&mut self, mut request: Request, kept: &mut Vec<File>) -> bool {
         let lent = (!kept.is_empty() && self.below(8) == 0).then(|| &kept[self.below(kept.len())]);
         if let Some(status) = lent.map(|file| file.metadata().unwrap()) {
-            (request.place.route, request.place.identity) =
-                (Route::Descriptor, Identity { device: status.dev(), inode: status.ino() });
+            (request.file_ref.locator, request.file_ref.identity) =
+                (Locator::Descriptor, Identity { device: status.dev(), inode: status.ino() });
         }
         let Ok((reply, fds)) = self.channel.ask(&request, lent.map(AsFd::as_fd)) else { return false };
         if let Reply::Listed { entries, .. } = reply {
@@ -138,7 +141,7 @@ impl Forger {
     }
 
     fn ask(&mut self, path: &str, operation: Operation) -> SysResult<Vec<OwnedFd>> {
-        let request = Request { place: self.place(0, path).unwrap(), operation };
+        let request = Request { file_ref: self.file_ref(0, path).unwrap(), operation };
         Ok(self.channel.ask(&request, None)?.1)
     }
 }
@@ -178,7 +181,7 @@ seccomp_test!(linking_a_directory_rewrites_nothing, |scene| {
     scene.host_shell("mkdir -p bare/objects bare/refs other; echo [core] >bare/config").output();
     let (shell, before) = (start(scene, &[]), identity(&scene.path("bare/config")));
     let mut forger = Forger::new(&shell, std::slice::from_ref(&scene.workspace));
-    let link = Operation::Link { directory: forger.place(0, "other").unwrap(), name: b".git".into() };
+    let link = Operation::Link { directory: forger.file_ref(0, "other").unwrap(), name: b".git".into() };
     assert_eq!(forger.ask("bare", link).err(), Some(EPERM));
     assert_eq!(identity(&scene.path("bare/config")), before);
 });
@@ -200,8 +203,8 @@ seccomp_test!(it_can_neither_rewrite_the_audit_log_nor_act_unrecorded, |scene| {
     let shell = start(scene, &["--writable-git", "--audit", "../log"]);
     let mut forger = Forger::new(&shell, std::slice::from_ref(&scene.workspace));
     let reader = forger.ask("file", open(false)).unwrap();
-    let place = Place { route: Route::Descriptor, ..forger.place(0, "file").unwrap() };
-    let trade = forger.channel.ask(&Request { place, operation: open(true) }, Some(reader[0].as_fd()));
+    let file_ref = FileRef { locator: Locator::Descriptor, ..forger.file_ref(0, "file").unwrap() };
+    let trade = forger.channel.ask(&Request { file_ref, operation: open(true) }, Some(reader[0].as_fd()));
     assert_eq!(trade.err(), Some(EACCES));
     shell.finish().output();
 
@@ -210,7 +213,7 @@ seccomp_test!(it_can_neither_rewrite_the_audit_log_nor_act_unrecorded, |scene| {
     let (supervisor, jailed) = (shell.child.id(), shell.sentry_and_gofer());
     assert!(jailed.into_iter().flat_map(descriptors).all(|(_, path, _)| !path.ends_with("log")));
     assert_eq!(forger.ask("log", open(true)).err(), Some(ESTALE));
-    let (to, mode) = (forger.place(0, "").unwrap(), RenameMode::Replace);
+    let (to, mode) = (forger.file_ref(0, "").unwrap(), RenameMode::Replace);
     for operation in [
         Operation::Remove { name: b"log".into(), directory: false },
         Operation::Rename { name: b"file".into(), to, new_name: b"log".into(), mode },

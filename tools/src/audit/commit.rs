@@ -1,6 +1,6 @@
 //! The commit that a workspace is at. Git is not run, since it would obey the workspace's settings.
 
-use crate::git::{HostFiles, refs::Store};
+use crate::git::{HostFiles, refs::GitDir};
 use gofer::git::programs::ProgramScanner;
 use std::path::Path;
 
@@ -12,7 +12,7 @@ pub fn checked_out(workspace: &Path) -> Option<String> {
     let read = || {
         let scanner = ProgramScanner::new(&HostFiles, None);
         let own = scanner.git_directory(top)?;
-        Some(Store::new(&own, &scanner.common_directory(&own)).head()?.to_string())
+        Some(GitDir::new(&own, &scanner.common_directory(&own)).head()?.to_string())
     };
     crate::jail::process::run_in_child(read).ok()?
 }

@@ -5,12 +5,12 @@ use super::guarded::Paths;
 use super::journal::Journal;
 use super::prior_state::PriorState;
 use super::proposals::Proposals;
-use super::refs::Store;
+use super::refs::GitDir;
 use super::{hold, packs, removed};
 use anyhow::Result;
 use gofer::git::journal::{Change, Record};
 use gofer::git::proposal::Proposal;
-use gofer::guard_git::Notice;
+use gofer::git_guard::Notice;
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -23,7 +23,7 @@ type Stamp = Vec<(i64, i64)>;
 
 /// The paths at which a common directory may be now. The journal records a rename before it is tried.
 #[derive(Default)]
-struct Places {
+struct CommonDir {
     inode: Option<u64>,
     paths: Vec<PathBuf>,
 }
@@ -31,7 +31,7 @@ struct Places {
 /// What is remembered from one command to the next.
 #[derive(Default)]
 struct Repositories {
-    places: BTreeMap<u64, Places>,
+    common_dirs: BTreeMap<u64, CommonDir>,
     guarded: BTreeSet<PathBuf>,
     /// The indexes of new packs, as they were checked. A guest may still have them open.
     packs: BTreeMap<Key, Stamp>,
@@ -47,7 +47,7 @@ pub struct GitChecker {
     repositories: Repositories,
 }
 
-impl Places {
+impl CommonDir {
     fn find(&self) -> Option<&PathBuf> {
         let mut paths = self.paths.iter().rev().filter(|path| path.join("HEAD").exists());
         let is_same = |path: &&PathBuf| path.metadata().ok().map(|it| it.ino()) == self.inode;
@@ -67,18 +67,18 @@ fn check_repository(
     prior_states: BTreeMap<PathBuf, PriorState>,
     repositories: &Repositories,
 ) -> Result<()> {
-    let store = |git_dir: PathBuf| {
-        Store::new(&common.components().chain(git_dir.components()).collect::<PathBuf>(), common)
+    let repo = |git_dir: PathBuf| {
+        GitDir::new(&common.components().chain(git_dir.components()).collect::<PathBuf>(), common)
     };
     let mut prior_states: Vec<_> =
-        prior_states.into_iter().map(|(git_dir, prior_state)| (store(git_dir), prior_state)).collect();
+        prior_states.into_iter().map(|(git_dir, prior_state)| (repo(git_dir), prior_state)).collect();
     // A step that fails must not stop the others.
     let mut outcomes: Vec<_> =
-        prior_states.iter_mut().map(|(store, prior_state)| prior_state.read_tables(store)).collect();
+        prior_states.iter_mut().map(|(repo, prior_state)| prior_state.read_tables(repo)).collect();
     outcomes.extend(
         prior_states
             .iter()
-            .flat_map(|(store, prior_state)| prior_state.shallow.iter().map(|old| store.repair_shallow(old))),
+            .flat_map(|(repo, prior_state)| prior_state.shallow.iter().map(|old| repo.repair_shallow(old))),
     );
     outcomes.push(hold::hold_back(
         common,
@@ -86,14 +86,13 @@ fn check_repository(
         &repositories.guarded,
         &repositories.proposals.accepted(common),
     ));
-    outcomes.extend(prior_states.iter().filter(|it| it.1.is_new).map(|(store, _)| store.unlock_index()));
+    outcomes.extend(prior_states.iter().filter(|it| it.1.is_new).map(|(repo, _)| repo.unlock_index()));
     outcomes.extend(
-        prior_states.iter().filter_map(|(store, prior_state)| Some(store.refresh(prior_state.refreshed?))),
+        prior_states.iter().filter_map(|(repo, prior_state)| Some(repo.refresh(prior_state.refreshed?))),
     );
-    for (store, prior_state) in prior_states.iter().filter(|(_, prior_state)| !prior_state.values.is_empty())
-    {
-        let store = if store.git_dir.exists() { store } else { &Store::new(common, common) };
-        outcomes.push(store.keep_unreachable(&prior_state.values, "the sandbox"));
+    for (repo, prior_state) in prior_states.iter().filter(|(_, prior_state)| !prior_state.values.is_empty()) {
+        let repo = if repo.git_dir.exists() { repo } else { &GitDir::new(common, common) };
+        outcomes.push(repo.keep_unreachable(&prior_state.values, "the sandbox"));
     }
     outcomes.into_iter().collect()
 }
@@ -101,7 +100,9 @@ fn check_repository(
 impl Repositories {
     fn check_packs(&mut self) {
         self.packs.retain(|(repository, index), checked| {
-            let Some(common) = self.places.get(repository).and_then(Places::find) else { return false };
+            let Some(common) = self.common_dirs.get(repository).and_then(CommonDir::find) else {
+                return false;
+            };
             let index = common.join(index);
             let now = stamp(&index);
             now.len() < 2 || now == std::mem::replace(checked, now.clone()) || packs::check(&index)
@@ -113,11 +114,11 @@ impl Repositories {
             (BTreeMap::<u64, BTreeMap<PathBuf, PriorState>>::new(), Vec::new());
         for record in records {
             match record {
-                Record::Place { repository, inode, path } => {
-                    let places = self.places.entry(repository).or_default();
-                    places.inode = inode.or(places.inode);
-                    places.paths.retain(|known| *known != path);
-                    places.paths.push(path.into());
+                Record::CommonDir { repository, inode, path } => {
+                    let common_dirs = self.common_dirs.entry(repository).or_default();
+                    common_dirs.inode = inode.or(common_dirs.inode);
+                    common_dirs.paths.retain(|known| *known != path);
+                    common_dirs.paths.push(path.into());
                 }
                 Record::Guarded(paths) => self.guarded.extend(paths.into_iter().map(PathBuf::from)),
                 Record::Change { repository, git_dir, change: Change::Pack(index) } => {
@@ -136,7 +137,8 @@ impl Repositories {
         for (repository, prior_states) in prior_states {
             // A repository that was removed is stored whole, so it needs no check.
             let is_in_use = |common: &&PathBuf| !removals.iter().any(|[_, to]| common.starts_with(to));
-            if let Some(common) = self.places.get(&repository).and_then(Places::find).filter(is_in_use)
+            if let Some(common) =
+                self.common_dirs.get(&repository).and_then(CommonDir::find).filter(is_in_use)
                 && let Err(error) = check_repository(common, prior_states, self)
             {
                 log::warn!("cannot check what the sandbox did to {}: {error:#}", common.display());
@@ -180,22 +182,22 @@ impl GitChecker {
     /// the guarded paths that the gofer has found. `changes` gets those of the repository.
     pub fn record_changes(
         &mut self,
-        store: &Store,
+        repo: &GitDir,
         distant: &BTreeSet<PathBuf>,
         changes: impl FnOnce(&Paths) -> Result<Vec<Change>>,
     ) -> Result<()> {
-        let others = &super::discover::guarded_in(&store.tops()) | distant;
-        let guarded = store.guarded_paths(&others);
+        let others = &super::discover::guarded_in(&repo.worktrees()) | distant;
+        let guarded = repo.guarded_paths(&others);
         if guarded.is_empty() {
             return Ok(());
         }
-        let places = &mut self.repositories.places;
-        let known = places.iter().find(|(_, it)| it.paths.contains(&store.common));
-        let repository = known.map_or(places.len() as u64, |it| *it.0);
-        places.entry(repository).or_default().paths = vec![store.common.clone()];
-        let git_dir = store.git_dir.strip_prefix(&store.common)?;
+        let common_dirs = &mut self.repositories.common_dirs;
+        let known = common_dirs.iter().find(|(_, it)| it.paths.contains(&repo.common));
+        let repository = known.map_or(common_dirs.len() as u64, |it| *it.0);
+        common_dirs.entry(repository).or_default().paths = vec![repo.common.clone()];
+        let git_dir = repo.git_dir.strip_prefix(&repo.common)?;
         let mut records = vec![
-            Record::Place { repository, inode: None, path: (&store.common).into() },
+            Record::CommonDir { repository, inode: None, path: (&repo.common).into() },
             Record::Guarded(others.into_iter().map(Into::into).collect()),
         ];
         records.extend(changes(&guarded)?.into_iter().map(|change| Record::Change {
@@ -219,9 +221,10 @@ impl GitChecker {
         if let Some(Err(error)) = self.journal.as_mut().map(check_records) {
             log::warn!("cannot read the journal of changes to git: {error:#}");
         }
-        let Repositories { proposals, places, .. } = &mut self.repositories;
-        let find =
-            |old: &Path| places.values().rfind(|it| it.paths.iter().any(|it| it == old))?.find().cloned();
+        let Repositories { proposals, common_dirs, .. } = &mut self.repositories;
+        let find = |old: &Path| {
+            common_dirs.values().rfind(|it| it.paths.iter().any(|it| it == old))?.find().cloned()
+        };
         std::mem::take(proposals).warn(find);
     }
 }

@@ -6,7 +6,7 @@ use abi::file::FileKind;
 use anyhow::{Result, anyhow};
 use gofer::git::credentials::without_credentials;
 use gofer::git::programs::{Files, PathRole, ProgramScanner, Unreadable};
-use gofer::guard_git::HostGitConfig;
+use gofer::git_guard::HostGitConfig;
 use gofer::rules::PathRules;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -155,9 +155,9 @@ fn scan_shares(shares: &[&Path]) -> Result<Findings, Unreadable> {
 }
 
 /// The paths in these worktrees that git runs or reads as configuration, because of the user's settings or of a
-/// repository nearby. `tops` is as `Store::tops` returns it.
-pub fn guarded_in(tops: &[[PathBuf; 2]]) -> BTreeSet<PathBuf> {
-    let found = scan_shares(&Vec::from_iter(tops.iter().map(|[_, top]| &**top))).unwrap_or_default();
+/// repository nearby. `worktrees` is as `GitDir::worktrees` returns it.
+pub fn guarded_in(worktrees: &[[PathBuf; 2]]) -> BTreeSet<PathBuf> {
+    let found = scan_shares(&Vec::from_iter(worktrees.iter().map(|[_, top]| &**top))).unwrap_or_default();
     found.host_config.guarded.into_iter().map(|(path, _)| path.into()).collect()
 }
 

@@ -2,7 +2,7 @@
 //! finds which versions of them are the user's.
 
 use super::history::{CLOCK_SKEW, Commit, Objects};
-use super::refs::Store;
+use super::refs::GitDir;
 use super::renames::{self, Hook};
 use super::{HostFiles, user};
 use gix_hash::ObjectId;
@@ -65,14 +65,14 @@ impl Paths {
     }
 }
 
-impl Store {
+impl GitDir {
     /// The git directories of the linked worktrees.
     pub fn linked(&self) -> impl Iterator<Item = PathBuf> {
         self.common.join("worktrees").read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
     }
 
     /// The git directory and the top of each worktree, the main one first.
-    pub fn tops(&self) -> Vec<[PathBuf; 2]> {
+    pub fn worktrees(&self) -> Vec<[PathBuf; 2]> {
         let scanner = ProgramScanner::new(&HostFiles, None);
         let settings = HostFiles.read(&self.common.join("config")).and_then(|text| config::parse(&text));
         let settings = settings.unwrap_or_default();
@@ -93,7 +93,7 @@ impl Store {
     /// configuration for other repositories.
     pub fn guarded_paths(&self, others: &BTreeSet<PathBuf>) -> Paths {
         let (home, settings, mut paths) = (std::env::home_dir(), user::settings(), BTreeSet::new());
-        for [git_dir, top] in self.tops() {
+        for [git_dir, top] in self.worktrees() {
             let mut scanner = ProgramScanner::new(&HostFiles, home.as_deref());
             // If the settings cannot be read, any file of the worktree may be run.
             let is_unknown = scanner.worktree(&top, Some(&git_dir), &settings).is_err();
@@ -111,7 +111,7 @@ pub struct GuardedFileChecker {
     pub objects: Objects,
     pub paths: Paths,
     /// The worktrees whose guarded files no guest can have written.
-    tops: Vec<PathBuf>,
+    worktrees: Vec<PathBuf>,
     shallow: BTreeSet<ObjectId>,
     /// The values of the refs before the command.
     tips: BTreeSet<ObjectId>,
@@ -132,14 +132,14 @@ pub struct GuardedFileChecker {
 }
 
 impl GuardedFileChecker {
-    pub fn new(store: &Store, paths: Paths, tips: BTreeSet<ObjectId>) -> anyhow::Result<Self> {
+    pub fn new(repo: &GitDir, paths: Paths, tips: BTreeSet<ObjectId>) -> anyhow::Result<Self> {
         let scanner = ProgramScanner::new(&HostFiles, None);
-        let tops = store
-            .tops()
+        let worktrees = repo
+            .worktrees()
             .into_iter()
             .filter(|[git_dir, top]| scanner.git_directory(top).as_ref() == Some(git_dir));
-        let shallow = HostFiles.read(&store.common.join("shallow")).unwrap_or_default();
-        let heads = store
+        let shallow = HostFiles.read(&repo.common.join("shallow")).unwrap_or_default();
+        let heads = repo
             .read()?
             .all()
             .filter(|(name, _)| name == "HEAD" || name.starts_with(b"refs/heads/"))
@@ -149,9 +149,9 @@ impl GuardedFileChecker {
             heads,
             hooks: None,
             directories: Vec::new(),
-            objects: Objects::open(&[store.common.join("objects")], store.hash)?,
+            objects: Objects::open(&[repo.common.join("objects")], repo.hash)?,
             paths,
-            tops: tops.map(|[_, top]| top).collect(),
+            worktrees: worktrees.map(|[_, top]| top).collect(),
             shallow: shallow.lines().filter_map(|line| ObjectId::from_hex(line).ok()).collect(),
             passed: tips.clone(),
             frontier: [(i64::MAX, tips.iter().copied().collect())].into(),
@@ -226,7 +226,7 @@ impl GuardedFileChecker {
             let above = top.join(Path::new(OsStr::from_bytes(path)).parent().unwrap_or("".as_ref()));
             ProgramScanner::new(&HostFiles, None).trace(&above).1.is_empty()
         };
-        self.tops.iter().filter(is_direct).any(|top| has(top) == Some(true))
+        self.worktrees.iter().filter(is_direct).any(|top| has(top) == Some(true))
     }
 
     /// The path of the first version that is not in a worktree, at a tip, or in the history of `bases`.

@@ -2,9 +2,9 @@
 
 use super::HostFiles;
 use super::guarded::{GuardedFileChecker, HoldReason, UNREADABLE};
-use super::kept::{MAX_LINES, describe};
+use super::lost_refs::{MAX_LINES, describe};
 use super::prior_state::PriorState;
-use super::refs::{Refs, STASH, Store, Target};
+use super::refs::{GitDir, Refs, STASH, Target};
 use crate::text::shell_quote;
 use anyhow::{Context, Result};
 use gix_hash::ObjectId;
@@ -12,7 +12,7 @@ use gix_object::bstr::{BStr, BString, ByteSlice};
 use gofer::git::index::{self, Entry, Index, overlaps};
 use gofer::git::layout::{INDEX_LOCK, KEPT_REFS};
 use gofer::git::programs::Files;
-use gofer::guard_git::kept_name;
+use gofer::git_guard::kept_name;
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::{Read, Write};
@@ -28,7 +28,7 @@ const UNBORN: &str = "refs/heads/held-back";
 
 /// Holds back the changes to one git directory.
 pub struct Hold<'a> {
-    pub store: &'a Store,
+    pub repo: &'a GitDir,
     pub check: &'a mut GuardedFileChecker,
     top: PathBuf,
     /// The objects that the user has been told of.
@@ -58,7 +58,7 @@ fn break_lock(file: &Path) {
     let _ = std::fs::remove_file(&lock).or_else(|_| std::fs::remove_dir_all(&lock));
 }
 
-impl Store {
+impl GitDir {
     /// Reads the index, and also returns the file's bytes.
     pub fn index(&self) -> Option<(Index, Vec<u8>)> {
         let (path, mut bytes) = (self.git_dir.join("index"), Vec::new());
@@ -159,23 +159,23 @@ impl GuardedFileChecker {
 
 impl<'a> Hold<'a> {
     pub fn new(
-        store: &'a Store,
+        repo: &'a GitDir,
         check: &'a mut GuardedFileChecker,
         held: &'a mut BTreeSet<ObjectId>,
         lines: &'a mut usize,
     ) -> Self {
-        let tops = store.tops();
-        let top = tops.iter().find(|[git_dir, _]| *git_dir == store.git_dir).or(tops.first());
-        Self { store, check, top: top.map(|[_, top]| top.clone()).unwrap_or_default(), held, lines }
+        let worktrees = repo.worktrees();
+        let top = worktrees.iter().find(|[git_dir, _]| *git_dir == repo.git_dir).or(worktrees.first());
+        Self { repo, check, top: top.map(|[_, top]| top.clone()).unwrap_or_default(), held, lines }
     }
 
     /// Gives a guest's value a ref, so that it is not pruned.
     pub fn keep(&mut self, name: &[u8], id: ObjectId) -> Result<()> {
         self.held.insert(id);
         let kept = held_name(name, id);
-        let store = Store::new(&self.store.common, &self.store.common);
+        let repo = GitDir::new(&self.repo.common, &self.repo.common);
         if self.check.objects.has(id) {
-            store.force(kept.as_str().into(), Some(Target::Id(id)), None)
+            repo.force(kept.as_str().into(), Some(Target::Id(id)), None)
         } else {
             Ok(())
         }
@@ -215,7 +215,7 @@ impl<'a> Hold<'a> {
             _ if target.is_some() && target == earlier.first().and_then(Option::as_ref) => Ok(()),
             Some(target) => self.check.target(target),
             // Git reads some files that gitoxide does not.
-            None if self.store.file_of(name).is_file() && gix_ref::FullName::try_from(name).is_ok() => {
+            None if self.repo.file_of(name).is_file() && gix_ref::FullName::try_from(name).is_ok() => {
                 Err(UNREADABLE)
             }
             None => Ok(()),
@@ -227,25 +227,25 @@ impl<'a> Hold<'a> {
         let harmless = harmless.or((name == "HEAD").then(|| Target::Symbolic(UNBORN.into())));
         let id = refs.id(name).filter(|id| self.check.objects.has(*id));
         id.iter().try_for_each(|id| self.keep(name, *id))?;
-        self.store.force(name, harmless, Some("cloison: held back".into()))?;
+        self.repo.force(name, harmless, Some("cloison: held back".into()))?;
         self.warn_of_ref(name, id, is_current, &reason);
         let Some(id) = id.map(|id| id.to_string()) else { return Ok(()) };
         [name, "HEAD".into()]
             .iter()
-            .try_for_each(|log| self.store.drop_reflog_entries(log, |it| it.contains_str(&id)))
+            .try_for_each(|log| self.repo.drop_reflog_entries(log, |it| it.contains_str(&id)))
     }
 
     /// Warns about a value that was refused before it was written to the ref.
     pub fn warn_of_withheld(&mut self, name: &BStr, id: Option<ObjectId>, reason: &HoldReason) -> Result<()> {
-        let refs = self.store.read()?;
+        let refs = self.repo.read()?;
         let is_current = name == refs.current() || name == "HEAD";
         self.held.extend(id);
         // A lock that the guest has left would block the command that the warning suggests.
-        break_lock(&self.store.file_of(name));
+        break_lock(&self.repo.file_of(name));
         self.warn_of_ref(name, id, is_current, reason);
         // The guest has switched to a branch that the host never got.
         match (is_current && !refs.targets.contains_key(name)).then(|| self.before(reason.clone())) {
-            Some(harmless @ Some(_)) => self.store.force(name, harmless, Some("cloison: held back".into())),
+            Some(harmless @ Some(_)) => self.repo.force(name, harmless, Some("cloison: held back".into())),
             _ => Ok(()),
         }
     }
@@ -288,8 +288,8 @@ impl<'a> Hold<'a> {
 
     /// The start of a git command line for this worktree.
     fn git(&self) -> String {
-        match self.store.git_dir == self.store.common {
-            true => self.store.git_command(),
+        match self.repo.git_dir == self.repo.common {
+            true => self.repo.git_command(),
             false => format!("git -C {}", shell_quote(self.top.as_os_str().as_bytes())),
         }
     }
@@ -304,25 +304,25 @@ impl<'a> Hold<'a> {
             self.warn_of_stash(*id, &reason)?;
         }
         let log =
-            HostFiles.read(&self.store.file_of(&[b"logs/", STASH.as_bytes()].concat())).unwrap_or_default();
+            HostFiles.read(&self.repo.file_of(&[b"logs/", STASH.as_bytes()].concat())).unwrap_or_default();
         let is_read_whole = gix_ref::file::log::iter::forward(&log).all(|line| line.is_ok())
-            && (!refs.stashes.is_empty() || !self.store.file_of(STASH.as_bytes()).is_file());
+            && (!refs.stashes.is_empty() || !self.repo.file_of(STASH.as_bytes()).is_file());
         if harmless.len() == refs.stashes.len() && is_read_whole {
             return Ok(());
         }
         // The stashes are on no ref while the list is rebuilt, so keep them first.
         let values = BTreeSet::from_iter(harmless.iter().map(|(id, _)| (BString::from(STASH), *id)));
-        values.iter().try_for_each(|value| self.store.keep(value))?;
-        self.store.force(STASH.into(), None, None)?;
+        values.iter().try_for_each(|value| self.repo.keep(value))?;
+        self.repo.force(STASH.into(), None, None)?;
         for (id, message) in harmless {
-            self.store.set(STASH.into(), Some(Target::Id(*id)), Some(message.as_ref()))?;
+            self.repo.set(STASH.into(), Some(Target::Id(*id)), Some(message.as_ref()))?;
         }
-        self.store.keep_unreachable(&values, "the sandbox")
+        self.repo.keep_unreachable(&values, "the sandbox")
     }
 
     fn hold_staged(&mut self, old: &[Entry]) -> Result<()> {
-        let Some((mut index, bytes)) = self.store.index() else { return Ok(()) };
-        let (refs, mut foreign) = (self.store.read()?, Vec::new());
+        let Some((mut index, bytes)) = self.repo.index() else { return Ok(()) };
+        let (refs, mut foreign) = (self.repo.read()?, Vec::new());
         for entry in index.select(|path| self.check.paths.covers(path)) {
             let is_old =
                 old.iter().any(|it| (&it.path, it.mode, &it.id) == (&entry.path, entry.mode, &entry.id));
@@ -335,17 +335,17 @@ impl<'a> Hold<'a> {
         }
         let is_foreign = |path: &[u8]| foreign.iter().any(|(entry, _)| overlaps(&entry.path, path));
         index.replace(is_foreign, old.iter().filter(|it| is_foreign(&it.path)));
-        self.store.replace_index(&index.into_bytes(bytes).context("cannot write the index")?)?;
+        self.repo.replace_index(&index.into_bytes(bytes).context("cannot write the index")?)?;
         foreign.iter().try_for_each(|(entry, reason)| self.warn_of_staged(entry, reason))
     }
 
     /// Checks the refs, the stashes, the unfinished commands and the index. It continues after an error, and returns
     /// the first.
     fn hold_all(&mut self, prior_state: &PriorState) -> Result<()> {
-        let refs = self.store.read()?;
+        let refs = self.repo.read()?;
         let mut outcomes: Vec<_> =
             prior_state.refs.iter().map(|(name, old)| self.hold_ref(&refs, name.as_ref(), old)).collect();
-        if prior_state.stashes.is_some() && self.store.git_dir == self.store.common {
+        if prior_state.stashes.is_some() && self.repo.git_dir == self.repo.common {
             outcomes.push(self.hold_stashes(&refs));
         }
         outcomes.extend(prior_state.states.iter().map(|name| self.hold_state(&refs, name)));
@@ -356,10 +356,10 @@ impl<'a> Hold<'a> {
 }
 
 /// What the refs of a repository held before the command.
-fn tips(main: &Store, prior_states: &[(Store, PriorState)]) -> Result<BTreeSet<ObjectId>> {
+fn tips(main: &GitDir, prior_states: &[(GitDir, PriorState)]) -> Result<BTreeSet<ObjectId>> {
     let (refs, none) = (main.read()?, PriorState::default());
     let past_of = |git_dir: &Path| {
-        prior_states.iter().find(|(store, _)| store.git_dir == git_dir).map_or(&none, |it| &it.1)
+        prior_states.iter().find(|(repo, _)| repo.git_dir == git_dir).map_or(&none, |it| &it.1)
     };
     let prior_state = past_of(&main.common);
     let is_unchanged = |name: &BString| {
@@ -380,31 +380,31 @@ fn tips(main: &Store, prior_states: &[(Store, PriorState)]) -> Result<BTreeSet<O
     Ok(tips)
 }
 
-/// `prior_states` are of the git directories in `common`, that one first. `others` is as for `Store::guarded_paths`.
+/// `prior_states` are of the git directories in `common`, that one first. `others` is as for `GitDir::guarded_paths`.
 /// `accepted` are the commits that the supervisor approved while the command ran.
 pub fn hold_back(
     common: &Path,
-    prior_states: &mut [(Store, PriorState)],
+    prior_states: &mut [(GitDir, PriorState)],
     others: &BTreeSet<PathBuf>,
     accepted: &BTreeSet<ObjectId>,
 ) -> Result<()> {
-    let main = Store::new(common, common);
+    let main = GitDir::new(common, common);
     let paths = main.guarded_paths(others);
     if paths.is_empty() {
         return Ok(());
     }
-    for (store, prior_state) in prior_states.iter_mut().filter(|(store, _)| store.git_dir.exists()) {
+    for (repo, prior_state) in prior_states.iter_mut().filter(|(repo, _)| repo.git_dir.exists()) {
         if prior_state.is_new {
             let names =
-                store.read()?.targets.into_keys().filter(|name| store.git_dir == common || name == "HEAD");
+                repo.read()?.targets.into_keys().filter(|name| repo.git_dir == common || name == "HEAD");
             names.for_each(|name| _ = prior_state.refs.entry(name).or_default());
         }
-        prior_state.refs.keys().for_each(|name| restore_access(&store.file_of(name), common));
+        prior_state.refs.keys().for_each(|name| restore_access(&repo.file_of(name), common));
     }
     let mut check = GuardedFileChecker::new(&main, paths, &tips(&main, prior_states)? | accepted)?;
     let (mut held, mut lines, mut outcomes) = (BTreeSet::new(), 0, Vec::new());
-    for (store, prior_state) in prior_states.iter().filter(|(store, _)| store.git_dir.join("HEAD").exists()) {
-        outcomes.push(Hold::new(store, &mut check, &mut held, &mut lines).hold_all(prior_state));
+    for (repo, prior_state) in prior_states.iter().filter(|(repo, _)| repo.git_dir.join("HEAD").exists()) {
+        outcomes.push(Hold::new(repo, &mut check, &mut held, &mut lines).hold_all(prior_state));
     }
     main.warn_of_the_rest(lines);
     outcomes.into_iter().collect()

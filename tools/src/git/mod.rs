@@ -1,5 +1,5 @@
 //! The supervisor's work on the host's git repositories: before the start it finds what a sandbox needs of them, and
-//! after each command it checks what the guest has done to them. In between, the [gofer](gofer::guard_git) guards them.
+//! after each command it checks what the guest has done to them. In between, the [gofer](gofer::git_guard) guards them.
 
 pub mod check;
 pub mod discover;
@@ -7,7 +7,7 @@ mod guarded;
 pub mod history;
 mod hold;
 pub mod journal;
-pub mod kept;
+pub mod lost_refs;
 pub mod packs;
 mod prior_state;
 mod proposals;

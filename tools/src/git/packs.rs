@@ -3,7 +3,7 @@
 //! Git trusts a pack's index. A pack could have other contents under the id of one of the user's objects. Git would
 //! then read those, and the next `git gc` would drop the real object.
 
-use super::refs::Store;
+use super::refs::GitDir;
 use anyhow::{Result, ensure};
 use gix_pack::{Bundle, cache::lru::MemoryCappedHashmap, index};
 use std::os::unix::process::ExitStatusExt;
@@ -16,7 +16,7 @@ const CACHE_BYTES: usize = 96 << 20;
 /// `cloison verify-pack`: fails unless each object that the repository also has elsewhere is what its id says.
 pub fn verify(index: PathBuf) -> Result<()> {
     let [packs, objects, common] = [1, 2, 3].map(|up| index.ancestors().nth(up).unwrap_or(&index));
-    let hash = Store::new(common, common).hash;
+    let hash = GitDir::new(common, common).hash;
     let mut bundle = Bundle::at(&index, hash)?;
     bundle.pack.alloc_limit_bytes = Some(MAX_OBJECT);
     let others = packs.read_dir()?.flatten().map(|entry| entry.path());

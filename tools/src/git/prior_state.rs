@@ -1,8 +1,8 @@
 //! The state of a git directory before a command, for the parts that the command changed.
 
 use super::guarded::Paths;
-use super::kept::Value;
-use super::refs::{STASH, Store, Target};
+use super::lost_refs::Value;
+use super::refs::{GitDir, STASH, Target};
 use super::reftable;
 use anyhow::Result;
 use gix_hash::ObjectId;
@@ -62,9 +62,9 @@ impl PriorState {
     }
 
     /// Finds what has changed in a reftable, which the gofer cannot read.
-    pub fn read_tables(&mut self, store: &Store) -> Result<()> {
+    pub fn read_tables(&mut self, repo: &GitDir) -> Result<()> {
         let Some(tables) = self.tables.take() else { return Ok(()) };
-        let (old, new) = (reftable::read_tables(&tables, &[&store.common], store.hash)?, store.read()?);
+        let (old, new) = (reftable::read_tables(&tables, &[&repo.common], repo.hash)?, repo.read()?);
         self.values.extend(old.all());
         self.stashes = Some(old.stashes.iter().map(|stash| stash.0).collect());
         self.states.extend(reftable::STATES);
@@ -77,7 +77,7 @@ impl PriorState {
     }
 }
 
-impl Store {
+impl GitDir {
     /// What the gofer would record before these refs, and the files at these paths of the git directory, change.
     pub fn changes<'a>(
         &self,

@@ -4,7 +4,7 @@
 
 use super::guarded::{GuardedFileChecker, HoldReason, UNREADABLE};
 use super::hold::{Hold, held_name};
-use super::refs::{STASH, Store, Target};
+use super::refs::{GitDir, STASH, Target};
 use super::{packs, reftable};
 use anyhow::Result;
 use gix_hash::ObjectId;
@@ -42,7 +42,7 @@ enum Value {
 }
 
 struct Held {
-    store: Store,
+    repo: GitDir,
     value: Value,
     reason: HoldReason,
 }
@@ -55,30 +55,28 @@ pub struct Proposals {
 }
 
 /// Every ref of the host's is the user's, or was found to change no guarded file.
-fn new_check(store: &Store, guarded: &[OsString]) -> Result<GuardedFileChecker> {
-    let paths = store.guarded_paths(&guarded.iter().map(PathBuf::from).collect());
-    GuardedFileChecker::new(store, paths, store.read()?.all().map(|(_, id)| id).collect())
+fn new_check(repo: &GitDir, guarded: &[OsString]) -> Result<GuardedFileChecker> {
+    let paths = repo.guarded_paths(&guarded.iter().map(PathBuf::from).collect());
+    GuardedFileChecker::new(repo, paths, repo.read()?.all().map(|(_, id)| id).collect())
 }
 
-fn verdict(store: &Store, check: &mut GuardedFileChecker, subject: &Subject) -> Result<(), HoldReason> {
-    let refs = || store.read().map_err(|_| UNREADABLE);
+fn verdict(repo: &GitDir, check: &mut GuardedFileChecker, subject: &Subject) -> Result<(), HoldReason> {
+    let refs = || repo.read().map_err(|_| UNREADABLE);
     match subject {
         _ if check.paths.is_empty() => Ok(()),
         Subject::Ref { text, .. } => check.target(&Target::parse(text).ok_or(UNREADABLE)?),
         Subject::Staged(entry) => check.entry(entry, refs().map(|it| it.id(it.current()))?),
-        Subject::Revisions(words) => {
-            check.words(store, words.iter().map(Vec::as_slice)).1.map_or(Ok(()), Err)
-        }
+        Subject::Revisions(words) => check.words(repo, words.iter().map(Vec::as_slice)).1.map_or(Ok(()), Err),
         Subject::Patch(text) => check.patch(text),
         Subject::Tables(list) => {
-            let tables = reftable::link_tables(list, &[&store.git_dir, &store.common], store.hash);
+            let tables = reftable::link_tables(list, &[&repo.git_dir, &repo.common], repo.hash);
             let tables = tables.map_err(|_| UNREADABLE)?;
             let new = reftable::read(tables.path()).map_err(|_| UNREADABLE)?;
             new.targets.values().try_for_each(|target| check.target(target))?;
             new.stashes.iter().try_for_each(|(id, _)| check.commits(*id))?;
-            let [old, new] = [&store.git_dir, tables.path()].map(reftable::reflog_revisions);
+            let [old, new] = [&repo.git_dir, tables.path()].map(reftable::reflog_revisions);
             let (old, new) = (old.unwrap_or_default(), new.map_err(|_| UNREADABLE)?);
-            check.words(store, new.difference(&old).map(Vec::as_slice)).1.map_or(Ok(()), Err)
+            check.words(repo, new.difference(&old).map(Vec::as_slice)).1.map_or(Ok(()), Err)
         }
         Subject::Pack(_) => Ok(()),
     }
@@ -87,9 +85,9 @@ fn verdict(store: &Store, check: &mut GuardedFileChecker, subject: &Subject) -> 
 impl Proposals {
     /// Whether the change may reach the host.
     pub fn judge(&mut self, proposal: Proposal) -> bool {
-        let place = Path::new(&proposal.git_dir).to_owned();
+        let key = Path::new(&proposal.git_dir).to_owned();
         let warn =
-            |error: &anyhow::Error| log::warn!("cannot check a change to {}: {error:#}", place.display());
+            |error: &anyhow::Error| log::warn!("cannot check a change to {}: {error:#}", key.display());
         self.try_to_judge(proposal).inspect_err(warn).unwrap_or(false)
     }
 
@@ -97,16 +95,15 @@ impl Proposals {
         if let Subject::Pack(index) = &subject {
             return Ok(packs::check(index.as_ref()));
         }
-        let store = Store::new(git_dir.as_ref(), common.as_ref());
-        let place = (store.git_dir.clone(), inode_of(&store.common)?);
-        let earlier = CHECK.take().filter(|(known, paths, _)| *known == place && *paths == guarded);
+        let repo = GitDir::new(git_dir.as_ref(), common.as_ref());
+        let key = (repo.git_dir.clone(), inode_of(&repo.common)?);
+        let earlier = CHECK.take().filter(|(known, paths, _)| *known == key && *paths == guarded);
         // An earlier check does not know what the user has committed since, so its approval is
         // trusted but its refusal is not.
-        let earlier =
-            earlier.and_then(|(_, _, mut it)| verdict(&store, &mut it, &subject).ok().and(Some(it)));
+        let earlier = earlier.and_then(|(_, _, mut it)| verdict(&repo, &mut it, &subject).ok().and(Some(it)));
         let has_passed = earlier.is_some();
-        let mut check = earlier.map_or_else(|| new_check(&store, &guarded), Ok)?;
-        let reason = if has_passed { None } else { verdict(&store, &mut check, &subject).err() };
+        let mut check = earlier.map_or_else(|| new_check(&repo, &guarded), Ok)?;
+        let reason = if has_passed { None } else { verdict(&repo, &mut check, &subject).err() };
         let may_arrive = reason.is_none();
         let value = match subject {
             Subject::Ref { name, text } => {
@@ -116,14 +113,14 @@ impl Proposals {
             _ => None,
         };
         match (value, reason) {
-            (Some(value), Some(reason)) => self.hold(Held { store, value, reason }, &check)?,
+            (Some(value), Some(reason)) => self.hold(Held { repo, value, reason }, &check)?,
             (Some(Value::Ref(_, id)), None) => {
-                let accepted = self.accepted.entry(place.1).or_default();
+                let accepted = self.accepted.entry(key.1).or_default();
                 accepted.extend(id.filter(|_| accepted.len() < MAX_ACCEPTED));
             }
             _ => {}
         }
-        CHECK.set(Some((place, guarded, check)));
+        CHECK.set(Some((key, guarded, check)));
         Ok(may_arrive)
     }
 
@@ -134,7 +131,7 @@ impl Proposals {
             *id = id.filter(|id| check.objects.has(*id));
         }
         let is_superseded = |old: &mut Held| {
-            old.store.git_dir == new.store.git_dir
+            old.repo.git_dir == new.repo.git_dir
                 && match (&old.value, &new.value) {
                     (Value::Ref(name, old), Value::Ref(same, new)) => {
                         name == same && old.is_none_or(|old| check.objects.reaches(*new, old))
@@ -146,7 +143,7 @@ impl Proposals {
         let superseded: Vec<_> = self.held.extract_if(.., is_superseded).collect();
         if self.held.len() < MAX_HELD {
             let kept = new.kept().filter(|(_, id)| check.objects.has(*id));
-            kept.iter().try_for_each(|(name, id)| new.store.write_loose(name, *id))?;
+            kept.iter().try_for_each(|(name, id)| new.repo.write_loose(name, *id))?;
             superseded.iter().filter(|old| old.kept() != kept).for_each(Held::release);
             self.held.push(new);
         }
@@ -159,23 +156,22 @@ impl Proposals {
 
     /// Warns about what was held back, after a command. `find` says where a common directory is now.
     pub fn warn(mut self, find: impl Fn(&Path) -> Option<PathBuf>) {
-        for Held { store, .. } in &mut self.held {
-            if let Some((common, rest)) =
-                find(&store.common).zip(store.git_dir.strip_prefix(&store.common).ok())
+        for Held { repo, .. } in &mut self.held {
+            if let Some((common, rest)) = find(&repo.common).zip(repo.git_dir.strip_prefix(&repo.common).ok())
             {
-                *store =
-                    Store::new(&common.components().chain(rest.components()).collect::<PathBuf>(), &common);
+                *repo =
+                    GitDir::new(&common.components().chain(rest.components()).collect::<PathBuf>(), &common);
             }
         }
         let (mut ids, mut lines) = (BTreeSet::new(), 0);
         self.held.sort_by_key(|held| matches!(held.value, Value::Staged(_)));
         let guarded = CHECK.take().map(|(_, guarded, _)| guarded).unwrap_or_default();
         let mut checks = BTreeMap::new();
-        for held @ Held { store, value, reason } in &self.held {
-            let Ok(check) = checks.entry(&store.git_dir).or_insert_with(|| new_check(store, &guarded)) else {
+        for held @ Held { repo, value, reason } in &self.held {
+            let Ok(check) = checks.entry(&repo.git_dir).or_insert_with(|| new_check(repo, &guarded)) else {
                 continue;
             };
-            let mut hold = Hold::new(store, check, &mut ids, &mut lines);
+            let mut hold = Hold::new(repo, check, &mut ids, &mut lines);
             let outcome = match value {
                 Value::Ref(name, Some(id)) if name == STASH => hold.warn_of_stash(*id, reason),
                 Value::Ref(name, id) => hold.warn_of_withheld(name.as_ref(), *id, reason),
@@ -185,10 +181,10 @@ impl Proposals {
                 }
             };
             if let Err(error) = outcome {
-                log::warn!("cannot hold back what the sandbox did to {}: {error:#}", store.git_dir.display());
+                log::warn!("cannot hold back what the sandbox did to {}: {error:#}", repo.git_dir.display());
             }
         }
-        self.held.last().inspect(|held| held.store.warn_of_the_rest(lines));
+        self.held.last().inspect(|held| held.repo.warn_of_the_rest(lines));
     }
 }
 
@@ -204,6 +200,6 @@ impl Held {
 
     fn release(&self) {
         // If the removal fails, the ref only keeps more objects than are needed.
-        self.kept().inspect(|(name, _)| _ = std::fs::remove_file(self.store.common.join(name)));
+        self.kept().inspect(|(name, _)| _ = std::fs::remove_file(self.repo.common.join(name)));
     }
 }

@@ -4,7 +4,7 @@
 //! can make an entry that has the stat data of an edited file and the id of the old contents.
 
 use super::history::Objects;
-use super::refs::Store;
+use super::refs::GitDir;
 use anyhow::{Context, Result};
 use gix_hash::ObjectId;
 use gix_object::Kind;
@@ -38,11 +38,11 @@ fn has_false_stat_data(file: &Path, id: ObjectId, size: u32) -> bool {
     contents().and_then(|it| gix_object::compute_hash(id.kind(), Kind::Blob, &it).ok()) != Some(id)
 }
 
-impl Store {
+impl GitDir {
     /// Checks the entries whose files have changed since `start`, in seconds.
     pub fn refresh(&self, start: u32) -> Result<()> {
         let file = self.git_dir.join("index");
-        let top = self.tops().into_iter().find(|[git_dir, _]| *git_dir == self.git_dir);
+        let top = self.worktrees().into_iter().find(|[git_dir, _]| *git_dir == self.git_dir);
         let (Ok(before), Some((mut index, bytes)), Some([_, top])) = (file.metadata(), self.index(), top)
         else {
             return Ok(());

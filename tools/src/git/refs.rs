@@ -1,6 +1,6 @@
 //! Reading and setting a repository's refs.
 
-use super::kept::Value;
+use super::lost_refs::Value;
 use super::{HostFiles, reftable};
 use anyhow::{Context, Result};
 use gix_hash::ObjectId;
@@ -19,7 +19,7 @@ pub const STASH: &str = "refs/stash";
 const MAX_SYMBOLIC_REFS: usize = 5;
 
 /// A git directory (`git_dir`), and the common directory that it shares with other worktrees.
-pub struct Store {
+pub struct GitDir {
     pub git_dir: PathBuf,
     pub common: PathBuf,
     pub hash: gix_hash::Kind,
@@ -94,7 +94,7 @@ impl Refs {
     }
 }
 
-impl Store {
+impl GitDir {
     pub fn new(git_dir: &Path, common: &Path) -> Self {
         let settings = HostFiles.read(&common.join("config")).and_then(|text| config::parse(&text));
         Self {

@@ -67,7 +67,7 @@ pub fn read(directory: &Path) -> Result<Refs> {
     Ok(Refs::new(listed.lines().filter_map(entry).chain(head).collect(), stashes))
 }
 
-/// As `Store::drop_reflog_entries`.
+/// As `GitDir::drop_reflog_entries`.
 pub fn drop_reflog_entries(
     directory: &Path,
     name: &[u8],

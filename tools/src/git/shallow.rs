@@ -1,7 +1,7 @@
 //! Repairs `.git/shallow`, the list of commits at which git takes history to start.
 
 use super::history::Objects;
-use super::refs::Store;
+use super::refs::GitDir;
 use anyhow::Result;
 use gix_hash::ObjectId;
 use gix_object::bstr::ByteSlice;
@@ -9,7 +9,7 @@ use gofer::git::programs::Files;
 use std::collections::BTreeSet;
 use std::io::Write;
 
-impl Store {
+impl GitDir {
     /// Removes each entry that is not in `old` and whose parents exist. Git would otherwise prune those parents.
     pub fn repair_shallow(&self, old: &[u8]) -> Result<()> {
         let (path, objects) =

@@ -2,7 +2,7 @@
 
 use super::guarded::{GuardedFileChecker, HoldReason, UNREADABLE};
 use super::hold::{Hold, restore_access};
-use super::refs::{Refs, Store};
+use super::refs::{GitDir, Refs};
 use super::reftable;
 use crate::text::shell_quote;
 use anyhow::Result;
@@ -51,11 +51,11 @@ impl GuardedFileChecker {
     /// The commits that `words` name, and the first reason to hold one back.
     pub fn words<'w>(
         &mut self,
-        store: &Store,
+        repo: &GitDir,
         words: impl Iterator<Item = &'w [u8]>,
     ) -> (Vec<ObjectId>, Option<HoldReason>) {
         let (mut ids, mut reason, refs) =
-            (Vec::new(), None, LazyCell::new(|| store.read().unwrap_or_default()));
+            (Vec::new(), None, LazyCell::new(|| repo.read().unwrap_or_default()));
         for word in words {
             // Git prefers a file of the git directory to a branch of that name, so no guest may be able to write one.
             let is_known = || {
@@ -97,7 +97,7 @@ impl GuardedFileChecker {
     }
 }
 
-impl Store {
+impl GitDir {
     /// `is_bad` gets each entry as a line of a reflog file.
     pub fn drop_reflog_entries(&self, name: &[u8], mut is_bad: impl FnMut(&[u8]) -> bool) -> Result<()> {
         if self.has_reftable() {
@@ -114,23 +114,23 @@ impl Store {
 impl Hold<'_> {
     /// Drops the entries that bring a hook from the reflogs of a new git directory.
     pub fn hold_reflogs(&mut self, refs: &Refs) -> Result<()> {
-        let (store, mut names) = (self.store, Vec::new());
-        if store.has_reftable() {
+        let (repo, mut names) = (self.repo, Vec::new());
+        if repo.has_reftable() {
             names.extend(
-                refs.targets.keys().filter(|it| store.git_dir == store.common || *it == "HEAD").cloned(),
+                refs.targets.keys().filter(|it| repo.git_dir == repo.common || *it == "HEAD").cloned(),
             );
         }
-        let logs = store.git_dir.join("logs");
+        let logs = repo.git_dir.join("logs");
         let mut pending = vec![logs.clone()];
         while let Some(path) = pending.pop() {
-            restore_access(&path.join("*"), &store.common);
+            restore_access(&path.join("*"), &repo.common);
             match path.symlink_metadata().is_ok_and(|it| it.is_dir()) {
                 true => pending.extend(path.read_dir()?.flatten().map(|entry| entry.path())),
                 false => names.push(path.strip_prefix(&logs)?.as_os_str().as_bytes().into()),
             }
         }
-        let mut is_bad = |line: &[u8]| self.check.words(store, reflog_revisions(line)).1.is_some();
-        names.iter().try_for_each(|name| store.drop_reflog_entries(name, &mut is_bad))
+        let mut is_bad = |line: &[u8]| self.check.words(repo, reflog_revisions(line)).1.is_some();
+        names.iter().try_for_each(|name| repo.drop_reflog_entries(name, &mut is_bad))
     }
 
     fn hold_command(&mut self, refs: &Refs, name: &str, directory: &Path) -> Result<()> {
@@ -146,8 +146,8 @@ impl Hold<'_> {
             let (named, found) = match contents(&directory.join(file)) {
                 None => (Vec::new(), Some(UNREADABLE)),
                 Some(text) if is_patch => (Vec::new(), self.check.patch(&text).err()),
-                Some(text) if LISTS.contains(&plain) => self.check.words(self.store, todo::revisions(&text)),
-                Some(text) => self.check.words(self.store, first_words(&text)),
+                Some(text) if LISTS.contains(&plain) => self.check.words(self.repo, todo::revisions(&text)),
+                Some(text) => self.check.words(self.repo, first_words(&text)),
             };
             ids.extend(named);
             reason = reason.or(found);
@@ -159,8 +159,8 @@ impl Hold<'_> {
                 self.keep(name.as_bytes(), id)?;
             }
         }
-        let mut places = (1..).map(|number| directory.with_file_name(format!("{name}.held-{number}")));
-        let aside = places.find(|place| place.symlink_metadata().is_err()).unwrap_or_default();
+        let mut candidates = (1..).map(|number| directory.with_file_name(format!("{name}.held-{number}")));
+        let aside = candidates.find(|path| path.symlink_metadata().is_err()).unwrap_or_default();
         std::fs::rename(directory, &aside)?;
         refused.iter().try_for_each(|[from, to]| std::fs::rename(aside.join(from), aside.join(to)))?;
         let [from, to] = [&*aside, directory].map(|it| shell_quote(it.as_os_str().as_bytes()));
@@ -174,18 +174,18 @@ impl Hold<'_> {
 
     /// `name` is one of `layout::STATES`.
     pub fn hold_state(&mut self, refs: &Refs, name: &str) -> Result<()> {
-        let path = self.store.git_dir.join(name);
-        restore_access(&path.join("*"), &self.store.common);
+        let path = self.repo.git_dir.join(name);
+        restore_access(&path.join("*"), &self.repo.common);
         if path.is_dir() {
             return self.hold_command(refs, name, &path);
         }
-        let is_in_table = self.store.has_reftable() && reftable::STATES.contains(&name);
+        let is_in_table = self.repo.has_reftable() && reftable::STATES.contains(&name);
         let refused = Some(path.with_file_name(format!("{name}{REFUSED_SUFFIX}"))).filter(|it| it.exists());
         let text = match is_in_table {
-            true => Some(reftable::value(&self.store.git_dir, name)),
+            true => Some(reftable::value(&self.repo.git_dir, name)),
             false => contents(refused.as_ref().unwrap_or(&path)),
         };
-        let (ids, reason) = self.check.words(self.store, first_words(text.as_deref().unwrap_or_default()));
+        let (ids, reason) = self.check.words(self.repo, first_words(text.as_deref().unwrap_or_default()));
         let Some(reason) = reason.or((text.is_none() || refused.is_some()).then_some(UNREADABLE)) else {
             return Ok(());
         };
@@ -193,7 +193,7 @@ impl Hold<'_> {
         let news: Vec<_> = ids.iter().filter(|id| !self.held.contains(*id)).collect();
         news.iter().try_for_each(|id| self.keep(name.as_bytes(), **id))?;
         if is_in_table {
-            self.store.force(name.into(), None, None)?
+            self.repo.force(name.into(), None, None)?
         } else {
             [&path]
                 .into_iter()
@@ -206,7 +206,7 @@ impl Hold<'_> {
             let remedy = news.first().map(|id| match is_in_table {
                 true => format!(
                     "git --git-dir {} update-ref {name} {id}",
-                    shell_quote(self.store.git_dir.as_os_str().as_bytes())
+                    shell_quote(self.repo.git_dir.as_os_str().as_bytes())
                 ),
                 false => format!("echo {id} >{}", shell_quote(path.as_os_str().as_bytes())),
             });

@@ -2,7 +2,7 @@
 
 use super::discover::Repository;
 use super::history::Objects;
-use super::refs::Store;
+use super::refs::GitDir;
 use abi::file::FileKind;
 use gix_hash::ObjectId;
 use gix_object::tree::EntryKind;
@@ -23,9 +23,9 @@ pub struct Tracked<'a> {
 
 impl<'a> Tracked<'a> {
     pub fn of(Repository { top, git_dir, common }: &'a Repository) -> Option<Self> {
-        let store = Store::new(git_dir, common);
-        let objects = Objects::open(&[common.join("objects")], store.hash).ok()?;
-        Some(Self { top, tree: objects.commit(store.head()?)?.tree, objects })
+        let repo = GitDir::new(git_dir, common);
+        let objects = Objects::open(&[common.join("objects")], repo.hash).ok()?;
+        Some(Self { top, tree: objects.commit(repo.head()?)?.tree, objects })
     }
 
     /// A tracked file that the rules hide, if the trees nearest the top have one.

@@ -77,7 +77,7 @@ pub fn apply(policy: &Policy, id: &str, plan: &mut Plan) -> Result<()> {
         export.guards_git = index > 0 && export.source.is_dir() && !policy.writable_git;
     }
     let findings = crate::git::discover::findings(&exports.guarded(), None)?;
-    exports.guard_git(findings.host_config, &findings.linked_hooks);
+    exports.enable_git_guard(findings.host_config, &findings.linked_hooks);
     if let Some(file) = &policy.file {
         for path in file.ancestors().take(2) {
             exports.rules.0.extend(rules::exactly(Effect::Protect, path, "the policies are kept there"));

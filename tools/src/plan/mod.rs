@@ -142,7 +142,7 @@ pub struct Exports {
     /// The workspace's git directory, if it is outside the workspace and was exported for that reason alone.
     pub git_directory: Option<PathBuf>,
     /// What the gofer must know of the host's git settings, for the exports that have `guards_git`.
-    pub git: gofer::guard_git::HostGitConfig,
+    pub git: gofer::git_guard::HostGitConfig,
     /// The gofer reports each change to a file to the supervisor. It always reports denials.
     pub report_changes: bool,
 }
@@ -171,9 +171,9 @@ impl Exports {
         self.list.iter().filter(|export| export.guards_git).map(|export| &*export.source).collect()
     }
 
-    pub fn guard_git(
+    pub fn enable_git_guard(
         &mut self,
-        host_config: gofer::guard_git::HostGitConfig,
+        host_config: gofer::git_guard::HostGitConfig,
         linked_hooks: &[std::ffi::OsString],
     ) {
         self.git = host_config;

@@ -44,13 +44,13 @@ pub fn prepare(
     let findings = discover::findings(&exports.guarded(), Some(guest))?;
     findings
         .hidden
-        .inspect(|path| log::warn!("{}: {}", path.display(), gofer::guard_git::HIDDEN_BUT_TRACKED));
+        .inspect(|path| log::warn!("{}: {}", path.display(), gofer::git_guard::HIDDEN_BUT_TRACKED));
     // Git will not replace a tracked file that has changed, so it refuses such a checkout before it writes anything.
     // To other programs these lead nowhere.
     mounts.extend(findings.neighbours.into_iter().map(|(path, is_directory)| {
         mount(path, MountSource::Symlink(if is_directory { NO_DIRECTORY } else { NO_FILE }.into()))
     }));
-    exports.guard_git(findings.host_config, &findings.linked_hooks);
+    exports.enable_git_guard(findings.host_config, &findings.linked_hooks);
     if let Ok(place) = removed::storage_directory() {
         exports.hide_path(&rules::resolved(&place), "cloison keeps removed repositories there")?;
     }

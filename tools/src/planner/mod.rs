@@ -166,7 +166,7 @@ fn environment(
     variables.extend(INHERITED_VARIABLES.map(OsStr::new).into_iter().filter_map(inherit));
     for toolchain in toolchains {
         let elsewhere =
-            toolchain.usual_places.iter().filter(|(_, place)| !Path::new(place).starts_with(home));
+            toolchain.default_directories.iter().filter(|(_, place)| !Path::new(place).starts_with(home));
         variables.extend(
             toolchain.variables.iter().chain(elsewhere).map(|(name, value)| (name.as_ref(), value.clone())),
         );

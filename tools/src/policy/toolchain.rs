@@ -31,7 +31,7 @@ pub struct Installation {
     pub paths: Vec<PathBuf>,
     pub variables: Vec<(&'static str, OsString)>,
     /// Variables that point to the default locations, for a guest whose home directory is not the caller's.
-    pub usual_places: Vec<(&'static str, OsString)>,
+    pub default_directories: Vec<(&'static str, OsString)>,
 }
 
 fn may_hold_credential(path: &Path) -> bool {
@@ -52,7 +52,7 @@ impl Toolchain {
         }
     }
 
-    fn places(self) -> &'static [ToolchainDir] {
+    fn directories(self) -> &'static [ToolchainDir] {
         match self {
             Self::Rust => &[
                 (Some("RUSTUP_HOME"), ".rustup", WHOLE),
@@ -92,14 +92,14 @@ impl Toolchain {
     /// Finds the parts of the toolchain that the caller has installed.
     pub fn find(self) -> Installation {
         let mut found = Installation::default();
-        for (variable, usual, parts) in self.places() {
+        for (variable, default, parts) in self.directories() {
             let moved = variable.and_then(|name| Some((name, std::env::var_os(name)?)));
             let moved = moved.filter(|(_, value)| Path::new(value).is_absolute());
             let chosen = moved.as_ref().and_then(|(_, value)| std::env::split_paths(value).next());
-            let Some(top) = chosen.or_else(|| Some(std::env::home_dir()?.join(usual))) else { continue };
+            let Some(top) = chosen.or_else(|| Some(std::env::home_dir()?.join(default))) else { continue };
             // GOROOT stays unset, since each Go binary finds its own.
             let unset = variable.filter(|name| moved.is_none() && *name != "GOROOT" && top.exists());
-            found.usual_places.extend(unset.map(|name| (name, top.clone().into())));
+            found.default_directories.extend(unset.map(|name| (name, top.clone().into())));
             found.variables.extend(moved);
             // A variable that names the home directory must not share all of it.
             let is_fit = |path: &PathBuf| {

@@ -9,11 +9,11 @@ pub mod flags;
 pub mod git;
 mod kinds;
 mod migrate;
+pub mod non_patch;
 pub mod patch;
 mod prune;
 mod times;
 pub mod tree;
-pub mod unshown;
 
 use crate::plan::{ExportPlan, Exports, LayerPlan};
 use crate::policy::{Policy, rules, values::Name};

@@ -8,7 +8,7 @@ use abi::errno::{EIO, SysResult};
 use anyhow::{Context, Result, bail};
 use gofer::{
     Export, KeptAccess, Owners, Server, ServerPolicy,
-    guard_git::{Git, Notice},
+    git_guard::{Git, Notice},
 };
 use rustix::fs::{FileType, Mode};
 use rustix::thread::CapabilitySet;

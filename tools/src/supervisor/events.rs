@@ -2,7 +2,7 @@
 
 use crate::audit::{Log, Source};
 use crate::control::Report;
-use gofer::{Action, Event, guard_git::Notice};
+use gofer::{Action, Event, git_guard::Notice};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// The most denials that are printed, so that a guest cannot flood the terminal.

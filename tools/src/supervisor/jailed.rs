@@ -7,7 +7,7 @@ use crate::control::{GoferCommand, Report};
 use crate::failure::{Failure, NOT_FOUND, OWN_FAILURE};
 use crate::jail::process::{Inheritance, Process};
 use anyhow::{Result, anyhow};
-use gofer::{guard_git::Notice, wire};
+use gofer::{git_guard::Notice, wire};
 use rustix::net::SendFlags;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 

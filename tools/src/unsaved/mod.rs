@@ -64,14 +64,14 @@ impl Unsaved {
         if named.is_empty() {
             return;
         }
-        let places: Vec<_> = named.iter().map(|file| path_to_share(file)).collect();
+        let shares: Vec<_> = named.iter().map(|file| path_to_share(file)).collect();
         let (total, room) = (named.len() + others.len(), MAX_NAMED - named.len());
         let names = named.into_iter().chain(others.into_iter().take(room)).map(|it| shown(as_path(&it.path)));
         let names = names.collect::<Vec<_>>().join(", ") + if total > MAX_NAMED { " and more" } else { "" };
-        let flags: Vec<_> = places.iter().map(|place| format!("--rw {}", shown(place))).collect();
+        let flags: Vec<_> = shares.iter().map(|share| format!("--rw {}", shown(share))).collect();
         let them = if total == 1 { "it" } else { "them" };
         let first =
-            if places.iter().all(|place| place.exists()) { "" } else { "make the path on the host and " };
+            if shares.iter().all(|share| share.exists()) { "" } else { "make the path on the host and " };
         log::warn!(
             "written outside the workspace, and lost with the sandbox: {names}; to keep {them}, {first}add {}",
             flags.join(" ")

@@ -47,10 +47,10 @@ const BEGINNINGS: &[&str] = &[".zcompdump", ".v8flags", "hsperfdata_"];
 pub fn is_scratch(path: &[u8], is_guests: bool) -> bool {
     let start = path.iter().rposition(|byte| *byte == b'/').unwrap_or(0);
     let (directory, name) = (&path[..start], path.get(start + 1..).unwrap_or_default());
-    let ends_in = |place: &&str| path.strip_suffix(place.as_bytes()).is_some_and(|rest| rest.ends_with(b"/"));
+    let ends_in = |known: &&str| path.strip_suffix(known.as_bytes()).is_some_and(|rest| rest.ends_with(b"/"));
     let has_ending = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending.as_bytes()));
-    is_guests && TEMPORARY.iter().any(|place| place.as_bytes() == directory)
-        || SYSTEM.iter().any(|place| place.as_bytes() == path)
+    is_guests && TEMPORARY.iter().any(|known| known.as_bytes() == directory)
+        || SYSTEM.iter().any(|known| known.as_bytes() == path)
         || PLACES.iter().any(ends_in)
         || has_ending(ENDINGS) && !LOCKFILES.iter().any(ends_in)
         || name.starts_with(b".") && has_ending(HIDDEN_ENDINGS)

@@ -111,7 +111,7 @@ impl<'a> Question<'a> {
     }
 
     /// A query that keeps nothing of the original but the name and the kind of record.
-    pub fn afresh(&self, id: u16) -> Vec<u8> {
+    pub fn upstream_query(&self, id: u16) -> Vec<u8> {
         let mut query = words([id, WANTS_RECURSION, 1, 0, 0, 0]);
         query.extend(self.query[HEADER..self.query.len() - 4].to_ascii_lowercase());
         query.extend(words([self.kind, INTERNET]));
@@ -148,8 +148,8 @@ impl<'a> Question<'a> {
         response
     }
 
-    /// Turns a server's response to `afresh(id)` into a response to the original query. `None` if it does not match.
-    pub fn adopt(&self, id: u16, mut response: Vec<u8>) -> Option<Vec<u8>> {
+    /// Turns a server's response to `upstream_query(id)` into a response to the original query. `None` if it does not match.
+    pub fn response_for_client(&self, id: u16, mut response: Vec<u8>) -> Option<Vec<u8>> {
         let question = response.get(HEADER..self.query.len())?;
         let is_ours = word(&response, 0)? == id
             && word(&response, 2)? & IS_RESPONSE != 0
@@ -197,17 +197,20 @@ mod tests {
     fn a_fresh_query_carries_only_the_name_and_the_kind() {
         let question = Question::parse(QUERY).unwrap();
         assert_eq!(question.name, "www.test");
-        assert_eq!(question.afresh(7), b"\0\x07\x01\0\0\x01\0\0\0\0\0\0\x03www\x04test\0\0\x01\0\x01");
+        assert_eq!(
+            question.upstream_query(7),
+            b"\0\x07\x01\0\0\x01\0\0\0\0\0\0\x03www\x04test\0\0\x01\0\x01"
+        );
     }
 
     #[test]
-    fn a_response_is_adopted_only_if_it_matches() {
+    fn a_response_is_passed_on_only_if_it_matches() {
         let (question, address) = (Question::parse(QUERY).unwrap(), IpAddr::from([192, 0, 2, 1]));
-        let fresh = question.afresh(7);
+        let fresh = question.upstream_query(7);
         let response = Question::parse(&fresh).unwrap().answer(&[address, [1u16; 8].into()]);
-        assert_eq!(question.adopt(8, response.clone()), None);
-        assert_eq!(question.adopt(7, fresh), None);
-        let adopted = question.adopt(7, response).unwrap();
+        assert_eq!(question.response_for_client(8, response.clone()), None);
+        assert_eq!(question.response_for_client(7, fresh), None);
+        let adopted = question.response_for_client(7, response).unwrap();
         assert_eq!(adopted, question.answer(&[address]));
         assert_eq!(question.addresses_in(&adopted), Some(vec![address]));
         assert_eq!(question.addresses_in(&adopted[..adopted.len() - 1]), None);

@@ -5,7 +5,7 @@ use super::history::MAX_LIST;
 use super::overlay::{OverlayEntry, Version};
 use super::publish::MAX_HOOK;
 use super::{Creator, FileId, GuardedDirectory, Notice};
-use crate::files::resolve::{Pinned, join};
+use crate::files::resolve::{PathFd, join};
 use crate::files::{Action, Event, Server};
 use crate::git::layout::{self, Class, Filter};
 use crate::git::{config, settings, todo};
@@ -37,7 +37,7 @@ impl GuardedDirectory<'_, '_> {
     }
 
     /// Why the host does not get this private entry, if the user would miss it.
-    fn reason_withheld(&self, name: &[u8], class: Class, file: &Pinned) -> SysResult<Option<String>> {
+    fn reason_withheld(&self, name: &[u8], class: Class, file: &PathFd) -> SysResult<Option<String>> {
         let (guest, host) = (|limit| file.contents(limit), |limit| self.directory.contents_of(name, limit));
         Ok(match class {
             Class::Filtered(Filter::Config) => {
@@ -74,14 +74,14 @@ impl GuardedDirectory<'_, '_> {
             Class::Filtered(_) | Class::Undeletable | Class::Object => None,
             // The supervisor reports the refs that are held back.
             Class::Ref => None,
-            Class::Free if self.is_state(name) => None,
+            Class::Unrestricted if self.is_state(name) => None,
             Class::Hook => {
                 let (guest, mode) =
                     (guest(MAX_HOOK).ok(), self.directory.status_of(name)?.map(|host| host.mode));
                 let is_same = mode.is_some_and(|mode| (mode ^ file.status.mode) & 0o170100 == 0)
                     && guest == host(MAX_HOOK).ok();
                 // Husky and Git LFS write these by themselves, on the host too.
-                let is_generated = [name, self.directory.route()]
+                let is_generated = [name, self.directory.relative_path()]
                     .iter()
                     .any(|it| *it == b"_" || it.ends_with(b"/_"))
                     || guest.is_some_and(|text| text.contains_str(format!("\ngit lfs {} ", name.as_bstr())));
@@ -116,7 +116,7 @@ impl GuardedDirectory<'_, '_> {
         }
         if let (Class::Filtered(filter), FileKind::Regular) = (class, file.kind()) {
             overlay_entry = self.publish(name, filter, &file, true)?;
-        } else if class == Class::Free && file.is(FileKind::Regular) && self.is_diverted_state(name) {
+        } else if class == Class::Unrestricted && file.is(FileKind::Regular) && self.is_diverted_state(name) {
             let text = file.contents(MAX_LIST)?;
             self.publish_state(name, &text, &file, self.is_approved(name, &text)?)?;
             overlay_entry = OverlayEntry::new(self.directory.status_of(name)?.as_ref(), false);
@@ -143,7 +143,7 @@ impl GuardedDirectory<'_, '_> {
             Class::Worktree => return Ok(true),
             _ if is_repository => "it holds the history of your repository",
             Class::Hook => "git on the host runs it",
-            Class::Free | Class::HookAncestor if self.scope.repository.is_none() => {
+            Class::Unrestricted | Class::HookAncestor if self.scope.repository.is_none() => {
                 "it holds files of git's that are kept"
             }
             Class::Pointer(_) | Class::Undeletable | Class::Ref | Class::Filtered(Filter::Config)
@@ -156,7 +156,7 @@ impl GuardedDirectory<'_, '_> {
         if overlay_entry.checked_version.is_none() {
             // `rm -rf .git; git init` leaves many whiteouts in one repository.
             let repository =
-                self.scope.repository.map(|it| self.directory.route()[..it.common_length].to_vec());
+                self.scope.repository.map(|it| self.directory.relative_path()[..it.common_length].to_vec());
             if repository.is_none_or(|repository| reported.insert(repository)) {
                 self.report_withheld(
                     Action::Remove,
@@ -179,16 +179,16 @@ impl Server {
         let Some(git) = &self.policy.git else { return };
         let _request_lock = self.request_lock.write();
         let overlays = git.overlays.lock();
-        let mut places: Vec<_> = overlays
+        let mut directories: Vec<_> = overlays
             .all
             .iter()
             .map(|(key, it)| (key.0, it.path.clone(), key.1, it.entries.clone()))
             .collect();
         drop(overlays);
-        places.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
+        directories.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
         let mut repositories = BTreeSet::new();
         let mut reported = Vec::<(usize, Vec<u8>)>::new();
-        for (export, path, id, entries) in places {
+        for (export, path, id, entries) in directories {
             let is_below =
                 |top: &[u8]| path.strip_prefix(top).is_some_and(|rest| matches!(rest, [] | [b'/', ..]));
             let directory = self.exports[export].follow(&path).ok().filter(|it| FileId::of(&it.status) == id);

@@ -1,9 +1,9 @@
 //! Reads and atomically writes the small files of a git directory, for the gofer's own use.
 
-use crate::files::resolve::Pinned;
+use crate::files::resolve::PathFd;
 use crate::files::{Export, Owners, Server};
 use crate::git::{config, programs::Files};
-use crate::protocol::{RenameMode, Status, Time};
+use crate::protocol::{FileStat, RenameMode, Time};
 use abi::{errno::*, file::FileKind};
 use rustix::fs::{self, AtFlags, Gid, Mode, OFlags, Timespec, Timestamps, Uid};
 use std::ffi::OsString;
@@ -11,9 +11,9 @@ use std::io::{Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
-impl<'a> Pinned<'a> {
+impl<'a> PathFd<'a> {
     /// `None` if there is no such entry.
-    pub(super) fn status_of(&self, name: &[u8]) -> SysResult<Option<Status>> {
+    pub(super) fn status_of(&self, name: &[u8]) -> SysResult<Option<FileStat>> {
         match self.entry_status(name) {
             Err(ENOENT) => Ok(None),
             status => status.map(Some),
@@ -21,7 +21,7 @@ impl<'a> Pinned<'a> {
     }
 
     pub(super) fn duplicate(&self) -> SysResult<Self> {
-        Ok(Self { fd: self.fd.try_clone()?, route: self.route.clone(), ..*self })
+        Ok(Self { fd: self.fd.try_clone()?, relative_path: self.relative_path.clone(), ..*self })
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
@@ -50,7 +50,7 @@ impl<'a> Pinned<'a> {
     }
 
     /// Only a container's files have owners of their own, and only its gofer may give them.
-    fn chown_like(&self, name: &[u8], model: &Status) {
+    fn chown_like(&self, name: &[u8], model: &FileStat) {
         if self.export.owners == Owners::Unchanged {
             let (uid, gid) = (Uid::from_raw(model.uid), Gid::from_raw(model.gid));
             let _ = fs::chownat(&self.fd, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW);
@@ -78,14 +78,14 @@ impl<'a> Pinned<'a> {
 
 /// A file under a temporary name, which serves as git's lock files do. It is removed unless it is finished.
 pub(super) struct TempFile<'a, 'd> {
-    directory: &'d Pinned<'a>,
+    directory: &'d PathFd<'a>,
     name: Option<&'d [u8]>,
     file: std::fs::File,
 }
 
 impl TempFile<'_, '_> {
     /// Writes `contents` and renames the file to `name`, with the mode, owners and times of `model`.
-    pub fn finish(mut self, name: &[u8], contents: &[u8], model: &Status) -> SysResult<()> {
+    pub fn finish(mut self, name: &[u8], contents: &[u8], model: &FileStat) -> SysResult<()> {
         let (directory, temp) = (self.directory, self.name.ok_or(EINVAL)?);
         self.file.write_all(contents)?;
         let time = |time: Time| Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() };
@@ -110,10 +110,10 @@ impl super::Git {
     /// Atomically creates or replaces the file `name`.
     pub(super) fn install(
         &self,
-        directory: &Pinned,
+        directory: &PathFd,
         name: &[u8],
         contents: &[u8],
-        model: &Status,
+        model: &FileStat,
     ) -> SysResult<()> {
         loop {
             // Git ignores a name with this suffix in every directory.
@@ -134,7 +134,7 @@ impl Server {
         holders.map(|(export, rest)| (export, rest.as_os_str().as_bytes())).min_by_key(|(_, rest)| rest.len())
     }
 
-    pub(super) fn pin_host_path(&self, path: &Path) -> Option<Pinned<'_>> {
+    pub(super) fn pin_host_path(&self, path: &Path) -> Option<PathFd<'_>> {
         let (export, rest) = self.export_of(path)?;
         export.follow(rest).ok()
     }

@@ -7,11 +7,11 @@ use super::moves::Admission;
 use super::overlay::Version;
 use super::{FileId, GuardedDirectory, REMOVED_PREFIX};
 use crate::files::Action;
-use crate::files::resolve::{Pinned, join};
+use crate::files::resolve::{PathFd, join};
 use crate::git::config;
 use crate::git::journal::{Change, Record};
 use crate::git::layout::KEPT_REFS;
-use crate::protocol::{RenameMode, Status};
+use crate::protocol::{FileStat, RenameMode};
 use abi::errno::*;
 use gix_hash::ObjectId;
 use gix_ref::bstr::ByteSlice;
@@ -66,7 +66,7 @@ pub fn kept_name(name: &[u8], id: &ObjectId) -> String {
 
 impl GuardedDirectory<'_, '_> {
     /// The ref values that the file at this path of a git directory holds.
-    fn values_in(&self, path: &[u8], file: &Pinned) -> SysResult<Values> {
+    fn values_in(&self, path: &[u8], file: &PathFd) -> SysResult<Values> {
         let mut values = Values::new();
         if path == b"packed-refs" {
             let (text, hash) = (file.contents(MAX_LIST)?, config::object_format(&self.settings()?));
@@ -94,7 +94,7 @@ impl GuardedDirectory<'_, '_> {
         let mut values = Vec::from_iter(self.packed_value(&common, STASH)?);
         self.record(name, false, || {
             for path in [STASH, STASH_LOG] {
-                if let Ok(file) = common.export.follow(&join(common.route(), path)) {
+                if let Ok(file) = common.export.follow(&join(common.relative_path(), path)) {
                     values.extend(self.values_in(path, &file)?.into_iter().map(|(_, id)| id));
                 }
             }
@@ -103,7 +103,7 @@ impl GuardedDirectory<'_, '_> {
     }
 
     /// Call before the host's entry `name`, of the class `Ref`, is made, written, removed, or replaced by `new`.
-    pub(super) fn keep_values(&self, name: &[u8], new: Option<&Pinned>) -> SysResult<()> {
+    pub(super) fn keep_values(&self, name: &[u8], new: Option<&PathFd>) -> SysResult<()> {
         // A review's layer is not the user's repository yet.
         let Some(path) = self.path_in_git_dir(name).filter(|_| self.directory.export.layer.is_none()) else {
             return Ok(());
@@ -118,7 +118,7 @@ impl GuardedDirectory<'_, '_> {
         };
         let [_, common] = self.repository()?;
         let values =
-            |file: Option<&Pinned>| file.map_or(Ok(Values::new()), |file| self.values_in(&path, file));
+            |file: Option<&PathFd>| file.map_or(Ok(Values::new()), |file| self.values_in(&path, file));
         let (mut old_values, mut new_values) = (values(old.as_ref())?, BTreeSet::from_iter(values(new)?));
         let contents = |limit| old.as_ref().map_or(Ok(Vec::new()), |old| old.contents(limit));
         let text = |id: &ObjectId| id.to_string().into_bytes();
@@ -133,7 +133,8 @@ impl GuardedDirectory<'_, '_> {
             STASH_LOG => self.record_ref(STASH, Vec::new())?,
             b"packed-refs" => {
                 // A loose ref overrides the packed ref of the same name.
-                let is_loose = |name: &[u8]| common.export.follow(&join(common.route(), name)).is_ok();
+                let is_loose =
+                    |name: &[u8]| common.export.follow(&join(common.relative_path(), name)).is_ok();
                 let before = BTreeMap::from_iter(old_values.iter().cloned());
                 for (name, _) in
                     new_values.iter().filter(|it| !before.contains_key(&it.0) && !is_loose(&it.0))
@@ -169,7 +170,7 @@ impl GuardedDirectory<'_, '_> {
         Ok(())
     }
 
-    pub(super) fn packed_value(&self, common: &Pinned, name: &[u8]) -> SysResult<Option<ObjectId>> {
+    pub(super) fn packed_value(&self, common: &PathFd, name: &[u8]) -> SysResult<Option<ObjectId>> {
         let Ok(file) = common.child(b"packed-refs") else { return Ok(None) };
         let (mut known, version) = (self.git.history.lock(), Version::of(&file.status));
         if known.packed.as_ref().is_none_or(|(cached, _)| *cached != version) {
@@ -178,7 +179,7 @@ impl GuardedDirectory<'_, '_> {
         Ok(known.packed.as_ref().and_then(|(_, values)| values.get(name).copied()))
     }
 
-    fn keep(&self, common: &Pinned, name: &[u8], id: &ObjectId) -> SysResult<()> {
+    fn keep(&self, common: &PathFd, name: &[u8], id: &ObjectId) -> SysResult<()> {
         let kept = kept_name(name, id);
         self.record(kept.as_bytes(), true, || Ok(Change::Kept { name: name.into(), id: id.to_string() }))?;
         let directory = common.child(b"refs")?.ensure_directory(KEPT_REFS.as_bytes())?;
@@ -186,12 +187,12 @@ impl GuardedDirectory<'_, '_> {
             &directory,
             kept.as_bytes(),
             format!("{id}\n").as_bytes(),
-            &Status { mode: directory.status.mode & 0o666, ..directory.status },
+            &FileStat { mode: directory.status.mode & 0o666, ..directory.status },
         )
     }
 
     /// Gives the host a copy of `file` as the entry `name`, of the class `Ref`. The guest may still have `file` open.
-    pub(super) fn install_ref(&self, name: &[u8], file: &Pinned) -> SysResult<Admission> {
+    pub(super) fn install_ref(&self, name: &[u8], file: &PathFd) -> SysResult<Admission> {
         let mut text = file.contents(MAX_LIST)?;
         if name == b"packed-refs" && text.contains_str(REPLACEMENTS) {
             let host = self.directory.contents_of(name, MAX_LIST)?;
@@ -226,7 +227,7 @@ impl GuardedDirectory<'_, '_> {
     }
 
     /// Moves the git directory `name`, which looks empty to the guest, to a hidden name.
-    pub(super) fn set_aside(&self, name: &[u8], repository: &Pinned) -> SysResult<()> {
+    pub(super) fn set_aside(&self, name: &[u8], repository: &PathFd) -> SysResult<()> {
         let (export, FileId(_, inode, _)) = (self.directory.export, FileId::of(&repository.status));
         let new_name = format!("{REMOVED_PREFIX}{inode}");
         let [from, to] = [self.host_path(name), export.host_path(new_name.as_bytes())];

@@ -3,7 +3,7 @@
 use super::publish::MAX_HOOK;
 use super::scope::{Scope, is_within};
 use super::{FileId, GuardedDirectory, Notice};
-use crate::files::resolve::{Pinned, join, split};
+use crate::files::resolve::{PathFd, join, split};
 use crate::files::rules::RuleMatches;
 use crate::files::{Action, Event};
 use crate::git::config;
@@ -11,7 +11,7 @@ use crate::git::index::{self, Entry, Index};
 use crate::git::journal::Change;
 use crate::git::programs::PathRole;
 use crate::git::proposal::Subject;
-use crate::protocol::{Status, Time};
+use crate::protocol::{FileStat, Time};
 use abi::{errno::*, file::FileKind};
 use gix_index::entry::{Flags, Stat, stat};
 use gix_ref::bstr::ByteSlice;
@@ -107,9 +107,9 @@ impl<'a> GuardedDirectory<'a, '_> {
         let index = Index::parse(bytes, hash)?;
         let Some(shared) = index.shared_part() else { return Some(index) };
         // Gitoxide maps both parts of a split index, so it gets copies that no guest can truncate.
-        let (store, name) = (&self.git.store, self.git.number().to_string());
-        fs::mkdirat(store, &name, Mode::RWXU).ok()?;
-        let copies = fs::openat(store, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+        let (tmpfs, name) = (&self.git.tmpfs, self.git.number().to_string());
+        fs::mkdirat(tmpfs, &name, Mode::RWXU).ok()?;
+        let copies = fs::openat(tmpfs, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
         let copies = self.directory.export.pin(copies, None).ok()?;
         let join = || {
             let rest = self.server.child(self.directory, shared.as_bytes()).ok()?;
@@ -125,14 +125,14 @@ impl<'a> GuardedDirectory<'a, '_> {
         };
         let whole = join();
         [shared.as_bytes(), b"index"].iter().for_each(|name| _ = copies.remove(name, false));
-        let _ = fs::unlinkat(store, &name, AtFlags::REMOVEDIR);
+        let _ = fs::unlinkat(tmpfs, &name, AtFlags::REMOVEDIR);
         whole
     }
 
     /// The status of the guest's copy of a hook, if that is the blob `id`.
     fn status_of_copy(&self, masked: &MaskedFiles, path: &[u8], id: gix_hash::ObjectId) -> Option<Stat> {
-        let place = masked.top.join(OsStr::from_bytes(path));
-        let (export, path) = self.server.export_of(&place)?;
+        let host_path = masked.top.join(OsStr::from_bytes(path));
+        let (export, path) = self.server.export_of(&host_path)?;
         let file = self.server.follow(export, path).ok().filter(|file| self.is_private(file))?;
         let blob =
             gix_object::compute_hash(id.kind(), gix_object::Kind::Blob, &file.contents(MAX_HOOK).ok()?);
@@ -174,8 +174,10 @@ impl<'a> GuardedDirectory<'a, '_> {
     /// written.
     fn is_sparse(&self, change: Option<(&[u8], &[u8])>) -> bool {
         let Ok([git_dir, common]) = self.repository() else { return false };
-        let read = |directory: &Pinned, name: &[u8]| {
-            let text = match change.filter(|it| it.0 == name && directory.route() == git_dir.route()) {
+        let read = |directory: &PathFd, name: &[u8]| {
+            let text = match change
+                .filter(|it| it.0 == name && directory.relative_path() == git_dir.relative_path())
+            {
                 Some((_, text)) => text.to_vec(),
                 None => directory.contents_of(name, config::MAX_SIZE).unwrap_or_default(),
             };
@@ -408,29 +410,29 @@ impl<'a> GuardedDirectory<'a, '_> {
             let (mut status, text) = match (file, missing) {
                 (Ok(file), _) if !file.fd.is_lower() => return file.contents(index::MAX_SIZE),
                 (Ok(file), _) => (file.status, file.contents(index::MAX_SIZE)?),
-                (Err(_), Some(text)) => (Status { mode: 0o644, ..git_dir.status }, text),
+                (Err(_), Some(text)) => (FileStat { mode: 0o644, ..git_dir.status }, text),
                 (Err(_), None) => return Ok(Vec::new()),
             };
             // The next run would drop a copy that has the host's time too.
             status.modified.nanos ^= 1;
-            let make = |above: Pinned<'a>, name| above.ensure_directory(name);
+            let make = |above: PathFd<'a>, name| above.ensure_directory(name);
             let directory = directory
                 .or_else(|_| above.split(|byte| *byte == b'/').try_fold(git_dir.export.open_root()?, make))?;
             self.git.install(&directory, name, &text, &status).and(Ok(text))
         };
-        let tables = hold(&join(common.route(), b"reftable/tables.list"), None)?;
+        let tables = hold(&join(common.relative_path(), b"reftable/tables.list"), None)?;
         // The host removes tables as it merges them.
         for table in tables.lines().filter(|name| !name.contains(&b'/')) {
-            hold(&join(common.route(), &join(b"reftable", table)), None)?;
+            hold(&join(common.relative_path(), &join(b"reftable", table)), None)?;
         }
-        let head = hold(&join(git_dir.route(), b"HEAD"), None)?;
+        let head = hold(&join(git_dir.relative_path(), b"HEAD"), None)?;
         if let Some(branch) = head
             .trim_ascii_end()
             .strip_prefix(b"ref: ")
             .filter(|it| it.starts_with(b"refs/heads/") && tables.is_empty())
         {
             let packed = self.packed_value(&common, branch)?.map(|id| format!("{id}\n").into_bytes());
-            hold(&join(common.route(), branch), packed)?;
+            hold(&join(common.relative_path(), branch), packed)?;
         }
         Ok(())
     }

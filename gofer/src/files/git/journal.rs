@@ -25,9 +25,9 @@ pub struct Journal {
     file: Option<(File, u64)>,
     bytes: usize,
     /// The number and the path of each common directory that has records.
-    places: BTreeMap<FileId, (u64, PathBuf)>,
-    /// The repositories with a `Record::Place` in this command, whose records must not depend on an earlier command's.
-    placed: BTreeSet<u64>,
+    common_dirs: BTreeMap<FileId, (u64, PathBuf)>,
+    /// The repositories with a `Record::CommonDir` in this command, whose records must not depend on an earlier command's.
+    recorded: BTreeSet<u64>,
     /// What has had a record in this command, by the repository's number and the git directory.
     subjects: BTreeSet<(u64, Vec<u8>, Vec<u8>)>,
     /// How many guarded paths this command has recorded.
@@ -70,7 +70,7 @@ impl Journal {
     pub fn end_command(&mut self) {
         (self.start, self.bytes) = (current_second(), 0);
         self.subjects.clear();
-        self.placed.clear();
+        self.recorded.clear();
         self.guarded = None;
     }
 }
@@ -95,18 +95,20 @@ impl Server {
             let (to, rest) = moves.iter().find_map(|[from, to]| Some((to, path.strip_prefix(from).ok()?)))?;
             Some(to.components().chain(rest.components()).collect::<PathBuf>())
         };
-        let places = journal.places.iter();
+        let common_dirs = journal.common_dirs.iter();
         let moved: Vec<_> =
-            places.filter_map(|(id, (number, path))| Some((*id, (*number, moved(path)?)))).collect();
+            common_dirs.filter_map(|(id, (number, path))| Some((*id, (*number, moved(path)?)))).collect();
         for (_, (repository, path)) in &moved {
             self.mark_needs_check(git);
-            journal
-                .append(self, &Record::Place { repository: *repository, inode: None, path: path.into() })?;
+            journal.append(
+                self,
+                &Record::CommonDir { repository: *repository, inode: None, path: path.into() },
+            )?;
         }
         if !moved.is_empty() {
             journal.sync()?;
         }
-        rename().inspect(|()| journal.places.extend(moved))
+        rename().inspect(|()| journal.common_dirs.extend(moved))
     }
 }
 
@@ -136,7 +138,7 @@ impl GuardedDirectory<'_, '_> {
         let [git_dir, common] = self.repository()?;
         let (export, id) = (common.export, FileId::of(&common.status));
         let is_new = self.git.repositories.lock().get(&id) == Some(&Creator::ThisCommand);
-        let git_dir = &git_dir.route()[common.route().len()..];
+        let git_dir = &git_dir.relative_path()[common.relative_path().len()..];
         let git_dir = git_dir.strip_prefix(b"/").unwrap_or(git_dir);
         let (subject, repeats) = if is_new { (&b""[..], false) } else { (subject, repeats) };
         self.mark_needs_check();
@@ -147,14 +149,14 @@ impl GuardedDirectory<'_, '_> {
             journal.append(self.server, &Record::Guarded(guarded))?;
             journal.guarded = Some(count);
         }
-        let path = export.host_path(common.route());
-        let known = journal.places.get(&id).cloned();
+        let path = export.host_path(common.relative_path());
+        let known = journal.common_dirs.get(&id).cloned();
         let repository = known.as_ref().map_or_else(|| self.git.number(), |it| it.0);
-        if known.is_none_or(|it| it.1 != path) || !journal.placed.contains(&repository) {
+        if known.is_none_or(|it| it.1 != path) || !journal.recorded.contains(&repository) {
             let inode = Some(export.host_status(&common.fd, b"")?.identity.inode);
-            journal.append(self.server, &Record::Place { repository, inode, path: (&path).into() })?;
-            journal.places.insert(id, (repository, path));
-            journal.placed.insert(repository);
+            journal.append(self.server, &Record::CommonDir { repository, inode, path: (&path).into() })?;
+            journal.common_dirs.insert(id, (repository, path));
+            journal.recorded.insert(repository);
         }
         let key = (repository, git_dir.to_vec(), subject.to_vec());
         let is_first = !journal.subjects.contains(&key);

@@ -10,13 +10,13 @@
 //! Every request holds the server's `request_lock`, and one that can change a class holds it exclusively. Lock order:
 //! `Git::copying`, then `Git::journal`, then any one of the others.
 
-mod adopt;
 mod check;
 mod files;
 mod history;
 mod index;
 mod journal;
 mod moves;
+mod new_repository;
 mod overlay;
 mod propose;
 mod publish;
@@ -30,11 +30,11 @@ pub(super) use overlay::GuardedDirectory;
 pub(super) use requests::Creation;
 pub(super) use search::may_have_credentials;
 
-use super::resolve::Pinned;
+use super::resolve::PathFd;
 use super::{Action, Server};
 use crate::git::config::Setting;
 use crate::git::programs::PathRole;
-use crate::protocol::Status;
+use crate::protocol::FileStat;
 use abi::errno::*;
 use parking_lot::{Mutex, Once, ReentrantMutex};
 use serde::{Deserialize, Serialize};
@@ -80,7 +80,7 @@ pub enum Notice {
 struct FileId(u64, u64, Option<(i64, u32)>);
 
 impl FileId {
-    fn of(status: &Status) -> Self {
+    fn of(status: &FileStat) -> Self {
         Self(status.identity.device, status.identity.inode, status.btime.map(|it| (it.seconds, it.nanos)))
     }
 }
@@ -97,8 +97,8 @@ enum Creator {
 pub struct Git {
     host_config: HostGitConfig,
     /// The root of the tmpfs.
-    store: OwnedFd,
-    store_device: u64,
+    tmpfs: OwnedFd,
+    tmpfs_device: u64,
     /// For the names of temporary files, and of directories in the tmpfs.
     next_number: AtomicU64,
     needs_check: AtomicBool,
@@ -125,13 +125,13 @@ pub struct Git {
 }
 
 impl Git {
-    /// `store` is an empty tmpfs.
-    pub fn new(host_config: HostGitConfig, store: OwnedFd) -> SysResult<Self> {
+    /// `tmpfs` is an empty tmpfs.
+    pub fn new(host_config: HostGitConfig, tmpfs: OwnedFd) -> SysResult<Self> {
         Ok(Self {
             has_warned_of_hidden: host_config.has_warned_of_hidden.into(),
             host_config,
-            store_device: rustix::fs::fstat(&store)?.st_dev,
-            store,
+            tmpfs_device: rustix::fs::fstat(&tmpfs)?.st_dev,
+            tmpfs,
             next_number: AtomicU64::new(0),
             needs_check: AtomicBool::new(false),
             scopes: Mutex::default(),
@@ -174,11 +174,11 @@ fn is(name: &[u8], wanted: &str) -> bool {
 
 impl Server {
     pub(super) fn is_private(&self, device: u64) -> bool {
-        self.policy.git.as_ref().is_some_and(|git| git.store_device == device)
+        self.policy.git.as_ref().is_some_and(|git| git.tmpfs_device == device)
     }
 
     /// Whether a change to `file`, or to its entry `name`, stays in the sandbox.
-    pub(super) fn is_private_entry(&self, file: &Pinned, name: &[u8]) -> bool {
+    pub(super) fn is_private_entry(&self, file: &PathFd, name: &[u8]) -> bool {
         let is_private = |guarded_dir: GuardedDirectory| {
             guarded_dir.class(name, abi::file::FileKind::Regular).is_private()
         };
@@ -207,12 +207,12 @@ impl GuardedDirectory<'_, '_> {
         self.server.deny(
             act,
             self.directory.export,
-            &super::resolve::join(self.directory.route(), name),
+            &super::resolve::join(self.directory.relative_path(), name),
             reason,
         )
     }
 
-    fn is_private(&self, file: &Pinned) -> bool {
-        file.status.identity.device == self.git.store_device
+    fn is_private(&self, file: &PathFd) -> bool {
+        file.status.identity.device == self.git.tmpfs_device
     }
 }

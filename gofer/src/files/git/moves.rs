@@ -7,7 +7,7 @@ use super::history::STASH_LOG;
 use super::overlay::OverlayEntry;
 use super::requests::USED_BY_HOST_GIT;
 use super::{GuardedDirectory, is, is_repository_marker};
-use crate::files::resolve::{Pinned, join};
+use crate::files::resolve::{PathFd, join};
 use crate::files::{Action, Server};
 use crate::git::index;
 use crate::git::layout::{Class, Filter, Pointer};
@@ -27,14 +27,14 @@ pub enum Admission {
 
 /// One end of a rename or a link.
 struct End<'a, 'd> {
-    directory: &'d Pinned<'a>,
+    directory: &'d PathFd<'a>,
     name: &'d [u8],
     /// `None` in a private directory.
     guarded_dir: Option<GuardedDirectory<'a, 'd>>,
 }
 
 impl<'a, 'd> End<'a, 'd> {
-    fn new(server: &'a Server, directory: &'d Pinned<'a>, name: &'d [u8]) -> SysResult<Self> {
+    fn new(server: &'a Server, directory: &'d PathFd<'a>, name: &'d [u8]) -> SysResult<Self> {
         Ok(Self { directory, name, guarded_dir: server.guarded_directory(directory)? })
     }
 
@@ -43,7 +43,7 @@ impl<'a, 'd> End<'a, 'd> {
     }
 
     fn host_path(&self) -> std::path::PathBuf {
-        self.directory.export.host_path(&join(self.directory.route(), self.name))
+        self.directory.export.host_path(&join(self.directory.relative_path(), self.name))
     }
 
     fn is_in_repository(&self) -> bool {
@@ -65,11 +65,11 @@ impl<'a, 'd> End<'a, 'd> {
         };
         self.guarded_dir.as_ref().is_some_and(is_plain)
             && !self.is_in_repository()
-            && self.class(kind) == Class::Free
+            && self.class(kind) == Class::Unrestricted
     }
 
     /// The guest's entry, if it has one.
-    fn find(&self, server: &'a Server) -> SysResult<Option<Pinned<'a>>> {
+    fn find(&self, server: &'a Server) -> SysResult<Option<PathFd<'a>>> {
         match server.child(self.directory, self.name) {
             Err(ENOENT) => Ok(None),
             found => found.map(Some),
@@ -77,7 +77,7 @@ impl<'a, 'd> End<'a, 'd> {
     }
 
     /// The directory of the tmpfs for its private entry.
-    fn upper(&self) -> SysResult<Pinned<'a>> {
+    fn upper(&self) -> SysResult<PathFd<'a>> {
         match &self.guarded_dir {
             Some(guarded_dir) => guarded_dir.upper(),
             None => self.directory.duplicate(),
@@ -92,7 +92,7 @@ impl<'a, 'd> End<'a, 'd> {
 }
 
 /// Whether the host's `file` may be renamed.
-fn may_rename_away(server: &Server, from: &End, file: &Pinned, to: &End) -> SysResult<bool> {
+fn may_rename_away(server: &Server, from: &End, file: &PathFd, to: &End) -> SysResult<bool> {
     let Some(guarded_dir) = &from.guarded_dir else { return Ok(true) };
     let class = from.class(file.kind());
     if class == Class::Protected {
@@ -107,7 +107,7 @@ fn may_rename_away(server: &Server, from: &End, file: &Pinned, to: &End) -> SysR
     }
     if !file.is(FileKind::Directory) {
         return Ok(match class {
-            Class::Free | Class::HookAncestor => true,
+            Class::Unrestricted | Class::HookAncestor => true,
             Class::Ref => guarded_dir.is_new() || from.is_reflog() && to.is_reflog(),
             Class::Object | Class::Undeletable => guarded_dir.is_new(),
             _ => false,
@@ -121,7 +121,7 @@ fn may_rename_away(server: &Server, from: &End, file: &Pinned, to: &End) -> SysR
         SysResult::Ok(is(from.name, "worktrees") && file.entries()?.iter().any(is_worktree))
     };
     let fits = |end: &End| match end.class(FileKind::Directory) {
-        Class::Free => !end.is_in_repository(),
+        Class::Unrestricted => !end.is_in_repository(),
         Class::Module => is_repository,
         class => class == Class::Pointer(Pointer::DotGit),
     };
@@ -129,7 +129,7 @@ fn may_rename_away(server: &Server, from: &End, file: &Pinned, to: &End) -> SysR
 }
 
 /// Call before the host's directory of `to` gets `file` as that entry.
-fn admit(server: &Server, file: &Pinned, to: &End, act: Action) -> SysResult<Admission> {
+fn admit(server: &Server, file: &PathFd, to: &End, act: Action) -> SysResult<Admission> {
     let guarded_dir = to.guarded_dir.as_ref().ok_or(EXDEV)?;
     guarded_dir.record_state(to.name)?;
     match (to.class(file.kind()), file.kind()) {
@@ -140,9 +140,13 @@ fn admit(server: &Server, file: &Pinned, to: &End, act: Action) -> SysResult<Adm
             if guarded_dir.is_own_dot_git(to.name) {
                 return Err(ENOTEMPTY);
             }
-            guarded_dir.check_new_worktree(to.name, Some(file.export.host_path(file.route())), act)?;
+            guarded_dir.check_new_worktree(
+                to.name,
+                Some(file.export.host_path(file.relative_path())),
+                act,
+            )?;
             if server.guarded_directory(file)?.is_some_and(|inside| inside.scope.repository.is_none()) {
-                guarded_dir.adopt(file, act, to.name)?;
+                guarded_dir.register_new_repository(file, act, to.name)?;
             }
             // Its refs arrived while it had another worktree, or none.
             let inside =
@@ -189,9 +193,9 @@ impl Server {
     /// directory that it is passed.
     fn make_private_entry(
         &self,
-        file: &Pinned,
+        file: &PathFd,
         to: &End,
-        put: impl FnOnce(&Pinned) -> SysResult<()>,
+        put: impl FnOnce(&PathFd) -> SysResult<()>,
     ) -> SysResult<bool> {
         let (git, upper) = (self.policy.git.as_ref().ok_or(EXDEV)?, to.upper()?);
         let is_moved = self.is_private(file.status.identity.device);
@@ -235,7 +239,7 @@ impl Server {
     /// Carries out a rename, unless neither path concerns git.
     pub(in crate::files) fn rename_for_git<'a>(
         &'a self,
-        [from, to]: [&Pinned<'a>; 2],
+        [from, to]: [&PathFd<'a>; 2],
         [name, new_name]: [&[u8]; 2],
         mode: RenameMode,
     ) -> SysResult<Reply> {
@@ -288,7 +292,7 @@ impl Server {
             guarded_dir.keep_values(name, None)?;
         }
         let source = if is_private { from.upper()? } else { from.directory.duplicate()? };
-        let rename = |directory: &Pinned| source.rename(name, directory, new_name, RenameMode::Replace);
+        let rename = |directory: &PathFd| source.rename(name, directory, new_name, RenameMode::Replace);
         // The log of a branch that is renamed has only entries that the host had already.
         let is_hosts_log = |end: &End| {
             end.is_reflog() && end.class(kind) == Class::Ref && end.path_in_git_dir() != STASH_LOG
@@ -336,14 +340,14 @@ impl Server {
         match &from.guarded_dir {
             Some(guarded_dir) if is_private => guarded_dir.note_private_removal(name)?,
             Some(guarded_dir) if kind == FileKind::Directory => {
-                guarded_dir.note_move(name, &join(to.directory.route(), new_name))
+                guarded_dir.note_move(name, &join(to.directory.relative_path(), new_name))
             }
             _ => {}
         }
         for end in
             [&from, &to].into_iter().filter(|end| is_repository_marker(end.name) && !end.is_in_repository())
         {
-            git.forget_scopes(file.export, end.directory.route());
+            git.forget_scopes(file.export, end.directory.relative_path());
         }
         Ok(if is_moved && !is_private && !was_covered { Reply::Done } else { Reply::Unreported })
     }
@@ -351,11 +355,11 @@ impl Server {
     /// Gives `file` another name.
     pub(in crate::files) fn link_for_git<'a>(
         &'a self,
-        file: &Pinned,
-        directory: &Pinned<'a>,
+        file: &PathFd,
+        directory: &PathFd<'a>,
         name: &[u8],
     ) -> SysResult<Reply> {
-        let link = |directory: &Pinned| file.link(directory, name);
+        let link = |directory: &PathFd| file.link(directory, name);
         let Some(git) = self.policy.git.as_ref().filter(|_| directory.export.guards_git) else {
             return link(directory).and(Ok(Reply::Done));
         };
@@ -381,7 +385,7 @@ impl Server {
             link(directory)?;
         }
         if is_repository_marker(name) {
-            git.forget_scopes(directory.export, directory.route());
+            git.forget_scopes(directory.export, directory.relative_path());
         }
         Ok(if to.guarded_dir.is_some_and(|guarded_dir| guarded_dir.uncover(name)) || !is_linked {
             Reply::Unreported

@@ -4,10 +4,10 @@
 
 use super::scope::Scope;
 use super::{FileId, Git};
-use crate::files::resolve::{Pinned, join, split};
+use crate::files::resolve::{PathFd, join, split};
 use crate::files::{Export, Server};
 use crate::git::layout::Class;
-use crate::protocol::{MAX_PATH, Status, Time};
+use crate::protocol::{FileStat, MAX_PATH, Time};
 use abi::{errno::*, file::FileKind};
 use rustix::fs::{self, Mode, OFlags};
 use std::collections::BTreeMap;
@@ -22,7 +22,7 @@ const ENTRY_OVERHEAD: usize = 160;
 pub struct Version(u64, u32, u64, Time);
 
 impl Version {
-    pub fn of(status: &Status) -> Self {
+    pub fn of(status: &FileStat) -> Self {
         Self(status.identity.inode, status.mode, status.size, status.modified)
     }
 }
@@ -41,7 +41,7 @@ pub struct OverlayEntry {
 }
 
 impl OverlayEntry {
-    pub fn new(host: Option<&Status>, is_whiteout: bool) -> Self {
+    pub fn new(host: Option<&FileStat>, is_whiteout: bool) -> Self {
         Self { host: host.map(Version::of), is_whiteout, published: Arc::default(), checked_version: None }
     }
 
@@ -70,7 +70,7 @@ pub struct GuardedDirectory<'a, 'd> {
     pub(super) server: &'a Server,
     pub(super) git: &'a Git,
     /// The host's directory.
-    pub(super) directory: &'d Pinned<'a>,
+    pub(super) directory: &'d PathFd<'a>,
     pub(super) scope: Arc<Scope>,
 }
 
@@ -82,7 +82,7 @@ impl Server {
     /// `None` where git is not guarded, and in a private directory.
     pub(in crate::files) fn guarded_directory<'a, 'd>(
         &'a self,
-        directory: &'d Pinned<'a>,
+        directory: &'d PathFd<'a>,
     ) -> SysResult<Option<GuardedDirectory<'a, 'd>>> {
         let is_guarded = directory.export.guards_git && directory.is(FileKind::Directory);
         match &self.policy.git {
@@ -101,23 +101,23 @@ impl Server {
     /// The directory that has the guest's entry, if that is not `directory`. `ENOENT` if the guest has none.
     pub(in crate::files) fn directory_holding<'a>(
         &'a self,
-        directory: &Pinned<'a>,
+        directory: &PathFd<'a>,
         name: &[u8],
-    ) -> SysResult<Option<Pinned<'a>>> {
+    ) -> SysResult<Option<PathFd<'a>>> {
         self.guarded_directory(directory)?.map_or(Ok(None), |guarded_dir| guarded_dir.directory_holding(name))
     }
 
     /// The guest's entry.
     pub(in crate::files) fn child<'a>(
         &'a self,
-        directory: &Pinned<'a>,
+        directory: &PathFd<'a>,
         name: &[u8],
-    ) -> SysResult<Pinned<'a>> {
+    ) -> SysResult<PathFd<'a>> {
         self.directory_holding(directory, name)?.as_ref().unwrap_or(directory).child(name)
     }
 
     /// Follows a path that may lead to a private file.
-    pub(in crate::files) fn follow<'a>(&'a self, export: &'a Export, path: &[u8]) -> SysResult<Pinned<'a>> {
+    pub(in crate::files) fn follow<'a>(&'a self, export: &'a Export, path: &[u8]) -> SysResult<PathFd<'a>> {
         if path.len() > MAX_PATH {
             return Err(ENAMETOOLONG);
         }
@@ -137,7 +137,7 @@ impl<'a> GuardedDirectory<'a, '_> {
 
     fn with_overlay<T>(&self, work: impl FnOnce(&mut Overlay, &mut usize) -> SysResult<T>) -> SysResult<T> {
         let Overlays { all, bytes } = &mut *self.git.overlays.lock();
-        let path = self.directory.route();
+        let path = self.directory.relative_path();
         if *bytes > MAX_BYTES && !all.contains_key(&self.key()) {
             return Err(ENOSPC);
         }
@@ -151,14 +151,14 @@ impl<'a> GuardedDirectory<'a, '_> {
     }
 
     /// The tmpfs directory that holds this directory's private entries.
-    pub(super) fn upper(&self) -> SysResult<Pinned<'a>> {
+    pub(super) fn upper(&self) -> SysResult<PathFd<'a>> {
         let name = self.with_overlay(|overlay, _| Ok(overlay.number.to_string()))?;
-        let open = || fs::openat(&self.git.store, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        let fd = open().or_else(|_| match fs::mkdirat(&self.git.store, &name, Mode::RWXU) {
+        let open = || fs::openat(&self.git.tmpfs, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        let fd = open().or_else(|_| match fs::mkdirat(&self.git.tmpfs, &name, Mode::RWXU) {
             Ok(()) | Err(rustix::io::Errno::EXIST) => open(),
             Err(error) => Err(error),
         });
-        self.directory.export.pin(fd?, Some(self.directory.route().into()))
+        self.directory.export.pin(fd?, Some(self.directory.relative_path().into()))
     }
 
     pub(super) fn overlay_entry(&self, name: &[u8]) -> Option<OverlayEntry> {
@@ -181,7 +181,7 @@ impl<'a> GuardedDirectory<'a, '_> {
     }
 
     /// Gives the guest a private file in place of the host's entry.
-    pub(super) fn overlay_with(&self, name: &[u8], contents: &[u8], model: &Status) -> SysResult<()> {
+    pub(super) fn overlay_with(&self, name: &[u8], contents: &[u8], model: &FileStat) -> SysResult<()> {
         self.git.install(&self.upper()?, name, contents, model)?;
         self.set_overlay_entry(name, OverlayEntry::new(self.directory.status_of(name)?.as_ref(), false))
     }
@@ -209,13 +209,13 @@ impl<'a> GuardedDirectory<'a, '_> {
             let bytes: usize =
                 overlay.entries.iter().map(|(name, overlay_entry)| overlay_entry.cost(name)).sum();
             overlays.bytes = overlays.bytes.saturating_sub(bytes + ENTRY_OVERHEAD + overlay.path.len());
-            let _ = fs::unlinkat(&self.git.store, overlay.number.to_string(), fs::AtFlags::REMOVEDIR);
+            let _ = fs::unlinkat(&self.git.tmpfs, overlay.number.to_string(), fs::AtFlags::REMOVEDIR);
         }
     }
 
     /// For a directory that has moved from `name` to the path `to`.
     pub(super) fn note_move(&self, name: &[u8], to: &[u8]) {
-        let (export, from) = (self.directory.export, join(self.directory.route(), name));
+        let (export, from) = (self.directory.export, join(self.directory.relative_path(), name));
         [&from[..], to].iter().for_each(|path| self.git.forget_scopes(export, path));
         for (_, overlay) in self.git.overlays.lock().all.iter_mut().filter(|(key, _)| key.0 == self.key().0) {
             if let Some(rest @ ([] | [b'/', ..])) = overlay.path.strip_prefix(&from[..]) {
@@ -225,7 +225,7 @@ impl<'a> GuardedDirectory<'a, '_> {
     }
 
     /// The host's entry, unless guests may not know of it.
-    pub(super) fn host_entry(&self, name: &[u8]) -> SysResult<Option<(Status, Class)>> {
+    pub(super) fn host_entry(&self, name: &[u8]) -> SysResult<Option<(FileStat, Class)>> {
         let entry = self.directory.status_of(name)?.map(|status| (status, self.class(name, status.kind())));
         Ok(entry.filter(|(_, class)| *class != Class::Invisible))
     }
@@ -238,7 +238,7 @@ impl<'a> GuardedDirectory<'a, '_> {
     }
 
     /// As `Server::directory_holding`.
-    pub(in crate::files) fn directory_holding(&self, name: &[u8]) -> SysResult<Option<Pinned<'a>>> {
+    pub(in crate::files) fn directory_holding(&self, name: &[u8]) -> SysResult<Option<PathFd<'a>>> {
         if self.is_transparent(name) {
             return Ok(None);
         }
@@ -272,7 +272,7 @@ impl<'a> GuardedDirectory<'a, '_> {
     }
 
     /// Whether the guest has an entry, and the host one of that name that the guest may know of.
-    pub(in crate::files) fn listed_directory_holding(&self, name: &[u8]) -> SysResult<Option<Pinned<'a>>> {
+    pub(in crate::files) fn listed_directory_holding(&self, name: &[u8]) -> SysResult<Option<PathFd<'a>>> {
         let directory_holding = self.directory_holding(name)?;
         if directory_holding.is_some()
             && self.overlay_entry(name).is_some_and(|overlay_entry| overlay_entry.host.is_none())

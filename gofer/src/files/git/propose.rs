@@ -11,11 +11,11 @@ use super::scope::is_within;
 use super::{FileId, GuardedDirectory};
 use crate::files::Action;
 use crate::files::copy::TempFile;
-use crate::files::resolve::{Pinned, join, split};
+use crate::files::resolve::{PathFd, join, split};
 use crate::git::journal::Change;
 use crate::git::layout::{self, COMMIT_FILES, Class, INDEX_LOCK};
 use crate::git::proposal::{Proposal, Subject};
-use crate::protocol::Status;
+use crate::protocol::FileStat;
 use abi::errno::*;
 use gix_ref::bstr::ByteSlice;
 use rustix::fs::RenameFlags;
@@ -31,7 +31,7 @@ const MAX_WORDS: usize = 4096;
 const MAX_WORKTREES: usize = 64;
 
 impl GuardedDirectory<'_, '_> {
-    fn has_guarded_files(&self, git_directory: &Pinned) -> bool {
+    fn has_guarded_files(&self, git_directory: &PathFd) -> bool {
         let paths = self
             .server
             .guarded_directory(git_directory)
@@ -53,10 +53,11 @@ impl GuardedDirectory<'_, '_> {
 
     fn has_worktree_with_hooks(&self) -> bool {
         let Some(repository) = self.scope.repository else { return false };
-        let (export, path) = (self.directory.export, &self.directory.route()[..repository.common_length]);
+        let (export, path) =
+            (self.directory.export, &self.directory.relative_path()[..repository.common_length]);
         let find = || {
             let (common, worktrees) = (export.follow(path)?, export.follow(&join(path, b"worktrees")));
-            let names = worktrees.as_ref().map_or(Ok(Vec::new()), Pinned::entries)?;
+            let names = worktrees.as_ref().map_or(Ok(Vec::new()), PathFd::entries)?;
             let mut linked = names.iter().filter_map(|(name, _)| worktrees.as_ref().ok()?.child(name).ok());
             SysResult::Ok(
                 names.len() > MAX_WORKTREES
@@ -73,12 +74,12 @@ impl GuardedDirectory<'_, '_> {
     }
 
     /// Call before a change to a git directory. If that is new and may get hooks from a checkout, locks its index.
-    pub(super) fn lock_index_if_needed(&self, git_dir: &Pinned) -> SysResult<()> {
+    pub(super) fn lock_index_if_needed(&self, git_dir: &PathFd) -> SysResult<()> {
         if !self.is_new() || self.is_index_locked(git_dir) {
             return Ok(());
         }
         // The directory may have no worktree yet, so it stands in for one.
-        let top = git_dir.export.host_path(git_dir.route());
+        let top = git_dir.export.host_path(git_dir.relative_path());
         let by_settings = self.server.scan_programs(self.git, &top, |_| None);
         // `.lfsconfig` runs nothing, and a new repository cannot be pushed.
         let is_hook = |path: &[u8]| !path.ends_with(b".lfsconfig");
@@ -91,18 +92,18 @@ impl GuardedDirectory<'_, '_> {
         if may_get_hooks { self.lock_index(git_dir) } else { Ok(()) }
     }
 
-    pub(super) fn is_index_locked(&self, git_dir: &Pinned) -> bool {
+    pub(super) fn is_index_locked(&self, git_dir: &PathFd) -> bool {
         self.git.index_locked.lock().contains(&FileId::of(&git_dir.status))
     }
 
     /// Makes each command of the host's git that would check out files fail, until the supervisor has checked the
     /// git directory. Guests do not see the lock.
-    pub(super) fn lock_index(&self, git_dir: &Pinned) -> SysResult<()> {
+    pub(super) fn lock_index(&self, git_dir: &PathFd) -> SysResult<()> {
         if git_dir.export.layer.is_some() {
             return Ok(());
         }
         self.append_change(b"index.lock", false, || Ok(Change::All))?;
-        let model = Status { mode: git_dir.status.mode & 0o666, ..git_dir.status };
+        let model = FileStat { mode: git_dir.status.mode & 0o666, ..git_dir.status };
         self.git.install(git_dir, b"index.lock", INDEX_LOCK, &model)?;
         self.git.index_locked.lock().insert(FileId::of(&git_dir.status));
         Ok(())
@@ -110,7 +111,7 @@ impl GuardedDirectory<'_, '_> {
 
     pub(super) fn propose(&self, subject: Subject) -> SysResult<bool> {
         let Some(ask) = &self.server.policy.approve_git_change else { return Ok(true) };
-        let [git_dir, common] = self.repository()?.map(|it| it.export.host_path(it.route()).into());
+        let [git_dir, common] = self.repository()?.map(|it| it.export.host_path(it.relative_path()).into());
         self.record(b"proposal", false, || Ok(Change::Proposed))?;
         Ok(ask(Proposal { git_dir, common, guarded: self.git.all_guarded(), subject }))
     }
@@ -167,7 +168,7 @@ impl GuardedDirectory<'_, '_> {
     }
 
     /// Like `is_approved`, for a rename or a link. Gives the guest a private copy of `file` if the host may not have it.
-    pub(super) fn withhold(&self, name: &[u8], text: &[u8], file: &Pinned) -> SysResult<bool> {
+    pub(super) fn withhold(&self, name: &[u8], text: &[u8], file: &PathFd) -> SysResult<bool> {
         if self.is_approved(name, text)? {
             return Ok(false);
         }
@@ -186,7 +187,7 @@ impl GuardedDirectory<'_, '_> {
     }
 
     /// Gives the host a copy of `file` as the entry `name`, of the class `Object`.
-    pub(super) fn install_object(&self, name: &[u8], file: &Pinned) -> SysResult<()> {
+    pub(super) fn install_object(&self, name: &[u8], file: &PathFd) -> SysResult<()> {
         let [_, common] = self.repository()?;
         // The guest can neither see nor write what is in a git directory's top under such a name.
         let (temp, _) = TempFile::copy(file, common.fd.as_fd(), false)?;

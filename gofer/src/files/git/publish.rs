@@ -4,7 +4,7 @@
 use super::GuardedDirectory;
 use super::overlay::{OverlayEntry, Version};
 use crate::files::Action;
-use crate::files::resolve::Pinned;
+use crate::files::resolve::PathFd;
 use crate::git::layout::{Class, Filter, REFUSED_SUFFIX};
 use crate::git::settings::{self, Destination};
 use crate::git::{config, index, todo};
@@ -51,7 +51,7 @@ impl GuardedDirectory<'_, '_> {
         .and(Ok(true))
     }
 
-    fn publish_config(&self, name: &[u8], old: &[u8], new: &[u8], model: &Pinned) -> SysResult<()> {
+    fn publish_config(&self, name: &[u8], old: &[u8], new: &[u8], model: &PathFd) -> SysResult<()> {
         // Git could not parse a malformed file either. The next valid one is compared with `old`.
         let (old, new) = config::parse(old).zip(config::parse(new)).ok_or(EINVAL)?;
         let mut inherited = self.git.host_config.settings.clone();
@@ -93,7 +93,7 @@ impl GuardedDirectory<'_, '_> {
         &self,
         name: &[u8],
         text: &[u8],
-        model: &Pinned,
+        model: &PathFd,
         is_approved: bool,
     ) -> SysResult<()> {
         self.record_state(name)?;
@@ -107,7 +107,7 @@ impl GuardedDirectory<'_, '_> {
         &self,
         name: &[u8],
         filter: Filter,
-        file: &Pinned,
+        file: &PathFd,
         is_final_check: bool,
     ) -> SysResult<OverlayEntry> {
         let mut published =

@@ -1,14 +1,14 @@
 //! Handles a guest's requests to create, remove, read and write a file, according to the file's `Class`.
 
-use super::adopt::MAX_POINTER;
 use super::history::{MAX_LIST, STASH_LOG};
+use super::new_repository::MAX_POINTER;
 use super::overlay::OverlayEntry;
 use super::propose::BRINGS_HOOK;
 use super::{Creator, FileId, GuardedDirectory, is_repository_marker};
-use crate::files::resolve::{Pinned, join, split};
+use crate::files::resolve::{PathFd, join, split};
 use crate::files::{Action, Server};
 use crate::git::layout::{self, Class, Filter, Pointer};
-use crate::protocol::{Change, Reply, Status};
+use crate::protocol::{Change, FileStat, Reply};
 use abi::{errno::*, file::FileKind};
 use std::io::{Seek, SeekFrom, Write};
 
@@ -25,7 +25,7 @@ pub enum Creation<'a> {
     /// On the host, and every write to the file must go through the gofer.
     Checked,
     /// In this directory of the tmpfs.
-    Private(Pinned<'a>),
+    Private(PathFd<'a>),
     /// The entry is a host directory that the guest had removed, and that becomes visible again.
     Uncovered,
 }
@@ -94,7 +94,7 @@ impl<'a> GuardedDirectory<'a, '_> {
         }
     }
 
-    pub(in crate::files) fn finish_creation(&self, name: &[u8], file: &Pinned) -> SysResult<()> {
+    pub(in crate::files) fn finish_creation(&self, name: &[u8], file: &PathFd) -> SysResult<()> {
         if self.is_private(file) {
             let host = self.host_entry(name)?;
             let covered = self
@@ -109,12 +109,12 @@ impl<'a> GuardedDirectory<'a, '_> {
             self.mark_needs_check();
         }
         if is_repository_marker(name) {
-            self.git.forget_scopes(self.directory.export, self.directory.route());
+            self.git.forget_scopes(self.directory.export, self.directory.relative_path());
         }
         Ok(())
     }
 
-    fn whiteout(&self, name: &[u8], host: &Status) -> SysResult<()> {
+    fn whiteout(&self, name: &[u8], host: &FileStat) -> SysResult<()> {
         self.mark_needs_check();
         self.set_overlay_entry(name, OverlayEntry::new(Some(host), true))
     }
@@ -130,7 +130,7 @@ impl<'a> GuardedDirectory<'a, '_> {
     fn check_write_in_place(
         &self,
         name: &[u8],
-        file: &Pinned,
+        file: &PathFd,
         offset: Option<u64>,
         bytes: &[u8],
     ) -> SysResult<bool> {
@@ -151,7 +151,7 @@ impl<'a> GuardedDirectory<'a, '_> {
         if diverted.len() == MAX_DIVERTED {
             diverted.pop_first();
         }
-        diverted.insert(FileId::of(&file.status), file.route().into());
+        diverted.insert(FileId::of(&file.status), file.relative_path().into());
         Ok(true)
     }
 
@@ -160,7 +160,10 @@ impl<'a> GuardedDirectory<'a, '_> {
         let (path, [git_dir, _]) = (self.path_in_git_dir(name).ok_or(ESTALE)?, self.repository()?);
         let locked = path.strip_prefix(b"logs/").unwrap_or(&path);
         Ok(path != b"HEAD"
-            && git_dir.export.follow(&[&join(git_dir.route(), locked)[..], b".lock"].concat()).is_ok())
+            && git_dir
+                .export
+                .follow(&[&join(git_dir.relative_path(), locked)[..], b".lock"].concat())
+                .is_ok())
     }
 
     /// Removes the host's file, or hides it with a whiteout.
@@ -169,7 +172,10 @@ impl<'a> GuardedDirectory<'a, '_> {
         let is_real = match class {
             Class::Protected => return Err(self.deny(Action::Remove, name, USED_BY_HOST_GIT)),
             Class::Pointer(Pointer::DotGit) => !self.is_own_dot_git(name),
-            Class::Free | Class::HookAncestor | Class::Transient | Class::Filtered(Filter::Todo) => true,
+            Class::Unrestricted
+            | Class::HookAncestor
+            | Class::PrivateRemovable
+            | Class::Filtered(Filter::Todo) => true,
             Class::Hook => false,
             _ if self.is_new() => true,
             Class::Ref => self.is_locked(name)?,
@@ -247,7 +253,7 @@ impl<'a> GuardedDirectory<'a, '_> {
         }
         guarded_dir.drop_overlay();
         self.git.repositories.lock().remove(&FileId::of(&directory.status));
-        self.git.forget_scopes(directory.export, directory.route());
+        self.git.forget_scopes(directory.export, directory.relative_path());
         Ok(())
     }
 
@@ -267,7 +273,7 @@ impl<'a> GuardedDirectory<'a, '_> {
             (false, true) => return Err(ENOTDIR),
         }
         if is_repository_marker(name) {
-            self.git.forget_scopes(self.directory.export, self.directory.route());
+            self.git.forget_scopes(self.directory.export, self.directory.relative_path());
         }
         Ok(self.overlay_entry(name).is_none())
     }
@@ -277,10 +283,10 @@ impl Server {
     /// Calls `work` with a host file's guarded directory, name and class. `None` if the file does not concern git.
     fn with_class<T>(
         &self,
-        file: &Pinned,
+        file: &PathFd,
         work: impl FnOnce(&GuardedDirectory, &[u8], Class) -> SysResult<T>,
     ) -> SysResult<Option<T>> {
-        let (Some(git), Some(path @ [_, ..])) = (&self.policy.git, file.route.as_deref()) else {
+        let (Some(git), Some(path @ [_, ..])) = (&self.policy.git, file.relative_path.as_deref()) else {
             return Ok(None);
         };
         if !file.export.guards_git || self.is_private(file.status.identity.device) {
@@ -296,7 +302,7 @@ impl Server {
     }
 
     /// `ESTALE` for a file of the host's that no lookup gives, since it may hold credentials.
-    pub(in crate::files) fn check_git_read(&self, file: &Pinned) -> SysResult<()> {
+    pub(in crate::files) fn check_git_read(&self, file: &PathFd) -> SysResult<()> {
         let check = |_: &GuardedDirectory, _: &[u8], class| match class {
             Class::Invisible | Class::Filtered(Filter::Config) => Err(ESTALE),
             _ => Ok(()),
@@ -305,13 +311,13 @@ impl Server {
     }
 
     /// For opening a file to write, or changing its size. Says whether the gofer must do the writing.
-    pub(in crate::files) fn check_git_write(&self, file: &Pinned) -> SysResult<bool> {
+    pub(in crate::files) fn check_git_write(&self, file: &PathFd) -> SysResult<bool> {
         self.note_private_change(file);
         let check = |guarded_dir: &GuardedDirectory, name: &[u8], class| match class {
             Class::Pointer(_) => Ok(true),
             Class::Ref => guarded_dir.keep_values(name, None).and(Ok(guarded_dir.is_checked_ref(name))),
             Class::Object if !guarded_dir.is_new() => Err(guarded_dir.deny(Action::Write, name, HISTORY)),
-            Class::Free | Class::HookAncestor | Class::Undeletable | Class::Object => {
+            Class::Unrestricted | Class::HookAncestor | Class::Undeletable | Class::Object => {
                 guarded_dir.record_state(name).and(Ok(guarded_dir.is_state(name)))
             }
             Class::Protected | Class::Hook => Err(guarded_dir.deny(Action::Write, name, USED_BY_HOST_GIT)),
@@ -321,7 +327,7 @@ impl Server {
     }
 
     /// For a change of attributes.
-    pub(in crate::files) fn check_git_change(&self, file: &Pinned, change: &Change) -> SysResult<()> {
+    pub(in crate::files) fn check_git_change(&self, file: &PathFd, change: &Change) -> SysResult<()> {
         self.note_private_change(file);
         if let Some(size) = change.size
             && self.check_git_write(file)?
@@ -336,8 +342,8 @@ impl Server {
         // Other users of the host could then put hooks there.
         let opens_to_all = changed_bits & !file.status.mode & 0o2 != 0;
         let check = |guarded_dir: &GuardedDirectory, name: &[u8], class: Class| {
-            let is_the_users =
-                !guarded_dir.is_new() && (class != Class::Free || guarded_dir.scope.repository.is_some());
+            let is_the_users = !guarded_dir.is_new()
+                && (class != Class::Unrestricted || guarded_dir.scope.repository.is_some());
             match class {
                 _ if changed_bits == 0 && !changes_owner && file.is(FileKind::Directory) => Ok(()),
                 Class::Protected | Class::Hook => {
@@ -353,46 +359,46 @@ impl Server {
     }
 
     /// `EXDEV` unless the file may have another name, by which it could be written.
-    pub(in crate::files) fn check_git_link(&self, file: &Pinned) -> SysResult<()> {
+    pub(in crate::files) fn check_git_link(&self, file: &PathFd) -> SysResult<()> {
         let check = |guarded_dir: &GuardedDirectory, name: &[u8], class| match class {
-            Class::Free | Class::HookAncestor if !guarded_dir.is_state(name) => Ok(()),
+            Class::Unrestricted | Class::HookAncestor if !guarded_dir.is_state(name) => Ok(()),
             Class::Object | Class::Undeletable if guarded_dir.is_new() => Ok(()),
             _ => Err(EXDEV),
         };
         self.with_class(file, check).map(drop)
     }
 
-    fn note_private_change(&self, file: &Pinned) {
+    fn note_private_change(&self, file: &PathFd) {
         if let Some(git) = self.policy.git.as_ref().filter(|_| self.is_private(file.status.identity.device)) {
             self.mark_needs_check(git);
         }
     }
 
     /// For a file that the gofer writes. Says whether a record is all that it needs.
-    fn record_write(&self, file: &Pinned, has_contents: bool) -> SysResult<bool> {
+    fn record_write(&self, file: &PathFd, has_contents: bool) -> SysResult<bool> {
         let record = |guarded_dir: &GuardedDirectory, name: &[u8], class| match class {
             Class::Ref if name == b"packed-refs" && has_contents => {
                 Err(guarded_dir.deny(Action::Write, name, "it can only be replaced whole, as git does it"))
             }
             Class::Ref => guarded_dir.keep_values(name, None).and(Ok(true)),
-            Class::Free if guarded_dir.is_state(name) => guarded_dir.record_state(name).and(Ok(true)),
+            Class::Unrestricted if guarded_dir.is_state(name) => guarded_dir.record_state(name).and(Ok(true)),
             _ => Ok(false),
         };
         Ok(self.with_class(file, record)? == Some(true))
     }
 
-    fn check_pointer_write(&self, file: &Pinned, text: &[u8]) -> SysResult<()> {
+    fn check_pointer_write(&self, file: &PathFd, text: &[u8]) -> SysResult<()> {
         let check = |guarded_dir: &GuardedDirectory, name: &[u8], class| {
             let Class::Pointer(pointer) = class else { return Err(EBADF) };
             guarded_dir.check_pointer(name, pointer, text, Action::Write)?;
-            guarded_dir.git.forget_scopes(file.export, guarded_dir.directory.route());
+            guarded_dir.git.forget_scopes(file.export, guarded_dir.directory.relative_path());
             Ok(())
         };
         self.with_class(file, check)?.ok_or(EBADF)
     }
 
     /// The private copy that takes the writes to a host file.
-    pub(in crate::files) fn diverted_to<'a>(&'a self, file: &Pinned<'a>) -> Option<Pinned<'a>> {
+    pub(in crate::files) fn diverted_to<'a>(&'a self, file: &PathFd<'a>) -> Option<PathFd<'a>> {
         let path = self.policy.git.as_ref()?.diverted.lock().get(&FileId::of(&file.status))?.clone();
         self.follow(file.export, &path).ok().filter(|copy| self.is_private(copy.status.identity.device))
     }
@@ -400,7 +406,7 @@ impl Server {
     /// Writes to a file whose writable descriptor was withheld. Without an offset, appends.
     pub(in crate::files) fn write_checked(
         &self,
-        file: &Pinned,
+        file: &PathFd,
         offset: Option<u64>,
         bytes: &[u8],
     ) -> SysResult<Reply> {

@@ -2,7 +2,7 @@
 //! down. Nothing is searched for in advance.
 
 use super::{Creator, FileId, Git, GuardedDirectory, REMOVED_PREFIX, is};
-use crate::files::resolve::{Pinned, join, split};
+use crate::files::resolve::{PathFd, join, split};
 use crate::files::{Export, Server};
 use crate::git::config::{self, Setting};
 use crate::git::layout::{Class, Filter, Pointer};
@@ -125,8 +125,8 @@ impl Server {
         Ok(scope)
     }
 
-    pub(super) fn scope_of(&self, git: &Git, directory: &Pinned) -> SysResult<Arc<Scope>> {
-        let (export, path) = (directory.export, directory.route());
+    pub(super) fn scope_of(&self, git: &Git, directory: &PathFd) -> SysResult<Arc<Scope>> {
+        let (export, path) = (directory.export, directory.relative_path());
         if let Some(scope) =
             Self::cached_scope(git, export, path).filter(|it| it.id == FileId::of(&directory.status))
         {
@@ -136,28 +136,28 @@ impl Server {
         Ok(self.scope_below(git, directory, above.as_deref()))
     }
 
-    fn scope_below(&self, git: &Git, directory: &Pinned, above: Option<&Scope>) -> Arc<Scope> {
-        let (export, path, id) = (directory.export, directory.route(), FileId::of(&directory.status));
+    fn scope_below(&self, git: &Git, directory: &PathFd, above: Option<&Scope>) -> Arc<Scope> {
+        let (export, path, id) = (directory.export, directory.relative_path(), FileId::of(&directory.status));
         if let Some(scope) = Self::cached_scope(git, export, path).filter(|scope| scope.id == id) {
             return scope;
         }
         let (top, outer) = (export.host_path(path), above.and_then(|above| above.repository));
-        let place = outer.map(|outer| Class::of_directory(outer.path_in_git_dir(path)));
+        let class = outer.map(|outer| Class::of_directory(outer.path_in_git_dir(path)));
         let known = git.repositories.lock().get(&id).copied();
-        let is_repository = match place {
+        let is_repository = match class {
             None if top.file_name().is_some_and(|name| is(name.as_bytes(), ".git")) => true,
             None | Some(Class::Module) => {
                 known.is_some() || looks_like_git_directory(|name| directory.has(name))
             }
-            place => place == Some(Class::Worktree),
+            class => class == Some(Class::Worktree),
         };
         let repository = is_repository.then(|| Repository {
             length: path.len(),
             common_length: outer
-                .filter(|_| place == Some(Class::Worktree))
+                .filter(|_| class == Some(Class::Worktree))
                 .map_or(path.len(), |it| it.length),
             creator: *git.repositories.lock().entry(id).or_insert(Creator::User),
-            is_worktree_outside_sandbox: place == Some(Class::Worktree)
+            is_worktree_outside_sandbox: class == Some(Class::Worktree)
                 && self.is_worktree_outside_sandbox(&top),
         });
         let repository = repository.or(outer);
@@ -219,7 +219,7 @@ impl Server {
 
 impl<'a> GuardedDirectory<'a, '_> {
     pub(super) fn host_path(&self, name: &[u8]) -> PathBuf {
-        self.directory.export.host_path(&join(self.directory.route(), name))
+        self.directory.export.host_path(&join(self.directory.relative_path(), name))
     }
 
     /// Whether nothing in its repository can be the user's.
@@ -233,13 +233,13 @@ impl<'a> GuardedDirectory<'a, '_> {
 
     /// The path of an entry within its git directory.
     pub(super) fn path_in_git_dir(&self, name: &[u8]) -> Option<Vec<u8>> {
-        Some(join(self.scope.repository?.path_in_git_dir(self.directory.route()), name))
+        Some(join(self.scope.repository?.path_in_git_dir(self.directory.relative_path()), name))
     }
 
     /// The git directory that this one is or lies in, and the common one.
-    pub(super) fn repository(&self) -> SysResult<[Pinned<'a>; 2]> {
+    pub(super) fn repository(&self) -> SysResult<[PathFd<'a>; 2]> {
         let Repository { length, common_length, .. } = self.scope.repository.ok_or(ESTALE)?;
-        let follow = |length| self.directory.export.follow(&self.directory.route()[..length]);
+        let follow = |length| self.directory.export.follow(&self.directory.relative_path()[..length]);
         Ok([follow(length)?, follow(common_length)?])
     }
 
@@ -269,16 +269,20 @@ impl<'a> GuardedDirectory<'a, '_> {
             (Some(inner), _) => match (Class::of_file(&inner), &inner[..]) {
                 (_, b"index.lock") if self.is_index_locked(self.directory) => Class::Invisible,
                 // To rename a branch changes the HEAD of every worktree that is on it.
-                (Class::Free | Class::Transient | Class::Filtered(Filter::Index | Filter::Todo), path)
-                    if path != b"HEAD.lock"
-                        && self.scope.repository.is_some_and(|it| it.is_worktree_outside_sandbox) =>
+                (
+                    Class::Unrestricted
+                    | Class::PrivateRemovable
+                    | Class::Filtered(Filter::Index | Filter::Todo),
+                    path,
+                ) if path != b"HEAD.lock"
+                    && self.scope.repository.is_some_and(|it| it.is_worktree_outside_sandbox) =>
                 {
                     Class::Private
                 }
                 (Class::Private, path)
                     if self.is_created_by_guest() && path.starts_with(b"objects/") && !is(name, ".git") =>
                 {
-                    Class::Free
+                    Class::Unrestricted
                 }
                 // The user has nothing there to compare the guest's files with.
                 (Class::Filtered(Filter::Patterns), _) if self.is_created_by_guest() => Class::Undeletable,
@@ -287,7 +291,7 @@ impl<'a> GuardedDirectory<'a, '_> {
             (None, _) if is(name, ".git") => Class::Pointer(Pointer::DotGit),
             (None, _) if name.starts_with(REMOVED_PREFIX.as_bytes()) => Class::Invisible,
             (None, _) if guarded.iter().any(|(below, _)| is_within(below, &path())) => Class::HookAncestor,
-            (None, _) => Class::Free,
+            (None, _) => Class::Unrestricted,
         };
         match used {
             _ if matches!(path_class, Class::Invisible | Class::Filtered(Filter::Config)) => path_class,

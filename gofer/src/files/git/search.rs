@@ -4,7 +4,7 @@
 //! That reads every directory, so it waits for the first change, or the first read of settings that hold credentials.
 
 use super::is;
-use crate::files::resolve::{Pinned, join};
+use crate::files::resolve::{PathFd, join};
 use crate::files::{Export, Server};
 use crate::git::{config, credentials::without_credentials};
 use abi::{errno::SysResult, file::FileKind};
@@ -71,7 +71,7 @@ impl Server {
     }
 
     /// Scans the exports for repositories, once. Call it before a change to `file`.
-    pub(in crate::files) fn discover_repositories(&self, file: &Pinned) -> SysResult<()> {
+    pub(in crate::files) fn discover_repositories(&self, file: &PathFd) -> SysResult<()> {
         let Some(git) = self.policy.git.as_ref().filter(|_| file.export.guards_git) else { return Ok(()) };
         git.search.call_once(|| {
             for export in self.exports.iter().filter(|export| export.guards_git) {

@@ -6,14 +6,14 @@
 
 use super::{Base, Layer, Record, optional};
 use crate::files::copy::TempFile;
-use crate::files::resolve::{Pinned, join, split};
+use crate::files::resolve::{PathFd, join, split};
 use crate::protocol::*;
 use abi::{errno::*, file::FileKind};
 use rustix::fs::{self, AtFlags, CWD, RenameFlags, Timespec, Timestamps};
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-fn set_modified(directory: &Pinned, last_modification: Timespec) -> SysResult<()> {
+fn set_modified(directory: &PathFd, last_modification: Timespec) -> SysResult<()> {
     let times =
         Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT }, last_modification };
     Ok(fs::utimensat(CWD, directory.path(), &times, AtFlags::empty())?)
@@ -21,20 +21,20 @@ fn set_modified(directory: &Pinned, last_modification: Timespec) -> SysResult<()
 
 impl Layer {
     /// Records the state of a file that only the lower tree has.
-    fn record_base(&self, file: &Pinned, digest: Option<Vec<u8>>, is_removed: bool) -> SysResult<()> {
+    fn record_base(&self, file: &PathFd, digest: Option<Vec<u8>>, is_removed: bool) -> SysResult<()> {
         let now = (file.status.mode, self.stamp(file));
-        let (mode, stamp) = self.first_reads.lock().get(file.route()).copied().unwrap_or(now);
+        let (mode, stamp) = self.first_reads.lock().get(file.relative_path()).copied().unwrap_or(now);
         let is_same = (stamp.inode, stamp.size, stamp.modified) == (now.1.inode, now.1.size, now.1.modified);
         // A new link or mode is nothing that the guest could overwrite unawares.
         let ((mode, stamp), digest) = if is_same { (now, digest) } else { ((mode, stamp), None) };
         let base = Base { mode, links: file.status.links, stamp, digest, xattrs: file.xattrs() };
         self.keep_original(file)?;
-        self.journal.lock().set(file.route(), Record { base: Some(base), is_removed })
+        self.journal.lock().set(file.relative_path(), Record { base: Some(base), is_removed })
     }
 
     /// The directory above a path, in the upper tree.
-    fn make_parent<'a>(&self, file: &Pinned<'a>) -> SysResult<Pinned<'a>> {
-        let above = split(file.route()).0;
+    fn make_parent<'a>(&self, file: &PathFd<'a>) -> SysResult<PathFd<'a>> {
+        let above = split(file.relative_path()).0;
         let parent = file.export.follow(above)?;
         if parent.upper().is_some() {
             return Ok(parent);
@@ -48,27 +48,27 @@ impl Layer {
         })
     }
 
-    fn put(&self, temp: TempFile, parent: &Pinned, file: &Pinned) -> SysResult<()> {
+    fn put(&self, temp: TempFile, parent: &PathFd, file: &PathFd) -> SysResult<()> {
         let Time { seconds, nanos } = parent.current_status()?.modified;
-        temp.rename(&parent.fd, split(file.route()).1, RenameFlags::NOREPLACE)?;
+        temp.rename(&parent.fd, split(file.relative_path()).1, RenameFlags::NOREPLACE)?;
         self.copies.fetch_add(1, Relaxed);
         // To the guest, no entry was made.
         set_modified(parent, Timespec { tv_sec: seconds, tv_nsec: nanos.into() })
     }
 
     /// The other names under which the guest sees a lower file.
-    fn other_names<'a>(&self, file: &Pinned<'a>) -> SysResult<Vec<Pinned<'a>>> {
+    fn other_names<'a>(&self, file: &PathFd<'a>) -> SysResult<Vec<PathFd<'a>>> {
         if file.is(FileKind::Directory) || file.status.links < 2 {
             return Ok(Vec::new());
         }
         let status = self.original.host_status(&file.fd, b"")?;
         let names = self.links.names(std::slice::from_ref(&self.original), &status, |_| true);
-        let others = names.iter().filter(|(_, path)| path != file.route());
+        let others = names.iter().filter(|(_, path)| path != file.relative_path());
         let others = others.filter_map(|(_, path)| file.export.follow(path).ok());
         Ok(others.filter(|it| it.fd.is_lower() && it.status.identity == file.status.identity).collect())
     }
 
-    fn copy_into(&self, parent: &Pinned, file: &Pinned) -> SysResult<()> {
+    fn copy_into(&self, parent: &PathFd, file: &PathFd) -> SysResult<()> {
         let others = self.other_names(file)?;
         if !file.is(FileKind::Directory) {
             // What the host writes while the copy is made may not be in it, and so must count as a conflict.
@@ -91,7 +91,7 @@ impl Layer {
         }
         let replacement = file.export.replacement(file, &copy)?;
         let put = self.put(temp, parent, file);
-        if put.is_ok() || parent.export.host_status(&parent.fd, split(file.route()).1).is_ok() {
+        if put.is_ok() || parent.export.host_status(&parent.fd, split(file.relative_path()).1).is_ok() {
             file.export.identities.commit(replacement);
             file.fd.replace(copy);
         }
@@ -101,34 +101,35 @@ impl Layer {
     }
 
     /// Call before an entry is removed or renamed. The entry stays visible for as long as the upper tree has it.
-    fn mark_removed(&self, parent: &Pinned, file: &Pinned) -> SysResult<()> {
+    fn mark_removed(&self, parent: &PathFd, file: &PathFd) -> SysResult<()> {
         if file.upper().is_none() {
             return self.record_base(file, None, true);
         }
-        let lower = parent.fd.lower().map(|lower| self.original.host_status(lower, split(file.route()).1));
+        let lower =
+            parent.fd.lower().map(|lower| self.original.host_status(lower, split(file.relative_path()).1));
         let mut journal = self.journal.lock();
-        let base = journal.get(file.route()).base;
+        let base = journal.get(file.relative_path()).base;
         let is_removed = base.is_some() || lower.map(optional).transpose()?.flatten().is_some();
-        journal.set(file.route(), Record { base, is_removed })
+        journal.set(file.relative_path(), Record { base, is_removed })
     }
 
     /// Brings an entry and all below it into the upper tree, before it moves.
-    fn prepare_move(&self, parent: &Pinned, file: &Pinned) -> SysResult<()> {
+    fn prepare_move(&self, parent: &PathFd, file: &PathFd) -> SysResult<()> {
         let is_copied = file.upper().is_none();
         file.ensure_upper()?;
         if is_copied {
             fs::fsync(self.make_parent(file)?.open_directory()?)?;
         }
-        let is_merged = |file: &Pinned| file.is(FileKind::Directory) && file.fd.lower().is_some();
-        let mark_moved = |parent: &Pinned, file: &Pinned| {
+        let is_merged = |file: &PathFd| file.is(FileKind::Directory) && file.fd.lower().is_some();
+        let mark_moved = |parent: &PathFd, file: &PathFd| {
             // A directory that was made where another was removed is no copy of that.
-            if is_merged(file) && !self.is_removed(file.route()) {
+            if is_merged(file) && !self.is_removed(file.relative_path()) {
                 file.narrow_moved_directory()?;
             }
             self.mark_removed(parent, file)
         };
-        mark_moved(parent, &file.export.follow(file.route())?)?;
-        let mut pending = Vec::from_iter(is_merged(file).then(|| file.route().to_vec()));
+        mark_moved(parent, &file.export.follow(file.relative_path())?)?;
+        let mut pending = Vec::from_iter(is_merged(file).then(|| file.relative_path().to_vec()));
         while let Some(path) = pending.pop() {
             let directory = file.export.follow(&path)?;
             let entries = directory.entries()?;
@@ -137,14 +138,14 @@ impl Layer {
             for (name, _) in entries {
                 let entry = directory.child(&name)?;
                 mark_moved(&directory, &entry)?;
-                pending.extend(is_merged(&entry).then(|| entry.route().to_vec()));
+                pending.extend(is_merged(&entry).then(|| entry.relative_path().to_vec()));
             }
         }
         Ok(())
     }
 
     /// Returns the error of removing or replacing an entry that only the lower tree has, since no host call will.
-    fn check_removal(file: &Pinned, is_directory: bool) -> SysResult<()> {
+    fn check_removal(file: &PathFd, is_directory: bool) -> SysResult<()> {
         match (file.is(FileKind::Directory), is_directory) {
             (true, false) => Err(EISDIR),
             (false, true) => Err(ENOTDIR),
@@ -155,7 +156,7 @@ impl Layer {
         }
     }
 
-    pub(in crate::files) fn remove(&self, parent: &Pinned, name: &[u8], is_directory: bool) -> SysResult<()> {
+    pub(in crate::files) fn remove(&self, parent: &PathFd, name: &[u8], is_directory: bool) -> SysResult<()> {
         let file = parent.child(name)?;
         Self::check_removal(&file, is_directory)?;
         parent.ensure_upper()?;
@@ -172,9 +173,9 @@ impl Layer {
     }
 
     /// Removes a directory with all that is in it.
-    pub(in crate::files) fn remove_all(&self, directory: &Pinned) -> SysResult<()> {
+    pub(in crate::files) fn remove_all(&self, directory: &PathFd) -> SysResult<()> {
         let (export, mut pending) =
-            (directory.export, vec![(directory.route().to_vec(), FileKind::Directory)]);
+            (directory.export, vec![(directory.relative_path().to_vec(), FileKind::Directory)]);
         while let Some((path, kind)) = pending.pop() {
             let is_directory = kind == FileKind::Directory;
             let entries = if is_directory { export.follow(&path)?.entries()? } else { Vec::new() };
@@ -191,7 +192,7 @@ impl Layer {
     /// Returns whether the rename is still to be done, in the upper tree.
     pub(in crate::files) fn prepare_rename(
         &self,
-        [from, to]: [&Pinned; 2],
+        [from, to]: [&PathFd; 2],
         [name, new_name]: [&[u8]; 2],
         mode: RenameMode,
     ) -> SysResult<bool> {
@@ -214,7 +215,7 @@ impl Layer {
     }
 }
 
-impl Pinned<'_> {
+impl PathFd<'_> {
     /// In a layer, has `fd` lead to the upper tree. To be called before the file or its entries change.
     pub(in crate::files) fn ensure_upper(&self) -> SysResult<()> {
         match self.layer() {

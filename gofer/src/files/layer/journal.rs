@@ -3,7 +3,7 @@
 //! The journal is a sequence of frames, each a path and its `Record`. A path's last frame counts.
 
 use crate::files::Xattrs;
-use crate::protocol::Status;
+use crate::protocol::FileStat;
 use crate::wire;
 use abi::errno::*;
 use serde::{Deserialize, Serialize};
@@ -43,7 +43,7 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    pub(super) fn of(status: &Status) -> Self {
+    pub(super) fn of(status: &FileStat) -> Self {
         let [modified, changed] = [status.modified, status.changed].map(|time| (time.seconds, time.nanos));
         Self { inode: status.identity.inode, size: status.size, modified, changed }
     }

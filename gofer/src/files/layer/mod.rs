@@ -16,7 +16,7 @@ use super::Export;
 use super::handle::{Handle, Side};
 use super::inotify_filter::InotifyFilter;
 use super::links::Links;
-use super::resolve::{PIN, Pinned, join};
+use super::resolve::{PIN, PathFd, join};
 use crate::protocol::*;
 use abi::{errno::*, file::FileKind};
 use journal::Journal;
@@ -121,7 +121,7 @@ impl Layer {
     }
 
     /// How many names of a lower file no longer lead to it. `status` has the host's numbers.
-    pub(super) fn removed_links(&self, status: &Status) -> u32 {
+    pub(super) fn removed_links(&self, status: &FileStat) -> u32 {
         if status.links < 2 || status.kind() == FileKind::Directory {
             return 0;
         }
@@ -139,7 +139,7 @@ impl Layer {
         path: Vec<u8>,
         upper: Option<OwnedFd>,
         lower: impl FnOnce() -> SysResult<Option<OwnedFd>>,
-    ) -> SysResult<Pinned<'a>> {
+    ) -> SysResult<PathFd<'a>> {
         let is_directory =
             |fd: &OwnedFd| export.host_status(fd, b"").map(|it| it.kind() == FileKind::Directory);
         let handle = match upper {
@@ -155,13 +155,13 @@ impl Layer {
         export.pin(handle, Some(path))
     }
 
-    pub(super) fn root<'a>(&self, export: &'a Export) -> SysResult<Pinned<'a>> {
+    pub(super) fn root<'a>(&self, export: &'a Export) -> SysResult<PathFd<'a>> {
         let open = |export: &Export| SysResult::Ok(Some(rustix::io::fcntl_dupfd_cloexec(&export.root, 0)?));
         self.merge(export, Vec::new(), open(export)?, || open(&self.original))
     }
 
     /// For a path whose names are checked, and which the host can take in one call.
-    pub(super) fn follow<'a>(&self, export: &'a Export, path: &[u8]) -> SysResult<Pinned<'a>> {
+    pub(super) fn follow<'a>(&self, export: &'a Export, path: &[u8]) -> SysResult<PathFd<'a>> {
         if (0..path.len()).any(|at| path[at] == b'/' && self.is_removed(&path[..at])) {
             return path.split(|byte| *byte == b'/').try_fold(self.root(export)?, |it, name| it.child(name));
         }
@@ -172,35 +172,35 @@ impl Layer {
         self.merge(export, path.into(), open(export)?, || open(&self.original))
     }
 
-    pub(super) fn child<'a>(&self, directory: &Pinned<'a>, name: &[u8]) -> SysResult<Pinned<'a>> {
+    pub(super) fn child<'a>(&self, directory: &PathFd<'a>, name: &[u8]) -> SysResult<PathFd<'a>> {
         let open = |side: Option<BorrowedFd<'_>>| side.map_or(Ok(None), |side| pin_entry(side, name));
-        let path = join(directory.route(), name);
+        let path = join(directory.relative_path(), name);
         self.merge(directory.export, path, open(directory.upper())?, || open(directory.fd.lower()))
     }
 
     /// Which of a merged directory's two has the entry that shows, if there is one.
     pub(super) fn directory_holding<'d>(
         &self,
-        directory: &'d Pinned,
+        directory: &'d PathFd,
         name: &[u8],
     ) -> SysResult<BorrowedFd<'d>> {
         let Some(lower) = directory.fd.lower() else { return Ok(directory.fd.as_fd()) };
         match directory.upper() {
             Some(upper) if optional(directory.export.host_status(upper, name))?.is_some() => Ok(upper),
-            _ if self.is_removed(&join(directory.route(), name)) => Err(ENOENT),
+            _ if self.is_removed(&join(directory.relative_path(), name)) => Err(ENOENT),
             _ => Ok(lower),
         }
     }
 
-    pub(super) fn note_read(&self, file: &Pinned) {
+    pub(super) fn note_read(&self, file: &PathFd) {
         if file.upper().is_none() {
             let state = (file.status.mode, self.stamp(file));
-            self.first_reads.lock().entry(file.route().into()).or_insert(state);
+            self.first_reads.lock().entry(file.relative_path().into()).or_insert(state);
         }
     }
 
     /// The stamp of a lower file, with the inode number that the host knows it by.
-    fn stamp(&self, file: &Pinned) -> Stamp {
+    fn stamp(&self, file: &PathFd) -> Stamp {
         Stamp::of(&self.original.host_status(&file.fd, b"").unwrap_or(file.status))
     }
 
@@ -211,7 +211,7 @@ impl Layer {
 }
 
 /// Adds to the status of an upper directory what the lower one contributes.
-pub(super) fn merge_status(upper: &mut Status, lower: &Status) {
+pub(super) fn merge_status(upper: &mut FileStat, lower: &FileStat) {
     let order = |time: Time| (time.seconds, time.nanos);
     if order(lower.changed) > order(upper.changed) {
         (upper.modified, upper.changed) = (lower.modified, lower.changed);
@@ -221,7 +221,7 @@ pub(super) fn merge_status(upper: &mut Status, lower: &Status) {
     upper.links = upper.links.min(1);
 }
 
-impl<'a> Pinned<'a> {
+impl<'a> PathFd<'a> {
     /// The layer through which this file was found.
     pub(super) fn layer(&self) -> Option<&'a Layer> {
         self.export.layer.as_ref().filter(|_| !matches!(self.fd.side, Side::Plain))
@@ -232,7 +232,7 @@ impl<'a> Pinned<'a> {
         if let (Side::Lower { copies }, Some(layer)) = (&self.fd.side, self.layer())
             && self.fd.is_lower()
             && *copies != layer.copies.load(Relaxed)
-            && let Ok(now) = self.export.follow(self.route())
+            && let Ok(now) = self.export.follow(self.relative_path())
             && !now.fd.is_lower()
             && now.kind() == self.kind()
         {

@@ -5,7 +5,7 @@
 
 use super::{Layer, optional};
 use crate::files::copy::TempFile;
-use crate::files::resolve::{Pinned, join, split};
+use crate::files::resolve::{PathFd, join, split};
 use abi::{errno::*, file::FileKind};
 use ring::digest::{SHA256, digest};
 use rustix::fs::RenameFlags;
@@ -46,17 +46,18 @@ impl Layer {
     }
 
     /// For a lower file that is about to be copied, replaced or removed.
-    pub(super) fn keep_original(&self, file: &Pinned) -> SysResult<()> {
-        let Some((_, inner)) = self.ref_file(file.route()).filter(|_| file.is(FileKind::Regular)) else {
+    pub(super) fn keep_original(&self, file: &PathFd) -> SysResult<()> {
+        let Some((_, inner)) = self.ref_file(file.relative_path()).filter(|_| file.is(FileKind::Regular))
+        else {
             return Ok(());
         };
-        let keep = |file: &Pinned| {
+        let keep = |file: &PathFd| {
             let (temp, _) = TempFile::copy(file, self.originals(), false)?;
-            temp.sync().and_then(|()| self.put_original(temp, file.route()))
+            temp.sync().and_then(|()| self.put_original(temp, file.relative_path()))
         };
         if inner == TABLES {
             // The host removes tables as it merges them.
-            let directory = self.original.follow(split(file.route()).0)?;
+            let directory = self.original.follow(split(file.relative_path()).0)?;
             for (name, _) in directory.entries()?.iter().filter(|(name, _)| name.ends_with(b".ref")) {
                 optional(directory.child(name))?.iter().try_for_each(keep)?;
             }
@@ -65,8 +66,8 @@ impl Layer {
     }
 
     /// For a name that is about to be made. A branch or a tag has had the value that the host's `packed-refs` gives it.
-    pub(super) fn keep_packed_value(&self, directory: &Pinned, name: &[u8]) -> SysResult<()> {
-        let path = join(directory.route(), name);
+    pub(super) fn keep_packed_value(&self, directory: &PathFd, name: &[u8]) -> SysResult<()> {
+        let path = join(directory.relative_path(), name);
         let is_users = |inner: &[u8]| inner.starts_with(b"refs/heads/") || inner.starts_with(b"refs/tags/");
         let Some((top, inner)) = self.ref_file(&path).filter(|(_, inner)| is_users(inner)) else {
             return Ok(());

@@ -73,10 +73,10 @@ impl Pattern {
     /// What is left to match below an absolute path, in each way that it can lead there. One with no part left covers
     /// that path itself.
     pub fn past(&self, path: &Path) -> Vec<Self> {
-        let (mut places, end) = (vec![0], self.parts.len());
+        let (mut positions, end) = (vec![0], self.parts.len());
         for name in names_of(path) {
             let mut next = Vec::new();
-            for mut at in places {
+            for mut at in positions {
                 if at == end || self.parts[at] == Part::AnyDepth {
                     next.push(at);
                     at += 1;
@@ -87,13 +87,13 @@ impl Pattern {
             }
             next.sort_unstable();
             next.dedup();
-            places = next;
+            positions = next;
         }
         let rest = |at: usize| Self {
             parts: self.parts[at..].into(),
             directories_only: self.directories_only && at < end,
             ..*self
         };
-        places.into_iter().map(rest).collect()
+        positions.into_iter().map(rest).collect()
     }
 }

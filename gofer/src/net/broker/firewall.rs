@@ -260,7 +260,7 @@ impl Firewall {
             let rule = self.policy.rules.iter().find(|rule| rule.has_name(&question.name));
             Some(Event::allowed(Action::Lookup, Some(&question.name), None, rule))
         });
-        let Ok(_place) = self.lookups.try_acquire() else { return Some(question.fail(Code::Failure)) };
+        let Ok(_permit) = self.lookups.try_acquire() else { return Some(question.fail(Code::Failure)) };
         let (response, addresses) = self.resolve(&question).await;
         let mut resolved = self.resolved.lock();
         for address in addresses {

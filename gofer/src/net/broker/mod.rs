@@ -184,13 +184,13 @@ impl Broker {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let handle = runtime.handle().clone();
         let _context = handle.enter();
-        let adopt = |link: OwnedFd| {
+        let into_async = |link: OwnedFd| {
             rustix::io::ioctl_fionbio(&link, true)?;
             SysResult::Ok(UnixStream::from_std(link.into())?)
         };
         let (sentry, supervisor, injector) =
-            (adopt(sentry)?, adopt(supervisor)?.into(), secret_config.map(SecretInjector::new));
-        let firewall = Firewall::new(policy, resolver, resolver_updates.map(adopt).transpose()?);
+            (into_async(sentry)?, into_async(supervisor)?.into(), secret_config.map(SecretInjector::new));
+        let firewall = Firewall::new(policy, resolver, resolver_updates.map(into_async).transpose()?);
         let tasks = Semaphore::new(MAX_TASKS);
         let broker: &'static Self = Box::leak(Box::new(Self {
             runtime,

@@ -2,10 +2,10 @@
 
 use super::firewall::{Firewall, Handling};
 use super::streams::{IO_TIMEOUT, dial};
-use crate::net::greeting::SniffedProtocol;
 use crate::net::http::{Denial, Editor, MIN_SECRET, Request, Secrets};
 use crate::net::inspect::Violation;
 use crate::net::proxy::{Proxy, Stream, Traffic};
+use crate::net::sniff::SniffedProtocol;
 use crate::net::tls::Error;
 use crate::net::{Refusal, dns};
 use abi::errno::*;
@@ -76,7 +76,7 @@ impl ProxyRoute {
     }
 
     /// How long to wait for the client's first bytes.
-    pub fn greeting_timeout(&self) -> Duration {
+    pub fn sniff_timeout(&self) -> Duration {
         if self.is_web() { IO_TIMEOUT } else { CLIENT_FIRST_TIMEOUT }
     }
 
@@ -91,14 +91,14 @@ impl ProxyRoute {
         self.name(asked).map_or(self.to.to_string(), |name| format!("{name}:{}", self.to.port()))
     }
 
-    pub async fn open(self, greeting: &SniffedProtocol) -> SysResult<Upstream> {
-        let (proxies, target) = (self.firewall.proxies(), self.target(greeting.name()));
-        let traffic = match greeting {
+    pub async fn open(self, sniffed: &SniffedProtocol) -> SysResult<Upstream> {
+        let (proxies, target) = (self.firewall.proxies(), self.target(sniffed.name()));
+        let traffic = match sniffed {
             SniffedProtocol::Http { .. } => Traffic::Http,
             SniffedProtocol::Other if self.to.port() != HTTPS => Traffic::Other,
             SniffedProtocol::Tls { .. } | SniffedProtocol::Other => Traffic::Tls,
         };
-        let is_served = proxies.serve(self.name(greeting.name()).as_deref(), self.to);
+        let is_served = proxies.serve(self.name(sniffed.name()).as_deref(), self.to);
         let proxy = match proxies.for_traffic(traffic).filter(|_| is_served) {
             Some(proxy) => proxy,
             None if self.firewall.is_synthetic(self.to.ip()) => {
@@ -114,7 +114,7 @@ impl ProxyRoute {
         };
         let opening = async {
             let stream = self.reach(proxy).await?;
-            Ok::<_, Error>(match greeting {
+            Ok::<_, Error>(match sniffed {
                 SniffedProtocol::Http { wants_upgrade: false, .. } if proxy.speaks_http() => {
                     Upstream::Requests(stream, Forwarder { proxy_route: self, proxy })
                 }

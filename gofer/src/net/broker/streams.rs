@@ -7,13 +7,13 @@
 use super::firewall::Handling;
 use super::proxied::{DIRECT_ATTEMPT, ProxyRoute, Upstream};
 use super::{Broker, Channel, pair};
-use crate::net::greeting::SniffedProtocol;
 use crate::net::http::http1;
 use crate::net::inspect::{Inspector, Violation};
 use crate::net::protocol::{Opened, StreamKind, Transport, channel};
 use crate::net::proxy::Stream;
 use crate::net::resolver::{read_message, write_message};
 use crate::net::secret::SecretInjector;
+use crate::net::sniff::SniffedProtocol;
 use abi::errno::*;
 use rustix::net::{RecvFlags, SendFlags, Shutdown, SocketType, sockopt};
 use std::io;
@@ -139,19 +139,18 @@ impl Connection<'_> {
         injector: Option<&'static SecretInjector>,
     ) -> SysResult<()> {
         let proxy_route = proxy_route.filter(|_| server.is_none());
-        let greeting = match injector
-            .map(|_| IO_TIMEOUT)
-            .or(proxy_route.map(|proxy_route| proxy_route.greeting_timeout()))
-        {
-            Some(greeting_timeout) => SniffedProtocol::peek(client, greeting_timeout).await,
-            None => SniffedProtocol::Other,
-        };
+        let sniffed =
+            match injector.map(|_| IO_TIMEOUT).or(proxy_route.map(|proxy_route| proxy_route.sniff_timeout()))
+            {
+                Some(sniff_timeout) => SniffedProtocol::peek(client, sniff_timeout).await,
+                None => SniffedProtocol::Other,
+            };
         let upstream = match proxy_route {
-            Some(proxy_route) => proxy_route.open(&greeting).await?,
+            Some(proxy_route) => proxy_route.open(&sniffed).await?,
             None => Upstream::Stream(Box::new(server.ok_or(ENOTCONN)?)),
         };
         let has_succeeded =
-            match (upstream, injector.and_then(|injector| injector.session(&greeting, self.to))) {
+            match (upstream, injector.and_then(|injector| injector.session(&sniffed, self.to))) {
                 (Upstream::Requests(proxy, forwarder), _) => {
                     let relaying = http1::relay(client, proxy, &forwarder);
                     self.channel.until_guest_closes(LINGER, relaying).await.is_some_and(|it| it.is_ok())

@@ -3,9 +3,9 @@
 
 use super::{Entry, SecretConfig};
 use crate::net::event::{self, Action, Event};
-use crate::net::greeting::SniffedProtocol;
 use crate::net::http::{Denial, Editor, Request, Secrets, http1, http2};
 use crate::net::proxy::Stream;
+use crate::net::sniff::SniffedProtocol;
 use crate::net::tls::Error;
 use crate::net::{Refusal, Refusals};
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -51,9 +51,9 @@ pub struct Session {
 fn replace(text: &[u8], pairs: &[(&Entry, Vec<u8>)], room: &mut usize) -> Option<Vec<u8>> {
     let (mut result, mut rest) = (Vec::new(), text);
     let next = |rest| {
-        let places =
+        let positions =
             pairs.iter().filter_map(|it| Some((memmem::find(rest, it.0.placeholder.as_bytes())?, it)));
-        places.min_by_key(|(at, _)| *at)
+        positions.min_by_key(|(at, _)| *at)
     };
     while let Some((at, (entry, value))) = next(rest)
         && let Some(left) = room.checked_sub(value.len())
@@ -94,8 +94,8 @@ impl SecretInjector {
     }
 
     /// `None` unless the connection is TLS for a secret's host.
-    pub fn session(&'static self, greeting: &SniffedProtocol, to: SocketAddr) -> Option<Session> {
-        let SniffedProtocol::Tls { name, protocols } = greeting else { return None };
+    pub fn session(&'static self, sniffed: &SniffedProtocol, to: SocketAddr) -> Option<Session> {
+        let SniffedProtocol::Tls { name, protocols } = sniffed else { return None };
         let host = name.clone().unwrap_or_else(|| to.ip().to_string());
         let entry = self.secret_config.entries.iter().find(|it| it.secret.is_for(&host, to))?;
         let protocols = protocols.iter().filter(|it| PROTOCOLS.contains(&&it[..])).cloned().collect();

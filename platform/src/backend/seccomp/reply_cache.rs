@@ -4,10 +4,10 @@
 //! The Sentry never reads them back, so a guest that rewrites them misleads only itself.
 
 use crate::host::store_bytes;
-use crate::layout::{Globals, MAX_ANSWERS, Slot, SlotReply, pattern};
+use crate::layout::{Globals, MAX_CACHED_REPLIES, Slot, SlotReply, pattern};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-/// What an argument must be for an answer to apply.
+/// What an argument must be for a reply to apply.
 #[derive(Clone, Copy)]
 pub enum Pattern {
     Is(u32),
@@ -28,7 +28,7 @@ pub struct CachedReply<'a> {
 /// Replies that expire at the thread's next hand-off, after `CACHED_REPLY_TICKS`, or when their `Generation` ends.
 pub struct CachedReplies<'a> {
     pub generation: Generation,
-    pub answers: &'a [CachedReply<'a>],
+    pub replies: &'a [CachedReply<'a>],
     pub output: &'a [u8],
     pub set: u64,
 }
@@ -46,8 +46,8 @@ impl Generation {
     }
 
     pub(super) fn stamp(self, slot: &Slot) {
-        slot.answer_generation.store(self.0, Relaxed);
-        slot.answer_time.store(crate::runtime::spin::ticks(), Relaxed);
+        slot.reply_generation.store(self.0, Relaxed);
+        slot.reply_time.store(crate::runtime::spin::ticks(), Relaxed);
     }
 
     pub(crate) fn end(globals: &Globals) {
@@ -62,13 +62,13 @@ impl Generation {
 /// Our own record of what a slot holds.
 #[derive(Default)]
 pub struct ReplyCache {
-    /// How many of the answers are constants. They come first.
+    /// How many of the replies are constants. They come first.
     constants: usize,
 }
 
-fn write(place: &SlotReply, answer: &CachedReply<'_>) {
+fn write(entry: &SlotReply, reply: &CachedReply<'_>) {
     let mut patterns = [pattern::ANY; 4];
-    for ((code, value), argument) in patterns.iter_mut().zip(&place.values).zip(answer.arguments) {
+    for ((code, value), argument) in patterns.iter_mut().zip(&entry.values).zip(reply.arguments) {
         *code = match *argument {
             Pattern::Is(wanted) => {
                 value.store(wanted, Relaxed);
@@ -79,32 +79,32 @@ fn write(place: &SlotReply, answer: &CachedReply<'_>) {
             Pattern::InSet => pattern::IN_SET,
         };
     }
-    place.patterns.store(u32::from_le_bytes(patterns), Relaxed);
-    place.result.store(answer.result, Relaxed);
-    place.number.store(answer.number, Relaxed);
+    entry.patterns.store(u32::from_le_bytes(patterns), Relaxed);
+    entry.result.store(reply.result, Relaxed);
+    entry.number.store(reply.number, Relaxed);
 }
 
 impl ReplyCache {
     pub fn add_constant(&mut self, slot: &Slot, number: u32, result: i32) {
-        let constants = &slot.answers[..self.constants];
-        if constants.len() < MAX_ANSWERS
-            && constants.iter().all(|answer| answer.number.load(Relaxed) != number)
+        let constants = &slot.replies[..self.constants];
+        if constants.len() < MAX_CACHED_REPLIES
+            && constants.iter().all(|reply| reply.number.load(Relaxed) != number)
         {
-            write(&slot.answers[self.constants], &CachedReply { number, arguments: &[], result });
+            write(&slot.replies[self.constants], &CachedReply { number, arguments: &[], result });
             self.constants += 1;
             slot.constant_count.store(self.constants as u8, Relaxed);
-            slot.answer_count.store(self.constants as u8, Relaxed);
+            slot.reply_count.store(self.constants as u8, Relaxed);
         }
     }
 
     pub fn replies(&self, slot: &Slot, replies: &CachedReplies<'_>) {
-        assert!(replies.output.len() <= slot.answer_output.len());
-        let places = slot.answers[self.constants..].iter().zip(replies.answers);
-        slot.answer_count.store((self.constants + places.len()) as u8, Relaxed);
-        places.for_each(|(place, answer)| write(place, answer));
-        store_bytes(&slot.answer_output, replies.output);
-        slot.answer_output_size.store(replies.output.len() as u8, Relaxed);
-        slot.answer_set.store(replies.set, Relaxed);
+        assert!(replies.output.len() <= slot.reply_output.len());
+        let entries = slot.replies[self.constants..].iter().zip(replies.replies);
+        slot.reply_count.store((self.constants + entries.len()) as u8, Relaxed);
+        entries.for_each(|(entry, reply)| write(entry, reply));
+        store_bytes(&slot.reply_output, replies.output);
+        slot.reply_output_size.store(replies.output.len() as u8, Relaxed);
+        slot.reply_set.store(replies.set, Relaxed);
         replies.generation.stamp(slot);
     }
 
@@ -112,7 +112,7 @@ impl ReplyCache {
     pub fn withdraw(&mut self, slot: &Slot) {
         self.constants = 0;
         slot.constant_count.store(0, SeqCst);
-        slot.answer_count.store(0, SeqCst);
+        slot.reply_count.store(0, SeqCst);
         slot.may_close.store(0, SeqCst);
         slot.delegation.descriptor.store(0, SeqCst);
     }

@@ -95,7 +95,7 @@ impl SlotFile {
 /// The slots that are mapped in one address space.
 pub struct SlotSet {
     pub file: &'static SlotFile,
-    places: Mutex<SlotTable>,
+    table: Mutex<SlotTable>,
 }
 
 #[derive(Default)]
@@ -110,30 +110,30 @@ pub struct SlotHandle {
     pub slot_set: Arc<SlotSet>,
     pub slot: &'static Slot,
     position: usize,
-    place: SlotLocation,
+    location: SlotLocation,
 }
 
 impl SlotSet {
     pub fn new(file: &'static SlotFile) -> Arc<Self> {
-        Arc::new(Self { file, places: Mutex::default() })
+        Arc::new(Self { file, table: Mutex::default() })
     }
 
     pub fn has_several(&self) -> bool {
-        self.places.lock().slots.len() > 1
+        self.table.lock().slots.len() > 1
     }
 
     pub fn take_slot(self: &Arc<Self>) -> SysResult<SlotHandle> {
-        let mut places = self.places.lock();
-        let position = places.vacant.pop().unwrap_or(places.slots.len());
-        if position == places.slots.len() {
-            places.slots.push(allocate(self.file)?);
+        let mut table = self.table.lock();
+        let position = table.vacant.pop().unwrap_or(table.slots.len());
+        if position == table.slots.len() {
+            table.slots.push(allocate(self.file)?);
         }
-        let place @ SlotLocation { number, .. } = places.slots[position];
+        let location @ SlotLocation { number, .. } = table.slots[position];
         let slot_handle = SlotHandle {
             slot_set: self.clone(),
             slot: self.file.memory.view(view_offset(number)),
             position,
-            place,
+            location,
         };
         // The last holder's data is not for the next to see.
         self.file.memory.write(view_offset(number), &[0; SLOT_SIZE]);
@@ -152,7 +152,7 @@ fn view_offset(number: usize) -> usize {
 fn allocate(file: &SlotFile) -> SysResult<SlotLocation> {
     let (free, ever_used) = &mut *file.free.lock();
     match free.pop() {
-        Some(Reverse(place)) => Ok(place),
+        Some(Reverse(location)) => Ok(location),
         None if *ever_used == MAX_SLOTS => Err(EAGAIN),
         None if *ever_used == slot_count() => {
             static WARNING: Once = Once::new();
@@ -182,13 +182,13 @@ impl SlotLocation {
 impl Drop for SlotSet {
     fn drop(&mut self) {
         let must_move = self.file.may_have_untracked.load(SeqCst);
-        for &place in &self.places.get_mut().slots {
-            if must_move || place.number >= WARM_SLOTS {
-                self.file.memory.discard(view_offset(place.number), SLOT_SIZE);
+        for &location in &self.table.get_mut().slots {
+            if must_move || location.number >= WARM_SLOTS {
+                self.file.memory.discard(view_offset(location.number), SLOT_SIZE);
             }
             // One that cannot move is never used again.
-            if let Ok(place) = if must_move { place.moved(self.file) } else { Ok(place) } {
-                self.file.free.lock().0.push(Reverse(place));
+            if let Ok(location) = if must_move { location.moved(self.file) } else { Ok(location) } {
+                self.file.free.lock().0.push(Reverse(location));
             }
         }
     }
@@ -201,22 +201,22 @@ impl SlotHandle {
     }
 
     pub fn file_offset(&self) -> u64 {
-        self.place.file_offset
+        self.location.file_offset
     }
 
     /// Makes requests from this slot wake the task that waits for `process`.
     pub fn assign(&self, process: &Arc<HostProcess>) {
         let mut holders = self.slot_set.file.holders.write();
-        if holders.len() <= self.place.number {
-            holders.resize(self.place.number + 1, Weak::new());
+        if holders.len() <= self.location.number {
+            holders.resize(self.location.number + 1, Weak::new());
         }
-        holders[self.place.number] = Arc::downgrade(process);
+        holders[self.location.number] = Arc::downgrade(process);
     }
 }
 
 impl Drop for SlotHandle {
     fn drop(&mut self) {
-        self.slot_set.places.lock().vacant.push(self.position);
+        self.slot_set.table.lock().vacant.push(self.position);
     }
 }
 
@@ -230,13 +230,13 @@ mod tests {
         let ours = &*Box::leak(Box::new(SlotFile::new(size).unwrap()));
         let untracked = SharedMemory::map(&ours.file, size).unwrap().leak();
         let first = SlotSet::new(ours).take_slot().unwrap();
-        let (place, inherited) = (first.place, untracked.view::<Slot>(first.file_offset() as usize));
+        let (location, inherited) = (first.location, untracked.view::<Slot>(first.file_offset() as usize));
         ours.note_untracked_process();
         drop(first);
 
         let next = SlotSet::new(ours).take_slot().unwrap();
         next.slot.result.store(7, Relaxed);
-        assert_eq!((next.place.number, inherited.result.load(Relaxed)), (place.number, 0));
+        assert_eq!((next.location.number, inherited.result.load(Relaxed)), (location.number, 0));
         let mut result = [0; 8];
         let offset = next.file_offset() + std::mem::offset_of!(Slot, result) as u64;
         rustix::io::pread(&ours.file, &mut result, offset).unwrap();

@@ -218,7 +218,7 @@ label entry
     mov [rbx + {S_FS_BASE}], rax
     cld
     globals r15
-    call .Lanswer
+    call .Lfast_path
     jnc .Lleave
     mov dword ptr [rbx + {S_PREFETCHED}], 0
     call .Lprefetch

@@ -4,7 +4,7 @@ use super::HostFiles;
 use super::node::{Entries, Entry, Name, Node};
 use super::validity::Validity;
 use crate::prelude::*;
-use gofer_protocol::files::{Found, WatchId};
+use gofer_protocol::files::{FileInfo, WatchId};
 use hashbrown::{DefaultHashBuilder, HashMap};
 use platform::runtime::Instant;
 use platform::sync::MutexGuard;
@@ -174,7 +174,7 @@ impl CacheUpdate {
     }
 
     /// Records a file's attributes. `entry_validity` is that of the entry through which it was found.
-    pub fn set_attributes(&mut self, node: &Arc<Node>, found: &Found, entry_validity: Option<Validity>) {
+    pub fn set_attributes(&mut self, node: &Arc<Node>, found: &FileInfo, entry_validity: Option<Validity>) {
         let entry_is_watched = entry_validity == Some(Validity::WATCHED);
         let (access, content) = match &node.entries {
             Some(entries) => {
@@ -215,7 +215,7 @@ impl CacheUpdate {
     }
 
     /// Records that `name` is the file described.
-    pub fn set_present(&mut self, directory: &Node, name: &[u8], found: &Found) -> SysResult<Arc<Node>> {
+    pub fn set_present(&mut self, directory: &Node, name: &[u8], found: &FileInfo) -> SysResult<Arc<Node>> {
         let node = directory.tree.node_for(found)?;
         let validity = self.set_name(directory, name, &node, false)?;
         self.set_attributes(&node, found, Some(validity));

@@ -114,7 +114,7 @@ impl Node {
 
         let open = || {
             let (reply, fd) = self.call(|| Ok(Operation::Open { write }))?;
-            if matches!(reply, Reply::Copied | Reply::Found(_)) {
+            if matches!(reply, Reply::Copied | Reply::FileInfo(_)) {
                 self.follow_copy(matches!(reply, Reply::Copied))?;
             }
             SysResult::Ok(fd)

@@ -5,7 +5,7 @@ use super::validity::Validity;
 use crate::prelude::*;
 use crate::vfs::{DirEntry, Directory, Inode, NewNode, Permissions, RenameMode, VfsCaller};
 use abi::file::FileKind;
-use gofer_protocol::files::{self, Access, Found, MAX_STEPS, NewFile, Operation, Reply};
+use gofer_protocol::files::{self, Access, FileInfo, MAX_STEPS, NewFile, Operation, Reply};
 use platform::sync::MutexGuard;
 use std::any::Any;
 
@@ -168,7 +168,7 @@ impl Node {
         &self,
         sequence: u64,
         name: Option<&[u8]>,
-        found: &Found,
+        found: &FileInfo,
         empty: bool,
     ) -> SysResult<Arc<Node>> {
         let mut update = self.files().begin_update(sequence);
@@ -249,7 +249,7 @@ impl Directory for Node {
     fn link(&self, name: &[u8], inode: &Arc<dyn Inode>) -> SysResult<()> {
         let node = as_node(inode)?.arc();
         let sequence = self.files().event_sequence();
-        match node.call(|| Ok(Operation::Link { directory: self.place()?, name: name.into() }))?.0 {
+        match node.call(|| Ok(Operation::Link { directory: self.file_ref()?, name: name.into() }))?.0 {
             Reply::Unreported => drop(self.walk(name, b"")),
             _ => drop(self.files().begin_update(sequence).set_name(self, name, &node, false)?),
         }
@@ -281,7 +281,12 @@ impl Directory for Node {
         let (moved, replaced) = (self.cached(name), to.cached(new_name));
         let (reply, _) = self
             .call_once(|| {
-                Ok(Operation::Rename { name: name.into(), to: to.place()?, new_name: new_name.into(), mode })
+                Ok(Operation::Rename {
+                    name: name.into(),
+                    to: to.file_ref()?,
+                    new_name: new_name.into(),
+                    mode,
+                })
             })
             .map_err(|error| if error == ESTALE { errno(ENOENT) } else { error })?;
         if mode == files::RenameMode::Exchange {

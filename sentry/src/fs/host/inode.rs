@@ -10,7 +10,7 @@ use crate::vfs::{
 };
 use abi::file::{DeviceId, FileKind, OpenFlags};
 use abi::time::Timespec;
-use gofer_protocol::files::{self, Change, Operation, Reply, Status, Time};
+use gofer_protocol::files::{self, Change, FileStat, Operation, Reply, Time};
 use platform::runtime::Instant;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use std::time::Duration;
 const LIFETIME: Duration = Duration::from_secs(1);
 const USER_XATTRS: &[u8] = b"user.";
 
-fn permissions_of(status: &Status) -> Permissions {
+fn permissions_of(status: &FileStat) -> Permissions {
     Permissions { mode: status.mode & 0o7777, uid: status.uid, gid: status.gid }
 }
 
@@ -31,7 +31,7 @@ impl State {
         let time = |seconds, nanos| Time { seconds, nanos: nanos as u32 };
         // Under a review, the host's file keeps the name that a guest has removed.
         let is_nameless = matches!(self.name, Name::Lost) && self.status.links == 0;
-        self.status = Status {
+        self.status = FileStat {
             mode: host.st_mode,
             links: if is_nameless { 0 } else { host.st_nlink as u32 },
             size: host.st_size as u64,
@@ -50,7 +50,7 @@ impl State {
 }
 
 impl Node {
-    fn status(&self) -> SysResult<Status> {
+    fn status(&self) -> SysResult<FileStat> {
         let mut state = self.state.lock();
         let is_nameless = matches!(state.name, Name::Lost) && state.status.links == 0;
         if state.access_validity.is_valid() || is_nameless {
@@ -87,7 +87,7 @@ impl Node {
             && self.files().guest_watches().is_none()
     }
 
-    fn fetch_status(&self) -> SysResult<Status> {
+    fn fetch_status(&self) -> SysResult<FileStat> {
         let name = self.state.lock().name.clone();
         // Through its directory, so that the entry by which changes find it is cached again as well.
         if let (Name::In(directory, name), None) = (name, &self.entries)
@@ -100,7 +100,7 @@ impl Node {
         }
         let sequence = self.files().event_sequence();
         match self.ask(Operation::Inspect { watch: self.watch().is_none() }) {
-            Ok(Reply::Found(found)) => {
+            Ok(Reply::FileInfo(found)) => {
                 self.files().begin_update(sequence).set_attributes(&self.arc(), &found, None)
             }
             // A deleted file that is still open keeps its last known attributes.
@@ -160,7 +160,7 @@ impl Inode for Node {
             return Ok(());
         }
         let sequence = self.files().event_sequence();
-        let Reply::Found(found) = self.ask(Operation::Change(change))? else { return err(EIO) };
+        let Reply::FileInfo(found) = self.ask(Operation::Change(change))? else { return err(EIO) };
         self.files().begin_update(sequence).set_attributes(&self.arc(), &found, None);
         if found.status.is_copy && self.kind == FileKind::Regular { self.follow_copy(false) } else { Ok(()) }
     }

@@ -63,7 +63,7 @@ impl Node {
 
     fn request_watch(&self) -> SysResult<()> {
         let sequence = self.files().event_sequence();
-        let Reply::Found(found) = self.ask(Operation::Watch)? else { return err(EIO) };
+        let Reply::FileInfo(found) = self.ask(Operation::Watch)? else { return err(EIO) };
         self.files().begin_update(sequence).set_attributes(&self.arc(), &found, None);
         Ok(())
     }

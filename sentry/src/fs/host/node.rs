@@ -8,7 +8,7 @@ use crate::prelude::*;
 use crate::vfs::{DirEntry, InodeId};
 use abi::file::FileKind;
 use gofer_protocol::files::{
-    Found, Identity, MAX_PATH, Operation, Place, Reply, Request, Route, Status, WatchId,
+    FileInfo, FileRef, FileStat, Identity, Locator, MAX_PATH, Operation, Reply, Request, WatchId,
 };
 use hashbrown::HashMap;
 use platform::runtime::{Instant, current_cpu};
@@ -33,7 +33,7 @@ pub struct Node {
 
 pub struct State {
     pub name: Name,
-    pub status: Status,
+    pub status: FileStat,
     /// The validity of the mode and owners in `status`.
     pub access_validity: Validity,
     /// The validity of the rest of `status`.
@@ -104,7 +104,7 @@ impl Entries {
 
 impl Tree {
     /// The one node for this host file.
-    pub(super) fn node_for(self: &Arc<Self>, found: &Found) -> SysResult<Arc<Node>> {
+    pub(super) fn node_for(self: &Arc<Self>, found: &FileInfo) -> SysResult<Arc<Node>> {
         let status = found.status;
         let kind = FileKind::from_mode(status.mode).or_errno(EIO)?;
         let known = self.nodes.lock().get(&status.identity).and_then(Weak::upgrade);
@@ -177,7 +177,7 @@ impl Node {
     }
 
     /// `ESTALE` if the node has no cached name.
-    pub(super) fn place(&self) -> SysResult<Place> {
+    pub(super) fn file_ref(&self) -> SysResult<FileRef> {
         let mut reversed = Vec::with_capacity(128);
         let mut next = self.state.lock().name.clone();
         loop {
@@ -193,7 +193,7 @@ impl Node {
         }
         reversed.pop();
         reversed.reverse();
-        Ok(Place { export: self.tree.export, route: Route::Path(reversed), identity: self.identity })
+        Ok(FileRef { export: self.tree.export, locator: Locator::Path(reversed), identity: self.identity })
     }
 
     /// Sends the operation that `make` gives, which is called again if a rename got in the way.
@@ -211,9 +211,10 @@ impl Node {
             files.apply_changes();
         }
         let fd = self.state.lock().descriptors.any().or_errno(ENOENT)?;
-        let place = Place { export: self.tree.export, route: Route::Descriptor, identity: self.identity };
+        let file_ref =
+            FileRef { export: self.tree.export, locator: Locator::Descriptor, identity: self.identity };
         let result = make().and_then(|operation| {
-            files.gofer.call(current_cpu(), &Request { place, operation }, Some(fd.as_fd()))
+            files.gofer.call(current_cpu(), &Request { file_ref, operation }, Some(fd.as_fd()))
         });
         result.map_err(|error| if error == ESTALE { errno(ENOENT) } else { error })
     }
@@ -222,7 +223,11 @@ impl Node {
         &self,
         make: impl Fn() -> SysResult<Operation>,
     ) -> SysResult<(Reply, Option<OwnedFd>)> {
-        self.files().gofer.call(current_cpu(), &Request { place: self.place()?, operation: make()? }, None)
+        self.files().gofer.call(
+            current_cpu(),
+            &Request { file_ref: self.file_ref()?, operation: make()? },
+            None,
+        )
     }
 
     pub(super) fn ask(&self, operation: Operation) -> SysResult<Reply> {

@@ -70,9 +70,10 @@ impl Node {
         let entries = directory.entries.as_ref()?.lock();
         let listing = entries.listing.as_ref()?;
         let own = listing.binary_search_by(|entry| (*entry.name).cmp(name)).ok()?;
-        let places = (1..=REACH).flat_map(|distance| [own + distance, own.wrapping_sub(distance)]);
-        let files =
-            places.filter_map(|place| listing.get(place)).filter(|entry| entry.kind == FileKind::Regular);
+        let positions = (1..=REACH).flat_map(|distance| [own + distance, own.wrapping_sub(distance)]);
+        let files = positions
+            .filter_map(|position| listing.get(position))
+            .filter(|entry| entry.kind == FileKind::Regular);
         let others = files.filter_map(|entry| {
             let node =
                 entries.by_name.get(&*entry.name)?.node.as_ref().filter(|it| !std::ptr::eq(&***it, self))?;
@@ -95,8 +96,8 @@ impl Node {
         let (names, nodes): (Vec<_>, Vec<_>) = wanted.into_iter().unzip();
         let operation =
             Operation::OpenMany(names.into_iter().zip(nodes.iter().map(|node| node.identity)).collect());
-        let ask = |place| files.gofer.call_for_many(current_cpu(), &Request { place, operation }, None);
-        if let Ok((Reply::Opened(verdicts), fds)) = directory.place().and_then(ask) {
+        let ask = |file_ref| files.gofer.call_for_many(current_cpu(), &Request { file_ref, operation }, None);
+        if let Ok((Reply::Opened(verdicts), fds)) = directory.file_ref().and_then(ask) {
             let opened = nodes.iter().zip(verdicts).filter(|(_, is_open)| *is_open);
             opened
                 .zip(fds)

@@ -115,7 +115,7 @@ fn stored_file(task: &Task, fd: u64) -> Option<Arc<File>> {
 }
 
 fn cache_file_replies(task: &Task, thread: &Thread, fd: u32, generation: Generation, attributes: Attributes) {
-    let answers = [
+    let replies = [
         CachedReply {
             number: newfstatat,
             arguments: &[Is(fd), EmptyPath, Output, Is(AtFlags::EMPTY_PATH.bits())],
@@ -126,7 +126,7 @@ fn cache_file_replies(task: &Task, thread: &Thread, fd: u32, generation: Generat
     ];
     thread.cache_replies(&CachedReplies {
         generation,
-        answers: &answers,
+        replies: &replies,
         output: stat_of(task, attributes).as_bytes(),
         set: 0,
     });
@@ -141,7 +141,7 @@ fn cache_signal_actions(task: &Task, thread: &Thread) {
     let arguments = [InSet, Is(0), Output, Is(size_of::<SignalSet>() as u32)];
     thread.cache_replies(&CachedReplies {
         generation: task.kernel.platform.generation(),
-        answers: &[CachedReply { number: rt_sigaction, arguments: &arguments, result: 0 }],
+        replies: &[CachedReply { number: rt_sigaction, arguments: &arguments, result: 0 }],
         output: SigAction::default().as_bytes(),
         set: state.actions.untouched().0,
     });

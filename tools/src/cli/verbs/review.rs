@@ -165,7 +165,7 @@ pub fn write_diff(
         }
     }
     let mut others = Vec::new();
-    for other in changes.unshown()? {
+    for other in changes.non_patch_changes()? {
         let path = if other.path.is_empty() { b"." } else { other.path };
         let shown = quote("", path) + if other.is_directory { "/" } else { "" };
         match other.words {

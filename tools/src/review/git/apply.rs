@@ -2,7 +2,7 @@
 
 use super::merge::Update;
 use super::{Import, Repository, below, contents, dot_git_of, join};
-use crate::git::kept::{Value, describe};
+use crate::git::lost_refs::{Value, describe};
 use crate::git::refs::{STASH, Target};
 use crate::git::{packs, removed};
 use crate::review::changes::Change;
@@ -23,7 +23,7 @@ use std::os::unix::ffi::OsStrExt;
 impl Import {
     /// The repository of a path, and the path within it.
     fn locate<'a>(&self, path: &'a [u8]) -> Option<(&Repository, &'a [u8])> {
-        let [git_dir, _] = self.place_of(path)?;
+        let [git_dir, _] = self.git_dirs_of(path)?;
         Some((self.repositories.iter().find(|it| it.git_dir == git_dir)?, below(git_dir, path)?))
     }
 
@@ -43,8 +43,8 @@ impl Import {
                 Class::Object => change.old.is_none(),
                 Class::Ref => repository.is_new && path != b"HEAD",
                 Class::Undeletable | Class::Pointer(_) => change.new.is_some(),
-                Class::Free => repository.is_new || !is_state || repository.merge.takes_index,
-                Class::Transient | Class::Filtered(Filter::Todo) => {
+                Class::Unrestricted => repository.is_new || !is_state || repository.merge.takes_index,
+                Class::PrivateRemovable | Class::Filtered(Filter::Todo) => {
                     change.new.is_none() && repository.merge.takes_index
                 }
                 _ => repository.is_new && path.starts_with(b"objects/"),
@@ -54,7 +54,9 @@ impl Import {
     fn is_plain_directory(&self, path: &[u8], is_removed: bool) -> bool {
         self.locate(path).is_some_and(|(repository, inner)| match Class::of_directory(inner) {
             _ if inner.is_empty() => !is_removed,
-            Class::Free if !inner.contains(&b'/') => repository.is_new || repository.merge.takes_index,
+            Class::Unrestricted if !inner.contains(&b'/') => {
+                repository.is_new || repository.merge.takes_index
+            }
             Class::Undeletable => !is_removed,
             _ => repository.is_new && !Class::of_directory(inner).is_private(),
         })
@@ -130,7 +132,7 @@ impl Import {
     }
 
     fn apply_refs(&self, Repository { git_dir, common, merge, .. }: &Repository) -> Result<()> {
-        let (store, message) = (self.store([git_dir, common]), format!("cloison apply {}", self.review.name));
+        let (repo, message) = (self.repo([git_dir, common]), format!("cloison apply {}", self.review.name));
         let replaced =
             merge.updates.iter().filter_map(|it| Some((it.name.clone(), merge.host.id(&it.name)?)));
         let mut values: BTreeSet<Value> = replaced.collect();
@@ -145,12 +147,12 @@ impl Import {
             update.is_some_and(|it| matches!(it.new, Some(Target::Id(new)) if objects.reaches([new], *id)))
         };
         values.retain(|value| !moves_forward(value));
-        values.iter().filter(|_| !store.has_reftable()).try_for_each(|value| store.keep(value))?;
+        values.iter().filter(|_| !repo.has_reftable()).try_for_each(|value| repo.keep(value))?;
 
         // Removals go first, since a directory of refs may replace a ref.
         let (removals, others): (Vec<_>, Vec<_>) = merge.updates.iter().partition(|it| it.new.is_none());
         for Update { name, new, instead_of, .. } in removals.into_iter().chain(others) {
-            store.set(name.as_ref(), new.clone(), Some(message.as_str().into()))?;
+            repo.set(name.as_ref(), new.clone(), Some(message.as_str().into()))?;
             if let Some(git_dir) = instead_of {
                 let [git_dir, other] = [git_dir, name].map(|name| describe(name.as_ref()));
                 log::warn!(
@@ -159,12 +161,12 @@ impl Import {
             }
         }
         if is_rebuilt {
-            store.set(STASH.into(), None, None)?;
+            repo.set(STASH.into(), None, None)?;
         }
         for (id, message) in &stashes[if is_rebuilt { 0 } else { staying }..] {
-            store.set(STASH.into(), Some(Target::Id(*id)), Some(message.as_ref()))?;
+            repo.set(STASH.into(), Some(Target::Id(*id)), Some(message.as_ref()))?;
         }
-        store.keep_unreachable(&values, "the review")
+        repo.keep_unreachable(&values, "the review")
     }
 
     pub fn apply(&self) -> Result<()> {
@@ -176,9 +178,9 @@ impl Import {
         };
         let distant = list.split(|byte| *byte == 0).map(|path| OsStr::from_bytes(path).into()).collect();
         for Repository { git_dir, common, merge, .. } in &self.repositories {
-            let (store, paths) = (self.store([git_dir, common]), self.changes_below(git_dir).map(|it| it.0));
+            let (repo, paths) = (self.repo([git_dir, common]), self.changes_below(git_dir).map(|it| it.0));
             let names = merge.updates.iter().map(|it| &it.name);
-            checker.record_changes(&store, &distant, |guarded| store.changes(names, paths, guarded))?;
+            checker.record_changes(&repo, &distant, |guarded| repo.changes(names, paths, guarded))?;
         }
         let outcome = self.write();
         checker.finish();
@@ -212,7 +214,7 @@ impl Import {
                     (contents(&self.changes.host, &shallow)?, contents(&self.changes.layer, &shallow)?);
                 new.extend(old.iter().filter(|_| change.is_conflict));
                 self.replace(&shallow, &new)?;
-                self.store([git_dir, common]).repair_shallow(&old)?;
+                self.repo([git_dir, common]).repair_shallow(&old)?;
             }
             let arrivals = self
                 .changes_below(git_dir)

@@ -77,17 +77,17 @@ impl Import {
         Ok(!is_held && self.change(&join(git_dir, b"index")).is_some_and(|change| change.is_conflict))
     }
 
-    pub(super) fn merge(&self, place @ [git_dir, common]: [&[u8]; 2], is_new: bool) -> Result<Merge> {
+    pub(super) fn merge(&self, git_dirs @ [git_dir, common]: [&[u8]; 2], is_new: bool) -> Result<Merge> {
         let is_linked = git_dir != common;
         if is_new && is_linked {
             return Ok(Merge::default());
         }
-        let host = if is_new { Refs::default() } else { self.store(place).read()? };
-        let (mut guest, objects) = (self.guest_refs(place)?, self.objects(common)?);
+        let host = if is_new { Refs::default() } else { self.repo(git_dirs).read()? };
+        let (mut guest, objects) = (self.guest_refs(git_dirs)?, self.objects(common)?);
         let is_contested = |top: &[u8], files: &[&[u8]]| {
             files.iter().any(|file| self.change(&join(top, file)).is_some_and(|change| change.is_conflict))
         };
-        let base = if is_new || is_linked { None } else { self.base_refs(place, &guest)? };
+        let base = if is_new || is_linked { None } else { self.base_refs(git_dirs, &guest)? };
         let head = BStr::new("HEAD");
         if is_linked && self.has(&join(common, TABLES)) {
             // What was read is the main worktree's.
@@ -157,7 +157,7 @@ impl Import {
         let (old, new) = (merge.host.targets.get(head).cloned(), guest.targets.get(head).cloned());
         let is_on_it = old == new || new.is_some() && !is_contested(git_dir, &[head, b"logs/HEAD", TABLES]);
         merge.takes_index =
-            has_branch && is_on_it && !self.is_index_outdated(place, &guest, before != wanted)?;
+            has_branch && is_on_it && !self.is_index_outdated(git_dirs, &guest, before != wanted)?;
         if old != new && has_branch && is_on_it {
             merge.updates.push(Update { name: head.into(), old, new, instead_of: None });
         } else if let Some(id) =

@@ -13,7 +13,7 @@ use super::Review;
 use super::changes::{Change, Changes};
 use super::tree::{Tree, ancestors, split};
 use crate::git::history::Objects;
-use crate::git::refs::Store;
+use crate::git::refs::GitDir;
 use abi::file::FileKind;
 use anyhow::{Context, Result};
 use gofer::git::layout::Class;
@@ -86,7 +86,7 @@ impl Import {
             review.changes_in(|path| review.description.is_git_directory || dot_git_of(path).is_some())?;
         let mut import = Self { review, changes, repositories: Vec::new() };
         let mut places = BTreeSet::new();
-        for [git_dir, common] in import.changes.files.iter().filter_map(|it| import.place_of(&it.path)) {
+        for [git_dir, common] in import.changes.files.iter().filter_map(|it| import.git_dirs_of(&it.path)) {
             places.extend([[common.to_vec(), common.to_vec()], [git_dir.to_vec(), common.to_vec()]]);
         }
         for [git_dir, common] in places {
@@ -108,19 +108,19 @@ impl Import {
     }
 
     /// The innermost git directory among a path and its ancestors, and its common directory.
-    fn place_of<'a>(&self, path: &'a [u8]) -> Option<[&'a [u8]; 2]> {
+    fn git_dirs_of<'a>(&self, path: &'a [u8]) -> Option<[&'a [u8]; 2]> {
         let top = if self.review.description.is_git_directory { &path[..0] } else { dot_git_of(path)? };
-        let mut place = [top; 2];
+        let mut git_dirs = [top; 2];
         let deeper: Vec<_> =
             [path].into_iter().chain(ancestors(path)).take_while(|it| it.len() > top.len()).collect();
         for directory in deeper.into_iter().rev() {
-            match Class::of_directory(below(place[0], directory)?) {
-                Class::Module if self.has(&join(directory, b"HEAD")) => place = [directory; 2],
-                Class::Worktree => place[0] = directory,
+            match Class::of_directory(below(git_dirs[0], directory)?) {
+                Class::Module if self.has(&join(directory, b"HEAD")) => git_dirs = [directory; 2],
+                Class::Worktree => git_dirs[0] = directory,
                 _ => {}
             }
         }
-        Some(place)
+        Some(git_dirs)
     }
 
     fn change(&self, path: &[u8]) -> Option<&Change> {
@@ -171,16 +171,16 @@ impl Import {
         Objects::open(&directories.collect::<Vec<_>>(), self.hash(common)?)
     }
 
-    fn store(&self, [git_dir, common]: [&[u8]; 2]) -> Store {
-        Store::new(&self.host_path(git_dir), &self.host_path(common))
+    fn repo(&self, [git_dir, common]: [&[u8]; 2]) -> GitDir {
+        GitDir::new(&self.host_path(git_dir), &self.host_path(common))
     }
 
     /// Keeps only the git directories at or below these paths. `.git` names the workspace's, wherever that is.
     pub fn narrow(&mut self, paths: &[Vec<u8>]) {
         let is_elsewhere = self.review.description.is_git_directory;
         let is_chosen = |path: &[u8]| {
-            let place = if is_elsewhere { b".git" } else { dot_git_of(path).unwrap_or(path) };
-            paths.iter().any(|top| below(top, place).is_some())
+            let git_dirs = if is_elsewhere { b".git" } else { dot_git_of(path).unwrap_or(path) };
+            paths.iter().any(|top| below(top, git_dirs).is_some())
         };
         self.repositories.retain(|repository| is_chosen(&repository.git_dir));
         self.changes.files.retain(|change| is_chosen(&change.path));

@@ -1,7 +1,7 @@
 //! The refs of a repository as the guest has them, and as it found them.
 
 use super::{Import, TABLES, below, contents, join};
-use crate::git::refs::{Refs, Store};
+use crate::git::refs::{GitDir, Refs};
 use crate::git::reftable;
 use crate::review::tree::Tree;
 use abi::file::FileKind;
@@ -46,7 +46,7 @@ impl Import {
                 std::fs::write(file, text)?;
             }
         }
-        Store { git_dir: copy.path().into(), common: copy.path().into(), hash: self.hash(common)? }.read()
+        GitDir { git_dir: copy.path().into(), common: copy.path().into(), hash: self.hash(common)? }.read()
     }
 
     fn read_tables(&self, common: &[u8], list: &[u8], first: Option<&Path>) -> Result<Refs> {
@@ -55,12 +55,12 @@ impl Import {
         reftable::read_tables(list, &directories, self.hash(common)?)
     }
 
-    pub(super) fn guest_refs(&self, place @ [_, common]: [&[u8]; 2]) -> Result<Refs> {
+    pub(super) fn guest_refs(&self, git_dirs @ [_, common]: [&[u8]; 2]) -> Result<Refs> {
         if self.has(&join(common, TABLES)) {
             return self.read_tables(common, &self.guest_contents(&join(common, TABLES))?, None);
         }
         let read = |path: Vec<u8>| self.guest_contents(&path).map(|text| (path, text));
-        self.read_files(place, &self.ref_files(common)?.into_iter().map(read).collect::<Result<_>>()?)
+        self.read_files(git_dirs, &self.ref_files(common)?.into_iter().map(read).collect::<Result<_>>()?)
     }
 
     /// A file's contents when the layer copied it up. `None` if the layer has not kept them.
@@ -70,7 +70,7 @@ impl Import {
     }
 
     /// The refs that the guest would have if it had changed none. `None` for a layer that has not kept them all.
-    pub(super) fn base_refs(&self, place @ [_, common]: [&[u8]; 2], guest: &Refs) -> Result<Option<Refs>> {
+    pub(super) fn base_refs(&self, git_dirs @ [_, common]: [&[u8]; 2], guest: &Refs) -> Result<Option<Refs>> {
         let Ok(originals) = Tree::open(&self.review.layer().join(ORIGINALS)) else { return Ok(None) };
         let base_contents = |path: &[u8]| match self.original(&originals, path)? {
             None if self.changes.records.get(path).is_some_and(|it| it.base.is_some()) => Ok(None),
@@ -100,7 +100,7 @@ impl Import {
             let Some(text) = base_contents(&path)? else { return Ok(None) };
             files.insert(path, text);
         }
-        let mut base = self.read_files(place, &files)?;
+        let mut base = self.read_files(git_dirs, &files)?;
         for (path, _) in files.iter().filter(|(_, text)| text.is_empty()) {
             if self.original(&originals, path)?.is_some() {
                 base.targets.remove(BStr::new(below(common, path).unwrap_or_default()));

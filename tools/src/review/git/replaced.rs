@@ -31,8 +31,8 @@ impl Import {
     /// Moves the replaced git directories aside, and returns whether there were any. The changes must then be read
     /// again, and all of the guest's files there are new.
     pub fn set_aside_replaced(&self) -> Result<bool> {
-        let tops: Vec<_> = self.replaced_repositories().collect();
-        for top in &tops {
+        let worktrees: Vec<_> = self.replaced_repositories().collect();
+        for top in &worktrees {
             let (mut journal, mut frames) = (self.review.prepare_to_append()?, Vec::new());
             for (path, record) in &self.changes.records {
                 if below(top, path).is_some_and(|rest| !rest.is_empty()) {
@@ -45,6 +45,6 @@ impl Import {
             removed::store_and_warn(&path, &path);
             anyhow::ensure!(!path.join("HEAD").exists(), "cannot set {} aside", path.display());
         }
-        Ok(!tops.is_empty())
+        Ok(!worktrees.is_empty())
     }
 }

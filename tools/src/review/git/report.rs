@@ -3,7 +3,7 @@
 use super::merge::Update;
 use super::{Import, Repository};
 use crate::git::history::{Commit, Objects};
-use crate::git::kept::describe;
+use crate::git::lost_refs::describe;
 use crate::git::refs::{STASH, Target};
 use crate::review::patch::quote;
 use crate::text::is_unprintable;
@@ -32,7 +32,7 @@ pub struct RefChange {
     commit_count: usize,
     commits: Vec<Summary>,
     #[serde(skip)]
-    place: String,
+    location: String,
 }
 
 #[derive(Serialize)]
@@ -62,7 +62,7 @@ impl RefChange {
             (_, Some(other)) => format!(" to {}", name(other)),
             _ => String::new(),
         };
-        let mut lines = vec![format!("{:8} {}{}{note}", self.status, name(&self.name), self.place)];
+        let mut lines = vec![format!("{:8} {}{}{note}", self.status, name(&self.name), self.location)];
         for Summary { id, subject, paths, .. } in &self.commits {
             let more = if paths.len() > MAX_PATHS_IN_A_LINE { " and more" } else { "" };
             let paths = paths[..paths.len().min(MAX_PATHS_IN_A_LINE)].join(" ");
@@ -91,7 +91,7 @@ impl Import {
             instead_of: None,
             commit_count: commits.len(),
             commits: commits.iter().take(MAX_COMMITS).map(|commit| summarise(commit, &objects)).collect(),
-            place: if is_main { String::new() } else { format!(" in {}", quote("", git_dir)) },
+            location: if is_main { String::new() } else { format!(" in {}", quote("", git_dir)) },
         };
         let text = |target: &Option<Target>| match target.as_ref()? {
             Target::Id(id) => Some(id.to_string()),
@@ -152,7 +152,7 @@ impl Import {
             instead_of: None,
             commit_count: 0,
             commits: Vec::new(),
-            place: format!(" in {}", quote("", path)),
+            location: format!(" in {}", quote("", path)),
         };
         let changes = self.repositories.iter().map(|it| self.report_of(it)).collect::<Result<Vec<_>>>()?;
         Ok(changes.into_iter().flatten().chain(self.removed_repositories().map(removal)).collect())

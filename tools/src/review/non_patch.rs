@@ -15,7 +15,7 @@ pub struct NonPatchChange<'a> {
 
 impl Changes {
     /// In the order of their paths.
-    pub fn unshown(&self) -> std::io::Result<Vec<NonPatchChange<'_>>> {
+    pub fn non_patch_changes(&self) -> std::io::Result<Vec<NonPatchChange<'_>>> {
         let new = self.new_directories.iter().map(|it| &it.0);
         let paths = self.files.iter().map(|it| &it.path).chain(new.clone()).chain(&self.removed_directories);
         let implied: BTreeSet<_> = paths.flat_map(|path| ancestors(path)).collect();

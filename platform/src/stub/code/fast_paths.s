@@ -1,24 +1,24 @@
 // The syscalls that the stub answers by itself, with no hand-off to the Sentry.
 
 // Serves the syscall in the slot's registers from what the Sentry left in the slot, or sets the carry flag.
-.Lanswer:
+.Lfast_path:
     mov rax, [rbx + {R_RAX}]
     cmp rax, {SYS_CLOSE}
-    je .Lanswer_close
+    je .Lfast_path_close
     mov ecx, [rbx + {S_DELEGATED_DESCRIPTOR}]
     sub ecx, 1
     jc 1f
     cmp ecx, [rbx + {R_RDI}]
     jne 1f
     cmp rax, {SYS_LSEEK}
-    je .Lanswer_seek
+    je .Lfast_path_seek
     cmp rax, {SYS_READ}
-    je .Lanswer_read
+    je .Lfast_path_read
     cmp rax, {SYS_PREAD}
-    je .Lanswer_read
-1:  movzx r9d, byte ptr [rbx + {S_ANSWER_COUNT}]
+    je .Lfast_path_read
+1:  movzx r9d, byte ptr [rbx + {S_REPLY_COUNT}]
     mov r8d, -1
-    lea r12, [rbx + {S_ANSWERS} - {A_SIZE}]
+    lea r12, [rbx + {S_REPLIES} - {A_SIZE}]
 1:  inc r8d
     add r12, {A_SIZE}
     cmp r8d, r9d
@@ -50,8 +50,8 @@
     test r13, r13
     jz 5f
     mov rdi, r13
-    lea rsi, [rbx + {S_ANSWER_OUTPUT}]
-    movzx ecx, byte ptr [rbx + {S_ANSWER_OUTPUT_SIZE}]
+    lea rsi, [rbx + {S_REPLY_OUTPUT}]
+    movzx ecx, byte ptr [rbx + {S_REPLY_OUTPUT_SIZE}]
     call .Lcopy
     jc .Lmiss
 5:  movsxd rax, dword ptr [r12 + {A_RESULT}]
@@ -82,25 +82,25 @@
 2:  dec rsi
     cmp rsi, 63
     ja .Lmiss
-    bt [rbx + {S_ANSWER_SET}], rsi
+    bt [rbx + {S_REPLY_SET}], rsi
     cmc
     ret
 // Sets the carry flag if the cached replies and the read-ahead buffer have expired.
 .Lcheck_expiry:
     mov eax, [r15 + {G_GENERATION}]
-    cmp eax, [rbx + {S_ANSWER_GENERATION}]
+    cmp eax, [rbx + {S_REPLY_GENERATION}]
     jne .Lmiss
     rdtsc
     shl rdx, 32
     or rax, rdx
-    sub rax, [rbx + {S_ANSWER_TIME}]
+    sub rax, [rbx + {S_REPLY_TIME}]
     cmp rax, {CACHED_REPLY_TICKS}
     cmc
     ret
 .Lmiss:
     stc
     ret
-.Lanswer_read:
+.Lfast_path_read:
     call .Lcheck_expiry
     jc .Lmiss
     mov r12, [rbx + {S_DELEGATED_POSITION}]
@@ -135,7 +135,7 @@
     mov rax, r12
     lea rcx, [r12 + r13]
     jmp .Lmove_position
-.Lanswer_seek:
+.Lfast_path_seek:
     mov rax, [rbx + {S_DELEGATED_POSITION}]
     mov rcx, [rbx + {R_RSI}]
     cmp dword ptr [rbx + {R_RDX}], {SEEK_CUR}
@@ -153,7 +153,7 @@
     jne .Lmiss
     mov [rbx + {S_RESULT}], r8
     ret
-.Lanswer_close:
+.Lfast_path_close:
     mov rcx, [rbx + {R_RDI}]
     cmp rcx, 63
     ja .Lmiss
@@ -167,8 +167,8 @@
 // meanwhile, hence the loop.
 .Ldrop_cached_replies:
     movzx ecx, byte ptr [rbx + {S_CONSTANT_COUNT}]
-    cmp cl, [rbx + {S_ANSWER_COUNT}]
+    cmp cl, [rbx + {S_REPLY_COUNT}]
     jae 1f
-    mov [rbx + {S_ANSWER_COUNT}], cl
+    mov [rbx + {S_REPLY_COUNT}], cl
     jmp .Ldrop_cached_replies
 1:  ret

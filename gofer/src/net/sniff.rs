@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
-const MAX_GREETING: usize = 64 << 10;
+const MAX_SNIFFED: usize = 64 << 10;
 const TLS_HANDSHAKE: u8 = 22;
 
 /// Host names are in lower case, without the last dot.
@@ -25,8 +25,8 @@ pub enum SniffedProtocol {
 }
 
 impl SniffedProtocol {
-    pub async fn peek(client: &UnixStream, greeting_timeout: Duration) -> Self {
-        let mut buffer = vec![0; MAX_GREETING];
+    pub async fn peek(client: &UnixStream, sniff_timeout: Duration) -> Self {
+        let mut buffer = vec![0; MAX_SNIFFED];
         let look = || {
             let count = rustix::net::recv(client, &mut buffer[..], RecvFlags::PEEK)?.0;
             let known = match &buffer[..count] {
@@ -34,9 +34,9 @@ impl SniffedProtocol {
                 bytes @ [TLS_HANDSHAKE, ..] => Self::of_tls(bytes),
                 bytes => Self::of_http(bytes),
             };
-            known.or((count == MAX_GREETING).then_some(Self::Other)).ok_or(WouldBlock.into())
+            known.or((count == MAX_SNIFFED).then_some(Self::Other)).ok_or(WouldBlock.into())
         };
-        let peeking = tokio::time::timeout(greeting_timeout, client.async_io(Interest::READABLE, look));
+        let peeking = tokio::time::timeout(sniff_timeout, client.async_io(Interest::READABLE, look));
         peeking.await.ok().and_then(Result::ok).unwrap_or(Self::Other)
     }
 

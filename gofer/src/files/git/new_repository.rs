@@ -4,7 +4,7 @@ use super::overlay::OverlayEntry;
 use super::scope::{is_within, looks_like_git_directory};
 use super::{Creator, FileId, GuardedDirectory, is, is_repository_marker};
 use crate::files::Action;
-use crate::files::resolve::{Pinned, join, split};
+use crate::files::resolve::{PathFd, join, split};
 use crate::git::config;
 use crate::git::journal::Change;
 use crate::git::layout::{Class, Filter, Pointer};
@@ -19,10 +19,10 @@ const LEADS_ELSEWHERE: &str = "it may only join a repository and a worktree that
 
 impl GuardedDirectory<'_, '_> {
     /// Checks that a directory holds only what a guest may put in a git directory.
-    fn check_git_directory_contents(&self, top: &Pinned, act: Action, name: &[u8]) -> SysResult<()> {
+    fn check_git_directory_contents(&self, top: &PathFd, act: Action, name: &[u8]) -> SysResult<()> {
         let mut pending = vec![Vec::new()];
         while let Some(above) = pending.pop() {
-            for (entry, status) in top.export.follow(&join(top.route(), &above))?.entries()? {
+            for (entry, status) in top.export.follow(&join(top.relative_path(), &above))?.entries()? {
                 let (path, kind) = (join(&above, &entry), status.kind());
                 let class = if kind == FileKind::Directory {
                     Class::of_directory(&path)
@@ -30,8 +30,11 @@ impl GuardedDirectory<'_, '_> {
                     Class::of_file(&path)
                 };
                 match (kind, class) {
-                    (FileKind::Directory, Class::Free | Class::Undeletable) => pending.push(path),
-                    (FileKind::Regular, Class::Free | Class::Undeletable | Class::Ref | Class::Object) => {}
+                    (FileKind::Directory, Class::Unrestricted | Class::Undeletable) => pending.push(path),
+                    (
+                        FileKind::Regular,
+                        Class::Unrestricted | Class::Undeletable | Class::Ref | Class::Object,
+                    ) => {}
                     (FileKind::Regular, Class::Filtered(Filter::Patterns)) => {}
                     (FileKind::Regular, Class::Filtered(Filter::Config))
                         if status.size <= config::MAX_SIZE => {}
@@ -53,7 +56,7 @@ impl GuardedDirectory<'_, '_> {
     }
 
     /// Registers a directory as a repository that the guest created. Its settings are private from now on.
-    pub(super) fn adopt(&self, top: &Pinned, act: Action, name: &[u8]) -> SysResult<()> {
+    pub(super) fn register_new_repository(&self, top: &PathFd, act: Action, name: &[u8]) -> SysResult<()> {
         self.check_git_directory_contents(top, act, name)?;
         let mut taken = Vec::new();
         for file in
@@ -61,11 +64,15 @@ impl GuardedDirectory<'_, '_> {
         {
             self.server.check_read(&file)?;
             self.server.check_change(&file, Action::Write)?;
-            taken.push((split(file.route()).1.to_vec(), file.contents(config::MAX_SIZE)?, file.status));
+            taken.push((
+                split(file.relative_path()).1.to_vec(),
+                file.contents(config::MAX_SIZE)?,
+                file.status,
+            ));
         }
         self.mark_needs_check();
         self.git.repositories.lock().insert(FileId::of(&top.status), Creator::ThisCommand);
-        self.git.forget_scopes(top.export, top.route());
+        self.git.forget_scopes(top.export, top.relative_path());
         let guarded_dir = self.server.guarded_directory(top)?.ok_or(ESTALE)?;
         guarded_dir.record(b"", false, || Ok(Change::All))?;
         for (name, text, status) in taken {
@@ -106,7 +113,7 @@ impl GuardedDirectory<'_, '_> {
         if kind == FileKind::Directory && act == Action::RenameTo {
             return Err(EXDEV);
         }
-        self.adopt(self.directory, act, name)
+        self.register_new_repository(self.directory, act, name)
     }
 
     /// Call before this directory gains a `.git`, which is or leads to `git_directory`.
@@ -119,7 +126,7 @@ impl GuardedDirectory<'_, '_> {
         let top = self.host_path(b"");
         for path in self.server.scan_programs(self.git, &top, |_| git_directory).into_keys() {
             let is_guarded_already = self.scope.role_of(&path).is_some();
-            let is_planted = |file: Pinned| !file.is(FileKind::Directory) || !file.is_empty_directory();
+            let is_planted = |file: PathFd| !file.is(FileKind::Directory) || !file.is_empty_directory();
             if is_within(&path, &top)
                 && !is_guarded_already
                 && self.server.pin_host_path(&path).is_some_and(is_planted)
@@ -135,7 +142,7 @@ impl GuardedDirectory<'_, '_> {
     }
 
     /// Whether `path` is writable, and is where a repository keeps the git directory of a submodule or a linked worktree.
-    fn is_place_for_git_directory(&self, path: &Path) -> bool {
+    fn can_be_git_directory(&self, path: &Path) -> bool {
         let Some((export, path)) = self.server.export_of(path).filter(|it| it.0.writable) else {
             return false;
         };
@@ -182,7 +189,7 @@ impl GuardedDirectory<'_, '_> {
             _ if line.iter().any(u8::is_ascii_control) => false,
             Pointer::DotGit if self.is_own_dot_git(name) => false,
             Pointer::DotGit => match line.strip_prefix(b"gitdir: ").map(target) {
-                Some(target) if self.is_place_for_git_directory(&target) => {
+                Some(target) if self.can_be_git_directory(&target) => {
                     return self.check_new_worktree(name, Some(target), act);
                 }
                 _ => text.is_empty(),

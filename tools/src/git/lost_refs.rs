@@ -1,13 +1,13 @@
 //! Keeps the old values of refs that a guest has rewritten or deleted, and tells the user how to get them back.
 
 use super::history::Objects;
-use super::refs::{Refs, STASH, Store, Target};
+use super::refs::{GitDir, Refs, STASH, Target};
 use crate::text::shell_quote;
 use anyhow::Result;
 use gix_hash::ObjectId;
 use gix_object::bstr::{BStr, BString, ByteSlice};
 use gofer::git::layout::KEPT_REFS;
-use gofer::guard_git::kept_name;
+use gofer::git_guard::kept_name;
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 
@@ -48,7 +48,7 @@ fn loss((name, id): &Value, refs: &Refs, objects: &Objects) -> Option<(String, S
     }
 }
 
-impl Store {
+impl GitDir {
     /// The start of a git command line for this repository.
     pub fn git_command(&self) -> String {
         let top = self.common.parent().filter(|_| self.common.ends_with(".git")).unwrap_or(&self.common);
