@@ -188,3 +188,19 @@ seccomp_test!(no_change_is_missing_from_a_log_that_has_failed, |scene| {
         scene.host_shell("find . -mindepth 1 -printf '%f\\n' | LC_ALL=C sort -u").output()
     );
 });
+
+seccomp_test!(no_connection_is_missing_from_a_log_that_has_failed, |scene| {
+    let server = std::net::UdpSocket::bind("0.0.0.0:0").unwrap();
+    let port = server.local_addr().unwrap().port();
+    // Long command lines bring the log close to its limit. Each address then has a record.
+    let script = format!(
+        "long=$(printf %032000d 0 | tr 0 -); for n in $(seq 31); do /bin/true $long; done
+        for n in $(seq 2 250); do echo >/dev/udp/127.0.0.$n/{port}; done"
+    );
+    let flags = ["do", "--audit", "../log", "--audit-limit", "1M", "--allow-host", "127.0.0.0/8"];
+    scene.run(&[&flags[..], &["bash", "-c", &script]].concat()).assert_refused(125, "limit of");
+    server.set_nonblocking(true).unwrap();
+    let received = std::iter::from_fn(|| server.recv(&mut [0; 8]).ok()).count();
+    let logged = digest(&records(scene, "../log"), &["connect"], &["address"]).lines().count();
+    assert!((1..=logged).contains(&received), "{received} of {logged}");
+});

@@ -80,13 +80,15 @@ fn check_repository(
             .iter()
             .flat_map(|(repo, prior_state)| prior_state.shallow.iter().map(|old| repo.repair_shallow(old))),
     );
-    outcomes.push(hold::hold_back(
+    let held = hold::hold_back(
         common,
         &mut prior_states,
         &repositories.guarded,
         &repositories.proposals.accepted(common),
-    ));
-    outcomes.extend(prior_states.iter().filter(|it| it.1.is_new).map(|(repo, _)| repo.unlock_index()));
+    );
+    // A new git directory that could not be checked stays locked.
+    let mut new = prior_states.iter().filter(|(_, prior_state)| prior_state.is_new);
+    outcomes.push(held.and_then(|()| new.try_for_each(|(repo, _)| repo.unlock_index())));
     outcomes.extend(
         prior_states.iter().filter_map(|(repo, prior_state)| Some(repo.refresh(prior_state.refreshed?))),
     );

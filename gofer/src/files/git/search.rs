@@ -22,8 +22,14 @@ const LEAF: u32 = 2;
 /// Whether git could read these first bytes of a file as settings.
 fn may_be_config(start: &[u8]) -> bool {
     let mut lines = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).lines();
-    let first = lines.find_map(|line| line.trim_ascii_start().first().filter(|it| !b"#;".contains(it)));
-    first.is_none_or(|it| *it == b'[')
+    let first = lines.find(|line| line.trim_ascii_start().first().is_some_and(|it| !b"#;".contains(it)));
+    let is_section = |line: &[u8]| {
+        let Some(header) = line.trim_ascii_start().strip_prefix(b"[") else { return false };
+        let name = header.iter().take_while(|it| it.is_ascii_alphanumeric() || b"-.".contains(it)).count();
+        let rest = header[name..].trim_ascii_start();
+        name > 0 && matches!(rest, [b']' | b'"', ..]) || rest.is_empty() && start.ends_with(line)
+    };
+    first.is_none_or(is_section)
 }
 
 /// Whether the file is git's settings with credentials. It is left at its start.
