@@ -47,3 +47,33 @@ bitflags::bitflags! {
         const CHECKPOINT_RESTORE = 1 << 40;
     }
 }
+
+/// The extended attribute that holds a file's capabilities.
+pub const XATTR_NAME: &[u8] = b"security.capability";
+
+/// `struct vfs_ns_cap_data`, decoded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileCaps {
+    pub permitted: Caps,
+    pub inheritable: Caps,
+    pub is_effective: bool,
+    /// They count only in a user namespace whose root this is, and in those below it.
+    pub root: u32,
+}
+
+impl FileCaps {
+    /// Reads revision 2 or 3.
+    pub fn parse(value: &[u8]) -> Option<Self> {
+        const EFFECTIVE: u32 = 1;
+        let (words, []) = value.as_chunks() else { return None };
+        let word = |index: usize| words.get(index).map(|word| u32::from_le_bytes(*word));
+        let set =
+            |low| Some(Caps::from_bits_truncate(u64::from(word(low)?) | u64::from(word(low + 2)?) << 32));
+        let root = match (word(0)? & !EFFECTIVE, words.len()) {
+            (0x0200_0000, 5) => 0,
+            (0x0300_0000, 6) => word(5)?,
+            _ => return None,
+        };
+        Some(Self { permitted: set(1)?, inheritable: set(2)?, is_effective: word(0)? & EFFECTIVE != 0, root })
+    }
+}

@@ -95,6 +95,11 @@ impl Platform {
         self.has_fast_paths
     }
 
+    /// Lets every stub inherit these files however large they are, since the Sentry holds them until it ends.
+    pub fn allow_inheriting(&self, files: &[std::sync::Arc<std::os::fd::OwnedFd>]) {
+        self.stubs.popularity.lock().lasting.extend_from_slice(files);
+    }
+
     /// Whether syscall sites can be patched.
     pub fn can_patch(&self) -> bool {
         self.backend == Backend::Seccomp && self.has_fast_paths

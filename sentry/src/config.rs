@@ -87,6 +87,10 @@ pub enum MountSource {
     Host(HostMount),
     /// Like `Host`, under a copy-on-write layer in memory.
     ThrowAway(HostMount),
+    /// The sandbox's `ImageFiles`, under a copy-on-write layer that may keep so many bytes in its `DiskFiles`.
+    Image {
+        disk_bytes: u64,
+    },
     Tmpfs {
         mode: u32,
         uid: Uid,
@@ -162,6 +166,23 @@ pub struct LimitConfig {
     pub resource: u32,
     pub soft: u64,
     pub hard: u64,
+}
+
+/// The read-only files of an image, as `abi::erofs` describes them.
+#[derive(Debug)]
+pub struct ImageFiles {
+    pub index: OwnedFd,
+    /// The extra devices, in order.
+    pub blobs: Vec<OwnedFd>,
+}
+
+/// Where the layer over an image keeps its data.
+#[derive(Debug)]
+pub struct DiskFiles {
+    /// An empty file with no name.
+    pub file: OwnedFd,
+    /// A socket on which the supervisor answers each empty message with another such file.
+    pub supervisor: OwnedFd,
 }
 
 /// The descriptors that a process starts with.

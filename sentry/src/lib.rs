@@ -37,7 +37,7 @@ mod vfs;
 /// Address spaces.
 mod mm;
 
-/// File systems that store files: tmpfs, host files and /dev.
+/// File systems that store files: tmpfs, images, host files and /dev.
 mod fs;
 
 /// Files with no file system: pipes, eventfd, epoll, AIO and the host's streams.
@@ -71,6 +71,7 @@ mod sandbox;
 #[doc(hidden)]
 pub mod properties;
 
+pub use fs::erofs::ImageReader;
 pub use sandbox::{
     BootError, Child, Exit, Extraction, FileAccess, FileOperation, FileReply, FileRoot, FileStatus,
     MAX_ENTRIES, ModeChange, NewMount, Sandbox, SpawnError,

@@ -2,7 +2,9 @@
 //! which return whether the input was accepted.
 
 use crate::exec::{self, HEAD_SIZE};
+use crate::fs::erofs::index::Index;
 use crate::kernel::seccomp::{Instruction, Program};
+use abi::file::FileKind;
 use abi::memory::PAGE_SIZE;
 use platform::{FpState, GUEST_TOP};
 use zerocopy::FromBytes;
@@ -42,6 +44,25 @@ pub fn script(file: &[u8]) -> bool {
     let Ok(Some((interpreter, option))) = exec::script::parse(&head) else { return false };
     assert!(!interpreter.is_empty() && !interpreter.iter().any(|byte| b" \t\n\0".contains(byte)));
     assert!(option.is_none_or(|it| !it.is_empty() && !it.iter().any(|byte| b"\n\0".contains(byte))));
+    true
+}
+
+/// A walk of an image's index gives only names that a directory may have.
+pub fn erofs(bytes: &[u8]) -> bool {
+    /// An index may have loops.
+    const MAX_VISITS: usize = 1000;
+    let Ok((index, root)) = Index::new(bytes).and_then(|index| Ok((index, index.root()?))) else {
+        return false;
+    };
+    let mut pending = vec![root];
+    for _ in 0..MAX_VISITS {
+        let Some(inode) = pending.pop() else { break };
+        let _ = (inode.chunk(), inode.xattrs(), index.link_target(&inode));
+        for entry in index.list(&inode).into_iter().flatten().filter(|_| inode.kind == FileKind::Directory) {
+            assert!(!matches!(entry.name, b"" | b"." | b"..") && !entry.name.contains(&b'/'));
+            pending.extend(index.lookup(&inode, entry.name).and_then(|nid| index.inode(nid)));
+        }
+    }
     true
 }
 

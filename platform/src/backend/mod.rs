@@ -20,7 +20,7 @@ pub struct Stubs {
     living: RwLock<HashMap<i32, Arc<HostProcess>>>,
     pub slots: SlotFile,
     pending_clones: PendingClones,
-    popularity: Mutex<FdPopularity>,
+    pub popularity: Mutex<FdPopularity>,
     /// Traced children whose first stop came before their parent's report of the clone.
     stopped_early: Mutex<Vec<i32>>,
 }

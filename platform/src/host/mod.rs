@@ -27,6 +27,18 @@ pub fn write_at(file: impl std::os::fd::AsFd, bytes: &[u8], offset: u64) -> rust
     rustix::io::pwritev2(file, &[std::io::IoSlice::new(bytes)], offset, rustix::io::ReadWriteFlags::empty())
 }
 
+/// Maps all of a file for as long as the process lives. It is for the files of the image store, which nothing writes once
+/// they have a name.
+pub fn map_immutable(file: impl std::os::fd::AsFd) -> SysResult<&'static [u8]> {
+    use rustix::mm::{MapFlags, ProtFlags, mmap};
+    let size = rustix::fs::seek(&file, rustix::fs::SeekFrom::End(0))? as usize;
+    // SAFETY: the mapping is new, is never removed, and its bytes do not change.
+    unsafe {
+        let start = mmap(std::ptr::null_mut(), size, ProtFlags::READ, MapFlags::PRIVATE, file, 0)?;
+        Ok(std::slice::from_raw_parts(start.cast(), size))
+    }
+}
+
 /// What close(2) would do and say, with the file left open. NFS and FUSE write back then, and report errors.
 pub fn flush(file: impl std::os::fd::AsFd) -> SysResult<()> {
     use std::os::fd::IntoRawFd;

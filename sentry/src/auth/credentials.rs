@@ -1,7 +1,11 @@
 //! A task's credentials, like Linux's `struct cred`. They are immutable: a task replaces its own with a changed copy.
 
 use super::UserNamespace;
-use abi::{Gid, Uid, capability::Caps, errno::*};
+use abi::{
+    Gid, Uid,
+    capability::{Caps, FileCaps},
+    errno::*,
+};
 use std::sync::Arc;
 
 /// The user ids of a task, or its group ids.
@@ -48,6 +52,14 @@ impl Credentials {
     pub fn in_group(&self, gid: Gid) -> bool {
         self.gid.fs == gid || self.groups.binary_search(&gid).is_ok()
     }
+}
+
+/// What a program's file asks for, by its set-id bits and its capabilities.
+#[derive(Clone, Copy, Default)]
+pub struct FilePrivileges {
+    pub set_uid: Option<Uid>,
+    pub set_gid: Option<Gid>,
+    pub capabilities: Option<FileCaps>,
 }
 
 /// Bits of `Credentials::secure_bits`. Each has a lock in the next bit up.
@@ -133,35 +145,46 @@ impl Credentials {
         };
     }
 
-    /// The credentials that a program starts with, given the ids of its set-user-ID and set-group-ID bits.
-    pub fn after_exec(&self, set_uid: Option<Uid>, set_gid: Option<Gid>) -> Self {
+    /// What a file's capabilities would add to the permitted set.
+    pub fn granted_by(&self, file: FileCaps) -> Caps {
+        self.bounding & file.permitted | self.inheritable & file.inheritable
+    }
+
+    /// The credentials that a program starts with.
+    pub fn after_exec(&self, FilePrivileges { set_uid, set_gid, capabilities }: FilePrivileges) -> Self {
         let take_on = |ids: Ids, id: Option<u32>| Ids {
             real: ids.real,
             ..Ids::all(id.filter(|_| !self.no_new_privileges).unwrap_or(ids.effective))
         };
         let mut new =
             Self { uid: take_on(self.uid, set_uid), gid: take_on(self.gid, set_gid), ..self.clone() };
-        if (new.uid.effective, new.gid.effective) != (self.uid.effective, self.gid.effective) {
+        if (new.uid.effective, new.gid.effective) != (self.uid.effective, self.gid.effective)
+            || capabilities.is_some()
+        {
             new.ambient = Caps::empty();
         }
         new.program_namespace = self.namespace.clone();
         let is_root = |id| self.namespace.is_root(id) && self.secure_bits & secure::NO_ROOT == 0;
-        new.permitted = if is_root(new.uid.real) || is_root(new.uid.effective) {
+        // A set-user-ID-root program that has capabilities gives another user only those.
+        let acts_as_root = is_root(new.uid.effective) && (capabilities.is_none() || is_root(new.uid.real));
+        new.permitted = if is_root(new.uid.real) || acts_as_root {
             self.inheritable | self.bounding
         } else {
-            Caps::empty()
+            capabilities.map_or(Caps::empty(), |file| self.granted_by(file))
         };
         if self.no_new_privileges {
             new.permitted &= self.permitted;
         }
         new.permitted |= new.ambient;
-        new.effective = if is_root(new.uid.effective) { new.permitted } else { new.ambient };
+        let is_effective = acts_as_root || capabilities.is_some_and(|file| file.is_effective);
+        new.effective = if is_effective { new.permitted } else { new.ambient };
         new.secure_bits &= !secure::KEEP_CAPS;
         new
     }
 
     /// Whether a program with these must distrust its environment: `AT_SECURE`.
     pub fn is_elevated(&self) -> bool {
-        self.uid.effective != self.uid.real || self.gid.effective != self.gid.real
+        let has_gained = !self.namespace.is_root(self.uid.real) && self.permitted != self.ambient;
+        self.uid.effective != self.uid.real || self.gid.effective != self.gid.real || has_gained
     }
 }

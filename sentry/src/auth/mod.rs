@@ -8,7 +8,7 @@ mod id_map;
 mod ns_common;
 mod user_namespace;
 
-pub use credentials::{Credentials, Ids, secure};
+pub use credentials::{Credentials, FilePrivileges, Ids, secure};
 pub use id_map::{IdKind, NOBODY};
 pub use ns_common::{MAX_DEPTH, NamespaceKind, NsCommon, SimpleNamespace};
 pub use user_namespace::UserNamespace;

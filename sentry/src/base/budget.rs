@@ -79,6 +79,11 @@ impl Charge {
         self.bytes
     }
 
+    /// How much it could grow now.
+    pub fn free_space(&self) -> u64 {
+        self.budget.free_space()
+    }
+
     /// False, with nothing changed, if there is no room. Shrinking always works.
     #[must_use]
     pub fn resize(&mut self, bytes: u64) -> bool {

@@ -58,6 +58,20 @@ impl Source for &[u8] {
     }
 }
 
+/// Repeats `step`, which gets the count so far, until `length` is done or it does nothing. An error after
+/// some progress is a short count.
+pub fn in_steps(length: usize, mut step: impl FnMut(usize) -> SysResult<usize>) -> SysResult<usize> {
+    let mut done = 0;
+    while done < length {
+        match step(done) {
+            Err(error) if done == 0 => return Err(error),
+            Ok(0) | Err(_) => break,
+            Ok(count) => done += count,
+        }
+    }
+    Ok(done)
+}
+
 /// Borrows this thread's scratch buffer, cut to `size` or to 256 KiB if that is less. It holds old data.
 pub fn with_scratch<T>(size: usize, work: impl FnOnce(&mut [u8]) -> T) -> T {
     thread_local!(static SCRATCH: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });

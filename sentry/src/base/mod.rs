@@ -9,7 +9,7 @@ mod wait;
 
 pub use budget::{Budget, Charge, Quota};
 pub use id::{ObjectId, ObjectIds};
-pub use io::{SCRATCH_SIZE, Sink, Source, with_scratch, with_whole_buffer};
+pub use io::{SCRATCH_SIZE, Sink, Source, in_steps, with_scratch, with_whole_buffer};
 pub use unsupported::unsupported;
 pub use wait::{Notify, WaitError, WaitQueue, Watch, Watcher};
 

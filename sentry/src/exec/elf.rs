@@ -171,7 +171,7 @@ impl Elf {
         segment: &ProgramHeader,
         placed: &mut LoadedElf,
     ) -> SysResult<()> {
-        let Backing::Host { fd, guard } = backing else { return err(ENOEXEC) };
+        let Backing::Host { fd, guard, extent } = backing else { return err(ENOEXEC) };
         let (start, protection) = (segment.address.wrapping_add(placed.bias), protection_of(segment));
         let (data_end, end) =
             (start + segment.file_size, (start + segment.memory_size).next_multiple_of(PAGE_SIZE));
@@ -183,6 +183,7 @@ impl Elf {
                 file: self.file.clone(),
                 shift: segment.offset.wrapping_sub(start),
                 guard: guard.clone(),
+                extent: extent.clone(),
             };
             let mapping = Mapping {
                 may_keep_file: file.may_be_kept(),

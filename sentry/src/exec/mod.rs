@@ -10,11 +10,12 @@ mod strings;
 
 pub use strings::Strings;
 
-use crate::auth::Credentials;
+use crate::auth::{Credentials, FilePrivileges};
 use crate::kernel::prelude::*;
 use crate::kernel::task::{AddressSpace, Binprm};
 use crate::mm::MmBuilder;
 use crate::vfs::{self, Access, File, Lookup, VfsPath};
+use abi::capability::FileCaps;
 use abi::raw::general::{S_ISGID, S_ISUID, S_IXGRP};
 use elf::Elf;
 use platform::Context;
@@ -83,10 +84,18 @@ fn credentials_for(task: &Task, program: &VfsPath) -> SysResult<Credentials> {
         && (!task.is_traced() || task.is_tracer_privileged(&who.namespace))
         && who.namespace.maps(permissions.uid, permissions.gid);
     let has = |bits| permissions.mode & bits == bits && honours_bits;
-    Ok(who.after_exec(
-        has(S_ISUID).then_some(permissions.uid),
-        has(S_ISGID | S_IXGRP).then_some(permissions.gid),
-    ))
+    let capabilities = program.inode().capabilities().filter(|_| honours_bits);
+    let capabilities = capabilities.map(|value| FileCaps::parse(&value).or_errno(EINVAL)).transpose()?;
+    let capabilities = capabilities.filter(|file| file.root == 0 || who.namespace.is_root(file.root));
+    // Such a program does not check which capabilities it got, so it must get all or not run.
+    if capabilities.is_some_and(|file| file.is_effective && !who.granted_by(file).contains(file.permitted)) {
+        return err(EPERM);
+    }
+    Ok(who.after_exec(FilePrivileges {
+        set_uid: has(S_ISUID).then_some(permissions.uid),
+        set_gid: has(S_ISGID | S_IXGRP).then_some(permissions.gid),
+        capabilities,
+    }))
 }
 
 /// Loads a program without changing the task: `Task::commit_exec` does that.

@@ -1,6 +1,7 @@
 //! The file systems that store files. Those whose files are generated are in `pseudofs`.
 
 pub mod dev;
+pub mod erofs;
 pub mod host;
 pub mod tmpfs;
 

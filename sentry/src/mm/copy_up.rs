@@ -32,7 +32,7 @@ impl MemoryManager {
         let mut calls = Vec::new();
         for (range, vma) in self.state.read().map.all().filter(|(_, vma)| maps_unmodified(vma, id)) {
             let Some(mapped) = &vma.file else { continue };
-            let Backing::Host { fd, .. } = mapped.file.ops().backing(false)? else { continue };
+            let Backing::Host { fd, extent: None, .. } = mapped.file.ops().backing(false)? else { continue };
             let file = Some((fd, mapped.offset_of(range.start)));
             calls.push(InjectedCall::map(
                 range,

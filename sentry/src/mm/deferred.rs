@@ -6,7 +6,7 @@
 use super::{MappedFile, MemoryManager, Vma};
 use crate::mm::MmCaller;
 use crate::prelude::*;
-use crate::vfs::File;
+use crate::vfs::{Extent, File};
 use platform::InjectedCall;
 use std::any::Any;
 use std::ops::Range;
@@ -27,14 +27,16 @@ struct FormerFile {
     file: Weak<File>,
     shift: u64,
     guard: Option<Weak<dyn Any + Send + Sync>>,
+    extent: Option<Arc<Extent>>,
 }
 
 impl FormerVma {
     fn new(vma: &Vma) -> Self {
-        let file = vma.file.as_ref().map(|MappedFile { file, shift, guard }| FormerFile {
+        let file = vma.file.as_ref().map(|MappedFile { file, shift, guard, extent }| FormerFile {
             file: Arc::downgrade(file),
             shift: *shift,
             guard: guard.as_ref().map(Arc::downgrade),
+            extent: extent.clone(),
         });
         Self { without_file: Vma { file: None, ..*vma }, file }
     }
@@ -42,8 +44,15 @@ impl FormerVma {
     /// `None` if it was the last of its file. A failed munmap(2) leaves another part of the file mapped, and a failed
     /// mmap(2) may remove what was there in Linux too.
     fn restore(self) -> Option<Vma> {
-        let Some(FormerFile { file, shift, guard }) = self.file else { return Some(self.without_file) };
-        let file = MappedFile { file: file.upgrade()?, shift, guard: guard.as_ref().and_then(Weak::upgrade) };
+        let Some(FormerFile { file, shift, guard, extent }) = self.file else {
+            return Some(self.without_file);
+        };
+        let file = MappedFile {
+            file: file.upgrade()?,
+            shift,
+            guard: guard.as_ref().and_then(Weak::upgrade),
+            extent,
+        };
         Some(Vma { file: Some(file), ..self.without_file })
     }
 }

@@ -83,8 +83,8 @@ impl MapRequest {
             let file = task.vfs().shared_memory(task, self.size)?;
             source = Some((file.ops().backing(true)?, file, 0));
         }
-        if let Some((Backing::Host { fd, guard }, file, offset)) = source {
-            let file = MappedFile { file, shift: offset, guard };
+        if let Some((Backing::Host { fd, guard, extent }, file, offset)) = source {
+            let file = MappedFile { file, shift: offset, guard, extent };
             (mapping.file, mapping.may_keep_file) = (Some((fd, offset)), file.may_be_kept());
             vma.file = Some(file);
             vma.vm_flags.set(VmFlags::UNWRITTEN, !shared && !protection.contains(Protection::WRITE));
@@ -200,7 +200,7 @@ impl MemoryManager {
             let will_run = vma.protection.contains(Protection::EXEC) && state.is_in_loader(caller);
             state.patches.consider(task, &state.map, &range, &vma, will_run)
         };
-        let mut calls = Patchable::calls(patchable.as_ref(), range.clone(), mapping);
+        let mut calls = Patchable::calls(patchable.as_ref(), range.clone(), &vma, mapping);
         calls.extend(
             (release && !patchable.as_ref().is_some_and(Patchable::is_patched))
                 .then(InjectedCall::release_file),

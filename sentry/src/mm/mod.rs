@@ -6,6 +6,7 @@
 mod advise;
 mod copy_up;
 mod deferred;
+mod extent;
 mod forced_write;
 mod map;
 mod mapping;

@@ -4,7 +4,7 @@
 
 use super::map::Map;
 use super::text::{MAX_TEXT, Text};
-use super::{LOWEST_ADDRESS, MappedFile, MemoryManager, VmFlags, Vma};
+use super::{LOWEST_ADDRESS, MappedFile, MemoryManager, VmFlags, Vma, extent};
 use crate::mm::MmCaller;
 use crate::prelude::*;
 use crate::vfs::Backing;
@@ -97,13 +97,16 @@ impl Patchable {
     pub(super) fn calls(
         this: Option<&Self>,
         range: Range<u64>,
+        vma: &Vma,
         original: Mapping,
     ) -> smallvec::SmallVec<[InjectedCall; 3]> {
         let patched = this.filter(|this| this.is_patched);
-        let original =
-            patched.is_none_or(|this| this.range != range).then(|| InjectedCall::map(range, original));
+        let original = patched
+            .is_none_or(|this| this.range != range)
+            .then(|| extent::map(range, original, vma.extent()));
         original
             .into_iter()
+            .flatten()
             .chain(patched.into_iter().flat_map(|this| this.map_copy([this.range.clone()].into_iter())))
             .collect()
     }
@@ -199,18 +202,19 @@ impl MemoryManager {
                 (found.clone(), found.parts(&state.map), is_gone(found, &state.map))
             };
             if found.is_patched {
-                let Backing::Host { fd, .. } = found.file.file.ops().backing(false)? else {
+                let Backing::Host { fd, extent, .. } = found.file.file.ops().backing(false)? else {
                     return err(ENODEV);
                 };
                 let restore = |part: &Range<u64>| {
-                    InjectedCall::map(
+                    extent::map(
                         part.clone(),
                         Mapping::private(Protection::READ_EXEC, fd.clone(), found.file.offset_of(part.start)),
+                        extent.as_deref(),
                     )
                 };
                 // A thread may still be in a trampoline of text that stays, so those are left on the host.
                 let unmap = is_gone.then(|| InjectedCall::unmap(found.trampolines.clone()));
-                task.execute(&parts.iter().map(restore).chain(unmap).collect::<Vec<_>>()).await?;
+                task.execute(&parts.iter().flat_map(restore).chain(unmap).collect::<Vec<_>>()).await?;
             }
             let state = &mut *self.state.write();
             state.map.change(found.range, |vma| vma.vm_flags -= VmFlags::PATCHABLE);

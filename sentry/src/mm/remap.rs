@@ -1,6 +1,6 @@
 //! mremap(2).
 
-use super::{LOWEST_ADDRESS, MemoryManager};
+use super::{LOWEST_ADDRESS, MemoryManager, extent};
 use crate::mm::MmCaller;
 use crate::prelude::*;
 use abi::memory::{MapFlags, RemapFlags, is_page_aligned};
@@ -22,7 +22,7 @@ impl MemoryManager {
         if flags.contains(RemapFlags::FIXED) {
             self.unpatch(task, &(target..target.saturating_add(size)), true).await?;
         }
-        let (extent, mut vma) = self
+        let (whole, mut vma) = self
             .state
             .read()
             .map
@@ -54,7 +54,7 @@ impl MemoryManager {
         if old.is_empty() && !vma.is_shared() {
             return err(EINVAL);
         }
-        if old.end > extent.end {
+        if old.end > whole.end {
             return err(EFAULT);
         }
         let start = {
@@ -70,7 +70,17 @@ impl MemoryManager {
                 return err(ENOMEM);
             }
         };
-        let mut calls = vec![InjectedCall::remap(old.clone(), start..start + size)];
+        let mut calls = match vma.file.as_ref().zip(vma.extent()) {
+            Some((file, extent)) => {
+                let mapping = Mapping {
+                    shared: vma.is_shared(),
+                    may_keep_file: true,
+                    ..Mapping::anonymous(vma.protection)
+                };
+                extent::remap(old.clone(), start..start + size, &mapping, file.offset_of(old.start), extent)
+            }
+            None => vec![InjectedCall::remap(old.clone(), start..start + size)],
+        };
         calls.extend(keep_old.then(|| InjectedCall::map(old.clone(), Mapping::anonymous(vma.protection))));
         task.execute(&calls).await?;
         let map = &mut self.state.write().map;

@@ -94,7 +94,7 @@ impl MmBuilder {
     /// `range` must be whole pages within the guest's addresses.
     pub fn add(&mut self, task: &dyn MmCaller, range: Range<u64>, vma: Vma, mapping: Mapping) {
         let patchable = self.patches.consider(task, &self.map, &range, &vma, true);
-        self.calls.extend(Patchable::calls(patchable.as_ref(), range.clone(), mapping));
+        self.calls.extend(Patchable::calls(patchable.as_ref(), range.clone(), &vma, mapping));
         self.map.insert(range, vma);
         patchable.into_iter().for_each(|patchable| self.patches.add(&mut self.map, patchable));
     }

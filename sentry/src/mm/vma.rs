@@ -1,7 +1,7 @@
 //! A VMA: a range of an address space with one protection, one set of flags and one backing.
 
 use crate::prelude::*;
-use crate::vfs::File;
+use crate::vfs::{Extent, File};
 use abi::memory::Protection;
 use std::any::Any;
 
@@ -21,6 +21,7 @@ pub struct MappedFile {
     pub shift: u64,
     /// See `Backing::Host`.
     pub guard: Option<Arc<dyn Any + Send + Sync>>,
+    pub extent: Option<Arc<Extent>>,
 }
 
 bitflags::bitflags! {
@@ -57,6 +58,10 @@ impl MappedFile {
 impl Vma {
     pub fn anonymous(protection: Protection, vm_flags: VmFlags) -> Self {
         Self { protection, allowed: Protection::ACCESS, file: None, vm_flags }
+    }
+
+    pub(super) fn extent(&self) -> Option<&Extent> {
+        self.file.as_ref()?.extent.as_deref()
     }
 
     pub fn is_shared(&self) -> bool {

@@ -132,7 +132,7 @@ impl Sandbox {
                 _ => enter(task, layer.part(layer.root())?, MountFlags::empty())?,
             }
         }
-        let mut credentials = super::spawn::credentials(self.kernel, user).after_exec(None, None);
+        let mut credentials = super::spawn::credentials(self.kernel, user).after_exec(Default::default());
         if *is_privileged {
             (credentials.permitted, credentials.effective) = (Caps::all(), Caps::all());
         }

@@ -11,7 +11,7 @@ pub use files::{FileAccess, FileOperation, FileReply, FileRoot, FileStatus, MAX_
 pub use spawn::{Child, Exit, SpawnError};
 pub use tar::{Extraction, ModeChange, NewMount};
 
-use crate::config::{KernelConfig, ResourceLimits, WrittenFile};
+use crate::config::{DiskFiles, ImageFiles, KernelConfig, ResourceLimits, WrittenFile};
 use crate::events::Listeners;
 use crate::fd::Fifos;
 use crate::fs::dev::MemDevices;
@@ -42,6 +42,7 @@ impl Sandbox {
         platform: &'static Platform,
         config: KernelConfig,
         gofer: gofer_protocol::Client,
+        image: Option<(ImageFiles, DiskFiles)>,
     ) -> Result<Self, BootError> {
         syscalls::declare_prefetches(platform);
         let kernel = Kernel::new(platform, config, gofer);
@@ -51,7 +52,7 @@ impl Sandbox {
             shared_memory: &kernel.memory_files,
         });
         let task = Task::for_kernel(kernel);
-        mounts::mount_all(&task).map_err(BootError)?;
+        mounts::mount_all(&task, image).map_err(BootError)?;
         if let Ok(layer) = Tmpfs::layer_at(&task.fs().root()) {
             layer.exclude_changes(&Default::default());
         }

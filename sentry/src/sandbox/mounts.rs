@@ -1,8 +1,9 @@
 //! Builds a sandbox's mount tree from its configuration.
 
 use super::copy_up;
-use crate::config::{MountConfig, MountSource};
+use crate::config::{DiskFiles, ImageFiles, MountConfig, MountSource};
 use crate::fs::dev;
+use crate::fs::erofs::Erofs;
 use crate::fs::tmpfs::{self, Tmpfs};
 use crate::kernel::prelude::*;
 use crate::pseudofs::{cgroup, proc, sys};
@@ -18,7 +19,7 @@ pub const MAX_LINKS: u32 = 8;
 pub const ROOT_OWNED: Permissions = Permissions { mode: 0o755, uid: 0, gid: 0 };
 
 /// Mounts what `task.kernel.config` lists. The error is one line that names the mount and the cause.
-pub fn mount_all(task: &Task) -> Result<(), String> {
+pub fn mount_all(task: &Task, mut image: Option<(ImageFiles, DiskFiles)>) -> Result<(), String> {
     let config = &task.kernel.config;
     let failure = |action: &str, path: &[u8], error: Errno| {
         format!("cannot {action} {}: {error}", String::from_utf8_lossy(path).escape_debug())
@@ -26,7 +27,7 @@ pub fn mount_all(task: &Task) -> Result<(), String> {
     let umask = task.fs().set_umask(0);
     let mut mounts = Vec::new();
     for wanted in &config.mounts {
-        let mount = add(task, wanted).map_err(|error| failure("mount", &wanted.target, error))?;
+        let mount = add(task, wanted, &mut image).map_err(|error| failure("mount", &wanted.target, error))?;
         mounts.extend(mount.map(|mount| (wanted, mount)));
     }
     for path in &config.directories {
@@ -53,7 +54,11 @@ pub fn mount_all(task: &Task) -> Result<(), String> {
     Ok(())
 }
 
-fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
+fn add(
+    task: &Task,
+    wanted: &MountConfig,
+    image: &mut Option<(ImageFiles, DiskFiles)>,
+) -> SysResult<Option<Arc<Mount>>> {
     let (kernel, files) = (task.kernel, &task.kernel.memory_files);
     let (source, is_copied_up) = match &wanted.source {
         MountSource::CopiedUp(source) => (&**source, true),
@@ -62,7 +67,13 @@ fn add(task: &Task, wanted: &MountConfig) -> SysResult<Option<Arc<Mount>>> {
     let fs: Arc<dyn FileSystem> = match source {
         MountSource::Host(host) => kernel.host_files.mount(host)?,
         MountSource::ThrowAway(host) => {
-            Tmpfs::over(files, Task::for_kernel(kernel), kernel.host_files.mount(host)?)
+            Tmpfs::over(files, Task::for_kernel(kernel), kernel.host_files.mount(host)?, None)
+        }
+        &MountSource::Image { disk_bytes } => {
+            let (image, disk) = image.take().or_errno(ENODEV)?;
+            let image = Erofs::new(kernel.vfs, image)?;
+            kernel.platform.allow_inheriting(image.blobs());
+            Tmpfs::over(files, Task::for_kernel(kernel), image, Some((disk, disk_bytes)))
         }
         &MountSource::Tmpfs { mode, uid, gid, size } => {
             Tmpfs::new(files, Permissions { mode, uid, gid }, size)?

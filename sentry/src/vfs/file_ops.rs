@@ -174,9 +174,17 @@ pub enum Backing {
     /// Fresh zeroed pages, as /dev/zero gives.
     Anonymous,
     Host {
-        /// A host file or memfd with the same contents at the same offsets.
+        /// A host file or memfd with the same contents, at the same offsets unless there is an `extent`.
         fd: Arc<OwnedFd>,
         /// Dropped when the last mapping made from this `Backing` is removed.
         guard: Option<Arc<dyn Any + Send + Sync>>,
+        extent: Option<Arc<Extent>>,
     },
+}
+
+/// The part of a host file that is all of a guest's file. It starts at a page, and zeros fill its last one.
+pub struct Extent {
+    pub fd: Arc<OwnedFd>,
+    pub start: u64,
+    pub size: u64,
 }

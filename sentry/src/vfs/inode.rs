@@ -222,6 +222,11 @@ pub trait Inode: Any + Send + Sync {
         None
     }
 
+    /// The value of `security.capability`, for exec. A host file's is not obeyed.
+    fn capabilities(&self) -> Option<Vec<u8>> {
+        None
+    }
+
     /// For a file that host processes can lock too.
     fn as_host_locks(&self) -> Option<&dyn HostLocks> {
         None

@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::vfs::VfsCaller;
+use abi::capability::{self, FileCaps};
 use abi::file::{FileKind, InotifyMask, mode};
 
 fn attributes_of<'a>(
@@ -43,6 +44,9 @@ pub fn get(task: &dyn VfsCaller, location: &VfsPath, name: &[u8]) -> SysResult<V
 }
 
 pub fn set(task: &dyn VfsCaller, location: &VfsPath, name: &[u8], value: &[u8], flags: u32) -> SysResult<()> {
+    if name == capability::XATTR_NAME && FileCaps::parse(value).is_none() {
+        return err(EINVAL);
+    }
     attributes_of(task, location, name, Access::WRITE)?.set(name, value, flags)?;
     task.vfs().watches.notify_with_parent(location, InotifyMask::ATTRIB);
     Ok(())

@@ -3,6 +3,8 @@
 mod layers;
 pub mod layout;
 pub mod mock;
+pub mod programs;
 mod registry;
+mod run;
 mod store;
 mod stored;

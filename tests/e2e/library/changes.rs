@@ -13,7 +13,7 @@ fn start_in_root(launcher: &Launcher) -> Client {
     assert!(std::process::Command::new("sh").args(["-ec", script]).status().unwrap().success());
     let (rootfs, ro) =
         (Some("../root".into()), vec![cloison::policy::values::Share::parse("/usr:/usr".into()).unwrap()]);
-    launcher.start(&Policy { rootfs, ro, user: Some((0, 0)), ..Policy::default() }).unwrap()
+    launcher.start(&Policy { rootfs, ro, user: Some((0, 0).into()), ..Policy::default() }).unwrap()
 }
 
 /// Each entry's name, and then its link's target or its contents.

@@ -21,7 +21,7 @@ fn assert_errno<T>(result: Result<T>, errno: i32) {
 }
 
 library_test!(each_operation_does_what_a_guest_then_sees, |launcher| {
-    let sandbox = launcher.start(&Policy { user: Some((7, 8)), ..Policy::default() }).unwrap();
+    let sandbox = launcher.start(&Policy { user: Some((7, 8).into()), ..Policy::default() }).unwrap();
     let files = sandbox.files();
     let umask = u32::from_str_radix(&shell(&sandbox, "umask"), 8).unwrap();
     // The workspace is behind the gofer, and /tmp is in the Sentry's memory.
@@ -85,7 +85,8 @@ library_test!(permissions_and_the_policy_hold, |launcher| {
     ["hidden", "fixed", "../outside"].iter().for_each(|path| std::fs::write(path, "host").unwrap());
     std::os::unix::fs::symlink(std::fs::canonicalize("../outside").unwrap(), "link").unwrap();
     let (hide, protect) = (vec!["hidden".parse().unwrap()], vec!["fixed".parse().unwrap()]);
-    let sandbox = launcher.start(&Policy { hide, protect, user: Some((0, 0)), ..Policy::default() }).unwrap();
+    let sandbox =
+        launcher.start(&Policy { hide, protect, user: Some((0, 0).into()), ..Policy::default() }).unwrap();
     let (root, user) = (sandbox.files(), sandbox.files_as(5, 5));
     assert_eq!(names(root, "."), ["fixed", "link"]);
     ["hidden", "link", "../outside"].iter().for_each(|path| assert_errno(read(root, path), libc::ENOENT));
@@ -154,7 +155,7 @@ library_test!(a_bad_request_is_refused_and_does_no_harm, |launcher| {
 
 // No process makes these requests, which the files of /proc and /sys must bear.
 library_test!(every_file_of_the_kernel_can_be_asked_for, |launcher| {
-    let sandbox = launcher.start(&Policy { user: Some((0, 0)), ..Policy::default() }).unwrap();
+    let sandbox = launcher.start(&Policy { user: Some((0, 0).into()), ..Policy::default() }).unwrap();
     let process = sandbox.exec(ProcessSpec::new(["sleep", "1000"]), Streams::null()).unwrap();
     let (files, mut directories) = (sandbox.files(), Vec::from(["/proc", "/sys", "/dev"].map(String::from)));
     while let Some(directory) = directories.pop() {

@@ -45,7 +45,7 @@ library_test!(a_wait_gives_the_pid_and_the_whole_status, |launcher| {
 library_test!(a_process_has_what_its_spec_says_and_inherits_the_rest, |launcher| {
     let env = ["A=policy", "B=policy"].map(|it| cloison::policy::values::Variable::parse(it.into()).unwrap());
     let sandbox =
-        launcher.start(&Policy { env: env.into(), user: Some((7, 8)), ..Policy::default() }).unwrap();
+        launcher.start(&Policy { env: env.into(), user: Some((7, 8).into()), ..Policy::default() }).unwrap();
     let script = "echo $A $B $(id -u) $(id -G) $PWD; printf %s \"$0\" | od -An -tx1";
     let mut spec = ProcessSpec {
         env: vec!["B=first".into(), "B=last".into()],

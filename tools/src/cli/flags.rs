@@ -3,6 +3,7 @@
 use crate::policy::Policy;
 use crate::policy::network::{NetworkMode, Publication};
 use crate::policy::toolchain::Toolchain;
+use crate::policy::user::UserSpec;
 use crate::policy::values::{self, Glob, Name, Share, Variable};
 use clap::builder::{OsStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser};
 use gofer::net::Rule;
@@ -15,6 +16,12 @@ pub struct PolicyFlags {
     /// The directory that the command starts in and may change [default: the current one]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
+    /// Share no directory as the workspace
+    #[arg(long)]
+    no_workspace: bool,
+    /// The directory to start in, inside the sandbox [default: the workspace]
+    #[arg(short, long, value_name = "DIR", value_parser = values::parse_guest_path)]
+    workdir: Option<PathBuf>,
     /// Show a host directory or file, read-only
     #[arg(long, value_name = "SRC[:DST]", value_parser = OsStringValueParser::new().try_map(Share::parse))]
     ro: Vec<Share>,
@@ -29,12 +36,22 @@ pub struct PolicyFlags {
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     #[arg(value_parser = OsStringValueParser::new().try_map(Variable::parse))]
     env: Vec<Variable>,
-    /// Run as this user inside the sandbox [default: your own ids]
-    #[arg(short, long, value_name = "UID[:GID]", value_parser = values::parse_ids)]
-    user: Option<(u32, u32)>,
+    /// Run as this user inside the sandbox [default: the image's, or your own ids]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<UserSpec>,
     /// Use this directory, under a throw-away layer, instead of the host's system directories
     #[arg(long, value_name = "DIR")]
     rootfs: Option<PathBuf>,
+
+    /// Run in this image, which is pulled if need be: a name, oci:DIR[:TAG] or docker-archive:FILE
+    #[arg(long, value_name = "IMAGE", help_heading = "Image")]
+    image: Option<String>,
+    /// Run this program instead of the image's ENTRYPOINT, or none if it is empty
+    #[arg(long, value_name = "PROGRAM", help_heading = "Image")]
+    entrypoint: Option<String>,
+    /// The most that may be written over the image [default: 32G, or half of the free space]
+    #[arg(long, value_name = "SIZE", value_parser = values::parse_size, help_heading = "Image")]
+    disk: Option<u64>,
 
     /// Make these files invisible, in gitignore syntax
     #[arg(long, value_name = "GLOB", help_heading = "Path rules")]
@@ -131,12 +148,17 @@ impl From<PolicyFlags> for Policy {
     fn from(flags: PolicyFlags) -> Self {
         Self {
             workspace: flags.workspace,
+            no_workspace: flags.no_workspace,
+            workdir: flags.workdir,
             ro: flags.ro,
             rw: flags.rw,
             with: flags.with,
             env: flags.env,
             user: flags.user,
             rootfs: flags.rootfs,
+            image: flags.image,
+            entrypoint: flags.entrypoint,
+            disk: flags.disk,
             hide: flags.hide,
             protect: flags.protect,
             writable_git: flags.writable_git,

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus};
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 unsafe extern "C" {
     static environ: *const *mut libc::c_char;
@@ -90,6 +90,30 @@ pub fn run_in_child<T: serde::Serialize + serde::de::DeserializeOwned>(
     // The wait fails only if the caller ignores SIGCHLD, and then the host has reaped the child.
     let _ = rustix::io::retry_on_intr(|| rustix::process::waitpid(child, WaitOptions::empty()));
     Ok(outcome.context("a process of cloison's ended without its result")?.0)
+}
+
+/// Like `run_in_child`, but the copy keeps only these descriptors, and can make only the calls of an allow-list.
+pub fn run_with_filter<T: serde::Serialize + serde::de::DeserializeOwned>(
+    allowed: &[&[super::seccomp::Rule]],
+    descriptors: &[BorrowedFd<'_>],
+    work: impl FnOnce() -> T,
+) -> Result<T> {
+    let ((own_end, far_end), null) = (gofer::wire::pair()?, std::fs::File::create("/dev/null")?);
+    let inheritance =
+        Inheritance { log: null.as_fd(), descriptors: &[descriptors, &[far_end.as_fd()]].concat() };
+    let mut process = Process::start(true, inheritance, || {
+        let confined = rustix::thread::set_no_new_privs(true).map_err(Into::into);
+        let confined = confined.and_then(|()| super::seccomp::install_filter(allowed));
+        let outcome = confined.map(|()| work()).map_err(crate::failure::Failure::from);
+        gofer::wire::send(&far_end, &outcome, &[]).is_err().into()
+    })?;
+    drop(far_end);
+    let outcome = gofer::wire::receive::<Result<T, crate::failure::Failure>>(&own_end);
+    process.kill();
+    // The wait fails only if the caller ignores SIGCHLD, and then the host has reaped the child.
+    let _ = process.wait();
+    let outcome = outcome.context("a jailed process ended without its result")?.0;
+    outcome.map_err(|failure| anyhow::anyhow!(failure.message))
 }
 
 /// Runs `serve` in a copy of this process, and returns the other end of its socket. No other thread may be running.

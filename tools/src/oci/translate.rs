@@ -127,6 +127,7 @@ fn translate(options: &Options, bundle: &Path, config: &Config, policy: Option<P
         limits: Default::default(),
         supervision: Default::default(),
         audit: None,
+        image: None,
     };
     Ok(Launch { plan, origin, placement, resources, oom_score, console_size, creator: None })
 }

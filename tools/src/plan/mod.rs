@@ -3,7 +3,7 @@
 pub mod network;
 
 use gofer::{ExportId, Owners};
-use sentry::config::{HostMount, KernelConfig, MountConfig, MountSource, ProcessConfig};
+use sentry::config::{HostMount, ImageFiles, KernelConfig, MountConfig, MountSource, ProcessConfig};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -22,6 +22,19 @@ pub struct Plan {
     pub has_default_limits: bool,
     pub supervision: Supervision,
     pub audit: Option<AuditPlan>,
+    /// The files behind `MountSource::Image`.
+    pub image: Option<ImagePlan>,
+}
+
+pub struct ImagePlan {
+    pub files: ImageFiles,
+    /// The digests of its configuration and of its manifest.
+    pub id: String,
+    pub digest: String,
+    /// Where the writable layer's unnamed files go.
+    pub disk_directory: PathBuf,
+    /// Keeps the image in the store until it is dropped.
+    pub lease: Box<dyn Send>,
 }
 
 /// How the Sentry runs guest code.

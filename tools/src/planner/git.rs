@@ -27,12 +27,15 @@ pub fn variable(workspace: &Path, repository: Option<&Repository>) -> Option<(&'
 }
 
 pub fn prepare(
-    workspace: &Path,
+    workspace: Option<&Path>,
     repository: Option<&Repository>,
     user: &User,
     exports: &mut Exports,
     mounts: &mut Vec<MountConfig>,
 ) -> Result<()> {
+    if workspace.is_none() && exports.list.is_empty() {
+        return Ok(());
+    }
     let is_shared = |mounts: &[MountConfig], path: &Path| {
         mounts
             .iter()
@@ -40,8 +43,13 @@ pub fn prepare(
     };
     let is_taken =
         |path: &Path| is_shared(mounts, path) || mounts.iter().any(|it| target_of(it).starts_with(path));
-    let guest = Guest { workspace, repository, rules: &exports.rules, is_taken: &is_taken };
-    let findings = discover::findings(&exports.guarded(), Some(guest))?;
+    let guest = workspace.map(|workspace| Guest {
+        workspace,
+        repository,
+        rules: &exports.rules,
+        is_taken: &is_taken,
+    });
+    let findings = discover::findings(&exports.guarded(), guest)?;
     findings
         .hidden
         .inspect(|path| log::warn!("{}: {}", path.display(), gofer::git_guard::HIDDEN_BUT_TRACKED));

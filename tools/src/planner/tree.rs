@@ -1,5 +1,6 @@
 //! Plans a sandbox's mounts, and the exports behind them.
 
+use super::image::OpenImage;
 use super::user::User;
 use crate::git::discover::Repository;
 use crate::host::{self, SYSTEM_DIRECTORIES, is_reserved};
@@ -17,18 +18,20 @@ use std::path::{Path, PathBuf};
 
 pub fn plan(
     policy: &Policy,
-    workspace: &Path,
+    workspace: Option<&Path>,
+    image: Option<&OpenImage>,
     user: &User,
     toolchains: &[Installation],
     repository: Option<&Repository>,
 ) -> Result<(Exports, Vec<MountConfig>)> {
     let mut exports = Exports { report_changes: log::log_enabled!(log::Level::Debug), ..Exports::default() };
-    let mut mounts = match &policy.rootfs {
-        Some(rootfs) => {
+    let mut mounts = match (image, &policy.rootfs) {
+        (Some(image), _) => vec![mount("/", MountSource::Image { disk_bytes: image.disk_bytes })],
+        (None, Some(rootfs)) => {
             let root = exports.add(ExportPlan::new(rules::resolved(rootfs), false, host::caller_as(0, 0)));
             vec![mount("/", MountSource::ThrowAway(root))]
         }
-        None => {
+        (None, None) => {
             let system = SYSTEM_DIRECTORIES
                 .iter()
                 .filter_map(|path| system_directory(path.as_ref(), user, &mut exports));
@@ -42,8 +45,13 @@ pub fn plan(
         mount("/dev/pts", MountSource::DevPts),
         mount("/dev/mqueue", MountSource::MessageQueues),
     ]);
-    mounts.extend(["/dev/shm", "/tmp", "/var/tmp"].map(|path| tmpfs(path.as_ref(), 0o1777, 0, 0)));
-    mounts.push(tmpfs("/run".as_ref(), 0o755, 0, 0));
+    mounts.push(tmpfs("/dev/shm".as_ref(), 0o1777, 0, 0));
+    if image.is_some() {
+        mounts.push(mount("/etc/hostname", MountSource::Text(format!("{}\n", super::HOSTNAME).into())));
+    } else {
+        mounts.extend(["/tmp", "/var/tmp"].map(|path| tmpfs(path.as_ref(), 0o1777, 0, 0)));
+        mounts.push(tmpfs("/run".as_ref(), 0o755, 0, 0));
+    }
     mounts.extend(
         user.databases.iter().map(|(path, contents)| mount(path, MountSource::Text(contents.clone()))),
     );
@@ -57,13 +65,13 @@ pub fn plan(
 /// The mounts for the home directory, the workspace, the shares and the toolchains, in mounting order.
 fn shared(
     policy: &Policy,
-    workspace: &Path,
+    workspace: Option<&Path>,
     user: &User,
     toolchains: &[Installation],
     repository: Option<&Repository>,
     exports: &mut Exports,
 ) -> Result<Vec<MountConfig>> {
-    let mut shares = vec![(workspace.to_owned(), workspace.to_owned(), true)];
+    let mut shares = Vec::from_iter(workspace.map(|it| (it.to_owned(), it.to_owned(), true)));
     for (share, writable) in policy.shares() {
         let (source, target) = locate(share)?;
         let given = &share.source;
@@ -72,8 +80,7 @@ fn shared(
         ensure!(
             policy.file.is_none()
                 || goes_up(given)
-                || !given.starts_with(workspace)
-                || source.starts_with(workspace),
+                || workspace.is_none_or(|it| !given.starts_with(it) || source.starts_with(it)),
             "{} leads out of the workspace: if you mean to share {}, name that",
             given.display(),
             source.display()
@@ -83,7 +90,8 @@ fn shared(
     // A git directory that is within a share keeps that share's mode.
     let repository =
         repository.filter(|it| !shares.iter().any(|(_, target, _)| it.common.starts_with(target)));
-    let mut sources: Vec<_> = shares[1..].iter().map(|(source, ..)| source.as_path()).collect();
+    let mut sources: Vec<_> =
+        shares[workspace.iter().len()..].iter().map(|(source, ..)| source.as_path()).collect();
     sources.extend(repository.map(Repository::holder));
     if !policy.has_decoy_workspace {
         policy.check_patterns(workspace, &sources)?;
@@ -97,7 +105,7 @@ fn shared(
     }
 
     let owners = host::caller_as(user.uid, user.gid);
-    let mut private = BTreeSet::from([user.home.as_path()]);
+    let mut private = BTreeSet::from_iter(policy.image.is_none().then_some(user.home.as_path()));
     let mut mounts = Vec::new();
     for path in toolchains.iter().flat_map(|toolchain| &toolchain.paths).collect::<BTreeSet<_>>() {
         let source = rules::resolved(path);

@@ -3,6 +3,7 @@
 use super::Policy;
 use super::rules::resolved;
 use super::secrets::looks_secret;
+use super::user::{Id, UserSpec};
 use crate::failure::Failure;
 use abi::file::FileKind;
 use anyhow::Result;
@@ -40,21 +41,22 @@ impl Findings {
     fn files(&mut self, policy: &Policy) -> Result<()> {
         let workspace = policy.workspace.as_deref().map(resolved);
         let shares: Vec<_> = policy.shares().map(|(share, _)| resolved(&share.source)).collect();
-        let here = workspace.clone().map_or_else(std::env::current_dir, Ok)?;
+        let here = (!policy.no_workspace).then(|| workspace.clone().map_or_else(std::env::current_dir, Ok));
+        let here = here.transpose()?;
         let sources: Vec<_> = shares.iter().map(PathBuf::as_path).collect();
-        match policy.check_patterns(&here, &sources) {
+        match policy.check_patterns(here.as_deref(), &sources) {
             // The policy names no workspace, so its patterns may be meant for another directory.
-            Err(error) if workspace.is_none() => log::warn!("in this directory, {}", Failure::from(error)),
+            Err(error) if workspace.is_none() && here.is_some() => {
+                log::warn!("in this directory, {}", Failure::from(error))
+            }
             checked => checked?,
         }
-        let rules = policy.path_rules(&here, &sources)?;
+        let rules = policy.path_rules(here.as_deref(), &sources)?;
         let shown = workspace
             .as_ref()
             .map_or("the directory that it is run in".into(), |it| it.display().to_string());
-        self.grants.push(format!(
-            "read and change {shown}{}",
-            if policy.review { ", subject to review" } else { "" }
-        ));
+        let condition = if policy.review { ", subject to review" } else { "" };
+        self.grants.extend(here.map(|_| format!("read and change {shown}{condition}")));
         workspace.inspect(|workspace| self.check_share(workspace, !policy.review, &rules));
         for ((share, writable), source) in policy.shares().zip(&shares) {
             let verb = if writable { "read and change" } else { "read" };
@@ -64,12 +66,18 @@ impl Findings {
             self.grants.push(format!("{verb} {}{target}{note}", source.display()));
             self.check_share(source, writable, &rules);
         }
-        match policy.rootfs.as_deref().map(resolved) {
-            Some(root) => {
+        match (&policy.image, policy.rootfs.as_deref().map(resolved)) {
+            (Some(image), _) => {
+                let most = policy.disk.unwrap_or(super::DEFAULT_DISK) >> 20;
+                self.grants.push(format!("use the image {image}, and write up to {most} MiB over it"));
+            }
+            (None, Some(root)) => {
                 self.grants.push(format!("read {}, as its root directory", root.display()));
                 self.check_share(&root, false, &rules);
             }
-            None => self.grants.push("read what every user may read of the system's directories".into()),
+            (None, None) => {
+                self.grants.push("read what every user may read of the system's directories".into())
+            }
         }
         let toolchains = policy.with.iter().map(|toolchain| toolchain.name());
         self.grants
@@ -116,9 +124,12 @@ impl Findings {
 
     /// No value is printed, since it may be a secret.
     fn variables(&mut self, policy: &Policy) {
-        self.grants.extend(
-            policy.user.map(|(uid, gid)| format!("run as user {uid} and group {gid} of the sandbox")),
-        );
+        self.grants.extend(policy.user.as_ref().map(|UserSpec { user, group }| {
+            let is_own_group = matches!(user, Id::Number(_)) && policy.image.is_none();
+            let group = group.as_ref().or(is_own_group.then_some(user));
+            let group = group.map(|group| format!(" and group {group}")).unwrap_or_default();
+            format!("run as user {user}{group} of the sandbox")
+        }));
         for variable in &policy.env {
             let name = variable.name.display();
             self.grants.push(format!(

@@ -24,14 +24,19 @@ type ParseError = (usize, String);
 type KeyFilter<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// The keys of a policy file. All but the last are also the flags of `cloison do`.
-pub const KEYS: [&str; 26] = [
+pub const KEYS: [&str; 31] = [
     "workspace",
+    "no-workspace",
+    "workdir",
     "ro",
     "rw",
     "with",
     "env",
     "user",
     "rootfs",
+    "image",
+    "entrypoint",
+    "disk",
     "hide",
     "protect",
     "writable-git",
@@ -128,6 +133,17 @@ fn absolute_from(path: &Path, directory: &Path) -> PathBuf {
     start
 }
 
+/// Makes the path of an image that is a directory or an archive absolute, as other paths in a policy file are.
+fn image_from(text: &str, directory: &Path) -> Result<String, &'static str> {
+    match text.split_once(':') {
+        Some((transport @ ("oci" | "docker-archive"), path)) => {
+            let path = absolute_from(&values::expand(path.as_ref())?, directory);
+            Ok(format!("{transport}:{}", path.to_str().ok_or("the path is not UTF-8")?))
+        }
+        _ => Ok(text.into()),
+    }
+}
+
 impl Policy {
     pub fn read(path: &Path) -> Result<Self> {
         Self::read_unless(path, &|_| None)
@@ -196,6 +212,8 @@ impl Policy {
                 }
             },
             "workspace" => self.workspace = Some(entry.one(path)?),
+            "no-workspace" => self.no_workspace = entry.switch()?,
+            "workdir" => self.workdir = Some(entry.one(values::parse_guest_path)?),
             "ro" => self.ro = entry.list(share)?,
             "rw" => self.rw = entry.list(share)?,
             "with" => {
@@ -207,8 +225,11 @@ impl Policy {
                 self.with = entry.list(several)?.concat();
             }
             "env" => self.env = entry.list(|text| Variable::parse(text.into()))?,
-            "user" => self.user = Some(entry.one(values::parse_ids)?),
+            "user" => self.user = Some(entry.one(str::parse)?),
             "rootfs" => self.rootfs = Some(entry.one(path)?),
+            "image" => self.image = Some(entry.one(|text| image_from(text, directory))?),
+            "entrypoint" => self.entrypoint = Some(entry.text()?),
+            "disk" => self.disk = Some(entry.one(values::parse_size)?),
             "hide" => self.hide = entry.patterns()?,
             "protect" => self.protect = entry.patterns()?,
             "writable-git" => self.writable_git = entry.switch()?,

@@ -11,6 +11,7 @@ pub mod rules;
 pub mod secrets;
 mod serialize;
 pub mod toolchain;
+pub mod user;
 pub mod values;
 
 pub use file::KEYS;
@@ -23,10 +24,14 @@ use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use toolchain::Toolchain;
+use user::UserSpec;
 use values::{Glob, Name, Share, Variable};
 
 /// How long a detached sandbox lives, unless the policy sets a timeout.
 const DETACHED_TIMEOUT: Duration = Duration::from_secs(3600);
+
+/// The most that may be written over an image, unless the policy says or the host has less than twice as much free.
+pub const DEFAULT_DISK: u64 = 32 << 30;
 
 /// The fields are named as the flags of `cloison do` and the keys of a policy file are.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -34,6 +39,10 @@ const DETACHED_TIMEOUT: Duration = Duration::from_secs(3600);
 pub struct Policy {
     /// The directory that commands start in and may change. By default it is the current one.
     pub workspace: Option<PathBuf>,
+    /// No directory is shared as the workspace.
+    pub no_workspace: bool,
+    /// Where commands start, in the sandbox. By default it is the workspace.
+    pub workdir: Option<PathBuf>,
     /// Host paths to show read-only.
     pub ro: Vec<Share>,
     /// Host paths to show writable.
@@ -42,10 +51,18 @@ pub struct Policy {
     pub with: Vec<Toolchain>,
     #[serde(with = "serialize")]
     pub env: Vec<Variable>,
-    /// The guest's user and group ids. By default they are the caller's.
-    pub user: Option<(u32, u32)>,
+    /// The guest's user and group. By default they are the image's, or else the caller's.
+    #[serde(with = "serialize")]
+    pub user: Option<UserSpec>,
     /// A directory to use, under a throw-away layer, instead of the host's system directories.
     pub rootfs: Option<PathBuf>,
+
+    /// An image to use instead of the host's system directories: a name, an id, `oci:DIR[:TAG]` or `docker-archive:FILE`.
+    pub image: Option<String>,
+    /// The program that takes the place of the image's `ENTRYPOINT`. Empty for none.
+    pub entrypoint: Option<String>,
+    /// The limit on what is written over the image, in bytes.
+    pub disk: Option<u64>,
 
     /// Files that the guest cannot see.
     #[serde(with = "serialize")]
@@ -112,13 +129,18 @@ impl Policy {
     /// Adds `flags` to a policy from a file. Lists are joined, and a single value in `flags` replaces the file's.
     pub fn overlaid_with(self, flags: Self) -> Self {
         Self {
-            workspace: flags.workspace.or(self.workspace),
+            no_workspace: flags.no_workspace || self.no_workspace && flags.workspace.is_none(),
+            workspace: flags.workspace.or(self.workspace.filter(|_| !flags.no_workspace)),
+            workdir: flags.workdir.or(self.workdir),
             ro: joined(self.ro, flags.ro),
             rw: joined(self.rw, flags.rw),
             with: joined(self.with, flags.with),
             env: joined(self.env, flags.env),
             user: flags.user.or(self.user),
             rootfs: flags.rootfs.or(self.rootfs),
+            image: flags.image.or(self.image),
+            entrypoint: flags.entrypoint.or(self.entrypoint),
+            disk: flags.disk.or(self.disk),
             hide: joined(self.hide, flags.hide),
             protect: joined(self.protect, flags.protect),
             writable_git: self.writable_git || flags.writable_git,
@@ -161,7 +183,9 @@ impl Policy {
         check("cpus", self.cpus, values::parse_cores)?;
         check("pids", self.pids, values::parse_count)?;
         check("timeout", self.timeout.map(humantime::format_duration), values::parse_duration)?;
-        check("user", self.user.map(|(uid, gid)| format!("{uid}:{gid}")), values::parse_ids)?;
+        check("disk", self.disk, values::parse_size)?;
+        check("user", self.user.as_ref(), str::parse::<UserSpec>)?;
+        check("workdir", self.workdir.as_deref().map(Path::display), values::parse_guest_path)?;
         check("name", self.name.as_ref().map(|name| &name.0), str::parse::<Name>)?;
         for (share, writable) in self.shares() {
             let is_valid = share.target.as_deref().is_none_or(|it| it.is_absolute() && !values::goes_up(it));
@@ -177,6 +201,25 @@ impl Policy {
             ensure!(!name.is_empty() && !name.contains(&b'='), "env: a variable needs a name, without =");
             ensure!(!name.contains(&0) && !value.contains(&0), "env: a variable cannot hold a NUL");
         }
+        Ok(())
+    }
+
+    /// Refuses settings that exclude each other, and those that need another.
+    pub fn check_combinations(&self) -> Result<()> {
+        let has_image = self.image.is_some();
+        ensure!(self.review || self.scope.is_empty(), "--scope needs --review");
+        ensure!(!self.detach || self.name.is_some(), "--detach needs --name");
+        ensure!(has_image || self.entrypoint.is_none(), "--entrypoint needs --image");
+        ensure!(
+            has_image || self.disk.is_none(),
+            "--disk needs --image: other sandboxes keep their own files in memory"
+        );
+        ensure!(!has_image || self.rootfs.is_none(), "--image and --rootfs cannot be used together");
+        ensure!(
+            !self.no_workspace || self.workspace.is_none(),
+            "--workspace and --no-workspace cannot be used together"
+        );
+        ensure!(!self.no_workspace || !self.review, "--review needs a workspace");
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 /// The host paths that a sandbox shows. None has a symbolic link in it.
 pub struct SharedPaths<'a> {
-    pub workspace: &'a Path,
+    pub workspace: Option<&'a Path>,
     pub shares: &'a [&'a Path],
     /// The source and the target of each share that has a target.
     pub moved: Vec<(PathBuf, PathBuf)>,
@@ -16,6 +16,8 @@ pub struct SharedPaths<'a> {
     pub layered: Vec<PathBuf>,
     /// The `rootfs` that replaces the host's system directories.
     pub root: Option<PathBuf>,
+    /// An image replaces them. No rule applies to its files, which the gofer does not serve.
+    pub has_image: bool,
 }
 
 fn rules_of(patterns: impl IntoIterator<Item = Pattern>) -> PathRules {
@@ -37,11 +39,18 @@ fn with_links_followed(pattern: Pattern) -> impl Iterator<Item = Pattern> {
 
 impl<'a> SharedPaths<'a> {
     pub fn of_workspace(workspace: &'a Path) -> Self {
-        Self { workspace, shares: &[], moved: Vec::new(), layered: Vec::new(), root: None }
+        Self {
+            workspace: Some(workspace),
+            shares: &[],
+            moved: Vec::new(),
+            layered: Vec::new(),
+            root: None,
+            has_image: false,
+        }
     }
 
     pub fn shown(&self) -> impl Iterator<Item = &Path> {
-        self.shares.iter().copied().chain([self.workspace]).chain(self.layered.iter().map(PathBuf::as_path))
+        self.shares.iter().copied().chain(self.workspace).chain(self.layered.iter().map(PathBuf::as_path))
     }
 
     fn reaches_shown(&self, pattern: &Pattern) -> bool {
@@ -66,7 +75,9 @@ impl<'a> SharedPaths<'a> {
         }
         let outside =
             self.root.iter().map(PathBuf::as_path).chain([root]).map(|root| depth(pattern, root)).max();
-        if !readings.is_empty() || outside <= Some(depth(pattern, self.workspace)) {
+        // The path may be in the image, so it must be in the workspace to be taken for that.
+        let outside = outside.max(Some(self.has_image.into()));
+        if !readings.is_empty() || outside <= self.workspace.map(|workspace| depth(pattern, workspace)) {
             return Some(readings);
         }
         // A single component, such as /home, more likely means the workspace's directory than the host's above it.
@@ -80,9 +91,9 @@ impl<'a> SharedPaths<'a> {
         if glob.is_from_home {
             patterns.push(pattern.below(&super::home().context("there is no home directory")?));
         } else if pattern.is_anchored() {
-            patterns.push(pattern.below(self.workspace));
+            patterns.extend(self.workspace.map(|workspace| pattern.below(workspace)));
         } else {
-            return Ok(self.shares.iter().chain([&self.workspace]).map(|root| pattern.below(root)).collect());
+            return Ok(self.shares.iter().chain(&self.workspace).map(|root| pattern.below(root)).collect());
         }
         if glob.is_absolute() {
             patterns.extend(self.absolute_readings(pattern).unwrap_or_default());
@@ -113,11 +124,15 @@ impl<'a> SharedPaths<'a> {
         Ok(())
     }
 
+    fn is_in_workspace(&self, path: &str) -> bool {
+        self.workspace.is_some_and(|workspace| workspace.join(path).symlink_metadata().is_ok())
+    }
+
     /// Refuses variables, `~user` and braces, which a shell would have expanded and a pattern takes literally.
     fn check_spelling(&self, glob: &Glob) -> Result<()> {
         let text = glob.text.strip_prefix('!').unwrap_or(&glob.text);
         let first = text.split('/').next().unwrap_or_default();
-        let is_there = self.workspace.join(first).symlink_metadata().is_ok();
+        let is_there = self.is_in_workspace(first);
         let is_variable = first.strip_prefix('$').is_some_and(|name| {
             name.starts_with(['{', '('])
                 || name.len() > 1 && name.chars().all(|it| it.is_ascii_uppercase() || it == '_')
@@ -129,7 +144,7 @@ impl<'a> SharedPaths<'a> {
         let has_list = braces.any(|(at, _)| {
             let list = text[at..].split_once('}').filter(|(inside, _)| inside.contains(','));
             let name_end = text[at..].find('/').map_or(text.len(), |length| at + length);
-            list.is_some() && self.workspace.join(&text[..name_end]).symlink_metadata().is_err()
+            list.is_some() && !self.is_in_workspace(&text[..name_end])
         });
         ensure!(!has_list, "braces are not expanded; give a pattern for each");
         ensure!(!text.contains('\n'), "it has a line break; give a pattern for each");
@@ -145,8 +160,13 @@ impl<'a> SharedPaths<'a> {
     }
 
     fn check_reach(&self, flag: &str, glob: &Glob, patterns: &[Pattern]) -> Result<()> {
-        let outside =
-            if flag == "scope" { "outside the workspace" } else { "outside every shared directory" };
+        let outside = match flag {
+            "scope" => "outside the workspace",
+            _ if self.has_image => {
+                "outside every shared directory, and rules do not apply to an image's files"
+            }
+            _ => "outside every shared directory",
+        };
         if glob.is_absolute() && self.absolute_readings(&glob.pattern).is_none() {
             bail!(
                 "it is {outside}; for a path from the workspace, write .{}",

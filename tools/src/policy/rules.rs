@@ -25,7 +25,7 @@ pub fn exactly(effect: Effect, path: &Path, label: &str) -> [PathRule; 2] {
 }
 
 impl Policy {
-    fn shared_paths<'a>(&self, workspace: &'a Path, shares: &'a [&'a Path]) -> SharedPaths<'a> {
+    fn shared_paths<'a>(&self, workspace: Option<&'a Path>, shares: &'a [&'a Path]) -> SharedPaths<'a> {
         let moved =
             self.shares().filter_map(|(share, _)| Some((resolved(&share.source), share.target.clone()?)));
         let layered =
@@ -36,22 +36,23 @@ impl Policy {
             moved: moved.collect(),
             layered: layered.map(|path| resolved(&path)).collect(),
             root: self.rootfs.as_deref().map(resolved),
+            has_image: self.image.is_some(),
         }
     }
 
     /// Fails if a pattern cannot take effect. `shares` are as for `path_rules`.
-    pub fn check_patterns(&self, workspace: &Path, shares: &[&Path]) -> Result<()> {
+    pub fn check_patterns(&self, workspace: Option<&Path>, shares: &[&Path]) -> Result<()> {
         if !self.hide.is_empty() || !self.protect.is_empty() {
             let shared_paths = self.shared_paths(workspace, shares);
             shared_paths.check("hide", &self.hide)?;
             shared_paths.check("protect", &self.protect)?;
         }
-        SharedPaths::of_workspace(workspace).check("scope", &self.scope)
+        workspace.map_or(Ok(()), |workspace| SharedPaths::of_workspace(workspace).check("scope", &self.scope))
     }
 
     /// The rules for `hide` and `protect`, and one that protects the policy's file. `shares` are the canonical sources
     /// of the shares.
-    pub fn path_rules(&self, workspace: &Path, shares: &[&Path]) -> Result<PathRules> {
+    pub fn path_rules(&self, workspace: Option<&Path>, shares: &[&Path]) -> Result<PathRules> {
         let own =
             self.file.iter().flat_map(|file| exactly(Effect::Protect, file, "it is the sandbox's policy"));
         if self.hide.is_empty() && self.protect.is_empty() {

@@ -1,6 +1,7 @@
 //! A policy's values in serde formats. Each that has a syntax of its own is a string, spelled as in a flag.
 
 use super::network::Publication;
+use super::user::UserSpec;
 use super::values::{self, Glob, Name, Variable};
 use client::Bytes;
 use gofer::net::{Rule, Secret};
@@ -66,6 +67,7 @@ macro_rules! as_string {
 
 as_string!(Glob, |it: &Glob| it.text.clone(), str::parse);
 as_string!(Name, |it: &Name| it.0.clone(), str::parse);
+as_string!(UserSpec, UserSpec::to_string, str::parse);
 as_string!(Rule, Rule::to_string, str::parse);
 as_string!(Secret, |it: &Secret| format!("{}@{}", it.name, it.rule), str::parse);
 as_string!(Publication, |it: &Publication| format!("{}:{}", it.address, it.port), str::parse);
@@ -94,7 +96,8 @@ mod tests {
     fn every_key_survives_a_round_trip() {
         let all = json!({
             "workspace": "/w", "ro": [{"source": "/a", "target": "/b"}], "rw": [{"source": "/c", "target": null}],
-            "with": ["rust", "go"], "env": ["A", "B=", "C=d=e", [68, 61, 255]], "user": [1, 2], "rootfs": "/r",
+            "with": ["rust", "go"], "env": ["A", "B=", "C=d=e", [68, 61, 255]], "user": "1:staff", "rootfs": "/r",
+            "no-workspace": true, "workdir": "/d", "image": "debian:12", "entrypoint": "", "disk": 1 << 30,
             "hide": ["~/x", "!*.y"], "protect": ["/z/"], "writable-git": true, "review": true, "scope": ["src"],
             "timeout": "1h 30m 5ms", "detach": true, "name": "box", "audit": "/log", "audit-limit": 1 << 20,
             "task-id": "t", "memory": 1 << 30, "cpus": 0.5, "pids": 9,
@@ -122,7 +125,7 @@ mod tests {
             (json!({"memory": 5}), "memory: expected a size"),
             (json!({"cpus": -1}), "cpus: expected a number"),
             (json!({"pids": 0}), "pids: expected a whole number"),
-            (json!({"user": [u32::MAX, 0]}), "user: expected numbers"),
+            (json!({"user": "4294967295"}), "expected numbers"),
             (json!({"ro": [{"source": "/a", "target": "b"}]}), "ro: the destination"),
             (json!({"rw": [{"source": "/a", "target": "/b/.."}]}), "rw: the destination"),
         ] {

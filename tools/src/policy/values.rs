@@ -117,13 +117,9 @@ impl FromStr for Name {
     }
 }
 
-/// The group defaults to the user's number.
-pub fn parse_ids(text: &str) -> Parsed<(u32, u32)> {
-    let (uid, gid) = text.split_once(':').unwrap_or((text, text));
-    let id = |text: &str| {
-        text.parse().ok().filter(|id| *id != u32::MAX).ok_or("expected numbers, such as 1000:1000")
-    };
-    Ok((id(uid)?, id(gid)?))
+pub fn parse_guest_path(text: &str) -> Parsed<PathBuf> {
+    let is_valid = text.starts_with('/') && !text.contains('\0');
+    is_valid.then(|| text.into()).ok_or("expected an absolute path in the sandbox")
 }
 
 /// Units are powers of 1,024, however they are spelled.

@@ -10,7 +10,9 @@ use gofer::wire;
 use platform::{Backend, Platform, runtime};
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::thread::CapabilitySet;
-use sentry::config::{HostTerminal, Input, KernelConfig, Notice, Stream, Streams, WindowSize};
+use sentry::config::{
+    DiskFiles, HostTerminal, ImageFiles, Input, KernelConfig, Notice, Stream, Streams, WindowSize,
+};
 use sentry::{Child, Exit, Sandbox, SpawnError};
 use std::collections::HashMap;
 use std::fs::File;
@@ -33,15 +35,17 @@ pub fn main(
     caller: Option<(u32, u32)>,
     supervisor: BorrowedFd<'_>,
     gofer: BorrowedFd<'_>,
+    image: Option<(&ImageFiles, &DiskFiles)>,
 ) -> u8 {
     let cpu = runtime::current_cpu();
     let start = || {
         let (socket, gofer) = (supervisor.try_clone_to_owned()?, gofer.try_clone_to_owned()?);
         // If the gofer has failed, `connect` finds out.
         let _ = gofer::Client::call_ahead(gofer.as_fd(), cpu);
-        Ok((set_up(caller, supervisor)?, socket, gofer))
+        let image = image.map(duplicate).transpose()?;
+        Ok((set_up(caller, supervisor)?, socket, gofer, image))
     };
-    let (platform, socket, gofer) = match start() {
+    let (platform, socket, gofer, image) = match start() {
         Ok(parts) => parts,
         Err(error) => return super::report_failure(supervisor, error),
     };
@@ -53,9 +57,15 @@ pub fn main(
         reports_unsaved: false.into(),
     }));
     platform.run(async move {
-        let Err(error) = serve(platform, config, (gofer, cpu), supervisor).await;
+        let Err(error) = serve(platform, config, (gofer, cpu), image, supervisor).await;
         exit(super::report_failure(supervisor.socket.as_fd(), error))
     })
+}
+
+fn duplicate((image, disk): (&ImageFiles, &DiskFiles)) -> std::io::Result<(ImageFiles, DiskFiles)> {
+    let blobs = image.blobs.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()?;
+    let disk = DiskFiles { file: disk.file.try_clone()?, supervisor: disk.supervisor.try_clone()? };
+    Ok((ImageFiles { index: image.index.try_clone()?, blobs }, disk))
 }
 
 /// Applies the layers of the jail that must precede the first stub. Returns the supervisor's options for the platform.
@@ -202,11 +212,12 @@ async fn serve(
     platform: &'static Platform,
     config: KernelConfig,
     (gofer, cpu): (OwnedFd, usize),
+    image: Option<(ImageFiles, DiskFiles)>,
     supervisor: &'static Supervisor,
 ) -> Result<std::convert::Infallible> {
     let gofer = gofer::Client::connect(gofer).context("the gofer did not start")?;
     gofer.take_first_channel(cpu);
-    let sandbox = Sandbox::boot(platform, config, gofer).map_err(|error| anyhow!(error.0))?;
+    let sandbox = Sandbox::boot(platform, config, gofer, image).map_err(|error| anyhow!(error.0))?;
     sandbox.listeners().on_limit(|limit| supervisor.report(Report::Limit(limit)));
     let children: &'static Children = Box::leak(Box::default());
     let mut _before_deadline = None;

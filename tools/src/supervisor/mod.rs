@@ -2,6 +2,7 @@
 //! clients. Every process of the sandbox dies with it.
 
 mod deadline;
+mod disk;
 mod events;
 mod jailed;
 mod limits;
@@ -30,6 +31,7 @@ use anyhow::{Context, Result, bail};
 use client::Streams;
 use client::protocol::{ExitStatus, ProcessId};
 use deadline::Deadline;
+use disk::DiskServer;
 use events::{Events, Role};
 use gofer::wire;
 use jailed::{JailedProcess, error_from_report};
@@ -53,6 +55,8 @@ pub struct Sandbox {
     /// The pipe that is the standard error of the Sentry and the gofers.
     log: File,
     memory_stats: Option<OwnedFd>,
+    disk_server: Option<DiskServer>,
+    _image_lease: Option<Box<dyn Send>>,
     deadline: Option<Deadline>,
     proxy: ProcessProxy,
     /// How the first process is configured, and so how others are by default.
@@ -125,9 +129,18 @@ impl Sandbox {
         let (log, log_writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
         rustix::fs::fcntl_setfl(&log, OFlags::NONBLOCK)?;
         let (sentry_end, gofer_end) = wire::pair()?;
+        let disk = plan.image.as_ref().map(|image| DiskServer::new(&image.disk_directory));
+        let (disk_server, disk_files) = disk.transpose()?.unzip();
+        let image = plan.image.as_ref().map(|image| &image.files).zip(disk_files.as_ref());
+        let mut kept = vec![sentry_end.as_fd()];
+        if let Some((image, disk)) = image {
+            kept.extend(
+                [&image.index, &disk.file, &disk.supervisor].into_iter().chain(&image.blobs).map(AsFd::as_fd),
+            );
+        }
         let start_sentry = || {
-            JailedProcess::start(Role::Sentry, true, &log_writer, &[sentry_end.as_fd()], |socket| {
-                roles::sentry::main(&plan.kernel, caller, socket.as_fd(), sentry_end.as_fd())
+            JailedProcess::start(Role::Sentry, true, &log_writer, &kept, |socket| {
+                roles::sentry::main(&plan.kernel, caller, socket.as_fd(), sentry_end.as_fd(), image)
             })
         };
         let mut sentry;
@@ -156,7 +169,7 @@ impl Sandbox {
         plan.network.iter_mut().for_each(|network| network.is_audited = plan.audit.is_some());
         let network = plan.network.map(|plan| NetworkGofer::start(plan, caller, &log_writer)).transpose()?;
         let (mut network, network_socket) = network.unzip();
-        drop((log_writer, sentry_end, gofer_end, caller_limits));
+        drop((log_writer, sentry_end, gofer_end, caller_limits, disk_files));
         if privileged {
             jail::map_root(&sentry.process.pid().to_string(), host::NOBODY, host::NOBODY, true)?;
         }
@@ -211,6 +224,8 @@ impl Sandbox {
             network,
             log: log.into(),
             memory_stats: Some(memory_stats),
+            disk_server,
+            _image_lease: plan.image.map(|image| image.lease),
             deadline: None,
             proxy,
             process_defaults: plan.process,
@@ -283,6 +298,9 @@ impl Sandbox {
         if let Some(socket) = self.memory_stats.take() {
             let serve = move || memory_stats::serve(socket, sentry);
             std::thread::Builder::new().spawn(serve).context("cannot start a thread")?;
+        }
+        if let Some(server) = self.disk_server.take() {
+            std::thread::Builder::new().spawn(|| server.serve()).context("cannot start a thread")?;
         }
         self.start_deadline()?;
         let outcome = loop {

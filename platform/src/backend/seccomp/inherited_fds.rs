@@ -28,6 +28,8 @@ pub struct InheritedFds {
 pub struct FdPopularity {
     given: VecDeque<Weak<OwnedFd>>,
     popular: Vec<Weak<OwnedFd>>,
+    /// Files that the Sentry holds until it ends, so that their size does not matter.
+    pub lasting: Vec<Arc<OwnedFd>>,
 }
 
 /// Counts a file that a stub had to be given.
@@ -60,7 +62,8 @@ impl InheritedFds {
         let (mut inherited_fds, mut calls) = (self.clone(), Vec::new());
         for file in popular.iter().filter_map(Weak::upgrade) {
             let is_small = rustix::fs::fstat(&file).is_ok_and(|status| status.st_size <= MAX_FILE_SIZE);
-            if is_small && inherited_fds.descriptor_of(&file).is_none() {
+            let is_lasting = || popularity.lock().lasting.iter().any(|it| Arc::ptr_eq(it, &file));
+            if (is_small || is_lasting()) && inherited_fds.descriptor_of(&file).is_none() {
                 let place = inherited_fds.make_room();
                 inherited_fds.files[place] = Arc::downgrade(&file);
                 calls.push(InjectedCall::hold(file, descriptor(place)));

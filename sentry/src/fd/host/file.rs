@@ -139,7 +139,7 @@ impl FileOps for HostFile {
         if !self.inode.access.readable() || shared_writable && self.is_append_only() {
             return err(EACCES);
         }
-        Ok(Backing::Host { fd: self.inode.fd.clone(), guard: None })
+        Ok(Backing::Host { fd: self.inode.fd.clone(), guard: None, extent: None })
     }
 
     fn may_stay_open(&self) -> bool {

@@ -120,7 +120,7 @@ impl FileOps for HostFile {
 
     fn backing(&self, _shared_writable: bool) -> SysResult<Backing> {
         self.copy_up_target.iter().for_each(|copy_up_target| copy_up_target.note_mapping());
-        Ok(Backing::Host { fd: self.current().into_owned(), guard: None })
+        Ok(Backing::Host { fd: self.current().into_owned(), guard: None, extent: None })
     }
 
     fn may_stay_open(&self) -> bool {

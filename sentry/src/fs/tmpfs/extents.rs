@@ -1,6 +1,6 @@
 //! The bytes of a sparse file.
 
-use crate::base::{Charge, Sink, Source};
+use crate::base::{Charge, Sink, Source, in_steps};
 use abi::errno::*;
 use abi::memory::{PAGE_SIZE, page_down};
 use std::collections::BTreeMap;
@@ -8,7 +8,7 @@ use std::ops::Range;
 
 /// Large enough to make a copy to a guest worth its host call, small enough to move when it grows.
 const MAX_EXTENT: u64 = 256 << 10;
-static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
+pub static ZEROS: [u8; 64 << 10] = [0; 64 << 10];
 
 /// Runs of pages, by their page-aligned offsets. A run's last page may be cut short, and reads as zeros from
 /// there. Offsets are below 2^63.
@@ -21,20 +21,6 @@ fn whole_pages(bytes: u64) -> u64 {
 
 fn end_of(start: u64, bytes: &[u8]) -> u64 {
     start + whole_pages(bytes.len() as u64)
-}
-
-/// Repeats `step`, which gets the count so far, until `length` is done or it does nothing. An error after
-/// some progress is a short count.
-pub fn in_steps(length: usize, mut step: impl FnMut(usize) -> SysResult<usize>) -> SysResult<usize> {
-    let mut done = 0;
-    while done < length {
-        match step(done) {
-            Err(error) if done == 0 => return Err(error),
-            Ok(0) | Err(_) => break,
-            Ok(count) => done += count,
-        }
-    }
-    Ok(done)
 }
 
 impl Extents {

@@ -47,6 +47,7 @@ impl Node {
 
     /// Changes bytes that are the node's own.
     pub fn modify_data<T>(&self, change: impl FnOnce(&mut Data, Seals) -> SysResult<T>) -> SysResult<T> {
+        self.drop_capabilities()?;
         let Contents { data, seals, .. } = &mut *self.contents().or_errno(EBADF)?.write();
         let result = change(data.as_mut().or_errno(EBADF)?, *seals)?;
         self.copy_up()?.mark_modified();
@@ -58,7 +59,7 @@ impl Node {
         if self.read_data(|_| ()).is_some() {
             return Ok(());
         }
-        let mut copy = Data::new(&self.store.space);
+        let mut copy = Data::new(&self.store);
         if limit > 0 {
             let task = self.layer()?.task();
             let file = self.lower_inode()?.clone().open(task, OpenFlags::RDONLY)?;
@@ -165,7 +166,7 @@ impl FileOps for MemoryFile {
         if shared_writable {
             *writable_mappings = Arc::downgrade(&mappings);
         }
-        Ok(Backing::Host { fd: data.memfd()?, guard: Some(mappings) })
+        Ok(Backing::Host { fd: data.host_file(shared_writable)?, guard: Some(mappings), extent: None })
     }
 
     fn may_stay_open(&self) -> bool {

@@ -9,7 +9,7 @@ use abi::file::{MAX_OFFSET, OpenFlags, Seals};
 
 fn new_node(files: &MemoryFiles, task: &dyn VfsCaller, mode: u32) -> SysResult<Arc<Node>> {
     let who = task.credentials();
-    let store = files.hidden.get_or_init(|| Store::new(files, None, None));
+    let store = files.hidden.get_or_init(|| Arc::new(Store::new(files, None, None)));
     let permissions = Permissions { mode, uid: who.uid.fs, gid: who.gid.fs };
     let node = Node::new(store, NewNode::Regular, permissions).or_errno(ENOMEM)?;
     node.copy_up()?.update_links(|_| 0);

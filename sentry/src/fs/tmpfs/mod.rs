@@ -1,17 +1,21 @@
 //! Files in the Sentry's memory: tmpfs, memfds, and the throw-away layer.
 //!
 //! The layer is a tmpfs whose nodes start as views of another file system's. A node takes a copy of its
-//! attributes when it is first changed, and of its data when that is; see `layer`.
+//! attributes when it is first changed, and of its data when that is; see `layer`. The layer over an image keeps
+//! its files' data on disk; see `disk`.
 //!
 //! Lock order: `MemoryFiles::mounted`; `Store::tree`; a directory's entries or a file's contents; a node's metadata
-//! or origin; the layer's table.
+//! or origin; the layer's table; the disk's locks.
 
 mod changes;
 mod data;
 mod directory;
+mod disk;
+mod disk_extents;
 mod extents;
 mod file;
 mod layer;
+mod mappable;
 mod memfd;
 mod node;
 mod written;
@@ -22,10 +26,12 @@ pub use memfd::new_memfd;
 pub use written::Filter;
 
 use crate::base::Budget;
+use crate::config::DiskFiles;
 use crate::prelude::*;
 use crate::vfs::{FileSystem, Inode, NewNode, Permissions, Statistics, Vfs, VfsCaller};
 use abi::raw::general::{OVERLAYFS_SUPER_MAGIC, TMPFS_MAGIC};
 use abi::{file::DeviceId, memory::PAGE_SIZE};
+use disk::Disk;
 use layer::Layer;
 use node::Node;
 use std::sync::OnceLock;
@@ -62,19 +68,22 @@ struct Store {
     /// Held to change any directory. Readers do without it.
     tree: Mutex<()>,
     layer: Option<Layer>,
+    /// Without it, the data of files is in memory.
+    disk: Option<Arc<Disk>>,
 }
 
 impl Store {
-    fn new(files: &MemoryFiles, size: Option<u64>, layer: Option<Layer>) -> Arc<Self> {
+    fn new(files: &MemoryFiles, size: Option<u64>, layer: Option<Layer>) -> Self {
         let all = &files.budget;
-        Arc::new(Self {
+        Self {
             device: files.vfs.new_device_id(),
             space: all.part(size.filter(|size| *size > 0).unwrap_or(all.limit())),
             overhead: all.part(all.limit()),
             next_number: AtomicU64::new(if layer.is_some() { layer::FIRST_OWN_NUMBER } else { 1 }),
             tree: Mutex::new(()),
             layer,
-        })
+            disk: None,
+        }
     }
 
     fn new_number(&self) -> u64 {
@@ -98,7 +107,7 @@ impl Tmpfs {
         permissions: Permissions,
         size: Option<u64>,
     ) -> SysResult<Arc<Self>> {
-        Ok(Arc::new(Self { root: Node::new(&Store::new(files, size, None), root, permissions)? }))
+        Ok(Arc::new(Self { root: Node::new(&Arc::new(Store::new(files, size, None)), root, permissions)? }))
     }
 
     /// `EINVAL` if its files take more. 0 means no limit of its own.
@@ -113,10 +122,19 @@ impl Tmpfs {
     }
 
     /// A tmpfs that starts as `lower`, and never writes to it. `reader` reads `lower` outside a guest's syscall.
-    pub fn over(files: &MemoryFiles, reader: Arc<dyn VfsCaller>, lower: Arc<dyn FileSystem>) -> Arc<Self> {
+    /// With `disk`, the data of its files goes there, up to so many bytes.
+    pub fn over(
+        files: &MemoryFiles,
+        reader: Arc<dyn VfsCaller>,
+        lower: Arc<dyn FileSystem>,
+        disk: Option<(DiskFiles, u64)>,
+    ) -> Arc<Self> {
         let root = lower.root();
-        let store = Store::new(files, None, Some(Layer::new(reader, lower)));
-        Arc::new(Self { root: Node::view(&store, root, None) })
+        let mut store = Store::new(files, None, Some(Layer::new(reader, lower)));
+        if let Some((disk, size)) = disk {
+            (store.disk, store.space) = (Some(Disk::new(disk)), Budget::new(size));
+        }
+        Arc::new(Self { root: Node::view(&Arc::new(store), root, None) })
     }
 }
 

@@ -9,6 +9,7 @@ use crate::base::Charge;
 use crate::base::clock::file_time;
 use crate::prelude::*;
 use crate::vfs::{VfsCaller, *};
+use abi::capability;
 use abi::file::{FileKind, OpenFlags, Seals, mode};
 use abi::raw::general::{XATTR_CREATE, XATTR_REPLACE};
 use std::collections::BTreeMap;
@@ -56,9 +57,7 @@ impl UpperState {
         let charge = store.overhead.charge(NODE_COST + target.len() as u64).or_errno(ENOSPC)?;
         let body = match attributes.kind {
             FileKind::Directory => Body::Directory(RwLock::new(Entries::new(store.overhead.open()))),
-            FileKind::Regular => {
-                Body::Regular(RwLock::new(Contents::new(is_new.then(|| Data::new(&store.space)))))
-            }
+            FileKind::Regular => Body::Regular(RwLock::new(Contents::new(is_new.then(|| Data::new(store))))),
             FileKind::Symlink => Body::Symlink(target.into()),
             _ => Body::Special,
         };
@@ -150,6 +149,14 @@ impl Node {
         Ok(())
     }
 
+    /// A file loses its capabilities when its contents or its owner change.
+    pub fn drop_capabilities(&self) -> SysResult<()> {
+        match self.capabilities() {
+            Some(_) => self.update_xattr(capability::XATTR_NAME, None, |_| Ok(())),
+            None => Ok(()),
+        }
+    }
+
     /// Takes out the other nodes that this one holds.
     fn take_references(&mut self, held: &mut Vec<Arc<Node>>) {
         held.extend(self.lower.as_mut().and_then(Lower::take_parent));
@@ -212,6 +219,9 @@ impl Inode for Node {
         if let Some(size) = change.size {
             self.resize(size)?;
         }
+        if self.kind == FileKind::Regular && change.uid.or(change.gid).is_some() {
+            self.drop_capabilities()?;
+        }
         let own = self.copy_up()?;
         if let (Some(new), Body::Regular(contents)) = (change.mode, &own.body)
             && contents.read().seals.contains(Seals::EXEC)
@@ -241,6 +251,11 @@ impl Inode for Node {
 
     fn as_xattrs(&self) -> Option<&dyn Xattrs> {
         Some(self)
+    }
+
+    fn capabilities(&self) -> Option<Vec<u8>> {
+        let own = self.own_xattrs(|xattrs| xattrs.get(capability::XATTR_NAME).cloned());
+        own.unwrap_or_else(|| self.lower.as_ref()?.inode.capabilities())
     }
 }
 

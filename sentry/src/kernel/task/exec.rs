@@ -88,8 +88,8 @@ fn take_on(task: &Task, mut credentials: Credentials) {
     let task_set = credentials.exposes_more_than(&old).then(|| task.kernel.tasks.lock());
     let is_unsafe = task_set.is_some() && !task.is_tracer_privileged(&old.namespace);
     if is_unsafe {
-        let confined =
-            Credentials { no_new_privileges: true, ..Credentials::clone(&old) }.after_exec(None, None);
+        let confined = Credentials { no_new_privileges: true, ..Credentials::clone(&old) }
+            .after_exec(Default::default());
         credentials = Credentials { no_new_privileges: old.no_new_privileges, ..confined };
     }
     task.set_credentials(credentials);

@@ -6,11 +6,12 @@ use crate::container::Container;
 use crate::host::signals::Signals;
 use crate::oci;
 use crate::plan::TerminalUse;
+use crate::policy::user::{Account, Id, MAX_DATABASE_SIZE, UserSpec};
 use crate::proxy::ProcessProxy;
 use abi::capability::Caps;
 use anyhow::{Context, Result, ensure};
-use client::Bytes;
 use client::protocol::{ProcessSpec, WindowSize};
+use client::{Bytes, Client};
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
@@ -34,8 +35,8 @@ pub struct Arguments {
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
     /// Run as this user
-    #[arg(short, long, value_name = "UID[:GID]", value_parser = parse_user)]
-    user: Option<(u32, Option<u32>)>,
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<UserSpec>,
     /// Add a supplementary group
     #[arg(short = 'g', long, value_name = "GID")]
     additional_gids: Vec<u32>,
@@ -54,12 +55,24 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-fn parse_user(text: &str) -> Result<(u32, Option<u32>), &'static str> {
-    let id = |text: &str| {
-        text.parse().ok().filter(|id| *id != u32::MAX).ok_or("expected numbers, such as 1000:1000")
-    };
-    let (uid, gid) = text.split_once(':').map_or((text, None), |(uid, gid)| (uid, Some(gid)));
-    Ok((id(uid)?, gid.map(id).transpose()?))
+/// Numbers change only the ids that they give, as under runc. A name brings its groups from the sandbox's files.
+fn set_user(spec: &mut ProcessSpec, user: &UserSpec, client: &Client) -> Result<()> {
+    let has_name = [&user.user].into_iter().chain(&user.group).any(|id| matches!(id, Id::Name(_)));
+    let (mut passwd, mut group) = (Vec::new(), Vec::new());
+    for (path, contents) in
+        [("/etc/passwd", &mut passwd), ("/etc/group", &mut group)].into_iter().filter(|_| has_name)
+    {
+        client
+            .files_as(0, 0)
+            .read(path, 0..MAX_DATABASE_SIZE, contents)
+            .with_context(|| format!("cannot read {path}"))?;
+    }
+    let Account { uid, gid, groups, .. } = user.look_up(&passwd, &group).map_err(anyhow::Error::msg)?;
+    (spec.uid, spec.gid) = (Some(uid), gid.or(spec.gid));
+    if has_name {
+        spec.groups = Some(groups.into_iter().chain(gid).collect());
+    }
+    Ok(())
 }
 
 fn parse_capability(name: &str) -> Result<Caps, &'static str> {
@@ -91,9 +104,6 @@ impl Arguments {
             let value = parts.next().map(Vec::from).or_else(own);
             spec.env.extend(value.map(|value| Bytes([name, b"=", &value].concat())));
         }
-        if let Some((uid, gid)) = self.user {
-            (spec.uid, spec.gid) = (Some(uid), gid.or(spec.gid));
-        }
         spec.additional_groups.extend(&self.additional_gids);
         spec.additional_capabilities = self.cap.iter().copied().collect::<Caps>().bits();
         spec.no_new_privileges |= self.no_new_privs;
@@ -106,7 +116,8 @@ pub fn run(global: &Global, arguments: Arguments) -> Result<u8> {
     let preserved = detach::preserved(arguments.engine.preserve_fds)?;
     let container = Container::open(&global.state_root(), &arguments.id)?;
     let client = container.connect()?;
-    let (spec, terminal) = arguments.describe(container.record()?.origin.is_bundle())?;
+    let (mut spec, terminal) = arguments.describe(container.record()?.origin.is_bundle())?;
+    arguments.user.iter().try_for_each(|user| set_user(&mut spec, user, &client))?;
     arguments.engine.run(arguments.detach, terminal, |announce| {
         let (proxy, streams) = ProcessProxy::new(Signals::intercept()?, terminal.0, &preserved)?;
         let process = client.exec(spec, streams)?;

@@ -35,7 +35,7 @@ fn start(global: &Global, socket: &UnixStream) -> Result<u8> {
     let invalid = |error| Error::new(ErrorKind::InvalidRequest, format!("invalid policy: {error}"));
     let mut policy: Policy = serde_json::from_value(policy).map_err(invalid)?;
     let name = policy.name.get_or_insert(random_name()?).0.clone();
-    let (plan, _review) = planner::plan(&policy, &[], global.sentry_options(), &global.state_root())?;
+    let (plan, _review) = planner::plan(&policy, None, global.sentry_options(), &global.state_root())?;
     let (mut launch, mode) = Launch::named(&global.state_root(), &name, plan)?;
     launch.creator = Some(Creator { socket: socket.try_clone()?.into(), owns_sandbox: !policy.detach });
     EngineFlags::default().launch(global, launch, &name, mode)

@@ -6,17 +6,13 @@
 
 mod keystore;
 
+use super::root::Root;
 use crate::plan::mount;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use gofer::net::SecretConfig;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
-use rustix::fs::{Dir, Mode, OFlags, ResolveFlags};
 use sentry::config::{MountConfig, MountSource};
 use std::collections::HashSet;
-use std::fs::File;
-use std::io::Read;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 
 /// `BUNDLE` and `KEYSTORE` hold the sandbox's authority, and every one that the host trusts.
 pub const BUNDLE: &str = "/run/cloison/ca-certificates.crt";
@@ -61,46 +57,17 @@ const JDK_PLACES: [&str; 5] = ["/usr/lib/jvm", "/usr/java", "/usr/local", "/opt"
 const MAX_JDKS: usize = 256;
 const MAX_STORE: u64 = 4 << 20;
 
-/// The guest's system directories, as the host has them.
-struct System {
-    root: Option<File>,
-    /// The files that have been read, since many of these paths are links to each other.
-    seen: HashSet<(u64, u64)>,
-}
+/// The path and the new contents of a file.
+pub type Store = (String, Vec<u8>);
 
-impl System {
-    fn open(&self, path: &str, flags: OFlags) -> Option<File> {
-        let (root, flags) = (self.root.as_ref()?, flags | OFlags::CLOEXEC);
-        Some(rustix::fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT).ok()?.into())
-    }
-
-    fn has_directory(&self, path: &str) -> bool {
-        self.open(path, OFlags::PATH | OFlags::DIRECTORY).is_some()
-    }
-
-    /// Reads a world-readable regular file. `None` if the same file has been read before.
-    fn read(&mut self, path: &str) -> Option<Vec<u8>> {
-        let status = self.open(path, OFlags::PATH)?.metadata().ok()?;
-        let is_store = status.is_file() && status.mode() & 0o004 != 0 && status.len() <= MAX_STORE;
-        (is_store && self.seen.insert((status.dev(), status.ino()))).then_some(())?;
-        let mut contents = Vec::new();
-        self.open(path, OFlags::NONBLOCK)?.take(MAX_STORE).read_to_end(&mut contents).ok()?;
-        Some(contents)
-    }
-
-    fn keystores(&self) -> Vec<String> {
-        let mut paths = Vec::from(SYSTEM_KEYSTORES.map(String::from));
-        for place in JDK_PLACES {
-            let entries = self.open(place, OFlags::DIRECTORY).and_then(|directory| Dir::new(directory).ok());
-            for entry in entries.into_iter().flatten().map_while(Result::ok).take(MAX_JDKS) {
-                let name = entry.file_name().to_str().ok().filter(|name| !name.starts_with('.'));
-                let stores =
-                    |name| ["lib", "jre/lib"].map(|lib| format!("{place}/{name}/{lib}/security/cacerts"));
-                paths.extend(name.into_iter().flat_map(stores));
-            }
+fn keystores(root: &dyn Root) -> Vec<String> {
+    let mut paths = Vec::from(SYSTEM_KEYSTORES.map(String::from));
+    for place in JDK_PLACES {
+        for name in root.list(place, MAX_JDKS).into_iter().flatten().filter(|name| !name.starts_with('.')) {
+            paths.extend(["lib", "jre/lib"].map(|lib| format!("{place}/{name}/{lib}/security/cacerts")));
         }
-        paths
     }
+    paths
 }
 
 fn to_pem(certificate: &[u8]) -> String {
@@ -116,39 +83,48 @@ fn subject_hash(name: &str) -> u32 {
     digest(&SHA1_FOR_LEGACY_USE_ONLY, &subject).as_ref().first_chunk().map_or(0, |it| u32::from_le_bytes(*it))
 }
 
-pub fn install(secret_config: &SecretConfig, rootfs: Option<&Path>, mounts: &mut Vec<MountConfig>) {
-    let all =
-        || [&secret_config.authority].into_iter().chain(&secret_config.host_authorities).map(Vec::as_slice);
-    let (pem, bundle) =
-        (to_pem(&secret_config.authority), all().map(to_pem).collect::<String>().into_bytes());
-    let keystore = keystore::new(all());
-    let mut system = System { root: File::open(rootfs.unwrap_or("/".as_ref())).ok(), seen: HashSet::new() };
-    let mut files = Vec::<(String, Vec<u8>)>::new();
+fn authorities(secret_config: &SecretConfig) -> impl Iterator<Item = &[u8]> {
+    [&secret_config.authority].into_iter().chain(&secret_config.host_authorities).map(Vec::as_slice)
+}
+
+fn bundle(secret_config: &SecretConfig) -> Vec<u8> {
+    authorities(secret_config).map(to_pem).collect::<String>().into_bytes()
+}
+
+/// The system's stores, each with the sandbox's authority added.
+pub fn system_stores(secret_config: &SecretConfig, root: &dyn Root) -> Vec<Store> {
+    // Many of these paths are links to each other.
+    let mut seen = HashSet::new();
+    let mut read =
+        |path: &str| root.read(path, MAX_STORE).filter(|(id, _)| seen.insert(*id)).map(|(_, it)| it);
+    let (pem, mut files) = (to_pem(&secret_config.authority), Vec::<Store>::new());
     for path in SYSTEM_BUNDLES {
-        files.extend(system.read(path).map(|own| (path.into(), [&own[..], b"\n", pem.as_bytes()].concat())));
+        files.extend(read(path).map(|own| (path.into(), [&own[..], b"\n", pem.as_bytes()].concat())));
     }
     if files.is_empty() {
-        files.push((SYSTEM_BUNDLES[0].into(), bundle.clone()));
+        files.push((SYSTEM_BUNDLES[0].into(), bundle(secret_config)));
     }
     let hashed =
         HASHED_DIRECTORIES.map(|it| (it, format!("{:08x}.0", subject_hash(&secret_config.authority_name))));
     for (directory, name) in hashed.into_iter().chain(ANCHOR_DIRECTORIES.map(|it| (it, "cloison.crt".into())))
     {
-        files.extend(
-            system.has_directory(directory).then(|| (format!("{directory}/{name}"), pem.clone().into())),
-        );
+        files.extend(root.list(directory, 0).map(|_| (format!("{directory}/{name}"), pem.clone().into())));
     }
-    for path in system.keystores() {
+    for path in keystores(root) {
         let extend = |own: Vec<u8>| {
-            keystore::extended(&own, &secret_config.authority).unwrap_or_else(|| keystore.clone())
+            keystore::extended(&own, &secret_config.authority)
+                .unwrap_or_else(|| keystore::new(authorities(secret_config)))
         };
-        files.extend(system.read(&path).map(extend).map(|contents| (path, contents)));
+        files.extend(read(&path).map(extend).map(|contents| (path, contents)));
     }
+    files
+}
+
+pub fn install(secret_config: &SecretConfig, stores: Vec<Store>, mounts: &mut Vec<MountConfig>) {
     // These writes come before the first share is mounted, so that no symbolic link can lead one to the host.
     let place =
         mounts.iter().position(|it| matches!(it.source, MountSource::Host(_))).unwrap_or(mounts.len());
-    mounts.splice(place..place, files.into_iter().map(|(path, it)| mount(path, MountSource::Contents(it))));
-    mounts.extend(
-        [(BUNDLE, bundle), (KEYSTORE, keystore)].map(|(path, it)| mount(path, MountSource::Text(it))),
-    );
+    mounts.splice(place..place, stores.into_iter().map(|(path, it)| mount(path, MountSource::Contents(it))));
+    let own = [(BUNDLE, bundle(secret_config)), (KEYSTORE, keystore::new(authorities(secret_config)))];
+    mounts.extend(own.map(|(path, it)| mount(path, MountSource::Text(it))));
 }

@@ -18,7 +18,8 @@ fn find_on_host(command: &Path) -> Option<PathBuf> {
 
 /// `shown` are the host's paths that the sandbox has.
 fn advice(command: &OsStr, policy: &Policy, shown: &[PathBuf]) -> Option<String> {
-    let program = find_on_host(command.as_ref())?;
+    // The host's programs need the host's libraries.
+    let program = find_on_host(command.as_ref()).filter(|_| policy.image.is_none())?;
     let mut missing = vec![program.clone(), program.canonicalize().ok()?];
     missing.retain(|path| !shown.iter().any(|top| path.starts_with(top)) && !crate::host::is_reserved(path));
     let has_it = |toolchain: &&Toolchain| {

@@ -9,13 +9,14 @@ use crate::container::Launch;
 use crate::planner;
 use crate::policy::Policy;
 use crate::supervisor::Sandbox;
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 const EXAMPLES: &str = "\
 Examples:
   cloison do -- python3 -m pytest
+  cloison do --image python:3.12 -- python -m pytest
   cloison do --ro ~/datasets:/data --env SEED=1 -- ./train.sh
   cloison do --allow-host pypi.org --allow-host files.pythonhosted.org -- .venv/bin/pip install rich
   cloison do --with rust --hide .env --review --name fix -- ./agent
@@ -31,7 +32,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
     /// The program and its arguments
-    #[arg(required_unless_present_any = ["detach", "policy"], trailing_var_arg = true)]
+    #[arg(required_unless_present_any = ["detach", "image", "policy"], trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
     flags: PolicyFlags,
@@ -46,8 +47,7 @@ pub fn run(global: &Global, Arguments { policy, command, flags }: Arguments) -> 
 }
 
 pub fn launch(global: &Global, policy: &Policy, command: &[OsString]) -> Result<u8> {
-    ensure!(policy.detach || !command.is_empty(), "there is no command to run");
-    let (plan, review) = planner::plan(policy, command, global.sentry_options(), &global.state_root())?;
+    let (plan, review) = planner::plan(policy, Some(command), global.sentry_options(), &global.state_root())?;
     let shown: Vec<_> = plan.exports.list.iter().map(|export| export.source.clone()).collect();
     let outcome = match &policy.name {
         Some(name) => Launch::named(&global.state_root(), &name.0, plan)

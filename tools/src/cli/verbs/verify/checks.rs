@@ -61,7 +61,7 @@ fn plant(
     is_ruled: fn(&RuleMatches) -> bool,
     contents: &str,
 ) -> Result<Vec<PathBuf>> {
-    let rules = stage.policy.path_rules(&stage.workspace, &[])?;
+    let rules = stage.policy.path_rules(Some(&stage.workspace), &[])?;
     let examples = globs.iter().map(|glob| example_of(&glob.text)).filter(|path| !goes_up(path));
     let is_made = |path: &PathBuf| {
         is_ruled(&rules.locate(path, FileKind::Regular))

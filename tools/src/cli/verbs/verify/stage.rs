@@ -70,6 +70,8 @@ pub fn run(
     let mut policy = policy.as_deref().map(Policy::read).transpose()?.unwrap_or_default();
     let has_deadline = policy.file.is_none() || policy.lifetime().is_some();
     policy.timeout = Some(timeout.filter(|_| has_deadline).unwrap_or(PROBE_TIMEOUT));
+    (policy.no_workspace, policy.workdir) = (false, None);
+    policy.entrypoint = policy.image.as_ref().map(|_| String::new());
     if let Some(source) = policy.workspace.replace(workspace) {
         let shares = if policy.review { &mut policy.ro } else { &mut policy.rw };
         shares.push(Share { source, target: None });
