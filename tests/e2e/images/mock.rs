@@ -173,7 +173,7 @@ fn answer(files: &mut BTreeMap<String, Vec<u8>>, request: &Request) -> Reply {
         (_, None) => return Reply::new(404, r#"{"errors": [{"message": "unknown\u001b[2J"}]}"#),
         (_, Some(bytes)) => {
             let Some(range) = request.header("range").strip_prefix("bytes=") else {
-                return Reply::new(200, bytes);
+                return Reply::new(200, bytes).header("Docker-Content-Digest", digest(bytes));
             };
             let start: usize = range.trim_end_matches('-').parse().unwrap();
             let range = format!("bytes {start}-{}/{}", bytes.len() - 1, bytes.len());

@@ -35,6 +35,11 @@ seccomp_test!(a_pull_fetches_only_the_layers_that_are_new, |scene| {
     let outcome = scene.run(&["image", "pull", &name]);
     assert_eq!(outcome.stderr.lines().filter(|line| line.ends_with(" stored")).count(), 2, "{outcome:?}");
     assert_eq!(outcome.output(), first.id());
+    assert_eq!(pull(scene, &name).output(), first.id());
+    assert_eq!(
+        Vec::from_iter(registry.requests("manifests").into_iter().map(|it| it.method)),
+        ["GET", "HEAD"]
+    );
     registry.add("a/b", "v", &second);
     let inspect =
         |name: &str| serde_json::from_str::<Value>(&scene.run(&["image", "inspect", name]).output()).unwrap();
@@ -290,6 +295,12 @@ seccomp_test!(a_push_sends_only_what_the_registry_lacks, |scene| {
     assert_eq!((scene.run(&["image", "push", &name]).output(), uploads()), (pinned, 2));
     clear(scene);
     assert_eq!(pull(scene, &name).output(), image.id());
+    let (other, calls) = (Registry::start(), AtomicUsize::new(0));
+    other.intercept(move |request, reply| {
+        if request.method == "PUT" && calls.fetch_add(1, Relaxed) == 0 { Reply::new(416, "") } else { reply }
+    });
+    scene.run(&["image", "push", &name, &format!("{}/a", other.host)]).output();
+    assert_eq!(other.requests("uploads/session").len(), 4);
     scene.run(&["image", "push", &image.id()]).assert_refused(125, "add a destination");
     registry.intercept(|_, _| Reply::new(403, r#"{"errors": [{"message": "denied"}]}"#));
     scene.run(&["image", "push", "-q", &image.id(), &name]).assert_refused(125, "403 Forbidden: denied");

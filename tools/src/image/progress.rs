@@ -57,10 +57,9 @@ impl Progress {
 
     pub fn expect(&self, sizes: impl Iterator<Item = u64>) {
         self.update(|state| {
-            (state.layers.1, state.bytes.1) = sizes
-                .fold((state.layers.1, state.bytes.1), |(count, sum), size| {
-                    (count + 1, sum.saturating_add(size))
-                });
+            let (count, sum) =
+                sizes.fold((0, 0u64), |(count, sum), size| (count + 1, sum.saturating_add(size)));
+            (state.layers, state.bytes) = ((0, count), (0, sum));
             None
         });
     }

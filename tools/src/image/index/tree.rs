@@ -197,6 +197,8 @@ impl Tree {
                     ensure!(links <= limits::SYMLINKS, "it is below too many symbolic links");
                     current = if target.starts_with(b"/") { ROOT } else { current };
                     (path, at) = ([&target[..], path.get(at..).unwrap_or_default()].join(&b'/'), 0);
+                    // The copy costs time too.
+                    self.lookups += path.len() as u64 / 16;
                 }
                 _ => bail!("it is below a file that is not a directory"),
             }

@@ -1,6 +1,6 @@
 //! Downloads an image, from the registry's mirrors first.
 
-use super::http::Request;
+use super::http::{Request, Response};
 use super::repository::Repository;
 use super::settings;
 use super::url::Url;
@@ -14,6 +14,7 @@ use anyhow::{Context, Result, anyhow};
 use std::io::{self, Read};
 use ureq::http::{Method, header};
 
+const CONTENT_DIGEST: header::HeaderName = header::HeaderName::from_static("docker-content-digest");
 const MANIFEST_TYPES: [&str; 4] = [
     manifest::INDEX,
     manifest::MANIFEST,
@@ -37,6 +38,15 @@ pub fn pull(importer: &Importer<'_>, reference: &Reference) -> Result<Image> {
 fn pull_from(importer: &Importer<'_>, reference: &Reference, mirror: Option<&Url>) -> Result<Image> {
     let source =
         Remote { repository: Repository::open(reference, mirror, "pull", importer.progress)?, reference };
+    // Docker Hub counts each GET of a manifest against a user's limit, and no HEAD.
+    if let Some(image) = importer.store.named(reference)?
+        && source
+            .request_manifest(Method::HEAD, reference.version.as_str())?
+            .headers(CONTENT_DIGEST)
+            .eq([image.digest.as_str()])
+    {
+        return Ok(image);
+    }
     let top = manifest::read_json(source.manifest(reference.version.as_str())?)?;
     if let Version::Digest(digest) = &reference.version {
         digest.check(&Digest::of(&top)).context("the manifest")?;
@@ -50,10 +60,13 @@ struct Remote<'a> {
 }
 
 impl Remote<'_> {
+    fn request_manifest(&self, method: Method, version: &str) -> Result<Response> {
+        let request = Request::new(method, self.repository.url(&format!("manifests/{version}"))?);
+        self.repository.send(&request.header(header::ACCEPT, MANIFEST_TYPES.join(", ")))
+    }
+
     fn manifest(&self, version: &str) -> Result<Stream<'_>> {
-        let request = Request::new(Method::GET, self.repository.url(&format!("manifests/{version}"))?);
-        let response = self.repository.send(&request.header(header::ACCEPT, MANIFEST_TYPES.join(", ")))?;
-        Ok(Box::new(response.success()?.into_reader()))
+        Ok(Box::new(self.request_manifest(Method::GET, version)?.success()?.into_reader()))
     }
 }
 

@@ -118,11 +118,20 @@ impl Pusher<'_> {
         if self.has(digest)? {
             return Ok(false);
         }
-        let session = self.repository.send(&Self::post(self.repository.url("blobs/uploads/")?))?.success()?;
-        let url = session.location()?.with_query(&[("digest", digest.as_str())])?;
-        self.repository
-            .send(&Request::new(Method::PUT, url).body("application/octet-stream", body))?
-            .success()?;
-        Ok(true)
+        let mut attempt = 0;
+        loop {
+            attempt += 1;
+            let session =
+                self.repository.send(&Self::post(self.repository.url("blobs/uploads/")?))?.success()?;
+            let url = session.location()?.with_query(&[("digest", digest.as_str())])?;
+            let response = self
+                .repository
+                .send(&Request::new(Method::PUT, url).body("application/octet-stream", body))?;
+            // This is how a registry answers when an upload that broke off is sent to the same session again.
+            if !matches!(response.status(), 404 | 416) {
+                return response.success().map(|_| true);
+            }
+            self.repository.http.wait(attempt, None, response.into_error())?;
+        }
     }
 }

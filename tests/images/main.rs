@@ -1,0 +1,6 @@
+//! Images, against real registries and other tools. They need root, and the packages that `.ci/images` installs.
+
+#[path = "../engines/machine.rs"]
+mod machine;
+
+mod sources;
