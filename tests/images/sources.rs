@@ -60,7 +60,7 @@ fn what_buildah_podman_and_skopeo_write_is_read() {
         podman save -q made >podman.tar; takes docker-archive:podman.tar
         forget; ours image load <oci.tar; ours image load <podman.tar
 
-        other=$(buildah from --arch arm64 scratch); quietly buildah commit $other arm
+        rm -rf /var/lib/containers/cache; other=$(buildah from --arch arm64 scratch); quietly buildah commit $other arm
         quietly buildah manifest create list arm made
         for format in oci v2s2; do
             quietly buildah manifest push --tls-verify=false --all --format $format list docker://localhost:5000/list:$format

@@ -1,7 +1,7 @@
 //! Reads the headers of a tar as Go's archive/tar does, which is what Docker and containerd use.
 //!
-//! The `tar` crate decodes the fields. Its reader is not used, since it reads extensions without a bound, splits a PAX
-//! value at a line feed, and knows no PAX sparse files.
+//! The `tar` crate decodes the fields. Its reader is not used, since it reads extensions without a bound and
+//! knows no PAX sparse files.
 
 use super::pax::{self, Pax};
 use crate::image::limits;
