@@ -1,6 +1,7 @@
 //! Properties that each parser must satisfy on any input. The fuzzers and the seeded tests both call these functions,
 //! which return whether the input was accepted.
 
+use crate::archive::{Decoded, Decoder, Entry, padding};
 use crate::exec::{self, HEAD_SIZE};
 use crate::fs::erofs::index::Index;
 use crate::kernel::seccomp::{Instruction, Program};
@@ -64,6 +65,37 @@ pub fn erofs(bytes: &[u8]) -> bool {
         }
     }
     true
+}
+
+/// The first entry of a tar stream, and what follows its header. `None` if it is refused.
+fn next_entry(mut stream: &[u8]) -> Option<(Option<Entry>, &[u8])> {
+    let mut decoder = Decoder::default();
+    loop {
+        let (block, rest) = stream.split_first_chunk()?;
+        match decoder.header(block).ok()? {
+            Decoded::End => return Some((None, rest)),
+            Decoded::Entry(entry) => return Some((Some(entry), rest)),
+            Decoded::Extension(size) => {
+                decoder.extend(rest.get(..size)?).ok()?;
+                stream = &rest[size..];
+            }
+        }
+    }
+}
+
+/// No entry of a tar stream has a path that leaves its top, and each keeps its path and type when it is written again.
+pub fn archive(mut stream: &[u8]) -> bool {
+    while let Some((entry, rest)) = next_entry(stream) {
+        let Some(entry) = entry else { return true };
+        let mut names = entry.path.split(|byte| *byte == b'/');
+        assert!(entry.path.is_empty() || names.all(|name| !matches!(name, b"" | b"." | b"..")));
+        if let Some((again, _)) = next_entry(&entry.encode()) {
+            assert!(again.is_some_and(|again| again.path == entry.path && again.kind == entry.kind));
+        }
+        stream =
+            rest.get((entry.size() as usize).saturating_add(padding(entry.size()))..).unwrap_or_default();
+    }
+    false
 }
 
 /// A guest's BPF program that was accepted terminates.

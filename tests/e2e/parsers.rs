@@ -11,6 +11,6 @@ macro_rules! properties {
     )*};
 }
 
-properties!(sentry: elf, erofs, script, filter, signal_frame);
+properties!(sentry: archive, elf, erofs, script, filter, signal_frame);
 properties!(gofer: messages, dns, inspection, git_settings);
-properties!(cloison: layer);
+properties!(cloison: dockerfile, layer);

@@ -3,4 +3,5 @@
 #[path = "../engines/machine.rs"]
 mod machine;
 
+mod dockerfiles;
 mod sources;

@@ -73,16 +73,23 @@ mod oci;
 /// Starts sandboxes for another program, and finds them again.
 mod launcher;
 
+/// Builds an image from a Dockerfile.
+mod build;
+
 /// The command line, the logger and the exit status.
 pub mod cli;
+
+/// The properties that each parser must satisfy, for the fuzzers.
+#[doc(hidden)]
+pub mod properties {
+    pub use crate::build::properties::*;
+    pub use crate::image::properties::*;
+}
 
 pub use client;
 /// For the tests that forge a broken Sentry's reports.
 #[doc(hidden)]
 pub use control::Report;
-/// For the fuzzer.
-#[doc(hidden)]
-pub use image::properties;
 pub use launcher::Launcher;
 pub use platform::Backend;
 pub use policy::Policy;

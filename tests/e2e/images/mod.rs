@@ -1,5 +1,6 @@
 //! Images: the store, its sources and `cloison image`.
 
+mod build;
 mod layers;
 pub mod layout;
 pub mod mock;

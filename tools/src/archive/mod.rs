@@ -5,9 +5,9 @@ mod guest;
 mod pack;
 mod unpack;
 
-pub use compression::decompress;
+pub use compression::{Compression, decompress};
 pub use guest::{blame, follow_links};
-pub use pack::{Packer, Selection};
+pub use pack::{Packer, Selection, names_in};
 pub use unpack::unpack;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};

@@ -6,6 +6,7 @@ use abi::time::Timespec;
 use anyhow::{Context, Result, ensure};
 use ring::digest;
 use rustix::fs::{AtFlags, Dir, Mode, OFlags, Stat};
+use rustix::io::Errno;
 use sentry::archive::{END, Entry, Kind, join, padding};
 use std::collections::HashMap;
 use std::fs::File;
@@ -27,6 +28,8 @@ pub struct Packer<W: Write> {
     output: BufWriter<W>,
     /// If set, it is given all of the stream but owners and times.
     pub digest: Option<digest::Context>,
+    /// Whether host files are written as root's, whoever owns them.
+    pub is_roots: bool,
     /// The first path of each file that has several, by device and inode.
     first_paths: HashMap<(u64, u64), Vec<u8>>,
     buffer: Vec<u8>,
@@ -65,7 +68,13 @@ fn kind_of(status: &Stat) -> Option<FileKind> {
 impl<W: Write> Packer<W> {
     pub fn new(output: W) -> Self {
         let output = BufWriter::with_capacity(64 << 10, output);
-        Self { output, digest: None, first_paths: HashMap::new(), buffer: vec![0; XATTR_MAX] }
+        Self {
+            output,
+            digest: None,
+            is_roots: false,
+            first_paths: HashMap::new(),
+            buffer: vec![0; XATTR_MAX],
+        }
     }
 
     /// Adds an entry, and as many bytes of `data` as it has.
@@ -87,7 +96,7 @@ impl<W: Write> Packer<W> {
     /// The attributes that mean the same on another system: a user's own, and file capabilities.
     fn xattrs(&mut self, file: &OwnedFd) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
         let length = match rustix::fs::flistxattr(file, &mut self.buffer[..]) {
-            Err(rustix::io::Errno::OPNOTSUPP) => 0,
+            Err(Errno::OPNOTSUPP) => 0,
             length => length?,
         };
         let names = self.buffer[..length].split(|byte| *byte == 0);
@@ -136,7 +145,8 @@ impl<W: Write> Packer<W> {
             }
         }
         let modified = Timespec { seconds: status.st_mtime, nanos: status.st_mtime_nsec as i64 };
-        let (mode, uid, gid) = (status.st_mode & 0o7777, status.st_uid, status.st_gid);
+        let (uid, gid) = if self.is_roots { (0, 0) } else { (status.st_uid, status.st_gid) };
+        let mode = status.st_mode & 0o7777;
         Ok(Some((Entry { path, kind, mode, uid, gid, modified, xattrs }, file)))
     }
 
@@ -193,7 +203,17 @@ impl<W: Write> Packer<W> {
         if selection == Selection::Excluded || selection == Selection::Searched && !is_directory()? {
             return Ok(());
         }
-        let Some((entry, file)) = self.describe(parent, name, join(top, path))? else { return Ok(()) };
+        let (entry, file) = match self.describe(parent, name, join(top, path)) {
+            // A directory is often left out because it is another user's.
+            Err(error)
+                if selection == Selection::Searched && error.downcast_ref() == Some(&Errno::ACCESS) =>
+            {
+                return Ok(());
+            }
+            Ok(None) => return Ok(()),
+            Ok(Some(described)) => described,
+            Err(error) => return Err(error),
+        };
         if selection == Selection::Included {
             for withheld in open.iter_mut().filter_map(|directory| directory.withheld.take()) {
                 self.put(&withheld, std::io::empty())?;

@@ -105,6 +105,8 @@ enum PlatformName {
 enum Verb {
     /// Run a command in a sandbox that can change only the current directory
     Do(Box<verbs::do_command::Arguments>),
+    /// Build an image from a Dockerfile, with each step in a sandbox
+    Build(Box<verbs::build::Arguments>),
     /// List the reviews that wait
     Reviews(verbs::reviews::Arguments),
     /// Show the changes that wait in a review
@@ -245,6 +247,7 @@ fn run() -> u8 {
     let starts_sandbox = matches!(verb, Verb::Do(_) | Verb::Run(_) | Verb::Create(_));
     let outcome = match verb {
         Verb::Do(arguments) => verbs::do_command::run(&global, *arguments),
+        Verb::Build(arguments) => verbs::build::run(&global, *arguments),
         Verb::Run(arguments) => verbs::run::run(&global, arguments),
         Verb::Delete(arguments) => verbs::delete::run(&global, arguments),
         Verb::Reviews(arguments) => verbs::reviews::run(arguments),

@@ -37,7 +37,7 @@ mod save;
 
 mod get;
 
-pub use digest::Digest;
+pub use digest::{Digest, Hashing};
 pub use get::Pull;
 pub use import::decompress;
 pub use reference::{Reference, Version};

@@ -6,7 +6,7 @@ mod image;
 mod network;
 mod root;
 mod tree;
-mod trust;
+pub mod trust;
 mod user;
 
 use crate::container::StateRoot;

@@ -76,6 +76,9 @@ pub struct SecretConfig {
     pub host_authorities: Vec<Vec<u8>>,
 }
 
+/// `random_text` follows it in a placeholder.
+pub const PLACEHOLDER_PREFIX: &str = "cloison-secret-";
+
 fn random_text() -> Result<String, Error> {
     let mut bytes = [0; 16];
     SystemRandom::new().fill(&mut bytes).map_err(|_| "no random numbers")?;
@@ -108,7 +111,7 @@ impl SecretConfig {
                 .with_single_cert(chain, key)?;
             let placeholder = match entries.iter().find(|entry| entry.secret.name == secret.name) {
                 Some(same_variable) => same_variable.placeholder.clone(),
-                None => format!("cloison-secret-{}", random_text()?),
+                None => format!("{PLACEHOLDER_PREFIX}{}", random_text()?),
             };
             entries.push(Entry { secret: secret.clone(), placeholder, server });
         }

@@ -95,7 +95,7 @@ enum Verb {
     },
     /// Remove the images that have no name and are not in use
     Prune {
-        /// Also the cached steps of builds
+        /// Also the cached steps and the cache mounts of builds
         #[arg(long)]
         build_cache: bool,
         /// Every image that is not in use, and the cached steps

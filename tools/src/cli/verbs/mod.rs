@@ -1,6 +1,7 @@
 //! One module a verb. Each `run` returns the exit status.
 
 pub mod audit;
+pub mod build;
 pub mod completions;
 pub mod cp;
 pub mod create;

@@ -77,6 +77,7 @@ impl Store {
             }
         }
         if which >= Prune::Steps {
+            collector.removed.bytes += self.remove_cache_mounts()?;
             steps.iter().try_for_each(|step| fs::remove_file(self.record_path(Table::Steps, &step.key)))?;
         }
         collector.finish()

@@ -3,6 +3,7 @@
 //! A writer builds each thing in its lease and publishes it with a rename, after all that it refers to. So a reader takes no
 //! lock but that of the image which it uses. The store's own lock is taken before an image's or a lease's.
 
+mod cache_mounts;
 mod collect;
 mod images;
 mod layers;

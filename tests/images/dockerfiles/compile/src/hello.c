@@ -1,0 +1,3 @@
+void greet(const char *name);
+
+int main(int count, char **words) { greet(words[count - 1]); }
