@@ -153,6 +153,7 @@ seccomp_test!(bad_entries_are_refused, |scene| {
         (one(Entry::new(EntryType::new(b'M'), "a", 0)), "its type `M` is unknown"),
         (sparse("9999999999999", "0,2"), "larger than 256 GiB"),
         (sparse("9", "5,1,0,1"), "its sparse map is invalid"),
+        (sparse("9000", "0,1,4096,1,9000,0"), "its sparse map is too long"),
     ] {
         pull(scene, &TestImage::new([layer])).assert_refused(125, cause);
     }
@@ -191,4 +192,10 @@ seccomp_test!(damaged_and_foreign_images_are_refused, |scene| {
         pull(scene, &image).assert_refused(125, cause);
     }
     assert_eq!([count(scene, "images"), count(scene, "layers"), count(scene, "tmp")], [0; 3]);
+});
+
+seccomp_test!(many_small_bombs_count_as_one, |scene| {
+    let layer = |number: u8| Layer::new().file("a", vec![number; 700_000]);
+    pull(scene, &TestImage::new([layer(0)]).compressed(zstd)).output();
+    pull(scene, &TestImage::new((1..=9).map(layer)).compressed(zstd)).assert_refused(125, "as a bomb does");
 });

@@ -3,8 +3,9 @@
 use super::layout::{INDEX, Layer, MANIFEST, TestImage, descriptor, digest, gzip};
 use super::mock::{Registry, Reply};
 use super::stored::{count, listing};
-use crate::harness::{Outcome, Scene, run};
+use crate::harness::{Outcome, Running, Scene, run};
 use serde_json::{Value, json};
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// `user:secret`
@@ -305,3 +306,36 @@ seccomp_test!(a_push_sends_only_what_the_registry_lacks, |scene| {
     registry.intercept(|_, _| Reply::new(403, r#"{"errors": [{"message": "denied"}]}"#));
     scene.run(&["image", "push", "-q", &image.id(), &name]).assert_refused(125, "403 Forbidden: denied");
 });
+
+seccomp_test!(a_sandbox_pulls_its_image_and_holds_it_but_not_the_login, |scene| {
+    let registry = Registry::start();
+    let name = registry.add("a", "v", &TestImage::new([super::programs::layer(&["sh"])]));
+    registry.intercept(|request, reply| match request.header("authorization").strip_prefix("Basic ") {
+        Some(BASIC) => reply,
+        _ => Reply::new(401, "").header("WWW-Authenticate", "Basic"),
+    });
+    configure_docker(scene, json!({"auths": {&registry.host: {"auth": BASIC}}}));
+    let mut sandbox =
+        Running::start(&mut scene.cloison(&["do", "--image", &name, "sh", "-c", "echo ready; read line"]));
+    assert_eq!(sandbox.line(), "ready");
+    let [sentry, _] = sandbox.sentry_and_gofer();
+    assert!(heap_has(sentry, &name) && !heap_has(sentry, BASIC));
+    scene.run(&["image", "remove", &name]).assert_refused(125, "is in use");
+    sandbox.finish();
+
+    registry.forget_requests();
+    scene.run(&["do", "--image", &name, "--no-workspace", "-d", "--name", "kept"]).output();
+    scene.run(&["image", "remove", &name]).assert_refused(125, "is in use");
+    scene.run(&["delete", "--force", "kept"]).output();
+    scene.run(&["image", "remove", &name]).output();
+    assert!(registry.requests("").is_empty());
+});
+
+fn heap_has(pid: u32, text: &str) -> bool {
+    let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
+    let range = maps.lines().find(|line| line.ends_with("[heap]")).unwrap().split([' ', '-']);
+    let range: Vec<_> = range.take(2).map(|address| u64::from_str_radix(address, 16).unwrap()).collect();
+    let mut heap = vec![0; (range[1] - range[0]) as usize];
+    std::fs::File::open(format!("/proc/{pid}/mem")).unwrap().read_exact_at(&mut heap, range[0]).unwrap();
+    String::from_utf8_lossy(&heap).contains(text)
+}

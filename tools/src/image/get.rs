@@ -99,7 +99,8 @@ impl Store {
         archive: File,
         mut loaded: impl FnMut(&Image, &[Reference]) -> Result<()>,
     ) -> Result<()> {
-        let importer = Importer { store: self, progress: &Progress::new(false) };
+        let progress = Progress::new(false);
+        let importer = Importer::new(self, &progress);
         Archive::open(archive, self)?.import_all(&importer, |image, names| {
             names.iter().try_for_each(|name| self.set(Table::Names, &name.to_string(), &image))?;
             loaded(&image, &names)
@@ -118,7 +119,7 @@ impl Store {
         let import = || {
             rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
             ensure!(rustix::process::getppid() == Some(parent), "the parent has gone");
-            let image = work(&Importer { store: &store, progress: &Progress::new(is_shown) })?;
+            let image = work(&Importer::new(&store, &Progress::new(is_shown)))?;
             store.hold_image(&image)?;
             Ok((image.id, image.digest))
         };

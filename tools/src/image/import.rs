@@ -12,6 +12,7 @@ use super::{config, limits, parallel};
 use anyhow::{Context, Result, bail, ensure};
 use std::io::{ErrorKind, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub type Stream<'a> = Box<dyn Read + 'a>;
 
@@ -41,6 +42,8 @@ pub struct Layer<'a> {
 pub struct Importer<'a> {
     pub store: &'a Store,
     pub progress: &'a Progress,
+    /// How much of `limits::expansion` the finished layers have used.
+    expanded: AtomicU64,
 }
 
 fn read_verified(stream: Result<Stream<'_>>, descriptor: &Descriptor, what: &str) -> Result<Vec<u8>> {
@@ -50,7 +53,11 @@ fn read_verified(stream: Result<Stream<'_>>, descriptor: &Descriptor, what: &str
         .with_context(|| format!("the {what} {}", descriptor.digest.short()))
 }
 
-impl Importer<'_> {
+impl<'a> Importer<'a> {
+    pub fn new(store: &'a Store, progress: &'a Progress) -> Self {
+        Self { store, progress, expanded: AtomicU64::new(0) }
+    }
+
     pub fn import(&self, source: &dyn Source, top: &Descriptor) -> Result<Image> {
         self.import_manifest(source, &read_verified(source.open_manifest(top), top, "manifest")?)
     }
@@ -129,7 +136,8 @@ impl Importer<'_> {
         let new = self.store.start_layer(tar.into())?;
         let mut decompressor = None;
         if let Some(format) = format {
-            let (job, compressed) = start_decompressor(format, input.as_fd())?;
+            let expansion = limits::expansion()?.saturating_sub(self.expanded.load(Relaxed));
+            let (job, compressed) = start_decompressor(format, expansion, input.as_fd())?;
             (decompressor, input) = (Some(job), compressed);
         }
         // An uncompressed layer is hashed once, in the jail.
@@ -152,6 +160,7 @@ impl Importer<'_> {
             _ => {}
         }
         let written = written?;
+        self.expanded.fetch_add(written.summary.size.saturating_sub(layer.size * limits::RATIO), Relaxed);
         ensure!(size.is_some(), "it has bytes after its end");
         layer
             .digest
@@ -176,9 +185,13 @@ fn detect(mut stream: impl Read) -> Result<(Option<Compression>, impl Read)> {
     Ok((Compression::detect(&start)?, std::io::Cursor::new(start).chain(stream)))
 }
 
-fn start_decompressor(format: Compression, output: BorrowedFd<'_>) -> Result<(Running, PipeWriter)> {
+fn start_decompressor(
+    format: Compression,
+    expansion: u64,
+    output: BorrowedFd<'_>,
+) -> Result<(Running, PipeWriter)> {
     let (reader, writer) = jailed::pipe()?;
-    let job = Job::Decompress { format, expansion: limits::expansion()? };
+    let job = Job::Decompress { format, expansion };
     Ok((job.start(&[reader.as_fd(), output])?, writer))
 }
 
@@ -206,7 +219,7 @@ pub fn decompress(stream: impl Read, output: &std::fs::File) -> Result<()> {
     match detect(stream)? {
         (None, stream) => feed(stream, output, &|| false).map(drop),
         (Some(format), stream) => {
-            let (job, input) = start_decompressor(format, output.as_fd())?;
+            let (job, input) = start_decompressor(format, limits::expansion()?, output.as_fd())?;
             feed(stream, input, &|| false).and_then(|_| job.finish())
         }
     }

@@ -34,7 +34,7 @@ pub const METADATA_SIZE: u64 = 512 << 20;
 
 /// A zstd frame may ask for a window of 128 MiB, which is also the most that `zstd -d` grants.
 pub const ZSTD_WINDOW_BITS: u32 = 27;
-/// A compressed stream may grow to this many times its size, and by `expansion` more.
+/// A compressed stream may grow to this many times its size. The layers of one import share `expansion` more.
 pub const RATIO: u64 = 100;
 pub const EXPANSION_VARIABLE: &str = "CLOISON_MAX_EXPANSION_MIB";
 /// The address space of a jailed process.

@@ -37,7 +37,7 @@ impl<R: Read> Read for Counting<'_, R> {
     }
 }
 
-/// `expansion` is `limits::expansion`.
+/// `expansion` is what is left of `limits::expansion`.
 pub fn decompress(
     format: Compression,
     input: impl Read,
@@ -64,9 +64,8 @@ pub fn decompress(
         ensure!(produced <= limits::LAYER_SIZE, "it is larger than {} GiB", limits::LAYER_SIZE >> 30);
         ensure!(
             produced <= consumed.get() * limits::RATIO + expansion,
-            "it expands to more than {} times its size and {} MiB, as a bomb does ({} raises the limit)",
+            "it expands to more than {} times its size, as a bomb does ({} raises the limit)",
             limits::RATIO,
-            expansion >> 20,
             limits::EXPANSION_VARIABLE
         );
         output.write_all(&buffer[..count])?;

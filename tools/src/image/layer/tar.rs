@@ -211,6 +211,8 @@ impl<R: BufRead, W: Write> Reader<R, W> {
             (end, total) = (offset + length, total + length);
         }
         ensure!(total == stored, BAD_MAP);
+        // Each extent takes a block of the disk, however short it is. No tool writes one of less than a tar's block.
+        ensure!(pairs.len() as u64 <= stored / BLOCK + 2, LONG_MAP);
         Ok(Kind::File {
             size,
             extents: pairs.iter().map(|&[offset, length]| Extent { offset, length }).collect(),
