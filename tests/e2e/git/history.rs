@@ -105,3 +105,13 @@ git_test!(your_commits_to_a_guests_repository_and_refs_held_open_are_safe, |scen
     );
     assert_eq!(seen, "mine\nsecond");
 });
+
+git_test!(a_ref_loses_its_value_only_once_the_journal_is_on_disk, ignore = "needs strace", |scene| {
+    let script = r#"repo; git tag v1; git commit -qm next --allow-empty
+        strace -f -y -qq -o ../trace -e trace=write,fsync,renameat2 sh -c "$0 do git tag -f v1" >/dev/null 2>&1
+        grep '\.journal>\|"v1", 0' ../trace | sed -n '1,/renameat2/p' | tail -2 | grep -o 'fsync\|write\|renameat2'"#;
+    assert_eq!(
+        on_host(scene, &script.replace("$0", &format!("'{}'", scene.binary.display()))),
+        "fsync\nrenameat2"
+    );
+});
