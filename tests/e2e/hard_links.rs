@@ -101,16 +101,19 @@ test!(a_copy_lets_nobody_new_in, |scene| {
     let reader = if is_root { 4321 } else { scene.uid };
     let acl =
         format!("struct.pack('<I' + 'HHI' * 5, 2, 1, 6, 0, 2, 4, {reader}, 4, 0, 0, 16, 4, 0, 32, 0, 0)");
+    let gid = scene.gid;
     let make = format!(
         "import os, struct
-for name, group in ('acl', {own}), ('group', {own}), ('moved', {own}), ('other', {other}):
+for name, group in ('acl', {own}), ('group', {own}), ('moved', {own}), ('other', {other}), ('plain', {gid}):
     open(name, 'w'); os.chown(name, {}, group); os.chmod(name, 0o640); os.link(name, '../store/' + name)
 for name in 'z', 'z/tree', 'z/tree/in': os.mkdir(name); os.chown(name, os.stat('acl').st_uid, {other}); os.chmod(name, 0o750)
+os.mkdir('empty'); os.chown('empty', os.stat('acl').st_uid, {gid}); os.chmod('empty', 0o750)
 for name in 'acl', 'moved': os.setxattr(name, 'system.posix_acl_access', {acl})
 os.setxattr('.', 'system.posix_acl_default', {acl})",
         scene.uid
     );
-    let script = "echo new | tee -a acl group other moved; mv moved there; mv z/tree z/wood";
+    let script =
+        "echo new | tee -a acl group other moved; mv moved there; mv plain x; mv empty y; mv z/tree z/wood";
     let show = "import os
 for name in sorted(os.listdir()) + ['z/wood', 'z/wood/in']: print(name, oct(os.stat(name).st_mode)[-3:], os.stat(name).st_gid, len(os.listxattr(name)))";
     for flags in ["", "--review --name r"] {
@@ -136,7 +139,7 @@ for name in sorted(os.listdir()) + ['z/wood', 'z/wood/in']: print(name, oct(os.s
         assert_eq!(
             run(scene.host("python3").args(["-c", show])).output(),
             format!(
-                "acl 640 {own} 1\ngroup 640 {own} 0\nother {lost} 0\nthere 640 {own} 1\nz 750 {other} 0\nz/wood {moved} 0\nz/wood/in {moved} 0"
+                "acl 640 {own} 1\ngroup 640 {own} 0\nother {lost} 0\nthere 640 {own} 1\nx 640 {gid} 0\ny 750 {gid} 0\nz 750 {other} 0\nz/wood {moved} 0\nz/wood/in {moved} 0"
             ),
             "{flags}"
         );

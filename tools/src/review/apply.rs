@@ -10,6 +10,7 @@ use super::{Review, TEMPORARY_PREFIX};
 use crate::host::access;
 use abi::file::FileKind;
 use anyhow::{Context, Result, ensure};
+use gofer::layer::{MOVED_INODES, ORIGINALS};
 use rustix::fs::{self, AtFlags, Mode, OFlags, RenameFlags, SeekFrom, Timespec, Timestamps, XattrFlags};
 use rustix::io::Errno;
 use std::collections::{BTreeMap, BTreeSet};
@@ -35,13 +36,6 @@ fn set_access(model: impl AsFd, copy: impl AsFd, mode: u32) -> Result<()> {
     let kept =
         ACCESS_SERVER.get().map_or_else(|| access::copy(files), |server| access::ask(server, files))?;
     Ok(fs::fchmod(copy, Mode::from_raw_mode(kept.limit(mode)))?)
-}
-
-/// Whether a file in the layer has a group or an ACL that a guest's new file would not have. Such a file was renamed,
-/// and keeps them.
-fn has_own_access(file: impl AsFd) -> Result<bool> {
-    Ok(fs::fstat(&file)?.st_gid != rustix::process::getegid().as_raw()
-        || !read_xattrs(&file, b"system.posix_acl_")?.is_empty())
 }
 
 fn allowing(expected: &[Errno], outcome: rustix::io::Result<()>) -> rustix::io::Result<()> {
@@ -83,9 +77,19 @@ struct Writer<'a> {
     temporary: String,
     /// By inode number, a name under which the host already has each of the layer's hard-linked files.
     linked: BTreeMap<u64, Vec<u8>>,
+    /// As `MOVED_INODES` lists them.
+    moved: BTreeSet<u64>,
 }
 
 impl Writer<'_> {
+    /// Whether a file in the layer keeps its group and ACL: it was renamed, or has some that a guest's new file would not.
+    fn has_own_access(&self, file: impl AsFd) -> Result<bool> {
+        let status = fs::fstat(&file)?;
+        Ok(self.moved.contains(&status.st_ino)
+            || status.st_gid != rustix::process::getegid().as_raw()
+            || !read_xattrs(&file, b"system.posix_acl_")?.is_empty())
+    }
+
     fn check_untouched(&self, Change { path, old, .. }: &Change) -> Result<()> {
         // Replacing one link of a file changes the others' ctime.
         let state = |entry: &Option<Entry>| {
@@ -115,7 +119,7 @@ impl Writer<'_> {
         let (above, name) = split(path);
         let above = self.changes.host.directory(above)?;
         let model = self.changes.layer.directory(path)?;
-        let has_own_access = has_own_access(&model)?;
+        let has_own_access = self.has_own_access(&model)?;
         match fs::mkdirat(
             above,
             name,
@@ -182,7 +186,7 @@ impl Writer<'_> {
         let base = self.changes.records.get(path).and_then(|record| record.base.as_ref());
         let is_edited_in_place = old.is_some() && base.is_some_and(|base| base.digest.is_some());
         match old {
-            _ if !is_edited_in_place && has_own_access(&source)? => {
+            _ if !is_edited_in_place && self.has_own_access(&source)? => {
                 set_access(&source, &file, new.mode & 0o777)?
             }
             Some(old) => set_access(old, &file, new.mode & 0o777)?,
@@ -211,10 +215,20 @@ impl Writer<'_> {
 }
 
 impl Review {
+    /// A list that the gofer keeps in `ORIGINALS`, once it has something for it.
+    pub(super) fn saved_list(&self, name: &str) -> Result<Vec<u8>> {
+        match std::fs::read(self.layer().join(ORIGINALS).join(name)) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(Vec::new()),
+            list => list.context("cannot read the review"),
+        }
+    }
+
     /// None of `changes` may be a conflict.
     pub fn apply(&self, changes: &Changes) -> Result<()> {
         let temporary = format!("{TEMPORARY_PREFIX}{}", self.name);
-        let mut writer = Writer { changes, temporary, linked: changes.linked.clone() };
+        let moved =
+            self.saved_list(MOVED_INODES)?.as_chunks().0.iter().copied().map(u64::from_le_bytes).collect();
+        let mut writer = Writer { changes, temporary, linked: changes.linked.clone(), moved };
         let mut touched = BTreeSet::new();
         let mut at = |path: &[u8], outcome: Result<()>| {
             touched.insert(split(path).0.to_vec());

@@ -122,8 +122,12 @@ impl Layer {
         }
         let is_merged = |file: &PathFd| file.is(FileKind::Directory) && file.fd.lower().is_some();
         let mark_moved = |parent: &PathFd, file: &PathFd| {
-            // A directory that was made where another was removed is no copy of that.
-            if is_merged(file) && !self.is_removed(file.relative_path()) {
+            // An entry that was made where another was removed is no copy of that.
+            let record = self.journal.lock().get(file.relative_path());
+            if record.base.is_some() && !record.is_removed {
+                self.note_moved(file)?;
+            }
+            if is_merged(file) && !record.is_removed {
                 file.narrow_moved_directory()?;
             }
             self.mark_removed(parent, file)

@@ -10,7 +10,7 @@ mod journal;
 mod originals;
 
 pub use journal::{Base, Record, Records, Stamp};
-pub use originals::{GUARDED_PATHS, ORIGINALS, name_of_original};
+pub use originals::{GUARDED_PATHS, MOVED_INODES, ORIGINALS, name_of_original};
 
 use super::Export;
 use super::handle::{Handle, Side};

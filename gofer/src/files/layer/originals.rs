@@ -1,20 +1,23 @@
 //! Saved copies of the files that hold git's refs, as they were when the layer copied them up.
 //!
 //! `git gc` moves every ref from one file to another. Only these copies tell a ref that the guest has changed from one
-//! that it has just moved, and that the host has changed since.
+//! that it has just moved, and that the host has changed since. The same directory has two lists for `apply`.
 
 use super::{Layer, optional};
 use crate::files::copy::TempFile;
 use crate::files::resolve::{PathFd, join, split};
 use abi::{errno::*, file::FileKind};
 use ring::digest::{SHA256, digest};
-use rustix::fs::RenameFlags;
-use std::io::{BufRead, BufReader};
+use rustix::fs::{Mode, OFlags, RenameFlags};
+use std::io::{BufRead, BufReader, Seek, SeekFrom, Write};
 
 /// In a layer's directory. An empty file there says that the host had no such ref.
 pub const ORIGINALS: &str = "originals";
 /// In `ORIGINALS`: the host paths that repositories make git run or read outside their own worktrees, each before a NUL.
 pub const GUARDED_PATHS: &str = "guarded-paths";
+/// In `ORIGINALS`: the inode numbers of the layer's copies that have moved, as 64-bit little-endian numbers. These keep
+/// their own group and ACL at `apply`, where a new file inherits its directory's.
+pub const MOVED_INODES: &str = "moved-inodes";
 const TABLES: &[u8] = b"reftable/tables.list";
 const MAX_LINE: u64 = 8192;
 
@@ -36,6 +39,18 @@ impl Layer {
 
     fn put_original(&self, temp: TempFile, path: &[u8]) -> SysResult<()> {
         temp.rename(&self.originals, name_of_original(path).as_bytes(), RenameFlags::empty())
+    }
+
+    /// For a copy that is about to move.
+    pub(super) fn note_moved(&self, copy: &PathFd) -> SysResult<()> {
+        let inode = copy.export.host_status(&copy.fd, b"")?.identity.inode;
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::CLOEXEC;
+        let list = rustix::fs::openat(&self.originals, MOVED_INODES, flags, Mode::RUSR | Mode::WUSR)?;
+        let mut list = std::fs::File::from(list);
+        // A full disk may have left a part of a number.
+        let end = list.seek(SeekFrom::End(0))?;
+        list.seek(SeekFrom::Start(end & !7))?;
+        Ok(list.write_all(&inode.to_le_bytes())?)
     }
 
     /// Saves what the search for repositories has found, so that `apply` need not search.

@@ -13,7 +13,7 @@ use gofer::git::index::Index;
 use gofer::git::layout::{Class, Filter};
 use gofer::git::settings::Destination;
 use gofer::git::{config, todo};
-use gofer::layer::{GUARDED_PATHS, ORIGINALS};
+use gofer::layer::GUARDED_PATHS;
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -172,10 +172,7 @@ impl Import {
     pub fn apply(&self) -> Result<()> {
         // A change whose checkout would install a guest's hook is held back, as after a command.
         let mut checker = crate::git::check::GitChecker::default();
-        let list = match std::fs::read(self.review.layer().join(ORIGINALS).join(GUARDED_PATHS)) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
-            list => list.context("cannot read the review")?,
-        };
+        let list = self.review.saved_list(GUARDED_PATHS)?;
         let distant = list.split(|byte| *byte == 0).map(|path| OsStr::from_bytes(path).into()).collect();
         for Repository { git_dir, common, merge, .. } in &self.repositories {
             let (repo, paths) = (self.repo([git_dir, common]), self.changes_below(git_dir).map(|it| it.0));
