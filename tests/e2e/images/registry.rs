@@ -54,6 +54,18 @@ seccomp_test!(a_pull_fetches_only_the_layers_that_are_new, |scene| {
     pull(scene, "127.0.0.1:1/a").assert_refused(125, "cannot reach http://127.0.0.1:1: connection refused");
 });
 
+seccomp_test!(a_terminal_gets_a_line_that_is_redrawn_and_then_erased, |scene| {
+    let (registry, image) = (Registry::start(), image(""));
+    let mut on_terminal = scene.host("python3");
+    on_terminal.args(["-c", "import pty, sys; pty.spawn(sys.argv[1:])"]).arg(&scene.binary);
+    let shown = run(on_terminal.args(["image", "pull", &registry.add("a", "v", &image)])).output();
+    assert!(
+        shown.contains("\r\x1b[K0 of 2 layers, 0 B of ")
+            && shown.ends_with(&format!("stored\r\n{}", image.id())),
+        "{shown:?}"
+    );
+});
+
 seccomp_test!(layers_download_side_by_side, |scene| {
     let (registry, image) = (Registry::start(), image(""));
     let (layers, both) = (image.layers.clone(), std::sync::Barrier::new(2));

@@ -195,6 +195,8 @@ fn replace(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
         return write(&File::options().append(true).open(path)?);
     }
     let directory = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
+    // tempfile's own error would name a file that the user never asked for.
+    rustix::fs::access(directory, rustix::fs::Access::WRITE_OK)?;
     let new = tempfile::Builder::new().prefix(".cloison-save-").tempfile_in(directory)?;
     write(new.as_file())?;
     new.as_file().sync_all()?;
