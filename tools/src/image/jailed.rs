@@ -96,10 +96,8 @@ pub fn pipe() -> Result<(PipeReader, PipeWriter)> {
 /// The main function of a jailed process. Its standard input is the socket to its parent.
 pub fn main() -> Result<u8> {
     // SAFETY: nothing in this process has opened a descriptor yet. These are those that its caller let it inherit.
-    anyhow::ensure!(
-        unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) } == 0,
-        "cannot close files"
-    );
+    let closed = unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    anyhow::ensure!(closed == 0, "cannot close the caller's descriptors");
     let socket = rustix::stdio::stdin();
     let ((job, count), _) = wire::receive::<(Job, usize)>(socket)?;
     let mut files = Vec::new();

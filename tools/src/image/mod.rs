@@ -5,8 +5,6 @@
 //!
 //! The modules are declared lowest first.
 
-#![allow(dead_code, unused_imports, reason = "the verbs that use the rest come next")]
-
 mod digest;
 mod limits;
 mod reference;
@@ -39,7 +37,7 @@ mod get;
 
 pub use digest::{Digest, Hashing};
 pub use get::Pull;
-pub use import::decompress;
+
 pub use reference::{Reference, Version};
 pub use registry::push;
 pub use save::save;

@@ -24,7 +24,7 @@ const MAX_ERROR_SIZE: u64 = 64 << 10;
 pub struct Http<'a> {
     /// Whether the registry is on loopback. One that is not must not lead to the plain services that are.
     is_local: bool,
-    agents: Mutex<Vec<((bool, String, u16), Agent)>>,
+    agents: Mutex<Vec<(Url, Agent)>>,
     pub progress: &'a Progress,
 }
 
@@ -108,7 +108,7 @@ impl<'a> Http<'a> {
 
     fn agent(&self, url: &Url) -> Result<Agent> {
         let mut agents = self.agents.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        if let Some((_, agent)) = agents.iter().find(|(origin, _)| *origin == url.origin()) {
+        if let Some((_, agent)) = agents.iter().find(|(known, _)| known.origin() == url.origin()) {
             return Ok(agent.clone());
         }
         let is_allowed = url.is_tls() || self.is_local && url.is_loopback();
@@ -125,7 +125,7 @@ impl<'a> Http<'a> {
             config = config.tls_config(settings::tls(url)?);
         }
         let agent = config.build().new_agent();
-        agents.push((url.origin(), agent.clone()));
+        agents.push((url.clone(), agent.clone()));
         Ok(agent)
     }
 

@@ -31,12 +31,8 @@ impl NewLayer {
 }
 
 impl Store {
-    /// Stores an uncompressed tar, from a file or a pipe, and returns its diff_id. The layer is safe from `prune` while this
-    /// `Store` lives. A tar may end after any entry, so the caller must know that the pipe's writer has finished.
-    pub fn add_layer(&self, tar: OwnedFd) -> Result<Digest> {
-        self.publish_layer(self.start_layer(tar)?.finish()?)
-    }
-
+    /// Starts to convert an uncompressed tar, from a file or a pipe. A tar may end after any entry, so the caller must know
+    /// that the pipe's writer has finished.
     pub fn start_layer(&self, tar: OwnedFd) -> Result<NewLayer> {
         let directory = self.lease()?.new_directory()?;
         let files = [create(&directory.path().join("blob"))?, create(&directory.path().join("headers"))?];
@@ -44,6 +40,7 @@ impl Store {
         Ok(NewLayer { job, files, directory })
     }
 
+    /// Returns the layer's diff_id. The layer is safe from `prune` while this `Store` lives.
     pub fn publish_layer(&self, WrittenLayer { summary, files, directory }: WrittenLayer) -> Result<Digest> {
         if !self.hold_layer(&summary.diff_id)? {
             files.iter().try_for_each(File::sync_all)?;
