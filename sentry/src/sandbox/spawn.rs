@@ -127,8 +127,14 @@ async fn set_up(
     mut config: ProcessConfig,
     streams: Streams,
 ) -> Result<Option<Console>, SpawnError> {
-    let directory = vfs::resolve(task, Fd::CWD, &config.directory, Lookup::empty());
-    let entered = directory.and_then(|directory| task.fs().change_directory(task, directory));
+    let enter_as = |who: &Task| {
+        task.fs().change_directory(who, vfs::resolve(who, Fd::CWD, &config.directory, Lookup::empty())?)
+    };
+    let entered = match enter_as(task) {
+        // runc enters it before it changes user, and images rely on that, as with `WORKDIR /root` and a later `USER`.
+        Err(EACCES) => enter_as(&Task::for_kernel(task.kernel)),
+        entered => entered,
+    };
     entered.map_err(failed(format!("cannot enter the working directory {}", quoted(&config.directory))))?;
     let is_job = streams.terminal.as_ref().is_some_and(|terminal| terminal.is_job);
     task.process.is_job.store(is_job && !config.is_init, SeqCst);
