@@ -5,32 +5,30 @@ use crate::machine::Machine;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
-const FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/images/dockerfiles");
+const FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/images");
 
 static DEBIAN: LazyLock<String> = LazyLock::new(|| {
-    let made = Command::new(format!("{FILES}/make-debian")).output().unwrap();
+    let made = Command::new(format!("{FILES}/dockerfiles/make-debian")).output().unwrap();
     assert!(made.status.success(), "{made:?}");
     String::from_utf8(made.stdout).unwrap().trim().into()
 });
 
 /// Each script starts with this. `ours` is cloison, run by an ordinary user.
-const PROLOGUE: &str = r#"cd $HOME/shared
-ours() { setpriv --reuid 23456 --regid 23456 --clear-groups env HOME=$PWD/home XDG_RUNTIME_DIR=$PWD/home cloison "$@"; }
-quietly() { "$@" >log 2>&1 || { tail -n 40 log; return 1; }; }"#;
+const PROLOGUE: &str =
+    "mkdir -p $HOME/shared; cd $HOME/shared; . $files/sources/functions.sh; export XDG_RUNTIME_DIR=$PWD/home";
 
 /// The base takes its packages from a server on the namespace's loopback.
-const PREPARE: &str = r#"install -d -o 23456 home
-setsid python3 -m http.server -b 127.0.0.1 -d $debian/packages 8080 >/dev/null 2>&1 &
+const PREPARE: &str = r#"background python3 -m http.server -b 127.0.0.1 -d $debian/packages 8080
 quietly docker import $debian/base.tar debian
 printf '%s\n' 'FROM debian' 'RUN echo "deb [trusted=yes] http://127.0.0.1:8080 ./" >/etc/apt/sources.list' | quietly docker build -t base -
 docker save base >base.tar; quietly ours image tag docker-archive:base.tar base; rm base.tar
-cp -r $files/$name context; cd context
+cp -r $files/dockerfiles/$name context; cd context
 [ ! -d site ] || tar -C site --owner=7 --group=8 -czf site.tar.gz index.html
 await curl -f 127.0.0.1:8080/Packages"#;
 
 const COMPARE: &str = r#"ours image save ours | quietly docker load
 for image in ours first second; do docker export $(docker create $image) >$image.tar; done
-python3 $files/compare.py ours.tar first.tar second.tar
+python3 $files/dockerfiles/compare.py ours.tar first.tar second.tar
 settings() {
     docker image inspect $1 | python3 -c 'import json, sys
 image = json.load(sys.stdin)[0]
@@ -48,7 +46,6 @@ fn check(name: &str, output: &str, unstable: &[&str]) {
     let shell = |script: &str| {
         machine.shell(&format!("name={name} files={FILES} debian={debian}\n{PROLOGUE}\n{script}"))
     };
-    assert_eq!(machine.shell("chmod 755 $HOME; mkdir $HOME/shared"), "");
     for script in [
         PREPARE,
         "quietly docker build --network host -t first context",
@@ -60,8 +57,10 @@ fn check(name: &str, output: &str, unstable: &[&str]) {
     }
     let differences = shell(COMPARE);
     println!("{differences}");
-    let is_expected = |line: &&str| {
-        line.starts_with("unstable ") && unstable.iter().chain(&LOGS).any(|end| line.ends_with(end))
+    let is_expected = |line: &&str| match line.strip_prefix("unstable ") {
+        Some(path) => unstable.iter().chain(&UNSTABLE).any(|end| path.ends_with(end)),
+        // It has a byte of an address that apt never cleared, so two of Docker's builds often agree by chance.
+        None => *line == "differs var/cache/apt/srcpkgcache.bin: contents",
     };
     assert_eq!(differences.lines().filter(|line| !is_expected(line)).collect::<Vec<_>>(), [""; 0]);
     for run in ["docker run --rm first", "docker run --rm ours", "ours do --image ours --no-workspace"] {
@@ -69,9 +68,15 @@ fn check(name: &str, output: &str, unstable: &[&str]) {
     }
 }
 
-/// They hold times or inode numbers.
-const LOGS: [&str; 5] =
-    ["log/dpkg.log", "log/apt/history.log", "log/apt/term.log", "log/alternatives.log", "ldconfig/aux-cache"];
+/// They hold times, inode numbers or addresses.
+const UNSTABLE: [&str; 6] = [
+    "log/dpkg.log",
+    "log/apt/history.log",
+    "log/apt/term.log",
+    "log/alternatives.log",
+    "ldconfig/aux-cache",
+    "pkgcache.bin",
+];
 
 #[test]
 fn packages_and_a_user() {

@@ -1,6 +1,7 @@
-//! `cloison build`. Each test has a network of its own, and every image that it names is in its store.
+//! `cloison build`. Each test has a network of its own, and every image that it names is in its store or on its loopback.
 
 use super::layout::{Entry, Layer, TestImage};
+use super::mock::Registry;
 use super::programs;
 use crate::harness::*;
 use serde_json::{Value, json};
@@ -98,11 +99,13 @@ build_test!(commands_run_with_the_stages_variables_user_and_directory, |scene| {
 FROM $IMAGE AS first
 ARG GLOBAL GIVEN=default UNSET
 ENV OLD=2 SEEN="$OLD ${UNSET:-none}"
-RUN mkdir /out && chown app /out && echo "$GLOBAL $GIVEN $SEEN ${IMAGE-unset} $http_proxy" >/out/variables; sleep 1000 &
+RUN mkdir -m 700 /closed; mkdir /out && chown app /out && echo "$GLOBAL $GIVEN $SEEN ${IMAGE-unset} $http_proxy" >/out/variables; sleep 1000 &
 FROM first AS unneeded
 RUN exit 1
 FROM first
 USER app
+WORKDIR /closed
+RUN pwd >/out/start
 WORKDIR /out
 WORKDIR new
 RUN ["sh", "-c", "echo $(id -u) $(id -G) $HOME $PWD >who"]
@@ -131,6 +134,7 @@ END
         "new/shell 644 1000:50 u",
         "new/two 644 1000:50 $OLD",
         "new/who 644 1000:50 1000 50 29 /home/app /out/new",
+        "start 644 1000:50 /closed",
         "variables 644 0:0 g x 1 none unset proxy.test",
     ];
     assert_eq!(tree(scene, "/out"), expected);
@@ -318,6 +322,12 @@ build_test!(what_cannot_be_built_is_refused_with_its_line_before_any_step, |scen
         .assert_refused(125, "more than 64 MiB");
     build(scene, "--target none", "FROM base").assert_refused(125, "there is no stage none");
     build(scene, "", "# nothing").assert_refused(125, "it has no FROM");
+    for (rules, cause) in
+        [("a\rb\r", "its lines end in CR alone"), ("a\0", "it has a NUL"), ("a\n[", "line 2")]
+    {
+        scene.write(".dockerignore", rules);
+        build(scene, "", "FROM base").assert_refused(125, &format!(".dockerignore: {cause}"));
+    }
     scene.host_shell("ln -s $PWD/../Dockerfile Dockerfile").output();
     scene.run(&["build", "."]).assert_refused(125, "has no Dockerfile");
 });
@@ -362,6 +372,41 @@ build_test!(a_build_that_is_killed_leaves_no_sandbox_and_keeps_its_finished_step
     running.child.kill().unwrap();
     eventually(|| scene.run(&["list", "-q"]).output().is_empty());
     assert_eq!(cached(build(scene, "", &format!("{start} :"))), "-c-");
+});
+
+build_test!(a_base_is_pulled_once_unless_pull_is_given, |scene| {
+    let (registry, image) = (Registry::start(), |text| TestImage::new([Layer::new().file("version", text)]));
+    let name = registry.add("a", "v", &image("1"));
+    scene.write("kept", "");
+    scene.write("left-out", "");
+    scene.write(".dockerignore", "kept");
+    scene.write("../Dockerfile.dockerignore", "*\n!kept");
+    // Under --pull, the name `base` would stand for Docker Hub's.
+    let base = "oci:../base";
+    let seen = |flags| {
+        build(
+            scene,
+            flags,
+            &format!("FROM {name} AS pulled\nFROM {base}\nCOPY --from=pulled version /\nCOPY . /c"),
+        )
+        .output();
+        inside(scene, "cat /version; echo /c/*")
+    };
+    assert_eq!(seen(""), "1/c/kept");
+    registry.add("a", "v", &image("2"));
+    assert_eq!([seen(""), seen("--pull")], ["1/c/kept", "2/c/kept"]);
+});
+
+test!(each_run_is_in_the_audit_log, |scene| {
+    store_base(scene);
+    build(
+        scene,
+        "--audit ../log",
+        "FROM base\nRUN mkdir /a; sleep 1000 &\nRUN --mount=from=base,target=/b rm -r /a",
+    )
+    .output();
+    let summary = scene.run(&["audit", "../log"]).output();
+    assert!(summary.contains("mkdir /a") && summary.contains("rm -r /a"), "{summary}");
 });
 
 build_test!(nothing_of_a_secret_is_in_the_image, |scene| {

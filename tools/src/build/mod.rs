@@ -89,7 +89,7 @@ pub fn build(store: &Store, request: &Request, settings: &Settings) -> Result<Im
     let rules = own_rules
         .map_or_else(|| read_in(&context, ".dockerignore"), |rules| Ok(Some(rules)))?
         .unwrap_or_default();
-    ensure!(!rules.contains(&0), "{rules_name} has a NUL: save it as UTF-8");
+    dockerfile::check_text(&rules).context(rules_name.clone())?;
     context.ignored = Ignored::parse(&String::from_utf8_lossy(&rules)).context(rules_name)?;
 
     let mut given = Variables::default();

@@ -209,9 +209,20 @@ fn joined<'a>(mut line: &'a str, lines: &mut Lines<'a>, escape: char) -> String 
     (text + line).trim().into()
 }
 
+/// Refuses the forms of text that would be misread: UTF-16, and line ends of a carriage return alone.
+pub fn check_text(bytes: &[u8]) -> Result<()> {
+    ensure!(!bytes.contains(&0), "it has a NUL: save it as UTF-8");
+    let text = bytes.trim_ascii_end();
+    ensure!(
+        text.contains(&b'\n') || !text.contains(&b'\r'),
+        "its lines end in CR alone: save it with LF or CRLF"
+    );
+    Ok(())
+}
+
 /// An error starts with its line.
 pub fn parse(bytes: &[u8]) -> Result<Vec<Instruction>> {
-    ensure!(!bytes.contains(&0), "it has a NUL: save it as UTF-8");
+    check_text(bytes)?;
     // A comment may be in any encoding.
     let text = String::from_utf8_lossy(bytes);
     let is_damaged = |part: &str| matches!(text, std::borrow::Cow::Owned(_)) && part.contains('\u{fffd}');
