@@ -9,12 +9,14 @@ use crate::protocol::{
     DirEntry, DirectoryPage, Extraction, FileInfo, FileOperation, FileRequest, FileRoot, NewMount, Request,
 };
 use serde::de::DeserializeOwned;
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 
 /// A page is empty if all its entries were just removed. Endless ones would keep an iterator from ever returning.
 const MAX_EMPTY_PAGES: usize = 16;
+
+const CHUNK_SIZE: usize = 64 << 10;
 
 /// A sandbox's files, as one of its users sees them. A failure has the kind `Io`, and the error number that a process
 /// would have got.
@@ -67,7 +69,7 @@ impl Files<'_> {
         let limit = range.end.saturating_sub(range.start);
         let mut data =
             Download(self.transfer(path.into(), FileOperation::Read { offset: range.start, limit })?);
-        io::copy(&mut (&mut data).take(limit), &mut sink)?;
+        io::copy(&mut BufReader::with_capacity(CHUNK_SIZE, (&mut data).take(limit)), &mut sink)?;
         data.0.finish()
     }
 
@@ -82,9 +84,9 @@ impl Files<'_> {
         self.upload(path.into(), FileOperation::Write { mode, append: true }, source)
     }
 
-    fn upload(&self, path: Bytes, operation: FileOperation, mut source: impl Read) -> Result<u64> {
+    fn upload(&self, path: Bytes, operation: FileOperation, source: impl Read) -> Result<u64> {
         let mut data = Upload(self.transfer(path, operation)?);
-        io::copy(&mut source, &mut data)?;
+        io::copy(&mut BufReader::with_capacity(CHUNK_SIZE, source), &mut data)?;
         data.finish()
     }
 
