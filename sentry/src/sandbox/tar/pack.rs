@@ -144,14 +144,14 @@ struct OpenDirectory {
 
 impl OpenDirectory {
     fn new(task: &Task, location: VfsPath, path: Vec<u8>) -> SysResult<Self> {
-        let mut names = Vec::new();
+        let mut names = Vec::<Box<[u8]>>::new();
         // What proc and sysfs generate has no size, and may have no end.
         if location.mount().fs().is_stored() {
             location.check_access(task, Access::READ)?;
             let entries = location.inode().as_directory().or_errno(ENOTDIR)?.list(task)?;
             names.extend(entries.iter().map(|entry| entry.name.clone()));
         }
-        names.sort_unstable_by(|a: &Box<[u8]>, b| b.cmp(a));
+        names.sort_unstable_by(|a, b| b.cmp(a));
         let cost = path.len() + names.iter().map(|name| name.len() + NAME_COST).sum::<usize>();
         Ok(Self { location, path, names, _charge: task.budget().charge(cost as u64).or_errno(ENOMEM)? })
     }
