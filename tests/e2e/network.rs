@@ -215,6 +215,33 @@ for name, error in ("files.test", PermissionError), ("inside.test", ConnectionRe
     }
 );
 
+seccomp_test!(a_peer_can_tell_a_reset_from_an_end, ignore = "needs ip, curl and openssl", |scene| {
+    scene.write(
+        "client.py",
+        r#"
+import socket, struct, sys
+for name in "whole", "linger", "unread", "peeked":
+    with socket.create_connection((sys.argv[1], 11)) as stream:
+        stream.send(b"\0" + name.encode())
+        stream.recv(1 if name == "unread" else 2, socket.MSG_PEEK if name == "peeked" else 0)
+        if name == "linger": stream.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+sys.stdin.read()"#,
+    );
+    let outcome = in_world(
+        scene,
+        r#"
+        count() { grep -ac 'ended\|reset' ../seen || :; }
+        try() {
+            until [ $(count) = 4 ]; do sleep 0.02; done | "$@"
+            grep -av lookup ../seen | tr -d '\0' | sort | xargs; : >../seen
+        }
+        try python3 client.py 192.0.2.10
+        try cloison do --allow-host 192.0.2.10 python3 client.py 192.0.2.10
+        try cloison do --allow-host files.test python3 client.py files.test"#,
+    );
+    assert_eq!(outcome.output(), ["linger reset peeked reset unread reset whole ended"; 3].join("\n"));
+});
+
 seccomp_test!(a_peer_that_stops_reading_holds_nothing_up, ignore = "needs ip, curl and openssl", |scene| {
     scene.write(
         "client.py",

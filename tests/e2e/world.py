@@ -52,6 +52,17 @@ class Reset(socketserver.BaseRequestHandler):
         self.request.close()
 
 
+class Ending(socketserver.BaseRequestHandler):
+    def handle(self):
+        name = self.request.recv(99).decode()
+        self.request.sendall(b"ab")
+        try:
+            self.request.recv(1)
+            log(f"{name} ended")
+        except ConnectionResetError:
+            log(f"{name} reset")
+
+
 class DatagramEcho(socketserver.BaseRequestHandler):
     def handle(self):
         self.request[1].sendto(self.request[0], self.client_address)
@@ -70,6 +81,7 @@ servers = [
     *(socketserver.ThreadingTCPServer((address, 7), StreamEcho) for address in [PUBLIC, NAMES["inside.test"]]),
     socketserver.ThreadingTCPServer((PUBLIC, 8), Deaf),
     socketserver.ThreadingTCPServer((PUBLIC, 10), Reset),
+    socketserver.ThreadingTCPServer((PUBLIC, 11), Ending),
     *(http.server.ThreadingHTTPServer((address, 80), Files) for address in [PUBLIC, *NAMES.values()]),
 ]
 if os.fork():

@@ -251,7 +251,7 @@ const SOCKETS: &[Rule] = &[
     allow(sysno::writev),
     allow(sysno::sendto),
     allow(sysno::recvfrom),
-    // The outcome of a connection; and no delay, keep-alive, reuse, dual stack, broadcast and error reports.
+    // The outcome of a connection; and no delay, keep-alive, linger, reuse, dual stack, broadcast and error reports.
     allow_if(
         sysno::getsockopt,
         &[one_of(1, &[flags(libc::SOL_SOCKET)]), one_of(2, &[flags(libc::SO_ERROR)])],
@@ -263,6 +263,7 @@ const SOCKETS: &[Rule] = &[
             &[
                 flags(libc::TCP_NODELAY),
                 flags(libc::SO_KEEPALIVE),
+                flags(libc::SO_LINGER),
                 flags(libc::SO_REUSEADDR),
                 flags(libc::IPV6_V6ONLY),
                 flags(libc::SO_BROADCAST),
@@ -288,7 +289,10 @@ const SOCKETS: &[Rule] = &[
     allow(sysno::epoll_wait),
     // Waiting until the supervisor's socket has room for an event.
     allow(sysno::ppoll),
-    allow_if(sysno::fcntl, &[one_of(1, &[flags(libc::F_GETFD), flags(libc::F_GETFL)])]),
+    allow_if(
+        sysno::fcntl,
+        &[one_of(1, &[flags(libc::F_DUPFD_CLOEXEC), flags(libc::F_GETFD), flags(libc::F_GETFL)])],
+    ),
     // The ids of DNS queries, and the keys of TLS.
     allow(sysno::getrandom),
     // malloc looks for its settings in /proc and /sys.

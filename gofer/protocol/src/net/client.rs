@@ -4,7 +4,7 @@ use super::protocol::{Description, Reply, Request};
 use crate::wire;
 use abi::errno::*;
 use parking_lot::Mutex;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 
 pub struct Client(Mutex<OwnedFd>);
 
@@ -13,24 +13,32 @@ impl Client {
         Self(Mutex::new(link))
     }
 
-    fn call(&self, request: Request) -> SysResult<(Option<Description>, Option<OwnedFd>)> {
+    fn call(
+        &self,
+        request: Request,
+        fds: &[BorrowedFd<'_>],
+    ) -> SysResult<(Option<Description>, Option<OwnedFd>)> {
         let link = self.0.lock();
-        let exchange = wire::send(&*link, &request, &[]).and_then(|()| wire::receive::<Reply>(&*link));
+        let exchange = wire::send(&*link, &request, fds).and_then(|()| wire::receive::<Reply>(&*link));
         let (reply, mut fds) = exchange.map_err(|_| ENETDOWN)?;
         Ok((reply.map_err(Errno::from_raw)?, fds.pop()))
     }
 
     pub fn describe(&self) -> SysResult<Description> {
-        self.call(Request::Describe)?.0.ok_or(EPROTO)
+        self.call(Request::Describe, &[])?.0.ok_or(EPROTO)
     }
 
     /// Sends a request whose reply carries nothing.
     pub fn ask(&self, request: Request) -> SysResult<()> {
-        self.call(request).map(drop)
+        self.call(request, &[]).map(drop)
+    }
+
+    pub fn reset_on_close(&self, stream: BorrowedFd<'_>) -> SysResult<()> {
+        self.call(Request::ResetOnClose, &[stream]).map(drop)
     }
 
     /// Sends a request whose reply carries a channel.
     pub fn open(&self, request: Request) -> SysResult<OwnedFd> {
-        self.call(request)?.1.ok_or(ENOBUFS)
+        self.call(request, &[])?.1.ok_or(ENOBUFS)
     }
 }

@@ -27,6 +27,8 @@ pub enum Request {
     OpenDatagram(Transport, Option<BindAddress>),
     /// Asks whether packets to this address are allowed. Each packet is still checked.
     CheckDestination(Transport, SocketAddr),
+    /// Makes the last close of the host stream that comes with the request a reset. The Sentry cannot set options.
+    ResetOnClose,
 }
 
 /// The error is an errno.
@@ -65,7 +67,8 @@ pub type Opened = Result<StreamKind, i32>;
 pub enum StreamKind {
     Host,
     /// The stream is a Unix socket, which cannot be reset. So the channel stays open, and if the connection fails, it
-    /// delivers the errno as a second `Opened` before the stream ends.
+    /// delivers the errno as a second `Opened` before the stream ends. To reset the connection, the Sentry sends its
+    /// end of the stream back on the channel, which keeps the gofer from reading a clean end first.
     Gofer,
 }
 

@@ -216,11 +216,11 @@ impl Broker {
             loop {
                 let message =
                     sentry.async_io(Interest::READABLE, || wire::receive(sentry).map_err(to_io)).await;
-                let request = match message.map_err(Errno::from) {
+                let (request, mut fds) = match message.map_err(Errno::from) {
                     Err(EPIPE | ECONNRESET) => return Ok(()),
-                    message => message?.0,
+                    message => message?,
                 };
-                let (reply, fd): (Reply, _) = match self.answer(request).await {
+                let (reply, fd): (Reply, _) = match self.answer(request, fds.pop()).await {
                     Ok((description, fd)) => (Ok(description), fd),
                     Err(error) => (Err(error.raw()), None),
                 };
@@ -249,7 +249,11 @@ impl Broker {
         Ok(())
     }
 
-    async fn answer(&'static self, request: Request) -> SysResult<(Option<Description>, Option<OwnedFd>)> {
+    async fn answer(
+        &'static self,
+        request: Request,
+        fd: Option<OwnedFd>,
+    ) -> SysResult<(Option<Description>, Option<OwnedFd>)> {
         if *self.is_cut_off.borrow() {
             return Err(ENETDOWN);
         }
@@ -265,6 +269,7 @@ impl Broker {
             Request::CheckDestination(transport, to) => {
                 self.firewall.admit(transport, canonical(to)).map(|_| None)?
             }
+            Request::ResetOnClose => streams::reset_on_close(fd.ok_or(EBADF)?).map(|()| None)?,
         };
         Ok((None, channel))
     }

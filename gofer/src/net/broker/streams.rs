@@ -37,6 +37,10 @@ pub fn set_socket_options(stream: &TcpStream) -> SysResult<()> {
     Ok(sockopt::set_socket_keepalive(stream, true)?)
 }
 
+pub fn reset_on_close(stream: impl AsFd) -> SysResult<()> {
+    Ok(sockopt::set_socket_linger(stream, Some(Duration::ZERO))?)
+}
+
 pub async fn dial(to: SocketAddr) -> SysResult<TcpStream> {
     let server = TcpStream::connect(to).await?;
     set_socket_options(&server).and(Ok(server))
@@ -58,10 +62,16 @@ impl Channel {
         let _ = channel::send(&self.0, &Opened::Err(ECONNRESET.raw()), &[], None);
     }
 
+    /// Waits until the guest closes its socket. True if it resets the connection.
+    async fn closed(&self) -> bool {
+        let peek = || Ok(rustix::net::recv(&self.0, &mut [0][..], RecvFlags::PEEK)?.0);
+        self.0.async_io(Interest::READABLE, peek).await.is_ok_and(|count| count > 0)
+    }
+
     /// `None` if the guest has closed its socket, and `grace` has passed, before the work is done.
     async fn until_guest_closes<T>(&self, grace: Duration, work: impl Future<Output = T>) -> Option<T> {
         let closed = async {
-            let _ = self.0.recv(&mut [0]).await;
+            self.closed().await;
             tokio::time::sleep(grace).await;
         };
         tokio::select! {
@@ -105,9 +115,20 @@ impl Broker {
             Ok(server) => {
                 let mut client = channel.open_relay_socket().await?;
                 let connection = Connection { broker: self, channel: &channel, to, handling };
+                let host_socket = server.as_ref().map(|it| it.as_fd().try_clone_to_owned()).transpose()?;
                 // This future is large, and most connections never need it.
                 let serving = Box::pin(connection.serve(&mut client, server, proxy_route, injector));
-                serving.await.inspect_err(|_| channel.reset())
+                let outcome = tokio::select! {
+                    biased;
+                    true = channel.closed() => Err(ECONNRESET),
+                    outcome = serving => outcome,
+                };
+                // Neither side may take a connection that was cut short for a finished one.
+                if outcome.is_err() {
+                    channel.reset();
+                    host_socket.map(reset_on_close).transpose()?;
+                }
+                outcome
             }
         }
     }

@@ -9,7 +9,7 @@ use crate::prelude::*;
 use abi::poll::Events;
 use abi::socket::{MessageFlags, Shutdown};
 use gofer_protocol::net::protocol::{Opened, StreamKind, channel};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 /// The most that is taken from the host for a peek.
 const MAX_HELD: usize = 256 << 10;
@@ -209,8 +209,19 @@ impl Stream for HostStream {
         (state.held.len() + rustix::io::ioctl_fionread(&stream.fd).unwrap_or(0) as usize, 0)
     }
 
-    fn close(&self, _is_abrupt: bool) {
+    fn close(&self, is_abrupt: bool) {
         let mut state = self.state.lock();
+        if let ConnectState::Open(Watched { fd, .. }) = &state.link {
+            // Linux also resets a connection that is closed with data unread. A host stream does so by itself.
+            let has_unread = !state.held.is_empty()
+                || state.resets.is_some() && rustix::io::ioctl_fionread(fd).is_ok_and(|count| count > 0);
+            // These fail only if the gofer has ended the connection, or has gone.
+            let _ = match (&state.resets, self.common.network.gofer()) {
+                _ if !is_abrupt && !has_unread => Ok(()),
+                (Some(channel), _) => channel::send(channel, &true, &[], Some(fd.as_fd())),
+                (None, gofer) => gofer.map_or(Ok(()), |gofer| gofer.reset_on_close(fd.as_fd())),
+            };
+        }
         (state.link, state.resets) = (ConnectState::Failed, None);
     }
 }
