@@ -52,8 +52,8 @@ seccomp_test!(control_characters_are_escaped, |scene| {
 });
 
 seccomp_test!(a_wrong_option_is_our_failure, |scene| {
-    let outcome = scene.run(&["do", "--user", "alice", "true"]);
-    assert!(outcome.status == Some(125) && outcome.stderr.contains("expected numbers"), "{outcome:#?}");
+    let outcome = scene.run(&["do", "--pids", "many", "true"]);
+    assert!(outcome.status == Some(125) && outcome.stderr.contains("--pids"), "{outcome:#?}");
 });
 
 test!(a_host_without_namespaces, |scene| {
