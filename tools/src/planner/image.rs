@@ -54,7 +54,7 @@ impl OpenImage {
         directory.map(|directory| Path::new("/").join(directory))
     }
 
-    /// As under Docker: the entrypoint, and then the command or else `CMD`. Another entrypoint gets no `CMD`.
+    /// As under Docker: the entrypoint, and then the command or else `CMD`. `--entrypoint`, even an empty one, drops `CMD`.
     pub fn arguments(&self, policy: &Policy, command: &[OsString]) -> Result<Vec<OsString>> {
         let words =
             |list: Option<&[String]>| Vec::from_iter(list.unwrap_or_default().iter().map(OsString::from));
@@ -74,7 +74,7 @@ impl OpenImage {
             *program = self.directory().unwrap_or("/".into()).join(&*program).into();
         }
         arguments.extend_from_slice(command);
-        if command.is_empty() && policy.entrypoint.as_ref().is_none_or(String::is_empty) {
+        if command.is_empty() && policy.entrypoint.is_none() {
             arguments.extend(words(self.setting(|config| config.cmd().as_deref())));
         }
         let strings = arguments.iter().map(|it| it.as_encoded_bytes());
