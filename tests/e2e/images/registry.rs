@@ -54,6 +54,62 @@ seccomp_test!(a_pull_fetches_only_the_layers_that_are_new, |scene| {
     pull(scene, "127.0.0.1:1/a").assert_refused(125, "cannot reach http://127.0.0.1:1: connection refused");
 });
 
+seccomp_test!(an_image_gets_no_stored_layer_by_knowing_its_digest, |scene| {
+    let (registry, stranger, private) = (Registry::start(), Registry::start(), image("private"));
+    pull(scene, &registry.add("private", "v", &private)).output();
+    let top = digest(&private.layers[1]);
+    // Its configuration names the layer, and its manifest another blob.
+    let claiming =
+        TestImage { layers: image("other").layers, ..private.clone().config(json!({"Cmd": ["cat"]})) };
+    for source in [registry.add("a", "v", &claiming), claiming.write_layout(scene, "claiming")] {
+        pull(scene, &source).assert_refused(125, "it is not the layer that the configuration names");
+    }
+    // These have the very manifest and configuration, but not the layer.
+    let lacking = top.clone();
+    stranger.intercept(move |request, reply| {
+        if request.method == "GET" && request.path.ends_with(&lacking) { Reply::new(404, "") } else { reply }
+    });
+    pull(scene, &stranger.add("private", "v", &private)).assert_refused(125, "404");
+    let pinned = format!("{}/private@{}", stranger.host, digest(&private.manifest()));
+    scene.run(&["image", "inspect", &pinned]).assert_refused(125, "there is no image");
+    for (digest, blob) in private.blobs().into_iter().filter(|(digest, _)| *digest != top) {
+        registry.put(&format!("b/blobs/{digest}"), blob);
+    }
+    pull(scene, &registry.add_manifest("b", "v", private.manifest())).assert_refused(125, "404");
+    let layout = private.write_layout(scene, "copy");
+    std::fs::remove_file(scene.path("copy/blobs").join(top.replace(':', "/"))).unwrap();
+    pull(scene, &layout).assert_refused(125, "cannot open");
+    let list = json!([{"Config": "c", "Layers": ["base", "absent"]}]).to_string();
+    let archive = Layer::new().file("manifest.json", list).file("base", &private.layers[0]);
+    scene.write("archive", archive.file("c", private.configuration.to_string()).tar());
+    pull(scene, "docker-archive:archive").assert_refused(125, "the archive has no absent");
+
+    registry.forget_requests();
+    assert_eq!(pull(scene, &registry.add("shared", "v", &private)).output(), private.id());
+    assert_eq!(Vec::from_iter(registry.requests(&top).into_iter().map(|it| it.method)), ["HEAD"]);
+});
+
+seccomp_test!(a_layer_that_fails_ends_the_other_transfers, |scene| {
+    let names = ["fails", "stalls", "is-silent", "waits"];
+    let (registry, image) =
+        (Registry::start(), TestImage::new(names.map(|name| Layer::new().file(name, ""))));
+    let (layers, all) = (image.layers.clone(), std::sync::Barrier::new(names.len()));
+    registry.intercept(move |_, reply| {
+        match layers.iter().position(|layer| *layer == reply.body).inspect(|_| _ = all.wait()) {
+            Some(0) => Reply::new(404, ""),
+            Some(1) => reply.stalling_after(100),
+            Some(2) => loop {
+                std::thread::park();
+            },
+            Some(_) => Reply::new(429, "").header("Retry-After", 120),
+            None => reply,
+        }
+    });
+    // The retries of the last two would outlast the test's time limit.
+    pull(scene, &registry.add("a", "v", &image)).assert_refused(125, "404");
+    assert_eq!(count(scene, "tmp"), 0);
+});
+
 seccomp_test!(a_terminal_gets_a_line_that_is_redrawn_and_then_erased, |scene| {
     let (registry, image) = (Registry::start(), image(""));
     let mut on_terminal = scene.host("python3");

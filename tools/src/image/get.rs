@@ -1,9 +1,8 @@
 //! Finds the image that a user names, and imports it if need be.
 
-use super::digest::Digest;
 use super::import::Importer;
 use super::progress::Progress;
-use super::reference::Reference;
+use super::reference::{Reference, is_id};
 use super::registry;
 use super::source::archive::{self, Archive};
 use super::source::{layout::Layout, split_name};
@@ -44,8 +43,8 @@ impl Store {
 
     fn get_by_name(&self, name: &str, pull: Pull, shows_progress: bool) -> Result<Image> {
         let reference = Reference::parse(name);
-        let named = reference.as_ref().ok().map(|it| self.named(it)).transpose()?.flatten();
-        match named {
+        let named = reference.as_ref().ok().filter(|_| !is_id(name)).map(|it| self.named(it));
+        match named.transpose()?.flatten() {
             Some(image) if pull != Pull::Always => return Ok(image),
             Some(_) => {}
             None => {
@@ -53,8 +52,7 @@ impl Store {
                 {
                     return Ok(image);
                 }
-                let is_id = name.starts_with("sha256:") || Digest::from_hex(name).is_ok();
-                ensure!(!is_id, "there is no image {name}");
+                ensure!(!is_id(name), "there is no image {name}");
             }
         }
         let reference = reference?;
@@ -67,10 +65,14 @@ impl Store {
         let (directory, name) = split_name(text);
         let layout = Layout(directory);
         let top = layout.find(name)?;
-        match self.look_up(Table::Sources, top.digest.as_str())? {
-            Some(image) => Ok(image),
-            None => self.import_in_child(false, |importer| importer.import(&layout, &top)),
+        let key = format!("layout {:?} {}", directory.canonicalize()?, top.digest);
+        if let Some(image) = self.look_up(Table::Sources, &key)? {
+            return Ok(image);
         }
+        self.import_in_child(false, |importer| {
+            let image = importer.import(&layout, &top)?;
+            importer.store.set(Table::Sources, &key, &image).map(|()| image)
+        })
     }
 
     fn get_from_archive(&self, text: &str) -> Result<Image> {

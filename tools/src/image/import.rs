@@ -7,11 +7,13 @@ use super::layer::compression::{Compression, MAGIC_SIZE};
 use super::manifest::{self, Descriptor, Document};
 use super::progress::{self, Progress};
 use super::reference::Reference;
-use super::store::{Image, Origin, Store, Table};
+use super::store::{Image, Origin, Store};
 use super::{config, limits, parallel};
 use anyhow::{Context, Result, bail, ensure};
+use std::collections::HashSet;
 use std::io::{ErrorKind, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub type Stream<'a> = Box<dyn Read + 'a>;
@@ -28,13 +30,20 @@ pub trait Source: Sync {
     fn repository(&self) -> Option<&Reference> {
         None
     }
+
+    /// Whether it has been seen to have this blob. `origins` are those of the stored layer that the blob is said to be.
+    fn is_known_to_have(&self, _digest: &Digest, _origins: &[Origin]) -> bool {
+        false
+    }
+
+    /// Makes every stream fail at once.
+    fn cancel(&self) {}
 }
 
 /// A layer as its source has it, compressed or not.
 pub struct Layer<'a> {
     /// Docker's own archives give none.
     pub digest: Option<&'a Digest>,
-    pub repository: Option<&'a Reference>,
     pub size: u64,
     pub open: Box<dyn Fn() -> Result<Stream<'a>> + Sync + 'a>,
 }
@@ -44,6 +53,8 @@ pub struct Importer<'a> {
     pub progress: &'a Progress,
     /// How much of `limits::expansion` the finished layers have used.
     expanded: AtomicU64,
+    /// The layers of the images that have been imported, which several images of an archive may share.
+    supplied: Mutex<HashSet<Digest>>,
 }
 
 fn read_verified(stream: Result<Stream<'_>>, descriptor: &Descriptor, what: &str) -> Result<Vec<u8>> {
@@ -55,7 +66,7 @@ fn read_verified(stream: Result<Stream<'_>>, descriptor: &Descriptor, what: &str
 
 impl<'a> Importer<'a> {
     pub fn new(store: &'a Store, progress: &'a Progress) -> Self {
-        Self { store, progress, expanded: AtomicU64::new(0) }
+        Self { store, progress, expanded: AtomicU64::new(0), supplied: Mutex::default() }
     }
 
     pub fn import(&self, source: &dyn Source, top: &Descriptor) -> Result<Image> {
@@ -64,21 +75,14 @@ impl<'a> Importer<'a> {
 
     /// `top` is a manifest, or an index of manifests.
     pub fn import_manifest(&self, source: &dyn Source, top: &[u8]) -> Result<Image> {
-        let digest = Digest::of(top);
-        if let Some(image) = self.store.look_up(Table::Sources, digest.as_str())? {
-            return Ok(image);
-        }
         let (config, layers) = Self::descend(source, Document::parse(top)?)?;
         let config = read_verified(source.open_blob(&config), &config, "configuration")?;
         let layers = layers.iter().map(|layer| Layer {
             digest: Some(&layer.digest),
-            repository: source.repository(),
             size: layer.size,
             open: Box::new(move || source.open_blob(layer)),
         });
-        let image = self.import_layers(&config, layers.collect(), Some(&digest))?;
-        self.store.set(Table::Sources, digest.as_str(), &image)?;
-        Ok(image)
+        self.import_layers(source, &config, layers.collect(), Some(&Digest::of(top)))
     }
 
     fn descend(source: &dyn Source, mut document: Document) -> Result<(Descriptor, Vec<Descriptor>)> {
@@ -95,8 +99,10 @@ impl<'a> Importer<'a> {
         bail!("it has more than {} indexes, one inside another", limits::INDEX_DEPTH)
     }
 
+    /// A digest is no secret, so an image gets a stored layer only if its source supplies that layer, or has done so before.
     pub fn import_layers(
         &self,
+        source: &dyn Source,
         config: &[u8],
         layers: Vec<Layer<'_>>,
         digest: Option<&Digest>,
@@ -110,26 +116,38 @@ impl<'a> Importer<'a> {
             counts.1
         );
         let mut missing: Vec<(&Digest, Layer<'_>)> = Vec::new();
+        let mut supplied = self.supplied.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         for (diff_id, layer) in diff_ids.iter().zip(layers) {
-            if !self.store.hold_layer(diff_id)? && missing.iter().all(|(other, _)| *other != diff_id) {
+            let is_known = |digest| source.is_known_to_have(digest, &self.store.origins(diff_id));
+            let is_had = self.store.hold_layer(diff_id)?
+                && (supplied.contains(diff_id) || layer.digest.is_some_and(is_known));
+            if !is_had && missing.iter().all(|(other, _)| *other != diff_id) {
                 missing.push((diff_id, layer));
             }
         }
         // The largest layer decides when the import ends, so it starts first.
         missing.sort_by_key(|(_, layer)| std::cmp::Reverse(layer.size));
         self.progress.expect(missing.iter().map(|(_, layer)| layer.size));
-        parallel::for_each(&missing, |(diff_id, layer), has_failed| {
+        let cancel = || source.cancel();
+        parallel::for_each(&missing, cancel, |(diff_id, layer), has_failed| {
             let name = layer.digest.unwrap_or(diff_id);
-            self.import_layer(diff_id, layer, has_failed)
+            self.import_layer(source, diff_id, layer, has_failed)
                 .with_context(|| format!("the layer {}", name.short()))?;
             self.progress.finish_layer(name, &format!("{} stored", progress::size(layer.size)));
             Ok(())
         })?;
+        supplied.extend(diff_ids.iter().cloned());
         self.store.add_image_from(config, digest)
     }
 
     /// This thread reads, one jailed process decompresses, and another hashes and writes.
-    fn import_layer(&self, diff_id: &Digest, layer: &Layer<'_>, has_failed: &dyn Fn() -> bool) -> Result<()> {
+    fn import_layer(
+        &self,
+        source: &dyn Source,
+        diff_id: &Digest,
+        layer: &Layer<'_>,
+        has_failed: &dyn Fn() -> bool,
+    ) -> Result<()> {
         ensure!(layer.size <= limits::LAYER_SIZE, "it is larger than {} GiB", limits::LAYER_SIZE >> 30);
         let (format, stream) = detect(self.progress.counting((layer.open)()?.take(layer.size)))?;
         let (tar, mut input) = jailed::pipe()?;
@@ -170,8 +188,8 @@ impl<'a> Importer<'a> {
             .check(&written.summary.diff_id)
             .context("it is not the layer that the configuration names")?;
         self.store.publish_layer(written)?;
-        let origin = layer
-            .repository
+        let origin = source
+            .repository()
             .zip(layer.digest)
             .map(|(at, digest)| Origin::new(at, digest.clone(), layer.size, format));
         origin.map_or(Ok(()), |origin| self.store.add_origin(diff_id, origin))

@@ -38,7 +38,7 @@ mod get;
 pub use digest::{Digest, Hashing};
 pub use get::Pull;
 
-pub use reference::{Reference, Version};
+pub use reference::{Reference, Version, is_file};
 pub use registry::push;
 pub use save::save;
 pub use store::{Image, Listed, Prune, Removed, Store};

@@ -22,6 +22,16 @@ pub enum Version {
     Digest(Digest),
 }
 
+/// Whether a source is a layout or an archive on the host.
+pub fn is_file(source: &str) -> bool {
+    ["oci:", "oci-archive:", "docker-archive:"].iter().any(|start| source.starts_with(start))
+}
+
+/// Whether a source can only be an id, or the start of one.
+pub fn is_id(source: &str) -> bool {
+    source.starts_with("sha256:") || Digest::from_hex(source).is_ok()
+}
+
 impl Reference {
     pub fn parse(text: &str) -> Result<Self> {
         Self::parse_parts(text).with_context(|| format!("{text:.400} is not a name for an image"))
@@ -30,9 +40,13 @@ impl Reference {
     /// Like `parse`, for a name that is to be given to an image.
     pub fn parse_tag(text: &str) -> Result<Self> {
         ensure!(!text.contains('@'), "{text:.400} has a digest, so it cannot be given to an image");
-        let is_source = ["oci:", "docker-archive:", "sha256:"].iter().any(|it| text.starts_with(it));
-        ensure!(!is_source, "{text:.400} would be taken for a source or an id, so it cannot be a name");
-        Self::parse(text)
+        let is_taken = |name: &str| is_file(name) || is_id(name);
+        let reference = Self::parse(text);
+        ensure!(
+            !is_taken(text) && !reference.as_ref().is_ok_and(|it| is_taken(&it.familiar())),
+            "{text:.400} would be taken for a source or an id, so it cannot be a name"
+        );
+        reference
     }
 
     fn parse_parts(text: &str) -> Result<Self> {
@@ -59,6 +73,11 @@ impl Reference {
             None => Version::Tag(tag.into()),
         };
         Ok(Self { host: host.into(), repository: format!("{library}{path}"), version })
+    }
+
+    /// The manifest with this digest in the same repository.
+    pub fn at(&self, digest: Digest) -> Self {
+        Self { version: Version::Digest(digest), ..self.clone() }
     }
 
     /// The host and the repository, without what Docker leaves out.
@@ -159,6 +178,16 @@ mod tests {
             ["", "A", "a/", "/a", "a//b", "a..b", "a/../b", "a:", "a:-b", "a b", "a@sha256:0", "a___b"];
         for name in names.into_iter().chain(["u:p@h/a", "h:x/a", "h:99999/a", "-h.x/a", "a?b", &id, &long]) {
             assert!(Reference::parse(name).is_err(), "{name}");
+        }
+    }
+
+    #[test]
+    fn no_name_can_stand_in_for_an_id_or_a_file() {
+        let id = Digest::of(b"").to_string();
+        for name in [&id, "oci:dir", "oci-archive:file", "docker-archive:file"] {
+            for start in ["", "library/", "docker.io/", "index.docker.io/library/"] {
+                assert!(Reference::parse_tag(&format!("{start}{name}")).is_err(), "{start}{name}");
+            }
         }
     }
 

@@ -6,7 +6,7 @@ use crate::image::progress::Progress;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::fs::File;
 use std::io::{ErrorKind, Read, Seek};
-use std::sync::Mutex;
+use std::sync::{Condvar, Mutex, MutexGuard};
 use std::time::{Duration, SystemTime};
 use ureq::http::{self, Method, header};
 use ureq::{Agent, Error};
@@ -21,10 +21,14 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(900);
 const MAX_ERROR_SIZE: u64 = 64 << 10;
 
+/// One for each origin. `None` after `cancel`.
+type Agents = Option<Vec<(Url, Agent)>>;
+
 pub struct Http<'a> {
     /// Whether the registry is on loopback. One that is not must not lead to the plain services that are.
     is_local: bool,
-    agents: Mutex<Vec<(Url, Agent)>>,
+    agents: Mutex<Agents>,
+    cancelled: Condvar,
     pub progress: &'a Progress,
 }
 
@@ -103,11 +107,23 @@ impl Response {
 
 impl<'a> Http<'a> {
     pub fn new(registry: &Url, progress: &'a Progress) -> Self {
-        Self { is_local: registry.is_loopback(), agents: Mutex::default(), progress }
+        let agents = Mutex::new(Some(Vec::new()));
+        Self { is_local: registry.is_loopback(), agents, cancelled: Condvar::new(), progress }
+    }
+
+    fn agents(&self) -> MutexGuard<'_, Agents> {
+        self.agents.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    }
+
+    /// Ends every transfer and every wait at once. Each later request fails.
+    pub fn cancel(&self) {
+        self.agents().take().into_iter().flatten().for_each(|(_, agent)| agent.shutdown());
+        self.cancelled.notify_all();
     }
 
     fn agent(&self, url: &Url) -> Result<Agent> {
-        let mut agents = self.agents.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let mut agents = self.agents();
+        let agents = agents.as_mut().context("it has been cancelled")?;
         if let Some((_, agent)) = agents.iter().find(|(known, _)| known.origin() == url.origin()) {
             return Ok(agent.clone());
         }
@@ -198,14 +214,14 @@ impl<'a> Http<'a> {
 
     /// Waits before the next attempt, or gives up with `error`.
     pub fn wait(&self, attempt: u32, asked: Option<Duration>, error: anyhow::Error) -> Result<()> {
-        if attempt >= ATTEMPTS {
+        if attempt >= ATTEMPTS || self.agents().is_none() {
             return Err(error);
         }
         let wait = asked.unwrap_or(FIRST_WAIT * (1 << (attempt - 1)));
         let error = crate::failure::Failure::from(error);
         ensure!(wait <= LONGEST_WAIT, "{error}, and asks to wait for {} s", wait.as_secs());
         self.progress.say(format!("{error}; trying again in {:.1} s", wait.as_secs_f64()));
-        std::thread::sleep(wait);
+        drop(self.cancelled.wait_timeout_while(self.agents(), wait, |agents| agents.is_some()));
         Ok(())
     }
 }

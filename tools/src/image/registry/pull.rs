@@ -9,7 +9,7 @@ use crate::image::digest::Digest;
 use crate::image::import::{Importer, Source, Stream};
 use crate::image::manifest::{self, Descriptor};
 use crate::image::reference::{Reference, Version};
-use crate::image::store::{Image, Table};
+use crate::image::store::{Image, Origin, Table};
 use anyhow::{Context, Result, anyhow};
 use std::io::{self, Read};
 use ureq::http::{Method, header};
@@ -51,7 +51,12 @@ fn pull_from(importer: &Importer<'_>, reference: &Reference, mirror: Option<&Url
     if let Version::Digest(digest) = &reference.version {
         digest.check(&Digest::of(&top)).context("the manifest")?;
     }
-    importer.import_manifest(&source, &top)
+    let key = reference.at(Digest::of(&top)).to_string();
+    if let Some(image) = importer.store.look_up(Table::Sources, &key)? {
+        return Ok(image);
+    }
+    let image = importer.import_manifest(&source, &top)?;
+    importer.store.set(Table::Sources, &key, &image).map(|()| image)
 }
 
 struct Remote<'a> {
@@ -85,6 +90,17 @@ impl Source for Remote<'_> {
 
     fn repository(&self) -> Option<&Reference> {
         Some(self.reference)
+    }
+
+    /// Only a registry that has had the blob is believed when it says that another of its repositories has it.
+    fn is_known_to_have(&self, digest: &Digest, origins: &[Origin]) -> bool {
+        let here = || origins.iter().filter(|it| it.host == self.reference.host && it.digest == *digest);
+        here().any(|it| it.repository == self.reference.repository)
+            || here().next().is_some() && self.repository.has_blob(digest).unwrap_or(false)
+    }
+
+    fn cancel(&self) {
+        self.repository.http.cancel();
     }
 }
 

@@ -40,7 +40,8 @@ pub fn push(store: &Store, image: &Image, reference: &Reference, progress: &Prog
         }
     }
     progress.expect(distinct.iter().map(|(diff_id, _)| store.tar_size(diff_id).unwrap_or(0)));
-    parallel::for_each(&distinct, |(diff_id, pushed), _| {
+    let cancel = || pusher.repository.http.cancel();
+    parallel::for_each(&distinct, cancel, |(diff_id, pushed), _| {
         let (origin, how) =
             pusher.push_layer(diff_id).with_context(|| format!("the layer {}", diff_id.short()))?;
         progress.advance(store.tar_size(diff_id)?);
@@ -58,7 +59,7 @@ pub fn push(store: &Store, image: &Image, reference: &Reference, progress: &Prog
     let digest = Digest::of(&bytes);
     store.set(
         Table::Sources,
-        digest.as_str(),
+        &reference.at(digest.clone()).to_string(),
         &store.image(&image.id)?.context("the image has gone")?.with_digest(digest.clone()),
     )?;
     Ok(digest)
@@ -74,7 +75,7 @@ impl Pusher<'_> {
     fn push_layer(&self, diff_id: &Digest) -> Result<(Origin, String)> {
         let here = |it: Origin| Origin::new(self.reference, it.digest, it.size, it.compression);
         for origin in self.store.origins(diff_id) {
-            if self.has(&origin.digest)? {
+            if self.repository.has_blob(&origin.digest)? {
                 return Ok((here(origin), "already there".into()));
             } else if origin.host == self.reference.host && self.mount(&origin) {
                 let how = format!("mounted from {}", origin.repository);
@@ -95,11 +96,6 @@ impl Pusher<'_> {
         ))
     }
 
-    fn has(&self, digest: &Digest) -> Result<bool> {
-        let request = Request::new(Method::HEAD, self.repository.url(&format!("blobs/{digest}"))?);
-        Ok(self.repository.send(&request)?.status() == 200)
-    }
-
     fn post(url: Url) -> Request<'static> {
         Request::new(Method::POST, url).body("application/octet-stream", Body::Bytes(&[]))
     }
@@ -115,7 +111,7 @@ impl Pusher<'_> {
 
     /// Returns false if the registry has the blob already.
     fn upload(&self, digest: &Digest, body: Body<'_>) -> Result<bool> {
-        if self.has(digest)? {
+        if self.repository.has_blob(digest)? {
             return Ok(false);
         }
         let mut attempt = 0;

@@ -4,6 +4,7 @@ use super::auth;
 use super::http::{self, Http, Request, Response};
 use super::settings::{self, Credential};
 use super::url::Url;
+use crate::image::digest::Digest;
 use crate::image::progress::Progress;
 use crate::image::reference::{DOCKER_HUB, Reference};
 use anyhow::{Result, anyhow};
@@ -60,6 +61,11 @@ impl<'a> Repository<'a> {
 
     pub fn send(&self, request: &Request<'_>) -> Result<Response> {
         self.send_with_scope(request, None)
+    }
+
+    pub fn has_blob(&self, digest: &Digest) -> Result<bool> {
+        let request = Request::new(Method::HEAD, self.url(&format!("blobs/{digest}"))?);
+        Ok(self.send(&request)?.status() == 200)
     }
 
     /// Logs in at most once, which also replaces a token that has expired.

@@ -100,11 +100,9 @@ impl Archive {
             stated.check(&Digest::of(&config)).context("the configuration")?;
         }
         let layers = image.layers.iter().flatten().map(|path| {
-            // A layer that the store has may be left out of the archive.
-            let size = self.place(path).map_or(0, |(_, size)| size);
-            Layer { digest: None, repository: None, size, open: Box::new(move || self.member(path)) }
+            Ok(Layer { digest: None, size: self.place(path)?.1, open: Box::new(move || self.member(path)) })
         });
-        importer.import_layers(&config, layers.collect(), None)
+        importer.import_layers(self, &config, layers.collect::<Result<_>>()?, None)
     }
 
     /// The image with this name, or else the only one.

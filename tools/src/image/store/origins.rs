@@ -1,4 +1,4 @@
-//! The registries that are known to have a layer, and in what form. A push uses this to send less.
+//! The registries that are known to have a layer, and in what form. Pulls and pushes use this to transfer less.
 
 use super::{LAYERS, Store};
 use crate::image::digest::Digest;

@@ -14,7 +14,8 @@ pub enum Table {
     Names,
     /// By a build step's key.
     Steps,
-    /// By what was imported: a manifest's digest, or an archive's identity. These keep no image from being removed.
+    /// By what was imported: a repository or a layout with a manifest's digest, or an archive's identity. These keep no
+    /// image from being removed.
     Sources,
 }
 
@@ -88,7 +89,7 @@ impl Store {
     pub fn named(&self, reference: &Reference) -> Result<Option<Image>> {
         let key = reference.to_string();
         match (self.look_up(Table::Names, &key)?, &reference.version) {
-            (None, Version::Digest(digest)) => self.look_up(Table::Sources, digest.as_str()),
+            (None, Version::Digest(_)) => self.look_up(Table::Sources, &key),
             (found, _) => Ok(found),
         }
     }
