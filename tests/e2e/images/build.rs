@@ -305,6 +305,8 @@ build_test!(what_cannot_be_built_is_refused_with_its_line_before_any_step, |scen
         ("COPY --chmod=9 a b", "--chmod=9 is not a mode"),
         ("COPY --from=0 a b", "the stages need each other"),
         ("COPY --from=3 a b", "there is no stage 3"),
+        ("COPY --from=oci:../base a b", "oci:../base is a file of the host's"),
+        ("FROM docker-archive:../base.tar", "is a file of the host's"),
         ("COPY a", "needs a source and a destination"),
         ("ADD http://127.0.0.1/a.git /a", "git repository is not supported"),
         ("ENV B ${B:?set it}", "B: set it"),
@@ -382,12 +384,11 @@ build_test!(a_base_is_pulled_once_unless_pull_is_given, |scene| {
     scene.write(".dockerignore", "kept");
     scene.write("../Dockerfile.dockerignore", "*\n!kept");
     // Under --pull, the name `base` would stand for Docker Hub's.
-    let base = "oci:../base";
-    let seen = |flags| {
+    let seen = |flags: &str| {
         build(
             scene,
-            flags,
-            &format!("FROM {name} AS pulled\nFROM {base}\nCOPY --from=pulled version /\nCOPY . /c"),
+            &format!("{flags} --build-arg BASE=oci:../base"),
+            &format!("ARG BASE\nFROM {name} AS pulled\nFROM $BASE\nCOPY --from=pulled version /\nCOPY . /c"),
         )
         .output();
         inside(scene, "cat /version; echo /c/*")

@@ -18,7 +18,7 @@ pub mod properties;
 
 pub use execute::{Event, Settings};
 
-use crate::image::{Image, Pull, Store};
+use crate::image::{self, Image, Pull, Store};
 use anyhow::{Context as _, Result, bail, ensure};
 use context::Context;
 use dockerfile::words::Variables;
@@ -94,7 +94,14 @@ pub fn build(store: &Store, request: &Request, settings: &Settings) -> Result<Im
 
     let mut given = Variables::default();
     request.arguments.iter().for_each(|(name, value)| given.set(name, value));
-    let fetch = |source: &str| store.get(source, request.pull);
+    let fetch = |source: &str| {
+        // Neither a Dockerfile nor a base's ONBUILD may read the host's files outside the context.
+        ensure!(
+            !image::is_file(source) || request.arguments.iter().any(|(_, value)| value == source),
+            "{source:.200} is a file of the host's: name it with `cloison image tag`, or pass it in --build-arg"
+        );
+        store.get(source, request.pull)
+    };
     let plan =
         dockerfile::parse(&text).and_then(|it| plan::plan(&it, &given, request.target.as_deref(), &fetch));
     let mut plan = plan.context(name.clone())?;
