@@ -5,26 +5,22 @@ use crate::machine::Machine;
 use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
-const FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/images");
+pub const FILES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/images");
 
-static DEBIAN: LazyLock<String> = LazyLock::new(|| {
+pub static DEBIAN: LazyLock<String> = LazyLock::new(|| {
     let made = Command::new(format!("{FILES}/dockerfiles/make-debian")).output().unwrap();
     assert!(made.status.success(), "{made:?}");
     String::from_utf8(made.stdout).unwrap().trim().into()
 });
 
 /// Each script starts with this. `ours` is cloison, run by an ordinary user.
-const PROLOGUE: &str =
+pub const PROLOGUE: &str =
     "mkdir -p $HOME/shared; cd $HOME/shared; . $files/sources/functions.sh; export XDG_RUNTIME_DIR=$PWD/home";
 
-/// The base takes its packages from a server on the namespace's loopback.
-const PREPARE: &str = r#"background python3 -m http.server -b 127.0.0.1 -d $debian/packages 8080
-quietly docker import $debian/base.tar debian
-printf '%s\n' 'FROM debian' 'RUN echo "deb [trusted=yes] http://127.0.0.1:8080 ./" >/etc/apt/sources.list' | quietly docker build -t base -
+const PREPARE: &str = r#"debian_base
 docker save base >base.tar; quietly ours image tag docker-archive:base.tar base; rm base.tar
 cp -r $files/dockerfiles/$name context; cd context
-[ ! -d site ] || tar -C site --owner=7 --group=8 -czf site.tar.gz index.html
-await curl -f 127.0.0.1:8080/Packages"#;
+[ ! -d site ] || tar -C site --owner=7 --group=8 -czf site.tar.gz index.html"#;
 
 const COMPARE: &str = r#"ours image save ours | quietly docker load
 for image in ours first second; do docker export $(docker create $image) >$image.tar; done

@@ -3,5 +3,6 @@
 #[path = "../engines/machine.rs"]
 mod machine;
 
+mod debian;
 mod dockerfiles;
 mod sources;

@@ -1,4 +1,4 @@
-# What the scripts of sources.rs call. Each runs in namespaces of its own, whose network is only loopback.
+# What the scripts of these tests call. Each runs in namespaces of its own, whose network is only loopback.
 set -o pipefail
 umask 022
 chmod 755 "$HOME" .
@@ -49,6 +49,15 @@ END
     docker) quietly docker build -t "$2" context ;;
     buildah) quietly buildah bud --layers --isolation chroot -t "$2" context ;;
   esac
+}
+
+# Gives Docker the image `base`: the Debian in $debian, which takes its packages from a server on loopback.
+debian_base() {
+  background python3 -m http.server -b 127.0.0.1 -d "$debian/packages" 8080
+  quietly docker import "$debian/base.tar" debian
+  printf '%s\n' 'FROM debian' 'RUN echo "deb [trusted=yes] http://127.0.0.1:8080 ./" >/etc/apt/sources.list' |
+    quietly docker build -t base -
+  await curl -f 127.0.0.1:8080/Packages
 }
 
 # A line for each file's type, mode, owners and target, and more for a regular file's links, time and contents. It leaves out what an engine adds.
