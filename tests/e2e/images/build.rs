@@ -264,6 +264,20 @@ build_test!(a_step_is_cached_until_what_it_reads_changes, |scene| {
     assert_eq!(scene.run(&["list", "-q"]).output(), "");
 });
 
+build_test!(a_step_runs_again_when_it_may_reach_other_hosts, |scene| {
+    let dockerfile = "FROM base\nRUN --network=none : >/a\nRUN : >/b";
+    for (flags, expected) in [
+        ("", "---"),
+        ("--allow-host 127.0.0.1:1", "-c-"),
+        ("--allow-host 127.0.0.1:1 --allow-host 127.0.0.1:2", "-c-"),
+        ("--allow-host 127.0.0.1:2 --allow-host 127.0.0.1:1", "-cc"),
+        ("--network open", "-c-"),
+        ("", "-cc"),
+    ] {
+        assert_eq!(cached(build(scene, flags, dockerfile)), expected, "{flags}");
+    }
+});
+
 build_test!(mounts_are_in_no_layer_and_a_cache_keeps_its_owners, |scene| {
     scene.write("file", "bound");
     let fill = "FROM base

@@ -182,7 +182,9 @@ impl Builder<'_> {
         let origins: Vec<_> = action.origins().into_iter().map(of_origin).collect();
         let (digests, downloaded) =
             (self.context_digests(action)?, Vec::from_iter(downloads.iter().map(|it| &it.digest)));
-        let key = json!([CACHE_VERSION, parent.layers(), action, origins, digests, downloaded]).to_string();
+        let network = matches!(action, Action::Run(run) if run.has_network).then(|| self.settings.network());
+        let key = json!([CACHE_VERSION, parent.layers(), action, origins, digests, downloaded, network])
+            .to_string();
         if self.settings.uses_cache
             && let Some(image) = self.store.cached_step(&key)?
         {

@@ -6,6 +6,8 @@ use crate::policy::Policy;
 use anyhow::{Error, Result};
 use client::protocol::FileRoot;
 use client::{Client, Files};
+use serde_json::{Value, json};
+use std::collections::BTreeSet;
 
 /// It has ended, and its name is free, once this has been dropped.
 pub struct Sandbox<'a> {
@@ -14,6 +16,13 @@ pub struct Sandbox<'a> {
 }
 
 impl Settings<'_> {
+    /// What a step may reach, for its key in the cache. `apt-get update` succeeds even if it reaches nothing.
+    pub(super) fn network(&self) -> Value {
+        let Policy { network, allow_host, secret, .. } = &self.policy;
+        let hosts = BTreeSet::from_iter(allow_host.iter().map(ToString::to_string));
+        json!([network, hosts, BTreeSet::from_iter(secret.iter().map(|it| (&it.name, it.rule.to_string())))])
+    }
+
     /// A policy with the build's limits and nothing of the host's. With `has_network`, it has the network flags and secrets too.
     pub(super) fn policy_for(&self, has_network: bool) -> Policy {
         let policy = Policy { no_workspace: true, workdir: Some("/".into()), ..self.policy.clone() };
