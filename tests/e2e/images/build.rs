@@ -246,6 +246,29 @@ COPY --from=1 /out /data /etc/hostname /out/
     assert_eq!(tree(scene, "/out"), expected);
 });
 
+build_test!(copy_keeps_parents_and_leaves_out_what_is_excluded, |scene| {
+    let files = "a.txt a.md x/b.txt x/b.md x/y/c.txt x/y/ignored.txt z/d.md";
+    scene.host_shell(&format!("umask 022; mkdir -p x/y z; chmod 750 x; touch {files}")).output();
+    scene.write(".dockerignore", "**/ignored.txt");
+    let dockerfile = "FROM base
+WORKDIR /out
+COPY --parents x/y/c.txt a.md named
+COPY --parents --exclude=x/y **/*.txt any/
+COPY --parents ./x/./y pivot/
+COPY --exclude=*.txt --exclude=*.md --exclude=!b.md x tree
+COPY --exclude=*.md a.* files/";
+    build(scene, "", dockerfile).output();
+    let expected = "any/ any/a.txt any/x/ any/x/b.txt files/ files/a.txt named/ named/a.md named/x/ named/x/y/ \
+        named/x/y/c.txt pivot/ pivot/y/ pivot/y/c.txt tree/ tree/b.md tree/y/ tree/y/c.txt";
+    let tree = tree(scene, "/out");
+    assert_eq!(Vec::from_iter(tree.iter().filter_map(|it| it.split(' ').next())).join(" "), expected);
+    assert!(tree.contains(&"named/x/ 750 0:0".into()));
+    scene.write("z/d.md", "is copied nowhere");
+    assert_eq!(cached(build(scene, "", dockerfile)), "-cccccc");
+    scene.write("x/b.txt", "changed");
+    assert_eq!(cached(build(scene, "", dockerfile)), "-cc----");
+});
+
 build_test!(a_step_is_cached_until_what_it_reads_changes, |scene| {
     scene.write("file", "1");
     scene.write(".dockerignore", "ignored");
@@ -315,7 +338,9 @@ build_test!(what_cannot_be_built_is_refused_with_its_line_before_any_step, |scen
         ("RUN --mount=type=ssh true", "type=ssh is not supported"),
         ("RUN --mount=type=cache,target=/a,from=base true", "from is not supported with type=cache"),
         ("RUN --network=host true", "--network=host is not supported"),
-        ("COPY --parents a b", "COPY --parents is not supported"),
+        ("ADD --parents a b", "ADD --parents is not supported"),
+        ("COPY --from=base --exclude=a / b", "are not supported with --from"),
+        ("COPY --exclude=[ a b", "--exclude: [ is not a valid pattern"),
         ("COPY --chmod=9 a b", "--chmod=9 is not a mode"),
         ("COPY --from=0 a b", "the stages need each other"),
         ("COPY --from=3 a b", "there is no stage 3"),
@@ -366,6 +391,7 @@ build_test!(a_failed_step_says_why_and_leaves_no_image, |scene| {
         ("", "COPY absolute /", 125, "absolute is not in the context"),
         ("", "COPY ../outside /", 125, "outside is not in the context"),
         ("", "COPY shown /", 125, ".dockerignore leaves it out"),
+        ("", "COPY --parents hidden /", 125, ".dockerignore leaves it out"),
         ("", "COPY loop /", 125, "too many levels"),
         ("", "COPY a b /new", 125, "must end in /"),
         ("", "COPY a /etc/passwd/", 125, "/etc/passwd/: not a directory"),

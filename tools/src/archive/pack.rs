@@ -16,12 +16,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 /// The most that Linux allows for a list of extended attributes, and for one's value.
 const XATTR_MAX: usize = 64 << 10;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Each leaves out more than the one before.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Selection {
     Included,
-    Excluded,
     /// Left out, unless it is a directory in which something is included.
     Searched,
+    Excluded,
 }
 
 pub struct Packer<W: Write> {

@@ -87,10 +87,18 @@ impl Context {
         Ok(file)
     }
 
-    /// Adds what `resolve` gave, as `Packer::add` does.
-    pub fn pack(&self, real: &[u8], top: &[u8], packer: &mut Packer<impl Write>) -> Result<()> {
+    /// Adds what `resolve` gave, as `Packer::add` does. Each of `filters` is given the paths from there.
+    pub fn pack(
+        &self,
+        real: &[u8],
+        filters: &[Ignored],
+        top: &[u8],
+        packer: &mut Packer<impl Write>,
+    ) -> Result<()> {
         let (parent, name) = split(real);
-        let select = |path: &[u8]| self.ignored.select(&join(real, path));
+        let select = |path: &[u8]| {
+            filters.iter().map(|it| it.select(path)).fold(self.ignored.select(&join(real, path)), Ord::max)
+        };
         packer.add(
             directory_below(&self.top, parent)?.as_fd(),
             if name.is_empty() { b"." } else { name },

@@ -1,4 +1,4 @@
-//! .dockerignore
+//! .dockerignore, and `COPY --exclude`, which has the same rules.
 
 use super::pattern::{Pattern, absolute, chars};
 use crate::archive::Selection;
@@ -49,6 +49,11 @@ impl Ignored {
         let rules =
             lines.map(|(line, number)| Rule::parse(line.trim()).with_context(|| format!("line {number}")));
         Ok(Self(rules.filter_map(Result::transpose).collect::<Result<_>>()?))
+    }
+
+    /// Rules that are not from a file, and so have no comments.
+    pub fn of_rules(rules: &[String]) -> Result<Self> {
+        Ok(Self(rules.iter().filter_map(|rule| Rule::parse(rule).transpose()).collect::<Result<_>>()?))
     }
 
     /// The last rule that matches the path, or a directory above it, decides.

@@ -10,10 +10,10 @@ const MAX_INSTRUCTIONS: usize = 4096;
 
 /// Each instruction, with the flags that are supported.
 const KEYWORDS: [(&str, &[&str]); 18] = [
-    ("ADD", &["checksum", "chmod", "chown", "link", "unpack"]),
+    ("ADD", &["checksum", "chmod", "chown", "exclude", "link", "unpack"]),
     ("ARG", &[]),
     ("CMD", &[]),
-    ("COPY", &["chmod", "chown", "from", "link"]),
+    ("COPY", &["chmod", "chown", "exclude", "from", "link", "parents"]),
     ("ENTRYPOINT", &[]),
     ("ENV", &[]),
     ("EXPOSE", &[]),
@@ -102,9 +102,12 @@ impl Instruction {
                 break;
             }
             ensure!(supported.contains(&name), "{keyword} --{name:.60} is not supported");
-            ensure!(flag != name || ["link", "unpack"].contains(&name), "--{name} needs a value, after =");
             ensure!(
-                name == "mount" || flags.iter().all(|(other, _)| other != name),
+                flag != name || ["link", "parents", "unpack"].contains(&name),
+                "--{name} needs a value, after ="
+            );
+            ensure!(
+                ["exclude", "mount"].contains(&name) || flags.iter().all(|(other, _)| other != name),
                 "--{name} is given twice"
             );
             flags.push((name.into(), value.into()));

@@ -150,8 +150,10 @@ impl Builder<'_> {
         let (mut items, mut downloads) = (Vec::new(), downloads.iter());
         for source in &copy.sources {
             match source {
-                Source::Path { pattern, unpacks } => items.extend(
-                    tree.find(pattern)?.into_iter().map(|found| Item::Found { found, unpacks: *unpacks }),
+                Source::Path { pattern, below, unpacks } => items.extend(
+                    tree.select(pattern, below.as_deref(), &copy.excluded)?
+                        .into_iter()
+                        .map(|found| Item::Found { found, unpacks: *unpacks }),
                 ),
                 Source::Text { name, contents } => items.push(Item::Text { name, contents }),
                 Source::Url { url, unpacks, .. } => items.extend(downloads.next().map(|it| Item::Download {

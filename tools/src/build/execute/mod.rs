@@ -159,8 +159,8 @@ impl Builder<'_> {
         match action {
             Action::Copy(copy) if matches!(copy.origin, Origin::Context) => {
                 for source in &copy.sources {
-                    let Source::Path { pattern, .. } = source else { continue };
-                    found.push(tree.find(pattern)?);
+                    let Source::Path { pattern, below, .. } = source else { continue };
+                    found.push(tree.select(pattern, below.as_deref(), &copy.excluded)?);
                 }
             }
             Action::Run(run) => {

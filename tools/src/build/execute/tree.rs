@@ -1,8 +1,9 @@
 //! The files that a step reads: the context's, or those of a stage.
 
 use super::sandbox::Sandbox;
-use crate::archive::{Packer, blame, shown};
+use crate::archive::{Packer, Selection, blame, shown, split};
 use crate::build::context::Context;
+use crate::build::ignore::Ignored;
 use crate::build::pattern::{Pattern, absolute, chars, has_wildcard};
 use anyhow::{Context as _, Result, bail, ensure};
 use client::Bytes;
@@ -11,6 +12,7 @@ use ring::digest;
 use rustix::fs::FileType;
 use sentry::archive::{Entry, join};
 use std::io::{BufReader, Write};
+use std::rc::Rc;
 
 /// The most paths that a pattern may match.
 const MAX_MATCHES: usize = 100_000;
@@ -29,6 +31,8 @@ pub struct Found {
     /// In the context, this has no links.
     pub real: Vec<u8>,
     pub is_directory: bool,
+    /// What is left out of a directory of the context.
+    filters: Rc<[Ignored]>,
 }
 
 impl Tree<'_> {
@@ -45,7 +49,7 @@ impl Tree<'_> {
                 }
             }
         };
-        Ok(found.map(|(real, is_directory)| Found { path, real, is_directory }))
+        Ok(found.map(|(real, is_directory)| Found { path, real, is_directory, filters: Rc::default() }))
     }
 
     fn list(&self, path: &[u8]) -> Result<Vec<Vec<u8>>> {
@@ -72,7 +76,7 @@ impl Tree<'_> {
     }
 
     /// What a source names, in order. A pattern may match nothing, but a plain path must exist.
-    pub fn find(&self, source: &str) -> Result<Vec<Found>> {
+    fn find(&self, source: &str) -> Result<Vec<Found>> {
         let source = &absolute("/", source)[1..];
         if !has_wildcard(source) {
             return Ok(vec![self.get(source.as_bytes())?]);
@@ -92,6 +96,21 @@ impl Tree<'_> {
         paths.iter().map(|path| self.get(path)).collect()
     }
 
+    /// What a source of `COPY` names, under `--parents` and `--exclude`.
+    pub fn select(&self, source: &str, below: Option<&str>, excluded: &[String]) -> Result<Vec<Found>> {
+        let (mut found, mut filters) = (self.find(source)?, vec![Ignored::of_rules(excluded)?]);
+        if let Some(below) = below.filter(|below| !below.is_empty()) {
+            if !has_wildcard(source) && !has_wildcard(below) {
+                self.find(&format!("{source}/{below}"))?;
+            }
+            found.retain(|it| it.is_directory);
+            filters.push(Ignored::of_rules(&["**".into(), format!("!{below}")])?);
+        }
+        found.retain(|it| it.is_directory || filters[0].select(split(&it.path).1) == Selection::Included);
+        let filters = Rc::<[_]>::from(filters);
+        Ok(found.into_iter().map(|it| Found { filters: filters.clone(), ..it }).collect())
+    }
+
     /// Writes a tar stream in which the file is called `top`, or with an empty one a directory's contents.
     pub fn write(&self, found: &Found, top: &[u8], output: &mut impl Write) -> Result<()> {
         match self {
@@ -99,7 +118,7 @@ impl Tree<'_> {
                 let mut packer = Packer::new(output);
                 packer.is_roots = true;
                 context
-                    .pack(&found.real, top, &mut packer)
+                    .pack(&found.real, &found.filters, top, &mut packer)
                     .map_err(|error| blame(error, || shown(&found.path)))?;
                 packer.finish().map(drop)
             }
@@ -117,7 +136,7 @@ pub fn digest(context: &Context, files: &[Found]) -> Result<String> {
     packer.digest = Some(digest::Context::new(&digest::SHA256));
     for found in files {
         context
-            .pack(&found.real, &join(b".", &found.path), &mut packer)
+            .pack(&found.real, &found.filters, &join(b".", &found.path), &mut packer)
             .with_context(|| shown(&found.path))?;
     }
     Ok(packer.digest.into_iter().map(|digest| crate::text::sha256(&[digest.finish().as_ref()])).collect())

@@ -3,6 +3,7 @@
 use super::scope::{Scope, checked_user};
 use super::step::{Copy, Origin, Source};
 use crate::build::dockerfile::Instruction;
+use crate::build::ignore::Ignored;
 use crate::build::pattern::{Pattern, absolute, has_wildcard};
 use crate::image::Digest;
 use anyhow::{Context, Result, bail, ensure};
@@ -46,7 +47,7 @@ fn modes(text: &str) -> Option<Vec<ModeChange>> {
     text.split(',').map(clause).collect()
 }
 
-fn source(scope: &Scope, instruction: &Instruction, word: &str) -> Result<Source> {
+fn source(scope: &Scope, instruction: &Instruction, word: &str, keeps_parents: bool) -> Result<Source> {
     let (text, is_add) = (scope.expand(instruction, word)?, instruction.keyword == "ADD");
     let unpacks = instruction.flag("unpack").map(|value| boolean("--unpack", value)).transpose()?;
     let is_url = text.starts_with("http://") || text.starts_with("https://");
@@ -64,7 +65,13 @@ fn source(scope: &Scope, instruction: &Instruction, word: &str) -> Result<Source
     if has_wildcard(&text) {
         Pattern::of_path(&text)?;
     }
-    Ok(Source::Path { pattern: text, unpacks: unpacks.unwrap_or(is_add) })
+    let (pattern, below) = if keeps_parents {
+        let (directory, below) = text.split_once("/./").unwrap_or(("", &text));
+        (directory.into(), Some(absolute("/", below)[1..].into()))
+    } else {
+        (text, None)
+    };
+    Ok(Source::Path { pattern, below, unpacks: unpacks.unwrap_or(is_add) })
 }
 
 pub fn plan(scope: &Scope, instruction: &Instruction, origin: Origin) -> Result<Copy> {
@@ -87,8 +94,18 @@ pub fn plan(scope: &Scope, instruction: &Instruction, origin: Origin) -> Result<
     else {
         bail!("{} needs a source and a destination", instruction.keyword);
     };
-    let sources =
-        sources.iter().map(|word| source(scope, instruction, word)).chain(texts.into_iter().map(Ok));
+    let keeps_parents = boolean("--parents", instruction.flag("parents").unwrap_or("false"))?;
+    let excluded = instruction.flags.iter().filter(|(name, _)| name == "exclude");
+    let excluded = excluded.map(|(_, rule)| scope.expand(instruction, rule)).collect::<Result<Vec<_>>>()?;
+    Ignored::of_rules(&excluded).context("--exclude")?;
+    ensure!(
+        matches!(origin, Origin::Context) || !keeps_parents && excluded.is_empty(),
+        "--parents and --exclude are not supported with --from"
+    );
+    let sources = sources
+        .iter()
+        .map(|word| source(scope, instruction, word, keeps_parents))
+        .chain(texts.into_iter().map(Ok));
     let written = scope.expand(instruction, destination)?;
     let mut destination = absolute(&scope.directory(), &written);
     if matches!(written.rsplit('/').next(), Some("" | "." | "..")) && !destination.ends_with('/') {
@@ -104,6 +121,7 @@ pub fn plan(scope: &Scope, instruction: &Instruction, origin: Origin) -> Result<
     Ok(Copy {
         origin,
         sources: sources.collect::<Result<_>>()?,
+        excluded,
         destination,
         owner: owner.map(checked_user).transpose().context("--chown")?,
         modes: modes.transpose()?.unwrap_or_default(),

@@ -73,6 +73,8 @@ pub struct Copy {
     #[serde(skip)]
     pub origin: Origin,
     pub sources: Vec<Source>,
+    /// The rules of `--exclude`.
+    pub excluded: Vec<String>,
     /// Absolute. It ends in a slash if it must be a directory.
     pub destination: String,
     pub owner: Option<String>,
@@ -84,6 +86,8 @@ pub enum Source {
     /// It may have wildcards. With `unpacks`, a tar archive is extracted.
     Path {
         pattern: String,
+        /// For `--parents`: `pattern` is a directory, and this is the pattern of what is taken from it.
+        below: Option<String>,
         unpacks: bool,
     },
     Text {
