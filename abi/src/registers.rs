@@ -13,6 +13,7 @@ pub mod flags {
     pub const DIRECTION: u64 = 1 << 10;
     pub const RESUME: u64 = 1 << 16;
     pub const ALIGNMENT_CHECK: u64 = 1 << 18;
+    pub const ID: u64 = 1 << 21;
     /// The flags that `sigreturn` restores from a frame.
     pub const RESTORABLE: u64 = 0x5_0dd5;
 }

@@ -95,6 +95,11 @@ impl InjectedCall {
         Self { file, may_keep_file: mapping.may_keep_file, ..Self::on_range(sysno::mmap, range, rest) }
     }
 
+    /// For a call that maps a file: whether the stub may keep it.
+    pub fn may_keep_file(&self) -> Option<bool> {
+        self.file.as_ref().map(|_| self.may_keep_file)
+    }
+
     pub fn unmap(range: Range) -> Self {
         Self::on_range(sysno::munmap, range, [0; 4])
     }

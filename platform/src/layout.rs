@@ -41,27 +41,25 @@ pub const MAX_INHERITED_FDS: usize = 62;
 /// The host signal that stops a running guest.
 pub const INTERRUPT_SIGNAL: i32 = libc::SIGUSR1;
 
-/// Written by the Sentry, read by every stub.
+/// Written by the Sentry, read by every stub. The vDSO reads the first four fields, so they never move.
 #[repr(C, align(4096))]
 pub struct Globals {
+    /// The host vDSO's `clock_gettime`, `gettimeofday` and `time`, or 0.
+    pub host_clocks: [AtomicU64; 3],
+    /// By clock id: seconds, which may be negative, and nanoseconds, which are not.
+    pub clock_offsets: [[AtomicU64; 2]; 8],
+    /// For each host CPU, the number that guests know it by.
+    pub cpu_numbers: [AtomicU16; MAX_CPUS],
+    /// Unless it is 0, the vDSO's `getcpu` makes the syscall.
+    pub asks_for_cpu: AtomicU8,
     /// One more than the core whose worker is spinning, or 0.
     pub spinner: AtomicU32,
     /// For how many TSC ticks a stub spins on a request to the spinner: untaken, taken, and blocked.
     pub spin_ticks: [AtomicU32; 3],
     /// How many guests can run beside a spinner, each on a core of its own.
     pub max_guests_beside_spinner: AtomicU32,
-    /// Unless it is 0, the vDSO's `getcpu` makes the syscall.
-    pub asks_for_cpu: AtomicU8,
-    /// The host vDSO's `clock_gettime`, `gettimeofday` and `time`, or 0.
-    pub host_clocks: [AtomicU64; 3],
-    /// A bit for each clock id that has an offset.
-    pub shifted_clocks: AtomicU32,
-    /// By clock id: seconds, which may be negative, and nanoseconds, which are not.
-    pub clock_offsets: [[AtomicU64; 2]; 8],
     /// For each host CPU, the core whose worker serves it.
     pub routes: [AtomicU8; MAX_CPUS],
-    /// For each host CPU, the number that guests know it by.
-    pub cpu_numbers: [AtomicU16; MAX_CPUS],
     /// For each syscall, two arguments to copy into the slot: see `Prefetch::encode`.
     pub prefetch: [[AtomicU32; 2]; abi::sysno::LIMIT],
     /// How many guests are not blocked. It changes often, so it lies far from what each call reads.

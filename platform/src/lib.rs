@@ -53,6 +53,7 @@ pub use layout::{GUEST_TOP, MAX_READAHEAD, VDSO, is_in_host_vdso};
 pub use options::{Backend, Options, StartError};
 pub use platform::Platform;
 pub use stop::{Context, Fault, Stop};
+pub use stub::host_vdso_hash;
 pub use thread::{CpuTime, Thread};
 pub use x86_64::fp::FpState;
 pub use x86_64::patch::{PatchedText, TRAMPOLINES_SIZE};

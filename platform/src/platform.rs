@@ -82,7 +82,6 @@ impl Platform {
         let [seconds, rest] = &self.globals.clock_offsets[id as usize];
         seconds.store(nanoseconds.div_euclid(SECOND) as u64, Relaxed);
         rest.store(nanoseconds.rem_euclid(SECOND) as u64, Relaxed);
-        self.globals.shifted_clocks.fetch_or(u32::from(nanoseconds != 0) << id as u32, Relaxed);
     }
 
     /// For a sandbox that has been given a memory limit since it started.

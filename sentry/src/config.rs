@@ -33,8 +33,9 @@ pub struct KernelConfig {
 /// How far guests' clocks are ahead of the host's, in nanoseconds, as in a time namespace. The wall clock has no offset.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClockOffsets {
-    /// Also applies to `CLOCK_MONOTONIC_RAW` and `CLOCK_MONOTONIC_COARSE`.
+    /// Also applies to `CLOCK_MONOTONIC_COARSE`.
     pub monotonic: i64,
+    pub monotonic_raw: i64,
     pub boottime: i64,
 }
 

@@ -13,8 +13,14 @@ pub mod events;
 /// The entries of a tar stream, with no I/O.
 pub mod archive;
 
+/// What the Sentry and the supervisor say to each other about snapshots.
+pub mod snapshot;
+
 /// Wait queues, memory budgets, host clocks and ids.
 mod base;
+
+/// Saving objects as records, and making them again.
+mod checkpoint;
 
 /// All that is particular to x86-64: registers, signal frames and CPUID.
 mod arch;
@@ -74,7 +80,7 @@ pub mod properties;
 pub use fs::erofs::ImageReader;
 pub use sandbox::{
     BootError, Child, Exit, Extraction, FileAccess, FileOperation, FileReply, FileRoot, FileStatus,
-    MAX_ENTRIES, ModeChange, NewMount, Sandbox, SpawnError,
+    MAX_ENTRIES, ModeChange, NewMount, Restore, Sandbox, SpawnError,
 };
 #[doc(hidden)]
 pub use syscalls::syscall_reference;

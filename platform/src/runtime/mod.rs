@@ -11,7 +11,7 @@ mod watch;
 mod worker;
 
 pub use crate::host::time::Instant;
-pub use timer::Timer;
+pub use timer::{Timer, without_timers};
 pub use watch::{HostWatch, ready};
 
 use crate::layout::{Globals, RequestBitmap};

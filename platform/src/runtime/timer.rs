@@ -34,9 +34,24 @@ impl Drop for Timer {
     }
 }
 
+/// Runs `work` with no timer's call in progress. Those that fall due meanwhile are made afterwards.
+pub fn without_timers<T>(work: impl FnOnce() -> T) -> T {
+    let timers = &super::get().timers;
+    let result = {
+        let _firing = timers.firing.lock();
+        work()
+    };
+    let mut pending = timers.pending.lock();
+    pending.armed_for = None;
+    timers.arm(&mut pending, Instant::now());
+    result
+}
+
 pub(super) struct Timers {
     host_timer: OwnedFd,
     pending: Mutex<Pending>,
+    /// Held while calls are made.
+    firing: Mutex<()>,
 }
 
 #[derive(Default)]
@@ -49,7 +64,7 @@ struct Pending {
 impl Timers {
     pub fn new() -> SysResult<Self> {
         let host_timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
-        Ok(Self { host_timer, pending: Mutex::default() })
+        Ok(Self { host_timer, pending: Mutex::default(), firing: Mutex::default() })
     }
 
     pub fn descriptor(&self) -> BorrowedFd<'_> {
@@ -72,6 +87,7 @@ impl Timers {
 
     /// Makes the calls that were due on entry, so that a short period cannot keep the monitor here.
     pub fn fire(&self) {
+        let Some(_firing) = self.firing.try_lock() else { return };
         let mut pending = self.pending.lock();
         let later = pending.calls.split_off(&(Instant::now(), u64::MAX));
         let due = std::mem::replace(&mut pending.calls, later);

@@ -8,6 +8,7 @@ mod vdso;
 
 pub use image::Image;
 pub use launch::{explain_death, launch};
+pub use vdso::host_vdso_hash;
 
 use crate::layout::*;
 use abi::registers::{Registers, UContext};
@@ -92,7 +93,6 @@ std::arch::global_asm!(
     SYS_GETCPU = const sysno::getcpu,
     G_CPU_NUMBERS = const offset_of!(Globals, cpu_numbers),
     G_CLOCK_OFFSETS = const offset_of!(Globals, clock_offsets),
-    G_SHIFTED_CLOCKS = const offset_of!(Globals, shifted_clocks),
     G_HOST_CLOCKS = const offset_of!(Globals, host_clocks),
     G_SPIN_TICKS = const offset_of!(Globals, spin_ticks),
     G_PREFETCH = const offset_of!(Globals, prefetch),
@@ -160,9 +160,10 @@ std::arch::global_asm!(
 );
 
 macro_rules! labels {
-    ($($name:ident),*) => {
+    ($($(#[$attribute:meta])* $name:ident),*) => {
         /// The addresses of the stub's labels in a guest process.
         pub mod address {$(
+            $(#[$attribute])*
             pub fn $name() -> u64 {
                 unsafe extern "C" {
                     #[link_name = concat!("cloison_stub_", stringify!($name))]
@@ -179,6 +180,8 @@ labels!(
     gettimeofday,
     time,
     getcpu,
+    #[cfg(test)]
+    private,
     privileged,
     boot,
     traced_call,

@@ -90,6 +90,12 @@ pub fn host_clock_offsets() -> [Option<u64>; 3] {
     })
 }
 
+/// FNV-1a of the host's vDSO.
+pub fn host_vdso_hash() -> u64 {
+    let mix = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    host_vdso().unwrap_or_default().iter().fold(0xcbf2_9ce4_8422_2325, mix)
+}
+
 fn host_vdso() -> Option<&'static [u8]> {
     // SAFETY: getauxval has no preconditions.
     let base = unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) } as *const u8;
@@ -101,4 +107,18 @@ fn host_vdso() -> Option<&'static [u8]> {
     let header = FileHeader::read_from_bytes(prefix(size_of::<FileHeader>())).ok()?;
     let sections = usize::from(header.section_count) * usize::from(header.section_header_size);
     Some(prefix(header.section_headers as usize + sections))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A restored program has pointers to these functions, and may be in the middle of one. So neither their code nor the
+    /// fields of `Globals` that it reads may ever move. Put new code after them.
+    #[test]
+    fn the_vdso_is_the_one_that_snapshots_rely_on() {
+        let code = &crate::stub::code()[..(address::private() - BASE) as usize - CODE_OFFSET];
+        let mix = |hash: u64, byte: &u8| hash.wrapping_mul(31).wrapping_add((*byte).into());
+        assert_eq!((crate::VDSO.start, tables().iter().chain(code).fold(0, mix)), (0x7fff_d010_1000, 0));
+    }
 }

@@ -18,6 +18,8 @@ const TILE_DATA: u64 = 1 << 18;
 
 struct Format {
     features: u64,
+    /// The number, size and offset of each after the legacy area.
+    components: Vec<(u32, u32, u32)>,
     size: usize,
     mxcsr_mask: u32,
 }
@@ -25,16 +27,16 @@ struct Format {
 static FORMAT: LazyLock<Format> = LazyLock::new(|| {
     // SAFETY: `Platform::start` has checked `is_supported`.
     let features = unsafe { _xgetbv(0) } & !TILE_DATA;
-    let ends = (2..64)
-        .filter(|bit| features >> bit & 1 != 0)
-        .map(|bit| __cpuid_count(0xd, bit))
-        .map(|part| part.ebx + part.eax);
+    let parts = (2..64).filter(|bit| features >> bit & 1 != 0).map(|bit| (bit, __cpuid_count(0xd, bit)));
+    let components = Vec::from_iter(parts.map(|(bit, part)| (bit, part.eax, part.ebx)));
+    let size =
+        components.iter().map(|(_, size, offset)| (offset + size) as usize).max().unwrap_or(HEADER.end);
     #[repr(align(16))]
     struct Legacy([u32; 128]);
     let mut legacy = Legacy([0; 128]);
     // SAFETY: the buffer has the size and alignment that the instruction needs.
     unsafe { std::arch::x86_64::_fxsave64(legacy.0.as_mut_ptr().cast()) };
-    Format { features, size: ends.max().map_or(HEADER.end, |end| end as usize), mxcsr_mask: legacy.0[7] }
+    Format { features, components, size, mxcsr_mask: legacy.0[7] }
 });
 
 pub(crate) fn is_supported() -> bool {
@@ -52,6 +54,11 @@ impl FpState {
     /// The bytes that it takes in a signal frame.
     pub fn frame_size() -> usize {
         FORMAT.size + size_of_val(&END_MAGIC)
+    }
+
+    /// The number, size and offset of each component that follows the legacy area.
+    pub fn components() -> Vec<(u32, u32, u32)> {
+        FORMAT.components.clone()
     }
 
     /// What a new program, or a signal handler, starts with.

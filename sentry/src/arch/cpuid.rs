@@ -1,5 +1,6 @@
 //! The processor's CPUID information, for /proc/cpuinfo and /sys.
 
+use crate::checkpoint::{self, Deserialize, Serialize};
 use std::arch::x86_64::{__cpuid_count, CpuidResult};
 use std::sync::LazyLock;
 use zerocopy::IntoBytes;
@@ -107,20 +108,66 @@ fn text(words: &[u32]) -> String {
     String::from_utf8_lossy(words.as_bytes()).trim_matches(['\0', ' ']).into()
 }
 
+/// Like `registers`, but a leaf that the processor lacks gives zeros.
+fn existing_leaves() -> impl Fn(u32, u32) -> [u32; 4] {
+    let ([highest, ..], [highest_extended, ..]) = (registers(0, 0), registers(EXTENDED, 0));
+    move |leaf, subleaf| match leaf <= highest || (EXTENDED..=highest_extended).contains(&leaf) {
+        true => registers(leaf, subleaf),
+        false => [0; 4],
+    }
+}
+
+fn flags() -> Vec<&'static str> {
+    let ask = existing_leaves();
+    let flags = FEATURES.iter().flat_map(|&(leaf, subleaf, register, names)| {
+        let bits = ask(leaf, subleaf)[register];
+        names.split(' ').zip(0..).filter(move |(name, bit)| *name != "-" && bits >> bit & 1 != 0)
+    });
+    flags.map(|(name, _)| name).collect()
+}
+
+/// Flags that give a program no instruction to choose, so that it cannot miss them.
+const SYSTEM_FLAGS: &str = "vme de pse msr pae mce apic sep mtrr pge mca pat pse36 pn dts acpi ss ht tm pbe mp pdpe1gb \
+    dtes64 monitor ds_cpl smx est tm2 cid sdbg xtpr pdcm pcid dca x2apic tsc_deadline_timer hypervisor cmp_legacy extapic \
+    cr8_legacy osvw ibs skinit wdt tce nodeid_msr topoext tsc_adjust smep erms invpcid cqm rdt_a smap intel_pt xsaves umip \
+    la57 fsrm md_clear";
+
+/// What programs have learnt of the processor, and go on relying on.
+#[derive(Serialize, Deserialize)]
+pub struct ProcessorRecord {
+    /// As /proc/cpuinfo names them.
+    flags: Vec<String>,
+    /// The size and the offset of each component of the XSAVE area that the host has enabled, by its number.
+    xsave: Vec<(u32, u32, u32)>,
+}
+
+impl ProcessorRecord {
+    pub fn of_host() -> Self {
+        let flags = flags().into_iter().filter(|flag| !SYSTEM_FLAGS.split(' ').any(|it| it == *flag));
+        Self { flags: flags.map(String::from).collect(), xsave: platform::FpState::components() }
+    }
+
+    pub fn check_host(&self) -> checkpoint::Result<()> {
+        let host = Self::of_host();
+        let missing =
+            Vec::from_iter(self.flags.iter().filter(|flag| !host.flags.contains(flag)).map(|it| &**it));
+        let cause = match missing.is_empty() {
+            false => format!("lacks these features that the snapshot's had: {}", missing.join(" ")),
+            // The C library has sized its own save areas by the layout that it found.
+            true if self.xsave != host.xsave => {
+                "lays out its vector registers otherwise than the snapshot's".into()
+            }
+            true => return Ok(()),
+        };
+        Err(checkpoint::Error(format!("this processor {cause}")))
+    }
+}
+
 impl Processor {
     fn identify() -> Self {
-        let ([highest_leaf, b, c, d], [highest_extended, ..]) = (registers(0, 0), registers(EXTENDED, 0));
-        let ask = |leaf, subleaf| match leaf <= highest_leaf || (EXTENDED..=highest_extended).contains(&leaf)
-        {
-            true => registers(leaf, subleaf),
-            false => [0; 4],
-        };
+        let ([highest_leaf, b, c, d], ask) = (registers(0, 0), existing_leaves());
         let [signature, sizes, ..] = ask(1, 0);
         let family = signature >> 8 & 0xf;
-        let flags = FEATURES.iter().flat_map(|&(leaf, subleaf, register, names)| {
-            let bits = ask(leaf, subleaf)[register];
-            names.split(' ').zip(0..).filter(move |(name, bit)| *name != "-" && bits >> bit & 1 != 0)
-        });
         // Intel and AMD describe caches in the same way, in different leaves.
         let cache_leaf = if ask(4, 0)[EAX] == 0 { EXTENDED + 0x1d } else { 4 };
         let caches = (0..8).map_while(|index| {
@@ -142,7 +189,7 @@ impl Processor {
             model: signature >> 4 & 0xf | if family >= 6 { signature >> 12 & 0xf0 } else { 0 },
             stepping: signature & 0xf,
             highest_leaf,
-            flags: flags.map(|(name, _)| name).collect::<Vec<_>>().join(" "),
+            flags: flags().join(" "),
             line_size: (sizes >> 8 & 0xff) * 8,
             address_bits: [physical, virtual_],
             megahertz: platform::host::counter_megahertz(),

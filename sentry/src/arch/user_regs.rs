@@ -58,7 +58,7 @@ pub struct UserRegs {
 
 /// DR0 to DR3. They have no effect, since DR7, which enables them, cannot be set.
 #[derive(Clone, Copy, Default)]
-pub struct DebugRegisters([u64; 4]);
+pub struct DebugRegisters(pub [u64; 4]);
 
 impl UserRegs {
     pub fn new(context: Context, syscall: u64, debug: DebugRegisters) -> Self {

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 /// What an id without a number in a namespace is shown as.
 pub const NOBODY: u32 = 65_534;
-const MAX_EXTENTS: usize = 340;
+pub(super) const MAX_EXTENTS: usize = 340;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum IdKind {

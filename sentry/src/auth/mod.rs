@@ -3,11 +3,13 @@
 //! The kernel keeps every user and group id as the initial user namespace numbers it, and translates where an id
 //! crosses to or from a guest. The locks here are leaves.
 
+mod checkpoint;
 mod credentials;
 mod id_map;
 mod ns_common;
 mod user_namespace;
 
+pub use checkpoint::{InitialUserNamespace, NsRecord};
 pub use credentials::{Credentials, FilePrivileges, Ids, secure};
 pub use id_map::{IdKind, NOBODY};
 pub use ns_common::{MAX_DEPTH, NamespaceKind, NsCommon, SimpleNamespace};

@@ -58,8 +58,8 @@ pub struct NsCommon {
     /// The namespace's inode number.
     pub number: u64,
     /// Capabilities over the namespace count here.
-    owner: Arc<UserNamespace>,
-    _charge: Option<Charge>,
+    pub(super) owner: Arc<UserNamespace>,
+    pub(super) _charge: Option<Charge>,
 }
 
 impl NsCommon {

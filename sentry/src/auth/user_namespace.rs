@@ -15,18 +15,18 @@ const FIRST_NEW_NUMBER: u64 = 0xf000_0000;
 pub struct UserNamespace {
     /// The namespace's inode number.
     pub number: u64,
-    parent: Option<Arc<Self>>,
+    pub(super) parent: Option<Arc<Self>>,
     /// For a new namespace of any kind. All user namespaces of a sandbox share it.
-    next_number: Arc<AtomicU64>,
+    pub(super) next_number: Arc<AtomicU64>,
     pub uids: IdMap,
     pub gids: IdMap,
     /// This user has every capability in it, from the parent.
     pub creator: Uid,
     /// Without this, its root could write file capabilities for the parent's.
-    creator_could_set_file_capabilities: bool,
+    pub(super) creator_could_set_file_capabilities: bool,
     /// Held while a map is written, too.
-    allows_setgroups: Mutex<bool>,
-    _charge: Option<Charge>,
+    pub(super) allows_setgroups: Mutex<bool>,
+    pub(super) _charge: Option<Charge>,
 }
 
 impl UserNamespace {
@@ -78,7 +78,7 @@ impl UserNamespace {
     }
 
     /// This namespace, its parent, and so on.
-    fn ancestry(&self) -> impl Iterator<Item = &Self> {
+    pub(super) fn ancestry(&self) -> impl Iterator<Item = &Self> {
         std::iter::successors(Some(self), |it| it.parent().map(|parent| &**parent))
     }
 

@@ -17,7 +17,8 @@ pub fn file_time() -> abi::time::Timespec {
 /// In nanoseconds.
 pub fn offset_of(offsets: ClockOffsets, id: ClockId) -> i64 {
     match id {
-        ClockId::Monotonic | ClockId::MonotonicRaw | ClockId::MonotonicCoarse => offsets.monotonic,
+        ClockId::Monotonic | ClockId::MonotonicCoarse => offsets.monotonic,
+        ClockId::MonotonicRaw => offsets.monotonic_raw,
         ClockId::Boottime => offsets.boottime,
         _ => 0,
     }

@@ -8,7 +8,7 @@ mod restart;
 
 pub use buffer::UserBuffer;
 pub use copy::UserCopy;
-pub use restart::RestartBlock;
+pub use restart::{RestartBlock, RestartRecord};
 
 use crate::auth::{Credentials, IdKind, NsCommon};
 use crate::base::{BoxFuture, Budget, Notify, WaitError, WaitQueue, Watcher};

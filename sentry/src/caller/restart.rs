@@ -1,5 +1,6 @@
 //! The restart block: the state that an interrupted syscall saves, so that its restart continues where it stopped.
 
+use crate::checkpoint::{Deserialize, Loader, Saver, Serialize, nanoseconds};
 use abi::errno::*;
 use platform::runtime::Instant;
 use platform::sync::Mutex;
@@ -18,22 +19,62 @@ pub struct RestartBlock {
 
 #[derive(Default)]
 struct Deadline {
-    last: Option<Instant>,
+    last: Option<Due>,
     /// The current syscall is the restart of the one that set it.
     is_kept: bool,
 }
 
+#[derive(Clone, Copy)]
+enum Due {
+    Monotonic(Instant),
+    Cpu(Duration),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RestartRecord {
+    deadline: Option<i64>,
+    /// In nanoseconds on a CPU clock.
+    cpu_deadline: Option<u64>,
+    keeps_deadline: bool,
+    progress: u32,
+    messages: u32,
+}
+
 impl RestartBlock {
-    /// `timeout` from now; or, in a restarted call, the deadline that it had.
-    pub fn deadline_after(&self, timeout: Duration) -> Instant {
-        self.deadline_or(|| Instant::after(timeout))
+    pub fn save(&self, saver: &Saver) -> RestartRecord {
+        let Deadline { last, is_kept } = *self.deadline.lock();
+        RestartRecord {
+            deadline: if let Some(Due::Monotonic(due)) = last { Some(saver.instant(due)) } else { None },
+            cpu_deadline: if let Some(Due::Cpu(due)) = last { Some(nanoseconds(due)) } else { None },
+            keeps_deadline: is_kept,
+            progress: self.progress() as u32,
+            messages: self.messages() as u32,
+        }
     }
 
-    /// Likewise, for a deadline on another clock.
-    pub fn deadline_or(&self, new: impl FnOnce() -> Instant) -> Instant {
+    pub fn restore(&self, record: RestartRecord, loader: &Loader) {
+        let cpu = record.cpu_deadline.map(|due| Due::Cpu(Duration::from_nanos(due)));
+        let last = record.deadline.map(|due| Due::Monotonic(loader.instant(due))).or(cpu);
+        *self.deadline.lock() = Deadline { last, is_kept: record.keeps_deadline };
+        self.set_progress(record.progress as usize);
+        self.set_messages(record.messages as usize);
+    }
+
+    /// `timeout` from now; or, in a restarted call, the deadline that it had.
+    pub fn deadline_after(&self, timeout: Duration) -> Instant {
+        let new = Instant::after(timeout);
+        if let Due::Monotonic(due) = self.kept_or(Due::Monotonic(new)) { due } else { new }
+    }
+
+    /// Likewise, for a time on a CPU clock.
+    pub fn cpu_deadline_or(&self, new: Duration) -> Duration {
+        if let Due::Cpu(due) = self.kept_or(Due::Cpu(new)) { due } else { new }
+    }
+
+    fn kept_or(&self, new: Due) -> Due {
         let mut deadline = self.deadline.lock();
         let kept = deadline.last.filter(|_| std::mem::take(&mut deadline.is_kept));
-        *deadline.last.insert(kept.unwrap_or_else(new))
+        *deadline.last.insert(kept.unwrap_or(new))
     }
 
     /// Says whether the next syscall is a restart that keeps its deadline.

@@ -87,3 +87,5 @@ impl Ipc {
 fn now() -> i64 {
     crate::base::clock::file_time().seconds
 }
+
+crate::unwritten!(IpcNamespace, semaphores::UndoList);

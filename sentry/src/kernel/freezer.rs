@@ -119,6 +119,20 @@ impl Freezer {
         }
     }
 
+    /// Each parked task, with what `look` makes of its state.
+    pub fn map_parked<T>(&self, look: impl Fn(&RunState) -> T) -> Vec<(Arc<Task>, T)> {
+        self.state.lock().parked.values().map(|(task, state)| (task.clone(), look(state))).collect()
+    }
+
+    /// For a kernel that is being restored, before it has started any task.
+    pub fn start_frozen(&self) {
+        self.set_phase(&mut self.state.lock(), Phase::Frozen);
+    }
+
+    pub async fn wait_until_parked(&self, deadline: Instant) {
+        self.wait_until(deadline, || self.state.lock().running == 0).await;
+    }
+
     fn unpark(&self, task: &Task) -> Option<RunState> {
         let mut all = self.state.lock();
         all.parked.get(&task.tid()).filter(|(_, state)| all.may_leave(task, state))?;

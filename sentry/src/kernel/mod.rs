@@ -1,6 +1,7 @@
 //! Tasks, and the subsystems that are tightly coupled to them: signals, ptrace, seccomp, futexes, timers, core dumps
 //! and membership of namespaces. As in Linux's kernel/, these use each other.
 
+mod checkpoint;
 pub mod core_dump;
 mod freezer;
 pub mod futex;
@@ -13,6 +14,7 @@ pub mod signal;
 pub mod task;
 pub mod time;
 
+pub use checkpoint::{ClocksRecord, KernelRestorer};
 pub use task::Task;
 
 use crate::auth::UserNamespace;
@@ -50,6 +52,8 @@ pub struct Kernel {
     nsfs_device: DeviceId,
     /// Made when it is first read.
     pub boot_id: OnceLock<SysResult<Vec<u8>>>,
+    /// The files of pages that it has saved or been restored from.
+    pub page_files: Mutex<Vec<Weak<crate::checkpoint::PagesFile>>>,
     pub tasks: Mutex<task::TaskSet>,
     pub freezer: freezer::Freezer,
     load: Mutex<task::Load>,
@@ -83,6 +87,7 @@ impl Kernel {
             initial_user_namespace: user_namespace,
             nsfs_device: vfs.new_device_id(),
             boot_id: OnceLock::new(),
+            page_files: Mutex::default(),
             tasks: Mutex::default(),
             freezer: Default::default(),
             load: task::Load::since(Instant::now().0).into(),

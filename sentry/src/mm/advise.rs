@@ -86,6 +86,9 @@ impl MemoryManager {
             Effect::Hint => {}
             Effect::Mark(..) if self.state.read().is_full(task) => return err(EAGAIN),
             Effect::Host(_) if vmas.is_empty() => {}
+            Effect::Host(advice @ (Advice::Discard | Advice::Free)) => {
+                self.discard(task, &*task.thread()?, range.start..range.end.min(GUEST_TOP), advice).await?
+            }
             Effect::Host(advice) => {
                 task.execute(&[InjectedCall::advise(range.start..range.end.min(GUEST_TOP), advice)]).await?
             }

@@ -38,7 +38,7 @@ impl FormerVma {
             guard: guard.as_ref().map(Arc::downgrade),
             extent: extent.clone(),
         });
-        Self { without_file: Vma { file: None, ..*vma }, file }
+        Self { without_file: Vma { file: None, part: vma.part.clone(), ..*vma }, file }
     }
 
     /// `None` if it was the last of its file. A failed munmap(2) leaves another part of the file mapped, and a failed

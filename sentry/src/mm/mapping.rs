@@ -259,7 +259,7 @@ impl MemoryManager {
             let state = self.state.read();
             let map = &state.map;
             if wanted.intersects(Protection::GROWSDOWN | Protection::GROWSUP) {
-                let (stack, vma) = map.find(range.start).or_errno(ENOMEM)?;
+                let (stack, vma) = map.find_whole(range.start).or_errno(ENOMEM)?;
                 if wanted.contains(Protection::GROWSUP) || !vma.vm_flags.contains(VmFlags::GROWS_DOWN) {
                     return err(EINVAL);
                 }
@@ -345,8 +345,15 @@ impl MemoryManager {
     /// Grows the stack above a fault at an unmapped address. False if there is none that may grow so far.
     pub async fn grow_stack(&self, task: &dyn MmCaller, address: u64) -> bool {
         let _changing = self.changing.lock().await;
-        let above =
-            self.state.read().map.within(address..GUEST_TOP).next().map(|(range, vma)| (range, vma.clone()));
+        let above = {
+            let map = &self.state.read().map;
+            let next = map.within(address..GUEST_TOP).next().map(|(range, _)| range.start);
+            let whole = |start| {
+                map.find_whole(start)
+                    .map(|(whole, vma)| (start..whole.end, Vma { part: None, ..vma.clone() }))
+            };
+            next.and_then(whole)
+        };
         let Some((stack, vma)) = above.filter(|(_, vma)| vma.vm_flags.contains(VmFlags::GROWS_DOWN)) else {
             return false;
         };

@@ -4,6 +4,7 @@
 //! and then recorded. Lock order: `MemoryManager::changing` (held across injected calls), then `MemoryManager::state`.
 
 mod advise;
+mod checkpoint;
 mod copy_up;
 mod deferred;
 mod extent;
@@ -14,10 +15,12 @@ mod patching;
 mod policy;
 mod populate;
 mod remap;
+mod saved;
 mod space;
 mod text;
 mod vma;
 
+pub use checkpoint::{HostChanges, Stubs};
 pub use map::LOWEST_ADDRESS;
 pub use mapping::{MAX_MAP_COUNT, MapRequest, page_range};
 pub use populate::{populate, populate_locked};

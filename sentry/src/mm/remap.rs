@@ -1,11 +1,14 @@
 //! mremap(2).
 
-use super::{LOWEST_ADDRESS, MemoryManager, extent};
+use super::saved::Part;
+use super::{LOWEST_ADDRESS, MemoryManager, Vma, extent};
 use crate::mm::MmCaller;
 use crate::prelude::*;
-use abi::memory::{MapFlags, RemapFlags, is_page_aligned};
+use abi::memory::{MapFlags, PAGE_SIZE, RemapFlags, is_page_aligned};
 use platform::{GUEST_TOP, InjectedCall, Mapping};
 use std::ops::Range;
+
+type Vmas = Vec<(Range<u64>, Vma)>;
 
 impl MemoryManager {
     /// `old` and `size` are whole pages, and the flags are consistent. Returns the new address.
@@ -22,11 +25,11 @@ impl MemoryManager {
         if flags.contains(RemapFlags::FIXED) {
             self.unpatch(task, &(target..target.saturating_add(size)), true).await?;
         }
-        let (whole, mut vma) = self
+        let (whole, vma) = self
             .state
             .read()
             .map
-            .find(old.start)
+            .find_whole(old.start)
             .map(|(range, vma)| (range, vma.clone()))
             .or_errno(EFAULT)?;
         let (must_move, keep_old) = (
@@ -70,27 +73,59 @@ impl MemoryManager {
                 return err(ENOMEM);
             }
         };
-        let mut calls = match vma.file.as_ref().zip(vma.extent()) {
-            Some((file, extent)) => {
-                let mapping = Mapping {
-                    shared: vma.is_shared(),
-                    may_keep_file: true,
-                    ..Mapping::anonymous(vma.protection)
-                };
-                extent::remap(old.clone(), start..start + size, &mapping, file.offset_of(old.start), extent)
-            }
-            None => vec![InjectedCall::remap(old.clone(), start..start + size)],
-        };
+        let (mut calls, parts) = self.plan_remap(&old, start..start + size)?;
         calls.extend(keep_old.then(|| InjectedCall::map(old.clone(), Mapping::anonymous(vma.protection))));
         task.execute(&calls).await?;
         let map = &mut self.state.write().map;
-        if !keep_old {
-            map.remove(old.clone());
+        if keep_old {
+            map.change(old, |vma| vma.part = None);
+        } else {
+            map.remove(old);
         }
-        if let Some(file) = &mut vma.file {
-            file.shift = file.offset_of(old.start).wrapping_sub(start);
-        }
-        map.insert(start..start + size, vma);
+        parts.into_iter().for_each(|(range, vma)| map.insert(range, vma));
         Ok(start)
+    }
+
+    /// The calls that move and grow `old`, one part of its VMA at a time, and the VMAs that result.
+    fn plan_remap(&self, old: &Range<u64>, new: Range<u64>) -> SysResult<(Vec<InjectedCall>, Vmas)> {
+        let (distance, mut calls, mut parts) = (new.start.wrapping_sub(old.start), Vec::new(), Vec::new());
+        // An empty range stands for a second mapping of what is there.
+        for (from, mut vma) in self.vmas_within(old.start..old.end.max(old.start + PAGE_SIZE)) {
+            let (from, saved) = (from.start..from.end.min(old.end), vma.saved_pages(from.start));
+            // Saved pages must not grow into those that follow them in their file.
+            let end = if from.end == old.end && saved.is_none() {
+                new.end
+            } else {
+                from.end.wrapping_add(distance)
+            };
+            let to = from.start.wrapping_add(distance)..end;
+            match vma.file.as_ref().zip(vma.extent()) {
+                _ if from == to => {}
+                Some((file, extent)) => {
+                    let mapping = Mapping {
+                        shared: vma.is_shared(),
+                        may_keep_file: true,
+                        ..Mapping::anonymous(vma.protection)
+                    };
+                    calls.extend(extent::remap(
+                        from.clone(),
+                        to.clone(),
+                        &mapping,
+                        file.offset_of(from.start),
+                        extent,
+                    ))
+                }
+                None => calls.push(InjectedCall::remap(from.clone(), to.clone())),
+            }
+            vma.file.iter_mut().for_each(|file| file.shift = file.shift.wrapping_sub(distance));
+            vma.part = vma.part.map(|_| Part::new(to.start, saved.as_ref()));
+            if from.end == old.end && to.end < new.end {
+                let (growth, more) = vma.new_part(to.end..new.end, None)?;
+                calls.extend(more);
+                parts.push((to.end..new.end, growth));
+            }
+            parts.push((to, vma));
+        }
+        Ok((calls, parts))
     }
 }

@@ -53,7 +53,7 @@ impl Drop for MmUser {
 
 /// This many VMAs, and the files that they hold open, count as part of their process.
 pub(super) const FREE_VMAS: usize = 256;
-type VmaQuota = crate::base::Quota<FREE_VMAS, 256>;
+pub(super) type VmaQuota = crate::base::Quota<FREE_VMAS, 256>;
 
 pub(super) struct State {
     pub map: Map,
@@ -99,6 +99,11 @@ impl MmBuilder {
         patchable.into_iter().for_each(|patchable| self.patches.add(&mut self.map, patchable));
     }
 
+    pub(super) fn add_unpatched(&mut self, range: Range<u64>, vma: Vma, mapping: Mapping) {
+        self.calls.extend(Patchable::calls(None, range.clone(), &vma, mapping));
+        self.map.insert(range, vma);
+    }
+
     pub fn is_free(&self, range: Range<u64>) -> bool {
         self.map.is_free(range)
     }
@@ -115,20 +120,20 @@ impl MmBuilder {
         thread: &Thread,
         executable: Arc<File>,
     ) -> SysResult<Arc<MemoryManager>> {
-        thread.execute(&self.calls).await?;
-        Ok(MemoryManager::new(
-            task,
-            State {
-                map: self.map,
-                quota: Mutex::default(),
-                layout: self.layout,
-                locks_new_vmas: false,
-                patches: self.patches,
-                undo: None,
-            },
-            executable,
-            true,
-        ))
+        let (memory, calls) = self.finish(task, executable);
+        thread.execute(&calls).await.map(|()| memory)
+    }
+
+    /// The address space, and the calls that a thread of it must make first.
+    pub(super) fn finish(
+        self,
+        task: &dyn MmCaller,
+        executable: Arc<File>,
+    ) -> (Arc<MemoryManager>, Vec<InjectedCall>) {
+        let Self { map, calls, patches, layout } = self;
+        let state =
+            State { map, quota: Mutex::default(), layout, locks_new_vmas: false, patches, undo: None };
+        (MemoryManager::new(task, state, executable, true), calls)
     }
 }
 
@@ -164,9 +169,9 @@ impl MemoryManager {
     }
 
     /// Drops what a child does not inherit.
-    pub async fn finish_fork(&self, thread: &Thread) -> SysResult<()> {
+    pub async fn finish_fork(&self, task: &dyn MmCaller, thread: &Thread) -> SysResult<()> {
         let special = VmFlags::DONT_FORK | VmFlags::WIPE_ON_FORK | VmFlags::LOCKED;
-        let mut calls = Vec::new();
+        let (mut calls, mut wiped) = (Vec::new(), Vec::new());
         {
             let map = &mut self.state.write().map;
             let vmas = map.all().filter(|(_, vma)| vma.vm_flags.intersects(special));
@@ -176,9 +181,12 @@ impl MemoryManager {
                     map.remove(range.clone());
                     calls.push(InjectedCall::unmap(range));
                 } else if vm_flags.contains(VmFlags::WIPE_ON_FORK) {
-                    calls.push(InjectedCall::advise(range, platform::Advice::Discard));
+                    wiped.push(range);
                 }
             }
+        }
+        for range in wiped {
+            self.discard(task, thread, range, platform::Advice::Discard).await?;
         }
         thread.execute(&calls).await
     }
@@ -196,7 +204,13 @@ impl MemoryManager {
     pub fn vmas(&self) -> Vec<(Range<u64>, Vma)> {
         let map = &self.state.read().map;
         let known = map.all().filter(|(_, vma)| !vma.vm_flags.contains(VmFlags::TRAMPOLINES));
-        known.map(|(range, vma)| (range, vma.clone())).collect()
+        let mut vmas = Vec::from_iter(known.map(|(range, vma)| (range, vma.clone())));
+        vmas.dedup_by(|(next, upper), (last, lower)| {
+            let is_part = last.end == next.start && lower.continues(upper);
+            last.end = if is_part { next.end } else { last.end };
+            is_part
+        });
+        vmas
     }
 
     pub fn with_vma<T>(&self, address: u64, look: impl FnOnce(&Vma) -> T) -> Option<T> {

@@ -12,6 +12,8 @@ pub struct Vma {
     pub allowed: Protection,
     pub file: Option<MappedFile>,
     pub vm_flags: VmFlags,
+    /// Set if the host maps this range apart from the rest of the VMA that the guest knows.
+    pub part: Option<Arc<super::saved::Part>>,
 }
 
 #[derive(Clone)]
@@ -25,6 +27,7 @@ pub struct MappedFile {
 }
 
 bitflags::bitflags! {
+    /// Snapshots hold these names.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct VmFlags: u32 {
         const SHARED = 1;
@@ -57,11 +60,11 @@ impl MappedFile {
 
 impl Vma {
     pub fn anonymous(protection: Protection, vm_flags: VmFlags) -> Self {
-        Self { protection, allowed: Protection::ACCESS, file: None, vm_flags }
+        Self { protection, allowed: Protection::ACCESS, file: None, vm_flags, part: None }
     }
 
     pub(super) fn extent(&self) -> Option<&Extent> {
-        self.file.as_ref()?.extent.as_deref()
+        self.file.as_ref().filter(|_| self.saved_pages(0).is_none())?.extent.as_deref()
     }
 
     pub fn is_shared(&self) -> bool {
@@ -70,6 +73,11 @@ impl Vma {
 
     /// Whether this VMA can merge with an adjacent one.
     pub(super) fn can_merge_with(&self, other: &Self) -> bool {
+        self.part.as_ref().map(Arc::as_ptr) == other.part.as_ref().map(Arc::as_ptr) && self.continues(other)
+    }
+
+    /// Whether this VMA and an adjacent one are one to the guest.
+    pub(super) fn continues(&self, other: &Self) -> bool {
         let same_file = match (&self.file, &other.file) {
             (None, None) => true,
             (Some(ours), Some(theirs)) => Arc::ptr_eq(&ours.file, &theirs.file) && ours.shift == theirs.shift,

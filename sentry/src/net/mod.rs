@@ -201,3 +201,5 @@ pub fn create_pair(
         _ => create(task, family, kind, protocol).map(|socket| socket.close()).and(err(EOPNOTSUPP)),
     }
 }
+
+crate::unwritten!(NetNamespace);

@@ -1,12 +1,15 @@
 //! Booting a sandbox, and what the supervisor can ask of it.
 
+mod checkpoint;
 mod copy_up;
 mod files;
+mod kinds;
 mod mounts;
 mod processes;
 mod spawn;
 mod tar;
 
+pub use checkpoint::Restore;
 pub use files::{FileAccess, FileOperation, FileReply, FileRoot, FileStatus, MAX_ENTRIES};
 pub use spawn::{Child, Exit, SpawnError};
 pub use tar::{Extraction, ModeChange, NewMount};
@@ -44,6 +47,17 @@ impl Sandbox {
         gofer: gofer_protocol::Client,
         image: Option<(ImageFiles, DiskFiles)>,
     ) -> Result<Self, BootError> {
+        let Self { kernel } = Self::new(platform, config, gofer);
+        let task = Task::for_kernel(kernel);
+        mounts::mount_all(&task, image).map_err(BootError)?;
+        if let Ok(layer) = Tmpfs::layer_at(&task.fs().root()) {
+            layer.exclude_changes(&Default::default());
+        }
+        Ok(Self { kernel })
+    }
+
+    /// A kernel with its drivers, and no mounts or tasks.
+    fn new(platform: &'static Platform, config: KernelConfig, gofer: gofer_protocol::Client) -> Self {
         syscalls::declare_prefetches(platform);
         let kernel = Kernel::new(platform, config, gofer);
         kernel.vfs.register_drivers(Drivers {
@@ -51,12 +65,7 @@ impl Sandbox {
             char_devices: vec![Box::new(MemDevices), Box::new(Terminals::new(kernel.vfs))],
             shared_memory: &kernel.memory_files,
         });
-        let task = Task::for_kernel(kernel);
-        mounts::mount_all(&task, image).map_err(BootError)?;
-        if let Ok(layer) = Tmpfs::layer_at(&task.fs().root()) {
-            layer.exclude_changes(&Default::default());
-        }
-        Ok(Self { kernel })
+        Self { kernel }
     }
 
     pub fn listeners(self) -> &'static Listeners {

@@ -326,3 +326,20 @@ impl Child {
         exit
     }
 }
+
+impl Child {
+    pub(super) fn save(
+        &self,
+        _: &mut crate::checkpoint::Saver,
+    ) -> crate::checkpoint::Result<crate::checkpoint::Ref> {
+        Err(crate::checkpoint::unwritten("first process"))
+    }
+
+    pub(super) fn restore(
+        _: crate::checkpoint::Ref,
+        _: Streams,
+        _: &mut crate::checkpoint::Loader,
+    ) -> crate::checkpoint::Result<Self> {
+        Err(crate::checkpoint::unwritten("first process"))
+    }
+}

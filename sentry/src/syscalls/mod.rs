@@ -20,6 +20,6 @@ mod trace;
 
 pub use dispatch::declare_prefetches;
 use dispatch::dispatch;
-pub use entry::start;
+pub use entry::{resume, start};
 pub use reference::syscall_reference;
 use trace::trace_fault;

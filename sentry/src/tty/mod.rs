@@ -229,3 +229,10 @@ impl CharDriver for Terminals {
         }))
     }
 }
+
+pub fn restore_terminal(
+    _: crate::checkpoint::Ref,
+    _: &mut crate::checkpoint::Loader,
+) -> crate::checkpoint::Result<Arc<dyn crate::kernel::task::ControllingTerminal>> {
+    Err(crate::checkpoint::unwritten("terminal"))
+}

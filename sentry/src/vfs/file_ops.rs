@@ -2,6 +2,7 @@
 
 use super::File;
 use crate::base::{Sink, Source, Watch, Watcher};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::poll::Events;
@@ -11,6 +12,11 @@ use std::os::fd::OwnedFd;
 /// What any open file can do. Reading and writing belong to `Content` or `ByteStream`.
 pub trait FileOps: Any + Send + Sync {
     fn io(&self) -> Io<'_>;
+
+    /// For a `Restorer`. What cannot be saved fails, and names itself.
+    fn save(&self, _saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Err(checkpoint::unwritten(std::any::type_name::<Self>()))
+    }
 
     /// `None` for a file that is always ready and that epoll refuses.
     fn as_pollable(&self) -> Option<&dyn Pollable> {

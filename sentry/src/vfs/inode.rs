@@ -5,6 +5,7 @@
 //! gives the same `Arc` for the same file while anyone holds it.
 
 use super::{FileOps, VfsPath};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::file::{DeviceId, FileKind, OpenFlags};
@@ -18,6 +19,11 @@ pub trait FileSystem: Any + Send + Sync {
     fn root(&self) -> Arc<dyn Inode>;
 
     fn statistics(&self) -> SysResult<Statistics>;
+
+    /// For a `Restorer`.
+    fn save(self: Arc<Self>, _saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Err(checkpoint::unwritten(std::any::type_name::<Self>()))
+    }
 
     /// Applies changes made outside the sandbox. Called once when a walk starts in or enters this
     /// file system, and before the attributes or entries of an open file are read.
@@ -172,6 +178,11 @@ pub trait Inode: Any + Send + Sync {
     fn kind(&self) -> FileKind;
 
     fn attributes(&self) -> SysResult<Attributes>;
+
+    /// For a `Restorer`.
+    fn save(self: Arc<Self>, _saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Err(checkpoint::unwritten(std::any::type_name::<Self>()))
+    }
 
     /// Called for every directory on a path walk, so worth making cheaper than `attributes`.
     fn permissions(&self) -> SysResult<Permissions> {

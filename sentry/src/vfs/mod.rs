@@ -8,6 +8,7 @@
 
 mod anon;
 mod caller;
+mod checkpoint;
 mod context;
 mod deferred_closes;
 mod dentry;
@@ -37,6 +38,7 @@ pub mod xattr;
 
 pub use anon::detached_inode;
 pub use caller::VfsCaller;
+pub use checkpoint::{Restorer, restore_file_system, restore_inode};
 pub use context::FsContext;
 pub use descriptors::{FdTable, FdTableUser, MAX_DESCRIPTORS, flush_deferred_closes};
 pub use directory::OpenDirectory;

@@ -104,5 +104,5 @@ pub fn clock_offsets(config: &Config) -> Result<ClockOffsets> {
         );
         *offset = seconds * SECOND + nanoseconds;
     }
-    Ok(offsets)
+    Ok(ClockOffsets { monotonic_raw: offsets.monotonic, ..offsets })
 }

@@ -1,4 +1,4 @@
-// The vDSO. It is guest code like any other, and its syscalls trap.
+// The vDSO. It is guest code like any other, and its syscalls trap. Snapshots point into it, so it never changes.
 
 .macro host_clock index, number
     globals rax
@@ -18,29 +18,36 @@ label clock_gettime
     bt eax, edi
     jnc 1f
     globals rax
-    mov ecx, [rax + {G_SHIFTED_CLOCKS}]
-    bt ecx, edi
-    jc 2f
-    host_clock 0, {SYS_CLOCK_GETTIME}
-2:  mov rcx, [rax + {G_HOST_CLOCKS}]
+    mov rcx, [rax + {G_HOST_CLOCKS}]
     test rcx, rcx
-    jz 1b                               // the Sentry adds the offset
-    mov edx, edi
+    jnz 2f
+1:  mov eax, {SYS_CLOCK_GETTIME}        // the Sentry adds the offset
+    syscall
+    ret
+2:  mov edx, edi
     shl edx, 4
     lea rax, [rax + rdx + {G_CLOCK_OFFSETS}]
-    push rax
+    push rdi
     push rsi
-    push rsi                            // aligns the stack
-    call rcx
-    pop rsi
-    pop rsi
+    push rax
+    push qword ptr [rax]
+    push qword ptr [rax + 8]
+    call qword ptr [rip + cloison_stub_start + {GLOBALS_FROM_CODE} + {G_HOST_CLOCKS}]
+    pop r9
+    pop r8
     pop rcx
+    pop rsi
+    pop rdi
+    cmp r8, [rcx]                       // a restore has changed the offset if these differ
+    jne cloison_stub_clock_gettime
+    cmp r9, [rcx + 8]
+    jne cloison_stub_clock_gettime
     test eax, eax
     jnz 4f
     mov rdi, [rsi]
     mov rdx, [rsi + 8]
-    add rdi, [rcx]
-    add rdx, [rcx + 8]
+    add rdi, r8
+    add rdx, r9
     cmp rdx, 1000000000
     jb 3f
     sub rdx, 1000000000

@@ -1,6 +1,7 @@
 //! Namespace files (Linux's nsfs), the targets of the links in /proc/PID/ns. Each keeps its namespace alive.
 
 use super::{Namespace, NamespaceKind};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::kernel::prelude::*;
 use crate::vfs::{self, Attributes, File, FileOps, FileSystem, Inode, InodeId, Io, Permissions, VfsPath};
 use abi::file::{DeviceId, FileKind, OpenFlags};
@@ -15,7 +16,7 @@ const GET_CREATOR: u32 = 0xb704;
 #[derive(Clone)]
 pub struct NamespaceFile {
     pub namespace: Namespace,
-    device: DeviceId,
+    pub(super) device: DeviceId,
 }
 
 impl Namespace {
@@ -47,6 +48,10 @@ impl NamespaceFile {
 }
 
 impl Inode for NamespaceFile {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn id(&self) -> InodeId {
         InodeId::new(self.device, self.namespace.number())
     }
@@ -69,6 +74,10 @@ impl Inode for NamespaceFile {
 }
 
 impl FileOps for NamespaceFile {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Ok(saver.object(&Arc::new(self.clone())))
+    }
+
     fn io(&self) -> Io<'_> {
         Io::None
     }
@@ -96,6 +105,10 @@ impl FileOps for NamespaceFile {
 }
 
 impl FileSystem for NamespaceFile {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn name(&self) -> &'static str {
         "nsfs"
     }

@@ -1,5 +1,6 @@
 //! A task's namespaces: making, joining and naming them. Each subsystem has the type of its own namespace.
 
+mod checkpoint;
 mod file;
 mod ns_set;
 

@@ -5,10 +5,12 @@
 //!
 //! Who traces whom changes with the task set locked. `Task::tracing` comes after `Process::state`, and is a leaf.
 
+mod checkpoint;
 mod link;
 mod registers;
 mod stops;
 
+pub use checkpoint::TracingRecord;
 pub use link::poll_tracees;
 
 use crate::auth::Credentials;

@@ -2,8 +2,10 @@
 //!
 //! A task's mode changes with the task set locked, so that no new thread misses a filter. Its own lock is a leaf.
 
+mod checkpoint;
 mod program;
 
+pub use checkpoint::ModeRecord;
 pub use program::{Instruction, MAX_INSTRUCTIONS, Program};
 
 use crate::base::Charge;

@@ -62,7 +62,8 @@ enum Step {
     Return(Value),
 }
 
-pub struct Program(Box<[Step]>);
+/// The steps, and the instructions that they were decoded from.
+pub struct Program(Box<[Step]>, Box<[Instruction]>);
 
 fn decode(
     Instruction { code, if_true, if_false, constant }: Instruction,
@@ -142,7 +143,11 @@ impl Program {
         let steps = instructions.iter().enumerate().map(|(index, it)| decode(*it, index, length));
         let is_sound =
             |steps: &Vec<Step>| matches!(steps.last(), Some(Step::Return(_))) && sets_cells_first(steps);
-        steps.collect::<Option<_>>().filter(is_sound).map(|steps| Self(steps.into())).or_errno(EINVAL)
+        steps
+            .collect::<Option<_>>()
+            .filter(is_sound)
+            .map(|steps| Self(steps.into(), instructions.into()))
+            .or_errno(EINVAL)
     }
 
     pub fn length(&self) -> usize {
@@ -150,7 +155,11 @@ impl Program {
     }
 
     pub fn size(&self) -> usize {
-        size_of_val(&*self.0)
+        size_of_val(&*self.0) + size_of_val(&*self.1)
+    }
+
+    pub fn instructions(&self) -> &[Instruction] {
+        &self.1
     }
 
     pub fn run(&self, input: &Input) -> u32 {

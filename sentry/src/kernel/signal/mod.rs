@@ -3,6 +3,7 @@
 //! A process's `state` lock guards its shared queue and its stop; it comes before any `Task::signals`.
 
 mod actions;
+mod checkpoint;
 mod deliver;
 mod frame;
 mod pending;
@@ -11,6 +12,7 @@ mod signalfd;
 mod thread;
 
 pub use actions::Actions;
+pub use checkpoint::{ThreadSignalsRecord, restore_signal};
 pub use deliver::{
     Interrupted, finish_group_stop, finish_signal_delivery_stop, handle_signals, wait_in_group_stop,
 };

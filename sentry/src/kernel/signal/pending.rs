@@ -76,10 +76,14 @@ impl Pending {
                 return Ok(());
             }
         }
+        self.append(info, count);
+        Ok(())
+    }
+
+    pub(super) fn append(&mut self, info: SigInfo, count: &'static QueueCount) {
         count.queued.fetch_add(1, Relaxed);
         self.queue.push_back(Queued(info, count));
-        self.set = self.set | signal;
-        Ok(())
+        self.set = self.set | info.signal();
     }
 
     /// Adds a timer's expiries to its signal, if that is still queued.

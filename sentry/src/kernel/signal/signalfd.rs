@@ -1,6 +1,7 @@
 //! signalfd(2): signals read from a descriptor. They are always those of the task that reads.
 
 use crate::base::{Sink, Source, Watch, Watcher};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::kernel::prelude::*;
 use crate::vfs::{ByteStream, File, FileOps, Io, Pollable};
 use abi::poll::Events;
@@ -8,7 +9,7 @@ use abi::signal::{SigInfo, Signal, SignalFdInfo, SignalSet, code};
 use zerocopy::{FromZeros, IntoBytes};
 
 #[derive(Default)]
-pub struct SignalFd(Mutex<SignalSet>);
+pub struct SignalFd(pub(super) Mutex<SignalSet>);
 
 impl SignalFd {
     pub fn set_mask(&self, task: &Task, mask: SignalSet) {
@@ -16,7 +17,7 @@ impl SignalFd {
         task.process.signalled.notify(Events::READABLE);
     }
 
-    fn mask(&self) -> SignalSet {
+    pub(super) fn mask(&self) -> SignalSet {
         *self.0.lock()
     }
 }
@@ -44,6 +45,10 @@ fn convert(info: &SigInfo) -> SignalFdInfo {
 }
 
 impl FileOps for SignalFd {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Stream(self)
     }

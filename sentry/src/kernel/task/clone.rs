@@ -32,8 +32,8 @@ pub struct NewTask {
 /// A parent's wait for its vfork child to leave their address space.
 pub struct VforkWait {
     pub child: Pid,
-    is_over: AtomicBool,
-    parent: Arc<Notify>,
+    pub(super) is_over: AtomicBool,
+    pub(super) parent: Arc<Notify>,
 }
 
 impl VforkWait {
@@ -253,7 +253,7 @@ impl NewTask {
         let thread = self.task.thread()?;
         thread.wait_for_start().await?;
         if self.has_copied_memory {
-            self.task.memory()?.finish_fork(&thread).await?;
+            self.task.memory()?.finish_fork(&*self.task, &thread).await?;
         }
         if let Some(state) = &self.fp_state {
             thread.set_fp_state(state).await?;

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub struct Session {
     pub id: Pid,
-    _pid_ref: PidRef,
+    pub(super) pid_ref: PidRef,
     /// The controlling terminal.
     pub terminal: Mutex<Option<Arc<dyn ControllingTerminal>>>,
 }
@@ -18,24 +18,29 @@ pub struct Session {
 pub trait ControllingTerminal: std::any::Any + Send + Sync {
     /// The leader of the session has exited.
     fn leader_exited(&self);
+
+    /// For `RestoreTerminal`.
+    fn save(self: Arc<Self>, _saver: &mut crate::checkpoint::Saver) -> crate::checkpoint::Ref {
+        unimplemented!("UNWRITTEN")
+    }
 }
 
 pub struct ProcessGroup {
     pub id: Pid,
-    _pid_ref: PidRef,
+    pub(super) pid_ref: PidRef,
     pub session: Arc<Session>,
     members: Mutex<BTreeMap<Pid, Arc<Process>>>,
 }
 
 impl Session {
     pub(super) fn new((id, pid_ref): (Pid, PidRef)) -> Arc<Self> {
-        Arc::new(Self { id, _pid_ref: pid_ref, terminal: Mutex::default() })
+        Arc::new(Self { id, pid_ref, terminal: Mutex::default() })
     }
 }
 
 impl ProcessGroup {
     pub(super) fn new((id, pid_ref): (Pid, PidRef), session: Arc<Session>) -> Arc<Self> {
-        Arc::new(Self { id, _pid_ref: pid_ref, session, members: Mutex::default() })
+        Arc::new(Self { id, pid_ref, session, members: Mutex::default() })
     }
 
     pub fn members(&self) -> Vec<Arc<Process>> {

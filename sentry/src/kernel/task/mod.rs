@@ -5,6 +5,7 @@
 
 mod access;
 mod caller;
+mod checkpoint;
 mod children;
 mod clone;
 mod exec;
@@ -21,6 +22,9 @@ mod task_work;
 mod thread;
 mod usage;
 
+pub use checkpoint::{
+    ParkedTasks, RestoreTerminal, RestoredTask, RestoredTasks, SavedThread, StatusRecord, TaskSetRecord,
+};
 pub use children::{Report, Selector, reap_child};
 pub use clone::{CloneRequest, NewTask, VforkWait};
 pub use exec::Binprm;

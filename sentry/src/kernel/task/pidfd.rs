@@ -2,6 +2,7 @@
 
 use super::Process;
 use crate::base::{Watch, Watcher};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::kernel::prelude::*;
 use crate::pid::PidNamespace;
 use crate::vfs::{File, FileOps, Io, Pollable};
@@ -12,7 +13,7 @@ use zerocopy::IntoBytes;
 const GET_INFO: u32 = 0xc000_ff0b;
 const REQUEST_SIZE: u32 = 0x3fff << 16;
 
-pub struct PidFd(Arc<Process>);
+pub struct PidFd(pub(super) Arc<Process>);
 
 impl PidFd {
     pub fn open(task: &Task, process: Arc<Process>, flags: OpenFlags) -> SysResult<Fd> {
@@ -66,6 +67,10 @@ impl PidFd {
 }
 
 impl FileOps for PidFd {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn ioctl(&self, task: &dyn VfsCaller, _: &File, request: u32, argument: UserAddr) -> SysResult<u64> {
         let task = Task::of(task);
         let size = ((request & REQUEST_SIZE) >> 16) as usize;

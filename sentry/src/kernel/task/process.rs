@@ -58,6 +58,14 @@ pub struct Relations {
     pub has_executed: bool,
 }
 
+impl Relations {
+    /// A copy without the children and the tracees.
+    pub(super) fn without_members(&self) -> Self {
+        let (parent, group) = (self.parent.clone(), self.group.clone());
+        Self { parent, group, children: BTreeMap::new(), tracees: Vec::new(), ..*self }
+    }
+}
+
 pub struct ProcessState {
     /// The threads that have not exited.
     pub threads: BTreeMap<Pid, Arc<Task>>,

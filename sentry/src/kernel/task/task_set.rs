@@ -17,9 +17,9 @@ pub struct TaskSet {
     /// `pids.max`. The host cannot enforce it, since its count takes in the Sentry's own threads.
     pub limit: Option<u64>,
     /// Zombies have no host process for the host to count, or to kill when memory runs out.
-    quota: crate::base::Quota<128, { 16 << 10 }>,
-    last_pid: Pid,
-    has_wrapped: bool,
+    pub(super) quota: crate::base::Quota<128, { 16 << 10 }>,
+    pub(super) last_pid: Pid,
+    pub(super) has_wrapped: bool,
     /// How many tasks there have ever been.
     pub created: u64,
     /// The CPU time of the tasks that have exited, and how often they slept.

@@ -10,7 +10,6 @@ use crate::kernel::signal::ThreadSignals;
 use crate::mm::MemoryManager;
 use crate::pid::PidRef;
 use crate::vfs::{FdTable, FdTableUser, FsContext};
-use platform::runtime::Instant;
 use platform::{Context, CpuTime, Thread};
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU8, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::Duration;
@@ -20,10 +19,11 @@ pub struct Task {
     pub process: Arc<Process>,
     /// Changes only when a thread other than the leader executes a program.
     pub(super) tid: AtomicI32,
-    _pid_ref: PidRef,
+    pub(super) pid_ref: PidRef,
     /// The task is in a user namespace other than the initial one.
     pub(super) maps_ids: AtomicBool,
-    pub started: Instant,
+    /// The time since the sandbox's boot.
+    pub start_time: Duration,
     pub(crate) notify: Arc<Notify>,
     pub(super) resources: RwLock<Resources>,
     /// The guest's registers, while it is stopped.
@@ -31,7 +31,7 @@ pub struct Task {
     pub signals: Mutex<ThreadSignals>,
     /// There may be a signal to take, a stop to join or an exit to make.
     pub signal_pending: AtomicBool,
-    work_flags: AtomicU8,
+    pub(super) work_flags: AtomicU8,
     pub(super) task_works: Mutex<super::task_work::TaskWorks>,
     /// A leaf lock.
     pub info: Mutex<TaskInfo>,
@@ -105,7 +105,7 @@ bitflags::bitflags! {
         const CONTINUED = 1 << 3;
         const TRAPS = Self::INTERRUPTED.bits() | Self::CONTINUED.bits();
         const TASK_WORK = 1 << 4;
-const SYSCALL_WORK = 1 << 5;
+        const SYSCALL_WORK = 1 << 5;
     }
 }
 
@@ -117,7 +117,7 @@ pub struct Scheduling {
     pub io_priority: u32,
     /// 0 for `inherited_timer_slack`.
     pub timer_slack: u64,
-    inherited_timer_slack: Option<u64>,
+    pub(super) inherited_timer_slack: Option<u64>,
     /// As set_mempolicy(2) takes it.
     pub memory_policy: u16,
     /// `None` for every core.
@@ -150,9 +150,9 @@ impl Task {
             kernel,
             process,
             tid: tid.into(),
-            _pid_ref: pid_ref,
+            pid_ref,
             maps_ids: (!resources.credentials.namespace.is_initial()).into(),
-            started: Instant::now(),
+            start_time: kernel.start_time(),
             notify: Arc::default(),
             resources: resources.into(),
             context: Mutex::default(),

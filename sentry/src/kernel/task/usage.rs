@@ -4,7 +4,6 @@ use crate::config::Resident;
 use crate::kernel::prelude::*;
 use abi::resource::Rusage;
 use platform::CpuTime;
-use platform::runtime::Instant;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -14,11 +13,11 @@ const MEASURED_AGE: Duration = Duration::from_millis(200);
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub cpu: CpuTime,
-    sleeps: u64,
+    pub(super) sleeps: u64,
     /// The peak resident size, in bytes. Adding two usages keeps the larger.
-    peak: u64,
-    minor_faults: u64,
-    major_faults: u64,
+    pub(super) peak: u64,
+    pub(super) minor_faults: u64,
+    pub(super) major_faults: u64,
 }
 
 impl std::ops::Add for Usage {
@@ -62,7 +61,7 @@ impl Task {
 
     /// Keeps an exiting process's figures of memory for its parent, if they are awaited or cheap by comparison.
     pub(super) fn record_memory_use(&self) {
-        let is_old = || Instant::now().0.saturating_sub(self.started.0) >= MEASURED_AGE;
+        let is_old = || self.kernel.start_time().saturating_sub(self.start_time) >= MEASURED_AGE;
         let is_awaited = || self.process.parent().is_some_and(|parent| parent.awaits_usage.load(Relaxed));
         if self.is_leader() && (is_old() || is_awaited()) {
             let (used, state) = (Usage::from(self.resident()), &mut *self.process.state.lock());

@@ -30,17 +30,18 @@ impl From<Setting> for Itimerspec {
 }
 
 pub struct IntervalTimer {
-    clock: Clock,
-    state: Mutex<State>,
+    pub(super) clock: Clock,
+    pub(super) state: Mutex<State>,
     /// Called with the number of expiries since its last call.
     on_expiry: Box<dyn Fn(u64) + Send + Sync>,
 }
 
 #[derive(Default)]
-struct State {
-    due: Option<Duration>,
-    interval: Duration,
-    wake_up: Option<Timer>,
+pub(super) struct State {
+    pub due: Option<Duration>,
+    pub interval: Duration,
+    pub is_absolute: bool,
+    pub wake_up: Option<Timer>,
 }
 
 impl IntervalTimer {
@@ -59,7 +60,7 @@ impl IntervalTimer {
         let old = self.get();
         let start = if absolute { Duration::ZERO } else { self.clock.now().unwrap_or_default() };
         let due = (!setting.value.is_zero()).then(|| start.saturating_add(setting.value));
-        *self.state.lock() = State { due, interval: setting.interval, wake_up: None };
+        *self.state.lock() = State { due, interval: setting.interval, is_absolute: absolute, wake_up: None };
         self.process_expirations();
         old
     }

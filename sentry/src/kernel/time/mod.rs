@@ -2,11 +2,13 @@
 //!
 //! A timer's callback runs on the monitor thread, with none of the timer's locks held.
 
+mod checkpoint;
 mod clock;
 mod interval;
 mod process;
 mod timerfd;
 
+pub use checkpoint::TimersRecord;
 pub use clock::Clock;
 pub use interval::{IntervalTimer, Setting};
 pub use process::{Notification, ProcessTimers};
@@ -20,6 +22,11 @@ impl Kernel {
     /// The time since boot, as /proc/uptime and sysinfo(2) give it.
     pub fn uptime(&self) -> Duration {
         Clock::of_host(self, ClockId::Boottime).now().unwrap_or_default()
+    }
+
+    /// The clock of `Task::start_time`.
+    pub(super) fn start_time(&self) -> Duration {
+        crate::base::clock::shift(platform::runtime::Instant::now().0, self.config.clock_offsets.boottime)
     }
 
     /// Gives the clock offsets to the vDSO.

@@ -10,25 +10,27 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 #[derive(Default)]
-pub struct ProcessTimers(Mutex<Timers>);
+pub struct ProcessTimers(pub(super) Mutex<Timers>);
 
 #[derive(Default)]
-struct Timers {
-    interval: [Option<Arc<IntervalTimer>>; 3],
-    posix: BTreeMap<i32, PosixTimer>,
-    next_id: i32,
+pub(super) struct Timers {
+    pub interval: [Option<Arc<IntervalTimer>>; 3],
+    pub posix: BTreeMap<i32, PosixTimer>,
+    pub next_id: i32,
     cpu_limit: Option<Arc<IntervalTimer>>,
 }
 
-struct PosixTimer {
-    timer: Arc<IntervalTimer>,
+pub(super) struct PosixTimer {
+    pub timer: Arc<IntervalTimer>,
+    pub notification: Option<Notification>,
     /// The overrun count of this timer's last dequeued signal, for timer_getoverrun(2).
-    overruns: i32,
+    pub overruns: i32,
     /// Counts this timer against the sandbox's limit on timers.
-    _charge: Charge,
+    pub _charge: Charge,
 }
 
 /// The signal that a POSIX timer sends.
+#[derive(Clone)]
 pub struct Notification {
     pub signal: Signal,
     /// The signal's `si_value`. `None` means the timer's id.
@@ -96,14 +98,24 @@ impl Process {
         if timers.posix.len() as u64 >= limit {
             return err(EAGAIN);
         }
-        let charge = self.kernel.posix_timers.charge(1).or_errno(EAGAIN)?;
         let id = (timers.next_id..=i32::MAX)
             .chain(0..)
             .find(|id| !timers.posix.contains_key(id))
             .or_errno(EAGAIN)?;
+        timers.posix.insert(id, self.new_posix_timer(id, clock, notification)?);
         timers.next_id = id.checked_add(1).unwrap_or(0);
+        Ok(id)
+    }
+
+    pub(super) fn new_posix_timer(
+        self: &Arc<Self>,
+        id: i32,
+        clock: Clock,
+        notification: Option<Notification>,
+    ) -> SysResult<PosixTimer> {
+        let (charge, sent) = (self.kernel.posix_timers.charge(1).or_errno(EAGAIN)?, notification.clone());
         let timer = self.timer_that(clock, move |process, expiries| {
-            let Some(Notification { signal, value, thread }) = &notification else { return };
+            let Some(Notification { signal, value, thread }) = &sent else { return };
             let info = SigInfo::timer(
                 *signal,
                 id,
@@ -116,8 +128,7 @@ impl Process {
                 None => process.send_signal(info),
             };
         });
-        timers.posix.insert(id, PosixTimer { timer, overruns: 0, _charge: charge });
-        Ok(id)
+        Ok(PosixTimer { timer, notification, overruns: 0, _charge: charge })
     }
 
     pub fn delete_timer(&self, id: i32) -> SysResult<()> {

@@ -2,6 +2,7 @@
 
 use super::{Clock, IntervalTimer, Setting};
 use crate::base::{Sink, Source, WaitQueue, Watch, Watcher};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::kernel::prelude::*;
 use crate::vfs::{ByteStream, File, FileOps, Io, Pollable};
 use abi::poll::Events;
@@ -9,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub struct TimerFd {
     pub timer: Arc<IntervalTimer>,
-    unread: Arc<AtomicU64>,
+    pub(super) unread: Arc<AtomicU64>,
     readers: WaitQueue,
 }
 
@@ -33,6 +34,10 @@ impl TimerFd {
 }
 
 impl FileOps for TimerFd {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Stream(self)
     }

@@ -69,11 +69,7 @@ pub fn numbers(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u8>> {
         let scheduling = &task.info.lock().scheduling;
         (scheduling.nice, scheduling.policy)
     };
-    let (priority, threads, started) = (
-        BASE_PRIORITY + nice,
-        thread_count(&task),
-        to_ticks(crate::base::clock::shift(task.started.0, task.kernel.config.clock_offsets.boottime)),
-    );
+    let (priority, threads, started) = (BASE_PRIORITY + nice, thread_count(&task), to_ticks(task.start_time));
     let Sizes { total, resident, .. } = Sizes::of(&task).unwrap_or_default();
     let (resident, resident_limit) = (resident.total / PAGE_SIZE, task.limit(Resource::Rss).soft);
     let marks = task.memory().ok().filter(|_| may_inspect).map(|memory| memory.layout()).unwrap_or_default();

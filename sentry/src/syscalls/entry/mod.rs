@@ -12,11 +12,16 @@ use crate::kernel::signal;
 use crate::kernel::task::{NewTask, RunState, SyscallWork, Unwound};
 use abi::process::WaitStatus;
 use abi::signal::Signal;
+use platform::runtime::{Instant, Timer};
+use std::time::Duration;
+
+/// A thread that only reads the clock spends most of its time in the host's vDSO.
+const MAX_NUDGES: u32 = 500;
+const NUDGE_TIME: Duration = Duration::from_micros(50);
 
 pub fn start(new_task: NewTask) {
     let task = new_task.task.clone();
-    let kernel = task.kernel;
-    kernel.freezer.note_start();
+    task.kernel.freezer.note_start();
     platform::runtime::spawn(async move {
         if task.is_leader() {
             task.process.enforce_cpu_limit();
@@ -25,18 +30,33 @@ pub fn start(new_task: NewTask) {
             task.exit_process(WaitStatus::Killed(Signal::KILL));
         }
         drop(new_task);
-        let mut state = RunState::Signals(None);
-        while let Some(unwound) = run(&task, state).await {
-            state = Box::pin(park(&task, unwound)).await;
-        }
-        task.finish().await;
-        kernel.freezer.note_end();
+        live(task, RunState::Signals(None)).await;
     });
+}
+
+/// Starts a restored task, which parks until the thaw.
+pub fn resume(task: Arc<Task>, state: RunState) {
+    task.kernel.freezer.note_start();
+    platform::runtime::spawn(async move {
+        if task.is_leader() {
+            task.process.enforce_cpu_limit();
+        }
+        let state = Box::pin(park(&task, state)).await;
+        Box::pin(live(task, state)).await;
+    });
+}
+
+async fn live(task: Arc<Task>, mut state: RunState) {
+    while let Some(unwound) = run(&task, state).await {
+        state = Box::pin(park(&task, unwound)).await;
+    }
+    task.finish().await;
+    task.kernel.freezer.note_end();
 }
 
 /// Runs until the task exits, or until the freezer unwinds it. Then it returns the state to go on from.
 async fn run(task: &Task, mut state: RunState) -> Option<RunState> {
-    let mut readahead = Readahead::default();
+    let (mut readahead, mut nudges) = (Readahead::default(), 0);
     loop {
         let is_unwound = match state {
             RunState::Guest => task.kernel.freezer.is_active() && !task.is_exiting(),
@@ -44,6 +64,11 @@ async fn run(task: &Task, mut state: RunState) -> Option<RunState> {
             RunState::Signals(_) | RunState::Exit => false,
             _ => Box::pin(wait(task, &state)).await.is_err(),
         };
+        if is_unwound && nudges < MAX_NUDGES && matches!(state, RunState::Guest) && is_in_host_vdso(task) {
+            nudges += 1;
+            state = Box::pin(nudge(task, &mut readahead)).await;
+            continue;
+        }
         if is_unwound {
             return Some(state);
         }
@@ -58,6 +83,17 @@ async fn run(task: &Task, mut state: RunState) -> Option<RunState> {
             _ => Box::pin(after_wait(task, state)).await,
         };
     }
+}
+
+fn is_in_host_vdso(task: &Task) -> bool {
+    platform::is_in_host_vdso(task.context.lock().instruction_pointer())
+}
+
+/// Runs guest code for a moment. It gets a thread out of the host's vDSO, which another host kernel does not have.
+async fn nudge(task: &Task, readahead: &mut Readahead) -> RunState {
+    let thread = task.thread();
+    let _timer = Timer::new(Instant::after(NUDGE_TIME), move || thread.iter().for_each(|it| it.interrupt()));
+    guest::run(task, readahead).await
 }
 
 /// For the states that are stops or other waits.

@@ -5,7 +5,6 @@ use crate::kernel::prelude::*;
 use crate::kernel::time::Clock;
 use abi::raw::general::{CLOCK_MONOTONIC, CLOCK_REALTIME, CLOCK_THREAD_CPUTIME_ID, TIMER_ABSTIME};
 use abi::time::{Timespec, Timeval, to_ticks};
-use platform::runtime::Instant;
 
 pub fn time(task: &Task, out: UserPtr<u64>) -> SysResult<u64> {
     let seconds = crate::base::clock::file_time().seconds as u64;
@@ -108,8 +107,7 @@ pub async fn clock_nanosleep(
         }
         deadline.remaining()
     } else {
-        let end = Instant(clock.now()?.saturating_add(time));
-        let Instant(end) = task.restart_block().deadline_or(|| end);
+        let end = task.restart_block().cpu_deadline_or(clock.now()?.saturating_add(time));
         match clock.sleep_until(task, end).await {
             Err(ERESTARTNOHAND) => end.saturating_sub(clock.now()?),
             result => return result,

@@ -1,6 +1,10 @@
 //! PID namespaces. An *id* is a pid in the initial namespace, which is what the kernel stores. A *number* is the pid that
 //! one namespace shows for it, and each nested namespace has a table between the two. The locks here are leaves.
 
+mod checkpoint;
+
+pub use checkpoint::{InitialPidNamespace, PidRecord};
+
 use crate::auth::{MAX_DEPTH, NamespaceKind, NsCommon, UserNamespace};
 use abi::{Pid, errno::*};
 use hashbrown::HashMap;

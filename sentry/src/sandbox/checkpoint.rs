@@ -1,0 +1,137 @@
+//! Saving a whole sandbox, and booting one from a snapshot.
+
+use super::{BootError, Child, FREEZE_TIMEOUT, Sandbox, kinds};
+use crate::arch::cpuid::ProcessorRecord;
+use crate::checkpoint::*;
+use crate::config::{DiskFiles, ImageFiles, KernelConfig, ResourceLimits, Streams};
+use crate::kernel::ClocksRecord;
+use crate::kernel::prelude::*;
+use crate::kernel::task::{TaskSet, TaskSetRecord};
+use crate::snapshot::SnapshotFiles;
+use platform::Platform;
+use platform::runtime::{self, Instant};
+use std::os::fd::OwnedFd;
+
+const KIND: &str = "kernel";
+
+#[derive(Serialize, Deserialize)]
+struct KernelRecord {
+    processor: ProcessorRecord,
+    /// Set if a thread is in the middle of the host's vDSO: a hash of its code.
+    host_vdso: Option<u64>,
+    clocks: ClocksRecord,
+    user_namespace: Ref,
+    nsproxy: Ref,
+    vfs: Ref,
+    tasks: TaskSetRecord,
+    /// The process that the sandbox was started with, if it runs.
+    first_process: Option<Ref>,
+}
+
+/// What a sandbox is restored from, and what takes the place of the outside that it had.
+pub struct Restore {
+    pub files: SnapshotFiles,
+    pub limits: ResourceLimits,
+    /// The socket to the network gofer.
+    pub network: Option<OwnedFd>,
+    /// For the first process. Without them it is treated as every other process that was started from outside: its input
+    /// is at its end, and its output is discarded.
+    pub streams: Option<Streams>,
+}
+
+impl Sandbox {
+    /// Saves the sandbox, which must be frozen and stays so. `socket` takes the `PagesRequest`s, and `number` is that of the
+    /// new file of pages, which must be higher than any that the sandbox has had. The error is one line.
+    pub async fn save(
+        self,
+        first: Option<&Child>,
+        socket: OwnedFd,
+        number: u32,
+    ) -> std::result::Result<(), String> {
+        let kernel = self.kernel;
+        let pages = PagesWriter::new(socket, number, &kernel.page_files.lock());
+        let mut saver = Saver::new(pages, Instant::now());
+        let clocks = ClocksRecord::new(kernel);
+        saver.context.insert(kernel);
+        saver.context.insert::<Arc<dyn VfsCaller>>(Task::for_kernel(kernel));
+        kernel.collect_threads(&mut saver).await.map_err(|error| error.0)?;
+        // A timer that fired now could be saved both as due and as its signal, or as neither.
+        runtime::without_timers(|| self.save_records(first, clocks, &mut saver)).map_err(|error| error.0)?;
+        kernel.share_saved_pages(&mut saver).await;
+        let mut files = kernel.page_files.lock();
+        files.retain(|file| file.strong_count() > 0);
+        files.push(Arc::downgrade(saver.pages.file()));
+        Ok(())
+    }
+
+    fn save_records(self, first: Option<&Child>, clocks: ClocksRecord, saver: &mut Saver) -> Result<()> {
+        let kernel = self.kernel;
+        let tasks = kernel.tasks.lock().save(saver);
+        let record = KernelRecord {
+            processor: ProcessorRecord::of_host(),
+            host_vdso: kernel.is_any_in_host_vdso().then(platform::host_vdso_hash),
+            clocks,
+            user_namespace: saver.object(&kernel.initial_user_namespace),
+            nsproxy: saver.object(&kernel.initial_namespaces),
+            vfs: kernel.vfs.save(saver)?,
+            tasks,
+            first_process: first.map(|child| child.save(saver)).transpose()?,
+        };
+        saver.finish(KIND, &record)
+    }
+
+    /// Like `boot`, but the processes and files come from a snapshot. `config.mounts` says which of the host's files they may
+    /// reach. It gives the first process if there is one and it was given streams. The sandbox is frozen until `thaw`.
+    pub async fn restore(
+        platform: &'static Platform,
+        mut config: KernelConfig,
+        gofer: gofer_protocol::Client,
+        image: Option<(ImageFiles, DiskFiles)>,
+        Restore { files, limits, network, streams }: Restore,
+    ) -> std::result::Result<(Self, Option<Child>), BootError> {
+        let restore = async {
+            let state =
+                platform::host::map_immutable(&files.state).map_err(|_| damaged("its state is empty"))?;
+            let mut loader = Loader::new(state, PageFiles::new(files.pages)?)?;
+            let record: KernelRecord = loader.record(Loader::KERNEL, KIND)?;
+            record.processor.check_host()?;
+            if record.host_vdso.is_some_and(|hash| hash != platform::host_vdso_hash()) {
+                return Err(Error(
+                    "a stopped thread of the snapshot needs the host kernel that it was saved on".into(),
+                ));
+            }
+            config.clock_offsets = record.clocks.offsets();
+            loader.start_clock();
+            let sandbox = Self::new(platform, config, gofer);
+            sandbox.set_resource_limits(limits);
+            network.into_iter().for_each(|link| sandbox.attach_network(link));
+            let first = sandbox.restore_records(record, image, streams, &mut loader)?;
+            let tasks = sandbox.kernel.make_threads(&mut loader).await?;
+            tasks.into_iter().for_each(|(task, state)| crate::syscalls::resume(task, state));
+            sandbox.kernel.freezer.wait_until_parked(Instant::after(FREEZE_TIMEOUT)).await;
+            Ok((sandbox, first))
+        };
+        restore.await.map_err(|Error(cause)| BootError(cause))
+    }
+
+    fn restore_records(
+        self,
+        record: KernelRecord,
+        image: Option<(ImageFiles, DiskFiles)>,
+        streams: Option<Streams>,
+        loader: &mut Loader,
+    ) -> Result<Option<Child>> {
+        let kernel = self.kernel;
+        *kernel.page_files.lock() = loader.page_files().downgrade();
+        kernel.prepare_loader(loader);
+        kinds::prepare_loader(loader, image);
+        loader.object::<crate::auth::UserNamespace>(record.user_namespace)?;
+        TaskSet::restore(record.tasks, loader)?;
+        kernel.vfs.restore(record.vfs, loader)?;
+        let first =
+            record.first_process.zip(streams).map(|(first, streams)| Child::restore(first, streams, loader));
+        let first = first.transpose()?;
+        loader.object::<crate::kernel::namespace::NsProxy>(record.nsproxy)?;
+        loader.finish().map(|()| first)
+    }
+}

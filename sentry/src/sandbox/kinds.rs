@@ -1,0 +1,54 @@
+//! Finds the subsystem that restores a record of an inode, a file system or an open file, by the record's kind.
+
+use crate::checkpoint::*;
+use crate::config::{DiskFiles, ImageFiles};
+use crate::kernel::prelude::*;
+use crate::kernel::task::RestoreTerminal;
+use crate::vfs::{FileOps, FileSystem, Inode, Restorer, VfsPath};
+use abi::file::OpenFlags;
+
+const RESTORERS: &[&dyn Restorer] = &[
+    // Files.
+
+    // Streams, sockets, IPC and terminals.
+
+    // Tasks.
+    &crate::kernel::KernelRestorer,
+];
+
+/// Asks each subsystem in turn.
+struct All;
+
+fn first<T>(
+    number: Ref,
+    loader: &mut Loader,
+    restore: impl Fn(&dyn Restorer, &mut Loader) -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    let found = RESTORERS.iter().find_map(|restorer| restore(*restorer, loader).transpose());
+    found.unwrap_or_else(|| Err(loader.unexpected(number))).map(Some)
+}
+
+impl Restorer for All {
+    fn inode(&self, number: Ref, loader: &mut Loader) -> Result<Option<Arc<dyn Inode>>> {
+        first(number, loader, |restorer, loader| restorer.inode(number, loader))
+    }
+
+    fn file_system(&self, number: Ref, loader: &mut Loader) -> Result<Option<Arc<dyn FileSystem>>> {
+        first(number, loader, |restorer, loader| restorer.file_system(number, loader))
+    }
+
+    fn file_ops(
+        &self,
+        number: Ref,
+        file: (&VfsPath, OpenFlags),
+        loader: &mut Loader,
+    ) -> Result<Option<Box<dyn FileOps>>> {
+        first(number, loader, |restorer, loader| restorer.file_ops(number, file, loader))
+    }
+}
+
+pub fn prepare_loader(loader: &mut Loader, image: Option<(ImageFiles, DiskFiles)>) {
+    loader.context.insert::<&'static dyn Restorer>(&All);
+    loader.context.insert(RestoreTerminal(crate::tty::restore_terminal));
+    *loader.context.state() = image;
+}
