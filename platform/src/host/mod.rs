@@ -8,7 +8,7 @@ mod shared;
 pub(crate) mod time;
 pub(crate) mod trace;
 
-pub use process::prefer_low_latency;
+pub use process::{prefer_low_latency, read_memory};
 pub(crate) use shared::{SharedMemory, load_bytes, memfd, store_bytes};
 
 use abi::errno::*;

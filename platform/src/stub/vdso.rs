@@ -119,6 +119,9 @@ mod tests {
     fn the_vdso_is_the_one_that_snapshots_rely_on() {
         let code = &crate::stub::code()[..(address::private() - BASE) as usize - CODE_OFFSET];
         let mix = |hash: u64, byte: &u8| hash.wrapping_mul(31).wrapping_add((*byte).into());
-        assert_eq!((crate::VDSO.start, tables().iter().chain(code).fold(0, mix)), (0x7fff_d010_1000, 0));
+        assert_eq!(
+            (crate::VDSO.start, tables().iter().chain(code).fold(0, mix)),
+            (0x7fff_d010_1000, 10_138_671_392_866_213_329)
+        );
     }
 }

@@ -37,6 +37,10 @@ pub fn host_ids(sentry: Pid) -> HashMap<i32, i32> {
     memory_stats.host_ids
 }
 
+pub fn is_child(process: Pid, sentry: Pid) -> bool {
+    MemoryStats { sentry, host_ids: HashMap::new() }.status(process.as_raw_pid()).is_some()
+}
+
 /// The host's ids of the stubs.
 pub fn stubs(sentry: Pid) -> Vec<i32> {
     let threads = fs::read_dir(format!("/proc/{sentry}/task")).into_iter().flatten().flatten();

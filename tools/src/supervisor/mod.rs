@@ -12,6 +12,7 @@ mod pause;
 mod processes;
 mod quarantine;
 mod resolver;
+mod save;
 mod server;
 mod shutdown;
 mod socket;

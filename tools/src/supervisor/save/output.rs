@@ -1,0 +1,100 @@
+//! Appends to the new file of pages. A second thread writes and sums each buffer while the next is being filled.
+
+use super::Written;
+use abi::memory::PAGE_SIZE;
+use anyhow::{Context, Result, anyhow, ensure};
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::JoinHandle;
+
+/// A whole number of pages, and small enough to stay in the processor's cache.
+pub const BUFFER_SIZE: usize = 512 << 10;
+const BUFFERS: usize = 4;
+
+pub struct Output {
+    file: File,
+    limit: u64,
+    /// How many bytes have been handed to the thread, and how many of those it has written.
+    sent: u64,
+    written: u64,
+    buffer: Vec<u8>,
+    spare: Vec<Vec<u8>>,
+    full: Sender<Vec<u8>>,
+    empty: Receiver<io::Result<Vec<u8>>>,
+    thread: JoinHandle<u32>,
+}
+
+impl Output {
+    pub fn new(file: File, limit: u64) -> Result<Self> {
+        let ((full, to_write), (done, empty)) = (mpsc::channel::<Vec<u8>>(), mpsc::channel());
+        let mut writer = file.try_clone()?;
+        let write_all = move || {
+            let mut crc = crc32fast::Hasher::new();
+            for buffer in to_write {
+                crc.update(&buffer);
+                let _ = done.send(writer.write_all(&buffer).map(|()| buffer));
+            }
+            crc.finalize()
+        };
+        let thread = std::thread::Builder::new().spawn(write_all).context("cannot start a thread")?;
+        let spare = vec![Vec::new(); BUFFERS - 1];
+        Ok(Self { file, limit, sent: 0, written: 0, buffer: Vec::new(), spare, full, empty, thread })
+    }
+
+    pub fn end(&self) -> u64 {
+        self.sent + self.buffer.len() as u64
+    }
+
+    /// Appends bytes, and zeros up to the next page.
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        ensure!(
+            self.end() + bytes.len() as u64 <= self.limit,
+            "the sandbox holds more than its limits allow"
+        );
+        self.buffer.extend_from_slice(bytes);
+        self.buffer.resize(self.buffer.len().next_multiple_of(PAGE_SIZE as usize), 0);
+        if self.buffer.len() >= BUFFER_SIZE { self.send() } else { Ok(()) }
+    }
+
+    fn send(&mut self) -> Result<()> {
+        if self.spare.is_empty() {
+            self.wait_for_one()?;
+        }
+        let buffer = std::mem::replace(&mut self.buffer, self.spare.pop().unwrap_or_default());
+        self.sent += buffer.len() as u64;
+        Ok(self.full.send(buffer)?)
+    }
+
+    fn wait_for_one(&mut self) -> Result<()> {
+        let mut buffer = self.empty.recv()?.context("cannot write the snapshot")?;
+        self.written += buffer.len() as u64;
+        buffer.clear();
+        self.spare.push(buffer);
+        Ok(())
+    }
+
+    /// Whether the page that was appended at `offset` is this one.
+    pub fn has_page(&mut self, offset: u64, page: &[u8]) -> Result<bool> {
+        if let Some(start) = offset.checked_sub(self.sent) {
+            return Ok(self.buffer[start as usize..].starts_with(page));
+        }
+        while self.written <= offset {
+            self.wait_for_one()?;
+        }
+        let mut stored = [0; PAGE_SIZE as usize];
+        self.file.read_exact_at(&mut stored, offset)?;
+        Ok(stored == page)
+    }
+
+    pub fn finish(mut self) -> Result<(File, Written)> {
+        self.send()?;
+        while self.written < self.sent {
+            self.wait_for_one()?;
+        }
+        drop(self.full);
+        let crc32 = self.thread.join().map_err(|_| anyhow!("a thread has panicked"))?;
+        Ok((self.file, Written { size: self.sent, crc32 }))
+    }
+}
