@@ -79,6 +79,11 @@ impl Charge {
         self.bytes
     }
 
+    /// Takes over another charge to the same budget.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.bytes += std::mem::take(&mut other.bytes);
+    }
+
     /// How much it could grow now.
     pub fn free_space(&self) -> u64 {
         self.budget.free_space()

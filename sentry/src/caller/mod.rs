@@ -12,6 +12,7 @@ pub use restart::{RestartBlock, RestartRecord};
 
 use crate::auth::{Credentials, IdKind, NsCommon};
 use crate::base::{BoxFuture, Budget, Notify, WaitError, WaitQueue, Watcher};
+use crate::checkpoint::{Ref, Saver};
 use crate::pid::PidNamespace;
 use abi::resource::{Resource, Rlimit};
 use abi::signal::{SigInfo, Signal};
@@ -75,6 +76,9 @@ pub trait SignalTarget: Send + Sync {
     fn id(&self) -> Pid;
 
     fn has_exited(&self) -> bool;
+
+    /// For `RestoreSignalTarget`.
+    fn save(self: Arc<Self>, saver: &mut Saver) -> Ref;
 
     /// Signals each member whose credentials `permits` accepts. One whose queue is full gets `on_overflow`, if any.
     fn signal_if(&self, info: SigInfo, on_overflow: Option<SigInfo>, permits: &dyn Fn(&Credentials) -> bool);

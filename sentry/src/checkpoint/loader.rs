@@ -99,6 +99,11 @@ impl Loader {
         self.objects[&number].clone().downcast().map_err(|_| self.unexpected(number))
     }
 
+    /// `None` if the record is of another kind.
+    pub fn object_if<T: Save>(&mut self, number: Ref) -> Result<Option<Arc<T>>> {
+        self.optional((self.kind(number)? == T::KIND).then_some(number))
+    }
+
     pub fn optional<T: Save>(&mut self, number: Option<Ref>) -> Result<Option<Arc<T>>> {
         number.map(|number| self.object(number)).transpose()
     }

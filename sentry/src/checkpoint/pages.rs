@@ -57,6 +57,12 @@ impl PagesFile {
     }
 }
 
+impl PartialEq for Pages {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.file, &other.file) && self.offset == other.offset
+    }
+}
+
 impl Pages {
     pub fn after(&self, bytes: u64) -> Self {
         Self { file: self.file.clone(), offset: self.offset + bytes }

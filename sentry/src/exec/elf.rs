@@ -158,7 +158,7 @@ impl Elf {
             program_header_count: self.segments.len() as u64,
             ..LoadedElf::default()
         };
-        let backing = self.file.ops().backing(false)?;
+        let backing = self.file.ops().private_backing()?;
         self.loads().try_for_each(|segment| self.place_segment(task, mm, &backing, segment, &mut placed))?;
         Ok(placed)
     }

@@ -2,6 +2,7 @@
 
 use super::tmpfs::{MemoryFiles, Tmpfs};
 use crate::base::{Sink, Source, with_scratch};
+use crate::checkpoint::{self, Deserialize, Loader, Ref, Saver, Serialize};
 use crate::prelude::*;
 use crate::vfs::{
     self, Backing, ByteStream, File, FileOps, FileSystem, Io, NewNode, Permissions, VfsCaller, VfsPath,
@@ -101,7 +102,23 @@ impl vfs::CharDriver for MemDevices {
     }
 }
 
-#[derive(PartialEq, Eq)]
+const KIND: &str = "mem_device";
+
+impl vfs::Restorer for MemDevices {
+    fn file_ops(
+        &self,
+        number: Ref,
+        _: (&VfsPath, OpenFlags),
+        loader: &mut Loader,
+    ) -> checkpoint::Result<Option<Box<dyn FileOps>>> {
+        let device = (loader.kind(number)? == KIND).then(|| loader.record::<Device>(number, KIND));
+        Ok(device.transpose()?.map(|device| Box::new(device) as _))
+    }
+}
+
+/// It is its own record.
+#[derive(PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 enum Device {
     Null,
     Zero,
@@ -110,6 +127,10 @@ enum Device {
 }
 
 impl FileOps for Device {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        saver.record(KIND, self)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Stream(self)
     }

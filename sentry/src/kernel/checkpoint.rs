@@ -2,17 +2,21 @@
 
 use super::namespace::NamespaceFile;
 use super::signal::SignalFd;
-use super::task::{AddressSpace, ParkedTasks, PidFd, RestoredTask, RestoredTasks, RunState, SavedThread};
+use super::task::{
+    AddressSpace, ParkedTasks, PidFd, Process, ProcessGroup, RestoredTask, RestoredTasks, RunState,
+    SavedThread,
+};
 use super::time::TimerFd;
 use crate::auth::InitialUserNamespace;
 use crate::base::ObjectId;
 use crate::base::clock::{host_time, offset_of, shift};
+use crate::caller::SignalTarget;
 use crate::checkpoint::*;
 use crate::config::ClockOffsets;
 use crate::kernel::prelude::*;
 use crate::mm::{HostChanges, Stubs};
 use crate::pid::InitialPidNamespace;
-use crate::vfs::{FileOps, FileSystem, Inode, Restorer, VfsPath};
+use crate::vfs::{FileOps, FileSystem, Inode, RestoreSignalTarget, Restorer, VfsPath};
 use abi::file::OpenFlags;
 use abi::process::WaitStatus;
 use abi::signal::Signal;
@@ -66,6 +70,8 @@ impl Kernel {
     pub fn prepare_loader(&'static self, loader: &mut Loader) {
         let (context, task) = (&mut loader.context, Task::for_kernel(self));
         context.insert(self);
+        context.insert(self.platform);
+        context.insert(RestoreSignalTarget(restore_signal_target));
         context.insert(self.vfs);
         context.insert(self.sockets);
         context.insert(&self.host_files);
@@ -147,18 +153,13 @@ impl Kernel {
 
 pub struct KernelRestorer;
 
-fn namespace_file(number: Ref, loader: &mut Loader) -> Result<Option<Arc<NamespaceFile>>> {
-    loader
-        .optional(Some(number).filter(|_| loader.kind(number).is_ok_and(|kind| kind == NamespaceFile::KIND)))
-}
-
 impl Restorer for KernelRestorer {
     fn inode(&self, number: Ref, loader: &mut Loader) -> Result<Option<Arc<dyn Inode>>> {
-        Ok(namespace_file(number, loader)?.map(|it| it as _))
+        Ok(loader.object_if::<NamespaceFile>(number)?.map(|it| it as _))
     }
 
     fn file_system(&self, number: Ref, loader: &mut Loader) -> Result<Option<Arc<dyn FileSystem>>> {
-        Ok(namespace_file(number, loader)?.map(|it| it as _))
+        Ok(loader.object_if::<NamespaceFile>(number)?.map(|it| it as _))
     }
 
     fn file_ops(
@@ -175,4 +176,12 @@ impl Restorer for KernelRestorer {
             _ => return Ok(None),
         }))
     }
+}
+
+fn restore_signal_target(number: Ref, loader: &mut Loader) -> Result<Arc<dyn SignalTarget>> {
+    Ok(match loader.kind(number)? {
+        Task::KIND => loader.object::<Task>(number)?,
+        Process::KIND => loader.object::<Process>(number)?,
+        _ => loader.object::<ProcessGroup>(number)?,
+    })
 }

@@ -69,14 +69,15 @@ impl MapRequest {
             if !vma.allowed.contains(protection) {
                 return err(EPERM);
             }
-            let backing = match file.ops().backing(shared && writable) {
-                // A file that is sealed against writing can still be mapped for reading.
-                Err(EPERM) if !protection.contains(Protection::WRITE) => {
-                    vma.allowed -= Protection::WRITE;
-                    file.ops().backing(false)
-                }
-                result => result,
-            };
+            let backing =
+                match if shared { file.ops().backing(writable) } else { file.ops().private_backing() } {
+                    // A file that is sealed against writing can still be mapped for reading.
+                    Err(EPERM) if !protection.contains(Protection::WRITE) => {
+                        vma.allowed -= Protection::WRITE;
+                        file.ops().backing(false)
+                    }
+                    result => result,
+                };
             source = Some((backing?, file, offset)).filter(|source| !matches!(source.0, Backing::Anonymous));
         }
         if shared && source.is_none() {

@@ -202,7 +202,7 @@ impl MemoryManager {
                 (found.clone(), found.parts(&state.map), is_gone(found, &state.map))
             };
             if found.is_patched {
-                let Backing::Host { fd, extent, .. } = found.file.file.ops().backing(false)? else {
+                let Backing::Host { fd, extent, .. } = found.file.file.ops().private_backing()? else {
                     return err(ENODEV);
                 };
                 let restore = |part: &Range<u64>| {

@@ -41,8 +41,9 @@ impl Vma {
         if let Some(Pages { file, offset }) = self.saved_pages(address) {
             mapping.file = Some((file.fd()?.clone(), offset));
         } else if let Some(mapped) = &mut self.file {
-            let shared_writable = mapping.shared && self.allowed.contains(Protection::WRITE);
-            let Backing::Host { fd, guard, extent } = mapped.file.ops().backing(shared_writable)? else {
+            let (ops, is_writable) = (mapped.file.ops(), self.allowed.contains(Protection::WRITE));
+            let backing = if mapping.shared { ops.backing(is_writable) } else { ops.private_backing() };
+            let Backing::Host { fd, guard, extent } = backing? else {
                 return err(ENODEV);
             };
             (mapped.guard, mapped.extent) = (guard, extent);

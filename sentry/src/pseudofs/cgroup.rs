@@ -3,6 +3,7 @@
 use super::synthetic::Item::{self, Directory, File};
 use super::synthetic::{Subject, Synthetic, line};
 use super::sys::cpu_list;
+use crate::checkpoint::{Loader, Saver};
 use crate::kernel::prelude::*;
 use crate::vfs::FileSystem;
 
@@ -21,10 +22,29 @@ pids\t0\t1\t1";
 #[derive(Clone, PartialEq)]
 struct Group;
 
-impl Subject for Group {}
+impl Subject for Group {
+    const NAME: &'static str = "cgroup2";
+    const MAGIC: u64 = MAGIC;
+    const INODE_KIND: &'static str = "cgroup_inode";
+
+    type Record = ();
+
+    fn root() -> &'static Item<Self> {
+        &ROOT
+    }
+
+    fn save(&self, _: &mut Saver) {}
+
+    fn restore((): Self::Record, _: &mut Loader) -> crate::checkpoint::Result<Self> {
+        Ok(Self)
+    }
+}
+
+pub const RESTORER: &dyn crate::vfs::Restorer =
+    &super::synthetic::SyntheticRestorer::<Group>(std::marker::PhantomData);
 
 pub fn new(task: &Task) -> Arc<dyn FileSystem> {
-    Synthetic::mount(task, "cgroup2", MAGIC, &ROOT, Group)
+    Synthetic::mount(task, Group)
 }
 
 fn limit(value: Option<u64>) -> String {

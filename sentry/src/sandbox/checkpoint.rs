@@ -1,13 +1,16 @@
 //! Saving a whole sandbox, and booting one from a snapshot.
 
-use super::{BootError, Child, FREEZE_TIMEOUT, Sandbox, kinds};
+use super::{BootError, Child, FREEZE_TIMEOUT, Sandbox, kinds, mounts};
 use crate::arch::cpuid::ProcessorRecord;
 use crate::checkpoint::*;
 use crate::config::{DiskFiles, ImageFiles, KernelConfig, ResourceLimits, Streams};
+use crate::fs::host::HostFilesRecord;
+use crate::fs::tmpfs::MemoryFilesRecord;
 use crate::kernel::ClocksRecord;
 use crate::kernel::prelude::*;
 use crate::kernel::task::{TaskSet, TaskSetRecord};
 use crate::snapshot::SnapshotFiles;
+use crate::vfs::FsContext;
 use platform::Platform;
 use platform::runtime::{self, Instant};
 use std::os::fd::OwnedFd;
@@ -23,6 +26,8 @@ struct KernelRecord {
     user_namespace: Ref,
     nsproxy: Ref,
     vfs: Ref,
+    host_files: HostFilesRecord,
+    memory_files: MemoryFilesRecord,
     tasks: TaskSetRecord,
     /// The process that the sandbox was started with, if it runs.
     first_process: Option<Ref>,
@@ -53,6 +58,7 @@ impl Sandbox {
         let mut saver = Saver::new(pages, Instant::now());
         let clocks = ClocksRecord::new(kernel);
         saver.context.insert(kernel);
+        saver.context.insert(mounts::host_mounts(&kernel.config));
         saver.context.insert::<Arc<dyn VfsCaller>>(Task::for_kernel(kernel));
         kernel.collect_threads(&mut saver).await.map_err(|error| error.0)?;
         // A timer that fired now could be saved both as due and as its signal, or as neither.
@@ -74,6 +80,8 @@ impl Sandbox {
             user_namespace: saver.object(&kernel.initial_user_namespace),
             nsproxy: saver.object(&kernel.initial_namespaces),
             vfs: kernel.vfs.save(saver)?,
+            host_files: kernel.host_files.save(),
+            memory_files: kernel.memory_files.save(saver),
             tasks,
             first_process: first.map(|child| child.save(saver)).transpose()?,
         };
@@ -127,11 +135,16 @@ impl Sandbox {
         kinds::prepare_loader(loader, image);
         loader.object::<crate::auth::UserNamespace>(record.user_namespace)?;
         TaskSet::restore(record.tasks, loader)?;
+        kernel.host_files.restore(record.host_files);
         kernel.vfs.restore(record.vfs, loader)?;
+        kernel.memory_files.restore(record.memory_files, loader)?;
+        let task = loader.context.get::<Arc<Task>>();
+        task.set_fs(FsContext::new(kernel.vfs, 0));
         let first =
             record.first_process.zip(streams).map(|(first, streams)| Child::restore(first, streams, loader));
         let first = first.transpose()?;
         loader.object::<crate::kernel::namespace::NsProxy>(record.nsproxy)?;
-        loader.finish().map(|()| first)
+        loader.finish()?;
+        mounts::mount_new(&task, loader.context.state()).map_err(Error).map(|()| first)
     }
 }

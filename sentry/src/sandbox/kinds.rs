@@ -1,7 +1,7 @@
 //! Finds the subsystem that restores a record of an inode, a file system or an open file, by the record's kind.
 
 use crate::checkpoint::*;
-use crate::config::{DiskFiles, ImageFiles};
+use crate::config::{DiskFiles, ImageFiles, MountSource};
 use crate::kernel::prelude::*;
 use crate::kernel::task::RestoreTerminal;
 use crate::vfs::{FileOps, FileSystem, Inode, Restorer, VfsPath};
@@ -9,7 +9,15 @@ use abi::file::OpenFlags;
 
 const RESTORERS: &[&dyn Restorer] = &[
     // Files.
-
+    &crate::vfs::VfsRestorer,
+    &crate::fs::tmpfs::TmpfsRestorer,
+    &crate::fs::erofs::ErofsRestorer,
+    &crate::fs::host::HostRestorer,
+    &crate::fs::dev::MemDevices,
+    crate::pseudofs::proc::RESTORER,
+    &crate::pseudofs::proc::ProcRestorer,
+    crate::pseudofs::sys::RESTORER,
+    crate::pseudofs::cgroup::RESTORER,
     // Streams, sockets, IPC and terminals.
 
     // Tasks.
@@ -50,5 +58,11 @@ impl Restorer for All {
 pub fn prepare_loader(loader: &mut Loader, image: Option<(ImageFiles, DiskFiles)>) {
     loader.context.insert::<&'static dyn Restorer>(&All);
     loader.context.insert(RestoreTerminal(crate::tty::restore_terminal));
-    *loader.context.state() = image;
+    let (config, (image, disk)) = (&Kernel::of(loader).config, image.unzip());
+    let mut sources = config.mounts.iter().map(|mount| &mount.source);
+    let size = sources
+        .find_map(|it| if let MountSource::Image { disk_bytes } = it { Some(*disk_bytes) } else { None });
+    loader.context.insert(image);
+    loader.context.insert(disk.zip(size));
+    loader.context.insert(super::mounts::host_mounts(config));
 }

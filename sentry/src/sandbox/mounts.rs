@@ -1,9 +1,10 @@
 //! Builds a sandbox's mount tree from its configuration.
 
 use super::copy_up;
-use crate::config::{DiskFiles, ImageFiles, MountConfig, MountSource};
+use crate::config::{DiskFiles, ImageFiles, KernelConfig, MountConfig, MountSource};
 use crate::fs::dev;
 use crate::fs::erofs::Erofs;
+use crate::fs::host::HostMounts;
 use crate::fs::tmpfs::{self, Tmpfs};
 use crate::kernel::prelude::*;
 use crate::pseudofs::{cgroup, proc, sys};
@@ -18,12 +19,51 @@ use std::any::Any;
 pub const MAX_LINKS: u32 = 8;
 pub const ROOT_OWNED: Permissions = Permissions { mode: 0o755, uid: 0, gid: 0 };
 
+fn failure(action: &str, path: &[u8], error: Errno) -> String {
+    format!("cannot {action} {}: {error}", String::from_utf8_lossy(path).escape_debug())
+}
+
+fn host_mount(wanted: &MountConfig) -> Option<&crate::config::HostMount> {
+    if let MountSource::Host(host) | MountSource::ThrowAway(host) = &wanted.source {
+        Some(host)
+    } else {
+        None
+    }
+}
+
+pub fn host_mounts(config: &KernelConfig) -> HostMounts {
+    HostMounts(
+        config
+            .mounts
+            .iter()
+            .filter_map(|it| Some((it.target.clone(), Some(host_mount(it)?.clone()))))
+            .collect(),
+    )
+}
+
+/// After a restore, mounts what the policy has and the snapshot had not: the `unused` host mounts, and files of text.
+pub fn mount_new(task: &Task, HostMounts(unused): &mut HostMounts) -> Result<(), String> {
+    for wanted in &task.kernel.config.mounts {
+        let is_new = match host_mount(wanted) {
+            Some(host) => unused.iter().flat_map(|(_, it)| it).any(|it| it.export == host.export),
+            None => {
+                matches!(wanted.source, MountSource::Text(_))
+                    && vfs::resolve(task, Fd::CWD, &wanted.target, Lookup::NO_FOLLOW).is_err()
+            }
+        };
+        let added = is_new.then(|| add(task, wanted, &mut None)).transpose();
+        if let Some(mount) = added.map_err(|error| failure("mount", &wanted.target, error))?.flatten() {
+            mount.set_flags(
+                mount.flags() | if wanted.read_only { MountFlags::RDONLY } else { MountFlags::empty() },
+            );
+        }
+    }
+    Ok(())
+}
+
 /// Mounts what `task.kernel.config` lists. The error is one line that names the mount and the cause.
 pub fn mount_all(task: &Task, mut image: Option<(ImageFiles, DiskFiles)>) -> Result<(), String> {
     let config = &task.kernel.config;
-    let failure = |action: &str, path: &[u8], error: Errno| {
-        format!("cannot {action} {}: {error}", String::from_utf8_lossy(path).escape_debug())
-    };
     let umask = task.fs().set_umask(0);
     let mut mounts = Vec::new();
     for wanted in &config.mounts {

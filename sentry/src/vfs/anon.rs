@@ -1,6 +1,7 @@
 //! Anonymous inodes, which are in no mounted file system.
 
 use super::*;
+use crate::checkpoint::{Ref, Saver};
 use crate::vfs::VfsCaller;
 use abi::file::{DeviceId, FileKind, MountFlags};
 use abi::raw::general::{ANON_INODE_FS_MAGIC, PIPEFS_MAGIC, SOCKFS_MAGIC, TMPFS_MAGIC};
@@ -8,15 +9,21 @@ use abi::raw::general::{ANON_INODE_FS_MAGIC, PIPEFS_MAGIC, SOCKFS_MAGIC, TMPFS_M
 /// The device of all these inodes.
 pub(super) const DEVICE: DeviceId = DeviceId::new(0, 1);
 
-struct AnonInode {
+pub(super) struct AnonInode {
     id: InodeId,
     kind: FileKind,
-    attributes: Mutex<Attributes>,
+    pub attributes: Mutex<Attributes>,
+}
+
+impl AnonInode {
+    pub fn new(attributes: Attributes) -> Arc<Self> {
+        Arc::new(Self { id: attributes.id, kind: attributes.kind, attributes: Mutex::new(attributes) })
+    }
 }
 
 fn new_inode(vfs: &Vfs, kind: FileKind, permissions: Permissions) -> Arc<dyn Inode> {
     let id = InodeId::new(DEVICE, vfs.last_anon_inode.fetch_add(1, Relaxed) + 1);
-    Arc::new(AnonInode { id, kind, attributes: Mutex::new(Attributes::new(id, kind, permissions)) })
+    AnonInode::new(Attributes::new(id, kind, permissions))
 }
 
 /// An inode outside the tree, owned by the task, with a fresh number: for a pipe, a socket, or (as
@@ -28,6 +35,10 @@ pub fn detached_inode(task: &dyn VfsCaller, kind: FileKind) -> Arc<dyn Inode> {
 }
 
 impl Inode for AnonInode {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> crate::checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn id(&self) -> InodeId {
         self.id
     }
@@ -63,9 +74,18 @@ impl Directory for AnonInode {
     }
 }
 
-struct EmptyFs(Arc<dyn Inode>);
+pub(super) struct EmptyFs(pub Arc<dyn Inode>);
+
+/// A file system that has only its root.
+pub fn lone_inode_fs(root: Arc<dyn Inode>) -> Arc<dyn FileSystem> {
+    Arc::new(EmptyFs(root))
+}
 
 impl FileSystem for EmptyFs {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> crate::checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn name(&self) -> &'static str {
         "rootfs"
     }

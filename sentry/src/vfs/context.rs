@@ -14,10 +14,10 @@ pub struct FsContext {
 }
 
 #[derive(Clone)]
-struct FsPaths {
-    namespace: Arc<MountNamespace>,
-    root: BusyPath,
-    working_directory: BusyPath,
+pub(super) struct FsPaths {
+    pub namespace: Arc<MountNamespace>,
+    pub root: BusyPath,
+    pub working_directory: BusyPath,
 }
 
 fn check_enterable(task: &dyn VfsCaller, location: &VfsPath) -> SysResult<()> {
@@ -27,7 +27,7 @@ fn check_enterable(task: &dyn VfsCaller, location: &VfsPath) -> SysResult<()> {
 impl FsContext {
     /// At the root of the sandbox, which need not be mounted yet.
     pub fn new(vfs: &Vfs, umask: u32) -> Arc<Self> {
-        Self::at_root_of(vfs.roots().initial_namespace.clone(), umask)
+        Self::at_root_of(vfs.initial_namespace(), umask)
     }
 
     pub fn at_root_of(namespace: Arc<MountNamespace>, umask: u32) -> Arc<Self> {
@@ -35,7 +35,7 @@ impl FsContext {
         Self::build(FsPaths { namespace, working_directory: root.clone(), root }, umask)
     }
 
-    fn build(places: FsPaths, umask: u32) -> Arc<Self> {
+    pub(super) fn build(places: FsPaths, umask: u32) -> Arc<Self> {
         let id = places.namespace.vfs().ids.next();
         Arc::new(Self { id, places: RwLock::new(places), umask: AtomicU32::new(umask & 0o777) })
     }

@@ -43,13 +43,9 @@ impl FdTableUser {
     }
 
     fn with_slots(vfs: &super::Vfs, slots: Slots) -> Self {
-        let table = FdTable {
-            id: vfs.ids.next(),
-            slots: slots.into(),
-            deferred_closes: DeferredCloses::default(),
-            users: 0.into(),
-        };
-        Arc::new(table).into()
+        let table = FdTable::unused(vfs);
+        *table.slots.write() = slots;
+        table.into()
     }
 
     pub fn table(&self) -> &Arc<FdTable> {
@@ -121,6 +117,25 @@ impl Slots {
 }
 
 impl FdTable {
+    /// An empty table that has no user yet.
+    pub(super) fn unused(vfs: &super::Vfs) -> Arc<Self> {
+        let (slots, deferred_closes) = (RwLock::default(), DeferredCloses::default());
+        Arc::new(Self { id: vfs.ids.next(), slots, deferred_closes, users: 0.into() })
+    }
+
+    /// Like `replace`, for a free number, whatever the task's limit.
+    pub(super) fn put(
+        &self,
+        task: &dyn VfsCaller,
+        index: usize,
+        file: Arc<File>,
+        close_on_exec: bool,
+    ) -> SysResult<()> {
+        let entry = Entry { file, close_on_exec };
+        let _old = self.slots.write().put(task, index, &entry)?;
+        Ok(())
+    }
+
     /// `EBADF` if `fd` is not open, or is open with `O_PATH`.
     pub fn get(&self, fd: Fd) -> SysResult<Arc<File>> {
         Some(self.get_any(fd)?).filter(|file| !file.flags().contains(OpenFlags::PATH)).or_errno(EBADF)

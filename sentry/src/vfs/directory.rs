@@ -2,20 +2,25 @@
 
 use super::*;
 use crate::base::Charge;
+use crate::checkpoint::{Ref, Saver};
 use crate::vfs::VfsCaller;
 use abi::file::{FileKind, InotifyMask};
 use std::sync::atomic::Ordering::Relaxed;
 
 /// The bytes charged for each entry of a cached listing, assuming a name of typical length.
-const ENTRY_COST: u64 = 64;
+pub(super) const ENTRY_COST: u64 = 64;
 
 #[derive(Default)]
 pub struct OpenDirectory {
     /// The entries as they were when reading began.
-    listing: Mutex<Option<(Arc<[DirEntry]>, Charge)>>,
+    pub(super) listing: Mutex<Option<(Arc<[DirEntry]>, Charge)>>,
 }
 
 impl FileOps for OpenDirectory {
+    fn save(&self, saver: &mut Saver) -> crate::checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::None
     }

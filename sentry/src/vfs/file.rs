@@ -32,7 +32,7 @@ pub struct File {
     /// The value of `Vfs::set_id_grants` when the file was last seen to have no setuid or setgid bit to clear.
     pub(super) set_id_checked: AtomicU64,
     pub(super) owner: OnceLock<Arc<super::signalling::FileOwner>>,
-    _usage_guard: Option<UsageGuard>,
+    pub(super) usage_guard: Option<UsageGuard>,
     charge: OnceLock<Charge>,
 }
 
@@ -60,7 +60,7 @@ impl File {
         file
     }
 
-    fn build(
+    pub(super) fn build(
         location: VfsPath,
         flags: OpenFlags,
         ops: Box<dyn FileOps>,
@@ -76,7 +76,6 @@ impl File {
         Arc::new(Self {
             id: location.mount.vfs.ids.next(),
             location,
-
             ops,
             flags: AtomicU32::new(flags.bits()),
             close_listeners: Mutex::default(),
@@ -86,7 +85,7 @@ impl File {
             vfs: OnceLock::new(),
             set_id_checked: AtomicU64::new(u64::MAX),
             owner: OnceLock::new(),
-            _usage_guard: guard,
+            usage_guard: guard,
             charge: OnceLock::new(),
         })
     }

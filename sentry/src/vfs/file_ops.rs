@@ -43,6 +43,11 @@ pub trait FileOps: Any + Send + Sync {
         err(ENODEV)
     }
 
+    /// Like `backing`, for a private mapping.
+    fn private_backing(&self) -> SysResult<Backing> {
+        self.backing(false)
+    }
+
     /// For a file that must know how many shared VMAs map it, in all address spaces.
     fn mapping_count(&self) -> Option<&std::sync::atomic::AtomicU32> {
         None

@@ -4,6 +4,7 @@
 use super::signalling::FileOwner;
 use super::{File, InodeId, LockKind, VfsPath};
 use crate::base::WaitQueue;
+use crate::checkpoint::{Deserialize, Loader, Saver, Serialize};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::file::{FileKind, OpenFlags};
@@ -32,6 +33,13 @@ struct Lease {
     breaking: Option<(Option<LockKind>, Instant)>,
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct LeaseRecord {
+    is_exclusive: bool,
+    /// While it is being broken: whether it may stay as a read lease, and the deadline.
+    breaking: Option<(bool, i64)>,
+}
+
 impl Lease {
     fn is_of(&self, file: &File) -> bool {
         file.owner.get().is_some_and(|owner| Arc::ptr_eq(owner, &self.owner))
@@ -57,6 +65,22 @@ impl Leases {
         let result = work(&mut all);
         self.count.store(all.len(), SeqCst);
         result
+    }
+
+    pub(super) fn save(&self, file: &File, saver: &Saver) -> Option<LeaseRecord> {
+        let all = self.all.lock();
+        let Lease { kind, breaking, .. } = all.iter().find(|lease| lease.is_of(file))?;
+        let breaking = breaking.map(|(target, deadline)| (target.is_some(), saver.instant(deadline)));
+        Some(LeaseRecord { is_exclusive: *kind == LockKind::Exclusive, breaking })
+    }
+
+    pub(super) fn restore(&self, file: &File, record: LeaseRecord, loader: &Loader) {
+        let kind = if record.is_exclusive { LockKind::Exclusive } else { LockKind::Shared };
+        let breaking = record
+            .breaking
+            .map(|(may_read, due)| (may_read.then_some(LockKind::Shared), loader.instant(due)));
+        let lease = Lease { inode: file.location.inode().id(), owner: file.owner().clone(), kind, breaking };
+        self.change(|all| all.push(lease));
     }
 
     /// `F_GETLEASE`

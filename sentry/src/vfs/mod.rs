@@ -36,9 +36,12 @@ mod usage;
 mod walk;
 pub mod xattr;
 
-pub use anon::detached_inode;
+pub use anon::{detached_inode, lone_inode_fs};
 pub use caller::VfsCaller;
-pub use checkpoint::{Restorer, restore_file_system, restore_inode};
+pub use checkpoint::{
+    AttributesRecord, RestoreSignalTarget, Restorer, VfsRestorer, kernel_task, restore_file_system,
+    restore_inode, restore_kind, save_reopened,
+};
 pub use context::FsContext;
 pub use descriptors::{FdTable, FdTableUser, MAX_DESCRIPTORS, flush_deferred_closes};
 pub use directory::OpenDirectory;
@@ -91,7 +94,7 @@ pub struct Vfs {
 
 struct Roots {
     /// The namespace that processes from outside start in.
-    initial_namespace: Arc<MountNamespace>,
+    initial_namespace: RwLock<Arc<MountNamespace>>,
     /// The mount of every pipe, socket and other object outside the tree.
     anon_mount: Arc<Mount>,
 }
@@ -100,13 +103,17 @@ impl Vfs {
     /// The result lives as long as the Sentry.
     pub fn new(owner: &Arc<UserNamespace>) -> &'static Self {
         let vfs = Box::leak(Box::new(Self { last_device: anon::DEVICE.minor.into(), ..Self::default() }));
-        let initial_namespace = MountNamespace::initial(vfs, owner);
+        let initial_namespace = MountNamespace::initial(vfs, owner).into();
         vfs.roots.get_or_init(|| Roots { initial_namespace, anon_mount: anon::empty_mount(vfs, owner) });
         vfs
     }
 
     fn roots(&self) -> &Roots {
         self.roots.get().expect("set by Vfs::new")
+    }
+
+    fn initial_namespace(&self) -> Arc<MountNamespace> {
+        self.roots().initial_namespace.read().clone()
     }
 
     /// A device number for a new file system.

@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
 
 /// What a mount is charged to the kernel's budget, with the names that it holds.
-const MOUNT_COST: u64 = 1024;
+pub(super) const MOUNT_COST: u64 = 1024;
 
 /// What all mounts of one file system share.
 pub(super) struct SuperBlock {
@@ -22,7 +22,7 @@ pub(super) struct SuperBlock {
     /// What /proc/mounts shows as the device.
     pub source: Vec<u8>,
     /// The user namespace of the task that first mounted the file system.
-    owner: Arc<UserNamespace>,
+    pub owner: Arc<UserNamespace>,
     pub read_only: AtomicBool,
     /// Files that are open for writing.
     pub writers: AtomicU32,
@@ -40,7 +40,7 @@ pub struct Mount {
     pub(super) writers: AtomicU32,
     flags: AtomicU64,
     /// The mount's flags when it came into a less privileged namespace, which may not loosen them.
-    inherited_flags: Mutex<Option<MountFlags>>,
+    pub(super) inherited_flags: Mutex<Option<MountFlags>>,
     /// Like Linux's `MNT_LOCKED`: the mount came with its parent into a less privileged namespace, which may not uncover
     /// what lies beneath it.
     pub(super) is_pinned: AtomicBool,
@@ -97,9 +97,20 @@ impl Mount {
         flags: MountFlags,
         charge: Option<Charge>,
     ) -> Arc<Self> {
+        Self::with_id(vfs, vfs.last_mount_id.fetch_add(1, Relaxed) + 1, super_block, root, flags, charge)
+    }
+
+    pub(super) fn with_id(
+        vfs: &'static Vfs,
+        id: u32,
+        super_block: Arc<SuperBlock>,
+        root: Arc<Dentry>,
+        flags: MountFlags,
+        charge: Option<Charge>,
+    ) -> Arc<Self> {
         super_block.mounts.fetch_add(1, SeqCst);
         Arc::new(Self {
-            id: vfs.last_mount_id.fetch_add(1, Relaxed) + 1,
+            id,
             vfs,
             users: 0.into(),
             super_block,

@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 pub struct MountNamespace {
     pub ns: NsCommon,
     /// An empty directory that the real root covers, so that the root is a mount like any other.
-    base: Arc<Mount>,
+    pub(super) base: Arc<Mount>,
 }
 
 /// Pairs of a mount and its copy, parents first.

@@ -4,11 +4,12 @@ use super::dentry::Dentry;
 use super::usage::Use;
 use super::walk::retry_on_rename;
 use super::*;
+use crate::checkpoint::{Ref, Saver};
 use crate::vfs::VfsCaller;
 use abi::file::{FileKind, InotifyMask, MountFlags, OpenFlags, ResolveFlags};
 
 /// Flags that say how to find or create the file, and that the open file does not keep.
-const TRANSIENT: OpenFlags = OpenFlags::CREAT
+pub(super) const TRANSIENT: OpenFlags = OpenFlags::CREAT
     .union(OpenFlags::EXCL)
     .union(OpenFlags::NOCTTY)
     .union(OpenFlags::TRUNC)
@@ -211,9 +212,13 @@ pub fn open_executable(task: &dyn VfsCaller, location: VfsPath) -> SysResult<Arc
 }
 
 /// What `O_PATH` opens.
-struct PathOnly;
+pub(super) struct PathOnly;
 
 impl FileOps for PathOnly {
+    fn save(&self, saver: &mut Saver) -> crate::checkpoint::Result<Ref> {
+        super::save_reopened(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::None
     }

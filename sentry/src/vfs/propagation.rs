@@ -24,13 +24,13 @@ pub enum Propagation {
 }
 
 pub(super) struct Group {
-    id: u64,
+    pub id: u64,
     /// If false, the members are not peers, only slaves of the same master.
-    is_shared: bool,
-    master: Option<Arc<Group>>,
+    pub is_shared: bool,
+    pub master: Option<Arc<Group>>,
     /// How many times propagation to this group crosses into a less privileged namespace. A mount that propagates across
     /// such a boundary has its flags locked.
-    confinement: u32,
+    pub confinement: u32,
     members: Mutex<BTreeMap<u32, Weak<Mount>>>,
     slaves: Mutex<BTreeMap<u64, Weak<Group>>>,
     _charge: Charge,
@@ -43,9 +43,25 @@ impl Group {
         master: Option<Arc<Self>>,
         confinement: u32,
     ) -> SysResult<Arc<Self>> {
+        Self::with_id(
+            task,
+            task.vfs().last_peer_group.fetch_add(1, Relaxed) + 1,
+            is_shared,
+            master,
+            confinement,
+        )
+    }
+
+    pub fn with_id(
+        task: &dyn VfsCaller,
+        id: u64,
+        is_shared: bool,
+        master: Option<Arc<Self>>,
+        confinement: u32,
+    ) -> SysResult<Arc<Self>> {
         let group = Arc::new(Self {
             _charge: task.budget().charge(GROUP_COST).or_errno(ENOSPC)?,
-            id: task.vfs().last_peer_group.fetch_add(1, Relaxed) + 1,
+            id,
             is_shared,
             confinement,
             master,

@@ -21,7 +21,7 @@ pub struct Recipient {
 
 pub struct FileOwner {
     own: Weak<Self>,
-    settings: Mutex<Settings>,
+    pub(super) settings: Mutex<Settings>,
     /// The events for which a signal has yet to be sent.
     unsent: Mutex<Events>,
     /// `Some` while the file has `O_ASYNC`.
@@ -29,12 +29,12 @@ pub struct FileOwner {
 }
 
 #[derive(Clone, Default)]
-struct Settings {
+pub(super) struct Settings {
     /// With the credentials of whoever chose it.
-    recipient: Option<(Recipient, Arc<Credentials>)>,
+    pub recipient: Option<(Recipient, Arc<Credentials>)>,
     /// `None` for a plain `SIGIO`.
-    signal: Option<Signal>,
-    fd: i32,
+    pub signal: Option<Signal>,
+    pub fd: i32,
 }
 
 impl FileOwner {

@@ -44,6 +44,12 @@ impl Usage {
     }
 }
 
+impl UsageGuard {
+    pub fn purpose(&self) -> Use {
+        if self.written_mount.is_some() { Use::Write } else { Use::Execute }
+    }
+}
+
 impl Drop for UsageGuard {
     fn drop(&mut self) {
         if let Some(mount) = &self.written_mount {

@@ -1,12 +1,17 @@
 //! An open regular file of an image.
 
 use crate::base::{Sink, in_steps, with_scratch};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{Backing, Content, Extent, FileOps, Io, ReadAhead, VfsCaller};
 
 pub struct ImageFile(pub Arc<Extent>);
 
 impl FileOps for ImageFile {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        crate::vfs::save_reopened(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Content(self)
     }

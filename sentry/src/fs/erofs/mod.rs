@@ -3,12 +3,15 @@
 //! The index is mapped, so a lookup makes no host call, and all sandboxes share its pages and those of the blobs.
 //! `Store::nodes` is the only lock.
 
+mod checkpoint;
 mod file;
 pub mod index;
 mod reader;
 
+pub use checkpoint::ErofsRestorer;
 pub use reader::ImageReader;
 
+use crate::checkpoint::{Ref, Saver};
 use crate::config::ImageFiles;
 use crate::prelude::*;
 use crate::vfs::{VfsCaller, *};
@@ -39,16 +42,9 @@ struct Node {
 }
 
 impl Erofs {
-    pub fn new(vfs: &Vfs, ImageFiles { index: index_file, blobs }: ImageFiles) -> SysResult<Arc<Self>> {
-        let index = Index::new(platform::host::map_immutable(&index_file)?)?;
-        let store = Arc::new(Store {
-            device: vfs.new_device_id(),
-            index,
-            index_file: index_file.into(),
-            blobs: blobs.into_iter().map(Arc::new).collect(),
-            nodes: RwLock::default(),
-        });
-        Ok(Arc::new(Self { root: store.node(index.root()?.nid)? }))
+    pub fn new(vfs: &Vfs, files: ImageFiles) -> SysResult<Arc<Self>> {
+        let store = Store::new(vfs.new_device_id(), files)?;
+        Ok(Arc::new(Self { root: store.node(store.index.root()?.nid)? }))
     }
 
     pub fn blobs(&self) -> &[Arc<OwnedFd>] {
@@ -57,6 +53,16 @@ impl Erofs {
 }
 
 impl Store {
+    fn new(device: DeviceId, ImageFiles { index, blobs }: ImageFiles) -> SysResult<Arc<Self>> {
+        Ok(Arc::new(Self {
+            device,
+            index: Index::new(platform::host::map_immutable(&index)?)?,
+            index_file: index.into(),
+            blobs: blobs.into_iter().map(Arc::new).collect(),
+            nodes: RwLock::default(),
+        }))
+    }
+
     fn node(self: &Arc<Self>, nid: u64) -> SysResult<Arc<Node>> {
         let known = self.nodes.read().get(&nid).and_then(Weak::upgrade);
         if let Some(node) = known {
@@ -83,6 +89,10 @@ impl Drop for Node {
 }
 
 impl FileSystem for Erofs {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> crate::checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn name(&self) -> &'static str {
         "erofs"
     }
@@ -106,6 +116,10 @@ fn inode_number(nid: u64) -> u64 {
 }
 
 impl Inode for Node {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> crate::checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn id(&self) -> InodeId {
         InodeId::new(self.store.device, inode_number(self.inode.nid))
     }

@@ -40,6 +40,11 @@ impl Node {
         })
     }
 
+    /// Whether it is open read-only, and has been mapped since the first such open.
+    pub(super) fn is_mapped(&self) -> bool {
+        self.state.lock().descriptors.copy_up_target.upgrade().is_some_and(|it| it.is_mapped.load(SeqCst))
+    }
+
     /// Remaps the file's mappings to the copy. Call this once the file is open for writing.
     pub(super) fn remap_copied_up_file(&self, task: &dyn VfsCaller) {
         let copy_up_target = self.state.lock().descriptors.copy_up_target.upgrade();

@@ -4,6 +4,7 @@ use super::copy_up::CopyUpTarget;
 use super::node::{Name, Node};
 use super::validity::Validity;
 use crate::base::{SCRATCH_SIZE, Sink, Source, with_scratch, with_whole_buffer};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{Backing, Content, FileOps, Io, ReadAhead, VfsCaller};
 use abi::file::OpenFlags;
@@ -114,6 +115,10 @@ fn in_chunks(
 }
 
 impl FileOps for HostFile {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        crate::vfs::save_reopened(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Content(self)
     }

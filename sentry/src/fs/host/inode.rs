@@ -3,6 +3,7 @@
 use super::file::HostFile;
 use super::node::{Name, Node, State};
 use super::validity::Validity;
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{
     AttributeChange, Attributes, Directory, FileOps, HostLocks, Inode, InodeId, LinkTarget, NewTime,
@@ -113,6 +114,10 @@ impl Node {
 }
 
 impl Inode for Node {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Ok(self.save_inode(saver))
+    }
+
     fn id(&self) -> InodeId {
         self.id
     }

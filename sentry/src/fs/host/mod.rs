@@ -10,6 +10,7 @@
 
 mod cache;
 mod changes;
+mod checkpoint;
 mod copy_up;
 mod descriptors;
 mod directory;
@@ -18,10 +19,14 @@ mod idle;
 mod inode;
 mod inotify_events;
 mod locks;
+mod missing;
 mod node;
 mod prefetch;
 mod validity;
 
+pub use checkpoint::{HostFilesRecord, HostMounts, HostRestorer};
+
+use crate::checkpoint::{Ref, Saver};
 use crate::config::HostMount;
 use crate::prelude::*;
 use crate::vfs::{FileSystem, Inode, InodeId, Statistics, Vfs};
@@ -141,6 +146,10 @@ impl Tree {
 }
 
 impl FileSystem for HostFs {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> crate::checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn is_stored(&self) -> bool {
         true
     }

@@ -7,6 +7,7 @@ use super::Tmpfs;
 use super::layer::Layer;
 use super::node::Node;
 use crate::base::Charge;
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{FileSystem, Inode, NewNode, Permissions, Statistics, VfsPath};
 use abi::file::{FileKind, PATH_MAX};
@@ -46,12 +47,16 @@ struct OpenDirectory {
 }
 
 /// One of a layer's trees, for a mount of its own. Unlike a second `Tmpfs`, it leaves the layer whole when it is dropped.
-struct Part {
-    root: Arc<Node>,
-    whole: Arc<dyn FileSystem>,
+pub(super) struct Part {
+    pub root: Arc<Node>,
+    pub whole: Arc<dyn FileSystem>,
 }
 
 impl FileSystem for Part {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn name(&self) -> &'static str {
         self.whole.name()
     }

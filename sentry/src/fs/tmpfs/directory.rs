@@ -40,8 +40,15 @@ impl Entries {
         self.names.drain().filter_map(|(_, entry)| entry.node)
     }
 
+    /// Oldest first, with the whiteouts.
+    pub fn in_order(&self) -> Vec<(Vec<u8>, Option<Arc<Node>>)> {
+        let mut all = Vec::from_iter(&self.names);
+        all.sort_unstable_by_key(|(_, entry)| entry.serial);
+        all.into_iter().map(|(name, entry)| (name.to_vec(), entry.node.clone())).collect()
+    }
+
     /// Fails only for a name that has no entry yet.
-    fn set(&mut self, name: &[u8], node: Option<Arc<Node>>) -> SysResult<()> {
+    pub fn set(&mut self, name: &[u8], node: Option<Arc<Node>>) -> SysResult<()> {
         if let Some(entry) = self.names.get_mut(name) {
             entry.node = node;
         } else if self.charge.resize(self.charge.bytes() + cost(name)) {
@@ -143,7 +150,7 @@ impl<'a> Edit<'a> {
 }
 
 impl Node {
-    fn entries(&self) -> Option<&RwLock<Entries>> {
+    pub fn entries(&self) -> Option<&RwLock<Entries>> {
         if let Body::Directory(entries) = &self.own.get()?.body { Some(entries) } else { None }
     }
 

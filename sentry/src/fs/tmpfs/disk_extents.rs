@@ -40,6 +40,11 @@ impl DiskExtents {
         &self.disk
     }
 
+    /// Each offset in the file, with the pages on the disk that start there.
+    pub fn iter(&self) -> impl Iterator<Item = (u64, Range<u64>)> {
+        self.extents.iter().map(|(start, pages)| (*start, pages.clone()))
+    }
+
     fn run_at(&self, offset: u64) -> Run {
         if let Some((start, pages)) = self.extents.range(..=offset).next_back()
             && offset - start < pages.end - pages.start

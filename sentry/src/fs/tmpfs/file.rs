@@ -3,6 +3,7 @@
 use super::data::Data;
 use super::node::{Body, Node};
 use crate::base::{Charge, Sink, Source, with_scratch};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{Backing, Content, FileOps, Inode, Io, ReadAhead, VfsCaller};
 use abi::file::{MAX_OFFSET, OpenFlags, Seals, mode};
@@ -148,6 +149,10 @@ impl MemoryFile {
 }
 
 impl FileOps for MemoryFile {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        crate::vfs::save_reopened(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Content(self)
     }
@@ -167,6 +172,15 @@ impl FileOps for MemoryFile {
             *writable_mappings = Arc::downgrade(&mappings);
         }
         Ok(Backing::Host { fd: data.host_file(shared_writable)?, guard: Some(mappings), extent: None })
+    }
+
+    fn private_backing(&self) -> SysResult<Backing> {
+        match self.node.read_data(Data::saved_program).flatten() {
+            Some(extent) => {
+                Ok(Backing::Host { fd: extent.fd.clone(), guard: None, extent: Some(extent.into()) })
+            }
+            None => self.backing(false),
+        }
     }
 
     fn may_stay_open(&self) -> bool {

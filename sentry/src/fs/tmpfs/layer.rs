@@ -42,12 +42,12 @@ struct Table {
 pub(super) struct Lower {
     pub inode: Arc<dyn Inode>,
     /// Where a view was last found. `None` for the root and for what has been copied up.
-    origin: Mutex<Option<Origin>>,
+    pub origin: Mutex<Option<Origin>>,
 }
 
 pub(super) struct Origin {
-    parent: Arc<Node>,
-    name: Box<[u8]>,
+    pub parent: Arc<Node>,
+    pub name: Box<[u8]>,
 }
 
 impl Lower {
@@ -102,6 +102,29 @@ impl Layer {
         drop(table);
         drop(evicted);
         node
+    }
+
+    /// Makes a restored node the one for its lower inode.
+    pub fn adopt(&self, node: &Arc<Node>) {
+        self.table
+            .write()
+            .nodes
+            .extend(node.lower.as_ref().map(|lower| (key(&lower.inode), Arc::downgrade(node))));
+    }
+
+    pub fn hold_linked(&self, node: &Arc<Node>) {
+        let _old = node
+            .lower
+            .as_ref()
+            .map(|lower| self.table.write().linked.insert(key(&lower.inode), node.clone()));
+    }
+
+    pub fn devices(&self) -> Vec<DeviceId> {
+        self.table.read().devices.clone()
+    }
+
+    pub fn set_devices(&self, devices: Vec<DeviceId>) {
+        self.table.write().devices = devices;
     }
 
     /// A node for this inode is being dropped.

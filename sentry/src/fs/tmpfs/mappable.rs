@@ -11,6 +11,10 @@ use std::os::fd::OwnedFd;
 pub struct Mappable {
     pub fd: Arc<OwnedFd>,
     pub charging: Charging,
+    /// It has had a shared writable mapping, and so may have changed at any time.
+    pub is_shared_writable: bool,
+    /// Where a snapshot has all of it, until it is changed.
+    pub last_saved: Option<super::saved::SavedExtents>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

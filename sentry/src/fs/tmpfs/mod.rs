@@ -8,6 +8,7 @@
 //! or origin; the layer's table; the disk's locks.
 
 mod changes;
+mod checkpoint;
 mod data;
 mod directory;
 mod disk;
@@ -18,14 +19,18 @@ mod layer;
 mod mappable;
 mod memfd;
 mod node;
+mod saved;
+mod storage;
 mod written;
 
 pub use changes::Change;
+pub use checkpoint::{DataRecord, MemoryFilesRecord, TmpfsRestorer};
 pub use file::MemoryFile;
 pub use memfd::new_memfd;
 pub use written::Filter;
 
 use crate::base::Budget;
+use crate::checkpoint::{Ref, Saver};
 use crate::config::DiskFiles;
 use crate::prelude::*;
 use crate::vfs::{FileSystem, Inode, NewNode, Permissions, Statistics, Vfs, VfsCaller};
@@ -146,6 +151,10 @@ pub fn text_file(files: &MemoryFiles, text: &[u8]) -> SysResult<Arc<Tmpfs>> {
 }
 
 impl FileSystem for Tmpfs {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> crate::checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn is_stored(&self) -> bool {
         true
     }

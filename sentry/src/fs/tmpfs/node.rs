@@ -7,6 +7,7 @@ use super::layer::Lower;
 use super::{NODE_COST, Store};
 use crate::base::Charge;
 use crate::base::clock::file_time;
+use crate::checkpoint::{Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{VfsCaller, *};
 use abi::capability;
@@ -38,7 +39,7 @@ pub(super) struct Metadata {
     /// A regular file's size and blocks are not kept here.
     pub attributes: Attributes,
     /// `None` while they are the lower file's.
-    xattrs: Option<XattrMap>,
+    pub xattrs: Option<XattrMap>,
     charge: Charge,
 }
 
@@ -49,6 +50,15 @@ pub(super) enum Body {
     Regular(RwLock<Contents>),
     Symlink(Vec<u8>),
     Special,
+}
+
+impl Metadata {
+    pub fn set_xattrs(&mut self, xattrs: XattrMap) -> SysResult<()> {
+        let cost: usize = xattrs.iter().map(|(name, value)| XATTR_COST + name.len() + value.len()).sum();
+        self.charge.resize(self.charge.bytes() + cost as u64).then_some(()).or_errno(ENOSPC)?;
+        self.xattrs = Some(xattrs);
+        Ok(())
+    }
 }
 
 impl UpperState {
@@ -185,6 +195,10 @@ impl Drop for Node {
 }
 
 impl Inode for Node {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> crate::checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn id(&self) -> InodeId {
         self.id
     }

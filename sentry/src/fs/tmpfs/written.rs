@@ -18,10 +18,10 @@ pub type Filter<'a> = &'a dyn Fn(&[u8], bool) -> bool;
 
 /// A file system that the sandbox started with.
 pub(super) struct Mounted {
-    target: Vec<u8>,
-    root: Arc<Node>,
+    pub target: Vec<u8>,
+    pub root: Arc<Node>,
     /// Files with a lower number were made for mounts.
-    first_guest_number: u64,
+    pub first_guest_number: u64,
 }
 
 impl MemoryFiles {

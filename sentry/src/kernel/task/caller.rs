@@ -4,6 +4,7 @@ use super::{Process, ProcessGroup};
 use crate::auth::Credentials;
 use crate::base::{BoxFuture, Budget, Notify};
 use crate::caller::{RestartBlock, SignalTarget};
+use crate::checkpoint::{Ref, Saver};
 use crate::ipc::IpcNamespace;
 use crate::ipc::semaphores::UndoList;
 use crate::kernel::prelude::*;
@@ -188,6 +189,10 @@ impl IpcCaller for Task {
 }
 
 impl SignalTarget for Task {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> Ref {
+        saver.object(&self)
+    }
+
     fn id(&self) -> Pid {
         self.tid()
     }
@@ -204,6 +209,10 @@ impl SignalTarget for Task {
 }
 
 impl SignalTarget for Process {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> Ref {
+        saver.object(&self)
+    }
+
     fn id(&self) -> Pid {
         self.pid
     }
@@ -222,6 +231,10 @@ impl SignalTarget for Process {
 }
 
 impl SignalTarget for ProcessGroup {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> Ref {
+        saver.object(&self)
+    }
+
     fn id(&self) -> Pid {
         self.id
     }

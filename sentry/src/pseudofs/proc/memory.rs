@@ -2,6 +2,7 @@
 
 use super::ProcSubject;
 use crate::base::{Sink, Source, with_scratch};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::config::{SMAPS_FIELDS, SmapsEntry};
 use crate::kernel::prelude::*;
 use crate::mm::{MemoryManager, VmFlags, Vma};
@@ -185,9 +186,9 @@ pub fn auxiliary_vector(reader: &Task, subject: &ProcSubject) -> SysResult<Vec<u
 }
 
 /// An open /proc/PID/mem. It stops working when the task leaves the address space that it had.
-struct OpenMemory {
-    subject: ProcSubject,
-    memory: Weak<MemoryManager>,
+pub(super) struct OpenMemory {
+    pub subject: ProcSubject,
+    pub memory: Weak<MemoryManager>,
 }
 
 pub fn open(reader: &Task, subject: &ProcSubject) -> SysResult<Box<dyn FileOps>> {
@@ -223,6 +224,10 @@ impl OpenMemory {
 }
 
 impl FileOps for OpenMemory {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        super::checkpoint::save_memory(super::checkpoint::MEM, &self.memory, saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Content(self)
     }

@@ -3,6 +3,7 @@
 //!
 //! A generator takes one lock at a time, and nothing calls into here with a lock held.
 
+mod checkpoint;
 mod config;
 mod descriptors;
 mod ipc;
@@ -15,8 +16,11 @@ mod status;
 mod sysctl;
 mod system;
 
+pub use checkpoint::ProcRestorer;
+
 use super::synthetic::Item::{self, File, Link, Numbered};
 use super::synthetic::{Series, Subject, Synthetic, line};
+use crate::checkpoint::{Loader, Saver};
 use crate::kernel::prelude::*;
 use crate::kernel::task::Process;
 use crate::pid::PidNamespace;
@@ -26,14 +30,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 const MAGIC: u64 = 0x9fa0;
 
+pub const RESTORER: &dyn crate::vfs::Restorer =
+    &super::synthetic::SyntheticRestorer::<ProcSubject>(std::marker::PhantomData);
+
 /// A procfs that shows the PID namespace of the task that mounts it.
 pub fn new(task: &Task) -> Arc<dyn FileSystem> {
     let pids = task.process.pids.clone();
     Synthetic::mount(
         task,
-        "proc",
-        MAGIC,
-        &ROOT,
         ProcSubject { pids, process: Weak::new(), thread: None, is_thread: false, fd: None },
     )
 }
@@ -104,6 +108,24 @@ impl ProcSubject {
 }
 
 impl Subject for ProcSubject {
+    const NAME: &'static str = "proc";
+    const MAGIC: u64 = MAGIC;
+    const INODE_KIND: &'static str = "proc_inode";
+
+    type Record = checkpoint::SubjectRecord;
+
+    fn root() -> &'static Item<Self> {
+        &ROOT
+    }
+
+    fn save(&self, saver: &mut Saver) -> Self::Record {
+        checkpoint::SubjectRecord::new(self, saver)
+    }
+
+    fn restore(record: Self::Record, loader: &mut Loader) -> crate::checkpoint::Result<Self> {
+        record.restore(loader)
+    }
+
     /// Programs tell whether they have threads by the links of /proc/self/task.
     fn count_numbered(&self) -> Option<usize> {
         let process = self.process.upgrade()?;

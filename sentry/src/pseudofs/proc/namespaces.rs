@@ -4,6 +4,7 @@ use super::ProcSubject;
 use super::process::live_task;
 use crate::auth::{Credentials, IdKind, NamespaceKind, UserNamespace};
 use crate::base::{Sink, Source};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::kernel::namespace::Namespace;
 use crate::kernel::prelude::*;
 use crate::pseudofs::synthetic::Item::{self, Directory, Link};
@@ -35,10 +36,10 @@ fn pids_for_children(reader: &Task, subject: &ProcSubject) -> SysResult<LinkTarg
 }
 
 /// An open `uid_map` or `gid_map`, or without a `map`, `setgroups`.
-struct Control {
-    namespace: Arc<UserNamespace>,
-    map: Option<IdKind>,
-    opener: Arc<Credentials>,
+pub(super) struct Control {
+    pub namespace: Arc<UserNamespace>,
+    pub map: Option<IdKind>,
+    pub opener: Arc<Credentials>,
 }
 
 pub fn open(opener: &Task, subject: &ProcSubject, map: Option<IdKind>) -> SysResult<Box<dyn FileOps>> {
@@ -47,6 +48,10 @@ pub fn open(opener: &Task, subject: &ProcSubject, map: Option<IdKind>) -> SysRes
 }
 
 impl FileOps for Control {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        super::checkpoint::save_control(self, saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Content(self)
     }

@@ -2,6 +2,7 @@
 
 use super::ProcSubject;
 use crate::base::Sink;
+use crate::checkpoint::{self, Ref, Saver};
 use crate::config::MAX_PAGES_ASKED;
 use crate::kernel::prelude::*;
 use crate::mm::MemoryManager;
@@ -14,9 +15,9 @@ const ENTRY_SIZE: u64 = 8;
 const PRESENT: u64 = 1 << 63;
 const SHARED_OR_FILE: u64 = 1 << 61;
 
-struct PageMap {
-    subject: ProcSubject,
-    memory: Weak<MemoryManager>,
+pub(super) struct PageMap {
+    pub subject: ProcSubject,
+    pub memory: Weak<MemoryManager>,
 }
 
 pub fn open(reader: &Task, subject: &ProcSubject) -> SysResult<Box<dyn FileOps>> {
@@ -27,6 +28,10 @@ pub fn open(reader: &Task, subject: &ProcSubject) -> SysResult<Box<dyn FileOps>>
 }
 
 impl FileOps for PageMap {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        super::checkpoint::save_memory(super::checkpoint::PAGEMAP, &self.memory, saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Content(self)
     }

@@ -5,6 +5,7 @@ mod network;
 use super::synthetic::Item::{self, Directory, File, Numbered};
 use super::synthetic::{Series, Subject, Synthetic, line};
 use crate::arch::cpuid::{Cache, PROCESSOR};
+use crate::checkpoint::{Loader, Saver};
 use crate::kernel::prelude::*;
 use crate::vfs::FileSystem;
 use platform::runtime::cpu_count;
@@ -22,10 +23,31 @@ pub(super) struct Indices {
     pub link: u32,
 }
 
-impl Subject for Indices {}
+impl Subject for Indices {
+    const NAME: &'static str = "sysfs";
+    const MAGIC: u64 = MAGIC;
+    const INODE_KIND: &'static str = "sysfs_inode";
+
+    type Record = [u32; 3];
+
+    fn root() -> &'static Item<Self> {
+        &ROOT
+    }
+
+    fn save(&self, _: &mut Saver) -> Self::Record {
+        [self.cpu, self.cache, self.link]
+    }
+
+    fn restore([cpu, cache, link]: Self::Record, _: &mut Loader) -> crate::checkpoint::Result<Self> {
+        Ok(Self { cpu, cache, link })
+    }
+}
+
+pub const RESTORER: &dyn crate::vfs::Restorer =
+    &super::synthetic::SyntheticRestorer::<Indices>(std::marker::PhantomData);
 
 pub fn new(task: &Task) -> Arc<dyn FileSystem> {
-    Synthetic::mount(task, "sysfs", MAGIC, &ROOT, Indices::default())
+    Synthetic::mount(task, Indices::default())
 }
 
 /// CPU numbers as ranges: `0-2,5`.

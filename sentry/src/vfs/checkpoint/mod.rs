@@ -1,9 +1,21 @@
 //! The records of the VFS, and the way to those of each file system and kind of open file.
 
-use super::{FdTable, File, FileOps, FileSystem, FsContext, Inode, MountNamespace, Vfs, VfsPath};
+mod attributes;
+mod file;
+mod mount;
+
+pub use attributes::{AttributesRecord, restore_kind};
+pub use file::{REOPENED, RestoreSignalTarget, cannot_restore, save_reopened};
+
+use super::{FileOps, FileSystem, Inode, Mount, Vfs, VfsPath};
 use crate::checkpoint::*;
 use crate::prelude::*;
 use abi::file::OpenFlags;
+use std::sync::atomic::Ordering::Relaxed;
+
+const KIND: &str = "vfs";
+/// Counters are cut to this, so that they can go on.
+const MAX_COUNTER: u32 = i32::MAX as u32;
 
 /// Restores what the `save` methods of a subsystem's inodes, file systems and open files have saved. Each method gives
 /// `None` for a record of another subsystem's kind. The `Loader`'s context has one that asks them all.
@@ -39,14 +51,74 @@ pub fn restore_file_system(number: Ref, loader: &mut Loader) -> Result<Arc<dyn F
         .ok_or_else(|| loader.unexpected(number))
 }
 
+/// The kernel's own task, which may do anything.
+pub fn kernel_task(loader: &Loader) -> Arc<dyn super::VfsCaller> {
+    loader.context.get()
+}
+
+#[derive(Serialize, Deserialize)]
+struct VfsRecord {
+    mount_namespace: Ref,
+    /// The mount of pipes, sockets and other objects outside the tree. Its record is not read.
+    anon_mount: Ref,
+    last_device: u32,
+    last_mount_id: u32,
+    last_peer_group: u64,
+    last_anon_inode: u64,
+    last_inotify_cookie: u32,
+}
+
 impl Vfs {
-    pub fn save(&self, _: &mut Saver) -> Result<Ref> {
-        Err(unwritten("vfs"))
+    pub fn save(&self, saver: &mut Saver) -> Result<Ref> {
+        let record = VfsRecord {
+            mount_namespace: saver.object(&self.initial_namespace()),
+            anon_mount: saver.object(&self.roots().anon_mount),
+            last_device: self.last_device.load(Relaxed),
+            last_mount_id: self.last_mount_id.load(Relaxed),
+            last_peer_group: self.last_peer_group.load(Relaxed),
+            last_anon_inode: self.last_anon_inode.load(Relaxed),
+            last_inotify_cookie: self.watches.cookies.load(Relaxed),
+        };
+        saver.record(KIND, &record)
     }
 
-    pub fn restore(&'static self, _: Ref, _: &mut Loader) -> Result<()> {
-        Err(unwritten("vfs"))
+    /// Restores the counters, and the mounts that processes from outside start with.
+    pub fn restore(&'static self, number: Ref, loader: &mut Loader) -> Result<()> {
+        let record: VfsRecord = loader.record(number, KIND)?;
+        self.last_device.fetch_max(record.last_device.min(MAX_COUNTER), Relaxed);
+        self.last_mount_id.store(record.last_mount_id.min(MAX_COUNTER), Relaxed);
+        self.last_peer_group.store(record.last_peer_group.min(i64::MAX as u64), Relaxed);
+        self.last_anon_inode.store(record.last_anon_inode.min(i64::MAX as u64), Relaxed);
+        self.watches.cookies.store(record.last_inotify_cookie, Relaxed);
+        loader.provide::<Mount>(record.anon_mount, self.roots().anon_mount.clone());
+        let namespace = loader.object(record.mount_namespace)?;
+        let _empty = std::mem::replace(&mut *self.roots().initial_namespace.write(), namespace);
+        mount::attach_children(loader)
     }
 }
 
-crate::unwritten!(FdTable, File, FsContext, MountNamespace);
+pub struct VfsRestorer;
+
+impl Restorer for VfsRestorer {
+    fn inode(&self, number: Ref, loader: &mut Loader) -> Result<Option<Arc<dyn Inode>>> {
+        Ok(loader.object_if::<super::anon::AnonInode>(number)?.map(|it| it as _))
+    }
+
+    fn file_system(&self, number: Ref, loader: &mut Loader) -> Result<Option<Arc<dyn FileSystem>>> {
+        Ok(loader.object_if::<super::anon::EmptyFs>(number)?.map(|it| it as _))
+    }
+
+    fn file_ops(
+        &self,
+        number: Ref,
+        (location, flags): (&VfsPath, OpenFlags),
+        loader: &mut Loader,
+    ) -> Result<Option<Box<dyn FileOps>>> {
+        Ok(Some(match loader.kind(number)? {
+            REOPENED => file::reopen(location, flags, loader)?,
+            super::OpenDirectory::KIND => Box::new(super::OpenDirectory::restore(number, loader)?),
+            super::inotify::Inotify::KIND => Box::new(super::inotify::Inotify::restore(number, loader)?),
+            _ => return Ok(None),
+        }))
+    }
+}

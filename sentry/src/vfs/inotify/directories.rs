@@ -99,6 +99,16 @@ impl Watches {
         Ok(())
     }
 
+    pub(in crate::vfs) fn dnotify_mask(&self, file: &File) -> Option<u32> {
+        let (owner, id, by_inode) =
+            (file.owner.get()?, file.location.inode().id(), self.directories.by_inode.lock());
+        by_inode
+            .get(&id)?
+            .iter()
+            .find(|request| Arc::ptr_eq(&request.owner, owner))
+            .map(|request| request.mask)
+    }
+
     pub(in crate::vfs) fn stop_notifying(&self, file: &File) {
         if let Some(owner) = file.owner.get().filter(|_| file.location.is_directory()) {
             self.directories.change(file.location.inode().id(), |requests| {

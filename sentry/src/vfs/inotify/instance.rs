@@ -2,6 +2,7 @@
 
 use super::{Mark, Watches};
 use crate::base::{Charge, Sink, Source, WaitQueue, Watch, Watcher};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{ByteStream, File, FileOps, Inode, Io, Pollable, VfsCaller};
 use abi::{file::InotifyMask, poll::Events};
@@ -16,27 +17,27 @@ pub const MAX_EVENTS: usize = 16384;
 pub const MAX_INSTANCES: u32 = 1024;
 pub const WATCH_COST: u64 = 256;
 /// The size of `struct inotify_event`, to a multiple of which names are padded.
-const HEADER_SIZE: usize = 16;
+pub(super) const HEADER_SIZE: usize = 16;
 /// The part of a mask that fdinfo shows.
 const SHOWN: u32 = 0xfff | InotifyMask::ONESHOT.bits() | InotifyMask::EXCL_UNLINK.bits();
 
 pub struct Inotify {
-    watches: &'static Watches,
-    queue: Arc<Queue>,
+    pub(super) watches: &'static Watches,
+    pub(super) queue: Arc<Queue>,
 }
 
 pub(super) struct Queue {
-    state: Mutex<State>,
+    pub state: Mutex<State>,
     readers: WaitQueue,
 }
 
-struct State {
+pub(super) struct State {
     /// Each event is encoded as read(2) returns it.
-    events: VecDeque<Vec<u8>>,
-    queued_bytes: usize,
+    pub events: VecDeque<Vec<u8>>,
+    pub queued_bytes: usize,
     /// Holding an inode keeps its number from being reused.
-    watched: BTreeMap<i32, Arc<dyn Inode>>,
-    last_descriptor: i32,
+    pub watched: BTreeMap<i32, Arc<dyn Inode>>,
+    pub last_descriptor: i32,
     charge: Charge,
 }
 
@@ -49,7 +50,7 @@ fn encode(descriptor: i32, event_mask: InotifyMask, cookie: u32, name: &[u8]) ->
 
 impl State {
     /// Resizes the memory charge to cover the queued events, the watches and `more` bytes. False if the budget refuses.
-    fn reserve(&mut self, more: u64) -> bool {
+    pub fn reserve(&mut self, more: u64) -> bool {
         self.charge.resize(self.queued_bytes as u64 + self.watched.len() as u64 * WATCH_COST + more)
     }
 }
@@ -94,7 +95,7 @@ impl Inotify {
         })
     }
 
-    fn owns(&self, mark: &Mark) -> bool {
+    pub(super) fn owns(&self, mark: &Mark) -> bool {
         Arc::ptr_eq(&mark.queue, &self.queue)
     }
 
@@ -138,6 +139,10 @@ impl Drop for Inotify {
 }
 
 impl FileOps for Inotify {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Stream(self)
     }

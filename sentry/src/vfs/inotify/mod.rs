@@ -2,6 +2,7 @@
 //!
 //! Lock order: `Watches::by_inode`, then an instance's state.
 
+mod checkpoint;
 mod directories;
 mod instance;
 
@@ -21,7 +22,7 @@ pub struct Watches {
     /// The length of `by_inode`, so that raising an event takes no lock while nothing is watched.
     watched: AtomicUsize,
     directories: directories::Directories,
-    cookies: AtomicU32,
+    pub(super) cookies: AtomicU32,
     instances: AtomicU32,
 }
 

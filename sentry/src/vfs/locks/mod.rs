@@ -3,9 +3,11 @@
 //!
 //! Lock order: a file's state, then `Locks::files` or `Locks::waits`.
 
+mod checkpoint;
 mod host;
 mod ranges;
 
+pub use checkpoint::LockRecord;
 pub use ranges::RangeLock;
 
 use super::{FdTable, File, HostLocks, InodeId, LockKind};

@@ -1,7 +1,12 @@
 //! File systems whose files are computed when they are read. One is a static tree of `Item`s, each a
 //! function of the reader and of a subject, such as the process that a directory of /proc is about.
 
+mod checkpoint;
+
+pub use checkpoint::{SyntheticRestorer, subject_in};
+
 use crate::base::{Charge, Sink, Source};
+use crate::checkpoint::{Loader, Ref, Saver};
 use crate::kernel::prelude::*;
 use crate::vfs::{
     AttributeChange, Attributes, Content, DirEntry, Directory, FileOps, FileSystem, Inode, InodeId, Io,
@@ -16,6 +21,20 @@ const PAGE_SIZE: usize = 4096;
 
 /// Equal subjects under the same name are the same file.
 pub trait Subject: Clone + PartialEq + Send + Sync + 'static {
+    /// The file system's type, and its magic number.
+    const NAME: &'static str;
+    const MAGIC: u64;
+    /// The kind of its inodes' records.
+    const INODE_KIND: &'static str;
+
+    type Record: serde::Serialize + serde::de::DeserializeOwned;
+
+    fn root() -> &'static Item<Self>;
+
+    fn save(&self, saver: &mut Saver) -> Self::Record;
+
+    fn restore(record: Self::Record, loader: &mut Loader) -> crate::checkpoint::Result<Self>;
+
     /// How many subdirectories a `Numbered` directory about it has, if they are counted.
     fn count_numbered(&self) -> Option<usize> {
         None
@@ -99,27 +118,23 @@ pub fn line(value: impl std::fmt::Display) -> SysResult<Vec<u8>> {
 }
 
 pub struct Synthetic<S: 'static> {
-    name: &'static str,
-    magic: u64,
     root: Arc<Node<S>>,
 }
 
 impl<S: Subject> Synthetic<S> {
-    pub fn mount(
-        task: &Task,
-        name: &'static str,
-        magic: u64,
-        root: &'static Item<S>,
-        subject: S,
-    ) -> Arc<dyn FileSystem> {
+    pub fn mount(task: &Task, subject: S) -> Arc<dyn FileSystem> {
         let id = InodeId::new(task.vfs().new_device_id(), 1);
-        Arc::new(Self { name, magic, root: Node::new(id, root, subject) })
+        Arc::new(Self { root: Node::new(id, S::root(), subject, None) })
     }
 }
 
 impl<S: Subject> FileSystem for Synthetic<S> {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> crate::checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn name(&self) -> &'static str {
-        self.name
+        S::NAME
     }
 
     fn root(&self) -> Arc<dyn Inode> {
@@ -127,7 +142,7 @@ impl<S: Subject> FileSystem for Synthetic<S> {
     }
 
     fn statistics(&self) -> SysResult<Statistics> {
-        Ok(Statistics { magic: self.magic, block_size: PAGE_SIZE as u64, ..Default::default() })
+        Ok(Statistics { magic: S::MAGIC, block_size: PAGE_SIZE as u64, ..Default::default() })
     }
 }
 
@@ -143,13 +158,23 @@ struct Node<S: 'static> {
     item: &'static Item<S>,
     subject: S,
     made: Timespec,
+    this: Weak<Self>,
+    /// Its directory, and its name there.
+    entry: Option<(Arc<Self>, Box<[u8]>)>,
     /// The child nodes that may still be referenced, by inode number.
     children: Mutex<HashMap<u64, Weak<Self>>>,
 }
 
 impl<S: Subject> Node<S> {
-    fn new(id: InodeId, item: &'static Item<S>, subject: S) -> Arc<Self> {
-        Arc::new(Self {
+    fn new(
+        id: InodeId,
+        item: &'static Item<S>,
+        subject: S,
+        entry: Option<(Arc<Self>, Box<[u8]>)>,
+    ) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            entry,
             id,
             item,
             subject,
@@ -163,6 +188,29 @@ impl<S: Subject> Node<S> {
         let mut hasher = DefaultHasher::new();
         (self.id.number, name).hash(&mut hasher);
         (hasher.finish() >> 16) + 2
+    }
+
+    fn child(&self, name: &[u8], item: &'static Item<S>, subject: S) -> Arc<Self> {
+        let number = self.number_of(name);
+        let mut children = self.children.lock();
+        if let Some(child) = children.get(&number).and_then(Weak::upgrade)
+            && child.subject == subject
+        {
+            return child;
+        }
+        if children.len() == children.capacity() {
+            children.retain(|_, child| child.strong_count() > 0);
+            let held = children.len();
+            children.reserve(held);
+        }
+        let child = Self::new(
+            InodeId { number, ..self.id },
+            item,
+            subject,
+            self.this.upgrade().zip(Some(name.into())),
+        );
+        children.insert(number, Arc::downgrade(&child));
+        child
     }
 
     fn find(&self, task: &Task, name: &[u8]) -> SysResult<(&'static Item<S>, S)> {
@@ -180,6 +228,10 @@ impl<S: Subject> Node<S> {
 }
 
 impl<S: Subject> Inode for Node<S> {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> crate::checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn id(&self) -> InodeId {
         self.id
     }
@@ -226,11 +278,11 @@ impl<S: Subject> Inode for Node<S> {
             Item::Special(_, open) => open(task, &self.subject),
             Item::File(..) | Item::Watched(..) if flags.writable() => err(EACCES),
             Item::Watched(_, _, listen) => Ok(Box::new(Generated {
-                changes: Some(listen(&self.subject)?),
+                changes: Arc::new(listen(&self.subject)?.into()),
                 node: self,
                 text: Mutex::default(),
             })),
-            _ => Ok(Box::new(Generated { node: self, text: Mutex::default(), changes: None })),
+            _ => Ok(Box::new(Generated { node: self, text: Mutex::default(), changes: Arc::default() })),
         }
     }
 
@@ -249,21 +301,7 @@ impl<S: Subject> Directory for Node<S> {
     fn lookup(&self, task: &dyn VfsCaller, name: &[u8], _ahead: &[u8]) -> SysResult<Arc<dyn Inode>> {
         let task = Task::of(task);
         let (item, subject) = self.find(task, name)?;
-        let number = self.number_of(name);
-        let mut children = self.children.lock();
-        if let Some(child) = children.get(&number).and_then(Weak::upgrade)
-            && child.subject == subject
-        {
-            return Ok(child);
-        }
-        if children.len() == children.capacity() {
-            children.retain(|_, child| child.strong_count() > 0);
-            let held = children.len();
-            children.reserve(held);
-        }
-        let child = Self::new(InodeId { number, ..self.id }, item, subject);
-        children.insert(number, Arc::downgrade(&child));
-        Ok(child)
+        Ok(self.child(name, item, subject))
     }
 
     fn list(&self, task: &dyn VfsCaller) -> SysResult<Arc<[DirEntry]>> {
@@ -296,16 +334,20 @@ type Text = (Vec<u8>, Charge);
 struct Generated<S: 'static> {
     node: Arc<Node<S>>,
     text: Mutex<Option<Arc<Text>>>,
-    changes: Option<Box<dyn Pollable>>,
+    changes: Arc<std::sync::OnceLock<Box<dyn Pollable>>>,
 }
 
 impl<S: Subject> FileOps for Generated<S> {
+    fn save(&self, saver: &mut Saver) -> crate::checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Content(self)
     }
 
     fn as_pollable(&self) -> Option<&dyn Pollable> {
-        self.changes.as_deref()
+        self.changes.get().map(|changes| &**changes)
     }
 }
 
