@@ -45,8 +45,25 @@ pub enum ProcessControl {
     Resize(WindowSize),
 }
 
+/// What the Sentry has saved, or why it could not.
+pub type SaveReport = Result<Saved, String>;
+
+#[derive(Serialize, Deserialize)]
+pub struct Saved {
+    pub has_first_process: bool,
+    /// The numbers of the files of pages that a later save may point to.
+    pub pages_files: Vec<u32>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub enum Command {
+    /// Restores the snapshot that the Sentry was started with. It stays frozen until `Start`. With streams, which are as
+    /// in a `Program`, the saved first process is the first process. Earlier commands take effect with this one.
+    Restore(Option<(Vec<Stream>, Option<Terminal>)>),
+    /// Freezes, and saves to the socket that it carries. The number is that of the new file of pages.
+    Save(u32),
+    /// Thaws, unless `SetFrozen` has frozen the sandbox too.
+    EndSave,
     /// Loads the first process, which waits for `Start`.
     Create(Box<Program>),
     /// Loads another process and starts it.
@@ -100,6 +117,9 @@ pub enum Report {
     Limit(sentry::events::Limit),
     Processes(Vec<ProcessSummary>),
     Freezer(u64, Result<(), String>),
+    /// No stub that is continued now would run guest code.
+    Freezing,
+    Saved(SaveReport),
     Unsaved(Vec<WrittenFile>),
     /// The outcome of a `Command::File`. The error is an errno.
     FileResult(u64, Result<sentry::FileReply, i32>),

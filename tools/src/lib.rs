@@ -25,6 +25,9 @@ mod archive;
 /// What a sandbox is granted, as plain data.
 pub mod policy;
 
+/// Snapshots as files: the store, export and import.
+mod snapshot;
+
 /// Everything that is decided about a sandbox before it starts.
 mod plan;
 

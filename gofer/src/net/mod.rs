@@ -22,4 +22,4 @@ pub use proxy::Proxies;
 pub use resolver::Resolver;
 pub use rtnetlink::RouteSocket;
 pub use rule::Rule;
-pub use secret::{PLACEHOLDER_PREFIX, Secret, SecretConfig};
+pub use secret::{PLACEHOLDER_PREFIX, SavedSecrets, Secret, SecretConfig};

@@ -42,6 +42,10 @@ pub struct PagesRecord {
 }
 
 impl PagesFile {
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
     /// `EIO` for the file of a save that has not finished.
     pub fn fd(&self) -> SysResult<&Arc<OwnedFd>> {
         self.fd.get().map(|(fd, _)| fd).or_errno(EIO)

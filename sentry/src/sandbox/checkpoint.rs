@@ -70,6 +70,11 @@ impl Sandbox {
         Ok(())
     }
 
+    /// The numbers of the files of pages that a later save may point to.
+    pub fn pages_files(self) -> Vec<u32> {
+        self.kernel.page_files.lock().iter().filter_map(|file| Some(file.upgrade()?.number())).collect()
+    }
+
     fn save_records(self, first: Option<&Child>, clocks: ClocksRecord, saver: &mut Saver) -> Result<()> {
         let kernel = self.kernel;
         let tasks = kernel.tasks.lock().save(saver);

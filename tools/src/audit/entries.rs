@@ -154,6 +154,13 @@ impl Log {
         self.add("enter", Source::Supervisor, record);
     }
 
+    /// Records a save, or an attempt at one.
+    pub fn save(&mut self, snapshot: Option<&str>, is_fork: bool, error: Option<&anyhow::Error>) {
+        let error = error.map(|error| self.text(format!("{error:#}").as_bytes()));
+        let record = json!({"snapshot": snapshot.map(|name| self.text(name.as_bytes())), "error": error});
+        self.add(if is_fork { "fork" } else { "save" }, Source::Supervisor, record);
+    }
+
     pub fn audit_event(&mut self, audit_event: AuditEvent) {
         let AuditEvent::Exec { pid, uid, program, arguments } = audit_event else {
             return self.limit("pids", Source::Sentry);

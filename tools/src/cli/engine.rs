@@ -28,7 +28,8 @@ impl EngineFlags {
         let is_detached = !matches!(mode, Mode::Foreground { .. });
         self.run(is_detached, (launch.plan.terminal, launch.console_size), |announce| {
             if mode == Mode::Background {
-                detach::release_streams(!launch.plan.process.arguments.is_empty())?;
+                let is_clone = launch.plan.restore.as_ref().is_some_and(|restore| restore.is_clone);
+                detach::release_streams(launch.plan.has_first_process() && !is_clone)?;
             }
             launch.run(&global.state_root(), id, mode, &preserved, announce)
         })

@@ -141,6 +141,8 @@ enum Verb {
     ImageJob,
     /// Pull, push, list and remove images
     Image(verbs::image::Arguments),
+    /// Save a sandbox, and list, remove, export and import snapshots
+    Snapshot(verbs::snapshot::Arguments),
     /// Work with policy files
     Policy(verbs::policy::Arguments),
     /// Run an OCI bundle
@@ -264,6 +266,7 @@ fn run() -> u8 {
         Verb::CheckGit { journal } => crate::git::check::take_over(journal).map(|()| 0),
         Verb::ImageJob => crate::image::jailed::main(),
         Verb::Image(arguments) => verbs::image::run(arguments),
+        Verb::Snapshot(arguments) => verbs::snapshot::run(&global, arguments),
         Verb::Policy(arguments) => verbs::policy::run(arguments),
         Verb::Create(arguments) => verbs::create::run(&global, arguments),
         Verb::Start(target) => verbs::start::run(&global, target),

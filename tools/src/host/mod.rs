@@ -35,6 +35,12 @@ pub fn state_home() -> Result<PathBuf> {
     Ok(state.context("reviews need a home directory, or XDG_STATE_HOME")?.join("cloison"))
 }
 
+/// The directory for images and snapshots.
+pub fn data_home() -> Option<PathBuf> {
+    let chosen = std::env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(chosen.or_else(|| Some(std::env::home_dir()?.join(".local/share")))?.join("cloison"))
+}
+
 /// Whether the caller is root and can switch to other users. The root of a namespace that maps one user cannot.
 pub fn is_privileged() -> bool {
     static ANSWER: LazyLock<bool> = LazyLock::new(|| {

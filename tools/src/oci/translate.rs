@@ -5,7 +5,7 @@ use super::{Options, mounts, namespaces, network, policy, process, seccomp};
 use crate::cgroup::Placement;
 use crate::container::{Launch, Origin};
 use crate::host;
-use crate::plan::Plan;
+use crate::plan::{Plan, SavePlan};
 use anyhow::{Context, Result, ensure};
 use gofer::net::{Policy, Reach};
 use oci_spec::runtime::LinuxPersonalityDomain;
@@ -122,6 +122,8 @@ fn translate(options: &Options, bundle: &Path, config: &Config, policy: Option<P
         exports,
         network,
         kernel,
+        restore: None,
+        save: SavePlan::of_process(&process),
         process,
         terminal,
         limits: Default::default(),

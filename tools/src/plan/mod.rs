@@ -2,6 +2,9 @@
 
 pub mod network;
 
+use crate::policy::Policy;
+use crate::snapshot::{Snapshot, manifest::Settings};
+use client::Bytes;
 use gofer::{ExportId, Owners};
 use sentry::config::{HostMount, ImageFiles, KernelConfig, MountConfig, MountSource, ProcessConfig};
 use std::os::unix::ffi::OsStrExt;
@@ -24,6 +27,42 @@ pub struct Plan {
     pub audit: Option<AuditPlan>,
     /// The files behind `MountSource::Image`.
     pub image: Option<ImagePlan>,
+    pub restore: Option<RestorePlan>,
+    pub save: SavePlan,
+}
+
+/// The snapshot that a sandbox starts from. Of `Plan::kernel`, the mounts then only say which host files it may reach.
+pub struct RestorePlan {
+    pub snapshot: Snapshot,
+    /// The saved first process is the first process, and `Plan::process` only has the defaults for others.
+    pub resumes_first_process: bool,
+    /// It is one of several that the same command starts, so it takes none of the caller's streams.
+    pub is_clone: bool,
+}
+
+/// What a save needs besides the Sentry's part.
+#[derive(Default)]
+pub struct SavePlan {
+    pub settings: Settings,
+    /// What a fork's clones get. `None` for an OCI container.
+    pub policy: Option<Policy>,
+    /// The directory of the workspace's review.
+    pub review: Option<PathBuf>,
+}
+
+impl SavePlan {
+    pub fn of_process(process: &ProcessConfig) -> Self {
+        let settings = Settings {
+            uid: process.uid,
+            gid: process.gid,
+            groups: process.groups.clone(),
+            umask: process.umask & 0o777,
+            env: process.environment.iter().cloned().map(Bytes).collect(),
+            workdir: Bytes(process.directory.clone()),
+            ..Settings::default()
+        };
+        Self { settings, policy: None, review: None }
+    }
 }
 
 pub struct ImagePlan {
@@ -91,6 +130,10 @@ pub struct Limits {
 }
 
 impl Plan {
+    pub fn has_first_process(&self) -> bool {
+        !self.process.arguments.is_empty() || self.restore.as_ref().is_some_and(|it| it.resumes_first_process)
+    }
+
     /// Whether these limits need a cgroup. The Sentry counts processes itself.
     pub fn needs_cgroup(&self) -> bool {
         let Limits { memory, cpus, pids } = self.limits;

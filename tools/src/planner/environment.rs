@@ -65,6 +65,11 @@ impl Environment {
         environment
     }
 
+    pub fn of_snapshot(entries: &[client::Bytes]) -> Self {
+        let variables = entries.iter().filter_map(|entry| Variable::parse(entry.as_os_str().into()).ok());
+        Self(variables.filter_map(|Variable { name, value }| Some((name, value?))).collect())
+    }
+
     pub fn set(&mut self, name: impl Into<OsString>, value: impl Into<OsString>) {
         self.0.insert(name.into(), value.into());
     }

@@ -27,7 +27,10 @@ pub struct OpenImage {
 impl OpenImage {
     /// Pulls the image if the store lacks it.
     pub fn get(source: &str, policy: &Policy) -> Result<Self> {
-        let image = Store::open()?.get(source, Pull::Missing)?;
+        Self::new(Store::open()?.get(source, Pull::Missing)?, policy)
+    }
+
+    pub fn new(image: Image, policy: &Policy) -> Result<Self> {
         let (index, blobs) = image.open_files()?;
         let (disk_directory, disk) = (Store::directory()?, rustix::fs::fstatvfs(&index)?);
         ensure!(

@@ -4,6 +4,7 @@ mod environment;
 mod git;
 mod image;
 mod network;
+mod restore;
 mod root;
 mod tree;
 pub mod trust;
@@ -11,12 +12,13 @@ mod user;
 
 use crate::container::StateRoot;
 use crate::image::Store;
-use crate::plan::{Limits, Plan, SentryOptions, Supervision, TerminalUse, path_bytes};
+use crate::plan::{Limits, Plan, RestorePlan, SentryOptions, Supervision, TerminalUse, path_bytes};
 use crate::policy::{Policy, rules};
 use crate::review::{self, Review};
+use crate::snapshot::{self, Snapshot};
 use crate::{audit, host};
 use abi::capability::Caps;
-use anyhow::{Error, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use environment::{Environment, INHERITED_VARIABLES};
 use image::OpenImage;
 use root::HostRoot;
@@ -37,6 +39,58 @@ pub fn plan(
     options: SentryOptions,
     root: &StateRoot,
 ) -> Result<(Plan, Option<Review>)> {
+    plan_with(policy, command, None, options, root)
+}
+
+/// Like `plan`, for a sandbox that starts from a snapshot. With no command or an empty one, the saved first process goes
+/// on. `origin` is what the audit log says that the snapshot is.
+pub fn plan_restore(
+    given: &Policy,
+    command: Option<&[OsString]>,
+    (mut snapshot, mut origin): (Snapshot, serde_json::Value),
+    options: SentryOptions,
+    root: &StateRoot,
+) -> Result<(Plan, Option<Review>)> {
+    let (manifest, refused) = (&snapshot.manifest, "cannot restore the snapshot");
+    let entrypoint = given.entrypoint.iter().filter(|it| !it.is_empty()).map(OsString::from);
+    let arguments = Vec::from_iter(entrypoint.chain(command.unwrap_or_default().iter().cloned()));
+    let resumes_first_process = arguments.is_empty() && manifest.has_first_process;
+    ensure!(
+        resumes_first_process || !arguments.is_empty() || given.detach || command.is_none(),
+        "the snapshot has no first process: give a command, or --detach"
+    );
+    given.validate()?;
+    let policy = restore::inherit(given, manifest).context(refused)?;
+    policy.validate().context("it is damaged").context(refused)?;
+    let image = restore::image(given, &manifest.settings).context(refused)?;
+    snapshot.make_executable()?;
+    let restored = Restored { snapshot: &snapshot, image, given };
+    let (mut plan, review) = plan_with(&policy, Some(&arguments), Some(restored), options, root)?;
+    plan.supervision.outlives_first_process = policy.detach || command.is_none();
+    restore::warn_of_absent(&snapshot.manifest, &plan);
+    if let Some(audit) = &mut plan.audit {
+        origin["sandbox"] = snapshot.manifest.sandbox.chars().take(255).collect::<String>().into();
+        origin["created"] = snapshot.manifest.created.chars().take(64).collect::<String>().into();
+        audit.opening["restored_from"] = origin;
+    }
+    plan.restore = Some(RestorePlan { snapshot, resumes_first_process, is_clone: false });
+    Ok((plan, review))
+}
+
+struct Restored<'a> {
+    snapshot: &'a Snapshot,
+    image: Option<OpenImage>,
+    /// The policy before it inherited anything.
+    given: &'a Policy,
+}
+
+fn plan_with(
+    policy: &Policy,
+    command: Option<&[OsString]>,
+    restored: Option<Restored<'_>>,
+    options: SentryOptions,
+    root: &StateRoot,
+) -> Result<(Plan, Option<Review>)> {
     policy.validate()?;
     policy.check_combinations()?;
     for name in policy.secret.iter().map(|secret| &*secret.name) {
@@ -46,13 +100,20 @@ pub fn plan(
     }
     let workspace = (!policy.no_workspace).then(|| policy.find_workspace()).transpose()?;
     let (workspace, name) = (workspace.as_deref(), policy.name.as_ref().map(|name| name.0.as_str()));
-    let mut plan = base_plan(options, policy, workspace, command)?;
+    let mut plan = base_plan(options, policy, workspace, command, restored)?;
     for root in root.candidates() {
         // A container's state file names hooks that the host runs, so no guest may write one.
         plan.exports.hide_path(&root, "cloison keeps the state of sandboxes there")?;
     }
     if let Ok(store) = Store::directory() {
         plan.exports.hide_path(&rules::resolved(&store), "cloison keeps its images there")?;
+    }
+    if let Ok(store) = snapshot::Store::directory() {
+        plan.exports.hide_path(&rules::resolved(&store), "cloison keeps its snapshots there")?;
+    }
+    // Only a sandbox with a name can be saved.
+    if name.is_some() {
+        plan.save = restore::save_plan(policy, workspace, &plan)?;
     }
     plan.audit = audit::plan(policy, name, workspace, &mut plan.exports)?;
     if let Some((audit, image)) = plan.audit.as_mut().zip(plan.image.as_ref()) {
@@ -61,7 +122,9 @@ pub fn plan(
     }
     plan.exports.report_changes |= name.is_some();
     let review = workspace.filter(|_| policy.review).map(|it| review::begin(policy, it, &mut plan.exports));
-    Ok((plan, review.transpose()?))
+    let review = review.transpose()?;
+    plan.save.review = review.as_ref().map(|review| review.directory.clone());
+    Ok((plan, review))
 }
 
 fn base_plan(
@@ -69,16 +132,25 @@ fn base_plan(
     policy: &Policy,
     workspace: Option<&Path>,
     command: Option<&[OsString]>,
+    restored: Option<Restored<'_>>,
 ) -> Result<Plan> {
-    let image = policy.image.as_deref().map(|source| OpenImage::get(source, policy)).transpose()?;
+    let saved = restored.as_ref().map(|restored| &restored.snapshot.manifest.settings);
+    let inherits_user = restored.as_ref().is_some_and(|restored| restored.given.user.is_none());
+    let image = match restored {
+        Some(restored) => restored.image,
+        None => policy.image.as_deref().map(|source| OpenImage::get(source, policy)).transpose()?,
+    };
     let arguments = match (&image, command) {
-        (Some(image), Some(command)) => image.arguments(policy, command)?,
+        (Some(image), Some(command)) if saved.is_none() => image.arguments(policy, command)?,
         _ => command.unwrap_or_default().to_vec(),
     };
-    ensure!(policy.detach || command.is_none() || !arguments.is_empty(), "there is no command to run");
+    ensure!(
+        policy.detach || command.is_none() || saved.is_some() || !arguments.is_empty(),
+        "there is no command to run"
+    );
     let network = network::plan(policy)?;
     let secret_config = network.as_ref().and_then(|network| network.secret_config.as_ref());
-    let (user, trust_stores) = match &image {
+    let (mut user, trust_stores) = match &image {
         Some(image) => image.inspect(policy, secret_config)?,
         None => {
             let root = HostRoot::new(policy.rootfs.as_deref());
@@ -86,6 +158,9 @@ fn base_plan(
             (User::new(policy.user.as_ref(), &root).map_err(Error::msg)?, stores)
         }
     };
+    if let Some(saved) = saved.filter(|_| inherits_user) {
+        user.groups = saved.groups.clone();
+    }
     let toolchains: Vec<_> = policy.with.iter().map(|toolchain| toolchain.find()).collect();
     let repository = workspace.and_then(|workspace| git::find(policy, workspace));
     let (mut exports, mut mounts) =
@@ -93,9 +168,10 @@ fn base_plan(
     git::prepare(workspace, repository.as_ref(), &user, &mut exports, &mut mounts)?;
     secret_config.inspect(|secret_config| trust::install(secret_config, trust_stores, &mut mounts));
 
-    let mut environment = match &image {
-        Some(image) => Environment::of_image(image.environment(), HOSTNAME),
-        None => Environment::of_caller(&user.home),
+    let mut environment = match (saved, &image) {
+        (Some(saved), _) => Environment::of_snapshot(&saved.env),
+        (None, Some(image)) => Environment::of_image(image.environment(), HOSTNAME),
+        (None, None) => Environment::of_caller(&user.home),
     };
     toolchains.iter().for_each(|toolchain| environment.add_toolchain(toolchain, &user.home));
     secret_config.inspect(|secret_config| environment.add_secrets(secret_config));
@@ -108,7 +184,9 @@ fn base_plan(
         workspace.filter(|_| command.is_none_or(|it| !it.is_empty()) || arguments.is_empty());
     let image_directory = image.as_ref().and_then(OpenImage::directory);
     let directory = [policy.workdir.as_deref(), workspace_directory, image_directory.as_deref(), workspace];
-    let directory = directory.into_iter().flatten().next();
+    let saved_directory =
+        saved.map(|saved| policy.workdir.as_deref().unwrap_or(saved.workdir.as_os_str().as_ref()));
+    let directory = saved_directory.or(directory.into_iter().flatten().next());
     let directory = path_bytes(directory.unwrap_or(if image.is_some() { "/".as_ref() } else { &user.home }));
     let kernel = KernelConfig {
         hostname: HOSTNAME.into(),
@@ -120,11 +198,13 @@ fn base_plan(
         directories: image.iter().map(|_| directory.clone()).collect(),
         ..Default::default()
     };
+    let defaults = process_defaults(user, image.is_some());
     let process = ProcessConfig {
         environment: environment.finish(policy),
         arguments: arguments.into_iter().map(OsString::into_vec).collect(),
         directory,
-        ..process_defaults(user, image.is_some())
+        umask: saved.map_or(defaults.umask, |saved| saved.umask),
+        ..defaults
     };
     Ok(Plan {
         backend: options.backend,
@@ -144,6 +224,8 @@ fn base_plan(
         },
         process,
         audit: None,
+        restore: None,
+        save: Default::default(),
         image: image.map(OpenImage::into_plan),
     })
 }

@@ -165,7 +165,7 @@ fn system_directory(path: &Path, user: &User, exports: &mut Exports) -> Option<M
 }
 
 /// A share's canonical host path, and its path in the sandbox.
-fn locate(Share { source: given, target }: &Share) -> Result<(PathBuf, PathBuf)> {
+pub fn locate(Share { source: given, target }: &Share) -> Result<(PathBuf, PathBuf)> {
     let source = given.canonicalize().with_context(|| format!("cannot mount {}", given.display()))?;
     let target = match target {
         Some(target) => target.clone(),

@@ -12,6 +12,7 @@ mod migrate;
 pub mod non_patch;
 pub mod patch;
 mod prune;
+pub mod snapshot;
 mod times;
 pub mod tree;
 
@@ -55,7 +56,7 @@ pub struct Description {
 pub struct Review {
     pub name: String,
     pub description: Description,
-    directory: PathBuf,
+    pub directory: PathBuf,
     /// The directory, which a sandbox, `apply` and `discard` each lock.
     handle: File,
 }

@@ -1,10 +1,13 @@
 //! The Sentry's process: it jails itself, boots the kernel, and carries out the supervisor's commands.
 
-use crate::control::{Command, FileCommand, ProcessControl, Program, Report, StartOptions};
+use crate::control::{
+    Command, FileCommand, ProcessControl, Program, Report, SaveReport, Saved, StartOptions,
+};
 use crate::failure::{Failure, NOT_EXECUTABLE, NOT_FOUND, OWN_FAILURE};
 use crate::jail::{self, allowed, process::exit};
+use crate::snapshot::Snapshot;
 use abi::{poll::Events, signal::Signal};
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use client::protocol::{self, ExitStatus, ProcessId, Terminal, TerminalNotice};
 use gofer::wire;
 use platform::{Backend, Platform, runtime};
@@ -13,8 +16,9 @@ use rustix::thread::CapabilitySet;
 use sentry::config::{
     DiskFiles, HostTerminal, ImageFiles, Input, KernelConfig, Notice, Stream, Streams, WindowSize,
 };
-use sentry::{Child, Exit, Sandbox, SpawnError};
-use std::collections::HashMap;
+use sentry::snapshot::SnapshotFiles;
+use sentry::{Child, Exit, Restore, Sandbox, SpawnError};
+use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
@@ -36,16 +40,17 @@ pub fn main(
     supervisor: BorrowedFd<'_>,
     gofer: BorrowedFd<'_>,
     image: Option<(&ImageFiles, &DiskFiles)>,
+    snapshot: Option<&Snapshot>,
 ) -> u8 {
     let cpu = runtime::current_cpu();
     let start = || {
         let (socket, gofer) = (supervisor.try_clone_to_owned()?, gofer.try_clone_to_owned()?);
         // If the gofer has failed, `connect` finds out.
         let _ = gofer::Client::call_ahead(gofer.as_fd(), cpu);
-        let image = image.map(duplicate).transpose()?;
-        Ok((set_up(caller, supervisor)?, socket, gofer, image))
+        let (image, snapshot) = (image.map(duplicate).transpose()?, snapshot.map(files_of).transpose()?);
+        Ok((set_up(caller, supervisor)?, socket, gofer, image, snapshot))
     };
-    let (platform, socket, gofer, image) = match start() {
+    let (platform, socket, gofer, image, snapshot) = match start() {
         Ok(parts) => parts,
         Err(error) => return super::report_failure(supervisor, error),
     };
@@ -57,7 +62,7 @@ pub fn main(
         reports_unsaved: false.into(),
     }));
     platform.run(async move {
-        let Err(error) = serve(platform, config, (gofer, cpu), image, supervisor).await;
+        let Err(error) = serve(platform, config, (gofer, cpu), image, snapshot, supervisor).await;
         exit(super::report_failure(supervisor.socket.as_fd(), error))
     })
 }
@@ -66,6 +71,12 @@ fn duplicate((image, disk): (&ImageFiles, &DiskFiles)) -> std::io::Result<(Image
     let blobs = image.blobs.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()?;
     let disk = DiskFiles { file: disk.file.try_clone()?, supervisor: disk.supervisor.try_clone()? };
     Ok((ImageFiles { index: image.index.try_clone()?, blobs }, disk))
+}
+
+fn files_of(Snapshot { manifest, state, pages, .. }: &Snapshot) -> std::io::Result<SnapshotFiles> {
+    let pages =
+        manifest.pages.iter().zip(pages).map(|(entry, file)| Ok((entry.number, file.try_clone()?.into())));
+    Ok(SnapshotFiles { state: state.try_clone()?.into(), pages: pages.collect::<std::io::Result<_>>()? })
 }
 
 /// Applies the layers of the jail that must precede the first stub. Returns the supervisor's options for the platform.
@@ -179,15 +190,26 @@ impl Children {
             Ok(streams) => sandbox.spawn(config, streams).await.map_err(spawn_failure),
             Err(error) => Err(error.into()),
         };
-        let child =
-            Arc::new(spawned.map_err(|failure| supervisor.report(Report::NotSpawned(id, failure))).ok()?);
+        let child = spawned.map_err(|failure| supervisor.report(Report::NotSpawned(id, failure))).ok()?;
+        Some(self.add(id, child, sandbox, supervisor))
+    }
+
+    /// Reports a process, and from then on what becomes of it.
+    fn add(
+        &'static self,
+        id: ProcessId,
+        child: Child,
+        sandbox: Sandbox,
+        supervisor: &'static Supervisor,
+    ) -> Arc<Child> {
+        let child = Arc::new(child);
         self.all().insert(id, child.clone());
         supervisor.report(Report::Spawned(id, child.pid()));
         let watched = child.clone();
         let report = move |notice| supervisor.report(Report::Notice(id, terminal_notice(notice)));
         runtime::spawn(async move { watched.tell_notices(report).await });
         runtime::spawn(self.report_exit(id, child.clone(), sandbox, supervisor));
-        Some(child)
+        child
     }
 
     async fn report_exit(&self, id: ProcessId, child: Arc<Child>, sandbox: Sandbox, supervisor: &Supervisor) {
@@ -208,21 +230,96 @@ impl Children {
     }
 }
 
+/// Freezes the sandbox and saves it. It stays frozen.
+async fn save(
+    sandbox: Sandbox,
+    children: &Children,
+    socket: OwnedFd,
+    number: u32,
+    supervisor: &Supervisor,
+) -> SaveReport {
+    let (mut freeze, mut has_told) = (std::pin::pin!(sandbox.freeze()), false);
+    // By the first time that the freeze waits, it has interrupted every thread.
+    std::future::poll_fn(|context| {
+        let progress = freeze.as_mut().poll(context);
+        if !std::mem::replace(&mut has_told, true) {
+            supervisor.report(Report::Freezing);
+        }
+        progress
+    })
+    .await?;
+    let first = children.get(ProcessId::FIRST);
+    sandbox.save(first.as_deref(), socket, number).await?;
+    Ok(Saved { has_first_process: first.is_some(), pages_files: sandbox.pages_files() })
+}
+
+/// Reads commands up to `Command::Restore`. Those that a restore does not need are left in `backlog`.
+async fn await_restore(
+    files: SnapshotFiles,
+    supervisor: &Supervisor,
+    backlog: &mut VecDeque<(Command, Vec<OwnedFd>)>,
+) -> Result<Restore> {
+    let mut restore = Restore { files, limits: Default::default(), network: None, streams: None };
+    loop {
+        match supervisor.next_command().await? {
+            (Command::SetLimits(limits), _) => restore.limits = limits,
+            (Command::AttachNetwork, mut fds) => restore.network = fds.pop(),
+            (Command::Restore(streams), fds) => {
+                let streams = streams.map(|(kinds, terminal)| join_streams(kinds, terminal, fds));
+                return Ok(Restore { streams: streams.transpose()?, ..restore });
+            }
+            other => backlog.push_back(other),
+        }
+    }
+}
+
 async fn serve(
     platform: &'static Platform,
     config: KernelConfig,
     (gofer, cpu): (OwnedFd, usize),
     image: Option<(ImageFiles, DiskFiles)>,
+    snapshot: Option<SnapshotFiles>,
     supervisor: &'static Supervisor,
 ) -> Result<std::convert::Infallible> {
     let gofer = gofer::Client::connect(gofer).context("the gofer did not start")?;
     gofer.take_first_channel(cpu);
-    let sandbox = Sandbox::boot(platform, config, gofer, image).map_err(|error| anyhow!(error.0))?;
+    let (mut backlog, is_restored) = (VecDeque::new(), snapshot.is_some());
+    let (sandbox, mut resumed) = match snapshot {
+        None => (Sandbox::boot(platform, config, gofer, image).map_err(|error| anyhow!(error.0))?, None),
+        Some(files) => {
+            let restore = await_restore(files, supervisor, &mut backlog).await?;
+            let wants_first = restore.streams.is_some();
+            let restored = Sandbox::restore(platform, config, gofer, image, restore).await;
+            let (sandbox, first) = restored.map_err(|error| anyhow!("cannot restore: {}", error.0))?;
+            ensure!(first.is_some() == wants_first, "cannot restore: the snapshot has no first process");
+            (sandbox, first)
+        }
+    };
     sandbox.listeners().on_limit(|limit| supervisor.report(Report::Limit(limit)));
     let children: &'static Children = Box::leak(Box::default());
     let mut _before_deadline = None;
+    // A client has frozen the sandbox, so the end of a save does not thaw it.
+    let mut is_held = false;
     loop {
-        match supervisor.next_command().await? {
+        let command = match backlog.pop_front() {
+            Some(command) => command,
+            None => {
+                // The backlog says what its exit is to bring about.
+                resumed.take().map(|first| children.add(ProcessId::FIRST, first, sandbox, supervisor));
+                supervisor.next_command().await?
+            }
+        };
+        match command {
+            (Command::Restore(_), _) => return Err(anyhow!("there is no snapshot to restore")),
+            (Command::Save(number), mut fds) => {
+                let saved = match fds.pop() {
+                    Some(socket) => save(sandbox, children, socket, number, supervisor).await,
+                    None => Err("the sandbox has too many open files".into()),
+                };
+                supervisor.report(Report::Saved(saved));
+            }
+            (Command::EndSave, _) if is_held => {}
+            (Command::EndSave, _) => sandbox.thaw().await,
             (Command::Create(program), fds) => {
                 children.spawn(ProcessId::FIRST, *program, fds, sandbox, supervisor).await;
             }
@@ -248,7 +345,12 @@ async fn serve(
                 _before_deadline = due.map(|due| runtime::Timer::new(due, report));
             }
             (Command::OutliveFirstProcess, _) => supervisor.outlives_first_process.store(true, Relaxed),
-            (Command::Start, _) => children.get(ProcessId::FIRST).iter().for_each(|child| child.start()),
+            (Command::Start, _) => {
+                if is_restored {
+                    sandbox.thaw().await;
+                }
+                children.get(ProcessId::FIRST).iter().for_each(|child| child.start())
+            }
             (Command::Control(id, control), _) => {
                 children.get(id).iter().for_each(|child| control_child(child, control));
                 if matches!(control, ProcessControl::Signal { number: libc::SIGCONT, whole_group: true }) {
@@ -263,9 +365,12 @@ async fn serve(
                 platform.enable_headroom().context("cannot prepare for the memory limit")?
             }
             (Command::SetFrozen(number, true), _) => {
-                supervisor.report(Report::Freezer(number, sandbox.freeze().await))
+                let outcome = sandbox.freeze().await;
+                is_held = outcome.is_ok();
+                supervisor.report(Report::Freezer(number, outcome))
             }
             (Command::SetFrozen(number, false), _) => {
+                is_held = false;
                 sandbox.thaw().await;
                 supervisor.report(Report::Freezer(number, Ok(())));
             }

@@ -18,6 +18,7 @@ mod shutdown;
 mod socket;
 mod status;
 
+pub use limits::default_memory;
 pub use server::ControlServer;
 pub use status::Status;
 
@@ -42,6 +43,7 @@ use processes::ProcessTable;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 use rustix::process::Pid;
+use save::Saves;
 use sentry::config::{MountConfig, MountSource, ProcessConfig, ResourceLimits};
 use sentry::events::Limit;
 use std::fs::File;
@@ -56,7 +58,6 @@ pub struct Sandbox {
     /// The pipe that is the standard error of the Sentry and the gofers.
     log: File,
     memory_stats: Option<OwnedFd>,
-    disk_server: Option<DiskServer>,
     _image_lease: Option<Box<dyn Send>>,
     deadline: Option<Deadline>,
     proxy: ProcessProxy,
@@ -71,6 +72,7 @@ pub struct Sandbox {
     /// A terminating signal has come, so the sandbox ends as soon as its first process has exited.
     is_terminating: bool,
     is_quarantined: bool,
+    saves: Saves,
     events: Events,
     cgroup: Option<Cgroup>,
     warnings: Option<LimitWarnings>,
@@ -139,9 +141,11 @@ impl Sandbox {
                 [&image.index, &disk.file, &disk.supervisor].into_iter().chain(&image.blobs).map(AsFd::as_fd),
             );
         }
+        let snapshot = plan.restore.as_ref().map(|restore| &restore.snapshot);
+        kept.extend(snapshot.iter().flat_map(|it| it.pages.iter().chain([&it.state])).map(AsFd::as_fd));
         let start_sentry = || {
             JailedProcess::start(Role::Sentry, true, &log_writer, &kept, |socket| {
-                roles::sentry::main(&plan.kernel, caller, socket.as_fd(), sentry_end.as_fd(), image)
+                roles::sentry::main(&plan.kernel, caller, socket.as_fd(), sentry_end.as_fd(), image, snapshot)
             })
         };
         let mut sentry;
@@ -167,6 +171,8 @@ impl Sandbox {
                 )
             },
         )?;
+        let is_idle = plan.supervision.outlives_first_process && !plan.has_first_process();
+        let saves = Saves::new(&mut plan)?;
         plan.network.iter_mut().for_each(|network| network.is_audited = plan.audit.is_some());
         let network = plan.network.map(|plan| NetworkGofer::start(plan, caller, &log_writer)).transpose()?;
         let (mut network, network_socket) = network.unzip();
@@ -211,11 +217,21 @@ impl Sandbox {
             sentry.socket.send(&Command::OutliveFirstProcess, Vec::new())?;
         }
 
-        let is_idle = plan.supervision.outlives_first_process && plan.process.arguments.is_empty();
         let (proxy, Streams { kinds, terminal, fds }) = ProcessProxy::new(signals, plan.terminal, preserved)?;
-        let program = Box::new(Program { config: plan.process.clone(), streams: kinds, terminal });
-        // The Sentry's reply to either command shows that the sandbox has been built.
-        let opening = if is_idle { Command::ListProcesses } else { Command::Create(program) };
+        let resumes_first_process = plan.restore.map(|restore| restore.resumes_first_process);
+        if resumes_first_process == Some(false) {
+            sentry.socket.send(&Command::Restore(None), Vec::new())?;
+        }
+        // The Sentry's reply to each of these commands shows that the sandbox has been built.
+        let opening = match resumes_first_process {
+            Some(true) => Command::Restore(Some((kinds, terminal))),
+            _ if is_idle => Command::ListProcesses,
+            _ => Command::Create(Program { config: plan.process.clone(), streams: kinds, terminal }.into()),
+        };
+        // A restore may ask for files before the sandbox runs.
+        if let Some(server) = disk_server {
+            std::thread::Builder::new().spawn(|| server.serve()).context("cannot start a thread")?;
+        }
         sentry.socket.send(&opening, fds)?;
         let (memory_stats, far_end) = wire::pair()?;
         sentry.socket.send(&Command::AttachMemoryStats, vec![far_end])?;
@@ -225,7 +241,6 @@ impl Sandbox {
             network,
             log: log.into(),
             memory_stats: Some(memory_stats),
-            disk_server,
             _image_lease: plan.image.map(|image| image.lease),
             deadline: None,
             proxy,
@@ -237,6 +252,7 @@ impl Sandbox {
             is_idle,
             is_terminating: false,
             is_quarantined: false,
+            saves,
             events: Events::new(audit, plan.exports.report_changes),
             cgroup,
             warnings,
@@ -300,9 +316,6 @@ impl Sandbox {
             let serve = move || memory_stats::serve(socket, sentry);
             std::thread::Builder::new().spawn(serve).context("cannot start a thread")?;
         }
-        if let Some(server) = self.disk_server.take() {
-            std::thread::Builder::new().spawn(|| server.serve()).context("cannot start a thread")?;
-        }
         self.start_deadline()?;
         let outcome = loop {
             if let Some(outcome) = self.poll_once(server.as_mut()).transpose() {
@@ -352,12 +365,15 @@ impl Sandbox {
             PollFd::new(&self.sentry.socket, self.sentry.socket.interest()),
             PollFd::new(&self.gofer.socket, PollFlags::IN),
             PollFd::new(&network.socket, network.socket.interest()),
+            PollFd::from_borrowed_fd(self.saves.progress().unwrap_or(self.log.as_fd()), PollFlags::IN),
         ];
         polled.extend(server.iter().flat_map(|server| server.sources()));
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut polled, None))
             .context("cannot wait for the sandbox")?;
         let ready: Vec<_> = polled.iter().map(|source| !source.revents().is_empty()).collect();
-        let [log, signal, sentry, gofer, network, ref clients @ ..] = ready[..] else { return Ok(None) };
+        let [log, signal, sentry, gofer, network, save, ref clients @ ..] = ready[..] else {
+            return Ok(None);
+        };
         if log {
             messages::relay(&self.log);
         }
@@ -372,6 +388,9 @@ impl Sandbox {
             }
         }
         if let Some(server) = &mut server {
+            if save && let Some(outcome) = self.advance_save()? {
+                server.complete_save(outcome);
+            }
             server.serve(self, clients);
         }
         if self.status == Status::Stopped {
@@ -421,6 +440,11 @@ impl Sandbox {
             }
             // While a process runs, git may be in the middle of a command. The check at its exit covers this request too.
             Report::FileResult(..) if !self.processes.any_running() => self.check_git(),
+            Report::Freezing => self.note_freezing(),
+            Report::Saved(report) => {
+                self.saves.take_report(report);
+                return Ok(None);
+            }
             Report::Limit(limit) => self.note_limit(limit)?,
             Report::Notice(ProcessId::FIRST, notice) => self.proxy.handle_notice(notice),
             Report::Spawned(ProcessId::FIRST, _) | Report::Processes(_)

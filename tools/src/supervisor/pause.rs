@@ -58,6 +58,14 @@ fn stop_stubs(sentry: Pid) {
 }
 
 pub fn resume(sentry: Pid) -> Result<()> {
+    resume_stubs(sentry);
+    resume_sentry(sentry)
+}
+
+pub fn resume_stubs(sentry: Pid) {
     memory_stats::stubs(sentry).into_iter().for_each(|stub| signal_stub(stub, Signal::CONT));
+}
+
+pub fn resume_sentry(sentry: Pid) -> Result<()> {
     Ok(kill_process(sentry, Signal::CONT)?)
 }

@@ -56,6 +56,10 @@ impl Secret {
     }
 }
 
+/// What guests have seen of their secrets, for a snapshot. It has no value, nor the key of an authority.
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+pub struct SavedSecrets {}
+
 #[derive(Clone)]
 struct Entry {
     secret: Secret,

@@ -1,6 +1,7 @@
 //! A method for each request.
 
 mod files;
+mod snapshot;
 mod transfer;
 
 pub use files::Files;

@@ -6,10 +6,12 @@
 
 mod files;
 mod process;
+mod snapshot;
 mod stats;
 
 pub use files::*;
 pub use process::*;
+pub use snapshot::*;
 pub use stats::*;
 
 use crate::bytes::Bytes;
@@ -21,7 +23,7 @@ use serde_json::Value;
 pub const VERSION: u32 = 1;
 /// The groups of requests that this release serves.
 pub const FEATURES: &[&str] =
-    &["archive", "exec", "files", "freeze", "messages", "pause", "quarantine", "stats", "update"];
+    &["archive", "exec", "files", "freeze", "messages", "pause", "quarantine", "snapshot", "stats", "update"];
 
 /// The supervisor's socket, in the sandbox's state directory.
 pub const SOCKET_FILE: &str = "supervisor.sock";
@@ -91,6 +93,11 @@ pub enum Request {
     /// Has the Sentry stop every process where no syscall is half done. Unlike `Pause`, it leaves the Sentry running.
     Freeze,
     Thaw,
+    /// Writes a snapshot. The reply comes once it is synced.
+    Save(Save),
+    /// Writes a snapshot to unnamed files. It comes with a directory on whose file system they are made, and a Unix socket
+    /// that gets their descriptors. The result is `Forked`.
+    Fork,
     /// Changes the limits that are named, and leaves the others.
     Update(Box<LinuxResources>),
     /// Freezes the sandbox for good and cuts its network. The result is a `QuarantineReport`.

@@ -1,6 +1,6 @@
 //! `cloison image`
 
-use super::output::{print, print_table};
+use super::output::{print, print_table, replace};
 use crate::failure::{Failure, OWN_FAILURE};
 use crate::image::progress::{Progress, size};
 use crate::image::{self, Image, Listed, Prune, Pull, Reference, Removed, Store, Version};
@@ -187,20 +187,6 @@ fn save(store: &Store, sources: &[String], output: Option<&Path>) -> Result<u8> 
         None => write(&std::io::stdout().as_fd().try_clone_to_owned()?.into()).context("cannot save")?,
     }
     Ok(0)
-}
-
-/// Writes a file whole or not at all. A device or a FIFO, such as /dev/stdout, is written in place.
-fn replace(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
-    if path.starts_with("/dev/fd") || path == "/dev/stdout" || path.metadata().is_ok_and(|it| !it.is_file()) {
-        return write(&File::options().append(true).open(path)?);
-    }
-    let directory = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
-    // tempfile's own error would name a file that the user never asked for.
-    rustix::fs::access(directory, rustix::fs::Access::WRITE_OK)?;
-    let new = tempfile::Builder::new().prefix(".cloison-save-").tempfile_in(directory)?;
-    write(new.as_file())?;
-    new.as_file().sync_all()?;
-    Ok(new.persist(path).map(drop).map_err(|failure| failure.error)?)
 }
 
 fn familiar(name: &str) -> String {

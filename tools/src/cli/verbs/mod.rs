@@ -23,6 +23,7 @@ pub mod quarantine;
 pub mod review;
 pub mod reviews;
 pub mod run;
+pub mod snapshot;
 pub mod spec;
 pub mod start;
 pub mod supervise;

@@ -1,7 +1,9 @@
-//! Tables and JSON on standard output.
+//! Tables and JSON on standard output, and the files that a verb writes.
 
 use anyhow::{Context, Result};
+use std::fs::File;
 use std::io::Write;
+use std::path::Path;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -27,4 +29,18 @@ pub fn print_table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item =
         cells.collect::<String>().trim_end().to_string()
     };
     print(rows.iter().map(line).collect::<Vec<_>>().join("\n"))
+}
+
+/// Writes a file whole or not at all. A device or a FIFO, such as /dev/stdout, is written in place.
+pub fn replace(path: &Path, write: impl FnOnce(&File) -> Result<()>) -> Result<()> {
+    if path.starts_with("/dev/fd") || path == "/dev/stdout" || path.metadata().is_ok_and(|it| !it.is_file()) {
+        return write(&File::options().append(true).open(path)?);
+    }
+    let directory = path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(".".as_ref());
+    // tempfile's own error would name a file that the user never asked for.
+    rustix::fs::access(directory, rustix::fs::Access::WRITE_OK)?;
+    let new = tempfile::Builder::new().prefix(".cloison-save-").tempfile_in(directory)?;
+    write(new.as_file())?;
+    new.as_file().sync_all()?;
+    Ok(new.persist(path).map(drop).map_err(|failure| failure.error)?)
 }

@@ -6,7 +6,7 @@ use super::records::Table;
 use super::{IMAGES, INDEXES, LAYERS, LEASES, Store, file_names, if_present, sync_directory};
 use crate::image::digest::Digest;
 use crate::image::reference::Reference;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use std::collections::HashSet;
 use std::fs::{self, File};
 
@@ -53,6 +53,9 @@ impl Store {
         ensure!(force || going.len() <= 1, "the image {text} has several names: remove each, or use --force");
         let claim = if staying.is_empty() { collector.claim(&id)? } else { Probe::Held };
         let is_in_use = staying.is_empty() && matches!(claim, Probe::Held);
+        if let Some(snapshot) = snapshot_of(&id)?.filter(|_| is_in_use && (!force || going.is_empty())) {
+            bail!("the image {text} is in use by the snapshot {snapshot}");
+        }
         ensure!(
             !is_in_use || force && !going.is_empty(),
             "the image {text} is in use by a sandbox, a pull or a build"
@@ -84,6 +87,10 @@ impl Store {
     }
 }
 
+fn snapshot_of(image: &Digest) -> Result<Option<String>> {
+    crate::snapshot::Store::open()?.user_of_image(image.as_str())
+}
+
 impl<'a> Collector<'a> {
     fn new(store: &'a Store) -> Result<Self> {
         let lock = store.lock()?;
@@ -100,7 +107,9 @@ impl<'a> Collector<'a> {
         if self.held.contains(&hold_name(IMAGES, id)) {
             return Ok(Probe::Held);
         }
-        lease::probe(&self.store.path(IMAGES, id).join("lock"))
+        // The lock comes first: a sandbox that has let it go can make no more snapshots.
+        let probe = lease::probe(&self.store.path(IMAGES, id).join("lock"))?;
+        Ok(if snapshot_of(id)?.is_some() { Probe::Held } else { probe })
     }
 
     fn remove_names(&mut self, names: Vec<String>) -> Result<()> {

@@ -41,9 +41,8 @@ pub struct Store {
 impl Store {
     /// The store need not exist.
     pub fn directory() -> Result<PathBuf> {
-        let chosen = std::env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-        let data = chosen.or_else(|| Some(std::env::home_dir()?.join(".local/share")));
-        Ok(data.context("images need a home directory, or XDG_DATA_HOME")?.join("cloison/images"))
+        let data = crate::host::data_home();
+        Ok(data.context("images need a home directory, or XDG_DATA_HOME")?.join("images"))
     }
 
     /// Makes the store if there is none.

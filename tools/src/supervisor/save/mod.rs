@@ -1,156 +1,174 @@
-//! The supervisor's end of a save: it writes the state and the new file of pages, as the Sentry asks.
-//!
-//! The Sentry is untrusted. It can have only its own stubs' memory and its own descriptors copied, and only so much.
+//! Saves a sandbox. The Sentry freezes it, a thread of the supervisor's copies it, and it is thawed before the files are
+//! synced.
 
+mod job;
 mod memory;
 mod output;
 mod pagemap;
+mod requests;
 
-use anyhow::{Context, Result, bail, ensure};
+pub use job::Destination;
+
+use super::{Sandbox, Status, pause};
+use crate::control::{Command, SaveReport};
+use crate::plan::{Plan, SavePlan};
+use crate::snapshot::PagesFile;
+use crate::{host, snapshot};
+use anyhow::{Context, Result, anyhow};
+use client::protocol::Forked;
 use gofer::wire;
-use memory::MemoryCopier;
-use output::{BUFFER_SIZE, Output};
-use rustix::process::Pid;
-use sentry::snapshot::{MemoryReply, PagesRequest, UsedPages};
+use job::Job;
+use sentry::config::MountSource;
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Write;
-use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::os::unix::fs::FileExt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::mpsc;
+use std::thread::JoinHandle;
 
-pub const MAX_STATE_SIZE: u64 = 4 << 30;
-const MAX_USED_RANGES: usize = 1 << 22;
+/// The files of pages that the Sentry may point to, by their numbers.
+type PagesFiles = BTreeMap<u32, PagesFile>;
 
-/// What a save writes to. Both files are empty.
-pub struct SaveFiles {
-    pub state: File,
-    pub pages: File,
-    /// The most bytes of pages.
-    pub limit: u64,
+pub struct Saves {
+    plan: SavePlan,
+    /// The thread has them during a save.
+    files: PagesFiles,
+    last_number: u32,
+    /// The most bytes that the sandbox can hold, besides those in `files`.
+    capacity: u64,
+    running: Option<Running>,
+    /// A save has frozen the sandbox, and it has not been thawed.
+    needs_thaw: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Written {
-    pub size: u64,
-    pub crc32: u32,
+struct Running {
+    /// It gets a byte when the sandbox may go on, and is closed when the thread ends.
+    progress: OwnedFd,
+    report: mpsc::SyncSender<SaveReport>,
+    thread: JoinHandle<(PagesFiles, Result<()>)>,
+    /// What the audit log says of it.
+    name: Option<String>,
+    is_fork: bool,
+    /// The sandbox ends if the save succeeds.
+    exits: bool,
+    /// The sandbox was paused, and its stubs have not been continued yet.
+    are_stubs_stopped: bool,
 }
 
-/// Neither file has been synced.
-pub struct Saved {
-    pub state: Written,
-    pub pages: Written,
-    /// A read-only descriptor of the new file of pages.
-    pub pages_file: File,
-    /// The ranges that the state points to, by the number of their file.
-    pub used: BTreeMap<u32, Vec<Range<u64>>>,
+impl Saves {
+    pub fn new(plan: &mut Plan) -> Result<Self> {
+        let disk = plan.kernel.mounts.iter().map(|mount| match mount.source {
+            MountSource::Image { disk_bytes } => disk_bytes,
+            _ => 0,
+        });
+        // Pages that forks share, and deleted host files, count for less than they take in a snapshot.
+        let capacity =
+            (host::total_memory() + host::total_swap()).saturating_mul(4).saturating_add(disk.sum());
+        let mut files = PagesFiles::new();
+        for snapshot in plan.restore.iter().map(|restore| &restore.snapshot) {
+            for (file, entry) in snapshot.pages.iter().zip(&snapshot.manifest.pages) {
+                files.insert(entry.number, PagesFile { file: snapshot::reopen(file)?, entry: entry.clone() });
+            }
+        }
+        let last_number = files.keys().last().copied().unwrap_or(0);
+        let plan = std::mem::take(&mut plan.save);
+        Ok(Self { plan, files, last_number, capacity, running: None, needs_thaw: false })
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.running.is_some()
+    }
+
+    /// It is readable when `Sandbox::advance_save` has something to do.
+    pub fn progress(&self) -> Option<BorrowedFd<'_>> {
+        self.running.as_ref().map(|running| running.progress.as_fd())
+    }
+
+    pub fn can_fork(&self) -> bool {
+        self.plan.policy.is_some()
+    }
+
+    pub fn take_report(&self, report: SaveReport) {
+        // The Sentry may send more than one.
+        self.running.iter().next().map(|running| running.report.try_send(report));
+    }
 }
 
-struct Save {
-    state: File,
-    state_crc: crc32fast::Hasher,
-    state_size: u64,
-    pages: Output,
-    memory: MemoryCopier,
-    used: BTreeMap<u32, Vec<Range<u64>>>,
-}
-
-/// Serves one save, on a thread of its own. `None` if the Sentry gave it up, and so has the cause.
-pub fn serve(
-    socket: OwnedFd,
-    sentry: Pid,
-    SaveFiles { state, pages, limit }: SaveFiles,
-) -> Option<Result<Saved>> {
-    let mut save = Output::new(pages, limit).map(|pages| Save {
-        state,
-        state_crc: Default::default(),
-        state_size: 0,
-        pages,
-        memory: MemoryCopier::new(sentry),
-        used: BTreeMap::new(),
-    });
-    let cause = |error: &anyhow::Error| format!("{error:#}");
-    loop {
-        let Ok((request, mut fds)) = wire::receive::<PagesRequest>(&socket) else {
-            return save.err().map(Err);
+impl Sandbox {
+    /// No other save may be running. `sandbox` is this one's name, and `name` the snapshot's.
+    pub(super) fn begin_save(
+        &mut self,
+        sandbox: &str,
+        destination: Destination,
+        name: Option<String>,
+        exits: bool,
+    ) -> Result<()> {
+        let (saves, sentry) = (&mut self.saves, self.sentry.process.pid());
+        saves.last_number += 1;
+        let earlier: u64 = saves.files.values().map(|pages| pages.entry.size).sum();
+        let is_fork = matches!(destination, Destination::Unnamed { .. });
+        let limit = saves.capacity.saturating_add(earlier);
+        let job = Job::new(sandbox, &saves.plan, destination, saves.last_number, limit)?;
+        let ((socket, far_end), (progress, copied)) = (wire::pair()?, wire::pair()?);
+        let ((report, reports), (give, take)) = (mpsc::sync_channel(1), mpsc::channel());
+        let run = move || {
+            let mut files = take.recv().unwrap_or_default();
+            let tell = || _ = rustix::io::write(&copied, &[0]);
+            let outcome = job.run(socket, sentry, reports, &mut files, tell);
+            (files, outcome)
         };
-        if let PagesRequest::Finish = request {
-            let saved = save.and_then(Save::finish);
-            let fds = Vec::from_iter(saved.iter().map(|saved| saved.pages_file.as_fd()));
-            return wire::send(&socket, &saved.as_ref().map(drop).map_err(cause), &fds).ok().and(Some(saved));
-        }
-        let is_answered = matches!(request, PagesRequest::Memory { .. });
-        save = save.and_then(|mut save| save.handle(request, fds.pop(), &socket).map(|()| save));
-        if is_answered {
-            let reply = save.as_ref().map_or_else(
-                |it| MemoryReply::Failed(cause(it)),
-                |it| MemoryReply::Done { end: it.pages.end() },
-            );
-            wire::send(&socket, &reply, &[]).ok()?;
-        }
-    }
-}
-
-impl Save {
-    fn handle(&mut self, request: PagesRequest, fd: Option<OwnedFd>, socket: &OwnedFd) -> Result<()> {
-        match request {
-            PagesRequest::Write(bytes) => self.pages.append(&bytes)?,
-            PagesRequest::Copy(range) => {
-                self.copy(fd.context("the file to copy is missing")?.into(), range)?
-            }
-            PagesRequest::Memory { stub, ranges } => {
-                let send = |runs| Ok(wire::send(socket, &MemoryReply::Runs(runs), &[])?);
-                self.memory.copy(stub, &ranges, &mut self.pages, send)?
-            }
-            PagesRequest::State(bytes) => {
-                self.state_size += bytes.len() as u64;
-                ensure!(self.state_size <= MAX_STATE_SIZE, "the kernel's state is larger than 4 GiB");
-                self.state_crc.update(&bytes);
-                self.state.write_all(&bytes).context("cannot write the snapshot")?
-            }
-            PagesRequest::Used(UsedPages { file, ranges }) => {
-                self.used.entry(file).or_default().extend(ranges);
-                let count: usize = self.used.values().map(|ranges| ranges.len() + 1).sum();
-                ensure!(
-                    count <= MAX_USED_RANGES && self.used.len() <= 64,
-                    "the snapshot's pages are too scattered"
-                );
-            }
-            PagesRequest::Finish => bail!("the save has finished"),
+        let thread = std::thread::Builder::new().spawn(run).context("cannot start a thread")?;
+        self.sentry.socket.send(&Command::Save(saves.last_number), vec![far_end])?;
+        let _ = give.send(std::mem::take(&mut saves.files));
+        let are_stubs_stopped = self.status == Status::Paused;
+        saves.running = Some(Running { progress, report, thread, name, is_fork, exits, are_stubs_stopped });
+        saves.needs_thaw = true;
+        if are_stubs_stopped {
+            pause::resume_sentry(sentry)?;
         }
         Ok(())
     }
 
-    /// What lies past the file's end is written as zeros.
-    fn copy(&mut self, file: File, Range { mut start, end }: Range<u64>) -> Result<()> {
-        ensure!(file.metadata()?.is_file(), "only a regular file can be copied");
-        let mut buffer = vec![0; end.saturating_sub(start).min(BUFFER_SIZE as u64) as usize];
-        while start < end {
-            let (chunk, mut filled) = (&mut buffer[..(end - start).min(BUFFER_SIZE as u64) as usize], 0);
-            while filled < chunk.len() {
-                match file
-                    .read_at(&mut chunk[filled..], start + filled as u64)
-                    .context("cannot read a file of the sandbox")?
-                {
-                    0 => break,
-                    count => filled += count,
-                }
-            }
-            chunk[filled..].fill(0);
-            self.pages.append(chunk)?;
-            start += chunk.len() as u64;
+    /// The Sentry has begun to freeze, so the stubs of a paused sandbox can go on without running guest code.
+    pub(super) fn note_freezing(&mut self) {
+        let running = self.saves.running.as_mut().filter(|_| !self.is_quarantined);
+        if running.is_some_and(|running| std::mem::take(&mut running.are_stubs_stopped)) {
+            pause::resume_stubs(self.sentry.process.pid());
         }
-        Ok(())
     }
 
-    fn finish(self) -> Result<Saved> {
-        let (file, pages) = self.pages.finish()?;
-        let pages_file = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-        // The sandbox is about to give up its own copy of these pages, and NFS reports a full disk only now.
-        platform::host::flush(&file).context("cannot write the snapshot")?;
-        let ascend = |ranges: &Vec<Range<u64>>| ranges.iter().flat_map(|it| [it.start, it.end]).is_sorted();
-        ensure!(self.used.values().all(ascend), "the Sentry's list of pages is not in order");
-        let state = Written { size: self.state_size, crc32: self.state_crc.finalize() };
-        Ok(Saved { state, pages, pages_file, used: self.used })
+    /// Thaws the sandbox, if a save has frozen it.
+    pub(super) fn thaw_after_save(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.saves.needs_thaw) { self.send(Command::EndSave) } else { Ok(()) }
+    }
+
+    /// A paused sandbox stays frozen too, until it is resumed.
+    fn go_on(&mut self) -> Result<()> {
+        match self.status {
+            Status::Paused => pause::stop(self.sentry.process.pid()),
+            _ => self.thaw_after_save(),
+        }
+    }
+
+    /// Gives the outcome once the save has ended. That of a fork has the policy.
+    pub(super) fn advance_save(&mut self) -> Result<Option<Result<Option<Forked>>>> {
+        let Some(running) = &self.saves.running else { return Ok(None) };
+        if rustix::io::read(&running.progress, &mut [0]) == Ok(1) {
+            return if running.exits { Ok(None) } else { self.go_on().map(|()| None) };
+        }
+        let Some(Running { thread, name, is_fork, exits, .. }) = self.saves.running.take() else {
+            return Ok(None);
+        };
+        let outcome;
+        (self.saves.files, outcome) = thread.join().map_err(|_| anyhow!("a thread has panicked"))?;
+        if let Some(log) = &mut self.events.audit {
+            log.save(name.as_deref(), is_fork, outcome.as_ref().err());
+        }
+        match exits {
+            true if outcome.is_ok() => self.kill(),
+            true => self.go_on()?,
+            false => {}
+        }
+        let policy = self.saves.plan.policy.as_ref().filter(|_| is_fork);
+        let forked = policy.map(|policy| serde_json::to_value(policy).map(|policy| Forked { policy }));
+        Ok(Some(outcome.and_then(|()| forked.transpose().context("cannot pass the policy on"))))
     }
 }

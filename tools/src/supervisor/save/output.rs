@@ -1,6 +1,6 @@
 //! Appends to the new file of pages. A second thread writes and sums each buffer while the next is being filled.
 
-use super::Written;
+use crate::snapshot::manifest::Checksum;
 use abi::memory::PAGE_SIZE;
 use anyhow::{Context, Result, anyhow, ensure};
 use std::fs::File;
@@ -88,13 +88,13 @@ impl Output {
         Ok(stored == page)
     }
 
-    pub fn finish(mut self) -> Result<(File, Written)> {
+    pub fn finish(mut self) -> Result<(File, Checksum)> {
         self.send()?;
         while self.written < self.sent {
             self.wait_for_one()?;
         }
         drop(self.full);
         let crc32 = self.thread.join().map_err(|_| anyhow!("a thread has panicked"))?;
-        Ok((self.file, Written { size: self.sent, crc32 }))
+        Ok((self.file, Checksum { size: self.sent, crc32 }))
     }
 }

@@ -1,11 +1,14 @@
 //! One client's connection: its frames, and the requests that wait for the Sentry.
 
 use crate::supervisor::socket::ControlSocket;
-use client::protocol::{Event, FEATURES, Greeting, MAX_FRAME, ProcessId, RequestId, ServerFrame, VERSION};
+use client::protocol::{
+    Event, FEATURES, Greeting, MAX_FRAME, ProcessId, Request, RequestId, ServerFrame, VERSION,
+};
 use client::{Error, ErrorKind};
 use rustix::event::PollFlags;
 use serde::Serialize;
 use serde_json::{Value, json};
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 /// While this many frames wait for a client to read them, no more of its requests are read. With `MAX_PENDING` it stays
@@ -21,6 +24,8 @@ pub enum Awaited {
     Stats,
     /// The freeze or thaw with this number.
     Freezer(u64),
+    /// The end of the save that is running.
+    Save,
     /// The result of the `Command::File` with this number.
     File(u64),
 }
@@ -35,6 +40,8 @@ pub struct OwnProcess {
 pub struct Connection {
     pub socket: ControlSocket,
     pub pending: Vec<(RequestId, Awaited)>,
+    /// Requests that have not been begun, since they cannot run beside a save or it cannot run beside another.
+    pub held: VecDeque<(Option<RequestId>, Request, Vec<OwnedFd>)>,
     pub processes: Vec<OwnProcess>,
     /// The sandbox is killed when this connection closes.
     pub owns_sandbox: bool,
@@ -44,7 +51,13 @@ impl Connection {
     /// Sends the greeting.
     pub fn new(socket: OwnedFd, name: &str) -> anyhow::Result<Self> {
         let socket = ControlSocket::accepting_descriptors(socket)?;
-        let mut connection = Self { socket, pending: Vec::new(), processes: Vec::new(), owns_sandbox: false };
+        let mut connection = Self {
+            socket,
+            pending: Vec::new(),
+            held: VecDeque::new(),
+            processes: Vec::new(),
+            owns_sandbox: false,
+        };
         let features = FEATURES.iter().map(|feature| feature.to_string()).collect();
         let greeting = Some(json!(Greeting { version: VERSION, features, name: name.into() }));
         connection.send(&ServerFrame { greeting, ..ServerFrame::default() });

@@ -14,7 +14,8 @@ use crate::failure::for_client;
 use crate::messages;
 use anyhow::Result;
 use client::protocol::{
-    ClientFrame, Event, MAX_PENDING, PidsStats, ProcessId, ProcessInfo, Request, Started, Stats,
+    ClientFrame, Event, Forked, MAX_PENDING, PidsStats, ProcessId, ProcessInfo, Request, RequestId, Started,
+    Stats,
 };
 use client::{Error, ErrorKind};
 use connection::{Awaited, Connection};
@@ -23,6 +24,7 @@ use rustix::event::{PollFd, PollFlags};
 use sentry::config::ProcessSummary;
 use serde::Serialize;
 use serde_json::Value;
+use std::collections::HashSet;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 
@@ -39,6 +41,8 @@ pub struct ControlServer<'a> {
     connections: Vec<Connection>,
     last_process_list: Vec<ProcessSummary>,
     last_file_command: u64,
+    /// The file commands that the Sentry has not answered.
+    file_commands: HashSet<u64>,
     /// `accept` failed with `EMFILE`, and would again until a connection has closed.
     is_full: bool,
     /// How many of the supervisor's messages have been sent as events.
@@ -61,6 +65,7 @@ impl<'a> ControlServer<'a> {
             connections: Vec::new(),
             last_process_list: Vec::new(),
             last_file_command: 0,
+            file_commands: HashSet::new(),
             is_full: false,
             messages_seen: 0,
             freezer_requests: 0,
@@ -94,6 +99,7 @@ impl<'a> ControlServer<'a> {
                 Received::Closed => self.disconnect(sandbox, index),
             }
         }
+        self.release_held(sandbox);
         if sandbox.status == Status::Paused {
             self.complete_process_lists(sandbox);
         }
@@ -115,14 +121,56 @@ impl<'a> ControlServer<'a> {
         let connection = &mut self.connections[index];
         let fds = connection.socket.take_descriptors();
         // An exec adds two entries to `pending`. A connection that is full must still be able to end its processes.
-        let is_full = connection.pending.len() + 2 > MAX_PENDING;
+        let is_full = connection.pending.len() + 2 * connection.held.len() + 2 > MAX_PENDING;
         let outcome = match serde_json::from_value(request) {
             Err(error) => Err(invalid(format!("invalid request: {error}"))),
-            Ok(request) if is_full && may_wait(&request) => {
+            Ok(request) if is_full && (may_wait(&request) || self.must_hold(sandbox, &request)) => {
                 Err(invalid(format!("a connection may have at most {MAX_PENDING} requests that wait")))
+            }
+            Ok(request) if self.must_hold(sandbox, &request) => {
+                return self.connections[index].held.push_back((id, request, fds));
             }
             Ok(request) => self.perform(sandbox, index, request, fds).map_err(for_client),
         };
+        self.conclude(index, id, outcome);
+    }
+
+    /// Whether a request must wait for the end of a save, or is a save that must wait for file requests.
+    fn must_hold(&self, sandbox: &Sandbox, request: &Request) -> bool {
+        use Request::*;
+        let is_saving = sandbox.saves.is_running() && !sandbox.is_quarantined;
+        match request {
+            // A paused Sentry would never answer them.
+            Save(_) | Fork => is_saving || !self.file_commands.is_empty() && sandbox.status != Status::Paused,
+            Pause | Resume | Freeze | Thaw | Exec(_) | File(_) => is_saving,
+            _ => false,
+        }
+    }
+
+    fn release_held(&mut self, sandbox: &mut Sandbox) {
+        // Saves come last, so that a row of them does not starve the other requests.
+        for takes_saves in [false, true] {
+            for index in 0..self.connections.len() {
+                let is_free = |server: &Self, sandbox: &Sandbox, request: &Request| {
+                    matches!(request, Request::Save(_) | Request::Fork) == takes_saves
+                        && !server.must_hold(sandbox, request)
+                };
+                while let Some(at) =
+                    self.connections[index].held.iter().position(|it| is_free(self, sandbox, &it.1))
+                    && let Some((id, request, fds)) = self.connections[index].held.remove(at)
+                {
+                    let outcome = self.perform(sandbox, index, request, fds).map_err(for_client);
+                    self.conclude(index, id, outcome);
+                }
+            }
+        }
+    }
+
+    pub(super) fn complete_save(&mut self, outcome: Result<Option<Forked>>) {
+        self.complete(Awaited::Save, outcome.map_err(for_client));
+    }
+
+    fn conclude(&mut self, index: usize, id: Option<RequestId>, outcome: client::Result<Outcome>) {
         let (Some(id), connection) = (id, &mut self.connections[index]) else { return };
         match outcome {
             Ok(Outcome::Waits(awaited)) => connection.pending.push((id, awaited)),
@@ -153,7 +201,7 @@ impl<'a> ControlServer<'a> {
     }
 
     /// Replies to the requests that wait for this report. `sandbox.processes` must have taken it in already.
-    pub(super) fn handle_report(&mut self, sandbox: &Sandbox, report: Report) {
+    pub(super) fn handle_report(&mut self, sandbox: &mut Sandbox, report: Report) {
         match report {
             Report::Processes(processes) => {
                 self.last_process_list = processes;
@@ -178,7 +226,11 @@ impl<'a> ControlServer<'a> {
                 self.complete(Awaited::Spawn(process), Err::<(), _>(error.clone()));
                 self.complete_exit(process, Err(error));
             }
-            Report::FileResult(number, reply) => self.complete(Awaited::File(number), files::result(reply)),
+            Report::FileResult(number, reply) => {
+                self.file_commands.remove(&number);
+                self.complete(Awaited::File(number), files::result(reply));
+                self.release_held(sandbox);
+            }
             Report::Exited(process, _) => {
                 if let Some(State::Ended(exit)) = sandbox.processes.get(process) {
                     self.complete_exit(process, Ok(exit));
@@ -253,6 +305,8 @@ fn may_wait(request: &Request) -> bool {
             | Request::Stats
             | Request::Freeze
             | Request::Thaw
+            | Request::Save(_)
+            | Request::Fork
             | Request::File(_)
     )
 }

@@ -5,15 +5,17 @@ use super::{ControlServer, exec, files, invalid};
 use crate::cgroup::Resources;
 use crate::control::{Command, ProcessControl};
 use crate::supervisor::processes::State;
+use crate::supervisor::save::Destination;
 use crate::supervisor::{LimitWarnings, Sandbox, Status, pause};
 use crate::{host, messages};
 use anyhow::{Context, Result, bail, ensure};
-use client::protocol::{Exec, Messages, ProcessId, Request};
+use client::protocol::{Exec, Messages, ProcessId, Request, Save};
 use client::{Error, ErrorKind, LinuxResources};
 use serde_json::{Value, json};
 use std::os::fd::OwnedFd;
 
 const LAST_SIGNAL: i32 = 64;
+const IN_QUARANTINE: &str = "a sandbox in quarantine cannot be saved";
 
 pub enum Outcome {
     Done(Value),
@@ -77,6 +79,7 @@ impl ControlServer<'_> {
                 ensure!(status == Status::Paused, wrong_state("container not paused"));
                 ensure!(!sandbox.is_quarantined, wrong_state("a sandbox in quarantine cannot go on"));
                 pause::resume(sentry)?;
+                sandbox.thaw_after_save()?;
                 sandbox.status = Status::Running;
             }
             Request::Freeze | Request::Thaw => {
@@ -86,8 +89,11 @@ impl ControlServer<'_> {
                     .send(Command::SetFrozen(self.freezer_requests, matches!(request, Request::Freeze)))?;
                 return Ok(Outcome::Waits(Awaited::Freezer(self.freezer_requests)));
             }
+            Request::Save(request) => return self.save(sandbox, Some(request), fds),
+            Request::Fork => return self.save(sandbox, None, fds),
             Request::Quarantine => {
                 let report = sandbox.quarantine(|sandbox| self.process_list(sandbox))?;
+                self.complete(Awaited::Save, Err::<(), _>(wrong_state(IN_QUARANTINE)));
                 // A full disk must not keep the report from the client.
                 let _ = (self.observer)(sandbox.status);
                 return Ok(Outcome::Done(json!(report)));
@@ -119,15 +125,49 @@ impl ControlServer<'_> {
                 let command = files::command(request, &fds, &sandbox.process_defaults)?;
                 self.last_file_command += 1;
                 sandbox.sentry.socket.send(&Command::File(self.last_file_command, command.into()), fds)?;
+                self.file_commands.insert(self.last_file_command);
                 return Ok(Outcome::Waits(Awaited::File(self.last_file_command)));
             }
-            Request::Cancel { id } => self.connections[index].pending.retain(|(pending, _)| *pending != id),
+            Request::Cancel { id } => {
+                self.connections[index].pending.retain(|(pending, _)| *pending != id);
+                self.connections[index].held.retain(|(held, ..)| *held != Some(id));
+            }
         }
         // The state file says "stopped" only once the supervisor has gone.
         if sandbox.status != status && sandbox.status != Status::Stopped {
             (self.observer)(sandbox.status)?;
         }
         Ok(Outcome::Done(result))
+    }
+
+    /// Without a `request` it is a fork.
+    fn save(&mut self, sandbox: &mut Sandbox, request: Option<Save>, fds: Vec<OwnedFd>) -> Result<Outcome> {
+        let status = sandbox.status;
+        ensure!(!sandbox.is_quarantined, wrong_state(IN_QUARANTINE));
+        ensure!(
+            matches!(status, Status::Running | Status::Paused),
+            wrong_state(format!("cannot save a container that is {status}"))
+        );
+        ensure!(self.file_commands.is_empty(), wrong_state("it was paused while files were being copied"));
+        ensure!(
+            request.is_some() || sandbox.saves.can_fork(),
+            wrong_state("an OCI container cannot be forked")
+        );
+        let is_directory = |fd: &OwnedFd| {
+            rustix::fs::fstat(fd).is_ok_and(|it| rustix::fs::FileType::from_raw_mode(it.st_mode).is_dir())
+        };
+        let mut fds = fds.into_iter();
+        let destination = match (&request, fds.next().filter(is_directory), fds.next(), fds.next()) {
+            (Some(_), Some(directory), None, None) => Destination::Named(directory.into()),
+            (None, Some(directory), Some(socket), None) => {
+                Destination::Unnamed { directory: directory.into(), socket }
+            }
+            (Some(_), ..) => bail!(invalid("a save needs the descriptor of a directory")),
+            (None, ..) => bail!(invalid("a fork needs the descriptors of a directory and a socket")),
+        };
+        let Save { name, exit } = request.unwrap_or_default();
+        sandbox.begin_save(self.name, destination, name, exit)?;
+        Ok(Outcome::Waits(Awaited::Save))
     }
 
     fn exec(

@@ -6,9 +6,11 @@ use crate::cli::Global;
 use crate::cli::engine::EngineFlags;
 use crate::cli::flags::PolicyFlags;
 use crate::container::Launch;
-use crate::planner;
-use crate::policy::Policy;
+use crate::plan::Plan;
+use crate::policy::{Policy, values::Name};
+use crate::review::Review;
 use crate::supervisor::Sandbox;
+use crate::{planner, snapshot};
 use anyhow::Result;
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -22,6 +24,7 @@ Examples:
   cloison do --with rust --hide .env --review --name fix -- ./agent
   cloison do --timeout 10m --audit ../run.jsonl -- ./agent
   cloison do --detach --name box && cloison exec box -- make
+  cloison do --from ready --detach --name try1
   cloison do --publish 8080:3000 -- npm run dev
   cloison do --user 0 --rootfs ./debian -- sh";
 
@@ -31,23 +34,44 @@ pub struct Arguments {
     /// Take settings from this TOML file. Flags add to its lists, and replace its other values
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// Start from this snapshot. Without a command, its first process goes on
+    #[arg(long, value_name = "SNAPSHOT")]
+    from: Option<Name>,
     /// The program and its arguments
-    #[arg(required_unless_present_any = ["detach", "image", "policy"], trailing_var_arg = true)]
+    #[arg(required_unless_present_any = ["detach", "from", "image", "policy"], trailing_var_arg = true)]
     command: Vec<OsString>,
     #[command(flatten)]
     flags: PolicyFlags,
 }
 
-pub fn run(global: &Global, Arguments { policy, command, flags }: Arguments) -> Result<u8> {
+pub fn run(global: &Global, Arguments { policy, from, command, flags }: Arguments) -> Result<u8> {
     let policy = match policy {
         Some(file) => Policy::read(&file)?.overlaid_with(flags.into()),
         None => flags.into(),
     };
-    launch(global, &policy, &command)
+    let Some(name) = from else { return launch(global, &policy, &command) };
+    let snapshot = (snapshot::Store::open()?.get(&name)?, serde_json::json!({"snapshot": name.0}));
+    let planned = planner::plan_restore(
+        &policy,
+        Some(&command),
+        snapshot,
+        global.sentry_options(),
+        &global.state_root(),
+    )?;
+    start(global, &policy, &command, planned)
 }
 
 pub fn launch(global: &Global, policy: &Policy, command: &[OsString]) -> Result<u8> {
-    let (plan, review) = planner::plan(policy, Some(command), global.sentry_options(), &global.state_root())?;
+    let planned = planner::plan(policy, Some(command), global.sentry_options(), &global.state_root())?;
+    start(global, policy, command, planned)
+}
+
+pub fn start(
+    global: &Global,
+    policy: &Policy,
+    command: &[OsString],
+    (plan, review): (Plan, Option<Review>),
+) -> Result<u8> {
     let shown: Vec<_> = plan.exports.list.iter().map(|export| export.source.clone()).collect();
     let outcome = match &policy.name {
         Some(name) => Launch::named(&global.state_root(), &name.0, plan)
