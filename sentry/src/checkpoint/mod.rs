@@ -16,7 +16,7 @@ pub use pages::{PageFiles, Pages, PagesFile, PagesRecord, PagesWriter};
 pub use saver::Saver;
 pub use serde::{Deserialize, Serialize};
 pub use serde_bytes::ByteBuf;
-pub use values::{Wire, flag_names, nanoseconds, parse_flags};
+pub use values::{Text, Wire, flag_names, nanoseconds, parse_flags};
 
 use abi::errno::Errno;
 use std::any::{Any, TypeId};
@@ -94,25 +94,4 @@ impl Context {
         let value = self.0.entry(TypeId::of::<T>()).or_insert_with(|| Box::new(T::default()));
         value.downcast_mut().expect("each value is stored under its own type")
     }
-}
-
-// UNWRITTEN: these two stand in for records that are being written, and go before this reaches main.
-pub fn unwritten(what: &str) -> Error {
-    Error(format!("UNWRITTEN: {what}"))
-}
-
-#[macro_export]
-macro_rules! unwritten {
-    ($($type:ty),*) => {$(
-        impl $crate::checkpoint::Save for $type {
-            const KIND: &'static str = stringify!($type);
-            type Record = ();
-            fn save(self: &std::sync::Arc<Self>, _: &mut $crate::checkpoint::Saver) -> $crate::checkpoint::Result<()> {
-                Err($crate::checkpoint::unwritten(Self::KIND))
-            }
-            fn restore(_: (), _: &mut $crate::checkpoint::Loader) -> $crate::checkpoint::Result<std::sync::Arc<Self>> {
-                Err($crate::checkpoint::unwritten(Self::KIND))
-            }
-        }
-    )*};
 }

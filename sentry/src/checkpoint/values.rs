@@ -22,6 +22,21 @@ impl<'de, T: FromBytes> Deserialize<'de> for Wire<T> {
     }
 }
 
+/// A value as the text that it is usually written as, such as an IP address.
+pub struct Text<T>(pub T);
+
+impl<T: std::fmt::Display> Serialize for Text<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        serializer.serialize_str(&self.0.to_string())
+    }
+}
+
+impl<'de, T: std::str::FromStr<Err: std::fmt::Display>> Deserialize<'de> for Text<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map(Self).map_err(D::Error::custom)
+    }
+}
+
 /// For flags whose numbers are not Linux's: their names, joined by `|`.
 pub fn flag_names<T: Flags>(flags: T) -> String {
     Vec::from_iter(flags.iter_names().map(|(name, _)| name)).join("|")

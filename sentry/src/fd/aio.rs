@@ -4,7 +4,8 @@
 //! A context is an open file that its one mapping holds, so it ends with the address space. The page is left blank,
 //! which tells libaio to ask the kernel for events.
 
-use crate::base::{Charge, Notify, WaitError, WaitQueue};
+use crate::base::{Budget, Charge, Notify, WaitError, WaitQueue};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::mm::{MapRequest, MmCaller};
 use crate::prelude::*;
 use crate::vfs::{Backing, File, FileOps, Io, VfsCaller, VfsPath};
@@ -18,37 +19,44 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 /// `fs.aio-max-nr`
 pub const MAX_EVENTS: u64 = 65_536;
 
-pub struct Context(Arc<Ring>, Arc<File>);
+pub struct Context(pub(super) Arc<Ring>, pub(super) Arc<File>);
 
 pub struct Ring {
     capacity: usize,
-    state: Mutex<State>,
+    pub(super) state: Mutex<State>,
     completions: WaitQueue,
-    _charge: Charge,
+    pub(super) charge: Charge,
 }
 
 #[derive(Default)]
-struct State {
-    events: VecDeque<IoEvent>,
+pub(super) struct State {
+    pub(super) events: VecDeque<IoEvent>,
     /// Requests whose event has yet to be collected.
-    outstanding: usize,
-    polls: Vec<Arc<Poll>>,
+    pub(super) outstanding: usize,
+    pub(super) polls: Vec<Arc<Poll>>,
 }
 
-struct Poll {
-    request: UserAddr,
-    is_cancelled: AtomicBool,
+pub(super) struct Poll {
+    pub(super) request: Request,
+    pub(super) task: Arc<dyn VfsCaller>,
+    pub(super) file: Arc<File>,
+    pub(super) events: Events,
+    pub(super) is_cancelled: AtomicBool,
     notify: Arc<Notify>,
 }
 
 /// A request for whose completion event the ring has room reserved.
 pub struct Request {
     ring: Arc<Ring>,
-    event: IoEvent,
-    counter: Option<Arc<File>>,
+    pub(super) event: IoEvent,
+    pub(super) counter: Option<Arc<File>>,
 }
 
 impl Poll {
+    fn found(&self) -> Events {
+        self.file.readiness(&*self.task) & (self.events | Events::ALWAYS)
+    }
+
     fn cancel(&self) {
         self.is_cancelled.store(true, SeqCst);
         self.notify.wake();
@@ -56,6 +64,10 @@ impl Poll {
 }
 
 impl FileOps for Context {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::None
     }
@@ -72,18 +84,11 @@ impl Drop for Context {
 }
 
 /// io_setup(2)
-pub async fn create(
-    task: &dyn MmCaller,
-    all_events: &Arc<crate::base::Budget>,
-    events: u32,
-) -> SysResult<u64> {
-    let charge = all_events.charge(events.into()).or_errno(EAGAIN)?;
-    // Linux rounds up as generously, and programs count on it.
-    let capacity = (2 * events as usize).next_multiple_of(128);
-    let ring = Ring { capacity, state: Mutex::default(), completions: WaitQueue::default(), _charge: charge };
+pub async fn create(task: &dyn MmCaller, all_events: &Arc<Budget>, events: u32) -> SysResult<u64> {
+    let ring = Ring::new(all_events, events)?;
     let page = task.vfs().shared_memory(task, PAGE_SIZE)?;
     let location = VfsPath::labelled(task.vfs(), page.location.inode().clone(), b"/[aio] (deleted)");
-    let file = Some((File::new(location, OpenFlags::RDWR, Box::new(Context(Arc::new(ring), page))), 0));
+    let file = Some((File::new(location, OpenFlags::RDWR, Box::new(Context(ring, page))), 0));
     let request = MapRequest {
         address: 0,
         size: PAGE_SIZE,
@@ -103,6 +108,13 @@ pub async fn destroy(task: &dyn MmCaller, id: u64) -> SysResult<()> {
 }
 
 impl Ring {
+    pub(super) fn new(all_events: &Arc<Budget>, events: u32) -> SysResult<Arc<Self>> {
+        let charge = all_events.charge(events.into()).or_errno(EAGAIN)?;
+        // Linux rounds up as generously, and programs count on it.
+        let capacity = (2 * events as usize).next_multiple_of(128);
+        Ok(Arc::new(Self { capacity, state: Mutex::default(), completions: WaitQueue::default(), charge }))
+    }
+
     pub fn find(task: &dyn MmCaller, id: u64) -> SysResult<Arc<Self>> {
         let found = task.memory()?.with_vma(id, |vma| {
             let mapped = vma.file.as_ref().filter(|mapped| mapped.offset_of(id) == 0)?;
@@ -134,7 +146,13 @@ impl Ring {
 
     /// io_cancel(2)
     pub fn cancel(&self, request: UserAddr) -> SysResult<()> {
-        self.state.lock().polls.iter().find(|poll| poll.request == request).or_errno(EINVAL)?.cancel();
+        self.state
+            .lock()
+            .polls
+            .iter()
+            .find(|poll| poll.request.event.request == request)
+            .or_errno(EINVAL)?
+            .cancel();
         err(EINPROGRESS)
     }
 
@@ -175,37 +193,46 @@ impl Request {
     }
 
     pub fn complete(self, result: SysResult<usize>) {
+        self.post(result);
+    }
+
+    fn post(&self, result: SysResult<usize>) {
         let result = match result {
             Ok(count) => count as i64,
             Err(error) => -i64::from(if error == ERESTARTSYS { EINTR } else { error }.raw()),
         };
         self.ring.state.lock().events.push_back(IoEvent { result, ..self.event });
         self.ring.completions.notify_all();
-        self.counter.inspect(|counter| super::eventfd::signal(counter));
+        self.counter.as_ref().inspect(|counter| super::eventfd::signal(counter));
     }
 
     /// Completes with the events that hold, once one does.
     pub fn complete_when_ready(self, task: Arc<dyn VfsCaller>, file: Arc<File>, events: Events) {
-        let found = move |task: &dyn VfsCaller, file: &File| file.readiness(task) & (events | Events::ALWAYS);
         let poll = Arc::new(Poll {
-            request: self.event.request,
+            request: self,
+            task,
+            file,
+            events,
             is_cancelled: false.into(),
             notify: Arc::default(),
         });
-        let watch = file.watch(&*task, events, poll.notify.clone());
-        let mut ready = found(&*task, &file);
+        let watch = poll.file.watch(&*poll.task, events, poll.notify.clone());
+        let mut ready = poll.found();
         if !ready.is_empty() {
-            return self.complete(Ok(ready.bits() as usize));
+            return poll.request.post(Ok(ready.bits() as usize));
         }
-        self.ring.state.lock().polls.push(poll.clone());
+        poll.request.ring.state.lock().polls.push(poll.clone());
         runtime::spawn(async move {
             while ready.is_empty() && !poll.is_cancelled.load(SeqCst) {
                 poll.notify.notified().await;
-                ready = found(&*task, &file);
+                ready = poll.found();
             }
             drop(watch);
-            self.ring.state.lock().polls.retain(|other| !Arc::ptr_eq(other, &poll));
-            self.complete(Ok(ready.bits() as usize));
+            // As with a timer, a save sees either the poll or all that its completion does.
+            runtime::without_timers(|| {
+                poll.request.ring.state.lock().polls.retain(|other| !Arc::ptr_eq(other, &poll));
+                poll.request.post(Ok(ready.bits() as usize));
+            });
         });
     }
 }

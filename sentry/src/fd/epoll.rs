@@ -2,6 +2,7 @@
 
 use super::poll::Timeout;
 use crate::base::{Charge, ObjectId, WaitError, WaitQueue, Watch, Watcher};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{CloseListener, File, FileOps, Io, Pollable, VfsCaller};
 use abi::file::OpenFlags;
@@ -9,7 +10,7 @@ use abi::poll::{EpollEvent, Events, epoll_mode as mode};
 use hashbrown::HashMap;
 use smallvec::SmallVec;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 /// How many instances may be nested, each in the next.
 const MAX_DEPTH: usize = 5;
@@ -19,15 +20,15 @@ const ENTRY_COST: u64 = 512;
 /// A descriptor, and the file that it then stood for.
 type Key = (Fd, ObjectId);
 
-pub struct Epoll(Arc<Instance>);
+pub struct Epoll(pub(super) Arc<Instance>);
 
 #[derive(Default)]
-struct Instance {
+pub(super) struct Instance {
     /// Held while entries are off the ready list to be examined, or are being changed.
     scan: Mutex<()>,
-    entries: Mutex<HashMap<Key, Arc<Entry>>>,
+    pub(super) entries: Mutex<HashMap<Key, Arc<Entry>>>,
     ready: Mutex<ReadyList>,
-    queue: WaitQueue,
+    pub(super) queue: WaitQueue,
     /// The instances that this one is in, and those that are in it, once for each entry.
     outer: Mutex<Vec<Weak<Instance>>>,
     inner: Mutex<Vec<Weak<Instance>>>,
@@ -40,21 +41,23 @@ struct ReadyList {
     entries: BTreeMap<u64, Arc<Entry>>,
 }
 
-const NOT_QUEUED: u64 = 0;
+pub(super) const NOT_QUEUED: u64 = 0;
 const REMOVED: u64 = u64::MAX;
 
-struct Entry {
+pub(super) struct Entry {
     this: Weak<Entry>,
     instance: Arc<Instance>,
-    key: Key,
-    file: Weak<File>,
+    pub(super) key: Key,
+    pub(super) file: Weak<File>,
     /// The file's own instance, if it is one.
     nested: Option<Weak<Instance>>,
     /// Events and modes. A one-shot entry that has fired keeps only its modes.
-    interest: AtomicU32,
-    data: AtomicU64,
+    pub(super) interest: AtomicU32,
+    pub(super) data: AtomicU64,
+    /// The process that last set the interest.
+    pub(super) armed_by: AtomicI32,
     /// The entry's key in the ready list, whose lock guards this field.
-    sequence: AtomicU64,
+    pub(super) sequence: AtomicU64,
     watch: Mutex<Watch>,
     _charge: Charge,
 }
@@ -68,11 +71,11 @@ impl Entry {
         EpollEvent { events: events.bits(), data: self.data.load(Relaxed).to_ne_bytes() }
     }
 
-    fn found(&self, task: &dyn VfsCaller) -> Events {
+    pub(super) fn found(&self, task: &dyn VfsCaller) -> Events {
         self.file.upgrade().map_or(Events::empty(), |file| file.readiness(task) & self.wanted())
     }
 
-    fn enqueue(&self) {
+    pub(super) fn enqueue(&self) {
         let mut ready = self.instance.ready.lock();
         if self.sequence.load(Relaxed) == NOT_QUEUED
             && let Some(this) = self.this.upgrade()
@@ -84,11 +87,22 @@ impl Entry {
         }
     }
 
-    fn arm(self: &Arc<Self>, task: &dyn VfsCaller, file: &File, event: EpollEvent) {
-        self.interest.store(event.events | Events::ALWAYS.bits(), Relaxed);
-        self.data.store(u64::from_ne_bytes(event.data), Relaxed);
+    pub(super) fn set_interest(
+        self: &Arc<Self>,
+        task: &dyn VfsCaller,
+        file: &File,
+        interest: u32,
+        data: u64,
+    ) {
+        self.interest.store(interest, Relaxed);
+        self.data.store(data, Relaxed);
+        self.armed_by.store(task.pid(), Relaxed);
         let watch = file.watch(task, self.wanted(), self.clone());
         *self.watch.lock() = watch;
+    }
+
+    fn arm(self: &Arc<Self>, task: &dyn VfsCaller, file: &File, event: EpollEvent) {
+        self.set_interest(task, file, event.events | Events::ALWAYS.bits(), u64::from_ne_bytes(event.data));
         self.notify(file.readiness(task));
     }
 
@@ -142,6 +156,50 @@ impl CloseListener for Entry {
 }
 
 impl Instance {
+    /// Adds an entry, and has `arm` set its interest.
+    pub(super) fn insert(
+        self: &Arc<Self>,
+        task: &dyn VfsCaller,
+        fd: Fd,
+        file: &Arc<File>,
+        arm: impl FnOnce(&Arc<Entry>),
+    ) -> SysResult<()> {
+        let key = key_of(fd, file);
+        let nested = file.downcast::<Epoll>().map(|nested| &nested.0);
+        let _nesting = nested.map(|_| task.vfs().epoll_nesting.lock());
+        if let Some(nested) = nested
+            && nested.depth(|one| &one.inner, self)? + self.depth(|one| &one.outer, nested)? > MAX_DEPTH
+        {
+            return err(ELOOP);
+        }
+        let _scan = self.scan.lock();
+        if self.entries.lock().contains_key(&key) {
+            return err(EEXIST);
+        }
+        let charge = task.budget().charge(ENTRY_COST).or_errno(ENOSPC)?;
+        let entry = Arc::new_cyclic(|this| Entry {
+            this: this.clone(),
+            instance: self.clone(),
+            key,
+            file: Arc::downgrade(file),
+            nested: nested.map(Arc::downgrade),
+            interest: AtomicU32::new(0),
+            data: AtomicU64::new(0),
+            armed_by: AtomicI32::new(0),
+            sequence: AtomicU64::new(NOT_QUEUED),
+            watch: Mutex::default(),
+            _charge: charge,
+        });
+        self.entries.lock().insert(key, entry.clone());
+        if let Some(nested) = nested {
+            self.inner.lock().push(Arc::downgrade(nested));
+            nested.outer.lock().push(Arc::downgrade(self));
+        }
+        file.on_close(entry.this.clone());
+        arm(&entry);
+        Ok(())
+    }
+
     /// Takes the oldest entry off the ready list, unless its sequence number is above `last`.
     fn dequeue(&self, last: u64) -> Option<Arc<Entry>> {
         let mut ready = self.ready.lock();
@@ -184,40 +242,7 @@ impl Epoll {
     }
 
     pub fn add(&self, task: &dyn VfsCaller, fd: Fd, file: &Arc<File>, event: EpollEvent) -> SysResult<()> {
-        let (instance, key) = (&self.0, key_of(fd, file));
-        let nested = file.downcast::<Self>().map(|nested| &nested.0);
-        let _nesting = nested.map(|_| task.vfs().epoll_nesting.lock());
-        if let Some(nested) = nested
-            && nested.depth(|one| &one.inner, instance)? + instance.depth(|one| &one.outer, nested)?
-                > MAX_DEPTH
-        {
-            return err(ELOOP);
-        }
-        let _scan = instance.scan.lock();
-        if instance.entries.lock().contains_key(&key) {
-            return err(EEXIST);
-        }
-        let charge = task.budget().charge(ENTRY_COST).or_errno(ENOSPC)?;
-        let entry = Arc::new_cyclic(|this| Entry {
-            this: this.clone(),
-            instance: instance.clone(),
-            key,
-            file: Arc::downgrade(file),
-            nested: nested.map(Arc::downgrade),
-            interest: AtomicU32::new(0),
-            data: AtomicU64::new(0),
-            sequence: AtomicU64::new(NOT_QUEUED),
-            watch: Mutex::default(),
-            _charge: charge,
-        });
-        instance.entries.lock().insert(key, entry.clone());
-        if let Some(nested) = nested {
-            instance.inner.lock().push(Arc::downgrade(nested));
-            nested.outer.lock().push(Arc::downgrade(instance));
-        }
-        file.on_close(entry.this.clone());
-        entry.arm(task, file, event);
-        Ok(())
+        self.0.insert(task, fd, file, |entry| entry.arm(task, file, event))
     }
 
     fn entry(&self, fd: Fd, file: &Arc<File>) -> SysResult<Arc<Entry>> {
@@ -302,6 +327,10 @@ impl Drop for Epoll {
 }
 
 impl FileOps for Epoll {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::None
     }

@@ -1,19 +1,25 @@
 //! eventfd(2): a counter that can be waited on.
 
 use crate::base::{Sink, Source, WaitQueue, Watch, Watcher};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{ByteStream, File, FileOps, Io, Pollable, VfsCaller};
 use abi::{file::OpenFlags, poll::Events};
 
-struct EventFd {
-    count: Mutex<u64>,
-    is_semaphore: bool,
+pub(super) struct EventFd {
+    pub(super) count: Mutex<u64>,
+    pub(super) is_semaphore: bool,
     queue: WaitQueue,
 }
 
+impl EventFd {
+    pub(super) fn new(count: u64, is_semaphore: bool) -> Self {
+        Self { count: Mutex::new(count), is_semaphore, queue: WaitQueue::default() }
+    }
+}
+
 pub fn new(task: &dyn VfsCaller, count: u64, is_semaphore: bool, flags: OpenFlags) -> Arc<File> {
-    let counter = EventFd { count: Mutex::new(count), is_semaphore, queue: WaitQueue::default() };
-    File::anonymous(task, "anon_inode:[eventfd]", flags | OpenFlags::RDWR, counter)
+    File::anonymous(task, "anon_inode:[eventfd]", flags | OpenFlags::RDWR, EventFd::new(count, is_semaphore))
 }
 
 pub fn is_one(file: &File) -> bool {
@@ -30,6 +36,10 @@ pub(super) fn signal(file: &File) {
 }
 
 impl FileOps for EventFd {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Stream(self)
     }

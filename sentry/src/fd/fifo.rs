@@ -1,7 +1,8 @@
 //! Creates anonymous pipes, and opens FIFOs.
 
-use super::host::HostPipeInode;
+use super::host::{EndedInode, HostPipeInode};
 use super::pipe::{Pipe, PipeEnd};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{self, AttributeChange, Attributes, File, FileOps, Inode, InodeId, VfsCaller, VfsPath};
 use abi::file::{FileKind, OpenFlags};
@@ -10,7 +11,7 @@ use std::any::Any;
 
 /// The pipe behind each FIFO that is open.
 #[derive(Default)]
-pub struct Fifos(Mutex<HashMap<InodeId, Weak<Pipe>>>);
+pub struct Fifos(pub(super) Mutex<HashMap<InodeId, Weak<Pipe>>>);
 
 impl vfs::FifoDriver for Fifos {
     fn open<'a>(
@@ -24,12 +25,16 @@ impl vfs::FifoDriver for Fifos {
 }
 
 /// The inode of a pipe without a name, through which /proc finds it again.
-struct PipeInode {
-    base: Arc<dyn Inode>,
-    pipe: Arc<Pipe>,
+pub(super) struct PipeInode {
+    pub(super) base: Arc<dyn Inode>,
+    pub(super) pipe: Arc<Pipe>,
 }
 
 impl Inode for PipeInode {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn id(&self) -> InodeId {
         self.base.id()
     }
@@ -84,7 +89,7 @@ async fn open_fifo(
     flags: OpenFlags,
 ) -> SysResult<Box<dyn FileOps>> {
     let inode = location.inode();
-    if (&**inode as &dyn Any).is::<HostPipeInode>() {
+    if (&**inode as &dyn Any).is::<HostPipeInode>() || (&**inode as &dyn Any).is::<EndedInode>() {
         return inode.clone().open(task, flags);
     }
     if flags.contains(OpenFlags::ACCESS_MODE) {

@@ -4,6 +4,7 @@
 //! file's own lock, wait queues, an epoll's ready list.
 
 pub mod aio;
+mod checkpoint;
 pub mod epoll;
 pub mod eventfd;
 mod fifo;
@@ -13,8 +14,9 @@ pub mod poll;
 mod queue;
 pub mod splice;
 
+pub use checkpoint::{AioEvents, FdRestorer, FindTask};
 pub use fifo::{Fifos, new_pipe};
-pub use host::{import, is_host_file};
+pub use host::{import, is_host_file, is_host_stream, open_again};
 pub use pipe::{MAX_PIPE_SIZE, pipe_size, set_pipe_size};
 pub use queue::ByteQueue;
 

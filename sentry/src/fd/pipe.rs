@@ -2,13 +2,14 @@
 
 use super::{ByteQueue, report_count};
 use crate::base::{Budget, Sink, Source, WaitQueue, Watch, Watcher};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{ByteStream, File, FileOps, Io, Pollable, VfsCaller};
 use abi::{file::OpenFlags, poll::Events, raw::ioctl::FIONREAD, signal::Signal};
 use std::collections::VecDeque;
 
 /// Also `PIPE_BUF`.
-const PAGE: usize = 4096;
+pub(super) const PAGE: usize = 4096;
 const DEFAULT_PAGES: usize = 16;
 /// The most that a task without `CAP_SYS_RESOURCE` may ask for.
 pub const MAX_PIPE_SIZE: usize = 1 << 20;
@@ -16,17 +17,17 @@ pub const MAX_PIPE_SIZE: usize = 1 << 20;
 /// A pipe's capacity is counted in pages, however little each holds. Programs can tell, so the pages are
 /// accounted for here although the bytes lie together.
 #[derive(Clone, Copy)]
-struct Page {
-    unread: u16,
+pub(super) struct Page {
+    pub(super) unread: u16,
     /// What a later write may add.
-    spare: u16,
-    is_packet: bool,
+    pub(super) spare: u16,
+    pub(super) is_packet: bool,
 }
 
 pub(super) struct Buffer {
     pub bytes: ByteQueue,
-    pages: VecDeque<Page>,
-    page_limit: usize,
+    pub(super) pages: VecDeque<Page>,
+    pub(super) page_limit: usize,
 }
 
 impl Buffer {
@@ -174,10 +175,10 @@ impl Pipe {
 
 pub(super) struct PipeEnd {
     pub pipe: Arc<Pipe>,
-    reads: bool,
-    writes: bool,
+    pub(super) reads: bool,
+    pub(super) writes: bool,
     /// For a reader that came before any writer: it sees no hang-up while `ever_opened` is still this.
-    awaited_writer: Option<u64>,
+    pub(super) awaited_writer: Option<u64>,
 }
 
 impl PipeEnd {
@@ -206,6 +207,10 @@ impl Drop for PipeEnd {
 }
 
 impl FileOps for PipeEnd {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Stream(self)
     }

@@ -67,6 +67,11 @@ impl ByteQueue {
         copied.result()
     }
 
+    pub fn to_vec(&self) -> Vec<u8> {
+        let (front, back) = self.bytes.as_slices();
+        [front, back].concat()
+    }
+
     /// Discards from the back.
     pub fn truncate(&mut self, length: usize) {
         self.bytes.truncate(length);

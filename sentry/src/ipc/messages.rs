@@ -10,21 +10,21 @@ use abi::ipc::*;
 use abi::poll::Events;
 use std::collections::VecDeque;
 
-const MESSAGE_COST: u64 = 96;
+pub(super) const MESSAGE_COST: u64 = 96;
 
 #[derive(Default)]
 pub struct Queue {
-    messages: VecDeque<Message>,
+    pub(super) messages: VecDeque<Message>,
     /// The message count, the permissions and the change time are kept elsewhere, not in this field.
-    status: QueueStatus,
-    waiters: WaitQueue,
+    pub(super) status: QueueStatus,
+    pub(super) waiters: WaitQueue,
 }
 
 pub struct Message {
     /// As a guest has it: the type, then the text.
-    bytes: Vec<u8>,
-    kind: i64,
-    _charge: Charge,
+    pub(super) bytes: Vec<u8>,
+    pub(super) kind: i64,
+    pub(super) _charge: Charge,
 }
 
 impl Message {

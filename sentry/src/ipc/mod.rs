@@ -4,6 +4,7 @@
 //! Unmapping a segment takes that of segments, so guest memory is never touched under it. Lock order: a table or
 //! the directory of POSIX queues, then an undo list or a POSIX queue, then wait queues.
 
+mod checkpoint;
 pub mod messages;
 pub mod queue;
 pub mod queue_fs;
@@ -11,6 +12,7 @@ pub mod segments;
 pub mod semaphores;
 mod table;
 
+pub use checkpoint::IpcRestorer;
 pub use table::{StatTarget, Table};
 
 use crate::prelude::*;
@@ -36,8 +38,8 @@ pub struct Ipc {
     queues: OnceLock<Arc<queue_fs::QueueFs>>,
 }
 
-/// Named as in /proc/sys.
-#[derive(Clone, Copy)]
+/// Named as in /proc/sys. It is its own record in a snapshot.
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub struct Limits {
     pub msgmax: u64,
     pub msgmnb: u64,
@@ -87,5 +89,3 @@ impl Ipc {
 fn now() -> i64 {
     crate::base::clock::file_time().seconds
 }
-
-crate::unwritten!(IpcNamespace, semaphores::UndoList);

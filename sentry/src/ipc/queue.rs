@@ -2,6 +2,7 @@
 
 use crate::base::{Charge, Sink, WaitQueue, Watch, Watcher};
 use crate::caller::SignalTarget;
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{
     AttributeChange, Attributes, Content, File, FileOps, Inode, InodeId, Io, Pollable, VfsCaller,
@@ -33,17 +34,17 @@ pub struct Queue {
 
 #[derive(Default)]
 pub(super) struct State {
-    by_priority: BTreeMap<u32, VecDeque<Vec<u8>>>,
-    count: u64,
-    waiting_receivers: u64,
-    subscriber: Option<Subscriber>,
+    pub(super) by_priority: BTreeMap<u32, VecDeque<Vec<u8>>>,
+    pub(super) count: u64,
+    pub(super) waiting_receivers: u64,
+    pub(super) subscriber: Option<Subscriber>,
 }
 
-struct Subscriber {
-    process: Weak<dyn SignalTarget>,
+pub(super) struct Subscriber {
+    pub(super) process: Weak<dyn SignalTarget>,
     /// Closing it ends the subscription.
-    file: Weak<File>,
-    notice: Notice,
+    pub(super) file: Weak<File>,
+    pub(super) notice: Notice,
 }
 
 /// How a process wants to hear that the queue is no longer empty.
@@ -183,6 +184,10 @@ impl Queue {
 }
 
 impl Inode for Queue {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn id(&self) -> InodeId {
         self.id
     }
@@ -213,6 +218,10 @@ impl Drop for OpenQueue {
 }
 
 impl FileOps for OpenQueue {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        crate::vfs::save_reopened(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Content(self)
     }

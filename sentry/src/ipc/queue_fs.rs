@@ -3,6 +3,7 @@
 use super::queue::{OpenQueue, Queue};
 use super::{Ipc, Limits};
 use crate::base::Budget;
+use crate::checkpoint::{self, Ref, Saver};
 use crate::ipc::IpcCaller;
 use crate::prelude::*;
 use crate::vfs::{
@@ -20,21 +21,21 @@ const NAME_MAX: usize = 255;
 /// What even a privileged process may ask for.
 pub const MAX_MESSAGES: u64 = 65_536;
 pub const MAX_SIZE: u64 = 16 << 20;
-const MESSAGE_COST: u64 = 96;
+pub(super) const MESSAGE_COST: u64 = 96;
 /// What `stat` shows: the room for the line that reading a queue gives.
 const FILE_SIZE: u64 = 80;
 
 pub struct QueueFs {
-    own: Weak<Self>,
-    attributes: Attributes,
-    budget: Arc<Budget>,
-    next_number: AtomicU64,
-    queues: Mutex<Queues>,
+    pub(super) own: Weak<Self>,
+    pub(super) attributes: Attributes,
+    pub(super) budget: Arc<Budget>,
+    pub(super) next_number: AtomicU64,
+    pub(super) queues: Mutex<Queues>,
 }
 
 type Queues = BTreeMap<Vec<u8>, Arc<Queue>>;
 
-fn check_name(name: &[u8]) -> SysResult<()> {
+pub(super) fn check_name(name: &[u8]) -> SysResult<()> {
     match name {
         b"" => err(ENOENT),
         b"." | b".." => err(EACCES),
@@ -158,6 +159,10 @@ impl QueueFs {
 }
 
 impl FileSystem for QueueFs {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn name(&self) -> &'static str {
         "mqueue"
     }
@@ -172,6 +177,10 @@ impl FileSystem for QueueFs {
 }
 
 impl Inode for QueueFs {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn id(&self) -> InodeId {
         self.attributes.id
     }

@@ -3,6 +3,7 @@
 
 use super::table::{Entry, is_privileged};
 use super::{Ipc, Table, now};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::ipc::{IpcCaller, IpcNamespace};
 use crate::mm::MapRequest;
 use crate::prelude::*;
@@ -14,24 +15,28 @@ use abi::resource::Resource;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 pub struct Segment {
-    memory: Arc<File>,
+    pub(super) memory: Arc<File>,
     /// How many `Attachment`s there are.
-    open_files: usize,
+    pub(super) open_files: usize,
     /// `shm_nattch`: how many VMAs map it.
-    mappings: Arc<AtomicU32>,
+    pub(super) mappings: Arc<AtomicU32>,
     /// The attachment count, the permissions and the change time are kept elsewhere, not in this field.
-    status: SegmentStatus,
+    pub(super) status: SegmentStatus,
 }
 
-struct Attachment {
-    namespace: Weak<IpcNamespace>,
-    id: i32,
-    memory: Arc<File>,
-    mappings: Arc<AtomicU32>,
-    size: u64,
+pub(super) struct Attachment {
+    pub(super) namespace: Weak<IpcNamespace>,
+    pub(super) id: i32,
+    pub(super) memory: Arc<File>,
+    pub(super) mappings: Arc<AtomicU32>,
+    pub(super) size: u64,
 }
 
 impl FileOps for Attachment {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         self.memory.ops().io()
     }

@@ -13,23 +13,25 @@ use platform::runtime::Instant;
 use std::sync::OnceLock;
 
 pub const MAX_VALUE: i32 = 32767;
+/// What a set holds for an undo list, besides the adjustments.
+pub(super) const UNDO_COST: u64 = 128;
 
 pub struct Set {
-    semaphores: Vec<Semaphore>,
-    operated: i64,
-    waiting: Vec<(Arc<Request>, Operation)>,
+    pub(super) semaphores: Vec<Semaphore>,
+    pub(super) operated: i64,
+    pub(super) waiting: Vec<(Arc<Request>, Operation)>,
     /// What to add to each value when an `UndoList`, known by its address, ends.
-    adjustments: HashMap<Option<ObjectId>, (Vec<i16>, Charge)>,
-    _charge: Charge,
+    pub(super) adjustments: HashMap<Option<ObjectId>, (Vec<i16>, Charge)>,
+    pub(super) _charge: Charge,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Semaphore {
-    value: i32,
-    last_user: Pid,
+pub(super) struct Semaphore {
+    pub(super) value: i32,
+    pub(super) last_user: Pid,
 }
 
-struct Request {
+pub(super) struct Request {
     operations: Vec<Operation>,
     pid: Pid,
     undo_list: Option<ObjectId>,
@@ -40,7 +42,7 @@ struct Request {
 /// The sets in which the tasks that share this have used `SEM_UNDO`, each with the process that last did.
 pub struct UndoList {
     pub id: ObjectId,
-    sets: Mutex<Vec<(Weak<IpcNamespace>, i32, Pid)>>,
+    pub(super) sets: Mutex<Vec<(Weak<IpcNamespace>, i32, Pid)>>,
 }
 
 impl UndoList {
@@ -176,7 +178,7 @@ pub async fn operate(
         }
         entry.check(task, if request.alters() { Access::WRITE } else { Access::READ })?;
         if let Some(list) = list.as_ref().filter(|_| !entry.object.adjustments.contains_key(&undo_list)) {
-            let charge = task.budget().charge(128 + 2 * count as u64).or_errno(ENOMEM)?;
+            let charge = task.budget().charge(UNDO_COST + 2 * count as u64).or_errno(ENOMEM)?;
             entry.object.adjustments.insert(undo_list, (vec![0; count], charge));
             let mut sets = list.sets.lock();
             if sets.len() == sets.capacity() {

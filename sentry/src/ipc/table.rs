@@ -9,14 +9,14 @@ use hashbrown::HashMap;
 use std::collections::BTreeMap;
 
 /// An id is an index below this, plus a multiple of it that tells the index's uses apart.
-const INDEXES: i32 = 1 << 15;
-const COST: u64 = 512;
+pub(super) const INDEXES: i32 = 1 << 15;
+pub(super) const COST: u64 = 512;
 
 pub struct Table<T> {
-    entries: BTreeMap<i32, Entry<T>>,
-    ids_by_key: HashMap<i32, i32>,
-    next_index: i32,
-    sequence: u16,
+    pub(super) entries: BTreeMap<i32, Entry<T>>,
+    pub(super) ids_by_key: HashMap<i32, i32>,
+    pub(super) next_index: i32,
+    pub(super) sequence: u16,
 }
 
 pub struct Entry<T> {
@@ -25,7 +25,7 @@ pub struct Entry<T> {
     pub permissions: IpcPermissions,
     pub changed: i64,
     pub object: T,
-    _charge: Charge,
+    pub(super) _charge: Charge,
 }
 
 /// How a request for an object's status names it.

@@ -3,6 +3,7 @@
 use super::{Outgoing, Received, Socket};
 use crate::base::{Sink, Source, WaitError, Watch, Watcher};
 use crate::caller::UserBuffer;
+use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{self, ByteStream, File, FileOps, Io, Pollable, VfsCaller, VfsPath};
 use abi::file::{FileKind, OpenFlags};
@@ -145,6 +146,10 @@ impl Drop for SocketFile {
 }
 
 impl FileOps for SocketFile {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Stream(self)
     }

@@ -19,7 +19,7 @@ const MIN_MTU: u32 = 68;
 #[derive(Clone)]
 pub struct Interfaces {
     loopback: Interface,
-    loopback_blocks: Vec<Cidr>,
+    pub(super) loopback_blocks: Vec<Cidr>,
     outer: Topology,
 }
 

@@ -5,6 +5,7 @@
 //! then take the interfaces, netlink's ports, a netlink socket, and last options and wait queues. Passed
 //! descriptors are never dropped under a socket's lock.
 
+mod checkpoint;
 pub mod control;
 mod file;
 mod inet;
@@ -16,6 +17,7 @@ mod report;
 mod unix;
 mod uplink;
 
+pub use checkpoint::NetRestorer;
 pub use file::SocketFile;
 pub use inet::{EPHEMERAL_PORTS, TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER};
 pub use interfaces::QUEUE_LENGTH;
@@ -24,6 +26,7 @@ pub use options::{BUFFER_SIZE, OptionValue};
 pub use unix::MAX_QUEUED_DATAGRAMS;
 
 use crate::base::{Charge, ObjectId, Sink, Source, WaitQueue};
+use crate::checkpoint::{Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
 use abi::poll::Events;
@@ -63,6 +66,9 @@ pub struct Received {
 /// if it will not. The caller also raises `SIGPIPE`, and repeats a stream's transfer that fell short.
 pub trait Socket: Any + Send + Sync {
     fn common(&self) -> &Common;
+
+    /// For `NetRestorer`.
+    fn save(self: Arc<Self>, saver: &mut Saver) -> Ref;
 
     fn bind(&self, task: &dyn VfsCaller, address: &[u8]) -> SysResult<()>;
 
@@ -201,5 +207,3 @@ pub fn create_pair(
         _ => create(task, family, kind, protocol).map(|socket| socket.close()).and(err(EOPNOTSUPP)),
     }
 }
-
-crate::unwritten!(NetNamespace);

@@ -11,10 +11,13 @@ use gofer_protocol::net::Client;
 use platform::sync::RwLockReadGuard;
 use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering::Relaxed};
 
+/// The default of `ip_unprivileged_port_start`.
+const FIRST_OPEN_PORT: u16 = 1024;
+
 pub struct NetNamespace {
     pub ns: NsCommon,
     pub(super) stack: &'static Stack,
-    interfaces: RwLock<Interfaces>,
+    pub(super) interfaces: RwLock<Interfaces>,
     pub(super) inet: inet::Domain,
     pub(super) netlink: netlink::Domain,
     pub(super) abstract_names: Mutex<unix::Names>,
@@ -22,7 +25,7 @@ pub struct NetNamespace {
     pub(super) uplink: Option<Uplink>,
     /// `somaxconn`
     pub max_backlog: AtomicUsize,
-    first_open_port: AtomicU16,
+    pub(super) first_open_port: AtomicU16,
 }
 
 /// What the sockets of all network namespaces share.
@@ -60,7 +63,7 @@ impl NetNamespace {
             abstract_names: Default::default(),
             uplink: None,
             max_backlog: MAX_BACKLOG.into(),
-            first_open_port: 1024.into(),
+            first_open_port: FIRST_OPEN_PORT.into(),
         }
     }
 
@@ -94,7 +97,8 @@ impl NetNamespace {
     fn fetch_configuration(&self, refresh: bool) {
         let Some(uplink) = &self.uplink else { return };
         uplink.describe(refresh, |description, is_first| {
-            if is_first {
+            // A restored network keeps the value that it was given.
+            if is_first && self.first_open_port.load(Relaxed) == FIRST_OPEN_PORT {
                 self.first_open_port.store(description.first_open_port, Relaxed);
             }
             self.interfaces.write().set_outer(description.topology);

@@ -11,8 +11,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// `wmem_default` and `rmem_default`, and also their `_max`.
 pub const BUFFER_SIZE: usize = 212_992;
-const MIN_SEND_BUFFER: usize = 4608;
-const MIN_RECEIVE_BUFFER: usize = 2304;
+pub(super) const MIN_SEND_BUFFER: usize = 4608;
+pub(super) const MIN_RECEIVE_BUFFER: usize = 2304;
 /// The highest priority that needs no privilege.
 const ORDINARY_PRIORITY: i32 = 6;
 
@@ -39,7 +39,7 @@ pub enum TimeUnit {
 #[derive(Clone)]
 pub struct Options {
     /// A bit for each of `SWITCHES`, by its number.
-    switches: u64,
+    pub(super) switches: u64,
     pub send_buffer: usize,
     pub receive_buffer: usize,
     pub low_water: usize,
@@ -47,9 +47,9 @@ pub struct Options {
     pub receive_timeout: Option<Duration>,
     pub timestamps: Option<TimeUnit>,
     /// `struct linger`: whether, and for how many seconds.
-    linger: [i32; 2],
-    priority: i32,
-    mark: i32,
+    pub(super) linger: [i32; 2],
+    pub(super) priority: i32,
+    pub(super) mark: i32,
     /// The options of other levels that have been set, by level and name.
     pub settings: Vec<((i32, u32), i32)>,
 }

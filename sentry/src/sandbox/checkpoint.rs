@@ -10,6 +10,7 @@ use crate::kernel::ClocksRecord;
 use crate::kernel::prelude::*;
 use crate::kernel::task::{TaskSet, TaskSetRecord};
 use crate::snapshot::SnapshotFiles;
+use crate::tty::{Terminals, TerminalsRecord};
 use crate::vfs::FsContext;
 use platform::Platform;
 use platform::runtime::{self, Instant};
@@ -29,6 +30,7 @@ struct KernelRecord {
     host_files: HostFilesRecord,
     memory_files: MemoryFilesRecord,
     tasks: TaskSetRecord,
+    terminals: TerminalsRecord,
     /// The process that the sandbox was started with, if it runs.
     first_process: Option<Ref>,
 }
@@ -40,7 +42,7 @@ pub struct Restore {
     /// The socket to the network gofer.
     pub network: Option<OwnedFd>,
     /// For the first process. Without them it is treated as every other process that was started from outside: its input
-    /// is at its end, and its output is discarded.
+    /// is at its end, and its output is discarded. Only its terminal goes on waiting for keys.
     pub streams: Option<Streams>,
 }
 
@@ -88,6 +90,7 @@ impl Sandbox {
             host_files: kernel.host_files.save(),
             memory_files: kernel.memory_files.save(saver),
             tasks,
+            terminals: kernel.vfs.char_driver::<Terminals>().save(saver),
             first_process: first.map(|child| child.save(saver)).transpose()?,
         };
         saver.finish(KIND, &record)
@@ -145,9 +148,11 @@ impl Sandbox {
         kernel.memory_files.restore(record.memory_files, loader)?;
         let task = loader.context.get::<Arc<Task>>();
         task.set_fs(FsContext::new(kernel.vfs, 0));
+        Terminals::of(&task).restore(record.terminals, loader)?;
+        let has_streams = streams.is_some();
         let first =
-            record.first_process.zip(streams).map(|(first, streams)| Child::restore(first, streams, loader));
-        let first = first.transpose()?;
+            record.first_process.map(|first| Child::restore(first, streams.unwrap_or_default(), loader));
+        let first = first.transpose()?.filter(|_| has_streams);
         loader.object::<crate::kernel::namespace::NsProxy>(record.nsproxy)?;
         loader.finish()?;
         mounts::mount_new(&task, loader.context.state()).map_err(Error).map(|()| first)

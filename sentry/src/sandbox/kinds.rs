@@ -2,6 +2,7 @@
 
 use crate::checkpoint::*;
 use crate::config::{DiskFiles, ImageFiles, MountSource};
+use crate::fd::{AioEvents, FindTask};
 use crate::kernel::prelude::*;
 use crate::kernel::task::RestoreTerminal;
 use crate::vfs::{FileOps, FileSystem, Inode, Restorer, VfsPath};
@@ -19,7 +20,10 @@ const RESTORERS: &[&dyn Restorer] = &[
     crate::pseudofs::sys::RESTORER,
     crate::pseudofs::cgroup::RESTORER,
     // Streams, sockets, IPC and terminals.
-
+    &crate::fd::FdRestorer,
+    &crate::net::NetRestorer,
+    &crate::ipc::IpcRestorer,
+    &crate::tty::TtyRestorer,
     // Tasks.
     &crate::kernel::KernelRestorer,
 ];
@@ -58,6 +62,8 @@ impl Restorer for All {
 pub fn prepare_loader(loader: &mut Loader, image: Option<(ImageFiles, DiskFiles)>) {
     loader.context.insert::<&'static dyn Restorer>(&All);
     loader.context.insert(RestoreTerminal(crate::tty::restore_terminal));
+    loader.context.insert(AioEvents(Kernel::of(loader).aio_events.clone()));
+    loader.context.insert(FindTask(|loader, tid| Some(Kernel::of(loader).tasks.lock().task(tid).ok()?)));
     let (config, (image, disk)) = (&Kernel::of(loader).config, image.unzip());
     let mut sources = config.mounts.iter().map(|mount| &mount.source);
     let size = sources

@@ -3,6 +3,7 @@
 mod checkpoint;
 mod copy_up;
 mod files;
+mod first_process;
 mod kinds;
 mod mounts;
 mod processes;

@@ -1,5 +1,6 @@
 //! Starting a process from outside the sandbox, signalling it and waiting for it.
 
+use super::first_process::GivenStream;
 use crate::auth::{Credentials, Ids};
 use crate::base::Notify;
 use crate::config::{Notice, ProcessConfig, Stream, Streams, WindowSize};
@@ -38,11 +39,12 @@ pub enum Exit {
 
 /// A process that was started from outside the sandbox.
 pub struct Child {
-    process: Arc<Process>,
-    unstarted: Mutex<Option<NewTask>>,
-    console: Option<Console>,
+    pub(super) process: Arc<Process>,
+    pub(super) unstarted: Mutex<Option<NewTask>>,
+    pub(super) console: Option<Console>,
+    pub(super) streams: Vec<GivenStream>,
     /// The supervisor itself sent `SIGSTOP`, so it needs no `Notice::Stopped`.
-    is_held: AtomicBool,
+    pub(super) is_held: AtomicBool,
 }
 
 fn failed(what: impl std::fmt::Display) -> impl FnOnce(Errno) -> SpawnError {
@@ -73,10 +75,11 @@ impl super::Sandbox {
             .oom_score_adjustment
             .store(config.oom_score_adjustment, std::sync::atomic::Ordering::Relaxed);
         match set_up(&task, config, streams).await {
-            Ok(console) => Ok(Child {
+            Ok((console, streams)) => Ok(Child {
                 process: task.process.clone(),
                 unstarted: Some(new_task).into(),
                 console,
+                streams,
                 is_held: false.into(),
             }),
             Err(error) => {
@@ -126,7 +129,7 @@ async fn set_up(
     task: &Task,
     mut config: ProcessConfig,
     streams: Streams,
-) -> Result<Option<Console>, SpawnError> {
+) -> Result<(Option<Console>, Vec<GivenStream>), SpawnError> {
     let enter_as = |who: &Task| {
         task.fs().change_directory(who, vfs::resolve(who, Fd::CWD, &config.directory, Lookup::empty())?)
     };
@@ -138,7 +141,8 @@ async fn set_up(
     entered.map_err(failed(format!("cannot enter the working directory {}", quoted(&config.directory))))?;
     let is_job = streams.terminal.as_ref().is_some_and(|terminal| terminal.is_job);
     task.process.is_job.store(is_job && !config.is_init, SeqCst);
-    let console = open_streams(task, streams).map_err(failed("cannot set up the standard streams"))?;
+    let (console, given) =
+        open_streams(task, streams).map_err(failed("cannot set up the standard streams"))?;
     if config.is_init && console.is_some() {
         crate::fs::dev::add_console(task);
     }
@@ -159,7 +163,7 @@ async fn set_up(
     };
     let program = exec::load(task, request).await.map_err(|failure| cannot_execute(command, failure))?;
     task.commit_exec(program).await.map_err(|error| cannot_execute(command, error.into()))?;
-    Ok(console)
+    Ok((console, given))
 }
 
 fn add_filter(task: &Task) -> SysResult<()> {
@@ -171,7 +175,7 @@ fn add_filter(task: &Task) -> SysResult<()> {
     Ok(())
 }
 
-fn open_streams(task: &Task, streams: Streams) -> SysResult<Option<Console>> {
+fn open_streams(task: &Task, streams: Streams) -> SysResult<(Option<Console>, Vec<GivenStream>)> {
     let (console, terminal) = streams.terminal.map(|host| Console::attach(task, host)).transpose()?.unzip();
     let mut files: Vec<Arc<File>> = Vec::new();
     for stream in streams.descriptors {
@@ -184,7 +188,11 @@ fn open_streams(task: &Task, streams: Streams) -> SysResult<Option<Console>> {
         task.files().insert(task, file.clone(), false)?;
         files.push(file);
     }
-    Ok(console)
+    let given = |file| match &terminal {
+        Some(terminal) if Arc::ptr_eq(terminal, file) => GivenStream::Terminal,
+        _ => GivenStream::of(file),
+    };
+    Ok((console, files.iter().map(given).collect()))
 }
 
 fn variable<'a>(config: &'a ProcessConfig, prefix: &[u8]) -> Option<&'a [u8]> {
@@ -324,22 +332,5 @@ impl Child {
             console.drain().await;
         }
         exit
-    }
-}
-
-impl Child {
-    pub(super) fn save(
-        &self,
-        _: &mut crate::checkpoint::Saver,
-    ) -> crate::checkpoint::Result<crate::checkpoint::Ref> {
-        Err(crate::checkpoint::unwritten("first process"))
-    }
-
-    pub(super) fn restore(
-        _: crate::checkpoint::Ref,
-        _: Streams,
-        _: &mut crate::checkpoint::Loader,
-    ) -> crate::checkpoint::Result<Self> {
-        Err(crate::checkpoint::unwritten("first process"))
     }
 }

@@ -2,7 +2,9 @@
 
 use super::Terminal;
 use super::ends::Master;
+use super::stream_relay::StreamRelay;
 use crate::base::{Notify, Watch, with_scratch};
+use crate::checkpoint::{self, Loader, Ref, Saver};
 use crate::config::{HostTerminal, Input, WindowSize};
 use crate::kernel::prelude::*;
 use crate::tty::Terminals;
@@ -27,35 +29,80 @@ struct RelayWakeup {
     is_dropped: AtomicBool,
 }
 
+fn winsize(WindowSize { rows, columns }: WindowSize) -> Winsize {
+    Winsize { rows, columns, ..Default::default() }
+}
+
 impl Console {
     /// Makes it the controlling terminal of `task`, a session leader, and returns its open slave side.
     pub fn attach(task: &Task, host: HostTerminal) -> SysResult<(Self, Arc<File>)> {
-        let terminal = Terminal::new(
-            task,
-            Terminals::of(task).first_instance(),
-            Termios { input: Termios::STANDARD.input | IUTF8, ..Termios::STANDARD },
-        )?;
-        terminal.state.lock().is_locked = false;
-        if host.is_shared {
-            terminal.input_waiters.get_or_init(Arc::default);
-        }
-        Terminals::of(task).console.get_or_init(|| Arc::downgrade(&terminal));
-        let (master, console) = (Master(terminal.clone()), Self { terminal, wakeup: Arc::default() });
+        let master = Self::new_pty(task)?;
+        let console = Self::new(&master, Some(&host));
         console.resize(host.size);
-        let slave = master.open_slave(task, OpenFlags::RDWR)?;
-        let wakeup = console.wakeup.clone();
-        let watch = HostWatch::new(host.relay.as_fd(), Events::IN | Events::OUT, move |events| {
-            wakeup.has_keys.fetch_or(events.intersects(Events::IN | Events::ALWAYS), SeqCst);
-            wakeup.notify.wake();
-        })?;
-        runtime::spawn(
-            Relay { _watch: watch, socket: host.relay, master, wakeup: console.wakeup.clone() }.run(),
-        );
+        let slave = console.terminal.open_slave(task, OpenFlags::RDWR)?;
+        Relay::start(master, host.relay, console.wakeup.clone())?;
         Ok((console, slave))
     }
 
-    pub fn resize(&self, WindowSize { rows, columns }: WindowSize) {
-        self.terminal.resize(Winsize { rows, columns, ..Default::default() });
+    fn new_pty(task: &Task) -> SysResult<Master> {
+        let termios = Termios { input: Termios::STANDARD.input | IUTF8, ..Termios::STANDARD };
+        let terminal = Terminal::new(task, Terminals::of(task).first_instance(), termios)?;
+        terminal.state.lock().is_locked = false;
+        Terminals::of(task).console.get_or_init(|| Arc::downgrade(&terminal));
+        Ok(Master(terminal))
+    }
+
+    fn new(master: &Master, host: Option<&HostTerminal>) -> Self {
+        if host.is_some_and(|host| host.is_shared) {
+            master.0.input_waiters.get_or_init(Arc::default);
+        }
+        Self { terminal: master.0.clone(), wakeup: Arc::default() }
+    }
+
+    pub fn save(&self, saver: &mut Saver) -> Ref {
+        saver.object(&self.terminal)
+    }
+
+    /// Relays what `save` saved to `host`, or else to an input and an output. If nothing was saved, or it had hung up,
+    /// `host` gets a new terminal, which controls the session of `leader`.
+    pub fn restore(
+        saved: Option<Ref>,
+        leader: Arc<Task>,
+        host: Option<HostTerminal>,
+        [input, output]: [Option<Arc<File>>; 2],
+        loader: &mut Loader,
+    ) -> checkpoint::Result<Option<Self>> {
+        let failed = |error| checkpoint::Error(format!("cannot set up the terminal: {error}"));
+        let saved = loader.optional::<Terminal>(saved)?.and_then(|terminal| terminal.take_master(loader));
+        let (is_new, master) = match (saved, &host) {
+            (Some(master), _) => (false, master),
+            (None, Some(_)) => (true, Self::new_pty(&leader).map_err(failed)?),
+            (None, None) => return Ok(None),
+        };
+        master.0.state.lock().line.has_input_ended = false;
+        let console = Self::new(&master, host.as_ref());
+        let wakeup = console.wakeup.clone();
+        loader.finally(move |loader| {
+            let Some(host) = host else {
+                StreamRelay::start(loader.context.get(), master, input, output);
+                return Ok(());
+            };
+            master.0.resize(winsize(host.size));
+            if is_new {
+                // The streams work even if the session has another terminal.
+                let _ = master.0.become_controlling(&leader, false);
+            }
+            Relay::start(master, host.relay, wakeup).map_err(failed)
+        });
+        Ok(Some(console))
+    }
+
+    pub fn open_slave(&self, task: &Task) -> SysResult<Arc<File>> {
+        self.terminal.open_slave(task, OpenFlags::RDWR | OpenFlags::NOCTTY)
+    }
+
+    pub fn resize(&self, size: WindowSize) {
+        self.terminal.resize(winsize(size));
     }
 
     pub fn is_shared(&self) -> bool {
@@ -100,7 +147,7 @@ impl Console {
 }
 
 /// An event that no guest's file reports, borrowed to say that output has left.
-const RELAYED: Events = Events::MSG;
+pub(super) const RELAYED: Events = Events::MSG;
 
 impl Drop for Console {
     fn drop(&mut self) {
@@ -117,6 +164,16 @@ struct Relay {
 }
 
 impl Relay {
+    fn start(master: Master, socket: OwnedFd, wakeup: Arc<RelayWakeup>) -> SysResult<()> {
+        let woken = wakeup.clone();
+        let watch = HostWatch::new(socket.as_fd(), Events::IN | Events::OUT, move |events| {
+            woken.has_keys.fetch_or(events.intersects(Events::IN | Events::ALWAYS), SeqCst);
+            woken.notify.wake();
+        })?;
+        runtime::spawn(Self { _watch: watch, socket, master, wakeup }.run());
+        Ok(())
+    }
+
     async fn run(self) {
         let _watch = self.master.0.master_queue.watch(Events::IN | Events::OUT, self.wakeup.notify.clone());
         while !self.wakeup.is_dropped.load(SeqCst)
@@ -136,8 +193,7 @@ impl Relay {
                     // Only the input has ended if the other end still takes output.
                     Ok(0) => {
                         rustix::io::write(&self.socket, &[])?;
-                        self.master.0.update(|state| state.line.end_input());
-                        self.master.0.slave_queue.notify(Events::READABLE);
+                        self.master.0.end_input();
                         Ok(())
                     }
                     Ok(count) => {

@@ -1,6 +1,7 @@
 //! /dev/pts: a node for each pty whose master is open, and `ptmx`.
 
 use super::{MULTIPLEXER, Terminal, Terminals};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::kernel::prelude::*;
 use crate::vfs::{
     AttributeChange, Attributes, DirEntry, Directory, FileSystem, Inode, InodeId, Permissions, Statistics,
@@ -27,7 +28,11 @@ impl Node {
         let kind = if rdev.is_some() { FileKind::CharDevice } else { FileKind::Directory };
         let attributes =
             Attributes { rdev: rdev.unwrap_or_default(), ..Attributes::new(id, kind, permissions) };
-        Self { id, attributes: Mutex::new(attributes) }
+        Self::of(attributes)
+    }
+
+    pub fn of(attributes: Attributes) -> Self {
+        Self { id: attributes.id, attributes: Mutex::new(attributes) }
     }
 
     /// For a new pty, in the instance with this device number.
@@ -39,7 +44,7 @@ impl Node {
 }
 
 /// A file in devpts.
-trait Entry: Send + Sync + 'static {
+trait Entry: checkpoint::Save {
     fn node(&self) -> &Node;
 
     fn directory(&self) -> Option<&dyn Directory> {
@@ -48,6 +53,10 @@ trait Entry: Send + Sync + 'static {
 }
 
 impl<T: Entry> Inode for T {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Ok(saver.object(&self))
+    }
+
     fn id(&self) -> InodeId {
         self.node().id
     }
@@ -82,9 +91,9 @@ impl Entry for Terminal {
     }
 }
 
-struct Root {
-    node: Node,
-    multiplexer: Arc<Node>,
+pub(super) struct Root {
+    pub(super) node: Node,
+    pub(super) multiplexer: Arc<Node>,
 }
 
 impl Entry for Root {
@@ -123,9 +132,13 @@ impl Directory for Root {
     }
 }
 
-struct DevPts(Arc<Root>);
+pub(super) struct DevPts(pub Arc<Root>);
 
 impl FileSystem for DevPts {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        Ok(saver.object(&self.0))
+    }
+
     fn name(&self) -> &'static str {
         "devpts"
     }
@@ -146,7 +159,7 @@ impl FileSystem for DevPts {
 impl Terminals {
     /// The device number of the sandbox's own /dev/pts.
     pub fn first_instance(&self) -> DeviceId {
-        self.device
+        *self.device.lock()
     }
 
     /// The instance that a `ptmx` makes ptys in.

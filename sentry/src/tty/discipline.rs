@@ -10,7 +10,7 @@ use abi::terminal::{PacketStatus, Termios};
 use std::collections::VecDeque;
 
 /// The most input that is processed and unread. A line may have its newline beyond this.
-const INPUT_CAPACITY: usize = 4095;
+pub(super) const INPUT_CAPACITY: usize = 4095;
 /// The most keys that wait to be processed.
 pub const BACKLOG_CAPACITY: usize = 16 << 10;
 
@@ -22,20 +22,20 @@ enum Erase {
 }
 
 pub struct Discipline {
-    termios: Termios,
+    pub(super) termios: Termios,
     pub output: Output,
-    backlog: VecDeque<u8>,
+    pub(super) backlog: VecDeque<u8>,
     /// No key will come any more, so a read that would wait gives the end of the file.
-    has_input_ended: bool,
+    pub(super) has_input_ended: bool,
     /// What a program may read.
-    input: VecDeque<u8>,
+    pub(super) input: VecDeque<u8>,
     /// In canonical mode, the lengths of the lines in `input`. An empty one is an end of file.
-    lines: VecDeque<usize>,
+    pub(super) lines: VecDeque<usize>,
     /// The line that is being typed.
-    editing: Vec<u8>,
-    next_is_literal: bool,
+    pub(super) editing: Vec<u8>,
+    pub(super) next_is_literal: bool,
     /// Between the `\` and the `/` of `ECHOPRT`.
-    is_printing_erasures: bool,
+    pub(super) is_printing_erasures: bool,
     /// Signals for the foreground group, which the `Terminal` takes and sends.
     pub signals: Vec<Signal>,
     /// The status for a master in packet mode, which the `Terminal` takes.

@@ -2,6 +2,7 @@
 
 use super::{State, Terminal};
 use crate::base::{Sink, Source, Watch, Watcher, with_scratch};
+use crate::checkpoint::{self, Ref, Saver};
 use crate::kernel::prelude::*;
 use crate::vfs::{self, ByteStream, File, FileOps, Io, Lookup, Pollable, VfsPath};
 use abi::raw::general::{TOSTOP, VMIN, VTIME};
@@ -26,15 +27,17 @@ impl Master {
             }),
         })
     }
+}
 
-    /// Opens the other side without a path, under the name that it has in /dev/pts if that is mounted.
-    pub fn open_slave(&self, task: &Task, flags: OpenFlags) -> SysResult<Arc<File>> {
-        let path = format!("/dev/pts/{}", self.0.number);
+impl Terminal {
+    /// Opens the slave without a path, under the name that it has in /dev/pts if that is mounted.
+    pub fn open_slave(self: &Arc<Self>, task: &Task, flags: OpenFlags) -> SysResult<Arc<File>> {
+        let path = format!("/dev/pts/{}", self.number);
         let location = vfs::resolve(task, Fd::CWD, path.as_bytes(), Lookup::NO_FOLLOW)
             .ok()
-            .filter(|location| location.inode().id() == self.0.node.id)
-            .unwrap_or_else(|| VfsPath::detached(task.vfs(), self.0.clone(), path.into()));
-        let slave = Slave::open(task, self.0.clone(), flags)?;
+            .filter(|location| location.inode().id() == self.node.id)
+            .unwrap_or_else(|| VfsPath::detached(task.vfs(), self.clone(), path.into()));
+        let slave = Slave::open(task, self.clone(), flags)?;
         Ok(File::new(location, flags & (OpenFlags::ACCESS_MODE | OpenFlags::NONBLOCK), Box::new(slave)))
     }
 }
@@ -47,6 +50,10 @@ impl Drop for Master {
 }
 
 impl FileOps for Master {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Stream(self)
     }
@@ -110,15 +117,22 @@ impl Pollable for Master {
 pub struct Slave {
     pub terminal: Arc<Terminal>,
     /// How many hang-ups came before it was opened.
-    generation: u64,
+    pub(super) generation: u64,
 }
 
 /// The `VTIME` of a read that is waiting.
 pub struct ReadTimer {
     /// How much input was available when the timer started. The timer restarts when more arrives.
-    available: usize,
-    due: Instant,
+    pub(super) available: usize,
+    pub(super) due: Instant,
     _timer: Timer,
+}
+
+impl ReadTimer {
+    pub(super) fn new(terminal: &Terminal, available: usize, due: Instant) -> Self {
+        let queue = terminal.slave_queue.clone();
+        Self { available, due, _timer: Timer::new(due, move || queue.notify(Events::READABLE)) }
+    }
 }
 
 impl Slave {
@@ -142,7 +156,7 @@ impl Slave {
         Ok(Self { terminal, generation })
     }
 
-    fn is_hung_up(&self) -> bool {
+    pub(super) fn is_hung_up(&self) -> bool {
         self.terminal.state.lock().hang_ups != self.generation
     }
 
@@ -160,12 +174,8 @@ impl Slave {
         if let Some(timer) = state.read_timer.as_ref().filter(|timer| timer.available == available) {
             return timer.due <= Instant::now();
         }
-        let (due, queue) = (Instant::after(DECISECOND * time.into()), self.terminal.slave_queue.clone());
-        state.read_timer = Some(ReadTimer {
-            available,
-            due,
-            _timer: Timer::new(due, move || queue.notify(Events::READABLE)),
-        });
+        state.read_timer =
+            Some(ReadTimer::new(&self.terminal, available, Instant::after(DECISECOND * time.into())));
         false
     }
 }
@@ -182,6 +192,10 @@ impl Drop for Slave {
 }
 
 impl FileOps for Slave {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        self.save_record(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Stream(self)
     }

@@ -109,7 +109,7 @@ impl Master {
             TIOCGPKT => report(terminal.state.lock().is_in_packet_mode.into())?,
             TIOCGPTPEER => {
                 let flags = OpenFlags::from_bits_retain(argument.0 as u32);
-                let slave = self.open_slave(task, flags)?;
+                let slave = terminal.open_slave(task, flags)?;
                 return Ok(task.files().insert(task, slave, flags.contains(OpenFlags::CLOEXEC))?.0 as u64);
             }
             TIOCSIG => match Signal::new(argument.0 as i32)? {

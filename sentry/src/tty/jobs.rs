@@ -1,6 +1,7 @@
 //! Controlling terminals and job control.
 
 use super::Terminal;
+use crate::checkpoint::{Ref, Saver};
 use crate::kernel::prelude::*;
 use crate::kernel::task::{ControllingTerminal, Process, ProcessGroup};
 use abi::signal::{SigAction, SigInfo, Signal};
@@ -9,9 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 /// The session that a terminal controls.
 pub struct Control {
     /// The group remains the foreground group even when its last member has gone.
-    foreground: Arc<ProcessGroup>,
+    pub(super) foreground: Arc<ProcessGroup>,
     /// The terminal has hung up. The session keeps it only so that the leader's exit reaches the foreground.
-    has_hung_up: bool,
+    pub(super) has_hung_up: bool,
 }
 
 pub fn controlling_terminal(process: &Process) -> Option<Arc<Terminal>> {
@@ -157,11 +158,17 @@ impl Terminal {
 }
 
 impl ControllingTerminal for Terminal {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> Ref {
+        saver.object(&self)
+    }
+
     fn leader_exited(&self) {
         match self.end_control() {
             Some(control) if control.has_hung_up => hang_up_group(&control.foreground),
             Some(control) => control.foreground.signal(Signal::HUP),
             None => {}
         }
+        // A `StreamRelay` may now be done.
+        self.master_queue.notify(super::console::RELAYED);
     }
 }

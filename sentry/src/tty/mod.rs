@@ -3,6 +3,7 @@
 //! No lock here is held while another is taken, but for wait queues under a terminal's `state`, and no signal
 //! is sent under any.
 
+mod checkpoint;
 mod console;
 mod devpts;
 mod discipline;
@@ -11,7 +12,9 @@ mod input_waiters;
 mod ioctl;
 mod jobs;
 mod output;
+mod stream_relay;
 
+pub use checkpoint::{TerminalsRecord, TtyRestorer, restore_terminal};
 pub use console::Console;
 pub use devpts::new_devpts;
 pub use jobs::controlling_terminal;
@@ -42,14 +45,14 @@ pub struct Terminals {
     /// A number is free again once nothing refers to its terminal.
     ptys: Mutex<BTreeMap<u32, Weak<Terminal>>>,
     /// The device number of /dev/pts.
-    device: DeviceId,
+    device: Mutex<DeviceId>,
     /// What /dev/console stands for: the terminal of the first process that was given one.
     console: OnceLock<Weak<Terminal>>,
 }
 
 impl Terminals {
     pub fn new(vfs: &Vfs) -> Self {
-        Self { ptys: Mutex::default(), device: vfs.new_device_id(), console: OnceLock::new() }
+        Self { ptys: Mutex::default(), device: vfs.new_device_id().into(), console: OnceLock::new() }
     }
 
     pub fn of(task: &Task) -> &'static Self {
@@ -103,6 +106,21 @@ struct State {
 }
 
 impl State {
+    fn new(line: Discipline) -> Self {
+        Self {
+            line,
+            size: Winsize::default(),
+            has_master: true,
+            open_slaves: 0,
+            is_abandoned: false,
+            hang_ups: 0,
+            is_locked: true,
+            is_exclusive: false,
+            is_in_packet_mode: false,
+            read_timer: None,
+        }
+    }
+
     fn packet_status(&self) -> PacketStatus {
         if self.is_in_packet_mode { self.line.status } else { PacketStatus::empty() }
     }
@@ -123,30 +141,36 @@ impl Terminal {
         let mut ptys = Terminals::of(task).ptys.lock();
         let is_free = |number: &u32| ptys.get(number).is_none_or(|terminal| terminal.strong_count() == 0);
         let number = (0..MAX_PTYS).find(is_free).or_errno(ENOSPC)?;
-        let terminal = Arc::new(Self {
-            kernel: task.kernel,
+        let (node, state) = (devpts::Node::new(task, instance, number), State::new(Discipline::new(termios)));
+        let terminal = Self::build(task.kernel, number, node, state, charge);
+        ptys.insert(number, Arc::downgrade(&terminal));
+        Ok(terminal)
+    }
+
+    fn build(
+        kernel: &'static Kernel,
+        number: u32,
+        node: devpts::Node,
+        state: State,
+        charge: Charge,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            kernel,
             number,
-            node: devpts::Node::new(task, instance, number),
+            node,
             control: Mutex::default(),
-            state: Mutex::new(State {
-                line: Discipline::new(termios),
-                size: Winsize::default(),
-                has_master: true,
-                open_slaves: 0,
-                is_abandoned: false,
-                hang_ups: 0,
-                is_locked: true,
-                is_exclusive: false,
-                is_in_packet_mode: false,
-                read_timer: None,
-            }),
+            state: Mutex::new(state),
             master_queue: WaitQueue::default(),
             slave_queue: WaitQueue::default(),
             input_waiters: OnceLock::new(),
             _charge: charge,
-        });
-        ptys.insert(number, Arc::downgrade(&terminal));
-        Ok(terminal)
+        })
+    }
+
+    /// No key will come any more.
+    fn end_input(&self) {
+        self.update(|state| state.line.end_input());
+        self.slave_queue.notify(Events::READABLE);
     }
 
     pub fn device(&self) -> DeviceId {
@@ -228,11 +252,4 @@ impl CharDriver for Terminals {
             _ => return Ok(None),
         }))
     }
-}
-
-pub fn restore_terminal(
-    _: crate::checkpoint::Ref,
-    _: &mut crate::checkpoint::Loader,
-) -> crate::checkpoint::Result<Arc<dyn crate::kernel::task::ControllingTerminal>> {
-    Err(crate::checkpoint::unwritten("terminal"))
 }

@@ -19,9 +19,9 @@ pub enum Stop {
 
 #[derive(Default)]
 pub struct Output {
-    bytes: VecDeque<u8>,
+    pub(super) bytes: VecDeque<u8>,
     /// If it is stopped, also how many of the bytes came before that. The rest are echoes, held back.
-    stop: Option<(Stop, usize)>,
+    pub(super) stop: Option<(Stop, usize)>,
     /// How many bytes the master has read in all.
     pub consumed: u64,
     pub column: usize,

@@ -12,7 +12,7 @@ pub struct Drivers {
     pub shared_memory: &'static dyn SharedMemory,
 }
 
-pub trait FifoDriver: Send + Sync {
+pub trait FifoDriver: Any + Send + Sync {
     /// Opens a FIFO, or reopens a pipe through /proc. Waits for the other end as open(2) does.
     fn open<'a>(
         &'a self,
@@ -45,6 +45,10 @@ impl Vfs {
 
     pub(super) fn drivers(&self) -> &Drivers {
         self.drivers.get().expect("drivers are registered at boot")
+    }
+
+    pub fn fifo_driver<T: FifoDriver>(&self) -> &T {
+        (&*self.drivers().fifos as &dyn Any).downcast_ref().expect("drivers are registered at boot")
     }
 
     /// The registered driver of this type.

@@ -14,9 +14,7 @@ pub trait FileOps: Any + Send + Sync {
     fn io(&self) -> Io<'_>;
 
     /// For a `Restorer`. What cannot be saved fails, and names itself.
-    fn save(&self, _saver: &mut Saver) -> checkpoint::Result<Ref> {
-        Err(checkpoint::unwritten(std::any::type_name::<Self>()))
-    }
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref>;
 
     /// `None` for a file that is always ready and that epoll refuses.
     fn as_pollable(&self) -> Option<&dyn Pollable> {

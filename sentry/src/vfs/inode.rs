@@ -21,9 +21,7 @@ pub trait FileSystem: Any + Send + Sync {
     fn statistics(&self) -> SysResult<Statistics>;
 
     /// For a `Restorer`.
-    fn save(self: Arc<Self>, _saver: &mut Saver) -> checkpoint::Result<Ref> {
-        Err(checkpoint::unwritten(std::any::type_name::<Self>()))
-    }
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref>;
 
     /// Applies changes made outside the sandbox. Called once when a walk starts in or enters this
     /// file system, and before the attributes or entries of an open file are read.
@@ -180,9 +178,7 @@ pub trait Inode: Any + Send + Sync {
     fn attributes(&self) -> SysResult<Attributes>;
 
     /// For a `Restorer`.
-    fn save(self: Arc<Self>, _saver: &mut Saver) -> checkpoint::Result<Ref> {
-        Err(checkpoint::unwritten(std::any::type_name::<Self>()))
-    }
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref>;
 
     /// Called for every directory on a path walk, so worth making cheaper than `attributes`.
     fn permissions(&self) -> SysResult<Permissions> {

@@ -39,8 +39,8 @@ pub mod xattr;
 pub use anon::{detached_inode, lone_inode_fs};
 pub use caller::VfsCaller;
 pub use checkpoint::{
-    AttributesRecord, RestoreSignalTarget, Restorer, VfsRestorer, kernel_task, restore_file_system,
-    restore_inode, restore_kind, save_reopened,
+    AttributesRecord, PathRecord, RestoreSignalTarget, Restorer, VfsRestorer, kernel_task,
+    restore_file_system, restore_inode, restore_kind, save_reopened,
 };
 pub use context::FsContext;
 pub use descriptors::{FdTable, FdTableUser, MAX_DESCRIPTORS, flush_deferred_closes};

@@ -10,6 +10,7 @@ use abi::file::{FileKind, OpenFlags};
 use abi::poll::Events;
 use abi::raw::general::{F_OWNER_PID, POLL_ERR, POLL_HUP, POLL_IN, POLL_MSG, POLL_OUT, POLL_PRI};
 use abi::signal::{SigInfo, Signal};
+use platform::runtime;
 
 /// As `struct f_owner_ex`.
 #[derive(Clone)]
@@ -23,7 +24,7 @@ pub struct FileOwner {
     own: Weak<Self>,
     pub(super) settings: Mutex<Settings>,
     /// The events for which a signal has yet to be sent.
-    unsent: Mutex<Events>,
+    pub(super) unsent: Mutex<Events>,
     /// `Some` while the file has `O_ASYNC`.
     watch: Mutex<Option<Watch>>,
 }
@@ -71,6 +72,20 @@ impl FileOwner {
         self.send(POLL_MSG, Events::READABLE.bits() | MESSAGE);
     }
 
+    fn send_unsent(&self) {
+        let events = std::mem::replace(&mut *self.unsent.lock(), Events::empty());
+        let reasons = [
+            (POLL_IN, Events::READABLE),
+            (POLL_PRI, Events::PRI),
+            (POLL_OUT, Events::WRITABLE),
+            (POLL_ERR, Events::ERR),
+            (POLL_HUP, Events::HUP),
+        ];
+        if let Some((reason, band)) = reasons.into_iter().find(|(_, band)| events.intersects(*band)) {
+            self.send(reason, band.bits());
+        }
+    }
+
     fn send(&self, reason: u32, band: u32) {
         let Settings { recipient: Some((recipient, sender)), signal, fd } = self.settings.lock().clone()
         else {
@@ -98,19 +113,8 @@ impl Watcher for FileOwner {
         *unsent |= events;
         drop(unsent);
         let Some(own) = self.own.upgrade().filter(|_| is_first) else { return };
-        platform::runtime::spawn(async move {
-            let events = std::mem::replace(&mut *own.unsent.lock(), Events::empty());
-            let reasons = [
-                (POLL_IN, Events::READABLE),
-                (POLL_PRI, Events::PRI),
-                (POLL_OUT, Events::WRITABLE),
-                (POLL_ERR, Events::ERR),
-                (POLL_HUP, Events::HUP),
-            ];
-            if let Some((reason, band)) = reasons.into_iter().find(|(_, band)| events.intersects(*band)) {
-                own.send(reason, band.bits());
-            }
-        });
+        // As with a timer, a save sees either the events or their signal.
+        runtime::spawn(async move { runtime::without_timers(|| own.send_unsent()) });
     }
 }
 

@@ -5,6 +5,8 @@
 
 use super::{MODE, check_access, read_all, write_all};
 use crate::base::{Sink, Source, with_whole_buffer};
+use crate::checkpoint::{self, Ref, Saver};
+use crate::fd::checkpoint::{save_host_inode, save_host_stream};
 use crate::fs::host::HostFiles;
 use crate::prelude::*;
 use crate::vfs::{
@@ -24,6 +26,8 @@ struct FileInode {
     permissions: Permissions,
     /// Held for each write, since a large one may take several host calls.
     writing: Mutex<()>,
+    /// Each mapping of it holds a reference.
+    mappings: Arc<()>,
 }
 
 struct HostFile {
@@ -42,7 +46,14 @@ pub(super) fn import(
     let id = host_files.id_of(Identity { device: status.st_dev, inode: status.st_ino });
     let who = task.credentials();
     let permissions = Permissions { mode: MODE, uid: who.uid.fs, gid: who.gid.fs };
-    let inode = Arc::new(FileInode { fd: fd.into(), access, id, permissions, writing: Mutex::default() });
+    let inode = Arc::new(FileInode {
+        fd: fd.into(),
+        access,
+        id,
+        permissions,
+        writing: Mutex::default(),
+        mappings: Arc::default(),
+    });
     let location = VfsPath::detached(task.vfs(), inode.clone(), format!("host:[{}]", id.number).into());
     File::new(location, access, Box::new(HostFile { inode, is_original: true }))
 }
@@ -80,6 +91,10 @@ impl FileInode {
 }
 
 impl Inode for FileInode {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        save_host_inode(&*self, saver)
+    }
+
     fn id(&self) -> InodeId {
         self.id
     }
@@ -127,6 +142,15 @@ impl Inode for FileInode {
 }
 
 impl FileOps for HostFile {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        if Arc::strong_count(&self.inode.mappings) > 1 {
+            return Err(checkpoint::Error(
+                "a process has mapped a file that it was given as a standard stream".into(),
+            ));
+        }
+        save_host_stream(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Content(self)
     }
@@ -139,7 +163,11 @@ impl FileOps for HostFile {
         if !self.inode.access.readable() || shared_writable && self.is_append_only() {
             return err(EACCES);
         }
-        Ok(Backing::Host { fd: self.inode.fd.clone(), guard: None, extent: None })
+        Ok(Backing::Host {
+            fd: self.inode.fd.clone(),
+            guard: Some(self.inode.mappings.clone()),
+            extent: None,
+        })
     }
 
     fn may_stay_open(&self) -> bool {

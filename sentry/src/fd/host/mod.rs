@@ -1,8 +1,10 @@
 //! The streams that a process is started with: pipes, sockets and regular files of the host.
 
+mod ended;
 mod file;
 mod pipe;
 
+pub(super) use ended::{EndedInode, EndedStream};
 pub use file::is_host_file;
 pub(super) use pipe::{HostPipeInode, pipe_size};
 
@@ -25,6 +27,20 @@ pub fn import(task: &dyn VfsCaller, host_files: &HostFiles, fd: OwnedFd) -> SysR
         Some(FileKind::Regular) => file::import(task, host_files, fd, flags, &status),
         _ => pipe::import(task, fd, flags, !on_host.contains(OpenFlags::NONBLOCK)),
     })
+}
+
+/// Whether `import` made it, or it is such a file opened again.
+pub fn is_host_stream(file: &File) -> bool {
+    is_host_file(file) || pipe_size(file).is_ok()
+}
+
+/// For a host's pipe, an open file with flags of its own. Any other file is shared, and with it its position.
+pub fn open_again(task: &dyn VfsCaller, file: &Arc<File>) -> SysResult<Arc<File>> {
+    if pipe_size(file).is_err() {
+        return Ok(file.clone());
+    }
+    let ops = file.location.inode().clone().open(task, file.flags())?;
+    Ok(File::new(file.location.clone(), file.flags(), ops))
 }
 
 /// For a stream that was given with `access` and is opened again. Programs that only write often ask for both.

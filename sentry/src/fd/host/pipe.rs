@@ -2,6 +2,8 @@
 
 use super::{MODE, check_access, read_all, write_all};
 use crate::base::{Sink, Source, WaitQueue, Watch, Watcher, with_scratch};
+use crate::checkpoint::{self, Ref, Saver};
+use crate::fd::checkpoint::{save_host_inode, save_host_stream};
 use crate::fd::report_count;
 use crate::prelude::*;
 use crate::vfs::{
@@ -39,6 +41,10 @@ pub(super) fn import(task: &dyn VfsCaller, fd: OwnedFd, access: OpenFlags, block
 }
 
 impl Inode for HostPipeInode {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        save_host_inode(&*self, saver)
+    }
+
     fn id(&self) -> InodeId {
         self.base.id()
     }
@@ -71,6 +77,10 @@ pub fn pipe_size(file: &File) -> SysResult<usize> {
 }
 
 impl FileOps for HostPipe {
+    fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
+        save_host_stream(saver)
+    }
+
     fn io(&self) -> Io<'_> {
         Io::Stream(self)
     }

@@ -24,7 +24,7 @@ mod storage;
 mod written;
 
 pub use changes::Change;
-pub use checkpoint::{DataRecord, MemoryFilesRecord, TmpfsRestorer};
+pub use checkpoint::{DataRecord, MemoryFilesRecord, TmpfsRestorer, restore_shared_memory};
 pub use file::MemoryFile;
 pub use memfd::new_memfd;
 pub use written::Filter;

@@ -20,9 +20,7 @@ pub trait ControllingTerminal: std::any::Any + Send + Sync {
     fn leader_exited(&self);
 
     /// For `RestoreTerminal`.
-    fn save(self: Arc<Self>, _saver: &mut crate::checkpoint::Saver) -> crate::checkpoint::Ref {
-        unimplemented!("UNWRITTEN")
-    }
+    fn save(self: Arc<Self>, saver: &mut crate::checkpoint::Saver) -> crate::checkpoint::Ref;
 }
 
 pub struct ProcessGroup {

@@ -4,12 +4,14 @@
 //! Addresses are kept with IPv4 in its own form, and mapped into IPv6 only on their way to the guest.
 
 mod address;
+mod checkpoint;
 mod ports;
 mod sockopts;
 mod tcp;
 mod udp;
 
 pub use address::encode;
+pub use checkpoint::{CursorsRecord, restore_socket};
 pub use ports::EPHEMERAL_PORTS;
 pub use tcp::{TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER, admit};
 

@@ -19,28 +19,28 @@ use std::sync::atomic::Ordering::Relaxed;
 pub const EPHEMERAL_PORTS: RangeInclusive<u16> = 32_768..=60_999;
 
 /// `T` is the handle through which a port's traffic reaches its socket.
-pub struct Ports<T>(Mutex<Table<T>>);
+pub struct Ports<T>(pub(super) Mutex<Table<T>>);
 
-struct Table<T> {
-    holders: HashMap<u16, SmallVec<[Holder<T>; 1]>>,
+pub(super) struct Table<T> {
+    pub(super) holders: HashMap<u16, SmallVec<[Holder<T>; 1]>>,
     /// Where the search for a free port goes on.
-    cursor: Option<u16>,
-    serial: u64,
+    pub(super) cursor: Option<u16>,
+    pub(super) serial: u64,
 }
 
-struct Holder<T> {
-    serial: u64,
-    bind_address: BindAddress,
-    common: Arc<Common>,
-    receiver: Option<T>,
+pub(super) struct Holder<T> {
+    pub(super) serial: u64,
+    pub(super) bind_address: BindAddress,
+    pub(super) common: Arc<Common>,
+    pub(super) receiver: Option<T>,
     /// If set, the socket receives only from this address.
-    peer: Option<SocketAddr>,
+    pub(super) peer: Option<SocketAddr>,
 }
 
 /// A socket's binding to a port.
 pub struct Binding<T> {
-    ports: Arc<Ports<T>>,
-    serial: u64,
+    pub(super) ports: Arc<Ports<T>>,
+    pub(super) serial: u64,
     pub bind_address: BindAddress,
     /// The guest chose the port, so it stays bound after a disconnect (`SOCK_BINDPORT_LOCK`).
     pub is_chosen: bool,
@@ -173,7 +173,10 @@ impl<T> Holder<T> {
 }
 
 impl<T> Binding<T> {
-    fn change<R>(&self, change: impl FnOnce(&mut SmallVec<[Holder<T>; 1]>, usize) -> R) -> Option<R> {
+    pub(super) fn change<R>(
+        &self,
+        change: impl FnOnce(&mut SmallVec<[Holder<T>; 1]>, usize) -> R,
+    ) -> Option<R> {
         let (mut table, port) = (self.ports.0.lock(), self.bind_address.address.port());
         let holders = table.holders.get_mut(&port)?;
         let index = holders.iter().position(|holder| holder.serial == self.serial)?;

@@ -1,11 +1,13 @@
 //! Netlink sockets. The kernel is the only peer, and answers each request before the send returns.
 
+mod checkpoint;
 mod route;
 
 use super::interfaces::Interfaces;
 use super::options::parse;
 use super::{Address, Common, OptionValue, Outgoing, Received, Socket};
 use crate::base::{Charge, Sink};
+use crate::checkpoint::{Ref, Saver};
 use crate::net::NetCaller;
 use crate::prelude::*;
 use crate::vfs::VfsCaller;
@@ -84,7 +86,11 @@ impl NetlinkSocket {
         let common = Common::new(task, AF_NETLINK, kind, protocol)?;
         let state =
             State { port: 0, groups: 0, switches: 0, inbox: VecDeque::new(), charge: task.budget().open() };
-        Ok(Arc::new_cyclic(|this| Self { this: this.clone(), common, state: state.into() }))
+        Ok(Self::with_state(common, state))
+    }
+
+    fn with_state(common: Common, state: State) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self { this: this.clone(), common, state: state.into() })
     }
 
     /// Gives it the port `wanted`, or for 0 any if it has none, and returns its port.
@@ -159,6 +165,10 @@ impl NetlinkSocket {
 }
 
 impl Socket for NetlinkSocket {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> Ref {
+        saver.object(&self)
+    }
+
     fn common(&self) -> &Common {
         &self.common
     }

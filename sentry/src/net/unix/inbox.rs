@@ -22,7 +22,7 @@ pub struct Message {
     pub rights: Option<Arc<Rights>>,
     pub arrival: Option<Duration>,
     pub unread: usize,
-    length: usize,
+    pub(super) length: usize,
 }
 
 impl Drop for Message {
@@ -35,7 +35,7 @@ impl Drop for Message {
 pub type ConsumedMessages = smallvec::SmallVec<[Message; 2]>;
 
 pub struct Inbox {
-    bytes: ByteQueue,
+    pub(super) bytes: ByteQueue,
     messages: VecDeque<Message>,
     charge: Charge,
 }
@@ -67,18 +67,27 @@ impl Inbox {
         ancillary: &mut Ancillary,
         arrival: Option<Duration>,
     ) -> SysResult<usize> {
-        if !self.charge.resize(((self.messages.len() + 1) * MESSAGE_COST) as u64) {
-            return err(ENOBUFS);
-        }
-        let length = self.bytes.fill(data, limit)?;
+        let length = self.append_bytes(data, limit)?;
         let credentials = ancillary.credentials.unwrap_or_else(|| {
             let own = task.credentials();
             PeerCredentials { pid: task.pid(), uid: own.uid.real, gid: own.gid.real }
         });
-        sender.reserve(length + MESSAGE_OVERHEAD);
         let (sender, rights) = (sender.clone(), ancillary.rights.take());
-        self.messages.push_back(Message { sender, credentials, rights, arrival, unread: length, length });
+        self.append(Message { sender, credentials, rights, arrival, unread: length, length });
         Ok(length)
+    }
+
+    /// Adds the bytes of a message, which must then be given to `append`.
+    pub(super) fn append_bytes(&mut self, data: &mut dyn Source, limit: usize) -> SysResult<usize> {
+        if !self.charge.resize(((self.messages.len() + 1) * MESSAGE_COST) as u64) {
+            return err(ENOBUFS);
+        }
+        self.bytes.fill(data, limit)
+    }
+
+    pub(super) fn append(&mut self, message: Message) {
+        message.sender.reserve(message.length + MESSAGE_OVERHEAD);
+        self.messages.push_back(message);
     }
 
     /// Takes back the message that was just pushed.

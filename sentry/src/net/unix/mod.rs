@@ -1,5 +1,6 @@
 //! Unix sockets: their states and connection set-up. A sender copies straight into the receiver's queue.
 
+mod checkpoint;
 mod inbox;
 mod names;
 mod rights;
@@ -11,6 +12,7 @@ pub use rights::Rights;
 use super::{Address, Common, OptionValue, Outgoing, Received, Socket};
 use crate::auth::Credentials;
 use crate::base::{ObjectId, Sink, WaitQueue, Watch, Watcher};
+use crate::checkpoint::{Ref, Saver};
 use crate::fd::report_count;
 use crate::net::{NetCaller, Stack};
 use crate::prelude::*;
@@ -289,6 +291,10 @@ impl UnixSocket {
 }
 
 impl Socket for UnixSocket {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> Ref {
+        saver.object(&self)
+    }
+
     fn common(&self) -> &Common {
         &self.common
     }

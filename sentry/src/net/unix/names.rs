@@ -9,7 +9,7 @@ use abi::socket::{AF_UNIX, SocketKind};
 use hashbrown::HashMap;
 
 /// The size of `sun_path`.
-const MAX_NAME: usize = 108;
+pub(super) const MAX_NAME: usize = 108;
 /// A name that the kernel picks is five hexadecimal digits.
 const AUTOMATIC_NAMES: u32 = 1 << 20;
 
@@ -42,7 +42,7 @@ impl Name {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-enum Key {
+pub(super) enum Key {
     Node(InodeId),
     /// Each kind of socket has abstract names of its own.
     Abstract(SocketKind, Arc<[u8]>),
@@ -51,7 +51,7 @@ enum Key {
 #[derive(Default)]
 pub struct Names {
     bound: HashMap<Key, Weak<UnixSocket>>,
-    next_automatic: u32,
+    pub next_automatic: u32,
 }
 
 /// A socket's binding to its name.
@@ -60,7 +60,7 @@ pub struct Binding {
     network: Arc<NetNamespace>,
     key: Key,
     /// Keeps the inode's number from being used again.
-    _node: Option<vfs::BusyPath>,
+    pub(super) node: Option<vfs::BusyPath>,
 }
 
 impl Drop for Binding {
@@ -98,12 +98,22 @@ impl Domain {
                 (Key::Node(node.inode().id()), Some(node))
             }
         };
+        Ok((name, self.bind(socket, key, node)?))
+    }
+
+    pub(super) fn bind(
+        &'static self,
+        socket: &UnixSocket,
+        key: Key,
+        node: Option<vfs::VfsPath>,
+    ) -> SysResult<Binding> {
+        let network = &socket.common.network;
         self.names_for(network, &key)
             .lock()
             .bound
             .try_insert(key.clone(), socket.this.clone())
             .or_errno(EADDRINUSE)?;
-        Ok((name, Binding { domain: self, network: network.clone(), key, _node: node.map(Into::into) }))
+        Ok(Binding { domain: self, network: network.clone(), key, node: node.map(Into::into) })
     }
 
     /// The socket at `address` that `seeker` can talk to.

@@ -2,7 +2,7 @@
 
 use super::UnixSocket;
 use crate::base::{Charge, ObjectId};
-use crate::net::{NetCaller, SocketFile};
+use crate::net::{NetCaller, SocketFile, Stack};
 use crate::prelude::*;
 use crate::vfs::File;
 use abi::resource::Resource;
@@ -31,7 +31,7 @@ struct InFlightSocket {
 /// The files of one `SCM_RIGHTS` message.
 pub struct Rights {
     in_flight: &'static InFlight,
-    files: Vec<Arc<File>>,
+    pub(super) files: Vec<Arc<File>>,
     _charge: Charge,
 }
 
@@ -75,7 +75,13 @@ impl Rights {
                 return err(ETOOMANYREFS);
             }
         }
-        let charge = task.budget().charge(FILE_COST * files.len() as u64).or_errno(ENOMEM)?;
+        Self::count(task.network().stack, files)
+    }
+
+    /// Counts the files as in flight, however many there are.
+    pub(super) fn count(stack: &'static Stack, files: Vec<Arc<File>>) -> SysResult<Arc<Self>> {
+        let in_flight = &stack.unix.in_flight;
+        let charge = stack.budget.charge(FILE_COST * files.len() as u64).or_errno(ENOMEM)?;
         in_flight.files.fetch_add(files.len() as u64, Relaxed);
         let mut sockets = in_flight.sockets.lock();
         for file in &files {

@@ -51,6 +51,11 @@ pub fn restore_kind(mode: u32) -> Result<FileKind> {
 }
 
 impl AttributesRecord {
+    /// An inode like one from `detached_inode`.
+    pub fn restore_detached(self) -> Result<Arc<dyn crate::vfs::Inode>> {
+        Ok(AnonInode::new(self.restore()?))
+    }
+
     pub fn restore(self) -> Result<Attributes> {
         let time = |(seconds, nanos): (i64, u32)| Timespec { seconds, nanos: nanos.min(999_999_999).into() };
         check(self.size <= MAX_OFFSET, "a file's size is not valid")?;

@@ -2,6 +2,7 @@
 
 use super::mount::PathRecord;
 use super::{Restorer, kernel_task, restore_kind};
+use crate::base::Watcher;
 use crate::caller::SignalTarget;
 use crate::checkpoint::*;
 use crate::prelude::*;
@@ -13,6 +14,7 @@ use crate::vfs::signalling::Recipient;
 use crate::vfs::usage::Use;
 use crate::vfs::{DirEntry, FdTable, File, FileOps, MAX_DESCRIPTORS, OpenDirectory, VfsPath};
 use abi::file::{FileKind, MAX_OFFSET, OpenFlags};
+use abi::poll::Events;
 use abi::signal::Signal;
 use hashbrown::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
@@ -76,6 +78,8 @@ struct OwnerRecord {
     lease: Option<LeaseRecord>,
     /// The mask of `F_NOTIFY`.
     dnotify: Option<u32>,
+    /// The poll events for which a signal has yet to be sent.
+    unsent: u32,
 }
 
 impl File {
@@ -91,6 +95,7 @@ impl File {
             fd: settings.fd,
             lease,
             dnotify,
+            unsent: self.owner.get()?.unsent.lock().bits(),
         })
     }
 
@@ -110,6 +115,10 @@ impl File {
         let mut settings = owner.settings.lock();
         (settings.recipient, settings.fd) = (recipient, record.fd);
         settings.signal = record.signal.and_then(|number| Signal::new(number).ok());
+        drop(settings);
+        if record.unsent != 0 {
+            owner.notify(Events::from_bits_truncate(record.unsent));
+        }
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ mod mount;
 
 pub use attributes::{AttributesRecord, restore_kind};
 pub use file::{REOPENED, RestoreSignalTarget, cannot_restore, save_reopened};
+pub use mount::PathRecord;
 
 use super::{FileOps, FileSystem, Inode, Mount, Vfs, VfsPath};
 use crate::checkpoint::*;

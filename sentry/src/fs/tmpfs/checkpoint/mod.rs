@@ -186,6 +186,13 @@ impl MemoryFiles {
     }
 }
 
+/// A file that `SharedMemory::create` made.
+pub fn restore_shared_memory(number: Ref, loader: &mut Loader) -> Result<Arc<crate::vfs::File>> {
+    let file = loader.object::<crate::vfs::File>(number)?;
+    check(file.downcast::<super::file::MemoryFile>().is_some(), "shared memory has the wrong kind of file")
+        .map(|()| file)
+}
+
 pub struct TmpfsRestorer;
 
 impl Restorer for TmpfsRestorer {

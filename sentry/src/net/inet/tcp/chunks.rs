@@ -47,6 +47,10 @@ impl Chunks {
         self.length == 0
     }
 
+    pub fn to_vec(&self) -> Vec<u8> {
+        Vec::from_iter(self.chunks.iter().map(|chunk| &chunk.bytes[chunk.start..chunk.end])).concat()
+    }
+
     pub fn byte_at(&self, offset: usize) -> Option<u8> {
         let mut byte = [0];
         (self.peek(offset, 1, &mut &mut byte[..]) == Ok(1)).then_some(byte[0])

@@ -17,13 +17,13 @@ const MAX_WAITING: usize = 4 * MAX_BACKLOG;
 pub struct Listener {
     stack: &'static Stack,
     common: Arc<Common>,
-    backlog: Mutex<Backlog>,
+    pub(super) backlog: Mutex<Backlog>,
 }
 
-struct Backlog {
-    limit: usize,
-    open: VecDeque<Incoming>,
-    waiting: VecDeque<Incoming>,
+pub(super) struct Backlog {
+    pub(super) limit: usize,
+    pub(super) open: VecDeque<Incoming>,
+    pub(super) waiting: VecDeque<Incoming>,
     is_closed: bool,
 }
 

@@ -1,5 +1,6 @@
 //! TCP sockets: their states and connection set-up. A `Stream` carries the data.
 
+mod checkpoint;
 mod chunks;
 mod listener;
 mod outside;
@@ -11,6 +12,7 @@ use super::ports::{self, Binding};
 use super::sockopts::{IP, IPV6};
 use super::{Listed, Summary, TCP, address};
 use crate::base::{Sink, Source};
+use crate::checkpoint::{Ref, Saver};
 use crate::fd::report_count;
 use crate::net::{Address, Common, NetCaller, OptionValue, Outgoing, Received, Socket, Stack};
 use crate::prelude::*;
@@ -49,6 +51,8 @@ trait Stream: Send + Sync {
     fn open(&self) -> bool {
         true
     }
+
+    fn save(&self, saver: &mut Saver) -> checkpoint::StreamRecord;
 
     fn status(&self) -> Status;
 
@@ -249,6 +253,10 @@ impl Listed for TcpSocket {
 }
 
 impl Socket for TcpSocket {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> Ref {
+        saver.object(&self)
+    }
+
     fn common(&self) -> &Common {
         &self.common
     }

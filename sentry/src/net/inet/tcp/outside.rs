@@ -1,8 +1,10 @@
 //! A TCP connection that leaves the sandbox: a host stream that the gofer has connected, or relays.
 
+use super::checkpoint::StreamRecord;
 use super::chunks::Chunks;
 use super::{Status, Stream};
 use crate::base::{Sink, Source, with_scratch};
+use crate::checkpoint::Saver;
 use crate::net::uplink::Watched;
 use crate::net::{Common, Stack};
 use crate::prelude::*;
@@ -16,20 +18,20 @@ const MAX_HELD: usize = 256 << 10;
 
 pub struct HostStream {
     common: Arc<Common>,
-    state: Mutex<State>,
+    pub(super) state: Mutex<State>,
 }
 
-struct State {
-    link: ConnectState,
+pub(super) struct State {
+    pub(super) link: ConnectState,
     /// The channel on which the gofer reports a reset, if it relays the connection.
     resets: Option<OwnedFd>,
     /// What the host gave and the guest has not yet taken.
-    held: Chunks,
+    pub(super) held: Chunks,
     is_done_sending: bool,
     is_done_receiving: bool,
 }
 
-enum ConnectState {
+pub(super) enum ConnectState {
     /// The channel on which the outcome comes.
     Opening(Watched),
     Open(Watched),
@@ -89,6 +91,10 @@ impl HostStream {
 }
 
 impl Stream for HostStream {
+    fn save(&self, _: &mut Saver) -> StreamRecord {
+        self.save_record()
+    }
+
     fn status(&self) -> Status {
         let state = self.state();
         match &state.link {

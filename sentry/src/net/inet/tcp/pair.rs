@@ -1,8 +1,10 @@
 //! A connection within one network: a sender copies straight into what its peer reads from.
 
+use super::checkpoint::StreamRecord;
 use super::chunks::Chunks;
 use super::{Status, Stream};
 use crate::base::{Sink, Source};
+use crate::checkpoint::Saver;
 use crate::net::{Common, Stack};
 use crate::prelude::*;
 use abi::poll::Events;
@@ -11,24 +13,24 @@ use abi::socket::{MessageFlags, Shutdown};
 
 /// One end of a connection.
 pub struct Half {
-    ends: Arc<Mutex<[End; 2]>>,
-    side: usize,
+    pub(super) ends: Arc<Mutex<[End; 2]>>,
+    pub(super) side: usize,
 }
 
-struct End {
-    common: Arc<Common>,
-    inbox: Chunks,
-    urgent: Option<Urgent>,
-    stage: Stage,
-    shut: Shutdown,
+pub(super) struct End {
+    pub(super) common: Arc<Common>,
+    pub(super) inbox: Chunks,
+    pub(super) urgent: Option<Urgent>,
+    pub(super) stage: Stage,
+    pub(super) shut: Shutdown,
     /// The peer has shut down its sending side, as with a FIN.
-    has_received_fin: bool,
+    pub(super) has_received_fin: bool,
     /// A send found the buffer full, so the writer needs a wake-up (`SOCK_NOSPACE`).
-    awaits_write_space: bool,
+    pub(super) awaits_write_space: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+pub(super) enum Stage {
     /// The listener's backlog has no room for it yet.
     Opening,
     Open,
@@ -38,10 +40,10 @@ enum Stage {
 
 /// The last byte that was sent out of band.
 #[derive(Clone, Copy)]
-struct Urgent {
+pub(super) struct Urgent {
     /// In the inbox.
-    offset: usize,
-    is_read: bool,
+    pub(super) offset: usize,
+    pub(super) is_read: bool,
 }
 
 impl End {
@@ -118,7 +120,7 @@ impl End {
 impl Half {
     /// The client's end and the server's, not yet open.
     pub fn pair(stack: &Stack, commons: [Arc<Common>; 2]) -> [Arc<Self>; 2] {
-        let ends = Arc::new(Mutex::new(commons.map(|common| End {
+        let ends = Self::join(commons.map(|common| End {
             common,
             inbox: Chunks::new(&stack.budget),
             urgent: None,
@@ -126,8 +128,12 @@ impl Half {
             shut: Shutdown::empty(),
             has_received_fin: false,
             awaits_write_space: false,
-        })));
+        }));
         [0, 1].map(|side| Arc::new(Self { ends: ends.clone(), side }))
+    }
+
+    pub(super) fn join(ends: [End; 2]) -> Arc<Mutex<[End; 2]>> {
+        Arc::new(Mutex::new(ends))
     }
 
     fn with<T>(&self, work: impl FnOnce(&mut End, &mut End) -> T) -> T {
@@ -137,6 +143,10 @@ impl Half {
 }
 
 impl Stream for Half {
+    fn save(&self, saver: &mut Saver) -> StreamRecord {
+        self.save_record(saver)
+    }
+
     fn open(&self) -> bool {
         self.with(|own, peer| {
             if own.stage == Stage::Opening {

@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 use zerocopy::IntoBytes;
 
 /// What Linux counts against the receive buffer for a datagram, besides its bytes.
-const OVERHEAD: usize = 768;
+pub(super) const OVERHEAD: usize = 768;
 
 /// What the headers of a datagram's packet would say.
 #[derive(Clone, Copy)]
@@ -30,9 +30,9 @@ pub struct Datagram {
     pub packet_info: PacketInfo,
     pub bytes: Vec<u8>,
     /// Set if the socket itself sent this datagram, and it failed with this error.
-    error: Option<Errno>,
-    arrival: Option<Duration>,
-    _charge: Charge,
+    pub(super) error: Option<Errno>,
+    pub(super) arrival: Option<Duration>,
+    pub(super) _charge: Charge,
 }
 
 #[derive(Default)]
@@ -66,9 +66,13 @@ impl Inbox {
             arrival: options.timestamps.map(|_| wall_clock()),
             _charge,
         };
-        self.used += cost;
-        if error.is_some() { &mut self.errors } else { &mut self.datagrams }.push_back(datagram);
+        self.append(datagram);
         true
+    }
+
+    pub(super) fn append(&mut self, datagram: Datagram) {
+        self.used += datagram.bytes.len() + OVERHEAD;
+        if datagram.error.is_some() { &mut self.errors } else { &mut self.datagrams }.push_back(datagram);
     }
 
     pub fn receive(

@@ -1,5 +1,6 @@
 //! UDP sockets, and ping sockets, which differ only in what they may send.
 
+mod checkpoint;
 mod echo;
 mod inbox;
 mod multicast;
@@ -11,6 +12,7 @@ use super::ports::{self, Binding, Ports};
 use super::sockopts::{IP, IPV6, UDP_CORK};
 use super::{Listed, Summary, UDP, address};
 use crate::base::Sink;
+use crate::checkpoint::{Ref, Saver};
 use crate::fd::report_count;
 use crate::net::uplink::Watched;
 use crate::net::{Address, Common, NetCaller, OptionValue, Outgoing, Received, Socket, Stack};
@@ -63,9 +65,12 @@ impl UdpSocket {
         kind: SocketKind,
         protocol: i32,
     ) -> SysResult<Arc<Self>> {
-        let common = Arc::new(Common::new(task, family, kind, protocol)?);
+        Ok(Self::with_common(Arc::new(Common::new(task, family, kind, protocol)?)))
+    }
+
+    fn with_common(common: Arc<Common>) -> Arc<Self> {
         let (stack, transport) =
-            (task.network().stack, if protocol == UDP { Transport::Udp } else { Transport::Ping });
+            (common.network.stack, if common.protocol == UDP { Transport::Udp } else { Transport::Ping });
         let socket = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             stack,
@@ -74,7 +79,7 @@ impl UdpSocket {
             state: Mutex::default(),
         });
         socket.common.network.inet.list(&socket);
-        Ok(socket)
+        socket
     }
 
     fn ports(&self) -> &Arc<Ports<Weak<Self>>> {
@@ -123,6 +128,10 @@ impl Listed for UdpSocket {
 }
 
 impl Socket for UdpSocket {
+    fn save(self: Arc<Self>, saver: &mut Saver) -> Ref {
+        saver.object(&self)
+    }
+
     fn common(&self) -> &Common {
         &self.common
     }

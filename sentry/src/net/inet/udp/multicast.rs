@@ -13,7 +13,7 @@ use abi::socket::{AF_INET, AF_INET6};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 /// For one socket: `igmp_max_memberships`, and about what `optmem_max` allows for IPv6.
-const MAX_MEMBERSHIPS: [usize; 2] = [20, 320];
+pub(super) const MAX_MEMBERSHIPS: [usize; 2] = [20, 320];
 /// `struct group_req` has an interface, and then a `struct sockaddr_storage`.
 const GROUP_REQUEST_SIZE: usize = 136;
 
@@ -22,16 +22,23 @@ pub type Channel = (IpAddr, u32);
 
 #[derive(Default)]
 pub struct Multicast {
-    memberships: Vec<Membership>,
+    pub(super) memberships: Vec<Membership>,
     /// The link to send on, or 0, for IPv4 and for IPv6.
-    links: [u32; 2],
+    pub(super) links: [u32; 2],
     /// The address by which IPv4's was chosen.
-    source: Option<Ipv4Addr>,
+    pub(super) source: Option<Ipv4Addr>,
 }
 
-struct Membership {
+pub(super) struct Membership {
     network: Arc<NetNamespace>,
-    channel: Channel,
+    pub(super) channel: Channel,
+}
+
+impl Membership {
+    pub(super) fn new(network: Arc<NetNamespace>, channel: Channel) -> Self {
+        *network.inet.channels.lock().entry(channel).or_default() += 1;
+        Self { network, channel }
+    }
 }
 
 impl Drop for Membership {
@@ -83,8 +90,7 @@ impl UdpSocket {
         if alike.count() >= MAX_MEMBERSHIPS[usize::from(group.is_ipv6())] {
             return err(ENOBUFS);
         }
-        *network.inet.channels.lock().entry(channel).or_default() += 1;
-        multicast.memberships.push(Membership { network, channel });
+        multicast.memberships.push(Membership::new(network, channel));
         Ok(())
     }
 
