@@ -29,6 +29,9 @@ const MAX_OUTPUT: usize = 1024;
 pub struct StartRequest<P> {
     pub version: u32,
     pub policy: P,
+    /// The snapshot to start from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub from: Option<String>,
 }
 
 /// The settings that all of a program's sandboxes share.
@@ -67,12 +70,44 @@ impl Launcher {
     ///
     /// It ends when the returned client's connection closes, unless the policy says `detach`.
     pub fn start(&self, policy: &Policy) -> Result<Client> {
+        self.start_from(None, policy)
+    }
+
+    /// Like `start`, but the sandbox goes on from a snapshot of the store, as with `cloison do --from`. Its first process
+    /// has no input, and its output is discarded.
+    pub fn restore(&self, snapshot: &str, policy: &Policy) -> Result<Client> {
+        let client = self.start_from(Some(snapshot.into()), policy)?;
+        if !client.greeting().features.iter().any(|feature| feature == "snapshot") {
+            // It has ignored the snapshot.
+            let _ = client.kill(libc::SIGKILL, true);
+            return Err(Error::new(
+                ErrorKind::Incompatible,
+                format!("{} has no snapshots", self.binary.display()),
+            ));
+        }
+        Ok(client)
+    }
+
+    /// Starts copies of a named sandbox, as `cloison fork` does. They are detached, so `delete` ends them.
+    pub fn fork(&self, name: &str, clones: &[&str]) -> Result<Vec<Client>> {
+        let mut command = self.command().map_err(for_client)?;
+        let output = command.args(["fork", "--", name]).args(clones).stdin(Stdio::null()).output()?;
+        if !output.status.success() {
+            let text = String::from_utf8_lossy(&output.stderr);
+            let cause =
+                text.lines().rev().find_map(|line| line.strip_prefix("cloison: ")).or(text.lines().next());
+            return Err(Error::new(ErrorKind::Failed, cause.unwrap_or("the fork has failed")));
+        }
+        clones.iter().map(|clone| self.connect(clone)).collect()
+    }
+
+    fn start_from(&self, from: Option<String>, policy: &Policy) -> Result<Client> {
         policy.validate().map_err(|error| Error::new(ErrorKind::InvalidRequest, error.to_string()))?;
         let (socket, far_end) = UnixStream::pair()?;
         socket.set_write_timeout(Some(self.timeout))?;
         let output = File::from(rustix::fs::memfd_create("supervisor", rustix::fs::MemfdFlags::CLOEXEC)?);
         let mut child = self.spawn(far_end, &output).map_err(for_client)?;
-        let sent = client::send_frame(&socket, &StartRequest { version: VERSION, policy });
+        let sent = client::send_frame(&socket, &StartRequest { version: VERSION, policy, from });
         let client = sent.and_then(|()| Client::from_socket(socket, self.timeout));
         if client
             .as_ref()
@@ -98,13 +133,22 @@ impl Launcher {
         })
     }
 
-    fn spawn(&self, socket: UnixStream, output: &File) -> anyhow::Result<std::process::Child> {
+    fn command(&self) -> anyhow::Result<Command> {
         let platform = if self.backend == Backend::Ptrace { "ptrace" } else { "seccomp" };
         let mut command = Command::new(&self.binary);
         command.args(["--platform", platform, "--root"]).arg(self.root().path()?);
         command.args(self.log.iter().flat_map(|log| ["--log".as_ref(), log.as_os_str()]));
-        command.arg("supervise").envs(self.env.iter().map(|(name, value)| (name, value)));
-        command.stdin(OwnedFd::from(socket)).stdout(Stdio::null()).stderr(output.try_clone()?);
+        command.envs(self.env.iter().map(|(name, value)| (name, value)));
+        Ok(command)
+    }
+
+    fn spawn(&self, socket: UnixStream, output: &File) -> anyhow::Result<std::process::Child> {
+        let mut command = self.command()?;
+        command
+            .arg("supervise")
+            .stdin(OwnedFd::from(socket))
+            .stdout(Stdio::null())
+            .stderr(output.try_clone()?);
         command.spawn().with_context(|| format!("cannot run {}", self.binary.display()))
     }
 

@@ -26,7 +26,7 @@ mod archive;
 pub mod policy;
 
 /// Snapshots as files: the store, export and import.
-mod snapshot;
+pub mod snapshot;
 
 /// Everything that is decided about a sandbox before it starts.
 mod plan;

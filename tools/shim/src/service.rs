@@ -9,13 +9,16 @@ use client::Client;
 use containerd_shim::api::*;
 use containerd_shim::monitor::{Topic, monitor_subscribe, wait_pid};
 use containerd_shim::protos::events::task::*;
-use containerd_shim::protos::ttrpc;
+use containerd_shim::protos::protobuf::Message;
+use containerd_shim::protos::shim::oci::CheckpointOptions;
 use containerd_shim::protos::types::task::ProcessInfo;
 use containerd_shim::{Error, ExitSignal, Result, Task, TtrpcContext, TtrpcResult, util};
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::os::fd::AsFd;
+use std::os::unix::fs::DirBuilderExt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
@@ -115,12 +118,13 @@ impl Service {
 impl Task for Service {
     fn create(&self, _: &TtrpcContext, request: CreateTaskRequest) -> TtrpcResult<CreateTaskResponse> {
         let CreateTaskRequest { bundle, rootfs, terminal, stdin, stdout, stderr, checkpoint, .. } = request;
-        if !checkpoint.is_empty() {
-            return Err(Error::InvalidArgument("checkpoints are not supported".into()).into());
-        }
         let io = TaskIO { stdin, stdout, stderr, terminal, ..Default::default() };
         let process = self.add(Process::new(String::new(), "init".into(), io.clone()))?;
-        let (mut state, verb) = (process.state(), ["create", "--bundle", &bundle].map(OsStr::new));
+        let (mut state, mut verb) =
+            (process.state(), Vec::from(["create", "--bundle", &bundle].map(OsStr::new)));
+        if !checkpoint.is_empty() {
+            verb.extend(["--checkpoint", &checkpoint].map(OsStr::new));
+        }
         if let Err(error) =
             self.runtime.mount_root(&rootfs).and_then(|()| self.launch(&process, &mut state, &verb))
         {
@@ -129,7 +133,15 @@ impl Task for Service {
             return Err(error.into());
         }
         let (container_id, io, pid) = (self.id(), Some(io).into(), state.pid);
-        self.events.publish(TaskCreate { container_id, bundle, rootfs, io, pid, ..Default::default() });
+        self.events.publish(TaskCreate {
+            container_id,
+            bundle,
+            rootfs,
+            io,
+            checkpoint,
+            pid,
+            ..Default::default()
+        });
         Ok(CreateTaskResponse { pid, ..Default::default() })
     }
 
@@ -265,11 +277,23 @@ impl Task for Service {
         self.change_status(Client::resume, Status::RUNNING, || self.events.publish(event))
     }
 
-    fn checkpoint(&self, _: &TtrpcContext, _: CheckpointTaskRequest) -> TtrpcResult<Empty> {
-        Err(ttrpc::Error::RpcStatus(ttrpc::get_status(
-            ttrpc::Code::UNIMPLEMENTED,
-            "checkpoints are not supported",
-        )))
+    fn checkpoint(&self, _: &TtrpcContext, request: CheckpointTaskRequest) -> TtrpcResult<Empty> {
+        // Clients send runc's options, whatever the runtime.
+        let options = CheckpointOptions::parse_from_bytes(&request.options.value).map_err(Error::from)?;
+        let (first, path) = (self.find("")?, request.path);
+        let _state = first.state();
+        let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&path);
+        let directory = made
+            .and_then(|()| std::fs::File::open(&path))
+            .map_err(failed("make the checkpoint's directory"))?;
+        let save = client::protocol::Save { name: Some(path.clone()), exit: options.exit };
+        self.runtime.request(|client| client.save(directory.as_fd(), save))?;
+        self.events.publish(TaskCheckpointed {
+            container_id: self.id(),
+            checkpoint: path,
+            ..Default::default()
+        });
+        Ok(Empty::new())
     }
 
     fn pids(&self, _: &TtrpcContext, _: PidsRequest) -> TtrpcResult<PidsResponse> {

@@ -68,6 +68,12 @@ impl Log {
         opening["dropped_bytes"] = Some(file.dropped_bytes).filter(|count| *count > 0).into();
         let mut redactor = Redactor::default();
         confidential.iter().filter_map(std::env::var_os).for_each(|value| redactor.learn(value.as_bytes()));
+        // A clone has its parent's values, which need not be the caller's.
+        let inherited = first.environment.iter().filter_map(|entry| {
+            confidential.iter().find_map(|name| entry.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+        });
+        let is_placeholder = |value: &[u8]| value.starts_with(gofer::net::PLACEHOLDER_PREFIX.as_bytes());
+        inherited.filter(|value| !is_placeholder(value)).for_each(|value| redactor.learn(value));
         // The caller's shell may have expanded any of its variables into the command line.
         let entry = |(name, value): (OsString, OsString)| [name.as_bytes(), b"=", value.as_bytes()].concat();
         redactor.learn_environment(&std::env::vars_os().map(entry).collect::<Vec<_>>());

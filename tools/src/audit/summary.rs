@@ -9,8 +9,15 @@ use std::io::{BufRead, Read};
 /// How many lines a section has, and how many characters each, unless all are asked for.
 const USUAL_LINES: usize = 40;
 const USUAL_WIDTH: usize = 200;
-const SECTIONS: [&str; 6] =
-    ["Commands from outside", "Programs run", "Files changed", "Network", "Denied", "Limits hit"];
+const SECTIONS: [&str; 7] = [
+    "Commands from outside",
+    "Programs run",
+    "Files changed",
+    "Network",
+    "Denied",
+    "Limits hit",
+    "Snapshots",
+];
 
 /// Distinct lines in the order of their first occurrence, each with its count.
 #[derive(Default)]
@@ -58,6 +65,10 @@ impl Run {
             ("file", false) => (2, words(&["act", "path"])),
             ("file", true) => (4, format!("{} ({})", words(&["act", "path"]), field("rule"))),
             ("limit", _) => (5, field("limit")),
+            ("save" | "fork", _) => {
+                let failure = record.get("error").map(|error| format!(" (failed: {})", text(error)));
+                (6, words(&["event", "snapshot"]) + &failure.unwrap_or_default())
+            }
             (_, false) => (3, target()),
             (_, true) => (4, target()),
         };
@@ -78,10 +89,16 @@ impl Run {
             let mark = if exit["source"] == "sentry" { " *" } else { "" };
             format!("{}, {}{status}{mark}", text(&exit["time"]), text(&exit["reason"]))
         });
+        let origin = self.start.get("restored_from").map(|origin| {
+            let [snapshot, sandbox, created] =
+                ["snapshot", "sandbox", "created"].map(|key| text(&origin[key]));
+            format!("{} of {sandbox}, made {created}", if snapshot.is_empty() { "a fork" } else { &snapshot })
+        });
         let facts = [
             ("Started", format!("{}, by cloison {}", field("time"), field("cloison"))),
             ("Task", field("task_id")),
             ("Name", field("name")),
+            ("From", origin.unwrap_or_default()),
             ("Command", command_line(&self.start)),
             ("Workspace", field("workspace")),
             ("Commit", field("commit")),

@@ -24,14 +24,29 @@ pub struct EngineFlags {
 impl EngineFlags {
     /// Runs a container's supervisor, in this process or in a child as `mode` says. No other thread may be running.
     pub fn launch(&self, global: &Global, launch: Launch, id: &str, mode: Mode) -> Result<u8> {
+        self.launch_noting(global, launch, id, mode, &mut false)
+    }
+
+    /// Like `launch`. If that fails, `may_have_run` says whether a guest may have run all the same.
+    pub fn launch_noting(
+        &self,
+        global: &Global,
+        launch: Launch,
+        id: &str,
+        mode: Mode,
+        may_have_run: &mut bool,
+    ) -> Result<u8> {
         let preserved = detach::preserved(self.preserve_fds)?;
         let is_detached = !matches!(mode, Mode::Foreground { .. });
         self.run(is_detached, (launch.plan.terminal, launch.console_size), |announce| {
             if mode == Mode::Background {
-                let is_clone = launch.plan.restore.as_ref().is_some_and(|restore| restore.is_clone);
-                detach::release_streams(launch.plan.has_first_process() && !is_clone)?;
+                let has_null_streams =
+                    launch.plan.restore.as_ref().is_some_and(|restore| restore.has_null_streams);
+                detach::release_streams(launch.plan.has_first_process() && !has_null_streams)?;
             }
-            launch.run(&global.state_root(), id, mode, &preserved, announce)
+            launch.run(&global.state_root(), id, mode, &preserved, &mut || {
+                announce().map(|()| *may_have_run = true)
+            })
         })
     }
 

@@ -139,10 +139,17 @@ enum Verb {
     },
     #[command(hide = true)]
     ImageJob,
+    #[command(hide = true)]
+    PackReview {
+        /// The review's directory
+        directory: PathBuf,
+    },
     /// Pull, push, list and remove images
     Image(verbs::image::Arguments),
     /// Save a sandbox, and list, remove, export and import snapshots
     Snapshot(verbs::snapshot::Arguments),
+    /// Start copies of a named sandbox, with its processes, memory and files
+    Fork(verbs::fork::Arguments),
     /// Work with policy files
     Policy(verbs::policy::Arguments),
     /// Run an OCI bundle
@@ -169,6 +176,10 @@ enum Verb {
     Pause(verbs::Target),
     /// Let a paused container go on
     Resume(verbs::Target),
+    /// Save a container in a directory
+    Checkpoint(verbs::checkpoint::CheckpointArguments),
+    /// Run an OCI bundle from a checkpoint
+    Restore(verbs::checkpoint::RestoreArguments),
     /// Change a container's limits
     Update(verbs::update::Arguments),
     /// Print what a container uses, and when it runs out of memory
@@ -246,7 +257,8 @@ fn run() -> u8 {
     if let Err(error) = logger::start(&global) {
         return logger::fail(error);
     }
-    let starts_sandbox = matches!(verb, Verb::Do(_) | Verb::Run(_) | Verb::Create(_));
+    let starts_sandbox =
+        matches!(verb, Verb::Do(_) | Verb::Fork(_) | Verb::Run(_) | Verb::Create(_) | Verb::Restore(_));
     let outcome = match verb {
         Verb::Do(arguments) => verbs::do_command::run(&global, *arguments),
         Verb::Build(arguments) => verbs::build::run(&global, *arguments),
@@ -267,6 +279,12 @@ fn run() -> u8 {
         Verb::ImageJob => crate::image::jailed::main(),
         Verb::Image(arguments) => verbs::image::run(arguments),
         Verb::Snapshot(arguments) => verbs::snapshot::run(&global, arguments),
+        Verb::Fork(arguments) => verbs::fork::run(&global, arguments),
+        Verb::PackReview { directory } => {
+            crate::review::snapshot::pack_ignoring_modes(&directory).map(|()| 0)
+        }
+        Verb::Checkpoint(arguments) => verbs::checkpoint::checkpoint(&global, arguments),
+        Verb::Restore(arguments) => verbs::checkpoint::restore(&global, arguments),
         Verb::Policy(arguments) => verbs::policy::run(arguments),
         Verb::Create(arguments) => verbs::create::run(&global, arguments),
         Verb::Start(target) => verbs::start::run(&global, target),

@@ -51,6 +51,10 @@ impl Hooks {
         self.0.get(STAGES[stage as usize]).map_or(&[], Vec::as_slice)
     }
 
+    pub fn clear(&mut self, stage: Stage) {
+        self.0.remove(STAGES[stage as usize]);
+    }
+
     /// Runs a stage's hooks until one fails. If this process is in the container's cgroup, pass that, so that the hooks
     /// leave it.
     pub fn run(&self, stage: Stage, state: &Value, cgroup: Option<&Cgroup>) -> Result<()> {

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 impl Launch {
     /// Fails if a running sandbox or an engine's container has the name.
-    pub fn named(root: &StateRoot, name: &str, plan: Plan) -> Result<(Self, Mode)> {
+    pub fn free_name(root: &StateRoot, name: &str) -> Result<()> {
         if let Some(earlier) = Container::find(root, name)? {
             // The state that a killed supervisor left can be removed, unless an engine will delete it.
             let is_free = !earlier.record()?.origin.is_bundle() && earlier.try_destroy()?;
@@ -15,6 +15,12 @@ impl Launch {
                 "the name {name} is in use: choose another, or run `cloison delete --force {name}`"
             );
         }
+        Ok(())
+    }
+
+    /// Fails as `free_name` does.
+    pub fn named(root: &StateRoot, name: &str, plan: Plan) -> Result<(Self, Mode)> {
+        Self::free_name(root, name)?;
         if plan.supervision.outlives_first_process {
             crate::host::warn_if_out_of_inotify();
         }

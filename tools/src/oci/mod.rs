@@ -1,5 +1,6 @@
 //! OCI bundles: their configuration, and its translation into a container to launch.
 
+mod checkpoint;
 mod features;
 mod mounts;
 mod namespaces;
@@ -10,6 +11,7 @@ mod seccomp;
 mod spec;
 mod translate;
 
+pub use checkpoint::use_checkpoint;
 pub use features::{example, features};
 pub use process::load_process;
 pub use spec::load_resources;

@@ -36,8 +36,8 @@ pub struct RestorePlan {
     pub snapshot: Snapshot,
     /// The saved first process is the first process, and `Plan::process` only has the defaults for others.
     pub resumes_first_process: bool,
-    /// It is one of several that the same command starts, so it takes none of the caller's streams.
-    pub is_clone: bool,
+    /// The first process gets none of the caller's streams.
+    pub has_null_streams: bool,
 }
 
 /// What a save needs besides the Sentry's part.
@@ -130,6 +130,11 @@ pub struct Limits {
 }
 
 impl Plan {
+    /// Whether the sandbox's review, if it has one, was made for it from a snapshot.
+    pub fn restores_review(&self) -> bool {
+        self.restore.as_ref().is_some_and(|restore| restore.snapshot.review.is_some())
+    }
+
     pub fn has_first_process(&self) -> bool {
         !self.process.arguments.is_empty() || self.restore.as_ref().is_some_and(|it| it.resumes_first_process)
     }
@@ -170,6 +175,8 @@ pub struct ExportPlan {
 pub struct LayerPlan {
     pub directory: PathBuf,
     pub journal: PathBuf,
+    /// It is from a snapshot, so it has changes that no gofer of this review has seen.
+    pub is_restored: bool,
 }
 
 /// A path within an export that is made read-only or masked. A path that does not exist is skipped.

@@ -88,9 +88,11 @@ impl Environment {
         }
     }
 
-    pub fn add_secrets(&mut self, secret_config: &SecretConfig) {
-        let pairs = secret_config.placeholders().chain(trust::VARIABLES.map(|name| (name, trust::BUNDLE)));
-        pairs.for_each(|(name, value)| self.set(name, value));
+    pub fn add_secrets(&mut self, secret_config: &SecretConfig, has_new_authority: bool) {
+        secret_config.placeholders().for_each(|(name, value)| self.set(name, value));
+        for name in trust::VARIABLES.into_iter().filter(|_| has_new_authority) {
+            self.set(name, trust::bundle_path(secret_config));
+        }
     }
 
     /// The `NAME=value` entries, with the policy's own variables over the others.

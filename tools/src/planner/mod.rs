@@ -1,6 +1,7 @@
 //! Turns a `Policy` into the `Plan` of a sandbox: its mounts, user, environment, network, audit log and review.
 
 mod environment;
+pub mod fork;
 mod git;
 mod image;
 mod network;
@@ -12,8 +13,8 @@ mod user;
 
 use crate::container::StateRoot;
 use crate::image::Store;
-use crate::plan::{Limits, Plan, RestorePlan, SentryOptions, Supervision, TerminalUse, path_bytes};
-use crate::policy::{Policy, rules};
+use crate::plan::{Limits, Plan, RestorePlan, SavePlan, SentryOptions, Supervision, TerminalUse, path_bytes};
+use crate::policy::{Policy, rules, values::Name};
 use crate::review::{self, Review};
 use crate::snapshot::{self, Snapshot};
 use crate::{audit, host};
@@ -42,12 +43,12 @@ pub fn plan(
     plan_with(policy, command, None, options, root)
 }
 
-/// Like `plan`, for a sandbox that starts from a snapshot. With no command or an empty one, the saved first process goes
-/// on. `origin` is what the audit log says that the snapshot is.
+/// Like `plan`, for a sandbox that starts from a snapshot. With an empty `command` the saved first process goes on with
+/// the caller's streams, and with none it goes on without them. The snapshot of a fork has no `name`.
 pub fn plan_restore(
     given: &Policy,
     command: Option<&[OsString]>,
-    (mut snapshot, mut origin): (Snapshot, serde_json::Value),
+    (mut snapshot, name): (Snapshot, Option<&Name>),
     options: SentryOptions,
     root: &StateRoot,
 ) -> Result<(Plan, Option<Review>)> {
@@ -69,11 +70,9 @@ pub fn plan_restore(
     plan.supervision.outlives_first_process = policy.detach || command.is_none();
     restore::warn_of_absent(&snapshot.manifest, &plan);
     if let Some(audit) = &mut plan.audit {
-        origin["sandbox"] = snapshot.manifest.sandbox.chars().take(255).collect::<String>().into();
-        origin["created"] = snapshot.manifest.created.chars().take(64).collect::<String>().into();
-        audit.opening["restored_from"] = origin;
+        audit.opening["restored_from"] = snapshot.manifest.describe(name.map(|name| &*name.0));
     }
-    plan.restore = Some(RestorePlan { snapshot, resumes_first_process, is_clone: false });
+    plan.restore = Some(RestorePlan { snapshot, resumes_first_process, has_null_streams: command.is_none() });
     Ok((plan, review))
 }
 
@@ -100,6 +99,7 @@ fn plan_with(
     }
     let workspace = (!policy.no_workspace).then(|| policy.find_workspace()).transpose()?;
     let (workspace, name) = (workspace.as_deref(), policy.name.as_ref().map(|name| name.0.as_str()));
+    let snapshot = restored.as_ref().map(|restored| restored.snapshot);
     let mut plan = base_plan(options, policy, workspace, command, restored)?;
     for root in root.candidates() {
         // A container's state file names hooks that the host runs, so no guest may write one.
@@ -121,7 +121,11 @@ fn plan_with(
             serde_json::json!({"name": policy.image, "digest": image.digest, "id": image.id});
     }
     plan.exports.report_changes |= name.is_some();
-    let review = workspace.filter(|_| policy.review).map(|it| review::begin(policy, it, &mut plan.exports));
+    let saved = snapshot.and_then(|Snapshot { review, manifest, .. }| {
+        Some(review::snapshot::Saved { file: review.as_ref()?, is_imported: manifest.is_imported })
+    });
+    let review =
+        workspace.filter(|_| policy.review).map(|it| review::begin(policy, it, saved, &mut plan.exports));
     let review = review.transpose()?;
     plan.save.review = review.as_ref().map(|review| review.directory.clone());
     Ok((plan, review))
@@ -148,13 +152,15 @@ fn base_plan(
         policy.detach || command.is_none() || saved.is_some() || !arguments.is_empty(),
         "there is no command to run"
     );
-    let network = network::plan(policy)?;
+    let network = network::plan(policy, saved.map(|saved| &saved.secrets))?;
     let secret_config = network.as_ref().and_then(|network| network.secret_config.as_ref());
+    // A restored sandbox's stores are as its guests have left them.
+    let to_install = secret_config.filter(|_| saved.is_none());
     let (mut user, trust_stores) = match &image {
-        Some(image) => image.inspect(policy, secret_config)?,
+        Some(image) => image.inspect(policy, to_install)?,
         None => {
             let root = HostRoot::new(policy.rootfs.as_deref());
-            let stores = secret_config.map(|it| trust::system_stores(it, &root)).unwrap_or_default();
+            let stores = to_install.map(|it| trust::system_stores(it, &root)).unwrap_or_default();
             (User::new(policy.user.as_ref(), &root).map_err(Error::msg)?, stores)
         }
     };
@@ -174,7 +180,11 @@ fn base_plan(
         (None, None) => Environment::of_caller(&user.home),
     };
     toolchains.iter().for_each(|toolchain| environment.add_toolchain(toolchain, &user.home));
-    secret_config.inspect(|secret_config| environment.add_secrets(secret_config));
+    let earlier = saved.map(|saved| saved.secrets.clone()).unwrap_or_default();
+    secret_config
+        .inspect(|it| environment.add_secrets(it, it.saved.authorities.len() > earlier.authorities.len()));
+    let mut save = SavePlan::default();
+    save.settings.secrets = secret_config.map_or(earlier, |secret_config| secret_config.saved.clone());
     if let Some((name, value)) = workspace.and_then(|workspace| git::variable(workspace, repository.as_ref()))
     {
         environment.set(name, value);
@@ -225,7 +235,7 @@ fn base_plan(
         process,
         audit: None,
         restore: None,
-        save: Default::default(),
+        save,
         image: image.map(OpenImage::into_plan),
     })
 }

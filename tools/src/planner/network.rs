@@ -6,11 +6,11 @@ use crate::policy::Policy;
 use crate::policy::network::{NetworkMode, Publication};
 use anyhow::{Context, Result, anyhow};
 use gofer::net::protocol::NAME_SERVER;
-use gofer::net::{Published, Reach, SecretConfig};
+use gofer::net::{Published, Reach, SavedSecrets, SecretConfig};
 use sentry::config::{MountConfig, MountSource};
 
 /// `None` if the policy lets nothing in or out, so that the sandbox needs no network gofer.
-pub fn plan(policy: &Policy) -> Result<Option<NetworkPlan>> {
+pub fn plan(policy: &Policy, saved: Option<&SavedSecrets>) -> Result<Option<NetworkPlan>> {
     let (publications, secrets) = (&policy.publish, &policy.secret);
     let mut policy =
         policy.egress().unwrap_or(gofer::net::Policy { reach: Reach::Nothing, rules: Vec::new() });
@@ -21,7 +21,9 @@ pub fn plan(policy: &Policy) -> Result<Option<NetworkPlan>> {
     let publish = |Publication { address, port }: &Publication| {
         Published::new(*address, *port).with_context(|| format!("cannot publish on {address}"))
     };
-    let secret_config = (!secrets.is_empty()).then(|| SecretConfig::new(secrets)).transpose();
+    let secret_config = (!secrets.is_empty())
+        .then(|| SecretConfig::new(secrets, saved.cloned().unwrap_or_default()))
+        .transpose();
     Ok(Some(NetworkPlan {
         secret_config: secret_config.map_err(|error| anyhow!("cannot prepare for --secret: {error}"))?,
         is_audited: false,

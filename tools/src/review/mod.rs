@@ -93,8 +93,14 @@ pub fn bypass_own_modes() {
     }
 }
 
-/// Puts the workspace's export under the layer of a new review, or of one that has this name already.
-pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result<Review> {
+/// Puts the workspace's export under the layer of a new review, or of one that has this name already. With `saved` it is
+/// a new one, which starts as a copy of that.
+pub fn begin(
+    policy: &Policy,
+    workspace: &Path,
+    saved: Option<snapshot::Saved<'_>>,
+    exports: &mut Exports,
+) -> Result<Review> {
     let name = policy.name.as_ref().context("--review needs --name")?;
     let overlaps = |source: &Path| source.starts_with(workspace) || workspace.starts_with(source);
     let mut writable = exports.list.iter_mut().filter(|export| export.writable && overlaps(&export.source));
@@ -103,8 +109,17 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
         bail!("--rw {} would let changes to the workspace past the review", other.source.display());
     }
     let directory = store()?.join(&name.0);
-    if !directory.exists() {
-        create(&directory, workspace, false)
+    if let Some(saved) = saved {
+        ensure_unused(name)?;
+        let fill = |new: &Path| {
+            if let Some(source) = &exports.git_directory {
+                create(&new.join(GIT_LAYER), source, true, |inner| saved.unpack(inner, true))?;
+            }
+            saved.unpack(new, false)
+        };
+        create(&directory, workspace, false, fill).context("cannot restore the snapshot's review")?;
+    } else if !directory.exists() {
+        create(&directory, workspace, false, |_| Ok(()))
             .with_context(|| format!("cannot make {}", directory.display()))?;
     }
     if Review::open_unmigrated(name)?.needs_migration() {
@@ -121,7 +136,12 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
         describe(&directory, &review.description)?;
     }
     review.prepare_for_run().with_context(|| format!("cannot write to the review {}", name.0))?;
-    export.layer = Some(LayerPlan { directory: review.layer(), journal: review.journal() });
+    let layer_of = |it: &Review| LayerPlan {
+        directory: it.layer(),
+        journal: it.journal(),
+        is_restored: saved.is_some(),
+    };
+    export.layer = Some(layer_of(&review));
     // A mount cannot cover a path that is not in the layer yet, so overmounts become path rules.
     for overmount in std::mem::take(&mut export.overmounts) {
         exports.rules.0.extend(rules::exactly(
@@ -134,7 +154,7 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
     if let Some(export) = exports.list.iter_mut().find(is_outside) {
         let hold_back = || {
             if !directory.join(GIT_LAYER).exists() {
-                create(&directory.join(GIT_LAYER), &export.source, true)?;
+                create(&directory.join(GIT_LAYER), &export.source, true, |_| Ok(()))?;
             }
             let inner = review.git_layer()?.context("it has gone")?;
             ensure!(
@@ -142,11 +162,20 @@ pub fn begin(policy: &Policy, workspace: &Path, exports: &mut Exports) -> Result
                 "it has the commits of {}",
                 inner.workspace().display()
             );
-            inner.prepare_for_run().map(|()| LayerPlan { directory: inner.layer(), journal: inner.journal() })
+            inner.prepare_for_run().map(|()| layer_of(&inner))
         };
         export.layer = Some(hold_back().with_context(|| format!("cannot use the review {}", name.0))?);
     }
     Ok(review)
+}
+
+/// A sandbox that is restored with a review gets one of its own.
+pub fn ensure_unused(Name(name): &Name) -> Result<()> {
+    ensure!(
+        !store()?.join(name).exists(),
+        "there is a review named {name} already: choose another name, or run `cloison discard {name}`"
+    );
+    Ok(())
 }
 
 fn write_atomically(path: &Path, contents: &[u8]) -> Result<()> {
@@ -183,7 +212,13 @@ fn aside(directory: &Path) -> PathBuf {
     directory.with_file_name(format!(".{}", directory.file_name().unwrap_or_default().display()))
 }
 
-fn create(directory: &Path, workspace: &Path, is_git_directory: bool) -> Result<()> {
+/// `finish` may add to the review before it gets its name.
+fn create(
+    directory: &Path,
+    workspace: &Path,
+    is_git_directory: bool,
+    finish: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
     let temporary = aside(directory).with_added_extension(std::process::id().to_string());
     let fill = || {
         let upper = temporary.join(LAYER).join(UPPER);
@@ -215,6 +250,7 @@ fn create(directory: &Path, workspace: &Path, is_git_directory: bool) -> Result<
                 is_git_directory,
             },
         )?;
+        finish(&temporary)?;
         anyhow::Ok(fs::rename(&temporary, directory)?)
     };
     fill().inspect_err(|_| _ = fs::remove_dir_all(&temporary))
@@ -336,6 +372,13 @@ impl Review {
         let journal = File::options().append(true).open(self.journal())?;
         journal.set_len(self.records()?.1)?;
         Ok(journal)
+    }
+
+    /// Removes a review that no guest has used.
+    pub fn abandon(self) {
+        drop(self.handle);
+        // It may have files that only a user namespace can reach, which this process must not enter.
+        let _ = std::process::Command::new("/proc/self/exe").args(["discard", &self.name]).output();
     }
 
     pub fn announce(&self) {

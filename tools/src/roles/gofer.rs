@@ -187,6 +187,12 @@ fn set_up(
     if is_audited {
         socket.listen();
     }
+    // `apply` relies on what the search finds, so a snapshot is not taken at its word.
+    for (index, plan) in plans.iter().enumerate() {
+        if plan.layer.as_ref().is_some_and(|layer| layer.is_restored) {
+            server.discover_for_layer(index).context("cannot search the workspace for repositories")?;
+        }
+    }
     Ok(server)
 }
 

@@ -69,7 +69,7 @@ impl Directory {
         let mut json = vec![0; size as usize];
         read(input, &mut json, "its manifest")?;
         check_crc(crc32fast::hash(&json), u32::from_le_bytes(crc32), "its manifest")?;
-        let mut manifest = Manifest::parse(&json)?;
+        let mut manifest = Manifest { is_imported: true, ..Manifest::parse(&json)? };
 
         let mut whole =
             |file, Checksum { size, crc32 }, what| receive(input, &file, &[(0, size)], crc32, what);

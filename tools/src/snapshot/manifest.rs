@@ -17,6 +17,7 @@ pub const MAX_RANGES: usize = 1 << 15;
 const MAX_FILE_SIZE: u64 = 1 << 44;
 const MAX_FILE_NUMBER: u32 = i32::MAX as u32;
 const MAX_GROUPS: usize = 65536;
+const MAX_NAME: usize = 255;
 const MAX_ITEMS: usize = 4096;
 
 /// The offsets of a first byte, and of the byte after the last.
@@ -31,6 +32,9 @@ pub struct Manifest {
     pub sandbox: String,
     /// The process that the sandbox was started with was still running.
     pub has_first_process: bool,
+    /// It came by `import`, so its ids of the host's users and groups mean nothing here.
+    #[serde(default)]
+    pub is_imported: bool,
     pub settings: Settings,
     pub state: Checksum,
     pub review: Option<Checksum>,
@@ -153,6 +157,11 @@ impl Manifest {
         self.state.size + self.review.map_or(0, |review| review.size) + pages
     }
 
+    /// What an audit log says of a snapshot that has this name.
+    pub fn describe(&self, name: Option<&str>) -> serde_json::Value {
+        serde_json::json!({"snapshot": name, "sandbox": self.sandbox, "created": self.created})
+    }
+
     pub fn image_id(&self) -> Option<&str> {
         if let Root::Image { id, .. } = &self.settings.root { Some(id) } else { None }
     }
@@ -171,8 +180,10 @@ impl Manifest {
         };
         bail!(if self.version == 0 {
             "there is no format 0"
-        } else if humantime::parse_rfc3339(&self.created).is_err() {
-            "its time is not valid"
+        } else if humantime::parse_rfc3339(&self.created).is_err()
+            || self.created.len().max(self.sandbox.len()) > MAX_NAME
+        {
+            "its time or its sandbox's name is not valid"
         } else if self.state.size > MAX_STATE_SIZE || self.review.is_some_and(|it| it.size > MAX_FILE_SIZE) {
             "a file is too large"
         } else if self.pages.len() > MAX_PAGES_FILES

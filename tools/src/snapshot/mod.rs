@@ -8,9 +8,9 @@ pub mod manifest;
 mod pages;
 mod store;
 
-pub use directory::Directory;
+pub(crate) use directory::Directory;
 pub use manifest::Manifest;
-pub use pages::{PagesFile, is_noexec, memory_file, reopen};
+pub(crate) use pages::{PagesFile, is_noexec, memory_file, reopen};
 pub use store::Store;
 
 use anyhow::{Context, Result, ensure};
@@ -96,7 +96,7 @@ fn check_whole(file: &File, Checksum { size, crc32 }: Checksum, what: &str) -> R
     check_crc(checksum(file)?.crc32, crc32, what)
 }
 
-pub fn checksum(file: &File) -> Result<Checksum> {
+pub(crate) fn checksum(file: &File) -> Result<Checksum> {
     let size = file.metadata()?.len();
     Ok(Checksum { size, crc32: pages::read_ranges(file, &[(0, size)], |_, _| Ok(()))? })
 }

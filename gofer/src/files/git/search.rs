@@ -76,6 +76,11 @@ impl Server {
         self.policy.git.as_ref().is_none_or(|git| !export.guards_git || git.search.state().done())
     }
 
+    /// Scans for repositories as a first change to an export would, for a layer that has changes already.
+    pub fn discover_for_layer(&self, export: usize) -> SysResult<()> {
+        self.discover_repositories(&self.exports[export].follow(b"")?)
+    }
+
     /// Scans the exports for repositories, once. Call it before a change to `file`.
     pub(in crate::files) fn discover_repositories(&self, file: &PathFd) -> SysResult<()> {
         let Some(git) = self.policy.git.as_ref().filter(|_| file.export.guards_git) else { return Ok(()) };

@@ -4,6 +4,7 @@
 //! supervisor to the network gofer alone, once the others exist.
 
 mod injector;
+mod saved;
 
 use super::tls::{self, Error};
 use super::{Rule, dns};
@@ -14,9 +15,11 @@ use rcgen::{
 use ring::rand::{SecureRandom, SystemRandom};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use rustls::{ClientConfig, ServerConfig};
+use saved::{Der, Identity};
 use std::net::{IpAddr, SocketAddr};
 
 pub(super) use injector::SecretInjector;
+pub use saved::SavedSecrets;
 
 const HTTPS: u16 = 443;
 
@@ -56,10 +59,6 @@ impl Secret {
     }
 }
 
-/// What guests have seen of their secrets, for a snapshot. It has no value, nor the key of an authority.
-#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
-pub struct SavedSecrets {}
-
 #[derive(Clone)]
 struct Entry {
     secret: Secret,
@@ -78,6 +77,7 @@ pub struct SecretConfig {
     pub authority_name: String,
     /// The certificates that the host trusts.
     pub host_authorities: Vec<Vec<u8>>,
+    pub saved: SavedSecrets,
 }
 
 /// `random_text` follows it in a placeholder.
@@ -90,8 +90,10 @@ fn random_text() -> Result<String, Error> {
 }
 
 impl SecretConfig {
-    /// Reads the host's trust store. The authority's key is gone once each host has its certificate.
-    pub fn new(secrets: &[Secret]) -> Result<Self, Error> {
+    /// Reads the host's trust store. The authority's key is gone once each host has its certificate. The placeholders
+    /// and certificates that are in `saved` are kept.
+    pub fn new(secrets: &[Secret], mut saved: SavedSecrets) -> Result<Self, Error> {
+        saved.check()?;
         let host_authorities = tls::host_authorities()?;
         let authority_name = format!("cloison {}", random_text()?);
         let (mut authority, key) = (CertificateParams::default(), KeyPair::generate()?);
@@ -101,26 +103,32 @@ impl SecretConfig {
         let certificate = authority.self_signed(&key)?;
         let issuer = Issuer::new(authority, key);
 
-        let mut entries = Vec::<Entry>::new();
+        if secrets.iter().any(|secret| !saved.hosts.contains_key(&secret.host)) {
+            saved.authorities.push(Der(certificate.der().to_vec()));
+        }
+        let mut entries = Vec::new();
         for secret in secrets {
-            let (mut leaf, key) = (CertificateParams::new([secret.host.clone()])?, KeyPair::generate()?);
-            leaf.distinguished_name.push(DnType::CommonName, "cloison");
-            leaf.use_authority_key_identifier_extension = true;
-            leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-            let chain = vec![leaf.signed_by(&key, &issuer)?.der().clone()];
-            let key = PrivatePkcs8KeyDer::from(key.serialize_der()).into();
+            if !saved.hosts.contains_key(&secret.host) {
+                let (mut leaf, key) = (CertificateParams::new([secret.host.clone()])?, KeyPair::generate()?);
+                leaf.distinguished_name.push(DnType::CommonName, "cloison");
+                leaf.use_authority_key_identifier_extension = true;
+                leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+                let certificate = Der(leaf.signed_by(&key, &issuer)?.der().to_vec());
+                saved
+                    .hosts
+                    .insert(secret.host.clone(), Identity { certificate, key: Der(key.serialize_der()) });
+            }
+            let Identity { certificate, key } = saved.hosts[&secret.host].clone();
             let server = ServerConfig::builder_with_provider(tls::provider())
                 .with_safe_default_protocol_versions()?
                 .with_no_client_auth()
-                .with_single_cert(chain, key)?;
-            let placeholder = match entries.iter().find(|entry| entry.secret.name == secret.name) {
-                Some(same_variable) => same_variable.placeholder.clone(),
-                None => format!("{PLACEHOLDER_PREFIX}{}", random_text()?),
-            };
+                .with_single_cert(vec![certificate.0.into()], PrivatePkcs8KeyDer::from(key.0).into())?;
+            let new = format!("{PLACEHOLDER_PREFIX}{}", random_text()?);
+            let placeholder = saved.placeholders.entry(secret.name.clone()).or_insert(new).clone();
             entries.push(Entry { secret: secret.clone(), placeholder, server });
         }
         let (client, authority) = (tls::client(&host_authorities)?, certificate.der().to_vec());
-        Ok(Self { entries, client, authority, authority_name, host_authorities })
+        Ok(Self { entries, client, authority, authority_name, host_authorities, saved })
     }
 
     /// Each variable with its placeholder, in the order in which `ControlMessage::SetSecretsAndProxies` gives the values.

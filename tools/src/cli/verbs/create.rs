@@ -21,18 +21,22 @@ pub struct Arguments {
     /// As for runc. They concern how that enters a container on the host's kernel.
     #[arg(long = "no-pivot", aliases = ["no-new-keyring", "no-subreaper"], action = clap::ArgAction::Count, hide = true)]
     _without_effect: u8,
+    /// The container is to go on from the checkpoint in this directory. The shim passes it.
+    #[arg(long, hide = true)]
+    pub checkpoint: Option<PathBuf>,
     #[command(flatten)]
     network: NetworkFlags,
 }
 
 impl Arguments {
     pub fn launch(&self, global: &Global, mode: Mode) -> Result<u8> {
-        let launch = oci::load_bundle(
+        let mut launch = oci::load_bundle(
             &global.oci_options(),
             &self.id,
             &std::path::absolute(&self.bundle)?,
             Policy::from(&self.network).egress(),
         )?;
+        self.checkpoint.iter().try_for_each(|path| oci::use_checkpoint(&mut launch, path))?;
         self.engine.launch(global, launch, &self.id, mode)
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod audit;
 pub mod build;
+pub mod checkpoint;
 pub mod completions;
 pub mod cp;
 pub mod create;
@@ -11,6 +12,7 @@ pub mod doctor;
 pub mod events;
 pub mod exec;
 pub mod features;
+pub mod fork;
 pub mod image;
 pub mod install;
 pub mod kill;

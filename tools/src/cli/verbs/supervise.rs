@@ -6,7 +6,7 @@ use crate::container::{Creator, Launch};
 use crate::failure::{OWN_FAILURE, for_client};
 use crate::launcher::StartRequest;
 use crate::policy::{Policy, values::Name};
-use crate::{host, messages, planner};
+use crate::{host, messages, planner, snapshot};
 use anyhow::{Context, Result, ensure};
 use client::protocol::{ServerFrame, VERSION};
 use client::{Error, ErrorKind};
@@ -29,16 +29,27 @@ pub fn run(global: &Global) -> Result<u8> {
 }
 
 fn start(global: &Global, socket: &UnixStream) -> Result<u8> {
-    let StartRequest::<serde_json::Value> { version, policy } = client::receive_frame(socket)?;
+    let StartRequest::<serde_json::Value> { version, policy, from } = client::receive_frame(socket)?;
     let mismatch = format!("this cloison speaks version {VERSION} of the protocol, not {version}");
     ensure!(version == VERSION, Error::new(ErrorKind::Incompatible, mismatch));
     let invalid = |error| Error::new(ErrorKind::InvalidRequest, format!("invalid policy: {error}"));
     let mut policy: Policy = serde_json::from_value(policy).map_err(invalid)?;
     let name = policy.name.get_or_insert(random_name()?).0.clone();
-    let (plan, _review) = planner::plan(&policy, None, global.sentry_options(), &global.state_root())?;
-    let (mut launch, mode) = Launch::named(&global.state_root(), &name, plan)?;
-    launch.creator = Some(Creator { socket: socket.try_clone()?.into(), owns_sandbox: !policy.detach });
-    EngineFlags::default().launch(global, launch, &name, mode)
+    let (options, root) = (global.sentry_options(), global.state_root());
+    let (plan, review) = match from.map(Name) {
+        Some(from) => {
+            let snapshot = (snapshot::Store::open()?.get(&from)?, Some(&from));
+            planner::plan_restore(&policy, None, snapshot, options, &root)?
+        }
+        None => planner::plan(&policy, None, options, &root)?,
+    };
+    let has_new_review = plan.restores_review();
+    let outcome = Launch::named(&root, &name, plan).and_then(|(mut launch, mode)| {
+        launch.creator = Some(Creator { socket: socket.try_clone()?.into(), owns_sandbox: !policy.detach });
+        EngineFlags::default().launch(global, launch, &name, mode)
+    });
+    review.into_iter().filter(|_| has_new_review && outcome.is_err()).for_each(|review| review.abandon());
+    outcome
 }
 
 fn random_name() -> Result<Name> {

@@ -14,10 +14,10 @@ use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use sentry::config::{MountConfig, MountSource};
 use std::collections::HashSet;
 
-/// `BUNDLE` and `KEYSTORE` hold the sandbox's authority, and every one that the host trusts.
+/// `BUNDLE` and `KEYSTORE` hold the sandbox's authorities, and every one that the host trusts.
 pub const BUNDLE: &str = "/run/cloison/ca-certificates.crt";
 const KEYSTORE: &str = "/run/cloison/cacerts";
-/// The variables that are set to `BUNDLE`.
+/// The variables that are set to `bundle_path`.
 pub const VARIABLES: [&str; 11] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
@@ -84,7 +84,20 @@ fn subject_hash(name: &str) -> u32 {
 }
 
 fn authorities(secret_config: &SecretConfig) -> impl Iterator<Item = &[u8]> {
-    [&secret_config.authority].into_iter().chain(&secret_config.host_authorities).map(Vec::as_slice)
+    let own = secret_config.saved.authorities.iter().map(|certificate| &certificate.0);
+    own.chain(&secret_config.host_authorities).map(Vec::as_slice)
+}
+
+/// A restored sandbox has its earlier files already, so with each new authority it gets others.
+fn numbered(path: &str, secret_config: &SecretConfig) -> String {
+    match secret_config.saved.authorities.len() {
+        0 | 1 => path.into(),
+        count => format!("{path}.{count}"),
+    }
+}
+
+pub fn bundle_path(secret_config: &SecretConfig) -> String {
+    numbered(BUNDLE, secret_config)
 }
 
 fn bundle(secret_config: &SecretConfig) -> Vec<u8> {
@@ -125,6 +138,9 @@ pub fn install(secret_config: &SecretConfig, stores: Vec<Store>, mounts: &mut Ve
     let place =
         mounts.iter().position(|it| matches!(it.source, MountSource::Host(_))).unwrap_or(mounts.len());
     mounts.splice(place..place, stores.into_iter().map(|(path, it)| mount(path, MountSource::Contents(it))));
-    let own = [(BUNDLE, bundle(secret_config)), (KEYSTORE, keystore::new(authorities(secret_config)))];
+    let own = [
+        (bundle_path(secret_config), bundle(secret_config)),
+        (numbered(KEYSTORE, secret_config), keystore::new(authorities(secret_config))),
+    ];
     mounts.extend(own.map(|(path, it)| mount(path, MountSource::Text(it))));
 }

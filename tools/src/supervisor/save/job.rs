@@ -55,6 +55,7 @@ impl Job {
             created: crate::text::now(),
             sandbox: name.into(),
             has_first_process: false,
+            is_imported: false,
             settings: plan.settings.clone(),
             state: Default::default(),
             review: None,

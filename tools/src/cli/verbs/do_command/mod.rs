@@ -50,7 +50,7 @@ pub fn run(global: &Global, Arguments { policy, from, command, flags }: Argument
         None => flags.into(),
     };
     let Some(name) = from else { return launch(global, &policy, &command) };
-    let snapshot = (snapshot::Store::open()?.get(&name)?, serde_json::json!({"snapshot": name.0}));
+    let snapshot = (snapshot::Store::open()?.get(&name)?, Some(&name));
     let planned = planner::plan_restore(
         &policy,
         Some(&command),
@@ -73,11 +73,19 @@ pub fn start(
     (plan, review): (Plan, Option<Review>),
 ) -> Result<u8> {
     let shown: Vec<_> = plan.exports.list.iter().map(|export| export.source.clone()).collect();
+    let mut may_have_run = false;
+    let has_new_review = plan.restores_review();
     let outcome = match &policy.name {
-        Some(name) => Launch::named(&global.state_root(), &name.0, plan)
-            .and_then(|(launch, mode)| EngineFlags::default().launch(global, launch, &name.0, mode)),
+        Some(name) => Launch::named(&global.state_root(), &name.0, plan).and_then(|(launch, mode)| {
+            EngineFlags::default().launch_noting(global, launch, &name.0, mode, &mut may_have_run)
+        }),
         None => Sandbox::create(plan).and_then(Sandbox::run),
     };
-    review.filter(|_| !policy.detach).inspect(|review| review.announce());
+    match review {
+        // It would keep the name from the next attempt.
+        Some(review) if has_new_review && outcome.is_err() && !may_have_run => review.abandon(),
+        Some(review) if !policy.detach => review.announce(),
+        _ => {}
+    }
     outcome.map_err(|error| hint::add(error, command.first().map_or("".as_ref(), |it| it), policy, &shown))
 }
