@@ -14,7 +14,7 @@ use crate::vfs::{FileOps, Restorer, VfsPath};
 use abi::file::OpenFlags;
 use abi::netlink::IFF_UP;
 use abi::socket::SocketKind;
-use gofer_protocol::net::Cidr;
+use gofer_protocol::net::{Cidr, dns};
 use hashbrown::HashSet;
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
@@ -34,6 +34,8 @@ pub struct NamespaceRecord {
     /// The last name that a Unix socket was bound to automatically.
     last_autobind: u32,
     port_cursors: CursorsRecord,
+    /// The addresses that the gofer has given for names. The next gofer does not trust them.
+    resolved: Vec<(Text<IpAddr>, String)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -68,6 +70,8 @@ impl Save for NetNamespace {
     fn save(self: &Arc<Self>, saver: &mut Saver) -> Result<Self::Record> {
         let loopback = LoopbackRecord::new(&self.interfaces.read())?;
         let last_autobind = self.abstract_names.lock().next_automatic;
+        // It fails only if the gofer has been cut off, and then no address works.
+        let resolved = self.gofer().and_then(|gofer| gofer.list_resolved().ok()).unwrap_or_default();
         Ok(NamespaceRecord {
             ns: NsRecord::new(&self.ns, saver),
             loopback,
@@ -75,6 +79,7 @@ impl Save for NetNamespace {
             ip_unprivileged_port_start: self.first_open_port.load(Relaxed),
             last_autobind,
             port_cursors: self.inet.save(),
+            resolved: resolved.into_iter().map(|(address, name)| (Text(address), name)).collect(),
         })
     }
 
@@ -89,6 +94,13 @@ impl Save for NetNamespace {
         network.first_open_port.store(record.ip_unprivileged_port_start, Relaxed);
         network.abstract_names.lock().next_automatic = record.last_autobind.min(u32::MAX - 1);
         network.inet.restore(record.port_cursors);
+        if let Some(gofer) = network.gofer() {
+            let valid = |(Text(address), name): (_, String)| Some((address, dns::normal_name(&name)?));
+            let resolved = Vec::from_iter(record.resolved.into_iter().filter_map(valid));
+            gofer
+                .restore_resolved(&resolved)
+                .map_err(|error| Error(format!("the network gofer has failed: {error}")))?;
+        }
         Ok(network)
     }
 }

@@ -1,6 +1,6 @@
 //! The Sentry's client of the network gofer.
 
-use super::protocol::{Description, Reply, Request};
+use super::protocol::{Answer, Description, MAX_RESOLVED, Reply, Request, Resolved};
 use crate::wire;
 use abi::errno::*;
 use parking_lot::Mutex;
@@ -17,7 +17,7 @@ impl Client {
         &self,
         request: Request,
         fds: &[BorrowedFd<'_>],
-    ) -> SysResult<(Option<Description>, Option<OwnedFd>)> {
+    ) -> SysResult<(Answer, Option<OwnedFd>)> {
         let link = self.0.lock();
         let exchange = wire::send(&*link, &request, fds).and_then(|()| wire::receive::<Reply>(&*link));
         let (reply, mut fds) = exchange.map_err(|_| ENETDOWN)?;
@@ -25,7 +25,25 @@ impl Client {
     }
 
     pub fn describe(&self) -> SysResult<Description> {
-        self.call(Request::Describe, &[])?.0.ok_or(EPROTO)
+        let (Answer::Description(description), _) = self.call(Request::Describe, &[])? else { return Err(EPROTO) };
+        Ok(description)
+    }
+
+    pub fn list_resolved(&self) -> SysResult<Vec<Resolved>> {
+        let mut all = Vec::new();
+        loop {
+            let (Answer::Resolved(part), _) = self.call(Request::ListResolved(all.len()), &[])? else {
+                return Err(EPROTO);
+            };
+            if part.is_empty() {
+                return Ok(all);
+            }
+            all.extend(part);
+        }
+    }
+
+    pub fn restore_resolved(&self, all: &[Resolved]) -> SysResult<()> {
+        all.chunks(MAX_RESOLVED).try_for_each(|part| self.ask(Request::RestoreResolved(part.into())))
     }
 
     /// Sends a request whose reply carries nothing.

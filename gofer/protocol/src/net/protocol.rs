@@ -12,7 +12,13 @@ pub const NAME_SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127
 /// No packet on a channel is longer.
 pub const MAX_PACKET: usize = (64 << 10) + 64;
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+/// The most `Resolved` in one message, which must be sent in one piece.
+pub const MAX_RESOLVED: usize = 64;
+
+/// An address that the guest was given for a name.
+pub type Resolved = (IpAddr, String);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Returns a `Description`.
     Describe,
@@ -29,10 +35,21 @@ pub enum Request {
     CheckDestination(Transport, SocketAddr),
     /// Makes the last close of the host stream that comes with the request a reset. The Sentry cannot set options.
     ResetOnClose,
+    /// For a snapshot: returns what the guest has been given, from this index on.
+    ListResolved(usize),
+    /// Says what a restored guest was given. That allows nothing: the gofer looks a name up again when its address is used.
+    RestoreResolved(Vec<Resolved>),
 }
 
 /// The error is an errno.
-pub type Reply = Result<Option<Description>, i32>;
+pub type Reply = Result<Answer, i32>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Done,
+    Description(Description),
+    Resolved(Vec<Resolved>),
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Transport {

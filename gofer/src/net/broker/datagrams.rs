@@ -8,6 +8,7 @@ use crate::net::{Refusal, inspect};
 use abi::errno::*;
 use nix::sys::socket::{setsockopt, sockopt::Ipv4RecvErr, sockopt::Ipv6RecvErr};
 use rustix::net::{RecvFlags, SendFlags, SocketType, ipproto, sockopt};
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -28,6 +29,8 @@ struct DatagramRelay {
     bind_address: Option<BindAddress>,
     /// The peers that the socket has sent to, and so accepts packets from.
     peers: Recent<SocketAddr, MAX_PEERS>,
+    /// The address by which a restored guest knows each peer that has moved.
+    old_addresses: HashMap<SocketAddr, SocketAddr>,
 }
 
 fn open(transport: Transport, like: SocketAddr) -> SysResult<UdpSocket> {
@@ -106,6 +109,7 @@ impl Broker {
             sockets,
             bind_address,
             peers: Recent::new(),
+            old_addresses: HashMap::new(),
         };
         self.spawn(exchange.run()).and(Ok(far))
     }
@@ -140,11 +144,19 @@ impl DatagramRelay {
             }
             self.broker.firewall.note_inbound_peer(packet.peer);
         }
-        self.channel.offer(packet, payload);
+        let peer = self.old_addresses.get(&packet.peer).copied().unwrap_or(packet.peer);
+        self.channel.offer(Packet { peer, ..packet }, payload);
     }
 
     async fn send(&mut self, mut to: SocketAddr, payload: &[u8]) -> SysResult<()> {
-        let firewall = &self.broker.firewall;
+        let (firewall, given) = (&self.broker.firewall, to);
+        if firewall.needs_lookup(to) {
+            to = Box::pin(firewall.current_address(to)).await;
+        }
+        self.old_addresses.remove(&to);
+        if to != given && self.old_addresses.len() < MAX_PEERS {
+            self.old_addresses.insert(to, given);
+        }
         match firewall.admit(self.transport, to)? {
             Handling::NameServer => {
                 let (channel, query) =

@@ -19,20 +19,23 @@ use tokio::sync::Semaphore;
 const MAX_LOOKUPS: usize = 256;
 const MAX_RECENT: usize = 8192;
 /// The addresses that stand for names which only a proxy can resolve. They are reserved for benchmarks.
-const SYNTHETIC_BLOCK: (Ipv4Addr, u8) = (Ipv4Addr::new(198, 19, 0, 0), 17);
+const FIRST_SYNTHETIC: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 0);
+pub const SYNTHETIC_BLOCK: Cidr = Cidr::v4(FIRST_SYNTHETIC.octets(), 17);
 /// The timeout of a DNS lookup, when a proxy could resolve the name instead.
 const LOOKUP_TIMEOUT_WITH_PROXY: Duration = Duration::from_secs(2);
 
 pub struct Firewall {
-    policy: Policy,
+    pub(super) policy: Policy,
     resolver: Mutex<Arc<Resolver>>,
     /// As in `Settings`.
     resolver_updates: Option<tokio::sync::Mutex<UnixStream>>,
     proxies: OnceLock<Proxies>,
-    synthetic: Mutex<SyntheticAddresses>,
+    pub(super) synthetic: Mutex<SyntheticAddresses>,
     lookups: Semaphore,
     /// Programs keep an address for longer than DNS says, so it is forgotten only to make room.
-    resolved: Mutex<Recent<(IpAddr, String)>>,
+    pub(super) resolved: Mutex<Recent<(IpAddr, String)>>,
+    /// What a snapshot says that the guest was given. It allows nothing.
+    pub(super) restored: Mutex<Recent<(IpAddr, String)>>,
     /// The peers that have sent a datagram to a server of the guest's, and so may be answered.
     inbound_peers: Mutex<Recent<SocketAddr>>,
     /// The datagram destinations that have been reported, so that not every datagram is.
@@ -42,19 +45,27 @@ pub struct Firewall {
 
 /// The addresses that were assigned to names which only a proxy can resolve.
 #[derive(Default)]
-struct SyntheticAddresses {
-    addresses: HashMap<String, IpAddr>,
+pub(super) struct SyntheticAddresses {
+    pub(super) addresses: HashMap<String, IpAddr>,
     names: HashMap<IpAddr, String>,
+    /// The last one that is taken, counted from the start of the block.
+    last: u32,
 }
 
 impl SyntheticAddresses {
+    /// Keeps an address that a restored guest knows from going to another name.
+    pub fn reserve(&mut self, address: IpAddr) {
+        if let (IpAddr::V4(own), true) = (address, SYNTHETIC_BLOCK.contains(address)) {
+            self.last = self.last.max(own.to_bits() - FIRST_SYNTHETIC.to_bits());
+        }
+    }
+
     /// `None` once all are taken.
     fn assign(&mut self, name: &str) -> Option<IpAddr> {
         if !self.addresses.contains_key(name) {
-            let next = IpAddr::V4((SYNTHETIC_BLOCK.0.to_bits() + 1 + self.names.len() as u32).into());
-            Cidr { address: SYNTHETIC_BLOCK.0.into(), prefix: SYNTHETIC_BLOCK.1 }
-                .contains(next)
-                .then_some(())?;
+            let next = IpAddr::V4((FIRST_SYNTHETIC.to_bits() + self.last + 1).into());
+            SYNTHETIC_BLOCK.contains(next).then_some(())?;
+            self.last += 1;
             self.addresses.insert(name.into(), next);
             self.names.insert(next, name.into());
         }
@@ -75,7 +86,8 @@ pub enum Handling {
 /// A set that forgets its oldest members.
 pub struct Recent<T, const LIMIT: usize = MAX_RECENT> {
     pub members: BTreeSet<T>,
-    order: VecDeque<T>,
+    /// Oldest first.
+    pub order: VecDeque<T>,
 }
 
 impl<T: Ord + Clone, const LIMIT: usize> Recent<T, LIMIT> {
@@ -96,6 +108,13 @@ impl<T: Ord + Clone, const LIMIT: usize> Recent<T, LIMIT> {
     }
 }
 
+impl Recent<(IpAddr, String)> {
+    pub fn names_of(&self, address: IpAddr) -> impl Iterator<Item = &String> {
+        let entries = self.members.range((address, String::new())..);
+        entries.take_while(move |entry| entry.0 == address).map(|entry| &entry.1)
+    }
+}
+
 impl Firewall {
     pub fn new(policy: Policy, resolver: Resolver, resolver_updates: Option<UnixStream>) -> Self {
         let (resolved, inbound_peers) = (Recent::new().into(), Recent::new().into());
@@ -107,6 +126,7 @@ impl Firewall {
             synthetic: Mutex::default(),
             lookups: Semaphore::new(MAX_LOOKUPS),
             resolved,
+            restored: Recent::new().into(),
             inbound_peers,
             reported: Recent::new().into(),
             refusals: Refusals::default(),
@@ -211,10 +231,7 @@ impl Firewall {
         if let Some(name) = self.synthetic.lock().names.get(&address) {
             return vec![name.clone()];
         }
-        let resolved = self.resolved.lock();
-        let entries =
-            resolved.members.range((address, String::new())..).take_while(|entry| entry.0 == address);
-        entries.map(|entry| entry.1.clone()).collect()
+        self.resolved.lock().names_of(address).cloned().collect()
     }
 
     pub fn note_inbound_peer(&self, from: SocketAddr) {

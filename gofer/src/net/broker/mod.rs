@@ -6,9 +6,10 @@ mod datagrams;
 mod firewall;
 mod inbound;
 mod proxied;
+mod restored;
 mod streams;
 
-use super::protocol::{Description, Reply, Request, channel};
+use super::protocol::{Answer, Description, Reply, Request, channel};
 use super::secret::{SecretConfig, SecretInjector};
 use super::{Cidr, Interface, InterfaceAddress, Policy, Proxies, Resolver, Route, RouteSocket, Topology};
 use crate::wire;
@@ -221,7 +222,7 @@ impl Broker {
                     message => message?,
                 };
                 let (reply, fd): (Reply, _) = match self.answer(request, fds.pop()).await {
-                    Ok((description, fd)) => (Ok(description), fd),
+                    Ok((answer, fd)) => (Ok(answer), fd),
                     Err(error) => (Err(error.raw()), None),
                 };
                 match wire::send(sentry, &reply, fd.as_ref().map(AsFd::as_fd).as_slice()) {
@@ -253,12 +254,19 @@ impl Broker {
         &'static self,
         request: Request,
         fd: Option<OwnedFd>,
-    ) -> SysResult<(Option<Description>, Option<OwnedFd>)> {
+    ) -> SysResult<(Answer, Option<OwnedFd>)> {
         if *self.is_cut_off.borrow() {
             return Err(ENETDOWN);
         }
         let channel = match request {
-            Request::Describe => return Ok((Some(self.describe()?), None)),
+            Request::Describe => return Ok((Answer::Description(self.describe()?), None)),
+            Request::ListResolved(start) => {
+                return Ok((Answer::Resolved(self.firewall.list_resolved(start)), None));
+            }
+            Request::RestoreResolved(all) => {
+                all.into_iter().for_each(|resolved| self.firewall.restore_resolved(resolved));
+                None
+            }
             Request::Connect(to) => Some(self.connect(canonical(to))?),
             Request::OpenAcceptChannel => Some(self.inbound.open()?),
             Request::Listen(bind_address) => self.listen(bind_address).map(|()| None)?,
@@ -266,12 +274,14 @@ impl Broker {
             Request::OpenDatagram(transport, bind_address) => {
                 Some(self.exchange(transport, bind_address).await?)
             }
+            // The lookup takes time, so it is left to the check of the first packet.
+            Request::CheckDestination(_, to) if self.firewall.needs_lookup(canonical(to)) => None,
             Request::CheckDestination(transport, to) => {
                 self.firewall.admit(transport, canonical(to)).map(|_| None)?
             }
             Request::ResetOnClose => streams::reset_on_close(fd.ok_or(EBADF)?).map(|()| None)?,
         };
-        Ok((None, channel))
+        Ok((Answer::Done, channel))
     }
 
     fn describe(&self) -> SysResult<Description> {

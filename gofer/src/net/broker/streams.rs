@@ -83,12 +83,24 @@ impl Channel {
 
 impl Broker {
     pub(super) fn connect(&'static self, to: SocketAddr) -> SysResult<OwnedFd> {
-        let handling = self.firewall.admit(Transport::Tcp, to)?;
+        let handling =
+            (!self.firewall.needs_lookup(to)).then(|| self.firewall.admit(Transport::Tcp, to)).transpose()?;
         let (channel, far) = Channel::new()?;
         self.spawn(self.carry(channel, to, handling)).and(Ok(far))
     }
 
-    async fn carry(&'static self, channel: Channel, to: SocketAddr, handling: Handling) -> SysResult<()> {
+    /// `handling` is `None` if `to` can be judged only after a lookup.
+    async fn carry(
+        &'static self,
+        channel: Channel,
+        to: SocketAddr,
+        handling: Option<Handling>,
+    ) -> SysResult<()> {
+        let to = if handling.is_none() { Box::pin(self.firewall.current_address(to)).await } else { to };
+        let handling = match handling.map_or_else(|| self.firewall.admit(Transport::Tcp, to), Ok) {
+            Ok(handling) => handling,
+            Err(error) => return channel.send(&Opened::Err(error.raw()), &[], None).await,
+        };
         if handling == Handling::NameServer {
             return self.answer_queries(channel.open_relay_socket().await?).await;
         }
