@@ -5,6 +5,7 @@
 mod cgroup;
 mod compile;
 mod isolation;
+mod restores;
 
 pub use cgroup::{cgroup_parents, cgroup_tree, remove_cgroups};
 pub use isolation::{TEST_PROGRAM, expected_skip, skip};

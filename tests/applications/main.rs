@@ -1,8 +1,10 @@
 //! Large real programs under `cloison do`. `.ci/applications` installs them and runs these tests.
 
 #[macro_use]
-#[path = "harness/mod.rs"]
+#[path = "../harness/mod.rs"]
 mod harness;
+
+mod snapshots;
 
 use harness::Scene;
 
