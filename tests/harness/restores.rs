@@ -1,7 +1,7 @@
 //! Runs a script while its sandbox is saved, killed and restored at random moments. `SEED` changes them.
 
 use super::{Outcome, Running, Scene, eventually};
-use proptest::prelude::Rng;
+use proptest::prelude::RngExt;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use std::time::Duration;
 
