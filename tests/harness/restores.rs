@@ -14,11 +14,14 @@ impl Scene {
         let start = |arguments: &[&str]| {
             let mut command = self.cloison(&["do", "--name", "box", "--no-workspace", "--ro", ".:/in"]);
             let running = Running::start(command.args(flags).args(arguments));
-            eventually(|| self.has_ended(&running) || self.run(&["state", "box"]).stdout.contains("\"running\""));
+            eventually(|| {
+                self.has_ended(&running) || self.run(&["state", "box"]).stdout.contains("\"running\"")
+            });
             running
         };
         // A sandbox runs on between its save and its kill, so what it printed as it went would be printed twice.
-        let wrapper = r#"cd /tmp; sh -ec "$0" >.output 2>&1 </dev/null; status=$?; cat .output; exit $status"#;
+        let wrapper =
+            r#"cd /tmp; sh -ec "$0" >.output 2>&1 </dev/null; status=$?; cat .output; exit $status"#;
         let mut running = start(&["sh", "-c", wrapper, script]);
         for count in 0.. {
             // A sandbox that is saved twice points into the first snapshot's pages.

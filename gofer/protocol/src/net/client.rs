@@ -13,11 +13,7 @@ impl Client {
         Self(Mutex::new(link))
     }
 
-    fn call(
-        &self,
-        request: Request,
-        fds: &[BorrowedFd<'_>],
-    ) -> SysResult<(Answer, Option<OwnedFd>)> {
+    fn call(&self, request: Request, fds: &[BorrowedFd<'_>]) -> SysResult<(Answer, Option<OwnedFd>)> {
         let link = self.0.lock();
         let exchange = wire::send(&*link, &request, fds).and_then(|()| wire::receive::<Reply>(&*link));
         let (reply, mut fds) = exchange.map_err(|_| ENETDOWN)?;
@@ -25,7 +21,9 @@ impl Client {
     }
 
     pub fn describe(&self) -> SysResult<Description> {
-        let (Answer::Description(description), _) = self.call(Request::Describe, &[])? else { return Err(EPROTO) };
+        let (Answer::Description(description), _) = self.call(Request::Describe, &[])? else {
+            return Err(EPROTO);
+        };
         Ok(description)
     }
 
