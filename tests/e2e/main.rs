@@ -47,6 +47,7 @@ mod rlimits;
 mod samples;
 mod secrets;
 mod shortcuts;
+mod snapshots;
 mod streams;
 mod stub;
 mod unsaved;

@@ -71,7 +71,8 @@ start_docker() {
   # dockerd would raise the host's limits on keys.
   mount --bind -o ro /proc/sys/kernel/keys /proc/sys/kernel/keys
   start_containerd
-  echo '{}' >daemon.json
+  # Checkpoints are experimental.
+  echo '{"experimental": true}' >daemon.json
   cloison install docker --config daemon.json >/dev/null
   dockerd --config-file daemon.json --containerd /run/containerd/containerd.sock --default-runtime "$runtime" \
     --cgroup-parent "$cgroup" --exec-opt native.cgroupdriver=cgroupfs --dns 127.0.0.1 >dockerd.log 2>&1 &

@@ -14,9 +14,7 @@ impl Scene {
         let start = |arguments: &[&str]| {
             let mut command = self.cloison(&["do", "--name", "box", "--no-workspace", "--ro", ".:/in"]);
             let running = Running::start(command.args(flags).args(arguments));
-            eventually(|| {
-                self.has_ended(&running) || self.run(&["state", "box"]).stdout.contains("\"running\"")
-            });
+            eventually(|| self.has_started("box", &running));
             running
         };
         // A sandbox runs on between its save and its kill, so what it printed as it went would be printed twice.
@@ -44,7 +42,9 @@ impl Scene {
         unreachable!()
     }
 
-    fn has_ended(&self, running: &Running) -> bool {
+    /// Whether the named sandbox of this command runs, or the command has ended.
+    pub fn has_started(&self, name: &str, running: &Running) -> bool {
         super::status_field(running.child.id(), "State").is_none_or(|state| state == "Z")
+            || self.run(&["state", name]).stdout.contains("\"running\"")
     }
 }

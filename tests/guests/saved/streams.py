@@ -1,38 +1,12 @@
-"""Sets up each kind of stream, waits for a line of input, and then checks that all is as it was.
+"""Pipes, sockets, IPC and terminals."""
 
-The wait is for a snapshot. Each check is a generator that yields there, and passes on Linux too.
-"""
-
-import ctypes, errno, faulthandler, fcntl, os, pty, select, signal, socket, struct, sys, tempfile, termios, threading, time, traceback, tty
+import errno, fcntl, pty, select, signal, socket, struct, termios, tty
+from checks import *
 from select import EPOLLET, EPOLLIN, EPOLLONESHOT, POLLHUP, POLLIN, POLLOUT, POLLPRI
 from socket import AF_INET, AF_INET6, AF_UNIX, MSG_DONTWAIT, SOCK_DGRAM, SOCK_SEQPACKET, SOL_SOCKET
 
-libc = ctypes.CDLL(None, use_errno=True)
 libc.shmat.restype = ctypes.c_void_p
-long = ctypes.c_long
-checks = []
-check = checks.append
-LONG_WAIT = 3600
 IPC_RMID, IPC_STAT, IPC_NOWAIT, SEM_UNDO, GETVAL, GETNCNT = 0, 2, 0o4000, 0x1000, 12, 14
-
-
-def same(found, expected):
-    assert found == expected, f"{found!r:.300} is not {expected!r:.300}"
-
-
-def fails(number, call, *arguments):
-    try:
-        result = call(*arguments)
-    except OSError as error:
-        return same(error.errno, number)
-    raise AssertionError(f"it gave {result!r}")
-
-
-def c(name, *arguments):
-    result = getattr(libc, name)(*arguments)
-    if result == -1:
-        raise OSError(ctypes.get_errno(), name)
-    return result
 
 
 def events(file, timeout=0):
@@ -45,25 +19,11 @@ def readable(file):
     assert select.select([file], [], [], LONG_WAIT)[0]
 
 
-def until(condition):
-    while not condition():
-        time.sleep(0.005)
-
-
 def read_exactly(fd, count):
     data = b""
     while len(data) < count:
         data += os.read(fd, count - len(data))
     return data
-
-
-def blocked(call, *arguments):
-    """Starts a call in a thread, waits until that sleeps, and gives a function that gives its result."""
-    results = []
-    thread = threading.Thread(target=lambda: results.append(call(*arguments)), daemon=True)
-    thread.start()
-    until(lambda: open(f"/proc/self/task/{thread.native_id}/stat").read().rsplit(") ")[1][0] == "S")
-    return lambda: thread.join() or results[0]
 
 
 def tcp_pair(listener):
@@ -431,20 +391,5 @@ def blocked_calls():
 
 
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGUSR2, signal.SIGIO])
-os.chdir(tempfile.mkdtemp())
 # Those that fork come first, so that their children hold none of the others' files.
-first = ["sessions", "namespaces", "semaphores_and_messages"]
-running = [start() for start in sorted(checks, key=lambda start: start.__name__ not in first)]
-for one in running:
-    next(one)
-print("ready", flush=True)
-same(sys.stdin.readline(), "go\n")
-faulthandler.dump_traceback_later(60, exit=True)
-has_failed = False
-for one in running:
-    try:
-        next(one, None)
-    except Exception:
-        has_failed = True
-        traceback.print_exc()
-print("failed" if has_failed else "as it was")
+main(first=["sessions", "namespaces", "semaphores_and_messages"])

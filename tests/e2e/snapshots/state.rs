@@ -1,0 +1,133 @@
+//! Everything inside a sandbox comes back.
+
+use super::script;
+use crate::harness::*;
+use crate::images::layout::{Entry, Layer, TestImage};
+use crate::images::programs;
+use std::io::Write;
+use std::path::Path;
+use std::time::Duration;
+
+fn copy_checks(scene: &Scene) {
+    for name in ["checks.py", "files.py", "memory.py", "streams.py", "tasks.py"] {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/guests/saved").join(name);
+        scene.write(name, std::fs::read(path).unwrap());
+    }
+}
+
+fn finish(mut guest: Running) -> String {
+    guest.child.stdin.as_mut().unwrap().write_all(b"go\n").unwrap();
+    let outcome = guest.finish();
+    assert_eq!(outcome.stderr, "");
+    outcome.output()
+}
+
+/// The checks must pass in the sandbox that was saved, in its clone, and in a clone of that on the other back end.
+fn check(scene: &Scene, program: &str) {
+    copy_checks(scene);
+    let other = if scene.platform == "ptrace" { "seccomp" } else { "ptrace" };
+    let start = |name, platform, arguments: &[&str]| {
+        let mut command = scene.host(&scene.binary);
+        command.args(["--platform", platform, "--root", "../state", "do", "--name", name]);
+        Running::start(command.args(["--no-workspace", "--ro", ".:/in"]).args(arguments))
+    };
+    let mut base = start("base", scene.platform, &["python3", &format!("/in/{program}")]);
+    assert_eq!(base.line(), "ready");
+    scene.run(&["snapshot", "save", "base", "first"]).output();
+    let clone = start("clone", scene.platform, &["--from", "first"]);
+    eventually(|| scene.has_started("clone", &clone));
+    let saved = scene.run(&["snapshot", "save", "clone", "second"]);
+    assert_eq!([finish(base), finish(clone)], ["as it was"; 2]);
+    saved.output();
+    assert_eq!(finish(start("last", other, &["--from", "second"])), "as it was");
+}
+
+test!(memory, |scene| check(scene, "memory.py"));
+test!(tasks, |scene| check(scene, "tasks.py"));
+test!(files, |scene| check(scene, "files.py"));
+test!(streams, |scene| check(scene, "streams.py"));
+
+#[test]
+#[ignore = "needs root"]
+fn the_checks_pass_on_linux() {
+    Scene::as_root("none", |scene| {
+        copy_checks(scene);
+        std::fs::write("/proc/sys/net/ipv4/ping_group_range", "0 0").unwrap();
+        for program in ["memory.py", "tasks.py", "files.py", "streams.py"] {
+            let outcome = scene.host_shell(&format!("echo go | python3 {program} 2>&1 >result; cat result"));
+            assert_eq!(outcome.output(), "ready\nas it was");
+        }
+    });
+}
+
+test!(a_busy_workload_survives_restores_at_random_moments, |scene| {
+    scene.write("check.h", include_str!("../../guests/check.h"));
+    scene.write("busy.c", include_str!("../../guests/busy.c"));
+    scene.build("busy", "-static -pthread busy.c", &[&scene.workspace]);
+    let script = "mkfifo answers; { exec 3<answers
+        while echo; [ $(head -c 1 <&3) = n -o $((rounds += 1)) -lt 15 ]; do sleep 0.1; done
+        exec >&-; cat <&3 >result; } | /in/busy >answers; cat result";
+    let (outcome, restores) = scene.run_with_restores(&[], script, Duration::from_millis(400));
+    assert_eq!(outcome.output(), "ok");
+    assert!(restores > 0);
+});
+
+test!(time_stands_still_between_a_save_and_a_restore, |scene| {
+    let uptimes = script(
+        scene,
+        "keep base --no-workspace; cloison snapshot save base ready; inside base 'cat /proc/uptime'; sleep 1
+        keep clone --from ready; inside clone 'cat /proc/uptime'; inside base 'cat /proc/uptime'",
+    );
+    let uptimes = uptimes.output();
+    let uptimes = Vec::from_iter(uptimes.lines().map(|it| it.split(' ').next().unwrap().parse::<f64>().unwrap()));
+    assert!(uptimes[1] < uptimes[2] - 0.9, "{uptimes:?}");
+});
+
+test!(the_writable_layer_comes_back_over_its_image, |scene| {
+    let files = Layer::new().file("data/edited", "old\n").file("data/deleted", "").file("data/kept", "kept\n");
+    let files = files.with(Entry::file("data/moved/file", "moved\n").owner(12, 34));
+    let tools = programs::layer(&["sh", "cat", "rm", "mv", "chown", "find", "sort", "head", "sleep"]);
+    let source = TestImage::new([tools, files]).write_layout(scene, "../image");
+    let outcome = script(
+        scene,
+        &format!(
+            r#"cloison image tag {source} task; keep base --image task --no-workspace --disk 1m -- sleep 1000
+            inside base 'cd /data; echo new >>edited; rm deleted; mv moved renamed; head -c 700000 /dev/zero >large; chown 5:6 kept'
+            cloison snapshot save base ready; inside base 'echo later >/data/edited'; cloison delete --force base
+            keep one --from ready; keep two --from ready; inside one 'echo one >>/data/edited; rm /data/large'
+            inside two 'cd /data; find * -type f -printf "%p %U:%G %s\n" | sort; cat edited renamed/file
+                head -c 700000 /dev/zero 2>/dev/null >more || echo full'
+            inside one 'head -c 700000 /dev/zero >/data/more; cat /data/edited'
+            cloison delete --force one; cloison delete --force two; cloison image prune --all >/dev/null
+            cloison do --from ready cat /data/kept; cloison snapshot export ready ../ready"#
+        ),
+    );
+    let listing = "edited 0:0 8\nkept 5:6 5\nlarge 0:0 700000\nrenamed/file 12:34 6";
+    assert_eq!(outcome.output(), format!("{listing}\nold\nnew\nmoved\nfull\nold\nnew\none\nkept"));
+
+    let elsewhere = "export XDG_DATA_HOME=$HOME/elsewhere; cloison snapshot import --force ../ready ready";
+    script(scene, &format!("{elsewhere}; cloison do --from ready true")).assert_refused(125, "it needs the image task");
+    let with_image = format!("{elsewhere}; cloison image tag {source} other; cloison do --from ready cat /data/edited");
+    assert_eq!(script(scene, &with_image).output(), "old\nnew");
+});
+
+test!(what_cannot_be_saved_is_named_and_the_sandbox_runs_on, |scene| {
+    // An exec waits for the traced thread that it has killed, which its tracer never reaps.
+    scene.write(
+        "held.py",
+        "import ctypes, os, sys, threading, time
+(told, tell), (traced, trace) = os.pipe(), os.pipe()
+if os.fork() == 0:
+    thread = threading.Thread(target=time.sleep, args=[999])
+    thread.start(), os.write(tell, b'%d' % thread.native_id), os.read(traced, 1), os.execlp('echo', 'echo', 'went on')
+tid = int(os.read(told, 9))
+assert ctypes.CDLL(None).ptrace(0x4206, tid, None, None) == 0
+os.write(trace, b'x'), os.waitid(os.P_PID, tid, os.WEXITED | os.WNOWAIT | 0x40000000)
+print('held', flush=True), sys.stdin.read(), os.waitpid(tid, 0x40000000), os.wait()",
+    );
+    let mut guest = Running::start(&mut scene.cloison(&["do", "--name", "base", "python3", "held.py"]));
+    assert_eq!(guest.line(), "held");
+    scene.run(&["snapshot", "save", "base", "ready"]).assert_refused(125, "in the middle of an exec");
+    assert_eq!(scene.run(&["snapshot", "list", "--quiet"]).output(), "");
+    assert_eq!(guest.finish().output(), "went on");
+});
