@@ -9,6 +9,8 @@ pub const RED_ZONE: u64 = 128;
 
 pub mod flags {
     pub const TRAP: u64 = 1 << 8;
+    /// It is always set.
+    pub const FIXED: u64 = 1 << 1;
     pub const INTERRUPT: u64 = 1 << 9;
     pub const DIRECTION: u64 = 1 << 10;
     pub const RESUME: u64 = 1 << 16;

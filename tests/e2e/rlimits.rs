@@ -32,7 +32,8 @@ test!(a_limit_that_stops_the_start_is_named, |scene| {
     for limit in ["-f 8", "-n 12", "-u 3", "-v 100000", "-d 5000"] {
         let outcome = under(scene, limit, &format!("{DO} true"));
         // Root may be able to raise it for cloison's own processes.
-        let is_named = outcome.status == Some(125) && outcome.stderr.contains(&format!("ulimit {limit}"));
+        let is_named =
+            matches!(outcome.status, Some(125 | 126)) && outcome.stderr.contains(&format!("ulimit {limit}"));
         assert!(outcome.status == Some(0) || is_named, "{limit}: {outcome:#?}");
     }
 });

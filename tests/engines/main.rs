@@ -41,7 +41,13 @@ engine_test!(docker_with_runc, "docker", "runc", "docker.cases");
 engine_test!(docker_with_cloison, "docker", "cloison", "docker.cases", "docker-cloison.cases");
 engine_test!(containerd_with_runc, "containerd", "runc", "containerd.cases");
 engine_test!(containerd_with_our_shim, "containerd", "shim", "containerd.cases", "containerd-cloison.cases");
-engine_test!(containerd_with_the_runc_shim, "containerd", "cloison", "containerd.cases", "containerd-cloison.cases");
+engine_test!(
+    containerd_with_the_runc_shim,
+    "containerd",
+    "cloison",
+    "containerd.cases",
+    "containerd-cloison.cases"
+);
 engine_test!(podman_with_runc, "podman", "runc", "podman.cases");
 engine_test!(podman_with_cloison, "podman", "cloison", "podman.cases");
 engine_test!(many_containers_leave_nothing, "containerd", "shim", "many.cases");

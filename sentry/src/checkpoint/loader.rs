@@ -15,6 +15,7 @@ use std::sync::{Arc, Weak};
 const MAX_DEPTH: usize = 24;
 
 type Work = Box<dyn FnOnce(&mut Loader) -> Result<()> + Send>;
+pub type BeforeThaw = Box<dyn FnOnce() + Send>;
 
 pub struct Loader {
     pub context: Context,
@@ -24,6 +25,7 @@ pub struct Loader {
     depth: usize,
     later: VecDeque<Work>,
     last: VecDeque<Work>,
+    before_thaw: Vec<BeforeThaw>,
     now: Instant,
 }
 
@@ -44,6 +46,7 @@ impl Loader {
     pub fn new(state: &'static [u8], page_files: PageFiles) -> Result<Self> {
         let mut rest = state.strip_prefix(MAGIC).ok_or_else(|| damaged("its state is not a kernel's"))?;
         let version = take(&mut rest).map_or(0, u32::from_le_bytes);
+        check(version > 0, "its state has no version")?;
         if version > VERSION {
             return Err(Error(format!(
                 "the snapshot's state has version {version}, which needs a newer cloison"
@@ -54,8 +57,18 @@ impl Loader {
             let (number, record) = take_record(&mut rest).ok_or_else(|| damaged("its state is cut short"))?;
             check(records.insert(number, record).is_none(), "two records have one number")?;
         }
-        let (context, objects, later, last) = Default::default();
-        Ok(Self { context, records, objects, page_files, depth: 0, later, last, now: Instant::now() })
+        let (context, objects, later, last, before_thaw) = Default::default();
+        Ok(Self {
+            context,
+            records,
+            objects,
+            page_files,
+            depth: 0,
+            later,
+            last,
+            before_thaw,
+            now: Instant::now(),
+        })
     }
 
     fn entry(&self, number: Ref) -> Result<(&'static str, &'static [u8])> {
@@ -128,11 +141,17 @@ impl Loader {
         self.last.push_back(Box::new(work));
     }
 
-    pub fn finish(&mut self) -> Result<()> {
+    /// Runs `work` just before guest code runs, by when an engine's hooks have set the container's network up.
+    pub fn before_thaw(&mut self, work: impl FnOnce() + Send + 'static) {
+        self.before_thaw.push(Box::new(work));
+    }
+
+    /// Returns what `before_thaw` has been given.
+    pub fn finish(&mut self) -> Result<Vec<BeforeThaw>> {
         while let Some(work) = self.later.pop_front().or_else(|| self.last.pop_front()) {
             work(self)?;
         }
-        Ok(())
+        Ok(std::mem::take(&mut self.before_thaw))
     }
 
     /// Has the present stand for the moment of the save.

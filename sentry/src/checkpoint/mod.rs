@@ -11,7 +11,7 @@ mod pages;
 mod saver;
 mod values;
 
-pub use loader::Loader;
+pub use loader::{BeforeThaw, Loader};
 pub use pages::{PageFiles, Pages, PagesFile, PagesRecord, PagesWriter};
 pub use saver::Saver;
 pub use serde::{Deserialize, Serialize};

@@ -89,9 +89,7 @@ impl Kernel {
     /// Gives a saver what only the freezer and the stubs have. The kernel must be frozen.
     pub async fn collect_threads(&self, saver: &mut Saver) -> Result<()> {
         for (task, saved) in self.freezer.map_parked(SavedThread::new) {
-            let held =
-                || Error(format!("thread {} is held by a tracer in the middle of an exec", task.tid()));
-            let (saved, thread, memory) = (saved.ok_or_else(held)?, task.thread()?, task.memory()?);
+            let (thread, memory) = (task.thread()?, task.memory()?);
             let fp_state = thread.fp_state().await.map_err(lost_thread(&task))?;
             thread.expect_long_wait();
             saver.context.state::<ParkedTasks>().0.insert(task.tid(), saved(fp_state));

@@ -54,6 +54,8 @@ pub struct Kernel {
     pub boot_id: OnceLock<SysResult<Vec<u8>>>,
     /// The files of pages that it has saved or been restored from.
     pub page_files: Mutex<Vec<Weak<crate::checkpoint::PagesFile>>>,
+    /// What a restore has left to do.
+    pub before_thaw: Mutex<Vec<crate::checkpoint::BeforeThaw>>,
     pub tasks: Mutex<task::TaskSet>,
     pub freezer: freezer::Freezer,
     load: Mutex<task::Load>,
@@ -88,6 +90,7 @@ impl Kernel {
             nsfs_device: vfs.new_device_id(),
             boot_id: OnceLock::new(),
             page_files: Mutex::default(),
+            before_thaw: Mutex::default(),
             tasks: Mutex::default(),
             freezer: Default::default(),
             load: task::Load::since(Instant::now().0).into(),

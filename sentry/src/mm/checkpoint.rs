@@ -284,9 +284,10 @@ impl Save for MemoryManager {
                 builder.add_unpatched(range, vma, mapping);
             }
         }
-        let mut copied = Vec::new();
-        for RunRecord { start, end, pages } in record.copied {
-            let range = checked_range(start, end, LOWEST_ADDRESS)?;
+        let (mut runs, mut copied) = (record.copied, Vec::<Run>::new());
+        runs.sort_by_key(|run| run.start);
+        for RunRecord { start, end, pages } in runs {
+            let range = checked_range(start, end, copied.last().map_or(LOWEST_ADDRESS, |run| run.0.end))?;
             let vma = builder.map.find(start).filter(|(_, vma)| may_have_own_pages(vma));
             check(
                 vma.is_some() && builder.map.mapped_until(range.clone()) == end,

@@ -126,9 +126,13 @@ impl MemoryManager {
         for (part, vma) in saved {
             let before = (next < part.start).then(|| InjectedCall::advise(next..part.start, advice));
             next = part.end;
+            // The host reports a hole after it has discarded the rest.
+            thread
+                .execute(before.as_slice())
+                .await
+                .or_else(|it| if it == ENOMEM { Ok(()) } else { Err(it) })?;
             if is_crowded {
                 // One more mapping for each discard would use up the guest's. This frees no memory, but reads the same.
-                thread.execute(before.as_slice()).await?;
                 let fill = |offset, buffer: &mut [u8]| {
                     buffer.fill(0);
                     let read = |it: &super::MappedFile| {
@@ -139,7 +143,7 @@ impl MemoryManager {
                 overwrite(thread, part.clone(), vma.protection, fill).await?;
             } else {
                 let (vma, calls) = vma.new_part(part.clone(), None)?;
-                thread.execute(&Vec::from_iter(before.into_iter().chain(calls))).await?;
+                thread.execute(&calls).await?;
                 self.state.write().map.insert(part, vma);
             }
         }

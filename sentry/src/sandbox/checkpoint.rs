@@ -154,7 +154,8 @@ impl Sandbox {
             record.first_process.map(|first| Child::restore(first, streams.unwrap_or_default(), loader));
         let first = first.transpose()?.filter(|_| has_streams);
         loader.object::<crate::kernel::namespace::NsProxy>(record.nsproxy)?;
-        loader.finish()?;
+        let before_thaw = loader.finish()?;
+        *kernel.before_thaw.lock() = before_thaw;
         mounts::mount_new(&task, loader.context.state()).map_err(Error).map(|()| first)
     }
 }

@@ -86,6 +86,8 @@ impl Sandbox {
     }
 
     pub async fn thaw(self) {
+        let before_thaw = std::mem::take(&mut *self.kernel.before_thaw.lock());
+        before_thaw.into_iter().for_each(|work| work());
         self.kernel.thaw(FREEZE_TIMEOUT).await;
     }
 

@@ -1,10 +1,10 @@
 //! Builds a sandbox's mount tree from its configuration.
 
 use super::copy_up;
-use crate::config::{DiskFiles, ImageFiles, KernelConfig, MountConfig, MountSource};
+use crate::config::{DiskFiles, HostMount, ImageFiles, KernelConfig, MountConfig, MountSource};
 use crate::fs::dev;
 use crate::fs::erofs::Erofs;
-use crate::fs::host::HostMounts;
+use crate::fs::host::{HostFs, HostMounts};
 use crate::fs::tmpfs::{self, Tmpfs};
 use crate::kernel::prelude::*;
 use crate::pseudofs::{cgroup, proc, sys};
@@ -23,7 +23,7 @@ fn failure(action: &str, path: &[u8], error: Errno) -> String {
     format!("cannot {action} {}: {error}", String::from_utf8_lossy(path).escape_debug())
 }
 
-fn host_mount(wanted: &MountConfig) -> Option<&crate::config::HostMount> {
+fn host_mount(wanted: &MountConfig) -> Option<&HostMount> {
     if let MountSource::Host(host) | MountSource::ThrowAway(host) = &wanted.source {
         Some(host)
     } else {
@@ -56,7 +56,24 @@ pub fn mount_new(task: &Task, HostMounts(unused): &mut HostMounts) -> Result<(),
             mount.set_flags(
                 mount.flags() | if wanted.read_only { MountFlags::RDONLY } else { MountFlags::empty() },
             );
+        } else if let MountSource::Host(host) = &wanted.source {
+            update_share(task, wanted, host)?;
         }
+    }
+    Ok(())
+}
+
+/// Makes a restored mount of host files as writable as the policy now says.
+fn update_share(task: &Task, wanted: &MountConfig, host: &HostMount) -> Result<(), String> {
+    let Ok(place) = vfs::resolve(task, Fd::CWD, &wanted.target, Lookup::empty()) else {
+        return Ok(());
+    };
+    let fs = place.mount().fs() as &dyn Any;
+    if fs.downcast_ref::<HostFs>().is_some_and(|fs| fs.export() == host.export) {
+        place.mount().lock_read_only(wanted.read_only);
+    } else if host.is_writable && fs.downcast_ref::<Tmpfs>().is_some_and(Tmpfs::is_layer) {
+        let path = String::from_utf8_lossy(&wanted.target);
+        return Err(format!("writes to {path:?} would not reach the host: the snapshot has a layer over it"));
     }
     Ok(())
 }

@@ -39,7 +39,7 @@ pub mod xattr;
 pub use anon::{detached_inode, lone_inode_fs};
 pub use caller::VfsCaller;
 pub use checkpoint::{
-    AttributesRecord, PathRecord, RestoreSignalTarget, Restorer, VfsRestorer, kernel_task,
+    AttributesRecord, PathRecord, RestoreSignalTarget, Restorer, VfsRestorer, cannot_restore, kernel_task,
     restore_file_system, restore_inode, restore_kind, save_reopened,
 };
 pub use context::FsContext;

@@ -145,6 +145,17 @@ impl Mount {
         *self.inherited_flags.lock() = Some(self.flags());
     }
 
+    /// Changes whether a mount is locked read-only. One that a guest has made so stays so.
+    pub fn lock_read_only(&self, read_only: bool) {
+        if let Some(locked) = self.inherited_flags.lock().as_mut()
+            && locked.contains(MountFlags::RDONLY) != read_only
+        {
+            let mut flags = self.flags();
+            [&mut flags, locked].into_iter().for_each(|it| it.set(MountFlags::RDONLY, read_only));
+            self.set_flags(flags);
+        }
+    }
+
     /// Locks the flags and sets `is_pinned`, for a mount that comes into a less privileged namespace.
     pub(super) fn lock_down(&self) {
         self.lock_flags();

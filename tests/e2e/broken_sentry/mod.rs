@@ -157,10 +157,10 @@ test!(it_reaches_no_server_but_the_allowed_one, |scene| {
         Request::Connect((mapped, decoy_address.port()).into()),
         Request::CheckDestination(Transport::Udp, decoy_address),
     ] {
-        assert_eq!(client.ask(request), Err(ECONNREFUSED), "{request:?}");
+        assert_eq!(client.ask(request.clone()), Err(ECONNREFUSED), "{request:?}");
     }
     for request in [Request::Listen(place), Request::OpenDatagram(Transport::Udp, Some(place))] {
-        assert_eq!(client.ask(request), Err(EPERM), "{request:?}");
+        assert_eq!(client.ask(request.clone()), Err(EPERM), "{request:?}");
     }
     decoy.set_nonblocking(true).unwrap();
     assert!(decoy.accept().is_err());

@@ -4,7 +4,8 @@ use crate::bundles::bundle;
 use crate::harness::*;
 
 test!(a_container_goes_on_from_its_checkpoint, |scene| {
-    let guest = "echo in memory >/tmp/note; echo $$ ready; read line; cat /tmp/note; echo $$ $line >>log; exit 3";
+    let guest =
+        "echo in memory >/tmp/note; echo $$ ready; read line; cat /tmp/note; echo $$ $line >>log; exit 3";
     scene.write("config.json", bundle(scene, guest).to_string());
     let mut first = Running::start(&mut scene.cloison(&["run", "one"]));
     assert_eq!(first.line(), "1 ready");

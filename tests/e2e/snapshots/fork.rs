@@ -4,7 +4,10 @@ use super::{STORE, script};
 use crate::harness::*;
 
 test!(clones_are_strangers_and_nothing_is_kept, |scene| {
-    scene.write("counter.sh", "mkfifo /tmp/in /tmp/out; while read -r word </tmp/in; do all=$all$word; echo $all >/tmp/out; done");
+    scene.write(
+        "counter.sh",
+        "mkfifo /tmp/in /tmp/out; while read -r word </tmp/in; do all=$all$word; echo $all >/tmp/out; done",
+    );
     let outcome = script(
         scene,
         &format!(
@@ -34,12 +37,18 @@ seccomp_test!(clones_write_a_host_directory_only_if_it_is_named_again, |scene| {
         r#"keep base -- sh -c 'mkfifo /tmp/in /tmp/out; exec 3>>log
             while read -r word </tmp/in; do (echo $word >&3) 2>/dev/null; echo $? >/tmp/out; done'
         say() { inside $1 "until [ -p /tmp/out ]; do sleep 0.01; done; echo $1 >/tmp/in; cat /tmp/out"; }
-        say base; cloison fork base reader; cloison fork --rw . base writer; cloison fork reader next 2>/dev/null
-        say reader; say writer; say next; inside reader 'cat log; touch new 2>/dev/null || echo refused'; ls"#,
+        say base; cloison fork base refused 2>&1 | grep -o '/log.*open for writing'; cloison fork --rw . base writer; say writer
+        keep idle; cloison fork idle reader; cloison fork reader next 2>/dev/null
+        for name in reader next; do inside $name 'cat log; touch new 2>/dev/null || echo refused' | xargs; done; ls"#,
     );
     assert!(outcome.stderr.contains("workspace is read-only (--rw "), "{outcome:#?}");
     assert_eq!(outcome.stderr.lines().count(), 1, "{outcome:#?}");
-    assert_eq!(outcome.output(), "0\n1\n0\n1\nhost\nbase\nwriter\nrefused\nlog");
+    let shown = outcome.output();
+    assert!(
+        shown.starts_with("0\n/log")
+            && shown.ends_with("0\nhost base writer refused\nhost base writer refused\nlog"),
+        "{shown}"
+    );
 });
 
 seccomp_test!(each_clone_has_its_own_review, |scene| {
@@ -53,7 +62,10 @@ seccomp_test!(each_clone_has_its_own_review, |scene| {
         cloison diff a --stat; cloison apply b >/dev/null; cat edited; ls . made | xargs"#,
     );
     let shown = outcome.output();
-    assert!(shown.contains("made/a ") && shown.contains("edited | +2 -0") && !shown.contains("made/b"), "{shown}");
+    assert!(
+        shown.contains("made/a ") && shown.contains("edited | +2 -0") && !shown.contains("made/b"),
+        "{shown}"
+    );
     assert!(shown.ends_with("host\nbase\nb\n.: edited made made: b"), "{shown}");
     scene.run(&["do", "--from", "ready", "--workspace", ".", "true"]).assert_refused(125, "--review");
 });
@@ -68,4 +80,22 @@ seccomp_test!(each_clone_has_its_own_audit_log, |scene| {
         for log in *.jsonl; do cloison audit $log >/dev/null; done"#,
     );
     assert_eq!(outcome.output(), "log.a.jsonl\nlog.a.jsonl\nrestored.jsonl\nlog.jsonl\nrestored.jsonl");
+});
+
+seccomp_test!(an_imported_review_is_held_to_the_rules, |scene| {
+    let restore = |name: &str, change: &str, flags: &str| {
+        script(
+            scene,
+            &format!(
+                "keep {name} --review; inside {name} '{change}'; cloison snapshot save {name} {name}
+                cloison snapshot export {name} - | cloison snapshot import --force - {name}
+                cloison do --from {name} --workspace . --review --name {name}-again {flags} true"
+            ),
+        )
+    };
+    restore("plain", "touch file", "").output();
+    restore("ruled", "touch file", "--protect file").assert_refused(125, "may not change it: --protect file");
+    let worktree = "git init -q a; git -C a -c user.name=a -c user.email=a@b commit -qm a --allow-empty
+        git -C a worktree add -q ../b";
+    restore("linked", worktree, "").assert_refused(125, "may not lead git to another directory");
 });

@@ -7,26 +7,42 @@ use crate::secrets::{VALUE, with_api};
 seccomp_test!(a_shared_directory_is_absent_until_it_is_named_again, |scene| {
     scene.write("file", "host\n");
     scene.write("private", "hidden\n");
-    let start = r#"keep base -- sh -c 'mkfifo /tmp/in /tmp/out; exec 3<file 4<private; read line </tmp/in; cat <&3 >/tmp/out 2>&1 & cat <&4 >/tmp/other 2>&1; wait'
-        inside base 'until [ -p /tmp/out ]; do sleep 0.01; done'; cloison snapshot save base ready; cloison delete --force base"#;
+    let start = r#"keep base; inside base 'cat file private'; cloison snapshot save base idle
+        inside base '{ exec 3<private; read -r line <&3; sleep 1000 & } >/dev/null 2>&1'; cloison snapshot save base reading"#;
     script(scene, start).output();
-    let workspace = scene.workspace.to_str().unwrap();
-    let guest = format!("echo >/tmp/in; cat /tmp/out; sleep 0.2; cat /tmp/other; cat {workspace}/* 2>&1; true");
-    let restore = |flags: &[&str]| run(scene.cloison(&["do", "--from", "ready"]).args(flags).args(["sh", "-c", &guest]));
+    let restore =
+        |flags: &str| script(scene, &format!("cloison do --from {flags} sh -c 'cat * 2>/dev/null; true'"));
 
-    let without = restore(&[]);
+    let (without, workspace) = (restore("idle"), scene.workspace.display());
     assert!(without.stderr.contains(&format!("these are absent: {workspace} (--workspace ")), "{without:#?}");
-    assert!(!without.stdout.contains("host") && !without.stdout.contains("hidden"), "{without:#?}");
-    let hiding = restore(&["--workspace", ".", "--hide", "private"]).output();
-    assert!(hiding.starts_with("host\n") && !hiding.contains("hidden"), "{hiding}");
-    assert_eq!(restore(&["--workspace", "."]).output(), "host\nhidden\nhost\nhidden");
+    assert_eq!(without.output(), "");
+    assert_eq!(restore("idle --workspace . --hide private").output(), "host");
+    assert_eq!(restore("reading --workspace .").output(), "host\nhidden");
+    for flags in ["reading", "reading --workspace . --hide private"] {
+        let refused = restore(flags);
+        assert!(refused.status == Some(125) && refused.stderr.contains("/private"), "{refused:#?}");
+    }
+});
+
+seccomp_test!(a_share_is_as_writable_as_the_restore_says, |scene| {
+    let outcome = script(
+        scene,
+        "for flag in ro rw; do keep $flag --no-workspace --$flag .:/in; cloison snapshot save $flag $flag; done
+        try() { cloison do --from $1 --$2 .:/in sh -c \"grep ' /in ' /proc/mounts | grep -o ' r[ow]'; touch /in/$2; true\"; }
+        try ro rw; try rw ro; ls",
+    );
+    assert_eq!(outcome.output(), " rw\n ro\nrw");
 });
 
 seccomp_test!(a_guest_cannot_reach_the_store, |scene| {
-    let guest = format!("cat {STORE}/named/ready/manifest.json 2>/dev/null || echo unreadable; rm -rf {STORE} 2>/dev/null; true");
+    let guest = format!(
+        "cat {STORE}/named/ready/manifest.json 2>/dev/null || echo unreadable; rm -rf {STORE} 2>/dev/null; true"
+    );
     let outcome = script(
         scene,
-        &format!("keep base --no-workspace; cloison snapshot save base ready; cloison do --rw ~/.local sh -c '{guest}'; cloison snapshot list -q"),
+        &format!(
+            "keep base --no-workspace; cloison snapshot save base ready; cloison do --rw ~/.local sh -c '{guest}'; cloison snapshot list -q"
+        ),
     );
     assert_eq!(outcome.output(), "unreadable\nready");
 });
@@ -43,11 +59,14 @@ seccomp_test!(limits_are_inherited_and_can_be_changed, |scene| {
     scene.run(&["do", "--from", "ready", "--pids", "2", "true"]).assert_refused(125, "--pids is 2");
 });
 
-seccomp_test!(a_placeholder_works_only_if_the_secret_is_given_again, ignore = "needs ip, curl and openssl", |scene| {
-    let outcome = with_api(
-        scene,
-        &format!(
-            r#"cloison do -d --name base --no-workspace --secret KEY@api.test:8443 -- sh -c 'mkfifo /tmp/in /tmp/out
+seccomp_test!(
+    a_placeholder_works_only_if_the_secret_is_given_again,
+    ignore = "needs ip, curl and openssl",
+    |scene| {
+        let outcome = with_api(
+            scene,
+            &format!(
+                r#"cloison do -d --name base --no-workspace --secret KEY@api.test:8443 -- sh -c 'mkfifo /tmp/in /tmp/out
                 while read -r path </tmp/in; do curl -sS -o /dev/null -H "Authorization: $KEY" https://api.test:8443/$path 2>/dev/null; echo $? >/tmp/out; done'
             ask() {{ cloison exec $1 -- sh -c "until [ -p /tmp/out ]; do sleep 0.01; done; echo $1 >/tmp/in; cat /tmp/out"; }}
             ask base; cloison snapshot save base ready; grep -rl $KEY {STORE} || echo no value
@@ -55,8 +74,11 @@ seccomp_test!(a_placeholder_works_only_if_the_secret_is_given_again, ignore = "n
             cloison do -d --name closed --from ready; ask closed
             KEY=another-value-0123456789 cloison do -d --name given --from ready --secret KEY@api.test:8443; ask given
             seen"#
-        ),
-    );
-    let seen = format!("api.test:8443 /base {VALUE}\napi.test:8443 /forked {VALUE}\napi.test:8443 /given another-value-0123456789");
-    assert_eq!(outcome.output(), format!("0\nno value\n0\n6\n0\n{seen}"));
-});
+            ),
+        );
+        let seen = format!(
+            "api.test:8443 /base {VALUE}\napi.test:8443 /forked {VALUE}\napi.test:8443 /given another-value-0123456789"
+        );
+        assert_eq!(outcome.output(), format!("0\nno value\n0\n6\n0\n{seen}"));
+    }
+);

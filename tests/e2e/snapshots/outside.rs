@@ -4,10 +4,13 @@ use super::script;
 use crate::harness::*;
 use crate::network::in_world;
 
-seccomp_test!(connections_are_reset_and_addresses_work_as_the_new_policy_says, ignore = "needs ip, curl and openssl", |scene| {
-    scene.write(
-        "client.py",
-        "import socket, sys
+seccomp_test!(
+    connections_are_reset_and_addresses_work_as_the_new_policy_says,
+    ignore = "needs ip, curl and openssl",
+    |scene| {
+        scene.write(
+            "client.py",
+            "import socket, sys
 address = socket.gethostbyname('echo.test'), 7
 def echo(connect):
     try:
@@ -18,26 +21,27 @@ def echo(connect):
 stream, datagram = socket.create_connection(address), socket.socket(type=socket.SOCK_DGRAM)
 datagram.connect(address), print('ready', flush=True), sys.stdin.readline()
 print(echo(lambda: stream), echo(lambda: socket.create_connection(address)), echo(lambda: datagram))",
-    );
-    let outcome = in_world(
-        scene,
-        r#"mkfifo ../go; cloison do --name base --no-workspace --allow-host echo.test python3 -c "$(cat client.py)" <../go >out &
+        );
+        let outcome = in_world(
+            scene,
+            r#"mkfifo ../go; cloison do --name base --no-workspace --allow-host echo.test python3 -c "$(cat client.py)" <../go >out &
         exec 3>../go; await grep ready out; cloison snapshot save base ready; echo >&3; wait; tail -1 out
         echo | cloison do --from ready --allow-host echo.test
         echo | cloison do --from ready --allow-host unrelated.example
         echo | cloison do --from ready"#,
-    );
-    assert_eq!(outcome.output(), "x x x\nreset x x\nreset refused refused\nreset refused refused");
-});
+        );
+        assert_eq!(outcome.output(), "x x x\nreset x x\nreset refused refused\nreset refused refused");
+    }
+);
 
 seccomp_test!(a_listener_listens_again_where_it_is_published, |scene| {
     let outcome = script(
         scene,
         r#"get() { python3 -c 'import sys, urllib.request as r; print(r.urlopen(f"http://127.0.0.1:{sys.argv[1]}/page").read().decode(), end="")' $1 2>/dev/null; }
-        keep base --no-workspace --publish 8001:80 -- sh -c 'cd /tmp; echo served >page; exec python3 -m http.server 80'
+        keep base --no-workspace --publish 8001:8000 -- sh -c 'cd /tmp; echo served >page; exec python3 -m http.server 8000'
         until get 8001; do sleep 0.05; done
-        cloison snapshot save base ready; keep restored --from ready --publish 8002:80; get 8002
-        cloison fork base unpublished; cloison fork --publish 8003:80 base forked; get 8003
+        cloison snapshot save base ready; keep restored --from ready --publish 8002:8000; get 8002
+        cloison fork base unpublished; cloison fork --publish 8003:8000 base forked; get 8003
         cloison delete --force base; get 8001 || echo closed"#,
     );
     assert!(outcome.stderr.contains("is not published"), "{outcome:#?}");
@@ -46,7 +50,8 @@ seccomp_test!(a_listener_listens_again_where_it_is_published, |scene| {
 
 test!(the_first_process_gets_the_callers_streams_and_gives_its_status, |scene| {
     let guest = "exec 3>/dev/stderr; echo ready; read line; echo out $line; echo error >&3; exit 7";
-    let mut base = Running::start(&mut scene.cloison(&["do", "--name", "base", "--no-workspace", "sh", "-c", guest]));
+    let mut base =
+        Running::start(&mut scene.cloison(&["do", "--name", "base", "--no-workspace", "sh", "-c", guest]));
     assert_eq!(base.line(), "ready");
     scene.run(&["snapshot", "save", "base", "ready"]).output();
     let outcome = scene.host_shell("echo new | cloison do --from ready");

@@ -40,11 +40,13 @@ fn write(directory: &Path, records: &[Record]) {
         let [number, length] = [*number, bytes.len() as u32].map(u32::to_le_bytes);
         state.extend([&number[..], &length, &[kind.len() as u8], kind.as_bytes(), &bytes].concat());
     }
-    let mut manifest: serde_json::Value = serde_json::from_slice(&fs::read(directory.join("manifest.json")).unwrap()).unwrap();
+    let mut manifest: serde_json::Value =
+        serde_json::from_slice(&fs::read(directory.join("manifest.json")).unwrap()).unwrap();
     manifest["state"] = serde_json::json!({"size": state.len(), "crc32": crc32fast::hash(&state)});
     let manifest = manifest.to_string();
     fs::write(directory.join("state"), state).unwrap();
-    fs::write(directory.join("manifest.crc32"), format!("{:08x}\n", crc32fast::hash(manifest.as_bytes()))).unwrap();
+    fs::write(directory.join("manifest.crc32"), format!("{:08x}\n", crc32fast::hash(manifest.as_bytes())))
+        .unwrap();
     fs::write(directory.join("manifest.json"), manifest).unwrap();
 }
 
@@ -69,7 +71,11 @@ fn import_sample(scene: &Scene) -> PathBuf {
     let mut own = read(&save_ready(scene));
     scene.write("../sample.gz", include_bytes!("../../samples/snapshot-1/snapshot.gz"));
     scene.write("../image.gz", include_bytes!("../../samples/snapshot-1/image.tar.gz"));
-    script(scene, "cloison image load ../image.gz; gzip -d <../sample.gz | cloison snapshot import - sample").output();
+    script(
+        scene,
+        "cloison image load -i ../image.gz; gzip -d <../sample.gz | cloison snapshot import - sample",
+    )
+    .output();
     // The sample uses only what every x86-64 processor has, and must run on whichever the tests have.
     let directory = scene.path(STORE).join("named/sample");
     let mut records = read(&directory);
@@ -86,7 +92,7 @@ test!(the_sample_of_format_1_goes_on, |scene| {
 fn values<'a>(value: &'a mut Value, all: &mut Vec<&'a mut Value>) {
     match value {
         Value::Map(entries) => entries.iter_mut().for_each(|(_, value)| values(value, all)),
-        Value::Array(items) if !items.is_empty() => items.iter_mut().for_each(|item| values(item, all)),
+        Value::Array(items) => items.iter_mut().for_each(|item| values(item, all)),
         value => all.push(value),
     }
 }
@@ -101,7 +107,8 @@ fn damage(records: &mut [Record], random: &mut TestRng) -> String {
     records.iter_mut().filter(|it| it.kind == kind).for_each(|it| values(&mut it.fields, &mut all));
     let index = random.random_range(..all.len());
     let (value, reference) = (all.swap_remove(index), random.random_range(..count));
-    let numbers = [0, 1, reference, reference, 255, 65535, i32::MAX as u64, u32::MAX.into(), i64::MAX as u64, u64::MAX];
+    let numbers =
+        [0, 1, reference, reference, 255, 65535, i32::MAX as u64, u32::MAX.into(), i64::MAX as u64, u64::MAX];
     let before = format!("{value:.9?}");
     match value {
         Value::Integer(_) | Value::Null => *value = numbers[random.random_range(..numbers.len())].into(),

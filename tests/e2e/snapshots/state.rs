@@ -79,12 +79,14 @@ test!(time_stands_still_between_a_save_and_a_restore, |scene| {
         keep clone --from ready; inside clone 'cat /proc/uptime'; inside base 'cat /proc/uptime'",
     );
     let uptimes = uptimes.output();
-    let uptimes = Vec::from_iter(uptimes.lines().map(|it| it.split(' ').next().unwrap().parse::<f64>().unwrap()));
+    let uptimes =
+        Vec::from_iter(uptimes.lines().map(|it| it.split(' ').next().unwrap().parse::<f64>().unwrap()));
     assert!(uptimes[1] < uptimes[2] - 0.9, "{uptimes:?}");
 });
 
 test!(the_writable_layer_comes_back_over_its_image, |scene| {
-    let files = Layer::new().file("data/edited", "old\n").file("data/deleted", "").file("data/kept", "kept\n");
+    let files =
+        Layer::new().file("data/edited", "old\n").file("data/deleted", "").file("data/kept", "kept\n");
     let files = files.with(Entry::file("data/moved/file", "moved\n").owner(12, 34));
     let tools = programs::layer(&["sh", "cat", "rm", "mv", "chown", "find", "sort", "head", "sleep"]);
     let source = TestImage::new([tools, files]).write_layout(scene, "../image");
@@ -106,28 +108,72 @@ test!(the_writable_layer_comes_back_over_its_image, |scene| {
     assert_eq!(outcome.output(), format!("{listing}\nold\nnew\nmoved\nfull\nold\nnew\none\nkept"));
 
     let elsewhere = "export XDG_DATA_HOME=$HOME/elsewhere; cloison snapshot import --force ../ready ready";
-    script(scene, &format!("{elsewhere}; cloison do --from ready true")).assert_refused(125, "it needs the image task");
-    let with_image = format!("{elsewhere}; cloison image tag {source} other; cloison do --from ready cat /data/edited");
+    script(scene, &format!("{elsewhere}; cloison do --from ready true"))
+        .assert_refused(125, "it needs the image task");
+    let with_image =
+        format!("{elsewhere}; cloison image tag {source} other; cloison do --from ready cat /data/edited");
     assert_eq!(script(scene, &with_image).output(), "old\nnew");
 });
 
-test!(what_cannot_be_saved_is_named_and_the_sandbox_runs_on, |scene| {
-    // An exec waits for the traced thread that it has killed, which its tracer never reaps.
+seccomp_test!(a_mapping_from_before_a_copy_up_keeps_the_old_bytes, |scene| {
     scene.write(
-        "held.py",
-        "import ctypes, os, sys, threading, time
+        "guest.c",
+        r#"#include <fcntl.h>
+        #include <stdio.h>
+        #include <sys/mman.h>
+        #include <unistd.h>
+        int main(void) {
+            char *mapped = mmap(0, 3, PROT_READ, MAP_PRIVATE, open("/file", O_RDONLY), 0);
+            write(open("/file", O_WRONLY), "new", 3), write(1, "ready\n", 6), getchar();
+            printf("%.3s %c", mapped, getc(fopen("/file", "r")));
+        }"#,
+    );
+    scene.build("guest", "-static -w guest.c", &[&scene.workspace]);
+    let layer =
+        Layer::new().file("file", "old").program("guest", std::fs::read(scene.path("guest")).unwrap());
+    let source = TestImage::new([layer]).write_layout(scene, "../image");
+    let mut base = Running::start(
+        scene.cloison(&["do", "--name", "base", "--no-workspace", "--image"]).args([&source, "/guest"]),
+    );
+    assert_eq!(base.line(), "ready");
+    scene.run(&["snapshot", "save", "base", "ready"]).output();
+    assert_eq!([base.finish(), scene.run(&["do", "--from", "ready"])].map(Outcome::output), ["old n"; 2]);
+});
+
+#[test]
+#[ignore = "needs root"]
+fn shared_memory_is_charged_once() {
+    Scene::as_root("seccomp", |scene| {
+        let guest = "import mmap, sys; shared = mmap.mmap(-1, 40 << 20); shared[::4096] = b'x' * 10240
+print('ready', flush=True); sys.stdin.readline(); print(shared[-4096])";
+        let flags = ["do", "--name", "base", "--no-workspace", "--memory", "128m", "python3", "-c", guest];
+        let mut base = Running::start(&mut scene.cloison(&flags));
+        assert_eq!(base.line(), "ready");
+        scene.run(&["snapshot", "save", "base", "ready"]).output();
+        assert_eq!(scene.run(&["do", "--from", "ready"]).output(), "120");
+    });
+}
+
+test!(an_exec_that_waits_for_a_traced_thread_goes_on, |scene| {
+    let script = "import ctypes, os, sys, threading, time
 (told, tell), (traced, trace) = os.pipe(), os.pipe()
 if os.fork() == 0:
     thread = threading.Thread(target=time.sleep, args=[999])
     thread.start(), os.write(tell, b'%d' % thread.native_id), os.read(traced, 1), os.execlp('echo', 'echo', 'went on')
 tid = int(os.read(told, 9))
-assert ctypes.CDLL(None).ptrace(0x4206, tid, None, None) == 0
-os.write(trace, b'x'), os.waitid(os.P_PID, tid, os.WEXITED | os.WNOWAIT | 0x40000000)
-print('held', flush=True), sys.stdin.read(), os.waitpid(tid, 0x40000000), os.wait()",
-    );
-    let mut guest = Running::start(&mut scene.cloison(&["do", "--name", "base", "python3", "held.py"]));
+assert ctypes.CDLL(None).ptrace(0x4206, tid, None, 0x40) == 0
+os.write(trace, b'x'), os.waitpid(tid, 0x40000000)
+print('held', flush=True), sys.stdin.read(), ctypes.CDLL(None).ptrace(7, tid, None, None), os.waitpid(tid, 0x40000000), os.wait()";
+    let mut guest = Running::start(&mut scene.cloison(&[
+        "do",
+        "--name",
+        "base",
+        "--no-workspace",
+        "python3",
+        "-c",
+        script,
+    ]));
     assert_eq!(guest.line(), "held");
-    scene.run(&["snapshot", "save", "base", "ready"]).assert_refused(125, "in the middle of an exec");
-    assert_eq!(scene.run(&["snapshot", "list", "--quiet"]).output(), "");
-    assert_eq!(guest.finish().output(), "went on");
+    scene.run(&["snapshot", "save", "base", "ready"]).output();
+    assert_eq!([guest.finish(), scene.run(&["do", "--from", "ready"])].map(Outcome::output), ["went on"; 2]);
 });

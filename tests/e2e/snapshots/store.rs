@@ -30,11 +30,12 @@ seccomp_test!(snapshots_are_listed_replaced_and_removed, |scene| {
 });
 
 test!(a_second_save_writes_only_what_changed, |scene| {
-    let guest = "import os, sys; held = bytearray(os.urandom(1 << 20) * 16); open('/tmp/file', 'wb').write(held)
-for line in sys.stdin: held[int(line) << 20] ^= 1; print(sum(a != b for a, b in zip(held[::1 << 20], open('/tmp/file', 'rb').read()[::1 << 20])), flush=True)";
+    let guest = "import os, sys; held = bytearray(os.urandom(1 << 20) * 16); os.write(fd := os.open('/tmp/file', os.O_CREAT | os.O_RDWR), held)
+for line in sys.stdin: held[int(line) << 20] ^= 1; print(sum(a != b for a, b in zip(held[::1 << 20], (os.pread(fd, 1, n << 20)[0] for n in range(16)))), flush=True)";
     let start = |arguments: &[&str]| Running::start(scene.cloison(&["do", "--no-workspace"]).args(arguments));
     let ask = |guest: &mut Running, number: u32| {
-        std::io::Write::write_all(guest.child.stdin.as_mut().unwrap(), format!("{number}\n").as_bytes()).unwrap();
+        std::io::Write::write_all(guest.child.stdin.as_mut().unwrap(), format!("{number}\n").as_bytes())
+            .unwrap();
         guest.line()
     };
     let mut base = start(&["--name", "base", "python3", "-c", guest]);
@@ -62,7 +63,8 @@ seccomp_test!(an_export_is_one_file_that_is_checked_whole, |scene| {
     assert_eq!(read_note(scene, "piped").output(), "saved");
 
     let whole = fs::read(scene.path("file")).unwrap();
-    let flipped = |at: usize| Vec::from_iter(whole.iter().enumerate().map(|(index, it)| it ^ u8::from(index == at)));
+    let flipped =
+        |at: usize| Vec::from_iter(whole.iter().enumerate().map(|(index, it)| it ^ u8::from(index == at)));
     for (bytes, cause) in [
         (b"a text".to_vec(), "it is not a snapshot"),
         (whole[..40].to_vec(), "its manifest is cut short"),
@@ -80,8 +82,11 @@ seccomp_test!(an_export_is_one_file_that_is_checked_whole, |scene| {
 seccomp_test!(a_damaged_snapshot_is_refused_with_the_cause, |scene| {
     let directory = save_ready(scene);
     scene.run(&["delete", "--force", "base"]).output();
-    for (name, what) in [("state", "its state"), ("pages.1", "its file of pages 1"), ("manifest.json", "its manifest")] {
-        let (path, refused) = (directory.join(name), |cause: &str| read_note(scene, "ready").assert_refused(125, cause));
+    for (name, what) in
+        [("state", "its state"), ("pages.1", "its file of pages 1"), ("manifest.json", "its manifest")]
+    {
+        let (path, refused) =
+            (directory.join(name), |cause: &str| read_note(scene, "ready").assert_refused(125, cause));
         let (whole, file) = (fs::read(&path).unwrap(), fs::File::options().write(true).open(&path).unwrap());
         let middle = whole.len() / 2;
         file.write_all_at(&[whole[middle] ^ 1], middle as u64).unwrap();
@@ -121,28 +126,51 @@ seccomp_test!(a_killed_save_leaves_the_earlier_one_and_the_sandbox, |scene| {
 seccomp_test!(a_full_disk_leaves_the_earlier_one_and_the_sandbox, |scene| {
     scene.make_directory("../home/.local");
     let flags = rustix::mount::MountFlags::empty();
-    rustix::mount::mount("none", scene.path("../home/.local"), "tmpfs", flags, c"size=2m,mode=777").unwrap();
+    rustix::mount::mount("none", scene.path("../home/.local"), "tmpfs", flags, c"size=5m,mode=777").unwrap();
     save_ready(scene);
     let sum = "inside base 'cksum /tmp/large'";
-    let before = script(scene, &format!("inside base 'head -c 1000000 /dev/urandom >/tmp/large'; {sum}")).output();
-    fs::write(scene.path("../home/.local/filler"), vec![1; 2 << 20]).unwrap_err();
+    let before =
+        script(scene, &format!("inside base 'head -c 1000000 /dev/urandom >/tmp/large'; {sum}")).output();
+    fs::write(scene.path("../home/.local/filler"), vec![1; 5 << 20]).unwrap_err();
     let filler = fs::File::options().write(true).open(scene.path("../home/.local/filler")).unwrap();
     // Each step lets the save get further.
-    for freed in [0, 4096, 500_000].into_iter().chain([100_000; 4]).chain(std::iter::repeat(8192)) {
+    for freed in [0, 4096, 980_000].into_iter().chain([16384; 8]).chain(std::iter::repeat(500_000)) {
         filler.set_len(filler.metadata().unwrap().len() - freed).unwrap();
         let outcome = scene.run(&["snapshot", "save", "--force", "base", "ready"]);
         if outcome.status == Some(0) {
             break;
         }
         outcome.assert_refused(125, "no space left");
-        assert_eq!(script(scene, &format!("{sum}; cloison do --from ready ls /tmp")).output(), format!("{before}\nnote"));
+        assert_eq!(
+            script(scene, &format!("{sum}; cloison do --from ready ls /tmp | grep -v cloison-test")).output(),
+            format!("{before}\nnote")
+        );
     }
     assert_eq!(scene.run(&["do", "--from", "ready", "cksum", "/tmp/large"]).output(), before);
 });
 
 test!(a_paused_sandbox_is_saved_and_stays_paused, |scene| {
     save_ready(scene);
-    let paused = "cloison pause base; cloison snapshot save base paused; cloison state base | grep -o '\"paused\"'
+    let paused =
+        "cloison pause base; cloison snapshot save base paused; cloison state base | grep -o '\"paused\"'
         cloison resume base; inside base 'cat /tmp/note'; cloison do --from paused cat /tmp/note";
     assert_eq!(script(scene, paused).output(), "\"paused\"\nsaved\nsaved");
 });
+
+#[test]
+#[ignore = "needs root"]
+fn a_store_in_memory_gets_no_guest_killed() {
+    Scene::as_root("seccomp", |scene| {
+        let outcome = script(
+            scene,
+            "export XDG_DATA_HOME=/dev/shm; keep base --no-workspace --memory 100m -- python3 -c \\
+                'import os, time; held = os.urandom(1 << 20) * 60; open(\"/tmp/ready\", \"w\"); time.sleep(999)'
+            inside base 'until [ -e /tmp/ready ]; do sleep 0.05; done'; cloison snapshot save base ready 2>&1 || true
+            inside base 'cat /proc/*/comm' | grep python",
+        );
+        assert!(
+            outcome.stdout.ends_with("does not fit within the sandbox's limit\npython3\n"),
+            "{outcome:#?}"
+        );
+    });
+}

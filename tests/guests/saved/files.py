@@ -110,8 +110,9 @@ def mounts():
     c("unshare", 0x10000000 | 0x20000)
     for name, text in ids.items():
         Path("/proc/self", name).write_text(text)
-    for name in "small", "peer", "fixed", "detached":
+    for name in "small", "peer", "fixed", "detached", "full":
         os.mkdir(name)
+    mount(b"none", b"full", b"tmpfs", options=b"size=16k"), Path("full/file").write_bytes(bytes(16384))
     mount(b"none", b"small", b"tmpfs", options=b"size=16k"), mount(None, b"small", flags=MS_SHARED)
     mount(b"small", b"peer", flags=MS_BIND), os.mkdir("small/below"), Path("small/file").write_bytes(bytes(8192))
     mount(b"small", b"fixed", flags=MS_BIND), mount(None, b"fixed", flags=MS_REMOUNT | MS_BIND | MS_RDONLY)
@@ -121,6 +122,7 @@ def mounts():
     busy, table = os.open("peer/file", os.O_RDONLY), Path("/proc/self/mountinfo").read_text()
     yield
     same((Path("/proc/self/mountinfo").read_text(), os.listdir(held), os.listdir("detached")), (table, ["file"], []))
+    os.pwrite(os.open("full/file", os.O_WRONLY), b"overwritten", 4090), os.truncate("full/file", 13000)
     fails(errno.EROFS, os.mkdir, "fixed/new"), fails(errno.ENOSPC, Path("small/more").write_bytes, bytes(12288))
     mount(b"none", b"small/below", b"tmpfs"), os.mkdir("small/below/spread")
     same(os.listdir("peer/below"), ["spread"])

@@ -68,6 +68,9 @@ def a_discard_does_not_bring_saved_bytes_back():
     on_pages("madvise", anonymous + 6 * PAGE, 2, MADV_FREE), put(anonymous + 6 * PAGE, b"x")
     assert letters(anonymous + 5 * PAGE, 4) in [b"fxhi", b"fx.i"]
     fails(errno.EINVAL, on_pages, "madvise", backed, 1, MADV_FREE)
+    on_pages("munmap", anonymous + 8 * PAGE, 1)
+    fails(errno.ENOMEM, on_pages, "madvise", anonymous + 8 * PAGE, 3, MADV_DONTNEED)
+    same(letters(anonymous + 9 * PAGE, 3), b"..l")
 
 
 @check

@@ -37,7 +37,7 @@ static volatile int has_woken;
 
 static int has(int fd, const char *text) {
   long count = DO(read, fd, buffer, sizeof buffer), index = 0;
-  while (index < count && buffer[index] == text[index]) index++;
+  while (index < count && text[index] && buffer[index] == text[index]) index++;
   return !text[index];
 }
 

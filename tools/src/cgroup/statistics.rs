@@ -69,6 +69,13 @@ impl Cgroup {
             raw,
         })
     }
+
+    /// The bytes that are left below the limit, with the page cache that can be dropped.
+    pub fn free_memory(&self) -> Option<u64> {
+        let MemoryStats { usage: MemoryUsage { limit, usage, .. }, raw, .. } = self.memory_stats()?;
+        let cache = value_of(&raw, "active_file") + value_of(&raw, "inactive_file");
+        (limit > 0).then(|| limit.saturating_sub(usage.saturating_sub(cache)))
+    }
 }
 
 fn value_of(table: &Map<String, Value>, name: &str) -> u64 {

@@ -199,7 +199,15 @@ enum Verb {
 impl Cli {
     /// Parses the arguments. After it has printed help or a usage error, it fails with the status to exit with.
     fn from_arguments() -> Result<Self, u8> {
-        Self::try_parse().map_err(|error| {
+        let mut arguments = Vec::from_iter(std::env::args_os());
+        // containerd gives this flag of `restore` a single dash. What follows `do` or `exec` may be a guest's command.
+        if arguments.iter().take_while(|it| *it != "do" && *it != "exec").any(|it| it == "restore") {
+            arguments
+                .iter_mut()
+                .filter(|it| *it == "-no-subreaper")
+                .for_each(|it| *it = "--no-subreaper".into());
+        }
+        Self::try_parse_from(arguments).map_err(|error| {
             let _ = error.print();
             if error.use_stderr() { OWN_FAILURE } else { 0 }
         })

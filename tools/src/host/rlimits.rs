@@ -117,7 +117,9 @@ pub fn add_hint(error: anyhow::Error) -> anyhow::Error {
             Some(format!("ulimit -{letter} {}", limit / unit))
         });
     let low: Vec<_> = low.collect();
-    if failure.status == OWN_FAILURE && !low.is_empty() {
+    // The host counts a guest's stack against `ulimit -d`, so the first exec can fail.
+    let is_own = failure.status == OWN_FAILURE || failure.message.ends_with(&abi::errno::ENOMEM.to_string());
+    if is_own && !low.is_empty() {
         failure.message += &format!("; cloison itself runs under {}, which may be too low", low.join(", "));
     }
     failure.into()

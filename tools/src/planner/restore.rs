@@ -11,8 +11,8 @@ use crate::policy::values::Share as SharedPath;
 use crate::policy::{Policy, rules};
 use crate::snapshot::Manifest;
 use crate::snapshot::manifest::{Root, Settings, Share, ShareFlag};
+use crate::supervisor;
 use crate::text::shell_quote;
-use crate::{host, supervisor};
 use anyhow::{Context, Result, bail, ensure};
 use client::Bytes;
 use sentry::config::MountSource;
@@ -50,7 +50,7 @@ pub fn inherit(policy: &Policy, manifest: &Manifest) -> Result<Policy> {
     ensure!(!policy.review || !policy.no_workspace, "--review needs --workspace");
     policy.user.get_or_insert(UserSpec { user: Id::Number(saved.uid), group: Some(Id::Number(saved.gid)) });
     policy.memory = policy.memory.or(saved.memory.filter(|bytes| *bytes <= supervisor::default_memory()));
-    policy.pids = policy.pids.or(saved.pids.filter(|count| *count <= host::default_tasks()));
+    policy.pids = policy.pids.or(saved.pids.filter(|count| *count <= supervisor::default_pids_limit()));
     policy.cpus = policy.cpus.or(saved.cpus);
     Ok(policy)
 }

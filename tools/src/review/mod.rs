@@ -108,14 +108,24 @@ pub fn begin(
     if let Some(other) = writable.next() {
         bail!("--rw {} would let changes to the workspace past the review", other.source.display());
     }
+    // A mount cannot cover a path that is not in the layer yet, so overmounts become path rules.
+    for overmount in std::mem::take(&mut export.overmounts) {
+        exports.rules.0.extend(rules::exactly(
+            Effect::Protect,
+            &workspace.join(overmount.path),
+            "it is shared by --ro",
+        ));
+    }
     let directory = store()?.join(&name.0);
     if let Some(saved) = saved {
         ensure_unused(name)?;
         let fill = |new: &Path| {
             if let Some(source) = &exports.git_directory {
-                create(&new.join(GIT_LAYER), source, true, |inner| saved.unpack(inner, true))?;
+                create(&new.join(GIT_LAYER), source, true, |inner| {
+                    saved.unpack(inner, (source, &exports.rules), true)
+                })?;
             }
-            saved.unpack(new, false)
+            saved.unpack(new, (workspace, &exports.rules), false)
         };
         create(&directory, workspace, false, fill).context("cannot restore the snapshot's review")?;
     } else if !directory.exists() {
@@ -142,14 +152,6 @@ pub fn begin(
         is_restored: saved.is_some(),
     };
     export.layer = Some(layer_of(&review));
-    // A mount cannot cover a path that is not in the layer yet, so overmounts become path rules.
-    for overmount in std::mem::take(&mut export.overmounts) {
-        exports.rules.0.extend(rules::exactly(
-            Effect::Protect,
-            &workspace.join(overmount.path),
-            "it is shared by --ro",
-        ));
-    }
     let is_outside = |export: &&mut ExportPlan| Some(&export.source) == exports.git_directory.as_ref();
     if let Some(export) = exports.list.iter_mut().find(is_outside) {
         let hold_back = || {

@@ -4,18 +4,21 @@
 //! `diff` and `apply` read as a guest's work. Which directory the review is of comes from the caller.
 
 use super::tree::{self, Tree, read_xattrs, split};
-use super::{GIT_LAYER, JOURNAL, LAYER};
+use super::{GIT_LAYER, JOURNAL, LAYER, VERSION};
 use crate::failure::Failure;
 use abi::file::FileKind;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use client::Bytes;
 use gofer::layer::{MOVED_INODES, ORIGINALS, Record, UPPER};
+use gofer::rules::PathRules;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timespec, Timestamps, XattrFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use std::collections::{HashMap, HashSet};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -52,6 +55,8 @@ struct Entry {
     /// Of a symbolic link.
     target: Bytes,
     size: u64,
+    /// Of a journal: the format of the review that wrote it.
+    format: u32,
     /// The ranges of a regular file that follow. The rest is holes.
     data: Vec<(u64, u64)>,
 }
@@ -137,7 +142,7 @@ impl Packer<'_> {
 
     fn add_review(&mut self, directory: &Path) -> Result<()> {
         let (layer, journal) = (directory.join(LAYER), File::open(directory.join(JOURNAL))?);
-        self.add(Entry { part: Part::Journal, ..Entry::default() }, Some(journal))?;
+        self.add(Entry { part: Part::Journal, format: VERSION, ..Entry::default() }, Some(journal))?;
         let (originals, upper) = (Tree::open(&layer.join(ORIGINALS))?, Tree::open(&layer.join(UPPER))?);
         let mut moved = HashSet::new();
         for (path, _) in originals.list(b"")? {
@@ -238,7 +243,13 @@ impl Entry {
 
 impl Saved<'_> {
     /// Fills a review that has just been made, and that nobody else uses yet.
-    pub(super) fn unpack(self, directory: &Path, is_git_directory: bool) -> Result<()> {
+    /// `lower` is the directory that it is a review of.
+    pub(super) fn unpack(
+        self,
+        directory: &Path,
+        (lower, rules): (&Path, &PathRules),
+        is_git_directory: bool,
+    ) -> Result<()> {
         let originals = directory.join(LAYER).join(ORIGINALS);
         std::fs::create_dir_all(&originals)?;
         let mut unpacker = Unpacker {
@@ -246,6 +257,8 @@ impl Saved<'_> {
             upper: Tree::open(&directory.join(LAYER).join(UPPER))?,
             originals: Tree::open(&originals)?,
             is_imported: self.is_imported,
+            lower,
+            rules,
             directories: Vec::new(),
             moved: Vec::new(),
         };
@@ -275,12 +288,27 @@ struct Unpacker<'a> {
     upper: Tree,
     originals: Tree,
     is_imported: bool,
+    lower: &'a Path,
+    rules: &'a PathRules,
     directories: Vec<Entry>,
     /// The new `MOVED_INODES`.
     moved: Vec<u8>,
 }
 
 impl Unpacker<'_> {
+    /// No gofer of this user's has checked the changes of an imported review.
+    fn check_change(&self, path: &[u8], is_git_directory: bool) -> Result<()> {
+        let is = |name: &str| split(path).1.eq_ignore_ascii_case(name.as_bytes());
+        let is_in_git = is_git_directory || super::git::dot_git_of(path).is_some();
+        let is_pointer = is(".git") || is_in_git && (is("commondir") || is("gitdir"));
+        ensure!(!self.is_imported || !is_pointer, "an imported review may not lead git to another directory");
+        let matches = self.rules.locate(&self.lower.join(OsStr::from_bytes(path)), FileKind::Regular);
+        match matches.read_only_rule().filter(|_| self.is_imported) {
+            Some(rule) => bail!("an imported review may not change it: {}", self.rules.0[rule].label),
+            None => Ok(()),
+        }
+    }
+
     fn add(&mut self, entry: Entry, input: &mut impl Read) -> Result<()> {
         let path = &entry.path.0;
         match entry.part {
@@ -288,12 +316,20 @@ impl Unpacker<'_> {
             Part::Originals if is_original(path) => entry.fill(&create_file(&self.originals, path)?, input),
             Part::Originals => bail!("it is not valid"),
             Part::Journal => {
+                ensure!(
+                    entry.format == VERSION,
+                    "it has format {}, which needs a newer cloison",
+                    entry.format
+                );
                 // What is read is then no more than the snapshot holds.
                 let (mut frames, size) = (Vec::new(), crate::snapshot::manifest::total(&entry.data));
                 input.take(size).read_to_end(&mut frames)?;
                 let mut journal = Vec::new();
                 for (path, record) in Record::decode_all(&mut &frames[..]) {
                     ensure!(is_valid_path(&path), "the journal has a path that is not valid");
+                    if record.is_removed {
+                        self.check_change(&path, entry.is_git_directory)?;
+                    }
                     record.encode(&path, &mut journal)?;
                 }
                 Ok(std::fs::write(self.directory.join(JOURNAL), journal)?)
@@ -305,6 +341,9 @@ impl Unpacker<'_> {
         let (path, kind) = (&entry.path.0[..], FileType::from_raw_mode(entry.mode));
         let (above, name) = (self.upper.directory(split(path).0)?, split(path).1);
         ensure!(entry.data.is_empty() || kind.is_file() && entry.link.is_none(), "it is not valid");
+        if !kind.is_dir() || entry.link.is_some() {
+            self.check_change(path, entry.is_git_directory)?;
+        }
         match (kind, &entry.link) {
             (_, Some(Bytes(first))) => {
                 let (directory, first) = (self.upper.directory(split(first).0)?, split(first).1);

@@ -13,14 +13,17 @@ pub fn default_memory() -> u64 {
     ((host::total_memory() / 4 * 3) & !0xf_ffff).min(host::memory_bytes())
 }
 
+/// A cgroup's `pids.max` is eight times this value. With the full default, that would be every pid of a small host.
+pub fn default_pids_limit() -> u64 {
+    host::default_tasks() / 4
+}
+
 /// The default limits, for a cgroup. Unlike a limit that the policy sets, they let the sandbox use half of the swap.
 pub fn default_resources(limits: Limits) -> Resources {
     let mut resources = Resources::default();
     resources.memory.limit = default_memory() as i64;
     resources.memory.swap = resources.memory.limit + (host::total_swap() / 2) as i64;
-    // The cgroup's `pids.max` is eight times this value. With the full default, that would be every pid of a small
-    // host.
-    resources.pids.limit = limits.pids.unwrap_or_else(|| host::default_tasks() / 4) as i64;
+    resources.pids.limit = limits.pids.unwrap_or_else(default_pids_limit) as i64;
     resources
 }
 

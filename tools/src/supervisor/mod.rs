@@ -18,7 +18,7 @@ mod shutdown;
 mod socket;
 mod status;
 
-pub use limits::default_memory;
+pub use limits::{default_memory, default_pids_limit};
 pub use server::ControlServer;
 pub use status::Status;
 

@@ -44,6 +44,10 @@ impl ProcessTable {
         self.entries.len() > self.ended.len()
     }
 
+    pub fn any_loading(&self) -> bool {
+        self.entries.values().any(|state| *state == State::Loading)
+    }
+
     pub fn set_running(&mut self, id: ProcessId, pid: i32) {
         if let Some(state @ State::Loading) = self.entries.get_mut(&id) {
             *state = State::Running { pid };

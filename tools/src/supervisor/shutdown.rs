@@ -56,6 +56,9 @@ impl Sandbox {
         self.sentry.process.kill();
         // The Sentry may have been reaped already. The file gofer is never waited for, since its exit is slow.
         let _ = self.sentry.process.wait();
+        if let (Some(outcome), Some(server)) = (self.finish_save(), &mut server) {
+            server.complete_save(outcome);
+        }
         if self.events.audit.is_some() {
             self.sentry.drain(&mut self.events);
             if self.gofer.socket.send(&GoferCommand::StopChanges, Vec::new()).is_ok() {

@@ -146,6 +146,10 @@ struct FsRecord {
 }
 
 impl HostFs {
+    pub fn export(&self) -> gofer_protocol::ExportId {
+        self.root.tree.export
+    }
+
     pub(super) fn save_record(&self, saver: &mut Saver) -> Result<Ref> {
         let root = self.root.clone().save_inode(saver);
         saver.record(FS_KIND, &FsRecord { root })

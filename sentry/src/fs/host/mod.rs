@@ -76,7 +76,7 @@ struct Tree {
     tops: Mutex<HashMap<u64, Arc<Node>>>,
 }
 
-struct HostFs {
+pub struct HostFs {
     root: Arc<Node>,
 }
 

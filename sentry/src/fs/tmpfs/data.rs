@@ -62,10 +62,14 @@ impl Data {
         })
     }
 
+    fn charge_saved(&mut self, bytes: u64) {
+        self.saved.iter_mut().for_each(|saved| _ = saved.1.resize(bytes));
+    }
+
     fn forget_saved(&mut self, pages: Range<u64>) {
         if let Some((saved, charge)) = self.saved.as_deref_mut() {
             saved.remove(pages);
-            let _ = charge.resize(saved.total());
+            let _ = charge.resize(charge.bytes().min(saved.total()));
         }
         self.saved.take_if(|saved| saved.0.total() == 0);
     }
@@ -82,9 +86,14 @@ impl Data {
             // Not the scratch buffer, which the storage needs.
             let mut buffer = vec![0; (run.end.min(range.end) - run.start).min(64 << 10) as usize];
             pages.read(&mut buffer)?;
-            let count = self.storage.write(run.start, &mut &buffer[..], &mut self.charge)? as u64;
-            self.forget_saved(run.start..run.start + page_down(count));
-            if count < buffer.len() as u64 {
+            // The copy takes over the charge, or a full file system would refuse to overwrite.
+            let held = self.saved.as_ref().map_or(0, |saved| saved.1.bytes());
+            self.charge_saved(held.saturating_sub(buffer.len() as u64));
+            let written = self.storage.write(run.start, &mut &buffer[..], &mut self.charge);
+            let count = page_down(*written.as_ref().unwrap_or(&0) as u64);
+            self.charge_saved(held.saturating_sub(count));
+            self.forget_saved(run.start..run.start + count);
+            if written? < buffer.len() {
                 return err(ENOSPC);
             }
         }

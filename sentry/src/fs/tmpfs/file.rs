@@ -6,9 +6,11 @@ use crate::base::{Charge, Sink, Source, with_scratch};
 use crate::checkpoint::{self, Ref, Saver};
 use crate::prelude::*;
 use crate::vfs::{Backing, Content, FileOps, Inode, Io, ReadAhead, VfsCaller};
-use abi::file::{MAX_OFFSET, OpenFlags, Seals, mode};
+use abi::file::{FileKind, MAX_OFFSET, OpenFlags, Seals, mode};
 use abi::raw::general::{FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+pub(super) const LOWER_FILE: &str = "lower_file";
 const NO_WRITES: Seals = Seals::WRITE.union(Seals::FUTURE_WRITE);
 
 pub(super) struct Contents {
@@ -91,6 +93,8 @@ pub struct MemoryFile {
     node: Arc<Node>,
     /// Read for as long as the node has no bytes of its own.
     lower: Option<Box<dyn FileOps>>,
+    /// It has been mapped while that was so. As on overlayfs, its mappings then never show the copy.
+    maps_lower: AtomicBool,
     marks_access: bool,
 }
 
@@ -104,7 +108,16 @@ impl MemoryFile {
         } else if node.read_data(|_| ()).is_none() {
             lower = Some(node.lower_inode()?.clone().open(task, OpenFlags::RDONLY)?);
         }
-        Ok(Self { node, lower, marks_access: !flags.contains(OpenFlags::NOATIME) })
+        Ok(Self { node, lower, maps_lower: false.into(), marks_access: !flags.contains(OpenFlags::NOATIME) })
+    }
+
+    /// What `save` has saved as a `LOWER_FILE`.
+    pub(super) fn open_lower(node: Arc<Node>, task: &dyn VfsCaller, flags: OpenFlags) -> SysResult<Self> {
+        if flags.writable() || node.kind != FileKind::Regular {
+            return err(EINVAL);
+        }
+        let lower = Some(node.lower_inode()?.clone().open(task, OpenFlags::RDONLY)?);
+        Ok(Self { node, lower, maps_lower: true.into(), marks_access: !flags.contains(OpenFlags::NOATIME) })
     }
 
     fn lower(&self) -> SysResult<&dyn Content> {
@@ -150,7 +163,10 @@ impl MemoryFile {
 
 impl FileOps for MemoryFile {
     fn save(&self, saver: &mut Saver) -> checkpoint::Result<Ref> {
-        crate::vfs::save_reopened(saver)
+        match self.maps_lower.load(Relaxed) && self.node.read_data(|_| ()).is_some() {
+            true => saver.record(LOWER_FILE, &()),
+            false => crate::vfs::save_reopened(saver),
+        }
     }
 
     fn io(&self) -> Io<'_> {
@@ -159,8 +175,10 @@ impl FileOps for MemoryFile {
 
     fn backing(&self, shared_writable: bool) -> SysResult<Backing> {
         let mut contents = self.node.contents().map(|lock| lock.write());
-        let Some(Contents { data: Some(data), seals, writable_mappings, .. }) = contents.as_deref_mut()
+        let Some(Contents { data: Some(data), seals, writable_mappings, .. }) =
+            contents.as_deref_mut().filter(|_| !self.maps_lower.load(Relaxed))
         else {
+            self.maps_lower.store(true, Relaxed);
             return self.lower.as_ref().or_errno(ENODEV)?.backing(shared_writable);
         };
         if shared_writable && seals.intersects(NO_WRITES) {
@@ -175,7 +193,7 @@ impl FileOps for MemoryFile {
     }
 
     fn private_backing(&self) -> SysResult<Backing> {
-        match self.node.read_data(Data::saved_program).flatten() {
+        match self.node.read_data(Data::saved_program).flatten().filter(|_| !self.maps_lower.load(Relaxed)) {
             Some(extent) => {
                 Ok(Backing::Host { fd: extent.fd.clone(), guard: None, extent: Some(extent.into()) })
             }

@@ -101,6 +101,10 @@ pub struct Tmpfs {
 }
 
 impl Tmpfs {
+    pub fn is_layer(&self) -> bool {
+        self.root.store.layer.is_some()
+    }
+
     /// An empty tmpfs, whose files may take `size` bytes.
     pub fn new(files: &MemoryFiles, root: Permissions, size: Option<u64>) -> SysResult<Arc<Self>> {
         Self::with_root(files, NewNode::Directory, root, size)

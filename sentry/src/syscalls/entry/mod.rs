@@ -38,9 +38,8 @@ pub fn start(new_task: NewTask) {
 pub fn resume(task: Arc<Task>, state: RunState) {
     task.kernel.freezer.note_start();
     platform::runtime::spawn(async move {
-        if task.is_leader() {
-            task.process.enforce_cpu_limit();
-        }
+        // The leader may have exited.
+        task.process.enforce_cpu_limit();
         let state = Box::pin(park(&task, state)).await;
         Box::pin(live(task, state)).await;
     });

@@ -1,6 +1,7 @@
 //! One save, as its thread carries it out.
 
 use super::PagesFiles;
+use super::output::Limit;
 use super::requests::{self, SaveFiles, Saved};
 use crate::control::SaveReport;
 use crate::plan::SavePlan;
@@ -30,14 +31,17 @@ pub struct Job {
     manifest: Manifest,
     review: Option<PathBuf>,
     number: u32,
-    limit: u64,
+    limit: Limit,
 }
 
-/// Closes the narrowest gaps between ranges, until a manifest has room for them.
-fn coarsen(ranges: Vec<std::ops::Range<u64>>) -> Vec<Range> {
+/// Closes the narrowest gaps between ranges, until a manifest has room for them. Each stays within one of `written`.
+fn coarsen(ranges: Vec<std::ops::Range<u64>>, written: &[Range]) -> Vec<Range> {
+    let index = |offset| written.partition_point(|(start, _)| *start <= offset);
     let (mut ranges, mut gap) = (Vec::from_iter(ranges.into_iter().map(|it| (it.start, it.end))), 0u64);
     loop {
-        ranges.dedup_by(|next, last| (next.0 - last.1 <= gap).then(|| last.1 = next.1).is_some());
+        ranges.dedup_by(|next, last| {
+            (next.0 - last.1 <= gap && index(last.0) == index(next.0)).then(|| last.1 = next.1).is_some()
+        });
         if ranges.len() <= manifest::MAX_RANGES {
             return ranges;
         }
@@ -46,7 +50,7 @@ fn coarsen(ranges: Vec<std::ops::Range<u64>>) -> Vec<Range> {
 }
 
 impl Job {
-    pub fn new(name: &str, plan: &SavePlan, to: Destination, number: u32, limit: u64) -> Result<Self> {
+    pub fn new(name: &str, plan: &SavePlan, to: Destination, number: u32, limit: Limit) -> Result<Self> {
         if let Destination::Named(directory) = &to {
             directory.ensure_unused()?;
         }
@@ -124,11 +128,13 @@ impl Job {
         files.retain(|number, _| used.contains_key(number) || report.pages_files.contains(number));
         for (number, ranges) in used {
             let pages = files.get_mut(&number).context("the Sentry has used a file of pages that is gone")?;
-            ensure!(
-                ranges.last().is_none_or(|last| last.end <= pages.entry.size),
-                "the Sentry has used pages that were not written"
-            );
-            pages.entry.used = coarsen(ranges);
+            let written = &pages.entry.written;
+            let is_written = |range: &std::ops::Range<u64>| {
+                let next = written.partition_point(|(start, _)| *start <= range.start);
+                written[..next].last().is_some_and(|(_, end)| range.end <= *end)
+            };
+            ensure!(ranges.iter().all(is_written), "the Sentry has used pages that were not written");
+            pages.entry.used = coarsen(ranges, written);
             self.manifest.pages.push(pages.entry.clone());
         }
         (self.manifest.state, self.manifest.has_first_process) = (checksum, report.has_first_process);
@@ -170,9 +176,9 @@ mod tests {
     #[test]
     fn scattered_pages_fit_in_a_manifest_and_none_is_left_out() {
         let page = |number: u64| number * 4096..(number + 1) * 4096;
-        assert_eq!(coarsen(vec![page(0), page(1), page(3)]), [(0, 8192), (12288, 16384)]);
+        assert_eq!(coarsen(vec![page(0), page(1), page(3)], &[]), [(0, 8192), (12288, 16384)]);
         let scattered = Vec::from_iter((0..100_000).map(|it| page(it * 2 + it / 10 * 100)));
-        let coarse = coarsen(scattered.clone());
+        let coarse = coarsen(scattered.clone(), &[]);
         assert_eq!(coarse.len(), 10_000);
         let mut runs = scattered.chunks(10).zip(coarse);
         assert!(runs.all(|(run, (start, end))| (run[0].start, run[9].end) == (start, end)));

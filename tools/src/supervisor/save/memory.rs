@@ -77,7 +77,7 @@ impl<F: FnMut(Vec<MemoryRun>) -> Result<()>> Runs<F> {
 
 impl MemoryCopier {
     pub fn new(sentry: Pid) -> Self {
-        Self { sentry, host_ids: memory_stats::host_ids(sentry), shared: HashMap::new(), buffer: Vec::new() }
+        Self { sentry, host_ids: HashMap::new(), shared: HashMap::new(), buffer: Vec::new() }
     }
 
     pub fn copy(
@@ -91,6 +91,10 @@ impl MemoryCopier {
         let are_valid =
             edges().is_sorted() && edges().all(|it| is_page_aligned(it) && it <= platform::GUEST_TOP);
         ensure!(are_valid, "the Sentry's ranges of memory are not valid");
+        // Not before the first request, since guests start processes until they are frozen.
+        if self.host_ids.is_empty() {
+            self.host_ids = memory_stats::host_ids(self.sentry);
+        }
         let pid = self
             .host_ids
             .get(&stub)

@@ -10,14 +10,16 @@ mod requests;
 pub use job::Destination;
 
 use super::{Sandbox, Status, pause};
+use crate::cgroup::Cgroup;
 use crate::control::{Command, SaveReport};
 use crate::plan::{Plan, SavePlan};
-use crate::snapshot::PagesFile;
+use crate::snapshot::{PagesFile, manifest};
 use crate::{host, snapshot};
 use anyhow::{Context, Result, anyhow};
 use client::protocol::Forked;
 use gofer::wire;
 use job::Job;
+use output::Limit;
 use sentry::config::MountSource;
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -101,11 +103,12 @@ impl Sandbox {
         name: Option<String>,
         exits: bool,
     ) -> Result<()> {
+        let free_memory = self.any_cgroup().and_then(Cgroup::free_memory);
         let (saves, sentry) = (&mut self.saves, self.sentry.process.pid());
         saves.last_number += 1;
-        let earlier: u64 = saves.files.values().map(|pages| pages.entry.size).sum();
+        let earlier: u64 = saves.files.values().map(|pages| manifest::total(&pages.entry.written)).sum();
         let is_fork = matches!(destination, Destination::Unnamed { .. });
-        let limit = saves.capacity.saturating_add(earlier);
+        let limit = Limit { bytes: saves.capacity.saturating_add(earlier), free_memory };
         let job = Job::new(sandbox, &saves.plan, destination, saves.last_number, limit)?;
         let ((socket, far_end), (progress, copied)) = (wire::pair()?, wire::pair()?);
         let ((report, reports), (give, take)) = (mpsc::sync_channel(1), mpsc::channel());
@@ -116,9 +119,9 @@ impl Sandbox {
             (files, outcome)
         };
         let thread = std::thread::Builder::new().spawn(run).context("cannot start a thread")?;
+        let are_stubs_stopped = self.status == Status::Paused;
         self.sentry.socket.send(&Command::Save(saves.last_number), vec![far_end])?;
         let _ = give.send(std::mem::take(&mut saves.files));
-        let are_stubs_stopped = self.status == Status::Paused;
         saves.running = Some(Running { progress, report, thread, name, is_fork, exits, are_stubs_stopped });
         saves.needs_thaw = true;
         if are_stubs_stopped {
@@ -154,21 +157,29 @@ impl Sandbox {
         if rustix::io::read(&running.progress, &mut [0]) == Ok(1) {
             return if running.exits { Ok(None) } else { self.go_on().map(|()| None) };
         }
-        let Some(Running { thread, name, is_fork, exits, .. }) = self.saves.running.take() else {
-            return Ok(None);
-        };
-        let outcome;
-        (self.saves.files, outcome) = thread.join().map_err(|_| anyhow!("a thread has panicked"))?;
-        if let Some(log) = &mut self.events.audit {
-            log.save(name.as_deref(), is_fork, outcome.as_ref().err());
-        }
+        let (exits, outcome) = (running.exits, self.finish_save());
         match exits {
-            true if outcome.is_ok() => self.kill(),
+            true if matches!(outcome, Some(Ok(_))) => self.kill(),
             true => self.go_on()?,
             false => {}
         }
+        Ok(outcome)
+    }
+
+    /// Waits for the thread of a save. Unless that is about to end, the Sentry must be dead.
+    pub(super) fn finish_save(&mut self) -> Option<Result<Option<Forked>>> {
+        let Running { thread, report, name, is_fork, .. } = self.saves.running.take()?;
+        drop(report);
+        let outcome =
+            thread.join().map_err(|_| anyhow!("a thread has panicked")).and_then(|(files, outcome)| {
+                self.saves.files = files;
+                outcome
+            });
+        if let Some(log) = &mut self.events.audit {
+            log.save(name.as_deref(), is_fork, outcome.as_ref().err());
+        }
         let policy = self.saves.plan.policy.as_ref().filter(|_| is_fork);
         let forked = policy.map(|policy| serde_json::to_value(policy).map(|policy| Forked { policy }));
-        Ok(Some(outcome.and_then(|()| forked.transpose().context("cannot pass the policy on"))))
+        Some(outcome.and_then(|()| forked.transpose().context("cannot pass the policy on")))
     }
 }

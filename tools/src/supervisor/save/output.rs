@@ -12,10 +12,20 @@ use std::thread::JoinHandle;
 /// A whole number of pages, and small enough to stay in the processor's cache.
 pub const BUFFER_SIZE: usize = 512 << 10;
 const BUFFERS: usize = 4;
+/// What the buffers and the rest of a save may take.
+const OWN_MEMORY: u64 = 8 << 20;
+
+/// How large a file of pages may get.
+#[derive(Clone, Copy)]
+pub struct Limit {
+    pub bytes: u64,
+    /// Of the sandbox's cgroup. A file in memory is charged to that, and must not get a guest killed.
+    pub free_memory: Option<u64>,
+}
 
 pub struct Output {
     file: File,
-    limit: u64,
+    limit: Limit,
     /// How many bytes have been handed to the thread, and how many of those it has written.
     sent: u64,
     written: u64,
@@ -27,7 +37,9 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn new(file: File, limit: u64) -> Result<Self> {
+    pub fn new(file: File, mut limit: Limit) -> Result<Self> {
+        let is_in_memory = rustix::fs::fstatfs(&file)?.f_type == libc::TMPFS_MAGIC;
+        limit.free_memory = limit.free_memory.filter(|_| is_in_memory);
         let ((full, to_write), (done, empty)) = (mpsc::channel::<Vec<u8>>(), mpsc::channel());
         let mut writer = file.try_clone()?;
         let write_all = move || {
@@ -49,9 +61,11 @@ impl Output {
 
     /// Appends bytes, and zeros up to the next page.
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        let end = self.end() + bytes.len() as u64;
+        ensure!(end <= self.limit.bytes, "the sandbox holds more than its limits allow");
         ensure!(
-            self.end() + bytes.len() as u64 <= self.limit,
-            "the sandbox holds more than its limits allow"
+            self.limit.free_memory.is_none_or(|free| end + OWN_MEMORY <= free),
+            "the snapshot would be kept in memory, and does not fit within the sandbox's limit"
         );
         self.buffer.extend_from_slice(bytes);
         self.buffer.resize(self.buffer.len().next_multiple_of(PAGE_SIZE as usize), 0);

@@ -3,7 +3,7 @@
 //! The Sentry is untrusted. It can have only its own stubs' memory and its own descriptors copied, and only so much.
 
 use super::memory::MemoryCopier;
-use super::output::{BUFFER_SIZE, Output};
+use super::output::{BUFFER_SIZE, Limit, Output};
 use crate::snapshot::manifest::{Checksum, MAX_PAGES_FILES, MAX_STATE_SIZE};
 use anyhow::{Context, Result, bail, ensure};
 use gofer::wire;
@@ -22,8 +22,7 @@ const MAX_USED_RANGES: usize = 1 << 22;
 pub struct SaveFiles {
     pub state: File,
     pub pages: File,
-    /// The most bytes of pages.
-    pub limit: u64,
+    pub limit: Limit,
 }
 
 /// Neither file has been synced.

@@ -28,6 +28,9 @@ use std::collections::HashSet;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 
+/// In a busy sandbox every list of processes is stale.
+const MAX_STALE_LISTS: u32 = 4;
+
 /// Further connections wait in the listener's queue.
 const MAX_CONNECTIONS: usize = 4096;
 
@@ -40,6 +43,8 @@ pub struct ControlServer<'a> {
     observer: Observer<'a>,
     connections: Vec<Connection>,
     last_process_list: Vec<ProcessSummary>,
+    /// How many times in a row the Sentry has been asked again for that.
+    stale_lists: u32,
     last_file_command: u64,
     /// The file commands that the Sentry has not answered.
     file_commands: HashSet<u64>,
@@ -64,6 +69,7 @@ impl<'a> ControlServer<'a> {
             observer,
             connections: Vec::new(),
             last_process_list: Vec::new(),
+            stale_lists: 0,
             last_file_command: 0,
             file_commands: HashSet::new(),
             is_full: false,
@@ -205,6 +211,16 @@ impl<'a> ControlServer<'a> {
         match report {
             Report::Processes(processes) => {
                 self.last_process_list = processes;
+                // A process that has called exec since has another stub, and must not be left out.
+                let is_stale = self.process_list(sandbox).len() < self.last_process_list.len();
+                if is_stale
+                    && self.stale_lists < MAX_STALE_LISTS
+                    && sandbox.send(Command::ListProcesses).is_ok()
+                {
+                    self.stale_lists += 1;
+                    return;
+                }
+                self.stale_lists = 0;
                 self.complete_process_lists(sandbox);
             }
             Report::Notice(process, notice) => {

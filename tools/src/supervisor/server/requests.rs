@@ -149,6 +149,11 @@ impl ControlServer<'_> {
             wrong_state(format!("cannot save a container that is {status}"))
         );
         ensure!(self.file_commands.is_empty(), wrong_state("it was paused while files were being copied"));
+        // The Sentry reads no command while it loads a program, which needs a stub that runs.
+        ensure!(
+            status != Status::Paused || !sandbox.processes.any_loading(),
+            wrong_state("it was paused while a command was starting")
+        );
         ensure!(
             request.is_some() || sandbox.saves.can_fork(),
             wrong_state("an OCI container cannot be forked")

@@ -14,6 +14,8 @@ pub struct DataRecord {
     size: u64,
     /// The offset, the length and the pages of each run. They are whole pages, and ascend.
     extents: Vec<(u64, u64, PagesRecord)>,
+    /// How many of those bytes were not charged, since a guest had written them through a mapping.
+    uncharged: u64,
 }
 
 fn keep(earlier: &SavedExtents, all: &mut SavedExtents, saver: &mut Saver) -> Result<()> {
@@ -45,7 +47,7 @@ impl DataRecord {
         let length = |run: &std::ops::Range<u64>| run.end - run.start;
         let extents =
             all.iter().map(|(run, pages)| (run.start, length(&run), saver.pages.record(pages, length(&run))));
-        Self { size, extents: extents.collect() }
+        Self { size, extents: extents.collect(), uncharged: 0 }
     }
 
     pub fn of_host_file(file: &OwnedFd, size: u64, saver: &mut Saver) -> Result<Self> {
@@ -81,7 +83,9 @@ impl Data {
                 None => copy_host_file(&file.fd, &mut all, saver)?,
             },
         }
-        Ok((DataRecord::new(self.size, &all, saver), all))
+        let charged = self.charge.bytes() + self.saved.as_ref().map_or(0, |saved| saved.1.bytes());
+        let uncharged = all.total().saturating_sub(charged);
+        Ok((DataRecord { uncharged, ..DataRecord::new(self.size, &all, saver) }, all))
     }
 
     /// Gives up the file's own pages for those of the snapshot that has just been made.
@@ -97,7 +101,7 @@ impl Data {
     }
 
     pub(super) fn restore(
-        DataRecord { size, extents }: DataRecord,
+        DataRecord { size, extents, uncharged }: DataRecord,
         store: &Store,
         loader: &Loader,
     ) -> Result<Self> {
@@ -113,7 +117,9 @@ impl Data {
             Some(_) => Error("the snapshot's files need a larger --disk".into()),
             None => out_of_memory(),
         };
-        let charge = store.space.charge(all.total()).ok_or_else(too_large)?;
+        // The limit on memory covers such pages, but nothing else would on disk.
+        let charged = all.total().saturating_sub(if store.disk.is_none() { uncharged } else { 0 });
+        let charge = store.space.charge(charged).ok_or_else(too_large)?;
         Ok(Self { size, saved: (all.total() > 0).then(|| Box::new((all, charge))), ..Self::new(store) })
     }
 }

@@ -8,6 +8,7 @@ pub use data::DataRecord;
 use super::changes::Part;
 use super::data::Data;
 use super::disk::Disk;
+use super::file::{LOWER_FILE, MemoryFile};
 use super::layer::Layer;
 use super::node::{Node, UpperState};
 use super::written::Mounted;
@@ -18,7 +19,9 @@ use crate::config::DiskFiles;
 use crate::prelude::*;
 use crate::vfs::{self, Attributes, FileSystem, Inode, Restorer};
 use abi::file::DeviceId;
+use abi::file::OpenFlags;
 use abi::time::Timespec;
+use std::any::Any;
 use std::sync::atomic::Ordering::Relaxed;
 
 #[derive(Serialize, Deserialize)]
@@ -203,5 +206,19 @@ impl Restorer for TmpfsRestorer {
     fn file_system(&self, number: Ref, loader: &mut Loader) -> Result<Option<Arc<dyn FileSystem>>> {
         let part = loader.object_if::<Part>(number)?.map(|it| it as _);
         Ok(part.or(loader.object_if::<Tmpfs>(number)?.map(|it| it as _)))
+    }
+
+    fn file_ops(
+        &self,
+        number: Ref,
+        (location, flags): (&vfs::VfsPath, OpenFlags),
+        loader: &mut Loader,
+    ) -> Result<Option<Box<dyn vfs::FileOps>>> {
+        if loader.kind(number)? != LOWER_FILE {
+            return Ok(None);
+        }
+        let node = (location.inode().clone() as Arc<dyn Any + Send + Sync>).downcast().or_errno(EINVAL);
+        let file = node.and_then(|node| MemoryFile::open_lower(node, &*vfs::kernel_task(loader), flags));
+        Ok(Some(Box::new(file.map_err(|error| vfs::cannot_restore("open", location, error, loader))?)))
     }
 }

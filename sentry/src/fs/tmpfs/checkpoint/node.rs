@@ -10,6 +10,7 @@ use crate::prelude::*;
 use crate::vfs::{AttributesRecord, InodeId, restore_inode, restore_kind};
 use abi::file::{FileKind, PATH_MAX, Seals};
 use hashbrown::HashSet;
+use std::any::Any;
 
 #[derive(Serialize, Deserialize)]
 pub struct NodeRecord {
@@ -189,9 +190,10 @@ impl Save for Node {
         };
         let origin = record.found_as.map(restore_origin).transpose()?;
         let lower = record.lower.map(|lower| restore_inode(lower, loader)).transpose()?;
-        let is_valid = lower
-            .as_ref()
-            .map_or(record.own.is_some(), |lower| lower.kind() == kind && store.layer.is_some());
+        let is_valid = lower.as_ref().map_or(record.own.is_some(), |lower| {
+            let is_layer = (&**lower as &dyn Any).downcast_ref::<Self>().is_some_and(|it| it.lower.is_some());
+            lower.kind() == kind && store.layer.is_some() && !is_layer
+        });
         check(is_valid && kind != FileKind::Anonymous, "an inode is not valid")?;
         let node = Arc::new_cyclic(|this| Self {
             this: this.clone(),

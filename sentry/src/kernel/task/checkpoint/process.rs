@@ -175,13 +175,10 @@ impl Save for Process {
         let (timers, limits) = (self.save_timers(saver), self.limits.read().clone());
         let [reads, writes] =
             [&self.reads, &self.writes].map(|it| (it.calls.load(Relaxed), it.bytes.load(Relaxed)));
-        let (relations, state) = (self.relations.lock().without_members(), self.state.lock());
-        if state.executing.is_some() || state.crash.is_some() {
-            return Err(Error(format!(
-                "process {} is held by a tracer in the middle of an exec or a core dump",
-                self.pid
-            )));
+        if self.state.lock().crash.is_some() {
+            return Err(Error(format!("process {} is in the middle of a core dump", self.pid)));
         }
+        let (relations, state) = (self.relations.lock().without_members(), self.state.lock());
         Ok(ProcessRecord {
             pid: PidRecord::new(self.pid, &self.pid_ref, saver),
             pid_namespace: saver.object(&self.pids),

@@ -58,15 +58,14 @@ pub struct VforkRecord {
 }
 
 impl RunStateRecord {
-    /// `None` for a task that is in the middle of an exec, which has an address space that is not yet its own.
-    pub fn new(state: &RunState) -> Option<Self> {
+    pub fn new(state: &RunState) -> Self {
         let interrupted = |it: &Option<Interrupted>| {
             it.map(|it| InterruptedRecord { number: it.number, result: it.code.to_register() })
         };
         let syscall = |&Syscall { number, arguments, .. }| SyscallRecord { number, arguments };
         let vfork =
             |wait: &Arc<VforkWait>| VforkRecord { child: wait.child, is_over: wait.is_over.load(Relaxed) };
-        Some(match state {
+        match state {
             RunState::Guest => Self::Guest,
             RunState::Signals(call) => Self::Signals(interrupted(call)),
             RunState::GroupStop(call) => Self::GroupStop(interrupted(call)),
@@ -78,7 +77,8 @@ impl RunStateRecord {
             RunState::SyscallWork(call, result, work) => {
                 let (call, result) = (syscall(call), result.unwrap_or_else(Errno::to_register));
                 match work {
-                    SyscallWork::DeThread(_) => return None,
+                    // So far the exec has only ended the other threads, so it can be made again.
+                    SyscallWork::DeThread(_) => Self::Syscall(call),
                     SyscallWork::EventStop(wait) => {
                         Self::EventStop { call, result, vfork: wait.as_ref().map(vfork) }
                     }
@@ -88,7 +88,7 @@ impl RunStateRecord {
             &RunState::SyscallExitStop { keeps_mask } => Self::SyscallExitStop { keeps_mask },
             RunState::ExitStop => Self::ExitStop,
             RunState::Exit => Self::Exit,
-        })
+        }
     }
 
     /// Every task must be in the task set by now.

@@ -32,9 +32,9 @@ pub struct SavedThread {
 }
 
 impl SavedThread {
-    /// `None` for a state that cannot be saved.
-    pub fn new(state: &RunState) -> Option<impl FnOnce(FpState) -> Self + use<>> {
-        RunStateRecord::new(state).map(|run_state| |fp_state| Self { run_state, fp_state })
+    pub fn new(state: &RunState) -> impl FnOnce(FpState) -> Self + use<> {
+        let run_state = RunStateRecord::new(state);
+        |fp_state| Self { run_state, fp_state }
     }
 }
 
@@ -163,6 +163,8 @@ impl Task {
     }
 
     fn restore_living(self: Arc<Self>, record: LivingRecord, loader: &mut Loader) -> Result<()> {
+        let listed = self.kernel.tasks.lock().task(self.tid());
+        check(listed.is_ok_and(|it| Arc::ptr_eq(&it, &self)), "a thread is not listed")?;
         self.set_namespaces(loader.object(record.nsproxy)?);
         self.set_fs(loader.object(record.fs)?);
         self.set_files(loader.object::<FdTable>(record.files)?.into());
@@ -172,7 +174,8 @@ impl Task {
         self.set_robust_list(UserAddr(record.robust_list));
         let LivingRecord { registers: Wire(mut registers), fs_base, gs_base, xsave, .. } = record;
         check(fs_base.max(gs_base) < crate::arch::USER_ADDRESS_END, "a segment's base is not valid")?;
-        registers.rflags = registers.rflags & (flags::RESTORABLE | flags::ID) | flags::INTERRUPT;
+        registers.rflags =
+            registers.rflags & (flags::RESTORABLE | flags::ID) | flags::FIXED | flags::INTERRUPT;
         *self.context.lock() = platform::Context { registers, fs_base, gs_base };
         self.restart_block.restore(record.restart, loader);
         if record.is_trace_stopped {

@@ -181,7 +181,7 @@ impl Save for TcpSocket {
                 }
                 binding.restore_receiver(listener.clone());
                 let (network, bind_address) = (common.network.clone(), binding.bind_address);
-                loader.finally(move |_| {
+                loader.before_thaw(move || {
                     network.start_accepting_inbound();
                     if let Some(Err(error)) =
                         network.sharing_gofer().map(|it| it.ask(Request::Listen(bind_address)))
@@ -191,7 +191,6 @@ impl Save for TcpSocket {
                             bind_address.address
                         );
                     }
-                    Ok(())
                 });
                 Phase::Listening(listener)
             }

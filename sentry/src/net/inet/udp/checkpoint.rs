@@ -132,12 +132,11 @@ impl Save for UdpSocket {
             binding.as_ref().filter(|it| it.is_chosen && socket.transport == Transport::Udp)
         {
             let (socket, bind_address) = (socket.clone(), binding.bind_address);
-            loader.finally(move |_| {
+            loader.before_thaw(move || {
                 // If the port is taken outside, it is reached only from inside.
                 let channel =
                     socket.common.network.sharing_gofer().map(|_| socket.open_channel(Some(bind_address)));
                 socket.state.lock().outside = channel.and_then(|channel| channel.ok());
-                Ok(())
             });
         }
         let join = |(Text(group), link)| Membership::new(common.network.clone(), (group, link));
