@@ -18,7 +18,7 @@ const REASON: &str = "it has a hard link outside the writable directories";
 
 /// A read-only mount within an export is outside too.
 fn is_inside(file: &PathFd) -> bool {
-    file.export.spares_links
+    file.export.breaks_hard_links
         && fs::fstatvfs(&file.fd).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::RDONLY))
 }
 
@@ -26,21 +26,22 @@ impl Export {
     /// Whether this request must hold `request_lock` exclusively.
     pub(super) fn may_break_hard_link(&self, operation: &Operation) -> bool {
         use Operation::*;
-        self.spares_links
+        self.breaks_hard_links
             && matches!(operation, Open { write: true } | Change(_) | SetXattr { .. } | RemoveXattr { .. })
     }
 }
 
 impl Server {
     fn name_of(&self, file: &PathFd, entry: &[u8]) -> Option<Name> {
-        let export = self.exports.iter().position(|it| it.spares_links && std::ptr::eq(it, file.export))?;
+        let export =
+            self.exports.iter().position(|it| it.breaks_hard_links && std::ptr::eq(it, file.export))?;
         Some((export, join(file.relative_path.as_ref()?, entry)))
     }
 
     /// To be called before the file itself changes.
     pub(super) fn break_hard_link(&self, file: &PathFd, act: Action) -> SysResult<()> {
         let export = file.export;
-        if !export.spares_links || file.is(FileKind::Directory) || act == Action::Link {
+        if !export.breaks_hard_links || file.is(FileKind::Directory) || act == Action::Link {
             return Ok(());
         }
         if file.relative_path.is_none() {

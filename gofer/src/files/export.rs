@@ -24,7 +24,7 @@ pub struct Export {
     /// The export's mount, or its layer, is writable.
     pub writable: bool,
     /// Hard links are broken before a write, if the file also has a name outside the exports that have this set.
-    pub spares_links: bool,
+    pub breaks_hard_links: bool,
     /// If there is a layer, `root` is the layer's upper tree.
     pub layer: Option<Layer>,
     /// Copies owners and ACLs. If `None`, a copy of a file gets only the mode.
@@ -47,7 +47,7 @@ impl Export {
             owners,
             guards_git: false,
             writable: false,
-            spares_links: false,
+            breaks_hard_links: false,
             layer: None,
             copy_access: None,
             identities: Identities::default(),

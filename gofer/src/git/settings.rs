@@ -138,12 +138,12 @@ pub fn withheld(host: &[Setting], guest: &[Setting]) -> Vec<Key> {
     let host = config::values(&host);
     let differing = config::values(&guest).into_iter().filter(|(key, values)| host.get(key) != Some(values));
     // Git does without the first. The second changes nothing, and Git LFS sets its filter on the host too.
-    let is_missed = |(key, values): &(&Key, Vec<&[u8]>)| match key.pattern().as_str() {
+    let is_worth_reporting = |(key, values): &(&Key, Vec<&[u8]>)| match key.pattern().as_str() {
         "core.worktree" => false,
         "branch.*.pushremote" => values != &[b"origin"],
         _ => key.section != "filter" || key.subsection.as_deref() != Some(b"lfs"),
     };
-    differing.filter(is_missed).map(|(key, _)| key.clone()).collect()
+    differing.filter(is_worth_reporting).map(|(key, _)| key.clone()).collect()
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Makes a kernel's objects from their records, each when it is first asked for.
 
 use super::{
-    Context, Error, MAGIC, PageFiles, Pages, PagesRecord, Ref, Result, Save, VERSION, check, damaged,
+    Context, Error, MAGIC, Pages, PagesRecord, Ref, RestoredPagesFiles, Result, Save, VERSION, check, damaged,
 };
 use crate::base::clock::shift;
 use hashbrown::{HashMap, HashSet};
@@ -21,7 +21,7 @@ pub struct Loader {
     pub context: Context,
     records: HashMap<Ref, (&'static str, &'static [u8])>,
     objects: HashMap<Ref, Arc<dyn Any + Send + Sync>>,
-    page_files: PageFiles,
+    pages_files: RestoredPagesFiles,
     depth: usize,
     later: VecDeque<Work>,
     last: VecDeque<Work>,
@@ -43,7 +43,7 @@ fn take_record(bytes: &mut &'static [u8]) -> Option<(Ref, (&'static str, &'stati
 impl Loader {
     pub const KERNEL: Ref = Ref(0);
 
-    pub fn new(state: &'static [u8], page_files: PageFiles) -> Result<Self> {
+    pub fn new(state: &'static [u8], pages_files: RestoredPagesFiles) -> Result<Self> {
         let mut rest = state.strip_prefix(MAGIC).ok_or_else(|| damaged("its state is not a kernel's"))?;
         let version = take(&mut rest).map_or(0, u32::from_le_bytes);
         check(version > 0, "its state has no version")?;
@@ -62,7 +62,7 @@ impl Loader {
             context,
             records,
             objects,
-            page_files,
+            pages_files,
             depth: 0,
             later,
             last,
@@ -166,10 +166,10 @@ impl Loader {
 
     /// What `PagesWriter::record` saved. It checks that the file has so many bytes there.
     pub fn pages(&self, record: PagesRecord, length: u64) -> Result<Pages> {
-        self.page_files.find(record, length)
+        self.pages_files.find(record, length)
     }
 
-    pub fn page_files(&self) -> &PageFiles {
-        &self.page_files
+    pub fn pages_files(&self) -> &RestoredPagesFiles {
+        &self.pages_files
     }
 }

@@ -12,7 +12,7 @@ mod saver;
 mod values;
 
 pub use loader::{BeforeThaw, Loader};
-pub use pages::{PageFiles, Pages, PagesFile, PagesRecord, PagesWriter};
+pub use pages::{Pages, PagesFile, PagesRecord, PagesWriter, RestoredPagesFiles};
 pub use saver::Saver;
 pub use serde::{Deserialize, Serialize};
 pub use serde_bytes::ByteBuf;

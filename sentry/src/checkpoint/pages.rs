@@ -84,9 +84,9 @@ impl Pages {
 }
 
 /// The files of the snapshot that is being restored.
-pub struct PageFiles(BTreeMap<u32, Arc<PagesFile>>);
+pub struct RestoredPagesFiles(BTreeMap<u32, Arc<PagesFile>>);
 
-impl PageFiles {
+impl RestoredPagesFiles {
     pub fn new(files: Vec<(u32, OwnedFd)>) -> SysResult<Self> {
         let open = |(number, fd)| {
             let file = PagesFile { number, fd: OnceLock::new(), used: u64::MAX.into() };
@@ -193,7 +193,7 @@ impl PagesWriter {
     }
 
     /// Pages with the same contents that this save may point to: these, or else a copy. An object that gets a copy is to
-    /// use it from the commit on, so that the older file can go.
+    /// use it once the save has succeeded, so that the older file can go.
     pub fn keep(&mut self, pages: &Pages, length: u64) -> Result<Pages> {
         if self.kept.iter().chain([&self.file]).any(|file| Arc::ptr_eq(file, &pages.file)) {
             return Ok(pages.clone());

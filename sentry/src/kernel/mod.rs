@@ -53,7 +53,7 @@ pub struct Kernel {
     /// Made when it is first read.
     pub boot_id: OnceLock<SysResult<Vec<u8>>>,
     /// The files of pages that it has saved or been restored from.
-    pub page_files: Mutex<Vec<Weak<crate::checkpoint::PagesFile>>>,
+    pub pages_files: Mutex<Vec<Weak<crate::checkpoint::PagesFile>>>,
     /// What a restore has left to do.
     pub before_thaw: Mutex<Vec<crate::checkpoint::BeforeThaw>>,
     pub tasks: Mutex<task::TaskSet>,
@@ -89,7 +89,7 @@ impl Kernel {
             initial_user_namespace: user_namespace,
             nsfs_device: vfs.new_device_id(),
             boot_id: OnceLock::new(),
-            page_files: Mutex::default(),
+            pages_files: Mutex::default(),
             before_thaw: Mutex::default(),
             tasks: Mutex::default(),
             freezer: Default::default(),

@@ -61,7 +61,7 @@ impl NetNamespace {
     }
 
     /// The gofer, if it is in a container's network namespace and so takes ports on the guest's behalf.
-    pub(super) fn sharing_gofer(&self) -> Option<&Client> {
+    pub(super) fn gofer_in_container_netns(&self) -> Option<&Client> {
         drop(self.interfaces());
         self.gofer().filter(|_| self.uplink.as_ref().and_then(|uplink| uplink.is_shared.get()) == Some(&true))
     }

@@ -56,7 +56,7 @@ impl Sandbox {
         number: u32,
     ) -> std::result::Result<(), String> {
         let kernel = self.kernel;
-        let pages = PagesWriter::new(socket, number, &kernel.page_files.lock());
+        let pages = PagesWriter::new(socket, number, &kernel.pages_files.lock());
         let mut saver = Saver::new(pages, Instant::now());
         let clocks = ClocksRecord::new(kernel);
         saver.context.insert(kernel);
@@ -66,7 +66,7 @@ impl Sandbox {
         // A timer that fired now could be saved both as due and as its signal, or as neither.
         runtime::without_timers(|| self.save_records(first, clocks, &mut saver)).map_err(|error| error.0)?;
         kernel.share_saved_pages(&mut saver).await;
-        let mut files = kernel.page_files.lock();
+        let mut files = kernel.pages_files.lock();
         files.retain(|file| file.strong_count() > 0);
         files.push(Arc::downgrade(saver.pages.file()));
         Ok(())
@@ -74,7 +74,7 @@ impl Sandbox {
 
     /// The numbers of the files of pages that a later save may point to.
     pub fn pages_files(self) -> Vec<u32> {
-        self.kernel.page_files.lock().iter().filter_map(|file| Some(file.upgrade()?.number())).collect()
+        self.kernel.pages_files.lock().iter().filter_map(|file| Some(file.upgrade()?.number())).collect()
     }
 
     fn save_records(self, first: Option<&Child>, clocks: ClocksRecord, saver: &mut Saver) -> Result<()> {
@@ -108,7 +108,7 @@ impl Sandbox {
         let restore = async {
             let state =
                 platform::host::map_immutable(&files.state).map_err(|_| damaged("its state is empty"))?;
-            let mut loader = Loader::new(state, PageFiles::new(files.pages)?)?;
+            let mut loader = Loader::new(state, RestoredPagesFiles::new(files.pages)?)?;
             let record: KernelRecord = loader.record(Loader::KERNEL, KIND)?;
             record.processor.check_host()?;
             if record.host_vdso.is_some_and(|hash| hash != platform::host_vdso_hash()) {
@@ -138,7 +138,7 @@ impl Sandbox {
         loader: &mut Loader,
     ) -> Result<Option<Child>> {
         let kernel = self.kernel;
-        *kernel.page_files.lock() = loader.page_files().downgrade();
+        *kernel.pages_files.lock() = loader.pages_files().downgrade();
         kernel.prepare_loader(loader);
         kinds::prepare_loader(loader, image);
         loader.object::<crate::auth::UserNamespace>(record.user_namespace)?;

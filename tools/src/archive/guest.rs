@@ -22,7 +22,7 @@ pub fn follow_links(files: Files, start: &[u8]) -> Result<(Vec<u8>, Option<FileK
 }
 
 /// Puts the source's name on an error of a copy, unless it is the sandbox's own, which names another file.
-pub fn blame(error: anyhow::Error, source: impl FnOnce() -> String) -> anyhow::Error {
+pub fn with_source_path(error: anyhow::Error, source: impl FnOnce() -> String) -> anyhow::Error {
     let inner = error
         .downcast_ref::<std::io::Error>()
         .and_then(|error| error.get_ref()?.downcast_ref::<client::Error>());

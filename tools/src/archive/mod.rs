@@ -6,7 +6,7 @@ mod pack;
 mod unpack;
 
 pub use compression::{Compression, decompress};
-pub use guest::{blame, follow_links};
+pub use guest::{follow_links, with_source_path};
 pub use pack::{Packer, Selection, names_in};
 pub use unpack::unpack;
 

@@ -30,7 +30,7 @@ pub struct Packer<W: Write> {
     /// If set, it is given all of the stream but owners and times.
     pub digest: Option<digest::Context>,
     /// Whether host files are written as root's, whoever owns them.
-    pub is_roots: bool,
+    pub force_root_owner: bool,
     /// The first path of each file that has several, by device and inode.
     first_paths: HashMap<(u64, u64), Vec<u8>>,
     buffer: Vec<u8>,
@@ -72,7 +72,7 @@ impl<W: Write> Packer<W> {
         Self {
             output,
             digest: None,
-            is_roots: false,
+            force_root_owner: false,
             first_paths: HashMap::new(),
             buffer: vec![0; XATTR_MAX],
         }
@@ -146,7 +146,7 @@ impl<W: Write> Packer<W> {
             }
         }
         let modified = Timespec { seconds: status.st_mtime, nanos: status.st_mtime_nsec as i64 };
-        let (uid, gid) = if self.is_roots { (0, 0) } else { (status.st_uid, status.st_gid) };
+        let (uid, gid) = if self.force_root_owner { (0, 0) } else { (status.st_uid, status.st_gid) };
         let mode = status.st_mode & 0o7777;
         Ok(Some((Entry { path, kind, mode, uid, gid, modified, xattrs }, file)))
     }

@@ -63,9 +63,9 @@ impl Log {
     /// Opens the log and records the start. This reads the values of secrets, so every process of the sandbox must have
     /// been forked already.
     pub fn begin(plan: AuditPlan, first: &ProcessConfig) -> Result<Self> {
-        let AuditPlan { path, limit, mut opening, confidential, workspace } = plan;
+        let AuditPlan { path, limit, mut start_record, confidential, workspace } = plan;
         let file = LogFile::open(&path).with_context(|| write_error(&path))?;
-        opening["dropped_bytes"] = Some(file.dropped_bytes).filter(|count| *count > 0).into();
+        start_record["dropped_bytes"] = Some(file.dropped_bytes).filter(|count| *count > 0).into();
         let mut redactor = Redactor::default();
         confidential.iter().filter_map(std::env::var_os).for_each(|value| redactor.learn(value.as_bytes()));
         // A clone has its parent's values, which need not be the caller's.
@@ -79,8 +79,8 @@ impl Log {
         redactor.learn_environment(&std::env::vars_os().map(entry).collect::<Vec<_>>());
         workspace.iter().flat_map(|top| env_files(top)).for_each(|text| redactor.learn_file(&text));
         let mut log = Self { path, file: Some(file), limit, redactor, limits_hit: Vec::new(), failure: None };
-        log.describe_process(first, &mut opening);
-        log.add("start", Source::Supervisor, opening);
+        log.describe_process(first, &mut start_record);
+        log.add("start", Source::Supervisor, start_record);
         if log.failure.is_some() {
             // A run that has no start gets no end.
             log.file = None;

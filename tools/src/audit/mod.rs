@@ -43,7 +43,7 @@ pub fn plan(
     exports.hide_path(&path, label)?;
     exports.report_changes = true;
     let grants = Findings::of(policy)?.grants;
-    let opening = json!({
+    let start_record = json!({
         "cloison": env!("CARGO_PKG_VERSION"),
         "task_id": policy.task_id,
         "name": name,
@@ -59,7 +59,7 @@ pub fn plan(
     Ok(Some(AuditPlan {
         path,
         limit: policy.audit_limit.unwrap_or(DEFAULT_LIMIT),
-        opening,
+        start_record,
         confidential,
         workspace: workspace.map(Into::into),
     }))

@@ -17,7 +17,7 @@ pub fn use_checkpoint(launch: &mut Launch, path: &Path) -> Result<()> {
     };
     let snapshot = open().with_context(|| format!("cannot restore the checkpoint {}", path.display()))?;
     if let Some(audit) = &mut launch.plan.audit {
-        audit.opening["restored_from"] = snapshot.manifest.describe(Some(&path.to_string_lossy()));
+        audit.start_record["restored_from"] = snapshot.manifest.describe(Some(&path.to_string_lossy()));
     }
     // These prepare for the execution of the first process, which has been executed already.
     launch.origin.hooks.clear(Stage::StartContainer);

@@ -98,7 +98,7 @@ pub struct AuditPlan {
     pub path: PathBuf,
     pub limit: u64,
     /// What the first record says of the policy and the workspace.
-    pub opening: serde_json::Value,
+    pub start_record: serde_json::Value,
     /// The caller's variables whose values must not be written.
     pub confidential: Vec<std::ffi::OsString>,
     /// The directory whose `.env` files hold further secrets that must not be written.
@@ -167,7 +167,7 @@ pub struct ExportPlan {
     /// The gofer keeps guests from changing the git hooks and settings in it that the host would run.
     pub guards_git: bool,
     /// A file that has a hard link outside the exports with this flag is copied before it is changed.
-    pub spares_links: bool,
+    pub breaks_hard_links: bool,
     /// A review's layer, which takes the changes in place of `source`.
     pub layer: Option<LayerPlan>,
 }
@@ -303,7 +303,7 @@ impl ExportPlan {
             mount_points: Vec::new(),
             overmounts: Vec::new(),
             guards_git: false,
-            spares_links: false,
+            breaks_hard_links: false,
             layer: None,
         }
     }

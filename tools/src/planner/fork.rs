@@ -156,13 +156,13 @@ impl Fork {
             let is_named = self.clones.writable.contains(&export.source)
                 || writes_workspace && plan.exports.git_directory.as_ref() == Some(&export.source);
             if export.writable && export.layer.is_none() && !is_named {
-                (export.writable, export.spares_links) = (false, false);
+                (export.writable, export.breaks_hard_links) = (false, false);
                 (host.is_writable, mount.read_only) = (false, true);
                 changed.push(target);
             }
         }
         if let Some(audit) = &mut plan.audit {
-            audit.opening["restored_from"]["read_only"] = changed.into();
+            audit.start_record["restored_from"]["read_only"] = changed.into();
         }
     }
 }

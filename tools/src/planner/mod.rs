@@ -70,7 +70,7 @@ pub fn plan_restore(
     plan.supervision.outlives_first_process = policy.detach || command.is_none();
     restore::warn_of_absent(&snapshot.manifest, &plan);
     if let Some(audit) = &mut plan.audit {
-        audit.opening["restored_from"] = snapshot.manifest.describe(name.map(|name| &*name.0));
+        audit.start_record["restored_from"] = snapshot.manifest.describe(name.map(|name| &*name.0));
     }
     plan.restore = Some(RestorePlan { snapshot, resumes_first_process, has_null_streams: command.is_none() });
     Ok((plan, review))
@@ -117,7 +117,7 @@ fn plan_with(
     }
     plan.audit = audit::plan(policy, name, workspace, &mut plan.exports)?;
     if let Some((audit, image)) = plan.audit.as_mut().zip(plan.image.as_ref()) {
-        audit.opening["image"] =
+        audit.start_record["image"] =
             serde_json::json!({"name": policy.image, "digest": image.digest, "id": image.id});
     }
     plan.exports.report_changes |= name.is_some();

@@ -132,7 +132,7 @@ fn shared(
         let guards_git = !policy.writable_git && source.is_dir();
         let export = exports.add(ExportPlan {
             guards_git,
-            spares_links: writable,
+            breaks_hard_links: writable,
             ..ExportPlan::new(source, writable, owners)
         });
         mounts.push(MountConfig {

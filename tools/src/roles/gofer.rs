@@ -224,7 +224,7 @@ fn bind(plan: &ExportPlan, anchors: &mut Vec<overmounts::Anchor>) -> Result<Expo
             .under_layer(mount, std::fs::File::options().read(true).write(true).open(&layer.journal)?)?;
     }
     (served.guards_git, served.writable) = (plan.guards_git, plan.writable);
-    served.spares_links = plan.spares_links && plan.layer.is_none();
+    served.breaks_hard_links = plan.breaks_hard_links && plan.layer.is_none();
     Ok(served)
 }
 

@@ -223,7 +223,7 @@ impl Sandbox {
             sentry.socket.send(&Command::Restore(None), Vec::new())?;
         }
         // The Sentry's reply to each of these commands shows that the sandbox has been built.
-        let opening = match resumes_first_process {
+        let first_command = match resumes_first_process {
             Some(true) => Command::Restore(Some((kinds, terminal))),
             _ if is_idle => Command::ListProcesses,
             _ => Command::Create(Program { config: plan.process.clone(), streams: kinds, terminal }.into()),
@@ -232,7 +232,7 @@ impl Sandbox {
         if let Some(server) = disk_server {
             std::thread::Builder::new().spawn(|| server.serve()).context("cannot start a thread")?;
         }
-        sentry.socket.send(&opening, fds)?;
+        sentry.socket.send(&first_command, fds)?;
         let (memory_stats, far_end) = wire::pair()?;
         sentry.socket.send(&Command::AttachMemoryStats, vec![far_end])?;
         Ok(Self {

@@ -229,7 +229,7 @@ impl TaskSet {
         for child in children.into_values() {
             let death_signal = {
                 let mut relations = child.relations.lock();
-                (relations.parent, relations.is_orphan, relations.exit_signal) =
+                (relations.parent, relations.was_reparented, relations.exit_signal) =
                     (adopter.clone(), true, Some(Signal::CHLD));
                 relations.parent_death_signal
             };

@@ -54,7 +54,7 @@ pub struct Relations {
     pub exit_signal: Option<Signal>,
     pub parent_death_signal: Option<Signal>,
     pub is_child_subreaper: bool,
-    pub is_orphan: bool,
+    pub was_reparented: bool,
     pub has_executed: bool,
 }
 
@@ -158,7 +158,7 @@ impl Process {
             exit_signal: Some(Signal::CHLD),
             parent_death_signal: None,
             is_child_subreaper: false,
-            is_orphan: false,
+            was_reparented: false,
             has_executed: false,
         };
         Arc::new(Self {
@@ -203,7 +203,7 @@ impl Process {
     /// getppid(2). In a sandbox without a PID 1, the kernel stands in for it.
     pub fn parent_pid(&self) -> Pid {
         let relations = self.relations.lock();
-        relations.parent.as_ref().map_or(relations.is_orphan.into(), |parent| parent.pid)
+        relations.parent.as_ref().map_or(relations.was_reparented.into(), |parent| parent.pid)
     }
 
     pub fn group(&self) -> Arc<ProcessGroup> {

@@ -3,8 +3,8 @@
 mod copy;
 mod run;
 mod sandbox;
+mod secret_leaks;
 mod tool;
-mod traces;
 mod tree;
 
 use super::context::Context;
@@ -16,11 +16,11 @@ use crate::launcher::Launcher;
 use crate::policy::{DEFAULT_DISK, Policy};
 use anyhow::{Context as _, Result, ensure};
 use sandbox::Sandbox;
+use secret_leaks::SecretLeakScanner;
 use sentry::archive::BLOCK;
 use serde_json::{Value, json};
 use std::io::{BufReader, Cursor, Read, Write};
 use std::sync::Arc;
-use traces::Traces;
 use tree::{BUFFER_SIZE, Tree};
 
 /// Raise it when the same step would give another layer.
@@ -89,14 +89,14 @@ impl Built {
 impl Builder<'_> {
     /// Builds each stage in turn, and returns the last one's image.
     pub fn execute(&self, stages: Vec<Stage>) -> Result<Image> {
-        let count = stages.iter().map(|stage| stage.heading.iter().len() + stage.steps.len()).sum();
+        let count = stages.iter().map(|stage| stage.from_line.iter().len() + stage.steps.len()).sum();
         let (mut number, mut done, mut last) = (0, Vec::<Built>::new(), None);
         let mut announce = |text: &str| {
             number += 1;
             (self.settings.report)(Event::Step { number, count, text });
         };
-        for Stage { base, heading, steps, scope } in stages {
-            heading.iter().for_each(|text| announce(text));
+        for Stage { base, from_line, steps, scope } in stages {
+            from_line.iter().for_each(|text| announce(text));
             let mut built = match base {
                 Base::Scratch => self.scratch()?,
                 Base::Image(image, whole) => Built::of_image(*image, &whole),
@@ -229,7 +229,7 @@ impl Builder<'_> {
     }
 
     /// Stores a sandbox's changes as a layer over `parent`, unless there are none.
-    fn commit(&self, sandbox: &Sandbox, parent: &Files, traces: Option<Traces>) -> Result<Files> {
+    fn commit(&self, sandbox: &Sandbox, parent: &Files, traces: Option<SecretLeakScanner>) -> Result<Files> {
         let (mut changes, mut first) = (sandbox.files().changes("/")?, [0; BLOCK]);
         changes.read_exact(&mut first)?;
         let mut layers = parent.layers().to_vec();
@@ -240,7 +240,7 @@ impl Builder<'_> {
         Ok(self.store.add_image(whole.to_string().as_bytes())?.into())
     }
 
-    fn store_layer(&self, mut tar: impl Read, mut traces: Option<Traces>) -> Result<Digest> {
+    fn store_layer(&self, mut tar: impl Read, mut traces: Option<SecretLeakScanner>) -> Result<Digest> {
         let (reader, mut writer) = std::io::pipe()?;
         let (layer, mut buffer) = (self.store.start_layer(reader.into())?, vec![0; BUFFER_SIZE]);
         let mut written = Ok(());

@@ -144,7 +144,7 @@ impl Builder<'_> {
         let policy = self.settings.policy_for(run.has_network);
         let has_secrets = !policy.secret.is_empty();
         let sandbox = Sandbox::in_image(self.settings, policy, parent, &run.user)?;
-        let traces = has_secrets.then(|| super::traces::Traces::of(&sandbox)).transpose()?;
+        let traces = has_secrets.then(|| super::secret_leaks::SecretLeakScanner::of(&sandbox)).transpose()?;
         copy::make_directory(sandbox.files(), &run.directory)?;
         for mount in &run.mounts {
             self.mount(&sandbox, mount, stages).with_context(|| format!("cannot mount {}", mount.target))?;

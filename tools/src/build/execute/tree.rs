@@ -1,7 +1,7 @@
 //! The files that a step reads: the context's, or those of a stage.
 
 use super::sandbox::Sandbox;
-use crate::archive::{Packer, Selection, blame, shown, split};
+use crate::archive::{Packer, Selection, shown, split, with_source_path};
 use crate::build::context::Context;
 use crate::build::ignore::Ignored;
 use crate::build::pattern::{Pattern, absolute, chars, has_wildcard};
@@ -116,10 +116,10 @@ impl Tree<'_> {
         match self {
             Self::Context(context) => {
                 let mut packer = Packer::new(output);
-                packer.is_roots = true;
+                packer.force_root_owner = true;
                 context
                     .pack(&found.real, &found.filters, top, &mut packer)
-                    .map_err(|error| blame(error, || shown(&found.path)))?;
+                    .map_err(|error| with_source_path(error, || shown(&found.path)))?;
                 packer.finish().map(drop)
             }
             Self::Stage(sandbox) => {

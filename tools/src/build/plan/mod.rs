@@ -30,7 +30,7 @@ pub enum Base {
 pub struct Stage {
     pub base: Base,
     /// Its `FROM`. `None` for an image that is only copied from.
-    pub heading: Option<String>,
+    pub from_line: Option<String>,
     pub steps: Vec<Step>,
     /// As it is after the last step.
     pub scope: Scope,
@@ -163,7 +163,7 @@ impl Planner<'_> {
             let configuration = serde_json::from_slice(&image.raw_config()?)?;
             (self.global.of_image(&configuration)?, Base::Image(image.into(), configuration))
         };
-        let index = self.add(Stage { base, heading: None, steps: Vec::new(), scope });
+        let index = self.add(Stage { base, from_line: None, steps: Vec::new(), scope });
         self.images.insert(name.into(), index);
         Ok(index)
     }
@@ -216,7 +216,7 @@ impl Planner<'_> {
             steps.push(Step { line: instruction.line, text: instruction.text.clone(), action });
         }
         let stage =
-            self.add(Stage { base: Base::Stage(base), heading: Some(from.text.clone()), steps, scope });
+            self.add(Stage { base: Base::Stage(base), from_line: Some(from.text.clone()), steps, scope });
         self.planned.insert(index, Some(stage));
         Ok(stage)
     }

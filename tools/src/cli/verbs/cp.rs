@@ -98,7 +98,7 @@ fn copy_in(files: Files, source: &[u8], destination: &[u8], arguments: &Argument
         place(source, is_directory, &destination, found.map(|kind| kind == FileKind::Directory))?;
     let mut packer = Packer::new(files.extract(Bytes(directory.into()), how)?);
     let added = packer.add(CWD, real.as_os_str().as_bytes(), name, &|_| Selection::Included);
-    added.map_err(|error| archive::blame(error, || shown(source)))?;
+    added.map_err(|error| archive::with_source_path(error, || shown(source)))?;
     Ok(packer.finish()?.finish().map(drop)?)
 }
 

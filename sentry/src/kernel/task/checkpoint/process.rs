@@ -140,7 +140,7 @@ pub struct ProcessRecord {
     exit_signal: Option<i32>,
     pdeath_signal: Option<i32>,
     is_child_subreaper: bool,
-    is_orphan: bool,
+    was_reparented: bool,
     has_executed: bool,
     has_left_terminal: bool,
     oom_score_adj: i32,
@@ -188,7 +188,7 @@ impl Save for Process {
             exit_signal: relations.exit_signal.map(Signal::number),
             pdeath_signal: relations.parent_death_signal.map(Signal::number),
             is_child_subreaper: relations.is_child_subreaper,
-            is_orphan: relations.is_orphan,
+            was_reparented: relations.was_reparented,
             has_executed: relations.has_executed,
             has_left_terminal: self.has_left_terminal.load(Relaxed),
             oom_score_adj: self.oom_score_adjustment.load(Relaxed),
@@ -232,7 +232,7 @@ impl Save for Process {
             relations.exit_signal = signal(record.exit_signal)?;
             relations.parent_death_signal = signal(record.pdeath_signal)?;
             relations.is_child_subreaper = record.is_child_subreaper;
-            (relations.is_orphan, relations.has_executed) = (record.is_orphan, record.has_executed);
+            (relations.was_reparented, relations.has_executed) = (record.was_reparented, record.has_executed);
         }
         let actions = loader.object(record.sighand)?;
         {

@@ -184,7 +184,7 @@ impl Save for TcpSocket {
                 loader.before_thaw(move || {
                     network.start_accepting_inbound();
                     if let Some(Err(error)) =
-                        network.sharing_gofer().map(|it| it.ask(Request::Listen(bind_address)))
+                        network.gofer_in_container_netns().map(|it| it.ask(Request::Listen(bind_address)))
                     {
                         log::warn!(
                             "{} is reached only from inside the sandbox: {error}",

@@ -197,7 +197,7 @@ impl TcpSocket {
             (Phase::Connected(connection), _) => connection.stream.close(is_abrupt),
             (Phase::Listening(listener), Some(binding)) => {
                 binding.stop_receiving();
-                if let Some(gofer) = self.common.network.sharing_gofer() {
+                if let Some(gofer) = self.common.network.gofer_in_container_netns() {
                     // It fails only if the gofer has gone, and its sockets with it.
                     let _ = gofer.ask(Request::StopListening(binding.bind_address));
                 }
@@ -315,7 +315,7 @@ impl Socket for TcpSocket {
         let binding = self.binding(&mut state, address::unspecified_address(self.common.family))?;
         let listener = Listener::new(self.stack, &self.common, limit);
         binding.start_receiving(listener.clone())?;
-        let gofer = network.sharing_gofer();
+        let gofer = network.gofer_in_container_netns();
         network.start_accepting_inbound();
         if let Some(Err(error)) = gofer.map(|gofer| gofer.ask(Request::Listen(binding.bind_address))) {
             binding.stop_receiving();

@@ -134,8 +134,11 @@ impl Save for UdpSocket {
             let (socket, bind_address) = (socket.clone(), binding.bind_address);
             loader.before_thaw(move || {
                 // If the port is taken outside, it is reached only from inside.
-                let channel =
-                    socket.common.network.sharing_gofer().map(|_| socket.open_channel(Some(bind_address)));
+                let channel = socket
+                    .common
+                    .network
+                    .gofer_in_container_netns()
+                    .map(|_| socket.open_channel(Some(bind_address)));
                 socket.state.lock().outside = channel.and_then(|channel| channel.ok());
             });
         }

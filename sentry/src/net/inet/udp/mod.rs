@@ -143,7 +143,7 @@ impl Socket for UdpSocket {
             return err(EINVAL);
         }
         let binding = self.ports().bind(&self.common, bind_address, Some(self.this.clone()))?;
-        if self.transport == Transport::Udp && self.common.network.sharing_gofer().is_some() {
+        if self.transport == Transport::Udp && self.common.network.gofer_in_container_netns().is_some() {
             state.outside = match self.open_channel(Some(binding.bind_address)) {
                 // The port is taken outside, but either any would do or the guest's sockets share it.
                 Err(EADDRINUSE) if !binding.is_chosen || binding.is_shared() => None,

@@ -15,14 +15,14 @@ const LINE: usize = 64;
 /// `update-ca-certificates`, which installing ca-certificates runs, would add this file to the bundle that it writes.
 const DEBIAN_ANCHOR: &str = "/usr/local/share/ca-certificates/cloison.crt";
 
-pub struct Traces {
+pub struct SecretLeakScanner {
     /// A part of the authority's signature, as PEM and as DER.
     signatures: [Vec<u8>; 2],
     /// The end of what has been checked, and then what is being checked.
     window: Vec<u8>,
 }
 
-impl Traces {
+impl SecretLeakScanner {
     /// Must be called before the command runs.
     pub fn of(sandbox: &Sandbox) -> Result<Self> {
         match sandbox.files().remove(DEBIAN_ANCHOR) {
