@@ -25,3 +25,15 @@ test!(a_container_goes_on_from_its_checkpoint, |scene| {
     scene.run(&["restore", "--image-path", "data", "three"]).assert_refused(125, "manifest.json");
     assert_eq!(scene.run(&["list", "--quiet"]).output(), "");
 });
+
+test!(what_cannot_be_saved_is_named_and_runs_on, |scene| {
+    scene.write("config.json", bundle(scene, "echo ran").to_string());
+    let outcome = scene.host_shell(
+        "mkfifo output; cat output & cloison create one >output
+        cloison checkpoint one 2>&1 | grep -o 'a container that is created'; cloison start one; wait
+        cloison do --no-workspace --detach --name two -- sleep 1000 >/dev/null
+        cloison quarantine two --to ../incident >/dev/null 2>&1
+        cloison snapshot save two ready 2>&1 | grep -o 'in quarantine'; cloison snapshot list --quiet",
+    );
+    assert_eq!(outcome.output(), "a container that is created\nran\nin quarantine");
+});

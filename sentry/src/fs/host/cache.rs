@@ -188,7 +188,7 @@ impl CacheUpdate {
             }
         };
         let mut state = node.state.lock();
-        if found.status.is_copy && !state.descriptors.follows_copy {
+        if found.status.is_copy && !state.descriptors.has_switched_to_copy {
             state.descriptors.stop_keeping_reader();
         }
         state.status = found.status;

@@ -56,7 +56,7 @@ impl Node {
     /// Without `is_new`, the copy may be one that was followed already.
     pub(super) fn follow_copy(&self, is_new: bool) -> SysResult<()> {
         let mut state = self.state.lock();
-        if state.descriptors.follows_copy && !is_new {
+        if state.descriptors.has_switched_to_copy && !is_new {
             return Ok(());
         }
         state.descriptors.forget_readers();
@@ -67,7 +67,7 @@ impl Node {
             *copy_up_target.reader.write() = Some(reader);
             copy_up_target.has_stale_mappings.store(copy_up_target.is_mapped.load(SeqCst), SeqCst);
         }
-        self.state.lock().descriptors.follows_copy = true;
+        self.state.lock().descriptors.has_switched_to_copy = true;
         Ok(())
     }
 }

@@ -26,7 +26,7 @@ pub struct Descriptors {
     pub(super) awaits_prefetch: bool,
     /// How many times a copy has replaced the file. A reader opened before that refers to the original.
     copies: u32,
-    pub(super) follows_copy: bool,
+    pub(super) has_switched_to_copy: bool,
     pub(super) copy_up_target: Weak<CopyUpTarget>,
 }
 

@@ -229,25 +229,25 @@ impl Builder<'_> {
     }
 
     /// Stores a sandbox's changes as a layer over `parent`, unless there are none.
-    fn commit(&self, sandbox: &Sandbox, parent: &Files, traces: Option<SecretLeakScanner>) -> Result<Files> {
+    fn commit(&self, sandbox: &Sandbox, parent: &Files, scanner: Option<SecretLeakScanner>) -> Result<Files> {
         let (mut changes, mut first) = (sandbox.files().changes("/")?, [0; BLOCK]);
         changes.read_exact(&mut first)?;
         let mut layers = parent.layers().to_vec();
         if first != [0; BLOCK] {
-            layers.push(self.store_layer(Cursor::new(first).chain(changes), traces)?);
+            layers.push(self.store_layer(Cursor::new(first).chain(changes), scanner)?);
         }
         let whole = configuration(Some(&crate::text::now()), &layers);
         Ok(self.store.add_image(whole.to_string().as_bytes())?.into())
     }
 
-    fn store_layer(&self, mut tar: impl Read, mut traces: Option<SecretLeakScanner>) -> Result<Digest> {
+    fn store_layer(&self, mut tar: impl Read, mut scanner: Option<SecretLeakScanner>) -> Result<Digest> {
         let (reader, mut writer) = std::io::pipe()?;
         let (layer, mut buffer) = (self.store.start_layer(reader.into())?, vec![0; BUFFER_SIZE]);
         let mut written = Ok(());
         while written.is_ok()
             && let count @ 1.. = tar.read(&mut buffer)?
         {
-            traces.iter_mut().try_for_each(|traces| traces.check(&buffer[..count]))?;
+            scanner.iter_mut().try_for_each(|scanner| scanner.check(&buffer[..count]))?;
             written = writer.write_all(&buffer[..count]);
         }
         drop(writer);

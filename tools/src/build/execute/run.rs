@@ -144,7 +144,8 @@ impl Builder<'_> {
         let policy = self.settings.policy_for(run.has_network);
         let has_secrets = !policy.secret.is_empty();
         let sandbox = Sandbox::in_image(self.settings, policy, parent, &run.user)?;
-        let traces = has_secrets.then(|| super::secret_leaks::SecretLeakScanner::of(&sandbox)).transpose()?;
+        let scanner =
+            has_secrets.then(|| super::secret_leaks::SecretLeakScanner::of(&sandbox)).transpose()?;
         copy::make_directory(sandbox.files(), &run.directory)?;
         for mount in &run.mounts {
             self.mount(&sandbox, mount, stages).with_context(|| format!("cannot mount {}", mount.target))?;
@@ -166,7 +167,7 @@ impl Builder<'_> {
                     ExitStatus::Exited(0) => {
                         return frozen
                             .map_err(Into::into)
-                            .and_then(|()| self.commit(&sandbox, parent, traces));
+                            .and_then(|()| self.commit(&sandbox, parent, scanner));
                     }
                     ExitStatus::Exited(status) => format!("it exited with status {status}"),
                     ExitStatus::Signaled { signal, .. } => format!("it was killed by signal {signal}"),
