@@ -209,7 +209,10 @@ impl MemoryManager {
         for (range, pages) in copied {
             let fill = |offset, buffer: &mut [u8]| match &pages {
                 Some(pages) => pages.after(offset).read(buffer),
-                None => Ok(buffer.fill(0)),
+                None => {
+                    buffer.fill(0);
+                    Ok(())
+                }
             };
             saved::overwrite(thread, range.clone(), vma_at(range.start)?.protection, fill).await?;
         }

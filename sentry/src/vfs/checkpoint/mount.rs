@@ -147,12 +147,14 @@ pub struct MountRecord {
     is_locked: bool,
     peer_group: Option<Ref>,
     /// Each mount on it, with the dentry that it covers.
-    children: Vec<(Ref, Ref)>,
+    children: Children,
 }
+
+type Children = Vec<(Ref, Ref)>;
 
 /// In the context of a `Loader`: the mounts whose children are still to be attached.
 #[derive(Default)]
-struct Parents(Vec<(Arc<Mount>, Vec<(Ref, Ref)>)>);
+struct Parents(Vec<(Arc<Mount>, Children)>);
 
 pub fn attach_children(loader: &mut Loader) -> Result<()> {
     while let Some((parent, children)) = loader.context.state::<Parents>().0.pop() {
