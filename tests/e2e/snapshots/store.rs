@@ -46,7 +46,7 @@ for line in sys.stdin: held[int(line) << 20] ^= 1; print(sum(a != b for a, b in 
     }
     let written = |round: u32| {
         let pages = scene.path(STORE).join(format!("named/round-{round}/pages.{}", round + 1));
-        pages.metadata().unwrap().blocks() * 512 >> 20
+        (pages.metadata().unwrap().blocks() * 512) >> 20
     };
     assert!(written(0) >= 32, "{}", written(0));
     assert!((1..12).all(|round| written(round) < 8), "{:?}", Vec::from_iter((1..12).map(written)));
