@@ -43,6 +43,7 @@ int main(int argc, char **argv) {
   // A handler only ever sees addresses of the program's own.
   sigaction(SIGALRM, &(struct sigaction){.sa_sigaction = on_tick, .sa_flags = SA_SIGINFO}, 0);
   setitimer(ITIMER_REAL, &(struct itimerval){{0, 2000}, {0, 2000}}, 0);
+  ticks = strays = 0;  // The first tick can come before the C library has returned.
   while (ticks < 200) CHECK(probe(ticks) == 0);
   CHECK(strays == 0);
   signal(SIGALRM, SIG_IGN);
