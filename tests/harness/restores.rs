@@ -22,6 +22,8 @@ impl Scene {
             r#"cd /tmp; sh -ec "$0" >.output 2>&1 </dev/null; status=$?; cat .output; exit $status"#;
         let mut running = start(&["sh", "-c", wrapper, script]);
         for count in 0.. {
+            // On a busy machine a guest gets little done between two saves, so they come ever further apart.
+            let longest = longest * (1 << (count / 25).min(6));
             // A sandbox that is saved twice points into the first snapshot's pages.
             for _ in 0..random.random_range(1..=2) {
                 std::thread::sleep(random.random_range(Duration::ZERO..longest / 2));
