@@ -74,7 +74,7 @@ test!(a_node_server_with_open_connections, |scene| {
         Promise.all(Array.from({length: 8}, async () => {
             for (let round = 0; round < 500; round++) {
                 const body = crypto.randomBytes(crypto.randomInt(1, 200000))
-                same += body.equals(await post('/', body))
+                if (body.equals(await post('/', body))) same++
             }
         })).then(async () => { console.log(same, `${await post('/count')}`); agent.destroy() })",
     );
