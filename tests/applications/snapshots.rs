@@ -50,7 +50,7 @@ test!(postgresql_under_pgbench, |scene| {
         { initdb -A trust data; pg_ctl -D data -o '-k /tmp' -l log -w start; pgbench -i; } >/dev/null 2>&1
         pgbench -c 4 -j 2 -t 2000 2>&1 | grep -o 'processed: .*'
         psql -At -c 'select count(*), sum(delta) = (select sum(abalance) from pgbench_accounts) from pgbench_history'
-        pg_ctl -D data -w stop >/dev/null; pg_checksums -e data >/dev/null; ! grep -E 'ERROR|FATAL|PANIC' log";
+        pg_ctl -D data -w stop >/dev/null; pg_checksums -e data >/dev/null 2>&1; ! grep -E 'ERROR|FATAL|PANIC' log";
     check(scene, script, 150, |output| output == "processed: 8000/8000\n8000|t");
 });
 
