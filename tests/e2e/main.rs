@@ -46,6 +46,7 @@ mod review_fidelity;
 mod rlimits;
 mod samples;
 mod secrets;
+mod serve;
 mod shortcuts;
 mod snapshots;
 mod streams;

@@ -79,6 +79,9 @@ mod launcher;
 /// Builds an image from a Dockerfile.
 mod build;
 
+/// A server for E2B's SDKs.
+mod serve;
+
 /// The command line, the logger and the exit status.
 pub mod cli;
 

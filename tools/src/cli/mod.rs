@@ -150,6 +150,8 @@ enum Verb {
     Snapshot(verbs::snapshot::Arguments),
     /// Start copies of a named sandbox, with its processes, memory and files
     Fork(verbs::fork::Arguments),
+    /// Serve sandboxes to E2B's SDKs
+    Serve(Box<verbs::serve::Arguments>),
     /// Work with policy files
     Policy(verbs::policy::Arguments),
     /// Run an OCI bundle
@@ -288,6 +290,7 @@ fn run() -> u8 {
         Verb::Image(arguments) => verbs::image::run(arguments),
         Verb::Snapshot(arguments) => verbs::snapshot::run(&global, arguments),
         Verb::Fork(arguments) => verbs::fork::run(&global, arguments),
+        Verb::Serve(arguments) => verbs::serve::run(&global, *arguments),
         Verb::PackReview { directory } => {
             crate::review::snapshot::pack_ignoring_modes(&directory).map(|()| 0)
         }

@@ -25,6 +25,7 @@ pub mod quarantine;
 pub mod review;
 pub mod reviews;
 pub mod run;
+pub mod serve;
 pub mod snapshot;
 pub mod spec;
 pub mod start;
