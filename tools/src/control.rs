@@ -84,6 +84,7 @@ pub enum Command {
     SetLimits(ResourceLimits),
     /// From now on, keep some memory in reserve, so that the host's OOM killer picks a guest and not the Sentry.
     EnableMemoryHeadroom,
+    MeasureDisk,
     ListProcesses,
     /// Freezes or thaws. `Report::Freezer` repeats the number.
     SetFrozen(u64, bool),
@@ -106,6 +107,10 @@ pub enum Report {
     NeedsAuditLog,
     ChangesStopped,
     Network(gofer::net::event::Event),
+    /// The network gofer has put the next filter in force.
+    FilterSet,
+    /// The bytes that are used of the root file system, and its size.
+    Disk((u64, u64)),
     AuditEvent(sentry::events::AuditEvent),
     /// The sandbox could not be built.
     Failed(Failure),

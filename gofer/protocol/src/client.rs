@@ -13,8 +13,11 @@ const MAX_REMOVALS: usize = 1 << 16;
 
 /// Calls block, and any number of threads may make them. Each call takes a channel whose gofer thread is
 /// pinned to the caller's core, because waking another core costs ten times a switch on this one.
+///
+/// The default is for a sandbox that has no exports, and so no gofer.
+#[derive(Default)]
 pub struct Client {
-    control: Mutex<OwnedFd>,
+    control: Option<Mutex<OwnedFd>>,
     roots: Vec<FileInfo>,
     changes: Option<OwnedFd>,
     /// Readable while the gofer has inotify events that it has not yet forwarded.
@@ -41,7 +44,8 @@ impl Client {
 
     /// Takes the channel that `call_ahead` asked for.
     pub fn take_first_channel(&self, cpu: usize) {
-        self.pool.lock().idle.extend(receive_channel(&self.control.lock()).map(|channel| (cpu, channel)));
+        let channel = self.control.as_ref().and_then(|control| receive_channel(&control.lock()));
+        self.pool.lock().idle.extend(channel.map(|channel| (cpu, channel)));
     }
 
     /// Waits until the gofer at the other end of `control` is ready.
@@ -49,7 +53,7 @@ impl Client {
         let (Greeting { roots }, fds) = wire::receive(&control)?;
         let mut fds = fds.into_iter();
         Ok(Self {
-            control: Mutex::new(control),
+            control: Some(Mutex::new(control)),
             roots,
             changes: fds.next(),
             wake_fd: fds.next(),
@@ -146,7 +150,7 @@ impl Client {
     }
 
     fn new_channel(&self, cpu: usize) -> Option<Channel> {
-        let control = self.control.lock();
+        let control = self.control.as_ref()?.lock();
         Self::call_ahead(control.as_fd(), cpu).ok()?;
         receive_channel(&control)
     }

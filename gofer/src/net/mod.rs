@@ -1,6 +1,7 @@
 //! The network gofer: it makes every host socket for the sandbox, and enforces the network policy.
 
 mod broker;
+mod filter;
 mod http;
 pub(crate) mod inspect;
 mod policy;
@@ -13,6 +14,7 @@ mod sniff;
 mod tls;
 
 pub use broker::{Broker, ControlMessage, NetnsMode, Published, Settings};
+pub use filter::{Filter, HeaderRule};
 pub use gofer_protocol::net::{
     Cidr, Client, Interface, InterfaceAddress, Refusal, Refusals, Route, Topology, dns, event, protocol,
 };

@@ -26,8 +26,8 @@ const GLOBAL_UNICAST: Cidr = Cidr::v6([0x2000, 0, 0, 0, 0, 0, 0, 0], 3);
 /// The widest of IPv6's internal blocks, that of unique local addresses.
 const WIDEST_INTERNAL_PREFIX: u8 = 7;
 /// Addresses that a gateway turns into IPv4 ones.
-const NAT64: Cidr = Cidr::v6([0x64, 0xff9b, 0, 0, 0, 0, 0, 0], 96);
-const SIX_TO_FOUR: Cidr = Cidr::v6([0x2002, 0, 0, 0, 0, 0, 0, 0], 16);
+pub(super) const NAT64: Cidr = Cidr::v6([0x64, 0xff9b, 0, 0, 0, 0, 0, 0], 96);
+pub(super) const SIX_TO_FOUR: Cidr = Cidr::v6([0x2002, 0, 0, 0, 0, 0, 0, 0], 16);
 const TEREDO: Cidr = Cidr::v6([0x2001, 0, 0, 0, 0, 0, 0, 0], 32);
 
 #[derive(Clone, Debug)]
@@ -71,6 +71,15 @@ pub(super) fn is_public(address: IpAddr) -> bool {
 }
 
 impl Policy {
+    /// Whether this allows any of what `rule` names.
+    pub fn overlaps(&self, rule: &Rule) -> bool {
+        let is_internal = |block: Cidr| internal_prefix(block.address).is_some_and(|it| it <= block.prefix);
+        let is_public = !rule.is_localhost() && !rule.block().is_some_and(is_internal);
+        self.reach == Reach::Everything
+            || self.reach == Reach::Public && is_public
+            || self.rules.iter().any(|own| own.overlaps(rule))
+    }
+
     pub(super) fn may_look_up(&self, name: &str) -> bool {
         self.reach != Reach::Nothing || self.rules.iter().any(|rule| rule.has_name(name))
     }
@@ -166,6 +175,29 @@ mod tests {
                     "{address}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn a_rule_overlaps_a_policy_that_allows_a_part_of_it() {
+        let (open, listed) =
+            (policy(Reach::Public, &[]), policy(Reach::Nothing, &["*.a.test:443", "10.1.0.0/16"]));
+        for (rule, overlaps_open, overlaps_listed) in [
+            ("x.a.test", true, true),
+            ("*.test", true, true),
+            ("x.a.test:80", true, false),
+            ("a.test", true, false),
+            ("0.0.0.0/0", true, true),
+            ("10.1.2.3", false, true),
+            ("10.2.0.0/16", false, false),
+            ("localhost", false, false),
+        ] {
+            let parsed = rule.parse().unwrap();
+            assert_eq!(
+                (open.overlaps(&parsed), listed.overlaps(&parsed)),
+                (overlaps_open, overlaps_listed),
+                "{rule}"
+            );
         }
     }
 

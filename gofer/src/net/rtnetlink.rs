@@ -56,7 +56,7 @@ impl RouteSocket {
     }
 
     /// All but the loopback, of which the Sentry has its own.
-    pub(super) fn topology(&self) -> SysResult<Topology> {
+    pub fn topology(&self) -> SysResult<Topology> {
         let mut topology = Topology {
             links: self.exchange(Message::new(kind::GET_LINK, &LinkMessage::default()), flag::DUMP, link)?,
             addresses: self.exchange(

@@ -129,13 +129,26 @@ impl Rule {
         Some((Self { port: Some(port), ..self }, host, port))
     }
 
-    fn is_localhost(&self) -> bool {
+    /// Whether the rules have a destination in common.
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let covers = |wide: &Self, narrow: &Self| match &narrow.host {
+            Host::Name(name) | Host::Suffix(name) => wide.has_name(name),
+            Host::Cidr(block) => wide.block().is_some_and(|it| it.contains(block.address)),
+        };
+        self.port.is_none_or(|port| other.has_port(port)) && (covers(self, other) || covers(other, self))
+    }
+
+    pub(super) fn is_localhost(&self) -> bool {
         matches!(&self.host, Host::Name(name) | Host::Suffix(name) if dns::is_localhost(name))
     }
 
     /// Whether the rule allows this address by the name `localhost`, which programs resolve without a DNS query.
     pub(super) fn gives_loopback(&self, to: SocketAddr) -> bool {
         self.is_localhost() && self.has_port(to.port()) && dns::LOCALHOST.contains(&to.ip().to_canonical())
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        self.port
     }
 
     pub(super) fn has_port(&self, port: u16) -> bool {
@@ -151,7 +164,7 @@ impl Rule {
         }
     }
 
-    pub(super) fn block(&self) -> Option<Cidr> {
+    pub fn block(&self) -> Option<Cidr> {
         if let Host::Cidr(block) = self.host { Some(block) } else { None }
     }
 }

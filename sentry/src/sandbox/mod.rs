@@ -101,6 +101,13 @@ impl Sandbox {
         self.kernel.initial_namespaces.network.attach_gofer(link);
     }
 
+    /// The bytes that are used of the root file system, and its size.
+    pub fn root_space(self) -> Option<(u64, u64)> {
+        let fs = crate::kernel::Task::for_kernel(self.kernel).fs().root().statistics().ok()?;
+        let bytes = |blocks: u64| blocks.saturating_mul(fs.block_size);
+        Some((bytes(fs.blocks.saturating_sub(fs.free_blocks)), bytes(fs.blocks)))
+    }
+
     /// Some of the files that guests have written to the sandbox's file systems in memory.
     pub fn written_in_memory(self, filter: Filter<'_>) -> Vec<WrittenFile> {
         self.kernel.memory_files.find_written(filter)

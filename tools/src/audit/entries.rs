@@ -167,6 +167,11 @@ impl Log {
         self.add(if is_fork { "fork" } else { "save" }, Source::Supervisor, record);
     }
 
+    /// Records a new network filter, without its headers.
+    pub fn filter(&mut self, filter: client::protocol::NetworkFilter) {
+        self.add("filter", Source::Supervisor, json!({"filter": filter.without_headers()}));
+    }
+
     pub fn audit_event(&mut self, audit_event: AuditEvent) {
         let AuditEvent::Exec { pid, uid, program, arguments } = audit_event else {
             return self.limit("pids", Source::Sentry);

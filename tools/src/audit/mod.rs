@@ -53,6 +53,7 @@ pub fn plan(
         "policy_sha256": policy.digest,
         "grants_sha256": sha256(&[grants.join("\n").as_bytes()]),
         "grants": grants,
+        "filter": policy.filter.clone().map(|filter| filter.without_headers()),
     });
     let passed_in = policy.env.iter().filter(|it| it.value.is_none()).map(|it| it.name.clone());
     let confidential = policy.secret.iter().map(|it| (&it.name).into()).chain(passed_in).collect();

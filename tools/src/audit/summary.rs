@@ -64,6 +64,7 @@ impl Run {
             ("exec", _) => (1, format!("{}: {}", field("program"), command_line(record))),
             ("file", false) => (2, words(&["act", "path"])),
             ("file", true) => (4, format!("{} ({})", words(&["act", "path"]), field("rule"))),
+            ("filter", _) => (3, words(&["event", "filter"])),
             ("limit", _) => (5, field("limit")),
             ("save" | "fork", _) => {
                 let failure = record.get("error").map(|error| format!(" (failed: {})", text(error)));

@@ -113,6 +113,17 @@ impl Cgroup {
         Ok(membership)
     }
 
+    /// Whether a cgroup that is `Nearby` is likely to have a controller, such as `memory`.
+    pub fn can_have(controller: &str) -> bool {
+        let hierarchies = layout::discover().unwrap_or_default();
+        let has_it = |it: &&Hierarchy| match it.is_unified() {
+            true => read(&it.origin.join("cgroup.controllers")).split(' ').any(|name| name == controller),
+            false => it.has(controller),
+        };
+        let can_ask = systemd::must_ask_for_nearby(&hierarchies);
+        hierarchies.iter().filter(has_it).any(|it| can_ask || layout::is_writable(it.nearest_parent()))
+    }
+
     fn nearby(name: &str, hierarchies: Vec<Hierarchy>) -> Result<Self> {
         let mut cgroup = Self::at(name.as_ref(), hierarchies)?;
         // With cgroup v1, only some hierarchies may be delegated to the user.

@@ -21,7 +21,7 @@ impl Launch {
     /// Fails as `free_name` does.
     pub fn named(root: &StateRoot, name: &str, plan: Plan) -> Result<(Self, Mode)> {
         Self::free_name(root, name)?;
-        if plan.supervision.outlives_first_process {
+        if plan.supervision.outlives_first_process && !plan.exports.list.is_empty() {
             crate::host::warn_if_out_of_inotify();
         }
         let mode = if plan.supervision.outlives_first_process {

@@ -41,6 +41,11 @@ pub fn data_home() -> Option<PathBuf> {
     Some(chosen.or_else(|| Some(std::env::home_dir()?.join(".local/share")))?.join("cloison"))
 }
 
+/// The directory for what `cloison serve` stores.
+pub fn serve_directory() -> Option<PathBuf> {
+    Some(data_home()?.join("serve"))
+}
+
 /// Whether the caller is root and can switch to other users. The root of a namespace that maps one user cannot.
 pub fn is_privileged() -> bool {
     static ANSWER: LazyLock<bool> = LazyLock::new(|| {
@@ -136,7 +141,7 @@ pub fn explain_host_limit(error: anyhow::Error) -> anyhow::Error {
 }
 
 /// Matches on the message, since a jailed process reports its error only as text.
-fn host_limit_in(message: &str) -> Option<String> {
+pub fn host_limit_in(message: &str) -> Option<String> {
     let has = |error: abi::errno::Errno| message.to_lowercase().contains(&error.to_string().to_lowercase());
     if has(abi::errno::EAGAIN) && ["process", "thread", "namespaces"].iter().any(|it| message.contains(it)) {
         Some(describe_task_limit())

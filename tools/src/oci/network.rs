@@ -32,6 +32,7 @@ pub fn plan(bundle: &Path, config: &Config, policy: Option<Policy>) -> Result<Ne
     Ok(NetworkPlan {
         secret_config: None,
         is_audited: false,
+        filter: Default::default(),
         policy: policy.unwrap_or(Policy { reach: Reach::Everything, rules: Vec::new() }),
         resolver: network::resolver(&source(RESOLVER_FILE), &source(HOSTS_FILE)),
         namespace,

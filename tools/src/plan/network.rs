@@ -1,7 +1,10 @@
 //! The plan for a network gofer, and the host's files and variables that it needs.
 
-use anyhow::{Result, ensure};
-use gofer::net::{Policy, Proxies, Published, Resolver, SecretConfig, can_be_masked};
+use anyhow::{Result, anyhow, ensure};
+use client::protocol::NetworkFilter;
+use gofer::net::{
+    Filter, HeaderRule, Policy, Proxies, Published, Resolver, Rule, SecretConfig, can_be_masked,
+};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
@@ -9,9 +12,13 @@ pub const RESOLVER_FILE: &str = "/etc/resolv.conf";
 pub const HOSTS_FILE: &str = "/etc/hosts";
 /// A limit on all secrets together, so that they fit in the head of an HTTP request.
 const MAX_SECRET_BYTES: usize = 16 << 10;
+/// Each connection is checked against every entry of a filter, and each host with headers needs a certificate.
+const MAX_FILTER_ENTRIES: usize = 1024;
+const MAX_HEADER_HOSTS: usize = 64;
 
 pub struct NetworkPlan {
     pub policy: Policy,
+    pub filter: Filter,
     pub resolver: Resolver,
     pub namespace: NetworkNamespace,
     /// Settings below /proc/sys/net for a container's namespace, by their dotted names.
@@ -31,6 +38,29 @@ pub enum NetworkNamespace {
     Inherited,
     Joined(PathBuf),
     New,
+}
+
+pub fn parse_filter(NetworkFilter { allow, deny, never, headers }: &NetworkFilter) -> Result<Filter> {
+    ensure!(allow.len() + deny.len() <= MAX_FILTER_ENTRIES, "more than {MAX_FILTER_ENTRIES} destinations");
+    ensure!(headers.len() <= MAX_HEADER_HOSTS, "more than {MAX_HEADER_HOSTS} hosts with headers");
+    let rule = |text: &String| text.parse::<Rule>().map_err(|error| anyhow!("{text:.300}: {error}"));
+    let block = |text: &String| {
+        let block = Some(rule(text)?).filter(|rule| rule.port().is_none()).and_then(|rule| rule.block());
+        block.ok_or_else(|| anyhow!("{text}: only an address or a CIDR block can be denied"))
+    };
+    let mut filter = Filter {
+        allow: allow.iter().map(rule).collect::<Result<_>>()?,
+        deny: deny.iter().map(block).collect::<Result<_>>()?,
+        never: never.iter().map(rule).collect::<Result<_>>()?,
+        headers: Vec::new(),
+    };
+    for (host, fields) in headers {
+        let size: usize = fields.iter().map(|(name, value)| name.len() + value.len()).sum();
+        ensure!(size <= MAX_SECRET_BYTES, "{host:.300}: its headers are longer than 16 KiB");
+        let rule = HeaderRule::new(host, fields.clone().into_iter().collect());
+        filter.headers.push(rule.map_err(|error| anyhow!("{host:.300}: {error}"))?);
+    }
+    Ok(filter)
 }
 
 /// Reads the secrets' values from the environment. The Sentry must have been forked already, so that it has no copy of

@@ -111,6 +111,9 @@ fn plan_with(
     if let Ok(store) = snapshot::Store::directory() {
         plan.exports.hide_path(&rules::resolved(&store), "cloison keeps its snapshots there")?;
     }
+    if let Some(directory) = host::serve_directory() {
+        plan.exports.hide_path(&rules::resolved(&directory), "cloison serve keeps its key there")?;
+    }
     // Only a sandbox with a name can be saved.
     if name.is_some() {
         plan.save = restore::save_plan(policy, workspace, &plan)?;

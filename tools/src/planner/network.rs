@@ -1,7 +1,9 @@
 //! The network of a sandbox that is made from a policy.
 
 use crate::plan::mount;
-use crate::plan::network::{HOSTS_FILE, NetworkNamespace, NetworkPlan, RESOLVER_FILE, read, resolver};
+use crate::plan::network::{
+    HOSTS_FILE, NetworkNamespace, NetworkPlan, RESOLVER_FILE, parse_filter, read, resolver,
+};
 use crate::policy::Policy;
 use crate::policy::network::{NetworkMode, Publication};
 use anyhow::{Context, Result, anyhow};
@@ -12,6 +14,7 @@ use sentry::config::{MountConfig, MountSource};
 /// `None` if the policy lets nothing in or out, so that the sandbox needs no network gofer.
 pub fn plan(policy: &Policy, saved: Option<&SavedSecrets>) -> Result<Option<NetworkPlan>> {
     let (publications, secrets) = (&policy.publish, &policy.secret);
+    let filter = policy.filter.as_ref().map(parse_filter).transpose().context("filter")?.unwrap_or_default();
     let mut policy =
         policy.egress().unwrap_or(gofer::net::Policy { reach: Reach::Nothing, rules: Vec::new() });
     policy.rules.extend(secrets.iter().map(|secret| secret.rule.clone()));
@@ -21,13 +24,14 @@ pub fn plan(policy: &Policy, saved: Option<&SavedSecrets>) -> Result<Option<Netw
     let publish = |Publication { address, port }: &Publication| {
         Published::new(*address, *port).with_context(|| format!("cannot publish on {address}"))
     };
-    let secret_config = (!secrets.is_empty())
-        .then(|| SecretConfig::new(secrets, saved.cloned().unwrap_or_default()))
+    let secret_config = (!secrets.is_empty() || !filter.headers.is_empty())
+        .then(|| SecretConfig::new(secrets, &filter.headers, saved.cloned().unwrap_or_default()))
         .transpose();
     Ok(Some(NetworkPlan {
         secret_config: secret_config.map_err(|error| anyhow!("cannot prepare for --secret: {error}"))?,
         is_audited: false,
         policy,
+        filter,
         resolver: resolver(RESOLVER_FILE.as_ref(), HOSTS_FILE.as_ref()),
         namespace: NetworkNamespace::Hidden,
         settings: Vec::new(),

@@ -9,7 +9,7 @@ pub mod patterns;
 mod properties;
 pub mod rules;
 pub mod secrets;
-mod serialize;
+pub(crate) mod serialize;
 pub mod toolchain;
 pub mod user;
 pub mod values;
@@ -111,6 +111,10 @@ pub struct Policy {
     /// Variables of the caller's that the guest may use in HTTPS headers, without seeing their values.
     #[serde(with = "serialize")]
     pub secret: Vec<Secret>,
+    /// Narrows the network from the start, until `Client::set_filter` replaces it. No flag sets it. The Sentry gets a copy of
+    /// the policy's memory, so leave confidential headers to `set_filter`, and name only their hosts here.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filter: Option<client::protocol::NetworkFilter>,
 
     /// The absolute path of the file that the policy came from, which a guest must not change.
     pub file: Option<PathBuf>,
@@ -159,6 +163,7 @@ impl Policy {
             network: flags.network.or(self.network),
             publish: joined(self.publish, flags.publish),
             secret: joined(self.secret, flags.secret),
+            filter: flags.filter.or(self.filter),
             file: self.file,
             digest: self.digest,
             has_decoy_workspace: self.has_decoy_workspace,

@@ -138,13 +138,16 @@ pub fn parse_size(text: &str) -> Parsed<u64> {
     bytes.map(|bytes| bytes as u64).ok_or("expected a size of at least 1M, such as 512M or 4G")
 }
 
+pub const LONGEST_TIME: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+
 /// A bare number is seconds, as for timeout(1).
 pub fn parse_duration(text: &str) -> Parsed<Duration> {
-    const LONGEST: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     // humantime would read 10M as ten months.
     let duration = seconds.or_else(|| humantime::parse_duration(&text.to_ascii_lowercase()).ok());
-    duration.filter(|it| !it.is_zero() && *it <= LONGEST).ok_or("expected a time, such as 90s, 10m or 1h30m")
+    duration
+        .filter(|it| !it.is_zero() && *it <= LONGEST_TIME)
+        .ok_or("expected a time, such as 90s, 10m or 1h30m")
 }
 
 pub fn parse_cores(text: &str) -> Parsed<f64> {

@@ -81,6 +81,9 @@ fn set_up(
         supervisor: supervisor.try_clone_to_owned()?,
     })
     .context("cannot start the network gofer")?;
+    broker.set_filter(plan.filter.clone());
+    let socket = supervisor.try_clone_to_owned()?;
+    broker.on_filter_set(move || _ = send_waiting(socket.as_fd(), &Report::FilterSet));
     if let Some(receipts) = receipts {
         let (socket, receipts) = (supervisor.try_clone_to_owned()?, receipts.try_clone_to_owned()?);
         // Each event comes before its act, which so waits for the record. Either call fails only if the supervisor has

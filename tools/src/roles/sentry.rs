@@ -38,15 +38,16 @@ pub fn main(
     config: &KernelConfig,
     caller: Option<(u32, u32)>,
     supervisor: BorrowedFd<'_>,
-    gofer: BorrowedFd<'_>,
+    gofer: Option<BorrowedFd<'_>>,
     image: Option<(&ImageFiles, &DiskFiles)>,
     snapshot: Option<&Snapshot>,
 ) -> u8 {
     let cpu = runtime::current_cpu();
     let start = || {
-        let (socket, gofer) = (supervisor.try_clone_to_owned()?, gofer.try_clone_to_owned()?);
+        let (socket, gofer) =
+            (supervisor.try_clone_to_owned()?, gofer.map(|it| it.try_clone_to_owned()).transpose()?);
         // If the gofer has failed, `connect` finds out.
-        let _ = gofer::Client::call_ahead(gofer.as_fd(), cpu);
+        gofer.iter().for_each(|gofer| _ = gofer::Client::call_ahead(gofer.as_fd(), cpu));
         let (image, snapshot) = (image.map(duplicate).transpose()?, snapshot.map(files_of).transpose()?);
         Ok((set_up(caller, supervisor)?, socket, gofer, image, snapshot))
     };
@@ -276,12 +277,13 @@ async fn await_restore(
 async fn serve(
     platform: &'static Platform,
     config: KernelConfig,
-    (gofer, cpu): (OwnedFd, usize),
+    (gofer, cpu): (Option<OwnedFd>, usize),
     image: Option<(ImageFiles, DiskFiles)>,
     snapshot: Option<SnapshotFiles>,
     supervisor: &'static Supervisor,
 ) -> Result<std::convert::Infallible> {
-    let gofer = gofer::Client::connect(gofer).context("the gofer did not start")?;
+    let gofer =
+        gofer.map(gofer::Client::connect).transpose().context("the gofer did not start")?.unwrap_or_default();
     gofer.take_first_channel(cpu);
     let (mut backlog, is_restored) = (VecDeque::new(), snapshot.is_some());
     let (sandbox, mut resumed) = match snapshot {
@@ -359,6 +361,9 @@ async fn serve(
             }
             (Command::SignalAll(number), _) => {
                 Signal::new(number).into_iter().for_each(|signal| sandbox.signal_all(signal))
+            }
+            (Command::MeasureDisk, _) => {
+                supervisor.report(Report::Disk(sandbox.root_space().unwrap_or_default()))
             }
             (Command::SetLimits(limits), _) => sandbox.set_resource_limits(limits),
             (Command::EnableMemoryHeadroom, _) => {

@@ -169,6 +169,10 @@ impl Store {
         self.add(name, force, |directory| directory.import(input))
     }
 
+    pub fn has(&self, name: &Name) -> bool {
+        self.path(name).is_ok_and(|path| path.exists())
+    }
+
     /// Opens a snapshot, and refuses it if it is damaged.
     pub fn get(&self, name: &Name) -> Result<Snapshot> {
         let path = self.path(name)?;

@@ -2,17 +2,35 @@
 //!
 //! A thread of its own does this, since the main one may be blocked writing to a caller that does not read.
 
+use crate::policy::values::Name;
+use crate::snapshot::Store;
 use anyhow::{Context, Result};
+use client::Client;
 use rustix::process::{Pid, PidfdFlags, Signal};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::{Duration, Instant};
 
 /// How often a stopped supervisor is continued, in case the terminal stops it again first.
 const RETRY: Duration = Duration::from_millis(100);
+/// A save relies on the Sentry, which must not be able to put its end off for ever.
+const SAVE_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Deadline {
-    has_passed: Arc<AtomicBool>,
+    outcome: Arc<OnceLock<Outcome>>,
+    thread: std::thread::Thread,
+}
+
+enum Outcome {
+    Passed,
+    Cancelled,
+}
+
+/// A snapshot to take at the deadline.
+pub struct LastSave {
+    /// A connection to this supervisor, on which the save is asked for as by any client.
+    pub socket: UnixStream,
+    pub name: Name,
 }
 
 /// A POSIX timer that sends this process SIGCONT at the deadline. ^Z stops all of its threads, while parts of the guest
@@ -45,31 +63,55 @@ impl Drop for ContinueTimer {
     }
 }
 
+impl LastSave {
+    /// Returns once the snapshot is in the store, or the save has failed or taken too long.
+    fn run(self) -> Result<()> {
+        let (done, outcome) = mpsc::channel();
+        let save = move || {
+            let client = Client::from_socket(self.socket, Client::DEFAULT_TIMEOUT)?;
+            // What ran after the save would run again after the restore. A paused sandbox refuses, and is stopped anyway.
+            let _ = client.freeze();
+            Store::open()?.save(&client, &self.name, true)
+        };
+        std::thread::Builder::new().spawn(move || done.send(save()))?;
+        outcome.recv_timeout(SAVE_TIMEOUT)?
+    }
+}
+
 impl Deadline {
-    pub fn start(sentry: Pid, timeout: Duration) -> Result<Self> {
+    pub fn start(sentry: Pid, timeout: Duration, save: Option<LastSave>) -> Result<Self> {
         let start = || {
             let sentry = rustix::process::pidfd_open(sentry, PidfdFlags::empty())?;
-            let (timer, has_passed) =
-                (ContinueTimer::set(timeout + RETRY)?, Arc::new(AtomicBool::new(false)));
-            let (deadline, due) =
-                (Self { has_passed: has_passed.clone() }, std::time::Instant::now() + timeout);
-            std::thread::Builder::new().spawn(move || {
+            let (timer, outcome) = (ContinueTimer::set(timeout + RETRY)?, Arc::new(OnceLock::new()));
+            let (shared, due) = (outcome.clone(), Instant::now() + timeout);
+            let thread = std::thread::Builder::new().spawn(move || {
                 // A sleep that is stopped and continued may restart for its whole remainder, so wait in a way that
                 // keeps the deadline.
-                while let Some(left) = due.checked_duration_since(std::time::Instant::now()) {
+                while let (None, Some(left)) = (shared.get(), due.checked_duration_since(Instant::now())) {
                     std::thread::park_timeout(left);
                 }
-                has_passed.store(true, SeqCst);
-                // The Sentry may have exited already.
-                let _ = rustix::process::pidfd_send_signal(sentry, Signal::KILL);
+                if shared.set(Outcome::Passed).is_ok() {
+                    if let Some(Err(error)) = save.map(LastSave::run) {
+                        log::warn!("cannot save the sandbox at its deadline: {error:#}");
+                    }
+                    // The Sentry may have exited already.
+                    let _ = rustix::process::pidfd_send_signal(sentry, Signal::KILL);
+                }
                 drop(timer);
             })?;
-            anyhow::Ok(deadline)
+            anyhow::Ok(Self { outcome, thread: thread.thread().clone() })
         };
         start().context("cannot set the deadline")
     }
 
     pub fn has_passed(&self) -> bool {
-        self.has_passed.load(SeqCst)
+        matches!(self.outcome.get(), Some(Outcome::Passed))
+    }
+
+    /// Returns false if it is too late.
+    pub fn cancel(&self) -> bool {
+        let is_cancelled = self.outcome.set(Outcome::Cancelled).is_ok();
+        self.thread.unpark();
+        is_cancelled
     }
 }

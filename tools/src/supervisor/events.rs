@@ -35,6 +35,8 @@ pub struct Events {
     pub unsaved: crate::unsaved::Unsaved,
     pub git: crate::git::check::GitChecker,
     pub have_changes_stopped: bool,
+    /// How many filters the network gofer has put in force.
+    pub filters_set: u64,
     /// The paths and rules of the denials that have been printed.
     printed: BTreeSet<(Vec<u8>, String)>,
     /// The last act on each path, and whether the same file is still there. `None` if changes are not reported.
@@ -59,6 +61,7 @@ impl Events {
             (Role::FileGofer, Report::ChangesStopped, _) => self.have_changes_stopped = true,
             (Role::FileGofer, Report::Git(notice), _) => self.git.take(notice),
             (Role::NetworkGofer, Report::Network(event), Some(log)) => log.network(event, Source::Gofer),
+            (Role::NetworkGofer, Report::FilterSet, _) => self.filters_set += 1,
             (Role::Sentry, Report::Network(event), Some(log)) => log.network(event, Source::Sentry),
             (Role::Sentry, Report::AuditEvent(audit_event), Some(log)) => log.audit_event(audit_event),
             (Role::Sentry, Report::Unsaved(files), _) => self.unsaved.update(files),

@@ -55,7 +55,7 @@ struct MemoryStats {
 }
 
 /// The last number on the line of /proc/PID/status that starts with `name`.
-fn field(status: &str, name: &str) -> Option<u64> {
+pub fn field(status: &str, name: &str) -> Option<u64> {
     let line = status.lines().find_map(|line| line.strip_prefix(name))?;
     line.split_whitespace().rev().find_map(|word| word.parse().ok())
 }

@@ -17,6 +17,7 @@ mod server;
 mod shutdown;
 mod socket;
 mod status;
+mod usage;
 
 pub use limits::{default_memory, default_pids_limit};
 pub use server::ControlServer;
@@ -52,7 +53,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 const GUEST_CGROUP: &str = "/sys/fs/cgroup";
 
 pub struct Sandbox {
-    gofer: JailedProcess,
+    /// `None` if nothing of the host's is mounted.
+    gofer: Option<JailedProcess>,
     sentry: JailedProcess,
     network: Option<NetworkGofer>,
     /// The pipe that is the standard error of the Sentry and the gofers.
@@ -131,11 +133,12 @@ impl Sandbox {
         let caller = Some(ids).filter(|_| !privileged);
         let (log, log_writer) = rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?;
         rustix::fs::fcntl_setfl(&log, OFlags::NONBLOCK)?;
-        let (sentry_end, gofer_end) = wire::pair()?;
+        let (sentry_end, gofer_end) = (!plan.exports.list.is_empty()).then(wire::pair).transpose()?.unzip();
         let disk = plan.image.as_ref().map(|image| DiskServer::new(&image.disk_directory));
         let (disk_server, disk_files) = disk.transpose()?.unzip();
         let image = plan.image.as_ref().map(|image| &image.files).zip(disk_files.as_ref());
-        let mut kept = vec![sentry_end.as_fd()];
+        let to_gofer = sentry_end.as_ref().map(AsFd::as_fd);
+        let mut kept = Vec::from_iter(to_gofer);
         if let Some((image, disk)) = image {
             kept.extend(
                 [&image.index, &disk.file, &disk.supervisor].into_iter().chain(&image.blobs).map(AsFd::as_fd),
@@ -145,7 +148,7 @@ impl Sandbox {
         kept.extend(snapshot.iter().flat_map(|it| it.pages.iter().chain([&it.state])).map(AsFd::as_fd));
         let start_sentry = || {
             JailedProcess::start(Role::Sentry, true, &log_writer, &kept, |socket| {
-                roles::sentry::main(&plan.kernel, caller, socket.as_fd(), sentry_end.as_fd(), image, snapshot)
+                roles::sentry::main(&plan.kernel, caller, socket.as_fd(), to_gofer, image, snapshot)
             })
         };
         let mut sentry;
@@ -156,12 +159,8 @@ impl Sandbox {
             }
             None => sentry = start_sentry()?,
         }
-        let gofer = JailedProcess::start(
-            Role::FileGofer,
-            !privileged,
-            &log_writer,
-            &[gofer_end.as_fd()],
-            |socket| {
+        let start_gofer = |gofer_end: &OwnedFd| {
+            JailedProcess::start(Role::FileGofer, !privileged, &log_writer, &[gofer_end.as_fd()], |socket| {
                 roles::gofer::main(
                     &plan.exports,
                     plan.audit.is_some(),
@@ -169,8 +168,9 @@ impl Sandbox {
                     socket.as_fd(),
                     gofer_end.as_fd(),
                 )
-            },
-        )?;
+            })
+        };
+        let gofer = gofer_end.as_ref().map(start_gofer).transpose()?;
         let is_idle = plan.supervision.outlives_first_process && !plan.has_first_process();
         let saves = Saves::new(&mut plan)?;
         plan.network.iter_mut().for_each(|network| network.is_audited = plan.audit.is_some());
@@ -292,9 +292,13 @@ impl Sandbox {
 
     fn start_deadline(&mut self) -> Result<()> {
         if let (None, Some(timeout)) = (&self.deadline, self.supervision.timeout) {
-            self.deadline = Some(Deadline::start(self.sentry.process.pid(), timeout)?);
+            self.deadline = Some(Deadline::start(self.sentry.process.pid(), timeout, None)?);
         }
         Ok(())
+    }
+
+    fn is_past_deadline(&self) -> bool {
+        self.deadline.as_ref().is_some_and(Deadline::has_passed)
     }
 
     /// Kills the Sentry, and so ends the sandbox in any state.
@@ -322,7 +326,7 @@ impl Sandbox {
                 break outcome;
             }
         };
-        let has_timed_out = self.deadline.as_ref().is_some_and(Deadline::has_passed);
+        let has_timed_out = self.is_past_deadline();
         self.end(outcome, has_timed_out, server)
     }
 
@@ -358,13 +362,16 @@ impl Sandbox {
             .iter_mut()
             .filter(|_| self.supervision.outlives_first_process)
             .for_each(|server| server.relay_messages());
-        let network = self.network.as_ref().map_or(&self.gofer, |network| &network.jailed);
+        server.iter_mut().for_each(|server| server.complete_filters(self.events.filters_set));
+        let network = self.network.as_ref().map(|network| &network.jailed.socket);
+        // The log stands in for a source that this sandbox lacks.
+        let absent = || PollFd::new(&self.log, PollFlags::IN);
         let mut polled = vec![
             PollFd::new(&self.log, PollFlags::IN),
             PollFd::new(&self.proxy, PollFlags::IN),
             PollFd::new(&self.sentry.socket, self.sentry.socket.interest()),
-            PollFd::new(&self.gofer.socket, PollFlags::IN),
-            PollFd::new(&network.socket, network.socket.interest()),
+            self.gofer.as_ref().map_or_else(absent, |gofer| PollFd::new(&gofer.socket, PollFlags::IN)),
+            network.map_or_else(absent, |socket| PollFd::new(socket, socket.interest())),
             PollFd::from_borrowed_fd(self.saves.progress().unwrap_or(self.log.as_fd()), PollFlags::IN),
         ];
         polled.extend(server.iter().flat_map(|server| server.sources()));
@@ -407,7 +414,7 @@ impl Sandbox {
             return Ok(None);
         }
         // The gofer's failure comes first, since it makes the Sentry fail too.
-        if let Some(failure) = self.gofer.failure(&mut self.events) {
+        if let Some(failure) = self.gofer.as_mut().and_then(|gofer| gofer.failure(&mut self.events)) {
             return Err(failure);
         }
         match self.sentry.report(&mut self.events)? {

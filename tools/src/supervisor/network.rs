@@ -6,8 +6,10 @@ use super::socket::Received;
 use crate::control::Report;
 use crate::plan::network::{self, NetworkNamespace, NetworkPlan};
 use crate::roles;
-use anyhow::{Context, Result};
-use gofer::{net::ControlMessage, wire};
+use anyhow::{Context, Result, bail};
+use client::{Error, ErrorKind};
+use gofer::net::{ControlMessage, Filter, Rule};
+use gofer::wire;
 use rustix::event::{PollFd, PollFlags};
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -15,6 +17,9 @@ pub struct NetworkGofer {
     pub(super) jailed: JailedProcess,
     /// The gofer is in the container's own network namespace.
     pub holds_namespace: bool,
+    /// The hosts for which it has a certificate.
+    intercepted: Vec<Rule>,
+    filters_sent: u64,
 }
 
 impl NetworkGofer {
@@ -49,7 +54,8 @@ impl NetworkGofer {
                 .spawn(|| super::resolver::serve(socket))
                 .context("cannot start a thread")?;
         }
-        Ok((Self { jailed, holds_namespace }, sentry_end))
+        let intercepted = plan.secret_config.iter().flat_map(|it| it.hosts()).cloned().collect();
+        Ok((Self { jailed, holds_namespace, intercepted, filters_sent: 0 }, sentry_end))
     }
 
     /// The gofer reads nothing from the guest before it is ready, so no guest can prolong this wait.
@@ -64,6 +70,17 @@ impl NetworkGofer {
                 Received::Incomplete => {}
             }
         }
+    }
+
+    /// Returns the value that `Events::filters_set` has once the filter is in force.
+    pub fn set_filter(&mut self, filter: Filter) -> Result<u64> {
+        if let Some(rule) = filter.headers.iter().find(|rule| !self.intercepted.contains(&rule.host)) {
+            let message = format!("headers can be set for {} only if the sandbox starts with it", rule.host);
+            bail!(Error::new(ErrorKind::InvalidRequest, message));
+        }
+        self.jailed.socket.send(&ControlMessage::SetFilter(filter), Vec::new())?;
+        self.filters_sent += 1;
+        Ok(self.filters_sent)
     }
 
     /// Has the gofer drop the secrets and close every connection that it relays.

@@ -17,31 +17,36 @@ const GOFER_TIMEOUT: Duration = Duration::from_secs(30);
 impl Sandbox {
     /// Handles the gofers' pending reports, and relays what any jailed process has printed.
     pub(super) fn drain_reports(&mut self) {
-        self.gofer.drain(&mut self.events);
+        self.gofer.iter_mut().for_each(|gofer| gofer.drain(&mut self.events));
         self.network.iter_mut().for_each(|network| network.jailed.drain(&mut self.events));
         messages::relay(&self.log);
     }
 
-    fn wait_for_gofer(&mut self, is_done: impl Fn(&Events) -> bool) {
+    /// Returns false if the command cannot be sent.
+    fn ask_gofer(&mut self, command: GoferCommand, is_done: impl Fn(&Events) -> bool) -> bool {
+        let Some(gofer) = &mut self.gofer else { return false };
+        if gofer.socket.send(&command, Vec::new()).is_err() {
+            return false;
+        }
         let started = Instant::now();
         while !is_done(&self.events) && started.elapsed() < GOFER_TIMEOUT {
-            let mut polled = [PollFd::new(&self.gofer.socket, PollFlags::IN)];
+            let mut polled = [PollFd::new(&gofer.socket, PollFlags::IN)];
             let _ = rustix::event::poll(&mut polled, Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
             if polled[0].revents().contains(PollFlags::HUP) {
                 break;
             }
-            self.gofer.drain(&mut self.events);
+            gofer.drain(&mut self.events);
         }
+        true
     }
 
     /// Has the gofer finish its pending work on git, and tells the user which commits and refs a command has dropped.
     pub(super) fn check_git(&mut self) {
-        self.gofer.drain(&mut self.events);
-        if self.events.git.is_pending && self.gofer.socket.send(&GoferCommand::CheckGit, Vec::new()).is_ok() {
-            self.wait_for_gofer(|events| !events.git.is_pending);
+        self.gofer.iter_mut().for_each(|gofer| gofer.drain(&mut self.events));
+        if self.events.git.is_pending && self.ask_gofer(GoferCommand::CheckGit, |it| !it.git.is_pending) {
             self.events.git.finish();
             // If the gofer has gone, that is noticed elsewhere.
-            let _ = self.gofer.socket.send(&GoferCommand::Resume, Vec::new());
+            self.ask_gofer(GoferCommand::Resume, |_| true);
         } else {
             self.events.git.check_packs();
         }
@@ -61,14 +66,12 @@ impl Sandbox {
         }
         if self.events.audit.is_some() {
             self.sentry.drain(&mut self.events);
-            if self.gofer.socket.send(&GoferCommand::StopChanges, Vec::new()).is_ok() {
-                self.wait_for_gofer(|events| events.have_changes_stopped);
-            }
+            self.ask_gofer(GoferCommand::StopChanges, |events| events.have_changes_stopped);
             // A gofer may be blocked on sending a report.
             self.drain_reports();
         }
         self.check_git();
-        self.gofer.process.kill();
+        self.gofer.iter().for_each(|gofer| gofer.process.kill());
         self.network.iter_mut().for_each(NetworkGofer::stop);
         self.drain_reports();
         // The OOM killer may have killed the Sentry itself.

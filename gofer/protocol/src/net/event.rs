@@ -61,6 +61,9 @@ impl Event {
             Refusal::Internal(name, to) => (connect, name, Some(to), "it is not a public address".into()),
             Refusal::OtherName(name, to) => (connect, Some(name), Some(to), "no rule has this name".into()),
             Refusal::Unchecked(what, to) => (connect, None, Some(to), format!("{what} cannot be checked")),
+            Refusal::Filtered(name, to) => {
+                (to.map_or(Action::Lookup, |_| connect), name, to, "the filter denies it".into())
+            }
             Refusal::Secret(host, reason) => (Action::UseSecret, Some(host), None, reason),
             Refusal::Proxy(host, variable, reason) => {
                 (connect, Some(host), None, format!("{variable}: {reason}"))

@@ -21,6 +21,8 @@ pub enum Refusal {
     OtherName(String, SocketAddr),
     /// A connection was allowed by a host name, but the host that it asks for cannot be checked, for this reason.
     Unchecked(&'static str, SocketAddr),
+    /// The policy allows this lookup or address, but the sandbox's filter does not.
+    Filtered(Option<String>, Option<SocketAddr>),
     /// A connection or a request to this host, which has a secret, failed for this reason.
     Secret(String, String),
     /// A connection or a request to this host failed at the proxy that this variable names, and why.
@@ -33,6 +35,10 @@ impl fmt::Display for Refusal {
             Self::Secret(host, reason) => return write!(f, "refused to use a secret with {host}: {reason}"),
             Self::Proxy(host, variable, reason) => {
                 return write!(f, "cannot reach {host} through the proxy in {variable}: {reason}");
+            }
+            Self::Filtered(name, to) => {
+                let what = to.map(|to| to.to_string()).or(name.clone()).unwrap_or_default();
+                return write!(f, "refused to reach {what}, which the sandbox's filter denies");
             }
             Self::Lookup(name) => (format!("to look up {name}"), name.clone()),
             Self::Address(to) => (format!("to reach {to}"), to.to_string()),

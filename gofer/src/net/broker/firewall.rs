@@ -5,7 +5,7 @@ use crate::net::event::{self, Action, Event};
 use crate::net::inspect::Violation;
 use crate::net::policy::Permit;
 use crate::net::protocol::{NAME_SERVER, Transport};
-use crate::net::{Cidr, Policy, Proxies, Reach, Refusal, Refusals, Resolver};
+use crate::net::{Cidr, Filter, Policy, Proxies, Reach, Refusal, Refusals, Resolver};
 use abi::errno::*;
 use parking_lot::Mutex;
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -26,6 +26,7 @@ const LOOKUP_TIMEOUT_WITH_PROXY: Duration = Duration::from_secs(2);
 
 pub struct Firewall {
     pub(super) policy: Policy,
+    pub(super) filter: Mutex<Filter>,
     resolver: Mutex<Arc<Resolver>>,
     /// As in `Settings`.
     resolver_updates: Option<tokio::sync::Mutex<UnixStream>>,
@@ -120,6 +121,7 @@ impl Firewall {
         let (resolved, inbound_peers) = (Recent::new().into(), Recent::new().into());
         Self {
             policy,
+            filter: Mutex::default(),
             resolver: Arc::new(resolver).into(),
             resolver_updates: resolver_updates.map(Into::into),
             proxies: OnceLock::new(),
@@ -164,7 +166,8 @@ impl Firewall {
 
     /// Those of `names_of` that may be reached on this port.
     pub fn allowed_names(&self, to: SocketAddr) -> Vec<String> {
-        let mut names = self.names_of(to.ip());
+        let (mut names, is_synthetic) = (self.names_of(to.ip()), self.is_synthetic(to.ip()));
+        names.retain(|name| self.filter.lock().decide(to, &[name], is_synthetic).is_ok());
         names.retain(|name| self.policy.reach != Reach::Nothing || self.policy.allows_name(name, to.port()));
         names
     }
@@ -172,6 +175,18 @@ impl Firewall {
     pub fn refuse(&self, refusal: &Refusal) -> Errno {
         self.refusals.report(refusal);
         EACCES
+    }
+
+    /// The policy's verdict, before the filter's.
+    fn decide(&self, to: SocketAddr, names: &[&str]) -> Result<Permit, Refusal> {
+        match *names {
+            [name] if self.is_synthetic(to.ip()) => match self.policy.reach {
+                Reach::Nothing if self.policy.allows_name(name, to.port()) => Ok(Permit::ByName),
+                Reach::Nothing => Err(Refusal::Port(name.into(), to.port())),
+                Reach::Public | Reach::Everything => Ok(Permit::Unconditional),
+            },
+            _ => self.policy.decide(to, names),
+        }
     }
 
     pub fn admit(&self, transport: Transport, to: SocketAddr) -> SysResult<Handling> {
@@ -186,19 +201,15 @@ impl Firewall {
         }
         let names = self.names_of(to.ip());
         let names: Vec<_> = names.iter().map(String::as_str).collect();
-        let verdict = match names[..] {
-            [name] if self.is_synthetic(to.ip()) => match self.policy.reach {
-                // No proxy carries datagrams.
-                _ if transport != Transport::Tcp => return Err(ENETUNREACH),
-                Reach::Nothing if self.policy.allows_name(name, to.port()) => Ok(Permit::ByName),
-                Reach::Nothing => Err(Refusal::Port(name.into(), to.port())),
-                Reach::Public | Reach::Everything => Ok(Permit::Unconditional),
-            },
-            _ => self.policy.decide(to, &names),
-        };
-        let handling = match verdict {
-            Ok(Permit::Unconditional) => Handling::Direct,
-            Ok(Permit::ByName) => Handling::Inspected,
+        let is_synthetic = self.is_synthetic(to.ip());
+        // No proxy carries datagrams.
+        if is_synthetic && transport != Transport::Tcp {
+            return Err(ENETUNREACH);
+        }
+        let filter = |permit| Ok((permit, self.filter.lock().decide(to, &names, is_synthetic)?));
+        let handling = match self.decide(to, &names).and_then(filter) {
+            Ok((Permit::Unconditional, Permit::Unconditional)) => Handling::Direct,
+            Ok(_) => Handling::Inspected,
             // The guest only tried a closed port on its own loopback.
             Err(Refusal::Internal(None, _)) if to.ip().is_loopback() => return Err(ECONNREFUSED),
             Err(refusal) => return Err(self.refuse(&refusal)),
@@ -243,12 +254,15 @@ impl Firewall {
         let is_own_address = |host: &str| {
             host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.to_canonical() == to.ip())
         };
-        match host.filter(|host| !is_own_address(host)) {
-            Some(host) => {
-                dns::normal_name(host).is_some_and(|name| self.policy.allows_name(&name, to.port()))
-            }
-            None => self.policy.gives_address(to),
-        }
+        let host = host.filter(|host| !is_own_address(host));
+        let (name, known) = (host.and_then(dns::normal_name), self.names_of(to.ip()));
+        let known = Vec::from_iter(known.iter().map(String::as_str));
+        // Either of the two may be the one that has allowed the connection by name.
+        let policy_allows = self.decide(to, &known) == Ok(Permit::Unconditional)
+            || host.is_none() && self.policy.gives_address(to)
+            || name.as_ref().is_some_and(|name| self.policy.allows_name(name, to.port()));
+        let (names, is_synthetic) = (name.as_deref(), self.is_synthetic(to.ip()));
+        policy_allows && self.filter.lock().decide(to, names.as_slice(), is_synthetic).is_ok()
     }
 
     pub fn refuse_stream(&self, violation: Violation, to: SocketAddr) {
@@ -267,9 +281,14 @@ impl Firewall {
     /// The response to a guest's query, of at most `limit` bytes. `None` if it is not even a query.
     pub async fn look_up(&'static self, query: &[u8], limit: usize) -> Option<Vec<u8>> {
         let Some(question) = Question::parse(query) else { return dns::error_reply(query) };
-        if !self.policy.may_look_up(&question.name) {
+        let (name, policy_allows) = (question.name.clone(), self.policy.may_look_up(&question.name));
+        if !policy_allows || !self.filter.lock().may_look_up(&name) {
             if !question.is_reverse() {
-                self.refuse(&Refusal::Lookup(question.name.clone()));
+                self.refuse(&if policy_allows {
+                    Refusal::Filtered(Some(name), None)
+                } else {
+                    Refusal::Lookup(name)
+                });
             }
             return Some(question.fail(Code::NoSuchName));
         }

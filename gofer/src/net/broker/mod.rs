@@ -11,7 +11,9 @@ mod streams;
 
 use super::protocol::{Answer, Description, Reply, Request, channel};
 use super::secret::{SecretConfig, SecretInjector};
-use super::{Cidr, Interface, InterfaceAddress, Policy, Proxies, Resolver, Route, RouteSocket, Topology};
+use super::{
+    Cidr, Filter, Interface, InterfaceAddress, Policy, Proxies, Resolver, Route, RouteSocket, Topology,
+};
 use crate::wire;
 use abi::errno::*;
 use abi::netlink::{ARPHRD_ETHER, IFF_BROADCAST, IFF_LOWER_UP, IFF_MULTICAST, IFF_RUNNING, IFF_UP};
@@ -19,6 +21,7 @@ use firewall::Firewall;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::OnceLock;
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::{UnixDatagram, UnixStream};
 use tokio::runtime::Runtime;
@@ -49,6 +52,7 @@ pub enum ControlMessage {
     /// Revokes every secret, ends all that passes through the gofer, and refuses the Sentry from then on. A stream
     /// that was handed over is out of the gofer's reach, and stops only when the Sentry does.
     CutOff,
+    SetFilter(Filter),
 }
 
 /// Whose network namespace the gofer is in.
@@ -72,6 +76,7 @@ pub struct Broker {
     netns_mode: NetnsMode,
     inbound: inbound::Inbound,
     tasks: Semaphore,
+    filter_listener: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 /// The gofer's end of a channel.
@@ -203,9 +208,20 @@ impl Broker {
             netns_mode,
             inbound: Default::default(),
             tasks,
+            filter_listener: OnceLock::new(),
         }));
         published.into_iter().try_for_each(|published| broker.publish(published))?;
         Ok(broker)
+    }
+
+    /// Has `listener` called each time that a `SetFilter` has taken effect.
+    pub fn on_filter_set(&self, listener: impl Fn() + Send + Sync + 'static) {
+        self.filter_listener.get_or_init(|| Box::new(listener));
+    }
+
+    pub fn set_filter(&self, mut filter: Filter) {
+        self.injector.iter().for_each(|injector| injector.set_headers(std::mem::take(&mut filter.headers)));
+        *self.firewall.filter.lock() = filter;
     }
 
     /// Serves until the Sentry has gone. The Sentry sends each request in one piece, and reads each reply before the next.
@@ -242,6 +258,11 @@ impl Broker {
             ControlMessage::CutOff => {
                 self.is_cut_off.send_replace(true);
                 Vec::new()
+            }
+            ControlMessage::SetFilter(filter) => {
+                self.set_filter(filter);
+                self.filter_listener.get().inspect(|listener| listener());
+                return Ok(());
             }
         };
         if let Some(injector) = &self.injector {

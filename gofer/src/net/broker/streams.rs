@@ -182,6 +182,10 @@ impl Connection<'_> {
             Some(proxy_route) => proxy_route.open(&sniffed).await?,
             None => Upstream::Stream(Box::new(server.ok_or(ENOTCONN)?)),
         };
+        // A host that has a secret or headers may share its address with an allowed one, and be denied itself.
+        let injector = injector.filter(|_| {
+            self.handling == Handling::Direct || self.broker.firewall.allows_host(sniffed.name(), self.to)
+        });
         let has_succeeded =
             match (upstream, injector.and_then(|injector| injector.session(&sniffed, self.to))) {
                 (Upstream::Requests(proxy, forwarder), _) => {

@@ -7,7 +7,7 @@ use crate::net::http::{Denial, Editor, Request, Secrets, http1, http2};
 use crate::net::proxy::Stream;
 use crate::net::sniff::SniffedProtocol;
 use crate::net::tls::Error;
-use crate::net::{Refusal, Refusals};
+use crate::net::{HeaderRule, Refusal, Refusals};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::StatusCode;
 use http::uri::Authority;
@@ -35,6 +35,7 @@ pub struct SecretInjector {
     secret_config: SecretConfig,
     /// The value of each secret. Empty until the supervisor sends the values, and once they are revoked.
     values: Mutex<Vec<Vec<u8>>>,
+    headers: Mutex<Vec<HeaderRule>>,
     refusals: Refusals,
 }
 
@@ -77,12 +78,21 @@ fn spellings(value: &[u8]) -> [Vec<u8>; 4] {
 
 impl SecretInjector {
     pub fn new(secret_config: SecretConfig) -> Self {
-        Self { secret_config, values: Mutex::default(), refusals: Refusals::default() }
+        Self {
+            secret_config,
+            values: Mutex::default(),
+            headers: Mutex::default(),
+            refusals: Refusals::default(),
+        }
     }
 
     /// An empty list revokes the secrets: no placeholder is replaced any more.
     pub fn set_values(&self, values: Vec<Vec<u8>>) {
         *self.values.lock() = values;
+    }
+
+    pub fn set_headers(&self, headers: Vec<HeaderRule>) {
+        *self.headers.lock() = headers;
     }
 
     /// Whether a connection could be for a secret's host. The guest finds names for loopback by itself.
@@ -157,6 +167,9 @@ impl Editor for Session {
             } else if let Some(revealed) = replace(value, &pairs, &mut room) {
                 *value = revealed;
             }
+        }
+        for rule in self.injector.headers.lock().iter().filter(|rule| rule.host == secret.rule) {
+            rule.fields.iter().for_each(|(name, value)| request.fields.set(name, &**value));
         }
         event::report(|| {
             (room < MAX_GROWTH).then(|| Event {

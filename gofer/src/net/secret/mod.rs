@@ -7,7 +7,7 @@ mod injector;
 mod saved;
 
 use super::tls::{self, Error};
-use super::{Rule, dns};
+use super::{HeaderRule, Rule, dns};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose,
@@ -21,11 +21,12 @@ use std::net::{IpAddr, SocketAddr};
 pub(super) use injector::SecretInjector;
 pub use saved::SavedSecrets;
 
-const HTTPS: u16 = 443;
+pub(super) const HTTPS: u16 = 443;
 
 /// `NAME@HOST[:PORT]`
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Secret {
+    /// It is empty for a host that only has a `HeaderRule`.
     pub name: String,
     /// A host name in lower case without the last dot, or an address.
     host: String,
@@ -91,9 +92,13 @@ fn random_text() -> Result<String, Error> {
 
 impl SecretConfig {
     /// Reads the host's trust store. The authority's key is gone once each host has its certificate. The placeholders
-    /// and certificates that are in `saved` are kept.
-    pub fn new(secrets: &[Secret], mut saved: SavedSecrets) -> Result<Self, Error> {
+    /// and certificates that are in `saved` are kept. The hosts of `headers` get certificates too.
+    pub fn new(secrets: &[Secret], headers: &[HeaderRule], mut saved: SavedSecrets) -> Result<Self, Error> {
         saved.check()?;
+        let others = headers.iter().filter_map(|it| it.host.clone().single(HTTPS));
+        let others = others.map(|(rule, host, port)| Secret { name: String::new(), host, port, rule });
+        // They come last, so that the secrets' entries are in the order of their values.
+        let secrets = &Vec::from_iter(secrets.iter().cloned().chain(others));
         let host_authorities = tls::host_authorities()?;
         let authority_name = format!("cloison {}", random_text()?);
         let (mut authority, key) = (CertificateParams::default(), KeyPair::generate()?);
@@ -124,7 +129,10 @@ impl SecretConfig {
                 .with_no_client_auth()
                 .with_single_cert(vec![certificate.0.into()], PrivatePkcs8KeyDer::from(key.0).into())?;
             let new = format!("{PLACEHOLDER_PREFIX}{}", random_text()?);
-            let placeholder = saved.placeholders.entry(secret.name.clone()).or_insert(new).clone();
+            let placeholder = match &*secret.name {
+                "" => String::new(),
+                name => saved.placeholders.entry(name.into()).or_insert(new).clone(),
+            };
             entries.push(Entry { secret: secret.clone(), placeholder, server });
         }
         let (client, authority) = (tls::client(&host_authorities)?, certificate.der().to_vec());
@@ -133,6 +141,12 @@ impl SecretConfig {
 
     /// Each variable with its placeholder, in the order in which `ControlMessage::SetSecretsAndProxies` gives the values.
     pub fn placeholders(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.entries.iter().map(|entry| (&*entry.secret.name, &*entry.placeholder))
+        let secrets = self.entries.iter().filter(|entry| !entry.secret.name.is_empty());
+        secrets.map(|entry| (&*entry.secret.name, &*entry.placeholder))
+    }
+
+    /// The hosts whose requests the gofer can read, each with its port.
+    pub fn hosts(&self) -> impl Iterator<Item = &Rule> {
+        self.entries.iter().map(|entry| &entry.secret.rule)
     }
 }

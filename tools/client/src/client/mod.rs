@@ -1,6 +1,7 @@
 //! A method for each request.
 
 mod files;
+mod settings;
 mod snapshot;
 mod transfer;
 
@@ -155,6 +156,10 @@ impl Client {
 
     pub fn stats(&self) -> Result<Stats> {
         self.call(&Request::Stats)
+    }
+
+    pub fn usage(&self) -> Result<Usage> {
+        self.call(&Request::Usage)
     }
 
     /// The supervisor's messages for the user, without the first `after`.

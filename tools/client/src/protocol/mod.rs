@@ -6,11 +6,13 @@
 
 mod files;
 mod process;
+mod settings;
 mod snapshot;
 mod stats;
 
 pub use files::*;
 pub use process::*;
+pub use settings::*;
 pub use snapshot::*;
 pub use stats::*;
 
@@ -22,8 +24,21 @@ use serde_json::Value;
 
 pub const VERSION: u32 = 1;
 /// The groups of requests that this release serves.
-pub const FEATURES: &[&str] =
-    &["archive", "exec", "files", "freeze", "messages", "pause", "quarantine", "snapshot", "stats", "update"];
+pub const FEATURES: &[&str] = &[
+    "archive",
+    "deadline",
+    "exec",
+    "files",
+    "filter",
+    "freeze",
+    "messages",
+    "pause",
+    "quarantine",
+    "snapshot",
+    "stats",
+    "update",
+    "usage",
+];
 
 /// The supervisor's socket, in the sandbox's state directory.
 pub const SOCKET_FILE: &str = "supervisor.sock";
@@ -100,6 +115,12 @@ pub enum Request {
     Fork,
     /// Changes the limits that are named, and leaves the others.
     Update(Box<LinuxResources>),
+    /// Replaces the deadline, unless that has passed.
+    SetDeadline(Deadline),
+    /// Replaces the network filter. The reply comes once new connections are judged by it.
+    SetFilter(Box<NetworkFilter>),
+    /// The result is `Usage`.
+    Usage,
     /// Freezes the sandbox for good and cuts its network. The result is a `QuarantineReport`.
     Quarantine,
     /// The result is a list of `ProcessInfo`. While the sandbox is paused, it is the last list that was asked for.

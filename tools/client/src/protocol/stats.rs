@@ -61,3 +61,16 @@ pub struct PidsStats {
     /// 0 for no limit.
     pub limit: u64,
 }
+
+/// Unlike `Stats`, it needs no cgroup. Without one, pages that processes share count once for each.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Usage {
+    /// In nanoseconds. The others are in bytes.
+    pub cpu: u64,
+    /// Without `cache`.
+    pub memory: u64,
+    pub cache: u64,
+    /// Of the root file system, as the Sentry reports it.
+    pub disk: u64,
+    pub disk_limit: u64,
+}

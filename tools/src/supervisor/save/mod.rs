@@ -88,6 +88,11 @@ impl Saves {
         self.plan.policy.is_some()
     }
 
+    /// Gives later clones this filter.
+    pub fn keep_filter(&mut self, filter: client::protocol::NetworkFilter) {
+        self.plan.policy.iter_mut().for_each(|policy| policy.filter = Some(filter.clone()));
+    }
+
     pub fn take_report(&self, report: SaveReport) {
         // The Sentry may send more than one.
         self.running.iter().next().map(|running| running.report.try_send(report));

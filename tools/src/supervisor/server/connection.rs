@@ -22,6 +22,9 @@ pub enum Awaited {
     Exit(ProcessId),
     ProcessList,
     Stats,
+    Usage,
+    /// The network gofer's filter with this number.
+    Filter(u64),
     /// The freeze or thaw with this number.
     Freezer(u64),
     /// The end of the save that is running.

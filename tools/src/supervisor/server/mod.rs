@@ -4,6 +4,7 @@ mod connection;
 mod exec;
 mod files;
 mod requests;
+mod settings;
 
 use super::jailed::error_from_report;
 use super::processes::State;
@@ -54,6 +55,8 @@ pub struct ControlServer<'a> {
     messages_seen: usize,
     /// How many freezes and thaws have been asked for.
     freezer_requests: u64,
+    /// How many requests to set a filter have been answered.
+    filters_set: u64,
 }
 
 fn invalid(message: impl Into<String>) -> Error {
@@ -75,6 +78,7 @@ impl<'a> ControlServer<'a> {
             is_full: false,
             messages_seen: 0,
             freezer_requests: 0,
+            filters_set: 0,
         })
     }
 
@@ -144,7 +148,9 @@ impl<'a> ControlServer<'a> {
     /// Whether a request must wait for the end of a save, or is a save that must wait for file requests.
     fn must_hold(&self, sandbox: &Sandbox, request: &Request) -> bool {
         use Request::*;
-        let is_saving = sandbox.saves.is_running() && !sandbox.is_quarantined;
+        // What came after the save at a deadline would succeed, and then be lost.
+        let is_late = sandbox.is_past_deadline() && !matches!(request, Freeze | Save(_));
+        let is_saving = (sandbox.saves.is_running() || is_late) && !sandbox.is_quarantined;
         match request {
             // A paused Sentry would never answer them.
             Save(_) | Fork => is_saving || !self.file_commands.is_empty() && sandbox.status != Status::Paused,
@@ -222,6 +228,9 @@ impl<'a> ControlServer<'a> {
                 }
                 self.stale_lists = 0;
                 self.complete_process_lists(sandbox);
+            }
+            Report::Disk(space) if self.is_awaited(Awaited::Usage) => {
+                self.complete(Awaited::Usage, Ok(sandbox.usage(&self.process_list(sandbox), space)))
             }
             Report::Notice(process, notice) => {
                 let wants_it = |it: &&mut Connection| {
@@ -319,6 +328,8 @@ fn may_wait(request: &Request) -> bool {
             | Request::Wait { .. }
             | Request::ListProcesses
             | Request::Stats
+            | Request::Usage
+            | Request::SetFilter(_)
             | Request::Freeze
             | Request::Thaw
             | Request::Save(_)

@@ -23,7 +23,7 @@ pub enum Outcome {
     Waits(Awaited),
 }
 
-fn wrong_state(message: impl Into<String>) -> Error {
+pub fn wrong_state(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::WrongState, message)
 }
 
@@ -99,6 +99,15 @@ impl ControlServer<'_> {
                 return Ok(Outcome::Done(json!(report)));
             }
             Request::Update(resources) => sandbox.update(*resources)?,
+            Request::SetDeadline(deadline) => self.set_deadline(sandbox, deadline)?,
+            Request::SetFilter(filter) => return sandbox.set_filter(*filter),
+            Request::Usage => {
+                ensure!(status != Status::Paused, wrong_state("cannot measure a paused container"));
+                [Command::ListProcesses, Command::MeasureDisk]
+                    .into_iter()
+                    .try_for_each(|it| sandbox.send(it))?;
+                return Ok(Outcome::Waits(Awaited::Usage));
+            }
             Request::ListProcesses => return sandbox.ask_for_process_list(Awaited::ProcessList),
             Request::Stats => return sandbox.ask_for_process_list(Awaited::Stats),
             Request::Messages { after: mut count } => {
