@@ -2,7 +2,10 @@
 
 #![allow(dead_code, reason = "each test uses only a part")]
 
+mod access;
 mod lifetime;
+mod network;
+mod recovery;
 
 use crate::harness::*;
 use crate::images::layout::{Entry, Layer, TestImage};
@@ -99,12 +102,37 @@ impl Server {
         options.as_object_mut().unwrap().entry("templateID").or_insert(json!("base"));
         Sandbox::of(self.call("POST", "/v2/sandboxes", options).expect(201))
     }
+
+    #[track_caller]
+    pub fn detail(&self, sandbox: &Sandbox) -> Value {
+        self.call("GET", &sandbox.path(""), Value::Null).expect(200)
+    }
+
+    /// A control call on a sandbox, such as `/pause`.
+    pub fn post(&self, sandbox: &Sandbox, route: &str, body: Value) -> Reply {
+        self.call("POST", &sandbox.path(route), body)
+    }
+
+    pub fn health(&self, sandbox: &Sandbox) -> Reply {
+        send(self.request_in(sandbox, 49983, "GET", "/health"), "")
+    }
+}
+
+/// A path in what the server stores.
+pub fn stored(scene: &Scene, path: &str) -> std::path::PathBuf {
+    scene.path("../home/.local/share/cloison/serve").join(path)
 }
 
 impl Sandbox {
     pub fn of(created: Value) -> Self {
         let [id, token] = ["sandboxID", "envdAccessToken"].map(|key| created[key].as_str().unwrap().into());
         Self { id, token, created }
+    }
+
+    /// The output of a script that `cloison exec` runs in it.
+    #[track_caller]
+    pub fn shell(&self, scene: &Scene, script: &str) -> String {
+        scene.run(&["exec", &self.id, "sh", "-ec", script]).output()
     }
 
     /// The path of a control route, such as `/sandboxes/ID/pause` for `/pause`.

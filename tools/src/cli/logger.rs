@@ -10,9 +10,13 @@ use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Where messages go instead of standard error, which under an engine is the container's.
 static FILES: OnceLock<Files> = OnceLock::new();
+
+/// Lines on standard error are in the form of the server's log.
+static PRINTS_JSON: AtomicBool = AtomicBool::new(false);
 
 struct Files {
     log: Option<(File, LogFormat)>,
@@ -71,12 +75,20 @@ fn debug_log_path(pattern: &str) -> PathBuf {
     path
 }
 
+fn name_of(level: Level) -> String {
+    if level == Level::Warn { "warning".into() } else { level.as_str().to_lowercase() }
+}
+
+pub fn print_json() {
+    PRINTS_JSON.store(true, Relaxed);
+}
+
 /// Returns false if there is no log file.
 fn write_to_files(level: Level, message: &str) -> bool {
     let Some(Files { log, debug_log }) = FILES.get().filter(|_| !messages::is_jailed()) else {
         return false;
     };
-    let name = if level == Level::Warn { "warning".into() } else { level.as_str().to_lowercase() };
+    let name = name_of(level);
     let write = |mut file: &File, format| {
         let line = match format {
             LogFormat::Json => serde_json::json!({"level": name, "msg": message, "time": now()}).to_string(),
@@ -94,8 +106,12 @@ fn write_to_files(level: Level, message: &str) -> bool {
 
 fn emit(level: Level, prefix: &str, message: &str) {
     messages::record(prefix, message);
-    if !write_to_files(level, message) {
-        print_line(&format!("{prefix}{message}"));
+    match write_to_files(level, message) {
+        true => {}
+        false if PRINTS_JSON.load(Relaxed) => {
+            crate::serve::logging::write(&name_of(level), message, ().into())
+        }
+        false => print_line(&format!("{prefix}{message}")),
     }
 }
 

@@ -54,6 +54,15 @@ impl Error {
         Self::new(StatusCode::BAD_GATEWAY, "The sandbox was not found")
     }
 
+    /// For a control call.
+    pub fn no_sandbox(id: &str) -> Self {
+        Self::not_found(format!("the sandbox {id:.64} was not found"))
+    }
+
+    pub fn at_capacity(cause: impl std::fmt::Display) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, format!("the server is at capacity: {cause}"))
+    }
+
     pub fn to_json(&self) -> Value {
         json!({"code": self.status.as_u16(), "message": self.message})
     }

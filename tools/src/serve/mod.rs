@@ -11,6 +11,12 @@ pub mod error;
 /// The key, tokens and ids.
 pub mod tokens;
 
+/// The server's log.
+pub mod logging;
+
+/// What the server has done, for Prometheus.
+mod counters;
+
 /// Versioned files that survive a crash.
 pub mod state;
 
@@ -35,11 +41,32 @@ pub mod interpreter;
 /// What sandboxes start from.
 pub mod templates;
 
+/// A sandbox's network settings.
+mod network;
+
+/// What the server stores of a sandbox.
+mod record;
+
+/// The recent samples of what a sandbox uses.
+mod usage;
+
+/// Starts the sandboxes' supervisors, and notices their ends.
+mod supervisors;
+
+/// One sandbox, from its creation through its pauses to its end.
+mod lifecycle;
+
+/// All of the server's sandboxes.
+mod sandboxes;
+
 /// All that requests share.
 pub mod server;
 
 /// The control routes.
 mod api;
+
+/// Which sandbox a request is for.
+mod target;
 
 /// Decides who answers a request, and checks its credentials.
 mod router;
@@ -48,7 +75,7 @@ mod router;
 mod listener;
 
 pub use error::{Error, Result, blocking};
-pub use listener::run;
+pub use listener::{load_tls, run};
 pub use sandbox::{Defaults, Ingress, Sandbox};
 pub use server::Server;
 pub use settings::Settings;

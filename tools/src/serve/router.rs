@@ -1,50 +1,173 @@
 //! Decides who answers a request, and checks its credentials.
 
-use super::{Error, Result, Server, api, envd, interpreter, ports, templates, tokens};
-use axum::Router;
-use axum::extract::{Request, State};
-use axum::middleware::{Next, from_fn_with_state};
-use axum::response::Response;
+use super::ceiling::Size;
+use super::lifecycle::Lifecycle;
+use super::record::Record;
+use super::target::{ID_HEADER, PORT_HEADER, Target, text};
+use super::{
+    Error, Result, Sandbox, Server, api, blocking, envd, interpreter, logging, ports, templates, tokens,
+};
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::{Method, StatusCode, Uri, header};
+use axum::middleware::{Next, from_fn_with_state, map_response};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use serde_json::json;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tower::ServiceExt;
 
-pub fn new(server: Arc<Server>) -> Router {
-    let control =
-        api::routes().merge(templates::routes()).layer(from_fn_with_state(server.clone(), check_key));
-    control
-        .merge(templates::public_routes())
-        .layer(from_fn_with_state(server.clone(), route))
-        .with_state(server)
-}
+const KEY_HEADER: &str = "x-api-key";
+const ACCESS_HEADER: &str = "x-access-token";
+const TRAFFIC_HEADER: &str = "e2b-traffic-access-token";
 
-fn header<'a>(request: &'a Request, name: &str) -> &'a str {
-    request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+const MAX_CONTROL_BODY: usize = 1 << 20;
+/// The least that a sandbox runs for when traffic has resumed it.
+const RESUMED_TIMEOUT: Duration = Duration::from_secs(300);
+
+#[derive(Clone)]
+pub struct Router {
+    server: Arc<Server>,
+    control: axum::Router,
 }
 
 async fn check_key(State(server): State<Arc<Server>>, request: Request, next: Next) -> Result<Response> {
-    match tokens::is_equal(header(&request, "x-api-key"), &server.settings.key) {
+    // Prometheus sends it as a bearer token.
+    let bearer = text(request.headers(), "authorization").strip_prefix("Bearer ").unwrap_or_default();
+    match [text(request.headers(), KEY_HEADER), bearer]
+        .iter()
+        .any(|it| tokens::is_equal(it, &server.settings.key))
+    {
         true => Ok(next.run(request).await),
         false => Err(Error::unauthorized("the API key is missing or wrong")),
     }
 }
 
-async fn route(State(server): State<Arc<Server>>, request: Request, next: Next) -> Result<Response> {
-    if let Some(signature) = envd::Signature::of(&request) {
-        let found = server.sandboxes.lock().values().find(|(_, token)| signature.is_by(token)).cloned();
-        let (sandbox, _) = found.ok_or(Error::unauthorized("invalid signature"))?;
-        signature.check_expiration()?;
-        return Ok(envd::serve(sandbox, request).await);
+/// The SDKs would take a 404 to mean that what they have named does not exist.
+async fn unknown(method: Method, uri: Uri) -> Error {
+    Error::not_implemented(&format!("{method} {:.200}", uri.path()))
+}
+
+/// axum's extractors refuse a request in plain text.
+async fn as_json(response: Response) -> Response {
+    let status = response.status();
+    if !status.is_client_error()
+        || !text(response.headers(), header::CONTENT_TYPE.as_str()).starts_with("text/")
+    {
+        return response;
     }
-    let id = header(&request, "e2b-sandbox-id");
-    if id.is_empty() {
-        return Ok(next.run(request).await);
+    let message = axum::body::to_bytes(response.into_body(), MAX_CONTROL_BODY).await.unwrap_or_default();
+    Error::new(status, String::from_utf8_lossy(&message)).into_response()
+}
+
+impl Router {
+    pub fn new(server: Arc<Server>) -> Self {
+        let control = (api::routes().merge(templates::routes()))
+            .fallback(unknown)
+            .method_not_allowed_fallback(unknown)
+            .layer(DefaultBodyLimit::max(MAX_CONTROL_BODY))
+            .layer(from_fn_with_state(server.clone(), check_key))
+            .route("/health", get(async || StatusCode::NO_CONTENT))
+            .merge(templates::public_routes())
+            .layer(map_response(as_json));
+        Self { control: control.with_state(server.clone()), server }
     }
-    let (sandbox, token) = server.sandboxes.lock().get(id).cloned().ok_or_else(Error::sandbox_gone)?;
-    let is_allowed =
-        tokens::is_equal(header(&request, "x-access-token"), &token) || request.uri().path() == "/health";
-    Ok(match header(&request, "e2b-sandbox-port").parse().unwrap_or(envd::PORT) {
-        envd::PORT if !is_allowed => return Err(Error::unauthorized("the access token is missing or wrong")),
-        envd::PORT => envd::serve(sandbox, request).await,
-        interpreter::PORT => interpreter::serve(sandbox, request).await,
-        port => ports::proxy(sandbox, port, request).await,
+
+    pub async fn answer(self, request: Request) -> Response {
+        let (started, method, uri) = (Instant::now(), request.method().clone(), request.uri().clone());
+        let mut target = None;
+        let response = self.dispatch(request, &mut target).await.into_response();
+        let (status, port) = (response.status(), target.as_ref().map(|it: &Target| it.port));
+        let service = match port {
+            None => "control",
+            Some(envd::PORT) => "envd",
+            Some(interpreter::PORT) => "interpreter",
+            Some(_) => "port",
+        };
+        self.server.counters.add_request(service, status.as_u16());
+        // A query may hold a credential, and so may the path of a guest's own server.
+        let fields = json!({
+            "service": service,
+            "sandbox": target.map(|it| format!("{:.64}", it.id)),
+            "port": port.filter(|_| service == "port"),
+            "method": method.as_str(),
+            "path": (service != "port").then(|| format!("{:.200}", uri.path())),
+            "status": status.as_u16(),
+            "ms": started.elapsed().as_micros() as f64 / 1e3,
+            "error": response.extensions().get::<Error>().map(|error| format!("{:.1000}", error.message)),
+        });
+        let has_failed = status == StatusCode::INTERNAL_SERVER_ERROR && service != "port";
+        logging::write(if has_failed { "error" } else { "info" }, "request", fields);
+        response
+    }
+
+    /// Sets `target`, unless the request is for the server itself.
+    async fn dispatch(&self, mut request: Request, target: &mut Option<Target>) -> Result<Response> {
+        *target = Target::of(request.headers(), &self.server.settings.domain)?;
+        let may_be_signed = target.as_ref().is_none_or(|target| target.port == envd::PORT);
+        if let Some(signature) = envd::Signature::of(&request).filter(|_| may_be_signed) {
+            let is_named = |id: &str| target.as_ref().is_none_or(|target| target.id == id);
+            let mut all = self.server.sandboxes.list().into_iter();
+            let signer = all.find(|it| is_named(&it.id) && signature.is_by(&it.record().access_token));
+            let signer = signer.ok_or(Error::unauthorized("invalid signature"))?;
+            *target = Some(Target { id: signer.id.clone(), port: envd::PORT });
+            signature.check_expiration()?;
+            return Ok(envd::serve(run_of(signer, true).await?, request).await);
+        }
+        let Some(Target { id, port }) = target else {
+            return Ok(self.control.clone().oneshot(request).await.into_response());
+        };
+        let lifecycle = self.server.sandboxes.get(id).ok_or_else(Error::sandbox_gone)?;
+        let has_access = check_tokens(&mut request, &lifecycle.record(), *port, &self.server.settings.key)?;
+        let sandbox = run_of(lifecycle, has_access || *port != envd::PORT).await?;
+        Ok(match *port {
+            envd::PORT => envd::serve(sandbox, request).await,
+            interpreter::PORT => interpreter::serve(sandbox, request).await,
+            port => ports::proxy(sandbox, port, request).await,
+        })
+    }
+}
+
+/// Removes the server's own headers too. Returns whether the request had the access token.
+fn check_tokens(request: &mut Request, record: &Record, port: u16, key: &str) -> Result<bool> {
+    let path = request.uri().path();
+    let has = |name, token| tokens::is_equal(text(request.headers(), name), token);
+    let has_access = has(ACCESS_HEADER, &record.access_token);
+    // The SDKs send no token with these.
+    let needs_access = match port {
+        envd::PORT => path != "/health",
+        interpreter::PORT => !matches!(path.split('/').nth(1), Some("health" | "contexts")),
+        _ => false,
+    };
+    if needs_access && !has_access {
+        return Err(Error::unauthorized("the access token is missing or wrong"));
+    }
+    if port != envd::PORT && !record.is_public() && !has(TRAFFIC_HEADER, &record.traffic_token) {
+        return Err(Error::forbidden("the traffic access token is missing or wrong"));
+    }
+    // A guest must not learn these. Its own server may use the same names for credentials of its own.
+    let is_ours = [(ACCESS_HEADER, has_access), (KEY_HEADER, has(KEY_HEADER, key))];
+    let own = is_ours.into_iter().filter_map(|(name, is_ours)| is_ours.then_some(name));
+    own.chain([ID_HEADER, PORT_HEADER, TRAFFIC_HEADER])
+        .for_each(|name| _ = request.headers_mut().remove(name));
+    Ok(has_access)
+}
+
+async fn run_of(lifecycle: Arc<Lifecycle>, may_resume: bool) -> Result<Arc<Sandbox>> {
+    if let Some(sandbox) = lifecycle.for_request() {
+        return Ok(sandbox);
+    }
+    if !may_resume || !lifecycle.record().options.auto_resume {
+        return Err(Error::sandbox_gone());
+    }
+    blocking(move || {
+        let turn = lifecycle.turn().map_err(|_| Error::sandbox_gone())?;
+        let record = turn.record();
+        // Only a client that asks for it gets a sandbox without its processes.
+        if !record.reboots {
+            turn.resume(record.options.timeout.max(RESUMED_TIMEOUT), true, Size::default())?;
+        }
+        lifecycle.for_request().ok_or_else(Error::sandbox_gone)
     })
+    .await
 }

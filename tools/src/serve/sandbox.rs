@@ -37,7 +37,7 @@ pub struct Ingress {
     pub mask_request_host: Option<String>,
     /// `httpsPorts`: the guest speaks TLS on these.
     pub https_ports: Vec<u16>,
-    /// `exposeLocalhostPorts`: if it is set, the only ports on which a listener on loopback is reached.
+    /// If it is set, the only ports on which a listener on loopback is reached. `exposeLocalhostPorts: false` leaves none.
     pub localhost_ports: Option<Vec<u16>>,
 }
 
@@ -52,7 +52,7 @@ impl Sandbox {
         locals.iter().find_map(|local| local.clone().downcast().ok()).unwrap_or_else(|| {
             let local = Arc::<T>::default();
             // It may refer to this sandbox, and nothing would break that cycle later.
-            locals.extend((!*self.has_ended.borrow()).then(|| local.clone() as _));
+            locals.extend((!self.has_ended()).then(|| local.clone() as _));
             local
         })
     }
@@ -60,6 +60,10 @@ impl Sandbox {
     /// Returns once the sandbox has been killed or paused, or has died.
     pub async fn ended(&self) {
         let _ = self.has_ended.subscribe().wait_for(|has_ended| *has_ended).await;
+    }
+
+    pub fn has_ended(&self) -> bool {
+        *self.has_ended.borrow()
     }
 
     pub fn end(&self) {

@@ -18,3 +18,13 @@ pub struct Settings {
     pub domain: String,
     pub key: String,
 }
+
+impl Settings {
+    pub fn records_directory(&self) -> PathBuf {
+        self.directory.join("sandboxes")
+    }
+
+    pub fn audit_directory(&self) -> PathBuf {
+        self.ceiling.policy.audit.clone().unwrap_or_else(|| self.directory.join("audit"))
+    }
+}

@@ -26,6 +26,27 @@ pub fn make_directory(path: &Path) -> Result<()> {
     made.with_context(|| format!("cannot make {}", path.display()))
 }
 
+/// Makes the directory, and keeps other servers from it until the result is dropped.
+pub fn lock_directory(path: &Path) -> Result<File> {
+    make_directory(path)?;
+    let file =
+        File::create(path.join("lock")).with_context(|| format!("cannot write to {}", path.display()))?;
+    ensure!(
+        file.try_lock().is_ok(),
+        "another server uses {}: give each its own XDG_DATA_HOME",
+        path.display()
+    );
+    Ok(file)
+}
+
+/// A file that is missing is no error.
+pub fn remove(path: &Path) -> Result<()> {
+    match std::fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        outcome => outcome.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
 /// Replaces a file, with mode 0600, and syncs it. `contents` must be a struct or a map. A crash may leave a file whose name
 /// starts with a dot.
 pub fn write<T: Serialize>(path: &Path, version: u32, contents: &T) -> Result<()> {

@@ -5,18 +5,31 @@ use crate::policy::values::Name;
 use axum::Router;
 use std::sync::Arc;
 
-#[derive(Clone)]
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub enum Source {
     /// The name or id of an image that is in the store.
     Image(String),
     /// A snapshot of the store.
-    Snapshot(Name),
+    Snapshot(#[serde(with = "crate::policy::serialize")] Name),
+}
+
+impl Source {
+    pub fn remove(&self) {
+        if let Self::Snapshot(name) = self {
+            let _ = crate::snapshot::Store::open().and_then(|store| store.remove(name));
+        }
+    }
+}
+
+pub fn commit(_client: &client::Client, _image: &str) -> anyhow::Result<(Source, String)> {
+    Err(Error::not_implemented("images of sandboxes").into())
 }
 
 #[derive(Clone)]
 pub struct Template {
     pub id: String,
     pub alias: Option<String>,
+    pub image: String,
     pub source: Source,
     pub defaults: Defaults,
     /// What a sandbox has unless its request says, within the ceiling.
@@ -31,6 +44,7 @@ pub struct NewSnapshot {
     /// The client's name for it, not yet checked.
     pub name: Option<String>,
     pub sandbox_id: String,
+    pub image: String,
     pub defaults: Defaults,
     pub cpu_count: Option<u32>,
     pub memory_mb: Option<u64>,
@@ -58,7 +72,15 @@ impl Templates {
             None => self.settings.ceiling.check_image(name).map(|()| name)?,
         };
         let (source, defaults) = (Source::Image(image.into()), Defaults::default());
-        Ok(Template { id: name.into(), alias: None, source, defaults, cpu_count: None, memory_mb: None })
+        Ok(Template {
+            id: name.into(),
+            alias: None,
+            image: image.into(),
+            source,
+            defaults,
+            cpu_count: None,
+            memory_mb: None,
+        })
     }
 
     pub async fn add_snapshot(self: &Arc<Self>, _snapshot: NewSnapshot) -> Result<SnapshotInfo> {
