@@ -80,7 +80,8 @@ pub mod properties;
 pub use fs::erofs::ImageReader;
 pub use sandbox::{
     BootError, Child, Exit, Extraction, FileAccess, FileOperation, FileReply, FileRoot, FileStatus,
-    MAX_ENTRIES, ModeChange, NewMount, Restore, Sandbox, SpawnError,
+    HeldOperation, Hold, MAX_ENTRIES, MAX_HELD_BYTES, MAX_XATTR_BYTES, ModeChange, NewMount, Restore,
+    Sandbox, SpawnError,
 };
 #[doc(hidden)]
 pub use syscalls::syscall_reference;

@@ -38,6 +38,22 @@ pub struct FileCommand {
     pub operation: sentry::FileOperation,
 }
 
+#[derive(Serialize, Deserialize)]
+pub enum HeldCommand {
+    Start(Box<sentry::Hold>),
+    List,
+    /// For the held process with this pid.
+    Access(i32, sentry::HeldOperation),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum HeldReply {
+    Started(Result<i32, Failure>),
+    List(Vec<(i32, String)>),
+    /// How many bytes were copied, or an errno.
+    Accessed(Result<u64, i32>),
+}
+
 /// What a `ProcessProxy` or a client can do to a running process.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum ProcessControl {
@@ -90,6 +106,10 @@ pub enum Command {
     SetFrozen(u64, bool),
     /// A read, a write or a tar stream comes with its descriptor. The number comes back in `Report::FileResult`.
     File(u64, Box<FileCommand>),
+    /// The number comes back in `Report::HeldResult`. All but a list may come with a client's socket.
+    Held(u64, Box<HeldCommand>),
+    /// Carries the connection to this port, and says whether loopback is reached. The outcome is a `Report::FileResult`.
+    Connect(u64, u16, bool),
 }
 
 /// A message to the supervisor from the Sentry or a gofer. The Sentry is untrusted, so its reports may be false.
@@ -128,4 +148,5 @@ pub enum Report {
     Unsaved(Vec<WrittenFile>),
     /// The outcome of a `Command::File`. The error is an errno.
     FileResult(u64, Result<sentry::FileReply, i32>),
+    HeldResult(u64, HeldReply),
 }

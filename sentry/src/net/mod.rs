@@ -19,7 +19,7 @@ mod uplink;
 
 pub use checkpoint::NetRestorer;
 pub use file::SocketFile;
-pub use inet::{EPHEMERAL_PORTS, TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER};
+pub use inet::{EPHEMERAL_PORTS, TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER, admit_client};
 pub use interfaces::QUEUE_LENGTH;
 pub use namespace::{NetCaller, NetNamespace, Stack};
 pub use options::{BUFFER_SIZE, OptionValue};

@@ -1,5 +1,6 @@
 //! Saving a whole sandbox, and booting one from a snapshot.
 
+use super::held::HeldRecord;
 use super::{BootError, Child, FREEZE_TIMEOUT, Sandbox, kinds, mounts};
 use crate::arch::cpuid::ProcessorRecord;
 use crate::checkpoint::*;
@@ -33,6 +34,8 @@ struct KernelRecord {
     terminals: TerminalsRecord,
     /// The process that the sandbox was started with, if it runs.
     first_process: Option<Ref>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    held: Vec<HeldRecord>,
 }
 
 /// What a sandbox is restored from, and what takes the place of the outside that it had.
@@ -92,6 +95,7 @@ impl Sandbox {
             tasks,
             terminals: kernel.vfs.char_driver::<Terminals>().save(saver),
             first_process: first.map(|child| child.save(saver)).transpose()?,
+            held: self.held.save(saver),
         };
         saver.finish(KIND, &record)
     }
@@ -154,6 +158,7 @@ impl Sandbox {
             record.first_process.map(|first| Child::restore(first, streams.unwrap_or_default(), loader));
         let first = first.transpose()?.filter(|_| has_streams);
         loader.object::<crate::kernel::namespace::NsProxy>(record.nsproxy)?;
+        record.held.into_iter().try_for_each(|held| self.held.restore(held, loader))?;
         let before_thaw = loader.finish()?;
         *kernel.before_thaw.lock() = before_thaw;
         mounts::mount_new(&task, loader.context.state()).map_err(Error).map(|()| first)

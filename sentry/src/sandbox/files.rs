@@ -22,6 +22,10 @@ use std::os::fd::{AsFd, OwnedFd};
 pub(super) const CHUNK_SIZE: usize = 64 << 10;
 /// The most entries in one reply to `List`.
 pub const MAX_ENTRIES: usize = 2048;
+/// The most bytes of names and values of extended attributes in a status. Those that do not fit are left out.
+pub const MAX_XATTR_BYTES: usize = 16 << 10;
+/// A reply to `List` ends once it has this many.
+const MAX_PAGE_XATTR_BYTES: usize = 256 << 10;
 
 /// Who performs an operation, and in which tree.
 #[derive(Debug, Serialize, Deserialize)]
@@ -31,6 +35,8 @@ pub struct FileAccess {
     /// It has every capability besides.
     pub is_privileged: bool,
     pub root: FileRoot,
+    /// A status has the extended attributes whose names start with this.
+    pub xattr_prefix: Option<Vec<u8>>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -82,6 +88,23 @@ pub enum FileOperation {
     Changes,
     /// Mounts the tree that the descriptor's tar stream holds.
     Mount(NewMount),
+    /// Removes a file, or a directory with all that is in it.
+    RemoveAll,
+    /// As realpath(3).
+    RealPath,
+    ChangeOwner {
+        uid: Uid,
+        gid: Gid,
+    },
+    /// Without a value, it removes the attribute.
+    SetXattr {
+        name: Vec<u8>,
+        value: Option<Vec<u8>>,
+    },
+    /// From the reply on, answers the descriptor's requests for the changes in a directory.
+    Watch {
+        is_recursive: bool,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -100,6 +123,7 @@ pub enum FileReply {
         entries: Vec<(Vec<u8>, Option<FileStatus>)>,
         next: Option<Vec<u8>>,
     },
+    Path(Vec<u8>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -113,18 +137,26 @@ pub struct FileStatus {
     pub modified: (i64, u32),
     /// The target, if the file is a symbolic link. `List` leaves it out.
     pub link_target: Option<Vec<u8>>,
+    pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+impl FileStatus {
+    pub fn xattr_bytes(&self) -> usize {
+        self.xattrs.iter().map(|(name, value)| name.len() + value.len()).sum()
+    }
 }
 
 impl Sandbox {
     /// `data` is the non-blocking descriptor of a read, a write or a tar stream.
     pub async fn access_file(
         self,
-        FileAccess { user, is_privileged, root }: &FileAccess,
+        FileAccess { user, is_privileged, root, xattr_prefix }: &FileAccess,
         path: &[u8],
         operation: FileOperation,
         data: Option<OwnedFd>,
     ) -> SysResult<FileReply> {
-        let task = &*Task::for_kernel(self.kernel);
+        let owned_task = Task::for_kernel(self.kernel);
+        let (task, xattr_prefix) = (&*owned_task, xattr_prefix.as_deref());
         if !matches!(root, FileRoot::Sandbox) {
             let layer = Tmpfs::layer_at(&task.fs().root())?;
             match root {
@@ -144,12 +176,30 @@ impl Sandbox {
             task.fs()
                 .change_directory(task, vfs::resolve(task, Fd::CWD, &user.directory, Lookup::empty())?)?;
         }
+        let resolve = || vfs::resolve(task, Fd::CWD, path, Lookup::empty());
         let changed = match operation {
             FileOperation::Read { offset, limit } => {
                 return read(task, path, offset, limit, data.ok_or(EBADF)?).await;
             }
-            FileOperation::Stat { follow } => return stat(task, path, follow).map(FileReply::Status),
-            FileOperation::List { after } => return list(task, path, &after).await,
+            FileOperation::Stat { follow } => {
+                return stat(task, path, follow, xattr_prefix).map(FileReply::Status);
+            }
+            FileOperation::List { after } => return list(task, path, &after, xattr_prefix).await,
+            FileOperation::RealPath => return resolve()?.working_path(task).map(FileReply::Path),
+            FileOperation::Watch { is_recursive } => {
+                let watch = super::watch::start(owned_task.clone(), path, is_recursive, data.ok_or(EBADF)?);
+                return watch.await.map(|()| FileReply::Done);
+            }
+            FileOperation::RemoveAll => remove_all(task, path).await.map(|()| FileReply::Done),
+            FileOperation::ChangeOwner { uid, gid } => {
+                vfs::metadata::change_owner(task, &resolve()?, Some(uid), Some(gid)).map(|()| FileReply::Done)
+            }
+            FileOperation::SetXattr { name, value: Some(value) } => {
+                vfs::xattr::set(task, &resolve()?, &name, &value, 0).map(|()| FileReply::Done)
+            }
+            FileOperation::SetXattr { name, value: None } => {
+                vfs::xattr::remove(task, &resolve()?, &name).map(|()| FileReply::Done)
+            }
             FileOperation::Archive { name, follow } => {
                 return Ok(tar::reply(tar::archive(task, path, &name, follow, data.ok_or(EBADF)?).await));
             }
@@ -280,7 +330,22 @@ async fn write(task: &Task, path: &[u8], mode: u32, append: bool, source: OwnedF
     }
 }
 
-fn status_of(location: &VfsPath) -> SysResult<FileStatus> {
+/// It leaves out those that the user may not read.
+fn xattrs_of(task: &Task, location: &VfsPath, prefix: &[u8]) -> Vec<(Vec<u8>, Vec<u8>)> {
+    let (names, mut room) = (vfs::xattr::list(task, location).unwrap_or_default(), MAX_XATTR_BYTES);
+    let read = |name: &[u8]| {
+        let value = vfs::xattr::get(task, location, name).ok()?;
+        room = room.checked_sub(name.len() + value.len())?;
+        Some((name.to_vec(), value))
+    };
+    names
+        .split(|byte| *byte == 0)
+        .filter(|name| !name.is_empty() && name.starts_with(prefix))
+        .filter_map(read)
+        .collect()
+}
+
+fn status_of(task: &Task, location: &VfsPath, xattr_prefix: Option<&[u8]>) -> SysResult<FileStatus> {
     let vfs::Attributes { kind, permissions, size, modified, .. } = vfs::attributes(location)?;
     let vfs::Permissions { mode, uid, gid } = permissions;
     Ok(FileStatus {
@@ -290,10 +355,11 @@ fn status_of(location: &VfsPath) -> SysResult<FileStatus> {
         size,
         modified: (modified.seconds, modified.nanos as u32),
         link_target: None,
+        xattrs: xattr_prefix.map(|prefix| xattrs_of(task, location, prefix)).unwrap_or_default(),
     })
 }
 
-fn stat(task: &Task, path: &[u8], follow: bool) -> SysResult<FileStatus> {
+fn stat(task: &Task, path: &[u8], follow: bool, xattr_prefix: Option<&[u8]>) -> SysResult<FileStatus> {
     let location =
         vfs::resolve(task, Fd::CWD, path, if follow { Lookup::empty() } else { Lookup::NO_FOLLOW })?;
     let link_target = (location.kind() == FileKind::Symlink).then(|| location.inode().link_target(task));
@@ -301,12 +367,12 @@ fn stat(task: &Task, path: &[u8], follow: bool) -> SysResult<FileStatus> {
         LinkTarget::Path(target) => target,
         LinkTarget::Jump(location) => location.path(task),
     });
-    Ok(FileStatus { link_target, ..status_of(&location)? })
+    Ok(FileStatus { link_target, ..status_of(task, &location, xattr_prefix)? })
 }
 
 /// Lists one page of entries. Pages start after a name, not at an index, so adding or removing a file between two
 /// requests does not skip or repeat another entry.
-async fn list(task: &Task, path: &[u8], after: &[u8]) -> SysResult<FileReply> {
+async fn list(task: &Task, path: &[u8], after: &[u8], xattr_prefix: Option<&[u8]>) -> SysResult<FileReply> {
     let file = vfs::open(task, Fd::CWD, path, OpenFlags::DIRECTORY, 0).await?;
     let (mut first_names, mut has_more) = (BinaryHeap::new(), false);
     file.downcast::<OpenDirectory>().ok_or(ENOTDIR)?.read(task, &file, |name, _, _, _| {
@@ -316,18 +382,70 @@ async fn list(task: &Task, path: &[u8], after: &[u8]) -> SysResult<FileReply> {
         }
         true
     })?;
-    let next = first_names.peek().filter(|_| has_more).cloned();
     let directory = task.files().insert(task, file, false)?;
-    let entry = |name: Vec<u8>| match vfs::resolve(task, directory, &name, Lookup::NO_FOLLOW)
-        .and_then(|location| status_of(&location))
-    {
-        Err(ENOENT) => None,
-        status => Some((name, status.ok())),
-    };
-    Ok(FileReply::Entries {
-        entries: first_names.into_sorted_vec().into_iter().filter_map(entry).collect(),
-        next,
-    })
+    let (mut entries, mut xattr_bytes, mut last) = (Vec::new(), 0, None);
+    for name in first_names.into_sorted_vec() {
+        if xattr_bytes >= MAX_PAGE_XATTR_BYTES {
+            has_more = true;
+            break;
+        }
+        let location = vfs::resolve(task, directory, &name, Lookup::NO_FOLLOW);
+        match location.and_then(|location| status_of(task, &location, xattr_prefix)) {
+            Err(ENOENT) => {}
+            status => {
+                xattr_bytes += status.as_ref().map_or(0, FileStatus::xattr_bytes);
+                entries.push((name.clone(), status.ok()));
+            }
+        }
+        last = Some(name);
+    }
+    Ok(FileReply::Entries { entries, next: last.filter(|_| has_more) })
+}
+
+/// The next name of an open directory, other than `.` and `..`.
+pub(super) fn next_entry(task: &Task, directory: &File) -> SysResult<Option<(Vec<u8>, FileKind)>> {
+    let mut entry = None;
+    let read =
+        directory.downcast::<OpenDirectory>().ok_or(ENOTDIR)?.read(task, directory, |name, _, kind, _| {
+            let is_wanted = entry.is_none();
+            if is_wanted && name != b"." && name != b".." {
+                entry = Some((name.to_vec(), kind));
+            }
+            is_wanted
+        });
+    // The directory has been removed.
+    if read == Err(ENOENT) { Ok(None) } else { read.map(|()| entry) }
+}
+
+/// As `rm -r`. It follows no link, and stops at the first error.
+async fn remove_all(task: &Task, path: &[u8]) -> SysResult<()> {
+    let start = task.fs().working_directory();
+    let (mut open, mut name) = (Vec::<(Arc<File>, Vec<u8>)>::new(), path.to_vec());
+    loop {
+        match remove(task, &name) {
+            // Linux gives `ENOTEMPTY` for a path that ends in `..`, too.
+            Err(ENOTEMPTY) if name.rsplit(|byte| *byte == b'/').find(|it| !it.is_empty()) != Some(b"..") => {
+                let flags = OpenFlags::DIRECTORY | OpenFlags::NOFOLLOW;
+                let directory = vfs::open(task, Fd::CWD, &name, flags, 0).await?;
+                directory.charge(task)?;
+                open.push((directory, name));
+            }
+            Err(ENOENT) if !open.is_empty() => {}
+            removed => removed?,
+        }
+        name = loop {
+            let Some((directory, own_name)) = open.pop() else { return Ok(()) };
+            if let Some((name, _)) = next_entry(task, &directory)? {
+                task.fs().change_directory(task, directory.location.clone())?;
+                open.push((directory, own_name));
+                break name;
+            }
+            task.fs().change_directory(task, open.last().map_or(&start, |it| &it.0.location).clone())?;
+            remove(task, &own_name)?;
+        };
+        note_change(task);
+        yield_now().await;
+    }
 }
 
 /// As remove(3).

@@ -4,14 +4,18 @@ mod checkpoint;
 mod copy_up;
 mod files;
 mod first_process;
+mod held;
 mod kinds;
 mod mounts;
+mod peer;
 mod processes;
 mod spawn;
 mod tar;
+mod watch;
 
 pub use checkpoint::Restore;
-pub use files::{FileAccess, FileOperation, FileReply, FileRoot, FileStatus, MAX_ENTRIES};
+pub use files::{FileAccess, FileOperation, FileReply, FileRoot, FileStatus, MAX_ENTRIES, MAX_XATTR_BYTES};
+pub use held::{HeldOperation, Hold, MAX_HELD_BYTES};
 pub use spawn::{Child, Exit, SpawnError};
 pub use tar::{Extraction, ModeChange, NewMount};
 
@@ -34,6 +38,7 @@ const FREEZE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(20);
 #[derive(Clone, Copy)]
 pub struct Sandbox {
     kernel: &'static Kernel,
+    held: &'static held::Table,
 }
 
 /// One line that names the cause.
@@ -48,13 +53,13 @@ impl Sandbox {
         gofer: gofer_protocol::Client,
         image: Option<(ImageFiles, DiskFiles)>,
     ) -> Result<Self, BootError> {
-        let Self { kernel } = Self::new(platform, config, gofer);
-        let task = Task::for_kernel(kernel);
+        let sandbox = Self::new(platform, config, gofer);
+        let task = Task::for_kernel(sandbox.kernel);
         mounts::mount_all(&task, image).map_err(BootError)?;
         if let Ok(layer) = Tmpfs::layer_at(&task.fs().root()) {
             layer.exclude_changes(&Default::default());
         }
-        Ok(Self { kernel })
+        Ok(sandbox)
     }
 
     /// A kernel with its drivers, and no mounts or tasks.
@@ -66,7 +71,7 @@ impl Sandbox {
             char_devices: vec![Box::new(MemDevices), Box::new(Terminals::new(kernel.vfs))],
             shared_memory: &kernel.memory_files,
         });
-        Self { kernel }
+        Self { kernel, held: Box::leak(Box::new(held::Table::new(kernel))) }
     }
 
     pub fn listeners(self) -> &'static Listeners {
@@ -106,6 +111,11 @@ impl Sandbox {
         let fs = crate::kernel::Task::for_kernel(self.kernel).fs().root().statistics().ok()?;
         let bytes = |blocks: u64| blocks.saturating_mul(fs.block_size);
         Some((bytes(fs.blocks.saturating_sub(fs.free_blocks)), bytes(fs.blocks)))
+    }
+
+    /// Makes a non-blocking Unix stream socket a connection to a guest's TCP listener.
+    pub fn connect(self, port: u16, reaches_loopback: bool, stream: OwnedFd) -> SysResult<()> {
+        crate::net::admit_client(&self.kernel.initial_namespaces.network, port, reaches_loopback, stream)
     }
 
     /// Some of the files that guests have written to the sandbox's file systems in memory.

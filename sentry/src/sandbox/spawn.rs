@@ -47,7 +47,7 @@ pub struct Child {
     pub(super) is_held: AtomicBool,
 }
 
-fn failed(what: impl std::fmt::Display) -> impl FnOnce(Errno) -> SpawnError {
+pub(super) fn failed(what: impl std::fmt::Display) -> impl FnOnce(Errno) -> SpawnError {
     move |error| SpawnError::Other(format!("{what}: {error}"))
 }
 
@@ -59,6 +59,27 @@ fn quoted(name: &[u8]) -> String {
 impl super::Sandbox {
     /// Finds and loads a program. It runs once `Child::start` is called.
     pub async fn spawn(self, config: ProcessConfig, streams: Streams) -> Result<Child, SpawnError> {
+        let is_init = config.is_init;
+        let open = |task: &Task| {
+            let is_job = streams.terminal.as_ref().is_some_and(|terminal| terminal.is_job);
+            task.process.is_job.store(is_job && !is_init, SeqCst);
+            let (console, given) = open_streams(task, streams)?;
+            if is_init && console.is_some() {
+                crate::fs::dev::add_console(task);
+            }
+            Ok((console, given))
+        };
+        let (new_task, (console, streams)) = self.load(config, open).await?;
+        let process = new_task.task.process.clone();
+        Ok(Child { process, unstarted: Some(new_task).into(), console, streams, is_held: false.into() })
+    }
+
+    /// Makes a process that is ready to start. `open_streams` gives it its descriptors.
+    pub(super) async fn load<T>(
+        self,
+        config: ProcessConfig,
+        open_streams: impl FnOnce(&Task) -> SysResult<T>,
+    ) -> Result<(NewTask, T), SpawnError> {
         let kernel = self.kernel;
         kernel.listeners.rearm_limits();
         let resources = Resources {
@@ -74,14 +95,8 @@ impl super::Sandbox {
         task.process
             .oom_score_adjustment
             .store(config.oom_score_adjustment, std::sync::atomic::Ordering::Relaxed);
-        match set_up(&task, config, streams).await {
-            Ok((console, streams)) => Ok(Child {
-                process: task.process.clone(),
-                unstarted: Some(new_task).into(),
-                console,
-                streams,
-                is_held: false.into(),
-            }),
+        match set_up(&task, config, open_streams).await {
+            Ok(streams) => Ok((new_task, streams)),
             Err(error) => {
                 task.finish().await;
                 Err(error)
@@ -125,11 +140,11 @@ fn limits(kernel: &Kernel, config: &ProcessConfig) -> Result<Limits, SpawnError>
     Ok(limits)
 }
 
-async fn set_up(
+async fn set_up<T>(
     task: &Task,
     mut config: ProcessConfig,
-    streams: Streams,
-) -> Result<(Option<Console>, Vec<GivenStream>), SpawnError> {
+    open_streams: impl FnOnce(&Task) -> SysResult<T>,
+) -> Result<T, SpawnError> {
     let enter_as = |who: &Task| {
         task.fs().change_directory(who, vfs::resolve(who, Fd::CWD, &config.directory, Lookup::empty())?)
     };
@@ -139,13 +154,7 @@ async fn set_up(
         entered => entered,
     };
     entered.map_err(failed(format!("cannot enter the working directory {}", quoted(&config.directory))))?;
-    let is_job = streams.terminal.as_ref().is_some_and(|terminal| terminal.is_job);
-    task.process.is_job.store(is_job && !config.is_init, SeqCst);
-    let (console, given) =
-        open_streams(task, streams).map_err(failed("cannot set up the standard streams"))?;
-    if config.is_init && console.is_some() {
-        crate::fs::dev::add_console(task);
-    }
+    let streams = open_streams(task).map_err(failed("cannot set up the standard streams"))?;
     add_filter(task).map_err(failed("cannot apply the seccomp profile"))?;
     if variable(&config, b"HOME=").is_none() {
         let home = home_directory(task).await.unwrap_or(b"/".to_vec());
@@ -163,7 +172,7 @@ async fn set_up(
     };
     let program = exec::load(task, request).await.map_err(|failure| cannot_execute(command, failure))?;
     task.commit_exec(program).await.map_err(|error| cannot_execute(command, error.into()))?;
-    Ok((console, given))
+    Ok(streams)
 }
 
 fn add_filter(task: &Task) -> SysResult<()> {

@@ -1,4 +1,4 @@
-//! A pty whose master is the supervisor, at the other end of a socket.
+//! A pty for a process that is started from outside. Its master is the supervisor, at the other end of a socket, or a file.
 
 use super::Terminal;
 use super::ends::Master;
@@ -33,6 +33,29 @@ fn winsize(WindowSize { rows, columns }: WindowSize) -> Winsize {
     Winsize { rows, columns, ..Default::default() }
 }
 
+fn new_master(task: &Task) -> SysResult<Master> {
+    let termios = Termios { input: Termios::STANDARD.input | IUTF8, ..Termios::STANDARD };
+    let terminal = Terminal::new(task, Terminals::of(task).first_instance(), termios)?;
+    terminal.state.lock().is_locked = false;
+    Ok(Master(terminal))
+}
+
+/// The master and the slave of a new pty, which becomes the controlling terminal of `task`, a session leader.
+pub fn open_pty(task: &Task, size: WindowSize) -> SysResult<[Arc<File>; 2]> {
+    let master = new_master(task)?;
+    master.0.resize(winsize(size));
+    let slave = master.0.open_slave(task, OpenFlags::RDWR)?;
+    Ok([File::anonymous(task, "/dev/ptmx", OpenFlags::RDWR, master), slave])
+}
+
+pub fn is_pty_master(file: &File) -> bool {
+    file.downcast::<Master>().is_some()
+}
+
+pub fn resize_pty(master: &File, size: WindowSize) -> SysResult<()> {
+    master.downcast::<Master>().map(|master| master.0.resize(winsize(size))).or_errno(ENOTTY)
+}
+
 impl Console {
     /// Makes it the controlling terminal of `task`, a session leader, and returns its open slave side.
     pub fn attach(task: &Task, host: HostTerminal) -> SysResult<(Self, Arc<File>)> {
@@ -45,11 +68,9 @@ impl Console {
     }
 
     fn new_pty(task: &Task) -> SysResult<Master> {
-        let termios = Termios { input: Termios::STANDARD.input | IUTF8, ..Termios::STANDARD };
-        let terminal = Terminal::new(task, Terminals::of(task).first_instance(), termios)?;
-        terminal.state.lock().is_locked = false;
-        Terminals::of(task).console.get_or_init(|| Arc::downgrade(&terminal));
-        Ok(Master(terminal))
+        let master = new_master(task)?;
+        Terminals::of(task).console.get_or_init(|| Arc::downgrade(&master.0));
+        Ok(master)
     }
 
     fn new(master: &Master, host: Option<&HostTerminal>) -> Self {

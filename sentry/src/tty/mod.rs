@@ -15,7 +15,7 @@ mod output;
 mod stream_relay;
 
 pub use checkpoint::{TerminalsRecord, TtyRestorer, restore_terminal};
-pub use console::Console;
+pub use console::{Console, is_pty_master, open_pty, resize_pty};
 pub use devpts::new_devpts;
 pub use jobs::controlling_terminal;
 

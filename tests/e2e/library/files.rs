@@ -136,6 +136,7 @@ library_test!(a_bad_request_is_refused_and_does_no_harm, |launcher| {
         user: None,
         privileged: false,
         root: None,
+        xattrs: None,
     });
     let (file, pipe) = (std::fs::File::open("/etc/passwd").unwrap(), std::io::pipe().unwrap());
     for (fds, cause) in

@@ -18,12 +18,16 @@ mod connection;
 /// The descriptors that a new process starts with.
 mod streams;
 
+/// The output of held processes, and the changes that a watch finds.
+mod events;
+
 /// A method for each request.
 mod client;
 
 pub use bytes::Bytes;
-pub use client::{Client, Download, Files, Process, Upload};
+pub use client::{Client, Download, Files, Held, Process, Upload};
 pub use connection::{Pending, receive_frame, send_frame};
 pub use error::{Error, ErrorKind, Result};
+pub use events::{Change, EventStream, Output, WatchEvent};
 pub use oci_spec::runtime::LinuxResources;
 pub use streams::{Pipes, Streams};

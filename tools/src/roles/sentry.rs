@@ -1,7 +1,8 @@
 //! The Sentry's process: it jails itself, boots the kernel, and carries out the supervisor's commands.
 
 use crate::control::{
-    Command, FileCommand, ProcessControl, Program, Report, SaveReport, Saved, StartOptions,
+    Command, FileCommand, HeldCommand, HeldReply, ProcessControl, Program, Report, SaveReport, Saved,
+    StartOptions,
 };
 use crate::failure::{Failure, NOT_EXECUTABLE, NOT_FOUND, OWN_FAILURE};
 use crate::jail::{self, allowed, process::exit};
@@ -384,10 +385,42 @@ async fn serve(
                 let reply = sandbox.access_file(&access, &path, operation, fds.pop()).await;
                 supervisor.report(Report::FileResult(id, reply.map_err(|error| error.raw())));
             }),
+            (Command::Held(number, command), mut fds) => {
+                serve_held(sandbox, *command, fds.pop(), move |reply| {
+                    supervisor.report(Report::HeldResult(number, reply))
+                })
+                .await
+            }
+            (Command::Connect(number, port, reaches_loopback), mut fds) => {
+                let stream = fds.pop().ok_or(abi::errno::EMFILE);
+                let outcome = stream.and_then(|stream| sandbox.connect(port, reaches_loopback, stream));
+                let reply = outcome.map(|()| sentry::FileReply::Done).map_err(|error| error.raw());
+                supervisor.report(Report::FileResult(number, reply));
+            }
             (Command::ListProcesses, _) => {
                 supervisor.report(Report::Processes(sandbox.list_processes().await))
             }
         }
+    }
+}
+
+/// As for any other process, no later command is read until a program has been loaded.
+async fn serve_held(
+    sandbox: Sandbox,
+    command: HeldCommand,
+    socket: Option<OwnedFd>,
+    reply: impl FnOnce(HeldReply) + Send + 'static,
+) {
+    match command {
+        HeldCommand::Start(hold) => reply(HeldReply::Started(match socket {
+            Some(socket) => sandbox.hold(*hold, socket).await.map_err(spawn_failure),
+            None => Err(anyhow!("the sandbox has too many open files").into()),
+        })),
+        HeldCommand::List => reply(HeldReply::List(sandbox.list_held())),
+        HeldCommand::Access(pid, operation) => runtime::spawn(async move {
+            let outcome = sandbox.access_held(pid, operation, socket).await;
+            reply(HeldReply::Accessed(outcome.map_err(|error| error.raw())))
+        }),
     }
 }
 

@@ -13,7 +13,7 @@ mod udp;
 pub use address::encode;
 pub use checkpoint::{CursorsRecord, restore_socket};
 pub use ports::EPHEMERAL_PORTS;
-pub use tcp::{TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER, admit};
+pub use tcp::{TCP_RECEIVE_BUFFER, TCP_SEND_BUFFER, admit, admit_client};
 
 use super::{NetNamespace, Socket};
 use crate::base::ObjectId;
@@ -24,6 +24,7 @@ use gofer_protocol::net::protocol::Transport;
 use hashbrown::HashMap;
 use ports::Ports;
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicUsize;
 
 const ICMP: i32 = 1;
 const TCP: i32 = 6;
@@ -41,6 +42,8 @@ pub struct Domain {
     ping: Arc<Ports<Weak<udp::UdpSocket>>>,
     /// How many sockets have joined each.
     channels: Mutex<HashMap<udp::Channel, usize>>,
+    /// How many connections the supervisor's clients have made. It picks the port that each seems to come from.
+    client_connections: AtomicUsize,
     /// Every socket that is not closed.
     sockets: Mutex<HashMap<ObjectId, Weak<dyn Listed>>>,
 }

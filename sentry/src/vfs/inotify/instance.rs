@@ -121,6 +121,10 @@ impl Inotify {
         Ok(descriptor)
     }
 
+    pub fn queued_bytes(&self) -> usize {
+        self.queue.state.lock().queued_bytes
+    }
+
     pub fn remove_watch(&self, descriptor: i32) -> SysResult<()> {
         let id = self.queue.state.lock().watched.get(&descriptor).or_errno(EINVAL)?.id();
         self.watches.retain(id, |mark| !self.owns(mark));
@@ -155,8 +159,7 @@ impl FileOps for Inotify {
         if request != abi::raw::ioctl::FIONREAD {
             return err(ENOTTY);
         }
-        let queued = self.queue.state.lock().queued_bytes as i32;
-        task.write(argument.cast(), &queued).map(|()| 0)
+        task.write(argument.cast(), &(self.queued_bytes() as i32)).map(|()| 0)
     }
 
     fn describe(&self, text: &mut String) {

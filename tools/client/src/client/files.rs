@@ -5,6 +5,7 @@ use super::transfer::{Download, Transfer, Upload};
 use crate::bytes::Bytes;
 use crate::connection::Pending;
 use crate::error::{Error, ErrorKind, Result};
+use crate::events::{EventStream, WatchEvent};
 use crate::protocol::{
     DirEntry, DirectoryPage, Extraction, FileInfo, FileOperation, FileRequest, FileRoot, NewMount, Request,
 };
@@ -26,12 +27,13 @@ pub struct Files<'a> {
     user: Option<(u32, u32)>,
     privileged: bool,
     root: Option<FileRoot>,
+    xattrs: Option<&'a str>,
 }
 
 impl Client {
     /// As the user that a new process runs as.
     pub fn files(&self) -> Files<'_> {
-        Files { client: self, user: None, privileged: false, root: None }
+        Files { client: self, user: None, privileged: false, root: None, xattrs: None }
     }
 
     pub fn files_as(&self, uid: u32, gid: u32) -> Files<'_> {
@@ -39,7 +41,7 @@ impl Client {
     }
 }
 
-impl Files<'_> {
+impl<'a> Files<'a> {
     /// The same user, with every capability of the guest's kernel.
     pub fn privileged(self) -> Self {
         Self { privileged: true, ..self }
@@ -50,9 +52,18 @@ impl Files<'_> {
         Self { root: Some(root), ..self }
     }
 
+    /// Has `stat`, `lstat` and `list` give the extended attributes whose names start with `prefix`.
+    pub fn with_xattrs(self, prefix: &'a str) -> Self {
+        Self { xattrs: Some(prefix), ..self }
+    }
+
+    fn request(&self, path: Bytes, operation: FileOperation) -> Request {
+        let Self { user, privileged, root, xattrs, .. } = *self;
+        Request::File(FileRequest { path, operation, user, privileged, root, xattrs: xattrs.map(Into::into) })
+    }
+
     fn send<T>(&self, path: Bytes, operation: FileOperation, fds: &[BorrowedFd<'_>]) -> Result<Pending<T>> {
-        let Self { client, user, privileged, root } = *self;
-        client.send(&Request::File(FileRequest { path, operation, user, privileged, root }), fds)
+        self.client.send(&self.request(path, operation), fds)
     }
 
     fn call<T: DeserializeOwned>(&self, path: Bytes, operation: FileOperation) -> Result<T> {
@@ -67,10 +78,20 @@ impl Files<'_> {
     /// a file's size, so give the range an end that `sink` can bear.
     pub fn read(&self, path: impl Into<Bytes>, range: Range<u64>, mut sink: impl Write) -> Result<u64> {
         let limit = range.end.saturating_sub(range.start);
-        let mut data =
-            Download(self.transfer(path.into(), FileOperation::Read { offset: range.start, limit })?);
+        let mut data = self.download(path, range)?;
         io::copy(&mut BufReader::with_capacity(CHUNK_SIZE, (&mut data).take(limit)), &mut sink)?;
         data.0.finish()
+    }
+
+    /// Like `read`, as a reader.
+    pub fn download(&self, path: impl Into<Bytes>, range: Range<u64>) -> Result<Download> {
+        let limit = range.end.saturating_sub(range.start);
+        self.transfer(path.into(), FileOperation::Read { offset: range.start, limit }).map(Download)
+    }
+
+    /// Like `write`, as a writer.
+    pub fn create(&self, path: impl Into<Bytes>, mode: u32) -> Result<Upload> {
+        self.transfer(path.into(), FileOperation::Write { mode, append: false }).map(Upload)
     }
 
     /// Replaces the contents of a regular file with `source`. A new file gets `mode`, less the umask. If this fails, the
@@ -154,6 +175,36 @@ impl Files<'_> {
     /// Removes a file or an empty directory.
     pub fn remove(&self, path: impl Into<Bytes>) -> Result<()> {
         self.call(path.into(), FileOperation::Remove)
+    }
+
+    /// Removes a file, or a directory with all that is in it. It follows no link, and stops at the first error.
+    pub fn remove_all(&self, path: impl Into<Bytes>) -> Result<()> {
+        self.call(path.into(), FileOperation::RemoveAll)
+    }
+
+    /// As realpath(3).
+    pub fn real_path(&self, path: impl Into<Bytes>) -> Result<Bytes> {
+        self.call(path.into(), FileOperation::RealPath)
+    }
+
+    pub fn chown(&self, path: impl Into<Bytes>, uid: u32, gid: u32) -> Result<()> {
+        self.call(path.into(), FileOperation::Chown { uid, gid })
+    }
+
+    /// Without a value, it removes the attribute.
+    pub fn set_xattr(
+        &self,
+        path: impl Into<Bytes>,
+        name: impl Into<Bytes>,
+        value: Option<Bytes>,
+    ) -> Result<()> {
+        self.call(path.into(), FileOperation::SetXattr { name: name.into(), value })
+    }
+
+    /// Watches a directory, and with `recursive` those below it, new ones included. A snapshot does not have the watch.
+    pub fn watch(&self, path: impl Into<Bytes>, recursive: bool) -> Result<EventStream<WatchEvent>> {
+        let request = self.request(path.into(), FileOperation::Watch { recursive });
+        Ok(EventStream::new(self.client.call_with_socket::<()>(&request)?.1, WatchEvent::decode))
     }
 
     /// Replaces `to` if it exists.

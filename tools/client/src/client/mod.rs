@@ -1,17 +1,19 @@
 //! A method for each request.
 
 mod files;
+mod held;
 mod settings;
 mod snapshot;
 mod transfer;
 
 pub use files::Files;
+pub use held::Held;
 pub use transfer::{Download, Upload};
 
 use crate::connection::{Connection, Pending, incompatible};
 use crate::error::{Error, Result};
 use crate::protocol::*;
-use crate::streams::Streams;
+use crate::streams::{Streams, for_sandbox};
 use oci_spec::runtime::LinuxResources;
 use serde::de::DeserializeOwned;
 use std::fs::File;
@@ -99,6 +101,13 @@ impl Client {
         self.send(request, &[])?.finish(Some(self.timeout))
     }
 
+    /// Sends one end of a new pair of sockets with the request, and returns the other with the result.
+    fn call_with_socket<T: DeserializeOwned>(&self, request: &Request) -> Result<(T, UnixStream)> {
+        let (own, far) = UnixStream::pair()?;
+        let reply = self.send(request, &[for_sandbox(far)?.as_fd()])?;
+        Ok((reply.finish(Some(self.timeout))?, own))
+    }
+
     /// The events that have come while some thread waited for a reply.
     pub fn take_events(&self) -> Vec<Event> {
         self.connection.take_events()
@@ -165,6 +174,16 @@ impl Client {
     /// The supervisor's messages for the user, without the first `after`.
     pub fn messages(&self, after: usize) -> Result<Messages> {
         self.call(&Request::Messages { after })
+    }
+
+    pub fn process_defaults(&self) -> Result<ProcessDefaults> {
+        self.call(&Request::ProcessDefaults)
+    }
+
+    /// A connection to a guest's TCP port, or `ECONNREFUSED`. The sandbox needs no network for it. Without `loopback`, a
+    /// listener that is bound to a loopback address is not reached.
+    pub fn connect_port(&self, port: u16, loopback: bool) -> Result<UnixStream> {
+        Ok(self.call_with_socket::<()>(&Request::Connect { port, loopback })?.1)
     }
 
     /// Returns once the process runs.

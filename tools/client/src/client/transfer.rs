@@ -76,7 +76,19 @@ impl Write for Upload {
     }
 }
 
+impl Download {
+    /// For a caller that polls: the socket, and the reply that follows its end, with the number of bytes.
+    pub fn into_parts(self) -> (UnixStream, Pending<u64>) {
+        (self.0.data, self.0.reply)
+    }
+}
+
 impl Upload {
+    /// As for a `Download`. Shut the socket down to end the data. The sandbox closes it before it replies.
+    pub fn into_parts(self) -> (UnixStream, Pending<u64>) {
+        (self.0.data, self.0.reply)
+    }
+
     /// Ends the data, waits for the reply, and returns how many bytes there were.
     pub fn finish(mut self) -> Result<u64> {
         // A close would not do: a child that another thread is forking may hold a copy of the socket.

@@ -18,6 +18,9 @@ pub struct FileRequest {
     /// By default paths resolve in the tree that processes see.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub root: Option<FileRoot>,
+    /// Each `FileInfo` has the extended attributes whose names start with this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub xattrs: Option<Bytes>,
 }
 
 /// A tree with nothing mounted in it, for a sandbox whose root is a copy-on-write layer.
@@ -36,29 +39,63 @@ pub enum FileRoot {
 pub enum FileOperation {
     /// Copies at most `limit` bytes of a regular file to the request's descriptor, which must be a non-blocking pipe or
     /// Unix stream socket, and closes that. The result is the number of bytes.
-    Read { offset: u64, limit: u64 },
+    Read {
+        offset: u64,
+        limit: u64,
+    },
     /// Copies such a descriptor, up to its end, to a regular file. A new file gets `mode`, less the umask. The result is
     /// the number of bytes.
-    Write { mode: u32, append: bool },
+    Write {
+        mode: u32,
+        append: bool,
+    },
     /// The result is a `FileInfo`.
-    Stat { follow: bool },
+    Stat {
+        follow: bool,
+    },
     /// The result is a `DirectoryPage`. `after` is empty for the first.
-    List { after: Bytes },
+    List {
+        after: Bytes,
+    },
     /// The directory gets `mode`, less the umask.
-    Mkdir { mode: u32 },
+    Mkdir {
+        mode: u32,
+    },
     /// Removes a file or an empty directory.
     Remove,
     /// Replaces `to` if it exists.
-    Rename { to: Bytes },
+    Rename {
+        to: Bytes,
+    },
     /// Writes a file or a tree to a descriptor, as `Read` does, as a tar stream in which it is called `name`. With an empty
     /// name, the stream has a directory's contents alone. `follow` is for a link at the path itself.
-    Archive { name: Bytes, follow: bool },
+    Archive {
+        name: Bytes,
+        follow: bool,
+    },
     /// Extracts a tar stream, which comes as for `Write`, in a directory.
     Extract(Extraction),
     /// Writes what has changed in the copy-on-write layer at the path, as `Read` does, as an uncompressed OCI layer.
     Changes,
     /// Mounts at an absolute path the one file or directory at the top of a tar stream, which comes as for `Write`.
     Mount(NewMount),
+    /// Removes a file, or a directory with all that is in it.
+    RemoveAll,
+    /// The result is the absolute path with no link in it.
+    RealPath,
+    Chown {
+        uid: u32,
+        gid: u32,
+    },
+    /// Without a value, it removes the attribute.
+    SetXattr {
+        name: Bytes,
+        value: Option<Bytes>,
+    },
+    /// Watches a directory until the request's non-blocking Unix stream socket is closed, on which the changes are asked for.
+    Watch {
+        recursive: bool,
+    },
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -103,6 +140,9 @@ pub struct FileInfo {
     pub modified: (i64, u32),
     /// Of a symbolic link. A listing leaves it out.
     pub link_target: Option<Bytes>,
+    /// The names and values that were asked for, as far as they fit in 16 KiB.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub xattrs: Vec<(Bytes, Bytes)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

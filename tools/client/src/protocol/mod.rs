@@ -5,12 +5,14 @@
 //! does not know. So an addition needs only a new name in `FEATURES`. Any other change needs a new `VERSION`.
 
 mod files;
+mod held;
 mod process;
 mod settings;
 mod snapshot;
 mod stats;
 
 pub use files::*;
+pub use held::*;
 pub use process::*;
 pub use settings::*;
 pub use snapshot::*;
@@ -26,18 +28,22 @@ pub const VERSION: u32 = 1;
 /// The groups of requests that this release serves.
 pub const FEATURES: &[&str] = &[
     "archive",
+    "connect",
     "deadline",
     "exec",
     "files",
     "filter",
     "freeze",
+    "held",
     "messages",
+    "metadata",
     "pause",
     "quarantine",
     "snapshot",
     "stats",
     "update",
     "usage",
+    "watch",
 ];
 
 /// The supervisor's socket, in the sandbox's state directory.
@@ -149,6 +155,22 @@ pub enum Request {
     Resize {
         process: ProcessId,
         size: WindowSize,
+    },
+    /// The result is `ProcessDefaults`.
+    ProcessDefaults,
+    /// Starts a held process. The result is its pid.
+    Hold(Box<Hold>),
+    /// The result is a list of `HeldProcess`, oldest first.
+    ListHeld,
+    Held {
+        pid: i32,
+        operation: HeldOperation,
+    },
+    /// Makes the request's non-blocking Unix stream socket a connection to a guest's TCP port. Without `loopback`, a
+    /// listener that is bound to a loopback address does not get it.
+    Connect {
+        port: u16,
+        loopback: bool,
     },
     /// The result depends on the operation.
     File(FileRequest),

@@ -64,6 +64,15 @@ impl ProcessSpec {
     }
 }
 
+/// What a process has where its `ProcessSpec` does not say.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProcessDefaults {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+    pub cwd: Bytes,
+}
+
 /// Capabilities of the guest's kernel, with `CAP_x` as bit x, as they stand before the program is executed.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]

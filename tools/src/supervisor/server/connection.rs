@@ -29,7 +29,7 @@ pub enum Awaited {
     Freezer(u64),
     /// The end of the save that is running.
     Save,
-    /// The result of the `Command::File` with this number.
+    /// The result of the `Command::File`, `Held` or `Connect` with this number.
     File(u64),
 }
 

@@ -48,6 +48,14 @@ pub fn check_descriptor(fd: &OwnedFd, is_terminal: bool) -> Result<()> {
     }
 }
 
+/// For a request that comes with one socket.
+pub fn check_socket(fds: &[OwnedFd]) -> Result<()> {
+    match fds {
+        [fd] if check_descriptor(fd, true).is_ok() => Ok(()),
+        _ => Err(invalid("the request needs one descriptor, of a non-blocking Unix stream socket")),
+    }
+}
+
 fn check(spec: &ProcessSpec) -> Result<()> {
     let mut strings = spec.args.iter().chain(&spec.env).chain(&spec.program).chain(&spec.cwd);
     let mut ids =
@@ -70,7 +78,7 @@ fn check(spec: &ProcessSpec) -> Result<()> {
     Err(invalid(problem))
 }
 
-fn config(spec: ProcessSpec, defaults: &ProcessConfig) -> Result<ProcessConfig> {
+pub fn config(spec: ProcessSpec, defaults: &ProcessConfig) -> Result<ProcessConfig> {
     check(&spec)?;
     let mut capabilities = spec.capabilities.map_or(defaults.capabilities, |sets| {
         let Capabilities { bounding, effective, permitted, inheritable, ambient } = sets;

@@ -1,6 +1,6 @@
 //! Translates a client's file requests for the Sentry, and checks and translates the Sentry's replies.
 
-use super::exec::check_descriptor;
+use super::exec::{check_descriptor, check_socket};
 use super::invalid;
 use crate::control::FileCommand;
 use abi::errno::Errno;
@@ -18,8 +18,13 @@ use std::os::fd::OwnedFd;
 /// `PATH_MAX`, which counts the NUL.
 const MAX_PATH: usize = 4096;
 const MAX_MODE_CHANGES: usize = 64;
+/// `XATTR_NAME_MAX` and `XATTR_SIZE_MAX`
+const MAX_XATTR_NAME: usize = 255;
+const MAX_XATTR_VALUE: usize = 64 << 10;
+/// More extended attributes than a true reply has.
+const MAX_XATTRS: usize = 64 << 10;
 
-fn os_error(number: i32) -> Error {
+pub fn os_error(number: i32) -> Error {
     // The number may come from the Sentry.
     let number = if (1..4096).contains(&number) { number } else { libc::EIO };
     Error { errno: Some(number), ..Error::new(ErrorKind::Io, Errno::from_raw(number).to_string()) }
@@ -34,7 +39,7 @@ fn check_path(Bytes(path): Bytes) -> Result<Vec<u8>> {
 
 /// `defaults` is how the sandbox's first process is configured.
 pub fn command(
-    FileRequest { path, operation, user, privileged, root }: FileRequest,
+    FileRequest { path, operation, user, privileged, root, xattrs }: FileRequest,
     fds: &[OwnedFd],
     defaults: &ProcessConfig,
 ) -> Result<FileCommand> {
@@ -48,6 +53,7 @@ pub fn command(
             | FileOperation::Mount(_)
     );
     match (has_data, fds) {
+        _ if matches!(operation, FileOperation::Watch { .. }) => check_socket(fds)?,
         (true, [fd]) => {
             check_descriptor(fd, false)?;
             // A regular file would do, but the Sentry could keep it and read or change it later.
@@ -67,6 +73,22 @@ pub fn command(
         FileOperation::Write { mode: 0o10000.., .. } | FileOperation::Mkdir { mode: 0o10000.. } => {
             return Err(invalid("a mode must be at most 07777"));
         }
+        FileOperation::Chown { uid: u32::MAX, .. } | FileOperation::Chown { gid: u32::MAX, .. } => {
+            return Err(invalid("4294967295 is not a valid user or group id"));
+        }
+        FileOperation::Chown { uid, gid } => sentry::FileOperation::ChangeOwner { uid, gid },
+        FileOperation::SetXattr { name: Bytes(name), value } => {
+            if !(1..=MAX_XATTR_NAME).contains(&name.len()) || name.contains(&0) {
+                return Err(os_error(libc::ERANGE));
+            }
+            if value.as_ref().is_some_and(|value| value.0.len() > MAX_XATTR_VALUE) {
+                return Err(os_error(libc::E2BIG));
+            }
+            sentry::FileOperation::SetXattr { name, value: value.map(|Bytes(value)| value) }
+        }
+        FileOperation::RemoveAll => sentry::FileOperation::RemoveAll,
+        FileOperation::RealPath => sentry::FileOperation::RealPath,
+        FileOperation::Watch { recursive } => sentry::FileOperation::Watch { is_recursive: recursive },
         FileOperation::Read { offset, limit } => sentry::FileOperation::Read { offset, limit },
         FileOperation::Write { mode, append } => sentry::FileOperation::Write { mode, append },
         FileOperation::Stat { follow } => sentry::FileOperation::Stat { follow },
@@ -94,7 +116,12 @@ pub fn command(
         Some(FileRoot::Lower) => sentry::FileRoot::Lower,
     };
     Ok(FileCommand {
-        access: FileAccess { user, is_privileged: privileged, root },
+        access: FileAccess {
+            user,
+            is_privileged: privileged,
+            root,
+            xattr_prefix: xattrs.map(check_path).transpose()?,
+        },
         path: check_path(path)?,
         operation,
     })
@@ -117,7 +144,7 @@ fn extraction(Extraction { keep_owners, modes, make_parents }: Extraction) -> Re
     })
 }
 
-fn info(FileStatus { mode, uid, gid, size, modified, link_target }: FileStatus) -> FileInfo {
+fn info(FileStatus { mode, uid, gid, size, modified, link_target, xattrs }: FileStatus) -> FileInfo {
     let kind = match FileType::from_raw_mode(mode) {
         FileType::RegularFile => FileKind::File,
         FileType::Directory => FileKind::Directory,
@@ -129,12 +156,27 @@ fn info(FileStatus { mode, uid, gid, size, modified, link_target }: FileStatus) 
         FileType::Unknown => FileKind::Other,
     };
     let modified = (modified.0, modified.1.min(999_999_999));
-    FileInfo { kind, mode: mode & 0o7777, uid, gid, size, modified, link_target: link_target.map(Bytes) }
+    let xattrs = xattrs.into_iter().map(|(name, value)| (Bytes(name), Bytes(value))).collect();
+    FileInfo {
+        kind,
+        mode: mode & 0o7777,
+        uid,
+        gid,
+        size,
+        modified,
+        link_target: link_target.map(Bytes),
+        xattrs,
+    }
 }
 
 /// A client may join an entry's name to a path of the host's, so the Sentry must not be able to name "../x".
 fn is_component(name: &[u8]) -> bool {
     !matches!(name, b"" | b"." | b"..") && !name.contains(&b'/') && !name.contains(&0)
+}
+
+fn has_too_many_xattrs(statuses: &[&FileStatus]) -> bool {
+    let sum = |measure: fn(&FileStatus) -> usize| statuses.iter().map(|it| measure(it)).sum::<usize>();
+    sum(|it| it.xattrs.len()) > MAX_XATTRS || sum(FileStatus::xattr_bytes) > 32 * sentry::MAX_XATTR_BYTES
 }
 
 /// As JSON a reply takes many times its size, so a broken Sentry's must be no larger than a true one.
@@ -144,10 +186,14 @@ fn is_too_large(reply: &FileReply) -> bool {
         FileReply::Done | FileReply::Copied(_) => false,
         // Two paths, with three bytes for each one that is not UTF-8.
         FileReply::Failed { message, .. } => message.len() > 8 * MAX_PATH,
-        FileReply::Status(status) => status.link_target.iter().any(is_long),
+        FileReply::Path(path) => is_long(path),
+        FileReply::Status(status) => status.link_target.iter().any(is_long) || has_too_many_xattrs(&[status]),
         FileReply::Entries { entries, next } => {
             let targets = entries.iter().filter_map(|(_, status)| status.as_ref()?.link_target.as_ref());
             entries.len() > sentry::MAX_ENTRIES
+                || has_too_many_xattrs(&Vec::from_iter(
+                    entries.iter().filter_map(|(_, status)| status.as_ref()),
+                ))
                 || entries.iter().map(|(name, _)| name).chain(targets).chain(next).any(is_long)
         }
     }
@@ -158,6 +204,7 @@ pub fn result(reply: std::result::Result<FileReply, i32>) -> Result<Value> {
         reply if is_too_large(&reply) => return Err(os_error(libc::EOVERFLOW)),
         FileReply::Failed { errno, message } => return Err(Error { message, ..os_error(errno) }),
         FileReply::Done => Value::Null,
+        FileReply::Path(path) => json!(Bytes(path)),
         FileReply::Copied(count) => count.into(),
         FileReply::Status(status) => json!(info(status)),
         FileReply::Entries { entries, .. } if !entries.iter().all(|(name, _)| is_component(name)) => {

@@ -3,6 +3,7 @@
 mod connection;
 mod exec;
 mod files;
+mod held;
 mod requests;
 mod settings;
 
@@ -47,7 +48,7 @@ pub struct ControlServer<'a> {
     /// How many times in a row the Sentry has been asked again for that.
     stale_lists: u32,
     last_file_command: u64,
-    /// The file commands that the Sentry has not answered.
+    /// The commands about files, held processes and ports that a save must wait for.
     file_commands: HashSet<u64>,
     /// `accept` failed with `EMFILE`, and would again until a connection has closed.
     is_full: bool,
@@ -155,6 +156,7 @@ impl<'a> ControlServer<'a> {
             // A paused Sentry would never answer them.
             Save(_) | Fork => is_saving || !self.file_commands.is_empty() && sandbox.status != Status::Paused,
             Pause | Resume | Freeze | Thaw | Exec(_) | File(_) => is_saving,
+            Hold(_) | ListHeld | Held { .. } | Connect { .. } => is_saving,
             _ => false,
         }
     }
@@ -256,6 +258,11 @@ impl<'a> ControlServer<'a> {
                 self.complete(Awaited::File(number), files::result(reply));
                 self.release_held(sandbox);
             }
+            Report::HeldResult(number, reply) => {
+                self.file_commands.remove(&number);
+                self.complete(Awaited::File(number), held::result(reply));
+                self.release_held(sandbox);
+            }
             Report::Exited(process, _) => {
                 if let Some(State::Ended(exit)) = sandbox.processes.get(process) {
                     self.complete_exit(process, Ok(exit));
@@ -335,5 +342,9 @@ fn may_wait(request: &Request) -> bool {
             | Request::Save(_)
             | Request::Fork
             | Request::File(_)
+            | Request::Hold(_)
+            | Request::ListHeld
+            | Request::Held { .. }
+            | Request::Connect { .. }
     )
 }

@@ -1,16 +1,17 @@
 //! Carries out each request.
 
 use super::connection::{Awaited, OwnProcess};
-use super::{ControlServer, exec, files, invalid};
+use super::{ControlServer, exec, files, held, invalid};
 use crate::cgroup::Resources;
-use crate::control::{Command, ProcessControl};
+use crate::control::{Command, HeldCommand, ProcessControl};
 use crate::supervisor::processes::State;
 use crate::supervisor::save::Destination;
 use crate::supervisor::{LimitWarnings, Sandbox, Status, pause};
 use crate::{host, messages};
 use anyhow::{Context, Result, bail, ensure};
-use client::protocol::{Exec, Messages, ProcessId, Request, Save};
+use client::protocol::{Exec, HeldOperation, Messages, ProcessDefaults, ProcessId, Request, Save};
 use client::{Error, ErrorKind, LinuxResources};
+use sentry::config::ProcessConfig;
 use serde_json::{Value, json};
 use std::os::fd::OwnedFd;
 
@@ -132,10 +133,48 @@ impl ControlServer<'_> {
                     wrong_state("cannot reach the files of a paused container")
                 );
                 let command = files::command(request, &fds, &sandbox.process_defaults)?;
-                self.last_file_command += 1;
-                sandbox.sentry.socket.send(&Command::File(self.last_file_command, command.into()), fds)?;
-                self.file_commands.insert(self.last_file_command);
-                return Ok(Outcome::Waits(Awaited::File(self.last_file_command)));
+                return self.ask(sandbox, |number| Command::File(number, command.into()), fds);
+            }
+            Request::ProcessDefaults => {
+                let ProcessConfig { uid, gid, groups, directory, .. } = sandbox.process_defaults.clone();
+                result = json!(ProcessDefaults { uid, gid, groups, cwd: client::Bytes(directory) });
+            }
+            Request::Hold(_) | Request::ListHeld | Request::Held { .. } | Request::Connect { .. }
+                if status == Status::Paused =>
+            {
+                bail!(wrong_state("cannot reach the processes or ports of a paused container"))
+            }
+            Request::Hold(request) => {
+                let hold = held::start(*request, &fds, &sandbox.process_defaults)?;
+                sandbox.note_exec(&hold.config)?;
+                return self.ask(
+                    sandbox,
+                    |number| Command::Held(number, HeldCommand::Start(hold.into()).into()),
+                    fds,
+                );
+            }
+            Request::ListHeld => {
+                return self.ask(
+                    sandbox,
+                    |number| Command::Held(number, HeldCommand::List.into()),
+                    Vec::new(),
+                );
+            }
+            Request::Held { pid, operation } => {
+                if let HeldOperation::Signal(signal) = operation {
+                    check_signal(signal)?;
+                }
+                let command = held::access(pid, operation, &fds)?;
+                let outcome = self.ask(sandbox, |number| Command::Held(number, command.into()), fds)?;
+                // Input lasts for as long as the process does not read it, so a save does not wait for it.
+                if matches!(operation, HeldOperation::Input) {
+                    self.file_commands.remove(&self.last_file_command);
+                }
+                return Ok(outcome);
+            }
+            Request::Connect { port, loopback } => {
+                exec::check_socket(&fds)?;
+                return self.ask(sandbox, |number| Command::Connect(number, port, loopback), fds);
             }
             Request::Cancel { id } => {
                 self.connections[index].pending.retain(|(pending, _)| *pending != id);
@@ -147,6 +186,19 @@ impl ControlServer<'_> {
             (self.observer)(sandbox.status)?;
         }
         Ok(Outcome::Done(result))
+    }
+
+    /// Sends the Sentry a command whose reply repeats its number.
+    fn ask(
+        &mut self,
+        sandbox: &mut Sandbox,
+        command: impl FnOnce(u64) -> Command,
+        fds: Vec<OwnedFd>,
+    ) -> Result<Outcome> {
+        self.last_file_command += 1;
+        sandbox.sentry.socket.send(&command(self.last_file_command), fds)?;
+        self.file_commands.insert(self.last_file_command);
+        Ok(Outcome::Waits(Awaited::File(self.last_file_command)))
     }
 
     /// Without a `request` it is a fork.
@@ -195,13 +247,7 @@ impl ControlServer<'_> {
         let (wait, is_detached, wants_events) =
             (request.wait, request.process.detach, request.process.events);
         let program = exec::program(request, &fds, &sandbox.process_defaults)?;
-        // The new command's user is told of a denial or a limit even if an earlier command's was.
-        sandbox.events.forget_printed();
-        sandbox.warnings.iter_mut().for_each(LimitWarnings::forget_printed);
-        if let Some(log) = &mut sandbox.events.audit {
-            log.enter(&program.config);
-            log.check()?;
-        }
+        sandbox.note_exec(&program.config)?;
         let id = sandbox.processes.add();
         let sent = sandbox.sentry.socket.send(&Command::Exec(id, program.into()), fds);
         sent.inspect_err(|_| sandbox.processes.remove_unloaded(id))?;
@@ -213,6 +259,15 @@ impl ControlServer<'_> {
 }
 
 impl Sandbox {
+    fn note_exec(&mut self, config: &ProcessConfig) -> Result<()> {
+        // The new command's user is told of a denial or a limit even if an earlier command's was.
+        self.events.forget_printed();
+        self.warnings.iter_mut().for_each(LimitWarnings::forget_printed);
+        let Some(log) = &mut self.events.audit else { return Ok(()) };
+        log.enter(config);
+        log.check()
+    }
+
     fn control(&mut self, process: ProcessId, control: ProcessControl) -> Result<()> {
         ensure!(matches!(self.processes.get(process), Some(State::Running { .. })), no_such_process(process));
         self.send(Command::Control(process, control))

@@ -2,14 +2,15 @@
 
 use super::outside::HostStream;
 use super::{Connection, Status, Stream};
-use crate::net::inet::address;
+use crate::net::inet::{EPHEMERAL_PORTS, address};
 use crate::net::{Common, MAX_BACKLOG, NetNamespace, Stack};
 use crate::prelude::*;
 use abi::poll::Events;
 use gofer_protocol::net::protocol::Accepted;
 use std::collections::VecDeque;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// How many may wait for room in a full backlog, where Linux would drop their packets until they give up.
 const MAX_WAITING: usize = 4 * MAX_BACKLOG;
@@ -53,6 +54,13 @@ impl Listener {
         }
         backlog.waiting.push_back(incoming);
         self.advance(&mut backlog);
+    }
+
+    fn offer_host_stream(&self, stream: OwnedFd, local: SocketAddr, peer: SocketAddr) -> SysResult<()> {
+        let common = self.clone_for_accept()?;
+        let stream: Arc<dyn Stream> = HostStream::connected(self.stack, &common, stream)?;
+        self.offer(Incoming { common, connection: Connection { stream, local, peer } });
+        Ok(())
     }
 
     /// Establishes as many waiting connections as fit in the backlog. As in Linux, that is one more than the limit.
@@ -108,10 +116,25 @@ pub fn admit(network: &NetNamespace, Accepted { from, to }: Accepted, stream: Ow
     } else {
         (address::loopback(local.ip()), from.port()).into()
     };
-    if let Ok(common) = listener.clone_for_accept()
-        && let Ok(stream) = HostStream::connected(listener.stack, &common, stream)
-    {
-        let stream: Arc<dyn Stream> = stream;
-        listener.offer(Incoming { common, connection: Connection { stream, local, peer } });
-    }
+    // If this fails, the peer sees its connection close.
+    let _ = listener.offer_host_stream(stream, local, peer);
+}
+
+/// Gives the connection of a client of the supervisor's to its listener, to which it seems to come from the listener's own
+/// address. Without `reaches_loopback`, a listener that is bound to a loopback address does not get it.
+pub fn admit_client(
+    network: &NetNamespace,
+    port: u16,
+    reaches_loopback: bool,
+    stream: OwnedFd,
+) -> SysResult<()> {
+    let mut addresses: Vec<IpAddr> = vec![Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+    addresses.extend(network.interfaces().addresses().map(|own| own.block.address));
+    let count = network.inet.client_connections.fetch_add(1, Relaxed);
+    let from = EPHEMERAL_PORTS.start() + (count % EPHEMERAL_PORTS.len()) as u16;
+    let find = |ip| Some((ip, network.inet.tcp.find((ip, from).into(), (ip, port).into())?));
+    let found = addresses.into_iter().filter(|ip| reaches_loopback || !ip.is_loopback()).find_map(find);
+    let (ip, listener) = found.ok_or(ECONNREFUSED)?;
+    let ip = if ip.is_unspecified() { address::loopback(ip) } else { ip };
+    listener.offer_host_stream(stream, (ip, port).into(), (ip, from).into())
 }

@@ -6,7 +6,7 @@ mod listener;
 mod outside;
 mod pair;
 
-pub use listener::{Listener, admit};
+pub use listener::{Listener, admit, admit_client};
 
 use super::ports::{self, Binding};
 use super::sockopts::{IP, IPV6};
