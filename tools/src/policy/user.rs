@@ -1,5 +1,6 @@
 //! The user that a process runs as, by name or number, and its lookup in a guest's /etc/passwd and /etc/group.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -87,6 +88,15 @@ fn entries(database: &[u8]) -> impl Iterator<Item = (u32, Vec<&[u8]>)> {
         let fields: Vec<_> = line.trim_ascii().splitn(7, |byte| *byte == b':').collect();
         Some((number(fields.get(2)?)?, fields))
     })
+}
+
+/// The first name of each number in /etc/passwd or /etc/group.
+pub fn names_by_id(database: &[u8]) -> HashMap<u32, String> {
+    let mut names = HashMap::new();
+    for (id, fields) in entries(database) {
+        names.entry(id).or_insert_with(|| String::from_utf8_lossy(fields[0]).into());
+    }
+    names
 }
 
 impl Id {
