@@ -55,15 +55,16 @@ impl RouteSocket {
         }
     }
 
+    /// Those of every interface, the loopback included.
+    pub fn addresses(&self) -> SysResult<Vec<InterfaceAddress>> {
+        self.exchange(Message::new(kind::GET_ADDRESS, &AddressMessage::default()), flag::DUMP, address)
+    }
+
     /// All but the loopback, of which the Sentry has its own.
-    pub fn topology(&self) -> SysResult<Topology> {
+    pub(super) fn topology(&self) -> SysResult<Topology> {
         let mut topology = Topology {
             links: self.exchange(Message::new(kind::GET_LINK, &LinkMessage::default()), flag::DUMP, link)?,
-            addresses: self.exchange(
-                Message::new(kind::GET_ADDRESS, &AddressMessage::default()),
-                flag::DUMP,
-                address,
-            )?,
+            addresses: self.addresses()?.into_iter().filter(|it| it.link != LOOPBACK).collect(),
             routes: self.exchange(
                 Message::new(kind::GET_ROUTE, &RouteMessage::default()),
                 flag::DUMP,
@@ -95,8 +96,7 @@ fn link(body: &[u8]) -> Option<Interface> {
 }
 
 fn address(body: &[u8]) -> Option<InterfaceAddress> {
-    let (fixed, attributes) =
-        Attributes::after::<AddressMessage>(body).filter(|(fixed, _)| fixed.link != LOOPBACK)?;
+    let (fixed, attributes) = Attributes::after::<AddressMessage>(body)?;
     let address = attributes.address(ADDRESS_LOCAL).or(attributes.address(ADDRESS_PEER))?;
     Some(InterfaceAddress { link: fixed.link, block: Cidr { address, prefix: fixed.prefix } })
 }

@@ -66,9 +66,9 @@ pub fn policy_for_server(policy: Policy, port: u16) -> anyhow::Result<Policy> {
 
 /// Every address by which this host may reach a port of its own.
 fn own_addresses(port: u16) -> anyhow::Result<Vec<String>> {
-    let topology = RouteSocket::new().and_then(|socket| socket.topology());
-    let topology = topology.map_err(|error| anyhow::anyhow!("cannot list the host's addresses: {error}"))?;
-    let assigned = topology.addresses.iter().map(|it| it.block.address.to_string());
+    let found = RouteSocket::new().and_then(|socket| socket.addresses());
+    let found = found.map_err(|error| anyhow::anyhow!("cannot list the host's addresses: {error}"))?;
+    let assigned = found.iter().map(|it| it.block.address.to_string());
     let all = assigned.chain(["127.0.0.0/8", "0.0.0.0/8", "::1", "::"].map(String::from));
     Ok(all.map(|block| format!("[{block}]:{port}")).collect())
 }

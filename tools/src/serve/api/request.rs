@@ -33,7 +33,7 @@ impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for Body<T> {
         let parse = || {
             let mut members: Map<_, _> =
                 if bytes.is_empty() { Map::new() } else { serde_json::from_slice(&bytes)? };
-            members.values_mut().filter_map(Value::as_object_mut).for_each(drop_empty);
+            members.get_mut("network").and_then(Value::as_object_mut).map(drop_empty);
             drop_empty(&mut members);
             serde_json::from_value(members.into())
         };
