@@ -46,7 +46,8 @@ seccomp_test!(a_request_needs_its_credential_and_no_web_page_can_make_one, |scen
 });
 
 seccomp_test!(no_request_raises_the_ceiling, |scene| {
-    let flags = "--timeout 1h --retention 1h --max-sandboxes 1 --max-paused 1 --pids 20 --allow-image test";
+    scene.write("ceiling.toml", "version = 1\ntimeout = \"1h\"\npids = 20\n");
+    let flags = "--policy ceiling.toml --retention 1h --max-sandboxes 1 --max-paused 1 --allow-image test";
     let server = Server::start(scene, &Vec::from_iter(flags.split(' ')));
     for (body, status, cause) in [
         (json!({"timeout": 3601}), 403, "--timeout"),

@@ -60,6 +60,26 @@ seccomp_test!(a_record_that_cannot_be_read_stops_nothing, |scene| {
     scene.run(&["serve", "--listen", "127.0.0.1:0"]).assert_refused(125, "another server uses");
 });
 
+seccomp_test!(a_crash_in_the_middle_of_a_pause_or_a_resume_loses_nothing, |scene| {
+    let server = Server::start(scene, &[]);
+    let [pausing, resuming] = [(); 2].map(|()| server.create(json!({})));
+    for sandbox in [&pausing, &resuming] {
+        sandbox.shell(scene, WORK);
+    }
+    server.post(&resuming, "/pause", Value::Null).expect(204);
+    server.crash();
+    // Each now has both a supervisor and a snapshot.
+    let name = |sandbox: &Sandbox| format!("serve-paused-{}", sandbox.id);
+    scene.run(&["snapshot", "save", &pausing.id, &name(&pausing)]).output();
+    scene.run(&["do", "--detach", "--from", &name(&resuming), "--name", &resuming.id]).output();
+
+    let server = Server::start_again(scene, &[]);
+    assert_eq!([&pausing, &resuming].map(|it| server.detail(it)["state"].clone()), ["running", "paused"]);
+    server.post(&resuming, "/connect", json!({})).expect(201);
+    assert_eq!([&pausing, &resuming].map(|it| it.shell(scene, CHECK)), ["sleep"; 2]);
+    assert!(!scene.run(&["snapshot", "list"]).output().contains("serve"));
+});
+
 seccomp_test!(a_pause_that_fails_leaves_the_sandbox_running, |scene| {
     let server = Server::start(scene, &[]);
     let sandbox = server.create(json!({}));

@@ -19,7 +19,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// How long after its deadline a supervisor may still be saving its sandbox.
+/// How long a pause may take, and a little longer than a supervisor gives the one at its deadline.
 const END_TIMEOUT: Duration = Duration::from_secs(660);
 /// For this long after a request, a sandbox counts as in use.
 const IN_USE: Duration = Duration::from_secs(60);
@@ -34,7 +34,7 @@ pub struct Lifecycle {
     run: Mutex<Run>,
     pub samples: Mutex<Samples>,
     /// Held while a tick's work on it is under way, so that the next tick adds none.
-    pub maintenance: Arc<tokio::sync::Mutex<()>>,
+    pub maintenance: tokio::sync::Mutex<()>,
 }
 
 enum Run {
@@ -69,7 +69,7 @@ impl Lifecycle {
             record,
             run,
             samples: Mutex::default(),
-            maintenance: Arc::default(),
+            maintenance: Default::default(),
         })
     }
 
@@ -128,6 +128,16 @@ impl Lifecycle {
         let turn = Turn { lifecycle: self, supervisors: &self.supervisors, _guard: self.turn.lock() };
         turn.catch_up()?;
         if self.state() == State::Ended { Err(Error::no_sandbox(&self.id)) } else { Ok(turn) }
+    }
+
+    /// It does not wait for a save, which a stalled transfer or a broken Sentry could draw out.
+    pub fn kill(self: &Arc<Self>) -> Result<()> {
+        let busy = self.current().filter(|_| self.turn.is_locked());
+        let is_killed = busy.is_some_and(|(sandbox, _)| sandbox.client.kill(libc::SIGKILL, true).is_ok());
+        match self.turn() {
+            Err(_) if is_killed && self.state() == State::Ended => Ok(()),
+            turn => turn?.kill(),
+        }
     }
 
     /// Takes a turn for the sake of its catching up.
@@ -255,8 +265,12 @@ impl Turn<'_> {
             Err(error) if error.kind == ErrorKind::NotRunning => return self.conclude("ended"),
             client => client?,
         };
-        let left = record.end_at.duration_since(record::now()).unwrap_or_default();
-        // These fail if the deadline has passed, and then the supervisor is about to end.
+        let left = record.time_left();
+        // A resume that has not been stored has not been answered either, so it is undone.
+        if left.is_zero() && Store::open()?.has(&record.snapshot()) {
+            return self.supervisors.kill(&record.id).and_then(|()| self.conclude("ended"));
+        }
+        // This fails if the deadline has passed, and then the supervisor is about to end.
         if supervisors::set_deadline(&client, &record, left).is_ok() && !left.is_zero() {
             // The crash may have come in the middle of a pause, a resume or a change of the network.
             self.remove_snapshot()?;
@@ -265,16 +279,6 @@ impl Turn<'_> {
             let _ = client.notify(&client::protocol::Request::Thaw);
         }
         self.set_running(client, left, self.supervisors.count());
-        Ok(())
-    }
-
-    /// `record` is stored first, so that no supervisor is without one.
-    fn begin_run(&self, mut record: Record, source: &Source, timeout: Duration, slot: Slot) -> Result<()> {
-        (record.started_at, record.reboots) = (record::now(), !record.options.auto_pause_memory);
-        record.end_at = record.started_at + timeout;
-        self.store(record)?;
-        let client = self.supervisors.start(&self.record(), source, timeout)?;
-        self.set_running(client, timeout, slot);
         Ok(())
     }
 
@@ -288,14 +292,16 @@ impl Turn<'_> {
     }
 
     pub fn start(&self, source: &Source, slot: Slot) -> Result<()> {
-        let record = Record::clone(&self.record());
-        let timeout = record.options.timeout;
-        self.begin_run(record, source, timeout, slot).inspect_err(|_| _ = self.remove("failed"))?;
+        let timeout = self.record().options.timeout;
+        // The record comes first, so that no supervisor is without one.
+        let stored = self.store(self.changed(|record| record.begin_run(timeout)));
+        let client = stored.and_then(|()| self.supervisors.start(&self.record(), source, timeout));
+        self.set_running(client.inspect_err(|_| _ = self.remove("failed"))?, timeout, slot);
         self.note("created");
         self.arm_auto_pause()
     }
 
-    pub fn kill(&self) -> Result<()> {
+    fn kill(&self) -> Result<()> {
         if let Ok(sandbox) = self.running() {
             sandbox.end();
             self.supervisors.kill(&sandbox.id)?;
@@ -305,31 +311,36 @@ impl Turn<'_> {
 
     pub fn pause(&self, keeps_memory: bool) -> Result<()> {
         let (sandbox, name) = (self.running()?, self.record().snapshot());
+        // The deadline must not come in the middle of the save.
+        sandbox.client.set_deadline(END_TIMEOUT, None)?;
         // New requests would change what is being saved, and a save waits for the transfers of files.
         sandbox.end();
         let save = || {
-            state::write(
-                &self.path(),
-                record::VERSION,
-                &self.changed(|record| record.reboots = !keeps_memory),
-            )?;
+            let record = self.changed(|record| record.reboots = !keeps_memory);
+            state::write(&self.path(), record::VERSION, &record)?;
             sandbox.client.freeze()?;
             Store::open()?.save(&sandbox.client, &name, true)
         };
         if let Err(error) = save() {
-            let _ = sandbox.client.thaw();
-            let next = self.sandbox_on(sandbox.client.clone());
-            if let Run::Running { sandbox, .. } = &mut *self.lifecycle.run.lock() {
-                *sandbox = next;
-            }
-            return self
-                .store(self.changed(|_| ()))
-                .and(Err(error.context("cannot pause the sandbox").into()));
+            // The first error is the one to report.
+            let _ = self.run_on(&sandbox.client);
+            return Err(error.context("cannot pause the sandbox").into());
         }
         self.supervisors.kill(&sandbox.id)?;
         self.set_run(Run::Paused);
         self.note("paused");
         self.store(self.changed(|record| (record.end_at, record.reboots) = (record::now(), !keeps_memory)))
+    }
+
+    /// Undoes a pause that has failed.
+    fn run_on(&self, client: &Client) -> Result<()> {
+        let (next, record) = (self.sandbox_on(client.clone()), self.changed(|_| ()));
+        if let Run::Running { sandbox, .. } = &mut *self.lifecycle.run.lock() {
+            *sandbox = next;
+        }
+        client.thaw()?;
+        supervisors::set_deadline(client, &record, record.time_left())?;
+        self.store(record)
     }
 
     /// Resumes it if it is paused, and returns whether it was. `size` can change only then.
@@ -345,10 +356,13 @@ impl Turn<'_> {
             (source, record.options.image) = self.supervisors.commit_paused(&paused)?;
             record.own_image = Some(source.clone());
         }
-        if let Err(error) = self.begin_run(record, &source, timeout.min(ceiling.lifetime()), slot) {
-            reboots.then(|| source.remove());
-            return self.store(Record::clone(&paused)).and(Err(error));
-        }
+        let timeout = timeout.min(ceiling.lifetime());
+        record.begin_run(timeout);
+        let start = || {
+            let client = self.supervisors.start(&record, &source, timeout)?;
+            self.store(record).inspect_err(|_| _ = self.supervisors.kill(&paused.id)).and(Ok(client))
+        };
+        self.set_running(start().inspect_err(|_| _ = reboots.then(|| source.remove()))?, timeout, slot);
         self.note("resumed");
         // The next pause's snapshot has the same name, so this one goes first.
         let removed = self.remove_snapshot();

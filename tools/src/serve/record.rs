@@ -73,6 +73,15 @@ impl Record {
         }
     }
 
+    pub fn begin_run(&mut self, timeout: Duration) {
+        (self.started_at, self.reboots) = (now(), !self.options.auto_pause_memory);
+        self.end_at = self.started_at + timeout;
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.end_at.duration_since(now()).unwrap_or_default()
+    }
+
     /// The snapshot that holds the sandbox while it is paused.
     pub fn snapshot(&self) -> Name {
         Name(format!("serve-paused-{}", self.id))

@@ -14,12 +14,15 @@ use std::collections::HashMap;
 use std::fs;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use tokio::sync::Semaphore;
 
 /// How the snapshot that a fork's clones start from is named. It goes once they have.
 pub const FORK_PREFIX: &str = "serve-fork-";
 
 /// How often usage is sampled, and retention is checked.
 const TICK: Duration = Duration::from_secs(5);
+/// How many samples are taken at once. Each takes a thread.
+const SAMPLERS: usize = 8;
 /// How long the audit log of a sandbox that has ended is kept, unless the operator has named the directory.
 const AUDIT_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 const AUDIT_INTERVAL: Duration = Duration::from_secs(3600);
@@ -103,21 +106,11 @@ impl Sandboxes {
 
     /// Does what is due from time to time, for ever.
     pub async fn maintain(self: Arc<Self>) {
-        let mut next_pruning = Instant::now();
+        let (mut next_pruning, samplers) = (Instant::now(), Arc::new(Semaphore::new(SAMPLERS)));
         loop {
             self.all.lock().retain(|_, it| it.state() != State::Ended);
-            // Each has a thread of its own, since a save or a stopped supervisor may keep it waiting.
             for lifecycle in self.list().into_iter().filter(|it| it.is_overdue() || it.is_in_use()) {
-                if let Ok(guard) = lifecycle.maintenance.clone().try_lock_owned() {
-                    tokio::task::spawn_blocking(move || {
-                        if lifecycle.is_overdue() {
-                            lifecycle.catch_up()
-                        } else {
-                            lifecycle.sample()
-                        }
-                        drop(guard);
-                    });
-                }
+                tokio::spawn(tend(lifecycle, samplers.clone()));
             }
             if next_pruning <= Instant::now() && self.supervisors.settings.ceiling.policy.audit.is_none() {
                 let sandboxes = self.clone();
@@ -139,5 +132,15 @@ impl Sandboxes {
                 let _ = fs::remove_file(entry.path());
             }
         }
+    }
+}
+
+/// A save or a stopped supervisor may keep this waiting for many ticks.
+async fn tend(lifecycle: Arc<Lifecycle>, samplers: Arc<Semaphore>) {
+    let (Ok(_guard), own) = (lifecycle.maintenance.try_lock(), lifecycle.clone()) else { return };
+    if lifecycle.is_overdue() {
+        blocking(move || own.catch_up()).await
+    } else if let Ok(_permit) = samplers.acquire().await {
+        blocking(move || own.sample()).await
     }
 }

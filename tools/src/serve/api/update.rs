@@ -4,7 +4,7 @@ use super::request::{self, Body, DEFAULT_TIMEOUT, seconds};
 use super::{describe, in_turn};
 use crate::serve::ceiling::Size;
 use crate::serve::network::{Network, Rules};
-use crate::serve::{Result, Server, record};
+use crate::serve::{Error, Result, Server, blocking, record};
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
@@ -59,7 +59,8 @@ pub struct Egress {
 }
 
 pub async fn kill(State(server): Shared, Path(id): Path<String>) -> Result<StatusCode> {
-    in_turn(&server, &id, |turn| turn.kill()).await.and(DONE)
+    let lifecycle = server.sandboxes.get(&id).ok_or_else(|| Error::no_sandbox(&id))?;
+    blocking(move || lifecycle.kill()).await.and(DONE)
 }
 
 /// The SDKs always send a timeout, so one that goes beyond the ceiling is shortened and not refused.
