@@ -45,6 +45,7 @@ macro_rules! seccomp_library_test {
 }
 
 mod changes;
+mod held;
 mod processes;
 mod protocol;
 mod sandboxes;

@@ -3,8 +3,12 @@
 #![allow(dead_code, reason = "each test uses only a part")]
 
 mod access;
+mod commands;
+mod envd;
+mod files;
 mod lifetime;
 mod network;
+mod ports;
 mod recovery;
 
 use crate::harness::*;
