@@ -90,11 +90,11 @@ seccomp_library_test!(a_watch_finds_what_new_directories_hold_and_tells_of_a_los
     assert!(after("mkdir -p /tmp/top/a/b/c/d").contains(&changed(Change::Create, "a/b/c/d")));
     assert_eq!(after("mv /tmp/top/old /tmp/out"), [changed(Change::MovedFrom, "old")]);
     assert_eq!(after("touch /tmp/out/file"), []);
-    let flood = "cd /tmp/top; python3 -c 'import os\nfor i in range(17000): os.mknod(str(i))'";
+    let flood = "cd /tmp/top; : >x; python3 -c 'import os\nfor _ in range(4200): os.rename(\"x\", \"y\"); os.rename(\"y\", \"x\")'";
     assert_eq!(after(flood).last(), Some(&WatchEvent::Overflow));
     assert_eq!(after("rmdir /tmp/top/a/b/c/d"), [changed(Change::Delete, "a/b/c/d")]);
     sandbox.files().remove_all("/tmp/top").unwrap();
-    assert_eq!(shell(&sandbox, "ls /tmp"), "out");
+    assert_eq!(shell(&sandbox, "ls /tmp/out; test ! -e /tmp/top"), "file");
 });
 
 library_test!(a_client_reaches_a_port_of_a_sandbox_that_has_no_network, |launcher| {

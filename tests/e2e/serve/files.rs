@@ -66,8 +66,7 @@ seccomp_test!(files_go_in_and_come_out_whole, |scene| {
     send(upload(&envd, "a"), "").assert_error(400, "directory");
     send(upload(&envd, "a/data/x"), "").assert_error(400, "not a directory");
     send(upload(&envd, "x").header("X-Metadata-Long", "x".repeat(5000)), "").assert_error(400, "metadata");
-    send(upload(&envd, "full").header("Content-Encoding", "gzip"), zeros.repeat(8))
-        .assert_error(507, "space");
+    send(upload(&envd, "full"), data.repeat(8)).assert_error(507, "space");
 
     let signed = |subject: &str, query: &str| {
         let digest =

@@ -72,7 +72,7 @@ seccomp_test!(requests_and_upgrades_reach_a_guest_that_has_no_network, |scene| {
     assert_eq!(lines.next(), None);
 
     let sandbox =
-        start(json!({"network": {"maskRequestHost": "inside:${PORT}", "exposeLocalhostPorts": [1]}}));
+        start(json!({"network": {"maskRequestHost": "inside:${PORT}", "exposeLocalhostPorts": false}}));
     get(&sandbox, 8001).assert_error(502, "port is not open");
     assert!(get(&sandbox, 8002).text().contains("\nhost: inside:8002\r"));
 });

@@ -126,7 +126,6 @@ pub async fn input(kernel: &'static Kernel, held: &Held, socket: OwnedFd) -> Sys
         let mut rest = match peer.read(&mut buffer) {
             Ok(0) => return Ok(total),
             Err(EAGAIN) => {
-                stdin()?;
                 notify.notified().await;
                 continue;
             }

@@ -6,7 +6,7 @@ use axum::http::{HeaderMap, StatusCode, header};
 use bytes::{Buf, Bytes};
 use client::{EventStream, Pending};
 use flate2::write::MultiGzDecoder;
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream::Fuse};
 use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 
 /// How long a client may leave a file's transfer standing. A pause waits for transfers.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+const LINGER: Duration = Duration::from_secs(10);
 const CHUNK_SIZE: usize = 64 << 10;
 
 pub fn header_text(headers: &HeaderMap, name: impl header::AsHeaderName) -> &str {
@@ -33,7 +34,7 @@ pub fn unsupported_media(message: String) -> Error {
 
 /// A request's body, with its `Content-Encoding` undone.
 pub struct RequestBody {
-    chunks: BodyDataStream,
+    chunks: Fuse<BodyDataStream>,
     /// With the bytes that it has yet to take.
     gzip: Option<(MultiGzDecoder<Vec<u8>>, Bytes)>,
 }
@@ -45,7 +46,7 @@ impl RequestBody {
             "gzip" => Some((MultiGzDecoder::new(Vec::new()), Bytes::new())),
             other => return Err(unsupported_media(format!("the encoding {other:?} is not gzip"))),
         };
-        Ok(Self { chunks: body.into_data_stream(), gzip })
+        Ok(Self { chunks: body.into_data_stream().fuse(), gzip })
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
@@ -71,6 +72,12 @@ impl RequestBody {
                 return Ok(Some(std::mem::take(decoder.get_mut()).into()));
             }
         }
+    }
+
+    /// Reads the rest, for a while. A client that is still sending would see a reset in place of the reply.
+    pub async fn discard(mut self) {
+        let read = async { while let Some(Ok(_)) = self.chunks.next().await {} };
+        let _ = tokio::time::timeout(LINGER, read).await;
     }
 
     /// Like `next`, but a client that stalls is given up.

@@ -9,7 +9,7 @@ use crate::serve::{Error, Result, Sandbox, blocking};
 use axum::Json;
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::{HeaderMap, Uri, header};
+use axum::http::{HeaderMap, Uri, header, request::Parts};
 use axum::response::{IntoResponse, Response};
 use client::Bytes;
 use client::protocol::FileKind;
@@ -131,8 +131,15 @@ impl Upload {
 
 pub async fn upload(sandbox: Arc<Sandbox>, request: Request) -> Result<Json<Vec<Value>>> {
     let (head, body) = request.into_parts();
+    let mut body = RequestBody::new(&head.headers, body)?;
+    let written = upload_body(sandbox, &head, &mut body).await;
+    body.discard().await;
+    written.map(Json)
+}
+
+async fn upload_body(sandbox: Arc<Sandbox>, head: &Parts, body: &mut RequestBody) -> Result<Vec<Value>> {
     let (name, path) = (parameter(&head.uri, "username"), parameter(&head.uri, "path"));
-    let (metadata, mut body) = (metadata(&head.headers)?, RequestBody::new(&head.headers, body)?);
+    let metadata = metadata(&head.headers)?;
     let user = Arc::new(blocking(move || User::look_up(&sandbox, name.as_deref())).await?);
     match body::media_type(&head.headers).as_str() {
         "application/octet-stream" => {
@@ -140,11 +147,11 @@ pub async fn upload(sandbox: Arc<Sandbox>, request: Request) -> Result<Json<Vec<
             while let Some(chunk) = body.next_in_time().await? {
                 upload.write(&chunk).await?;
             }
-            Ok(Json(vec![upload.finish(metadata).await?]))
+            Ok(vec![upload.finish(metadata).await?])
         }
         "multipart/form-data" => {
             let parts = Multipart::new(header_text(&head.headers, header::CONTENT_TYPE), body)?;
-            upload_parts(user, path.as_deref(), parts, metadata).await.map(Json)
+            upload_parts(user, path.as_deref(), parts, metadata).await
         }
         other => Err(body::unsupported_media(format!(
             "{other:?} is neither multipart/form-data nor application/octet-stream"
@@ -155,7 +162,7 @@ pub async fn upload(sandbox: Arc<Sandbox>, request: Request) -> Result<Json<Vec<
 async fn upload_parts(
     user: Arc<User>,
     path: Option<&str>,
-    mut parts: Multipart,
+    mut parts: Multipart<'_>,
     metadata: Metadata,
 ) -> Result<Vec<Value>> {
     let mut written = Vec::new();

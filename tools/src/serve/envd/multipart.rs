@@ -14,13 +14,13 @@ use tokio::sync::mpsc;
 /// The most bytes that may come before a part's data does.
 const MAX_HEAD: usize = 1 << 20;
 
-pub struct Multipart {
+pub struct Multipart<'a> {
     parser: multer::Multipart<'static>,
-    feed: Feed,
+    feed: Feed<'a>,
 }
 
-struct Feed {
-    body: RequestBody,
+struct Feed<'a> {
+    body: &'a mut RequestBody,
     /// `None` once the body has ended.
     chunks: Option<mpsc::UnboundedSender<Bytes>>,
 }
@@ -29,8 +29,8 @@ fn invalid(cause: impl std::fmt::Display) -> Error {
     Error::bad_request(format!("invalid multipart body: {cause}"))
 }
 
-impl Multipart {
-    pub fn new(content_type: &str, body: RequestBody) -> Result<Self> {
+impl<'a> Multipart<'a> {
+    pub fn new(content_type: &str, body: &'a mut RequestBody) -> Result<Self> {
         let boundary = multer::parse_boundary(content_type).map_err(invalid)?;
         let (chunks, mut receiver) = mpsc::unbounded_channel();
         let stream = futures_util::stream::poll_fn(move |context| {
@@ -52,7 +52,7 @@ impl Multipart {
     }
 }
 
-impl Feed {
+impl Feed<'_> {
     async fn drive<T>(&mut self, step: impl Future<Output = multer::Result<T>>) -> Result<T> {
         // Otherwise the channel could seem empty when tokio wants the task to yield.
         let (mut step, mut fed) = (std::pin::pin!(tokio::task::unconstrained(step)), 0);
