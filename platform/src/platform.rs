@@ -137,6 +137,7 @@ impl Platform {
         }
         assert!(started, "the host allows the Sentry no threads");
         runtime::spawn(main);
+        runtime::spawn(self.zygote.wait_for_start());
         runtime::monitor::run(|pid, change| reaper::child_changed(self.stubs, pid, change))
     }
 }

@@ -45,6 +45,16 @@ impl Zygote {
         Self { first: First { thread, holds_listener }.into(), pool: Mutex::default() }
     }
 
+    /// Takes the zygote's first report. A stub repeats its report until then, which would keep waking a sandbox that has
+    /// started no program.
+    pub async fn wait_for_start(&self) {
+        let first = self.first.lock().await;
+        // If it has died, the first fork says so.
+        if first.thread.wait_for_start().await.is_ok() {
+            first.thread.expect_long_wait();
+        }
+    }
+
     pub async fn take(&'static self) -> SysResult<Thread> {
         let ready = self.pool.lock().ready.pop();
         let thread = match ready {

@@ -162,3 +162,31 @@ seccomp_test!(metrics_show_what_a_sandbox_uses, |scene| {
     assert!((0.0..=100.0).contains(&sample["cpuUsedPct"].as_f64().unwrap()), "{sample}");
     assert_eq!(metrics("?start=1&end=2"), json!([]));
 });
+
+/// A process and its descendants.
+fn family(pid: u32) -> Vec<u32> {
+    [pid].into_iter().chain(children_of(pid).into_iter().flat_map(family)).collect()
+}
+
+seccomp_test!(an_idle_sandbox_never_wakes_and_has_no_inotify_instance, |scene| {
+    let server = Server::start(scene, &[]);
+    let [fresh, resumed] = [(); 2].map(|()| server.create(json!({})));
+    resumed.shell(scene, WORK);
+    server.post(&resumed, "/pause", Value::Null).expect(204);
+    server.post(&resumed, "/connect", Value::Null).expect(201);
+    let supervisor = |sandbox: &Sandbox| {
+        let state: Value = serde_json::from_str(&scene.run(&["state", &sandbox.id]).output()).unwrap();
+        state["pid"].as_u64().unwrap() as u32
+    };
+    let processes = [&fresh, &resumed].map(supervisor).map(family).concat();
+    let switches =
+        || Vec::from_iter(processes.iter().map(|pid| status_field(*pid, "voluntary_ctxt_switches")));
+    eventually(|| {
+        let before = switches();
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        switches() == before
+    });
+    let descriptors = processes.iter().flat_map(|pid| std::fs::read_dir(format!("/proc/{pid}/fd"))).flatten();
+    let targets = Vec::from_iter(descriptors.flat_map(|entry| entry.unwrap().path().read_link()));
+    assert!(targets.len() > 10 && !targets.contains(&"anon_inode:inotify".into()), "{targets:?}");
+});
