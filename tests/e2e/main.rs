@@ -28,6 +28,7 @@ mod library;
 mod lifecycle;
 mod lifetime;
 mod linux;
+mod mcp;
 mod mutation;
 mod namespaces;
 mod network;

@@ -82,6 +82,9 @@ mod build;
 /// A server for E2B's SDKs.
 mod serve;
 
+/// A server for clients of the Model Context Protocol.
+mod mcp;
+
 /// The command line, the logger and the exit status.
 pub mod cli;
 

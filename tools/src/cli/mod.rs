@@ -152,6 +152,8 @@ enum Verb {
     Fork(verbs::fork::Arguments),
     /// Serve sandboxes to E2B's SDKs
     Serve(Box<verbs::serve::Arguments>),
+    /// Give an MCP client a sandbox as tools, over standard input and output
+    Mcp(Box<verbs::mcp::Arguments>),
     /// Work with policy files
     Policy(verbs::policy::Arguments),
     /// Run an OCI bundle
@@ -291,6 +293,7 @@ fn run() -> u8 {
         Verb::Snapshot(arguments) => verbs::snapshot::run(&global, arguments),
         Verb::Fork(arguments) => verbs::fork::run(&global, arguments),
         Verb::Serve(arguments) => verbs::serve::run(&global, *arguments),
+        Verb::Mcp(arguments) => verbs::mcp::run(&global, *arguments),
         Verb::PackReview { directory } => {
             crate::review::snapshot::pack_ignoring_modes(&directory).map(|()| 0)
         }

@@ -376,7 +376,14 @@ impl Review {
         Ok(journal)
     }
 
-    /// Removes a review that no guest has used.
+    /// It waits for a sandbox that is ending to let go of the review.
+    pub fn rename(self, name: &Name) -> Result<()> {
+        self.lock()?;
+        ensure_unused(name)?;
+        Ok(fs::rename(&self.directory, store()?.join(&name.0))?)
+    }
+
+    /// Removes a review whose changes are not wanted.
     pub fn abandon(self) {
         drop(self.handle);
         // It may have files that only a user namespace can reach, which this process must not enter.

@@ -115,7 +115,7 @@ impl Arguments {
     }
 }
 
-fn launcher(global: &Global) -> Result<Launcher> {
+pub(super) fn launcher(global: &Global) -> Result<Launcher> {
     let no_fast_paths = (!global.has_fast_paths()).then(|| ("CLOISON_NO_FAST_PATHS".into(), "1".into()));
     Ok(Launcher {
         state_root: global.root.clone(),

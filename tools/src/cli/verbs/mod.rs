@@ -17,6 +17,7 @@ pub mod image;
 pub mod install;
 pub mod kill;
 pub mod list;
+pub mod mcp;
 mod output;
 pub mod pause;
 pub mod policy;

@@ -30,6 +30,9 @@ pub struct DiffArguments {
     /// Flag changes outside these patterns [default: the run's --scope]
     #[arg(long, value_name = "GLOB")]
     scope: Vec<Glob>,
+    /// The caller knows that the sandbox runs, so do not wait for it to end
+    #[arg(long, hide = true)]
+    running: bool,
 }
 
 impl DiffArguments {
@@ -39,6 +42,7 @@ impl DiffArguments {
             stat: false,
             json: false,
             scope: Vec::new(),
+            running: false,
         })
     }
 }
@@ -90,7 +94,7 @@ fn warn_of_left_out(changes: &Changes) {
 pub fn diff(arguments: DiffArguments) -> Result<u8> {
     bypass_own_modes();
     let review = Review::open(&arguments.name)?;
-    if review.lock().is_err() {
+    if !arguments.running && review.lock().is_err() {
         log::warn!("the review {} is in use, so `apply` may write more than this shows", review.name);
     }
     drop(review);
@@ -105,7 +109,7 @@ pub fn diff(arguments: DiffArguments) -> Result<u8> {
 }
 
 pub fn write_diff(
-    DiffArguments { name, stat, json, scope }: DiffArguments,
+    DiffArguments { name, stat, json, scope, .. }: DiffArguments,
     output: impl Write,
     is_terminal: bool,
 ) -> Result<()> {
