@@ -10,6 +10,7 @@ mod lifetime;
 mod network;
 mod ports;
 mod recovery;
+mod templates;
 
 use crate::harness::*;
 use crate::images::layout::{Entry, Layer, TestImage};

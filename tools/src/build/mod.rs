@@ -16,16 +16,20 @@ mod execute;
 
 pub mod properties;
 
-pub use execute::{Event, Settings};
+pub use dockerfile::words::{Expander, Variables};
+pub use execute::sandbox::Sandbox;
+pub use execute::{Event, Settings, add_layer, configuration};
+pub use pattern::{absolute, has_wildcard};
+pub use plan::step;
 
 use crate::image::{self, Image, Pull, Store};
 use anyhow::{Context as _, Result, bail, ensure};
 use context::Context;
-use dockerfile::words::Variables;
 use ignore::Ignored;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 const DEFAULT_NAMES: [&str; 3] = ["Dockerfile", "dockerfile", "Containerfile"];
 /// Of a Dockerfile or a .dockerignore.
@@ -119,4 +123,19 @@ pub fn build(store: &Store, request: &Request, settings: &Settings) -> Result<Im
     }
     let proxies = Variables(proxies).entries();
     execute::Builder { store, context: &context, settings, file_name: &name, proxies }.execute(plan.stages)
+}
+
+/// Takes one step of a build that has no Dockerfile, and an empty context. `sources` are what `Origin::Stage` counts. Of the
+/// result's configuration, only the layers and the time count.
+pub fn take_action(
+    store: &Store,
+    settings: &Settings,
+    action: &step::Action,
+    parent: &Arc<Image>,
+    sources: Vec<Image>,
+) -> Result<Arc<Image>> {
+    let empty = store.lease()?.new_directory()?;
+    let context = &Context::open(empty.path())?;
+    execute::Builder { store, context, settings, file_name: "", proxies: Vec::new() }
+        .take_action(action, parent, sources)
 }

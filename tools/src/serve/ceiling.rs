@@ -161,8 +161,7 @@ impl Ceiling {
         }
     }
 
-    /// What a sandbox gets that has `asked` for something and otherwise wants `default`. Only the first can be refused.
-    pub fn grant(&self, asked: Size, default: Size) -> Result<Size> {
+    pub fn check_size(&self, asked: Size) -> Result<()> {
         if asked.cpu_count.is_some_and(|it| !(1..=MAX_CPU_COUNT).contains(&it)) {
             return Err(Error::bad_request(format!("cpuCount must be from 1 to {MAX_CPU_COUNT}")));
         }
@@ -181,6 +180,12 @@ impl Ceiling {
                 "the operator allows a memoryMB of at most {memory} (--memory)"
             )));
         }
+        Ok(())
+    }
+
+    /// What a sandbox gets that has `asked` for something and otherwise wants `default`. Only the first can be refused.
+    pub fn grant(&self, asked: Size, default: Size) -> Result<Size> {
+        self.check_size(asked)?;
         Ok(Size {
             cpu_count: enforceable("cpu", asked.cpu_count, default.cpu_count)?,
             memory_mb: enforceable("memory", asked.memory_mb, default.memory_mb)?,

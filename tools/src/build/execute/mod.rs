@@ -2,7 +2,7 @@
 
 mod copy;
 mod run;
-mod sandbox;
+pub mod sandbox;
 mod secret_leaks;
 mod tool;
 mod tree;
@@ -69,7 +69,7 @@ struct Built {
 
 type Stages = [Built];
 
-fn configuration(created: Option<&str>, layers: &[Digest]) -> Value {
+pub fn configuration(created: Option<&str>, layers: &[Digest]) -> Value {
     let mut whole = json!({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": {"type": "layers", "diff_ids": layers}});
     created.into_iter().for_each(|created| whole["created"] = created.into());
     whole
@@ -123,6 +123,12 @@ impl Builder<'_> {
         (whole["config"], whole["history"]) = (scope.config(), history.into());
         scope.author.into_iter().for_each(|author| whole["author"] = author.into());
         self.store.add_image(whole.to_string().as_bytes())
+    }
+
+    /// `sources` are what `Origin::Stage` counts.
+    pub fn take_action(&self, action: &Action, parent: &Files, sources: Vec<Image>) -> Result<Files> {
+        let stages = Vec::from_iter(sources.into_iter().map(|image| Built::of_image(image, &Value::Null)));
+        self.result_of(action, parent, &stages)
     }
 
     fn scratch(&self) -> Result<Built> {
@@ -230,30 +236,40 @@ impl Builder<'_> {
 
     /// Stores a sandbox's changes as a layer over `parent`, unless there are none.
     fn commit(&self, sandbox: &Sandbox, parent: &Files, scanner: Option<SecretLeakScanner>) -> Result<Files> {
-        let (mut changes, mut first) = (sandbox.files().changes("/")?, [0; BLOCK]);
-        changes.read_exact(&mut first)?;
-        let mut layers = parent.layers().to_vec();
-        if first != [0; BLOCK] {
-            layers.push(self.store_layer(Cursor::new(first).chain(changes), scanner)?);
-        }
+        let layers = add_layer(self.store, parent.layers(), sandbox.files().changes("/")?, scanner)?;
         let whole = configuration(Some(&crate::text::now()), &layers);
         Ok(self.store.add_image(whole.to_string().as_bytes())?.into())
     }
+}
 
-    fn store_layer(&self, mut tar: impl Read, mut scanner: Option<SecretLeakScanner>) -> Result<Digest> {
-        let (reader, mut writer) = std::io::pipe()?;
-        let (layer, mut buffer) = (self.store.start_layer(reader.into())?, vec![0; BUFFER_SIZE]);
-        let mut written = Ok(());
-        while written.is_ok()
-            && let count @ 1.. = tar.read(&mut buffer)?
-        {
-            scanner.iter_mut().try_for_each(|scanner| scanner.check(&buffer[..count]))?;
-            written = writer.write_all(&buffer[..count]);
-        }
-        drop(writer);
-        // If the store has stopped reading, it says why.
-        let layer = layer.finish().context("cannot store the layer")?;
-        written?;
-        self.store.publish_layer(layer)
+/// The layers `below`, and then `tar` as a new one unless it is empty.
+pub fn add_layer(
+    store: &Store,
+    below: &[Digest],
+    mut tar: impl Read,
+    scanner: Option<SecretLeakScanner>,
+) -> Result<Vec<Digest>> {
+    let (mut layers, mut first) = (below.to_vec(), [0; BLOCK]);
+    tar.read_exact(&mut first)?;
+    if first != [0; BLOCK] {
+        layers.push(store_layer(store, Cursor::new(first).chain(tar), scanner)?);
     }
+    Ok(layers)
+}
+
+fn store_layer(store: &Store, mut tar: impl Read, mut scanner: Option<SecretLeakScanner>) -> Result<Digest> {
+    let (reader, mut writer) = std::io::pipe()?;
+    let (layer, mut buffer) = (store.start_layer(reader.into())?, vec![0; BUFFER_SIZE]);
+    let mut written = Ok(());
+    while written.is_ok()
+        && let count @ 1.. = tar.read(&mut buffer)?
+    {
+        scanner.iter_mut().try_for_each(|scanner| scanner.check(&buffer[..count]))?;
+        written = writer.write_all(&buffer[..count]);
+    }
+    drop(writer);
+    // If the store has stopped reading, it says why.
+    let layer = layer.finish().context("cannot store the layer")?;
+    written?;
+    store.publish_layer(layer)
 }

@@ -32,7 +32,7 @@ impl Lease {
         File::create(self.directory.path().join(hold_name(kind, digest))).map(drop)
     }
 
-    pub(super) fn new_directory(&self) -> std::io::Result<TempDir> {
+    pub fn new_directory(&self) -> std::io::Result<TempDir> {
         tempfile::tempdir_in(&self.directory)
     }
 

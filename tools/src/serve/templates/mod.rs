@@ -1,104 +1,83 @@
-//! What sandboxes start from: images, built templates and snapshots.
+//! What sandboxes start from: images, built templates and snapshots. docs/use/templates.md describes them.
+//!
+//! The modules are declared lowest first.
 
-use super::{Defaults, Error, Result, Server, Settings};
-use crate::policy::values::Name;
-use axum::Router;
-use std::sync::Arc;
+mod names;
+mod source;
 
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
-pub enum Source {
-    /// The name or id of an image that is in the store.
-    Image(String),
-    /// A snapshot of the store.
-    Snapshot(#[serde(with = "crate::policy::serialize")] Name),
-}
+mod build_log;
+mod catalog;
+mod pull;
+mod uploads;
 
-impl Source {
-    pub fn remove(&self) {
-        if let Self::Snapshot(name) = self {
-            let _ = crate::snapshot::Store::open().and_then(|store| store.remove(name));
-        }
-    }
-}
+mod accounts;
+mod recipe;
+mod start;
 
-pub fn commit(_client: &client::Client, _image: &str) -> anyhow::Result<(Source, String)> {
-    Err(Error::not_implemented("images of sandboxes").into())
-}
+mod builder;
+mod defaults;
+
+/// Finds what a name stands for.
+mod resolve;
+
+/// Starts builds, and records how they end.
+mod builds;
+
+mod snapshots;
+
+mod routes;
+
+pub use routes::{public_routes, routes};
+pub use snapshots::{NewSnapshot, SnapshotInfo};
+pub use source::{Source, commit};
+
+use super::{Defaults, Result, Settings};
+use catalog::Catalog;
+use futures_util::future::{BoxFuture, Shared};
+use parking_lot::Mutex;
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use tokio::sync::Semaphore;
+use uploads::Uploads;
 
 #[derive(Clone)]
 pub struct Template {
     pub id: String,
     pub alias: Option<String>,
-    pub image: String,
     pub source: Source,
+    /// The id of the image that `source` is, or that it has below it.
+    pub image: String,
     pub defaults: Defaults,
     /// What a sandbox has unless its request says, within the ceiling.
     pub cpu_count: Option<u32>,
     pub memory_mb: Option<u64>,
 }
 
-/// A snapshot that a client has asked for.
-pub struct NewSnapshot {
-    /// It has been saved, or made into an image. The templates own it from now on, even if adding it fails.
-    pub source: Source,
-    /// The client's name for it, not yet checked.
-    pub name: Option<String>,
-    pub sandbox_id: String,
-    pub image: String,
-    pub defaults: Defaults,
-    pub cpu_count: Option<u32>,
-    pub memory_mb: Option<u64>,
-}
-
-pub struct SnapshotInfo {
-    /// It serves as a `templateID`.
-    pub id: String,
-    pub names: Vec<String>,
-}
-
 pub struct Templates {
     settings: Arc<Settings>,
+    catalog: Catalog,
+    uploads: Uploads,
+    /// The pulls and default templates that are under way, by name.
+    jobs: Mutex<HashMap<String, Shared<BoxFuture<'static, Result<()>>>>>,
+    /// For each image's id, whether it has the account `user`.
+    has_user: Mutex<HashMap<String, bool>>,
+    /// The id of the operator's `--template`, if that is a file.
+    imported: OnceLock<String>,
+    running_builds: Semaphore,
+    accepted_builds: Arc<Semaphore>,
 }
 
 impl Templates {
     pub fn open(settings: Arc<Settings>) -> anyhow::Result<Self> {
-        Ok(Self { settings })
-    }
-
-    /// Finds what a `templateID` names, and pulls or makes it if need be.
-    pub async fn resolve(self: &Arc<Self>, name: &str) -> Result<Template> {
-        let image = match self.settings.default_template.as_deref().filter(|_| name == "base") {
-            Some(image) => image,
-            None => self.settings.ceiling.check_image(name).map(|()| name)?,
-        };
-        let (source, defaults) = (Source::Image(image.into()), Defaults::default());
-        Ok(Template {
-            id: name.into(),
-            alias: None,
-            image: image.into(),
-            source,
-            defaults,
-            cpu_count: None,
-            memory_mb: None,
+        Ok(Self {
+            catalog: Catalog::open(settings.directory.join("templates"))?,
+            settings,
+            uploads: Uploads::default(),
+            jobs: Mutex::default(),
+            has_user: Mutex::default(),
+            imported: OnceLock::new(),
+            running_builds: Semaphore::new(builds::MAX_RUNNING),
+            accepted_builds: Semaphore::new(builds::MAX_ACCEPTED).into(),
         })
     }
-
-    pub async fn add_snapshot(self: &Arc<Self>, _snapshot: NewSnapshot) -> Result<SnapshotInfo> {
-        Err(Error::not_implemented("snapshots"))
-    }
-
-    /// Newest first. The caller does the paging.
-    pub fn list_snapshots(&self, _sandbox_id: Option<&str>, _name: Option<&str>) -> Vec<SnapshotInfo> {
-        Vec::new()
-    }
-}
-
-/// The routes that need the key, which the router has checked. `DELETE /templates/ID` is among them.
-pub fn routes() -> Router<Arc<Server>> {
-    Router::new()
-}
-
-/// The routes that get no key, since the URL is the secret. They limit their own bodies.
-pub fn public_routes() -> Router<Arc<Server>> {
-    Router::new()
 }

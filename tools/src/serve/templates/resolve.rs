@@ -1,0 +1,174 @@
+//! Finds what a name stands for: a template or a snapshot, or else an image. What is missing is pulled or made.
+
+use super::accounts::{Accounts, USER};
+use super::catalog::{Built, not_found};
+use super::names::{self, BASE, DEFAULT_TAG};
+use super::source::{self, Source};
+use super::{Template, Templates, builder, pull};
+use crate::image::{self, Image, Reference, Store};
+use crate::serve::{Defaults, Error, Result, blocking};
+use axum::http::StatusCode;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// The SDKs give a request 60 seconds.
+const PATIENCE: Duration = Duration::from_secs(50);
+const MAX_JOBS: usize = 16;
+
+pub struct Found {
+    id: String,
+    alias: Option<String>,
+    cpu_count: Option<u32>,
+    memory_mb: Option<u64>,
+    pub built: Built,
+}
+
+enum Lookup {
+    Found(Box<Found>),
+    MissingImage(String),
+    MissingDefault(String),
+}
+
+impl Templates {
+    /// Finds what a `templateID` names, for a new sandbox. A pull or a build goes on when this gives up.
+    pub async fn resolve(self: &Arc<Self>, name: &str) -> Result<Template> {
+        let found = tokio::time::timeout(PATIENCE, self.clone().obtain(name.into())).await.map_err(|_| {
+            let message =
+                format!("template '{name}' is being pulled or built, as on its first use: try again later");
+            Error::new(StatusCode::SERVICE_UNAVAILABLE, message)
+        })?;
+        let Found { id, alias, cpu_count, memory_mb, built: Built { source, image, defaults, .. } } = found?;
+        self.catalog.count_spawn(&id);
+        Ok(Template { id, alias, source, image, defaults, cpu_count, memory_mb })
+    }
+
+    /// It is boxed, since a default template is built from another.
+    pub(super) fn obtain(self: Arc<Self>, name: String) -> BoxFuture<'static, Result<Found>> {
+        let look_up = {
+            let (this, name) = (self.clone(), name.clone());
+            move || this.look_up(&name)
+        };
+        Box::pin(async move {
+            let this = self.clone();
+            match blocking(look_up.clone()).await? {
+                Lookup::Found(found) => return Ok(*found),
+                Lookup::MissingDefault(name) => self.once(name.clone(), this.make_default(name)).await?,
+                Lookup::MissingImage(image) => {
+                    self.once(image.clone(), blocking(move || this.import(&image))).await?
+                }
+            }
+            match blocking(look_up).await? {
+                Lookup::Found(found) => Ok(*found),
+                _ => Err(not_found(&name)),
+            }
+        })
+    }
+
+    /// Starts a job unless one has the same name, and waits for that.
+    async fn once(
+        self: &Arc<Self>,
+        name: String,
+        job: impl Future<Output = Result<()>> + Send + 'static,
+    ) -> Result<()> {
+        let shared = {
+            let (this, mut jobs) = (self.clone(), self.jobs.lock());
+            if jobs.len() >= MAX_JOBS && !jobs.contains_key(&name) {
+                return Err(Error::new(StatusCode::TOO_MANY_REQUESTS, "too many images are being pulled"));
+            }
+            let start = || {
+                let shared = job
+                    .inspect({
+                        let name = name.clone();
+                        move |_| drop(this.jobs.lock().remove(&name))
+                    })
+                    .boxed()
+                    .shared();
+                tokio::spawn(shared.clone());
+                shared
+            };
+            jobs.entry(name.clone()).or_insert_with(start).clone()
+        };
+        shared.await
+    }
+
+    fn import(&self, image: &str) -> Result<()> {
+        let id = pull::pull(&self.settings, image, None)?;
+        // Only the operator's can be one.
+        if image::is_file(image) {
+            self.imported.get_or_init(|| id);
+        }
+        Ok(())
+    }
+
+    fn look_up(&self, given: &str) -> Result<Lookup> {
+        let is_base = matches!(names::split(given), (BASE, None | Some(DEFAULT_TAG)));
+        let operators = self.settings.default_template.as_deref().filter(|_| is_base);
+        let text = operators.map_or(given, |text| self.imported.get().map_or(text, String::as_str));
+        let (name, tag) = names::split(text);
+        let record = self.catalog.get(name).and_then(|record| {
+            let (build, built) = record.tagged(tag)?;
+            let (id, alias, built) = (record.id.clone(), record.name.clone(), built.clone());
+            Ok(Found { id, alias, cpu_count: build.cpu_count, memory_mb: build.memory_mb, built })
+        });
+        let error = match record {
+            Ok(found) => return Ok(Lookup::Found(found.into())),
+            Err(error) => error,
+        };
+        if operators.is_none() && names::is_default(name) && tag.is_none_or(|tag| tag == DEFAULT_TAG) {
+            return Ok(Lookup::MissingDefault(name.to_ascii_lowercase()));
+        }
+        // No registry is told of a name that was most likely meant for a template.
+        let may_pull = operators.is_some()
+            || (text.contains('/') || tag.is_some_and(|tag| tag != DEFAULT_TAG))
+                && self.catalog.get(name).is_err();
+        let allowed = if operators.is_some() { Ok(()) } else { self.settings.ceiling.check_image(text) };
+        let (store, id) = (Store::open()?, given.into());
+        let image = match allowed {
+            Err(refusal) if may_pull => return Err(refusal),
+            Err(_) => None,
+            Ok(()) => stored(&store, text, operators.is_some())?,
+        };
+        match image {
+            Some(image) => {
+                let (alias, cpu_count, memory_mb) = (is_base.then(|| BASE.into()), None, None);
+                Ok(Lookup::Found(
+                    Found { id, alias, cpu_count, memory_mb, built: self.describe(&image)? }.into(),
+                ))
+            }
+            None if may_pull => Ok(Lookup::MissingImage(text.into())),
+            None => Err(error),
+        }
+    }
+
+    /// An image that names no user is run as `user` if it has that account.
+    pub(super) fn describe(&self, image: &Image) -> Result<Built> {
+        let (config, id) = (source::config_of(image)?, image.id.to_string());
+        let setting = |name| config[name].as_str().filter(|it: &&str| !it.is_empty()).map(String::from);
+        let known = self.has_user.lock().get(&id).copied();
+        let has_user = match known {
+            _ if setting("User").is_some() => false,
+            Some(has_user) => has_user,
+            None => {
+                let settings =
+                    builder::settings(&self.settings.launcher, &self.settings.ceiling.policy, &|_| ());
+                let has_user = Accounts::of(&settings, image)?.look_up(USER).is_ok();
+                *self.has_user.lock().entry(id.clone()).or_insert(has_user)
+            }
+        };
+        let workdir = setting("WorkingDir").map(|path| crate::build::absolute("/", &path));
+        let defaults =
+            Defaults { user: if has_user { USER } else { "" }.into(), workdir, ..Defaults::default() };
+        Ok(Built { source: Source::Image(id.clone()), image: id, defaults, start: None })
+    }
+}
+
+/// Only the operator may name an image by its id, for which the ceiling has no patterns.
+pub fn stored(store: &Store, name: &str, allows_id: bool) -> anyhow::Result<Option<Image>> {
+    let named = Reference::parse(name).ok().map(|reference| store.named(&reference)).transpose()?.flatten();
+    if named.is_some() || !allows_id {
+        return Ok(named);
+    }
+    Ok(store.complete_id(name)?.map(|id| store.image(&id)).transpose()?.flatten())
+}
