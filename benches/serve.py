@@ -35,6 +35,10 @@ class Server:
     def supervisors(self) -> list[int]:
         return [json.loads(file.read_text())["supervisor"] for file in self.state.glob("*/state.json")]
 
+    def heap(self) -> float:
+        """In MiB. Its PSS would change with the number of sandboxes that share its code."""
+        return total(f"/proc/{self.pid}/status", "RssAnon:") / 1024
+
     def descriptors(self) -> int:
         return len(os.listdir(f"/proc/{self.pid}/fd"))
 
@@ -129,11 +133,11 @@ def latency(docker: tuple[float, float] | None) -> bool:
 
 
 def idle(server: Server, count: int) -> bool:
-    own, kernel = memory(server.pid), kernel_memory()
+    own, kernel = server.heap(), kernel_memory()
     with ThreadPoolExecutor(4) as pool:
         sandboxes = list(pool.map(lambda _: used_sandbox(), range(count)))
         processes = [pid for supervisor in server.supervisors() for pid in family(supervisor)]
-        each = (sum(map(memory, processes)) + memory(server.pid) - own) / count
+        each = (sum(map(memory, processes)) + server.heap() - own) / count
         is_met = report(f"each of {count} idle sandboxes of user {os.getuid()}, MiB", each, 5)
         report("  and in the host's kernel, MiB", (kernel_memory() - kernel) / count)
         report("  host threads", sum(total(f"/proc/{pid}/status", "Threads:") for pid in processes) / count)
@@ -156,7 +160,7 @@ def churn(server: Server, rounds: int) -> bool:
     with ThreadPoolExecutor(AT_ONCE) as pool:
         for _ in range(10):
             failures += sum(pool.map(fails, range(rounds // 10)))
-            sizes.append(memory(server.pid))
+            sizes.append(server.heap())
             descriptors.append(server.descriptors())
     report(f"{rounds} rounds, {AT_ONCE} at a time, a second", rounds / (time.perf_counter() - start))
     print("  the server after each tenth, MiB:", *(f"{size:.1f}" for size in sizes), "\n  its descriptors:", *descriptors)

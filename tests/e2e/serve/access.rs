@@ -88,6 +88,20 @@ seccomp_test!(no_request_raises_the_ceiling, |scene| {
     create("second").assert_error(429, "--max-paused");
 });
 
+seccomp_test!(a_limit_that_is_asked_for_is_enforced_or_refused, |scene| {
+    let server = Server::start(scene, &[]);
+    let reply = server.call("POST", "/v2/sandboxes", json!({"memoryMB": 256}));
+    if reply.status == 400 {
+        return reply.assert_error(400, "no cgroup");
+    }
+    let sandbox = Sandbox::of(reply.expect(201));
+    assert_eq!(sandbox.shell(scene, "cat /sys/fs/cgroup/memory.max"), (256 << 20).to_string());
+    server.post(&sandbox, "/pause", Value::Null).expect(204);
+    server.post(&sandbox, "/connect", json!({"memoryMB": 512})).expect(201);
+    assert_eq!(sandbox.shell(scene, "cat /sys/fs/cgroup/memory.max"), (512 << 20).to_string());
+    assert_eq!(server.detail(&sandbox)["memoryMB"], 512);
+});
+
 seccomp_test!(an_unsafe_setting_stops_the_start, |scene| {
     scene.write("shares.toml", "version = 1\nro = [\"/usr\"]\n");
     for (flags, cause) in [

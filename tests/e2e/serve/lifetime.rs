@@ -126,9 +126,16 @@ seccomp_test!(without_memory_only_the_files_are_kept, |scene| {
     let page = server.call("GET", "/snapshots?limit=1", Value::Null);
     assert_eq!((page.expect(200), &page.headers["x-next-token"]), (json!([snapshots[1]]), &1.into()));
 
-    server.post(&sandbox, "/pause", json!({"memory": false})).expect(204);
-    server.post(&sandbox, "/connect", json!({})).expect(201);
-    assert_eq!(sandbox.shell(scene, CHECK), "gone");
+    let images = || scene.run(&["image", "list"]).output().lines().count();
+    let before = images();
+    for (pause, connect) in [(false, true), (true, false)] {
+        server.post(&sandbox, "/pause", json!({"memory": pause})).expect(204);
+        server.post(&sandbox, "/connect", json!({"memory": connect})).expect(201);
+        assert_eq!(sandbox.shell(scene, &format!("{CHECK}; echo more >>/tmp/count; {WORK}")), "gone");
+    }
+    assert_eq!(sandbox.shell(scene, "cat /tmp/count"), "more\nmore");
+    server.call("DELETE", &sandbox.path(""), Value::Null).expect(204);
+    assert_eq!(images(), before);
 });
 
 seccomp_test!(traffic_resumes_a_sandbox_that_its_deadline_has_paused, |scene| {

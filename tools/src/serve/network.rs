@@ -60,7 +60,7 @@ impl Network {
         Ingress {
             mask_request_host: self.mask_request_host.clone(),
             https_ports: self.https_ports.clone(),
-            localhost_ports: (self.expose_localhost_ports == Some(false)).then(Vec::new),
+            hides_loopback: self.expose_localhost_ports == Some(false),
         }
     }
 

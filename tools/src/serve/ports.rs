@@ -65,7 +65,7 @@ async fn forward(sandbox: &Sandbox, port: u16, mut request: Request) -> Result<R
         let headers = request.headers_mut();
         headers.insert(header::HOST, host).and_then(|given| headers.insert("x-forwarded-host", given));
     }
-    let loopback = ingress.localhost_ports.as_ref().is_none_or(|ports| ports.contains(&port));
+    let loopback = !ingress.hides_loopback;
     let stream = open(sandbox, port, loopback).await?;
     let response = match ingress.https_ports.contains(&port) {
         true => async { exchange(start_tls(stream).await?, request).await }.await,

@@ -30,15 +30,14 @@ pub struct Defaults {
 }
 
 /// How requests reach the guest's ports.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Debug, Default)]
 pub struct Ingress {
     /// `maskRequestHost`: it replaces `Host`, with the port's number for `${PORT}`.
     pub mask_request_host: Option<String>,
     /// `httpsPorts`: the guest speaks TLS on these.
     pub https_ports: Vec<u16>,
-    /// If it is set, the only ports on which a listener on loopback is reached. `exposeLocalhostPorts: false` leaves none.
-    pub localhost_ports: Option<Vec<u16>>,
+    /// `exposeLocalhostPorts: false`: a listener on loopback is not reached.
+    pub hides_loopback: bool,
 }
 
 impl Sandbox {
