@@ -96,9 +96,8 @@ seccomp_test!(clients_share_a_command_and_can_end_it, |scene| {
     stream.started();
     assert_eq!(stream.next(), json!({"event": {"keepalive": {}}}));
     server.call("DELETE", &sandbox.path(""), Value::Null).expect(204);
-    assert!(
-        std::iter::from_fn(|| stream.try_next()).all(|message| message["event"]["keepalive"].is_object())
-    );
+    let cut = std::iter::repeat_with(|| stream.try_next()).find_map(Result::err).unwrap();
+    assert_eq!(cut.kind(), std::io::ErrorKind::ConnectionReset);
 });
 
 seccomp_test!(commands_and_terminals_outlast_the_server_a_pause_and_a_fork, |scene| {

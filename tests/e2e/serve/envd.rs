@@ -78,13 +78,12 @@ impl Stream {
         Self(Box::new(response.into_body()))
     }
 
-    /// `None` if the connection has been cut.
-    pub fn try_next(&mut self) -> Option<Value> {
+    pub fn try_next(&mut self) -> std::io::Result<Value> {
         let mut head = [0; 5];
-        self.0.read_exact(&mut head).ok()?;
+        self.0.read_exact(&mut head)?;
         let mut message = vec![0; u32::from_be_bytes(head[1..].try_into().unwrap()) as usize];
-        self.0.read_exact(&mut message).ok()?;
-        Some(serde_json::from_slice(&message).unwrap())
+        self.0.read_exact(&mut message)?;
+        Ok(serde_json::from_slice(&message).unwrap())
     }
 
     #[track_caller]

@@ -84,18 +84,28 @@ async fn open(stream: TcpStream, tls: Option<TlsAcceptor>, router: Router) -> Op
     stream.set_nodelay(true).ok()?;
     rustix::net::sockopt::set_socket_keepalive(&stream, true).ok()?;
     timeout(OPENING_TIMEOUT, stream.readable()).await.ok()?.ok()?;
-    match tls {
-        Some(tls) => serve(timeout(OPENING_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?, router).await,
-        None => serve(stream, router).await,
-    }
+    let cut = match tls {
+        Some(tls) => {
+            serve(timeout(OPENING_TIMEOUT, tls.accept(stream)).await.ok()?.ok()?, router)
+                .await?
+                .into_inner()
+                .0
+        }
+        None => serve(stream, router).await?,
+    };
+    // Only after a reset do the SDKs ask whether the sandbox has ended, and tell their user.
+    cut.set_zero_linger().ok()
 }
 
-async fn serve(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, router: Router) -> Option<()> {
+/// Returns the stream if the body of a reply has failed.
+async fn serve<S: AsyncRead + AsyncWrite + Send + Unpin + 'static>(stream: S, router: Router) -> Option<S> {
     let service = service_fn(move |request: hyper::Request<_>| {
         let answer = router.clone().answer(request.map(Body::new));
         async { Ok::<_, Infallible>(answer.await) }
     });
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT).max_buf_size(MAX_HEAD);
-    builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await.ok()
+    let mut connection = builder.serve_connection(TokioIo::new(stream), service).with_upgrades();
+    (&mut connection).await.err().filter(hyper::Error::is_user)?;
+    Some(connection.into_parts()?.io.into_inner())
 }
