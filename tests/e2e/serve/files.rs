@@ -54,9 +54,9 @@ seccomp_test!(files_go_in_and_come_out_whole, |scene| {
     };
     let multipart =
         |body: String| send(envd.request("POST", "/files").header("Content-Type", MULTIPART), body);
-    let written = multipart(part("/etc/new/one", "1") + &part("/tmp/empty", "") + "--B--\r\n").expect(200);
-    assert_eq!(fields(&written, &["/path"]), ["/etc/new/one", "/tmp/empty"]);
-    assert_eq!(envd.shell("cat /etc/new/one /tmp/empty"), "1");
+    let written = multipart(part("/etc/new/one", "1") + &part(r"/tmp/em\\pty", "") + "--B--\r\n").expect(200);
+    assert_eq!(fields(&written, &["/path"]), ["/etc/new/one", r"/tmp/em\pty"]);
+    assert_eq!(envd.shell("cat /etc/new/one /tmp/em?pty"), "1");
     multipart(part("/tmp/cut", "1")).assert_error(400, "multipart");
 
     download(&envd, "missing").assert_error(404, "/home/user/missing");

@@ -176,7 +176,9 @@ async fn upload_parts(
                 "a request may have one file with a path, or {MAX_FILES} without"
             )));
         }
-        let mut upload = Upload::begin(user.clone(), path.or(part.file_name())).await?;
+        // multer leaves a quoted backslash as it is.
+        let name = part.file_name().map(|name| name.replace(r"\\", r"\"));
+        let mut upload = Upload::begin(user.clone(), path.or(name.as_deref())).await?;
         while let Some(chunk) = parts.next_chunk(&mut part).await? {
             upload.write(&chunk).await?;
         }
