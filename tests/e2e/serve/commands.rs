@@ -2,6 +2,7 @@
 
 use super::envd::{Envd, Stream, bash, envelope};
 use super::*;
+use std::io::{BufRead, BufReader, Write};
 
 const CONNECT: &str = "process.Process/Connect";
 const START: &str = "process.Process/Start";
@@ -89,15 +90,19 @@ seccomp_test!(clients_share_a_command_and_can_end_it, |scene| {
     assert_eq!(error.unwrap()["error"]["code"], "deadline_exceeded");
     eventually(|| list(&envd) == json!([]));
 
-    let mut stream = Stream::of(
-        envd.stream_request(START).header("Keepalive-Ping-Interval", "1"),
-        envelope(&bash("sleep 1000")),
+    // ureq would hide how the connection ends.
+    let mut socket = std::net::TcpStream::connect(server.url.strip_prefix("http://").unwrap()).unwrap();
+    let (body, Sandbox { id, token, .. }) = (envelope(&bash("sleep 1000")), &sandbox);
+    let head = format!(
+        "POST /{START} HTTP/1.1\r\nHost: localhost\r\nE2b-Sandbox-Id: {id}\r\nE2b-Sandbox-Port: 49983\r\nX-Access-Token: {token}\r\n\
+        Content-Type: application/connect+json\r\nKeepalive-Ping-Interval: 1\r\nContent-Length: {}\r\n\r\n",
+        body.len()
     );
-    stream.started();
-    assert_eq!(stream.next(), json!({"event": {"keepalive": {}}}));
+    socket.write_all(&[head.as_bytes(), &body].concat()).unwrap();
+    let mut lines = BufReader::new(socket).split(b'\r');
+    assert!(lines.any(|line| line.unwrap().ends_with(br#"{"event":{"keepalive":{}}}"#)));
     server.call("DELETE", &sandbox.path(""), Value::Null).expect(204);
-    let cut = std::iter::repeat_with(|| stream.try_next()).find_map(Result::err).unwrap();
-    assert_eq!(cut.kind(), std::io::ErrorKind::ConnectionReset);
+    assert_eq!(lines.find_map(Result::err).unwrap().kind(), std::io::ErrorKind::ConnectionReset);
 });
 
 seccomp_test!(commands_and_terminals_outlast_the_server_a_pause_and_a_fork, |scene| {

@@ -78,17 +78,13 @@ impl Stream {
         Self(Box::new(response.into_body()))
     }
 
-    pub fn try_next(&mut self) -> std::io::Result<Value> {
-        let mut head = [0; 5];
-        self.0.read_exact(&mut head)?;
-        let mut message = vec![0; u32::from_be_bytes(head[1..].try_into().unwrap()) as usize];
-        self.0.read_exact(&mut message)?;
-        Ok(serde_json::from_slice(&message).unwrap())
-    }
-
     #[track_caller]
     pub fn next(&mut self) -> Value {
-        self.try_next().expect("the stream was cut")
+        let mut head = [0; 5];
+        self.0.read_exact(&mut head).unwrap();
+        let mut message = vec![0; u32::from_be_bytes(head[1..].try_into().unwrap()) as usize];
+        self.0.read_exact(&mut message).unwrap();
+        serde_json::from_slice(&message).unwrap()
     }
 
     #[track_caller]
