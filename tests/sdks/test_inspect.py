@@ -32,7 +32,7 @@ def scripted(messages, tools, tool_choice, config):
 def test_a_task(tmp_path):
     (tmp_path / "add.py").write_text("def add(a, b):\n    return a - b\n")
     (tmp_path / "Dockerfile").write_text("FROM python:3.12\nWORKDIR /app\nCOPY add.py .\nRUN chmod -R a+w .\n")
-    files = {"check.py": "from add import add\nassert add(2, 3) == 5\n"}
+    files = {"/app/check.py": "from add import add\nassert add(2, 3) == 5\n"}
     task = Task(
         dataset=[Sample("sed -i 's/a - b/a + b/' add.py; echo edited", id="fixes", files=files), Sample("ls", id="looks", files=files)],
         solver=[use_tools(bash(timeout=60)), generate()],

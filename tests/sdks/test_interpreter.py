@@ -14,7 +14,7 @@ def template():
     while True:
         try:
             return Sandbox.create().kill()
-        except (ServiceBusyException, TimeoutException):
+        except ServiceBusyException:
             pass  # It is still being built.
 
 

@@ -79,6 +79,10 @@ impl std::error::Error for Error {}
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.to_json())).into_response();
+        if self.status == StatusCode::SERVICE_UNAVAILABLE {
+            // The request has waited for most of an SDK's timeout. A repeat would end in that, and hide the message.
+            response.headers_mut().insert("should-retry", axum::http::HeaderValue::from_static("false"));
+        }
         // For the log.
         response.extensions_mut().insert(self);
         response

@@ -15,7 +15,7 @@ use crate::policy::Policy;
 use crate::policy::user::{Id, UserSpec};
 use crate::serve::Defaults;
 use crate::text::shell_quote;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use client::protocol::{ModeChange, ProcessSpec};
 use serde_json::{Value, json};
 use std::sync::Arc;
@@ -79,7 +79,8 @@ pub fn build(
     for (number, step) in (1..).zip(&recipe.steps) {
         log.add("info", &format!("[{number}/{}] {}", recipe.steps.len(), step.text));
         builder.settings.uses_cache &= !step.force;
-        let taken = builder.take(&step.instruction).with_context(|| format!("{:.200}", step.text));
+        let taken = builder.take(&step.instruction);
+        let taken = taken.map_err(|error| anyhow!("{:.200}: {}", step.text, Failure::from(error)));
         taken.map_err(|error| reason(&number.to_string(), error))?;
     }
     let [command, ready_command] =

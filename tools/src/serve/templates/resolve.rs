@@ -6,10 +6,11 @@ use super::names::{self, BASE, DEFAULT_TAG};
 use super::source::{self, Source};
 use super::{Template, Templates, builder, pull};
 use crate::image::{self, Image, Reference, Store};
-use crate::serve::{Defaults, Error, Result, blocking};
+use crate::serve::{Defaults, Error, Result, blocking, logging};
 use axum::http::StatusCode;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use serde_json::json;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -78,6 +79,7 @@ impl Templates {
                 return Err(Error::new(StatusCode::TOO_MANY_REQUESTS, "too many images are being pulled"));
             }
             let start = || {
+                logging::info("making a template", json!({"name": name}));
                 let shared = job
                     .inspect({
                         let name = name.clone();
