@@ -20,7 +20,7 @@ int main(int count, char **arguments) {
     for (int peer; (peer = accept(listener, 0, 0)) >= 0; close(peer)) {
         char head[4096] = "";
         for (int at = 0; !strstr(head, "\r\n\r\n") && read(peer, head + at, 1) == 1;) at++;
-        if (!strstr(head, "upgrade: websocket")) {
+        if (!strstr(head, "Upgrade: websocket")) {
             dprintf(peer, "HTTP/1.0 201 Created\r\nKeep-Alive: x\r\nX-Guest: yes\r\n\r\n%s", head);
             continue;
         }
@@ -55,7 +55,7 @@ seccomp_test!(requests_and_upgrades_reach_a_guest_that_has_no_network, |scene| {
                 && !reply.headers.contains_key("keep-alive")
         );
         assert!(head.starts_with("GET /a?b=c HTTP/1.1\r\n"), "{head}");
-        assert!(!head.contains(&sandbox.token) && !head.contains("\nte:"), "{head}");
+        assert!(!head.contains(&sandbox.token) && !head.contains("\nTe:"), "{head}");
     }
     get(&sandbox, 8003).assert_error(502, "port is not open");
 
@@ -74,5 +74,5 @@ seccomp_test!(requests_and_upgrades_reach_a_guest_that_has_no_network, |scene| {
     let sandbox =
         start(json!({"network": {"maskRequestHost": "inside:${PORT}", "exposeLocalhostPorts": false}}));
     get(&sandbox, 8001).assert_error(502, "port is not open");
-    assert!(get(&sandbox, 8002).text().contains("\nhost: inside:8002\r"));
+    assert!(get(&sandbox, 8002).text().contains("\nHost: inside:8002\r"));
 });

@@ -93,7 +93,9 @@ async fn exchange(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
     request: Request,
 ) -> anyhow::Result<Response<Incoming>> {
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    // Some servers know a header only in its usual case.
+    let mut builder = hyper::client::conn::http1::Builder::new();
+    let (mut sender, connection) = builder.title_case_headers(true).handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection.with_upgrades());
     Ok(sender.send_request(request).await?)
 }
