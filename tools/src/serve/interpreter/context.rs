@@ -141,7 +141,12 @@ impl Context {
     }
 
     pub async fn create(sandbox: &Arc<Sandbox>, language: String, cwd: Option<String>) -> Result<Arc<Self>> {
-        let context = with_contexts(sandbox, |sandbox, all| add(sandbox, all, language, cwd, false)).await?;
+        let context = with_contexts(sandbox, |sandbox, all| {
+            // Others must not take its slot.
+            default_in(sandbox, all, language::PYTHON.into())?;
+            add(sandbox, all, language, cwd, false)
+        })
+        .await?;
         if let Err(error) = context.connect(sandbox).await {
             return context.remove(sandbox).await.and(Err(error));
         }

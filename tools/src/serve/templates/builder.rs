@@ -212,10 +212,12 @@ impl<'a> Builder<'a> {
     fn finish(self, id: &str, start: Option<Start>, log: &Log) -> Result<Built> {
         let Defaults { user, workdir, .. } = &self.defaults;
         let config = json!({"Env": self.config["Env"], "User": user, "WorkingDir": workdir});
-        let (image, name) =
-            (source::add_image(&self.store, self.files.layers(), config)?, source::image_name(id));
-        self.store.tag(&name, &image)?;
-        let mut source = Source::Image(name);
+        // A build that is all cached gives the same id, so it takes no image from a sandbox that is starting.
+        let mut whole = build::configuration(self.files.config().created().as_deref(), self.files.layers());
+        whole["config"] = config;
+        let image = self.store.add_image(whole.to_string().as_bytes())?;
+        self.store.tag(&source::image_name(id), &image)?;
+        let mut source = Source::Image(image.id.to_string());
         if let Some(Start { command, ready_command }) = &start {
             let ready = ready_command.as_deref().unwrap_or(DEFAULT_READY);
             log.add(

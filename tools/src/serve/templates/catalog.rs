@@ -13,7 +13,7 @@ const VERSION: u32 = 1;
 const MAX_TEMPLATES: usize = 10_000;
 const MAX_TAGS: usize = 1000;
 /// Of a template's builds that have no tag, the latest ones stay listed.
-const MAX_UNTAGGED: usize = 20;
+const MAX_UNTAGGED: usize = 100;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {

@@ -105,7 +105,7 @@ impl Templates {
     }
 
     fn look_up(&self, given: &str) -> Result<Lookup> {
-        let is_base = matches!(names::split(given), (BASE, None | Some(DEFAULT_TAG)));
+        let is_base = matches!(names::split(&given.to_ascii_lowercase()), (BASE, None | Some(DEFAULT_TAG)));
         let operators = self.settings.default_template.as_deref().filter(|_| is_base);
         let text = operators.map_or(given, |text| self.imported.get().map_or(text, String::as_str));
         let (name, tag) = names::split(text);
